@@ -1,0 +1,58 @@
+"""Everything that a browser needs to run one attempt."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from apps.browser.destinations import RouteRules
+from apps.browser.spec import Work
+
+MB = 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Limits:
+    request_mb: int = 50
+    json_depth: int = 64
+    steps: int = 500
+    pages: int = 10
+    screenshot_megapixels: int = 120
+    result_mb: int = 5
+    artifacts_mb: int = 200
+
+
+@dataclass(frozen=True)
+class Device:
+    """A profile: what a page sees of the device."""
+
+    locale: str = "en-US"
+    timezone: str = "UTC"
+    width: int = 1280
+    height: int = 720
+    scale: float = 1
+    color_scheme: str = "light"
+    user_agent: str = ""
+    """Empty for the browser's own."""
+    latitude: float | None = None
+    longitude: float | None = None
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A submitted document, with the files that it refers to by relative name."""
+
+    html: bytes
+    assets: Mapping[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Order:
+    work: Work
+    route: RouteRules
+    timeout_s: float = 30
+    bundle: Bundle | None = None
+    device: Device = field(default_factory=Device)
+    limits: Limits = field(default_factory=Limits)
+    session: dict[str, Any] | None = field(default=None, repr=False)
+    """An identity's storage, empty before its first login; None for a job without an identity."""
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)

@@ -1,0 +1,89 @@
+"""Refusals that a user can act on. The API, the console and commands each show them in their own way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Place = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One thing wrong with an input, and the path to it."""
+
+    place: Place
+    message: str
+
+    @property
+    def field(self) -> str:
+        """The path as users write it: `steps[2].selector`."""
+        return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.place).removeprefix(".")
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.message}" if self.place else self.message
+
+
+class Refusal(Exception):
+    status = 400
+    code = "invalid"
+
+    def __init__(self, message: str, *place: str | int, retry_after_s: int | None = None) -> None:
+        super().__init__(message)
+        self.faults = [Fault(place, message)]
+        self.retry_after_s = retry_after_s
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.faults))
+
+
+class Invalid(Refusal):
+    @classmethod
+    def of(cls, faults: Sequence[Fault]) -> "Invalid":
+        refusal = cls(faults[0].message)
+        refusal.faults = list(faults)
+        return refusal
+
+
+class Forbidden(Refusal):
+    status, code = 403, "forbidden"
+
+
+class DestinationDenied(Refusal):
+    status, code = 403, "destination_denied"
+
+
+class ProfileNotApproved(Refusal):
+    status, code = 403, "profile_not_approved"
+
+
+class NotFound(Refusal):
+    status, code = 404, "not_found"
+
+
+class NoEligibleHost(Refusal):
+    status, code = 409, "no_eligible_host"
+
+
+class IdempotencyConflict(Refusal):
+    status, code = 409, "idempotency_conflict"
+
+
+class Conflict(Refusal):
+    """The thing is in a state that does not allow the change."""
+
+    status, code = 409, "conflict"
+
+
+class ConfirmationRequired(Refusal):
+    status, code = 409, "confirmation_required"
+
+
+class TooLarge(Refusal):
+    status, code = 413, "too_large"
+
+
+class QueueFull(Refusal):
+    status, code = 429, "queue_full"
+
+
+class Unavailable(Refusal):
+    status, code = 503, "unavailable"
