@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from apps.browser.builds import find_browser, keep
+from tests.support.database import django_db_setup  # noqa: F401 (here it outranks pytest-django's own)
 from tests.support.sites import Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -19,3 +21,8 @@ def site():
 def other_site():
     with Site() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def chromium_path():
+    return keep(find_browser()).path

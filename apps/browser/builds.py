@@ -1,0 +1,191 @@
+"""Finding a Chromium, getting one, and keeping the exact build that a release names."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from apps.core import programs
+from apps.core.errors import Unavailable
+
+log = logging.getLogger(__name__)
+
+_SHELLS = ("chromium-headless-shell", "chrome-headless-shell", "headless_shell")
+_FULL_BROWSERS = ("chromium", "chromium-browser", "google-chrome-stable", "google-chrome")
+_MAC_APPS = ("Chromium", "Google Chrome")
+_WRAPPED = {
+    Path("/usr/bin/chromium-headless-shell"): Path("/usr/lib/chromium/chromium-headless-shell"),
+    Path("/usr/bin/chromium"): Path("/usr/lib/chromium/chromium"),
+    Path("/opt/google/chrome/google-chrome"): Path("/opt/google/chrome/chrome"),
+}
+_DEBIAN_PACKAGES = (
+    "chromium-headless-shell",
+    "fonts-liberation",
+    "fonts-noto-core",
+    "fonts-noto-cjk",
+    "fonts-noto-color-emoji",
+)
+_PLAYWRIGHT = (sys.executable, "-m", "playwright")
+
+
+class BrowserMissing(Unavailable):
+    pass
+
+
+@dataclass(frozen=True)
+class Build:
+    path: Path
+    version: str
+    digest: str
+
+
+def find_browser() -> Path:
+    """The browser that LOADLINE_BROWSER names, or else the best one on this machine."""
+    if setting := os.environ.get("LOADLINE_BROWSER"):
+        if not (named := shutil.which(os.path.expanduser(setting))):  # noqa: PTH111 (Path would drop a leading "./")
+            raise BrowserMissing(f"LOADLINE_BROWSER is {setting!r}, which is not an executable file.")
+        return _unwrapped(Path(named))
+    for candidate in _candidates():
+        # Ubuntu's chromium-browser may only say "install the snap", and a download may lack system libraries.
+        with contextlib.suppress(BrowserMissing):
+            _version(path := _unwrapped(candidate))
+            return path
+    playwright = (
+        "install --only-shell chromium" if sys.platform == "darwin" else "install --with-deps --only-shell chromium"
+    )
+    raise BrowserMissing(
+        f"No working Chromium was found: run `{' '.join(_PLAYWRIGHT)} {playwright}`, "
+        "install Debian's chromium-headless-shell, or set LOADLINE_BROWSER to a Chrome or Chromium."
+    )
+
+
+def get_browser() -> Path:
+    """Finds a browser, and installs one if there is none."""
+    if not os.environ.get("LOADLINE_BROWSER"):
+        for install in (_download, _install_package):
+            with contextlib.suppress(BrowserMissing):
+                return find_browser()
+            install()
+    return find_browser()
+
+
+def keep(path: Path) -> Build:
+    """Identifies the build, and gives a copy of it that stays as it is. One that cannot be copied runs in place."""
+    path = _unwrapped(path)
+    version = _version(path)
+    if folder := _own_folder(path):
+        try:
+            copy = programs.keep_copy(folder)
+        except OSError as error:
+            log.warning("The browser runs in place, where an upgrade can change it: %s", error)
+        else:
+            inside = path.relative_to(folder)
+            # One folder can hold two builds: the full browser and the headless shell.
+            digest = hashlib.sha256(os.fsencode(copy.name / inside)).hexdigest()
+            return _noted(Build(copy / inside, version, digest))
+    return _noted(Build(path, version, _digest_in_place(path, version)))
+
+
+def kept(digest: str) -> Path | None:
+    """Where the build with this digest is, if this machine still has it."""
+    if not (noted := programs.recall(digest)):
+        return None
+    path = Path(json.loads(noted))
+    if path.is_relative_to(programs.home()):
+        return path if path.exists() else None
+    with contextlib.suppress(BrowserMissing):
+        if _digest_in_place(path, _version(path)) == digest:
+            return path
+    return None
+
+
+def _noted(build: Build) -> Build:
+    try:
+        programs.note(build.digest, json.dumps(str(build.path)))
+    except OSError as error:
+        raise Unavailable(f"Cannot record the browser's build in {programs.home()}: {error.strerror}.") from error
+    return build
+
+
+def _candidates() -> Iterator[Path]:
+    yield from (Path(found) for name in (*_SHELLS, *_FULL_BROWSERS) if (found := shutil.which(name)))
+    for applications in (Path("/Applications"), Path.home() / "Applications"):
+        yield from (path for app in _MAC_APPS for path in applications.glob(f"{app}.app/Contents/MacOS/{app}"))
+    downloads = Path(os.environ.get("PLAYWRIGHT_BROWSERS_PATH") or platformdirs.user_cache_path("ms-playwright"))
+    complete = [marker.parent for marker in downloads.glob("chromium_headless_shell-*/INSTALLATION_COMPLETE")]
+    for download in sorted(complete, key=lambda folder: int(folder.name.rpartition("-")[2]), reverse=True):
+        yield from (path for name in _SHELLS for path in download.glob(f"*/{name}"))
+
+
+def _unwrapped(path: Path) -> Path:
+    binary = _WRAPPED.get(path.resolve(), path.resolve())
+    # Anything else keeps the name it was called by: every snap is a link to one program, which looks at that name.
+    return binary if _own_folder(binary) else path.absolute()
+
+
+def _own_folder(path: Path) -> Path | None:
+    """The folder that holds this build and nothing else, if it has one."""
+    if not path.is_file() or path.is_relative_to("/snap"):
+        return None
+    with path.open("rb") as program:
+        if program.read(2) == b"#!":
+            return None
+    if path.match("*.app/Contents/MacOS/*"):
+        return path.parents[2]
+    return path.parent if (path.parent / "icudtl.dat").exists() else None
+
+
+def _version(path: Path) -> str:
+    try:
+        answer = subprocess.run(
+            [path, "--version"], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BrowserMissing(f"The browser {path} does not run: {error}") from error
+    if version := re.search(r"\b\d+\.\d+\.\d+\.\d+\b", answer.stdout):
+        return version[0]
+    said = (answer.stderr.strip() or answer.stdout.strip() or "nothing").splitlines()[0]
+    raise BrowserMissing(f"{path} is not a working Chromium. Asked for its version, it said: {said}")
+
+
+def _digest_in_place(path: Path, version: str) -> str:
+    with path.open("rb") as program:
+        return hashlib.file_digest(program, lambda: hashlib.sha256(version.encode())).hexdigest()
+
+
+def _download() -> None:
+    print("No Chromium was found. Trying Playwright's download.", file=sys.stderr)
+    # Playwright tries five times, and by default waits 30 s each time on a network that drops packets.
+    environment = {"PLAYWRIGHT_DOWNLOAD_CONNECTION_TIMEOUT": "4000", **os.environ}
+    _install([*_PLAYWRIGHT, "install", "--only-shell", "chromium"], environment)
+
+
+def _install_package() -> None:
+    sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
+    apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-o", "DPkg::Lock::Timeout=120"]
+    if not shutil.which("apt-get") or not shutil.which(apt[0]):
+        return
+    if subprocess.run([*apt, "--version"], capture_output=True).returncode == 0:
+        print("Installing Debian's chromium-headless-shell, with fonts.", file=sys.stderr)
+        _install([*apt, "update"])
+        _install([*apt, "install", "--yes", "--no-install-recommends", *_DEBIAN_PACKAGES])
+
+
+def _install(command: list[str], environment: dict[str, str] | None = None) -> None:
+    done = subprocess.run(
+        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        lines = (done.stdout + done.stderr).splitlines()
+        cause = next((line for line in lines if line.startswith(("E:", "Error:"))), f"status {done.returncode}")
+        print(f"That failed: {cause}", file=sys.stderr)

@@ -1,0 +1,133 @@
+"""The folder that holds everything one Loadline stores. Only `create()` changes the disk."""
+
+import hashlib
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import environ
+import platformdirs
+
+from apps.core.errors import Conflict, Invalid, Unavailable
+from controlplane.launcher import files
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class DataFolder:
+    path: Path
+
+    @classmethod
+    def current(cls) -> "DataFolder":
+        path = Path(os.environ.get("LOADLINE_DATA") or platformdirs.user_data_path("loadline")).expanduser().resolve()
+        # A child may have another working folder or another home, and must still mean this folder.
+        os.environ["LOADLINE_DATA"] = str(path)
+        return cls(path)
+
+    @property
+    def artifacts(self) -> Path:
+        return self.path / "artifacts"
+
+    @property
+    def run(self) -> Path:
+        """Process records and locks."""
+        return self.path / "run"
+
+    @property
+    def keys_file(self) -> Path:
+        return self.path / "encryption-keys"
+
+    @property
+    def sockets(self) -> Path:
+        """Outside the folder, as a socket's path has 103 bytes at most. Not in TMPDIR, which differs between shells."""
+        return Path("/tmp") / f"loadline-db-{hashlib.sha256(bytes(self.path)).hexdigest()[:20]}"
+
+    @property
+    def embedded(self) -> bool:
+        return not os.environ.get("LOADLINE_DATABASE_URL")
+
+    def secret_key(self) -> str:
+        return os.environ.get("LOADLINE_SECRET_KEY") or _read(self.path / "secret-key")
+
+    def encryption_keys(self) -> list[str]:
+        """Newest first."""
+        setting = os.environ.get("LOADLINE_ENCRYPTION_KEYS")
+        keys = setting.split(",") if setting else _read(self.keys_file).splitlines()
+        return [key.strip() for key in keys if key.strip()]
+
+    def database(self) -> dict[str, Any]:
+        """An entry for Django's DATABASES."""
+        entry = self._embedded_database() if self.embedded else _external_database(os.environ["LOADLINE_DATABASE_URL"])
+        # On macOS, looking for Kerberos credentials crashes a process that has forked.
+        return entry | {"OPTIONS": {"connect_timeout": 10, "gssencmode": "disable", **entry.get("OPTIONS", {})}}
+
+    def create(self) -> None:
+        try:
+            self._check()
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            # A folder with other things in it, such as a home, keeps its mode. All that we put there is private anyway.
+            if self.path.stat().st_uid == os.geteuid() and not any(self.path.iterdir()):
+                self.path.chmod(0o700)
+            self.run.mkdir(0o700, exist_ok=True)
+            self.artifacts.mkdir(0o700, exist_ok=True)
+            with files.lock(self.run / "create.lock"):
+                if not self.secret_key():
+                    files.write_private(self.path / "secret-key", f"{secrets.token_urlsafe(48)}\n".encode())
+                if not (self.path / "format").exists():
+                    files.write_private(self.path / "format", f"{FORMAT}\n".encode())
+        except OSError as error:
+            raise _unusable(self.path, error) from error
+
+    def _check(self) -> None:
+        marker = self.path / "format"
+        if not marker.exists():
+            return
+        if (owner := marker.stat().st_uid) != os.geteuid():
+            raise Conflict(f"The data folder {self.path} belongs to the user with id {owner}. Run this as that user.")
+        if (found := _read(marker)) != str(FORMAT):
+            raise Conflict(
+                f"The data folder {self.path} has format {found[:20]!r}, and this Loadline reads format {FORMAT}. "
+                "Upgrade Loadline, or set LOADLINE_DATA to another folder."
+            )
+
+    def _embedded_database(self) -> dict[str, Any]:
+        return {
+            "ENGINE": "django.db.backends.postgresql",
+            "HOST": str(self.sockets),
+            "PORT": 5432,
+            "NAME": "postgres",
+            "USER": "loadline",
+        }
+
+
+def _external_database(url: str) -> dict[str, Any]:
+    # The URL holds a password, so no message quotes it.
+    refusal = Invalid(
+        "LOADLINE_DATABASE_URL must look like postgres://USER:PASSWORD@HOST:PORT/NAME, "
+        "with special characters in the password percent-encoded."
+    )
+    if not url.startswith(("postgres://", "postgresql://")):
+        raise refusal
+    try:
+        entry: dict[str, Any] = environ.Env.db_url_config(url)
+    except ValueError:
+        raise refusal from None
+    if not entry.get("NAME"):
+        raise refusal
+    return entry
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except FileNotFoundError:
+        return ""
+    except OSError as error:
+        raise _unusable(path.parent, error) from error
+
+
+def _unusable(folder: Path, error: OSError) -> Unavailable:
+    return Unavailable(f"Cannot use {folder} as the data folder (LOADLINE_DATA): {error.strerror}.")

@@ -1,0 +1,42 @@
+"""A pytest plugin that gives each run a data folder of its own, and a real PostgreSQL once a test asks for one.
+
+It is loaded with `-p`, so that the environment is clean before Django reads its settings.
+"""
+
+import os
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from django.core.management import call_command
+from django.db import connection, connections
+
+from controlplane.launcher.datafolder import DataFolder
+from controlplane.launcher.postgres import Postgres
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config):
+    # The browser's path is a fact about the machine. Every other setting could lead to the developer's own system.
+    for name in [name for name in os.environ if name.startswith("LOADLINE_") and name != "LOADLINE_BROWSER"]:
+        del os.environ[name]
+    folder = Path(tempfile.mkdtemp(prefix="loadline-test-"))
+    early_config.add_cleanup(lambda: shutil.rmtree(folder))
+    os.environ.update(LOADLINE_DATA=str(folder), LOADLINE_SECRET_KEY=secrets.token_urlsafe(48))
+    return (yield)
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_test_environment, django_db_blocker):
+    """Tests use the server's main database, so a command that a test starts sees what the test has committed."""
+    folder = DataFolder.current()
+    folder.create()
+    with Postgres(folder).in_use():
+        with django_db_blocker.unblock():
+            call_command("migrate", verbosity=0)
+        yield
+        with django_db_blocker.unblock():
+            connections.close_all()
+            connection.close_pool()
