@@ -1,0 +1,133 @@
+"""Which destinations a route reaches. Nothing here looks a name up or connects."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from apps.browser.addresses import Address, Scope, leads_to, scope_of
+from apps.browser.entries import Entry, read_entry
+from apps.browser.proxies import Proxy, parse_proxy
+from apps.browser.urls import Target, is_localhost, parse_url, target_of
+
+__all__ = [
+    "Denied",
+    "Proxy",
+    "RouteRules",
+    "check_addresses",
+    "check_target",
+    "parse_destination",
+    "parse_proxy",
+    "parse_url",
+    "refusal",
+]
+
+
+@dataclass(frozen=True)
+class RouteRules:
+    name: str = "default"
+    allow_private: tuple[str, ...] = ()
+    """The only way to an address that is not public."""
+    allow: tuple[str, ...] = ()
+    """If not empty, the route reaches only these and `allow_private`."""
+    deny: tuple[str, ...] = ()
+    """Wins over both."""
+    proxy: str = field(default="", repr=False)
+    """The whole URL, with its credentials."""
+    proxy_resolves: bool = False
+
+
+class Denied(Exception):
+    """The route does not reach a destination. The message is for the job's submitter."""
+
+
+def parse_destination(text: str) -> str:
+    return str(read_entry(text))
+
+
+def refusal(rules: RouteRules, url: str) -> str | None:
+    """Why the route cannot reach a URL from `parse_url`, if that is known without a look-up."""
+    try:
+        check_target(rules, target_of(url))
+    except Denied as denied:
+        return str(denied)
+    return None
+
+
+def check_target(rules: RouteRules, target: Target) -> list[Address]:
+    """Raises Denied if no look-up could help. Returns the addresses to use, or none if the name is yet to resolve."""
+    if any(entry.has_name(target.host) for entry in _entries(rules.deny, target)):
+        raise _on_deny_list(rules, target)
+    if target.fixed_addresses:
+        return check_addresses(rules, target, target.fixed_addresses)
+    listed = _entries(rules.allow, target) + _entries(rules.allow_private, target)
+    if any(entry.has_name(target.host) for entry in listed):
+        return []
+    if rules.proxy_resolves:
+        raise Denied(
+            f"Route '{rules.name}' leaves look-ups to its proxy, so it reaches only the names that it lists, "
+            f"and {target} is not one of them."
+        )
+    if rules.allow and not any(entry.networks for entry in listed):
+        raise _not_on_allow_list(rules, target)
+    return []
+
+
+def check_addresses(rules: RouteRules, target: Target, addresses: Sequence[Address]) -> list[Address]:
+    """Those of a target's addresses that the route reaches. Raises Denied if there are none."""
+    # One denied address denies the name, or a site denied by its IPv4 address would load over IPv6.
+    for entry in _entries(rules.deny, target):
+        if any(entry.has_address(address) or entry.has_address(leads_to(address)) for address in addresses):
+            raise _on_deny_list(rules, target)
+    if reached := [address for address in addresses if _reaches(rules, target, address)]:
+        return reached
+    if any(scope_of(address) is Scope.PUBLIC for address in addresses):
+        raise _not_on_allow_list(rules, target)
+    raise _not_public(rules, target, addresses)
+
+
+def _reaches(rules: RouteRules, target: Target, address: Address) -> bool:
+    scope = scope_of(address)
+    opened = _entries(rules.allow_private, target)
+    if any(entry.has_address(address) for entry in opened):
+        return True
+    if scope is Scope.PUBLIC:
+        listed = opened + _entries(rules.allow, target)
+        return not rules.allow or any(
+            entry.has_name(target.host) or entry.has_address(address) or entry.has_address(leads_to(address))
+            for entry in listed
+        )
+    return scope is Scope.PRIVATE and any(entry.has_name(target.host) for entry in opened)
+
+
+def _entries(texts: tuple[str, ...], target: Target) -> list[Entry]:
+    return [entry for entry in _read_list(tuple(texts)) if entry.port in (None, target.port)]
+
+
+@lru_cache(maxsize=256)
+def _read_list(texts: tuple[str, ...]) -> tuple[Entry, ...]:
+    return tuple(map(read_entry, texts))
+
+
+def _on_deny_list(rules: RouteRules, target: Target) -> Denied:
+    return Denied(f"{target} is on the `deny` list of route '{rules.name}'.")
+
+
+def _not_on_allow_list(rules: RouteRules, target: Target) -> Denied:
+    return Denied(f"{target} is not on the `allow` list of route '{rules.name}'.")
+
+
+def _not_public(rules: RouteRules, target: Target, addresses: Sequence[Address]) -> Denied:
+    if any(scope_of(address) is Scope.PRIVATE for address in addresses):
+        what = "a private address"
+        entry = Target("localhost", target.port) if is_localhost(target.host) else target
+    else:
+        what = "a link-local, metadata or other special address"
+        entry = Target(addresses[0], target.port)
+    # An argument that begins with a dash would be read as an option.
+    route = [] if rules.name == "default" else ["--route", rules.name]
+    arguments = [*route, "--", str(entry)] if str(entry).startswith("-") else [str(entry), *route]
+    return Denied(
+        f"{target} {'is' if target.fixed_addresses else 'resolves to'} {what}, which route '{rules.name}' "
+        f"does not reach. To open it, run `loadline allow {shlex.join(arguments)}`."
+    )

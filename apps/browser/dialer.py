@@ -1,0 +1,121 @@
+"""Looks names up and opens connections for one gate."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import zip_longest
+
+from apps.browser.addresses import Address, read_address
+from apps.browser.outcome import ErrorKind, Failure, JobFailed
+from apps.browser.urls import Target
+from apps.browser.wire import Guard, Wire, cancel
+
+LOOKUP_TIMEOUT_S = 12.0
+CONNECT_TIMEOUT_S = 12.0
+NEXT_ADDRESS_AFTER_S = 0.25
+MAX_ADDRESSES = 8
+MAX_NAMES = 1000
+LOOKUPS_AT_ONCE = 8
+
+Resolver = Callable[[str], Awaitable[Sequence[str]]]
+"""Gives a name's addresses, best first, or raises OSError."""
+
+# A look-up cannot be interrupted. In the loop's own few threads, one page's slow names would hold up every job.
+_lookup_threads = ThreadPoolExecutor(64, thread_name_prefix="lookup")
+_OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+async def system_resolver(name: str) -> list[str]:
+    answers = await asyncio.get_running_loop().run_in_executor(
+        _lookup_threads, socket.getaddrinfo, name, None, socket.AF_UNSPEC, socket.SOCK_STREAM
+    )
+    return [str(answer[4][0]) for answer in answers]
+
+
+def network_failure(code: str, message: str, *, permanent: bool = False) -> JobFailed:
+    return JobFailed(Failure(ErrorKind.NETWORK, code, message, permanent=permanent))
+
+
+class Dialer:
+    def __init__(self, resolve: Resolver, guard: Guard) -> None:
+        self._resolve = resolve
+        self._guard = guard
+        self._lookups: dict[str, asyncio.Task[list[Address]]] = {}
+        self._turns = asyncio.Semaphore(LOOKUPS_AT_ONCE)
+
+    async def addresses_of(self, target: Target) -> list[Address]:
+        """A name is looked up once, however many connections want it. One that failed is asked for again."""
+        if target.fixed_addresses:
+            return list(target.fixed_addresses)
+        name = str(target.host)
+        lookup = self._lookups.get(name)
+        if lookup is None or (lookup.done() and not lookup.result()):
+            if len(self._lookups) >= MAX_NAMES:
+                self._lookups = {name: task for name, task in self._lookups.items() if not task.done()}
+            lookup = self._lookups[name] = asyncio.create_task(self._look_up(name))
+        if addresses := await asyncio.shield(lookup):
+            return addresses
+        raise network_failure("name_not_resolved", f"The name {name} could not be resolved.")
+
+    async def connect(self, target: Target, addresses: Sequence[Address]) -> Wire:
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                return await self._first_to_answer(alternating(addresses), target.port)
+        except ConnectionRefusedError:
+            raise network_failure("connection_refused", f"{target} refused the connection.") from None
+        except TimeoutError:
+            raise network_failure("connection_timed_out", f"{target} did not accept a connection in time.") from None
+        except OSError as error:
+            cause = errno.errorcode.get(error.errno or 0, "unknown cause")
+            if error.errno in _OUR_OWN_LIMITS:
+                message = f"The worker could not open a socket for {target} ({cause})."
+                raise JobFailed(Failure(ErrorKind.INFRASTRUCTURE, "out_of_sockets", message)) from None
+            raise network_failure("address_unreachable", f"{target} cannot be reached ({cause}).") from None
+
+    async def close(self) -> None:
+        await cancel(*self._lookups.values())
+
+    async def _look_up(self, name: str) -> list[Address]:
+        try:
+            async with asyncio.timeout(LOOKUP_TIMEOUT_S), self._turns:
+                return list(dict.fromkeys(map(read_address, await self._resolve(name))))
+        except OSError:
+            return []
+
+    async def _first_to_answer(self, addresses: list[Address], port: int) -> Wire:
+        """Starts on the next address as soon as one fails or is slow, so that a dead family costs a moment at most."""
+        if len(addresses) == 1:
+            return await Wire.connect(addresses[0], port, self._guard)
+        tries: list[asyncio.Task[Wire]] = []
+        pending: set[asyncio.Task[Wire]] = set()
+        winner = None
+        try:
+            while winner is None and (addresses or pending):
+                if addresses:
+                    tries.append(asyncio.create_task(Wire.connect(addresses.pop(0), port, self._guard)))
+                    pending.add(tries[-1])
+                patience = NEXT_ADDRESS_AFTER_S if addresses else None
+                done, pending = await asyncio.wait(pending, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                winner = next((each for each in done if not each.exception()), None)
+        finally:
+            for loser in tries:
+                if loser is not winner:
+                    loser.cancel()
+                    loser.add_done_callback(_hang_up)
+        # A refusal says more than the other family's "no route".
+        refused = (each for each in tries if isinstance(each.exception(), ConnectionRefusedError))
+        return (winner or next(refused, tries[0])).result()
+
+
+def alternating(addresses: Sequence[Address]) -> list[Address]:
+    """The addresses worth trying, with the two families taking turns."""
+    first = [address for address in addresses if address.version == addresses[0].version]
+    second = [address for address in addresses if address.version != addresses[0].version]
+    return [address for pair in zip_longest(first, second) for address in pair if address is not None][:MAX_ADDRESSES]
+
+
+def _hang_up(connecting: asyncio.Task[Wire]) -> None:
+    if not connecting.cancelled() and not connecting.exception():
+        connecting.result().close()

@@ -1,0 +1,193 @@
+"""The gate: a SOCKS5 proxy on loopback that all of one context's traffic passes."""
+
+import asyncio
+import logging
+import socket
+import time
+from contextlib import suppress
+from functools import cache, partial
+
+import h11
+
+from apps.browser import socks
+from apps.browser.destinations import Denied, RouteRules, check_addresses, check_target, parse_proxy
+from apps.browser.dialer import Dialer, Resolver, system_resolver
+from apps.browser.forwarding import Forwarder
+from apps.browser.outcome import ErrorKind, Failure, JobFailed, Traffic
+from apps.browser.permit import LAPSED, Permit
+from apps.browser.upstream import TunnelRefused, Upstream
+from apps.browser.urls import Target, read_host, read_port, target_of
+from apps.browser.wire import Wire, cancel, readable, relay
+
+logger = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 512
+MAX_DENIED = 100
+MAX_FAILURES = 1000
+GREETING_TIMEOUT_S = 30.0
+WATCH_INTERVAL_S = 0.25
+_TLS_HANDSHAKE = b"\x16"
+
+
+class _Shut(Exception):
+    """Not an OSError, so that nothing mistakes it for a fault of the site or the proxy."""
+
+
+class Gate:
+    def __init__(self, rules: RouteRules, permit: Permit, resolve: Resolver) -> None:
+        self.traffic = Traffic()
+        self.denied: dict[str, str] = {}
+        """Why, by "host:port", for the first MAX_DENIED destinations. `traffic.denied` counts every connection."""
+        self._rules = rules
+        self._permit = permit
+        self._dialer = Dialer(resolve, self._guard)
+        self._upstream = Upstream(rules.name, parse_proxy(rules.proxy), self._dialer) if rules.proxy else None
+        self._failures: dict[Target, Failure] = {}
+        self._connections: set[asyncio.Task[None]] = set()
+        self._is_shut = False
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_CONNECTIONS)
+        self._listener.setblocking(False)
+        self.proxy_url = f"socks5://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._keepers = [asyncio.create_task(self._accept()), asyncio.create_task(self._watch_permit())]
+
+    @classmethod
+    async def open(cls, rules: RouteRules, permit: Permit, resolve: Resolver = system_resolver) -> "Gate":
+        return cls(rules, permit, resolve)
+
+    def shut(self) -> None:
+        """Cuts every connection and refuses new ones. The port stays bound, or another job's gate could inherit it."""
+        if not self._is_shut:
+            self._is_shut = True
+            for connection in self._connections:
+                connection.cancel()
+
+    async def close(self) -> None:
+        """Frees the port. Call it only once the context is gone."""
+        self.shut()
+        try:
+            await cancel(*self._keepers)
+        finally:
+            self._listener.close()
+        await asyncio.gather(*self._connections, self._dialer.close(), return_exceptions=True)
+
+    def failure_for(self, url: str) -> Failure | None:
+        """Why the last connection to this URL's host and port was not made. The browser is never told."""
+        if self._permit.lapsed:
+            return LAPSED
+        try:
+            return self._failures.get(target_of(url))
+        except ValueError:
+            return None
+
+    def _guard(self) -> None:
+        if self._permit.lapsed:
+            self.shut()
+        if self._is_shut:
+            raise _Shut
+
+    async def _watch_permit(self) -> None:
+        """Cuts idle connections too. Busy ones meet `_guard` first."""
+        while not self._permit.lapsed:
+            await asyncio.sleep(WATCH_INTERVAL_S)
+        self.shut()
+
+    async def _accept(self) -> None:
+        while True:
+            await readable(self._listener)
+            try:
+                browser = Wire(self._listener.accept()[0], self._guard)
+            except (BlockingIOError, ConnectionError):
+                continue
+            except OSError as error:
+                logger.warning("The gate cannot accept a connection: %s", error)
+                await asyncio.sleep(WATCH_INTERVAL_S)  # out of descriptors, the listener stays readable
+                continue
+            if self._is_shut or len(self._connections) >= MAX_CONNECTIONS:
+                browser.abort()
+                continue
+            connection = asyncio.create_task(self._serve(browser))
+            self._connections.add(connection)
+            connection.add_done_callback(partial(self._ended, browser))
+
+    def _ended(self, browser: Wire, connection: asyncio.Task[None]) -> None:
+        """A callback, since a task that is cancelled before its first step runs no `finally`."""
+        self._connections.discard(connection)
+        browser.abort()
+        if not connection.cancelled() and (error := connection.exception()):
+            logger.error("A connection through the gate failed", exc_info=error)
+
+    async def _serve(self, browser: Wire) -> None:
+        with suppress(OSError, _Shut, socks.ProtocolError, h11.ProtocolError):
+            async with asyncio.timeout(GREETING_TIMEOUT_S):
+                host, port = await socks.read_request(browser)
+            try:
+                target = Target(read_host(host), read_port(str(port)))
+            except ValueError:
+                self.traffic.failed += 1
+                await socks.answer(browser, socks.Reply.FAILED)
+            else:
+                await self._carry(browser, target)
+            browser.close()
+
+    async def _carry(self, browser: Wire, target: Target) -> None:
+        began = time.monotonic()
+        try:
+            site = await self._reach(target)
+        except Denied as denied:
+            self._note_denial(target, str(denied))
+            await socks.answer(browser, socks.Reply.NOT_ALLOWED)
+        except TunnelRefused as refused:
+            await self._forward(browser, target, refused, time.monotonic() - began)
+        except JobFailed as error:
+            self._note_failure(target, error.failure)
+            await socks.answer(browser, socks.Reply.FAILED)
+        else:
+            self._note_success(target, time.monotonic() - began)
+            try:
+                await socks.answer(browser, socks.Reply.SUCCEEDED)
+                await relay(browser, site)
+            finally:
+                site.abort()
+
+    async def _reach(self, target: Target) -> Wire:
+        self._guard()
+        addresses = check_target(self._rules, target)
+        if not addresses and not (self._upstream and self._rules.proxy_resolves):
+            addresses = check_addresses(self._rules, target, await self._dialer.addresses_of(target))
+        if self._upstream:
+            return await self._upstream.tunnel(target, addresses)
+        return await self._dialer.connect(target, addresses)
+
+    async def _forward(self, browser: Wire, target: Target, refused: TunnelRefused, waited_s: float) -> None:
+        """SOCKS does not say what a connection is for. Only its first byte tells plain HTTP from TLS."""
+        assert self._upstream is not None
+        await socks.answer(browser, socks.Reply.SUCCEEDED)
+        if (await browser.peek()).startswith(_TLS_HANDSHAKE):
+            self._note_failure(target, refused.failure)
+            return
+        count_once = cache(partial(self._note_success, target, waited_s))
+        try:
+            await Forwarder(browser, self._upstream, target, count_once).run()
+        except JobFailed as error:
+            self._note_failure(target, error.failure)
+
+    def _note_success(self, target: Target, waited_s: float) -> None:
+        self.traffic.connected += 1
+        self.traffic.connect_ms += waited_s * 1000
+        self._failures.pop(target, None)
+
+    def _note_denial(self, target: Target, message: str) -> None:
+        self.traffic.denied += 1
+        if len(self.denied) < MAX_DENIED:
+            self.denied[str(target)] = message
+        self._remember(target, Failure(ErrorKind.POLICY, "destination_denied", message, permanent=True))
+
+    def _note_failure(self, target: Target, failure: Failure) -> None:
+        self.traffic.failed += 1
+        self._remember(target, failure)
+
+    def _remember(self, target: Target, failure: Failure) -> None:
+        self._failures.pop(target, None)
+        self._failures[target] = failure
+        if len(self._failures) > MAX_FAILURES:
+            del self._failures[next(iter(self._failures))]

@@ -1,0 +1,94 @@
+"""The CPUs and memory that this process may really use: the machine's, cut down by affinity and by cgroups."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+# For cgroup v2 and v1: the limit, the usage, and the prefix of the lines in memory.stat that count descendants too.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.high", "memory.current", ""),  # past it the kernel stalls the processes, which is no better
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+@dataclass(frozen=True)
+class Resources:
+    cpus: float
+    memory_bytes: int
+    memory_available_bytes: int
+
+
+def read_resources() -> Resources:
+    memory = psutil.virtual_memory()
+    if sys.platform == "linux":
+        return within_cgroups(Resources(len(os.sched_getaffinity(0)), memory.total, memory.available), Path("/"))
+    return Resources(os.cpu_count() or 1, memory.total, memory.available)
+
+
+def within_cgroups(machine: Resources, root: Path) -> Resources:
+    """The tightest of the machine's figures and those of every cgroup above this process, in the tree at `root`."""
+    cpus, memory, available = machine.cpus, machine.memory_bytes, machine.memory_available_bytes
+    for folder in _cgroup_folders(root):
+        quota = (
+            _text(folder / "cpu.max") or f"{_text(folder / 'cpu.cfs_quota_us')} {_text(folder / 'cpu.cfs_period_us')}"
+        )
+        if match := re.fullmatch(r"(\d+) (\d+)", quota):
+            cpus = min(cpus, int(match[1]) / int(match[2]))
+        for limit, left in _memory_limits(folder):
+            # Each level counts: a roomy parent may be nearly filled by our neighbours.
+            memory, available = min(memory, limit), min(available, left)
+    return Resources(float(cpus), memory, available)
+
+
+def _memory_limits(folder: Path) -> Iterator[tuple[int, int]]:
+    """Each limit of one cgroup, and what is left under it."""
+    for limit_file, usage_file, prefix in _MEMORY_FILES:
+        limit = _text(folder / limit_file)
+        if not limit.isdigit():
+            continue
+        stat = {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", _text(folder / "memory.stat"))}
+        # v1 reports here the limit of parents that a container cannot see.
+        tightest = min(int(limit), stat.get("hierarchical_memory_limit", int(limit)))
+        # Not `file` or `cache`: those include shared memory, which browsers use heavily and the kernel cannot drop.
+        reclaimable = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
+        used = max(0, int(_text(folder / usage_file) or 0) - reclaimable)
+        yield tightest, max(0, tightest - used)
+
+
+def _cgroup_folders(root: Path) -> Iterator[Path]:
+    """This process's cgroups for CPU and memory, and their parents as far up as they are mounted."""
+    paths: dict[str, PurePosixPath] = {}
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
+    for line in _text(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
+        if filesystem[0] == "cgroup2":
+            wanted = {""}  # v2 names no controller
+        elif filesystem[0] == "cgroup":
+            wanted = {"cpu", "memory"}.intersection(filesystem[-1].split(","))
+        else:
+            continue
+        mounted, top = _unescaped(mount[3]), root / _unescaped(mount[4]).lstrip("/")
+        for own in (paths[controller] for controller in wanted & paths.keys()):
+            # A container may be told its path on the host, while only its own cgroup is mounted.
+            inside = own.relative_to(mounted) if own.is_relative_to(mounted) else PurePosixPath()
+            yield from (top / level for level in (inside, *inside.parents) if ".." not in level.parts)
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _text(path: Path) -> str:
+    """Empty where a controller is not enabled, or the file is hidden from us."""
+    try:
+        return os.fsdecode(path.read_bytes()).strip()
+    except OSError:
+        return ""

@@ -1,0 +1,163 @@
+"""Sockets that ask before every write.
+
+An asyncio transport would flush its buffer on its own when a frozen process wakes, before anyone could look at the
+clock. These hold no such buffer: a relay has one chunk in hand, and reads the next only once that is written.
+"""
+
+import asyncio
+import socket
+import struct
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from apps.browser.addresses import Address
+
+CHUNK_BYTES = 128 * 1024
+
+Guard = Callable[[], None]
+"""Raises if nothing may be sent any more."""
+
+
+class Wire:
+    def __init__(self, sock: socket.socket, guard: Guard) -> None:
+        self._socket = sock
+        self._guard = guard
+        self._unread = b""
+        sock.setblocking(False)
+        with suppress(OSError):  # macOS refuses options once the peer has hung up
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    @classmethod
+    async def connect(cls, address: Address, port: int, guard: Guard) -> "Wire":
+        guard()
+        wire = cls(socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6), guard)
+        try:
+            await asyncio.get_running_loop().sock_connect(wire._socket, (str(address), port))
+        except BaseException:
+            wire.close()
+            raise
+        return wire
+
+    async def read(self) -> bytes:
+        """Empty once the peer has finished."""
+        if self._unread:
+            data, self._unread = self._unread, b""
+            return data
+        while True:
+            # Waiting first, even with data at hand, keeps a fast download from starving the loop.
+            await readable(self._socket)
+            with suppress(BlockingIOError):
+                return self._socket.recv(CHUNK_BYTES)
+
+    async def read_exactly(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := await self.read()):
+                raise ConnectionResetError("closed in the middle of a message")
+            data += more
+        self.unread(data[size:])
+        return data[:size]
+
+    def unread(self, data: bytes) -> None:
+        self._unread = data + self._unread
+
+    async def peek(self) -> bytes:
+        data = await self.read()
+        self.unread(data)
+        return data
+
+    @property
+    def is_quiet(self) -> bool:
+        """Still open, with nothing to read."""
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError) and not self._unread
+        return False
+
+    async def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            self._guard()
+            try:
+                rest = rest[self._socket.send(rest) :]
+            except BlockingIOError:
+                loop = asyncio.get_running_loop()
+                await _ready(self._socket, loop.add_writer, loop.remove_writer)
+
+    def finish(self) -> None:
+        """Tells the peer that no more will be written."""
+        self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def abort(self) -> None:
+        """Resets the connection: the kernel drops what it has not sent, and the peer cannot take a part for a whole."""
+        with suppress(OSError):
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close()
+
+
+async def relay(browser: Wire, site: Wire) -> None:
+    """Copies both ways until both have finished, then closes `site`."""
+
+    async def download() -> None:
+        await _copy(site, browser)
+        browser.finish()
+
+    async def upload() -> None:
+        # A site may answer and hang up before it has read a whole upload. Its answer must still arrive.
+        with suppress(BrokenPipeError, ConnectionResetError):
+            await _copy(browser, site)
+            with suppress(OSError):
+                site.finish()
+            return
+        while await browser.read():
+            pass
+
+    try:
+        await together(download(), upload(), until=asyncio.FIRST_EXCEPTION)
+    except BaseException:
+        site.abort()
+        raise
+    site.close()
+
+
+async def together(*work: Coroutine[Any, Any, None], until: str) -> None:
+    """Runs side by side, and raises the first error. Nothing is left waiting on a socket that the caller will close."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=until)
+    finally:
+        await cancel(*tasks)
+    for task in tasks:
+        if task in done:
+            task.result()
+
+
+async def cancel(*tasks: asyncio.Task[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def readable(sock: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(sock, loop.add_reader, loop.remove_reader)
+
+
+async def _ready(sock: socket.socket, watch: Callable[..., None], unwatch: Callable[[int], bool]) -> None:
+    ready = asyncio.Event()
+    descriptor = sock.fileno()
+    watch(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        unwatch(descriptor)
+
+
+async def _copy(source: Wire, sink: Wire) -> None:
+    while data := await source.read():
+        await sink.write(data)
