@@ -1,0 +1,94 @@
+"""`loadline`: Django's command line, with the data folder and the database made ready around the command."""
+
+import difflib
+import importlib
+import importlib.metadata
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import django
+import django.db
+import psycopg
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import execute_from_command_line, get_commands, load_command_class
+
+from apps.core.errors import Invalid, Refusal
+from controlplane.launcher.datafolder import DataFolder
+from controlplane.launcher.postgres import database_of
+
+_WITHOUT_DATA = {"help", "check", "makemigrations", "spectacular", "diffsettings", "findstatic"}
+# These are how someone looks into, or mends, a schema that every other command refuses.
+_ANY_SCHEMA = {"migrate", "showmigrations", "sqlmigrate", "dbshell"}
+
+
+def main() -> None:
+    os.environ["DJANGO_SETTINGS_MODULE"] = "controlplane.settings"
+    # By default SIGTERM skips every `finally`, and a database that this command started would run on.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        _run(sys.argv[1:])
+    except (Refusal, ImproperlyConfigured) as refusal:
+        _fail(str(refusal))
+    except (psycopg.OperationalError, django.db.OperationalError) as error:
+        _fail(f"Cannot reach the database: {str(error).partition(os.linesep)[0]}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments in ([], ["help"], ["--help"], ["-h"]):
+        print(_overview())
+    elif arguments in (["version"], ["--version"]):
+        print(importlib.metadata.version("loadline-control-plane"))
+    elif arguments[0] in _WITHOUT_DATA or {"--help", "-h"} & set(arguments):
+        if arguments[0] == "makemigrations":
+            settings.DATABASES = {}  # or it would connect, to compare the files with what one database has applied
+        execute_from_command_line(["loadline", *arguments])
+    else:
+        _run_with_data(arguments[0], arguments)
+
+
+def _run_with_data(command: str, arguments: list[str]) -> None:
+    folder = DataFolder.current()
+    folder.create()  # first, because the settings read the secret key that it generates
+    django.setup()
+    if command not in get_commands():
+        guesses = "".join(f" Did you mean `{name}`?" for name in difflib.get_close_matches(command, get_commands(), 1))
+        raise Invalid(f"There is no command {command!r}.{guesses} `loadline --help` lists them.")
+    if command == "up":  # it opens the database itself, once it knows that no other `up` is using it
+        execute_from_command_line(["loadline", *arguments])
+        return
+    with database_of(folder):
+        if command not in _ANY_SCHEMA:
+            _prepare(may_change=folder.embedded or command == "web")
+        execute_from_command_line(["loadline", *arguments])
+
+
+def _prepare(may_change: bool) -> None:
+    schema = importlib.import_module("controlplane.launcher.schema")  # it imports models, so only after setup()
+    if not may_change:
+        schema.require_current()
+    elif password := schema.prepare():
+        print(f"Created the user admin. Password: {password} (shown only this once)", file=sys.stderr)
+
+
+def _overview() -> str:
+    django.setup()
+    ours = {name: app for name, app in get_commands().items() if app.partition(".")[0] in ("apps", "controlplane")}
+    summaries = {name: load_command_class(app, name).help.partition(". ")[0].rstrip(".") for name, app in ours.items()}
+    return "\n".join(
+        [
+            "usage: loadline COMMAND [OPTIONS]",
+            "",
+            *(f"  {name:<12}{summaries[name]}" for name in sorted(ours, key=lambda name: (name != "up", name))),
+            "",
+            "`loadline COMMAND --help` describes one. Django's commands work too: `loadline help --commands`.",
+        ]
+    )
+
+
+def _fail(message: str) -> NoReturn:
+    sys.exit(f"loadline: {message}")

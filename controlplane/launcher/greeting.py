@@ -1,0 +1,118 @@
+"""What `loadline up` does once its parts are started: waits until ready, runs a first job, and prints the banner."""
+
+import contextlib
+import http.client
+import json
+import logging
+import shlex
+import threading
+import time
+
+from django.db import connection
+
+from apps.configuration import welcome
+from apps.core.errors import Refusal
+from controlplane.launcher import files
+from controlplane.launcher.addresses import Address
+from controlplane.launcher.datafolder import DataFolder
+from controlplane.launcher.supervisor import say
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_S = 45
+
+
+class Greeting(threading.Thread):
+    """Beside the supervisor, which must answer signals and deaths while the first job runs."""
+
+    def __init__(self, folder: DataFolder, address: Address, password: str | None) -> None:
+        super().__init__(daemon=True)
+        self._folder = folder
+        self._address = address
+        self._password = password
+        self._printing = threading.Lock()
+        self._closed = False
+        self._starting = True
+
+    def starting(self) -> bool:
+        return self._starting
+
+    def run(self) -> None:
+        try:
+            self._wait_until_ready()
+            self._print(self._first_job(), self._curl(), welcome.capacity_line())
+        except Exception:
+            if not self._closed:
+                log.exception("Loadline is running at http://%s, but could not greet you.", self._address)
+                self._reveal_password()
+        finally:
+            connection.close()
+
+    def close(self) -> None:
+        """The password is stored only as a hash, so it is shown even when the banner never was."""
+        self._closed = True
+        self._reveal_password()
+
+    def _wait_until_ready(self) -> None:
+        impatient = time.monotonic() + _PATIENCE_S
+        while reason := self._not_ready():
+            # A system that is paused or short of disk is not ready, and its console is where that gets mended.
+            if self._starting and time.monotonic() > impatient:
+                self._starting = False
+                say(f"Not ready yet: {reason}\nThe console is at http://{self._address}/admin/")
+                self._reveal_password()
+            time.sleep(0.1 if self._starting else 1)
+        self._starting = False
+
+    def _not_ready(self) -> str | None:
+        # Not urllib, which would send this to the proxy that http_proxy names.
+        with contextlib.closing(http.client.HTTPConnection(*self._address, timeout=10)) as web:
+            try:
+                web.request("GET", "/readyz")
+                answer = web.getresponse()
+                body = answer.read(500).decode(errors="replace").strip()
+            except (OSError, http.client.HTTPException):
+                return "web does not answer."
+        return None if answer.status == 200 else f"/readyz answers {answer.status} {body}"
+
+    def _first_job(self) -> str:
+        picture = self._folder.path / "first-job.png"
+        try:
+            files.write_private(picture, welcome.first_job())
+        except Refusal as refusal:
+            return f"no picture this time: {refusal}"
+        return str(picture)
+
+    def _curl(self) -> str:
+        body = json.dumps({"html": "<h1>Hello from Loadline</h1>"})
+        headers = f"-H 'Authorization: Bearer {welcome.starter_token()}' -H 'Content-Type: application/json'"
+        url = f"http://{self._address}/api/v1/screenshot"
+        return f"curl --noproxy {self._address.host} {url} {headers} -d {shlex.quote(body)} -o hello.png"
+
+    def _print(self, first_job: str, curl: str, capacity: str) -> None:
+        with self._printing:
+            if self._closed:
+                return
+            password = f"{self._password} (shown only this once)" if self._password else None
+            rows = {
+                "First job": first_job,
+                "Console": f"http://{self._address}/admin/",
+                "User": "admin" if password else "admin (`loadline changepassword admin` sets a new password)",
+                "Password": password,
+                "API docs": f"http://{self._address}/api/v1/docs",
+                "Capacity": capacity,
+            }
+            table = "\n".join(f"  {label + ':':<12}{value}" for label, value in rows.items() if value)
+            print(
+                f"\nLoadline is ready.\n\n{table}\n\n"
+                "Take a screenshot. This token lasts a day; `loadline token admin` makes one that stays.\n\n"
+                f"  {curl}\n\nCtrl-C stops Loadline.",
+                flush=True,
+            )
+            self._password = None
+
+    def _reveal_password(self) -> None:
+        with self._printing:
+            if self._password:
+                say(f"Created the user admin. Password: {self._password} (shown only this once)")
+                self._password = None

@@ -1,0 +1,12 @@
+"""The last step of `make setup`: sees that this machine has a browser."""
+
+import sys
+
+from apps.browser.builds import get_browser
+from apps.core.errors import Refusal
+
+if __name__ == "__main__":
+    try:
+        get_browser()
+    except Refusal as refusal:
+        sys.exit(f"loadline: {refusal}")

@@ -1,0 +1,51 @@
+"""Bringing a database up to this version of Loadline, or refusing to work on it."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import psycopg
+from django.core.management import call_command
+from django.db import connection
+from django.db.migrations.executor import MigrationExecutor
+
+from apps.configuration.bootstrap import bootstrap
+from apps.core.errors import Conflict
+
+_LOCK = int.from_bytes(b"loadline")
+
+
+def prepare() -> str | None:
+    """Migrates and creates the first records. Returns the admin's password if this call generated it."""
+    with _alone():
+        if _is_behind():
+            if sys.stderr.isatty():
+                print("Preparing the database.", file=sys.stderr)
+            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+        return bootstrap()
+
+
+def require_current() -> None:
+    with _alone():
+        if _is_behind():
+            raise Conflict("The database's schema is older than this Loadline. Start `loadline web` to upgrade it.")
+
+
+def _is_behind() -> bool:
+    executor = MigrationExecutor(connection)
+    loader = executor.loader
+    replaced = {old for migration in loader.replacements.values() for old in migration.replaces}
+    if unknown := sorted(loader.applied_migrations.keys() - loader.disk_migrations.keys() - replaced):
+        raise Conflict(f"The database is from a newer Loadline (it has {'.'.join(unknown[0])}). Upgrade this one.")
+    return bool(executor.migration_plan(loader.graph.leaf_nodes()))
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    # The lock has a connection of its own, so it holds whatever a migration does to Django's.
+    with psycopg.connect(**connection.get_connection_params(), autocommit=True) as holder:
+        holder.execute("SELECT pg_advisory_lock(%s)", [_LOCK])
+        try:
+            yield
+        finally:
+            connection.close()  # the command may fork, or turn on the pool

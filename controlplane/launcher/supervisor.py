@@ -1,0 +1,172 @@
+"""Keeps the parts of `loadline up` running, and stops them in order."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+
+import psutil
+
+from apps.core import processes
+from apps.core.errors import Unavailable
+from apps.core.processes import ProcessRef
+from controlplane.launcher import files
+from controlplane.launcher.postgres import Postgres
+
+# Children start here, so that `-m` finds this Loadline and not some `apps` in the folder that the user is in.
+_ROOT = Path(__file__).resolve().parents[2]
+_TICK_S = 0.05
+_SURVEY_S = 1
+_SAME_REQUEST_S = 0.5
+
+
+def say(message: str) -> None:
+    # The terminal may be gone, and that must not interrupt a stop.
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr, flush=True)
+
+
+@dataclass
+class Backoff:
+    """Waits longer after each failure, and forgets them after a minute without one."""
+
+    delay_s: float = 0
+    due: float = 0
+
+    def failed(self, now: float) -> None:
+        self.delay_s = 0.25 if now - self.due > 60 else min(max(self.delay_s * 2, 0.25), 15)
+        self.due = now + self.delay_s
+
+
+@dataclass
+class Part:
+    """A Loadline command in a session of its own, so that Ctrl-C reaches only the supervisor."""
+
+    name: str
+    command: Sequence[str]
+    record: Path
+    stop_s: float
+    child: subprocess.Popen[bytes] | None = None
+    backoff: Backoff = field(default_factory=Backoff)
+    # What it started is remembered, because after its death nothing links those processes to it.
+    family: list[ProcessRef] = field(default_factory=list)
+
+    def start(self) -> None:
+        self.child = subprocess.Popen(
+            self.command, cwd=_ROOT, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True
+        )
+        self.family.append(files.record(self.record, self.child.pid))
+
+    def stop(self, hurry: Callable[[], bool] = lambda: False) -> None:
+        """Also stops the one that a killed supervisor recorded."""
+        if process := files.recorded(self.record):
+            self.family = processes.family([process, *self.family])
+            _signal(process, signal.SIGTERM)
+            _signal(process, signal.SIGCONT)
+            deadline = time.monotonic() + self.stop_s
+            hurried = False
+            while not processes.wait_gone([process], _TICK_S) and time.monotonic() < deadline:
+                if not hurried and (hurried := hurry()):
+                    _signal(process, signal.SIGTERM)
+                    deadline = min(deadline, time.monotonic() + 10)
+        processes.kill(self.family)
+        if self.child:
+            self.child.poll()
+        self.record.unlink(missing_ok=True)
+
+
+class Supervisor:
+    """Parts are given in the order in which they stop."""
+
+    def __init__(self, parts: Sequence[Part], database: Postgres | None) -> None:
+        self._parts = parts
+        self._database = database
+        self._database_backoff = Backoff()
+        self._asked_to_stop: float | None = None
+        self._hurry = False
+
+    def run(self, starting: Callable[[], bool]) -> None:
+        """Until a signal. While `starting()` a part's death is a failure to start; after that it is restarted."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
+            signal.signal(signal.SIGHUP, self._on_signal)
+        try:
+            surveyed = time.monotonic()
+            while self._asked_to_stop is None:
+                fatal = starting()
+                for part in self._parts:
+                    self._tend(part, fatal)
+                if time.monotonic() - surveyed > _SURVEY_S:
+                    self._survey()
+                    surveyed = time.monotonic()
+                time.sleep(_TICK_S)
+            say("Stopping. Running jobs get up to 30 s to finish; Ctrl-C again stops sooner.")
+        finally:
+            for part in self._parts:
+                part.stop(lambda: self._hurry)
+
+    def _on_signal(self, _number: int, _frame: FrameType | None) -> None:
+        # One request can arrive twice: sent to the process group, and passed on by make or timeout.
+        if self._asked_to_stop is None:
+            self._asked_to_stop = time.monotonic()
+        elif time.monotonic() - self._asked_to_stop > _SAME_REQUEST_S:
+            self._hurry = True
+
+    def _tend(self, part: Part, fatal: bool) -> None:
+        if part.child is None:
+            if time.monotonic() >= part.backoff.due and self._database_runs():
+                part.start()
+        elif (status := part.child.poll()) is not None:
+            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            if fatal:
+                raise Unavailable(f"Could not start: {part.name} {how}.")
+            part.child = None
+            part.backoff.failed(time.monotonic())
+            say(f"loadline: {part.name} {how}. Restarting it in {part.backoff.delay_s:g} s.")
+
+    def _database_runs(self) -> bool:
+        if self._database is None or self._database.process():
+            return True
+        if time.monotonic() >= self._database_backoff.due:
+            say("loadline: the database stopped. Restarting it.")
+            try:
+                self._database.ensure_running()
+            except (Unavailable, OSError) as failure:
+                say(f"loadline: {failure}")
+            self._database_backoff.failed(time.monotonic())
+        return self._database.process() is not None
+
+    def _survey(self) -> None:
+        self._database_runs()
+        for part in self._parts:
+            part.family = processes.family(_eldest(part.family))
+        # As pid 1 we inherit every orphan, and nobody else would collect them.
+        ours = {part.child.pid for part in self._parts if part.child}
+        for child in psutil.Process().children():
+            if child.pid not in ours:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(child.pid, os.WNOHANG)
+
+
+def _eldest(family: Sequence[ProcessRef]) -> list[ProcessRef]:
+    """Those whose parent is not among them. Finding descendants reads every process, so ask for few."""
+    running = {ref.pid: (ref, process) for ref in family if (process := ref.find())}
+    eldest = []
+    for ref, process in running.values():
+        with contextlib.suppress(psutil.Error):
+            if process.ppid() not in running:
+                eldest.append(ref)
+    return eldest
+
+
+def _signal(process: ProcessRef, number: int) -> None:
+    if found := process.find():
+        with contextlib.suppress(psutil.Error):
+            found.send_signal(number)

@@ -1,0 +1,59 @@
+import contextlib
+import os
+import sys
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandParser
+
+from apps.browser.builds import get_browser
+from apps.core.errors import Conflict
+from controlplane.launcher import files, schema
+from controlplane.launcher.addresses import Address
+from controlplane.launcher.datafolder import DataFolder
+from controlplane.launcher.greeting import Greeting
+from controlplane.launcher.postgres import Postgres
+from controlplane.launcher.supervisor import Part, Supervisor
+
+_LOADLINE = (sys.executable, "-m", "controlplane")
+
+
+class Command(BaseCommand):
+    help = "Run the database, web and a worker on this machine. SIGTERM or Ctrl-C drains and stops them."
+    requires_system_checks: list[str] = []
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--port", default="8000", help="the port on 127.0.0.1 (8000)")
+
+    def handle(self, *args: Any, port: str, **options: Any) -> None:
+        address = Address.parse(f"127.0.0.1:{port}", "--port")
+        folder = DataFolder.current()
+        # The worker stops first: callers that wait for a running job still get their answer from web.
+        parts = [
+            Part("the worker", [*_LOADLINE, "worker", "--host", "local"], folder.run / "up-worker.json", stop_s=50),
+            Part("web", [*_LOADLINE, "web", "--bind", str(address)], folder.run / "up-web.json", stop_s=20),
+        ]
+        if not (only_one := files.try_lock(folder.run / "up.lock")):
+            raise _already_running(folder)
+        database = Postgres(folder) if folder.embedded else None
+        with only_one, contextlib.ExitStack() as stack:
+            files.record(folder.run / "up.json", os.getpid())
+            # Before anything can fail, so that leaving also stops a database that a killed launcher left.
+            if database:
+                stack.enter_context(database.in_use())
+            for leftover in parts:
+                leftover.stop()
+            address.listen("--port").close()
+            browser = get_browser()
+            if os.environ.get("LOADLINE_BROWSER"):
+                os.environ["LOADLINE_BROWSER"] = str(browser)  # the parts have another working folder
+            greeting = stack.enter_context(contextlib.closing(Greeting(folder, address, schema.prepare())))
+            greeting.start()
+            Supervisor(parts, database).run(greeting.starting)
+
+
+def _already_running(folder: DataFolder) -> Conflict:
+    other = files.recorded(folder.run / "up.json")
+    return Conflict(
+        f"`loadline up` is already running on {folder.path}{f', as process {other.pid}' if other else ''}. "
+        "Stop it, or set LOADLINE_DATA to another folder."
+    )

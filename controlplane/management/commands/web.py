@@ -1,0 +1,49 @@
+import signal
+import sys
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from django.core.management.base import BaseCommand, CommandParser
+
+from apps.core.errors import Unavailable
+from controlplane.launcher.addresses import Address
+
+_GRACE_S = 5
+_LAST_RESORT_S = 15
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if not self.should_exit:
+            # uvicorn can cancel a request but not its thread, and Python waits for a thread stuck on the database.
+            signal.alarm(_LAST_RESORT_S)
+        super().handle_exit(sig, frame)
+
+
+class Command(BaseCommand):
+    help = "Serve the API and the console."
+    requires_system_checks: list[str] = []
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--bind", default="127.0.0.1:8000", metavar="ADDRESS", help="HOST:PORT (127.0.0.1:8000)")
+
+    def handle(self, *args: Any, bind: str, **options: Any) -> None:
+        config = uvicorn.Config(
+            "controlplane.asgi:application",
+            lifespan="on",
+            access_log=False,
+            log_config=None,
+            server_header=False,
+            timeout_graceful_shutdown=_GRACE_S,
+            # Longer than clients and load balancers keep an idle connection, so that they close it and never race us.
+            timeout_keep_alive=75,
+        )
+        # uvicorn raises the signal again once it has stopped, and a stop that was asked for is no failure.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: sys.exit(0))
+        server = _Server(config)
+        with Address.parse(bind, "--bind").listen("--bind") as listener:
+            server.run([listener])
+        if not server.started:
+            raise Unavailable("Web could not start.")
