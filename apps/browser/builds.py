@@ -54,7 +54,8 @@ def find_browser() -> Path:
     if setting := os.environ.get("LOADLINE_BROWSER"):
         if not (named := shutil.which(os.path.expanduser(setting))):  # noqa: PTH111 (Path would drop a leading "./")
             raise BrowserMissing(f"LOADLINE_BROWSER is {setting!r}, which is not an executable file.")
-        return _unwrapped(Path(named))
+        _version(path := _unwrapped(Path(named)))
+        return path
     for candidate in _candidates():
         # Ubuntu's chromium-browser may only say "install the snap", and a download may lack system libraries.
         with contextlib.suppress(BrowserMissing):

@@ -12,6 +12,7 @@ from pathlib import Path
 import platformdirs
 
 SYSTEM_FOLDER = Path("/var/lib/loadline")
+_MOST_BYTES = 3 * 10**9  # more than this is a build tree or someone's downloads, not a program
 
 
 def home() -> Path:
@@ -25,6 +26,8 @@ def keep_copy(source: Path, parts: Sequence[str] = (".",)) -> Path:
     stamp = _stamp(source, files)
     if (seen := recall(stamp)) and (home() / seen).is_dir():
         return home() / seen
+    if sum((source / file).lstat().st_size for file in files) > _MOST_BYTES:
+        raise OSError(f"{source} holds more than {_MOST_BYTES // 10**9} GB")
     with _locked():
         copy = home() / _digest(source, files)
         if not copy.is_dir():

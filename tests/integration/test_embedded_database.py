@@ -1,0 +1,137 @@
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+from apps.core import processes
+from apps.core.errors import Refusal
+from controlplane.launcher.datafolder import DataFolder
+from controlplane.launcher.postgres import Postgres
+
+
+def connect(folder):
+    entry = folder.database()
+    return psycopg.connect(
+        host=entry["HOST"], port=entry["PORT"], user=entry["USER"], dbname=entry["NAME"], autocommit=True
+    )
+
+
+def ask(folder, query):
+    with connect(folder) as database:
+        return database.execute(query).fetchone()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Under private folders, with a path that no socket could have and that a shell would misread."""
+    folder = DataFolder(tmp_path_factory.mktemp("private") / ("long " * 40) / 'it\'s "$HOME" é')
+    folder.create()
+
+    def visit(number):
+        with Postgres(folder).in_use():
+            return ask(folder, f"SELECT {number}")[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(visit, range(4))) == [0, 1, 2, 3]
+    with Postgres(folder).in_use(), connect(folder) as database:
+        database.execute("CREATE TABLE kept AS SELECT 'safe' AS word")
+    yield folder
+    shutil.rmtree(folder.path)
+
+
+def test_it_is_durable_private_and_speaks_unicode(folder):
+    with Postgres(folder).in_use():
+        settings = "SELECT current_setting('fsync'), current_setting('listen_addresses'), upper('é')"
+        assert ask(folder, settings) == ("on", "", "É")
+        assert Postgres(folder).process().find().uids().real != 0
+        for private in (folder.sockets, folder.path, folder.path.parents[1]):
+            assert private.stat().st_mode & 0o777 == 0o700
+
+
+def test_the_last_user_to_leave_stops_it_whoever_started_it(folder):
+    first = Postgres(folder).in_use()
+    first.__enter__()
+    everyone = processes.family([Postgres(folder).process()])
+    with Postgres(folder).in_use():
+        first.__exit__(None, None, None)
+        assert ask(folder, "SELECT word FROM kept") == ("safe",)
+    assert not any(process.find() for process in everyone)
+    assert not folder.sockets.exists()
+
+
+def test_a_killed_user_does_not_keep_it_running(folder):
+    code = (
+        "import os; from controlplane.launcher.postgres import *\n"
+        "with Postgres(DataFolder.current()).in_use(): os.kill(os.getpid(), 9)"
+    )
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"LOADLINE_DATA": str(folder.path)})
+    orphan = Postgres(folder).process()
+    with Postgres(folder).in_use():
+        assert Postgres(folder).process() == orphan
+    assert not orphan.find()
+
+
+def kill_the_server_and_reuse_its_id(folder):
+    processes.kill([Postgres(folder).process()])
+    stale = folder.path / "postgres" / "postmaster.pid"
+    stale.write_bytes(b"%d\n" % os.getpid() + stale.read_bytes().partition(b"\n")[2])
+
+
+def kill_the_server_but_not_a_frozen_child(folder):
+    server = Postgres(folder).process()
+    server.find().children()[0].suspend()
+    server.find().kill()
+    assert processes.wait_gone([server], 30)
+
+
+def lose_the_record(folder):
+    (folder.run / "postgres.json").unlink()
+
+
+def clean_tmp(folder):
+    shutil.rmtree(folder.sockets)
+
+
+@pytest.mark.parametrize(
+    "fault", [kill_the_server_and_reuse_its_id, kill_the_server_but_not_a_frozen_child, lose_the_record, clean_tmp]
+)
+def test_it_recovers_with_its_data(folder, fault):
+    database = Postgres(folder)
+    with database.in_use():
+        old = processes.family([database.process()])
+        fault(folder)
+        database.ensure_running()
+        assert ask(folder, "SELECT word FROM kept") == ("safe",)
+        assert not any(process.find() for process in old)
+
+
+def test_a_copy_of_the_folder_works(folder, tmp_path):
+    copy = DataFolder(shutil.copytree(folder.path, tmp_path / "copy"))
+    with Postgres(folder).in_use(), Postgres(copy).in_use():
+        assert ask(copy, "SELECT word FROM kept") == ("safe",)
+        assert Postgres(copy).process() != Postgres(folder).process()
+    shutil.rmtree(copy.path)
+
+
+def test_a_socket_folder_that_is_not_ours_is_refused_and_left_alone(folder, tmp_path):
+    folder.sockets.symlink_to(tmp_path)
+    try:
+        with pytest.raises(Refusal, match="not a private folder"), Postgres(folder).in_use():
+            pass
+        assert tmp_path.stat().st_uid == os.geteuid()
+    finally:
+        folder.sockets.unlink()
+
+
+def test_a_server_that_cannot_start_says_why(folder):
+    settings = folder.path / "postgres" / "postgresql.auto.conf"
+    settings.write_text("shared_buffers = plenty\n")
+    try:
+        with pytest.raises(Refusal, match=r"did not start: .*contains errors"), Postgres(folder).in_use():
+            pass
+    finally:
+        settings.write_text("")
