@@ -1,0 +1,1 @@
+"""What every app stands on: the event log, transitions, errors, encryption and tokens."""

@@ -1,0 +1,1 @@
+"""What spans the apps: the first start, and policy as a file."""

@@ -1,0 +1,1 @@
+"""The admin pages and their live updates. They hold no rule."""

@@ -1,0 +1,3 @@
+"""Unfold's settings."""
+
+UNFOLD = {"SITE_TITLE": "Loadline", "SITE_HEADER": "Loadline"}

@@ -1,0 +1,26 @@
+"""The base of commands that act in a user's name."""
+
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.core.management.base import BaseCommand, CommandParser
+
+from apps.core.lookup import named
+
+
+class ActingCommand(BaseCommand):
+    requires_system_checks: list[str] = []
+
+    def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
+        self.suppressed_base_arguments = {
+            *("--version", "--verbosity", "--settings", "--pythonpath", "--traceback", "--no-color", "--force-color")
+        }
+        parser = super().create_parser(prog_name, subcommand, **kwargs)
+        parser.add_argument("--as", dest="actor", default="admin", metavar="USER", help="act as this user (admin)")
+        return parser
+
+    def handle(self, *args: Any, actor: str, **options: Any) -> None:
+        self.act(named(User.objects.filter(is_active=True), actor, "--as", field="username"), **options)
+
+    def act(self, actor: User, **options: Any) -> None:
+        raise NotImplementedError

@@ -1,0 +1,7 @@
+from django.db import connection
+
+
+def hold(name: str) -> None:
+    """Takes a fleet-wide lock until the transaction ends, for a change that has no one row to lock."""
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", [name])

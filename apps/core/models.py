@@ -1,0 +1,35 @@
+from django.conf import settings
+from django.db import models
+from django.db.models.functions import Now
+
+
+class Event(models.Model):
+    """One line of the log. It holds ids, states and numbers: never page content, a URL's query or a secret."""
+
+    at = models.DateTimeField(db_default=Now())
+    kind = models.CharField(max_length=64, help_text="The subject's type and what happened, as in `job.succeeded`.")
+    subject = models.CharField(max_length=150, help_text="The subject's name, or its id if it has none.")
+    actor = models.CharField(max_length=150, blank=True, help_text="The user who did it; empty if Loadline did.")
+    data = models.JSONField(default=dict)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["subject", "id"], name="event_by_subject"),
+            models.Index(fields=["id"], condition=~models.Q(actor=""), name="event_by_people"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.subject}"
+
+
+class Token(models.Model):
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="tokens")
+    label = models.CharField(max_length=100, blank=True)
+    prefix = models.CharField(max_length=12, help_text="The first characters, to tell tokens apart.")
+    digest = models.CharField(max_length=64, unique=True)
+    created_at = models.DateTimeField(db_default=Now())
+    expires_at = models.DateTimeField(null=True, blank=True)
+    revoked_at = models.DateTimeField(null=True, blank=True)
+
+    def __str__(self) -> str:
+        return f"{self.prefix}…"

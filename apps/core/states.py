@@ -1,0 +1,26 @@
+"""Lifecycle states, each with its label and colour defined once."""
+
+from enum import StrEnum
+from typing import Self
+
+from django.db import models
+
+
+class Colour(StrEnum):
+    NEUTRAL = "neutral"
+    INFO = "info"
+    SUCCESS = "success"
+    WARNING = "warning"
+    DANGER = "danger"
+
+
+class State(models.TextChoices):
+    """Declare members as `NAME = "value", Colour.X, "Label"`."""
+
+    colour: Colour
+
+    def __new__(cls, value: str, colour: Colour) -> Self:
+        member = str.__new__(cls, value)
+        member._value_ = value
+        member.colour = colour
+        return member

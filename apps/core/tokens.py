@@ -1,0 +1,64 @@
+"""API tokens. Only a digest is stored; a token has 256 random bits, so a slow hash would add nothing."""
+
+import hashlib
+import secrets
+from datetime import timedelta
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import Q, QuerySet
+from django.db.models.functions import Now
+
+from apps.core import events
+from apps.core.errors import Forbidden, Invalid
+from apps.core.models import Token
+
+MAX_DAYS = 36500
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def visible_to(user: User) -> QuerySet[Token]:
+    return (Token.objects.all() if user.is_superuser else user.tokens.all()).select_related("user")
+
+
+def _require_own(actor: User, user: User) -> None:
+    if actor != user and not actor.is_superuser:
+        raise Forbidden("Only an admin can manage another user's tokens.")
+
+
+@transaction.atomic
+def issue(actor: User, user: User, *, days: float | None = None, label: str = "") -> tuple[Token, str]:
+    """Makes a token, and gives its text for the only time."""
+    _require_own(actor, user)
+    if not user.is_active:
+        raise Invalid(f"The user {user.username} is disabled.", "user")
+    if days is not None and not 0 < days <= MAX_DAYS:
+        raise Invalid(f"Give a number of days above 0 and up to {MAX_DAYS}.", "expires")
+    secret = f"ll_{secrets.token_urlsafe(32)}"
+    token = Token.objects.create(
+        user=user,
+        label=label,
+        prefix=secret[:9],
+        digest=_digest(secret),
+        expires_at=None if days is None else Now() + timedelta(days=days),
+    )
+    token.refresh_from_db(fields=["expires_at"])
+    events.log("token.issued", token.pk, actor=actor, user=user.username, expires_at=token.expires_at)
+    return token, secret
+
+
+@transaction.atomic
+def revoke(actor: User, token: Token) -> None:
+    _require_own(actor, token.user)
+    if Token.objects.filter(pk=token.pk, revoked_at=None).update(revoked_at=Now()):
+        events.log("token.revoked", token.pk, actor=actor, user=token.user.username)
+    token.refresh_from_db(fields=["revoked_at"])
+
+
+def authenticate(secret: str) -> User | None:
+    unexpired = Q(expires_at=None) | Q(expires_at__gt=Now())
+    token = Token.objects.filter(unexpired, digest=_digest(secret), revoked_at=None).select_related("user").first()
+    return token.user if token and token.user.is_active else None

@@ -1,0 +1,37 @@
+"""The one way that a row changes its state."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db import models, transaction
+
+from apps.core import events
+from apps.core.states import State
+
+
+@dataclass(frozen=True)
+class Lifecycle:
+    subject_type: str
+    sources: Mapping[State, Set[State]]
+    """For each state, the states that lead to it."""
+
+    def move(
+        self,
+        row: models.Model,
+        to: State,
+        *,
+        fields: Mapping[str, Any] | None = None,
+        actor: User | None = None,
+        wake: bool = False,
+        **data: Any,
+    ) -> bool:
+        """Moves the row and logs it, if its stored state leads there. Of two that race, one gets False."""
+        with transaction.atomic(savepoint=False):
+            stored = type(row)._default_manager.filter(pk=row.pk, state__in=self.sources[to])
+            if not stored.update(state=to, **(fields or {})):
+                return False
+            events.log(f"{self.subject_type}.{to}", getattr(row, "name", row.pk), actor=actor, wake=wake, **data)
+        row.state = to  # type: ignore[attr-defined]
+        return True

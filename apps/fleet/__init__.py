@@ -1,0 +1,1 @@
+"""Hosts, their groups, and the limits in force."""

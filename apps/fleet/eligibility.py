@@ -1,0 +1,27 @@
+"""Where a class may run. Admission, the agent and placement all judge by these rules."""
+
+from apps.fleet.models import Host
+from apps.policies.models import Boundary, WorkloadClass
+
+
+def may_run(host: Host, workload_class: WorkloadClass) -> bool:
+    """Judges dedication and the sandbox; the region is the job's, and is judged apart."""
+    policy = workload_class.isolation
+    if policy.require_sandbox and host.sandboxed is False:
+        return False
+    if host.dedicated_to_id is not None:
+        return host.dedicated_to_id == workload_class.pk
+    return policy.boundary != Boundary.HOST
+
+
+def needs(workload_class: WorkloadClass, region: str) -> str:
+    """The host that a class is missing, and how to start one."""
+    policy = workload_class.isolation
+    command = f"loadline worker --host NAME --region {region}"
+    wanted = f"a host in the region {region}"
+    if policy.boundary == Boundary.HOST:
+        wanted += " that is dedicated to it"
+        command += f" --dedicated-to {workload_class}"
+    if policy.require_sandbox:
+        wanted += ", with Chromium's sandbox on"
+    return f"The class {workload_class} needs {wanted}, and the fleet has none. `{command}` adds a host."

@@ -1,0 +1,61 @@
+"""The steps in a group's life. Each is harmless when repeated."""
+
+import secrets
+from collections.abc import Iterable
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.core import events
+from apps.core.processes import ProcessRef
+from apps.fleet import limits
+from apps.fleet.models import GROUP, Group, GroupState, Host
+from apps.policies.models import Release
+
+# Not TMPDIR: a browser makes sockets in here, whose paths have about 100 bytes, and may run as another user.
+_FOLDERS = "/tmp/loadline-group-"
+
+
+def open_on(host: Host) -> QuerySet[Group]:
+    return Group.objects.filter(host=host).exclude(state=GroupState.CLOSED)
+
+
+@transaction.atomic
+def ask_for(host: Host, release: Release, pool: str) -> Group:
+    group = Group.objects.create(
+        host=host,
+        release=release,
+        pool=pool,
+        limit=limits.group_limit(host.limit, pool),
+        folder=_FOLDERS + secrets.token_hex(6),
+    )
+    events.log("group.pending", group.pk, host=host.name, release=release.name, pool=pool)
+    return group
+
+
+def start(group: Group, worker: ProcessRef) -> bool:
+    """Makes the worker the group's one owner. A message that arrives twice gets False."""
+    return GROUP.move(group, GroupState.STARTING, fields={"processes": [worker], "heartbeat_at": Now()})
+
+
+@transaction.atomic
+def activate(group: Group, processes: Iterable[ProcessRef], *, sandboxed: bool, sandbox_note: str) -> None:
+    Host.objects.filter(pk=group.host_id).update(sandboxed=sandboxed, sandbox_note=sandbox_note)
+    Group.objects.filter(pk=group.pk).update(processes=list(processes), sandboxed=sandboxed, ready_at=Now())
+    GROUP.move(group, GroupState.ACTIVE, sandboxed=sandboxed)
+
+
+def heartbeat(group: Group) -> GroupState:
+    Group.objects.filter(pk=group.pk).update(heartbeat_at=Now())
+    return GroupState(Group.objects.values_list("state", flat=True).get(pk=group.pk))
+
+
+def drain(group: Group, reason: str) -> None:
+    """It takes no more jobs, and closes when those that it has are done."""
+    GROUP.move(group, GroupState.DRAINING, fields={"reason": reason}, wake=True, reason=reason)
+
+
+def begin_closing(group: Group, reason: str | None = None) -> None:
+    """Its jobs stop now."""
+    GROUP.move(group, GroupState.CLOSING, fields={"reason": reason} if reason else {}, wake=True)

@@ -1,0 +1,119 @@
+from datetime import timedelta
+
+from django.db import models
+from django.db.models.functions import Now
+
+from apps.core.fields import name_field
+from apps.core.processes import ProcessRef
+from apps.core.states import Colour, State
+from apps.core.transitions import Lifecycle
+from apps.policies.models import Region, Release, WorkloadClass
+
+SILENCE = timedelta(seconds=15)
+"""A host or a group that has not been heard from for this long is taken for lost."""
+
+
+class HostState(State):
+    ACTIVE = "active", Colour.SUCCESS, "Active"
+    DRAINING = "draining", Colour.WARNING, "Draining"
+    STOPPED = "stopped", Colour.NEUTRAL, "Stopped"
+    LOST = "lost", Colour.DANGER, "Lost"
+
+
+HOST = Lifecycle(
+    "host",
+    {
+        HostState.ACTIVE: set(HostState),
+        HostState.DRAINING: {HostState.ACTIVE, HostState.LOST},
+        HostState.STOPPED: {HostState.ACTIVE, HostState.DRAINING, HostState.LOST},
+        HostState.LOST: {HostState.ACTIVE, HostState.DRAINING},
+    },
+)
+
+
+class LimitBasis(State):
+    PROVISIONAL = "provisional", Colour.WARNING, "Provisional"
+
+
+class Host(models.Model):
+    name = name_field()
+    region = models.ForeignKey(Region, models.PROTECT, related_name="hosts")
+    zone = models.CharField(max_length=63, blank=True)
+    network_class = models.CharField(max_length=63, blank=True)
+    dedicated_to = models.ForeignKey(WorkloadClass, models.PROTECT, null=True, blank=True, related_name="hosts")
+    machine = models.CharField(max_length=255, help_text="Where the agent runs. Process ids mean something only there.")
+    state = models.CharField(max_length=16, choices=HostState, default=HostState.STOPPED)
+    releases = models.ManyToManyField(Release, related_name="hosts")
+
+    cpus = models.FloatField("CPUs")
+    memory_bytes = models.PositiveBigIntegerField()
+    memory_available_bytes = models.PositiveBigIntegerField()
+    limit = models.PositiveIntegerField(help_text="Jobs at once.")
+    limit_basis = models.CharField(max_length=16, choices=LimitBasis, default=LimitBasis.PROVISIONAL)
+    sandboxed = models.BooleanField(null=True, help_text="Unknown until a browser has started.")
+    sandbox_note = models.TextField(blank=True, help_text="Why the sandbox is off.")
+
+    processes = models.JSONField(default=list, help_text="The agent's and its cluster's, each as id and start time.")
+    joined_at = models.DateTimeField(db_default=Now())
+    heartbeat_at = models.DateTimeField(db_default=Now())
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def queue(self) -> str:
+        return f"groups:{self.name}"
+
+
+class GroupState(State):
+    PENDING = "pending", Colour.NEUTRAL, "Pending"
+    STARTING = "starting", Colour.INFO, "Starting"
+    ACTIVE = "active", Colour.SUCCESS, "Active"
+    DRAINING = "draining", Colour.WARNING, "Draining"
+    CLOSING = "closing", Colour.WARNING, "Closing"
+    CLOSED = "closed", Colour.NEUTRAL, "Closed"
+
+
+GROUP = Lifecycle(
+    "group",
+    {
+        GroupState.STARTING: {GroupState.PENDING},
+        GroupState.ACTIVE: {GroupState.STARTING},
+        GroupState.DRAINING: {GroupState.STARTING, GroupState.ACTIVE},
+        GroupState.CLOSING: {GroupState.STARTING, GroupState.ACTIVE, GroupState.DRAINING},
+        GroupState.CLOSED: set(GroupState) - {GroupState.CLOSED},
+    },
+)
+
+
+class Group(models.Model):
+    """One browser process. It is `closed` only once that process is known dead."""
+
+    host = models.ForeignKey(Host, models.PROTECT, related_name="groups")
+    release = models.ForeignKey(Release, models.PROTECT, related_name="groups")
+    pool = models.CharField(max_length=63, blank=True, help_text="Empty for a browser that runs one job and closes.")
+    state = models.CharField(max_length=16, choices=GroupState, default=GroupState.PENDING)
+    reason = models.CharField(max_length=32, blank=True, help_text="Why it drains or has closed.")
+    detail = models.TextField(blank=True, help_text="What a failed launch said.")
+    limit = models.PositiveIntegerField(help_text="Jobs at once.")
+    sandboxed = models.BooleanField(null=True)
+
+    processes = models.JSONField(default=list, help_text="Worker, driver and browser, each as id and start time.")
+    folder = models.CharField(max_length=255, help_text="Its temporary files.")
+    created_at = models.DateTimeField(db_default=Now())
+    heartbeat_at = models.DateTimeField(db_default=Now())
+    ready_at = models.DateTimeField(null=True, blank=True)
+    closed_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["host"], condition=~models.Q(state="closed"), name="group_open")]
+        constraints = [
+            models.CheckConstraint(condition=~models.Q(pool="") | models.Q(limit=1), name="own_browser_runs_one_job")
+        ]
+
+    def __str__(self) -> str:
+        return f"Group {self.pk}"
+
+    @property
+    def process_refs(self) -> list[ProcessRef]:
+        return [ProcessRef(*recorded) for recorded in self.processes]

@@ -1,0 +1,1 @@
+"""Authorised accounts: their stored sessions and their secrets."""

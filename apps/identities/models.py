@@ -1,0 +1,64 @@
+from django.db import models
+from django.db.models.functions import Now
+
+from apps.core.fields import name_field
+from apps.core.states import Colour, State
+from apps.policies.models import Profile, Region, WorkloadClass
+
+
+class Identity(models.Model):
+    """One authorised account. Its class never changes, since that would hand the login to other people."""
+
+    name = name_field()
+    workload_class = models.ForeignKey(WorkloadClass, models.PROTECT, related_name="identities", verbose_name="class")
+    overruns = models.PositiveIntegerField(default=0, help_text="Jobs stopped or fenced while they held it.")
+
+    class Meta:
+        verbose_name_plural = "identities"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class SessionState(State):
+    SAVED = "saved", Colour.SUCCESS, "Saved"
+    UNCERTAIN = "uncertain", Colour.WARNING, "Uncertain"
+
+
+class StoredSession(models.Model):
+    """An identity's storage under one profile in one region. Another profile or region starts a new one."""
+
+    identity = models.ForeignKey(Identity, models.CASCADE, related_name="sessions")
+    profile = models.ForeignKey(Profile, models.PROTECT, related_name="+")
+    region = models.ForeignKey(Region, models.PROTECT, related_name="+")
+    sealed = models.BinaryField()
+    state = models.CharField(max_length=16, choices=SessionState, default=SessionState.SAVED)
+    imports = models.PositiveIntegerField(default=0, help_text="Lets a job see that an import has replaced its copy.")
+    saved_at = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["identity", "profile", "region"], name="one_stored_session")]
+
+    def __str__(self) -> str:
+        return f"{self.identity} as {self.profile} in {self.region}"
+
+    @property
+    def seal_place(self) -> str:
+        return f"session of identity {self.identity_id}, profile {self.profile_id}, region {self.region_id}"
+
+
+class Secret(models.Model):
+    identity = models.ForeignKey(Identity, models.CASCADE, related_name="secrets")
+    key = models.CharField(max_length=63)
+    sealed = models.BinaryField()
+    set_at = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["identity", "key"], name="one_secret_per_key")]
+
+    def __str__(self) -> str:
+        return self.key
+
+    @property
+    def seal_place(self) -> str:
+        return f"secret {self.key} of identity {self.identity_id}"

@@ -1,0 +1,154 @@
+"""The one way in for a job."""
+
+from datetime import timedelta
+
+from django.contrib.auth.models import User
+from django.db import IntegrityError, transaction
+from django.db.models import DateTimeField, Value
+from django.db.models.functions import Greatest, Now
+from django.utils import timezone
+
+from apps.browser import destinations
+from apps.browser.order import Limits
+from apps.core import events
+from apps.core.errors import (
+    DestinationDenied,
+    IdempotencyConflict,
+    Invalid,
+    NoEligibleHost,
+    ProfileNotApproved,
+    QueueFull,
+)
+from apps.core.lookup import named
+from apps.fleet import eligibility
+from apps.fleet.models import Host
+from apps.identities.models import Identity
+from apps.jobs import request as job_request
+from apps.jobs.models import Asset, Job, JobInput, JobState
+from apps.jobs.request import JobRequest, Submission, Upload
+from apps.policies import access, approvals
+from apps.policies.models import ClassRoute, Profile, Region, ReleaseState, WorkloadClass
+
+_LONGEST_KEY = 255
+_FURTHEST_SCHEDULE = timedelta(days=366)
+
+
+def largest_request_mb() -> int:
+    """The most that any class takes. A body is read before its class is known."""
+    changed = WorkloadClass.objects.values_list("changed_limits", flat=True)
+    return max([Limits.request_mb, *(Limits(**limits).request_mb for limits in changed)])
+
+
+def submit(actor: User, upload: Upload, *, idempotency_key: str = "") -> Job:
+    """Queues the job, or refuses it. With a key that it has seen before, gives the job that it queued then."""
+    workload_class = named(WorkloadClass.objects.select_related("isolation", "profile"), upload.class_name, "class")
+    access.require(
+        access.can_submit(actor, workload_class), f"{actor} may not submit to the class {workload_class}.", "class"
+    )
+    submission = job_request.read(upload, workload_class.limits)
+    if len(idempotency_key) > _LONGEST_KEY or not idempotency_key.isprintable():
+        raise Invalid(f"Must be at most {_LONGEST_KEY} printable characters.", "Idempotency-Key")
+    digest = submission.digest() if idempotency_key else ""
+    if idempotency_key and (earlier := _earlier(actor, idempotency_key, digest)):
+        return earlier
+
+    job = _judge(submission.request, workload_class)
+    job.submitter, job.idempotency_key, job.request_digest = actor, idempotency_key, digest
+    try:
+        _enqueue(job, submission)
+    except (IntegrityError, QueueFull):
+        # The same key, sent at the same moment, got in first.
+        if idempotency_key and (earlier := _earlier(actor, idempotency_key, digest)):
+            return earlier
+        raise
+    return job
+
+
+def _earlier(actor: User, key: str, digest: str) -> Job | None:
+    job = Job.objects.filter(submitter=actor, idempotency_key=key).first()
+    if job and job.request_digest != digest:
+        raise IdempotencyConflict(f"This key belongs to the job {job}, which differs from this one.", "Idempotency-Key")
+    return job
+
+
+def _judge(request: JobRequest, workload_class: WorkloadClass) -> Job:
+    """The job that policy makes of a request. What is missing is refused, never replaced."""
+    if request.timeout_s and request.timeout_s > workload_class.max_timeout_s:
+        raise Invalid(f"The limit for a job of this class is {workload_class.max_timeout_s:g} s.", "timeout_s")
+    if request.not_before and request.not_before > timezone.now() + _FURTHEST_SCHEDULE:
+        raise Invalid(f"The limit is {_FURTHEST_SCHEDULE.days} days from now.", "not_before")
+    class_route = _class_route(request, workload_class)
+    region = class_route.region
+    profile = named(Profile.objects.all(), request.profile, "profile") if request.profile else workload_class.profile
+    identity = _identity(request, workload_class)
+
+    rules = class_route.route.rules()
+    for place, url in request.urls:
+        if reason := destinations.refusal(rules, url):
+            raise DestinationDenied(reason, *place)
+    if not any(eligibility.may_run(host, workload_class) for host in Host.objects.filter(region=region)):
+        raise NoEligibleHost(eligibility.needs(workload_class, region.name))
+    scope = approvals.in_force().filter(profile=profile, workload_class=workload_class, region=region)
+    if not scope.filter(release__state=ReleaseState.ACTIVE).exists():
+        raise ProfileNotApproved(not_approved(profile, workload_class, region), "profile")
+
+    due = Greatest(Now(), Value(request.not_before, DateTimeField())) if request.not_before else Now()
+    patience_s = min(request.start_within_s or workload_class.queue_max_age_s, workload_class.queue_max_age_s)
+    return Job(
+        workload_class=workload_class,
+        region=region,
+        profile=profile,
+        identity=identity,
+        timeout_s=request.timeout_s or workload_class.timeout_s,
+        repeatable=request.repeatable,
+        queued_at=due,
+        due_at=due,
+        start_by=due + timedelta(seconds=patience_s),
+    )
+
+
+def not_approved(profile: Profile, workload_class: WorkloadClass, region: Region) -> str:
+    return (
+        f"The profile {profile} is not approved for the class {workload_class} in the region {region} on the active "
+        f"release. The class's owner, {workload_class.owner}, or an approver can approve it."
+    )
+
+
+def _class_route(request: JobRequest, workload_class: WorkloadClass) -> ClassRoute:
+    class_routes = list(workload_class.class_routes.select_related("route", "region"))
+    for class_route in class_routes:
+        if request.region in (None, class_route.region.name):
+            return class_route
+    regions = ", ".join(class_route.region.name for class_route in class_routes)
+    raise Invalid(f"The class {workload_class} has no route in that region. It runs in: {regions}.", "region")
+
+
+def _identity(request: JobRequest, workload_class: WorkloadClass) -> Identity | None:
+    if request.identity is None:
+        if request.secret_names:
+            raise Invalid("A step fills in a secret, so the job needs the identity that has it.", "identity")
+        return None
+    identity = named(Identity.objects.all(), request.identity, "identity")
+    access.require(
+        identity.workload_class_id == workload_class.pk,
+        f"The identity {identity} does not belong to the class {workload_class}.",
+        "identity",
+    )
+    if request.secret_names and (missing := request.secret_names - {secret.key for secret in identity.secrets.all()}):
+        raise Invalid(f"The identity {identity} has no secret named {min(missing)!r}.", "steps")
+    return identity
+
+
+@transaction.atomic
+def _enqueue(job: Job, submission: Submission) -> None:
+    # The lock makes the count exact, and makes the order of `queued_at` the order of the commits.
+    locked = WorkloadClass.objects.select_for_update(no_key=True).filter(pk=job.workload_class_id)
+    most = locked.values_list("queue_max_jobs", flat=True).get()
+    if Job.objects.filter(workload_class_id=job.workload_class_id, state=JobState.QUEUED).count() >= most:
+        raise QueueFull(f"The class {job.workload_class} has its limit of {most} jobs queued.", retry_after_s=5)
+    job.save(force_insert=True)
+    bundle = submission.bundle
+    stored = JobInput.objects.create(job=job, work=submission.work(), html=bundle.html if bundle else None)
+    if bundle:
+        Asset.objects.bulk_create(Asset(input=stored, name=name, data=data) for name, data in bundle.assets.items())
+    events.log("job.queued", job.pk, wake=True, submitter=job.submitter.username, **{"class": job.workload_class.name})

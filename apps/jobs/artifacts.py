@@ -1,0 +1,50 @@
+"""Artifacts' files. They are written before the rows that name them, so a row never points at nothing."""
+
+import itertools
+from collections.abc import Sequence
+from typing import IO
+
+from django.core.files.base import ContentFile
+from django.core.files.storage import default_storage
+
+from apps.browser.outcome import Capture, Outcome
+from apps.jobs.models import Artifact, Attempt, Purpose
+
+
+def _key(attempt: Attempt, index: int) -> str:
+    """Follows from the attempt alone, so the files of a worker that died before its commit can be found."""
+    job = attempt.job_id.hex
+    return f"{job[:2]}/{job}-{attempt.number}-{index}"
+
+
+def _purpose(capture: Capture, outcome: Outcome) -> Purpose:
+    if capture.is_output:
+        return Purpose.OUTPUT
+    return Purpose.DIAGNOSTIC if outcome.failure and capture.name == "failure.png" else Purpose.STEP
+
+
+def store(attempt: Attempt, outcome: Outcome) -> Sequence[Artifact]:
+    """Writes the files, and gives their rows, unsaved."""
+    return [
+        Artifact(
+            job_id=attempt.job_id,
+            name=capture.name,
+            purpose=_purpose(capture, outcome),
+            content_type=capture.content_type,
+            bytes=len(capture.data),
+            key=default_storage.save(_key(attempt, index), ContentFile(capture.data)),
+        )
+        for index, capture in enumerate(outcome.captures)
+    ]
+
+
+def discard(attempt: Attempt) -> None:
+    """Removes the files of an attempt whose rows were never saved."""
+    keys = (_key(attempt, index) for index in itertools.count())
+    # From the last, so that an interrupted removal leaves no gap before the rest.
+    for key in reversed(list(itertools.takewhile(default_storage.exists, keys))):
+        default_storage.delete(key)
+
+
+def open_file(artifact: Artifact) -> IO[bytes]:
+    return default_storage.open(artifact.key)

@@ -1,0 +1,74 @@
+"""The ways that a job reaches its final state, or goes back to the queue."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models.functions import Now
+
+from apps.browser.outcome import ErrorKind, Failure
+from apps.core import events
+from apps.jobs import access as job_access
+from apps.jobs import retries
+from apps.jobs.models import JOB, Job, JobState
+from apps.policies import access
+
+CANCELLED = Failure(ErrorKind.APPLICATION, "cancelled", "The job was cancelled.")
+_EXPIRED = Failure(ErrorKind.CAPACITY, "expired", "The job could not start within the time that it had.")
+_SWEEP_BATCH = 500
+
+
+def _end(job: Job, state: JobState, failure: Failure | None, actor: User | None = None, **fields: Any) -> None:
+    data: dict[str, Any] = {}
+    if failure:
+        error = {"kind": failure.kind, "code": failure.code, "message": failure.message}
+        fields |= {"error": error | {"step": failure.step, "status": failure.status}, "error_code": failure.code}
+        data = {"error_kind": failure.kind, "error_code": failure.code}
+    # Hosts hear of it because a slot, an identity or a route may be free now.
+    JOB.move(job, state, fields=fields | {"finished_at": Now()}, actor=actor, wake=True, **data)
+
+
+def succeed(job: Job, **fields: Any) -> None:
+    _end(job, JobState.SUCCEEDED, None, **fields)
+
+
+def fail_queued(job: Job, failure: Failure) -> None:
+    _end(job, JobState.FAILED, failure)
+
+
+def fail_attempt(job_id: object, failure: Failure, *, may_have_acted: bool, **fields: Any) -> JobState:
+    """Ends the job, or queues it again. The caller has just ended its lease."""
+    job = Job.objects.select_for_update(no_key=True, of=["self"]).select_related("workload_class").get(pk=job_id)
+    workload_class = job.workload_class
+    rules = retries.Rules(workload_class.attempts, workload_class.retry_on, job.repeatable)
+    if job.cancel_requested_at:
+        _end(job, JobState.CANCELLED, CANCELLED, **fields)
+    elif final := retries.final_failure(failure, attempt=job.attempt_count, may_have_acted=may_have_acted, rules=rules):
+        _end(job, JobState.FAILED, final, **fields)
+    else:
+        due = Now() + timedelta(seconds=retries.backoff_s(workload_class.retry_backoff_s, job.attempt_count))
+        times = {"due_at": due, "start_by": due + timedelta(seconds=workload_class.queue_max_age_s)}
+        JOB.move(job, JobState.QUEUED, fields=times, wake=True, error_kind=failure.kind, error_code=failure.code)
+    return JobState(job.state)
+
+
+@transaction.atomic
+def cancel(actor: User, job: Job) -> None:
+    """Ends a queued job at once, and asks a running one to stop. A job that has ended stays as it is."""
+    access.require(
+        job_access.can_cancel(actor, job), "Only a job's submitter, its class's owner or an operator can cancel it."
+    )
+    job = Job.objects.select_for_update(no_key=True).get(pk=job.pk)
+    if job.state == JobState.QUEUED:
+        _end(job, JobState.CANCELLED, CANCELLED, actor, cancel_requested_at=Now())
+    elif job.state == JobState.RUNNING and not job.cancel_requested_at:
+        Job.objects.filter(pk=job.pk).update(cancel_requested_at=Now())
+        events.log("job.cancel_requested", job.pk, actor=actor, wake=True)
+
+
+@transaction.atomic
+def expire_overdue(**only: Any) -> None:
+    overdue = Job.objects.filter(state=JobState.QUEUED, start_by__lte=Now(), **only)
+    for job in overdue.select_for_update(no_key=True, skip_locked=True)[:_SWEEP_BATCH]:
+        _end(job, JobState.EXPIRED, _EXPIRED)

@@ -1,0 +1,113 @@
+"""The end of an attempt: reported by the holder of its lease, or decided without them."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.browser.outcome import ErrorKind, Failure, Outcome
+from apps.browser.permit import LAPSED
+from apps.browser.spec import Work
+from apps.core import events
+from apps.fleet.models import GROUP, Group, GroupState
+from apps.identities import sessions
+from apps.identities.sessions import Binding
+from apps.jobs import artifacts, ending, leases
+from apps.jobs.models import Artifact, Attempt, JobState, Lease
+from apps.jobs.starting import Claim
+from apps.policies.models import Storage
+
+
+@transaction.atomic
+def finish(claim: Claim, outcome: Outcome, files: Sequence[Artifact]) -> bool:
+    """Records what the run gave. False, with nothing written, if the lease was lost."""
+    lease, failure = claim.lease, outcome.failure
+    if not leases.end(lease, context_closed=outcome.closed):
+        return False
+    _close_attempt(lease, failure, outcome)
+    if claim.session and lease.attempt.assignment["storage"] == Storage.SAVE:
+        if outcome.session is not None:
+            sessions.hand_back(claim.session, outcome.session, uncertain=outcome.session_uncertain)
+        elif outcome.session_uncertain:
+            sessions.mark_uncertain(claim.session.binding)
+    if lease.job.identity and failure and failure.kind == ErrorKind.TIMEOUT and _ran_out(claim, outcome):
+        sessions.count_overrun(lease.job.identity, lease.job_id)
+
+    warnings = [dataclasses.asdict(notice) for notice in [*claim.warnings, *outcome.warnings]]
+    if failure is None:
+        ending.succeed(lease.job, result=outcome.result, warnings=warnings)
+    else:
+        state = ending.fail_attempt(
+            lease.job_id, failure, may_have_acted=outcome.acted, result=outcome.result, warnings=warnings
+        )
+        if state == JobState.QUEUED:
+            transaction.on_commit(lambda: artifacts.discard(lease.attempt), robust=True)
+            return True
+    Artifact.objects.bulk_create(files)
+    return True
+
+
+def _ran_out(claim: Claim, outcome: Outcome) -> bool:
+    """The job's own time was used up, and not only that of one step."""
+    return sum(outcome.timings_ms.values()) >= claim.order.timeout_s * 1000
+
+
+def _close_attempt(lease: Lease, failure: Failure | None, outcome: Outcome | None) -> None:
+    timings = lease.attempt.timings_ms | (outcome.timings_ms if outcome else {})
+    if lease.identity_id:
+        ended_at = Lease.objects.values_list("ended_at", flat=True).get(pk=lease.pk)
+        assert ended_at is not None
+        timings["identity_hold"] = (ended_at - lease.attempt.started_at).total_seconds() * 1000
+    Attempt.objects.filter(pk=lease.attempt_id).update(
+        finished_at=Now(),
+        timings_ms={phase: round(ms, 1) for phase, ms in timings.items()},
+        traffic=dataclasses.asdict(outcome.traffic) if outcome else {},
+        error_kind=failure.kind if failure else "",
+        error_code=failure.code if failure else "",
+    )
+
+
+@transaction.atomic
+def _fence(lease_id: int, among: QuerySet[Lease], failure: Failure) -> None:
+    """Takes the job and its identity from a holder that cannot be asked. The slot stays taken."""
+    # Judged again in the update, since the holder may have renewed or finished after the lease was listed.
+    if not among.filter(pk=lease_id).update(ended_at=Now(), fenced=True):
+        return
+    lease = Lease.objects.select_related("attempt", "job__input", "identity").get(pk=lease_id)
+    job = lease.job
+    events.log("lease.fenced", lease.pk, job=job.pk, group=lease.group_id, error_code=failure.code)
+    _close_attempt(lease, failure, None)
+    if lease.identity:
+        sessions.count_overrun(lease.identity, job.pk)
+        if lease.attempt.assignment["storage"] == Storage.SAVE:
+            sessions.mark_uncertain(Binding(lease.identity.pk, job.profile_id, job.region_id))
+    ending.fail_attempt(job.pk, failure, may_have_acted=Work.model_validate(job.input.work).acts)
+
+
+def fence_lapsed() -> None:
+    for lease_id in leases.lapsed().values_list("pk", flat=True):
+        _fence(lease_id, leases.lapsed(), LAPSED)
+
+
+def release_except(group: Group, open_contexts: Collection[int]) -> None:
+    """Returns the slots of the group's ended leases, but for those whose contexts may still be open."""
+    ended = leases.holding_slots().filter(group=group, ended_at__isnull=False).exclude(pk__in=open_contexts)
+    for lease in ended.select_related("attempt"):
+        if lease.fenced:
+            artifacts.discard(lease.attempt)
+        with transaction.atomic():
+            if leases.holding_slots().filter(pk=lease.pk).update(released_at=Now()):
+                events.log("lease.released", lease.pk, wake=True, job=lease.job_id, group=group.pk)
+
+
+def close_group(group: Group, reason: str | None = None, detail: str = "") -> None:
+    """Only for a group whose browser is known dead."""
+    lost = Failure(ErrorKind.INFRASTRUCTURE, "worker_lost", "The worker that ran the job was lost.")
+    held = Lease.objects.filter(group=group, ended_at=None)
+    for lease_id in held.values_list("pk", flat=True):
+        _fence(lease_id, held, lost)
+    release_except(group, ())
+    why = {"reason": reason} if reason else {}
+    GROUP.move(group, GroupState.CLOSED, fields={"closed_at": Now(), "detail": detail, **why}, wake=True, **why)

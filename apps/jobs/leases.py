@@ -1,0 +1,51 @@
+"""Keeping, ending and releasing leases."""
+
+from collections.abc import Collection
+from datetime import timedelta
+from typing import NamedTuple
+
+from django.db import connection
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.jobs.models import Lease
+
+TERM = timedelta(seconds=15)
+MARGIN_S = 2
+"""A worker gives up a job this long before the database would, so the two never both think that they have it."""
+OVERTIME = timedelta(seconds=60)
+"""Past a job's timeout: for its failure screenshot, its session, closing its context and storing its artifacts."""
+
+
+class Renewal(NamedTuple):
+    remaining_s: float
+    cancel_requested: bool
+
+
+def holding_slots() -> QuerySet[Lease]:
+    return Lease.objects.filter(released_at=None)
+
+
+def lapsed() -> QuerySet[Lease]:
+    return Lease.objects.filter(ended_at=None, expires_at__lte=Now())
+
+
+def renew(lease_ids: Collection[int]) -> dict[int, Renewal]:
+    """Leaves out those that have lapsed or ended: nothing brings one back."""
+    with connection.cursor() as cursor:
+        cursor.execute(
+            """
+            UPDATE jobs_lease lease SET expires_at = least(statement_timestamp() + %s, deadline_at)
+            FROM jobs_job job
+            WHERE job.id = lease.job_id AND lease.id = ANY(%s) AND ended_at IS NULL AND expires_at > clock_timestamp()
+            RETURNING lease.id, expires_at - statement_timestamp(), job.cancel_requested_at IS NOT NULL
+            """,
+            [TERM, list(lease_ids)],
+        )
+        return {lease_id: Renewal(left.total_seconds(), cancelled) for lease_id, left, cancelled in cursor}
+
+
+def end(lease: Lease, *, context_closed: bool) -> bool:
+    """The holder presents its lease to finish. False if it is no longer theirs, and then nothing may be written."""
+    held = Lease.objects.filter(pk=lease.pk, ended_at=None, expires_at__gt=Now())
+    return bool(held.update(ended_at=Now(), released_at=Now() if context_closed else None))

@@ -1,0 +1,215 @@
+import uuid
+from typing import Any
+
+from django.conf import settings
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Now
+
+from apps.core.fields import ExactJSONField
+from apps.core.states import Colour, State
+from apps.core.transitions import Lifecycle
+from apps.fleet.models import Group, Host
+from apps.identities.models import Identity
+from apps.policies.models import Boundary, Profile, Region, Release, Route, WorkloadClass
+
+
+class JobState(State):
+    QUEUED = "queued", Colour.NEUTRAL, "Queued"
+    RUNNING = "running", Colour.INFO, "Running"
+    SUCCEEDED = "succeeded", Colour.SUCCESS, "Succeeded"
+    FAILED = "failed", Colour.DANGER, "Failed"
+    CANCELLED = "cancelled", Colour.WARNING, "Cancelled"
+    EXPIRED = "expired", Colour.WARNING, "Expired"
+
+
+OPEN_STATES = [JobState.QUEUED, JobState.RUNNING]
+
+JOB = Lifecycle(
+    "job",
+    {
+        JobState.QUEUED: {JobState.RUNNING},
+        JobState.RUNNING: {JobState.QUEUED},
+        JobState.SUCCEEDED: {JobState.RUNNING},
+        JobState.FAILED: set(OPEN_STATES),
+        JobState.CANCELLED: set(OPEN_STATES),
+        JobState.EXPIRED: {JobState.QUEUED},
+    },
+)
+
+
+class Job(models.Model):
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4, editable=False)
+    workload_class = models.ForeignKey(
+        WorkloadClass, models.PROTECT, related_name="jobs", verbose_name="class", db_index=False
+    )
+    region = models.ForeignKey(Region, models.PROTECT, related_name="+", db_index=False)
+    profile = models.ForeignKey(Profile, models.PROTECT, related_name="+", db_index=False)
+    identity = models.ForeignKey(Identity, models.PROTECT, null=True, blank=True, related_name="jobs")
+    submitter = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="jobs", db_index=False)
+    idempotency_key = models.CharField(max_length=255, blank=True)
+    request_digest = models.CharField(max_length=64, blank=True)
+
+    timeout_s = models.FloatField()
+    repeatable = models.BooleanField(default=False)
+    state = models.CharField(max_length=16, choices=JobState, default=JobState.QUEUED)
+    attempt_count = models.PositiveSmallIntegerField(default=0)
+
+    created_at = models.DateTimeField(db_default=Now())
+    queued_at = models.DateTimeField(help_text="Its place in the queue, which a retry keeps.")
+    due_at = models.DateTimeField(help_text="The next attempt starts no earlier than this.")
+    start_by = models.DateTimeField(help_text="The next attempt starts no later than this.")
+    cancel_requested_at = models.DateTimeField(null=True, blank=True)
+    finished_at = models.DateTimeField(null=True, blank=True)
+
+    result = ExactJSONField(null=True, blank=True)
+    warnings = ExactJSONField(default=list, blank=True)
+    error = ExactJSONField(null=True, blank=True)
+    error_code = models.CharField(max_length=64, blank=True)
+    artifacts_removed = models.BooleanField(default=False, help_text="Retention has removed its artifacts and result.")
+    diagnostics_removed = models.BooleanField(default=False)
+    input_removed = models.BooleanField(default=False)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["created_at"], name="job_newest"),
+            models.Index(fields=["workload_class", "created_at"], name="job_newest_of_class"),
+            models.Index(
+                fields=["workload_class", "region", "queued_at", "created_at"], condition=Q(state="queued"), name="job_queue"
+            ),
+            models.Index(fields=["start_by"], condition=Q(state="queued"), name="job_expiry"),
+            models.Index(
+                fields=["identity", "queued_at"],
+                condition=Q(state="queued", identity__isnull=False),
+                name="job_identity_queue",
+            ),
+            *(
+                models.Index(
+                    fields=["workload_class", "finished_at"],
+                    condition=Q(finished_at__isnull=False, **{f"{part}_removed": False}),
+                    name=f"job_keeps_{part}",
+                )
+                for part in ("artifacts", "diagnostics", "input")
+            ),
+        ]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["submitter", "idempotency_key"], condition=~Q(idempotency_key=""), name="one_job_per_key"
+            ),
+            models.CheckConstraint(
+                condition=Q(state__in=["queued", "running"], finished_at=None)
+                | (~Q(state__in=["queued", "running"]) & Q(finished_at__isnull=False)),
+                name="job_finished_when_final",
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return str(self.pk)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in OPEN_STATES
+
+
+class JobInput(models.Model):
+    """What was submitted, apart from the row that the queue reads and rewrites."""
+
+    job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="input")
+    work = ExactJSONField()
+    html = models.BinaryField(null=True)
+
+    def __str__(self) -> str:
+        return f"Input of {self.job_id}"
+
+
+class Asset(models.Model):
+    input = models.ForeignKey(JobInput, models.CASCADE, related_name="assets")
+    name = models.TextField()
+    data = models.BinaryField()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Attempt(models.Model):
+    job = models.ForeignKey(Job, models.CASCADE, related_name="attempts", db_index=False)
+    number = models.PositiveSmallIntegerField()
+    host = models.ForeignKey(Host, models.PROTECT, related_name="attempts", db_index=False)
+    group = models.ForeignKey(Group, models.PROTECT, related_name="attempts")
+    release = models.ForeignKey(Release, models.PROTECT, related_name="+", db_index=False)
+    route = models.ForeignKey(Route, models.PROTECT, related_name="attempts", db_index=False)
+    assignment = models.JSONField(editable=False)
+    boundary = models.CharField(max_length=16, choices=Boundary)
+
+    started_at = models.DateTimeField(db_default=Now())
+    finished_at = models.DateTimeField(null=True, blank=True)
+    timings_ms = models.JSONField(default=dict)
+    traffic = models.JSONField(default=dict, help_text="What its gate counted.")
+    error_kind = models.CharField(max_length=16, blank=True)
+    error_code = models.CharField(max_length=64, blank=True)
+
+    class Meta:
+        ordering = ["number"]
+        indexes = [models.Index(fields=["route", "started_at"], name="attempt_by_route")]
+        constraints = [models.UniqueConstraint(fields=["job", "number"], name="one_attempt_per_number")]
+
+    def __str__(self) -> str:
+        return f"Attempt {self.number} of {self.job_id}"
+
+    def save(self, **kwargs: Any) -> None:
+        if not self._state.adding:
+            raise TypeError("An attempt is written once, with its assignment. Only its lease's holder adds the end.")
+        super().save(**kwargs)
+
+
+class Lease(models.Model):
+    """Two rights that end apart: the job and its identity at `ended_at`, the slot at `released_at`."""
+
+    attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="lease")
+    job = models.ForeignKey(Job, models.CASCADE, related_name="leases")
+    identity = models.ForeignKey(Identity, models.PROTECT, null=True, blank=True, related_name="leases", db_index=False)
+    group = models.ForeignKey(Group, models.PROTECT, related_name="leases", db_index=False)
+
+    expires_at = models.DateTimeField(help_text="It lapses then, unless it is renewed.")
+    deadline_at = models.DateTimeField(help_text="No renewal goes past this.")
+    ended_at = models.DateTimeField(null=True, blank=True)
+    fenced = models.BooleanField(default=False, help_text="It was taken from its holder.")
+    released_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["group"], condition=Q(released_at=None), name="lease_holds_slot"),
+            models.Index(fields=["identity", "ended_at"], condition=Q(identity__isnull=False), name="lease_of_identity"),
+        ]
+        constraints = [
+            models.UniqueConstraint(fields=["job"], condition=Q(ended_at=None), name="one_lease_per_job"),
+            models.UniqueConstraint(fields=["identity"], condition=Q(ended_at=None), name="one_lease_per_identity"),
+            models.CheckConstraint(
+                condition=Q(released_at=None) | Q(ended_at__isnull=False), name="lease_ends_before_release"
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"Lease {self.pk}"
+
+
+class Purpose(models.TextChoices):
+    OUTPUT = "output"
+    STEP = "step"
+    DIAGNOSTIC = "diagnostic"
+
+
+class Artifact(models.Model):
+    job = models.ForeignKey(Job, models.PROTECT, related_name="artifacts", db_index=False)
+    name = models.CharField(max_length=255)
+    purpose = models.CharField(max_length=16, choices=Purpose)
+    content_type = models.CharField(max_length=255)
+    bytes = models.PositiveBigIntegerField()
+    key = models.CharField(max_length=100, help_text="Its name in storage, which no user or site chooses.")
+
+    class Meta:
+        ordering = ["id"]
+        constraints = [models.UniqueConstraint(fields=["job", "name"], name="one_artifact_per_name")]
+
+    def __str__(self) -> str:
+        return self.name

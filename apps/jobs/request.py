@@ -1,0 +1,183 @@
+"""Reading a job as it was sent. Nothing here touches the database."""
+
+import base64
+import hashlib
+import json
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import AwareDatetime, BeforeValidator, Field, ValidationError
+
+from apps.browser.order import MB, Bundle, Limits
+from apps.browser.spec import Work
+from apps.browser.validation import faults
+from apps.core.errors import Invalid, TooLarge
+
+DEFAULT_CLASS = "default"
+_LONGEST_WAIT_S = 366 * 24 * 3600
+_MOST_ASSETS = 1000
+
+Name = Annotated[str, Field(min_length=1, max_length=63)]
+
+
+def _written_time(value: Any) -> Any:
+    # Pydantic would take a number for seconds or milliseconds since 1970, by its size.
+    if isinstance(value, int | float) or (isinstance(value, str) and ":" not in value):
+        raise ValueError("Must be a time with its zone, such as 2027-01-01T09:00:00Z.")
+    return value
+
+
+class JobRequest(Work):
+    """A job. It needs only `url`, `html` or `steps`."""
+
+    class_: Name = Field(DEFAULT_CLASS, alias="class")
+    """The workload class whose policy it runs under."""
+    region: Name | None = None
+    """By default, the region of the class's first route."""
+    profile: Name | None = None
+    """By default, the class's profile."""
+    identity: Name | None = None
+    """The account whose session and secrets it uses."""
+    html: Annotated[str, Field(min_length=1)] | None = None
+    """A document to open in place of `url`."""
+    assets: dict[str, str] = {}
+    """The files that `html` refers to: a relative name, and the content in base64."""
+    timeout_s: Annotated[float, Field(gt=0)] | None = None
+    """How long it may run once it has started. By default, the class's."""
+    start_within_s: Annotated[float, Field(gt=0, le=_LONGEST_WAIT_S)] | None = None
+    """It expires if it has not started by then. By default and at most, the age that the class's queue allows."""
+    not_before: Annotated[AwareDatetime, Field(strict=False), BeforeValidator(_written_time)] | None = None
+    """It waits until this time."""
+    repeatable: bool = False
+    """It is safe to run again after an attempt that may have acted on the site."""
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A job as it arrived: its fields, and any files that came beside them."""
+
+    fields: Any
+    size: int = 0
+    html: bytes | None = None
+    assets: Mapping[str, bytes] = field(default_factory=dict)
+
+    @property
+    def class_name(self) -> str:
+        if not isinstance(self.fields, dict):
+            raise Invalid('A job is a JSON object, such as {"url": "https://example.com"}.')
+        if not isinstance(name := self.fields.get("class", DEFAULT_CLASS), str):
+            raise Invalid("Must be text.", "class")
+        return name
+
+
+@dataclass(frozen=True)
+class Submission:
+    request: JobRequest
+    bundle: Bundle | None
+
+    def work(self) -> dict[str, Any]:
+        """The browser's part, as it is stored."""
+        return self.request.model_dump(mode="json", by_alias=True, exclude_unset=True, include=set(Work.model_fields))
+
+    def digest(self) -> str:
+        """The same for the same job, however its fields were ordered or its files were sent."""
+        fields = self.request.model_dump(mode="json", exclude_defaults=True, exclude={"html", "assets"})
+        files = {"": self.bundle.html, **self.bundle.assets} if self.bundle else {}
+        hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+        return hashlib.sha256(json.dumps([fields, hashes], sort_keys=True).encode()).hexdigest()
+
+
+def parse_json(text: bytes | str, *place: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise TooLarge(f"The JSON is nested past the limit of {Limits.json_depth} levels.", *place) from None
+    except ValueError as error:
+        raise Invalid(f"This is not valid JSON: {error}.", *place) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key[:100]!r} appears twice in one object")
+        found[key] = value
+    return found
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number")
+
+
+def read(upload: Upload, limits: Limits) -> Submission:
+    _check_limits(upload, limits)
+    fields = upload.fields
+    if "output" not in fields and not fields.get("steps"):
+        fields = fields | {"output": "screenshot"}
+    try:
+        request = JobRequest.model_validate(fields)
+    except ValidationError as error:
+        raise Invalid.of(faults(error, fields)) from None
+    bundle = _bundle(request, upload)
+    if bundle and request.url:
+        raise Invalid("Give `url` or `html`, not both.", "html")
+    if not (bundle or request.url or request.steps):
+        raise Invalid("A job needs `url`, `html` or `steps`.", "url")
+    return Submission(request, bundle)
+
+
+def _check_limits(upload: Upload, limits: Limits) -> None:
+    """Comes before validation, whose cost grows with what it is given."""
+    if upload.size > limits.request_mb * MB:
+        raise TooLarge(f"The request is past the limit of {limits.request_mb} MB.")
+    steps = upload.fields.get("steps")
+    if isinstance(steps, list) and len(steps) > limits.steps:
+        raise TooLarge(f"{len(steps)} steps are past the limit of {limits.steps}.", "steps")
+    assets = upload.fields.get("assets")
+    if len(upload.assets) + (len(assets) if isinstance(assets, dict) else 0) > _MOST_ASSETS:
+        raise TooLarge(f"There are more than the limit of {_MOST_ASSETS} assets.", "assets")
+    level = [upload.fields]
+    for _ in range(limits.json_depth):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(inner, dict | list)
+        ]
+    if level:
+        raise TooLarge(f"The JSON is nested past the limit of {limits.json_depth} levels.")
+
+
+def _bundle(request: JobRequest, upload: Upload) -> Bundle | None:
+    if request.html is not None and upload.html is not None:
+        raise Invalid("It is given twice: as a field and as a file.", "html")
+    html = upload.html if request.html is None else request.html.encode()
+    files = [*((name, _decoded(name, text)) for name, text in request.assets.items()), *upload.assets.items()]
+    if html is None:
+        if files:
+            raise Invalid("Assets belong to `html`, and there is none.", "assets", files[0][0][:100])
+        return None
+    if not html:
+        raise Invalid("Must not be empty.", "html")
+    assets: dict[str, bytes] = {}
+    for name, data in files:
+        if assets.setdefault(_asset_name(name), data) != data:
+            raise Invalid("Two different assets have this name.", "assets", name[:100])
+    return Bundle(html, assets)
+
+
+def _decoded(name: str, text: str) -> bytes:
+    try:
+        # The `base64` command and MIME encoders wrap their lines.
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise Invalid("Must be the file's content in base64.", "assets", name[:100]) from None
+
+
+def _asset_name(name: str) -> str:
+    path = posixpath.normpath(name.replace("\\", "/")).lstrip("/")
+    if path.partition("/")[0] in ("", ".", "..") or len(path) > 1024 or any(letter < " " for letter in path):
+        raise Invalid("An asset's name is a relative path without `..`, such as img/logo.png.", "assets", name[:100])
+    return path

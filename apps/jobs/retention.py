@@ -1,0 +1,71 @@
+"""Removing what a class no longer keeps. A job's lifecycle and its events stay."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+from uuid import UUID
+
+from django.core.files.storage import default_storage
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.core import events
+from apps.jobs.models import Artifact, Asset, Job, JobInput, Purpose
+from apps.policies.models import WorkloadClass
+
+BATCH = 200
+REMOVED = "The class's retention has removed the details."
+
+
+def _delete_files(artifacts: QuerySet[Artifact]) -> None:
+    # Files first: if the transaction fails, the rows still say what there is to remove.
+    for key in artifacts.values_list("key", flat=True):
+        default_storage.delete(key)
+    artifacts.delete()
+
+
+def _remove_artifacts(job_ids: Sequence[UUID]) -> None:
+    _delete_files(Artifact.objects.filter(job__in=job_ids).exclude(purpose=Purpose.DIAGNOSTIC))
+    Job.objects.filter(pk__in=job_ids).update(result=None)
+
+
+def _remove_input(job_ids: Sequence[UUID]) -> None:
+    Asset.objects.filter(input__in=job_ids).delete()
+    JobInput.objects.filter(job__in=job_ids).only("pk").delete()
+
+
+def _remove_diagnostics(job_ids: Sequence[UUID]) -> None:
+    """The failure screenshot, and the messages that may quote a page. Codes stay."""
+    _delete_files(Artifact.objects.filter(job__in=job_ids, purpose=Purpose.DIAGNOSTIC))
+    for job_id, error, warnings in Job.objects.filter(pk__in=job_ids).values_list("pk", "error", "warnings"):
+        if error or warnings:
+            Job.objects.filter(pk=job_id).update(
+                error=error and _without_message(error), warnings=[_without_message(it) for it in warnings]
+            )
+
+
+def _without_message(report: dict[str, Any]) -> dict[str, Any]:
+    return report | {"message": REMOVED}
+
+
+def sweep() -> bool:
+    """Removes one batch of each part for each class, and says whether more is due."""
+    more = False
+    for workload_class in WorkloadClass.objects.all():
+        more |= _sweep(workload_class, "artifacts", workload_class.retain_artifacts_days, _remove_artifacts)
+        more |= _sweep(workload_class, "input", workload_class.retain_inputs_days, _remove_input)
+        more |= _sweep(workload_class, "diagnostics", workload_class.retain_diagnostics_days, _remove_diagnostics)
+    return more
+
+
+@transaction.atomic
+def _sweep(workload_class: WorkloadClass, part: str, days: float, remove: Callable[[Sequence[UUID]], None]) -> bool:
+    flag = f"{part}_removed"
+    due = workload_class.jobs.filter(finished_at__lt=Now() - timedelta(days=days), **{flag: False})
+    job_ids = list(due.select_for_update(no_key=True, skip_locked=True).values_list("pk", flat=True)[:BATCH])
+    if job_ids:
+        remove(job_ids)
+        Job.objects.filter(pk__in=job_ids).update(**{flag: True})
+        events.log("class.retention_applied", workload_class.name, part=part, jobs=len(job_ids))
+    return len(job_ids) == BATCH

@@ -1,0 +1,1 @@
+"""What may run, where, as what, and who decides."""

@@ -1,0 +1,43 @@
+"""Who may do what. The API, the console, its socket and commands all ask here."""
+
+from django.contrib.auth.models import AnonymousUser, User
+
+from apps.core.errors import Forbidden
+from apps.policies.models import Role, WorkloadClass
+
+
+def is_admin(user: User) -> bool:
+    return user.is_active and user.is_superuser
+
+
+def _granted(user: User, role: Role, workload_class: WorkloadClass | None = None) -> bool:
+    return user.is_active and user.grants.filter(role=role, workload_class=workload_class).exists()
+
+
+def can_view(user: User | AnonymousUser) -> bool:
+    """Any role sees policy, the fleet, the log and the lifecycles of jobs."""
+    if not isinstance(user, User) or not user.is_active:
+        return False
+    return user.is_superuser or user.grants.exists() or user.owned_classes.exists()
+
+
+def can_manage(user: User, workload_class: WorkloadClass) -> bool:
+    """The class's own settings, its identities, and the content of its jobs."""
+    return is_admin(user) or (user.is_active and workload_class.owner_id == user.pk)
+
+
+def can_submit(user: User, workload_class: WorkloadClass) -> bool:
+    return can_manage(user, workload_class) or _granted(user, Role.SUBMITTER, workload_class)
+
+
+def can_approve(user: User, workload_class: WorkloadClass) -> bool:
+    return can_manage(user, workload_class) or _granted(user, Role.APPROVER)
+
+
+def can_operate(user: User) -> bool:
+    return is_admin(user) or _granted(user, Role.OPERATOR)
+
+
+def require(allowed: bool, message: str, *place: str | int) -> None:
+    if not allowed:
+        raise Forbidden(message, *place)

@@ -1,0 +1,71 @@
+"""Which profiles may run where."""
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.core import events, locks
+from apps.policies import access
+from apps.policies.models import Profile, ProfileApproval, Region, Release, ReleaseState, WorkloadClass
+
+DEFAULT_PROFILE = "default"
+
+
+def in_force() -> QuerySet[ProfileApproval]:
+    return ProfileApproval.objects.filter(ended_at=None)
+
+
+def _require_approver(actor: User, workload_class: WorkloadClass) -> None:
+    access.require(
+        access.can_approve(actor, workload_class),
+        f"Only an approver or the owner of the class {workload_class} decides on its profiles.",
+    )
+
+
+def _log(what: str, actor: User, approval: ProfileApproval, **data: str) -> None:
+    scope = {"class": approval.workload_class.name, "region": approval.region.name, "release": approval.release.name}
+    events.log(f"profile.{what}", approval.profile.name, actor=actor, wake=False, **scope, **data)
+
+
+@transaction.atomic
+def approve(
+    actor: User, profile: Profile, workload_class: WorkloadClass, region: Region, release: Release
+) -> ProfileApproval:
+    _require_approver(actor, workload_class)
+    # Otherwise an edit of the profile could miss this approval, and leave it in force for settings nobody saw.
+    locks.hold("policy")
+    approval, is_new = in_force().get_or_create(
+        profile=profile, workload_class=workload_class, region=region, release=release, defaults={"approved_by": actor}
+    )
+    if is_new:
+        _log("approved", actor, approval)
+    return approval
+
+
+def approve_default(actor: User, workload_class: WorkloadClass) -> None:
+    """Approves the default profile on the active release, in each region where nobody has decided on it yet."""
+    release = Release.objects.filter(state=ReleaseState.ACTIVE).first()
+    if release is None:
+        return
+    profile = Profile.objects.get(name=DEFAULT_PROFILE)
+    decided = workload_class.approvals.filter(profile=profile).values("region")
+    for class_route in workload_class.class_routes.exclude(region__in=decided):
+        approve(actor, profile, workload_class, class_route.region, release)
+
+
+def _end(actor: User, approval: ProfileApproval, reason: str) -> None:
+    if in_force().filter(pk=approval.pk).update(ended_at=Now(), ended_by=actor, end_reason=reason):
+        _log("approval_ended", actor, approval, reason=reason)
+    approval.refresh_from_db()
+
+
+@transaction.atomic
+def revoke(actor: User, approval: ProfileApproval) -> None:
+    _require_approver(actor, approval.workload_class)
+    _end(actor, approval, "revoked")
+
+
+def end_after_edit(actor: User, profile: Profile) -> None:
+    for approval in in_force().filter(profile=profile):
+        _end(actor, approval, "profile_edited")

@@ -1,0 +1,106 @@
+from django.conf import settings
+from django.db import models
+
+from apps.browser.order import Limits
+from apps.core.fields import ExactJSONField, name_field
+
+LONGEST_JOB_S = 3600
+
+
+class Boundary(models.TextChoices):
+    """In rising order. Each includes those before it: a `host` job also has a browser of its own."""
+
+    CONTEXT = "context"
+    INSTANCE = "instance"
+    HOST = "host"
+
+
+class Storage(models.TextChoices):
+    """What becomes of an identity's storage when a job ends."""
+
+    SAVE = "save"
+    DISCARD = "discard"
+
+
+class IsolationPolicy(models.Model):
+    name = name_field()
+    boundary = models.CharField(max_length=16, choices=Boundary, default=Boundary.CONTEXT)
+    pool = models.CharField(max_length=63, blank=True, help_text="Left empty, the pool has the policy's name.")
+    require_sandbox = models.BooleanField(default=False)
+
+    class Meta:
+        verbose_name_plural = "isolation policies"
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def shared_pool(self) -> str:
+        """The pool whose browsers its jobs share; empty if each job has a browser of its own."""
+        return (self.pool or self.name) if self.boundary == Boundary.CONTEXT else ""
+
+
+def default_retry_on() -> list[str]:
+    return ["infrastructure", "network"]
+
+
+def default_remeasure_on() -> list[str]:
+    return ["release", "host_shape", "representative", "profile", "route", "isolation"]
+
+
+class WorkloadClass(models.Model):
+    name = name_field()
+    owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="owned_classes")
+    isolation = models.ForeignKey(IsolationPolicy, models.PROTECT, related_name="classes")
+    profile = models.ForeignKey("policies.Profile", models.PROTECT, related_name="classes")
+    weight = models.PositiveIntegerField(default=1)
+    storage = models.CharField(max_length=16, choices=Storage, default=Storage.SAVE)
+    representative = ExactJSONField(null=True, blank=True)
+
+    timeout_s = models.FloatField(default=30)
+    max_timeout_s = models.FloatField(default=LONGEST_JOB_S)
+    changed_limits = models.JSONField(default=dict, blank=True, help_text="Those of the limits that are not standard.")
+
+    attempts = models.PositiveSmallIntegerField(default=3)
+    retry_on = models.JSONField(default=default_retry_on, blank=True, help_text="Kinds of error.")
+    retry_backoff_s = models.FloatField(default=0.5)
+    queue_max_jobs = models.PositiveIntegerField(default=1000)
+    queue_max_age_s = models.FloatField(default=600)
+
+    objective_p95_s = models.FloatField(null=True, blank=True)
+    objective_success_rate = models.FloatField(default=0.99)
+    remeasure_on = models.JSONField(default=default_remeasure_on, blank=True)
+    tolerance_throughput = models.FloatField(default=0.10)
+    tolerance_p95 = models.FloatField(default=0.20)
+    tolerance_memory = models.FloatField(default=0.15)
+
+    retain_artifacts_days = models.FloatField(default=30)
+    retain_inputs_days = models.FloatField(default=30)
+    retain_diagnostics_days = models.FloatField(default=7)
+
+    class Meta:
+        verbose_name = "class"
+        verbose_name_plural = "classes"
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**self.changed_limits)
+
+
+class ClassRoute(models.Model):
+    """A class's route in one region. The first is for jobs that name no region."""
+
+    workload_class = models.ForeignKey(WorkloadClass, models.CASCADE, related_name="class_routes")
+    region = models.ForeignKey("policies.Region", models.PROTECT, related_name="+")
+    route = models.ForeignKey("policies.Route", models.PROTECT, related_name="class_routes")
+    position = models.PositiveSmallIntegerField(default=0)
+
+    class Meta:
+        ordering = ["position"]
+        constraints = [models.UniqueConstraint(fields=["workload_class", "region"], name="one_route_per_region")]
+
+    def __str__(self) -> str:
+        return f"{self.workload_class} by {self.route}"

@@ -1,0 +1,53 @@
+import dataclasses
+
+from django.conf import settings
+from django.db import models
+from django.db.models.functions import Now
+
+from apps.browser.order import Device
+from apps.core.fields import name_field
+
+
+class Profile(models.Model):
+    name = name_field()
+    locale = models.CharField(max_length=35, default=Device.locale)
+    timezone = models.CharField(max_length=64, default=Device.timezone)
+    width = models.PositiveIntegerField(default=Device.width)
+    height = models.PositiveIntegerField(default=Device.height)
+    scale = models.FloatField(default=Device.scale)
+    color_scheme = models.CharField(max_length=16, default=Device.color_scheme)
+    user_agent = models.CharField(max_length=500, blank=True)
+    latitude = models.FloatField(null=True, blank=True)
+    longitude = models.FloatField(null=True, blank=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def device(self) -> Device:
+        return Device(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Device)})
+
+
+class ProfileApproval(models.Model):
+    """In force until `ended_at`. An ended approval stays as a record, and is never revived."""
+
+    profile = models.ForeignKey(Profile, models.CASCADE, related_name="approvals")
+    workload_class = models.ForeignKey("policies.WorkloadClass", models.CASCADE, related_name="approvals")
+    region = models.ForeignKey("policies.Region", models.CASCADE, related_name="+")
+    release = models.ForeignKey("policies.Release", models.PROTECT, related_name="+")
+    approved_by = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
+    approved_at = models.DateTimeField(db_default=Now())
+    ended_by = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True, blank=True, related_name="+")
+    ended_at = models.DateTimeField(null=True, blank=True)
+    end_reason = models.CharField(max_length=32, blank=True, help_text="`revoked` or `profile_edited`.")
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["profile", "workload_class", "region", "release"],
+                condition=models.Q(ended_at=None),
+                name="one_approval_in_force",
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.profile} for {self.workload_class} in {self.region} on {self.release}"

@@ -1,0 +1,57 @@
+from django.db import models
+
+from apps.browser.destinations import RouteRules
+from apps.core import encryption
+from apps.core.fields import name_field
+
+
+class Region(models.Model):
+    name = name_field()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Route(models.Model):
+    """A region's way out. Its region never changes, since sessions and approvals are bound to that."""
+
+    name = name_field()
+    region = models.ForeignKey(Region, models.PROTECT, related_name="routes")
+    allow_private = models.JSONField(default=list, blank=True)
+    allow = models.JSONField(default=list, blank=True)
+    deny = models.JSONField(default=list, blank=True)
+    proxy_address = models.CharField(max_length=300, blank=True, help_text="The proxy without its credentials.")
+    sealed_proxy = models.BinaryField(null=True)
+    proxy_resolves = models.BooleanField(default=False)
+    max_jobs = models.PositiveIntegerField(null=True, blank=True)
+    max_starts_per_minute = models.PositiveIntegerField(null=True, blank=True)
+
+    class Meta:
+        constraints = [
+            models.CheckConstraint(
+                condition=models.Q(proxy_address="", sealed_proxy=None, proxy_resolves=False)
+                | (~models.Q(proxy_address="") & models.Q(sealed_proxy__isnull=False)),
+                name="route_proxy_is_whole",
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def seal_place(self) -> str:
+        return f"proxy of route {self.name}"
+
+    @property
+    def has_ceiling(self) -> bool:
+        return self.max_jobs is not None or self.max_starts_per_minute is not None
+
+    def rules(self) -> RouteRules:
+        return RouteRules(
+            name=self.name,
+            allow_private=tuple(self.allow_private),
+            allow=tuple(self.allow),
+            deny=tuple(self.deny),
+            proxy=encryption.unseal(self.sealed_proxy, self.seal_place) if self.sealed_proxy else "",
+            proxy_resolves=self.proxy_resolves,
+        )

@@ -1,0 +1,174 @@
+"""Django's settings. Operators change them only through LOADLINE_* variables; importing this writes nothing."""
+
+import os
+import secrets
+import warnings
+from pathlib import Path
+
+import environ
+
+from apps.console.settings import UNFOLD  # noqa: F401
+from controlplane.launcher.datafolder import DataFolder
+
+env = environ.Env()
+DATA = DataFolder.current()
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries templates and static files inside this package; a checkout has them beside it.
+_FILES = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
+
+DEBUG = False
+# Before the first start there is no key, and nothing that one could sign.
+SECRET_KEY = DATA.secret_key() or secrets.token_urlsafe(50)
+# A function, so that a running process sees a rotated key.
+ENCRYPTION_KEYS = DATA.encryption_keys
+ALLOWED_HOSTS = env.list("LOADLINE_ALLOWED_HOSTS", default=["127.0.0.1", "localhost", "[::1]"])
+
+INSTALLED_APPS = [
+    "apps.console",
+    "unfold.apps.BasicAppConfig",
+    "apps.console.config.ConsoleAdminConfig",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.sessions",
+    "django.contrib.messages",
+    "django.contrib.staticfiles",
+    "axes",
+    "django_filters",
+    "django_q",
+    "drf_spectacular",
+    "drf_spectacular_sidecar",
+    "rest_framework",
+    "apps.core",
+    "apps.policies",
+    "apps.identities",
+    "apps.fleet",
+    "apps.jobs",
+    "apps.runner",
+    "apps.configuration",
+    "apps.api",
+    "controlplane",
+]
+
+# For the console only: the API has a handler of its own, with no middleware (see asgi.py).
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "axes.middleware.AxesMiddleware",
+]
+ROOT_URLCONF = "controlplane.urls"
+
+# Connections persist by default, because django-q2 forks and a pool would not survive that. Web turns the pool on.
+DATABASES = {"default": DATA.database() | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+STORAGES = {
+    "default": {"BACKEND": "apps.core.storage.DurableStorage", "OPTIONS": {"location": DATA.artifacts}},
+    "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
+}
+STATIC_URL = "/static/"
+STATICFILES_DIRS = [_FILES / "static"]
+WHITENOISE_USE_FINDERS = True
+# WhiteNoise streams synchronously, which costs nothing for files this small.
+warnings.filterwarnings("ignore", message="StreamingHttpResponse must consume synchronous iterators")
+
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [_FILES / "templates"],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+
+TIME_ZONE = "UTC"
+USE_I18N = False
+DATA_UPLOAD_MAX_MEMORY_SIZE = None  # the size of a body is judged before Django reads it
+DATA_UPLOAD_MAX_NUMBER_FILES = 1000
+
+AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator", "OPTIONS": {"min_length": 12}},
+    {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
+]
+LOGIN_URL = "admin:login"
+LOGIN_REDIRECT_URL = "admin:index"
+# Cookies ignore ports, and a developer's own Django project is often on the same address.
+SESSION_COOKIE_NAME = "loadline_session"
+CSRF_COOKIE_NAME = "loadline_csrf"
+AXES_FAILURE_LIMIT = 5
+AXES_COOLOFF_TIME = 0.25
+AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
+AXES_RESET_ON_SUCCESS = True
+AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False
+AXES_ENABLE_ADMIN = False
+AXES_VERBOSE = False
+
+CHANNEL_LAYERS = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["apps.api.authentication.BearerAuthentication"],
+    "DEFAULT_PERMISSION_CLASSES": ["apps.api.authentication.HasRole"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "apps.api.parsers.Negotiation",
+    "DEFAULT_PARSER_CLASSES": ["apps.api.parsers.JsonParser"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_FILTER_BACKENDS": ["apps.api.listing.Filters"],
+    "DEFAULT_PAGINATION_CLASS": "apps.api.listing.Pages",
+    "DEFAULT_SCHEMA_CLASS": "apps.api.openapi.Schema",
+    "DEFAULT_METADATA_CLASS": None,
+    "EXCEPTION_HANDLER": "apps.api.problems.handle",
+    "URL_FORMAT_OVERRIDE": None,
+    # A page can hand back half of a surrogate pair, which has no UTF-8 form.
+    "UNICODE_JSON": False,
+}
+SPECTACULAR_SETTINGS = {
+    "TITLE": "Loadline",
+    "DESCRIPTION": "Run browser jobs on a fleet. Send `Authorization: Bearer TOKEN`; `loadline token USER` makes one.",
+    "VERSION": "1",
+    "OAS_VERSION": "3.1.0",
+    "SCHEMA_PATH_PREFIX": "/api/v1",
+    "SERVE_INCLUDE_SCHEMA": False,
+    "SERVE_AUTHENTICATION": [],
+    "POSTPROCESSING_HOOKS": [],
+    "SWAGGER_UI_DIST": "SIDECAR",
+    "SWAGGER_UI_FAVICON_HREF": "SIDECAR",
+}
+
+_YEAR_S = 365 * 24 * 3600
+Q_CLUSTER = {
+    "name": "loadline",
+    "broker_class": "apps.runner.broker.NotifyBroker",
+    # The agent gives its cluster the host's own queue and size.
+    "cluster_name": os.environ.get("_LOADLINE_QUEUE", "loadline"),
+    "workers": int(os.environ.get("_LOADLINE_WORKERS", 1)),
+    # A task is the life of a group. The agent, not a timeout or a redelivery, ends and replaces one.
+    "timeout": _YEAR_S,
+    "retry": 2 * _YEAR_S,
+    "recycle": 1,
+    "queue_limit": 1,
+    "save_limit": -1,
+    "ack_failures": True,
+    "daemonize_workers": False,
+    "scheduler": False,
+}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "{asctime} {levelname} {name}: {message}", "style": "{"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {"django": {"handlers": [], "level": "ERROR"}, "axes": {"level": "ERROR"}},
+}
