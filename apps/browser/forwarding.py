@@ -1,6 +1,5 @@
 """Plain HTTP through a proxy that will not tunnel it: each request is passed on with its whole URL."""
 
-import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,7 +7,7 @@ import h11
 
 from apps.browser.upstream import Http, Upstream, is_from_proxy
 from apps.browser.urls import Target
-from apps.browser.wire import Wire, relay, together
+from apps.browser.wire import Wire, first_of, forever, relay
 
 
 class Forwarder:
@@ -28,7 +27,7 @@ class Forwarder:
                     proxy.wire.close()
                     proxy = None
                 proxy = proxy or Http(h11.CLIENT, await self._upstream.dial())
-                await together(self._ask(request, proxy), self._answer(proxy), until=asyncio.FIRST_COMPLETED)
+                await first_of(self._ask(request, proxy), self._answer(proxy))
                 if self._browser.state.our_state is h11.SWITCHED_PROTOCOL:
                     await relay(self._browser.leave(), proxy.leave())
                 if not self._browser.next_exchange():
@@ -49,7 +48,7 @@ class Forwarder:
                 break
             event = await self._browser.receive()
         if await self._browser.wire.peek():
-            await asyncio.Event().wait()
+            await forever()
 
     async def _answer(self, proxy: Http) -> None:
         while True:

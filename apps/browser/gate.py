@@ -42,6 +42,7 @@ class Gate:
         self._permit = permit
         self._dialer = Dialer(resolve, self._guard)
         self._upstream = Upstream(rules.name, parse_proxy(rules.proxy), self._dialer) if rules.proxy else None
+        self._resolves_names = not (rules.proxy and rules.proxy_resolves)
         self._failures: dict[Target, Failure] = {}
         self._connections: set[asyncio.Task[None]] = set()
         self._is_shut = False
@@ -152,7 +153,7 @@ class Gate:
     async def _reach(self, target: Target) -> Wire:
         self._guard()
         addresses = check_target(self._rules, target)
-        if not addresses and not (self._upstream and self._rules.proxy_resolves):
+        if not addresses and self._resolves_names:
             addresses = check_addresses(self._rules, target, await self._dialer.addresses_of(target))
         if self._upstream:
             return await self._upstream.tunnel(target, addresses)
@@ -167,7 +168,13 @@ class Gate:
             return
         count_once = cache(partial(self._note_success, target, waited_s))
         try:
+            if self._resolves_names or target.fixed_addresses:
+                # The proxy gets the name and picks the address, so one permitted address is not enough.
+                for address in await self._dialer.addresses_of(target):
+                    check_addresses(self._rules, target, [address])
             await Forwarder(browser, self._upstream, target, count_once).run()
+        except Denied as denied:
+            self._note_denial(target, str(denied))
         except JobFailed as error:
             self._note_failure(target, error.failure)
 

@@ -95,7 +95,7 @@ class Upstream:
         """Reads an HTTP proxy's own error."""
         status = response.status_code
         detail = b" ".join(value for name, value in response.headers if name in _SIGNATURES).lower()
-        if status == 407:
+        if status in (401, 407):  # tinyproxy answers a wrong password with 401
             code = "proxy_auth_failed"
         elif b"dns_" in detail:
             code = "name_not_resolved"

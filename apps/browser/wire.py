@@ -101,40 +101,37 @@ class Wire:
 
 
 async def relay(browser: Wire, site: Wire) -> None:
-    """Copies both ways until both have finished, then closes `site`."""
+    """Copies both ways until the browser hangs up, then closes `site`. A browser never closes just its own half."""
 
     async def download() -> None:
         await _copy(site, browser)
         browser.finish()
+        await forever()
 
     async def upload() -> None:
         # A site may answer and hang up before it has read a whole upload. Its answer must still arrive.
         with suppress(BrokenPipeError, ConnectionResetError):
             await _copy(browser, site)
-            with suppress(OSError):
-                site.finish()
-            return
         while await browser.read():
             pass
 
-    try:
-        await together(download(), upload(), until=asyncio.FIRST_EXCEPTION)
-    except BaseException:
-        site.abort()
-        raise
+    await first_of(download(), upload())
     site.close()
 
 
-async def together(*work: Coroutine[Any, Any, None], until: str) -> None:
-    """Runs side by side, and raises the first error. Nothing is left waiting on a socket that the caller will close."""
+async def first_of(*work: Coroutine[Any, Any, None]) -> None:
+    """Runs side by side until one ends or fails. None is left waiting on a socket that the caller will close."""
     tasks = [asyncio.create_task(each) for each in work]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=until)
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         await cancel(*tasks)
-    for task in tasks:
-        if task in done:
-            task.result()
+    for task in done:
+        task.result()
+
+
+async def forever() -> None:
+    await asyncio.Event().wait()
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:

@@ -1,0 +1,196 @@
+"""Reads a saved session: Playwright's storage state, a cookie extension's JSON, or cookies.txt.
+
+The file is a credential, so no error and no report quotes a value from it.
+"""
+
+import json
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from apps.browser.validation import faults
+from apps.core.errors import Invalid
+from apps.identities.cookies import MAX_COOKIES, MAX_PER_SITE, Cookie, Unusable, origin_of, read_cookie
+
+_FORMATS = "Playwright's storage state, a cookie extension's JSON or a cookies.txt"
+_HTTP_ONLY = "#HttpOnly_"
+_FLAGS = {"TRUE": True, "FALSE": False}
+
+
+@dataclass(frozen=True)
+class Dropped:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class ImportedSession:
+    state: dict[str, Any] = field(repr=False)
+    """Playwright's storage state, with `sessionStorage` beside `localStorage` where the file had it."""
+    dropped: list[Dropped]
+
+
+class _Shape(BaseModel):
+    """What Playwright insists on when it opens a context. It is checked now, and not at every job."""
+
+    model_config = ConfigDict(strict=True, alias_generator=to_camel)
+
+
+class _Item(_Shape):
+    name: str
+    value: str
+
+
+class _Keyed(_Shape):
+    name: str
+    key_path: str = ""
+    key_path_array: list[str] = []
+
+
+class _Index(_Keyed):
+    multi_entry: bool
+    unique: bool
+
+
+class _Store(_Keyed):
+    auto_increment: bool
+    records: list[dict[str, Any]]
+    indexes: list[_Index]
+
+
+class _Database(_Shape):
+    name: str
+    version: int
+    stores: list[_Store]
+
+
+class _Origin(_Shape):
+    origin: str
+    local_storage: list[_Item] = []
+    session_storage: list[_Item] = []
+    indexed_db: list[_Database] = Field([], alias="indexedDB")
+    opfs: list[dict[str, Any]] = []
+
+
+class _State(_Shape):
+    cookies: list[dict[str, Any]] = []
+    origins: list[_Origin] = []
+
+
+def read_session(data: bytes) -> ImportedSession:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Invalid("The file is not UTF-8 text. Save it as UTF-8.") from None
+    state = _read_json(text) if text.lstrip().startswith(("{", "[")) else _read_cookies_txt(text)
+    dropped: list[Dropped] = []
+    cookies = _usable_cookies(state.cookies, dropped)
+    origins = list(_usable_origins(state.origins, dropped))
+    return ImportedSession({"cookies": [each.for_playwright() for each in cookies], "origins": origins}, dropped)
+
+
+def _read_json(text: str) -> _State:
+    try:
+        document = json.loads(text, parse_constant=_finite, parse_float=_finite)
+    except json.JSONDecodeError as error:
+        raise Invalid(f"The file is not valid JSON: {error.msg}, line {error.lineno}, column {error.colno}.") from None
+    except (ValueError, RecursionError):
+        raise Invalid("The file's JSON is nested too deeply, or holds a number that is out of range.") from None
+    if isinstance(document, list):
+        document = {"cookies": document}
+    if not document.keys() & {"cookies", "origins"}:
+        raise Invalid(f"The file has neither `cookies` nor `origins`. It must be {_FORMATS}.")
+    try:
+        return _State.model_validate(document)
+    except ValidationError as error:
+        raise Invalid.of(faults(error, document)) from None
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError
+    return number
+
+
+def _read_cookies_txt(text: str) -> _State:
+    cookies = []
+    # Not splitlines(): it also breaks at characters that a value may hold.
+    for number, padded in enumerate(re.split(r"\r\n?|\n", text), 1):
+        line = padded.lstrip()
+        if not line or (line.startswith("#") and not line.startswith(_HTTP_ONLY)):
+            continue
+        columns = line.removeprefix(_HTTP_ONLY).split("\t", 6)
+        if len(columns) == 6:
+            columns.append("")  # an editor trimmed the tab before an empty value
+        if len(columns) < 7 or not {columns[1].upper(), columns[3].upper()} <= _FLAGS.keys():
+            raise Invalid(
+                f"Line {number} is not a cookie. The file must be {_FORMATS}, whose lines have seven fields with tabs "
+                "between them: domain, TRUE or FALSE, path, TRUE or FALSE, expiry, name and value."
+            )
+        domain, subdomains, path, secure, expires, name, value = columns
+        cookies.append(
+            {
+                "name": name,
+                "value": value,
+                "domain": domain,
+                "hostOnly": not _FLAGS[subdomains.upper()],
+                "path": path,
+                "secure": _FLAGS[secure.upper()],
+                "httpOnly": line.startswith(_HTTP_ONLY),
+                "expires": expires,
+            }
+        )
+    if not cookies:
+        raise Invalid(f"The file holds no cookies. It must be {_FORMATS}.")
+    return _State(cookies=cookies)
+
+
+def _usable_cookies(given: list[dict[str, Any]], dropped: list[Dropped]) -> list[Cookie]:
+    now = time.time()
+    latest: dict[object, tuple[str, Cookie]] = {}
+    for number, fields in enumerate(given, 1):
+        label = _label(fields.get("name"), f"cookie {number}")
+        try:
+            cookie = read_cookie(fields, now)
+        except Unusable as unusable:
+            dropped.append(Dropped(label, str(unusable)))
+            continue
+        if cookie.key in latest and latest[cookie.key][1].value != cookie.value:
+            dropped.append(Dropped(label, "A later cookie with the same name, domain and path replaces it."))
+        latest[cookie.key] = label, cookie
+    # Past either limit Chromium would evict a whole batch, of its own choosing.
+    kept: list[Cookie] = []
+    per_site: Counter[tuple[str, str]] = Counter()
+    for label, cookie in latest.values():
+        site = cookie.site
+        per_site[site, cookie.partition] += 1
+        if per_site[site, cookie.partition] > MAX_PER_SITE:
+            dropped.append(Dropped(label, f"Chromium keeps at most {MAX_PER_SITE} cookies for {site}."))
+        elif len(kept) >= MAX_COOKIES:
+            dropped.append(Dropped(label, f"Chromium keeps at most {MAX_COOKIES} cookies."))
+        else:
+            kept.append(cookie)
+    return kept
+
+
+def _usable_origins(given: list[_Origin], dropped: list[Dropped]) -> Iterator[dict[str, Any]]:
+    for number, storage in enumerate(given, 1):
+        try:
+            origin = origin_of(storage.origin)
+        except ValueError:
+            dropped.append(Dropped(_label(storage.origin, f"origin {number}"), "It is not an http or https origin."))
+        else:
+            yield {"localStorage": [], **storage.model_dump(by_alias=True, exclude_unset=True), "origin": origin}
+
+
+def _label(name: object, otherwise: str) -> str:
+    """A name that is safe to show. In a broken one, what follows an equals sign or a tab may be the value."""
+    shown = re.split(r"[=;\t]", name.strip())[0][:100] if isinstance(name, str) else ""
+    return "".join(letter if letter.isprintable() else "\ufffd" for letter in shown) or otherwise
