@@ -68,6 +68,8 @@ class Work(Model):
     """Types of resource that are not loaded."""
     media: Literal["screen", "print"] | None = None
     """The CSS media type. By default print for a PDF, and screen for all else."""
+    dialogs: Literal["dismiss", "accept"] = "dismiss"
+    """The answer to every `confirm` and `prompt`."""
     accept_status: Annotated[list[Annotated[int, Field(ge=100, le=599)]], Field(max_length=500)] = []
     """HTTP statuses of 400 and above that a page may have without failing the job."""
     fail_on: Annotated[list[Literal["resource_failed", "denied", "console_error"]], Field(max_length=10)] = []

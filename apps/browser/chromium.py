@@ -1,0 +1,179 @@
+"""One browser process with its driver, from launch to exit."""
+
+import asyncio
+import contextlib
+import os
+import pwd
+import re
+import sys
+from pathlib import Path
+from typing import Self
+
+from playwright.async_api import Browser, CDPSession, Playwright
+from playwright.async_api import Error as PlaywrightError
+
+from apps.browser.driver import Driver
+from apps.browser.gate import Gate
+from apps.core import processes
+from apps.core.processes import ProcessRef
+
+LAUNCH_S = 45
+PING_S = 5
+CLOSE_S = 5
+
+_SHIM = Path(__file__).with_name("shim.sh")
+_INHERITED = ("PATH", "LD_LIBRARY_PATH", "FONTCONFIG_FILE", "FONTCONFIG_PATH")
+_ARGUMENTS = (
+    "--site-per-process",
+    "--force-webrtc-ip-handling-policy=disable_non_proxied_udp",
+    # What is not in a job's context has a proxy that cannot be found, and only gates look names up.
+    "--proxy-server=socks5://nowhere.invalid",
+    "--proxy-bypass-list=<-loopback>",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    # A page that allocates without end dies before the host is short of memory.
+    "--js-flags=--max-old-space-size=1024",
+    # Both spend CPU on a next navigation, which most contexts never make.
+    "--disable-features=RenderDocument,SpareRendererForSitePerProcess",
+)
+_SANDBOX_FAILURE = re.compile(
+    r"sandboxing failed|No usable sandbox|SUID sandbox|Failed to move to new namespace|sandbox/linux/|zygote_host_impl"
+)
+
+
+class LaunchFailed(Exception):
+    pass
+
+
+class Chromium:
+    browser: Browser
+    session: CDPSession
+    """A session with the browser itself."""
+    version: str
+
+    def __init__(self, folder: Path) -> None:
+        self.sandboxed = True
+        self.sandbox_note = ""
+        self.processes: list[ProcessRef] = []
+        """The driver, then the browser."""
+        self._folder = folder
+        self._driver = Driver(folder)
+        self._gates: list[Gate] = []
+
+    @classmethod
+    async def launch(cls, executable: Path, folder: Path) -> Self:
+        try:
+            _prepare(folder)
+        except (OSError, KeyError) as error:
+            raise LaunchFailed(f"The browser's folder cannot be prepared: {error}") from error
+        chromium = cls(folder)
+        try:
+            async with asyncio.timeout(LAUNCH_S):
+                await chromium._start(executable)
+        except BaseException as error:
+            await chromium._kill()
+            if isinstance(error, TimeoutError):
+                raise LaunchFailed(f"{executable} did not start within {LAUNCH_S} s.") from error
+            if isinstance(error, Exception):
+                raise LaunchFailed(f"{executable} did not start: {_last_words(error)}") from error
+            raise
+        return chromium
+
+    @property
+    def connected(self) -> bool:
+        """Says nothing of a frozen process: `ping` does."""
+        return self._driver.connected and self.browser.is_connected()
+
+    @property
+    def dead(self) -> bool:
+        return self.processes[-1].find() is None
+
+    async def ping(self) -> bool:
+        try:
+            async with asyncio.timeout(PING_S):
+                await self.session.send("Browser.getVersion")
+        except (PlaywrightError, TimeoutError):
+            return False
+        return True
+
+    def hold(self, gate: Gate) -> None:
+        """Keeps the port of a context that would not close until the browser is dead, so that no job inherits it."""
+        self._gates.append(gate)
+
+    async def close(self) -> None:
+        # Listed first: once the browser has gone, what it leaves behind is no longer its descendant.
+        family = await asyncio.to_thread(processes.family, self.processes)
+        try:
+            with contextlib.suppress(PlaywrightError, TimeoutError):
+                async with asyncio.timeout(CLOSE_S):
+                    await self.browser.close()
+                    await self._driver.stop()
+        finally:
+            await self._kill(*family)
+        while self._gates:
+            await self._gates.pop().close()
+
+    async def _kill(self, *others: ProcessRef) -> None:
+        driver = [self._driver.process] if self._driver.process else []
+        await asyncio.to_thread(processes.kill, [*driver, *self.processes, *others])
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(CLOSE_S):
+                await self._driver.stop()
+
+    async def _start(self, executable: Path) -> None:
+        playwright = await self._driver.started()
+        try:
+            self.browser = await self._open(playwright, executable)
+        except PlaywrightError as error:
+            if not _SANDBOX_FAILURE.search(error.message):
+                raise
+            self.sandboxed = False
+            self.sandbox_note = "The kernel or the container does not let the browser create user namespaces."
+            self.browser = await self._open(playwright, executable)
+        self.version = self.browser.version
+        self.session = await self.browser.new_browser_cdp_session()
+        listed = (await self.session.send("SystemInfo.getProcessInfo"))["processInfo"]
+        (pid,) = (process["id"] for process in listed if process["type"] == "browser")
+        assert self._driver.process
+        self.processes = [self._driver.process, ProcessRef.of(pid)]
+
+    async def _open(self, playwright: Playwright, executable: Path) -> Browser:
+        home = str(self._folder / "home")
+        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        environment |= {"HOME": home, "TMPDIR": home, "LANG": "C.UTF-8"}
+        environment |= {"SHIM_PYTHON": sys.executable, "SHIM_BROWSER": str(executable.absolute())}
+        if user := _unprivileged_user():
+            environment["SHIM_USER"] = f"{user.pw_uid}:{user.pw_gid}"
+        return await playwright.chromium.launch(
+            executable_path=_SHIM,
+            args=_ARGUMENTS,
+            env={**environment},
+            chromium_sandbox=self.sandboxed,
+            downloads_path=self._folder / "downloads",
+            handle_sigint=False,
+            handle_sigterm=False,
+            handle_sighup=False,
+            timeout=0,
+        )
+
+
+def _unprivileged_user() -> pwd.struct_passwd | None:
+    return pwd.getpwnam("nobody") if os.geteuid() == 0 else None
+
+
+def _prepare(folder: Path) -> None:
+    """The browser's user may write only below the folder, so it can swap nothing that root reads or removes there."""
+    user = _unprivileged_user()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid():
+        raise PermissionError(f"{folder} belongs to another user")
+    folder.chmod(0o711 if user else 0o700)
+    for name in ("home", "downloads"):
+        (folder / name).mkdir(mode=0o700, exist_ok=True)
+        if user:
+            os.chown(folder / name, user.pw_uid, user.pw_gid)
+
+
+def _last_words(error: Exception) -> str:
+    """What the browser wrote as it failed, out of Playwright's long log."""
+    written = list(dict.fromkeys(re.findall(r"\[pid=\d+\]\[err\] (.+)", str(error))))
+    return " ".join(written[-3:])[:600] or str(error).partition("\n")[0]

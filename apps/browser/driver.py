@@ -1,0 +1,61 @@
+"""Playwright's driver as a process of ours. Every use of Playwright's private names is in this file."""
+
+import asyncio
+import os
+from pathlib import Path
+
+from playwright._impl._driver import compute_driver_executable
+from playwright._impl.out_of_process import PlaywrightClient
+from playwright.async_api import Download, Playwright
+
+from apps.core.processes import ProcessRef
+
+
+class Driver:
+    """`async_playwright()` offers neither the driver's process id nor a say in its environment."""
+
+    def __init__(self, folder: Path) -> None:
+        self.process: ProcessRef | None = None
+        self._folder = folder
+        self._client = PlaywrightClient()
+        self._client._transport.connect = self._spawn  # type: ignore[method-assign]
+
+    async def started(self) -> Playwright:
+        return Playwright(await self._client._playwright)
+
+    @property
+    def connected(self) -> bool:
+        transport = self._client._transport
+        return not transport.on_error_future.done() and not self._client._close_promise.done()
+
+    async def stop(self) -> None:
+        """Returns once the driver has exited and been reaped."""
+        if self.process:
+            await asyncio.shield(self._client.stop())
+        if (error := self._client._transport.on_error_future).done():
+            error.exception()  # or asyncio logs it as never retrieved
+
+    async def _spawn(self) -> None:
+        transport = self._client._transport
+        transport._stopped_future = asyncio.Future()
+        transport._proc = await asyncio.create_subprocess_exec(
+            *compute_driver_executable(),
+            "run-driver",
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            limit=1 << 20,
+            env={
+                "PATH": os.environ.get("PATH", os.defpath),
+                "HOME": str(self._folder),
+                "TMPDIR": str(self._folder),
+                "PW_LANG_NAME": "python",
+            },
+            start_new_session=True,  # Ctrl-C is for the launcher, which drains first
+        )
+        transport._output = transport._proc.stdin
+        self.process = ProcessRef.of(transport._proc.pid)
+
+
+def download_path(download: Download) -> Path:
+    """Where the file will be. `download.path()` tells only once it is whole, too late to judge its size."""
+    return Path(download._impl_obj._artifact._initializer["absolutePath"])

@@ -1,0 +1,55 @@
+"""Chromium's and Playwright's errors in a job's terms."""
+
+import re
+from http import HTTPStatus
+
+from playwright.async_api import Error as PlaywrightError
+
+from apps.browser.outcome import ErrorKind, Failure, JobFailed
+
+BROWSER_LOST = Failure(ErrorKind.INFRASTRUCTURE, "browser_lost", "The browser died or stopped answering.")
+PAGE_CRASHED = Failure(ErrorKind.APPLICATION, "page_crashed", "The page crashed, most likely for want of memory.")
+PAGE_CLOSED = Failure(ErrorKind.APPLICATION, "page_closed", "The page closed its own window.")
+
+# Chromium's name, our code, what happened, and whether another attempt would meet the same end.
+_NETWORK_ERRORS = (
+    ("CERT_|CERTIFICATE_", "bad_certificate", "has a certificate that is not trusted", True),
+    ("SSL_|BAD_SSL_", "tls_failed", "did not complete a TLS handshake", True),
+    ("TOO_MANY_REDIRECTS", "redirect_loop", "redirects without end", True),
+    ("UNSAFE_PORT", "unsafe_port", "is on a port that browsers refuse", True),
+    ("UNSAFE_REDIRECT|UNKNOWN_URL_SCHEME|INVALID_REDIRECT", "bad_redirect", "leads to something other than http", True),
+    ("EMPTY_RESPONSE|CONNECTION_(RESET|CLOSED|ABORTED)", "connection_reset", "hung up without a whole answer", False),
+    ("CONTENT_LENGTH_MISMATCH|INCOMPLETE_CHUNKED", "connection_reset", "hung up without a whole answer", False),
+    ("INVALID_(HTTP_)?RESPONSE|RESPONSE_HEADERS_|CONTENT_DECODING", "bad_response", "gave a malformed answer", True),
+)
+
+
+def failed(code: str, message: str, kind: ErrorKind = ErrorKind.APPLICATION) -> JobFailed:
+    return JobFailed(Failure(kind, code, message))
+
+
+def over_limit(name: str, value: int, what: str) -> JobFailed:
+    message = f"{what}; the limit `{name}` is {value}."
+    return JobFailed(Failure(ErrorKind.POLICY, "limit_exceeded", message, permanent=True))
+
+
+def http_error(url: str, status: int) -> Failure:
+    phrase = next((f" {known.phrase}" for known in HTTPStatus if known == status), "")
+    return Failure(ErrorKind.APPLICATION, "http_error", f"{url} answered {status}{phrase}.", status=status)
+
+
+def network_error(url: str, error: str) -> Failure:
+    name = error.removeprefix("net::")
+    for pattern, code, what, permanent in _NETWORK_ERRORS:
+        if re.match(f"ERR_({pattern})", name):
+            return Failure(ErrorKind.NETWORK, code, f"{url} {what} ({name}).", permanent=permanent)
+    return Failure(ErrorKind.NETWORK, "network_error", f"{url} could not be loaded ({name}).")
+
+
+def plain(error: PlaywrightError) -> str:
+    """The error's own words, without the name of Playwright's method, its call log or a stack."""
+    text = re.split(r"\n\s*(?:Call log:|Browser logs:|at )", error.message)[0]
+    text = re.sub(r"^\w+\.\w+: (Protocol error \([\w.]+\): )?(Error: )?", "", text)
+    if several := re.match(r"strict mode violation: .*? resolved to (\d+) elements", text, re.S):
+        return f"The selector matches {several[1]} elements, and must match one. Add ` >> nth=0` for the first."
+    return text.strip()

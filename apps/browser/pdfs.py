@@ -1,0 +1,131 @@
+"""Prints a page to PDF. The page's own `@page` rules hold, except where the job says otherwise."""
+
+import contextlib
+import math
+import re
+from typing import Any
+
+from apps.browser import drawing
+from apps.browser.redaction import Redactor
+from apps.browser.spec.outputs import PAPER_INCHES, Margin, PdfOptions, inches
+from apps.browser.tab import Tab
+
+Paper = tuple[float, float]
+
+_TEMPLATE_INSET_INCHES = 0.4
+"""Chromium's distance from the paper's edge to a template, and a gap between that and the content."""
+# Chromium sets a template in a font too small to see, as wide as its text, and with no backgrounds.
+_TEMPLATE = (
+    '<div style="box-sizing:border-box;width:100%;padding:0 {right}in 0 {left}in;font:12px sans-serif;'
+    'display:flow-root;print-color-adjust:exact">{html}</div>'
+)
+_OVERRIDE = """css => {
+  if (!globalThis.sheet) globalThis.sheet = new CSSStyleSheet();
+  sheet.replaceSync(css);
+  if (!document.adoptedStyleSheets.includes(sheet)) document.adoptedStyleSheets.push(sheet);
+}"""
+_CSS_MARGINS = """() => {
+  const margins = {};
+  const read = holder => {
+    try {
+      for (const rule of holder.cssRules) {
+        if (!(rule instanceof CSSPageRule)) read(rule.styleSheet ?? rule);
+        else if (!rule.selectorText)
+          for (const side of ["top", "right", "bottom", "left"])
+            margins[side] = rule.style.getPropertyValue(`margin-${side}`) || margins[side];
+      }
+    } catch {}  // a rule with no rules in it, or a sheet of another origin
+  };
+  [...document.styleSheets].forEach(read);
+  return margins;
+}"""
+
+
+async def print_page(tab: Tab, options: PdfOptions, media: str | None, redact: Redactor) -> bytes:
+    # Set ahead of printing, so that the fonts and images which only the print style uses are waited for.
+    await tab.page.emulate_media(media="screen" if media == "screen" else "print")
+    await drawing.finish_page(tab, math.inf)
+    await drawing.hide_secrets(tab.page, redact)
+    paper = _paper(options)
+    data = await _print(tab, options, paper)
+    if paper is None and options.landscape is not None:
+        printed = _paper_of(data)
+        if (turned := _turned(printed, options.landscape)) != printed:
+            data = await _print(tab, options, turned)
+    if media is None:
+        await tab.page.emulate_media(media="null")
+    return data
+
+
+def _paper(options: PdfOptions) -> Paper | None:
+    if options.width is not None and options.height is not None:
+        return _turned((inches(options.width), inches(options.height)), options.landscape)
+    return _turned(PAPER_INCHES[options.format], options.landscape) if options.format else None
+
+
+def _turned(paper: Paper, landscape: bool | None) -> Paper:
+    if landscape is None:
+        return paper
+    return (max(paper), min(paper)) if landscape else (min(paper), max(paper))
+
+
+def _paper_of(pdf: bytes) -> Paper:
+    """CSS has many ways to choose a size, and the printed page is the one place that tells the result."""
+    box = re.search(rb"/MediaBox \[0 0 ([\d.]+) ([\d.]+)\]", pdf)
+    assert box
+    return float(box[1]) / 72, float(box[2]) / 72
+
+
+async def _print(tab: Tab, options: PdfOptions, paper: Paper | None) -> bytes:
+    width, height = paper or _turned(PAPER_INCHES["A4"], options.landscape)
+    margins = {side: inches(length) for side, length in options.margin or Margin() if length is not None}
+    templates = await _fit_templates(tab, options, margins, width)
+    # Chromium lets the page's CSS win over its own print options, so ours are CSS too.
+    rules = [f"margin-{side}:{length}in !important" for side, length in margins.items()]
+    rules += [f"size:{width}in {height}in !important"] if paper else []
+    if rules:
+        await tab.call(_OVERRIDE, f"@page{{{';'.join(rules)}}}")
+    data = await tab.page.pdf(
+        width=f"{width}in",
+        height=f"{height}in",
+        prefer_css_page_size=True,
+        print_background=options.print_background,
+        scale=options.scale,
+        page_ranges=options.page_ranges,
+        **templates,
+    )
+    if rules:
+        await tab.call(_OVERRIDE, "")
+    return data
+
+
+async def _fit_templates(tab: Tab, options: PdfOptions, margins: dict[str, float], width: float) -> dict[str, Any]:
+    """Adds room for the header and footer to `margins`, on each side where the job has set none."""
+    if not (options.header_template or options.footer_template):
+        return {}
+    css: dict[str, float] = {}
+    for side, length in (await tab.call(_CSS_MARGINS)).items():
+        with contextlib.suppress(ValueError):
+            css[side] = inches(length or "")
+    sides = {side: (css | margins).get(side) or _TEMPLATE_INSET_INCHES for side in ("left", "right")}
+    # Chromium fills a template that is left empty with the date and title.
+    arguments = {"display_header_footer": True, "header_template": "<p>", "footer_template": "<p>"}
+    for side, name in (("top", "header_template"), ("bottom", "footer_template")):
+        if html := getattr(options, name):
+            arguments[name] = template = _TEMPLATE.format(html=html, **sides)
+            if side not in margins:
+                room = await _height(tab, template, width) + _TEMPLATE_INSET_INCHES
+                margins[side] = max(room, css.get(side, 0))
+    return arguments
+
+
+async def _height(tab: Tab, template: str, width: float) -> float:
+    """Measured on a blank page, out of reach of the document's styles and scripts."""
+    tab.watch.own_pages += 1
+    page = await tab.page.context.new_page()
+    try:
+        await page.set_content(f'<!doctype html><body style="margin:0;width:{width}in">{template}')
+        return inches(max(16, await page.evaluate("document.body.offsetHeight")))
+    finally:
+        await page.close()
+        tab.watch.own_pages -= 1

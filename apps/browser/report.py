@@ -1,0 +1,98 @@
+"""Collects what a run gives back: bounded, and with no secret in it."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from apps.browser.failures import over_limit
+from apps.browser.order import MB, Order
+from apps.browser.outcome import Capture, Failure, Notice, Outcome
+from apps.browser.redaction import Redactor, without_queries
+
+WARNINGS_PER_CODE = 10
+FAILURE_CAPTURE = "failure.png"
+
+_MESSAGE_CHARACTERS = 600
+_NAME_BYTES = 150
+
+
+class Report:
+    def __init__(self, order: Order) -> None:
+        self.outcome = Outcome()
+        self.redact = Redactor(order.secrets.values())
+        self.result_room = order.limits.result_mb * MB
+        self.artifact_room = order.limits.artifacts_mb * MB
+        self._limits = order.limits
+        self._warned: Counter[str] = Counter()
+
+    def warn(self, code: str, message: str) -> None:
+        if self._warned[code] > WARNINGS_PER_CODE or (notice := self._notice(code, message)) in self.outcome.warnings:
+            return
+        self._warned[code] += 1
+        if self._warned[code] > WARNINGS_PER_CODE:
+            notice = Notice(code, "There were more of these.")
+        self.outcome.warnings.append(notice)
+
+    def fail(self, failure: Failure) -> None:
+        self.outcome.failure = replace(failure, message=self._notice(failure.code, failure.message).message)
+
+    def keep_value(self, name: str, value: Any) -> None:
+        value = self._cleaned(value, self._limits.json_depth)
+        size = len(json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode())
+        self.check_result(size)
+        self.result_room -= size
+        self.outcome.result[name] = value
+
+    def check_result(self, size: int) -> None:
+        if size > self.result_room:
+            raise over_limit("result_mb", self._limits.result_mb, "The job's result is too large")
+
+    def keep_capture(self, name: str, content_type: str, data: bytes, is_output: bool = False) -> None:
+        self.check_artifact(len(data))
+        self.artifact_room -= len(data)
+        self.outcome.captures.append(Capture(self._free_name(name), content_type, data, is_output))
+
+    def keep_failure_capture(self, data: bytes) -> None:
+        if len(data) <= self.artifact_room:
+            self.outcome.captures.append(Capture(FAILURE_CAPTURE, "image/png", data))
+
+    def check_artifact(self, size: int) -> None:
+        if size > self.artifact_room:
+            raise over_limit("artifacts_mb", self._limits.artifacts_mb, "The job's artifacts are too large")
+
+    def _notice(self, code: str, message: str) -> Notice:
+        # Redacted first: a secret that had been cut short would no longer be found.
+        text = without_queries(self.redact(_well_formed(message[:100_000]))[: _MESSAGE_CHARACTERS * 10])
+        text = re.sub(r"[\x00-\x1f\x7f]+", " ", text)
+        return Notice(code, text if len(text) <= _MESSAGE_CHARACTERS else text[:_MESSAGE_CHARACTERS] + "…")
+
+    def _cleaned(self, value: Any, depth: int) -> Any:
+        if isinstance(value, str):
+            return self.redact(_well_formed(value))
+        if not isinstance(value, list | dict):
+            return self.redact(str(value)) if self._is_secret_number(value) else value
+        if depth == 0:
+            raise over_limit("json_depth", self._limits.json_depth, "The value is nested too deeply")
+        if isinstance(value, list):
+            return [self._cleaned(item, depth - 1) for item in value]
+        return {self._cleaned(key, depth): self._cleaned(item, depth - 1) for key, item in value.items()}
+
+    def _is_secret_number(self, value: Any) -> bool:
+        return bool(self.redact) and type(value) in (int, float) and self.redact(str(value)) != str(value)
+
+    def _free_name(self, wanted: str) -> str:
+        """A site suggests names too, so this one is made safe for any file system."""
+        name = "".join(it if it.isprintable() and it not in '/\\:*?"<>|' else "_" for it in self.redact(wanted))
+        path = PurePosixPath(name.strip(". ") or "download")
+        stem, suffix = path.stem.encode()[:_NAME_BYTES].decode(errors="ignore"), path.suffix[:16]
+        taken = {FAILURE_CAPTURE, *(capture.name.casefold() for capture in self.outcome.captures)}
+        names = (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix for number in range(1, len(taken) + 2))
+        return next(name for name in names if name.casefold() not in taken)
+
+
+def _well_formed(text: str) -> str:
+    """JavaScript's strings may hold half of a surrogate pair, which UTF-8 cannot."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

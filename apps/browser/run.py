@@ -1,0 +1,214 @@
+"""One attempt at a job, from opening its gate to closing its context."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Iterator
+
+from playwright.async_api import BrowserContext
+from playwright.async_api import Error as PlaywrightError
+
+from apps.browser import contexts, failures, interception, sessions
+from apps.browser.chromium import PING_S, Chromium
+from apps.browser.gate import Gate
+from apps.browser.order import Order
+from apps.browser.outcome import ErrorKind, Failure, JobFailed, Outcome
+from apps.browser.permit import Permit
+from apps.browser.report import Report
+from apps.browser.tab import Tab
+from apps.browser.visit import Visit
+from apps.browser.watch import Watch
+
+logger = logging.getLogger(__name__)
+
+_CANCEL_S = 1
+_GLANCE_S = 3
+_CLOSE_S = 7
+GRACE_S = _CANCEL_S + PING_S + sessions.SAVE_S + _CLOSE_S
+"""The most by which `run` outlasts the job's own time."""
+
+_ANSWERS_S = 1
+_POLL_S = 0.02
+_INTERNAL = Failure(ErrorKind.INFRASTRUCTURE, "internal_error", "Loadline failed; the worker's log has the cause.")
+
+
+async def run(chromium: Chromium, order: Order, permit: Permit) -> Outcome:
+    """Raises nothing, and returns within `order.timeout_s + GRACE_S`."""
+    report = Report(order)
+    try:
+        _check(order)
+        await _Run(chromium, order, await Gate.open(order.route, permit), report).carry_out(permit)
+    except JobFailed as error:
+        report.fail(error.failure)
+    except Exception:
+        logger.exception("A job could not be run")
+        report.fail(_INTERNAL)
+    if report.outcome.failure:
+        report.outcome.captures = [capture for capture in report.outcome.captures if not capture.is_output]
+    return report.outcome
+
+
+def _check(order: Order) -> None:
+    """Found out before the first step can act on the site."""
+    if len(order.work.steps) > order.limits.steps:
+        raise failures.over_limit("steps", order.limits.steps, f"The job has {len(order.work.steps)} steps")
+    if unknown := sorted(order.work.secret_names - order.secrets.keys()):
+        raise failures.failed("unknown_secret", f"The job's identity has no secret named `{unknown[0]}`.")
+
+
+class _Run:
+    def __init__(self, chromium: Chromium, order: Order, gate: Gate, report: Report) -> None:
+        self._chromium = chromium
+        self._order = order
+        self._gate = gate
+        self._report = report
+        self._watch = Watch(order, gate, report)
+        self._opening: asyncio.Task[BrowserContext] | None = None
+        self._visit: Visit | None = None
+        self._browser_answers = True
+
+    async def carry_out(self, permit: Permit) -> None:
+        self._report.outcome.traffic = self._gate.traffic
+        self._report.outcome.timings_ms = dict.fromkeys(("context", "navigation", "work", "close"), 0)
+        try:
+            if failure := await self._work_until_ended(permit):
+                self._report.fail(failure)
+            if self._order.session is not None and self._visit:
+                with self._timed("close"):
+                    await self._save_session(self._visit, self._order.session)
+        finally:
+            self._gate.shut()
+            with self._timed("close"):
+                await self._close()
+
+    async def _work_until_ended(self, permit: Permit) -> Failure | None:
+        ended, work = asyncio.create_task(permit.ended()), asyncio.create_task(self._work())
+        aborted = self._watch.aborted
+        try:
+            done, _ = await asyncio.wait(
+                (ended, work, aborted), timeout=self._order.timeout_s, return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            ended.cancel()
+            work.cancel()
+            self._watch.stop()
+            self._gate.shut()
+        if work in done and not work.exception() and aborted not in done and not permit.lapsed:
+            return None
+        # Read now: what the page does once its gate is shut is not the cause.
+        overdue = asyncio.ensure_future(self._overdue()) if not done else None
+        await asyncio.wait([work], timeout=_CANCEL_S)
+        error = work.exception() if work.done() and not work.cancelled() else None
+        if ended in done:
+            return ended.result()
+        if permit.lapsed:
+            return await permit.ended()
+        cause = overdue or _ready(aborted.result() if aborted in done else self._failure_of(error))
+        self._browser_answers, failure, _ = await asyncio.gather(self._chromium.ping(), cause, self._glance())
+        if not self._browser_answers:
+            failure = failures.BROWSER_LOST
+        elif self._watch.crashed:
+            failure = failures.PAGE_CRASHED
+        return self._visit.placed(failure) if self._visit else failure
+
+    async def _work(self) -> None:
+        order, watch = self._order, self._watch
+        with self._timed("context"):
+            # Shielded, since a context that opens after the job has ended must still be closed.
+            self._opening = asyncio.create_task(contexts.open_context(self._chromium, order, self._gate.proxy_url))
+            context = await asyncio.shield(self._opening)
+            watch.start(context)
+            await interception.prepare_context(context, order, watch)
+            await context.add_init_script(contexts.QUIET_CONSOLE)
+            tab = await Tab.of(await context.new_page(), order, watch)
+            await sessions.load(tab, order.session or {})
+        self._visit = visit = Visit(tab, order, contexts.device_of(order), self._report)
+        with self._timed("navigation"):
+            await visit.open()
+        with self._timed("work"):
+            await visit.take_steps()
+            await visit.capture_output()
+            if any(tab.opened_windows for tab in visit.tabs):
+                await self._count_windows(visit.tab)
+            if order.session is not None:
+                await self._await_answers(visit.tab)
+            watch.check_denials()
+
+    async def _count_windows(self, tab: Tab) -> None:
+        """Playwright tells of a window only once it has a document, which may be after the job is done."""
+        own = (await tab.session.send("Target.getTargetInfo"))["targetInfo"]["browserContextId"]
+        listed = await self._chromium.session.send("Target.getTargets", {"filter": [{"type": "page"}]})
+        self._watch.check_pages(sum(target["browserContextId"] == own for target in listed["targetInfos"]))
+
+    async def _await_answers(self, tab: Tab) -> None:
+        """An answer that is on its way may carry the next single-use token."""
+        patience = time.monotonic() + _ANSWERS_S
+        while self._watch.pending(("xhr", "fetch"), tab.began) and time.monotonic() < patience:
+            await asyncio.sleep(_POLL_S)
+
+    async def _overdue(self) -> Failure:
+        what = f"The job took more than {self._order.timeout_s:g} s"
+        if self._visit:
+            return await self._visit.overdue("timeout", what)
+        return Failure(ErrorKind.INFRASTRUCTURE, "context_failed", f"{what}, and its context had not opened.")
+
+    def _failure_of(self, error: BaseException | None) -> Failure:
+        if isinstance(error, PlaywrightError | JobFailed) and self._visit and self._visit.tab.page.is_closed():
+            return failures.PAGE_CLOSED
+        if isinstance(error, JobFailed):
+            return error.failure
+        if not isinstance(error, PlaywrightError):
+            logger.error("A job failed unexpectedly", exc_info=error)
+            return _INTERNAL
+        message = failures.plain(error)
+        if self._visit:
+            return Failure(ErrorKind.APPLICATION, "page_failed", message)
+        if re.search("storage state|cookie|storageState|timezone|locale|geolocation", message, re.I):
+            return Failure(
+                ErrorKind.APPLICATION, "context_refused", f"The profile, session or cookies are not valid: {message}"
+            )
+        return Failure(ErrorKind.INFRASTRUCTURE, "context_failed", f"The job's context did not open: {message}")
+
+    async def _glance(self) -> None:
+        if self._visit and self._visit.tab.url.startswith("http") and not self._watch.crashed:
+            with contextlib.suppress(PlaywrightError, JobFailed, TimeoutError):
+                async with asyncio.timeout(_GLANCE_S):
+                    self._report.keep_failure_capture(await self._visit.camera.glance(self._visit.tab))
+
+    async def _save_session(self, visit: Visit, last: sessions.Session) -> None:
+        if self._browser_answers:
+            await sessions.save(visit.tabs[0].page.context, visit.tabs, last, self._report)
+        else:
+            sessions.give_up(self._report)
+
+    async def _close(self) -> None:
+        closed = self._opening is None
+        try:
+            if self._opening:
+                with contextlib.suppress(PlaywrightError, TimeoutError):
+                    async with asyncio.timeout(_CLOSE_S if self._browser_answers else _CANCEL_S):
+                        await asyncio.wait([self._opening])
+                        if not self._opening.exception():
+                            await self._opening.result().close()
+                        # Playwright's `close` also returns when the driver has died and left the context open.
+                        closed = self._chromium.connected
+        finally:
+            self._report.outcome.closed = closed = closed or self._chromium.dead
+            if closed:
+                await self._gate.close()
+            else:
+                self._chromium.hold(self._gate)
+
+    @contextlib.contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        began, timings = time.monotonic(), self._report.outcome.timings_ms
+        try:
+            yield
+        finally:
+            timings[phase] = round(timings[phase] + (time.monotonic() - began) * 1000, 1)
+
+
+async def _ready(failure: Failure) -> Failure:
+    return failure

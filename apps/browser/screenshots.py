@@ -1,0 +1,215 @@
+"""Takes screenshots of the viewport, the whole page, an element or a rectangle."""
+
+import asyncio
+import base64
+import io
+import math
+import threading
+from typing import Any, NamedTuple
+
+from PIL import Image
+from playwright.async_api import Error as PlaywrightError
+from playwright.async_api import Locator
+
+from apps.browser import drawing
+from apps.browser.failures import failed, over_limit
+from apps.browser.order import Device, Limits
+from apps.browser.redaction import Redactor
+from apps.browser.spec.outputs import ScreenshotOptions
+from apps.browser.tab import Tab
+
+JPEG_SIDE = 65_500
+JPEG_QUALITY = 80
+
+# Past its texture size or its memory for tiles, Chromium leaves parts blank or repeats them, and reports no error.
+_PIECE_SIDE = 16_000
+_PIECE_PIXELS = 24_000_000
+_TRIES = 4
+_JOINING = threading.Lock()
+"""A joined image takes up to half a gigabyte, so there is one at a time."""
+_IS_CLIPPED = """element => {
+  const box = element.getBoundingClientRect();
+  for (let it = element.parentElement; it && it !== document.documentElement; it = it.parentElement) {
+    if (it === document.body || getComputedStyle(it).overflow === "visible") continue;
+    const edge = it.getBoundingClientRect();
+    if (Math.max(edge.top - box.top, box.bottom - edge.bottom, edge.left - box.left, box.right - edge.right) > 1)
+      return true;
+  }
+  return window !== top && (box.height > innerHeight || box.width > innerWidth);
+}"""
+
+
+class Box(NamedTuple):
+    """CSS pixels, from the document's top left corner."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+    @classmethod
+    def around(cls, x: float, y: float, width: float, height: float) -> "Box":
+        left, top = math.floor(x + 0.001), math.floor(y + 0.001)
+        return cls(left, top, math.ceil(x + width - 0.001) - left, math.ceil(y + height - 0.001) - top)
+
+    def as_clip(self) -> dict[str, Any]:
+        return {"clip": {**self._asdict(), "scale": 1}}
+
+    def within(self, other: "Box") -> "Box":
+        left, top = max(self.x, other.x), max(self.y, other.y)
+        right = min(self.x + self.width, other.x + other.width)
+        return Box(left, top, right - left, min(self.y + self.height, other.y + other.height) - top)
+
+
+class Camera:
+    def __init__(self, device: Device, limits: Limits, redact: Redactor) -> None:
+        self._device = device
+        self._limits = limits
+        self._redact = redact
+
+    async def take(self, tab: Tab, options: ScreenshotOptions, element: Locator | None = None) -> bytes:
+        box = await self._frame(tab, options, element)
+        self._check_size(*((box.width, box.height) if box else (self._device.width, self._device.height)), options)
+        await drawing.hide_secrets(tab.page, self._redact)
+        if not options.omit_background:
+            return await self._shoot(tab, options, box)
+        await tab.session.send("Emulation.setDefaultBackgroundColorOverride", {"color": dict.fromkeys("rgba", 0)})
+        try:
+            return await self._shoot(tab, options, box)
+        finally:
+            tab.watch.spawn(tab.session.send("Emulation.setDefaultBackgroundColorOverride"))
+
+    async def glance(self, tab: Tab) -> bytes:
+        """The viewport as it is now, drawn or not."""
+        self._check_size(self._device.width, self._device.height, options := ScreenshotOptions())
+        await drawing.hide_secrets(tab.page, self._redact)
+        return await self._shoot(tab, options, None)
+
+    def _check_size(self, width: int, height: int, options: ScreenshotOptions) -> None:
+        width, height = self._scaled(width), self._scaled(height)
+        what = f"The screenshot would be {width} by {height} pixels"
+        if width * height > (limit := self._limits.screenshot_megapixels) * 1_000_000:
+            raise over_limit("screenshot_megapixels", limit, what)
+        if options.format == "jpeg" and max(width, height) > JPEG_SIDE:
+            raise failed("too_large_for_jpeg", f"{what}, and JPEG's limit is {JPEG_SIDE} a side. Use PNG.")
+
+    def _scaled(self, length: float) -> int:
+        return max(1, math.floor(length * self._device.scale + 0.5))
+
+    async def _frame(self, tab: Tab, options: ScreenshotOptions, element: Locator | None) -> Box | None:
+        """Gets the part that is wanted drawn, and says where it is. None is the viewport."""
+        if element:
+            return await self._frame_element(tab, element)
+        if not (options.full_page or options.clip):
+            await drawing.finish_viewport(tab)
+            return None
+        tallest = self._limits.screenshot_megapixels * 1_000_000 // (self._device.width * self._device.scale**2)
+        clip = options.clip and Box.around(**options.clip.model_dump())
+        if clip and clip == clip.within((await _layout(tab))[1]):
+            await drawing.finish_viewport(tab)
+            return clip
+        end = await drawing.finish_page(tab, tallest)
+        page, _ = await _layout(tab)
+        if clip:
+            return _on_page(tab, clip, page, "`clip`")
+        if page.height <= self._device.height and await drawing.scrolls_inside(tab):
+            tab.watch.warn(
+                "content_clipped", "The page scrolls inside an element; a taller `viewport` shows more of it."
+            )
+        return page._replace(height=min(page.height, int(end or page.height)))
+
+    async def _frame_element(self, tab: Tab, element: Locator) -> Box:
+        await element.wait_for()
+        await element.scroll_into_view_if_needed()
+        if (size := await element.bounding_box()) and size["height"] > self._device.height:
+            await drawing.finish_page(tab, math.inf)
+        else:
+            tab.drawing = True
+            await drawing.finish_viewport(tab)
+        if await element.evaluate(_IS_CLIPPED):
+            tab.watch.warn("content_clipped", "Part of the element is hidden by an element or frame around it.")
+        if not (at := await element.bounding_box()):
+            raise failed("capture_failed", "The element was no longer visible.")
+        page, viewport = await _layout(tab)
+        box = Box.around(at["x"] + viewport.x, at["y"] + viewport.y, at["width"], at["height"])
+        return _on_page(tab, box, page, "The element")
+
+    async def _shoot(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
+        device = self._device
+        encoding: dict[str, Any] = {"format": options.format}
+        if options.format == "jpeg":
+            encoding["quality"] = JPEG_QUALITY if options.quality is None else options.quality
+        if box is None and device.scale == 1 and device.width * device.height <= _PIECE_PIXELS:
+            return await _capture(tab, encoding)
+        # A capture goes by the device of its own session, and leaves that in force afterwards.
+        metrics = {"width": device.width, "height": device.height, "deviceScaleFactor": device.scale, "mobile": False}
+        screen = {"screenWidth": device.width, "screenHeight": device.height}
+        await tab.session.send("Emulation.setDeviceMetricsOverride", metrics | screen)
+        _, viewport = await _layout(tab)
+        box = box or viewport._replace(width=device.width, height=device.height)
+        beyond = {"captureBeyondViewport": box != box.within(viewport)}
+        rows = self._pieces(box)
+        if rows == [[box]]:
+            return await _capture(tab, encoding | beyond | box.as_clip())
+        taken = [[await _capture(tab, beyond | piece.as_clip()) for piece in row] for row in rows]
+        return await asyncio.to_thread(_join, taken, encoding, options.omit_background)
+
+    def _pieces(self, box: Box) -> list[list[Box]]:
+        """Sides are multiples of 100, so that at the usual scales pieces meet on whole device pixels."""
+        scale = self._device.scale
+        side = int(_PIECE_SIDE / scale) // 100 * 100
+        across = min(box.width, side)
+        down = min(side, int(_PIECE_PIXELS / scale**2 / across) // 100 * 100)
+        return [
+            [Box(x, y, across, down).within(box) for x in range(box.x, box.x + box.width, across)]
+            for y in range(box.y, box.y + box.height, down)
+        ]
+
+
+async def _layout(tab: Tab) -> tuple[Box, Box]:
+    """The page, and the part of it that the viewport shows."""
+    metrics = await tab.session.send("Page.getLayoutMetrics")
+    page, seen = metrics["cssContentSize"], metrics["cssLayoutViewport"]
+    viewport = Box(seen["pageX"], seen["pageY"], seen["clientWidth"], seen["clientHeight"])
+    return Box.around(page["x"], page["y"], page["width"], page["height"]), viewport
+
+
+def _on_page(tab: Tab, box: Box, page: Box, what: str) -> Box:
+    shown = box.within(page)
+    size = f"the page, which is {page.width} by {page.height} pixels"
+    if shown.width <= 0 or shown.height <= 0:
+        raise failed("capture_failed", f"{what} lies outside {size}.")
+    if shown != box:
+        tab.watch.warn("content_clipped", f"{what} reaches beyond {size}.")
+    return shown
+
+
+async def _capture(tab: Tab, parameters: dict[str, Any]) -> bytes:
+    """A few calls in a thousand find no frame to copy."""
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            answer = await tab.session.send("Page.captureScreenshot", {"optimizeForSpeed": True, **parameters})
+        except PlaywrightError as error:
+            if "Unable to capture" not in error.message or not tries_left:
+                raise
+        else:
+            if answer["data"]:
+                return base64.b64decode(answer["data"])
+    raise failed("capture_failed", "The browser gave an empty image.")
+
+
+def _join(rows: list[list[bytes]], encoding: dict[str, Any], transparent: bool) -> bytes:
+    with _JOINING:
+        pieces = [[Image.open(io.BytesIO(piece)) for piece in row] for row in rows]
+        size = sum(piece.width for piece in pieces[0]), sum(row[0].height for row in pieces)
+        whole = Image.new("RGBA" if transparent else "RGB", size)
+        top = 0
+        for row in pieces:
+            left = 0
+            for piece in row:
+                whole.paste(piece, (left, top))
+                left += piece.width
+                piece.close()
+            top += row[0].height
+        whole.save(joined := io.BytesIO(), compress_level=1, **encoding)
+        return joined.getvalue()

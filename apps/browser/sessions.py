@@ -1,0 +1,110 @@
+"""Loads an identity's storage into a context, and reads it back.
+
+The form is Playwright's storage state, with a `sessionStorage` list of our own for each origin.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from playwright.async_api import BrowserContext, Route
+from playwright.async_api import Error as PlaywrightError
+
+from apps.browser.interception import unless_closed
+from apps.browser.report import Report
+from apps.browser.tab import Tab
+
+SAVE_S = 7
+
+Session = dict[str, Any]
+
+_KEY = "sessionStorage"
+_WRITE = "items => items.forEach(({name, value}) => sessionStorage.setItem(name, value))"
+_READ = """() => Array.from({length: sessionStorage.length}, (_, at) => sessionStorage.key(at)).sort()
+  .map(name => ({name, value: sessionStorage.getItem(name)}))"""
+
+
+def storage_state(session: Session) -> Any:
+    """The part that Playwright loads."""
+    origins = [{"localStorage": [], **_without(origin, _KEY)} for origin in session.get("origins", [])]
+    stored = [origin for origin in origins if origin["localStorage"] or origin.get("indexedDB")]
+    return {"cookies": session.get("cookies", []), "origins": stored}
+
+
+async def load(tab: Tab, session: Session) -> None:
+    """Written once, ahead of the first page. A script on each navigation would bring a spent token back."""
+    if origins := [origin for origin in session.get("origins", []) if origin.get(_KEY)]:
+        async with _blank_pages(tab):
+            for origin in origins:
+                await tab.page.goto(origin["origin"])
+                await tab.page.evaluate(_WRITE, origin[_KEY])
+            await tab.page.goto("about:blank")
+
+
+async def save(context: BrowserContext, tabs: list[Tab], last: Session, report: Report) -> None:
+    outcome = report.outcome
+    try:
+        async with asyncio.timeout(SAVE_S):
+            # Cookies come from the browser and not from the page, so they can be read when nothing else can.
+            outcome.session = {"cookies": await context.cookies(), "origins": last.get("origins", [])}
+            per_tab: dict[str, Any] = {}
+            for tab in tabs:
+                if tab is tabs[0] or not tab.page.is_closed():
+                    per_tab |= await _session_storage(tab)
+            outcome.session = _merged(await context.storage_state(indexed_db=True), per_tab)
+    except (PlaywrightError, TimeoutError):
+        kept = "Its cookies were saved over its last good storage" if outcome.session else "The last good one stays"
+        give_up(report, kept)
+
+
+def give_up(report: Report, kept: str = "The last good one stays") -> None:
+    report.outcome.session_uncertain = True
+    report.warn("session_not_saved", f"The identity's session could not be read back. {kept}.")
+
+
+async def _session_storage(tab: Tab) -> dict[str, Any]:
+    """It can be read only from a document of its origin, in its own tab."""
+    found = {}
+    if origins := sorted(origin for origin in tab.origins if origin.startswith("http")):
+        async with _blank_pages(tab):
+            for origin in origins:
+                await _open(tab, origin)
+                found[origin] = await tab.page.evaluate(_READ)
+    return found
+
+
+async def _open(tab: Tab, origin: str) -> None:
+    """The site's page may be starting a navigation of its own, which interrupts ours."""
+    with contextlib.suppress(PlaywrightError):
+        await tab.page.goto(origin)
+        return
+    await tab.page.goto(origin)
+
+
+def _merged(state: Any, per_tab: dict[str, Any]) -> Session:
+    origins = {origin["origin"]: origin for origin in state["origins"]}
+    for name, items in per_tab.items():
+        if items:
+            origins.setdefault(name, {"origin": name, "localStorage": []})[_KEY] = items
+    return {"cookies": state["cookies"], "origins": list(origins.values())}
+
+
+@contextlib.asynccontextmanager
+async def _blank_pages(tab: Tab) -> AsyncIterator[None]:
+    """Every address gives an empty page, so that neither the site nor its service worker takes part."""
+
+    async def blank(route: Route) -> None:
+        await route.fulfill(content_type="text/html", body="")
+
+    await tab.session.send("Network.enable")
+    await tab.session.send("Network.setBypassServiceWorker", {"bypass": True})
+    await tab.page.route("**/*", unless_closed(blank))
+    yield
+    await tab.page.unroute("**/*")
+    await tab.session.send("Network.setBypassServiceWorker", {"bypass": False})
+    await tab.session.send("Network.disable")
+
+
+def _without(mapping: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in mapping.items() if name != key}

@@ -1,0 +1,44 @@
+"""Runs between Playwright and the browser: adjusts the arguments, gives up root, and becomes the browser.
+
+It is started without site packages, so it may import only the standard library.
+"""
+
+import os
+import signal
+import sys
+
+_MERGED = "--disable-features="
+
+
+def merged(arguments: list[str]) -> list[str]:
+    """Chromium reads only the last `--disable-features`, which would drop Playwright's list."""
+    features = [argument.removeprefix(_MERGED) for argument in arguments if argument.startswith(_MERGED)]
+    return [_MERGED + ",".join(features), *(argument for argument in arguments if not argument.startswith(_MERGED))]
+
+
+def become(uid: int, gid: int, arguments: list[str]) -> None:
+    (profile,) = (argument.partition("=")[2] for argument in arguments if argument.startswith("--user-data-dir="))
+    for folder, _, files in os.walk(profile, topdown=False):
+        for path in (*(f"{folder}/{name}" for name in files), folder):
+            os.lchown(path, uid, gid)
+    os.setgroups([])
+    os.setgid(gid)
+    os.setuid(uid)
+
+
+def main(arguments: list[str]) -> None:
+    browser = os.environ.pop("SHIM_BROWSER")
+    del os.environ["SHIM_PYTHON"]
+    if user := os.environ.pop("SHIM_USER", None):
+        uid, gid = user.split(":")
+        become(int(uid), int(gid), arguments)
+    os.chdir(os.environ["HOME"])
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would hand that on
+    try:
+        os.execv(browser, [browser, *merged(arguments)])
+    except OSError as error:
+        sys.exit(f"{browser} cannot be run by user {os.getuid()}: {error.strerror}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

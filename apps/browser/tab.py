@@ -1,0 +1,293 @@
+"""One page of a job, and whether it has come to rest on a document that is worth capturing."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Self, TypeVar
+
+from playwright.async_api import CDPSession, Page
+from playwright.async_api import Error as PlaywrightError
+
+from apps.browser import failures, interception
+from apps.browser.order import Order
+from apps.browser.outcome import ErrorKind, Failure, JobFailed
+from apps.browser.spec.base import LoadState
+from apps.browser.watch import Watch
+
+T = TypeVar("T")
+
+CALM_MS = 70
+"""A script that redirects this soon after the load event is followed."""
+REFRESH_S = 5
+"""A meta refresh to another page is followed if it waits no longer than this."""
+FONT_S = 3.2
+"""Chromium hides text for three seconds while its font loads, and then draws it in another."""
+
+_POLL_S = 0.1
+_START_S = 1
+_DELAY_LOAD = ("document", "script", "stylesheet", "image")
+_SAME_DOCUMENT = ("sameDocument", "historySameDocument")
+_LOOK = """() => {
+  const [entry] = performance.getEntriesByType("navigation");
+  return {
+    status: entry?.responseStatus ?? 0,
+    type: document.contentType,
+    state: document.readyState,
+    drawing: document.fonts.status === "loading" || [...document.images].some(image => !image.complete),
+  };
+}"""
+# Timers fire in order, so this one comes after any of the page's that were due, however busy the host is.
+_CALM = """ms => {
+  const loaded = performance.getEntriesByType("navigation")[0]?.loadEventEnd;
+  if (!loaded || matchMedia("(scripting: none)").matches) return;
+  return new Promise(done => setTimeout(done, Math.max(1, loaded + ms - performance.now())));
+}"""
+
+
+class Tab:
+    def __init__(self, page: Page, session: CDPSession, order: Order, watch: Watch) -> None:
+        self.page = page
+        self.session = session
+        self.watch = watch
+        self.until: LoadState = order.work.wait_until
+        self.url = ""
+        """The document's address; for Chromium's error page, the address that failed."""
+        self.origins: set[str] = set()
+        self.began = 0.0
+        """When the latest navigation began."""
+        self.drawing = False
+        """At the last look, a font or an image was still to come."""
+        self.opened_windows = False
+        self._work = order.work
+        self.frame_id = ""
+        self._world: int | None = None
+        self._is_error_page = False
+        self._navigating = False
+        self._expected_until = 0.0
+        self._reached = {"domcontentloaded", "load"}
+        self._calm = True
+        self._moves = 0
+        self._changed = asyncio.Event()
+
+    @classmethod
+    async def of(cls, page: Page, order: Order, watch: Watch, is_popup: bool = False) -> Self:
+        session = await page.context.new_cdp_session(page)
+        tab = cls(page, session, order, watch)
+        tab._listen()
+        calls = [session.send("Page.getFrameTree"), session.send("Page.enable")]
+        if order.bundle:
+            calls.append(session.send("Log.enable"))
+        tree, *_ = await asyncio.gather(*calls)
+        tab.frame_id = tree["frameTree"]["frame"]["id"]
+        if is_popup:
+            tab._on_committed(tree["frameTree"])
+            with contextlib.suppress(PlaywrightError):  # it has moved on, and its events will say so
+                state = (await tab.call(_LOOK))["state"]
+                tab._reached |= {"complete": {"domcontentloaded", "load"}, "interactive": {"domcontentloaded"}}.get(
+                    state, set()
+                )
+        await interception.add_headers(session, order.work, watch)
+        if order.work.media:
+            await page.emulate_media(media=order.work.media)
+        return tab
+
+    async def goto(self, url: str, until: LoadState | None = None) -> None:
+        self.until = until or self._work.wait_until
+        answer = await self.session.send("Page.navigate", {"url": url})
+        if answer.get("isDownload"):
+            raise _not_a_page(url)
+        if answer.get("errorText") == "net::ERR_ABORTED":
+            raise failures.failed("no_content", f"{url} gave no page to show, as with status 204.")
+
+    async def settle(self) -> None:
+        """Returns once the page has loaded and is going nowhere. Raises if it is an error page."""
+        await self.steadily(lambda: asyncio.sleep(0))
+
+    async def steadily(self, action: Callable[[], Awaitable[T]]) -> T:
+        """Does something that changes nothing, and again if the page went elsewhere meanwhile."""
+        while True:
+            await self.arrive()
+            moves = self._moves
+            attempt = asyncio.ensure_future(self._attempt(action))
+            attempt.add_done_callback(lambda _: self._changed.set())
+            try:
+                # A call to a document that is on its way out may never be answered.
+                while not attempt.done() and self._moves == moves:
+                    await self._change()
+                if attempt.done() and isinstance(attempt.exception(), PlaywrightError) and self._moves == moves:
+                    await self.session.send("Page.getFrameTree")  # the news of a navigation may be behind its error
+                if self._moves == moves:
+                    return attempt.result()
+            finally:
+                if not attempt.cancel() and not attempt.cancelled():
+                    attempt.exception()
+
+    async def call(self, function: str, *arguments: Any) -> Any:
+        """Runs our own JavaScript in a world of its own, where the page has redefined nothing."""
+        if (world := self._world) is None:
+            moves = self._moves
+            created = await self.session.send("Page.createIsolatedWorld", {"frameId": self.frame_id})
+            world = created["executionContextId"]
+            self._world = world if self._moves == moves else None
+        answer = await self.session.send(
+            "Runtime.callFunctionOn",
+            {
+                "functionDeclaration": function,
+                "arguments": [{"value": argument} for argument in arguments],
+                "executionContextId": world,
+                "awaitPromise": True,
+                "returnByValue": True,
+            },
+        )
+        if "exceptionDetails" in answer:
+            raise PlaywrightError(answer["result"].get("description", "The page could not be read."))
+        return answer["result"].get("value")
+
+    def failure(self, status: int = 0) -> Failure | None:
+        """What is wrong with the document that the page shows."""
+        status = status or self.watch.status_of(self.url)
+        error = self.watch.error_of(self.url)
+        if status >= 400:
+            return None if status in self._work.accept_status else failures.http_error(self.url, status)
+        return self.watch.failure_of(self.url, error or "ERR_FAILED") if error or self._is_error_page else None
+
+    def delay(self) -> str | None:
+        """What keeps the page from having loaded."""
+        if self._loaded:
+            return None
+        if self._navigating or not self.url:
+            return "The site had not answered."
+        waited_for = [request.url for request in self.watch.pending(_DELAY_LOAD, self.began)]
+        return (
+            f"The page was still loading {', '.join(waited_for[:3])}." if waited_for else "The page was still loading."
+        )
+
+    async def _attempt(self, action: Callable[[], Awaitable[T]]) -> T:
+        if self.until == "networkidle":
+            await self.page.wait_for_load_state("networkidle")
+        look = await self.call(_LOOK)
+        self.drawing = look["drawing"]
+        failure = _not_a_page(self.url).failure if look["type"] == "application/pdf" else self.failure(look["status"])
+        if failure:
+            await self._stay_calm()
+            raise JobFailed(failure)
+        # The wait for a late redirect comes after the action, by when most of it has passed.
+        value = await action()
+        await self._stay_calm()
+        return value
+
+    async def _stay_calm(self) -> None:
+        if not self._calm:
+            moves = self._moves
+            await self.call(_CALM, CALM_MS)
+            self._calm = self._moves == moves
+
+    @property
+    def _loaded(self) -> bool:
+        wanted = "load" if self.until == "networkidle" else self.until
+        return wanted in self._reached and not self._navigating and time.monotonic() >= self._expected_until
+
+    async def arrive(self) -> None:
+        while not self._loaded:
+            if self.page.is_closed():
+                raise JobFailed(failures.PAGE_CLOSED)
+            if "domcontentloaded" in self._reached and self._only_stalled_fonts_remain():
+                self._reached.add("load")
+            else:
+                await self._change()
+
+    def _only_stalled_fonts_remain(self) -> bool:
+        """A font holds the load event back for as long as its server is silent."""
+        fonts = self.watch.pending(("font",), self.began)
+        stalled = bool(fonts) and time.monotonic() - max(fonts.values()) > FONT_S
+        return stalled and "load" not in self._reached and not self.watch.pending(_DELAY_LOAD, self.began)
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        timer = asyncio.get_running_loop().call_later(_POLL_S, self._changed.set)
+        try:
+            await self._changed.wait()
+        finally:
+            timer.cancel()
+
+    def _listen(self) -> None:
+        for name, listener in {
+            "Page.frameScheduledNavigation": self._on_scheduled,
+            "Page.frameRequestedNavigation": self._on_requested,
+            "Page.frameStartedNavigating": self._on_started,
+            "Page.frameNavigated": self._on_committed,
+            "Page.navigatedWithinDocument": self._on_moved_within,
+            "Page.frameStoppedLoading": self._on_stopped,
+            "Page.domContentEventFired": lambda _: self._reach("domcontentloaded"),
+            "Page.loadEventFired": lambda _: self._reach("load"),
+            "Page.windowOpen": self._on_window,
+            "Page.javascriptDialogOpening": self._on_dialog,
+            "Log.entryAdded": self._on_logged,
+        }.items():
+            self.session.on(name, listener)
+
+    def _reach(self, *states: str) -> None:
+        self._reached.update(states)
+        self._changed.set()
+
+    def _expect(self, within_s: float) -> None:
+        """A navigation that the page asks for may never start, as with a mailto: link."""
+        self._expected_until = time.monotonic() + within_s
+        self._move()
+
+    def _move(self) -> None:
+        self._moves += 1
+        self._changed.set()
+
+    def _on_scheduled(self, event: dict[str, Any]) -> None:
+        is_refresh = event["frameId"] == self.frame_id and event["reason"].endswith("Refresh")
+        if is_refresh and event["delay"] <= REFRESH_S and event["url"].partition("#")[0] != self.url:
+            self._expect(event["delay"] + _START_S)
+
+    def _on_requested(self, event: dict[str, Any]) -> None:
+        if event["frameId"] == self.frame_id and event["disposition"] == "currentTab":
+            self._expect(_START_S)
+
+    def _on_started(self, event: dict[str, Any]) -> None:
+        if event["frameId"] == self.frame_id and event["navigationType"] not in _SAME_DOCUMENT:
+            self._navigating, self._expected_until, self.began = True, 0, time.monotonic()
+            self._move()
+
+    def _on_committed(self, event: dict[str, Any]) -> None:
+        frame = event["frame"]
+        if frame["id"] == self.frame_id:
+            self.url = frame.get("unreachableUrl") or frame["url"]
+            self._is_error_page = "unreachableUrl" in frame
+            self.origins.add(frame["securityOrigin"])
+            self._navigating, self._expected_until, self._reached = False, 0, set()
+            self._world, self._calm = None, False
+            self._move()
+
+    def _on_moved_within(self, event: dict[str, Any]) -> None:
+        if event["frameId"] == self.frame_id and event["navigationType"] == "fragment":
+            self._expected_until = 0
+            self._changed.set()
+
+    def _on_stopped(self, event: dict[str, Any]) -> None:
+        """Also ends a navigation that led to no document, and a load that the page stopped itself."""
+        if event["frameId"] == self.frame_id:
+            self._navigating = False
+            self._reach("domcontentloaded", "load")
+
+    def _on_window(self, _: dict[str, Any]) -> None:
+        self.opened_windows = True
+
+    def _on_dialog(self, event: dict[str, Any]) -> None:
+        if event["type"] != "beforeunload":
+            self.watch.warn("dialog", f"The page's {event['type']} was {self._work.dialogs}ed: {event['message']}")
+
+    def _on_logged(self, event: dict[str, Any]) -> None:
+        """Chromium refuses a file: URL before any request is made, and says so only here."""
+        if event["entry"]["text"].startswith("Not allowed to load local resource"):
+            self.watch.warn("resource_failed", event["entry"]["text"])
+
+
+def _not_a_page(url: str) -> JobFailed:
+    message = f"{url} is a file, not a page. A `download` step with this `url` keeps it as an artifact."
+    return JobFailed(Failure(ErrorKind.APPLICATION, "not_a_page", message))

@@ -1,0 +1,97 @@
+"""Runs a job's scripts, and brings their values out of the page as strict JSON."""
+
+import json
+from typing import Any
+
+from playwright.async_api import Frame, Locator
+
+from apps.browser.failures import failed, over_limit
+from apps.browser.order import Limits
+from apps.browser.report import Report
+from apps.browser.spec.steps import Evaluate, Extract
+
+# A value is measured in the page, so that one too large never reaches the driver or the worker.
+_PACK = """(value, room, depth) => {
+  const path = [];
+  let size = 0, problem;
+  const refuse = name => { problem = name; throw new RangeError(name); };
+  function plain(key, converted) {
+    while (path.length && path.at(-1).shown !== this) path.pop();
+    const original = Array.isArray(this[key]) ? this[key] : converted;
+    size += (Array.isArray(this) ? 0 : key.length) + (typeof original === "string" ? original.length : 1);
+    if (size > room) refuse("size");
+    if (original === undefined) return null;
+    if (typeof original === "bigint") return String(original);
+    if (typeof original !== "object" || original === null) return original;
+    if (original instanceof Node || original instanceof Window) refuse("node");
+    if (path.some(outer => outer.original === original)) refuse("cycle");
+    if (path.length >= depth) refuse("depth");
+    const shown = original instanceof Map ? Object.fromEntries(original)
+      : original instanceof Error ? {name: original.name, message: original.message}
+      : original instanceof RegExp ? String(original)
+      : !Array.isArray(original) && original[Symbol.iterator] ? [...original] : original;
+    path.push({original, shown});
+    return shown;
+  }
+  try {
+    const text = JSON.stringify(value, plain) ?? "null";
+    return text.length > room ? {problem: "size"} : {text};
+  } catch (error) {
+    if (problem) return {problem};
+    throw error;
+  }
+}"""
+# The page's content security policy lets `eval` pass only until the first `await`.
+_EVALUATE = f"""async ([script, arg, keep, room, depth]) => {{
+  let value = (0, eval)(script);
+  if (typeof value === "function") value = value(JSON.parse(arg));
+  value = await value;
+  return keep && ({_PACK})(value, room, depth);
+}}"""
+_READ = """(element, property, attribute) => {
+  if (attribute) return element.getAttribute(attribute);
+  if (property === "html") return element.innerHTML;
+  return property === "value" ? element.value : (element.innerText ?? element.textContent).trim();
+}"""
+_EXTRACT = f"""(found, [property, attribute, room]) => {{
+  const read = element => ({_READ})(element, property, attribute);
+  return ({_PACK})(found instanceof Element ? read(found) : found.map(read), room, 2);
+}}"""
+
+
+async def evaluate(frame: Frame, step: Evaluate, report: Report, limits: Limits) -> None:
+    arguments = [_expression(step.script), json.dumps(step.arg), bool(step.as_), report.result_room, limits.json_depth]
+    packed = await frame.evaluate(_EVALUATE, arguments)
+    if step.as_:
+        report.keep_value(step.as_, _unpack(packed, report, limits))
+
+
+async def extract(matches: Locator, step: Extract, report: Report, limits: Limits) -> None:
+    read = matches.evaluate_all if step.all else matches.first.evaluate
+    packed = await read(_EXTRACT, [step.property, step.attribute, report.result_room])
+    report.keep_value(step.as_, _unpack(packed, report, limits))
+
+
+def _expression(script: str) -> str:
+    """By itself, `function () {}` is a syntax error and `{a: 1}` is a block."""
+    text = script.strip()
+    whole = text.endswith("}") and text.startswith(("{", "function(", "function ", "async function"))
+    return f"({text}\n)" if whole else script
+
+
+def _unpack(packed: dict[str, str], report: Report, limits: Limits) -> Any:
+    match packed.get("problem"):
+        case "size":
+            report.check_result(report.result_room + 1)
+        case "depth":
+            raise over_limit("json_depth", limits.json_depth, "The value is nested too deeply")
+        case "cycle":
+            raise failed("result_invalid", "The value refers to itself, which JSON cannot express.")
+        case "node":
+            raise failed("result_invalid", "The value holds an element or a window. Return its text or properties.")
+    try:
+        value = json.loads(packed["text"])
+        json.dumps(value, allow_nan=False)
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise failed("result_invalid", "The page's own JSON.stringify did not give JSON.") from None
+    return value

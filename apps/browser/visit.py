@@ -1,0 +1,246 @@
+"""The work of one job in its context: the first page, the steps and the output."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from playwright.async_api import Error as PlaywrightError
+from playwright.async_api import Frame, Locator
+
+from apps.browser import conditions, downloads, drawing, failures, pdfs, values
+from apps.browser.bundles import ORIGIN
+from apps.browser.order import Device, Order
+from apps.browser.outcome import ErrorKind, Failure, JobFailed
+from apps.browser.report import Report
+from apps.browser.screenshots import Camera
+from apps.browser.spec import Pdf, Screenshot, Step, steps
+from apps.browser.spec.outputs import PdfOptions, ScreenshotOptions
+from apps.browser.tab import Tab
+
+EXPECT_S = 5
+
+_SCROLL = """(element, [to, x, y]) => {
+  const target = element === document.documentElement ? document.scrollingElement ?? element : element;
+  if (to) target.scrollTo({top: to === "top" ? 0 : target.scrollHeight, behavior: "instant"});
+  else target.scrollBy({left: x ?? 0, top: y ?? 0, behavior: "instant"});
+}"""
+_CONTENT = """room => {
+  const doctype = document.doctype ? new XMLSerializer().serializeToString(document.doctype) : "";
+  const html = doctype + (document.documentElement?.outerHTML ?? "");
+  return html.length > room ? html.length : html.toWellFormed();
+}"""
+
+
+class Visit:
+    def __init__(self, tab: Tab, order: Order, device: Device, report: Report) -> None:
+        self.tabs = [tab]
+        """The job's first page, and each window that it went on in."""
+        self.camera = Camera(device, order.limits, report.redact)
+        self.step_number: int | None = None
+        self._order = order
+        self._work = order.work
+        self._report = report
+        self._awaited = "the page"
+        self._target: Locator | None = None
+        self._expectation: conditions.Expectation | None = None
+
+    @property
+    def tab(self) -> Tab:
+        return next((tab for tab in reversed(self.tabs) if not tab.page.is_closed()), self.tabs[0])
+
+    async def open(self) -> None:
+        work = self._work
+        if url := ORIGIN if self._order.bundle else work.url:
+            await self.tab.goto(url)
+        if work.steps or work.wait_for or not work.output:
+            await self.tab.settle()
+        else:
+            await self.tab.arrive()
+        if work.wait_for:
+            self._awaited = conditions.awaited(work.wait_for)
+            with _as_failure("wait_failed"):
+                await conditions.wait_for(self.tab.page.main_frame, work.wait_for)
+
+    async def take_steps(self) -> None:
+        for number, step in enumerate(self._work.steps, 1):
+            self.step_number = number
+            self._report.outcome.acted |= step.acts
+            limit_s = step.timeout_s or (EXPECT_S if isinstance(step, steps.Expect) else None)
+            try:
+                async with asyncio.timeout(limit_s):
+                    with _as_failure("script_error" if isinstance(step, steps.Evaluate) else "step_failed"):
+                        await self._take_and_settle(step)
+            except TimeoutError:
+                raise JobFailed(await self.overdue("step_timeout", f"The step took more than {limit_s:g} s")) from None
+            self._target = self._expectation = None
+        self.step_number = None
+
+    async def capture_output(self) -> None:
+        if not (output := self._work.output):
+            await self.tab.settle()
+            return
+        with _as_failure("capture_failed"):
+            if isinstance(output, Screenshot):
+                await self._screenshot(output, self.tab.page.main_frame, "screenshot", is_output=True)
+            elif isinstance(output, Pdf):
+                await self._pdf(output, "page", is_output=True)
+            else:
+                await self._content()
+
+    async def overdue(self, code: str, what: str) -> Failure:
+        """Says why time ran out. If the page has meanwhile become an error page, that is the cause."""
+        if failure := self.tab.failure():
+            return failure
+        if self._expectation:
+            return Failure(ErrorKind.APPLICATION, "expectation_failed", self._expectation.unmet)
+        cause = self.tab.delay() or f"It was waiting for {self._awaited}.{await self._obstacle()}"
+        return Failure(ErrorKind.TIMEOUT, code, f"{what}. {cause}")
+
+    def placed(self, failure: Failure) -> Failure:
+        if self.step_number is None:
+            return failure
+        name = self._work.steps[self.step_number - 1].do
+        return replace(failure, step=self.step_number, message=f"Step {self.step_number} ({name}): {failure.message}")
+
+    async def _obstacle(self) -> str:
+        try:
+            async with asyncio.timeout(2):
+                await self.tab.session.send("Runtime.evaluate", {"expression": "0"})
+                if not self._target:
+                    return ""
+                if not await self._target.count():
+                    return " Nothing matches it."
+                if not await self._target.first.is_visible():
+                    return " It is not visible."
+                return (
+                    " It is disabled."
+                    if await self._target.first.is_disabled()
+                    else " It is covered or moving, or lacks what the step needs."
+                )
+        except TimeoutError:
+            return " The page does not respond: one of its scripts may be in an endless loop."
+        except PlaywrightError:
+            return ""
+
+    async def _take_and_settle(self, step: Step) -> None:
+        tab = self.tab
+        try:
+            await self._take(step)
+        except PlaywrightError:
+            # A window may close itself in answer to a click, before the click has returned.
+            if not (tab.page.is_closed() and isinstance(step, steps.Click | steps.Press)):
+                raise
+        self._awaited, self._target, self._expectation = "the page", None, None
+        tab = self.tab
+        try:
+            await tab.settle()
+        except (PlaywrightError, JobFailed):
+            if not tab.page.is_closed():
+                raise
+            await self.tab.settle()
+
+    async def _take(self, step: Step) -> None:
+        tab, report, default_name = self.tab, self._report, f"step-{self.step_number}"
+        frame = await self._frame(step)
+        if selector := getattr(step, "selector", None):
+            self._awaited, self._target = f"`{selector}`", frame.locator(selector)
+        target = self._target or frame.locator(":root")
+        match step:
+            case steps.Goto():
+                await tab.goto(step.url, step.wait_until)
+            case steps.Click():
+                await self._click(step, target)
+            case steps.Fill(secret=str(name)):
+                await target.evaluate(drawing.HIDE)
+                await target.fill(self._order.secrets[name])
+            case steps.Fill():
+                await target.fill(step.value or "")
+            case steps.Select():
+                await target.select_option(value=step.value, label=step.label, index=step.index)
+            case steps.Press():
+                await (target if step.selector else tab.page.keyboard).press(step.key)
+            case steps.Hover():
+                await target.hover()
+            case steps.Scroll() if step.given("to", "x", "y"):
+                await target.first.evaluate(_SCROLL, [step.to, step.x, step.y])
+            case steps.Scroll():
+                await target.first.scroll_into_view_if_needed()
+            case steps.WaitFor():
+                self._awaited, self._target = conditions.awaited(step), None
+                await conditions.wait_for(frame, step)
+            case steps.Expect():
+                self._expectation = conditions.Expectation(step)
+                await self._expectation.wait(frame)
+            case steps.Evaluate():
+                self._awaited = "the script to finish"
+                await values.evaluate(frame, step, report, self._order.limits)
+            case steps.Extract():
+                await values.extract(target, step, report, self._order.limits)
+            case steps.ScreenshotStep():
+                await self._screenshot(step, frame, step.name or default_name)
+            case steps.PdfStep():
+                await self._pdf(step, step.name or default_name)
+            case steps.Download():
+                await downloads.keep(tab, partial(self._start_download, step, target), step.name, report)
+
+    async def _frame(self, step: Step) -> Frame:
+        frame = self.tab.page.main_frame
+        self._awaited = "the page"
+        for selector in getattr(step, "frame", None) or ():
+            self._awaited, self._target = f"the frame `{selector}`", frame.locator(selector)
+            if not (inner := await (await self._target.element_handle()).content_frame()):
+                raise failures.failed("step_failed", f"`{selector}` is not a frame.")
+            frame, self._target = inner, None
+        return frame
+
+    async def _click(self, step: steps.Click, target: Locator) -> None:
+        options = step.model_dump(include={"button", "click_count", "modifiers", "position", "force"})
+        if not step.popup:
+            await target.click(**options)
+            return
+        async with self.tab.page.context.expect_page() as opened:
+            await target.click(**options)
+            self._awaited, self._target = "a window to open", None
+        self.tabs.append(await Tab.of(await opened.value, self._order, self.tab.watch, is_popup=True))
+
+    async def _start_download(self, step: steps.Download, target: Locator) -> None:
+        await (downloads.request(self.tab, step.url) if step.url else target.click())
+        self._awaited, self._target = "the download", None
+
+    async def _screenshot(self, options: ScreenshotOptions, frame: Frame, name: str, is_output: bool = False) -> None:
+        self._target = frame.locator(options.selector).first if options.selector else None
+        self._awaited = f"`{options.selector}`" if options.selector else "the page and its images to be drawn"
+        data = await self.tab.steadily(partial(self.camera.take, self.tab, options, self._target))
+        name = _with_suffix(name, *((".png",) if options.format == "png" else (".jpg", ".jpeg")))
+        self._report.keep_capture(name, f"image/{options.format}", data, is_output)
+
+    async def _pdf(self, options: PdfOptions, name: str, is_output: bool = False) -> None:
+        self._awaited = "the page and its images to be printed"
+        await self.tab.settle()
+        data = await self.tab.steadily(
+            partial(pdfs.print_page, self.tab, options, self._work.media, self._report.redact)
+        )
+        self._report.keep_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
+
+    async def _content(self) -> None:
+        self._awaited = "the page"
+        await self.tab.settle()
+        html = await self.tab.steadily(partial(self.tab.call, _CONTENT, self._report.artifact_room))
+        if isinstance(html, int):
+            self._report.check_artifact(html)
+        data = self._report.redact(html).encode()
+        self._report.keep_capture("page.html", "text/html; charset=utf-8", data, is_output=True)
+
+
+def _with_suffix(name: str, *suffixes: str) -> str:
+    return name if name.lower().endswith(suffixes) else name + suffixes[0]
+
+
+@contextlib.contextmanager
+def _as_failure(code: str) -> Iterator[None]:
+    try:
+        yield
+    except PlaywrightError as error:
+        raise failures.failed(code, failures.plain(error)) from error

@@ -1,0 +1,187 @@
+"""Listens to a context: its requests, windows, dialogs, downloads and errors.
+
+A listener must never raise: Playwright would hand the error to whichever job makes the next call.
+"""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import Awaitable, Collection
+from typing import Any
+
+from playwright.async_api import BrowserContext, ConsoleMessage, Dialog, Download, Page, Request, Response, WebError
+
+from apps.browser import failures
+from apps.browser.bundles import ORIGIN
+from apps.browser.gate import Gate
+from apps.browser.order import Order
+from apps.browser.outcome import ErrorKind, Failure
+from apps.browser.report import Report
+
+_DOCUMENTS_KEPT = 200
+_NOT_FAULTS = ("net::ERR_ABORTED", "net::ERR_BLOCKED_BY_CLIENT")
+
+
+class Watch:
+    def __init__(self, order: Order, gate: Gate, report: Report) -> None:
+        self.aborted: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
+        """The first thing seen that ends the job."""
+        self.next_download: asyncio.Future[Download] | None = None
+        """Set by a step that wants a download. Any other is cancelled."""
+        self.crashed = False
+        self.own_pages = 0
+        """Pages that Loadline has open for itself, which do not count against the job."""
+        self._order = order
+        self._gate = gate
+        self._report = report
+        self._pending: dict[Request, float] = {}
+        self._statuses: dict[str, int] = {}
+        self._errors: dict[str, str] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopped = False
+
+    def start(self, context: BrowserContext) -> None:
+        context.on("request", self._on_request)
+        context.on("response", self._on_response)
+        context.on("requestfinished", self._on_finished)
+        context.on("requestfailed", self._on_failed)
+        context.on("page", self._on_page)
+        context.on("close", lambda _: self.abort(failures.BROWSER_LOST))
+        if self._order.work.dialogs == "accept":
+            context.on("dialog", self._accept)
+        if "console_error" in self._order.work.fail_on:
+            context.on("console", self._on_console)
+            context.on("weberror", self._on_page_error)
+
+    def stop(self) -> None:
+        """From here on, what fails does so because the job is over."""
+        for message in self._gate.denied.values():
+            self._report.warn("denied", message)
+        self._stopped = True
+
+    def abort(self, failure: Failure) -> None:
+        if not self.aborted.done():
+            self.aborted.set_result(failure)
+
+    def warn(self, code: str, message: str) -> None:
+        if not self._stopped:
+            self._report.warn(code, message)
+            if code in self._order.work.fail_on:
+                self.abort(Failure(ErrorKind.APPLICATION, code, message))
+
+    def check_denials(self) -> None:
+        if "denied" in self._order.work.fail_on and (message := next(iter(self._gate.denied.values()), None)):
+            self.abort(Failure(ErrorKind.POLICY, "destination_denied", message, permanent=True))
+
+    def check_pages(self, count: int) -> None:
+        if count - self.own_pages > (limit := self._order.limits.pages):
+            self.abort(failures.over_limit("pages", limit, "The job has too many pages open").failure)
+
+    def pending(self, types: Collection[str], since: float) -> dict[Request, float]:
+        """Unfinished requests, with the time at which each began."""
+        return {request: at for request, at in self._pending.items() if at >= since and request.resource_type in types}
+
+    def status_of(self, url: str) -> int:
+        return self._statuses.get(_key(url), 0)
+
+    def error_of(self, url: str) -> str | None:
+        return self._errors.get(_key(url))
+
+    def failure_of(self, url: str, error: str) -> Failure:
+        """Why a document did not load. Whatever the gate refuses is one and the same error to Chromium."""
+        if (status := self.status_of(url)) >= 400:
+            return failures.http_error(url, status)
+        return self._gate.failure_for(url) or failures.network_error(url, error)
+
+    def spawn(self, call: Awaitable[Any]) -> None:
+        """For a call whose page may be gone by the time that it is made."""
+
+        async def quietly() -> None:
+            with contextlib.suppress(Exception):
+                await call
+
+        task = asyncio.create_task(quietly())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _on_request(self, request: Request) -> None:
+        self._pending[request] = time.monotonic()
+
+    def _on_finished(self, request: Request) -> None:
+        self._pending.pop(request, None)
+
+    def _on_response(self, response: Response) -> None:
+        request = response.request
+        if request.resource_type == "document":
+            self._errors.pop(_key(request.url), None)
+            _remember(self._statuses, request.url, response.status)
+        if response.status >= 400 and _is_resource(request):
+            self.warn("resource_failed", failures.http_error(request.url, response.status).message)
+
+    def _on_failed(self, request: Request) -> None:
+        self._pending.pop(request, None)
+        error = request.failure or ""
+        if error.startswith(_NOT_FAULTS):
+            return
+        if request.resource_type == "document":
+            _remember(self._errors, request.url, error)
+        failure = self._gate.failure_for(request.url) or failures.network_error(request.url, error)
+        if failure.code == "destination_denied":
+            self.check_denials()
+        if _is_resource(request) and (failure.code != "destination_denied" or self._needs_every_resource):
+            named = failure.message.startswith(request.url)
+            self.warn("resource_failed", failure.message if named else f"{request.url}: {failure.message}")
+
+    @property
+    def _needs_every_resource(self) -> bool:
+        return "resource_failed" in self._order.work.fail_on
+
+    def _on_page(self, page: Page) -> None:
+        page.on("crash", self._on_crash)
+        page.on("download", self._on_download)
+        self.check_pages(len(page.context.pages))
+
+    def _on_crash(self, _: Page) -> None:
+        self.crashed = True
+        self.abort(failures.PAGE_CRASHED)
+
+    def _on_download(self, download: Download) -> None:
+        if self.next_download and not self.next_download.done():
+            self.next_download.set_result(download)
+        else:
+            self.spawn(download.cancel())
+            self.warn("download_ignored", f"The download of {download.url} was cancelled: no step asked for it.")
+
+    def _accept(self, dialog: Dialog) -> None:
+        self.spawn(dialog.accept(dialog.default_value))
+
+    def _on_console(self, message: ConsoleMessage) -> None:
+        # Chromium logs every failed request too, and those have a warning of their own.
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            self.warn("console_error", f"The page logged an error: {message.text}")
+
+    def _on_page_error(self, error: WebError) -> None:
+        self.warn("console_error", f"A script of the page threw an error: {error.error.message}")
+
+
+def _is_resource(request: Request) -> bool:
+    """Not a window's own document, which its tab judges, nor one of a bundle's assets."""
+    if request.url.startswith(ORIGIN):
+        return False
+    if request.resource_type != "document":
+        return True
+    with contextlib.suppress(Exception):  # a new window's first request has no frame yet
+        return request.frame.parent_frame is not None
+    return False
+
+
+def _key(url: str) -> str:
+    return re.sub(r"^(\w+://)[^/]*@", r"\1", url.partition("#")[0])
+
+
+def _remember(latest: dict[str, Any], url: str, value: object) -> None:
+    latest.pop(key := _key(url), None)
+    latest[key] = value
+    if len(latest) > _DOCUMENTS_KEPT:
+        del latest[next(iter(latest))]
