@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from apps.browser.builds import find_browser, keep
 from tests.support.database import django_db_setup  # noqa: F401 (here it outranks pytest-django's own)
+from tests.support.records import admin, host  # noqa: F401
 from tests.support.sites import Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -2,12 +2,12 @@
 
 import hashlib
 import secrets
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models import Q, QuerySet
-from django.db.models.functions import Now
+from django.db.models import DateTimeField, Q, QuerySet, Value
+from django.db.models.functions import Least, Now
 
 from apps.core import events
 from apps.core.errors import Forbidden, Invalid
@@ -30,7 +30,9 @@ def _require_own(actor: User, user: User) -> None:
 
 
 @transaction.atomic
-def issue(actor: User, user: User, *, days: float | None = None, label: str = "") -> tuple[Token, str]:
+def issue(
+    actor: User, user: User, *, days: float | None = None, label: str = "", not_after: datetime | None = None
+) -> tuple[Token, str]:
     """Makes a token, and gives its text for the only time."""
     _require_own(actor, user)
     if not user.is_active:
@@ -43,7 +45,11 @@ def issue(actor: User, user: User, *, days: float | None = None, label: str = ""
         label=label,
         prefix=secret[:9],
         digest=_digest(secret),
-        expires_at=None if days is None else Now() + timedelta(days=days),
+        expires_at=Least(
+            Now() + timedelta(days=days) if days else Value(None),
+            Value(not_after),
+            output_field=DateTimeField(),
+        ),
     )
     token.refresh_from_db(fields=["expires_at"])
     events.log("token.issued", token.pk, actor=actor, user=user.username, expires_at=token.expires_at)
@@ -58,7 +64,7 @@ def revoke(actor: User, token: Token) -> None:
     token.refresh_from_db(fields=["revoked_at"])
 
 
-def authenticate(secret: str) -> User | None:
+def authenticate(secret: str) -> Token | None:
     unexpired = Q(expires_at=None) | Q(expires_at__gt=Now())
     token = Token.objects.filter(unexpired, digest=_digest(secret), revoked_at=None).select_related("user").first()
-    return token.user if token and token.user.is_active else None
+    return token if token and token.user.is_active else None

@@ -46,6 +46,13 @@ def activate(group: Group, processes: Iterable[ProcessRef], *, sandboxed: bool, 
     GROUP.move(group, GroupState.ACTIVE, sandboxed=sandboxed)
 
 
+@transaction.atomic
+def abandon(group: Group, reason: str) -> None:
+    """Closes a group that no worker has taken. One that has an owner is left to it."""
+    if Group.objects.select_for_update(no_key=True).filter(pk=group.pk, state=GroupState.PENDING).first():
+        GROUP.move(group, GroupState.CLOSED, fields={"reason": reason, "closed_at": Now()}, reason=reason)
+
+
 def heartbeat(group: Group) -> GroupState:
     Group.objects.filter(pk=group.pk).update(heartbeat_at=Now())
     return GroupState(Group.objects.values_list("state", flat=True).get(pk=group.pk))

@@ -30,6 +30,10 @@ class Declaration:
     dedicated_to: str = ""
 
 
+class HeardElsewhere(Conflict):
+    pass
+
+
 def live() -> QuerySet[Host]:
     return Host.objects.filter(state=HostState.ACTIVE, heartbeat_at__gt=Now() - SILENCE)
 
@@ -49,8 +53,8 @@ def enrol(declared: Declaration, machine: str, resources: Resources, agent: Proc
     _check_names(declared)
     locks.hold(f"host {declared.name}")
     before = Host.objects.filter(name=declared.name).first()
-    if before and _is_running(before, machine):
-        raise Conflict(f"The host {before} is running already. Stop it, or choose another name.")
+    if before and before.processes:
+        _require_gone(before, machine)
     dedicated_to = declared.dedicated_to and named(WorkloadClass.objects.all(), declared.dedicated_to, "--dedicated-to")
     host, _ = Host.objects.update_or_create(
         name=declared.name,
@@ -78,14 +82,25 @@ def enrol(declared: Declaration, machine: str, resources: Resources, agent: Proc
     return host, before
 
 
-def _is_running(host: Host, machine: str) -> bool:
+def _require_gone(host: Host, machine: str) -> None:
+    advice = "Stop it, or choose another name."
     if host.machine == machine:
-        return bool(host.processes and ProcessRef(*host.processes[0]).find())
-    return bool(host.processes) and Host.objects.filter(pk=host.pk, heartbeat_at__gt=Now() - SILENCE).exists()
+        if agent := ProcessRef(*host.processes[0]).find():
+            raise Conflict(f"The host {host} is running already, as process {agent.pid}. {advice}")
+    elif Host.objects.filter(pk=host.pk, heartbeat_at__gt=Now() - SILENCE).exists():
+        raise HeardElsewhere(f"The host {host} is running already, on {host.machine.split()[0]}. {advice}")
 
 
 def activate(host: Host) -> None:
     HOST.move(host, HostState.ACTIVE, wake=True, limit=host.limit, limit_basis=host.limit_basis)
+
+
+def drain(host: Host) -> None:
+    HOST.move(host, HostState.DRAINING)
+
+
+def stop(host: Host) -> None:
+    HOST.move(host, HostState.STOPPED, fields={"processes": []})
 
 
 def heartbeat(host: Host, resources: Resources, processes: Iterable[ProcessRef]) -> bool:
@@ -95,6 +110,12 @@ def heartbeat(host: Host, resources: Resources, processes: Iterable[ProcessRef])
             heartbeat_at=Now(), memory_available_bytes=resources.memory_available_bytes, processes=list(processes)
         )
     )
+
+
+def revive(host: Host) -> None:
+    """For a host that was taken for lost, and is heard from again."""
+    if Host.objects.filter(pk=host.pk, state=HostState.LOST).exists():
+        activate(host)
 
 
 @transaction.atomic

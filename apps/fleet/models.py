@@ -117,3 +117,7 @@ class Group(models.Model):
     @property
     def process_refs(self) -> list[ProcessRef]:
         return [ProcessRef(*recorded) for recorded in self.processes]
+
+    @property
+    def pids(self) -> dict[str, int]:
+        return {role: ref.pid for role, ref in zip(("worker", "driver", "browser"), self.process_refs, strict=False)}

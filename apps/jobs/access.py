@@ -1,9 +1,13 @@
 """Who may do what with a job. Anyone with a role sees its lifecycle."""
 
+from typing import Any
+
 from django.contrib.auth.models import User
 
 from apps.jobs.models import Job
 from apps.policies import access
+
+FOR_FEW = "A job's content is for its submitter, its class's owner and admins."
 
 
 def can_see_content(user: User, job: Job) -> bool:
@@ -16,4 +20,12 @@ def can_cancel(user: User, job: Job) -> bool:
 
 
 def require_content(user: User, job: Job) -> None:
-    access.require(can_see_content(user, job), "A job's content is for its submitter, its class's owner and admins.")
+    access.require(can_see_content(user, job), FOR_FEW)
+
+
+def without_content(job: Job, note: str = FOR_FEW) -> dict[str, Any]:
+    """The job's `error` and `warnings` with their codes, and a note in place of their words."""
+    return {
+        "error": job.error and job.error | {"message": note},
+        "warnings": [warning | {"message": note} for warning in job.warnings],
+    }

@@ -10,7 +10,10 @@ from apps.policies.models import Route
 
 def is_reached(route: Route) -> bool:
     """Exact only while the route's row is locked."""
-    if route.max_jobs is not None and Lease.objects.filter(ended_at=None, attempt__route=route).count() >= route.max_jobs:
+    if (
+        route.max_jobs is not None
+        and Lease.objects.filter(ended_at=None, attempt__route=route).count() >= route.max_jobs
+    ):
         return True
     if route.max_starts_per_minute is None:
         return False

@@ -47,9 +47,9 @@ def _claim_one(group: Group, heads: Mapping[int, tuple[datetime, int]], asked_at
         return None
     class_routes = {
         class_route.workload_class_id: class_route
-        for class_route in ClassRoute.objects.filter(
-            workload_class__in=heads, region=host.region_id
-        ).select_related("route", "region", "workload_class__isolation", "workload_class__owner")
+        for class_route in ClassRoute.objects.filter(workload_class__in=heads, region=host.region_id).select_related(
+            "route", "region", "workload_class__isolation", "workload_class__owner"
+        )
     }
     for class_id in heads.keys() - class_routes.keys():
         if job := queue.take(class_id, host.region_id):

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from django.db import connection
-from django.db.models import QuerySet
+from django.db.models import Func, IntegerField, OuterRef, QuerySet, Subquery
 from django.db.models.functions import Now
 
 from apps.jobs.models import Lease
@@ -24,6 +24,12 @@ class Renewal(NamedTuple):
 
 def holding_slots() -> QuerySet[Lease]:
     return Lease.objects.filter(released_at=None)
+
+
+def count_slots(holder: str) -> Subquery:
+    """The slots taken, to annotate groups (`group`) or hosts (`group__host`) with."""
+    taken = holding_slots().filter(**{holder: OuterRef("pk")})
+    return Subquery(taken.values(count=Func("pk", function="count", output_field=IntegerField())))
 
 
 def lapsed() -> QuerySet[Lease]:

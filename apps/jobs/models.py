@@ -4,7 +4,7 @@ from typing import Any
 from django.conf import settings
 from django.db import models
 from django.db.models import Q
-from django.db.models.functions import Now
+from django.db.models.functions import Length, Now
 
 from apps.core.fields import ExactJSONField
 from apps.core.states import Colour, State
@@ -75,7 +75,9 @@ class Job(models.Model):
             models.Index(fields=["created_at"], name="job_newest"),
             models.Index(fields=["workload_class", "created_at"], name="job_newest_of_class"),
             models.Index(
-                fields=["workload_class", "region", "queued_at", "created_at"], condition=Q(state="queued"), name="job_queue"
+                fields=["workload_class", "region", "queued_at", "created_at"],
+                condition=Q(state="queued"),
+                name="job_queue",
             ),
             models.Index(fields=["start_by"], condition=Q(state="queued"), name="job_expiry"),
             models.Index(
@@ -120,6 +122,13 @@ class JobInput(models.Model):
 
     def __str__(self) -> str:
         return f"Input of {self.job_id}"
+
+    def summary(self) -> dict[str, Any]:
+        """The work, and the size in bytes of each file that came with it."""
+        if self.html is None:
+            return dict(self.work)
+        assets = dict(self.assets.values_list("name", Length("data")))
+        return {**self.work, "html_bytes": len(self.html), "asset_bytes": assets}
 
 
 class Asset(models.Model):
@@ -179,7 +188,9 @@ class Lease(models.Model):
     class Meta:
         indexes = [
             models.Index(fields=["group"], condition=Q(released_at=None), name="lease_holds_slot"),
-            models.Index(fields=["identity", "ended_at"], condition=Q(identity__isnull=False), name="lease_of_identity"),
+            models.Index(
+                fields=["identity", "ended_at"], condition=Q(identity__isnull=False), name="lease_of_identity"
+            ),
         ]
         constraints = [
             models.UniqueConstraint(fields=["job"], condition=Q(ended_at=None), name="one_lease_per_job"),

@@ -111,6 +111,19 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a number")
 
 
+def with_output(fields: dict[str, Any], wanted: Mapping[str, str]) -> dict[str, Any]:
+    """The job with the output that its endpoint or file name asks for. Its own options for that output stay."""
+    output = fields.get("output") or {}
+    if isinstance(output, str):
+        output = {"type": output}
+    if not isinstance(output, dict):
+        return fields  # validation says what is wrong with it
+    for key, value in wanted.items():
+        if output.get(key, value) != value:
+            raise Invalid(f"Must be {value!r} here, or left out.", "output", key)
+    return fields | {"output": output | dict(wanted)}
+
+
 def read(upload: Upload, limits: Limits) -> Submission:
     _check_limits(upload, limits)
     fields = upload.fields

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
 from uuid import UUID
 
 from django.core.files.storage import default_storage
@@ -11,6 +10,7 @@ from django.db.models import QuerySet
 from django.db.models.functions import Now
 
 from apps.core import events
+from apps.jobs import access
 from apps.jobs.models import Artifact, Asset, Job, JobInput, Purpose
 from apps.policies.models import WorkloadClass
 
@@ -38,15 +38,9 @@ def _remove_input(job_ids: Sequence[UUID]) -> None:
 def _remove_diagnostics(job_ids: Sequence[UUID]) -> None:
     """The failure screenshot, and the messages that may quote a page. Codes stay."""
     _delete_files(Artifact.objects.filter(job__in=job_ids, purpose=Purpose.DIAGNOSTIC))
-    for job_id, error, warnings in Job.objects.filter(pk__in=job_ids).values_list("pk", "error", "warnings"):
-        if error or warnings:
-            Job.objects.filter(pk=job_id).update(
-                error=error and _without_message(error), warnings=[_without_message(it) for it in warnings]
-            )
-
-
-def _without_message(report: dict[str, Any]) -> dict[str, Any]:
-    return report | {"message": REMOVED}
+    for job in Job.objects.filter(pk__in=job_ids).only("error", "warnings"):
+        if job.error or job.warnings:
+            Job.objects.filter(pk=job.pk).update(**access.without_content(job, REMOVED))
 
 
 def sweep() -> bool:

@@ -47,7 +47,9 @@ def start(job: Job, group: Group, route: Route, asked_at: float) -> Claim:
     job.profile = approval.profile
     assignment = _assignment(job, route)
     try:
-        session = sessions.check_out(Binding(job.identity_id, job.profile_id, job.region_id)) if job.identity_id else None
+        session = (
+            sessions.check_out(Binding(job.identity_id, job.profile_id, job.region_id)) if job.identity_id else None
+        )
         order = _order(job, route, session)
     except CannotDecrypt as error:
         raise JobFailed(Failure(ErrorKind.INFRASTRUCTURE, error.code, str(error))) from None
@@ -81,7 +83,9 @@ def start(job: Job, group: Group, route: Route, asked_at: float) -> Claim:
         expires_at=Least(Now() + leases.TERM, deadline),
         deadline_at=deadline,
     )
-    return Claim(lease, order, session, _warnings(job, session), asked_at + leases.TERM.total_seconds() - leases.MARGIN_S)
+    return Claim(
+        lease, order, session, _warnings(job, session), asked_at + leases.TERM.total_seconds() - leases.MARGIN_S
+    )
 
 
 def _assignment(job: Job, route: Route) -> dict[str, Any]:

@@ -7,60 +7,151 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-
     initial = True
 
     dependencies = [
-        ('policies', '0001_initial'),
+        ("policies", "0001_initial"),
     ]
 
     operations = [
         migrations.CreateModel(
-            name='Host',
+            name="Host",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('name', models.CharField(max_length=63, unique=True, validators=[django.core.validators.RegexValidator('^[^\\W_][\\w.-]{0,62}\\Z', 'A name is up to 63 letters, digits, dots, dashes and underscores, and starts with a letter or digit.')])),
-                ('zone', models.CharField(blank=True, max_length=63)),
-                ('network_class', models.CharField(blank=True, max_length=63)),
-                ('machine', models.CharField(help_text='Where the agent runs. Process ids mean something only there.', max_length=255)),
-                ('state', models.CharField(choices=[('active', 'Active'), ('draining', 'Draining'), ('stopped', 'Stopped'), ('lost', 'Lost')], default='stopped', max_length=16)),
-                ('cpus', models.FloatField(verbose_name='CPUs')),
-                ('memory_bytes', models.PositiveBigIntegerField()),
-                ('memory_available_bytes', models.PositiveBigIntegerField()),
-                ('limit', models.PositiveIntegerField(help_text='Jobs at once.')),
-                ('limit_basis', models.CharField(choices=[('provisional', 'Provisional')], default='provisional', max_length=16)),
-                ('sandboxed', models.BooleanField(help_text='Unknown until a browser has started.', null=True)),
-                ('sandbox_note', models.TextField(blank=True, help_text='Why the sandbox is off.')),
-                ('processes', models.JSONField(default=list, help_text="The agent's and its cluster's, each as id and start time.")),
-                ('joined_at', models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
-                ('heartbeat_at', models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
-                ('dedicated_to', models.ForeignKey(blank=True, null=True, on_delete=django.db.models.deletion.PROTECT, related_name='hosts', to='policies.workloadclass')),
-                ('region', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='hosts', to='policies.region')),
-                ('releases', models.ManyToManyField(related_name='hosts', to='policies.release')),
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                (
+                    "name",
+                    models.CharField(
+                        max_length=63,
+                        unique=True,
+                        validators=[
+                            django.core.validators.RegexValidator(
+                                "^[^\\W_][\\w.-]{0,62}\\Z",
+                                "A name is up to 63 letters, digits, dots, dashes and underscores, and starts with a letter or digit.",
+                            )
+                        ],
+                    ),
+                ),
+                ("zone", models.CharField(blank=True, max_length=63)),
+                ("network_class", models.CharField(blank=True, max_length=63)),
+                (
+                    "machine",
+                    models.CharField(
+                        help_text="Where the agent runs. Process ids mean something only there.", max_length=255
+                    ),
+                ),
+                (
+                    "state",
+                    models.CharField(
+                        choices=[
+                            ("active", "Active"),
+                            ("draining", "Draining"),
+                            ("stopped", "Stopped"),
+                            ("lost", "Lost"),
+                        ],
+                        default="stopped",
+                        max_length=16,
+                    ),
+                ),
+                ("cpus", models.FloatField(verbose_name="CPUs")),
+                ("memory_bytes", models.PositiveBigIntegerField()),
+                ("memory_available_bytes", models.PositiveBigIntegerField()),
+                ("limit", models.PositiveIntegerField(help_text="Jobs at once.")),
+                (
+                    "limit_basis",
+                    models.CharField(choices=[("provisional", "Provisional")], default="provisional", max_length=16),
+                ),
+                ("sandboxed", models.BooleanField(help_text="Unknown until a browser has started.", null=True)),
+                ("sandbox_note", models.TextField(blank=True, help_text="Why the sandbox is off.")),
+                (
+                    "processes",
+                    models.JSONField(
+                        default=list, help_text="The agent's and its cluster's, each as id and start time."
+                    ),
+                ),
+                ("joined_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("heartbeat_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                (
+                    "dedicated_to",
+                    models.ForeignKey(
+                        blank=True,
+                        null=True,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="hosts",
+                        to="policies.workloadclass",
+                    ),
+                ),
+                (
+                    "region",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="hosts", to="policies.region"
+                    ),
+                ),
+                ("releases", models.ManyToManyField(related_name="hosts", to="policies.release")),
             ],
         ),
         migrations.CreateModel(
-            name='Group',
+            name="Group",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('pool', models.CharField(blank=True, help_text='Empty for a browser that runs one job and closes.', max_length=63)),
-                ('state', models.CharField(choices=[('pending', 'Pending'), ('starting', 'Starting'), ('active', 'Active'), ('draining', 'Draining'), ('closing', 'Closing'), ('closed', 'Closed')], default='pending', max_length=16)),
-                ('reason', models.CharField(blank=True, help_text='Why it drains or has closed.', max_length=32)),
-                ('detail', models.TextField(blank=True, help_text='What a failed launch said.')),
-                ('limit', models.PositiveIntegerField(help_text='Jobs at once.')),
-                ('sandboxed', models.BooleanField(null=True)),
-                ('processes', models.JSONField(default=list, help_text='Worker, driver and browser, each as id and start time.')),
-                ('folder', models.CharField(help_text='Its temporary files.', max_length=255)),
-                ('created_at', models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
-                ('heartbeat_at', models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
-                ('ready_at', models.DateTimeField(blank=True, null=True)),
-                ('closed_at', models.DateTimeField(blank=True, null=True)),
-                ('release', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='groups', to='policies.release')),
-                ('host', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='groups', to='fleet.host')),
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                (
+                    "pool",
+                    models.CharField(
+                        blank=True, help_text="Empty for a browser that runs one job and closes.", max_length=63
+                    ),
+                ),
+                (
+                    "state",
+                    models.CharField(
+                        choices=[
+                            ("pending", "Pending"),
+                            ("starting", "Starting"),
+                            ("active", "Active"),
+                            ("draining", "Draining"),
+                            ("closing", "Closing"),
+                            ("closed", "Closed"),
+                        ],
+                        default="pending",
+                        max_length=16,
+                    ),
+                ),
+                ("reason", models.CharField(blank=True, help_text="Why it drains or has closed.", max_length=32)),
+                ("detail", models.TextField(blank=True, help_text="What a failed launch said.")),
+                ("limit", models.PositiveIntegerField(help_text="Jobs at once.")),
+                ("sandboxed", models.BooleanField(null=True)),
+                (
+                    "processes",
+                    models.JSONField(default=list, help_text="Worker, driver and browser, each as id and start time."),
+                ),
+                ("folder", models.CharField(help_text="Its temporary files.", max_length=255)),
+                ("created_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("heartbeat_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                ("ready_at", models.DateTimeField(blank=True, null=True)),
+                ("closed_at", models.DateTimeField(blank=True, null=True)),
+                (
+                    "release",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="groups", to="policies.release"
+                    ),
+                ),
+                (
+                    "host",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="groups", to="fleet.host"
+                    ),
+                ),
             ],
             options={
-                'indexes': [models.Index(condition=models.Q(('state', 'closed'), _negated=True), fields=['host'], name='group_open')],
-                'constraints': [models.CheckConstraint(condition=models.Q(models.Q(('pool', ''), _negated=True), ('limit', 1), _connector='OR'), name='own_browser_runs_one_job')],
+                "indexes": [
+                    models.Index(
+                        condition=models.Q(("state", "closed"), _negated=True), fields=["host"], name="group_open"
+                    )
+                ],
+                "constraints": [
+                    models.CheckConstraint(
+                        condition=models.Q(models.Q(("pool", ""), _negated=True), ("limit", 1), _connector="OR"),
+                        name="own_browser_runs_one_job",
+                    )
+                ],
             },
         ),
     ]

@@ -7,53 +7,107 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-
     initial = True
 
     dependencies = [
-        ('policies', '0001_initial'),
+        ("policies", "0001_initial"),
     ]
 
     operations = [
         migrations.CreateModel(
-            name='Identity',
+            name="Identity",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('name', models.CharField(max_length=63, unique=True, validators=[django.core.validators.RegexValidator('^[^\\W_][\\w.-]{0,62}\\Z', 'A name is up to 63 letters, digits, dots, dashes and underscores, and starts with a letter or digit.')])),
-                ('overruns', models.PositiveIntegerField(default=0, help_text='Jobs stopped or fenced while they held it.')),
-                ('workload_class', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='identities', to='policies.workloadclass', verbose_name='class')),
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                (
+                    "name",
+                    models.CharField(
+                        max_length=63,
+                        unique=True,
+                        validators=[
+                            django.core.validators.RegexValidator(
+                                "^[^\\W_][\\w.-]{0,62}\\Z",
+                                "A name is up to 63 letters, digits, dots, dashes and underscores, and starts with a letter or digit.",
+                            )
+                        ],
+                    ),
+                ),
+                (
+                    "overruns",
+                    models.PositiveIntegerField(default=0, help_text="Jobs stopped or fenced while they held it."),
+                ),
+                (
+                    "workload_class",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="identities",
+                        to="policies.workloadclass",
+                        verbose_name="class",
+                    ),
+                ),
             ],
             options={
-                'verbose_name_plural': 'identities',
+                "verbose_name_plural": "identities",
             },
         ),
         migrations.CreateModel(
-            name='Secret',
+            name="Secret",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('key', models.CharField(max_length=63)),
-                ('sealed', models.BinaryField()),
-                ('set_at', models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
-                ('identity', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='secrets', to='identities.identity')),
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("key", models.CharField(max_length=63)),
+                ("sealed", models.BinaryField()),
+                ("set_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                (
+                    "identity",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="secrets", to="identities.identity"
+                    ),
+                ),
             ],
             options={
-                'constraints': [models.UniqueConstraint(fields=('identity', 'key'), name='one_secret_per_key')],
+                "constraints": [models.UniqueConstraint(fields=("identity", "key"), name="one_secret_per_key")],
             },
         ),
         migrations.CreateModel(
-            name='StoredSession',
+            name="StoredSession",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('sealed', models.BinaryField()),
-                ('state', models.CharField(choices=[('saved', 'Saved'), ('uncertain', 'Uncertain')], default='saved', max_length=16)),
-                ('imports', models.PositiveIntegerField(default=0, help_text='Lets a job see that an import has replaced its copy.')),
-                ('saved_at', models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
-                ('identity', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='sessions', to='identities.identity')),
-                ('profile', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='+', to='policies.profile')),
-                ('region', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='+', to='policies.region')),
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("sealed", models.BinaryField()),
+                (
+                    "state",
+                    models.CharField(
+                        choices=[("saved", "Saved"), ("uncertain", "Uncertain")], default="saved", max_length=16
+                    ),
+                ),
+                (
+                    "imports",
+                    models.PositiveIntegerField(
+                        default=0, help_text="Lets a job see that an import has replaced its copy."
+                    ),
+                ),
+                ("saved_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
+                (
+                    "identity",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="sessions", to="identities.identity"
+                    ),
+                ),
+                (
+                    "profile",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="+", to="policies.profile"
+                    ),
+                ),
+                (
+                    "region",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="+", to="policies.region"
+                    ),
+                ),
             ],
             options={
-                'constraints': [models.UniqueConstraint(fields=('identity', 'profile', 'region'), name='one_stored_session')],
+                "constraints": [
+                    models.UniqueConstraint(fields=("identity", "profile", "region"), name="one_stored_session")
+                ],
             },
         ),
     ]

@@ -1,4 +1,5 @@
 import signal
+import socket
 import sys
 from types import FrameType
 from typing import Any
@@ -7,6 +8,7 @@ import uvicorn
 from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core.errors import Unavailable
+from apps.jobs.following import waiters
 from controlplane.launcher.addresses import Address
 
 _GRACE_S = 5
@@ -19,6 +21,10 @@ class _Server(uvicorn.Server):
             # uvicorn can cancel a request but not its thread, and Python waits for a thread stuck on the database.
             signal.alarm(_LAST_RESORT_S)
         super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        waiters.close()
+        await super().shutdown(sockets)
 
 
 class Command(BaseCommand):

@@ -1,0 +1,66 @@
+"""What the OpenAPI document needs beyond what drf-spectacular works out."""
+
+from typing import Any
+
+from drf_spectacular.extensions import OpenApiAuthenticationExtension, OpenApiSerializerExtension
+from drf_spectacular.openapi import AutoSchema
+from drf_spectacular.plumbing import ResolvedComponent
+from rest_framework import serializers
+
+from apps.api import problems
+
+
+class FaultSerializer(serializers.Serializer):
+    field = serializers.CharField()
+    message = serializers.CharField()
+
+
+class ProblemSerializer(serializers.Serializer):
+    type = serializers.CharField()
+    title = serializers.CharField()
+    status = serializers.IntegerField()
+    code = serializers.CharField(help_text="Stable: branch on this.")
+    detail = serializers.CharField()
+    field = serializers.CharField(required=False, help_text="The first field at fault.")
+    errors = FaultSerializer(many=True, required=False)  # type: ignore[assignment]
+    job = serializers.UUIDField(required=False, help_text="The job that did not succeed.")
+    kind = serializers.CharField(required=False, help_text="The kind of the job's error.")
+    step = serializers.IntegerField(required=False, allow_null=True, help_text="The step that failed, from 1.")
+
+
+class Schema(AutoSchema):
+    """Every operation can answer with a problem."""
+
+    def _get_response_bodies(self, direction: str = "response") -> dict[str, Any]:
+        content = {problems.CONTENT_TYPE: {"schema": self.resolve_serializer(ProblemSerializer(), "response").ref}}
+        errors = {
+            "4XX": {"description": "A refusal, or a job that failed.", "content": content},
+            "5XX": {"description": "Loadline is unavailable, or the job ran out of time.", "content": content},
+        }
+        return {**super()._get_response_bodies(direction), **errors}
+
+
+class Bearer(OpenApiAuthenticationExtension):
+    target_class = "apps.api.authentication.BearerAuthentication"
+    name = "token"
+
+    def get_security_definition(self, auto_schema: AutoSchema) -> dict[str, str]:
+        return {"type": "http", "scheme": "bearer"}
+
+
+class AsWritten(OpenApiSerializerExtension):
+    """Pydantic models as they are read. The stock extension describes them as they are dumped, without shorthands."""
+
+    target_class = "pydantic.BaseModel"
+    match_subclasses = True
+    priority = 1
+
+    def get_name(self, auto_schema: AutoSchema, direction: str) -> str:
+        return str(self.target.__name__)
+
+    def map_serializer(self, auto_schema: AutoSchema, direction: str) -> dict[str, Any]:
+        schema: dict[str, Any] = self.target.model_json_schema(ref_template="#/components/schemas/{model}")
+        for name, part in schema.pop("$defs", {}).items():
+            component = ResolvedComponent(name=name, type=ResolvedComponent.SCHEMA, object=name, schema=part)
+            auto_schema.registry.register_on_missing(component)
+        return schema

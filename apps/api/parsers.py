@@ -1,0 +1,114 @@
+"""Request bodies."""
+
+from collections.abc import Iterable
+from typing import IO, Any, TypeVar
+
+from django.core.files.uploadedfile import UploadedFile
+from django.core.files.uploadhandler import FileUploadHandler
+from django.http import multipartparser
+from pydantic import BaseModel, ValidationError
+from rest_framework.negotiation import BaseContentNegotiation
+from rest_framework.parsers import BaseParser
+from rest_framework.renderers import BaseRenderer
+from rest_framework.request import Request
+
+from apps.browser.validation import faults
+from apps.core.errors import Invalid
+from apps.jobs.request import Upload, parse_json
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+class JsonParser(BaseParser):
+    media_type = "application/json"
+
+    def parse(self, stream: IO[Any], media_type: str | None = None, parser_context: Any = None) -> Any:
+        return parse_json(stream.read())
+
+
+class Negotiation(BaseContentNegotiation):
+    """Each endpoint speaks one format, so `curl -d` needs no Content-Type and any Accept will do."""
+
+    def select_parser(self, request: Request, parsers: Iterable[BaseParser]) -> BaseParser:
+        return next(iter(parsers))
+
+    def select_renderer(
+        self, request: Request, renderers: Iterable[BaseRenderer], format_suffix: str | None = None
+    ) -> tuple[BaseRenderer, str]:
+        renderer = next(iter(renderers))
+        return renderer, renderer.media_type
+
+
+def body_as(model: type[Body], request: Request) -> Body:
+    data = parse_json(request.body or b"{}")
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise Invalid.of(faults(error, data)) from None
+
+
+class _Parts(FileUploadHandler):
+    """Collects each file under the name that it was sent with. No name is ever used as a path."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.files: list[tuple[str, str, bytearray]] = []
+
+    def new_file(self, field_name: str, file_name: str, *args: Any, **kwargs: Any) -> None:
+        self.files.append((field_name, file_name, bytearray()))
+
+    def receive_data_chunk(self, raw_data: bytes, start: int) -> None:
+        self.files[-1][2].extend(raw_data)
+
+    def file_complete(self, file_size: int) -> UploadedFile:
+        return UploadedFile()
+
+
+class _KeepingFolders(multipartparser.MultiPartParser):
+    def sanitize_file_name(self, file_name: str) -> str:
+        return file_name
+
+
+def read_upload(request: Request) -> Upload:
+    body = request.body
+    if not request.content_type.lower().startswith("multipart/"):
+        return Upload(parse_json(body) if body else None, len(body))
+    return _read_multipart(request, len(body))
+
+
+def _read_multipart(request: Request, size: int) -> Upload:
+    parts = _Parts()
+    try:
+        # A chunked request has no length, and Django reads nothing from a body without one.
+        meta = {"CONTENT_TYPE": request.content_type, "CONTENT_LENGTH": size}
+        texts, complete = _KeepingFolders(meta, request._request, [parts], "utf-8").parse()
+    except multipartparser.MultiPartParserError as error:
+        raise Invalid(f"This is not a valid multipart body: {error}") from None
+    if sum(len(files) for _, files in complete.lists()) != len(parts.files):
+        raise Invalid("The multipart body ends in the middle of a file.")
+
+    fields: dict[str, Any] = {}
+    files: dict[str, bytes] = {}
+    assets: dict[str, bytes] = {}
+    for name, values in texts.lists():
+        for value in values:
+            _put(fields, name, value)
+    for field, file_name, data in parts.files:
+        if field in ("job", "html"):
+            _put(files, field, bytes(data))
+        else:
+            _put(assets, file_name if field == "assets" else field, bytes(data))
+    if "job" in files:
+        _put(fields, "job", files["job"])
+    job = parse_json(fields.pop("job", "{}"), "job")
+    if not isinstance(job, dict):
+        raise Invalid("Must be a JSON object.", "job")
+    for name, value in fields.items():
+        _put(job, name, value)
+    return Upload(job, size, files.get("html"), assets)
+
+
+def _put(found: dict[str, Any], name: str, value: Any) -> None:
+    if name in found:
+        raise Invalid("It is given twice.", name[:100])
+    found[name] = value

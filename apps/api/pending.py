@@ -1,0 +1,62 @@
+"""Requests that wait for a job. DRF's views are synchronous, so they hand the wait back to the handler."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from asgiref.sync import sync_to_async
+from django import db
+from django.http import HttpResponse, HttpResponseBase
+
+from apps.api import problems
+from apps.core.errors import Refusal, Unavailable
+from apps.jobs import following
+from apps.jobs.following import waiters
+from apps.jobs.models import Job
+
+
+class Pending(HttpResponse):
+    def __init__(
+        self,
+        job: Job,
+        wait_s: float,
+        answer: Callable[[Job], HttpResponseBase],
+        on_hang_up: Callable[[], None] | None = None,
+    ) -> None:
+        super().__init__(status=202)
+        self._job = job
+        self._deadline = time.monotonic() + wait_s
+        self._answer = answer
+        self._on_hang_up = on_hang_up
+        db.close_old_connections()
+
+    async def resolve(self) -> HttpResponseBase:
+        heard = self._job.has_ended or await self._wait()
+        while (response := await sync_to_async(self._look)(heard)) is None:
+            heard = await self._wait()
+        return response
+
+    async def abandon(self) -> None:
+        if self._on_hang_up:
+            with suppress(db.Error):
+                await sync_to_async(self._on_hang_up)()
+
+    async def _wait(self) -> bool:
+        return await waiters.wait(self._job, min(following.LOOK_S, self._deadline - time.monotonic()))
+
+    def _look(self, heard: bool) -> HttpResponseBase | None:
+        is_last = waiters.closing or time.monotonic() >= self._deadline
+        try:
+            if not heard:
+                following.nudge(self._job)
+            job = Job.objects.get(pk=self._job.pk)
+            return self._answer(job) if job.has_ended or is_last else None
+        except Refusal as refusal:
+            return problems.refused(refusal, job=self._job.pk)
+        except (db.OperationalError, db.InterfaceError):
+            if is_last or heard:
+                away = Unavailable("The job was accepted, but the database is not answering.", retry_after_s=2)
+                return problems.refused(away, job=self._job.pk)
+            return None
+        finally:
+            db.close_old_connections()

@@ -1,0 +1,122 @@
+"""A job as it reads back."""
+
+from typing import Any
+
+from django.db.models import Prefetch, QuerySet
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+from rest_framework.reverse import reverse
+
+from apps.browser.outcome import ErrorKind
+from apps.jobs import access, waiting
+from apps.jobs.models import Artifact, Attempt, Job
+
+
+def name_of(relation: str, **options: Any) -> serializers.CharField:
+    return serializers.CharField(source=f"{relation}.name", read_only=True, **options)
+
+
+class ErrorSerializer(serializers.Serializer):
+    kind = serializers.ChoiceField([kind.value for kind in ErrorKind])
+    code = serializers.CharField()
+    message = serializers.CharField()
+    step = serializers.IntegerField(allow_null=True, help_text="The step that failed, counted from 1.")
+    status = serializers.IntegerField(allow_null=True, help_text="The site's HTTP status, for `http_error`.")
+
+
+class WarningSerializer(serializers.Serializer):
+    code = serializers.CharField()
+    message = serializers.CharField()
+
+
+class ArtifactSerializer(serializers.ModelSerializer):
+    url = serializers.SerializerMethodField()
+
+    class Meta:
+        model = Artifact
+        fields = ["name", "url", "content_type", "bytes", "purpose"]
+
+    def get_url(self, artifact: Artifact) -> str:
+        return reverse("job-artifact", [artifact.job_id, artifact.name], request=self.context["request"])
+
+
+class AttemptSerializer(serializers.ModelSerializer):
+    host = name_of("host")
+    release = name_of("release")
+    timings_ms = serializers.DictField(
+        child=serializers.FloatField(), help_text="`queued`, `context`, `navigation`, `work` and `close`."
+    )
+
+    class Meta:
+        model = Attempt
+        fields = [
+            *("number", "host", "group", "release", "boundary", "assignment"),
+            *("started_at", "finished_at", "timings_ms", "error_kind", "error_code"),
+        ]
+
+
+class _Listing(serializers.ListSerializer):
+    def to_representation(self, data: Any) -> list[Any]:
+        self.context["waiting"] = waiting.reasons(data)
+        return super().to_representation(data)
+
+
+class JobSummarySerializer(serializers.ModelSerializer):
+    """Without the result, which may be megabytes."""
+
+    region = name_of("region")
+    profile = name_of("profile")
+    identity = name_of("identity", allow_null=True)
+    submitter = serializers.CharField(source="submitter.username")
+    waiting_for = serializers.SerializerMethodField()
+    error = ErrorSerializer(allow_null=True)
+    warnings = WarningSerializer(many=True)
+    artifacts = ArtifactSerializer(many=True)
+    attempts = AttemptSerializer(many=True)
+    cancel_requested = serializers.SerializerMethodField()
+
+    class Meta:
+        model = Job
+        list_serializer_class = _Listing
+        fields = [
+            *("id", "state", "waiting_for", "region", "profile", "identity", "submitter"),
+            *("created_at", "finished_at", "cancel_requested", "error", "warnings"),
+            *("artifacts", "artifacts_removed", "attempts"),
+        ]
+
+    @staticmethod
+    def rows() -> QuerySet[Job]:
+        attempts = Prefetch("attempts", Attempt.objects.select_related("host", "release"))
+        jobs = Job.objects.select_related("workload_class", "region", "profile", "identity", "submitter")
+        return jobs.defer("workload_class__representative").prefetch_related(attempts, "artifacts")
+
+    def get_fields(self) -> dict[str, serializers.Field]:
+        fields = super().get_fields()
+        return {"id": fields.pop("id"), "class": name_of("workload_class"), **fields}
+
+    @extend_schema_field(serializers.ChoiceField(waiting.WaitingFor.choices, allow_null=True))
+    def get_waiting_for(self, job: Job) -> str | None:
+        reasons = self.context["waiting"] if "waiting" in self.context else waiting.reasons([job])
+        return reasons.get(job.pk)  # type: ignore[no-any-return]
+
+    def get_cancel_requested(self, job: Job) -> bool:
+        return job.cancel_requested_at is not None
+
+    def to_representation(self, job: Job) -> dict[str, Any]:
+        shown = super().to_representation(job)
+        if access.can_see_content(self.context["request"].user, job):
+            return shown
+        return shown | {
+            "artifacts": [],
+            **access.without_content(job),
+            **({"result": None} if "result" in shown else {}),
+        }
+
+
+class JobSerializer(JobSummarySerializer):
+    """The result, the artifacts and the words of messages are only for its submitter, its class's owner and admins."""
+
+    result = serializers.DictField(allow_null=True, help_text="Values by their `as`.")
+
+    class Meta(JobSummarySerializer.Meta):
+        fields = [*JobSummarySerializer.Meta.fields, "result"]

@@ -1,0 +1,28 @@
+from django.urls import include, path
+from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
+from rest_framework.routers import SimpleRouter
+
+from apps.api import problems
+from apps.api.views import captures, events, fleet, health, jobs, tokens
+
+router = SimpleRouter(trailing_slash=False)
+router.register("jobs", jobs.JobViewSet, "job")
+router.register("hosts", fleet.HostViewSet, "host")
+router.register("groups", fleet.GroupViewSet, "group")
+router.register("leases", fleet.LeaseViewSet, "lease")
+router.register("releases", fleet.ReleaseViewSet, "release")
+router.register("events", events.EventViewSet, "event")
+router.register("tokens", tokens.TokenViewSet, "token")
+
+v1 = [
+    path("screenshot", captures.Screenshot.as_view()),
+    path("pdf", captures.Pdf.as_view()),
+    path("content", captures.Content.as_view()),
+    path("schema", SpectacularJSONAPIView.as_view(), name="schema"),
+    path("docs", SpectacularSwaggerView.as_view(url_name="schema")),
+    *router.urls,
+]
+urlpatterns = [path("api/v1/", include(v1)), path("healthz", health.healthz), path("readyz", health.readyz)]
+
+handler404 = problems.not_found
+handler500 = problems.server_error

@@ -1,0 +1,81 @@
+"""The three routes that answer with the bytes. Each is an ordinary job that the request waits for."""
+
+import dataclasses
+import math
+from functools import partial
+
+from django.contrib.auth.models import User
+from django.http import HttpResponseBase
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from apps.api import problems
+from apps.api.authentication import actor
+from apps.api.parsers import read_upload
+from apps.api.pending import Pending
+from apps.api.views.jobs import IDEMPOTENCY_KEY, JOB_BODY
+from apps.browser.outcome import ErrorKind
+from apps.core.errors import Invalid, NotFound, Unavailable
+from apps.jobs import admission, downloads, ending
+from apps.jobs.models import Job, Purpose
+from apps.jobs.request import with_output
+
+
+class CaptureView(APIView):
+    output_type = ""
+
+    def post(self, request: Request) -> HttpResponseBase:
+        upload, user = read_upload(request), actor(request)
+        if isinstance(upload.fields, dict):
+            if upload.fields.get("not_before") is not None:
+                raise Invalid("A job for later goes to POST /api/v1/jobs.", "not_before")
+            upload = dataclasses.replace(upload, fields=with_output(upload.fields, {"type": self.output_type}))
+        key = request.headers.get("Idempotency-Key", "")
+        job = admission.submit(user, upload, idempotency_key=key)
+        # A caller with a key means to ask again, and should then find the job done.
+        owner = None if key else user
+        return Pending(job, math.inf, partial(_answer, owner), partial(ending.cancel, owner, job) if owner else None)
+
+
+def _answer(cancel_as: User | None, job: Job) -> HttpResponseBase:
+    if not job.has_ended:
+        if cancel_as:
+            ending.cancel(cancel_as, job)
+        raise Unavailable("The server is stopping. Send the request again.", retry_after_s=5)
+    response: HttpResponseBase
+    if error := job.error:
+        status = 504 if error["kind"] in (ErrorKind.TIMEOUT, ErrorKind.CAPACITY) else 422
+        response = problems.problem(
+            status, error["code"], error["message"], job=job.pk, kind=error["kind"], step=error["step"]
+        )
+    elif output := job.artifacts.filter(purpose=Purpose.OUTPUT).first():
+        response = downloads.response_for(output)
+    else:
+        raise NotFound("The class's retention has removed the job's output.")
+    response["Loadline-Job"] = str(job.pk)
+    response["Loadline-Warnings"] = ", ".join(dict.fromkeys(warning["code"] for warning in job.warnings))
+    return response
+
+
+def _view(output_type: str, summary: str, *content_types: str) -> type[CaptureView]:
+    schema = extend_schema(
+        operation_id=output_type,
+        summary=summary,
+        description="Runs a job and answers with its output. Hanging up cancels the job, unless it has a key.",
+        tags=["captures"],
+        request=JOB_BODY,
+        responses={(200, content_type): OpenApiTypes.BINARY for content_type in content_types},
+        parameters=[
+            IDEMPOTENCY_KEY,
+            OpenApiParameter("Loadline-Job", str, "header", description="The job's id.", response=[200]),
+            OpenApiParameter("Loadline-Warnings", str, "header", description="Its warnings' codes.", response=[200]),
+        ],
+    )
+    return extend_schema_view(post=schema)(type(output_type.title(), (CaptureView,), {"output_type": output_type}))
+
+
+Screenshot = _view("screenshot", "Take a screenshot", "image/png", "image/jpeg")
+Pdf = _view("pdf", "Print a PDF", "application/pdf")
+Content = _view("content", "Get the HTML as the browser has it", "text/html")

@@ -1,0 +1,78 @@
+"""What is running. Processes write these, so the API only reads them."""
+
+import django_filters as filters
+from rest_framework import viewsets
+
+from apps.api.serializers.fleet import GroupSerializer, HostSerializer, LeaseSerializer, ReleaseSerializer
+from apps.fleet.models import Group, GroupState, Host, HostState
+from apps.jobs import leases
+from apps.jobs.models import Lease
+from apps.policies.models import Release, ReleaseState
+
+NAME = "[^/]+"
+"""DRF's own pattern for a lookup stops at a dot."""
+
+
+class ReleaseFilters(filters.FilterSet):
+    state = filters.ChoiceFilter(choices=ReleaseState.choices)
+
+
+class ReleaseViewSet(viewsets.ReadOnlyModelViewSet):
+    """Browser builds."""
+
+    queryset = Release.objects.all()
+    serializer_class = ReleaseSerializer
+    filterset_class = ReleaseFilters
+    lookup_field, lookup_value_regex = "name", NAME
+
+
+class HostFilters(filters.FilterSet):
+    state = filters.ChoiceFilter(choices=HostState.choices)
+    region = filters.CharFilter("region__name")
+
+
+class HostViewSet(viewsets.ReadOnlyModelViewSet):
+    """The machines that run groups."""
+
+    queryset = (
+        Host.objects.select_related("region", "dedicated_to")
+        .prefetch_related("releases")
+        .annotate(running=leases.count_slots("group__host"))
+    )
+    serializer_class = HostSerializer
+    filterset_class = HostFilters
+    ordering = ["name"]
+    lookup_field, lookup_value_regex = "name", NAME
+
+
+class GroupFilters(filters.FilterSet):
+    state = filters.MultipleChoiceFilter(choices=GroupState.choices, distinct=False)
+    host = filters.CharFilter("host__name")
+
+
+class GroupViewSet(viewsets.ReadOnlyModelViewSet):
+    """Browser processes, the newest first."""
+
+    queryset = Group.objects.select_related("host", "release").annotate(running=leases.count_slots("group"))
+    serializer_class = GroupSerializer
+    filterset_class = GroupFilters
+
+
+class LeaseFilters(filters.FilterSet):
+    live = filters.TypedChoiceFilter(
+        "released_at",
+        "isnull",
+        choices=[("true", "Not yet released"), ("false", "Released")],
+        coerce=lambda text: text == "true",
+    )
+    job = filters.UUIDFilter()
+    host = filters.CharFilter("group__host__name")
+    identity = filters.CharFilter("identity__name")
+
+
+class LeaseViewSet(viewsets.ReadOnlyModelViewSet):
+    """Attempts' rights to slots and identities, the newest first."""
+
+    queryset = Lease.objects.select_related("attempt", "group__host", "identity")
+    serializer_class = LeaseSerializer
+    filterset_class = LeaseFilters

@@ -1,0 +1,28 @@
+"""For load balancers and supervisors. No token, and no check of the Host header."""
+
+from django import db
+from django.http import HttpRequest, HttpResponse, JsonResponse
+
+from apps.api import problems
+from apps.core.errors import Unavailable
+from apps.fleet import readiness
+
+
+def _answer(obstacle: str | None) -> HttpResponse:
+    return problems.refused(Unavailable(obstacle, retry_after_s=2)) if obstacle else JsonResponse({"status": "ok"})
+
+
+def healthz(request: HttpRequest) -> HttpResponse:
+    try:
+        with db.connection.cursor() as cursor:
+            cursor.execute("SELECT 1")
+    except db.Error:
+        return _answer(problems.DATABASE_AWAY)
+    return _answer(None)
+
+
+def readyz(request: HttpRequest) -> HttpResponse:
+    try:
+        return _answer(readiness.obstacle())
+    except db.Error:
+        return _answer(problems.DATABASE_AWAY)

@@ -1,0 +1,137 @@
+"""The durable form: jobs that outlive the request."""
+
+import re
+from typing import Any
+
+import django_filters as filters
+from django.db.models import QuerySet
+from django.http import HttpResponseBase, JsonResponse
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import mixins, viewsets
+from rest_framework.decorators import action
+from rest_framework.generics import get_object_or_404
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.reverse import reverse
+
+from apps.api.authentication import actor
+from apps.api.parsers import read_upload
+from apps.api.pending import Pending
+from apps.api.serializers.jobs import JobSerializer, JobSummarySerializer
+from apps.core.errors import Invalid, NotFound
+from apps.jobs import access, admission, downloads, ending
+from apps.jobs.models import Job, JobInput, JobState
+from apps.jobs.request import JobRequest
+
+LONGEST_WAIT_S = 3600
+
+PREFER = OpenApiParameter("Prefer", str, "header", description="`wait=30` waits up to 30 s for the job to end.")
+IDEMPOTENCY_KEY = OpenApiParameter(
+    "Idempotency-Key", str, "header", description="Sending the same job with the same key gives the same job back."
+)
+_FILE = {"type": "string", "contentMediaType": "application/octet-stream"}
+JOB_BODY = {
+    "application/json": JobRequest,
+    "multipart/form-data": {
+        "type": "object",
+        "properties": {
+            "job": {"type": "string", "description": "The job's other fields, as JSON."},
+            "html": _FILE,
+            "assets": {"type": "array", "items": _FILE, "description": "Each under its file name."},
+        },
+        "additionalProperties": _FILE | {"description": "An asset under the part's own name, such as img/logo.png."},
+    },
+}
+
+
+class JobFilters(filters.FilterSet):
+    state = filters.MultipleChoiceFilter(choices=JobState.choices, distinct=False)
+    region = filters.CharFilter("region__name")
+    profile = filters.CharFilter("profile__name")
+    identity = filters.CharFilter("identity__name")
+    submitter = filters.CharFilter("submitter__username")
+    error_code = filters.CharFilter()
+    created_after = filters.IsoDateTimeFilter("created_at", "gte")
+    created_before = filters.IsoDateTimeFilter("created_at", "lt")
+    vars()["class"] = filters.CharFilter("workload_class__name")  # a keyword in Python
+
+
+def _wait_s(request: Request) -> float:
+    found = re.search(r'(?:^|,)\s*wait\s*=\s*"?([^,;"]*)', request.headers.get("Prefer", ""), re.I)
+    if not found:
+        return 0
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", found[1].strip()):
+        raise Invalid("`wait` takes a number of seconds, as in `Prefer: wait=30`.", "Prefer")
+    return min(float(found[1]), LONGEST_WAIT_S)
+
+
+class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
+    """Jobs, the newest first."""
+
+    serializer_class = JobSummarySerializer
+    filterset_class = JobFilters
+    ordering = ["-created_at", "id"]
+
+    def get_queryset(self) -> QuerySet[Job]:
+        return JobSummarySerializer.rows().defer("result")
+
+    def _job(self) -> Job:
+        return get_object_or_404(Job.objects.defer("result"), pk=self.kwargs["pk"])
+
+    def _answer(self, job: Job, status_while_open: int) -> HttpResponseBase:
+        job = JobSerializer.rows().get(pk=job.pk)
+        shown = JobSerializer(job, context={"request": self.request}).data
+        location = reverse("job-detail", [job.pk], request=self.request)
+        return JsonResponse(shown, status=200 if job.has_ended else status_while_open, headers={"Location": location})
+
+    def _answer_within(self, wait_s: float, job: Job, status_while_open: int) -> HttpResponseBase:
+        if wait_s:
+            return Pending(job, wait_s, lambda job: self._answer(job, status_while_open))
+        return self._answer(job, status_while_open)
+
+    @extend_schema(
+        request=JOB_BODY, parameters=[PREFER, IDEMPOTENCY_KEY], responses={200: JobSerializer, 202: JobSerializer}
+    )
+    def create(self, request: Request) -> HttpResponseBase:
+        """Submit a job. The answer is 202, or 200 if the job has ended."""
+        wait_s = _wait_s(request)
+        key = request.headers.get("Idempotency-Key", "")
+        job = admission.submit(actor(request), read_upload(request), idempotency_key=key)
+        if wait_s or job.has_ended:
+            return self._answer_within(wait_s, job, 202)
+        response = self._answer(job, 202)
+        response.status_code = 202  # also if it ended in the moment since
+        return response
+
+    @extend_schema(parameters=[PREFER], responses=JobSerializer)
+    def retrieve(self, request: Request, pk: str) -> HttpResponseBase:
+        """Read a job."""
+        return self._answer_within(_wait_s(request), self._job(), 200)
+
+    @extend_schema(request=None, parameters=[PREFER], responses={200: JobSerializer, 202: JobSerializer})
+    @action(detail=True, methods=["post"])
+    def cancel(self, request: Request, pk: str) -> HttpResponseBase:
+        """Cancel a job. The answer is 202 while a running job is being stopped, and 200 once it has ended."""
+        wait_s, job = _wait_s(request), self._job()
+        ending.cancel(actor(request), job)
+        return self._answer_within(wait_s, job, 202)
+
+    @extend_schema(responses=OpenApiTypes.OBJECT)
+    @action(detail=True)
+    def input(self, request: Request, pk: str) -> Response:
+        """Read what a job asked of the browser, with the sizes of its files."""
+        job = self._job()
+        access.require_content(actor(request), job)
+        stored = JobInput.objects.filter(job=job).first()
+        if stored is None:
+            raise NotFound("The class's retention has removed the job's input.")
+        return Response(stored.summary())
+
+    @extend_schema(parameters=[OpenApiParameter("name", str, "path")], responses={(200, "*/*"): OpenApiTypes.BINARY})
+    @action(detail=True, url_path="artifacts/(?P<name>[^/]+)")
+    def artifact(self, request: Request, pk: str, name: str) -> Any:
+        """Download an artifact."""
+        job = self._job()
+        access.require_content(actor(request), job)
+        return downloads.response_for(get_object_or_404(job.artifacts.all(), name=name))

@@ -1,0 +1,49 @@
+"""What `loadline up` shows a newcomer."""
+
+from importlib import resources
+
+from django.contrib.auth.models import User
+
+from apps.core import tokens
+from apps.core.errors import Unavailable
+from apps.fleet import hosts
+from apps.jobs import admission, artifacts, ending, following
+from apps.jobs.models import Job, JobState, Purpose
+from apps.jobs.request import Upload
+
+BUNDLED_JOB = {
+    "html": resources.files(__package__).joinpath("welcome.html").read_text(encoding="utf-8"),
+    "wait_for": "#drawn",
+    "output": "screenshot",
+}
+_PATIENCE_S = 60
+_PATIENCE_BEHIND_OTHERS_S = 3
+
+
+def _admin() -> User:
+    """`admin`, unless that user has been disabled."""
+    return User.objects.filter(is_superuser=True, is_active=True).earliest("pk")
+
+
+def first_job() -> bytes:
+    """Runs the bundled page as any job runs, and gives its PNG."""
+    backlog = Job.objects.filter(state=JobState.QUEUED).exists()
+    job = admission.submit(_admin(), Upload(BUNDLED_JOB))
+    if not following.wait_for_end(job, _PATIENCE_BEHIND_OTHERS_S if backlog else _PATIENCE_S):
+        ending.cancel(_admin(), job)
+        raise Unavailable("Other jobs are ahead of it." if backlog else f"The job {job} did not end in time.")
+    if job.error:
+        raise Unavailable(job.error["message"])
+    with artifacts.open_file(job.artifacts.get(purpose=Purpose.OUTPUT)) as picture:
+        return picture.read()
+
+
+def starter_token() -> str:
+    admin = _admin()
+    return tokens.issue(admin, admin, days=1, label="Printed by `loadline up`")[1]
+
+
+def capacity_line() -> str:
+    live = list(hosts.live())
+    total, bases = sum(host.limit for host in live), sorted({host.limit_basis for host in live})
+    return f"{total} {'job' if total == 1 else 'jobs'} at once ({', '.join(bases)})"

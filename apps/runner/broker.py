@@ -1,0 +1,48 @@
+"""django-q2's queue, woken by NOTIFY instead of polling."""
+
+import time
+
+import psycopg
+from django import db
+from django_q.brokers.orm import ORM
+
+from apps.core.listening import Doorbell
+
+_CHANNEL = "loadline_tasks"
+_LOOK_S = 5
+_RECONNECT_S = 0.5
+_TAKE = """
+    DELETE FROM django_q_ormq
+    WHERE id = (SELECT id FROM django_q_ormq WHERE key = %s ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED)
+    RETURNING id, payload
+"""
+
+
+class NotifyBroker(ORM):
+    """Delivers a message at most once. Our tables say what should be running, and the agent asks again if it is not."""
+
+    _doorbell: Doorbell | None = None
+
+    def enqueue(self, task: str) -> int:
+        message_id: int = super().enqueue(task)
+        with db.connection.cursor() as cursor:
+            cursor.execute("SELECT pg_notify(%s, %s)", [_CHANNEL, f"task {self.list_key}"])
+        return message_id
+
+    def dequeue(self) -> list[tuple[int, str]]:
+        # Made here, since the broker is built before the cluster forks and a connection must not be shared.
+        self._doorbell = self._doorbell or Doorbell(_CHANNEL)
+        try:
+            with db.connection.cursor() as cursor:
+                cursor.execute(_TAKE, [self.list_key])
+                if taken := cursor.fetchall():
+                    return list(taken)
+            next(self._doorbell.wait(_LOOK_S), None)
+        except (db.Error, psycopg.Error):
+            # Raising would make django-q2 wait 10 s.
+            db.connection.close()
+            time.sleep(_RECONNECT_S)
+        return []
+
+    def acknowledge(self, task_id: int) -> None:
+        """The message was removed when it was taken."""

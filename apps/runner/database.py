@@ -1,0 +1,38 @@
+"""The ORM, kept off the loop that drives the browser."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+from django import db
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+RETRY_S = 0.5
+
+
+class DatabaseAway(Exception):
+    pass
+
+
+class DatabaseThread:
+    """One thread, so one connection, and calls that never overtake each other."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "database")
+
+    async def __call__(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        def call() -> T:
+            try:
+                return function(*args, **kwargs)
+            except (db.OperationalError, db.InterfaceError, db.InternalError) as error:
+                db.connection.close()
+                raise DatabaseAway from error
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, call)
+
+    def close(self) -> None:
+        self._thread.submit(db.connections.close_all)
+        self._thread.shutdown()

@@ -1,0 +1,191 @@
+"""The django-q2 task. It is the life of one group: launch a browser, run jobs in it, drain, close."""
+
+import asyncio
+import logging
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from django.db import connection
+
+from apps.browser import builds
+from apps.browser.chromium import Chromium, LaunchFailed
+from apps.browser.outcome import ErrorKind, Failure
+from apps.browser.permit import LAPSED, Permit
+from apps.core import events, listening
+from apps.core.processes import ProcessRef
+from apps.fleet import groups
+from apps.fleet.models import Group, GroupState
+from apps.jobs import claiming, ending, finishing, leases
+from apps.jobs.starting import Claim
+from apps.runner.attempt import carry_out
+from apps.runner.database import RETRY_S, DatabaseAway, DatabaseThread
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_S = 2
+LOOK_S = 1
+"""Nothing announces that a job's time has come, or that a route's minute has passed."""
+_STOPPING = Failure(ErrorKind.INFRASTRUCTURE, "host_stopped", "The job's host was stopped before it had finished.")
+_BROWSER_LOST = Failure(ErrorKind.INFRASTRUCTURE, "browser_lost", "The job's browser stopped answering.")
+
+
+def run_group(group_id: int) -> None:
+    group = Group.objects.select_related("host", "release").get(pk=group_id)
+    is_ours = groups.start(group, ProcessRef.of(os.getpid()))
+    connection.close()
+    if is_ours:
+        asyncio.run(Worker(group).live())
+
+
+class Worker:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._database = DatabaseThread()
+        self._running: dict[int, tuple[Claim, Permit]] = {}
+        self._unclosed: set[int] = set()
+        """Leases whose contexts did not close. Their slots return when the browser is dead."""
+        self._taking = True
+        self._drain_reason: str | None = None
+        self._look = asyncio.Event()
+        self._renew = asyncio.Event()
+
+    async def live(self) -> None:
+        reason, detail = None, ""
+        try:
+            async with asyncio.TaskGroup() as chores:
+                endless = [chores.create_task(self._listen()), chores.create_task(self._keep_leases())]
+                try:
+                    await self._own_browser()
+                except LaunchFailed as error:
+                    logger.error("%s could not start its browser: %s", self._group, error)
+                    reason, detail = "launch_failed", str(error)
+                for task in endless:
+                    task.cancel()
+            shutil.rmtree(self._group.folder, ignore_errors=True)
+            with suppress(DatabaseAway):  # the agent closes the group of a worker that has gone
+                await self._database(finishing.close_group, self._group, reason or self._drain_reason, detail)
+        finally:
+            self._database.close()
+
+    async def _own_browser(self) -> None:
+        executable = builds.kept(self._group.release.digest)
+        if executable is None:
+            raise LaunchFailed(f"This host no longer has the build of the release {self._group.release}.")
+        chromium = await Chromium.launch(executable, Path(self._group.folder))
+        try:
+            await self._activate(chromium)
+            async with asyncio.TaskGroup() as attempts:
+                watch = attempts.create_task(self._watch(chromium))
+                await self._dispatch(chromium, attempts)
+                watch.cancel()
+            with suppress(DatabaseAway):
+                await self._database(groups.begin_closing, self._group)
+        finally:
+            await chromium.close()
+
+    async def _activate(self, chromium: Chromium) -> None:
+        ours = [ProcessRef.of(os.getpid()), *chromium.processes]
+        while True:
+            try:
+                return await self._database(
+                    groups.activate, self._group, ours, sandboxed=chromium.sandboxed, sandbox_note=chromium.sandbox_note
+                )
+            except DatabaseAway:
+                await asyncio.sleep(RETRY_S)
+
+    async def _dispatch(self, chromium: Chromium, attempts: asyncio.TaskGroup) -> None:
+        while self._taking or self._running:
+            self._look.clear()
+            while self._taking and len(self._running) < self._group.limit and (claim := await self._claim(chromium)):
+                permit = Permit(claim.until)
+                self._running[claim.lease.pk] = claim, permit
+                attempts.create_task(self._attempt(chromium, claim, permit))
+                self._taking = self._taking and bool(self._group.pool)
+            await _either(self._look, LOOK_S)
+
+    async def _claim(self, chromium: Chromium) -> Claim | None:
+        # A dead browser fails a job in a millisecond, and would use up the attempts of the whole queue.
+        if not all(process.find() for process in chromium.processes):
+            self._give_up("browser_lost")
+            return None
+        try:
+            return await self._database(claiming.claim, self._group)
+        except DatabaseAway:
+            return None
+
+    async def _attempt(self, chromium: Chromium, claim: Claim, permit: Permit) -> None:
+        if not await carry_out(chromium, claim, permit, self._database):
+            self._unclosed.add(claim.lease.pk)
+            self._give_up("context_stuck")
+        del self._running[claim.lease.pk]
+        self._look.set()
+
+    def _give_up(self, reason: str) -> None:
+        """Takes no more jobs. The agent starts a successor as soon as it hears."""
+        if self._drain_reason is None:
+            logger.warning("%s is being replaced: %s.", self._group, reason)
+            self._drain_reason = reason
+        self._taking = False
+        self._look.set()
+        self._renew.set()
+
+    def _stop_jobs(self, reason: Failure) -> None:
+        for _, permit in self._running.values():
+            permit.stop(reason)
+
+    async def _watch(self, chromium: Chromium) -> None:
+        """One missed answer may be a very large capture."""
+        while await chromium.ping() or await chromium.ping():
+            await asyncio.sleep(HEARTBEAT_S)
+        self._give_up("browser_lost")
+        self._stop_jobs(_BROWSER_LOST)
+
+    async def _listen(self) -> None:
+        async for hint in listening.hints(events.WORK_CHANNEL):
+            if hint.kind == "job.cancel_requested":
+                if any(str(claim.lease.job_id) == hint.subject for claim, _ in self._running.values()):
+                    self._renew.set()
+            elif hint.kind in ("group.draining", "group.closing"):
+                if hint.subject == str(self._group.pk):
+                    self._renew.set()
+            elif hint.kind != "group.wanted" or hint.subject == str(self._group.pk):
+                self._look.set()
+
+    async def _keep_leases(self) -> None:
+        while True:
+            self._renew.clear()
+            with suppress(DatabaseAway):
+                await self._heartbeat()
+            await _either(self._renew, HEARTBEAT_S)
+
+    async def _heartbeat(self) -> None:
+        permits = {lease_id: permit for lease_id, (_, permit) in self._running.items()}
+        asked_at = time.monotonic()
+        # A lease whose permit has lapsed is left to lapse too: its job can no longer be reported.
+        renewals = await self._database(leases.renew, [it for it, permit in permits.items() if not permit.lapsed])
+        for lease_id, permit in permits.items():
+            if renewal := renewals.get(lease_id):
+                permit.extend(asked_at + renewal.remaining_s - leases.MARGIN_S)
+                if renewal.cancel_requested:
+                    permit.stop(ending.CANCELLED)
+            else:
+                permit.stop(LAPSED)
+
+        if self._drain_reason:
+            await self._database(groups.drain, self._group, self._drain_reason)
+        state = await self._database(groups.heartbeat, self._group)
+        if state not in (GroupState.STARTING, GroupState.ACTIVE):
+            self._taking = False
+            self._look.set()
+        if state in (GroupState.CLOSING, GroupState.CLOSED):
+            self._stop_jobs(_STOPPING)
+        await self._database(finishing.release_except, self._group, {*self._running, *self._unclosed})
+
+
+async def _either(event: asyncio.Event, timeout_s: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()

@@ -1,0 +1,76 @@
+"""What a host does once, before it takes work."""
+
+import logging
+import os
+import platform
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from apps.browser import builds
+from apps.browser.resources import read_resources
+from apps.core.errors import Unavailable
+from apps.core.processes import ProcessRef
+from apps.fleet import groups, hosts
+from apps.fleet.hosts import Declaration
+from apps.fleet.models import SILENCE, Host
+from apps.policies import releases
+from apps.policies.models import Release
+from apps.runner import cluster, reconciliation
+from apps.runner.broker import NotifyBroker
+
+logger = logging.getLogger(__name__)
+
+
+def join(declared: Declaration) -> Host:
+    build = builds.keep(builds.find_browser())
+    machine = _machine()
+    host, before = _enrol(declared, machine)
+    same_machine = before is not None and before.machine == machine
+    if before and same_machine:
+        cluster.kill_with_siblings(ProcessRef(*recorded) for recorded in before.processes)
+    for group in groups.open_on(host):
+        reconciliation.sweep(group, "agent_restarted", kill=same_machine)
+    NotifyBroker(list_key=host.queue).purge_queue()
+
+    found = releases.register(build.version, build.digest, _os_image())
+    held = [release for release in Release.objects.all() if builds.kept(release.digest)]
+    host.releases.set(held)
+    active = releases.active()
+    if active not in held:
+        raise Unavailable(
+            f"The active release is {active}, and this machine has only {found}, which is now a candidate. "
+            "Install the active release's build here, or name it in LOADLINE_BROWSER."
+        )
+    if found != active:
+        logger.warning("The installed browser, %s, is a candidate. Jobs stay on the active release, %s.", found, active)
+    return host
+
+
+def _enrol(declared: Declaration, machine: str) -> tuple[Host, Host | None]:
+    # After a reboot or in a new container, the last agent's heartbeat may be too recent to tell that it is gone.
+    deadline = time.monotonic() + SILENCE.total_seconds() + 1
+    while True:
+        try:
+            return hosts.enrol(declared, machine, read_resources(), ProcessRef.of(os.getpid()))
+        except hosts.HeardElsewhere:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(1)
+
+
+def _machine() -> str:
+    """Names the space in which a process id and start time mean one process."""
+    if psutil.LINUX:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').stat().st_ino}"
+    return socket.gethostname()
+
+
+def _os_image() -> str:
+    with suppress(OSError):
+        return f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {platform.machine()}"
+    return platform.platform()

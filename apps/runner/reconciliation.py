@@ -1,0 +1,50 @@
+"""Finding the groups that cannot close themselves, and cleaning up after them."""
+
+import logging
+import shutil
+from dataclasses import dataclass
+
+from django.db.models import F
+from django.db.models.functions import Now
+
+from apps.core import processes
+from apps.fleet import groups
+from apps.fleet.models import SILENCE, Group, GroupState, Host
+from apps.jobs import finishing, leases
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Seen:
+    group: Group
+    age_s: float
+    silent_s: float
+    busy: int
+
+
+def look(host: Host) -> list[Seen]:
+    rows = groups.open_on(host).annotate(
+        age=Now() - F("created_at"), silent=Now() - F("heartbeat_at"), busy=leases.count_slots("group")
+    )
+    return [Seen(it, it.age.total_seconds(), it.silent.total_seconds(), it.busy) for it in rows.order_by("pk")]
+
+
+def fault(seen: Seen, *, had_time_to_renew: bool) -> str | None:
+    """Why a group that has a worker must be killed, if it must."""
+    if seen.group.state == GroupState.PENDING:
+        return None
+    if not seen.group.process_refs[0].find():
+        return "worker_died"
+    if had_time_to_renew and seen.silent_s > SILENCE.total_seconds():
+        return "worker_silent"
+    return None
+
+
+def sweep(group: Group, reason: str, *, kill: bool = True) -> None:
+    """Kills a group's processes, removes its files, and only then returns its slots."""
+    if kill and not processes.kill(group.process_refs):
+        logger.error("%s has processes that do not die. Its slots stay taken.", group)
+        return
+    shutil.rmtree(group.folder, ignore_errors=True)
+    finishing.close_group(group, reason)

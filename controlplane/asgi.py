@@ -1,0 +1,58 @@
+"""Web: the API, the console, its socket, and the one listener that feeds all three."""
+
+import asyncio
+from contextlib import suppress
+
+from django.core.asgi import get_asgi_application
+from django.db import connection
+
+from apps.api.handler import PREFIXES, ApiHandler
+from apps.console import live
+from apps.core import events, listening
+from apps.jobs.following import waiters
+from controlplane.bodies import LimitedBodies, Message, Receive, Send
+
+# Each request runs in a thread of its own, so without the pool each would open a connection.
+connection.settings_dict["CONN_MAX_AGE"] = 0
+connection.settings_dict["OPTIONS"]["pool"] = {"min_size": 2, "max_size": 12, "timeout": 10}
+
+_api = LimitedBodies(ApiHandler())
+_console = LimitedBodies(get_asgi_application())
+
+
+async def application(scope: Message, receive: Receive, send: Send) -> None:
+    if scope["type"] == "lifespan":
+        await _lifespan(receive, send)
+    elif scope["type"] == "websocket":
+        await live.application(scope, receive, send)
+    else:
+        await (_api if scope["path"].startswith(PREFIXES) else _console)(scope, receive, send)
+
+
+async def _lifespan(receive: Receive, send: Send) -> None:
+    await receive()
+    listener = asyncio.create_task(_listen())
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    listener.cancel()
+    with suppress(asyncio.CancelledError):
+        await listener
+    await asyncio.to_thread(_close_pool)
+    await send({"type": "lifespan.shutdown.complete"})
+
+
+async def _listen() -> None:
+    async for hint in listening.hints(events.EVENTS_CHANNEL):
+        if hint == listening.CONNECTED:
+            await asyncio.to_thread(_check_pool)
+        waiters.hear(hint)
+        live.hear(hint)
+
+
+def _check_pool() -> None:
+    """After a restart of the database, requests would find the pool's dead connections one by one, with a wait each."""
+    connection.pool.check()  # type: ignore[attr-defined]
+
+
+def _close_pool() -> None:
+    connection.close_pool()  # type: ignore[attr-defined]

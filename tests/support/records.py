@@ -1,0 +1,106 @@
+"""A system's rows without its processes, made through the same services that the processes call."""
+
+import os
+
+import pytest
+from django.contrib.auth.models import User
+from django.test import Client
+
+from apps.browser.order import MB
+from apps.browser.outcome import Outcome
+from apps.browser.resources import Resources
+from apps.configuration.bootstrap import bootstrap
+from apps.core import tokens
+from apps.core.processes import ProcessRef
+from apps.fleet import groups, hosts
+from apps.fleet.models import Group
+from apps.jobs import admission, artifacts, finishing
+from apps.jobs.request import Upload
+from apps.policies import approvals, releases
+from apps.policies.models import ClassRoute, Grant, IsolationPolicy, Profile, Route, WorkloadClass
+
+PAGE = "https://site.example/page"
+"""For jobs that no browser runs."""
+
+
+def create_system():
+    """What a first start makes, with an active release. Gives the admin."""
+    bootstrap()
+    releases.register("156.0.1", "digest-of-156", "A test image")
+    return User.objects.get(username="admin")
+
+
+@pytest.fixture
+def admin(db, settings):
+    settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]  # the real one takes a second
+    return create_system()
+
+
+@pytest.fixture
+def host(admin):
+    return add_host("one")
+
+
+def add_host(name, *, limit=4, **declared):
+    resources = Resources(limit / 2, 64_000 * MB, 64_000 * MB)
+    host, _ = hosts.enrol(hosts.Declaration(name, **declared), "machine", resources, ProcessRef.of(os.getpid()))
+    host.releases.add(releases.active())
+    hosts.activate(host)
+    return host
+
+
+def add_group(host, pool="context", *, sandboxed=True):
+    group = groups.ask_for(host, releases.active(), pool)
+    groups.start(group, ProcessRef(0, 0))
+    groups.activate(group, [ProcessRef(0, 0)], sandboxed=sandboxed, sandbox_note="")
+    return Group.objects.select_related("host").get(pk=group.pk)
+
+
+def add_class(name, *, isolation="context", routes=("default",), owner="admin", **fields):
+    workload_class = WorkloadClass.objects.create(
+        name=name,
+        owner=User.objects.get(username=owner),
+        isolation=IsolationPolicy.objects.get(name=isolation),
+        profile=Profile.objects.get(name="default"),
+        **fields,
+    )
+    for position, route in enumerate(Route.objects.get(name=route) for route in routes):
+        ClassRoute.objects.create(workload_class=workload_class, region=route.region, route=route, position=position)
+    approvals.approve_default(workload_class.owner, workload_class)
+    return workload_class
+
+
+def add_user(name, *roles, submits_to=()):
+    user = User.objects.create_user(name)
+    for role in roles:
+        Grant.objects.create(user=user, role=role)
+    for workload_class in WorkloadClass.objects.filter(name__in=submits_to):
+        Grant.objects.create(user=user, role="submitter", workload_class=workload_class)
+    return user
+
+
+def submit(workload_class="default", *, user=None, key="", **fields):
+    source = {} if {"html", "url"} & fields.keys() else {"url": PAGE}
+    user = user or User.objects.get(username="admin")
+    job = admission.submit(user, Upload({"class": workload_class, **source, **fields}), idempotency_key=key)
+    job.refresh_from_db()
+    return job
+
+
+def finish(claim, **outcome):
+    """Reports an attempt as a worker does. Gives the job as it is then."""
+    outcome = Outcome(**outcome)
+    assert finishing.finish(claim, outcome, artifacts.store(claim.lease.attempt, outcome))
+    claim.lease.job.refresh_from_db()
+    return claim.lease.job
+
+
+class Api(Client):
+    """Calls /api/v1/ as a user, in this process. Requests that wait for a job need a running system."""
+
+    def __init__(self, user):
+        super().__init__(headers={"Authorization": f"Bearer {tokens.issue(user, user)[1]}"})
+
+    def call(self, method, path, body=None, **headers):
+        data = "" if body is None else self._encode_json(body, "application/json")
+        return self.generic(method, f"/api/v1/{path}", data, "application/json", headers=headers)
