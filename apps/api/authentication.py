@@ -1,5 +1,6 @@
 from django.contrib.auth.models import User
 from django.core.exceptions import DisallowedHost
+from django.http import Http404
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.permissions import BasePermission
@@ -19,6 +20,8 @@ class BearerAuthentication(BaseAuthentication):
             request.get_host()  # answers carry absolute URLs, and must not fail once the work is done
         except DisallowedHost:
             raise Invalid("This name for the server is not in LOADLINE_ALLOWED_HOSTS.", "Host") from None
+        if "\0" in request.path:  # PostgreSQL takes no NUL, and no name has one
+            raise Http404
         scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             raise AuthenticationFailed("Send `Authorization: Bearer TOKEN`. `loadline token USER` makes a token.")

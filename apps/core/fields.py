@@ -10,7 +10,7 @@ validate_name = RegexValidator(
 )
 
 
-def name_field() -> models.CharField:
+def name_field() -> "models.CharField[str, str]":
     return models.CharField(max_length=63, unique=True, validators=[validate_name])
 
 

@@ -19,7 +19,7 @@ class State(models.TextChoices):
 
     colour: Colour
 
-    def __new__(cls, value: str, colour: Colour) -> Self:
+    def __new__(cls, value: str, colour: Colour = Colour.NEUTRAL) -> Self:
         member = str.__new__(cls, value)
         member._value_ = value
         member.colour = colour

@@ -45,11 +45,7 @@ def issue(
         label=label,
         prefix=secret[:9],
         digest=_digest(secret),
-        expires_at=Least(
-            Now() + timedelta(days=days) if days else Value(None),
-            Value(not_after),
-            output_field=DateTimeField(),
-        ),
+        expires_at=Least(Now() + timedelta(days=days), Value(not_after, DateTimeField())) if days else not_after,
     )
     token.refresh_from_db(fields=["expires_at"])
     events.log("token.issued", token.pk, actor=actor, user=user.username, expires_at=token.expires_at)
