@@ -1,3 +1,51 @@
 """Unfold's settings."""
 
-UNFOLD = {"SITE_TITLE": "Loadline", "SITE_HEADER": "Loadline"}
+from typing import Any
+
+from django.urls import reverse_lazy
+
+_SIDEBAR = {
+    "": [("Overview", "dashboard", "index"), ("Jobs", "task_alt", "jobs_job"), ("Event log", "history", "core_event")],
+    "Fleet": [
+        ("Hosts", "dns", "fleet_host"),
+        ("Groups", "tab_group", "fleet_group"),
+        ("Leases", "timer", "jobs_lease"),
+        ("Releases", "deployed_code", "policies_release"),
+    ],
+}
+_SEA = {
+    "50": "#eff8fd",
+    "100": "#dbeefa",
+    "200": "#bae0f5",
+    "300": "#88cbee",
+    "400": "#4eaee2",
+    "500": "#3aa0d8",
+    "600": "#146fa8",
+    "700": "#135a88",
+    "800": "#154c70",
+    "900": "#17405d",
+    "950": "#0f293e",
+}
+
+
+def _item(title: str, icon: str, page: str) -> dict[str, Any]:
+    return {
+        "title": title,
+        "icon": icon,
+        "link": reverse_lazy("admin:index" if page == "index" else f"admin:{page}_changelist"),
+    }
+
+
+UNFOLD = {
+    "SITE_TITLE": "Loadline",
+    "SITE_HEADER": "Loadline",
+    "SITE_SYMBOL": "directions_boat",
+    "SITE_URL": None,
+    "SITE_FAVICONS": [{"rel": "icon", "type": "image/svg+xml", "href": "/static/console/icon.svg"}],
+    "STYLES": ["/static/console/console.css"],
+    "COLORS": {"primary": _SEA},
+    "ACCOUNT": {"navigation": [{"title": "API reference", "link": "/api/v1/docs"}]},
+    "SIDEBAR": {
+        "navigation": [{"title": title, "items": [_item(*it) for it in items]} for title, items in _SIDEBAR.items()]
+    },
+}

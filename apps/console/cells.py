@@ -1,0 +1,109 @@
+"""Values as they appear on a page. What these give is either escaped HTML, or text that a template escapes."""
+
+import json
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.admin.templatetags.admin_urls import admin_urlname
+from django.db.models import Model
+from django.urls import reverse
+from django.utils.html import format_html, format_html_join
+from django.utils.text import Truncator
+
+from apps.core.states import Colour, State
+
+NOTHING = "—"
+
+
+def url(model: type[Model] | Model, view: str = "changelist", *args: object) -> str:
+    return reverse(admin_urlname(model._meta, view), args=args)  # type: ignore[arg-type]
+
+
+def url_of(row: Model, view: str = "change", *args: object) -> str:
+    return url(row, view, row.pk, *args)
+
+
+def anchor(address: str, text: object) -> str:
+    return format_html('<a class="ll-link" href="{}">{}</a>', address, text)
+
+
+def link(row: Model | None, text: object = None) -> str:
+    if row and not admin.site.is_registered(type(row)):
+        return str(row)
+    return anchor(url_of(row), text or row) if row else NOTHING
+
+
+def joined(parts: Iterable[object], separator: str = ", ") -> str:
+    return format_html_join(separator, "{}", ((part,) for part in parts)) or NOTHING
+
+
+def links(rows: Iterable[Model]) -> str:
+    return joined(map(link, rows))
+
+
+def label(text: object, colour: Colour = Colour.NEUTRAL) -> str:
+    return format_html('<span class="ll-label ll-{}">{}</span>', colour, text)
+
+
+def state(member: State) -> str:
+    return label(member.label, member.colour)
+
+
+def noted(value: object, note: object) -> str:
+    return format_html('{} <span class="ll-note">{}</span>', value, note or "")
+
+
+def pairs(named: Iterable[tuple[str, object]]) -> str:
+    return format_html_join(" ", '<span class="ll-pair"><span class="ll-note">{}</span> {}</span>', named)
+
+
+def wrapped(text: object) -> str:
+    """For a table's cell that may be long."""
+    return format_html('<div class="ll-wrap">{}</div>', text)
+
+
+def code(text: object) -> str:
+    return format_html("<code>{}</code>", text) if text else NOTHING
+
+
+def short_id(job_id: object) -> str:
+    return code(str(job_id)[:8])
+
+
+def moment(at: datetime | None) -> str:
+    if at is None:
+        return NOTHING
+    return format_html('<time datetime="{0}" title="{0}">{1}</time>', at.isoformat(), f"{at:%Y-%m-%d %H:%M:%S}")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{round(seconds, 1):g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
+
+
+def meter(taken: int, limit: int) -> str:
+    bar = '<span class="ll-meter"><span style="width: {}%"></span></span>{} of {}'
+    return format_html(bar, min(100, 100 * taken // limit), taken, limit)
+
+
+def plain(value: Any) -> str:
+    """A value of the policy file or of the log, in a few words."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if value is None or value in ("", [], {}):
+        return NOTHING
+    if isinstance(value, list):
+        return ", ".join(map(plain, value))
+    if isinstance(value, dict):
+        return "(" + ", ".join(f"{key}: {plain(it)}" for key, it in value.items()) + ")"
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def as_json(value: Any, most: int = 20_000) -> str:
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    return Truncator(text[: 2 * most]).chars(most, truncate="\n… The rest is left out here; the API has all of it.")

@@ -1,0 +1,62 @@
+"""Filters and pages of a list."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from django.contrib.admin import SimpleListFilter
+from django.contrib.admin.views.main import PAGE_VAR, ChangeList
+from django.db.models import Choices, Model, Q, QuerySet
+from django.http import HttpRequest
+
+_LAST_PAGE = 100_000
+
+
+def choice(name: str, options: Callable[[], Iterable[tuple[str, Any]]], where: Callable[[str], Q]) -> type:
+    class Choice(SimpleListFilter):
+        title = name.replace("_", " ")
+        parameter_name = name
+
+        def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+            return list(options())
+
+        def has_output(self) -> bool:
+            return True
+
+        def queryset(self, request: HttpRequest, queryset: QuerySet) -> QuerySet:
+            if not (value := self.value()):
+                return queryset
+            return queryset.filter(where(value)) if value in dict(self.lookup_choices) else queryset.none()
+
+    return Choice
+
+
+def by_state(states: type[Choices]) -> type:
+    return choice("state", lambda: states.choices, lambda value: Q(state=value))
+
+
+def by_name(name: str, model: type[Model], relation: str = "", field: str = "name") -> type:
+    rows = model._default_manager.order_by(field)
+    return choice(
+        name,
+        lambda: rows.values_list(field, field),
+        # With the id in hand, PostgreSQL can walk an index that begins with it.
+        lambda value: Q(**{relation or name: rows.filter(**{field: value}).values_list("pk", flat=True).first()}),
+    )
+
+
+def by_condition(name: str, conditions: dict[str, Q]) -> type:
+    return choice(name, lambda: [(it, it.replace("_", " ").capitalize()) for it in conditions], conditions.__getitem__)
+
+
+class Listing(ChangeList):
+    """Never counts: it reads one row more than it shows, to see whether a page follows."""
+
+    def get_ordering(self, request: HttpRequest, queryset: QuerySet) -> list[Any]:
+        return list(self.model_admin.get_ordering(request))
+
+    def get_results(self, request: HttpRequest) -> None:
+        number, size = min(max(self.page_num, 1), _LAST_PAGE), self.list_per_page
+        rows = list(self.queryset[(number - 1) * size : number * size + 1])
+        self.result_list = rows[:size]
+        self.previous_url = number > 1 and self.get_query_string({PAGE_VAR: number - 1})
+        self.next_url = len(rows) > size and self.get_query_string({PAGE_VAR: number + 1})

@@ -1,0 +1,227 @@
+"""What is running. Processes write these, so the pages only read them."""
+
+from collections.abc import Iterator
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+from django.template.defaultfilters import filesizeformat
+
+from apps.console import cells
+from apps.console.listing import by_condition, by_name, by_state
+from apps.console.pages.base import Page, page_of
+from apps.console.pages.events import history
+from apps.console.sections import Banner, Code, Facts, Section
+from apps.core.states import Colour
+from apps.fleet.models import Group, GroupState, Host, HostState, LimitBasis
+from apps.identities.models import Identity
+from apps.jobs import leases
+from apps.jobs.models import Job, Lease
+from apps.policies.models import Region, Release, ReleaseState
+
+_SANDBOX = {
+    True: cells.label("On", Colour.SUCCESS),
+    False: cells.label("Off", Colour.DANGER),
+    None: cells.label("Unknown"),
+}
+_SANDBOX_RULE = (
+    "Every browser starts with its sandbox, and goes without only where the kernel or the container refuses it. "
+    "A class whose isolation policy requires the sandbox never runs in such a browser."
+)
+
+
+def _running(row: Host | Group, host: Host) -> str:
+    taken = row.running  # type: ignore[union-attr]
+    return cells.joined([cells.meter(taken, row.limit), cells.state(LimitBasis(host.limit_basis))], " ")
+
+
+class HostPage(Page):
+    list_display = ["name", "status", "running", "region", "dedicated_to", "sandbox", "memory", "heard"]
+    list_filter = [by_state(HostState), by_name("region", Region)]
+    search_fields = ["name", "zone"]
+    search_help_text = "Name or zone"
+    ordering = ["name"]
+    empty = "No host has joined yet. Start one with: loadline worker --host NAME"
+    watches = "host group job lease"
+
+    def rows(self) -> QuerySet[Host]:
+        return Host.objects.select_related("region", "dedicated_to").annotate(running=leases.count_slots("group__host"))
+
+    @admin.display(description="State")
+    def status(self, host: Host) -> str:
+        return cells.state(HostState(host.state))
+
+    @admin.display(description="Running, of its limit")
+    def running(self, host: Host) -> str:
+        return _running(host, host)
+
+    def sandbox(self, host: Host) -> str:
+        return _SANDBOX[host.sandboxed]
+
+    @admin.display(description="Memory free")
+    def memory(self, host: Host) -> str:
+        return f"{filesizeformat(host.memory_available_bytes)} of {filesizeformat(host.memory_bytes)}"
+
+    @admin.display(description="Last heard")
+    def heard(self, host: Host) -> str:
+        return cells.moment(host.heartbeat_at)
+
+    def sections(self, user: User, host: Host) -> Iterator[Section]:
+        yield Facts(
+            "Host",
+            {
+                "State": self.status(host),
+                "Running, of its limit": self.running(host),
+                "Region": cells.link(host.region),
+                "Zone": cells.plain(host.zone),
+                "Network class": cells.plain(host.network_class),
+                "Dedicated to": cells.link(host.dedicated_to),
+                "CPUs": cells.plain(host.cpus),
+                "Memory free": self.memory(host),
+                "Releases": cells.links(host.releases.all()),
+                "Machine": host.machine.split()[0],
+                "Joined": cells.moment(host.joined_at),
+                "Last heard": self.heard(host),
+            },
+        )
+        yield {
+            True: Banner("The sandbox is on", "Pages run inside Chromium's sandbox.", Colour.SUCCESS, _SANDBOX_RULE),
+            False: Banner("The sandbox is off", host.sandbox_note, Colour.DANGER, _SANDBOX_RULE),
+            None: Banner("The sandbox is unknown", "No browser has started here yet.", note=_SANDBOX_RULE),
+        }[host.sandboxed]
+        groups = page_of(Group)
+        open_groups = groups.rows().filter(host=host).exclude(state=GroupState.CLOSED).order_by("-id")
+        yield groups.table("Open groups", open_groups, empty="No browser is open here.", without=["host"])
+        yield history("host", host.name)
+
+
+class GroupPage(Page):
+    list_display = ["id", "status", "running", "host", "shares", "release", "sandbox", "created_at"]
+    list_filter = [by_state(GroupState), by_name("host", Host), by_name("release", Release)]
+    search_fields = ["=id", "host__name", "pool", "reason"]
+    search_help_text = "Number, host, pool or reason"
+    ordering = ["-id"]
+    empty = "A group is one browser process. A host opens one when it starts: loadline worker --host NAME"
+    watches = "group job lease"
+
+    def rows(self) -> QuerySet[Group]:
+        return Group.objects.select_related("host", "release").annotate(running=leases.count_slots("group"))
+
+    @admin.display(description="State")
+    def status(self, group: Group) -> str:
+        return cells.noted(cells.state(GroupState(group.state)), group.reason.replace("_", " "))
+
+    @admin.display(description="Running, of its limit")
+    def running(self, group: Group) -> str:
+        return cells.NOTHING if group.state == GroupState.CLOSED else _running(group, group.host)
+
+    @admin.display(description="Pool")
+    def shares(self, group: Group) -> str:
+        return group.pool or cells.noted("", "one job only")
+
+    def sandbox(self, group: Group) -> str:
+        return _SANDBOX[group.sandboxed]
+
+    def sections(self, user: User, group: Group) -> Iterator[Section]:
+        yield Facts(
+            "Group",
+            {
+                "State": self.status(group),
+                "Running, of its limit": self.running(group),
+                "Host": cells.link(group.host),
+                "Release": cells.link(group.release),
+                "Pool": self.shares(group),
+                "Sandbox": self.sandbox(group),
+                "Processes": cells.joined(f"{role} {pid}" for role, pid in group.pids.items()),
+                "Created": cells.moment(group.created_at),
+                "Ready": cells.moment(group.ready_at),
+                "Last heard": cells.moment(group.heartbeat_at),
+                "Closed": cells.moment(group.closed_at),
+            },
+        )
+        if group.detail:
+            yield Code("What the failed launch said", group.detail)
+        page = page_of(Lease)
+        holding = page.rows().filter(group=group, released_at=None).order_by("-id")
+        yield page.table("Slots taken", holding, empty="No job is running here.", without=["group", "host", "ended_at"])
+        yield history("group", group.pk)
+
+
+class LeasePage(Page):
+    list_display = ["id", "status", "for_job", "host", "group", "identity", "started", "ended_at"]
+    list_filter = [
+        by_condition(
+            "state", {"live": Q(released_at=None), "released": Q(released_at__isnull=False), "fenced": Q(fenced=True)}
+        ),
+        by_name("host", Host, "group__host"),
+        by_name("identity", Identity),
+    ]
+    ordering = ["-id"]
+    empty = "Each attempt at a job holds a lease on its slot. Submit a job to see one."
+    watches = "job lease"
+
+    def rows(self) -> QuerySet[Lease]:
+        return Lease.objects.select_related("attempt", "group__host", "identity")
+
+    @admin.display(description="State")
+    def status(self, lease: Lease) -> str:
+        if lease.ended_at is None:
+            return cells.label("Live", Colour.INFO)
+        ended = cells.label("Fenced", Colour.DANGER) if lease.fenced else cells.label("Ended")
+        return ended if lease.released_at else cells.noted(ended, "its slot is still taken")
+
+    @admin.display(description="Job")
+    def for_job(self, lease: Lease) -> str:
+        job = cells.anchor(cells.url(Job, "change", lease.job_id), cells.short_id(lease.job_id))
+        return cells.noted(job, f"attempt {lease.attempt.number}")
+
+    def host(self, lease: Lease) -> str:
+        return cells.link(lease.group.host)
+
+    def started(self, lease: Lease) -> str:
+        return cells.moment(lease.attempt.started_at)
+
+    def sections(self, user: User, lease: Lease) -> Iterator[Section]:
+        yield Facts(
+            "Lease",
+            {
+                "State": self.status(lease),
+                "Job": self.for_job(lease),
+                "Host": self.host(lease),
+                "Group": cells.link(lease.group),
+                "Identity": cells.link(lease.identity),
+                "Started": self.started(lease),
+                "Lapses unless renewed": cells.moment(None if lease.ended_at else lease.expires_at),
+                "Deadline": cells.moment(lease.deadline_at),
+                "Ended": cells.moment(lease.ended_at),
+                "Slot returned": cells.moment(lease.released_at),
+            },
+        )
+
+
+class ReleasePage(Page):
+    list_display = ["name", "status", "version", "os_image", "created_at"]
+    list_filter = [by_state(ReleaseState)]
+    search_fields = ["name", "version"]
+    search_help_text = "Name or version"
+    ordering = ["-id"]
+    empty = "The first host to join records its browser as the active release."
+    watches = "release host"
+
+    @admin.display(description="State")
+    def status(self, release: Release) -> str:
+        return cells.state(ReleaseState(release.state))
+
+    def sections(self, user: User, release: Release) -> Iterator[Section]:
+        yield Facts(
+            "Release",
+            {
+                "State": self.status(release),
+                "Version": release.version,
+                "OS image": release.os_image,
+                "First seen": cells.moment(release.created_at),
+                "Hosts that have it": cells.links(release.hosts.order_by("name")),
+                "Digest": cells.code(release.digest),
+            },
+        )
+        yield history("release", release.name)

@@ -1,0 +1,125 @@
+import re
+from collections.abc import Iterator, Sequence
+from uuid import UUID
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.shortcuts import redirect
+from django.urls import URLPattern
+
+from apps.console import cells
+from apps.console.listing import by_name, by_state
+from apps.console.pages import job_sections
+from apps.console.pages.base import ACT, READ, Page
+from apps.console.pages.events import history
+from apps.console.rendering import actor
+from apps.console.sections import Button, Facts, Section
+from apps.core.errors import NotFound
+from apps.identities.models import Identity
+from apps.jobs import access, downloads, ending, waiting
+from apps.jobs.models import Job, JobState
+from apps.policies.models import WorkloadClass
+
+
+class JobPage(Page):
+    list_display = ["job", "status", "workload_class", "identity", "submitter", "attempts", "submitted", "took"]
+    list_filter = [
+        by_state(JobState),
+        by_name("class", WorkloadClass, "workload_class"),
+        by_name("identity", Identity),
+        by_name("submitter", User, field="username"),
+    ]
+    search_fields = ["id"]
+    search_help_text = "The start of an id, or an error code"
+    ordering = ["-created_at"]
+    empty = "No job has been submitted yet. Try one with: loadline submit https://example.com -o page.png"
+    watches = "job"
+
+    def rows(self) -> QuerySet[Job]:
+        jobs = Job.objects.select_related("workload_class", "identity", "submitter")
+        return jobs.defer("result", "warnings", "error", "workload_class__representative")
+
+    def get_search_results(self, request: HttpRequest, queryset: QuerySet, search_term: str) -> tuple[QuerySet, bool]:
+        term = search_term.strip().lower()
+        if re.fullmatch("[0-9a-f]{1,32}", digits := term.replace("-", "")):
+            # A range is answered by the primary key's index, and a pattern is not.
+            return queryset.filter(pk__range=(UUID(digits.ljust(32, "0")), UUID(digits.ljust(32, "f")))), False
+        return queryset.filter(error_code=term) if term else queryset, False
+
+    def prepare(self, jobs: Sequence[Job]) -> None:
+        reasons = waiting.reasons(jobs)
+        for job in jobs:
+            vars(job)["waiting_for"] = reasons.get(job.pk)
+
+    def job(self, job: Job) -> str:
+        return cells.link(job, cells.short_id(job.pk))
+
+    @admin.display(description="State")
+    def status(self, job: Job) -> str:
+        if reason := vars(job)["waiting_for"]:
+            note = f"waits for {reason}"
+        elif job.state == JobState.RUNNING and job.cancel_requested_at:
+            note = "asked to stop"
+        else:
+            note = job.error_code if job.state == JobState.FAILED else ""
+        return cells.noted(cells.state(JobState(job.state)), note)
+
+    def attempts(self, job: Job) -> int:
+        return job.attempt_count
+
+    def submitted(self, job: Job) -> str:
+        return cells.moment(job.created_at)
+
+    @admin.display(description="Ended after")
+    def took(self, job: Job) -> str:
+        return cells.duration((job.finished_at - job.created_at).total_seconds()) if job.finished_at else cells.NOTHING
+
+    def watched_for(self, job: Job) -> str:
+        # What a queued job waits for changes with the jobs and hosts around it.
+        return "job host" if job.state == JobState.QUEUED else f"job:{job.pk}"
+
+    def sections(self, user: User, job: Job) -> Iterator[Section]:
+        self.prepare([job])
+        yield Facts(
+            "Job",
+            {
+                "State": self.status(job),
+                "Class": cells.link(job.workload_class),
+                "Region": cells.link(job.region),
+                "Profile": cells.link(job.profile),
+                "Identity": cells.link(job.identity),
+                "Submitter": cells.link(job.submitter),
+                "Submitted": self.submitted(job),
+                "Ended after": self.took(job),
+                "Timeout": cells.duration(job.timeout_s),
+                "Repeatable": cells.plain(job.repeatable),
+            },
+        )
+        if reason := vars(job)["waiting_for"]:
+            yield job_sections.waiting(job, reason)
+        yield from job_sections.trouble(user, job)
+        yield from job_sections.content(user, job)
+        yield from job_sections.attempts(job)
+        yield history("job", job.pk)
+
+    def buttons(self, user: User, job: Job) -> Iterator[Button]:
+        if not job.has_ended and not job.cancel_requested_at and access.can_cancel(user, job):
+            yield Button("Cancel job", cells.url_of(job, "cancel"), posts=True, style="danger")
+
+    def routes(self) -> list[URLPattern]:
+        return [
+            self.route("<pk>/cancel/", "cancel", self.cancel, ACT),
+            self.route("<pk>/artifacts/<int:number>/", "artifact", self.download, READ),
+        ]
+
+    def cancel(self, request: HttpRequest, job: Job) -> HttpResponse:
+        ending.cancel(actor(request), job)
+        return redirect(cells.url_of(job))
+
+    def download(self, request: HttpRequest, job: Job, number: int) -> HttpResponseBase:
+        access.require_content(actor(request), job)
+        if artifact := job.artifacts.filter(pk=number).first():
+            return downloads.response_for(artifact)
+        raise NotFound("The job has no such artifact.")

@@ -1,0 +1,71 @@
+"""The admin site: who gets in, and which addresses there are."""
+
+from functools import wraps
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.urls import include, path, re_path
+from django.views.decorators.http import require_safe
+from unfold.forms import AuthenticationForm
+from unfold.sites import UnfoldAdminSite
+
+from apps.console import home
+from apps.console.rendering import View, render
+from apps.console.sections import Banner
+from apps.core.errors import NotFound, Refusal
+from apps.core.states import Colour
+from apps.policies import access
+
+
+class SignInForm(AuthenticationForm):
+    error_messages = AuthenticationForm.error_messages | {"invalid_login": "The username or the password is wrong."}
+
+    def confirm_login_allowed(self, user: User) -> None:
+        if not access.can_view(user):
+            raise ValidationError("This user has no role yet. Ask an admin for one.")
+
+
+def _not_found(request: HttpRequest) -> HttpResponse:
+    raise NotFound("There is no page at this address.")
+
+
+class ConsoleSite(UnfoldAdminSite):
+    login_form = SignInForm
+
+    def has_permission(self, request: HttpRequest) -> bool:
+        # Django and Unfold ask several times for each page.
+        if "_can_view" not in vars(request):
+            vars(request)["_can_view"] = access.can_view(request.user)
+        return bool(vars(request)["_can_view"])
+
+    def admin_view(self, view: View, cacheable: bool = False) -> View:
+        @wraps(view)
+        def showing_refusals(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
+            try:
+                return view(request, *args, **kwargs)
+            except Refusal as refusal:
+                title = {403: "Not allowed", 404: "Not found"}.get(refusal.status, "Refused")
+                sections = [Banner(title, str(refusal), Colour.WARNING)]
+                return render(request, "detail", title, status=refusal.status, sections=sections)
+
+        protected: View = super().admin_view(showing_refusals, cacheable)
+        return protected
+
+    def get_app_list(self, request: HttpRequest, app_label: str | None = None) -> list[Any]:
+        """The sidebar has its own order, which is not that of the apps."""
+        return []
+
+    def get_urls(self) -> list[Any]:
+        """Only these: Django's own set has views that would write past the services."""
+        return [
+            path("", self.admin_view(require_safe(home.show)), name="index"),
+            path("login/", self.login, name="login"),
+            path("logout/", self.admin_view(self.logout), name="logout"),
+            *(
+                path(f"{model._meta.app_label}/{model._meta.model_name}/", include(page.urls))
+                for model, page in self._registry.items()
+            ),
+            re_path(r"^.*/$", self.admin_view(_not_found), name="not_found"),
+        ]
