@@ -187,6 +187,6 @@ def _install(command: list[str], environment: dict[str, str] | None = None) -> N
         command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
     if done.returncode:
-        lines = (done.stdout + done.stderr).splitlines()
+        lines = (done.stderr + done.stdout).splitlines()
         cause = next((line for line in lines if line.startswith(("E:", "Error:"))), f"status {done.returncode}")
         print(f"That failed: {cause}", file=sys.stderr)

@@ -115,7 +115,8 @@ def _external_database(url: str) -> dict[str, Any]:
         entry: dict[str, Any] = environ.Env.db_url_config(url)
     except ValueError:
         raise refusal from None
-    if not entry.get("NAME"):
+    # A socket's folder in the host's place is read as part of the name, and libpq would go to its default server.
+    if not entry.get("NAME") or "/" in entry["NAME"]:
         raise refusal
     return entry
 

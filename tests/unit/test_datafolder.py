@@ -81,7 +81,15 @@ def test_an_external_database_keeps_its_options(folder, monkeypatch):
     assert entry["OPTIONS"]["sslmode"] == "require"
 
 
-@pytest.mark.parametrize("url", ["mysql://me:hunter2@db.test/x", "postgres://me:hunter2/x@db.test/x", "hunter2"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "mysql://me:hunter2@db.test/x",
+        "postgres://me:hunter2/x@db.test/x",
+        "postgres://me:hunter2@/sockets/x",
+        "hunter2",
+    ],
+)
 def test_a_bad_database_url_is_refused_without_quoting_it(folder, monkeypatch, url):
     monkeypatch.setenv("LOADLINE_DATABASE_URL", url)
     with pytest.raises(Refusal, match="must look like") as refusal:
