@@ -23,6 +23,7 @@ class Identity(models.Model):
 class SessionState(State):
     SAVED = "saved", Colour.SUCCESS, "Saved"
     UNCERTAIN = "uncertain", Colour.WARNING, "Uncertain"
+    FORGOTTEN = "forgotten", Colour.NEUTRAL, "Forgotten"
 
 
 class StoredSession(models.Model):

@@ -5,11 +5,12 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from apps.core import events, locks
-from apps.policies import access
+from apps.core import locks
+from apps.policies import access, audit
 from apps.policies.models import Profile, ProfileApproval, Region, Release, ReleaseState, WorkloadClass
 
 DEFAULT_PROFILE = "default"
+REVOKED = "revoked"
 
 
 def in_force() -> QuerySet[ProfileApproval]:
@@ -23,14 +24,14 @@ def _require_approver(actor: User, workload_class: WorkloadClass) -> None:
     )
 
 
-def _log(what: str, actor: User, approval: ProfileApproval, **data: str) -> None:
+def _log(what: str, actor: User, approval: ProfileApproval, reason: str, **data: str) -> None:
     scope = {"class": approval.workload_class.name, "region": approval.region.name, "release": approval.release.name}
-    events.log(f"profile.{what}", approval.profile.name, actor=actor, wake=False, **scope, **data)
+    audit.log(f"profile.{what}", approval.profile.name, actor, reason, **scope, **data)
 
 
 @transaction.atomic
 def approve(
-    actor: User, profile: Profile, workload_class: WorkloadClass, region: Region, release: Release
+    actor: User, profile: Profile, workload_class: WorkloadClass, region: Region, release: Release, *, reason: str = ""
 ) -> ProfileApproval:
     _require_approver(actor, workload_class)
     # Otherwise an edit of the profile could miss this approval, and leave it in force for settings nobody saw.
@@ -39,33 +40,36 @@ def approve(
         profile=profile, workload_class=workload_class, region=region, release=release, defaults={"approved_by": actor}
     )
     if is_new:
-        _log("approved", actor, approval)
+        _log("approved", actor, approval, reason)
     return approval
 
 
-def approve_default(actor: User, workload_class: WorkloadClass) -> None:
+def approve_default(actor: User, workload_class: WorkloadClass) -> list[ProfileApproval]:
     """Approves the default profile on the active release, in each region where nobody has decided on it yet."""
     release = Release.objects.filter(state=ReleaseState.ACTIVE).first()
     if release is None:
-        return
+        return []
     profile = Profile.objects.get(name=DEFAULT_PROFILE)
     decided = workload_class.approvals.filter(profile=profile).values("region")
-    for class_route in workload_class.class_routes.exclude(region__in=decided):
-        approve(actor, profile, workload_class, class_route.region, release)
+    undecided = workload_class.class_routes.exclude(region__in=decided)
+    return [approve(actor, profile, workload_class, class_route.region, release) for class_route in undecided]
 
 
-def _end(actor: User, approval: ProfileApproval, reason: str) -> None:
-    if in_force().filter(pk=approval.pk).update(ended_at=Now(), ended_by=actor, end_reason=reason):
-        _log("approval_ended", actor, approval, reason=reason)
+def _end(actor: User, approval: ProfileApproval, end_reason: str, reason: str = "") -> None:
+    if in_force().filter(pk=approval.pk).update(ended_at=Now(), ended_by=actor, end_reason=end_reason):
+        _log("approval_ended", actor, approval, reason, end_reason=end_reason)
     approval.refresh_from_db()
 
 
 @transaction.atomic
-def revoke(actor: User, approval: ProfileApproval) -> None:
+def revoke(actor: User, approval: ProfileApproval, *, reason: str = "") -> None:
     _require_approver(actor, approval.workload_class)
-    _end(actor, approval, "revoked")
+    locks.hold("policy")
+    _end(actor, approval, REVOKED, reason)
 
 
-def end_after_edit(actor: User, profile: Profile) -> None:
-    for approval in in_force().filter(profile=profile):
+def end_after_edit(actor: User, profile: Profile) -> list[ProfileApproval]:
+    ended = list(in_force().filter(profile=profile))
+    for approval in ended:
         _end(actor, approval, "profile_edited")
+    return ended

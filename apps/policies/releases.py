@@ -3,12 +3,23 @@
 from django.db import transaction
 
 from apps.core import events, locks
+from apps.core.errors import Invalid
 from apps.policies import approvals
 from apps.policies.models import Release, ReleaseState, WorkloadClass
 
 
 def active() -> Release | None:
     return Release.objects.filter(state=ReleaseState.ACTIVE).first()
+
+
+def matching(text: str, *place: str | int) -> list[Release]:
+    """The release of that name, or else those whose version begins so."""
+    known = list(Release.objects.order_by("pk"))
+    found = [it for it in known if it.name == text] or [it for it in known if f"{it.version}.".startswith(f"{text}.")]
+    if not found:
+        hint = f"The newest are: {', '.join(map(str, known[-5:]))}." if known else "The first host to join adds one."
+        raise Invalid(f"There is no release with the name or the version {text!r}. {hint}", *place)
+    return found
 
 
 @transaction.atomic
@@ -28,6 +39,8 @@ def register(version: str, digest: str, os_image: str) -> Release:
     events.log(f"release.{release.state}", release.name, version=version, digest=digest)
     if is_first:
         # Classes made before any host joined had no release to approve their default profile on.
-        for workload_class in WorkloadClass.objects.filter(profile__name=approvals.DEFAULT_PROFILE):
+        for workload_class in WorkloadClass.objects.filter(
+            profile__name=approvals.DEFAULT_PROFILE, owner__is_active=True
+        ):
             approvals.approve_default(workload_class.owner, workload_class)
     return release

@@ -75,7 +75,9 @@ class Migration(migrations.Migration):
                 (
                     "state",
                     models.CharField(
-                        choices=[("saved", "Saved"), ("uncertain", "Uncertain")], default="saved", max_length=16
+                        choices=[("saved", "Saved"), ("uncertain", "Uncertain"), ("forgotten", "Forgotten")],
+                        default="saved",
+                        max_length=16,
                     ),
                 ),
                 (

@@ -1,0 +1,85 @@
+"""One transaction's worth of changes to policy: a request, a form or a whole file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from django.contrib.auth.models import User
+from django.db.models import Model
+
+from apps.configuration.entries.fields import Values
+from apps.core import locks
+from apps.core.errors import ConfirmationRequired, Fault, Invalid, Place, Refusal
+from apps.core.lookup import named
+from apps.policies import access, audit, separation
+
+M = TypeVar("M", bound=Model)
+
+
+class NamesRefusedEntry(Exception):
+    """The entry names another of the same file that was refused. That one's fault is the one to report."""
+
+
+def together(refusals: Sequence[Refusal]) -> Refusal:
+    types = {type(refusal) for refusal in refusals}
+    whole = (types.pop() if len(types) == 1 else Invalid)("")
+    whole.faults = [fault for refusal in refusals for fault in refusal.faults]
+    return whole
+
+
+def within(place: Place, refusal: Refusal) -> Refusal:
+    refusal.faults = [Fault((*place, *fault.place), fault.message) for fault in refusal.faults]
+    return refusal
+
+
+def name_field(model: type[Model]) -> str:
+    return "username" if model is User else "name"
+
+
+class Edit:
+    """Takes the policy lock, so make it inside the transaction."""
+
+    def __init__(self, actor: User, reason: str = "") -> None:
+        locks.hold("policy")
+        # Read again under the lock: the user may have lost a right while waiting for it.
+        self.actor = User.objects.get(pk=actor.pk)
+        access.require(access.can_view(self.actor), f"{actor} has no role. An admin can grant one.")
+        self.reason = audit.checked_reason(reason)
+        self.separation = separation.snapshot()
+        self.refused: set[tuple[type[Model], str]] = set()
+
+    def find(self, model: type[M], name: str, *place: str | int) -> M:
+        try:
+            return named(model._default_manager.all(), name, *place, field=name_field(model))
+        except Invalid:
+            if (model, name) in self.refused:
+                raise NamesRefusedEntry from None
+            raise
+
+
+@dataclass
+class Change:
+    """What saving one entry does."""
+
+    key: str
+    name: str
+    row: Any
+    is_new: bool
+    given: Values = field(repr=False)
+    before: Values = field(repr=False)
+    after: Values = field(repr=False)
+    fields: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """`from` and `to` by path, as the log shows them."""
+    effects: list[str] = field(default_factory=list)
+    """Approvals that it begins and ends."""
+    notes: list[str] = field(default_factory=list)
+    risks: list[Fault] = field(default_factory=list)
+    """What the user must confirm."""
+
+    @property
+    def changed(self) -> list[str]:
+        return [path for path, value in self.after.items() if self.is_new or self.before[path] != value]
+
+
+def unconfirmed(risks: Sequence[Fault], how: str) -> Refusal:
+    return together([ConfirmationRequired(f"{risk.message} {how}", *risk.place) for risk in risks])

@@ -1,0 +1,99 @@
+"""The entry of a workload class."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from apps.browser.order import Limits
+from apps.configuration.entries.fields import Entry, Name, Part, UserName, without_repeats
+from apps.policies.models.classes import LONGEST_JOB_S, default_remeasure_on, default_retry_on
+
+JobSeconds = Annotated[float, Field(gt=0, le=LONGEST_JOB_S)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Growth = Annotated[float, Field(ge=0, le=10)]
+Days = Annotated[float, Field(gt=0, le=36_500)]
+Retryable = Literal["infrastructure", "network", "timeout", "capacity"]
+Cause = Literal["release", "host_shape", "representative", "profile", "route", "isolation"]
+
+
+class Retry(Part):
+    errors: Annotated[list[Retryable], AfterValidator(without_repeats)] = default_retry_on()  # type: ignore[assignment]
+    """The kinds of error that get another attempt."""
+    backoff_s: Annotated[float, Field(ge=0, le=60)] = 0.5
+    """The wait before the second attempt. It doubles after each."""
+
+
+class Queue(Part):
+    max_jobs: Annotated[int, Field(ge=1, le=10_000_000)] = 1000
+    """More are refused."""
+    max_age_s: Annotated[float, Field(gt=0, le=366 * 24 * 3600)] = 600
+    """A job that has waited this long expires."""
+
+
+class Objectives(Part):
+    p95_s: Annotated[float, Field(gt=0, le=24 * 3600)] | None = None
+    success_rate: Share = 0.99
+
+
+class Tolerances(Part):
+    """How much worse a release may be before it is blocked, as fractions."""
+
+    throughput: Share = 0.10
+    p95: Growth = 0.20
+    memory: Growth = 0.15
+
+
+class Retention(Part):
+    """How long the parts of a job are kept after its end."""
+
+    artifacts_days: Days = 30
+    inputs_days: Days = 30
+    diagnostics_days: Days = 7
+
+
+class ClassLimits(Part):
+    """What one job may ask for and produce."""
+
+    request_mb: Annotated[int, Field(ge=1, le=500)] = Limits.request_mb
+    json_depth: Annotated[int, Field(ge=8, le=200)] = Limits.json_depth
+    steps: Annotated[int, Field(ge=1, le=10_000)] = Limits.steps
+    pages: Annotated[int, Field(ge=1, le=100)] = Limits.pages
+    screenshot_megapixels: Annotated[int, Field(ge=1, le=1000)] = Limits.screenshot_megapixels
+    result_mb: Annotated[int, Field(ge=1, le=100)] = Limits.result_mb
+    artifacts_mb: Annotated[int, Field(ge=1, le=2000)] = Limits.artifacts_mb
+    max_timeout_s: JobSeconds = LONGEST_JOB_S
+
+
+class ClassEntry(Entry):
+    """A kind of work."""
+
+    never_null = {"owner", "isolation", "route", "routes", "profile"}
+
+    owner: UserName = Field(default_factory=str)
+    """By default, the user who creates it."""
+    isolation: Name = "context"
+    """An isolation policy."""
+    route: Name = Field(default_factory=str)
+    """Short for `routes` with one route."""
+    routes: Annotated[list[Name], Field(min_length=1, max_length=100)] = ["default"]
+    """One for each region. The first is for jobs that name no region."""
+    profile: Name = "default"
+    """For jobs that name none."""
+    weight: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Its share of the slots when classes compete."""
+    timeout_s: JobSeconds = 30
+    """For jobs that give none."""
+    attempts: Annotated[int, Field(ge=1, le=20)] = 3
+    """The first one included."""
+    retry: Retry = Retry()
+    queue: Queue = Queue()
+    objectives: Objectives = Objectives()
+    storage: Literal["save", "discard"] = "save"
+    """What becomes of an identity's storage when a job ends."""
+    remeasure_on: Annotated[list[Cause], AfterValidator(without_repeats)] = default_remeasure_on()  # type: ignore[assignment]
+    """The changes that call for a new measurement."""
+    tolerances: Tolerances = Tolerances()
+    retention: Retention = Retention()
+    limits: ClassLimits = ClassLimits()
+    representative: dict[str, Any] | None = None
+    """A typical job, replaced as a whole. Only the owner and admins see it."""

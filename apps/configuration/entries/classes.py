@@ -1,0 +1,125 @@
+import dataclasses
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db.models import Prefetch, QuerySet
+
+from apps.browser.order import Limits
+from apps.configuration.editing import Change, Edit, within
+from apps.configuration.entries import representative
+from apps.configuration.entries.class_fields import ClassEntry
+from apps.configuration.entries.fields import Entry, Values
+from apps.configuration.entries.kind import Kind
+from apps.core.errors import Fault, Invalid, Refusal
+from apps.policies import access, approvals, separation
+from apps.policies.models import ClassRoute, IsolationPolicy, Profile, Route, WorkloadClass
+
+ADMINS_FIELDS = ("owner", "isolation", "routes")
+"""What a class's owner cannot change."""
+_STANDARD_LIMITS = dataclasses.asdict(Limits())
+
+
+def _limits(values: Values) -> dict[str, int]:
+    return {name: values[f"limits.{name}"] for name in _STANDARD_LIMITS}
+
+
+class Classes(Kind[WorkloadClass]):
+    key, subject, model, entry = "classes", "class", WorkloadClass, ClassEntry
+    columns = {
+        **{name: name for name in ("weight", "timeout_s", "attempts", "storage", "remeasure_on")},
+        "retry.errors": "retry_on",
+        "retry.backoff_s": "retry_backoff_s",
+        **{f"queue.{name}": f"queue_{name}" for name in ("max_jobs", "max_age_s")},
+        **{f"objectives.{name}": f"objective_{name}" for name in ("p95_s", "success_rate")},
+        **{f"tolerances.{name}": f"tolerance_{name}" for name in ("throughput", "p95", "memory")},
+        **{f"retention.{name}_days": f"retain_{name}_days" for name in ("artifacts", "inputs", "diagnostics")},
+        "limits.max_timeout_s": "max_timeout_s",
+        "representative": "representative",
+    }
+    references = {"owner": User, "isolation": IsolationPolicy, "route": Route, "routes": Route, "profile": Profile}
+    private = ("representative",)
+    built_in = ("default",)
+    changed_by = "its owner or an admin"
+
+    def can_change(self, user: User, row: WorkloadClass) -> bool:
+        return access.can_manage(user, row)
+
+    def rows(self) -> QuerySet[WorkloadClass]:
+        routes = Prefetch("class_routes", ClassRoute.objects.select_related("route"))
+        return super().rows().select_related("owner", "isolation", "profile").prefetch_related(routes)
+
+    def stored(self, row: WorkloadClass) -> Values:
+        return {
+            "name": row.name,
+            "owner": row.owner.username,
+            "isolation": row.isolation.name,
+            "routes": [class_route.route.name for class_route in row.class_routes.all()],
+            "profile": row.profile.name,
+            **super().stored(row),
+            **{f"limits.{name}": value for name, value in dataclasses.asdict(row.limits).items()},
+        }
+
+    def defaults(self, edit: Edit, entry: Entry) -> Values:
+        values = super().defaults(edit, entry) | {"owner": edit.actor.username}
+        del values["route"]
+        return values
+
+    def given(self, entry: Entry) -> Values:
+        given = super().given(entry)
+        if "route" in given and "routes" in given:
+            raise Invalid("Give `route` or `routes`, not both.", "route")
+        return given | {"routes": [given["route"]]} if "route" in given else given
+
+    def masked(self, path: str, value: Any) -> Any:
+        return representative.masked(value) if path == "representative" and value else value
+
+    def complete(self, change: Change) -> None:
+        if (job := change.given.get("representative")) is not None:
+            change.after["representative"] = self._representative(change, job)
+
+    def _representative(self, change: Change, job: dict[str, Any]) -> dict[str, Any]:
+        limits = Limits(**_limits(change.after))
+        try:
+            return representative.checked(job, change.before["representative"], change.name, limits)
+        except Refusal as refusal:
+            raise within(("representative",), refusal) from None
+
+    def check(self, edit: Edit, change: Change) -> None:
+        for field in ADMINS_FIELDS:
+            if field in change.changed:
+                place = "route" if field == "routes" and "route" in change.given else field
+                access.require(access.is_admin(edit.actor), f"Only an admin changes a class's {field}.", place)
+        if change.after["timeout_s"] > (most := change.after["limits.max_timeout_s"]):
+            raise Invalid(f"Must be at most `limits.max_timeout_s`, which is {most:g}.", "timeout_s")
+        if change.after["representative"] and "representative" not in change.given:
+            self._representative(change, change.after["representative"])  # the limits may have fallen below it
+
+    def write(self, edit: Edit, change: Change) -> None:
+        row, after = change.row, change.after
+        row.owner = edit.find(User, after["owner"], "owner")
+        row.isolation = edit.find(IsolationPolicy, after["isolation"], "isolation")
+        row.profile = edit.find(Profile, after["profile"], "profile")
+        row.changed_limits = {name: value for name, value in _limits(after).items() if value != _STANDARD_LIMITS[name]}
+        row.save()
+        if "routes" not in change.changed:
+            return
+        by_region: dict[int, ClassRoute] = {}
+        for at, name in enumerate(after["routes"]):
+            route = edit.find(Route, name, "routes", at)
+            if other := by_region.get(route.region_id):
+                message = f"A class has one route in a region, and {other.route} is in {route.region} too."
+                raise Invalid(message, "routes", at)
+            by_region[route.region_id] = ClassRoute(workload_class=row, region=route.region, route=route, position=at)
+        ClassRoute.objects.filter(workload_class=row).delete()
+        ClassRoute.objects.bulk_create(by_region.values())
+
+    def link(self, edit: Edit, change: Change) -> None:
+        if change.after["profile"] == approvals.DEFAULT_PROFILE and {"profile", "routes"} & set(change.changed):
+            change.effects += [f"approves {it}" for it in approvals.approve_default(edit.actor, change.row)]
+        if "isolation" in change.changed and not change.is_new:
+            now = separation.snapshot()
+            losses = [loss for _, loss in separation.losses(edit.separation[change.name], now[change.name])]
+            if not losses and (company := separation.new_company(change.name, edit.separation, now)):
+                losses = [company]
+            for loss in losses:
+                change.risks.append(Fault(("isolation",), f"The class {change.name} {loss}."))

@@ -1,0 +1,127 @@
+from typing import Annotated, Any
+
+from django.db.models import QuerySet
+from pydantic import AfterValidator, Field
+
+from apps.browser.destinations import parse_destination, parse_proxy
+from apps.configuration.editing import Change, Edit
+from apps.configuration.entries.fields import KEEP, Entry, Line, Name, Values, without_repeats
+from apps.configuration.entries.kind import Kind
+from apps.core import encryption
+from apps.core.errors import Invalid
+from apps.identities import credentials
+from apps.policies import audit
+from apps.policies.models import Region, Route
+
+
+class RegionEntry(Entry):
+    """A place where hosts run."""
+
+
+class Regions(Kind[Region]):
+    key, subject, model, entry = "regions", "region", Region, RegionEntry
+    built_in = ("local",)
+
+    def release(self, row: Region) -> None:
+        credentials.forgotten().filter(region=row).delete()
+
+
+def _keeping(address: str) -> str:
+    return address.replace("://", f"://{KEEP}@")
+
+
+def _keeps(url: str | None) -> bool:
+    return f"://{KEEP}@" in (url or "")
+
+
+def _proxy(text: str) -> str:
+    proxy = parse_proxy(text)
+    if proxy.password == KEEP or (proxy.username == KEEP and proxy.password):
+        raise ValueError(f"{KEEP} stands for the user name and the password together: {_keeping(proxy.address)}.")
+    return _keeping(proxy.address) if proxy.username == KEEP else proxy.url
+
+
+Destination = Annotated[Line, Field(max_length=300), AfterValidator(parse_destination)]
+Destinations = Annotated[list[Destination], Field(max_length=1000), AfterValidator(without_repeats)]
+Ceiling = Annotated[int, Field(ge=1, le=1_000_000)]
+
+
+class RouteEntry(Entry):
+    """A region's way out."""
+
+    never_null = {"region"}
+
+    region: Name = "local"
+    """It never changes."""
+    allow_private: Destinations = []
+    """Destinations that may be reached although they are not public."""
+    allow: Destinations = []
+    """If not empty, the route reaches only these and `allow_private`."""
+    deny: Destinations = []
+    """Destinations that are never reached."""
+    proxy: Annotated[str, Field(max_length=4096), AfterValidator(_proxy)] | None = None
+    """An http:// or socks5:// URL. Its credentials read back as `***`, which keeps them for the same address."""
+    proxy_resolves: bool = False
+    """The proxy looks names up, and the route reaches only the names that it lists."""
+    max_jobs: Ceiling | None = None
+    """Jobs at once, across the fleet."""
+    max_starts_per_minute: Ceiling | None = None
+    """Starts a minute, across the fleet."""
+
+
+class Routes(Kind[Route]):
+    key, subject, model, entry = "routes", "route", Route, RouteEntry
+    columns = {
+        name: name for name in ("allow_private", "allow", "deny", "proxy_resolves", "max_jobs", "max_starts_per_minute")
+    }
+    references = {"region": Region}
+    built_in = ("default",)
+
+    def rows(self) -> QuerySet[Route]:
+        return super().rows().select_related("region")
+
+    def stored(self, row: Route) -> Values:
+        try:
+            proxy = row.rules().proxy or None
+        except encryption.CannotDecrypt:
+            proxy = _keeping(row.proxy_address)  # so that the route can still be seen, and given new credentials
+        return {"name": row.name, "region": row.region.name} | super().stored(row) | {"proxy": proxy}
+
+    def guessed(self, given: Values) -> list[str]:
+        url = given.get("proxy")
+        return ["proxy"] if url and not _keeps(url) and parse_proxy(url).username else []
+
+    def masked(self, path: str, value: Any) -> Any:
+        if path == "proxy" and value and (proxy := parse_proxy(value)).username:
+            return _keeping(proxy.address)
+        return value
+
+    def logged(self, name: str, path: str, value: Any) -> Any:
+        shown = self.masked(path, value)
+        return shown if shown == value else f"{shown} {audit.fingerprint(f'route {name}', value)}"
+
+    def complete(self, change: Change) -> None:
+        if _keeps(url := change.given.get("proxy")):
+            if self.masked("proxy", change.before["proxy"]) != url:
+                message = f"{KEEP} keeps the stored credentials, and this route has none for that address. Give them."
+                raise Invalid(message, "proxy")
+            change.after["proxy"] = change.before["proxy"]
+
+    def check(self, edit: Edit, change: Change) -> None:
+        after = change.after
+        if not change.is_new and "region" in change.changed:
+            raise Invalid("A route's region never changes. Create another route instead.", "region")
+        if after["proxy_resolves"] and not after["proxy"]:
+            raise Invalid("Without a `proxy`, this must be false.", "proxy_resolves")
+        if after["proxy_resolves"] and not after["allow"]:
+            raise Invalid(
+                "Loadline cannot check what the proxy resolves, so list the names in `allow`.", "proxy_resolves"
+            )
+
+    def write(self, edit: Edit, change: Change) -> None:
+        route, url = change.row, change.after["proxy"]
+        route.region = edit.find(Region, change.after["region"], "region")
+        if "proxy" in change.changed:
+            route.proxy_address = parse_proxy(url).address if url else ""
+            route.sealed_proxy = encryption.seal(url, route.seal_place) if url else None
+        route.save()

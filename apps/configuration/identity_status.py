@@ -1,0 +1,47 @@
+"""An identity as it is now: what it has stored, and who holds it or waits for it. No value is in it."""
+
+import statistics
+from dataclasses import dataclass
+
+from apps.identities.models import Identity, Secret, SessionState, StoredSession
+from apps.jobs.models import JobState, Lease
+
+RECENT_ATTEMPTS = 100
+
+
+@dataclass(frozen=True)
+class Times:
+    median_ms: float
+    max_ms: float
+
+
+@dataclass(frozen=True)
+class IdentityStatus:
+    sessions: list[StoredSession]
+    secrets: list[Secret]
+    overruns: int
+    holder: Lease | None
+    waiting_jobs: int
+    recent_attempts: int
+    wait: Times | None
+    hold: Times | None
+
+
+def of(identity: Identity) -> IdentityStatus:
+    ended = identity.leases.filter(ended_at__isnull=False).order_by("-ended_at")
+    timings = list(ended.values_list("attempt__timings_ms", flat=True)[:RECENT_ATTEMPTS])
+    sessions = identity.sessions.exclude(state=SessionState.FORGOTTEN).select_related("profile", "region")
+    return IdentityStatus(
+        sessions=list(sessions.defer("sealed").order_by("profile__name", "region__name")),
+        secrets=list(identity.secrets.defer("sealed").order_by("key")),
+        overruns=identity.overruns,
+        holder=identity.leases.filter(ended_at=None).select_related("attempt", "group__host").first(),
+        waiting_jobs=identity.jobs.filter(state=JobState.QUEUED).count(),
+        recent_attempts=len(timings),
+        wait=_times([it["identity_wait"] for it in timings if "identity_wait" in it]),
+        hold=_times([it["identity_hold"] for it in timings if "identity_hold" in it]),
+    )
+
+
+def _times(samples: list[float]) -> Times | None:
+    return Times(round(statistics.median(samples), 1), max(samples)) if samples else None

@@ -1,0 +1,56 @@
+"""Encrypting everything again with the newest key, while the system runs."""
+
+from dataclasses import dataclass, field
+
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from apps.core import encryption, events, locks
+from apps.identities.models import Identity, Secret, StoredSession
+from apps.policies import access
+from apps.policies.models import Route
+
+
+@dataclass
+class Resealed:
+    values: int = 0
+    unreadable: list[str] = field(default_factory=list)
+    """What no key here opens. It is left as it was."""
+
+
+def require_admin(actor: User) -> None:
+    access.require(access.is_admin(actor), "Only an admin rotates the encryption key.")
+
+
+def reseal_all(actor: User) -> Resealed:
+    """Call it once the new key is first. Stopped at any point, it leaves every value readable.
+
+    A writer seals under the same locks. So one that still had the old key commits before its value is read here.
+    """
+    require_admin(actor)
+    done = Resealed()
+    with transaction.atomic():
+        locks.hold("policy")
+        for route in Route.objects.exclude(sealed_proxy=None):
+            _reseal(route, "sealed_proxy", f"the proxy of the route {route}", done)
+        identities = list(Identity.objects.values_list("pk", flat=True))
+    for pk in identities:
+        with transaction.atomic():
+            if identity := Identity.objects.select_for_update(no_key=True).filter(pk=pk).first():
+                for session in identity.sessions.all():
+                    _reseal(session, "sealed", f"the session of {session}", done)
+                for secret in identity.secrets.all():
+                    _reseal(secret, "sealed", f"the secret {secret} of {identity}", done)
+    with transaction.atomic():
+        events.log("system.key_rotated", "loadline", actor=actor, values=done.values, unreadable=len(done.unreadable))
+    return done
+
+
+def _reseal(row: Route | StoredSession | Secret, column: str, what: str, done: Resealed) -> None:
+    try:
+        text = encryption.unseal(getattr(row, column), row.seal_place)
+    except encryption.CannotDecrypt:
+        done.unreadable.append(what)
+        return
+    type(row)._default_manager.filter(pk=row.pk).update(**{column: encryption.seal(text, row.seal_place)})
+    done.values += 1

@@ -1,0 +1,117 @@
+"""What people do to an identity's sessions and secrets. Nothing here gives a value back."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.browser.order import MB
+from apps.core import encryption, locks
+from apps.core.errors import Invalid, NotFound, TooLarge
+from apps.core.fields import NAME_PATTERN, validate_name
+from apps.core.lookup import named
+from apps.identities import importers, sessions
+from apps.identities.models import Identity, Secret, SessionState, StoredSession
+from apps.policies import access, audit
+from apps.policies.models import Profile, Region
+
+LARGEST_SESSION = 20 * MB
+LONGEST_SECRET = 4096
+
+
+@dataclass(frozen=True)
+class Imported:
+    profile: str
+    region: str
+    cookies: int
+    origins: int
+    dropped: list[importers.Dropped]
+
+
+def require_manager(actor: User, identity: Identity, *place: str) -> None:
+    message = f"Only an admin or the owner of the class {identity.workload_class} manages its identities."
+    access.require(access.can_manage(actor, identity.workload_class), message, *place)
+
+
+def _lock(actor: User, identity: Identity) -> Identity:
+    """Comes before any sealing, so that a rotation of the key waits for the value and then sees it."""
+    locks.hold("policy")
+    if not (locked := Identity.objects.select_for_update(no_key=True).filter(pk=identity.pk).first()):
+        raise NotFound(f"The identity {identity} has been deleted.")
+    require_manager(actor, locked)
+    return locked
+
+
+@transaction.atomic
+def import_session(
+    actor: User, identity: Identity, data: bytes, *, profile: str | None = None, region: str | None = None
+) -> Imported:
+    """Replaces the session under one profile and region: by default, those of a job that names neither."""
+    require_manager(actor, identity)
+    if len(data) > LARGEST_SESSION:
+        raise TooLarge(f"The session is past the limit of {LARGEST_SESSION // MB} MB.")
+    read = importers.read_session(data)
+    if not (read.state["cookies"] or read.state["origins"]):
+        why = "".join(f" {dropped.name!r}: {dropped.reason}" for dropped in read.dropped[:20])
+        raise Invalid(f"The file has no cookie or storage that a browser would keep, so nothing was replaced.{why}")
+    workload_class = _lock(actor, identity).workload_class
+    as_profile = named(Profile.objects.all(), profile, "profile") if profile else workload_class.profile
+    regions = [class_route.region for class_route in workload_class.class_routes.all()]
+    in_region = named(Region.objects.all(), region, "region") if region else regions[0]
+    if in_region not in regions:
+        raise Invalid(f"The class {workload_class} has no route in the region {in_region}.", "region")
+    sessions.replace(sessions.Binding(identity.pk, as_profile.pk, in_region.pk), read.state)
+    done = Imported(
+        as_profile.name, in_region.name, len(read.state["cookies"]), len(read.state["origins"]), read.dropped
+    )
+    audit.log("identity.session_imported", identity, actor, **vars(done) | {"dropped": len(done.dropped)})
+    return done
+
+
+def forgotten() -> QuerySet[StoredSession]:
+    return StoredSession.objects.filter(state=SessionState.FORGOTTEN)
+
+
+@transaction.atomic
+def forget_sessions(actor: User, identity: Identity, *, profile: str | None = None, region: str | None = None) -> int:
+    """All of them, or those of a profile or a region. Gives how many there were."""
+    kept = _lock(actor, identity).sessions.exclude(state=SessionState.FORGOTTEN)
+    if profile:
+        kept = kept.filter(profile=named(Profile.objects.all(), profile, "profile"))
+    if region:
+        kept = kept.filter(region=named(Region.objects.all(), region, "region"))
+    for stored in (found := list(kept)):
+        # Emptied and not deleted, or a job that is running now would store its copy again.
+        sessions.replace(sessions.Binding(identity.pk, stored.profile_id, stored.region_id), {})
+        StoredSession.objects.filter(pk=stored.pk).update(state=SessionState.FORGOTTEN)
+        audit.log("identity.session_forgotten", identity, actor, profile=stored.profile.name, region=stored.region.name)
+    return len(found)
+
+
+def _key(text: str) -> str:
+    if not re.match(NAME_PATTERN, key := unicodedata.normalize("NFC", text)):
+        raise Invalid(str(validate_name.message), "key")
+    return key
+
+
+@transaction.atomic
+def set_secret(actor: User, identity: Identity, key: str, value: str) -> None:
+    secret = Secret(identity=_lock(actor, identity), key=_key(key))
+    if not 0 < len(value) <= LONGEST_SECRET:
+        raise Invalid(f"A secret has from 1 to {LONGEST_SECRET} characters.", "value")
+    if re.search("[\0\ud800-\udfff]", value):
+        raise Invalid("A secret must be UTF-8 text, without NUL.", "value")
+    stored = {"sealed": encryption.seal(value, secret.seal_place), "set_at": Now()}
+    Secret.objects.update_or_create(identity=identity, key=secret.key, defaults=stored)
+    audit.log("identity.secret_set", identity, actor, key=secret.key)
+
+
+@transaction.atomic
+def delete_secret(actor: User, identity: Identity, key: str) -> None:
+    if not _lock(actor, identity).secrets.filter(key=(key := _key(key))).delete()[0]:
+        raise NotFound(f"The identity {identity} has no secret named {key!r}.", "key")
+    audit.log("identity.secret_deleted", identity, actor, key=key)

@@ -1,0 +1,71 @@
+import argparse
+import getpass
+import re
+import sys
+import unicodedata
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.core.management.base import CommandParser
+
+from apps.core.commands import ActingCommand
+from apps.core.lookup import named
+from apps.identities import credentials, inputs
+from apps.identities.models import Identity
+
+
+class Command(ActingCommand):
+    help = "Import or forget an identity's session, or set a secret."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        actions = parser.add_subparsers(dest="action", required=True)
+        importing = actions.add_parser("import", help="load a saved session")
+        forgetting = actions.add_parser("forget", help="forget stored sessions")
+        secret = actions.add_parser("secret", help="read a secret from standard input")
+        for action in (importing, forgetting, secret):
+            action.add_argument("name", metavar="NAME")
+            action.add_argument(
+                "--as", dest="actor", default=argparse.SUPPRESS, metavar="USER", help="act as this user"
+            )
+        importing.add_argument(
+            "file", metavar="FILE", help="Playwright's storage state, cookies as JSON, or cookies.txt"
+        )
+        for option in ("--profile", "--region"):
+            importing.add_argument(option, help="by default, the class's")
+            forgetting.add_argument(option, help="by default, all")
+        secret.add_argument("key", metavar="KEY")
+        secret.add_argument("--delete", action="store_true", help="delete the secret instead")
+
+    def act(self, actor: User, **options: Any) -> None:
+        identity = named(Identity.objects.all(), unicodedata.normalize("NFC", options["name"]))
+        credentials.require_manager(actor, identity)  # before anyone is asked to type a secret
+        scope = {name: options.get(name) for name in ("profile", "region")}
+        if options["action"] == "import":
+            data = inputs.read(options["file"], credentials.LARGEST_SESSION)
+            done = credentials.import_session(actor, identity, data, **scope)
+            self.stdout.write(
+                f"Imported the session of {identity} as {done.profile} in {done.region}. "
+                f"Cookies: {done.cookies}. Origins with storage: {done.origins}."
+            )
+            for dropped in done.dropped:
+                self.stdout.write(f"Dropped {dropped.name!r}: {dropped.reason}")
+        elif options["action"] == "forget":
+            self.stdout.write(
+                f"Sessions of {identity} forgotten: {credentials.forget_sessions(actor, identity, **scope)}."
+            )
+        elif options["delete"]:
+            credentials.delete_secret(actor, identity, options["key"])
+            self.stdout.write(f"Deleted the secret {options['key']} of {identity}.")
+        else:
+            credentials.set_secret(actor, identity, options["key"], _typed_secret())
+            self.stdout.write(f"Set the secret {options['key']} of {identity}.")
+
+
+def _typed_secret() -> str:
+    if sys.stdin.isatty():
+        try:
+            return getpass.getpass("Value: ")
+        except EOFError:
+            return ""
+    text = inputs.read("-", 5 * credentials.LONGEST_SECRET).decode("utf-8-sig", "surrogateescape")
+    return re.sub(r"\r?\n\Z", "", text)

@@ -1,0 +1,39 @@
+"""Who changed policy, from what to what, and why."""
+
+import json
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+from django.utils.crypto import salted_hmac
+
+from apps.core import events
+from apps.core.errors import Invalid
+from apps.core.models import Event
+from apps.policies.models import WorkloadClass
+
+LONGEST_REASON = 500
+
+
+def checked_reason(text: str) -> str:
+    reason = " ".join(text.split())
+    if len(reason) > LONGEST_REASON or not reason.isprintable():
+        raise Invalid(f"Must be at most {LONGEST_REASON} printable characters.", "reason")
+    return reason
+
+
+def log(kind: str, subject: object, actor: User, reason: str = "", /, **data: Any) -> None:
+    why = {"reason": reason} if (reason := checked_reason(reason)) else {}
+    events.log(kind, subject, actor=actor, wake=True, **data, **why)
+
+
+def fingerprint(place: str, value: Any) -> str:
+    """Shows that a private value has changed. Keyed and bound to its place, so that it confirms no guess."""
+    return "#" + salted_hmac(place, json.dumps(value, sort_keys=True), algorithm="sha256").hexdigest()[:8]
+
+
+def history(workload_class: WorkloadClass) -> QuerySet[Event]:
+    """What people decided about the class and its approvals, the newest first."""
+    own = Q(kind__startswith="class.", subject=workload_class.name)
+    approvals = Q(kind__startswith="profile.approv", data__contains={"class": workload_class.name})
+    return Event.objects.exclude(actor="").filter(own | approvals).order_by("-id")

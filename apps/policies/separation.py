@@ -1,0 +1,30 @@
+"""Whether a change leaves a class less isolated than it was."""
+
+from collections.abc import Iterator, Mapping
+
+from apps.policies.models import Boundary, IsolationPolicy, WorkloadClass
+
+Snapshot = Mapping[str, IsolationPolicy]
+"""Each class's policy, by the class's name."""
+
+
+def snapshot() -> Snapshot:
+    return {it.name: it.isolation for it in WorkloadClass.objects.select_related("isolation").only("name", "isolation")}
+
+
+def losses(before: IsolationPolicy, after: IsolationPolicy) -> Iterator[tuple[str, str]]:
+    """Each as the field at fault and the end of a sentence."""
+    if Boundary.values.index(after.boundary) < Boundary.values.index(before.boundary):
+        yield "boundary", f"would have its boundary lowered from {before.boundary} to {after.boundary}"
+    if before.require_sandbox and not after.require_sandbox:
+        yield "require_sandbox", "would no longer require the sandbox"
+
+
+def new_company(name: str, before: Snapshot, after: Snapshot) -> str | None:
+    """The end of a sentence, if the class has moved to a pool with classes that it was apart from."""
+    was, now = before[name].shared_pool, after[name].shared_pool
+    if not now or now == was:
+        return None
+    others = [other for other in before if other != name and after[other].shared_pool == now]
+    strangers = sorted(other for other in others if not was or before[other].shared_pool != was)
+    return f"would begin to share browsers with: {', '.join(strangers)}" if strangers else None

@@ -1,0 +1,37 @@
+import os
+import secrets
+from typing import Any
+
+from django.contrib.auth.models import User
+
+from apps.configuration import resealing
+from apps.core.commands import ActingCommand
+from apps.core.encryption import CannotDecrypt
+from apps.core.errors import Conflict
+from controlplane.launcher import files
+from controlplane.launcher.datafolder import DataFolder
+
+
+class Command(ActingCommand):
+    help = (
+        "Encrypt sessions, secrets and proxies again, with a new key. "
+        "On a fleet, first put the new key at the front of LOADLINE_ENCRYPTION_KEYS on every machine."
+    )
+
+    def act(self, actor: User, **options: Any) -> None:
+        resealing.require_admin(actor)
+        folder = DataFolder.current()
+        with files.lock(folder.run / "rotate-key.lock"):
+            if folder.embedded and not os.environ.get("LOADLINE_ENCRYPTION_KEYS"):
+                # The old keys stay behind it, for values not yet reached, and for backups.
+                keys = [secrets.token_urlsafe(48), *folder.encryption_keys()]
+                files.write_private(folder.keys_file, "".join(f"{key}\n" for key in keys).encode())
+                self.stdout.write(f"The new key is the first line of {folder.keys_file}.")
+            elif not folder.encryption_keys():
+                raise Conflict(
+                    "Put the new key first in LOADLINE_ENCRYPTION_KEYS on every machine, then run this again."
+                )
+            done = resealing.reseal_all(actor)
+        self.stdout.write(f"Values encrypted with the newest key: {done.values}.")
+        if done.unreadable:
+            raise CannotDecrypt(f"No key here opens: {'; '.join(done.unreadable)}. Add their key, or replace them.")
