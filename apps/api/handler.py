@@ -6,10 +6,12 @@ from typing import Any
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.exception import convert_exception_to_response
 from django.http import HttpRequest, HttpResponseBase
+from django.urls import set_urlconf
 
 from apps.api.pending import Pending
 
 PREFIXES = ("/api/", "/healthz", "/readyz")
+_URLS = "apps.api.urls"
 
 
 class ApiHandler(ASGIHandler):
@@ -20,7 +22,8 @@ class ApiHandler(ASGIHandler):
         self._middleware_chain: Any = convert_exception_to_response(self._respond)
 
     async def _respond(self, request: HttpRequest) -> HttpResponseBase:
-        request.urlconf = "apps.api.urls"  # type: ignore[attr-defined]
+        request.urlconf = _URLS  # type: ignore[attr-defined]
+        set_urlconf(_URLS)  # where Django looks for the handlers of 404 and 500
         view = asyncio.ensure_future(self._get_response_async(request))  # type: ignore[attr-defined]
         try:
             # Shielded, because a caller who hangs up during admission would leave a job that nobody cancels.

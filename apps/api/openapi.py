@@ -1,6 +1,6 @@
 """What the OpenAPI document needs beyond what drf-spectacular works out."""
 
-from typing import Any
+from typing import Any, Literal
 
 from drf_spectacular.extensions import OpenApiAuthenticationExtension, OpenApiSerializerExtension
 from drf_spectacular.openapi import AutoSchema
@@ -31,7 +31,7 @@ class ProblemSerializer(serializers.Serializer):
 class Schema(AutoSchema):
     """Every operation can answer with a problem."""
 
-    def _get_response_bodies(self, direction: str = "response") -> dict[str, Any]:
+    def _get_response_bodies(self, direction: Literal["request", "response"] = "response") -> dict[str, Any]:
         content = {problems.CONTENT_TYPE: {"schema": self.resolve_serializer(ProblemSerializer(), "response").ref}}
         errors = {
             "4XX": {"description": "A refusal, or a job that failed.", "content": content},

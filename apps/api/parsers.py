@@ -1,5 +1,6 @@
 """Request bodies."""
 
+import io
 from collections.abc import Iterable
 from typing import IO, Any, TypeVar
 
@@ -61,7 +62,7 @@ class _Parts(FileUploadHandler):
         self.files[-1][2].extend(raw_data)
 
     def file_complete(self, file_size: int) -> UploadedFile:
-        return UploadedFile()
+        return UploadedFile(name="collected")
 
 
 class _KeepingFolders(multipartparser.MultiPartParser):
@@ -73,15 +74,15 @@ def read_upload(request: Request) -> Upload:
     body = request.body
     if not request.content_type.lower().startswith("multipart/"):
         return Upload(parse_json(body) if body else None, len(body))
-    return _read_multipart(request, len(body))
+    return _read_multipart(request.content_type, body)
 
 
-def _read_multipart(request: Request, size: int) -> Upload:
+def _read_multipart(content_type: str, body: bytes) -> Upload:
     parts = _Parts()
     try:
         # A chunked request has no length, and Django reads nothing from a body without one.
-        meta = {"CONTENT_TYPE": request.content_type, "CONTENT_LENGTH": size}
-        texts, complete = _KeepingFolders(meta, request._request, [parts], "utf-8").parse()
+        meta = {"CONTENT_TYPE": content_type, "CONTENT_LENGTH": len(body)}
+        texts, complete = _KeepingFolders(meta, io.BytesIO(body), [parts], "utf-8").parse()
     except multipartparser.MultiPartParserError as error:
         raise Invalid(f"This is not a valid multipart body: {error}") from None
     if sum(len(files) for _, files in complete.lists()) != len(parts.files):
@@ -105,7 +106,7 @@ def _read_multipart(request: Request, size: int) -> Upload:
         raise Invalid("Must be a JSON object.", "job")
     for name, value in fields.items():
         _put(job, name, value)
-    return Upload(job, size, files.get("html"), assets)
+    return Upload(job, len(body), files.get("html"), assets)
 
 
 def _put(found: dict[str, Any], name: str, value: Any) -> None:

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from typing import Any
+from uuid import UUID
 
 from django.contrib.auth.models import User
 from django.db import transaction
@@ -37,7 +38,7 @@ def fail_queued(job: Job, failure: Failure) -> None:
     _end(job, JobState.FAILED, failure)
 
 
-def fail_attempt(job_id: object, failure: Failure, *, may_have_acted: bool, **fields: Any) -> JobState:
+def fail_attempt(job_id: UUID, failure: Failure, *, may_have_acted: bool, **fields: Any) -> JobState:
     """Ends the job, or queues it again. The caller has just ended its lease."""
     job = Job.objects.select_for_update(no_key=True, of=["self"]).select_related("workload_class").get(pk=job_id)
     workload_class = job.workload_class

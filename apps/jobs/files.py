@@ -59,7 +59,7 @@ def _assets_in(folder: Path) -> dict[str, Path]:
     """Hidden files stay behind: the folder is often a project, with its `.git` and `.env`."""
     if not folder.is_dir():
         raise Invalid(f"There is no folder {folder}.", "--assets")
-    found = {}
+    found: dict[str, Path] = {}
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         files = (Path(parent, name) for name in names if not name.startswith("."))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from django.db import transaction
 from django.db.models import QuerySet
@@ -32,7 +33,7 @@ def finish(claim: Claim, outcome: Outcome, files: Sequence[Artifact]) -> bool:
             sessions.hand_back(claim.session, outcome.session, uncertain=outcome.session_uncertain)
         elif outcome.session_uncertain:
             sessions.mark_uncertain(claim.session.binding)
-    if lease.job.identity and failure and failure.kind == ErrorKind.TIMEOUT and _ran_out(claim, outcome):
+    if lease.job.identity and failure and failure.code == "timeout":
         sessions.count_overrun(lease.job.identity, lease.job_id)
 
     warnings = [dataclasses.asdict(notice) for notice in [*claim.warnings, *outcome.warnings]]
@@ -47,11 +48,6 @@ def finish(claim: Claim, outcome: Outcome, files: Sequence[Artifact]) -> bool:
             return True
     Artifact.objects.bulk_create(files)
     return True
-
-
-def _ran_out(claim: Claim, outcome: Outcome) -> bool:
-    """The job's own time was used up, and not only that of one step."""
-    return sum(outcome.timings_ms.values()) >= claim.order.timeout_s * 1000
 
 
 def _close_attempt(lease: Lease, failure: Failure | None, outcome: Outcome | None) -> None:
@@ -109,5 +105,5 @@ def close_group(group: Group, reason: str | None = None, detail: str = "") -> No
     for lease_id in held.values_list("pk", flat=True):
         _fence(lease_id, held, lost)
     release_except(group, ())
-    why = {"reason": reason} if reason else {}
+    why: dict[str, Any] = {"reason": reason} if reason else {}
     GROUP.move(group, GroupState.CLOSED, fields={"closed_at": Now(), "detail": detail, **why}, wake=True, **why)

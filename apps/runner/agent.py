@@ -82,11 +82,11 @@ class Agent:
         self._database_back_at = self._database_back_at or time.monotonic()
         self._seen = reconciliation.look(self._host)
         for seen in self._seen:
-            if reason := reconciliation.fault(seen, had_time_to_renew=self._others_had_time()):
-                # Read again: a worker that closed its group and left since the look is no fault.
-                if group := groups.open_on(self._host).filter(pk=seen.group.pk).first():
-                    logger.warning("%s is being swept: %s.", group, reason)
-                    reconciliation.sweep(group, reason)
+            reason = reconciliation.fault(seen, had_time_to_renew=self._others_had_time())
+            # Read again: a worker that closed its group and left since the look is no fault.
+            if reason and (group := groups.open_on(self._host).filter(pk=seen.group.pk).first()):
+                logger.warning("%s is being swept: %s.", group, reason)
+                reconciliation.sweep(group, reason)
 
     def _others_had_time(self) -> bool:
         """Nobody could send a heartbeat while the database was away, so silence means nothing just after."""

@@ -63,6 +63,7 @@ class System:
         self._up = up
         self._logs = {}
         self._seen = set()
+        self._group_folders = set()
 
     def __enter__(self):
         try:
@@ -193,6 +194,7 @@ class System:
         processes.wait_gone(self.processes(), 10)
         assert not [process.cmdline() for ref in self.processes() if (process := ref.find())]
         assert not list(self.tmp.iterdir())
+        assert not [folder for folder in self._group_folders if folder.exists()]
         assert not DataFolder(self.data).sockets.exists()
 
     def _look(self):
@@ -203,6 +205,10 @@ class System:
                 if any(Path(place).is_relative_to(self.root) for place in places) and process.pid != os.getpid():
                     self._seen.add(ProcessRef.of(process.pid))
         self._seen = set(processes.family(self._seen))
+        for process in filter(None, map(ProcessRef.find, self._seen)):
+            with contextlib.suppress(psutil.Error, OSError):
+                if (folder := Path(process.environ().get("TMPDIR", "/"))).name.startswith("loadline-group-"):
+                    self._group_folders.add(folder)
 
     def _clean_up(self):
         print(self.output)  # pytest shows it if the test has failed
@@ -211,5 +217,6 @@ class System:
         processes.kill(self.processes())
         for process in self._logs:
             process.wait()
-        shutil.rmtree(DataFolder(self.data).sockets, ignore_errors=True)
+        for folder in (DataFolder(self.data).sockets, *self._group_folders):
+            shutil.rmtree(folder, ignore_errors=True)
         shutil.rmtree(self.root)

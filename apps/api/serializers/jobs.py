@@ -97,7 +97,7 @@ class JobSummarySerializer(serializers.ModelSerializer):
     @extend_schema_field(serializers.ChoiceField(waiting.WaitingFor.choices, allow_null=True))
     def get_waiting_for(self, job: Job) -> str | None:
         reasons = self.context["waiting"] if "waiting" in self.context else waiting.reasons([job])
-        return reasons.get(job.pk)  # type: ignore[no-any-return]
+        return reasons.get(job.pk)
 
     def get_cancel_requested(self, job: Job) -> bool:
         return job.cancel_requested_at is not None

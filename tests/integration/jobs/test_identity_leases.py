@@ -1,0 +1,124 @@
+"""One job at a time for each identity, in order, with its session handed from each to the next."""
+
+from functools import partial
+
+import pytest
+from django.db import IntegrityError, transaction
+from django.db.models.functions import Now
+
+from apps.browser.outcome import ErrorKind, Failure
+from apps.identities import sessions
+from apps.identities.models import Identity, StoredSession
+from apps.jobs import finishing, leases, waiting
+from apps.jobs.claiming import claim
+from apps.jobs.models import Job, Lease
+from apps.policies.models import Region, Route, WorkloadClass
+from tests.support.racing import race
+from tests.support.records import add_class, add_group, add_host, finish, submit
+
+RESET = Failure(ErrorKind.NETWORK, "connection_reset", "The connection was reset.")
+TIMEOUT = Failure(ErrorKind.TIMEOUT, "timeout", "The job took too long.")
+
+
+def storage(token):
+    return {"cookies": [{"name": "token", "value": token}], "origins": []}
+
+
+@pytest.fixture
+def shop(host):
+    return Identity.objects.create(name="shop", workload_class=WorkloadClass.objects.get())
+
+
+def next_job(group, **fields):
+    submit(**{"identity": "shop"} | fields)
+    return claim(group)
+
+
+def test_a_waiting_job_holds_no_slot_and_holds_up_no_other_identity(group, shop):
+    Identity.objects.create(name="bank", workload_class=shop.workload_class)
+    first, second, bank, plain = submit(identity="shop"), submit(identity="shop"), submit(identity="bank"), submit()
+    claims = list(iter(partial(claim, group), None))
+    assert [claimed.lease.job for claimed in claims] == [first, bank, plain]
+    assert (leases.holding_slots().count(), waiting.reasons([second])) == (3, {second.pk: "identity"})
+
+    held = finish(claims[0]).attempts.get().timings_ms
+    waited = finish(claim(group)).attempts.get().timings_ms
+    assert held["identity_wait"] == 0 < held["identity_hold"]
+    assert 0 < waited["identity_wait"] <= waited["queued"]
+
+
+def test_a_job_that_waits_for_its_retry_keeps_its_place(group, shop):
+    WorkloadClass.objects.update(retry_backoff_s=60)
+    first, _ = submit(identity="shop"), submit(identity="shop")
+    finish(claim(group), failure=RESET)
+    assert claim(group) is None
+    Job.objects.update(due_at=Now())
+    assert claim(group).lease.job == first
+
+
+@pytest.mark.django_db(transaction=True)
+def test_hosts_that_race_lease_an_identity_once_and_in_order(host, shop):
+    racers = [add_group(it) for it in (host, *(add_host(f"host-{at}") for at in range(5)))]
+    for job in [submit(identity="shop") for _ in range(5)]:
+        (claimed,) = filter(None, race(*(partial(claim, it) for it in racers)))
+        assert finish(claimed) == job
+
+
+def test_the_database_refuses_a_second_lease_on_an_identity(group, shop):
+    next_job(group)
+    other = next_job(group, identity=None)
+    with pytest.raises(IntegrityError, match="one_lease_per_identity"), transaction.atomic():
+        Lease.objects.filter(pk=other.lease.pk).update(identity=shop)
+
+
+def test_the_session_is_sealed_and_handed_on_after_a_failure_too(group, shop):
+    first = next_job(group)
+    assert first.order.session == {}
+    finish(first, session=storage("rotated"), failure=TIMEOUT)
+    assert b"rotated" not in bytes(StoredSession.objects.get().sealed)
+    assert next_job(group).order.session == storage("rotated")
+    assert Identity.objects.get().overruns == 1
+
+
+def test_a_class_that_discards_storage_starts_each_job_from_the_import(group, shop):
+    WorkloadClass.objects.update(storage="discard")
+    first = next_job(group)
+    sessions.replace(first.session.binding, storage("imported"))
+    finish(first)
+    finish(next_job(group), session=storage("changed"))
+    assert next_job(group).order.session == storage("imported")
+
+
+def test_an_import_during_a_job_wins(group, shop):
+    running = next_job(group)
+    sessions.replace(running.session.binding, storage("imported"))
+    finish(running, session=storage("older"))
+    assert next_job(group).order.session == storage("imported")
+
+
+def test_a_fenced_job_leaves_the_last_session_marked_uncertain(group, shop):
+    finish(next_job(group), session=storage("good"))
+    next_job(group, steps=[{"do": "click", "selector": "a"}])
+    assert next_job(group) is None
+    Lease.objects.update(expires_at=Now())
+    finishing.fence_lapsed()
+    following = claim(group)
+    assert (following.order.session, Identity.objects.get().overruns) == (storage("good"), 1)
+    assert [warning["code"] for warning in finish(following, session=storage("new")).warnings] == ["session_uncertain"]
+    assert StoredSession.objects.get().state == "saved"
+
+
+def test_another_region_is_a_new_session_and_a_copied_one_does_not_open_there(group):
+    eu = Region.objects.create(name="eu")
+    Route.objects.create(name="eu", region=eu)
+    Identity.objects.create(name="shop", workload_class=add_class("both", routes=["default", "eu"]))
+    abroad = add_group(add_host("eu-1", region="eu"))
+    finish(next_job(group, workload_class="both"), session=storage("local"))
+
+    moved = next_job(abroad, workload_class="both", region="eu")
+    assert moved.order.session == {}
+    assert [warning["code"] for warning in finish(moved, session=storage("eu")).warnings] == ["new_session"]
+
+    StoredSession.objects.filter(region=eu).update(sealed=StoredSession.objects.exclude(region=eu).get().sealed)
+    assert next_job(abroad, workload_class="both", region="eu") is None
+    assert Job.objects.latest("created_at").error["code"] == "cannot_decrypt"

@@ -1,0 +1,193 @@
+"""Each invariant about leases and final states, and an attempt to break it."""
+
+from functools import partial
+
+import pytest
+from django.core.files.storage import default_storage
+from django.db import IntegrityError, transaction
+from django.db.models.functions import Now
+
+from apps.browser.outcome import Capture, ErrorKind, Failure, Outcome
+from apps.core.models import Event
+from apps.fleet import groups
+from apps.jobs import artifacts, ending, finishing, leases
+from apps.jobs.claiming import claim
+from apps.jobs.models import JOB, Attempt, Job, JobState, Lease
+from tests.support.racing import race
+from tests.support.records import add_group, add_host, finish, submit
+
+PICTURE = Capture("screenshot.png", "image/png", b"picture", is_output=True)
+LOST = Failure(ErrorKind.INFRASTRUCTURE, "browser_lost", "The browser died.")
+CLICK = [{"do": "click", "selector": "#pay"}]
+
+
+def lapse():
+    Lease.objects.update(expires_at=Now())
+
+
+def state_of(job):
+    job.refresh_from_db()
+    return job.state, job.error and job.error["code"]
+
+
+def kinds(job):
+    return list(Event.objects.filter(subject=job.pk).order_by("pk").values_list("kind", flat=True))
+
+
+def test_a_success_keeps_exactly_what_the_page_gave(group):
+    submit()
+    result = {"z": "a\0b", "a": "\ud800", "big": 10**30}
+    job = finish(claim(group), result=result, captures=[PICTURE], timings_ms={"work": 5})
+    assert list(job.result.items()) == list(result.items())
+    with artifacts.open_file(job.artifacts.get()) as stored:
+        assert stored.read() == b"picture"
+    assert set(job.attempts.get().timings_ms) == {"queued", "work"}
+    assert kinds(job) == ["job.queued", "job.running", "job.succeeded"]
+    assert not leases.holding_slots().exists()
+
+
+def test_a_final_state_is_never_left(admin, group):
+    submit()
+    claimed = claim(group)
+    job = finish(claimed)
+    assert not finishing.finish(claimed, Outcome(failure=LOST), [])
+    ending.cancel(admin, job)
+    assert not any(JOB.move(job, state) for state in JobState)
+    assert (state_of(job), kinds(job)[2:]) == (("succeeded", None), ["job.succeeded"])
+    with pytest.raises(IntegrityError, match="job_finished_when_final"), transaction.atomic():
+        Job.objects.update(state=JobState.QUEUED)
+
+
+def test_the_database_refuses_a_second_lease_on_a_job(group):
+    submit()
+    first = claim(group).lease
+    second = Attempt.objects.create(
+        job=first.job,
+        number=2,
+        host=group.host,
+        group=group,
+        release=group.release,
+        route=first.attempt.route,
+        assignment={},
+    )
+    with pytest.raises(IntegrityError, match="one_lease_per_job"), transaction.atomic():
+        Lease.objects.create(attempt=second, job=first.job, group=group, expires_at=Now(), deadline_at=Now())
+
+
+def test_a_lapsed_lease_writes_nothing_even_before_it_is_fenced(group):
+    job = submit()
+    claimed = claim(group)
+    lapse()
+    assert leases.renew([claimed.lease.pk]) == {}
+    outcome = Outcome(result={"late": True}, captures=[PICTURE])
+    assert not finishing.finish(claimed, outcome, artifacts.store(claimed.lease.attempt, outcome))
+    assert (state_of(job), job.result, job.artifacts.count()) == (("running", None), None, 0)
+
+
+def test_a_renewal_stops_at_the_jobs_deadline(group):
+    submit()
+    lease = claim(group).lease
+    assert leases.renew([lease.pk])[lease.pk].remaining_s == leases.TERM.total_seconds()
+    Lease.objects.update(deadline_at=Now())
+    assert leases.renew([lease.pk])[lease.pk].remaining_s <= 0
+    assert leases.renew([lease.pk]) == {}
+
+
+def test_fencing_frees_the_job_but_not_the_slot_until_the_browser_is_dead(admin):
+    small = add_host("small", limit=1)
+    frozen, beside, elsewhere = add_group(small), add_group(small), add_group(add_host("two"))
+    job = submit()
+    stale = claim(frozen)
+    finishing.fence_lapsed()
+    assert state_of(job) == ("running", None)
+
+    (orphan,) = artifacts.store(stale.lease.attempt, Outcome(captures=[PICTURE]))
+    lapse()
+    finishing.fence_lapsed()
+    Job.objects.update(due_at=Now())
+    assert claim(beside) is None
+    retried = claim(elsewhere)
+    assert not finishing.finish(stale, Outcome(result={"by": "stale"}), [orphan])
+    assert finish(retried, result={"by": "retry"}, captures=[PICTURE]).result == {"by": "retry"}
+
+    submit()
+    assert claim(beside) is None
+    finishing.close_group(frozen, "worker_silent")
+    assert claim(beside)
+    assert (default_storage.exists(orphan.key), default_storage.exists(job.artifacts.get().key)) == (False, True)
+
+
+def test_a_context_that_did_not_close_keeps_its_slot_and_its_artifacts(group):
+    submit()
+    claimed = claim(group)
+    job = finish(claimed, closed=False, captures=[PICTURE])
+    finishing.release_except(group, [claimed.lease.pk])
+    assert (job.state, leases.holding_slots().count()) == ("succeeded", 1)
+    finishing.close_group(group)
+    assert leases.holding_slots().count() == 0
+    assert default_storage.exists(job.artifacts.get().key)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, ("queued", None)),
+        ({"steps": CLICK}, ("failed", "outcome_unknown")),
+        ({"steps": CLICK, "repeatable": True}, ("queued", None)),
+    ],
+)
+def test_a_lost_job_runs_again_only_if_that_is_safe(group, fields, expected):
+    job = submit(**fields)
+    claim(group)
+    finishing.close_group(group, "worker_died")
+    assert state_of(job) == expected
+
+
+def test_attempts_are_bounded_and_only_the_last_leaves_files(group, django_capture_on_commit_callbacks):
+    job = submit()
+    for _ in range(3):
+        Job.objects.update(due_at=Now())
+        with django_capture_on_commit_callbacks(execute=True):
+            finish(claim(group), failure=LOST, captures=[Capture("failure.png", "image/png", b"x")])
+    assert (state_of(job), job.attempts.count()) == (("failed", "browser_lost"), 3)
+    folder, _, name = job.artifacts.get(purpose="diagnostic").key.partition("/")
+    assert [it for it in default_storage.listdir(folder)[1] if job.pk.hex in it] == [name]
+
+
+def test_a_cancelled_or_expired_job_never_runs(admin, group):
+    cancelled, expired = submit(), submit()
+    ending.cancel(admin, cancelled)
+    Job.objects.filter(pk=expired.pk).update(start_by=Now())
+    ending.expire_overdue()
+    assert claim(group) is None
+    assert (state_of(cancelled), state_of(expired)) == (("cancelled", "cancelled"), ("expired", "expired"))
+
+
+def test_cancelling_a_running_job_is_a_request_that_ends_its_retries(admin, group):
+    job = submit()
+    claimed = claim(group)
+    ending.cancel(admin, job)
+    assert state_of(job) == ("running", None)
+    assert leases.renew([claimed.lease.pk])[claimed.lease.pk].cancel_requested
+    assert state_of(finish(claimed, failure=LOST)) == ("cancelled", "cancelled")
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_job_that_is_finished_fenced_and_cancelled_at_once_ends_once(admin, host):
+    for _ in range(10):
+        group, job = add_group(host), submit()
+        calls = (
+            partial(finishing.finish, claim(group), Outcome(), []),
+            partial(finishing.close_group, group),
+            partial(ending.cancel, admin, job),
+        )
+        assert not any(isinstance(answer, Exception) for answer in race(*calls))
+        endings = [kind for kind in kinds(job) if kind in ("job.succeeded", "job.cancelled", "job.failed")]
+        assert endings == [f"job.{state_of(job)[0]}"]
+
+
+def test_a_groups_message_that_arrives_twice_has_one_owner(host, group):
+    pending = groups.ask_for(host, group.release, "context")
+    assert [groups.start(pending, (pid, 0)) for pid in (1, 2)] == [True, False]
+    pending.refresh_from_db()
+    assert pending.pids == {"worker": 1}
