@@ -3,7 +3,7 @@ from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 from rest_framework.routers import SimpleRouter
 
 from apps.api import problems
-from apps.api.views import captures, events, fleet, health, jobs, tokens
+from apps.api.views import approvals, captures, events, fleet, health, identities, jobs, policy, tokens
 
 router = SimpleRouter(trailing_slash=False)
 router.register("jobs", jobs.JobViewSet, "job")
@@ -13,6 +13,14 @@ router.register("leases", fleet.LeaseViewSet, "lease")
 router.register("releases", fleet.ReleaseViewSet, "release")
 router.register("events", events.EventViewSet, "event")
 router.register("tokens", tokens.TokenViewSet, "token")
+router.register("regions", policy.RegionViewSet, "region")
+router.register("routes", policy.RouteViewSet, "route")
+router.register("isolation-policies", policy.IsolationPolicyViewSet, "isolation-policy")
+router.register("profiles", policy.ProfileViewSet, "profile")
+router.register("approvals", approvals.ApprovalViewSet, "approval")
+router.register("classes", policy.ClassViewSet, "class")
+router.register("identities", identities.IdentityViewSet, "identity")
+router.register("users", policy.UserViewSet, "user")
 
 v1 = [
     path("screenshot", captures.Screenshot.as_view()),

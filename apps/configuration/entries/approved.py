@@ -1,15 +1,17 @@
-"""The `approved` list of a profile's entry."""
+"""Approvals by name: one by itself, or the `approved` list of a profile's entry."""
 
 from contextlib import suppress
 
+from django.contrib.auth.models import User
+from django.db import transaction
 from django.db.models import QuerySet
 from pydantic import Field
 
 from apps.configuration.editing import Change, Edit, NamesRefusedEntry, together, within
 from apps.configuration.entries.fields import Name, Part
-from apps.core.errors import Fault, Refusal
+from apps.core.errors import Fault, Invalid, Refusal
 from apps.policies import approvals, releases
-from apps.policies.models import ProfileApproval, Region, WorkloadClass
+from apps.policies.models import Profile, ProfileApproval, Region, WorkloadClass
 
 
 class ApprovalScope(Part):
@@ -22,6 +24,24 @@ class ApprovalScope(Part):
 class ApprovedEntry(ApprovalScope):
     revoke: bool = False
     """Ends this approval instead."""
+
+
+class ApprovalRequest(ApprovalScope):
+    profile: Name
+    release: Name
+    """A release's name, or a version that only one release has."""
+
+
+@transaction.atomic
+def approve_one(actor: User, asked: ApprovalRequest, reason: str = "") -> ProfileApproval:
+    edit = Edit(actor, reason)
+    profile = edit.find(Profile, asked.profile, "profile")
+    workload_class = edit.find(WorkloadClass, asked.class_, "class")
+    region = edit.find(Region, asked.region, "region")
+    release, *others = found = releases.matching(asked.release, "release")
+    if others:
+        raise Invalid(f"Name one of: {', '.join(map(str, found))}.", "release")
+    return approvals.approve(edit.actor, profile, workload_class, region, release, reason=edit.reason)
 
 
 def in_force() -> QuerySet[ProfileApproval]:

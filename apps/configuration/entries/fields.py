@@ -29,6 +29,10 @@ def as_text(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
+def as_name(value: Any) -> str:
+    return unicodedata.normalize("NFC", text) if isinstance(text := as_text(value), str) else ""
+
+
 def _one_line(text: str) -> str:
     if not text.isprintable():
         raise ValueError("Must be one line of printable text.")

@@ -1,6 +1,5 @@
 """The one way that policy is written, from a file, the API or the console."""
 
-import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -10,7 +9,7 @@ from pydantic import ValidationError
 
 from apps.browser.validation import faults
 from apps.configuration.editing import Change, Edit, NamesRefusedEntry, name_field, together, unconfirmed
-from apps.configuration.entries.fields import Entry, Values, as_text, nested
+from apps.configuration.entries.fields import Entry, Values, as_name, nested
 from apps.core.errors import Conflict, Fault, Invalid, NotFound, Place, Refusal
 from apps.policies import access, audit
 
@@ -130,7 +129,7 @@ class Kind(Generic[M]):
         self.link(edit, change)
 
     def name_in(self, data: Any) -> str:
-        return _as_name(data.get("name")) if isinstance(data, dict) else ""
+        return as_name(data.get("name")) if isinstance(data, dict) else ""
 
     def _validated(self, edit: Edit, data: Any) -> Entry:
         found: list[Fault] = []
@@ -155,9 +154,9 @@ class Kind(Generic[M]):
     def _named_in(self, data: Any) -> Iterator[tuple[type[models.Model], str, Place]]:
         for field, model in self.references.items():
             if isinstance(data, dict) and isinstance(value := data.get(field), list):
-                yield from ((model, _as_name(name), (field, at)) for at, name in enumerate(value))
+                yield from ((model, as_name(name), (field, at)) for at, name in enumerate(value))
             elif isinstance(data, dict) and value is not None:
-                yield model, _as_name(value), (field,)
+                yield model, as_name(value), (field,)
 
     def _fields(self, change: Change) -> dict[str, dict[str, Any]]:
         return {
@@ -217,10 +216,6 @@ class Kind(Generic[M]):
 
     def release(self, row: M) -> None:
         """Removes what should not stand in the way of deleting the row."""
-
-
-def _as_name(value: Any) -> str:
-    return unicodedata.normalize("NFC", text) if isinstance(text := as_text(value), str) else ""
 
 
 def _uses(row: models.Model) -> Iterator[str]:

@@ -1,0 +1,90 @@
+"""What is read about policy besides its entries."""
+
+from rest_framework import serializers
+
+from apps.api.serializers.jobs import name_of
+from apps.identities.models import Secret, StoredSession
+from apps.policies.models import ProfileApproval
+
+
+class ApprovalSerializer(serializers.ModelSerializer):
+    profile = name_of("profile")
+    region = name_of("region")
+    release = name_of("release")
+    approved_by = serializers.CharField(source="approved_by.username")
+    ended_by = serializers.CharField(source="ended_by.username", allow_null=True)
+
+    class Meta:
+        model = ProfileApproval
+        fields = [
+            *("id", "profile", "region", "release"),
+            *("approved_by", "approved_at", "ended_by", "ended_at", "end_reason"),
+        ]
+
+    def get_fields(self) -> dict[str, serializers.Field]:
+        return super().get_fields() | {"class": name_of("workload_class")}
+
+
+class WindowSerializer(serializers.Serializer):
+    attempts = serializers.IntegerField(help_text="Those that started within the window and have ended.")
+    succeeded = serializers.IntegerField()
+    errors = serializers.DictField(child=serializers.IntegerField(), help_text="By kind.")  # type: ignore[assignment]
+    connections = serializers.IntegerField()
+    connections_failed = serializers.IntegerField()
+    connections_denied = serializers.IntegerField()
+    mean_connect_ms = serializers.FloatField(allow_null=True)
+
+
+class RouteStatsSerializer(serializers.Serializer):
+    hour = WindowSerializer()
+    day = WindowSerializer()
+
+
+class SessionSerializer(serializers.ModelSerializer):
+    profile = name_of("profile")
+    region = name_of("region")
+
+    class Meta:
+        model = StoredSession
+        fields = ["profile", "region", "state", "saved_at"]
+
+
+class SecretSerializer(serializers.ModelSerializer):
+    class Meta:
+        model = Secret
+        fields = ["key", "set_at"]
+
+
+class HolderSerializer(serializers.Serializer):
+    job = serializers.UUIDField(source="job_id")
+    host = name_of("group.host")
+    since = serializers.DateTimeField(source="attempt.started_at")
+
+
+class TimesSerializer(serializers.Serializer):
+    median_ms = serializers.FloatField()
+    max_ms = serializers.FloatField()
+
+
+class IdentityStatusSerializer(serializers.Serializer):
+    sessions = SessionSerializer(many=True)
+    secrets = SecretSerializer(many=True)
+    overruns = serializers.IntegerField(help_text="Jobs stopped or fenced while they held it.")
+    holder = HolderSerializer(allow_null=True)
+    waiting_jobs = serializers.IntegerField()
+    recent_attempts = serializers.IntegerField(help_text="How many `wait` and `hold` are taken over.")
+    wait = TimesSerializer(allow_null=True)
+    hold = TimesSerializer(allow_null=True)
+
+
+class DroppedSerializer(serializers.Serializer):
+    name = serializers.CharField()
+    reason = serializers.CharField()
+
+
+class ImportedSerializer(serializers.Serializer):
+    profile = serializers.CharField()
+    region = serializers.CharField()
+    cookies = serializers.IntegerField()
+    origins = serializers.IntegerField(help_text="Those with storage.")
+    dropped = DroppedSerializer(many=True, help_text="What a browser would not keep.")

@@ -1,0 +1,53 @@
+import django_filters as filters
+from drf_spectacular.utils import extend_schema
+from rest_framework import viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api.authentication import actor
+from apps.api.parsers import body_as
+from apps.api.serializers.policy import ApprovalSerializer
+from apps.api.views.entries import REASON, parameters
+from apps.configuration.entries import approved
+from apps.policies import approvals
+from apps.policies.models import ProfileApproval
+
+
+class ApprovalFilters(filters.FilterSet):
+    in_force = filters.TypedChoiceFilter(
+        "ended_at", "isnull", choices=[("true", "In force"), ("false", "Ended")], coerce=lambda text: text == "true"
+    )
+    profile = filters.CharFilter("profile__name")
+    region = filters.CharFilter("region__name")
+    release = filters.CharFilter("release__name")
+
+    @classmethod
+    def get_filters(cls) -> dict[str, filters.Filter]:
+        return {**super().get_filters(), "class": filters.CharFilter("workload_class__name")}
+
+
+class ApprovalViewSet(viewsets.ReadOnlyModelViewSet):
+    """Which profiles may run where, and which once could. The newest first."""
+
+    queryset = ProfileApproval.objects.select_related(
+        "profile", "workload_class", "region", "release", "approved_by", "ended_by"
+    )
+    serializer_class = ApprovalSerializer
+    filterset_class = ApprovalFilters
+    lookup_value_regex = "[0-9]{1,18}"
+
+    @extend_schema(request=approved.ApprovalRequest, responses={201: ApprovalSerializer}, parameters=[REASON])
+    def create(self, request: Request) -> Response:
+        """Approve a profile for a class, a region and one release."""
+        asked = body_as(approved.ApprovalRequest, request)
+        approval = approved.approve_one(actor(request), asked, **parameters(request, "reason"))
+        return Response(ApprovalSerializer(approval).data, status=201)
+
+    @extend_schema(request=None, parameters=[REASON])
+    @action(detail=True, methods=["post"], filter_backends=[])
+    def revoke(self, request: Request, pk: str) -> Response:
+        """End an approval. Queued jobs that needed it fail when their turn comes."""
+        approval = self.get_object()
+        approvals.revoke(actor(request), approval, **parameters(request, "reason"))
+        return Response(ApprovalSerializer(approval).data)

@@ -1,0 +1,57 @@
+from drf_spectacular.utils import extend_schema
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api.listing import Pages
+from apps.api.serializers.policy import RouteStatsSerializer
+from apps.api.views.entries import EntryViewSet, serves
+from apps.api.views.events import EventSerializer
+from apps.jobs import route_stats
+from apps.policies import audit
+
+
+@serves("regions")
+class RegionViewSet(EntryViewSet):
+    """The places where hosts run."""
+
+
+@serves("routes")
+class RouteViewSet(EntryViewSet):
+    """The regions' ways out."""
+
+    @extend_schema(responses=RouteStatsSerializer)
+    @action(detail=True)
+    def stats(self, request: Request, name: str) -> Response:
+        """Outcomes and connect times, over the last hour and the last day."""
+        return Response(RouteStatsSerializer(route_stats.of(self.get_object())).data)
+
+
+@serves("isolation_policies")
+class IsolationPolicyViewSet(EntryViewSet):
+    """What the jobs of a class may share."""
+
+
+@serves("profiles")
+class ProfileViewSet(EntryViewSet):
+    """What a page sees of the device."""
+
+
+@serves("classes")
+class ClassViewSet(EntryViewSet):
+    """Workload classes."""
+
+    @extend_schema(responses=EventSerializer(many=True))
+    @action(detail=True)
+    def history(self, request: Request, name: str) -> Response:
+        """What people decided about the class and its approvals, the newest first."""
+        pages = Pages()
+        page = pages.paginate_queryset(self.filter_queryset(audit.history(self.get_object())), request)
+        return pages.get_paginated_response(EventSerializer(page, many=True).data)
+
+
+@serves("users")
+class UserViewSet(EntryViewSet):
+    """People and programs, with their roles. They are disabled, never deleted."""
+
+    http_method_names = ["get", "head", "post", "patch"]
