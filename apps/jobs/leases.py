@@ -41,7 +41,8 @@ def renew(lease_ids: Collection[int]) -> dict[int, Renewal]:
     with connection.cursor() as cursor:
         cursor.execute(
             """
-            UPDATE jobs_lease lease SET expires_at = least(statement_timestamp() + make_interval(secs => %s), deadline_at)
+            UPDATE jobs_lease lease
+            SET expires_at = least(statement_timestamp() + make_interval(secs => %s), deadline_at)
             FROM jobs_job job
             WHERE job.id = lease.job_id AND lease.id = ANY(%s) AND ended_at IS NULL AND expires_at > clock_timestamp()
             RETURNING lease.id, expires_at - statement_timestamp(), job.cancel_requested_at IS NOT NULL

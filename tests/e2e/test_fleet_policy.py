@@ -46,6 +46,8 @@ def system(site):
         running.cli("apply", "-", input=POLICY % site.address)
         running.start_worker("second")
         until(lambda: groups(running, "second", "context"), 120)
+        # On any machine, three jobs at once then need both hosts.
+        running.sql('UPDATE fleet_host SET "limit" = 2')
         yield running
 
 
@@ -127,7 +129,7 @@ def test_a_secret_reaches_the_site_and_no_answer_log_or_table(system, site):
 
 
 def test_a_job_without_an_identity_leaves_nothing_and_finds_nothing(system, site):
-    page = "<script>window.found = document.cookie + localStorage.length; document.cookie = localStorage.a = 'a=1'</script>"
+    page = "<script>found = document.cookie + localStorage.length; document.cookie = localStorage.a = 'a=1'</script>"
     url, steps = site.add("/marks", page), [{"do": "evaluate", "script": "found", "as": "found"}]
     found = [
         ended(system, [submit(system, "accounts", url, steps=steps, **who)])[0]["result"]["found"]
