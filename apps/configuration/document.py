@@ -138,12 +138,15 @@ class Document:
         return found
 
     def _text(self, node: ScalarNode, place: Place) -> Any:
+        if not node.style and re.search("(^|^-|:)\xa0", node.value):
+            raise self._unreadable(*_start(node), "This has a no-break space, where YAML needs an ordinary one.")
         try:
             text = variables.substitute(node.value, place, self._environment)
         except ValueError as error:
             self.faults.append(Fault(place, str(error)))
             return node.value
-        if text != node.value and not node.style and _NUMBER.fullmatch(text) and "representative" not in place:
+        # Also in quotes, which a variable needs inside `{...}`. A field that takes text gets it as it was spelt.
+        if text != node.value and _NUMBER.fullmatch(text) and "representative" not in place:
             return _spelled(float(text) if "." in text else int(text), text)
         return text
 
