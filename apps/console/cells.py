@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
+from urllib.parse import urlencode
 
-from django.contrib import admin
 from django.contrib.admin.templatetags.admin_urls import admin_urlname
 from django.db.models import Model
 from django.urls import reverse
@@ -25,13 +25,15 @@ def url_of(row: Model, view: str = "change", *args: object) -> str:
     return url(row, view, row.pk, *args)
 
 
+def filtered(model: type[Model], query: dict[str, object], view: str = "changelist") -> str:
+    return f"{url(model, view)}?{urlencode(query)}"
+
+
 def anchor(address: str, text: object) -> str:
     return format_html('<a class="ll-link" href="{}">{}</a>', address, text)
 
 
 def link(row: Model | None, text: object = None) -> str:
-    if row and not admin.site.is_registered(type(row)):
-        return str(row)
     return anchor(url_of(row), text or row) if row else NOTHING
 
 

@@ -23,7 +23,7 @@ def _queue() -> Table:
     for it in WorkloadClass.objects.filter(pk__in=waiting).only("name", "queue_max_jobs").order_by("name"):
         count, since = waiting[it.pk]
         rows.append(Row(it.pk, [cells.link(it), cells.meter(count, it.queue_max_jobs), cells.moment(since)]))
-    buttons = [Button("Queued jobs", f"{cells.url(Job)}?state=queued")] if rows else []
+    buttons = [Button("Queued jobs", cells.filtered(Job, {"state": "queued"}))] if rows else []
     return Table("Queue", ["Class", "Queued, of its bound", "First in line since"], rows, "No job is waiting.", buttons)
 
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from django.urls import reverse_lazy
+from django.http import HttpRequest
+from django.urls import reverse, reverse_lazy
 
 _SIDEBAR = {
     "": [("Overview", "dashboard", "index"), ("Jobs", "task_alt", "jobs_job"), ("Event log", "history", "core_event")],
@@ -12,6 +13,16 @@ _SIDEBAR = {
         ("Leases", "timer", "jobs_lease"),
         ("Releases", "deployed_code", "policies_release"),
     ],
+    "Policy": [
+        ("Classes", "category", "policies_workloadclass"),
+        ("Isolation policies", "shield", "policies_isolationpolicy"),
+        ("Profiles", "devices", "policies_profile"),
+        ("Profile approvals", "verified", "policies_profileapproval"),
+        ("Routes", "alt_route", "policies_route"),
+        ("Regions", "public", "policies_region"),
+        ("Identities", "badge", "identities_identity"),
+    ],
+    "People": [("Users", "group", "auth_user"), ("Tokens", "key", "core_token")],
 }
 _SEA = {
     "50": "#eff8fd",
@@ -36,6 +47,10 @@ def _item(title: str, icon: str, page: str) -> dict[str, Any]:
     }
 
 
+def _own_password(request: HttpRequest) -> str:
+    return reverse("admin:auth_user_password", args=[request.user.pk])
+
+
 UNFOLD = {
     "SITE_TITLE": "Loadline",
     "SITE_HEADER": "Loadline",
@@ -44,7 +59,12 @@ UNFOLD = {
     "SITE_FAVICONS": [{"rel": "icon", "type": "image/svg+xml", "href": "/static/console/icon.svg"}],
     "STYLES": ["/static/console/console.css"],
     "COLORS": {"primary": _SEA},
-    "ACCOUNT": {"navigation": [{"title": "API reference", "link": "/api/v1/docs"}]},
+    "ACCOUNT": {
+        "navigation": [
+            {"title": "Change password", "link": _own_password},
+            {"title": "API reference", "link": "/api/v1/docs"},
+        ]
+    },
     "SIDEBAR": {
         "navigation": [{"title": title, "items": [_item(*it) for it in items]} for title, items in _SIDEBAR.items()]
     },

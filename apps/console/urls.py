@@ -1,14 +1,16 @@
 """Pages are registered here, so that only a process that serves them imports them."""
 
 from django.contrib import admin
+from django.contrib.auth.models import User
 from django.urls import path
 from django.views.generic import RedirectView
 
-from apps.console.pages import events, fleet, jobs
-from apps.core.models import Event
+from apps.console.pages import classes, events, fleet, identities, jobs, people, profiles, routes
+from apps.core.models import Event, Token
 from apps.fleet.models import Group, Host
+from apps.identities.models import Identity
 from apps.jobs.models import Job, Lease
-from apps.policies.models import Release
+from apps.policies.models import IsolationPolicy, Profile, ProfileApproval, Region, Release, Route, WorkloadClass
 
 admin.site.register(Job, jobs.JobPage)
 admin.site.register(Event, events.EventPage)
@@ -16,5 +18,14 @@ admin.site.register(Host, fleet.HostPage)
 admin.site.register(Group, fleet.GroupPage)
 admin.site.register(Lease, fleet.LeasePage)
 admin.site.register(Release, fleet.ReleasePage)
+admin.site.register(WorkloadClass, classes.ClassPage)
+admin.site.register(IsolationPolicy, classes.IsolationPolicyPage)
+admin.site.register(Profile, profiles.ProfilePage)
+admin.site.register(ProfileApproval, profiles.ApprovalPage)
+admin.site.register(Route, routes.RoutePage)
+admin.site.register(Region, routes.RegionPage)
+admin.site.register(Identity, identities.IdentityPage)
+admin.site.register(User, people.UserPage)
+admin.site.register(Token, people.TokenPage)
 
 urlpatterns = [path("", RedirectView.as_view(pattern_name="admin:index")), path("admin/", admin.site.urls)]

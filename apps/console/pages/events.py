@@ -1,7 +1,6 @@
 """The event log, and the part of it that is one thing's history."""
 
-from collections.abc import Iterator
-from urllib.parse import urlencode
+from collections.abc import Iterator, Sequence
 
 from django.contrib import admin
 from django.contrib.auth.models import User
@@ -20,9 +19,13 @@ _LATEST = 20
 
 def history(subject_type: str, subject: object, title: str = "Events") -> Table:
     events = Event.objects.filter(subject=str(subject), kind__startswith=f"{subject_type}.").order_by("-id")
-    table = page_of(Event).table(title, events[:_LATEST], empty="Nothing has happened to it yet.", without=["subject"])
+    return latest(title, events, subject, without=["subject"])
+
+
+def latest(title: str, events: QuerySet[Event], subject: object, *, without: Sequence[str]) -> Table:
+    table = page_of(Event).table(title, events[:_LATEST], empty="Nothing has happened to it yet.", without=without)
     if len(table.rows) == _LATEST:
-        table.buttons = [Button("All events", f"{cells.url(Event)}?{urlencode({'q': subject})}")]
+        table.buttons = [Button("All events", cells.filtered(Event, {"q": subject}))]
     return table
 
 
@@ -51,10 +54,14 @@ class EventPage(Page):
     @admin.display(description="What")
     def details(self, event: Event) -> str:
         data = dict(event.data)
+        changed = data.pop("changes", {})
+        if event.kind.endswith((".created", ".deleted")):
+            side = "to" if event.kind.endswith(".created") else "from"
+            data, changed = {field: it[side] for field, it in changed.items()} | data, {}
         changes = format_html_join(
             "",
             '<div><span class="ll-note">{}</span> <del>{}</del> → <ins>{}</ins></div>',
-            ((field, cells.plain(it["from"]), cells.plain(it["to"])) for field, it in data.pop("changes", {}).items()),
+            ((field, cells.plain(it["from"]), cells.plain(it["to"])) for field, it in changed.items()),
         )
         rest = cells.pairs((key, cells.plain(value)) for key, value in data.items() if value not in (None, ""))
         return cells.wrapped(cells.joined([changes, rest], ""))

@@ -29,11 +29,12 @@ _KINDS = {
 }
 _PHASES = {
     "queued": "queued",
-    "identity_wait": "of which for its identity",
+    "identity_wait": "waited for its identity",
     "context": "context",
     "navigation": "navigation",
     "work": "work",
     "close": "close",
+    "identity_hold": "held its identity",
 }
 _PREVIEWED = ("image/png", "image/jpeg")
 

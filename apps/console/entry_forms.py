@@ -1,0 +1,161 @@
+"""The form that creates or changes one entry of policy."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from django import forms
+from django.core import signing
+from django.db.models import Model
+from django.http import HttpRequest
+
+from apps.browser.destinations import parse_proxy
+from apps.configuration.entries.classes import ADMINS_FIELDS
+from apps.configuration.entries.fields import KEEP, Values, nested
+from apps.console import cells
+from apps.console.entry_fields import field_for, flat, names_of, schemas
+from apps.console.forms import Form, reason_field, secret_field
+from apps.console.rendering import actor
+from apps.core.errors import ConfirmationRequired, Invalid, Refusal
+from apps.policies import access
+from apps.policies.models import Route
+
+if TYPE_CHECKING:
+    from apps.console.pages.entries import EntryPage
+
+
+class EntryForm(Form):
+    """Carries the values that it first showed, and submits only the fields that differ from those."""
+
+    def __init__(self, request: HttpRequest, page: "EntryPage", row: Model | None) -> None:
+        self.page, self.row, self.user = page, row, actor(request)
+        self.risks: list[str] = []
+        self.current = flat(page.kind.entry, page.kind.describe_for(self.user, row)) if row else self.defaults()
+        super().__init__(request)
+        self.initial = self._shown_before() if self.is_bound else self.current
+        self.layout = {title: list(labels) for title, labels in page.layout.items()}
+        for path, label in (it for labels in page.layout.values() for it in labels.items()):
+            self.fields[path] = field_for(schemas(page.kind.entry)[path], label, page.references.get(path))
+            self.fields[path].disabled = row is not None and path in page.fixed
+        if row is None:
+            self.fields["name"] = forms.CharField(help_text="It never changes.")
+            next(iter(self.layout.values())).insert(0, "name")
+        self.fields["reason"] = reason_field()
+
+    def defaults(self) -> Values:
+        return {path: schema.get("default") for path, schema in schemas(self.page.kind.entry).items()}
+
+    @property
+    def shown(self) -> str:
+        return signing.dumps(self.initial, salt=self.page.kind.key, compress=True)
+
+    def _shown_before(self) -> Values:
+        try:
+            values: Values = signing.loads(self.data.get("shown", ""), salt=self.page.kind.key)
+        except signing.BadSignature:
+            raise Invalid("The form is incomplete. Open it again.") from None
+        return values
+
+    def groups(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
+        for title, paths in (self.layout | {"": ["reason"]}).items():
+            yield title, [self[path] for path in paths]
+
+    def changes(self) -> Values:
+        # To an entry, a null means the field's default.
+        edited = {path: self.cleaned_data[path] for path in self.changed_data if path in schemas(self.page.kind.entry)}
+        return {path: None if value == "" else value for path, value in edited.items()}
+
+    def save(self) -> Any:
+        changes = self.changes()
+        if self.row:
+            self._require_unchanged(changes)
+        # The confirmation is of these changes, and does not cover others that are typed after it was asked for.
+        self.confirmation = hashlib.sha256(json.dumps(changes).encode()).hexdigest()
+        options = {"confirmed": self.data.get("confirmed") == self.confirmation, "reason": self.cleaned_data["reason"]}
+        if self.row:
+            return self.page.kind.update(self.user, self.row, nested(changes), **options)
+        return self.page.kind.create(self.user, nested(changes), **options)
+
+    def _require_unchanged(self, changes: Values) -> None:
+        for path, value in changes.items():
+            if (now := self.current[path]) not in (self.initial.get(path), value):
+                self.initial[path] = now
+                message = f"Someone has changed this to {cells.plain(now)} meanwhile. Save again to replace that."
+                raise Invalid(message, *path.split("."))
+
+    def refuse(self, refusal: Refusal) -> None:
+        super().refuse(refusal)
+        if isinstance(refusal, ConfirmationRequired):
+            self.risks = [fault.message for fault in refusal.faults]
+
+
+class RoutesWidget(forms.MultiWidget):
+    template_name = "console/routes_widget.html"
+
+    def decompress(self, value: list[str] | None) -> list[Any]:
+        return [value[0], value[1:]] if value else [None, []]
+
+
+class RoutesField(forms.MultiValueField):
+    """A class's routes, of which the first has a meaning of its own."""
+
+    def __init__(self, label: str) -> None:
+        names = names_of(Route)
+        first = forms.ChoiceField(choices=names)
+        others = forms.MultipleChoiceField(choices=names, required=False, widget=forms.CheckboxSelectMultiple)
+        widget = RoutesWidget([first.widget, others.widget])
+        super().__init__([first, others], widget=widget, require_all_fields=False, label=label)
+
+    def compress(self, data_list: list[Any]) -> list[str]:
+        first, others = data_list
+        return list(dict.fromkeys([first, *others]))
+
+
+class ClassForm(EntryForm):
+    def __init__(self, request: HttpRequest, page: "EntryPage", row: Model | None) -> None:
+        super().__init__(request, page, row)
+        self.fields["routes"] = RoutesField("Routes")
+        if not access.is_admin(self.user):
+            for path in ADMINS_FIELDS:
+                self.fields[path].disabled, self.fields[path].help_text = True, "Only an admin changes this."
+
+    def defaults(self) -> Values:
+        return super().defaults() | {"owner": self.user.username}
+
+
+class RouteForm(EntryForm):
+    """Takes the proxy's credentials apart from its address, so that a password needs no escaping."""
+
+    def __init__(self, request: HttpRequest, page: "EntryPage", row: Model | None) -> None:
+        super().__init__(request, page, row)
+        self.fields["proxy_user"] = forms.CharField(label="Proxy user", required=False)
+        self.fields["proxy_user"].widget.attrs["autocomplete"] = "off"
+        self.fields["proxy_password"] = secret_field(
+            "Proxy password", required=False, help_text="Stored encrypted, and never shown."
+        )
+        self.layout["Proxy"][1:1] = ["proxy_user", "proxy_password"]
+
+    def changes(self) -> Values:
+        url, user, password = (self.cleaned_data[name] for name in ("proxy", "proxy_user", "proxy_password"))
+        if not (user or password):
+            return super().changes()
+        if not (user and password):
+            raise Invalid("Give both a user and a password, or neither.", "proxy_password")
+        credentials = f"{quote(user, safe='')}:{quote(password, safe='')}"
+        return super().changes() | {"proxy": url.replace(f"{KEEP}@", "").replace("://", f"://{credentials}@", 1)}
+
+    def forget_secrets(self) -> None:
+        typed = self.data.get("proxy", "").strip()
+        if not typed or typed == self.initial.get("proxy"):
+            return
+        data: Any = self.data
+        try:
+            proxy = parse_proxy(typed)
+        except ValueError:
+            # A password could be anywhere in it. Left empty, the next save would make the route a direct one.
+            data["proxy"] = "http://"
+            return
+        if proxy.password:
+            data["proxy"], data["proxy_user"] = proxy.address, proxy.username

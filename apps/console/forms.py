@@ -1,0 +1,77 @@
+"""Forms that only read what was typed. A service judges it, and its refusal lands on the field at fault."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from django import forms
+from django.http import HttpRequest, HttpResponse
+
+from apps.console.rendering import render
+from apps.console.sections import Banner
+from apps.core.errors import Fault, Refusal
+
+
+class Form(forms.Form):
+    def __init__(self, request: HttpRequest, **options: Any) -> None:
+        data, files = (request.POST.copy(), request.FILES) if request.method == "POST" else (None, None)
+        super().__init__(data, files, label_suffix="", **options)
+
+    def groups(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
+        yield "", self.visible_fields()
+
+    def refuse(self, refusal: Refusal) -> None:
+        for fault in refusal.faults:
+            self.add_error(*self._placed(fault))
+
+    def _placed(self, fault: Fault) -> tuple[str | None, str]:
+        for length in range(len(fault.place), 0, -1):
+            path, rest = ".".join(map(str, fault.place[:length])), fault.place[length:]
+            if name := next((it for it in self.fields if f"{it}.".startswith(f"{path}.")), None):
+                if rest and isinstance(rest[0], int):
+                    return name, f"Entry {rest[0] + 1}: {fault.message}"
+                return name, str(Fault(rest, fault.message))
+        return None, str(fault)
+
+    def forget_secrets(self) -> None:
+        """Called before the form is shown again with what was typed."""
+
+
+def reason_field() -> forms.CharField:
+    return forms.CharField(
+        label="Reason", required=False, help_text="Optional. The log keeps it, for anyone with a role."
+    )
+
+
+def secret_field(label: str, **options: Any) -> forms.CharField:
+    widget = forms.PasswordInput({"autocomplete": "new-password"})
+    return forms.CharField(label=label, strip=False, widget=widget, **options)
+
+
+class ReasonForm(Form):
+    reason = reason_field()
+
+
+F = TypeVar("F", bound=Form)
+
+
+def handle(
+    request: HttpRequest,
+    form: F,
+    act: Callable[[F], HttpResponse],
+    *,
+    title: str,
+    verb: str,
+    crumbs: Sequence[tuple[str, str]],
+    notice: Banner | None = None,
+) -> HttpResponse:
+    """Shows the form, or acts on it. Only a POST binds a form, so a GET never acts."""
+    status = 400 if form.is_bound else 200
+    if form.is_valid():
+        try:
+            return act(form)
+        except Refusal as refusal:
+            form.refuse(refusal)
+            status = refusal.status
+    if form.is_bound:
+        form.forget_secrets()
+    return render(request, "form", title, status=status, form=form, verb=verb, crumbs=crumbs, section=notice)

@@ -1,0 +1,111 @@
+from collections.abc import Iterator
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+
+from apps.configuration.kinds import KINDS
+from apps.console import cells
+from apps.console.entry_forms import ClassForm
+from apps.console.listing import by_name
+from apps.console.pages import events
+from apps.console.pages.base import page_of
+from apps.console.pages.entries import EntryPage
+from apps.console.pages.profiles import approvals_in_force
+from apps.console.sections import Button, Section
+from apps.jobs.models import Job
+from apps.policies import audit
+from apps.policies.models import IsolationPolicy, WorkloadClass
+
+
+class ClassPage(EntryPage):
+    kind = KINDS["classes"]
+    entry_form = ClassForm
+    layout = {
+        "Class": {
+            "owner": "Owner",
+            "isolation": "Isolation",
+            "profile": "Profile",
+            "routes": "Routes",
+            "weight": "Weight",
+            "storage": "Storage",
+        },
+        "Queue, time and retries": {
+            "queue.max_jobs": "Most jobs queued",
+            "queue.max_age_s": "Longest wait (s)",
+            "timeout_s": "Timeout (s)",
+            "attempts": "Attempts",
+            "retry.backoff_s": "Back-off (s)",
+            "retry.errors": "Retry after",
+        },
+        "Objectives and releases": {
+            "objectives.p95_s": "Objective for p95 (s)",
+            "objectives.success_rate": "Objective for success (0 to 1)",
+            "remeasure_on": "Measure again after a change of",
+            "tolerances.throughput": "Tolerated loss of throughput (0.1 is 10%)",
+            "tolerances.p95": "Tolerated growth of p95",
+            "tolerances.memory": "Tolerated growth of memory",
+        },
+        "Days kept after a job's end": {
+            "retention.artifacts_days": "Results and artifacts",
+            "retention.inputs_days": "Inputs",
+            "retention.diagnostics_days": "Diagnostics",
+        },
+        "Limits of one job": {
+            "limits.max_timeout_s": "Longest timeout (s)",
+            "limits.steps": "Steps",
+            "limits.pages": "Open pages",
+            "limits.request_mb": "Request (MB)",
+            "limits.result_mb": "Result (MB)",
+            "limits.artifacts_mb": "Artifacts (MB)",
+            "limits.screenshot_megapixels": "Screenshot (megapixels)",
+            "limits.json_depth": "JSON depth",
+        },
+        "Representative job": {"representative": "The job, as JSON"},
+    }
+    list_display = ["name", "owner", "isolation", "profile", "its_routes", "weight", "queue"]
+    list_filter = [by_name("isolation", IsolationPolicy), by_name("owner", User, field="username")]
+    empty = "A class is a kind of work, with an owner and its own rules. An admin can add one."
+    watches = "class profile"
+
+    @admin.display(description="Routes")
+    def its_routes(self, workload_class: WorkloadClass) -> str:
+        return cells.links(it.route for it in workload_class.class_routes.all())
+
+    @admin.display(description="Queue bounds")
+    def queue(self, workload_class: WorkloadClass) -> str:
+        return f"{workload_class.queue_max_jobs} jobs, {cells.duration(workload_class.queue_max_age_s)}"
+
+    def related(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
+        yield approvals_in_force(user, "workload_class", workload_class)
+
+    def history(self, workload_class: WorkloadClass) -> Section:
+        return events.latest("History", audit.history(workload_class), workload_class.name, without=())
+
+    def buttons(self, user: User, workload_class: WorkloadClass) -> Iterator[Button]:
+        yield Button("Its jobs", cells.filtered(Job, {"class": workload_class}))
+        yield from super().buttons(user, workload_class)
+
+
+class IsolationPolicyPage(EntryPage):
+    kind = KINDS["isolation_policies"]
+    layout = {"Isolation policy": {"boundary": "Boundary", "pool": "Pool", "require_sandbox": "Require the sandbox"}}
+    list_display = ["name", "boundary", "shares", "require_sandbox", "used_by"]
+    empty = "An isolation policy says what a class's jobs may share. An admin can add one."
+    watches = "isolation_policy class"
+
+    def rows(self) -> QuerySet[IsolationPolicy]:
+        return super().rows().prefetch_related("classes")
+
+    @admin.display(description="Shares browsers with")
+    def shares(self, policy: IsolationPolicy) -> str:
+        return f"the pool {policy.shared_pool}" if policy.shared_pool else "no other job"
+
+    @admin.display(description="Classes")
+    def used_by(self, policy: IsolationPolicy) -> str:
+        return cells.wrapped(cells.links(policy.classes.all()))
+
+    def related(self, user: User, policy: IsolationPolicy) -> Iterator[Section]:
+        classes = page_of(WorkloadClass)
+        empty = "No class has this policy. An admin can choose it on a class's page."
+        yield classes.table("Classes", classes.rows().filter(isolation=policy), empty=empty, without=["isolation"])

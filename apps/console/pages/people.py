@@ -1,0 +1,181 @@
+"""Users, their passwords and their tokens."""
+
+from collections.abc import Iterator, Mapping
+
+from django import forms as fields
+from django.contrib import admin, auth, messages
+from django.contrib.auth.models import User
+from django.db.models import Model, Q, QuerySet
+from django.db.models.functions import Now
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+
+from apps.configuration.kinds import KINDS
+from apps.console import cells, forms
+from apps.console.listing import by_condition
+from apps.console.pages.base import FORM, Page
+from apps.console.pages.entries import EntryPage
+from apps.console.pages.events import history
+from apps.console.rendering import actor, render
+from apps.console.sections import Banner, Button, Code, Facts, Section
+from apps.core import tokens
+from apps.core.errors import Invalid
+from apps.core.models import Token
+from apps.core.states import Colour
+from apps.policies import access, passwords
+from apps.policies.models import WorkloadClass
+
+
+class PasswordForm(forms.Form):
+    current = fields.CharField(
+        label="Current password", strip=False, widget=fields.PasswordInput({"autocomplete": "current-password"})
+    )
+    password = forms.secret_field("New password", help_text="At least 12 characters.")
+    again = forms.secret_field("New password, again")
+
+
+class UserPage(EntryPage):
+    kind = KINDS["users"]
+    layout = {"User": {"email": "E-mail", "active": "Active", "roles": "Roles", "submits_to": "Submits to"}}
+    list_display = ["username", "status", "roles", "submits_to", "owns", "last_login"]
+    list_filter = [by_condition("state", {"active": Q(is_active=True), "disabled": Q(is_active=False)})]
+    search_fields = ["username"]
+    ordering = ["username"]
+    empty = "An admin can add users."
+    watches = "user class"
+
+    @property
+    def references(self) -> Mapping[str, type[Model]]:
+        return {"submits_to": WorkloadClass}
+
+    def rows(self) -> QuerySet[User]:
+        return super().rows().prefetch_related("owned_classes")
+
+    @admin.display(description="State")
+    def status(self, user: User) -> str:
+        return cells.label("Active", Colour.SUCCESS) if user.is_active else cells.label("Disabled")
+
+    def roles(self, user: User) -> str:
+        return cells.plain(self.kind.describe(user)["roles"])
+
+    def submits_to(self, user: User) -> str:
+        return cells.links(grant.workload_class for grant in user.grants.all() if grant.workload_class)
+
+    def owns(self, user: User) -> str:
+        return cells.links(user.owned_classes.all())
+
+    def related(self, user: User, row: User) -> Iterator[Section]:
+        password = "set" if row.has_usable_password() else "none, so this user cannot sign in here"
+        yield Facts(
+            "Access", {"Owns": self.owns(row), "Password": password, "Last signed in": cells.moment(row.last_login)}
+        )
+
+    def _sets_password(self, user: User, row: User) -> bool:
+        return user == row or self.kind.can_change(user, row)
+
+    def buttons(self, user: User, row: User) -> Iterator[Button]:
+        if self._sets_password(user, row):
+            yield Button("Set password", cells.url_of(row, "password"))
+        yield from super().buttons(user, row)
+
+    def routes(self) -> list[URLPattern]:
+        return [*super().routes(), self.route("<pk>/password/", "password", self.set_password, FORM)]
+
+    def set_password(self, request: HttpRequest, user: User) -> HttpResponse:
+        access.require(self._sets_password(actor(request), user), "Only an admin sets another user's password.")
+        is_own = user == actor(request)
+
+        def store(form: PasswordForm) -> HttpResponse:
+            typed = form.cleaned_data
+            # Through the backends, so that guesses here count against the same limit as those at signing in.
+            if is_own and not auth.authenticate(request, username=user.username, password=typed["current"]):
+                raise Invalid("This is not your password.", "current")
+            if typed["password"] != typed["again"]:
+                raise Invalid("The two differ.", "again")
+            passwords.set_password(actor(request), user, typed["password"])
+            if is_own:
+                auth.update_session_auth_hash(request, user)
+            messages.success(request, f"Set the password of {user}.")
+            return redirect(cells.url_of(user))
+
+        form = PasswordForm(request)
+        if not is_own:
+            del form.fields["current"]
+        return forms.handle(request, form, store, title="Set password", verb="Save", crumbs=self.crumbs(user))
+
+
+class TokenForm(forms.Form):
+    user = fields.ModelChoiceField(User.objects.order_by("username"), to_field_name="username", empty_label=None)
+    label = fields.CharField(max_length=100, required=False, help_text="What it is for.")
+    expires = fields.FloatField(
+        label="Expires after (days)", required=False, help_text="Empty: it lasts until revoked."
+    )
+
+
+class TokenPage(Page):
+    list_display = ["prefix", "status", "user", "label", "created_at", "expires_at"]
+    search_fields = ["label", "prefix", "user__username"]
+    search_help_text = "Label, first characters or user"
+    ordering = ["-id"]
+    empty = "A token lets a program call the API as you. Create one with the button above."
+    watches = "token"
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Token]:
+        return tokens.visible_to(actor(request)).annotate(has_expired=Q(expires_at__lte=Now()))
+
+    @admin.display(description="State")
+    def status(self, token: Token) -> str:
+        if token.revoked_at or vars(token)["has_expired"]:
+            return cells.label("Revoked" if token.revoked_at else "Expired")
+        return cells.label("Active", Colour.SUCCESS) if token.user.is_active else cells.label("User disabled")
+
+    def sections(self, user: User, token: Token) -> Iterator[Section]:
+        yield Facts(
+            "Token",
+            {
+                "State": self.status(token),
+                "User": cells.link(token.user),
+                "Label": cells.plain(token.label),
+                "Expires": cells.moment(token.expires_at) if token.expires_at else "never",
+            },
+        )
+        yield history("token", token.pk, "History")
+
+    def list_buttons(self, user: User) -> Iterator[Button]:
+        yield Button("Create a token", cells.url(Token, "add"), style="primary")
+
+    def buttons(self, user: User, token: Token) -> Iterator[Button]:
+        if not token.revoked_at:
+            yield Button("Revoke", cells.url_of(token, "revoke"), style="danger")
+
+    def routes(self) -> list[URLPattern]:
+        return [self.route("add/", "add", self.issue, FORM), self.route("<pk>/revoke/", "revoke", self.revoke, FORM)]
+
+    def issue(self, request: HttpRequest) -> HttpResponse:
+        def issue(form: TokenForm) -> HttpResponse:
+            typed = form.cleaned_data
+            token, secret = tokens.issue(actor(request), typed["user"], days=typed["expires"], label=typed["label"])
+            # In this answer and not after a redirect, for which it would have to be kept somewhere.
+            sections = [
+                Banner("Copy it now", "It is shown only this once.", Colour.WARNING),
+                Code("Token", secret),
+                Code(
+                    "Try it", f"curl {request.build_absolute_uri('/api/v1/jobs')} -H 'Authorization: Bearer {secret}'"
+                ),
+            ]
+            buttons = [Button("Done", cells.url_of(token), style="primary")]
+            return render(request, "detail", "New token", crumbs=self.crumbs(), sections=sections, buttons=buttons)
+
+        form = TokenForm(request, initial={"user": actor(request)})
+        form.fields["user"].disabled = not access.is_admin(actor(request))
+        return forms.handle(request, form, issue, title="Create a token", verb="Create", crumbs=self.crumbs())
+
+    def revoke(self, request: HttpRequest, token: Token) -> HttpResponse:
+        def revoke(form: forms.Form) -> HttpResponse:
+            tokens.revoke(actor(request), token)
+            return redirect(cells.url_of(token))
+
+        notice = Banner("Revoke this token?", "Whatever uses it is refused from now on, for good.", Colour.WARNING)
+        form, crumbs = forms.Form(request), self.crumbs(token)
+        return forms.handle(request, form, revoke, title="Revoke", verb="Revoke", crumbs=crumbs, notice=notice)

@@ -1,0 +1,92 @@
+from collections.abc import Iterator, Sequence
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+
+from apps.configuration.kinds import KINDS
+from apps.console import cells
+from apps.console.entry_forms import RouteForm
+from apps.console.listing import by_name
+from apps.console.pages.base import page_of
+from apps.console.pages.entries import EntryPage
+from apps.console.sections import Row, Section, Table
+from apps.fleet.models import Host
+from apps.jobs import route_stats
+from apps.jobs.route_stats import RouteStats
+from apps.policies.models import Region, Route
+
+
+def _connect_time(stats: RouteStats) -> str:
+    return cells.NOTHING if stats.mean_connect_ms is None else f"{stats.mean_connect_ms:g} ms"
+
+
+class RegionPage(EntryPage):
+    kind = KINDS["regions"]
+    layout = {"Region": {}}
+    list_display = ["name", "its_routes", "its_hosts"]
+    empty = "A region is a place where hosts run. An admin can add one."
+    watches = "region route host"
+
+    def rows(self) -> QuerySet[Region]:
+        return super().rows().prefetch_related("routes", "hosts")
+
+    @admin.display(description="Routes")
+    def its_routes(self, region: Region) -> str:
+        return cells.wrapped(cells.links(region.routes.all()))
+
+    @admin.display(description="Hosts")
+    def its_hosts(self, region: Region) -> int:
+        return len(region.hosts.all())
+
+    def related(self, user: User, region: Region) -> Iterator[Section]:
+        routes, hosts = page_of(Route), page_of(Host)
+        empty = "No route leads out of this region, so no job can run here. An admin can add one."
+        yield routes.table("Routes", routes.rows().filter(region=region), empty=empty, without=["region"])
+        empty = f"No host has joined. Start one with: loadline worker --host NAME --region {region}"
+        yield hosts.table("Hosts", hosts.rows().filter(region=region).order_by("name"), empty=empty, without=["region"])
+
+
+class RoutePage(EntryPage):
+    kind = KINDS["routes"]
+    entry_form = RouteForm
+    layout = {
+        "Route": {"region": "Region", "max_jobs": "Most jobs at once", "max_starts_per_minute": "Most starts a minute"},
+        "Destinations": {"allow_private": "Private, and allowed", "allow": "Allow only", "deny": "Deny"},
+        "Proxy": {"proxy": "Proxy", "proxy_resolves": "The proxy resolves names"},
+    }
+    fixed = ("region",)
+    list_display = ["name", "region", "way_out", "private", "last_hour", "connect_time"]
+    list_filter = [by_name("region", Region)]
+    empty = "A route is a region's way out. An admin can add one."
+    watches = "route"
+
+    def prepare(self, routes: Sequence[Route]) -> None:
+        stats = route_stats.over(route_stats.WINDOWS["hour"], routes)
+        for route in routes:
+            vars(route)["stats"] = stats[route.pk]
+
+    def way_out(self, route: Route) -> str:
+        return route.proxy_address or "direct"
+
+    @admin.display(description="Private destinations")
+    def private(self, route: Route) -> int:
+        return len(route.allow_private)
+
+    @admin.display(description="Attempts, last hour")
+    def last_hour(self, route: Route) -> str:
+        stats = vars(route)["stats"]
+        return f"{stats.succeeded} of {stats.attempts} succeeded" if stats.attempts else cells.NOTHING
+
+    @admin.display(description="Mean connect time")
+    def connect_time(self, route: Route) -> str:
+        return _connect_time(vars(route)["stats"])
+
+    def related(self, user: User, route: Route) -> Iterator[Section]:
+        headings = ["Last", "Attempts", "Succeeded", "Errors", "Connections", "Failed", "Denied", "Mean connect time"]
+        rows = []
+        for window, it in route_stats.of(route).items():
+            attempts = [it.attempts, it.succeeded, cells.pairs(it.errors.items()) or cells.NOTHING]
+            connections = [it.connections, it.connections_failed, it.connections_denied, _connect_time(it)]
+            rows.append(Row(window, [window, *attempts, *connections]))
+        yield Table("Outcomes", headings, rows)

@@ -1,0 +1,208 @@
+import pytest
+from django.contrib import admin as django_admin
+from django.contrib.auth.models import User
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from apps.browser.outcome import Capture, ErrorKind, Failure, Notice
+from apps.configuration.kinds import KINDS
+from apps.console import cells
+from apps.core import tokens
+from apps.core.models import Event
+from apps.fleet import groups
+from apps.fleet.models import Group, Host
+from apps.jobs import claiming
+from apps.jobs.models import Job, Lease
+from apps.policies import releases
+from tests.integration.console.pages import PNG, Console, controls, run_job, words
+from tests.support.records import add_class, add_group, add_host, add_user, submit
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture
+def group(host):
+    return add_group(host)
+
+
+@pytest.fixture
+def failed(group):
+    """A job with a different telling word in each part of its content."""
+    outcome = {
+        "failure": Failure(ErrorKind.APPLICATION, "step_failed", f"error-words {MARKUP} \ud83d", step=2),
+        "warnings": [Notice("console_error", f"warning-words {MARKUP}")],
+        "result": {"value": f"result-words {MARKUP} \0 \ud83d"},
+        "captures": [PNG, Capture(f"artifact-words {MARKUP}.html", "text/html", b"<script>1</script>")],
+        "timings_ms": {"context": 12, "navigation": 1500},
+    }
+    return run_job(group, url="https://site.example/input-words", outcome=outcome)
+
+
+def test_a_new_system_says_what_to_do_next(console):
+    home = words(console.get("/admin/"))
+    assert "No job can run now" in home
+    assert "loadline worker --host" in home
+    assert "loadline submit" in words(console.open(Job))
+    assert "Nothing matches" in words(console.open(Job, state="failed"))
+
+
+def test_the_home_page_has_hosts_the_queue_and_the_latest_jobs(console, group):
+    submit()
+    claiming.claim(group)
+    queued = submit()
+    home = words(console.get("/admin/"))
+    assert "one Active 1 of 4 Provisional" in home
+    assert "default 1 of 1000" in home
+    assert f"{str(queued.pk)[:8]} Queued waits for slot" in home
+
+
+def test_a_limit_is_called_provisional_wherever_it_appears(console, group):
+    for target in (Host, Group, group.host, group, group.host.region):
+        shown = words(console.open(target))
+        assert shown.count("0 of 4 Provisional") == shown.count("0 of 4 ") > 0
+
+
+def test_a_hosts_page_says_whether_the_sandbox_is_on(console, host):
+    assert "The sandbox is unknown" in words(console.open(host))
+    add_group(host)
+    assert "The sandbox is on" in words(console.open(host))
+    starting = groups.ask_for(host, releases.active(), "context")
+    groups.activate(starting, [], sandboxed=False, sandbox_note="No user namespaces.")
+    assert "The sandbox is off No user namespaces." in words(console.open(host))
+
+
+def test_a_jobs_page_explains_its_failure_and_its_attempt(console, failed):
+    shown = words(console.open(failed))
+    assert "The page or a step went wrong error-words" in shown
+    assert "code step_failed · step 2" in shown
+    assert "context 12 ms navigation 1.5 s" in shown
+    assert "Route default in local" in shown
+    assert "job.failed" in shown
+
+
+def test_content_is_only_for_those_who_may_see_it(console, failed):
+    parts = [f"{part}-words" for part in ("input", "result", "error", "warning", "artifact")]
+    assert all(part in console.open(failed).text for part in parts)
+
+    operator = Console(add_user("operator", "operator"))
+    pages = operator.open(failed).text + operator.open(Job).text + operator.open(Event).text
+    assert not [part for part in parts if part in pages]
+    assert "step_failed" in words(operator.open(failed))
+
+
+def test_a_sites_text_stays_text(console, failed):
+    page = console.open(failed)
+    assert MARKUP not in page.text
+    assert words(page).count(MARKUP) == 4
+    assert MARKUP not in console.open(Job, q=f'">{MARKUP}').text
+
+
+def test_only_images_are_previewed_and_html_is_a_download(console, failed):
+    image, captured = (cells.url_of(failed, "artifact", it.pk) for it in failed.artifacts.all())
+    page = console.open(failed).text
+    assert f'<img src="{image}"' in page
+    assert f'src="{captured}"' not in page
+    download = console.get(captured)
+    assert download["Content-Disposition"].startswith("attachment")
+    assert download["Content-Security-Policy"].startswith("sandbox")
+
+
+def test_an_artifact_is_reached_only_through_its_own_job(failed):
+    submitter = add_user("submitter", submits_to=["default"])
+    own = submit(user=submitter)
+    assert Console(submitter).open(own, "artifact", failed.artifacts.first().pk).status_code == 404
+
+
+def test_a_large_result_is_cut_short(console, group):
+    page = console.open(run_job(group, outcome={"result": {"value": "x" * 4_000_000}}))
+    assert len(page.content) < 200_000
+    assert "the API has all of it" in words(page)
+
+
+def test_a_queued_job_says_what_it_waits_for_and_can_be_cancelled(console, group):
+    job = submit()
+    page = console.open(job)
+    assert "Waiting for a slot" in words(page)
+    after = console.post(cells.url_of(job, "cancel"), controls(page), follow=True)
+    assert "State Cancelled" in words(after)
+    assert "Cancel job" not in after.text
+
+
+def test_jobs_are_found_by_filters_and_search(console, failed):
+    add_class("other")
+    queued = submit("other")
+
+    def found(**query):
+        page = console.open(Job, **query).text
+        return [job for job in (failed, queued) if f'data-key="{job.pk}"' in page]
+
+    assert found(state="", q="") == [failed, queued]
+    assert found(state="failed") == found(q="step_failed") == found(q=f" {str(failed.pk).upper()} ") == [failed]
+    assert found(**{"class": "other"}) == found(q=str(queued.pk)[:8]) == [queued]
+    assert found(state="nonsense") == found(identity="nobody") == found(**{"class": "\0"}) == []
+
+
+def test_the_log_is_searched_by_subject_or_kind(console, failed):
+    assert words(console.open(Event, q=failed.pk)).count(str(failed.pk)) == 3
+    assert words(console.open(Event, q="job.failed")).count(str(failed.pk)) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "lookup"), [(Job, "result__contains"), (User, "password__startswith"), (User, "email__startswith")]
+)
+def test_a_list_cannot_be_asked_about_what_it_hides(console, model, lookup):
+    assert console.open(model, **{lookup: "a"}).status_code == 400
+
+
+@pytest.mark.parametrize(
+    "query", [{"q": "\0"}, {"q": "9" * 40}, {"p": "9" * 40}, {"p": "-1"}, {"o": "99"}, {"all": ""}]
+)
+def test_no_list_fails_on_an_odd_query(console, query):
+    console.get("/admin/")
+    for model in django_admin.site._registry:
+        assert console.open(model, **query).status_code == 200, model
+
+
+def test_pages_of_a_list_cover_every_row_once(console, host):
+    jobs = [submit() for _ in range(51)]
+    first, second = console.open(Job).text, console.open(Job, p=2).text
+    assert [(first + second).count(f'data-key="{job.pk}"') for job in jobs] == [1] * 51
+    assert (">Next<" in first, ">Next<" in second) == (True, False)
+
+
+def test_a_live_fetch_leaves_a_message_for_the_page_that_it_is_meant_for(console):
+    saved = console.fill(KINDS["regions"].model, "add", name="eu")
+    assert "Saved the region" not in console.get("/admin/", headers={"Loadline-Live": "1"}).text
+    assert "Saved the region eu" in console.get(saved.url).text
+
+
+def test_queries_do_not_grow_with_the_rows(console, admin):
+    def grow(name):
+        add_user(name, "viewer", submits_to=["default"])
+        for key in ("regions", "routes", "profiles", "isolation_policies"):
+            KINDS[key].save(admin, {"name": name})
+        add_class(name, owner=name)
+        KINDS["identities"].save(admin, {"name": name, "class": name})
+        tokens.issue(admin, admin)
+        return run_job(add_group(add_host(name)), name, identity=name)
+
+    def queries(url):
+        with CaptureQueriesContext(connection) as captured:
+            assert console.get(url).status_code == 200
+        return [query["sql"] for query in captured]
+
+    job = grow("first")
+    lists = ["/admin/", *map(cells.url, django_admin.site._registry)]
+    few = {url: len(queries(url)) for url in lists}
+    for number in range(3):
+        grow(f"more-{number}")
+    assert {url: len(queries(url)) for url in lists} == few
+    assert max(few.values()) <= 9
+    assert len(queries(cells.url_of(job))) <= 14
+
+    for _ in range(20):
+        submit()
+    assert len(queries(cells.url(Job))) <= 9
+    for statement in (it for model in (Job, Event, Lease) for it in queries(cells.url(model))):
+        assert '"result"' not in statement
+        assert not statement.startswith("SELECT COUNT(")

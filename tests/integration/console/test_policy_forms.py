@@ -1,0 +1,271 @@
+import io
+import json
+import re
+
+import pytest
+from django.contrib.auth.models import User
+
+from apps.browser.destinations import parse_proxy
+from apps.browser.outcome import Traffic
+from apps.configuration.kinds import KINDS
+from apps.console.entry_fields import schemas
+from apps.console.pages.base import page_of
+from apps.core import tokens
+from apps.core.models import Event, Token
+from apps.identities import secrets
+from apps.policies.models import Profile, ProfileApproval, Route, WorkloadClass
+from tests.integration.console.pages import Console, controls, errors, run_job, words
+from tests.support.records import add_class, add_group, add_user
+
+PASSWORD = "p@ss:/#%25 x-telltale"
+FULL = {
+    "users": {"email": "a@site.example", "roles": ["viewer", "approver"], "submits_to": ["default"]},
+    "routes": {"allow": ["a.example", "b.example"], "proxy": "http://u:telltale@proxy.example:3128", "max_jobs": 2},
+    "isolation_policies": {"boundary": "instance", "require_sandbox": True},
+    "profiles": {"locale": "es-ES", "scale": 1.5, "geolocation": {"latitude": 0, "longitude": -3.7}},
+    "classes": {
+        "retry": {"errors": ["timeout", "network"], "backoff_s": 0},
+        "representative": {"url": "https://site.example/é", "headers": {"Authorization": "telltale"}},
+    },
+}
+
+
+def entry(key, name="it", **fields):
+    return KINDS[key].save(User.objects.get(username="admin"), {"name": name, **fields})
+
+
+def stored(key, name="it"):
+    return KINDS[key].stored(next(row for row in KINDS[key].rows() if str(row) == name))
+
+
+def confirmation(page):
+    return re.search('name="confirmed" value="([^"]+)"', page.text)[1]
+
+
+@pytest.mark.parametrize("key", KINDS)
+def test_every_field_of_an_entry_has_a_place_on_its_form(console, key):
+    assert console.open(KINDS[key].model, "add").status_code == 200
+    placed = {path for labels in page_of(KINDS[key].model).layout.values() for path in labels}
+    # `route` is short for `routes`, and approvals have pages of their own.
+    assert placed == schemas(KINDS[key].entry).keys() - {"name", "route", "approved"}
+
+
+@pytest.mark.parametrize("key", FULL)
+def test_an_untouched_form_changes_nothing_and_shows_no_credential(console, key):
+    row = entry(key, **FULL[key])
+    logged = Event.objects.count()
+    pages = [console.open(row), console.open(row, "edit"), console.open(type(row)), console.open(Event)]
+    assert not [page for page in pages if "telltale" in page.text]
+    assert console.fill(row, "edit").status_code == 302
+    assert Event.objects.count() == logged
+
+
+@pytest.mark.parametrize("key", FULL)
+def test_a_form_with_only_a_name_gives_the_defaults_that_it_showed(console, key):
+    shown = controls(console.open(KINDS[key].model, "add"))
+    assert console.fill(KINDS[key].model, "add", name="typed").status_code == 302
+    row = entry(key)
+    assert stored(key, "typed") == stored(key) | {"name": "typed"}
+    editing = controls(console.open(row, "edit"))
+    assert all(shown[name] == editing[name] for name in editing.keys() - {"shown", "csrfmiddlewaretoken"})
+
+
+def test_adding_never_overwrites(console):
+    assert "exists already" in errors(console.fill(Profile, "add", name="default", locale="de"))["name"]
+
+
+def test_a_change_is_in_the_history_with_who_from_to_and_why(console):
+    row = entry("classes")
+    typed = {"queue.max_jobs": "7", "retry.errors": [], "reason": "<b>Quiet</b> week"}
+    page = console.get(console.fill(row, "edit", typed).url)
+    assert stored("classes")["retry.errors"] == []
+    assert re.search("class.changed it admin .*queue.max_jobs 1000 → 7 .*reason <b>Quiet</b> week", words(page))
+    assert "<b>Quiet" not in page.text
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "field", "message"),
+    [
+        ("profiles", {"timezone": "Europe/Madird"}, "timezone", "Did you mean Europe/Madrid?"),
+        ("profiles", {"geolocation.latitude": "1"}, "geolocation.latitude", "Give both"),
+        ("profiles", {"scale": "nan"}, "scale", "Enter a number"),
+        ("classes", {"queue.max_jobs": "0"}, "queue.max_jobs", "1"),
+        ("classes", {"representative": "{"}, "representative", "not JSON"),
+        ("classes", {"representative": "[" * 100_000}, "representative", "not JSON"),
+        ("classes", {"representative": '{"url": "https://a.example", "outptu": 1}'}, "representative", "outptu"),
+        ("classes", {"reason": "x" * 501, "weight": "2"}, "reason", "at most 500"),
+        ("routes", {"deny": "a.example\r\nnot a name"}, "deny", "Entry 2"),
+        ("routes", {"proxy_resolves": "on"}, "proxy_resolves", "proxy"),
+        ("users", {"email": "nobody"}, "email", "e-mail address"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_refusal_is_shown_beside_its_field(console, key, typed, field, message):
+    row = entry(key)
+    before = stored(key)
+    page = console.fill(row, "edit", typed)
+    assert page.status_code == 400
+    assert message in errors(page)[field]
+    assert controls(page).items() >= {name: it for name, it in typed.items() if it != "on"}.items()
+    assert stored(key) == before
+
+
+def test_a_stale_form_keeps_what_someone_else_changed(console):
+    page = console.open(entry("classes"), "edit")
+    entry("classes", weight=5, isolation="instance")
+    refused = console.send(page, attempts="0")
+    assert console.send(refused, attempts="2").status_code == 302
+    assert [stored("classes")[it] for it in ("weight", "isolation", "attempts")] == [5, "instance", 2]
+
+
+def test_a_stale_form_asks_before_it_replaces_the_same_field(console):
+    page = console.open(entry("users", roles=["admin"]), "edit")
+    entry("users", roles=["operator"])
+    asked = console.send(page, roles=["admin", "viewer"])
+    assert "changed this to operator" in errors(asked)["roles"]
+    assert stored("users")["roles"] == ["operator"]
+    assert console.send(asked, roles=["viewer"]).status_code == 302
+    assert stored("users")["roles"] == ["viewer"]
+
+
+def test_a_stale_form_does_not_bring_back_what_was_deleted(console, admin):
+    page = console.open(row := entry("routes"), "edit")
+    KINDS["routes"].delete(admin, row)
+    assert console.send(page, max_jobs="1").status_code == 404
+
+
+def test_lowering_a_boundary_needs_a_confirmation_of_that_very_change(console):
+    asked = console.fill(entry("classes", isolation="host"), "edit", isolation="instance")
+    assert asked.status_code == 409
+    assert "isolation" in errors(asked)
+    assert console.send(asked).status_code == 409
+    assert console.send(asked, isolation="context", confirmed=confirmation(asked)).status_code == 409
+    assert stored("classes")["isolation"] == "host"
+    assert console.send(asked, confirmed=confirmation(asked)).status_code == 302
+    assert stored("classes")["isolation"] == "instance"
+
+
+def test_an_owner_changes_the_class_but_not_its_boundary(admin):
+    owner = add_user("owner")
+    row = add_class("it", owner="owner", isolation="instance")
+    assert Console(owner).fill(row, "edit", weight="3", isolation="context", routes_0="other").status_code == 302
+    assert [stored("classes")[it] for it in ("weight", "isolation", "routes")] == [3, "instance", ["default"]]
+
+
+def test_the_first_route_of_a_class_is_the_one_chosen(console):
+    entry("regions", "eu")
+    entry("routes", "paris", region="eu")
+    row = entry("classes")
+    console.fill(row, "edit", routes_0="paris", routes_1=["default", "paris"])
+    assert stored("classes")["routes"] == ["paris", "default"]
+    assert console.fill(row, "edit", weight="2").status_code == 302
+    assert stored("classes")["routes"] == ["paris", "default"]
+
+
+def test_private_fields_are_only_for_those_who_may_change_them(console):
+    owner = add_user("owner")
+    row = entry("classes", owner="owner", representative={"url": "https://site.example/private-page"})
+    user = entry("users", email="private@site.example")
+    viewer = Console(add_user("approver", "approver"))
+    assert "private-page" in Console(owner).open(row).text
+    assert "private@" in console.open(user).text
+    for target in (row, user, WorkloadClass, User, Event):
+        assert not re.search("private[-@]", viewer.open(target).text)
+
+
+def test_what_is_in_use_is_not_deleted(console):
+    route = entry("routes")
+    entry("classes", route="it")
+    page = console.fill(route, "delete")
+    assert page.status_code == 409
+    assert "still used by" in words(page)
+
+
+def test_a_proxys_password_is_typed_as_it_is_and_kept_through_other_changes(console):
+    typed = {"proxy": "socks5://proxy.example:1080", "proxy_user": "crawler", "proxy_password": PASSWORD}
+    console.fill(Route, "add", typed, name="it")
+    row = Route.objects.get(name="it")
+    console.fill(row, "edit", max_jobs="3")
+    assert parse_proxy(stored("routes")["proxy"]).password == PASSWORD
+    console.fill(row, "edit", proxy_user="crawler", proxy_password="another")
+    assert stored("routes")["proxy"] == "socks5://crawler:another@proxy.example:1080"
+    console.fill(row, "edit", proxy="")
+    assert stored("routes")["proxy"] is None
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        {"proxy": "http://proxy.example:3128", "proxy_user": "crawler", "proxy_password": PASSWORD},
+        {"proxy": "http://crawler:telltale@proxy.example:3128"},
+        {"proxy": "proxy.example:3128:crawler:telltale"},
+        {"proxy": "", "proxy_user": "crawler", "proxy_password": PASSWORD},
+    ],
+)
+def test_a_refused_form_neither_shows_the_proxys_password_nor_saves_without_it(console, typed):
+    refused = console.fill(entry("routes"), "edit", typed, max_jobs="0")
+    assert refused.status_code == 400
+    assert "telltale" not in refused.text
+    assert console.send(refused, max_jobs="1").status_code == 400
+
+
+def test_credentials_without_a_proxy_are_refused(console):
+    assert "proxy" in errors(console.fill(entry("routes"), "edit", proxy_user="crawler", proxy_password=PASSWORD))
+
+
+def test_a_routes_page_has_its_outcomes_and_connect_times(console, host):
+    run_job(add_group(host), outcome={"traffic": Traffic(connected=4, failed=1, denied=2, connect_ms=50)})
+    assert "hour 1 1 — 4 1 2 12.5 ms" in words(console.open(Route.objects.get()))
+    assert "1 of 1 succeeded 12.5 ms" in words(console.open(Route))
+
+
+def test_a_profile_is_approved_warned_about_and_revoked(console):
+    profile = entry("profiles")
+    console.send(console.open(ProfileApproval, "add", profile="it"), workload_class="default", region="local")
+    assert "ends this profile's approvals" in words(console.open(profile, "edit"))
+    console.fill(profile.approvals.get(), "revoke", reason="Wrong locale")
+    assert profile.approvals.get().end_reason == "revoked"
+    assert "Wrong locale" in words(console.open(profile))
+
+
+def test_an_import_names_dropped_cookies_and_shows_no_value(console):
+    identity = entry("identities", **{"class": "default"})
+    cookie = {"value": "telltale", "domain": "site.example", "path": "/"}
+    session = json.dumps([cookie | {"name": "kept"}, cookie | {"name": "<i>old", "expirationDate": 1000}])
+    done = console.fill(identity, "import", file=io.BytesIO(session.encode()))
+    assert "Cookies kept: 1" in words(done)
+    assert "<i>old" in words(done)
+    assert "telltale" not in done.text + console.open(identity).text
+    assert "default local Saved" in words(console.open(identity))
+
+    assert "UTF-8" in words(console.fill(identity, "import", file=io.BytesIO(b"\xff\xfe")))
+    console.send(console.open(identity, "forget", identity.sessions.get().pk))
+    assert "default local Saved" not in words(console.open(identity))
+
+
+def test_a_secret_goes_in_and_never_comes_out(console):
+    identity = entry("identities", **{"class": "default"})
+    refused = console.fill(identity, "set_secret", key="no good", value=" telltale ")
+    assert errors(refused).keys() == {"key"}
+    saved = console.get(console.fill(identity, "set_secret", key="clé", value=" telltale ").url)
+    assert secrets.values(identity.pk) == {"clé": " telltale "}
+    assert "telltale" not in refused.text + saved.text
+    console.send(console.open(identity, "delete_secret", "clé"))
+    assert secrets.values(identity.pk) == {}
+
+
+def test_a_token_is_shown_once_and_works_until_it_is_revoked(console, admin):
+    viewer = add_user("viewer", "viewer")
+    own = Console(viewer)
+    tokens.issue(admin, admin, label="the admin's own")
+    assert "expires" in errors(own.fill(Token, "add", expires="-1"))
+    created = own.fill(Token, "add", user="admin", label="nightly")
+    assert "no-store" in created["Cache-Control"]
+    secret = re.search(r"ll_[\w-]{40,}", created.text)[0]
+    token = tokens.authenticate(secret)
+    assert token.user == viewer
+    assert secret not in own.open(token).text + own.open(Token).text
+    assert "the admin's own" not in words(own.open(Token))
+    assert "nightly" in words(console.open(Token))
+    own.fill(token, "revoke")
+    assert tokens.authenticate(secret) is None

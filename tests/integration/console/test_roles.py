@@ -1,0 +1,225 @@
+"""Every role against every address of the console."""
+
+import io
+import json
+from types import SimpleNamespace
+
+import pytest
+from django.contrib import admin as django_admin
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.urls import URLResolver, reverse
+
+from apps.configuration.kinds import KINDS
+from apps.core import tokens
+from apps.core.models import Event
+from apps.identities import credentials
+from apps.policies import releases
+from controlplane import urls  # noqa: F401 (it registers the pages)
+from tests.integration.console.pages import Console, controls, run_job
+from tests.support.records import add_class, add_group, add_user, submit
+
+ADMIN = {"admin"}
+MANAGERS = ADMIN | {"owner"}
+APPROVERS = MANAGERS | {"approver"}
+READERS = MANAGERS | {"its_submitter"}
+ANY_ROLE = READERS | {"viewer", "submitter", "other_submitter", "other_owner", "approver", "operator"}
+OUTSIDERS = {"no_role", "disabled", "signed_out"}
+NOBODY = set()
+
+PASSWORD = "a long and rare password"
+SESSION = json.dumps({"cookies": [{"name": "a", "value": "b", "domain": "site.example", "path": "/"}]}).encode()
+RELEASE = "156.0.1"
+
+PAGES = {
+    "jobs_job": "job",
+    "jobs_lease": "lease",
+    "core_event": "event",
+    "fleet_host": "host",
+    "fleet_group": "group",
+    "policies_release": "release",
+    "policies_workloadclass": "workload_class",
+    "policies_isolationpolicy": "isolation",
+    "policies_profile": "profile",
+    "policies_profileapproval": "approval",
+    "policies_route": "route",
+    "policies_region": "region",
+    "identities_identity": "identity",
+    "auth_user": "its_submitter",
+}
+READS = {
+    # address: its arguments, and who gets it
+    "index": ([], ANY_ROLE),
+    **{f"{page}_changelist": ([], ANY_ROLE) for page in [*PAGES, "core_token"]},
+    **{f"{page}_change": ([row], ANY_ROLE) for page, row in PAGES.items()},
+    "core_token_change": (["token"], ADMIN | {"its_submitter"}),
+    "jobs_job_artifact": (["job", "artifact"], READERS),
+}
+ACTIONS = {
+    # address: its arguments, what is typed, and who succeeds
+    "jobs_job_cancel": (["queued"], {}, READERS | {"operator"}),
+    "policies_workloadclass_add": ([], {"name": "new"}, ADMIN),
+    "policies_workloadclass_edit": (["workload_class"], {"weight": 2}, MANAGERS),
+    "policies_workloadclass_delete": (["unused_class"], {}, ADMIN),
+    "policies_isolationpolicy_add": ([], {"name": "new"}, ADMIN),
+    "policies_isolationpolicy_edit": (["isolation"], {"boundary": "host"}, ADMIN),
+    "policies_isolationpolicy_delete": (["isolation"], {}, ADMIN),
+    "policies_profile_add": ([], {"name": "new"}, ADMIN),
+    "policies_profile_edit": (["profile"], {"locale": "de"}, ADMIN),
+    "policies_profile_delete": (["profile"], {}, ADMIN),
+    "policies_profileapproval_add": (
+        [],
+        {"profile": "spare", "workload_class": "shop", "region": "local", "release": RELEASE},
+        APPROVERS,
+    ),
+    "policies_profileapproval_revoke": (["approval"], {}, APPROVERS),
+    "policies_route_add": ([], {"name": "new", "region": "local"}, ADMIN),
+    "policies_route_edit": (["route"], {"max_jobs": 2}, ADMIN),
+    "policies_route_delete": (["route"], {}, ADMIN),
+    "policies_region_add": ([], {"name": "new"}, ADMIN),
+    "policies_region_delete": (["region"], {}, ADMIN),
+    "identities_identity_add": ([], {"name": "new", "class": "shop"}, MANAGERS),
+    "identities_identity_delete": (["identity"], {}, MANAGERS),
+    "identities_identity_import": (["identity"], {"file": SESSION}, MANAGERS),
+    "identities_identity_forget": (["identity", "session"], {}, MANAGERS),
+    "identities_identity_set_secret": (["identity"], {"key": "pin", "value": "1234"}, MANAGERS),
+    "identities_identity_delete_secret": (["identity", "secret"], {}, MANAGERS),
+    "auth_user_add": ([], {"name": "new"}, ADMIN),
+    "auth_user_edit": (["its_submitter"], {"roles": ["admin"]}, ADMIN),
+    "auth_user_delete": (["its_submitter"], {}, NOBODY),
+    "auth_user_password": (
+        ["its_submitter"],
+        {"current": PASSWORD, "password": PASSWORD * 2, "again": PASSWORD * 2},
+        ADMIN | {"its_submitter"},
+    ),
+    "core_token_add": ([], {}, ANY_ROLE),
+    "core_token_revoke": (["token"], {}, ADMIN | {"its_submitter"}),
+}
+TESTED_WITH_SIGNING_IN = {"login", "logout", "not_found"}
+
+
+@pytest.fixture
+def world(admin, host):
+    add_user("owner")
+    add_user("other_owner")
+    shop = add_class("shop", owner="owner")
+    add_class("other", owner="other_owner")
+    for role in ("viewer", "approver", "operator"):
+        add_user(role, role)
+    add_user("submitter", submits_to=["shop"])
+    add_user("other_submitter", submits_to=["other"])
+    its_submitter = add_user("its_submitter", submits_to=["shop"])
+    its_submitter.set_password(PASSWORD)
+    its_submitter.save()
+    # Django's own flags give nothing.
+    User.objects.create_user("no_role", is_staff=True)
+    User.objects.create_superuser("disabled", is_active=False)
+
+    group = add_group(host)
+    job = run_job(group, "shop", user=its_submitter)
+    identity = KINDS["identities"].save(admin, {"name": "account", "class": "shop"})
+    credentials.import_session(admin, identity, SESSION)
+    credentials.set_secret(admin, identity, "password", "hunter2")
+    spare = {"isolation": "isolation_policies", "profile": "profiles", "route": "routes", "region": "regions"}
+    rows = {name: KINDS[key].save(admin, {"name": "spare"}) for name, key in spare.items()} | {
+        "job": job,
+        "queued": submit("shop", user=its_submitter),
+        "artifact": job.artifacts.get(),
+        "lease": job.leases.get(),
+        "event": Event.objects.last(),
+        "host": host,
+        "group": group,
+        "release": releases.active(),
+        "workload_class": shop,
+        "unused_class": add_class("unused", owner="owner"),
+        "approval": shop.approvals.get(),
+        "identity": identity,
+        "session": identity.sessions.get(),
+        "its_submitter": its_submitter,
+        "token": tokens.issue(admin, its_submitter)[0],
+    }
+    keys = {name: row.pk for name, row in rows.items()} | {"secret": "password"}
+    return SimpleNamespace(url=lambda name, arguments: reverse(f"admin:{name}", args=[keys[it] for it in arguments]))
+
+
+def console_of(role):
+    console = Console(User.objects.filter(username=role).first())
+    console.cookies["loadline_csrf"] = "t" * 32
+    return console
+
+
+def filled_in(url, typed, role):
+    """From the role's own form; a role that gets none tries with the admin's."""
+    page = console_of(role).get(url)
+    sent = controls(page if page.status_code == 200 else console_of("admin").get(url)) | typed
+    if "file" in sent:
+        sent["file"] = io.BytesIO(sent["file"])
+    return sent | {"csrfmiddlewaretoken": "t" * 32}
+
+
+def assert_refused(response, role, name):
+    if role in OUTSIDERS:
+        assert response.url.startswith("/admin/login/"), name
+    else:
+        assert response.status_code == (404 if name.startswith("core_token") else 403), name
+
+
+def test_the_table_has_every_address():
+    def names(patterns):
+        for it in patterns:
+            yield from names(it.url_patterns) if isinstance(it, URLResolver) else [it.name]
+
+    assert sorted(names(django_admin.site.get_urls())) == sorted([*READS, *ACTIONS, *TESTED_WITH_SIGNING_IN])
+
+
+@pytest.mark.parametrize("role", sorted(ANY_ROLE | OUTSIDERS))
+def test_each_role_gets_exactly_its_access(world, role):
+    logged = Event.objects.count()
+    console = console_of(role)
+    for name, (arguments, allowed) in READS.items():
+        response = console.get(world.url(name, arguments))
+        if role in allowed:
+            assert response.status_code == 200, name
+        else:
+            assert_refused(response, role, name)
+
+    for name, (arguments, typed, allowed) in ACTIONS.items():
+        with transaction.atomic():
+            url = world.url(name, arguments)
+            response = console_of(role).post(url, filled_in(url, typed, role))
+            done_by = set(Event.objects.order_by("id")[logged:].values_list("actor", flat=True))
+            if role in allowed:
+                assert response.status_code in (200, 302), name
+                assert done_by == {role}, name
+            else:
+                assert_refused(response, role, name)
+                assert not done_by, name
+                # These two ask for the class, so the owner of any class gets the form.
+                if name != "jobs_job_cancel" and (role, name) not in {
+                    ("other_owner", "identities_identity_add"),
+                    ("other_owner", "policies_profileapproval_add"),
+                }:
+                    assert_refused(console.get(url), role, name)
+            transaction.set_rollback(True)
+
+
+def test_nothing_changes_by_get_or_without_the_csrf_token(world):
+    logged = Event.objects.count()
+    console = console_of("admin")
+    for name, (arguments, typed, _) in ACTIONS.items():
+        url = world.url(name, arguments)
+        console.get(url, filled_in(url, typed, "admin"))
+        assert console.post(url, filled_in(url, typed, "admin") | {"csrfmiddlewaretoken": ""}).status_code == 403, name
+    for name, (arguments, _) in READS.items():
+        assert console.post(world.url(name, arguments), {"csrfmiddlewaretoken": "t" * 32}).status_code == 405, name
+    assert Event.objects.count() == logged
+
+
+@pytest.mark.parametrize("role", ["viewer", "operator", "other_owner"])
+def test_pages_offer_no_action_that_would_be_refused(world, role):
+    console = console_of(role)
+    pages = "".join(console.get(world.url(name, arguments)).text for name, (arguments, _) in READS.items())
+    pages += console.get(world.url("jobs_job_change", ["queued"])).text
+    for name, (arguments, _, allowed) in ACTIONS.items():
+        if arguments:
+            assert (f'"{world.url(name, arguments)}"' in pages) == (role in allowed), name
