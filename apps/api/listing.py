@@ -3,6 +3,7 @@
 from typing import Any
 
 from django.core.exceptions import ValidationError
+from django.db import DataError
 from django.db.models import QuerySet
 from django_filters.rest_framework import DjangoFilterBackend
 from rest_framework import exceptions
@@ -30,7 +31,7 @@ class Pages(CursorPagination):
     def paginate_queryset(self, queryset: QuerySet, request: Request, view: Any = None) -> list[Any] | None:
         try:
             return super().paginate_queryset(queryset, request, view)
-        except (exceptions.NotFound, ValidationError, ValueError):
+        except (exceptions.NotFound, ValidationError, ValueError, DataError):
             raise Invalid("This is not a cursor that `next` gave.", "cursor") from None
 
     def get_paginated_response(self, data: Any) -> Response:

@@ -1,0 +1,144 @@
+"""Every role against every operation of the API."""
+
+import re
+
+import pytest
+from django.db import transaction
+from drf_spectacular.generators import SchemaGenerator
+
+from apps.browser.outcome import Capture
+from apps.configuration.kinds import KINDS
+from apps.core import tokens
+from apps.core.models import Event
+from apps.identities import credentials
+from apps.jobs.claiming import claim
+from tests.support.records import PAGE, Api, add_class, add_group, add_user, finish, submit
+
+# `author` submitted the jobs, and `colleague` may submit to the same class.
+WITH_A_ROLE = {
+    "viewer",
+    "author",
+    "colleague",
+    "other_submitter",
+    "owner",
+    "other_owner",
+    "approver",
+    "operator",
+    "admin",
+}
+ADMIN = {"admin"}
+MANAGERS = {"owner", "admin"}
+SUBMITTERS = MANAGERS | {"author", "colleague"}
+READERS = MANAGERS | {"author"}
+APPROVERS = MANAGERS | {"approver"}
+
+JOB = {"class": "reports", "url": PAGE}
+APPROVAL = {"profile": "spare", "class": "reports", "region": "local", "release": "156.0.1"}
+ONE_OF = {
+    **{"jobs": "{done}", "hosts": "one", "groups": "{group}", "leases": "{lease}", "releases": "156.0.1"},
+    **{"events": "{event}", "approvals": "{approval}", "regions": "spare", "routes": "spare", "profiles": "spare"},
+    **{"isolation-policies": "spare", "classes": "reports", "identities": "shop", "users": "viewer"},
+}
+TABLE = [
+    *((f"GET {listing}", None, WITH_A_ROLE) for listing in [*ONE_OF, "tokens"]),
+    *((f"GET {listing}/{one}", None, WITH_A_ROLE) for listing, one in ONE_OF.items()),
+    *((f"POST {route}", JOB, SUBMITTERS) for route in ("jobs", "screenshot", "pdf", "content")),
+    ("GET jobs/{done}/input", None, READERS),
+    ("GET jobs/{done}/artifacts/page.pdf", None, READERS),
+    ("POST jobs/{queued}/cancel", None, READERS | {"operator"}),
+    ("POST tokens", {}, WITH_A_ROLE),
+    ("POST tokens", {"user": "author"}, {"author", "admin"}),
+    ("GET tokens/{token}", None, {"author", "admin"}),
+    ("POST tokens/{token}/revoke", None, {"author", "admin"}),
+    ("POST approvals", APPROVAL, APPROVERS),
+    ("POST approvals/{approval}/revoke", None, APPROVERS),
+    *(
+        (f"POST {kind}", {"name": "new"}, ADMIN)
+        for kind in ("regions", "isolation-policies", "profiles", "classes", "users")
+    ),
+    ("POST routes", {"name": "new", "region": "local"}, ADMIN),
+    *(
+        (f"DELETE {kind}/spare", None, ADMIN)
+        for kind in ("regions", "routes", "isolation-policies", "profiles", "classes")
+    ),
+    ("PATCH regions/spare", {}, WITH_A_ROLE),  # a region has nothing to change
+    ("PATCH routes/default", {"allow_private": ["localhost:3000"]}, ADMIN),
+    ("GET routes/default/stats", None, WITH_A_ROLE),
+    ("PATCH isolation-policies/spare", {"require_sandbox": True}, ADMIN),
+    ("PATCH profiles/spare", {"locale": "es-ES"}, ADMIN),
+    ("PATCH profiles/spare", {"approved": [{"class": "reports", "region": "local", "release": "156"}]}, APPROVERS),
+    ("PATCH classes/reports", {"timeout_s": 5}, MANAGERS),
+    ("PATCH classes/reports", {"owner": "viewer"}, ADMIN),
+    ("PATCH classes/reports", {"route": "spare"}, ADMIN),
+    ("PATCH classes/reports", {"isolation": "instance"}, ADMIN),
+    ("GET classes/reports/history", None, WITH_A_ROLE),
+    ("PATCH users/viewer", {"roles": ["admin"]}, ADMIN),
+    ("POST identities", {"name": "new", "class": "reports"}, MANAGERS),
+    ("PATCH identities/shop", {}, WITH_A_ROLE),  # nor has an identity
+    ("DELETE identities/shop", None, MANAGERS),
+    ("GET identities/shop/status", None, WITH_A_ROLE),
+    (
+        "PUT identities/shop/session",
+        {"cookies": [{"name": "a", "value": "1", "domain": "a.example", "path": "/"}]},
+        MANAGERS,
+    ),
+    ("DELETE identities/shop/session", None, MANAGERS),
+    ("PUT identities/shop/secrets/pin", {"value": "another value"}, MANAGERS),
+    ("DELETE identities/shop/secrets/pin", None, MANAGERS),
+]
+
+
+@pytest.fixture
+def world(admin, host, monkeypatch):
+    # A request that waits gives its connection back, which here would end the test's transaction.
+    monkeypatch.setattr("django.db.close_old_connections", lambda: None)
+    users = {name: add_user(name, name) for name in ("viewer", "approver", "operator")}
+    users |= {name: add_user(name) for name in ("owner", "other_owner", "roleless")} | {"admin": admin}
+    reports, _ = add_class("reports", owner="owner"), add_class("other", owner="other_owner")
+    users |= {name: add_user(name, submits_to=["reports"]) for name in ("author", "colleague", "disabled")}
+    users["other_submitter"] = add_user("other_submitter", submits_to=["other"])
+    for kind in ("regions", "isolation_policies", "profiles", "classes"):
+        KINDS[kind].save(admin, {"name": "spare"})
+    KINDS["routes"].save(admin, {"name": "spare", "region": "local"})
+    shop = KINDS["identities"].save(admin, {"name": "shop", "class": "reports"})
+    credentials.set_secret(admin, shop, "pin", "a value")
+    credentials.import_session(admin, shop, b"a.example\tFALSE\t/\tFALSE\t0\ta\t1\n")
+
+    submit("reports", user=users["author"])
+    claimed = claim(add_group(host))
+    ids = {
+        "done": finish(claimed, captures=[Capture("page.pdf", "application/pdf", b"%PDF")]).pk,
+        "queued": submit("reports", user=users["author"]).pk,
+        **{"group": claimed.lease.group_id, "lease": claimed.lease.pk, "event": Event.objects.latest("pk").pk},
+        **{"approval": reports.approvals.get().pk, "token": tokens.issue(admin, users["author"])[0].pk},
+    }
+    clients = {name: Api(user) for name, user in users.items()}
+    KINDS["users"].save(admin, {"name": "disabled", "active": False})
+    clients["anonymous"] = Api(admin)
+    clients["anonymous"].defaults.clear()
+    return clients, ids
+
+
+def test_each_role_has_exactly_its_access(world):
+    clients, ids = world
+    found, intended = {}, {}
+    for operation, body, allowed in TABLE:
+        method, path = operation.format(**ids).split()
+        for name, client in clients.items():
+            with transaction.atomic():
+                events = Event.objects.count()
+                status = client.call(method, path, body).status_code
+                assert status < 300 or Event.objects.count() == events, f"{name} was refused {operation} too late"
+                transaction.set_rollback(True)
+            found[operation, str(body), name] = "allowed" if status < 300 else status
+            hidden = path.startswith("tokens/") and name in WITH_A_ROLE
+            refusal = 401 if name in ("anonymous", "disabled") else 404 if hidden else 403
+            intended[operation, str(body), name] = "allowed" if name in allowed else refusal
+    assert found == intended
+
+
+def test_the_table_has_every_operation():
+    for path, operations in SchemaGenerator().get_schema(public=True)["paths"].items():
+        pattern = re.sub(r"\{\w+\}", "[^/]+", path.removeprefix("/api/v1/"))
+        for method in operations:
+            assert any(re.fullmatch(f"{method.upper()} {pattern}", row[0]) for row in TABLE), f"{method} {path}"
