@@ -55,7 +55,7 @@ class Chromium:
         self.sandbox_note = ""
         self.processes: list[ProcessRef] = []
         """The driver, then the browser."""
-        self._folder = folder
+        self.folder = folder
         self._driver = Driver(folder)
         self._gates: list[Gate] = []
 
@@ -137,7 +137,7 @@ class Chromium:
         self.processes = [self._driver.process, ProcessRef.of(pid)]
 
     async def _open(self, playwright: Playwright, executable: Path) -> Browser:
-        home = str(self._folder / "home")
+        home = str(self.folder / "home")
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         environment |= {"HOME": home, "TMPDIR": home, "LANG": "C.UTF-8"}
         environment |= {"SHIM_PYTHON": sys.executable, "SHIM_BROWSER": str(executable.absolute())}
@@ -148,7 +148,7 @@ class Chromium:
             args=_ARGUMENTS,
             env={**environment},
             chromium_sandbox=self.sandboxed,
-            downloads_path=self._folder / "downloads",
+            downloads_path=self.folder / "downloads",
             handle_sigint=False,
             handle_sigterm=False,
             handle_sighup=False,

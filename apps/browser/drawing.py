@@ -5,7 +5,7 @@ import contextlib
 import time
 
 from playwright.async_api import Error as PlaywrightError
-from playwright.async_api import Frame, Page
+from playwright.async_api import Frame, Page, Request
 
 from apps.browser.redaction import Redactor
 from apps.browser.tab import FONT_S, Tab
@@ -38,17 +38,23 @@ _IMAGES = f"""async everywhere => {{
   for (const image of late) image.loading = "eager";
   await Promise.allSettled(late.map(image => image.decode()));
 }}"""
-_WAKE = f"""() => {{
+_WAKE = f"""async () => {{
   {_ELEMENTS}
+  const frames = [];
   let inner = false;
   for (const it of elements()) {{
-    if (it.loading === "lazy" && it.checkVisibility()) it.loading = "eager";
+    if (it.loading === "lazy" && it.checkVisibility()) {{
+      if (it.contentDocument?.URL === "about:blank" && it.src.startsWith("http"))
+        frames.push(new Promise(done => it.addEventListener("load", done)));
+      it.loading = "eager";
+    }}
     const style = getComputedStyle(it);
     if (style.contentVisibility === "auto") it.style?.setProperty("content-visibility", "visible", "important");
     inner ||= it !== document.scrollingElement && /auto|scroll/.test(style.overflowY)
       && it.clientHeight > innerHeight / 2 && it.clientWidth > innerWidth / 2 && it.scrollHeight > it.clientHeight + 50;
   }}
   const scripted = document.scripts.length > 0 && !matchMedia("(scripting: none)").matches;
+  if (!matchMedia("(scripting: none)").matches) await Promise.all(frames);
   return {{inner, scripted, x: scrollX, y: scrollY, viewport: innerHeight}};
 }}"""
 _HEIGHT = "() => (document.scrollingElement ?? document.documentElement).scrollHeight"
@@ -78,6 +84,7 @@ async def finish_viewport(tab: Tab) -> None:
 
 async def finish_page(tab: Tab, tallest: float) -> float | None:
     """Brings out what loads only when scrolled to. Returns the height at which an endless page was left."""
+    began = time.monotonic()
     start = await tab.call(_WAKE)
     await _images(tab, everywhere=True)
     height, end = await tab.call(_HEIGHT), None
@@ -86,8 +93,18 @@ async def finish_page(tab: Tab, tallest: float) -> float | None:
         await tab.call(_SCROLL, start["x"], start["y"], start["y"])
         await tab.call(_WAKE)
         await _images(tab, everywhere=True)
+    for late in await _answers(tab, ("image",), began):  # backgrounds, which no element tells of
+        tab.watch.warn("resource_failed", f"The image {late.url} did not arrive in time.")
     await _fonts(tab)
     return end
+
+
+async def _answers(tab: Tab, types: tuple[str, ...], since: float) -> list[Request]:
+    """Waits a little for the requests made since then, and returns those that are still open."""
+    patience = time.monotonic() + _REQUESTS_S
+    while (pending := tab.watch.pending(types, since)) and time.monotonic() < patience:
+        await asyncio.sleep(_POLL_S)
+    return list(pending)
 
 
 async def scrolls_inside(tab: Tab) -> bool:
@@ -100,9 +117,7 @@ async def _scroll_through(tab: Tab, height: float, bound: float) -> float | None
     for _ in range(FEED_ROUNDS):
         began = time.monotonic()
         await tab.call(_SCROLL, 0, top, height)
-        patience = time.monotonic() + _REQUESTS_S
-        while tab.watch.pending(_CONTENT, began) and time.monotonic() < patience:
-            await asyncio.sleep(_POLL_S)
+        await _answers(tab, _CONTENT, began)
         await tab.call(_SCROLL, 0, height, height)
         top, height = height, await tab.call(_HEIGHT)
         if height <= top:

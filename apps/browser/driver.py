@@ -38,8 +38,11 @@ class Driver:
     async def _spawn(self) -> None:
         transport = self._client._transport
         transport._stopped_future = asyncio.Future()
+        node, script = compute_driver_executable()
         transport._proc = await asyncio.create_subprocess_exec(
-            *compute_driver_executable(),
+            node,
+            f"--require={Path(__file__).with_name('driver_input.cjs')}",
+            script,
             "run-driver",
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,

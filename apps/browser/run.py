@@ -24,7 +24,7 @@ from apps.browser.watch import Watch
 logger = logging.getLogger(__name__)
 
 _CANCEL_S = 1
-_GLANCE_S = 3
+_GLANCE_S = 4
 _CLOSE_S = 7
 GRACE_S = _CANCEL_S + PING_S + sessions.SAVE_S + _CLOSE_S
 """The most by which `run` outlasts the job's own time."""
@@ -152,7 +152,10 @@ class _Run:
         what = f"The job took more than {self._order.timeout_s:g} s"
         if self._visit:
             return await self._visit.overdue("timeout", what)
-        return Failure(ErrorKind.INFRASTRUCTURE, "context_failed", f"{what}, and its context had not opened.")
+        message = f"{what}, and its context had not opened."
+        if self._order.timeout_s < PING_S:  # too short a time to blame the browser
+            return Failure(ErrorKind.TIMEOUT, "timeout", message)
+        return Failure(ErrorKind.INFRASTRUCTURE, "context_failed", message)
 
     def _failure_of(self, error: BaseException | None) -> Failure:
         if isinstance(error, PlaywrightError | JobFailed) and self._visit and self._visit.tab.page.is_closed():

@@ -27,6 +27,8 @@ _PIECE_PIXELS = 24_000_000
 _TRIES = 4
 _JOINING = threading.Lock()
 """A joined image takes up to half a gigabyte, so there is one at a time."""
+# Playwright's own way waits for the element to be still, which an animated one never is.
+_INTO_VIEW = """element => element.scrollIntoView({block: "nearest", inline: "nearest", behavior: "instant"})"""
 _IS_CLIPPED = """element => {
   const box = element.getBoundingClientRect();
   for (let it = element.parentElement; it && it !== document.documentElement; it = it.parentElement) {
@@ -120,7 +122,7 @@ class Camera:
 
     async def _frame_element(self, tab: Tab, element: Locator) -> Box:
         await element.wait_for()
-        await element.scroll_into_view_if_needed()
+        await element.evaluate(_INTO_VIEW)
         if (size := await element.bounding_box()) and size["height"] > self._device.height:
             await drawing.finish_page(tab, math.inf)
         else:

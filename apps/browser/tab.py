@@ -14,6 +14,7 @@ from apps.browser.order import Order
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
 from apps.browser.spec.base import LoadState
 from apps.browser.watch import Watch
+from apps.browser.world import World
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ _LOOK = """() => {
     status: entry?.responseStatus ?? 0,
     type: document.contentType,
     state: document.readyState,
+    cut: document.readyState === "complete" && entry?.domContentLoadedEventStart === 0,
     drawing: document.fonts.status === "loading" || [...document.images].some(image => !image.complete),
   };
 }"""
@@ -61,7 +63,7 @@ class Tab:
         self.opened_windows = False
         self._work = order.work
         self.frame_id = ""
-        self._world: int | None = None
+        self._world = World(session)
         self._is_error_page = False
         self._navigating = False
         self._expected_until = 0.0
@@ -116,7 +118,7 @@ class Tab:
                 while not attempt.done() and self._moves == moves:
                     await self._change()
                 if attempt.done() and isinstance(attempt.exception(), PlaywrightError) and self._moves == moves:
-                    await self.session.send("Page.getFrameTree")  # the news of a navigation may be behind its error
+                    await self._change(_START_S)  # the news of a navigation or a close may be behind its error
                 if self._moves == moves:
                     return attempt.result()
             finally:
@@ -124,25 +126,7 @@ class Tab:
                     attempt.exception()
 
     async def call(self, function: str, *arguments: Any) -> Any:
-        """Runs our own JavaScript in a world of its own, where the page has redefined nothing."""
-        if (world := self._world) is None:
-            moves = self._moves
-            created = await self.session.send("Page.createIsolatedWorld", {"frameId": self.frame_id})
-            world = created["executionContextId"]
-            self._world = world if self._moves == moves else None
-        answer = await self.session.send(
-            "Runtime.callFunctionOn",
-            {
-                "functionDeclaration": function,
-                "arguments": [{"value": argument} for argument in arguments],
-                "executionContextId": world,
-                "awaitPromise": True,
-                "returnByValue": True,
-            },
-        )
-        if "exceptionDetails" in answer:
-            raise PlaywrightError(answer["result"].get("description", "The page could not be read."))
-        return answer["result"].get("value")
+        return await self._world.call(self.frame_id, function, *arguments)
 
     def failure(self, status: int = 0) -> Failure | None:
         """What is wrong with the document that the page shows."""
@@ -175,6 +159,8 @@ class Tab:
         # The wait for a late redirect comes after the action, by when most of it has passed.
         value = await action()
         await self._stay_calm()
+        if look["cut"] and look["type"] == "text/html" and self.url.startswith("http"):
+            self.watch.warn("page_truncated", f"{self.url} stopped itself before all of its HTML had been read.")
         return value
 
     async def _stay_calm(self) -> None:
@@ -189,7 +175,7 @@ class Tab:
         return wanted in self._reached and not self._navigating and time.monotonic() >= self._expected_until
 
     async def arrive(self) -> None:
-        while not self._loaded:
+        while not self._loaded or self.page.is_closed():
             if self.page.is_closed():
                 raise JobFailed(failures.PAGE_CLOSED)
             if "domcontentloaded" in self._reached and self._only_stalled_fonts_remain():
@@ -203,9 +189,9 @@ class Tab:
         stalled = bool(fonts) and time.monotonic() - max(fonts.values()) > FONT_S
         return stalled and "load" not in self._reached and not self.watch.pending(_DELAY_LOAD, self.began)
 
-    async def _change(self) -> None:
+    async def _change(self, within_s: float = _POLL_S) -> None:
         self._changed.clear()
-        timer = asyncio.get_running_loop().call_later(_POLL_S, self._changed.set)
+        timer = asyncio.get_running_loop().call_later(within_s, self._changed.set)
         try:
             await self._changed.wait()
         finally:
@@ -226,6 +212,7 @@ class Tab:
             "Log.entryAdded": self._on_logged,
         }.items():
             self.session.on(name, listener)
+        self.page.on("close", lambda _: self._move())
 
     def _reach(self, *states: str) -> None:
         self._reached.update(states)
@@ -261,7 +248,8 @@ class Tab:
             self._is_error_page = "unreachableUrl" in frame
             self.origins.add(frame["securityOrigin"])
             self._navigating, self._expected_until, self._reached = False, 0, set()
-            self._world, self._calm = None, False
+            self._calm = False
+            self._world.forget()
             self._move()
 
     def _on_moved_within(self, event: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ _PACK = """(value, room, depth) => {
     while (path.length && path.at(-1).shown !== this) path.pop();
     const original = Array.isArray(this[key]) ? this[key] : converted;
     size += (Array.isArray(this) ? 0 : key.length) + (typeof original === "string" ? original.length : 1);
-    if (size > room) refuse("size");
+    if (size + (Array.isArray(original) ? original.length : 0) > room) refuse("size");
     if (original === undefined) return null;
     if (typeof original === "bigint") return String(original);
     if (typeof original !== "object" || original === null) return original;
@@ -41,9 +41,14 @@ _PACK = """(value, room, depth) => {
     throw error;
   }
 }"""
+# A script is read as an expression, as statements, or as either with `await` or `return`, whichever parses first.
 # The page's content security policy lets `eval` pass only until the first `await`.
 _EVALUATE = f"""async ([script, arg, keep, room, depth]) => {{
-  let value = (0, eval)(script);
+  const parses = source => {{
+    try {{ (0, eval)(`throw 0; ${{source}}`); }} catch (thrown) {{ return thrown === 0; }}
+  }};
+  const readings = [`(${{script}}\\n)`, script, `async arg => (${{script}}\\n)`, `async arg => {{${{script}}\\n}}`];
+  let value = (0, eval)(readings.find(parses) ?? script);
   if (typeof value === "function") value = value(JSON.parse(arg));
   value = await value;
   return keep && ({_PACK})(value, room, depth);
@@ -60,7 +65,7 @@ _EXTRACT = f"""(found, [property, attribute, room]) => {{
 
 
 async def evaluate(frame: Frame, step: Evaluate, report: Report, limits: Limits) -> None:
-    arguments = [_expression(step.script), json.dumps(step.arg), bool(step.as_), report.result_room, limits.json_depth]
+    arguments = [step.script, json.dumps(step.arg), bool(step.as_), report.result_room, limits.json_depth]
     packed = await frame.evaluate(_EVALUATE, arguments)
     if step.as_:
         report.keep_value(step.as_, _unpack(packed, report, limits))
@@ -70,13 +75,6 @@ async def extract(matches: Locator, step: Extract, report: Report, limits: Limit
     read = matches.evaluate_all if step.all else matches.first.evaluate
     packed = await read(_EXTRACT, [step.property, step.attribute, report.result_room])
     report.keep_value(step.as_, _unpack(packed, report, limits))
-
-
-def _expression(script: str) -> str:
-    """By itself, `function () {}` is a syntax error and `{a: 1}` is a block."""
-    text = script.strip()
-    whole = text.endswith("}") and text.startswith(("{", "function(", "function ", "async function"))
-    return f"({text}\n)" if whole else script
 
 
 def _unpack(packed: dict[str, str], report: Report, limits: Limits) -> Any:

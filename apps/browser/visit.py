@@ -21,6 +21,7 @@ from apps.browser.tab import Tab
 
 EXPECT_S = 5
 
+_DIAGNOSIS_S = 4
 _SCROLL = """(element, [to, x, y]) => {
   const target = element === document.documentElement ? document.scrollingElement ?? element : element;
   if (to) target.scrollTo({top: to === "top" ? 0 : target.scrollHeight, behavior: "instant"});
@@ -106,7 +107,7 @@ class Visit:
 
     async def _obstacle(self) -> str:
         try:
-            async with asyncio.timeout(2):
+            async with asyncio.timeout(_DIAGNOSIS_S):
                 await self.tab.session.send("Runtime.evaluate", {"expression": "0"})
                 if not self._target:
                     return ""

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Collection
 from typing import Any
 
 from playwright.async_api import BrowserContext, ConsoleMessage, Dialog, Download, Page, Request, Response, WebError
+from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures
 from apps.browser.bundles import ORIGIN
@@ -113,7 +114,7 @@ class Watch:
 
     def _on_response(self, response: Response) -> None:
         request = response.request
-        if request.resource_type == "document":
+        if _is_page(request):
             self._errors.pop(_key(request.url), None)
             _remember(self._statuses, request.url, response.status)
         if response.status >= 400 and _is_resource(request):
@@ -124,7 +125,7 @@ class Watch:
         error = request.failure or ""
         if error.startswith(_NOT_FAULTS):
             return
-        if request.resource_type == "document":
+        if _is_page(request):
             _remember(self._errors, request.url, error)
         failure = self._gate.failure_for(request.url) or failures.network_error(request.url, error)
         if failure.code == "destination_denied":
@@ -165,15 +166,18 @@ class Watch:
         self.warn("console_error", f"A script of the page threw an error: {error.error.message}")
 
 
-def _is_resource(request: Request) -> bool:
-    """Not a window's own document, which its tab judges, nor one of a bundle's assets."""
-    if request.url.startswith(ORIGIN):
-        return False
+def _is_page(request: Request) -> bool:
+    """The request is for a window's own document."""
     if request.resource_type != "document":
-        return True
-    with contextlib.suppress(Exception):  # a new window's first request has no frame yet
-        return request.frame.parent_frame is not None
-    return False
+        return False
+    with contextlib.suppress(PlaywrightError):  # a new window's first request has no frame yet
+        return request.frame.parent_frame is None
+    return True
+
+
+def _is_resource(request: Request) -> bool:
+    """A page is judged by its tab, and a bundle's asset where it is served."""
+    return not _is_page(request) and not request.url.startswith(ORIGIN)
 
 
 def _key(url: str) -> str:

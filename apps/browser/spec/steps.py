@@ -230,7 +230,7 @@ class Evaluate(FramedStep):
     acts = True
     do: Literal["evaluate"]
     script: Script
-    """An expression, or a function that is called with `arg`."""
+    """An expression, statements, or a function that is called with `arg`. It may use `await` and `return`."""
     arg: Annotated[Any, AfterValidator(_strict_json)] = None
     """Any JSON value."""
     as_: Name | None = Field(None, alias="as")

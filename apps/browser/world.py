@@ -1,0 +1,44 @@
+"""Runs our own JavaScript in a page, in a world of its own where the page has redefined nothing."""
+
+from typing import Any
+
+from playwright.async_api import CDPSession
+from playwright.async_api import Error as PlaywrightError
+
+
+class World:
+    def __init__(self, session: CDPSession) -> None:
+        self._session = session
+        self._id: int | None = None
+
+    def forget(self) -> None:
+        """A world ends with its document, and another process may use its id again."""
+        self._id = None
+
+    async def call(self, frame_id: str, function: str, *arguments: Any) -> Any:
+        try:
+            return await self._call(frame_id, function, arguments)
+        except PlaywrightError as error:
+            # A javascript: link replaces the document without any navigation.
+            if "Cannot find context" not in error.message:
+                raise
+        self.forget()
+        return await self._call(frame_id, function, arguments)
+
+    async def _call(self, frame_id: str, function: str, arguments: tuple[Any, ...]) -> Any:
+        if self._id is None:
+            created = await self._session.send("Page.createIsolatedWorld", {"frameId": frame_id})
+            self._id = created["executionContextId"]
+        answer = await self._session.send(
+            "Runtime.callFunctionOn",
+            {
+                "functionDeclaration": function,
+                "arguments": [{"value": argument} for argument in arguments],
+                "executionContextId": self._id,
+                "awaitPromise": True,
+                "returnByValue": True,
+            },
+        )
+        if "exceptionDetails" in answer:
+            raise PlaywrightError(answer["result"].get("description", "The page could not be read."))
+        return answer["result"].get("value")

@@ -1,0 +1,94 @@
+import asyncio
+import dataclasses
+import io
+import time
+
+from PIL import Image
+from pypdf import PdfReader
+
+from apps.browser.destinations import RouteRules
+from apps.browser.order import Order
+from apps.browser.permit import Permit
+from apps.browser.run import run
+from apps.browser.spec import Work
+from tests.support.sites import Reply
+from tests.support.waiting import until
+
+RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 128, 0), (0, 0, 255), (255, 255, 255)
+
+
+def order_for(site, timeout_s=90, **fields):
+    """Fields of Order go to the order, and the others to its work."""
+    own = {field.name: fields.pop(field.name) for field in dataclasses.fields(Order) if field.name in fields}
+    own.setdefault("route", RouteRules(allow_private=(site.address,)))
+    return Order(Work.model_validate(fields), timeout_s=timeout_s, **own)
+
+
+def permit_for(seconds=600):
+    return Permit(time.monotonic() + seconds)
+
+
+async def run_order(chromium, order, permit=None):
+    return await run(chromium, order, permit or permit_for())
+
+
+async def eventually(condition):
+    return await asyncio.to_thread(until, condition)
+
+
+def evaluate(script, name="value", **more):
+    return {"do": "evaluate", "script": script, "as": name, **more}
+
+
+def click(selector, **more):
+    return {"do": "click", "selector": selector, **more}
+
+
+def result(outcome):
+    assert outcome.failure is None, outcome.failure
+    return outcome.result
+
+
+def output(outcome):
+    assert outcome.failure is None, outcome.failure
+    (capture,) = (capture for capture in outcome.captures if capture.is_output)
+    return capture.data
+
+
+def picture(outcome, mode="RGB"):
+    return Image.open(io.BytesIO(output(outcome))).convert(mode)
+
+
+def pdf(outcome):
+    return PdfReader(io.BytesIO(output(outcome)))
+
+
+def cause(outcome):
+    assert outcome.failure is not None
+    assert not any(capture.is_output for capture in outcome.captures)
+    return outcome.failure.kind, outcome.failure.code
+
+
+def warned(outcome, code):
+    return [warning.message for warning in outcome.warnings if warning.code == code]
+
+
+def png(colour):
+    Image.new("RGB", (8, 8), colour).save(data := io.BytesIO(), "png")
+    return data.getvalue()
+
+
+def image_reply(colour):
+    return Reply(png(colour), content_type="image/png")
+
+
+def redirect(to):
+    return Reply(status=302, headers={"Location": to})
+
+
+def never(visit):
+    visit.handler.server.closing.wait()
+
+
+def coloured(colour, more=""):
+    return f"<!doctype html><body style='margin:0;background:rgb{colour}'>{more}"

@@ -1,0 +1,41 @@
+import html
+import json
+from urllib.parse import quote, quote_plus
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from apps.browser.redaction import Redactor, without_queries
+
+ENCODINGS = [
+    str,
+    quote,
+    quote_plus,
+    html.escape,
+    lambda text: quote(quote(text)),
+    lambda text: json.dumps(text)[1:-1],
+    lambda text: text.encode("ascii", "xmlcharrefreplace").decode(),
+]
+
+
+@given(st.text(st.characters(exclude_categories=("Cc", "Cs"))), st.sampled_from(ENCODINGS))
+def test_a_secret_is_found_in_any_encoding(middle, encode):
+    secret = f"Q{middle}Z"
+    assert Redactor([secret])(f"({encode(secret)})") == "([secret])"
+
+
+def test_a_secret_that_starts_another_hides_no_less():
+    assert Redactor(["abc", "abc-def", ""])("abc-def, abc") == "[secret], [secret]"
+
+
+@pytest.mark.parametrize(
+    ("text", "safe"),
+    [
+        ("https://me:p@ss@a.test/b?c=1.2#d answered", "https://a.test/b answered"),
+        ("See ws://a.test/?k=1, and http://b.test/#t=2.", "See ws://a.test/, and http://b.test/."),
+        ("Is it http://a.test/@me", "Is it http://a.test/@me"),
+    ],
+)
+def test_urls_lose_their_credentials_and_queries(text, safe):
+    assert without_queries(text) == safe
