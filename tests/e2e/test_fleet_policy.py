@@ -13,6 +13,7 @@ import pytest
 
 from apps.core import processes
 from apps.core.processes import ProcessRef
+from tests.support.proxies import PASSWORD, HttpProxy
 from tests.support.sites import Reply, Site
 from tests.support.system import System
 from tests.support.waiting import until
@@ -126,6 +127,26 @@ def test_a_secret_reaches_the_site_and_no_answer_log_or_table(system, site):
     seen = [json.dumps(job), system.output, *(system.api.get(path).raise_for_status().text for path in paths)]
     seen.append(repr(system.sql("SELECT sealed FROM identities_secret")))
     assert not [text for text in seen if "hush-p" in text]
+
+
+def test_a_route_takes_its_jobs_through_its_proxy_and_never_around_it(system, other_site):
+    url = other_site.add("/", "<p>Inside</p>")
+    with HttpProxy(login=("crawler", PASSWORD), connect_ports={443}) as proxy:
+        address = f"http://crawler:${{PASSWORD}}@127.0.0.1:{proxy.server_address[1]}"
+        route = {"name": "proxied", "region": "local", "allow_private": [other_site.address], "proxy": address}
+        policy = {"routes": [route], "classes": [{"name": "proxied", "route": "proxied", "attempts": 2}]}
+        system.cli("apply", "-", input=json.dumps(policy), env={"PASSWORD": PASSWORD})
+        ended(system, [submit(system, "proxied", url)])
+        assert ("GET", url) in proxy.asked
+
+    job = system.api.get(f"jobs/{submit(system, 'proxied', url)}", headers=WAIT).json()
+    assert (job["error"]["code"], "proxied" in job["error"]["message"]) == ("proxy_unreachable", True)
+    assert [attempt["assignment"]["route"] for attempt in job["attempts"]] == ["proxied"] * 2
+    assert len(other_site.visits_to("/")) == 1
+    counted = system.api.get("routes/proxied/stats").json()["hour"]
+    assert (counted["attempts"], counted["succeeded"], counted["mean_connect_ms"] > 0) == (3, 1, True)
+    shown = system.output + system.cli("export").stdout + system.api.get("events?limit=500").text + json.dumps(job)
+    assert "p@ss" not in shown and "p%40ss" not in shown
 
 
 def test_a_job_without_an_identity_leaves_nothing_and_finds_nothing(system, site):
