@@ -105,6 +105,7 @@ AUTH_PASSWORD_VALIDATORS = [
 ]
 LOGIN_URL = "admin:login"
 LOGIN_REDIRECT_URL = "admin:index"
+LOGOUT_REDIRECT_URL = "admin:login"
 # Cookies ignore ports, and a developer's own Django project is often on the same address.
 SESSION_COOKIE_NAME = "loadline_session"
 CSRF_COOKIE_NAME = "loadline_csrf"

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Protocol
 from urllib.parse import quote
 
 from django import forms
@@ -14,6 +14,7 @@ from django.http import HttpRequest
 from apps.browser.destinations import parse_proxy
 from apps.configuration.entries.classes import ADMINS_FIELDS
 from apps.configuration.entries.fields import KEEP, Values, nested
+from apps.configuration.kinds import Kind
 from apps.console import cells
 from apps.console.entry_fields import field_for, flat, names_of, schemas
 from apps.console.forms import Form, reason_field, secret_field
@@ -22,14 +23,26 @@ from apps.core.errors import ConfirmationRequired, Invalid, Refusal
 from apps.policies import access
 from apps.policies.models import Route
 
-if TYPE_CHECKING:
-    from apps.console.pages.entries import EntryPage
+
+class Plan(Protocol):
+    """What a page says of its form."""
+
+    kind: ClassVar[Kind[Any]]
+    layout: ClassVar[dict[str, dict[str, str]]]
+    """Groups of fields, each with its label: for the form and for the row's page alike."""
+    fixed: ClassVar[tuple[str, ...]]
+    """Fields that are chosen once."""
+    more_help: ClassVar[dict[str, str]]
+    """Follows what the entry says of a field."""
+
+    @property
+    def references(self) -> Mapping[str, type[Model]]: ...
 
 
 class EntryForm(Form):
     """Carries the values that it first showed, and submits only the fields that differ from those."""
 
-    def __init__(self, request: HttpRequest, page: "EntryPage", row: Model | None) -> None:
+    def __init__(self, request: HttpRequest, page: Plan, row: Model | None) -> None:
         self.page, self.row, self.user = page, row, actor(request)
         self.risks: list[str] = []
         self.current = flat(page.kind.entry, page.kind.describe_for(self.user, row)) if row else self.defaults()
@@ -37,7 +50,9 @@ class EntryForm(Form):
         self.initial = self._shown_before() if self.is_bound else self.current
         self.layout = {title: list(labels) for title, labels in page.layout.items()}
         for path, label in (it for labels in page.layout.values() for it in labels.items()):
-            self.fields[path] = field_for(schemas(page.kind.entry)[path], label, page.references.get(path))
+            schema = schemas(page.kind.entry)[path]
+            description = f"{schema.get('description', '')} {page.more_help.get(path, '')}".strip()
+            self.fields[path] = field_for(schema | {"description": description}, label, page.references.get(path))
             self.fields[path].disabled = row is not None and path in page.fixed
         if row is None:
             self.fields["name"] = forms.CharField(help_text="It never changes.")
@@ -114,7 +129,7 @@ class RoutesField(forms.MultiValueField):
 
 
 class ClassForm(EntryForm):
-    def __init__(self, request: HttpRequest, page: "EntryPage", row: Model | None) -> None:
+    def __init__(self, request: HttpRequest, page: Plan, row: Model | None) -> None:
         super().__init__(request, page, row)
         self.fields["routes"] = RoutesField("Routes")
         if not access.is_admin(self.user):
@@ -128,7 +143,7 @@ class ClassForm(EntryForm):
 class RouteForm(EntryForm):
     """Takes the proxy's credentials apart from its address, so that a password needs no escaping."""
 
-    def __init__(self, request: HttpRequest, page: "EntryPage", row: Model | None) -> None:
+    def __init__(self, request: HttpRequest, page: Plan, row: Model | None) -> None:
         super().__init__(request, page, row)
         self.fields["proxy_user"] = forms.CharField(label="Proxy user", required=False)
         self.fields["proxy_user"].widget.attrs["autocomplete"] = "off"

@@ -1,6 +1,7 @@
 """The first page: the hosts, the queue and the latest jobs."""
 
-from django.db.models import Count, Min
+from django.contrib.postgres.expressions import ArraySubquery
+from django.db.models import Func, IntegerField, OuterRef, Subquery
 from django.http import HttpRequest, HttpResponse
 
 from apps.console import cells
@@ -11,20 +12,31 @@ from apps.core.states import Colour
 from apps.fleet import readiness
 from apps.fleet.models import Host
 from apps.jobs.models import Job, JobState
-from apps.policies.models import WorkloadClass
+from apps.policies.models import ClassRoute
 
 _LATEST = 10
+_MOST_COUNTED = 5000
 
 
 def _queue() -> Table:
-    queued = Job.objects.filter(state=JobState.QUEUED).values_list("workload_class")
-    waiting = {pk: (count, since) for pk, count, since in queued.annotate(n=Count("*"), at=Min("queued_at"))}
+    # By class and region, in the order of the queue's index, so that a deep queue is never read to its end.
+    queued = Job.objects.filter(
+        state=JobState.QUEUED, workload_class=OuterRef("workload_class"), region=OuterRef("region")
+    ).order_by("queued_at")
+    counted = ArraySubquery(queued.values("queued_at")[: _MOST_COUNTED + 1])
+    lines = ClassRoute.objects.select_related("workload_class", "region").annotate(
+        depth=Func(counted, function="cardinality", output_field=IntegerField()),
+        since=Subquery(queued.values("created_at")[:1]),
+    )
     rows = []
-    for it in WorkloadClass.objects.filter(pk__in=waiting).only("name", "queue_max_jobs").order_by("name"):
-        count, since = waiting[it.pk]
-        rows.append(Row(it.pk, [cells.link(it), cells.meter(count, it.queue_max_jobs), cells.moment(since)]))
+    for line in lines.defer("workload_class__representative").order_by("workload_class__name", "position"):
+        if line.depth:
+            depth = line.depth if line.depth <= _MOST_COUNTED else f"over {_MOST_COUNTED}"
+            where = [cells.link(line.workload_class), cells.link(line.region)]
+            rows.append(Row(line.pk, [*where, depth, line.workload_class.queue_max_jobs, cells.moment(line.since)]))
     buttons = [Button("Queued jobs", cells.filtered(Job, {"state": "queued"}))] if rows else []
-    return Table("Queue", ["Class", "Queued, of its bound", "First in line since"], rows, "No job is waiting.", buttons)
+    headings = ["Class", "Region", "Queued", "The class's bound", "First in line, submitted"]
+    return Table("Queue", headings, rows, "No job is waiting.", buttons)
 
 
 def show(request: HttpRequest) -> HttpResponse:

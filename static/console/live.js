@@ -45,13 +45,24 @@
     next?.remove();
   }
 
+  // Rows arrive above what is being read. A browser's own anchoring does not look into a table that can scroll.
+  function keepingPlace(change) {
+    const topOf = (element) => element.getBoundingClientRect().top;
+    const anchor = scrollY > 0 && [...document.querySelectorAll("[data-key]")].find((it) => topOf(it) >= 0);
+    const before = anchor && topOf(anchor);
+    change();
+    if (anchor?.isConnected) scrollBy({ top: topOf(anchor) - before, behavior: "instant" });
+  }
+
   async function fetchAgain() {
     const options = { headers: { "Loadline-Live": "1" }, signal: AbortSignal.timeout(SILENCE_MS) };
     const response = await fetch(location.href, options);
     if (response.redirected) return location.reload(); // to the sign-in page
     if (response.status >= 500) throw new Error(response.statusText);
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
-    for (const part of page.querySelectorAll("[data-live]")) morph(document.getElementById(part.id), part);
+    keepingPlace(() => {
+      for (const part of page.querySelectorAll("[data-live]")) morph(document.getElementById(part.id), part);
+    });
   }
 
   async function refresh() {

@@ -42,7 +42,7 @@ class ClassPage(EntryPage):
             "objectives.p95_s": "Objective for p95 (s)",
             "objectives.success_rate": "Objective for success (0 to 1)",
             "remeasure_on": "Measure again after a change of",
-            "tolerances.throughput": "Tolerated loss of throughput (0.1 is 10%)",
+            "tolerances.throughput": "Tolerated loss of throughput",
             "tolerances.p95": "Tolerated growth of p95",
             "tolerances.memory": "Tolerated growth of memory",
         },
@@ -62,6 +62,13 @@ class ClassPage(EntryPage):
             "limits.json_depth": "JSON depth",
         },
         "Representative job": {"representative": "The job, as JSON"},
+    }
+    more_help = {
+        "objectives.p95_s": "The time within which 95% of its jobs should end.",
+        **{
+            f"tolerances.{it}": "A release that is worse by more is blocked. 0.1 is 10%."
+            for it in ("throughput", "p95", "memory")
+        },
     }
     list_display = ["name", "owner", "isolation", "profile", "its_routes", "weight", "queue"]
     list_filter = [by_name("isolation", IsolationPolicy), by_name("owner", User, field="username")]

@@ -26,9 +26,8 @@ from apps.policies import access
 class EntryPage(Page):
     kind: ClassVar[Kind[Any]]
     layout: ClassVar[dict[str, dict[str, str]]]
-    """Groups of fields, each with its label: for the form and for the row's page alike."""
     fixed: ClassVar[tuple[str, ...]] = ()
-    """Fields that are chosen once."""
+    more_help: ClassVar[dict[str, str]] = {}
     entry_form: ClassVar[type[EntryForm]] = EntryForm
     search_fields = ["name"]
     search_help_text = "Name"

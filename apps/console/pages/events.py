@@ -15,6 +15,7 @@ from apps.console.sections import Button, Code, Facts, Section, Table
 from apps.core.models import Event
 
 _LATEST = 20
+_MOST_FIELDS = 10
 
 
 def history(subject_type: str, subject: object, title: str = "Events") -> Table:
@@ -57,7 +58,10 @@ class EventPage(Page):
         changed = data.pop("changes", {})
         if event.kind.endswith((".created", ".deleted")):
             side = "to" if event.kind.endswith(".created") else "from"
-            data, changed = {field: it[side] for field, it in changed.items()} | data, {}
+            values = {field: it[side] for field, it in changed.items()}
+            if len(values) > _MOST_FIELDS:
+                values = {"fields": cells.link(event, f"see all {len(values)}")}
+            data, changed = values | data, {}
         changes = format_html_join(
             "",
             '<div><span class="ll-note">{}</span> <del>{}</del> → <ins>{}</ins></div>',

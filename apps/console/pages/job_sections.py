@@ -94,7 +94,8 @@ def attempts(job: Job) -> Iterator[Section]:
                 "Boundary": attempt.boundary,
                 "Route": cells.noted(cells.link(attempt.route), f"in {assignment['region']}"),
                 "Profile": cells.noted(assignment["profile"], seen_as),
-                "Identity": cells.noted(cells.plain(assignment["identity"]), f"storage: {assignment['storage']}"),
+                "Identity": cells.plain(assignment["identity"]),
+                "Storage": assignment["storage"],
                 "Owner": assignment["owner"],
             },
             footer=cells.pairs(

@@ -38,6 +38,10 @@ class PasswordForm(forms.Form):
 class UserPage(EntryPage):
     kind = KINDS["users"]
     layout = {"User": {"email": "E-mail", "active": "Active", "roles": "Roles", "submits_to": "Submits to"}}
+    more_help = {
+        "roles": "A viewer only looks. An approver also decides on profiles, an operator also cancels any job, "
+        "and an admin does everything."
+    }
     list_display = ["username", "status", "roles", "submits_to", "owns", "last_login"]
     list_filter = [by_condition("state", {"active": Q(is_active=True), "disabled": Q(is_active=False)})]
     search_fields = ["username"]

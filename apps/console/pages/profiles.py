@@ -52,9 +52,14 @@ class ProfilePage(EntryPage):
             "geolocation.longitude": "Longitude",
         },
     }
-    list_display = ["name", "locale", "timezone", "viewport", "approved_for"]
+    more_help = {"geolocation.latitude": "With the longitude. Without them, a page is refused the position."}
+    list_display = ["name", "locale", "zone", "viewport", "approved_for"]
     empty = "A profile is what a page sees of the device. An admin can add one."
     watches = "profile"
+
+    @admin.display(description="Time zone")
+    def zone(self, profile: Profile) -> str:
+        return profile.timezone
 
     def viewport(self, profile: Profile) -> str:
         return f"{profile.width} by {profile.height}"

@@ -56,6 +56,7 @@ class RoutePage(EntryPage):
         "Proxy": {"proxy": "Proxy", "proxy_resolves": "The proxy resolves names"},
     }
     fixed = ("region",)
+    more_help = {"allow_private": "Such as `localhost:3000`, `10.2.0.0/16` or `wiki.corp.example`."}
     list_display = ["name", "region", "way_out", "private", "last_hour", "connect_time"]
     list_filter = [by_name("region", Region)]
     empty = "A route is a region's way out. An admin can add one."

@@ -52,8 +52,15 @@ def test_the_home_page_has_hosts_the_queue_and_the_latest_jobs(console, group):
     queued = submit()
     home = words(console.get("/admin/"))
     assert "one Active 1 of 4 Provisional" in home
-    assert "default 1 of 1000" in home
+    assert "default local 1 1000" in home
     assert f"{str(queued.pk)[:8]} Queued waits for slot" in home
+
+
+def test_a_deep_queue_is_not_counted_to_its_end(console, host, monkeypatch):
+    monkeypatch.setattr("apps.console.home._MOST_COUNTED", 2)
+    for _ in range(4):
+        submit()
+    assert "default local over 2 1000" in words(console.get("/admin/"))
 
 
 def test_a_limit_is_called_provisional_wherever_it_appears(console, group):

@@ -2,7 +2,6 @@
 
 import io
 import json
-from types import SimpleNamespace
 
 import pytest
 from django.contrib import admin as django_admin
@@ -99,7 +98,8 @@ TESTED_WITH_SIGNING_IN = {"login", "logout", "not_found"}
 
 
 @pytest.fixture
-def world(admin, host):
+def url_of(admin, host):
+    """Makes a user for each role and a row for each page, and gives the addresses of those rows."""
     add_user("owner")
     add_user("other_owner")
     shop = add_class("shop", owner="owner")
@@ -139,7 +139,7 @@ def world(admin, host):
         "token": tokens.issue(admin, its_submitter)[0],
     }
     keys = {name: row.pk for name, row in rows.items()} | {"secret": "password"}
-    return SimpleNamespace(url=lambda name, arguments: reverse(f"admin:{name}", args=[keys[it] for it in arguments]))
+    return lambda name, arguments: reverse(f"admin:{name}", args=[keys[it] for it in arguments])
 
 
 def console_of(role):
@@ -173,11 +173,11 @@ def test_the_table_has_every_address():
 
 
 @pytest.mark.parametrize("role", sorted(ANY_ROLE | OUTSIDERS))
-def test_each_role_gets_exactly_its_access(world, role):
+def test_each_role_gets_exactly_its_access(url_of, role):
     logged = Event.objects.count()
     console = console_of(role)
     for name, (arguments, allowed) in READS.items():
-        response = console.get(world.url(name, arguments))
+        response = console.get(url_of(name, arguments))
         if role in allowed:
             assert response.status_code == 200, name
         else:
@@ -185,7 +185,7 @@ def test_each_role_gets_exactly_its_access(world, role):
 
     for name, (arguments, typed, allowed) in ACTIONS.items():
         with transaction.atomic():
-            url = world.url(name, arguments)
+            url = url_of(name, arguments)
             response = console_of(role).post(url, filled_in(url, typed, role))
             done_by = set(Event.objects.order_by("id")[logged:].values_list("actor", flat=True))
             if role in allowed:
@@ -203,23 +203,23 @@ def test_each_role_gets_exactly_its_access(world, role):
             transaction.set_rollback(True)
 
 
-def test_nothing_changes_by_get_or_without_the_csrf_token(world):
+def test_nothing_changes_by_get_or_without_the_csrf_token(url_of):
     logged = Event.objects.count()
     console = console_of("admin")
     for name, (arguments, typed, _) in ACTIONS.items():
-        url = world.url(name, arguments)
+        url = url_of(name, arguments)
         console.get(url, filled_in(url, typed, "admin"))
         assert console.post(url, filled_in(url, typed, "admin") | {"csrfmiddlewaretoken": ""}).status_code == 403, name
     for name, (arguments, _) in READS.items():
-        assert console.post(world.url(name, arguments), {"csrfmiddlewaretoken": "t" * 32}).status_code == 405, name
+        assert console.post(url_of(name, arguments), {"csrfmiddlewaretoken": "t" * 32}).status_code == 405, name
     assert Event.objects.count() == logged
 
 
 @pytest.mark.parametrize("role", ["viewer", "operator", "other_owner"])
-def test_pages_offer_no_action_that_would_be_refused(world, role):
+def test_pages_offer_no_action_that_would_be_refused(url_of, role):
     console = console_of(role)
-    pages = "".join(console.get(world.url(name, arguments)).text for name, (arguments, _) in READS.items())
-    pages += console.get(world.url("jobs_job_change", ["queued"])).text
+    pages = "".join(console.get(url_of(name, arguments)).text for name, (arguments, _) in READS.items())
+    pages += console.get(url_of("jobs_job_change", ["queued"])).text
     for name, (arguments, _, allowed) in ACTIONS.items():
         if arguments:
-            assert (f'"{world.url(name, arguments)}"' in pages) == (role in allowed), name
+            assert (f'"{url_of(name, arguments)}"' in pages) == (role in allowed), name
