@@ -1,11 +1,14 @@
 """Django's settings. Operators change them only through LOADLINE_* variables; importing this writes nothing."""
 
+import math
 import os
 import secrets
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import environ
+from django.core.exceptions import ImproperlyConfigured
 
 from apps.console.settings import UNFOLD  # noqa: F401
 from controlplane.launcher.datafolder import DataFolder
@@ -17,12 +20,27 @@ _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries templates and static files inside this package; a checkout has them beside it.
 _FILES = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 
+
+def _number(name: str, default: float, below: float = math.inf) -> float:
+    with suppress(ValueError):
+        if 0 < (value := float(os.environ.get(name) or default)) < below:
+            return value
+    raise ImproperlyConfigured(f"{name} must be a number above 0{'' if below == math.inf else f' and below {below}'}.")
+
+
 DEBUG = False
 # Before the first start there is no key, and nothing that one could sign.
 SECRET_KEY = DATA.secret_key() or secrets.token_urlsafe(50)
 # A function, so that a running process sees a rotated key.
 ENCRYPTION_KEYS = DATA.encryption_keys
 ALLOWED_HOSTS = env.list("LOADLINE_ALLOWED_HOSTS", default=["127.0.0.1", "localhost", "[::1]"])
+
+EMERGENCY_MEMORY = _number("LOADLINE_EMERGENCY_MEMORY", 0.1, below=1)
+GROUP_MAX_AGE_S = _number("LOADLINE_GROUP_MAX_AGE_S", 3600)
+GROUP_MAX_JOBS = _number("LOADLINE_GROUP_MAX_JOBS", 1000)
+GROUP_MAX_RESIDUAL_MB = _number("LOADLINE_GROUP_MAX_RESIDUAL_MB", 1024)
+# A host stops taking work when the disk under one of these is nearly full.
+WATCHED_FOLDERS = [DATA.path, DATA.artifacts, Path("/tmp")]
 
 INSTALLED_APPS = [
     "apps.console",

@@ -95,6 +95,14 @@ class Chromium:
             return False
         return True
 
+    async def contexts(self) -> set[str] | None:
+        """The ids of the contexts that the browser itself has open; None if it does not say."""
+        try:
+            async with asyncio.timeout(PING_S):
+                return set((await self.session.send("Target.getBrowserContexts"))["browserContextIds"])
+        except (PlaywrightError, TimeoutError):
+            return None
+
     def hold(self, gate: Gate) -> None:
         """Keeps the port of a context that would not close until the browser is dead, so that no job inherits it."""
         self._gates.append(gate)

@@ -2,10 +2,20 @@
 
 import asyncio
 import time
+from enum import IntEnum, auto
 
 from apps.browser.outcome import ErrorKind, Failure
 
 LAPSED = Failure(ErrorKind.INFRASTRUCTURE, "lease_lapsed", "The worker could not renew the job's lease in time.")
+
+
+class Phase(IntEnum):
+    """Of the job's context."""
+
+    PENDING = auto()
+    STARTING = auto()
+    ACTIVE = auto()
+    CLOSING = auto()
 
 
 class Permit:
@@ -15,6 +25,22 @@ class Permit:
         self._until = until
         self._stop_reason: Failure | None = None
         self._stopped = asyncio.Event()
+        self._entered = {Phase.PENDING: time.monotonic()}
+
+    @property
+    def phase(self) -> Phase:
+        return max(self._entered)
+
+    def enter(self, phase: Phase) -> None:
+        self._entered.setdefault(phase, time.monotonic())
+
+    def opening_s(self, within_s: float) -> float | None:
+        """How long the context took to open, or has taken so far. None if that was longer ago than `within_s`."""
+        now = time.monotonic()
+        opened = min((at for phase, at in self._entered.items() if phase > Phase.STARTING), default=now)
+        if Phase.STARTING not in self._entered or now - opened > within_s:
+            return None
+        return opened - self._entered[Phase.STARTING]
 
     @property
     def lapsed(self) -> bool:

@@ -15,7 +15,7 @@ from apps.browser.chromium import PING_S, Chromium
 from apps.browser.gate import Gate
 from apps.browser.order import Order
 from apps.browser.outcome import ErrorKind, Failure, JobFailed, Outcome
-from apps.browser.permit import Permit
+from apps.browser.permit import Permit, Phase
 from apps.browser.report import Report
 from apps.browser.tab import Tab
 from apps.browser.visit import Visit
@@ -80,11 +80,12 @@ class _Run:
                     await self._save_session(self._visit, self._order.session)
         finally:
             self._gate.shut()
+            permit.enter(Phase.CLOSING)
             with self._timed("close"):
                 await self._close()
 
     async def _work_until_ended(self, permit: Permit) -> Failure | None:
-        ended, work = asyncio.create_task(permit.ended()), asyncio.create_task(self._work())
+        ended, work = asyncio.create_task(permit.ended()), asyncio.create_task(self._work(permit))
         aborted = self._watch.aborted
         try:
             done, _ = await asyncio.wait(
@@ -113,8 +114,9 @@ class _Run:
             failure = failures.PAGE_CRASHED
         return self._visit.placed(failure) if self._visit else failure
 
-    async def _work(self) -> None:
+    async def _work(self, permit: Permit) -> None:
         order, watch = self._order, self._watch
+        permit.enter(Phase.STARTING)
         with self._timed("context"):
             # Shielded, since a context that opens after the job has ended must still be closed.
             self._opening = asyncio.create_task(contexts.open_context(self._chromium, order, self._gate.proxy_url))
@@ -124,6 +126,7 @@ class _Run:
             await context.add_init_script(contexts.QUIET_CONSOLE)
             tab = await Tab.of(await context.new_page(), order, watch)
             await sessions.load(tab, order.session or {})
+        permit.enter(Phase.ACTIVE)
         self._visit = visit = Visit(tab, order, contexts.device_of(order), self._report)
         with self._timed("navigation"):
             await visit.open()

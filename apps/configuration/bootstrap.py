@@ -6,8 +6,8 @@ import secrets
 from django.contrib.auth.models import User
 from django.db import transaction
 
-from apps.configuration.welcome import BUNDLED_JOB
 from apps.core import events
+from apps.jobs.trials import BUNDLED_JOB
 from apps.policies.models import Boundary, ClassRoute, IsolationPolicy, Profile, Region, Route, WorkloadClass
 
 

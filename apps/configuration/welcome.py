@@ -1,7 +1,5 @@
 """What `loadline up` shows a newcomer."""
 
-from importlib import resources
-
 from django.contrib.auth.models import User
 
 from apps.core import tokens
@@ -10,12 +8,8 @@ from apps.fleet import hosts
 from apps.jobs import admission, artifacts, ending, following
 from apps.jobs.models import Job, JobState, Purpose
 from apps.jobs.request import Upload
+from apps.jobs.trials import BUNDLED_JOB
 
-BUNDLED_JOB = {
-    "html": resources.files(__package__).joinpath("welcome.html").read_text(encoding="utf-8"),
-    "wait_for": "#drawn",
-    "output": "screenshot",
-}
 _PATIENCE_S = 60
 _PATIENCE_BEHIND_OTHERS_S = 3
 

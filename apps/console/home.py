@@ -41,7 +41,7 @@ def _queue() -> Table:
 
 def show(request: HttpRequest) -> HttpResponse:
     hosts, jobs = page_of(Host), page_of(Job)
-    latest = jobs.table("Latest jobs", jobs.rows().order_by("-created_at")[:_LATEST])
+    latest = jobs.table("Latest jobs", jobs.rows().filter(trial_host=None).order_by("-created_at")[:_LATEST])
     latest.buttons = [Button("All jobs", cells.url(Job))]
     sections: list[Section] = [hosts.table("Hosts", hosts.rows().order_by("name")), _queue(), latest]
     if obstacle := readiness.obstacle():

@@ -85,5 +85,13 @@ class QueueFull(Refusal):
     status, code = 429, "queue_full"
 
 
+class CannotStartInTime(Refusal):
+    status, code = 429, "cannot_start_in_time"
+
+
+class AdmissionPaused(Refusal):
+    status, code = 503, "admission_paused"
+
+
 class Unavailable(Refusal):
     status, code = 503, "unavailable"

@@ -24,3 +24,12 @@ class State(models.TextChoices):
         member._value_ = value
         member.colour = colour
         return member
+
+
+class Mode(State):
+    """What an operator has asked of a class, a host or a group."""
+
+    SERVING = "serving", Colour.SUCCESS, "Serving"
+    PAUSED = "paused", Colour.WARNING, "Paused"
+    DRAINING = "draining", Colour.WARNING, "Draining"
+    RETIRED = "retired", Colour.NEUTRAL, "Retired"

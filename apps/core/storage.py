@@ -9,7 +9,7 @@ class DurableStorage(FileSystemStorage):
     """Private files that are on the disk before the row that names them is committed."""
 
     def __init__(self, location: Path) -> None:
-        super().__init__(location, file_permissions_mode=0o600, directory_permissions_mode=0o700)
+        super().__init__(location, file_permissions_mode=0o600, directory_permissions_mode=0o700, allow_overwrite=True)
 
     def save(self, name: str | None, content: Any, max_length: int | None = None) -> str:
         name = super().save(name, content, max_length)

@@ -10,7 +10,7 @@ from django.db.models.functions import Now
 from apps.core import events
 from apps.core.processes import ProcessRef
 from apps.fleet import limits
-from apps.fleet.models import GROUP, Group, GroupState, Host
+from apps.fleet.models import GROUP, Group, GroupState, Host, HostState
 from apps.policies.models import Release
 
 # Not TMPDIR: a browser makes sockets in here, whose paths have about 100 bytes, and may run as another user.
@@ -36,7 +36,9 @@ def ask_for(host: Host, release: Release, pool: str) -> Group:
 
 def start(group: Group, worker: ProcessRef) -> bool:
     """Makes the worker the group's one owner. A message that arrives twice gets False."""
-    return GROUP.move(group, GroupState.STARTING, fields={"processes": [worker], "heartbeat_at": Now()})
+    return GROUP.move(
+        group, GroupState.STARTING, fields={"processes": [worker], "heartbeat_at": Now(), "started_at": Now()}
+    )
 
 
 @transaction.atomic
@@ -53,9 +55,22 @@ def abandon(group: Group, reason: str) -> None:
         GROUP.move(group, GroupState.CLOSED, fields={"reason": reason, "closed_at": Now()}, reason=reason)
 
 
-def heartbeat(group: Group) -> GroupState:
-    Group.objects.filter(pk=group.pk).update(heartbeat_at=Now())
-    return GroupState(Group.objects.values_list("state", flat=True).get(pk=group.pk))
+def heartbeat(group: Group, start_latency_s: float) -> GroupState:
+    """Gives the state that the group should be in."""
+    Group.objects.filter(pk=group.pk).update(heartbeat_at=Now(), start_latency_s=start_latency_s)
+    state, host_state = Group.objects.values_list("state", "host__state").get(pk=group.pk)
+    if state == GroupState.ACTIVE and host_state == HostState.LOST:
+        drain(group, "agent_lost")  # nobody is left to watch it
+        return GroupState.DRAINING
+    return GroupState(state)
+
+
+@transaction.atomic
+def retire(group: Group, reason: str) -> None:
+    """It goes on taking jobs until its successor is warm."""
+    if Group.objects.filter(pk=group.pk, state=GroupState.ACTIVE, reason="").update(reason=reason):
+        events.log("group.retiring", group.pk, reason=reason)
+        group.reason = reason
 
 
 def drain(group: Group, reason: str) -> None:

@@ -1,21 +1,24 @@
 """Hosts joining, being heard from, and leaving."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.db.models.functions import Now
 
 from apps.browser.resources import Resources
-from apps.core import locks
+from apps.core import events, locks
 from apps.core.errors import Conflict, Invalid
 from apps.core.fields import validate_name
 from apps.core.lookup import named
 from apps.core.processes import ProcessRef
-from apps.fleet import limits
+from apps.core.states import Mode
+from apps.fleet import eligibility, limits
 from apps.fleet.models import HOST, SILENCE, Host, HostState
+from apps.fleet.pressure import Pace, Sample
 from apps.policies.models import Region, WorkloadClass
 
 
@@ -35,7 +38,14 @@ class HeardElsewhere(Conflict):
 
 
 def live() -> QuerySet[Host]:
-    return Host.objects.filter(state=HostState.ACTIVE, heartbeat_at__gt=Now() - SILENCE)
+    return Host.objects.filter(state=HostState.READY, heartbeat_at__gt=Now() - SILENCE)
+
+
+def eligible_in(region: Region, workload_class: WorkloadClass) -> list[Host]:
+    """Those that the class may run on, now or once they are back. Each says whether it `is_live`."""
+    is_live = Q(state=HostState.READY, heartbeat_at__gt=Now() - SILENCE)
+    hosts = Host.objects.filter(region=region).exclude(mode=Mode.RETIRED).annotate(is_live=is_live)
+    return [host for host in hosts if eligibility.may_run(host, workload_class)]
 
 
 def _check_names(declared: Declaration) -> None:
@@ -70,6 +80,9 @@ def enrol(declared: Declaration, machine: str, resources: Resources, agent: Proc
             "memory_bytes": resources.memory_bytes,
             "memory_available_bytes": resources.memory_available_bytes,
             "limit": limits.provisional_limit(resources.cpus, resources.memory_available_bytes),
+            "emergency_memory": settings.EMERGENCY_MEMORY,
+            "ready_at": None,
+            "stages_s": {},
             "sandboxed": None,
             "sandbox_note": "",
             # What the last agent left stays on record until it is known dead.
@@ -91,31 +104,58 @@ def _require_gone(host: Host, machine: str) -> None:
         raise HeardElsewhere(f"The host {host} is running already, on {host.machine.split()[0]}. {advice}")
 
 
-def activate(host: Host) -> None:
-    HOST.move(host, HostState.ACTIVE, wake=True, limit=host.limit, limit_basis=host.limit_basis)
+def begin(host: Host) -> None:
+    HOST.move(host, HostState.STARTING, limit=host.limit, limit_basis=host.limit_basis)
 
 
-def drain(host: Host) -> None:
-    HOST.move(host, HostState.DRAINING)
+def make_ready(host: Host, stages_s: Mapping[str, float]) -> None:
+    fields = {"ready_at": Now(), "stages_s": stages_s, "note": ""}
+    HOST.move(host, HostState.READY, fields=fields, wake=True, stages_s=stages_s)
+
+
+def explain(host: Host, note: str) -> None:
+    if note != host.note:
+        Host.objects.filter(pk=host.pk).update(note=note)
+
+
+def begin_stopping(host: Host) -> None:
+    HOST.move(host, HostState.STOPPING)
 
 
 def stop(host: Host) -> None:
     HOST.move(host, HostState.STOPPED, fields={"processes": []})
 
 
-def heartbeat(host: Host, resources: Resources, processes: Iterable[ProcessRef]) -> bool:
-    """False if another agent has taken the name while this one was silent."""
-    return bool(
-        Host.objects.filter(pk=host.pk, joined_at=host.joined_at).update(
-            heartbeat_at=Now(), memory_available_bytes=resources.memory_available_bytes, processes=list(processes)
-        )
+@transaction.atomic
+def heartbeat(host: Host, sample: Sample, pace: Pace, processes: Iterable[ProcessRef]) -> bool:
+    """Also brings `host` up to date. False if another agent has taken the name while this one was silent."""
+    ours = Host.objects.filter(pk=host.pk, joined_at=host.joined_at).update(
+        heartbeat_at=Now(),
+        memory_available_bytes=sample.resources.memory_available_bytes,
+        disk_free_bytes=sample.disk_free_bytes,
+        shortage=pace.shortage,
+        start_interval_s=pace.interval_s,
+        processes=list(processes),
     )
+    if not ours:
+        return False
+    if pace.shortage != host.shortage:
+        events.log(
+            "host.starts_stopped" if pace.shortage else "host.starts_resumed",
+            host.name,
+            wake=True,
+            shortage=pace.shortage or host.shortage,
+            memory_available_bytes=sample.resources.memory_available_bytes,
+            disk_free_bytes=sample.disk_free_bytes,
+        )
+    host.refresh_from_db()
+    return True
 
 
 def revive(host: Host) -> None:
     """For a host that was taken for lost, and is heard from again."""
-    if Host.objects.filter(pk=host.pk, state=HostState.LOST).exists():
-        activate(host)
+    if host.state == HostState.LOST:
+        HOST.move(host, HostState.READY if host.ready_at else HostState.STARTING, wake=True)
 
 
 @transaction.atomic

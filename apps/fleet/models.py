@@ -5,7 +5,7 @@ from django.db.models.functions import Now
 
 from apps.core.fields import name_field
 from apps.core.processes import ProcessRef
-from apps.core.states import Colour, State
+from apps.core.states import Colour, Mode, State
 from apps.core.transitions import Lifecycle
 from apps.policies.models import Region, Release, WorkloadClass
 
@@ -14,8 +14,9 @@ SILENCE = timedelta(seconds=15)
 
 
 class HostState(State):
-    ACTIVE = "active", Colour.SUCCESS, "Active"
-    DRAINING = "draining", Colour.WARNING, "Draining"
+    STARTING = "starting", Colour.INFO, "Starting"
+    READY = "ready", Colour.SUCCESS, "Ready"
+    STOPPING = "stopping", Colour.WARNING, "Stopping"
     STOPPED = "stopped", Colour.NEUTRAL, "Stopped"
     LOST = "lost", Colour.DANGER, "Lost"
 
@@ -23,12 +24,20 @@ class HostState(State):
 HOST = Lifecycle(
     "host",
     {
-        HostState.ACTIVE: set(HostState),
-        HostState.DRAINING: {HostState.ACTIVE, HostState.LOST},
-        HostState.STOPPED: {HostState.ACTIVE, HostState.DRAINING, HostState.LOST},
-        HostState.LOST: {HostState.ACTIVE, HostState.DRAINING},
+        HostState.STARTING: {HostState.STOPPED, HostState.LOST},
+        HostState.READY: {HostState.STARTING, HostState.LOST},
+        HostState.STOPPING: {HostState.STARTING, HostState.READY, HostState.LOST},
+        HostState.STOPPED: set(HostState) - {HostState.STOPPED},
+        HostState.LOST: {HostState.STARTING, HostState.READY, HostState.STOPPING},
     },
 )
+
+
+class Shortage(models.TextChoices):
+    """What has stopped a host's starts."""
+
+    MEMORY = "memory"
+    DISK = "disk"
 
 
 class LimitBasis(State):
@@ -43,6 +52,8 @@ class Host(models.Model):
     dedicated_to = models.ForeignKey(WorkloadClass, models.PROTECT, null=True, blank=True, related_name="hosts")
     machine = models.CharField(max_length=255, help_text="Where the agent runs. Process ids mean something only there.")
     state = models.CharField(max_length=16, choices=HostState, default=HostState.STOPPED)
+    mode = models.CharField(max_length=16, choices=Mode, default=Mode.SERVING)
+    note = models.TextField(blank=True, help_text="Why it is not ready.")
     releases = models.ManyToManyField(Release, related_name="hosts")
 
     cpus = models.FloatField("CPUs")
@@ -50,11 +61,18 @@ class Host(models.Model):
     memory_available_bytes = models.PositiveBigIntegerField()
     limit = models.PositiveIntegerField(help_text="Jobs at once.")
     limit_basis = models.CharField(max_length=16, choices=LimitBasis, default=LimitBasis.PROVISIONAL)
+    disk_free_bytes = models.PositiveBigIntegerField(null=True)
+    emergency_memory = models.FloatField(default=0.1, help_text="Starts stop when less than this share is available.")
+    shortage = models.CharField(max_length=16, choices=Shortage, blank=True)
+    start_interval_s = models.FloatField(default=0, help_text="The least time between two starts.")
+    shares = models.JSONField(default=dict, help_text="What classes have had of its slots while they competed.")
     sandboxed = models.BooleanField(null=True, help_text="Unknown until a browser has started.")
     sandbox_note = models.TextField(blank=True, help_text="Why the sandbox is off.")
 
     processes = models.JSONField(default=list, help_text="The agent's and its cluster's, each as id and start time.")
     joined_at = models.DateTimeField(db_default=Now())
+    ready_at = models.DateTimeField(null=True, blank=True)
+    stages_s = models.JSONField(default=dict, help_text="How long each stage of becoming ready took.")
     heartbeat_at = models.DateTimeField(db_default=Now())
 
     def __str__(self) -> str:
@@ -93,15 +111,19 @@ class Group(models.Model):
     release = models.ForeignKey(Release, models.PROTECT, related_name="groups")
     pool = models.CharField(max_length=63, blank=True, help_text="Empty for a browser that runs one job and closes.")
     state = models.CharField(max_length=16, choices=GroupState, default=GroupState.PENDING)
-    reason = models.CharField(max_length=32, blank=True, help_text="Why it drains or has closed.")
+    mode = models.CharField(max_length=16, choices=Mode, default=Mode.SERVING)
+    reason = models.CharField(max_length=32, blank=True, help_text="Why it is retiring, drains or has closed.")
     detail = models.TextField(blank=True, help_text="What a failed launch said.")
     limit = models.PositiveIntegerField(help_text="Jobs at once.")
     sandboxed = models.BooleanField(null=True)
+    start_latency_s = models.FloatField(default=0, help_text="How long its contexts have lately taken to open.")
+    residual_bytes = models.PositiveBigIntegerField(null=True, help_text="The memory that belongs to no job.")
 
     processes = models.JSONField(default=list, help_text="Worker, driver and browser, each as id and start time.")
     folder = models.CharField(max_length=255, help_text="Its temporary files.")
     created_at = models.DateTimeField(db_default=Now())
     heartbeat_at = models.DateTimeField(db_default=Now())
+    started_at = models.DateTimeField(null=True, blank=True)
     ready_at = models.DateTimeField(null=True, blank=True)
     closed_at = models.DateTimeField(null=True, blank=True)
 

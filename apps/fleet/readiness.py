@@ -2,13 +2,21 @@
 
 from django.db.models.functions import Now
 
+from apps.core.states import Mode
 from apps.fleet import hosts
 from apps.fleet.models import SILENCE, Group, GroupState
 
 
 def obstacle() -> str | None:
     """It is told to anyone who asks, so it names nothing."""
-    answering = Group.objects.filter(host__in=hosts.live(), heartbeat_at__gt=Now() - SILENCE, ready_at__isnull=False)
-    if answering.filter(state__in=[GroupState.ACTIVE, GroupState.DRAINING]).exists():
+    live = list(hosts.live())
+    if not live:
+        return "No host is ready."
+    if not (serving := [host for host in live if host.mode == Mode.SERVING]):
+        return "Every host is paused, draining or retired."
+    if not (starting := [host for host in serving if not host.shortage]):
+        return f"Every host is short of {' or '.join(sorted({host.shortage for host in serving}))}."
+    answering = Group.objects.filter(host__in=starting, mode=Mode.SERVING, heartbeat_at__gt=Now() - SILENCE)
+    if answering.filter(state__in=[GroupState.ACTIVE, GroupState.DRAINING], ready_at__isnull=False).exists():
         return None
-    return "No host has a browser ready." if hosts.live().exists() else "No host is running."
+    return "No host has a browser ready."

@@ -12,6 +12,7 @@ from apps.browser import destinations
 from apps.browser.order import Limits
 from apps.core import events
 from apps.core.errors import (
+    CannotStartInTime,
     DestinationDenied,
     IdempotencyConflict,
     Invalid,
@@ -20,11 +21,11 @@ from apps.core.errors import (
     QueueFull,
 )
 from apps.core.lookup import named
-from apps.fleet import eligibility
-from apps.fleet.models import Host
+from apps.fleet import eligibility, hosts
 from apps.identities.models import Identity
+from apps.jobs import backpressure
 from apps.jobs import request as job_request
-from apps.jobs.models import Asset, Job, JobInput, JobState
+from apps.jobs.models import Asset, Job, JobInput
 from apps.jobs.request import JobRequest, Submission, Upload
 from apps.policies import access, approvals
 from apps.policies.models import ClassRoute, Profile, Region, ReleaseState, WorkloadClass
@@ -52,11 +53,11 @@ def submit(actor: User, upload: Upload, *, idempotency_key: str = "") -> Job:
     if idempotency_key and (earlier := _earlier(actor, idempotency_key, digest)):
         return earlier
 
-    job = _judge(submission.request, workload_class)
-    job.submitter, job.idempotency_key, job.request_digest = actor, idempotency_key, digest
     try:
+        job = _judge(submission.request, workload_class)
+        job.submitter, job.idempotency_key, job.request_digest = actor, idempotency_key, digest
         _enqueue(job, submission)
-    except (IntegrityError, QueueFull):
+    except (IntegrityError, QueueFull, CannotStartInTime):
         # The same key, sent at the same moment, got in first.
         if idempotency_key and (earlier := _earlier(actor, idempotency_key, digest)):
             return earlier
@@ -86,7 +87,7 @@ def _judge(request: JobRequest, workload_class: WorkloadClass) -> Job:
     for place, url in request.urls:
         if reason := destinations.refusal(rules, url):
             raise DestinationDenied(reason, *place)
-    if not any(eligibility.may_run(host, workload_class) for host in Host.objects.filter(region=region)):
+    if not (eligible := hosts.eligible_in(region, workload_class)):
         raise NoEligibleHost(eligibility.needs(workload_class, region.name))
     scope = approvals.in_force().filter(profile=profile, workload_class=workload_class, region=region)
     if not scope.filter(release__state=ReleaseState.ACTIVE).exists():
@@ -94,7 +95,7 @@ def _judge(request: JobRequest, workload_class: WorkloadClass) -> Job:
 
     due = Greatest(Now(), Value(request.not_before, DateTimeField())) if request.not_before else Now()
     patience_s = min(request.start_within_s or workload_class.queue_max_age_s, workload_class.queue_max_age_s)
-    return Job(
+    job = Job(
         workload_class=workload_class,
         region=region,
         profile=profile,
@@ -105,6 +106,9 @@ def _judge(request: JobRequest, workload_class: WorkloadClass) -> Job:
         due_at=due,
         start_by=due + timedelta(seconds=patience_s),
     )
+    is_for_later = request.not_before is not None and request.not_before > timezone.now()
+    backpressure.check(job, class_route.route, eligible, None if is_for_later else patience_s)
+    return job
 
 
 def not_approved(profile: Profile, workload_class: WorkloadClass, region: Region) -> str:
@@ -142,13 +146,17 @@ def _identity(request: JobRequest, workload_class: WorkloadClass) -> Identity | 
 @transaction.atomic
 def _enqueue(job: Job, submission: Submission) -> None:
     # The lock makes the count exact, and makes the order of `queued_at` the order of the commits.
-    locked = WorkloadClass.objects.select_for_update(no_key=True).filter(pk=job.workload_class_id)
-    most = locked.values_list("queue_max_jobs", flat=True).get()
-    if Job.objects.filter(workload_class_id=job.workload_class_id, state=JobState.QUEUED).count() >= most:
-        raise QueueFull(f"The class {job.workload_class} has its limit of {most} jobs queued.", retry_after_s=5)
+    backpressure.hold_place(job.workload_class_id)
     job.save(force_insert=True)
     bundle = submission.bundle
     stored = JobInput.objects.create(job=job, work=submission.work(), html=bundle.html if bundle else None)
     if bundle:
         Asset.objects.bulk_create(Asset(input=stored, name=name, data=data) for name, data in bundle.assets.items())
-    events.log("job.queued", job.pk, wake=True, submitter=job.submitter.username, **{"class": job.workload_class.name})
+    events.log(
+        "job.queued",
+        job.pk,
+        actor=None,
+        wake=True,
+        submitter=job.submitter.username,
+        **{"class": job.workload_class.name},
+    )

@@ -10,6 +10,8 @@ from django.core.files.storage import default_storage
 from apps.browser.outcome import Capture, Outcome
 from apps.jobs.models import Artifact, Attempt, Purpose
 
+_BATCH = 200
+
 
 def _key(attempt: Attempt, index: int) -> str:
     """Follows from the attempt alone, so the files of a worker that died before its commit can be found."""
@@ -38,12 +40,17 @@ def store(attempt: Attempt, outcome: Outcome) -> Sequence[Artifact]:
     ]
 
 
-def discard(attempt: Attempt) -> None:
-    """Removes the files of an attempt whose rows were never saved."""
-    keys = (_key(attempt, index) for index in itertools.count())
-    # From the last, so that an interrupted removal leaves no gap before the rest.
-    for key in reversed(list(itertools.takewhile(default_storage.exists, keys))):
-        default_storage.delete(key)
+def remove_strays() -> bool:
+    """Removes the files of attempts that were lost or repeated, and says whether more are left."""
+    # Until its slot is back, the attempt's worker may still be writing.
+    due = list(Attempt.objects.filter(has_stray_files=True, lease__released_at__isnull=False)[:_BATCH])
+    for attempt in due:
+        keys = (_key(attempt, index) for index in itertools.count())
+        # From the last, so that an interrupted removal leaves no gap before the rest.
+        for key in reversed(list(itertools.takewhile(default_storage.exists, keys))):
+            default_storage.delete(key)
+        Attempt.objects.filter(pk=attempt.pk).update(has_stray_files=False)
+    return len(due) == _BATCH
 
 
 def open_file(artifact: Artifact) -> IO[bytes]:

@@ -1,20 +1,23 @@
 """Giving a group its next job: snapshot, decide, commit."""
 
+import math
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from typing import NamedTuple
 
 from django.db import IntegrityError, transaction
 from django.db.models.functions import Now
 
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
 from apps.core import events
+from apps.core.states import Mode
 from apps.fleet import eligibility, groups
 from apps.fleet.models import SILENCE, Group, GroupState, Host, HostState
 from apps.jobs import ceilings, ending, placement, queue, starting
-from apps.jobs.models import Lease
+from apps.jobs.models import Job, JobState, Lease
 from apps.jobs.starting import Claim
 from apps.policies.models import ClassRoute, ReleaseState, Route
 
@@ -23,6 +26,13 @@ _NO_ROUTE = Failure(ErrorKind.POLICY, "route_missing", "The job's class no longe
 
 class _LookAgain(Exception):
     """The snapshot is out of date. What the claim has written so far stands."""
+
+
+class TooSoon(Exception):
+    """A job could start, but the host's last start was too recent."""
+
+    def __init__(self, wait_s: float) -> None:
+        self.wait_s = wait_s
 
 
 def claim(group: Group) -> Claim | None:
@@ -39,18 +49,54 @@ def claim(group: Group) -> Claim | None:
     return None
 
 
-def _claim_one(group: Group, heads: Mapping[int, tuple[datetime, int]], asked_at: float) -> Claim | None:
-    # Every claim on a host passes this lock, so the counts below stay true until the commit.
-    host = Host.objects.select_for_update(no_key=True).get(pk=group.host_id)
-    slots = list(Lease.objects.filter(released_at=None, group__host=host).values_list("group", "job__workload_class"))
-    if host.state != HostState.ACTIVE or len(slots) >= host.limit:
+@transaction.atomic
+def claim_trial(group: Group) -> Claim | None:
+    """Starts one of the host's trial jobs. They ignore pauses, but not a shortage or the host's limit."""
+    asked_at = time.monotonic()
+    host, slots = _lock_host(group)
+    due = host.trials.filter(state=JobState.QUEUED, due_at__lte=Now(), start_by__gt=Now())
+    job = due.select_for_update(no_key=True, skip_locked=True).first()
+    if job is None or host.shortage or len(slots) >= host.limit:
         return None
-    class_routes = {
-        class_route.workload_class_id: class_route
-        for class_route in ClassRoute.objects.filter(workload_class__in=heads, region=host.region_id).select_related(
-            "route", "region", "workload_class__isolation", "workload_class__owner"
-        )
-    }
+    class_route = _class_routes([job.workload_class_id], host).get(job.workload_class_id)
+    if class_route is None:
+        return None
+    contender = _contender(class_route, job.queued_at)
+    if not any(it.group_id == group.pk and it.suits(contender) for it in _openings(host, slots)):
+        return None
+    with suppress(_LookAgain):
+        return _start(job, group, class_route, asked_at)
+    return None
+
+
+class _Slot(NamedTuple):
+    group_id: int
+    class_id: int | None
+    taken_at: datetime
+
+
+def _lock_host(group: Group) -> tuple[Host, list[_Slot]]:
+    """Every claim on a host passes this lock, so its slots stay as they are until the commit."""
+    host = Host.objects.select_for_update(no_key=True).annotate(now=Now()).get(pk=group.host_id)
+    taken = Lease.objects.filter(released_at=None, attempt__host=host)
+    return host, [_Slot(*row) for row in taken.values_list("group", "attempt__counts_for", "attempt__started_at")]
+
+
+def _class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassRoute]:
+    class_routes = ClassRoute.objects.filter(workload_class__in=class_ids, region=host.region_id)
+    related = ("route", "region", "workload_class__isolation", "workload_class__owner")
+    return {it.workload_class_id: it for it in class_routes.select_related(*related)}
+
+
+def _claim_one(group: Group, heads: Mapping[int, tuple[datetime, int]], asked_at: float) -> Claim | None:
+    host, slots = _lock_host(group)
+    if host.state != HostState.READY or host.mode != Mode.SERVING or host.shortage or len(slots) >= host.limit:
+        return None
+    now: datetime = vars(host)["now"]
+    since_last_s = min((max(0, (now - slot.taken_at).total_seconds()) for slot in slots), default=math.inf)
+    if since_last_s < host.start_interval_s:
+        raise TooSoon(host.start_interval_s - since_last_s)
+    class_routes = _class_routes(heads, host)
     for class_id in heads.keys() - class_routes.keys():
         if job := queue.take(class_id, host.region_id):
             ending.fail_queued(job, _NO_ROUTE)
@@ -59,15 +105,23 @@ def _claim_one(group: Group, heads: Mapping[int, tuple[datetime, int]], asked_at
     contenders = [
         _contender(class_route, heads[class_id][0])
         for class_id, class_route in class_routes.items()
-        if eligibility.may_run(host, class_route.workload_class) and not ceilings.is_reached(class_route.route)
+        if class_route.workload_class.mode != Mode.PAUSED
+        and eligibility.may_run(host, class_route.workload_class)
+        and not ceilings.is_reached(class_route.route)
     ]
-    openings = _openings(host, Counter(group_id for group_id, _ in slots))
-    running = Counter(class_id for _, class_id in slots)
-    for class_id, group_id in placement.rank(contenders, openings, running, asking=group.pk):
+    if not contenders:
+        return None
+    running = Counter(slot.class_id for slot in slots if slot.class_id)
+    shares = placement.Shares.read(host.shares).brought_to(now.timestamp(), contenders, running)
+    for class_id, group_id in placement.rank(contenders, _openings(host, slots), shares, host.limit, asking=group.pk):
         if group_id != group.pk:
             events.wake_hosts("group.wanted", group_id)
             return None
-        if claimed := _start_first(group, class_routes[class_id], asked_at):
+        if job := queue.take(class_id, host.region_id):
+            claimed = _start(job, group, class_routes[class_id], asked_at)
+            running[class_id] += 1
+            if len(contenders) > 1 or host.shares:
+                Host.objects.filter(pk=host.pk).update(shares=shares.stored() if len(contenders) > 1 else {})
             return claimed
     return None
 
@@ -80,26 +134,26 @@ def _contender(class_route: ClassRoute, waiting_since: datetime) -> placement.Co
     )
 
 
-def _openings(host: Host, busy: Mapping[int, int]) -> list[placement.Opening]:
-    # A group that has missed heartbeats is passed over well before it is given up, or it would hold up the others.
-    answering = Group.objects.filter(
-        host=host, state=GroupState.ACTIVE, release__state=ReleaseState.ACTIVE, heartbeat_at__gt=Now() - SILENCE / 3
+def _openings(host: Host, slots: Sequence[_Slot]) -> list[placement.Opening]:
+    busy = Counter(slot.group_id for slot in slots)
+    active = Group.objects.filter(
+        host=host, state=GroupState.ACTIVE, mode=Mode.SERVING, release__state=ReleaseState.ACTIVE
     )
+    # A group that has missed heartbeats is passed over well before it is given up, or it would hold up the others.
+    answering = active.filter(heartbeat_at__gt=Now() - SILENCE / 3)
     return [
         placement.Opening(group_id, pool, bool(sandboxed))
         for group_id, pool, sandboxed, limit in answering.order_by("pk").values_list("pk", "pool", "sandboxed", "limit")
-        if busy.get(group_id, 0) < limit
+        if busy[group_id] < limit
     ]
 
 
-def _start_first(group: Group, class_route: ClassRoute, asked_at: float) -> Claim | None:
-    job = queue.take(class_route.workload_class_id, class_route.region_id)
-    if job is None:
-        return None
+def _start(job: Job, group: Group, class_route: ClassRoute, asked_at: float) -> Claim:
     job.workload_class, job.region = class_route.workload_class, class_route.region
     route = class_route.route
     # Other hosts count against the same ceilings. One route at most is locked in a claim, so none can deadlock.
-    if route.has_ceiling and ceilings.is_reached(Route.objects.select_for_update(no_key=True).get(pk=route.pk)):
+    is_counted = route.has_ceiling and not job.trial_host_id
+    if is_counted and ceilings.is_reached(Route.objects.select_for_update(no_key=True).get(pk=route.pk)):
         raise _LookAgain
     try:
         claimed = starting.start(job, group, route, asked_at)

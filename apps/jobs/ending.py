@@ -6,13 +6,14 @@ from uuid import UUID
 
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models.functions import Now
+from django.db.models import OuterRef, Subquery
+from django.db.models.functions import Coalesce, Now
 
 from apps.browser.outcome import ErrorKind, Failure
 from apps.core import events
 from apps.jobs import access as job_access
 from apps.jobs import retries
-from apps.jobs.models import JOB, Job, JobState
+from apps.jobs.models import JOB, Attempt, Job, JobState
 from apps.policies import access
 
 CANCELLED = Failure(ErrorKind.APPLICATION, "cancelled", "The job was cancelled.")
@@ -38,20 +39,27 @@ def fail_queued(job: Job, failure: Failure) -> None:
     _end(job, JobState.FAILED, failure)
 
 
-def fail_attempt(job_id: UUID, failure: Failure, *, may_have_acted: bool, **fields: Any) -> JobState:
-    """Ends the job, or queues it again. The caller has just ended its lease."""
-    job = Job.objects.select_for_update(no_key=True, of=["self"]).select_related("workload_class").get(pk=job_id)
+def fail_attempt(job_id: UUID, failure: Failure, *, may_have_acted: bool, **fields: Any) -> bool:
+    """Ends the job and gives True, or queues it again. The caller has just ended its lease."""
+    first_failure = Attempt.objects.filter(job=OuterRef("pk"), number=1).values("finished_at")
+    job = (
+        Job.objects.select_for_update(no_key=True, of=["self"])
+        .select_related("workload_class")
+        .annotate(now=Now(), failing_since=Coalesce(Subquery(first_failure), Now()))
+        .get(pk=job_id)
+    )
     workload_class = job.workload_class
-    rules = retries.Rules(workload_class.attempts, workload_class.retry_on, job.repeatable)
+    due = job.now + timedelta(seconds=retries.backoff_s(workload_class.retry_backoff_s, job.attempt_count))
+    last_chance = job.failing_since + timedelta(seconds=workload_class.retry_max_age_s)
+    rules = retries.Rules(workload_class.attempts if due < last_chance else 0, workload_class.retry_on, job.repeatable)
     if job.cancel_requested_at:
         _end(job, JobState.CANCELLED, CANCELLED, **fields)
     elif final := retries.final_failure(failure, attempt=job.attempt_count, may_have_acted=may_have_acted, rules=rules):
         _end(job, JobState.FAILED, final, **fields)
     else:
-        due = Now() + timedelta(seconds=retries.backoff_s(workload_class.retry_backoff_s, job.attempt_count))
-        times = {"due_at": due, "start_by": due + timedelta(seconds=workload_class.queue_max_age_s)}
+        times = {"due_at": due, "start_by": min(last_chance, due + timedelta(seconds=workload_class.queue_max_age_s))}
         JOB.move(job, JobState.QUEUED, fields=times, wake=True, error_kind=failure.kind, error_code=failure.code)
-    return JobState(job.state)
+    return job.has_ended
 
 
 @transaction.atomic
@@ -72,4 +80,10 @@ def cancel(actor: User, job: Job) -> None:
 def expire_overdue(**only: Any) -> None:
     overdue = Job.objects.filter(state=JobState.QUEUED, start_by__lte=Now(), **only)
     for job in overdue.select_for_update(no_key=True, skip_locked=True)[:_SWEEP_BATCH]:
-        _end(job, JobState.EXPIRED, _EXPIRED)
+        if not job.attempt_count:
+            _end(job, JobState.EXPIRED, _EXPIRED)
+            continue
+        # `expired` tells a producer that the job never ran, and this one did.
+        last = job.attempts.latest("number")
+        message = f"Attempt {last.number} failed as {last.error_code}, and the next could not start in time."
+        _end(job, JobState.FAILED, Failure(ErrorKind(last.error_kind), last.error_code, message))

@@ -15,8 +15,8 @@ from apps.core import events
 from apps.fleet.models import GROUP, Group, GroupState
 from apps.identities import sessions
 from apps.identities.sessions import Binding
-from apps.jobs import artifacts, ending, leases
-from apps.jobs.models import Artifact, Attempt, JobState, Lease
+from apps.jobs import ending, leases
+from apps.jobs.models import Artifact, Attempt, ContextState, Lease
 from apps.jobs.starting import Claim
 from apps.policies.models import Storage
 
@@ -27,7 +27,6 @@ def finish(claim: Claim, outcome: Outcome, files: Sequence[Artifact]) -> bool:
     lease, failure = claim.lease, outcome.failure
     if not leases.end(lease, context_closed=outcome.closed):
         return False
-    _close_attempt(lease, failure, outcome)
     if claim.session and lease.attempt.assignment["storage"] == Storage.SAVE:
         if outcome.session is not None:
             sessions.hand_back(claim.session, outcome.session, uncertain=outcome.session_uncertain)
@@ -40,17 +39,16 @@ def finish(claim: Claim, outcome: Outcome, files: Sequence[Artifact]) -> bool:
     if failure is None:
         ending.succeed(lease.job, result=outcome.result, warnings=warnings)
     else:
-        state = ending.fail_attempt(
+        ended = ending.fail_attempt(
             lease.job_id, failure, may_have_acted=outcome.acted, result=outcome.result, warnings=warnings
         )
-        if state == JobState.QUEUED:
-            transaction.on_commit(lambda: artifacts.discard(lease.attempt), robust=True)
-            return True
+        files = files if ended else []
     Artifact.objects.bulk_create(files)
+    _close_attempt(lease, failure, outcome, has_stray_files=bool(outcome.captures and not files))
     return True
 
 
-def _close_attempt(lease: Lease, failure: Failure | None, outcome: Outcome | None) -> None:
+def _close_attempt(lease: Lease, failure: Failure | None, outcome: Outcome | None, *, has_stray_files: bool) -> None:
     timings = lease.attempt.timings_ms | (outcome.timings_ms if outcome else {})
     if lease.identity_id:
         ended_at = Lease.objects.values_list("ended_at", flat=True).get(pk=lease.pk)
@@ -58,6 +56,7 @@ def _close_attempt(lease: Lease, failure: Failure | None, outcome: Outcome | Non
         timings["identity_hold"] = (ended_at - lease.attempt.started_at).total_seconds() * 1000
     Attempt.objects.filter(pk=lease.attempt_id).update(
         finished_at=Now(),
+        has_stray_files=has_stray_files,
         timings_ms={phase: round(ms, 1) for phase, ms in timings.items()},
         traffic=dataclasses.asdict(outcome.traffic) if outcome else {},
         error_kind=failure.kind if failure else "",
@@ -74,7 +73,7 @@ def _fence(lease_id: int, among: QuerySet[Lease], failure: Failure) -> None:
     lease = Lease.objects.select_related("attempt", "job__input", "identity").get(pk=lease_id)
     job = lease.job
     events.log("lease.fenced", lease.pk, job=job.pk, group=lease.group_id, error_code=failure.code)
-    _close_attempt(lease, failure, None)
+    _close_attempt(lease, failure, None, has_stray_files=True)
     if lease.identity:
         sessions.count_overrun(lease.identity, job.pk)
         if lease.attempt.assignment["storage"] == Storage.SAVE:
@@ -90,11 +89,9 @@ def fence_lapsed() -> None:
 def release_except(group: Group, open_contexts: Collection[int]) -> None:
     """Returns the slots of the group's ended leases, but for those whose contexts may still be open."""
     ended = leases.holding_slots().filter(group=group, ended_at__isnull=False).exclude(pk__in=open_contexts)
-    for lease in ended.select_related("attempt"):
-        if lease.fenced:
-            artifacts.discard(lease.attempt)
+    for lease in ended:
         with transaction.atomic():
-            if leases.holding_slots().filter(pk=lease.pk).update(released_at=Now()):
+            if leases.holding_slots().filter(pk=lease.pk).update(released_at=Now(), context=ContextState.CLOSED):
                 events.log("lease.released", lease.pk, wake=True, job=lease.job_id, group=group.pk)
 
 

@@ -1,6 +1,6 @@
 """Keeping, ending and releasing leases."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from django.db import connection
 from django.db.models import Func, IntegerField, OuterRef, QuerySet, Subquery
 from django.db.models.functions import Now
 
-from apps.jobs.models import Lease
+from apps.jobs.models import ContextState, Lease
 
 TERM = timedelta(seconds=15)
 MARGIN_S = 2
@@ -36,18 +36,19 @@ def lapsed() -> QuerySet[Lease]:
     return Lease.objects.filter(ended_at=None, expires_at__lte=Now())
 
 
-def renew(lease_ids: Collection[int]) -> dict[int, Renewal]:
-    """Leaves out those that have lapsed or ended: nothing brings one back."""
+def renew(contexts: Mapping[int, ContextState]) -> dict[int, Renewal]:
+    """Renews leases, and notes how far their contexts have come. Nothing brings back one that has lapsed or ended."""
     with connection.cursor() as cursor:
         cursor.execute(
             """
             UPDATE jobs_lease lease
-            SET expires_at = least(statement_timestamp() + make_interval(secs => %s), deadline_at)
-            FROM jobs_job job
-            WHERE job.id = lease.job_id AND lease.id = ANY(%s) AND ended_at IS NULL AND expires_at > clock_timestamp()
+            SET expires_at = least(statement_timestamp() + make_interval(secs => %s), deadline_at),
+                context = held.context
+            FROM jobs_job job, unnest(%s::bigint[], %s::text[]) AS held (id, context)
+            WHERE lease.id = held.id AND job.id = lease.job_id AND ended_at IS NULL AND expires_at > clock_timestamp()
             RETURNING lease.id, expires_at - statement_timestamp(), job.cancel_requested_at IS NOT NULL
             """,
-            [TERM.total_seconds(), list(lease_ids)],
+            [TERM.total_seconds(), list(contexts), [state.value for state in contexts.values()]],
         )
         return {lease_id: Renewal(left.total_seconds(), cancelled) for lease_id, left, cancelled in cursor}
 
@@ -55,4 +56,6 @@ def renew(lease_ids: Collection[int]) -> dict[int, Renewal]:
 def end(lease: Lease, *, context_closed: bool) -> bool:
     """The holder presents its lease to finish. False if it is no longer theirs, and then nothing may be written."""
     held = Lease.objects.filter(pk=lease.pk, ended_at=None, expires_at__gt=Now())
-    return bool(held.update(ended_at=Now(), released_at=Now() if context_closed else None))
+    if context_closed:
+        return bool(held.update(ended_at=Now(), released_at=Now(), context=ContextState.CLOSED))
+    return bool(held.update(ended_at=Now(), context=ContextState.CLOSING))

@@ -49,6 +49,8 @@ class Job(models.Model):
     submitter = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="jobs", db_index=False)
     idempotency_key = models.CharField(max_length=255, blank=True)
     request_digest = models.CharField(max_length=64, blank=True)
+    trial_host = models.ForeignKey(Host, models.PROTECT, null=True, blank=True, related_name="trials", db_index=False)
+    """Set on a trial job: one of Loadline's own, which runs there alone, ignores pauses and feeds no figure."""
 
     timeout_s = models.FloatField()
     repeatable = models.BooleanField(default=False)
@@ -76,9 +78,10 @@ class Job(models.Model):
             models.Index(fields=["workload_class", "created_at"], name="job_newest_of_class"),
             models.Index(
                 fields=["workload_class", "region", "queued_at", "created_at"],
-                condition=Q(state="queued"),
+                condition=Q(state="queued", trial_host=None),
                 name="job_queue",
             ),
+            models.Index(fields=["trial_host"], condition=Q(trial_host__isnull=False), name="job_trial"),
             models.Index(fields=["start_by"], condition=Q(state="queued"), name="job_expiry"),
             models.Index(
                 fields=["identity", "queued_at"],
@@ -143,6 +146,8 @@ class Asset(models.Model):
 class Attempt(models.Model):
     job = models.ForeignKey(Job, models.CASCADE, related_name="attempts", db_index=False)
     number = models.PositiveSmallIntegerField()
+    counts_for = models.ForeignKey(WorkloadClass, models.PROTECT, null=True, related_name="+", db_index=False)
+    """The class whose drain rate it feeds; none for a trial job."""
     host = models.ForeignKey(Host, models.PROTECT, related_name="attempts", db_index=False)
     group = models.ForeignKey(Group, models.PROTECT, related_name="attempts")
     release = models.ForeignKey(Release, models.PROTECT, related_name="+", db_index=False)
@@ -156,10 +161,15 @@ class Attempt(models.Model):
     traffic = models.JSONField(default=dict, help_text="What its gate counted.")
     error_kind = models.CharField(max_length=16, blank=True)
     error_code = models.CharField(max_length=64, blank=True)
+    has_stray_files = models.BooleanField(default=False, help_text="It may have stored files that no artifact names.")
 
     class Meta:
         ordering = ["number"]
-        indexes = [models.Index(fields=["route", "started_at"], name="attempt_by_route")]
+        indexes = [
+            models.Index(fields=["route", "started_at"], name="attempt_by_route"),
+            models.Index(fields=["counts_for", "started_at"], name="attempt_by_class"),
+            models.Index(fields=["id"], condition=Q(has_stray_files=True), name="attempt_with_stray_files"),
+        ]
         constraints = [models.UniqueConstraint(fields=["job", "number"], name="one_attempt_per_number")]
 
     def __str__(self) -> str:
@@ -171,6 +181,16 @@ class Attempt(models.Model):
         super().save(**kwargs)
 
 
+class ContextState(State):
+    """In order: a context only moves forward."""
+
+    PENDING = "pending", Colour.NEUTRAL, "Pending"
+    STARTING = "starting", Colour.INFO, "Starting"
+    ACTIVE = "active", Colour.SUCCESS, "Active"
+    CLOSING = "closing", Colour.WARNING, "Closing"
+    CLOSED = "closed", Colour.NEUTRAL, "Closed"
+
+
 class Lease(models.Model):
     """Two rights that end apart: the job and its identity at `ended_at`, the slot at `released_at`."""
 
@@ -179,6 +199,7 @@ class Lease(models.Model):
     identity = models.ForeignKey(Identity, models.PROTECT, null=True, blank=True, related_name="leases", db_index=False)
     group = models.ForeignKey(Group, models.PROTECT, related_name="leases", db_index=False)
 
+    context = models.CharField(max_length=16, choices=ContextState, default=ContextState.PENDING)
     expires_at = models.DateTimeField(help_text="It lapses then, unless it is renewed.")
     deadline_at = models.DateTimeField(help_text="No renewal goes past this.")
     ended_at = models.DateTimeField(null=True, blank=True)
@@ -197,6 +218,9 @@ class Lease(models.Model):
             models.UniqueConstraint(fields=["identity"], condition=Q(ended_at=None), name="one_lease_per_identity"),
             models.CheckConstraint(
                 condition=Q(released_at=None) | Q(ended_at__isnull=False), name="lease_ends_before_release"
+            ),
+            models.CheckConstraint(
+                condition=Q(released_at=None) | Q(context="closed"), name="slot_returns_with_its_context_closed"
             ),
         ]
 

@@ -3,6 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
+
+LONGEST_DEBT_S = 30
+"""One very long job costs its class no more than this much of the others' turn, so no class waits for ever."""
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,51 @@ class Opening:
         return self.pool == contender.pool and (self.sandboxed or not contender.needs_sandbox)
 
 
-def rank(
-    contenders: Sequence[Contender], openings: Sequence[Opening], running: Mapping[int, int], asking: int
-) -> list[tuple[int, int]]:
-    """Class and group, best first: the least running for its weight, then the longest wait.
+@dataclass(frozen=True)
+class Shares:
+    """What the classes that compete for a host have had: seconds of a slot, divided by their weight."""
 
-    A class with nothing running comes before any that has, so none starves. One that no group suits is left out.
+    used: Mapping[int, float]
+    running: Mapping[int, int]
+    """Since `at`."""
+    at: float
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> "Shares":
+        return cls(dict(stored.get("used", ())), dict(stored.get("running", ())), stored.get("at", 0))
+
+    def stored(self) -> dict[str, Any]:
+        return {"used": list(self.used.items()), "running": list(self.running.items()), "at": self.at}
+
+    def brought_to(self, now: float, contenders: Sequence[Contender], running: Mapping[int, int]) -> "Shares":
+        """A class that had nothing waiting starts level with the others: idleness earns no credit."""
+        used = {
+            it.class_id: self.used[it.class_id] + self.running.get(it.class_id, 0) * (now - self.at) / it.weight
+            for it in contenders
+            if it.class_id in self.used
+        }
+        least = min(used.values(), default=0)
+        most = LONGEST_DEBT_S / max(it.weight for it in contenders)
+        return Shares({it.class_id: min(used.get(it.class_id, least) - least, most) for it in contenders}, running, now)
+
+
+def rank(
+    contenders: Sequence[Contender], openings: Sequence[Opening], shares: Shares, limit: int, asking: int
+) -> list[tuple[int, int]]:
+    """Class and group, best first. A class that no group suits is left out.
+
+    First come the classes that hold fewer whole slots than their weight gives them. The slots that do not divide
+    evenly go to whoever has had the least time.
     """
+    weights = sum(it.weight for it in contenders)
+
+    def order(it: Contender) -> tuple[bool, float, datetime]:
+        running = shares.running.get(it.class_id, 0)
+        has_its_slots = running >= limit * it.weight // weights
+        return has_its_slots, shares.used[it.class_id] if has_its_slots else running / it.weight, it.waiting_since
+
     ranked = []
-    for contender in sorted(contenders, key=lambda it: (running.get(it.class_id, 0) / it.weight, it.waiting_since)):
+    for contender in sorted(contenders, key=order):
         suited = [opening.group_id for opening in openings if opening.suits(contender)]
         if suited:
             ranked.append((contender.class_id, asking if asking in suited else suited[0]))

@@ -9,7 +9,8 @@ from apps.jobs.models import Job
 # An identity's jobs go one at a time and in order: an earlier one that waits for its retry holds back the rest.
 _STARTABLE = """
     FROM jobs_job job
-    WHERE job.state = 'queued' AND job.workload_class_id = {workload_class} AND job.region_id = %(region)s
+    WHERE job.state = 'queued' AND job.trial_host_id IS NULL
+      AND job.workload_class_id = {workload_class} AND job.region_id = %(region)s
       AND job.queued_at <= statement_timestamp() AND job.due_at <= statement_timestamp()
       AND job.start_by > statement_timestamp()
       AND (job.identity_id IS NULL OR (
@@ -24,6 +25,7 @@ _HEADS = f"""
     SELECT class.id, min(head.queued_at), count(*)
     FROM policies_workloadclass class,
          LATERAL (SELECT job.queued_at {_STARTABLE.format(workload_class="class.id")} LIMIT %(most)s) head
+    WHERE class.mode <> 'paused'
     GROUP BY class.id ORDER BY 2
 """
 _TAKE = f"SELECT job.* {_STARTABLE.format(workload_class='%(class)s')} LIMIT 1 FOR NO KEY UPDATE OF job SKIP LOCKED"

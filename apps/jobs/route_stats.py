@@ -34,6 +34,7 @@ def over(window: timedelta, routes: Iterable[Route]) -> dict[int, RouteStats]:
     stats = {route.pk: RouteStats() for route in routes}
     connect_ms = dict.fromkeys(stats, 0.0)
     ended = Attempt.objects.filter(route__in=stats, started_at__gte=Now() - window, finished_at__isnull=False)
+    ended = ended.exclude(counts_for=None)
     sums = {name: Sum(Cast(KT(f"traffic__{name}"), FloatField()), default=0.0) for name in _COUNTED}
     for row in ended.values("route", "error_kind").annotate(attempts=Count("*"), **sums).order_by("error_kind"):
         total = stats[row["route"]]

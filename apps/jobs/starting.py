@@ -18,7 +18,7 @@ from apps.identities.sessions import Binding, CheckedOut
 from apps.jobs import admission, leases
 from apps.jobs.models import JOB, Attempt, Job, JobInput, JobState, Lease
 from apps.policies import approvals
-from apps.policies.models import Route
+from apps.policies.models import Profile, Route
 
 
 @dataclass(frozen=True)
@@ -34,17 +34,7 @@ class Claim:
 
 def start(job: Job, group: Group, route: Route, asked_at: float) -> Claim:
     """`job` is locked. Raises JobFailed, with nothing written, if it may no longer run."""
-    approval = (
-        approvals.in_force()
-        .filter(profile=job.profile_id, workload_class=job.workload_class, region=job.region, release=group.release_id)
-        .select_related("profile")  # in one statement, so that an edit cannot come between the approval and the read
-        .annotate(now=Now())
-        .first()
-    )
-    if approval is None:
-        message = admission.not_approved(job.profile, job.workload_class, job.region)
-        raise JobFailed(Failure(ErrorKind.POLICY, "profile_not_approved", message))
-    job.profile = approval.profile
+    job.profile, now = _approved_profile(job, group)
     assignment = _assignment(job, route)
     try:
         session = (
@@ -66,13 +56,14 @@ def start(job: Job, group: Group, route: Route, asked_at: float) -> Claim:
     attempt = Attempt.objects.create(
         job=job,
         number=job.attempt_count,
+        counts_for=None if job.trial_host_id else job.workload_class,
         host_id=group.host_id,
         group=group,
         release_id=group.release_id,
         route=route,
         assignment=assignment,
         boundary=job.workload_class.isolation.boundary,
-        timings_ms=_waits(job, approval.now),
+        timings_ms=_waits(job, now),
     )
     deadline = Now() + timedelta(seconds=job.timeout_s) + leases.OVERTIME
     lease = Lease.objects.create(
@@ -86,6 +77,18 @@ def start(job: Job, group: Group, route: Route, asked_at: float) -> Claim:
     return Claim(
         lease, order, session, _warnings(job, session), asked_at + leases.TERM.total_seconds() - leases.MARGIN_S
     )
+
+
+def _approved_profile(job: Job, group: Group) -> tuple[Profile, datetime]:
+    """In one statement, so that an edit cannot come between the approval and the read. Also gives the time."""
+    profiles = Profile.objects.filter(pk=job.profile_id)
+    if not job.trial_host_id:  # which shows a bundled page, and reaches no site
+        scope = {"workload_class": job.workload_class, "region": job.region, "release": group.release_id}
+        profiles = profiles.filter(pk__in=approvals.in_force().filter(**scope).values("profile"))
+    for profile in profiles.annotate(now=Now()):
+        return profile, profile.now
+    message = admission.not_approved(job.profile, job.workload_class, job.region)
+    raise JobFailed(Failure(ErrorKind.POLICY, "profile_not_approved", message))
 
 
 def _assignment(job: Job, route: Route) -> dict[str, Any]:

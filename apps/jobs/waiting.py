@@ -8,6 +8,7 @@ from django.db import models
 from django.db.models import Exists, OuterRef, Q
 from django.db.models.functions import Now
 
+from apps.core.states import Mode
 from apps.fleet import eligibility, hosts
 from apps.jobs import ceilings
 from apps.jobs.models import Job, JobState
@@ -16,6 +17,7 @@ from apps.policies.models import ClassRoute, ReleaseState
 
 class WaitingFor(models.TextChoices):
     SCHEDULE = "schedule"
+    PAUSE = "pause"
     HOST = "host"
     IDENTITY = "identity"
     ROUTE = "route"
@@ -32,7 +34,7 @@ def reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
         early=Q(due_at__gt=Now()),
         behind=Exists(Job.objects.filter(ahead, identity=OuterRef("identity")).exclude(pk=OuterRef("pk"))),
     )
-    serving = list(hosts.live().filter(releases__state=ReleaseState.ACTIVE))
+    live = list(hosts.live().filter(releases__state=ReleaseState.ACTIVE))
 
     @cache
     def for_class(class_id: int, region_id: int) -> WaitingFor:
@@ -40,7 +42,12 @@ def reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
         class_route = class_routes.filter(workload_class=class_id, region=region_id).first()
         if class_route is None:
             return WaitingFor.ROUTE
-        if not any(it.region_id == region_id and eligibility.may_run(it, class_route.workload_class) for it in serving):
+        workload_class = class_route.workload_class
+        eligible = [it for it in live if it.region_id == region_id and eligibility.may_run(it, workload_class)]
+        modes = {host.mode for host in eligible} - {Mode.RETIRED}
+        if workload_class.mode == Mode.PAUSED or (modes and Mode.SERVING not in modes):
+            return WaitingFor.PAUSE
+        if not any(host.mode == Mode.SERVING and not host.shortage for host in eligible):
             return WaitingFor.HOST
         return WaitingFor.ROUTE if ceilings.is_reached(class_route.route) else WaitingFor.SLOT
 

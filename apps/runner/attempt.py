@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import time
 from collections.abc import Sequence
 
 from apps.browser.chromium import Chromium
@@ -16,27 +17,34 @@ from apps.runner.database import RETRY_S, DatabaseAway, DatabaseThread
 
 logger = logging.getLogger(__name__)
 
+STORAGE_PATIENCE_S = 20
+_NOT_STORED = Failure(
+    ErrorKind.INFRASTRUCTURE, "storage_failed", "The job's artifacts could not be stored. The worker's log says why."
+)
 
-async def carry_out(chromium: Chromium, claim: Claim, permit: Permit, database: DatabaseThread) -> bool:
-    """Says whether the context is known closed. If the end cannot be reported, the lease lapses and is fenced."""
+
+async def carry_out(chromium: Chromium, claim: Claim, permit: Permit, database: DatabaseThread) -> Outcome:
+    """If the end cannot be reported, the lease lapses and is fenced."""
     outcome = await run(chromium, claim.order, permit)
-    outcome, files = await _stored(claim, outcome)
+    outcome, files = await _stored(claim, outcome, permit)
     while not permit.lapsed:
         try:
             await database(finishing.finish, claim, outcome, files)
             break
         except DatabaseAway:
             await asyncio.sleep(RETRY_S)
-    return outcome.closed
+    return outcome
 
 
-async def _stored(claim: Claim, outcome: Outcome) -> tuple[Outcome, Sequence[Artifact]]:
-    attempt = claim.lease.attempt
-    try:
-        return outcome, await asyncio.to_thread(artifacts.store, attempt, outcome)
-    except OSError as error:
-        logger.error("The artifacts of job %s could not be stored: %s", attempt.job_id, error)
-        await asyncio.to_thread(artifacts.discard, attempt)
-        message = f"The job's artifacts could not be stored: {error.strerror}."
-        failure = outcome.failure or Failure(ErrorKind.INFRASTRUCTURE, "storage_failed", message)
-        return dataclasses.replace(outcome, failure=failure), []
+async def _stored(claim: Claim, outcome: Outcome, permit: Permit) -> tuple[Outcome, Sequence[Artifact]]:
+    """Keeps the slot while storage is away, or the whole queue would be run and thrown away."""
+    attempt, patience = claim.lease.attempt, time.monotonic() + STORAGE_PATIENCE_S
+    while not permit.lapsed:
+        try:
+            return outcome, await asyncio.to_thread(artifacts.store, attempt, outcome)
+        except Exception as error:  # each kind of storage has errors of its own
+            if time.monotonic() > patience:
+                logger.error("The artifacts of job %s could not be stored: %s", attempt.job_id, error)
+                break
+            await asyncio.sleep(1)
+    return dataclasses.replace(outcome, failure=outcome.failure or _NOT_STORED), []

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import time
 from collections.abc import Collection, Iterable
 
+import psutil
 from django.db import transaction
 from django_q.tasks import async_task
 
@@ -57,23 +57,27 @@ class Cluster:
         return group
 
     def kill(self, *, sparing: Collection[ProcessRef] = ()) -> None:
-        """Kills it, but for the workers that are spared and what they started."""
-        spared = processes.family(sparing)
-        doomed = set(self.members(fresh=True)) - set(spared)
-        if spared:
-            for process in filter(None, map(ProcessRef.find, doomed)):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process.pid, signal.SIGKILL)
-        else:
-            kill_with_siblings(doomed)
+        kill(self.members(fresh=True), sparing=sparing)
         self._child.wait()
 
 
-def kill_with_siblings(refs: Iterable[ProcessRef]) -> None:
-    """Also kills their process groups, which hold any worker that was forked since they were counted."""
-    doomed = processes.family(refs)
-    for ref in doomed:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            if ref.find() and (process_group := os.getpgid(ref.pid)) != os.getpgrp():
-                os.killpg(process_group, signal.SIGKILL)
-    processes.kill(doomed)
+def kill(members: Iterable[ProcessRef], *, sparing: Collection[ProcessRef] = ()) -> None:
+    """Kills a cluster, but for the workers that are spared and what they started."""
+    members = processes.family(members)
+    # A worker that was forked after the count, and then orphaned, is known only by the cluster's process group.
+    process_groups = {_process_group(ref.pid) for ref in members} - {None, os.getpgrp()}
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            if _process_group(pid) in process_groups:
+                members.append(ProcessRef.of(pid))
+    doomed = set(processes.family(members)) - set(processes.family(sparing))
+    for process in filter(None, map(ProcessRef.find, doomed)):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    processes.wait_gone(doomed, 5)
+
+
+def _process_group(pid: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getpgid(pid)
+    return None

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import os
 import shutil
+import statistics
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,15 +14,19 @@ from django.db import connection
 
 from apps.browser import builds
 from apps.browser.chromium import Chromium, LaunchFailed
+from apps.browser.failures import BROWSER_LOST
 from apps.browser.outcome import ErrorKind, Failure
 from apps.browser.permit import LAPSED, Permit
+from apps.browser.resources import read_resources
 from apps.core import events, listening
 from apps.core.processes import ProcessRef
-from apps.fleet import groups
-from apps.fleet.models import Group, GroupState
+from apps.fleet import groups, pressure
+from apps.fleet.models import Group, GroupState, HostState
 from apps.jobs import claiming, ending, finishing, leases
+from apps.jobs.models import ContextState
 from apps.jobs.starting import Claim
 from apps.runner.attempt import carry_out
+from apps.runner.census import Census
 from apps.runner.database import RETRY_S, DatabaseAway, DatabaseThread
 
 logger = logging.getLogger(__name__)
@@ -28,8 +34,11 @@ logger = logging.getLogger(__name__)
 HEARTBEAT_S = 2
 LOOK_S = 1
 """Nothing announces that a job's time has come, or that a route's minute has passed."""
+NEIGHBOURS_GRACE_S = 30
+"""What the other jobs of a browser get, once it has to be replaced."""
+LATENCY_WINDOW_S = 5
 _STOPPING = Failure(ErrorKind.INFRASTRUCTURE, "host_stopped", "The job's host was stopped before it had finished.")
-_BROWSER_LOST = Failure(ErrorKind.INFRASTRUCTURE, "browser_lost", "The job's browser stopped answering.")
+_REPLACED = Failure(ErrorKind.INFRASTRUCTURE, "browser_replaced", "The job's browser had to be replaced.")
 
 
 def run_group(group_id: int) -> None:
@@ -47,7 +56,9 @@ class Worker:
         self._running: dict[int, tuple[Claim, Permit]] = {}
         self._unclosed: set[int] = set()
         """Leases whose contexts did not close. Their slots return when the browser is dead."""
+        self._recent: deque[Permit] = deque(maxlen=16)
         self._taking = True
+        self._may_have_trial = group.host.state != HostState.READY
         self._drain_reason: str | None = None
         self._look = asyncio.Event()
         self._renew = asyncio.Event()
@@ -99,25 +110,39 @@ class Worker:
     async def _dispatch(self, chromium: Chromium, attempts: asyncio.TaskGroup) -> None:
         while self._taking or self._running:
             self._look.clear()
-            while self._taking and len(self._running) < self._group.limit and (claim := await self._claim(chromium)):
-                permit = Permit(claim.until)
-                self._running[claim.lease.pk] = claim, permit
-                attempts.create_task(self._attempt(chromium, claim, permit))
-                self._taking = self._taking and bool(self._group.pool)
-            await _either(self._look, LOOK_S)
+            try:
+                while self._has_room() and (claim := await self._claim(chromium)):
+                    permit = Permit(claim.until)
+                    self._running[claim.lease.pk] = claim, permit
+                    self._recent.append(permit)
+                    attempts.create_task(self._attempt(chromium, claim, permit))
+                    self._taking = self._taking and bool(self._group.pool)
+            except claiming.TooSoon as early:
+                await asyncio.sleep(early.wait_s)
+            else:
+                await _either(self._look, LOOK_S)
+
+    def _has_room(self) -> bool:
+        return self._taking and len(self._running) < self._group.limit
 
     async def _claim(self, chromium: Chromium) -> Claim | None:
         # A dead browser fails a job in a millisecond, and would use up the attempts of the whole queue.
-        if not all(process.find() for process in chromium.processes):
+        if not chromium.connected:
             self._give_up("browser_lost")
             return None
-        try:
-            return await self._database(claiming.claim, self._group)
-        except DatabaseAway:
+        # The agent's sample is up to a second old, and a burst of pages can take a host's memory in less.
+        if pressure.memory_share(read_resources()) < self._group.host.emergency_memory:
             return None
+        with suppress(DatabaseAway):
+            trial = await self._database(claiming.claim_trial, self._group) if self._may_have_trial else None
+            return trial or await self._database(claiming.claim, self._group)
+        return None
 
     async def _attempt(self, chromium: Chromium, claim: Claim, permit: Permit) -> None:
-        if not await carry_out(chromium, claim, permit, self._database):
+        outcome = await carry_out(chromium, claim, permit, self._database)
+        if outcome.failure and outcome.failure.code == BROWSER_LOST.code:
+            self._give_up("browser_lost")
+        if not outcome.closed:
             self._unclosed.add(claim.lease.pk)
             self._give_up("context_stuck")
         del self._running[claim.lease.pk]
@@ -128,6 +153,7 @@ class Worker:
         if self._drain_reason is None:
             logger.warning("%s is being replaced: %s.", self._group, reason)
             self._drain_reason = reason
+            asyncio.get_running_loop().call_later(NEIGHBOURS_GRACE_S, self._stop_jobs, _REPLACED)
         self._taking = False
         self._look.set()
         self._renew.set()
@@ -137,11 +163,18 @@ class Worker:
             permit.stop(reason)
 
     async def _watch(self, chromium: Chromium) -> None:
-        """One missed answer may be a very large capture."""
-        while await chromium.ping() or await chromium.ping():
-            await asyncio.sleep(HEARTBEAT_S)
+        """Asks the browser for its contexts: that is its heartbeat, and they are compared with the leases."""
+        census, missed = Census(), 0
+        while missed < 2:  # one missed answer may be a very large capture
+            leased = {*self._running, *self._unclosed}
+            contexts = await chromium.contexts()
+            missed = missed + 1 if contexts is None else 0
+            if contexts is not None:
+                if census.has_stray(contexts, leased | self._running.keys()):
+                    self._give_up("stray_context")
+                await asyncio.sleep(HEARTBEAT_S)
         self._give_up("browser_lost")
-        self._stop_jobs(_BROWSER_LOST)
+        self._stop_jobs(BROWSER_LOST)
 
     async def _listen(self) -> None:
         async for hint in listening.hints(events.WORK_CHANNEL):
@@ -151,6 +184,9 @@ class Worker:
             elif hint.kind in ("group.draining", "group.closing"):
                 if hint.subject == str(self._group.pk):
                     self._renew.set()
+            elif hint.kind == "host.ready" and hint.subject == self._group.host.name:
+                self._may_have_trial = False
+                self._look.set()
             elif hint.kind != "group.wanted" or hint.subject == str(self._group.pk):
                 self._look.set()
 
@@ -165,7 +201,8 @@ class Worker:
         permits = {lease_id: permit for lease_id, (_, permit) in self._running.items()}
         asked_at = time.monotonic()
         # A lease whose permit has lapsed is left to lapse too: its job can no longer be reported.
-        renewals = await self._database(leases.renew, [it for it, permit in permits.items() if not permit.lapsed])
+        contexts = {it: ContextState[permit.phase.name] for it, permit in permits.items() if not permit.lapsed}
+        renewals = await self._database(leases.renew, contexts) if contexts else {}
         for lease_id, permit in permits.items():
             if renewal := renewals.get(lease_id):
                 permit.extend(asked_at + renewal.remaining_s - leases.MARGIN_S)
@@ -176,7 +213,8 @@ class Worker:
 
         if self._drain_reason:
             await self._database(groups.drain, self._group, self._drain_reason)
-        state = await self._database(groups.heartbeat, self._group)
+        latencies = [took for permit in self._recent if (took := permit.opening_s(LATENCY_WINDOW_S)) is not None]
+        state = await self._database(groups.heartbeat, self._group, statistics.median(latencies or [0]))
         if state not in (GroupState.STARTING, GroupState.ACTIVE):
             self._taking = False
             self._look.set()

@@ -29,11 +29,7 @@ def join(declared: Declaration) -> Host:
     build = builds.keep(builds.find_browser())
     machine = _machine()
     host, before = _enrol(declared, machine)
-    same_machine = before is not None and before.machine == machine
-    if before and same_machine:
-        cluster.kill_with_siblings(ProcessRef(*recorded) for recorded in before.processes)
-    for group in groups.open_on(host):
-        reconciliation.sweep(group, "agent_restarted", kill=same_machine)
+    _take_over(host, before if before and before.machine == machine else None)
     NotifyBroker(list_key=host.queue).purge_queue()
 
     found = releases.register(build.version, build.digest, _os_image())
@@ -48,6 +44,20 @@ def join(declared: Declaration) -> Host:
     if found != active:
         logger.warning("The installed browser, %s, is a candidate. Jobs stay on the active release, %s.", found, active)
     return host
+
+
+def _take_over(host: Host, before: Host | None) -> None:
+    """Groups that outlived the last agent on this machine finish their jobs. All else that it left is swept."""
+    survivors = []
+    for group in groups.open_on(host):
+        groups.abandon(group, "agent_restarted")
+        if before and group.processes and group.process_refs[0].find():
+            groups.drain(group, "agent_restarted")
+            survivors += group.process_refs
+        else:
+            reconciliation.sweep(group, "agent_restarted", kill=before is not None)
+    if before:
+        cluster.kill([ProcessRef(*recorded) for recorded in before.processes], sparing=survivors)
 
 
 def _enrol(declared: Declaration, machine: str) -> tuple[Host, Host | None]:

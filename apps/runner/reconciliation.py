@@ -4,7 +4,7 @@ import logging
 import shutil
 from dataclasses import dataclass
 
-from django.db.models import F
+from django.db.models import Count, F
 from django.db.models.functions import Now
 
 from apps.core import processes
@@ -21,13 +21,18 @@ class Seen:
     age_s: float
     silent_s: float
     busy: int
+    jobs: int
+    """All that it has started."""
 
 
 def look(host: Host) -> list[Seen]:
     rows = groups.open_on(host).annotate(
-        age=Now() - F("created_at"), silent=Now() - F("heartbeat_at"), busy=leases.count_slots("group")
+        age=Now() - F("created_at"),
+        silent=Now() - F("heartbeat_at"),
+        busy=leases.count_slots("group"),
+        jobs=Count("attempts"),
     )
-    return [Seen(it, it.age.total_seconds(), it.silent.total_seconds(), it.busy) for it in rows.order_by("pk")]
+    return [Seen(it, it.age.total_seconds(), it.silent.total_seconds(), it.busy, it.jobs) for it in rows.order_by("pk")]
 
 
 def fault(seen: Seen, *, had_time_to_renew: bool) -> str | None:

@@ -35,9 +35,20 @@ APPROVERS = MANAGERS | {"approver"}
 JOB = {"class": "reports", "url": PAGE}
 APPROVAL = {"profile": "spare", "class": "reports", "region": "local", "release": "156.0.1"}
 ONE_OF = {
-    **{"jobs": "{done}", "hosts": "one", "groups": "{group}", "leases": "{lease}", "releases": "156.0.1"},
-    **{"events": "{event}", "approvals": "{approval}", "regions": "spare", "routes": "spare", "profiles": "spare"},
-    **{"isolation-policies": "spare", "classes": "reports", "identities": "shop", "users": "viewer"},
+    "jobs": "{done}",
+    "hosts": "one",
+    "groups": "{group}",
+    "leases": "{lease}",
+    "releases": "156.0.1",
+    "events": "{event}",
+    "approvals": "{approval}",
+    "regions": "spare",
+    "routes": "spare",
+    "profiles": "spare",
+    "isolation-policies": "spare",
+    "classes": "reports",
+    "identities": "shop",
+    "users": "viewer",
 }
 TABLE = [
     *((f"GET {listing}", None, WITH_A_ROLE) for listing in [*ONE_OF, "tokens"]),
@@ -109,8 +120,11 @@ def world(admin, host, monkeypatch):
     ids = {
         "done": finish(claimed, captures=[Capture("page.pdf", "application/pdf", b"%PDF")]).pk,
         "queued": submit("reports", user=users["author"]).pk,
-        **{"group": claimed.lease.group_id, "lease": claimed.lease.pk, "event": Event.objects.latest("pk").pk},
-        **{"approval": reports.approvals.get().pk, "token": tokens.issue(admin, users["author"])[0].pk},
+        "group": claimed.lease.group_id,
+        "lease": claimed.lease.pk,
+        "event": Event.objects.latest("pk").pk,
+        "approval": reports.approvals.get().pk,
+        "token": tokens.issue(admin, users["author"])[0].pk,
     }
     clients = {name: Api(user) for name, user in users.items()}
     KINDS["users"].save(admin, {"name": "disabled", "active": False})

@@ -45,7 +45,8 @@ def add_host(name, *, limit=4, **declared):
     resources = Resources(limit / 2, 64_000 * MB, 64_000 * MB)
     host, _ = hosts.enrol(hosts.Declaration(name, **declared), "machine", resources, ProcessRef.of(os.getpid()))
     host.releases.add(releases.active())
-    hosts.activate(host)
+    hosts.begin(host)
+    hosts.make_ready(host, {})
     return host
 
 

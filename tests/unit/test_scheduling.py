@@ -1,18 +1,22 @@
+import heapq
+import json
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apps.browser.order import MB
 from apps.browser.outcome import ErrorKind, Failure
 from apps.fleet import planning
 from apps.fleet.limits import provisional_limit
-from apps.fleet.planning import GroupLoad, plan
+from apps.fleet.planning import GroupLoad, Standing, plan
 from apps.jobs import retries
-from apps.jobs.placement import Contender, Opening, rank
+from apps.jobs.placement import LONGEST_DEBT_S, Contender, Opening, Shares, rank
 
 NOON = datetime(2027, 1, 1, 12, tzinfo=UTC)
+STARTING, SERVING, RETIRING, PAUSED, LEAVING = Standing
 POOLS = st.sampled_from(["", *"abcdefghij"])
 
 
@@ -27,18 +31,47 @@ def contender(class_id, pool="a", *, weight=1, waited_s=0, needs_sandbox=False):
     return Contender(class_id, pool, needs_sandbox, weight, NOON - timedelta(seconds=waited_s))
 
 
-def test_a_slot_goes_to_the_least_running_for_its_weight_then_to_the_longest_wait():
-    openings = [Opening(1, "a", True)]
-    heavy, light = contender(1, weight=3), contender(2, waited_s=9)
-    assert rank([heavy, light], openings, {}, 1)[0] == (2, 1)
-    assert rank([heavy, light], openings, {1: 2, 2: 1}, 1)[0] == (1, 1)
-    assert rank([heavy, light], openings, {1: 4, 2: 1}, 1)[0] == (2, 1)
+def simulate(limit, classes, seconds):
+    """Each class, as (weight, seconds a job), always has work. Gives each one's slot time and its longest wait."""
+    contenders = [contender(at, weight=weight) for at, (weight, _) in enumerate(classes)]
+    shares, now, running = Shares.read({}), 0, []
+    time, last_start, longest_wait = Counter(), Counter(), Counter()
+    while now < seconds:
+        while len(running) < limit:
+            counts = Counter(class_id for _, class_id in running)
+            shares = Shares.read(json.loads(json.dumps(shares.stored()))).brought_to(now, contenders, counts)
+            chosen, _ = rank(contenders, [Opening(1, "a", True)], shares, limit, 1)[0]
+            if not counts[chosen]:
+                longest_wait[chosen] = max(longest_wait[chosen], now - last_start[chosen])
+            counts[chosen] += 1
+            heapq.heappush(running, (now + classes[chosen][1], chosen))
+            time[chosen] += classes[chosen][1]
+        now, ended = heapq.heappop(running)
+        last_start[ended] = now
+    return time, longest_wait
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 8), st.lists(st.tuples(st.integers(1, 5), st.floats(0.5, 3)), min_size=2, max_size=4))
+def test_classes_share_slot_time_by_weight_whatever_the_limit_and_the_length_of_their_jobs(limit, classes):
+    time, _ = simulate(limit, classes, 300)
+    weights = sum(weight for weight, _ in classes)
+    for at, (weight, _) in enumerate(classes):
+        assert time[at] / time.total() == pytest.approx(weight / weights, abs=0.04)
+
+
+@pytest.mark.parametrize("limit", [1, 2, 4])
+def test_a_heavy_class_and_a_stream_of_light_jobs_do_not_starve_each_other(limit):
+    _, longest_wait = simulate(limit, [(1, 600), (1, 0.5)], 2000)
+    assert longest_wait[0] <= LONGEST_DEBT_S + 1
+    assert longest_wait[1] <= (600 if limit == 1 else 0)
 
 
 @given(st.lists(st.tuples(POOLS, st.booleans()), max_size=6), st.lists(st.tuples(POOLS, st.booleans()), max_size=6))
 def test_a_class_is_placed_exactly_when_a_group_of_its_pool_and_sandbox_has_room(wanted, offered):
     contenders = [contender(at, pool, needs_sandbox=needs) for at, (pool, needs) in enumerate(wanted)]
-    placed = dict(rank(contenders, [Opening(at, *group) for at, group in enumerate(offered)], {}, asking=0))
+    shares = Shares(dict.fromkeys(range(len(wanted)), 0), {}, 0)
+    placed = dict(rank(contenders, [Opening(at, *group) for at, group in enumerate(offered)], shares, 4, asking=0))
     for at, (pool, needs) in enumerate(wanted):
         allowed = {(pool, True), (pool, needs)}
         assert (offered[placed[at]] in allowed) if at in placed else not allowed & set(offered)
@@ -46,34 +79,49 @@ def test_a_class_is_placed_exactly_when_a_group_of_its_pool_and_sandbox_has_room
 
 def test_an_idle_host_warms_a_group_for_each_pool_and_a_spare():
     assert sorted(plan({"a": 0, "": 0}, [], 4).open) == ["", "a"]
-    assert plan({"a": 0}, [GroupLoad(1, "a", True, 0, 9999)], 4) == planning.Plan()
+    assert plan({"a": 0}, [GroupLoad(1, "a", SERVING, 0, 9999)], 4) == planning.Plan()
 
 
 def test_a_spare_is_replaced_as_soon_as_a_job_takes_it():
-    assert plan({"": 0}, [GroupLoad(1, "", False, 1, 5)], 4).open == [""]
+    assert plan({"": 0}, [GroupLoad(1, "", LEAVING, 1, 5)], 4).open == [""]
 
 
 def test_groups_grow_with_the_queue_up_to_the_limit_and_shrink_when_idle():
-    assert plan({"a": 1000}, [GroupLoad(1, "a", True, 8, 5)], 20).open == ["a", "a"]
-    idle = [GroupLoad(at, "a", True, 0, planning.SURPLUS_AGE_S) for at in range(3)]
+    assert plan({"a": 1000}, [GroupLoad(1, "a", SERVING, 8, 5)], 20).open == ["a", "a"]
+    idle = [GroupLoad(at, "a", SERVING, 0, planning.SURPLUS_AGE_S) for at in range(3)]
     assert plan({"a": 0}, idle, 20).drain == {0: "idle", 1: "idle"}
 
 
 def test_a_group_of_a_pool_that_the_host_no_longer_serves_drains():
-    assert plan({}, [GroupLoad(1, "a", True, 1, 5)], 4).drain == {1: "unused"}
+    assert plan({}, [GroupLoad(1, "a", SERVING, 1, 5)], 4).drain == {1: "unused"}
+
+
+def test_a_retiring_group_serves_until_its_successor_is_warm():
+    old = GroupLoad(1, "a", RETIRING, 3, 4000)
+    assert plan({"a": 5}, [old], 4) == planning.Plan(open=["a"])
+    assert plan({"a": 5}, [old, GroupLoad(2, "a", STARTING, 0, 1)], 4) == planning.Plan()
+    assert plan({"a": 5}, [old, GroupLoad(2, "a", SERVING, 0, 2)], 4) == planning.Plan(drain={1: ""})
+
+
+def test_a_host_that_is_short_launches_nothing_and_lets_a_retiring_group_go():
+    assert plan({"a": 5}, [GroupLoad(1, "a", RETIRING, 0, 9)], 4, may_launch=False) == planning.Plan(drain={1: ""})
+
+
+def test_a_paused_group_is_left_alone_and_another_serves():
+    assert plan({"a": 0}, [GroupLoad(1, "a", PAUSED, 0, 9999)], 4) == planning.Plan(open=["a"])
 
 
 @given(st.dictionaries(POOLS, st.integers(0, 30)), st.lists(POOLS, max_size=5), st.integers(1, 6))
 def test_every_pool_with_work_gets_a_group_and_no_plan_outgrows_the_workers(waiting, existing, limit):
-    groups = [GroupLoad(at, pool, True, 0, 0) for at, pool in enumerate(existing)]
+    groups = [GroupLoad(at, pool, SERVING, 0, 0) for at, pool in enumerate(existing)]
     unserved = {pool for pool, jobs in waiting.items() if jobs}
     for turn in range(1, 30):
         unserved -= {group.pool for group in groups}
         # Those that have gone longest without a group have waited longest.
         decided = plan(dict(sorted(waiting.items(), key=lambda it: it[0] not in unserved)), groups, limit)
         assert len(groups) + len(decided.open) <= planning.most_groups(limit)
-        groups = [GroupLoad(it.id, it.pool, True, 0, it.age_s + 5) for it in groups if it.id not in decided.drain]
-        groups += [GroupLoad(turn * 100 + at, pool, True, 0, 0) for at, pool in enumerate(decided.open)]
+        groups = [GroupLoad(it.id, it.pool, SERVING, 0, it.age_s + 5) for it in groups if it.id not in decided.drain]
+        groups += [GroupLoad(turn * 100 + at, pool, SERVING, 0, 0) for at, pool in enumerate(decided.open)]
     assert not unserved
 
 

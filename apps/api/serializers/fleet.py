@@ -21,9 +21,10 @@ class HostSerializer(serializers.ModelSerializer):
     class Meta:
         model = Host
         fields = [
-            *("name", "state", "region", "zone", "network_class", "dedicated_to", "releases"),
+            *("name", "state", "mode", "note", "region", "zone", "network_class", "dedicated_to", "releases"),
             *("running", "limit", "limit_basis", "cpus", "memory_bytes", "memory_available_bytes"),
-            *("sandboxed", "sandbox_note", "joined_at", "heartbeat_at"),
+            *("disk_free_bytes", "emergency_memory", "shortage", "start_interval_s"),
+            *("sandboxed", "sandbox_note", "joined_at", "ready_at", "stages_s", "heartbeat_at"),
         ]
 
 
@@ -37,8 +38,8 @@ class GroupSerializer(serializers.ModelSerializer):
     class Meta:
         model = Group
         fields = [
-            *("id", "state", "reason", "detail", "host", "release", "pool", "running", "limit", "limit_basis"),
-            *("sandboxed", "pids", "created_at", "ready_at", "closed_at"),
+            *("id", "state", "mode", "reason", "detail", "host", "release", "pool", "running", "limit", "limit_basis"),
+            *("sandboxed", "residual_bytes", "pids", "created_at", "ready_at", "closed_at"),
         ]
 
     def get_pids(self, group: Group) -> dict[str, int]:
@@ -54,6 +55,6 @@ class LeaseSerializer(serializers.ModelSerializer):
     class Meta:
         model = Lease
         fields = [
-            *("id", "job", "attempt", "host", "group", "identity"),
+            *("id", "job", "attempt", "host", "group", "identity", "context"),
             *("started_at", "expires_at", "ended_at", "fenced", "released_at"),
         ]

@@ -74,7 +74,7 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     ordering = ["-created_at", "id"]
 
     def get_queryset(self) -> QuerySet[Job]:
-        return JobSummarySerializer.rows().defer("result")
+        return JobSummarySerializer.rows().filter(trial_host=None).defer("result")
 
     def _job(self) -> Job:
         return get_object_or_404(Job.objects.defer("result"), pk=self.kwargs["pk"])

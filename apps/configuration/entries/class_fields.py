@@ -21,6 +21,8 @@ class Retry(Part):
     """The kinds of error that get another attempt."""
     backoff_s: Annotated[float, Field(ge=0, le=60)] = 0.5
     """The wait before the second attempt. It doubles after each."""
+    max_age_s: Annotated[float, Field(gt=0, le=7 * 24 * 3600)] = 3600
+    """No attempt starts later than this after the first one failed."""
 
 
 class Queue(Part):

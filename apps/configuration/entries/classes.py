@@ -28,7 +28,7 @@ class Classes(Kind[WorkloadClass]):
     columns = {
         **{name: name for name in ("weight", "timeout_s", "attempts", "storage", "remeasure_on")},
         "retry.errors": "retry_on",
-        "retry.backoff_s": "retry_backoff_s",
+        **{f"retry.{name}": f"retry_{name}" for name in ("backoff_s", "max_age_s")},
         **{f"queue.{name}": f"queue_{name}" for name in ("max_jobs", "max_age_s")},
         **{f"objectives.{name}": f"objective_{name}" for name in ("p95_s", "success_rate")},
         **{f"tolerances.{name}": f"tolerance_{name}" for name in ("throughput", "p95", "memory")},

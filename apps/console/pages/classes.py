@@ -36,6 +36,7 @@ class ClassPage(EntryPage):
             "timeout_s": "Timeout (s)",
             "attempts": "Attempts",
             "retry.backoff_s": "Back-off (s)",
+            "retry.max_age_s": "Retry for at most (s)",
             "retry.errors": "Retry after",
         },
         "Objectives and releases": {

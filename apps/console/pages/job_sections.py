@@ -14,7 +14,8 @@ from apps.jobs.waiting import WaitingFor
 
 _WAITS = {
     WaitingFor.SCHEDULE: ("Waiting for its time", "It was asked to start later, or pauses before another attempt."),
-    WaitingFor.HOST: ("Waiting for a host", "No active host in its region may run its class."),
+    WaitingFor.PAUSE: ("Waiting for a pause to end", "Its class is paused, or so is every host that may run it."),
+    WaitingFor.HOST: ("Waiting for a host", "No host that may run it is ready, with memory and disk to spare."),
     WaitingFor.IDENTITY: ("Waiting for its identity", "An identity runs one job at a time, and another job is ahead."),
     WaitingFor.ROUTE: ("Waiting for its route", "The route is at its ceiling, or the class has none in this region."),
     WaitingFor.SLOT: ("Waiting for a slot", "It starts when a host has room for it and its turn has come."),

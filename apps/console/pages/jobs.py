@@ -42,6 +42,7 @@ class JobPage(Page):
         return jobs.defer("result", "warnings", "error", "workload_class__representative")
 
     def get_search_results(self, request: HttpRequest, queryset: QuerySet, search_term: str) -> tuple[QuerySet, bool]:
+        queryset = queryset.filter(trial_host=None)
         term = search_term.strip().lower()
         if re.fullmatch("[0-9a-f]{1,32}", digits := term.replace("-", "")):
             # A range is answered by the primary key's index, and a pattern is not.

@@ -3,6 +3,7 @@ from django.db import models
 
 from apps.browser.order import Limits
 from apps.core.fields import ExactJSONField, name_field
+from apps.core.states import Mode
 
 LONGEST_JOB_S = 3600
 
@@ -53,6 +54,7 @@ class WorkloadClass(models.Model):
     owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="owned_classes")
     isolation = models.ForeignKey(IsolationPolicy, models.PROTECT, related_name="classes")
     profile = models.ForeignKey("policies.Profile", models.PROTECT, related_name="classes")
+    mode = models.CharField(max_length=16, choices=Mode, default=Mode.SERVING)
     weight = models.PositiveIntegerField(default=1)
     storage = models.CharField(max_length=16, choices=Storage, default=Storage.SAVE)
     representative = ExactJSONField(null=True, blank=True)
@@ -64,6 +66,7 @@ class WorkloadClass(models.Model):
     attempts = models.PositiveSmallIntegerField(default=3)
     retry_on = models.JSONField(default=default_retry_on, blank=True, help_text="Kinds of error.")
     retry_backoff_s = models.FloatField(default=0.5)
+    retry_max_age_s = models.FloatField(default=3600)
     queue_max_jobs = models.PositiveIntegerField(default=1000)
     queue_max_age_s = models.FloatField(default=600)
 

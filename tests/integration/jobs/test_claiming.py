@@ -75,8 +75,12 @@ def test_a_claim_binds_the_assignment_and_carries_the_whole_job(group):
     assert (order.timeout_s, order.device.locale, order.session) == (7, "es-ES", None)
     assert attempt.assignment.pop("device")["locale"] == "es-ES"
     assert attempt.assignment == {
-        "profile": "default", "region": "local", "route": "default",
-        "identity": None, "storage": "none", "owner": "admin",
+        "profile": "default",
+        "region": "local",
+        "route": "default",
+        "identity": None,
+        "storage": "none",
+        "owner": "admin",
     }
     with pytest.raises(TypeError, match="written once"):
         attempt.save()

@@ -1,5 +1,6 @@
 """Each invariant about leases and final states, and an attempt to break it."""
 
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -12,7 +13,7 @@ from apps.core.models import Event
 from apps.fleet import groups
 from apps.jobs import artifacts, ending, finishing, leases
 from apps.jobs.claiming import claim
-from apps.jobs.models import JOB, Attempt, Job, JobState, Lease
+from apps.jobs.models import JOB, Attempt, ContextState, Job, JobState, Lease
 from tests.support.racing import race
 from tests.support.records import add_group, add_host, finish, submit
 
@@ -78,7 +79,7 @@ def test_a_lapsed_lease_writes_nothing_even_before_it_is_fenced(group):
     job = submit()
     claimed = claim(group)
     lapse()
-    assert leases.renew([claimed.lease.pk]) == {}
+    assert leases.renew({claimed.lease.pk: ContextState.ACTIVE}) == {}
     outcome = Outcome(result={"late": True}, captures=[PICTURE])
     assert not finishing.finish(claimed, outcome, artifacts.store(claimed.lease.attempt, outcome))
     assert (state_of(job), job.result, job.artifacts.count()) == (("running", None), None, 0)
@@ -87,10 +88,10 @@ def test_a_lapsed_lease_writes_nothing_even_before_it_is_fenced(group):
 def test_a_renewal_stops_at_the_jobs_deadline(group):
     submit()
     lease = claim(group).lease
-    assert leases.renew([lease.pk])[lease.pk].remaining_s == leases.TERM.total_seconds()
+    assert leases.renew({lease.pk: ContextState.ACTIVE})[lease.pk].remaining_s == leases.TERM.total_seconds()
     Lease.objects.update(deadline_at=Now())
-    assert leases.renew([lease.pk])[lease.pk].remaining_s <= 0
-    assert leases.renew([lease.pk]) == {}
+    assert leases.renew({lease.pk: ContextState.ACTIVE})[lease.pk].remaining_s <= 0
+    assert leases.renew({lease.pk: ContextState.ACTIVE}) == {}
 
 
 def test_fencing_frees_the_job_but_not_the_slot_until_the_browser_is_dead(admin):
@@ -114,6 +115,7 @@ def test_fencing_frees_the_job_but_not_the_slot_until_the_browser_is_dead(admin)
     assert claim(beside) is None
     finishing.close_group(frozen, "worker_silent")
     assert claim(beside)
+    artifacts.remove_strays()
     assert (default_storage.exists(orphan.key), default_storage.exists(job.artifacts.get().key)) == (False, True)
 
 
@@ -124,6 +126,7 @@ def test_a_context_that_did_not_close_keeps_its_slot_and_its_artifacts(group):
     finishing.release_except(group, [claimed.lease.pk])
     assert (job.state, leases.holding_slots().count()) == ("succeeded", 1)
     finishing.close_group(group)
+    artifacts.remove_strays()
     assert leases.holding_slots().count() == 0
     assert default_storage.exists(job.artifacts.get().key)
 
@@ -143,15 +146,48 @@ def test_a_lost_job_runs_again_only_if_that_is_safe(group, fields, expected):
     assert state_of(job) == expected
 
 
-def test_attempts_are_bounded_and_only_the_last_leaves_files(group, django_capture_on_commit_callbacks):
+def test_attempts_are_bounded_and_only_the_last_leaves_files(group):
     job = submit()
     for _ in range(3):
         Job.objects.update(due_at=Now())
-        with django_capture_on_commit_callbacks(execute=True):
-            finish(claim(group), failure=LOST, captures=[Capture("failure.png", "image/png", b"x")])
+        finish(claim(group), failure=LOST, captures=[Capture("failure.png", "image/png", b"x")])
+    artifacts.remove_strays()
     assert (state_of(job), job.attempts.count()) == (("failed", "browser_lost"), 3)
     folder, _, name = job.artifacts.get(purpose="diagnostic").key.partition("/")
     assert [it for it in default_storage.listdir(folder)[1] if job.pk.hex in it] == [name]
+
+
+def test_retries_are_bounded_by_age_and_a_job_that_ran_is_never_called_expired(group):
+    submit()
+    too_old = finish(claim(group), failure=LOST)
+    Attempt.objects.update(finished_at=Now() - timedelta(hours=1))
+    Job.objects.update(due_at=Now())
+    assert state_of(finish(claim(group), failure=LOST)) == ("failed", "browser_lost")
+    assert too_old.attempts.count() == 2
+
+    submit()
+    never_restarted = finish(claim(group), failure=LOST)
+    Job.objects.update(start_by=Now())
+    ending.expire_overdue()
+    assert state_of(never_restarted) == ("failed", "browser_lost")
+
+
+def test_a_context_goes_from_pending_to_closed_and_no_slot_returns_before(group):
+    submit()
+    claimed = claim(group)
+    seen = [Lease.objects.get().context]
+    for state in (ContextState.STARTING, ContextState.ACTIVE, ContextState.ACTIVE):
+        leases.renew({claimed.lease.pk: state})
+        seen.append(Lease.objects.get().context)
+    finish(claimed, closed=False)
+    leases.renew({claimed.lease.pk: ContextState.ACTIVE})
+    seen.append(Lease.objects.get().context)
+    with pytest.raises(IntegrityError, match="slot_returns_with_its_context_closed"), transaction.atomic():
+        Lease.objects.update(released_at=Now())
+    for _ in range(2):
+        finishing.close_group(group)
+    assert [*seen, Lease.objects.get().context] == ["pending", "starting", "active", "active", "closing", "closed"]
+    assert Event.objects.filter(kind__in=["group.closed", "lease.released"]).count() == 2
 
 
 def test_a_cancelled_or_expired_job_never_runs(admin, group):
@@ -168,7 +204,7 @@ def test_cancelling_a_running_job_is_a_request_that_ends_its_retries(admin, grou
     claimed = claim(group)
     ending.cancel(admin, job)
     assert state_of(job) == ("running", None)
-    assert leases.renew([claimed.lease.pk])[claimed.lease.pk].cancel_requested
+    assert leases.renew({claimed.lease.pk: ContextState.ACTIVE})[claimed.lease.pk].cancel_requested
     assert state_of(finish(claimed, failure=LOST)) == ("cancelled", "cancelled")
 
 

@@ -1,0 +1,49 @@
+"""How fast a host may start jobs. Pure, and it only ever slows or stops: the limit in force is not its to change."""
+
+from dataclasses import dataclass
+
+from apps.browser.order import MB
+from apps.browser.resources import Resources
+from apps.fleet.models import Shortage
+
+CPU_BETWEEN_STARTS_S = 0.02
+SLOW_OPENING_S = 0.5
+LONGEST_INTERVAL_S = 2
+LOW_DISK = 512 * MB
+_RECOVERY = 1.2
+"""Starts resume only this far above a threshold, so that they do not flutter around it."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    resources: Resources
+    disk_free_bytes: int
+    start_latency_s: float = 0
+
+
+@dataclass(frozen=True)
+class Pace:
+    shortage: str
+    """If there is one, nothing starts."""
+    interval_s: float
+
+
+def memory_share(resources: Resources) -> float:
+    return resources.memory_available_bytes / resources.memory_bytes
+
+
+def pace(sample: Sample, emergency_memory: float, shortage_before: str) -> Pace:
+    share, cpus = memory_share(sample.resources), sample.resources.cpus
+    shortage = ""
+    for kind, left, least in (
+        (Shortage.DISK, sample.disk_free_bytes, LOW_DISK),
+        (Shortage.MEMORY, share, emergency_memory),
+    ):
+        if left < least * (_RECOVERY if shortage_before == kind else 1):
+            shortage = shortage or kind
+
+    # A page takes its memory after it starts. From twice the threshold down, each start gets longer to show its cost.
+    by_memory = LONGEST_INTERVAL_S * (2 - share / emergency_memory)
+    # At this spacing, one context per core is being opened at a time.
+    by_latency = sample.start_latency_s / cpus if sample.start_latency_s > SLOW_OPENING_S else 0
+    return Pace(shortage, min(LONGEST_INTERVAL_S, max(CPU_BETWEEN_STARTS_S / cpus, by_memory, by_latency)))

@@ -1,0 +1,124 @@
+"""Refusing what the fleet cannot take, at once and with the time after which it could."""
+
+import math
+from collections.abc import Sequence
+
+from django.db import connection
+
+from apps.core.errors import AdmissionPaused, CannotStartInTime, QueueFull, Unavailable
+from apps.core.states import Mode
+from apps.fleet.models import Host, Shortage
+from apps.jobs import forecast
+from apps.jobs.forecast import Backlog, Supply
+from apps.jobs.models import Job, JobState
+from apps.policies.models import Route, WorkloadClass
+
+PERSON_S = 30
+"""The wait to ask for when only a person can end the cause."""
+UNMEASURED_S = 5
+TRUST = 0.9
+"""A job is accepted if its forecast wait is within this part of its deadline."""
+
+_BACKLOG = """
+    SELECT count(*),
+           count(*) FILTER (WHERE here AND identity_id IS NULL),
+           count(DISTINCT identity_id) FILTER (WHERE here),
+           count(*) FILTER (WHERE here AND identity_id = %(identity)s),
+           extract(epoch FROM min(queued_at) - statement_timestamp())::float
+    FROM (
+        SELECT identity_id, queued_at, region_id = %(region)s AND queued_at <= statement_timestamp() AS here
+        FROM jobs_job WHERE state = 'queued' AND trial_host_id IS NULL AND workload_class_id = %(class)s
+    ) queued
+"""
+# Attempts that still run add their time but no completion, so a slowdown shows before the slow jobs end.
+_SUPPLY = """
+    WITH recent AS (
+        SELECT finished_at,
+               extract(epoch FROM coalesce(finished_at, statement_timestamp()) - started_at)::float AS held_s
+        FROM jobs_attempt
+        WHERE counts_for_id = %(class)s AND error_kind <> 'infrastructure'
+          AND started_at > statement_timestamp() - interval '2 hours'
+        ORDER BY started_at DESC LIMIT %(recent)s
+    ), holders AS (
+        SELECT class.id, class.weight, count(*) AS slots
+        FROM jobs_lease lease
+        JOIN jobs_attempt attempt ON attempt.id = lease.attempt_id
+        JOIN policies_workloadclass class ON class.id = attempt.counts_for_id
+        WHERE lease.released_at IS NULL AND attempt.host_id = ANY(%(hosts)s)
+        GROUP BY class.id
+    )
+    SELECT (SELECT coalesce(sum(held_s) / nullif(count(finished_at), 0), max(held_s)) FROM recent),
+           coalesce(sum(slots), 0)::int,
+           coalesce(sum(slots) FILTER (WHERE id <> %(class)s), 0)::int,
+           coalesce(sum(weight) FILTER (WHERE id <> %(class)s), 0)::int
+    FROM holders
+"""
+
+
+def check(job: Job, route: Route, eligible: Sequence[Host], patience_s: float | None) -> None:
+    """Takes no lock, so refusals never wait for each other. `patience_s` is None for a job that is not due yet."""
+    workload_class = job.workload_class
+    _require_serving(workload_class)
+    live = [host for host in eligible if vars(host)["is_live"]]
+    if live and all(host.shortage == Shortage.DISK for host in live):
+        raise Unavailable("Every host that could run the job is short of disk.", retry_after_s=PERSON_S)
+    scope = {"class": workload_class.pk, "region": job.region_id, "identity": job.identity_id}
+    with connection.cursor() as cursor:
+        cursor.execute(_BACKLOG, scope)
+        queued, anonymous, identities, of_identity, first_due_s = cursor.fetchone()
+    if not queued:
+        return
+    supply, free = _supply(workload_class, route, [it for it in live if it.mode == Mode.SERVING and not it.shortage])
+
+    if (excess := queued - workload_class.queue_max_jobs + 1) > 0:
+        draining_s = excess / forecast.jobs_per_s(supply) if supply else UNMEASURED_S
+        raise _full(workload_class, max(0, first_due_s) + min(draining_s, workload_class.queue_max_age_s))
+    if supply is None or patience_s is None:
+        return
+    wait_s = forecast.wait_s(Backlog(max(0, anonymous + identities - free), of_identity), supply)
+    if wait_s > patience_s * TRUST:
+        raise CannotStartInTime(
+            f"The job would wait about {wait_s:.1f} s to start, and may wait {patience_s:g} s.",
+            retry_after_s=math.ceil(min(wait_s - patience_s * TRUST, workload_class.queue_max_age_s)),
+        )
+
+
+def _supply(workload_class: WorkloadClass, route: Route, hosts: Sequence[Host]) -> tuple[Supply | None, int]:
+    """With the slots that are free. No host, or no attempt to go by, means unknown."""
+    slots = sum(host.limit for host in hosts)
+    with connection.cursor() as cursor:
+        cursor.execute(
+            _SUPPLY, {"class": workload_class.pk, "hosts": [it.pk for it in hosts], "recent": 40 + 2 * slots}
+        )
+        hold_s, taken, rival_slots, rival_weight = cursor.fetchone()
+    if not hosts or not hold_s:
+        return None, 0
+    starts_per_s = sum(1 / host.start_interval_s if host.start_interval_s else math.inf for host in hosts)
+    if route.max_starts_per_minute:
+        starts_per_s = min(starts_per_s, route.max_starts_per_minute / 60)
+    supply = Supply(hold_s, slots, workload_class.weight, rival_slots, rival_weight, starts_per_s, route.max_jobs)
+    return supply, max(0, min(slots - taken, route.max_jobs or slots))
+
+
+def hold_place(class_id: int) -> None:
+    """Locks the class until the commit, and refuses if it has been paused or has filled up since the check."""
+    workload_class = (
+        WorkloadClass.objects.select_for_update(no_key=True).only("name", "mode", "queue_max_jobs").get(pk=class_id)
+    )
+    _require_serving(workload_class)
+    queued = Job.objects.filter(workload_class=class_id, state=JobState.QUEUED, trial_host=None)
+    if queued.count() >= workload_class.queue_max_jobs:
+        raise _full(workload_class, 1)
+
+
+def _require_serving(workload_class: WorkloadClass) -> None:
+    if workload_class.mode != Mode.SERVING:
+        raise AdmissionPaused(
+            f"The class {workload_class} is {workload_class.mode}, and takes no new jobs until it is resumed.",
+            retry_after_s=PERSON_S,
+        )
+
+
+def _full(workload_class: WorkloadClass, wait_s: float) -> QueueFull:
+    message = f"The class {workload_class} has its limit of {workload_class.queue_max_jobs} jobs queued."
+    return QueueFull(message, retry_after_s=max(1, math.ceil(wait_s)))

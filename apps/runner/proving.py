@@ -1,0 +1,62 @@
+"""A host is ready once it has completed a real job."""
+
+import itertools
+import logging
+import time
+
+import psutil
+
+from apps.fleet import hosts
+from apps.fleet.models import Host, HostState
+from apps.jobs import trials
+from apps.jobs.models import Job, JobState
+from apps.runner.providing import classes_for
+
+logger = logging.getLogger(__name__)
+
+AGAIN_S = 5
+
+
+class Proof:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._job: Job | None = None
+        self._again_at = 0.0
+        self._joining_s = time.time() - psutil.Process().create_time()
+
+    def pursue(self) -> str | None:
+        """Gives the pool in which a trial job is waiting, if one is."""
+        if self._host.state != HostState.STARTING:
+            return None
+        if self._job:
+            self._judge(self._job)
+        if self._job is None and self._host.state == HostState.STARTING and time.monotonic() >= self._again_at:
+            # The cheapest kind of browser, and one that this host is sure to be allowed.
+            classes = sorted(
+                classes_for(self._host), key=lambda it: (it.isolation.require_sandbox, not it.isolation.shared_pool)
+            )
+            if classes:
+                self._job = trials.submit(self._host, classes[0])
+            else:
+                hosts.explain(self._host, "No class can run here yet, so it has had no job to prove itself on.")
+        is_waiting = self._job and self._job.state == JobState.QUEUED
+        return self._job.workload_class.isolation.shared_pool if self._job and is_waiting else None
+
+    def _judge(self, job: Job) -> None:
+        job.refresh_from_db(fields=["state", "error", "finished_at"])
+        if job.state == JobState.SUCCEEDED:
+            hosts.make_ready(self._host, self._stages(job))
+        elif job.has_ended:
+            note = f"Its first job did not succeed: {job.error['message']}"
+            logger.error("The host %s is not ready. %s", self._host, note)
+            hosts.explain(self._host, note)
+            self._again_at = time.monotonic() + AGAIN_S
+        if job.has_ended:
+            self._job = None
+
+    def _stages(self, job: Job) -> dict[str, float]:
+        group = job.attempts.latest("number").group
+        marks = [self._host.joined_at, group.started_at, group.ready_at, job.finished_at]
+        spans = [(end - start).total_seconds() for start, end in itertools.pairwise(filter(None, marks))]
+        names = ("join", "workers", "browser", "first_job")
+        return {name: round(span, 3) for name, span in zip(names, [self._joining_s, *spans], strict=True)}
