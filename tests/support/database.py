@@ -15,6 +15,7 @@ from django.db import connection, connections
 
 from controlplane.launcher.datafolder import DataFolder
 from controlplane.launcher.postgres import Postgres
+from tests.support.aws import AWS_ENV
 
 
 @pytest.hookimpl(wrapper=True)
@@ -25,6 +26,10 @@ def pytest_load_initial_conftests(early_config):
     folder = Path(tempfile.mkdtemp(prefix="loadline-test-"))
     early_config.add_cleanup(lambda: shutil.rmtree(folder))
     os.environ.update(LOADLINE_DATA=str(folder), LOADLINE_SECRET_KEY=secrets.token_urlsafe(48))
+    # boto3 must never reach the developer's own cloud, nor look for one.
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(AWS_ENV)
     return (yield)
 
 

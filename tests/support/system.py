@@ -44,6 +44,7 @@ class System:
     def __init__(self, *, env=None, command=LOADLINE, data="data", up=True):
         self.root = Path(tempfile.mkdtemp(prefix="ll-", dir="/tmp")).resolve()
         self.data = self.root / data
+        self.database = DataFolder(self.data)
         self.tmp = self.root / "tmp"
         self.tmp.mkdir()
         # Under root the browser is another user, and needs a way to the temporary folders.
@@ -111,13 +112,13 @@ class System:
         assert self.stop() == 0
         return self.start()
 
-    def spawn(self, *args):
+    def spawn(self, *args, env=None):
         """Starts a command and does not wait for it. Its output is kept, and it is stopped on leaving."""
         log = self.root / f"{len(self._logs)}-{args[0]}.log"
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [*self._command, *map(str, args)],
-                env=self.env,
+                env=self.env | (env or {}),
                 cwd=self.root,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -168,7 +169,7 @@ class System:
 
     def sql(self, query, params=None):
         """The rows, as tuples. The database must be running."""
-        sockets = str(DataFolder(self.data).sockets)
+        sockets = str(self.database.sockets)
         with psycopg.connect(host=sockets, port=5432, user="loadline", dbname="postgres", autocommit=True) as database:
             cursor = database.execute(query, params)
             return cursor.fetchall() if cursor.description else []

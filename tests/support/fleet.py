@@ -1,0 +1,163 @@
+"""Several machines on this one: an external PostgreSQL, S3, `loadline web`, and workers that share nothing else."""
+
+import contextlib
+import secrets
+import signal
+import tempfile
+from pathlib import Path
+
+import httpx
+import psutil
+
+from apps.core import processes
+from controlplane.launcher.datafolder import DataFolder
+from controlplane.launcher.postgres import Postgres
+from tests.support.aws import AWS_ENV
+from tests.support.relay import Relay
+from tests.support.s3 import S3
+from tests.support.system import PATIENCE_S, System
+from tests.support.waiting import until
+
+
+class Machine(System):
+    """Has a data folder and a temporary folder of its own, and its own way to the database: `relay`."""
+
+    def __init__(self, database, env):
+        self.relay = Relay(database.sockets / ".s.PGSQL.5432")
+        url = f"postgres://loadline@127.0.0.1:{self.relay.port}/postgres"
+        super().__init__(env={"LOADLINE_DATABASE_URL": url, **env}, up=False)
+        self.database = database
+        self.process = None
+        """The latest `loadline worker` here."""
+
+    def __exit__(self, *failure):
+        self.relay.heal()
+        try:
+            if not failure[0]:
+                self.signal_all(signal.SIGCONT)
+                if self.process and self.process.poll() is None:
+                    self.process.terminate()
+                    assert self.process.wait(PATIENCE_S) == 0, self.output
+        except BaseException:
+            self._clean_up()
+            raise
+        else:
+            super().__exit__(*failure)
+        finally:
+            self.relay.close()
+
+    def signal_all(self, number):
+        """Every process of this machine, orphans too: SIGSTOP freezes it, and SIGCONT thaws it."""
+        for ref in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if process := ref.find():
+                    process.send_signal(number)
+
+    def power_off(self):
+        while left := self.processes():
+            processes.kill(left)
+
+
+class Fleet:
+    """`with Fleet() as fleet:` starts the database, S3 and web. On leaving, all must stop cleanly and leave nothing.
+
+    `front` is web's machine, where `cli` runs too. `storage` is the S3 server, and `postgres` the database's.
+    """
+
+    def __init__(self, *, env=None, web=True):
+        self.workers = {}
+        self.web = None
+        self._env = env or {}
+        self._starts_web = web
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ll-db-", dir="/tmp"))).resolve()
+            self._database = DataFolder(folder)
+            self._database.create()
+            self.postgres = Postgres(self._database)
+            self._database_in_use = stack.enter_context(contextlib.ExitStack())
+            self.start_database()
+            self.storage = stack.enter_context(S3())
+            self.env = {
+                **AWS_ENV,
+                "LOADLINE_SECRET_KEY": secrets.token_urlsafe(48),
+                "LOADLINE_STORAGE_URL": self.storage.url(),
+                **self._env,
+            }
+            self.front = stack.enter_context(Machine(self._database, self.env))
+            self.url, self.cli, self.sql = self.front.url, self.front.cli, self.front.sql
+            self._machines = stack.enter_context(contextlib.ExitStack())
+            if self._starts_web:
+                self.start_web()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *failure):
+        if not failure[0]:
+            self._stack.callback(self._mend)
+        self._stack.__exit__(*failure)
+
+    def _mend(self):
+        """Nothing that they need for a clean stop is left broken."""
+        self.storage.relay.heal()
+        self.postgres.ensure_running()
+
+    @property
+    def api(self):
+        return self.front.api
+
+    def machine(self, env=None):
+        """Another machine with the fleet's settings, on which nothing runs yet."""
+        return self._machines.enter_context(Machine(self._database, self.env | (env or {})))
+
+    def start_web(self):
+        """Waits until it answers. It has the same port every time."""
+        self.web = self.front.spawn("web", "--bind", f"127.0.0.1:{self.front.port}")
+        until(lambda: self.web.poll() is not None or self.health() == 200, PATIENCE_S)
+        assert self.web.poll() is None, self.front.output_of(self.web)
+        return self.web
+
+    def health(self):
+        """The status of /healthz, or None if nothing listens."""
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/healthz", timeout=PATIENCE_S, trust_env=False).status_code
+        return None
+
+    def start_worker(self, name, *flags, env=None):
+        """Does not wait. A name that was used before starts again on its machine, with `env` for this start only."""
+        if name not in self.workers:
+            self.workers[name] = self.machine()
+        worker = self.workers[name]
+        worker.process = worker.spawn("worker", "--host", name, *flags, env=env)
+        return worker
+
+    def wait_ready(self, *names):
+        """Until each host's latest agent has joined and completed its first job."""
+        for name in names:
+            until(lambda name=name: self._is_ready(name), PATIENCE_S)
+
+    def _is_ready(self, name):
+        worker = self.workers[name]
+        assert worker.process.poll() is None, worker.output
+        found = self.sql("SELECT processes FROM fleet_host WHERE name = %s AND state = 'ready'", [name])
+        return any(pid == worker.process.pid for (recorded,) in found for pid, *_ in recorded)
+
+    def start_database(self):
+        self._database_in_use.enter_context(self.postgres.in_use())
+
+    def stop_database(self):
+        self._database_in_use.close()
+
+    def restart_database(self):
+        self.stop_database()
+        self.start_database()
+
+    def stored_keys(self):
+        """The artifacts' keys, without the marker that says whose storage it is."""
+        return self.storage.keys() - {"loadline-storage"}
+
+    @property
+    def output(self):
+        machines = {"web": self.front, **self.workers}
+        return "\n".join(f"=== {name}\n{machine.output}" for name, machine in machines.items())
