@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import IO, Any, TypeVar
 
 from django.core.files.uploadedfile import UploadedFile
@@ -18,6 +19,9 @@ from apps.core.errors import Invalid
 from apps.jobs.request import Upload, parse_json
 
 Body = TypeVar("Body", bound=BaseModel)
+_DOCUMENTS = ("job", "html")
+_BYTES = "latin-1"
+"""Gives a text part's bytes back unchanged, where Django would replace those that are not UTF-8."""
 
 
 class JsonParser(BaseParser):
@@ -56,7 +60,7 @@ class _Parts(FileUploadHandler):
         self.files: list[tuple[str, str, bytearray]] = []
 
     def new_file(self, field_name: str, file_name: str, *args: Any, **kwargs: Any) -> None:
-        self.files.append((field_name, file_name, bytearray()))
+        self.files.append((_text(field_name.encode(_BYTES)), _text(file_name.encode(_BYTES)), bytearray()))
 
     def receive_data_chunk(self, raw_data: bytes, start: int) -> None:
         self.files[-1][2].extend(raw_data)
@@ -82,7 +86,7 @@ def _read_multipart(content_type: str, body: bytes) -> Upload:
     try:
         # A chunked request has no length, and Django reads nothing from a body without one.
         meta = {"CONTENT_TYPE": content_type, "CONTENT_LENGTH": len(body)}
-        texts, complete = _KeepingFolders(meta, io.BytesIO(body), [parts], "utf-8").parse()
+        texts, complete = _KeepingFolders(meta, io.BytesIO(body), [parts], _BYTES).parse()
     except multipartparser.MultiPartParserError as error:
         raise Invalid(f"This is not a valid multipart body: {error}") from None
     if sum(len(files) for _, files in complete.lists()) != len(parts.files):
@@ -91,22 +95,33 @@ def _read_multipart(content_type: str, body: bytes) -> Upload:
     fields: dict[str, Any] = {}
     files: dict[str, bytes] = {}
     assets: dict[str, bytes] = {}
-    for name, values in texts.lists():
+    for sent_name, values in texts.lists():
         for value in values:
-            _put(fields, name, value)
-    for field, file_name, data in parts.files:
-        if field in ("job", "html"):
-            _put(files, field, bytes(data))
-        else:
-            _put(assets, file_name if field == "assets" else field, bytes(data))
-    if "job" in files:
-        _put(fields, "job", files["job"])
-    job = parse_json(fields.pop("job", "{}"), "job")
+            name, data = _text(sent_name.encode(_BYTES)), value.encode(_BYTES)
+            _put(*((files, name, data) if name in _DOCUMENTS else (fields, name, _field(name, data))))
+    for field, file_name, content in parts.files:
+        _put(files if field in _DOCUMENTS else assets, file_name if field == "assets" else field, bytes(content))
+    job = parse_json(files.get("job", b"{}"), "job")
     if not isinstance(job, dict):
         raise Invalid("Must be a JSON object.", "job")
     for name, value in fields.items():
         _put(job, name, value)
     return Upload(job, len(body), files.get("html"), assets)
+
+
+def _field(name: str, data: bytes) -> Any:
+    """A part such as `timeout_s=10` or `output=pdf`. A name stays text, even if it reads as a number."""
+    text = _text(data, name[:100])
+    with suppress(Invalid):
+        return text if name in ("class", "region", "profile", "identity") else parse_json(text)
+    return text
+
+
+def _text(data: bytes, *place: str) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        raise Invalid("A multipart body's names and fields must be UTF-8.", *place) from None
 
 
 def _put(found: dict[str, Any], name: str, value: Any) -> None:

@@ -31,6 +31,9 @@ def apply(
     for kind, place, change in begun:
         with _trying(place, refusals):
             kind.finish(edit, change)
+    for kind, place, change in begun:
+        with _trying(place, refusals):
+            kind.decide(edit, change)
         change.risks = [Fault((*place, *risk.place), risk.message) for risk in change.risks]
 
     if refusals or document.faults:

@@ -93,6 +93,10 @@ class Document:
                 return [self._read(item, (*place, at), depth + 1) for at, item in enumerate(node.value)]
             case ScalarNode(), "str" | "timestamp" | "value" | "merge":
                 return self._text(node, place)
+            case ScalarNode(value=""), "null" if len(place) > 1:
+                # Most often a slip of editing, and as null it would drop a proxy or every approval.
+                self.faults.append(Fault(place, "This has no value. Give one, remove the key, or write `null`."))
+                return None
             case ScalarNode(), "null" | "bool" | "int" | "float" as tag:
                 try:
                     value = self._yaml.constructor.construct_object(node)
@@ -146,7 +150,7 @@ class Document:
             self.faults.append(Fault(place, str(error)))
             return node.value
         # Also in quotes, which a variable needs inside `{...}`. A field that takes text gets it as it was spelt.
-        if text != node.value and _NUMBER.fullmatch(text) and "representative" not in place:
+        if text != node.value and _NUMBER.fullmatch(text) and not variables.is_in_job(place):
             return _spelled(float(text) if "." in text else int(text), text)
         return text
 

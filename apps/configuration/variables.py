@@ -9,9 +9,19 @@ from apps.core.errors import Place
 _MARK = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_][A-Za-z0-9_]*)\})?")
 
 
+def is_in_job(place: Place) -> bool:
+    return place[2:3] in (("representative",), ("job",))
+
+
 def _is_code(place: Place) -> bool:
     """A job's scripts and HTML, where `${...}` is JavaScript's."""
-    return place[2:3] == ("representative",) and place[-1] in ("script", "html", "header_template", "footer_template")
+    return is_in_job(place) and place[-1] in ("script", "html", "header_template", "footer_template")
+
+
+def _would_be_printed(place: Place, before: str) -> bool:
+    """Variables are how secrets get into a file, and of a job's values export masks only the headers."""
+    is_address = place[-1] == "url" and not re.search("[?#]", before)
+    return is_in_job(place) and place[3:4] != ("headers",) and not is_address
 
 
 def substitute(text: str, place: Place, environment: Mapping[str, str]) -> str:
@@ -23,6 +33,11 @@ def substitute(text: str, place: Place, environment: Mapping[str, str]) -> str:
             return "${"
         if not (name := mark["name"]):
             raise ValueError("`${` begins a variable, such as ${PROXY_PASSWORD}. For the text itself, write `$${`.")
+        if _would_be_printed(place, text[: mark.start()]):
+            raise ValueError(
+                "Here the value would be exported as plain text. In a job, a variable may stand in a header or in "
+                "an address before its `?`. For a password, use an identity's secret."
+            )
         # An empty one is most often a secret that the pipeline was not given.
         if not (found := environment.get(name)):
             raise ValueError(f"The environment variable {name} is {'not set' if found is None else 'empty'}.")

@@ -1,5 +1,6 @@
 """The one way in for a job."""
 
+import re
 from datetime import timedelta
 
 from django.contrib.auth.models import User
@@ -28,9 +29,10 @@ from apps.jobs import request as job_request
 from apps.jobs.models import Asset, Job, JobInput
 from apps.jobs.request import JobRequest, Submission, Upload
 from apps.policies import access, approvals
-from apps.policies.models import ClassRoute, Profile, Region, ReleaseState, WorkloadClass
+from apps.policies.models import ClassRoute, Profile, WorkloadClass
 
 _LONGEST_KEY = 255
+_OF_THE_PROFILE = re.compile("user-agent|accept-language|sec-ch-ua.*", re.IGNORECASE)
 _FURTHEST_SCHEDULE = timedelta(days=366)
 
 
@@ -83,15 +85,17 @@ def _judge(request: JobRequest, workload_class: WorkloadClass) -> Job:
     profile = named(Profile.objects.all(), request.profile, "profile") if request.profile else workload_class.profile
     identity = _identity(request, workload_class)
 
+    for header in filter(_OF_THE_PROFILE.fullmatch, request.headers):
+        message = "This header is the profile's to set. Name a profile that has it and is approved for the class."
+        raise ProfileNotApproved(message, "headers", header)
     rules = class_route.route.rules()
     for place, url in request.urls:
         if reason := destinations.refusal(rules, url):
             raise DestinationDenied(reason, *place)
     if not (eligible := hosts.eligible_in(region, workload_class)):
         raise NoEligibleHost(eligibility.needs(workload_class, region.name))
-    scope = approvals.in_force().filter(profile=profile, workload_class=workload_class, region=region)
-    if not scope.filter(release__state=ReleaseState.ACTIVE).exists():
-        raise ProfileNotApproved(not_approved(profile, workload_class, region), "profile")
+    if reason := approvals.missing(profile, workload_class, region):
+        raise ProfileNotApproved(reason, "profile")
 
     due = Greatest(Now(), Value(request.not_before, DateTimeField())) if request.not_before else Now()
     patience_s = min(request.start_within_s or workload_class.queue_max_age_s, workload_class.queue_max_age_s)
@@ -109,13 +113,6 @@ def _judge(request: JobRequest, workload_class: WorkloadClass) -> Job:
     is_for_later = request.not_before is not None and request.not_before > timezone.now()
     backpressure.check(job, class_route.route, eligible, None if is_for_later else patience_s)
     return job
-
-
-def not_approved(profile: Profile, workload_class: WorkloadClass, region: Region) -> str:
-    return (
-        f"The profile {profile} is not approved for the class {workload_class} in the region {region} on the active "
-        f"release. The class's owner, {workload_class.owner}, or an approver can approve it."
-    )
 
 
 def _class_route(request: JobRequest, workload_class: WorkloadClass) -> ClassRoute:

@@ -1,6 +1,7 @@
 """The ways that a job reaches its final state, or goes back to the queue."""
 
 from datetime import timedelta
+from functools import cache
 from typing import Any
 from uuid import UUID
 
@@ -11,10 +12,13 @@ from django.db.models.functions import Coalesce, Now
 
 from apps.browser.outcome import ErrorKind, Failure
 from apps.core import events
+from apps.core.errors import NoEligibleHost, ProfileNotApproved
+from apps.fleet import eligibility, hosts
 from apps.jobs import access as job_access
 from apps.jobs import retries
 from apps.jobs.models import JOB, Attempt, Job, JobState
-from apps.policies import access
+from apps.policies import access, approvals
+from apps.policies.models import Profile, Region, WorkloadClass
 
 CANCELLED = Failure(ErrorKind.APPLICATION, "cancelled", "The job was cancelled.")
 _EXPIRED = Failure(ErrorKind.CAPACITY, "expired", "The job could not start within the time that it had.")
@@ -78,12 +82,25 @@ def cancel(actor: User, job: Job) -> None:
 
 @transaction.atomic
 def expire_overdue(**only: Any) -> None:
+    in_the_way = cache(_policy_in_the_way)
     overdue = Job.objects.filter(state=JobState.QUEUED, start_by__lte=Now(), **only)
     for job in overdue.select_for_update(no_key=True, skip_locked=True)[:_SWEEP_BATCH]:
-        if not job.attempt_count:
+        if job.attempt_count:  # `expired` tells a producer that the job never ran
+            last = job.attempts.latest("number")
+            message = f"Attempt {last.number} failed as {last.error_code}, and the next could not start in time."
+            _end(job, JobState.FAILED, Failure(ErrorKind(last.error_kind), last.error_code, message))
+        elif obstacle := in_the_way(job.workload_class_id, job.region_id, job.profile_id):
+            _end(job, JobState.FAILED, obstacle)
+        else:
             _end(job, JobState.EXPIRED, _EXPIRED)
-            continue
-        # `expired` tells a producer that the job never ran, and this one did.
-        last = job.attempts.latest("number")
-        message = f"Attempt {last.number} failed as {last.error_code}, and the next could not start in time."
-        _end(job, JobState.FAILED, Failure(ErrorKind(last.error_kind), last.error_code, message))
+
+
+def _policy_in_the_way(class_id: int, region_id: int, profile_id: int) -> Failure | None:
+    """What more capacity would not have mended."""
+    workload_class, region = WorkloadClass.objects.get(pk=class_id), Region.objects.get(pk=region_id)
+    if not hosts.eligible_in(region, workload_class):
+        return Failure(ErrorKind.POLICY, NoEligibleHost.code, eligibility.needs(workload_class, region.name))
+    profile = Profile.objects.get(pk=profile_id)
+    if reason := approvals.missing(profile, workload_class, region):
+        return Failure(ErrorKind.POLICY, ProfileNotApproved.code, reason)
+    return None

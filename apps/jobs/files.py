@@ -1,13 +1,15 @@
-"""A job from the files and arguments of a command line."""
+"""A job's files on the command line: those that it is made from, and those that it gives."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from apps.browser.order import MB
 from apps.core.errors import Invalid, TooLarge
-from apps.jobs import admission
+from apps.jobs import admission, artifacts
+from apps.jobs.models import Job, Purpose
 from apps.jobs.request import Upload, parse_json, with_output
 
 _HTML = (".html", ".htm", ".xhtml")
@@ -72,6 +74,20 @@ def _read(file: Path) -> bytes:
         return file.read_bytes()
     except OSError as error:
         raise Invalid(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def save_artifacts(job: Job, target: Path | None) -> list[Path]:
+    """The output goes to `target`, and the others beside it, named after the job so that they replace nothing."""
+    saved = []
+    for artifact in job.artifacts.all():
+        path = (target.parent if target else Path()) / f"{str(job.pk)[:8]}-{artifact.name}"
+        saved.append(target if target and artifact.purpose == Purpose.OUTPUT else path)
+        try:
+            with artifacts.open_file(artifact) as stored, saved[-1].open("wb") as copy:
+                shutil.copyfileobj(stored, copy)
+        except OSError as error:
+            raise Invalid(f"The job {job} has ended, but {saved[-1]} could not be saved: {error.strerror}.") from None
+    return saved
 
 
 def printable(text: str) -> str:

@@ -1,3 +1,4 @@
+import re
 import uuid
 from typing import Any
 
@@ -116,6 +117,10 @@ class Job(models.Model):
         return self.state not in OPEN_STATES
 
 
+def _without_login(part: dict[str, Any]) -> dict[str, Any]:
+    return part | ({"url": re.sub("^(https?://)[^/]*@", r"\1***@", part["url"])} if part.get("url") else {})
+
+
 class JobInput(models.Model):
     """What was submitted, apart from the row that the queue reads and rewrites."""
 
@@ -127,11 +132,16 @@ class JobInput(models.Model):
         return f"Input of {self.job_id}"
 
     def summary(self) -> dict[str, Any]:
-        """The work, and the size in bytes of each file that came with it."""
+        """The work without its credentials, and the size in bytes of each file that came with it."""
+        work = _without_login(self.work)
+        if "steps" in work:
+            work["steps"] = [_without_login(step) for step in work["steps"]]
+        if "headers" in work:
+            work["headers"] = dict.fromkeys(work["headers"], "***")
         if self.html is None:
-            return dict(self.work)
+            return work
         assets = dict(self.assets.values_list("name", Length("data")))
-        return {**self.work, "html_bytes": len(self.html), "asset_bytes": assets}
+        return {**work, "html_bytes": len(self.html), "asset_bytes": assets}
 
 
 class Asset(models.Model):

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -11,9 +12,9 @@ from typing import Annotated, Any
 from pydantic import AwareDatetime, BeforeValidator, Field, ValidationError
 
 from apps.browser.order import MB, Bundle, Limits
-from apps.browser.spec import Work
+from apps.browser.spec import Pdf, Screenshot, Work
 from apps.browser.validation import faults
-from apps.core.errors import Invalid, TooLarge
+from apps.core.errors import Fault, Invalid, TooLarge
 
 DEFAULT_CLASS = "default"
 _LONGEST_WAIT_S = 366 * 24 * 3600
@@ -132,13 +133,22 @@ def read(upload: Upload, limits: Limits) -> Submission:
     try:
         request = JobRequest.model_validate(fields)
     except ValidationError as error:
-        raise Invalid.of(faults(error, fields)) from None
+        raise Invalid.of([_with_output_hint(fault) for fault in faults(error, fields)]) from None
     bundle = _bundle(request, upload)
     if bundle and request.url:
         raise Invalid("Give `url` or `html`, not both.", "html")
     if not (bundle or request.url or request.steps):
         raise Invalid("A job needs `url`, `html` or `steps`.", "url")
+    if not (bundle or request.urls):
+        raise Invalid("No page is ever opened. Give `url` or `html`, or begin with a `goto` step.", "steps")
     return Submission(request, bundle)
+
+
+def _with_output_hint(fault: Fault) -> Fault:
+    name = fault.place[0] if len(fault.place) == 1 else None
+    if name not in JobRequest.model_fields and (name in Screenshot.model_fields or name in Pdf.model_fields):
+        return Fault(fault.place, f"Unknown field. It is an option of the output: `output.{name}`.")
+    return fault
 
 
 def _check_limits(upload: Upload, limits: Limits) -> None:
@@ -191,6 +201,6 @@ def _decoded(name: str, text: str) -> bytes:
 
 def _asset_name(name: str) -> str:
     path = posixpath.normpath(name.replace("\\", "/")).lstrip("/")
-    if path.partition("/")[0] in ("", ".", "..") or len(path) > 1024 or any(letter < " " for letter in path):
+    if path.partition("/")[0] in ("", ".", "..") or len(path) > 1024 or re.search("[\0-\x1f\ud800-\udfff]", path):
         raise Invalid("An asset's name is a relative path without `..`, such as img/logo.png.", "assets", name[:100])
     return path

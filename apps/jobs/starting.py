@@ -8,16 +8,17 @@ from typing import Any
 from django.db.models import Max
 from django.db.models.functions import Least, Now
 
-from apps.browser.order import Bundle, Order
+from apps.browser.contexts import device_of
+from apps.browser.order import Bundle, Device, Order
 from apps.browser.outcome import ErrorKind, Failure, JobFailed, Notice
 from apps.browser.spec import Work
 from apps.core.encryption import CannotDecrypt
 from apps.fleet.models import Group
 from apps.identities import secrets, sessions
 from apps.identities.sessions import Binding, CheckedOut
-from apps.jobs import admission, leases
+from apps.jobs import leases
 from apps.jobs.models import JOB, Attempt, Job, JobInput, JobState, Lease
-from apps.policies import approvals
+from apps.policies import access, approvals
 from apps.policies.models import Profile, Route
 
 
@@ -35,7 +36,9 @@ class Claim:
 def start(job: Job, group: Group, route: Route, asked_at: float) -> Claim:
     """`job` is locked. Raises JobFailed, with nothing written, if it may no longer run."""
     job.profile, now = _approved_profile(job, group)
-    assignment = _assignment(job, route)
+    if not job.trial_host_id and not access.can_submit(job.submitter, job.workload_class):
+        message = f"{job.submitter} may no longer submit to the class {job.workload_class}."
+        raise JobFailed(Failure(ErrorKind.POLICY, "forbidden", message))
     try:
         session = (
             sessions.check_out(Binding(job.identity_id, job.profile_id, job.region_id)) if job.identity_id else None
@@ -43,6 +46,7 @@ def start(job: Job, group: Group, route: Route, asked_at: float) -> Claim:
         order = _order(job, route, session)
     except CannotDecrypt as error:
         raise JobFailed(Failure(ErrorKind.INFRASTRUCTURE, error.code, str(error))) from None
+    assignment = _assignment(job, route, device_of(order))
 
     job.attempt_count += 1
     JOB.move(
@@ -87,14 +91,14 @@ def _approved_profile(job: Job, group: Group) -> tuple[Profile, datetime]:
         profiles = profiles.filter(pk__in=approvals.in_force().filter(**scope).values("profile"))
     for profile in profiles.annotate(now=Now()):
         return profile, profile.now
-    message = admission.not_approved(job.profile, job.workload_class, job.region)
+    message = approvals.not_approved(job.profile, job.workload_class, job.region)
     raise JobFailed(Failure(ErrorKind.POLICY, "profile_not_approved", message))
 
 
-def _assignment(job: Job, route: Route) -> dict[str, Any]:
+def _assignment(job: Job, route: Route, device: Device) -> dict[str, Any]:
     assignment = {
         "profile": job.profile.name,
-        "device": dataclasses.asdict(job.profile.device()),
+        "device": dataclasses.asdict(device),
         "region": job.region.name,
         "route": route.name,
         "identity": job.identity.name if job.identity else None,

@@ -17,6 +17,20 @@ def in_force() -> QuerySet[ProfileApproval]:
     return ProfileApproval.objects.filter(ended_at=None)
 
 
+def missing(profile: Profile, workload_class: WorkloadClass, region: Region) -> str | None:
+    """Says so, if the profile has no approval on the active release."""
+    scope = in_force().filter(profile=profile, workload_class=workload_class, region=region)
+    is_approved = scope.filter(release__state=ReleaseState.ACTIVE).exists()
+    return None if is_approved else not_approved(profile, workload_class, region)
+
+
+def not_approved(profile: Profile, workload_class: WorkloadClass, region: Region) -> str:
+    return (
+        f"The profile {profile} is not approved for the class {workload_class} in the region {region} on the active "
+        f"release. The class's owner, {workload_class.owner}, or an approver can approve it."
+    )
+
+
 def _require_approver(actor: User, workload_class: WorkloadClass) -> None:
     access.require(
         access.can_approve(actor, workload_class),

@@ -63,6 +63,11 @@ class Part:
         )
         self.family.append(files.record(self.record, self.child.pid))
 
+    def stop_leftover(self) -> None:
+        if (process := files.recorded(self.record)) and process.find():
+            say(f"Stopping {self.name}, which an earlier start left running. That takes up to {self.stop_s:g} s.")
+        self.stop()
+
     def stop(self, hurry: Callable[[], bool] = lambda: False) -> None:
         """Also stops the one that a killed supervisor recorded."""
         if process := files.recorded(self.record):

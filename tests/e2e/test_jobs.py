@@ -216,8 +216,13 @@ def test_submit_saves_the_output_that_the_files_name_asks_for(system, site):
     assert ("Facture réglée" in page.extract_text(), len(page.images)) == (True, 1)
 
     job = {"url": site.url("/red"), "steps": [{"do": "extract", "selector": "h1", "as": "heading"}]}
+    job["steps"].append({"do": "screenshot"})
     (system.root / "job.json").write_text(json.dumps(job))
-    assert json.loads(system.cli("submit", "job.json", "--json").stdout)["result"] == {"heading": "Quarterly report"}
+    printed = json.loads(system.cli("submit", "job.json", "--json").stdout)
+    assert printed["result"] == {"heading": "Quarterly report"}
+    assert [Image.open(system.root / file).format for file in printed["files"]] == ["PNG"]
+    refused = system.cli("submit", "localhost:3000", "--json", check=False)
+    assert (refused.returncode, json.loads(refused.stdout)["error"]["code"]) == (1, "destination_denied")
 
 
 def test_submit_fails_with_the_cause_and_keeps_the_file_that_was_there(system, site):

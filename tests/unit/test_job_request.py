@@ -43,6 +43,9 @@ def test_what_is_stored_reads_back_as_the_same_work_without_the_files():
         ({"url": URL, "not_before": "2027-01-01T09:00:00"}, "not_before", "timezone"),
         ({"url": URL, "not_before": 1798794000}, "not_before", "with its zone"),
         ({"url": URL, "assets": {"a.png": LOGO}}, "assets.a.png", "belong to `html`"),
+        ({"url": URL, "full_page": True}, "full_page", "`output.full_page`"),
+        ({"steps": [{"do": "screenshot"}]}, "steps", "No page is ever opened"),
+        ({"html": "<p>", "assets": {"\ud800": LOGO}}, "assets.\ud800", "relative path"),
         ({"html": ""}, "html", "empty"),
         ({"html": "\ud800"}, "html", "Unicode"),
         ({"html": "<p>", "assets": {"a.png": "not base64!"}}, "assets.a.png", "base64"),
@@ -72,15 +75,15 @@ def test_the_digest_ignores_order_and_the_way_files_came():
 
 
 def test_jobs_that_differ_only_in_a_kind_of_step_or_output_have_different_digests():
-    jobs = [{"steps": [{"do": do, "selector": "a"}]} for do in ("click", "hover")]
+    jobs = [{"url": URL, "steps": [{"do": do, "selector": "a"}]} for do in ("click", "hover")]
     jobs += [{"url": URL, "output": output} for output in ("screenshot", "pdf", "content")]
     assert len({accepted(job).digest() for job in jobs}) == len(jobs)
 
 
 def test_each_limit_takes_its_own_value_and_refuses_the_next():
     step = {"do": "evaluate", "script": "1"}
-    accepted({"steps": [step] * 500}, size=50 * MB)
-    accepted({"steps": [step | {"arg": nested(61)}]})
+    accepted({"url": URL, "steps": [step] * 500}, size=50 * MB)
+    accepted({"url": URL, "steps": [step | {"arg": nested(61)}]})
     for fields, size, limit in [
         ({"steps": [step] * 501}, 0, "500"),
         ({"url": URL}, 50 * MB + 1, "50 MB"),

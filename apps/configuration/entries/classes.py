@@ -114,6 +114,11 @@ class Classes(Kind[WorkloadClass]):
         ClassRoute.objects.bulk_create(by_region.values())
 
     def link(self, edit: Edit, change: Change) -> None:
+        if change.after["representative"] and {"representative", "routes"} & set(change.changed):
+            try:
+                representative.check_names(edit, change.after["representative"], change.row)
+            except Refusal as refusal:
+                raise within(("representative",), refusal) from None
         if change.after["profile"] == approvals.DEFAULT_PROFILE and {"profile", "routes"} & set(change.changed):
             change.effects += [f"approves {it}" for it in approvals.approve_default(edit.actor, change.row)]
         if "isolation" in change.changed and not change.is_new:

@@ -91,6 +91,7 @@ class Kind(Generic[M]):
     def _save(self, edit: Edit, data: Any, confirmed: bool, must_be_new: bool) -> M:
         change = self.begin(edit, data, must_be_new=must_be_new)
         self.finish(edit, change)
+        self.decide(edit, change)
         if change.risks and not confirmed:
             raise unconfirmed(change.risks, "This needs confirmation.")
         return self.rows().get(pk=change.row.pk)
@@ -213,6 +214,9 @@ class Kind(Generic[M]):
 
     def link(self, edit: Edit, change: Change) -> None:
         """What needs every other entry to be written. It runs also if no field has changed."""
+
+    def decide(self, edit: Edit, change: Change) -> None:
+        """What the user said outright, which comes after all that other entries do by default."""
 
     def release(self, row: M) -> None:
         """Removes what should not stand in the way of deleting the row."""

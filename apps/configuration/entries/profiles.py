@@ -115,6 +115,8 @@ class Profiles(Kind[Profile]):
         if change.changed:
             ended = approvals.end_after_edit(edit.actor, change.row)
             change.effects += [f"ends the approval of {approval}" for approval in ended]
+
+    def decide(self, edit: Edit, change: Change) -> None:
         if "approved" in change.given:
             approved.decide(edit, change)
 

@@ -1,24 +1,26 @@
 """A class's representative job."""
 
 import json
-import re
 from typing import Any
+from urllib.parse import urlsplit
 
 from apps.browser.order import MB, Limits
 from apps.browser.urls import target_of
+from apps.configuration.editing import Edit
 from apps.configuration.entries.fields import KEEP
 from apps.core.errors import Invalid, TooLarge
+from apps.identities.models import Identity
 from apps.jobs import request
+from apps.policies.models import Profile, WorkloadClass
 
 Job = dict[str, Any]
-_CREDENTIAL = re.compile("auth|cookie|key|password|secret|session|token", re.IGNORECASE)
 _LARGEST_MB = 1
 
 
 def masked(job: Job) -> Job:
     if not (headers := job.get("headers")):
         return job
-    return job | {"headers": {name: KEEP if _CREDENTIAL.search(name) else value for name, value in headers.items()}}
+    return job | {"headers": dict.fromkeys(headers, KEEP)}
 
 
 def checked(job: Job, stored: Job | None, class_name: str, limits: Limits) -> Job:
@@ -28,6 +30,9 @@ def checked(job: Job, stored: Job | None, class_name: str, limits: Limits) -> Jo
         raise Invalid(f"Must be {class_name!r}, or left out.", "class")
     if read.not_before:
         raise Invalid("A representative job has no schedule.", "not_before")
+    for place, url in read.urls:
+        if "@" in urlsplit(url).netloc:
+            raise Invalid("Export would print these credentials. Send them in an `Authorization` header.", *place)
     if len(text := json.dumps(job)) > _LARGEST_MB * MB:
         raise TooLarge(f"It is past the limit of {_LARGEST_MB} MB.")
     plain: Job = json.loads(text)
@@ -37,6 +42,16 @@ def checked(job: Job, stored: Job | None, class_name: str, limits: Limits) -> Jo
             raise Invalid(message, "headers", name)
         plain["headers"][name] = stored["headers"][name]
     return plain
+
+
+def check_names(edit: Edit, job: Job, workload_class: WorkloadClass) -> None:
+    """Comes once every entry of a file is written, since the job may name any of them."""
+    if name := job.get("profile"):
+        edit.find(Profile, name, "profile")
+    if (name := job.get("identity")) and edit.find(Identity, name, "identity").workload_class != workload_class:
+        raise Invalid(f"The identity {name} does not belong to the class {workload_class}.", "identity")
+    if (name := job.get("region")) and not workload_class.class_routes.filter(region__name=name).exists():
+        raise Invalid(f"The class {workload_class} has no route in that region.", "region")
 
 
 def _sites(job: Job) -> set[tuple[str, str]]:

@@ -41,7 +41,7 @@ class Command(BaseCommand):
             if database:
                 stack.enter_context(database.in_use())
             for leftover in parts:
-                leftover.stop()
+                leftover.stop_leftover()
             address.listen("--port").close()
             browser = get_browser()
             if os.environ.get("LOADLINE_BROWSER"):

@@ -34,6 +34,7 @@ def test_an_accepted_job_is_logged_without_its_address():
         ({"timeout_s": 3601}, errors.Invalid, "timeout_s: .* 3600 s"),
         ({"not_before": "9999-12-31T23:59:59-12:00"}, errors.Invalid, "not_before"),
         ({"steps": [{"do": "fill", "selector": "a", "secret": "pin"}]}, errors.Invalid, "needs the identity"),
+        ({"headers": {"user-agent": "Phone"}}, errors.ProfileNotApproved, "headers.user-agent"),
         ({"url": "localhost:3000"}, errors.DestinationDenied, "url: .*`loadline allow localhost:3000`"),
         ({"steps": [{"do": "goto", "url": "127.0.0.1:9"}]}, errors.DestinationDenied, r"steps\[0\].url"),
     ],

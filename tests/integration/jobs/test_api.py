@@ -106,6 +106,21 @@ def test_multipart_keeps_the_documents_bytes_and_the_assets_folders(api, group):
     assert order.bundle.assets == {"css/é a.css": b"p{}", "img/logo.png": b"logo", "empty.js": b""}
 
 
+def test_a_text_part_keeps_a_documents_bytes_and_reads_numbers(api, group):
+    document = "<meta charset=windows-1252>é".encode("cp1252")
+    parts = [("html", "", document), ("timeout_s", "", b"7"), ("output", "", b"pdf"), ("wait_for", "", "#é".encode())]
+    assert api.post("/api/v1/jobs", **multipart(*parts)).status_code == 202
+    order = claim(group).order
+    assert (order.bundle.html, order.timeout_s, order.work.wait_for.selector) == (document, 7, "#é")
+
+
+def test_a_jobs_input_reads_back_without_its_credentials(api):
+    login = "https://user:hunter2@site.example/a@b"
+    job = submit(url=login, headers={"X-Key": "hunter2"}, steps=[{"do": "goto", "url": login}])
+    shown = api.call("GET", f"jobs/{job.pk}/input")
+    assert (shown.json()["url"], "hunter2" in shown.text) == ("https://***@site.example/a@b", False)
+
+
 def test_bad_multipart_is_refused(api):
     page = ("html", "a.html", b"<p>")
     assert problem(api.post("/api/v1/jobs", **multipart(page, ("colour", "", b"red"))))[2] == "colour"

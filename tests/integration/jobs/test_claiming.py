@@ -11,13 +11,13 @@ from django.utils import timezone
 from apps.browser.outcome import ErrorKind, Failure
 from apps.fleet import groups
 from apps.fleet.models import Group
-from apps.jobs import waiting
+from apps.jobs import ending, waiting
 from apps.jobs.claiming import claim
 from apps.jobs.models import Attempt, Job, Lease
 from apps.policies import approvals, releases
 from apps.policies.models import ClassRoute, IsolationPolicy, Profile, Region, Route
 from tests.support.racing import race
-from tests.support.records import add_class, add_group, add_host, finish, submit
+from tests.support.records import add_class, add_group, add_host, add_user, finish, submit
 
 RESET = Failure(ErrorKind.NETWORK, "connection_reset", "The connection was reset.")
 
@@ -191,6 +191,33 @@ def test_a_revoked_approval_stops_queued_jobs_and_the_next_class_still_runs(admi
         job.refresh_from_db()
         assert (job.state, job.error["kind"], job.error["code"]) == ("failed", "policy", "profile_not_approved")
         assert not job.attempts.exists()
+
+
+def test_a_queued_job_of_someone_who_lost_the_right_does_not_run(group):
+    user = add_user("producer", submits_to=["default"])
+    job = submit(user=user)
+    user.grants.all().delete()
+    assert claim(group) is None
+    job.refresh_from_db()
+    assert (job.error["kind"], job.error["code"]) == ("policy", "forbidden")
+
+
+def test_a_job_that_policy_kept_waiting_ends_with_that_reason_and_not_as_expired(admin, host):
+    revoked, raised = add_class("revoked"), add_class("raised")
+    jobs = [submit(name) for name in ("revoked", "raised", "default")]
+    approvals.revoke(admin, revoked.approvals.get())
+    raised.isolation = IsolationPolicy.objects.get(name="host")
+    raised.save()
+    Job.objects.update(start_by=F("queued_at"))
+    ending.expire_overdue()
+    codes = [Job.objects.get(pk=job.pk).error_code for job in jobs]
+    assert codes == ["profile_not_approved", "no_eligible_host", "expired"]
+
+
+def test_the_assignment_records_the_viewport_that_the_job_set(group):
+    submit(viewport={"width": 390, "height": 844}, scale=3)
+    device = claim(group).lease.attempt.assignment["device"]
+    assert (device["width"], device["scale"]) == (390, 3)
 
 
 def test_a_job_whose_class_has_left_its_region_fails(group):

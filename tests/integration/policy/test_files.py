@@ -259,3 +259,40 @@ def test_export_then_apply_changes_nothing(admin, name, text, line, seconds, deg
             assert not [change for change in apply(actor, exported.encode()) if change.changed or change.notes]
         assert Event.objects.count() == logged
         transaction.set_rollback(True)
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        ('{url: "https://a.example/?key=${PW}"}', "representative.url: Here the value would be exported"),
+        ('{url: "https://bob:${PW}@a.example/"}', "representative.url: Export would print these credentials"),
+        ('{url: a.example, steps: [{do: fill, selector: a, value: "${PW}"}]}', "steps[0].value: Here the value"),
+        ("{url: a.example, identity: nope}", "representative.identity: There is no identity"),
+        ("{url: a.example, profile: nope}", "representative.profile: There is no profile"),
+        ("{url: a.example, region: nope}", "representative.region: The class c has no route"),
+    ],
+)
+def test_a_representative_keeps_no_secret_that_export_would_print_and_no_dangling_name(admin, job, words):
+    (fault,) = faults(admin, f"classes: [{{name: c, representative: {job}}}]", environment={"PW": "hunter2"})
+    assert (words in fault, "hunter2" in fault) == (True, False)
+
+
+def test_a_header_from_a_variable_is_never_exported(admin):
+    apply(admin, 'classes: [{name: c, representative: {url: a.example, headers: {X-Any: "${PW}"}}}]', {"PW": "hunter2"})
+    assert "hunter2" not in exporting.as_yaml(exporting.policy(admin))
+
+
+@pytest.mark.parametrize(
+    "text", ["routes:\n- name: default\n  proxy:\n", "profiles:\n- name: default\n  approved:\n  # - a"]
+)
+def test_a_key_left_blank_drops_nothing(admin, text):
+    assert ":3:3: " in (fault := faults(admin, text)[0]) and "has no value" in fault
+
+
+def test_a_revocation_outranks_the_default_approval_of_a_class_in_the_same_file(admin):
+    text = """
+        profiles: [{name: default, approved: [{class: locked, region: local, release: 156, revoke: true}]}]
+        classes: [{name: locked}]
+        """
+    apply(admin, text)
+    assert not WorkloadClass.objects.get(name="locked").approvals.filter(ended_at=None).exists()

@@ -1,6 +1,5 @@
 import json
 import math
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,8 @@ from django.core.management.base import CommandParser
 from apps.core.commands import ActingCommand
 from apps.core.errors import Invalid, Refusal, Unavailable
 from apps.fleet import hosts
-from apps.jobs import admission, artifacts, ending, files, following
-from apps.jobs.models import Job, Purpose
+from apps.jobs import admission, ending, files, following
+from apps.jobs.models import Job
 
 
 class Command(ActingCommand):
@@ -27,40 +26,37 @@ class Command(ActingCommand):
 
     def act(self, actor: User, **options: Any) -> None:
         target: Path | None = options["output"]
-        if target and (target.is_dir() or not target.absolute().parent.is_dir()):
-            raise Invalid(f"Cannot write {target}: it is a folder, or its folder does not exist.", "-o")
-        chosen = {name: options[name] for name in ("class", "region", "profile", "identity") if options[name]}
-        upload = files.upload_from(options["source"], options["assets"], target, chosen)
-        if not hosts.live().exists():
-            raise Unavailable("No host is running. Start `loadline up`, with the same LOADLINE_DATA.")
-        job = admission.submit(actor, upload)
+        try:
+            job = self._submit(actor, target, options)
+        except Refusal as refusal:
+            if options["json"]:
+                self.stdout.write(json.dumps({"id": None, "error": {"code": refusal.code, "message": str(refusal)}}))
+            raise
         try:
             following.wait_for_end(job, math.inf)
         except (KeyboardInterrupt, SystemExit):
             ending.cancel(actor, job)
             raise
-        self._report(job, self._save(job, target), as_json=options["json"])
+        self._report(job, files.save_artifacts(job, target), as_json=options["json"])
 
-    def _save(self, job: Job, target: Path | None) -> Path | None:
-        output = job.artifacts.filter(purpose=Purpose.OUTPUT).first()
-        if job.error or output is None:
-            return None
-        target = target or Path(f"{job.pk}{Path(output.name).suffix}")
-        try:
-            with artifacts.open_file(output) as stored, target.open("wb") as saved:
-                shutil.copyfileobj(stored, saved)
-        except OSError as error:
-            raise Invalid(f"The job {job} succeeded, but {target} could not be written: {error.strerror}.") from None
-        return target
+    def _submit(self, actor: User, target: Path | None, options: dict[str, Any]) -> Job:
+        if target and (target.is_dir() or not target.absolute().parent.is_dir()):
+            raise Invalid(f"Cannot write {target}: it is a folder, or its folder does not exist.", "-o")
+        chosen = {name: options[name] for name in ("class", "region", "profile", "identity") if options[name]}
+        upload = files.upload_from(options["source"], options["assets"], target, chosen)
+        if not hosts.live().exists():
+            raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
+        return admission.submit(actor, upload)
 
-    def _report(self, job: Job, saved: Path | None, *, as_json: bool) -> None:
+    def _report(self, job: Job, saved: list[Path], *, as_json: bool) -> None:
         for warning in job.warnings:
             self.stderr.write(f"warning: {files.printable(warning['message'])}", style_func=str)
         if as_json:
             outcome = {name: getattr(job, name) for name in ("state", "result", "warnings", "error")}
-            self.stdout.write(json.dumps({"id": str(job.pk), "file": saved and str(saved), **outcome}))
+            self.stdout.write(json.dumps({"id": str(job.pk), "files": list(map(str, saved)), **outcome}))
         else:
-            for line in filter(None, [job.result and json.dumps(job.result, indent=2), saved]):
+            for line in filter(None, [job.result and json.dumps(job.result, indent=2), *saved]):
                 self.stdout.write(str(line))
         if job.error:
             raise Refusal(f"The job {job} ended as {job.error['code']}: {files.printable(job.error['message'])}")
+        self.stderr.write(f"The job {job} succeeded.", style_func=str)
