@@ -8,11 +8,12 @@ from collections.abc import Callable
 from django import db
 from django.contrib.sessions.backends.db import SessionStore
 
-from apps.jobs import artifacts, retention
+from apps.jobs import artifacts, controls, retention
 
 logger = logging.getLogger(__name__)
 
 _CHORES: dict[Callable[[], object], float] = {
+    controls.clear_retired: 2,
     artifacts.remove_strays: 5,
     retention.sweep: 60,
     SessionStore.clear_expired: 3600,

@@ -31,6 +31,8 @@ MANAGERS = {"owner", "admin"}
 SUBMITTERS = MANAGERS | {"author", "colleague"}
 READERS = MANAGERS | {"author"}
 APPROVERS = MANAGERS | {"approver"}
+OPERATORS = ADMIN | {"operator"}
+CONTROLS = ("pause", "resume", "drain")
 
 JOB = {"class": "reports", "url": PAGE}
 APPROVAL = {"profile": "spare", "class": "reports", "region": "local", "release": "156.0.1"}
@@ -57,6 +59,9 @@ TABLE = [
     ("GET jobs/{done}/input", None, READERS),
     ("GET jobs/{done}/artifacts/page.pdf", None, READERS),
     ("POST jobs/{queued}/cancel", None, READERS | {"operator"}),
+    *((f"POST classes/reports/{it}", None, MANAGERS | OPERATORS) for it in CONTROLS),
+    *((f"POST hosts/one/{it}", None, OPERATORS) for it in (*CONTROLS, "retire")),
+    *((f"POST groups/{{group}}/{it}", None, OPERATORS) for it in CONTROLS),
     ("POST tokens", {}, WITH_A_ROLE),
     ("POST tokens", {"user": "author"}, {"author", "admin"}),
     ("GET tokens/{token}", None, {"author", "admin"}),

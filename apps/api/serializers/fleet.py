@@ -2,6 +2,7 @@ from rest_framework import serializers
 
 from apps.api.serializers.jobs import name_of
 from apps.fleet.models import Group, Host
+from apps.jobs import controls
 from apps.jobs.models import Lease
 from apps.policies.models import Release
 
@@ -33,6 +34,7 @@ class GroupSerializer(serializers.ModelSerializer):
     release = name_of("release")
     running = serializers.IntegerField(help_text="Slots that are taken.")
     limit_basis = serializers.CharField(source="host.limit_basis")
+    mode = serializers.SerializerMethodField()
     pids = serializers.SerializerMethodField()
 
     class Meta:
@@ -41,6 +43,9 @@ class GroupSerializer(serializers.ModelSerializer):
             *("id", "state", "mode", "reason", "detail", "host", "release", "pool", "running", "limit", "limit_basis"),
             *("sandboxed", "residual_bytes", "pids", "created_at", "ready_at", "closed_at"),
         ]
+
+    def get_mode(self, group: Group) -> str:
+        return controls.mode_of(group)
 
     def get_pids(self, group: Group) -> dict[str, int]:
         return group.pids

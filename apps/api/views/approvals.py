@@ -7,8 +7,8 @@ from rest_framework.response import Response
 
 from apps.api.authentication import actor
 from apps.api.parsers import body_as
+from apps.api.query import REASON, parameters
 from apps.api.serializers.policy import ApprovalSerializer
-from apps.api.views.entries import REASON, parameters
 from apps.configuration.entries import approved
 from apps.policies import approvals
 from apps.policies.models import ProfileApproval

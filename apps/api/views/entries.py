@@ -10,6 +10,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api.authentication import actor
+from apps.api.query import REASON, flag, parameters
 from apps.api.views.fleet import NAME
 from apps.browser.order import MB
 from apps.configuration.editing import name_field
@@ -19,19 +20,8 @@ from apps.core.errors import ConfirmationRequired, Invalid, NotFound, TooLarge
 from apps.core.lookup import named
 from apps.jobs.request import parse_json
 
-REASON = OpenApiParameter("reason", str, description="Why, for the log.")
 CONFIRM = OpenApiParameter("confirm", bool, description="Confirms less isolation, or a revoked approval's return.")
 _LARGEST_MB = 2
-
-
-def parameters(request: Request, *known: str) -> dict[str, str]:
-    """A misspelt one is an error: without its `profile`, a request would forget every session."""
-    for name, value in request.query_params.items():
-        if name not in known:
-            raise Invalid(f"Unknown parameter. This request takes: {', '.join(known)}.", name[:100])
-        if not value and name != "reason":
-            raise Invalid("Must not be empty.", name)
-    return request.query_params.dict()
 
 
 class EntryViewSet(viewsets.GenericViewSet):
@@ -51,12 +41,18 @@ class EntryViewSet(viewsets.GenericViewSet):
         except Invalid as refusal:
             raise NotFound(str(refusal)) from None
 
+    def shown(self, row: Any) -> dict[str, Any]:
+        return self.kind.describe_for(actor(self.request), row)
+
+    def entry_in(self, request: Request, row: Any = None) -> Any:
+        return parse_json(request.body or b"{}")
+
     def list(self, request: Request) -> Response:
         page = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([self.kind.describe_for(actor(request), row) for row in page])
+        return self.get_paginated_response([self.shown(row) for row in page])
 
     def retrieve(self, request: Request, name: str) -> Response:
-        return Response(self.kind.describe_for(actor(request), self.get_object()))
+        return Response(self.shown(self.get_object()))
 
     def create(self, request: Request) -> Response:
         return self._write(request, 201, self.kind.create)
@@ -70,31 +66,31 @@ class EntryViewSet(viewsets.GenericViewSet):
 
     def _write(self, request: Request, status: int, write: Callable[..., Any], *row: Any) -> Response:
         asked = parameters(request, "confirm", "reason")
-        if (confirm := asked.pop("confirm", "false").lower()) not in ("true", "false"):
-            raise Invalid("Must be true or false.", "confirm")
+        confirmed = flag(asked, "confirm")
         if len(request.body) > _LARGEST_MB * MB:
             raise TooLarge(f"An entry is past the limit of {_LARGEST_MB} MB.")
         try:
-            saved = write(actor(request), *row, parse_json(request.body or b"{}"), confirmed=confirm == "true", **asked)
+            saved = write(actor(request), *row, self.entry_in(request, *row), confirmed=confirmed, **asked)
         except ConfirmationRequired as refusal:
             refusal.faults += ConfirmationRequired("Send it again with `?confirm=true`.").faults
             raise
-        return Response(self.kind.describe_for(actor(request), saved), status=status)
+        return Response(self.shown(saved), status=status)
 
 
 View = TypeVar("View", bound=type[EntryViewSet])
 
 
-def serves(key: str) -> Callable[[View], View]:
-    """Binds a view to its kind, and describes it with that kind's entry."""
+def serves(key: str, shown: Any = None) -> Callable[[View], View]:
+    """Binds a view to its kind, and describes it with that kind's entry, or its answers with `shown`."""
     entry: Any = KINDS[key].entry
+    shown = shown or entry
     describe = extend_schema_view(
-        list=extend_schema(responses=entry),
-        retrieve=extend_schema(responses=entry),
-        create=extend_schema(request=entry, responses={201: entry}, parameters=[CONFIRM, REASON]),
+        list=extend_schema(responses=shown),
+        retrieve=extend_schema(responses=shown),
+        create=extend_schema(request=entry, responses={201: shown}, parameters=[CONFIRM, REASON]),
         partial_update=extend_schema(
             request=entry,
-            responses=entry,
+            responses=shown,
             parameters=[CONFIRM, REASON],
             description="A field left out keeps its value, `name` too. A null puts it back to its default.",
         ),

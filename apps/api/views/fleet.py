@@ -1,11 +1,13 @@
-"""What is running. Processes write these, so the API only reads them."""
+"""What is running. Processes write these; the API reads them, and has the operators' controls."""
 
 import django_filters as filters
 from rest_framework import viewsets
 
 from apps.api.serializers.fleet import GroupSerializer, HostSerializer, LeaseSerializer, ReleaseSerializer
+from apps.api.views.controls import control_action
 from apps.fleet.models import Group, GroupState, Host, HostState
 from apps.jobs import leases
+from apps.jobs.controls import Control
 from apps.jobs.models import Lease
 from apps.policies.models import Release, ReleaseState
 
@@ -44,6 +46,11 @@ class HostViewSet(viewsets.ReadOnlyModelViewSet):
     ordering = ["name"]
     lookup_field, lookup_value_regex = "name", NAME
 
+    pause = control_action(Host, Control.PAUSE, HostSerializer)
+    resume = control_action(Host, Control.RESUME, HostSerializer)
+    drain = control_action(Host, Control.DRAIN, HostSerializer)
+    retire = control_action(Host, Control.RETIRE, HostSerializer)
+
 
 class GroupFilters(filters.FilterSet):
     state = filters.MultipleChoiceFilter(choices=GroupState.choices, distinct=False)
@@ -56,6 +63,10 @@ class GroupViewSet(viewsets.ReadOnlyModelViewSet):
     queryset = Group.objects.select_related("host", "release").annotate(running=leases.count_slots("group"))
     serializer_class = GroupSerializer
     filterset_class = GroupFilters
+
+    pause = control_action(Group, Control.PAUSE, GroupSerializer)
+    resume = control_action(Group, Control.RESUME, GroupSerializer)
+    drain = control_action(Group, Control.DRAIN, GroupSerializer)
 
 
 class LeaseFilters(filters.FilterSet):

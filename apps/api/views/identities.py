@@ -7,8 +7,9 @@ from rest_framework.response import Response
 
 from apps.api.authentication import actor
 from apps.api.parsers import body_as
+from apps.api.query import parameters
 from apps.api.serializers.policy import IdentityStatusSerializer, ImportedSerializer
-from apps.api.views.entries import EntryViewSet, parameters, serves
+from apps.api.views.entries import EntryViewSet, serves
 from apps.browser.spec import Model
 from apps.configuration import identity_status
 from apps.identities import credentials

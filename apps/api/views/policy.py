@@ -1,3 +1,5 @@
+from typing import Any, Literal
+
 from drf_spectacular.utils import extend_schema
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -5,10 +7,16 @@ from rest_framework.response import Response
 
 from apps.api.listing import Pages
 from apps.api.serializers.policy import RouteStatsSerializer
+from apps.api.views.controls import control_action
 from apps.api.views.entries import EntryViewSet, serves
 from apps.api.views.events import EventSerializer
+from apps.configuration.entries.class_fields import ClassEntry
+from apps.core.errors import Invalid
+from apps.core.states import Mode
 from apps.jobs import route_stats
+from apps.jobs.controls import Control
 from apps.policies import audit
+from apps.policies.models import WorkloadClass
 
 
 @serves("regions")
@@ -37,9 +45,30 @@ class ProfileViewSet(EntryViewSet):
     """What a page sees of the device."""
 
 
-@serves("classes")
+class ClassWithMode(ClassEntry):
+    """A kind of work."""
+
+    mode: Literal["serving", "paused", "draining"]
+    """It is not policy: only `pause`, `drain` and `resume` change it."""
+
+
+@serves("classes", ClassWithMode)
 class ClassViewSet(EntryViewSet):
     """Workload classes."""
+
+    pause = control_action(WorkloadClass, Control.PAUSE, ClassWithMode)
+    resume = control_action(WorkloadClass, Control.RESUME, ClassWithMode)
+    drain = control_action(WorkloadClass, Control.DRAIN, ClassWithMode)
+
+    def shown(self, row: WorkloadClass) -> dict[str, Any]:
+        return super().shown(row) | {"mode": row.mode}
+
+    def entry_in(self, request: Request, row: WorkloadClass | None = None) -> Any:
+        """A class that was read can be sent back as it is."""
+        entry, mode = super().entry_in(request), row.mode if row else Mode.SERVING
+        if isinstance(entry, dict) and entry.pop("mode", mode) != mode:
+            raise Invalid("It is not policy. POST to the class's `pause`, `drain` or `resume`.", "mode")
+        return entry
 
     @extend_schema(responses=EventSerializer(many=True))
     @action(detail=True)

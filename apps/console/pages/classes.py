@@ -3,16 +3,18 @@ from collections.abc import Iterator
 from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
+from django.urls import URLPattern
 
 from apps.configuration.kinds import KINDS
 from apps.console import cells
 from apps.console.entry_forms import ClassForm
 from apps.console.listing import by_name
-from apps.console.pages import events
+from apps.console.pages import controls, events
 from apps.console.pages.base import page_of
 from apps.console.pages.entries import EntryPage
 from apps.console.pages.profiles import approvals_in_force
-from apps.console.sections import Button, Section
+from apps.console.sections import Button, Facts, Section
+from apps.core.states import Mode
 from apps.jobs.models import Job
 from apps.policies import audit
 from apps.policies.models import IsolationPolicy, WorkloadClass
@@ -71,10 +73,14 @@ class ClassPage(EntryPage):
             for it in ("throughput", "p95", "memory")
         },
     }
-    list_display = ["name", "owner", "isolation", "profile", "its_routes", "weight", "queue"]
+    list_display = ["name", "status", "owner", "isolation", "profile", "its_routes", "weight", "queue"]
     list_filter = [by_name("isolation", IsolationPolicy), by_name("owner", User, field="username")]
     empty = "A class is a kind of work, with an owner and its own rules. An admin can add one."
     watches = "class profile"
+
+    @admin.display(description="Mode")
+    def status(self, workload_class: WorkloadClass) -> str:
+        return cells.state(Mode(workload_class.mode))
 
     @admin.display(description="Routes")
     def its_routes(self, workload_class: WorkloadClass) -> str:
@@ -84,6 +90,11 @@ class ClassPage(EntryPage):
     def queue(self, workload_class: WorkloadClass) -> str:
         return f"{workload_class.queue_max_jobs} jobs, {cells.duration(workload_class.queue_max_age_s)}"
 
+    def sections(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
+        yield from controls.banner(workload_class)
+        yield Facts("Now", {"Mode": self.status(workload_class)})
+        yield from super().sections(user, workload_class)
+
     def related(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
         yield approvals_in_force(user, "workload_class", workload_class)
 
@@ -92,7 +103,11 @@ class ClassPage(EntryPage):
 
     def buttons(self, user: User, workload_class: WorkloadClass) -> Iterator[Button]:
         yield Button("Its jobs", cells.filtered(Job, {"class": workload_class}))
+        yield from controls.buttons(user, workload_class)
         yield from super().buttons(user, workload_class)
+
+    def routes(self) -> list[URLPattern]:
+        return [*super().routes(), *controls.routes(self)]
 
 
 class IsolationPolicyPage(EntryPage):

@@ -1,4 +1,4 @@
-"""What is running. Processes write these, so the pages only read them."""
+"""What is running. Processes write these; the pages read them, and have the operators' controls."""
 
 from collections.abc import Iterator
 
@@ -6,17 +6,20 @@ from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db.models import Q, QuerySet
 from django.template.defaultfilters import filesizeformat
+from django.urls import URLPattern
 
 from apps.console import cells
 from apps.console.listing import by_condition, by_name, by_state
+from apps.console.pages import controls
 from apps.console.pages.base import Page, page_of
 from apps.console.pages.events import history
-from apps.console.sections import Banner, Code, Facts, Section
-from apps.core.states import Colour
+from apps.console.sections import Banner, Button, Code, Facts, Section
+from apps.core.states import Colour, Mode
 from apps.fleet.models import Group, GroupState, Host, HostState, LimitBasis
 from apps.identities.models import Identity
 from apps.jobs import leases
-from apps.jobs.models import Job, Lease
+from apps.jobs.controls import mode_of
+from apps.jobs.models import ContextState, Job, Lease
 from apps.policies.models import Region, Release, ReleaseState
 
 _SANDBOX = {
@@ -29,13 +32,27 @@ _SANDBOX_RULE = (
     "A class whose isolation policy requires the sandbox never runs in such a browser."
 )
 
+_STAGES = {"join": "joining", "workers": "workers", "browser": "browser", "first_job": "first job"}
+
+
+def _size(size: int | None) -> str:
+    return cells.NOTHING if size is None else filesizeformat(size)
+
 
 def _running(row: Host | Group, host: Host) -> str:
     taken = row.running  # type: ignore[union-attr]
     return cells.joined([cells.meter(taken, row.limit), cells.state(LimitBasis(host.limit_basis))], " ")
 
 
-class HostPage(Page):
+class ControlledPage(Page):
+    def buttons(self, user: User, row: Host | Group) -> Iterator[Button]:
+        return controls.buttons(user, row)
+
+    def routes(self) -> list[URLPattern]:
+        return controls.routes(self)
+
+
+class HostPage(ControlledPage):
     list_display = ["name", "status", "running", "region", "dedicated_to", "sandbox", "memory", "heard"]
     list_filter = [by_state(HostState), by_name("region", Region)]
     search_fields = ["name", "zone"]
@@ -49,7 +66,12 @@ class HostPage(Page):
 
     @admin.display(description="State")
     def status(self, host: Host) -> str:
-        return cells.state(HostState(host.state))
+        labels = [cells.state(HostState(host.state))]
+        if host.mode != Mode.SERVING:
+            labels.append(cells.state(Mode(host.mode)))
+        if host.shortage:
+            labels.append(cells.label(f"Short of {host.shortage}", Colour.DANGER))
+        return cells.joined(labels, " ")
 
     @admin.display(description="Running, of its limit")
     def running(self, host: Host) -> str:
@@ -67,21 +89,40 @@ class HostPage(Page):
         return cells.moment(host.heartbeat_at)
 
     def sections(self, user: User, host: Host) -> Iterator[Section]:
+        yield from controls.banner(host)
+        if host.note:
+            yield Banner("Why it is not ready", host.note, Colour.WARNING)
+        if host.shortage:
+            yield Banner(f"It is short of {host.shortage}", "It starts no job until it has more.", Colour.DANGER)
         yield Facts(
             "Host",
             {
-                "State": self.status(host),
+                "State": cells.state(HostState(host.state)),
+                "Mode": cells.state(Mode(host.mode)),
                 "Running, of its limit": self.running(host),
                 "Region": cells.link(host.region),
                 "Zone": cells.plain(host.zone),
                 "Network class": cells.plain(host.network_class),
                 "Dedicated to": cells.link(host.dedicated_to),
-                "CPUs": cells.plain(host.cpus),
-                "Memory free": self.memory(host),
                 "Releases": cells.links(host.releases.all()),
                 "Machine": host.machine.split()[0],
                 "Joined": cells.moment(host.joined_at),
+                "Ready": cells.moment(host.ready_at),
+                "Ready after": cells.duration(sum(host.stages_s.values())) if host.stages_s else cells.NOTHING,
                 "Last heard": self.heard(host),
+            },
+            footer=cells.pairs(
+                (name, cells.duration(host.stages_s[it])) for it, name in _STAGES.items() if it in host.stages_s
+            ),
+        )
+        yield Facts(
+            "Resources",
+            {
+                "CPUs": cells.plain(host.cpus),
+                "Memory free": self.memory(host),
+                "Emergency threshold": cells.noted(f"{host.emergency_memory * 100:g}%", "of memory free"),
+                "Disk free": _size(host.disk_free_bytes),
+                "Least time between starts": cells.duration(host.start_interval_s),
             },
         )
         yield {
@@ -95,7 +136,7 @@ class HostPage(Page):
         yield history("host", host.name)
 
 
-class GroupPage(Page):
+class GroupPage(ControlledPage):
     list_display = ["id", "status", "running", "host", "shares", "release", "sandbox", "created_at"]
     list_filter = [by_state(GroupState), by_name("host", Host), by_name("release", Release)]
     search_fields = ["=id", "host__name", "pool", "reason"]
@@ -109,7 +150,11 @@ class GroupPage(Page):
 
     @admin.display(description="State")
     def status(self, group: Group) -> str:
-        return cells.noted(cells.state(GroupState(group.state)), group.reason.replace("_", " "))
+        state = cells.state(GroupState(group.state))
+        if mode_of(group) == Mode.PAUSED:
+            state = cells.joined([state, cells.state(Mode.PAUSED)], " ")
+        retiring = "retiring: " if group.reason and group.state == GroupState.ACTIVE else ""
+        return cells.noted(state, retiring + group.reason.replace("_", " "))
 
     @admin.display(description="Running, of its limit")
     def running(self, group: Group) -> str:
@@ -123,15 +168,20 @@ class GroupPage(Page):
         return _SANDBOX[group.sandboxed]
 
     def sections(self, user: User, group: Group) -> Iterator[Section]:
+        is_open = group.state != GroupState.CLOSED
+        if is_open:
+            yield from controls.banner(group)
         yield Facts(
             "Group",
             {
                 "State": self.status(group),
+                "Mode": cells.state(mode_of(group)) if is_open else cells.NOTHING,
                 "Running, of its limit": self.running(group),
                 "Host": cells.link(group.host),
                 "Release": cells.link(group.release),
                 "Pool": self.shares(group),
                 "Sandbox": self.sandbox(group),
+                "Residual memory": _size(group.residual_bytes),
                 "Processes": cells.joined(f"{role} {pid}" for role, pid in group.pids.items()),
                 "Created": cells.moment(group.created_at),
                 "Ready": cells.moment(group.ready_at),
@@ -148,7 +198,7 @@ class GroupPage(Page):
 
 
 class LeasePage(Page):
-    list_display = ["id", "status", "for_job", "host", "group", "identity", "started", "ended_at"]
+    list_display = ["id", "status", "its_context", "for_job", "host", "group", "identity", "started", "ended_at"]
     list_filter = [
         by_condition(
             "state", {"live": Q(released_at=None), "released": Q(released_at__isnull=False), "fenced": Q(fenced=True)}
@@ -170,6 +220,10 @@ class LeasePage(Page):
         ended = cells.label("Fenced", Colour.DANGER) if lease.fenced else cells.label("Ended")
         return ended if lease.released_at else cells.noted(ended, "its slot is still taken")
 
+    @admin.display(description="Context")
+    def its_context(self, lease: Lease) -> str:
+        return cells.state(ContextState(lease.context))
+
     @admin.display(description="Job")
     def for_job(self, lease: Lease) -> str:
         job = cells.anchor(cells.url(Job, "change", lease.job_id), cells.short_id(lease.job_id))
@@ -186,6 +240,7 @@ class LeasePage(Page):
             "Lease",
             {
                 "State": self.status(lease),
+                "Context": self.its_context(lease),
                 "Job": self.for_job(lease),
                 "Host": self.host(lease),
                 "Group": cells.link(lease.group),

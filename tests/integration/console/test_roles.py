@@ -13,14 +13,16 @@ from apps.configuration.kinds import KINDS
 from apps.core import tokens
 from apps.core.models import Event
 from apps.identities import credentials
+from apps.jobs.controls import Control, apply
 from apps.policies import releases
 from controlplane import urls  # noqa: F401 (it registers the pages)
 from tests.integration.console.pages import Console, controls, run_job
-from tests.support.records import add_class, add_group, add_user, submit
+from tests.support.records import add_class, add_group, add_host, add_user, submit
 
 ADMIN = {"admin"}
 MANAGERS = ADMIN | {"owner"}
 APPROVERS = MANAGERS | {"approver"}
+OPERATORS = ADMIN | {"operator"}
 READERS = MANAGERS | {"its_submitter"}
 ANY_ROLE = READERS | {"viewer", "submitter", "other_submitter", "other_owner", "approver", "operator"}
 OUTSIDERS = {"no_role", "disabled", "signed_out"}
@@ -57,6 +59,12 @@ READS = {
 ACTIONS = {
     # address: its arguments, what is typed, and who succeeds
     "jobs_job_cancel": (["queued"], {}, READERS | {"operator"}),
+    **{f"policies_workloadclass_{it}": (["workload_class"], {}, MANAGERS | OPERATORS) for it in ("pause", "drain")},
+    "policies_workloadclass_resume": (["paused_class"], {}, MANAGERS | OPERATORS),
+    **{f"fleet_host_{it}": (["host"], {}, OPERATORS) for it in ("pause", "drain", "retire")},
+    "fleet_host_resume": (["paused_host"], {}, OPERATORS),
+    **{f"fleet_group_{it}": (["group"], {}, OPERATORS) for it in ("pause", "drain")},
+    "fleet_group_resume": (["paused_group"], {}, OPERATORS),
     "policies_workloadclass_add": ([], {"name": "new"}, ADMIN),
     "policies_workloadclass_edit": (["workload_class"], {"weight": 2}, MANAGERS),
     "policies_workloadclass_delete": (["unused_class"], {}, ADMIN),
@@ -94,6 +102,12 @@ ACTIONS = {
     "core_token_add": ([], {}, ANY_ROLE),
     "core_token_revoke": (["token"], {}, ADMIN | {"its_submitter"}),
 }
+MORE_ROWS = [
+    ("jobs_job", "queued"),
+    ("policies_workloadclass", "paused_class"),
+    ("fleet_host", "paused_host"),
+    ("fleet_group", "paused_group"),
+]
 TESTED_WITH_SIGNING_IN = {"login", "logout", "not_found"}
 
 
@@ -138,6 +152,10 @@ def url_of(admin, host):
         "its_submitter": its_submitter,
         "token": tokens.issue(admin, its_submitter)[0],
     }
+    paused = {"class": add_class("held", owner="owner"), "host": add_host("two"), "group": add_group(host)}
+    for name, target in paused.items():
+        apply(admin, target, Control.PAUSE)
+        rows[f"paused_{name}"] = target
     keys = {name: row.pk for name, row in rows.items()} | {"secret": "password"}
     return lambda name, arguments: reverse(f"admin:{name}", args=[keys[it] for it in arguments])
 
@@ -187,10 +205,10 @@ def test_each_role_gets_exactly_its_access(url_of, role):
         with transaction.atomic():
             url = url_of(name, arguments)
             response = console_of(role).post(url, filled_in(url, typed, role))
-            done_by = set(Event.objects.order_by("id")[logged:].values_list("actor", flat=True))
+            done_by = list(Event.objects.order_by("id")[logged:].values_list("actor", flat=True))
             if role in allowed:
                 assert response.status_code in (200, 302), name
-                assert done_by == {role}, name
+                assert set(done_by) - {""} == {role}, name  # what follows from it is in nobody's name
             else:
                 assert_refused(response, role, name)
                 assert not done_by, name
@@ -219,7 +237,8 @@ def test_nothing_changes_by_get_or_without_the_csrf_token(url_of):
 def test_pages_offer_no_action_that_would_be_refused(url_of, role):
     console = console_of(role)
     pages = "".join(console.get(url_of(name, arguments)).text for name, (arguments, _) in READS.items())
-    pages += console.get(url_of("jobs_job_change", ["queued"])).text
+    for page, row in MORE_ROWS:
+        pages += console.get(url_of(f"{page}_change", [row])).text
     for name, (arguments, _, allowed) in ACTIONS.items():
         if arguments:
             assert (f'"{url_of(name, arguments)}"' in pages) == (role in allowed), name

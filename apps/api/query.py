@@ -1,0 +1,25 @@
+"""The query parameters of requests that change something."""
+
+from drf_spectacular.utils import OpenApiParameter
+from rest_framework.request import Request
+
+from apps.core.errors import Invalid
+
+REASON = OpenApiParameter("reason", str, description="Why, for the log.")
+
+
+def parameters(request: Request, *known: str) -> dict[str, str]:
+    """A misspelt one is an error: without its `profile`, a request would forget every session."""
+    for name, value in request.query_params.items():
+        if name not in known:
+            raise Invalid(f"Unknown parameter. This request takes: {', '.join(known)}.", name[:100])
+        if not value and name != "reason":
+            raise Invalid("Must not be empty.", name)
+    return request.query_params.dict()
+
+
+def flag(asked: dict[str, str], name: str) -> bool:
+    """Takes it out of `asked`."""
+    if (value := asked.pop(name, "false").lower()) not in ("true", "false"):
+        raise Invalid("Must be true or false.", name)
+    return value == "true"

@@ -1,0 +1,187 @@
+"""Pausing, resuming and draining a class, a host or a group, and retiring a host. Running jobs always finish."""
+
+import time
+from enum import StrEnum
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import Q, QuerySet
+from django.db.models.functions import Now
+
+from apps.core import locks
+from apps.core.errors import Conflict, NotFound
+from apps.core.states import Mode
+from apps.fleet import groups
+from apps.fleet.models import SILENCE, Group, GroupState, Host, HostState
+from apps.jobs import ending, finishing
+from apps.jobs.models import Job, JobState, Lease
+from apps.policies import access, audit
+from apps.policies.models import WorkloadClass
+
+Target = WorkloadClass | Host | Group
+
+
+class Control(StrEnum):
+    PAUSE = "pause"
+    RESUME = "resume"
+    DRAIN = "drain"
+    RETIRE = "retire"
+
+
+_LEADS_TO = {
+    Control.PAUSE: Mode.PAUSED,
+    Control.RESUME: Mode.SERVING,
+    Control.DRAIN: Mode.DRAINING,
+    Control.RETIRE: Mode.RETIRED,
+}
+EFFECTS: dict[type[Target], dict[Control, str]] = {
+    WorkloadClass: {
+        Control.PAUSE: "It refuses new jobs and starts none. Its queued jobs wait, and expire when their time is up.",
+        Control.RESUME: "It takes new jobs, and starts those that are queued.",
+        Control.DRAIN: "It refuses new jobs, and runs those that are queued.",
+    },
+    Host: {
+        Control.PAUSE: "It starts no job, and keeps its browsers warm.",
+        Control.RESUME: "It opens browsers as it needs them, and starts jobs.",
+        Control.DRAIN: "It starts no job, and closes each browser when its jobs have ended.",
+        Control.RETIRE: "It is drained, and no longer counts as a host that a job could wait for.",
+    },
+    Group: {
+        Control.PAUSE: "It starts no job and stays open, while another group serves in its place.",
+        Control.RESUME: "It starts jobs again.",
+        Control.DRAIN: "It starts no job, and closes when its jobs have ended. This cannot be undone.",
+    },
+}
+"""The controls that each kind of target has."""
+_LEAVING = (GroupState.DRAINING, GroupState.CLOSING, GroupState.CLOSED)
+_GONE = Q(host__state__in=[HostState.STOPPED, HostState.LOST])
+_LOOK_S = 0.5
+
+
+def kind_of(target: Target) -> str:
+    return str(target._meta.verbose_name)
+
+
+def name_of(target: Target) -> str:
+    return str(target.pk) if isinstance(target, Group) else target.name
+
+
+def the(target: Target) -> str:
+    return f"the {kind_of(target)} {name_of(target)}"
+
+
+def mode_of(target: Target) -> Mode:
+    return Mode.DRAINING if isinstance(target, Group) and target.state in _LEAVING else Mode(target.mode)
+
+
+def can_control(user: User, target: Target) -> bool:
+    return access.can_operate(user) or (isinstance(target, WorkloadClass) and access.can_manage(user, target))
+
+
+def require_right(user: User, target: Target, control: Control) -> None:
+    who = "its owner, an operator" if isinstance(target, WorkloadClass) else "an operator"
+    access.require(can_control(user, target), f"Only {who} or an admin can {control} {the(target)}.")
+
+
+def _obstacle(target: Target, control: Control) -> str | None:
+    if isinstance(target, Group) and target.state in _LEAVING and control != Control.DRAIN:
+        return f"Cannot {control} {the(target)}: it is {target.state}, and that is final."
+    if target.mode == Mode.RETIRED and control == Control.PAUSE:
+        return f"Cannot pause {the(target)}: it is retired. Resume it first."
+    return None
+
+
+def _is_done(target: Target, control: Control) -> bool:
+    return mode_of(target) == _LEADS_TO[control] or (target.mode == Mode.RETIRED and control == Control.DRAIN)
+
+
+def offered(user: User, target: Target) -> list[Control]:
+    """Those that the user may use, and that would change something."""
+    useful = [it for it in EFFECTS[type(target)] if not _obstacle(target, it) and not _is_done(target, it)]
+    return useful if useful and can_control(user, target) else []
+
+
+def apply(actor: User, target: Target, control: Control, reason: str = "") -> bool:
+    """Brings `target` up to date. False if it was so already."""
+    changed = _change(actor, target, control, reason)
+    if isinstance(target, Host) and control == Control.RETIRE:
+        # The fleet's last host has nobody left to take it for lost.
+        _write_off(groups.open_on(target).filter(_GONE | Q(host__heartbeat_at__lte=Now() - SILENCE)))
+    target.refresh_from_db()
+    return changed
+
+
+@transaction.atomic
+def _change(actor: User, target: Target, control: Control, reason: str) -> bool:
+    if isinstance(target, WorkloadClass):
+        locks.hold("policy")  # a save of policy writes the whole row, and would put back the mode that it had read
+    stored: QuerySet = type(target)._default_manager.filter(pk=target.pk)
+    if (row := stored.select_for_update(no_key=True).first()) is None:
+        raise NotFound(f"Cannot {control} {the(target)}: it has been deleted.")
+    require_right(actor, row, control)
+    reason = audit.checked_reason(reason)
+    if obstacle := _obstacle(row, control):
+        raise Conflict(obstacle)
+    if _is_done(row, control):
+        return False
+    if isinstance(row, Group) and control == Control.DRAIN:
+        audit.log("group.drain_requested", row.pk, actor, reason)
+        groups.abandon(row, "operator")
+        groups.drain(row, "operator")
+    else:
+        stored.update(mode=_LEADS_TO[control])
+        what = "resumed" if control == Control.RESUME else _LEADS_TO[control]
+        audit.log(f"{kind_of(row)}.{what}", name_of(row), actor, reason, was=row.mode)
+    return True
+
+
+def clear_retired() -> None:
+    """For hosts that were lost after they had been retired."""
+    _write_off(Group.objects.exclude(state=GroupState.CLOSED).filter(_GONE, host__mode=Mode.RETIRED))
+
+
+def _write_off(unwatched: QuerySet[Group]) -> None:
+    """Closes groups that no agent will close. A worker that has outlived its agent is left to finish its jobs."""
+    held = Lease.objects.filter(ended_at=None, expires_at__gt=Now())
+    for group in unwatched.filter(heartbeat_at__lte=Now() - SILENCE).exclude(pk__in=held.values("group")):
+        finishing.close_group(group, "host_retired")
+
+
+def _jobs_of(workload_class: WorkloadClass) -> QuerySet[Job]:
+    return workload_class.jobs.filter(trial_host=None)
+
+
+def _running(target: Target) -> QuerySet[Lease]:
+    holder = {WorkloadClass: "attempt__counts_for", Host: "group__host", Group: "group"}[type(target)]
+    return Lease.objects.filter(ended_at=None, **{holder: target})
+
+
+def load_of(target: Target) -> dict[str, int]:
+    """What a control affects."""
+    load = {"running_jobs": _running(target).count()}
+    if isinstance(target, WorkloadClass):
+        load["queued_jobs"] = _jobs_of(target).filter(state=JobState.QUEUED).count()
+    elif isinstance(target, Host):
+        load["open_groups"] = groups.open_on(target).count()
+    return load
+
+
+def is_empty(target: Target) -> bool:
+    if isinstance(target, WorkloadClass):
+        # One statement, or a job that moves between the queue and a slot could be missed in both.
+        queued = _jobs_of(target).filter(state=JobState.QUEUED).values("pk")[:1]
+        return not queued.union(_running(target).values("job")[:1], all=True).exists()
+    its = groups.open_on(target) if isinstance(target, Host) else groups.open_on(target.host).filter(pk=target.pk)
+    # The groups of a host that is gone stay open on record, and waiting would never end.
+    return not (_running(target).exists() or its.filter(host__heartbeat_at__gt=Now() - SILENCE).exists())
+
+
+def wait_until_empty(target: Target) -> None:
+    while not is_empty(target):
+        if not _is_done(target, Control.DRAIN):
+            raise Conflict(f"Someone has ended the drain: {the(target)} is {target.mode} now.")
+        time.sleep(_LOOK_S)
+        # With no host running, nobody else would.
+        finishing.fence_lapsed()
+        ending.expire_overdue()
+        target.refresh_from_db()
