@@ -26,13 +26,14 @@ from apps.fleet import eligibility, hosts
 from apps.identities.models import Identity
 from apps.jobs import backpressure
 from apps.jobs import request as job_request
-from apps.jobs.models import Asset, Job, JobInput
+from apps.jobs.models import Asset, Job, JobInput, RecurringJob
 from apps.jobs.request import JobRequest, Submission, Upload
 from apps.policies import access, approvals
 from apps.policies.models import ClassRoute, Profile, WorkloadClass
 
 _LONGEST_KEY = 255
 _OF_THE_PROFILE = re.compile("user-agent|accept-language|sec-ch-ua.*", re.IGNORECASE)
+_TERMS = {"region", "profile", "identity", "timeout_s", "start_within_s", "repeatable"}
 _FURTHEST_SCHEDULE = timedelta(days=366)
 
 
@@ -42,15 +43,29 @@ def largest_request_mb() -> int:
     return max([Limits.request_mb, *(Limits(**limits).request_mb for limits in changed)])
 
 
-def submit(actor: User, upload: Upload, *, idempotency_key: str = "") -> Job:
+def check_key(key: str) -> None:
+    if len(key) > _LONGEST_KEY or not key.isprintable():
+        raise Invalid(f"Must be at most {_LONGEST_KEY} printable characters.", "Idempotency-Key")
+
+
+def submit(
+    actor: User,
+    upload: Upload,
+    *,
+    idempotency_key: str = "",
+    batch_index: int | None = None,
+    retry_of: Job | None = None,
+    recurring_job: RecurringJob | None = None,
+) -> Job:
     """Queues the job, or refuses it. With a key that it has seen before, gives the job that it queued then."""
     workload_class = named(WorkloadClass.objects.select_related("isolation", "profile"), upload.class_name, "class")
     access.require(
         access.can_submit(actor, workload_class), f"{actor} may not submit to the class {workload_class}.", "class"
     )
     submission = job_request.read(upload, workload_class.limits)
-    if len(idempotency_key) > _LONGEST_KEY or not idempotency_key.isprintable():
-        raise Invalid(f"Must be at most {_LONGEST_KEY} printable characters.", "Idempotency-Key")
+    check_key(idempotency_key)
+    if idempotency_key and batch_index is not None:
+        idempotency_key += f"\t{batch_index}"  # no key that is sent can have a tab
     digest = submission.digest() if idempotency_key else ""
     if idempotency_key and (earlier := _earlier(actor, idempotency_key, digest)):
         return earlier
@@ -58,6 +73,7 @@ def submit(actor: User, upload: Upload, *, idempotency_key: str = "") -> Job:
     try:
         job = _judge(submission.request, workload_class)
         job.submitter, job.idempotency_key, job.request_digest = actor, idempotency_key, digest
+        job.retry_of, job.recurring_job = retry_of, recurring_job
         _enqueue(job, submission)
     except (IntegrityError, QueueFull, CannotStartInTime):
         # The same key, sent at the same moment, got in first.
@@ -146,7 +162,8 @@ def _enqueue(job: Job, submission: Submission) -> None:
     backpressure.hold_place(job.workload_class_id)
     job.save(force_insert=True)
     bundle = submission.bundle
-    stored = JobInput.objects.create(job=job, work=submission.work(), html=bundle.html if bundle else None)
+    terms = submission.request.model_dump(exclude_unset=True, include=_TERMS)
+    stored = JobInput.objects.create(job=job, work=submission.work(), terms=terms, html=bundle.html if bundle else None)
     if bundle:
         Asset.objects.bulk_create(Asset(input=stored, name=name, data=data) for name, data in bundle.assets.items())
     events.log(

@@ -7,7 +7,7 @@ from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Length, Now
 
-from apps.core.fields import ExactJSONField
+from apps.core.fields import ExactJSONField, name_field
 from apps.core.states import Colour, State
 from apps.core.transitions import Lifecycle
 from apps.fleet.models import Group, Host
@@ -39,6 +39,25 @@ JOB = Lifecycle(
 )
 
 
+class RecurringJob(models.Model):
+    name = name_field()
+    workload_class = models.ForeignKey(
+        WorkloadClass, models.PROTECT, related_name="recurring_jobs", verbose_name="class"
+    )
+    cron = models.CharField(max_length=200)
+    timezone = models.CharField(max_length=64, default="UTC")
+    job = ExactJSONField()
+    each_identity = models.BooleanField(default=False)
+    enabled = models.BooleanField(default=True)
+
+    next_at = models.DateTimeField(null=True, blank=True, help_text="Empty while it is disabled.")
+    last_at = models.DateTimeField(null=True, blank=True)
+    last_outcomes = ExactJSONField(default=list, blank=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class Job(models.Model):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4, editable=False)
     workload_class = models.ForeignKey(
@@ -48,10 +67,20 @@ class Job(models.Model):
     profile = models.ForeignKey(Profile, models.PROTECT, related_name="+", db_index=False)
     identity = models.ForeignKey(Identity, models.PROTECT, null=True, blank=True, related_name="jobs")
     submitter = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="jobs", db_index=False)
-    idempotency_key = models.CharField(max_length=255, blank=True)
+    idempotency_key = models.TextField(blank=True)
     request_digest = models.CharField(max_length=64, blank=True)
     trial_host = models.ForeignKey(Host, models.PROTECT, null=True, blank=True, related_name="trials", db_index=False)
     """Set on a trial job: one of Loadline's own, which runs there alone, ignores pauses and feeds no figure."""
+    retry_of = models.ForeignKey("self", models.PROTECT, null=True, blank=True, related_name="retries", db_index=False)
+    recurring_job = models.ForeignKey(
+        RecurringJob,
+        models.SET_NULL,
+        null=True,
+        blank=True,
+        related_name="jobs",
+        related_query_name="fired",
+        db_index=False,
+    )
 
     timeout_s = models.FloatField()
     repeatable = models.BooleanField(default=False)
@@ -83,6 +112,14 @@ class Job(models.Model):
                 name="job_queue",
             ),
             models.Index(fields=["trial_host"], condition=Q(trial_host__isnull=False), name="job_trial"),
+            models.Index(
+                fields=["recurring_job", "created_at"], condition=Q(recurring_job__isnull=False), name="job_recurring"
+            ),
+            models.Index(
+                fields=["recurring_job"],
+                condition=Q(recurring_job__isnull=False, finished_at=None),
+                name="job_recurring_open",
+            ),
             models.Index(fields=["start_by"], condition=Q(state="queued"), name="job_expiry"),
             models.Index(
                 fields=["identity", "queued_at"],
@@ -102,6 +139,7 @@ class Job(models.Model):
             models.UniqueConstraint(
                 fields=["submitter", "idempotency_key"], condition=~Q(idempotency_key=""), name="one_job_per_key"
             ),
+            models.UniqueConstraint(fields=["retry_of"], condition=Q(retry_of__isnull=False), name="one_retry_per_job"),
             models.CheckConstraint(
                 condition=Q(state__in=["queued", "running"], finished_at=None)
                 | (~Q(state__in=["queued", "running"]) & Q(finished_at__isnull=False)),
@@ -126,6 +164,9 @@ class JobInput(models.Model):
 
     job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="input")
     work = ExactJSONField()
+    terms = ExactJSONField(
+        default=dict, help_text="What it asked of the scheduler, as opposed to its class's defaults."
+    )
     html = models.BinaryField(null=True)
 
     def __str__(self) -> str:
