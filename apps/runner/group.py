@@ -10,6 +10,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+from django.conf import settings
 from django.db import connection
 
 from apps.browser import builds
@@ -131,7 +132,7 @@ class Worker:
             self._give_up("browser_lost")
             return None
         # The agent's sample is up to a second old, and a burst of pages can take a host's memory in less.
-        if pressure.memory_share(read_resources()) < self._group.host.emergency_memory:
+        if pressure.memory_share(read_resources()) < settings.EMERGENCY_MEMORY:
             return None
         with suppress(DatabaseAway):
             trial = await self._database(claiming.claim_trial, self._group) if self._may_have_trial else None

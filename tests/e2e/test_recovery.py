@@ -96,13 +96,16 @@ def test_a_dead_cluster_is_replaced_without_costing_a_group_its_job(system, site
     job.assert_its_group_is_gone()
 
 
-def test_a_new_agent_sweeps_what_a_killed_one_left(system, site):
+def test_a_new_agent_lets_running_jobs_finish_and_sweeps_the_rest_of_what_a_killed_one_left(system, site):
     job = Caught(system, site, "agent")
     left = processes.family([ProcessRef.of(system.part("worker").pid)])
     system.part("worker").kill()
-    assert processes.wait_gone(left, 60)
-    assert job.ended()["state"] == "succeeded"
+    until(lambda: system.api.get(f"groups/{job.group}").json()["state"] == "draining", 60)
+    assert system.api.post("screenshot", json={"html": "<p>Beside it"}).status_code == 200
+    ended = job.ended()
+    assert (ended["state"], len(ended["attempts"])) == ("succeeded", 1)
     job.assert_its_group_is_gone()
+    assert processes.wait_gone(left, 60)
 
 
 def test_a_name_belongs_to_one_running_host(system):

@@ -1,0 +1,102 @@
+"""The group task in this process, where a test can reach into its browser."""
+
+import asyncio
+import threading
+
+import pytest
+
+from apps.browser import builds
+from apps.browser.chromium import Chromium
+from apps.fleet import groups
+from apps.fleet.models import Group
+from apps.jobs import finishing, leases
+from apps.jobs.claiming import claim
+from apps.jobs.models import Job, Lease
+from apps.policies import releases
+from apps.policies.models import Route
+from apps.runner import group as group_task
+from tests.support.records import submit
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@pytest.fixture
+def running(host, chromium_path, monkeypatch, site):
+    """A live group. Gives its row, its Chromium, and a function that runs a coroutine on the worker's loop."""
+    Route.objects.update(allow_private=[site.address])
+    monkeypatch.setattr(builds, "kept", lambda digest: chromium_path)
+    monkeypatch.setattr(group_task, "HEARTBEAT_S", 0.2)
+    launched, launch = [], Chromium.launch
+
+    async def remembering(*args):
+        launched.append((await launch(*args), asyncio.get_running_loop()))
+        return launched[0][0]
+
+    monkeypatch.setattr(Chromium, "launch", remembering)
+    group = groups.ask_for(host, releases.active(), "context")
+    worker = threading.Thread(target=group_task.run_group, args=(group.pk,))
+    worker.start()
+    until(lambda: Group.objects.get().state == "active", 90)
+    chromium, loop = launched[0]
+    yield Group.objects.get(), chromium, lambda work: asyncio.run_coroutine_threadsafe(work, loop).result(60)
+    groups.begin_closing(group)
+    worker.join(90)
+    assert (Group.objects.get().state, leases.holding_slots().count()) == ("closed", 0)
+    assert not any(process.find() for process in chromium.processes)
+
+
+def held(site, path):
+    release = threading.Event()
+    return site.add(path, lambda visit: release.wait(200) and "Done"), release
+
+
+def test_a_context_without_a_lease_is_found_and_goes_with_its_browser(running, site):
+    _, chromium, on_loop = running
+    url, release = held(site, "/neighbour")
+    neighbour = submit(url=url, timeout_s=100)
+    until(lambda: site.visits, 60)
+    on_loop(chromium.browser.new_context())
+    until(lambda: Group.objects.get().state == "draining")
+    release.set()
+    until(lambda: Group.objects.get().state == "closed", 60)
+    assert (Group.objects.get().reason, Job.objects.get(pk=neighbour.pk).state) == ("stray_context", "succeeded")
+
+
+def test_a_lease_without_a_context_lapses_and_its_slot_returns(running, monkeypatch):
+    answers = []
+
+    def losing_the_first_answer(group):
+        claimed = claim(group)
+        if claimed and not answers:
+            return answers.append(claimed)
+        return claimed
+
+    monkeypatch.setattr("apps.jobs.claiming.claim", losing_the_first_answer)
+    job = submit(html="<p>")
+    until(lambda: Lease.objects.update(expires_at=job.created_at))
+    finishing.fence_lapsed()
+    until(lambda: Job.objects.get().state == "succeeded" and not leases.holding_slots().exists(), 60)
+    assert (Job.objects.get().attempt_count, Group.objects.get().state) == (2, "active")
+
+
+def test_a_context_that_will_not_close_costs_its_browser_and_neighbours_get_a_bounded_grace(running, site, monkeypatch):
+    _, chromium, _ = running
+    monkeypatch.setattr(group_task, "NEIGHBOURS_GRACE_S", 3)
+    monkeypatch.setattr("apps.browser.run._CLOSE_S", 2)
+    (stuck_url, release), (slow_url, _) = held(site, "/stuck"), held(site, "/slow")
+    stuck = submit(url=stuck_url, timeout_s=100)
+    until(lambda: site.visits_to("/stuck"), 60)
+    (context,) = chromium.browser.contexts
+    context.close = asyncio.Event().wait
+    slow = submit(url=slow_url, timeout_s=100)
+    until(lambda: site.visits_to("/slow"), 60)
+    release.set()
+
+    until(lambda: Group.objects.get().state != "active", 60)
+    later = submit(html="<p>")
+    until(lambda: Group.objects.get().state == "closed", 60)
+    states = [Job.objects.get(pk=job.pk).state for job in (stuck, slow, later)]
+    assert (Group.objects.get().reason, states) == ("context_stuck", ["succeeded", "queued", "queued"])
+    assert (slow.attempts.get().error_code, later.attempts.count()) == ("browser_replaced", 0)
+    assert stuck.leases.get().released_at > slow.leases.get().ended_at
