@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass
 
-from apps.identities.models import Identity, Secret, SessionState, StoredSession
+from apps.identities.models import Identity, Secret, StoredSession
 from apps.jobs.models import JobState, Lease
 
 RECENT_ATTEMPTS = 100
@@ -30,7 +30,7 @@ class IdentityStatus:
 def of(identity: Identity) -> IdentityStatus:
     ended = identity.leases.filter(ended_at__isnull=False).order_by("-ended_at")
     timings = list(ended.values_list("attempt__timings_ms", flat=True)[:RECENT_ATTEMPTS])
-    sessions = identity.sessions.exclude(state=SessionState.FORGOTTEN).select_related("profile", "region")
+    sessions = identity.sessions.select_related("profile", "region")
     return IdentityStatus(
         sessions=list(sessions.defer("sealed").order_by("profile__name", "region__name")),
         secrets=list(identity.secrets.defer("sealed").order_by("key")),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import F
 from django.db.models.functions import Now
 
 from apps.browser.order import MB
@@ -15,7 +15,7 @@ from apps.core.errors import Invalid, NotFound, TooLarge
 from apps.core.fields import NAME_PATTERN, validate_name
 from apps.core.lookup import named
 from apps.identities import importers, sessions
-from apps.identities.models import Identity, Secret, SessionState, StoredSession
+from apps.identities.models import Identity, Secret
 from apps.policies import access, audit
 from apps.policies.models import Profile, Region
 
@@ -72,22 +72,17 @@ def import_session(
     return done
 
 
-def forgotten() -> QuerySet[StoredSession]:
-    return StoredSession.objects.filter(state=SessionState.FORGOTTEN)
-
-
 @transaction.atomic
 def forget_sessions(actor: User, identity: Identity, *, profile: str | None = None, region: str | None = None) -> int:
     """All of them, or those of a profile or a region. Gives how many there were."""
-    kept = _lock(actor, identity).sessions.exclude(state=SessionState.FORGOTTEN)
+    kept = _lock(actor, identity).sessions.all()
     if profile:
         kept = kept.filter(profile=named(Profile.objects.all(), profile, "profile"))
     if region:
         kept = kept.filter(region=named(Region.objects.all(), region, "region"))
+    Identity.objects.filter(pk=identity.pk).update(generation=F("generation") + 1)
     for stored in (found := list(kept)):
-        # Emptied and not deleted, or a job that is running now would store its copy again.
-        sessions.replace(sessions.Binding(identity.pk, stored.profile_id, stored.region_id), {})
-        StoredSession.objects.filter(pk=stored.pk).update(state=SessionState.FORGOTTEN)
+        stored.delete()
         audit.log("identity.session_forgotten", identity, actor, profile=stored.profile.name, region=stored.region.name)
     return len(found)
 

@@ -12,15 +12,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic.alias_generators import to_camel
+from pydantic import Field, ValidationError, field_validator
 
 from apps.browser.validation import faults
 from apps.core.errors import Invalid
 from apps.identities.cookies import MAX_COOKIES, MAX_PER_SITE, Cookie, Unusable, origin_of, read_cookie
+from apps.identities.databases import Database, Shape, require_distinct
 
 _FORMATS = "Playwright's storage state, a cookie extension's JSON or a cookies.txt"
 _HTTP_ONLY = "#HttpOnly_"
+_QUOTA_BYTES = 10 * 1024 * 1024
 _FLAGS = {"TRUE": True, "FALSE": False}
 
 
@@ -37,49 +38,33 @@ class ImportedSession:
     dropped: list[Dropped]
 
 
-class _Shape(BaseModel):
-    """What Playwright insists on when it opens a context. It is checked now, and not at every job."""
-
-    model_config = ConfigDict(strict=True, alias_generator=to_camel)
-
-
-class _Item(_Shape):
+class _Item(Shape):
     name: str
     value: str
 
 
-class _Keyed(_Shape):
-    name: str
-    key_path: str = ""
-    key_path_array: list[str] = []
-
-
-class _Index(_Keyed):
-    multi_entry: bool
-    unique: bool
-
-
-class _Store(_Keyed):
-    auto_increment: bool
-    records: list[dict[str, Any]]
-    indexes: list[_Index]
-
-
-class _Database(_Shape):
-    name: str
-    version: int
-    stores: list[_Store]
-
-
-class _Origin(_Shape):
+class _Origin(Shape):
     origin: str
     local_storage: list[_Item] = []
     session_storage: list[_Item] = []
-    indexed_db: list[_Database] = Field([], alias="indexedDB")
-    opfs: list[dict[str, Any]] = []
+    indexed_db: list[Database] = Field([], alias="indexedDB")
+    opfs: list[Any] = Field([], exclude=True)
+
+    @field_validator("local_storage", "session_storage")
+    @classmethod
+    def _within_quota(cls, items: list[_Item]) -> list[_Item]:
+        if sum(len((item.name + item.value).encode("utf-16-le", "surrogatepass")) for item in items) > _QUOTA_BYTES:
+            raise ValueError(f"Chromium keeps at most {_QUOTA_BYTES // 2:,} characters for an origin.")
+        return items
+
+    @field_validator("indexed_db")
+    @classmethod
+    def _named_apart(cls, databases: list[Database]) -> list[Database]:
+        require_distinct((database.name for database in databases), "Two databases have the same name.")
+        return databases
 
 
-class _State(_Shape):
+class _State(Shape):
     cookies: list[dict[str, Any]] = []
     origins: list[_Origin] = []
 
@@ -187,6 +172,8 @@ def _usable_origins(given: list[_Origin], dropped: list[Dropped]) -> Iterator[di
         except ValueError:
             dropped.append(Dropped(_label(storage.origin, f"origin {number}"), "It is not an http or https origin."))
         else:
+            if storage.opfs:
+                dropped.append(Dropped(origin, "Its files (`opfs`) are not part of a session."))
             yield {"localStorage": [], **storage.model_dump(by_alias=True, exclude_unset=True), "origin": origin}
 
 

@@ -12,6 +12,7 @@ class Identity(models.Model):
     name = name_field()
     workload_class = models.ForeignKey(WorkloadClass, models.PROTECT, related_name="identities", verbose_name="class")
     overruns = models.PositiveIntegerField(default=0, help_text="Jobs stopped or fenced while they held it.")
+    generation = models.PositiveIntegerField(default=0, help_text="Rises each time that sessions are forgotten.")
 
     class Meta:
         verbose_name_plural = "identities"
@@ -23,7 +24,6 @@ class Identity(models.Model):
 class SessionState(State):
     SAVED = "saved", Colour.SUCCESS, "Saved"
     UNCERTAIN = "uncertain", Colour.WARNING, "Uncertain"
-    FORGOTTEN = "forgotten", Colour.NEUTRAL, "Forgotten"
 
 
 class StoredSession(models.Model):
@@ -34,7 +34,6 @@ class StoredSession(models.Model):
     region = models.ForeignKey(Region, models.PROTECT, related_name="+")
     sealed = models.BinaryField()
     state = models.CharField(max_length=16, choices=SessionState, default=SessionState.SAVED)
-    imports = models.PositiveIntegerField(default=0, help_text="Lets a job see that an import has replaced its copy.")
     saved_at = models.DateTimeField(db_default=Now())
 
     class Meta:

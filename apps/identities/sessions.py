@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from django.db.models import F
@@ -23,10 +24,15 @@ class CheckedOut:
     """A job's copy of a session. Only the holder of the identity's lease may take one or hand it back."""
 
     binding: Binding
-    imports: int
+    generation: int
+    saved_at: datetime | None
+    """Of the stored session that it was copied from, if there was one."""
     storage: dict[str, Any] = field(repr=False)
-    is_new: bool = False
     is_uncertain: bool = False
+
+    @property
+    def is_new(self) -> bool:
+        return self.saved_at is None
 
 
 def _stored(binding: Binding) -> StoredSession | None:
@@ -34,10 +40,11 @@ def _stored(binding: Binding) -> StoredSession | None:
 
 
 def check_out(binding: Binding) -> CheckedOut:
+    generation = Identity.objects.values_list("generation", flat=True).get(pk=binding.identity_id)
     if (stored := _stored(binding)) is None:
-        return CheckedOut(binding, 0, {}, is_new=True)
+        return CheckedOut(binding, generation, None, {})
     storage = json.loads(encryption.unseal(stored.sealed, stored.seal_place))
-    return CheckedOut(binding, stored.imports, storage, is_uncertain=stored.state == SessionState.UNCERTAIN)
+    return CheckedOut(binding, generation, stored.saved_at, storage, stored.state == SessionState.UNCERTAIN)
 
 
 def _lock(binding: Binding) -> Identity:
@@ -45,19 +52,21 @@ def _lock(binding: Binding) -> Identity:
     return Identity.objects.select_for_update(no_key=True).get(pk=binding.identity_id)
 
 
-def _write(binding: Binding, storage: dict[str, Any], state: SessionState, imports: int) -> None:
+def _write(binding: Binding, storage: dict[str, Any], state: SessionState) -> None:
     sealed = encryption.seal(json.dumps(storage), StoredSession(**vars(binding)).seal_place)
-    values = {"sealed": sealed, "state": state, "imports": imports, "saved_at": Now()}
+    values = {"sealed": sealed, "state": state, "saved_at": Now()}
     StoredSession.objects.update_or_create(**vars(binding), defaults=values)
 
 
 def hand_back(copy: CheckedOut, storage: dict[str, Any], *, uncertain: bool) -> None:
-    """Keeps what a job left, unless a person imported a session while the job ran."""
+    """Keeps what a job left, unless a person imported or forgot the session while the job ran."""
     identity = _lock(copy.binding)
     stored = _stored(copy.binding)
-    if stored and stored.imports != copy.imports:
+    if (stored.saved_at if stored else None) != copy.saved_at:
         return
-    _write(copy.binding, storage, SessionState.UNCERTAIN if uncertain else SessionState.SAVED, copy.imports)
+    if copy.is_new and identity.generation != copy.generation:  # there was no row for the forgetting to delete
+        return
+    _write(copy.binding, storage, SessionState.UNCERTAIN if uncertain else SessionState.SAVED)
     if uncertain:
         events.log("identity.session_uncertain", identity.name)
 
@@ -65,8 +74,7 @@ def hand_back(copy: CheckedOut, storage: dict[str, Any], *, uncertain: bool) -> 
 def replace(binding: Binding, storage: dict[str, Any]) -> None:
     """Stores an imported session, which a job that is running now will not overwrite."""
     _lock(binding)
-    stored = _stored(binding)
-    _write(binding, storage, SessionState.SAVED, (stored.imports if stored else 0) + 1)
+    _write(binding, storage, SessionState.SAVED)
 
 
 def mark_uncertain(binding: Binding) -> None:

@@ -90,7 +90,8 @@ def test_cookies_past_chromiums_limits_are_reported():
 
 def test_every_kind_of_storage_is_kept():
     items = [{"name": "token", "value": "é\0"}]
-    store = {"name": "s", "autoIncrement": False, "keyPath": "id", "records": [{"value": {"id": None}}], "indexes": []}
+    records = [{"value": {"id": 0, "a": None}}]
+    store = {"name": "s", "autoIncrement": False, "keyPath": "id", "records": records, "indexes": []}
     storage = {"sessionStorage": items, "indexedDB": [{"name": "db", "version": 1, "stores": [store]}]}
     session = read({"origins": [{"origin": "https://A.test:443/", **storage}, {"origin": "chrome-extension://x"}]})
     assert session.state == {"cookies": [], "origins": [{"origin": "https://a.test", "localStorage": [], **storage}]}
@@ -117,6 +118,58 @@ def test_a_file_that_cannot_be_read_names_the_cause_and_no_value(data, cause):
     with pytest.raises(Invalid, match=cause) as error:
         read_session(data)
     assert "s3cret" not in str(error.value)
+
+
+def database(version=1, **store):
+    stores = [{"name": "s", "autoIncrement": False, "records": [], "indexes": [], **store}]
+    return {"name": "d", "version": version, "stores": stores}
+
+
+INDEX = {"name": "i", "keyPath": "a", "unique": True, "multiEntry": False}
+
+
+@pytest.mark.parametrize(
+    ("databases", "cause"),
+    [
+        ([database(0)], "version: Must be at least 1"),
+        ([database(2**53)], "version: Must be at most"),
+        ([database() | {"name": ""}], "name: Must not be empty"),
+        ([database(), database()], "Two databases"),
+        ([database() | {"stores": database()["stores"] * 2}], "Two stores"),
+        ([database(indexes=[INDEX, INDEX])], "Two indexes"),
+        ([database(keyPath="s3cret b")], "key path must be"),
+        ([database(keyPathArray=[])], "Must not be empty"),
+        ([database(keyPath="", autoIncrement=True)], "autoIncrement"),
+        ([database(indexes=[INDEX | {"keyPathArray": ["a"], "multiEntry": True}])], "multiEntry"),
+        ([database(records=[{"value": "s3cret"}])], "no key"),
+        ([database(records=[{"key": True, "value": 1}])], "no key"),
+        ([database(keyPath="id", records=[{"valueEncoded": ["o", "a", 1]}])], "no key"),
+        ([database(keyPath="id", records=[{"key": 1, "value": {"id": 1}}])], "has a key path"),
+        ([database(records=[{"key": ["s3cret"]}, {"keyEncoded": ["a", "s3cret"]}])], "same key"),
+        ([database(indexes=[INDEX], records=[{"key": key, "value": {"a": 0}} for key in (0, 1)])], "unique index"),
+        ([database(records=[{"key": 1, "valueEncoded": {"bi": "s3cret"}}])], "valueEncoded"),
+        ([database(records=[{"key": 1, "valueEncoded": {"ta": {"k": "i32", "b": "AA=="}}}])], "valueEncoded"),
+    ],
+)
+def test_a_database_that_the_browser_would_refuse_is_refused(databases, cause):
+    with pytest.raises(Invalid, match=cause) as error:
+        read({"origins": [{"origin": "https://a.test", "indexedDB": databases}]})
+    assert "s3cret" not in str(error.value)
+
+
+def test_an_older_playwrights_encoding_is_read():
+    value = {"o": [{"k": "id", "v": {"a": [1, {"d": "2026-01-01T00:00:00.000Z"}], "id": 2}}], "id": 1}
+    given = [database(keyPath="id", records=[{"valueEncoded": value}])]
+    assert (
+        read({"origins": [{"origin": "https://a.test", "indexedDB": given}]}).state["origins"][0]["indexedDB"] == given
+    )
+
+
+def test_storage_past_the_quota_is_refused_and_files_are_dropped():
+    with pytest.raises(Invalid, match="sessionStorage: Chromium keeps at most"):
+        read({"origins": [{"origin": "http://a.test", "sessionStorage": [{"name": "a", "value": "é" * 5 * 2**20}]}]})
+    session = read({"origins": [{"origin": "http://a.test", "opfs": [{"path": "a"}]}]})
+    assert ("opfs" in session.state["origins"][0], len(session.dropped)) == (False, 1)
 
 
 KEYS = st.sampled_from([*PLAIN, "expires", "secure", "sameSite", "hostOnly", "session", "partitionKey", "topLevelSite"])

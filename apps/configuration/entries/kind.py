@@ -80,7 +80,6 @@ class Kind(Generic[M]):
         if str(row) in self.built_in and access.is_admin(edit.actor):
             raise Conflict(f"{self._the(row)} is built in, and cannot be deleted.")
         access.require(self.can_delete(edit.actor, row), f"{self._the(row)} is not for {actor} to delete.")
-        self.release(row)
         if uses := list(_uses(row)):
             raise Conflict(f"{self._the(row)} is still used by {'; '.join(uses)}.")
         last = Change(self.key, str(row), row, True, {}, {}, self.stored(row))
@@ -217,9 +216,6 @@ class Kind(Generic[M]):
 
     def decide(self, edit: Edit, change: Change) -> None:
         """What the user said outright, which comes after all that other entries do by default."""
-
-    def release(self, row: M) -> None:
-        """Removes what should not stand in the way of deleting the row."""
 
 
 def _uses(row: models.Model) -> Iterator[str]:

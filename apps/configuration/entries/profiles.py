@@ -14,7 +14,6 @@ from apps.configuration.entries.approved import ApprovedEntry
 from apps.configuration.entries.fields import Entry, Line, Part, Values
 from apps.configuration.entries.kind import Kind
 from apps.core.errors import Invalid
-from apps.identities import credentials
 from apps.policies import approvals
 from apps.policies.models import Profile
 
@@ -50,6 +49,7 @@ def _user_agent(text: str) -> str:
     return text.strip()
 
 
+TimeZone = Annotated[Line, Field(max_length=64), AfterValidator(_timezone)]
 Side = Annotated[int, Field(ge=1, le=16_384)]
 
 
@@ -72,7 +72,7 @@ class ProfileEntry(Entry):
 
     locale: Annotated[Line, Field(max_length=35), AfterValidator(_locale)] = Device.locale
     """A language tag, such as es-ES."""
-    timezone: Annotated[Line, Field(max_length=64), AfterValidator(_timezone)] = Device.timezone
+    timezone: TimeZone = Device.timezone
     """An IANA name, such as Europe/Madrid."""
     viewport: ProfileViewport = ProfileViewport()
     scale: Annotated[float, Field(ge=0.1, le=8)] = Device.scale
@@ -119,6 +119,3 @@ class Profiles(Kind[Profile]):
     def decide(self, edit: Edit, change: Change) -> None:
         if "approved" in change.given:
             approved.decide(edit, change)
-
-    def release(self, row: Profile) -> None:
-        credentials.forgotten().filter(profile=row).delete()

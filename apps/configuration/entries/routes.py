@@ -9,7 +9,6 @@ from apps.configuration.entries.fields import KEEP, Entry, Line, Name, Values, w
 from apps.configuration.entries.kind import Kind
 from apps.core import encryption
 from apps.core.errors import Invalid
-from apps.identities import credentials
 from apps.policies import audit
 from apps.policies.models import Region, Route
 
@@ -21,9 +20,6 @@ class RegionEntry(Entry):
 class Regions(Kind[Region]):
     key, subject, model, entry = "regions", "region", Region, RegionEntry
     built_in = ("local",)
-
-    def release(self, row: Region) -> None:
-        credentials.forgotten().filter(region=row).delete()
 
 
 def _keeping(address: str) -> str:

@@ -54,7 +54,7 @@ class IdentityPage(EntryPage):
     watches = "identity job"
 
     def rows(self) -> QuerySet[Identity]:
-        kept = StoredSession.objects.exclude(state=SessionState.FORGOTTEN).defer("sealed")
+        kept = StoredSession.objects.defer("sealed")
         held = Exists(Lease.objects.filter(identity=OuterRef("pk"), ended_at=None))
         rows: QuerySet[Identity] = super().rows().annotate(is_held=held)
         return rows.prefetch_related(Prefetch("sessions", kept, to_attr="kept"))

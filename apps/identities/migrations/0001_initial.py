@@ -36,6 +36,10 @@ class Migration(migrations.Migration):
                     models.PositiveIntegerField(default=0, help_text="Jobs stopped or fenced while they held it."),
                 ),
                 (
+                    "generation",
+                    models.PositiveIntegerField(default=0, help_text="Rises each time that sessions are forgotten."),
+                ),
+                (
                     "workload_class",
                     models.ForeignKey(
                         on_delete=django.db.models.deletion.PROTECT,
@@ -75,15 +79,9 @@ class Migration(migrations.Migration):
                 (
                     "state",
                     models.CharField(
-                        choices=[("saved", "Saved"), ("uncertain", "Uncertain"), ("forgotten", "Forgotten")],
+                        choices=[("saved", "Saved"), ("uncertain", "Uncertain")],
                         default="saved",
                         max_length=16,
-                    ),
-                ),
-                (
-                    "imports",
-                    models.PositiveIntegerField(
-                        default=0, help_text="Lets a job see that an import has replaced its copy."
                     ),
                 ),
                 ("saved_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),

@@ -75,9 +75,22 @@ def test_a_secret_comes_from_standard_input(identity, monkeypatch, typed, value)
         call_command("identity", "secret", "shop", "password", "--delete")
 
 
-def test_a_running_job_does_not_bring_back_a_forgotten_session(admin, host, identity):
-    group = add_group(host)
+def test_a_running_job_keeps_its_session_when_another_is_imported_or_forgotten(admin, host, identity):
+    save(admin, "profiles", "p")
     credentials.import_session(admin, identity, COOKIES)
+    submit(identity="shop")
+    claim = claiming.claim(add_group(host))
+    credentials.import_session(admin, identity, COOKIES, profile="p")
+    credentials.forget_sessions(admin, identity, profile="p")
+    finish(claim, session={"cookies": ["newer"]})
+    assert sessions.check_out(binding()).storage == {"cookies": ["newer"]}
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_running_job_does_not_bring_back_a_forgotten_session(admin, host, identity, is_first):
+    group = add_group(host)
+    if not is_first:
+        credentials.import_session(admin, identity, COOKIES)
     submit(identity="shop")
     claim = claiming.claim(group)
     call_command("identity", "forget", "shop")

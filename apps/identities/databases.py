@@ -1,0 +1,173 @@
+"""An IndexedDB database in a saved session, checked by the rules that the browser applies when it is loaded."""
+
+import base64
+import re
+from collections.abc import Hashable, Iterable
+from datetime import datetime
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+_ITEM_BYTES = {"i8": 1, "ui8": 1, "ui8c": 1, "i16": 2, "ui16": 2, "i32": 4, "ui32": 4, "f32": 4}
+_ITEM_BYTES |= {"f64": 8, "bi64": 8, "bui64": 8}
+_NUMBERS = {"Infinity": float("inf"), "-Infinity": float("-inf"), "-0": 0}
+_ABSENT = object()
+
+
+class Shape(BaseModel):
+    """What Playwright and the browser insist on when a context opens. It is checked now, and not at every job."""
+
+    model_config = ConfigDict(strict=True, alias_generator=to_camel)
+
+
+def require_distinct(items: Iterable[Hashable], message: str) -> None:
+    if len(listed := list(items)) != len(set(listed)):
+        raise ValueError(message)
+
+
+class _Keyed(Shape):
+    name: str
+    key_path: str = ""
+    key_path_array: list[str] = Field([], min_length=1)
+
+    @property
+    def path(self) -> str | list[str] | None:
+        return self.key_path_array or (self.key_path if "key_path" in self.model_fields_set else None)
+
+    @model_validator(mode="after")
+    def _check_path(self) -> Self:
+        for path in filter(None, self.key_path_array or [self.key_path]):
+            if not all(part.replace("$", "_").isidentifier() for part in path.split(".")):
+                raise ValueError("A key path must be JavaScript names with dots between them.")
+        return self
+
+
+class _Index(_Keyed):
+    multi_entry: bool
+    unique: bool
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.path is None or (self.multi_entry and self.key_path_array):
+            raise ValueError("An index needs a key path, and with `multiEntry` only one.")
+        return self
+
+    def keys_of(self, value: Any) -> set[Hashable]:
+        found = _at(value, self.path or "")
+        return {_key(each) for each in (found if self.multi_entry and isinstance(found, list) else [found])} - {None}
+
+
+class _Store(_Keyed):
+    auto_increment: bool
+    records: list[dict[str, Any]]
+    indexes: list[_Index]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.auto_increment and (self.path == "" or self.key_path_array):
+            raise ValueError("With `autoIncrement`, a key path must be one path that is not empty.")
+        require_distinct((index.name for index in self.indexes), "Two indexes have the same name.")
+        values = [_field(record, "value") for record in self.records]
+        keys = map(self._key_of, self.records, values)
+        require_distinct(filter(None, keys), "Two records have the same key.")
+        for index in self.indexes:
+            if index.unique:
+                indexed = (key for value in values for key in index.keys_of(value))
+                require_distinct(indexed, "Two records have the same key in a unique index.")
+        return self
+
+    def _key_of(self, record: dict[str, Any], value: Any) -> Hashable:
+        """None if the browser will make one."""
+        given = _field(record, "key")
+        if self.path is not None:
+            if given is not _ABSENT:
+                raise ValueError("A record has a `key`, though the store has a key path.")
+            given = _at(value, self.path)
+        if given is _ABSENT and self.auto_increment and (self.path is None or isinstance(value, dict)):
+            return None
+        if (key := _key(given)) is None:
+            raise ValueError("A record has no key that is a number, text, a date, bytes or a list of those.")
+        return key
+
+
+class Database(Shape):
+    name: str = Field(min_length=1)
+    version: int = Field(ge=1, le=2**53 - 1)
+    stores: list[_Store]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require_distinct((store.name for store in self.stores), "Two stores have the same name.")
+        return self
+
+
+def _field(record: dict[str, Any], name: str) -> Any:
+    if name in record or f"{name}Encoded" not in record:
+        return record.get(name, _ABSENT)
+    try:
+        return _decoded(record[f"{name}Encoded"], [])
+    except (ValueError, TypeError, LookupError, RecursionError):
+        raise ValueError(f"A record's `{name}Encoded` is not as Playwright writes it.") from None
+
+
+def _decoded(value: Any, seen: list[Any]) -> Any:
+    """Reads as much of Playwright's encoding as keys need. Its older versions write containers as objects."""
+    match value:
+        case ["a", *items] | {"a": [*items]}:
+            listed: list[Any] = []
+            seen.append(listed)
+            listed.extend(_decoded(item, seen) for item in items)
+            return listed
+        case ["o", *items]:
+            fields: dict[str, Any] = {}
+            seen.append(fields)
+            fields.update((name, _decoded(item, seen)) for name, item in zip(items[::2], items[1::2], strict=True))
+            return fields
+        case {"o": [*pairs]}:
+            return _decoded(["o", *(part for pair in pairs for part in (pair["k"], pair.get("v")))], seen)
+        case ["m" | "s", *items] | {"m": [*items]} | {"s": [*items]}:
+            seen.append(None)
+            for item in items:
+                _decoded(item, seen)
+        case {"ref": int(number)}:
+            return seen[number - 1]
+        case {"v": name}:
+            return _ABSENT if name == "undefined" else _NUMBERS.get(name)
+        case {"d": text}:
+            return datetime.fromisoformat(text) if re.match(r"(?!0000)\d{4}-", text or "") else None
+        case {"ab": array} | {"ta": array}:
+            data = base64.b64decode(array["b"], validate=True)
+            if "ta" in value and len(data) % _ITEM_BYTES[array["k"]]:
+                raise ValueError
+            return data
+        case {"bi": text}:
+            int(text)
+        case {"r": {"p": str(), "f": flags}} if re.fullmatch("d?g?i?m?s?[uv]?y?", flags):
+            pass
+        case {"e": dict()}:
+            pass
+        case dict() | list():
+            raise ValueError
+        case _:
+            return value
+    return None
+
+
+def _at(value: Any, path: str | list[str]) -> Any:
+    if isinstance(path, list):
+        return [_at(value, each) for each in path]
+    for name in filter(None, path.split(".")):
+        if name == "length" and isinstance(value, str | list):
+            value = len(value)
+        else:
+            value = value.get(name, _ABSENT) if isinstance(value, dict) else _ABSENT
+    return value
+
+
+def _key(value: Any, within: tuple[int, ...] = ()) -> Hashable:
+    """Something true, and equal for equal keys. None if the value cannot be a key."""
+    if isinstance(value, list) and id(value) not in within and len(within) < 100:
+        parts = [_key(item, (*within, id(value))) for item in value]
+        return ("list", *parts) if all(parts) else None
+    return ("one", value) if type(value) in (int, float, str, bytes, datetime) else None
