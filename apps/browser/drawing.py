@@ -1,13 +1,10 @@
-"""Gets a page fully drawn, and its secrets hidden, before it is captured."""
+"""Gets a page fully drawn before it is captured."""
 
 import asyncio
-import contextlib
 import time
 
-from playwright.async_api import Error as PlaywrightError
-from playwright.async_api import Frame, Page, Request
+from playwright.async_api import Request
 
-from apps.browser.redaction import Redactor
 from apps.browser.tab import FONT_S, Tab
 
 FEED_ROUNDS = 10
@@ -16,7 +13,6 @@ FEED_PIXELS = 30_000
 """How much it may grow in all."""
 
 _REQUESTS_S = 3
-_FRAME_S = 2
 _POLL_S = 0.03
 _CONTENT = ("image", "xhr", "fetch", "document", "script", "stylesheet")
 _ELEMENTS = """
@@ -67,13 +63,6 @@ _SCROLL = """async (left, from, to) => {
   }
   await new Promise(done => requestAnimationFrame(() => setTimeout(done, 30)));
 }"""
-_TEXTS = f"""() => {{
-  {_ELEMENTS}
-  const own = it => [...it.childNodes].filter(node => node.nodeType === 3).map(node => node.data).join("");
-  return elements().filter(it => !it.matches("script, style"))
-    .map(it => [it, it.matches("input, textarea") ? it.value : own(it)]).filter(([, text]) => text.trim());
-}}"""
-HIDE = """element => element.style.setProperty("-webkit-text-security", "disc", "important")"""
 
 
 async def finish_viewport(tab: Tab) -> None:
@@ -143,22 +132,3 @@ async def _fonts(tab: Tab) -> None:
                 tab.watch.warn("resource_failed", f"The font {font.url} did not arrive, so another was used.")
             return
         await asyncio.sleep(_POLL_S)
-
-
-async def hide_secrets(page: Page, redact: Redactor) -> None:
-    """Texts are read out and judged here, since a frame of another site must not be handed the secrets."""
-    if not redact:
-        return
-    await _hide_in(page.main_frame, redact)
-    for frame in page.frames[1:]:
-        with contextlib.suppress(PlaywrightError, TimeoutError):  # it may be detached, or never have loaded
-            async with asyncio.timeout(_FRAME_S if not frame.url else None):
-                await _hide_in(frame, redact)
-
-
-async def _hide_in(frame: Frame, redact: Redactor) -> None:
-    found = await frame.evaluate_handle(_TEXTS)
-    texts = await found.evaluate("found => found.map(([, text]) => text)")
-    if secret := [at for at, text in enumerate(texts) if redact(text) != text]:
-        await found.evaluate(f"(found, secret) => secret.map(at => found[at][0]).forEach({HIDE})", secret)
-    await found.dispose()

@@ -6,7 +6,8 @@ import re
 from typing import Any
 
 from apps.browser import drawing
-from apps.browser.redaction import Redactor
+from apps.browser.masking import secrets_masked
+from apps.browser.report import Report
 from apps.browser.spec.outputs import PAPER_INCHES, Margin, PdfOptions, inches
 from apps.browser.tab import Tab
 
@@ -39,22 +40,48 @@ _CSS_MARGINS = """() => {
   [...document.styleSheets].forEach(read);
   return margins;
 }"""
+_NAMES = "() => ({url: location.href, title: document.title || location.href})"
+# Chromium overwrites every element of these classes, so they and the rules that style them get another.
+_FILL = """texts => {
+  for (const [name, text] of Object.entries(texts)) {
+    for (const it of document.querySelectorAll(`.${name}`)) {
+      it.classList.replace(name, `filled-${name}`);
+      it.textContent = text;
+    }
+    for (const it of document.querySelectorAll("style"))
+      it.textContent = it.textContent.replace(new RegExp(`\\\\.${name}(?![\\\\w-])`, "g"), `.filled-${name}`);
+  }
+  return {html: document.body.innerHTML, height: document.body.offsetHeight};
+}"""
+_TITLE = re.compile(rb"/Title (?:\((?:\\.|[^\\)])*\)|<[0-9A-Fa-f]*>)", re.S)
 
 
-async def print_page(tab: Tab, options: PdfOptions, media: str | None, redact: Redactor) -> bytes:
+async def print_page(tab: Tab, options: PdfOptions, media: str | None, report: Report) -> bytes:
     # Set ahead of printing, so that the fonts and images which only the print style uses are waited for.
     await tab.page.emulate_media(media="screen" if media == "screen" else "print")
     await drawing.finish_page(tab, math.inf)
-    await drawing.hide_secrets(tab.page, redact)
-    paper = _paper(options)
-    data = await _print(tab, options, paper)
-    if paper is None and options.landscape is not None:
-        printed = _paper_of(data)
-        if (turned := _turned(printed, options.landscape)) != printed:
-            data = await _print(tab, options, turned)
+    redacted = await _redacted_names(tab, report)
+    async with secrets_masked(tab, report, links=True):
+        paper = _paper(options)
+        data = await _print(tab, options, paper, redacted)
+        if paper is None and options.landscape is not None:
+            printed = _paper_of(data)
+            if (turned := _turned(printed, options.landscape)) != printed:
+                data = await _print(tab, options, turned, redacted)
+    templates = f"{options.header_template} {options.footer_template}"
+    if "title" in redacted or any(re.search(rf"\b{name}\b", templates) for name in redacted):
+        report.note_redacted("a PDF")
+    if "title" in redacted:  # blanked to the same length, since a PDF lists the offset of each object
+        data = _TITLE.sub(lambda title: b" " * len(title[0]), data, count=1)
     if media is None:
         await tab.page.emulate_media(media="null")
     return data
+
+
+async def _redacted_names(tab: Tab, report: Report) -> dict[str, str]:
+    """What to print for the page's `url` and `title`, if they hold a secret. An untitled page goes by its URL."""
+    names = await tab.call(_NAMES) if report.redact else {}
+    return {name: shown for name, text in names.items() if (shown := report.redact(text)) != text}
 
 
 def _paper(options: PdfOptions) -> Paper | None:
@@ -76,10 +103,10 @@ def _paper_of(pdf: bytes) -> Paper:
     return float(box[1]) / 72, float(box[2]) / 72
 
 
-async def _print(tab: Tab, options: PdfOptions, paper: Paper | None) -> bytes:
+async def _print(tab: Tab, options: PdfOptions, paper: Paper | None, redacted: dict[str, str]) -> bytes:
     width, height = paper or _turned(PAPER_INCHES["A4"], options.landscape)
     margins = {side: inches(length) for side, length in options.margin or Margin() if length is not None}
-    templates = await _fit_templates(tab, options, margins, width)
+    templates = await _fit_templates(tab, options, margins, width, redacted)
     # Chromium lets the page's CSS win over its own print options, so ours are CSS too.
     rules = [f"margin-{side}:{length}in !important" for side, length in margins.items()]
     rules += [f"size:{width}in {height}in !important"] if paper else []
@@ -99,7 +126,9 @@ async def _print(tab: Tab, options: PdfOptions, paper: Paper | None) -> bytes:
     return data
 
 
-async def _fit_templates(tab: Tab, options: PdfOptions, margins: dict[str, float], width: float) -> dict[str, Any]:
+async def _fit_templates(
+    tab: Tab, options: PdfOptions, margins: dict[str, float], width: float, redacted: dict[str, str]
+) -> dict[str, Any]:
     """Adds room for the header and footer to `margins`, on each side where the job has set none."""
     if not (options.header_template or options.footer_template):
         return {}
@@ -109,23 +138,24 @@ async def _fit_templates(tab: Tab, options: PdfOptions, margins: dict[str, float
             css[side] = inches(length or "")
     sides = {side: (css | margins).get(side) or _TEMPLATE_INSET_INCHES for side in ("left", "right")}
     # Chromium fills a template that is left empty with the date and title.
-    arguments = {"display_header_footer": True, "header_template": "<p>", "footer_template": "<p>"}
+    arguments: dict[str, Any] = {"display_header_footer": True, "header_template": "<p>", "footer_template": "<p>"}
     for side, name in (("top", "header_template"), ("bottom", "footer_template")):
         if html := getattr(options, name):
-            arguments[name] = template = _TEMPLATE.format(html=html, **sides)
-            if side not in margins:
-                room = await _height(tab, template, width) + _TEMPLATE_INSET_INCHES
-                margins[side] = max(room, css.get(side, 0))
+            arguments[name] = _TEMPLATE.format(html=html, **sides)
+            if redacted or side not in margins:
+                arguments[name], height = await _lay_out(tab, arguments[name], width, redacted)
+                margins.setdefault(side, max(height + _TEMPLATE_INSET_INCHES, css.get(side, 0)))
     return arguments
 
 
-async def _height(tab: Tab, template: str, width: float) -> float:
-    """Measured on a blank page, out of reach of the document's styles and scripts."""
+async def _lay_out(tab: Tab, template: str, width: float, texts: dict[str, str]) -> tuple[str, float]:
+    """The template with `texts` filled in, and its height on a blank page, out of reach of the document's styles."""
     tab.watch.own_pages += 1
     page = await tab.page.context.new_page()
     try:
         await page.set_content(f'<!doctype html><body style="margin:0;width:{width}in">{template}')
-        return inches(max(16, await page.evaluate("document.body.offsetHeight")))
+        laid_out = await page.evaluate(_FILL, texts)
+        return laid_out["html"], inches(max(16, laid_out["height"]))
     finally:
         await page.close()
         tab.watch.own_pages -= 1

@@ -53,6 +53,8 @@ class Permit:
 
     def stop(self, reason: Failure) -> None:
         """Asks the job to end now, as on a cancel. The first reason stands."""
+        if reason is LAPSED:  # the lease is gone, whatever the clock says
+            self._until = min(self._until, time.monotonic())
         self._stop_reason = self._stop_reason or reason
         self._stopped.set()
 

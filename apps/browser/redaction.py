@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 
 MARK = "[secret]"
+SHORT = 8
+"""A value with fewer characters turns up inside other words and numbers by chance."""
 
 _ESCAPES = {
     "&": ("&amp;",),
@@ -16,10 +18,13 @@ _ESCAPES = {
     "\xa0": ("&nbsp;",),
     "\\": ("\\\\",),
     "/": ("\\/",),
-    "\n": ("\\n", "\r\n", "%0D%0A"),
+    "\n": ("\\n", "\r\n", "%0D%0A", "%0d%0a"),
     "\r": ("\\r",),
     "\t": ("\\t",),
 }
+# Thai and the scripts of East Asia put no space around a word.
+_LETTER = r"[^\W\u0e00-\u0eff\u2e80-\U0010ffff]"
+_AFTER_ESCAPE = r"(?i:(?<=%[0-9a-f]{2})|(?<=%25[0-9a-f]{2})|(?<=\\u[0-9a-f]{4}))|(?<=\\[nrt])"
 _URL = re.compile(r"\b((?:https?|wss?)://)(?:[^\s/?#]*@)?([^\s?#]*)(?:[?#]\S*?(?=[.,:;)'\"`]*(?:\s|$)))?", re.I)
 
 
@@ -32,13 +37,38 @@ class Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
         # Longest first, or a secret that starts another would leave the other's end in sight.
         values = sorted({secret.strip() or secret for secret in secrets if secret}, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(_any_spelling, values)), re.I) if values else None
+        self._pattern = _any_of(_as_word(it) if len(it) < SHORT else _any_spelling(it) for it in values)
+        self._long_words = _any_of(_as_word(it) for it in values if len(it) >= SHORT)
 
     def __bool__(self) -> bool:
         return self._pattern is not None
 
     def __call__(self, text: str) -> str:
         return self._pattern.sub(MARK, text) if self._pattern else text
+
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        return [match.span() for match in self._pattern.finditer(text)] if self._pattern else []
+
+    def is_secret(self, text: str) -> bool:
+        return bool(self._pattern and self._pattern.fullmatch(text))
+
+    def key(self, text: str) -> str:
+        """Programs look values up by their keys, so one changes only if the secret cannot be there by chance."""
+        if self.is_secret(text):
+            return MARK
+        return self._long_words.sub(MARK, text) if self._long_words else text
+
+
+def _any_of(patterns: Iterable[str]) -> re.Pattern[str] | None:
+    return re.compile(joined) if (joined := "|".join(patterns)) else None
+
+
+def _as_word(secret: str) -> str:
+    before = f"(?:(?<!{_LETTER})|{_AFTER_ESCAPE})" if re.match(_LETTER, secret[0]) else ""
+    after = f"(?!{_LETTER})" if re.match(_LETTER, secret[-1]) else ""
+    if secret.isdecimal():  # nor is it one side of a decimal point
+        before, after = before + r"(?<!\d\.)", after + r"(?!\.\d)"
+    return f"{before}(?:{_any_spelling(secret)}){after}"
 
 
 def _any_spelling(secret: str) -> str:
@@ -50,10 +80,10 @@ def _any_spelling(secret: str) -> str:
 
 def _any_character(character: str) -> str:
     point, units = ord(character), character.encode("utf-16-be").hex()
-    forms = [
+    in_hex = [
         "".join(f"%(?:25)?{byte:02x}" for byte in character.encode()),
         f"&(?:amp;)?#(?:0*{point}|x0*{point:x});",
         "".join(rf"\\u{units[at : at + 4]}" for at in range(0, len(units), 4)),
-        *map(re.escape, (*_ESCAPES.get(character, ()), character)),
     ]
+    forms = [f"(?i:{'|'.join(in_hex)})", *map(re.escape, (*_ESCAPES.get(character, ()), character))]
     return f"(?:{'|'.join(forms)})"

@@ -1,5 +1,6 @@
 """Collects what a run gives back: bounded, and with no secret in it."""
 
+import itertools
 import json
 import re
 from collections import Counter
@@ -36,11 +37,19 @@ class Report:
             notice = Notice(code, "There were more of these.")
         self.outcome.warnings.append(notice)
 
+    def note_redacted(self, where: str) -> None:
+        self.warn("secret_redacted", f"The value of one of the identity's secrets was hidden in {where}.")
+
+    def without_secrets(self, text: str, where: str) -> str:
+        if (redacted := self.redact(text)) != text:
+            self.note_redacted(where)
+        return redacted
+
     def fail(self, failure: Failure) -> None:
         self.outcome.failure = replace(failure, message=self._notice(failure.code, failure.message).message)
 
     def keep_value(self, name: str, value: Any) -> None:
-        value = self._cleaned(value, self._limits.json_depth)
+        value = self._cleaned(value, self._limits.json_depth, f"the value `{name}`")
         size = len(json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode())
         self.check_result(size)
         self.result_room -= size
@@ -69,23 +78,29 @@ class Report:
         text = re.sub(r"[\x00-\x1f\x7f]+", " ", text)
         return Notice(code, text if len(text) <= _MESSAGE_CHARACTERS else text[:_MESSAGE_CHARACTERS] + "…")
 
-    def _cleaned(self, value: Any, depth: int) -> Any:
+    def _cleaned(self, value: Any, depth: int, where: str) -> Any:
         if isinstance(value, str):
-            return self.redact(_well_formed(value))
+            return self.without_secrets(_well_formed(value), where)
         if not isinstance(value, list | dict):
-            return self.redact(str(value)) if self._is_secret_number(value) else value
+            is_secret = self.redact and type(value) in (int, float) and self.redact.is_secret(str(value))
+            return self.without_secrets(str(value), where) if is_secret else value
         if depth == 0:
             raise over_limit("json_depth", self._limits.json_depth, "The value is nested too deeply")
         if isinstance(value, list):
-            return [self._cleaned(item, depth - 1) for item in value]
-        return {self._cleaned(key, depth): self._cleaned(item, depth - 1) for key, item in value.items()}
-
-    def _is_secret_number(self, value: Any) -> bool:
-        return bool(self.redact) and type(value) in (int, float) and self.redact(str(value)) != str(value)
+            return [self._cleaned(item, depth - 1, where) for item in value]
+        cleaned: dict[str, Any] = {}
+        for key, item in value.items():
+            if (shown := self.redact.key(key := _well_formed(key))) != key:
+                self.note_redacted(where)
+                names = (f"{shown}-{number}" if number > 1 else shown for number in itertools.count(1))
+                shown = next(name for name in names if name not in cleaned and name not in value)
+            cleaned[shown] = self._cleaned(item, depth - 1, where)
+        return cleaned
 
     def _free_name(self, wanted: str) -> str:
         """A site suggests names too, so this one is made safe for any file system."""
-        name = "".join(it if it.isprintable() and it not in '/\\:*?"<>|' else "_" for it in self.redact(wanted))
+        wanted = self.without_secrets(wanted, "an artifact's name")
+        name = "".join(it if it.isprintable() and it not in '/\\:*?"<>|' else "_" for it in wanted)
         path = PurePosixPath(name.strip(". ") or "download")
         stem, suffix = path.stem.encode()[:_NAME_BYTES].decode(errors="ignore"), path.suffix[:16]
         taken = {FAILURE_CAPTURE, *(capture.name.casefold() for capture in self.outcome.captures)}

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from playwright.async_api import BrowserContext
 from playwright.async_api import Error as PlaywrightError
 
-from apps.browser import contexts, failures, interception, sessions
+from apps.browser import answers, contexts, failures, interception, sessions
 from apps.browser.chromium import PING_S, Chromium
 from apps.browser.gate import Gate
 from apps.browser.order import Order
@@ -26,11 +26,9 @@ logger = logging.getLogger(__name__)
 _CANCEL_S = 1
 _GLANCE_S = 4
 _CLOSE_S = 7
-GRACE_S = _CANCEL_S + PING_S + sessions.SAVE_S + _CLOSE_S
+GRACE_S = max(_CANCEL_S + PING_S, answers.WAIT_S) + sessions.SAVE_S + _CLOSE_S
 """The most by which `run` outlasts the job's own time."""
 
-_ANSWERS_S = 1
-_POLL_S = 0.02
 _INTERNAL = Failure(ErrorKind.INFRASTRUCTURE, "internal_error", "Loadline failed; the worker's log has the cause.")
 
 
@@ -67,6 +65,8 @@ class _Run:
         self._watch = Watch(order, gate, report)
         self._opening: asyncio.Task[BrowserContext] | None = None
         self._visit: Visit | None = None
+        self._answers: answers.Answers | None = None
+        self._shutting: asyncio.Task[None] | None = None
         self._browser_answers = True
 
     async def carry_out(self, permit: Permit) -> None:
@@ -77,9 +77,13 @@ class _Run:
                 self._report.fail(failure)
             if self._order.session is not None and self._visit:
                 with self._timed("close"):
+                    if self._shutting:
+                        await self._shutting
                     await self._save_session(self._visit, self._order.session)
         finally:
             self._gate.shut()
+            if self._answers:
+                self._answers.release()
             permit.enter(Phase.CLOSING)
             with self._timed("close"):
                 await self._close()
@@ -95,7 +99,10 @@ class _Run:
             ended.cancel()
             work.cancel()
             self._watch.stop()
-            self._gate.shut()
+            if self._answers and self._visit:
+                self._shutting = asyncio.create_task(self._shut_after(self._answers, permit))
+            else:
+                self._gate.shut()
         if work in done and not work.exception() and aborted not in done and not permit.lapsed:
             return None
         # Read now: what the page does once its gate is shut is not the cause.
@@ -122,6 +129,8 @@ class _Run:
             self._opening = asyncio.create_task(contexts.open_context(self._chromium, order, self._gate.proxy_url))
             context = await asyncio.shield(self._opening)
             watch.start(context)
+            if order.session is not None:
+                self._answers = answers.Answers(context)
             await interception.prepare_context(context, order, watch)
             await context.add_init_script(contexts.QUIET_CONSOLE)
             tab = await Tab.of(await context.new_page(), order, watch)
@@ -135,8 +144,6 @@ class _Run:
             await visit.capture_output()
             if any(tab.opened_windows for tab in visit.tabs):
                 await self._count_windows(visit.tab)
-            if order.session is not None:
-                await self._await_answers(visit.tab)
             watch.check_denials()
 
     async def _count_windows(self, tab: Tab) -> None:
@@ -145,11 +152,11 @@ class _Run:
         listed = await self._chromium.session.send("Target.getTargets", {"filter": [{"type": "page"}]})
         self._watch.check_pages(sum(target["browserContextId"] == own for target in listed["targetInfos"]))
 
-    async def _await_answers(self, tab: Tab) -> None:
-        """An answer that is on its way may carry the next single-use token."""
-        patience = time.monotonic() + _ANSWERS_S
-        while self._watch.pending(("xhr", "fetch"), tab.began) and time.monotonic() < patience:
-            await asyncio.sleep(_POLL_S)
+    async def _shut_after(self, expected: answers.Answers, permit: Permit) -> None:
+        try:
+            sessions.note_cut(self._report, await expected.wait(permit))
+        finally:
+            self._gate.shut()
 
     async def _overdue(self) -> Failure:
         what = f"The job took more than {self._order.timeout_s:g} s"

@@ -13,8 +13,9 @@ from playwright.async_api import Locator
 
 from apps.browser import drawing
 from apps.browser.failures import failed, over_limit
+from apps.browser.masking import secrets_masked
 from apps.browser.order import Device, Limits
-from apps.browser.redaction import Redactor
+from apps.browser.report import Report
 from apps.browser.spec.outputs import ScreenshotOptions
 from apps.browser.tab import Tab
 
@@ -64,15 +65,14 @@ class Box(NamedTuple):
 
 
 class Camera:
-    def __init__(self, device: Device, limits: Limits, redact: Redactor) -> None:
+    def __init__(self, device: Device, limits: Limits, report: Report) -> None:
         self._device = device
         self._limits = limits
-        self._redact = redact
+        self._report = report
 
     async def take(self, tab: Tab, options: ScreenshotOptions, element: Locator | None = None) -> bytes:
         box = await self._frame(tab, options, element)
         self._check_size(*((box.width, box.height) if box else (self._device.width, self._device.height)), options)
-        await drawing.hide_secrets(tab.page, self._redact)
         if not options.omit_background:
             return await self._shoot(tab, options, box)
         await tab.session.send("Emulation.setDefaultBackgroundColorOverride", {"color": dict.fromkeys("rgba", 0)})
@@ -84,7 +84,6 @@ class Camera:
     async def glance(self, tab: Tab) -> bytes:
         """The viewport as it is now, drawn or not."""
         self._check_size(self._device.width, self._device.height, options := ScreenshotOptions())
-        await drawing.hide_secrets(tab.page, self._redact)
         return await self._shoot(tab, options, None)
 
     def _check_size(self, width: int, height: int, options: ScreenshotOptions) -> None:
@@ -137,6 +136,10 @@ class Camera:
         return _on_page(tab, box, page, "The element")
 
     async def _shoot(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
+        async with secrets_masked(tab, self._report):
+            return await self._expose(tab, options, box)
+
+    async def _expose(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
         device = self._device
         encoding: dict[str, Any] = {"format": options.format}
         if options.format == "jpeg":

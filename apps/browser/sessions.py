@@ -11,6 +11,7 @@ from typing import Any
 from playwright.async_api import BrowserContext, Route
 from playwright.async_api import Error as PlaywrightError
 
+from apps.browser import databases
 from apps.browser.interception import unless_closed
 from apps.browser.report import Report
 from apps.browser.tab import Tab
@@ -34,11 +35,13 @@ def storage_state(session: Session) -> Any:
 
 async def load(tab: Tab, session: Session) -> None:
     """Written once, ahead of the first page. A script on each navigation would bring a spent token back."""
-    if origins := [origin for origin in session.get("origins", []) if origin.get(_KEY)]:
+    if origins := [origin for origin in session.get("origins", []) if origin.get(_KEY) or databases.is_packed(origin)]:
         async with _blank_pages(tab):
             for origin in origins:
                 await tab.page.goto(origin["origin"])
-                await tab.page.evaluate(_WRITE, origin[_KEY])
+                await tab.page.evaluate(_WRITE, origin.get(_KEY, []))
+                if databases.is_packed(origin):
+                    await databases.unpack(tab.page)
             await tab.page.goto("about:blank")
 
 
@@ -51,22 +54,45 @@ async def save(context: BrowserContext, tabs: list[Tab], last: Session, report: 
             per_tab: dict[str, Any] = {}
             for tab in tabs:
                 if tab is tabs[0] or not tab.page.is_closed():
-                    per_tab |= await _session_storage(tab)
-            outcome.session = _merged(await context.storage_state(indexed_db=True), per_tab)
+                    # A popup starts with an empty or a stale copy, so an earlier tab's stands.
+                    per_tab |= await _session_storage(tab, tab.origins - per_tab.keys())
+            outcome.session = _merged(await _storage_state(context, tabs[0], report), per_tab)
     except (PlaywrightError, TimeoutError):
         kept = "Its cookies were saved over its last good storage" if outcome.session else "The last good one stays"
         give_up(report, kept)
 
 
 def give_up(report: Report, kept: str = "The last good one stays") -> None:
+    _doubt(report, f"The identity's session could not be read back. {kept}.")
+
+
+def note_cut(report: Report, urls: list[str]) -> None:
+    for url in urls:
+        _doubt(report, f"The job ended before {url} had answered, so the site may know a newer session.")
+
+
+def _doubt(report: Report, message: str) -> None:
     report.outcome.session_uncertain = True
-    report.warn("session_not_saved", f"The identity's session could not be read back. {kept}.")
+    report.warn("session_not_saved", message)
 
 
-async def _session_storage(tab: Tab) -> dict[str, Any]:
+async def _storage_state(context: BrowserContext, tab: Tab, report: Report) -> Any:
+    state, stale = await context.storage_state(indexed_db=True), False
+    if origins := [origin["origin"] for origin in state["origins"] if databases.may_need_packing(origin)]:
+        async with _blank_pages(tab):
+            for origin in origins:
+                await _open(tab, origin)
+                changed, lost = await databases.pack(tab.page)
+                stale |= changed
+                for kind in sorted(set(lost)):
+                    _doubt(report, f"An IndexedDB record of {origin} was left out: its {kind} cannot be exported.")
+    return await context.storage_state(indexed_db=True) if stale else state
+
+
+async def _session_storage(tab: Tab, wanted: set[str]) -> dict[str, Any]:
     """It can be read only from a document of its origin, in its own tab."""
     found = {}
-    if origins := sorted(origin for origin in tab.origins if origin.startswith("http")):
+    if origins := sorted(wanted):
         async with _blank_pages(tab):
             for origin in origins:
                 await _open(tab, origin)

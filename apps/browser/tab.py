@@ -6,7 +6,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Self, TypeVar
 
-from playwright.async_api import CDPSession, Page
+from ada_url import URL
+from playwright.async_api import CDPSession, Frame, Page
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures, interception
@@ -56,6 +57,7 @@ class Tab:
         self.url = ""
         """The document's address; for Chromium's error page, the address that failed."""
         self.origins: set[str] = set()
+        """Those that may have sessionStorage in this tab."""
         self.began = 0.0
         """When the latest navigation began."""
         self.drawing = False
@@ -77,6 +79,11 @@ class Tab:
         session = await page.context.new_cdp_session(page)
         tab = cls(page, session, order, watch)
         tab._listen()
+        if order.session is not None:
+            # Playwright's event, since our session hears nothing of a frame in another process.
+            page.on("framenavigated", tab._note_origin)
+            for frame in page.frames:
+                tab._note_origin(frame)
         calls = [session.send("Page.getFrameTree"), session.send("Page.enable")]
         if order.bundle:
             calls.append(session.send("Log.enable"))
@@ -246,11 +253,15 @@ class Tab:
         if frame["id"] == self.frame_id:
             self.url = frame.get("unreachableUrl") or frame["url"]
             self._is_error_page = "unreachableUrl" in frame
-            self.origins.add(frame["securityOrigin"])
             self._navigating, self._expected_until, self._reached = False, 0, set()
             self._calm = False
             self._world.forget()
             self._move()
+
+    def _note_origin(self, frame: Frame) -> None:
+        if frame.url.startswith("http"):
+            with contextlib.suppress(ValueError):
+                self.origins.add(URL(frame.url).origin)
 
     def _on_moved_within(self, event: dict[str, Any]) -> None:
         if event["frameId"] == self.frame_id and event["navigationType"] == "fragment":

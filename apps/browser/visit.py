@@ -9,7 +9,7 @@ from functools import partial
 from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame, Locator
 
-from apps.browser import conditions, downloads, drawing, failures, pdfs, values
+from apps.browser import conditions, downloads, failures, masking, pdfs, values
 from apps.browser.bundles import ORIGIN
 from apps.browser.order import Device, Order
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
@@ -38,7 +38,7 @@ class Visit:
     def __init__(self, tab: Tab, order: Order, device: Device, report: Report) -> None:
         self.tabs = [tab]
         """The job's first page, and each window that it went on in."""
-        self.camera = Camera(device, order.limits, report.redact)
+        self.camera = Camera(device, order.limits, report)
         self.step_number: int | None = None
         self._order = order
         self._work = order.work
@@ -154,9 +154,11 @@ class Visit:
             case steps.Click():
                 await self._click(step, target)
             case steps.Fill(secret=str(name)):
-                await target.evaluate(drawing.HIDE)
+                await masking.note_typed(target, is_secret=True)
                 await target.fill(self._order.secrets[name])
             case steps.Fill():
+                if self._work.secret_names:
+                    await masking.note_typed(target, is_secret=False)
                 await target.fill(step.value or "")
             case steps.Select():
                 await target.select_option(value=step.value, label=step.label, index=step.index)
@@ -220,9 +222,7 @@ class Visit:
     async def _pdf(self, options: PdfOptions, name: str, is_output: bool = False) -> None:
         self._awaited = "the page and its images to be printed"
         await self.tab.settle()
-        data = await self.tab.steadily(
-            partial(pdfs.print_page, self.tab, options, self._work.media, self._report.redact)
-        )
+        data = await self.tab.steadily(partial(pdfs.print_page, self.tab, options, self._work.media, self._report))
         self._report.keep_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
 
     async def _content(self) -> None:
@@ -231,7 +231,7 @@ class Visit:
         html = await self.tab.steadily(partial(self.tab.call, _CONTENT, self._report.artifact_room))
         if isinstance(html, int):
             self._report.check_artifact(html)
-        data = self._report.redact(html).encode()
+        data = self._report.without_secrets(html, "the content").encode()
         self._report.keep_capture("page.html", "text/html; charset=utf-8", data, is_output=True)
 
 

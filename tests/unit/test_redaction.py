@@ -25,6 +25,19 @@ def test_a_secret_is_found_in_any_encoding(middle, encode):
     assert Redactor([secret])(f"({encode(secret)})") == "([secret])"
 
 
+@pytest.mark.parametrize(
+    "text", ["Administration", "Admin", "is_admin", "sysadmin", "#123456", "1.123", "HUNTER2ZEBRA"]
+)
+def test_text_that_only_resembles_a_secret_is_left_alone(text):
+    assert Redactor(["admin", "123", "Hunter2Zebra"])(text) == text
+
+
+@pytest.mark.parametrize("around", ["{}.", "a={}&b", "a%3D{}%26", "a%253d{}", r"a\n{}", r"\u0022{}", "密码{}是"])
+@pytest.mark.parametrize("spelling", ["admin", "123", "ad%6Din", "ad%6din"])
+def test_a_short_secret_is_found_as_a_word(around, spelling):
+    assert Redactor(["admin", "123"])(around.format(spelling)) == around.format("[secret]")
+
+
 def test_a_secret_that_starts_another_hides_no_less():
     assert Redactor(["abc", "abc-def", ""])("abc-def, abc") == "[secret], [secret]"
 

@@ -1,4 +1,4 @@
-"""An identity's storage and secrets."""
+"""An identity's storage."""
 
 import asyncio
 import json
@@ -8,14 +8,13 @@ import pytest
 from apps.browser import sessions
 from apps.browser.destinations import RouteRules
 from apps.browser.outcome import ErrorKind, Failure
+from apps.identities.importers import read_session
 from tests.integration.browser.support import (
     cause,
     click,
     evaluate,
     eventually,
     order_for,
-    output,
-    pdf,
     permit_for,
     result,
     run_order,
@@ -36,7 +35,6 @@ READ = f"""async () => {{
   {DATABASE}
   return [document.cookie, localStorage.token, sessionStorage.token, await ask(tokens.get("token"))];
 }}"""
-SECRET = "p@ss w/ö\"rd<&'\\9"
 
 
 def rotating(site, page="hi"):
@@ -122,53 +120,64 @@ async def test_a_session_that_the_browser_refuses_is_not_replaced(job):
     )
 
 
-async def test_a_secret_reaches_the_site_and_nothing_that_the_job_gives_back(job, site):
-    page = """<input oninput="shown.textContent = shown.title = value; alert(value);
-    new Image().src = '/' + encodeURIComponent(value)">
-    <p id=shown></p><a download href="data:,x" onclick="download = 'x' + encodeURIComponent(shown.title)">save</a>"""
-    every_form = """const typed = shown.title;
-      ({[typed]: [typed, JSON.stringify(typed), encodeURI(typed),
-                  String(new URLSearchParams({typed})), shown.outerHTML]})"""
-    fill = {"do": "fill", "selector": "input", "secret": "password"}
-    steps = [fill, evaluate(every_form), {"do": "download", "selector": "a"}]
-    outcome = await job(page, secrets={"password": SECRET}, steps=steps, output="content")
-    assert result(outcome)["value"] == {
-        "[secret]": [
-            "[secret]",
-            '"[secret]"',
-            "[secret]",
-            "typed=[secret]",
-            '<p id="shown" title="[secret]">[secret]</p>',
-        ]
-    }
-    assert b'title="[secret]">[secret]<' in output(outcome)
-    assert outcome.captures[0].name.startswith("x[secret]")
-    assert warned(outcome, "dialog") == ["The page's alert was dismissed: [secret]"]
-    assert "p%40ss" in site.visits[-1].target
-    assert "40ss" not in repr(outcome)
-    thrown = await job(page, secrets={"password": SECRET}, steps=[fill, evaluate("throw Error(shown.title)")])
-    assert thrown.failure.message == "Step 2 (evaluate): [secret]"
+@pytest.mark.parametrize("opener", ["<a href=/other target=_blank>x</a>", "<a onclick=window.open('/other')>x</a>"])
+async def test_a_popup_neither_wipes_nor_rolls_back_the_first_tabs_storage(job, site, other_site, opener):
+    site.add("/other", "popup")
+    steps = [
+        evaluate("sessionStorage.token = 'old'", "first"),
+        click("a", popup=True),
+        evaluate("opener && (opener.sessionStorage.token = 'new')"),
+        {"do": "goto", "url": other_site.add("/", "elsewhere")},
+        evaluate("sessionStorage.token = 'own'", "last"),
+    ]
+    route = RouteRules(allow_private=(site.address, other_site.address))
+    outcome = await job(opener, session={}, route=route, steps=steps)
+    saved = {origin["origin"]: origin["sessionStorage"][0]["value"] for origin in outcome.session["origins"]}
+    assert saved == {site.url(""): result(outcome)["value"] or "old", other_site.url(""): "own"}
 
 
-@pytest.mark.parametrize(
-    "last_step", [{"do": "screenshot"}, {"do": "screenshot", "full_page": True}, evaluate("null.x")]
-)
-async def test_pictures_are_the_same_whatever_the_secret(job, last_step):
-    page = """<style>input{caret-color:transparent}</style><p id=shown></p>
-    <input oninput="shown.textContent = 'Hello ' + value;
-    replaceWith(Object.assign(document.createElement('input'), {value}))">"""
-    steps = [{"do": "fill", "selector": "input", "secret": "key"}, last_step]
-    one, other = [await job(page, secrets={"key": secret}, steps=steps) for secret in ("first-1", "WWWWWWW")]
-    assert one.captures[0].data == other.captures[0].data
+async def test_a_login_in_a_frame_of_another_site_survives(job, site, other_site):
+    other_site.add("/", "framed")
+    address = f"localhost:{other_site.server_port}"
+    page, route = f"<iframe src='http://{address}/'></iframe>", RouteRules(allow_private=(site.address, address))
+    first = await job(page, session={}, route=route, steps=[evaluate(WRITE, arg="1", frame="iframe")])
+    second = await job(page, session=first.session, route=route, steps=[evaluate(READ, frame="iframe")])
+    assert result(second)["value"][1:] == ["1", "1", "1"]
 
 
-async def test_a_pdf_holds_no_secret(job):
-    steps = [{"do": "fill", "selector": "input", "secret": "key"}]
-    outcome = await job("<p>Key</p><input>", secrets={"key": "hunter2"}, steps=steps, output="pdf")
-    assert pdf(outcome).pages[0].extract_text().replace("•", "").strip() == "Key"
+def put(**values):
+    return evaluate(
+        f"""async () => {{
+      const key = extractable => crypto.subtle.generateKey({{name: "HMAC", hash: "SHA-256"}}, extractable, ["sign"]);
+      const values = {{{", ".join(f"{name}: {value}" for name, value in values.items())}}};
+      {DATABASE}
+      for (const name in values) tokens.put(values[name], name);
+      await new Promise(done => tokens.transaction.oncomplete = done);
+    }}""",
+        "put",
+    )
 
 
-async def test_an_unknown_secret_fails_before_the_first_page(job, site):
-    outcome = await job("hi", secrets={"a": "1"}, steps=[{"do": "fill", "selector": "input", "secret": "pin"}])
-    assert (cause(outcome), site.visits) == (("application", "unknown_secret"), [])
-    assert "`pin`" in outcome.failure.message
+async def test_blobs_files_and_extractable_keys_survive_two_jobs_and_an_import(job):
+    read = evaluate(f"""async () => {{
+      {DATABASE}
+      const [blob, {{files, key, at}}] = await ask(tokens.getAll()), file = files.get("a");
+      const signature = new Uint8Array(await crypto.subtle.sign("HMAC", key, new Uint8Array(1)));
+      return [blob.type, await blob.text(), file.name, file.lastModified, await file.text(), at, signature];
+    }}""")
+    nested = (
+        "{files: new Map([['a', new File(['é'], 'a.txt', {lastModified: 7})]]), key: await key(true), at: new Date}"
+    )
+    first = await job("hi", session={}, steps=[put(blob="new Blob(['abc'], {type: 'a/b'})", nested=nested), read])
+    second = await job("hi", session=read_session(json.dumps(first.session).encode()).state, steps=[read])
+    third = await job("hi", session=second.session, steps=[read])
+    assert result(first)["value"][:5] == ["a/b", "abc", "a.txt", 7, "é"]
+    assert result(first)["value"] == result(second)["value"] == result(third)["value"]
+    assert not any(it.session_uncertain or it.warnings for it in (first, second, third))
+
+
+async def test_a_key_that_cannot_be_exported_is_left_out_with_a_warning(job):
+    outcome = await job("hi", session={}, steps=[put(locked="{key: await key(false)}", plain="1")])
+    assert outcome.session["origins"][0]["indexedDB"][0]["stores"][0]["records"] == [{"key": "plain", "value": 1}]
+    assert outcome.session_uncertain
+    assert "CryptoKey" in warned(outcome, "session_not_saved")[0]
