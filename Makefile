@@ -4,7 +4,7 @@ PYTHONS := $(if $(PYTHON),"$(PYTHON)",python3 python3.14 python3.13 python3.12 p
 BIN := .venv/bin
 STAMP := .venv/installed
 
-.PHONY: run setup test
+.PHONY: run setup test acceptance benchmark
 
 # With exec the launcher is make's own child, which is the process that make passes SIGTERM to.
 run: setup
@@ -20,6 +20,13 @@ test: setup
 	$(BIN)/lint-imports
 	$(BIN)/loadline makemigrations --check --dry-run
 	$(BIN)/python -m pytest
+
+acceptance: setup
+	$(BIN)/python -m pytest -m acceptance
+
+# All of them, or some: make benchmark NAME="overload resume"
+benchmark: setup
+	@$(BIN)/python -m benchmarks $(NAME)
 
 $(STAMP): requirements.txt pyproject.toml
 	@$(BIN)/python -m pip --version >/dev/null 2>&1 || { \
