@@ -9,12 +9,20 @@ from django.db import connection
 from apps.api.handler import PREFIXES, ApiHandler
 from apps.console import live
 from apps.core import events, listening
+from apps.core.connections import Connection
 from apps.jobs.following import waiters
 from controlplane.bodies import LimitedBodies, Message, Receive, Send
 
 # Each request runs in a thread of its own, so without the pool each would open a connection.
 connection.settings_dict["CONN_MAX_AGE"] = 0
-connection.settings_dict["OPTIONS"]["pool"] = {"min_size": 2, "max_size": 12, "timeout": 10}
+connection.settings_dict["OPTIONS"]["pool"] = {
+    "min_size": 2,
+    "max_size": 12,
+    "timeout": 10,
+    "connection_class": Connection,
+    # Its waits between tries would double for minutes, and outlast the outage. The next request tries anew instead.
+    "reconnect_timeout": 2,
+}
 
 _api = LimitedBodies(ApiHandler())
 _console = LimitedBodies(get_asgi_application())
@@ -44,14 +52,14 @@ async def _lifespan(receive: Receive, send: Send) -> None:
 async def _listen() -> None:
     async for hint in listening.hints(events.EVENTS_CHANNEL):
         if hint == listening.CONNECTED:
-            await asyncio.to_thread(_check_pool)
+            await asyncio.to_thread(_renew_pool)
         waiters.hear(hint)
         live.hear(hint)
 
 
-def _check_pool() -> None:
-    """After a restart of the database, requests would find the pool's dead connections one by one, with a wait each."""
-    connection.pool.check()  # type: ignore[attr-defined]
+def _renew_pool() -> None:
+    """After an outage of the database, requests would find the pool's dead connections one by one, with a wait each."""
+    connection.pool.drain()  # type: ignore[attr-defined]
 
 
 def _close_pool() -> None:

@@ -1,5 +1,6 @@
 """`loadline`: Django's command line, with the data folder and the database made ready around the command."""
 
+import contextlib
 import difflib
 import importlib
 import importlib.metadata
@@ -15,6 +16,7 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line, get_commands, load_command_class
 
+from apps.core import connections, patience
 from apps.core.errors import Invalid, Refusal
 from controlplane.launcher.datafolder import DataFolder
 from controlplane.launcher.postgres import database_of
@@ -22,6 +24,7 @@ from controlplane.launcher.postgres import database_of
 _WITHOUT_DATA = {"help", "check", "makemigrations", "spectacular", "diffsettings", "findstatic"}
 # These are how someone looks into, or mends, a schema that every other command refuses.
 _ANY_SCHEMA = {"migrate", "showmigrations", "sqlmigrate", "dbshell"}
+_SEALING = {"apply", "identity"}
 
 
 def main() -> None:
@@ -33,7 +36,7 @@ def main() -> None:
     except (Refusal, ImproperlyConfigured) as refusal:
         _fail(str(refusal))
     except (psycopg.OperationalError, django.db.OperationalError) as error:
-        _fail(f"Cannot reach the database: {str(error).partition(os.linesep)[0]}")
+        _fail(patience.database_away(error))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 
@@ -61,9 +64,16 @@ def _run_with_data(command: str, arguments: list[str]) -> None:
     if command == "up":  # it opens the database itself, once it knows that no other `up` is using it
         execute_from_command_line(["loadline", *arguments])
         return
-    with database_of(folder):
-        if command not in _ANY_SCHEMA:
+    with database_of(folder), contextlib.ExitStack() as stack:
+        if command in _ANY_SCHEMA:
+            stack.enter_context(connections.unhurried())
+        elif command == "worker":
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # to be stopped while it waits is no failure
+            patience.patiently(lambda: _prepare(may_change=folder.embedded))
+        else:
             _prepare(may_change=folder.embedded or command == "web")
+        if command in _SEALING:
+            importlib.import_module("apps.fleet.keys").declare()
         execute_from_command_line(["loadline", *arguments])
 
 

@@ -11,6 +11,7 @@ import environ
 from django.core.exceptions import ImproperlyConfigured
 
 from apps.console.settings import UNFOLD  # noqa: F401
+from controlplane.launcher import storage_url
 from controlplane.launcher.datafolder import DataFolder
 
 env = environ.Env()
@@ -39,8 +40,14 @@ EMERGENCY_MEMORY = _number("LOADLINE_EMERGENCY_MEMORY", 0.1, below=1)
 GROUP_MAX_AGE_S = _number("LOADLINE_GROUP_MAX_AGE_S", 3600)
 GROUP_MAX_JOBS = _number("LOADLINE_GROUP_MAX_JOBS", 1000)
 GROUP_MAX_RESIDUAL_MB = _number("LOADLINE_GROUP_MAX_RESIDUAL_MB", 1024)
-# A host stops taking work when the disk under one of these is nearly full.
-WATCHED_FOLDERS = [DATA.path, DATA.artifacts, Path("/tmp")]
+
+ONE_MACHINE = DATA.embedded
+_STORAGE_URL = os.environ.get("LOADLINE_STORAGE_URL")
+_STORAGE = storage_url.entry(_STORAGE_URL) if _STORAGE_URL else storage_url.folder_entry(DATA.artifacts)
+# Beside artifacts/ and not in it, so that the data folder still knows itself as the storage once that is deleted.
+STORAGE_MEMO = None if _STORAGE_URL else DATA.path / "storage-mark"
+# A host stops taking work when the disk under one of these is nearly full. A bucket's location is no folder.
+WATCHED_FOLDERS = [it for it in (DATA.path, _STORAGE["OPTIONS"]["location"], Path("/tmp")) if isinstance(it, Path)]
 
 INSTALLED_APPS = [
     "apps.console",
@@ -87,7 +94,7 @@ DATABASES = {"default": DATA.database() | {"CONN_MAX_AGE": None, "CONN_HEALTH_CH
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 STORAGES = {
-    "default": {"BACKEND": "apps.core.storage.DurableStorage", "OPTIONS": {"location": DATA.artifacts}},
+    "default": _STORAGE,
     "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
 }
 STATIC_URL = "/static/"

@@ -7,6 +7,7 @@ from django.contrib.auth.models import User
 from django.db import transaction
 
 from apps.core import events
+from apps.fleet import keys
 from apps.jobs.trials import BUNDLED_JOB
 from apps.policies.models import Boundary, ClassRoute, IsolationPolicy, Profile, Region, Route, WorkloadClass
 
@@ -30,5 +31,6 @@ def bootstrap() -> str | None:
     )
     route = Route.objects.create(name="default", region=region)
     ClassRoute.objects.create(workload_class=workload_class, region=region, route=route)
+    keys.found()
     events.log("system.created", "loadline")
     return None if chosen else password

@@ -6,6 +6,7 @@ from django.contrib.auth.models import User
 from django.db import transaction
 
 from apps.core import encryption, events, locks
+from apps.fleet import keys
 from apps.identities.models import Identity, Secret, StoredSession
 from apps.policies import access
 from apps.policies.models import Route
@@ -16,6 +17,8 @@ class Resealed:
     values: int = 0
     unreadable: list[str] = field(default_factory=list)
     """What no key here opens. It is left as it was."""
+    behind: list[str] = field(default_factory=list)
+    """Hosts that go on sealing with an older key."""
 
 
 def require_admin(actor: User) -> None:
@@ -28,6 +31,7 @@ def reseal_all(actor: User) -> Resealed:
     A writer seals under the same locks. So one that still had the old key commits before its value is read here.
     """
     require_admin(actor)
+    keys.begin_rotation()
     done = Resealed()
     with transaction.atomic():
         locks.hold("policy")
@@ -42,6 +46,7 @@ def reseal_all(actor: User) -> Resealed:
                 for secret in identity.secrets.all():
                     _reseal(secret, "sealed", f"the secret {secret} of {identity}", done)
     with transaction.atomic():
+        done.behind = keys.end_rotation()
         events.log("system.key_rotated", "loadline", actor=actor, values=done.values, unreadable=len(done.unreadable))
     return done
 

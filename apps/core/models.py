@@ -1,3 +1,5 @@
+import uuid
+
 from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
@@ -33,3 +35,29 @@ class Token(models.Model):
 
     def __str__(self) -> str:
         return f"{self.prefix}…"
+
+
+class Installation(models.Model):
+    """The one row that says what every machine of the fleet must share. Keys appear only as fingerprints."""
+
+    id = models.BooleanField(primary_key=True, default=True)
+    secret_key = models.CharField(max_length=64)
+    keys_in_use = models.JSONField(help_text="Each encryption key that stored values may be sealed with.")
+    storage_mark = models.UUIDField(default=uuid.uuid4)
+    storage_is_marked = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [models.CheckConstraint(condition=models.Q(id=True), name="one_installation")]
+
+    def __str__(self) -> str:
+        return "Loadline"
+
+
+class Keyring(models.Model):
+    """The fingerprints of the encryption keys that a host, or web, last started with. It seals with the first."""
+
+    holder = models.CharField(max_length=63, primary_key=True)
+    keys = models.JSONField()
+
+    def __str__(self) -> str:
+        return self.holder

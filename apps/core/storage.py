@@ -1,8 +1,32 @@
+"""Artifacts' storage in a folder. For every kind, a missing file is FileNotFoundError and other trouble StorageAway."""
+
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from django.core.files import File
 from django.core.files.storage import FileSystemStorage
+
+from apps.core.errors import Unavailable
+
+
+class StorageAway(Unavailable):
+    """Any user may be shown it, so the cause names no address, path or credential."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"The artifacts' storage is unreachable or refusing: {cause}.", retry_after_s=5)
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise StorageAway(error.strerror or type(error).__name__) from error
 
 
 class DurableStorage(FileSystemStorage):
@@ -11,6 +35,11 @@ class DurableStorage(FileSystemStorage):
     def __init__(self, location: Path) -> None:
         super().__init__(location, file_permissions_mode=0o600, directory_permissions_mode=0o700, allow_overwrite=True)
 
+    @_plain_errors()
+    def open(self, name: str, mode: str = "rb") -> File:
+        return super().open(name, mode)
+
+    @_plain_errors()
     def save(self, name: str | None, content: Any, max_length: int | None = None) -> str:
         name = super().save(name, content, max_length)
         path = Path(self.path(name))

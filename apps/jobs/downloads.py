@@ -5,7 +5,7 @@ import re
 from collections.abc import AsyncIterator
 from typing import IO
 
-from django.db import close_old_connections
+from django.db import close_old_connections, connection
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
@@ -18,6 +18,8 @@ _CHUNK = 1024 * 1024
 
 def response_for(artifact: Artifact) -> HttpResponseBase:
     """The bytes came from a site, so no browser may take them for a page of ours."""
+    if not connection.in_atomic_block:
+        close_old_connections()  # neither a slow storage nor a slow reader may keep one from the pool
     try:
         file = artifacts.open_file(artifact)
     except FileNotFoundError:
@@ -27,7 +29,6 @@ def response_for(artifact: Artifact) -> HttpResponseBase:
         with file:
             response = HttpResponse(file.read())
     else:
-        close_old_connections()  # a slow reader must not keep one from the pool
         response = StreamingHttpResponse(_chunks(file))
     is_plain = re.fullmatch(r"[ -~]+/[ -~]+", artifact.content_type)
     response["Content-Type"] = artifact.content_type if is_plain else "application/octet-stream"

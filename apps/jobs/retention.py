@@ -20,9 +20,9 @@ REMOVED = "The class's retention has removed the details."
 
 def _delete_files(artifacts: QuerySet[Artifact]) -> None:
     # Files first: if the transaction fails, the rows still say what there is to remove.
-    for key in artifacts.values_list("key", flat=True):
-        default_storage.delete(key)
-    artifacts.delete()
+    for artifact in artifacts:
+        default_storage.delete(artifact.key)
+        artifact.delete()  # one by one, since the database ends a transaction that idles through a batch of requests
 
 
 def _remove_artifacts(job_ids: Sequence[UUID]) -> None:

@@ -10,6 +10,7 @@ from apps.browser.chromium import Chromium
 from apps.browser.outcome import ErrorKind, Failure, Outcome
 from apps.browser.permit import Permit
 from apps.browser.run import run
+from apps.core.storage import StorageAway
 from apps.jobs import artifacts, finishing
 from apps.jobs.models import Artifact
 from apps.jobs.starting import Claim
@@ -39,12 +40,15 @@ async def carry_out(chromium: Chromium, claim: Claim, permit: Permit, database: 
 async def _stored(claim: Claim, outcome: Outcome, permit: Permit) -> tuple[Outcome, Sequence[Artifact]]:
     """Keeps the slot while storage is away, or the whole queue would be run and thrown away."""
     attempt, patience = claim.lease.attempt, time.monotonic() + STORAGE_PATIENCE_S
+    failure = _NOT_STORED
     while not permit.lapsed:
         try:
             return outcome, await asyncio.to_thread(artifacts.store, attempt, outcome)
-        except Exception as error:  # each kind of storage has errors of its own
+        except Exception as error:  # whatever it is, the group's other jobs go on
+            if isinstance(error, StorageAway):
+                failure = dataclasses.replace(_NOT_STORED, message=str(error))
             if time.monotonic() > patience:
                 logger.error("The artifacts of job %s could not be stored: %s", attempt.job_id, error)
                 break
             await asyncio.sleep(1)
-    return dataclasses.replace(outcome, failure=outcome.failure or _NOT_STORED), []
+    return dataclasses.replace(outcome, failure=outcome.failure or failure), []

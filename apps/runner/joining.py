@@ -9,12 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from django.conf import settings
+from django.db import transaction
 
 from apps.browser import builds
 from apps.browser.resources import read_resources
+from apps.core import marker
 from apps.core.errors import Unavailable
+from apps.core.patience import patiently
 from apps.core.processes import ProcessRef
-from apps.fleet import groups, hosts
+from apps.fleet import groups, hosts, keys
 from apps.fleet.hosts import Declaration
 from apps.fleet.models import SILENCE, Host
 from apps.policies import releases
@@ -26,10 +30,20 @@ logger = logging.getLogger(__name__)
 
 
 def join(declared: Declaration) -> Host:
+    patiently(lambda: _require_same_as_fleet(declared.name))
     build = builds.keep(builds.find_browser())
     machine = _machine()
-    host, before = _enrol(declared, machine)
-    _take_over(host, before if before and before.machine == machine else None)
+    host, before = patiently(lambda: _enrol(declared, machine))
+    return patiently(lambda: _settle(host, before if before and before.machine == machine else None, build))
+
+
+def _require_same_as_fleet(name: str) -> None:
+    keys.require(name)
+    marker.require(may_be_first=settings.ONE_MACHINE)
+
+
+def _settle(host: Host, before: Host | None, build: builds.Build) -> Host:
+    _take_over(host, before)
     NotifyBroker(list_key=host.queue).purge_queue()
 
     found = releases.register(build.version, build.digest, _os_image())
@@ -65,7 +79,10 @@ def _enrol(declared: Declaration, machine: str) -> tuple[Host, Host | None]:
     deadline = time.monotonic() + SILENCE.total_seconds() + 1
     while True:
         try:
-            return hosts.enrol(declared, machine, read_resources(), ProcessRef.of(os.getpid()))
+            with transaction.atomic():
+                enrolled = hosts.enrol(declared, machine, read_resources(), ProcessRef.of(os.getpid()))
+                keys.declare(declared.name)
+                return enrolled
         except hosts.HeardElsewhere:
             if time.monotonic() > deadline:
                 raise

@@ -1,7 +1,7 @@
 """Reading the host and its groups from outside."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import psutil
@@ -17,9 +17,15 @@ from apps.fleet.pressure import Sample
 def sample(groups: Iterable[Group]) -> Sample:
     return Sample(
         read_resources(),
-        min(shutil.disk_usage(folder).free for folder in settings.WATCHED_FOLDERS if folder.exists()),
+        min(_free_bytes()),
         max((group.start_latency_s for group in groups if group.state == GroupState.ACTIVE), default=0),
     )
+
+
+def _free_bytes() -> Iterator[int]:
+    for folder in settings.WATCHED_FOLDERS:
+        with suppress(OSError):  # a shared folder that has gone must not end every host's agent
+            yield shutil.disk_usage(folder).free
 
 
 def residual_bytes(group: Group, *, is_idle: bool) -> int:

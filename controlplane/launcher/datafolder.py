@@ -14,6 +14,9 @@ from apps.core.errors import Conflict, Invalid, Unavailable
 from controlplane.launcher import files
 
 FORMAT = 1
+_KEEPALIVES = {"keepalives_idle": 4, "keepalives_interval": 2, "keepalives_count": 3, "tcp_user_timeout": 10_000}
+# A process that freezes or is cut off in a transaction would hold a host's or a class's row, and stall all the others.
+_SESSION = "-c idle_in_transaction_session_timeout=10s"
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,16 @@ class DataFolder:
     def database(self) -> dict[str, Any]:
         """An entry for Django's DATABASES."""
         entry = self._embedded_database() if self.embedded else _external_database(os.environ["LOADLINE_DATABASE_URL"])
-        # On macOS, looking for Kerberos credentials crashes a process that has forked.
-        return entry | {"OPTIONS": {"connect_timeout": 10, "gssencmode": "disable", **entry.get("OPTIONS", {})}}
+        chosen = entry.get("OPTIONS", {})
+        defaults = {
+            "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT") or (10 if self.embedded else 5),
+            # On macOS, looking for Kerberos credentials crashes a process that has forked.
+            "gssencmode": os.environ.get("PGGSSENCMODE") or "disable",
+            **({} if self.embedded else _KEEPALIVES),
+        }
+        # Of two values for one of the server's settings, the later wins.
+        session = f"{_SESSION} {chosen.get('options', os.environ.get('PGOPTIONS', ''))}".strip()
+        return entry | {"ENGINE": "controlplane.database", "OPTIONS": defaults | chosen | {"options": session}}
 
     def create(self) -> None:
         try:
@@ -95,7 +106,6 @@ class DataFolder:
 
     def _embedded_database(self) -> dict[str, Any]:
         return {
-            "ENGINE": "django.db.backends.postgresql",
             "HOST": str(self.sockets),
             "PORT": 5432,
             "NAME": "postgres",

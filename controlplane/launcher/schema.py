@@ -10,7 +10,10 @@ from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
 from apps.configuration.bootstrap import bootstrap
+from apps.core import connections
 from apps.core.errors import Conflict
+from apps.core.models import Installation
+from apps.core.patience import NotSetUp
 
 _LOCK = int.from_bytes(b"loadline")
 
@@ -21,14 +24,28 @@ def prepare() -> str | None:
         if _is_behind():
             if sys.stderr.isatty():
                 print("Preparing the database.", file=sys.stderr)
-            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+            with connections.unhurried():
+                call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         return bootstrap()
 
 
 def require_current() -> None:
-    with _alone():
+    try:
+        # Without the lock, which a host that is cut off at this moment would keep from every other.
+        if not _is_behind() and Installation.objects.exists():
+            return
+    finally:
+        connection.close()
+    with _alone():  # web may be migrating
+        if Installation._meta.db_table not in connection.introspection.table_names():
+            raise NotSetUp
         if _is_behind():
-            raise Conflict("The database's schema is older than this Loadline. Start `loadline web` to upgrade it.")
+            raise Conflict(
+                "The database's schema is older than this Loadline. "
+                "Start this version's `loadline web` to upgrade it, or install the fleet's version here."
+            )
+        if not Installation.objects.exists():
+            raise NotSetUp
 
 
 def _is_behind() -> bool:

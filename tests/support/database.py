@@ -38,6 +38,7 @@ def django_db_setup(django_test_environment, django_db_blocker):
     """Tests use the server's main database, so a command that a test starts sees what the test has committed."""
     folder = DataFolder.current()
     folder.create()
+    del connection.settings_dict["OPTIONS"]["options"]  # a test's own transaction idles while its browser works
     with Postgres(folder).in_use():
         with django_db_blocker.unblock():
             call_command("migrate", verbosity=0)

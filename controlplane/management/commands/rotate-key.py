@@ -35,3 +35,8 @@ class Command(ActingCommand):
         self.stdout.write(f"Values encrypted with the newest key: {done.values}.")
         if done.unreadable:
             raise CannotDecrypt(f"No key here opens: {'; '.join(done.unreadable)}. Add their key, or replace them.")
+        if done.behind:
+            raise Conflict(
+                f"These hosts still seal with an older key: {', '.join(done.behind)}. "
+                "Restart them with the new key first, then run this again."
+            )

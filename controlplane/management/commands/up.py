@@ -7,7 +7,7 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from apps.browser.builds import get_browser
 from apps.core.errors import Conflict
-from controlplane.launcher import files, schema
+from controlplane.launcher import files, membership, schema
 from controlplane.launcher.addresses import Address
 from controlplane.launcher.datafolder import DataFolder
 from controlplane.launcher.greeting import Greeting
@@ -47,6 +47,7 @@ class Command(BaseCommand):
             if os.environ.get("LOADLINE_BROWSER"):
                 os.environ["LOADLINE_BROWSER"] = str(browser)  # the parts have another working folder
             greeting = stack.enter_context(contextlib.closing(Greeting(folder, address, schema.prepare())))
+            membership.admit_web()  # so that a refusal is one line, and not one from each part
             greeting.start()
             Supervisor(parts, database).run(greeting.starting)
 

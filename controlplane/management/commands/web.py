@@ -9,6 +9,7 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core.errors import Unavailable
 from apps.jobs.following import waiters
+from controlplane.launcher import membership
 from controlplane.launcher.addresses import Address
 
 _GRACE_S = 5
@@ -50,6 +51,7 @@ class Command(BaseCommand):
             signal.signal(number, lambda *_: sys.exit(0))
         server = _Server(config)
         with Address.parse(bind, "--bind").listen("--bind") as listener:
+            membership.admit_web()
             server.run([listener])
         if not server.started:
             raise Unavailable("Web could not start.")

@@ -1,9 +1,7 @@
-import os
 import signal
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
-from django.db import connection
 
 from apps.fleet.hosts import Declaration
 from apps.runner import joining
@@ -22,9 +20,6 @@ class Command(BaseCommand):
         parser.add_argument("--dedicated-to", default="", metavar="CLASS", help="run this class and no other")
 
     def handle(self, *args: Any, **options: Any) -> None:
-        # A process that freezes inside a transaction would hold the host's row, and every claim would wait for it.
-        os.environ["PGOPTIONS"] = f"{os.environ.get('PGOPTIONS', '')} -c idle_in_transaction_session_timeout=10s"
-        connection.close()
         names = ("host", "region", "zone", "network_class", "dedicated_to")
         agent = Agent(joining.join(Declaration(*(options[name] for name in names))))
 

@@ -1,0 +1,117 @@
+"""Keeping a fleet on keys with which each machine opens what any other seals. Only fingerprints are stored."""
+
+import hmac
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from apps.core import events
+from apps.core.errors import Conflict
+from apps.core.models import Installation, Keyring
+from apps.fleet.models import Host, HostState
+
+WEB = "loadline web"
+"""The holder that stands for every web process. No host can have this name."""
+
+
+def _fingerprint(key: str) -> str:
+    return hmac.new(key.encode(), b"loadline key fingerprint", "sha256").hexdigest()
+
+
+def _held() -> list[str]:
+    """The first one seals."""
+    return [_fingerprint(key) for key in [*settings.ENCRYPTION_KEYS(), settings.SECRET_KEY]]
+
+
+def _of_running_hosts() -> dict[str, list[str]]:
+    running = Host.objects.exclude(state__in=[HostState.STOPPED, HostState.LOST]).values("name")
+    return dict(Keyring.objects.filter(holder__in=running).values_list("holder", "keys"))
+
+
+def _locked() -> Installation:
+    return Installation.objects.select_for_update().get()
+
+
+def found() -> None:
+    """The keys of the first start are the fleet's."""
+    Installation.objects.create(secret_key=_fingerprint(settings.SECRET_KEY), keys_in_use=_held()[:1])
+
+
+def require(holder: str = "") -> None:
+    """Raises Conflict unless this process opens all that the fleet seals, and the fleet all that it would seal."""
+    installation = Installation.objects.get()
+    _require_opens(installation)
+    if _held()[0] not in installation.keys_in_use:
+        hosts = {name: keys for name, keys in _of_running_hosts().items() if name != holder}
+        # Web's own last start counts against it too, since that may have been another web, which still runs.
+        _require_shared(hosts | dict(Keyring.objects.filter(holder=WEB).values_list("holder", "keys")))
+
+
+@transaction.atomic
+def declare(holder: str = "") -> None:
+    """For a process that is about to seal. A holder is one that stays, and whose keys others must reckon with."""
+    installation = _locked()
+    require(holder)
+    _use(installation, {*installation.keys_in_use, _held()[0]})
+    if holder:
+        Keyring.objects.update_or_create(holder=holder, defaults={"keys": _held()})
+
+
+@transaction.atomic
+def begin_rotation() -> None:
+    installation = _locked()
+    _require_opens(installation)
+    _require_shared(_of_running_hosts())
+    _use(installation, {*installation.keys_in_use, _held()[0]})
+
+
+@transaction.atomic
+def end_rotation() -> list[str]:
+    """Lets the older keys go. Gives the hosts that still seal with one, which then stays in use."""
+    installation, newest = _locked(), _held()[0]
+    hosts = {} if settings.ONE_MACHINE else _of_running_hosts()
+    _use(installation, {newest, *(keys[0] for keys in hosts.values())})
+    return sorted(name for name, keys in hosts.items() if keys[0] != newest)
+
+
+@transaction.atomic
+def adopt(actor: User) -> bool:
+    """Makes this process's keys the fleet's. False if that gives up a key that was in use."""
+    installation, held = _locked(), _held()
+    is_whole = set(installation.keys_in_use) <= set(held)
+    Installation.objects.update(secret_key=_fingerprint(settings.SECRET_KEY))
+    _use(installation, {held[0], *(key for key in installation.keys_in_use if key in held)})
+    events.log("system.keys_adopted", "loadline", actor=actor, lost_a_key=not is_whole)
+    return is_whole
+
+
+def _use(installation: Installation, keys: set[str]) -> None:
+    if keys != set(installation.keys_in_use):
+        Installation.objects.update(keys_in_use=sorted(keys))
+
+
+def _require_opens(installation: Installation) -> None:
+    if installation.secret_key != _fingerprint(settings.SECRET_KEY):
+        raise Conflict(
+            "This machine's secret key is not the fleet's. Set LOADLINE_SECRET_KEY to the value that web first "
+            "started with; if it had none, that is in the file secret-key in its data folder. "
+            "To change the fleet's key to this one instead, run `loadline adopt keys` here."
+        )
+    if not set(installation.keys_in_use) <= set(_held()):
+        raise Conflict(
+            "This machine lacks an encryption key that the fleet's data is sealed with. Set LOADLINE_ENCRYPTION_KEYS "
+            "as on the other machines: an old key can go only after `loadline rotate-key`. "
+            "If the key is lost, `loadline adopt keys` gives up what it sealed."
+        )
+
+
+def _require_shared(keyrings: dict[str, list[str]]) -> None:
+    lacking = sorted(holder for holder, keys in keyrings.items() if _held()[0] not in keys)
+    # On one machine every process reads the same file of keys, each time that it needs one.
+    if lacking and not settings.ONE_MACHINE:
+        raise Conflict(
+            f"This machine would seal with an encryption key that others lack: {', '.join(lacking)}. "
+            "Set LOADLINE_ENCRYPTION_KEYS as on them. To bring in a new key, first restart every machine with it "
+            "in second place (OLD,NEW), and only then put it first."
+        )

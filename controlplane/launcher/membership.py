@@ -1,0 +1,31 @@
+"""What web shows before it serves a fleet: that it has the same keys and storage."""
+
+import logging
+
+from django.db import connection
+
+from apps.core import marker
+from apps.core.models import Installation
+from apps.core.storage import StorageAway
+from apps.fleet import keys
+
+logger = logging.getLogger(__name__)
+
+
+def admit_web() -> None:
+    try:
+        keys.require(keys.WEB)
+        _require_storage()
+        keys.declare(keys.WEB)
+    finally:
+        connection.close()  # web turns on the pool
+
+
+def _require_storage() -> None:
+    try:
+        marker.require(may_be_first=True)
+    except StorageAway as away:
+        if not Installation.objects.get().storage_is_marked:
+            raise
+        # Web only reads artifacts, and everything else that it does should outlast the storage.
+        logger.warning("%s Web starts without having checked that it is the fleet's.", away)

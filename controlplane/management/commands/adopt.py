@@ -1,0 +1,30 @@
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.core.management.base import CommandParser
+
+from apps.core import marker
+from apps.core.commands import ActingCommand
+from apps.fleet import keys
+from apps.policies import access
+
+
+class Command(ActingCommand):
+    help = "Make this machine's storage or keys the fleet's. Machines that have others are refused from then on."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("what", choices=["storage", "keys"])
+
+    def act(self, actor: User, **options: Any) -> None:
+        access.require(access.is_admin(actor), "Only an admin changes the fleet's storage or keys.")
+        if options["what"] == "storage":
+            marker.adopt(actor)
+            self.stdout.write("This storage is now the fleet's. No artifact was copied to it.")
+        elif keys.adopt(actor):
+            self.stdout.write("These keys are now the fleet's.")
+        else:
+            self.stdout.write(
+                "These keys are now the fleet's, and a key that was in use is not among them. "
+                "`loadline rotate-key` names what can no longer be read."
+            )
+        self.stdout.write("Restart web and every worker with the same settings.")
