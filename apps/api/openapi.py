@@ -23,6 +23,7 @@ class ProblemSerializer(serializers.Serializer):
     detail = serializers.CharField()
     field = serializers.CharField(required=False, help_text="The first field at fault.")
     errors = FaultSerializer(many=True, required=False)  # type: ignore[assignment]
+    retry_after_s = serializers.IntegerField(required=False, help_text="In a list of answers, for `Retry-After`.")
     job = serializers.UUIDField(required=False, help_text="The job that did not succeed.")
     kind = serializers.CharField(required=False, help_text="The kind of the job's error.")
     step = serializers.IntegerField(required=False, allow_null=True, help_text="The step that failed, from 1.")

@@ -15,12 +15,15 @@ CONTENT_TYPE = "application/problem+json"
 DATABASE_AWAY = "The database is not answering."
 
 
-def problem(status: int, code: str, detail: str, faults: Sequence[Fault] = (), **extra: Any) -> JsonResponse:
-    document = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "code": code}
-    document["detail"] = detail
+def document(status: int, code: str, detail: str, faults: Sequence[Fault]) -> dict[str, Any]:
+    told = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "code": code, "detail": detail}
     if placed := [{"field": fault.field, "message": fault.message} for fault in faults if fault.place]:
-        document |= {"field": placed[0]["field"], "errors": placed}
-    response = JsonResponse(document | extra, status=status, content_type=CONTENT_TYPE)
+        told |= {"field": placed[0]["field"], "errors": placed}
+    return told
+
+
+def problem(status: int, code: str, detail: str, faults: Sequence[Fault] = (), **extra: Any) -> JsonResponse:
+    response = JsonResponse(document(status, code, detail, faults) | extra, status=status, content_type=CONTENT_TYPE)
     # Django would log a readiness probe's 503 or a job's 504 as an error of ours.
     response._has_been_logged = status != 500  # type: ignore[attr-defined]
     return response

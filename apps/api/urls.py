@@ -3,7 +3,7 @@ from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 from rest_framework.routers import SimpleRouter
 
 from apps.api import problems
-from apps.api.views import approvals, captures, events, fleet, health, identities, jobs, policy, tokens
+from apps.api.views import approvals, bulk, captures, events, fleet, health, identities, jobs, policy, recurring, tokens
 
 router = SimpleRouter(trailing_slash=False)
 router.register("jobs", jobs.JobViewSet, "job")
@@ -20,12 +20,15 @@ router.register("profiles", policy.ProfileViewSet, "profile")
 router.register("approvals", approvals.ApprovalViewSet, "approval")
 router.register("classes", policy.ClassViewSet, "class")
 router.register("identities", identities.IdentityViewSet, "identity")
+router.register("recurring-jobs", recurring.RecurringJobViewSet, "recurring-job")
 router.register("users", policy.UserViewSet, "user")
 
 v1 = [
     path("screenshot", captures.Screenshot.as_view()),
     path("pdf", captures.Pdf.as_view()),
     path("content", captures.Content.as_view()),
+    path("jobs/batch", bulk.SubmitBatch.as_view()),
+    path("jobs/retry", bulk.RetryMany.as_view()),
     path("schema", SpectacularJSONAPIView.as_view(), name="schema"),
     path("docs", SpectacularSwaggerView.as_view(url_name="schema")),
     *router.urls,

@@ -21,6 +21,7 @@ _SIDEBAR = {
         ("Routes", "alt_route", "policies_route"),
         ("Regions", "public", "policies_region"),
         ("Identities", "badge", "identities_identity"),
+        ("Recurring jobs", "event_repeat", "jobs_recurringjob"),
     ],
     "People": [("Users", "group", "auth_user"), ("Tokens", "key", "core_token")],
 }

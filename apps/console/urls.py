@@ -5,11 +5,11 @@ from django.contrib.auth.models import User
 from django.urls import path
 from django.views.generic import RedirectView
 
-from apps.console.pages import classes, events, fleet, identities, jobs, people, profiles, routes
+from apps.console.pages import classes, events, fleet, identities, jobs, people, profiles, recurring, routes
 from apps.core.models import Event, Token
 from apps.fleet.models import Group, Host
 from apps.identities.models import Identity
-from apps.jobs.models import Job, Lease
+from apps.jobs.models import Job, Lease, RecurringJob
 from apps.policies.models import IsolationPolicy, Profile, ProfileApproval, Region, Release, Route, WorkloadClass
 
 admin.site.register(Job, jobs.JobPage)
@@ -25,6 +25,7 @@ admin.site.register(ProfileApproval, profiles.ApprovalPage)
 admin.site.register(Route, routes.RoutePage)
 admin.site.register(Region, routes.RegionPage)
 admin.site.register(Identity, identities.IdentityPage)
+admin.site.register(RecurringJob, recurring.RecurringJobPage)
 admin.site.register(User, people.UserPage)
 admin.site.register(Token, people.TokenPage)
 

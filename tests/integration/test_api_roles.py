@@ -6,11 +6,12 @@ import pytest
 from django.db import transaction
 from drf_spectacular.generators import SchemaGenerator
 
-from apps.browser.outcome import Capture
+from apps.browser.outcome import Capture, ErrorKind, Failure
 from apps.configuration.kinds import KINDS
 from apps.core import tokens
 from apps.core.models import Event
 from apps.identities import credentials
+from apps.jobs import ending
 from apps.jobs.claiming import claim
 from tests.support.records import PAGE, Api, add_class, add_group, add_user, finish, submit
 
@@ -35,6 +36,7 @@ OPERATORS = ADMIN | {"operator"}
 CONTROLS = ("pause", "resume", "drain")
 
 JOB = {"class": "reports", "url": PAGE}
+RECURRING = {"name": "nightly", "class": "reports", "cron": "0 3 * * *", "job": JOB}
 APPROVAL = {"profile": "spare", "class": "reports", "region": "local", "release": "156.0.1"}
 ONE_OF = {
     "jobs": "{done}",
@@ -50,6 +52,7 @@ ONE_OF = {
     "isolation-policies": "spare",
     "classes": "reports",
     "identities": "shop",
+    "recurring-jobs": "nightly",
     "users": "viewer",
 }
 TABLE = [
@@ -59,6 +62,14 @@ TABLE = [
     ("GET jobs/{done}/input", None, READERS),
     ("GET jobs/{done}/artifacts/page.pdf", None, READERS),
     ("POST jobs/{queued}/cancel", None, READERS | {"operator"}),
+    ("POST jobs/{failed}/retry", None, READERS | {"operator"}),
+    ("POST jobs/retry", {"class": "reports"}, SUBMITTERS | {"operator"}),  # each submitter gets their own
+    ("POST jobs/batch", [JOB], SUBMITTERS),
+    ("POST recurring-jobs", RECURRING | {"name": "new"}, MANAGERS),
+    ("PATCH recurring-jobs/nightly", {"enabled": False}, MANAGERS),
+    ("PATCH recurring-jobs/nightly", {"job": JOB}, MANAGERS),  # also as a right guess
+    ("DELETE recurring-jobs/nightly", None, MANAGERS),
+    ("GET recurring-jobs/nightly/status", None, WITH_A_ROLE),
     *((f"POST classes/reports/{it}", None, MANAGERS | OPERATORS) for it in CONTROLS),
     *((f"POST hosts/one/{it}", None, OPERATORS) for it in (*CONTROLS, "retire")),
     *((f"POST groups/{{group}}/{it}", None, OPERATORS) for it in CONTROLS),
@@ -120,11 +131,15 @@ def world(admin, host, monkeypatch):
     credentials.set_secret(admin, shop, "pin", "a value")
     credentials.import_session(admin, shop, b"a.example\tFALSE\t/\tFALSE\t0\ta\t1\n")
 
+    KINDS["recurring_jobs"].save(admin, RECURRING)
+    failed = submit("reports", user=users["author"])
+    ending.fail_queued(failed, Failure(ErrorKind.NETWORK, "refused", "Refused."))
     submit("reports", user=users["author"])
     claimed = claim(add_group(host))
     ids = {
         "done": finish(claimed, captures=[Capture("page.pdf", "application/pdf", b"%PDF")]).pk,
         "queued": submit("reports", user=users["author"]).pk,
+        "failed": failed.pk,
         "group": claimed.lease.group_id,
         "lease": claimed.lease.pk,
         "event": Event.objects.latest("pk").pk,
@@ -146,7 +161,10 @@ def test_each_role_has_exactly_its_access(world):
         for name, client in clients.items():
             with transaction.atomic():
                 events = Event.objects.count()
-                status = client.call(method, path, body).status_code
+                answer = client.call(method, path, body)
+                status = answer.status_code
+                if path == "jobs/batch" and status == 200:
+                    status = answer.json()["results"][0]["status"]
                 assert status < 300 or Event.objects.count() == events, f"{name} was refused {operation} too late"
                 transaction.set_rollback(True)
             found[operation, str(body), name] = "allowed" if status < 300 else status

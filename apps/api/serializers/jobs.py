@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from django.db.models import Prefetch, QuerySet
+from django.db.models import OuterRef, Prefetch, QuerySet, Subquery
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.reverse import reverse
@@ -68,6 +68,9 @@ class JobSummarySerializer(serializers.ModelSerializer):
     profile = name_of("profile")
     identity = name_of("identity", allow_null=True)
     submitter = serializers.CharField(source="submitter.username")
+    recurring_job = name_of("recurring_job", allow_null=True)
+    retry_of = serializers.UUIDField(source="retry_of_id", allow_null=True, help_text="The job that it runs again.")
+    retried_as = serializers.UUIDField(allow_null=True, help_text="The job that runs it again.")
     waiting_for = serializers.SerializerMethodField()
     error = ErrorSerializer(allow_null=True)
     warnings = WarningSerializer(many=True)
@@ -80,6 +83,7 @@ class JobSummarySerializer(serializers.ModelSerializer):
         list_serializer_class = _Listing
         fields = [
             *("id", "state", "waiting_for", "region", "profile", "identity", "submitter"),
+            *("recurring_job", "retry_of", "retried_as"),
             *("created_at", "finished_at", "cancel_requested", "error", "warnings"),
             *("artifacts", "artifacts_removed", "attempts"),
         ]
@@ -87,8 +91,12 @@ class JobSummarySerializer(serializers.ModelSerializer):
     @staticmethod
     def rows() -> QuerySet[Job]:
         attempts = Prefetch("attempts", Attempt.objects.select_related("host", "release"))
-        jobs = Job.objects.select_related("workload_class", "region", "profile", "identity", "submitter")
-        return jobs.defer("workload_class__representative").prefetch_related(attempts, "artifacts")
+        jobs = Job.objects.select_related(
+            "workload_class", "region", "profile", "identity", "submitter", "recurring_job"
+        )
+        jobs = jobs.defer("workload_class__representative", "recurring_job__job", "recurring_job__last_outcomes")
+        retry = Subquery(Job.objects.filter(retry_of=OuterRef("pk")).values("pk"))
+        return jobs.annotate(retried_as=retry).prefetch_related(attempts, "artifacts")
 
     def get_fields(self) -> dict[str, serializers.Field]:
         fields = super().get_fields()

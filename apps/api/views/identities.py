@@ -23,7 +23,7 @@ class SecretValue(Model):
     """It can be replaced, but never read back."""
 
 
-class IdentityFilters(filters.FilterSet):
+class ByClass(filters.FilterSet):
     @classmethod
     def get_filters(cls) -> dict[str, filters.Filter]:
         return {"class": filters.CharFilter("workload_class__name")}
@@ -33,7 +33,7 @@ class IdentityFilters(filters.FilterSet):
 class IdentityViewSet(EntryViewSet):
     """Authorised accounts."""
 
-    filterset_class = IdentityFilters
+    filterset_class = ByClass
 
     @extend_schema(responses=IdentityStatusSerializer)
     @action(detail=True)

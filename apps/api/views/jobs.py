@@ -18,9 +18,10 @@ from rest_framework.reverse import reverse
 from apps.api.authentication import actor
 from apps.api.parsers import read_upload
 from apps.api.pending import Pending
+from apps.api.query import REASON, flag, parameters
 from apps.api.serializers.jobs import JobSerializer, JobSummarySerializer
-from apps.core.errors import Invalid, NotFound
-from apps.jobs import access, admission, downloads, ending
+from apps.core.errors import ConfirmationRequired, Fault, Invalid, NotFound
+from apps.jobs import access, admission, downloads, ending, rerunning
 from apps.jobs.models import Job, JobInput, JobState
 from apps.jobs.request import JobRequest
 
@@ -30,6 +31,8 @@ PREFER = OpenApiParameter("Prefer", str, "header", description="`wait=30` waits 
 IDEMPOTENCY_KEY = OpenApiParameter(
     "Idempotency-Key", str, "header", description="Sending the same job with the same key gives the same job back."
 )
+CONFIRM = OpenApiParameter("confirm", bool, description="Also if the job may already have acted on the site.")
+HOW_TO_CONFIRM = Fault((), "Send it again with `?confirm=true`.")
 _FILE = {"type": "string", "contentMediaType": "application/octet-stream"}
 JOB_BODY = {
     "application/json": JobRequest,
@@ -50,6 +53,7 @@ class JobFilters(filters.FilterSet):
     region = filters.CharFilter("region__name")
     profile = filters.CharFilter("profile__name")
     identity = filters.CharFilter("identity__name")
+    recurring_job = filters.CharFilter("recurring_job__name")
     submitter = filters.CharFilter("submitter__username")
     error_code = filters.CharFilter()
     created_after = filters.IsoDateTimeFilter("created_at", "gte")
@@ -116,6 +120,22 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
         wait_s, job = _wait_s(request), self._job()
         ending.cancel(actor(request), job)
         return self._answer_within(wait_s, job, 202)
+
+    @extend_schema(
+        request=None, parameters=[PREFER, CONFIRM, REASON], responses={200: JobSerializer, 202: JobSerializer}
+    )
+    @action(detail=True, methods=["post"])
+    def retry(self, request: Request, pk: str) -> HttpResponseBase:
+        """Run a failed or expired job again. The answer is the new job, and the same one when this is repeated."""
+        wait_s, asked = _wait_s(request), parameters(request, "confirm", "reason")
+        try:
+            done = rerunning.retry(
+                actor(request), self._job().pk, confirmed=flag(asked, "confirm"), reason=asked.get("reason", "")
+            )
+        except ConfirmationRequired as refusal:
+            refusal.faults.append(HOW_TO_CONFIRM)
+            raise
+        return self._answer_within(wait_s, Job.objects.defer("result").get(retry_of=done.of), 202)
 
     @extend_schema(responses=OpenApiTypes.OBJECT)
     @action(detail=True)

@@ -1,4 +1,4 @@
-"""A class's representative job."""
+"""A job that is part of policy: a class's representative, or a recurring one."""
 
 import json
 from typing import Any
@@ -29,7 +29,7 @@ def checked(job: Job, stored: Job | None, class_name: str, limits: Limits) -> Jo
     if job.get("class", class_name) != class_name:
         raise Invalid(f"Must be {class_name!r}, or left out.", "class")
     if read.not_before:
-        raise Invalid("A representative job has no schedule.", "not_before")
+        raise Invalid("A job in policy takes no time of its own.", "not_before")
     for place, url in read.urls:
         if "@" in urlsplit(url).netloc:
             raise Invalid("Export would print these credentials. Send them in an `Authorization` header.", *place)

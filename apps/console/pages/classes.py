@@ -92,8 +92,10 @@ class ClassPage(EntryPage):
 
     def sections(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
         yield from controls.banner(workload_class)
-        yield Facts("Now", {"Mode": self.status(workload_class)})
-        yield from super().sections(user, workload_class)
+        first, *rest = super().sections(user, workload_class)
+        assert isinstance(first, Facts)
+        yield Facts(first.title, {"Mode": self.status(workload_class), **first.values})
+        yield from rest
 
     def related(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
         yield approvals_in_force(user, "workload_class", workload_class)

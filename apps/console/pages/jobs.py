@@ -2,6 +2,7 @@ import re
 from collections.abc import Iterator, Sequence
 from uuid import UUID
 
+from django import forms as fields
 from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
@@ -9,18 +10,27 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import redirect
 from django.urls import URLPattern
 
-from apps.console import cells
+from apps.console import cells, forms
 from apps.console.listing import by_name, by_state
 from apps.console.pages import job_sections
-from apps.console.pages.base import ACT, READ, Page
+from apps.console.pages.base import ACT, FORM, READ, Page
 from apps.console.pages.events import history
 from apps.console.rendering import actor
-from apps.console.sections import Button, Facts, Section
-from apps.core.errors import NotFound
+from apps.console.sections import Banner, Button, Facts, Section
+from apps.core.errors import Conflict, NotFound
+from apps.core.states import Colour
 from apps.identities.models import Identity
-from apps.jobs import access, downloads, ending, waiting
+from apps.jobs import access, downloads, ending, rerunning, waiting
 from apps.jobs.models import Job, JobState
 from apps.policies.models import WorkloadClass
+
+
+class RiskyRetryForm(forms.ReasonForm):
+    confirmed = fields.BooleanField(label="It is safe to run again")
+
+
+def _job_link(job_id: UUID) -> str:
+    return cells.anchor(cells.url(Job, "change", job_id), cells.short_id(job_id))
 
 
 class JobPage(Page):
@@ -83,6 +93,15 @@ class JobPage(Page):
 
     def sections(self, user: User, job: Job) -> Iterator[Section]:
         self.prepare([job])
+        if job.trial_host:
+            text = cells.joined(["Loadline ran it to prove the host", cells.link(job.trial_host)], " ")
+            yield Banner("A trial job", text, Colour.INFO, "It ignores pauses, feeds no figure and is in no list.")
+        retry_id = job.retries.values_list("pk", flat=True).first()
+        related = {
+            "Recurring job": job.recurring_job and cells.link(job.recurring_job),
+            "Retry of": job.retry_of_id and _job_link(job.retry_of_id),
+            "Retried as": retry_id and _job_link(retry_id),
+        }
         yield Facts(
             "Job",
             {
@@ -96,6 +115,7 @@ class JobPage(Page):
                 "Ended after": self.took(job),
                 "Timeout": cells.duration(job.timeout_s),
                 "Repeatable": cells.plain(job.repeatable),
+                **{name: it for name, it in related.items() if it},
             },
         )
         if reason := vars(job)["waiting_for"]:
@@ -108,16 +128,36 @@ class JobPage(Page):
     def buttons(self, user: User, job: Job) -> Iterator[Button]:
         if not job.has_ended and not job.cancel_requested_at and access.can_cancel(user, job):
             yield Button("Cancel job", cells.url_of(job, "cancel"), posts=True, style="danger")
+        if not rerunning.obstacle(job) and access.can_cancel(user, job) and not job.retries.exists():
+            yield Button("Run again", cells.url_of(job, "retry"))
 
     def routes(self) -> list[URLPattern]:
         return [
             self.route("<pk>/cancel/", "cancel", self.cancel, ACT),
+            self.route("<pk>/retry/", "retry", self.retry, FORM),
             self.route("<pk>/artifacts/<int:number>/", "artifact", self.download, READ),
         ]
 
     def cancel(self, request: HttpRequest, job: Job) -> HttpResponse:
         ending.cancel(actor(request), job)
         return redirect(cells.url_of(job))
+
+    def retry(self, request: HttpRequest, job: Job) -> HttpResponse:
+        rerunning.require_right(actor(request), job)
+        if obstacle := rerunning.obstacle(job):
+            raise Conflict(obstacle)
+
+        def retry(form: forms.ReasonForm) -> HttpResponse:
+            done = rerunning.retry(actor(request), job.pk, **form.cleaned_data)
+            return redirect(cells.url(Job, "change", done.job_id))
+
+        risk = rerunning.risk(job)
+        what = f"A new job gets the same input, in the name of {job.submitter}, under today's policy."
+        notice = Banner("Run this job again?", f"{risk or ''} {what}".strip(), Colour.WARNING if risk else Colour.INFO)
+        form = RiskyRetryForm(request) if risk else forms.ReasonForm(request)
+        return forms.handle(
+            request, form, retry, title="Run again", verb="Run again", crumbs=self.crumbs(job), notice=notice
+        )
 
     def download(self, request: HttpRequest, job: Job, number: int) -> HttpResponseBase:
         access.require_content(actor(request), job)

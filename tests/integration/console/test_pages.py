@@ -51,7 +51,7 @@ def test_the_home_page_has_hosts_the_queue_and_the_latest_jobs(console, group):
     claiming.claim(group)
     queued = submit()
     home = words(console.get("/admin/"))
-    assert "one Active 1 of 4 Provisional" in home
+    assert "one Ready 1 of 4 Provisional" in home
     assert "default local 1 1000" in home
     assert f"{str(queued.pk)[:8]} Queued waits for slot" in home
 

@@ -9,6 +9,7 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from django.urls import URLResolver, reverse
 
+from apps.browser.outcome import ErrorKind, Failure
 from apps.configuration.kinds import KINDS
 from apps.core import tokens
 from apps.core.models import Event
@@ -17,7 +18,7 @@ from apps.jobs.controls import Control, apply
 from apps.policies import releases
 from controlplane import urls  # noqa: F401 (it registers the pages)
 from tests.integration.console.pages import Console, controls, run_job
-from tests.support.records import add_class, add_group, add_host, add_user, submit
+from tests.support.records import PAGE, add_class, add_group, add_host, add_user, submit
 
 ADMIN = {"admin"}
 MANAGERS = ADMIN | {"owner"}
@@ -28,13 +29,16 @@ ANY_ROLE = READERS | {"viewer", "submitter", "other_submitter", "other_owner", "
 OUTSIDERS = {"no_role", "disabled", "signed_out"}
 NOBODY = set()
 
+FAILURE = Failure(ErrorKind.APPLICATION, "http_error", "It answered 500.")
 PASSWORD = "a long and rare password"
 SESSION = json.dumps({"cookies": [{"name": "a", "value": "b", "domain": "site.example", "path": "/"}]}).encode()
 RELEASE = "156.0.1"
+RECURRING = {"name": "nightly", "class": "shop", "cron": "0 3 * * *", "job": {"url": PAGE}}
 
 PAGES = {
     "jobs_job": "job",
     "jobs_lease": "lease",
+    "jobs_recurringjob": "recurring",
     "core_event": "event",
     "fleet_host": "host",
     "fleet_group": "group",
@@ -59,6 +63,10 @@ READS = {
 ACTIONS = {
     # address: its arguments, what is typed, and who succeeds
     "jobs_job_cancel": (["queued"], {}, READERS | {"operator"}),
+    "jobs_job_retry": (["failed"], {}, READERS | {"operator"}),
+    "jobs_recurringjob_add": ([], RECURRING | {"name": "new", "job": json.dumps(RECURRING["job"])}, MANAGERS),
+    "jobs_recurringjob_edit": (["recurring"], {"cron": "0 4 * * *"}, MANAGERS),
+    "jobs_recurringjob_delete": (["recurring"], {}, MANAGERS),
     **{f"policies_workloadclass_{it}": (["workload_class"], {}, MANAGERS | OPERATORS) for it in ("pause", "drain")},
     "policies_workloadclass_resume": (["paused_class"], {}, MANAGERS | OPERATORS),
     **{f"fleet_host_{it}": (["host"], {}, OPERATORS) for it in ("pause", "drain", "retire")},
@@ -104,6 +112,7 @@ ACTIONS = {
 }
 MORE_ROWS = [
     ("jobs_job", "queued"),
+    ("jobs_job", "failed"),
     ("policies_workloadclass", "paused_class"),
     ("fleet_host", "paused_host"),
     ("fleet_group", "paused_group"),
@@ -137,6 +146,8 @@ def url_of(admin, host):
     spare = {"isolation": "isolation_policies", "profile": "profiles", "route": "routes", "region": "regions"}
     rows = {name: KINDS[key].save(admin, {"name": "spare"}) for name, key in spare.items()} | {
         "job": job,
+        "failed": run_job(group, "shop", user=its_submitter, outcome={"failure": FAILURE}),
+        "recurring": KINDS["recurring_jobs"].save(admin, RECURRING),
         "queued": submit("shop", user=its_submitter),
         "artifact": job.artifacts.get(),
         "lease": job.leases.get(),
@@ -212,9 +223,10 @@ def test_each_role_gets_exactly_its_access(url_of, role):
             else:
                 assert_refused(response, role, name)
                 assert not done_by, name
-                # These two ask for the class, so the owner of any class gets the form.
+                # These ask for the class, so the owner of any class gets the form.
                 if name != "jobs_job_cancel" and (role, name) not in {
                     ("other_owner", "identities_identity_add"),
+                    ("other_owner", "jobs_recurringjob_add"),
                     ("other_owner", "policies_profileapproval_add"),
                 }:
                     assert_refused(console.get(url), role, name)

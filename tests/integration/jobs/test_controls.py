@@ -1,10 +1,8 @@
-import io
 import json
 from datetime import timedelta
 from functools import partial
 
 import pytest
-from django.core.management import call_command
 from django.db.models.functions import Now
 
 from apps.configuration import exporting
@@ -19,6 +17,7 @@ from apps.jobs.models import Lease
 from apps.policies import releases
 from apps.policies.models import WorkloadClass
 from tests.integration.policy.files import apply, faults, save
+from tests.support.commands import command
 from tests.support.racing import race
 from tests.support.records import Api, add_group, add_user, finish, submit
 from tests.support.waiting import until
@@ -30,12 +29,6 @@ racing = pytest.mark.django_db(transaction=True)
 @pytest.fixture
 def default(admin):
     return WorkloadClass.objects.get(name="default")
-
-
-def command(*args):
-    out = io.StringIO()
-    call_command(*map(str, args), stdout=out, stderr=io.StringIO())
-    return out.getvalue()
 
 
 def test_a_paused_class_refuses_and_starts_nothing_while_its_running_job_finishes(admin, default, group):

@@ -21,7 +21,8 @@ def path(key):
 
 
 def required(key):
-    return {"class": "default"} if key == "identities" else {}
+    recurring = {"class": "default", "cron": "0 3 * * *", "job": {"url": PAGE}}
+    return {"identities": {"class": "default"}, "recurring_jobs": recurring}.get(key, {})
 
 
 @pytest.mark.parametrize("key", KINDS)

@@ -1,0 +1,96 @@
+from typing import Annotated, Any
+
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from pydantic import AfterValidator, Field
+
+from apps.configuration.editing import Change, Edit, within
+from apps.configuration.entries import representative
+from apps.configuration.entries.fields import Entry, Line, Name, Values
+from apps.configuration.entries.kind import Kind
+from apps.configuration.entries.profiles import TimeZone
+from apps.core.errors import Fault, Invalid, Refusal
+from apps.jobs import cron, recurring
+from apps.jobs.models import RecurringJob
+from apps.policies import access
+from apps.policies.models import WorkloadClass
+
+Cron = Annotated[Line, Field(max_length=200), AfterValidator(cron.checked)]
+
+
+class RecurringJobEntry(Entry):
+    """A job that is submitted on a schedule, in the name of its class's owner."""
+
+    never_null = {"class", "cron", "job"}
+
+    class_: Name = Field(default_factory=str, alias="class")
+    """It is required at first, and never changes."""
+    cron: Cron = Field(default_factory=str)
+    """Minute, hour, day of the month, month and day of the week, as in `30 6 * * MON-FRI`."""
+    timezone: TimeZone = "UTC"
+    """Whose clock `cron` is read by, such as Europe/Madrid."""
+    job: dict[str, Any] = Field(default_factory=dict)
+    """It is replaced as a whole. Only the class's owner and admins see it."""
+    each_identity: bool = False
+    """Submit it once for each of the class's identities."""
+    enabled: bool = True
+
+
+class RecurringJobs(Kind[RecurringJob]):
+    key, subject, model, entry = "recurring_jobs", "recurring_job", RecurringJob, RecurringJobEntry
+    columns = {name: name for name in ("cron", "timezone", "each_identity", "enabled", "job")}
+    references = {"class": WorkloadClass}
+    private = ("job",)
+    changed_by = "its class's owner or an admin"
+
+    def can_create(self, user: User) -> bool:
+        return access.is_admin(user) or (user.is_active and user.owned_classes.exists())
+
+    def can_change(self, user: User, row: RecurringJob) -> bool:
+        return access.can_manage(user, row.workload_class)
+
+    def can_delete(self, user: User, row: RecurringJob) -> bool:
+        return self.can_change(user, row)
+
+    def rows(self) -> QuerySet[RecurringJob]:
+        return super().rows().select_related("workload_class")
+
+    def stored(self, row: RecurringJob) -> Values:
+        return {"name": row.name, "class": row.workload_class.name, **super().stored(row)}
+
+    def masked(self, path: str, value: Any) -> Any:
+        return representative.masked(value) if path == "job" else value
+
+    def complete(self, change: Change) -> None:
+        if not change.is_new and "class" in change.changed:
+            raise Invalid("A recurring job's class never changes. Create another instead.", "class")
+        if missing := [name for name in ("class", "cron", "job") if not change.after[name]]:
+            raise Invalid.of([Fault((name,), "This field is required.") for name in missing])
+        if "job" in change.given:
+            its = WorkloadClass.objects.get(name=change.after["class"])
+            try:
+                change.after["job"] = representative.checked(
+                    change.given["job"], change.before["job"], its.name, its.limits
+                )
+            except Refusal as refusal:
+                raise within(("job",), refusal) from None
+
+    def check(self, edit: Edit, change: Change) -> None:
+        its = edit.find(WorkloadClass, change.after["class"], "class")
+        access.require(access.can_manage(edit.actor, its), f"Only its owner or an admin schedules {its}.", "class")
+        if change.after["each_identity"] and change.after["job"].get("identity"):
+            raise Invalid("The job names an identity already. Give one or the other.", "each_identity")
+
+    def write(self, edit: Edit, change: Change) -> None:
+        row = change.row
+        row.workload_class = edit.find(WorkloadClass, change.after["class"], "class")
+        if {"cron", "timezone", "enabled"} & set(change.changed):
+            row.next_at = recurring.next_time(row)
+        row.save()
+
+    def link(self, edit: Edit, change: Change) -> None:
+        if "job" in change.changed:
+            try:
+                representative.check_names(edit, change.after["job"], change.row.workload_class)
+            except Refusal as refusal:
+                raise within(("job",), refusal) from None

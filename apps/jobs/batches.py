@@ -1,0 +1,36 @@
+"""Many jobs in one request. Each is accepted or refused by itself, in order."""
+
+import json
+from typing import Any
+
+from django.contrib.auth.models import User
+
+from apps.core.errors import Invalid, Refusal, TooLarge
+from apps.jobs import admission
+from apps.jobs.models import Job
+from apps.jobs.request import Upload
+
+MOST = 1000
+
+
+def submit(actor: User, jobs: Any, *, idempotency_key: str = "") -> list[Job | Refusal]:
+    if not isinstance(jobs, list):
+        raise Invalid('A batch is a JSON list of jobs, such as [{"url": "https://example.com"}].')
+    if len(jobs) > MOST:
+        raise TooLarge(f"{len(jobs)} jobs are past the limit of {MOST} in a batch.")
+    admission.check_key(idempotency_key)
+    answers: list[Job | Refusal] = []
+    for index, fields in enumerate(jobs):
+        try:
+            upload = Upload(fields, _size(fields))
+            answers.append(admission.submit(actor, upload, idempotency_key=idempotency_key, batch_index=index))
+        except Refusal as refusal:
+            answers.append(refusal)
+    return answers
+
+
+def _size(fields: Any) -> int:
+    try:
+        return len(json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass"))
+    except RecursionError:
+        raise TooLarge("The JSON is nested too deeply.") from None

@@ -1,0 +1,64 @@
+import json
+from typing import Any
+from uuid import UUID
+
+from django.contrib.auth.models import User
+from django.core.management.base import CommandParser
+
+from apps.core.commands import ActingCommand
+from apps.core.errors import ConfirmationRequired, Invalid, Refusal
+from apps.core.lookup import named
+from apps.jobs import files, rerunning
+from apps.jobs.rerunning import Retried
+from apps.policies.models import WorkloadClass
+
+
+def _line(it: Retried) -> str:
+    if it.refusal:
+        how = " Add --yes to confirm it." if isinstance(it.refusal, ConfirmationRequired) else ""
+        return f"{it.of} refused, {it.refusal.code}: {files.printable(str(it.refusal))}{how}"
+    if it.job_id is None:
+        return f"{it.of} would run again"
+    return f"{it.of} {'runs again' if it.is_new else 'was run again already,'} as {it.job_id}"
+
+
+def _item(it: Retried) -> dict[str, Any]:
+    error = it.refusal and {"code": it.refusal.code, "detail": str(it.refusal)}
+    return {"retry_of": it.of, "id": it.job_id, "is_new": it.is_new, "error": error}
+
+
+class Command(ActingCommand):
+    help = "Run failed or expired jobs again, each as a new job."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("ids", nargs="*", type=UUID, metavar="JOB_ID")
+        parser.add_argument("--class", metavar="NAME", help="all of this class that have not been run again")
+        parser.add_argument("--code", help="only those with this error code")
+        parser.add_argument("--since", metavar="1h", help="only those that ended within this time: s, m, h or d")
+        parser.add_argument("--dry-run", action="store_true", help="show what would happen")
+        parser.add_argument("--yes", action="store_true", help="also those that may already have acted on the site")
+        parser.add_argument("--reason", default="", help="why, for the log")
+        parser.add_argument("--json", action="store_true", help="print the outcome as JSON")
+
+    def act(self, actor: User, **options: Any) -> None:
+        how = {"confirmed": options["yes"], "dry_run": options["dry_run"], "reason": options["reason"]}
+        told = self.stderr if options["json"] else self.stdout
+        results = []
+        for it in rerunning.retry_each(actor, self._chosen(actor, options), **how):
+            told.write(_line(it), style_func=str)
+            results.append(it)
+        if not results:
+            told.write("No failed or expired job matches that has not been run again.", style_func=str)
+        if options["json"]:
+            self.stdout.write(json.dumps({"results": [_item(it) for it in results]}, default=str))
+        if refused := sum(it.refusal is not None for it in results):
+            raise Refusal(f"Refused: {refused} of {len(results)}.")
+
+    def _chosen(self, actor: User, options: dict[str, Any]) -> list[UUID]:
+        if options["ids"] and all(options[name] is None for name in ("class", "code", "since")):
+            return list(options["ids"])
+        if options["ids"] or options["class"] is None:
+            raise Invalid("Give the ids of jobs, or --class with its --code and --since.")
+        workload_class = named(WorkloadClass.objects.all(), options["class"], "--class")
+        since = None if options["since"] is None else rerunning.span(options["since"], "--since")
+        return list(rerunning.candidates(actor, workload_class, options["code"], since).values_list("pk", flat=True))

@@ -1,0 +1,82 @@
+"""Firing recurring jobs. Every host tries, and each time is fired by one."""
+
+import json
+from collections import Counter
+from datetime import datetime
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db import connection, transaction
+from django.db.models.functions import Now
+
+from apps.core import events, locks
+from apps.core.errors import Refusal
+from apps.jobs import admission, cron
+from apps.jobs.models import RecurringJob
+from apps.jobs.request import Upload
+from apps.policies import access
+
+QUEUED, SKIPPED, REFUSED = "queued", "skipped", "refused"
+Outcome = dict[str, Any]
+
+
+def next_time(recurring: RecurringJob) -> datetime | None:
+    """Counted from now, so the times that were missed while no host ran come to one firing."""
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT statement_timestamp()")
+        [now] = cursor.fetchone()
+    return cron.next_after(recurring.cron, recurring.timezone, now) if recurring.enabled else None
+
+
+def fire_due() -> bool:
+    """Fires the one that has been due longest, and says whether there was one."""
+    due = RecurringJob.objects.filter(next_at__lte=Now()).order_by("next_at")
+    if not due.exists():
+        return False
+    with transaction.atomic():
+        # A save of policy writes whole rows, and locks the class before the schedule where this does the reverse.
+        locks.hold("policy")
+        if recurring := due.select_for_update(no_key=True).first():
+            _fire(recurring)
+    return recurring is not None
+
+
+def _fire(recurring: RecurringJob) -> None:
+    unfinished = dict(recurring.jobs.filter(finished_at=None).values_list("identity__name", "pk"))
+    if not recurring.each_identity:
+        outcomes = [_submit(recurring, recurring.job.get("identity"), next(iter(unfinished.values()), None))]
+    elif names := list(recurring.workload_class.identities.order_by("name").values_list("name", flat=True)):
+        outcomes = [_submit(recurring, name, unfinished.get(name)) for name in names]
+    else:
+        outcomes = [_refused(recurring, None, "no_identities", "It runs once for each identity, and there is none.")]
+    counts: dict[str, Any] = Counter(it["outcome"] for it in outcomes)
+    events.log("recurring_job.fired", recurring.name, due_at=recurring.next_at, **counts)
+    stored = RecurringJob.objects.filter(pk=recurring.pk)
+    stored.update(next_at=next_time(recurring), last_at=Now(), last_outcomes=outcomes)
+
+
+def _submit(recurring: RecurringJob, identity: str | None, unfinished: object) -> Outcome:
+    if unfinished:
+        events.log("recurring_job.skipped", recurring.name, identity=identity, open_job=unfinished)
+        return {"identity": identity, "outcome": SKIPPED, "job": str(unfinished), "code": None, "message": None}
+    workload_class = recurring.workload_class
+    fields = recurring.job | {"class": workload_class.name, "identity": identity}
+    try:
+        job = admission.submit(
+            workload_class.owner, Upload(fields, len(json.dumps(recurring.job))), recurring_job=recurring
+        )
+    except Refusal as refusal:
+        return _refused(recurring, identity, refusal.code, str(refusal))
+    return {"identity": identity, "outcome": QUEUED, "job": str(job.pk), "code": None, "message": None}
+
+
+def _refused(recurring: RecurringJob, identity: str | None, code: str, message: str) -> Outcome:
+    # The message may quote the job, so the log gets only the code.
+    events.log("recurring_job.refused", recurring.name, identity=identity, code=code)
+    return {"identity": identity, "outcome": REFUSED, "job": None, "code": code, "message": message}
+
+
+def outcomes_for(user: User, recurring: RecurringJob) -> list[Outcome]:
+    """What its last firing did, for each identity."""
+    hidden = {} if access.can_manage(user, recurring.workload_class) else {"message": None}
+    return [it | hidden for it in recurring.last_outcomes]

@@ -1,0 +1,132 @@
+"""Running a failed job again. A final state is never left, so the retry is a new job that names the old one."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from uuid import UUID
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models.functions import Now
+
+from apps.browser.spec import Work
+from apps.core.errors import (
+    ConfirmationRequired,
+    Conflict,
+    DestinationDenied,
+    Invalid,
+    NotFound,
+    Refusal,
+    TooLarge,
+)
+from apps.jobs import access as job_access
+from apps.jobs import admission
+from apps.jobs.models import Job, JobInput, JobState
+from apps.jobs.request import Upload
+from apps.policies import access, audit
+from apps.policies.models import WorkloadClass
+
+_STATES = (JobState.FAILED, JobState.EXPIRED)
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+
+
+@dataclass(frozen=True)
+class Retried:
+    of: UUID
+    job_id: UUID | None = None
+    """None after a refusal, and for a job that a dry run would have made."""
+    is_new: bool = False
+    refusal: Refusal | None = None
+
+
+def require_right(user: User, job: Job) -> None:
+    message = "Only a job's submitter, its class's owner or an operator can run it again."
+    access.require(job_access.can_cancel(user, job), message)
+
+
+def obstacle(job: Job) -> str | None:
+    if job.trial_host_id:
+        return "A trial job is Loadline's own, and its host repeats it."
+    if job.state not in _STATES:
+        return f"Only a job that has failed or expired runs again, and this one's state is {job.state}."
+    if job.input_removed:
+        return "The class's retention has removed the job's input. Submit it anew."
+    return None
+
+
+def risk(job: Job) -> str | None:
+    """What a person must confirm. For a job without an obstacle."""
+    may_have_acted = job.attempt_count and not job.repeatable and Work.model_validate(job.input.work).acts
+    if may_have_acted or job.error_code == "outcome_unknown":
+        return "The job may already have acted on the site, and is not `repeatable`. Look at the site first."
+    return None
+
+
+@transaction.atomic
+def retry(actor: User, job_id: UUID, *, confirmed: bool = False, dry_run: bool = False, reason: str = "") -> Retried:
+    """A job that has been run again already gives that retry."""
+    # The lock also keeps retention from removing the input while it is being read.
+    locked = Job.objects.select_for_update(no_key=True, of=["self"]).select_related("workload_class", "submitter")
+    if (job := locked.defer("result").filter(pk=job_id).first()) is None:
+        raise NotFound("There is no such job.")
+    require_right(actor, job)
+    if earlier := job.retries.values_list("pk", flat=True).first():
+        return Retried(job.pk, earlier)
+    if why := obstacle(job):
+        raise Conflict(why)
+    if not confirmed and (why := risk(job)):
+        raise ConfirmationRequired(why)
+    try:
+        again = admission.submit(job.submitter, _upload(job, job.input), retry_of=job)
+    except (Invalid, DestinationDenied, TooLarge) as refusal:
+        if job_access.can_see_content(actor, job):
+            raise
+        # These quote the job's addresses and steps.
+        raise type(refusal)(f"Policy now refuses the job's input. {job_access.FOR_FEW}") from None
+    audit.log("job.retried", job.pk, actor, reason, retried_as=again.pk)
+    if dry_run:
+        transaction.set_rollback(True)
+    return Retried(job.pk, None if dry_run else again.pk, is_new=True)
+
+
+def _upload(job: Job, stored: JobInput) -> Upload:
+    html = None if stored.html is None else bytes(stored.html)
+    assets = {name: bytes(data) for name, data in stored.assets.values_list("name", "data")}
+    size = len(json.dumps(stored.work, ensure_ascii=False)) + len(html or b"") + sum(map(len, assets.values()))
+    return Upload(stored.work | stored.terms | {"class": job.workload_class.name}, size, html, assets)
+
+
+def retry_each(
+    actor: User, job_ids: Iterable[UUID], *, confirmed: bool, dry_run: bool, reason: str
+) -> Iterator[Retried]:
+    audit.checked_reason(reason)
+    for job_id in job_ids:
+        try:
+            yield retry(actor, job_id, confirmed=confirmed, dry_run=dry_run, reason=reason)
+        except Refusal as refusal:
+            yield Retried(job_id, refusal=refusal)
+
+
+def span(text: str, *place: str) -> timedelta:
+    number, unit = text[:-1], _UNITS.get(text[-1:])
+    if not (unit and number.isdecimal() and len(number) <= 5):
+        raise Invalid("Must be a whole number of up to five digits with its unit: 90s, 15m, 1h or 7d.", *place)
+    return timedelta(**{unit: int(number)})
+
+
+def candidates(actor: User, workload_class: WorkloadClass, code: str | None, since: timedelta | None) -> QuerySet[Job]:
+    """The class's failed and expired jobs that have no retry, the oldest first. A submitter gets only their own."""
+    jobs = workload_class.jobs.filter(~Exists(Job.objects.filter(retry_of=OuterRef("pk"))))
+    jobs = jobs.filter(state__in=_STATES, trial_host=None)
+    if not (access.can_operate(actor) or access.can_manage(actor, workload_class)):
+        access.require(access.can_submit(actor, workload_class), f"{actor} may not run jobs of {workload_class} again.")
+        jobs = jobs.filter(submitter=actor)
+    if code is not None:
+        if not code.isidentifier():
+            raise Invalid("Must be an error's code, such as worker_lost.", "code")
+        jobs = jobs.filter(error_code=code)
+    if since is not None:
+        jobs = jobs.filter(finished_at__gte=Now() - since)
+    return jobs.order_by("created_at", "pk")
