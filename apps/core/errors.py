@@ -81,12 +81,18 @@ class TooLarge(Refusal):
     status, code = 413, "too_large"
 
 
-class QueueFull(Refusal):
-    status, code = 429, "queue_full"
+class Overloaded(Refusal):
+    status = 429
+    backlog_s = 0.0
+    """How long the jobs that are queued will keep the slots busy, if that is known."""
 
 
-class CannotStartInTime(Refusal):
-    status, code = 429, "cannot_start_in_time"
+class QueueFull(Overloaded):
+    code = "queue_full"
+
+
+class CannotStartInTime(Overloaded):
+    code = "cannot_start_in_time"
 
 
 class AdmissionPaused(Refusal):

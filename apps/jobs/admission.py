@@ -13,18 +13,17 @@ from apps.browser import destinations
 from apps.browser.order import Limits
 from apps.core import events
 from apps.core.errors import (
-    CannotStartInTime,
     DestinationDenied,
     IdempotencyConflict,
     Invalid,
     NoEligibleHost,
+    Overloaded,
     ProfileNotApproved,
-    QueueFull,
 )
 from apps.core.lookup import named
 from apps.fleet import eligibility, hosts
 from apps.identities.models import Identity
-from apps.jobs import backpressure
+from apps.jobs import backpressure, shedding
 from apps.jobs import request as job_request
 from apps.jobs.models import Asset, Job, JobInput, RecurringJob
 from apps.jobs.request import JobRequest, Submission, Upload
@@ -34,6 +33,7 @@ from apps.policies.models import ClassRoute, Profile, WorkloadClass
 _LONGEST_KEY = 255
 _OF_THE_PROFILE = re.compile("user-agent|accept-language|sec-ch-ua.*", re.IGNORECASE)
 _TERMS = {"region", "profile", "identity", "timeout_s", "start_within_s", "repeatable"}
+_FORECAST_BY = ("region", "identity", "start_within_s", "not_before")
 _FURTHEST_SCHEDULE = timedelta(days=366)
 
 
@@ -71,11 +71,12 @@ def submit(
         return earlier
 
     try:
-        job = _judge(submission.request, workload_class)
+        with shedding.among((workload_class.pk, *(getattr(submission.request, name) for name in _FORECAST_BY))):
+            job = _judge(submission.request, workload_class)
         job.submitter, job.idempotency_key, job.request_digest = actor, idempotency_key, digest
         job.retry_of, job.recurring_job = retry_of, recurring_job
         _enqueue(job, submission)
-    except (IntegrityError, QueueFull, CannotStartInTime):
+    except (IntegrityError, Overloaded):
         # The same key, sent at the same moment, got in first.
         if idempotency_key and (earlier := _earlier(actor, idempotency_key, digest)):
             return earlier

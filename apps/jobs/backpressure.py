@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from django.db import connection
 
-from apps.core.errors import AdmissionPaused, CannotStartInTime, QueueFull, Unavailable
+from apps.core.errors import AdmissionPaused, CannotStartInTime, Overloaded, QueueFull, Unavailable
 from apps.core.states import Mode
 from apps.fleet.models import Host, Shortage
 from apps.jobs import forecast
@@ -70,17 +70,22 @@ def check(job: Job, route: Route, eligible: Sequence[Host], patience_s: float | 
         return
     supply, free = _supply(workload_class, route, [it for it in live if it.mode == Mode.SERVING and not it.shortage])
 
+    backlog = Backlog(max(0, anonymous + identities - free), of_identity)
+    wait_s = forecast.wait_s(backlog, supply) if supply else 0
+
+    refusal: Overloaded
     if (excess := queued - workload_class.queue_max_jobs + 1) > 0:
         draining_s = excess / forecast.jobs_per_s(supply) if supply else UNMEASURED_S
-        raise _full(workload_class, max(0, first_due_s) + min(draining_s, workload_class.queue_max_age_s))
-    if supply is None or patience_s is None:
-        return
-    wait_s = forecast.wait_s(Backlog(max(0, anonymous + identities - free), of_identity), supply)
-    if wait_s > patience_s * TRUST:
-        raise CannotStartInTime(
+        refusal = _full(workload_class, max(0, first_due_s) + min(draining_s, workload_class.queue_max_age_s))
+    elif patience_s is not None and wait_s > patience_s * TRUST:
+        refusal = CannotStartInTime(
             f"The job would wait about {wait_s:.1f} s to start, and may wait {patience_s:g} s.",
             retry_after_s=math.ceil(min(wait_s - patience_s * TRUST, workload_class.queue_max_age_s)),
         )
+    else:
+        return
+    refusal.backlog_s = wait_s
+    raise refusal
 
 
 def _supply(workload_class: WorkloadClass, route: Route, hosts: Sequence[Host]) -> tuple[Supply | None, int]:

@@ -1,6 +1,7 @@
 """The django-q2 task. It is the life of one group: launch a browser, run jobs in it, drain, close."""
 
 import asyncio
+import functools
 import logging
 import os
 import shutil
@@ -38,6 +39,7 @@ LOOK_S = 1
 NEIGHBOURS_GRACE_S = 30
 """What the other jobs of a browser get, once it has to be replaced."""
 LATENCY_WINDOW_S = 5
+MEMORY_LOOK_S = 0.2
 _STOPPING = Failure(ErrorKind.INFRASTRUCTURE, "host_stopped", "The job's host was stopped before it had finished.")
 _REPLACED = Failure(ErrorKind.INFRASTRUCTURE, "browser_replaced", "The job's browser had to be replaced.")
 
@@ -131,8 +133,7 @@ class Worker:
         if not chromium.connected:
             self._give_up("browser_lost")
             return None
-        # The agent's sample is up to a second old, and a burst of pages can take a host's memory in less.
-        if pressure.memory_share(read_resources()) < settings.EMERGENCY_MEMORY:
+        if _is_short_of_memory(int(time.monotonic() / MEMORY_LOOK_S)):
             return None
         with suppress(DatabaseAway):
             trial = await self._database(claiming.claim_trial, self._group) if self._may_have_trial else None
@@ -222,6 +223,12 @@ class Worker:
         if state in (GroupState.CLOSING, GroupState.CLOSED):
             self._stop_jobs(_STOPPING)
         await self._database(finishing.release_except, self._group, {*self._running, *self._unclosed})
+
+
+@functools.lru_cache(maxsize=1)
+def _is_short_of_memory(moment: int) -> bool:
+    """The agent's sample is up to a second old, and a burst of pages can take a host's memory in less."""
+    return pressure.memory_share(read_resources()) < settings.EMERGENCY_MEMORY
 
 
 async def _either(event: asyncio.Event, timeout_s: float) -> None:

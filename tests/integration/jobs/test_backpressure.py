@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from django.db.models import F
@@ -11,7 +12,7 @@ from apps.core import errors
 from apps.fleet import readiness
 from apps.fleet.models import Group, Host
 from apps.identities.models import Identity
-from apps.jobs import trials, waiting
+from apps.jobs import shedding, trials, waiting
 from apps.jobs.claiming import TooSoon, claim, claim_trial
 from apps.jobs.models import Attempt, Job
 from apps.policies.models import Route, WorkloadClass
@@ -49,6 +50,22 @@ def test_a_job_that_cannot_start_in_time_is_refused_with_the_time_after_which_it
         submit()
     assert accepted_until_refused(start_within_s=10) == (0, 21)
     assert submit(start_within_s=10, not_before=(timezone.now() + timedelta(hours=1)).isoformat())
+
+
+def test_under_overload_a_refusal_is_repeated_for_a_moment_to_jobs_like_it(
+    group, monkeypatch, django_assert_num_queries
+):
+    now = [0.0]
+    monkeypatch.setattr(shedding, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    measured(group, 2)
+    for _ in range(shedding.STREAK):
+        refused = accepted_until_refused(start_within_s=10)
+    assert submit(start_within_s=60)
+    Job.objects.filter(state="queued").update(state="cancelled", finished_at=timezone.now())
+    with django_assert_num_queries(2):  # the user and the class
+        assert accepted_until_refused(start_within_s=10) == refused == (0, 1)
+    now[0] += shedding.LONGEST_S
+    assert accepted_until_refused(start_within_s=10) == (23, 1)
 
 
 def test_with_nothing_measured_or_no_host_up_nothing_is_refused_for_time(group):
