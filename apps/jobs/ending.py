@@ -55,7 +55,9 @@ def fail_attempt(job_id: UUID, failure: Failure, *, may_have_acted: bool, **fiel
     workload_class = job.workload_class
     due = job.now + timedelta(seconds=retries.backoff_s(workload_class.retry_backoff_s, job.attempt_count))
     last_chance = job.failing_since + timedelta(seconds=workload_class.retry_max_age_s)
-    rules = retries.Rules(workload_class.attempts if due < last_chance else 0, workload_class.retry_on, job.repeatable)
+    # A trial's owner wants to hear of a failure at once, and tries again by itself.
+    may_retry = due < last_chance and job.trial_host_id is None
+    rules = retries.Rules(workload_class.attempts if may_retry else 0, workload_class.retry_on, job.repeatable)
     if job.cancel_requested_at:
         _end(job, JobState.CANCELLED, CANCELLED, **fields)
     elif final := retries.final_failure(failure, attempt=job.attempt_count, may_have_acted=may_have_acted, rules=rules):
