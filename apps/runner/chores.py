@@ -1,4 +1,4 @@
-"""The fleet's slow work, beside the agent so that a slow storage never delays its watch. Any host may do each."""
+"""The fleet's periodic work, beside the agent so that it never delays its watch. Any host may do each."""
 
 import logging
 import threading
@@ -8,26 +8,29 @@ from collections.abc import Callable
 from django import db
 from django.contrib.sessions.backends.db import SessionStore
 
-from apps.jobs import artifacts, controls, retention
+from apps.core.storage import StorageAway
+from apps.jobs import artifacts, controls, recurring, retention
 
 logger = logging.getLogger(__name__)
 
-_CHORES: dict[Callable[[], object], float] = {
-    controls.clear_retired: 2,
-    artifacts.remove_strays: 5,
-    retention.sweep: 60,
-    SessionStore.clear_expired: 3600,
-}
-"""Each with the seconds between its runs. One that gives True has more to do, and runs again at once."""
+Timetable = dict[Callable[[], object], float]
+"""Chores, each with the seconds between its runs. One that gives True has more to do, and runs again at once."""
+
+_PUNCTUAL: Timetable = {recurring.fire_due: 1, controls.clear_retired: 2}
+_SLOW: Timetable = {artifacts.remove_strays: 5, retention.sweep: 60, SessionStore.clear_expired: 3600}
 
 
-class Chores(threading.Thread):
+class Chores:
     def __init__(self) -> None:
-        super().__init__(name="chores", daemon=True)
         self.stopping = threading.Event()
 
-    def run(self) -> None:
-        due = dict.fromkeys(_CHORES, time.monotonic())
+    def start(self) -> None:
+        # Apart, so that a storage that hangs makes no recurring job late.
+        for timetable in (_PUNCTUAL, _SLOW):
+            threading.Thread(target=self._run, args=[timetable], name="chores", daemon=True).start()
+
+    def _run(self, timetable: Timetable) -> None:
+        due = dict.fromkeys(timetable, time.monotonic())
         while not self.stopping.wait(min(due.values()) - time.monotonic()):
             chore = min(due, key=due.__getitem__)
             has_more = False
@@ -35,7 +38,9 @@ class Chores(threading.Thread):
                 has_more = bool(chore())
             except (db.OperationalError, db.InterfaceError):  # the agent has said so
                 db.connection.close()
+            except StorageAway as away:
+                logger.warning("Files are not being removed. %s", away)
             except Exception:
                 logger.exception("A chore failed, and will be tried again.")
                 db.connection.close()
-            due[chore] = time.monotonic() + (0 if has_more else _CHORES[chore])
+            due[chore] = time.monotonic() + (0 if has_more else timetable[chore])
