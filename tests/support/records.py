@@ -1,9 +1,11 @@
 """A system's rows without its processes, made through the same services that the processes call."""
 
 import os
+from datetime import timedelta
 
 import pytest
 from django.contrib.auth.models import User
+from django.db.models.functions import Now
 from django.test import Client
 
 from apps.browser.order import MB
@@ -41,12 +43,18 @@ def host(admin):
     return add_host("one")
 
 
+def _keep_answering(row):
+    """No process sends its heartbeats, and a test must not depend on ending before they are missed."""
+    type(row).objects.filter(pk=row.pk).update(heartbeat_at=Now() + timedelta(days=1))
+
+
 def add_host(name, *, limit=4, **declared):
     resources = Resources(limit / 2, 64_000 * MB, 64_000 * MB)
     host, _ = hosts.enrol(hosts.Declaration(name, **declared), "machine", resources, ProcessRef.of(os.getpid()))
     host.releases.add(releases.active())
     hosts.begin(host)
     hosts.make_ready(host, {})
+    _keep_answering(host)
     return host
 
 
@@ -54,6 +62,7 @@ def add_group(host, pool="context", *, sandboxed=True):
     group = groups.ask_for(host, releases.active(), pool)
     groups.start(group, ProcessRef(0, 0))
     groups.activate(group, [ProcessRef(0, 0)], sandboxed=sandboxed, sandbox_note="")
+    _keep_answering(group)
     return Group.objects.select_related("host").get(pk=group.pk)
 
 

@@ -96,7 +96,7 @@ def test_a_job_does_not_start_before_its_time_or_after_it(group):
 def test_a_draining_silent_or_candidate_group_takes_nothing_and_holds_up_no_other(host):
     draining, silent, candidate, good = (add_group(host) for _ in range(4))
     groups.drain(draining, "test")
-    Group.objects.filter(pk=silent.pk).update(heartbeat_at=F("heartbeat_at") - timedelta(seconds=10))
+    Group.objects.filter(pk=silent.pk).update(heartbeat_at=timezone.now() - timedelta(seconds=10))
     Group.objects.filter(pk=candidate.pk).update(release=releases.register("157", "digest-of-157", ""))
     submit()
     assert [claim(it) for it in (draining, silent, candidate)] == [None] * 3
