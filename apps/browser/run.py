@@ -127,6 +127,8 @@ class _Run:
         with self._timed("context"):
             # Shielded, since a context that opens after the job has ended must still be closed.
             self._opening = asyncio.create_task(contexts.open_context(self._chromium, order, self._gate.proxy_url))
+            # It may fail after `_close` has given up on it, which asyncio would log as never retrieved.
+            self._opening.add_done_callback(lambda it: it.cancelled() or it.exception())
             context = await asyncio.shield(self._opening)
             watch.start(context)
             if order.session is not None:

@@ -1,8 +1,9 @@
 """Processes known by id and start time, so that a reused id is never mistaken for one of ours."""
 
 import contextlib
+import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import psutil
@@ -35,14 +36,23 @@ def _started(process: psutil.Process) -> float:
 def family(refs: Iterable[ProcessRef]) -> list[ProcessRef]:
     """Those of the processes that still run, with all their descendants."""
     found: dict[int, ProcessRef] = {}
-    for ref in refs:
-        if process := ref.find():
+    # The eldest first: finding descendants reads every process, and an ancestor's include those of the rest.
+    for ref in sorted(refs, key=lambda ref: (ref.started, ref.pid)):
+        if ref.pid not in found and (process := ref.find()):
             found[ref.pid] = ref
             with contextlib.suppress(psutil.Error):
                 for child in process.children(recursive=True):
                     with contextlib.suppress(psutil.Error):
                         found[child.pid] = ProcessRef(child.pid, _started(child))
     return list(found.values())
+
+
+def collect_orphans(children: Collection[int]) -> None:
+    """Pid 1 inherits every orphan, and nobody else would collect them. `children` are those that it waits for."""
+    for child in psutil.Process().children():
+        if child.pid not in children:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(child.pid, os.WNOHANG)
 
 
 def wait_gone(refs: Iterable[ProcessRef], timeout_s: float) -> bool:

@@ -56,6 +56,8 @@ class Agent:
             self._leave()
 
     def _tick(self, *, serving: bool) -> None:
+        if self._me.pid == 1:
+            processes.collect_orphans({self._provider.cluster.pid})
         try:
             self._watch()
             if serving:
@@ -89,6 +91,7 @@ class Agent:
     def _watch(self) -> None:
         if not self._heartbeat([self._me, *self._provider.cluster.members()]):
             raise Conflict(f"Another agent has taken the name {self._host} while this one was silent.")
+        self._provider.cluster.begin()
         self._seen = reconciliation.look(self._host)
         # A database that hangs gives no error, only a gap.
         if self._is_cut_off or time.monotonic() - self._heard_at > _GAP_S:

@@ -19,26 +19,38 @@ from apps.policies.models import Release
 from apps.runner.broker import NotifyBroker
 
 _CENSUS_S = 10
+_ON_A_WORD = ("/bin/sh", "-c", 'read -r word && exec "$@" </dev/null', "sh")
 
 
 class Cluster:
+    """It waits for `begin`, and ends if the agent does first: no later agent could find one that is not on record."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._broker = NotifyBroker(list_key=host.queue)
         self._child = subprocess.Popen(
             # -P and the path: a package named `apps` in the working folder must not stand in for ours.
-            [sys.executable, "-P", "-m", "django", "qcluster", "--skip-checks"],
+            [*_ON_A_WORD, sys.executable, "-P", "-m", "django", "qcluster", "--skip-checks"],
             env=os.environ
             | {
                 "PYTHONPATH": os.pathsep.join(sys.path),
                 "_LOADLINE_QUEUE": host.queue,
                 "_LOADLINE_WORKERS": str(planning.most_groups(host.limit)),
             },
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             start_new_session=True,  # or Ctrl-C would reach the drivers and fail running jobs
         )
         self.started = self._counted = time.monotonic()
-        self._members = [ProcessRef.of(self._child.pid)]
+        self.pid = self._child.pid
+        self._members = [ProcessRef.of(self.pid)]
+        self._frozen_since: dict[ProcessRef, float] = {}
+
+    def begin(self) -> None:
+        """Call it once `members` have been recorded. Harmless when repeated."""
+        if self._child.stdin and not self._child.stdin.closed:
+            self.started = time.monotonic()
+            with contextlib.suppress(BrokenPipeError), self._child.stdin as word:
+                word.write(b"\n")
 
     @property
     def has_exited(self) -> bool:
@@ -50,6 +62,13 @@ class Cluster:
             self._members, self._counted = processes.family(self._members), time.monotonic()
         return self._members
 
+    def frozen_s(self, *, but_for: Collection[ProcessRef]) -> float:
+        """The longest that a process of django-q2's own has been seen stopped. It would never take a task again."""
+        now = time.monotonic()
+        own = (ref for ref in self.members() if ref not in but_for and _process_group(ref.pid) == self.pid)
+        self._frozen_since = {ref: self._frozen_since.get(ref, now) for ref in own if _is_stopped(ref)}
+        return now - min(self._frozen_since.values(), default=now)
+
     @transaction.atomic
     def open_group(self, release: Release, pool: str) -> Group:
         group = groups.ask_for(self._host, release, pool)
@@ -59,6 +78,8 @@ class Cluster:
     def kill(self, *, sparing: Collection[ProcessRef] = ()) -> None:
         kill(self.members(fresh=True), sparing=sparing)
         self._child.wait()
+        if self._child.stdin:
+            self._child.stdin.close()
 
 
 def kill(members: Iterable[ProcessRef], *, sparing: Collection[ProcessRef] = ()) -> None:
@@ -75,6 +96,12 @@ def kill(members: Iterable[ProcessRef], *, sparing: Collection[ProcessRef] = ())
         with contextlib.suppress(psutil.Error):
             process.kill()
     processes.wait_gone(doomed, 5)
+
+
+def _is_stopped(ref: ProcessRef) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return (process := ref.find()) is not None and process.status() == psutil.STATUS_STOPPED
+    return False
 
 
 def _process_group(pid: int) -> int | None:

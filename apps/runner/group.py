@@ -40,6 +40,8 @@ NEIGHBOURS_GRACE_S = 30
 """What the other jobs of a browser get, once it has to be replaced."""
 LATENCY_WINDOW_S = 5
 MEMORY_LOOK_S = 0.2
+_BROWSERS_FAULTS = (BROWSER_LOST.code, "context_failed")
+"""A browser can answer every heartbeat and still open no context, and would then fail the whole queue."""
 _STOPPING = Failure(ErrorKind.INFRASTRUCTURE, "host_stopped", "The job's host was stopped before it had finished.")
 _REPLACED = Failure(ErrorKind.INFRASTRUCTURE, "browser_replaced", "The job's browser had to be replaced.")
 
@@ -142,8 +144,8 @@ class Worker:
 
     async def _attempt(self, chromium: Chromium, claim: Claim, permit: Permit) -> None:
         outcome = await carry_out(chromium, claim, permit, self._database)
-        if outcome.failure and outcome.failure.code == BROWSER_LOST.code:
-            self._give_up("browser_lost")
+        if outcome.failure and outcome.failure.code in _BROWSERS_FAULTS:
+            self._give_up(outcome.failure.code)
         if not outcome.closed:
             self._unclosed.add(claim.lease.pk)
             self._give_up("context_stuck")

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from apps.core import events
 from apps.core.states import Mode
 from apps.fleet import eligibility, groups, planning, retirement
 from apps.fleet.models import Group, GroupState, Host
@@ -117,7 +118,8 @@ class Provider:
         pending = [it for it in seen if it.group.state == GroupState.PENDING]
         is_up = self._cluster_has_worked or time.monotonic() - self.cluster.started > CLUSTER_START_S
         is_wedged = had_time and is_up and any(it.age_s > PICK_UP_S for it in pending)
-        if not is_wedged and not self.cluster.has_exited:
+        is_frozen = self.cluster.frozen_s(but_for={ref for it in seen for ref in it.group.process_refs}) > PICK_UP_S
+        if not (is_wedged or is_frozen or self.cluster.has_exited):
             return False
         logger.warning("The django-q2 cluster has stopped taking tasks, and is being replaced.")
         for it in pending:
@@ -125,4 +127,5 @@ class Provider:
         self.cluster.kill(sparing=[ref for group in groups.open_on(self._host) for ref in group.process_refs])
         self.cluster, self._cluster_has_worked = Cluster(self._host), False
         self._launching.clear()
+        events.wake_hosts("cluster.replaced", self._host.name)  # it begins with the next heartbeat
         return True

@@ -1,7 +1,6 @@
 """Keeps the parts of `loadline up` running, and stops them in order."""
 
 import contextlib
-import os
 import signal
 import subprocess
 import sys
@@ -151,24 +150,8 @@ class Supervisor:
     def _survey(self) -> None:
         self._database_runs()
         for part in self._parts:
-            part.family = processes.family(_eldest(part.family))
-        # As pid 1 we inherit every orphan, and nobody else would collect them.
-        ours = {part.child.pid for part in self._parts if part.child}
-        for child in psutil.Process().children():
-            if child.pid not in ours:
-                with contextlib.suppress(ChildProcessError):
-                    os.waitpid(child.pid, os.WNOHANG)
-
-
-def _eldest(family: Sequence[ProcessRef]) -> list[ProcessRef]:
-    """Those whose parent is not among them. Finding descendants reads every process, so ask for few."""
-    running = {ref.pid: (ref, process) for ref in family if (process := ref.find())}
-    eldest = []
-    for ref, process in running.values():
-        with contextlib.suppress(psutil.Error):
-            if process.ppid() not in running:
-                eldest.append(ref)
-    return eldest
+            part.family = processes.family(part.family)
+        processes.collect_orphans({part.child.pid for part in self._parts if part.child})
 
 
 def _signal(process: ProcessRef, number: int) -> None:
