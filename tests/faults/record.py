@@ -1,0 +1,114 @@
+"""What happened, by three witnesses: the producer, the database and the site. Times are seconds since the epoch."""
+
+from dataclasses import dataclass, field
+
+import psycopg
+from psycopg.rows import class_row
+
+FINAL = ("succeeded", "failed", "cancelled", "expired")
+
+
+@dataclass
+class Sent:
+    key: str
+    kind: str
+    job: str | None = None
+    """The id that it was accepted with; None if it was refused."""
+    cancelled: bool = False
+    reported: str | None = None
+    """A final state that an answer has told the producer."""
+
+
+@dataclass
+class Request:
+    key: str
+    run: str
+    what: str
+    at: float
+    token_shown: str = ""
+    token_given: str = ""
+
+
+@dataclass
+class Job:
+    id: str
+    key: str
+    state: str
+    repeatable: bool = True
+    error_kind: str = ""
+    error_code: str = ""
+    warnings: list = field(default_factory=list)
+
+
+@dataclass
+class Lease:
+    id: int
+    job: str
+    number: int
+    host: str
+    group: int
+    started: float
+    expires: float
+    ended: float | None
+    released: float | None
+    host_limit: int
+    group_limit: int
+    identity: str | None = None
+    fenced: bool = False
+    error_code: str = ""
+    pool: str = "context"
+    assignment: dict = field(default_factory=dict)
+
+    @property
+    def right_ends(self):
+        return min(self.expires, self.ended or self.expires)
+
+
+@dataclass
+class Event:
+    kind: str
+    subject: str
+    data: str = "{}"
+
+
+@dataclass
+class Record:
+    sent: list
+    requests: list
+    jobs: list
+    leases: list
+    events: list
+
+
+_QUERIES = {
+    Job: """
+        SELECT id::text, idempotency_key AS key, state, repeatable, error_code,
+               coalesce(error::json->>'kind', '') AS error_kind,
+               array(SELECT it->>'code' FROM json_array_elements(warnings::json) it) AS warnings
+        FROM jobs_job
+    """,
+    Lease: """
+        SELECT lease.id, lease.job_id::text AS job, number, host.name AS host, lease.group_id AS group, fenced,
+               date_part('epoch', attempt.started_at) AS started, date_part('epoch', expires_at) AS expires,
+               date_part('epoch', ended_at) AS ended, date_part('epoch', released_at) AS released,
+               assignment->>'identity' AS identity, error_code, pool, assignment, "group"."limit" AS group_limit,
+               (SELECT (data->>'limit')::int FROM core_event
+                WHERE subject = host.name AND kind = 'host.starting' AND at < attempt.started_at
+                ORDER BY id DESC LIMIT 1) AS host_limit
+        FROM jobs_lease lease
+        JOIN jobs_attempt attempt ON attempt.id = attempt_id
+        JOIN fleet_group "group" ON "group".id = lease.group_id
+        JOIN fleet_host host ON host.id = attempt.host_id
+        ORDER BY attempt.started_at
+    """,
+    Event: "SELECT kind, subject, data::text FROM core_event ORDER BY id",
+}
+
+
+def read(system, sent, requests):
+    """The database last and in one snapshot, so that it knows of all that the other two do."""
+    sent, requests = [Sent(**vars(it)) for it in list(sent)], list(requests)
+    with psycopg.connect(host=str(system.database.sockets), port=5432, user="loadline", dbname="postgres") as database:
+        database.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        tables = [database.cursor(row_factory=class_row(row)).execute(sql).fetchall() for row, sql in _QUERIES.items()]
+    return Record(sent, sorted(requests, key=lambda it: it.at), *tables)

@@ -1,0 +1,201 @@
+"""Seeded faults on a fleet of two hosts under load, with the checker after each."""
+
+import contextlib
+import random
+import signal
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import psutil
+
+from apps.jobs.leases import TERM
+from tests.faults import disk, invariants, record, remains, victims
+from tests.faults.producer import POLICY, Producer
+from tests.faults.shop import Shop
+from tests.support.fleet import Fleet
+
+HOSTS = ("a", "b")
+_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+KINDS = [
+    *((how, what) for what in (*victims.ROLES, "agent", "web", "host") for how in _SIGNALS),
+    ("restart", "database"),
+    ("partition", "host"),
+    ("fill", "disk"),
+]
+PATIENCE_S = 120
+_ROUND = 40
+"""Faults overlap. After this many the load stops, and the fleet must come to rest with nothing left over."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    how: str
+    what: str
+    hosts: list[str]
+    """In the order in which they are tried."""
+    lasts_s: float
+    """Until what an init system or an operator would mend is mended."""
+    then_s: float
+
+
+def plan(seed, count, kinds):
+    """Each kind once, if the count allows, and the rest at random."""
+    chance = random.Random(seed)
+    chosen = [*chance.sample(kinds, len(kinds)), *chance.choices(kinds, k=count)][:count]
+    chance.shuffle(chosen)
+    past_the_term = TERM.total_seconds() + 3
+    return [
+        Fault(
+            *kind,
+            hosts=chance.sample(HOSTS, len(HOSTS)),
+            lasts_s=chance.uniform(0, 4) + (past_the_term if chance.random() < 0.3 else 0.5),
+            then_s=chance.uniform(0.5, 2.5),
+        )
+        for kind in chosen
+    ]
+
+
+@contextlib.contextmanager
+def fleet_in_a_storm(seed):
+    with contextlib.ExitStack() as stack:
+        try:
+            small_disk, left_out = stack.enter_context(disk.small_disk()), ""
+        except disk.CannotMount as reason:
+            small_disk, left_out = None, str(reason)
+        shop, fleet = stack.enter_context(Shop()), stack.enter_context(Fleet())
+        for name in HOSTS:
+            fleet.workers[name] = fleet.machine({"LOADLINE_DATA": str(small_disk / name)} if small_disk else {})
+            fleet.start_worker(name)
+        fleet.cli("apply", "-", input=POLICY % shop.address)
+        fleet.wait_ready(*HOSTS)
+        yield Storm(fleet, shop, seed, small_disk, left_out)
+
+
+class Storm:
+    def __init__(self, fleet, shop, seed, small_disk, left_out):
+        self.left_out = left_out
+        """Why no disk is filled, if none is."""
+        self.kinds = [kind for kind in KINDS if small_disk or kind != ("fill", "disk")]
+        self.done = Counter()
+        self.producer = Producer(fleet.api, shop, seed)
+        self._fleet, self._shop, self._disk, self._random = fleet, shop, small_disk, random.Random(seed)
+        self._down = {}
+        """For "web" or a host, when it is to be mended and how."""
+        self._opened = set()
+
+    def blow(self, faults):
+        for first in range(0, len(faults), _ROUND):
+            with self.producer.running(longest_s=_ROUND * 30):
+                try:
+                    for fault in faults[first : first + _ROUND]:
+                        self._suffer(fault)
+                    self._wait_for("the last mending", lambda: not self._down)
+                finally:  # or the producer would wait for web
+                    self._mend(everything=True)
+            self._come_to_rest()
+
+    def record(self):
+        return record.read(self._fleet.front, self.producer.sent, self._shop.requests)
+
+    def _suffer(self, fault):
+        where = self._wait_for(f"a victim for {fault}", lambda: self._strike(fault))
+        self.done[fault.how, fault.what] += 1
+        print(f"{time.strftime('%X')} fault {self.done.total()}: {fault.how} {fault.what}, {where}", flush=True)
+        calm_until = time.monotonic() + fault.then_s
+        self._wait_for("the next fault's time", lambda: time.monotonic() > calm_until)
+        assert not (broken := invariants.broken(self.record())), broken
+        assert not (left := list(remains.of_closed_groups(self._fleet))), left
+
+    def _wait_for(self, what, condition):
+        deadline = time.monotonic() + PATIENCE_S
+        while not (value := condition()):
+            assert time.monotonic() < deadline, f"waited {PATIENCE_S} s for {what}"
+            self._mend()
+            time.sleep(0.2)
+        return value
+
+    def _mend(self, everything=False):
+        for name, (due, mend) in list(self._down.items()):
+            if everything or time.monotonic() >= due:
+                del self._down[name]
+                mend()
+        for name in {"web", *HOSTS} - self._down.keys():
+            assert everything or self._process(name).poll() is None, f"{name} has exited by itself"
+
+    def _process(self, name):
+        return self._fleet.web if name == "web" else self._fleet.workers[name].process
+
+    def _strike(self, fault):
+        """Says where it struck, or None if it has no victim yet."""
+        if fault.what == "database":
+            self._fleet.restart_database()
+            return "for all"
+        if fault.what == "disk":
+            return None if self._down else self._fill_disk()
+        for name in ["web"] if fault.what == "web" else fault.hosts:
+            if name in self._down:
+                continue
+            if fault.what in victims.ROLES:
+                if found := victims.find(self._fleet, name, fault.what):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        (victim := self._random.choice(found)).send_signal(_SIGNALS[fault.how])
+                        return f"process {victim.pid} of {name}"
+            # An agent is fair game while it starts, but a host with no work would prove little.
+            elif fault.what != "host" or victims.find(self._fleet, name, "busy worker"):
+                mend = self._take_down(name, fault)
+                self._down[name] = time.monotonic() + fault.lasts_s, mend
+                return f"{name} for {fault.lasts_s:.0f} s"
+        return None
+
+    def _take_down(self, name, fault):
+        """Gives what mends it."""
+        fleet, process, machine = self._fleet, self._process(name), self._fleet.workers.get(name)
+        if fault.how == "partition":
+            machine.relay.partition()
+            return machine.relay.heal
+        send = machine.signal_all if fault.what == "host" else process.send_signal
+        if fault.how == "freeze":
+            send(signal.SIGSTOP)
+            return lambda: send(signal.SIGCONT)
+        if fault.what == "host":
+            send(signal.SIGSTOP)  # first, so that no process has the time to react to another's death
+            machine.power_off()
+        process.kill()
+        process.wait()
+        return fleet.start_web if name == "web" else lambda: fleet.start_worker(name)
+
+    def _fill_disk(self):
+        answers = self.producer.answers
+
+        def refusals():
+            return sum(count for answer, count in list(answers.items()) if "short of disk" in str(answer))
+
+        refused = refusals()
+        with disk.filled(self._disk):
+            self._wait_for("admission to stop", lambda: refusals() > refused)
+            accepted = answers[202]
+        self._wait_for("admission to come back", lambda: answers[202] > accepted)
+        return "of both hosts"
+
+    def _come_to_rest(self):
+        deadline = time.monotonic() + PATIENCE_S
+        while (left := self._left_over()) and time.monotonic() < deadline:
+            self._mend()
+            time.sleep(1)
+        assert not left, "\n".join(map(str, left))
+        artifacts = set(self._fleet.sql("SELECT job_id, name, bytes FROM jobs_artifact"))
+        assert [fault for it in artifacts - self._opened for fault in remains.unreadable(self._fleet.api, *it)] == []
+        self._opened = artifacts
+        print(f"{time.strftime('%X')} at rest, with nothing left over", flush=True)
+
+    def _left_over(self):
+        fleet, now = self._fleet, self.record()
+        assert not (broken := invariants.broken(now)), broken
+        unready = fleet.sql("SELECT name, state, shortage FROM fleet_host WHERE state <> 'ready' OR shortage <> ''")
+        return [*invariants.broken(now, at_rest=True).items(), *unready] or [
+            *remains.of_closed_groups(fleet),
+            *remains.in_storage(fleet, fleet.stored_keys()),
+            *remains.on_machine(fleet.front, fleet.web),
+            *(it for machine in fleet.workers.values() for it in remains.on_machine(machine, machine.process)),
+        ]

@@ -1,0 +1,76 @@
+"""Finding a process of a host to harm. All come from what the fleet's own database records, by id and start time."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+from apps.core import processes
+from apps.core.processes import ProcessRef
+from tests.faults.remains import refs
+
+_OF_A_GROUP = ("busy worker", "driver", "browser")
+ROLES = ("renderer", *_OF_A_GROUP, "idle worker", "queue reader")
+
+
+def find(system, host, role):
+    """The processes that have the role now, and are not frozen already."""
+    with contextlib.suppress(psutil.Error, OSError):
+        if role in ("idle worker", "queue reader"):
+            found = _idle_workers(system, host)[role]
+        else:
+            found = [it for group in _busy_groups(system, host) for it in _of_group(group, role)]
+        return [it for it in found if it.status() != psutil.STATUS_STOPPED]
+    return []
+
+
+def helpers(browser, kind):
+    """The browser's child processes of one `--type`."""
+    family = filter(None, map(ProcessRef.find, processes.family([browser])))
+    return [it for it in family if f"--type={kind}" in " ".join(it.cmdline())]
+
+
+def _busy_groups(system, host):
+    rows = system.sql(
+        """
+        SELECT it.processes FROM fleet_group it JOIN fleet_host host ON host.id = host_id
+        WHERE host.name = %s AND EXISTS (SELECT FROM jobs_lease WHERE group_id = it.id AND ended_at IS NULL)
+        ORDER BY it.id
+        """,
+        [host],
+    )
+    groups = [refs(recorded) for (recorded,) in rows]
+    return [group for group in groups if all(_is_awake(ref) for ref in group)]
+
+
+def _is_awake(ref):
+    return (process := ref.find()) and process.status() != psutil.STATUS_STOPPED
+
+
+def _of_group(group, role):
+    if role == "renderer":
+        return helpers(group[-1], "renderer")
+    return filter(None, [group[_OF_A_GROUP.index(role)].find()])
+
+
+def _idle_workers(system, host):
+    """One idle worker holds the queue's lock and reads its pipe. The others wait for that lock."""
+    ((recorded,),) = system.sql("SELECT processes FROM fleet_host WHERE name = %s", [host])
+    clusters = filter(None, map(ProcessRef.find, refs(recorded)[1:2]))
+    members = [it for cluster in clusters for sentinel in cluster.children() for it in sentinel.children()]
+    waits = {it: _proc(it, "wchan") for it in members if it.num_threads() == 1 and not it.children()}
+    # django-q2's monitor reads a pipe too: that of the results, which was made later and has the higher descriptor.
+    readers = sorted((it for it in waits if "pipe" in waits[it]), key=_descriptor)
+    return {"idle worker": [it for it in waits if "futex" in waits[it]], "queue reader": readers[:-1]}
+
+
+def _proc(process, name):
+    return Path(f"/proc/{process.pid}/{name}").read_text()
+
+
+def _descriptor(process):
+    """The first argument of the call that it waits in."""
+    call = _proc(process, "syscall").split()
+    if len(call) < 2:
+        raise OSError("it has woken since")
+    return int(call[1], 16)
