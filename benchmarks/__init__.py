@@ -1,0 +1,1 @@
+"""The figures in the docs, measured on real processes: `python -m benchmarks --help`."""

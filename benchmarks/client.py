@@ -1,0 +1,86 @@
+"""Load that leaves the CPUs to what it measures: one thread, kept connections, and no more HTTP than h11."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, Self
+
+import h11
+
+from tests.support.system import System
+
+_ANSWER_S = 180
+_PNG = b"\x89PNG"
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+
+
+class Client:
+    def __init__(self, system: System) -> None:
+        self._port = system.port
+        self._headers = {"Host": "127.0.0.1", "Authorization": system.api.headers["Authorization"]}
+        self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter, h11.Connection]] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for _reader, writer, _http in self._idle:
+            writer.close()
+
+    async def post(self, path: str, job: dict[str, Any], **headers: str) -> Answer:
+        body = json.dumps(job).encode()
+        headers |= self._headers | {"Content-Type": "application/json", "Content-Length": str(len(body))}
+        request = h11.Request(method="POST", target=f"/api/v1/{path}", headers=list(headers.items()))
+        async with asyncio.timeout(_ANSWER_S):
+            reader, writer, http = await self._connection()
+            writer.write(b"".join(http.send(it) for it in (request, h11.Data(body), h11.EndOfMessage())))
+            status, parts = 0, []
+            while not isinstance(event := http.next_event(), h11.EndOfMessage):
+                if event is h11.NEED_DATA:
+                    http.receive_data(await reader.read(1 << 18))
+                elif isinstance(event, h11.Response):
+                    status = event.status_code
+                else:
+                    parts.append(event.data)
+        if http.their_state is h11.DONE:
+            http.start_next_cycle()
+            self._idle.append((reader, writer, http))
+        else:
+            writer.close()
+        return Answer(status, b"".join(parts))
+
+    async def screenshot(self, url: str) -> bool:
+        answer = await self.post("screenshot", {"url": url})
+        return answer.status == 200 and answer.body.startswith(_PNG)
+
+    async def _connection(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, h11.Connection]:
+        while self._idle:
+            reader, writer, http = self._idle.pop()
+            if not reader.at_eof():
+                return reader, writer, http
+            writer.close()
+        return *await asyncio.open_connection("127.0.0.1", self._port), h11.Connection(h11.CLIENT)
+
+
+class Batch(NamedTuple):
+    jobs_per_s: float
+    failures: int
+
+
+async def closed_loop(job: Callable[[], Awaitable[bool]], jobs: int, at_once: int, longest_s: float = 3600) -> Batch:
+    """Starts a job whenever one ends, until there have been `jobs` or the time is up. Only successes make the rate."""
+    left, outcomes, began = iter(range(jobs)), [], time.monotonic()
+
+    async def lane() -> None:
+        for _ in left:
+            if time.monotonic() - began > longest_s:
+                return
+            outcomes.append(await job())
+
+    await asyncio.gather(*(lane() for _ in range(at_once)))
+    return Batch(sum(outcomes) / (time.monotonic() - began), outcomes.count(False))

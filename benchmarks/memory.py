@@ -1,0 +1,75 @@
+"""Whether our own processes grow with use, on default settings."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import psutil
+
+from apps.core import processes
+from apps.core.processes import ProcessRef
+from benchmarks import pages
+from benchmarks.client import Client, closed_loop
+from tests.support.sites import Site
+from tests.support.system import PATIENCE_S, System
+from tests.support.waiting import until
+
+_OURS = ("launcher", "web", "agent", "cluster", "workers", "drivers")
+_APART = ("browsers", "database")
+_AT_ONCE = 4
+
+
+def run(first_job: int = 500, last_job: int = 5000) -> dict[str, Any]:
+    """PSS at rest after the first job, after every as many again, and after the last. Needs Linux."""
+    if not psutil.LINUX:
+        raise SystemExit("Only Linux reports PSS.")
+    marks = sorted({first_job, *range(first_job, last_job, first_job), last_job})
+    with Site() as site, System() as system:
+        system.cli("allow", site.address)
+        url, samples, failures = site.add("/table", pages.TABLE), {}, 0
+        for done, mark in zip([0, *marks], marks, strict=False):
+            failures += asyncio.run(_screenshots(system, url, mark - done))
+            until(lambda: _is_settled(system), PATIENCE_S)
+            samples[mark] = _megabytes(system)
+        ((retired,),) = system.sql("SELECT count(*) FROM fleet_group WHERE state = 'closed'")
+    ours = {mark: sum(sample[part] for part in _OURS) for mark, sample in samples.items()}
+    first, last = marks[0], marks[-1]
+    return {
+        **{f"{part}_mb": {f"job_{mark}": samples[mark][part] for mark in (first, last)} for part in _OURS + _APART},
+        "ours_mb": {f"job_{mark}": total for mark, total in ours.items()},
+        # A group retires by its count of jobs, so the last sample may well be of a new worker and driver.
+        "growth_percent": {
+            "at_the_end": 100 * (ours[last] / ours[first] - 1),
+            "highest": 100 * (max(ours.values()) / ours[first] - 1),
+        },
+        "groups_retired": retired,
+        "failures": failures,
+    }
+
+
+async def _screenshots(system: System, url: str, jobs: int) -> int:
+    async with Client(system) as client:
+        return (await closed_loop(partial(client.screenshot, url), jobs, _AT_ONCE)).failures
+
+
+def _is_settled(system: System) -> bool:
+    """No group is on its way in or out."""
+    return system.sql("SELECT DISTINCT state, reason FROM fleet_group WHERE state <> 'closed'") == [("active", "")]
+
+
+def _megabytes(system: System) -> Counter[str]:
+    eldest = [("launcher", system.launcher.pid)]
+    eldest += [(part, system.part(name).pid) for part, name in (("database", "postgres"), ("web", "web"))]
+    eldest += [("agent", (agent := system.part("worker")).pid), *(("cluster", it.pid) for it in agent.children())]
+    for (recorded,) in system.sql("SELECT processes FROM fleet_group WHERE state <> 'closed'"):
+        eldest += zip(("workers", "drivers", "browsers"), (pid for pid, _ in recorded), strict=True)
+    # Each comes after its ancestors, and takes its own descendants from them.
+    parts = {ref: part for part, pid in eldest for ref in processes.family([ProcessRef.of(pid)])}
+    sample: Counter[str] = Counter()
+    for ref, part in parts.items():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process := ref.find():
+                sample[part] += process.memory_full_info().pss / 2**20
+    return sample
