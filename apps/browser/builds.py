@@ -9,7 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +30,7 @@ _WRAPPED = {
 }
 _DEBIAN_PACKAGES = (
     "chromium-headless-shell",
+    "fontconfig",
     "fonts-liberation",
     "fonts-noto-core",
     "fonts-noto-cjk",
@@ -172,14 +173,20 @@ def _download() -> None:
 
 
 def _install_package() -> None:
+    install_packages(_DEBIAN_PACKAGES, "chromium-headless-shell, with fonts")
+
+
+def install_packages(packages: Sequence[str], what: str) -> None:
+    """Does nothing unless this is root, or has sudo without a password, on a system with apt."""
     sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
     apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-o", "DPkg::Lock::Timeout=120"]
+    apt += ["-o", "Acquire::http::Timeout=15", "-o", "Acquire::Retries=1"]
     if not shutil.which("apt-get") or not shutil.which(apt[0]):
         return
     if subprocess.run([*apt, "--version"], capture_output=True).returncode == 0:
-        print("Installing Debian's chromium-headless-shell, with fonts.", file=sys.stderr)
+        print(f"Installing Debian's {what}.", file=sys.stderr)
         _install([*apt, "update"])
-        _install([*apt, "install", "--yes", "--no-install-recommends", *_DEBIAN_PACKAGES])
+        _install([*apt, "install", "--yes", "--no-install-recommends", *packages])
 
 
 def _install(command: list[str], environment: dict[str, str] | None = None) -> None:

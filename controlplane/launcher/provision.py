@@ -1,7 +1,8 @@
-"""The last step of `make setup`: sees that this machine has a browser."""
+"""The last step of `make setup`: sees that this machine has a browser, and fonts for it."""
 
 import sys
 
+from apps.browser import fonts
 from apps.browser.builds import get_browser
 from apps.core.errors import Refusal
 
@@ -10,3 +11,5 @@ if __name__ == "__main__":
         get_browser()
     except Refusal as refusal:
         sys.exit(f"loadline: {refusal}")
+    if advice := fonts.provide():
+        print(f"loadline: {advice}", file=sys.stderr)

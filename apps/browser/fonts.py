@@ -1,0 +1,55 @@
+"""Sees that this machine has fonts for the scripts that a browser would otherwise draw as empty boxes."""
+
+import contextlib
+import subprocess
+import sys
+
+from apps.browser.builds import install_packages
+from apps.core import programs
+
+# A character of each, and the Debian package that has it. The emoji is one that text fonts lack.
+_SAMPLES = {
+    "Latin": ("é", "fonts-liberation"),
+    "Arabic": ("ع", "fonts-noto-core"),
+    "Hindi": ("ह", "fonts-noto-core"),
+    "Thai": ("ท", "fonts-noto-core"),
+    "Japanese": ("あ", "fonts-noto-cjk"),
+    "Chinese": ("汉", "fonts-noto-cjk"),
+    "Korean": ("한", "fonts-noto-cjk"),
+    "emoji": ("🧠", "fonts-noto-color-emoji"),
+}
+_TRIED = "tried to install fonts"
+
+
+def missing() -> list[str]:
+    """The scripts that fontconfig knows no font for. macOS comes with all of them."""
+    return [] if sys.platform == "darwin" else [name for name, (sample, _) in _SAMPLES.items() if not _has(sample)]
+
+
+def provide() -> str | None:
+    """Installs what is missing if it may. Returns a line that says what is left to do."""
+    if not (scripts := missing()):
+        return None
+    # Tried once only: with no network, it would hold up every start.
+    with contextlib.suppress(OSError):
+        if not programs.recall(_TRIED):
+            programs.note(_TRIED, "yes")
+            install_packages(_packages(scripts), "fonts")
+    if not (scripts := missing()):
+        return None
+    return (
+        f"No font was found for {', '.join(scripts)}, so such text may be captured as empty boxes. "
+        f"Install the Noto fonts; on Debian or Ubuntu: apt-get install {' '.join(_packages(scripts))}"
+    )
+
+
+def _packages(scripts: list[str]) -> list[str]:
+    return ["fontconfig", *dict.fromkeys(_SAMPLES[name][1] for name in scripts)]
+
+
+def _has(character: str) -> bool:
+    try:
+        found = subprocess.run(["fc-list", "--quiet", f":charset={ord(character):x}"], capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return found.returncode == 0
