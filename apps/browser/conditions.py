@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import fnmatch
+import glob
 import re
 from collections.abc import Iterator
 from urllib.parse import unquote
@@ -9,20 +11,22 @@ from urllib.parse import unquote
 from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame, Locator
 
+from apps.browser import values
 from apps.browser.spec.steps import Condition, Expect
 
 _POLL_S = 0.05
 _QUOTED_CHARACTERS = 20_000
-_LEFT = re.compile(r"context was destroyed|Cannot find context|not attached|navigat", re.I)
+_LEFT = re.compile(r"context was destroyed|Cannot find context|not attached|navigati", re.I)
 
 
 async def wait_for(frame: Frame, condition: Condition) -> None:
     if condition.ms is not None:
         await asyncio.sleep(condition.ms / 1000)
     elif condition.script:
-        await frame.wait_for_function(condition.script, polling=_POLL_S * 1000)
+        while not await _holds(frame, condition.script):
+            await asyncio.sleep(_POLL_S)
     elif condition.url:
-        while not _url_matches(frame.url, condition.url):
+        while not url_matches(frame.url, condition.url):
             await asyncio.sleep(_POLL_S)
     else:
         matches = frame.locator(condition.selector) if condition.selector else frame.get_by_text(condition.text or "")
@@ -31,6 +35,12 @@ async def wait_for(frame: Frame, condition: Condition) -> None:
             # Of several matches one visible is enough, and hidden means all of them.
             matches = matches.filter(visible=True)
         await matches.first.wait_for(state="attached" if state in ("visible", "attached") else "detached")
+
+
+async def _holds(frame: Frame, script: str) -> bool:
+    with _unless_navigating():
+        return await values.holds(frame, script)
+    return False
 
 
 def awaited(condition: Condition) -> str:
@@ -60,7 +70,7 @@ class Expectation:
 
     async def _difference(self, frame: Frame) -> str | None:
         step = self._step
-        if step.url and not _url_matches(frame.url, step.url):
+        if step.url and not url_matches(frame.url, step.url):
             return f"Expected a URL with `{step.url}`, but it is {frame.url}."
         if step.title and _squeezed(step.title) not in _squeezed(title := await frame.title()):
             return f'Expected a title with "{step.title}", but it is "{title}".'
@@ -108,10 +118,14 @@ def _squeezed(text: str) -> str:
     return " ".join(text.split())
 
 
-def _url_matches(url: str, pattern: str) -> bool:
-    rest = unquote(url)
-    for part in filter(None, unquote(pattern).split("*")):
-        _, found, rest = rest.partition(part)
-        if not found:
-            return False
-    return True
+def url_matches(url: str, pattern: str) -> bool:
+    """A pattern with `*` matches from the scheme, the host or the path to the end. A query counts if it names one."""
+    if "*" not in pattern:
+        return unquote(pattern) in unquote(url)
+    address, mark, fragment = url.partition("#")
+    if not re.search("[?&=]", pattern):
+        address, fragment = address.partition("?")[0], fragment.partition("?")[0]
+    from_host = address.partition("://")[2]
+    starts = (address, from_host, "/" + from_host.partition("/")[2])
+    wanted = "*".join(glob.escape(unquote(part)) for part in pattern.split("*"))
+    return any(fnmatch.fnmatchcase(unquote(start + end), wanted) for start in starts for end in ("", mark + fragment))

@@ -11,6 +11,7 @@ from apps.browser.proxies import Proxy, parse_proxy
 from apps.browser.urls import Target, is_localhost, parse_url, target_of
 
 __all__ = [
+    "SUBMITTED_HOST",
     "Denied",
     "Proxy",
     "RouteRules",
@@ -21,6 +22,9 @@ __all__ = [
     "parse_url",
     "refusal",
 ]
+
+SUBMITTED_HOST = "submitted.localhost"
+"""The made-up host of a submitted document. What it has is served inside the browser."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ def refusal(rules: RouteRules, url: str) -> str | None:
 
 def check_target(rules: RouteRules, target: Target) -> list[Address]:
     """Raises Denied if no look-up could help. Returns the addresses to use, or none if the name is yet to resolve."""
+    if target.host == SUBMITTED_HOST:
+        raise Denied(f"{SUBMITTED_HOST} is not a site: it only names a submitted document and its assets.")
     if any(entry.has_name(target.host) for entry in _entries(rules.deny, target)):
         raise _on_deny_list(rules, target)
     if target.fixed_addresses:

@@ -1,60 +1,76 @@
 """Gets a page fully drawn before it is captured."""
 
 import asyncio
+import contextlib
 import time
+from typing import Any
 
-from playwright.async_api import Request
+from playwright.async_api import Error as PlaywrightError
+from playwright.async_api import Frame, Request
 
+from apps.browser.scripts import ANIMATIONS, ELEMENTS, IS_BROKEN
 from apps.browser.tab import FONT_S, Tab
+from apps.browser.watch import DRAWN
 
 FEED_ROUNDS = 10
 """How often a page may grow on being scrolled to its end."""
 FEED_PIXELS = 30_000
 """How much it may grow in all."""
+SILENCE_S = 5
+"""Requests are given up when none of them has ended for this long."""
 
+_ROUNDS = 10
+"""A stylesheet asks for an image, whose arrival starts an animation, whose end starts another."""
+_FOLLOW_S = 8
+"""For so long, a capture also waits for requests that began while it waited."""
 _REQUESTS_S = 3
 _POLL_S = 0.03
 _CONTENT = ("image", "xhr", "fetch", "document", "script", "stylesheet")
-_ELEMENTS = """
-  const elements = (root = document) =>
-    [...root.querySelectorAll("*")].flatMap(it => it.shadowRoot ? [it, ...elements(it.shadowRoot)] : it);
-"""
-_FONTS_LOADING = """() => {
-  document.documentElement?.getBoundingClientRect();  // fonts are asked for as text is laid out
-  return document.fonts.status === "loading";
-}"""
-_IMAGES = f"""async everywhere => {{
-  {_ELEMENTS}
+_NAMES = {"document": "frame"}
+# Observers hear of a position in a task that follows its frame. A frame out of sight is never asked to draw.
+_DRAW = f"""async ({{everywhere, animations, images, assets, top}}) => {{
+  {ELEMENTS}{ANIMATIONS}{IS_BROKEN}
+  if (top && !matchMedia("(scripting: none)").matches)
+    await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)));
+  const all = elements(), pictures = all.filter(it => it.localName === "img");
   const inSight = image => {{
     const box = image.getBoundingClientRect();
     return box.bottom >= 0 && box.right >= 0 && box.top <= innerHeight && box.left <= innerWidth;
   }};
-  const late = elements().filter(it => it.localName === "img" && !it.complete && it.checkVisibility())
-    .filter(image => everywhere || inSight(image));
-  for (const image of late) image.loading = "eager";
-  await Promise.allSettled(late.map(image => image.decode()));
+  const late = pictures.filter(it => images && !it.complete && it.checkVisibility() && (everywhere || inSight(it)));
+  const woken = late.filter(it => it.loading === "lazy");
+  for (const image of woken) image.loading = "eager";
+  const finished = animations ? ending(all) : [];
+  for (const it of finished) it.finish();
+  // What fades in as it is scrolled into view would stay unseen in a whole page. It may also fade out on leaving.
+  for (const it of animations && everywhere ? running(all).filter(it => it.timeline?.subject) : []) {{
+    const last = it.effect.getKeyframes().findLast(frame => "opacity" in frame);
+    if (!last || getComputedStyle(it.effect.target, it.effect.pseudoElement).opacity === "1") continue;
+    if (last.computedOffset === 1 && last.opacity < 1) it.cancel();
+    else it.timeline = document.timeline, it.effect.updateTiming({{iterations: 1}}), it.finish();
+  }}
+  document.documentElement?.getBoundingClientRect();  // backgrounds and fonts are asked for as the page is laid out
+  const broken = pictures.filter(isBroken).map(it => it.currentSrc);
+  await Promise.all(assets.map(async src => {{  // a background has no element that tells of it
+    const image = Object.assign(new Image(), {{src}});
+    await image.decode().catch(() => image.naturalWidth || broken.push(src));
+  }}));
+  return {{
+    stirred: woken.length + finished.length > 0,
+    broken: [...new Set(broken)].slice(0, 100).map(url => url.slice(0, url.startsWith("data:") ? 40 : 4000)),
+  }};
 }}"""
 _WAKE = f"""async () => {{
-  {_ELEMENTS}
-  const frames = [];
-  let inner = false;
+  {ELEMENTS}
   for (const it of elements()) {{
-    if (it.loading === "lazy" && it.checkVisibility()) {{
-      if (it.contentDocument?.URL === "about:blank" && it.src.startsWith("http"))
-        frames.push(new Promise(done => it.addEventListener("load", done)));
-      it.loading = "eager";
-    }}
-    const style = getComputedStyle(it);
-    if (style.contentVisibility === "auto") it.style?.setProperty("content-visibility", "visible", "important");
-    inner ||= it !== document.scrollingElement && /auto|scroll/.test(style.overflowY)
-      && it.clientHeight > innerHeight / 2 && it.clientWidth > innerWidth / 2 && it.scrollHeight > it.clientHeight + 50;
+    if (it.loading === "lazy" && it.checkVisibility()) it.loading = "eager";
+    if (getComputedStyle(it).contentVisibility === "auto")
+      it.style?.setProperty("content-visibility", "visible", "important");
   }}
   const scripted = document.scripts.length > 0 && !matchMedia("(scripting: none)").matches;
-  if (!matchMedia("(scripting: none)").matches) await Promise.all(frames);
-  return {{inner, scripted, x: scrollX, y: scrollY, viewport: innerHeight}};
+  return {{scripted, x: scrollX, y: scrollY, viewport: innerHeight}};
 }}"""
 _HEIGHT = "() => (document.scrollingElement ?? document.documentElement).scrollHeight"
-# Observers hear of a position in a task that follows its frame.
 _SCROLL = """async (left, from, to) => {
   for (let top = from; ; top += innerHeight) {
     scrollTo({left, top: Math.min(top, to), behavior: "instant"});
@@ -65,40 +81,107 @@ _SCROLL = """async (left, from, to) => {
 }"""
 
 
-async def finish_viewport(tab: Tab) -> None:
-    if tab.drawing:
-        await _images(tab, everywhere=False)
-        await _fonts(tab)
+class Drawing:
+    """The waits of one capture."""
 
+    def __init__(self, tab: Tab, animations: str) -> None:
+        self._tab = tab
+        self._animations = animations == "disabled"
+        self._images = tab.until != "domcontentloaded"
+        self._began = time.monotonic()
+        self._activity = tab.watch.activity
 
-async def finish_page(tab: Tab, tallest: float) -> float | None:
-    """Brings out what loads only when scrolled to. Returns the height at which an endless page was left."""
-    began = time.monotonic()
-    start = await tab.call(_WAKE)
-    await _images(tab, everywhere=True)
-    height, end = await tab.call(_HEIGHT), None
-    if start["scripted"] and start["viewport"] < height <= tallest:
-        end = await _scroll_through(tab, height, min(height + FEED_PIXELS, tallest))
-        await tab.call(_SCROLL, start["x"], start["y"], start["y"])
-        await tab.call(_WAKE)
-        await _images(tab, everywhere=True)
-    for late in await _answers(tab, ("image",), began):  # backgrounds, which no element tells of
-        tab.watch.warn("resource_failed", f"The image {late.url} did not arrive in time.")
-    await _fonts(tab)
-    return end
+    def looks_finished(self) -> bool:
+        """Nothing was under way at the tab's last look, and no request has begun or ended since. Costs no call."""
+        tab = self._tab
+        if tab.drawing or (self._animations and tab.animating) or len(tab.page.frames) > 1:
+            return False
+        if tab.watch.has_unchecked_assets:
+            return False
+        return tab.watch.activity == self._activity and not tab.watch.drawn_requests(tab.page, tab.began)
 
+    async def finish_viewport(self) -> None:
+        await self._finish(everywhere=False)
 
-async def _answers(tab: Tab, types: tuple[str, ...], since: float) -> list[Request]:
-    """Waits a little for the requests made since then, and returns those that are still open."""
-    patience = time.monotonic() + _REQUESTS_S
-    while (pending := tab.watch.pending(types, since)) and time.monotonic() < patience:
-        await asyncio.sleep(_POLL_S)
-    return list(pending)
+    async def finish_page(self, tallest: float) -> float | None:
+        """Brings out what loads only when scrolled to. Returns the height at which an endless page was left."""
+        tab = self._tab
+        await tab.stay_calm()
+        start = await tab.call(_WAKE)
+        await self._finish(everywhere=True)
+        height, end = await tab.call(_HEIGHT), None
+        if start["scripted"] and start["viewport"] < height <= tallest:
+            end = await _scroll_through(tab, height, min(height + FEED_PIXELS, tallest))
+            await tab.call(_SCROLL, start["x"], start["y"], start["y"])
+            await tab.call(_WAKE)
+            await self._finish(everywhere=True)
+        return end
 
+    async def _finish(self, everywhere: bool) -> None:
+        tab, watch = self._tab, self._tab.watch
+        await tab.stay_calm()
+        until = time.monotonic() + _FOLLOW_S
+        for _ in range(_ROUNDS):
+            activity = watch.activity
+            stirred = await self._draw(everywhere)
+            if time.monotonic() > until:
+                break
+            if not (await self._arrivals() or stirred or watch.activity != activity):
+                return
+        self._give_up(*self._awaited())
 
-async def scrolls_inside(tab: Tab) -> bool:
-    """Most of the viewport is an element with a scroll bar of its own."""
-    return bool((await tab.call(_WAKE))["inner"])
+    async def _draw(self, everywhere: bool) -> bool:
+        """Ends animations and starts what is lazy, in every frame. Returns whether there was any of either."""
+        tab = self._tab
+        options = {"everywhere": everywhere, "animations": self._animations, "images": self._images, "assets": []}
+        assets = tab.watch.unchecked_assets() if tab.shows_bundle else []
+        reports = [await tab.call(_DRAW, options | {"top": True, "assets": assets})]
+        frames = [frame for frame in tab.page.frames[1:] if frame.url]  # one without has no document to answer
+        reports += await asyncio.gather(*(self._draw_frame(frame, options) for frame in frames))
+        for url in (url for report in reports if report for url in report["broken"]):
+            tab.watch.note_undecodable(url)
+        return any(report and report["stirred"] for report in reports)
+
+    async def _draw_frame(self, frame: Frame, options: dict[str, Any]) -> Any:
+        if frame in self._tab.silent_frames:
+            return None
+        try:
+            async with asyncio.timeout(SILENCE_S):
+                with contextlib.suppress(PlaywrightError):  # it has gone elsewhere, which is a request of its own
+                    return await frame.evaluate(_DRAW, options)
+        except TimeoutError:
+            self._tab.silent_frames.add(frame)
+            self._tab.watch.warn("resource_failed", f"The frame {frame.url} does not respond.")
+        return None
+
+    def _awaited(self) -> dict[Request, float]:
+        pending = self._tab.watch.drawn_requests(self._tab.page, self._tab.began)
+        return {it: at for it, at in pending.items() if self._images or at >= self._began or it.resource_type == "font"}
+
+    async def _arrivals(self) -> bool:
+        """Waits for the requests that are open now. Returns whether there were any."""
+        left = asked = self._awaited()
+        heard = time.monotonic()
+        while left:
+            await asyncio.sleep(_POLL_S)
+            now, still = time.monotonic(), self._tab.watch.pending(DRAWN, 0)
+            heard = heard if left.keys() <= still.keys() else now
+            left = {it: at for it, at in left.items() if it in still}
+            late = [
+                it
+                for it, at in left.items()
+                if now > (at + FONT_S if it.resource_type == "font" else heard + SILENCE_S)
+            ]
+            self._give_up(*late)
+            left = {it: at for it, at in left.items() if it not in late}
+        return bool(asked)
+
+    def _give_up(self, *requests: Request) -> None:
+        for request in requests:
+            kind = _NAMES.get(request.resource_type, request.resource_type)
+            so = ", so another was used" if kind == "font" else " in time"
+            self._tab.watch.forget(request)
+            self._tab.watch.warn("resource_failed", f"The {kind} {request.url} did not arrive{so}.")
 
 
 async def _scroll_through(tab: Tab, height: float, bound: float) -> float | None:
@@ -106,7 +189,9 @@ async def _scroll_through(tab: Tab, height: float, bound: float) -> float | None
     for _ in range(FEED_ROUNDS):
         began = time.monotonic()
         await tab.call(_SCROLL, 0, top, height)
-        await _answers(tab, _CONTENT, began)
+        patience = time.monotonic() + _REQUESTS_S
+        while tab.watch.pending(_CONTENT, began) and time.monotonic() < patience:
+            await asyncio.sleep(_POLL_S)
         await tab.call(_SCROLL, 0, height, height)
         top, height = height, await tab.call(_HEIGHT)
         if height <= top:
@@ -116,19 +201,3 @@ async def _scroll_through(tab: Tab, height: float, bound: float) -> float | None
     end = min(height, bound)
     tab.watch.warn("page_truncated", f"The page keeps growing as it is scrolled. It was followed for {end:.0f} px.")
     return end
-
-
-async def _images(tab: Tab, everywhere: bool) -> None:
-    if tab.until != "domcontentloaded":
-        await tab.call(_IMAGES, everywhere)
-
-
-async def _fonts(tab: Tab) -> None:
-    began = time.monotonic()
-    while await tab.call(_FONTS_LOADING):
-        fonts = tab.watch.pending(("font",), tab.began)
-        if time.monotonic() > max(fonts.values(), default=began) + FONT_S:
-            for font in fonts:
-                tab.watch.warn("resource_failed", f"The font {font.url} did not arrive, so another was used.")
-            return
-        await asyncio.sleep(_POLL_S)

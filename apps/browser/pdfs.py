@@ -5,13 +5,19 @@ import math
 import re
 from typing import Any
 
-from apps.browser import drawing
+from apps.browser import scrolling, templates, unfolding
+from apps.browser.drawing import Drawing
+from apps.browser.failures import failed
 from apps.browser.masking import secrets_masked
+from apps.browser.order import Order
 from apps.browser.report import Report
-from apps.browser.spec.outputs import PAPER_INCHES, Margin, PdfOptions, inches
+from apps.browser.spec.outputs import PAPER_INCHES, PdfOptions, inches, margin_fault, turned
 from apps.browser.tab import Tab
 
 Paper = tuple[float, float]
+
+SMALLEST_FIT = 0.3
+"""Content that is too wide is shrunk to fit, but to no smaller a scale than this."""
 
 _TEMPLATE_INSET_INCHES = 0.4
 """Chromium's distance from the paper's edge to a template, and a gap between that and the content."""
@@ -51,25 +57,26 @@ _FILL = """texts => {
     for (const it of document.querySelectorAll("style"))
       it.textContent = it.textContent.replace(new RegExp(`\\\\.${name}(?![\\\\w-])`, "g"), `.filled-${name}`);
   }
-  return {html: document.body.innerHTML, height: document.body.offsetHeight};
+  const broken = [...document.images].some(it => it.src && it.src !== "data:," && !it.naturalWidth);
+  return {html: document.body.innerHTML, height: document.body.offsetHeight, broken};
 }"""
 _TITLE = re.compile(rb"/Title (?:\((?:\\.|[^\\)])*\)|<[0-9A-Fa-f]*>)", re.S)
 
 
-async def print_page(tab: Tab, options: PdfOptions, media: str | None, report: Report) -> bytes:
+async def print_page(tab: Tab, options: PdfOptions, order: Order, report: Report) -> bytes:
+    media = order.work.media
+    given = {name: getattr(options, name) for name in options.given("header_template", "footer_template")}
+    filled = {name: templates.inlined(html, order, tab.watch.warn) for name, html in given.items()}
     # Set ahead of printing, so that the fonts and images which only the print style uses are waited for.
     await tab.page.emulate_media(media="screen" if media == "screen" else "print")
-    await drawing.finish_page(tab, math.inf)
+    await unfolding.begin(tab)
+    await Drawing(tab, options.animations).finish_page(math.inf)
     redacted = await _redacted_names(tab, report)
     async with secrets_masked(tab, report, links=True):
-        paper = _paper(options)
-        data = await _print(tab, options, paper, redacted)
-        if paper is None and options.landscape is not None:
-            printed = _paper_of(data)
-            if (turned := _turned(printed, options.landscape)) != printed:
-                data = await _print(tab, options, turned, redacted)
-    templates = f"{options.header_template} {options.footer_template}"
-    if "title" in redacted or any(re.search(rf"\b{name}\b", templates) for name in redacted):
+        data = await _print_whole(tab, options.model_copy(update=filled), redacted)
+    await unfolding.end(tab)
+    texts = f"{options.header_template} {options.footer_template}"
+    if "title" in redacted or any(re.search(rf"\b{name}\b", texts) for name in redacted):
         report.note_redacted("a PDF")
     if "title" in redacted:  # blanked to the same length, since a PDF lists the offset of each object
         data = _TITLE.sub(lambda title: b" " * len(title[0]), data, count=1)
@@ -84,16 +91,42 @@ async def _redacted_names(tab: Tab, report: Report) -> dict[str, str]:
     return {name: shown for name, text in names.items() if (shown := report.redact(text)) != text}
 
 
-def _paper(options: PdfOptions) -> Paper | None:
-    if options.width is not None and options.height is not None:
-        return _turned((inches(options.width), inches(options.height)), options.landscape)
-    return _turned(PAPER_INCHES[options.format], options.landscape) if options.format else None
+async def _print_whole(tab: Tab, options: PdfOptions, redacted: dict[str, str]) -> bytes:
+    """Prints again where a print shows that the paper must be turned, more must be opened, or all must shrink."""
+    paper = options.paper
+    if options.scale not in (None, 1):
+        await unfolding.prepare_to_scale(tab)
+    data = await _print(tab, options, paper, redacted)
+    if paper is None and (wanted := turned(_paper_of(data), options.landscape)) != _paper_of(data):
+        data = await _print(tab, options, paper := wanted, redacted)
+    if (printed := await unfolding.judge(tab, open_more=True)).opened:
+        data = await _print(tab, options, paper, redacted)
+        printed = await unfolding.judge(tab)
+    if _lost_its_margins(printed, _paper_of(data), options):
+        raise failed("capture_failed", "`margin` leaves no room on the paper that the page's CSS chooses.")
+    may_shrink = printed.too_wide and options.scale is None and not printed.meant
+    if may_shrink and (scale := 0.98 * printed.width / printed.needed) >= SMALLEST_FIT:
+        await unfolding.prepare_to_scale(tab)
+        smaller = await _print(tab, options.model_copy(update={"scale": scale}), paper, redacted)
+        # What is placed beyond the edge, wherever that is, fits at no scale.
+        if not (fitted := await unfolding.judge(tab)).too_wide:
+            data, printed = smaller, fitted
+    if printed.too_wide:
+        tab.watch.warn(
+            "content_clipped",
+            f"The content is {printed.needed:.0f} px wide and the paper holds {printed.width:.0f}. "
+            "A smaller `scale`, `landscape` or a larger paper shows more of it.",
+        )
+    if printed.hidden or await scrolling.frame_hides_much(tab):
+        tab.watch.warn("content_clipped", "Part of the page is hidden in an element or frame that scrolls or clips.")
+    return data
 
 
-def _turned(paper: Paper, landscape: bool | None) -> Paper:
-    if landscape is None:
-        return paper
-    return (max(paper), min(paper)) if landscape else (min(paper), max(paper))
+def _lost_its_margins(printed: unfolding.Printed, paper: Paper, options: PdfOptions) -> bool:
+    """Where margins do not fit the page's own paper, Chromium falls back on ours with none."""
+    used = (inches(length * (options.scale or 1)) for length in (printed.width, printed.height))
+    is_filled = all(abs(length - side) < 0.03 for length, side in zip(used, paper, strict=True))
+    return is_filled and any(length > 1 for length in options.margins.values()) and not options.paper
 
 
 def _paper_of(pdf: bytes) -> Paper:
@@ -104,9 +137,9 @@ def _paper_of(pdf: bytes) -> Paper:
 
 
 async def _print(tab: Tab, options: PdfOptions, paper: Paper | None, redacted: dict[str, str]) -> bytes:
-    width, height = paper or _turned(PAPER_INCHES["A4"], options.landscape)
-    margins = {side: inches(length) for side, length in options.margin or Margin() if length is not None}
-    templates = await _fit_templates(tab, options, margins, width, redacted)
+    width, height = paper or turned(PAPER_INCHES["A4"], options.landscape)
+    margins = options.margins
+    arguments = await _fit_templates(tab, options, margins, width, redacted)
     # Chromium lets the page's CSS win over its own print options, so ours are CSS too.
     rules = [f"margin-{side}:{length}in !important" for side, length in margins.items()]
     rules += [f"size:{width}in {height}in !important"] if paper else []
@@ -119,10 +152,12 @@ async def _print(tab: Tab, options: PdfOptions, paper: Paper | None, redacted: d
         print_background=options.print_background,
         scale=options.scale,
         page_ranges=options.page_ranges,
-        **templates,
+        **arguments,
     )
     if rules:
         await tab.call(_OVERRIDE, "")
+    if fault := margin_fault(margins, paper or turned(_paper_of(data), options.landscape)):
+        raise failed("capture_failed", fault)
     return data
 
 
@@ -142,7 +177,7 @@ async def _fit_templates(
     for side, name in (("top", "header_template"), ("bottom", "footer_template")):
         if html := getattr(options, name):
             arguments[name] = _TEMPLATE.format(html=html, **sides)
-            if redacted or side not in margins:
+            if redacted or side not in margins or "data:" in html:
                 arguments[name], height = await _lay_out(tab, arguments[name], width, redacted)
                 margins.setdefault(side, max(height + _TEMPLATE_INSET_INCHES, css.get(side, 0)))
     return arguments
@@ -155,6 +190,8 @@ async def _lay_out(tab: Tab, template: str, width: float, texts: dict[str, str])
     try:
         await page.set_content(f'<!doctype html><body style="margin:0;width:{width}in">{template}')
         laid_out = await page.evaluate(_FILL, texts)
+        if laid_out["broken"]:
+            tab.watch.warn("resource_failed", "A header or footer has an image that the browser cannot read.")
         return laid_out["html"], inches(max(16, laid_out["height"]))
     finally:
         await page.close()

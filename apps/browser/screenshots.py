@@ -11,7 +11,8 @@ from PIL import Image
 from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Locator
 
-from apps.browser import drawing
+from apps.browser import scrolling
+from apps.browser.drawing import Drawing
 from apps.browser.failures import failed, over_limit
 from apps.browser.masking import secrets_masked
 from apps.browser.order import Device, Limits
@@ -71,7 +72,16 @@ class Camera:
         self._report = report
 
     async def take(self, tab: Tab, options: ScreenshotOptions, element: Locator | None = None) -> bytes:
-        box = await self._frame(tab, options, element)
+        drawing = Drawing(tab, options.animations)
+        # Most pages are whole at their load event. Such a one is taken at once, and again only if it then stirs.
+        if not (tab.calm or element or options.full_page or options.clip) and drawing.looks_finished():
+            data = await self._picture(tab, options, None)
+            await tab.stay_calm()
+            if drawing.looks_finished():
+                return data
+        return await self._picture(tab, options, await self._frame(tab, drawing, options, element))
+
+    async def _picture(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
         self._check_size(*((box.width, box.height) if box else (self._device.width, self._device.height)), options)
         if not options.omit_background:
             return await self._shoot(tab, options, box)
@@ -97,36 +107,41 @@ class Camera:
     def _scaled(self, length: float) -> int:
         return max(1, math.floor(length * self._device.scale + 0.5))
 
-    async def _frame(self, tab: Tab, options: ScreenshotOptions, element: Locator | None) -> Box | None:
+    async def _frame(
+        self, tab: Tab, drawing: Drawing, options: ScreenshotOptions, element: Locator | None
+    ) -> Box | None:
         """Gets the part that is wanted drawn, and says where it is. None is the viewport."""
         if element:
-            return await self._frame_element(tab, element)
+            return await self._frame_element(tab, drawing, element)
         if not (options.full_page or options.clip):
-            await drawing.finish_viewport(tab)
+            await drawing.finish_viewport()
             return None
         tallest = self._limits.screenshot_megapixels * 1_000_000 // (self._device.width * self._device.scale**2)
         clip = options.clip and Box.around(**options.clip.model_dump())
         if clip and clip == clip.within((await _layout(tab))[1]):
-            await drawing.finish_viewport(tab)
+            await drawing.finish_viewport()
             return clip
-        end = await drawing.finish_page(tab, tallest)
+        end = await drawing.finish_page(tallest)
         page, _ = await _layout(tab)
         if clip:
             return _on_page(tab, clip, page, "`clip`")
-        if page.height <= self._device.height and await drawing.scrolls_inside(tab):
+        if await scrolling.hides_much(tab):
             tab.watch.warn(
                 "content_clipped", "The page scrolls inside an element; a taller `viewport` shows more of it."
             )
         return page._replace(height=min(page.height, int(end or page.height)))
 
-    async def _frame_element(self, tab: Tab, element: Locator) -> Box:
+    async def _frame_element(self, tab: Tab, drawing: Drawing, element: Locator) -> Box:
+        await element.wait_for(state="attached")
+        await drawing.finish_viewport()  # an animation may be what gives the element its size
         await element.wait_for()
         await element.evaluate(_INTO_VIEW)
         if (size := await element.bounding_box()) and size["height"] > self._device.height:
-            await drawing.finish_page(tab, math.inf)
+            await drawing.finish_page(math.inf)
         else:
-            tab.drawing = True
-            await drawing.finish_viewport(tab)
+            await drawing.finish_viewport()
+        if await scrolling.hides_much(tab, element):
+            tab.watch.warn("content_clipped", "The element scrolls; what is behind its scroll bar is not shown.")
         if await element.evaluate(_IS_CLIPPED):
             tab.watch.warn("content_clipped", "Part of the element is hidden by an element or frame around it.")
         if not (at := await element.bounding_box()):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Self, TypeVar
@@ -10,7 +11,8 @@ from ada_url import URL
 from playwright.async_api import CDPSession, Frame, Page
 from playwright.async_api import Error as PlaywrightError
 
-from apps.browser import failures, interception
+from apps.browser import failures, interception, scripts
+from apps.browser.bundles import ORIGIN
 from apps.browser.order import Order
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
 from apps.browser.spec.base import LoadState
@@ -30,22 +32,7 @@ _POLL_S = 0.1
 _START_S = 1
 _DELAY_LOAD = ("document", "script", "stylesheet", "image")
 _SAME_DOCUMENT = ("sameDocument", "historySameDocument")
-_LOOK = """() => {
-  const [entry] = performance.getEntriesByType("navigation");
-  return {
-    status: entry?.responseStatus ?? 0,
-    type: document.contentType,
-    state: document.readyState,
-    cut: document.readyState === "complete" && entry?.domContentLoadedEventStart === 0,
-    drawing: document.fonts.status === "loading" || [...document.images].some(image => !image.complete),
-  };
-}"""
-# Timers fire in order, so this one comes after any of the page's that were due, however busy the host is.
-_CALM = """ms => {
-  const loaded = performance.getEntriesByType("navigation")[0]?.loadEventEnd;
-  if (!loaded || matchMedia("(scripting: none)").matches) return;
-  return new Promise(done => setTimeout(done, Math.max(1, loaded + ms - performance.now())));
-}"""
+_UNUSABLE = re.compile("Failed to decode downloaded font|Refused to (apply style|execute script) from")
 
 
 class Tab:
@@ -62,6 +49,11 @@ class Tab:
         """When the latest navigation began."""
         self.drawing = False
         """At the last look, a font or an image was still to come."""
+        self.animating = False
+        """At the last look, an animation had yet to end."""
+        self.calm = True
+        """The moments after the load event, in which a page often changes, are over."""
+        self.silent_frames: set[Frame] = set()
         self.opened_windows = False
         self._work = order.work
         self.frame_id = ""
@@ -70,7 +62,6 @@ class Tab:
         self._navigating = False
         self._expected_until = 0.0
         self._reached = {"domcontentloaded", "load"}
-        self._calm = True
         self._moves = 0
         self._changed = asyncio.Event()
 
@@ -85,14 +76,14 @@ class Tab:
             for frame in page.frames:
                 tab._note_origin(frame)
         calls = [session.send("Page.getFrameTree"), session.send("Page.enable")]
-        if order.bundle:
+        if order.bundle or "resource_failed" in order.work.fail_on:
             calls.append(session.send("Log.enable"))
         tree, *_ = await asyncio.gather(*calls)
         tab.frame_id = tree["frameTree"]["frame"]["id"]
         if is_popup:
             tab._on_committed(tree["frameTree"])
             with contextlib.suppress(PlaywrightError):  # it has moved on, and its events will say so
-                state = (await tab.call(_LOOK))["state"]
+                state = (await tab.call(scripts.LOOK, False))["state"]
                 tab._reached |= {"complete": {"domcontentloaded", "load"}, "interactive": {"domcontentloaded"}}.get(
                     state, set()
                 )
@@ -157,24 +148,32 @@ class Tab:
     async def _attempt(self, action: Callable[[], Awaitable[T]]) -> T:
         if self.until == "networkidle":
             await self.page.wait_for_load_state("networkidle")
-        look = await self.call(_LOOK)
-        self.drawing = look["drawing"]
+        look = await self.call(scripts.LOOK, not self.calm)
+        self._note(look)
         failure = _not_a_page(self.url).failure if look["type"] == "application/pdf" else self.failure(look["status"])
         if failure:
-            await self._stay_calm()
+            await self.stay_calm()
             raise JobFailed(failure)
         # The wait for a late redirect comes after the action, by when most of it has passed.
         value = await action()
-        await self._stay_calm()
+        await self.stay_calm()
         if look["cut"] and look["type"] == "text/html" and self.url.startswith("http"):
             self.watch.warn("page_truncated", f"{self.url} stopped itself before all of its HTML had been read.")
         return value
 
-    async def _stay_calm(self) -> None:
-        if not self._calm:
+    async def stay_calm(self) -> None:
+        if not self.calm:
             moves = self._moves
-            await self.call(_CALM, CALM_MS)
-            self._calm = self._moves == moves
+            look = await self.call(scripts.CALM, CALM_MS)
+            self.calm = self._moves == moves
+            self._note(look)
+
+    def _note(self, look: dict[str, Any]) -> None:
+        self.drawing, self.animating = look.get("drawing", True), look.get("animating", True)
+
+    @property
+    def shows_bundle(self) -> bool:
+        return self.url.startswith(ORIGIN)
 
     @property
     def _loaded(self) -> bool:
@@ -254,7 +253,7 @@ class Tab:
             self.url = frame.get("unreachableUrl") or frame["url"]
             self._is_error_page = "unreachableUrl" in frame
             self._navigating, self._expected_until, self._reached = False, 0, set()
-            self._calm = False
+            self.calm = False
             self._world.forget()
             self._move()
 
@@ -282,9 +281,13 @@ class Tab:
             self.watch.warn("dialog", f"The page's {event['type']} was {self._work.dialogs}ed: {event['message']}")
 
     def _on_logged(self, event: dict[str, Any]) -> None:
-        """Chromium refuses a file: URL before any request is made, and says so only here."""
-        if event["entry"]["text"].startswith("Not allowed to load local resource"):
-            self.watch.warn("resource_failed", event["entry"]["text"])
+        """Chromium tells only here of a file: URL that it refused, and of a file that arrived but was of no use."""
+        text = event["entry"]["text"]
+        _, refused, url = text.partition("Not allowed to load local resource: ")
+        if refused and self.shows_bundle:
+            self.watch.note_local_file(url)
+        elif refused or _UNUSABLE.match(text):
+            self.watch.warn("resource_failed", text)
 
 
 def _not_a_page(url: str) -> JobFailed:

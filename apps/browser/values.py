@@ -43,16 +43,23 @@ _PACK = """(value, room, depth) => {
 }"""
 # A script is read as an expression, as statements, or as either with `await` or `return`, whichever parses first.
 # The page's content security policy lets `eval` pass only until the first `await`.
+# A function is called if it is all that the source has, and not if the source only assigns or names it.
+_RUN = r"""(script, arg) => {
+  const parses = source => {
+    try { (0, eval)(`throw 0; ${source}`); } catch (thrown) { return thrown === 0; }
+  };
+  const bare = script.trimEnd().endsWith(";") ? script.trimEnd().slice(0, -1) : script;
+  const readings = [`(${bare}\n)`, script, `async arg => (${bare}\n)`, `async arg => {${script}\n}`];
+  const source = readings.find(parses) ?? script, value = (0, eval)(source);
+  if (typeof value !== "function") return value;
+  const around = source.replace(Function.prototype.toString.call(value), "");
+  return around.replace(/\/\*[^]*?\*\/|\/\/.*|[\s();]/g, "") ? value : value(arg);
+}"""
 _EVALUATE = f"""async ([script, arg, keep, room, depth]) => {{
-  const parses = source => {{
-    try {{ (0, eval)(`throw 0; ${{source}}`); }} catch (thrown) {{ return thrown === 0; }}
-  }};
-  const readings = [`(${{script}}\\n)`, script, `async arg => (${{script}}\\n)`, `async arg => {{${{script}}\\n}}`];
-  let value = (0, eval)(readings.find(parses) ?? script);
-  if (typeof value === "function") value = value(JSON.parse(arg));
-  value = await value;
+  const value = await ({_RUN})(script, JSON.parse(arg));
   return keep && ({_PACK})(value, room, depth);
 }}"""
+_HOLDS = f"async script => !!await ({_RUN})(script)"
 _READ = """(element, property, attribute) => {
   if (attribute) return element.getAttribute(attribute);
   if (property === "html") return element.innerHTML;
@@ -69,6 +76,10 @@ async def evaluate(frame: Frame, step: Evaluate, report: Report, limits: Limits)
     packed = await frame.evaluate(_EVALUATE, arguments)
     if step.as_:
         report.keep_value(step.as_, _unpack(packed, report, limits))
+
+
+async def holds(frame: Frame, script: str) -> bool:
+    return bool(await frame.evaluate(_HOLDS, script))
 
 
 async def extract(matches: Locator, step: Extract, report: Report, limits: Limits) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame, Locator
 
-from apps.browser import conditions, downloads, failures, masking, pdfs, values
+from apps.browser import conditions, downloads, failures, masking, pdfs, scrolling, values
 from apps.browser.bundles import ORIGIN
 from apps.browser.order import Device, Order
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
@@ -22,15 +22,23 @@ from apps.browser.tab import Tab
 EXPECT_S = 5
 
 _DIAGNOSIS_S = 4
-_SCROLL = """(element, [to, x, y]) => {
-  const target = element === document.documentElement ? document.scrollingElement ?? element : element;
-  if (to) target.scrollTo({top: to === "top" ? 0 : target.scrollHeight, behavior: "instant"});
-  else target.scrollBy({left: x ?? 0, top: y ?? 0, behavior: "instant"});
-}"""
-_CONTENT = """room => {
+# The bytes are UTF-8 whatever the page's were, and a saved file has no header to say so.
+_CONTENT = r"""room => {
   const doctype = document.doctype ? new XMLSerializer().serializeToString(document.doctype) : "";
-  const html = doctype + (document.documentElement?.outerHTML ?? "");
-  return html.length > room ? html.length : html.toWellFormed();
+  let html = document.documentElement?.outerHTML ?? "";
+  if (html.length > room) return html.length;
+  const declared = [...document.querySelectorAll("meta[charset], meta[http-equiv=content-type i][content*=charset i]")];
+  for (const meta of declared) {
+    const right = meta.cloneNode(), name = meta.hasAttribute("charset") ? "charset" : "content";
+    if (/utf-8/i.test(meta.getAttribute(name))) continue;
+    right.setAttribute(name, name === "charset" ? "utf-8" : "text/html; charset=utf-8");
+    html = html.replaceAll(meta.outerHTML, () => right.outerHTML);
+  }
+  if (!declared.length && document.head && !(document instanceof XMLDocument) && /[^\0-\x7f]/.test(html)) {
+    const head = document.head.cloneNode().outerHTML.slice(0, -"</head>".length);
+    html = html.replace(head, () => `${head}<meta charset="utf-8">`);
+  }
+  return (doctype + html).toWellFormed();
 }"""
 
 
@@ -167,7 +175,7 @@ class Visit:
             case steps.Hover():
                 await target.hover()
             case steps.Scroll() if step.given("to", "x", "y"):
-                await target.first.evaluate(_SCROLL, [step.to, step.x, step.y])
+                await scrolling.scroll(target.first, step)
             case steps.Scroll():
                 await target.first.scroll_into_view_if_needed()
             case steps.WaitFor():
@@ -186,7 +194,9 @@ class Visit:
             case steps.PdfStep():
                 await self._pdf(step, step.name or default_name)
             case steps.Download():
-                await downloads.keep(tab, partial(self._start_download, step, target), step.name, report)
+                start = partial(self._start_download, target) if step.selector else None
+                self._awaited = self._awaited if start else "the download"
+                await downloads.keep(tab, frame, start, step, self._order, report)
 
     async def _frame(self, step: Step) -> Frame:
         frame = self.tab.page.main_frame
@@ -208,8 +218,8 @@ class Visit:
             self._awaited, self._target = "a window to open", None
         self.tabs.append(await Tab.of(await opened.value, self._order, self.tab.watch, is_popup=True))
 
-    async def _start_download(self, step: steps.Download, target: Locator) -> None:
-        await (downloads.request(self.tab, step.url) if step.url else target.click())
+    async def _start_download(self, target: Locator) -> None:
+        await target.click()
         self._awaited, self._target = "the download", None
 
     async def _screenshot(self, options: ScreenshotOptions, frame: Frame, name: str, is_output: bool = False) -> None:
@@ -222,7 +232,7 @@ class Visit:
     async def _pdf(self, options: PdfOptions, name: str, is_output: bool = False) -> None:
         self._awaited = "the page and its images to be printed"
         await self.tab.settle()
-        data = await self.tab.steadily(partial(pdfs.print_page, self.tab, options, self._work.media, self._report))
+        data = await self.tab.steadily(partial(pdfs.print_page, self.tab, options, self._order, self._report))
         self._report.keep_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
 
     async def _content(self) -> None:

@@ -14,13 +14,18 @@ from playwright.async_api import BrowserContext, ConsoleMessage, Dialog, Downloa
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures
-from apps.browser.bundles import ORIGIN
+from apps.browser.bundles import ORIGIN, missing
 from apps.browser.gate import Gate
 from apps.browser.order import Order
 from apps.browser.outcome import ErrorKind, Failure
 from apps.browser.report import Report
 
+DRAWN = ("image", "stylesheet", "font", "document")
+"""The types of request that a capture waits for."""
+
 _DOCUMENTS_KEPT = 200
+_IMAGES_KEPT = 2000
+_SCHEMES = ("http:", "https:", "ws:", "wss:", "blob:", "data:", "about:")
 _NOT_FAULTS = ("net::ERR_ABORTED", "net::ERR_BLOCKED_BY_CLIENT")
 
 
@@ -33,12 +38,16 @@ class Watch:
         self.crashed = False
         self.own_pages = 0
         """Pages that Loadline has open for itself, which do not count against the job."""
+        self.activity = 0
+        """Rises whenever a request that a capture waits for begins or ends."""
         self._order = order
         self._gate = gate
         self._report = report
         self._pending: dict[Request, float] = {}
         self._statuses: dict[str, int] = {}
         self._errors: dict[str, str] = {}
+        self._images: dict[str, bool] = {}
+        """Those that were answered, and whether each is an asset that has yet to be checked."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
 
@@ -83,6 +92,33 @@ class Watch:
         """Unfinished requests, with the time at which each began."""
         return {request: at for request, at in self._pending.items() if at >= since and request.resource_type in types}
 
+    def drawn_requests(self, page: Page, since: float) -> dict[Request, float]:
+        """The unfinished requests for what a page shows."""
+        return {request: at for request, at in self.pending(DRAWN, since).items() if _is_part_of(request, page)}
+
+    def forget(self, request: Request) -> None:
+        if self._pending.pop(request, None) and request.resource_type in DRAWN:
+            self.activity += 1
+
+    @property
+    def has_unchecked_assets(self) -> bool:
+        return any(self._images.values())
+
+    def unchecked_assets(self) -> list[str]:
+        """The assets that have been served as images since the last call."""
+        urls = [url for url, unchecked in self._images.items() if unchecked]
+        self._images |= dict.fromkeys(urls, False)
+        return urls
+
+    def note_undecodable(self, url: str) -> None:
+        """An image that was blocked or failed to load looks the same in the page, and has been dealt with."""
+        if _key(url) in self._images or url.startswith("data:"):
+            self.warn("resource_failed", f"{url} is not an image that the browser can read.")
+
+    def note_local_file(self, url: str) -> None:
+        """A submitted document names a file on its author's machine."""
+        self.abort(missing(url))
+
     def status_of(self, url: str) -> int:
         return self._statuses.get(_key(url), 0)
 
@@ -108,25 +144,43 @@ class Watch:
 
     def _on_request(self, request: Request) -> None:
         self._pending[request] = time.monotonic()
+        self.activity += request.resource_type in DRAWN
 
     def _on_finished(self, request: Request) -> None:
-        self._pending.pop(request, None)
+        self.forget(request)
 
     def _on_response(self, response: Response) -> None:
         request = response.request
         if _is_page(request):
             self._errors.pop(_key(request.url), None)
             _remember(self._statuses, request.url, response.status)
+        elif request.resource_type == "document" and response.status == 200:
+            self._leave_frame(request)
+        elif request.resource_type == "image" and response.status < 400 and response.status != 204:
+            if len(self._images) < _IMAGES_KEPT:
+                self._images.setdefault(_key(request.url), request.url.startswith(ORIGIN))
+            if "x-mixed-replace" in response.headers.get("content-type", ""):  # a camera's stream has no end
+                self.forget(request)
         if response.status >= 400 and _is_resource(request):
             self.warn("resource_failed", failures.http_error(request.url, response.status).message)
 
+    def _leave_frame(self, arrived: Request) -> None:
+        """The requests of a frame's last document end with it, unannounced."""
+        with contextlib.suppress(PlaywrightError):
+            frame = arrived.frame
+            for request in self.drawn_requests(frame.page, 0):
+                if request is not arrived and request.frame is frame:
+                    self.forget(request)
+
     def _on_failed(self, request: Request) -> None:
-        self._pending.pop(request, None)
+        self.forget(request)
         error = request.failure or ""
         if error.startswith(_NOT_FAULTS):
             return
         if _is_page(request):
             _remember(self._errors, request.url, error)
+        elif not request.url.startswith(_SCHEMES) and _is_from_bundle(request):  # as with C:\logo.png
+            self.note_local_file(request.url)
         failure = self._gate.failure_for(request.url) or failures.network_error(request.url, error)
         if failure.code == "destination_denied":
             self.check_denials()
@@ -173,6 +227,18 @@ def _is_page(request: Request) -> bool:
     with contextlib.suppress(PlaywrightError):  # a new window's first request has no frame yet
         return request.frame.parent_frame is None
     return True
+
+
+def _is_part_of(request: Request, page: Page) -> bool:
+    with contextlib.suppress(PlaywrightError):  # a service worker's request has no frame
+        return not _is_page(request) and request.frame.page is page and not request.frame.is_detached()
+    return False
+
+
+def _is_from_bundle(request: Request) -> bool:
+    with contextlib.suppress(PlaywrightError):
+        return request.frame.page.url.startswith(ORIGIN)
+    return False
 
 
 def _is_resource(request: Request) -> bool:

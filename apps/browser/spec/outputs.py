@@ -33,6 +33,23 @@ def inches(length: float | str) -> float:
     return float(match[1]) / _PER_INCH[match[2] or "px"]
 
 
+def turned(paper: tuple[float, float], landscape: bool | None) -> tuple[float, float]:
+    if landscape is None:
+        return paper
+    return (max(paper), min(paper)) if landscape else (min(paper), max(paper))
+
+
+def margin_fault(margins: dict[str, float], paper: tuple[float, float]) -> str | None:
+    """Chromium silently drops margins that leave no room."""
+    for (one, other), length, way in zip((("left", "right"), ("top", "bottom")), paper, ("wide", "high"), strict=True):
+        if (taken := margins.get(one, 0) + margins.get(other, 0)) > length - 0.02:
+            return (
+                f"`margin` leaves no room: {one} and {other} take {taken * 25.4:.0f} mm, "
+                f"and the paper is {length * 25.4:.0f} mm {way}."
+            )
+    return None
+
+
 def _length(value: Any) -> float | str:
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         raise ValueError('Must be a number of pixels, or a length such as "2cm".')
@@ -59,6 +76,7 @@ def _page_ranges(text: str) -> str:
     return text
 
 
+Animations = Literal["disabled", "allow"]
 Length = Annotated[Any, PlainValidator(_length, json_schema_input_type=float | str)]
 Side = Annotated[Length, AfterValidator(_side)]
 Paper = Annotated[
@@ -88,6 +106,8 @@ class ScreenshotOptions(Model):
     """For JPEG only; 80 by default."""
     omit_background: bool = False
     """For PNG only: leave transparent what the page does not paint."""
+    animations: Animations = "disabled"
+    """Animations and transitions that have an end are taken to it first; "allow" captures them as they are."""
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
@@ -130,17 +150,33 @@ class PdfOptions(Model):
     """The same for the bottom of each page."""
     print_background: bool = True
     """Print background colours and images."""
-    scale: Annotated[float, Field(ge=0.1, le=2)] = 1
-    """The scale of the content on the paper."""
+    scale: Annotated[float, Field(ge=0.1, le=2)] | None = None
+    """The scale of the content on the paper. By default 1, or less if the content is wider than the paper."""
     page_ranges: Annotated[str, Field(max_length=1000), AfterValidator(_page_ranges)] | None = None
     """The pages to keep, such as "1-3, 5"."""
+    animations: Animations = "disabled"
+    """Animations and transitions that have an end are taken to it first; "allow" captures them as they are."""
 
     @model_validator(mode="after")
     def _paper_is_clear(self) -> Self:
         if (self.width is None) != (self.height is None):
             raise ValueError("Give both `width` and `height`, or neither.")
         self.allow_one("format", "width")
+        if self.paper and (fault := margin_fault(self.margins, self.paper)):
+            raise ValueError(fault)
         return self
+
+    @property
+    def paper(self) -> tuple[float, float] | None:
+        """Its width and height in inches, if the job chooses it."""
+        if self.width is not None and self.height is not None:
+            return turned((inches(self.width), inches(self.height)), self.landscape)
+        return turned(PAPER_INCHES[self.format], self.landscape) if self.format else None
+
+    @property
+    def margins(self) -> dict[str, float]:
+        """In inches, for the sides that the job sets."""
+        return {side: inches(length) for side, length in self.margin or Margin() if length is not None}
 
 
 class Screenshot(ScreenshotOptions):

@@ -44,9 +44,9 @@ class Condition(Model):
     text: Phrase | None = None
     """Wait for this text on the page."""
     url: Phrase | None = None
-    """Wait until the page's URL contains this; `*` stands for any characters."""
+    """Wait until the page's URL contains this. With `*` for any characters, it must match to the end."""
     script: Script | None = None
-    """Wait until this JavaScript expression or function gives something true. It must change nothing."""
+    """Wait until this JavaScript expression or function gives something true, once awaited. It must change nothing."""
     ms: Annotated[int, Field(ge=0, le=3_600_000)] | None = None
     """Wait this many milliseconds."""
 
@@ -211,7 +211,7 @@ class Expect(FramedStep):
     count: Index | None = None
     """How many elements match."""
     url: Phrase | None = None
-    """Part of the page's URL; `*` stands for any characters."""
+    """Part of the page's URL. With `*` for any characters, it must match to the end."""
     title: Phrase | None = None
     """Part of the page's title."""
 

@@ -37,6 +37,7 @@ def _by_selector(value: Any) -> Any:
 HeaderName = Annotated[str, Field(max_length=256), AfterValidator(_header_name)]
 HeaderValue = Annotated[str, Field(max_length=16_384), AfterValidator(_header_value)]
 ResourceType = Literal["image", "media", "font", "stylesheet", "script", "xhr", "fetch", "ping"]
+Fatal = Literal["resource_failed", "denied", "console_error", "content_clipped", "page_truncated"]
 Wait = Annotated[Condition, BeforeValidator(_by_selector, json_schema_input_type=Selector | Condition)]
 
 
@@ -72,7 +73,7 @@ class Work(Model):
     """The answer to every `confirm` and `prompt`."""
     accept_status: Annotated[list[Annotated[int, Field(ge=100, le=599)]], Field(max_length=500)] = []
     """HTTP statuses of 400 and above that a page may have without failing the job."""
-    fail_on: Annotated[list[Literal["resource_failed", "denied", "console_error"]], Field(max_length=10)] = []
+    fail_on: Annotated[list[Fatal], Field(max_length=10)] = []
     """Warnings that fail the job."""
 
     @field_validator("steps")

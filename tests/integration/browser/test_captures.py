@@ -24,6 +24,7 @@ from tests.integration.browser.support import (
     result,
     warned,
 )
+from tests.support.sites import Reply
 
 FULL_PAGE = {"type": "screenshot", "full_page": True}
 NARROW = {"width": 400, "height": 720}
@@ -222,7 +223,18 @@ async def test_content_is_the_document_after_its_scripts(job):
     outcome = await job(
         "<!doctype html><p></p><script>document.querySelector('p').append('é' + 6 * 7)</script>", output="content"
     )
-    assert output(outcome).decode().startswith("<!DOCTYPE html><html><head></head><body><p>é42</p>")
+    assert output(outcome).decode().startswith('<!DOCTYPE html><html><head><meta charset="utf-8"></head><body><p>é42')
+
+
+@pytest.mark.parametrize(
+    "meta", ["<meta charset=iso-8859-1>", "<meta http-equiv=Content-Type content='text/html; charset=latin1'>", ""]
+)
+async def test_saved_content_opens_with_its_accents(job, meta):
+    page = Reply(f"{meta}<title>Café Müller</title>".encode("latin-1"), content_type="text/html; charset=iso-8859-1")
+    saved = Reply(output(await job(page, output="content")), content_type="text/html")
+    assert result(await job(saved, steps=[evaluate("[document.title, document.characterSet]")])) == {
+        "value": ["Café Müller", "UTF-8"]
+    }
 
 
 async def test_artifacts_have_a_limit(job):
@@ -281,5 +293,5 @@ async def test_a_submitted_document_cannot_show_a_local_file(job):
         html = f"""<iframe src="FILE://{file.name}"></iframe><iframe src="view-source:file://{file.name}"></iframe>
         <object data="file://{file.name}"></object>shown<script>onload = () => location = "file://{file.name}"</script>"""
         outcome = await job(bundle=Bundle(html.encode()), output="pdf")
-    assert pdf(outcome).pages[0].extract_text().strip() == "shown"
-    assert "Not allowed to load local resource" in warned(outcome, "resource_failed")[0]
+    assert cause(outcome) == ("application", "asset_missing")
+    assert file.name in outcome.failure.message

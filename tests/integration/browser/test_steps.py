@@ -1,6 +1,6 @@
 import pytest
 
-from apps.browser.order import Limits
+from apps.browser.order import Bundle, Limits
 from tests.integration.browser.support import (
     RED,
     cause,
@@ -44,7 +44,7 @@ async def test_a_form_is_filled_and_sent(job, site):
             {"do": "scroll", "to": "bottom"},
             evaluate("scrollY > 2000", "scrolled"),
             {"do": "press", "selector": "[name=who]", "key": "Enter"},
-            {"do": "wait_for", "url": "/sent?*size=l"},
+            {"do": "wait_for", "url": "/sent?*size=l*"},
             {"do": "expect", "text": "Thanks"},
             {"do": "screenshot", "name": "done"},
             {"do": "screenshot", "name": "done.png"},
@@ -123,6 +123,11 @@ async def test_values_are_strict_json(job):
         "await Promise.resolve(3)": 3,
         "const n = await arg.n; return n + 3": 4,
         "async ({n}) => n // a comment": 1,
+        "/* first */ (function () { return 5 });": 5,
+        "window.print = () => { window.called = true }": None,
+        "window.print": None,
+        "const f = () => { window.called = true }; f": None,
+        "'called' in window": False,
     }
     steps = [evaluate(script, str(at), arg={"n": 1}) for at, script in enumerate(scripts)]
     strict_page = Reply(
@@ -141,6 +146,60 @@ async def test_the_job_waits_for_its_condition(job):
     page = "<p hidden></p><script>setTimeout(() => document.body.innerHTML += '<p>ready</p>', 400)</script>"
     assert b'<p hidden=""></p><script>' in output(await job(page, wait_for="p", output="content"))
     assert result(await job(page, wait_for="p", steps=[evaluate("document.body.innerText")])) == {"value": "ready"}
+
+
+@pytest.mark.parametrize("script", ["async () => false", "fetch('/gone').then(it => it.ok)", "await 0"])
+async def test_a_script_that_promises_something_false_is_waited_for(job, script):
+    outcome = await job("hi", steps=[{"do": "wait_for", "script": script, "timeout_s": 1}])
+    assert cause(outcome) == ("timeout", "step_timeout")
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["window.ready", "async () => window.ready", "await window.ready", "window.ready || new Promise(() => {})"],
+)
+async def test_a_script_is_waited_for_under_a_strict_policy_and_across_a_navigation(job, site, script):
+    strict = {"Content-Security-Policy": "script-src 'unsafe-inline'"}
+    site.add("/next", Reply("<script>ready = () => false</script>", headers=strict))
+    page = Reply("<script>setTimeout(() => location = '/next', 500)</script>", headers=strict)
+    assert result(await job(page, wait_for={"script": script}, steps=[evaluate("location.pathname")])) == {
+        "value": "/next"
+    }
+
+
+async def test_a_condition_that_throws_fails_the_job(job):
+    assert cause(await job("hi", wait_for={"script": "navigator.none()"})) == ("application", "wait_failed")
+
+
+@pytest.mark.parametrize("how", ["download", "target=_blank", "download target=_blank"])
+@pytest.mark.parametrize("body", ["", "gone"])
+async def test_a_link_to_a_file_that_is_gone_gives_the_status(job, site, how, body):
+    site.add("/gone", Reply(body, 404))
+    outcome = await job(f"<a href=/gone {how}>a</a>", steps=[{"do": "download", "selector": "a"}], timeout_s=20)
+    assert (*cause(outcome), outcome.failure.status) == ("application", "http_error", 404)
+
+
+async def test_a_link_that_names_its_file_is_fetched_once_as_the_page_would(job, site):
+    site.pages |= {"/plain": Reply("a,b", content_type="text/plain"), "/named": attachment("site.csv")}
+    page = """<a id=a href=/plain download="café.csv">a</a><a id=b href=/named download=link.csv>b</a>
+    <p onclick="Object.assign(document.createElement('a'), {href: window.URL.createObjectURL(
+    new Blob(['a,b'])),
+    download: 'blob.csv'}).click()">c</p>"""
+    steps = [{"do": "download", "selector": it} for it in ("#a", "#b", "p")]
+    outcome = await job(page, steps=steps, headers={"X-Key": "1"})
+    assert [(it.name, it.data) for it in outcome.captures] == [
+        (it, b"a,b") for it in ("café.csv", "site.csv", "blob.csv")
+    ]
+    (visit,) = site.visits_to("/plain")
+    assert (visit.headers["Referer"], visit.headers["X-Key"]) == (site.url(), "1")
+
+
+@pytest.mark.parametrize("how", ["download", "", "target=_blank"])
+async def test_an_asset_can_be_downloaded(job, how):
+    html, steps = f"<a href=a.csv {how}>a</a>".encode(), [{"do": "download", "selector": "a"}]
+    outcome = await job(bundle=Bundle(html, {"a.csv": b"a,b"}), steps=steps, timeout_s=20)
+    assert (outcome.failure, [(it.name, it.data) for it in outcome.captures]) == (None, [("a.csv", b"a,b")])
+    assert cause(await job(bundle=Bundle(html), steps=steps)) == ("application", "asset_missing")
 
 
 async def test_steps_reach_into_frames(job, site):

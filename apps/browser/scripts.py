@@ -1,0 +1,48 @@
+"""JavaScript that looks at the state of a page, and the pieces that our other functions in a page share."""
+
+ELEMENTS = """
+  const elements = (root = document) => {
+    const found = [], roots = [root];
+    for (const it of roots) for (const element of it.querySelectorAll("*")) {
+      found.push(element);
+      if (element.shadowRoot) roots.push(element.shadowRoot);
+    }
+    return found;
+  };
+"""
+# Those that will end by themselves. One that follows a scroll position has no length in milliseconds.
+ANIMATIONS = """
+  const running = all => [document, ...all.map(it => it.shadowRoot).filter(Boolean)]
+    .flatMap(root => root.getAnimations()).filter(it => it.playState === "running" && it.playbackRate);
+  const ending = all => running(all).filter(it => Number.isFinite(it.effect?.getComputedTiming().endTime));
+"""
+IS_BROKEN = """
+  const isBroken = image => image.complete && image.currentSrc && !image.naturalWidth && !image.naturalHeight
+    && image.checkVisibility() && image.width > 1;
+"""
+_UNDER_WAY = f"""() => {{
+  {ELEMENTS}{ANIMATIONS}{IS_BROKEN}
+  document.documentElement?.getBoundingClientRect();  // backgrounds and fonts are asked for as the page is laid out
+  const all = elements(), images = all.filter(it => it.localName === "img");
+  return {{
+    drawing: document.fonts.status === "loading" || images.some(it => !it.complete || isBroken(it)),
+    animating: ending(all).length > 0,
+  }};
+}}"""
+LOOK = f"""closely => {{
+  const [entry] = performance.getEntriesByType("navigation");
+  return {{
+    status: entry?.responseStatus ?? 0,
+    type: document.contentType,
+    state: document.readyState,
+    cut: document.readyState === "complete" && entry?.domContentLoadedEventStart === 0,
+    ...closely && (globalThis.underWay = {_UNDER_WAY})(),
+  }};
+}}"""
+# Timers fire in order, so this one comes after any of the page's that were due, however busy the host is.
+CALM = """async ms => {
+  const loaded = performance.getEntriesByType("navigation")[0]?.loadEventEnd;
+  if (loaded && !matchMedia("(scripting: none)").matches)
+    await new Promise(done => setTimeout(done, Math.max(1, loaded + ms - performance.now())));
+  return globalThis.underWay?.() ?? {};
+}"""
