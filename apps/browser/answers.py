@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from playwright.async_api import BrowserContext, Frame, Page, Request, Response, Route
@@ -68,9 +69,10 @@ class Answers:
 
     async def _hold_new(self) -> None:
         """The browser holds requests at once, but a page that spins or is navigating does not confirm it."""
-        holding = asyncio.create_task(self._context.route("**/*", unless_closed(self._hold)))
-        holding.add_done_callback(lambda it: it.cancelled() or it.exception())
-        await asyncio.wait([holding], timeout=_HOLD_S)
+        # Once routing is on, Playwright keeps quiet about a request that left just before, until its answer comes.
+        # A round trip to each page brings in the news of those first.
+        await _briefly(asyncio.gather(*(page.evaluate("0") for page in self._context.pages), return_exceptions=True))
+        await _briefly(self._context.route("**/*", unless_closed(self._hold)))
 
     async def _hold(self, route: Route) -> None:
         self._open.pop(route.request, None)
@@ -125,6 +127,13 @@ class Answers:
         """A document's requests end with it, unannounced. `pushState` fires this event too, and ends none."""
         if arrived := self._arriving.pop(frame, None):
             self._open = {asked: it for asked, it in self._open.items() if it.frame is not frame or asked is arrived}
+
+
+async def _briefly(call: Awaitable[object]) -> None:
+    """Leaves the call running if it takes longer."""
+    running = asyncio.ensure_future(call)
+    running.add_done_callback(lambda it: it.cancelled() or it.exception())
+    await asyncio.wait([running], timeout=_HOLD_S)
 
 
 def _frame_of(request: Request) -> Frame | None:
