@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import psutil
 from django.db import transaction
@@ -19,6 +19,7 @@ from apps.policies.models import Release
 from apps.runner.broker import NotifyBroker
 
 _CENSUS_S = 10
+_MOST_PASSES = 5
 _ON_A_WORD = ("/bin/sh", "-c", 'read -r word && exec "$@" </dev/null', "sh")
 
 
@@ -87,15 +88,23 @@ def kill(members: Iterable[ProcessRef], *, sparing: Collection[ProcessRef] = ())
     members = processes.family(members)
     # A worker that was forked after the count, and then orphaned, is known only by the cluster's process group.
     process_groups = {_process_group(ref.pid) for ref in members} - {None, os.getpgrp()}
+    # Until it is dead, the sentinel replaces each worker that dies, so one pass is not enough.
+    for _ in range(_MOST_PASSES):
+        doomed = set(processes.family([*members, *_within(process_groups)])) - set(processes.family(sparing))
+        if not doomed:
+            return
+        for process in filter(None, map(ProcessRef.find, doomed)):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        if not processes.wait_gone(doomed, 5):
+            return
+
+
+def _within(process_groups: Collection[int | None]) -> Iterator[ProcessRef]:
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error):
             if _process_group(pid) in process_groups:
-                members.append(ProcessRef.of(pid))
-    doomed = set(processes.family(members)) - set(processes.family(sparing))
-    for process in filter(None, map(ProcessRef.find, doomed)):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    processes.wait_gone(doomed, 5)
+                yield ProcessRef.of(pid)
 
 
 def _is_stopped(ref: ProcessRef) -> bool:

@@ -39,7 +39,7 @@ class Fault:
     then_s: float
 
 
-def plan(seed, count, kinds):
+def plan(seed, count, kinds, apart_s=1):
     """Each kind once, if the count allows, and the rest at random."""
     chance = random.Random(seed)
     chosen = [*chance.sample(kinds, len(kinds)), *chance.choices(kinds, k=count)][:count]
@@ -50,7 +50,7 @@ def plan(seed, count, kinds):
             *kind,
             hosts=chance.sample(HOSTS, len(HOSTS)),
             lasts_s=chance.uniform(0, 4) + (past_the_term if chance.random() < 0.3 else 0.5),
-            then_s=chance.uniform(0.5, 2.5),
+            then_s=chance.uniform(0.5, 1.5) * apart_s,
         )
         for kind in chosen
     ]
