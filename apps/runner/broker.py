@@ -4,7 +4,9 @@ import time
 
 import psycopg
 from django import db
+from django.db.models import QuerySet
 from django_q.brokers.orm import ORM
+from django_q.models import OrmQ
 
 from apps.core.listening import Doorbell
 
@@ -22,6 +24,12 @@ class NotifyBroker(ORM):
     """Delivers a message at most once. Our tables say what should be running, and the agent asks again if it is not."""
 
     _doorbell: Doorbell | None = None
+
+    @staticmethod
+    def get_connection(list_key: str | None = None) -> QuerySet:
+        """django-q2's own connects at once, so a cluster that started while the database was away would crash."""
+        messages: QuerySet = OrmQ.objects.all()
+        return messages
 
     def enqueue(self, task: str) -> int:
         message_id: int = super().enqueue(task)

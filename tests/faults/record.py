@@ -93,7 +93,7 @@ _QUERIES = {
                date_part('epoch', ended_at) AS ended, date_part('epoch', released_at) AS released,
                assignment->>'identity' AS identity, error_code, pool, assignment, "group"."limit" AS group_limit,
                (SELECT (data->>'limit')::int FROM core_event
-                WHERE subject = host.name AND kind = 'host.starting' AND at < attempt.started_at
+                WHERE subject = host.name AND kind = 'host.starting' AND data ? 'limit' AND at < attempt.started_at
                 ORDER BY id DESC LIMIT 1) AS host_limit
         FROM jobs_lease lease
         JOIN jobs_attempt attempt ON attempt.id = attempt_id
