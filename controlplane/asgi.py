@@ -1,8 +1,10 @@
 """Web: the API, the console, its socket, and the one listener that feeds all three."""
 
 import asyncio
+import logging
 from contextlib import suppress
 
+from django import db
 from django.core.asgi import get_asgi_application
 from django.db import connection
 
@@ -10,6 +12,7 @@ from apps.api.handler import PREFIXES, ApiHandler
 from apps.console import live
 from apps.core import events, listening
 from apps.core.connections import Connection
+from apps.jobs import minding
 from apps.jobs.following import waiters
 from controlplane.bodies import LimitedBodies, Message, Receive, Send
 
@@ -24,6 +27,9 @@ connection.settings_dict["OPTIONS"]["pool"] = {
     "reconnect_timeout": 2,
 }
 
+logger = logging.getLogger(__name__)
+
+_MIND_S = 2
 _api = LimitedBodies(ApiHandler())
 _console = LimitedBodies(get_asgi_application())
 
@@ -39,12 +45,12 @@ async def application(scope: Message, receive: Receive, send: Send) -> None:
 
 async def _lifespan(receive: Receive, send: Send) -> None:
     await receive()
-    listener = asyncio.create_task(_listen())
+    background = asyncio.gather(_listen(), _mind_the_fleet())
     await send({"type": "lifespan.startup.complete"})
     await receive()
-    listener.cancel()
+    background.cancel()
     with suppress(asyncio.CancelledError):
-        await listener
+        await background
     await asyncio.to_thread(_close_pool)
     await send({"type": "lifespan.shutdown.complete"})
 
@@ -55,6 +61,24 @@ async def _listen() -> None:
             await asyncio.to_thread(_renew_pool)
         waiters.hear(hint)
         live.hear(hint)
+
+
+async def _mind_the_fleet() -> None:
+    contact = minding.Contact()
+
+    def once() -> None:
+        try:
+            minding.mind(contact)
+        except (db.OperationalError, db.InterfaceError):
+            contact.is_lost = True
+        except Exception:
+            logger.exception("Overdue jobs could not be ended, and will be tried again.")
+        finally:
+            db.close_old_connections()
+
+    while True:
+        await asyncio.sleep(_MIND_S)
+        await asyncio.to_thread(once)
 
 
 def _renew_pool() -> None:

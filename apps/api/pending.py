@@ -47,8 +47,6 @@ class Pending(HttpResponse):
     def _look(self, heard: bool) -> HttpResponseBase | None:
         is_last = waiters.closing or time.monotonic() >= self._deadline
         try:
-            if not heard:
-                following.nudge(self._job)
             job = Job.objects.get(pk=self._job.pk)
             return self._answer(job) if job.has_ended or is_last else None
         except Refusal as refusal:

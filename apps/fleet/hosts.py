@@ -116,6 +116,7 @@ def make_ready(host: Host, stages_s: Mapping[str, float]) -> None:
 def explain(host: Host, note: str) -> None:
     if note != host.note:
         Host.objects.filter(pk=host.pk).update(note=note)
+        host.note = note
 
 
 def begin_stopping(host: Host) -> None:
@@ -152,10 +153,10 @@ def heartbeat(host: Host, sample: Sample, pace: Pace, processes: Iterable[Proces
     return True
 
 
-def revive(host: Host) -> None:
+def revive(host: Host) -> bool:
     """For a host that was taken for lost, and is heard from again."""
-    if host.state == HostState.LOST:
-        HOST.move(host, HostState.READY if host.ready_at else HostState.STARTING, wake=True)
+    state = HostState.READY if host.ready_at else HostState.STARTING
+    return host.state == HostState.LOST and HOST.move(host, state, wake=True)
 
 
 @transaction.atomic

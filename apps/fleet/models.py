@@ -53,7 +53,7 @@ class Host(models.Model):
     machine = models.CharField(max_length=255, help_text="Where the agent runs. Process ids mean something only there.")
     state = models.CharField(max_length=16, choices=HostState, default=HostState.STOPPED)
     mode = models.CharField(max_length=16, choices=Mode, default=Mode.SERVING)
-    note = models.TextField(blank=True, help_text="Why it is not ready.")
+    note = models.TextField(blank=True, help_text="Why it cannot run jobs.")
     releases = models.ManyToManyField(Release, related_name="hosts")
 
     cpus = models.FloatField("CPUs")

@@ -164,7 +164,9 @@ def _enqueue(job: Job, submission: Submission) -> None:
     job.save(force_insert=True)
     bundle = submission.bundle
     terms = submission.request.model_dump(exclude_unset=True, include=_TERMS)
-    stored = JobInput.objects.create(job=job, work=submission.work(), terms=terms, html=bundle.html if bundle else None)
+    stored = JobInput.objects.create(
+        job=job, work=submission.work(), terms=terms, acts=submission.acts, html=bundle.html if bundle else None
+    )
     if bundle:
         Asset.objects.bulk_create(Asset(input=stored, name=name, data=data) for name, data in bundle.assets.items())
     events.log(

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from django.db import connection
 
 from apps.core.errors import AdmissionPaused, CannotStartInTime, Overloaded, QueueFull, Unavailable
 from apps.core.states import Mode
 from apps.fleet.models import Host, Shortage
-from apps.jobs import forecast
+from apps.jobs import ceilings, forecast
 from apps.jobs.forecast import Backlog, Supply
 from apps.jobs.models import Job, JobState
 from apps.policies.models import Route, WorkloadClass
@@ -16,6 +17,7 @@ from apps.policies.models import Route, WorkloadClass
 PERSON_S = 30
 """The wait to ask for when only a person can end the cause."""
 UNMEASURED_S = 5
+FEWEST_ATTEMPTS = 4
 TRUST = 0.9
 """A job is accepted if its forecast wait is within this part of its deadline."""
 
@@ -30,11 +32,10 @@ _BACKLOG = """
         FROM jobs_job WHERE state = 'queued' AND trial_host_id IS NULL AND workload_class_id = %(class)s
     ) queued
 """
-# Attempts that still run add their time but no completion, so a slowdown shows before the slow jobs end.
+# Attempts that still run count with their time so far, so a slowdown shows before they end. The longest is left out.
 _SUPPLY = """
     WITH recent AS (
-        SELECT finished_at,
-               extract(epoch FROM coalesce(finished_at, statement_timestamp()) - started_at)::float AS held_s
+        SELECT extract(epoch FROM coalesce(finished_at, statement_timestamp()) - started_at)::float AS held_s
         FROM jobs_attempt
         WHERE counts_for_id = %(class)s AND error_kind <> 'infrastructure'
           AND started_at > statement_timestamp() - interval '2 hours'
@@ -47,7 +48,7 @@ _SUPPLY = """
         WHERE lease.released_at IS NULL AND attempt.host_id = ANY(%(hosts)s)
         GROUP BY class.id
     )
-    SELECT (SELECT coalesce(sum(held_s) / nullif(count(finished_at), 0), max(held_s)) FROM recent),
+    SELECT (SELECT (sum(held_s) - max(held_s)) / (count(*) - 1) FROM recent HAVING count(*) >= %(fewest)s),
            coalesce(sum(slots), 0)::int,
            coalesce(sum(slots) FILTER (WHERE id <> %(class)s), 0)::int,
            coalesce(sum(weight) FILTER (WHERE id <> %(class)s), 0)::int
@@ -68,9 +69,9 @@ def check(job: Job, route: Route, eligible: Sequence[Host], patience_s: float | 
         queued, anonymous, identities, of_identity, first_due_s = cursor.fetchone()
     if not queued:
         return
-    supply, free = _supply(workload_class, route, [it for it in live if it.mode == Mode.SERVING and not it.shortage])
+    supply = _supply(workload_class, route, [it for it in live if it.mode == Mode.SERVING and not it.shortage])
 
-    backlog = Backlog(max(0, anonymous + identities - free), of_identity)
+    backlog = Backlog(anonymous + identities, of_identity)
     wait_s = forecast.wait_s(backlog, supply) if supply else 0
 
     refusal: Overloaded
@@ -88,21 +89,27 @@ def check(job: Job, route: Route, eligible: Sequence[Host], patience_s: float | 
     raise refusal
 
 
-def _supply(workload_class: WorkloadClass, route: Route, hosts: Sequence[Host]) -> tuple[Supply | None, int]:
-    """With the slots that are free. No host, or no attempt to go by, means unknown."""
+def _supply(workload_class: WorkloadClass, route: Route, hosts: Sequence[Host]) -> Supply | None:
+    """No host, or too few attempts to go by, means unknown."""
     slots = sum(host.limit for host in hosts)
+    scope: dict[str, Any] = {"class": workload_class.pk, "hosts": [host.pk for host in hosts]}
     with connection.cursor() as cursor:
-        cursor.execute(
-            _SUPPLY, {"class": workload_class.pk, "hosts": [it.pk for it in hosts], "recent": 40 + 2 * slots}
-        )
+        cursor.execute(_SUPPLY, scope | {"recent": 40 + 2 * slots, "fewest": FEWEST_ATTEMPTS})
         hold_s, taken, rival_slots, rival_weight = cursor.fetchone()
     if not hosts or not hold_s:
-        return None, 0
-    starts_per_s = sum(1 / host.start_interval_s if host.start_interval_s else math.inf for host in hosts)
-    if route.max_starts_per_minute:
-        starts_per_s = min(starts_per_s, route.max_starts_per_minute / 60)
-    supply = Supply(hold_s, slots, workload_class.weight, rival_slots, rival_weight, starts_per_s, route.max_jobs)
-    return supply, max(0, min(slots - taken, route.max_jobs or slots))
+        return None
+    return Supply(
+        hold_s=hold_s,
+        slots=slots,
+        free_slots=max(0, slots - taken),
+        weight=workload_class.weight,
+        rival_slots=rival_slots,
+        rival_weight=rival_weight,
+        starts_per_s=sum(1 / host.start_interval_s if host.start_interval_s else math.inf for host in hosts),
+        route_slots=route.max_jobs or math.inf,
+        route_starts_per_s=(route.max_starts_per_minute or math.inf) / 60,
+        route_starts_left=ceilings.starts_left(route),
+    )
 
 
 def hold_place(class_id: int) -> None:

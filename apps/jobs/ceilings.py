@@ -1,5 +1,6 @@
 """A route's fleet-wide ceilings."""
 
+import math
 from datetime import timedelta
 
 from django.db.models.functions import Now
@@ -16,7 +17,11 @@ def is_reached(route: Route) -> bool:
         >= route.max_jobs
     ):
         return True
+    return starts_left(route) == 0
+
+
+def starts_left(route: Route) -> float:
     if route.max_starts_per_minute is None:
-        return False
+        return math.inf
     starts = Attempt.objects.filter(route=route, started_at__gt=Now() - timedelta(minutes=1))
-    return starts.exclude(counts_for=None).count() >= route.max_starts_per_minute
+    return max(0, route.max_starts_per_minute - starts.exclude(counts_for=None).count())

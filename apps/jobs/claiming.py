@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
@@ -103,13 +104,11 @@ def _claim_one(group: Group, heads: Mapping[int, tuple[datetime, int]], asked_at
             raise _LookAgain
 
     contenders = [
-        _contender(class_route, heads[class_id][0])
+        replace(_contender(class_route, heads[class_id][0]), is_held_back=ceilings.is_reached(class_route.route))
         for class_id, class_route in class_routes.items()
-        if class_route.workload_class.mode != Mode.PAUSED
-        and eligibility.may_run(host, class_route.workload_class)
-        and not ceilings.is_reached(class_route.route)
+        if class_route.workload_class.mode != Mode.PAUSED and eligibility.may_run(host, class_route.workload_class)
     ]
-    if not contenders:
+    if all(it.is_held_back for it in contenders):
         return None
     running = Counter(slot.class_id for slot in slots if slot.class_id)
     shares = placement.Shares.read(host.shares).brought_to(now.timestamp(), contenders, running)

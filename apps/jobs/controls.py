@@ -13,7 +13,7 @@ from apps.core.errors import Conflict, NotFound
 from apps.core.states import Mode
 from apps.fleet import groups
 from apps.fleet.models import SILENCE, Group, GroupState, Host, HostState
-from apps.jobs import ending, finishing
+from apps.jobs import finishing, minding
 from apps.jobs.models import Job, JobState, Lease
 from apps.policies import access, audit
 from apps.policies.models import WorkloadClass
@@ -55,6 +55,7 @@ EFFECTS: dict[type[Target], dict[Control, str]] = {
 """The controls that each kind of target has."""
 _LEAVING = (GroupState.DRAINING, GroupState.CLOSING, GroupState.CLOSED)
 _GONE = Q(host__state__in=[HostState.STOPPED, HostState.LOST])
+WRITTEN_OFF = "host_retired"
 _LOOK_S = 0.5
 
 
@@ -144,7 +145,7 @@ def _write_off(unwatched: QuerySet[Group]) -> None:
     """Closes groups that no agent will close. A worker that has outlived its agent is left to finish its jobs."""
     held = Lease.objects.filter(ended_at=None, expires_at__gt=Now())
     for group in unwatched.filter(heartbeat_at__lte=Now() - SILENCE).exclude(pk__in=held.values("group")):
-        finishing.close_group(group, "host_retired")
+        finishing.close_group(group, WRITTEN_OFF)
 
 
 def _jobs_of(workload_class: WorkloadClass) -> QuerySet[Job]:
@@ -181,7 +182,5 @@ def wait_until_empty(target: Target) -> None:
         if not _is_done(target, Control.DRAIN):
             raise Conflict(f"Someone has ended the drain: {the(target)} is {target.mode} now.")
         time.sleep(_LOOK_S)
-        # With no host running, nobody else would.
-        finishing.fence_lapsed()
-        ending.expire_overdue()
+        minding.end_overdue()  # with nothing else running, nobody would
         target.refresh_from_db()

@@ -10,12 +10,11 @@ from django.db.models.functions import Now
 
 from apps.browser.outcome import ErrorKind, Failure, Outcome
 from apps.browser.permit import LAPSED
-from apps.browser.spec import Work
 from apps.core import events
 from apps.fleet.models import GROUP, Group, GroupState
 from apps.identities import sessions
 from apps.identities.sessions import Binding
-from apps.jobs import ending, leases
+from apps.jobs import ending, leases, request
 from apps.jobs.models import Artifact, Attempt, ContextState, Lease
 from apps.jobs.starting import Claim
 from apps.policies.models import Storage
@@ -40,12 +39,17 @@ def finish(claim: Claim, outcome: Outcome, files: Sequence[Artifact]) -> bool:
         ending.succeed(lease.job, result=outcome.result, warnings=warnings)
     else:
         ended = ending.fail_attempt(
-            lease.job_id, failure, may_have_acted=outcome.acted, result=outcome.result, warnings=warnings
+            lease.job_id, failure, may_have_acted=_acted(claim, outcome), result=outcome.result, warnings=warnings
         )
         files = files if ended else []
     Artifact.objects.bulk_create(files)
     _close_attempt(lease, failure, outcome, has_stray_files=bool(outcome.captures and not files))
     return True
+
+
+def _acted(claim: Claim, outcome: Outcome) -> bool:
+    bundle = claim.order.bundle
+    return outcome.acted or (bundle is not None and outcome.traffic.connected > 0 and request.can_act(bundle))
 
 
 def _close_attempt(lease: Lease, failure: Failure | None, outcome: Outcome | None, *, has_stray_files: bool) -> None:
@@ -78,7 +82,7 @@ def _fence(lease_id: int, among: QuerySet[Lease], failure: Failure) -> None:
         sessions.count_overrun(lease.identity, job.pk)
         if lease.attempt.assignment["storage"] == Storage.SAVE:
             sessions.mark_uncertain(Binding(lease.identity.pk, job.profile_id, job.region_id))
-    ending.fail_attempt(job.pk, failure, may_have_acted=Work.model_validate(job.input.work).acts)
+    ending.fail_attempt(job.pk, failure, may_have_acted=job.input.acts)
 
 
 def fence_lapsed() -> None:

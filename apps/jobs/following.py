@@ -8,18 +8,12 @@ from contextlib import closing, suppress
 from apps.core import events
 from apps.core.events import Hint
 from apps.core.listening import CONNECTED, Doorbell
-from apps.jobs import ending, finishing
+from apps.jobs import minding
 from apps.jobs.models import OPEN_STATES, Job, JobState
 
 LOOK_S = 5
 _ENDINGS = {f"job.{state}" for state in JobState if state not in OPEN_STATES}
 _REMEMBERED = 10_000
-
-
-def nudge(job: Job) -> None:
-    """What an agent would do for an overdue job. With no host running, its caller would otherwise wait for ever."""
-    finishing.fence_lapsed()
-    ending.expire_overdue(pk=job.pk)
 
 
 def wait_for_end(job: Job, timeout_s: float) -> bool:
@@ -28,7 +22,7 @@ def wait_for_end(job: Job, timeout_s: float) -> bool:
     with closing(Doorbell(events.EVENTS_CHANNEL)) as doorbell:
         while not job.has_ended and (left := deadline - time.monotonic()) > 0:
             if not any(hint == CONNECTED or hint.subject == str(job.pk) for hint in doorbell.wait(min(left, LOOK_S))):
-                nudge(job)
+                minding.end_overdue()  # with nothing else running, nobody would
             job.refresh_from_db()
     return job.has_ended
 

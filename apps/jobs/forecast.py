@@ -1,6 +1,6 @@
 """How fast a class's queue drains, and so how long a new job would wait. Pure.
 
-Where it must guess it guesses fast: a job that is accepted may still expire, but none is refused that could have run.
+Where it must guess it guesses fast, since a refusal that was not needed is worse than a rare expiry.
 """
 
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Backlog:
-    ahead: int
-    """Jobs that are due and have no free slot to go to. An identity's count as one: the others hold nobody up."""
+    due: int
+    """An identity's jobs count as one: the others hold nobody up."""
     of_identity: int
     """Those of the new job's own identity."""
 
@@ -20,21 +20,35 @@ class Supply:
     """How long the class's recent attempts have held their slots."""
     slots: int
     """On the hosts that could start its jobs now."""
+    free_slots: int
     weight: int
     rival_slots: int
-    """Those of them that other classes hold."""
+    """Those that other classes hold."""
     rival_weight: int
     starts_per_s: float
-    """What those hosts' pacing and the route's ceiling allow."""
-    route_slots: int | None = None
+    """What those hosts' pacing allows."""
+    route_slots: float
+    route_starts_per_s: float
+    route_starts_left: float
+    """In the present minute."""
+
+
+def _limits(supply: Supply) -> list[tuple[float, float]]:
+    """For each thing that can hold jobs back: how many it lets through at once, and how many a second after that."""
+    by_weight = supply.slots * supply.weight / (supply.weight + supply.rival_weight)
+    slots = min(max(supply.slots - supply.rival_slots, by_weight), supply.route_slots)
+    return [
+        # By Little's law. Counting finished jobs instead would take a quiet minute for a slow system.
+        (min(supply.free_slots, supply.route_slots), slots / supply.hold_s),
+        (0, supply.starts_per_s),
+        (supply.route_starts_left, supply.route_starts_per_s),
+    ]
 
 
 def jobs_per_s(supply: Supply) -> float:
-    """By Little's law. Counting finished jobs instead would take a quiet minute for a slow system."""
-    by_weight = supply.slots * supply.weight / (supply.weight + supply.rival_weight)
-    slots = max(supply.slots - supply.rival_slots, by_weight)
-    return min(min(slots, supply.route_slots or slots) / supply.hold_s, supply.starts_per_s)
+    return min(per_s for _, per_s in _limits(supply))
 
 
 def wait_s(backlog: Backlog, supply: Supply) -> float:
-    return max(backlog.ahead / jobs_per_s(supply), backlog.of_identity * supply.hold_s)
+    waits = (max(0, backlog.due - at_once) / per_s for at_once, per_s in _limits(supply))
+    return max(backlog.of_identity * supply.hold_s, *waits)

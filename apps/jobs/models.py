@@ -168,6 +168,7 @@ class JobInput(models.Model):
         default=dict, help_text="What it asked of the scheduler, as opposed to its class's defaults."
     )
     html = models.BinaryField(null=True)
+    acts = models.BooleanField(default=False, help_text="Its steps or its document may change something at a site.")
 
     def __str__(self) -> str:
         return f"Input of {self.job_id}"

@@ -7,6 +7,8 @@ from typing import Any
 
 LONGEST_DEBT_S = 30
 """One very long job costs its class no more than this much of the others' turn, so no class waits for ever."""
+SLACK_S = 3
+"""A lead of this much slot time does not count as being ahead."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Contender:
     needs_sandbox: bool
     weight: int
     waiting_since: datetime
+    is_held_back: bool = False
+    """By its route's ceiling. It keeps its account meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -65,19 +69,20 @@ def rank(
 ) -> list[tuple[int, int]]:
     """Class and group, best first. A class that no group suits is left out.
 
-    First come the classes that hold fewer whole slots than their weight gives them. The slots that do not divide
-    evenly go to whoever has had the least time.
+    First come the classes that hold fewer whole slots than their weight gives them, and otherwise whoever has had the
+    least time. Under a ceiling or slow pacing a class may never get those slots, so its claim ends once it is ahead.
     """
     weights = sum(it.weight for it in contenders)
+    slack = SLACK_S / max((it.weight for it in contenders), default=1)
 
-    def order(it: Contender) -> tuple[bool, float, datetime]:
-        running = shares.running.get(it.class_id, 0)
-        has_its_slots = running >= limit * it.weight // weights
-        return has_its_slots, shares.used[it.class_id] if has_its_slots else running / it.weight, it.waiting_since
+    def order(it: Contender) -> tuple[bool, float, float, datetime]:
+        running, used = shares.running.get(it.class_id, 0), shares.used[it.class_id]
+        is_owed = running < limit * it.weight // weights and used <= slack
+        return not is_owed, running / it.weight if is_owed else 0, used, it.waiting_since
 
     ranked = []
     for contender in sorted(contenders, key=order):
         suited = [opening.group_id for opening in openings if opening.suits(contender)]
-        if suited:
+        if suited and not contender.is_held_back:
             ranked.append((contender.class_id, asking if asking in suited else suited[0]))
     return ranked

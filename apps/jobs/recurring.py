@@ -46,6 +46,9 @@ def _fire(recurring: RecurringJob) -> None:
     if not recurring.each_identity:
         outcomes = [_submit(recurring, recurring.job.get("identity"), next(iter(unfinished.values()), None))]
     elif names := list(recurring.workload_class.identities.order_by("name").values_list("name", flat=True)):
+        # Those that were refused last time go first, or a full queue would always drop the same ones.
+        turns = {it["identity"]: (it["outcome"] != REFUSED, at) for at, it in enumerate(recurring.last_outcomes)}
+        names.sort(key=lambda name: turns.get(name, (False, -1)))
         outcomes = [_submit(recurring, name, unfinished.get(name)) for name in names]
     else:
         outcomes = [_refused(recurring, None, "no_identities", "It runs once for each identity, and there is none.")]

@@ -19,6 +19,8 @@ from apps.core.errors import Fault, Invalid, TooLarge
 DEFAULT_CLASS = "default"
 _LONGEST_WAIT_S = 366 * 24 * 3600
 _MOST_ASSETS = 1000
+_SCRIPT = re.compile(rb"<(script|iframe|object|embed)\b|[\s\"']on[a-z]{3,30}\s{0,9}=", re.IGNORECASE)
+_ADDRESS = re.compile(rb"//(?<=[:\"'`=]//)(?!www\.w3\.org/)")
 
 Name = Annotated[str, Field(min_length=1, max_length=63)]
 
@@ -78,6 +80,10 @@ class Submission:
     request: JobRequest
     bundle: Bundle | None
 
+    @property
+    def acts(self) -> bool:
+        return self.request.acts or (self.bundle is not None and can_act(self.bundle))
+
     def work(self) -> dict[str, Any]:
         """The browser's part, as it is stored."""
         return self.request.model_dump(mode="json", by_alias=True, exclude_unset=True, include=set(Work.model_fields))
@@ -88,6 +94,13 @@ class Submission:
         files = {"": self.bundle.html, **self.bundle.assets} if self.bundle else {}
         hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
         return hashlib.sha256(json.dumps([fields, hashes], sort_keys=True).encode()).hexdigest()
+
+
+def can_act(bundle: Bundle) -> bool:
+    """A submitted document is the submitter's own code. With a script and an address in it, it can post to a site."""
+    # Without the zero bytes, UTF-16 reads like the rest.
+    files = (data.replace(b"\0", b"") for data in (bundle.html, *bundle.assets.values()))
+    return bool(_SCRIPT.search(bundle.html.replace(b"\0", b""))) and any(map(_ADDRESS.search, files))
 
 
 def parse_json(text: bytes | str, *place: str) -> Any:

@@ -11,7 +11,6 @@ from django.db import transaction
 from django.db.models import Exists, OuterRef, QuerySet
 from django.db.models.functions import Now
 
-from apps.browser.spec import Work
 from apps.core.errors import (
     ConfirmationRequired,
     Conflict,
@@ -58,7 +57,7 @@ def obstacle(job: Job) -> str | None:
 
 def risk(job: Job) -> str | None:
     """What a person must confirm. For a job without an obstacle."""
-    may_have_acted = job.attempt_count and not job.repeatable and Work.model_validate(job.input.work).acts
+    may_have_acted = job.attempt_count and not job.repeatable and job.input.acts
     if may_have_acted or job.error_code == "outcome_unknown":
         return "The job may already have acted on the site, and is not `repeatable`. Look at the site first."
     return None

@@ -47,7 +47,7 @@ def reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
         modes = {host.mode for host in eligible} - {Mode.RETIRED}
         if workload_class.mode == Mode.PAUSED or (modes and Mode.SERVING not in modes):
             return WaitingFor.PAUSE
-        if not any(host.mode == Mode.SERVING and not host.shortage for host in eligible):
+        if not any(host.mode == Mode.SERVING and not host.shortage and not host.note for host in eligible):
             return WaitingFor.HOST
         return WaitingFor.ROUTE if ceilings.is_reached(class_route.route) else WaitingFor.SLOT
 

@@ -15,8 +15,8 @@ from apps.core.events import Hint
 from apps.core.listening import Doorbell
 from apps.core.processes import ProcessRef
 from apps.fleet import groups, hosts, pressure
-from apps.fleet.models import SILENCE, Host, HostState
-from apps.jobs import ending, finishing
+from apps.fleet.models import Host, HostState
+from apps.jobs import minding
 from apps.runner import reconciliation, sampling
 from apps.runner.chores import Chores
 from apps.runner.providing import Provider
@@ -28,8 +28,6 @@ logger = logging.getLogger(__name__)
 TICK_S = 1
 DRAIN_S = 30
 STOP_JOBS_S = 8
-_GAP_S = SILENCE.total_seconds() / 3
-_GRACE_S = SILENCE.total_seconds() / 2
 
 
 class Agent:
@@ -41,8 +39,7 @@ class Agent:
         self._provider = Provider(host)
         self._chores = Chores()
         self._doorbell = Doorbell(events.WORK_CHANNEL)
-        self._heard_at = self._in_touch_since = time.monotonic()
-        self._is_cut_off = False
+        self._contact = minding.Contact()
         self._seen: Sequence[Seen] = []
 
     def run(self) -> None:
@@ -61,16 +58,17 @@ class Agent:
         try:
             self._watch()
             if serving:
-                hosts.revive(self._host)
-                self._provider.provide(self._seen, self._proof.pursue(), had_time=self._others_had_time())
-                self._mind_the_fleet()
+                if hosts.revive(self._host):
+                    reconciliation.sweep_written_off(self._host, since=self._host.joined_at)
+                self._provider.provide(self._seen, self._proof.pursue(), had_time=self._contact.others_had_time)
+                minding.mind(self._contact)
             elif not self._seen:
                 return
             any(self._is_urgent(hint) for hint in self._doorbell.wait(TICK_S))
         except (db.Error, psycopg.Error) as error:
-            if not self._is_cut_off:
+            if not self._contact.is_lost:
                 logger.warning("The database is not answering: %s", error)
-            self._is_cut_off = True
+            self._contact.is_lost = True
             db.connection.close()
             time.sleep(TICK_S)
 
@@ -93,28 +91,13 @@ class Agent:
             raise Conflict(f"Another agent has taken the name {self._host} while this one was silent.")
         self._provider.cluster.begin()
         self._seen = reconciliation.look(self._host)
-        # A database that hangs gives no error, only a gap.
-        if self._is_cut_off or time.monotonic() - self._heard_at > _GAP_S:
-            self._in_touch_since = time.monotonic()
-        self._heard_at, self._is_cut_off = time.monotonic(), False
+        self._contact.heard()
         for seen in self._seen:
-            reason = reconciliation.fault(seen, had_time_to_renew=self._others_had_time())
+            reason = reconciliation.fault(seen, had_time_to_renew=self._contact.others_had_time)
             # Read again: a worker that closed its group and left since the look is no fault.
             if reason and (group := groups.open_on(self._host).filter(pk=seen.group.pk).first()):
                 logger.warning("%s is being swept: %s.", group, reason)
                 reconciliation.sweep(group, reason)
-
-    def _others_had_time(self) -> bool:
-        """Nobody could send a heartbeat while the database was away, so silence means nothing just after."""
-        now = time.monotonic()
-        return now - self._heard_at < _GAP_S and now - self._in_touch_since > _GRACE_S
-
-    def _mind_the_fleet(self) -> None:
-        """Every agent does this for the whole fleet, so it goes on while any host is left."""
-        finishing.fence_lapsed()
-        ending.expire_overdue()
-        if self._others_had_time():
-            hosts.mark_silent_as_lost()
 
     def _drain(self) -> None:
         """Lets running jobs finish. Those that take too long are stopped, and queued again by the retry rules."""

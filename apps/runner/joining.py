@@ -70,6 +70,7 @@ def _take_over(host: Host, before: Host | None) -> None:
             survivors += group.process_refs
         else:
             reconciliation.sweep(group, "agent_restarted", kill=before is not None)
+    reconciliation.sweep_written_off(host, since=before.joined_at if before else None, kill=before is not None)
     if before:
         cluster.kill([ProcessRef(*recorded) for recorded in before.processes], sparing=survivors)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from apps.core import events
 from apps.core.states import Mode
-from apps.fleet import eligibility, groups, planning, retirement
+from apps.fleet import eligibility, groups, hosts, planning, retirement
 from apps.fleet.models import Group, GroupState, Host
 from apps.fleet.planning import GroupLoad, Standing
 from apps.jobs import queue
@@ -105,11 +105,14 @@ class Provider:
         for group in self._host.groups.filter(pk__in=self._launching):
             self._cluster_has_worked |= group.started_at is not None
             if group.ready_at:
+                if self._launch_failures:
+                    hosts.explain(self._host, "")
                 self._launch_failures = 0
             elif not group.closed_at:
                 continue
             elif group.started_at:
                 self._launch_failures += 1
+                hosts.explain(self._host, f"Its browser does not start. {group.detail}".strip())
                 self._launch_at = time.monotonic() + min(LONGEST_BACKOFF_S, 2 ** min(self._launch_failures, 10) / 4)
             self._launching.remove(group.pk)
 

@@ -6,6 +6,7 @@ import time
 
 import psutil
 
+from apps.core.states import Mode
 from apps.fleet import hosts
 from apps.fleet.models import Host, HostState
 from apps.jobs import trials
@@ -27,6 +28,10 @@ class Proof:
     def pursue(self) -> str | None:
         """Gives the pool in which a trial job is waiting, if one is."""
         if self._host.state != HostState.STARTING:
+            return None
+        if self._host.mode in (Mode.DRAINING, Mode.RETIRED):
+            hosts.explain(self._host, f"It is {self._host.mode}, and opens no browser until it is resumed.")
+            self._job = None
             return None
         if self._job:
             self._judge(self._job)

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from dataclasses import dataclass
+from datetime import datetime
 
 from django.db.models import Count, F
 from django.db.models.functions import Now
@@ -10,7 +11,7 @@ from django.db.models.functions import Now
 from apps.core import processes
 from apps.fleet import groups
 from apps.fleet.models import SILENCE, Group, GroupState, Host
-from apps.jobs import finishing, leases
+from apps.jobs import controls, finishing, leases
 
 logger = logging.getLogger(__name__)
 
@@ -53,3 +54,10 @@ def sweep(group: Group, reason: str, *, kill: bool = True) -> None:
         return
     shutil.rmtree(group.folder, ignore_errors=True)
     finishing.close_group(group, reason)
+
+
+def sweep_written_off(host: Host, *, since: datetime | None, kill: bool = True) -> None:
+    """Groups that were closed on record when the host was retired in its absence. Only the host can clean up."""
+    written_off = host.groups.filter(state=GroupState.CLOSED, reason=controls.WRITTEN_OFF)
+    for group in written_off.filter(closed_at__gte=since) if since else written_off:
+        sweep(group, group.reason, kill=kill)

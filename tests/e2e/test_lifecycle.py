@@ -1,13 +1,17 @@
 """Groups and hosts looking after themselves, with real browsers."""
 
+import contextlib
 import shlex
 import shutil
 import signal
 import threading
+from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
+from apps.core import processes
 from tests.support.system import System
 from tests.support.waiting import until
 
@@ -98,3 +102,40 @@ def test_below_the_emergency_threshold_nothing_starts_and_the_host_keeps_answeri
         assert system.api.get(f"jobs/{job['id']}", headers=WAIT).json()["state"] == "succeeded"
         kinds = [event["kind"] for event in system.api.get("events?kind=host.starts_").json()["results"]]
         assert kinds == ["host.starts_resumed", "host.starts_stopped"]
+
+
+def answers(system, probe):
+    with contextlib.suppress(httpx.TransportError):
+        return system.api.get(f"{system.url}/{probe}").is_success
+    return False
+
+
+def test_web_tells_the_truth_about_a_dead_last_host_which_cleans_up_when_it_is_back(site):
+    url = site.add("/held", lambda visit: site.closing.wait(200) and "Done")
+    with System(up=False) as system:
+        system.cli("allow", site.address)
+        system.spawn("web", "--bind", f"127.0.0.1:{system.port}")
+        until(lambda: answers(system, "healthz"), 90)  # so the database is not the worker's child
+        worker = system.start_worker("only")
+        until(lambda: answers(system, "readyz"), 90)
+        acting = {"url": url, "steps": [{"do": "click", "selector": "a"}], "timeout_s": 100}
+        running = system.api.post("jobs", json=acting).json()["id"]
+        until(lambda: site.visits, 60)
+        ((folder,),) = system.sql("SELECT folder FROM fleet_group")
+        # Stopped first, so that none of them sees another die and tidies up.
+        doomed = processes.family([processes.ProcessRef.of(worker.pid)])
+        for process in filter(None, map(processes.ProcessRef.find, doomed)):
+            process.suspend()
+        processes.kill(doomed)
+        queued = system.api.post("jobs", json=PAGE | {"start_within_s": 1}).json()["id"]
+
+        paths = ("hosts/only", f"jobs/{running}", f"jobs/{queued}")
+        until(lambda: [system.api.get(path).json()["state"] for path in paths] == ["lost", "failed", "expired"], 60)
+        until(lambda: system.api.post("hosts/only/retire") and not groups(system, state="active"))
+        assert Path(folder).exists()
+
+        system.start_worker("only")
+        until(lambda: "until it is resumed" in system.api.get("hosts/only").json()["note"], 60)
+        assert not Path(folder).exists()
+        system.api.post("hosts/only/resume").raise_for_status()
+        assert system.api.post("screenshot", json=PAGE).status_code == 200

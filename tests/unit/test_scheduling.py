@@ -31,13 +31,13 @@ def contender(class_id, pool="a", *, weight=1, waited_s=0, needs_sandbox=False):
     return Contender(class_id, pool, needs_sandbox, weight, NOON - timedelta(seconds=waited_s))
 
 
-def simulate(limit, classes, seconds):
+def simulate(limit, classes, seconds, reachable=None):
     """Each class, as (weight, seconds a job), always has work. Gives each one's slot time and its longest wait."""
     contenders = [contender(at, weight=weight) for at, (weight, _) in enumerate(classes)]
     shares, now, running = Shares.read({}), 0, []
     time, last_start, longest_wait = Counter(), Counter(), Counter()
     while now < seconds:
-        while len(running) < limit:
+        while len(running) < (reachable or limit):
             counts = Counter(class_id for _, class_id in running)
             shares = Shares.read(json.loads(json.dumps(shares.stored()))).brought_to(now, contenders, counts)
             chosen, _ = rank(contenders, [Opening(1, "a", True)], shares, limit, 1)[0]
@@ -58,6 +58,16 @@ def test_classes_share_slot_time_by_weight_whatever_the_limit_and_the_length_of_
     weights = sum(weight for weight, _ in classes)
     for at, (weight, _) in enumerate(classes):
         assert time[at] / time.total() == pytest.approx(weight / weights, abs=0.04)
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 3), st.lists(st.tuples(st.integers(1, 5), st.floats(0.5, 1)), min_size=2, max_size=3))
+def test_weights_hold_when_a_ceiling_or_pacing_keeps_a_host_below_its_limit(reachable, classes):
+    time, longest_wait = simulate(8, classes, 600, reachable)
+    weights = sum(weight for weight, _ in classes)
+    for at, (weight, _) in enumerate(classes):
+        assert time[at] / time.total() == pytest.approx(weight / weights, abs=0.04)
+        assert longest_wait[at] < 20
 
 
 @pytest.mark.parametrize("limit", [1, 2, 4])

@@ -66,7 +66,7 @@ class Migration(migrations.Migration):
                         max_length=16,
                     ),
                 ),
-                ("note", models.TextField(blank=True, help_text="Why it is not ready.")),
+                ("note", models.TextField(blank=True, help_text="Why it cannot run jobs.")),
                 ("cpus", models.FloatField(verbose_name="CPUs")),
                 ("memory_bytes", models.PositiveBigIntegerField()),
                 ("memory_available_bytes", models.PositiveBigIntegerField()),

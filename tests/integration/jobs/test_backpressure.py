@@ -76,6 +76,17 @@ def test_with_nothing_measured_or_no_host_up_nothing_is_refused_for_time(group):
     assert accepted_until_refused(start_within_s=1) is None
 
 
+def test_one_slow_job_refuses_nothing(group):
+    submit()
+    slow = finish(claim(group))
+    Attempt.objects.update(started_at=F("finished_at") - timedelta(seconds=600))
+    assert [submit(start_within_s=100) for _ in range(20)]
+    for _ in range(4):
+        finish(claim(group))
+    Attempt.objects.exclude(job=slow).update(started_at=F("finished_at") - timedelta(seconds=1))
+    assert submit(start_within_s=10)
+
+
 def test_jobs_that_have_not_ended_yet_show_that_the_class_is_slow(group):
     for _ in range(4):
         submit()
@@ -97,8 +108,11 @@ def test_the_forecast_follows_more_hosts_a_routes_ceiling_and_other_classes(host
     assert room() == 5  # one slot of the four is its share
     add_host("two")
     assert room() == 23
-    Route.objects.update(max_starts_per_minute=30)
-    assert room() == 9
+    Route.objects.update(max_starts_per_minute=19)  # of which 14 are used
+    assert room() == 8
+    Route.objects.update(max_starts_per_minute=None)
+    Host.objects.update(start_interval_s=4)
+    assert room() == 5
 
 
 def test_one_identitys_backlog_refuses_only_that_identity(group):

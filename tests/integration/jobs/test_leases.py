@@ -8,7 +8,7 @@ from django.core.files.storage import default_storage
 from django.db import IntegrityError, transaction
 from django.db.models.functions import Now
 
-from apps.browser.outcome import Capture, ErrorKind, Failure, Outcome
+from apps.browser.outcome import Capture, ErrorKind, Failure, Outcome, Traffic
 from apps.core.models import Event
 from apps.fleet import groups
 from apps.jobs import artifacts, ending, finishing, leases
@@ -19,6 +19,7 @@ from tests.support.records import add_group, add_host, finish, submit
 
 PICTURE = Capture("screenshot.png", "image/png", b"picture", is_output=True)
 LOST = Failure(ErrorKind.INFRASTRUCTURE, "browser_lost", "The browser died.")
+POSTS = "<form method=post action=https://site.example/buy></form><script>document.forms[0].submit()</script>"
 CLICK = [{"do": "click", "selector": "#pay"}]
 
 
@@ -137,6 +138,10 @@ def test_a_context_that_did_not_close_keeps_its_slot_and_its_artifacts(group):
         ({}, ("queued", None)),
         ({"steps": CLICK}, ("failed", "outcome_unknown")),
         ({"steps": CLICK, "repeatable": True}, ("queued", None)),
+        ({"html": POSTS}, ("failed", "outcome_unknown")),
+        ({"html": "<script src=a.js>", "assets": {"a.js": "Jy8vYS5leGFtcGxlJw=="}}, ("failed", "outcome_unknown")),
+        ({"html": "<img src=https://site.example/logo.png>"}, ("queued", None)),
+        ({"html": "<svg xmlns='http://www.w3.org/2000/svg' onload='draw()'>"}, ("queued", None)),
     ],
 )
 def test_a_lost_job_runs_again_only_if_that_is_safe(group, fields, expected):
@@ -144,6 +149,12 @@ def test_a_lost_job_runs_again_only_if_that_is_safe(group, fields, expected):
     claim(group)
     finishing.close_group(group, "worker_died")
     assert state_of(job) == expected
+
+
+@pytest.mark.parametrize(("connections", "expected"), [(0, ("queued", None)), (1, ("failed", "outcome_unknown"))])
+def test_a_submitted_document_that_reached_a_site_may_have_acted(group, connections, expected):
+    submit(html=POSTS)
+    assert state_of(finish(claim(group), failure=LOST, traffic=Traffic(connected=connections))) == expected
 
 
 def test_attempts_are_bounded_and_only_the_last_leaves_files(group):

@@ -88,6 +88,8 @@ def test_one_refusal_leaves_the_other_jobs_of_the_firing(owner):
     row = schedule(owner, each_identity=True)
     assert fire() == [("a", "queued", None), ("b", "refused", "queue_full")]
     ending.cancel(owner, Job.objects.get())
+    assert fire() == [("b", "queued", None), ("a", "refused", "queue_full")]
+    ending.cancel(owner, Job.objects.get(state="queued"))
     controls.apply(owner, row.workload_class, Control.PAUSE)
     assert {code for _, _, code in fire()} == {"admission_paused"}
     assert not fire_due()
