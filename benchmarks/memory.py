@@ -19,13 +19,16 @@ from tests.support.waiting import until
 _OURS = ("launcher", "web", "agent", "cluster", "workers", "drivers")
 _APART = ("browsers", "database")
 _AT_ONCE = 4
+_EARLY = 20
 
 
 def run(first_job: int = 500, last_job: int = 5000) -> dict[str, Any]:
-    """PSS at rest after the first job, after every as many again, and after the last. Needs Linux."""
+    """PSS at rest after the first job, around every as many again, and after the last. Needs Linux."""
     if not psutil.LINUX:
         raise SystemExit("Only Linux reports PSS.")
     marks = sorted({first_job, *range(first_job, last_job, first_job), last_job})
+    # A group is at its largest just before it retires, and the marks above may all miss that.
+    marks = sorted({*marks, *(mark - _EARLY for mark in marks if mark - _EARLY > first_job)})
     with Site() as site, System() as system:
         system.cli("allow", site.address)
         url, samples, failures = site.add("/table", pages.TABLE), {}, 0
