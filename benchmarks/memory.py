@@ -31,7 +31,7 @@ def run(first_job: int = 500, last_job: int = 5000) -> dict[str, Any]:
     marks = sorted({*marks, *(mark - _EARLY for mark in marks if mark - _EARLY > first_job)})
     with Site() as site, System() as system:
         system.cli("allow", site.address)
-        url, samples, failures = site.add("/table", pages.TABLE), {}, 0
+        url, samples, failures = site.add("/note", pages.NOTE), {}, 0
         for done, mark in zip([0, *marks], marks, strict=False):
             failures += asyncio.run(_screenshots(system, url, mark - done))
             until(lambda: _is_settled(system), PATIENCE_S)

@@ -1,5 +1,9 @@
-"""A page that costs the browser CPU and nothing else: a script builds, sorts and lays out a table."""
+"""Pages for the benchmarks."""
 
+# For when only the number of jobs matters.
+NOTE = "<!doctype html><title>Note</title><h1>Cargo by voyage</h1><script>document.title = Date.now()</script>"
+
+# It costs the browser CPU and nothing else: a script builds, sorts and lays out a table.
 TABLE = """<!doctype html><title>Cargo</title><link rel="icon" href="data:,">
 <style>
   body { font: 14px sans-serif }

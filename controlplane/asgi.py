@@ -1,6 +1,8 @@
 """Web: the API, the console, its socket, and the one listener that feeds all three."""
 
 import asyncio
+import gc
+import importlib
 import logging
 from contextlib import suppress
 
@@ -8,7 +10,7 @@ from django import db
 from django.core.asgi import get_asgi_application
 from django.db import connection
 
-from apps.api.handler import PREFIXES, ApiHandler
+from apps.api.handler import PREFIXES, URLS, ApiHandler
 from apps.console import live
 from apps.core import events, listening
 from apps.core.connections import Connection
@@ -45,9 +47,13 @@ async def application(scope: Message, receive: Receive, send: Send) -> None:
 
 async def _lifespan(receive: Receive, send: Send) -> None:
     await receive()
+    await asyncio.to_thread(importlib.import_module, URLS)
+    gc.freeze()  # a full collection would otherwise walk all of Django, while every request waits
     background = asyncio.gather(_listen(), _mind_the_fleet())
     await send({"type": "lifespan.startup.complete"})
     await receive()
+    await asyncio.to_thread(importlib.import_module, URLS)
+    gc.freeze()  # a full collection would otherwise walk all of Django, while every request waits
     background.cancel()
     with suppress(asyncio.CancelledError):
         await background

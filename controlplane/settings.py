@@ -91,6 +91,8 @@ ROOT_URLCONF = "controlplane.urls"
 
 # Connections persist by default, because django-q2 forks and a pool would not survive that. Web turns the pool on.
 DATABASES = {"default": DATA.database() | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
+# Planning the statements of a job costs PostgreSQL more than running them.
+DATABASES["default"]["OPTIONS"] |= {"server_side_binding": True, "prepare_threshold": 5}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 STORAGES = {

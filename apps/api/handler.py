@@ -11,7 +11,7 @@ from django.urls import set_urlconf
 from apps.api.pending import Pending
 
 PREFIXES = ("/api/", "/healthz", "/readyz")
-_URLS = "apps.api.urls"
+URLS = "apps.api.urls"
 
 
 class ApiHandler(ASGIHandler):
@@ -22,8 +22,8 @@ class ApiHandler(ASGIHandler):
         self._middleware_chain: Any = convert_exception_to_response(self._respond)
 
     async def _respond(self, request: HttpRequest) -> HttpResponseBase:
-        request.urlconf = _URLS  # type: ignore[attr-defined]
-        set_urlconf(_URLS)  # where Django looks for the handlers of 404 and 500
+        request.urlconf = URLS  # type: ignore[attr-defined]
+        set_urlconf(URLS)  # where Django looks for the handlers of 404 and 500
         view = asyncio.ensure_future(self._get_response_async(request))  # type: ignore[attr-defined]
         try:
             # Shielded, because a caller who hangs up during admission would leave a job that nobody cancels.

@@ -3,11 +3,14 @@
 It is started without site packages, so it may import only the standard library.
 """
 
+import contextlib
 import os
 import signal
 import sys
+from pathlib import Path
 
 _MERGED = "--disable-features="
+_NICE = 5
 
 
 def merged(arguments: list[str]) -> list[str]:
@@ -26,9 +29,19 @@ def become(uid: int, gid: int, arguments: list[str]) -> None:
     os.setuid(uid)
 
 
+def give_way() -> None:
+    """On a saturated host, heartbeats and refusals come before pages."""
+    os.nice(_NICE)
+    # Where Linux shares the CPU by session, a process's own niceness counts only within its session.
+    if os.getsid(0) == os.getpid():
+        with contextlib.suppress(OSError):
+            Path("/proc/self/autogroup").write_text(str(_NICE))
+
+
 def main(arguments: list[str]) -> None:
     browser = os.environ.pop("SHIM_BROWSER")
     del os.environ["SHIM_PYTHON"]
+    give_way()
     if user := os.environ.pop("SHIM_USER", None):
         uid, gid = user.split(":")
         become(int(uid), int(gid), arguments)

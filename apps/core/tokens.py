@@ -62,5 +62,5 @@ def revoke(actor: User, token: Token) -> None:
 
 def authenticate(secret: str) -> Token | None:
     unexpired = Q(expires_at=None) | Q(expires_at__gt=Now())
-    token = Token.objects.filter(unexpired, digest=_digest(secret), revoked_at=None).select_related("user").first()
-    return token if token and token.user.is_active else None
+    found = Token.objects.filter(unexpired, digest=_digest(secret), revoked_at=None).select_related("user")
+    return next((token for token in found if token.user.is_active), None)

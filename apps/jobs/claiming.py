@@ -7,20 +7,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError, connection, transaction
 from django.db.models.functions import Now
 
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
 from apps.core import events
 from apps.core.states import Mode
 from apps.fleet import eligibility, groups
-from apps.fleet.models import SILENCE, Group, GroupState, Host, HostState
+from apps.fleet.models import SILENCE, Group, Host, HostState
 from apps.jobs import ceilings, ending, placement, queue, starting
-from apps.jobs.models import Job, JobState, Lease
+from apps.jobs.models import Job, JobState
 from apps.jobs.starting import Claim
-from apps.policies.models import ClassRoute, ReleaseState, Route
+from apps.policies.models import ClassRoute, Route
 
 _NO_ROUTE = Failure(ErrorKind.POLICY, "route_missing", "The job's class no longer has a route in the job's region.")
 
@@ -76,11 +76,32 @@ class _Slot(NamedTuple):
     taken_at: datetime
 
 
+# These run for every job, and as querysets they took longer to compile than to answer.
+_HOST = "SELECT *, statement_timestamp() AS now FROM fleet_host WHERE id = %s FOR NO KEY UPDATE"
+_SLOTS = """
+    SELECT lease.group_id, attempt.counts_for_id, attempt.started_at
+    FROM jobs_lease lease JOIN jobs_attempt attempt ON attempt.id = lease.attempt_id
+    WHERE lease.released_at IS NULL AND attempt.host_id = %s
+"""
+_ANSWERING = """
+    SELECT grp.id, grp.pool, grp.sandboxed, grp."limit"
+    FROM fleet_group grp JOIN policies_release release ON release.id = grp.release_id
+    WHERE grp.host_id = %s AND grp.state = 'active' AND grp.mode = 'serving' AND release.state = 'active'
+      AND grp.heartbeat_at > statement_timestamp() - make_interval(secs => %s)
+    ORDER BY grp.id
+"""
+
+
+def _rows(query: str, *params: float) -> list[tuple[Any, ...]]:
+    with connection.cursor() as cursor:
+        cursor.execute(query, params)
+        return list(cursor)
+
+
 def _lock_host(group: Group) -> tuple[Host, list[_Slot]]:
     """Every claim on a host passes this lock, so its slots stay as they are until the commit."""
-    host = Host.objects.select_for_update(no_key=True).annotate(now=Now()).get(pk=group.host_id)
-    taken = Lease.objects.filter(released_at=None, attempt__host=host)
-    return host, [_Slot(*row) for row in taken.values_list("group", "attempt__counts_for", "attempt__started_at")]
+    (host,) = Host.objects.raw(_HOST, [group.host_id])
+    return host, [_Slot(*row) for row in _rows(_SLOTS, host.pk)]
 
 
 def _class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassRoute]:
@@ -135,14 +156,10 @@ def _contender(class_route: ClassRoute, waiting_since: datetime) -> placement.Co
 
 def _openings(host: Host, slots: Sequence[_Slot]) -> list[placement.Opening]:
     busy = Counter(slot.group_id for slot in slots)
-    active = Group.objects.filter(
-        host=host, state=GroupState.ACTIVE, mode=Mode.SERVING, release__state=ReleaseState.ACTIVE
-    )
     # A group that has missed heartbeats is passed over well before it is given up, or it would hold up the others.
-    answering = active.filter(heartbeat_at__gt=Now() - SILENCE / 3)
     return [
         placement.Opening(group_id, pool, bool(sandboxed))
-        for group_id, pool, sandboxed, limit in answering.order_by("pk").values_list("pk", "pool", "sandboxed", "limit")
+        for group_id, pool, sandboxed, limit in _rows(_ANSWERING, host.pk, SILENCE.total_seconds() / 3)
         if busy[group_id] < limit
     ]
 

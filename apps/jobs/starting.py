@@ -21,6 +21,15 @@ from apps.jobs.models import JOB, Attempt, Job, JobInput, JobState, Lease
 from apps.policies import access, approvals
 from apps.policies.models import Profile, Route
 
+# A trial job needs no approval: it shows a bundled page, and reaches no site.
+_APPROVED = """
+    SELECT *, statement_timestamp() AS now FROM policies_profile profile
+    WHERE id = %s AND (%s OR EXISTS (
+        SELECT FROM policies_profileapproval
+        WHERE profile_id = profile.id AND workload_class_id = %s AND region_id = %s AND release_id = %s
+          AND ended_at IS NULL))
+"""
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -85,12 +94,9 @@ def start(job: Job, group: Group, route: Route, asked_at: float) -> Claim:
 
 def _approved_profile(job: Job, group: Group) -> tuple[Profile, datetime]:
     """In one statement, so that an edit cannot come between the approval and the read. Also gives the time."""
-    profiles = Profile.objects.filter(pk=job.profile_id)
-    if not job.trial_host_id:  # which shows a bundled page, and reaches no site
-        scope = {"workload_class": job.workload_class, "region": job.region, "release": group.release_id}
-        profiles = profiles.filter(pk__in=approvals.in_force().filter(**scope).values("profile"))
-    for profile in profiles.annotate(now=Now()):
-        return profile, profile.now
+    scope = [job.profile_id, job.trial_host_id is not None, job.workload_class_id, job.region_id, group.release_id]
+    for profile in Profile.objects.raw(_APPROVED, scope):
+        return profile, vars(profile)["now"]
     message = approvals.not_approved(job.profile, job.workload_class, job.region)
     raise JobFailed(Failure(ErrorKind.POLICY, "profile_not_approved", message))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import logging
 import os
 import shutil
@@ -51,6 +52,7 @@ def run_group(group_id: int) -> None:
     is_ours = groups.start(group, ProcessRef.of(os.getpid()))
     connection.close()
     if is_ours:
+        gc.freeze()  # a full collection would walk all of Django, and copy the pages that it shares with the cluster
         asyncio.run(Worker(group).live())
 
 
