@@ -6,6 +6,7 @@ import secrets
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import environ
 from django.core.exceptions import ImproperlyConfigured
@@ -90,7 +91,7 @@ MIDDLEWARE = [
 ROOT_URLCONF = "controlplane.urls"
 
 # Connections persist by default, because django-q2 forks and a pool would not survive that. Web turns the pool on.
-DATABASES = {"default": DATA.database() | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
+DATABASES: dict[str, Any] = {"default": DATA.database() | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
 # Planning the statements of a job costs PostgreSQL more than running them.
 DATABASES["default"]["OPTIONS"] |= {"server_side_binding": True, "prepare_threshold": 5}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
