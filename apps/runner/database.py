@@ -27,7 +27,8 @@ class DatabaseThread:
         def call() -> T:
             try:
                 return function(*args, **kwargs)
-            except (db.OperationalError, db.InterfaceError, db.InternalError) as error:
+            # The last is a prepared statement whose table has been migrated, which a new connection mends.
+            except (db.OperationalError, db.InterfaceError, db.InternalError, db.NotSupportedError) as error:
                 db.connection.close()
                 raise DatabaseAway from error
 
