@@ -37,14 +37,17 @@ class HeardElsewhere(Conflict):
     pass
 
 
+def _is_live() -> Q:
+    return Q(state=HostState.READY, heartbeat_at__gt=Now() - SILENCE)
+
+
 def live() -> QuerySet[Host]:
-    return Host.objects.filter(state=HostState.READY, heartbeat_at__gt=Now() - SILENCE)
+    return Host.objects.filter(_is_live())
 
 
 def eligible_in(region: Region, workload_class: WorkloadClass) -> list[Host]:
     """Those that the class may run on, now or once they are back. Each says whether it `is_live`."""
-    is_live = Q(state=HostState.READY, heartbeat_at__gt=Now() - SILENCE)
-    hosts = Host.objects.filter(region=region).exclude(mode=Mode.RETIRED).annotate(is_live=is_live)
+    hosts = Host.objects.filter(region=region).exclude(mode=Mode.RETIRED).annotate(is_live=_is_live())
     return [host for host in hosts if eligibility.may_run(host, workload_class)]
 
 

@@ -139,9 +139,9 @@ def _claim_one(group: Group, heads: Mapping[int, tuple[datetime, int]], asked_at
             return None
         if job := queue.take(class_id, host.region_id):
             claimed = _start(job, group, class_routes[class_id], asked_at)
-            running[class_id] += 1
             if len(contenders) > 1 or host.shares:
-                Host.objects.filter(pk=host.pk).update(shares=shares.stored() if len(contenders) > 1 else {})
+                after = replace(shares, running=running + Counter([class_id]))
+                Host.objects.filter(pk=host.pk).update(shares=after.stored() if len(contenders) > 1 else {})
             return claimed
     return None
 
