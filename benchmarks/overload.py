@@ -65,7 +65,7 @@ async def _peak(system: System, client: Client, job: dict[str, Any], seconds: fl
         assert json.loads(answer.body).get("state") == "succeeded", answer
         return True
 
-    ((limit,),), began = system.sql('SELECT "limit" FROM fleet_host'), time.time()
+    ((limit,),), began = system.sql("SELECT provisional_limit FROM fleet_host"), time.time()
     await closed_loop(one, math.ceil(seconds * _MOST_JOBS_PER_S), 2 * limit, seconds)
     return _succeeded_per_s(system, began, seconds)
 

@@ -16,6 +16,7 @@ from apps.core import events, listening
 from apps.core.connections import Connection
 from apps.jobs import minding
 from apps.jobs.following import waiters
+from controlplane import upkeep
 from controlplane.bodies import LimitedBodies, Message, Receive, Send
 
 # Each request runs in a thread of its own, so without the pool each would open a connection.
@@ -52,8 +53,6 @@ async def _lifespan(receive: Receive, send: Send) -> None:
     background = asyncio.gather(_listen(), _mind_the_fleet())
     await send({"type": "lifespan.startup.complete"})
     await receive()
-    await asyncio.to_thread(importlib.import_module, URLS)
-    gc.freeze()  # a full collection would otherwise walk all of Django, while every request waits
     background.cancel()
     with suppress(asyncio.CancelledError):
         await background
@@ -75,6 +74,7 @@ async def _mind_the_fleet() -> None:
     def once() -> None:
         try:
             minding.mind(contact)
+            upkeep.mind()
         except (db.OperationalError, db.InterfaceError):
             contact.is_lost = True
         except Exception:

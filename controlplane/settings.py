@@ -71,6 +71,7 @@ INSTALLED_APPS = [
     "apps.fleet",
     "apps.jobs",
     "apps.runner",
+    "apps.capacity",
     "apps.configuration",
     "apps.api",
     "controlplane",

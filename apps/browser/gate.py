@@ -17,7 +17,7 @@ from apps.browser.outcome import ErrorKind, Failure, JobFailed, Traffic
 from apps.browser.permit import LAPSED, Permit
 from apps.browser.upstream import TunnelRefused, Upstream
 from apps.browser.urls import Target, read_host, read_port, target_of
-from apps.browser.wire import Wire, cancel, readable, relay
+from apps.browser.wire import Guard, Wire, cancel, readable, relay
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,36 @@ class _Shut(Exception):
     """Not an OSError, so that nothing mistakes it for a fault of the site or the proxy."""
 
 
+class _Silence:
+    """Needs no look inside TLS: whoever breaks a silence is who was being waited for."""
+
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self._since = time.monotonic()
+
+    def end(self, *, from_outside: bool) -> None:
+        now = time.monotonic()
+        if from_outside:
+            self._traffic.waited_ms += (now - self._since) * 1000
+        self._since = now
+
+
+class _BrowserWire(Wire):
+    def __init__(self, sock: socket.socket, guard: Guard, silence: _Silence) -> None:
+        super().__init__(sock, guard)
+        self._silence = silence
+
+    async def read(self) -> bytes:
+        if data := await super().read():
+            self._silence.end(from_outside=False)
+        return data
+
+    async def write(self, data: bytes) -> None:
+        self._silence.end(from_outside=True)
+        await super().write(data)
+        self._silence.end(from_outside=False)  # a browser that reads slowly is not the site's doing
+
+
 class Gate:
     def __init__(self, rules: RouteRules, permit: Permit, resolve: Resolver) -> None:
         self.traffic = Traffic()
@@ -46,6 +76,7 @@ class Gate:
         self._failures: dict[Target, Failure] = {}
         self._connections: set[asyncio.Task[None]] = set()
         self._is_shut = False
+        self._silence = _Silence(self.traffic)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_CONNECTIONS)
         self._listener.setblocking(False)
         self.proxy_url = f"socks5://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -96,7 +127,7 @@ class Gate:
         while True:
             await readable(self._listener)
             try:
-                browser = Wire(self._listener.accept()[0], self._guard)
+                browser = _BrowserWire(self._listener.accept()[0], self._guard, self._silence)
             except (BlockingIOError, ConnectionError):
                 continue
             except OSError as error:

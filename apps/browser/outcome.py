@@ -60,6 +60,8 @@ class Traffic:
     denied: int = 0
     connect_ms: float = 0
     """Summed over the connections that were made."""
+    waited_ms: float = 0
+    """The silences on all of its connections that ended with something from outside: time spent on route and site."""
 
 
 @dataclass

@@ -34,40 +34,42 @@ def read_resources() -> Resources:
 def within_cgroups(machine: Resources, root: Path) -> Resources:
     """The tightest of the machine's figures and those of every cgroup above this process, in the tree at `root`."""
     cpus, memory, available = machine.cpus, machine.memory_bytes, machine.memory_available_bytes
-    for folder in _cgroup_folders(root):
-        quota = (
-            _text(folder / "cpu.max") or f"{_text(folder / 'cpu.cfs_quota_us')} {_text(folder / 'cpu.cfs_period_us')}"
-        )
-        if match := re.fullmatch(r"(\d+) (\d+)", quota):
-            cpus = min(cpus, int(match[1]) / int(match[2]))
+    for folder in cgroup_folders(root):
+        cpus = min(cpus, cpu_quota(folder) or cpus)
         for limit, left in _memory_limits(folder):
             # Each level counts: a roomy parent may be nearly filled by our neighbours.
             memory, available = min(memory, limit), min(available, left)
     return Resources(float(cpus), memory, available)
 
 
+def cpu_quota(folder: Path) -> float | None:
+    v1 = f"{text_of(folder / 'cpu.cfs_quota_us')} {text_of(folder / 'cpu.cfs_period_us')}"
+    match = re.fullmatch(r"(\d+) (\d+)", text_of(folder / "cpu.max") or v1)
+    return int(match[1]) / int(match[2]) if match else None
+
+
 def _memory_limits(folder: Path) -> Iterator[tuple[int, int]]:
     """Each limit of one cgroup, and what is left under it."""
     for limit_file, usage_file, prefix in _MEMORY_FILES:
-        limit = _text(folder / limit_file)
+        limit = text_of(folder / limit_file)
         if not limit.isdigit():
             continue
-        stat = {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", _text(folder / "memory.stat"))}
+        stat = {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", text_of(folder / "memory.stat"))}
         # v1 reports here the limit of parents that a container cannot see.
         tightest = min(int(limit), stat.get("hierarchical_memory_limit", int(limit)))
         # Not `file` or `cache`: those include shared memory, which browsers use heavily and the kernel cannot drop.
         reclaimable = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
-        used = max(0, int(_text(folder / usage_file) or 0) - reclaimable)
+        used = max(0, int(text_of(folder / usage_file) or 0) - reclaimable)
         yield tightest, max(0, tightest - used)
 
 
-def _cgroup_folders(root: Path) -> Iterator[Path]:
+def cgroup_folders(root: Path) -> Iterator[Path]:
     """This process's cgroups for CPU and memory, and their parents as far up as they are mounted."""
     paths: dict[str, PurePosixPath] = {}
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in text_of(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
-    for line in _text(root / "proc/self/mountinfo").splitlines():
+    for line in text_of(root / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
         if filesystem[0] == "cgroup2":
             wanted = {""}  # v2 names no controller
@@ -86,7 +88,7 @@ def _unescaped(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     """Empty where a controller is not enabled, or the file is hidden from us."""
     try:
         return os.fsdecode(path.read_bytes()).strip()

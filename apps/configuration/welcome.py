@@ -4,11 +4,12 @@ from django.contrib.auth.models import User
 
 from apps.core import tokens
 from apps.core.errors import Unavailable
-from apps.fleet import hosts
+from apps.fleet import allowances, hosts
 from apps.jobs import admission, artifacts, ending, following
 from apps.jobs.models import Job, JobState, Purpose
-from apps.jobs.request import Upload
+from apps.jobs.request import DEFAULT_CLASS, Upload
 from apps.jobs.trials import BUNDLED_JOB
+from apps.policies.models import WorkloadClass
 
 _PATIENCE_S = 60
 _PATIENCE_BEHIND_OTHERS_S = 3
@@ -38,6 +39,8 @@ def starter_token() -> str:
 
 
 def capacity_line() -> str:
-    live = list(hosts.live())
-    total, bases = sum(host.limit for host in live), sorted({host.limit_basis for host in live})
+    """For the class `default`."""
+    default = WorkloadClass.objects.get(name=DEFAULT_CLASS)
+    allowed = [allowances.read(host.region_id).limit(host, default.pk) for host in hosts.live()]
+    total, bases = sum(it.per_host for it in allowed), sorted({it.basis for it in allowed})
     return f"{total} {'job' if total == 1 else 'jobs'} at once ({', '.join(bases)})"

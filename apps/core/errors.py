@@ -77,6 +77,18 @@ class ConfirmationRequired(Refusal):
     status, code = 409, "confirmation_required"
 
 
+class EvidenceMissing(Refusal):
+    status, code = 409, "evidence_missing"
+
+
+class EvidenceStale(Refusal):
+    status, code = 409, "evidence_stale"
+
+
+class AboveEvidence(Refusal):
+    status, code = 409, "above_evidence"
+
+
 class TooLarge(Refusal):
     status, code = 413, "too_large"
 

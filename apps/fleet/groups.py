@@ -9,9 +9,8 @@ from django.db.models.functions import Now
 
 from apps.core import events
 from apps.core.processes import ProcessRef
-from apps.fleet import limits
 from apps.fleet.models import GROUP, Group, GroupState, Host, HostState
-from apps.policies.models import Release
+from apps.fleet.planning import Kind
 
 # Not TMPDIR: a browser makes sockets in here, whose paths have about 100 bytes, and may run as another user.
 _FOLDERS = "/tmp/loadline-group-"
@@ -22,15 +21,16 @@ def open_on(host: Host) -> QuerySet[Group]:
 
 
 @transaction.atomic
-def ask_for(host: Host, release: Release, pool: str) -> Group:
+def ask_for(host: Host, kind: Kind, limit: int) -> Group:
     group = Group.objects.create(
         host=host,
-        release=release,
-        pool=pool,
-        limit=limits.group_limit(host.limit, pool),
+        release_id=kind.release_id,
+        pool=kind.pool,
+        reservation_id=kind.reservation_id,
+        limit=limit if kind.pool else 1,
         folder=_FOLDERS + secrets.token_hex(6),
     )
-    events.log("group.pending", group.pk, host=host.name, release=release.name, pool=pool)
+    events.log("group.pending", group.pk, host=host.name, release=group.release.name, pool=kind.pool)
     return group
 
 
@@ -55,10 +55,16 @@ def abandon(group: Group, reason: str) -> None:
         GROUP.move(group, GroupState.CLOSED, fields={"reason": reason, "closed_at": Now()}, reason=reason)
 
 
+def resize(group: Group, limit: int) -> None:
+    if group.pool and group.limit != limit:
+        Group.objects.filter(pk=group.pk).update(limit=limit)
+        events.wake_hosts("group.resized", group.pk)
+
+
 def heartbeat(group: Group, start_latency_s: float) -> GroupState:
-    """Gives the state that the group should be in."""
+    """Gives the state that the group should be in, and brings its limit up to date."""
     Group.objects.filter(pk=group.pk).update(heartbeat_at=Now(), start_latency_s=start_latency_s)
-    state, host_state = Group.objects.values_list("state", "host__state").get(pk=group.pk)
+    state, host_state, group.limit = Group.objects.values_list("state", "host__state", "limit").get(pk=group.pk)
     if state == GroupState.ACTIVE and host_state == HostState.LOST:
         drain(group, "agent_lost")  # nobody is left to watch it
         return GroupState.DRAINING

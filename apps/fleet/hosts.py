@@ -17,6 +17,7 @@ from apps.core.lookup import named
 from apps.core.processes import ProcessRef
 from apps.core.states import Mode
 from apps.fleet import eligibility, limits
+from apps.fleet.allowances import InForce
 from apps.fleet.models import HOST, SILENCE, Host, HostState
 from apps.fleet.pressure import Pace, Sample
 from apps.policies.models import Region, WorkloadClass
@@ -33,6 +34,16 @@ class Declaration:
     dedicated_to: str = ""
 
 
+@dataclass(frozen=True)
+class Machine:
+    """What an agent finds where it runs."""
+
+    name: str
+    resources: Resources
+    graphics: str = "software"
+    os_image: str = ""
+
+
 class HeardElsewhere(Conflict):
     pass
 
@@ -45,10 +56,21 @@ def live() -> QuerySet[Host]:
     return Host.objects.filter(_is_live())
 
 
-def eligible_in(region: Region, workload_class: WorkloadClass) -> list[Host]:
+def eligible_in(region: Region | int, workload_class: WorkloadClass) -> list[Host]:
     """Those that the class may run on, now or once they are back. Each says whether it `is_live`."""
     hosts = Host.objects.filter(region=region).exclude(mode=Mode.RETIRED).annotate(is_live=_is_live())
     return [host for host in hosts if eligibility.may_run(host, workload_class)]
+
+
+def classes_for(host: Host) -> list[WorkloadClass]:
+    classes = WorkloadClass.objects.filter(class_routes__region=host.region_id).select_related("isolation")
+    return [it for it in classes.defer("representative").order_by("pk") if eligibility.may_run(host, it)]
+
+
+def serving(region_id: int, workload_class: WorkloadClass, in_force: InForce) -> list[Host]:
+    """Those that are there to take the class's jobs."""
+    eligible = (it for it in eligible_in(region_id, workload_class) if vars(it)["is_live"])
+    return [it for it in eligible if it.mode == Mode.SERVING and it.pk not in in_force.reservations]
 
 
 def _check_names(declared: Declaration) -> None:
@@ -61,9 +83,10 @@ def _check_names(declared: Declaration) -> None:
 
 
 @transaction.atomic
-def enrol(declared: Declaration, machine: str, resources: Resources, agent: ProcessRef) -> tuple[Host, Host | None]:
+def enrol(declared: Declaration, found: Machine, agent: ProcessRef) -> tuple[Host, Host | None]:
     """Takes the host's name for this agent. Also gives the host as its last agent left it, if it had one."""
     _check_names(declared)
+    machine, resources = found.name, found.resources
     locks.hold(f"host {declared.name}")
     before = Host.objects.filter(name=declared.name).first()
     if before and before.processes:
@@ -82,7 +105,9 @@ def enrol(declared: Declaration, machine: str, resources: Resources, agent: Proc
             "cpus": resources.cpus,
             "memory_bytes": resources.memory_bytes,
             "memory_available_bytes": resources.memory_available_bytes,
-            "limit": limits.provisional_limit(resources.cpus, resources.memory_available_bytes),
+            "graphics": found.graphics,
+            "os_image": found.os_image,
+            "provisional_limit": limits.provisional_limit(resources.cpus, resources.memory_available_bytes),
             "emergency_memory": settings.EMERGENCY_MEMORY,
             "ready_at": None,
             "stages_s": {},
@@ -108,7 +133,7 @@ def _require_gone(host: Host, machine: str) -> None:
 
 
 def begin(host: Host) -> None:
-    HOST.move(host, HostState.STARTING, limit=host.limit, limit_basis=host.limit_basis)
+    HOST.move(host, HostState.STARTING, limit=host.provisional_limit, shape=host.shape)
 
 
 def make_ready(host: Host, stages_s: Mapping[str, float]) -> None:

@@ -1,6 +1,11 @@
-"""How many jobs a host runs at once before anything has been measured."""
+"""What a class may run on one host. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from apps.browser.order import MB
+from apps.fleet.models import LimitBasis, MarginAction
 
 CONTEXTS_PER_CORE = 2
 MEMORY_PER_CONTEXT = 256 * MB
@@ -15,5 +20,67 @@ def provisional_limit(cpus: float, memory_available_bytes: int) -> int:
     return max(1, min(int(cpus * CONTEXTS_PER_CORE), by_memory))
 
 
-def group_limit(host_limit: int, pool: str) -> int:
-    return min(host_limit, MOST_PER_GROUP) if pool else 1
+@dataclass(frozen=True)
+class Allowance:
+    per_host: int
+    """0 while the class is kept off the host."""
+    per_group: int
+    carried: int
+    """Each job takes one part in this many of the host, and the parts of all classes add up to one host at most."""
+    basis: str = LimitBasis.PROVISIONAL
+    ceiling: int | None = None
+    """For the whole fleet."""
+    emergency_memory: float = 0
+    on_margin_lost: str = ""
+
+
+def provisional(limit: int) -> Allowance:
+    return Allowance(limit, min(limit, MOST_PER_GROUP), limit)
+
+
+class Stored(NamedTuple):
+    """A limit in force."""
+
+    region_id: int
+    release_id: int
+    is_proven: bool
+    """Its release is, or has been, active."""
+    shape: str
+    basis: str
+    per_host: int
+    per_group: int
+    carried: int | None
+    ceiling: int | None
+    emergency_memory: float
+    on_margin_lost: str
+
+
+def allowance(limits: Sequence[Stored], region_id: int, release_id: int, shape: str, unmeasured: int) -> Allowance:
+    """`limits` are one class's. Where none was approved for this place, the lowest of them caps the provisional."""
+    own = [it for it in limits if it.release_id == release_id]
+    inherited = [it for it in limits if it.is_proven and (not own or not it.shape) and it not in own]
+    ceiling = min((it.ceiling for it in [*own, *inherited] if it.ceiling), default=None)
+    for it in own:
+        if (it.region_id, it.shape) == (region_id, shape):
+            figures = it.per_host, it.per_group, it.carried or it.per_host
+            return Allowance(*figures, it.basis, ceiling, it.emergency_memory, it.on_margin_lost)
+    limits = [*own, *inherited]
+    per_host = min([unmeasured, *(it.per_host for it in limits)])
+    strictest = max(limits, key=lambda it: it.emergency_memory, default=None)
+    return Allowance(
+        per_host,
+        per_group=min([per_host, MOST_PER_GROUP, *(it.per_group for it in limits)]),
+        carried=min([unmeasured, *(it.carried for it in limits if it.carried)]),
+        ceiling=ceiling,
+        emergency_memory=strictest.emergency_memory if strictest else 0,
+        on_margin_lost=strictest.on_margin_lost if strictest else "",
+    )
+
+
+def under_pressure(allowed: Allowance, memory_share: float, action: str | None, *, is_diverted: bool) -> Allowance:
+    """`action` is that of the class's open breach on the host, if it has one."""
+    if memory_share < allowed.emergency_memory or (action == MarginAction.DIVERT and is_diverted):
+        return replace(allowed, per_host=0)
+    if action in (MarginAction.REDUCE, MarginAction.DIVERT):
+        return replace(allowed, per_host=max(1, allowed.per_host // 2))
+    return allowed

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
-from apps.fleet import limits
+from apps.fleet.limits import Allowance
 
 MOST_WARM = 4
 """Pools that keep a browser while they have no work."""
@@ -13,6 +14,21 @@ SURPLUS_AGE_S = 60
 """A group that is not needed stays until it is this old, so that bursts do not each pay for a launch."""
 TURN_S = 10
 """When there are more pools with work than workers, a group makes way once it has had this long."""
+
+
+class Kind(NamedTuple):
+    """Groups of one kind can stand in for each other."""
+
+    release_id: int
+    pool: str
+    reservation_id: int | None = None
+
+
+class Demand(NamedTuple):
+    """One class's jobs for one kind of group."""
+
+    jobs: int
+    allowance: Allowance
 
 
 class Standing(Enum):
@@ -27,7 +43,7 @@ class Standing(Enum):
 @dataclass(frozen=True)
 class GroupLoad:
     id: int
-    pool: str
+    kind: Kind
     standing: Standing
     busy: int
     age_s: float
@@ -35,53 +51,54 @@ class GroupLoad:
 
 @dataclass
 class Plan:
-    open: list[str] = field(default_factory=list)
-    """A pool for each group to start."""
+    open: list[Kind] = field(default_factory=list)
+    """The groups to start."""
     drain: dict[int, str] = field(default_factory=dict)
     """Groups, with the reason; none for a retiring group, which has its own."""
 
 
-def most_groups(host_limit: int) -> int:
-    """Every slot can have a browser of its own, with warm ones beside them."""
-    return host_limit + MOST_WARM
+def groups_for(demands: Sequence[Demand]) -> int:
+    jobs = [(min(it.jobs, it.allowance.per_host), it.allowance) for it in demands]
+    of_host = sum(count / allowed.carried for count, allowed in jobs)
+    return math.ceil(round(sum(count / allowed.per_group for count, allowed in jobs) / max(1, of_host), 6))
 
 
-def plan(waiting: Mapping[str, int], groups: Sequence[GroupLoad], host_limit: int, *, may_launch: bool = True) -> Plan:
-    """`waiting` has every pool that the host may serve, with its queued jobs, the longest wait first."""
+def most_groups(provisional_limit: int, needed: int = 0) -> int:
+    """Every provisional slot can have a browser of its own, with warm ones beside them."""
+    return max(provisional_limit, needed) + MOST_WARM
+
+
+def plan(needed: Mapping[Kind, int], groups: Sequence[GroupLoad], most: int, *, may_launch: bool = True) -> Plan:
+    """`needed` has every kind that the host may serve, with the groups that its work needs, the longest wait first."""
     staying = [group for group in groups if group.standing in (Standing.STARTING, Standing.SERVING)]
     retiring = [group for group in groups if group.standing == Standing.RETIRING]
-    serving = {pool: [group for group in staying if group.pool == pool] for pool in waiting}
-    needed = {pool: _needed(pool, waiting[pool], [*staying, *retiring], host_limit) for pool in waiting}
+    serving = {kind: [group for group in staying if group.kind == kind] for kind in needed}
     # Spares for browsers of one job first, since each of those jobs would otherwise pay for a launch.
-    idle = sorted((pool for pool in waiting if not needed[pool]), key=lambda pool: (pool != "", not serving[pool]))
-    wanted = needed | dict.fromkeys(idle[:MOST_WARM], 1)
+    idle = sorted((kind for kind in needed if not needed[kind]), key=lambda kind: (kind.pool != "", not serving[kind]))
+    wanted = {**needed, **dict.fromkeys(idle[:MOST_WARM], 1)}
 
-    starving = [pool for pool in waiting if needed[pool] and not serving[pool]]
-    growing = [pool for pool in waiting for _ in range(needed[pool] - max(1, len(serving[pool])))]
-    warming = [pool for pool in idle[:MOST_WARM] if not serving[pool]]
-    room = max(0, most_groups(host_limit) - len(groups)) if may_launch else 0
-    result = Plan([*starving, *growing, *warming][:room], {it.id: "unused" for it in staying if it.pool not in waiting})
+    starving = [kind for kind in needed if needed[kind] and not serving[kind]]
+    growing = [kind for kind in needed for _ in range(needed[kind] - max(1, len(serving[kind])))]
+    warming = [kind for kind in idle[:MOST_WARM] if not serving[kind]]
+    room = max(0, most - len(groups)) if may_launch else 0
+    result = Plan([*starving, *growing, *warming][:room])
 
-    for pool, its_groups in serving.items():
+    for kind, its_groups in serving.items():
         spare = [group for group in its_groups if not group.busy and group.age_s >= SURPLUS_AGE_S]
-        result.drain |= {group.id: "idle" for group in spare[: max(0, len(its_groups) - wanted[pool])]}
+        result.drain |= {group.id: "idle" for group in spare[: max(0, len(its_groups) - wanted[kind])]}
     for group in retiring:
-        successors = serving.get(group.pool, [])
-        if group.pool not in result.open and all(it.standing == Standing.SERVING for it in successors):
+        successors = serving.get(group.kind, [])
+        if group.kind not in result.open and all(it.standing == Standing.SERVING for it in successors):
             result.drain[group.id] = ""
+    result.drain |= {group.id: "unused" for group in staying if group.kind not in needed}
 
     leaving = len(result.drain) + sum(group.standing == Standing.LEAVING and not group.busy for group in groups)
     movable = [
         group
         for group in staying
-        if group.id not in result.drain and not group.busy and (not needed[group.pool] or group.age_s >= TURN_S)
+        if group.id not in result.drain and not group.busy and (not needed[group.kind] or group.age_s >= TURN_S)
     ]
-    movable.sort(key=lambda group: (needed[group.pool] > 0, -group.age_s))
+    movable.sort(key=lambda group: (needed[group.kind] > 0, -group.age_s))
     if may_launch:
         result.drain |= {group.id: "made_way" for group in movable[: max(0, len(starving) - room - leaving)]}
     return result
-
-
-def _needed(pool: str, waiting: int, taking: Sequence[GroupLoad], host_limit: int) -> int:
-    jobs = min(host_limit, waiting + sum(group.busy for group in taking if group.pool == pool))
-    return math.ceil(jobs / limits.group_limit(host_limit, pool))

@@ -4,7 +4,7 @@ from django.db.models.functions import Now
 
 from apps.core.states import Mode
 from apps.fleet import hosts
-from apps.fleet.models import SILENCE, Group, GroupState
+from apps.fleet.models import SILENCE, Group, GroupState, Reservation, ReservationState
 
 
 def obstacle() -> str | None:
@@ -14,6 +14,9 @@ def obstacle() -> str | None:
         return "No host is ready."
     if not (serving := [host for host in live if host.mode == Mode.SERVING]):
         return "Every host is paused, draining or retired."
+    reserved = set(Reservation.objects.exclude(state=ReservationState.ENDED).values_list("host", flat=True))
+    if not (serving := [host for host in serving if host.pk not in reserved]):
+        return "Every host is reserved for trial jobs."
     if not (starting := [host for host in serving if not host.shortage]):
         return f"Every host is short of {' or '.join(sorted({host.shortage for host in serving}))}."
     answering = Group.objects.filter(host__in=starting, mode=Mode.SERVING, heartbeat_at__gt=Now() - SILENCE)

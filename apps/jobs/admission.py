@@ -1,7 +1,9 @@
 """The one way in for a job."""
 
 import re
+from collections.abc import Sequence
 from datetime import timedelta
+from typing import NamedTuple
 
 from django.contrib.auth.models import User
 from django.db import IntegrityError, transaction
@@ -22,6 +24,7 @@ from apps.core.errors import (
 )
 from apps.core.lookup import named
 from apps.fleet import eligibility, hosts
+from apps.fleet.models import Host
 from apps.identities.models import Identity
 from apps.jobs import backpressure, shedding
 from apps.jobs import request as job_request
@@ -72,9 +75,9 @@ def submit(
 
     try:
         with shedding.among((workload_class.pk, *(getattr(submission.request, name) for name in _FORECAST_BY))):
-            job = _judge(submission.request, workload_class)
+            job = _admit(submission.request, workload_class, recurring_job)
         job.submitter, job.idempotency_key, job.request_digest = actor, idempotency_key, digest
-        job.retry_of, job.recurring_job = retry_of, recurring_job
+        job.retry_of = retry_of
         _enqueue(job, submission)
     except (IntegrityError, Overloaded):
         # The same key, sent at the same moment, got in first.
@@ -91,8 +94,15 @@ def _earlier(actor: User, key: str, digest: str) -> Job | None:
     return job
 
 
-def _judge(request: JobRequest, workload_class: WorkloadClass) -> Job:
-    """The job that policy makes of a request. What is missing is refused, never replaced."""
+class Judged(NamedTuple):
+    class_route: ClassRoute
+    profile: Profile
+    identity: Identity | None
+    hosts: list[Host]
+
+
+def judge(request: JobRequest, workload_class: WorkloadClass) -> Judged:
+    """What policy makes of a request. What is missing is refused, never replaced."""
     if request.timeout_s and request.timeout_s > workload_class.max_timeout_s:
         raise Invalid(f"The limit for a job of this class is {workload_class.max_timeout_s:g} s.", "timeout_s")
     if request.not_before and request.not_before > timezone.now() + _FURTHEST_SCHEDULE:
@@ -113,22 +123,27 @@ def _judge(request: JobRequest, workload_class: WorkloadClass) -> Job:
         raise NoEligibleHost(eligibility.needs(workload_class, region.name))
     if reason := approvals.missing(profile, workload_class, region):
         raise ProfileNotApproved(reason, "profile")
+    return Judged(class_route, profile, identity, eligible)
 
+
+def _admit(request: JobRequest, workload_class: WorkloadClass, recurring_job: RecurringJob | None) -> Job:
+    class_route, profile, identity, eligible = judge(request, workload_class)
     due = Greatest(Now(), Value(request.not_before, DateTimeField())) if request.not_before else Now()
     patience_s = min(request.start_within_s or workload_class.queue_max_age_s, workload_class.queue_max_age_s)
     job = Job(
         workload_class=workload_class,
-        region=region,
+        region=class_route.region,
         profile=profile,
         identity=identity,
+        recurring_job=recurring_job,
         timeout_s=request.timeout_s or workload_class.timeout_s,
         repeatable=request.repeatable,
         queued_at=due,
         due_at=due,
         start_by=due + timedelta(seconds=patience_s),
     )
-    is_for_later = request.not_before is not None and request.not_before > timezone.now()
-    backpressure.check(job, class_route.route, eligible, None if is_for_later else patience_s)
+    due_in_s = max(0, (request.not_before - timezone.now()).total_seconds()) if request.not_before else 0
+    backpressure.check(job, class_route.route, eligible, patience_s, due_in_s)
     return job
 
 
@@ -162,13 +177,7 @@ def _enqueue(job: Job, submission: Submission) -> None:
     # The lock makes the count exact, and makes the order of `queued_at` the order of the commits.
     backpressure.hold_place(job.workload_class_id)
     job.save(force_insert=True)
-    bundle = submission.bundle
-    terms = submission.request.model_dump(exclude_unset=True, include=_TERMS)
-    stored = JobInput.objects.create(
-        job=job, work=submission.work(), terms=terms, acts=submission.acts, html=bundle.html if bundle else None
-    )
-    if bundle:
-        Asset.objects.bulk_create(Asset(input=stored, name=name, data=data) for name, data in bundle.assets.items())
+    store_inputs([job], submission)
     events.log(
         "job.queued",
         job.pk,
@@ -177,3 +186,12 @@ def _enqueue(job: Job, submission: Submission) -> None:
         submitter=job.submitter.username,
         **{"class": job.workload_class.name},
     )
+
+
+def store_inputs(jobs: Sequence[Job], submission: Submission) -> None:
+    bundle = submission.bundle
+    terms = submission.request.model_dump(exclude_unset=True, include=_TERMS)
+    fields = {"work": submission.work(), "terms": terms, "acts": submission.acts, "html": bundle and bundle.html}
+    stored = JobInput.objects.bulk_create(JobInput(job=job, **fields) for job in jobs)
+    assets = bundle.assets.items() if bundle else ()
+    Asset.objects.bulk_create(Asset(input=it, name=name, data=data) for it in stored for name, data in assets)

@@ -8,6 +8,8 @@ from django.db import connection
 
 from apps.core.errors import AdmissionPaused, CannotStartInTime, Overloaded, QueueFull, Unavailable
 from apps.core.states import Mode
+from apps.fleet import allowances
+from apps.fleet.allowances import InForce
 from apps.fleet.models import Host, Shortage
 from apps.jobs import ceilings, forecast
 from apps.jobs.forecast import Backlog, Supply
@@ -41,35 +43,35 @@ _SUPPLY = """
           AND started_at > statement_timestamp() - interval '2 hours'
         ORDER BY started_at DESC LIMIT %(recent)s
     ), holders AS (
-        SELECT class.id, class.weight, count(*) AS slots
+        SELECT class.id, class.weight, attempt.host_id, count(*) AS slots
         FROM jobs_lease lease
         JOIN jobs_attempt attempt ON attempt.id = lease.attempt_id
         JOIN policies_workloadclass class ON class.id = attempt.counts_for_id
         WHERE lease.released_at IS NULL AND attempt.host_id = ANY(%(hosts)s)
-        GROUP BY class.id
+        GROUP BY class.id, attempt.host_id
     )
     SELECT (SELECT (sum(held_s) - max(held_s)) / (count(*) - 1) FROM recent HAVING count(*) >= %(fewest)s),
-           coalesce(sum(slots), 0)::int,
-           coalesce(sum(slots) FILTER (WHERE id <> %(class)s), 0)::int,
-           coalesce(sum(weight) FILTER (WHERE id <> %(class)s), 0)::int
-    FROM holders
+           (SELECT json_agg(json_build_array(id, weight, host_id, slots)) FROM holders)
 """
 
 
-def check(job: Job, route: Route, eligible: Sequence[Host], patience_s: float | None) -> None:
-    """Takes no lock, so refusals never wait for each other. `patience_s` is None for a job that is not due yet."""
+def check(job: Job, route: Route, eligible: Sequence[Host], patience_s: float, due_in_s: float) -> None:
+    """Takes no lock, so refusals never wait for each other."""
     workload_class = job.workload_class
     _require_serving(workload_class)
     live = [host for host in eligible if vars(host)["is_live"]]
     if live and all(host.shortage == Shortage.DISK for host in live):
         raise Unavailable("Every host that could run the job is short of disk.", retry_after_s=PERSON_S)
+    in_force = allowances.read(job.region_id)
+    serving = [host for host in live if host.mode == Mode.SERVING]
+    _require_unreserved(job, serving, in_force, due_in_s)
     scope = {"class": workload_class.pk, "region": job.region_id, "identity": job.identity_id}
     with connection.cursor() as cursor:
         cursor.execute(_BACKLOG, scope)
         queued, anonymous, identities, of_identity, first_due_s = cursor.fetchone()
     if not queued:
         return
-    supply = _supply(workload_class, route, [it for it in live if it.mode == Mode.SERVING and not it.shortage])
+    supply = _supply(workload_class, route, [it for it in serving if it.pk not in in_force.reservations], in_force)
 
     backlog = Backlog(anonymous + identities, of_identity)
     wait_s = forecast.wait_s(backlog, supply) if supply else 0
@@ -78,7 +80,7 @@ def check(job: Job, route: Route, eligible: Sequence[Host], patience_s: float | 
     if (excess := queued - workload_class.queue_max_jobs + 1) > 0:
         draining_s = excess / forecast.jobs_per_s(supply) if supply else UNMEASURED_S
         refusal = _full(workload_class, max(0, first_due_s) + min(draining_s, workload_class.queue_max_age_s))
-    elif patience_s is not None and wait_s > patience_s * TRUST:
+    elif not due_in_s and wait_s > patience_s * TRUST:
         refusal = CannotStartInTime(
             f"The job would wait about {wait_s:.1f} s to start, and may wait {patience_s:g} s.",
             retry_after_s=math.ceil(min(wait_s - patience_s * TRUST, workload_class.queue_max_age_s)),
@@ -89,24 +91,46 @@ def check(job: Job, route: Route, eligible: Sequence[Host], patience_s: float | 
     raise refusal
 
 
-def _supply(workload_class: WorkloadClass, route: Route, hosts: Sequence[Host]) -> Supply | None:
+def _require_unreserved(job: Job, serving: Sequence[Host], in_force: InForce, due_in_s: float) -> None:
+    """A recurring job has nobody to send it again, so it waits in the queue instead."""
+    if job.recurring_job or not serving or any(host.pk not in in_force.reservations for host in serving):
+        return
+    first = min((in_force.reservations[host.pk] for host in serving), key=lambda it: it.left_s)
+    if due_in_s <= max(0, first.left_s):
+        wait_s = max(UNMEASURED_S, math.ceil(first.left_s))
+        message = f"Every host that could run the job is reserved, for about {wait_s} s more, for {first.purpose}."
+        raise AdmissionPaused(message, retry_after_s=wait_s)
+
+
+def _supply(workload_class: WorkloadClass, route: Route, hosts: Sequence[Host], in_force: InForce) -> Supply | None:
     """No host, or too few attempts to go by, means unknown."""
-    slots = sum(host.limit for host in hosts)
+    allowed = {it: own for it in hosts if not it.shortage and (own := in_force.now(it, workload_class.pk)).per_host}
+    hosts = list(allowed)
+    slots = sum(it.per_host for it in allowed.values())
     scope: dict[str, Any] = {"class": workload_class.pk, "hosts": [host.pk for host in hosts]}
     with connection.cursor() as cursor:
         cursor.execute(_SUPPLY, scope | {"recent": 40 + 2 * slots, "fewest": FEWEST_ATTEMPTS})
-        hold_s, taken, rival_slots, rival_weight = cursor.fetchone()
+        hold_s, holders = cursor.fetchone()
     if not hosts or not hold_s:
         return None
+    by_id, own_slots, rival_slots, rival_weights = {host.pk: host for host in hosts}, 0, 0.0, {}
+    for class_id, weight, host_id, count in holders or []:
+        if class_id == workload_class.pk:
+            own_slots += count
+        else:  # in slots of this class's size
+            rival_slots += count * allowed[by_id[host_id]].carried / in_force.limit(by_id[host_id], class_id).carried
+            rival_weights[class_id] = weight
+    size = sum(it.carried for it in allowed.values())
+    most = min(slots, route.max_jobs or math.inf, *(it.ceiling or math.inf for it in allowed.values()))
     return Supply(
         hold_s=hold_s,
-        slots=slots,
-        free_slots=max(0, slots - taken),
+        slots=size,
+        free_slots=max(0, size - own_slots - rival_slots),
         weight=workload_class.weight,
         rival_slots=rival_slots,
-        rival_weight=rival_weight,
+        rival_weight=sum(rival_weights.values()),
         starts_per_s=sum(1 / host.start_interval_s if host.start_interval_s else math.inf for host in hosts),
-        route_slots=route.max_jobs or math.inf,
+        most_slots=most,
         route_starts_per_s=(route.max_starts_per_minute or math.inf) / 60,
         route_starts_left=ceilings.starts_left(route),
     )

@@ -1,4 +1,4 @@
-"""A route's fleet-wide ceilings."""
+"""The fleet-wide ceilings of routes and of classes."""
 
 import math
 from datetime import timedelta
@@ -18,6 +18,11 @@ def is_reached(route: Route) -> bool:
     ):
         return True
     return starts_left(route) == 0
+
+
+def class_is_at(class_id: int, ceiling: int | None) -> bool:
+    """Exact only under the lock on the class's ceiling."""
+    return ceiling is not None and Lease.objects.filter(ended_at=None, attempt__counts_for=class_id).count() >= ceiling
 
 
 def starts_left(route: Route) -> float:

@@ -2,25 +2,26 @@
 
 import math
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.db import IntegrityError, connection, transaction
-from django.db.models.functions import Now
 
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
-from apps.core import events
+from apps.core import events, locks
 from apps.core.states import Mode
-from apps.fleet import eligibility, groups
+from apps.fleet import allowances, eligibility, groups, hosts, limits
+from apps.fleet.allowances import InForce
+from apps.fleet.limits import Allowance
 from apps.fleet.models import SILENCE, Group, Host, HostState
 from apps.jobs import ceilings, ending, placement, queue, starting
-from apps.jobs.models import Job, JobState
+from apps.jobs.models import Job
+from apps.jobs.queue import Queue
 from apps.jobs.starting import Claim
-from apps.policies.models import ClassRoute, Route
+from apps.policies.models import ClassRoute, Route, WorkloadClass
 
 _NO_ROUTE = Failure(ErrorKind.POLICY, "route_missing", "The job's class no longer has a route in the job's region.")
 
@@ -38,11 +39,20 @@ class TooSoon(Exception):
 
 def claim(group: Group) -> Claim | None:
     """Starts an attempt in the group, if the host's next slot is for it. `group` comes with its host."""
-    while heads := queue.heads(group.host.region_id):
+    return _claim_from(queue.of_region(group.host.region_id), group, is_trial=False)
+
+
+def claim_trial(group: Group) -> Claim | None:
+    """Starts one of the host's trial jobs. They ignore pauses and ceilings, but never a shortage."""
+    return _claim_from(queue.of_trials(group.host_id, group.reservation_id), group, is_trial=True)
+
+
+def _claim_from(source: Queue, group: Group, *, is_trial: bool) -> Claim | None:
+    while heads := source.heads():
         asked_at = time.monotonic()
         try:
             with transaction.atomic(), suppress(_LookAgain):
-                return _claim_one(group, heads, asked_at)
+                return _claim_one(source, group, heads, asked_at, is_trial=is_trial)
         except IntegrityError as error:
             # Another host leased the identity, for a job that fell due between its look and ours.
             if "one_lease_per_identity" not in str(error):
@@ -50,45 +60,28 @@ def claim(group: Group) -> Claim | None:
     return None
 
 
-@transaction.atomic
-def claim_trial(group: Group) -> Claim | None:
-    """Starts one of the host's trial jobs. They ignore pauses, but not a shortage or the host's limit."""
-    asked_at = time.monotonic()
-    host, slots = _lock_host(group)
-    due = host.trials.filter(state=JobState.QUEUED, due_at__lte=Now(), start_by__gt=Now())
-    job = due.select_for_update(no_key=True, skip_locked=True).first()
-    if job is None or host.shortage or len(slots) >= host.limit:
-        return None
-    class_route = _class_routes([job.workload_class_id], host).get(job.workload_class_id)
-    if class_route is None:
-        return None
-    contender = _contender(class_route, job.queued_at)
-    if not any(it.group_id == group.pk and it.suits(contender) for it in _openings(host, slots)):
-        return None
-    with suppress(_LookAgain):
-        return _start(job, group, class_route, asked_at)
-    return None
-
-
 class _Slot(NamedTuple):
     group_id: int
-    class_id: int | None
+    class_id: int
+    release_id: int
     taken_at: datetime
 
 
 # These run for every job, and as querysets they took longer to compile than to answer.
 _HOST = "SELECT *, statement_timestamp() AS now FROM fleet_host WHERE id = %s FOR NO KEY UPDATE"
 _SLOTS = """
-    SELECT lease.group_id, attempt.counts_for_id, attempt.started_at
-    FROM jobs_lease lease JOIN jobs_attempt attempt ON attempt.id = lease.attempt_id
+    SELECT lease.group_id, job.workload_class_id, attempt.release_id, attempt.started_at
+    FROM jobs_lease lease
+    JOIN jobs_attempt attempt ON attempt.id = lease.attempt_id
+    JOIN jobs_job job ON job.id = lease.job_id
     WHERE lease.released_at IS NULL AND attempt.host_id = %s
 """
+# A group that has missed heartbeats is passed over well before it is given up, or it would hold up the others.
 _ANSWERING = """
-    SELECT grp.id, grp.pool, grp.sandboxed, grp."limit"
-    FROM fleet_group grp JOIN policies_release release ON release.id = grp.release_id
-    WHERE grp.host_id = %s AND grp.state = 'active' AND grp.mode = 'serving' AND release.state = 'active'
-      AND grp.heartbeat_at > statement_timestamp() - make_interval(secs => %s)
-    ORDER BY grp.id
+    SELECT id, release_id, pool, coalesce(sandboxed, false) FROM fleet_group
+    WHERE host_id = %s AND coalesce(reservation_id, 0) = %s AND state = 'active' AND mode = 'serving'
+      AND heartbeat_at > statement_timestamp() - make_interval(secs => %s)
+    ORDER BY id
 """
 
 
@@ -110,9 +103,15 @@ def _class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassRoute]
     return {it.workload_class_id: it for it in class_routes.select_related(*related)}
 
 
-def _claim_one(group: Group, heads: Mapping[int, tuple[datetime, int]], asked_at: float) -> Claim | None:
+def _claim_one(
+    source: Queue, group: Group, heads: Mapping[int, tuple[datetime, int]], asked_at: float, *, is_trial: bool
+) -> Claim | None:
     host, slots = _lock_host(group)
-    if host.state != HostState.READY or host.mode != Mode.SERVING or host.shortage or len(slots) >= host.limit:
+    if host.shortage or not (is_trial or (host.state == HostState.READY and host.mode == Mode.SERVING)):
+        return None
+    terms = _Terms(host, group, allowances.read(host.region_id), is_trial)
+    taken = [terms.price(slot) for slot in slots]
+    if placement.is_full(taken):
         return None
     now: datetime = vars(host)["now"]
     since_last_s = min((max(0, (now - slot.taken_at).total_seconds()) for slot in slots), default=math.inf)
@@ -120,54 +119,97 @@ def _claim_one(group: Group, heads: Mapping[int, tuple[datetime, int]], asked_at
         raise TooSoon(host.start_interval_s - since_last_s)
     class_routes = _class_routes(heads, host)
     for class_id in heads.keys() - class_routes.keys():
-        if job := queue.take(class_id, host.region_id):
+        if job := source.take(class_id):
             ending.fail_queued(job, _NO_ROUTE)
             raise _LookAgain
 
-    contenders = [
-        replace(_contender(class_route, heads[class_id][0]), is_held_back=ceilings.is_reached(class_route.route))
+    contenders = {
+        class_id: contender
         for class_id, class_route in class_routes.items()
-        if class_route.workload_class.mode != Mode.PAUSED and eligibility.may_run(host, class_route.workload_class)
-    ]
-    if all(it.is_held_back for it in contenders):
+        if (contender := terms.contender(class_route, heads[class_id][0]))
+    }
+    if all(it.is_held_back for it in contenders.values()):
         return None
-    running = Counter(slot.class_id for slot in slots if slot.class_id)
-    shares = placement.Shares.read(host.shares).brought_to(now.timestamp(), contenders, running)
-    for class_id, group_id in placement.rank(contenders, _openings(host, slots), shares, host.limit, asking=group.pk):
+    size, rivals = host.provisional_limit, list(contenders.values())
+    shares = placement.Shares.read(host.shares).brought_to(
+        now.timestamp(), rivals, placement.slots_by_class(taken, size)
+    )
+    answering = _rows(_ANSWERING, host.pk, group.reservation_id or 0, SILENCE.total_seconds() / 3)
+    openings = [placement.Opening(*row) for row in answering]
+    for class_id, group_id in placement.rank(rivals, openings, taken, shares, size, asking=group.pk):
         if group_id != group.pk:
             events.wake_hosts("group.wanted", group_id)
             return None
-        if job := queue.take(class_id, host.region_id):
-            claimed = _start(job, group, class_routes[class_id], asked_at)
-            if len(contenders) > 1 or host.shares:
-                after = replace(shares, running=running + Counter([class_id]))
-                Host.objects.filter(pk=host.pk).update(shares=after.stored() if len(contenders) > 1 else {})
+        if job := source.take(class_id):
+            claimed = _start(job, group, class_routes[class_id], contenders[class_id].ceiling, asked_at)
+            if len(rivals) > 1 or host.shares:
+                taken.append(terms.price(_Slot(group.pk, class_id, group.release_id, now)))
+                after = replace(shares, running=placement.slots_by_class(taken, size))
+                Host.objects.filter(pk=host.pk).update(shares=after.stored() if len(rivals) > 1 else {})
             return claimed
     return None
 
 
-def _contender(class_route: ClassRoute, waiting_since: datetime) -> placement.Contender:
-    workload_class = class_route.workload_class
-    policy = workload_class.isolation
-    return placement.Contender(
-        workload_class.pk, policy.shared_pool, policy.require_sandbox, workload_class.weight, waiting_since
-    )
+@dataclass(frozen=True)
+class _Terms:
+    """What applies to one claim: the limits in force, or those of a trial."""
+
+    host: Host
+    group: Group
+    in_force: InForce
+    is_trial: bool
+
+    def _allowances(self, workload_class: WorkloadClass) -> dict[int, Allowance]:
+        host, reserved = self.host, self.in_force.reservations.get(self.host.pk)
+        if self.group.reservation_id:
+            return (
+                reserved.allowances(workload_class.pk) if reserved and reserved.id == self.group.reservation_id else {}
+            )
+        if self.is_trial:
+            return {self.group.release_id: limits.provisional(host.provisional_limit)}
+        if workload_class.mode == Mode.PAUSED or not eligibility.may_run(host, workload_class):
+            return {}
+        # On its way to a trial, a host still takes the work that no other host could.
+        if reserved and (reserved.is_held or hosts.serving(host.region_id, workload_class, self.in_force)):
+            return {}
+        return self.in_force.by_release(host, workload_class.pk)
+
+    def contender(self, class_route: ClassRoute, waiting_since: datetime) -> placement.Contender | None:
+        workload_class = class_route.workload_class
+        if not (allowed := self._allowances(workload_class)):
+            return None
+        policy = workload_class.isolation
+        ceiling = min((it.ceiling for it in allowed.values() if it.ceiling), default=None)
+        is_held_back = not self.is_trial and (
+            ceilings.is_reached(class_route.route) or ceilings.class_is_at(workload_class.pk, ceiling)
+        )
+        return placement.Contender(
+            workload_class.pk,
+            policy.shared_pool,
+            policy.require_sandbox,
+            workload_class.weight,
+            waiting_since,
+            allowed,
+            is_held_back,
+            ceiling,
+        )
+
+    def price(self, slot: _Slot) -> placement.Taken:
+        reserved = self.in_force.reservations.get(self.host.pk)
+        on_trial = reserved.allowances(slot.class_id).get(slot.release_id) if reserved else None
+        allowed = on_trial or self.in_force.limit(self.host, slot.class_id, slot.release_id)
+        parts = 1 / allowed.carried, 1 / allowed.per_group
+        return placement.Taken(slot.class_id, slot.release_id, slot.group_id, *parts)
 
 
-def _openings(host: Host, slots: Sequence[_Slot]) -> list[placement.Opening]:
-    busy = Counter(slot.group_id for slot in slots)
-    # A group that has missed heartbeats is passed over well before it is given up, or it would hold up the others.
-    return [
-        placement.Opening(group_id, pool, bool(sandboxed))
-        for group_id, pool, sandboxed, limit in _rows(_ANSWERING, host.pk, SILENCE.total_seconds() / 3)
-        if busy[group_id] < limit
-    ]
-
-
-def _start(job: Job, group: Group, class_route: ClassRoute, asked_at: float) -> Claim:
+def _start(job: Job, group: Group, class_route: ClassRoute, ceiling: int | None, asked_at: float) -> Claim:
     job.workload_class, job.region = class_route.workload_class, class_route.region
     route = class_route.route
-    # Other hosts count against the same ceilings. One route at most is locked in a claim, so none can deadlock.
+    # Other hosts count against the same ceilings. A claim locks one class and then one route, so none can deadlock.
+    if ceiling:
+        locks.hold(f"ceiling of class {job.workload_class_id}")
+        if ceilings.class_is_at(job.workload_class_id, ceiling):
+            raise _LookAgain
     is_counted = route.has_ceiling and not job.trial_host_id
     if is_counted and ceilings.is_reached(Route.objects.select_for_update(no_key=True).get(pk=route.pk)):
         raise _LookAgain

@@ -1,5 +1,6 @@
 """The ways that a job reaches its final state, or goes back to the queue."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -68,18 +69,29 @@ def fail_attempt(job_id: UUID, failure: Failure, *, may_have_acted: bool, **fiel
     return job.has_ended
 
 
-@transaction.atomic
 def cancel(actor: User, job: Job) -> None:
     """Ends a queued job at once, and asks a running one to stop. A job that has ended stays as it is."""
     access.require(
         job_access.can_cancel(actor, job), "Only a job's submitter, its class's owner or an operator can cancel it."
     )
-    job = Job.objects.select_for_update(no_key=True).get(pk=job.pk)
+    stop(job.pk, actor)
+
+
+@transaction.atomic
+def stop(job_id: UUID, actor: User | None = None) -> None:
+    job = Job.objects.select_for_update(no_key=True).get(pk=job_id)
     if job.state == JobState.QUEUED:
         _end(job, JobState.CANCELLED, CANCELLED, actor, cancel_requested_at=Now())
     elif job.state == JobState.RUNNING and not job.cancel_requested_at:
         Job.objects.filter(pk=job.pk).update(cancel_requested_at=Now())
         events.log("job.cancel_requested", job.pk, actor=actor, wake=True)
+
+
+@transaction.atomic
+def withdraw(job_ids: Sequence[UUID]) -> None:
+    """Cancels those of the jobs that have not started."""
+    for job in Job.objects.filter(pk__in=job_ids, state=JobState.QUEUED).select_for_update(no_key=True):
+        _end(job, JobState.CANCELLED, CANCELLED, cancel_requested_at=Now())
 
 
 @transaction.atomic

@@ -31,7 +31,7 @@ def finish(claim: Claim, outcome: Outcome, files: Sequence[Artifact]) -> bool:
             sessions.hand_back(claim.session, outcome.session, uncertain=outcome.session_uncertain)
         elif outcome.session_uncertain:
             sessions.mark_uncertain(claim.session.binding)
-    if lease.job.identity and failure and failure.code == "timeout":
+    if lease.job.identity and failure and failure.code == "timeout" and not lease.job.trial_host_id:
         sessions.count_overrun(lease.job.identity, lease.job_id)
 
     warnings = [dataclasses.asdict(notice) for notice in [*claim.warnings, *outcome.warnings]]

@@ -20,14 +20,15 @@ class Supply:
     """How long the class's recent attempts have held their slots."""
     slots: int
     """On the hosts that could start its jobs now."""
-    free_slots: int
+    free_slots: float
     weight: int
-    rival_slots: int
+    rival_slots: float
     """Those that other classes hold."""
     rival_weight: int
     starts_per_s: float
     """What those hosts' pacing allows."""
-    route_slots: float
+    most_slots: float
+    """What the class's own limits, and its route, let it hold."""
     route_starts_per_s: float
     route_starts_left: float
     """In the present minute."""
@@ -36,10 +37,10 @@ class Supply:
 def _limits(supply: Supply) -> list[tuple[float, float]]:
     """For each thing that can hold jobs back: how many it lets through at once, and how many a second after that."""
     by_weight = supply.slots * supply.weight / (supply.weight + supply.rival_weight)
-    slots = min(max(supply.slots - supply.rival_slots, by_weight), supply.route_slots)
+    slots = min(max(supply.slots - supply.rival_slots, by_weight), supply.most_slots)
     return [
         # By Little's law. Counting finished jobs instead would take a quiet minute for a slow system.
-        (min(supply.free_slots, supply.route_slots), slots / supply.hold_s),
+        (min(supply.free_slots, supply.most_slots), slots / supply.hold_s),
         (0, supply.starts_per_s),
         (supply.route_starts_left, supply.route_starts_per_s),
     ]

@@ -4,7 +4,7 @@ import time
 
 from apps.fleet import hosts
 from apps.fleet.models import SILENCE
-from apps.jobs import ending, finishing
+from apps.jobs import ending, finishing, reservations
 
 _GAP_S = SILENCE.total_seconds() / 3
 _GRACE_S = SILENCE.total_seconds() / 2
@@ -33,6 +33,7 @@ class Contact:
 def end_overdue() -> None:
     finishing.fence_lapsed()
     ending.expire_overdue()
+    reservations.end_lapsed()
 
 
 def mind(contact: Contact) -> None:

@@ -10,7 +10,7 @@ from django.db.models.functions import Length, Now
 from apps.core.fields import ExactJSONField, name_field
 from apps.core.states import Colour, State
 from apps.core.transitions import Lifecycle
-from apps.fleet.models import Group, Host
+from apps.fleet.models import Group, Host, Reservation
 from apps.identities.models import Identity
 from apps.policies.models import Boundary, Profile, Region, Release, Route, WorkloadClass
 
@@ -71,6 +71,10 @@ class Job(models.Model):
     request_digest = models.CharField(max_length=64, blank=True)
     trial_host = models.ForeignKey(Host, models.PROTECT, null=True, blank=True, related_name="trials", db_index=False)
     """Set on a trial job: one of Loadline's own, which runs there alone, ignores pauses and feeds no figure."""
+    reservation = models.ForeignKey(
+        Reservation, models.PROTECT, null=True, blank=True, related_name="jobs", db_index=False
+    )
+    """Set on the trial jobs of a measurement or a comparison."""
     retry_of = models.ForeignKey("self", models.PROTECT, null=True, blank=True, related_name="retries", db_index=False)
     recurring_job = models.ForeignKey(
         RecurringJob,
@@ -111,7 +115,16 @@ class Job(models.Model):
                 condition=Q(state="queued", trial_host=None),
                 name="job_queue",
             ),
-            models.Index(fields=["trial_host"], condition=Q(trial_host__isnull=False), name="job_trial"),
+            models.Index(
+                fields=["trial_host", "workload_class", "queued_at", "created_at"],
+                condition=Q(state="queued", trial_host__isnull=False),
+                name="job_trial_queue",
+            ),
+            models.Index(
+                fields=["reservation"],
+                condition=Q(reservation__isnull=False, input_removed=False),
+                name="job_of_reservation",
+            ),
             models.Index(
                 fields=["recurring_job", "created_at"], condition=Q(recurring_job__isnull=False), name="job_recurring"
             ),

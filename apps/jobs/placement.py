@@ -1,10 +1,14 @@
 """Which class gets a host's next slot, and in which group. Pure: `claiming` takes the snapshot and commits."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from apps.fleet.limits import Allowance
+
+_ROUNDING = 1e-9
 LONGEST_DEBT_S = 30
 """One very long job costs its class no more than this much of the others' turn, so no class waits for ever."""
 SLACK_S = 3
@@ -20,20 +24,48 @@ class Contender:
     needs_sandbox: bool
     weight: int
     waiting_since: datetime
+    allowances: Mapping[int, Allowance]
+    """By the id of each release that it may start on."""
     is_held_back: bool = False
-    """By its route's ceiling. It keeps its account meanwhile."""
+    """By a ceiling. It keeps its account meanwhile."""
+    ceiling: int | None = None
+
+
+@dataclass(frozen=True)
+class Taken:
+    """A slot that is in use, with the parts of its host and of its group that it takes."""
+
+    class_id: int
+    release_id: int
+    group_id: int
+    of_host: float
+    of_group: float
 
 
 @dataclass(frozen=True)
 class Opening:
-    """A group that is answering and has a free slot."""
+    """A group that is answering."""
 
     group_id: int
+    release_id: int
     pool: str
     sandboxed: bool
 
     def suits(self, contender: Contender) -> bool:
-        return self.pool == contender.pool and (self.sandboxed or not contender.needs_sandbox)
+        is_safe = self.sandboxed or not contender.needs_sandbox
+        return self.pool == contender.pool and self.release_id in contender.allowances and is_safe
+
+
+def is_full(taken: Sequence[Taken]) -> bool:
+    return sum(it.of_host for it in taken) >= 1 - _ROUNDING
+
+
+def slots_by_class(taken: Sequence[Taken], size: int) -> dict[int, float]:
+    """In slots of a host that has `size` of them, so that a job which takes more of the host counts for more."""
+    slots: dict[int, float] = {}
+    for it in taken:
+        slots[it.class_id] = slots.get(it.class_id, 0) + it.of_host * size
+    return slots
 
 
 @dataclass(frozen=True)
@@ -41,7 +73,7 @@ class Shares:
     """What the classes that compete for a host have had: seconds of a slot, divided by their weight."""
 
     used: Mapping[int, float]
-    running: Mapping[int, int]
+    running: Mapping[int, float]
     """Since `at`."""
     at: float
 
@@ -52,7 +84,7 @@ class Shares:
     def stored(self) -> dict[str, Any]:
         return {"used": list(self.used.items()), "running": list(self.running.items()), "at": self.at}
 
-    def brought_to(self, now: float, contenders: Sequence[Contender], running: Mapping[int, int]) -> "Shares":
+    def brought_to(self, now: float, contenders: Sequence[Contender], running: Mapping[int, float]) -> "Shares":
         """A class that had nothing waiting starts level with the others: idleness earns no credit."""
         used = {
             it.class_id: self.used[it.class_id] + self.running.get(it.class_id, 0) * (now - self.at) / it.weight
@@ -65,24 +97,51 @@ class Shares:
 
 
 def rank(
-    contenders: Sequence[Contender], openings: Sequence[Opening], shares: Shares, limit: int, asking: int
+    contenders: Sequence[Contender],
+    openings: Sequence[Opening],
+    taken: Sequence[Taken],
+    shares: Shares,
+    size: int,
+    asking: int,
 ) -> list[tuple[int, int]]:
-    """Class and group, best first. A class that no group suits is left out.
+    """Class and group, best first. A class that is at its own limit, or that no group suits, is left out.
 
     First come the classes that hold fewer whole slots than their weight gives them, and otherwise whoever has had the
     least time. Under a ceiling or slow pacing a class may never get those slots, so its claim ends once it is ahead.
+    A class whose turn it is, and whose job is too large for the room that is free, has that room kept for it: small
+    jobs would otherwise take each piece as it came.
     """
     weights = sum(it.weight for it in contenders)
     slack = SLACK_S / max((it.weight for it in contenders), default=1)
 
     def order(it: Contender) -> tuple[bool, float, float, datetime]:
         running, used = shares.running.get(it.class_id, 0), shares.used[it.class_id]
-        is_owed = running < limit * it.weight // weights and used <= slack
+        one_more = size / max(allowed.carried for allowed in it.allowances.values())
+        is_owed = running + one_more <= size * it.weight / weights + _ROUNDING and used <= slack
         return not is_owed, running / it.weight if is_owed else 0, used, it.waiting_since
+
+    of_class, of_release = Counter(it.class_id for it in taken), Counter((it.class_id, it.release_id) for it in taken)
+    host_room = 1 + _ROUNDING - sum(it.of_host for it in taken)
+    room = {it.group_id: 1 + _ROUNDING for it in openings}
+    for slot in taken:
+        room[slot.group_id] = room.get(slot.group_id, 0) - slot.of_group
 
     ranked = []
     for contender in sorted(contenders, key=order):
-        suited = [opening.group_id for opening in openings if opening.suits(contender)]
-        if suited and not contender.is_held_back:
-            ranked.append((contender.class_id, asking if asking in suited else suited[0]))
+        class_id, allowances = contender.class_id, contender.allowances
+        if contender.is_held_back or of_class[class_id] >= max(it.per_host for it in allowances.values()):
+            continue
+        suited = {
+            it.group_id: allowances[it.release_id]
+            for it in openings
+            if it.suits(contender) and of_release[class_id, it.release_id] < allowances[it.release_id].per_host
+        }
+        if not suited:
+            continue
+        if not (on_host := {group_id: it for group_id, it in suited.items() if 1 / it.carried <= host_room}):
+            break
+        if fitting := [group_id for group_id, it in on_host.items() if 1 / it.per_group <= room[group_id]]:
+            ranked.append((class_id, asking if asking in fitting else fitting[0]))
+        else:
+            room[max(on_host, key=room.__getitem__)] = 0
     return ranked

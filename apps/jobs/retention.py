@@ -10,6 +10,7 @@ from django.db.models import QuerySet
 from django.db.models.functions import Now
 
 from apps.core import events
+from apps.fleet.models import Reservation, ReservationState
 from apps.jobs import access
 from apps.jobs.models import Artifact, Asset, Job, JobInput, Purpose
 from apps.policies.models import WorkloadClass
@@ -41,6 +42,19 @@ def _remove_diagnostics(job_ids: Sequence[UUID]) -> None:
     for job in Job.objects.filter(pk__in=job_ids).only("error", "warnings"):
         if job.error or job.warnings:
             Job.objects.filter(pk=job.pk).update(**access.without_content(job, REMOVED))
+
+
+@transaction.atomic
+def discard_trials(reservation: Reservation | None = None) -> bool:
+    """Removes what the trial jobs of one reservation stored, or of any that has ended. Says whether more is due."""
+    jobs = reservation.jobs.all() if reservation else Job.objects.filter(reservation__state=ReservationState.ENDED)
+    due = jobs.filter(finished_at__isnull=False, input_removed=False)
+    locked = due.select_for_update(no_key=True, skip_locked=True, of=["self"])
+    if job_ids := list(locked.values_list("pk", flat=True)[:BATCH]):
+        _delete_files(Artifact.objects.filter(job__in=job_ids))
+        _remove_input(job_ids)
+        Job.objects.filter(pk__in=job_ids).update(result=None, artifacts_removed=True, input_removed=True)
+    return len(job_ids) == BATCH
 
 
 def sweep() -> bool:

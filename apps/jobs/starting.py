@@ -19,14 +19,13 @@ from apps.identities.sessions import Binding, CheckedOut
 from apps.jobs import leases
 from apps.jobs.models import JOB, Attempt, Job, JobInput, JobState, Lease
 from apps.policies import access, approvals
-from apps.policies.models import Profile, Route
+from apps.policies.models import Profile, Release, Route
 
-# A trial job needs no approval: it shows a bundled page, and reaches no site.
 _APPROVED = """
     SELECT *, statement_timestamp() AS now FROM policies_profile profile
     WHERE id = %s AND (%s OR EXISTS (
         SELECT FROM policies_profileapproval
-        WHERE profile_id = profile.id AND workload_class_id = %s AND region_id = %s AND release_id = %s
+        WHERE profile_id = profile.id AND workload_class_id = %s AND region_id = %s AND release_id = ANY(%s)
           AND ended_at IS NULL))
 """
 
@@ -94,7 +93,12 @@ def start(job: Job, group: Group, route: Route, asked_at: float) -> Claim:
 
 def _approved_profile(job: Job, group: Group) -> tuple[Profile, datetime]:
     """In one statement, so that an edit cannot come between the approval and the read. Also gives the time."""
-    scope = [job.profile_id, job.trial_host_id is not None, job.workload_class_id, job.region_id, group.release_id]
+    releases = [group.release_id]
+    # A trial is how a candidate earns its approvals, so there those of the active release will do.
+    if job.reservation_id and (active := Release.objects.active_for(job.workload_class_id, job.region_id)):
+        releases.append(active.pk)
+    is_proof = job.trial_host_id is not None and job.reservation_id is None  # of a bundled page, which reaches no site
+    scope = [job.profile_id, is_proof, job.workload_class_id, job.region_id, releases]
     for profile in Profile.objects.raw(_APPROVED, scope):
         return profile, vars(profile)["now"]
     message = approvals.not_approved(job.profile, job.workload_class, job.region)

@@ -1,16 +1,24 @@
-"""Loadline's own jobs, which show that a host works by taking the real path on it."""
+"""Loadline's own jobs, which take the real path on one host: to prove it, or to rehearse a class's work."""
 
-from datetime import timedelta
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from importlib import resources
+from typing import Any, NamedTuple
+from uuid import UUID
 
+from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models.functions import Now
 
 from apps.core import events
-from apps.fleet.models import Host
-from apps.jobs.models import Job, JobInput
+from apps.core.errors import Conflict, Refusal
+from apps.fleet.models import Host, Reservation
+from apps.identities.models import Identity
+from apps.jobs import admission, request
+from apps.jobs.models import Artifact, Job, JobInput, Lease, Purpose
 from apps.policies import approvals
-from apps.policies.models import Profile, WorkloadClass
+from apps.policies.models import Profile, Region, Route, WorkloadClass
 
 BUNDLED_JOB = {
     "html": resources.files(__package__).joinpath("bundled.html").read_text(encoding="utf-8"),
@@ -40,3 +48,105 @@ def submit(host: Host, workload_class: WorkloadClass) -> Job:
     JobInput.objects.create(job=job, work=work | size, html=BUNDLED_JOB["html"].encode())
     events.log("job.queued", job.pk, wake=True, trial_host=host.name)
     return job
+
+
+class CannotRehearse(Conflict):
+    code = "cannot_rehearse"
+
+
+@dataclass(frozen=True, eq=False)
+class Rehearsal:
+    """A class's representative job, as policy would admit it."""
+
+    workload_class: WorkloadClass
+    submission: request.Submission
+    region: Region
+    route: Route
+    profile: Profile
+    identities: Sequence[Identity]
+    """If the job names an identity, all of the class's that have its secrets: one alone would run one job at a time."""
+    hosts: Sequence[Host]
+
+    @property
+    def timeout_s(self) -> float:
+        return self.submission.request.timeout_s or self.workload_class.timeout_s
+
+
+def rehearsal(workload_class: WorkloadClass, region: Region | None = None) -> Rehearsal:
+    if workload_class.representative is None:
+        raise CannotRehearse(f"The class {workload_class} has no `representative` job. Its owner can give it one.")
+    fields = (
+        workload_class.representative | {"class": workload_class.name} | ({"region": region.name} if region else {})
+    )
+    try:
+        submission = request.read(request.Upload(fields), workload_class.limits)
+        class_route, profile, identity, eligible = admission.judge(submission.request, workload_class)
+    except Refusal as refusal:
+        # Its words may quote the job, which is for the class's owner to see.
+        message = f"The representative job of the class {workload_class} would be refused, as {refusal.code}."
+        raise CannotRehearse(f"{message} Submitting it shows why.") from refusal
+    if submission.acts and not workload_class.safe_to_rehearse:
+        raise CannotRehearse(
+            f"The representative job of the class {workload_class} acts on the site, and would run many times. "
+            f"Its owner, {workload_class.owner}, can allow that with `safe_to_rehearse: true`."
+        )
+    accounts = workload_class.identities.prefetch_related("secrets").order_by("name") if identity else []
+    able = [it for it in accounts if submission.request.secret_names <= {secret.key for secret in it.secrets.all()}]
+    return Rehearsal(workload_class, submission, class_route.region, class_route.route, profile, able, eligible)
+
+
+def describe(job: Mapping[str, Any]) -> str:
+    """What kind of job it is, with nothing of its content."""
+    if not job:
+        return "none"
+    output = job.get("output") or ("" if job.get("steps") else "screenshot")
+    steps = len(job.get("steps") or ())
+    parts = [
+        "a document" if job.get("html") else "a page",
+        f"{steps} step{'' if steps == 1 else 's'}" if steps else "",
+        output if isinstance(output, str) else output.get("type", ""),
+        "an identity" if job.get("identity") else "",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+class Turn(NamedTuple):
+    """One trial job of a rehearsal."""
+
+    due_at: datetime
+    start_within_s: float
+    timeout_s: float
+    identity: Identity | None
+
+
+@transaction.atomic
+def rehearse(actor: User, reservation: Reservation, what: Rehearsal, turns: Sequence[Turn]) -> list[Job]:
+    jobs = Job.objects.bulk_create(
+        Job(
+            trial_host_id=reservation.host_id,
+            reservation=reservation,
+            workload_class=what.workload_class,
+            region=what.region,
+            profile=what.profile,
+            identity=turn.identity,
+            submitter=actor,
+            timeout_s=turn.timeout_s,
+            queued_at=turn.due_at,
+            due_at=turn.due_at,
+            start_by=turn.due_at + timedelta(seconds=turn.start_within_s),
+        )
+        for turn in turns
+    )
+    admission.store_inputs(jobs, what.submission)
+    for job in jobs:
+        events.log("job.queued", job.pk, wake=True, trial_host=reservation.host.name)
+    return jobs
+
+
+def have_let_go(job_ids: Sequence[UUID]) -> bool:
+    """Whether each of the jobs closed its own context, returned its lease, and left no output or stray file."""
+    clean = Lease.objects.filter(
+        job__in=job_ids, released_at__isnull=False, fenced=False, attempt__has_stray_files=False
+    )
+    outputs = Artifact.objects.filter(job__in=job_ids, purpose=Purpose.OUTPUT)
+    return clean.count() == len(job_ids) and not outputs.exists()

@@ -9,10 +9,10 @@ from django.db.models import Exists, OuterRef, Q
 from django.db.models.functions import Now
 
 from apps.core.states import Mode
-from apps.fleet import eligibility, hosts
+from apps.fleet import allowances, eligibility, hosts
 from apps.jobs import ceilings
 from apps.jobs.models import Job, JobState
-from apps.policies.models import ClassRoute, ReleaseState
+from apps.policies.models import ClassRoute
 
 
 class WaitingFor(models.TextChoices):
@@ -21,7 +21,11 @@ class WaitingFor(models.TextChoices):
     HOST = "host"
     IDENTITY = "identity"
     ROUTE = "route"
+    CEILING = "ceiling"
     SLOT = "slot"
+
+
+_PLACES = (WaitingFor.SLOT, WaitingFor.ROUTE, WaitingFor.CEILING)
 
 
 def reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
@@ -34,7 +38,8 @@ def reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
         early=Q(due_at__gt=Now()),
         behind=Exists(Job.objects.filter(ahead, identity=OuterRef("identity")).exclude(pk=OuterRef("pk"))),
     )
-    live = list(hosts.live().filter(releases__state=ReleaseState.ACTIVE))
+    live = list(hosts.live().prefetch_related("releases"))
+    in_force = cache(allowances.read)
 
     @cache
     def for_class(class_id: int, region_id: int) -> WaitingFor:
@@ -43,18 +48,29 @@ def reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
         if class_route is None:
             return WaitingFor.ROUTE
         workload_class = class_route.workload_class
-        eligible = [it for it in live if it.region_id == region_id and eligibility.may_run(it, workload_class)]
-        modes = {host.mode for host in eligible} - {Mode.RETIRED}
+        rules = in_force(region_id)
+        eligible = [
+            it
+            for it in live
+            if it.region_id == region_id
+            and eligibility.may_run(it, workload_class)
+            and any(release.pk == rules.release_of(class_id) for release in it.releases.all())
+        ]
+        held = {host_id for host_id, reserved in rules.reservations.items() if reserved.is_held}
+        modes = {Mode.PAUSED if host.pk in held else host.mode for host in eligible} - {Mode.RETIRED}
         if workload_class.mode == Mode.PAUSED or (modes and Mode.SERVING not in modes):
             return WaitingFor.PAUSE
-        if not any(host.mode == Mode.SERVING and not host.shortage and not host.note for host in eligible):
+        able = [it for it in eligible if it.mode == Mode.SERVING and not (it.shortage or it.note or it.pk in held)]
+        if not (allowed := [own for it in able if (own := rules.now(it, class_id)).per_host]):
             return WaitingFor.HOST
-        return WaitingFor.ROUTE if ceilings.is_reached(class_route.route) else WaitingFor.SLOT
+        if ceilings.is_reached(class_route.route):
+            return WaitingFor.ROUTE
+        return WaitingFor.CEILING if ceilings.class_is_at(class_id, allowed[0].ceiling) else WaitingFor.SLOT
 
     found = {}
     for job_id, class_id, region_id, early, behind in rows.values_list(
         "pk", "workload_class", "region", "early", "behind"
     ):
         reason = WaitingFor.SCHEDULE if early else for_class(class_id, region_id)
-        found[job_id] = WaitingFor.IDENTITY if behind and reason in (WaitingFor.SLOT, WaitingFor.ROUTE) else reason
+        found[job_id] = WaitingFor.IDENTITY if behind and reason in _PLACES else reason
     return found

@@ -1,6 +1,7 @@
 """Who may do what. The API, the console, its socket and commands all ask here."""
 
 from django.contrib.auth.models import AnonymousUser, User
+from django.db.models import Q, QuerySet
 
 from apps.core.errors import Forbidden
 from apps.policies.models import Role, WorkloadClass
@@ -32,6 +33,17 @@ def can_submit(user: User, workload_class: WorkloadClass) -> bool:
 
 def can_approve(user: User, workload_class: WorkloadClass) -> bool:
     return can_manage(user, workload_class) or _granted(user, Role.APPROVER)
+
+
+def can_try(user: User, workload_class: WorkloadClass) -> bool:
+    """Reserve a host, and run the class's representative job on it."""
+    return can_manage(user, workload_class) or can_operate(user)
+
+
+def approvers(workload_class: WorkloadClass) -> QuerySet[User]:
+    """Everyone of whom `can_approve` holds."""
+    may = Q(is_superuser=True) | Q(pk=workload_class.owner_id) | Q(grants__role=Role.APPROVER)
+    return User.objects.filter(may, is_active=True).distinct().order_by("username")
 
 
 def can_operate(user: User) -> bool:

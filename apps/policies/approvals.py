@@ -7,7 +7,7 @@ from django.db.models.functions import Now
 
 from apps.core import locks
 from apps.policies import access, audit
-from apps.policies.models import Profile, ProfileApproval, Region, Release, ReleaseState, WorkloadClass
+from apps.policies.models import Profile, ProfileApproval, Region, Release, WorkloadClass
 
 DEFAULT_PROFILE = "default"
 REVOKED = "revoked"
@@ -20,7 +20,7 @@ def in_force() -> QuerySet[ProfileApproval]:
 def missing(profile: Profile, workload_class: WorkloadClass, region: Region) -> str | None:
     """Says so, if the profile has no approval on the active release."""
     scope = in_force().filter(profile=profile, workload_class=workload_class, region=region)
-    is_approved = scope.filter(release__state=ReleaseState.ACTIVE).exists()
+    is_approved = scope.filter(release=Release.objects.active_id(workload_class, region)).exists()
     return None if is_approved else not_approved(profile, workload_class, region)
 
 
@@ -60,13 +60,13 @@ def approve(
 
 def approve_default(actor: User, workload_class: WorkloadClass) -> list[ProfileApproval]:
     """Approves the default profile on the active release, in each region where nobody has decided on it yet."""
-    release = Release.objects.filter(state=ReleaseState.ACTIVE).first()
-    if release is None:
-        return []
     profile = Profile.objects.get(name=DEFAULT_PROFILE)
     decided = workload_class.approvals.filter(profile=profile).values("region")
-    undecided = workload_class.class_routes.exclude(region__in=decided)
-    return [approve(actor, profile, workload_class, class_route.region, release) for class_route in undecided]
+    return [
+        approve(actor, profile, workload_class, class_route.region, release)
+        for class_route in workload_class.class_routes.exclude(region__in=decided)
+        if (release := Release.objects.active_for(workload_class, class_route.region))
+    ]
 
 
 def _end(actor: User, approval: ProfileApproval, end_reason: str, reason: str = "") -> None:

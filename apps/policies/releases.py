@@ -8,10 +8,6 @@ from apps.policies import approvals
 from apps.policies.models import Release, ReleaseState, WorkloadClass
 
 
-def active() -> Release | None:
-    return Release.objects.filter(state=ReleaseState.ACTIVE).first()
-
-
 def matching(text: str, *place: str | int) -> list[Release]:
     """The release of that name, or else those whose version begins so."""
     known = list(Release.objects.order_by("pk"))
@@ -35,6 +31,7 @@ def register(version: str, digest: str, os_image: str) -> Release:
         digest=digest,
         os_image=os_image,
         state=ReleaseState.ACTIVE if is_first else ReleaseState.CANDIDATE,
+        is_default=is_first,
     )
     events.log(f"release.{release.state}", release.name, version=version, digest=digest)
     if is_first:

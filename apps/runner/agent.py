@@ -16,9 +16,9 @@ from apps.core.listening import Doorbell
 from apps.core.processes import ProcessRef
 from apps.fleet import groups, hosts, pressure
 from apps.fleet.models import Host, HostState
-from apps.jobs import minding
+from apps.jobs import minding, reservations
 from apps.runner import reconciliation, sampling
-from apps.runner.chores import Chores
+from apps.runner.chores import Chores, Timetable
 from apps.runner.providing import Provider
 from apps.runner.proving import Proof
 from apps.runner.reconciliation import Seen
@@ -31,13 +31,13 @@ STOP_JOBS_S = 8
 
 
 class Agent:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, more_chores: Timetable) -> None:
         self.stop_requests = 0
         self._host = host
         self._me = ProcessRef.of(os.getpid())
         self._proof = Proof(host)
         self._provider = Provider(host)
-        self._chores = Chores()
+        self._chores = Chores(more_chores)
         self._doorbell = Doorbell(events.WORK_CHANNEL)
         self._contact = minding.Contact()
         self._seen: Sequence[Seen] = []
@@ -54,7 +54,7 @@ class Agent:
 
     def _tick(self, *, serving: bool) -> None:
         if self._me.pid == 1:
-            processes.collect_orphans({self._provider.cluster.pid})
+            processes.collect_orphans({cluster.pid for cluster in self._provider.clusters})
         try:
             self._watch()
             if serving:
@@ -87,9 +87,10 @@ class Agent:
         return hosts.heartbeat(self._host, sample, pace, recorded)
 
     def _watch(self) -> None:
-        if not self._heartbeat([self._me, *self._provider.cluster.members()]):
+        if not self._heartbeat([self._me, *self._provider.processes()]):
             raise Conflict(f"Another agent has taken the name {self._host} while this one was silent.")
-        self._provider.cluster.begin()
+        for cluster in self._provider.clusters:
+            cluster.begin()
         self._seen = reconciliation.look(self._host)
         self._contact.heard()
         for seen in self._seen:
@@ -105,6 +106,7 @@ class Agent:
             deadline = time.monotonic() + patience_s
             with suppress(db.Error):
                 hosts.begin_stopping(self._host)
+                reservations.end_on(self._host, "host_stopped")
                 for group in groups.open_on(self._host):
                     groups.abandon(group, "host_stopping")
                     step(group, "host_stopping")
@@ -114,7 +116,8 @@ class Agent:
 
     def _leave(self) -> None:
         self._chores.stopping.set()
-        self._provider.cluster.kill()
+        for cluster in self._provider.clusters:
+            cluster.kill()
         processes.kill(ref for seen in self._seen for ref in seen.group.process_refs)
         self._doorbell.close()
         with suppress(db.Error):  # the next start finishes the job

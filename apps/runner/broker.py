@@ -7,6 +7,7 @@ from django import db
 from django.db.models import QuerySet
 from django_q.brokers.orm import ORM
 from django_q.models import OrmQ
+from django_q.tasks import async_task
 
 from apps.core.listening import Doorbell
 
@@ -18,6 +19,11 @@ _TAKE = """
     WHERE id = (SELECT id FROM django_q_ormq WHERE key = %s ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED)
     RETURNING id, payload
 """
+
+
+def send(queue: str, task: str, row_id: int) -> None:
+    """The message leaves with the caller's commit, and carries only an id."""
+    async_task(task, row_id, broker=NotifyBroker(list_key=queue))
 
 
 class NotifyBroker(ORM):

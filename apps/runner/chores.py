@@ -17,16 +17,23 @@ Timetable = dict[Callable[[], object], float]
 """Chores, each with the seconds between its runs. One that gives True has more to do, and runs again at once."""
 
 _PUNCTUAL: Timetable = {recurring.fire_due: 1, controls.clear_retired: 2}
-_SLOW: Timetable = {artifacts.remove_strays: 5, retention.sweep: 60, SessionStore.clear_expired: 3600}
+_SLOW: Timetable = {
+    artifacts.remove_strays: 5,
+    retention.discard_trials: 10,
+    retention.sweep: 60,
+    SessionStore.clear_expired: 3600,
+}
 
 
 class Chores:
-    def __init__(self) -> None:
+    def __init__(self, more: Timetable) -> None:
+        """`more` are those of the apps that this one cannot import."""
+        self._more = more
         self.stopping = threading.Event()
 
     def start(self) -> None:
         # Apart, so that a storage that hangs makes no recurring job late.
-        for timetable in (_PUNCTUAL, _SLOW):
+        for timetable in (_PUNCTUAL | self._more, _SLOW):
             threading.Thread(target=self._run, args=[timetable], name="chores", daemon=True).start()
 
     def _run(self, timetable: Timetable) -> None:

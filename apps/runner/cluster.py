@@ -1,4 +1,4 @@
-"""A host's django-q2 cluster, as the agent's child."""
+"""A django-q2 cluster, as the agent's child."""
 
 import contextlib
 import os
@@ -8,15 +8,9 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 
 import psutil
-from django.db import transaction
-from django_q.tasks import async_task
 
 from apps.core import processes
 from apps.core.processes import ProcessRef
-from apps.fleet import groups, planning
-from apps.fleet.models import Group, Host
-from apps.policies.models import Release
-from apps.runner.broker import NotifyBroker
 
 _CENSUS_S = 10
 _MOST_PASSES = 5
@@ -26,17 +20,16 @@ _ON_A_WORD = ("/bin/sh", "-c", 'read -r word && exec "$@" </dev/null', "sh")
 class Cluster:
     """It waits for `begin`, and ends if the agent does first: no later agent could find one that is not on record."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._broker = NotifyBroker(list_key=host.queue)
+    def __init__(self, queue: str, workers: int) -> None:
+        self.workers = workers
         self._child = subprocess.Popen(
             # -P and the path: a package named `apps` in the working folder must not stand in for ours.
             [*_ON_A_WORD, sys.executable, "-P", "-m", "django", "qcluster", "--skip-checks"],
             env=os.environ
             | {
                 "PYTHONPATH": os.pathsep.join(sys.path),
-                "_LOADLINE_QUEUE": host.queue,
-                "_LOADLINE_WORKERS": str(planning.most_groups(host.limit)),
+                "_LOADLINE_QUEUE": queue,
+                "_LOADLINE_WORKERS": str(workers),
             },
             stdin=subprocess.PIPE,
             start_new_session=True,  # or Ctrl-C would reach the drivers and fail running jobs
@@ -69,12 +62,6 @@ class Cluster:
         own = (ref for ref in self.members() if ref not in but_for and _process_group(ref.pid) == self.pid)
         self._frozen_since = {ref: self._frozen_since.get(ref, now) for ref in own if _is_stopped(ref)}
         return now - min(self._frozen_since.values(), default=now)
-
-    @transaction.atomic
-    def open_group(self, release: Release, pool: str) -> Group:
-        group = groups.ask_for(self._host, release, pool)
-        async_task("apps.runner.group.run_group", group.pk, broker=self._broker)
-        return group
 
     def kill(self, *, sparing: Collection[ProcessRef] = ()) -> None:
         kill(self.members(fresh=True), sparing=sparing)

@@ -140,6 +140,8 @@ class Worker:
         if _is_short_of_memory(int(time.monotonic() / MEMORY_LOOK_S)):
             return None
         with suppress(DatabaseAway):
+            if self._group.reservation_id:
+                return await self._database(claiming.claim_trial, self._group)
             trial = await self._database(claiming.claim_trial, self._group) if self._may_have_trial else None
             return trial or await self._database(claiming.claim, self._group)
         return None
@@ -187,7 +189,7 @@ class Worker:
             if hint.kind == "job.cancel_requested":
                 if any(str(claim.lease.job_id) == hint.subject for claim, _ in self._running.values()):
                     self._renew.set()
-            elif hint.kind in ("group.draining", "group.closing"):
+            elif hint.kind in ("group.draining", "group.closing", "group.resized"):
                 if hint.subject == str(self._group.pk):
                     self._renew.set()
             elif hint.kind == "host.ready" and hint.subject == self._group.host.name:
@@ -220,7 +222,10 @@ class Worker:
         if self._drain_reason:
             await self._database(groups.drain, self._group, self._drain_reason)
         latencies = [took for permit in self._recent if (took := permit.opening_s(LATENCY_WINDOW_S)) is not None]
+        limit = self._group.limit
         state = await self._database(groups.heartbeat, self._group, statistics.median(latencies or [0]))
+        if self._group.limit > limit:
+            self._look.set()
         if state not in (GroupState.STARTING, GroupState.ACTIVE):
             self._taking = False
             self._look.set()

@@ -19,8 +19,9 @@ from apps.core.errors import Unavailable
 from apps.core.patience import patiently
 from apps.core.processes import ProcessRef
 from apps.fleet import groups, hosts, keys
-from apps.fleet.hosts import Declaration
+from apps.fleet.hosts import Declaration, Machine
 from apps.fleet.models import SILENCE, Host
+from apps.jobs import reservations
 from apps.policies import releases
 from apps.policies.models import Release
 from apps.runner import cluster, reconciliation
@@ -44,12 +45,14 @@ def _require_same_as_fleet(name: str) -> None:
 
 def _settle(host: Host, before: Host | None, build: builds.Build) -> Host:
     _take_over(host, before)
-    NotifyBroker(list_key=host.queue).purge_queue()
+    reservations.end_on(host, "host_stopped")
+    for queue in (host.queue, host.trial_queue):
+        NotifyBroker(list_key=queue).purge_queue()
 
-    found = releases.register(build.version, build.digest, _os_image())
+    found = releases.register(build.version, build.digest, host.os_image)
     held = [release for release in Release.objects.all() if builds.kept(release.digest)]
     host.releases.set(held)
-    active = releases.active()
+    active = Release.objects.default()
     if active not in held:
         raise Unavailable(
             f"The active release is {active}, and this machine has only {found}, which is now a candidate. "
@@ -78,10 +81,12 @@ def _take_over(host: Host, before: Host | None) -> None:
 def _enrol(declared: Declaration, machine: str) -> tuple[Host, Host | None]:
     # After a reboot or in a new container, the last agent's heartbeat may be too recent to tell that it is gone.
     deadline = time.monotonic() + SILENCE.total_seconds() + 1
+    graphics = "hardware" if any(Path("/dev/dri").glob("renderD*")) else "software"
+    found = Machine(machine, read_resources(), graphics, _os_image())
     while True:
         try:
             with transaction.atomic():
-                enrolled = hosts.enrol(declared, machine, read_resources(), ProcessRef.of(os.getpid()))
+                enrolled = hosts.enrol(declared, found, ProcessRef.of(os.getpid()))
                 keys.declare(declared.name)
                 return enrolled
         except hosts.HeardElsewhere:

@@ -2,18 +2,18 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Sequence
 
+from django.db import transaction
+
 from apps.core import events
+from apps.core.processes import ProcessRef
 from apps.core.states import Mode
-from apps.fleet import eligibility, groups, hosts, planning, retirement
+from apps.fleet import allowances, groups, hosts, margins, planning, retirement
+from apps.fleet.allowances import Reserved
 from apps.fleet.models import Group, GroupState, Host
-from apps.fleet.planning import GroupLoad, Standing
-from apps.jobs import queue
-from apps.policies import releases
-from apps.policies.models import WorkloadClass
-from apps.runner import sampling
+from apps.fleet.planning import GroupLoad, Kind, Standing
+from apps.runner import broker, demand, sampling
 from apps.runner.cluster import Cluster
 from apps.runner.reconciliation import Seen
 
@@ -26,9 +26,8 @@ LONGEST_BACKOFF_S = 30
 WEIGH_S = 15
 
 
-def classes_for(host: Host) -> list[WorkloadClass]:
-    classes = WorkloadClass.objects.filter(class_routes__region=host.region_id).select_related("isolation")
-    return [it for it in classes.defer("representative").order_by("pk") if eligibility.may_run(host, it)]
+def _kind(group: Group) -> Kind:
+    return Kind(group.release_id, group.pool, group.reservation_id)
 
 
 def _standing(group: Group) -> Standing:
@@ -43,7 +42,9 @@ def _standing(group: Group) -> Standing:
 
 class Provider:
     def __init__(self, host: Host) -> None:
-        self.cluster = Cluster(host)
+        self._cluster = Cluster(host.queue, planning.most_groups(host.provisional_limit))
+        self._for_trial: dict[int, Cluster] = {}
+        """By the reservation whose owner it runs. It exists only meanwhile, since a cluster costs 100 MB."""
         self._host = host
         self._cluster_has_worked = False
         self._launch_at = 0.0
@@ -51,46 +52,65 @@ class Provider:
         self._launching: set[int] = set()
         self._weigh_at = time.monotonic() + WEIGH_S
 
-    def provide(self, seen: Sequence[Seen], trial_pool: str | None, *, had_time: bool) -> None:
+    @property
+    def clusters(self) -> list[Cluster]:
+        return [self._cluster, *self._for_trial.values()]
+
+    def processes(self) -> list[ProcessRef]:
+        return [ref for cluster in self.clusters for ref in cluster.members()]
+
+    def provide(self, seen: Sequence[Seen], proof: Kind | None, *, had_time: bool) -> None:
         """`had_time`: the database has been there long enough for a worker to have taken a task."""
+        host = self._host
+        classes, in_force = hosts.classes_for(host), allowances.read(host.region_id)
+        margins.watch(host, classes, in_force)
+        self._serve_trial(reserved := in_force.reservations.get(host.pk))
         self._count_launches()
         if self._mend_cluster(seen, had_time):
             return
-        if self._host.mode in (Mode.DRAINING, Mode.RETIRED):
+        if host.mode in (Mode.DRAINING, Mode.RETIRED) and not reserved:
             for it in seen:
                 groups.abandon(it.group, "host_drained")
                 groups.drain(it.group, "host_drained")
             return
+        need = demand.of(host, classes, in_force, proof)
+        if need.most > self._cluster.workers:  # a limit has risen, and a cluster's size is fixed
+            self._replace_cluster(seen, need.most)
+            return
         self._retire_worn(seen)
-        loads = [GroupLoad(it.group.pk, it.group.pool, _standing(it.group), it.busy, it.age_s) for it in seen]
-        waiting = self._waiting_by_pool(trial_pool)
-        plan = planning.plan(waiting, loads, self._host.limit, may_launch=not self._host.shortage)
-        for it in seen:
-            if it.group.pk in plan.drain:
-                groups.drain(it.group, plan.drain[it.group.pk] or it.group.reason)
+        loads = [GroupLoad(it.group.pk, _kind(it.group), _standing(it.group), it.busy, it.age_s) for it in seen]
+        plan = planning.plan(need.groups, loads, need.most, may_launch=not host.shortage)
+        for group in (it.group for it in seen):
+            if group.pk in plan.drain:
+                groups.abandon(group, plan.drain[group.pk])
+                groups.drain(group, plan.drain[group.pk] or group.reason)
+            elif _kind(group) in need.limits:
+                groups.resize(group, need.limits[_kind(group)])
         if plan.open and time.monotonic() >= self._launch_at:
-            release = releases.active()
-            assert release is not None, "a host joins only when it holds the active release"
             # A launch takes a core to itself, and those that run at once all end late.
-            at_once = 1 if self._launch_failures else max(1, int(self._host.cpus))
-            for pool in plan.open[: max(0, at_once - len(self._launching))]:
-                self._launching.add(self.cluster.open_group(release, pool).pk)
+            at_once = 1 if self._launch_failures else max(1, int(host.cpus))
+            for kind in plan.open[: max(0, at_once - len(self._launching))]:
+                self._launching.add(self._open_group(kind, need.limits[kind]).pk)
 
-    def _waiting_by_pool(self, trial_pool: str | None) -> dict[str, int]:
-        pools = {it.pk: it.isolation.shared_pool for it in classes_for(self._host)}
-        waiting = Counter([] if trial_pool is None else [trial_pool])
-        if self._host.mode == Mode.SERVING:
-            for class_id, (_, count) in queue.heads(self._host.region_id, self._host.limit).items():
-                if class_id in pools:
-                    waiting[pools[class_id]] += count
-        return {pool: waiting[pool] for pool in [*waiting, *pools.values()]}
+    @transaction.atomic
+    def _open_group(self, kind: Kind, limit: int) -> Group:
+        group = groups.ask_for(self._host, kind, limit)
+        broker.send(self._host.queue, "apps.runner.group.run_group", group.pk)
+        return group
+
+    def _serve_trial(self, reserved: Reserved | None) -> None:
+        for ended in self._for_trial.keys() - {reserved and reserved.id}:
+            self._for_trial.pop(ended).kill()
+        if reserved and not self._for_trial:
+            self._for_trial[reserved.id] = Cluster(self._host.trial_queue, 1)
+            events.wake_hosts("cluster.added", self._host.name)  # it begins with the next heartbeat
 
     def _retire_worn(self, seen: Sequence[Seen]) -> None:
         if weigh := time.monotonic() >= self._weigh_at:
             self._weigh_at = time.monotonic() + WEIGH_S
         for it in seen:
             group = it.group
-            if _standing(group) != Standing.SERVING:
+            if _standing(group) != Standing.SERVING or group.reservation_id:  # a soak looks for just this wear
                 continue
             if weigh:
                 group.residual_bytes = sampling.residual_bytes(group, is_idle=not it.busy)
@@ -119,16 +139,19 @@ class Provider:
     def _mend_cluster(self, seen: Sequence[Seen], had_time: bool) -> bool:
         """Killing the idle worker that reads the queue wedges a cluster for good. Groups that run are left running."""
         pending = [it for it in seen if it.group.state == GroupState.PENDING]
-        is_up = self._cluster_has_worked or time.monotonic() - self.cluster.started > CLUSTER_START_S
+        is_up = self._cluster_has_worked or time.monotonic() - self._cluster.started > CLUSTER_START_S
         is_wedged = had_time and is_up and any(it.age_s > PICK_UP_S for it in pending)
-        is_frozen = self.cluster.frozen_s(but_for={ref for it in seen for ref in it.group.process_refs}) > PICK_UP_S
-        if not (is_wedged or is_frozen or self.cluster.has_exited):
+        is_frozen = self._cluster.frozen_s(but_for={ref for it in seen for ref in it.group.process_refs}) > PICK_UP_S
+        if not (is_wedged or is_frozen or self._cluster.has_exited):
             return False
         logger.warning("The django-q2 cluster has stopped taking tasks, and is being replaced.")
-        for it in pending:
+        self._replace_cluster(seen, self._cluster.workers)
+        return True
+
+    def _replace_cluster(self, seen: Sequence[Seen], workers: int) -> None:
+        for it in seen:
             groups.abandon(it.group, "never_started")
-        self.cluster.kill(sparing=[ref for group in groups.open_on(self._host) for ref in group.process_refs])
-        self.cluster, self._cluster_has_worked = Cluster(self._host), False
+        self._cluster.kill(sparing=[ref for group in groups.open_on(self._host) for ref in group.process_refs])
+        self._cluster, self._cluster_has_worked = Cluster(self._host.queue, workers), False
         self._launching.clear()
         events.wake_hosts("cluster.replaced", self._host.name)  # it begins with the next heartbeat
-        return True

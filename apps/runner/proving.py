@@ -9,9 +9,10 @@ import psutil
 from apps.core.states import Mode
 from apps.fleet import hosts
 from apps.fleet.models import Host, HostState
+from apps.fleet.planning import Kind
 from apps.jobs import trials
 from apps.jobs.models import Job, JobState
-from apps.runner.providing import classes_for
+from apps.policies.models import Release
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +26,8 @@ class Proof:
         self._again_at = 0.0
         self._joining_s = time.time() - psutil.Process().create_time()
 
-    def pursue(self) -> str | None:
-        """Gives the pool in which a trial job is waiting, if one is."""
+    def pursue(self) -> Kind | None:
+        """Gives the kind of group for which a trial job is waiting, if one is."""
         if self._host.state != HostState.STARTING:
             return None
         if self._host.mode in (Mode.DRAINING, Mode.RETIRED):
@@ -38,14 +39,18 @@ class Proof:
         if self._job is None and self._host.state == HostState.STARTING and time.monotonic() >= self._again_at:
             # The cheapest kind of browser, and one that this host is sure to be allowed.
             classes = sorted(
-                classes_for(self._host), key=lambda it: (it.isolation.require_sandbox, not it.isolation.shared_pool)
+                hosts.classes_for(self._host),
+                key=lambda it: (it.isolation.require_sandbox, not it.isolation.shared_pool),
             )
             if classes:
                 self._job = trials.submit(self._host, classes[0])
             else:
                 hosts.explain(self._host, "No class can run here yet, so it has had no job to prove itself on.")
-        is_waiting = self._job and self._job.state == JobState.QUEUED
-        return self._job.workload_class.isolation.shared_pool if self._job and is_waiting else None
+        if self._job is None or self._job.state != JobState.QUEUED:
+            return None
+        workload_class, held = self._job.workload_class, self._host.releases.order_by("-pk")
+        active = held.filter(pk=Release.objects.active_id(workload_class, self._host.region_id))
+        return Kind((active or held)[0].pk, workload_class.isolation.shared_pool)
 
     def _judge(self, job: Job) -> None:
         job.refresh_from_db(fields=["state", "error", "finished_at"])

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 from django.conf import settings
@@ -17,9 +18,13 @@ from apps.fleet.pressure import Sample
 def sample(groups: Iterable[Group]) -> Sample:
     return Sample(
         read_resources(),
-        min(_free_bytes()),
+        disk_free_bytes(),
         max((group.start_latency_s for group in groups if group.state == GroupState.ACTIVE), default=0),
     )
+
+
+def disk_free_bytes() -> int:
+    return min(_free_bytes())
 
 
 def _free_bytes() -> Iterator[int]:
@@ -28,12 +33,24 @@ def _free_bytes() -> Iterator[int]:
             yield shutil.disk_usage(folder).free
 
 
+class Weight(NamedTuple):
+    pss_bytes: int
+    open_files: int
+
+
+def weigh(groups: Iterable[Group], *, with_renderers: bool = True) -> Weight:
+    pss = files = 0
+    for process in filter(
+        None, map(ProcessRef.find, processes.family(ref for it in groups for ref in it.process_refs))
+    ):
+        with suppress(psutil.Error):
+            if with_renderers or "--type=renderer" not in " ".join(process.cmdline()):
+                # PSS counts shared pages once. macOS has none.
+                pss += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
+                files += process.num_fds()
+    return Weight(pss, files)
+
+
 def residual_bytes(group: Group, *, is_idle: bool) -> int:
     """The memory that no job's end gives back. Renderers end with their contexts, so they count only at rest."""
-    total = 0
-    for process in filter(None, map(ProcessRef.find, processes.family(group.process_refs))):
-        with suppress(psutil.Error):
-            if is_idle or "--type=renderer" not in " ".join(process.cmdline()):
-                # PSS counts shared pages once. macOS has none.
-                total += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
-    return total
+    return weigh([group], with_renderers=is_idle).pss_bytes

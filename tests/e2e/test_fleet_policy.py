@@ -48,7 +48,7 @@ def system(site):
         running.start_worker("second")
         until(lambda: groups(running, "second", "context"), 120)
         # On any machine, three jobs at once then need both hosts.
-        running.sql('UPDATE fleet_host SET "limit" = 2')
+        running.sql("UPDATE fleet_host SET provisional_limit = 2")
         yield running
 
 
@@ -185,7 +185,7 @@ def test_a_full_fleet_downgrades_nothing(system, site):
 
     dedicated = system.start_worker("vault-1", "--dedicated-to", "vault")
     until(lambda: groups(system, "vault-1", ""), 120)
-    slots = sum(system.api.get(f"hosts/{name}").json()["limit"] for name in ("local", "second"))
+    slots = sum(system.api.get(f"hosts/{name}").json()["provisional_limit"] for name in ("local", "second"))
     job_ids = [submit(system, "accounts", url) for _ in range(slots + 2)]
     until(lambda: len(site.visits_to("/hold")) == slots, 100)
     # Every shared slot is taken, while spare browsers and the dedicated host stand idle.

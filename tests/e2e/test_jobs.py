@@ -123,7 +123,7 @@ def test_the_quoted_allow_line_opens_exactly_that_address(api, system, other_sit
 
 
 def test_jobs_run_side_by_side_in_one_browser_up_to_the_limit(api, held):
-    limit = api.get("hosts/local").json()["limit"]
+    limit = api.get("hosts/local").json()["provisional_limit"]
     ids = [api.post("jobs", json={"url": held.url, "timeout_s": 100}).json()["id"] for _ in range(limit + 1)]
     until(lambda: held.arrivals() == limit, 90)
     last = api.get(f"jobs/{ids[-1]}", headers={"Prefer": "wait=1"}).json()

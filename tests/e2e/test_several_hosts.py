@@ -59,7 +59,7 @@ def run_on_both(fleet, site):
     running = (
         "SELECT count(DISTINCT host_id) FROM jobs_lease JOIN fleet_group it ON it.id = group_id WHERE ended_at IS NULL"
     )
-    for _ in range(1 + max(host["limit"] for host in fleet.api.get("hosts").json()["results"])):
+    for _ in range(1 + max(host["provisional_limit"] for host in fleet.api.get("hosts").json()["results"])):
         ids.append(submit(fleet, url=url))
     until(lambda: fleet.sql(running) == [(2,)], PATIENCE_S)
     release.set()

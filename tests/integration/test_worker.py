@@ -12,10 +12,9 @@ from apps.fleet.models import Group
 from apps.jobs import finishing, leases
 from apps.jobs.claiming import claim
 from apps.jobs.models import Job, Lease
-from apps.policies import releases
 from apps.policies.models import Route
 from apps.runner import group as group_task
-from tests.support.records import submit
+from tests.support.records import ask_for_group, submit
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -34,7 +33,7 @@ def running(host, chromium_path, monkeypatch, site):
         return launched[0][0]
 
     monkeypatch.setattr(Chromium, "launch", remembering)
-    group = groups.ask_for(host, releases.active(), "context")
+    group = ask_for_group(host)
     worker = threading.Thread(target=group_task.run_group, args=(group.pk,))
     worker.start()
     until(lambda: Group.objects.get().state == "active", 90)

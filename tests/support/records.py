@@ -14,12 +14,13 @@ from apps.browser.resources import Resources
 from apps.configuration.bootstrap import bootstrap
 from apps.core import tokens
 from apps.core.processes import ProcessRef
-from apps.fleet import groups, hosts
+from apps.fleet import groups, hosts, limits
 from apps.fleet.models import Group
+from apps.fleet.planning import Kind
 from apps.jobs import admission, artifacts, finishing
 from apps.jobs.request import Upload
 from apps.policies import approvals, releases
-from apps.policies.models import ClassRoute, Grant, IsolationPolicy, Profile, Route, WorkloadClass
+from apps.policies.models import ClassRoute, Grant, IsolationPolicy, Profile, Release, Route, WorkloadClass
 
 PAGE = "https://site.example/page"
 """For jobs that no browser runs."""
@@ -50,16 +51,23 @@ def _keep_answering(row):
 
 def add_host(name, *, limit=4, **declared):
     resources = Resources(limit / 2, 64_000 * MB, 64_000 * MB)
-    host, _ = hosts.enrol(hosts.Declaration(name, **declared), "machine", resources, ProcessRef.of(os.getpid()))
-    host.releases.add(releases.active())
+    host, _ = hosts.enrol(
+        hosts.Declaration(name, **declared), hosts.Machine("machine", resources), ProcessRef.of(os.getpid())
+    )
+    host.releases.add(Release.objects.default())
     hosts.begin(host)
     hosts.make_ready(host, {})
     _keep_answering(host)
     return host
 
 
-def add_group(host, pool="context", *, sandboxed=True):
-    group = groups.ask_for(host, releases.active(), pool)
+def ask_for_group(host, pool="context", *, release=None, reservation=None):
+    kind = Kind((release or Release.objects.default()).pk, pool, reservation and reservation.pk)
+    return groups.ask_for(host, kind, limits.provisional(host.provisional_limit).per_group)
+
+
+def add_group(host, pool="context", *, sandboxed=True, **kind):
+    group = ask_for_group(host, pool, **kind)
     groups.start(group, ProcessRef(0, 0))
     groups.activate(group, [ProcessRef(0, 0)], sandboxed=sandboxed, sandbox_note="")
     _keep_answering(group)

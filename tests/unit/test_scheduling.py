@@ -1,6 +1,9 @@
 import heapq
+import itertools
 import json
+import math
 from collections import Counter
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -10,12 +13,13 @@ from hypothesis import strategies as st
 from apps.browser.order import MB
 from apps.browser.outcome import ErrorKind, Failure
 from apps.fleet import planning
-from apps.fleet.limits import provisional_limit
-from apps.fleet.planning import GroupLoad, Standing, plan
+from apps.fleet.limits import Allowance, provisional, provisional_limit
+from apps.fleet.planning import Demand, GroupLoad, Kind, Standing, groups_for
 from apps.jobs import retries
-from apps.jobs.placement import LONGEST_DEBT_S, Contender, Opening, Shares, rank
+from apps.jobs.placement import LONGEST_DEBT_S, Contender, Opening, Shares, Taken, rank, slots_by_class
 
 NOON = datetime(2027, 1, 1, 12, tzinfo=UTC)
+RELEASE = 1
 STARTING, SERVING, RETIRING, PAUSED, LEAVING = Standing
 POOLS = st.sampled_from(["", *"abcdefghij"])
 
@@ -27,28 +31,50 @@ def test_the_provisional_limit_is_two_per_core_and_fewer_where_memory_is_short(c
     assert provisional_limit(cpus, available_mb * MB) == limit
 
 
-def contender(class_id, pool="a", *, weight=1, waited_s=0, needs_sandbox=False):
-    return Contender(class_id, pool, needs_sandbox, weight, NOON - timedelta(seconds=waited_s))
+def contender(class_id, pool="a", *, weight=1, waited_s=0, needs_sandbox=False, allowed=None):
+    since = NOON - timedelta(seconds=waited_s)
+    return Contender(class_id, pool, needs_sandbox, weight, since, {RELEASE: allowed or provisional(8)})
 
 
-def simulate(limit, classes, seconds, reachable=None):
+def simulate(limit, classes, seconds, reachable=None, allowed=None, groups=1):
     """Each class, as (weight, seconds a job), always has work. Gives each one's slot time and its longest wait."""
-    contenders = [contender(at, weight=weight) for at, (weight, _) in enumerate(classes)]
-    shares, now, running = Shares.read({}), 0, []
+    allowed = allowed or [provisional(limit)] * len(classes)
+    contenders = [contender(at, weight=weight, allowed=allowed[at]) for at, (weight, _) in enumerate(classes)]
+    openings = [Opening(at, RELEASE, "a", True) for at in range(groups)]
+    shares, now, running, order = Shares.read({}), 0, [], itertools.count()
     time, last_start, longest_wait = Counter(), Counter(), Counter()
     while now < seconds:
-        while len(running) < (reachable or limit):
-            counts = Counter(class_id for _, class_id in running)
-            shares = Shares.read(json.loads(json.dumps(shares.stored()))).brought_to(now, contenders, counts)
-            chosen, _ = rank(contenders, [Opening(1, "a", True)], shares, limit, 1)[0]
-            if not counts[chosen]:
+        while len(running) < (reachable or math.inf):
+            taken = [slot for _, _, slot in running]
+            shares = Shares.read(json.loads(json.dumps(shares.stored())))
+            shares = shares.brought_to(now, contenders, slots_by_class(taken, limit))
+            if not (ranked := rank(contenders, openings, taken, shares, limit, 0)):
+                break
+            (chosen, group), own = ranked[0], allowed[ranked[0][0]]
+            if all(it.class_id != chosen for it in taken):
                 longest_wait[chosen] = max(longest_wait[chosen], now - last_start[chosen])
-            counts[chosen] += 1
-            heapq.heappush(running, (now + classes[chosen][1], chosen))
+            taken.append(Taken(chosen, RELEASE, group, 1 / own.carried, 1 / own.per_group))
+            assert sum(it.of_host for it in taken) <= 1 + 1e-6
+            assert sum(it.of_group for it in taken if it.group_id == group) <= 1 + 1e-6
+            assert sum(it.class_id == chosen for it in taken) <= own.per_host
+            shares = replace(shares, running=slots_by_class(taken, limit))
+            heapq.heappush(running, (now + classes[chosen][1], next(order), taken[-1]))
             time[chosen] += classes[chosen][1]
-        now, ended = heapq.heappop(running)
-        last_start[ended] = now
+        now, _, ended = heapq.heappop(running)
+        last_start[ended.class_id] = now
     return time, longest_wait
+
+
+def plan(waiting, groups, limit, **options):
+    """For pools of classes at the provisional limit."""
+    needed = {}
+    for pool, jobs in waiting.items():
+        allowed = provisional(limit) if pool else Allowance(limit, 1, limit)
+        running = sum(it.busy for it in groups if pool and it.kind == pool)
+        needed[Kind(RELEASE, pool)] = groups_for([Demand(jobs + running, allowed)])
+    loads = [replace(it, kind=Kind(RELEASE, it.kind)) for it in groups]
+    decided = planning.plan(needed, loads, planning.most_groups(limit), **options)
+    return planning.Plan([kind.pool for kind in decided.open], decided.drain)
 
 
 @settings(max_examples=40)
@@ -77,11 +103,40 @@ def test_a_heavy_class_and_a_stream_of_light_jobs_do_not_starve_each_other(limit
     assert longest_wait[1] <= (600 if limit == 1 else 0)
 
 
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.integers(1, 12), st.integers(1, 8), st.floats(0.5, 2)), min_size=2, max_size=3))
+def test_classes_of_any_size_share_a_host_by_fractions_and_none_starves(sizes):
+    allowed = [Allowance(carried, min(carried, per_group), carried) for carried, per_group, _ in sizes]
+    time, longest_wait = simulate(4, [(1, job_s) for *_, job_s in sizes], 300, allowed=allowed, groups=12)
+    of_host = [time[at] / it.carried for at, it in enumerate(allowed)]
+    assert min(of_host) / sum(of_host) > 0.5 / len(sizes)
+    assert max(longest_wait.values()) < 20
+
+
+def test_room_in_a_shared_browser_is_kept_for_a_class_that_needs_all_of_it():
+    _, longest_wait = simulate(8, [(1, 1), (1, 0.7)], 300, allowed=[Allowance(2, 1, 8), provisional(8)])
+    assert len(longest_wait) == 2
+    assert max(longest_wait.values()) < 20
+
+
+def test_a_class_that_a_site_holds_back_takes_only_its_measured_part_of_the_host():
+    time, _ = simulate(4, [(1, 1), (1, 1)], 100, allowed=[Allowance(3, 3, 12), provisional(4)], groups=2)
+    assert (time[0], time[1]) == pytest.approx((300, 300), rel=0.02)
+
+
+def test_groups_are_counted_by_each_class_s_own_part_of_one():
+    assert groups_for([Demand(99, Allowance(12, 4, 12))]) == 3
+    assert groups_for([Demand(2, Allowance(12, 4, 12)), Demand(4, Allowance(16, 8, 16))]) == 1
+    assert groups_for([Demand(99, Allowance(12, 4, 12)), Demand(99, Allowance(16, 8, 16))]) == 3
+
+
 @given(st.lists(st.tuples(POOLS, st.booleans()), max_size=6), st.lists(st.tuples(POOLS, st.booleans()), max_size=6))
 def test_a_class_is_placed_exactly_when_a_group_of_its_pool_and_sandbox_has_room(wanted, offered):
     contenders = [contender(at, pool, needs_sandbox=needs) for at, (pool, needs) in enumerate(wanted)]
     shares = Shares(dict.fromkeys(range(len(wanted)), 0), {}, 0)
-    placed = dict(rank(contenders, [Opening(at, *group) for at, group in enumerate(offered)], shares, 4, asking=0))
+    placed = dict(
+        rank(contenders, [Opening(at, RELEASE, *group) for at, group in enumerate(offered)], [], shares, 4, asking=0)
+    )
     for at, (pool, needs) in enumerate(wanted):
         allowed = {(pool, True), (pool, needs)}
         assert (offered[placed[at]] in allowed) if at in placed else not allowed & set(offered)
@@ -126,11 +181,11 @@ def test_every_pool_with_work_gets_a_group_and_no_plan_outgrows_the_workers(wait
     groups = [GroupLoad(at, pool, SERVING, 0, 0) for at, pool in enumerate(existing)]
     unserved = {pool for pool, jobs in waiting.items() if jobs}
     for turn in range(1, 30):
-        unserved -= {group.pool for group in groups}
+        unserved -= {group.kind for group in groups}
         # Those that have gone longest without a group have waited longest.
         decided = plan(dict(sorted(waiting.items(), key=lambda it: it[0] not in unserved)), groups, limit)
         assert len(groups) + len(decided.open) <= planning.most_groups(limit)
-        groups = [GroupLoad(it.id, it.pool, SERVING, 0, it.age_s + 5) for it in groups if it.id not in decided.drain]
+        groups = [GroupLoad(it.id, it.kind, SERVING, 0, it.age_s + 5) for it in groups if it.id not in decided.drain]
         groups += [GroupLoad(turn * 100 + at, pool, SERVING, 0, 0) for at, pool in enumerate(decided.open)]
     assert not unserved
 

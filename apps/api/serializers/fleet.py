@@ -23,7 +23,7 @@ class HostSerializer(serializers.ModelSerializer):
         model = Host
         fields = [
             *("name", "state", "mode", "note", "region", "zone", "network_class", "dedicated_to", "releases"),
-            *("running", "limit", "limit_basis", "cpus", "memory_bytes", "memory_available_bytes"),
+            *("running", "provisional_limit", "shape", "os_image", "cpus", "memory_bytes", "memory_available_bytes"),
             *("disk_free_bytes", "emergency_memory", "shortage", "start_interval_s"),
             *("sandboxed", "sandbox_note", "joined_at", "ready_at", "stages_s", "heartbeat_at"),
         ]
@@ -33,14 +33,13 @@ class GroupSerializer(serializers.ModelSerializer):
     host = name_of("host")
     release = name_of("release")
     running = serializers.IntegerField(help_text="Slots that are taken.")
-    limit_basis = serializers.CharField(source="host.limit_basis")
     mode = serializers.SerializerMethodField()
     pids = serializers.SerializerMethodField()
 
     class Meta:
         model = Group
         fields = [
-            *("id", "state", "mode", "reason", "detail", "host", "release", "pool", "running", "limit", "limit_basis"),
+            *("id", "state", "mode", "reason", "detail", "host", "release", "pool", "running", "limit"),
             *("sandboxed", "residual_bytes", "pids", "created_at", "ready_at", "closed_at"),
         ]
 

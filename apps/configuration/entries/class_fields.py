@@ -94,8 +94,12 @@ class ClassEntry(Entry):
     """What becomes of an identity's storage when a job ends."""
     remeasure_on: Annotated[list[Cause], AfterValidator(without_repeats)] = default_remeasure_on()  # type: ignore[assignment]
     """The changes that call for a new measurement."""
+    remeasure_after_days: Days = 90
+    """The age at which a measurement goes stale."""
     tolerances: Tolerances = Tolerances()
     retention: Retention = Retention()
     limits: ClassLimits = ClassLimits()
     representative: dict[str, Any] | None = None
     """A typical job, replaced as a whole. Only the owner and admins see it."""
+    safe_to_rehearse: bool = False
+    """The representative job may run thousands of times, though it acts on the site. Replacing the job clears this."""

@@ -26,7 +26,8 @@ def _limits(values: Values) -> dict[str, int]:
 class Classes(Kind[WorkloadClass]):
     key, subject, model, entry = "classes", "class", WorkloadClass, ClassEntry
     columns = {
-        **{name: name for name in ("weight", "timeout_s", "attempts", "storage", "remeasure_on")},
+        **{name: name for name in ("weight", "timeout_s", "attempts", "storage")},
+        **{name: name for name in ("remeasure_on", "remeasure_after_days", "safe_to_rehearse")},
         "retry.errors": "retry_on",
         **{f"retry.{name}": f"retry_{name}" for name in ("backoff_s", "max_age_s")},
         **{f"queue.{name}": f"queue_{name}" for name in ("max_jobs", "max_age_s")},
@@ -76,6 +77,8 @@ class Classes(Kind[WorkloadClass]):
     def complete(self, change: Change) -> None:
         if (job := change.given.get("representative")) is not None:
             change.after["representative"] = self._representative(change, job)
+        if "representative" in change.changed and "safe_to_rehearse" not in change.given:
+            change.after["safe_to_rehearse"] = False
 
     def _representative(self, change: Change, job: dict[str, Any]) -> dict[str, Any]:
         limits = Limits(**_limits(change.after))

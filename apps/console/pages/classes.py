@@ -45,6 +45,7 @@ class ClassPage(EntryPage):
             "objectives.p95_s": "Objective for p95 (s)",
             "objectives.success_rate": "Objective for success (0 to 1)",
             "remeasure_on": "Measure again after a change of",
+            "remeasure_after_days": "Measure again after (days)",
             "tolerances.throughput": "Tolerated loss of throughput",
             "tolerances.p95": "Tolerated growth of p95",
             "tolerances.memory": "Tolerated growth of memory",
@@ -64,7 +65,7 @@ class ClassPage(EntryPage):
             "limits.screenshot_megapixels": "Screenshot (megapixels)",
             "limits.json_depth": "JSON depth",
         },
-        "Representative job": {"representative": "The job, as JSON"},
+        "Representative job": {"representative": "The job, as JSON", "safe_to_rehearse": "Safe to rehearse"},
     }
     more_help = {
         "objectives.p95_s": "The time within which 95% of its jobs should end.",

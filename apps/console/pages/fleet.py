@@ -15,7 +15,7 @@ from apps.console.pages.base import Page, page_of
 from apps.console.pages.events import history
 from apps.console.sections import Banner, Button, Code, Facts, Section
 from apps.core.states import Colour, Mode
-from apps.fleet.models import Group, GroupState, Host, HostState, LimitBasis
+from apps.fleet.models import Group, GroupState, Host, HostState
 from apps.identities.models import Identity
 from apps.jobs import leases
 from apps.jobs.controls import mode_of
@@ -39,9 +39,8 @@ def _size(size: int | None) -> str:
     return cells.NOTHING if size is None else filesizeformat(size)
 
 
-def _running(row: Host | Group, host: Host) -> str:
-    taken = row.running  # type: ignore[union-attr]
-    return cells.joined([cells.meter(taken, row.limit), cells.state(LimitBasis(host.limit_basis))], " ")
+def _running(row: Host | Group, limit: int) -> str:
+    return cells.meter(row.running, limit)  # type: ignore[union-attr]
 
 
 class ControlledPage(Page):
@@ -75,7 +74,7 @@ class HostPage(ControlledPage):
 
     @admin.display(description="Running, of its limit")
     def running(self, host: Host) -> str:
-        return _running(host, host)
+        return _running(host, host.provisional_limit)
 
     def sandbox(self, host: Host) -> str:
         return _SANDBOX[host.sandboxed]
@@ -158,7 +157,7 @@ class GroupPage(ControlledPage):
 
     @admin.display(description="Running, of its limit")
     def running(self, group: Group) -> str:
-        return cells.NOTHING if group.state == GroupState.CLOSED else _running(group, group.host)
+        return cells.NOTHING if group.state == GroupState.CLOSED else _running(group, group.limit)
 
     @admin.display(description="Pool")
     def shares(self, group: Group) -> str:

@@ -18,7 +18,7 @@ from apps.console.pages.entries import EntryPage
 from apps.console.rendering import actor
 from apps.console.sections import Banner, Button, Facts, Section, Table
 from apps.core.states import Colour
-from apps.policies import access, approvals, releases
+from apps.policies import access, approvals
 from apps.policies.models import Profile, ProfileApproval, Region, Release, WorkloadClass
 
 
@@ -151,7 +151,7 @@ class ApprovalPage(Page):
             messages.success(request, f"Approved {approval}.")
             return redirect(cells.url_of(approval))
 
-        form = ApprovalForm(request, initial={"release": releases.active(), **request.GET.dict()})
+        form = ApprovalForm(request, initial={"release": Release.objects.default(), **request.GET.dict()})
         return forms.handle(request, form, approve, title="Approve a profile", verb="Approve", crumbs=self.crumbs())
 
     def revoke(self, request: HttpRequest, approval: ProfileApproval) -> HttpResponse:

@@ -1,11 +1,12 @@
 from apps.policies.models.classes import Boundary, ClassRoute, IsolationPolicy, Storage, WorkloadClass
 from apps.policies.models.grants import Grant, Role
 from apps.policies.models.profiles import Profile, ProfileApproval
-from apps.policies.models.releases import Release, ReleaseState
+from apps.policies.models.releases import ClassRelease, Release, ReleaseState
 from apps.policies.models.routes import Region, Route
 
 __all__ = [
     "Boundary",
+    "ClassRelease",
     "ClassRoute",
     "Grant",
     "IsolationPolicy",

@@ -58,6 +58,7 @@ class WorkloadClass(models.Model):
     weight = models.PositiveIntegerField(default=1)
     storage = models.CharField(max_length=16, choices=Storage, default=Storage.SAVE)
     representative = ExactJSONField(null=True, blank=True)
+    safe_to_rehearse = models.BooleanField(default=False)
 
     timeout_s = models.FloatField(default=30)
     max_timeout_s = models.FloatField(default=LONGEST_JOB_S)
@@ -73,6 +74,7 @@ class WorkloadClass(models.Model):
     objective_p95_s = models.FloatField(null=True, blank=True)
     objective_success_rate = models.FloatField(default=0.99)
     remeasure_on = models.JSONField(default=default_remeasure_on, blank=True)
+    remeasure_after_days = models.FloatField(default=90)
     tolerance_throughput = models.FloatField(default=0.10)
     tolerance_p95 = models.FloatField(default=0.20)
     tolerance_memory = models.FloatField(default=0.15)

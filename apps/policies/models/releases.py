@@ -1,5 +1,7 @@
+from typing import Any
+
 from django.db import models
-from django.db.models.functions import Now
+from django.db.models.functions import Coalesce, Now
 
 from apps.core.fields import name_field
 from apps.core.states import Colour, State
@@ -7,7 +9,23 @@ from apps.core.states import Colour, State
 
 class ReleaseState(State):
     CANDIDATE = "candidate", Colour.INFO, "Candidate"
+    CANARY = "canary", Colour.WARNING, "Canary"
     ACTIVE = "active", Colour.SUCCESS, "Active"
+    RETIRED = "retired", Colour.NEUTRAL, "Retired"
+    ROLLED_BACK = "rolled_back", Colour.DANGER, "Rolled back"
+
+
+class Releases(models.Manager["Release"]):
+    def default(self) -> "Release | None":
+        return self.filter(is_default=True).first()
+
+    def active_id(self, workload_class: Any, region: Any) -> Coalesce:
+        """For use inside a query."""
+        own = ClassRelease.objects.filter(workload_class=workload_class, region=region, state=ReleaseState.ACTIVE)
+        return Coalesce(own.values("release")[:1], self.filter(is_default=True).values("pk")[:1])
+
+    def active_for(self, workload_class: Any, region: Any) -> "Release | None":
+        return self.filter(pk=self.active_id(workload_class, region)).first()
 
 
 class Release(models.Model):
@@ -15,13 +33,42 @@ class Release(models.Model):
     version = models.CharField(max_length=40)
     digest = models.CharField(max_length=128, unique=True, help_text="Of the browser's build.")
     os_image = models.CharField("OS image", max_length=200, help_text="Where the build was first seen.")
-    state = models.CharField(max_length=16, choices=ReleaseState)
+    state = models.CharField(max_length=16, choices=ReleaseState, help_text="The furthest that any class is with it.")
+    is_default = models.BooleanField(default=False, help_text="A new class begins on it.")
     created_at = models.DateTimeField(db_default=Now())
+
+    objects = Releases()
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(fields=["state"], condition=models.Q(state="active"), name="one_active_release")
+            models.UniqueConstraint(
+                fields=["is_default"], condition=models.Q(is_default=True), name="one_default_release"
+            )
         ]
 
     def __str__(self) -> str:
         return self.name
+
+
+class ClassRelease(models.Model):
+    """Where one class, in one region, stands with one release. With none that is active, it is on the default."""
+
+    workload_class = models.ForeignKey("policies.WorkloadClass", models.PROTECT, related_name="releases")
+    region = models.ForeignKey("policies.Region", models.PROTECT, related_name="+")
+    release = models.ForeignKey(Release, models.PROTECT, related_name="uses")
+    state = models.CharField(max_length=16, choices=ReleaseState)
+    canary_hosts = models.JSONField(default=list, help_text="The ids of the hosts that give a canary one group each.")
+    since = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["workload_class", "region", "release"], name="one_standing_per_release"),
+            models.UniqueConstraint(
+                fields=["workload_class", "region", "state"],
+                condition=models.Q(state__in=["active", "canary"]),
+                name="one_active_and_one_canary",
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.release} for {self.workload_class} in {self.region}"

@@ -13,9 +13,8 @@ from apps.fleet import groups
 from apps.fleet.models import Group, Host
 from apps.jobs import claiming
 from apps.jobs.models import Job, Lease
-from apps.policies import releases
 from tests.integration.console.pages import PNG, Console, controls, run_job, words
-from tests.support.records import add_class, add_group, add_host, add_user, submit
+from tests.support.records import add_class, add_group, add_host, add_user, ask_for_group, submit
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -73,7 +72,7 @@ def test_a_hosts_page_says_whether_the_sandbox_is_on(console, host):
     assert "The sandbox is unknown" in words(console.open(host))
     add_group(host)
     assert "The sandbox is on" in words(console.open(host))
-    starting = groups.ask_for(host, releases.active(), "context")
+    starting = ask_for_group(host)
     groups.activate(starting, [], sandboxed=False, sandbox_note="No user namespaces.")
     assert "The sandbox is off No user namespaces." in words(console.open(host))
 

@@ -15,7 +15,7 @@ from apps.core import tokens
 from apps.core.models import Event
 from apps.identities import credentials
 from apps.jobs.controls import Control, apply
-from apps.policies import releases
+from apps.policies.models import Release
 from controlplane import urls  # noqa: F401 (it registers the pages)
 from tests.integration.console.pages import Console, controls, run_job
 from tests.support.records import PAGE, add_class, add_group, add_host, add_user, submit
@@ -154,7 +154,7 @@ def url_of(admin, host):
         "event": Event.objects.last(),
         "host": host,
         "group": group,
-        "release": releases.active(),
+        "release": Release.objects.default(),
         "workload_class": shop,
         "unused_class": add_class("unused", owner="owner"),
         "approval": shop.approvals.get(),

@@ -9,7 +9,7 @@ from apps.fleet.models import Host
 from apps.identities.models import Identity
 from apps.jobs.models import Job
 from apps.policies import approvals, releases
-from apps.policies.models import IsolationPolicy, Profile, Region, Route, WorkloadClass
+from apps.policies.models import IsolationPolicy, Profile, Region, Release, Route, WorkloadClass
 from tests.support.racing import race
 from tests.support.records import add_class, add_host, add_user, submit
 
@@ -49,12 +49,12 @@ def test_a_profile_needs_approval_for_this_class_this_region_and_the_active_rele
     madrid, eu = Profile.objects.create(name="madrid"), Region.objects.create(name="eu")
     reports, local = add_class("reports"), Region.objects.get(name="local")
     candidate = releases.register("157.0.1", "digest-of-157", "")
-    approvals.approve(admin, madrid, WorkloadClass.objects.get(name="default"), local, releases.active())
-    approvals.approve(admin, madrid, reports, eu, releases.active())
+    approvals.approve(admin, madrid, WorkloadClass.objects.get(name="default"), local, Release.objects.default())
+    approvals.approve(admin, madrid, reports, eu, Release.objects.default())
     approvals.approve(admin, madrid, reports, local, candidate)
     with pytest.raises(errors.ProfileNotApproved):
         submit("reports", profile="madrid")
-    approvals.approve(admin, madrid, reports, local, releases.active())
+    approvals.approve(admin, madrid, reports, local, Release.objects.default())
     assert submit("reports", profile="madrid").profile == madrid
 
 

@@ -14,12 +14,11 @@ from apps.jobs import controls, finishing, leases
 from apps.jobs.claiming import claim
 from apps.jobs.controls import Control
 from apps.jobs.models import Lease
-from apps.policies import releases
 from apps.policies.models import WorkloadClass
 from tests.integration.policy.files import apply, faults, save
 from tests.support.commands import command
 from tests.support.racing import race
-from tests.support.records import Api, add_group, add_user, finish, submit
+from tests.support.records import Api, add_group, add_user, ask_for_group, finish, submit
 from tests.support.waiting import until
 
 LONG_AGO = Now() - timedelta(minutes=1)
@@ -77,7 +76,7 @@ def test_a_paused_group_is_set_aside_and_a_drained_one_never_returns(admin, host
     for control in (Control.PAUSE, Control.RESUME):
         with pytest.raises(Conflict, match="final"):
             controls.apply(admin, group, control)
-    pending = groups.ask_for(host, releases.active(), "context")
+    pending = ask_for_group(host)
     controls.apply(admin, pending, Control.DRAIN)
     assert pending.state == "closed"
 

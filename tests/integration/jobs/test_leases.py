@@ -15,7 +15,7 @@ from apps.jobs import artifacts, ending, finishing, leases
 from apps.jobs.claiming import claim
 from apps.jobs.models import JOB, Attempt, ContextState, Job, JobState, Lease
 from tests.support.racing import race
-from tests.support.records import add_group, add_host, finish, submit
+from tests.support.records import add_group, add_host, ask_for_group, finish, submit
 
 PICTURE = Capture("screenshot.png", "image/png", b"picture", is_output=True)
 LOST = Failure(ErrorKind.INFRASTRUCTURE, "browser_lost", "The browser died.")
@@ -234,7 +234,7 @@ def test_a_job_that_is_finished_fenced_and_cancelled_at_once_ends_once(admin, ho
 
 
 def test_a_groups_message_that_arrives_twice_has_one_owner(host, group):
-    pending = groups.ask_for(host, group.release, "context")
+    pending = ask_for_group(host)
     assert [groups.start(pending, (pid, 0)) for pid in (1, 2)] == [True, False]
     pending.refresh_from_db()
     assert pending.pids == {"worker": 1}

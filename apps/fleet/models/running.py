@@ -40,10 +40,6 @@ class Shortage(models.TextChoices):
     DISK = "disk"
 
 
-class LimitBasis(State):
-    PROVISIONAL = "provisional", Colour.WARNING, "Provisional"
-
-
 class Host(models.Model):
     name = name_field()
     region = models.ForeignKey(Region, models.PROTECT, related_name="hosts")
@@ -59,8 +55,9 @@ class Host(models.Model):
     cpus = models.FloatField("CPUs")
     memory_bytes = models.PositiveBigIntegerField()
     memory_available_bytes = models.PositiveBigIntegerField()
-    limit = models.PositiveIntegerField(help_text="Jobs at once.")
-    limit_basis = models.CharField(max_length=16, choices=LimitBasis, default=LimitBasis.PROVISIONAL)
+    graphics = models.CharField(max_length=16, default="software")
+    os_image = models.CharField("OS image", max_length=200, blank=True)
+    provisional_limit = models.PositiveIntegerField(help_text="Jobs at once, of classes that have no approved limit.")
     disk_free_bytes = models.PositiveBigIntegerField(null=True)
     emergency_memory = models.FloatField(default=0.1, help_text="Starts stop when less than this share is available.")
     shortage = models.CharField(max_length=16, choices=Shortage, blank=True)
@@ -81,6 +78,53 @@ class Host(models.Model):
     @property
     def queue(self) -> str:
         return f"groups:{self.name}"
+
+    @property
+    def trial_queue(self) -> str:
+        return f"trials:{self.name}"
+
+    @property
+    def shape(self) -> str:
+        # Rounded, since machines of one type differ by the few megabytes that their kernels keep.
+        gigabytes = float(f"{self.memory_bytes / 2**30:.2g}")
+        network = f", {self.network_class} network" if self.network_class else ""
+        return f"{self.cpus:g} CPUs, {gigabytes:g} GB, {self.graphics} graphics{network}"
+
+    @property
+    def memory_share(self) -> float:
+        return self.memory_available_bytes / self.memory_bytes
+
+    @property
+    def failure_domain(self) -> str:
+        return f"zone {self.zone}" if self.zone else f"machine {self.machine.split()[0]}"
+
+
+class ReservationState(State):
+    WAITING = "waiting", Colour.INFO, "Finishing its work"
+    HELD = "held", Colour.WARNING, "Reserved"
+    ENDED = "ended", Colour.NEUTRAL, "Ended"
+
+
+class Reservation(models.Model):
+    """A host's time for trial jobs alone. It lapses unless its owner renews it."""
+
+    host = models.ForeignKey(Host, models.PROTECT, related_name="reservations")
+    purpose = models.CharField(max_length=100, help_text="As in `a measurement of reports`.")
+    state = models.CharField(max_length=16, choices=ReservationState, default=ReservationState.WAITING)
+    release = models.ForeignKey(Release, models.PROTECT, related_name="+", help_text="What its groups run now.")
+    limits = models.JSONField(default=dict, help_text="The trial limit of each class, by the class's id.")
+    created_at = models.DateTimeField(db_default=Now())
+    expected_end_at = models.DateTimeField()
+    lapses_at = models.DateTimeField()
+    ended_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["host"], condition=~models.Q(state="ended"), name="one_reservation")
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.host} for {self.purpose}"
 
 
 class GroupState(State):
@@ -109,12 +153,13 @@ class Group(models.Model):
 
     host = models.ForeignKey(Host, models.PROTECT, related_name="groups")
     release = models.ForeignKey(Release, models.PROTECT, related_name="groups")
+    reservation = models.ForeignKey(Reservation, models.PROTECT, null=True, blank=True, related_name="groups")
     pool = models.CharField(max_length=63, blank=True, help_text="Empty for a browser that runs one job and closes.")
     state = models.CharField(max_length=16, choices=GroupState, default=GroupState.PENDING)
     mode = models.CharField(max_length=16, choices=Mode, default=Mode.SERVING)
     reason = models.CharField(max_length=32, blank=True, help_text="Why it is retiring, drains or has closed.")
     detail = models.TextField(blank=True, help_text="What a failed launch said.")
-    limit = models.PositiveIntegerField(help_text="Jobs at once.")
+    limit = models.PositiveIntegerField(help_text="The most jobs at once that any class of its pool may have in it.")
     sandboxed = models.BooleanField(null=True)
     start_latency_s = models.FloatField(default=0, help_text="How long its contexts have lately taken to open.")
     residual_bytes = models.PositiveBigIntegerField(null=True, help_text="The memory that belongs to no job.")

@@ -6,6 +6,7 @@ from django.core.management.base import BaseCommand, CommandParser
 from apps.fleet.hosts import Declaration
 from apps.runner import joining
 from apps.runner.agent import Agent
+from controlplane import upkeep
 
 
 class Command(BaseCommand):
@@ -21,7 +22,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         names = ("host", "region", "zone", "network_class", "dedicated_to")
-        agent = Agent(joining.join(Declaration(*(options[name] for name in names))))
+        agent = Agent(joining.join(Declaration(*(options[name] for name in names))), upkeep.TIMETABLE)
 
         def ask_to_stop(*_: object) -> None:
             agent.stop_requests += 1

@@ -1,0 +1,102 @@
+"""What evidence was gathered under, and what has changed since."""
+
+import dataclasses
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple, Protocol
+
+from django.utils import timezone
+
+from apps.capacity.models import Measurement
+from apps.core.states import Mode
+from apps.fleet.models import Host
+from apps.jobs import trials
+from apps.policies import audit
+from apps.policies.models import ClassRelease, Profile, Region, Release, ReleaseState, WorkloadClass
+
+_NOUNS = {"representative": "representative job", "profile": "profile", "route": "route", "isolation": "isolation"}
+
+
+class Change(NamedTuple):
+    cause: str
+    """One of a class's `remeasure_on`, `objectives` or `age`."""
+    message: str
+
+
+class Gathered(Protocol):
+    """A measurement, or any other evidence from trial jobs."""
+
+    @property
+    def workload_class(self) -> WorkloadClass: ...
+    @property
+    def region(self) -> Region: ...
+    @property
+    def release(self) -> Release: ...
+    @property
+    def shape(self) -> str: ...
+    @property
+    def os_image(self) -> str: ...
+    @property
+    def conditions(self) -> Any: ...
+    @property
+    def finished_at(self) -> datetime | None: ...
+
+
+def current(workload_class: WorkloadClass, region: Region) -> dict[str, dict[str, str]]:
+    """Descriptions are for anyone with a role, so that of the job holds nothing of its content."""
+    job, policy = workload_class.representative or {}, workload_class.isolation
+    profile = Profile.objects.filter(name=job.get("profile") or workload_class.profile.name).first()
+    class_route = workload_class.class_routes.select_related("route").filter(region=region).first()
+    route = class_route.route if class_route else None
+    way = route and [route.proxy_address, route.proxy_resolves, route.allow, route.deny, route.allow_private]
+    facts: dict[str, tuple[object, Any]] = {
+        "representative": (trials.describe(job), job),
+        "profile": (profile, profile and [profile.name, dataclasses.asdict(profile.device())]),
+        "route": (route, route and [route.name, way, route.max_jobs, route.max_starts_per_minute]),
+        "isolation": (policy, [policy.boundary, policy.shared_pool, policy.require_sandbox]),
+    }
+    return {
+        cause: {"name": str(name or "none"), "digest": audit.fingerprint(f"{cause} of {workload_class}", value)}
+        for cause, (name, value) in facts.items()
+    }
+
+
+def changes(evidence: Gathered) -> list[Change]:
+    """Evidence is stale while this is not empty."""
+    workload_class = evidence.workload_class
+    found = [it for it in (*_of_fleet(evidence), *_of_policy(evidence)) if it.cause in workload_class.remeasure_on]
+    if isinstance(evidence, Measurement):
+        found += _of_objectives(evidence)
+    days = workload_class.remeasure_after_days
+    if evidence.finished_at and timezone.now() - evidence.finished_at > timedelta(days=days):
+        found.append(Change("age", f"It is more than {days:g} days old."))
+    return found
+
+
+def _of_fleet(evidence: Gathered) -> Iterator[Change]:
+    release, region = evidence.release, evidence.region
+    active = Release.objects.active_for(evidence.workload_class, region)
+    own = ClassRelease.objects.filter(workload_class=evidence.workload_class, region=region, release=release).first()
+    if release != active and (own.state if own else release.state) == ReleaseState.RETIRED:
+        yield Change("release", f"The class has moved from the release {release} to {active}.")
+    hosts = list(Host.objects.filter(region=region).exclude(mode=Mode.RETIRED))
+    if not (alike := [it for it in hosts if it.shape == evidence.shape]):
+        shapes = "; ".join(sorted({it.shape for it in hosts})) or "none"
+        yield Change("host_shape", f"No host has the measured shape ({evidence.shape}). The region has: {shapes}.")
+    elif evidence.os_image not in (images := {it.os_image for it in alike}):
+        yield Change("release", f"The OS image has changed from {evidence.os_image} to {'; '.join(sorted(images))}.")
+
+
+def _of_policy(evidence: Gathered) -> Iterator[Change]:
+    for cause, now in current(evidence.workload_class, evidence.region).items():
+        then = evidence.conditions[cause]
+        if then["digest"] != now["digest"]:
+            how = "has been edited" if then["name"] == now["name"] else f"was {then['name']}, and is {now['name']} now"
+            yield Change(cause, f"The {_NOUNS[cause]} {how}.")
+
+
+def _of_objectives(measurement: Measurement) -> Iterator[Change]:
+    workload_class, then = measurement.workload_class, measurement.evidence.objectives
+    p95_s = workload_class.objective_p95_s
+    if workload_class.objective_success_rate > then.success_rate or (p95_s and p95_s < (then.p95_s or p95_s + 1)):
+        yield Change("objectives", "The objectives are stricter than those that it was judged by.")

@@ -1,0 +1,198 @@
+"""What a measurement stores. Stored documents must keep opening, so a new field needs a default."""
+
+from enum import StrEnum
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Distribution(Part):
+    """In milliseconds."""
+
+    mean: float
+    p50: float
+    p95: float
+    p99: float
+    max: float
+
+
+class Usage(Part):
+    """The host during one step. A figure that its system does not give is null."""
+
+    available_at_rest_bytes: int
+    available_at_peak_bytes: int
+    """The least memory that was available."""
+    pss_at_rest_bytes: int
+    """Of its workers, drivers and browsers, with shared memory counted once."""
+    pss_at_peak_bytes: int
+    cpu: float
+    """The share in use, from 0 to 1."""
+    cpu_pressure: float | None
+    """The share of the time in which some process was waiting for a CPU."""
+    open_files: int
+    disk_free_bytes: int
+    disk_bytes_per_s: float | None
+    network_bytes_per_s: float
+
+
+class Miss(StrEnum):
+    """Why a step failed."""
+
+    P95 = "p95"
+    SUCCESS_RATE = "success_rate"
+    MARGIN = "margin"
+    DROPPED = "dropped"
+    NO_GROWTH = "no_growth"
+
+
+class Arrivals(Part):
+    rate: float
+    """Jobs offered a second, whatever became of the earlier ones."""
+    offered: int
+    started: int
+    completed: int
+    dropped: int
+    """They could not start in time."""
+
+
+class Cuts(Part):
+    """Jobs that were stopped on purpose."""
+
+    cancelled: int
+    timed_out: int
+    close_ms: Distribution | None
+    released: bool
+    """Their contexts were closed, their leases returned, and no file of theirs was left."""
+
+
+class Step(Part):
+    concurrency: int
+    per_group: int
+    groups: int
+    seconds: float
+    """For which it was observed, once it was warm."""
+    busy: float
+    """The mean number of slots in use."""
+    completed: int
+    jobs_per_s: float
+    """Correctly completed."""
+    failures: dict[str, int]
+    """By the kind of error."""
+    error_codes: dict[str, int]
+    phases_ms: dict[str, Distribution]
+    """`queued`; `total`, from claim to end; its parts `context`, `navigation`, `work` and `close`; `outside`, the wait
+    for route and site, and its part `connect`. At a fixed rate also `response`, which is `queued` and `total`."""
+    usage: Usage
+    spread: float
+    """How far its first and second half differed, as a share."""
+    missed: Miss | None = None
+    arrivals: Arrivals | None = None
+    cuts: Cuts | None = None
+
+    def mean_s(self, phase: str = "total") -> float:
+        return self.phases_ms[phase].mean / 1000 if phase in self.phases_ms else 0
+
+
+class Lifecycle(Part):
+    """In seconds, unless named otherwise."""
+
+    launch_s: float | None = None
+    """From asking for a group to its browser being ready."""
+    cold_job_s: float | None = None
+    warm_job_s: float | None = None
+    idle_s: float | None = None
+    cpu_when_idle: float | None = None
+    job_after_idle_s: float | None = None
+    shutdown_s: float | None = None
+
+
+class Cause(StrEnum):
+    CPU = "cpu"
+    MEMORY = "memory"
+    SITE = "site"
+    ROUTE = "route"
+    IDENTITY = "identity"
+    NONE = "none"
+    """Throughput was still growing at the last step."""
+
+    @property
+    def is_outside(self) -> bool:
+        return self in (Cause.SITE, Cause.ROUTE, Cause.IDENTITY)
+
+
+class Bottleneck(Part):
+    cause: Cause
+    explanation: str
+
+
+class Recommendation(Part):
+    per_host: int
+    per_group: int
+    carried: int
+    """Each job takes one part in this many of a host. Above `per_host`, it is an estimate."""
+    ceiling: int | None
+    """Jobs at once in the whole fleet, where the bottleneck is outside the host."""
+    jobs_per_s: float
+    """With every slot busy."""
+    confirmed_rate: float
+    """The fixed arrival rate that one host held. Plans use this."""
+    mean_s: float
+    p95_s: float
+    share_of_best: float
+    """Of the highest throughput that any step gave within the objectives."""
+    failed_at: int | None
+    """The lowest step above it that failed."""
+    memory_margin: float
+    """The least share of memory that was available at this limit."""
+    margin: str
+    """The three above, in words."""
+    slot_bytes: int
+    """What one more job adds."""
+    rest_bytes: int
+    """What its groups take with no job."""
+    timeouts_s: dict[str, int]
+    """Suggested for the `job`, and for any one `step` of it."""
+
+
+class Soak(Part):
+    rounds: list[Step] = []
+    residual_bytes: list[int] = []
+    """PSS at rest after each round."""
+    residual_growth_bytes_per_job: float | None = None
+    """Null where it did not keep growing, or there were too few rounds to tell."""
+    close_growth: float | None = None
+    """The last round's median close time over the first's, if it kept growing."""
+
+
+class Objectives(Part):
+    p95_s: float | None
+    success_rate: float
+
+
+class Evidence(Part):
+    objectives: Objectives
+    memory_bytes: int
+    emergency_memory: float
+    """The host's own threshold."""
+    steps: list[Step] = []
+    """In the order in which they ran."""
+    layouts: list[Step] = []
+    """The recommended concurrency, with different numbers of contexts per group."""
+    fixed_rate: list[Step] = []
+    """The last is the one that counts."""
+    soak: Soak = Soak()
+    together: dict[str, Step] = {}
+    """By class, where classes were confirmed together."""
+    lifecycle: Lifecycle = Lifecycle()
+    bottleneck: Bottleneck | None = None
+    recommendation: Recommendation | None = None
+    notes: list[str] = []
+    left_out: list[str] = []
+
+    @property
+    def margin_share(self) -> float:
+        """A step fails below this share of available memory, which is where a host begins to slow its starts."""
+        return self.emergency_memory + min(self.emergency_memory, 0.1)

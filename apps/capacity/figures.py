@@ -1,0 +1,111 @@
+"""From trial jobs to the figures of a step. Pure."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from uuid import UUID
+
+from apps.capacity.evidence import Distribution, Miss, Objectives, Step, Usage
+from apps.fleet.limits import Allowance
+
+
+@dataclass
+class Run:
+    """One trial job. Times are seconds on the database's clock."""
+
+    id: UUID
+    class_id: int
+    due: float
+    identity_id: int | None = None
+    cut: str = ""
+    """How it is to be stopped on purpose: `cancelled` or `timeout`."""
+    started: float | None = None
+    finished: float | None = None
+    state: str = "queued"
+    error_kind: str = ""
+    error_code: str = ""
+    timings_ms: Mapping[str, float] = field(default_factory=dict)
+    traffic: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def held_s(self) -> float:
+        assert self.started is not None and self.finished is not None
+        return self.finished - self.started
+
+    @property
+    def has_run(self) -> bool:
+        return self.started is not None and self.finished is not None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.state == "succeeded"
+
+
+def percentile(values: Sequence[float], share: float) -> float:
+    """By nearest rank, so it is always a value that was seen."""
+    return sorted(values)[max(0, math.ceil(share * len(values)) - 1)]
+
+
+def distribution(values_ms: Sequence[float]) -> Distribution:
+    ranks = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1}
+    figures = {name: round(percentile(values_ms, share), 1) for name, share in ranks.items()}
+    return Distribution(mean=round(statistics.fmean(values_ms), 1), **figures)
+
+
+def observed(runs: Sequence[Run], since: float, until: float) -> list[Run]:
+    """Those that ended by themselves in the period, in order. Choosing by the start would favour the short ones."""
+    ended = (it for it in runs if it.has_run and not it.cut and it.state != "cancelled")
+    return sorted((it for it in ended if since < (it.finished or 0) <= until), key=lambda it: it.finished or 0)
+
+
+def busy(runs: Sequence[Run], since: float, until: float) -> float:
+    spans = (min(it.finished or until, until) - max(it.started, since) for it in runs if it.started is not None)
+    return sum(max(0, span) for span in spans) / (until - since) if until > since else 0
+
+
+def spread(sample: Sequence[Run]) -> float:
+    if (half := len(sample) // 2) == 0:
+        return 1
+    first, second = (statistics.fmean(it.held_s for it in part) for part in (sample[:half], sample[half:]))
+    return abs(first - second) / ((first + second) / 2)
+
+
+def _phases(sample: Sequence[Run]) -> dict[str, Distribution]:
+    values = defaultdict(list)
+    for run in sample:
+        outside = {"outside": run.traffic.get("waited_ms", 0), "connect": run.traffic.get("connect_ms", 0)}
+        for phase, ms in {**run.timings_ms, "total": run.held_s * 1000, **outside}.items():
+            values[phase].append(ms)
+    return {phase: distribution(ms) for phase, ms in values.items()}
+
+
+def step(runs: Sequence[Run], since: float, until: float, allowed: Allowance, groups: int, usage: Usage) -> Step:
+    sample = observed(runs, since, until)
+    failed = [it for it in sample if not it.succeeded]
+    completed, slots = len(sample) - len(failed), busy(runs, since, until)
+    return Step(
+        concurrency=allowed.per_host,
+        per_group=allowed.per_group,
+        groups=groups,
+        seconds=round(until - since, 2),
+        busy=round(slots, 2),
+        completed=completed,
+        # By Little's law. Counting ends would jump by a whole wave of jobs as the period's edge passed it.
+        jobs_per_s=round(slots * completed / sum(it.held_s for it in sample), 3) if completed else 0,
+        failures=Counter(it.error_kind for it in failed),
+        error_codes=Counter(it.error_code for it in failed),
+        phases_ms=_phases(sample),
+        usage=usage,
+        spread=round(spread(sample), 3),
+    )
+
+
+def missed_objective(it: Step, objectives: Objectives) -> Miss | None:
+    failed = sum(it.failures.values())
+    # One failure in a short step says little of a rate, unless it is all that there was.
+    if not it.completed or (failed > 1 and it.completed / (it.completed + failed) < objectives.success_rate):
+        return Miss.SUCCESS_RATE
+    latency = it.phases_ms.get("response") or it.phases_ms["total"]
+    return Miss.P95 if objectives.p95_s and latency.p95 > objectives.p95_s * 1000 else None

@@ -1,0 +1,163 @@
+"""What the steps of a measurement show. Pure."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from apps.browser.order import MB
+from apps.capacity import search
+from apps.capacity.evidence import Bottleneck, Cause, Evidence, Miss, Recommendation, Soak, Step
+from apps.capacity.search import Bounds, Stop
+
+NOISE = 0.3
+"""Two looks at the same load that differ by more than this share make a run inconclusive."""
+_SATURATED = 0.97
+_USABLE_CPU = 0.8
+_AT_A_WALL = {
+    Stop.MEMORY: (Cause.MEMORY, "One more job than {at} would have left less than the margin of memory."),
+    Stop.ROUTE: (Cause.ROUTE, "At {at} at once, the route's own ceiling was reached."),
+    Stop.IDENTITIES: (
+        Cause.IDENTITY,
+        "An identity runs one job at a time, and the class has {at} that can run this one.",
+    ),
+}
+
+
+def bottleneck(steps: Sequence[Step], stop: Stop | None, *, has_proxy: bool) -> Bottleneck:
+    """`stop` is None if the time ran out first."""
+    alone, top = (pick(steps, key=lambda it: it.concurrency) for pick in (min, max))
+    if stop in _AT_A_WALL:
+        cause, explanation = _AT_A_WALL[stop]
+        return Bottleneck(cause=cause, explanation=explanation.format(at=top.concurrency))
+    if stop != Stop.FAILED:
+        return Bottleneck(cause=Cause.NONE, explanation=f"Throughput was still growing at {top.concurrency} at once.")
+    at = f"At {top.concurrency} at once"
+    if top.missed == Miss.MARGIN:
+        return Bottleneck(cause=Cause.MEMORY, explanation=f"{at}, available memory fell below the margin.")
+    if top.missed == Miss.SUCCESS_RATE and (cause_of_errors := _by_errors(top)):
+        code = max(top.error_codes, key=top.error_codes.__getitem__)
+        return Bottleneck(cause=cause_of_errors, explanation=f"{at}, jobs failed as {code}.")
+
+    added, outside, connect = (top.mean_s(it) - alone.mean_s(it) for it in ("total", "outside", "connect"))
+    cpu = f"{top.usage.cpu:.0%} of the CPU was in use"
+    slower = f"{at}, a job took {top.mean_s():.2f} s against {alone.mean_s():.2f} s alone"
+    share = min(1, outside / added) if added > 0 else 0
+    # On a host with no CPU to spare, answers also wait to be read, so it takes more to blame what is outside.
+    if share >= (0.8 if top.usage.cpu >= _SATURATED else 0.5):
+        is_route = has_proxy and connect >= outside / 2
+        explanation = f"{slower}. {share:.0%} of the added time was a wait for the {'route' if is_route else 'site'}"
+        return Bottleneck(cause=Cause.ROUTE if is_route else Cause.SITE, explanation=f"{explanation}, and {cpu}.")
+    return Bottleneck(cause=Cause.CPU, explanation=f"{slower}. The added time was spent on the host, and {cpu}.")
+
+
+def _by_errors(step: Step) -> Cause | None:
+    if not step.error_codes:
+        return None
+    code, kind = (max(counts, key=counts.__getitem__) for counts in (step.error_codes, step.failures))
+    if code.startswith("proxy_"):
+        return Cause.ROUTE
+    if code == "page_crashed":
+        return Cause.MEMORY
+    if code == "http_error" or kind == "network":
+        return Cause.SITE
+    # What times out on a host with CPU to spare is waiting for something else.
+    return Cause.CPU if step.usage.cpu >= _USABLE_CPU else Cause.SITE
+
+
+def better_layout(first: Step, other: Step) -> Step:
+    """More groups cost more memory, so they must earn their place."""
+    return other if not other.missed and search.has_grown(other, [first.model_copy(update={"missed": None})]) else first
+
+
+def judge_soak(soak: Soak) -> None:
+    """Fills in what kept growing. The first round is left out, since it fills the browser's caches."""
+    rounds, residual = soak.rounds[1:], soak.residual_bytes[1:]
+    if len(rounds) < 3:
+        return
+    if _keeps_growing(residual) and residual[-1] - residual[0] > max(20 * MB, residual[0] / 20):
+        soak.residual_growth_bytes_per_job = (residual[-1] - residual[0]) / sum(it.completed for it in rounds[1:])
+    closes = [it.phases_ms["close"].p50 for it in rounds]
+    if _keeps_growing(closes) and closes[-1] > max(closes[0] * 1.5, closes[0] + 25):
+        soak.close_growth = round(closes[-1] / max(closes[0], 1), 2)
+
+
+def _keeps_growing(values: Sequence[float]) -> bool:
+    return all(before < after for before, after in itertools.pairwise(values))
+
+
+def doubt(evidence: Evidence, chosen: Step, jobs_per_group: float) -> str | None:
+    """Why the run cannot be trusted, or does not confirm its choice."""
+    soak, at = evidence.soak, f"at {chosen.concurrency} at once"
+    if chosen.spread > NOISE:
+        return f"It was too noisy: {at}, the time of a job moved by {chosen.spread:.0%} within one step."
+    is_cpu_bound = evidence.bottleneck is not None and evidence.bottleneck.cause == Cause.CPU
+    if is_cpu_bound and (idle := evidence.lifecycle.cpu_when_idle or 0) > NOISE:
+        return f"It was too noisy: something else was using {idle:.0%} of the host's CPU."
+    if missed := next((it.missed for it in soak.rounds if it.missed), None):
+        return f"The soak {at} {describe(missed)}."
+    if not all(it.cuts.released for it in soak.rounds if it.cuts):
+        return "A job that was stopped on purpose did not give back its lease or its storage."
+    for again in soak.rounds if len(soak.rounds) > 1 else ():
+        if abs(again.jobs_per_s - chosen.jobs_per_s) > NOISE * chosen.jobs_per_s:
+            return f"It was too noisy: {at}, it gave {chosen.jobs_per_s:.2f} jobs/s, and later {again.jobs_per_s:.2f}."
+    if soak.close_growth:
+        return f"In the soak {at}, closing a context kept getting slower, to {soak.close_growth:g} times as long."
+    if growth := soak.residual_growth_bytes_per_job:
+        room = chosen.usage.available_at_peak_bytes - evidence.margin_share * evidence.memory_bytes
+        if growth * jobs_per_group * chosen.groups > room:
+            return f"In the soak {at}, memory grew by {growth / MB:.2f} MB a job, which would use up the margin."
+    return None
+
+
+def describe(missed: Miss) -> str:
+    return {
+        Miss.P95: "missed the objective for p95",
+        Miss.SUCCESS_RATE: "missed the objective for success",
+        Miss.MARGIN: "lost the margin of memory",
+        Miss.DROPPED: "dropped jobs",
+        Miss.NO_GROWTH: "added no throughput",
+    }[missed]
+
+
+def recommend(evidence: Evidence, chosen: Step, bounds: Bounds) -> Recommendation:
+    assert evidence.bottleneck is not None
+    at, confirmed = chosen.concurrency, evidence.fixed_rate[-1]
+    assert confirmed.arrivals is not None
+    at_limit = [chosen, confirmed, *evidence.soak.rounds]
+    is_outside = evidence.bottleneck.cause.is_outside
+    by_cpu = int(at * _USABLE_CPU / max(chosen.usage.cpu, 0.01))
+    by_memory = search.fitting(chosen, evidence.steps, bounds, chosen.per_group)
+    failed = min(
+        (it for it in [*evidence.steps, *evidence.fixed_rate] if it.missed and it.concurrency > at),
+        key=lambda it: it.concurrency,
+        default=None,
+    )
+    share = min(1, chosen.jobs_per_s / search.best_rate(evidence.steps, bounds))
+    memory = min(it.usage.available_at_peak_bytes for it in at_limit) / evidence.memory_bytes
+    margin = f"It gives {share:.0%} of the best throughput, and leaves {memory:.0%} of memory available."
+    if failed and failed.missed:
+        below = 1 - at / failed.concurrency
+        margin += f" It is {below:.0%} below the step of {failed.concurrency}, which {describe(failed.missed)}."
+    return Recommendation(
+        per_host=at,
+        per_group=chosen.per_group,
+        carried=max(at, min(by_cpu, by_memory)) if is_outside else at,
+        ceiling=at if is_outside else None,
+        jobs_per_s=chosen.jobs_per_s,
+        confirmed_rate=confirmed.arrivals.rate,
+        mean_s=round(chosen.mean_s(), 3),
+        p95_s=round(chosen.phases_ms["total"].p95 / 1000, 3),
+        share_of_best=round(share, 3),
+        failed_at=failed.concurrency if failed else None,
+        memory_margin=round(memory, 3),
+        margin=margin,
+        slot_bytes=max(0, chosen.usage.pss_at_peak_bytes - chosen.usage.pss_at_rest_bytes) // at,
+        rest_bytes=chosen.usage.pss_at_rest_bytes,
+        timeouts_s={"job": _timeout_s(at_limit, "total"), "step": _timeout_s(at_limit, "navigation", "work")},
+    )
+
+
+def _timeout_s(steps: Sequence[Step], *phases: str) -> int:
+    """Three times the tail, and twice the slowest that was seen."""
+    seen = [it.phases_ms[phase] for it in steps for phase in phases if phase in it.phases_ms]
+    return max(5, *(math.ceil(max(3 * it.p99, 2 * it.max) / 1000) for it in seen))

@@ -1,0 +1,218 @@
+"""Starting, cancelling and concluding measurements."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.capacity import conditions, mixing, paces
+from apps.capacity.evidence import Evidence, Recommendation
+from apps.capacity.models import MEASUREMENT, OPEN_STATES, Measurement, MeasurementState
+from apps.core import events, locks
+from apps.core.errors import ConfirmationRequired, Conflict, EvidenceMissing, Invalid, NoEligibleHost
+from apps.core.states import Mode
+from apps.fleet import hosts
+from apps.fleet.models import Host, ReservationState
+from apps.jobs import reservations, trials
+from apps.jobs.trials import Rehearsal
+from apps.policies import access
+from apps.policies.models import Region, Release, WorkloadClass
+from apps.runner import broker
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What a person asks to have measured. What is left out is chosen for them."""
+
+    workload_class: WorkloadClass
+    quick: bool = False
+    host: Host | None = None
+    region: Region | None = None
+    release: Release | None = None
+    together_with: Sequence[WorkloadClass] = ()
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What a measurement would do, for a person to read before it starts."""
+
+    what: Rehearsal
+    host: Host
+    release: Release
+    mix: dict[str, float]
+    expected_s: float
+    notices: list[str]
+
+
+def propose(actor: User, asked: Asked) -> Proposal:
+    """Changes nothing, and refuses whatever `start` would."""
+    classes = list(dict.fromkeys([asked.workload_class, *asked.together_with]))
+    for it in classes:
+        access.require(
+            access.can_try(actor, it), f"Only its owner, an operator or an admin can measure the class {it}."
+        )
+    if asked.host and asked.region and asked.host.region != asked.region:
+        raise Invalid(f"The host {asked.host} is in the region {asked.host.region}.", "region")
+    what = trials.rehearsal(asked.workload_class, asked.host.region if asked.host else asked.region)
+    rehearsals = [what, *(trials.rehearsal(it, what.region) for it in classes[1:])]
+    release = asked.release or Release.objects.active_for(asked.workload_class, what.region)
+    assert release is not None, "a host has joined"
+    host = choose_host(rehearsals, [release], asked.host)
+    mix = mixing.proportions(classes, what.region) if len(classes) > 1 else {}
+    for it in classes if mix else ():
+        recommendation_for(it, host, release)
+
+    pace = paces.QUICK if asked.quick else paces.FULL
+    longest_s = paces.longest_s(quick=asked.quick, timeout_s=what.timeout_s)
+    lasting = f"about {_minutes(pace.expected_s)}, and " if pace.expected_s < longest_s else ""
+    notices = notices_of([host], rehearsals, f"{lasting}{_minutes(longest_s)} at most")
+    return Proposal(what, host, release, mix, pace.expected_s, notices)
+
+
+def _minutes(seconds: float) -> str:
+    return f"{math.ceil(seconds / 60)} minutes"
+
+
+def notices_of(reserved: Sequence[Host], rehearsals: Sequence[Rehearsal], lasting: str) -> list[str]:
+    notices = [f"The host {host} will take no other work for {lasting}." for host in reserved]
+    if dependent := {it.name for host in reserved for it in reservations.dependent_classes(host, besides=reserved)}:
+        notices.append(
+            f"No other host can run: {', '.join(sorted(dependent))}. Accepted jobs finish first. "
+            "Until the end, new ones are refused with 503 and the time to wait."
+        )
+    for what in rehearsals:
+        names = ", ".join(it.name for it in what.identities[:5]) + (" and more" if len(what.identities) > 5 else "")
+        logged_in = f", logged in as {names}" if names else ""
+        acts = ", and acts on the site each time" if what.submission.acts else ""
+        notices.append(f"The representative job of {what.workload_class} runs hundreds of times{logged_in}{acts}.")
+    return notices
+
+
+def choose_host(rehearsals: Sequence[Rehearsal], releases: Sequence[Release], named: Host | None) -> Host:
+    """Of those that can run all of the jobs on all of the releases, the one whose absence costs least."""
+    everywhere = set.intersection(*({*it.hosts} for it in rehearsals))
+    reserved = dict(reservations.live().values_list("host", "purpose"))
+
+    def obstacle(host: Host) -> str | None:
+        if host not in everywhere:
+            return "may not run the class"
+        if not hosts.live().filter(pk=host.pk).exists():
+            return "is not ready"
+        if lacking := set(releases) - set(host.releases.all()):
+            return f"does not hold the release {lacking.pop()}"
+        if host.pk in reserved:
+            return f"is reserved for {reserved[host.pk]}"
+        return f"is short of {host.shortage}" if host.shortage else None
+
+    found = {host: obstacle(host) for host in ([named] if named else sorted(everywhere, key=lambda it: it.name))}
+    if not (able := [host for host, reason in found.items() if reason is None]):
+        reasons = "; ".join(f"{host} {reason}" for host, reason in found.items()) or "none may run all of the classes"
+        raise NoEligibleHost(f"No host can take the trial: {reasons}.", *(["host"] if named else []))
+    return min(able, key=lambda it: (len(reservations.dependent_classes(it)), it.mode != Mode.SERVING))
+
+
+def recommending(workload_class: WorkloadClass) -> QuerySet[Measurement]:
+    """The newest first."""
+    return workload_class.measurements.filter(recommended_limit__isnull=False).order_by("-pk")
+
+
+def recommendation_for(workload_class: WorkloadClass, host: Host, release: Release) -> Recommendation:
+    latest = recommending(workload_class).filter(region=host.region_id, release=release, shape=host.shape).first()
+    if latest is None or conditions.changes(latest) or not (found := latest.evidence.recommendation):
+        message = f"The class {workload_class} has no current measurement on the shape of the host {host}."
+        raise EvidenceMissing(f"{message} Measure it alone first.")
+    return found
+
+
+@transaction.atomic
+def start(actor: User, asked: Asked, *, confirmed: bool) -> Measurement:
+    locks.hold("reservations")  # or two at once would each take the other's host for one that goes on serving
+    proposal = propose(actor, asked)
+    if not confirmed:
+        raise ConfirmationRequired(" ".join([*proposal.notices, "This needs confirmation."]))
+    host, workload_class = proposal.host, asked.workload_class
+    purpose = f"a measurement of {workload_class}"
+    evidence = Evidence(
+        objectives=mixing.objectives_of(workload_class),
+        memory_bytes=host.memory_bytes,
+        emergency_memory=host.emergency_memory,
+    )
+    measurement = Measurement.objects.create(
+        workload_class=workload_class,
+        region=host.region,
+        release=proposal.release,
+        host=host,
+        reservation=reservations.reserve(actor, host, proposal.release, purpose, proposal.expected_s),
+        requested_by=actor,
+        quick=asked.quick,
+        mix=proposal.mix,
+        shape=host.shape,
+        os_image=host.os_image,
+        network_class=host.network_class,
+        conditions=conditions.current(workload_class, host.region),
+        progress="Waiting for the host.",
+        document=evidence.model_dump(mode="json"),
+    )
+    events.log("measurement.waiting", measurement.pk, actor=actor, **_about(measurement))
+    broker.send(host.trial_queue, "apps.capacity.task.run_measurement", measurement.pk)
+    return measurement
+
+
+def _about(measurement: Measurement) -> dict[str, Any]:
+    return {
+        "class": measurement.workload_class.name,
+        "host": measurement.host.name,
+        "release": measurement.release.name,
+    }
+
+
+def begin(measurement: Measurement) -> bool:
+    """A message that arrives twice, or after a cancel, gets False."""
+    return MEASUREMENT.move(measurement, MeasurementState.RUNNING, fields={"started_at": Now()}, **_about(measurement))
+
+
+@transaction.atomic
+def report(measurement: Measurement, evidence: Evidence, progress: str) -> None:
+    still_open = Measurement.objects.filter(pk=measurement.pk, state__in=OPEN_STATES)
+    if still_open.update(progress=progress, document=evidence.model_dump(mode="json")):
+        events.log("measurement.progressed", measurement.pk, steps=len(evidence.steps))
+
+
+def _end(measurement: Measurement, to: MeasurementState, actor: User | None = None, **fields: Any) -> bool:
+    data: dict[str, Any] = _about(measurement) | {"recommended_limit": fields.get("recommended_limit")}
+    ended = MEASUREMENT.move(measurement, to, fields=fields | {"finished_at": Now()}, actor=actor, **data)
+    reservations.end(measurement.reservation, to)
+    measurement.refresh_from_db()
+    return ended
+
+
+@transaction.atomic
+def conclude(measurement: Measurement, evidence: Evidence, doubt: str = "") -> None:
+    limit = evidence.recommendation.per_host if evidence.recommendation and not doubt else None
+    to = MeasurementState.INCONCLUSIVE if doubt else MeasurementState.CONCLUSIVE
+    _end(measurement, to, progress=doubt, document=evidence.model_dump(mode="json"), recommended_limit=limit)
+
+
+def can_cancel(user: User, measurement: Measurement) -> bool:
+    return access.can_try(user, measurement.workload_class)
+
+
+@transaction.atomic
+def cancel(actor: User, measurement: Measurement) -> None:
+    access.require(can_cancel(actor, measurement), "Only its class's owner, an operator or an admin can cancel it.")
+    ended = _end(measurement, MeasurementState.CANCELLED, actor, progress=f"{actor} cancelled it.")
+    if not ended and measurement.state != MeasurementState.CANCELLED:
+        raise Conflict(f"The measurement has ended already, as {measurement.state}.")
+
+
+def end_abandoned() -> None:
+    """Those whose hosts have gone back to work without them."""
+    for measurement in Measurement.objects.filter(state__in=OPEN_STATES, reservation__state=ReservationState.ENDED):
+        with transaction.atomic():
+            why = "It was cut off: its host was stopped, or its process was lost."
+            _end(measurement, MeasurementState.INCONCLUSIVE, progress=why)

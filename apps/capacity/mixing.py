@@ -1,0 +1,74 @@
+"""Confirming that classes which share a host keep their objectives together, in their real proportions."""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+
+from django.db.models import Count
+from django.db.models.functions import Now
+
+from apps.capacity import findings, procedure
+from apps.capacity.evidence import Evidence, Objectives, Recommendation
+from apps.capacity.loads import Loads, Stream
+from apps.capacity.paces import Pace
+from apps.capacity.procedure import Tell
+from apps.capacity.rig import Inconclusive, Rig
+from apps.fleet.limits import Allowance
+from apps.jobs.models import Attempt
+from apps.jobs.trials import Rehearsal
+from apps.policies.models import Region, Release, WorkloadClass
+
+LATELY = timedelta(days=7)
+
+
+def objectives_of(workload_class: WorkloadClass) -> Objectives:
+    return Objectives(p95_s=workload_class.objective_p95_s, success_rate=workload_class.objective_success_rate)
+
+
+def proportions(classes: Sequence[WorkloadClass], region: Region) -> dict[str, float]:
+    """By their jobs of the last week; by their weights, unless each has had some."""
+    recent = Attempt.objects.filter(counts_for__in=classes, host__region=region, started_at__gt=Now() - LATELY)
+    counts = dict(recent.order_by().values_list("counts_for").annotate(Count("*")))
+    parts = {it.name: counts[it.pk] if len(counts) == len(classes) else it.weight for it in classes}
+    return {name: part / sum(parts.values()) for name, part in parts.items()}
+
+
+def rates(shares: Mapping[str, float], alone: Mapping[str, Recommendation]) -> dict[str, float]:
+    """What fills one host by fractions, with no class above the rate that it was confirmed at."""
+    of_host = sum(share * it.per_host / (it.confirmed_rate * it.carried) for share, it in _pairs(shares, alone))
+    total = min(1 / of_host, *(it.confirmed_rate / share for share, it in _pairs(shares, alone)))
+    return {name: total * share for name, share in shares.items()}
+
+
+def _pairs(shares: Mapping[str, float], alone: Mapping[str, Recommendation]) -> list[tuple[float, Recommendation]]:
+    return [(share, alone[name]) for name, share in shares.items()]
+
+
+def confirm(
+    rig: Rig,
+    classes: Mapping[Rehearsal, Recommendation],
+    shares: Mapping[str, float],
+    release: Release,
+    pace: Pace,
+    evidence: Evidence,
+    tell: Tell,
+) -> None:
+    offered = rates(shares, {what.workload_class.name: it for what, it in classes.items()})
+    slowest_s = max(it.p95_s for it in classes.values())
+    streams = [
+        Stream(
+            what,
+            Allowance(it.per_host, it.per_group, it.carried),
+            offered[what.workload_class.name],
+            procedure.start_within_s(slowest_s),
+            objectives_of(what.workload_class),
+        )
+        for what, it in classes.items()
+    ]
+    loads = Loads(rig, release, evidence.margin_share * evidence.memory_bytes)
+    seconds = 3 * max(pace.fixed_rate_s, pace.fixed_rate_turns * slowest_s)
+    rig.expected_s = seconds + 2 * slowest_s + 10
+    tell("Offering " + ", ".join(f"{rate:.2f} jobs/s of {name}" for name, rate in offered.items()) + ".")
+    steps = loads.arriving(streams, seconds)
+    evidence.together = {it.what.workload_class.name: step for it, step in zip(streams, steps, strict=True)}
+    if missed := [f"{name} {findings.describe(it.missed)}" for name, it in evidence.together.items() if it.missed]:
+        raise Inconclusive(f"The classes do not hold together: {'; '.join(missed)}.")

@@ -1,0 +1,189 @@
+"""The order of a measurement: cold start, steps, layouts, a fixed rate, a soak, an idle period and shutdown."""
+
+import math
+import time
+from collections.abc import Callable
+
+from django.conf import settings
+
+from apps.browser.counters import read_counters
+from apps.browser.order import MB
+from apps.capacity import findings, search
+from apps.capacity.evidence import Evidence, Miss, Step
+from apps.capacity.loads import Loads, Period, Stream
+from apps.capacity.paces import Pace
+from apps.capacity.rig import Inconclusive, Rig
+from apps.capacity.search import Bounds, Stop
+from apps.fleet import limits
+from apps.fleet.limits import Allowance
+from apps.jobs.trials import Rehearsal
+from apps.policies.models import Release
+
+OFFERED = 0.8
+"""The fixed arrival rate, as a share of the throughput with every slot busy. At all of it, a queue never empties."""
+
+Tell = Callable[[str], None]
+"""Stores the evidence so far, with what comes next."""
+
+
+def start_within_s(p95_s: float) -> float:
+    return max(3, 2 * p95_s)
+
+
+class Procedure:
+    def __init__(self, rig: Rig, what: Rehearsal, release: Release, pace: Pace, evidence: Evidence, tell: Tell) -> None:
+        self._rig, self._what, self._release, self._pace = rig, what, release, pace
+        self._evidence, self._tell = evidence, tell
+        self._most_per_group = limits.MOST_PER_GROUP if what.workload_class.isolation.shared_pool else 1
+        self._bounds = Bounds(
+            provisional=rig.host.provisional_limit,
+            margin_bytes=evidence.margin_share * evidence.memory_bytes,
+            route_jobs=what.route.max_jobs or math.inf,
+            route_rate=(what.route.max_starts_per_minute or math.inf) / 60,
+            identities=len(what.identities) or math.inf,
+        )
+        self._loads = Loads(rig, release, self._bounds.margin_bytes)
+
+    def carry_out(self) -> None:
+        """Leaves a recommendation in the evidence, or raises Inconclusive."""
+        evidence = self._evidence
+        evidence.left_out += self._pace.left_out
+        chosen = self._search(self._cold_start())
+        self._rig.expected_s = self._rig.elapsed_s + self._pace.after_steps_s(chosen.mean_s())
+        chosen = self._confirm(self._try_layouts(chosen))
+        self._soak(chosen)
+        self._idle_and_shut_down()
+        if doubt := findings.doubt(evidence, chosen, settings.GROUP_MAX_JOBS):
+            raise Inconclusive(doubt)
+        evidence.recommendation = findings.recommend(evidence, chosen, self._bounds)
+
+    def _cold_start(self) -> float:
+        """Gives the time of the first job."""
+        self._tell("Starting a browser from cold.")
+        self._rig.arrange(self._release, {})
+        [group] = self._rig.arrange(self._release, {self._what: Allowance(1, 1, 1)})
+        assert group.ready_at is not None
+        self._evidence.lifecycle.launch_s = round((group.ready_at - group.created_at).total_seconds(), 3)
+        run = self._loads.one_job(self._what)
+        if not run.succeeded:
+            raise Inconclusive(f"The representative job failed alone, as {run.error_code}. It is the job {run.id}.")
+        self._evidence.lifecycle.cold_job_s = round(run.held_s, 3)
+        return run.held_s
+
+    def _full(self, at: int, per_group: int, job_s: float, period: Period, cut_every: int = 0) -> Step:
+        allowed = Allowance(at, per_group, at)
+        return self._loads.full(self._what, allowed, job_s, period, self._evidence.objectives, cut_every)
+
+    def _step(self, at: int, job_s: float) -> Step:
+        self._tell(f"Running {at} at once.")
+        per_group = math.ceil(at / math.ceil(at / self._most_per_group))
+        steps = self._evidence.steps
+        step = self._full(at, per_group, job_s, self._pace.step)
+        if not step.missed and at > max((it.concurrency for it in steps), default=0):
+            step.missed = None if search.has_grown(step, steps) else Miss.NO_GROWTH
+        steps.append(step)
+        return step
+
+    def _expected_job_s(self, at: int) -> float:
+        """As the nearest step had it, and longer if the slots would outnumber what the best throughput keeps busy."""
+        good = search.passed(self._evidence.steps)
+        nearest = max((it for it in good if it.concurrency <= at), key=lambda it: it.concurrency)
+        growth = math.sqrt(at / nearest.concurrency) if nearest.mean_s() > 1.2 * good[0].mean_s() else 1
+        return nearest.mean_s() * growth
+
+    def _has_time_for(self, at: int) -> bool:
+        chosen = search.choice(self._evidence.steps, self._bounds)
+        assert chosen is not None
+        needed_s = self._pace.step_s(1.2 * self._expected_job_s(at)) + self._pace.after_steps_s(chosen.mean_s())
+        return self._rig.elapsed_s + needed_s < self._rig.longest_s
+
+    def _search(self, cold_job_s: float) -> Step:
+        evidence, steps, bounds = self._evidence, self._evidence.steps, self._bounds
+        alone = self._step(1, cold_job_s)
+        if alone.missed:
+            raise Inconclusive(f"Running alone, the representative job {findings.describe(alone.missed)}.")
+        evidence.lifecycle.warm_job_s = round(alone.mean_s(), 3)
+        while not isinstance(up := search.climb(steps, bounds, self._most_per_group), Stop) and self._has_time_for(up):
+            self._step(up, self._expected_job_s(up))
+        stop = up if isinstance(up, Stop) else None
+        if stop is None and len(steps) == 1:
+            raise Inconclusive("The job is too slow for a run of this length: there was time for one step only.")
+        evidence.bottleneck = findings.bottleneck(steps, stop, has_proxy=bool(self._what.route.proxy_address))
+        while (between := search.refine(steps, bounds)) and self._has_time_for(between):
+            self._step(between, self._expected_job_s(between))
+        if stop is None:
+            evidence.left_out.append("The time ran out before any step failed, so a higher limit may well hold.")
+        elif between:
+            evidence.left_out.append(f"The time ran out before {between} at once was tried.")
+        chosen = search.choice(steps, bounds)
+        assert chosen is not None
+        return chosen
+
+    def _try_layouts(self, chosen: Step) -> Step:
+        evidence, at = self._evidence, chosen.concurrency
+        evidence.layouts.append(chosen)
+        per_group = math.ceil(chosen.per_group / 2)
+        if per_group == chosen.per_group:
+            evidence.notes.append("Each group runs one job at a time, so there is no other layout to try.")
+            return chosen
+        added_bytes = (math.ceil(at / per_group) - chosen.groups) * chosen.usage.pss_at_rest_bytes / chosen.groups
+        # Between the margin and the emergency threshold there is room to find out that it does not fit.
+        floor = (evidence.margin_share + evidence.emergency_memory) / 2 * evidence.memory_bytes
+        if chosen.usage.available_at_rest_bytes - added_bytes < floor:
+            evidence.left_out.append(f"A layout of {per_group} per group was not tried: its browsers would not fit.")
+            return chosen
+        self._tell(f"Running {at} at once, {per_group} per group.")
+        evidence.layouts.append(other := self._full(at, per_group, chosen.mean_s(), self._pace.step))
+        return findings.better_layout(chosen, other)
+
+    def _confirm(self, chosen: Step) -> Step:
+        """One step down is tried if the choice does not hold."""
+        evidence, pace = self._evidence, self._pace
+        lower = [it for it in search.passed(evidence.steps) if it.concurrency < chosen.concurrency][-1:]
+        for step in (chosen, *lower):
+            at, rate = step.concurrency, OFFERED * min(step.jobs_per_s, self._bounds.route_rate)
+            self._tell(f"Offering {rate:.2f} jobs/s at a limit of {at}.")
+            patience_s = start_within_s(step.phases_ms["total"].p95 / 1000)
+            stream = Stream(self._what, Allowance(at, step.per_group, at), rate, patience_s, evidence.objectives)
+            seconds = max(pace.fixed_rate_s, pace.fixed_rate_turns * step.mean_s())
+            [offered] = self._loads.arriving([stream], seconds)
+            evidence.fixed_rate.append(offered)
+            if not offered.missed:
+                return step
+        assert offered.missed is not None
+        raise Inconclusive(f"At a fixed arrival rate, the limit of {at} {findings.describe(offered.missed)}.")
+
+    def _soak(self, chosen: Step) -> None:
+        soak, pace, at = self._evidence.soak, self._pace, chosen.concurrency
+        for number in range(1, pace.soak_rounds + 1):
+            self._tell(f"Soaking at {at} at once, with jobs stopped on purpose: round {number} of {pace.soak_rounds}.")
+            soak.rounds.append(step := self._full(at, chosen.per_group, chosen.mean_s(), pace.soak, pace.cut_every))
+            # Closing what was cut slows its neighbours, and at this share it would in no real load.
+            if step.missed == Miss.P95 and pace.soak_rounds == 1:
+                step.missed = None
+            if step.missed:
+                return
+            probe, _ = self._loads.at_rest({self._what: Allowance(at, chosen.per_group, at)})
+            soak.residual_bytes.append(probe.usage().pss_at_rest_bytes)
+        findings.judge_soak(soak)
+        if growth := soak.residual_growth_bytes_per_job:
+            self._evidence.notes.append(f"Residual memory kept growing, by {growth / MB:.2f} MB a job.")
+        cuts = [it.cuts for it in soak.rounds if it.cuts]
+        if not (any(it.cancelled for it in cuts) and any(it.timed_out for it in cuts)):
+            self._evidence.left_out.append("The job ended too soon to be both cancelled and timed out on purpose.")
+
+    def _idle_and_shut_down(self) -> None:
+        lifecycle, rig = self._evidence.lifecycle, self._rig
+        self._tell("Leaving the browser idle.")
+        rig.arrange(self._release, {self._what: Allowance(1, 1, 1)})
+        before = read_counters()
+        rig.wait(self._pace.idle_s)
+        lifecycle.idle_s, lifecycle.cpu_when_idle = self._pace.idle_s, round(read_counters().cpu_since(before), 3)
+        if (run := self._loads.one_job(self._what)).succeeded:
+            lifecycle.job_after_idle_s = round(run.held_s, 3)
+        else:
+            self._evidence.notes.append(f"The first job after the idle period failed, as {run.error_code}.")
+        self._tell("Shutting the browser down.")
+        began = time.monotonic()
+        rig.arrange(self._release, {})
+        lifecycle.shutdown_s = round(time.monotonic() - began, 3)

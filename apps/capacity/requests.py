@@ -1,0 +1,266 @@
+"""Asking for a limit, deciding on it, and lowering one. Nothing else writes a limit's figures."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.capacity import conditions
+from apps.capacity.evidence import Recommendation
+from apps.capacity.models import LimitRequest, Measurement
+from apps.core import approving, events, locks
+from apps.core.approving import RequestState
+from apps.core.errors import AboveEvidence, Conflict, EvidenceMissing, EvidenceStale, Invalid
+from apps.fleet import allowances, hosts
+from apps.fleet.models import Limit, LimitBasis, MarginAction
+from apps.policies import access, audit
+from apps.policies.models import Release, WorkloadClass
+
+_KIND = "limit_request"
+
+
+@dataclass(frozen=True)
+class Terms:
+    per_host: int
+    per_group: int
+    emergency_memory: float
+    on_margin_lost: str
+
+    @classmethod
+    def of(cls, row: Limit | LimitRequest) -> "Terms":
+        return cls(row.per_host, row.per_group, row.emergency_memory, row.on_margin_lost)
+
+    def lower_than(self, other: "Terms") -> bool:
+        """In some respect, and higher in none."""
+        jobs = self.per_host <= other.per_host and self.per_group <= other.per_group
+        guard = self.emergency_memory >= other.emergency_memory and self.on_margin_lost == other.on_margin_lost
+        return jobs and guard and self != other
+
+
+def limits_in_force() -> QuerySet[Limit]:
+    return Limit.objects.filter(ended_at=None)
+
+
+def _place(measurement: Measurement) -> dict[str, Any]:
+    return {name: getattr(measurement, name) for name in ("workload_class", "region", "release", "shape")}
+
+
+def limit_beside(measurement: Measurement) -> Limit | None:
+    """The approved limit that a request on this evidence would replace."""
+    return limits_in_force().filter(**_place(measurement)).first()
+
+
+def in_force_beside(measurement: Measurement) -> dict[str, Any]:
+    """The figures that apply now where it was measured, provisional ones too."""
+    if limit := limit_beside(measurement):
+        return asdict(Terms.of(limit)) | {"ceiling": limit.ceiling, "basis": limit.basis}
+    host = measurement.host
+    own = allowances.read(host.region_id).limit(host, measurement.workload_class_id, measurement.release_id)
+    terms = Terms(own.per_host, own.per_group, max(own.emergency_memory, host.emergency_memory), own.on_margin_lost)
+    return asdict(terms) | {"ceiling": own.ceiling, "basis": LimitBasis.PROVISIONAL}
+
+
+def _recommendation(measurement: Measurement) -> Recommendation:
+    if measurement.recommended_limit is None or not (found := measurement.evidence.recommendation):
+        what = "confirms classes together" if measurement.mix else f"is {measurement.state}"
+        raise EvidenceMissing(f"{measurement} {what}, and recommends no limit.", "measurement")
+    return found
+
+
+def terms_for(measurement: Measurement, **given: Any) -> Terms:
+    """What is not given is as recommended, or else as it is now."""
+    recommended, now = _recommendation(measurement), limit_beside(measurement)
+    given = {name: value for name, value in given.items() if value is not None}
+    defaults = {
+        "per_host": recommended.per_host,
+        "per_group": min(recommended.per_group, given.get("per_host", recommended.per_host)),
+        "emergency_memory": max(measurement.evidence.emergency_memory, now.emergency_memory if now else 0),
+        "on_margin_lost": now.on_margin_lost if now else MarginAction.REDUCE.value,
+    }
+    return Terms(**defaults | given)
+
+
+def _check_terms(terms: Terms, measurement: Measurement) -> None:
+    for name in ("per_host", "per_group"):
+        if getattr(terms, name) < 1:
+            raise Invalid("Must be at least 1. To run nothing, pause the class.", name)
+    if terms.per_group > terms.per_host:
+        raise Invalid("Must be at most `per_host`.", "per_group")
+    if terms.on_margin_lost not in MarginAction.values:
+        raise Invalid(f"Must be one of: {', '.join(MarginAction.values)}.", "on_margin_lost")
+    least, most = measurement.evidence.emergency_memory, _recommendation(measurement).memory_margin
+    if not terms.emergency_memory >= least:
+        raise Invalid(f"Must be at least the host's own threshold, which is {least:g}.", "emergency_memory")
+    if terms.emergency_memory >= most:
+        message = f"Must be below {most:g}, the share of memory that was available at the measured limit."
+        raise Invalid(message, "emergency_memory")
+
+
+def _require_support(terms: Terms, measurement: Measurement) -> None:
+    recommended, evidence = _recommendation(measurement), measurement.evidence
+    if changes := conditions.changes(measurement):
+        why = " ".join(it.message for it in changes)
+        raise EvidenceStale(f"{measurement} is stale. {why} Measure again.", "measurement")
+    if terms.per_host > recommended.per_host:
+        raise AboveEvidence(f"The evidence supports {recommended.per_host} per host at most.", "per_host")
+    tried = [it.per_group for it in evidence.layouts if not it.missed and it.concurrency == recommended.per_host]
+    most, least = max([recommended.per_group, *tried]), min([recommended.per_group, *tried])
+    if terms.per_group > most:
+        raise AboveEvidence(f"The evidence supports {most} per group at most.", "per_group")
+    # Smaller groups mean more browsers, whose memory nobody has measured.
+    if (groups := -(-terms.per_host // terms.per_group)) > (measured := -(-recommended.per_host // least)):
+        raise AboveEvidence(f"That takes {groups} groups, and the evidence supports {measured} at most.", "per_group")
+
+
+def can_request(user: User, workload_class: WorkloadClass) -> bool:
+    """Or lower."""
+    return access.can_try(user, workload_class) or access.can_approve(user, workload_class)
+
+
+def _require_requester(actor: User, workload_class: WorkloadClass) -> None:
+    message = f"Only its owner, an approver, an operator or an admin can change a limit of the class {workload_class}."
+    access.require(can_request(actor, workload_class), message)
+
+
+def _about(request: LimitRequest) -> dict[str, Any]:
+    measurement = request.measurement
+    return {"class": measurement.workload_class.name, "measurement": measurement.pk, **asdict(Terms.of(request))}
+
+
+@transaction.atomic
+def ask(actor: User, measurement: Measurement, terms: Terms, reason: str = "") -> LimitRequest:
+    """A request that only lowers an approved limit takes effect at once."""
+    _require_requester(actor, measurement.workload_class)
+    locks.hold("policy")
+    _check_terms(terms, measurement)
+    now = limit_beside(measurement)
+    lowers = now if now and terms.lower_than(Terms.of(now)) else None
+    if not lowers:
+        _require_support(terms, measurement)
+        pending = measurement.requests.filter(state=RequestState.PENDING, **asdict(terms)).first()
+        if pending:
+            raise Conflict(f"{pending} asks for the same, and is waiting for approval.")
+    request = LimitRequest.objects.create(
+        measurement=measurement,
+        requested_by=actor,
+        reason=approving.checked_comment(reason, "reason"),
+        replaces=in_force_beside(measurement),
+        **asdict(terms),
+    )
+    events.log(f"{_KIND}.pending", request.pk, actor=actor, **_about(request))
+    if lowers:
+        _decide(request, RequestState.APPLIED, actor, "")
+        _lower(actor, lowers, asdict(terms), "")
+    request.refresh_from_db()
+    return request
+
+
+def _decide(request: LimitRequest, to: RequestState, actor: User, comment: str, **fields: Any) -> None:
+    approvers = access.approvers(request.measurement.workload_class)
+    approving.decide(_KIND, request, to, actor, approvers, comment, fields, **_about(request))
+
+
+def approval_obstacle(user: User, request: LimitRequest) -> str | None:
+    """Why this person may not approve it, whatever its evidence."""
+    workload_class = request.measurement.workload_class
+    if not access.can_approve(user, workload_class):
+        return f"Only an approver, an admin or the owner of the class {workload_class} decides on its limits."
+    return approving.obstacle(user, request.requested_by, access.approvers(workload_class))
+
+
+@transaction.atomic
+def approve(actor: User, request: LimitRequest, comment: str = "") -> None:
+    locks.hold("policy")  # so that nothing makes the evidence stale between the look and the commit
+    request.refresh_from_db()
+    obstacle = approval_obstacle(actor, request)
+    access.require(obstacle is None, obstacle or "")
+    approving.require_pending(request)
+    measurement, terms = Measurement.objects.get(pk=request.measurement_id), Terms.of(request)
+    _require_support(terms, measurement)
+    recommended = _recommendation(measurement)
+    for shape in (measurement.shape, ""):  # the second is a provisional limit that was lowered
+        limits_in_force().filter(**_place(measurement) | {"shape": shape}).update(ended_at=Now())
+    limit = Limit.objects.create(
+        **_place(measurement),
+        **asdict(terms),
+        basis=LimitBasis.APPROVED,
+        carried=recommended.carried,
+        ceiling=recommended.ceiling,
+    )
+    _decide(request, RequestState.APPROVED, actor, comment, limit=limit)
+    place = {"region": measurement.region.name, "release": measurement.release.name, "shape": measurement.shape}
+    figures = asdict(terms) | {"ceiling": limit.ceiling}
+    audit.log("class.limit_approved", measurement.workload_class.name, actor, request=request.pk, **place, **figures)
+
+
+@transaction.atomic
+def reject(actor: User, request: LimitRequest, comment: str) -> None:
+    workload_class = request.measurement.workload_class
+    message = f"Only an approver, an admin or the owner of the class {workload_class} decides on its limits."
+    access.require(access.can_approve(actor, workload_class), message)
+    _decide(request, RequestState.REJECTED, actor, comment)
+
+
+@transaction.atomic
+def withdraw(actor: User, request: LimitRequest) -> None:
+    access.require(actor == request.requested_by, "Only the requester can withdraw a request.")
+    _decide(request, RequestState.WITHDRAWN, actor, "")
+
+
+@transaction.atomic
+def lower(
+    actor: User,
+    workload_class: WorkloadClass,
+    *,
+    per_host: int | None = None,
+    per_group: int | None = None,
+    ceiling: int | None = None,
+    reason: str = "",
+) -> list[Limit]:
+    """Caps every limit of the class, at once. Gives those that fell. Only an approval raises one again."""
+    _require_requester(actor, workload_class)
+    given = {"per_host": per_host, "per_group": per_group, "ceiling": ceiling}
+    if not (caps := {name: value for name, value in given.items() if value is not None}):
+        raise Invalid("Give `per_host`, `per_group` or `ceiling`.")
+    for name, value in caps.items():
+        if not 1 <= value <= 1_000_000:
+            raise Invalid("Must be from 1 to 1000000. To run nothing, pause the class.", name)
+    locks.hold("policy")
+    fell = []
+    for limit in [*limits_in_force().filter(workload_class=workload_class), *_provisional_rows(workload_class)]:
+        figures = {name: min(value, getattr(limit, name) or value) for name, value in caps.items()}
+        figures["per_group"] = min(figures.get("per_group", limit.per_group), figures.get("per_host", limit.per_host))
+        if _lower(actor, limit, figures, reason):
+            fell.append(limit)
+    if not fell:
+        raise Conflict(f"No limit of the class {workload_class} is above that. Raising one takes a measurement.")
+    return fell
+
+
+def _provisional_rows(workload_class: WorkloadClass) -> list[Limit]:
+    """Unsaved, for each region in which the class's active release has no limit to lower."""
+    rows = []
+    for region in (it.region for it in workload_class.class_routes.all()):
+        release, eligible = (
+            Release.objects.active_for(workload_class, region),
+            hosts.eligible_in(region, workload_class),
+        )
+        place = {"workload_class": workload_class, "region": region, "release": release}
+        if eligible and not limits_in_force().filter(**place).exists():
+            in_force = allowances.read(region.pk)
+            now = max((in_force.limit(it, workload_class.pk) for it in eligible), key=lambda it: it.per_host)
+            terms = Terms(now.per_host, now.per_group, now.emergency_memory, now.on_margin_lost)
+            rows.append(Limit(**place, **asdict(terms), ceiling=now.ceiling, basis=LimitBasis.PROVISIONAL))
+    return rows
+
+
+def _lower(actor: User, limit: Limit, figures: dict[str, Any], reason: str) -> bool:
+    changes = {name: {"from": was, "to": to} for name, to in figures.items() if (was := getattr(limit, name)) != to}
+    if changes:
+        vars(limit).update(figures)
+        limit.save(update_fields=list(changes) if limit.pk else None)
+        audit.log("class.limit_lowered", limit.workload_class.name, actor, reason, limit=limit.pk, changes=changes)
+    return bool(changes)

@@ -1,0 +1,184 @@
+"""A reserved host, in the hands of the task that owns it: its groups, its trial jobs, and the clock."""
+
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+
+from django.contrib.auth.models import User
+from django.db import connection
+
+from apps.capacity.figures import Run
+from apps.core import events
+from apps.core.states import Mode
+from apps.fleet import groups, planning
+from apps.fleet.limits import Allowance
+from apps.fleet.models import Group, GroupState, Reservation
+from apps.fleet.planning import Demand
+from apps.jobs import ending, reservations, retention, trials
+from apps.jobs.models import OPEN_STATES
+from apps.jobs.trials import Rehearsal, Turn
+from apps.policies.models import Release
+
+TICK_S = 0.1
+_RENEW_S = 1
+_LAUNCH_S = 90
+_PATIENCE_S = 3600
+_STATES = """
+    SELECT job.id, job.state, date_part('epoch', attempt.started_at), date_part('epoch', job.finished_at),
+           coalesce(job.error::json->>'kind', ''), job.error_code, attempt.timings_ms::json, attempt.traffic::json
+    FROM jobs_job job LEFT JOIN jobs_attempt attempt ON attempt.job_id = job.id WHERE job.id = ANY(%s)
+"""
+
+
+class Inconclusive(Exception):
+    """Its text is for the report."""
+
+
+class Ended(Exception):
+    """The reservation is gone, and whoever ended it has said why."""
+
+
+class Rig:
+    def __init__(self, reservation: Reservation, actor: User, expected_s: float) -> None:
+        self.reservation = reservation
+        self.host = reservation.host
+        self.expected_s = expected_s
+        """How long the host is expected to be held, as new work is told."""
+        self.longest_s = math.inf
+        self.now = 0.0
+        """On the database's clock, at the last tick."""
+        self._actor = actor
+        self._mode = self.host.mode
+        self._open: list[Run] = []
+        self._held_at: float | None = None
+        self._renew_at = 0.0
+        self._before_hold_s = 0.0
+        self._rounds: Counter[int] = Counter()
+
+    @property
+    def elapsed_s(self) -> float:
+        return 0 if self._held_at is None else time.monotonic() - self._held_at
+
+    def take(self, tell: Callable[[str], None]) -> None:
+        """Waits for the host to finish the work that it has accepted."""
+        began, first, told = time.monotonic(), 0, 0.0
+        while left := reservations.hold(self.reservation, self.expected_s):
+            first = max(first, left)
+            self._before_hold_s = left * (time.monotonic() - began) / max(1, first - left)
+            if time.monotonic() - told > 5:
+                told = time.monotonic()
+                tell(f"Waiting for {left} accepted job{'' if left == 1 else 's'} to finish.")
+            self.tick(0.5)
+        self._held_at, self._before_hold_s = time.monotonic(), 0
+
+    def tick(self, wait_s: float = TICK_S) -> None:
+        """Lets time pass, keeps the reservation, and brings the open runs up to date."""
+        time.sleep(wait_s)
+        if time.monotonic() >= self._renew_at:
+            self._renew_at = time.monotonic() + _RENEW_S
+            self._renew()
+        if self.elapsed_s > self.longest_s:
+            raise Inconclusive("The time ran out: the job is too slow for a run of this length.")
+        by_id = {run.id: run for run in self._open}
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT date_part('epoch', statement_timestamp())")
+            [self.now] = cursor.fetchone()
+            cursor.execute(_STATES, [list(by_id)])
+            for job_id, *row, timings, traffic in cursor:
+                run = by_id[job_id]
+                run.state, run.started, run.finished, run.error_kind, run.error_code = row
+                run.timings_ms, run.traffic = timings or {}, traffic or {}
+        self._open = [run for run in self._open if run.state in OPEN_STATES]
+
+    def _renew(self) -> None:
+        if not reservations.renew(self.reservation, self._before_hold_s + max(5, self.expected_s - self.elapsed_s)):
+            raise Ended
+        self.host.refresh_from_db(fields=["mode", "shortage"])
+        if self.host.mode != self._mode and self.host.mode in (Mode.DRAINING, Mode.RETIRED):
+            raise Inconclusive(f"The host was taken out of service: it is {self.host.mode}.")
+        if self.host.shortage and self._held_at:
+            raise Inconclusive(f"The host was short of {self.host.shortage}.")
+
+    def wait(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            self.tick(min(left, 0.5))
+
+    def groups(self) -> list[Group]:
+        return list(groups.open_on(self.host).order_by("pk"))
+
+    def arrange(self, release: Release, limits: Mapping[Rehearsal, Allowance]) -> list[Group]:
+        """Sets the trial limits, and waits until the host has exactly the groups that they call for."""
+        reservations.allow(self.reservation, release, {it.workload_class.pk: own for it, own in limits.items()})
+        demands: dict[str, list[Demand]] = {}
+        for what, own in limits.items():
+            demands.setdefault(what.workload_class.isolation.shared_pool, []).append(Demand(own.per_host, own))
+        wanted = {pool: planning.groups_for(its) if pool else 1 for pool, its in demands.items()}
+        began, deadline = self.now, time.monotonic() + _LAUNCH_S + 5 * sum(wanted.values())
+        while True:
+            found = self.groups()
+            ours = [it for it in found if (it.reservation_id, it.release_id) == (self.reservation.pk, release.pk)]
+            ready = sorted((it for it in ours if it.state == GroupState.ACTIVE), key=lambda it: it.pool)
+            if len(ready) == len(found) and Counter(it.pool for it in ready) == wanted:
+                return ready
+            for pool, its in itertools.groupby(ready, lambda it: it.pool):
+                for surplus in list(its)[wanted.get(pool, 0) :]:
+                    groups.drain(surplus, "idle")
+            failed = self.reservation.groups.filter(reason="launch_failed", closed_at__gt=_moment(began))
+            if len(failed) > 1 or time.monotonic() > deadline:
+                said = failed[0].detail if failed else ""
+                raise Inconclusive(f"The browsers of the release {release} did not start. {said}".strip())
+            self.tick()
+
+    def send(
+        self,
+        what: Rehearsal,
+        due: Sequence[float],
+        *,
+        start_within_s: float = _PATIENCE_S,
+        timeout_s: float | None = None,
+        cut: str = "",
+    ) -> list[Run]:
+        load = Counter(run.identity_id for run in self._open)
+        turns = []
+        for at in due:
+            identity = min(what.identities, key=lambda it: (load[it.pk], self._rounds[it.pk]), default=None)
+            if identity:
+                load[identity.pk] += 1
+                self._rounds[identity.pk] += 1
+            turns.append(Turn(_moment(at), start_within_s, timeout_s or what.timeout_s, identity))
+        jobs = trials.rehearse(self._actor, self.reservation, what, turns) if turns else []
+        runs = [
+            Run(job.pk, what.workload_class.pk, at, job.identity_id, cut) for job, at in zip(jobs, due, strict=True)
+        ]
+        self._open += runs
+        return runs
+
+    @property
+    def outstanding(self) -> Sequence[Run]:
+        return self._open
+
+    def wake(self) -> None:
+        """Nothing else announces that a job's time has come."""
+        events.wake_hosts("job.due", self.reservation.pk)
+
+    def settle(self, watch: Callable[[], object] = lambda: None) -> None:
+        """Takes back the jobs that wait, and lets the running ones end."""
+        ending.withdraw([run.id for run in self._open])
+        while self._open:
+            self.tick()
+            watch()
+
+    def abort(self) -> None:
+        reservations.stop_jobs(self.reservation)
+
+    def discard(self) -> None:
+        while retention.discard_trials(self.reservation):
+            self.tick(0)
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)

@@ -1,0 +1,44 @@
+"""Marking limits whose evidence has gone stale, and telling their owners. A stale limit stays in force."""
+
+from django.db import transaction
+from django.db.models import Max, Q
+
+from apps.capacity import conditions
+from apps.capacity.models import Measurement, Staleness
+from apps.core import events, locks
+from apps.fleet.models import Limit, LimitBasis
+
+
+def review() -> None:
+    """Looks at what a limit in force rests on, and at the newest evidence for each place."""
+    places = Measurement.objects.exclude(recommended_limit=None).values("workload_class", "region", "release", "shape")
+    newest = [it["newest"] for it in places.annotate(newest=Max("pk"))]
+    cited = Limit.objects.filter(ended_at=None).values("request__measurement")
+    watched = Measurement.objects.filter(Q(pk__in=newest) | Q(pk__in=cited))
+    told = dict(Staleness.objects.filter(measurement__in=watched).values_list("measurement", "causes"))
+    related = ("workload_class__isolation", "workload_class__profile", "workload_class__owner", "region", "release")
+    for measurement in watched.select_related(*related):
+        if (causes := sorted({it.cause for it in conditions.changes(measurement)})) != told.get(measurement.pk, []):
+            _mark(measurement, causes)
+
+
+@transaction.atomic
+def _mark(measurement: Measurement, causes: list[str]) -> None:
+    locks.hold(f"staleness of {measurement.pk}")  # every host reviews, and one of them tells
+    told, _ = Staleness.objects.get_or_create(measurement=measurement, defaults={"causes": []})
+    if told.causes == causes:
+        return
+    told.causes = causes
+    told.save()
+    limits = Limit.objects.filter(ended_at=None, request__measurement=measurement)
+    in_force = bool(limits.update(basis=LimitBasis.STALE if causes else LimitBasis.APPROVED))
+    workload_class = measurement.workload_class
+    data = {"class": workload_class.name, "owner": workload_class.owner.username, "limit_in_force": in_force}
+    events.log(
+        "measurement.stale" if causes else "measurement.current",
+        measurement.pk,
+        actor=None,
+        wake=False,
+        causes=causes,
+        **data,
+    )

@@ -1,0 +1,96 @@
+"""Requests that a second person decides on."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.db import models
+from django.db.models.functions import Now
+
+from apps.core.errors import Conflict, Forbidden, Invalid
+from apps.core.states import Colour, State
+from apps.core.transitions import Lifecycle
+
+LONGEST_COMMENT = 2000
+
+
+class RequestState(State):
+    PENDING = "pending", Colour.WARNING, "Waiting for approval"
+    APPROVED = "approved", Colour.SUCCESS, "Approved"
+    REJECTED = "rejected", Colour.DANGER, "Rejected"
+    WITHDRAWN = "withdrawn", Colour.NEUTRAL, "Withdrawn"
+    APPLIED = "applied", Colour.SUCCESS, "Needed no approval"
+
+
+class Record(models.Model):
+    """It is inserted once. While it is open, conditional updates move it on; nothing changes it after that."""
+
+    class Meta:
+        abstract = True
+
+    def save(self, **kwargs: Any) -> None:
+        if not self._state.adding:
+            raise TypeError(f"A {self._meta.verbose_name} is never rewritten.")
+        super().save(**kwargs)
+
+    def delete(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"A {self._meta.verbose_name} is never deleted.")
+
+
+class ApprovalRequest(Record):
+    state = models.CharField(max_length=16, choices=RequestState, default=RequestState.PENDING)
+    requested_by = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
+    requested_at = models.DateTimeField(db_default=Now())
+    reason = models.TextField(blank=True, help_text="The requester's.")
+    decided_by = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True, blank=True, related_name="+")
+    decided_at = models.DateTimeField(null=True, blank=True)
+    comment = models.TextField(blank=True, help_text="Of whoever decided.")
+    is_own_approval = models.BooleanField(default=False, help_text="The requester was the only approver.")
+
+    class Meta:
+        abstract = True
+
+
+def checked_comment(text: str, field: str) -> str:
+    comment = text.replace("\r\n", "\n").strip()
+    if len(comment) > LONGEST_COMMENT or not " ".join(comment.split()).isprintable():
+        raise Invalid(f"Must be at most {LONGEST_COMMENT} printable characters.", field)
+    return comment
+
+
+def obstacle(actor: User, requested_by: User, approvers: models.QuerySet[User]) -> str | None:
+    """Why one of the `approvers` may not approve this."""
+    if actor != requested_by or not (others := [it.username for it in approvers.exclude(pk=actor.pk)[:5]]):
+        return None
+    return f"{actor} asked for this, so another approver decides: {', '.join(others)}."
+
+
+def require_pending(request: ApprovalRequest) -> None:
+    if request.state != RequestState.PENDING:
+        raise Conflict(f"The request is {request.state} already.")
+
+
+def decide(
+    kind: str,
+    request: ApprovalRequest,
+    to: RequestState,
+    actor: User,
+    approvers: models.QuerySet[User],
+    comment: str,
+    fields: Mapping[str, Any],
+    **data: Any,
+) -> None:
+    """Of two decisions that race, one is refused. The caller has checked the actor's right, and has a transaction."""
+    comment = checked_comment(comment, "comment")
+    if to == RequestState.APPROVED and (reason := obstacle(actor, request.requested_by, approvers)):
+        raise Forbidden(reason)
+    if to == RequestState.REJECTED and not comment:
+        raise Invalid("Say why, for the requester.", "comment")
+    is_own = to == RequestState.APPROVED and actor == request.requested_by
+    fields = {**fields, "decided_by": actor, "decided_at": Now(), "comment": comment, "is_own_approval": is_own}
+    lifecycle = Lifecycle(kind, {to: {RequestState.PENDING}})
+    moved = lifecycle.move(request, to, fields=fields, actor=actor, wake=True, own_approval=is_own, **data)
+    request.refresh_from_db()
+    if not moved:
+        require_pending(request)

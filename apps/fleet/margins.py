@@ -1,0 +1,60 @@
+"""Firing a limit's action when a host loses its margin, and ending it when the margin has stayed."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+
+from django.db import transaction
+from django.db.models.functions import Now
+
+from apps.core import events
+from apps.core.states import Mode
+from apps.fleet import hosts
+from apps.fleet.allowances import InForce
+from apps.fleet.limits import Allowance
+from apps.fleet.models import Breach, Host, MarginAction
+from apps.policies.models import WorkloadClass
+
+CALM = timedelta(seconds=60)
+
+
+def watch(host: Host, classes: Iterable[WorkloadClass], in_force: InForce) -> None:
+    """`host` has its latest sample. A trial uses up memory on purpose, and answers to the host's own threshold."""
+    is_on_trial = (reserved := in_force.reservations.get(host.pk)) and reserved.is_held
+    for workload_class in classes:
+        limit = in_force.limit(host, workload_class.pk)
+        is_short = host.memory_share < limit.emergency_memory and not is_on_trial
+        if (host.pk, workload_class.pk) in in_force.breaches:
+            _follow(host, workload_class, in_force, is_short=is_short)
+        elif is_short:
+            _fire(host, workload_class, limit, in_force)
+
+
+def _has_other_host(host: Host, workload_class: WorkloadClass, in_force: InForce) -> bool:
+    return any(
+        other != host and not other.shortage and (other.pk, workload_class.pk) not in in_force.breaches
+        for other in hosts.serving(host.region_id, workload_class, in_force)
+    )
+
+
+@transaction.atomic
+def _fire(host: Host, workload_class: WorkloadClass, limit: Allowance, in_force: InForce) -> None:
+    action = limit.on_margin_lost
+    is_diverted = action == MarginAction.DIVERT and _has_other_host(host, workload_class, in_force)
+    Breach.objects.create(host=host, workload_class=workload_class, action=action, is_diverted=is_diverted)
+    figures = {"memory_share": round(host.memory_share, 3), "threshold": limit.emergency_memory}
+    data = {"class": workload_class.name, "action": action, "diverted": is_diverted, **figures}
+    events.log("host.margin_lost", host.name, actor=None, wake=True, **data)
+    if action == MarginAction.DRAIN and Host.objects.filter(pk=host.pk, mode=Mode.SERVING).update(mode=Mode.DRAINING):
+        events.log("host.draining", host.name, wake=True, was=Mode.SERVING, reason="margin_lost")
+
+
+@transaction.atomic
+def _follow(host: Host, workload_class: WorkloadClass, in_force: InForce, *, is_short: bool) -> None:
+    breach = Breach.objects.filter(host=host, workload_class=workload_class, ended_at=None)
+    if is_short:
+        breach.update(short_at=Now())
+    elif breach.filter(short_at__lt=Now() - CALM).update(ended_at=Now()):
+        events.log("host.margin_restored", host.name, actor=None, wake=True, **{"class": workload_class.name})
+    action, was_diverted = in_force.breaches[host.pk, workload_class.pk]
+    if action == MarginAction.DIVERT and was_diverted != _has_other_host(host, workload_class, in_force):
+        breach.update(is_diverted=not was_diverted)

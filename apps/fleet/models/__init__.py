@@ -1,0 +1,31 @@
+from apps.fleet.models.limits import Breach, Limit, LimitBasis, MarginAction, Peak
+from apps.fleet.models.running import (
+    GROUP,
+    HOST,
+    SILENCE,
+    Group,
+    GroupState,
+    Host,
+    HostState,
+    Reservation,
+    ReservationState,
+    Shortage,
+)
+
+__all__ = [
+    "GROUP",
+    "HOST",
+    "SILENCE",
+    "Breach",
+    "Group",
+    "GroupState",
+    "Host",
+    "HostState",
+    "Limit",
+    "LimitBasis",
+    "MarginAction",
+    "Peak",
+    "Reservation",
+    "ReservationState",
+    "Shortage",
+]

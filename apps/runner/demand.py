@@ -1,0 +1,70 @@
+"""What a host's groups are needed for now: its queued and running jobs, a coming peak, or a trial."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from django.db.models.functions import Now
+
+from apps.core.states import Mode
+from apps.fleet import planning
+from apps.fleet.allowances import InForce
+from apps.fleet.limits import Allowance
+from apps.fleet.models import Host, Peak
+from apps.fleet.planning import Demand, Kind
+from apps.jobs import leases, queue
+from apps.policies.models import WorkloadClass
+
+
+@dataclass(frozen=True)
+class Need:
+    groups: dict[Kind, int]
+    """Every kind that the host may serve, the longest wait first."""
+    limits: dict[Kind, int]
+    """Jobs at once in one group."""
+    most: int
+    """Groups that may be open at once."""
+
+
+def of(host: Host, classes: Sequence[WorkloadClass], in_force: InForce, proof: Kind | None) -> Need:
+    reserved = in_force.reservations.get(host.pk)
+    if reserved and reserved.is_held:
+        reservation_id, source = reserved.id, queue.of_trials(host.pk, reserved.id)
+        allowed = {it.pk: reserved.allowances(it.pk) for it in classes}
+        # A trial's groups stay as they are while it rests, or its layout would not be the one that it asked for.
+        at_full = set(allowed)
+    else:
+        reservation_id, source = None, queue.of_region(host.region_id)
+        held = set(host.releases.values_list("pk", flat=True))
+        allowed = {
+            it.pk: {release: own for release, own in in_force.by_release(host, it.pk).items() if release in held}
+            for it in classes
+        }
+        peaks = Peak.objects.filter(region=host.region_id, warm_from__lte=Now(), ends_at__gt=Now())
+        at_full = set(peaks.values_list("workload_class", flat=True)) if host.mode == Mode.SERVING else set()
+
+    largest = max((own.per_host for by_release in allowed.values() for own in by_release.values()), default=0)
+    heads = source.heads(largest) if reservation_id or host.mode == Mode.SERVING else {}
+    running = Counter(leases.holding_slots().filter(group__host=host).values_list("job__workload_class", flat=True))
+    pools = {it.pk: it.isolation.shared_pool for it in classes}
+    demands: dict[Kind, list[Demand]] = defaultdict(list)
+    for class_id in [it for it in dict.fromkeys([*heads, *pools]) if it in pools]:
+        pool = pools[class_id]
+        # A browser of one job is leaving once it has its job, so only those that wait need one.
+        jobs = (heads[class_id][1] if class_id in heads else 0) + (running[class_id] if pool else 0)
+        for release_id, own in allowed[class_id].items():
+            is_full = class_id in at_full and bool(pool or not reservation_id)
+            demand = Demand(own.per_host if is_full else jobs, own if pool else replace(own, per_group=1))
+            demands[Kind(release_id, pool, reservation_id)].append(demand)
+
+    groups = {kind: planning.groups_for(its) for kind, its in demands.items()}
+    limits = {kind: max(it.allowance.per_group for it in its) for kind, its in demands.items()}
+    if proof:
+        groups = {proof: 0} | groups | {proof: max(1, groups.get(proof, 0))}
+        limits.setdefault(proof, 1)
+    fullest = max((_groups_at_full(it.allowance) for its in demands.values() for it in its), default=0)
+    return Need(groups, limits, planning.most_groups(host.provisional_limit, fullest))
+
+
+def _groups_at_full(allowed: Allowance) -> int:
+    return planning.groups_for([Demand(allowed.per_host, allowed)])
