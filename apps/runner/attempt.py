@@ -1,4 +1,4 @@
-"""One attempt in a worker: run it, store what it made, report it under its lease."""
+"""The end of an attempt in a worker: store what it made, and report it under its lease."""
 
 import asyncio
 import dataclasses
@@ -6,10 +6,8 @@ import logging
 import time
 from collections.abc import Sequence
 
-from apps.browser.chromium import Chromium
 from apps.browser.outcome import ErrorKind, Failure, Outcome
 from apps.browser.permit import Permit
-from apps.browser.run import run
 from apps.core.storage import StorageAway
 from apps.jobs import artifacts, finishing
 from apps.jobs.models import Artifact
@@ -24,9 +22,8 @@ _NOT_STORED = Failure(
 )
 
 
-async def carry_out(chromium: Chromium, claim: Claim, permit: Permit, database: DatabaseThread) -> Outcome:
+async def report(claim: Claim, outcome: Outcome, permit: Permit, database: DatabaseThread) -> None:
     """If the end cannot be reported, the lease lapses and is fenced."""
-    outcome = await run(chromium, claim.order, permit)
     outcome, files = await _stored(claim, outcome, permit)
     while not permit.lapsed:
         try:
@@ -34,7 +31,6 @@ async def carry_out(chromium: Chromium, claim: Claim, permit: Permit, database: 
             break
         except DatabaseAway:
             await asyncio.sleep(RETRY_S)
-    return outcome
 
 
 async def _stored(claim: Claim, outcome: Outcome, permit: Permit) -> tuple[Outcome, Sequence[Artifact]]:

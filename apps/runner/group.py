@@ -21,6 +21,7 @@ from apps.browser.failures import BROWSER_LOST
 from apps.browser.outcome import ErrorKind, Failure
 from apps.browser.permit import LAPSED, Permit
 from apps.browser.resources import read_resources
+from apps.browser.run import run
 from apps.core import events, listening
 from apps.core.processes import ProcessRef
 from apps.fleet import groups, pressure
@@ -28,7 +29,7 @@ from apps.fleet.models import Group, GroupState, HostState
 from apps.jobs import claiming, ending, finishing, leases
 from apps.jobs.models import ContextState
 from apps.jobs.starting import Claim
-from apps.runner.attempt import carry_out
+from apps.runner.attempt import report
 from apps.runner.census import Census
 from apps.runner.database import RETRY_S, DatabaseAway, DatabaseThread
 
@@ -140,19 +141,25 @@ class Worker:
         if _is_short_of_memory(int(time.monotonic() / MEMORY_LOOK_S)):
             return None
         with suppress(DatabaseAway):
-            if self._group.reservation_id:
-                return await self._database(claiming.claim_trial, self._group)
-            trial = await self._database(claiming.claim_trial, self._group) if self._may_have_trial else None
-            return trial or await self._database(claiming.claim, self._group)
+            return await self._database(self._claim_either)
         return None
 
+    def _claim_either(self) -> Claim | None:
+        """One call, so that the report of a lost browser cannot come between the two."""
+        if self._group.reservation_id:
+            return claiming.claim_trial(self._group)
+        trial = claiming.claim_trial(self._group) if self._may_have_trial else None
+        return trial or claiming.claim(self._group)
+
     async def _attempt(self, chromium: Chromium, claim: Claim, permit: Permit) -> None:
-        outcome = await carry_out(chromium, claim, permit, self._database)
+        outcome = await run(chromium, claim.order, permit)
+        # Before the report queues the job again, or the browser that failed it could take its next attempt too.
         if outcome.failure and outcome.failure.code in _BROWSERS_FAULTS:
             self._give_up(outcome.failure.code)
         if not outcome.closed:
             self._unclosed.add(claim.lease.pk)
             self._give_up("context_stuck")
+        await report(claim, outcome, permit, self._database)
         del self._running[claim.lease.pk]
         self._look.set()
 

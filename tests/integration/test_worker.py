@@ -4,6 +4,8 @@ import asyncio
 import threading
 
 import pytest
+from django.db import OperationalError
+from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import builds
 from apps.browser.chromium import Chromium
@@ -11,8 +13,9 @@ from apps.fleet import groups
 from apps.fleet.models import Group
 from apps.jobs import finishing, leases
 from apps.jobs.claiming import claim
+from apps.jobs.finishing import finish
 from apps.jobs.models import Job, Lease
-from apps.policies.models import Route
+from apps.policies.models import Route, WorkloadClass
 from apps.runner import group as group_task
 from tests.support.records import ask_for_group, submit
 from tests.support.waiting import until
@@ -99,3 +102,23 @@ def test_a_context_that_will_not_close_costs_its_browser_and_neighbours_get_a_bo
     assert (Group.objects.get().reason, states) == ("context_stuck", ["succeeded", "queued", "queued"])
     assert (slow.attempts.get().error_code, later.attempts.count()) == ("browser_replaced", 0)
     assert stuck.leases.get().released_at > slow.leases.get().ended_at
+
+
+def test_a_browser_that_has_failed_a_job_takes_no_other_while_that_is_being_reported(running, monkeypatch):
+    _, chromium, _ = running
+
+    async def refusing(**options):
+        raise PlaywrightError("Failed to create browser context")
+
+    def losing_the_answer(*report):
+        if finish(*report):
+            raise OperationalError
+
+    WorkloadClass.objects.update(retry_backoff_s=0)
+    monkeypatch.setattr("apps.runner.attempt.RETRY_S", 2 * group_task.LOOK_S)
+    chromium.browser.new_context = refusing
+    monkeypatch.setattr(finishing, "finish", losing_the_answer)
+    job = submit(html="<p>")
+    until(lambda: Group.objects.get().state == "closed", 60)
+    assert [attempt.error_code for attempt in job.attempts.all()] == ["context_failed"]
+    assert (Group.objects.get().reason, Job.objects.get().state) == ("context_failed", "queued")
