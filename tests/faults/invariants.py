@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from tests.faults.record import FINAL, Lease, Request
 
+_GROUP_LOST = ("browser_lost", "browser_replaced", "context_failed", "worker_lost")
+"""Not `lease_lapsed`: a group that was cut off for a while rightly works again."""
+
 
 def broken(record, *, at_rest=False):
     """By the rule's name, and only those that were broken. Some hold only once the load has stopped and drained."""
@@ -98,6 +101,15 @@ def lapsed_lease_wrote(record):
             yield f"lease {lease.id} was ended by its holder {lease.ended - lease.expires:.3f} s after it had lapsed"
         if lease.fenced and last[lease.job] is lease and states[lease.job] == "succeeded":
             yield f"{lease.job} succeeded under the fenced lease {lease.id}"
+
+
+def lost_group_took_work(record):
+    """So the loss of one group costs a job one attempt at most."""
+    for group, leases in _by(record.leases, "group").items():
+        lost_at = min((it.ended for it in leases if it.error_code in _GROUP_LOST), default=math.inf)
+        for lease in leases:
+            if lease.started > lost_at:
+                yield f"lease {lease.id} began {lease.started - lost_at:.3f} s after the loss of group {group}"
 
 
 def over_limit(record):
@@ -203,6 +215,7 @@ _ALWAYS = (
     log_leaks,
     leases_overlap,
     lapsed_lease_wrote,
+    lost_group_took_work,
     over_limit,
     boundary_lowered,
     assignment_changed,

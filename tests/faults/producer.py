@@ -12,18 +12,19 @@ import httpx
 from tests.faults.record import FINAL, Sent
 
 IDENTITIES = ["shop-1", "shop-2", "shop-3"]
-POLICY = """
+ATTEMPTS = 5
+POLICY = f"""
 routes:
-  - {name: default, allow_private: ["%s"]}
+  - {{name: default, allow_private: ["%s"]}}
 classes:
   - &shared
     name: shop
     timeout_s: 15
-    attempts: 5
-    retry: {errors: [infrastructure, network, timeout]}
-    queue: {max_jobs: 24}
-  - {<<: *shared, name: accounts, queue: {max_jobs: 6}}
-  - {<<: *shared, name: payments, isolation: instance, queue: {max_jobs: 2}}
+    attempts: {ATTEMPTS}
+    retry: {{errors: [infrastructure, network, timeout]}}
+    queue: {{max_jobs: 24}}
+  - {{<<: *shared, name: accounts, queue: {{max_jobs: 6}}}}
+  - {{<<: *shared, name: payments, isolation: instance, queue: {{max_jobs: 2}}}}
 identities:
 """ + "".join(f"  - {{name: {name}, class: accounts}}\n" for name in IDENTITIES)
 

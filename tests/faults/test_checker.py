@@ -87,6 +87,8 @@ DAMAGES = [
     ("leases_overlap", change("leases", 0, ended=11, identity=None)),
     ("lapsed_lease_wrote", change("leases", 3, expires=28)),
     ("lapsed_lease_wrote", change("leases", 3, fenced=True)),
+    ("lost_group_took_work", change("leases", 2, group=1)),
+    ("lost_group_took_work", change("leases", 2, error_code="browser_lost")),
     ("over_limit", change("leases", 1, group_limit=1)),
     ("over_limit", both(change("leases", 0, released=15), change("leases", 1, released=15))),
     ("boundary_lowered", change("sent", 2, kind="instance")),
@@ -116,6 +118,12 @@ def test_a_damaged_record_breaks_its_rule(rule, damage):
     record = sound()
     damage(record)
     assert rule in invariants.broken(record, at_rest=True)
+
+
+def test_a_group_may_work_again_after_a_lapsed_lease():
+    record = sound()
+    both(change("leases", 0, error_code="lease_lapsed"), change("leases", 2, group=1))(record)
+    assert invariants.broken(record, at_rest=True) == {}
 
 
 def test_a_plan_follows_from_its_seed_and_has_every_kind():

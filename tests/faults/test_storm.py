@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.faults import invariants
+from tests.faults.producer import ATTEMPTS
 from tests.faults.storm import fleet_in_a_storm, plan
 
 SHORT_SEED = 138
@@ -22,6 +23,17 @@ def repeatable_jobs(record):
 def share_succeeded(record):
     jobs = repeatable_jobs(record)
     return sum(job.state == "succeeded" for job in jobs) / len(jobs)
+
+
+def given_up_early(record):
+    """A retry goes to the head of the queue, so each of a job's attempts may meet a fault of its own."""
+    attempts = Counter(lease.job for lease in record.leases)
+    # A page whose renderer dies has failed by itself, as far as anyone can tell, and is not run again.
+    return [
+        (job, [lease for lease in record.leases if lease.job == job.id])
+        for job in repeatable_jobs(record)
+        if job.state != "succeeded" and job.error_code != "page_crashed" and attempts[job.id] != ATTEMPTS
+    ]
 
 
 def figures(storm):
@@ -53,8 +65,8 @@ def test_one_fault_of_each_kind_breaks_no_invariant():
         record = storm.record()
     assert set(storm.done) == set(storm.kinds)
     assert any(lease.fenced for lease in record.leases)
-    # A page whose renderer dies has failed by itself, as far as anyone can tell, and is not run again.
-    assert {job.error_code for job in repeatable_jobs(record)} <= {"", "page_crashed"}
+    assert given_up_early(record) == []
+    assert share_succeeded(record) > 0.5  # or a fleet that fails every attempt would pass
 
 
 @pytest.mark.acceptance
