@@ -107,8 +107,15 @@ _QUERIES = {
 
 def read(system, sent, requests):
     """The database last and in one snapshot, so that it knows of all that the other two do."""
-    sent, requests = [Sent(**vars(it)) for it in list(sent)], list(requests)
+    known, requests = [Sent(**vars(it)) for it in list(sent)], list(requests)
+    tables = _tables(system)
+    # But for the wish to cancel, which the producer notes before the database hears of it.
+    for copy, original in zip(known, sent, strict=False):
+        copy.cancelled = original.cancelled
+    return Record(known, sorted(requests, key=lambda it: it.at), *tables)
+
+
+def _tables(system):
     with psycopg.connect(host=str(system.database.sockets), port=5432, user="loadline", dbname="postgres") as database:
         database.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
-        tables = [database.cursor(row_factory=class_row(row)).execute(sql).fetchall() for row, sql in _QUERIES.items()]
-    return Record(sent, sorted(requests, key=lambda it: it.at), *tables)
+        return [database.cursor(row_factory=class_row(row)).execute(sql).fetchall() for row, sql in _QUERIES.items()]

@@ -13,7 +13,7 @@ import pytest
 
 from apps.core.processes import ProcessRef
 from tests.faults import invariants, remains
-from tests.faults.record import Event, Job, Lease, Record, Request, Sent
+from tests.faults.record import Event, Job, Lease, Record, Request, Sent, read
 from tests.faults.storm import KINDS, plan
 from tests.support.sites import Reply
 from tests.support.waiting import until
@@ -169,3 +169,15 @@ def test_a_stray_a_missing_and_a_broken_file_are_found(site):
     with httpx.Client(base_url=site.url(), trust_env=False) as api:
         (fault,) = remains.unreadable(api, "one", "cut.png", 6)
     assert "does not open" in fault
+
+
+def test_a_cancel_that_comes_while_the_record_is_read_is_known_to_it(monkeypatch):
+    sent = Sent("doomed", "cancelled", "doomed")
+
+    def cancelling_first(system):
+        sent.cancelled, sent.reported = True, "cancelled"
+        return [[], [], []]
+
+    monkeypatch.setattr("tests.faults.record._tables", cancelling_first)
+    # The answer is left out, since it may as well have come after the snapshot.
+    assert read(None, [sent], []).sent == [Sent("doomed", "cancelled", "doomed", cancelled=True)]
