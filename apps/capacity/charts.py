@@ -1,0 +1,192 @@
+"""A measurement's steps as inline SVG. It needs no script, and its colours read on light and dark. Pure."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
+
+from apps.browser.order import MB
+from apps.capacity.evidence import Evidence, Step
+
+WIDTH, HEIGHT = 480, 230
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, WIDTH - 14, 10, HEIGHT - 38
+_LABEL_WIDTH = 24
+_FAR = 4
+"""A level this many times above every point is left off the scale, where it would flatten them."""
+_BLUE, _VIOLET, _GREEN, _AMBER, _RED = "#2f8fd0", "#a06be0", "#16a34a", "#d97706", "#ef4444"
+
+
+class Stroke(NamedTuple):
+    """Lines differ by more than their colour."""
+
+    name: str
+    colour: str
+    dashes: str = "none"
+
+
+class Line(NamedTuple):
+    stroke: Stroke
+    value: Callable[[Step], float | None]
+
+
+class Rule(NamedTuple):
+    """A straight line across the chart."""
+
+    stroke: Stroke
+    at: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: SafeString
+    legend: SafeString
+
+
+def draw(evidence: Evidence) -> list[Chart]:
+    steps, marks = sorted(evidence.steps, key=lambda it: it.concurrency), list(_marks(evidence))
+    p95_s, memory = evidence.objectives.p95_s, evidence.memory_bytes / MB
+    objective = [Rule(Stroke(f"Objective for p95: {p95_s:g} s", _AMBER, "7 4"), p95_s)] if p95_s else []
+    guards = [
+        Rule(Stroke(f"{name}: {share * 100:.3g}%", colour, dashes), share * memory)
+        for name, share, colour, dashes in (
+            ("Margin", evidence.margin_share, _AMBER, "7 4"),
+            ("Emergency threshold", evidence.emergency_memory, _RED, "10 3 2 3"),
+        )
+    ]
+    latency = [Line(Stroke("p95", _BLUE), _total_s("p95")), Line(Stroke("p50", _VIOLET, "4 3"), _total_s("p50"))]
+    throughput = [Line(Stroke("Correctly completed", _BLUE), lambda it: it.jobs_per_s)]
+    return [
+        _chart("Throughput", "jobs/s", steps, throughput, [], marks),
+        _chart("Latency", "s", steps, latency, objective, marks),
+        _chart("Available memory", "MB", steps, _memory("available"), guards, marks),
+        _chart("Memory in use, as PSS", "MB", steps, _memory("pss"), [], marks),
+    ]
+
+
+def _total_s(percentile: str) -> Callable[[Step], float | None]:
+    return lambda it: getattr(it.phases_ms["total"], percentile) / 1000 if "total" in it.phases_ms else None
+
+
+def _memory(figure: str) -> list[Line]:
+    return [
+        Line(Stroke("At peak", _BLUE), lambda it: getattr(it.usage, f"{figure}_at_peak_bytes") / MB),
+        Line(Stroke("At rest", _VIOLET, "4 3"), lambda it: getattr(it.usage, f"{figure}_at_rest_bytes") / MB),
+    ]
+
+
+def _marks(evidence: Evidence) -> Iterator[Rule]:
+    if recommended := evidence.recommendation:
+        yield Rule(Stroke(f"Recommended limit: {recommended.per_host}", _GREEN), recommended.per_host)
+    lowest = min((it.concurrency for it in evidence.steps if it.missed), default=None)
+    if failed := (recommended and recommended.failed_at) or lowest:
+        yield Rule(Stroke(f"Failing step: {failed}", _RED, "2 3"), failed)
+
+
+def ticks(highest: float) -> list[float]:
+    """Round numbers, from 0 to the first that is not below `highest`."""
+    highest = highest or 1
+    power = 10.0 ** math.floor(math.log10(highest / 5))
+    gap = next(it * power for it in (1, 2, 5, 10, 20) if 5 * it * power >= highest)
+    return [number * gap for number in range(math.ceil(highest / gap) + 1)]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+@dataclass(frozen=True)
+class _Scale:
+    most_x: float
+    most_y: float
+
+    def x(self, concurrency: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * concurrency / self.most_x, 1)
+
+    def y(self, value: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * value / self.most_y, 1)
+
+
+def _chart(
+    name: str, unit: str, steps: Sequence[Step], lines: Sequence[Line], levels: Sequence[Rule], marks: Sequence[Rule]
+) -> Chart:
+    points = {
+        line.stroke: [(it.concurrency, value) for it in steps if (value := line.value(it)) is not None]
+        for line in lines
+    }
+    highest = max((value for found in points.values() for _, value in found), default=0)
+    near = [it for it in levels if not highest or it.at <= _FAR * highest]
+    heights = ticks(1.05 * max([highest, *(it.at for it in near)]))
+    scale = _Scale(1.05 * max([1, *(it.concurrency for it in steps), *(it.at for it in marks)]), heights[-1])
+    parts = [
+        *_axes(scale, heights, [it.concurrency for it in steps]),
+        *(_path(it.stroke, [(_LEFT, scale.y(it.at)), (_RIGHT, scale.y(it.at))]) for it in near),
+        *(_path(it.stroke, [(scale.x(it.at), _TOP), (scale.x(it.at), _BOTTOM)]) for it in marks),
+        *(part for stroke, found in points.items() for part in _plot(scale, stroke, found, unit)),
+    ]
+    if not any(points.values()):
+        nothing = "No job has completed" if steps else "No step has finished"
+        parts.append(_text((_LEFT + _RIGHT) / 2, (_TOP + _BOTTOM) / 2 - 8, nothing))
+    told = [
+        f"{stroke.name}: {'; '.join(_said(*it, unit) for it in found) or 'none'}." for stroke, found in points.items()
+    ]
+    svg = format_html(
+        '<svg viewBox="0 0 {} {}" role="img" font-size="12" fill="currentColor">'
+        "<title>{} against concurrency</title><desc>{}</desc>{}</svg>",
+        WIDTH,
+        HEIGHT,
+        name,
+        " ".join([*told, *(f"{it.stroke.name}." for it in (*levels, *marks))]),
+        format_html_join("", "{}", ((it,) for it in parts)),
+    )
+    keys = [(it, it.name) for it in points] + [
+        (it.stroke, it.stroke.name + ("" if it in (*near, *marks) else ", above the chart")) for it in (*levels, *marks)
+    ]
+    legend = format_html_join(
+        " ",
+        '<span><svg width="22" height="10" aria-hidden="true">{}</svg> {}</span>',
+        ((_path(stroke, [(0, 5), (22, 5)]), text) for stroke, text in keys),
+    )
+    return Chart(f"{name} ({unit})", svg, legend)
+
+
+def _said(concurrency: int, value: float, unit: str) -> str:
+    return f"{_number(value)} {unit} at {concurrency} at once"
+
+
+def _axes(scale: _Scale, heights: Sequence[float], concurrencies: Sequence[int]) -> Iterator[SafeString]:
+    for height in heights:
+        grid = '<path d="M{} {}H{}" stroke="currentColor" opacity="{}"/>'
+        yield format_html(grid, _LEFT, scale.y(height), _RIGHT, 0.15 if height else 0.5)
+        yield _text(_LEFT - 6, scale.y(height) + 4, _number(height), "end")
+    labelled = math.inf
+    for concurrency in reversed(concurrencies):
+        if labelled - scale.x(concurrency) >= _LABEL_WIDTH:
+            labelled = scale.x(concurrency)
+            yield _text(labelled, _BOTTOM + 16, str(concurrency))
+    yield _text((_LEFT + _RIGHT) / 2, HEIGHT - 4, "Jobs at once")
+
+
+def _plot(scale: _Scale, stroke: Stroke, points: Sequence[tuple[int, float]], unit: str) -> Iterator[SafeString]:
+    yield _path(stroke, [(scale.x(at), scale.y(value)) for at, value in points])
+    for at, value in points:
+        dot = '<circle cx="{}" cy="{}" r="3.5" fill="{}"><title>{}: {}</title></circle>'
+        yield format_html(dot, scale.x(at), scale.y(value), stroke.colour, stroke.name, _said(at, value, unit))
+
+
+def _path(stroke: Stroke, points: Sequence[tuple[float, float]]) -> SafeString:
+    return format_html(
+        '<polyline points="{}" fill="none" stroke="{}" stroke-width="2" stroke-dasharray="{}"><title>{}</title>'
+        "</polyline>",
+        " ".join(f"{x},{y}" for x, y in points),
+        stroke.colour,
+        stroke.dashes,
+        stroke.name,
+    )
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle") -> SafeString:
+    return format_html('<text x="{}" y="{}" text-anchor="{}">{}</text>', x, y, anchor, text)

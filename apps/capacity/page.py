@@ -1,0 +1,16 @@
+"""A measurement's whole report as one HTML file, which loads nothing and runs no script."""
+
+from django.template.loader import render_to_string
+
+from apps.capacity import conditions, exhibits
+from apps.capacity.models import Measurement, MeasurementState
+
+
+def html(measurement: Measurement) -> str:
+    context = {
+        "measurement": measurement,
+        "state": MeasurementState(measurement.state).label,
+        "changes": conditions.changes(measurement),
+        "exhibits": [*exhibits.summary(measurement), *exhibits.details(measurement)],
+    }
+    return render_to_string("capacity/report.html", context)
