@@ -1,0 +1,42 @@
+"""What goes into a comparison of output, and what comes out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+
+@dataclass(frozen=True)
+class File:
+    content_type: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What one successful job gave: its artifacts and its result, by name."""
+
+    files: Mapping[str, File]
+    values: Mapping[str, Any]
+
+
+class Difference(BaseModel):
+    """Every role sees this, so it holds numbers and fixed words, and nothing from the page."""
+
+    name: str
+    aspect: str
+    differs: bool
+    summary: str
+
+
+@dataclass(frozen=True)
+class Judged:
+    differences: list[Difference]
+    """Every aspect that was looked at, differing or not."""
+    baseline: Sample
+    """The baseline sample nearest to `candidate`."""
+    candidate: Sample
+    """The most different candidate sample."""
+    marked: Mapping[str, File]
+    """For each picture, a PNG that shows where it differs and, fainter, what varies anyway."""
