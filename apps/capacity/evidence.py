@@ -30,6 +30,8 @@ class Usage(Part):
     pss_at_peak_bytes: int
     cpu: float
     """The share in use, from 0 to 1."""
+    cpu_of_others: float = 0
+    """The part of that which the agent and its groups did not use."""
     cpu_pressure: float | None
     """The share of the time in which some process was waiting for a CPU."""
     open_files: int

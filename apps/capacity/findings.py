@@ -25,7 +25,7 @@ _AT_A_WALL = {
 
 def bottleneck(steps: Sequence[Step], stop: Stop | None, *, has_proxy: bool) -> Bottleneck:
     """`stop` is None if the time ran out first."""
-    alone, top = (pick(steps, key=lambda it: it.concurrency) for pick in (min, max))
+    *lower, top = sorted(steps, key=lambda it: it.concurrency)
     if stop in _AT_A_WALL:
         cause, explanation = _AT_A_WALL[stop]
         return Bottleneck(cause=cause, explanation=explanation.format(at=top.concurrency))
@@ -38,9 +38,11 @@ def bottleneck(steps: Sequence[Step], stop: Stop | None, *, has_proxy: bool) -> 
         code = max(top.error_codes, key=top.error_codes.__getitem__)
         return Bottleneck(cause=cause_of_errors, explanation=f"{at}, jobs failed as {code}.")
 
-    added, outside, connect = (top.mean_s(it) - alone.mean_s(it) for it in ("total", "outside", "connect"))
+    # Past the knee, all of the time that a job gains is spent at the bottleneck.
+    before = lower[-1]
+    added, outside, connect = (top.mean_s(it) - before.mean_s(it) for it in ("total", "outside", "connect"))
     cpu = f"{top.usage.cpu:.0%} of the CPU was in use"
-    slower = f"{at}, a job took {top.mean_s():.2f} s against {alone.mean_s():.2f} s alone"
+    slower = f"{at}, a job took {top.mean_s():.2f} s against {before.mean_s():.2f} s at {before.concurrency}"
     share = min(1, outside / added) if added > 0 else 0
     # On a host with no CPU to spare, answers also wait to be read, so it takes more to blame what is outside.
     if share >= (0.8 if top.usage.cpu >= _SATURATED else 0.5):
@@ -66,7 +68,7 @@ def _by_errors(step: Step) -> Cause | None:
 
 def better_layout(first: Step, other: Step) -> Step:
     """More groups cost more memory, so they must earn their place."""
-    return other if not other.missed and search.has_grown(other, [first.model_copy(update={"missed": None})]) else first
+    return other if not other.missed and other.jobs_per_s * search.NEARLY_ALL > first.jobs_per_s else first
 
 
 def judge_soak(soak: Soak) -> None:
@@ -85,14 +87,30 @@ def _keeps_growing(values: Sequence[float]) -> bool:
     return all(before < after for before, after in itertools.pairwise(values))
 
 
+def is_disturbed(step: Step) -> bool:
+    """The host had no CPU to spare, and much of it went to something else."""
+    return step.usage.cpu > 0.85 and step.usage.cpu_of_others > 0.4
+
+
+def disturbance(steps: Sequence[Step], chosen: Step) -> str | None:
+    """It cannot have changed the choice if that is the highest step, and no step failed."""
+    disturbed = [it for it in steps if is_disturbed(it)]
+    if not disturbed or (
+        chosen.concurrency == max(it.concurrency for it in steps) and not any(it.missed for it in steps)
+    ):
+        return None
+    worst = max(disturbed, key=lambda it: it.usage.cpu_of_others)
+    return (
+        f"It was too noisy: at {worst.concurrency} at once, something else was using "
+        f"{worst.usage.cpu_of_others:.0%} of the host's CPU."
+    )
+
+
 def doubt(evidence: Evidence, chosen: Step, jobs_per_group: float) -> str | None:
     """Why the run cannot be trusted, or does not confirm its choice."""
     soak, at = evidence.soak, f"at {chosen.concurrency} at once"
     if chosen.spread > NOISE:
         return f"It was too noisy: {at}, the time of a job moved by {chosen.spread:.0%} within one step."
-    is_cpu_bound = evidence.bottleneck is not None and evidence.bottleneck.cause == Cause.CPU
-    if is_cpu_bound and (idle := evidence.lifecycle.cpu_when_idle or 0) > NOISE:
-        return f"It was too noisy: something else was using {idle:.0%} of the host's CPU."
     if missed := next((it.missed for it in soak.rounds if it.missed), None):
         return f"The soak {at} {describe(missed)}."
     if not all(it.cuts.released for it in soak.rounds if it.cuts):

@@ -35,10 +35,11 @@ class Period:
     """Times that every slot has ended a job."""
     most_turns: float = 2
     stable: float = math.inf
+    warms_up: bool = True
 
     def is_over(self, sample: Sequence[Run], seconds: float, concurrency: int) -> bool:
         turns = len(sample) / concurrency
-        if seconds < self.least_s or turns < self.least_turns or len(sample) < 3:
+        if seconds < self.least_s or turns < self.least_turns or len(sample) < 2:
             return False
         if seconds >= self.most_s and turns >= self.most_turns:
             return True
@@ -58,7 +59,7 @@ class Loads:
         groups = self._rig.arrange(self._release, limits)
         self._rig.tick(_REST_S)
         self._is_short, self._weigh_at = False, math.inf
-        return Probe(groups, self._thread), len(groups)
+        return Probe(self._rig.host, self._thread), len(groups)
 
     def _watch(self, probe: Probe) -> bool:
         """False once the margin is lost. Every job is then stopped, well before the host is in danger."""
@@ -68,7 +69,7 @@ class Loads:
             self._rig.abort()
         if time.monotonic() >= self._weigh_at:
             self._weigh_at = time.monotonic() + _WEIGH_S
-            probe.weigh(self._rig.groups())
+            probe.weigh()
         return not self._is_short
 
     def _observe_from_now(self, probe: Probe, job_s: float) -> float:
@@ -99,9 +100,10 @@ class Loads:
         rig, at = self._rig, allowed.per_host
         probe, groups = self.at_rest({what: allowed})
         runs: list[Run] = []
+        probe.begin()  # in case the step is stopped before it is warm
         began, full_at, since = rig.now, math.inf, math.inf
         # Jobs that all start together stay in step, and would meet at every peak of CPU and memory.
-        ramp_s = job_s * (at - 1) / at
+        ramp_s = job_s * (at - 1) / at * (1 if period.warms_up else 0.5)
         backlog = max(2, math.ceil(4 * TICK_S * at / job_s), min(at, len(what.identities)))
         while self._watch(probe):
             if rig.now >= began + ramp_s:
@@ -111,7 +113,8 @@ class Loads:
             rig.tick()
             self._cancel_due(job_s)
             # The jobs of the ramp have had a lighter host than the step's.
-            if since == math.inf and rig.now > full_at and sum((it.finished or 0) > full_at for it in runs) >= at - 1:
+            is_warm = not period.warms_up or sum((it.finished or 0) > full_at for it in runs) >= at - 1
+            if since == math.inf and rig.now > full_at and is_warm:
                 since = self._observe_from_now(probe, job_s)
             has_cut = not cut_every or _has_cut_enough(runs) or rig.now - since > 3 * max(period.most_s, job_s)
             if has_cut and period.is_over(figures.observed(runs, since, rig.now), rig.now - since, at):

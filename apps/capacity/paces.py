@@ -22,9 +22,12 @@ class Pace:
         return 1 + 3 * job_s + max(self.step.least_s, self.step.least_turns * job_s)
 
     def after_steps_s(self, job_s: float) -> float:
-        soak_s = self.soak_rounds * (1 + 3 * job_s + max(self.soak.least_s, self.soak.least_turns * job_s))
+        """Another layout, the fixed rate, the soak and shutdown."""
+        soak_s = self.soak_rounds * (
+            1 + (3 if self.soak.warms_up else 2) * job_s + max(self.soak.least_s, self.soak.least_turns * job_s)
+        )
         fixed_rate_s = 1 + job_s + max(self.fixed_rate_s, self.fixed_rate_turns * job_s)
-        return 1 + self.step_s(job_s) + fixed_rate_s + soak_s + self.idle_s + job_s + 3
+        return 1 + self.step_s(job_s) + fixed_rate_s + soak_s + 1
 
 
 QUICK_S = 120
@@ -33,9 +36,9 @@ QUICK = Pace(
     step=Period(3, 6, stable=0.1),
     idle_s=2,
     fixed_rate_s=6,
-    fixed_rate_turns=3,
+    fixed_rate_turns=2.5,
     soak_rounds=1,
-    soak=Period(2, 2, least_turns=0.5, most_turns=0.5),
+    soak=Period(2, 2, least_turns=0.5, most_turns=0.5, warms_up=False),
     cut_every=3,
     left_out=(
         "The soak was one short round, so growth in residual memory and close time was not looked for.",

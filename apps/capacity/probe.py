@@ -1,12 +1,17 @@
 """Reading the host that a trial runs on, from inside it."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
-from apps.browser.counters import read_counters
+import psutil
+
+from apps.browser.counters import Counters, read_counters
 from apps.browser.resources import read_resources
 from apps.capacity.evidence import Usage
-from apps.fleet.models import Group
+from apps.core import processes
+from apps.core.processes import ProcessRef
+from apps.fleet import groups
+from apps.fleet.models import Host
 from apps.runner import sampling
 from apps.runner.sampling import Weight
 
@@ -14,38 +19,52 @@ from apps.runner.sampling import Weight
 class Probe:
     """For one step. It is made with the host at rest."""
 
-    def __init__(self, groups: Sequence[Group], thread: ThreadPoolExecutor) -> None:
+    def __init__(self, host: Host, thread: ThreadPoolExecutor) -> None:
+        self._host = host
         self._thread = thread
-        self._at_rest = sampling.weigh(groups)
+        self.at_rest = sampling.weigh(groups.open_on(host))
         self._available_at_rest = self.least_available = read_resources().memory_available_bytes
         self._weights: list[Future[Weight]] = []
-        self._began = read_counters()
+        self._began: tuple[Counters, float] | None = None
 
     def look(self) -> None:
         self.least_available = min(self.least_available, read_resources().memory_available_bytes)
 
-    def weigh(self, groups: Sequence[Group]) -> None:
+    def weigh(self) -> None:
         """On a thread, since it walks every process's pages, and the margin must stay watched meanwhile."""
         if not self._weights or self._weights[-1].done():
-            self._weights.append(self._thread.submit(sampling.weigh, groups))
+            self._weights.append(self._thread.submit(sampling.weigh, list(groups.open_on(self._host))))
 
     def begin(self) -> None:
         """Rates are counted from here."""
-        self._began = read_counters()
+        self._began = self._read()
+
+    def _read(self) -> tuple[Counters, float]:
+        """Also the CPU time of the agent's whole family. That of a process which has ended is with its parent."""
+        ours_s = 0.0
+        # A replaced cluster leaves the workers of its groups without their parent.
+        roots = [*self._host.processes, *(ref for it in groups.open_on(self._host) for ref in it.processes)]
+        for process in filter(None, map(ProcessRef.find, processes.family(ProcessRef(*it) for it in roots))):
+            with suppress(psutil.Error):
+                ours_s += sum(process.cpu_times()[:4])
+        return read_counters(), ours_s
 
     def usage(self) -> Usage:
-        before, now = self._began, read_counters()
+        assert self._began is not None
+        (before, ours_before_s), (now, ours_s) = self._began, self._read()
+        cpu, ours = now.cpu_since(before), (ours_s - ours_before_s) / (now.at - before.at) / self._host.cpus
 
         def rate(first: float | None, last: float | None) -> float | None:
             return None if first is None or last is None else round((last - first) / (now.at - before.at), 3)
 
-        weights = [self._at_rest, *(it.result() for it in self._weights)]
+        weights = [self.at_rest, *(it.result() for it in self._weights)]
         return Usage(
             available_at_rest_bytes=self._available_at_rest,
             available_at_peak_bytes=self.least_available,
-            pss_at_rest_bytes=self._at_rest.pss_bytes,
+            pss_at_rest_bytes=self.at_rest.pss_bytes,
             pss_at_peak_bytes=max(it.pss_bytes for it in weights),
-            cpu=round(now.cpu_since(before), 3),
+            cpu=round(cpu, 3),
+            cpu_of_others=round(min(cpu, max(0, cpu - ours)), 3),
             cpu_pressure=rate(before.cpu_stall_s, now.cpu_stall_s),
             open_files=max(it.open_files for it in weights),
             disk_free_bytes=sampling.disk_free_bytes(),

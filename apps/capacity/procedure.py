@@ -43,13 +43,14 @@ class Procedure:
             identities=len(what.identities) or math.inf,
         )
         self._loads = Loads(rig, release, self._bounds.margin_bytes)
+        self._repeats_left = 2
 
     def carry_out(self) -> None:
         """Leaves a recommendation in the evidence, or raises Inconclusive."""
         evidence = self._evidence
         evidence.left_out += self._pace.left_out
         chosen = self._search(self._cold_start())
-        self._rig.expected_s = self._rig.elapsed_s + self._pace.after_steps_s(chosen.mean_s())
+        self._rig.expected_s = self._rig.elapsed_s + self._pace.after_steps_s(chosen.mean_s()) + self._pace.idle_s
         chosen = self._confirm(self._try_layouts(chosen))
         self._soak(chosen)
         self._idle_and_shut_down()
@@ -79,23 +80,24 @@ class Procedure:
         per_group = math.ceil(at / math.ceil(at / self._most_per_group))
         steps = self._evidence.steps
         step = self._full(at, per_group, job_s, self._pace.step)
+        if findings.is_disturbed(step) and self._repeats_left and (not steps or self._has_time_for(at)):
+            self._repeats_left -= 1
+            self._tell(f"Running {at} at once again, since something else was using the host.")
+            step = self._full(at, per_group, job_s, self._pace.step)
         if not step.missed and at > max((it.concurrency for it in steps), default=0):
             step.missed = None if search.has_grown(step, steps) else Miss.NO_GROWTH
         steps.append(step)
         return step
 
-    def _expected_job_s(self, at: int) -> float:
-        """As the nearest step had it, and longer if the slots would outnumber what the best throughput keeps busy."""
-        good = search.passed(self._evidence.steps)
-        nearest = max((it for it in good if it.concurrency <= at), key=lambda it: it.concurrency)
-        growth = math.sqrt(at / nearest.concurrency) if nearest.mean_s() > 1.2 * good[0].mean_s() else 1
-        return nearest.mean_s() * growth
+    def _has_time(self, needed_s: float) -> bool:
+        return self._rig.elapsed_s + needed_s < self._rig.longest_s
 
     def _has_time_for(self, at: int) -> bool:
-        chosen = search.choice(self._evidence.steps, self._bounds)
-        assert chosen is not None
-        needed_s = self._pace.step_s(1.2 * self._expected_job_s(at)) + self._pace.after_steps_s(chosen.mean_s())
-        return self._rig.elapsed_s + needed_s < self._rig.longest_s
+        job_s, chosen = (
+            search.expected_job_s(self._evidence.steps, at),
+            search.choice(self._evidence.steps, self._bounds),
+        )
+        return self._has_time(self._pace.step_s(1.1 * job_s) + self._pace.after_steps_s(1.1 * chosen.mean_s()))
 
     def _search(self, cold_job_s: float) -> Step:
         evidence, steps, bounds = self._evidence, self._evidence.steps, self._bounds
@@ -104,19 +106,23 @@ class Procedure:
             raise Inconclusive(f"Running alone, the representative job {findings.describe(alone.missed)}.")
         evidence.lifecycle.warm_job_s = round(alone.mean_s(), 3)
         while not isinstance(up := search.climb(steps, bounds, self._most_per_group), Stop) and self._has_time_for(up):
-            self._step(up, self._expected_job_s(up))
+            self._step(up, search.expected_job_s(steps, up))
         stop = up if isinstance(up, Stop) else None
         if stop is None and len(steps) == 1:
             raise Inconclusive("The job is too slow for a run of this length: there was time for one step only.")
         evidence.bottleneck = findings.bottleneck(steps, stop, has_proxy=bool(self._what.route.proxy_address))
         while (between := search.refine(steps, bounds)) and self._has_time_for(between):
-            self._step(between, self._expected_job_s(between))
+            self._step(between, search.expected_job_s(steps, between))
         if stop is None:
             evidence.left_out.append("The time ran out before any step failed, so a higher limit may well hold.")
         elif between:
             evidence.left_out.append(f"The time ran out before {between} at once was tried.")
         chosen = search.choice(steps, bounds)
-        assert chosen is not None
+        if noise := findings.disturbance(steps, chosen):
+            evidence.bottleneck = None
+            raise Inconclusive(noise)
+        if any(map(findings.is_disturbed, steps)):
+            evidence.notes.append("Something else was using much of the host's CPU, so the rates may be low.")
         return chosen
 
     def _try_layouts(self, chosen: Step) -> Step:
@@ -125,6 +131,9 @@ class Procedure:
         per_group = math.ceil(chosen.per_group / 2)
         if per_group == chosen.per_group:
             evidence.notes.append("Each group runs one job at a time, so there is no other layout to try.")
+            return chosen
+        if not self._has_time(self._pace.after_steps_s(chosen.mean_s())):
+            evidence.left_out.append(f"The time ran out before a layout of {per_group} per group was tried.")
             return chosen
         added_bytes = (math.ceil(at / per_group) - chosen.groups) * chosen.usage.pss_at_rest_bytes / chosen.groups
         # Between the margin and the emergency threshold there is room to find out that it does not fit.
@@ -164,7 +173,7 @@ class Procedure:
             if step.missed:
                 return
             probe, _ = self._loads.at_rest({self._what: Allowance(at, chosen.per_group, at)})
-            soak.residual_bytes.append(probe.usage().pss_at_rest_bytes)
+            soak.residual_bytes.append(probe.at_rest.pss_bytes)
         findings.judge_soak(soak)
         if growth := soak.residual_growth_bytes_per_job:
             self._evidence.notes.append(f"Residual memory kept growing, by {growth / MB:.2f} MB a job.")
@@ -173,6 +182,18 @@ class Procedure:
             self._evidence.left_out.append("The job ended too soon to be both cancelled and timed out on purpose.")
 
     def _idle_and_shut_down(self) -> None:
+        lifecycle, rig = self._evidence.lifecycle, self._rig
+        assert lifecycle.cold_job_s is not None
+        if self._has_time(self._pace.idle_s + lifecycle.cold_job_s + 3):
+            self._idle()
+        else:
+            self._evidence.left_out.append("The time ran out before the idle period.")
+        self._tell("Shutting the browser down.")
+        began = time.monotonic()
+        rig.arrange(self._release, {})
+        lifecycle.shutdown_s = round(time.monotonic() - began, 3)
+
+    def _idle(self) -> None:
         lifecycle, rig = self._evidence.lifecycle, self._rig
         self._tell("Leaving the browser idle.")
         rig.arrange(self._release, {self._what: Allowance(1, 1, 1)})
@@ -183,7 +204,3 @@ class Procedure:
             lifecycle.job_after_idle_s = round(run.held_s, 3)
         else:
             self._evidence.notes.append(f"The first job after the idle period failed, as {run.error_code}.")
-        self._tell("Shutting the browser down.")
-        began = time.monotonic()
-        rig.arrange(self._release, {})
-        lifecycle.shutdown_s = round(time.monotonic() - began, 3)

@@ -44,14 +44,21 @@ def best_rate(steps: Sequence[Step], bounds: Bounds) -> float:
 
 
 def has_grown(step: Step, earlier: Sequence[Step]) -> bool:
-    """Only a new highest step is asked this."""
-    return all(it.jobs_per_s < step.jobs_per_s * NEARLY_ALL for it in passed(earlier))
+    """Only a new highest step is asked this. It must add a fifth of what its further jobs could have."""
+    return all(
+        step.jobs_per_s > it.jobs_per_s * max(1 / NEARLY_ALL, 1 + (step.concurrency / it.concurrency - 1) / 5)
+        for it in passed(earlier)[-1:]
+    )
 
 
-def choice(steps: Sequence[Step], bounds: Bounds) -> Step | None:
-    """The least concurrency that gives nearly all of the throughput."""
-    good = passed(steps)
-    return next((it for it in good if it.jobs_per_s >= NEARLY_ALL * best_rate(steps, bounds)), None)
+def choice(steps: Sequence[Step], bounds: Bounds) -> Step:
+    """The least concurrency that gives nearly all of the throughput, or else the most below the step that failed."""
+    good = [it for it in passed(steps) if not it.missed]
+    return next((it for it in good if _is_enough(it, steps, bounds)), good[-1])
+
+
+def _is_enough(step: Step, steps: Sequence[Step], bounds: Bounds) -> bool:
+    return step.jobs_per_s >= NEARLY_ALL * best_rate(steps, bounds)
 
 
 def slot_bytes(steps: Sequence[Step]) -> float:
@@ -79,6 +86,20 @@ def fitting(step: Step, steps: Sequence[Step], bounds: Bounds, most_per_group: i
     return max((it for it in range(step.concurrency, MOST + 1) if cost(it) <= room), default=step.concurrency)
 
 
+def is_bending(steps: Sequence[Step]) -> bool:
+    """At the highest step, each job adds less throughput than it did at the one before."""
+    top, *below = sorted(steps, key=lambda it: -it.concurrency)
+    return any(top.jobs_per_s / top.concurrency < 0.9 * it.jobs_per_s / it.concurrency for it in below[:1])
+
+
+def expected_job_s(steps: Sequence[Step], at: int) -> float:
+    """As at the nearest step below, unless throughput is not going to grow with the slots."""
+    good = passed(steps)
+    nearest_s = [it for it in good if it.concurrency <= at][-1].mean_s()
+    is_capped = is_bending(good) or at < good[-1].concurrency
+    return max(nearest_s, at / max(it.jobs_per_s for it in good) if is_capped else 0)
+
+
 def climb(steps: Sequence[Step], bounds: Bounds, most_per_group: int) -> int | Stop:
     """The next step up, or why there is none."""
     if any(it.missed for it in steps):
@@ -97,28 +118,26 @@ def climb(steps: Sequence[Step], bounds: Bounds, most_per_group: int) -> int | S
     if walls[nearest] <= at:
         return nearest
     # Every job past the knee only waits, at the site's expense or the host's, so the steps shorten near it.
-    is_bending = bool(below) and top.jobs_per_s / at < 0.8 * below[0].jobs_per_s / below[0].concurrency
-    furthest = at * 1.5 if is_bending else max(at * 2, 0 if below else bounds.provisional)
-    wanted = max(at * 4 / 3, min(furthest, 1.25 * at / max(top.usage.cpu, 0.01)))
+    furthest = at * 1.5 if is_bending(steps) else max(at * 3, 0 if below else bounds.provisional)
+    wanted = max(at * 4 / 3, min(furthest, 1.1 * at / max(top.usage.cpu - top.usage.cpu_of_others, 0.01)))
     return int(min(math.ceil(wanted), walls[nearest]))
 
 
 def refine(steps: Sequence[Step], bounds: Bounds) -> int | None:
     """A step between two others that could change the choice."""
-    if (chosen := choice(steps, bounds)) is None:
-        return None
     good = passed(steps)
+    enough = next(it for it in good if _is_enough(it, steps, bounds))
     walls = [it.concurrency for it in steps if it.missed not in (None, Miss.NO_GROWTH)]
     # Throughput was still growing when something else failed: the best may lie just below that.
-    if walls and chosen is good[-1] and chosen.jobs_per_s < bounds.route_rate:
-        low, high = chosen.concurrency, min(walls)
+    if walls and enough is good[-1] and enough.jobs_per_s < bounds.route_rate:
+        low, high = enough.concurrency, min(walls)
         if high - low > max(1, high * _CLOSE_ENOUGH / 2):
             return (low + high) // 2
-    if not (lower := [it for it in good if it.concurrency < chosen.concurrency]):
+    if not (lower := [it for it in good if it.concurrency < enough.concurrency]):
         return None
-    below, high = lower[-1], chosen.concurrency
+    below, high = lower[-1], enough.concurrency
     # Throughput grows no faster than concurrency, so nothing under this can be enough.
     least = math.ceil(below.concurrency * NEARLY_ALL * best_rate(steps, bounds) / below.jobs_per_s)
-    if least >= high or high - least + 1 <= high * _CLOSE_ENOUGH:
+    if least >= high or (high - least + 1 <= high * _CLOSE_ENOUGH and not enough.missed):
         return None
     return max(least, below.concurrency + max(1, (high - below.concurrency) // 4))

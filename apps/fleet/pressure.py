@@ -44,6 +44,6 @@ def pace(sample: Sample, emergency_memory: float, shortage_before: str) -> Pace:
 
     # A page takes its memory after it starts. From twice the threshold down, each start gets longer to show its cost.
     by_memory = LONGEST_INTERVAL_S * (2 - share / emergency_memory)
-    # At this spacing, one context per core is being opened at a time.
-    by_latency = sample.start_latency_s / cpus if sample.start_latency_s > SLOW_OPENING_S else 0
+    # It grows from nothing. A jump to one opening per core would halve the throughput of a host that is merely full.
+    by_latency = (sample.start_latency_s - SLOW_OPENING_S) / cpus
     return Pace(shortage, min(LONGEST_INTERVAL_S, max(CPU_BETWEEN_STARTS_S / cpus, by_memory, by_latency)))
