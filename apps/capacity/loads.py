@@ -55,7 +55,8 @@ class Loads:
         self._is_short = False
 
     def at_rest(self, limits: Mapping[Rehearsal, Allowance]) -> tuple[Probe, int]:
-        """Also gives the number of groups."""
+        """Also gives the number of groups. What the last load's jobs stored is there until this."""
+        self._rig.discard()
         groups = self._rig.arrange(self._release, limits)
         self._rig.tick(_REST_S)
         self._is_short, self._weigh_at = False, math.inf
@@ -152,12 +153,8 @@ class Loads:
         )
 
     def _judged(self, step: Step, objectives: Objectives) -> Step:
-        self._rig.discard()
         if self._is_short:
             step.missed = Miss.MARGIN
-        elif step.failures.get("infrastructure") or step.failures.get("policy"):
-            codes = ", ".join(sorted(step.error_codes))
-            raise Inconclusive(f"At {step.concurrency} at once, jobs failed for reasons other than load: {codes}.")
         elif step.arrivals and step.arrivals.dropped:
             step.missed = Miss.DROPPED
         else:
@@ -190,7 +187,7 @@ class Loads:
         steps = []
         for stream, sent in zip(streams, runs, strict=True):
             step = figures.step(sent, since, rig.now, stream.allowed, groups, usage)
-            steps.append(self._judged(_arrived(stream, sent, step), stream.objectives))
+            steps.append(trusted(self._judged(_arrived(stream, sent, step), stream.objectives)))
         return steps
 
 
@@ -217,6 +214,13 @@ def _arrived(stream: Stream, runs: Sequence[Run], step: Step) -> Step:
         # From the first arrival to the last end, less the one job's time by which any system lags its arrivals.
         span_s = max(it.finished or 0 for it in started) - runs[0].due - statistics.fmean(it.held_s for it in started)
         step.jobs_per_s = round(step.completed / max(span_s, len(runs) / stream.rate), 3)
+    return step
+
+
+def trusted(step: Step) -> Step:
+    if step.missed != Miss.MARGIN and (step.failures.get("infrastructure") or step.failures.get("policy")):
+        codes = ", ".join(sorted(step.error_codes))
+        raise Inconclusive(f"At {step.concurrency} at once, jobs failed for reasons other than load: {codes}.")
     return step
 
 

@@ -10,7 +10,7 @@ from apps.browser.counters import read_counters
 from apps.browser.order import MB
 from apps.capacity import findings, search
 from apps.capacity.evidence import Evidence, Miss, Step
-from apps.capacity.loads import Loads, Period, Stream
+from apps.capacity.loads import Loads, Period, Stream, trusted
 from apps.capacity.paces import Pace
 from apps.capacity.rig import Inconclusive, Rig
 from apps.capacity.search import Bounds, Stop
@@ -73,7 +73,7 @@ class Procedure:
 
     def _full(self, at: int, per_group: int, job_s: float, period: Period, cut_every: int = 0) -> Step:
         allowed = Allowance(at, per_group, at)
-        return self._loads.full(self._what, allowed, job_s, period, self._evidence.objectives, cut_every)
+        return trusted(self._loads.full(self._what, allowed, job_s, period, self._evidence.objectives, cut_every))
 
     def _step(self, at: int, job_s: float) -> Step:
         self._tell(f"Running {at} at once.")

@@ -37,6 +37,10 @@ class Inconclusive(Exception):
     """Its text is for the report."""
 
 
+class NoBrowser(Inconclusive):
+    pass
+
+
 class Ended(Exception):
     """The reservation is gone, and whoever ended it has said why."""
 
@@ -130,7 +134,7 @@ class Rig:
             failed = self.reservation.groups.filter(reason="launch_failed", closed_at__gt=_moment(began))
             if len(failed) > 1 or time.monotonic() > deadline:
                 said = failed[0].detail if failed else ""
-                raise Inconclusive(f"The browsers of the release {release} did not start. {said}".strip())
+                raise NoBrowser(f"The browsers of the release {release} did not start. {said}".strip())
             self.tick()
 
     def send(

@@ -133,6 +133,12 @@ def refine(steps: Sequence[Step], bounds: Bounds) -> int | None:
         low, high = enough.concurrency, min(walls)
         if high - low > max(1, high * _CLOSE_ENOUGH / 2):
             return (low + high) // 2
+    # Past a full CPU, throughput can fall again. A step at which jobs had not yet slowed may then be short of the top.
+    above = next((it for it in good if it.concurrency > enough.concurrency), None)
+    if above and above.missed and above.usage.cpu > 0.95 and enough.mean_s() < 1.1 * good[0].mean_s():
+        higher = math.ceil(enough.concurrency * (1 + _CLOSE_ENOUGH))
+        if higher < above.concurrency:
+            return higher
     if not (lower := [it for it in good if it.concurrency < enough.concurrency]):
         return None
     below, high = lower[-1], enough.concurrency

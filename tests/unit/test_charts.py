@@ -10,7 +10,7 @@ from tests.support.evidence import evidence, step
 
 
 def drawn(found):
-    return [ElementTree.fromstring(it.svg) for it in charts.draw(found)]  # noqa: S314
+    return [ElementTree.fromstring(it.svg) for it in charts.draw(found)]
 
 
 def with_steps(*steps):

@@ -25,7 +25,7 @@ def test_a_healthy_host_spaces_its_starts_but_is_not_slowed():
 def test_starts_slow_down_before_they_stop():
     assert [round(pace(share).interval_s, 2) for share in (0.19, 0.15, 0.11)] == [0.2, 1, 1.8]
     assert [pace(share).shortage for share in (0.11, 0.09)] == ["", "memory"]
-    assert pace(latency_s=1).interval_s == 0.5
+    assert [pace(latency_s=it).interval_s for it in (0.75, 1, 3)] == [0.125, 0.25, 1.25]
 
 
 def test_a_shortage_ends_only_with_some_room_to_spare():
