@@ -1,0 +1,81 @@
+"""Compares a job's values: what is constant must stay so, and what varies must keep its type."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from apps.rollouts.outputs.variation import Finding, beyond_chance, counted, left_out
+from apps.rollouts.outputs.words import compare_words, words_of
+
+Path = tuple[str | int | None, ...]
+_MOST_PARTS = 1000
+
+
+def compare_values(baseline: Sequence[Any], candidate: Sequence[Any]) -> list[Finding]:
+    types = {_type(value) for value in baseline}
+    retyped = [len(types) == 1 and _type(value) not in types for value in candidate]
+    findings = [counted("type", retyped, "Of another type")]
+    if all(_same(baseline[0], value) for value in baseline):
+        changed = [not _same(baseline[0], value) for value in candidate]
+        return [*findings, counted("value", changed, "Constant in baseline runs, and different")]
+    if all(isinstance(value, str) for value in (*baseline, *candidate)):
+        return [*findings, compare_words([words_of(one) for one in baseline], [words_of(one) for one in candidate])]
+    if types not in ({list}, {dict}):
+        return [*findings, Finding("value", False, "Nothing can be told: it varies between baseline runs.")]
+    faults = [_faults(baseline, value) for value in candidate]
+    summary = f"It varies between baseline runs; constant parts that differ: {max(map(len, faults)):,}."
+    differs = beyond_chance(faults, left_out(baseline, _faults), 0)
+    return [*findings, Finding("value", differs, summary, [bool(fault) for fault in faults])]
+
+
+def _type(value: Any) -> type:
+    # JSON has one kind of number, and a random one is sometimes whole.
+    return float if type(value) is int else type(value)
+
+
+def _same(one: Any, other: Any) -> bool:
+    if _type(one) is not _type(other):
+        return False
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
+    if isinstance(one, list):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other)  # versions of V8 round the last digit differently
+    return bool(one == other)
+
+
+def _faults(baseline: Sequence[Any], value: Any) -> set[Path]:
+    return set(_walk(baseline, value, ()))
+
+
+def _walk(baseline: Sequence[Any], value: Any, path: Path) -> Iterator[Path]:
+    first = baseline[0]
+    if any(_type(other) is not _type(first) for other in baseline):
+        return
+    if _type(value) is not _type(first):
+        yield path
+    elif isinstance(first, dict):
+        for key in [key for key in first if all(key in other for other in baseline)][:_MOST_PARTS]:
+            if key in value:
+                yield from _walk([other[key] for other in baseline], value[key], (*path, key))
+            else:
+                yield (*path, key)
+    elif isinstance(first, list):
+        yield from _walk_list(baseline, value, path)
+    elif all(_same(first, other) for other in baseline) and not _same(first, value):
+        yield path
+
+
+def _walk_list(baseline: Sequence[list[Any]], value: list[Any], path: Path) -> Iterator[Path]:
+    if len({len(other) for other in baseline}) == 1:
+        if len(value) != len(baseline[0]):
+            yield path
+        for at, item in enumerate(value[: min(len(baseline[0]), _MOST_PARTS)]):
+            yield from _walk([other[at] for other in baseline], item, (*path, at))
+    else:
+        # Places mean nothing in lists of varying length, so an item is held to what all items share.
+        items = [item for other in baseline for item in other[:10]]
+        if len(items) >= len(baseline):
+            for item in value[:10]:
+                yield from _walk(items, item, (*path, None))

@@ -1,0 +1,59 @@
+"""How far candidate runs may stray, given how far baseline runs stray from each other."""
+
+from collections.abc import Callable, Hashable, Sequence, Set
+from dataclasses import dataclass
+from itertools import combinations
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# One odd run proves nothing: the last of all may be the only one to see a new minute, or a new day.
+WITNESSES = 2
+# Few runs show only a part of the range that a figure has.
+_RANGES = 4
+
+
+@dataclass(frozen=True)
+class Finding:
+    aspect: str
+    differs: bool
+    summary: str
+    distances: Sequence[float] = ()
+    """For each candidate run, how different it is, from 0 to 1."""
+
+
+def counted(aspect: str, wrong: Sequence[bool], what: str) -> Finding:
+    return Finding(aspect, sum(wrong) >= WITNESSES, f"{what} in {sum(wrong)} of {len(wrong)} candidate runs.", wrong)
+
+
+def outside(baseline: Sequence[float], candidate: Sequence[float], floor: float) -> list[bool]:
+    low, high = min(baseline), max(baseline)
+    slack = floor + _RANGES * (high - low)
+    return [not low - slack <= figure <= high + slack for figure in candidate]
+
+
+def span(figures: Sequence[float]) -> str:
+    low, high = f"{min(figures):,.0f}", f"{max(figures):,.0f}"
+    return low if low == high else f"{low} to {high}"
+
+
+def figure(aspect: str, unit: str, baseline: Sequence[float], candidate: Sequence[float], floor: float) -> Finding:
+    wrong = outside(baseline, candidate, floor)
+    summary = f"{unit}: {span(candidate)} in candidate runs, {span(baseline)} in baseline runs."
+    return Finding(aspect, sum(wrong) >= WITNESSES, summary, wrong)
+
+
+def left_out(runs: Sequence[T], faults: Callable[[list[T], T], Set[Hashable]]) -> list[int]:
+    """How many faults each baseline run would have, were it the candidate."""
+    if len(runs) < 2:
+        return [0]
+    return [len(faults([*runs[:at], *runs[at + 1 :]], run)) for at, run in enumerate(runs)]
+
+
+def beyond_chance(faults: Sequence[Set[Hashable]], by_chance: Sequence[int], floor: float) -> bool:
+    """Chance puts each run's faults in another place, and a release puts them in the same one."""
+    if len(faults) < WITNESSES:
+        return False
+    in_all = set(faults[0]).intersection(*faults[1:])
+    in_two = max(len(one & other) for one, other in combinations(faults, 2))
+    return len(in_all) > floor + min(by_chance) or in_two > floor + 2 * max(by_chance)
