@@ -196,5 +196,9 @@ class Evidence(Part):
 
     @property
     def margin_share(self) -> float:
-        """A step fails below this share of available memory, which is where a host begins to slow its starts."""
-        return self.emergency_memory + min(self.emergency_memory, 0.1)
+        return margin_share(self.emergency_memory)
+
+
+def margin_share(emergency_memory: float) -> float:
+    """A step fails below this share of available memory, which is where a host begins to slow its starts."""
+    return emergency_memory + min(emergency_memory, 0.1)

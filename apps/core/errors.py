@@ -85,6 +85,10 @@ class EvidenceStale(Refusal):
     status, code = 409, "evidence_stale"
 
 
+class GateBlocked(Refusal):
+    status, code = 409, "gate_blocked"
+
+
 class AboveEvidence(Refusal):
     status, code = 409, "above_evidence"
 

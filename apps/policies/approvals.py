@@ -82,6 +82,15 @@ def revoke(actor: User, approval: ProfileApproval, *, reason: str = "") -> None:
     _end(actor, approval, REVOKED, reason)
 
 
+def carry_revocations(actor: User, workload_class: WorkloadClass, region: Region, left: Release, to: Release) -> None:
+    """A profile that was revoked on the release that a class leaves does not come back with the earlier one."""
+    on_left = ProfileApproval.objects.filter(workload_class=workload_class, region=region, release=left)
+    revoked = on_left.filter(end_reason=REVOKED).exclude(profile__in=on_left.filter(ended_at=None).values("profile"))
+    scope = {"workload_class": workload_class, "region": region, "release": to}
+    for approval in in_force().filter(**scope, profile__in=revoked.values("profile")):
+        _end(actor, approval, REVOKED, f"It was revoked on {left}.")
+
+
 def end_after_edit(actor: User, profile: Profile) -> list[ProfileApproval]:
     ended = list(in_force().filter(profile=profile))
     for approval in ended:

@@ -117,6 +117,7 @@ class Reservation(models.Model):
     expected_end_at = models.DateTimeField()
     lapses_at = models.DateTimeField()
     ended_at = models.DateTimeField(null=True, blank=True)
+    why = models.CharField(max_length=32, blank=True, help_text="How it ended.")
 
     class Meta:
         constraints = [

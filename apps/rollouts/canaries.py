@@ -1,0 +1,141 @@
+"""Giving a candidate a few groups beside the active release, and taking them back."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.capacity import conditions
+from apps.core import approving, events, locks
+from apps.core.errors import Conflict, Invalid, NoEligibleHost
+from apps.core.states import Mode
+from apps.fleet import hosts
+from apps.fleet.models import Host
+from apps.policies import access
+from apps.policies.models import Release, WorkloadClass
+from apps.rollouts import gate, live, standing
+from apps.rollouts.gate import Checklist, Fix, Status
+from apps.rollouts.models import CANARY, Canary, CanaryState
+from apps.rollouts.standing import Place
+from apps.rollouts.threshold import Threshold
+
+
+def running() -> QuerySet[Canary]:
+    return Canary.objects.filter(state=CanaryState.RUNNING)
+
+
+def check_threshold(threshold: Threshold) -> None:
+    for name, most in (("failure_rise", 0.5), ("slowdown", 10)):
+        if not (math.isfinite(value := getattr(threshold, name)) and 0 < value <= most):
+            raise Invalid(f"Must be above 0 and at most {most:g}.", name)
+
+
+def _require_gate(actor: User, checklist: Checklist, *, for_evidence: bool) -> None:
+    workload_class = checklist.place.workload_class
+    if not for_evidence:
+        message = f"Only an approver, an admin or the owner of the class {workload_class} can start its canary."
+        access.require(gate.can_review(actor, workload_class), message)
+        if refusal := checklist.refusal():
+            raise refusal
+        return
+    message = f"Only the owner of the class {workload_class}, {workload_class.owner}, can let live jobs be its evidence."
+    access.require(actor.is_active and actor == workload_class.owner, message)
+    excused = {it.shape for it in checklist.unmet if Fix.LIVE in it.fixes}
+    in_the_way = [it for it in checklist.unmet if it.shape not in excused or it.status == Status.BLOCKED]
+    if refusal := replace(checklist, items=in_the_way).refusal():
+        raise refusal
+    if not excused:
+        raise Conflict(f"{checklist.place} has its evidence already. Start an ordinary canary.")
+
+
+def _hosts(checklist: Checklist, groups: int | None) -> list[Host]:
+    """One of each shape first."""
+    able = hosts.live().filter(pk__in=[it.pk for it in checklist.hosts], mode=Mode.SERVING).order_by("name")
+    firsts = list({it.shape: it for it in reversed(able)}.values())
+    ordered = [*firsts, *(it for it in able if it not in firsts)]
+    if not ordered:
+        raise NoEligibleHost(f"No serving host holds the release {checklist.release} for {checklist.place}.")
+    if groups is not None and not 1 <= groups <= len(ordered):
+        raise Invalid(f"Must be from 1 to {len(ordered)}: each host that holds the release gives one.", "groups")
+    return ordered[: groups or len(firsts)]
+
+
+@transaction.atomic
+def start(
+    actor: User,
+    place: Place,
+    release: Release,
+    *,
+    groups: int | None = None,
+    threshold: Threshold | None = None,
+    for_evidence: bool = False,
+    reason: str = "",
+) -> Canary:
+    """It passes the same gate as a promotion, unless it is how the class is to earn its evidence."""
+    check_threshold(threshold := threshold or Threshold())
+    reason = approving.checked_comment(reason, "reason")
+    locks.hold("policy")
+    place = place.afresh()
+    if place.active() == release:
+        raise Conflict(f"The release {release} is active already for {place}.")
+    if other := running().filter(**place.scope).first():
+        raise Conflict(f"{place} has a canary already, of {other.release}. Stop that first.")
+    checklist = gate.check(place, release)
+    _require_gate(actor, checklist, for_evidence=for_evidence)
+    chosen: Sequence[Host] = _hosts(checklist, groups)
+    canary = Canary.objects.create(
+        **place.scope,
+        release=release,
+        baseline=checklist.baseline,
+        actor=actor,
+        reason=reason,
+        for_evidence=for_evidence,
+        failure_rise=threshold.failure_rise,
+        slowdown=threshold.slowdown,
+        images={it.shape: it.os_image for it in chosen},
+        conditions=conditions.current(place.workload_class, place.region),
+    )
+    canary.hosts.set(chosen)
+    standing.begin_canary(place, release, [it.pk for it in chosen])
+    names = [it.name for it in chosen]
+    events.log("canary.running", canary.pk, actor=actor, wake=True, hosts=names, for_evidence=for_evidence, **canary.about)
+    canary.refresh_from_db()
+    return canary
+
+
+def end(canary: Canary, to: CanaryState, why: str, actor: User | None) -> bool:
+    """Under the lock on policy. Its groups finish the jobs that they have."""
+    fields = {"why": why, "figures": live.figures(canary).model_dump(mode="json"), "finished_at": Now()}
+    if ended := CANARY.move(canary, to, fields=fields, actor=actor, wake=True, why=why, **canary.about):
+        place = Place(canary.workload_class, canary.region)
+        standing.end_canary(place, canary.release, has_failed=to == CanaryState.ROLLED_BACK)
+    canary.refresh_from_db()
+    return ended
+
+
+def can_undo(user: User, workload_class: WorkloadClass) -> bool:
+    """Stop a canary, or roll back."""
+    return access.can_operate(user) or gate.can_review(user, workload_class)
+
+
+@transaction.atomic
+def stop(actor: User, canary: Canary, reason: str = "") -> None:
+    message = "Only its class's owner, an approver, an operator or an admin can stop a canary."
+    access.require(can_undo(actor, canary.workload_class), message)
+    locks.hold("policy")
+    why = f"{actor} stopped it. {approving.checked_comment(reason, 'reason')}".strip()
+    if not end(canary, CanaryState.STOPPED, why, actor):
+        raise Conflict(f"The canary has ended already, as {canary.state}.")
+
+
+def watch() -> None:
+    """Drains each canary that has crossed its threshold."""
+    for canary in running():
+        if crossed := live.figures(canary).crossed:
+            with transaction.atomic():
+                locks.hold("policy")
+                end(canary, CanaryState.ROLLED_BACK, crossed, None)

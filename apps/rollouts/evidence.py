@@ -1,0 +1,73 @@
+"""What a comparison and a canary store. Stored documents must keep opening, so a new field needs a default."""
+
+from enum import StrEnum
+
+from apps.capacity.evidence import Part, Step
+from apps.rollouts.intervals import Verdict
+from apps.rollouts.outputs import Difference
+
+
+class Side(StrEnum):
+    BASELINE = "baseline"
+    CANDIDATE = "candidate"
+
+
+class Tolerances(Part):
+    throughput: float
+    p95: float
+    """Also for the times of creation and cleanup."""
+    memory: float
+    completion: float
+
+
+class Block(Part):
+    """A fresh browser of one release, with every slot kept busy."""
+
+    side: Side
+    launch_s: float
+    step: Step
+
+
+class Figure(Part):
+    name: str
+    unit: str
+    baseline: float
+    candidate: float
+    worse_by: float
+    """In its unit, as are the next three. Below 0, the candidate is better."""
+    low: float
+    high: float
+    tolerated: float
+    verdict: Verdict
+
+
+class Findings(Part):
+    tolerances: Tolerances
+    concurrency: int = 0
+    per_group: int = 0
+    blocks: list[Block] = []
+    figures: list[Figure] = []
+    """As of the latest look."""
+    output: list[Difference] | None = None
+    """Null until there are enough samples."""
+
+
+class Traffic(Part):
+    """Live jobs on one release."""
+
+    jobs: int
+    failed: int
+    p50_s: float | None
+    p95_s: float | None
+
+
+class LiveFigures(Part):
+    baseline: Traffic
+    candidate: Traffic
+    slow: int
+    """The candidate's jobs that took longer than the baseline's p95 and the slowdown that is allowed."""
+    crossed: str | None
+    """Why it is past the rollback threshold."""
+    is_within: bool
+    """Its figures themselves are within the threshold, which is more than not being provably past it."""
+    jobs_by_shape: dict[str, int] = {}

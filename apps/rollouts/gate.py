@@ -1,0 +1,263 @@
+"""What a release needs before a class may run on it. Every way to a canary or a promotion asks here."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+
+from apps.capacity import conditions, measurements, requests
+from apps.capacity.models import LimitRequest, Measurement, MeasurementState
+from apps.core.approving import RequestState
+from apps.core.errors import EvidenceMissing, EvidenceStale, GateBlocked, Refusal
+from apps.core.states import Colour, State
+from apps.fleet import hosts
+from apps.fleet.models import Host, Limit
+from apps.jobs import trials
+from apps.policies import access, approvals
+from apps.policies.models import Profile, Region, Release, WorkloadClass
+from apps.rollouts import comparisons, live
+from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState
+from apps.rollouts.standing import Place
+
+LIVE_JOBS = 30
+"""On each shape of host, for a canary to count as evidence."""
+
+
+class Status(State):
+    MET = "met", Colour.SUCCESS, "Met"
+    MISSING = "missing", Colour.WARNING, "Missing"
+    STALE = "stale", Colour.WARNING, "Stale"
+    BLOCKED = "blocked", Colour.DANGER, "Blocked"
+
+
+class Fix(State):
+    ADD = "add", Colour.INFO, "Give a host the release"
+    COMPARE = "compare", Colour.INFO, "Compare"
+    ACCEPT = "accept", Colour.WARNING, "Accept the regression"
+    MEASURE = "measure", Colour.INFO, "Measure"
+    REQUEST = "request", Colour.INFO, "Request the limit"
+    APPROVE = "approve", Colour.INFO, "Decide on the limit"
+    PROFILES = "profiles", Colour.INFO, "Approve the profiles"
+    LIVE = "live", Colour.INFO, "Authorise a canary for evidence"
+
+
+@dataclass(frozen=True)
+class Item:
+    need: str
+    """`host`, `comparison`, `measurement`, `limit`, `live_jobs`, `profiles` or `canary`."""
+    status: Status
+    message: str
+    shape: str = ""
+    fixes: tuple[Fix, ...] = ()
+    rests_on: dict[str, int] = field(default_factory=dict)
+    """The ids of the rows behind it, by their kind. A fix acts on these."""
+
+
+@dataclass(frozen=True)
+class Checklist:
+    place: Place
+    release: Release
+    baseline: Release
+    items: list[Item]
+    hosts: list[Host]
+    """Those that may run the class, and hold the release."""
+    canary: Canary | None
+
+    @property
+    def unmet(self) -> list[Item]:
+        return [it for it in self.items if it.status != Status.MET]
+
+    def refusal(self) -> Refusal | None:
+        """A regression outranks stale evidence, and that outranks missing evidence."""
+        kinds = {Status.BLOCKED: GateBlocked, Status.STALE: EvidenceStale, Status.MISSING: EvidenceMissing}
+        kind = next((kind for status, kind in kinds.items() if any(it.status == status for it in self.unmet)), None)
+        return kind and kind(f"For {self.place}: {' '.join(it.message for it in self.unmet)}")
+
+
+def can_review(user: User, workload_class: WorkloadClass) -> bool:
+    """The reviewer is whoever promotes, and is recorded so."""
+    return access.can_approve(user, workload_class)
+
+
+def check(place: Place, release: Release) -> Checklist:
+    holders = [it for it in hosts.eligible_in(place.region, place.workload_class) if release in it.releases.all()]
+    canary = Canary.objects.filter(**place.scope, release=release, state=CanaryState.RUNNING).first()
+    case = _Case(place, release, place.active(), canary)
+    items = []
+    if not hosts.live().filter(pk__in=[it.pk for it in holders]).exists():
+        items.append(Item("host", Status.MISSING, f"No ready host holds the release {release}.", fixes=(Fix.ADD,)))
+    for shape in sorted({it.shape for it in holders}):
+        items += case.evidence_on(shape)
+    items.append(case.profiles())
+    if canary and (crossed := live.figures(canary).crossed):
+        items.append(Item("canary", Status.BLOCKED, f"Its canary is past the rollback threshold. {crossed}"))
+    return Checklist(place, release, case.baseline, items, holders, canary)
+
+
+def profiles_to_approve(place: Place, release: Release) -> QuerySet[Profile]:
+    """Whatever a job may name today: each would be refused after the promotion."""
+    approved = approvals.in_force().filter(**place.scope)
+    in_use = Profile.objects.filter(pk__in=approved.filter(release=place.active()).values("profile"))
+    return in_use.exclude(pk__in=approved.filter(release=release).values("profile")).order_by("name")
+
+
+def comparison_changes(comparison: Comparison) -> list[str]:
+    """It is stale while this is not empty."""
+    workload_class = comparison.workload_class
+    found = [it.message for it in conditions.changes(comparison)]
+    active = Release.objects.active_for(workload_class, comparison.region)
+    if active not in (comparison.baseline, comparison.release):
+        found.append(f"Its baseline was {comparison.baseline}, and {active} is active now.")
+    then, now = comparison.findings.tolerances, comparisons.tolerances_of(workload_class)
+    if comparison.state == ComparisonState.PASS and any(value < getattr(then, name) for name, value in now):
+        found.append("The tolerances are tighter than those that it was judged by.")
+    return found
+
+
+def limit_for(comparison: Comparison) -> Limit | None:
+    """One that rests on a current measurement of the candidate itself."""
+    scope = {name: getattr(comparison, name) for name in ("workload_class", "region", "release", "shape")}
+    limit = requests.limits_in_force().filter(**scope).first()
+    return limit if limit and not conditions.changes(limit.request.measurement) else None
+
+
+@dataclass(frozen=True)
+class _LiveEvidence:
+    workload_class: WorkloadClass
+    region: Region
+    release: Release
+    shape: str
+    os_image: str
+    conditions: Any
+    finished_at: datetime | None
+
+
+@dataclass(frozen=True)
+class _Case:
+    place: Place
+    release: Release
+    baseline: Release
+    canary: Canary | None
+
+    def _scope(self, shape: str) -> dict[str, Any]:
+        return {**self.place.scope, "release": self.release, "shape": shape}
+
+    def evidence_on(self, shape: str) -> list[Item]:
+        comparison, measured = self._comparison(shape), list(self._measured(shape))
+        by_trial = [comparison, *measured]
+        # Live jobs stand in for evidence that cannot be had. They never excuse a regression that was measured.
+        if comparison.status == Status.BLOCKED or all(it.status == Status.MET for it in by_trial):
+            return by_trial
+        if self.canary and self.canary.for_evidence:
+            return [self._live(self.canary, shape)]
+        if reason := self._why_no_trial():
+            return [Item("live_jobs", Status.MISSING, reason, shape, (Fix.LIVE,))]
+        return by_trial
+
+    def _why_no_trial(self) -> str | None:
+        try:
+            trials.rehearsal(self.place.workload_class, self.place.region)
+        except trials.CannotRehearse as refusal:
+            return f"{refusal} Or its owner can authorise a canary of live jobs, at the provisional limit."
+        return None
+
+    def _comparison(self, shape: str) -> Item:
+        """The newest verdict counts. A run that could not tell undoes neither a pass nor a block."""
+        ended = Comparison.objects.filter(**self._scope(shape)).order_by("-pk")
+        decided = ended.filter(state__in=[ComparisonState.PASS, ComparisonState.BLOCKED]).first()
+        unsure = ended.filter(state=ComparisonState.INCONCLUSIVE, pk__gt=decided.pk if decided else 0).first()
+        changes = comparison_changes(decided) if decided else []
+        if decided and not changes:
+            return self._verdict(decided)
+        if unsure:
+            message, rests_on = f"{unsure} was inconclusive. {unsure.progress}", {"comparison": unsure.pk}
+            fixes = (Fix.COMPARE, Fix.LIVE) if _was_tried(unsure) else (Fix.COMPARE,)
+            return Item("comparison", Status.MISSING, message, shape, fixes, rests_on)
+        if decided:
+            message = f"{decided} is stale. {' '.join(changes)}"
+            return Item("comparison", Status.STALE, message, shape, (Fix.COMPARE,), {"comparison": decided.pk})
+        if not self._has_baseline_on(shape):
+            message = f"No host of this shape holds {self.baseline}, so there is nothing to compare it with."
+            return Item("comparison", Status.MISSING, message, shape, (Fix.LIVE,))
+        return Item("comparison", Status.MISSING, f"It has not been compared with {self.baseline}.", shape, (Fix.COMPARE,))
+
+    def _has_baseline_on(self, shape: str) -> bool:
+        eligible = hosts.eligible_in(self.place.region, self.place.workload_class)
+        return any(it.shape == shape and vars(it)["is_live"] for it in eligible)
+
+    def _verdict(self, comparison: Comparison) -> Item:
+        shape, rests_on = comparison.shape, {"comparison": comparison.pk}
+        if comparison.state == ComparisonState.PASS:
+            return Item("comparison", Status.MET, f"{comparison} passed.", shape, rests_on=rests_on)
+        if accepted := Acceptance.objects.filter(comparison=comparison).first():
+            message = f"{comparison} was blocked, and {accepted.owner} accepted that: {accepted.reason}"
+            return Item("comparison", Status.MET, message, shape, rests_on=rests_on | {"acceptance": accepted.pk})
+        message = f"{comparison} was blocked. {comparison.progress}"
+        return Item("comparison", Status.BLOCKED, message, shape, (Fix.ACCEPT, Fix.COMPARE), rests_on)
+
+    def _measured(self, shape: str) -> Iterator[Item]:
+        scope = self._scope(shape)
+        limit = requests.limits_in_force().filter(**scope).first()
+        cited = limit.request.measurement if limit else None
+        is_current = cited is not None and not conditions.changes(cited)
+        newest = cited if is_current else measurements.recommending(self.place.workload_class).filter(**scope).first()
+        changes = conditions.changes(newest) if newest else []
+        if newest is None or changes:
+            yield self._unmeasured(shape, newest, changes)
+            yield Item("limit", Status.MISSING, "No limit is approved on current evidence.", shape)
+            return
+        rests_on = {"measurement": newest.pk}
+        yield Item("measurement", Status.MET, f"{newest} recommends {newest.recommended_limit}.", shape, (), rests_on)
+        if limit and is_current:
+            message = f"{limit.request.decided_by} approved {limit.request.per_host} per host."
+            yield Item("limit", Status.MET, message, shape, (), rests_on | {"limit": limit.pk, "request": limit.request.pk})
+        elif pending := LimitRequest.objects.filter(measurement=newest, state=RequestState.PENDING).last():
+            message = f"{pending} is waiting for approval."
+            yield Item("limit", Status.MISSING, message, shape, (Fix.APPROVE,), {"request": pending.pk})
+        else:
+            yield Item("limit", Status.MISSING, "No limit has been asked for.", shape, (Fix.REQUEST,), rests_on)
+
+    def _unmeasured(self, shape: str, stale: Measurement | None, changes: list[conditions.Change]) -> Item:
+        tried = Measurement.objects.filter(**self._scope(shape), state=MeasurementState.INCONCLUSIVE, mix={})
+        if unsure := tried.filter(pk__gt=stale.pk if stale else 0).last():
+            fixes = (Fix.MEASURE, Fix.LIVE) if _was_tried(unsure) else (Fix.MEASURE,)
+            message = f"{unsure} was inconclusive. {unsure.progress}"
+            return Item("measurement", Status.MISSING, message, shape, fixes, {"measurement": unsure.pk})
+        if stale:
+            message = f"{stale} is stale. {' '.join(it.message for it in changes)}"
+            return Item("measurement", Status.STALE, message, shape, (Fix.MEASURE,), {"measurement": stale.pk})
+        return Item("measurement", Status.MISSING, f"It has not been measured on {self.release}.", shape, (Fix.MEASURE,))
+
+    def _live(self, canary: Canary, shape: str) -> Item:
+        rests_on = {"canary": canary.pk}
+        if shape not in canary.images:
+            return Item("live_jobs", Status.MISSING, f"{canary} has no host of this shape.", shape, (Fix.LIVE,), rests_on)
+        facts = canary.workload_class, canary.region, canary.release, shape, canary.images[shape], canary.conditions
+        if changes := conditions.changes(_LiveEvidence(*facts, canary.created_at)):
+            message = f"{canary} is stale. {' '.join(it.message for it in changes)}"
+            return Item("live_jobs", Status.STALE, message, shape, (Fix.LIVE,), rests_on)
+        figures = live.figures(canary)
+        done = figures.jobs_by_shape.get(shape, 0)
+        if done < LIVE_JOBS:
+            message = f"{canary} has run {done} of the {LIVE_JOBS} live jobs that it needs."
+            return Item("live_jobs", Status.MISSING, message, shape, (), rests_on)
+        if not figures.is_within:
+            message = f"{canary} has run {done} live jobs, and its figures are not within the threshold."
+            return Item("live_jobs", Status.MISSING, message, shape, (), rests_on)
+        message = f"{canary}, which {canary.actor} authorised, has run {done} live jobs within the threshold."
+        return Item("live_jobs", Status.MET, message, shape, (), rests_on)
+
+    def profiles(self) -> Item:
+        if missing := profiles_to_approve(self.place, self.release):
+            message = f"These profiles are not approved on {self.release}: {', '.join(map(str, missing))}."
+            return Item("profiles", Status.MISSING, message, fixes=(Fix.PROFILES,))
+        return Item("profiles", Status.MET, f"The profiles in use are approved on {self.release}.")
+
+
+def _was_tried(evidence: Comparison | Measurement) -> bool:
+    """It came to its own end. One that was cut off has not stayed inconclusive."""
+    reservation = evidence.reservation
+    return bool(evidence.started_at and reservation and reservation.why == "inconclusive") and not conditions.changes(evidence)

@@ -1,0 +1,75 @@
+"""Confidence intervals, and what they allow one to say. Pure."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from enum import StrEnum
+from functools import cache
+from typing import NamedTuple
+
+LOOKS = (4, 6, 9, 13, 19, 28, 42, 63)
+"""The numbers of pairs of blocks at which a comparison looks at its figures. It looks once more when time is up."""
+RISK = 0.05
+"""That a figure which is worse by just its tolerance passes, over all of those looks together."""
+
+
+class Verdict(StrEnum):
+    """From best to worst."""
+
+    PASS = "pass"
+    INCONCLUSIVE = "inconclusive"
+    BLOCKED = "blocked"
+
+
+def worst(verdicts: Sequence[Verdict]) -> Verdict:
+    """Having nothing to judge is no pass."""
+    return max(verdicts, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
+
+
+class Interval(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+
+def _t_within(t: float, freedom: int) -> float:
+    """The chance that Student's t is within that far of 0, by the finite series for whole degrees of freedom."""
+    angle = math.atan(t / math.sqrt(freedom))
+    is_odd, cosine = freedom % 2, math.cos(angle)
+    term, total = cosine if is_odd else 1.0, 0.0
+    for power in range(is_odd, freedom - 1, 2):
+        total += term
+        term *= cosine**2 * (power + 1) / (power + 2)
+    return 2 / math.pi * (angle + math.sin(angle) * total) if is_odd else math.sin(angle) * total
+
+
+@cache
+def t_beyond(chance: float, freedom: int) -> float:
+    """The value that Student's t exceeds with that chance."""
+    low, high = 0.0, 1e4
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _t_within(middle, freedom) < 1 - 2 * chance else (low, middle)
+    return high
+
+
+def of_mean(differences: Sequence[float]) -> Interval:
+    """Each look gets an equal part of the risk. A pass needs every figure, so more figures need no correction."""
+    mean, count = statistics.fmean(differences), len(differences)
+    half = t_beyond(RISK / (len(LOOKS) + 1), count - 1) * statistics.stdev(differences) / math.sqrt(count)
+    return Interval(mean, mean - half, mean + half)
+
+
+def judge(worse_by: Interval, tolerated: float, pairs: int) -> Verdict:
+    if worse_by.low > tolerated:
+        return Verdict.BLOCKED
+    return Verdict.PASS if worse_by.high <= tolerated and pairs >= LOOKS[0] else Verdict.INCONCLUSIVE
+
+
+def least_share(hits: int, total: int, deviations: float) -> float:
+    """Wilson's lower bound on the share of which `hits` in `total` are a sample."""
+    if not total:
+        return 0
+    share, weight = hits / total, deviations**2 / total
+    reach = deviations * math.sqrt(share * (1 - share) / total + weight / (4 * total))
+    return (share + weight / 2 - reach) / (1 + weight)

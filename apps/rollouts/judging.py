@@ -1,0 +1,91 @@
+"""From the blocks of a comparison to its verdict. Pure."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from apps.browser.order import MB
+from apps.rollouts import intervals
+from apps.rollouts.evidence import Block, Figure, Findings, Side, Tolerances
+from apps.rollouts.intervals import Verdict
+
+LEAST_COMPLETION = 0.02
+"""Tolerated even under a stricter objective: blocks of a few dozen jobs cannot show less."""
+
+
+class Measure(NamedTuple):
+    name: str
+    unit: str
+    read: Callable[[Block], float]
+    tolerance: str
+    floor: float
+    """A change smaller than this is tolerated, however small the figure."""
+    more_is_better: bool = False
+
+
+def _phase(name: str, rank: str) -> Callable[[Block], float]:
+    return lambda block: getattr(block.step.phases_ms[name], rank) if name in block.step.phases_ms else 0
+
+
+def _completion(block: Block) -> float:
+    return 100 * block.step.completed / max(1, block.step.completed + sum(block.step.failures.values()))
+
+
+MEASURES = (
+    Measure("completion", "%", _completion, "completion", 0, more_is_better=True),
+    Measure("throughput", "jobs/s", lambda block: block.step.jobs_per_s, "throughput", 0, more_is_better=True),
+    Measure("p95", "ms", _phase("total", "p95"), "p95", 50),
+    Measure("memory", "MB", lambda block: block.step.usage.pss_at_peak_bytes / MB, "memory", 30),
+    Measure("launch", "ms", lambda block: block.launch_s * 1000, "p95", 500),
+    Measure("creation", "ms", _phase("context", "p50"), "p95", 50),
+    Measure("cleanup", "ms", _phase("close", "p50"), "p95", 50),
+)
+
+
+def side_of(index: int) -> Side:
+    """Baseline, candidate, candidate, baseline: a steady drift then favours neither."""
+    return Side.BASELINE if index % 4 in (0, 3) else Side.CANDIDATE
+
+
+def figures(blocks: Sequence[Block], tolerances: Tolerances) -> list[Figure]:
+    """Each block is paired with its neighbour. It takes two pairs."""
+    whole = blocks[: len(blocks) // 2 * 2]
+    baseline, candidate = ([it for it in whole if it.side == side] for side in Side)
+    return [_figure(it, baseline, candidate, tolerances) for it in MEASURES] if len(baseline) > 1 else []
+
+
+def _figure(measure: Measure, baseline: Sequence[Block], candidate: Sequence[Block], tolerances: Tolerances) -> Figure:
+    before, after = ([measure.read(block) for block in side] for side in (baseline, candidate))
+    sign = -1 if measure.more_is_better else 1
+    worse_by = intervals.of_mean([sign * (new - old) for old, new in zip(before, after, strict=True)])
+    tolerated = max(measure.floor, getattr(tolerances, measure.tolerance) * statistics.fmean(before))
+    numbers = {"baseline": statistics.fmean(before), "candidate": statistics.fmean(after), "tolerated": tolerated}
+    numbers |= {"worse_by": worse_by.mean, "low": worse_by.low, "high": worse_by.high}
+    return Figure(
+        name=measure.name,
+        unit=measure.unit,
+        verdict=intervals.judge(worse_by, tolerated, len(before)),
+        **{name: round(value, 3) for name, value in numbers.items()},
+    )
+
+
+def verdict(findings: Findings) -> tuple[Verdict, str]:
+    """With the reason, which holds nothing of the pages."""
+    by_verdict = {it: [figure for figure in findings.figures if figure.verdict == it] for it in Verdict}
+    reasons = [_worse(figure) for figure in by_verdict[Verdict.BLOCKED]]
+    if aspects := sorted({it.aspect for it in findings.output or () if it.differs}):
+        reasons.append(f"Its output differs: {', '.join(aspects)}.")
+    if reasons:
+        return Verdict.BLOCKED, " ".join(reasons)
+    if len(findings.blocks) < 2 * intervals.LOOKS[0] or findings.output is None:
+        return Verdict.INCONCLUSIVE, "There were too few blocks, or too few outputs, to judge by."
+    if unsure := [figure.name for figure in by_verdict[Verdict.INCONCLUSIVE]]:
+        return Verdict.INCONCLUSIVE, f"A regression beyond the tolerance is not ruled out for: {', '.join(unsure)}."
+    return Verdict.PASS, "No figure is worse by more than its tolerance, and the output is the same."
+
+
+def _worse(figure: Figure) -> str:
+    return (
+        f"Its {figure.name} is {figure.candidate:.4g} {figure.unit} against {figure.baseline:.4g}, "
+        f"and a change of {figure.tolerated:.3g} is tolerated."
+    )

@@ -1,0 +1,215 @@
+"""Making a release active for a class, and taking that back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Generic, TypeVar
+
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from apps.capacity import requests
+from apps.core import approving, locks
+from apps.core.errors import ConfirmationRequired, Conflict, EvidenceMissing, EvidenceStale, GateBlocked, Invalid, Refusal
+from apps.fleet import hosts
+from apps.policies import access, approvals, audit
+from apps.policies.models import ProfileApproval, Region, Release, WorkloadClass
+from apps.rollouts import canaries, comparisons, gate, standing
+from apps.rollouts.gate import Checklist
+from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState, Promotion
+from apps.rollouts.standing import Place
+from apps.rollouts.threshold import Threshold
+
+T = TypeVar("T")
+_GRAVEST_FIRST = (GateBlocked, EvidenceStale, EvidenceMissing, Refusal)
+
+
+@dataclass
+class Outcome(Generic[T]):
+    done: list[T] = field(default_factory=list)
+    held: dict[Place, Refusal] = field(default_factory=dict)
+
+
+def for_each(places: Sequence[Place], act: Callable[[Place], T]) -> Outcome[T]:
+    """One class that is refused holds up no other. If all are, so is the whole."""
+    outcome: Outcome[T] = Outcome()
+    for place in places:
+        try:
+            with transaction.atomic():
+                outcome.done.append(act(place))
+        except (Invalid, ConfirmationRequired):
+            raise
+        except Refusal as refusal:
+            outcome.held[place] = refusal
+    if outcome.done:
+        return outcome
+    gravest = next(it for kind in _GRAVEST_FIRST for it in outcome.held.values() if isinstance(it, kind))
+    raise type(gravest)(" ".join(map(str, outcome.held.values())))
+
+
+@transaction.atomic
+def start_canaries(
+    actor: User, release: Release, workload_class: WorkloadClass | None = None, region: Region | None = None, **how: Any
+) -> Outcome[Canary]:
+    """`how` is as for `canaries.start`."""
+    locks.hold("policy")
+    places = comparisons.affected(release, workload_class, region)
+    return for_each(places, lambda place: canaries.start(actor, place, release, **how))
+
+
+@transaction.atomic
+def approve_profiles(
+    actor: User, release: Release, workload_class: WorkloadClass | None = None, region: Region | None = None
+) -> Outcome[list[ProfileApproval]]:
+    """Approves on the release each profile that is approved on the active one."""
+    locks.hold("policy")
+
+    def approve(place: Place) -> list[ProfileApproval]:
+        _require_reviewer(actor, place)
+        missing = gate.profiles_to_approve(place, release)
+        return [approvals.approve(actor, it, place.workload_class, place.region, release) for it in missing]
+
+    return for_each(comparisons.affected(release, workload_class, region), approve)
+
+
+@transaction.atomic
+def accept(actor: User, comparison: Comparison, reason: str) -> Acceptance:
+    """A regression can be accepted. Missing evidence cannot."""
+    locks.hold("policy")
+    comparison = Comparison.objects.get(pk=comparison.pk)
+    workload_class = comparison.workload_class
+    message = f"Only the owner of the class {workload_class}, {workload_class.owner}, can accept a regression."
+    access.require(actor.is_active and actor == workload_class.owner, message)
+    if not (reason := approving.checked_comment(reason, "reason")):
+        raise Invalid("Say why the regression is worth it.", "reason")
+    if comparison.state != ComparisonState.BLOCKED:
+        raise EvidenceMissing(f"{comparison} is {comparison.state}, so it has measured no regression to accept.")
+    if Acceptance.objects.filter(comparison=comparison).exists():
+        raise Conflict(f"The regression in {str(comparison).lower()} has been accepted already.")
+    if changes := gate.comparison_changes(comparison):
+        raise EvidenceStale(f"{comparison} is stale. {' '.join(changes)}")
+    if (limit := gate.limit_for(comparison)) is None:
+        raise EvidenceMissing(f"First measure the class on {comparison.release}, and have that limit approved.")
+    accepted = Acceptance.objects.create(comparison=comparison, owner=actor, reason=reason, limit=limit)
+    data = {"comparison": comparison.pk, "release": comparison.release.name, "per_host": limit.per_host}
+    audit.log("class.regression_accepted", workload_class.name, actor, **data)
+    return accepted
+
+
+def _require_reviewer(actor: User, place: Place) -> None:
+    message = f"Only an approver, an admin or the owner of the class {place.workload_class} can review a release for it."
+    access.require(gate.can_review(actor, place.workload_class), message)
+
+
+@transaction.atomic
+def promote(
+    actor: User,
+    release: Release,
+    workload_class: WorkloadClass | None = None,
+    region: Region | None = None,
+    *,
+    reason: str = "",
+    confirmed: bool = False,
+) -> Outcome[Promotion]:
+    reason = approving.checked_comment(reason, "reason")
+    locks.hold("policy")  # which every change of policy, limits and approvals takes too
+
+    def one(place: Place) -> Promotion:
+        _require_reviewer(actor, place)
+        checklist = gate.check(place, release)
+        if refusal := checklist.refusal():
+            raise refusal
+        if not confirmed and (risk := hosts_left_behind(place, release)):
+            raise ConfirmationRequired(f"{risk} This needs confirmation.")
+        return _switch(actor, place, release, reason, checklist)
+
+    return for_each(comparisons.affected(release, workload_class, region), one)
+
+
+def hosts_left_behind(place: Place, release: Release) -> str | None:
+    """Says so, if fewer hosts would serve the class than do now."""
+    eligible = hosts.live().filter(pk__in=[it.pk for it in hosts.eligible_in(place.region, place.workload_class)])
+    now, then = (eligible.filter(releases=it).count() for it in (place.active(), release))
+    if then >= now:
+        return None
+    return f"{now} hosts serve {place}, and {then} of its hosts hold{'s' if then == 1 else ''} {release}."
+
+
+def _switch(
+    actor: User, place: Place, to: Release, reason: str, checklist: Checklist | None, undoes: Promotion | None = None
+) -> Promotion:
+    before, evidence = place.active(), [asdict(it) for it in checklist.items] if checklist else []
+    threshold = Threshold()
+    if canary := canaries.running().filter(**place.scope).first():
+        if canary.release == to:
+            threshold = canary.threshold
+            canaries.end(canary, CanaryState.PROMOTED, f"{actor} promoted it.", actor)
+            evidence.append(asdict(gate.Item("canary", gate.Status.MET, f"{canary} ran.", rests_on={"canary": canary.pk})))
+        else:
+            canaries.end(canary, CanaryState.STOPPED, f"Its baseline was replaced by {to}.", actor)
+    standing.switch(place, to, is_rollback=undoes is not None)
+    figures = ("id", "shape", "per_host", "per_group", "ceiling", "emergency_memory", "on_margin_lost")
+    promotion = Promotion.objects.create(
+        **place.scope,
+        **asdict(threshold),
+        release=to,
+        baseline=before,
+        actor=actor,
+        reason=reason,
+        undoes=undoes,
+        evidence=evidence,
+        limits=list(requests.limits_in_force().filter(**place.scope, release=to).values(*figures)),
+    )
+    data = {name: value for name, value in promotion.about.items() if name != "class"}
+    what = "rolled_back" if undoes else "promoted"
+    audit.log(f"class.release_{what}", place.workload_class.name, actor, promotion=promotion.pk, **data)
+    promotion.refresh_from_db()
+    return promotion
+
+
+def undoable(place: Place) -> Promotion | None:
+    """Its latest promotion, unless that has been rolled back: going back twice is not going to the previous release."""
+    latest = Promotion.objects.filter(**place.scope).order_by("pk").last()
+    return latest if latest and latest.undoes_id is None else None
+
+
+def to_roll_back(
+    release: Release | None = None, workload_class: WorkloadClass | None = None, region: Region | None = None
+) -> list[Promotion]:
+    """With no release named, those of the release that was promoted last."""
+    places = standing.places(workload_class, region)
+    found = [it for it in map(undoable, places) if it]
+    if release is None:
+        scope = {"workload_class__in": [it.workload_class for it in places], "region__in": [it.region for it in places]}
+        last = Promotion.objects.filter(**scope, undoes=None).order_by("pk").last()
+        release = last.release if last else None
+    if not (found := [it for it in found if it.release == release]):
+        hint = " To end a canary, stop it." if canaries.running().exists() else ""
+        raise Conflict(f"There is no promotion to roll back.{hint}")
+    return found
+
+
+@transaction.atomic
+def roll_back(
+    actor: User,
+    release: Release | None = None,
+    workload_class: WorkloadClass | None = None,
+    region: Region | None = None,
+    *,
+    reason: str = "",
+) -> Outcome[Promotion]:
+    """The one change of release that needs no evidence."""
+    reason = approving.checked_comment(reason, "reason")
+    locks.hold("policy")
+    found = {Place(it.workload_class, it.region): it for it in to_roll_back(release, workload_class, region)}
+
+    def one(place: Place) -> Promotion:
+        promotion = found[place]
+        message = f"Only its owner, an approver, an operator or an admin can roll back the class {place.workload_class}."
+        access.require(canaries.can_undo(actor, place.workload_class), message)
+        eligible = [it.pk for it in hosts.eligible_in(place.region, place.workload_class)]
+        if not hosts.live().filter(pk__in=eligible, releases=promotion.baseline).exists():
+            raise Conflict(f"No ready host holds {promotion.baseline} for {place}. Start one that does, then roll back.")
+        approvals.carry_revocations(actor, place.workload_class, place.region, promotion.release, promotion.baseline)
+        return _switch(actor, place, promotion.baseline, reason, None, undoes=promotion)
+
+    return for_each(list(found), one)

@@ -1,0 +1,150 @@
+"""The django-q2 task that runs a comparison's blocks. With two hosts each has one, and they take turns."""
+
+import logging
+import time
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+
+from django import db
+
+from apps.capacity import mixing
+from apps.capacity.evidence import Miss, margin_share
+from apps.capacity.loads import Loads, Period
+from apps.capacity.rig import Ended, Inconclusive, NoBrowser, Rig
+from apps.core.errors import Refusal
+from apps.fleet import allowances
+from apps.fleet.limits import Allowance
+from apps.fleet.models import Reservation, ReservationState
+from apps.jobs import trials
+from apps.rollouts import comparisons, intervals, judging, samples
+from apps.rollouts.evidence import Block, Findings, Side
+from apps.rollouts.intervals import Verdict
+from apps.rollouts.models import Comparison, ComparisonState
+from apps.rollouts.outputs import Difference
+
+logger = logging.getLogger(__name__)
+
+BLOCK = Period(3, 3, least_turns=1, most_turns=1)
+_OUTSIDE_S = 8
+
+
+class Blocked(Exception):
+    """The candidate has failed in a way that needs no interval."""
+
+
+def run_on_host(comparison_id: int) -> None:
+    comparison = Comparison.objects.get(pk=comparison_id)
+    is_alone = comparison.host_id == comparison.baseline_host_id
+    _run(comparison, comparison.reservation, list(Side) if is_alone else [Side.CANDIDATE])
+
+
+def run_on_baseline_host(comparison_id: int) -> None:
+    comparison = Comparison.objects.get(pk=comparison_id)
+    _run(comparison, comparison.baseline_reservation, [Side.BASELINE])
+
+
+def _run(comparison: Comparison, reservation: Reservation | None, sides: Collection[Side]) -> None:
+    assert reservation is not None
+    try:
+        Turns(comparison, Rig(reservation, comparison.actor, comparisons.QUICK_S), sides).take()
+    except Ended:
+        return
+    except Blocked as reason:
+        comparisons.conclude(comparison, Verdict.BLOCKED, str(reason))
+    except (Inconclusive, Refusal) as reason:
+        comparisons.conclude(comparison, Verdict.INCONCLUSIVE, str(reason))
+    except (db.OperationalError, db.InterfaceError):
+        db.connection.close()  # if the database is still away, the reservation lapses
+        comparisons.conclude(comparison, Verdict.INCONCLUSIVE, "The database did not answer.")
+    except Exception:
+        logger.exception("%s failed.", comparison)
+        comparisons.conclude(comparison, Verdict.INCONCLUSIVE, "Loadline failed; the worker's log has the cause.")
+
+
+class Turns:
+    def __init__(self, comparison: Comparison, rig: Rig, sides: Collection[Side]) -> None:
+        self._comparison, self._rig, self._sides = comparison, rig, sides
+        self._what = trials.rehearsal(comparison.workload_class, comparison.region)
+        self._began = 0.0
+
+    def take(self) -> None:
+        comparison, rig = self._comparison, self._rig
+        rig.take(lambda progress: comparisons.report(comparison, progress))
+        both = Reservation.objects.filter(pk__in=[comparison.reservation_id, comparison.baseline_reservation_id])
+        while both.exclude(state=ReservationState.HELD).exists():
+            rig.tick()
+        comparisons.begin(comparison)
+        self._began = time.monotonic()
+        rig.longest_s = rig.elapsed_s + comparisons.longest_s(comparison) - _OUTSIDE_S / 2
+        while comparison.state == ComparisonState.RUNNING:
+            findings = comparison.findings
+            if (side := judging.side_of(len(findings.blocks))) in self._sides:
+                findings.blocks.append(self._block(side, findings))
+                self._look(findings)
+            else:
+                rig.tick(0.2)
+            comparison.refresh_from_db(fields=["state", "document"])
+
+    def _allowance(self, findings: Findings) -> Allowance:
+        """The class's limit in force, as far as its route and its identities can fill it."""
+        if not findings.concurrency:
+            host, what = self._comparison.baseline_host, self._what
+            limit = allowances.read(host.region_id).limit(host, what.workload_class.pk)
+            caps = (limit.per_host, limit.ceiling, what.route.max_jobs, len(what.identities))
+            findings.concurrency = min(filter(None, caps))
+            is_shared = what.workload_class.isolation.shared_pool
+            findings.per_group = min(findings.concurrency, limit.per_group) if is_shared else 1
+        return Allowance(findings.concurrency, findings.per_group, findings.concurrency)
+
+    def _block(self, side: Side, findings: Findings) -> Block:
+        """A fresh browser each time, since two launches of one build differ too, and that belongs in the interval."""
+        comparison, rig, what = self._comparison, self._rig, self._what
+        is_candidate = side == Side.CANDIDATE
+        release, allowed = comparison.release if is_candidate else comparison.baseline, self._allowance(findings)
+        rig.arrange(release, {})
+        try:
+            groups = rig.arrange(release, {what: allowed})
+        except NoBrowser as reason:
+            raise (Blocked(str(reason)) if is_candidate else reason) from None
+        earlier = [it.step.mean_s() for it in findings.blocks if it.side == Side.BASELINE]
+        loads = Loads(rig, release, margin_share(rig.host.emergency_memory) * rig.host.memory_bytes)
+        step = loads.full(what, allowed, earlier[-1] if earlier else 0.5, BLOCK, mixing.objectives_of(what.workload_class))
+        if step.missed == Miss.MARGIN:
+            lost = f"At {allowed.per_host} at once, the {side} left the host less than its margin of memory."
+            raise Blocked(lost) if is_candidate else Inconclusive(lost)
+        if step.failures.get("policy") or not (is_candidate or step.completed):
+            codes = ", ".join(sorted(step.error_codes))
+            raise Inconclusive(f"The representative job failed on the {side}, as {codes}.")
+        if findings.output is None:
+            samples.take(comparison, side, rig.reservation)
+        rig.discard()
+        rig.arrange(release, {})
+        launch_s = min((it.ready_at - it.started_at).total_seconds() for it in groups if it.ready_at and it.started_at)
+        return Block(side=side, launch_s=round(launch_s, 3), step=step)
+
+    def _look(self, findings: Findings) -> None:
+        """Only at the planned numbers of pairs, and when time is up: each look spends a part of the risk."""
+        comparison, (pairs, is_half) = self._comparison, divmod(len(findings.blocks), 2)
+        elapsed_s = time.monotonic() - self._began
+        next_pair_s = 1.25 * elapsed_s / max(1, pairs)
+        is_last = elapsed_s + next_pair_s > comparisons.longest_s(comparison) - _OUTSIDE_S
+        is_last = not is_half and (is_last or pairs == intervals.LOOKS[-1])
+        if is_last or (not is_half and pairs in intervals.LOOKS):
+            findings.figures = judging.figures(findings.blocks, findings.tolerances)
+            if findings.output is None:
+                findings.output = self._judge_output()
+            verdict, why = judging.verdict(findings)
+            if is_last or verdict != Verdict.INCONCLUSIVE:
+                comparisons.conclude(comparison, verdict, why, findings)
+                return
+        self._rig.expected_s = min(self._rig.longest_s, max(self._rig.expected_s, 1.5 * self._rig.elapsed_s))
+        comparisons.report(comparison, f"Block {len(findings.blocks) + 1}: the {judging.side_of(len(findings.blocks))}.", findings)
+
+    def _judge_output(self) -> list[Difference] | None:
+        """Large pictures take longer to compare than a reservation lasts without renewal."""
+        with ThreadPoolExecutor(1) as thread:
+            done = thread.submit(samples.judge, self._comparison)
+            while not done.done():
+                self._rig.tick()
+            thread.submit(db.connections.close_all)
+            return done.result()

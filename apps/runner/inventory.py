@@ -1,0 +1,84 @@
+"""Which releases a host holds, and which OS it runs. A package manager can change both under it."""
+
+import hashlib
+import logging
+import os
+import platform
+import re
+import time
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from django.db import transaction
+
+from apps.browser import builds
+from apps.core import events
+from apps.fleet.models import Host
+from apps.policies import releases
+from apps.policies.models import Release
+
+logger = logging.getLogger(__name__)
+
+LOOK_S = 30
+_PACKAGES = Path("/var/lib/dpkg/status")
+
+
+def os_image() -> str:
+    if named := os.environ.get("LOADLINE_OS_IMAGE", "").strip():
+        return named[:200]
+    with suppress(OSError):
+        patches = _patches(_PACKAGES, _PACKAGES.stat().st_mtime_ns if _PACKAGES.exists() else None)
+        return f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {platform.machine()}, patch level {patches}"
+    return platform.platform()
+
+
+@lru_cache(maxsize=1)
+def _patches(status: Path, changed_at: int | None) -> str:
+    """Of what a browser stands on: the kernel, and on Debian and its kin the libraries and fonts."""
+    listed = status.read_text(errors="replace") if changed_at else ""
+    packages = re.findall(r"^Package: ((?:lib|font)\S+)\n(?:.+\n)*?Version: (\S+)", listed, re.MULTILINE)
+    return hashlib.sha256(repr([platform.release(), sorted(packages)]).encode()).hexdigest()[:8]
+
+
+def installed() -> builds.Build | None:
+    """None if the machine has no browser of its own. The copies that were kept still run."""
+    with suppress(builds.BrowserMissing):
+        return builds.keep(builds.find_browser())
+    return None
+
+
+def held() -> list[Release]:
+    return [release for release in Release.objects.all() if builds.kept(release.digest)]
+
+
+@transaction.atomic
+def report(host: Host, now_held: list[Release]) -> None:
+    if set(now_held) != set(host.releases.all()):
+        host.releases.set(now_held)
+        events.log("host.releases_changed", host.name, wake=True, releases=sorted(it.name for it in now_held))
+    if Host.objects.filter(pk=host.pk).exclude(os_image=(image := os_image())).update(os_image=image):
+        events.log("host.os_image_changed", host.name, os_image=image)
+
+
+class Inventory:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._look_at = time.monotonic() + LOOK_S
+        self._seen = self._registered = builds.signature()
+
+    def hurry(self) -> None:
+        self._look_at = 0
+
+    def look(self) -> None:
+        if time.monotonic() < self._look_at:
+            return
+        self._look_at = time.monotonic() + LOOK_S
+        before, self._seen = self._seen, builds.signature()
+        # Twice the same, since a package manager replaces a browser's files one by one.
+        if before == self._seen != self._registered:
+            if build := installed():
+                release = releases.register(build.version, build.digest, os_image())
+                logger.warning("The installed browser is now the release %s, which is %s.", release, release.state)
+            self._registered = self._seen
+        report(self._host, held())
