@@ -72,6 +72,7 @@ INSTALLED_APPS = [
     "apps.jobs",
     "apps.runner",
     "apps.capacity",
+    "apps.rollouts",
     "apps.configuration",
     "apps.api",
     "controlplane",

@@ -53,10 +53,7 @@ class Build:
 def find_browser() -> Path:
     """The browser that LOADLINE_BROWSER names, or else the best one on this machine."""
     if setting := os.environ.get("LOADLINE_BROWSER"):
-        if not (named := shutil.which(os.path.expanduser(setting))):  # noqa: PTH111 (Path would drop a leading "./")
-            raise BrowserMissing(f"LOADLINE_BROWSER is {setting!r}, which is not an executable file.")
-        _version(path := _unwrapped(Path(named)))
-        return path
+        return named(setting, "LOADLINE_BROWSER")
     for candidate in _candidates():
         # Ubuntu's chromium-browser may only say "install the snap", and a download may lack system libraries.
         with contextlib.suppress(BrowserMissing):
@@ -69,6 +66,24 @@ def find_browser() -> Path:
         f"No working Chromium was found: run `{' '.join(_PLAYWRIGHT)} {playwright}`, "
         "install Debian's chromium-headless-shell, or set LOADLINE_BROWSER to a Chrome or Chromium."
     )
+
+
+def named(path: str, what: str) -> Path:
+    if not (found := shutil.which(os.path.expanduser(path))):  # noqa: PTH111 (Path would drop a leading "./")
+        raise BrowserMissing(f"{what} is {path!r}, which is not an executable file.")
+    _version(binary := _unwrapped(Path(found)))
+    return binary
+
+
+def signature() -> list[tuple[Path, int, int]]:
+    """Changes when a browser is installed, upgraded or removed. It runs none, and reads none."""
+    setting = os.environ.get("LOADLINE_BROWSER")
+    found = []
+    for path in [Path(shutil.which(setting) or setting).expanduser()] if setting else _candidates():
+        with contextlib.suppress(OSError):
+            stat = (binary := _unwrapped(path)).stat()
+            found.append((binary, stat.st_size, stat.st_ctime_ns))
+    return found
 
 
 def get_browser() -> Path:

@@ -6,6 +6,7 @@ import os
 import pwd
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -50,7 +51,8 @@ class Chromium:
     """A session with the browser itself."""
     version: str
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, options: Sequence[str]) -> None:
+        self._options = options
         self.sandboxed = True
         self.sandbox_note = ""
         self.processes: list[ProcessRef] = []
@@ -60,12 +62,12 @@ class Chromium:
         self._gates: list[Gate] = []
 
     @classmethod
-    async def launch(cls, executable: Path, folder: Path) -> Self:
+    async def launch(cls, executable: Path, folder: Path, options: Sequence[str] = ()) -> Self:
         try:
             _prepare(folder)
         except (OSError, KeyError) as error:
             raise LaunchFailed(f"The browser's folder cannot be prepared: {error}") from error
-        chromium = cls(folder)
+        chromium = cls(folder, options)
         try:
             async with asyncio.timeout(LAUNCH_S):
                 await chromium._start(executable)
@@ -153,7 +155,7 @@ class Chromium:
             environment["SHIM_USER"] = f"{user.pw_uid}:{user.pw_gid}"
         return await playwright.chromium.launch(
             executable_path=_SHIM,
-            args=_ARGUMENTS,
+            args=[*_ARGUMENTS, *self._options],
             env={**environment},
             chromium_sandbox=self.sandboxed,
             downloads_path=self.folder / "downloads",

@@ -32,7 +32,9 @@ def checked(options: Sequence[str]) -> list[str]:
     """In order, so that the same options are the same release."""
     for option in options:
         if option.partition("=")[0] not in ALLOWED or not re.fullmatch(r"[\w-]+(=[\w.-]{1,40})?", option, re.ASCII):
-            raise Invalid(f"{option[:100]!r} is not an option that a release may have: {', '.join(ALLOWED)}.", "--option")
+            raise Invalid(
+                f"{option[:100]!r} is not an option that a release may have: {', '.join(ALLOWED)}.", "--option"
+            )
     if len({it.partition("=")[0] for it in set(options)}) < len(set(options)):
         raise Invalid("An option is given twice, with two values.", "--option")
     return sorted(set(options))

@@ -19,7 +19,7 @@ _NOUNS = {"representative": "representative job", "profile": "profile", "route":
 
 class Change(NamedTuple):
     cause: str
-    """One of a class's `remeasure_on`, `objectives` or `age`."""
+    """One of a class's `remeasure_on`, `rollback`, `objectives` or `age`."""
     message: str
 
 
@@ -64,7 +64,8 @@ def current(workload_class: WorkloadClass, region: Region) -> dict[str, dict[str
 def changes(evidence: Gathered) -> list[Change]:
     """Evidence is stale while this is not empty."""
     workload_class = evidence.workload_class
-    found = [it for it in (*_of_fleet(evidence), *_of_policy(evidence)) if it.cause in workload_class.remeasure_on]
+    causes = {*workload_class.remeasure_on, "rollback"}
+    found = [it for it in (*_of_fleet(evidence), *_of_policy(evidence)) if it.cause in causes]
     if isinstance(evidence, Measurement):
         found += _of_objectives(evidence)
     days = workload_class.remeasure_after_days
@@ -77,8 +78,11 @@ def _of_fleet(evidence: Gathered) -> Iterator[Change]:
     release, region = evidence.release, evidence.region
     active = Release.objects.active_for(evidence.workload_class, region)
     own = ClassRelease.objects.filter(workload_class=evidence.workload_class, region=region, release=release).first()
-    if release != active and (own.state if own else release.state) == ReleaseState.RETIRED:
-        yield Change("release", f"The class has moved from the release {release} to {active}.")
+    if own and evidence.finished_at and evidence.finished_at < own.since:
+        if own.state == ReleaseState.RETIRED:
+            yield Change("release", f"The class has moved from the release {release} to {active}.")
+        elif own.state == ReleaseState.ROLLED_BACK:
+            yield Change("rollback", f"The release {release} has been rolled back since.")
     hosts = list(Host.objects.filter(region=region).exclude(mode=Mode.RETIRED))
     if not (alike := [it for it in hosts if it.shape == evidence.shape]):
         shapes = "; ".join(sorted({it.shape for it in hosts})) or "none"

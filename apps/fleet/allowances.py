@@ -15,9 +15,12 @@ _IN_FORCE = """
            (SELECT json_agg(json_build_array(workload_class_id, release_id, state, canary_hosts))
             FROM policies_classrelease WHERE region_id = %(region)s AND state IN ('active', 'canary')),
            (SELECT json_agg(json_build_array(
-                       workload_class_id, region_id, release_id, release.state IN ('active', 'retired'), shape, basis,
+                       workload_class_id, region_id, release_id,
+                       coalesce(standing.state IN ('active', 'retired'), release.is_default), shape, basis,
                        per_host, per_group, carried, ceiling, emergency_memory, on_margin_lost))
-            FROM fleet_limit JOIN policies_release release ON release.id = release_id WHERE ended_at IS NULL),
+            FROM fleet_limit JOIN policies_release release ON release.id = release_id
+            LEFT JOIN policies_classrelease standing USING (workload_class_id, region_id, release_id)
+            WHERE ended_at IS NULL),
            (SELECT json_agg(json_build_array(host_id, workload_class_id, action, is_diverted))
             FROM fleet_breach WHERE ended_at IS NULL),
            (SELECT json_agg(json_build_array(

@@ -1,6 +1,6 @@
 """Hosts joining, being heard from, and leaving."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from django.conf import settings
@@ -16,11 +16,11 @@ from apps.core.fields import validate_name
 from apps.core.lookup import named
 from apps.core.processes import ProcessRef
 from apps.core.states import Mode
-from apps.fleet import eligibility, limits
+from apps.fleet import allowances, eligibility, limits
 from apps.fleet.allowances import InForce
-from apps.fleet.models import HOST, SILENCE, Host, HostState
+from apps.fleet.models import HOST, PROVEN, SILENCE, Host, HostState
 from apps.fleet.pressure import Pace, Sample
-from apps.policies.models import Region, WorkloadClass
+from apps.policies.models import Region, Release, WorkloadClass
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class HeardElsewhere(Conflict):
 
 
 def _is_live() -> Q:
-    return Q(state=HostState.READY, heartbeat_at__gt=Now() - SILENCE)
+    return Q(state__in=PROVEN, heartbeat_at__gt=Now() - SILENCE)
 
 
 def live() -> QuerySet[Host]:
@@ -57,8 +57,13 @@ def live() -> QuerySet[Host]:
 
 
 def eligible_in(region: Region | int, workload_class: WorkloadClass) -> list[Host]:
-    """Those that the class may run on, now or once they are back. Each says whether it `is_live`."""
-    hosts = Host.objects.filter(region=region).exclude(mode=Mode.RETIRED).annotate(is_live=_is_live())
+    """Those that the class may run on, now or once they are back. Each says whether it `is_live` for the class."""
+    hosts = list(Host.objects.filter(region=region).exclude(mode=Mode.RETIRED).annotate(is_live=_is_live()))
+    # One that is ready holds every release that it needs, so admission seldom pays for this.
+    if unsure := [host for host in hosts if host.state == HostState.STANDBY]:
+        holding = Host.objects.filter(releases=Release.objects.active_for(workload_class, region))
+        for host in set(unsure) - set(holding):
+            vars(host)["is_live"] = False
     return [host for host in hosts if eligibility.may_run(host, workload_class)]
 
 
@@ -138,7 +143,22 @@ def begin(host: Host) -> None:
 
 def make_ready(host: Host, stages_s: Mapping[str, float]) -> None:
     fields = {"ready_at": Now(), "stages_s": stages_s, "note": ""}
-    HOST.move(host, HostState.READY, fields=fields, wake=True, stages_s=stages_s)
+    HOST.move(host, _proven_state(host), fields=fields, wake=True, stages_s=stages_s)
+
+
+def lacking(classes: Iterable[WorkloadClass], in_force: InForce, held: Collection[int]) -> bool:
+    return any(in_force.release_of(it.pk) not in held for it in classes)
+
+
+def _proven_state(host: Host) -> HostState:
+    held = set(host.releases.values_list("pk", flat=True))
+    return HostState.STANDBY if lacking(classes_for(host), allowances.read(host.region_id), held) else HostState.READY
+
+
+def follow_releases(host: Host, *, is_lacking: bool) -> None:
+    """A host that lacks an active release is not ready, so a rolling deploy halts with the old hosts serving."""
+    if host.state in PROVEN and is_lacking != (host.state == HostState.STANDBY):
+        HOST.move(host, HostState.STANDBY if is_lacking else HostState.READY, wake=True)
 
 
 def explain(host: Host, note: str) -> None:
@@ -183,8 +203,9 @@ def heartbeat(host: Host, sample: Sample, pace: Pace, processes: Iterable[Proces
 
 def revive(host: Host) -> bool:
     """For a host that was taken for lost, and is heard from again."""
-    state = HostState.READY if host.ready_at else HostState.STARTING
-    return host.state == HostState.LOST and HOST.move(host, state, wake=True)
+    if host.state != HostState.LOST:
+        return False
+    return HOST.move(host, _proven_state(host) if host.ready_at else HostState.STARTING, wake=True)
 
 
 @transaction.atomic

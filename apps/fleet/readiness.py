@@ -3,13 +3,15 @@
 from django.db.models.functions import Now
 
 from apps.core.states import Mode
-from apps.fleet import hosts
-from apps.fleet.models import SILENCE, Group, GroupState, Reservation, ReservationState
+from apps.fleet import allowances, hosts
+from apps.fleet.models import SILENCE, Group, GroupState, Host, HostState, Reservation, ReservationState
 
 
 def obstacle() -> str | None:
     """It is told to anyone who asks, so it names nothing."""
     live = list(hosts.live())
+    if live and all(host.state == HostState.STANDBY for host in live) and not any(map(_serves_a_class, live)):
+        return "No host holds an active release."
     if not live:
         return "No host is ready."
     if not (serving := [host for host in live if host.mode == Mode.SERVING]):
@@ -23,3 +25,16 @@ def obstacle() -> str | None:
     if answering.filter(state__in=[GroupState.ACTIVE, GroupState.DRAINING], ready_at__isnull=False).exists():
         return None
     return "No host has a browser ready."
+
+
+def _serves_a_class(host: Host) -> bool:
+    in_force = allowances.read(host.region_id)
+    return host.releases.filter(pk__in=[in_force.release_of(it.pk) for it in hosts.classes_for(host)]).exists()
+
+
+def obstacle_of(name: str) -> str | None:
+    """For a rolling deploy, which must not stop an old host for one that cannot take its work."""
+    host = hosts.live().filter(name=name).first() if name.isprintable() else None
+    if host is None:
+        return "That host is not ready."
+    return "That host lacks an active release." if host.state == HostState.STANDBY else None

@@ -16,11 +16,12 @@ from apps.core.states import Mode
 from apps.fleet import allowances, eligibility, groups, hosts, limits
 from apps.fleet.allowances import InForce
 from apps.fleet.limits import Allowance
-from apps.fleet.models import SILENCE, Group, Host, HostState
+from apps.fleet.models import PROVEN, SILENCE, Group, Host
 from apps.jobs import ceilings, ending, placement, queue, starting
 from apps.jobs.models import Job
 from apps.jobs.queue import Queue
 from apps.jobs.starting import Claim
+from apps.policies import approvals
 from apps.policies.models import ClassRoute, Route, WorkloadClass
 
 _NO_ROUTE = Failure(ErrorKind.POLICY, "route_missing", "The job's class no longer has a route in the job's region.")
@@ -107,7 +108,7 @@ def _claim_one(
     source: Queue, group: Group, heads: Mapping[int, tuple[datetime, int]], asked_at: float, *, is_trial: bool
 ) -> Claim | None:
     host, slots = _lock_host(group)
-    if host.shortage or not (is_trial or (host.state == HostState.READY and host.mode == Mode.SERVING)):
+    if host.shortage or not (is_trial or (host.state in PROVEN and host.mode == Mode.SERVING)):
         return None
     terms = _Terms(host, group, allowances.read(host.region_id), is_trial)
     taken = [terms.price(slot) for slot in slots]
@@ -141,6 +142,8 @@ def _claim_one(
             events.wake_hosts("group.wanted", group_id)
             return None
         if job := source.take(class_id):
+            if not is_trial and _is_for_active_release(job, group, terms.in_force):
+                continue
             claimed = _start(job, group, class_routes[class_id], contenders[class_id].ceiling, asked_at)
             if len(rivals) > 1 or host.shares:
                 taken.append(terms.price(_Slot(group.pk, class_id, group.release_id, now)))
@@ -200,6 +203,14 @@ class _Terms:
         allowed = on_trial or self.in_force.limit(self.host, slot.class_id, slot.release_id)
         parts = 1 / allowed.carried, 1 / allowed.per_group
         return placement.Taken(slot.class_id, slot.release_id, slot.group_id, *parts)
+
+
+def _is_for_active_release(job: Job, group: Group, in_force: InForce) -> bool:
+    """A canary leaves alone a job whose profile is not approved on it, which it could only fail."""
+    if group.release_id == in_force.release_of(job.workload_class_id):
+        return False
+    scope = {"workload_class": job.workload_class_id, "region": job.region_id, "release": group.release_id}
+    return not approvals.in_force().filter(profile=job.profile_id, **scope).exists()
 
 
 def _start(job: Job, group: Group, class_route: ClassRoute, ceiling: int | None, asked_at: float) -> Claim:

@@ -93,7 +93,7 @@ def allow(reservation: Reservation, release: Release, limits: Mapping[int, Allow
 @transaction.atomic
 def end(reservation: Reservation, why: str) -> None:
     """Returns the host to service. Harmless when repeated."""
-    if not live().filter(pk=reservation.pk).update(state=ReservationState.ENDED, ended_at=Now()):
+    if not live().filter(pk=reservation.pk).update(state=ReservationState.ENDED, ended_at=Now(), why=why):
         return
     events.log("host.returned", reservation.host.name, wake=True, purpose=reservation.purpose, why=why)
     stop_jobs(reservation)

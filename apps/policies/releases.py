@@ -22,7 +22,7 @@ def matching(text: str, *place: str | int) -> list[Release]:
 def register(version: str, digest: str, os_image: str) -> Release:
     """Records a build. The first on a new system is the unmeasured baseline; any later one is only a candidate."""
     locks.hold("policy")
-    if known := Release.objects.filter(digest=digest).first():
+    if known := Release.objects.filter(digest=digest).order_by("pk").first():
         return known
     is_first = not Release.objects.exists()
     release = Release.objects.create(

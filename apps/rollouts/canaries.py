@@ -42,7 +42,9 @@ def _require_gate(actor: User, checklist: Checklist, *, for_evidence: bool) -> N
         if refusal := checklist.refusal():
             raise refusal
         return
-    message = f"Only the owner of the class {workload_class}, {workload_class.owner}, can let live jobs be its evidence."
+    message = (
+        f"Only the owner of the class {workload_class}, {workload_class.owner}, can let live jobs be its evidence."
+    )
     access.require(actor.is_active and actor == workload_class.owner, message)
     excused = {it.shape for it in checklist.unmet if Fix.LIVE in it.fixes}
     in_the_way = [it for it in checklist.unmet if it.shape not in excused or it.status == Status.BLOCKED]
@@ -102,7 +104,9 @@ def start(
     canary.hosts.set(chosen)
     standing.begin_canary(place, release, [it.pk for it in chosen])
     names = [it.name for it in chosen]
-    events.log("canary.running", canary.pk, actor=actor, wake=True, hosts=names, for_evidence=for_evidence, **canary.about)
+    events.log(
+        "canary.running", canary.pk, actor=actor, wake=True, hosts=names, for_evidence=for_evidence, **canary.about
+    )
     canary.refresh_from_db()
     return canary
 

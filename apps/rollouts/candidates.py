@@ -45,7 +45,9 @@ def _record(actor: User, name: str, build: builds.Build, launch_options: list[st
         name=name, defaults={"digest": build.digest, "options": launch_options, **facts}
     )
     if (release.digest, release.options) != (build.digest, launch_options):
-        raise Conflict(f"The release {name} is another build, or has other options, and never changes. Choose another name.")
+        raise Conflict(
+            f"The release {name} is another build, or has other options, and never changes. Choose another name."
+        )
     if is_new:
         audit.log("release.candidate", name, actor, version=build.version, digest=build.digest)
     events.wake_hosts("release.kept", name)

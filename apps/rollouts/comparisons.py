@@ -86,7 +86,9 @@ def propose(
     reserved = list(dict.fromkeys(host for it in proposal.planned for host in (it.host, it.baseline_host)))
     lasting = f"up to {(QUICK_S if quick else LONGEST_S) // 60} minutes"
     lasting += f" for each of {len(proposal.planned)} comparisons" if len(proposal.planned) > 1 else ""
-    proposal.notices = list(dict.fromkeys(measurements.notices_of(reserved, [it.what for it in proposal.planned], lasting)))
+    proposal.notices = list(
+        dict.fromkeys(measurements.notices_of(reserved, [it.what for it in proposal.planned], lasting))
+    )
     return proposal
 
 
@@ -101,7 +103,9 @@ def _plan(place: Place, release: Release) -> Iterator[Planned]:
     found = False
     for alike in by_shape.values():
         alike.sort(key=lambda it: len(reservations.dependent_classes(it)))
-        with_candidate, with_baseline = ([it for it in alike if one in it.releases.all()] for one in (release, baseline))
+        with_candidate, with_baseline = (
+            [it for it in alike if one in it.releases.all()] for one in (release, baseline)
+        )
         both = [it for it in with_candidate if it in with_baseline]
         if with_candidate and with_baseline:
             found = True
@@ -194,7 +198,9 @@ def move_on() -> None:
 
 
 def begin(comparison: Comparison) -> None:
-    COMPARISON.move(comparison, ComparisonState.RUNNING, fields={"started_at": Now()}, actor=None, wake=False, **comparison.about)
+    COMPARISON.move(
+        comparison, ComparisonState.RUNNING, fields={"started_at": Now()}, actor=None, wake=False, **comparison.about
+    )
     comparison.refresh_from_db()
 
 

@@ -182,7 +182,9 @@ class _Case:
         if not self._has_baseline_on(shape):
             message = f"No host of this shape holds {self.baseline}, so there is nothing to compare it with."
             return Item("comparison", Status.MISSING, message, shape, (Fix.LIVE,))
-        return Item("comparison", Status.MISSING, f"It has not been compared with {self.baseline}.", shape, (Fix.COMPARE,))
+        return Item(
+            "comparison", Status.MISSING, f"It has not been compared with {self.baseline}.", shape, (Fix.COMPARE,)
+        )
 
     def _has_baseline_on(self, shape: str) -> bool:
         eligible = hosts.eligible_in(self.place.region, self.place.workload_class)
@@ -213,7 +215,9 @@ class _Case:
         yield Item("measurement", Status.MET, f"{newest} recommends {newest.recommended_limit}.", shape, (), rests_on)
         if limit and is_current:
             message = f"{limit.request.decided_by} approved {limit.request.per_host} per host."
-            yield Item("limit", Status.MET, message, shape, (), rests_on | {"limit": limit.pk, "request": limit.request.pk})
+            yield Item(
+                "limit", Status.MET, message, shape, (), rests_on | {"limit": limit.pk, "request": limit.request.pk}
+            )
         elif pending := LimitRequest.objects.filter(measurement=newest, state=RequestState.PENDING).last():
             message = f"{pending} is waiting for approval."
             yield Item("limit", Status.MISSING, message, shape, (Fix.APPROVE,), {"request": pending.pk})
@@ -229,12 +233,16 @@ class _Case:
         if stale:
             message = f"{stale} is stale. {' '.join(it.message for it in changes)}"
             return Item("measurement", Status.STALE, message, shape, (Fix.MEASURE,), {"measurement": stale.pk})
-        return Item("measurement", Status.MISSING, f"It has not been measured on {self.release}.", shape, (Fix.MEASURE,))
+        return Item(
+            "measurement", Status.MISSING, f"It has not been measured on {self.release}.", shape, (Fix.MEASURE,)
+        )
 
     def _live(self, canary: Canary, shape: str) -> Item:
         rests_on = {"canary": canary.pk}
         if shape not in canary.images:
-            return Item("live_jobs", Status.MISSING, f"{canary} has no host of this shape.", shape, (Fix.LIVE,), rests_on)
+            return Item(
+                "live_jobs", Status.MISSING, f"{canary} has no host of this shape.", shape, (Fix.LIVE,), rests_on
+            )
         facts = canary.workload_class, canary.region, canary.release, shape, canary.images[shape], canary.conditions
         if changes := conditions.changes(_LiveEvidence(*facts, canary.created_at)):
             message = f"{canary} is stale. {' '.join(it.message for it in changes)}"
@@ -260,4 +268,6 @@ class _Case:
 def _was_tried(evidence: Comparison | Measurement) -> bool:
     """It came to its own end. One that was cut off has not stayed inconclusive."""
     reservation = evidence.reservation
-    return bool(evidence.started_at and reservation and reservation.why == "inconclusive") and not conditions.changes(evidence)
+    return bool(evidence.started_at and reservation and reservation.why == "inconclusive") and not conditions.changes(
+        evidence
+    )

@@ -30,8 +30,8 @@ class OfRelease(Record):
     @property
     def about(self) -> dict[str, str]:
         """For its events."""
-        names = {"class": self.workload_class, "region": self.region, "release": self.release, "baseline": self.baseline}
-        return {key: it.name for key, it in names.items()}
+        names = {"class": self.workload_class, "region": self.region, "release": self.release}
+        return {key: str(it) for key, it in (names | {"baseline": self.baseline}).items()}
 
 
 class ComparisonState(State):

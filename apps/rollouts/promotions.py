@@ -9,7 +9,15 @@ from django.db import transaction
 
 from apps.capacity import requests
 from apps.core import approving, locks
-from apps.core.errors import ConfirmationRequired, Conflict, EvidenceMissing, EvidenceStale, GateBlocked, Invalid, Refusal
+from apps.core.errors import (
+    ConfirmationRequired,
+    Conflict,
+    EvidenceMissing,
+    EvidenceStale,
+    GateBlocked,
+    Invalid,
+    Refusal,
+)
 from apps.fleet import hosts
 from apps.policies import access, approvals, audit
 from apps.policies.models import ProfileApproval, Region, Release, WorkloadClass
@@ -96,7 +104,9 @@ def accept(actor: User, comparison: Comparison, reason: str) -> Acceptance:
 
 
 def _require_reviewer(actor: User, place: Place) -> None:
-    message = f"Only an approver, an admin or the owner of the class {place.workload_class} can review a release for it."
+    message = (
+        f"Only an approver, an admin or the owner of the class {place.workload_class} can review a release for it."
+    )
     access.require(gate.can_review(actor, place.workload_class), message)
 
 
@@ -143,7 +153,9 @@ def _switch(
         if canary.release == to:
             threshold = canary.threshold
             canaries.end(canary, CanaryState.PROMOTED, f"{actor} promoted it.", actor)
-            evidence.append(asdict(gate.Item("canary", gate.Status.MET, f"{canary} ran.", rests_on={"canary": canary.pk})))
+            evidence.append(
+                asdict(gate.Item("canary", gate.Status.MET, f"{canary} ran.", rests_on={"canary": canary.pk}))
+            )
         else:
             canaries.end(canary, CanaryState.STOPPED, f"Its baseline was replaced by {to}.", actor)
     standing.switch(place, to, is_rollback=undoes is not None)
@@ -204,11 +216,15 @@ def roll_back(
 
     def one(place: Place) -> Promotion:
         promotion = found[place]
-        message = f"Only its owner, an approver, an operator or an admin can roll back the class {place.workload_class}."
+        message = (
+            f"Only its owner, an approver, an operator or an admin can roll back the class {place.workload_class}."
+        )
         access.require(canaries.can_undo(actor, place.workload_class), message)
         eligible = [it.pk for it in hosts.eligible_in(place.region, place.workload_class)]
         if not hosts.live().filter(pk__in=eligible, releases=promotion.baseline).exists():
-            raise Conflict(f"No ready host holds {promotion.baseline} for {place}. Start one that does, then roll back.")
+            raise Conflict(
+                f"No ready host holds {promotion.baseline} for {place}. Start one that does, then roll back."
+            )
         approvals.carry_revocations(actor, place.workload_class, place.region, promotion.release, promotion.baseline)
         return _switch(actor, place, promotion.baseline, reason, None, undoes=promotion)
 

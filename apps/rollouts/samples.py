@@ -9,7 +9,7 @@ from typing import IO
 from django.contrib.auth.models import User
 from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
-from django.db.models import Count, F, Q, QuerySet, Sum
+from django.db.models import Count, F, Q, QuerySet, Sum, Value
 from django.db.models.functions import Now
 
 from apps.browser.order import MB
@@ -95,7 +95,7 @@ def open_file(row: ComparisonFile) -> IO[bytes]:
 
 def sweep() -> bool:
     """Removes what is not shown, and what the class no longer keeps. Says whether more is due."""
-    kept = timedelta(days=1) * F("comparison__workload_class__retain_artifacts_days")
+    kept = F("comparison__workload_class__retain_artifacts_days") * Value(timedelta(days=1))
     ended = ComparisonFile.objects.exclude(comparison__state__in=OPEN_STATES)
     due = list(ended.filter(Q(is_shown=False) | Q(comparison__finished_at__lt=Now() - kept))[:200])
     for row in due:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from django.db.models.functions import Now
 
@@ -21,7 +22,7 @@ class Place:
         return f"{self.workload_class} in {self.region}"
 
     @property
-    def scope(self) -> dict[str, WorkloadClass | Region]:
+    def scope(self) -> dict[str, Any]:
         return {"workload_class": self.workload_class, "region": self.region}
 
     def afresh(self) -> "Place":

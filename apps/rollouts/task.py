@@ -108,7 +108,9 @@ class Turns:
             raise (Blocked(str(reason)) if is_candidate else reason) from None
         earlier = [it.step.mean_s() for it in findings.blocks if it.side == Side.BASELINE]
         loads = Loads(rig, release, margin_share(rig.host.emergency_memory) * rig.host.memory_bytes)
-        step = loads.full(what, allowed, earlier[-1] if earlier else 0.5, BLOCK, mixing.objectives_of(what.workload_class))
+        step = loads.full(
+            what, allowed, earlier[-1] if earlier else 0.5, BLOCK, mixing.objectives_of(what.workload_class)
+        )
         if step.missed == Miss.MARGIN:
             lost = f"At {allowed.per_host} at once, the {side} left the host less than its margin of memory."
             raise Blocked(lost) if is_candidate else Inconclusive(lost)
@@ -138,7 +140,9 @@ class Turns:
                 comparisons.conclude(comparison, verdict, why, findings)
                 return
         self._rig.expected_s = min(self._rig.longest_s, max(self._rig.expected_s, 1.5 * self._rig.elapsed_s))
-        comparisons.report(comparison, f"Block {len(findings.blocks) + 1}: the {judging.side_of(len(findings.blocks))}.", findings)
+        comparisons.report(
+            comparison, f"Block {len(findings.blocks) + 1}: the {judging.side_of(len(findings.blocks))}.", findings
+        )
 
     def _judge_output(self) -> list[Difference] | None:
         """Large pictures take longer to compare than a reservation lasts without renewal."""

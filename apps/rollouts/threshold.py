@@ -46,7 +46,10 @@ def judge(baseline: Sequence[Try], candidate: Sequence[Try], threshold: Threshol
     # The baseline's own share is a sample too, and a site that fails for both must not read as the candidate's fault.
     could_be = 1 - intervals.least_share(before.jobs - before.failed, before.jobs, 1) if before.failed else 0
     crossed = None
-    if after.failed > 1 and intervals.least_share(after.failed, after.jobs, _DEVIATIONS) > could_be + threshold.failure_rise:
+    if (
+        after.failed > 1
+        and intervals.least_share(after.failed, after.jobs, _DEVIATIONS) > could_be + threshold.failure_rise
+    ):
         crossed = f"{after.failed} of its {after.jobs} jobs failed, against {before.failed} of {before.jobs}."
     elif slow >= 5 and intervals.least_share(slow, len(done), _DEVIATIONS) > 0.05:
         crossed = f"{slow} of its {len(done)} jobs took over {slow_s:.2f} s, against a p95 of {before.p95_s:.2f} s."

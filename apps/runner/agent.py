@@ -19,6 +19,7 @@ from apps.fleet.models import Host, HostState
 from apps.jobs import minding, reservations
 from apps.runner import reconciliation, sampling
 from apps.runner.chores import Chores, Timetable
+from apps.runner.inventory import Inventory
 from apps.runner.providing import Provider
 from apps.runner.proving import Proof
 from apps.runner.reconciliation import Seen
@@ -28,16 +29,19 @@ logger = logging.getLogger(__name__)
 TICK_S = 1
 DRAIN_S = 30
 STOP_JOBS_S = 8
+_CHANGES_GROUPS = ("group.active", "group.draining", "group.closed", "canary.", "class.release_", "class.limit_")
 
 
 class Agent:
-    def __init__(self, host: Host, more_chores: Timetable) -> None:
+    def __init__(self, host: Host, punctual: Timetable, slow: Timetable) -> None:
+        """The timetables have the chores of the apps that this one cannot import."""
         self.stop_requests = 0
         self._host = host
         self._me = ProcessRef.of(os.getpid())
         self._proof = Proof(host)
         self._provider = Provider(host)
-        self._chores = Chores(more_chores)
+        self._inventory = Inventory(host)
+        self._chores = Chores(punctual, slow | {self._inventory.look: 1})
         self._doorbell = Doorbell(events.WORK_CHANNEL)
         self._contact = minding.Contact()
         self._seen: Sequence[Seen] = []
@@ -73,7 +77,9 @@ class Agent:
             time.sleep(TICK_S)
 
     def _is_urgent(self, hint: Hint) -> bool:
-        if hint.kind in ("group.active", "group.draining", "group.closed"):
+        if hint.kind == "release.kept":
+            self._inventory.hurry()
+        if hint.kind.startswith(_CHANGES_GROUPS):
             return True
         return hint.subject == self._host.name or (
             hint.kind == "job.succeeded" and self._host.state == HostState.STARTING

@@ -26,14 +26,14 @@ _SLOW: Timetable = {
 
 
 class Chores:
-    def __init__(self, more: Timetable) -> None:
-        """`more` are those of the apps that this one cannot import."""
-        self._more = more
+    def __init__(self, punctual: Timetable, slow: Timetable) -> None:
+        """These are done besides the fleet's own."""
+        self._timetables = _PUNCTUAL | punctual, _SLOW | slow
         self.stopping = threading.Event()
 
     def start(self) -> None:
         # Apart, so that a storage that hangs makes no recurring job late.
-        for timetable in (_PUNCTUAL | self._more, _SLOW):
+        for timetable in self._timetables:
             threading.Thread(target=self._run, args=[timetable], name="chores", daemon=True).start()
 
     def _run(self, timetable: Timetable) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from django.db.models.functions import Now
 
 from apps.core.states import Mode
-from apps.fleet import planning
+from apps.fleet import hosts, planning
 from apps.fleet.allowances import InForce
 from apps.fleet.limits import Allowance
 from apps.fleet.models import Host, Peak
@@ -24,9 +24,12 @@ class Need:
     """Jobs at once in one group."""
     most: int
     """Groups that may be open at once."""
+    is_lacking: bool
+    """Some class's active release is not on this host."""
 
 
 def of(host: Host, classes: Sequence[WorkloadClass], in_force: InForce, proof: Kind | None) -> Need:
+    held = set(host.releases.values_list("pk", flat=True))
     reserved = in_force.reservations.get(host.pk)
     if reserved and reserved.is_held:
         reservation_id, source = reserved.id, queue.of_trials(host.pk, reserved.id)
@@ -35,7 +38,6 @@ def of(host: Host, classes: Sequence[WorkloadClass], in_force: InForce, proof: K
         at_full = set(allowed)
     else:
         reservation_id, source = None, queue.of_region(host.region_id)
-        held = set(host.releases.values_list("pk", flat=True))
         allowed = {
             it.pk: {release: own for release, own in in_force.by_release(host, it.pk).items() if release in held}
             for it in classes
@@ -63,7 +65,9 @@ def of(host: Host, classes: Sequence[WorkloadClass], in_force: InForce, proof: K
         groups = {proof: 0} | groups | {proof: max(1, groups.get(proof, 0))}
         limits.setdefault(proof, 1)
     fullest = max((_groups_at_full(it.allowance) for its in demands.values() for it in its), default=0)
-    return Need(groups, limits, planning.most_groups(host.provisional_limit, fullest))
+    return Need(
+        groups, limits, planning.most_groups(host.provisional_limit, fullest), hosts.lacking(classes, in_force, held)
+    )
 
 
 def _groups_at_full(allowed: Allowance) -> int:

@@ -25,7 +25,7 @@ from apps.browser.run import run
 from apps.core import events, listening
 from apps.core.processes import ProcessRef
 from apps.fleet import groups, pressure
-from apps.fleet.models import Group, GroupState, HostState
+from apps.fleet.models import PROVEN, Group, GroupState
 from apps.jobs import claiming, ending, finishing, leases
 from apps.jobs.models import ContextState
 from apps.jobs.starting import Claim
@@ -66,7 +66,7 @@ class Worker:
         """Leases whose contexts did not close. Their slots return when the browser is dead."""
         self._recent: deque[Permit] = deque(maxlen=16)
         self._taking = True
-        self._may_have_trial = group.host.state != HostState.READY
+        self._may_have_trial = group.host.state not in PROVEN
         self._drain_reason: str | None = None
         self._look = asyncio.Event()
         self._renew = asyncio.Event()
@@ -93,7 +93,7 @@ class Worker:
         executable = builds.kept(self._group.release.digest)
         if executable is None:
             raise LaunchFailed(f"This host no longer has the build of the release {self._group.release}.")
-        chromium = await Chromium.launch(executable, Path(self._group.folder))
+        chromium = await Chromium.launch(executable, Path(self._group.folder), self._group.release.options)
         try:
             await self._activate(chromium)
             async with asyncio.TaskGroup() as attempts:
@@ -199,7 +199,7 @@ class Worker:
             elif hint.kind in ("group.draining", "group.closing", "group.resized"):
                 if hint.subject == str(self._group.pk):
                     self._renew.set()
-            elif hint.kind == "host.ready" and hint.subject == self._group.host.name:
+            elif hint.kind in ("host.ready", "host.standby") and hint.subject == self._group.host.name:
                 self._may_have_trial = False
                 self._look.set()
             elif hint.kind != "group.wanted" or hint.subject == str(self._group.pk):

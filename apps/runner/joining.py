@@ -2,10 +2,8 @@
 
 import logging
 import os
-import platform
 import socket
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -15,7 +13,6 @@ from django.db import transaction
 from apps.browser import builds
 from apps.browser.resources import read_resources
 from apps.core import marker
-from apps.core.errors import Unavailable
 from apps.core.patience import patiently
 from apps.core.processes import ProcessRef
 from apps.fleet import groups, hosts, keys
@@ -23,8 +20,8 @@ from apps.fleet.hosts import Declaration, Machine
 from apps.fleet.models import SILENCE, Host
 from apps.jobs import reservations
 from apps.policies import releases
-from apps.policies.models import Release
-from apps.runner import cluster, reconciliation
+from apps.policies.models import Release, ReleaseState
+from apps.runner import cluster, inventory, reconciliation
 from apps.runner.broker import NotifyBroker
 
 logger = logging.getLogger(__name__)
@@ -32,7 +29,9 @@ logger = logging.getLogger(__name__)
 
 def join(declared: Declaration) -> Host:
     patiently(lambda: _require_same_as_fleet(declared.name))
-    build = builds.keep(builds.find_browser())
+    build = inventory.installed()
+    if build is None and not patiently(inventory.held):
+        build = builds.keep(builds.find_browser())  # which says what is wrong
     machine = _machine()
     host, before = patiently(lambda: _enrol(declared, machine))
     return patiently(lambda: _settle(host, before if before and before.machine == machine else None, build))
@@ -43,23 +42,22 @@ def _require_same_as_fleet(name: str) -> None:
     marker.require(may_be_first=settings.ONE_MACHINE)
 
 
-def _settle(host: Host, before: Host | None, build: builds.Build) -> Host:
+def _settle(host: Host, before: Host | None, build: builds.Build | None) -> Host:
     _take_over(host, before)
     reservations.end_on(host, "host_stopped")
     for queue in (host.queue, host.trial_queue):
         NotifyBroker(list_key=queue).purge_queue()
 
-    found = releases.register(build.version, build.digest, host.os_image)
-    held = [release for release in Release.objects.all() if builds.kept(release.digest)]
-    host.releases.set(held)
-    active = Release.objects.default()
-    if active not in held:
-        raise Unavailable(
-            f"The active release is {active}, and this machine has only {found}, which is now a candidate. "
-            "Install the active release's build here, or name it in LOADLINE_BROWSER."
+    found = releases.register(build.version, build.digest, host.os_image) if build else None
+    host.releases.set(held := inventory.held())
+    if (default := Release.objects.default()) not in held:
+        logger.warning(
+            "This machine lacks the release %s. It is not ready, and runs only trials and canaries, "
+            "until what it holds is promoted.",
+            default,
         )
-    if found != active:
-        logger.warning("The installed browser, %s, is a candidate. Jobs stay on the active release, %s.", found, active)
+    elif found and found.state == ReleaseState.CANDIDATE:
+        logger.warning("The installed browser, %s, is a candidate. Jobs stay on the release %s.", found, default)
     return host
 
 
@@ -82,7 +80,7 @@ def _enrol(declared: Declaration, machine: str) -> tuple[Host, Host | None]:
     # After a reboot or in a new container, the last agent's heartbeat may be too recent to tell that it is gone.
     deadline = time.monotonic() + SILENCE.total_seconds() + 1
     graphics = "hardware" if any(Path("/dev/dri").glob("renderD*")) else "software"
-    found = Machine(machine, read_resources(), graphics, _os_image())
+    found = Machine(machine, read_resources(), graphics, inventory.os_image())
     while True:
         try:
             with transaction.atomic():
@@ -101,9 +99,3 @@ def _machine() -> str:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').stat().st_ino}"
     return socket.gethostname()
-
-
-def _os_image() -> str:
-    with suppress(OSError):
-        return f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {platform.machine()}"
-    return platform.platform()

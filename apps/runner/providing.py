@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from django.db import transaction
 
@@ -11,7 +11,7 @@ from apps.core.processes import ProcessRef
 from apps.core.states import Mode
 from apps.fleet import allowances, groups, hosts, margins, planning, retirement
 from apps.fleet.allowances import Reserved
-from apps.fleet.models import Group, GroupState, Host
+from apps.fleet.models import Group, GroupState, Host, HostState
 from apps.fleet.planning import GroupLoad, Kind, Standing
 from apps.runner import broker, demand, sampling
 from apps.runner.cluster import Cluster
@@ -24,6 +24,7 @@ PICK_UP_S = 4
 CLUSTER_START_S = 30
 LONGEST_BACKOFF_S = 30
 WEIGH_S = 15
+_DOES_NOT_START = "Its browser does not start."
 
 
 def _kind(group: Group) -> Kind:
@@ -47,8 +48,8 @@ class Provider:
         """By the reservation whose owner it runs. It exists only meanwhile, since a cluster costs 100 MB."""
         self._host = host
         self._cluster_has_worked = False
-        self._launch_at = 0.0
-        self._launch_failures = 0
+        self._failing: dict[int, tuple[int, float]] = {}
+        """By release: its launches that have failed in a row, and when the next may be."""
         self._launching: set[int] = set()
         self._weigh_at = time.monotonic() + WEIGH_S
 
@@ -65,7 +66,7 @@ class Provider:
         classes, in_force = hosts.classes_for(host), allowances.read(host.region_id)
         margins.watch(host, classes, in_force)
         self._serve_trial(reserved := in_force.reservations.get(host.pk))
-        self._count_launches()
+        self._count_launches({in_force.release_of(it.pk) for it in classes})
         if self._mend_cluster(seen, had_time):
             return
         if host.mode in (Mode.DRAINING, Mode.RETIRED) and not reserved:
@@ -74,6 +75,7 @@ class Provider:
                 groups.drain(it.group, "host_drained")
             return
         need = demand.of(host, classes, in_force, proof)
+        hosts.follow_releases(host, is_lacking=need.is_lacking)
         if need.most > self._cluster.workers:  # a limit has risen, and a cluster's size is fixed
             self._replace_cluster(seen, need.most)
             return
@@ -86,10 +88,10 @@ class Provider:
                 groups.drain(group, plan.drain[group.pk] or group.reason)
             elif _kind(group) in need.limits:
                 groups.resize(group, need.limits[_kind(group)])
-        if plan.open and time.monotonic() >= self._launch_at:
+        for kind in plan.open:
+            failures, launch_at = self._failing.get(kind.release_id, (0, 0))
             # A launch takes a core to itself, and those that run at once all end late.
-            at_once = 1 if self._launch_failures else max(1, int(host.cpus))
-            for kind in plan.open[: max(0, at_once - len(self._launching))]:
+            if time.monotonic() >= launch_at and len(self._launching) < (1 if failures else max(1, int(host.cpus))):
                 self._launching.add(self._open_group(kind, need.limits[kind]).pk)
 
     @transaction.atomic
@@ -118,22 +120,24 @@ class Provider:
             if reason := retirement.reason(it.age_s, it.jobs, group.residual_bytes):
                 groups.retire(group, reason)
 
-    def _count_launches(self) -> None:
-        """Backs off while browsers fail to start."""
+    def _count_launches(self, active: Collection[int]) -> None:
+        """Backs off while a release's browsers fail to start. A candidate's failures are not the host's."""
         if not self._launching:
             return
         for group in self._host.groups.filter(pk__in=self._launching):
             self._cluster_has_worked |= group.started_at is not None
+            failures, _ = self._failing.get(group.release_id, (0, 0))
             if group.ready_at:
-                if self._launch_failures:
+                self._failing.pop(group.release_id, None)
+                if group.release_id in active and self._host.note.startswith(_DOES_NOT_START):
                     hosts.explain(self._host, "")
-                self._launch_failures = 0
             elif not group.closed_at:
                 continue
             elif group.started_at:
-                self._launch_failures += 1
-                hosts.explain(self._host, f"Its browser does not start. {group.detail}".strip())
-                self._launch_at = time.monotonic() + min(LONGEST_BACKOFF_S, 2 ** min(self._launch_failures, 10) / 4)
+                wait_s = min(LONGEST_BACKOFF_S, 2 ** min(failures + 1, 10) / 4)
+                self._failing[group.release_id] = failures + 1, time.monotonic() + wait_s
+                if group.release_id in active or self._host.state == HostState.STARTING:
+                    hosts.explain(self._host, f"{_DOES_NOT_START} {group.detail}".strip())
             self._launching.remove(group.pk)
 
     def _mend_cluster(self, seen: Sequence[Seen], had_time: bool) -> bool:

@@ -23,6 +23,7 @@ def healthz(request: HttpRequest) -> HttpResponse:
 
 def readyz(request: HttpRequest) -> HttpResponse:
     try:
-        return _answer(readiness.obstacle())
+        host = request.GET.get("host")
+        return _answer(readiness.obstacle() if host is None else readiness.obstacle_of(host))
     except db.Error:
         return _answer(problems.DATABASE_AWAY)

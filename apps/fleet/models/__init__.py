@@ -2,6 +2,7 @@ from apps.fleet.models.limits import Breach, Limit, LimitBasis, MarginAction, Pe
 from apps.fleet.models.running import (
     GROUP,
     HOST,
+    PROVEN,
     SILENCE,
     Group,
     GroupState,
@@ -15,6 +16,7 @@ from apps.fleet.models.running import (
 __all__ = [
     "GROUP",
     "HOST",
+    "PROVEN",
     "SILENCE",
     "Breach",
     "Group",

@@ -16,19 +16,24 @@ SILENCE = timedelta(seconds=15)
 class HostState(State):
     STARTING = "starting", Colour.INFO, "Starting"
     READY = "ready", Colour.SUCCESS, "Ready"
+    STANDBY = "standby", Colour.WARNING, "Lacks an active release"
     STOPPING = "stopping", Colour.WARNING, "Stopping"
     STOPPED = "stopped", Colour.NEUTRAL, "Stopped"
     LOST = "lost", Colour.DANGER, "Lost"
 
 
+PROVEN = (HostState.READY, HostState.STANDBY)
+"""It has completed a job, and runs those of the releases that it holds."""
+
 HOST = Lifecycle(
     "host",
     {
         HostState.STARTING: {HostState.STOPPED, HostState.LOST},
-        HostState.READY: {HostState.STARTING, HostState.LOST},
-        HostState.STOPPING: {HostState.STARTING, HostState.READY, HostState.LOST},
+        HostState.READY: {HostState.STARTING, HostState.STANDBY, HostState.LOST},
+        HostState.STANDBY: {HostState.STARTING, HostState.READY, HostState.LOST},
+        HostState.STOPPING: {HostState.STARTING, *PROVEN, HostState.LOST},
         HostState.STOPPED: set(HostState) - {HostState.STOPPED},
-        HostState.LOST: {HostState.STARTING, HostState.READY, HostState.STOPPING},
+        HostState.LOST: {HostState.STARTING, *PROVEN, HostState.STOPPING},
     },
 )
 

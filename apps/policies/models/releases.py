@@ -31,7 +31,8 @@ class Releases(models.Manager["Release"]):
 class Release(models.Model):
     name = name_field()
     version = models.CharField(max_length=40)
-    digest = models.CharField(max_length=128, unique=True, help_text="Of the browser's build.")
+    digest = models.CharField(max_length=128, help_text="Of the browser's build.")
+    options = models.JSONField(default=list, blank=True, help_text="What its browser is launched with.")
     os_image = models.CharField("OS image", max_length=200, help_text="Where the build was first seen.")
     state = models.CharField(max_length=16, choices=ReleaseState, help_text="The furthest that any class is with it.")
     is_default = models.BooleanField(default=False, help_text="A new class begins on it.")

@@ -22,7 +22,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         names = ("host", "region", "zone", "network_class", "dedicated_to")
-        agent = Agent(joining.join(Declaration(*(options[name] for name in names))), upkeep.TIMETABLE)
+        agent = Agent(joining.join(Declaration(*(options[name] for name in names))), upkeep.PUNCTUAL, upkeep.SLOW)
 
         def ask_to_stop(*_: object) -> None:
             agent.stop_requests += 1
