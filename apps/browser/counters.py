@@ -31,7 +31,8 @@ class Counters:
 
 def read_counters(root: Path = Path("/")) -> Counters:
     times = psutil.cpu_times(percpu=True)
-    ours = [times[cpu] for cpu in os.sched_getaffinity(0) if cpu < len(times)] if psutil.LINUX else times
+    ours = [times[cpu] for cpu in os.sched_getaffinity(0) if cpu < len(times)] if psutil.LINUX else []
+    ours = ours or times  # a container may be shown only its own CPUs, numbered from 0
     busy_s = sum(_busy_s(it._asdict()) for it in ours) / len(ours)
     quotas = {folder: quota for folder in cgroup_folders(root) if (quota := cpu_quota(folder))}
     quota_s, pressure = None, ""

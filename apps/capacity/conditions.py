@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, Protocol
 from django.utils import timezone
 
 from apps.capacity.models import Measurement
-from apps.core.states import Mode
+from apps.fleet import hosts
 from apps.fleet.models import Host
 from apps.jobs import trials
 from apps.policies import audit
 from apps.policies.models import ClassRelease, Profile, Region, Release, ReleaseState, WorkloadClass
 
 _NOUNS = {"representative": "representative job", "profile": "profile", "route": "route", "isolation": "isolation"}
+_LEFT_BEHIND = timedelta(hours=1)
 
 
 class Change(NamedTuple):
@@ -73,16 +74,23 @@ def changes(evidence: Gathered) -> list[Change]:
     return found
 
 
+def hosts_in_use(workload_class: WorkloadClass, region: Region) -> list[Host]:
+    """A host that was replaced by one of another name is seldom retired, and must not vouch for the fleet."""
+    eligible = hosts.eligible_in(region, workload_class)
+    last = max((it.heartbeat_at for it in eligible), default=None)
+    return [it for it in eligible if last and last - it.heartbeat_at < _LEFT_BEHIND]
+
+
 def _of_fleet(evidence: Gathered) -> Iterator[Change]:
     release, region = evidence.release, evidence.region
     active = Release.objects.active_for(evidence.workload_class, region)
     own = ClassRelease.objects.filter(workload_class=evidence.workload_class, region=region, release=release).first()
     if release != active and (own.state if own else release.state) == ReleaseState.RETIRED:
         yield Change("release", f"The class has moved from the release {release} to {active}.")
-    hosts = list(Host.objects.filter(region=region).exclude(mode=Mode.RETIRED))
-    if not (alike := [it for it in hosts if it.shape == evidence.shape]):
-        shapes = "; ".join(sorted({it.shape for it in hosts})) or "none"
-        yield Change("host_shape", f"No host has the measured shape ({evidence.shape}). The region has: {shapes}.")
+    present = hosts_in_use(evidence.workload_class, region)
+    if not (alike := [it for it in present if it.shape == evidence.shape]):
+        shapes = "; ".join(sorted({it.shape for it in present})) or "none"
+        yield Change("host_shape", f"No host has the measured shape ({evidence.shape}). The class has: {shapes}.")
     elif evidence.os_image not in (images := {it.os_image for it in alike}):
         yield Change("release", f"The OS image has changed from {evidence.os_image} to {'; '.join(sorted(images))}.")
 

@@ -159,8 +159,16 @@ def start(actor: User, asked: Asked, *, confirmed: bool) -> Measurement:
         document=evidence.model_dump(mode="json"),
     )
     events.log("measurement.waiting", measurement.pk, actor=actor, **_about(measurement))
-    broker.send(host.trial_queue, "apps.capacity.task.run_measurement", measurement.pk)
+    broker.send(_queue(measurement), "apps.capacity.task.run_measurement", measurement.pk)
     return measurement
+
+
+def _queue(measurement: Measurement) -> str:
+    return reservations.queue_of(measurement.host, measurement.reservation_id)
+
+
+def _without_recommendation(evidence: Evidence) -> dict[str, Any]:
+    return evidence.model_dump(mode="json") | {"recommendation": None}
 
 
 def _about(measurement: Measurement) -> dict[str, Any]:
@@ -179,7 +187,7 @@ def begin(measurement: Measurement) -> bool:
 @transaction.atomic
 def report(measurement: Measurement, evidence: Evidence, progress: str) -> None:
     still_open = Measurement.objects.filter(pk=measurement.pk, state__in=OPEN_STATES)
-    if still_open.update(progress=progress, document=evidence.model_dump(mode="json")):
+    if still_open.update(progress=progress, document=_without_recommendation(evidence)):
         events.log("measurement.progressed", measurement.pk, steps=len(evidence.steps))
 
 
@@ -187,6 +195,7 @@ def _end(measurement: Measurement, to: MeasurementState, actor: User | None = No
     data: dict[str, Any] = _about(measurement) | {"recommended_limit": fields.get("recommended_limit")}
     ended = MEASUREMENT.move(measurement, to, fields=fields | {"finished_at": Now()}, actor=actor, **data)
     reservations.end(measurement.reservation, to)
+    broker.NotifyBroker(list_key=_queue(measurement)).purge_queue()
     measurement.refresh_from_db()
     return ended
 
@@ -195,7 +204,8 @@ def _end(measurement: Measurement, to: MeasurementState, actor: User | None = No
 def conclude(measurement: Measurement, evidence: Evidence, doubt: str = "") -> None:
     limit = evidence.recommendation.per_host if evidence.recommendation and not doubt else None
     to = MeasurementState.INCONCLUSIVE if doubt else MeasurementState.CONCLUSIVE
-    _end(measurement, to, progress=doubt, document=evidence.model_dump(mode="json"), recommended_limit=limit)
+    document = _without_recommendation(evidence) if doubt else evidence.model_dump(mode="json")
+    _end(measurement, to, progress=doubt, document=document, recommended_limit=limit)
 
 
 def can_cancel(user: User, measurement: Measurement) -> bool:

@@ -1,19 +1,19 @@
 """Asking for a limit, deciding on it, and lowering one. Nothing else writes a limit's figures."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.db.models.functions import Now
 
-from apps.capacity import conditions
-from apps.capacity.evidence import Recommendation
+from apps.capacity import conditions, support
 from apps.capacity.models import LimitRequest, Measurement
 from apps.core import approving, events, locks
 from apps.core.approving import RequestState
-from apps.core.errors import AboveEvidence, Conflict, EvidenceMissing, EvidenceStale, Invalid
+from apps.core.errors import Conflict, Invalid
 from apps.fleet import allowances, hosts
 from apps.fleet.models import Limit, LimitBasis, MarginAction
 from apps.policies import access, audit
@@ -63,16 +63,9 @@ def in_force_beside(measurement: Measurement) -> dict[str, Any]:
     return asdict(terms) | {"ceiling": own.ceiling, "basis": LimitBasis.PROVISIONAL}
 
 
-def _recommendation(measurement: Measurement) -> Recommendation:
-    if measurement.recommended_limit is None or not (found := measurement.evidence.recommendation):
-        what = "confirms classes together" if measurement.mix else f"is {measurement.state}"
-        raise EvidenceMissing(f"{measurement} {what}, and recommends no limit.", "measurement")
-    return found
-
-
 def terms_for(measurement: Measurement, **given: Any) -> Terms:
     """What is not given is as recommended, or else as it is now."""
-    recommended, now = _recommendation(measurement), limit_beside(measurement)
+    recommended, now = support.recommendation(measurement), limit_beside(measurement)
     given = {name: value for name, value in given.items() if value is not None}
     defaults = {
         "per_host": recommended.per_host,
@@ -91,28 +84,12 @@ def _check_terms(terms: Terms, measurement: Measurement) -> None:
         raise Invalid("Must be at most `per_host`.", "per_group")
     if terms.on_margin_lost not in MarginAction.values:
         raise Invalid(f"Must be one of: {', '.join(MarginAction.values)}.", "on_margin_lost")
-    least, most = measurement.evidence.emergency_memory, _recommendation(measurement).memory_margin
+    least, most = measurement.evidence.emergency_memory, support.recommendation(measurement).memory_margin
     if not terms.emergency_memory >= least:
         raise Invalid(f"Must be at least the host's own threshold, which is {least:g}.", "emergency_memory")
     if terms.emergency_memory >= most:
         message = f"Must be below {most:g}, the share of memory that was available at the measured limit."
         raise Invalid(message, "emergency_memory")
-
-
-def _require_support(terms: Terms, measurement: Measurement) -> None:
-    recommended, evidence = _recommendation(measurement), measurement.evidence
-    if changes := conditions.changes(measurement):
-        why = " ".join(it.message for it in changes)
-        raise EvidenceStale(f"{measurement} is stale. {why} Measure again.", "measurement")
-    if terms.per_host > recommended.per_host:
-        raise AboveEvidence(f"The evidence supports {recommended.per_host} per host at most.", "per_host")
-    tried = [it.per_group for it in evidence.layouts if not it.missed and it.concurrency == recommended.per_host]
-    most, least = max([recommended.per_group, *tried]), min([recommended.per_group, *tried])
-    if terms.per_group > most:
-        raise AboveEvidence(f"The evidence supports {most} per group at most.", "per_group")
-    # Smaller groups mean more browsers, whose memory nobody has measured.
-    if (groups := -(-terms.per_host // terms.per_group)) > (measured := -(-recommended.per_host // least)):
-        raise AboveEvidence(f"That takes {groups} groups, and the evidence supports {measured} at most.", "per_group")
 
 
 def can_request(user: User, workload_class: WorkloadClass) -> bool:
@@ -132,17 +109,19 @@ def _about(request: LimitRequest) -> dict[str, Any]:
 
 @transaction.atomic
 def ask(actor: User, measurement: Measurement, terms: Terms, reason: str = "") -> LimitRequest:
-    """A request that only lowers an approved limit takes effect at once."""
+    """Terms that only lower an approved limit take effect at once. Putting it on new evidence still needs approval."""
     _require_requester(actor, measurement.workload_class)
     locks.hold("policy")
     _check_terms(terms, measurement)
     now = limit_beside(measurement)
     lowers = now if now and terms.lower_than(Terms.of(now)) else None
+    refusal = support.refusal(measurement, terms.per_host, terms.per_group)
     if not lowers:
-        _require_support(terms, measurement)
-        pending = measurement.requests.filter(state=RequestState.PENDING, **asdict(terms)).first()
-        if pending:
-            raise Conflict(f"{pending} asks for the same, and is waiting for approval.")
+        if refusal:
+            raise refusal
+        for pending in measurement.requests.filter(state=RequestState.PENDING, **asdict(terms)):
+            if not _is_overtaken(pending):
+                raise Conflict(f"{pending} asks for the same, and is waiting for approval.")
     request = LimitRequest.objects.create(
         measurement=measurement,
         requested_by=actor,
@@ -152,10 +131,23 @@ def ask(actor: User, measurement: Measurement, terms: Terms, reason: str = "") -
     )
     events.log(f"{_KIND}.pending", request.pk, actor=actor, **_about(request))
     if lowers:
-        _decide(request, RequestState.APPLIED, actor, "")
+        if refusal or not LimitRequest.objects.filter(limit=lowers, measurement__lt=measurement.pk).exists():
+            _decide(request, RequestState.APPLIED, actor, "")
         _lower(actor, lowers, asdict(terms), "")
     request.refresh_from_db()
     return request
+
+
+def _is_overtaken(request: LimitRequest) -> bool:
+    """Whether approving it would undo a lowering that its requester could not have known of."""
+    measurement = request.measurement
+    asked = asdict(Terms.of(request)) | {"ceiling": support.recommendation(measurement).ceiling}
+    wanted, then, now = map(_room, (asked, request.replaces, in_force_beside(measurement)))
+    return any(left < min(before, after) for left, before, after in zip(now, then, wanted, strict=True))
+
+
+def _room(figures: dict[str, Any]) -> tuple[float, ...]:
+    return figures["per_host"], figures["per_group"], figures["ceiling"] or math.inf, 1 - figures["emergency_memory"]
 
 
 def _decide(request: LimitRequest, to: RequestState, actor: User, comment: str, **fields: Any) -> None:
@@ -179,10 +171,12 @@ def approve(actor: User, request: LimitRequest, comment: str = "") -> None:
     access.require(obstacle is None, obstacle or "")
     approving.require_pending(request)
     measurement, terms = Measurement.objects.get(pk=request.measurement_id), Terms.of(request)
-    _require_support(terms, measurement)
-    recommended = _recommendation(measurement)
-    for shape in (measurement.shape, ""):  # the second is a provisional limit that was lowered
-        limits_in_force().filter(**_place(measurement) | {"shape": shape}).update(ended_at=Now())
+    if refusal := support.refusal(measurement, terms.per_host, terms.per_group):
+        raise refusal
+    if _is_overtaken(request):
+        raise Conflict("The limit in force has been lowered since this was asked for. To raise it, ask again.")
+    recommended = support.recommendation(measurement)
+    ended = _end_replaced(measurement)
     limit = Limit.objects.create(
         **_place(measurement),
         **asdict(terms),
@@ -192,8 +186,18 @@ def approve(actor: User, request: LimitRequest, comment: str = "") -> None:
     )
     _decide(request, RequestState.APPROVED, actor, comment, limit=limit)
     place = {"region": measurement.region.name, "release": measurement.release.name, "shape": measurement.shape}
-    figures = asdict(terms) | {"ceiling": limit.ceiling}
+    figures = asdict(terms) | {"ceiling": limit.ceiling, "ended_limits": ended}
     audit.log("class.limit_approved", measurement.workload_class.name, actor, request=request.pk, **place, **figures)
+
+
+def _end_replaced(measurement: Measurement) -> list[int]:
+    """Also a lowered provisional limit, and a ceiling found on a shape that is gone: nothing else would lift it."""
+    in_use = {it.shape for it in conditions.hosts_in_use(measurement.workload_class, measurement.region)}
+    place = _place(measurement)
+    replaced = Q(shape__in=[place.pop("shape"), ""]) | (Q(ceiling__isnull=False) & ~Q(shape__in=in_use))
+    ended = list(limits_in_force().filter(replaced, **place).values_list("pk", flat=True))
+    Limit.objects.filter(pk__in=ended).update(ended_at=Now())
+    return ended
 
 
 @transaction.atomic
@@ -242,19 +246,19 @@ def lower(
 
 def _provisional_rows(workload_class: WorkloadClass) -> list[Limit]:
     """Unsaved, for each region in which the class's active release has no limit to lower."""
-    rows = []
+    places, allowed = [], []
     for region in (it.region for it in workload_class.class_routes.all()):
-        release, eligible = (
-            Release.objects.active_for(workload_class, region),
-            hosts.eligible_in(region, workload_class),
-        )
+        release = Release.objects.active_for(workload_class, region)
         place = {"workload_class": workload_class, "region": region, "release": release}
-        if eligible and not limits_in_force().filter(**place).exists():
+        if (eligible := hosts.eligible_in(region, workload_class)) and not limits_in_force().filter(**place).exists():
             in_force = allowances.read(region.pk)
-            now = max((in_force.limit(it, workload_class.pk) for it in eligible), key=lambda it: it.per_host)
-            terms = Terms(now.per_host, now.per_group, now.emergency_memory, now.on_margin_lost)
-            rows.append(Limit(**place, **asdict(terms), ceiling=now.ceiling, basis=LimitBasis.PROVISIONAL))
-    return rows
+            places.append(place)
+            allowed += [in_force.limit(it, workload_class.pk) for it in eligible]
+    # Each row caps the other regions too, so none may begin at the figures of a small host.
+    if not (now := max(allowed, key=lambda it: it.per_host, default=None)):
+        return []
+    terms = Terms(now.per_host, now.per_group, now.emergency_memory, now.on_margin_lost)
+    return [Limit(**place, **asdict(terms), ceiling=now.ceiling, basis=LimitBasis.PROVISIONAL) for place in places]
 
 
 def _lower(actor: User, limit: Limit, figures: dict[str, Any], reason: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 
 from django.db import transaction
+from django.db.models import Q
 from django.db.models.functions import Now
 
 from apps.core import events
@@ -18,15 +19,21 @@ CALM = timedelta(seconds=60)
 
 
 def watch(host: Host, classes: Iterable[WorkloadClass], in_force: InForce) -> None:
-    """`host` has its latest sample. A trial uses up memory on purpose, and answers to the host's own threshold."""
-    is_on_trial = (reserved := in_force.reservations.get(host.pk)) and reserved.is_held
+    """`host` has its latest sample."""
     for workload_class in classes:
         limit = in_force.limit(host, workload_class.pk)
-        is_short = host.memory_share < limit.emergency_memory and not is_on_trial
+        is_short = host.memory_share < limit.emergency_memory and not _is_on_trial(host, in_force)
         if (host.pk, workload_class.pk) in in_force.breaches:
             _follow(host, workload_class, in_force, is_short=is_short)
         elif is_short:
             _fire(host, workload_class, limit, in_force)
+
+
+def _is_on_trial(host: Host, in_force: InForce) -> bool:
+    """A trial uses up memory on purpose, and answers to the host's own threshold. Its browsers outlast it a little."""
+    reserved = in_force.reservations.get(host.pk)
+    in_sample = host.groups.filter(Q(closed_at=None) | Q(closed_at__gt=host.heartbeat_at), reservation__isnull=False)
+    return bool(reserved and reserved.is_held) or in_sample.exists()
 
 
 def _has_other_host(host: Host, workload_class: WorkloadClass, in_force: InForce) -> bool:
@@ -55,6 +62,9 @@ def _follow(host: Host, workload_class: WorkloadClass, in_force: InForce, *, is_
         breach.update(short_at=Now())
     elif breach.filter(short_at__lt=Now() - CALM).update(ended_at=Now()):
         events.log("host.margin_restored", host.name, actor=None, wake=True, **{"class": workload_class.name})
+        return
     action, was_diverted = in_force.breaches[host.pk, workload_class.pk]
     if action == MarginAction.DIVERT and was_diverted != _has_other_host(host, workload_class, in_force):
         breach.update(is_diverted=not was_diverted)
+        data = {"class": workload_class.name, "diverted": not was_diverted}
+        events.log("host.diversion_changed", host.name, actor=None, wake=True, **data)

@@ -58,7 +58,7 @@ class Plan:
 
 
 def groups_for(demands: Sequence[Demand]) -> int:
-    jobs = [(min(it.jobs, it.allowance.per_host), it.allowance) for it in demands]
+    jobs = [(min(it.jobs, it.allowance.per_host, it.allowance.ceiling or it.jobs), it.allowance) for it in demands]
     of_host = sum(count / allowed.carried for count, allowed in jobs)
     return math.ceil(round(sum(count / allowed.per_group for count, allowed in jobs) / max(1, of_host), 6))
 

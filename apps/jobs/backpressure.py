@@ -125,7 +125,7 @@ def _supply(workload_class: WorkloadClass, route: Route, hosts: Sequence[Host], 
     return Supply(
         hold_s=hold_s,
         slots=size,
-        free_slots=max(0, size - own_slots - rival_slots),
+        free_slots=max(0, min(size - rival_slots, most) - own_slots),
         weight=workload_class.weight,
         rival_slots=rival_slots,
         rival_weight=sum(rival_weights.values()),

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -13,15 +13,14 @@ from django.db import IntegrityError, connection, transaction
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
 from apps.core import events, locks
 from apps.core.states import Mode
-from apps.fleet import allowances, eligibility, groups, hosts, limits
-from apps.fleet.allowances import InForce
-from apps.fleet.limits import Allowance
+from apps.fleet import allowances, groups
 from apps.fleet.models import SILENCE, Group, Host, HostState
 from apps.jobs import ceilings, ending, placement, queue, starting
 from apps.jobs.models import Job
 from apps.jobs.queue import Queue
 from apps.jobs.starting import Claim
-from apps.policies.models import ClassRoute, Route, WorkloadClass
+from apps.jobs.terms import Terms
+from apps.policies.models import ClassRoute, Route
 
 _NO_ROUTE = Failure(ErrorKind.POLICY, "route_missing", "The job's class no longer has a route in the job's region.")
 
@@ -109,8 +108,8 @@ def _claim_one(
     host, slots = _lock_host(group)
     if host.shortage or not (is_trial or (host.state == HostState.READY and host.mode == Mode.SERVING)):
         return None
-    terms = _Terms(host, group, allowances.read(host.region_id), is_trial)
-    taken = [terms.price(slot) for slot in slots]
+    terms = Terms(host, group, allowances.read(host.region_id), is_trial)
+    taken = [terms.price(slot.class_id, slot.release_id, slot.group_id) for slot in slots]
     if placement.is_full(taken):
         return None
     now: datetime = vars(host)["now"]
@@ -143,63 +142,11 @@ def _claim_one(
         if job := source.take(class_id):
             claimed = _start(job, group, class_routes[class_id], contenders[class_id].ceiling, asked_at)
             if len(rivals) > 1 or host.shares:
-                taken.append(terms.price(_Slot(group.pk, class_id, group.release_id, now)))
+                taken.append(terms.price(class_id, group.release_id, group.pk))
                 after = replace(shares, running=placement.slots_by_class(taken, size))
                 Host.objects.filter(pk=host.pk).update(shares=after.stored() if len(rivals) > 1 else {})
             return claimed
     return None
-
-
-@dataclass(frozen=True)
-class _Terms:
-    """What applies to one claim: the limits in force, or those of a trial."""
-
-    host: Host
-    group: Group
-    in_force: InForce
-    is_trial: bool
-
-    def _allowances(self, workload_class: WorkloadClass) -> dict[int, Allowance]:
-        host, reserved = self.host, self.in_force.reservations.get(self.host.pk)
-        if self.group.reservation_id:
-            return (
-                reserved.allowances(workload_class.pk) if reserved and reserved.id == self.group.reservation_id else {}
-            )
-        if self.is_trial:
-            return {self.group.release_id: limits.provisional(host.provisional_limit)}
-        if workload_class.mode == Mode.PAUSED or not eligibility.may_run(host, workload_class):
-            return {}
-        # On its way to a trial, a host still takes the work that no other host could.
-        if reserved and (reserved.is_held or hosts.serving(host.region_id, workload_class, self.in_force)):
-            return {}
-        return self.in_force.by_release(host, workload_class.pk)
-
-    def contender(self, class_route: ClassRoute, waiting_since: datetime) -> placement.Contender | None:
-        workload_class = class_route.workload_class
-        if not (allowed := self._allowances(workload_class)):
-            return None
-        policy = workload_class.isolation
-        ceiling = min((it.ceiling for it in allowed.values() if it.ceiling), default=None)
-        is_held_back = not self.is_trial and (
-            ceilings.is_reached(class_route.route) or ceilings.class_is_at(workload_class.pk, ceiling)
-        )
-        return placement.Contender(
-            workload_class.pk,
-            policy.shared_pool,
-            policy.require_sandbox,
-            workload_class.weight,
-            waiting_since,
-            allowed,
-            is_held_back,
-            ceiling,
-        )
-
-    def price(self, slot: _Slot) -> placement.Taken:
-        reserved = self.in_force.reservations.get(self.host.pk)
-        on_trial = reserved.allowances(slot.class_id).get(slot.release_id) if reserved else None
-        allowed = on_trial or self.in_force.limit(self.host, slot.class_id, slot.release_id)
-        parts = 1 / allowed.carried, 1 / allowed.per_group
-        return placement.Taken(slot.class_id, slot.release_id, slot.group_id, *parts)
 
 
 def _start(job: Job, group: Group, class_route: ClassRoute, ceiling: int | None, asked_at: float) -> Claim:

@@ -79,7 +79,8 @@ def _fence(lease_id: int, among: QuerySet[Lease], failure: Failure) -> None:
     events.log("lease.fenced", lease.pk, job=job.pk, group=lease.group_id, error_code=failure.code)
     _close_attempt(lease, failure, None, has_stray_files=True)
     if lease.identity:
-        sessions.count_overrun(lease.identity, job.pk)
+        if not job.trial_host_id:
+            sessions.count_overrun(lease.identity, job.pk)
         if lease.attempt.assignment["storage"] == Storage.SAVE:
             sessions.mark_uncertain(Binding(lease.identity.pk, job.profile_id, job.region_id))
     ending.fail_attempt(job.pk, failure, may_have_acted=job.input.acts)

@@ -21,6 +21,7 @@ class Supply:
     slots: int
     """On the hosts that could start its jobs now."""
     free_slots: float
+    """Those that the class could take now."""
     weight: int
     rival_slots: float
     """Those that other classes hold."""

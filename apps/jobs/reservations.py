@@ -26,6 +26,11 @@ def live() -> QuerySet[Reservation]:
     return Reservation.objects.exclude(state=ReservationState.ENDED)
 
 
+def queue_of(host: Host, reservation_id: int) -> str:
+    """For its owner's task. A cluster reads ahead, so one that is being killed would take the next owner's along."""
+    return f"{host.trial_queue}:{reservation_id}"
+
+
 @transaction.atomic
 def reserve(actor: User, host: Host, release: Release, purpose: str, expected_s: float) -> Reservation:
     Host.objects.select_for_update(no_key=True).get(pk=host.pk)  # after which every claim sees the reservation

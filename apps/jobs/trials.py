@@ -13,9 +13,9 @@ from django.db.models.functions import Now
 
 from apps.core import events
 from apps.core.errors import Conflict, Refusal
-from apps.fleet.models import Host, Reservation
+from apps.fleet.models import Host, Reservation, ReservationState
 from apps.identities.models import Identity
-from apps.jobs import admission, request
+from apps.jobs import admission, ending, request
 from apps.jobs.models import Artifact, Job, JobInput, Lease, Purpose
 from apps.policies import approvals
 from apps.policies.models import Profile, Region, Route, WorkloadClass
@@ -121,6 +121,8 @@ class Turn(NamedTuple):
 
 @transaction.atomic
 def rehearse(actor: User, reservation: Reservation, what: Rehearsal, turns: Sequence[Turn]) -> list[Job]:
+    # Its owner may not have heard yet that it has ended, and nobody would then take these jobs out of the queue.
+    state = Reservation.objects.select_for_update(no_key=True).values_list("state", flat=True).get(pk=reservation.pk)
     jobs = Job.objects.bulk_create(
         Job(
             trial_host_id=reservation.host_id,
@@ -140,6 +142,8 @@ def rehearse(actor: User, reservation: Reservation, what: Rehearsal, turns: Sequ
     admission.store_inputs(jobs, what.submission)
     for job in jobs:
         events.log("job.queued", job.pk, wake=True, trial_host=reservation.host.name)
+    if state == ReservationState.ENDED:
+        ending.withdraw([job.pk for job in jobs])
     return jobs
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cache
 from uuid import UUID
 
+from django.contrib.postgres.aggregates import ArrayAgg
 from django.db import models
 from django.db.models import Exists, OuterRef, Q
 from django.db.models.functions import Now
@@ -33,12 +34,12 @@ def reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
     queued = [job.pk for job in jobs if job.state == JobState.QUEUED]
     if not queued:
         return {}
-    ahead = Q(state=JobState.RUNNING) | Q(state=JobState.QUEUED, queued_at__lt=OuterRef("queued_at"))
+    ahead = Q(state=JobState.RUNNING) | Q(state=JobState.QUEUED, trial_host=None, queued_at__lt=OuterRef("queued_at"))
     rows = Job.objects.filter(pk__in=queued).annotate(
         early=Q(due_at__gt=Now()),
         behind=Exists(Job.objects.filter(ahead, identity=OuterRef("identity")).exclude(pk=OuterRef("pk"))),
     )
-    live = list(hosts.live().prefetch_related("releases"))
+    live = list(hosts.live().annotate(release_ids=ArrayAgg("releases")))
     in_force = cache(allowances.read)
 
     @cache
@@ -54,7 +55,7 @@ def reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
             for it in live
             if it.region_id == region_id
             and eligibility.may_run(it, workload_class)
-            and any(release.pk == rules.release_of(class_id) for release in it.releases.all())
+            and rules.release_of(class_id) in vars(it)["release_ids"]
         ]
         held = {host_id for host_id, reserved in rules.reservations.items() if reserved.is_held}
         modes = {Mode.PAUSED if host.pk in held else host.mode for host in eligible} - {Mode.RETIRED}

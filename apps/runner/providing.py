@@ -13,6 +13,7 @@ from apps.fleet import allowances, groups, hosts, margins, planning, retirement
 from apps.fleet.allowances import Reserved
 from apps.fleet.models import Group, GroupState, Host
 from apps.fleet.planning import GroupLoad, Kind, Standing
+from apps.jobs import reservations
 from apps.runner import broker, demand, sampling
 from apps.runner.cluster import Cluster
 from apps.runner.reconciliation import Seen
@@ -102,7 +103,7 @@ class Provider:
         for ended in self._for_trial.keys() - {reserved and reserved.id}:
             self._for_trial.pop(ended).kill()
         if reserved and not self._for_trial:
-            self._for_trial[reserved.id] = Cluster(self._host.trial_queue, 1)
+            self._for_trial[reserved.id] = Cluster(reservations.queue_of(self._host, reserved.id), 1)
             events.wake_hosts("cluster.added", self._host.name)  # it begins with the next heartbeat
 
     def _retire_worn(self, seen: Sequence[Seen]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from django.contrib.auth.models import User
@@ -17,7 +18,7 @@ from apps.core.processes import ProcessRef
 from apps.fleet import groups, hosts, limits
 from apps.fleet.models import Group
 from apps.fleet.planning import Kind
-from apps.jobs import admission, artifacts, finishing
+from apps.jobs import admission, artifacts, claiming, finishing, waiting
 from apps.jobs.request import Upload
 from apps.policies import approvals, releases
 from apps.policies.models import ClassRoute, Grant, IsolationPolicy, Profile, Release, Route, WorkloadClass
@@ -103,6 +104,15 @@ def submit(workload_class="default", *, user=None, key="", **fields):
     job = admission.submit(user, Upload({"class": workload_class, **source, **fields}), idempotency_key=key)
     job.refresh_from_db()
     return job
+
+
+def claim_all(group, claim=claiming.claim):
+    return list(iter(partial(claim, group), None))
+
+
+def waits_for(job):
+    job.refresh_from_db()
+    return waiting.reasons([job]).get(job.pk)
 
 
 def finish(claim, **outcome):

@@ -12,11 +12,11 @@ from apps.core import errors
 from apps.fleet import readiness
 from apps.fleet.models import Group, Host
 from apps.identities.models import Identity
-from apps.jobs import shedding, trials, waiting
+from apps.jobs import shedding, trials
 from apps.jobs.claiming import TooSoon, claim, claim_trial
 from apps.jobs.models import Attempt, Job
 from apps.policies.models import Route, WorkloadClass
-from tests.support.records import Api, add_class, add_group, add_host, finish, submit
+from tests.support.records import Api, add_class, add_group, add_host, finish, submit, waits_for
 
 
 def measured(group, seconds, workload_class="default"):
@@ -36,10 +36,6 @@ def accepted_until_refused(**fields):
         except errors.CannotStartInTime as refusal:
             return count, refusal.retry_after_s
     return None
-
-
-def waits_for(job):
-    return waiting.reasons([job])[job.pk]
 
 
 def test_a_job_that_cannot_start_in_time_is_refused_with_the_time_after_which_it_could(group):

@@ -11,28 +11,19 @@ from django.utils import timezone
 from apps.browser.outcome import ErrorKind, Failure
 from apps.fleet import groups
 from apps.fleet.models import Group
-from apps.jobs import ending, waiting
+from apps.jobs import ending
 from apps.jobs.claiming import claim
 from apps.jobs.models import Attempt, Job, Lease
 from apps.policies import approvals, releases
 from apps.policies.models import ClassRoute, IsolationPolicy, Profile, Region, Route
 from tests.support.racing import race
-from tests.support.records import add_class, add_group, add_host, add_user, finish, submit
+from tests.support.records import add_class, add_group, add_host, add_user, claim_all, finish, submit, waits_for
 
 RESET = Failure(ErrorKind.NETWORK, "connection_reset", "The connection was reset.")
 
 
-def claim_all(group):
-    return list(iter(partial(claim, group), None))
-
-
 def classes_of(claims):
     return [claimed.lease.job.workload_class.name for claimed in claims]
-
-
-def waits_for(job):
-    job.refresh_from_db()
-    return waiting.reasons([job]).get(job.pk)
 
 
 def make_due():
