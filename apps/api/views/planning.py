@@ -1,0 +1,134 @@
+"""The planner: plans, scheduled peaks, and advice for an autoscaler."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import django_filters as filters
+from django.shortcuts import get_object_or_404
+from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_field
+from pydantic import BaseModel, ValidationError
+from rest_framework import serializers, viewsets
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from apps.api.authentication import actor
+from apps.api.parsers import body_as
+from apps.api.query import REASON, parameters
+from apps.api.serializers.jobs import name_of
+from apps.browser.validation import faults
+from apps.capacity.planner import peaks, plans, removal, scaling
+from apps.capacity.planner.arithmetic import CapacityPlan
+from apps.capacity.planner.outlooks import PeakOutlook
+from apps.core.errors import Invalid
+from apps.fleet.models import Host, Peak
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def _validated(model: type[M], given: Any) -> M:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise Invalid.of(faults(error, given)) from None
+
+
+def _figures(model: type[M], request: Request) -> M:
+    try:
+        return body_as(model, request)
+    except Invalid:
+        # A script's own arithmetic can give NaN, which JSON lacks. Only the model can say in which field.
+        with suppress(ValueError, RecursionError):
+            _validated(model, json.loads(request.body))
+        raise
+
+
+class Plan(APIView):
+    @extend_schema(request=plans.PlanRequest, responses=CapacityPlan)
+    def post(self, request: Request) -> Response:
+        """Plan for a peak rate, from typed figures or from a class's approved evidence. It changes nothing."""
+        return Response(plans.plan(_figures(plans.PlanRequest, request)).model_dump())
+
+
+class Autoscale(APIView):
+    @extend_schema(
+        parameters=[
+            OpenApiParameter("region", str, description="Required where there are several."),
+            OpenApiParameter("reserve", float, default=scaling.RESERVE, description="A share of arrivals and peaks."),
+            OpenApiParameter("min_hosts", int, default=1),
+            OpenApiParameter("max_hosts", int),
+        ],
+        responses=scaling.Scaling,
+    )
+    def get(self, request: Request) -> Response:
+        """The number of hosts that a region should have now, and why."""
+        asked = _validated(scaling.ScalingRequest, parameters(request, *scaling.ScalingRequest.model_fields))
+        return Response(scaling.advise(asked).model_dump())
+
+
+class Removal(APIView):
+    @extend_schema(responses=removal.HostRemoval)
+    def get(self, request: Request, name: str) -> Response:
+        """Whether a host can be removed now, and what to do first."""
+        host = get_object_or_404(Host.objects.select_related("region"), name=name)
+        return Response(removal.judge(host.region, [host])[0].model_dump())
+
+
+class PeakSerializer(serializers.ModelSerializer):
+    region = name_of("region")
+    lead_time_s = serializers.SerializerMethodField()
+    outlook = serializers.SerializerMethodField(allow_null=True, help_text="Null once it has ended.")
+
+    class Meta:
+        model = Peak
+        fields = ["id", "region", "rate", "warm_from", "starts_at", "ends_at", "lead_time_s", "outlook"]
+
+    def get_fields(self) -> dict[str, serializers.Field]:
+        return super().get_fields() | {"class": name_of("workload_class")}
+
+    def get_lead_time_s(self, peak: Peak) -> float:
+        return (peak.starts_at - peak.warm_from).total_seconds()
+
+    @extend_schema_field(PeakOutlook)  # type: ignore[arg-type]
+    def get_outlook(self, peak: Peak) -> dict[str, Any] | None:
+        if "outlooks" not in vars(self):  # once for all the rows of a list
+            shown = self.root.instance
+            vars(self)["outlooks"] = peaks.outlooks_of(shown if isinstance(shown, Sequence) else [peak])
+        outlook: PeakOutlook | None = vars(self)["outlooks"].get(peak.pk)
+        return outlook.model_dump() if outlook else None
+
+
+class PeakFilters(filters.FilterSet):
+    region = filters.CharFilter("region__name")
+
+    @classmethod
+    def get_filters(cls) -> dict[str, filters.Filter]:
+        return {**super().get_filters(), "class": filters.CharFilter("workload_class__name")}
+
+
+class PeakViewSet(viewsets.ReadOnlyModelViewSet):
+    """Times at which a class expects a high rate, the earliest first, and whether the fleet will hold each."""
+
+    queryset = Peak.objects.select_related("workload_class", "region")
+    serializer_class = PeakSerializer
+    filterset_class = PeakFilters
+    ordering = ["starts_at", "id"]
+    lookup_value_regex = "[0-9]{1,18}"
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        # The list's filters would refuse `reason`.
+        return queryset if self.action == "destroy" else super().filter_queryset(queryset)
+
+    @extend_schema(request=peaks.PeakRequest, responses={201: PeakSerializer}, parameters=[REASON])
+    def create(self, request: Request) -> Response:
+        """Schedule a peak. Hosts open the class's groups one lead time before it."""
+        peak = peaks.schedule(actor(request), _figures(peaks.PeakRequest, request), **parameters(request, "reason"))
+        return Response(PeakSerializer(peak).data, status=201)
+
+    @extend_schema(responses={204: None}, parameters=[REASON])
+    def destroy(self, request: Request, pk: str) -> Response:
+        """Delete a peak."""
+        peaks.delete(actor(request), self.get_object(), **parameters(request, "reason"))
+        return Response(status=204)

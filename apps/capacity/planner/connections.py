@@ -1,0 +1,40 @@
+"""How many hosts the database has connections for."""
+
+import math
+from collections.abc import Collection
+
+from django.db import connection
+
+from apps.capacity.planner.supply import Footing, Supply
+from apps.fleet import hosts, planning
+from apps.fleet.limits import Allowance
+from apps.fleet.models import Group, GroupState, Host
+
+OF_HOST = 6
+"""The agent, its listener and its two threads of chores; the cluster's reader and its listener."""
+OF_GROUP = 2
+"""Its thread for the ORM, and its listener."""
+OF_WEB = 13
+"""A full pool, and its listener."""
+
+_OPEN_TO_US = """
+    SELECT current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
+"""
+
+
+def per_host(supply: Supply, footing: Footing, allowed: Allowance) -> int:
+    """With the class at its limit, and the other pools' warm groups beside it."""
+    pool = footing.workload_class.isolation.shared_pool
+    others = {it.workload_class.isolation.shared_pool for it in supply.classes.values()} - {pool}
+    own = math.ceil(allowed.per_host / allowed.per_group) if pool else allowed.per_host
+    return OF_HOST + OF_GROUP * (own + min(len(others), planning.MOST_WARM))
+
+
+def available(planned: Collection[Host]) -> int:
+    """For those hosts and any that join them: what one web and the rest of the fleet, as it is now, leave."""
+    others = hosts.live().exclude(pk__in=[it.pk for it in planned])
+    groups = Group.objects.exclude(state=GroupState.CLOSED).filter(host__in=others)
+    with connection.cursor() as cursor:
+        cursor.execute(_OPEN_TO_US)
+        most: int = cursor.fetchone()[0]
+    return max(0, most - OF_WEB - OF_HOST * others.count() - OF_GROUP * groups.count())
