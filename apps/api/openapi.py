@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from drf_spectacular.extensions import OpenApiAuthenticationExtension, OpenApiSerializerExtension
 from drf_spectacular.openapi import AutoSchema
-from drf_spectacular.plumbing import ResolvedComponent
+from drf_spectacular.plumbing import ComponentIdentity, ResolvedComponent
 from rest_framework import serializers
 
 from apps.api import problems
@@ -24,6 +24,9 @@ class ProblemSerializer(serializers.Serializer):
     field = serializers.CharField(required=False, help_text="The first field at fault.")
     errors = FaultSerializer(many=True, required=False)  # type: ignore[assignment]
     retry_after_s = serializers.IntegerField(required=False, help_text="In a list of answers, for `Retry-After`.")
+    notices = serializers.ListField(
+        child=serializers.CharField(), required=False, help_text="To read before confirming."
+    )
     job = serializers.UUIDField(required=False, help_text="The job that did not succeed.")
     kind = serializers.CharField(required=False, help_text="The kind of the job's error.")
     step = serializers.IntegerField(required=False, allow_null=True, help_text="The step that failed, from 1.")
@@ -55,13 +58,31 @@ class AsWritten(OpenApiSerializerExtension):
     target_class = "pydantic.BaseModel"
     match_subclasses = True
     priority = 1
+    prefix = ""
+    mode: Literal["validation", "serialization"] = "validation"
 
     def get_name(self, auto_schema: AutoSchema, direction: str) -> str:
-        return str(self.target.__name__)
+        return self.prefix + str(self.target.__name__)
 
     def map_serializer(self, auto_schema: AutoSchema, direction: str) -> dict[str, Any]:
-        schema: dict[str, Any] = self.target.model_json_schema(ref_template="#/components/schemas/{model}")
-        for name, part in schema.pop("$defs", {}).items():
-            component = ResolvedComponent(name=name, type=ResolvedComponent.SCHEMA, object=name, schema=part)
+        template = f"#/components/schemas/{self.prefix}{{model}}"
+        schema: dict[str, Any] = self.target.model_json_schema(ref_template=template, mode=self.mode)
+        for model, part in schema.pop("$defs", {}).items():
+            name = self.prefix + model
+            component = ResolvedComponent(
+                name=name, type=ResolvedComponent.SCHEMA, object=ComponentIdentity(name), schema=part
+            )
             auto_schema.registry.register_on_missing(component)
         return schema
+
+
+class AsReported(AsWritten):
+    """Components are known by name alone, and evidence shares names, such as Objectives, with policy."""
+
+    target_class = "apps.capacity.evidence.Part"
+    priority = 2
+    prefix, mode = "Capacity", "serialization"
+
+    def get_identity(self, auto_schema: AutoSchema, direction: str) -> ComponentIdentity:
+        """As it is when it is registered as a part of another."""
+        return ComponentIdentity(self.get_name(auto_schema, direction))

@@ -4,6 +4,7 @@ from drf_spectacular.utils import OpenApiParameter
 from rest_framework.request import Request
 
 from apps.core.errors import Invalid
+from apps.jobs.request import parse_json
 
 REASON = OpenApiParameter("reason", str, description="Why, for the log.")
 
@@ -12,10 +13,16 @@ def parameters(request: Request, *known: str) -> dict[str, str]:
     """A misspelt one is an error: without its `profile`, a request would forget every session."""
     for name, value in request.query_params.items():
         if name not in known:
-            raise Invalid(f"Unknown parameter. This request takes: {', '.join(known)}.", name[:100])
+            raise Invalid(f"Unknown parameter. This request takes: {', '.join(known) or 'none'}.", name[:100])
         if not value and name != "reason":
             raise Invalid("Must not be empty.", name)
     return request.query_params.dict()
+
+
+def require_nothing(request: Request) -> None:
+    parameters(request)
+    if request.body and (body := parse_json(request.body)) != {}:
+        raise Invalid("This request takes no body.", *([next(iter(body))[:100]] if isinstance(body, dict) else []))
 
 
 def flag(asked: dict[str, str], name: str) -> bool:

@@ -3,7 +3,21 @@ from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 from rest_framework.routers import SimpleRouter
 
 from apps.api import problems
-from apps.api.views import approvals, bulk, captures, events, fleet, health, identities, jobs, policy, recurring, tokens
+from apps.api.views import (
+    approvals,
+    bulk,
+    captures,
+    events,
+    fleet,
+    health,
+    identities,
+    jobs,
+    limits,
+    measurements,
+    policy,
+    recurring,
+    tokens,
+)
 
 router = SimpleRouter(trailing_slash=False)
 router.register("jobs", jobs.JobViewSet, "job")
@@ -11,6 +25,11 @@ router.register("hosts", fleet.HostViewSet, "host")
 router.register("groups", fleet.GroupViewSet, "group")
 router.register("leases", fleet.LeaseViewSet, "lease")
 router.register("releases", fleet.ReleaseViewSet, "release")
+router.register("measurements", measurements.MeasurementViewSet, "measurement")
+router.register("limit-requests", limits.LimitRequestViewSet, "limit-request")
+router.register("limits", limits.LimitViewSet, "limit")
+router.register("reservations", limits.ReservationViewSet, "reservation")
+router.register("breaches", limits.BreachViewSet, "breach")
 router.register("events", events.EventViewSet, "event")
 router.register("tokens", tokens.TokenViewSet, "token")
 router.register("regions", policy.RegionViewSet, "region")

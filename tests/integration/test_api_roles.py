@@ -10,10 +10,12 @@ from apps.browser.outcome import Capture, ErrorKind, Failure
 from apps.configuration.kinds import KINDS
 from apps.core import tokens
 from apps.core.models import Event
+from apps.fleet.models import Breach
 from apps.identities import credentials
 from apps.jobs import ending
 from apps.jobs.claiming import claim
-from tests.support.records import PAGE, Api, add_class, add_group, add_user, finish, submit
+from tests.support.evidence import approved, begun, requested
+from tests.support.records import PAGE, Api, add_class, add_group, add_host, add_user, finish, submit
 
 # `author` submitted the jobs, and `colleague` may submit to the same class.
 WITH_A_ROLE = {
@@ -54,6 +56,11 @@ ONE_OF = {
     "identities": "shop",
     "recurring-jobs": "nightly",
     "users": "viewer",
+    "measurements": "{measurement}",
+    "limit-requests": "{request}",
+    "limits": "{limit}",
+    "reservations": "{reservation}",
+    "breaches": "{breach}",
 }
 TABLE = [
     *((f"GET {listing}", None, WITH_A_ROLE) for listing in [*ONE_OF, "tokens"]),
@@ -73,6 +80,14 @@ TABLE = [
     *((f"POST classes/reports/{it}", None, MANAGERS | OPERATORS) for it in CONTROLS),
     *((f"POST hosts/one/{it}", None, OPERATORS) for it in (*CONTROLS, "retire")),
     *((f"POST groups/{{group}}/{it}", None, OPERATORS) for it in CONTROLS),
+    ("POST measurements?confirm=true", {"class": "reports"}, MANAGERS | OPERATORS),
+    ("POST measurements/{running}/cancel", None, MANAGERS | OPERATORS),
+    ("GET measurements/{measurement}/report.html", None, WITH_A_ROLE),
+    ("POST limit-requests", {"measurement": "{measurement}", "on_margin_lost": "divert"}, APPROVERS | OPERATORS),
+    ("POST limit-requests/{request}/approve", None, APPROVERS),
+    ("POST limit-requests/{request}/reject", {"comment": "Not yet."}, APPROVERS),
+    ("POST limit-requests/{request}/withdraw", None, {"operator"}),  # who asked for it
+    ("POST classes/reports/lower-limit", {"per_host": 1}, APPROVERS | OPERATORS),
     ("POST tokens", {}, WITH_A_ROLE),
     ("POST tokens", {"user": "author"}, {"author", "admin"}),
     ("GET tokens/{token}", None, {"author", "admin"}),
@@ -146,6 +161,15 @@ def world(admin, host, monkeypatch):
         "approval": reports.approvals.get().pk,
         "token": tokens.issue(admin, users["author"])[0].pk,
     }
+    evidence, running = approved(reports, host), begun(reports, add_host("two"))
+    ids |= {
+        "measurement": evidence.measurement_id,
+        "limit": evidence.limit_id,
+        "request": requested(evidence.measurement, by=users["operator"], on_margin_lost="drain").pk,
+        "running": running.pk,
+        "reservation": running.reservation_id,
+        "breach": Breach.objects.create(host=running.host, workload_class=reports, action="reduce").pk,
+    }
     clients = {name: Api(user) for name, user in users.items()}
     KINDS["users"].save(admin, {"name": "disabled", "active": False})
     clients["anonymous"] = Api(admin)
@@ -158,10 +182,11 @@ def test_each_role_has_exactly_its_access(world):
     found, intended = {}, {}
     for operation, body, allowed in TABLE:
         method, path = operation.format(**ids).split()
+        cites = {"measurement": ids["measurement"]} if body and "measurement" in body else None
         for name, client in clients.items():
             with transaction.atomic():
                 events = Event.objects.count()
-                answer = client.call(method, path, body)
+                answer = client.call(method, path, body | cites if cites else body)
                 status = answer.status_code
                 if path == "jobs/batch" and status == 200:
                     status = answer.json()["results"][0]["status"]
@@ -178,4 +203,6 @@ def test_the_table_has_every_operation():
     for path, operations in SchemaGenerator().get_schema(public=True)["paths"].items():
         pattern = re.sub(r"\{\w+\}", "[^/]+", path.removeprefix("/api/v1/"))
         for method in operations:
-            assert any(re.fullmatch(f"{method.upper()} {pattern}", row[0]) for row in TABLE), f"{method} {path}"
+            assert any(re.fullmatch(f"{method.upper()} {pattern}", row[0].partition("?")[0]) for row in TABLE), (
+                f"{method} {path}"
+            )

@@ -1,10 +1,16 @@
+from functools import cached_property
+from typing import Any
+
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from apps.api.serializers.jobs import name_of
-from apps.fleet.models import Group, Host
+from apps.fleet import allowances, eligibility
+from apps.fleet.allowances import InForce
+from apps.fleet.models import Breach, Group, Host, LimitBasis, MarginAction, Reservation
 from apps.jobs import controls
 from apps.jobs.models import Lease
-from apps.policies.models import Release
+from apps.policies.models import Release, WorkloadClass
 
 
 class ReleaseSerializer(serializers.ModelSerializer):
@@ -13,11 +19,24 @@ class ReleaseSerializer(serializers.ModelSerializer):
         fields = ["name", "state", "version", "digest", "os_image", "created_at"]
 
 
+class HostLimitSerializer(serializers.Serializer):
+    vars()["class"] = serializers.CharField()  # a keyword in Python
+    basis = serializers.ChoiceField([LimitBasis.PROVISIONAL.value, LimitBasis.APPROVED.value, LimitBasis.STALE.value])
+    per_host = serializers.IntegerField(help_text="Jobs at once now. It is less, or 0, while the margin is lost.")
+    per_group = serializers.IntegerField()
+    ceiling = serializers.IntegerField(allow_null=True, help_text="Jobs at once in the whole fleet.")
+    emergency_memory = serializers.FloatField(help_text="The margin is lost when less than this share is available.")
+    on_margin_lost = serializers.ChoiceField(MarginAction.values, allow_null=True)
+    is_margin_lost = serializers.BooleanField()
+
+
 class HostSerializer(serializers.ModelSerializer):
     region = name_of("region")
     dedicated_to = name_of("dedicated_to", allow_null=True)
     releases = serializers.SlugRelatedField(slug_field="name", many=True, read_only=True)  # type: ignore[var-annotated]
     running = serializers.IntegerField(help_text="Slots that are taken.")
+    limits = serializers.SerializerMethodField(help_text="Of each class that may run on it, on its active release.")
+    reserved_for = serializers.SerializerMethodField(help_text="While this is set, it takes no other work.")
 
     class Meta:
         model = Host
@@ -26,7 +45,61 @@ class HostSerializer(serializers.ModelSerializer):
             *("running", "provisional_limit", "shape", "os_image", "cpus", "memory_bytes", "memory_available_bytes"),
             *("disk_free_bytes", "emergency_memory", "shortage", "start_interval_s"),
             *("sandboxed", "sandbox_note", "joined_at", "ready_at", "stages_s", "heartbeat_at"),
+            *("limits", "reserved_for"),
         ]
+
+    @cached_property
+    def _regions(self) -> dict[int, tuple[InForce, list[WorkloadClass]]]:
+        """One serializer shows all the hosts of a page."""
+        return {}
+
+    def _region_of(self, host: Host) -> tuple[InForce, list[WorkloadClass]]:
+        if host.region_id not in self._regions:
+            classes = WorkloadClass.objects.filter(class_routes__region=host.region_id).select_related("isolation")
+            by_name = list(classes.defer("representative").order_by("name"))
+            self._regions[host.region_id] = allowances.read(host.region_id), by_name
+        return self._regions[host.region_id]
+
+    @extend_schema_field(HostLimitSerializer(many=True))
+    def get_limits(self, host: Host) -> list[dict[str, Any]]:
+        in_force, classes = self._region_of(host)
+        return [
+            {
+                "class": it.name,
+                "basis": now.basis,
+                "per_host": now.per_host,
+                "per_group": min(now.per_group, now.per_host),
+                "ceiling": now.ceiling,
+                "emergency_memory": max(now.emergency_memory, host.emergency_memory),
+                "on_margin_lost": now.on_margin_lost or None,
+                "is_margin_lost": (host.pk, it.pk) in in_force.breaches or not now.per_host,
+            }
+            for it, now in ((it, in_force.now(host, it.pk)) for it in classes if eligibility.may_run(host, it))
+        ]
+
+    def get_reserved_for(self, host: Host) -> str | None:
+        in_force, _ = self._region_of(host)
+        return reserved.purpose if (reserved := in_force.reservations.get(host.pk)) else None
+
+
+class ReservationSerializer(serializers.ModelSerializer):
+    host = name_of("host")
+    release = name_of("release")
+
+    class Meta:
+        model = Reservation
+        fields = ["id", "state", "host", "purpose", "release", "created_at", "expected_end_at", "ended_at"]
+
+
+class BreachSerializer(serializers.ModelSerializer):
+    host = name_of("host")
+
+    class Meta:
+        model = Breach
+        fields = ["id", "host", "action", "is_diverted", "began_at", "short_at", "ended_at"]
+
+    def get_fields(self) -> dict[str, serializers.Field]:
+        return super().get_fields() | {"class": name_of("workload_class")}
 
 
 class GroupSerializer(serializers.ModelSerializer):

@@ -5,11 +5,16 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from apps.api.authentication import actor
 from apps.api.listing import Pages
+from apps.api.parsers import body_as
+from apps.api.query import REASON, parameters
 from apps.api.serializers.policy import RouteStatsSerializer
 from apps.api.views.controls import control_action
 from apps.api.views.entries import EntryViewSet, serves
 from apps.api.views.events import EventSerializer
+from apps.api.views.limits import Lowered, Lowering
+from apps.capacity import report, requests
 from apps.configuration.entries.class_fields import ClassEntry
 from apps.core.errors import Invalid
 from apps.core.states import Mode
@@ -69,6 +74,14 @@ class ClassViewSet(EntryViewSet):
         if isinstance(entry, dict) and entry.pop("mode", mode) != mode:
             raise Invalid("It is not policy. POST to the class's `pause`, `drain` or `resume`.", "mode")
         return entry
+
+    @extend_schema(request=Lowering, responses=Lowered, parameters=[REASON])
+    @action(detail=True, methods=["post"], url_path="lower-limit")
+    def lower_limit(self, request: Request, name: str) -> Response:
+        """Cap every limit of the class at once, with no approval. Only an approval raises one again."""
+        caps, reason = body_as(Lowering, request).model_dump(), parameters(request, "reason").get("reason", "")
+        fell = requests.lower(actor(request), self.get_object(), reason=reason, **caps)
+        return Response({"results": [report.of_limit(it) for it in fell]})
 
     @extend_schema(responses=EventSerializer(many=True))
     @action(detail=True)

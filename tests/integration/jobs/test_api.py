@@ -201,9 +201,10 @@ def test_a_viewer_sees_the_lifecycle_and_none_of_the_content(group):
 def test_the_fleet_reads_back_with_its_limit_called_provisional(api, group):
     job = submit()
     claimed = claim(group)
-    for listing in ("hosts", "groups"):
-        (row,) = api.call("GET", listing).json()["results"]
-        assert (row["running"], row.get("provisional_limit", row.get("limit"))) == (1, 4)
+    (host,), (shown,) = (api.call("GET", listing).json()["results"] for listing in ("hosts", "groups"))
+    assert (host["running"], host["reserved_for"]) == (1, None)
+    assert [(it["class"], it["per_host"], it["basis"]) for it in host["limits"]] == [("default", 4, "provisional")]
+    assert (shown["running"], shown["limit"]) == (1, 4)
     assert [lease["job"] for lease in api.call("GET", "leases?live=true").json()["results"]] == [str(job.pk)]
     finish(claimed)
     assert api.call("GET", "leases?live=true").json() == {"results": [], "next": None}

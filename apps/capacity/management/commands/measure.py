@@ -1,32 +1,100 @@
-import json
+import os
+import sys
 import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.capacity import measurements
-from apps.core.commands import ActingCommand
-from apps.core.lookup import named
-from apps.policies.models import WorkloadClass
+from apps.capacity import measurements, terminal
+from apps.capacity.management.showing import ShowingCommand
+from apps.capacity.models import Measurement, MeasurementState
+from apps.capacity.naming import by_names
+from apps.core.errors import ConfirmationRequired, Conflict, Invalid, Refusal, Unavailable
+from apps.fleet import hosts
+from apps.jobs import minding
+
+_LOOK_S = 0.5
+_MIND_S = 5
 
 
-class Command(ActingCommand):
-    help = "Measure how many of a class's jobs a host can run at once."
+class Command(ShowingCommand):
+    help = "Measure how many of a class's jobs a host can run at once. Ctrl-C cancels the measurement."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("name", metavar="CLASS")
-        parser.add_argument("--quick", action="store_true")
-        parser.add_argument("--yes", action="store_true")
-        parser.add_argument("--json", action="store_true")
+        parser.add_argument("--quick", action="store_true", help="take 2 minutes at most, and say what was left out")
+        parser.add_argument("--host", metavar="NAME", help="by default, the one whose absence costs least")
+        parser.add_argument("--region", metavar="NAME", help="by default, that of the class's first route")
+        parser.add_argument("--release", metavar="NAME", help="by default, the class's active one")
+        parser.add_argument(
+            "--with",
+            action="append",
+            default=[],
+            metavar="CLASS",
+            help="confirm it together with this class, once each has been measured alone; repeat it for more",
+        )
+        parser.add_argument("--yes", action="store_true", help="start without asking")
+        parser.add_argument("--json", action="store_true", help="print the report as JSON")
+        parser.add_argument("--html", type=Path, metavar="FILE", help="also save the report as one HTML file")
 
     def act(self, actor: User, **options: Any) -> None:
-        asked = measurements.Asked(named(WorkloadClass.objects.all(), options["name"]), options["quick"])
-        measurement = measurements.start(actor, asked, confirmed=options["yes"])
-        while not measurement.has_ended:
-            time.sleep(0.5)
+        html: Path | None = options["html"]
+        # Not pathlib's test, which raises on a name that is too long.
+        if html and (os.path.isdir(html) or not os.path.isdir(html.parent)):  # noqa: PTH112
+            raise Invalid(f"Cannot write {html}: it is a folder, or its folder does not exist.", "html")
+        place = {name: options[name] for name in ("host", "region", "release")}
+        asked = by_names(options["name"], options["with"], quick=options["quick"], **place)
+        if not hosts.live().exists():
+            raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
+        proposal = measurements.propose(actor, asked)
+        for notice in proposal.notices:
+            self.tell(notice)
+        if not options["yes"]:
+            self._ask()
+            asked = replace(asked, host=proposal.host)  # the one that was agreed to, however long the answer took
+        measurement = measurements.start(actor, asked, confirmed=True)
+        try:
+            self._follow(measurement)
+        except (KeyboardInterrupt, SystemExit):
+            with suppress(Conflict):  # it has just ended by itself
+                measurements.cancel(actor, measurement)
+            self.show_measurement(measurement, html)
+            raise
+        self.show_measurement(measurement, html)
+        if measurement.state != MeasurementState.CONCLUSIVE:
+            raise Refusal(f"{measurement} ended as {measurement.state}.")
+
+    def _ask(self) -> None:
+        if not sys.stdin.isatty():
+            raise ConfirmationRequired("This needs confirmation, and there is no terminal to ask at. Add --yes.")
+        self.stderr.write("Start it? [y/N] ", style_func=str, ending="")
+        self.stderr.flush()
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise ConfirmationRequired("Nothing was measured.")
+
+    def _follow(self, measurement: Measurement) -> None:
+        """It polls. This may be the measured host, and a listener would wake for each event of each trial job."""
+        self.tell(f"{measurement} has begun. Ctrl-C cancels it.")
+        light = Measurement.objects.filter(pk=measurement.pk).values_list("state", "progress")
+        told_steps, told, mind_at = 0, "", 0.0
+        while True:
+            lines = terminal.landed(measurement.evidence)
+            for line in lines[told_steps:]:
+                self.tell(line)
+            told_steps = len(lines)
+            if measurement.has_ended:
+                self.tell("")
+                return
+            if measurement.progress != told:
+                self.tell(told := measurement.progress)
+            while light.get() == (measurement.state, measurement.progress):
+                if time.monotonic() >= mind_at:  # with nothing else running, nobody would
+                    minding.end_overdue()
+                    measurements.end_abandoned()
+                    mind_at = time.monotonic() + _MIND_S
+                time.sleep(_LOOK_S)
             measurement.refresh_from_db()
-        head: dict[str, Any] = {"id": measurement.pk, "state": measurement.state, "progress": measurement.progress}
-        self.stdout.write(
-            json.dumps(head | {"recommended_limit": measurement.recommended_limit} | measurement.document)
-        )

@@ -1,0 +1,175 @@
+"""Requests for limits, the limits, and what they have done to hosts. A decision is never changed."""
+
+from typing import Annotated, Any, Literal
+
+import django_filters as filters
+from django import forms
+from drf_spectacular.utils import extend_schema
+from pydantic import Field
+from rest_framework import viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api.authentication import actor
+from apps.api.parsers import body_as
+from apps.api.query import parameters, require_nothing
+from apps.api.serializers.fleet import BreachSerializer, ReservationSerializer
+from apps.api.views.measurements import NUMBER, PlaceFilters
+from apps.browser.spec import Model
+from apps.capacity import report, requests
+from apps.capacity.evidence import Part
+from apps.core.approving import LONGEST_COMMENT, RequestState
+from apps.core.errors import Invalid
+from apps.fleet.models import Breach, Reservation, ReservationState
+
+Jobs = Annotated[int, Field(le=1_000_000)]
+Comment = Annotated[str, Field(max_length=LONGEST_COMMENT)]
+
+
+class NewLimitRequest(Model):
+    """What is left out is as the measurement recommends, or else as it is now."""
+
+    measurement: Annotated[int, Field(ge=1, lt=10**18)]
+    per_host: Jobs | None = None
+    per_group: Jobs | None = None
+    emergency_memory: float | None = None
+    """The margin is lost when less than this share of memory is available."""
+    on_margin_lost: Literal["reduce", "divert", "drain"] | None = None
+    reason: Comment = ""
+
+
+class Decision(Model):
+    comment: Comment = ""
+    """A rejection needs one."""
+
+
+class Lowering(Model):
+    """Give at least one."""
+
+    per_host: Jobs | None = None
+    per_group: Jobs | None = None
+    ceiling: Jobs | None = None
+    """Jobs at once in the whole fleet."""
+
+
+class Lowered(Part):
+    results: list[report.LimitReport]
+    """The limits that fell."""
+
+
+class IdFilter(filters.NumberFilter):
+    field_class = forms.IntegerField
+
+
+def _until_ended(yes: str) -> filters.Filter:
+    choices = [("true", yes), ("false", "Ended")]
+    return filters.TypedChoiceFilter("ended_at", "isnull", choices=choices, coerce=lambda text: text == "true")
+
+
+class RequestFilters(filters.FilterSet):
+    state = filters.MultipleChoiceFilter(choices=RequestState.choices, distinct=False)
+    measurement = IdFilter()
+    vars()["class"] = filters.CharFilter("measurement__workload_class__name")  # a keyword in Python
+
+
+class LimitRequestViewSet(viewsets.GenericViewSet):
+    queryset = report.request_rows()
+    filterset_class = RequestFilters
+    lookup_value_regex = NUMBER
+
+    @extend_schema(responses=report.LimitRequestReport)
+    def list(self, request: Request) -> Response:
+        """Requests for limits with their decisions, the newest first."""
+        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        return self.get_paginated_response([report.of_request(it) for it in rows])
+
+    @extend_schema(responses=report.LimitRequestReport)
+    def retrieve(self, request: Request, pk: str) -> Response:
+        """Read a request."""
+        return Response(report.of_request(self.get_object()))
+
+    @extend_schema(request=NewLimitRequest, responses={201: report.LimitRequestReport})
+    def create(self, request: Request) -> Response:
+        """Ask for a limit, on a measurement. One that only lowers an approved limit is `applied` at once."""
+        parameters(request)
+        body = body_as(NewLimitRequest, request)
+        if (measurement := report.measurement_rows().filter(pk=body.measurement).first()) is None:
+            raise Invalid(f"There is no measurement {body.measurement}.", "measurement")
+        terms = requests.terms_for(measurement, **body.model_dump(exclude={"measurement", "reason"}))
+        return Response(report.of_request(requests.ask(actor(request), measurement, terms, body.reason)), status=201)
+
+    def _decide(self, request: Request, decide: Any) -> Response:
+        parameters(request)
+        decide(actor(request), asked := self.get_object(), body_as(Decision, request).comment)
+        return Response(report.of_request(asked))
+
+    @extend_schema(request=Decision, responses=report.LimitRequestReport)
+    @action(detail=True, methods=["post"], filter_backends=[])
+    def approve(self, request: Request, pk: str) -> Response:
+        """Put the limit in force. The requester cannot, while another approver exists."""
+        return self._decide(request, requests.approve)
+
+    @extend_schema(request=Decision, responses=report.LimitRequestReport)
+    @action(detail=True, methods=["post"], filter_backends=[])
+    def reject(self, request: Request, pk: str) -> Response:
+        """Turn a request down, and say why."""
+        return self._decide(request, requests.reject)
+
+    @extend_schema(request=None, responses=report.LimitRequestReport)
+    @action(detail=True, methods=["post"], filter_backends=[])
+    def withdraw(self, request: Request, pk: str) -> Response:
+        """Take your own request back."""
+        require_nothing(request)
+        requests.withdraw(actor(request), asked := self.get_object())
+        return Response(report.of_request(asked))
+
+
+class LimitFilters(PlaceFilters):
+    in_force = _until_ended("In force")
+
+
+class LimitViewSet(viewsets.GenericViewSet):
+    queryset = report.limit_rows()
+    filterset_class = LimitFilters
+    lookup_value_regex = NUMBER
+
+    @extend_schema(responses=report.LimitReport)
+    def list(self, request: Request) -> Response:
+        """Limits, in force and ended, the newest first. A host has the figures that apply on it now."""
+        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        return self.get_paginated_response([report.of_limit(it) for it in rows])
+
+    @extend_schema(responses=report.LimitReport)
+    def retrieve(self, request: Request, pk: str) -> Response:
+        """Read a limit."""
+        return Response(report.of_limit(self.get_object()))
+
+
+class ReservationFilters(filters.FilterSet):
+    state = filters.MultipleChoiceFilter(choices=ReservationState.choices, distinct=False)
+    host = filters.CharFilter("host__name")
+
+
+class ReservationViewSet(viewsets.ReadOnlyModelViewSet):
+    """Hosts' times for trial jobs alone, the newest first."""
+
+    queryset = Reservation.objects.select_related("host", "release")
+    serializer_class = ReservationSerializer
+    filterset_class = ReservationFilters
+    lookup_value_regex = NUMBER
+
+
+class BreachFilters(filters.FilterSet):
+    open = _until_ended("Open")
+    host = filters.CharFilter("host__name")
+    vars()["class"] = filters.CharFilter("workload_class__name")  # a keyword in Python
+
+
+class BreachViewSet(viewsets.ReadOnlyModelViewSet):
+    """The times during which a host had lost a limit's margin, the newest first."""
+
+    queryset = Breach.objects.select_related("host", "workload_class")
+    serializer_class = BreachSerializer
+    filterset_class = BreachFilters
+    lookup_value_regex = NUMBER

@@ -1,0 +1,106 @@
+"""Load tests. Their evidence is only ever read."""
+
+from typing import Annotated
+
+import django_filters as filters
+from django.http import HttpResponse, HttpResponseBase
+from django.utils.http import content_disposition_header
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from pydantic import Field
+from rest_framework import viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.reverse import reverse
+
+from apps.api import problems
+from apps.api.authentication import actor
+from apps.api.parsers import body_as
+from apps.api.query import flag, parameters, require_nothing
+from apps.browser.spec import Model
+from apps.browser.spec.base import Name
+from apps.capacity import measurements, page, report
+from apps.capacity.models import MeasurementState
+from apps.capacity.naming import by_names
+from apps.core.errors import ConfirmationRequired
+
+NUMBER = "[0-9]{1,18}"
+CONFIRM = OpenApiParameter("confirm", bool, description="Without it, the answer is 409 with the `notices` to read.")
+
+
+class NewMeasurement(Model):
+    class_: Name = Field(alias="class")
+    quick: bool = False
+    """It takes 2 minutes at most, and says what it left out."""
+    host: Name | None = None
+    """By default, the one whose absence costs least."""
+    region: Name | None = None
+    """By default, that of the class's first route."""
+    release: Name | None = None
+    """By default, the class's active one."""
+    with_: Annotated[list[Name], Field(max_length=100)] = Field([], alias="with")
+    """Classes to confirm it together with, once each has been measured alone."""
+
+
+class PlaceFilters(filters.FilterSet):
+    region = filters.CharFilter("region__name")
+    release = filters.CharFilter("release__name")
+    vars()["class"] = filters.CharFilter("workload_class__name")  # a keyword in Python
+
+
+class MeasurementFilters(PlaceFilters):
+    state = filters.MultipleChoiceFilter(choices=MeasurementState.choices, distinct=False)
+    host = filters.CharFilter("host__name")
+
+
+class MeasurementViewSet(viewsets.GenericViewSet):
+    queryset = report.measurement_rows().defer("document")
+    filterset_class = MeasurementFilters
+    lookup_value_regex = NUMBER
+
+    @extend_schema(responses=report.Summary)
+    def list(self, request: Request) -> Response:
+        """Measurements without their evidence, the newest first."""
+        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        return self.get_paginated_response([report.summary(it) for it in rows])
+
+    @extend_schema(responses=report.Report)
+    def retrieve(self, request: Request, pk: str) -> Response:
+        """Read a measurement. While it runs, it has the steps so far."""
+        return Response(report.document(self.get_object()))
+
+    @extend_schema(request=NewMeasurement, parameters=[CONFIRM], responses={202: report.Report})
+    def create(self, request: Request) -> HttpResponseBase:
+        """Start a measurement. Its host takes no other work until it ends."""
+        confirmed = flag(parameters(request, "confirm"), "confirm")
+        body = body_as(NewMeasurement, request)
+        place = {"host": body.host, "region": body.region, "release": body.release}
+        asked = by_names(body.class_, body.with_, quick=body.quick, **place)
+        if not confirmed:
+            notices = measurements.propose(actor(request), asked).notices
+            refusal = ConfirmationRequired(" ".join([*notices, "Send it again with `?confirm=true`."]))
+            return problems.refused(refusal, notices=notices)
+        measurement = measurements.start(actor(request), asked, confirmed=True)
+        location = reverse("measurement-detail", [measurement.pk], request=request)
+        return Response(report.document(measurement), status=202, headers={"Location": location})
+
+    @extend_schema(request=None, responses=report.Report)
+    @action(detail=True, methods=["post"], filter_backends=[])
+    def cancel(self, request: Request, pk: str) -> Response:
+        """Stop a measurement, and return its host to service. Repeating it is harmless."""
+        require_nothing(request)
+        measurements.cancel(actor(request), measurement := self.get_object())
+        return Response(report.document(measurement))
+
+    @extend_schema(operation_id="measurements_export", responses={(200, "text/html"): OpenApiTypes.STR})
+    @action(detail=True, url_path=r"report\.html", filter_backends=[])
+    def export(self, request: Request, pk: str) -> HttpResponseBase:
+        """Download the report as one HTML file, which loads nothing else."""
+        measurement = self.get_object()
+        headers = {
+            "Content-Disposition": content_disposition_header(True, f"measurement-{measurement.pk}.html"),
+            "Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'",
+            "Cache-Control": "private, no-store",
+        }
+        return HttpResponse(page.html(measurement), headers=headers)

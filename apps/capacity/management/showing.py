@@ -1,0 +1,80 @@
+"""What the commands of capacity share."""
+
+import argparse
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TextIO, TypeVar, cast
+
+from django.core.management.base import CommandParser
+from django.db.models import Model, QuerySet
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from apps.capacity import page, report, terminal
+from apps.capacity.models import Measurement
+from apps.core.commands import ActingCommand
+from apps.core.errors import Fault, Invalid, NotFound, Refusal
+from apps.jobs.files import printable
+
+M = TypeVar("M", bound=Model)
+
+
+class ShowingCommand(ActingCommand):
+    """With `--json`, its standard output is one document, also when it is refused."""
+
+    as_json = has_shown = False
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        self.as_json = options["json"]
+        try:
+            super().handle(*args, **options)
+        except Refusal as refusal:
+            refusal.faults = [_as_typed(it, options) for it in refusal.faults]
+            if not self.has_shown:
+                self.show({"id": None, "error": {"code": refusal.code, "message": str(refusal)}}, [])
+            raise
+
+    def tell(self, text: str) -> None:
+        self.stderr.write(printable(text), style_func=str)
+
+    def show(self, document: dict[str, Any], parts: Iterable[Text | Table]) -> None:
+        self.has_shown = True
+        if self.as_json:
+            self.stdout.write(json.dumps(document))
+            return
+        self.stdout.ending = ""  # or Django would end each of Rich's writes with a line break
+        console = Console(file=cast(TextIO, self.stdout))
+        for part in parts:
+            console.print(part, soft_wrap=isinstance(part, Text))
+
+    def show_measurement(self, measurement: Measurement, html: Path | None = None) -> None:
+        self.show(report.document(measurement), terminal.measurement(measurement))
+        if html:
+            try:
+                html.write_text(page.html(measurement), encoding="utf-8")
+            except OSError as error:
+                again = f"`loadline measurement show {measurement.pk} --html FILE` tries again."
+                raise Invalid(f"Cannot write {html}: {error.strerror}. {again}", "html") from None
+            self.tell(f"Wrote {html}.")
+
+
+def _as_typed(fault: Fault, options: dict[str, Any]) -> Fault:
+    """Services name the API's field, where the person typed an option."""
+    if fault.field not in options:
+        return fault if fault.field.startswith("--") else Fault((), fault.message)
+    return Fault(("--" + fault.field.replace("_", "-"),), fault.message)
+
+
+def add_action(actions: "argparse._SubParsersAction[CommandParser]", name: str, summary: str) -> CommandParser:
+    action = actions.add_parser(name, help=summary, description=summary)
+    action.add_argument("--as", dest="actor", default=argparse.SUPPRESS, metavar="USER", help="act as this user")
+    action.add_argument("--json", action="store_true", help="print it as JSON")
+    return action
+
+
+def numbered(rows: QuerySet[M], number: int) -> M:
+    if (found := rows.filter(pk=number).first()) is None:
+        raise NotFound(f"There is no {rows.model._meta.verbose_name} {number}.")
+    return found

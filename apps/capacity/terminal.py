@@ -1,0 +1,225 @@
+"""Measurements, requests and limits for a person at a terminal."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from apps.capacity import conditions, findings
+from apps.capacity.evidence import Evidence, Recommendation, Step
+from apps.capacity.models import Measurement, MeasurementState
+from apps.jobs.files import printable
+
+Shown = Iterator[Text | Table]
+Document = Mapping[str, Any]
+
+
+def line(text: object = "", style: str = "") -> Text:
+    """Rich would take the brackets of a plain string for markup, and the terminal would obey an escape."""
+    return Text(printable(str(text)), style)
+
+
+def _fact(label: str, text: str, style: str = "") -> Text:
+    return line(f"{label}: ", "bold") + line(text, style)
+
+
+def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Shown:
+    """A heading that starts with `>` is that of figures. No rows, no table."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in columns:
+        made.add_column(name.removeprefix(">"), justify="right" if name.startswith(">") else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*(cell if isinstance(cell, Text) else line(cell) for cell in row))
+    if made.rows:
+        yield from (line(title, "bold"), made, line())
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:.1f} GB" if count >= 2**30 else f"{count / 2**20:.0f} MB"
+
+
+def _seconds(step: Step, figure: str, phase: str = "total") -> str:
+    return f"{getattr(step.phases_ms[phase], figure) / 1000:.2f}" if phase in step.phases_ms else "-"
+
+
+def _verdict(step: Step, *, is_recommended: bool = False) -> Text:
+    if step.missed:
+        return line(f"failed: {findings.describe(step.missed)}", "red")
+    return line("<- recommended" if is_recommended else "", "bold green")
+
+
+def landed(evidence: Evidence) -> list[str]:
+    """A line for each step so far, in the order in which they ran."""
+    # The first layout is a step that has been told already.
+    steps = [*evidence.steps, *evidence.layouts[1:], *evidence.fixed_rate, *evidence.soak.rounds]
+    return [
+        f"  {it.concurrency} at once: {it.jobs_per_s:.2f} jobs/s, p95 {_seconds(it, 'p95')} s, CPU {it.usage.cpu:.0%}, "
+        f"{_size(it.usage.available_at_peak_bytes)} available{f'; {_verdict(it)}' if it.missed else ''}"
+        for it in steps
+    ]
+
+
+def measurement(it: Measurement) -> Shown:
+    evidence = it.evidence
+    recommended = evidence.recommendation if it.recommended_limit else None
+    yield from _heading(it)
+    yield from _tables(evidence, recommended)
+    yield from _findings(evidence)
+    yield from _conclusion(it, recommended)
+
+
+def _heading(it: Measurement) -> Shown:
+    was = {cause: condition["name"] for cause, condition in it.conditions.items()}
+    period = (
+        f", for {(it.finished_at - it.started_at).total_seconds():.0f} s" if it.finished_at and it.started_at else ""
+    )
+    yield line(f"{it} of {it.workload_class}: {it.state}{' (quick)' if it.quick else ''}", "bold")
+    yield _fact("Host", f"{it.host} in {it.region} ({it.shape})")
+    yield _fact("Release", f"{it.release} on {it.os_image}" if it.os_image else str(it.release))
+    yield _fact("Job", "{representative}; profile {profile}, route {route}, isolation {isolation}".format_map(was))
+    yield _fact("Date", f"{it.started_at or it.created_at:%Y-%m-%d %H:%M %Z}{period}")
+    yield line()
+
+
+def _figures(step: Step) -> list[object]:
+    times = [_seconds(step, "p50"), _seconds(step, "p95")]
+    usage = [f"{step.usage.cpu:.0%}", _size(step.usage.available_at_peak_bytes)]
+    return [f"{step.jobs_per_s:.2f}", *times, sum(step.failures.values()), *usage]
+
+
+def _arrivals(step: Step) -> list[object]:
+    it = step.arrivals
+    assert it is not None
+    counts = [it.offered, it.started, it.completed, it.dropped]
+    return [step.concurrency, f"{it.rate:.2f}", *counts, _seconds(step, "p95", "response"), _verdict(step)]
+
+
+def _round(step: Step, residual_bytes: Sequence[int]) -> list[object]:
+    cuts = [step.cuts.cancelled, step.cuts.timed_out, "yes" if step.cuts.released else "NO"] if step.cuts else ["-"] * 3
+    residual = _size(residual_bytes[0]) if residual_bytes else "-"
+    return [f"{step.jobs_per_s:.2f}", _seconds(step, "p50", "close"), residual, *cuts, _verdict(step)]
+
+
+def _tables(evidence: Evidence, recommended: Recommendation | None) -> Shown:
+    at, per_group = (recommended.per_host, recommended.per_group) if recommended else (None, None)
+    figures = [">Jobs/s", ">p50 s", ">p95 s", ">Errors", ">CPU", ">Available", ""]
+    arrivals = [">Limit", ">Jobs/s", ">Offered", ">Started", ">Completed", ">Dropped", ">p95 s", ""]
+    yield from table(
+        "Steps",
+        [">At once", *figures],
+        (
+            [it.concurrency, *_figures(it), _verdict(it, is_recommended=it.concurrency == at)]
+            for it in sorted(evidence.steps, key=lambda it: it.concurrency)
+        ),
+    )
+    yield from table(
+        "Layouts, as groups x contexts",
+        [">Layout", *figures],
+        (
+            [
+                f"{it.groups} x {it.per_group}",
+                *_figures(it),
+                _verdict(it, is_recommended=(it.concurrency, it.per_group) == (at, per_group)),
+            ]
+            for it in evidence.layouts
+        ),
+    )
+    yield from table("At a fixed arrival rate", arrivals, map(_arrivals, evidence.fixed_rate))
+    together = ([name, *_arrivals(it)] for name, it in evidence.together.items())
+    yield from table("Together, at fixed arrival rates", ["Class", *arrivals], together)
+    yield from table(
+        "Soak, with jobs stopped on purpose",
+        [">Round", ">Jobs/s", ">Close s", ">Residual", ">Cancelled", ">Timed out", ">Released", ""],
+        ([n + 1, *_round(it, evidence.soak.residual_bytes[n:])] for n, it in enumerate(evidence.soak.rounds)),
+    )
+
+
+def _findings(evidence: Evidence) -> Shown:
+    life = evidence.lifecycle
+    times = {
+        "launch": life.launch_s,
+        "cold job": life.cold_job_s,
+        "warm job": life.warm_job_s,
+        "job after idling": life.job_after_idle_s,
+        "shutdown": life.shutdown_s,
+    }
+    if known := [f"{name} {seconds:.2f} s" for name, seconds in times.items() if seconds is not None]:
+        yield _fact("Lifecycle", ", ".join(known))
+    if evidence.bottleneck:
+        cause = evidence.bottleneck.cause
+        yield _fact("Bottleneck", f"{'CPU' if cause == 'cpu' else cause}. {evidence.bottleneck.explanation}")
+    yield from (_fact("Note", it) for it in evidence.notes)
+    if evidence.left_out:
+        yield line("Left out:", "bold")
+        yield from (line(f"  {it}") for it in evidence.left_out)
+    if known or evidence.bottleneck or evidence.notes or evidence.left_out:
+        yield line()
+
+
+def _conclusion(it: Measurement, recommended: Recommendation | None) -> Shown:
+    if not recommended:
+        if it.state == MeasurementState.CONCLUSIVE:
+            yield line("The classes hold together, at the limits that were measured for each alone.", "bold green")
+        else:
+            yield _fact("No limit is recommended" if it.has_ended else "Now", it.progress, "yellow")
+        if it.state == MeasurementState.INCONCLUSIVE:
+            others = "".join(f" --with {name}" for name in it.mix if name != it.workload_class.name)
+            yield _fact("Next, once the cause is gone", f"loadline measure {it.workload_class}{others}")
+        return
+    limit = f"{recommended.per_host} per host, {recommended.per_group} per group"
+    yield _fact("Recommended limit", f"{limit}, for {recommended.jobs_per_s:.2f} jobs/s", "bold green")
+    if recommended.ceiling:
+        yield _fact("Ceiling", f"{recommended.ceiling} at once in the whole fleet. More hosts would not raise it.")
+    yield _fact("Margin", recommended.margin)
+    yield _fact("Suggested timeouts", "{job} s for a job, {step} s for a step".format_map(recommended.timeouts_s))
+    yield line()
+    if changes := conditions.changes(it):
+        yield _fact("Stale", " ".join(change.message for change in changes), "yellow")
+        yield _fact("Next", f"loadline measure {it.workload_class}")
+    elif asked := it.requests.order_by("pk").last():
+        yield _fact(str(asked), f"{asked.state}. `loadline limit list` shows what is in force.")
+    else:
+        yield _fact("Next", f"loadline limit request {it.pk}")
+
+
+def measurements(summaries: Sequence[Document]) -> Shown:
+    names = ("id", "class", "host", "release", "state")
+    yield from table(
+        "Measurements",
+        [">Id", "Class", "Host", "Release", "State", ">Limit", "Date"],
+        ([*(it[name] for name in names), it["recommended_limit"] or "-", it["created_at"][:10]] for it in summaries),
+    )
+    if not summaries:
+        yield line("There is no measurement yet. `loadline measure CLASS` makes one.")
+
+
+def _terms(it: Document) -> str:
+    ceiling = f", {it['ceiling']} in the whole fleet" if it.get("ceiling") else ""
+    action = f"; {it['on_margin_lost']} below {it['emergency_memory'] * 100:g}% of memory" * bool(it["on_margin_lost"])
+    return f"{it['per_host']} per host, {it['per_group']} per group{ceiling}{action}"
+
+
+def _place(it: Document) -> str:
+    return f"{it['class']} in {it['region']}, release {it['release']}, on {it['shape'] or 'any host shape'}"
+
+
+def limit(it: Document) -> Shown:
+    yield _fact(f"Limit {it['id']}, {it['basis']}", _place(it))
+    yield line(f"  {_terms(it)}")
+    if it["request"]:
+        own = ", as the only approver" if it["is_own_approval"] else ""
+        yield line(f"  Approved by {it['approved_by']}{own}, on measurement {it['measurement']}.")
+    yield from (line(f"  {change['message']}", "yellow") for change in it["stale"])
+
+
+def request(it: Document) -> Shown:
+    state = "applied at once, since it only lowers" if it["state"] == "applied" else it["state"]
+    yield _fact(f"Request {it['id']}, {state}", _place(it))
+    yield line(f"  {_terms(it)}")
+    yield line(f"  In place of ({it['replaces']['basis']}): {_terms(it['replaces'])}")
+    yield line(f"  Asked by {it['requested_by']}, on measurement {it['measurement']}. {it['reason']}".rstrip())
+    if it["decided_by"] and it["state"] != "applied":
+        own = ", as the only approver" if it["is_own_approval"] else ""
+        yield line(f"  {it['state'].capitalize()} by {it['decided_by']}{own}. {it['comment']}".rstrip())
