@@ -6,9 +6,15 @@ import json
 import sys
 from typing import Any
 
-from benchmarks import hardware, memory, overload, resume, throughput
+from benchmarks import approved, hardware, memory, overload, resume, throughput
 
-_BENCHMARKS = {"throughput": throughput.run, "overload": overload.run, "resume": resume.run, "memory": memory.run}
+_BENCHMARKS = {
+    "throughput": throughput.run,
+    "overload": overload.run,
+    "resume": resume.run,
+    "memory": memory.run,
+    "approved": approved.run,
+}
 
 
 def _positive(text: str) -> int:

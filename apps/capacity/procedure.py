@@ -84,9 +84,7 @@ class Procedure:
             self._repeats_left -= 1
             self._tell(f"Running {at} at once again, since something else was using the host.")
             step = self._full(at, per_group, job_s, self._pace.step)
-        if not step.missed and at > max((it.concurrency for it in steps), default=0):
-            step.missed = None if search.has_grown(step, steps) else Miss.NO_GROWTH
-        steps.append(step)
+        steps.append(search.judged(step, steps))
         return step
 
     def _has_time(self, needed_s: float) -> bool:

@@ -43,12 +43,13 @@ def best_rate(steps: Sequence[Step], bounds: Bounds) -> float:
     return min(bounds.route_rate, max(it.jobs_per_s for it in passed(steps)))
 
 
-def has_grown(step: Step, earlier: Sequence[Step]) -> bool:
-    """Only a new highest step is asked this. It must add a fifth of what its further jobs could have."""
-    return all(
-        step.jobs_per_s > it.jobs_per_s * max(1 / NEARLY_ALL, 1 + (step.concurrency / it.concurrency - 1) / 5)
-        for it in passed(earlier)[-1:]
-    )
+def judged(step: Step, earlier: Sequence[Step]) -> Step:
+    """A new highest step fails unless it adds a fifth of the throughput that its further jobs could have."""
+    if not step.missed and earlier and step.concurrency > (top := passed(earlier)[-1]).concurrency:
+        is_highest = all(it.concurrency < step.concurrency for it in earlier)
+        least = top.jobs_per_s * max(1 / NEARLY_ALL, 1 + (step.concurrency / top.concurrency - 1) / 5)
+        step.missed = Miss.NO_GROWTH if is_highest and step.jobs_per_s <= least else None
+    return step
 
 
 def choice(steps: Sequence[Step], bounds: Bounds) -> Step:

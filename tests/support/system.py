@@ -132,7 +132,7 @@ class System:
     def start_worker(self, name, *flags):
         return self.spawn("worker", "--host", name, *flags)
 
-    def cli(self, *args, input=None, check=True, env=None):
+    def cli(self, *args, input=None, check=True, env=None, timeout=PATIENCE_S):
         """Runs a command in `root` and returns its CompletedProcess, with text. It must succeed, if `check`."""
         done = subprocess.run(
             [*self._command, *map(str, args)],
@@ -141,7 +141,7 @@ class System:
             input=input or "",
             capture_output=True,
             text=True,
-            timeout=PATIENCE_S,
+            timeout=timeout,
         )
         assert not check or done.returncode == 0, done.stderr
         return done
