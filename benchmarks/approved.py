@@ -46,8 +46,8 @@ def _sweep(system: System, name: str, job: dict[str, Any], p95_s: float, load_s:
     for limit in sorted(others - {approved}):
         # No command sets a limit without evidence.
         system.sql(
-            "UPDATE fleet_limit SET per_host = %(limit)s, carried = %(limit)s, per_group = least(8, %(limit)s), ceiling = NULL",
-            {"limit": limit},
+            "UPDATE fleet_limit SET per_host = %s, carried = %s, per_group = %s, ceiling = NULL",
+            [limit, limit, min(8, limit)],
         )
         loads[limit] = asyncio.run(_load(system, job, limit, job_s, load_s))
     within = [rate for rate, slow_s, failures in loads.values() if slow_s <= p95_s and not failures]

@@ -14,7 +14,7 @@ NOISE = 0.3
 _SATURATED = 0.97
 _USABLE_CPU = 0.8
 _AT_A_WALL = {
-    Stop.MEMORY: (Cause.MEMORY, "One more job than {at} would have left less than the margin of memory."),
+    Stop.MEMORY: (Cause.MEMORY, "A step above {at} at once would have left less than the margin of memory."),
     Stop.ROUTE: (Cause.ROUTE, "At {at} at once, the route's own ceiling was reached."),
     Stop.IDENTITIES: (
         Cause.IDENTITY,

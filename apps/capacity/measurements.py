@@ -159,12 +159,8 @@ def start(actor: User, asked: Asked, *, confirmed: bool) -> Measurement:
         document=evidence.model_dump(mode="json"),
     )
     events.log("measurement.waiting", measurement.pk, actor=actor, **_about(measurement))
-    broker.send(_queue(measurement), "apps.capacity.task.run_measurement", measurement.pk)
+    broker.send(reservations.queue_of(measurement.reservation_id), "apps.capacity.task.run_measurement", measurement.pk)
     return measurement
-
-
-def _queue(measurement: Measurement) -> str:
-    return reservations.queue_of(measurement.host, measurement.reservation_id)
 
 
 def _without_recommendation(evidence: Evidence) -> dict[str, Any]:
@@ -195,7 +191,7 @@ def _end(measurement: Measurement, to: MeasurementState, actor: User | None = No
     data: dict[str, Any] = _about(measurement) | {"recommended_limit": fields.get("recommended_limit")}
     ended = MEASUREMENT.move(measurement, to, fields=fields | {"finished_at": Now()}, actor=actor, **data)
     reservations.end(measurement.reservation, to)
-    broker.NotifyBroker(list_key=_queue(measurement)).purge_queue()
+    broker.NotifyBroker(list_key=reservations.queue_of(measurement.reservation_id)).purge_queue()
     measurement.refresh_from_db()
     return ended
 

@@ -66,17 +66,17 @@ class Rig:
     def elapsed_s(self) -> float:
         return 0 if self._held_at is None else time.monotonic() - self._held_at
 
-    def take(self, tell: Callable[[str], None]) -> None:
-        """Waits for the host to finish the work that it has accepted."""
+    def take(self, longest_s: float, tell: Callable[[str], None]) -> None:
+        """Waits for the host to finish the work that it has accepted. It is then held for `longest_s` at most."""
         began, first, told = time.monotonic(), 0, 0.0
-        while left := reservations.hold(self.reservation, self.expected_s):
+        while left := reservations.hold(self.reservation, longest_s):
             first = max(first, left)
             self._before_hold_s = left * (time.monotonic() - began) / max(1, first - left)
             if time.monotonic() - told > 5:
                 told = time.monotonic()
                 tell(f"Waiting for {left} accepted job{'' if left == 1 else 's'} to finish.")
             self.tick(0.5)
-        self._held_at, self._before_hold_s = time.monotonic(), 0
+        self._held_at, self._before_hold_s, self.longest_s = time.monotonic(), 0, longest_s
 
     def tick(self, wait_s: float = TICK_S) -> None:
         """Lets time pass, keeps the reservation, and brings the open runs up to date."""
@@ -112,7 +112,8 @@ class Rig:
             self.tick(min(left, 0.5))
 
     def groups(self) -> list[Group]:
-        return list(groups.open_on(self.host).order_by("pk"))
+        """One that an operator has paused stays open, and idle."""
+        return list(groups.open_on(self.host).exclude(mode=Mode.PAUSED, state=GroupState.ACTIVE).order_by("pk"))
 
     def arrange(self, release: Release, limits: Mapping[Rehearsal, Allowance]) -> list[Group]:
         """Sets the trial limits, and waits until the host has exactly the groups that they call for."""

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from apps.capacity.evidence import Miss, Step
 
-NEARLY_ALL = 0.93
+NEARLY_ALL = 0.94
 """Of the best throughput. A step that adds less than the rest of it has not made throughput grow."""
 MOST = 512
 _CLOSE_ENOUGH = 0.15
@@ -44,11 +44,12 @@ def best_rate(steps: Sequence[Step], bounds: Bounds) -> float:
 
 
 def judged(step: Step, earlier: Sequence[Step]) -> Step:
-    """A new highest step fails unless it adds a fifth of the throughput that its further jobs could have."""
-    if not step.missed and earlier and step.concurrency > (top := passed(earlier)[-1]).concurrency:
-        is_highest = all(it.concurrency < step.concurrency for it in earlier)
-        least = top.jobs_per_s * max(1 / NEARLY_ALL, 1 + (step.concurrency / top.concurrency - 1) / 5)
-        step.missed = Miss.NO_GROWTH if is_highest and step.jobs_per_s <= least else None
+    """A new highest step fails unless it adds throughput: more for a long stride, and less for a short one."""
+    top = max(earlier, key=lambda it: it.concurrency, default=step)
+    if not step.missed and step.concurrency > top.concurrency:
+        stride = step.concurrency / top.concurrency - 1
+        gain = max(stride / 12, min(1 / NEARLY_ALL - 1, stride / 2))
+        step.missed = None if step.jobs_per_s > top.jobs_per_s * (1 + gain) else Miss.NO_GROWTH
     return step
 
 
@@ -116,7 +117,7 @@ def climb(steps: Sequence[Step], bounds: Bounds, most_per_group: int) -> int | S
         Stop.MEMORY: fitting(top, steps, bounds, most_per_group),
     }
     nearest = min(walls, key=walls.__getitem__)
-    if walls[nearest] <= at:
+    if walls[nearest] <= at or (nearest == Stop.MEMORY and walls[nearest] * NEARLY_ALL < at):
         return nearest
     # Every job past the knee only waits, at the site's expense or the host's, so the steps shorten near it.
     furthest = at * 1.5 if is_bending(steps) else max(at * 3, 0 if below else bounds.provisional)

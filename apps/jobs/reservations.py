@@ -26,9 +26,9 @@ def live() -> QuerySet[Reservation]:
     return Reservation.objects.exclude(state=ReservationState.ENDED)
 
 
-def queue_of(host: Host, reservation_id: int) -> str:
+def queue_of(reservation_id: int) -> str:
     """For its owner's task. A cluster reads ahead, so one that is being killed would take the next owner's along."""
-    return f"{host.trial_queue}:{reservation_id}"
+    return f"trials:{reservation_id}"
 
 
 @transaction.atomic

@@ -46,8 +46,7 @@ def _require_same_as_fleet(name: str) -> None:
 def _settle(host: Host, before: Host | None, build: builds.Build) -> Host:
     _take_over(host, before)
     reservations.end_on(host, "host_stopped")
-    for queue in (host.queue, host.trial_queue):
-        NotifyBroker(list_key=queue).purge_queue()
+    NotifyBroker(list_key=host.queue).purge_queue()
 
     found = releases.register(build.version, build.digest, host.os_image)
     held = [release for release in Release.objects.all() if builds.kept(release.digest)]

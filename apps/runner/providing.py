@@ -103,7 +103,7 @@ class Provider:
         for ended in self._for_trial.keys() - {reserved and reserved.id}:
             self._for_trial.pop(ended).kill()
         if reserved and not self._for_trial:
-            self._for_trial[reserved.id] = Cluster(reservations.queue_of(self._host, reserved.id), 1)
+            self._for_trial[reserved.id] = Cluster(reservations.queue_of(reserved.id), 1)
             events.wake_hosts("cluster.added", self._host.name)  # it begins with the next heartbeat
 
     def _retire_worn(self, seen: Sequence[Seen]) -> None:

@@ -80,10 +80,6 @@ class Host(models.Model):
         return f"groups:{self.name}"
 
     @property
-    def trial_queue(self) -> str:
-        return f"trials:{self.name}"
-
-    @property
     def shape(self) -> str:
         # Rounded, since machines of one type differ by the few megabytes that their kernels keep.
         gigabytes = float(f"{self.memory_bytes / 2**30:.2g}")
