@@ -1,11 +1,12 @@
 """The periodic work of the apps that the agent cannot import."""
 
 from apps.capacity import measurements, staleness
+from apps.capacity.planner import peaks
 from apps.rollouts import canaries, candidates, comparisons, samples
 from apps.runner.chores import Timetable
 
 PUNCTUAL: Timetable = {measurements.end_abandoned: 2, comparisons.move_on: 2, canaries.watch: 2}
-SLOW: Timetable = {staleness.review: 10, samples.sweep: 30, candidates.remind: 600}
+SLOW: Timetable = {staleness.review: 10, peaks.keep_current: 10, samples.sweep: 30, candidates.remind: 600}
 
 
 def mind() -> None:

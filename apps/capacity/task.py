@@ -8,7 +8,7 @@ from apps.capacity import measurements, mixing, paces
 from apps.capacity.evidence import Evidence
 from apps.capacity.models import Measurement
 from apps.capacity.procedure import Procedure, Tell
-from apps.capacity.rig import Ended, Inconclusive, Rig
+from apps.capacity.rig import Ended, Inconclusive, Interrupted, Rig
 from apps.core.errors import Refusal
 from apps.jobs import trials
 from apps.policies.models import WorkloadClass
@@ -30,14 +30,16 @@ def run_measurement(measurement_id: int) -> None:
         _carry_out(measurement, evidence, tell)
     except Ended:
         return
-    except (Inconclusive, Refusal) as reason:
+    except (Refusal, Interrupted) as reason:
+        measurements.cut_off(measurement, str(reason))
+    except Inconclusive as reason:
         measurements.conclude(measurement, evidence, doubt=str(reason))
     except (db.OperationalError, db.InterfaceError):
         db.connection.close()  # if the database is still away, the reservation lapses
-        measurements.conclude(measurement, evidence, doubt="The database did not answer.")
+        measurements.cut_off(measurement, "The database did not answer.")
     except Exception:
         logger.exception("%s failed.", measurement)
-        measurements.conclude(measurement, evidence, doubt="Loadline failed; the worker's log has the cause.")
+        measurements.cut_off(measurement, "Loadline failed; the worker's log has the cause.")
     else:
         measurements.conclude(measurement, evidence)
 
@@ -45,11 +47,10 @@ def run_measurement(measurement_id: int) -> None:
 def _carry_out(measurement: Measurement, evidence: Evidence, tell: Tell) -> None:
     pace, region, release = paces.QUICK if measurement.quick else paces.FULL, measurement.region, measurement.release
     rig = Rig(measurement.reservation, measurement.requested_by, pace.expected_s)
-    rig.take(tell)
+    what = trials.rehearsal(measurement.workload_class, region)
+    rig.take(paces.longest_s(quick=measurement.quick, timeout_s=what.timeout_s) - _OUTSIDE_S, tell)
     if not measurements.begin(measurement):
         raise Ended
-    what = trials.rehearsal(measurement.workload_class, region)
-    rig.longest_s = paces.longest_s(quick=measurement.quick, timeout_s=what.timeout_s) - _OUTSIDE_S
     if not measurement.mix:
         Procedure(rig, what, release, pace, evidence, tell).carry_out()
         return

@@ -56,7 +56,7 @@ def _require_gate(actor: User, checklist: Checklist, *, for_evidence: bool) -> N
 
 def _hosts(checklist: Checklist, groups: int | None) -> list[Host]:
     """One of each shape first."""
-    able = hosts.live().filter(pk__in=[it.pk for it in checklist.hosts], mode=Mode.SERVING).order_by("name")
+    able = [it for it in checklist.hosts if it.mode == Mode.SERVING]
     firsts = list({it.shape: it for it in reversed(able)}.values())
     ordered = [*firsts, *(it for it in able if it not in firsts)]
     if not ordered:

@@ -168,7 +168,7 @@ def _take_turn(comparison: Comparison) -> None:
     """Under the lock on reservations."""
     wanted = {comparison.host, comparison.baseline_host}
     if gone := wanted - set(hosts.live()):
-        conclude(comparison, Verdict.INCONCLUSIVE, f"The host {gone.pop()} was not ready when its turn came.")
+        cut_off(comparison, f"The host {gone.pop()} was not ready when its turn came.")
         return
     if reservations.live().filter(host__in=wanted).exists():
         return
@@ -177,9 +177,9 @@ def _take_turn(comparison: Comparison) -> None:
     Comparison.objects.filter(pk=comparison.pk).update(
         reservation=held[comparison.host], baseline_reservation=held[comparison.baseline_host]
     )
-    broker.send(comparison.host.trial_queue, f"{_TASK}run_on_host", comparison.pk)
+    broker.send(reservations.queue_of(held[comparison.host].pk), f"{_TASK}run_on_host", comparison.pk)
     if len(wanted) > 1:
-        broker.send(comparison.baseline_host.trial_queue, f"{_TASK}run_on_baseline_host", comparison.pk)
+        broker.send(reservations.queue_of(held[comparison.baseline_host].pk), f"{_TASK}run_on_baseline_host", comparison.pk)
     comparison.refresh_from_db()
 
 
@@ -192,7 +192,7 @@ def move_on() -> None:
     with transaction.atomic():
         locks.hold("reservations")
         for comparison in unfinished.filter(ended):
-            conclude(comparison, Verdict.INCONCLUSIVE, "It was cut off: its host was stopped, or its process was lost.")
+            cut_off(comparison, "It was cut off: its host was stopped, or its process was lost.")
         for comparison in unfinished.filter(reservation=None).order_by("pk"):
             _take_turn(comparison)
 
@@ -217,6 +217,7 @@ def _end(comparison: Comparison, to: ComparisonState, why: str, actor: User | No
     comparison.refresh_from_db()
     for reservation in filter(None, (comparison.reservation, comparison.baseline_reservation)):
         reservations.end(reservation, to)
+        broker.NotifyBroker(list_key=reservations.queue_of(reservation.pk)).purge_queue()
     return ended
 
 
@@ -224,6 +225,14 @@ def _end(comparison: Comparison, to: ComparisonState, why: str, actor: User | No
 def conclude(comparison: Comparison, verdict: Verdict, why: str, findings: Findings | None = None) -> None:
     document = {"document": findings.model_dump(mode="json")} if findings else {}
     _end(comparison, ComparisonState(verdict), why, None, **document)
+
+
+@transaction.atomic
+def cut_off(comparison: Comparison, why: str) -> None:
+    """It is inconclusive too, but has not been tried to its end."""
+    for reservation in filter(None, (comparison.reservation, comparison.baseline_reservation)):
+        reservations.end(reservation, "cut_off")
+    _end(comparison, ComparisonState.INCONCLUSIVE, why)
 
 
 def can_cancel(user: User, comparison: Comparison) -> bool:

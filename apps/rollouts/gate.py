@@ -63,7 +63,7 @@ class Checklist:
     baseline: Release
     items: list[Item]
     hosts: list[Host]
-    """Those that may run the class, and hold the release."""
+    """Those that are live, may run the class, and hold the release."""
     canary: Canary | None
 
     @property
@@ -83,14 +83,17 @@ def can_review(user: User, workload_class: WorkloadClass) -> bool:
 
 
 def check(place: Place, release: Release) -> Checklist:
-    holders = [it for it in hosts.eligible_in(place.region, place.workload_class) if release in it.releases.all()]
+    in_use = conditions.hosts_in_use(place.workload_class, place.region)
+    holders = list(hosts.live().filter(pk__in=[it.pk for it in in_use], releases=release).order_by("name"))
     canary = Canary.objects.filter(**place.scope, release=release, state=CanaryState.RUNNING).first()
     case = _Case(place, release, place.active(), canary)
     items = []
-    if not hosts.live().filter(pk__in=[it.pk for it in holders]).exists():
-        items.append(Item("host", Status.MISSING, f"No ready host holds the release {release}.", fixes=(Fix.ADD,)))
-    for shape in sorted({it.shape for it in holders}):
-        items += case.evidence_on(shape)
+    for shape in sorted({it.shape for it in in_use}) or [""]:
+        if any(it.shape == shape for it in holders):
+            items += case.evidence_on(shape)
+        else:
+            message = f"No ready host{f' of the shape {shape}' if shape else ''} holds the release {release}."
+            items.append(Item("host", Status.MISSING, message, shape, (Fix.ADD,)))
     items.append(case.profiles())
     if canary and (crossed := live.figures(canary).crossed):
         items.append(Item("canary", Status.BLOCKED, f"Its canary is past the rollback threshold. {crossed}"))

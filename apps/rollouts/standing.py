@@ -46,6 +46,7 @@ def places(workload_class: WorkloadClass | None = None, region: Region | None = 
 
 def _set(place: Place, release: Release, state: ReleaseState, hosts: Sequence[int] = ()) -> None:
     values = {"state": state, "canary_hosts": list(hosts), "since": Now()}
+    values |= {"rolled_back_at": Now()} if state == ReleaseState.ROLLED_BACK else {}
     ClassRelease.objects.update_or_create(**place.scope, release=release, defaults=values)
 
 

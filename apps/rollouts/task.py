@@ -1,6 +1,8 @@
 """The django-q2 task that runs a comparison's blocks. With two hosts each has one, and they take turns."""
 
 import logging
+import math
+import statistics
 import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,7 @@ from django import db
 from apps.capacity import mixing
 from apps.capacity.evidence import Miss, margin_share
 from apps.capacity.loads import Loads, Period
-from apps.capacity.rig import Ended, Inconclusive, NoBrowser, Rig
+from apps.capacity.rig import Ended, Inconclusive, Interrupted, NoBrowser, Rig
 from apps.core.errors import Refusal
 from apps.fleet import allowances
 from apps.fleet.limits import Allowance
@@ -26,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 BLOCK = Period(3, 3, least_turns=1, most_turns=1)
 _OUTSIDE_S = 8
+_USUAL_OTHERS = _DISTURBING = 0.12
+"""Shares of the CPU: what the database takes on one machine, and how much more than usual spoils a block."""
 
 
 class Blocked(Exception):
@@ -51,14 +55,16 @@ def _run(comparison: Comparison, reservation: Reservation | None, sides: Collect
         return
     except Blocked as reason:
         comparisons.conclude(comparison, Verdict.BLOCKED, str(reason))
-    except (Inconclusive, Refusal) as reason:
+    except (Refusal, Interrupted) as reason:
+        comparisons.cut_off(comparison, str(reason))
+    except Inconclusive as reason:
         comparisons.conclude(comparison, Verdict.INCONCLUSIVE, str(reason))
     except (db.OperationalError, db.InterfaceError):
         db.connection.close()  # if the database is still away, the reservation lapses
-        comparisons.conclude(comparison, Verdict.INCONCLUSIVE, "The database did not answer.")
+        comparisons.cut_off(comparison, "The database did not answer.")
     except Exception:
         logger.exception("%s failed.", comparison)
-        comparisons.conclude(comparison, Verdict.INCONCLUSIVE, "Loadline failed; the worker's log has the cause.")
+        comparisons.cut_off(comparison, "Loadline failed; the worker's log has the cause.")
 
 
 class Turns:
@@ -69,7 +75,8 @@ class Turns:
 
     def take(self) -> None:
         comparison, rig = self._comparison, self._rig
-        rig.take(lambda progress: comparisons.report(comparison, progress))
+        rig.take(comparisons.longest_s(comparison), lambda progress: comparisons.report(comparison, progress))
+        rig.longest_s = math.inf  # until the other host is free too
         both = Reservation.objects.filter(pk__in=[comparison.reservation_id, comparison.baseline_reservation_id])
         while both.exclude(state=ReservationState.HELD).exists():
             rig.tick()
@@ -79,7 +86,11 @@ class Turns:
         while comparison.state == ComparisonState.RUNNING:
             findings = comparison.findings
             if (side := judging.side_of(len(findings.blocks))) in self._sides:
-                findings.blocks.append(self._block(side, findings))
+                block = self._block(side, findings)
+                # Judged by what else used the host, never by the block's own figures, so that it favours neither side.
+                usual = statistics.median([it.step.usage.cpu_of_others for it in findings.blocks] or [_USUAL_OTHERS])
+                is_disturbed = block.step.usage.cpu > 0.85 and block.step.usage.cpu_of_others > usual + _DISTURBING
+                findings.blocks.append(self._block(side, findings) if is_disturbed else block)
                 self._look(findings)
             else:
                 rig.tick(0.2)

@@ -45,8 +45,7 @@ def _require_same_as_fleet(name: str) -> None:
 def _settle(host: Host, before: Host | None, build: builds.Build | None) -> Host:
     _take_over(host, before)
     reservations.end_on(host, "host_stopped")
-    for queue in (host.queue, host.trial_queue):
-        NotifyBroker(list_key=queue).purge_queue()
+    NotifyBroker(list_key=host.queue).purge_queue()
 
     found = releases.register(build.version, build.digest, host.os_image) if build else None
     host.releases.set(held := inventory.held())

@@ -85,6 +85,7 @@ class Peak(models.Model):
     workload_class = models.ForeignKey(WorkloadClass, models.CASCADE, related_name="peaks", verbose_name="class")
     region = models.ForeignKey(Region, models.CASCADE, related_name="+")
     rate = models.FloatField(help_text="Jobs a second.")
+    provisioning_s = models.FloatField(default=0, help_text="How long a new host takes to exist, before it joins.")
     warm_from = models.DateTimeField()
     starts_at = models.DateTimeField()
     ends_at = models.DateTimeField()

@@ -60,6 +60,7 @@ class ClassRelease(models.Model):
     state = models.CharField(max_length=16, choices=ReleaseState)
     canary_hosts = models.JSONField(default=list, help_text="The ids of the hosts that give a canary one group each.")
     since = models.DateTimeField(db_default=Now())
+    rolled_back_at = models.DateTimeField(null=True, blank=True, help_text="Evidence from before this is stale.")
 
     class Meta:
         constraints = [
