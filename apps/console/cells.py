@@ -66,6 +66,14 @@ def wrapped(text: object) -> str:
     return format_html('<div class="ll-wrap">{}</div>', text)
 
 
+def stacked(lines: Iterable[object]) -> str:
+    return format_html_join("", '<div class="ll-stacked">{}</div>', ((line,) for line in lines)) or NOTHING
+
+
+def strong(text: object) -> str:
+    return format_html("<strong>{}</strong>", text)
+
+
 def code(text: object) -> str:
     return format_html("<code>{}</code>", text) if text else NOTHING
 
@@ -90,7 +98,7 @@ def duration(seconds: float) -> str:
 
 def meter(taken: int, limit: int) -> str:
     bar = '<span class="ll-meter"><span style="width: {}%"></span></span>{} of {}'
-    return format_html(bar, min(100, 100 * taken // limit), taken, limit)
+    return format_html(bar, min(100, 100 * taken // max(limit, 1)), taken, limit)
 
 
 def plain(value: Any) -> str:

@@ -74,4 +74,17 @@ def handle(
             status = refusal.status
     if form.is_bound:
         form.forget_secrets()
+    return show(request, form, title=title, verb=verb, crumbs=crumbs, notice=notice, status=status)
+
+
+def show(
+    request: HttpRequest,
+    form: Form,
+    *,
+    title: str,
+    verb: str,
+    crumbs: Sequence[tuple[str, str]],
+    notice: Banner | None,
+    status: int,
+) -> HttpResponse:
     return render(request, "form", title, status=status, form=form, verb=verb, crumbs=crumbs, section=notice)

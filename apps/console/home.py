@@ -1,16 +1,21 @@
-"""The first page: the hosts, the queue and the latest jobs."""
+"""The first page: what waits for a person, the hosts, the queue and the latest jobs."""
+
+from collections.abc import Iterator
 
 from django.contrib.postgres.expressions import ArraySubquery
-from django.db.models import Func, IntegerField, OuterRef, Subquery
+from django.db.models import Func, IntegerField, OuterRef, Q, Subquery
 from django.http import HttpRequest, HttpResponse
 
+from apps.capacity.models import LimitRequest
 from apps.console import cells
+from apps.console.pages import limits
 from apps.console.pages.base import page_of
 from apps.console.rendering import render
 from apps.console.sections import Banner, Button, Row, Section, Table
+from apps.core.approving import RequestState
 from apps.core.states import Colour
 from apps.fleet import readiness
-from apps.fleet.models import Host
+from apps.fleet.models import Host, Limit
 from apps.jobs.models import Job, JobState
 from apps.policies.models import ClassRoute
 
@@ -39,11 +44,25 @@ def _queue() -> Table:
     return Table("Queue", headings, rows, "No job is waiting.", buttons)
 
 
+def _for_people() -> Iterator[Table]:
+    for title, model, where, state, without in (
+        ("Requests that wait for approval", LimitRequest, Q(state=RequestState.PENDING), "pending", ["decided"]),
+        ("Stale limits", Limit, limits.STALE, "stale", []),
+    ):
+        page = page_of(model)
+        if rows := page.rows().filter(where).order_by("id")[:_LATEST]:
+            table = page.table(title, rows, without=without)
+            table.buttons = [Button("See all", cells.filtered(model, {"state": state}))]
+            yield table
+
+
 def show(request: HttpRequest) -> HttpResponse:
     hosts, jobs = page_of(Host), page_of(Job)
     latest = jobs.table("Latest jobs", jobs.rows().filter(trial_host=None).order_by("-created_at")[:_LATEST])
     latest.buttons = [Button("All jobs", cells.url(Job))]
-    sections: list[Section] = [hosts.table("Hosts", hosts.rows().order_by("name")), _queue(), latest]
+    sections: list[Section] = [*_for_people(), hosts.table("Hosts", hosts.rows().order_by("name")), _queue(), latest]
     if obstacle := readiness.obstacle():
         sections.insert(0, Banner("No job can run now", obstacle, Colour.WARNING))
-    return render(request, "detail", "Overview", sections=sections, watches="job host group lease")
+    return render(
+        request, "detail", "Overview", sections=sections, watches="job host group lease class measurement limit_request"
+    )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from apps.capacity.charts import Chart
 from apps.core.states import Colour
 
 
@@ -42,6 +43,14 @@ class Table(Section):
     rows: Sequence[Row]
     empty: str = ""
     buttons: Sequence[Button] = ()
+    footer: str = ""
+    is_folded: bool = False
+
+
+@dataclass
+class Charts(Section):
+    template = "console/sections/charts.html"
+    charts: Sequence[Chart]
 
 
 @dataclass

@@ -13,6 +13,11 @@ _SIDEBAR = {
         ("Leases", "timer", "jobs_lease"),
         ("Releases", "deployed_code", "policies_release"),
     ],
+    "Capacity": [
+        ("Measurements", "monitoring", "capacity_measurement"),
+        ("Limit requests", "approval", "capacity_limitrequest"),
+        ("Limits", "speed", "fleet_limit"),
+    ],
     "Policy": [
         ("Classes", "category", "policies_workloadclass"),
         ("Isolation policies", "shield", "policies_isolationpolicy"),

@@ -5,9 +5,23 @@ from django.contrib.auth.models import User
 from django.urls import path
 from django.views.generic import RedirectView
 
-from apps.console.pages import classes, events, fleet, identities, jobs, people, profiles, recurring, routes
+from apps.capacity.models import LimitRequest, Measurement
+from apps.console.pages import (
+    classes,
+    events,
+    fleet,
+    identities,
+    jobs,
+    limit_requests,
+    limits,
+    measurements,
+    people,
+    profiles,
+    recurring,
+    routes,
+)
 from apps.core.models import Event, Token
-from apps.fleet.models import Group, Host
+from apps.fleet.models import Group, Host, Limit
 from apps.identities.models import Identity
 from apps.jobs.models import Job, Lease, RecurringJob
 from apps.policies.models import IsolationPolicy, Profile, ProfileApproval, Region, Release, Route, WorkloadClass
@@ -18,6 +32,9 @@ admin.site.register(Host, fleet.HostPage)
 admin.site.register(Group, fleet.GroupPage)
 admin.site.register(Lease, fleet.LeasePage)
 admin.site.register(Release, fleet.ReleasePage)
+admin.site.register(Measurement, measurements.MeasurementPage)
+admin.site.register(LimitRequest, limit_requests.LimitRequestPage)
+admin.site.register(Limit, limits.LimitPage)
 admin.site.register(WorkloadClass, classes.ClassPage)
 admin.site.register(IsolationPolicy, classes.IsolationPolicyPage)
 admin.site.register(Profile, profiles.ProfilePage)

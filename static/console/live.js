@@ -17,6 +17,7 @@
 
   // Touches only what differs, so that selection, focus and scroll positions stay.
   function morph(old, fresh) {
+    if (old.nodeName === "DETAILS") fresh.open = old.open; // the reader's choice
     if (old.isEqualNode(fresh)) return;
     if (old.nodeType !== Node.ELEMENT_NODE) {
       old.nodeValue = fresh.nodeValue;

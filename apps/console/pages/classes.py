@@ -5,19 +5,25 @@ from django.contrib.auth.models import User
 from django.db.models import QuerySet
 from django.urls import URLPattern
 
+from apps.capacity import requests
+from apps.capacity.models import LimitRequest, Measurement
 from apps.configuration.kinds import KINDS
 from apps.console import cells
 from apps.console.entry_forms import ClassForm
 from apps.console.listing import by_name
-from apps.console.pages import controls, events
-from apps.console.pages.base import page_of
+from apps.console.pages import controls, events, host_limits, limits, measurements
+from apps.console.pages.base import FORM, page_of
 from apps.console.pages.entries import EntryPage
 from apps.console.pages.profiles import approvals_in_force
 from apps.console.sections import Button, Facts, Section
+from apps.core.approving import RequestState
 from apps.core.states import Mode
+from apps.fleet.models import Limit
 from apps.jobs.models import Job
-from apps.policies import audit
+from apps.policies import access, audit
 from apps.policies.models import IsolationPolicy, WorkloadClass
+
+_LATEST = 5
 
 
 class ClassPage(EntryPage):
@@ -96,7 +102,30 @@ class ClassPage(EntryPage):
         first, *rest = super().sections(user, workload_class)
         assert isinstance(first, Facts)
         yield Facts(first.title, {"Mode": self.status(workload_class), **first.values})
+        yield from self._capacity(workload_class)
         yield from rest
+
+    def _capacity(self, workload_class: WorkloadClass) -> Iterator[Section]:
+        stored, asked, measured = page_of(Limit), page_of(LimitRequest), page_of(Measurement)
+        in_force = stored.rows().filter(workload_class=workload_class, ended_at=None)
+        for limit in in_force.select_related("request__measurement").order_by("id"):
+            yield from limits.staleness(limit)
+        table = host_limits.of_class(workload_class)
+        if in_force.exists():
+            table.buttons = [Button("All its limits", cells.filtered(Limit, {"class": workload_class}))]
+        yield table
+        waiting = asked.rows().filter(measurement__workload_class=workload_class, state=RequestState.PENDING)
+        if rows := waiting.order_by("id"):
+            yield asked.table("Requests that wait", rows, without=["for_class", "decided"])
+        latest = measured.rows().filter(workload_class=workload_class).order_by("-id")[:_LATEST]
+        empty = "It has not been measured. Its owner or an operator can measure it."
+        table = measured.table("Latest measurements", latest, empty=empty, without=["workload_class"])
+        if len(table.rows) == _LATEST:
+            table.buttons = [Button("All its measurements", cells.filtered(Measurement, {"class": workload_class}))]
+        yield table
+
+    def watched_for(self, workload_class: WorkloadClass) -> str:
+        return f"{self.watches} measurement limit_request host"
 
     def related(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
         yield approvals_in_force(user, "workload_class", workload_class)
@@ -106,11 +135,20 @@ class ClassPage(EntryPage):
 
     def buttons(self, user: User, workload_class: WorkloadClass) -> Iterator[Button]:
         yield Button("Its jobs", cells.filtered(Job, {"class": workload_class}))
+        if access.can_try(user, workload_class):
+            yield Button("Measure", cells.url_of(workload_class, "measure"))
+        if requests.can_request(user, workload_class):
+            yield Button("Lower the limit", cells.url_of(workload_class, "lower"))
         yield from controls.buttons(user, workload_class)
         yield from super().buttons(user, workload_class)
 
     def routes(self) -> list[URLPattern]:
-        return [*super().routes(), *controls.routes(self)]
+        return [
+            *super().routes(),
+            *controls.routes(self),
+            self.route("<pk>/measure/", "measure", measurements.measure, FORM),
+            self.route("<pk>/lower/", "lower", limits.lower, FORM),
+        ]
 
 
 class IsolationPolicyPage(EntryPage):

@@ -1,6 +1,6 @@
 """What is running. Processes write these; the pages read them, and have the operators' controls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from django.contrib import admin
 from django.contrib.auth.models import User
@@ -10,7 +10,7 @@ from django.urls import URLPattern
 
 from apps.console import cells
 from apps.console.listing import by_condition, by_name, by_state
-from apps.console.pages import controls
+from apps.console.pages import controls, host_limits
 from apps.console.pages.base import Page, page_of
 from apps.console.pages.events import history
 from apps.console.sections import Banner, Button, Code, Facts, Section
@@ -39,10 +39,6 @@ def _size(size: int | None) -> str:
     return cells.NOTHING if size is None else filesizeformat(size)
 
 
-def _running(row: Host | Group, limit: int) -> str:
-    return cells.meter(row.running, limit)  # type: ignore[union-attr]
-
-
 class ControlledPage(Page):
     def buttons(self, user: User, row: Host | Group) -> Iterator[Button]:
         return controls.buttons(user, row)
@@ -52,16 +48,19 @@ class ControlledPage(Page):
 
 
 class HostPage(ControlledPage):
-    list_display = ["name", "status", "running", "region", "dedicated_to", "sandbox", "memory", "heard"]
+    list_display = ["name", "status", "running", "place", "dedicated_to", "sandbox", "memory", "heard"]
     list_filter = [by_state(HostState), by_name("region", Region)]
     search_fields = ["name", "zone"]
     search_help_text = "Name or zone"
     ordering = ["name"]
     empty = "No host has joined yet. Start one with: loadline worker --host NAME"
-    watches = "host group job lease"
+    watches = "host group job lease class measurement"
 
     def rows(self) -> QuerySet[Host]:
-        return Host.objects.select_related("region", "dedicated_to").annotate(running=leases.count_slots("group__host"))
+        return Host.objects.select_related("region", "dedicated_to")
+
+    def prepare(self, hosts: Sequence[Host]) -> None:
+        host_limits.prepare(hosts)
 
     @admin.display(description="State")
     def status(self, host: Host) -> str:
@@ -70,11 +69,15 @@ class HostPage(ControlledPage):
             labels.append(cells.state(Mode(host.mode)))
         if host.shortage:
             labels.append(cells.label(f"Short of {host.shortage}", Colour.DANGER))
-        return cells.joined(labels, " ")
+        return cells.joined([*labels, *host_limits.labels(host)], " ")
 
     @admin.display(description="Running, of its limit")
     def running(self, host: Host) -> str:
-        return _running(host, host.provisional_limit)
+        return host_limits.meters(host)
+
+    @admin.display(description="Region and shape")
+    def place(self, host: Host) -> str:
+        return cells.stacked([cells.link(host.region), cells.noted("", host.shape)])
 
     def sandbox(self, host: Host) -> str:
         return _SANDBOX[host.sandboxed]
@@ -88,7 +91,9 @@ class HostPage(ControlledPage):
         return cells.moment(host.heartbeat_at)
 
     def sections(self, user: User, host: Host) -> Iterator[Section]:
+        self.prepare([host])
         yield from controls.banner(host)
+        yield from host_limits.banners(host)
         if host.note:
             yield Banner("Why it is not ready", host.note, Colour.WARNING)
         if host.shortage:
@@ -98,7 +103,7 @@ class HostPage(ControlledPage):
             {
                 "State": cells.state(HostState(host.state)),
                 "Mode": cells.state(Mode(host.mode)),
-                "Running, of its limit": self.running(host),
+                "Shape": host.shape,
                 "Region": cells.link(host.region),
                 "Zone": cells.plain(host.zone),
                 "Network class": cells.plain(host.network_class),
@@ -114,6 +119,7 @@ class HostPage(ControlledPage):
                 (name, cells.duration(host.stages_s[it])) for it, name in _STAGES.items() if it in host.stages_s
             ),
         )
+        yield host_limits.table(host)
         yield Facts(
             "Resources",
             {
@@ -157,7 +163,7 @@ class GroupPage(ControlledPage):
 
     @admin.display(description="Running, of its limit")
     def running(self, group: Group) -> str:
-        return cells.NOTHING if group.state == GroupState.CLOSED else _running(group, group.limit)
+        return cells.NOTHING if group.state == GroupState.CLOSED else cells.meter(vars(group)["running"], group.limit)
 
     @admin.display(description="Pool")
     def shares(self, group: Group) -> str:

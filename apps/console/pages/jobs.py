@@ -10,6 +10,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import redirect
 from django.urls import URLPattern
 
+from apps.capacity.models import Measurement
 from apps.console import cells, forms
 from apps.console.listing import by_name, by_state
 from apps.console.pages import job_sections
@@ -31,6 +32,18 @@ class RiskyRetryForm(forms.ReasonForm):
 
 def _job_link(job_id: UUID) -> str:
     return cells.anchor(cells.url(Job, "change", job_id), cells.short_id(job_id))
+
+
+def _trial(job: Job) -> Banner:
+    host = cells.link(job.trial_host)
+    if job.reservation is None:
+        text = cells.joined(["Loadline ran it to prove the host", host], " ")
+        return Banner("A trial job", text, Colour.INFO, "It ignores pauses, feeds no figure and is in no list.")
+    measurement = Measurement.objects.filter(reservation=job.reservation).only("pk").first()
+    purpose = cells.link(measurement, job.reservation.purpose) if measurement else job.reservation.purpose
+    text = cells.joined(["It is the class's representative job, run on the host", host, "for", purpose], " ")
+    note = "Some of these are cancelled or timed out on purpose. It ignores pauses, and is in no list."
+    return Banner("A trial job", text, Colour.INFO, note)
 
 
 class JobPage(Page):
@@ -94,8 +107,7 @@ class JobPage(Page):
     def sections(self, user: User, job: Job) -> Iterator[Section]:
         self.prepare([job])
         if job.trial_host:
-            text = cells.joined(["Loadline ran it to prove the host", cells.link(job.trial_host)], " ")
-            yield Banner("A trial job", text, Colour.INFO, "It ignores pauses, feeds no figure and is in no list.")
+            yield _trial(job)
         retry_id = job.retries.values_list("pk", flat=True).first()
         related = {
             "Recurring job": job.recurring_job and cells.link(job.recurring_job),

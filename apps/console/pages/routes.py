@@ -44,7 +44,7 @@ class RegionPage(EntryPage):
         empty = "No route leads out of this region, so no job can run here. An admin can add one."
         yield routes.table("Routes", routes.rows().filter(region=region), empty=empty, without=["region"])
         empty = f"No host has joined. Start one with: loadline worker --host NAME --region {region}"
-        yield hosts.table("Hosts", hosts.rows().filter(region=region).order_by("name"), empty=empty, without=["region"])
+        yield hosts.table("Hosts", hosts.rows().filter(region=region).order_by("name"), empty=empty)
 
 
 class RoutePage(EntryPage):

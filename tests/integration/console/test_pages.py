@@ -5,15 +5,17 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from apps.browser.outcome import Capture, ErrorKind, Failure, Notice
+from apps.capacity import staleness
 from apps.configuration.kinds import KINDS
 from apps.console import cells
 from apps.core import tokens
 from apps.core.models import Event
 from apps.fleet import groups
-from apps.fleet.models import Group, Host
+from apps.fleet.models import Host
 from apps.jobs import claiming
 from apps.jobs.models import Job, Lease
 from tests.integration.console.pages import PNG, Console, controls, run_job, words
+from tests.support.evidence import approved, requested
 from tests.support.records import add_class, add_group, add_host, add_user, ask_for_group, submit
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -62,8 +64,8 @@ def test_a_deep_queue_is_not_counted_to_its_end(console, host, monkeypatch):
     assert "default local over 2 1000" in words(console.get("/admin/"))
 
 
-def test_a_limit_is_called_provisional_wherever_it_appears(console, group):
-    for target in (Host, Group, group.host, group, group.host.region):
+def test_a_hosts_limit_is_called_provisional_wherever_it_appears(console, host):
+    for target in (Host, host, host.region):
         shown = words(console.open(target))
         assert shown.count("0 of 4 Provisional") == shown.count("0 of 4 ") > 0
 
@@ -187,10 +189,15 @@ def test_queries_do_not_grow_with_the_rows(console, admin):
         add_user(name, "viewer", submits_to=["default"])
         for key in ("regions", "routes", "profiles", "isolation_policies"):
             KINDS[key].save(admin, {"name": name})
-        add_class(name, owner=name)
+        workload_class = add_class(name, owner=name)
         KINDS["identities"].save(admin, {"name": name, "class": name})
         tokens.issue(admin, admin)
-        return run_job(add_group(add_host(name)), name, identity=name)
+        host = add_host(name)
+        requested(approved(workload_class, host, terms={"per_host": 5}).measurement)
+        workload_class.representative = {"html": "Changed"}
+        workload_class.save()
+        staleness.review()
+        return run_job(add_group(host), name, identity=name)
 
     def queries(url):
         with CaptureQueriesContext(connection) as captured:
@@ -203,6 +210,7 @@ def test_queries_do_not_grow_with_the_rows(console, admin):
     for number in range(3):
         grow(f"more-{number}")
     assert {url: len(queries(url)) for url in lists} == few
+    assert few.pop("/admin/") <= 14
     assert max(few.values()) <= 9
     assert len(queries(cells.url_of(job))) <= 14
 

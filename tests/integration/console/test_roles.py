@@ -18,6 +18,7 @@ from apps.jobs.controls import Control, apply
 from apps.policies.models import Release
 from controlplane import urls  # noqa: F401 (it registers the pages)
 from tests.integration.console.pages import Console, controls, run_job
+from tests.support.evidence import approved, begun, requested
 from tests.support.records import PAGE, add_class, add_group, add_host, add_user, submit
 
 ADMIN = {"admin"}
@@ -42,6 +43,9 @@ PAGES = {
     "core_event": "event",
     "fleet_host": "host",
     "fleet_group": "group",
+    "fleet_limit": "limit",
+    "capacity_measurement": "measurement",
+    "capacity_limitrequest": "request",
     "policies_release": "release",
     "policies_workloadclass": "workload_class",
     "policies_isolationpolicy": "isolation",
@@ -58,6 +62,7 @@ READS = {
     **{f"{page}_changelist": ([], ANY_ROLE) for page in [*PAGES, "core_token"]},
     **{f"{page}_change": ([row], ANY_ROLE) for page, row in PAGES.items()},
     "core_token_change": (["token"], ADMIN | {"its_submitter"}),
+    **{f"capacity_measurement_{it}": (["measurement"], ANY_ROLE) for it in ("json", "html")},
     "jobs_job_artifact": (["job", "artifact"], READERS),
 }
 ACTIONS = {
@@ -73,6 +78,13 @@ ACTIONS = {
     "fleet_host_resume": (["paused_host"], {}, OPERATORS),
     **{f"fleet_group_{it}": (["group"], {}, OPERATORS) for it in ("pause", "drain")},
     "fleet_group_resume": (["paused_group"], {}, OPERATORS),
+    "policies_workloadclass_measure": (["workload_class"], {}, MANAGERS | OPERATORS),
+    "policies_workloadclass_lower": (["workload_class"], {"per_host": 1}, APPROVERS | OPERATORS),
+    "capacity_measurement_cancel": (["running_measurement"], {}, MANAGERS | OPERATORS),
+    "capacity_measurement_request": (["measurement"], {}, APPROVERS | OPERATORS),
+    "capacity_limitrequest_approve": (["request"], {}, APPROVERS - {"owner"}),
+    "capacity_limitrequest_reject": (["request"], {"comment": "Not now."}, APPROVERS),
+    "capacity_limitrequest_withdraw": (["request"], {}, {"owner"}),
     "policies_workloadclass_add": ([], {"name": "new"}, ADMIN),
     "policies_workloadclass_edit": (["workload_class"], {"weight": 2}, MANAGERS),
     "policies_workloadclass_delete": (["unused_class"], {}, ADMIN),
@@ -114,9 +126,11 @@ MORE_ROWS = [
     ("jobs_job", "queued"),
     ("jobs_job", "failed"),
     ("policies_workloadclass", "paused_class"),
+    ("capacity_measurement", "running_measurement"),
     ("fleet_host", "paused_host"),
     ("fleet_group", "paused_group"),
 ]
+WITHOUT_A_FORM = {"jobs_job_cancel", "capacity_measurement_cancel", "capacity_limitrequest_withdraw"}
 TESTED_WITH_SIGNING_IN = {"login", "logout", "not_found"}
 
 
@@ -162,6 +176,13 @@ def url_of(admin, host):
         "session": identity.sessions.get(),
         "its_submitter": its_submitter,
         "token": tokens.issue(admin, its_submitter)[0],
+    }
+    first = approved(shop, host, terms={"per_host": 4})
+    rows |= {
+        "limit": first.limit,
+        "measurement": first.measurement,
+        "request": requested(first.measurement, per_host=5),
+        "running_measurement": begun(shop, add_host("three")),
     }
     paused = {"class": add_class("held", owner="owner"), "host": add_host("two"), "group": add_group(host)}
     for name, target in paused.items():
@@ -224,7 +245,7 @@ def test_each_role_gets_exactly_its_access(url_of, role):
                 assert_refused(response, role, name)
                 assert not done_by, name
                 # These ask for the class, so the owner of any class gets the form.
-                if name != "jobs_job_cancel" and (role, name) not in {
+                if name not in WITHOUT_A_FORM and (role, name) not in {
                     ("other_owner", "identities_identity_add"),
                     ("other_owner", "jobs_recurringjob_add"),
                     ("other_owner", "policies_profileapproval_add"),
@@ -245,7 +266,7 @@ def test_nothing_changes_by_get_or_without_the_csrf_token(url_of):
     assert Event.objects.count() == logged
 
 
-@pytest.mark.parametrize("role", ["viewer", "operator", "other_owner"])
+@pytest.mark.parametrize("role", ["viewer", "operator", "other_owner", "owner"])
 def test_pages_offer_no_action_that_would_be_refused(url_of, role):
     console = console_of(role)
     pages = "".join(console.get(url_of(name, arguments)).text for name, (arguments, _) in READS.items())

@@ -1,0 +1,142 @@
+"""What each class runs on a host, against what it may run there now."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from django.db.models import Count
+
+from apps.capacity.models import Measurement
+from apps.console import cells
+from apps.console.pages.limits import in_words
+from apps.console.sections import Banner, Row, Table
+from apps.core.states import Colour, Mode
+from apps.fleet import allowances, eligibility, limits
+from apps.fleet.allowances import InForce, Reserved
+from apps.fleet.limits import Allowance
+from apps.fleet.models import Host, LimitBasis, MarginAction, ReservationState
+from apps.jobs import leases
+from apps.policies.models import ClassRoute, WorkloadClass
+
+
+class Use(NamedTuple):
+    workload_class: WorkloadClass
+    running: int
+    allowed: Allowance
+    breach: MarginAction | None
+
+    def meter(self) -> str:
+        return _meter(self.running, self.allowed)
+
+
+@dataclass(frozen=True)
+class Standing:
+    uses: list[Use]
+    reserved: Reserved | None
+
+    @property
+    def is_held(self) -> bool:
+        return self.reserved is not None and self.reserved.is_held
+
+
+def _meter(running: int, allowed: Allowance) -> str:
+    return cells.joined([cells.meter(running, allowed.per_host), cells.state(LimitBasis(allowed.basis))], " ")
+
+
+def prepare(hosts: Sequence[Host]) -> None:
+    in_force = {region: allowances.read(region) for region in {it.region_id for it in hosts}}
+    routed = ClassRoute.objects.filter(region__in=in_force).select_related("workload_class__isolation")
+    lines = routed.defer("workload_class__representative").order_by("workload_class__name")
+    slots = leases.holding_slots().filter(group__host__in=hosts).values_list("group__host", "job__workload_class")
+    running = {(host, class_id): count for host, class_id, count in slots.order_by().annotate(count=Count("*"))}
+    for host in hosts:
+        here = in_force[host.region_id]
+        classes = [it.workload_class for it in lines if it.region_id == host.region_id]
+        uses = [
+            _use(host, it, running.get((host.pk, it.pk), 0), here)
+            for it in classes
+            if eligibility.may_run(host, it) or (host.pk, it.pk) in running
+        ]
+        vars(host)["standing"] = Standing(uses, here.reservations.get(host.pk))
+
+
+def _use(host: Host, workload_class: WorkloadClass, running: int, in_force: InForce) -> Use:
+    allowed = in_force.now(host, workload_class.pk)
+    if (reserved := in_force.reservations.get(host.pk)) and reserved.is_held:
+        allowed = reserved.allowances(workload_class.pk).get(reserved.release_id, Allowance(0, 0, 0, LimitBasis.TRIAL))
+    breach = in_force.breaches.get((host.pk, workload_class.pk))
+    return Use(workload_class, running, allowed, MarginAction(breach[0]) if breach else None)
+
+
+def _standing(host: Host) -> Standing:
+    standing: Standing = vars(host)["standing"]
+    return standing
+
+
+def labels(host: Host) -> Iterator[str]:
+    standing = _standing(host)
+    if standing.reserved:
+        yield cells.state(ReservationState(standing.reserved.state))
+    if any(it.breach for it in standing.uses):
+        yield cells.label("Margin lost", Colour.DANGER)
+
+
+def meters(host: Host) -> str:
+    """Classes with no limit of their own share the provisional one, and so they share a line."""
+    standing, provisional = _standing(host), limits.provisional(host.provisional_limit)
+    uses = [it for it in standing.uses if it.allowed.per_host or it.running or not standing.is_held]
+    lines = [cells.noted(it.meter(), it.workload_class) for it in uses if it.allowed != provisional]
+    if rest := [it.running for it in uses if it.allowed == provisional]:
+        lines.append(cells.noted(_meter(sum(rest), provisional), "other classes" if lines else ""))
+    return cells.stacked(lines)
+
+
+def banners(host: Host) -> Iterator[Banner]:
+    standing = _standing(host)
+    if reserved := standing.reserved:
+        doing = "It runs only trial jobs." if reserved.is_held else "It is finishing the work that it had accepted."
+        measurement = Measurement.objects.filter(reservation=reserved.id).only("pk").first()
+        text = cells.joined([doing, *([cells.link(measurement, "See the measurement.")] if measurement else [])], " ")
+        note = f"It should return to service in about {cells.duration(max(1, round(reserved.left_s)))}."
+        yield Banner(f"It is reserved for {reserved.purpose}", text, Colour.INFO, note)
+    for use in standing.uses:
+        if use.breach:
+            text = f"Available memory fell below the emergency threshold of its limit. In effect: {use.breach.label}."
+            yield Banner(f"The class {use.workload_class} has lost its margin here", text, Colour.DANGER)
+
+
+def table(host: Host) -> Table:
+    rows = []
+    for use in _standing(host).uses:
+        allowed = use.allowed
+        part = f"1/{allowed.carried}" if allowed.carried else cells.NOTHING
+        figures = [use.meter(), allowed.per_group, cells.plain(allowed.ceiling), part]
+        rows.append(Row(use.workload_class.pk, [cells.link(use.workload_class), *figures]))
+    headings = [
+        "Class",
+        "Running, of its limit",
+        "Per group",
+        "Ceiling for the whole fleet",
+        "A job's part of the host",
+    ]
+    footer = "The parts of all running jobs add up to one host at most." if rows else ""
+    return Table("Limits", headings, rows, "No class may run here.", footer=footer)
+
+
+def of_class(workload_class: WorkloadClass) -> Table:
+    """Hosts on which the same limit applies share a row."""
+    regions = workload_class.class_routes.values("region")
+    hosts = [
+        it
+        for it in Host.objects.filter(region__in=regions).exclude(mode=Mode.RETIRED).order_by("name")
+        if eligibility.may_run(it, workload_class)
+    ]
+    in_force = {region: allowances.read(region) for region in {it.region_id for it in hosts}}
+    alike: dict[tuple[str, Allowance], list[Host]] = {}
+    for host in hosts:
+        alike.setdefault((host.shape, in_force[host.region_id].limit(host, workload_class.pk)), []).append(host)
+    rows = []
+    for (shape, it), its_hosts in alike.items():
+        limit = cells.joined([in_words(vars(it)), cells.state(LimitBasis(it.basis))], " ")
+        rows.append(Row(its_hosts[0].pk, [limit, shape, cells.wrapped(cells.links(its_hosts))]))
+    return Table("Limits in force", ["Limit", "Host shape", "Hosts"], rows, "No host may run this class yet.")

@@ -1,0 +1,146 @@
+"""Stored limits, and the form that lowers a class's."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from django import forms as fields
+from django.contrib import admin, messages
+from django.contrib.auth.models import User
+from django.db.models import OuterRef, Q, QuerySet, Subquery
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+
+from apps.capacity import requests
+from apps.capacity.exhibits import percent
+from apps.capacity.models import LimitRequest, Staleness
+from apps.console import cells, forms
+from apps.console.listing import by_condition, by_name
+from apps.console.pages import exhibits
+from apps.console.pages.base import Page, page_of
+from apps.console.rendering import actor
+from apps.console.sections import Banner, Facts, Section
+from apps.core.states import Colour
+from apps.fleet.models import Limit, LimitBasis, MarginAction
+from apps.policies import access
+from apps.policies.models import Region, Release, WorkloadClass
+
+STALE = Q(ended_at=None, basis=LimitBasis.STALE)
+
+
+def figures(limit: Mapping[str, Any]) -> dict[str, object]:
+    action = limit["on_margin_lost"]
+    return {
+        "Limit per host": limit["per_host"],
+        "Limit per group": limit["per_group"],
+        "Ceiling for the whole fleet": limit["ceiling"] or "none",
+        "Emergency threshold": (
+            f"{percent(limit['emergency_memory'])} of memory free" if limit["emergency_memory"] else "the host's own"
+        ),
+        "When the margin is lost": MarginAction(action).label if action else "The host stops its starts",
+    }
+
+
+def in_words(limit: Mapping[str, Any]) -> str:
+    ceiling = f", {limit['ceiling']} in the whole fleet" if limit["ceiling"] else ""
+    return f"{limit['per_host']} per host, {limit['per_group']} per group{ceiling}"
+
+
+def decider(asked: LimitRequest | None) -> str:
+    if asked is None or asked.decided_at is None:
+        return cells.NOTHING
+    own = [cells.label("Own approval")] if asked.is_own_approval else []
+    return cells.noted(cells.joined([cells.link(asked.decided_by), *own], " "), cells.moment(asked.decided_at))
+
+
+def _request_of(limit: Limit) -> LimitRequest | None:
+    return getattr(limit, "request", None)
+
+
+def staleness(limit: Limit) -> Iterator[Banner]:
+    if limit.ended_at is None and (asked := _request_of(limit)):
+        title = f"The limit of {limit.per_host} per host, from measurement {asked.measurement_id}, is stale"
+        yield from exhibits.staleness(asked.measurement, title, "It stays in force until another is approved.")
+
+
+class LowerForm(forms.Form):
+    per_host = fields.IntegerField(label="Limit per host", required=False)
+    per_group = fields.IntegerField(label="Limit per group", required=False)
+    ceiling = fields.IntegerField(label="Ceiling for the whole fleet", required=False)
+    reason = forms.reason_field()
+
+
+def lower(request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
+    allowed = requests.can_request(actor(request), workload_class)
+    access.require(allowed, "Only the class's owner, an approver, an operator or an admin can lower its limit.")
+
+    def act(form: LowerForm) -> HttpResponse:
+        fell = requests.lower(actor(request), workload_class, **form.cleaned_data)
+        messages.success(request, f"Lowered to {'; '.join(dict.fromkeys(in_words(vars(it)) for it in fell))}.")
+        return redirect(cells.url_of(workload_class))
+
+    in_force = requests.limits_in_force().filter(workload_class=workload_class).order_by("id")
+    notice = Banner(
+        f"Lower the limit of the class {workload_class}?",
+        "It takes effect at once, on every host, and running jobs finish. What you leave empty stays as it is.\n"
+        "Raising it again takes current evidence and an approval.",
+        Colour.WARNING,
+        f"In force now: {'; '.join(in_words(vars(it)) for it in in_force) or 'the provisional limit of each host'}.",
+    )
+    form, crumbs = LowerForm(request), page_of(WorkloadClass).crumbs(workload_class)
+    return forms.handle(request, form, act, title="Lower the limit", verb="Lower", crumbs=crumbs, notice=notice)
+
+
+class LimitPage(Page):
+    list_display = ["limit", "status", "workload_class", "hosts", "release", "approved"]
+    list_filter = [
+        by_condition("state", {"in_force": Q(ended_at=None), "stale": STALE, "ended": Q(ended_at__isnull=False)}),
+        by_name("class", WorkloadClass, "workload_class"),
+        by_name("region", Region),
+        by_name("release", Release),
+    ]
+    ordering = ["-id"]
+    empty = "No limit has been approved, so each host's provisional one applies. Measure a class on its page."
+    watches = "limit_request measurement class"
+
+    def rows(self) -> QuerySet[Limit]:
+        told = Staleness.objects.filter(measurement=OuterRef("request__measurement"))
+        rows = Limit.objects.select_related("workload_class", "region", "release", "request__decided_by")
+        return rows.annotate(causes=Subquery(told.values("causes")))
+
+    def limit(self, limit: Limit) -> str:
+        return cells.link(limit, in_words(vars(limit)))
+
+    @admin.display(description="Basis")
+    def status(self, limit: Limit) -> str:
+        if limit.ended_at:
+            return cells.label("Ended")
+        causes = ", ".join(vars(limit)["causes"] or ()).replace("_", " ")
+        note = "lowered" if limit.basis == LimitBasis.PROVISIONAL else causes and f"changed: {causes}"
+        return cells.noted(cells.state(LimitBasis(limit.basis)), note)
+
+    def hosts(self, limit: Limit) -> str:
+        return cells.noted(cells.link(limit.region), limit.shape or "any shape")
+
+    def approved(self, limit: Limit) -> str:
+        return decider(_request_of(limit))
+
+    def sections(self, user: User, limit: Limit) -> Iterator[Section]:
+        yield from staleness(limit)
+        asked = _request_of(limit)
+        is_lowered = asked and any(getattr(asked, it) != getattr(limit, it) for it in ("per_host", "per_group"))
+        yield Facts(
+            "Limit",
+            {
+                "Basis": self.status(limit),
+                "Class": cells.link(limit.workload_class),
+                "Hosts": self.hosts(limit),
+                "Release": cells.link(limit.release),
+                **figures(vars(limit)),
+                "One job takes": f"1/{limit.carried} of a host" if limit.carried else cells.NOTHING,
+                "Approved": self.approved(limit),
+                "Request": cells.link(asked),
+                "Evidence": cells.link(asked.measurement if asked else None),
+                "Ended": cells.moment(limit.ended_at),
+            },
+            "It has been lowered since it was approved. The class's history says by whom." if is_lowered else "",
+        )

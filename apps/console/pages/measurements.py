@@ -1,0 +1,193 @@
+"""Measurements, and the form that starts one."""
+
+import hashlib
+from collections.abc import Iterator
+
+from django import forms as fields
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+from django.utils.http import content_disposition_header
+
+from apps.capacity import conditions, measurements, report, requests
+from apps.capacity import page as export
+from apps.capacity.exhibits import details, summary
+from apps.capacity.models import LimitRequest, Measurement, MeasurementState
+from apps.console import cells, forms
+from apps.console.listing import by_name, by_state
+from apps.console.pages import exhibits, limit_requests
+from apps.console.pages.base import ACT, FORM, READ, Page, page_of
+from apps.console.rendering import actor
+from apps.console.sections import Banner, Button, Facts, Section
+from apps.core.errors import Refusal
+from apps.core.states import Colour, Mode
+from apps.fleet.models import Host
+from apps.policies import access
+from apps.policies.models import Release, WorkloadClass
+
+
+class MeasureForm(forms.Form):
+    length = fields.ChoiceField(
+        choices=[("full", "Full"), ("quick", "Quick: 2 minutes at most")],
+        help_text="A quick one has short steps and a short soak, and says what it left out.",
+    )
+    host = fields.ModelChoiceField(
+        Host.objects.exclude(mode=Mode.RETIRED).order_by("name"),
+        required=False,
+        to_field_name="name",
+        empty_label="The one whose absence costs least",
+    )
+    release = fields.ModelChoiceField(
+        Release.objects.order_by("-id"), required=False, to_field_name="name", empty_label="The class's active one"
+    )
+
+    def __init__(self, request: HttpRequest, workload_class: WorkloadClass) -> None:
+        super().__init__(request)
+        self._class = workload_class
+        self.shown = ""
+        """Stands for the notices on the page. Nothing starts under any others."""
+        others = WorkloadClass.objects.exclude(pk=workload_class.pk).filter(representative__isnull=False)
+        if others.exists():
+            self.fields["together_with"] = fields.ModelMultipleChoiceField(
+                others.order_by("name"),
+                label="Confirm together with",
+                required=False,
+                to_field_name="name",
+                widget=fields.CheckboxSelectMultiple,
+                help_text="Runs the classes at once, in their real proportions, and recommends no limit. "
+                "Each must have been measured alone.",
+            )
+
+    def asked(self, host: Host | None = None) -> measurements.Asked:
+        chosen = self.cleaned_data if self.is_bound else {}
+        return measurements.Asked(
+            self._class,
+            quick=chosen.get("length") == "quick",
+            host=host or chosen.get("host"),
+            release=chosen.get("release"),
+            together_with=list(chosen.get("together_with", ())),
+        )
+
+    def show(self, proposal: measurements.Proposal) -> Banner:
+        text = "\n".join(proposal.notices)
+        self.shown = hashlib.sha256(text.encode()).hexdigest()
+        title = "Nothing has started yet. This is what will happen now" if self.is_bound else "What will happen"
+        return Banner(title, text, Colour.WARNING, "If your choices change any of this, you are told before it starts.")
+
+
+def measure(request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
+    user, form = actor(request), MeasureForm(request, workload_class)
+    message = f"Only its owner, an operator or an admin can measure the class {workload_class}."
+    access.require(access.can_try(user, workload_class), message)
+    notice, status = None, 400 if form.errors else 200
+    try:
+        if not form.errors:
+            proposal = measurements.propose(user, form.asked())
+            notice = form.show(proposal)
+            if request.POST.get("shown") == form.shown:
+                return redirect(cells.url_of(measurements.start(user, form.asked(proposal.host), confirmed=True)))
+    except Refusal as refusal:
+        if form.is_bound:
+            form.refuse(refusal)
+            status = refusal.status
+        else:
+            notice = Banner("It cannot be measured now", str(refusal), Colour.WARNING)
+    crumbs = page_of(WorkloadClass).crumbs(workload_class)
+    return forms.show(
+        request, form, title="Measure", verb="Start measuring", crumbs=crumbs, notice=notice, status=status
+    )
+
+
+def _download(response: HttpResponse, name: str) -> HttpResponse:
+    response["Content-Disposition"] = content_disposition_header(True, name) or "attachment"
+    return response
+
+
+class MeasurementPage(Page):
+    list_display = ["number", "status", "workload_class", "recommends", "kind", "host", "release", "asked"]
+    list_filter = [
+        by_state(MeasurementState),
+        by_name("class", WorkloadClass, "workload_class"),
+        by_name("host", Host),
+        by_name("release", Release),
+    ]
+    ordering = ["-id"]
+    empty = "A measurement finds how many jobs of a class a host can run at once. Start one on a class's page."
+    watches = "measurement"
+
+    def rows(self) -> QuerySet[Measurement]:
+        rows = Measurement.objects.select_related("workload_class", "region", "release", "host", "requested_by")
+        return rows.defer("document")
+
+    @admin.display(description="Measurement")
+    def number(self, measurement: Measurement) -> str:
+        return cells.link(measurement)
+
+    @admin.display(description="State")
+    def status(self, measurement: Measurement) -> str:
+        return cells.state(MeasurementState(measurement.state))
+
+    def recommends(self, measurement: Measurement) -> str:
+        return f"{measurement.recommended_limit} per host" if measurement.recommended_limit else cells.NOTHING
+
+    def kind(self, measurement: Measurement) -> str:
+        return ("Quick" if measurement.quick else "Full") + (", together" if measurement.mix else "")
+
+    def asked(self, measurement: Measurement) -> str:
+        return cells.noted(cells.link(measurement.requested_by), cells.moment(measurement.created_at))
+
+    def watched_for(self, measurement: Measurement) -> str:
+        return f"measurement:{measurement.pk} limit_request class profile route isolation_policy release"
+
+    def sections(self, user: User, measurement: Measurement) -> Iterator[Section]:
+        state = MeasurementState(measurement.state)
+        if measurement.progress:
+            title = f"{state.label}: it recommends nothing" if measurement.has_ended else str(state.label)
+            yield Banner(title, measurement.progress, state.colour)
+        if state == MeasurementState.CONCLUSIVE:
+            yield from exhibits.staleness(measurement, "This evidence is stale")
+        facts: dict[str, object] = {
+            "State": cells.noted(self.status(measurement), self.kind(measurement)),
+            "Class": cells.link(measurement.workload_class),
+            "Host": cells.link(measurement.host),
+            "Asked": self.asked(measurement),
+        }
+        if not measurement.has_ended:
+            facts["Expected to end"] = cells.moment(measurement.reservation.expected_end_at)
+        yield Facts("Measurement", facts)
+        yield from exhibits.sections(summary(measurement))
+        page = page_of(LimitRequest)
+        if citing := page.rows().filter(measurement=measurement).order_by("-id")[: page.list_per_page]:
+            yield page.table("Requests that cite it", citing, without=["for_class"])
+        yield from exhibits.sections(details(measurement))
+
+    def buttons(self, user: User, measurement: Measurement) -> Iterator[Button]:
+        yield Button("Download JSON", cells.url_of(measurement, "json"))
+        yield Button("Download HTML", cells.url_of(measurement, "html"))
+        if not measurement.has_ended and measurements.can_cancel(user, measurement):
+            yield Button("Cancel measurement", cells.url_of(measurement, "cancel"), posts=True, style="danger")
+        may_ask = measurement.recommended_limit and requests.can_request(user, measurement.workload_class)
+        if may_ask and not conditions.changes(measurement):
+            yield Button("Request this limit", cells.url_of(measurement, "request"), style="primary")
+
+    def routes(self) -> list[URLPattern]:
+        return [
+            self.route("<pk>/cancel/", "cancel", self.cancel, ACT),
+            self.route("<pk>/request/", "request", limit_requests.ask, FORM),
+            self.route("<pk>/json/", "json", self.as_json, READ),
+            self.route("<pk>/html/", "html", self.as_html, READ),
+        ]
+
+    def cancel(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
+        measurements.cancel(actor(request), measurement)
+        return redirect(cells.url_of(measurement))
+
+    def as_json(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
+        response = JsonResponse(report.document(measurement), json_dumps_params={"indent": 2})
+        return _download(response, f"measurement-{measurement.pk}.json")
+
+    def as_html(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
+        return _download(HttpResponse(export.html(measurement)), f"measurement-{measurement.pk}.html")
