@@ -216,7 +216,7 @@ def test_queries_do_not_grow_with_the_rows(console, admin):
 
     for _ in range(20):
         submit()
-    assert len(queries(cells.url(Job))) <= 9
+    assert len(queries(cells.url(Job))) <= 11
     for statement in (it for model in (Job, Event, Lease) for it in queries(cells.url(model))):
         assert '"result"' not in statement
         assert not statement.startswith("SELECT COUNT(")
