@@ -125,7 +125,7 @@ def _chart(
         *_axes(scale, heights, [it.concurrency for it in steps]),
         *(_path(it.stroke, [(_LEFT, scale.y(it.at)), (_RIGHT, scale.y(it.at))]) for it in near),
         *(_path(it.stroke, [(scale.x(it.at), _TOP), (scale.x(it.at), _BOTTOM)]) for it in marks),
-        *(part for stroke, found in points.items() for part in _plot(scale, stroke, found, unit)),
+        *(part for stroke, found in reversed(points.items()) for part in _plot(scale, stroke, found, unit)),
     ]
     if not any(points.values()):
         nothing = "No job has completed" if steps else "No step has finished"

@@ -122,7 +122,7 @@ def summary(measurement: Measurement) -> Iterator[Exhibit]:
 def details(measurement: Measurement) -> Iterator[Exhibit]:
     evidence = measurement.evidence
     if evidence.layouts:
-        rows = [_step(it) | {"PSS at peak": _size(it.usage.pss_at_peak_bytes)} for it in evidence.layouts]
+        rows = [_step(it) for it in evidence.layouts]
         yield Grid("Layouts", rows, "The same concurrency, with different numbers of contexts per group.")
     if evidence.fixed_rate:
         note = "Jobs arrive whatever became of the earlier ones, and p95 includes the queue wait. The last row counts."
@@ -166,7 +166,8 @@ def _step(step: Step) -> dict[str, object]:
         **_in_brief(step),
         "Failures": _counts(step.failures),
         "CPU": percent(step.usage.cpu),
-        "Least memory available": _size(step.usage.available_at_peak_bytes),
+        "PSS at peak": _size(step.usage.pss_at_peak_bytes),
+        "Available at peak": _size(step.usage.available_at_peak_bytes),
         "Result": _result(step),
     }
 

@@ -48,7 +48,7 @@ class ControlledPage(Page):
 
 
 class HostPage(ControlledPage):
-    list_display = ["name", "status", "running", "place", "dedicated_to", "sandbox", "memory", "heard"]
+    list_display = ["name", "status", "running", "place", "sandbox", "memory", "heard"]
     list_filter = [by_state(HostState), by_name("region", Region)]
     search_fields = ["name", "zone"]
     search_help_text = "Name or zone"
@@ -77,7 +77,8 @@ class HostPage(ControlledPage):
 
     @admin.display(description="Region and shape")
     def place(self, host: Host) -> str:
-        return cells.stacked([cells.link(host.region), cells.noted("", host.shape)])
+        dedicated = host.dedicated_to and cells.joined(["dedicated to", cells.link(host.dedicated_to)], " ")
+        return cells.stacked([cells.noted(cells.link(host.region), dedicated), cells.noted("", host.shape)])
 
     def sandbox(self, host: Host) -> str:
         return _SANDBOX[host.sandboxed]

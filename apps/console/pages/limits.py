@@ -13,6 +13,7 @@ from django.shortcuts import redirect
 from apps.capacity import requests
 from apps.capacity.exhibits import percent
 from apps.capacity.models import LimitRequest, Staleness
+from apps.capacity.requests import Terms
 from apps.console import cells, forms
 from apps.console.listing import by_condition, by_name
 from apps.console.pages import exhibits
@@ -49,7 +50,9 @@ def decider(asked: LimitRequest | None) -> str:
     if asked is None or asked.decided_at is None:
         return cells.NOTHING
     own = [cells.label("Own approval")] if asked.is_own_approval else []
-    return cells.noted(cells.joined([cells.link(asked.decided_by), *own], " "), cells.moment(asked.decided_at))
+    return cells.stacked(
+        [cells.joined([cells.link(asked.decided_by), *own], " "), cells.noted("", cells.moment(asked.decided_at))]
+    )
 
 
 def _request_of(limit: Limit) -> LimitRequest | None:
@@ -116,10 +119,11 @@ class LimitPage(Page):
             return cells.label("Ended")
         causes = ", ".join(vars(limit)["causes"] or ()).replace("_", " ")
         note = "lowered" if limit.basis == LimitBasis.PROVISIONAL else causes and f"changed: {causes}"
-        return cells.noted(cells.state(LimitBasis(limit.basis)), note)
+        return cells.stacked([cells.state(LimitBasis(limit.basis)), cells.noted("", note)])
 
+    @admin.display(description="Region and shape")
     def hosts(self, limit: Limit) -> str:
-        return cells.noted(cells.link(limit.region), limit.shape or "any shape")
+        return cells.stacked([cells.link(limit.region), cells.noted("", limit.shape or "any shape")])
 
     def approved(self, limit: Limit) -> str:
         return decider(_request_of(limit))
@@ -127,13 +131,16 @@ class LimitPage(Page):
     def sections(self, user: User, limit: Limit) -> Iterator[Section]:
         yield from staleness(limit)
         asked = _request_of(limit)
-        is_lowered = asked and any(getattr(asked, it) != getattr(limit, it) for it in ("per_host", "per_group"))
+        recommended = asked.measurement.evidence.recommendation if asked else None
+        is_lowered = (
+            asked and recommended and (Terms.of(asked), recommended.ceiling) != (Terms.of(limit), limit.ceiling)
+        )
         yield Facts(
             "Limit",
             {
                 "Basis": self.status(limit),
                 "Class": cells.link(limit.workload_class),
-                "Hosts": self.hosts(limit),
+                "Region and shape": self.hosts(limit),
                 "Release": cells.link(limit.release),
                 **figures(vars(limit)),
                 "One job takes": f"1/{limit.carried} of a host" if limit.carried else cells.NOTHING,
