@@ -269,7 +269,7 @@ def test_nothing_changes_by_get_or_without_the_csrf_token(url_of):
 @pytest.mark.parametrize("role", ["viewer", "operator", "other_owner", "owner"])
 def test_pages_offer_no_action_that_would_be_refused(url_of, role):
     console = console_of(role)
-    pages = "".join(console.get(url_of(name, arguments)).text for name, (arguments, _) in READS.items())
+    pages = "".join(str(console.get(url_of(name, arguments)).content) for name, (arguments, _) in READS.items())
     for page, row in MORE_ROWS:
         pages += console.get(url_of(f"{page}_change", [row])).text
     for name, (arguments, _, allowed) in ACTIONS.items():
