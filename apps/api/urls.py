@@ -14,6 +14,7 @@ from apps.api.views import (
     jobs,
     limits,
     measurements,
+    planning,
     policy,
     recurring,
     tokens,
@@ -40,6 +41,7 @@ router.register("approvals", approvals.ApprovalViewSet, "approval")
 router.register("classes", policy.ClassViewSet, "class")
 router.register("identities", identities.IdentityViewSet, "identity")
 router.register("recurring-jobs", recurring.RecurringJobViewSet, "recurring-job")
+router.register("capacity/peaks", planning.PeakViewSet, "peak")
 router.register("users", policy.UserViewSet, "user")
 
 v1 = [
@@ -48,6 +50,9 @@ v1 = [
     path("content", captures.Content.as_view()),
     path("jobs/batch", bulk.SubmitBatch.as_view()),
     path("jobs/retry", bulk.RetryMany.as_view()),
+    path("capacity/plan", planning.Plan.as_view()),
+    path("capacity/autoscale", planning.Autoscale.as_view()),
+    path("capacity/hosts/<str:name>/removal", planning.Removal.as_view()),
     path("schema", SpectacularJSONAPIView.as_view(), name="schema"),
     path("docs", SpectacularSwaggerView.as_view(url_name="schema")),
     *router.urls,

@@ -27,7 +27,7 @@ def objectives_of(workload_class: WorkloadClass) -> Objectives:
 def proportions(classes: Sequence[WorkloadClass], region: Region) -> dict[str, float]:
     """By their jobs of the last week; by their weights, unless each has had some."""
     recent = Attempt.objects.filter(counts_for__in=classes, host__region=region, started_at__gt=Now() - LATELY)
-    counts = dict(recent.order_by().values_list("counts_for").annotate(Count("*")))
+    counts = dict(recent.order_by().values_list("counts_for").annotate(Count("pk")))
     parts = {it.name: counts[it.pk] if len(counts) == len(classes) else it.weight for it in classes}
     return {name: part / sum(parts.values()) for name, part in parts.items()}
 

@@ -48,13 +48,14 @@ class Procedure:
     def carry_out(self) -> None:
         """Leaves a recommendation in the evidence, or raises Inconclusive."""
         evidence = self._evidence
-        evidence.left_out += self._pace.left_out
         chosen = self._search(self._cold_start())
         self._rig.expected_s = self._rig.elapsed_s + self._pace.after_steps_s(chosen.mean_s()) + self._pace.idle_s
         chosen = self._confirm(self._try_layouts(chosen))
         self._soak(chosen)
         self._idle_and_shut_down()
+        evidence.left_out += self._pace.left_out
         if doubt := findings.doubt(evidence, chosen, settings.GROUP_MAX_JOBS):
+            evidence.bottleneck = None
             raise Inconclusive(doubt)
         evidence.recommendation = findings.recommend(evidence, chosen, self._bounds)
 

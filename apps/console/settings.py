@@ -5,7 +5,7 @@ from typing import Any
 from django.http import HttpRequest
 from django.urls import reverse, reverse_lazy
 
-_SIDEBAR = {
+_SIDEBAR: dict[str, list[tuple[str, ...]]] = {
     "": [("Overview", "dashboard", "index"), ("Jobs", "task_alt", "jobs_job"), ("Event log", "history", "core_event")],
     "Fleet": [
         ("Hosts", "dns", "fleet_host"),
@@ -17,6 +17,9 @@ _SIDEBAR = {
         ("Measurements", "monitoring", "capacity_measurement"),
         ("Limit requests", "approval", "capacity_limitrequest"),
         ("Limits", "speed", "fleet_limit"),
+        ("Planner", "calculate", "fleet_peak", "plan"),
+        ("Peaks", "trending_up", "fleet_peak"),
+        ("Hosts needed", "swap_vert", "fleet_peak", "autoscale"),
     ],
     "Policy": [
         ("Classes", "category", "policies_workloadclass"),
@@ -45,12 +48,19 @@ _SEA = {
 }
 
 
-def _item(title: str, icon: str, page: str) -> dict[str, Any]:
+def _item(title: str, icon: str, page: str, view: str = "changelist") -> dict[str, Any]:
     return {
         "title": title,
         "icon": icon,
-        "link": reverse_lazy("admin:index" if page == "index" else f"admin:{page}_changelist"),
+        "link": reverse_lazy("admin:index" if page == "index" else f"admin:{page}_{view}"),
+        **({"active": _is_on_peaks} if (page, view) == ("fleet_peak", "changelist") else {}),
     }
+
+
+def _is_on_peaks(request: HttpRequest) -> bool:
+    """The planner's other pages have addresses under that of the peaks, which Unfold would light up too."""
+    others = tuple(reverse(f"admin:fleet_peak_{it}") for it in ("plan", "autoscale"))
+    return request.path.startswith(reverse("admin:fleet_peak_changelist")) and request.path not in others
 
 
 def _own_password(request: HttpRequest) -> str:

@@ -16,12 +16,13 @@ from apps.console.pages import (
     limits,
     measurements,
     people,
+    planning,
     profiles,
     recurring,
     routes,
 )
 from apps.core.models import Event, Token
-from apps.fleet.models import Group, Host, Limit
+from apps.fleet.models import Group, Host, Limit, Peak
 from apps.identities.models import Identity
 from apps.jobs.models import Job, Lease, RecurringJob
 from apps.policies.models import IsolationPolicy, Profile, ProfileApproval, Region, Release, Route, WorkloadClass
@@ -31,6 +32,7 @@ admin.site.register(Event, events.EventPage)
 admin.site.register(Host, fleet.HostPage)
 admin.site.register(Group, fleet.GroupPage)
 admin.site.register(Lease, fleet.LeasePage)
+admin.site.register(Peak, planning.PeakPage)
 admin.site.register(Release, fleet.ReleasePage)
 admin.site.register(Measurement, measurements.MeasurementPage)
 admin.site.register(LimitRequest, limit_requests.LimitRequestPage)

@@ -13,7 +13,6 @@ from apps.capacity import conditions
 from apps.core import approving, events, locks
 from apps.core.errors import Conflict, Invalid, NoEligibleHost
 from apps.core.states import Mode
-from apps.fleet import hosts
 from apps.fleet.models import Host
 from apps.policies import access
 from apps.policies.models import Release, WorkloadClass

@@ -179,7 +179,9 @@ def _take_turn(comparison: Comparison) -> None:
     )
     broker.send(reservations.queue_of(held[comparison.host].pk), f"{_TASK}run_on_host", comparison.pk)
     if len(wanted) > 1:
-        broker.send(reservations.queue_of(held[comparison.baseline_host].pk), f"{_TASK}run_on_baseline_host", comparison.pk)
+        broker.send(
+            reservations.queue_of(held[comparison.baseline_host].pk), f"{_TASK}run_on_baseline_host", comparison.pk
+        )
     comparison.refresh_from_db()
 
 

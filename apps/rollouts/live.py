@@ -35,7 +35,7 @@ def figures(canary: Canary) -> LiveFigures:
     # Of the same time where there are enough, so that a site's bad hour hits both alike.
     beside = _tries(theirs.filter(started_at__gte=since))
     found = threshold.judge(beside if len(beside) >= _FEWEST_BESIDE else _tries(theirs), _tries(ours), canary.threshold)
-    by_host = dict(ours.order_by().values_list("host").annotate(Count("*")))
+    by_host = dict(ours.order_by().values_list("host").annotate(Count("pk")))
     for host in canary.hosts.all():
         found.jobs_by_shape[host.shape] = found.jobs_by_shape.get(host.shape, 0) + by_host.get(host.pk, 0)
         if host.shortage == Shortage.MEMORY and by_host.get(host.pk):

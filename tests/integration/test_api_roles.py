@@ -14,6 +14,7 @@ from apps.fleet.models import Breach
 from apps.identities import credentials
 from apps.jobs import ending
 from apps.jobs.claiming import claim
+from tests.integration.capacity.test_planning import peak_of, schedule
 from tests.support.evidence import approved, begun, requested
 from tests.support.records import PAGE, Api, add_class, add_group, add_host, add_user, finish, submit
 
@@ -61,6 +62,7 @@ ONE_OF = {
     "limits": "{limit}",
     "reservations": "{reservation}",
     "breaches": "{breach}",
+    "capacity/peaks": "{peak}",
 }
 TABLE = [
     *((f"GET {listing}", None, WITH_A_ROLE) for listing in [*ONE_OF, "tokens"]),
@@ -88,6 +90,11 @@ TABLE = [
     ("POST limit-requests/{request}/reject", {"comment": "Not yet."}, APPROVERS),
     ("POST limit-requests/{request}/withdraw", None, {"operator"}),  # who asked for it
     ("POST classes/reports/lower-limit", {"per_host": 1}, APPROVERS | OPERATORS),
+    ("POST capacity/plan", {"per_host_rate": 220, "peak_rate": 440}, WITH_A_ROLE),
+    ("GET capacity/autoscale?region=local", None, WITH_A_ROLE),
+    ("GET capacity/hosts/one/removal", None, WITH_A_ROLE),
+    ("POST capacity/peaks", peak_of("reports", 1, in_s=86_400), MANAGERS | OPERATORS),
+    ("DELETE capacity/peaks/{peak}", None, MANAGERS | OPERATORS),
     ("POST tokens", {}, WITH_A_ROLE),
     ("POST tokens", {"user": "author"}, {"author", "admin"}),
     ("GET tokens/{token}", None, {"author", "admin"}),
@@ -155,6 +162,7 @@ def world(admin, host, monkeypatch):
         "done": finish(claimed, captures=[Capture("page.pdf", "application/pdf", b"%PDF")]).pk,
         "queued": submit("reports", user=users["author"]).pk,
         "failed": failed.pk,
+        "peak": schedule(Api(admin), "reports", 1)["id"],
         "group": claimed.lease.group_id,
         "lease": claimed.lease.pk,
         "event": Event.objects.latest("pk").pk,
@@ -203,6 +211,4 @@ def test_the_table_has_every_operation():
     for path, operations in SchemaGenerator().get_schema(public=True)["paths"].items():
         pattern = re.sub(r"\{\w+\}", "[^/]+", path.removeprefix("/api/v1/"))
         for method in operations:
-            assert any(re.fullmatch(f"{method.upper()} {pattern}", row[0].partition("?")[0]) for row in TABLE), (
-                f"{method} {path}"
-            )
+            assert any(re.fullmatch(f"{method.upper()} {pattern}([?].*)?", row[0]) for row in TABLE), f"{method} {path}"

@@ -18,7 +18,6 @@ from apps.capacity.planner.plans import Rate, Seconds
 from apps.core import events, locks
 from apps.core.errors import Conflict, Invalid, NotFound
 from apps.core.lookup import named
-from apps.core.models import Event
 from apps.fleet.models import Peak
 from apps.policies import access, audit
 from apps.policies.models import Region, WorkloadClass
@@ -28,7 +27,6 @@ KEPT = timedelta(days=7)
 LONGEST = timedelta(days=31)
 FURTHEST = timedelta(days=731)
 MOST_PER_CLASS = 100
-_SCHEDULED = "peak.scheduled"
 
 Moment = Annotated[AwareDatetime, Field(strict=False)]
 
@@ -94,11 +92,12 @@ def schedule(actor: User, asked: PeakRequest, reason: str = "") -> Peak:
         workload_class=workload_class,
         region=region,
         rate=asked.rate,
+        provisioning_s=asked.provisioning_s,
         warm_from=asked.starts_at - _lead_time(supply.readiness_s(region.pk), asked.provisioning_s),
         starts_at=asked.starts_at,
         ends_at=asked.ends_at,
     )
-    audit.log(_SCHEDULED, peak.pk, actor, reason, **_about(peak), provisioning_s=asked.provisioning_s)
+    audit.log("peak.scheduled", peak.pk, actor, reason, **_about(peak), provisioning_s=asked.provisioning_s)
     return peak
 
 
@@ -110,12 +109,6 @@ def delete(actor: User, peak: Peak, reason: str = "") -> None:
     audit.log("peak.deleted", peak.pk, actor, reason, **_about(peak))
 
 
-def _provisioning_s(peaks: Iterable[Peak]) -> dict[int, float]:
-    """As it was typed, which the event of each peak's scheduling keeps."""
-    logged = Event.objects.filter(kind=_SCHEDULED, subject__in=[str(it.pk) for it in peaks])
-    return {int(subject): typed for subject, typed in logged.values_list("subject", "data__provisioning_s")}
-
-
 @transaction.atomic
 def keep_current() -> None:
     """A chore: follows the measured lead time, and removes peaks that are long past."""
@@ -125,9 +118,9 @@ def keep_current() -> None:
         peak.delete()
     # One that is warm stays warm, or a faster host joining for it would close the groups that were opened.
     waiting = list(unclaimed.filter(warm_from__gt=Now()).annotate(lead=F("starts_at") - F("warm_from")))
-    typed, readiness_s = _provisioning_s(waiting), cache(supply.readiness_s)
+    readiness_s = cache(supply.readiness_s)
     for peak in waiting:
-        if (lead := _lead_time(readiness_s(peak.region_id), typed.get(peak.pk, 0))) != vars(peak)["lead"]:
+        if (lead := _lead_time(readiness_s(peak.region_id), peak.provisioning_s)) != vars(peak)["lead"]:
             Peak.objects.filter(pk=peak.pk).update(warm_from=peak.starts_at - lead)
             events.log("peak.lead_time_changed", peak.pk, lead_time_s=lead.total_seconds())
 

@@ -10,6 +10,7 @@ from django.db import transaction
 from django.urls import URLResolver, reverse
 
 from apps.browser.outcome import ErrorKind, Failure
+from apps.capacity.planner import peaks
 from apps.configuration.kinds import KINDS
 from apps.core import tokens
 from apps.core.models import Event
@@ -17,6 +18,7 @@ from apps.identities import credentials
 from apps.jobs.controls import Control, apply
 from apps.policies.models import Release
 from controlplane import urls  # noqa: F401 (it registers the pages)
+from tests.integration.capacity.test_planning import peak_of
 from tests.integration.console.pages import Console, controls, run_job
 from tests.support.evidence import approved, begun, requested
 from tests.support.records import PAGE, add_class, add_group, add_host, add_user, submit
@@ -35,8 +37,10 @@ PASSWORD = "a long and rare password"
 SESSION = json.dumps({"cookies": [{"name": "a", "value": "b", "domain": "site.example", "path": "/"}]}).encode()
 RELEASE = "156.0.1"
 RECURRING = {"name": "nightly", "class": "shop", "cron": "0 3 * * *", "job": {"url": PAGE}}
+PEAK = peak_of("shop", 1, in_s=86_400)
 
 PAGES = {
+    "fleet_peak": "peak",
     "jobs_job": "job",
     "jobs_lease": "lease",
     "jobs_recurringjob": "recurring",
@@ -63,6 +67,7 @@ READS = {
     **{f"{page}_change": ([row], ANY_ROLE) for page, row in PAGES.items()},
     "core_token_change": (["token"], ADMIN | {"its_submitter"}),
     **{f"capacity_measurement_{it}": (["measurement"], ANY_ROLE) for it in ("json", "html")},
+    **{f"fleet_peak_{it}": ([], ANY_ROLE) for it in ("plan", "autoscale")},
     "jobs_job_artifact": (["job", "artifact"], READERS),
 }
 ACTIONS = {
@@ -119,6 +124,8 @@ ACTIONS = {
         {"current": PASSWORD, "password": PASSWORD * 2, "again": PASSWORD * 2},
         ADMIN | {"its_submitter"},
     ),
+    "fleet_peak_add": ([], PEAK, MANAGERS | OPERATORS),
+    "fleet_peak_delete": (["peak"], {}, MANAGERS | OPERATORS),
     "core_token_add": ([], {}, ANY_ROLE),
     "core_token_revoke": (["token"], {}, ADMIN | {"its_submitter"}),
 }
@@ -167,6 +174,7 @@ def url_of(admin, host):
         "lease": job.leases.get(),
         "event": Event.objects.last(),
         "host": host,
+        "peak": peaks.schedule(admin, peaks.PeakRequest.model_validate(PEAK)),
         "group": group,
         "release": Release.objects.default(),
         "workload_class": shop,
@@ -246,6 +254,7 @@ def test_each_role_gets_exactly_its_access(url_of, role):
                 assert not done_by, name
                 # These ask for the class, so the owner of any class gets the form.
                 if name not in WITHOUT_A_FORM and (role, name) not in {
+                    ("other_owner", "fleet_peak_add"),
                     ("other_owner", "identities_identity_add"),
                     ("other_owner", "jobs_recurringjob_add"),
                     ("other_owner", "policies_profileapproval_add"),
