@@ -100,8 +100,9 @@ def test_noisy_pages_do_not_differ_from_themselves():
 
 
 @pytest.mark.acceptance
+@pytest.mark.timeout(900)
 def test_false_alarms_are_rare_over_many_noisy_pages():
-    assert len(false_alarms(range(600))) <= 3
+    assert false_alarms(range(400)) == []
 
 
 @pytest.mark.parametrize("wrong", [2, 8])

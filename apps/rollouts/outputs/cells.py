@@ -3,6 +3,7 @@
 import io
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -15,7 +16,7 @@ Cells = frozenset[Cell]
 
 CELL = 16
 # Image.open would warn of a picture that is smaller than the largest screenshot.
-FORMATS = {
+FORMATS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
     "image/png": PngImagePlugin.PngImageFile,
     "image/jpeg": JpegImagePlugin.JpegImageFile,
     "image/webp": WebPImagePlugin.WebPImageFile,
