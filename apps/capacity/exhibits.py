@@ -94,16 +94,9 @@ def _in_brief(step: Step, phase: str = "total") -> dict[str, str]:
     return {"Jobs/s": f"{step.jobs_per_s:.2f}", "p95": _seconds(times.p95 / 1000 if times else None)}
 
 
-def _trusted(measurement: Measurement) -> Evidence:
-    evidence = measurement.evidence
-    if measurement.recommended_limit is None:
-        evidence.recommendation = None
-    return evidence
-
-
 def summary(measurement: Measurement) -> Iterator[Exhibit]:
     """What an approver decides by."""
-    evidence = _trusted(measurement)
+    evidence = measurement.evidence
     yield from _findings(evidence)
     if evidence.together:
         shares = {name: {"Class": name, "Share": percent(share)} for name, share in measurement.mix.items()}
@@ -287,6 +280,7 @@ def _of_every_load(evidence: Evidence) -> Iterator[Grid]:
             "PSS at rest": _size(it.usage.pss_at_rest_bytes),
             "PSS at peak": _size(it.usage.pss_at_peak_bytes),
             "CPU": percent(it.usage.cpu),
+            "CPU of others": percent(it.usage.cpu_of_others),
             "CPU pressure": percent(it.usage.cpu_pressure),
             "Open files": it.usage.open_files,
             "Disk free": _size(it.usage.disk_free_bytes),
