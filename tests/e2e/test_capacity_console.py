@@ -130,7 +130,7 @@ def _approve(page):
 
 
 def _real_jobs_keep_to_the_limit(system, site, page, limit):
-    page.get_by_role("link", name="Hosts").click()
+    page.goto(f"{system.url}/admin/fleet/host/")
     site.add("/real", real := SlowPage())
     real.open.clear()
     job = {"class": "reports", "url": site.url("/real"), "output": "content", "timeout_s": PATIENCE_S}
