@@ -86,3 +86,9 @@ class AsReported(AsWritten):
     def get_identity(self, auto_schema: AutoSchema, direction: str) -> ComponentIdentity:
         """As it is when it is registered as a part of another."""
         return ComponentIdentity(self.get_name(auto_schema, direction))
+
+
+class AsRolledOut(AsReported):
+    target_class = "apps.rollouts.report.Document"
+    priority = 3
+    prefix = "Rollout"

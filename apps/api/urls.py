@@ -17,6 +17,8 @@ from apps.api.views import (
     planning,
     policy,
     recurring,
+    releases,
+    rollouts,
     tokens,
 )
 
@@ -25,7 +27,10 @@ router.register("jobs", jobs.JobViewSet, "job")
 router.register("hosts", fleet.HostViewSet, "host")
 router.register("groups", fleet.GroupViewSet, "group")
 router.register("leases", fleet.LeaseViewSet, "lease")
-router.register("releases", fleet.ReleaseViewSet, "release")
+router.register("releases", releases.ReleaseViewSet, "release")
+router.register("comparisons", rollouts.ComparisonViewSet, "comparison")
+router.register("canaries", rollouts.CanaryViewSet, "canary")
+router.register("promotions", rollouts.PromotionViewSet, "promotion")
 router.register("measurements", measurements.MeasurementViewSet, "measurement")
 router.register("limit-requests", limits.LimitRequestViewSet, "limit-request")
 router.register("limits", limits.LimitViewSet, "limit")

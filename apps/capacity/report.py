@@ -120,7 +120,7 @@ def limit_rows() -> QuerySet[Limit]:
     return Limit.objects.select_related(*_PLACE, "request__decided_by")
 
 
-def _dump(model: type[Part], row: object, **given: Any) -> dict[str, Any]:
+def dump(model: type[Part], row: object, **given: Any) -> dict[str, Any]:
     """A field that is not given is the row's attribute of that name."""
     own = {name: getattr(row, name) for name in model.model_fields if name not in given}
     return model.model_validate(own | given).model_dump(mode="json", by_alias=True)
@@ -140,12 +140,12 @@ def _changes(measurement: Measurement) -> list[dict[str, str]]:
 
 
 def summary(measurement: Measurement) -> dict[str, Any]:
-    return _dump(Summary, measurement, **_names(measurement))
+    return dump(Summary, measurement, **_names(measurement))
 
 
 def document(measurement: Measurement) -> dict[str, Any]:
     began, ended = measurement.started_at, measurement.finished_at
-    return _dump(
+    return dump(
         Report,
         measurement,
         **_names(measurement),
@@ -157,7 +157,7 @@ def document(measurement: Measurement) -> dict[str, Any]:
 
 
 def of_request(request: LimitRequest) -> dict[str, Any]:
-    return _dump(
+    return dump(
         LimitRequestReport,
         request,
         **_place(request.measurement),
@@ -171,7 +171,7 @@ def of_request(request: LimitRequest) -> dict[str, Any]:
 def of_limit(limit: Limit) -> dict[str, Any]:
     request: LimitRequest | None = getattr(limit, "request", None)
     is_stale = limit.basis == LimitBasis.STALE and limit.ended_at is None
-    return _dump(
+    return dump(
         LimitReport,
         limit,
         **_place(limit),

@@ -21,7 +21,7 @@ def line(text: object = "", style: str = "") -> Text:
     return Text(printable(str(text)), style)
 
 
-def _fact(label: str, text: str, style: str = "") -> Text:
+def fact(label: str, text: str, style: str = "") -> Text:
     return line(f"{label}: ", "bold") + line(text, style)
 
 
@@ -76,10 +76,10 @@ def _heading(it: Measurement) -> Shown:
         f", for {(it.finished_at - it.started_at).total_seconds():.0f} s" if it.finished_at and it.started_at else ""
     )
     yield line(f"{it} of {it.workload_class}: {it.state}{' (quick)' if it.quick else ''}", "bold")
-    yield _fact("Host", f"{it.host} in {it.region} ({it.shape})")
-    yield _fact("Release", f"{it.release} on {it.os_image}" if it.os_image else str(it.release))
-    yield _fact("Job", "{representative}; profile {profile}, route {route}, isolation {isolation}".format_map(was))
-    yield _fact("Date", f"{it.started_at or it.created_at:%Y-%m-%d %H:%M %Z}{period}")
+    yield fact("Host", f"{it.host} in {it.region} ({it.shape})")
+    yield fact("Release", f"{it.release} on {it.os_image}" if it.os_image else str(it.release))
+    yield fact("Job", "{representative}; profile {profile}, route {route}, isolation {isolation}".format_map(was))
+    yield fact("Date", f"{it.started_at or it.created_at:%Y-%m-%d %H:%M %Z}{period}")
     yield line()
 
 
@@ -146,11 +146,11 @@ def _findings(evidence: Evidence) -> Shown:
         "shutdown": life.shutdown_s,
     }
     if known := [f"{name} {seconds:.2f} s" for name, seconds in times.items() if seconds is not None]:
-        yield _fact("Lifecycle", ", ".join(known))
+        yield fact("Lifecycle", ", ".join(known))
     if evidence.bottleneck:
         cause = evidence.bottleneck.cause
-        yield _fact("Bottleneck", f"{'CPU' if cause == 'cpu' else cause}. {evidence.bottleneck.explanation}")
-    yield from (_fact("Note", it) for it in evidence.notes)
+        yield fact("Bottleneck", f"{'CPU' if cause == 'cpu' else cause}. {evidence.bottleneck.explanation}")
+    yield from (fact("Note", it) for it in evidence.notes)
     if evidence.left_out:
         yield line("Left out:", "bold")
         yield from (line(f"  {it}") for it in evidence.left_out)
@@ -163,25 +163,25 @@ def _conclusion(it: Measurement, recommended: Recommendation | None) -> Shown:
         if it.state == MeasurementState.CONCLUSIVE:
             yield line("The classes hold together, at the limits that were measured for each alone.", "bold green")
         else:
-            yield _fact("No limit is recommended" if it.has_ended else "Now", it.progress, "yellow")
+            yield fact("No limit is recommended" if it.has_ended else "Now", it.progress, "yellow")
         if it.state == MeasurementState.INCONCLUSIVE:
             others = "".join(f" --with {name}" for name in it.mix if name != it.workload_class.name)
-            yield _fact("Next, once the cause is gone", f"loadline measure {it.workload_class}{others}")
+            yield fact("Next, once the cause is gone", f"loadline measure {it.workload_class}{others}")
         return
     limit = f"{recommended.per_host} per host, {recommended.per_group} per group"
-    yield _fact("Recommended limit", f"{limit}, for {recommended.jobs_per_s:.2f} jobs/s", "bold green")
+    yield fact("Recommended limit", f"{limit}, for {recommended.jobs_per_s:.2f} jobs/s", "bold green")
     if recommended.ceiling:
-        yield _fact("Ceiling", f"{recommended.ceiling} at once in the whole fleet. More hosts would not raise it.")
-    yield _fact("Margin", recommended.margin)
-    yield _fact("Suggested timeouts", "{job} s for a job, {step} s for a step".format_map(recommended.timeouts_s))
+        yield fact("Ceiling", f"{recommended.ceiling} at once in the whole fleet. More hosts would not raise it.")
+    yield fact("Margin", recommended.margin)
+    yield fact("Suggested timeouts", "{job} s for a job, {step} s for a step".format_map(recommended.timeouts_s))
     yield line()
     if changes := conditions.changes(it):
-        yield _fact("Stale", " ".join(change.message for change in changes), "yellow")
-        yield _fact("Next", f"loadline measure {it.workload_class}")
+        yield fact("Stale", " ".join(change.message for change in changes), "yellow")
+        yield fact("Next", f"loadline measure {it.workload_class}")
     elif asked := it.requests.order_by("pk").last():
-        yield _fact(str(asked), f"{asked.state}. `loadline limit list` shows what is in force.")
+        yield fact(str(asked), f"{asked.state}. `loadline limit list` shows what is in force.")
     else:
-        yield _fact("Next", f"loadline limit request {it.pk}")
+        yield fact("Next", f"loadline limit request {it.pk}")
 
 
 def measurements(summaries: Sequence[Document]) -> Shown:
@@ -206,7 +206,7 @@ def _place(it: Document) -> str:
 
 
 def limit(it: Document) -> Shown:
-    yield _fact(f"Limit {it['id']}, {it['basis']}", _place(it))
+    yield fact(f"Limit {it['id']}, {it['basis']}", _place(it))
     yield line(f"  {_terms(it)}")
     if it["request"]:
         own = ", as the only approver" if it["is_own_approval"] else ""
@@ -216,7 +216,7 @@ def limit(it: Document) -> Shown:
 
 def request(it: Document) -> Shown:
     state = "applied at once, since it only lowers" if it["state"] == "applied" else it["state"]
-    yield _fact(f"Request {it['id']}, {state}", _place(it))
+    yield fact(f"Request {it['id']}, {state}", _place(it))
     yield line(f"  {_terms(it)}")
     yield line(f"  In place of ({it['replaces']['basis']}): {_terms(it['replaces'])}")
     yield line(f"  Asked by {it['requested_by']}, on measurement {it['measurement']}. {it['reason']}".rstrip())

@@ -14,9 +14,11 @@ from apps.fleet.models import Breach
 from apps.identities import credentials
 from apps.jobs import ending
 from apps.jobs.claiming import claim
+from apps.rollouts import canaries, promotions
 from tests.integration.capacity.test_planning import peak_of, schedule
 from tests.support.evidence import approved, begun, requested
 from tests.support.records import PAGE, Api, add_class, add_group, add_host, add_user, finish, submit
+from tests.support.rollouts import candidate, compared, comparing, evidenced, place_of
 
 # `author` submitted the jobs, and `colleague` may submit to the same class.
 WITH_A_ROLE = {
@@ -47,6 +49,9 @@ ONE_OF = {
     "groups": "{group}",
     "leases": "{lease}",
     "releases": "156.0.1",
+    "comparisons": "{blocked}",
+    "canaries": "{canary}",
+    "promotions": "{promotion}",
     "events": "{event}",
     "approvals": "{approval}",
     "regions": "spare",
@@ -90,6 +95,19 @@ TABLE = [
     ("POST limit-requests/{request}/reject", {"comment": "Not yet."}, APPROVERS),
     ("POST limit-requests/{request}/withdraw", None, {"operator"}),  # who asked for it
     ("POST classes/reports/lower-limit", {"per_host": 1}, APPROVERS | OPERATORS),
+    ("GET releases/157/gate", None, WITH_A_ROLE),
+    ("POST releases/157/compare?confirm=true", {"class": "reports"}, MANAGERS | OPERATORS),
+    *(
+        (f"POST releases/157/{it}", {"class": "reports"}, APPROVERS)
+        for it in ("approve-profiles", "canary", "promote?confirm=true")
+    ),
+    ("POST releases/157/rollback", None, APPROVERS | OPERATORS),
+    ("POST releases/rollback", None, APPROVERS | OPERATORS),
+    ("POST releases/158/discard", None, ADMIN),
+    ("POST comparisons/{comparing}/cancel", None, MANAGERS | OPERATORS),
+    ("POST comparisons/{blocked}/accept", {"reason": "A security fix."}, {"owner"}),
+    ("GET comparisons/{blocked}/files/{file}", None, MANAGERS),
+    ("POST canaries/{canary}/stop", None, APPROVERS | OPERATORS),
     ("POST capacity/plan", {"per_host_rate": 220, "peak_rate": 440}, WITH_A_ROLE),
     ("GET capacity/autoscale?region=local", None, WITH_A_ROLE),
     ("GET capacity/hosts/one/removal", None, WITH_A_ROLE),
@@ -137,6 +155,23 @@ TABLE = [
 ]
 
 
+def roll_out(admin, reports, host):
+    """A class at each stage, and a host of its own for the comparison that has not ended."""
+    good, slow = candidate("157", host), candidate("158", host)
+    tried, moved = (add_class(name, owner="owner") for name in ("tried", "moved"))
+    for workload_class in (reports, tried, moved):
+        evidenced(good, workload_class, host)
+    blocked = compared(slow, reports, "blocked", files=True)
+    approved(reports, host, release=slow)
+    return {
+        "blocked": blocked.pk,
+        "file": blocked.files.filter(is_shown=True).first().pk,
+        "canary": canaries.start(admin, place_of(tried), good).pk,
+        "promotion": promotions.promote(admin, good, moved).done[0].pk,
+        "comparing": comparing(candidate("159", add_host("three")), reports)[0].pk,
+    }
+
+
 @pytest.fixture
 def world(admin, host, monkeypatch):
     # A request that waits gives its connection back, which here would end the test's transaction.
@@ -146,7 +181,7 @@ def world(admin, host, monkeypatch):
     reports, _ = add_class("reports", owner="owner"), add_class("other", owner="other_owner")
     users |= {name: add_user(name, submits_to=["reports"]) for name in ("author", "colleague", "disabled")}
     users["other_submitter"] = add_user("other_submitter", submits_to=["other"])
-    for kind in ("regions", "isolation_policies", "profiles", "classes"):
+    for kind in ("regions", "isolation_policies", "profiles"):
         KINDS[kind].save(admin, {"name": "spare"})
     KINDS["routes"].save(admin, {"name": "spare", "region": "local"})
     shop = KINDS["identities"].save(admin, {"name": "shop", "class": "reports"})
@@ -169,6 +204,8 @@ def world(admin, host, monkeypatch):
         "approval": reports.approvals.get().pk,
         "token": tokens.issue(admin, users["author"])[0].pk,
     }
+    ids |= roll_out(admin, reports, host)
+    KINDS["classes"].save(admin, {"name": "spare"})
     evidence, running = approved(reports, host), begun(reports, add_host("two"))
     ids |= {
         "measurement": evidence.measurement_id,

@@ -10,13 +10,7 @@ from apps.fleet.allowances import InForce
 from apps.fleet.models import Breach, Group, Host, LimitBasis, MarginAction, Reservation
 from apps.jobs import controls
 from apps.jobs.models import Lease
-from apps.policies.models import Release, WorkloadClass
-
-
-class ReleaseSerializer(serializers.ModelSerializer):
-    class Meta:
-        model = Release
-        fields = ["name", "state", "version", "digest", "os_image", "created_at"]
+from apps.policies.models import WorkloadClass
 
 
 class HostLimitSerializer(serializers.Serializer):

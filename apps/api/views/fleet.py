@@ -3,29 +3,15 @@
 import django_filters as filters
 from rest_framework import viewsets
 
-from apps.api.serializers.fleet import GroupSerializer, HostSerializer, LeaseSerializer, ReleaseSerializer
+from apps.api.serializers.fleet import GroupSerializer, HostSerializer, LeaseSerializer
 from apps.api.views.controls import control_action
 from apps.fleet.models import Group, GroupState, Host, HostState
 from apps.jobs import leases
 from apps.jobs.controls import Control
 from apps.jobs.models import Lease
-from apps.policies.models import Release, ReleaseState
 
 NAME = "[^/]+"
 """DRF's own pattern for a lookup stops at a dot."""
-
-
-class ReleaseFilters(filters.FilterSet):
-    state = filters.ChoiceFilter(choices=ReleaseState.choices)
-
-
-class ReleaseViewSet(viewsets.ReadOnlyModelViewSet):
-    """Browser builds."""
-
-    queryset = Release.objects.all()
-    serializer_class = ReleaseSerializer
-    filterset_class = ReleaseFilters
-    lookup_field, lookup_value_regex = "name", NAME
 
 
 class HostFilters(filters.FilterSet):

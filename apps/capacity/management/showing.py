@@ -1,7 +1,8 @@
-"""What the commands of capacity share."""
+"""What the commands of capacity and of releases share."""
 
 import argparse
 import json
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO, TypeVar, cast
@@ -15,7 +16,7 @@ from rich.text import Text
 from apps.capacity import page, report, terminal
 from apps.capacity.models import Measurement
 from apps.core.commands import ActingCommand
-from apps.core.errors import Fault, Invalid, NotFound, Refusal
+from apps.core.errors import ConfirmationRequired, Fault, Invalid, NotFound, Refusal
 from apps.jobs.files import printable
 
 M = TypeVar("M", bound=Model)
@@ -25,6 +26,8 @@ class ShowingCommand(ActingCommand):
     """With `--json`, its standard output is one document, also when it is refused."""
 
     as_json = has_shown = False
+    when_refused: dict[str, None] = {"id": None}
+    """The fields that a script looks at first."""
 
     def handle(self, *args: Any, **options: Any) -> None:
         self.as_json = options["json"]
@@ -33,11 +36,19 @@ class ShowingCommand(ActingCommand):
         except Refusal as refusal:
             refusal.faults = [_as_typed(it, options) for it in refusal.faults]
             if not self.has_shown:
-                self.show({"id": None, "error": {"code": refusal.code, "message": str(refusal)}}, [])
+                self.show({**self.when_refused, "error": {"code": refusal.code, "message": str(refusal)}}, [])
             raise
 
     def tell(self, text: str) -> None:
         self.stderr.write(printable(text), style_func=str)
+
+    def ask(self, question: str, if_not: str) -> None:
+        if not sys.stdin.isatty():
+            raise ConfirmationRequired("This needs confirmation, and there is no terminal to ask at. Add --yes.")
+        self.stderr.write(f"{question} [y/N] ", style_func=str, ending="")
+        self.stderr.flush()
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise ConfirmationRequired(if_not)
 
     def show(self, document: dict[str, Any], parts: Iterable[Text | Table]) -> None:
         self.has_shown = True

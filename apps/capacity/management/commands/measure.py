@@ -1,5 +1,4 @@
 import os
-import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +12,7 @@ from apps.capacity import measurements, terminal
 from apps.capacity.management.showing import ShowingCommand
 from apps.capacity.models import Measurement, MeasurementState
 from apps.capacity.naming import by_names
-from apps.core.errors import ConfirmationRequired, Conflict, Invalid, Refusal, Unavailable
+from apps.core.errors import Conflict, Invalid, Refusal, Unavailable
 from apps.fleet import hosts
 from apps.jobs import minding
 
@@ -54,7 +53,7 @@ class Command(ShowingCommand):
         for notice in proposal.notices:
             self.tell(notice)
         if not options["yes"]:
-            self._ask()
+            self.ask("Start it?", "Nothing was measured.")
             asked = replace(asked, host=proposal.host)  # the one that was agreed to, however long the answer took
         measurement = measurements.start(actor, asked, confirmed=True)
         try:
@@ -67,14 +66,6 @@ class Command(ShowingCommand):
         self.show_measurement(measurement, html)
         if measurement.state != MeasurementState.CONCLUSIVE:
             raise Refusal(f"{measurement} ended as {measurement.state}.")
-
-    def _ask(self) -> None:
-        if not sys.stdin.isatty():
-            raise ConfirmationRequired("This needs confirmation, and there is no terminal to ask at. Add --yes.")
-        self.stderr.write("Start it? [y/N] ", style_func=str, ending="")
-        self.stderr.flush()
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise ConfirmationRequired("Nothing was measured.")
 
     def _follow(self, measurement: Measurement) -> None:
         """It polls. This may be the measured host, and a listener would wake for each event of each trial job."""

@@ -1,0 +1,176 @@
+"""Releases and their way through the gate. None is added or edited here: a browser's path would run a program."""
+
+from typing import Annotated, Any
+
+import django_filters as filters
+from django.http import HttpResponseBase
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from pydantic import Field
+from rest_framework import viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api import problems
+from apps.api.authentication import actor
+from apps.api.parsers import body_as
+from apps.api.query import flag, parameters
+from apps.api.views.fleet import NAME
+from apps.api.views.jobs import HOW_TO_CONFIRM
+from apps.api.views.limits import Comment
+from apps.api.views.measurements import CONFIRM
+from apps.browser.spec import Model
+from apps.browser.spec.base import Name
+from apps.capacity.naming import place_by_names
+from apps.core.errors import ConfirmationRequired
+from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
+from apps.rollouts import candidates, comparisons, promotions, report, report_gate
+from apps.rollouts.threshold import Threshold
+
+FEWER_HOSTS = OpenApiParameter("confirm", bool, description="Also if fewer hosts hold it than serve the class now.")
+ONLY = [OpenApiParameter(name, str, description=f"Only this {name}.") for name in ("class", "region")]
+
+
+class Reasoned(Model):
+    reason: Comment = ""
+    """Why, for the record."""
+
+
+class ForClasses(Model):
+    class_: Name | None = Field(None, alias="class")
+    """By default, every class."""
+    region: Name | None = None
+    """By default, every region."""
+
+    def where(self) -> tuple[WorkloadClass | None, Region | None]:
+        return place_by_names(self.class_, self.region)
+
+
+class NewComparison(ForClasses):
+    quick: bool = False
+    """Each takes 2 minutes at most."""
+
+
+class ReleaseChange(Reasoned, ForClasses):
+    pass
+
+
+class NewCanary(ReleaseChange):
+    groups: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    """One to a host. By default, one for each host shape."""
+    for_evidence: bool = False
+    """The class's owner lets live jobs stand in for trial jobs."""
+    failure_rise: float = Threshold.failure_rise
+    """It is drained if this much larger a share of jobs fails."""
+    slowdown: float = Threshold.slowdown
+    """It is drained if its p95 is longer by this share."""
+
+
+class ReleaseFilters(filters.FilterSet):
+    state = filters.ChoiceFilter(choices=ReleaseState.choices)
+
+
+def posted(**how: Any) -> Any:
+    return action(methods=["post"], filter_backends=[], **{"detail": True} | how)
+
+
+class ReleaseViewSet(viewsets.GenericViewSet):
+    queryset = Release.objects.all()
+    filterset_class = ReleaseFilters
+    lookup_field, lookup_value_regex = "name", NAME
+
+    @extend_schema(responses=report.ReleaseReport)
+    def list(self, request: Request) -> Response:
+        """Browser builds with their launch options, the newest first."""
+        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        return self.get_paginated_response(report.of_releases(rows))
+
+    @extend_schema(responses=report.ReleaseReport)
+    def retrieve(self, request: Request, name: str) -> Response:
+        """Read a release, with the hosts that hold it and where each class stands."""
+        return Response(report.of_release(self.get_object()))
+
+    @extend_schema(parameters=ONLY, responses=report_gate.GateReport)
+    @action(detail=True, filter_backends=[])
+    def gate(self, request: Request, name: str) -> Response:
+        """Each class's checklist, with the fix for whatever is missing."""
+        only = parameters(request, "class", "region")
+        where = place_by_names(only.get("class"), only.get("region"))
+        return Response(report_gate.document(actor(request), self.get_object(), *where))
+
+    @extend_schema(request=NewComparison, parameters=[CONFIRM], responses={202: report.Compared})
+    @posted()
+    def compare(self, request: Request, name: str) -> HttpResponseBase:
+        """Compare it with the active release. A host takes no other work until its comparisons end."""
+        confirmed, body = flag(parameters(request, "confirm"), "confirm"), body_as(NewComparison, request)
+        user, release, where = actor(request), self.get_object(), body.where()
+        if not confirmed:
+            notices = comparisons.propose(user, release, *where, quick=body.quick).notices
+            refusal = ConfirmationRequired(" ".join([*notices, HOW_TO_CONFIRM.message]))
+            return problems.refused(refusal, notices=notices)
+        started, skipped = comparisons.start(user, release, *where, quick=body.quick, confirmed=True)
+        return Response(report.compared(user, started, skipped), status=202)
+
+    @extend_schema(request=ForClasses, responses=report.ProfilesApproved)
+    @posted(url_path="approve-profiles")
+    def approve_profiles(self, request: Request, name: str) -> Response:
+        """Approve on it each profile that is approved on the active release."""
+        parameters(request)
+        where = body_as(ForClasses, request).where()
+        return Response(
+            report.profiles_approved(promotions.approve_profiles(actor(request), self.get_object(), *where))
+        )
+
+    @extend_schema(request=NewCanary, responses={201: report.Canaries})
+    @posted()
+    def canary(self, request: Request, name: str) -> Response:
+        """Give it a few groups beside the active release. It passes the same gate as a promotion."""
+        parameters(request)
+        body = body_as(NewCanary, request)
+        how = body.model_dump(include={"groups", "for_evidence", "reason"})
+        how["threshold"] = Threshold(body.failure_rise, body.slowdown)
+        outcome = promotions.start_canaries(actor(request), self.get_object(), *body.where(), **how)
+        return Response(report.canaries(outcome), status=201)
+
+    @extend_schema(request=ReleaseChange, parameters=[FEWER_HOSTS], responses=report.Promotions)
+    @posted()
+    def promote(self, request: Request, name: str) -> Response:
+        """Make it active for each class whose gate passes. The others are `held`.
+
+        If none passes, the answer is 409 `gate_blocked`, `evidence_stale` or `evidence_missing`.
+        """
+        confirmed, body = flag(parameters(request, "confirm"), "confirm"), body_as(ReleaseChange, request)
+        try:
+            outcome = promotions.promote(
+                actor(request), self.get_object(), *body.where(), reason=body.reason, confirmed=confirmed
+            )
+        except ConfirmationRequired as refusal:
+            refusal.faults.append(HOW_TO_CONFIRM)
+            raise
+        return Response(report.promoted(outcome))
+
+    def _roll_back(self, request: Request, release: Release | None) -> Response:
+        parameters(request)
+        body = body_as(ReleaseChange, request)
+        outcome = promotions.roll_back(actor(request), release, *body.where(), reason=body.reason)
+        return Response(report.promoted(outcome))
+
+    @extend_schema(request=ReleaseChange, responses=report.Promotions)
+    @posted()
+    def rollback(self, request: Request, name: str) -> Response:
+        """Take back its promotions: each class returns to the release before, with its limits."""
+        return self._roll_back(request, self.get_object())
+
+    @extend_schema(operation_id="releases_rollback_latest", request=ReleaseChange, responses=report.Promotions)
+    @posted(detail=False, url_path="rollback")
+    def rollback_latest(self, request: Request) -> Response:
+        """Roll back the release that was promoted last."""
+        return self._roll_back(request, None)
+
+    @extend_schema(request=Reasoned, responses=report.ReleaseReport)
+    @posted()
+    def discard(self, request: Request, name: str) -> Response:
+        """Retire a candidate, which ends its reminders."""
+        parameters(request)
+        candidates.discard(actor(request), release := self.get_object(), body_as(Reasoned, request).reason)
+        return Response(report.of_release(release))

@@ -1,0 +1,46 @@
+"""Waiting for hosts, from a command. It polls: on a host that compares, a listener would wake for every trial job."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from apps.fleet import hosts
+from apps.jobs import minding
+from apps.policies.models import Release
+from apps.rollouts import comparisons
+from apps.rollouts.models import OPEN_STATES, Comparison
+
+_LOOK_S = 0.5
+_MIND_S = 5
+_HOLD_S = 5
+
+
+def lacking(release: Release) -> list[str]:
+    return list(hosts.live().exclude(releases=release).order_by("name").values_list("name", flat=True))
+
+
+def wait_until_held(release: Release) -> None:
+    """Not for long, since a host on another machine has no copy to report."""
+    until = time.monotonic() + _HOLD_S
+    while lacking(release) and time.monotonic() < until:
+        time.sleep(_LOOK_S)
+
+
+def follow(started: Sequence[Comparison], tell: Callable[[str], None]) -> None:
+    """Until all have ended."""
+    labels = {it.pk: f"{it}, {it.workload_class} in {it.region}" for it in started}
+    light = Comparison.objects.filter(pk__in=labels).order_by("pk").values_list("pk", "state", "progress")
+    told: dict[int, str] = {}
+    mind_at = 0.0
+    while True:
+        if time.monotonic() >= mind_at:  # with nothing else running, nobody would
+            minding.end_overdue()
+            comparisons.move_on()
+            mind_at = time.monotonic() + _MIND_S
+        rows = list(light.all())
+        for pk, state, progress in rows:
+            if told.get(pk) != (text := progress if state in OPEN_STATES else state):
+                told[pk] = text
+                tell(f"{labels[pk]}: {text}")
+        if not any(state in OPEN_STATES for _, state, _ in rows):
+            return
+        time.sleep(_LOOK_S)
