@@ -70,8 +70,8 @@ class ReleaseFilters(filters.FilterSet):
     state = filters.ChoiceFilter(choices=ReleaseState.choices)
 
 
-def posted(**how: Any) -> Any:
-    return action(methods=["post"], filter_backends=[], **{"detail": True} | how)
+def posted(*, detail: bool = True, url_path: str | None = None) -> Any:
+    return action(methods=["post"], filter_backends=[], detail=detail, url_path=url_path)
 
 
 class ReleaseViewSet(viewsets.GenericViewSet):
