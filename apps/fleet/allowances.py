@@ -9,6 +9,7 @@ from django.db import connection
 from apps.fleet import limits
 from apps.fleet.limits import Allowance, Stored
 from apps.fleet.models import Host, LimitBasis, ReservationState
+from apps.policies.models import WorkloadClass
 
 _IN_FORCE = """
     SELECT (SELECT id FROM policies_release WHERE is_default),
@@ -72,13 +73,15 @@ class InForce:
         limit = self.limit(host, class_id, release_id)
         return limits.under_pressure(limit, host.memory_share, action, is_diverted=is_diverted)
 
-    def by_release(self, host: Host, class_id: int) -> dict[int, Allowance]:
+    def by_release(self, host: Host, workload_class: WorkloadClass) -> dict[int, Allowance]:
         """What the class's own jobs may start in: the active release first, and a canary's one group beside it."""
+        class_id = workload_class.pk
         found = {self.release_of(class_id): self.now(host, class_id)}
         release_id, hosts = self.canaries.get(class_id, (0, []))
         if host.pk in hosts:
             allowed = self.now(host, class_id, release_id)
-            found[release_id] = replace(allowed, per_host=min(allowed.per_host, allowed.per_group))
+            in_one_group = allowed.per_group if workload_class.isolation.shared_pool else 1
+            found[release_id] = replace(allowed, per_host=min(allowed.per_host, in_one_group))
         return found
 
 

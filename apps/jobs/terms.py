@@ -35,7 +35,7 @@ class Terms:
         # On its way to a trial, a host still takes the work that no other host could.
         if reserved and (reserved.is_held or hosts.serving(host.region_id, workload_class, self.in_force)):
             return {}
-        return self.in_force.by_release(host, workload_class.pk)
+        return self.in_force.by_release(host, workload_class)
 
     def contender(self, class_route: ClassRoute, waiting_since: datetime) -> placement.Contender | None:
         workload_class = class_route.workload_class

@@ -9,12 +9,12 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from apps.capacity import conditions
+from apps.capacity import conditions, requests
 from apps.core import approving, events, locks
 from apps.core.errors import Conflict, Invalid, NoEligibleHost
 from apps.core.states import Mode
 from apps.fleet.models import Host
-from apps.policies import access
+from apps.policies import access, audit
 from apps.policies.models import Release, WorkloadClass
 from apps.rollouts import gate, live, standing
 from apps.rollouts.gate import Checklist, Fix, Status
@@ -65,6 +65,19 @@ def _hosts(checklist: Checklist, groups: int | None) -> list[Host]:
     return ordered[: groups or len(firsts)]
 
 
+def end_stale_limits(actor: User, checklist: Checklist) -> None:
+    """Live jobs earn the provisional limit. A higher one on stale evidence must not come into force with them."""
+    place, release = checklist.place, checklist.release
+    for host in checklist.hosts:
+        higher = requests.limits_in_force().filter(
+            **place.scope, release=release, shape=host.shape, per_host__gt=host.provisional_limit
+        )
+        if (limit := higher.first()) and conditions.changes(limit.request.measurement):
+            higher.update(ended_at=Now())
+            about = {"limit": limit.pk, "region": place.region.name, "release": release.name}
+            audit.log("class.limit_ended", place.workload_class.name, actor, "Its evidence is stale.", **about)
+
+
 @transaction.atomic
 def start(
     actor: User,
@@ -88,6 +101,7 @@ def start(
     checklist = gate.check(place, release)
     _require_gate(actor, checklist, for_evidence=for_evidence)
     chosen: Sequence[Host] = _hosts(checklist, groups)
+    end_stale_limits(actor, checklist)
     canary = Canary.objects.create(
         **place.scope,
         release=release,
@@ -112,7 +126,10 @@ def start(
 
 def end(canary: Canary, to: CanaryState, why: str, actor: User | None) -> bool:
     """Under the lock on policy. Its groups finish the jobs that they have."""
-    fields = {"why": why, "figures": live.figures(canary).model_dump(mode="json"), "finished_at": Now()}
+    figures = live.figures(canary)
+    if to == CanaryState.STOPPED and figures.crossed:  # or stopping it ahead of the watch would keep its evidence good
+        to, why = CanaryState.ROLLED_BACK, figures.crossed
+    fields = {"why": why, "figures": figures.model_dump(mode="json"), "finished_at": Now()}
     if ended := CANARY.move(canary, to, fields=fields, actor=actor, wake=True, why=why, **canary.about):
         place = Place(canary.workload_class, canary.region)
         standing.end_canary(place, canary.release, has_failed=to == CanaryState.ROLLED_BACK)

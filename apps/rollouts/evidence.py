@@ -71,3 +71,4 @@ class LiveFigures(Part):
     is_within: bool
     """Its figures themselves are within the threshold, which is more than not being provably past it."""
     jobs_by_shape: dict[str, int] = {}
+    """The candidate's jobs that succeeded."""

@@ -23,7 +23,7 @@ from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, Co
 from apps.rollouts.standing import Place
 
 LIVE_JOBS = 30
-"""On each shape of host, for a canary to count as evidence."""
+"""That succeeded, on each shape of host, for a canary to count as evidence."""
 
 
 class Status(State):
@@ -149,8 +149,9 @@ class _Case:
         return {**self.place.scope, "release": self.release, "shape": shape}
 
     def evidence_on(self, shape: str) -> list[Item]:
-        comparison, measured = self._comparison(shape), list(self._measured(shape))
-        by_trial = [comparison, *measured]
+        comparison = self._comparison(shape)
+        # A class that cannot be measured may well be compared, and one does not excuse the other.
+        by_trial = [comparison, *self._measured(shape, is_compared=comparison.status == Status.MET)]
         # Live jobs stand in for evidence that cannot be had. They never excuse a regression that was measured.
         if comparison.status == Status.BLOCKED or all(it.status == Status.MET for it in by_trial):
             return by_trial
@@ -175,16 +176,16 @@ class _Case:
         changes = comparison_changes(decided) if decided else []
         if decided and not changes:
             return self._verdict(decided)
+        if not self._has_baseline_on(shape):
+            message = f"No host of this shape holds {self.baseline}, so there is nothing to compare it with."
+            return Item("comparison", Status.MISSING, message, shape, (Fix.LIVE,))
         if unsure:
             message, rests_on = f"{unsure} was inconclusive. {unsure.progress}", {"comparison": unsure.pk}
-            fixes = (Fix.COMPARE, Fix.LIVE) if _was_tried(unsure) else (Fix.COMPARE,)
+            fixes = (Fix.COMPARE, Fix.LIVE) if _was_tried(unsure) and not comparison_changes(unsure) else (Fix.COMPARE,)
             return Item("comparison", Status.MISSING, message, shape, fixes, rests_on)
         if decided:
             message = f"{decided} is stale. {' '.join(changes)}"
             return Item("comparison", Status.STALE, message, shape, (Fix.COMPARE,), {"comparison": decided.pk})
-        if not self._has_baseline_on(shape):
-            message = f"No host of this shape holds {self.baseline}, so there is nothing to compare it with."
-            return Item("comparison", Status.MISSING, message, shape, (Fix.LIVE,))
         return Item(
             "comparison", Status.MISSING, f"It has not been compared with {self.baseline}.", shape, (Fix.COMPARE,)
         )
@@ -203,7 +204,7 @@ class _Case:
         message = f"{comparison} was blocked. {comparison.progress}"
         return Item("comparison", Status.BLOCKED, message, shape, (Fix.ACCEPT, Fix.COMPARE), rests_on)
 
-    def _measured(self, shape: str) -> Iterator[Item]:
+    def _measured(self, shape: str, *, is_compared: bool) -> Iterator[Item]:
         scope = self._scope(shape)
         limit = requests.limits_in_force().filter(**scope).first()
         cited = limit.request.measurement if limit else None
@@ -211,7 +212,7 @@ class _Case:
         newest = cited if is_current else measurements.recommending(self.place.workload_class).filter(**scope).first()
         changes = conditions.changes(newest) if newest else []
         if newest is None or changes:
-            yield self._unmeasured(shape, newest, changes)
+            yield self._unmeasured(shape, newest, changes, is_compared)
             yield Item("limit", Status.MISSING, "No limit is approved on current evidence.", shape)
             return
         rests_on = {"measurement": newest.pk}
@@ -227,10 +228,13 @@ class _Case:
         else:
             yield Item("limit", Status.MISSING, "No limit has been asked for.", shape, (Fix.REQUEST,), rests_on)
 
-    def _unmeasured(self, shape: str, stale: Measurement | None, changes: list[conditions.Change]) -> Item:
+    def _unmeasured(
+        self, shape: str, stale: Measurement | None, changes: list[conditions.Change], is_compared: bool
+    ) -> Item:
         tried = Measurement.objects.filter(**self._scope(shape), state=MeasurementState.INCONCLUSIVE, mix={})
         if unsure := tried.filter(pk__gt=stale.pk if stale else 0).last():
-            fixes = (Fix.MEASURE, Fix.LIVE) if _was_tried(unsure) else (Fix.MEASURE,)
+            has_stayed_so = is_compared and _was_tried(unsure) and not conditions.changes(unsure)
+            fixes = (Fix.MEASURE, Fix.LIVE) if has_stayed_so else (Fix.MEASURE,)
             message = f"{unsure} was inconclusive. {unsure.progress}"
             return Item("measurement", Status.MISSING, message, shape, fixes, {"measurement": unsure.pk})
         if stale:
@@ -269,8 +273,6 @@ class _Case:
 
 
 def _was_tried(evidence: Comparison | Measurement) -> bool:
-    """It came to its own end. One that was cut off has not stayed inconclusive."""
+    """It had its full time. One that was quick, or was cut off, has not stayed inconclusive."""
     reservation = evidence.reservation
-    return bool(evidence.started_at and reservation and reservation.why == "inconclusive") and not conditions.changes(
-        evidence
-    )
+    return bool(evidence.started_at and reservation and reservation.why == "inconclusive") and not evidence.quick

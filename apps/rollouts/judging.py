@@ -1,5 +1,6 @@
 """From the blocks of a comparison to its verdict. Pure."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from apps.rollouts.intervals import Verdict
 
 LEAST_COMPLETION = 0.02
 """Tolerated even under a stricter objective: blocks of a few dozen jobs cannot show less."""
+_UNSEEN_FAILURES = 3.5
+"""So many can be due in a run of jobs, and by a chance of 3% not one of them come."""
 
 
 class Measure(NamedTuple):
@@ -27,8 +30,12 @@ def _phase(name: str, rank: str) -> Callable[[Block], float]:
     return lambda block: getattr(block.step.phases_ms[name], rank) if name in block.step.phases_ms else 0
 
 
+def _jobs(block: Block) -> int:
+    return block.step.completed + sum(block.step.failures.values())
+
+
 def _completion(block: Block) -> float:
-    return 100 * block.step.completed / max(1, block.step.completed + sum(block.step.failures.values()))
+    return 100 * block.step.completed / max(1, _jobs(block))
 
 
 MEASURES = (
@@ -51,13 +58,18 @@ def figures(blocks: Sequence[Block], tolerances: Tolerances) -> list[Figure]:
     """Each block is paired with its neighbour. It takes two pairs."""
     whole = blocks[: len(blocks) // 2 * 2]
     baseline, candidate = ([it for it in whole if it.side == side] for side in Side)
-    return [_figure(it, baseline, candidate, tolerances) for it in MEASURES] if len(baseline) > 1 else []
+    return [figure(it, baseline, candidate, tolerances) for it in MEASURES] if len(baseline) > 1 else []
 
 
-def _figure(measure: Measure, baseline: Sequence[Block], candidate: Sequence[Block], tolerances: Tolerances) -> Figure:
+def figure(measure: Measure, baseline: Sequence[Block], candidate: Sequence[Block], tolerances: Tolerances) -> Figure:
     before, after = ([measure.read(block) for block in side] for side in (baseline, candidate))
     sign = -1 if measure.more_is_better else 1
     worse_by = intervals.of_mean([sign * (new - old) for old, new in zip(before, after, strict=True)])
+    if measure.name == "completion":
+        # Blocks without a failure do not vary at all, so their interval has no width however few their jobs are.
+        failed = sum(sum(it.step.failures.values()) for it in candidate)
+        unseen = 100 * (_UNSEEN_FAILURES + 2 * math.sqrt(failed)) / max(1, sum(map(_jobs, candidate)))
+        worse_by = worse_by._replace(high=max(worse_by.high, worse_by.mean + unseen))
     tolerated = max(measure.floor, getattr(tolerances, measure.tolerance) * statistics.fmean(before))
     numbers = {"baseline": statistics.fmean(before), "candidate": statistics.fmean(after), "tolerated": tolerated}
     numbers |= {"worse_by": worse_by.mean, "low": worse_by.low, "high": worse_by.high}
@@ -71,15 +83,15 @@ def _figure(measure: Measure, baseline: Sequence[Block], candidate: Sequence[Blo
 
 def verdict(findings: Findings) -> tuple[Verdict, str]:
     """With the reason, which holds nothing of the pages."""
-    by_verdict = {it: [figure for figure in findings.figures if figure.verdict == it] for it in Verdict}
-    reasons = [_worse(figure) for figure in by_verdict[Verdict.BLOCKED]]
+    by_verdict = {it: [one for one in findings.figures if one.verdict == it] for it in Verdict}
+    reasons = [_worse(it) for it in by_verdict[Verdict.BLOCKED]]
     if aspects := sorted({it.aspect for it in findings.output or () if it.differs}):
         reasons.append(f"Its output differs: {', '.join(aspects)}.")
     if reasons:
         return Verdict.BLOCKED, " ".join(reasons)
-    if len(findings.blocks) < 2 * intervals.LOOKS[0] or findings.output is None:
+    if len(findings.blocks) < 2 * intervals.LOOKS[0] or not findings.figures or findings.output is None:
         return Verdict.INCONCLUSIVE, "There were too few blocks, or too few outputs, to judge by."
-    if unsure := [figure.name for figure in by_verdict[Verdict.INCONCLUSIVE]]:
+    if unsure := [it.name for it in by_verdict[Verdict.INCONCLUSIVE]]:
         return Verdict.INCONCLUSIVE, f"A regression beyond the tolerance is not ruled out for: {', '.join(unsure)}."
     return Verdict.PASS, "No figure is worse by more than its tolerance, and the output is the same."
 

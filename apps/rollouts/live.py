@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from django.db.models import Count, F, QuerySet
+from django.db.models import Count, F, Q, QuerySet
 from django.db.models.functions import Now
 
 from apps.fleet.models import Group, Shortage
@@ -35,10 +35,11 @@ def figures(canary: Canary) -> LiveFigures:
     # Of the same time where there are enough, so that a site's bad hour hits both alike.
     beside = _tries(theirs.filter(started_at__gte=since))
     found = threshold.judge(beside if len(beside) >= _FEWEST_BESIDE else _tries(theirs), _tries(ours), canary.threshold)
-    by_host = dict(ours.order_by().values_list("host").annotate(Count("pk")))
+    # Jobs that failed on both releases alike, as when the site is down, show nothing of the candidate.
+    by_host = dict(ours.order_by().values_list("host").annotate(done=Count("pk", filter=Q(error_kind=""))))
     for host in canary.hosts.all():
         found.jobs_by_shape[host.shape] = found.jobs_by_shape.get(host.shape, 0) + by_host.get(host.pk, 0)
-        if host.shortage == Shortage.MEMORY and by_host.get(host.pk):
+        if host.shortage == Shortage.MEMORY and host.pk in by_host:
             found.crossed = found.crossed or f"Its host {host} ran short of memory."
     groups = Group.objects.filter(host__in=canary.hosts.all(), release=canary.release_id, reservation=None)
     latest = groups.filter(created_at__gte=canary.created_at).exclude(started_at=None).order_by("-pk")[:2]

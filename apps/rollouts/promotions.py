@@ -130,6 +130,7 @@ def promote(
             raise refusal
         if not confirmed and (risk := hosts_left_behind(place, release)):
             raise ConfirmationRequired(f"{risk} This needs confirmation.")
+        canaries.end_stale_limits(actor, checklist)
         return _switch(actor, place, release, reason, checklist)
 
     return for_each(comparisons.affected(release, workload_class, region), one)

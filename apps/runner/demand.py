@@ -39,7 +39,7 @@ def of(host: Host, classes: Sequence[WorkloadClass], in_force: InForce, proof: K
     else:
         reservation_id, source = None, queue.of_region(host.region_id)
         allowed = {
-            it.pk: {release: own for release, own in in_force.by_release(host, it.pk).items() if release in held}
+            it.pk: {release: own for release, own in in_force.by_release(host, it).items() if release in held}
             for it in classes
         }
         peaks = Peak.objects.filter(region=host.region_id, warm_from__lte=Now(), ends_at__gt=Now())

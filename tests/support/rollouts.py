@@ -44,7 +44,7 @@ def blocks(pairs=4, *, slowdown=0.0, noise=0.005):
     for index in range(2 * pairs):
         side, wobble = judging.side_of(index), 1 + noise * _WOBBLE[index % len(_WOBBLE)]
         rate = 8 * wobble / (1 + slowdown * (side == Side.CANDIDATE))
-        step = evidence.step(4, rate, memory_bytes=4096 * MB, seconds=3, completed=round(3 * rate))
+        step = evidence.step(4, rate, memory_bytes=4096 * MB, seconds=6, completed=round(6 * rate))
         found.append(Block(side=side, launch_s=round(0.9 * wobble, 3), step=step))
     return found
 
