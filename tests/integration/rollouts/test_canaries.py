@@ -36,7 +36,8 @@ def test_it_gets_one_group_on_its_own_hosts(host, new, canary):
     assert (new.pk, "context") not in groups_needed(other)
     assert claim_all(add_group(other, release=new)) == []
     assert groups_needed(host)[new.pk, "context"] == 1
-    assert len(claims := claim_all(add_group(host, release=new))) == 6
+    claims = claim_all(add_group(host, release=new))
+    assert len(claims) == 6
     assert claim_all(add_group(host, release=new)) == []
     finish(claims[0])
     assert claim_all(add_group(host))
