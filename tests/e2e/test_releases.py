@@ -1,0 +1,144 @@
+"""Releases on running systems, with real browsers. Nothing here depends on how fast either release is."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+
+import pytest
+
+from apps.browser.builds import find_browser
+from tests.support.fleet import Fleet
+from tests.support.sites import Reply, Site
+from tests.support.system import PATIENCE_S, System
+from tests.support.waiting import until
+
+FONT = (files("unfold") / "static/unfold/fonts/inter/Inter-Medium.woff2").read_bytes()
+PAGE = """
+    <style>@font-face { font-family: Web; src: url(/font) } body { font: 40px Web, monospace }</style>
+    <p>Prices for the winter, in a font of our own</p>
+"""
+PRELUDE = """
+from django.contrib.auth.models import User
+from apps.policies.models import Release, WorkloadClass
+from apps.rollouts import canaries, candidates, comparisons, promotions
+from apps.rollouts.threshold import Threshold
+admin = User.objects.get(username="admin")
+new = Release.objects.order_by("pk").last()
+named = lambda name: WorkloadClass.objects.get(name=name)
+"""
+
+
+def as_admin(system, code):
+    system.cli("shell", "--no-imports", "--command", PRELUDE + code)
+
+
+def apply(system, **entries):
+    system.cli("apply", "-", input=json.dumps(entries))
+
+
+@pytest.fixture(scope="module")
+def site():
+    with Site() as running:
+        running.add("/font", Reply(FONT, content_type="font/woff2"))
+        running.add("/page", PAGE)
+        yield running
+
+
+@pytest.fixture(scope="module")
+def system(site):
+    with System() as running:
+        running.cli("allow", site.address)
+        job = {"url": site.url("/page"), "output": "screenshot", "viewport": {"width": 480, "height": 240}}
+        apply(running, classes=[{"name": "prices", "representative": job}, {"name": "orders"}])
+        as_admin(running, f"candidates.add(admin, 'plain', {str(find_browser())!r}, ['--disable-remote-fonts'])")
+        until(lambda: "plain" in running.api.get("hosts").json()["results"][0]["releases"], PATIENCE_S)
+        yield running
+        assert "Traceback" not in running.output, running.output
+
+
+def test_a_release_goes_through_canary_promotion_and_rollback_and_no_job_fails(system):
+    ((baseline,),) = system.sql("SELECT name FROM policies_release WHERE is_default")
+    ran_on, is_over = [], threading.Event()
+
+    def keep_submitting():
+        while not is_over.is_set():
+            job = {"class": "orders", "html": "<p>An order", "output": "content"}
+            answer = system.api.post("jobs", json=job, headers={"Prefer": "wait=110"}).json()
+            assert answer.get("state") == "succeeded", answer
+            (attempt,) = answer["attempts"]
+            ran_on.append(attempt["release"])
+
+    def wait_for(condition):
+        until(lambda: condition() or any(it.done() and it.result() for it in clients), 2 * PATIENCE_S)
+
+    def only_on(release):
+        """Once the jobs that were under way have ended."""
+        start = len(ran_on) + len(clients)
+        wait_for(lambda: len(ran_on) >= start + 4)
+        assert set(ran_on[start:]) == {release}
+
+    with ThreadPoolExecutor(2) as pool:
+        clients = [pool.submit(keep_submitting) for _ in range(2)]
+        try:
+            only_on(baseline)
+            as_admin(
+                system,
+                "promotions.approve_profiles(admin, new, named('orders'))\n"
+                "promotions.start_canaries(admin, new, named('orders'), for_evidence=True, "
+                "threshold=Threshold(slowdown=10))",
+            )
+            wait_for(lambda: ran_on.count("plain") >= 30)
+            as_admin(system, "promotions.promote(admin, new, named('orders'))")
+            only_on("plain")
+            as_admin(system, "promotions.roll_back(admin)")
+            only_on(baseline)
+        finally:
+            is_over.set()
+    for client in clients:
+        client.result()
+    on_candidate = "SELECT DISTINCT it.state FROM fleet_group it JOIN policies_release own ON own.id = release_id"
+    until(lambda: system.sql(f"{on_candidate} WHERE own.name = 'plain'") == [("closed",)], PATIENCE_S)
+
+
+def test_a_candidate_that_loses_a_font_is_blocked_on_its_output(system):
+    as_admin(system, "comparisons.start(admin, new, named('prices'), confirmed=True)")
+    ended = "SELECT state, progress FROM rollouts_comparison WHERE finished_at IS NOT NULL"
+    until(lambda: system.sql(ended), 5 * PATIENCE_S)
+    ((state, why),) = system.sql(ended)
+    assert (state, "Its output differs: pixels" in why) == ("blocked", True), why
+    shown = system.sql("SELECT side, key FROM rollouts_comparisonfile WHERE is_shown AND content_type = 'image/png'")
+    pictures = {side: (system.data / "artifacts" / key).read_bytes() for side, key in shown}
+    assert pictures.keys() == {"baseline", "candidate", "marked"}
+    assert len(set(pictures.values())) == 3
+    until(lambda: system.api.get(f"{system.url}/readyz").is_success, PATIENCE_S)
+
+
+def start_from_image(fleet, name, chromium_path):
+    """Hosts on one machine share its copies of browsers. This one runs in place, and answers only to its own host."""
+    browser = fleet.front.root / f"browser-{name}"
+    elsewhere = f'[ "$1" = --version ] && [ "$IMAGE" != {name} ] && exit 1'
+    browser.write_text(f'#!/bin/sh\n# {browser}\n{elsewhere}\nexec "{chromium_path}" "$@"\n')
+    browser.chmod(0o755)
+    fleet.start_worker(name, env={"LOADLINE_BROWSER": str(browser), "IMAGE": name, "LOADLINE_OS_IMAGE": name})
+
+
+def test_a_host_with_only_the_candidate_is_not_ready_and_is_compared_with_its_like(chromium_path):
+    with Fleet() as fleet:
+        start_from_image(fleet, "old", chromium_path)
+        fleet.wait_ready("old")
+        start_from_image(fleet, "new", chromium_path)
+        until(lambda: fleet.api.get("hosts/new").json().get("state") == "standby", PATIENCE_S)
+        assert [fleet.api.get(f"{fleet.url}/readyz?host={it}").status_code for it in ("old", "new")] == [200, 503]
+
+        as_admin(fleet, "comparisons.start(admin, new, confirmed=True)")
+        far_enough = "jsonb_array_length(document -> 'blocks') >= 2 OR finished_at IS NOT NULL"
+        until(lambda: fleet.sql(f"SELECT id FROM rollouts_comparison WHERE {far_enough}"), 2 * PATIENCE_S)
+        sides = """
+            SELECT DISTINCT host.name, own.is_default FROM jobs_attempt attempt
+            JOIN jobs_job job ON job.id = job_id AND job.reservation_id IS NOT NULL AND job.state = 'succeeded'
+            JOIN fleet_host host ON host.id = attempt.host_id JOIN policies_release own ON own.id = attempt.release_id
+        """
+        assert sorted(fleet.sql(sides)) == [("new", False), ("old", True)], fleet.sql("TABLE rollouts_comparison")
+        as_admin(fleet, "comparisons.cancel(admin, new.comparison_set.get())")
+        assert fleet.sql("SELECT DISTINCT state FROM fleet_reservation") == [("ended",)]
