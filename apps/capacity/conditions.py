@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from django.utils import timezone
 
+from apps.capacity.evidence import Cause
 from apps.capacity.models import Measurement
 from apps.fleet import hosts
 from apps.fleet.models import Host
@@ -20,7 +21,7 @@ _LEFT_BEHIND = timedelta(hours=1)
 
 class Change(NamedTuple):
     cause: str
-    """One of a class's `remeasure_on`, `rollback`, `objectives` or `age`."""
+    """One of a class's `remeasure_on`, `rollback`, `objectives`, `identities` or `age`."""
     message: str
 
 
@@ -68,7 +69,7 @@ def changes(evidence: Gathered) -> list[Change]:
     causes = {*workload_class.remeasure_on, "rollback"}
     found = [it for it in (*_of_fleet(evidence), *_of_policy(evidence)) if it.cause in causes]
     if isinstance(evidence, Measurement):
-        found += _of_objectives(evidence)
+        found += _of_findings(evidence)
     days = workload_class.remeasure_after_days
     if evidence.finished_at and timezone.now() - evidence.finished_at > timedelta(days=days):
         found.append(Change("age", f"It is more than {days:g} days old."))
@@ -107,8 +108,11 @@ def _of_policy(evidence: Gathered) -> Iterator[Change]:
             yield Change(cause, f"The {_NOUNS[cause]} {how}.")
 
 
-def _of_objectives(measurement: Measurement) -> Iterator[Change]:
+def _of_findings(measurement: Measurement) -> Iterator[Change]:
     workload_class, then = measurement.workload_class, measurement.evidence.objectives
     p95_s = workload_class.objective_p95_s
     if workload_class.objective_success_rate > then.success_rate or (p95_s and p95_s < (then.p95_s or p95_s + 1)):
         yield Change("objectives", "The objectives are stricter than those that it was judged by.")
+    bottleneck, before = measurement.evidence.bottleneck, measurement.evidence.identities
+    if bottleneck and bottleneck.cause == Cause.IDENTITY and (now := workload_class.identities.count()) > before:
+        yield Change("identities", f"It was held back by {before} identities, and the class has {now} now.")

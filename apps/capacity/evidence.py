@@ -94,6 +94,11 @@ class Step(Part):
     arrivals: Arrivals | None = None
     cuts: Cuts | None = None
 
+    @property
+    def turn_s(self) -> float:
+        """From one job's start to the next one's in the same slot. It is more than a job takes if slots stand empty."""
+        return max(self.mean_s(), self.concurrency / self.jobs_per_s if self.jobs_per_s else 0)
+
     def mean_s(self, phase: str = "total") -> float:
         return self.phases_ms[phase].mean / 1000 if phase in self.phases_ms else 0
 
@@ -179,6 +184,8 @@ class Evidence(Part):
     memory_bytes: int
     emergency_memory: float
     """The host's own threshold."""
+    identities: int = 0
+    """How many the class had."""
     steps: list[Step] = []
     """In the order in which they ran."""
     layouts: list[Step] = []

@@ -102,10 +102,19 @@ def step(runs: Sequence[Run], since: float, until: float, allowed: Allowance, gr
     )
 
 
+def least_share(hits: int, total: int, deviations: float) -> float:
+    """Wilson's lower bound on the share of which `hits` in `total` are a sample."""
+    if not total:
+        return 0
+    share, weight = hits / total, deviations**2 / total
+    reach = deviations * math.sqrt(share * (1 - share) / total + weight / (4 * total))
+    return (share + weight / 2 - reach) / (1 + weight)
+
+
 def missed_objective(it: Step, objectives: Objectives) -> Miss | None:
     failed = sum(it.failures.values())
-    # One failure in a short step says little of a rate, unless it is all that there was.
-    if not it.completed or (failed > 1 and it.completed / (it.completed + failed) < objectives.success_rate):
+    # A step is a small sample, in which a job that keeps its objective still has a failure or two.
+    if not it.completed or (failed > 1 and least_share(failed, it.completed + failed, 1) > 1 - objectives.success_rate):
         return Miss.SUCCESS_RATE
     latency = it.phases_ms.get("response") or it.phases_ms["total"]
     return Miss.P95 if objectives.p95_s and latency.p95 > objectives.p95_s * 1000 else None

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from apps.browser.order import MB
 from apps.capacity import search
-from apps.capacity.evidence import Bottleneck, Cause, Evidence, Miss, Recommendation, Soak, Step
+from apps.capacity.evidence import Bottleneck, Cause, Evidence, Miss, Objectives, Recommendation, Soak, Step
 from apps.capacity.search import Bounds, Stop
 
 NOISE = 0.3
 """Two looks at the same load that differ by more than this share make a run inconclusive."""
 _SATURATED = 0.97
+_NEARLY_SATURATED = 0.85
 _USABLE_CPU = 0.8
 _AT_A_WALL = {
     Stop.MEMORY: (Cause.MEMORY, "A step above {at} at once would have left less than the margin of memory."),
@@ -25,11 +26,13 @@ _AT_A_WALL = {
 
 def bottleneck(steps: Sequence[Step], stop: Stop | None, *, has_proxy: bool) -> Bottleneck:
     """`stop` is None if the time ran out first."""
-    *lower, top = sorted(steps, key=lambda it: it.concurrency)
-    if stop in _AT_A_WALL:
+    ordered = sorted(steps, key=lambda it: it.concurrency)
+    top = next((it for it in ordered if it.missed), ordered[-1])
+    is_cpu_full = top.usage.cpu - top.usage.cpu_of_others / 2 >= _NEARLY_SATURATED and search.is_bending(steps)
+    if stop in _AT_A_WALL and (stop == Stop.MEMORY or not is_cpu_full):
         cause, explanation = _AT_A_WALL[stop]
         return Bottleneck(cause=cause, explanation=explanation.format(at=top.concurrency))
-    if stop != Stop.FAILED:
+    if stop != Stop.FAILED and not search.is_bending(steps):
         return Bottleneck(cause=Cause.NONE, explanation=f"Throughput was still growing at {top.concurrency} at once.")
     at = f"At {top.concurrency} at once"
     if top.missed == Miss.MARGIN:
@@ -39,7 +42,8 @@ def bottleneck(steps: Sequence[Step], stop: Stop | None, *, has_proxy: bool) -> 
         return Bottleneck(cause=cause_of_errors, explanation=f"{at}, jobs failed as {code}.")
 
     # Past the knee, all of the time that a job gains is spent at the bottleneck.
-    before = lower[-1]
+    lower = [it for it in ordered if it.concurrency < top.concurrency]
+    before = ([it for it in lower if it.concurrency <= 0.8 * top.concurrency] or lower)[-1]
     added, outside, connect = (top.mean_s(it) - before.mean_s(it) for it in ("total", "outside", "connect"))
     cpu = f"{top.usage.cpu:.0%} of the CPU was in use"
     slower = f"{at}, a job took {top.mean_s():.2f} s against {before.mean_s():.2f} s at {before.concurrency}"
@@ -78,9 +82,22 @@ def judge_soak(soak: Soak) -> None:
         return
     if _keeps_growing(residual) and residual[-1] - residual[0] > max(20 * MB, residual[0] / 20):
         soak.residual_growth_bytes_per_job = (residual[-1] - residual[0]) / sum(it.completed for it in rounds[1:])
-    closes = [it.phases_ms["close"].p50 for it in rounds]
+    closes = [it.phases_ms["close"].p50 if "close" in it.phases_ms else 0 for it in rounds]
     if _keeps_growing(closes) and closes[-1] > max(closes[0] * 1.5, closes[0] + 25):
         soak.close_growth = round(closes[-1] / max(closes[0], 1), 2)
+
+
+def soak_miss(soak: Soak) -> Miss | None:
+    """One round may miss an objective by chance. None may lose the margin."""
+    missed = [it.missed for it in soak.rounds if it.missed]
+    return missed[-1] if len(missed) > 1 or Miss.MARGIN in missed else None
+
+
+def is_marginal(step: Step, objectives: Objectives) -> bool:
+    """It missed an objective by a few jobs, as a moment's trouble at the site would make it."""
+    if step.missed == Miss.P95:
+        return step.phases_ms["total"].p50 < 800 * (objectives.p95_s or 0)
+    return step.missed == Miss.SUCCESS_RATE and sum(step.failures.values()) < max(4, step.completed / 4)
 
 
 def _keeps_growing(values: Sequence[float]) -> bool:
@@ -111,12 +128,12 @@ def doubt(evidence: Evidence, chosen: Step, jobs_per_group: float) -> str | None
     soak, at = evidence.soak, f"at {chosen.concurrency} at once"
     if chosen.spread > NOISE:
         return f"It was too noisy: {at}, the time of a job moved by {chosen.spread:.0%} within one step."
-    if missed := next((it.missed for it in soak.rounds if it.missed), None):
+    if missed := soak_miss(soak):
         return f"The soak {at} {describe(missed)}."
     if not all(it.cuts.released for it in soak.rounds if it.cuts):
         return "A job that was stopped on purpose did not give back its lease or its storage."
     for again in soak.rounds if len(soak.rounds) > 1 else ():
-        if abs(again.jobs_per_s - chosen.jobs_per_s) > NOISE * chosen.jobs_per_s:
+        if not again.failures and abs(again.jobs_per_s - chosen.jobs_per_s) > NOISE * chosen.jobs_per_s:
             return f"It was too noisy: {at}, it gave {chosen.jobs_per_s:.2f} jobs/s, and later {again.jobs_per_s:.2f}."
     if soak.close_growth:
         return f"In the soak {at}, closing a context kept getting slower, to {soak.close_growth:g} times as long."
@@ -160,7 +177,7 @@ def recommend(evidence: Evidence, chosen: Step, bounds: Bounds) -> Recommendatio
         per_host=at,
         per_group=chosen.per_group,
         carried=max(at, min(by_cpu, by_memory)) if is_outside else at,
-        ceiling=at if is_outside else None,
+        ceiling=(at if failed else max(it.concurrency for it in evidence.steps)) if is_outside else None,
         jobs_per_s=chosen.jobs_per_s,
         confirmed_rate=confirmed.arrivals.rate,
         mean_s=round(chosen.mean_s(), 3),
@@ -169,10 +186,17 @@ def recommend(evidence: Evidence, chosen: Step, bounds: Bounds) -> Recommendatio
         failed_at=failed.concurrency if failed else None,
         memory_margin=round(memory, 3),
         margin=margin,
-        slot_bytes=max(0, chosen.usage.pss_at_peak_bytes - chosen.usage.pss_at_rest_bytes) // at,
+        slot_bytes=_slot_bytes([*evidence.steps, *evidence.soak.rounds], at),
         rest_bytes=chosen.usage.pss_at_rest_bytes,
         timeouts_s={"job": _timeout_s(at_limit, "total"), "step": _timeout_s(at_limit, "navigation", "work")},
     )
+
+
+def _slot_bytes(steps: Sequence[Step], at: int) -> int:
+    """Each step has few samples, and one can fall between two jobs. So it is the most of any step near the limit."""
+    near = [it for it in steps if it.concurrency >= at / 2]
+    by_pss = max((it.usage.pss_at_peak_bytes - it.usage.pss_at_rest_bytes) // it.concurrency for it in near)
+    return by_pss if by_pss > 0 else int(search.slot_bytes(steps))
 
 
 def _timeout_s(steps: Sequence[Step], *phases: str) -> int:

@@ -17,7 +17,8 @@ from apps.jobs import artifacts, ending, trials
 from apps.jobs.trials import Rehearsal
 from apps.policies.models import Release
 
-_WEIGH_S = 5
+_WEIGH_S = 2.5
+_ALONE_WITHIN_S = 60
 _AHEAD_S = 2
 """Arrivals are queued this long before they are due, so that nothing on the host can make one late."""
 _REST_S = 0.3
@@ -69,7 +70,8 @@ class Loads:
             self._is_short = True
             self._rig.abort()
         if time.monotonic() >= self._weigh_at:
-            self._weigh_at = time.monotonic() + _WEIGH_S
+            # Less often as it goes on, since it takes CPU from what it measures.
+            self._weigh_at = time.monotonic() + _WEIGH_S * min(4, 1 + probe.weighings)
             probe.weigh()
         return not self._is_short
 
@@ -80,7 +82,7 @@ class Loads:
 
     def one_job(self, what: Rehearsal) -> Run:
         probe, _ = self.at_rest({what: Allowance(1, 1, 1)})
-        [run] = self._rig.send(what, [self._rig.now])
+        [run] = self._rig.send(what, [self._rig.now], start_within_s=_ALONE_WITHIN_S + what.timeout_s)
         while self._rig.outstanding:
             self._rig.tick()
             self._watch(probe)
@@ -142,8 +144,8 @@ class Loads:
 
     def _cuts(self, runs: Sequence[Run]) -> Cuts:
         cut = _really_cut(runs)
-        while artifacts.remove_strays():
-            self._rig.tick(0)
+        while self._rig.meanwhile(artifacts.remove_strays):
+            pass
         closes = [it.timings_ms["close"] for it in cut if "close" in it.timings_ms]
         return Cuts(
             cancelled=sum(it.cut == "cancelled" for it in cut),
@@ -166,7 +168,7 @@ class Loads:
         rig = self._rig
         probe, groups = self.at_rest({it.what: it.allowed for it in streams})
         since = self._observe_from_now(probe, 2) + TICK_S
-        times = [[since + at / it.rate for at in range(max(1, round(seconds * it.rate)))] for it in streams]
+        times = [[since + at / it.rate for at in range(max(3, round(seconds * it.rate)))] for it in streams]
         runs: list[list[Run]] = [[] for _ in streams]
         usage = None
         while self._watch(probe) and (rig.outstanding or any(times)):
@@ -175,10 +177,7 @@ class Loads:
                     batch = [at for at in coming if at < rig.now + _AHEAD_S]
                     del coming[: len(batch)]
                     sent += rig.send(stream.what, batch, start_within_s=stream.start_within_s)
-            before = rig.now
-            rig.tick(min([TICK_S, *(it.due - before for it in rig.outstanding if it.due > before)]))
-            if any(before < it.due <= rig.now and not it.started for it in rig.outstanding):
-                rig.wake()
+            rig.tick(min([TICK_S, *(it.due - rig.now for it in rig.outstanding if it.due > rig.now)]))
             if usage is None and rig.now >= since + seconds:
                 usage = probe.usage()
         usage = usage or probe.usage()
@@ -218,7 +217,7 @@ def _arrived(stream: Stream, runs: Sequence[Run], step: Step) -> Step:
 
 
 def trusted(step: Step) -> Step:
-    if step.missed != Miss.MARGIN and (step.failures.get("infrastructure") or step.failures.get("policy")):
+    if step.failures.get("policy"):
         codes = ", ".join(sorted(step.error_codes))
         raise Inconclusive(f"At {step.concurrency} at once, jobs failed for reasons other than load: {codes}.")
     return step

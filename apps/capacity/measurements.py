@@ -82,7 +82,7 @@ def notices_of(reserved: Sequence[Host], rehearsals: Sequence[Rehearsal], lastin
     notices = [f"The host {host} will take no other work for {lasting}." for host in reserved]
     if dependent := {it.name for host in reserved for it in reservations.dependent_classes(host, besides=reserved)}:
         notices.append(
-            f"No other host can run: {', '.join(sorted(dependent))}. Accepted jobs finish first. "
+            f"No other host can run: {', '.join(sorted(dependent))}. Accepted jobs finish first, which adds to that. "
             "Until the end, new ones are refused with 503 and the time to wait."
         )
     for what in rehearsals:
@@ -139,6 +139,7 @@ def start(actor: User, asked: Asked, *, confirmed: bool) -> Measurement:
     purpose = f"a measurement of {workload_class}"
     evidence = Evidence(
         objectives=mixing.objectives_of(workload_class),
+        identities=workload_class.identities.count(),
         memory_bytes=host.memory_bytes,
         emergency_memory=host.emergency_memory,
     )

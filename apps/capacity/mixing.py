@@ -66,6 +66,9 @@ def confirm(
     ]
     loads = Loads(rig, release, evidence.margin_share * evidence.memory_bytes)
     seconds = 3 * max(pace.fixed_rate_s, pace.fixed_rate_turns * slowest_s)
+    seconds = min(seconds, max(slowest_s, rig.longest_s - rig.elapsed_s - 3 * slowest_s - 15))
+    if pace.left_out:
+        evidence.left_out.append(f"The load lasted {seconds:.0f} s, so p99 and rare failures rest on few jobs.")
     rig.expected_s = seconds + 2 * slowest_s + 10
     tell("Offering " + ", ".join(f"{rate:.2f} jobs/s of {name}" for name, rate in offered.items()) + ".")
     steps = loads.arriving(streams, seconds)

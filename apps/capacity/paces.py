@@ -60,4 +60,4 @@ FULL = Pace(
 
 def longest_s(*, quick: bool, timeout_s: float) -> float:
     """For which a host is held."""
-    return QUICK_S if quick else max(1800, 60 * timeout_s)
+    return QUICK_S if quick else min(max(1800, 150 * timeout_s), 12 * 3600)

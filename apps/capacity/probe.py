@@ -35,6 +35,10 @@ class Probe:
         if not self._weights or self._weights[-1].done():
             self._weights.append(self._thread.submit(sampling.weigh, list(groups.open_on(self._host))))
 
+    @property
+    def weighings(self) -> int:
+        return len(self._weights)
+
     def begin(self) -> None:
         """Rates are counted from here."""
         self._began = self._read()
@@ -64,7 +68,8 @@ class Probe:
             pss_at_rest_bytes=self.at_rest.pss_bytes,
             pss_at_peak_bytes=max(it.pss_bytes for it in weights),
             cpu=round(cpu, 3),
-            cpu_of_others=round(min(cpu, max(0, cpu - ours)), 3),
+            # Only Linux tells the CPU time of children that have ended, as every renderer has.
+            cpu_of_others=round(min(cpu, max(0, cpu - ours)), 3) if psutil.LINUX else 0,
             cpu_pressure=rate(before.cpu_stall_s, now.cpu_stall_s),
             open_files=max(it.open_files for it in weights),
             disk_free_bytes=sampling.disk_free_bytes(),

@@ -9,7 +9,7 @@ from django.conf import settings
 from apps.browser.counters import read_counters
 from apps.browser.order import MB
 from apps.capacity import findings, search
-from apps.capacity.evidence import Evidence, Miss, Step
+from apps.capacity.evidence import Cause, Evidence, Miss, Step
 from apps.capacity.loads import Loads, Period, Stream, trusted
 from apps.capacity.paces import Pace
 from apps.capacity.rig import Inconclusive, Rig
@@ -21,6 +21,8 @@ from apps.policies.models import Release
 
 OFFERED = 0.8
 """The fixed arrival rate, as a share of the throughput with every slot busy. At all of it, a queue never empties."""
+_BACK_OFF = 0.85
+_SHUTDOWN_S = 4
 
 Tell = Callable[[str], None]
 """Stores the evidence so far, with what comes next."""
@@ -36,20 +38,19 @@ class Procedure:
         self._evidence, self._tell = evidence, tell
         self._most_per_group = limits.MOST_PER_GROUP if what.workload_class.isolation.shared_pool else 1
         self._bounds = Bounds(
-            provisional=rig.host.provisional_limit,
             margin_bytes=evidence.margin_share * evidence.memory_bytes,
             route_jobs=what.route.max_jobs or math.inf,
             route_rate=(what.route.max_starts_per_minute or math.inf) / 60,
             identities=len(what.identities) or math.inf,
         )
         self._loads = Loads(rig, release, self._bounds.margin_bytes)
-        self._repeats_left = 2
+        self._repeats_left = 3
 
     def carry_out(self) -> None:
         """Leaves a recommendation in the evidence, or raises Inconclusive."""
         evidence = self._evidence
         chosen = self._search(self._cold_start())
-        self._rig.expected_s = self._rig.elapsed_s + self._pace.after_steps_s(chosen.mean_s()) + self._pace.idle_s
+        self._rig.expected_s = self._rig.elapsed_s + self._pace.after_steps_s(chosen.turn_s) + self._pace.idle_s
         chosen = self._confirm(self._try_layouts(chosen))
         self._soak(chosen)
         self._idle_and_shut_down()
@@ -81,22 +82,31 @@ class Procedure:
         per_group = math.ceil(at / math.ceil(at / self._most_per_group))
         steps = self._evidence.steps
         step = self._full(at, per_group, job_s, self._pace.step)
-        if findings.is_disturbed(step) and self._repeats_left and (not steps or self._has_time_for(at)):
+        is_doubtful = findings.is_disturbed(step) or findings.is_marginal(step, self._evidence.objectives)
+        if is_doubtful and self._repeats_left and (not steps or self._has_time_for(at)):
             self._repeats_left -= 1
-            self._tell(f"Running {at} at once again, since something else was using the host.")
+            self._tell(f"Running {at} at once again, in case that was a moment's trouble.")
             step = self._full(at, per_group, job_s, self._pace.step)
+        if self._what.identities and not step.missed and step.busy < 0.7 * at and not self._is_slow_to_start():
+            raise Inconclusive(
+                f"Only {step.busy:.1f} of {at} slots were in use: jobs on other hosts hold the class's identities. "
+                "Pause the class while it is measured."
+            )
         steps.append(search.judged(step, steps))
         return step
+
+    def _is_slow_to_start(self) -> bool:
+        """Slots stand empty anyway while a route is waited for, or a browser for each job."""
+        return self._bounds.route_rate < math.inf or self._most_per_group == 1
 
     def _has_time(self, needed_s: float) -> bool:
         return self._rig.elapsed_s + needed_s < self._rig.longest_s
 
     def _has_time_for(self, at: int) -> bool:
-        job_s, chosen = (
-            search.expected_job_s(self._evidence.steps, at),
-            search.choice(self._evidence.steps, self._bounds),
-        )
-        return self._has_time(self._pace.step_s(1.1 * job_s) + self._pace.after_steps_s(1.1 * chosen.mean_s()))
+        steps, pace = self._evidence.steps, self._pace
+        turn_s = max(search.expected_job_s(steps, at), at / self._bounds.route_rate)
+        after_s = pace.after_steps_s(1.1 * search.choice(steps, self._bounds).turn_s)
+        return self._has_time(pace.step_s(1.1 * turn_s) + after_s)
 
     def _search(self, cold_job_s: float) -> Step:
         evidence, steps, bounds = self._evidence, self._evidence.steps, self._bounds
@@ -106,20 +116,18 @@ class Procedure:
         evidence.lifecycle.warm_job_s = round(alone.mean_s(), 3)
         while not isinstance(up := search.climb(steps, bounds, self._most_per_group), Stop) and self._has_time_for(up):
             self._step(up, search.expected_job_s(steps, up))
-        stop = up if isinstance(up, Stop) else None
-        if stop is None and len(steps) == 1:
-            raise Inconclusive("The job is too slow for a run of this length: there was time for one step only.")
-        evidence.bottleneck = findings.bottleneck(steps, stop, has_proxy=bool(self._what.route.proxy_address))
         while (between := search.refine(steps, bounds)) and self._has_time_for(between):
             self._step(between, search.expected_job_s(steps, between))
+        stop, chosen = up if isinstance(up, Stop) else None, search.choice(steps, bounds)
+        if noise := findings.disturbance(steps, chosen):
+            raise Inconclusive(noise)
+        if (stop is None and len(steps) == 1) or (between and not search.is_narrow(steps, bounds)):
+            raise Inconclusive("The time ran out before the limit was narrowed down: the job is too slow for this run.")
+        evidence.bottleneck = findings.bottleneck(steps, stop, has_proxy=bool(self._what.route.proxy_address))
         if stop is None:
-            evidence.left_out.append("The time ran out before any step failed, so a higher limit may well hold.")
+            evidence.left_out.append("The time ran out before any step failed, so a higher limit may hold.")
         elif between:
             evidence.left_out.append(f"The time ran out before {between} at once was tried.")
-        chosen = search.choice(steps, bounds)
-        if noise := findings.disturbance(steps, chosen):
-            evidence.bottleneck = None
-            raise Inconclusive(noise)
         if any(map(findings.is_disturbed, steps)):
             evidence.notes.append("Something else was using much of the host's CPU, so the rates may be low.")
         return chosen
@@ -131,7 +139,7 @@ class Procedure:
         if per_group == chosen.per_group:
             evidence.notes.append("Each group runs one job at a time, so there is no other layout to try.")
             return chosen
-        if not self._has_time(self._pace.after_steps_s(chosen.mean_s())):
+        if not self._has_time(self._pace.after_steps_s(chosen.turn_s)):
             evidence.left_out.append(f"The time ran out before a layout of {per_group} per group was tried.")
             return chosen
         added_bytes = (math.ceil(at / per_group) - chosen.groups) * chosen.usage.pss_at_rest_bytes / chosen.groups
@@ -145,31 +153,33 @@ class Procedure:
         return findings.better_layout(chosen, other)
 
     def _confirm(self, chosen: Step) -> Step:
-        """One step down is tried if the choice does not hold."""
+        """If the choice does not hold, lower ones are tried."""
         evidence, pace = self._evidence, self._pace
-        lower = [it for it in search.passed(evidence.steps) if it.concurrency < chosen.concurrency][-1:]
-        for step in (chosen, *lower):
-            at, rate = step.concurrency, OFFERED * min(step.jobs_per_s, self._bounds.route_rate)
+        while True:
+            at, rate = chosen.concurrency, OFFERED * min(chosen.jobs_per_s, self._bounds.route_rate)
             self._tell(f"Offering {rate:.2f} jobs/s at a limit of {at}.")
-            patience_s = start_within_s(step.phases_ms["total"].p95 / 1000)
-            stream = Stream(self._what, Allowance(at, step.per_group, at), rate, patience_s, evidence.objectives)
-            seconds = max(pace.fixed_rate_s, pace.fixed_rate_turns * step.mean_s())
-            [offered] = self._loads.arriving([stream], seconds)
+            patience_s = start_within_s(chosen.phases_ms["total"].p95 / 1000)
+            stream = Stream(self._what, Allowance(at, chosen.per_group, at), rate, patience_s, evidence.objectives)
+            [offered] = self._loads.arriving([stream], max(pace.fixed_rate_s, pace.fixed_rate_turns * chosen.mean_s()))
             evidence.fixed_rate.append(offered)
             if not offered.missed:
-                return step
-        assert offered.missed is not None
-        raise Inconclusive(f"At a fixed arrival rate, the limit of {at} {findings.describe(offered.missed)}.")
+                return chosen
+            lower = int(at * _BACK_OFF)
+            can_go_on = lower and len(evidence.fixed_rate) < 4 and self._has_time(pace.after_steps_s(chosen.turn_s))
+            known = next((it for it in evidence.steps if it.concurrency == lower), None)
+            if not can_go_on or (chosen := known or self._step(lower, chosen.mean_s())).missed:
+                raise Inconclusive(f"At a fixed arrival rate, the limit of {at} {findings.describe(offered.missed)}.")
 
     def _soak(self, chosen: Step) -> None:
         soak, pace, at = self._evidence.soak, self._pace, chosen.concurrency
+        bottleneck = self._evidence.bottleneck
         for number in range(1, pace.soak_rounds + 1):
             self._tell(f"Soaking at {at} at once, with jobs stopped on purpose: round {number} of {pace.soak_rounds}.")
             soak.rounds.append(step := self._full(at, chosen.per_group, chosen.mean_s(), pace.soak, pace.cut_every))
-            # Closing what was cut slows its neighbours, and at this share it would in no real load.
-            if step.missed == Miss.P95 and pace.soak_rounds == 1:
+            # A site goes on serving a job that was stopped, so one that is at its own limit is then past it.
+            if step.missed != Miss.MARGIN and step.completed and bottleneck and bottleneck.cause == Cause.SITE:
                 step.missed = None
-            if step.missed:
+            if findings.soak_miss(soak):
                 return
             probe, _ = self._loads.at_rest({self._what: Allowance(at, chosen.per_group, at)})
             soak.residual_bytes.append(probe.at_rest.pss_bytes)
@@ -183,12 +193,12 @@ class Procedure:
     def _idle_and_shut_down(self) -> None:
         lifecycle, rig = self._evidence.lifecycle, self._rig
         assert lifecycle.cold_job_s is not None
-        if self._has_time(self._pace.idle_s + lifecycle.cold_job_s + 3):
+        if self._has_time(self._pace.idle_s + lifecycle.cold_job_s + 1 / self._bounds.route_rate + 2):
             self._idle()
         else:
             self._evidence.left_out.append("The time ran out before the idle period.")
         self._tell("Shutting the browser down.")
-        began = time.monotonic()
+        began, rig.longest_s = time.monotonic(), rig.longest_s + _SHUTDOWN_S  # nothing is left to give up for it
         rig.arrange(self._release, {})
         lifecycle.shutdown_s = round(time.monotonic() - began, 3)
 

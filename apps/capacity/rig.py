@@ -5,10 +5,11 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime
+from typing import TypeVar
 
-from django.contrib.auth.models import User
-from django.db import connection
+from django.db import connection, connections
 
 from apps.capacity.figures import Run
 from apps.core import events
@@ -20,8 +21,9 @@ from apps.fleet.planning import Demand
 from apps.jobs import ending, reservations, retention, trials
 from apps.jobs.models import OPEN_STATES
 from apps.jobs.trials import Rehearsal, Turn
-from apps.policies.models import Release
+from apps.policies.models import Release, Route
 
+T = TypeVar("T")
 TICK_S = 0.1
 _RENEW_S = 1
 _LAUNCH_S = 90
@@ -50,7 +52,7 @@ class Ended(Exception):
 
 
 class Rig:
-    def __init__(self, reservation: Reservation, actor: User, expected_s: float) -> None:
+    def __init__(self, reservation: Reservation, expected_s: float) -> None:
         self.reservation = reservation
         self.host = reservation.host
         self.expected_s = expected_s
@@ -58,13 +60,14 @@ class Rig:
         self.longest_s = math.inf
         self.now = 0.0
         """On the database's clock, at the last tick."""
-        self._actor = actor
         self._mode = self.host.mode
         self._open: list[Run] = []
         self._held_at: float | None = None
         self._renew_at = 0.0
         self._before_hold_s = 0.0
         self._rounds: Counter[int] = Counter()
+        self._next_start: dict[int, float] = {}
+        """By route."""
 
     @property
     def elapsed_s(self) -> float:
@@ -80,6 +83,7 @@ class Rig:
                 told = time.monotonic()
                 tell(f"Waiting for {left} accepted job{'' if left == 1 else 's'} to finish.")
             self.tick(0.5)
+        self.tick(0)
         self._held_at, self._before_hold_s, self.longest_s = time.monotonic(), 0, longest_s
 
     def tick(self, wait_s: float = TICK_S) -> None:
@@ -90,7 +94,7 @@ class Rig:
             self._renew()
         if self.elapsed_s > self.longest_s:
             raise Inconclusive("The time ran out: the job is too slow for a run of this length.")
-        by_id = {run.id: run for run in self._open}
+        by_id, before = {run.id: run for run in self._open}, self.now
         with connection.cursor() as cursor:
             cursor.execute("SELECT date_part('epoch', statement_timestamp())")
             [self.now] = cursor.fetchone()
@@ -100,6 +104,8 @@ class Rig:
                 run.state, run.started, run.finished, run.error_kind, run.error_code = row
                 run.timings_ms, run.traffic = timings or {}, traffic or {}
         self._open = [run for run in self._open if run.state in OPEN_STATES]
+        if any(before < run.due <= self.now and not run.started for run in self._open):
+            events.wake_hosts("job.due", self.reservation.pk)  # nothing else announces that a job's time has come
 
     def _renew(self) -> None:
         if not reservations.renew(self.reservation, self._before_hold_s + max(5, self.expected_s - self.elapsed_s)):
@@ -153,30 +159,36 @@ class Rig:
     ) -> list[Run]:
         load = Counter(run.identity_id for run in self._open)
         turns = []
+        due = [self._paced(what.route, at) for at in due]
         for at in due:
             identity = min(what.identities, key=lambda it: (load[it.pk], self._rounds[it.pk]), default=None)
             if identity:
                 load[identity.pk] += 1
                 self._rounds[identity.pk] += 1
             turns.append(Turn(_moment(at), start_within_s, timeout_s or what.timeout_s, identity))
-        jobs = trials.rehearse(self._actor, self.reservation, what, turns) if turns else []
+        jobs = trials.rehearse(self.reservation, what, turns) if turns else []
         runs = [
             Run(job.pk, what.workload_class.pk, at, job.identity_id, cut) for job, at in zip(jobs, due, strict=True)
         ]
         self._open += runs
         return runs
 
+    def _paced(self, route: Route, at: float) -> float:
+        """A route's ceiling is a promise to whoever is at its other end, so a trial keeps it too."""
+        if route.max_starts_per_minute:
+            at = max(at, self._next_start.get(route.pk, 0))
+            self._next_start[route.pk] = at + 60 / route.max_starts_per_minute
+        return at
+
     @property
     def outstanding(self) -> Sequence[Run]:
         return self._open
 
-    def wake(self) -> None:
-        """Nothing else announces that a job's time has come."""
-        events.wake_hosts("job.due", self.reservation.pk)
-
     def settle(self, watch: Callable[[], object] = lambda: None) -> None:
         """Takes back the jobs that wait, and lets the running ones end."""
         ending.withdraw([run.id for run in self._open])
+        if waiting := [run.due for run in self._open if run.due > self.now]:
+            self._next_start = {route: min(at, *waiting) for route, at in self._next_start.items()}
         while self._open:
             self.tick()
             watch()
@@ -185,8 +197,17 @@ class Rig:
         reservations.stop_jobs(self.reservation)
 
     def discard(self) -> None:
-        while retention.discard_trials(self.reservation):
-            self.tick(0)
+        while self.meanwhile(lambda: retention.discard_trials(self.reservation)):
+            pass
+
+    def meanwhile(self, work: Callable[[], T]) -> T:
+        """For what may take longer than a reservation lasts without renewal."""
+        with ThreadPoolExecutor(1) as thread:
+            done = thread.submit(work)
+            thread.submit(connections.close_all)
+            while not wait([done], TICK_S).done:
+                self.tick(0)
+            return done.result()
 
 
 def _moment(seconds: float) -> datetime:

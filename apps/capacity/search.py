@@ -26,7 +26,6 @@ class Stop(Enum):
 
 @dataclass(frozen=True)
 class Bounds:
-    provisional: int
     margin_bytes: float
     route_jobs: float = math.inf
     route_rate: float = math.inf
@@ -106,9 +105,9 @@ def climb(steps: Sequence[Step], bounds: Bounds, most_per_group: int) -> int | S
     """The next step up, or why there is none."""
     if any(it.missed for it in steps):
         return Stop.FAILED
-    top, *below = sorted(steps, key=lambda it: -it.concurrency)
+    top = max(steps, key=lambda it: it.concurrency)
     at = top.concurrency
-    if top.jobs_per_s >= bounds.route_rate:
+    if top.jobs_per_s >= NEARLY_ALL * bounds.route_rate:
         return Stop.ROUTE
     walls = {
         Stop.IDENTITIES: bounds.identities,
@@ -120,9 +119,26 @@ def climb(steps: Sequence[Step], bounds: Bounds, most_per_group: int) -> int | S
     if walls[nearest] <= at or (nearest == Stop.MEMORY and walls[nearest] * NEARLY_ALL < at):
         return nearest
     # Every job past the knee only waits, at the site's expense or the host's, so the steps shorten near it.
-    furthest = at * 1.5 if is_bending(steps) else max(at * 3, 0 if below else bounds.provisional)
+    furthest = at * 1.5 if is_bending(steps) else max(4, at * 3)
     wanted = max(at * 4 / 3, min(furthest, 1.1 * at / max(top.usage.cpu - top.usage.cpu_of_others, 0.01)))
     return int(min(math.ceil(wanted), walls[nearest]))
+
+
+def _least_enough(below: Step, steps: Sequence[Step], bounds: Bounds) -> int:
+    """Throughput grows no faster than concurrency, so nothing under this can give nearly all of it."""
+    return math.ceil(below.concurrency * NEARLY_ALL * best_rate(steps, bounds) / below.jobs_per_s)
+
+
+def is_narrow(steps: Sequence[Step], bounds: Bounds) -> bool:
+    """Whether the choice would be nearly the same however many more steps were run."""
+    chosen, good = choice(steps, bounds), passed(steps)
+    wall = min((it.concurrency for it in steps if it not in good), default=0)
+    lower = [it for it in good if it.concurrency < chosen.concurrency]
+    least = _least_enough(lower[-1], steps, bounds) if lower else chosen.concurrency
+    is_short = chosen.jobs_per_s < 0.9 * best_rate(steps, bounds) or (
+        chosen is good[-1] and wall > 1.5 * chosen.concurrency + 1
+    )
+    return not is_short and chosen.concurrency <= max(least + 1, 1.25 * least)
 
 
 def refine(steps: Sequence[Step], bounds: Bounds) -> int | None:
@@ -131,7 +147,7 @@ def refine(steps: Sequence[Step], bounds: Bounds) -> int | None:
     enough = next(it for it in good if _is_enough(it, steps, bounds))
     walls = [it.concurrency for it in steps if it.missed not in (None, Miss.NO_GROWTH)]
     # Throughput was still growing when something else failed: the best may lie just below that.
-    if walls and enough is good[-1] and enough.jobs_per_s < bounds.route_rate:
+    if walls and enough is good[-1] and enough.jobs_per_s < NEARLY_ALL * bounds.route_rate:
         low, high = enough.concurrency, min(walls)
         if high - low > max(1, high * _CLOSE_ENOUGH / 2):
             return (low + high) // 2
@@ -144,8 +160,7 @@ def refine(steps: Sequence[Step], bounds: Bounds) -> int | None:
     if not (lower := [it for it in good if it.concurrency < enough.concurrency]):
         return None
     below, high = lower[-1], enough.concurrency
-    # Throughput grows no faster than concurrency, so nothing under this can be enough.
-    least = math.ceil(below.concurrency * NEARLY_ALL * best_rate(steps, bounds) / below.jobs_per_s)
+    least = _least_enough(below, steps, bounds)
     if least >= high or (high - least + 1 <= high * _CLOSE_ENOUGH and not enough.missed):
         return None
     return max(least, below.concurrency + max(1, (high - below.concurrency) // 4))

@@ -46,7 +46,7 @@ def run_measurement(measurement_id: int) -> None:
 
 def _carry_out(measurement: Measurement, evidence: Evidence, tell: Tell) -> None:
     pace, region, release = paces.QUICK if measurement.quick else paces.FULL, measurement.region, measurement.release
-    rig = Rig(measurement.reservation, measurement.requested_by, pace.expected_s)
+    rig = Rig(measurement.reservation, pace.expected_s)
     what = trials.rehearsal(measurement.workload_class, region)
     rig.take(paces.longest_s(quick=measurement.quick, timeout_s=what.timeout_s) - _OUTSIDE_S, tell)
     if not measurements.begin(measurement):

@@ -7,7 +7,6 @@ from importlib import resources
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models.functions import Now
 
@@ -120,7 +119,7 @@ class Turn(NamedTuple):
 
 
 @transaction.atomic
-def rehearse(actor: User, reservation: Reservation, what: Rehearsal, turns: Sequence[Turn]) -> list[Job]:
+def rehearse(reservation: Reservation, what: Rehearsal, turns: Sequence[Turn]) -> list[Job]:
     # Its owner may not have heard yet that it has ended, and nobody would then take these jobs out of the queue.
     state = Reservation.objects.select_for_update(no_key=True).values_list("state", flat=True).get(pk=reservation.pk)
     jobs = Job.objects.bulk_create(
@@ -131,7 +130,7 @@ def rehearse(actor: User, reservation: Reservation, what: Rehearsal, turns: Sequ
             region=what.region,
             profile=what.profile,
             identity=turn.identity,
-            submitter=actor,
+            submitter_id=what.workload_class.owner_id,  # a submitter sees a job's content, and an operator may not
             timeout_s=turn.timeout_s,
             queued_at=turn.due_at,
             due_at=turn.due_at,

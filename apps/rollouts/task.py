@@ -5,7 +5,6 @@ import math
 import statistics
 import time
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 
 from django import db
 
@@ -22,7 +21,6 @@ from apps.rollouts import comparisons, intervals, judging, samples
 from apps.rollouts.evidence import Block, Findings, Side
 from apps.rollouts.intervals import Verdict
 from apps.rollouts.models import Comparison, ComparisonState
-from apps.rollouts.outputs import Difference
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +48,7 @@ def run_on_baseline_host(comparison_id: int) -> None:
 def _run(comparison: Comparison, reservation: Reservation | None, sides: Collection[Side]) -> None:
     assert reservation is not None
     try:
-        Turns(comparison, Rig(reservation, comparison.actor, comparisons.QUICK_S), sides).take()
+        Turns(comparison, Rig(reservation, comparisons.QUICK_S), sides).take()
     except Ended:
         return
     except Blocked as reason:
@@ -129,7 +127,7 @@ class Turns:
             codes = ", ".join(sorted(step.error_codes))
             raise Inconclusive(f"The representative job failed on the {side}, as {codes}.")
         if findings.output is None:
-            samples.take(comparison, side, rig.reservation)
+            rig.meanwhile(lambda: samples.take(comparison, side, rig.reservation))
         rig.discard()
         rig.arrange(release, {})
         launch_s = min((it.ready_at - it.started_at).total_seconds() for it in groups if it.ready_at and it.started_at)
@@ -145,7 +143,7 @@ class Turns:
         if is_last or (not is_half and pairs in intervals.LOOKS):
             findings.figures = judging.figures(findings.blocks, findings.tolerances)
             if findings.output is None:
-                findings.output = self._judge_output()
+                findings.output = self._rig.meanwhile(lambda: samples.judge(comparison))
             verdict, why = judging.verdict(findings)
             if is_last or verdict != Verdict.INCONCLUSIVE:
                 comparisons.conclude(comparison, verdict, why, findings)
@@ -154,12 +152,3 @@ class Turns:
         comparisons.report(
             comparison, f"Block {len(findings.blocks) + 1}: the {judging.side_of(len(findings.blocks))}.", findings
         )
-
-    def _judge_output(self) -> list[Difference] | None:
-        """Large pictures take longer to compare than a reservation lasts without renewal."""
-        with ThreadPoolExecutor(1) as thread:
-            done = thread.submit(samples.judge, self._comparison)
-            while not done.done():
-                self._rig.tick()
-            thread.submit(db.connections.close_all)
-            return done.result()

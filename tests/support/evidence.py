@@ -123,7 +123,7 @@ def evidence(limit=6, *, rate=None, bottleneck="cpu", per_group=None, quick=Fals
     explanation = f"At {found.steps[-1].concurrency} at once, the added time was spent on the {cause}."
     found.bottleneck = Bottleneck(cause=cause, explanation=explanation)
     found.left_out = list(pace.left_out)
-    bounds = Bounds(provisional=4, margin_bytes=found.margin_share * found.memory_bytes)
+    bounds = Bounds(margin_bytes=found.margin_share * found.memory_bytes)
     found.recommendation = findings.recommend(found, chosen, bounds)
     return found
 

@@ -3,6 +3,8 @@
 import threading
 import time
 
+from tests.support.sites import Reply
+
 
 def serving_only(at_once, seconds=1.0):
     """It works on that many requests at a time, and the rest wait their turn."""
@@ -11,6 +13,20 @@ def serving_only(at_once, seconds=1.0):
     def page(visit):
         with turns:
             time.sleep(seconds)
+        return "<h1>Served</h1>"
+
+    return page
+
+
+def refusing_past(at_once, seconds=1.0):
+    """It works on that many requests at a time, and answers 429 to the rest."""
+    turns = threading.Semaphore(at_once)
+
+    def page(visit):
+        if not turns.acquire(blocking=False):
+            return Reply("Too many", 429)
+        time.sleep(seconds)
+        turns.release()
         return "<h1>Served</h1>"
 
     return page

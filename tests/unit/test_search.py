@@ -18,7 +18,7 @@ from apps.fleet.limits import Allowance
 from tests.support import evidence
 
 MEMORY = 64_000 * MB
-ROOMY = Bounds(provisional=4, margin_bytes=MEMORY / 5)
+ROOMY = Bounds(margin_bytes=MEMORY / 5)
 
 
 def simulated(at, rate, *, outside_s=0.0, connect_s=0.0, cpu=0.3, **fields):
@@ -59,11 +59,10 @@ def searched(system, bounds=ROOMY, p95_s=None, noise=None):
     run(1)
     while not isinstance(up := search.climb(steps, bounds, 8), Stop):
         run(up)
-    cause = findings.bottleneck(steps, up, has_proxy=False).cause
     while between := search.refine(steps, bounds):
         run(between)
     assert len(steps) <= 20
-    return search.choice(steps, bounds), cause, steps
+    return search.choice(steps, bounds), findings.bottleneck(steps, up, has_proxy=False).cause, steps
 
 
 @settings(max_examples=60)
@@ -80,7 +79,7 @@ def test_a_site_s_own_limit_is_found_and_the_site_is_blamed(at_once, served_s, s
 def test_the_choice_keeps_the_objective_and_nine_tenths_of_what_any_limit_gives_within_it(cores, cpu_s, wait_s, slack):
     system = host_of(cores, cpu_s, wait_s)
     p95_s = slack and slack * system(1).phases_ms["total"].p95 / 1000
-    chosen, cause, _ = searched(system, Bounds(2 * cores, MEMORY / 5), p95_s)
+    chosen, cause, _ = searched(system, Bounds(MEMORY / 5), p95_s)
     every = (system(at) for at in range(1, min(search.MOST, 4 * chosen.concurrency)))
     within = [it for it in every if not p95_s or it.phases_ms["total"].p95 <= 1000 * p95_s]
     assert chosen.concurrency in [it.concurrency for it in within]
@@ -90,7 +89,7 @@ def test_the_choice_keeps_the_objective_and_nine_tenths_of_what_any_limit_gives_
 
 @given(st.integers(2000, 20_000))
 def test_no_step_is_tried_that_would_use_up_the_margin(memory_mb):
-    bounds = Bounds(4, memory_mb * MB / 5)
+    bounds = Bounds(memory_mb * MB / 5)
     chosen, cause, steps = searched(lambda at: simulated(at, at / 2, cpu=0.001, memory_bytes=memory_mb * MB), bounds)
     assert cause == Cause.MEMORY
     assert min(it.usage.available_at_peak_bytes for it in steps) >= bounds.margin_bytes
@@ -102,7 +101,7 @@ def test_no_step_is_tried_that_would_use_up_the_margin(memory_mb):
     [({"identities": 5}, 5, Cause.IDENTITY), ({"route_jobs": 7}, 7, Cause.ROUTE), ({"route_rate": 3}, 6, Cause.ROUTE)],
 )
 def test_the_search_ends_at_a_ceiling_outside_the_host(wall, most, cause):
-    chosen, found, steps = searched(lambda at: simulated(at, at / 2, cpu=0.01), Bounds(4, 0, **wall))
+    chosen, found, steps = searched(lambda at: simulated(at, at / 2, cpu=0.01), Bounds(0, **wall))
     assert (chosen.concurrency, found) == (most, cause)
     assert "route_rate" in wall or max(it.concurrency for it in steps) == most
 

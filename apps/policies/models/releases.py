@@ -54,8 +54,8 @@ class Release(models.Model):
 class ClassRelease(models.Model):
     """Where one class, in one region, stands with one release. With none that is active, it is on the default."""
 
-    workload_class = models.ForeignKey("policies.WorkloadClass", models.PROTECT, related_name="releases")
-    region = models.ForeignKey("policies.Region", models.PROTECT, related_name="+")
+    workload_class = models.ForeignKey("policies.WorkloadClass", models.CASCADE, related_name="releases")
+    region = models.ForeignKey("policies.Region", models.CASCADE, related_name="+")
     release = models.ForeignKey(Release, models.PROTECT, related_name="uses")
     state = models.CharField(max_length=16, choices=ReleaseState)
     canary_hosts = models.JSONField(default=list, help_text="The ids of the hosts that give a canary one group each.")

@@ -41,7 +41,7 @@ def held(host, at_once=6, release=None):
 def rehearse(group, count=1, identity=None):
     WorkloadClass.objects.update(representative={"url": PAGE})
     turn = trials.Turn(timezone.now() - timedelta(seconds=1), 600, 30, identity)
-    return trials.rehearse(default_class().owner, group.reservation, trials.rehearsal(default_class()), [turn] * count)
+    return trials.rehearse(group.reservation, trials.rehearsal(default_class()), [turn] * count)
 
 
 def later(seconds):
