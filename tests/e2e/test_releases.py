@@ -1,6 +1,7 @@
 """Releases on running systems, with real browsers. Nothing here depends on how fast either release is."""
 
 import json
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
@@ -18,23 +19,6 @@ PAGE = """
     <style>@font-face { font-family: Web; src: url(/font) } body { font: 40px Web, monospace }</style>
     <p>Prices for the winter, in a font of our own</p>
 """
-PRELUDE = """
-from django.contrib.auth.models import User
-from apps.policies.models import Release, WorkloadClass
-from apps.rollouts import canaries, candidates, comparisons, promotions
-from apps.rollouts.threshold import Threshold
-admin = User.objects.get(username="admin")
-new = Release.objects.order_by("pk").last()
-named = lambda name: WorkloadClass.objects.get(name=name)
-"""
-
-
-def as_admin(system, code):
-    system.cli("shell", "--no-imports", "--command", PRELUDE + code)
-
-
-def apply(system, **entries):
-    system.cli("apply", "-", input=json.dumps(entries))
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +34,9 @@ def system(site):
     with System() as running:
         running.cli("allow", site.address)
         job = {"url": site.url("/page"), "output": "screenshot", "viewport": {"width": 480, "height": 240}}
-        apply(running, classes=[{"name": "prices", "representative": job}, {"name": "orders"}])
-        as_admin(running, f"candidates.add(admin, 'plain', {str(find_browser())!r}, ['--disable-remote-fonts'])")
+        classes = [{"name": "prices", "representative": job}, {"name": "orders"}]
+        running.cli("apply", "-", input=json.dumps({"classes": classes}))
+        running.cli("release", "add", "plain", find_browser(), "--option=--disable-remote-fonts")
         until(lambda: "plain" in running.api.get("hosts").json()["results"][0]["releases"], PATIENCE_S)
         yield running
         assert "Traceback" not in running.output, running.output
@@ -82,16 +67,12 @@ def test_a_release_goes_through_canary_promotion_and_rollback_and_no_job_fails(s
         clients = [pool.submit(keep_submitting) for _ in range(2)]
         try:
             only_on(baseline)
-            as_admin(
-                system,
-                "promotions.approve_profiles(admin, new, named('orders'))\n"
-                "promotions.start_canaries(admin, new, named('orders'), for_evidence=True, "
-                "threshold=Threshold(slowdown=10))",
-            )
+            system.cli("release", "approve-profiles", "plain", "--class", "orders")
+            system.cli("release", "canary", "plain", "--class", "orders", "--for-evidence", "--slowdown", 10)
             wait_for(lambda: ran_on.count("plain") >= 30)
-            as_admin(system, "promotions.promote(admin, new, named('orders'))")
+            system.cli("release", "promote", "plain", "--class", "orders")
             only_on("plain")
-            as_admin(system, "promotions.roll_back(admin)")
+            system.cli("release", "rollback")
             only_on(baseline)
         finally:
             is_over.set()
@@ -102,11 +83,10 @@ def test_a_release_goes_through_canary_promotion_and_rollback_and_no_job_fails(s
 
 
 def test_a_candidate_that_loses_a_font_is_blocked_on_its_output(system):
-    as_admin(system, "comparisons.start(admin, new, named('prices'), confirmed=True)")
-    ended = "SELECT state, progress FROM rollouts_comparison WHERE finished_at IS NOT NULL"
-    until(lambda: system.sql(ended), 5 * PATIENCE_S)
-    ((state, why),) = system.sql(ended)
-    assert (state, "Its output differs: pixels" in why) == ("blocked", True), why
+    compare = ("release", "compare", "plain", "--class", "prices", "--yes", "--json")
+    done = system.cli(*compare, check=False, timeout=6 * PATIENCE_S)
+    assert (done.returncode, json.loads(done.stdout)["verdict"]) == (1, "blocked"), done.stderr
+    assert "Its output differs: pixels" in done.stdout
     shown = system.sql("SELECT side, key FROM rollouts_comparisonfile WHERE is_shown AND content_type = 'image/png'")
     pictures = {side: (system.data / "artifacts" / key).read_bytes() for side, key in shown}
     assert pictures.keys() == {"baseline", "candidate", "marked"}
@@ -131,7 +111,8 @@ def test_a_host_with_only_the_candidate_is_not_ready_and_is_compared_with_its_li
         until(lambda: fleet.api.get("hosts/new").json().get("state") == "standby", PATIENCE_S)
         assert [fleet.api.get(f"{fleet.url}/readyz?host={it}").status_code for it in ("old", "new")] == [200, 503]
 
-        as_admin(fleet, "comparisons.start(admin, new, confirmed=True)")
+        (candidate,) = fleet.api.get("hosts/new").json()["releases"]
+        comparing = fleet.front.spawn("release", "compare", candidate, "--yes")
         far_enough = "jsonb_array_length(document -> 'blocks') >= 2 OR finished_at IS NOT NULL"
         until(lambda: fleet.sql(f"SELECT id FROM rollouts_comparison WHERE {far_enough}"), 2 * PATIENCE_S)
         sides = """
@@ -140,5 +121,6 @@ def test_a_host_with_only_the_candidate_is_not_ready_and_is_compared_with_its_li
             JOIN fleet_host host ON host.id = attempt.host_id JOIN policies_release own ON own.id = attempt.release_id
         """
         assert sorted(fleet.sql(sides)) == [("new", False), ("old", True)], fleet.sql("TABLE rollouts_comparison")
-        as_admin(fleet, "comparisons.cancel(admin, new.comparison_set.get())")
+        comparing.send_signal(signal.SIGINT)
+        comparing.wait(PATIENCE_S)
         assert fleet.sql("SELECT DISTINCT state FROM fleet_reservation") == [("ended",)]
