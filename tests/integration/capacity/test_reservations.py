@@ -22,7 +22,18 @@ from apps.policies.models import Release, Route, WorkloadClass
 from tests.integration.capacity.support import default_class, logged, queue_jobs
 from tests.integration.policy.files import save
 from tests.support.racing import race
-from tests.support.records import PAGE, Api, add_class, add_group, add_host, claim_all, finish, submit, waits_for
+from tests.support.records import (
+    PAGE,
+    Api,
+    add_class,
+    add_group,
+    add_host,
+    add_user,
+    claim_all,
+    finish,
+    submit,
+    waits_for,
+)
 
 
 def reserve(host, expected_s=120):
@@ -238,3 +249,11 @@ def test_the_fleet_is_not_ready_while_every_host_is_reserved(client, host):
     reserve(other)
     reservations.end(reservation, "done")
     assert client.get("/readyz").status_code == 200
+
+
+def test_an_operator_who_reserves_a_host_sees_nothing_of_the_class_s_job(host):
+    operator = add_user("on-call", "operator")
+    reservation = reservations.reserve(operator, host, Release.objects.default(), "a test", 120)
+    (job,) = rehearse(add_group(host, reservation=reservation))
+    assert Api(operator).call("GET", f"jobs/{job.pk}/input").status_code == 403
+    assert Api(default_class().owner).call("GET", f"jobs/{job.pk}/input").status_code == 200
