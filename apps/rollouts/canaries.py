@@ -18,7 +18,7 @@ from apps.policies import access, audit
 from apps.policies.models import Release, WorkloadClass
 from apps.rollouts import gate, live, standing
 from apps.rollouts.gate import Checklist, Fix, Status
-from apps.rollouts.models import CANARY, Canary, CanaryState
+from apps.rollouts.models import CANARY, Canary, CanaryState, Comparison, ComparisonState
 from apps.rollouts.standing import Place
 from apps.rollouts.threshold import Threshold
 
@@ -100,6 +100,10 @@ def start(
         raise Conflict(f"{place} has a canary already, of {other.release}. Stop that first.")
     checklist = gate.check(place, release)
     _require_gate(actor, checklist, for_evidence=for_evidence)
+    blocked = Comparison.objects.filter(**place.scope, release=release, state=ComparisonState.BLOCKED).last()
+    # Editing the class makes a block stale, and must not be a silent way around it.
+    if for_evidence and blocked and not reason:
+        raise Invalid(f"{blocked} was blocked. Say why live jobs should run on this release all the same.", "reason")
     chosen: Sequence[Host] = _hosts(checklist, groups)
     end_stale_limits(actor, checklist)
     canary = Canary.objects.create(

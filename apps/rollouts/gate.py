@@ -165,7 +165,7 @@ class _Case:
         try:
             trials.rehearsal(self.place.workload_class, self.place.region)
         except trials.CannotRehearse as refusal:
-            return f"{refusal} Or its owner can authorise a canary of live jobs, at the provisional limit."
+            return f"{refusal} Otherwise a canary of live jobs, at the provisional limit, can be its evidence."
         return None
 
     def _comparison(self, shape: str) -> Item:

@@ -64,12 +64,3 @@ def judge(worse_by: Interval, tolerated: float, pairs: int) -> Verdict:
     if worse_by.low > tolerated:
         return Verdict.BLOCKED
     return Verdict.PASS if worse_by.high <= tolerated and pairs >= LOOKS[0] else Verdict.INCONCLUSIVE
-
-
-def least_share(hits: int, total: int, deviations: float) -> float:
-    """Wilson's lower bound on the share of which `hits` in `total` are a sample."""
-    if not total:
-        return 0
-    share, weight = hits / total, deviations**2 / total
-    reach = deviations * math.sqrt(share * (1 - share) / total + weight / (4 * total))
-    return (share + weight / 2 - reach) / (1 + weight)

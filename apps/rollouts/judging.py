@@ -10,8 +10,8 @@ from apps.rollouts import intervals
 from apps.rollouts.evidence import Block, Figure, Findings, Side, Tolerances
 from apps.rollouts.intervals import Verdict
 
-LEAST_COMPLETION = 0.02
-"""Tolerated even under a stricter objective: blocks of a few dozen jobs cannot show less."""
+LEAST_COMPLETION = 0.05
+"""Tolerated even under a stricter objective: it takes 70 jobs to rule out this much, and 350 for one point."""
 _UNSEEN_FAILURES = 3.5
 """So many can be due in a run of jobs, and by a chance of 3% not one of them come."""
 

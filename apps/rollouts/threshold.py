@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from apps.capacity.figures import percentile
-from apps.rollouts import intervals
+from apps.capacity.figures import least_share, percentile
 from apps.rollouts.evidence import LiveFigures, Traffic
 
 FEWEST_FOR_P95 = 10
@@ -39,7 +38,7 @@ def _traffic(tries: Sequence[Try]) -> Traffic:
 
 def _could_be(hits: int, total: int) -> float:
     """The baseline's share is a sample too, and what a site does to both must not read as the candidate's fault."""
-    return min(1 - intervals.least_share(total - hits, total, 2), hits / max(1, total) + _MOST_DOUBT)
+    return min(1 - least_share(total - hits, total, 2), hits / max(1, total) + _MOST_DOUBT)
 
 
 def judge(baseline: Sequence[Try], candidate: Sequence[Try], threshold: Threshold) -> LiveFigures:
@@ -53,9 +52,9 @@ def judge(baseline: Sequence[Try], candidate: Sequence[Try], threshold: Threshol
     could_fail = _could_be(before.failed, before.jobs) + threshold.failure_rise
     could_be_slow = _could_be(sum(it.seconds > slow_s for it in baseline if not it.failed), before.jobs - before.failed)
     crossed = None
-    if after.failed > 1 and intervals.least_share(after.failed, after.jobs, _DEVIATIONS) > could_fail:
+    if after.failed > 1 and least_share(after.failed, after.jobs, _DEVIATIONS) > could_fail:
         crossed = f"{after.failed} of its {after.jobs} jobs failed, against {before.failed} of {before.jobs}."
-    elif slow >= 5 and intervals.least_share(slow, len(done), _DEVIATIONS) > max(0.05, could_be_slow):
+    elif slow >= 5 and least_share(slow, len(done), _DEVIATIONS) > max(0.05, could_be_slow):
         crossed = f"{slow} of its {len(done)} jobs took over {slow_s:.2f} s, against a p95 of {before.p95_s:.2f} s."
     is_within = after.failed <= failing * after.jobs and slow <= 0.05 * len(done)
     return LiveFigures(baseline=before, candidate=after, slow=slow, crossed=crossed, is_within=is_within)

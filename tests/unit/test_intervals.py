@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from apps.capacity.figures import least_share
 from apps.rollouts import intervals
 from apps.rollouts.intervals import Interval, Verdict
 
@@ -50,4 +51,4 @@ def test_the_worst_verdict_counts_and_none_is_no_pass():
 
 @pytest.mark.parametrize(("hits", "total", "least"), [(0, 0, 0), (0, 20, 0), (10, 10, 0.7225), (50, 100, 0.4038)])
 def test_wilsons_lower_bound(hits, total, least):
-    assert intervals.least_share(hits, total, 1.96) == pytest.approx(least, abs=0.0001)
+    assert least_share(hits, total, 1.96) == pytest.approx(least, abs=0.0001)

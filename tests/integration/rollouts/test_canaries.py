@@ -251,3 +251,12 @@ def test_live_jobs_bring_no_higher_limit_on_stale_evidence_into_force(admin, hos
     promotions.promote(admin, new)
     assert running_on(host, default) == ("157.0.1", 4, "provisional")
     assert [it["limit"] for it in logged("class.limit_ended")] == [measurement.requests.get().limit_id]
+
+
+def test_removing_the_job_that_was_blocked_opens_no_silent_way_around_the_block(admin, new, place):
+    compared(new, place.workload_class, "blocked")
+    edit(admin, representative=None)
+    promotions.approve_profiles(admin, new)
+    with pytest.raises(Invalid, match="was blocked"):
+        canaries.start(admin, place, new, for_evidence=True)
+    assert canaries.start(admin, place, new, for_evidence=True, reason="A security fix.").reason == "A security fix."
