@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from apps.capacity import figures
+from apps.capacity.endings import Inconclusive
 from apps.capacity.evidence import Arrivals, Cuts, Miss, Objectives, Step
 from apps.capacity.figures import Run
 from apps.capacity.probe import Probe
-from apps.capacity.rig import TICK_S, Inconclusive, Rig
+from apps.capacity.rig import TICK_S, Rig
 from apps.fleet.limits import Allowance
 from apps.jobs import artifacts, ending, trials
 from apps.jobs.trials import Rehearsal

@@ -7,11 +7,12 @@ from django.db.models import Count
 from django.db.models.functions import Now
 
 from apps.capacity import findings, procedure
+from apps.capacity.endings import Inconclusive
 from apps.capacity.evidence import Evidence, Objectives, Recommendation
 from apps.capacity.loads import Loads, Stream
 from apps.capacity.paces import Pace
 from apps.capacity.procedure import Tell
-from apps.capacity.rig import Inconclusive, Rig
+from apps.capacity.rig import Rig
 from apps.fleet.limits import Allowance
 from apps.jobs.models import Attempt
 from apps.jobs.trials import Rehearsal

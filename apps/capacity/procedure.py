@@ -9,10 +9,11 @@ from django.conf import settings
 from apps.browser.counters import read_counters
 from apps.browser.order import MB
 from apps.capacity import findings, search
+from apps.capacity.endings import Inconclusive
 from apps.capacity.evidence import Cause, Evidence, Miss, Step
 from apps.capacity.loads import Loads, Period, Stream, trusted
 from apps.capacity.paces import Pace
-from apps.capacity.rig import Inconclusive, Rig
+from apps.capacity.rig import Rig
 from apps.capacity.search import Bounds, Stop
 from apps.fleet import limits
 from apps.fleet.limits import Allowance

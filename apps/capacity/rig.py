@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from django.db import connection, connections
 
+from apps.capacity.endings import Ended, Inconclusive, Interrupted, NoBrowser
 from apps.capacity.figures import Run
 from apps.core import events
 from apps.core.states import Mode
@@ -33,22 +34,6 @@ _STATES = """
            coalesce(job.error::json->>'kind', ''), job.error_code, attempt.timings_ms::json, attempt.traffic::json
     FROM jobs_job job LEFT JOIN jobs_attempt attempt ON attempt.job_id = job.id WHERE job.id = ANY(%s)
 """
-
-
-class Inconclusive(Exception):
-    """Its text is for the report."""
-
-
-class Interrupted(Inconclusive):
-    """By something that had nothing to do with the work."""
-
-
-class NoBrowser(Inconclusive):
-    pass
-
-
-class Ended(Exception):
-    """The reservation is gone, and whoever ended it has said why."""
 
 
 class Rig:

@@ -1,18 +1,16 @@
 """The django-q2 task that runs a comparison's blocks. With two hosts each has one, and they take turns."""
 
-import logging
 import math
 import statistics
 import time
 from collections.abc import Collection
-
-from django import db
+from functools import partial
 
 from apps.capacity import mixing
+from apps.capacity.endings import OUTSIDE_S, Inconclusive, NoBrowser, reported
 from apps.capacity.evidence import Miss, margin_share
 from apps.capacity.loads import Loads, Period
-from apps.capacity.rig import Ended, Inconclusive, Interrupted, NoBrowser, Rig
-from apps.core.errors import Refusal
+from apps.capacity.rig import Rig
 from apps.fleet import allowances
 from apps.fleet.limits import Allowance
 from apps.fleet.models import Reservation, ReservationState
@@ -22,10 +20,7 @@ from apps.rollouts.evidence import Block, Findings, Side
 from apps.rollouts.intervals import Verdict
 from apps.rollouts.models import Comparison, ComparisonState
 
-logger = logging.getLogger(__name__)
-
 BLOCK = Period(3, 3, least_turns=1, most_turns=1)
-_OUTSIDE_S = 8
 _USUAL_OTHERS = _DISTURBING = 0.12
 """Shares of the CPU: what the database takes on one machine, and how much more than usual spoils a block."""
 
@@ -47,22 +42,12 @@ def run_on_baseline_host(comparison_id: int) -> None:
 
 def _run(comparison: Comparison, reservation: Reservation | None, sides: Collection[Side]) -> None:
     assert reservation is not None
-    try:
-        Turns(comparison, Rig(reservation, comparisons.QUICK_S), sides).take()
-    except Ended:
-        return
-    except Blocked as reason:
-        comparisons.conclude(comparison, Verdict.BLOCKED, str(reason))
-    except (Refusal, Interrupted) as reason:
-        comparisons.cut_off(comparison, str(reason))
-    except Inconclusive as reason:
-        comparisons.conclude(comparison, Verdict.INCONCLUSIVE, str(reason))
-    except (db.OperationalError, db.InterfaceError):
-        db.connection.close()  # if the database is still away, the reservation lapses
-        comparisons.cut_off(comparison, "The database did not answer.")
-    except Exception:
-        logger.exception("%s failed.", comparison)
-        comparisons.cut_off(comparison, "Loadline failed; the worker's log has the cause.")
+    inconclusive = partial(comparisons.conclude, comparison, Verdict.INCONCLUSIVE)
+    with reported(comparison, inconclusive=inconclusive, cut_off=partial(comparisons.cut_off, comparison)):
+        try:
+            Turns(comparison, Rig(reservation, comparisons.QUICK_S), sides).take()
+        except Blocked as reason:
+            comparisons.conclude(comparison, Verdict.BLOCKED, str(reason))
 
 
 class Turns:
@@ -80,7 +65,7 @@ class Turns:
             rig.tick()
         comparisons.begin(comparison)
         self._began = time.monotonic()
-        rig.longest_s = rig.elapsed_s + comparisons.longest_s(comparison) - _OUTSIDE_S / 2
+        rig.longest_s = rig.elapsed_s + comparisons.longest_s(comparison) - OUTSIDE_S / 2
         while comparison.state == ComparisonState.RUNNING:
             findings = comparison.findings
             if (side := judging.side_of(len(findings.blocks))) in self._sides:
@@ -138,7 +123,7 @@ class Turns:
         comparison, (pairs, is_half) = self._comparison, divmod(len(findings.blocks), 2)
         elapsed_s = time.monotonic() - self._began
         next_pair_s = 1.25 * elapsed_s / max(1, pairs)
-        is_last = elapsed_s + next_pair_s > comparisons.longest_s(comparison) - _OUTSIDE_S
+        is_last = elapsed_s + next_pair_s > comparisons.longest_s(comparison) - OUTSIDE_S
         is_last = not is_half and (is_last or pairs == intervals.LOOKS[-1])
         if is_last or (not is_half and pairs in intervals.LOOKS):
             findings.figures = judging.figures(findings.blocks, findings.tolerances)

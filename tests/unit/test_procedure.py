@@ -8,9 +8,9 @@ import pytest
 
 from apps.browser.order import MB
 from apps.capacity import paces, procedure
+from apps.capacity.endings import Inconclusive
 from apps.capacity.evidence import Arrivals, Cause, Cuts, Evidence, Miss, Objectives
 from apps.capacity.figures import missed_objective
-from apps.capacity.rig import Inconclusive
 from tests.unit.test_search import MEMORY, host_of, simulated, site_of
 
 NOON = datetime(2027, 1, 1, 12, tzinfo=UTC)

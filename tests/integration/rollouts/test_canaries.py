@@ -255,7 +255,7 @@ def test_live_jobs_bring_no_higher_limit_on_stale_evidence_into_force(admin, hos
 
 def test_removing_the_job_that_was_blocked_opens_no_silent_way_around_the_block(admin, new, place):
     compared(new, place.workload_class, "blocked")
-    edit(admin, representative=None)
+    edit(place.workload_class, representative=None)
     promotions.approve_profiles(admin, new)
     with pytest.raises(Invalid, match="was blocked"):
         canaries.start(admin, place, new, for_evidence=True)
