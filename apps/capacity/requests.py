@@ -120,7 +120,7 @@ def ask(actor: User, measurement: Measurement, terms: Terms, reason: str = "") -
         if refusal:
             raise refusal
         for pending in measurement.requests.filter(state=RequestState.PENDING, **asdict(terms)):
-            if not _is_overtaken(pending):
+            if not is_overtaken(pending):
                 raise Conflict(f"{pending} asks for the same, and is waiting for approval.")
     request = LimitRequest.objects.create(
         measurement=measurement,
@@ -138,7 +138,7 @@ def ask(actor: User, measurement: Measurement, terms: Terms, reason: str = "") -
     return request
 
 
-def _is_overtaken(request: LimitRequest) -> bool:
+def is_overtaken(request: LimitRequest) -> bool:
     """Whether approving it would undo a lowering that its requester could not have known of."""
     measurement = request.measurement
     asked = asdict(Terms.of(request)) | {"ceiling": support.recommendation(measurement).ceiling}
@@ -173,7 +173,7 @@ def approve(actor: User, request: LimitRequest, comment: str = "") -> None:
     measurement, terms = Measurement.objects.get(pk=request.measurement_id), Terms.of(request)
     if refusal := support.refusal(measurement, terms.per_host, terms.per_group):
         raise refusal
-    if _is_overtaken(request):
+    if is_overtaken(request):
         raise Conflict("The limit in force has been lowered since this was asked for. To raise it, ask again.")
     recommended = support.recommendation(measurement)
     ended = _end_replaced(measurement)

@@ -12,6 +12,7 @@ from django.urls import reverse
 from django.utils.html import format_html, format_html_join
 from django.utils.text import Truncator
 
+from apps.console.sections import Button
 from apps.core.states import Colour, State
 
 NOTHING = "—"
@@ -25,12 +26,25 @@ def url_of(row: Model, view: str = "change", *args: object) -> str:
     return url(row, view, row.pk, *args)
 
 
+def asking(address: str, query: dict[str, object]) -> str:
+    return f"{address}?{urlencode(query)}"
+
+
 def filtered(model: type[Model], query: dict[str, object], view: str = "changelist") -> str:
-    return f"{url(model, view)}?{urlencode(query)}"
+    return asking(url(model, view), query)
 
 
 def anchor(address: str, text: object) -> str:
     return format_html('<a class="ll-link" href="{}">{}</a>', address, text)
+
+
+def button(it: Button) -> str:
+    return format_html('<a class="ll-button {}" href="{}">{}</a>', it.style, it.url, it.text)
+
+
+def target(name: str, text: object) -> str:
+    """What a link to `#name` scrolls to, and lights up."""
+    return format_html('<div id="{}" class="ll-target">{}</div>', name, text)
 
 
 def link(row: Model | None, text: object = None) -> str:
@@ -64,6 +78,11 @@ def pairs(named: Iterable[tuple[str, object]]) -> str:
 def wrapped(text: object) -> str:
     """For a table's cell that may be long."""
     return format_html('<div class="ll-wrap">{}</div>', text)
+
+
+def narrow(text: object) -> str:
+    """For a few words that may break when their table is short of room."""
+    return format_html('<div class="ll-narrow">{}</div>', text)
 
 
 def stacked(lines: Iterable[object]) -> str:

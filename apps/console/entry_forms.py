@@ -73,7 +73,7 @@ class EntryForm(Form):
             raise Invalid("The form is incomplete. Open it again.") from None
         return values
 
-    def groups(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
+    def fieldsets(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
         for title, paths in (self.layout | {"": ["reason"]}).items():
             yield title, [self[path] for path in paths]
 

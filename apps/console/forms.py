@@ -16,7 +16,7 @@ class Form(forms.Form):
         data, files = (request.POST.copy(), request.FILES) if request.method == "POST" else (None, None)
         super().__init__(data, files, label_suffix="", **options)
 
-    def groups(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
+    def fieldsets(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
         yield "", self.visible_fields()
 
     def refuse(self, refusal: Refusal) -> None:

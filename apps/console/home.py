@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponse
 
 from apps.capacity.models import LimitRequest
 from apps.console import cells
-from apps.console.pages import limits
+from apps.console.pages import limits, releases
 from apps.console.pages.base import page_of
 from apps.console.rendering import render
 from apps.console.sections import Banner, Button, Row, Section, Table
@@ -21,6 +21,7 @@ from apps.policies.models import ClassRoute
 
 _LATEST = 10
 _MOST_COUNTED = 5000
+_WATCHES = "job host group lease class measurement limit_request release comparison canary"
 
 
 def _queue() -> Table:
@@ -60,9 +61,13 @@ def show(request: HttpRequest) -> HttpResponse:
     hosts, jobs = page_of(Host), page_of(Job)
     latest = jobs.table("Latest jobs", jobs.rows().filter(trial_host=None).order_by("-created_at")[:_LATEST])
     latest.buttons = [Button("All jobs", cells.url(Job))]
-    sections: list[Section] = [*_for_people(), hosts.table("Hosts", hosts.rows().order_by("name")), _queue(), latest]
+    sections: list[Section] = [
+        *releases.under_way(),
+        *_for_people(),
+        hosts.table("Hosts", hosts.rows().order_by("name")),
+        _queue(),
+        latest,
+    ]
     if obstacle := readiness.obstacle():
         sections.insert(0, Banner("No job can run now", obstacle, Colour.WARNING))
-    return render(
-        request, "detail", "Overview", sections=sections, watches="job host group lease class measurement limit_request"
-    )
+    return render(request, "detail", "Overview", sections=sections, watches=_WATCHES)

@@ -79,3 +79,17 @@ class File(NamedTuple):
 class Files(Section):
     template = "console/sections/files.html"
     files: Sequence[File]
+
+
+class Pane(NamedTuple):
+    title: str
+    file: File | None
+    text: str
+    """The start of the file, or why there is none."""
+
+
+@dataclass
+class SideBySide(Section):
+    template = "console/sections/side_by_side.html"
+    panes: Sequence[Pane]
+    footer: str

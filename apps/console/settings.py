@@ -11,7 +11,12 @@ _SIDEBAR: dict[str, list[tuple[str, ...]]] = {
         ("Hosts", "dns", "fleet_host"),
         ("Groups", "tab_group", "fleet_group"),
         ("Leases", "timer", "jobs_lease"),
+    ],
+    "Upgrades": [
         ("Releases", "deployed_code", "policies_release"),
+        ("Comparisons", "compare", "rollouts_comparison"),
+        ("Canaries", "science", "rollouts_canary"),
+        ("Promotions", "upgrade", "rollouts_promotion"),
     ],
     "Capacity": [
         ("Measurements", "monitoring", "capacity_measurement"),

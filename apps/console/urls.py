@@ -7,7 +7,9 @@ from django.views.generic import RedirectView
 
 from apps.capacity.models import LimitRequest, Measurement
 from apps.console.pages import (
+    canaries,
     classes,
+    comparisons,
     events,
     fleet,
     identities,
@@ -18,7 +20,9 @@ from apps.console.pages import (
     people,
     planning,
     profiles,
+    promotions,
     recurring,
+    releases,
     routes,
 )
 from apps.core.models import Event, Token
@@ -26,6 +30,7 @@ from apps.fleet.models import Group, Host, Limit, Peak
 from apps.identities.models import Identity
 from apps.jobs.models import Job, Lease, RecurringJob
 from apps.policies.models import IsolationPolicy, Profile, ProfileApproval, Region, Release, Route, WorkloadClass
+from apps.rollouts.models import Canary, Comparison, Promotion
 
 admin.site.register(Job, jobs.JobPage)
 admin.site.register(Event, events.EventPage)
@@ -33,7 +38,10 @@ admin.site.register(Host, fleet.HostPage)
 admin.site.register(Group, fleet.GroupPage)
 admin.site.register(Lease, fleet.LeasePage)
 admin.site.register(Peak, planning.PeakPage)
-admin.site.register(Release, fleet.ReleasePage)
+admin.site.register(Release, releases.ReleasePage)
+admin.site.register(Comparison, comparisons.ComparisonPage)
+admin.site.register(Canary, canaries.CanaryPage)
+admin.site.register(Promotion, promotions.PromotionPage)
 admin.site.register(Measurement, measurements.MeasurementPage)
 admin.site.register(LimitRequest, limit_requests.LimitRequestPage)
 admin.site.register(Limit, limits.LimitPage)

@@ -11,7 +11,7 @@ from apps.configuration.kinds import KINDS
 from apps.console import cells
 from apps.console.entry_forms import ClassForm
 from apps.console.listing import by_name
-from apps.console.pages import controls, events, host_limits, limits, measurements
+from apps.console.pages import controls, events, host_limits, limits, measurements, releases
 from apps.console.pages.base import FORM, page_of
 from apps.console.pages.entries import EntryPage
 from apps.console.pages.profiles import approvals_in_force
@@ -102,16 +102,18 @@ class ClassPage(EntryPage):
         first, *rest = super().sections(user, workload_class)
         assert isinstance(first, Facts)
         yield Facts(first.title, {"Mode": self.status(workload_class), **first.values})
+        yield releases.of_class(workload_class)
         yield from self._capacity(workload_class)
         yield from rest
 
     def _capacity(self, workload_class: WorkloadClass) -> Iterator[Section]:
         stored, asked, measured = page_of(Limit), page_of(LimitRequest), page_of(Measurement)
-        in_force = stored.rows().filter(workload_class=workload_class, ended_at=None)
-        for limit in in_force.select_related("request__measurement").order_by("id"):
-            yield from limits.staleness(limit)
-        table = host_limits.of_class(workload_class)
-        if in_force.exists():
+        in_use = stored.rows().filter(limits.IN_USE, workload_class=workload_class)
+        in_force = list(in_use.select_related("request__measurement").order_by("id"))
+        for limit in in_force:
+            yield from limits.look_again(limit)
+        table = host_limits.of_class(workload_class, in_force)
+        if in_force:
             table.buttons = [Button("All its limits", cells.filtered(Limit, {"class": workload_class}))]
         yield table
         waiting = asked.rows().filter(measurement__workload_class=workload_class, state=RequestState.PENDING)
@@ -125,7 +127,7 @@ class ClassPage(EntryPage):
         yield table
 
     def watched_for(self, workload_class: WorkloadClass) -> str:
-        return f"{self.watches} measurement limit_request host"
+        return f"{self.watches} measurement limit_request host canary"
 
     def related(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
         yield approvals_in_force(user, "workload_class", workload_class)

@@ -1,9 +1,8 @@
 """Evidence as sections of a page."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from apps.capacity import conditions, exhibits
-from apps.capacity.models import Measurement
 from apps.console.sections import Banner, Charts, Facts, Row, Section, Table
 from apps.core.states import Colour
 
@@ -22,7 +21,7 @@ def sections(found: Iterable[exhibits.Exhibit]) -> Iterator[Section]:
                 yield Charts(it.title, it.charts)
 
 
-def staleness(measurement: Measurement, title: str, note: str = "") -> Iterator[Banner]:
-    if changes := conditions.changes(measurement):
+def staleness(changes: Sequence[conditions.Change], title: str, note: str = "") -> Iterator[Banner]:
+    if changes:
         text = "\n".join(it.message for it in changes)
         yield Banner(title, text, Colour.WARNING, f"{note} Stale evidence supports no new approval.".strip())

@@ -10,7 +10,7 @@ from django.urls import URLPattern
 
 from apps.console import cells
 from apps.console.listing import by_condition, by_name, by_state
-from apps.console.pages import controls, host_limits
+from apps.console.pages import controls, host_limits, releases
 from apps.console.pages.base import Page, page_of
 from apps.console.pages.events import history
 from apps.console.sections import Banner, Button, Code, Facts, Section
@@ -20,7 +20,7 @@ from apps.identities.models import Identity
 from apps.jobs import leases
 from apps.jobs.controls import mode_of
 from apps.jobs.models import ContextState, Job, Lease
-from apps.policies.models import Region, Release, ReleaseState
+from apps.policies.models import Region, Release
 
 _SANDBOX = {
     True: cells.label("On", Colour.SUCCESS),
@@ -69,7 +69,7 @@ class HostPage(ControlledPage):
             labels.append(cells.state(Mode(host.mode)))
         if host.shortage:
             labels.append(cells.label(f"Short of {host.shortage}", Colour.DANGER))
-        return cells.joined([*labels, *host_limits.labels(host)], " ")
+        return cells.stacked([*labels, *host_limits.labels(host)])
 
     @admin.display(description="Running, of its limit")
     def running(self, host: Host) -> str:
@@ -78,23 +78,26 @@ class HostPage(ControlledPage):
     @admin.display(description="Region and shape")
     def place(self, host: Host) -> str:
         dedicated = host.dedicated_to and cells.joined(["dedicated to", cells.link(host.dedicated_to)], " ")
-        return cells.stacked([cells.noted(cells.link(host.region), dedicated), cells.noted("", host.shape)])
+        return cells.stacked(
+            [cells.noted(cells.link(host.region), dedicated), cells.narrow(cells.noted("", host.shape))]
+        )
 
     def sandbox(self, host: Host) -> str:
         return _SANDBOX[host.sandboxed]
 
     @admin.display(description="Memory free")
     def memory(self, host: Host) -> str:
-        return f"{filesizeformat(host.memory_available_bytes)} of {filesizeformat(host.memory_bytes)}"
+        return cells.narrow(f"{filesizeformat(host.memory_available_bytes)} of {filesizeformat(host.memory_bytes)}")
 
     @admin.display(description="Last heard")
     def heard(self, host: Host) -> str:
-        return cells.moment(host.heartbeat_at)
+        return cells.narrow(cells.moment(host.heartbeat_at))
 
     def sections(self, user: User, host: Host) -> Iterator[Section]:
         self.prepare([host])
         yield from controls.banner(host)
         yield from host_limits.banners(host)
+        yield from releases.lacked_by(host)
         if host.note:
             yield Banner("Why it is not ready", host.note, Colour.WARNING)
         if host.shortage:
@@ -258,31 +261,3 @@ class LeasePage(Page):
                 "Slot returned": cells.moment(lease.released_at),
             },
         )
-
-
-class ReleasePage(Page):
-    list_display = ["name", "status", "version", "os_image", "created_at"]
-    list_filter = [by_state(ReleaseState)]
-    search_fields = ["name", "version"]
-    search_help_text = "Name or version"
-    ordering = ["-id"]
-    empty = "The first host to join records its browser as the active release."
-    watches = "release host"
-
-    @admin.display(description="State")
-    def status(self, release: Release) -> str:
-        return cells.state(ReleaseState(release.state))
-
-    def sections(self, user: User, release: Release) -> Iterator[Section]:
-        yield Facts(
-            "Release",
-            {
-                "State": self.status(release),
-                "Version": release.version,
-                "OS image": release.os_image,
-                "First seen": cells.moment(release.created_at),
-                "Hosts that have it": cells.links(release.hosts.order_by("name")),
-                "Digest": cells.code(release.digest),
-            },
-        )
-        yield history("release", release.name)

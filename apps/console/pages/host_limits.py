@@ -1,7 +1,7 @@
 """What each class runs on a host, against what it may run there now."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from django.db.models import Count
@@ -14,7 +14,7 @@ from apps.core.states import Colour, Mode
 from apps.fleet import allowances, eligibility, limits
 from apps.fleet.allowances import InForce, Reserved
 from apps.fleet.limits import Allowance
-from apps.fleet.models import Host, LimitBasis, MarginAction, ReservationState
+from apps.fleet.models import Host, Limit, LimitBasis, MarginAction, ReservationState
 from apps.jobs import leases
 from apps.policies.models import ClassRoute, WorkloadClass
 
@@ -123,8 +123,9 @@ def table(host: Host) -> Table:
     return Table("Limits", headings, rows, "No class may run here.", footer=footer)
 
 
-def of_class(workload_class: WorkloadClass) -> Table:
-    """Hosts on which the same limit applies share a row."""
+def of_class(workload_class: WorkloadClass, looked_at: Sequence[Limit]) -> Table:
+    """Hosts on which the same limit applies share a row. The bases of `looked_at` are newer than the stored ones."""
+    bases = {(it.region_id, it.release_id, it.shape): it.basis for it in looked_at}
     regions = workload_class.class_routes.values("region")
     hosts = [
         it
@@ -134,7 +135,10 @@ def of_class(workload_class: WorkloadClass) -> Table:
     in_force = {region: allowances.read(region) for region in {it.region_id for it in hosts}}
     alike: dict[tuple[str, Allowance], list[Host]] = {}
     for host in hosts:
-        alike.setdefault((host.shape, in_force[host.region_id].limit(host, workload_class.pk)), []).append(host)
+        here = in_force[host.region_id]
+        allowed = here.limit(host, workload_class.pk)
+        basis = bases.get((host.region_id, here.release_of(workload_class.pk), host.shape), allowed.basis)
+        alike.setdefault((host.shape, replace(allowed, basis=LimitBasis(basis))), []).append(host)
     rows = []
     for (shape, it), its_hosts in alike.items():
         limit = cells.joined([in_words(vars(it)), cells.state(LimitBasis(it.basis))], " ")

@@ -37,7 +37,7 @@ _PHASES = {
     "close": "close",
     "identity_hold": "held its identity",
 }
-_PREVIEWED = ("image/png", "image/jpeg")
+PREVIEWED = ("image/png", "image/jpeg")
 
 
 def waiting(job: Job, reason: WaitingFor) -> Banner:
@@ -67,7 +67,7 @@ def content(user: User, job: Job) -> Iterator[Section]:
     if job.artifacts_removed:
         yield Banner("The result and artifacts are gone", "They were older than the class keeps them.")
     if files := [
-        File(it.name, cells.url_of(job, "artifact", it.pk), it.content_type, it.bytes, it.content_type in _PREVIEWED)
+        File(it.name, cells.url_of(job, "artifact", it.pk), it.content_type, it.bytes, it.content_type in PREVIEWED)
         for it in job.artifacts.all()
     ]:
         yield Files("Artifacts", files)

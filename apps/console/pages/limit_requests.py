@@ -24,10 +24,13 @@ from apps.console.rendering import actor
 from apps.console.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core import approving
 from apps.core.approving import RequestState
+from apps.core.errors import Conflict
 from apps.core.states import Colour
 from apps.fleet.models import LimitBasis, MarginAction
 from apps.policies import access
-from apps.policies.models import WorkloadClass
+from apps.policies.models import ReleaseState, WorkloadClass
+
+_OVERTAKEN = "The limit in force has been lowered since this was asked for. To raise it, ask again."
 
 
 class RequestForm(forms.Form):
@@ -126,7 +129,11 @@ class LimitRequestPage(Page):
         if asked.state == RequestState.PENDING:
             if obstacle := requests.approval_obstacle(user, asked):
                 yield Banner("You cannot approve this", obstacle, Colour.INFO)
-            yield from exhibits.staleness(measurement, "Nobody can approve this: its evidence is stale")
+            yield from exhibits.staleness(
+                conditions.changes(measurement), "Nobody can approve this: its evidence is stale"
+            )
+            if requests.is_overtaken(asked):
+                yield Banner("Nobody can approve this: it has been overtaken", _OVERTAKEN, Colour.WARNING)
         if asked.is_own_approval:
             yield Banner("An own approval", f"{asked.decided_by} asked for this, and was the only approver.")
         facts: dict[str, object] = {
@@ -145,13 +152,16 @@ class LimitRequestPage(Page):
         yield from exhibits.sections(summary(measurement))
 
     def buttons(self, user: User, asked: LimitRequest) -> Iterator[Button]:
+        if (release := asked.measurement.release).state in (ReleaseState.CANDIDATE, ReleaseState.CANARY):
+            yield Button("The release's next step", cells.url_of(release))
         if asked.state != RequestState.PENDING:
             return
         if user == asked.requested_by:
             yield Button("Withdraw", cells.url_of(asked, "withdraw"), posts=True)
         if access.can_approve(user, asked.measurement.workload_class):
             yield Button("Reject", cells.url_of(asked, "reject"), style="danger")
-        if not requests.approval_obstacle(user, asked) and not conditions.changes(asked.measurement):
+        is_theirs = not requests.approval_obstacle(user, asked)
+        if is_theirs and not conditions.changes(asked.measurement) and not requests.is_overtaken(asked):
             yield Button("Approve", cells.url_of(asked, "approve"), style="primary")
 
     def routes(self) -> list[URLPattern]:
@@ -165,6 +175,8 @@ class LimitRequestPage(Page):
         obstacle = requests.approval_obstacle(actor(request), asked)
         access.require(obstacle is None, obstacle or "")
         approving.require_pending(asked)
+        if request.method != "POST" and requests.is_overtaken(asked):
+            raise Conflict(_OVERTAKEN)
 
         def approve(form: CommentForm) -> HttpResponse:
             requests.approve(actor(request), asked, **form.cleaned_data)

@@ -6,11 +6,11 @@ from typing import Any
 from django import forms as fields
 from django.contrib import admin, messages
 from django.contrib.auth.models import User
-from django.db.models import OuterRef, Q, QuerySet, Subquery
+from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from apps.capacity import requests
+from apps.capacity import conditions, requests
 from apps.capacity.exhibits import percent
 from apps.capacity.models import LimitRequest, Staleness
 from apps.capacity.requests import Terms
@@ -23,9 +23,15 @@ from apps.console.sections import Banner, Facts, Section
 from apps.core.states import Colour
 from apps.fleet.models import Limit, LimitBasis, MarginAction
 from apps.policies import access
-from apps.policies.models import Region, Release, WorkloadClass
+from apps.policies.models import ClassRelease, Region, Release, ReleaseState, WorkloadClass
 
-STALE = Q(ended_at=None, basis=LimitBasis.STALE)
+_LEFT = ClassRelease.objects.filter(
+    **{name: OuterRef(name) for name in ("workload_class", "region", "release")},
+    state__in=[ReleaseState.RETIRED, ReleaseState.ROLLED_BACK],
+)
+IN_USE = Q(~Exists(_LEFT), ended_at=None)
+"""The limits of a release that the class has left are kept for a rollback, and ask nothing of anyone."""
+STALE = IN_USE & Q(basis=LimitBasis.STALE)
 
 
 def figures(limit: Mapping[str, Any]) -> dict[str, object]:
@@ -59,10 +65,15 @@ def _request_of(limit: Limit) -> LimitRequest | None:
     return getattr(limit, "request", None)
 
 
-def staleness(limit: Limit) -> Iterator[Banner]:
-    if limit.ended_at is None and (asked := _request_of(limit)):
-        title = f"The limit of {limit.per_host} per host, from measurement {asked.measurement_id}, is stale"
-        yield from exhibits.staleness(asked.measurement, title, "It stays in force until another is approved.")
+def look_again(limit: Limit) -> list[Banner]:
+    """The stored basis follows a change some seconds later, so the row in hand is given the one that holds now."""
+    if limit.ended_at or vars(limit)["is_left"] or not (asked := _request_of(limit)):
+        return []
+    changes = conditions.changes(asked.measurement)
+    limit.basis = LimitBasis.STALE if changes else LimitBasis.APPROVED
+    vars(limit)["causes"] = sorted({it.cause for it in changes})
+    title = f"The limit of {limit.per_host} per host, from measurement {asked.measurement_id}, is stale"
+    return list(exhibits.staleness(changes, title, "It stays in force until another is approved."))
 
 
 class LowerForm(forms.Form):
@@ -108,7 +119,7 @@ class LimitPage(Page):
     def rows(self) -> QuerySet[Limit]:
         told = Staleness.objects.filter(measurement=OuterRef("request__measurement"))
         rows = Limit.objects.select_related("workload_class", "region", "release", "request__decided_by")
-        return rows.annotate(causes=Subquery(told.values("causes")))
+        return rows.annotate(causes=Subquery(told.values("causes")), is_left=Exists(_LEFT))
 
     def limit(self, limit: Limit) -> str:
         return cells.link(limit, in_words(vars(limit)))
@@ -117,6 +128,8 @@ class LimitPage(Page):
     def status(self, limit: Limit) -> str:
         if limit.ended_at:
             return cells.label("Ended")
+        if vars(limit)["is_left"]:
+            return cells.stacked([cells.label("Not in use"), cells.noted("", "the class has left the release")])
         causes = ", ".join(vars(limit)["causes"] or ()).replace("_", " ")
         note = "lowered" if limit.basis == LimitBasis.PROVISIONAL else causes and f"changed: {causes}"
         return cells.stacked([cells.state(LimitBasis(limit.basis)), cells.noted("", note)])
@@ -129,7 +142,7 @@ class LimitPage(Page):
         return decider(_request_of(limit))
 
     def sections(self, user: User, limit: Limit) -> Iterator[Section]:
-        yield from staleness(limit)
+        yield from look_again(limit)
         asked = _request_of(limit)
         recommended = asked.measurement.evidence.recommendation if asked else None
         is_lowered = (

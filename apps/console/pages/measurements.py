@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Iterator
+from typing import Any
 
 from django import forms as fields
 from django.contrib import admin
 from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect
@@ -22,11 +24,11 @@ from apps.console.pages import exhibits, limit_requests
 from apps.console.pages.base import ACT, FORM, READ, Page, page_of
 from apps.console.rendering import actor
 from apps.console.sections import Banner, Button, Facts, Section
-from apps.core.errors import Refusal
+from apps.core.errors import NotFound, Refusal
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host
 from apps.policies import access
-from apps.policies.models import Release, WorkloadClass
+from apps.policies.models import Release, ReleaseState, WorkloadClass
 
 
 class MeasureForm(forms.Form):
@@ -45,7 +47,7 @@ class MeasureForm(forms.Form):
     )
 
     def __init__(self, request: HttpRequest, workload_class: WorkloadClass) -> None:
-        super().__init__(request)
+        super().__init__(request, initial=request.GET.dict())
         self._class = workload_class
         self.shown = ""
         """Stands for the notices on the page. Nothing starts under any others."""
@@ -61,8 +63,15 @@ class MeasureForm(forms.Form):
                 "Each must have been measured alone.",
             )
 
+    def _linked(self) -> dict[str, Any]:
+        """What the link to this form has chosen."""
+        try:
+            return {it: self.fields[it].clean(self.initial.get(it)) for it in ("host", "release")}
+        except ValidationError:
+            raise NotFound("The link names a host or a release that there is not. Choose one below.") from None
+
     def asked(self, host: Host | None = None) -> measurements.Asked:
-        chosen = self.cleaned_data if self.is_bound else {}
+        chosen = self.cleaned_data if self.is_bound else self._linked()
         return measurements.Asked(
             self._class,
             quick=chosen.get("length") == "quick",
@@ -148,7 +157,7 @@ class MeasurementPage(Page):
             title = f"{state.label}: it recommends nothing" if measurement.has_ended else str(state.label)
             yield Banner(title, measurement.progress, state.colour)
         if state == MeasurementState.CONCLUSIVE:
-            yield from exhibits.staleness(measurement, "This evidence is stale")
+            yield from exhibits.staleness(conditions.changes(measurement), "This evidence is stale")
         facts: dict[str, object] = {
             "State": cells.noted(self.status(measurement), self.kind(measurement)),
             "Class": cells.link(measurement.workload_class),
@@ -165,6 +174,8 @@ class MeasurementPage(Page):
         yield from exhibits.sections(details(measurement))
 
     def buttons(self, user: User, measurement: Measurement) -> Iterator[Button]:
+        if measurement.release.state in (ReleaseState.CANDIDATE, ReleaseState.CANARY):
+            yield Button("The release's next step", cells.url_of(measurement.release))
         yield Button("Download JSON", cells.url_of(measurement, "json"))
         yield Button("Download HTML", cells.url_of(measurement, "html"))
         if not measurement.has_ended and measurements.can_cancel(user, measurement):

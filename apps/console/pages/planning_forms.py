@@ -93,7 +93,7 @@ class PlanForm(Question):
         self.fields["class"] = _choice("Class", classes, "None: typed figures only", hint)
         self.fields["region"] = _choice("Region", _regions(), "The class's first")
 
-    def groups(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
+    def fieldsets(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
         yield "Peak and hosts", [self[it] for it in self._MAIN]
         for heading, names in self._MORE.items():
             yield f"{heading} (optional)", [self[it] for it in names]

@@ -1,6 +1,7 @@
 """Profiles, and their approvals."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from django import forms as fields
 from django.contrib import admin, messages
@@ -19,7 +20,7 @@ from apps.console.rendering import actor
 from apps.console.sections import Banner, Button, Facts, Section, Table
 from apps.core.states import Colour
 from apps.policies import access, approvals
-from apps.policies.models import Profile, ProfileApproval, Region, Release, WorkloadClass
+from apps.policies.models import ClassRoute, Profile, ProfileApproval, Region, Release, WorkloadClass
 
 
 def _approves_any(user: User) -> bool:
@@ -90,6 +91,14 @@ class ApprovalForm(forms.Form):
     reason = forms.reason_field()
 
 
+def _release_for(linked: Mapping[str, Any]) -> Release | None:
+    """The active one of the class that the link names: in the region that it names, or else in the class's first."""
+    routes = ClassRoute.objects.filter(workload_class__name=linked.get("workload_class", "").replace("\0", ""))
+    found = list(routes.select_related("region").order_by("position"))
+    route = next((it for it in found if it.region.name == linked.get("region")), next(iter(found), None))
+    return Release.objects.active_for(route.workload_class_id, route.region) if route else Release.objects.default()
+
+
 class ApprovalPage(Page):
     list_display = ["status", "profile", "for_class", "region", "release", "approved_by", "approved_at"]
     list_filter = [
@@ -151,7 +160,7 @@ class ApprovalPage(Page):
             messages.success(request, f"Approved {approval}.")
             return redirect(cells.url_of(approval))
 
-        form = ApprovalForm(request, initial={"release": Release.objects.default(), **request.GET.dict()})
+        form = ApprovalForm(request, initial={"release": _release_for(request.GET), **request.GET.dict()})
         return forms.handle(request, form, approve, title="Approve a profile", verb="Approve", crumbs=self.crumbs())
 
     def revoke(self, request: HttpRequest, approval: ProfileApproval) -> HttpResponse:

@@ -73,7 +73,7 @@ class Console(Client):
     def send(self, page, typed=None, **more):
         """Submits the form of a page that is open, with some of its fields changed."""
         assert "<form" in page.text
-        return self.post(page.wsgi_request.path, controls(page) | (typed or {}) | more)
+        return self.post(page.wsgi_request.get_full_path(), controls(page) | (typed or {}) | more)
 
     def fill(self, target, view, typed=None, **more):
         page = self.open(target, view)

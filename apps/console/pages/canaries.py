@@ -1,0 +1,114 @@
+"""Canaries, with their live figures beside the active release's."""
+
+from collections.abc import Iterator
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+
+from apps.capacity.exhibits import percent
+from apps.console import cells, forms
+from apps.console.listing import by_state
+from apps.console.pages.base import FORM
+from apps.console.pages.events import history
+from apps.console.pages.rollouts import FILTERS, OfReleasePage, place_of, threshold_in_words
+from apps.console.rendering import actor
+from apps.console.sections import Banner, Button, Facts, Row, Section, Table
+from apps.core.states import Colour
+from apps.policies import access
+from apps.rollouts import canaries, gate, live
+from apps.rollouts.evidence import LiveFigures, Traffic
+from apps.rollouts.models import Canary, CanaryState
+
+
+def _column(traffic: Traffic) -> list[object]:
+    failed = cells.noted(traffic.failed, f"({percent(traffic.failed / traffic.jobs)})" if traffic.jobs else "")
+    times = (cells.NOTHING if it is None else cells.duration(it) for it in (traffic.p50_s, traffic.p95_s))
+    return [traffic.jobs, failed, *times]
+
+
+def _figures(canary: Canary, figures: LiveFigures) -> Table:
+    allowed = [
+        "",
+        f"{canary.failure_rise * 100:g} points more",
+        "",
+        cells.noted(f"{percent(canary.slowdown)} longer", f"(jobs past that: {figures.slow})"),
+    ]
+    lines = zip(
+        ["Jobs", "Failed", "p50", "p95"], *map(_column, (figures.baseline, figures.candidate)), allowed, strict=True
+    )
+    headings = ["", f"Baseline: {canary.baseline}", f"Canary: {canary.release}", "Rollback threshold"]
+    title = "Live figures" if canary.state == CanaryState.RUNNING else "Figures when it ended"
+    footer = f"Of each release's latest {live.LATEST} jobs. It is rolled back only for more than chance explains."
+    return Table(title, headings, [Row(it[0], it) for it in lines], footer=footer)
+
+
+def _banner(canary: Canary, figures: LiveFigures) -> Banner:
+    if (state := CanaryState(canary.state)) != CanaryState.RUNNING:
+        return Banner(str(state.label), canary.why, state.colour)
+    if figures.crossed:
+        return Banner("It is past its threshold, and is about to be drained", figures.crossed, Colour.DANGER)
+    if not figures.candidate.jobs:
+        return Banner("Running", "No live job has ended on it yet.", Colour.INFO)
+    if figures.is_within:
+        return Banner("Running", "Its figures are within the threshold.", Colour.SUCCESS)
+    return Banner("Running", "Its figures are beyond the threshold, but that could still be chance.", Colour.WARNING)
+
+
+class CanaryPage(OfReleasePage):
+    list_display = ["number", "status", "place", "change", "started"]
+    list_filter = [by_state(CanaryState), *FILTERS]
+    empty = "A canary gives a candidate a few groups beside the active release. Start one on the candidate's page."
+    watches = "canary"
+
+    @admin.display(description="State")
+    def status(self, canary: Canary) -> str:
+        return cells.noted(cells.state(CanaryState(canary.state)), "for evidence" * canary.for_evidence)
+
+    def watched_for(self, canary: Canary) -> str:
+        return f"canary:{canary.pk} job" if canary.state == CanaryState.RUNNING else ""
+
+    def sections(self, user: User, canary: Canary) -> Iterator[Section]:
+        figures = live.figures(canary)
+        yield _banner(canary, figures)
+        facts: dict[str, object] = {
+            "State": self.status(canary),
+            "Class": self.place(canary),
+            "Baseline → release": self.change(canary),
+            "Hosts, with one group each": cells.links(canary.hosts.order_by("name")),
+            "Rollback threshold": threshold_in_words(canary.threshold),
+            "Started": self.started(canary),
+            "Reason": cells.plain(canary.reason),
+            "Ended": cells.moment(canary.finished_at),
+        }
+        if canary.for_evidence:
+            facts["Live jobs as evidence"] = cells.stacked(
+                cells.noted(cells.meter(done, gate.LIVE_JOBS), shape) for shape, done in figures.jobs_by_shape.items()
+            )
+        yield Facts("Canary", facts)
+        yield _figures(canary, figures)
+        yield history("canary", canary.pk)
+
+    def buttons(self, user: User, canary: Canary) -> Iterator[Button]:
+        if canary.state == CanaryState.RUNNING and canaries.can_undo(user, canary.workload_class):
+            yield Button("Stop the canary", cells.url_of(canary, "stop"), style="danger")
+        yield Button("The release's next step", cells.url_of(canary.release))
+
+    def routes(self) -> list[URLPattern]:
+        return [self.route("<pk>/stop/", "stop", self.stop, FORM)]
+
+    def stop(self, request: HttpRequest, canary: Canary) -> HttpResponse:
+        allowed = canaries.can_undo(actor(request), canary.workload_class)
+        access.require(allowed, "Only its class's owner, an approver, an operator or an admin can stop a canary.")
+
+        def act(form: forms.ReasonForm) -> HttpResponse:
+            canaries.stop(actor(request), canary, **form.cleaned_data)
+            return redirect(cells.url_of(canary))
+
+        text = f"Its groups finish their jobs, and all new jobs of {place_of(canary)} run on {canary.baseline}."
+        note = "Its live jobs no longer count as evidence." if canary.for_evidence else "The evidence stays as it is."
+        notice = Banner(f"Stop the canary of {canary.release}?", text, Colour.WARNING, note)
+        form, crumbs = forms.ReasonForm(request), self.crumbs(canary)
+        return forms.handle(request, form, act, title="Stop", verb="Stop the canary", crumbs=crumbs, notice=notice)

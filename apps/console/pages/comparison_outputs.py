@@ -1,0 +1,97 @@
+"""What a comparison's jobs gave. Files and their names are content."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+
+from django.contrib.auth.models import User
+from django.http import HttpRequest, HttpResponseBase
+
+from apps.console import cells
+from apps.console.pages.job_sections import PREVIEWED
+from apps.console.rendering import actor
+from apps.console.sections import Banner, File, Pane, Row, Section, SideBySide, Table
+from apps.core.errors import NotFound
+from apps.core.states import Colour
+from apps.jobs import downloads
+from apps.jobs.models import Artifact
+from apps.rollouts import samples
+from apps.rollouts.evidence import Side
+from apps.rollouts.models import Comparison, ComparisonFile
+from apps.rollouts.outputs import Difference
+
+_MOST_BYTES = 20_000
+_MOST_ROWS = 100
+
+
+def sections(user: User, comparison: Comparison, found: list[Difference] | None) -> Iterator[Section]:
+    can_see = samples.can_see(user, comparison)
+    yield _differences(comparison, found, can_see=can_see)
+    if not found:
+        return
+    if not can_see:
+        yield Banner("The outputs are hidden", "They and their names are for the class's owner and admins.")
+        return
+    by_name: dict[str, dict[str, ComparisonFile]] = defaultdict(dict)
+    for row in samples.shown(user, comparison):
+        by_name[row.name][row.side] = row
+    if not by_name:
+        yield Banner("The outputs are no longer kept", "They go with the class's other artifacts.")
+    differing = {it.name for it in found if it.differs}
+    for name, rows in sorted(by_name.items(), key=lambda it: (it[0] not in differing, not it[0])):
+        titles = {Side.BASELINE: f"Baseline: {comparison.baseline}", Side.CANDIDATE: f"Candidate: {comparison.release}"}
+        panes = [_pane(comparison, title, rows.get(side)) for side, title in titles.items()]
+        if marked := rows.get(samples.MARKED):
+            panes.append(_pane(comparison, "Where they differ", marked))
+        yield SideBySide(
+            name or "Values", panes, "Fainter marks are on what varies between baseline runs anyway." if marked else ""
+        )
+
+
+def _differences(comparison: Comparison, found: list[Difference] | None, *, can_see: bool) -> Table:
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(it.name for it in found or ()), 1)}
+    rows = []
+    for key, it in enumerate(sorted(found or (), key=lambda it: not it.differs)[:_MOST_ROWS]):
+        name = it.name if can_see else f"Output {numbers[it.name]}"
+        result = cells.label("Differs", Colour.DANGER) if it.differs else cells.label("Pass", Colour.SUCCESS)
+        rows.append(Row(key, [name, it.aspect, result, cells.wrapped(it.summary)]))
+    waiting = "There were too few outputs to compare." if comparison.has_ended else "It is still gathering outputs."
+    empty = waiting if found is None else "The jobs gave nothing to compare."
+    footer = (
+        f"The first {_MOST_ROWS} of {len(found)}, with those that differ first." if found and found[_MOST_ROWS:] else ""
+    )
+    return Table("Output", ["Output", "Aspect", "Result", ""], rows, empty, footer=footer)
+
+
+def _file_name(row: ComparisonFile) -> str:
+    return f"{row.side}-{row.name or 'values.json'}"
+
+
+def _pane(comparison: Comparison, title: str, row: ComparisonFile | None) -> Pane:
+    if row is None:
+        return Pane(title, None, "This job gave no such file.")
+    url = cells.url_of(comparison, "file", row.pk)
+    file = File(_file_name(row), url, row.content_type, row.bytes, row.content_type in PREVIEWED)
+    try:
+        return Pane(title, file, _text(row))
+    except FileNotFoundError:
+        return Pane(title, None, "The file is no longer in storage.")
+
+
+def _text(row: ComparisonFile) -> str:
+    kind = row.content_type.partition(";")[0]
+    if not (kind.startswith("text/") or kind.endswith(("json", "xml"))):
+        return ""
+    with samples.open_file(row) as stored:
+        start = stored.read(_MOST_BYTES)
+    if row.bytes > _MOST_BYTES:
+        return f"{start.decode(errors='replace')}\n… The rest is in the file."
+    return start.decode(errors="replace") if row.name else cells.as_json(json.loads(start))
+
+
+def download(request: HttpRequest, comparison: Comparison, number: int) -> HttpResponseBase:
+    if not (row := samples.shown(actor(request), comparison).filter(pk=number).first()):
+        raise NotFound("The comparison has no such file.")
+    return downloads.response_for(
+        Artifact(name=_file_name(row), content_type=row.content_type, bytes=row.bytes, key=row.key)
+    )

@@ -1,0 +1,193 @@
+"""A release's page, which takes a person through the gate, and what other pages say of releases."""
+
+import shlex
+from collections.abc import Iterator
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db.models import Subquery
+from django.urls import URLPattern
+
+from apps.console import cells
+from apps.console.listing import by_state
+from apps.console.pages import release_forms
+from apps.console.pages.base import FORM, Page, page_of
+from apps.console.pages.events import history
+from apps.console.pages.release_steps import Flow, Offer
+from apps.console.pages.rollouts import STALE_AFTER, form_url, place_links
+from apps.console.sections import Banner, Button, Facts, Row, Section, Table
+from apps.core.states import Colour
+from apps.fleet import allowances, hosts
+from apps.fleet.models import Host, HostState
+from apps.policies import access
+from apps.policies.models import Release, ReleaseState, WorkloadClass
+from apps.rollouts import canaries, candidates, gate, promotions, standing
+from apps.rollouts.models import Canary, Comparison, Promotion
+from apps.rollouts.standing import Place
+
+_LATEST = 5
+_NOT_DUE = cells.noted("", "None. To take it up, unfold its gate below.")
+_FOR_ALL = {
+    "compare": "Compare all",
+    "profiles": "Approve all profiles",
+    "canary": "Start all canaries",
+    "promote": "Promote all",
+    "rollback": "Roll back all",
+}
+_UNDER_WAY = {
+    ReleaseState.CANDIDATE: ("is waiting", "Upgrades are mostly security fixes. No class runs on it yet."),
+    ReleaseState.CANARY: ("is being rolled out", "It runs as a canary, and no class has been promoted to it."),
+    ReleaseState.ACTIVE: ("is being rolled out", "Some classes run on it, and others do not yet."),
+}
+
+
+def _add_command(release: Release) -> str:
+    options = [f"--option={it}" for it in release.options]
+    return cells.code(shlex.join(["loadline", "release", "add", release.name, "BROWSER_PATH", *options]))
+
+
+def under_way() -> Iterator[Section]:
+    """For the overview."""
+    default = Release.objects.filter(is_default=True).values("pk")
+    for release in Release.objects.filter(state__in=_UNDER_WAY, pk__gt=Subquery(default)).order_by("-pk")[:_LATEST]:
+        what, text = _UNDER_WAY[ReleaseState(release.state)]
+        text = cells.joined([text, cells.link(release, "See its next step.")], " ")
+        yield Banner(f"The release {release} {what}", text, Colour.INFO)
+    for title, page in (("Comparisons under way", page_of(Comparison)), ("Running canaries", page_of(Canary))):
+        if rows := page.rows().filter(finished_at=None).order_by("id")[: page.list_per_page]:
+            yield page.table(title, rows)
+
+
+def of_class(workload_class: WorkloadClass) -> Table:
+    running = canaries.running().filter(workload_class=workload_class).select_related("release")
+    beside = {it.region_id: cells.noted(cells.link(it.release), cells.link(it)) for it in running}
+    rows = [
+        Row(it.region.pk, [cells.link(it.region), cells.link(it.active()), beside.get(it.region.pk, cells.NOTHING)])
+        for it in standing.places(workload_class)
+    ]
+    return Table("Releases", ["Region", "Active release", "Canary"], rows, "It has no route in any region.")
+
+
+def lacked_by(host: Host) -> Iterator[Banner]:
+    if host.state != HostState.STANDBY:
+        return
+    in_force, classes = allowances.read(host.region_id), hosts.classes_for(host)
+    active = Release.objects.filter(pk__in=[in_force.release_of(it.pk) for it in classes])
+    for release in active.exclude(hosts=host).order_by("pk"):
+        its_classes = cells.links(it for it in classes if in_force.release_of(it.pk) == release.pk)
+        text = cells.joined([cells.link(release), " is active for ", its_classes, ". To add it, run "], "")
+        yield Banner(
+            f"It is standby: it lacks the release {release}",
+            cells.joined([text, _add_command(release), " on its machine."], ""),
+            Colour.WARNING,
+            "It is not ready, so a rolling deploy halts. It can still run trials and canaries of what it holds.",
+        )
+
+
+class _Guide:
+    """Where each class stands with a release, for one person."""
+
+    def __init__(self, user: User, release: Release) -> None:
+        self._user, self._release = user, release
+        self._rows: list[Row] = []
+        self._checklists: list[Table] = []
+        self._offered: set[str] = set()
+        uses = {(it.workload_class_id, it.region_id): it.state for it in release.uses.all()}
+        waiting = candidates.waiting_for(release)
+        self._places = standing.places()
+        for place in self._places:
+            if place.active() == release:
+                self._add(place, ReleaseState.ACTIVE, cells.NOTHING, self._rollback(place))
+                continue
+            is_due = place in waiting
+            unused = ReleaseState.CANDIDATE if is_due else ReleaseState.RETIRED
+            state = ReleaseState(uses.get((place.workload_class.pk, place.region.pk), unused))
+            is_due = is_due or state == ReleaseState.CANARY
+            flow = Flow(user, gate.check(place, release))
+            self._add(place, state, flow.gate_in_short(), flow.next_in_short() if is_due else _NOT_DUE)
+            self._checklists.append(flow.table(is_folded=not is_due))
+            if is_due:
+                self._offered |= {it.url for step in flow.steps for it in step.offers if it.is_allowed}
+
+    def _add(self, place: Place, state: ReleaseState, its_gate: str, next_step: str) -> None:
+        self._rows.append(Row(str(place), [place_links(place), cells.state(state), its_gate, next_step]))
+
+    def _rollback(self, place: Place) -> str:
+        if not (promotion := promotions.undoable(place)):
+            return cells.NOTHING
+        done = cells.noted("Done.", cells.link(promotion))
+        if not canaries.can_undo(self._user, place.workload_class):
+            return done
+        offer = Offer(f"Roll back to {promotion.baseline}", form_url(self._release, "rollback", place))
+        self._offered.add(offer.url)
+        return cells.joined([done, offer.shown()], " ")
+
+    def sections(self) -> Iterator[Section]:
+        buttons = [
+            Button(text, cells.url_of(self._release, view))
+            for view, text in _FOR_ALL.items()
+            if len(self._places) > 1 and any(form_url(self._release, view, it) in self._offered for it in self._places)
+        ]
+        yield Table(
+            "Classes", ["Class", "Stands as", "Gate", "Next step"], self._rows, "No class has a route.", buttons
+        )
+        yield from self._checklists
+
+
+class ReleasePage(Page):
+    list_display = ["name", "status", "version", "os_image", "created_at"]
+    list_filter = [by_state(ReleaseState)]
+    search_fields = ["name", "version"]
+    search_help_text = "Name or version"
+    ordering = ["-id"]
+    empty = "The first host to join records its browser as the active release."
+    watches = "release class"
+
+    @admin.display(description="State")
+    def status(self, release: Release) -> str:
+        return cells.noted(cells.state(ReleaseState(release.state)), "the default" * release.is_default)
+
+    def watched_for(self, release: Release) -> str:
+        return f"comparison canary measurement limit_request {STALE_AFTER}"
+
+    def sections(self, user: User, release: Release) -> Iterator[Section]:
+        yield Facts(
+            "Release",
+            {
+                "State": cells.state(ReleaseState(release.state)),
+                "Version": release.version,
+                "Launch options": cells.code(" ".join(release.options)),
+                "Default for a new class": cells.plain(release.is_default),
+                "OS image": release.os_image,
+                "First seen": cells.moment(release.created_at),
+                "Hosts that hold it": cells.links(release.hosts.order_by("name")),
+                "Digest": cells.code(release.digest),
+            },
+            footer=cells.target(
+                "hosts", cells.joined(["To add it to a host, run this on its machine:", _add_command(release)], " ")
+            ),
+        )
+        yield from _Guide(user, release).sections()
+        for model in (Comparison, Canary, Promotion):
+            page, name = page_of(model), model._meta.verbose_name_plural
+            if rows := page.rows().filter(release=release).order_by("-id")[:_LATEST]:
+                table = page.table(f"Latest {name}", rows)
+                table.buttons = [Button("See all", cells.filtered(model, {"release": release}))]
+                yield table
+        yield history("release", release.name)
+
+    def buttons(self, user: User, release: Release) -> Iterator[Button]:
+        if release.state == ReleaseState.CANDIDATE and access.is_admin(user):
+            yield Button("Discard", cells.url_of(release, "discard"), style="danger")
+
+    def routes(self) -> list[URLPattern]:
+        views = {
+            "compare": release_forms.compare,
+            "profiles": release_forms.approve_profiles,
+            "canary": release_forms.canary,
+            "evidence": release_forms.canary_for_evidence,
+            "promote": release_forms.promote,
+            "rollback": release_forms.roll_back,
+            "discard": release_forms.discard,
+        }
+        return [self.route(f"<pk>/{name}/", name, view, FORM) for name, view in views.items()]

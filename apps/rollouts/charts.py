@@ -1,0 +1,49 @@
+"""A figure's interval against its tolerance, as inline SVG. Pure."""
+
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
+
+from apps.rollouts.evidence import Figure
+from apps.rollouts.intervals import Verdict
+
+WIDTH, HEIGHT = 250, 24
+_EDGE, _MIDDLE = 8, HEIGHT // 2
+_LEAST, _MOST = -2, 3
+"""In tolerances, so that the lines of all figures stand one above the other."""
+_COLOURS = {Verdict.PASS: "#16a34a", Verdict.INCONCLUSIVE: "#d97706", Verdict.BLOCKED: "#ef4444"}
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 2) or 0:.3g}"
+
+
+def interval(figure: Figure) -> SafeString:
+    """Worse is to the right. An end that is off the scale has an arrow."""
+    unit = figure.tolerated or max(abs(figure.low), abs(figure.high)) or 1
+
+    def x(value: float) -> float:
+        share = (min(max(value / unit, _LEAST), _MOST) - _LEAST) / (_MOST - _LEAST)
+        return round(_EDGE + (WIDTH - 2 * _EDGE) * share, 1)
+
+    arrows = [(x(figure.low), -8)] * (figure.low < _LEAST * unit) + [(x(figure.high), 8)] * (figure.high > _MOST * unit)
+    return format_html(
+        '<svg width="{width}" height="{height}" viewBox="0 0 {width} {height}" role="img" fill="{colour}">'
+        "<title>{said}</title>"
+        '<path d="M{tolerated} 0H{width}V{height}H{tolerated}z" fill="#ef4444" opacity="0.12"/>'
+        '<path d="M{tolerated} 0V{height}" stroke="#ef4444" stroke-dasharray="3 2"/>'
+        '<path d="M{zero} 0V{height}" stroke="currentColor" opacity="0.5"/>'
+        '<path d="M{low} {middle}H{high}" stroke="{colour}" stroke-width="3" stroke-linecap="round"/>'
+        '<circle cx="{mean}" cy="{middle}" r="4"/>{arrows}</svg>',
+        width=WIDTH,
+        height=HEIGHT,
+        middle=_MIDDLE,
+        colour=_COLOURS[figure.verdict],
+        said=f"Worse by {number(figure.low)} to {number(figure.high)} {figure.unit}. "
+        f"{number(figure.tolerated)} is tolerated.",
+        zero=x(0),
+        tolerated=x(figure.tolerated),
+        low=x(figure.low),
+        high=x(figure.high),
+        mean=x(figure.worse_by),
+        arrows=format_html_join("", '<path d="M{} {}v12l{} -6z"/>', ((at, _MIDDLE - 6, to) for at, to in arrows)),
+    )
