@@ -53,7 +53,7 @@ def _differences(comparison: Comparison, found: list[Difference] | None, *, can_
     rows = []
     for key, it in enumerate(sorted(found or (), key=lambda it: not it.differs)[:_MOST_ROWS]):
         name = it.name if can_see else f"Output {numbers[it.name]}"
-        result = cells.label("Differs", Colour.DANGER) if it.differs else cells.label("Pass", Colour.SUCCESS)
+        result = cells.label("Differs", Colour.DANGER) if it.differs else cells.label("No fault seen", Colour.SUCCESS)
         rows.append(Row(key, [name, it.aspect, result, cells.wrapped(it.summary)]))
     waiting = "There were too few outputs to compare." if comparison.has_ended else "It is still gathering outputs."
     empty = waiting if found is None else "The jobs gave nothing to compare."

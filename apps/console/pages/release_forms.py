@@ -9,7 +9,6 @@ from django.contrib import messages
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.utils.html import escape
 
 from apps.capacity import requests
 from apps.console import cells, forms
@@ -112,7 +111,7 @@ def _confirm(
         else:
             messages.success(request, done)
             for place, why in _reasons(outcome.held):
-                messages.warning(request, escape(f"Held: {place}. {why}"))
+                messages.warning(request, f"Held: {place}. {why}")
             only = outcome.done[0] if len(outcome.done) == 1 else None
             return redirect(cells.url_of(only if isinstance(only, Model) else release))
     is_news = form.is_bound and not is_seen
@@ -148,7 +147,7 @@ def compare(request: HttpRequest, release: Release) -> HttpResponse:
     def effects() -> Outcome[str]:
         proposal = comparisons.propose(*asked, quick=form.is_quick)
         planned = [
-            f"{it.what.workload_class} in {it.what.region}: {release} is compared with {it.baseline} on the host {it.host}."
+            f"{it.what.workload_class} in {it.what.region}: {release} against {it.baseline}, on the host {it.host}."
             for it in proposal.planned
         ]
         return Outcome([*planned, *proposal.notices], proposal.skipped)

@@ -60,7 +60,7 @@ def under_way() -> Iterator[Section]:
 
 def of_class(workload_class: WorkloadClass) -> Table:
     running = canaries.running().filter(workload_class=workload_class).select_related("release")
-    beside = {it.region_id: cells.noted(cells.link(it.release), cells.link(it)) for it in running}
+    beside = {it.region_id: cells.joined([cells.link(it), cells.link(it.release)], ", of ") for it in running}
     rows = [
         Row(it.region.pk, [cells.link(it.region), cells.link(it.active()), beside.get(it.region.pk, cells.NOTHING)])
         for it in standing.places(workload_class)

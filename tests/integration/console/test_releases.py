@@ -49,7 +49,7 @@ def test_the_next_step_leads_from_a_candidate_to_its_promotion_and_back(console,
     assert_shows(console.get("/admin/"), "The release 157.0.1 is waiting")
     form = take_next(console, release, "Compare")
     assert_shows(
-        form, "157.0.1 is compared with 156.0.1 on the host one", "will take no other work for up to 10 minutes"
+        form, "157.0.1 against 156.0.1, on the host one", "will take no other work for up to 10 minutes"
     )
     again = console.send(form, length="quick")
     assert_shows(again, "Nothing is done yet", "up to 2 minutes")
@@ -68,7 +68,7 @@ def test_the_next_step_leads_from_a_candidate_to_its_promotion_and_back(console,
 
     console.send(take_next(console, release, "Start a canary"), slowdown=0.25)
     canary = Canary.objects.get(slowdown=0.25, workload_class=shop)
-    assert_shows(console.open(shop), f"local 156.0.1 157.0.1 {canary}")
+    assert_shows(console.open(shop), f"local 156.0.1 {canary} , of 157.0.1")
     assert_shows(console.get("/admin/"), "157.0.1 is being rolled out", f"{canary} Running")
     form = take_next(console, release, "Promote")
     assert_shows(form, "moves from 156.0.1 to 157.0.1, with 6 per host", "You, admin, are recorded as the reviewer")
