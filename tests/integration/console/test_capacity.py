@@ -209,14 +209,14 @@ def test_a_host_of_another_shape_is_provisional_on_the_classes_page(console, sho
     assert_shows(console.open(shop), f"6 per group Approved {host.shape} one", "2 per host, 2 per group Provisional")
 
 
-def test_a_reserved_host_and_its_trial_jobs_lead_to_the_measurement(console, admin, shop, host):
+def test_a_reserved_host_and_its_trial_jobs_lead_to_the_measurement(console, shop, host):
     measurement = begun(shop, host)
     assert_shows(console.open(Host), "Ready Finishing its work")
     reservations.hold(measurement.reservation, 60)
     reservations.allow(measurement.reservation, measurement.release, {shop.pk: Allowance(9, 3, 9)})
     assert_shows(console.open(Host), "Ready Reserved 0 of 9 Trial shop local")
     turn = trials.Turn(timezone.now(), 10, 10, None)
-    [job] = trials.rehearse(admin, measurement.reservation, trials.rehearsal(shop), [turn])
+    [job] = trials.rehearse(measurement.reservation, trials.rehearsal(shop), [turn])
     for page in (console.open(host), console.open(job)):
         assert_shows(page, "for a measurement of shop")
         assert cells.url_of(measurement) in page.text

@@ -48,9 +48,7 @@ def test_the_next_step_leads_from_a_candidate_to_its_promotion_and_back(console,
     approved(shop, host, limit=5)
     assert_shows(console.get("/admin/"), "The release 157.0.1 is waiting")
     form = take_next(console, release, "Compare")
-    assert_shows(
-        form, "157.0.1 against 156.0.1, on the host one", "will take no other work for up to 10 minutes"
-    )
+    assert_shows(form, "157.0.1 against 156.0.1, on the host one", "will take no other work for up to 10 minutes")
     again = console.send(form, length="quick")
     assert_shows(again, "Nothing is done yet", "up to 2 minutes")
     assert not Comparison.objects.exists()
