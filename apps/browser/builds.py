@@ -126,6 +126,12 @@ def kept(digest: str) -> Path | None:
     return None
 
 
+def runs(path: Path) -> bool:
+    with contextlib.suppress(BrowserMissing):
+        return bool(_version(path))
+    return False
+
+
 def _noted(build: Build) -> Build:
     try:
         programs.note(build.digest, json.dumps(str(build.path)))

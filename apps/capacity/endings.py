@@ -26,6 +26,10 @@ class NoBrowser(Inconclusive):
     pass
 
 
+class TooHungry(Inconclusive):
+    pass
+
+
 class Ended(Exception):
     """The reservation is gone, and whoever ended it has said why."""
 

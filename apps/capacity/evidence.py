@@ -84,6 +84,9 @@ class Step(Part):
     failures: dict[str, int]
     """By the kind of error."""
     error_codes: dict[str, int]
+    unobserved_jobs: int = 0
+    """Those that ended while it warmed up or ran down. They are in no other figure."""
+    unobserved_failures: int = 0
     phases_ms: dict[str, Distribution]
     """`queued`; `total`, from claim to end; its parts `context`, `navigation`, `work` and `close`; `outside`, the wait
     for route and site, and its part `connect`. At a fixed rate also `response`, which is `queued` and `total`."""

@@ -84,6 +84,7 @@ def _phases(sample: Sequence[Run]) -> dict[str, Distribution]:
 def step(runs: Sequence[Run], since: float, until: float, allowed: Allowance, groups: int, usage: Usage) -> Step:
     sample = observed(runs, since, until)
     failed = [it for it in sample if not it.succeeded]
+    others = observed(runs, 0, since) + observed(runs, until, math.inf)
     completed, slots = len(sample) - len(failed), busy(runs, since, until)
     return Step(
         concurrency=allowed.per_host,
@@ -96,6 +97,8 @@ def step(runs: Sequence[Run], since: float, until: float, allowed: Allowance, gr
         jobs_per_s=round(slots * completed / sum(it.held_s for it in sample), 3) if completed else 0,
         failures=Counter(it.error_kind for it in failed),
         error_codes=Counter(it.error_code for it in failed),
+        unobserved_jobs=len(others),
+        unobserved_failures=sum(not it.succeeded for it in others),
         phases_ms=_phases(sample),
         usage=usage,
         spread=round(spread(sample), 3),

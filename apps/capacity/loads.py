@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from apps.capacity import figures
-from apps.capacity.endings import Inconclusive
+from apps.capacity.endings import Inconclusive, TooHungry
 from apps.capacity.evidence import Arrivals, Cuts, Miss, Objectives, Step
 from apps.capacity.figures import Run
 from apps.capacity.probe import Probe
@@ -88,7 +88,7 @@ class Loads:
             self._rig.tick()
             self._watch(probe)
         if self._is_short:
-            raise Inconclusive("One job alone leaves the host less than its margin of memory.")
+            raise TooHungry("One job alone leaves the host less than its margin of memory.")
         return run
 
     def full(

@@ -99,7 +99,7 @@ class Rig:
         if self.host.mode != self._mode and self.host.mode in (Mode.DRAINING, Mode.RETIRED):
             raise Interrupted(f"The host was taken out of service: it is {self.host.mode}.")
         if self.host.shortage and self._held_at:
-            raise Inconclusive(f"The host was short of {self.host.shortage}.")
+            raise Interrupted(f"The host was short of {self.host.shortage}.")
 
     def wait(self, seconds: float) -> None:
         until = time.monotonic() + seconds

@@ -37,4 +37,10 @@ def obstacle_of(name: str) -> str | None:
     host = hosts.live().filter(name=name).first() if name.isprintable() else None
     if host is None:
         return "That host is not ready."
-    return "That host lacks an active release." if host.state == HostState.STANDBY else None
+    if host.state == HostState.READY:
+        return None
+    in_force, held = allowances.read(host.region_id), set(host.releases.values_list("pk", flat=True))
+    needed = {in_force.release_of(it.pk) for it in hosts.classes_for(host)}
+    # An old host that some class still needs is ready. Were it not, a deploy would remove it first.
+    is_old = bool(needed & held) and all(it > max(held) for it in needed - held)
+    return None if is_old else "That host lacks an active release."

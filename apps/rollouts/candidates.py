@@ -74,7 +74,7 @@ def waiting_for(release: Release) -> list[Place]:
     done = set(past.values_list("workload_class", "region"))
     return [
         it
-        for it in standing.places()
+        for it in standing.with_hosts()
         if it.active().pk < release.pk and (it.workload_class.pk, it.region.pk) not in done
     ]
 

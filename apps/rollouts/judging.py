@@ -31,11 +31,16 @@ def _phase(name: str, rank: str) -> Callable[[Block], float]:
 
 
 def _jobs(block: Block) -> int:
-    return block.step.completed + sum(block.step.failures.values())
+    """Whether a job completes is told by all that the block ran, warm or not."""
+    return block.step.completed + sum(block.step.failures.values()) + block.step.unobserved_jobs
+
+
+def _failed(block: Block) -> int:
+    return sum(block.step.failures.values()) + block.step.unobserved_failures
 
 
 def _completion(block: Block) -> float:
-    return 100 * block.step.completed / max(1, _jobs(block))
+    return 100 * (_jobs(block) - _failed(block)) / max(1, _jobs(block))
 
 
 MEASURES = (
@@ -67,7 +72,7 @@ def figure(measure: Measure, baseline: Sequence[Block], candidate: Sequence[Bloc
     worse_by = intervals.of_mean([sign * (new - old) for old, new in zip(before, after, strict=True)])
     if measure.name == "completion":
         # Blocks without a failure do not vary at all, so their interval has no width however few their jobs are.
-        failed = sum(sum(it.step.failures.values()) for it in candidate)
+        failed = sum(map(_failed, candidate))
         unseen = 100 * (_UNSEEN_FAILURES + 2 * math.sqrt(failed)) / max(1, sum(map(_jobs, candidate)))
         worse_by = worse_by._replace(high=max(worse_by.high, worse_by.mean + unseen))
     tolerated = max(measure.floor, getattr(tolerances, measure.tolerance) * statistics.fmean(before))

@@ -149,6 +149,9 @@ def _switch(
     actor: User, place: Place, to: Release, reason: str, checklist: Checklist | None, undoes: Promotion | None = None
 ) -> Promotion:
     before, evidence = place.active(), [asdict(it) for it in checklist.items] if checklist else []
+    if lost := gate.profiles_to_approve(place, to):
+        message = f"Jobs are refused until these profiles are approved on {to}: {', '.join(map(str, lost))}."
+        evidence.append(asdict(gate.Item("profiles", gate.Status.MISSING, message, fixes=(gate.Fix.PROFILES,))))
     threshold = Threshold()
     if canary := canaries.running().filter(**place.scope).first():
         if canary.release == to:
@@ -229,4 +232,11 @@ def roll_back(
         approvals.carry_revocations(actor, place.workload_class, place.region, promotion.release, promotion.baseline)
         return _switch(actor, place, promotion.baseline, reason, None, undoes=promotion)
 
-    return for_each(list(found), one)
+    outcome = for_each(list(found), one)
+    left = outcome.done[0].baseline
+    for place in standing.places(workload_class, region):
+        if place not in found and place.active() == left:
+            outcome.held[place] = Conflict(
+                f"{place} stays on {left}, as it has no promotion to undo. The gate leads to {outcome.done[0].release}."
+            )
+    return outcome

@@ -6,6 +6,7 @@ from typing import Any
 
 from django.db.models.functions import Now
 
+from apps.capacity import conditions
 from apps.core import events
 from apps.core.errors import Conflict
 from apps.policies.models import ClassRelease, ClassRoute, Region, Release, ReleaseState, WorkloadClass
@@ -44,6 +45,11 @@ def places(workload_class: WorkloadClass | None = None, region: Region | None = 
     return [Place(it.workload_class, it.region) for it in class_routes.order_by("workload_class__name", "region__name")]
 
 
+def with_hosts() -> list[Place]:
+    """A class that no host runs cannot be promoted, and must not keep the others' old release the default."""
+    return [it for it in places() if conditions.hosts_in_use(it.workload_class, it.region)]
+
+
 def _set(place: Place, release: Release, state: ReleaseState, hosts: Sequence[int] = ()) -> None:
     values = {"state": state, "canary_hosts": list(hosts), "since": Now()}
     values |= {"rolled_back_at": Now()} if state == ReleaseState.ROLLED_BACK else {}
@@ -69,7 +75,7 @@ def switch(place: Place, to: Release, *, is_rollback: bool) -> None:
     before = place.active()
     _set(place, before, ReleaseState.ROLLED_BACK if is_rollback else ReleaseState.RETIRED)
     _set(place, to, ReleaseState.ACTIVE)
-    if Release.objects.default() == before if is_rollback else all(it.active() == to for it in places()):
+    if Release.objects.default() == before if is_rollback else all(it.active() == to for it in with_hosts()):
         default = Release.objects.default()
         Release.objects.filter(is_default=True).update(is_default=False)
         Release.objects.filter(pk=to.pk).update(is_default=True)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from functools import partial
 
 from apps.capacity import mixing
-from apps.capacity.endings import OUTSIDE_S, Inconclusive, NoBrowser, reported
+from apps.capacity.endings import OUTSIDE_S, Interrupted, NoBrowser, TooHungry, reported
 from apps.capacity.evidence import Miss, margin_share
 from apps.capacity.loads import Loads, Period
 from apps.capacity.rig import Rig
@@ -70,14 +70,31 @@ class Turns:
             findings = comparison.findings
             if (side := judging.side_of(len(findings.blocks))) in self._sides:
                 block = self._block(side, findings)
-                # Judged by what else used the host, never by the block's own figures, so that it favours neither side.
-                usual = statistics.median([it.step.usage.cpu_of_others for it in findings.blocks] or [_USUAL_OTHERS])
-                is_disturbed = block.step.usage.cpu > 0.85 and block.step.usage.cpu_of_others > usual + _DISTURBING
-                findings.blocks.append(self._block(side, findings) if is_disturbed else block)
+                if self._is_doubtful(block, findings):
+                    block = self._block(side, findings)
+                if block.step.missed == Miss.MARGIN:
+                    lost = f"Twice, at {block.step.concurrency} at once, the {side} used up the margin of memory."
+                    raise Blocked(lost) if side == Side.CANDIDATE else Interrupted(lost)
+                findings.blocks.append(block)
                 self._look(findings)
             else:
                 rig.tick(0.2)
             comparison.refresh_from_db(fields=["state", "document"])
+
+    @staticmethod
+    def _is_doubtful(block: Block, findings: Findings) -> bool:
+        """By the state of the host, and never by the block's speed, so that running it again favours neither side."""
+        usage = block.step.usage
+        usual = statistics.median([it.step.usage.cpu_of_others for it in findings.blocks] or [_USUAL_OTHERS])
+        return block.step.missed == Miss.MARGIN or (usage.cpu > 0.85 and usage.cpu_of_others > usual + _DISTURBING)
+
+    def _require_one_job(self, loads: Loads) -> None:
+        """A candidate on which the job only times out would take many minutes of blocks to show it."""
+        codes = []
+        while len(codes) < 2 and not (run := loads.one_job(self._what)).succeeded:
+            codes.append(run.error_code)
+        if len(codes) == 2 and run.error_kind in ("application", "timeout", "infrastructure"):
+            raise Blocked(f"The job completes on the baseline, and failed twice on the candidate, as {codes[-1]}.")
 
     def _allowance(self, findings: Findings) -> Allowance:
         """The class's limit in force, as far as its route and its identities can fill it."""
@@ -95,22 +112,20 @@ class Turns:
         comparison, rig, what = self._comparison, self._rig, self._what
         is_candidate = side == Side.CANDIDATE
         release, allowed = comparison.release if is_candidate else comparison.baseline, self._allowance(findings)
-        rig.arrange(release, {})
+        loads = Loads(rig, release, margin_share(rig.host.emergency_memory) * rig.host.memory_bytes)
         try:
+            if len(findings.blocks) == 1:
+                self._require_one_job(loads)
+            rig.arrange(release, {})
             groups = rig.arrange(release, {what: allowed})
-        except NoBrowser as reason:
+        except (NoBrowser, TooHungry) as reason:
             raise (Blocked(str(reason)) if is_candidate else reason) from None
         earlier = [it.step.mean_s() for it in findings.blocks if it.side == Side.BASELINE]
-        loads = Loads(rig, release, margin_share(rig.host.emergency_memory) * rig.host.memory_bytes)
         step = loads.full(
             what, allowed, earlier[-1] if earlier else 0.5, BLOCK, mixing.objectives_of(what.workload_class)
         )
-        if step.missed == Miss.MARGIN:
-            lost = f"At {allowed.per_host} at once, the {side} left the host less than its margin of memory."
-            raise Blocked(lost) if is_candidate else Inconclusive(lost)
-        if step.failures.get("policy") or not (is_candidate or step.completed):
-            codes = ", ".join(sorted(step.error_codes))
-            raise Inconclusive(f"The representative job failed on the {side}, as {codes}.")
+        if step.missed != Miss.MARGIN and (step.failures.get("policy") or not (is_candidate or step.completed)):
+            raise Interrupted(f"The representative job failed on the {side}, as {', '.join(sorted(step.error_codes))}.")
         if findings.output is None:
             rig.meanwhile(lambda: samples.take(comparison, side, rig.reservation))
         rig.discard()
@@ -128,7 +143,7 @@ class Turns:
         if is_last or (not is_half and pairs in intervals.LOOKS):
             findings.figures = judging.figures(findings.blocks, findings.tolerances)
             if findings.output is None:
-                findings.output = self._rig.meanwhile(lambda: samples.judge(comparison))
+                findings.output = self._rig.meanwhile(lambda: samples.judge(comparison, is_last=is_last))
             verdict, why = judging.verdict(findings)
             if is_last or verdict != Verdict.INCONCLUSIVE:
                 comparisons.conclude(comparison, verdict, why, findings)

@@ -183,6 +183,7 @@ def promoted(outcome: Document) -> Shown:
             yield line(f"  Limit {limit['id']}: {terms}, on {limit['shape'] or 'any host shape'}")
         if not it["limits"]:
             yield line("  It runs at each host's provisional limit.")
+        yield from (fact("  To do", item["message"], "yellow") for item in it["evidence"] if item["status"] != "met")
     yield from _held("Held", outcome["held"])
     first = outcome["results"][0]
     undo = "" if first["undoes"] else f" `loadline release rollback {first['release']}` takes it back."

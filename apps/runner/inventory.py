@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -48,8 +49,10 @@ def installed() -> builds.Build | None:
     return None
 
 
-def held() -> list[Release]:
-    return [release for release in Release.objects.all() if builds.kept(release.digest)]
+def held(known: Collection[Release] = ()) -> list[Release]:
+    """A copy can lose a library that it needs. Those `known` are not tried again, or one bad moment would drop them."""
+    paths = {release: builds.kept(release.digest) for release in Release.objects.all()}
+    return [release for release, path in paths.items() if path and (release in known or builds.runs(path))]
 
 
 @transaction.atomic
@@ -81,4 +84,4 @@ class Inventory:
                 release = releases.register(build.version, build.digest, os_image())
                 logger.warning("The installed browser is now the release %s, which is %s.", release, release.state)
             self._registered = self._seen
-        report(self._host, held())
+        report(self._host, held(set(self._host.releases.all())))

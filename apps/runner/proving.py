@@ -50,7 +50,8 @@ class Proof:
             return None
         workload_class, held = self._job.workload_class, self._host.releases.order_by("-pk")
         active = held.filter(pk=Release.objects.active_id(workload_class, self._host.region_id))
-        return Kind((active or held)[0].pk, workload_class.isolation.shared_pool)
+        release = active.first() or held.first()
+        return Kind(release.pk, workload_class.isolation.shared_pool) if release else None
 
     def _judge(self, job: Job) -> None:
         job.refresh_from_db(fields=["state", "error", "finished_at"])

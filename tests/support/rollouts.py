@@ -91,7 +91,7 @@ def conclude(comparison, verdict="pass", *, differs=False, files=False):
     findings.figures = judging.figures(findings.blocks, findings.tolerances)
     if files:
         store_samples(comparison, differs=differs)
-        findings.output = samples.judge(comparison)
+        findings.output = samples.judge(comparison, is_last=True)
     else:
         summary = f"{'7.5' if differs else '0'}% of the picture differs."
         findings.output = [Difference(name=PICTURE, aspect="pixels", differs=differs, summary=summary)]

@@ -10,6 +10,7 @@ from pypdf import PdfWriter
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
 from apps.rollouts.outputs import File, Sample, judge
+from apps.rollouts.samples import decide
 
 NOISES = ["clock", "id", "line", "lines", "carousel", "spinner"]
 FAULTS = ["font", "image", "tofu", "button", "sideways", "cut", "blank"]
@@ -221,6 +222,37 @@ def test_downloads_are_compared_by_presence_type_and_size():
     assert differing(download(), download(kind="text/html")) == {"type"}
     assert differing(download(), download("b.zip")) == {"missing"}
     assert differing(download()[:2] + download("b.zip")[:2], download("c.zip")) == set()
+    stamped = download("1.zip")[:2] + download("2.zip")[:2]
+    assert differing(stamped, download("3.zip", size=0)) == {"size"}
+    assert differing(stamped, [Sample({}, {})] * 4) == {"missing"}
+
+
+@pytest.mark.parametrize(
+    ("varying", "empty"),
+    [
+        (lambda at: f"{at}.99", ""),
+        (lambda at: list(range(20 + at)), []),
+        (lambda at: {"id": at, "rows": list(range(20 + at))}, {"id": 9, "rows": []}),
+    ],
+)
+def test_a_value_that_varies_may_not_become_empty(varying, empty):
+    baseline = [Sample({}, {"found": varying(at)}) for at in range(8)]
+    assert differing(baseline, [Sample({}, {"found": empty})] * 8) == {"value"}
+
+
+@pytest.mark.parametrize(
+    ("share", "lost", "blocked"), [(0.05, False, 0), (0.15, False, 0), (0.3, False, 0), (0.15, True, 1)]
+)
+def test_a_rare_variant_of_a_page_is_not_taken_for_the_candidate_s_doing(share, lost, blocked):
+    rng, count = random.Random(6), 0
+    for _ in range(1000):
+        before, after = (
+            [Sample({}, {"banner": rng.random() < share, "title": title}) for _ in range(16)]
+            for title in ("Orders", "" if lost else "Orders")
+        )
+        judged = decide(before[:8], after[:8], is_last=False) or decide(before, after, is_last=False)
+        count += any(it.differs for it in judged.differences)
+    assert count / 1000 == pytest.approx(blocked, abs=0.02)
 
 
 def record(rng, second, **changes):

@@ -1,6 +1,7 @@
 """Judges every artifact and value of a candidate's samples against the baseline's."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -39,7 +40,9 @@ def judge(baseline: Sequence[Sample], candidate: Sequence[Sample]) -> Judged:
     if min(len(baseline), len(candidate)) < WITNESSES:
         raise ValueError(f"Comparing output needs at least {WITNESSES} samples on each side.")
     tally = _Tally([0.0] * len(candidate))
-    for name, before, after in _named(tally, [one.files for one in baseline], [one.files for one in candidate]):
+    lasting = set(baseline[0].files).intersection(*(one.files for one in baseline))
+    files = ([_with_lasting_names(one.files, lasting) for one in side] for side in (baseline, candidate))
+    for name, before, after in _named(tally, *files):
         _judge_file(tally, name, before, after)
     for name, before, after in _named(tally, [one.values for one in baseline], [one.values for one in candidate]):
         tally.add(name, after, *compare_values(list(before.values()), list(after.values())))
@@ -57,10 +60,16 @@ def judge(baseline: Sequence[Sample], candidate: Sequence[Sample]) -> Judged:
     return Judged(tally.differences, baseline[min(range(len(baseline)), key=distance)], candidate[worst], marked)
 
 
+def _with_lasting_names(files: Mapping[str, File], lasting: Set[str]) -> dict[str, File]:
+    """A download's name can hold the time, or a random id. Such files are matched by their order."""
+    numbers = itertools.count(1)
+    return {name if name in lasting else f"download {next(numbers)}": file for name, file in files.items()}
+
+
 def _named(
     tally: _Tally, baseline: Sequence[Mapping[str, Any]], candidate: Sequence[Mapping[str, Any]]
 ) -> Iterable[tuple[str, Runs[Any], Runs[Any]]]:
-    """Only names that every baseline run has: a download's name can hold the time, or a random id."""
+    """Only what every baseline run has."""
     for name in baseline[0]:
         if all(name in run for run in baseline):
             missing = [name not in run for run in candidate]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from apps.rollouts.outputs.variation import Finding, beyond_chance, counted, left_out
+from apps.rollouts.outputs.variation import WITNESSES, Finding, beyond_chance, counted, left_out
 from apps.rollouts.outputs.words import compare_words, words_of
 
 Path = tuple[str | int | None, ...]
@@ -18,6 +18,8 @@ def compare_values(baseline: Sequence[Any], candidate: Sequence[Any]) -> list[Fi
     if all(_same(baseline[0], value) for value in baseline):
         changed = [not _same(baseline[0], value) for value in candidate]
         return [*findings, counted("value", changed, "Constant in baseline runs, and different")]
+    if all(map(_has_content, baseline)) and sum(emptied := [_is_empty(value) for value in candidate]) >= WITNESSES:
+        return [*findings, counted("value", emptied, "Never empty in baseline runs, and empty")]
     if all(isinstance(value, str) for value in (*baseline, *candidate)):
         return [*findings, compare_words([words_of(one) for one in baseline], [words_of(one) for one in candidate])]
     if types not in ({list}, {dict}):
@@ -26,6 +28,15 @@ def compare_values(baseline: Sequence[Any], candidate: Sequence[Any]) -> list[Fi
     summary = f"It varies between baseline runs; constant parts that differ: {max(map(len, faults)):,}."
     differs = beyond_chance(faults, left_out(baseline, _faults), 0)
     return [*findings, Finding("value", differs, summary, [bool(fault) for fault in faults])]
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, str | list | dict) and not value
+
+
+def _has_content(value: Any) -> bool:
+    """A list of one or two items may well have none the next time."""
+    return isinstance(value, str | list | dict) and len(value) > (2 if isinstance(value, list) else 0)
 
 
 def _type(value: Any) -> type:
@@ -53,7 +64,7 @@ def _walk(baseline: Sequence[Any], value: Any, path: Path) -> Iterator[Path]:
     first = baseline[0]
     if any(_type(other) is not _type(first) for other in baseline):
         return
-    if _type(value) is not _type(first):
+    if _type(value) is not _type(first) or (_is_empty(value) and all(map(_has_content, baseline))):
         yield path
     elif isinstance(first, dict):
         for key in [key for key in first if all(key in other for other in baseline)][:_MOST_PARTS]:

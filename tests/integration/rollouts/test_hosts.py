@@ -156,3 +156,22 @@ def test_a_standby_host_serves_the_classes_whose_release_it_has(admin, client, h
     assert (follow(host), client.get("/readyz").status_code) == (["standby"], 200)
     job = submit("reports")
     assert claiming.claim(group).lease.job == job
+
+
+def test_an_old_host_that_a_class_still_needs_stays_ready_for_a_deploy(admin, client, host, new):
+    host.releases.set([old()])
+    (fresh := add_host("fresh")).releases.set([new])
+    evidenced(new, reports := add_class("reports"), fresh)
+    promotions.promote(admin, new, reports)
+    assert follow(host, fresh) == ["standby", "standby"]
+    assert [client.get(f"/readyz?host={it}").status_code for it in ("one", "fresh")] == [200, 503]
+
+
+def test_a_copy_that_no_longer_runs_is_not_held_by_a_host_that_joins(look, monkeypatch):
+    assert look() == [OLD]
+
+    def lacking_a_library(path):
+        raise builds.BrowserMissing("error while loading shared libraries")
+
+    monkeypatch.setattr(builds, "_version", lacking_a_library)
+    assert (look(), inventory.held()) == ([OLD], [])

@@ -181,3 +181,21 @@ def test_a_candidate_that_is_discarded_or_overtaken_is_not_brought_up(admin, hos
     candidates.discard(admin, last)
     a_day_passes()
     assert (last.state, reminded()) == ("retired", [])
+
+
+def test_a_rollback_says_which_classes_and_profiles_it_cannot_take_back(admin, host, new, place):
+    evidenced(new, place.workload_class, host)
+    promotions.promote(admin, new)
+    newcomer = add_class("newcomer")
+    approvals.approve(admin, add_profile("madrid"), place.workload_class, place.region, new)
+    outcome = promotions.roll_back(admin)
+    assert [it.workload_class for it in outcome.held] == [newcomer]
+    assert [it["message"].rpartition(": ")[2] for it in outcome.done[0].evidence] == ["madrid."]
+
+
+def test_a_class_that_no_host_runs_does_not_hold_back_the_default(admin, host, new, place):
+    add_class("apart", isolation="host")
+    evidenced(new, place.workload_class, host)
+    promotions.promote(admin, new)
+    new.refresh_from_db()
+    assert (Release.objects.default(), candidates.waiting_for(new)) == (new, [])
