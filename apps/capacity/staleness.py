@@ -7,6 +7,7 @@ from apps.capacity import conditions
 from apps.capacity.models import Measurement, Staleness
 from apps.core import events, locks
 from apps.fleet.models import Limit, LimitBasis
+from apps.policies.models import Release
 
 
 def review() -> None:
@@ -31,8 +32,9 @@ def _mark(measurement: Measurement, causes: list[str]) -> None:
     told.causes = causes
     told.save()
     limits = Limit.objects.filter(ended_at=None, request__measurement=measurement)
-    in_force = bool(limits.update(basis=LimitBasis.STALE if causes else LimitBasis.APPROVED))
+    has_limit = bool(limits.update(basis=LimitBasis.STALE if causes else LimitBasis.APPROVED))
     workload_class = measurement.workload_class
+    in_force = has_limit and measurement.release == Release.objects.active_for(workload_class, measurement.region)
     data = {"class": workload_class.name, "owner": workload_class.owner.username, "limit_in_force": in_force}
     events.log(
         "measurement.stale" if causes else "measurement.current",

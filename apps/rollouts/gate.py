@@ -22,6 +22,8 @@ from apps.rollouts import comparisons, live
 from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState
 from apps.rollouts.standing import Place
 
+_NEEDS = ("host", "comparison", "measurement", "profiles", "limit", "live_jobs", "canary")
+"""In the order in which a person meets them."""
 LIVE_JOBS = 30
 """That succeeded, on each shape of host, for a canary to count as evidence."""
 
@@ -97,6 +99,7 @@ def check(place: Place, release: Release) -> Checklist:
     items.append(case.profiles())
     if canary and (crossed := live.figures(canary).crossed):
         items.append(Item("canary", Status.BLOCKED, f"Its canary is past the rollback threshold. {crossed}"))
+    items.sort(key=lambda it: _NEEDS.index(it.need))
     return Checklist(place, release, case.baseline, items, holders, canary)
 
 

@@ -16,7 +16,6 @@ from apps.rollouts.models import OPEN_STATES, Comparison
 from apps.rollouts.report import CanaryReport, Document, Standing
 from apps.rollouts.standing import Place
 
-_NEEDS = ("host", "comparison", "measurement", "profiles", "limit", "live_jobs", "canary")
 # An acceptance needs an approved limit, and a canary for evidence needs the profiles.
 _FIXES = (Fix.ADD, Fix.COMPARE, Fix.MEASURE, Fix.PROFILES, Fix.REQUEST, Fix.APPROVE, Fix.ACCEPT, Fix.LIVE)
 
@@ -106,8 +105,7 @@ class _Guide:
 
     def needs(self) -> list[Need]:
         return [
-            Need(**asdict(it) | {"fixes": [self.remedy(it, fix) for fix in it.fixes]})
-            for it in sorted(self.checklist.items, key=lambda it: _NEEDS.index(it.need))
+            Need(**asdict(it) | {"fixes": [self.remedy(it, fix) for fix in it.fixes]}) for it in self.checklist.items
         ]
 
     def under_way(self) -> Comparison | Measurement | None:

@@ -90,7 +90,7 @@ class Turns:
 
     def _require_one_job(self, loads: Loads) -> None:
         """A candidate on which the job only times out would take many minutes of blocks to show it."""
-        codes = []
+        codes: list[str] = []
         while len(codes) < 2 and not (run := loads.one_job(self._what)).succeeded:
             codes.append(run.error_code)
         if len(codes) == 2 and run.error_kind in ("application", "timeout", "infrastructure"):

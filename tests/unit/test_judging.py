@@ -111,7 +111,8 @@ def completion_trials(jobs, usual, worse, count):
 
     def draw(_, is_candidate):
         failed = sum(rng.random() < usual + worse * is_candidate for _ in range(jobs))
-        return SimpleNamespace(step=SimpleNamespace(completed=jobs - failed, failures={"timeout": failed}))
+        counts = {"completed": jobs - failed, "failures": {"timeout": failed}}
+        return SimpleNamespace(step=SimpleNamespace(**counts, unobserved_jobs=0, unobserved_failures=0))
 
     verdicts.update(sequentially(COMPLETION, draw, rng.choice((35, 63))) for _ in range(count))
     return {verdict: verdicts[verdict] / count for verdict in intervals.Verdict}

@@ -28,7 +28,6 @@ NEEDS = {
     "live_jobs": "Live jobs as evidence",
     "canary": "Canary",
 }
-"""In the order in which they are taken."""
 _CITED: dict[str, type[Model]] = {
     "comparison": Comparison,
     "measurement": Measurement,
@@ -77,8 +76,7 @@ class Flow:
         self._release, self._place = checklist.release, checklist.place
         self._class = checklist.place.workload_class
         self._can_try, self._can_review = access.can_try(user, self._class), gate.can_review(user, self._class)
-        items = sorted(checklist.items, key=lambda it: list(NEEDS).index(it.need))
-        self.steps = [*map(self._step, items), *self._last_steps()]
+        self.steps = [*map(self._step, checklist.items), *self._last_steps()]
         self.next = next(it for it in self.steps if not it.is_done)
 
     def gate_in_short(self) -> str:
