@@ -61,7 +61,7 @@ def test_stale_evidence_says_what_changed_marks_its_limit_and_supports_nothing_n
     staleness.review()
     staleness.review()
     assert logged("measurement.stale") == [
-        {"causes": [cause], "class": "default", "owner": "admin", "limit_in_force": True}
+        {"causes": [cause], "class": "default", "owner": "admin", "limit_in_force": change is not change_release}
     ]
     assert requests.limits_in_force().values_list("per_host", "basis").get() == (5, "stale")
 
