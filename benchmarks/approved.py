@@ -6,7 +6,6 @@ import statistics
 import time
 from typing import Any
 
-from apps.capacity.figures import percentile
 from benchmarks.client import Client
 from tests.support import known_sites
 from tests.support.sites import Site
@@ -77,4 +76,4 @@ async def _load(system: System, job: dict[str, Any], limit: int, job_s: float, l
 
     async with Client(system) as client:
         await asyncio.gather(*(caller(client, number) for number in range(callers)))
-    return callers / statistics.fmean(times), percentile(times, 0.95), failures
+    return callers / statistics.fmean(times), statistics.quantiles(times, n=20, method="inclusive")[-1], failures

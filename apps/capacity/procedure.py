@@ -93,7 +93,7 @@ class Procedure:
                 f"Only {step.busy:.1f} of {at} slots were in use: jobs on other hosts hold the class's identities. "
                 "Pause the class while it is measured."
             )
-        steps.append(search.judged(step, steps))
+        search.add(step, steps)
         return step
 
     def _is_slow_to_start(self) -> bool:
@@ -122,9 +122,11 @@ class Procedure:
         stop, chosen = up if isinstance(up, Stop) else None, search.choice(steps, bounds)
         if noise := findings.disturbance(steps, chosen):
             raise Inconclusive(noise)
-        if (stop is None and len(steps) == 1) or (between and not search.is_narrow(steps, bounds)):
+        found = findings.bottleneck(steps, stop, has_proxy=bool(self._what.route.proxy_address))
+        is_wide = between and not search.is_narrow(steps, bounds, is_ceiling=found.cause.is_outside)
+        if is_wide or (stop is None and len(steps) == 1):
             raise Inconclusive("The time ran out before the limit was narrowed down: the job is too slow for this run.")
-        evidence.bottleneck = findings.bottleneck(steps, stop, has_proxy=bool(self._what.route.proxy_address))
+        evidence.bottleneck = found
         if stop is None:
             evidence.left_out.append("The time ran out before any step failed, so a higher limit may hold.")
         elif between:

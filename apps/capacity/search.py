@@ -10,7 +10,7 @@ from apps.capacity.evidence import Miss, Step
 NEARLY_ALL = 0.94
 """Of the best throughput. A step that adds less than the rest of it has not made throughput grow."""
 MOST = 512
-_CLOSE_ENOUGH = 0.15
+_CLOSE_ENOUGH = 0.12
 """A gap between two steps that is not worth another step, as a share of the higher."""
 
 
@@ -42,14 +42,19 @@ def best_rate(steps: Sequence[Step], bounds: Bounds) -> float:
     return min(bounds.route_rate, max(it.jobs_per_s for it in passed(steps)))
 
 
-def judged(step: Step, earlier: Sequence[Step]) -> Step:
-    """A new highest step fails unless it adds throughput: more for a long stride, and less for a short one."""
-    top = max(earlier, key=lambda it: it.concurrency, default=step)
-    if not step.missed and step.concurrency > top.concurrency:
-        stride = step.concurrency / top.concurrency - 1
-        gain = max(stride / 12, min(1 / NEARLY_ALL - 1, stride / 2))
-        step.missed = None if step.jobs_per_s > top.jobs_per_s * (1 + gain) else Miss.NO_GROWTH
-    return step
+def add(step: Step, steps: list[Step]) -> None:
+    """The highest step fails unless it adds throughput to the one below: more for a long stride, less for a short."""
+    steps.append(step)
+    if len(steps) > 1 and not any(it.missed for it in steps):
+        gain, stride = _last_rise(steps)
+        if gain <= max(stride / 12, min(1 / NEARLY_ALL - 1, stride / 5)):
+            passed(steps)[-1].missed = Miss.NO_GROWTH
+
+
+def _last_rise(steps: Sequence[Step]) -> tuple[float, float]:
+    """By what shares the highest step exceeds the one below, in throughput and in concurrency."""
+    below, top = passed(steps)[-2:]
+    return top.jobs_per_s / below.jobs_per_s - 1, top.concurrency / below.concurrency - 1
 
 
 def choice(steps: Sequence[Step], bounds: Bounds) -> Step:
@@ -102,13 +107,17 @@ def expected_job_s(steps: Sequence[Step], at: int) -> float:
 
 
 def climb(steps: Sequence[Step], bounds: Bounds, most_per_group: int) -> int | Stop:
-    """The next step up, or why there is none."""
+    """The next step of the rise, or why there is none."""
     if any(it.missed for it in steps):
         return Stop.FAILED
     top = max(steps, key=lambda it: it.concurrency)
     at = top.concurrency
     if top.jobs_per_s >= NEARLY_ALL * bounds.route_rate:
         return Stop.ROUTE
+    # A long stride that fell well short has passed the knee. A step inside it may show that nothing higher is needed.
+    gain, stride = _last_rise(steps) if len(steps) > 1 else (0, 0)
+    if stride >= 0.8 and gain < 0.65 * stride and (inside := refine(steps, bounds)):
+        return inside
     walls = {
         Stop.IDENTITIES: bounds.identities,
         Stop.ROUTE: bounds.route_jobs,
@@ -129,8 +138,11 @@ def _least_enough(below: Step, steps: Sequence[Step], bounds: Bounds) -> int:
     return math.ceil(below.concurrency * NEARLY_ALL * best_rate(steps, bounds) / below.jobs_per_s)
 
 
-def is_narrow(steps: Sequence[Step], bounds: Bounds) -> bool:
-    """Whether the choice would be nearly the same however many more steps were run."""
+def is_narrow(steps: Sequence[Step], bounds: Bounds, *, is_ceiling: bool) -> bool:
+    """Whether the choice would be nearly the same however many more steps were run.
+
+    A limit somewhat past the knee costs a host a little latency. A ceiling past it overloads someone's site.
+    """
     chosen, good = choice(steps, bounds), passed(steps)
     wall = min((it.concurrency for it in steps if it not in good), default=0)
     lower = [it for it in good if it.concurrency < chosen.concurrency]
@@ -138,7 +150,7 @@ def is_narrow(steps: Sequence[Step], bounds: Bounds) -> bool:
     is_short = chosen.jobs_per_s < 0.9 * best_rate(steps, bounds) or (
         chosen is good[-1] and wall > 1.5 * chosen.concurrency + 1
     )
-    return not is_short and chosen.concurrency <= max(least + 1, 1.25 * least)
+    return not is_short and chosen.concurrency <= max(least + 1, (1.25 if is_ceiling else 1.6) * least)
 
 
 def refine(steps: Sequence[Step], bounds: Bounds) -> int | None:

@@ -104,6 +104,13 @@ def test_a_quick_run_of_a_slow_job_is_right_or_says_that_it_is_not_done(measure,
         assert found.recommendation.per_host == pytest.approx(at_once, abs=max(1, at_once / 3))
 
 
+@pytest.mark.parametrize("wait_s", [1, 2, 2.3, 3])
+@pytest.mark.parametrize("cpu_s", [0.2, 0.28, 0.35])
+def test_a_quick_run_of_a_page_that_mostly_waits_ends_with_a_limit(measure, cpu_s, wait_s):
+    found = measure(host_of(2, cpu_s, wait_s))
+    assert found.recommendation.per_host >= 8
+
+
 def test_a_large_host_is_climbed_within_a_quick_run(measure):
     found = measure(host_of(64, 0.25, 0.1))
     assert found.bottleneck.cause == Cause.CPU

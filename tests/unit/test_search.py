@@ -54,7 +54,7 @@ def searched(system, bounds=ROOMY, p95_s=None, noise=None):
         step = system(at)
         step.jobs_per_s *= noise.gauss(1, 0.01) if noise else 1
         step.missed = step.missed or figures.missed_objective(step, Objectives(p95_s=p95_s, success_rate=0.99))
-        steps.append(search.judged(step, steps))
+        search.add(step, steps)
 
     run(1)
     while not isinstance(up := search.climb(steps, bounds, 8), Stop):
