@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import statistics
 import time
 from typing import Any
@@ -40,6 +41,8 @@ def _sweep(system: System, name: str, job: dict[str, Any], p95_s: float, load_s:
     request = system.api.post("limit-requests", json={"measurement": report["id"]}).raise_for_status().json()
     system.api.post(f"limit-requests/{request['id']}/approve", json={}).raise_for_status()
     approved, job_s = report["recommended_limit"], report["recommendation"]["mean_s"]
+    # The trial has left no browser open, and the jobs of a cold start stay in step for as long as they are loaded.
+    asyncio.run(_load(system, job, approved, job_s, math.ceil(2 * job_s)))
     loads = {approved: asyncio.run(_load(system, job, approved, job_s, load_s))}
     others = {max(1, round(approved * share)) for share in (0.6, 0.85, 1.15, 1.4, 2)} | {approved + 1}
     for limit in sorted(others - {approved}):
