@@ -26,7 +26,7 @@ def keep_copy(source: Path, parts: Sequence[str] = (".",)) -> Path:
     stamp = _stamp(source, files)
     if (seen := recall(stamp)) and (home() / seen).is_dir():
         return home() / seen
-    if sum((source / file).lstat().st_size for file in files) > _MOST_BYTES:
+    if size(source, parts) > _MOST_BYTES:
         raise OSError(f"{source} holds more than {_MOST_BYTES // 10**9} GB")
     with _locked():
         copy = home() / _digest(source, files)
@@ -42,6 +42,22 @@ def keep_copy(source: Path, parts: Sequence[str] = (".",)) -> Path:
                 shutil.rmtree(staging, ignore_errors=True)
     note(stamp, copy.name)
     return copy
+
+
+def copy_around(path: Path) -> Path | None:
+    """The copy that has this file. None for a program that runs in place."""
+    return home() / path.relative_to(home()).parts[0] if path.is_relative_to(home()) else None
+
+
+def size(folder: Path, parts: Sequence[str] = (".",)) -> int:
+    return sum((folder / file).lstat().st_size for file in _files(folder, parts))
+
+
+def remove(copy: Path) -> None:
+    with _locked():
+        # Renamed first, since half a folder must not be left under a name that vouches for its content.
+        shutil.rmtree(staging := home() / "staging", ignore_errors=True)
+        shutil.rmtree(copy.rename(staging))
 
 
 def note(key: str, value: str) -> None:

@@ -12,22 +12,14 @@ from apps.browser import builds
 from apps.configuration.backups import folders
 from apps.configuration.backups.archive import Entry, Part, Writer
 from apps.core import programs
-from apps.policies.models import ClassRelease, Release, ReleaseState
-from apps.rollouts import promotions, standing
+from apps.policies.models import Release
+from apps.rollouts import copies
 
 logger = logging.getLogger(__name__)
 
 
-def needed() -> list[Release]:
-    """Those that jobs run on, and those that a rollback would go to."""
-    running = ClassRelease.objects.filter(state__in=[ReleaseState.ACTIVE, ReleaseState.CANARY])
-    last = filter(None, map(promotions.undoable, standing.places()))
-    found = {Release.objects.default(), *(it.release for it in running), *(it.baseline for it in last)}
-    return sorted(filter(None, found), key=lambda it: it.pk)
-
-
 def lacking() -> list[str]:
-    return [it.name for it in needed() if not builds.kept(it.digest)]
+    return [it.name for it in copies.needed() if not builds.kept(it.digest)]
 
 
 def add_to(writer: Writer, releases: Iterable[Release]) -> list[str]:
@@ -35,16 +27,15 @@ def add_to(writer: Writer, releases: Iterable[Release]) -> list[str]:
     added, digests = [], set()
     for release in releases:
         program = builds.kept(release.digest)
-        if program and program.is_relative_to(programs.home()):
+        if program and (folder := programs.copy_around(program)):
             if release.digest not in digests:
-                _add(writer, release.digest, program)
+                _add(writer, release.digest, folder, program)
             added.append(release.name)
             digests.add(release.digest)
     return added
 
 
-def _add(writer: Writer, digest: str, program: Path) -> None:
-    folder = programs.home() / program.relative_to(programs.home()).parts[0]
+def _add(writer: Writer, digest: str, folder: Path, program: Path) -> None:
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
         if path.is_symlink():

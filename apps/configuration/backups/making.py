@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import IO
 
 from django.conf import settings
@@ -14,10 +15,13 @@ from pydantic import BaseModel
 from apps.configuration.backups import browsers, files, functions, tables
 from apps.configuration.backups.archive import Header, Keys, Part, Writer, checked_name, pieces
 from apps.core import clock, connections, events, marker, removals
-from apps.core.models import Installation
+from apps.core.models import Event, Installation
 from apps.core.wording import counted
 from apps.fleet import keys
 from apps.policies import access
+from apps.rollouts import copies
+
+_BACKED_UP = "system.backed_up"
 
 
 class Manifest(BaseModel):
@@ -65,7 +69,7 @@ def write(
                 with contextlib.closing(dump.content()) as content:
                     writer.add(Part.TABLE, name, content)
                 made.rows += dump.rows
-            listed, releases = files.listed(), browsers.needed()
+            listed, releases = files.listed(), copies.needed()
         tell(f"Copied {counted(made.rows, 'row')}. Copying the files.")
         for key, copy in files.fetch(stack.enter_context(contextlib.closing(listed))):
             if copy is None:
@@ -97,8 +101,14 @@ def _begin(out: IO[bytes], keys_are_in: list[str]) -> tuple[Writer, Made]:
     return Writer(out, header, held), Made(header)
 
 
+def age_s() -> float | None:
+    """Since the moment that the latest backup holds. None if there has been none."""
+    latest = Event.objects.filter(kind=_BACKED_UP).order_by("pk").last()
+    return (clock.now() - datetime.fromisoformat(latest.data["as_of"])).total_seconds() if latest else None
+
+
 @transaction.atomic
 def log(actor: User, made: Made) -> None:
     """Once the file is in its place."""
     counts = {"rows": made.rows, "files": made.files, "missing_files": made.missing_files, "bytes": made.bytes}
-    events.log("system.backed_up", "loadline", actor=actor, wake=False, as_of=made.header.created_at, **counts)
+    events.log(_BACKED_UP, "loadline", actor=actor, wake=False, as_of=made.header.created_at, **counts)

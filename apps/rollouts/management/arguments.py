@@ -19,6 +19,7 @@ def add_to(parser: CommandParser) -> None:
     promote = add_action(actions, "promote", "make it active for each class whose gate passes")
     rollback = add_action(actions, "rollback", "restore the release before it, with its limits")
     discard = add_action(actions, "discard", "end a candidate's reminders")
+    prune = add_action(actions, "prune", "remove this machine's copies of retired releases' browsers")
 
     for action in (add, status, compare, profiles, canary, promote, discard):
         action.add_argument("name", metavar="NAME")
@@ -44,6 +45,7 @@ def add_to(parser: CommandParser) -> None:
     compare.add_argument("--yes", action="store_true", help="start without asking")
     comparison.add_argument("--cancel", action="store_true", help="stop it, and return its host to service")
     promote.add_argument("--yes", action="store_true", help="also if fewer hosts hold it than serve now")
+    prune.add_argument("--yes", action="store_true", help="remove them without asking")
 
     canary.add_argument("--groups", type=int, metavar="N", help="one to a host; by default, one for each host shape")
     canary.add_argument(

@@ -14,7 +14,7 @@ from apps.core.terminal import Shown, fact, line
 from apps.fleet import hosts
 from apps.policies import access
 from apps.policies.models import Release
-from apps.rollouts import canaries, candidates, comparisons, promotions, report, report_gate, standing, terminal
+from apps.rollouts import canaries, candidates, comparisons, copies, promotions, report, report_gate, standing, terminal
 from apps.rollouts.intervals import Verdict
 from apps.rollouts.management import arguments, following
 from apps.rollouts.models import Canary, Comparison
@@ -168,3 +168,14 @@ class Command(ShowingCommand):
         candidates.discard(self.actor, release := self._release(), self.options["reason"])
         told = line(f"The release “{release}” is retired, and raises no more reminders.")
         self.show(report.of_release(release), [told, fact("Next", "loadline release list")])
+
+    def _prune(self) -> None:
+        if not self.options["yes"] and (spare := copies.spare(self.actor)):
+            for it in spare:
+                self.tell(f"{', '.join(it.releases)}: {it.bytes / 10**6:,.0f} MB in {it.folder}")
+            self.tell("Any other data folder of this user shares these copies, and would lose them too.")
+            self.ask("Remove them?", "Nothing was removed.")
+        removed = copies.prune(self.actor)
+        names, freed = [name for it in removed for name in it.releases], sum(it.bytes for it in removed)
+        told = f"Removed the browsers of {', '.join(names)}: {freed / 10**6:,.0f} MB."
+        self.show({"releases": names, "bytes": freed}, [line(told if names else "This machine has no spare copy.")])

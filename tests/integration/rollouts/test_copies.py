@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from apps.browser import builds
+from apps.core import programs
+from apps.core.errors import ConfirmationRequired, Forbidden
+from apps.fleet.models import Group, GroupState
+from apps.policies.models import Release
+from apps.rollouts import candidates, promotions
+from apps.runner import inventory
+from tests.support.commands import command
+from tests.support.records import add_group, add_user
+from tests.support.rollouts import evidenced
+
+
+@pytest.fixture
+def kept(admin, host, tmp_path, monkeypatch):
+    """Adds a release with a folder of its own. The machine's real copies are out of reach."""
+    monkeypatch.setattr(programs, "home", lambda: tmp_path / "programs")
+    monkeypatch.setattr(builds, "_version", lambda path: path.read_text())
+
+    def add(name, version, *options):
+        (folder := tmp_path / version).mkdir(exist_ok=True)
+        (folder / "icudtl.dat").write_bytes(bytes(1000))
+        (folder / "chromium").write_text(version)
+        (folder / "chromium").chmod(0o755)
+        host.releases.add(release := candidates.add(admin, name, str(folder / "chromium"), options))
+        return release
+
+    return add
+
+
+def pruned():
+    return json.loads(command("release", "prune", "--yes", "--json"))["releases"]
+
+
+def held():
+    return sorted(it.name for it in inventory.held())
+
+
+def test_the_active_release_its_way_back_and_candidates_stay(admin, host, place, kept):
+    for number in (157, 158, 159):
+        evidenced(release := kept(f"v{number}", f"{number}.0.0.1"), place.workload_class, host)
+        promotions.promote(admin, release)
+    kept("v160", "160.0.0.1")
+    assert json.loads(command("release", "prune", "--yes", "--json")) == {"releases": ["v157"], "bytes": 1009}
+    assert held() == ["v158", "v159", "v160"]
+    assert len([it for it in programs.home().iterdir() if (it / "chromium").exists()]) == 3
+    assert "no spare copy" in command("release", "prune")
+    kept("v157", "157.0.0.1")
+    assert "v157" in held()
+
+
+def test_a_folder_stays_while_a_group_or_another_release_has_it(admin, host, kept):
+    plain, other = kept("plain", "157.0.0.1"), kept("other", "157.0.0.1", "--disable-gpu")
+    candidates.discard(admin, plain)
+    assert pruned() == []
+    candidates.discard(admin, other)
+    group = Group.objects.filter(pk=add_group(host).pk)
+    group.update(release=plain)
+    assert pruned() == []
+    group.update(state=GroupState.CLOSED)
+    assert (pruned(), held()) == (["plain", "other"], [])
+    assert Release.objects.filter(name="plain").exists()
+
+
+def test_it_asks_first_and_is_for_admins(admin, kept):
+    candidates.discard(admin, kept("v157", "157.0.0.1"))
+    with pytest.raises(ConfirmationRequired):
+        command("release", "prune")
+    with pytest.raises(Forbidden):
+        command("release", "prune", "--yes", "--as", add_user("operator", "operator").username)
+    assert held() == ["v157"]
