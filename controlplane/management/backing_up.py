@@ -1,8 +1,10 @@
 """What `backup` and `restore` share. Each opens the database itself, since neither may create a system."""
 
 import contextlib
+import io
 import json
 import os
+import select
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -15,9 +17,10 @@ from django.core.management.base import CommandParser
 
 from apps.core.commands import ActingCommand
 from apps.core.errors import Conflict, Invalid, Refusal, Unavailable
-from apps.core.wording import printable
+from apps.core.wording import duration, printable
 from controlplane.launcher import files
 
+STALLED_S = 600
 Report = tuple[dict[str, Any], Iterable[str]]
 """As JSON, and as lines."""
 
@@ -73,6 +76,18 @@ def reading(name: str) -> Iterator[IO[bytes]]:
             yield file
 
 
+class _Impatient(io.FileIO):
+    """A backup that waited for ever would keep its snapshot, and so hold back vacuum, retention and the next backup."""
+
+    def write(self, data: Any) -> int:
+        left = memoryview(data)
+        while left:
+            if not select.select([], [self], [], STALLED_S)[1]:
+                raise TimeoutError(f"nothing has read standard output for {duration(STALLED_S)}")
+            left = left[super().write(left[: select.PIPE_BUF]) :]  # any more could block
+        return len(data)
+
+
 @contextlib.contextmanager
 def writing(name: str, *, overwrite: bool) -> Iterator[IO[bytes]]:
     """The file is private, and has its name only once it is whole and on the disk."""
@@ -80,8 +95,8 @@ def writing(name: str, *, overwrite: bool) -> Iterator[IO[bytes]]:
         if sys.stdout.isatty():
             raise Invalid("Standard output is a terminal. Pipe the backup somewhere, or name a file.")
         # Not sys.stdout's own buffer, which Python would try to flush again at exit, into a pipe that has broken.
-        with open(sys.stdout.fileno(), "wb", closefd=False) as out:
-            yield out
+        with _Impatient(sys.stdout.fileno(), "wb", closefd=False) as pipe:
+            yield pipe
         return
     path = Path(os.path.realpath(name))
     if name.endswith("/") or (path.exists() and not path.is_file()):

@@ -176,3 +176,17 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A notification has been due for 10 minutes. Run `loadline notifications list`.
+
+  - interval: 1m
+    input_series:
+      - {series: 'loadline_reading_age_seconds', values: 3x250}
+      - {series: 'loadline_backup_age_seconds', values: _x70 169200+60x180}
+    alert_rule_test:
+      - alertname: LoadlineNoRecentBackup
+        eval_time: 65m
+        exp_alerts: &no-backup
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: There is no backup from the last two days. Run `loadline backup`.
+      - {alertname: LoadlineNoRecentBackup, eval_time: 185m}
+      - {alertname: LoadlineNoRecentBackup, eval_time: 195m, exp_alerts: *no-backup}

@@ -98,3 +98,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A notification has been due for 10 minutes. Run `loadline notifications list`.
+
+      - alert: LoadlineNoRecentBackup
+        # A system that has had no backup has no age.
+        expr: max(loadline_reading_age_seconds) unless max(loadline_backup_age_seconds) < 2 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: There is no backup from the last two days. Run `loadline backup`.

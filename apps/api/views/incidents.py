@@ -22,6 +22,7 @@ from apps.api.parsers import body_as
 from apps.api.query import parameters
 from apps.api.views.limits import Comment
 from apps.browser.spec import Model
+from apps.configuration.backups import making
 from apps.core.errors import Invalid, NotFound
 from apps.core.lookup import named
 from apps.incidents import diagnosis, incidents, markdown, metrics, report, status
@@ -63,6 +64,7 @@ class _Signals(Collector):
             metrics.gauge(
                 "delivery_age_seconds", "The wait of the oldest that is due.", [], {(): deliveries.oldest_due_s}
             ),
+            metrics.gauge("backup_age_seconds", "The age of the latest backup.", [], {(): making.age_s()}),
         ]
 
 

@@ -1,5 +1,6 @@
 import contextlib
 import io
+import os
 import re
 import time
 import tracemalloc
@@ -10,24 +11,25 @@ import pytest
 from django.apps import apps
 from django.core.files.storage import default_storage
 from django.core.management import call_command
-from django.db import connection
+from django.db import connection, transaction
 from django.db.models.functions import Now
 
 from apps.configuration.backups import files, making, tables
 from apps.configuration.backups.archive import PIECE, Newer, Part
-from apps.core import marker, records
+from apps.core import marker, records, removals
 from apps.core.connections import Connection
-from apps.core.errors import Conflict, Forbidden
+from apps.core.errors import Conflict, Forbidden, Unavailable
 from apps.core.storage import StorageAway
 from apps.jobs import retention
 from apps.jobs.models import Artifact, Job
 from apps.policies.models import WorkloadClass
 from apps.rollouts import samples
 from apps.rollouts.models import ComparisonFile
+from controlplane.management import backing_up
 from controlplane.management.commands import backup
 from tests.integration.backups.support import back_up, done_job, opened, stored, table_names
 from tests.support import rollouts
-from tests.support.records import add_group, add_user
+from tests.support.records import Api, add_group, add_user
 from tests.support.system import CHECKOUT
 
 
@@ -153,13 +155,42 @@ def test_memory_does_not_grow_with_a_file_or_a_table(group, tmp_path):
     assert made.bytes > 40 * PIECE > 2 * peak
 
 
-def test_one_that_cannot_be_logged_is_still_reported_as_made(group, settings, tmp_path, monkeypatch):
+@pytest.fixture
+def command(group, settings, monkeypatch):
     monkeypatch.setenv("LOADLINE_DATA", str(settings.DATA.path))
     (settings.DATA.path / "postgres").mkdir()
     monkeypatch.setattr(backup, "database_of", lambda folder: contextlib.nullcontext())
+    return lambda name, **options: call_command(backup.Command(), str(name), "--without-browsers", **options)
+
+
+def test_a_pipe_that_nobody_reads_ends_it_and_lets_retention_go_on(command, group, monkeypatch):
+    done_job(group, 2 * PIECE)
+    monkeypatch.setattr(backing_up, "STALLED_S", 0.2)
+    unread, written = os.pipe()
+    refusal = pytest.raises(Unavailable, match="No backup was made: nothing has read standard output")
+    with os.fdopen(unread), os.fdopen(written, "w") as pipe, contextlib.redirect_stdout(pipe), refusal:
+        command("-")
+    assert elsewhere(transaction.atomic(removals.may_begin))
+    assert making.age_s() is None
+
+
+def test_the_metrics_have_the_age_of_what_the_latest_one_holds(command, admin, tmp_path):
+    def ages():
+        return [float(it) for it in re.findall(r"\nloadline_backup_age_seconds (.+)", Api(admin).get("/metrics").text)]
+
+    assert ages() == []
+    made = back_up()[1]
+    made.header = made.header.model_copy(update={"created_at": made.header.created_at - timedelta(days=3)})
+    making.log(admin, made)
+    assert ages() == [pytest.approx(3 * 86400, abs=600)]
+    command(tmp_path / "new.backup")
+    assert ages() == [pytest.approx(300, abs=300)]
+
+
+def test_one_that_cannot_be_logged_is_still_reported_as_made(command, group, tmp_path, monkeypatch):
     monkeypatch.setattr(making, "log", lambda *_: records.fetch("SELECT pg_terminate_backend(pg_backend_pid())", []))
     job, file, said = done_job(group), tmp_path / "made.backup", io.StringIO()
-    call_command(backup.Command(), str(file), "--without-browsers", stdout=said)
+    command(file, stdout=said)
     connection.close()
     assert len(files_in(file.read_bytes())) == job.artifacts.count() > 0
     assert f"Wrote {file}" in said.getvalue()
