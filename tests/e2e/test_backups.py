@@ -51,6 +51,19 @@ def contents(folder):
     }
 
 
+def test_a_busy_system_is_backed_up_and_restored_with_its_keys():
+    done = []
+    with System() as old, System(up=False) as new:
+        with busy(old.api, done):
+            earlier = list(done)
+            old.cli("backup", file := old.root / "nightly.backup", "--without-browsers")
+        refused = new.cli("restore", file, "--json", check=False)
+        assert (refused.returncode, json.loads(refused.stdout)["error"]["code"]) == (1, "keys_missing")
+        new.cli("restore", file, "--keys", old.data)
+        assert {path.read_bytes() for path in (new.data / "artifacts").glob("*/*")} >= set(files_of(old.api, earlier))
+
+
+@pytest.mark.acceptance
 @pytest.mark.timeout(480)
 def test_a_busy_system_moves_to_a_fleet_beside_it_and_back(site):
     shop, done = Shop(site), []

@@ -69,7 +69,7 @@ def url_of(rows, name, row):
 
 def test_each_role_gets_and_is_offered_exactly_its_access(rows, shop, host):  # noqa: F811
     logged = Event.objects.count()
-    sent = {name: filled_in(url_of(rows, name, row), typed, "admin") for name, (row, typed, _) in ACTIONS.items()}
+    sent = {name: filled_in(url_of(rows, name, row), typed) for name, (row, typed, _) in ACTIONS.items()}
     for role in ROLES:
         console, pages = console_of(role), ""
         for name, (row, allowed) in READS.items():
@@ -104,7 +104,7 @@ def test_an_owner_is_offered_only_its_own_classes(shop, host):  # noqa: F811
 def test_nothing_changes_by_get_or_without_the_csrf_token(rows):
     logged, console = Event.objects.count(), console_of("admin")
     for name, (row, typed, _) in ACTIONS.items():
-        sent = filled_in(url := url_of(rows, name, row), typed, "admin")
+        sent = filled_in(url := url_of(rows, name, row), typed)
         assert "whsec_" not in console.get(url, sent | {"host": "one"}).text
         assert console.post(url, sent | {"csrfmiddlewaretoken": ""}).status_code == 403, name
     assert Event.objects.count() == logged

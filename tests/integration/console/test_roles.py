@@ -3,6 +3,7 @@
 An address is in the READS or the ACTIONS of exactly one `test_*roles.py` of this folder.
 """
 
+import copy
 import io
 import json
 from importlib import import_module
@@ -159,6 +160,8 @@ WITHOUT_A_FORM = {
     "capacity_limitrequest_withdraw",
     "identities_identity_allow_login",
 }
+FOR_ANY_OWNER = {"fleet_peak_add", "identities_identity_add", "jobs_recurringjob_add", "policies_profileapproval_add"}
+"""These ask for the class, so the owner of any class gets the form."""
 TESTED_WITH_SIGNING_IN = {"login", "logout", "not_found", "sso_start", "sso_callback"}
 
 
@@ -231,20 +234,20 @@ def console_of(role):
     return console
 
 
-def filled_in(url, typed, role):
-    """From the role's own form; a role that gets none tries with the admin's."""
-    page = console_of(role).get(url)
-    sent = controls(page if page.status_code == 200 else console_of("admin").get(url)) | typed
-    if "file" in sent:
-        sent["file"] = io.BytesIO(sent["file"])
-    return sent | {"csrfmiddlewaretoken": "t" * 32}
+def as_sent(form, typed):
+    sent = form | typed | {"csrfmiddlewaretoken": "t" * 32}
+    return sent | {"file": io.BytesIO(sent["file"])} if "file" in sent else sent
+
+
+def filled_in(url, typed):
+    return as_sent(controls(console_of("admin").get(url)), typed)
 
 
 def assert_refused(response, role, name):
     if role in OUTSIDERS:
-        assert response.url.startswith("/admin/login/"), name
+        assert response.url.startswith("/admin/login/"), (role, name)
     else:
-        assert response.status_code == (404 if name.startswith("core_token") else 403), name
+        assert response.status_code == (404 if name.startswith("core_token") else 403), (role, name)
 
 
 def test_the_tables_have_every_address():
@@ -257,37 +260,39 @@ def test_the_tables_have_every_address():
     assert sorted(names(django_admin.site.get_urls())) == sorted([*tested, *TESTED_WITH_SIGNING_IN])
 
 
-@pytest.mark.parametrize("role", sorted(ANY_ROLE | OUTSIDERS))
-def test_each_role_gets_exactly_its_access(url_of, role):
-    logged = Event.objects.count()
-    console = console_of(role)
-    for name, (arguments, allowed) in READS.items():
-        response = console.get(url_of(name, arguments))
-        if role in allowed:
-            assert response.status_code == 200, name
-        else:
-            assert_refused(response, role, name)
-
-    for name, (arguments, typed, allowed) in ACTIONS.items():
-        with transaction.atomic():
-            url = url_of(name, arguments)
-            response = console_of(role).post(url, filled_in(url, typed, role))
-            done_by = list(Event.objects.order_by("id")[logged:].values_list("actor", flat=True))
+def test_each_role_reads_exactly_its_pages(url_of):
+    for role in sorted(ANY_ROLE | OUTSIDERS):
+        console = console_of(role)
+        for name, (arguments, allowed) in READS.items():
+            response = console.get(url_of(name, arguments))
             if role in allowed:
-                assert response.status_code in (200, 302), name
-                assert set(done_by) - {""} == {role}, name  # what follows from it is in nobody's name
+                assert response.status_code == 200, (role, name)
             else:
                 assert_refused(response, role, name)
-                assert not done_by, name
-                # These ask for the class, so the owner of any class gets the form.
-                if name not in WITHOUT_A_FORM and (role, name) not in {
-                    ("other_owner", "fleet_peak_add"),
-                    ("other_owner", "identities_identity_add"),
-                    ("other_owner", "jobs_recurringjob_add"),
-                    ("other_owner", "policies_profileapproval_add"),
-                }:
-                    assert_refused(console.get(url), role, name)
-            transaction.set_rollback(True)
+
+
+def test_each_role_takes_exactly_its_actions(url_of):
+    """With its own form. A role that gets none tries with the admin's."""
+    consoles = {role: console_of(role) for role in sorted(ANY_ROLE | OUTSIDERS)}
+    logged = Event.objects.count()
+    for name, (arguments, typed, allowed) in ACTIONS.items():
+        url = url_of(name, arguments)
+        admins_form = controls(consoles["admin"].get(url))
+        for role, console in consoles.items():
+            with transaction.atomic():
+                cookies, page = copy.deepcopy(console.cookies), console.get(url)
+                response = console.post(url, as_sent(controls(page) if page.status_code == 200 else admins_form, typed))
+                done_by = list(Event.objects.order_by("id")[logged:].values_list("actor", flat=True))
+                if role in allowed:
+                    assert response.status_code in (200, 302), (role, name)
+                    assert set(done_by) - {""} == {role}, (role, name)  # what follows from it is in nobody's name
+                else:
+                    assert_refused(response, role, name)
+                    assert not done_by, (role, name)
+                    if name not in WITHOUT_A_FORM and not (role == "other_owner" and name in FOR_ANY_OWNER):
+                        assert_refused(page, role, name)
+                transaction.set_rollback(True)
+            console.cookies = cookies  # a new password gave it a new session, which has been rolled back
 
 
 def test_nothing_changes_by_get_or_without_the_csrf_token(url_of):
@@ -295,8 +300,8 @@ def test_nothing_changes_by_get_or_without_the_csrf_token(url_of):
     console = console_of("admin")
     for name, (arguments, typed, _) in ACTIONS.items():
         url = url_of(name, arguments)
-        console.get(url, filled_in(url, typed, "admin"))
-        assert console.post(url, filled_in(url, typed, "admin") | {"csrfmiddlewaretoken": ""}).status_code == 403, name
+        console.get(url, sent := filled_in(url, typed))
+        assert console.post(url, sent | {"csrfmiddlewaretoken": ""}).status_code == 403, name
     for name, (arguments, _) in READS.items():
         assert console.post(url_of(name, arguments), {"csrfmiddlewaretoken": "t" * 32}).status_code == 405, name
     assert Event.objects.count() == logged
