@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import psutil
 
@@ -33,19 +33,18 @@ def below(eldest: list[tuple[str, int]]) -> Parts:
 
 def megabytes(of: Parts) -> Counter[str]:
     """PSS."""
-    sample: Counter[str] = Counter()
-    for ref, part in of.items():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process := ref.find():
-                sample[part] += process.memory_full_info().pss / 2**20
-    return sample
+    return _summed(of, lambda process: process.memory_full_info().pss / 2**20)
 
 
 def cpu_s(of: Parts) -> Counter[str]:
     """With that of their children that have ended, which counts for the part that waited for them."""
+    return _summed(of, lambda process: sum(process.cpu_times()[:4]))
+
+
+def _summed(of: Parts, figure: Callable[[psutil.Process], float]) -> Counter[str]:
     sample: Counter[str] = Counter()
     for ref, part in of.items():
         with contextlib.suppress(psutil.NoSuchProcess):
             if process := ref.find():
-                sample[part] += sum(process.cpu_times()[:4])
+                sample[part] += figure(process)
     return sample

@@ -41,7 +41,7 @@ async def run(chromium: Chromium, order: Order, permit: Permit, ahead: Ahead | N
     chromium.jobs += 1
     try:
         _check(order)
-        fresh = (ahead.take(order) if ahead else None) or Fresh(chromium, Kind.of(order), order.session)
+        fresh = (ahead.take(order) if ahead is not None else None) or Fresh(chromium, Kind.of(order), order.session)
         await _Run(chromium, order, fresh, report).carry_out(permit)
     except JobFailed as error:
         report.fail(error.failure)

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from django.db import connection, connections
+from django.db import connections
 
 from apps.capacity.endings import Ended, Inconclusive, Interrupted, NoBrowser
 from apps.capacity.figures import Run
-from apps.core import clock, events
+from apps.core import clock, events, records
 from apps.core.states import Mode
 from apps.core.wording import counted
 from apps.fleet import groups, planning
@@ -82,12 +82,10 @@ class Rig:
             raise Inconclusive("The time ran out: the job is too slow for a run of this length.")
         by_id, before = {run.id: run for run in self._open}, self.now
         self.now = clock.now().timestamp()
-        with connection.cursor() as cursor:
-            cursor.execute(_STATES, [list(by_id)])
-            for job_id, *row, timings, traffic in cursor:
-                run = by_id[job_id]
-                run.state, run.started, run.finished, run.error_kind, run.error_code = row
-                run.timings_ms, run.traffic = timings or {}, traffic or {}
+        for job_id, *row, timings, traffic in records.fetch(_STATES, [list(by_id)]):
+            run = by_id[job_id]
+            run.state, run.started, run.finished, run.error_kind, run.error_code = row
+            run.timings_ms, run.traffic = timings or {}, traffic or {}
         self._open = [run for run in self._open if run.state in OPEN_STATES]
         if any(before < run.due <= self.now and not run.started for run in self._open):
             events.wake_hosts("job.due", self.reservation.pk)  # nothing else announces that a job's time has come

@@ -93,5 +93,4 @@ def take(reader: Reader, most: int) -> list[Event]:
 
 def wake_hosts(kind: str, subject: object) -> None:
     """Tells hosts to look again, when no state has changed that the log should keep."""
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT pg_notify(%s, %s)", [WORK_CHANNEL, f"{kind} {subject}"])
+    records.run("SELECT pg_notify(%s, %s)", [WORK_CHANNEL, f"{kind} {subject}"])

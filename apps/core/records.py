@@ -1,4 +1,4 @@
-"""SQL that runs for every job. A queryset, even a raw one, takes longer to build than the database takes to answer."""
+"""Hand-written SQL. A queryset, even a raw one, takes longer to build than the database takes to answer it."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
@@ -7,13 +7,27 @@ from typing import Any, Generic, TypeVar
 from django.db import DEFAULT_DB_ALIAS, connection, models
 
 M = TypeVar("M", bound=models.Model)
+Params = Sequence[Any] | Mapping[str, Any] | None
 
 
-def fetch(statement: str, params: Sequence[Any] | Mapping[str, Any]) -> list[tuple[Any, ...]]:
+def fetch(statement: str, params: Params = None) -> list[tuple[Any, ...]]:
     with connection.cursor() as cursor:
         cursor.execute(statement, params)
         rows: list[tuple[Any, ...]] = cursor.fetchall()
     return rows
+
+
+def value(statement: str, params: Params = None) -> Any:
+    """Of a statement that gives one row of one column."""
+    [(only,)] = fetch(statement, params)
+    return only
+
+
+def run(statement: str, params: Params = None) -> int:
+    """Says how many rows it changed."""
+    with connection.cursor() as cursor:
+        cursor.execute(statement, params)
+        return int(cursor.rowcount)
 
 
 class Columns(Generic[M]):
@@ -39,7 +53,7 @@ class Columns(Generic[M]):
         return self._model.from_db(DEFAULT_DB_ALIAS, self._names, values)
 
 
-def stored(model: type[models.Model], field: str, value: Any) -> Any:
+def stored(model: type[models.Model], field: str, given: Any) -> Any:
     """The value as a parameter for that field's column."""
     column: Any = model._meta.get_field(field)
-    return column.get_db_prep_save(value, connection)
+    return column.get_db_prep_save(given, connection)

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 from django.db import connection
 
+from apps.core import records
 from apps.core.errors import Conflict
 
 _BACKUP, _REMOVAL = int.from_bytes(b"backup"), int.from_bytes(b"removal")
 
 
 def _call(function: str, lock: int) -> bool:
-    with connection.cursor() as cursor:
-        cursor.execute(f"SELECT {function}(%s)", [lock])
-        return bool(cursor.fetchone()[0])
+    return bool(records.value(f"SELECT {function}(%s)", [lock]))
 
 
 def may_begin() -> bool:

@@ -4,8 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from django.db import connection
-
+from apps.core import records
 from apps.fleet import limits
 from apps.fleet.limits import Allowance, Stored
 from apps.fleet.models import Host, Level, LimitBasis, ReservationState
@@ -114,9 +113,7 @@ class InForce:
 
 
 def read(region_id: int) -> InForce:
-    with connection.cursor() as cursor:
-        cursor.execute(_IN_FORCE, {"region": region_id})
-        default, *lists = cursor.fetchone()
+    [(default, *lists)] = records.fetch(_IN_FORCE, {"region": region_id})
     releases, limit_rows, breaches, reservations, restraints = (rows or [] for rows in lists)
     by_class = defaultdict(list)
     for class_id, *row in limit_rows:

@@ -4,11 +4,11 @@ import secrets
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from apps.core import events
+from apps.core import events, records
 from apps.core.processes import ProcessRef
 from apps.fleet.models import GROUP, Group, GroupState, Host, HostState
 from apps.fleet.planning import Kind
@@ -77,9 +77,7 @@ class Heard(NamedTuple):
 
 def heartbeat(group: Group, start_latency_s: float) -> Heard:
     """Also brings the group's limit up to date."""
-    with connection.cursor() as cursor:
-        cursor.execute(_HEARTBEAT, [float(start_latency_s), group.pk])
-        state, host_state, group.limit, is_in_incident = cursor.fetchone()
+    [(state, host_state, group.limit, is_in_incident)] = records.fetch(_HEARTBEAT, [float(start_latency_s), group.pk])
     if state == GroupState.ACTIVE and host_state == HostState.LOST:
         drain(group, "agent_lost")  # nobody is left to watch it
         state = GroupState.DRAINING

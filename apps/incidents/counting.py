@@ -3,9 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from django.db import connection
-
-from apps.core import events
+from apps.core import events, records
 from apps.core.models import Event, Reader
 from apps.fleet.models import Group
 from apps.identities.models import Identity
@@ -38,8 +36,7 @@ Increments = Mapping[tuple[str, str, str], float]
 def _add(increments: Increments, *, is_unread: bool) -> None:
     # In one order, so that two processes cannot each wait for a row that the other has.
     if rows := sorted((*map(str, key), float(value)) for key, value in increments.items()):
-        with connection.cursor() as cursor:
-            cursor.execute(_ADD, [int(is_unread), *map(list, zip(*rows, strict=True))])
+        records.run(_ADD, [int(is_unread), *map(list, zip(*rows, strict=True))])
 
 
 def hand_in_refusals() -> None:
@@ -78,10 +75,8 @@ def take() -> Subjects:
         if len(batch) < BATCH:
             break
     _add(tally.totals, is_unread=False)
-    with connection.cursor() as cursor:
-        cursor.execute(_TAKE_UNREAD)
-        for scope, subject, name, times in cursor:
-            tally.subjects[scope, subject].counts[name] += int(times)
+    for scope, subject, name, times in records.fetch(_TAKE_UNREAD):
+        tally.subjects[scope, subject].counts[name] += int(times)
     return tally.subjects
 
 

@@ -4,10 +4,8 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from django.db import connection
-
 from apps.browser.outcome import ErrorKind
-from apps.core import clock
+from apps.core import clock, records
 from apps.core.states import Mode
 from apps.fleet.models import PROVEN, GroupState, Host, HostState, Level, Shortage
 from apps.incidents import explaining
@@ -51,30 +49,35 @@ _ATTEMPTS = """
 
 def of(workload_class: WorkloadClass, fleet: Fleet | None = None) -> Diagnosis:
     fleet = fleet or Fleet(clock.now())
-    lines = [it for it in fleet.class_routes if it.workload_class_id == workload_class.pk]
-    return explaining.diagnose(workload_class.name, [found for it in lines if (found := _evidence(fleet, it))])
+    class_routes = [it for it in fleet.class_routes if it.workload_class_id == workload_class.pk]
+    return explaining.diagnose(workload_class.name, [found for it in class_routes if (found := _evidence(fleet, it))])
 
 
-def _waits(line: ClassRoute) -> dict[Reason | None, float]:
+def _waits(class_route: ClassRoute) -> dict[Reason | None, float]:
     waits: dict[Reason | None, float] = {None: 0}
-    with connection.cursor() as cursor:
-        scope = {"class": line.workload_class_id, "region": line.region_id, "oldest": OLDEST, "lately_s": _LATELY_S}
-        cursor.execute(_WAITS, scope)
-        for identity, total_s, held_share in cursor:
-            own_s = total_s * min(1, held_share)
-            waits[None] += total_s - own_s
-            waits[Reason(Bottleneck.IDENTITY, identity or "")] = own_s
+    scope = {
+        "class": class_route.workload_class_id,
+        "region": class_route.region_id,
+        "oldest": OLDEST,
+        "lately_s": _LATELY_S,
+    }
+    for identity, total_s, held_share in records.fetch(_WAITS, scope):
+        own_s = total_s * min(1, held_share)
+        waits[None] += total_s - own_s
+        waits[Reason(Bottleneck.IDENTITY, identity or "")] = own_s
     return {reason: seconds for reason, seconds in waits.items() if seconds > 0}
 
 
-def _evidence(fleet: Fleet, line: ClassRoute) -> Evidence | None:
-    if not (waits := _waits(line)):
+def _evidence(fleet: Fleet, class_route: ClassRoute) -> Evidence | None:
+    if not (waits := _waits(class_route)):
         return None
-    workload_class, in_force = line.workload_class, fleet.in_force(line.region_id)
-    there = [it for it in fleet.hosts_for(workload_class) if it.region_id == line.region_id and fleet.is_heard(it)]
+    workload_class, in_force = class_route.workload_class, fleet.in_force(class_route.region_id)
+    there = [
+        it for it in fleet.hosts_for(workload_class) if it.region_id == class_route.region_id and fleet.is_heard(it)
+    ]
     there = [it for it in there if it.state != HostState.STOPPING and fleet.has_release(it, workload_class)]
     able = [it for it in there if fleet.is_available(it) and in_force.now(it, workload_class.pk).per_host]
-    if blocked_by := _blocked_by(fleet, line, there, able):
+    if blocked_by := _blocked_by(fleet, class_route, there, able):
         return Evidence(waits, blocked_by)
     holders: Counter[int | None] = Counter()
     for slots in (it for it in fleet.slots if any(it.host_id == host.pk for host in able)):
@@ -83,17 +86,17 @@ def _evidence(fleet: Fleet, line: ClassRoute) -> Evidence | None:
     busy = [it.cpu_busy for it in able if it.cpu_busy is not None]
     return Evidence(
         waits,
-        ceiling=_ceiling(fleet, line, able, holders.total()),
-        route=line.route.name,
+        ceiling=_ceiling(fleet, class_route, able, holders.total()),
+        route=class_route.route.name,
         rival=next((it.name for it in rivals), ""),
-        slot_time=_slot_time(line),
+        slot_time=_slot_time(class_route),
         cpu_busy=statistics.fmean(busy) if busy else None,
     )
 
 
-def _blocked_by(fleet: Fleet, line: ClassRoute, there: Sequence[Host], able: Sequence[Host]) -> Reason | None:
-    in_force, class_id = fleet.in_force(line.region_id), line.workload_class_id
-    if line.workload_class.mode == Mode.PAUSED:
+def _blocked_by(fleet: Fleet, class_route: ClassRoute, there: Sequence[Host], able: Sequence[Host]) -> Reason | None:
+    in_force, class_id = fleet.in_force(class_route.region_id), class_route.workload_class_id
+    if class_route.workload_class.mode == Mode.PAUSED:
         return Reason(Bottleneck.PAUSE, "the class's pause")
     if able:
         return None
@@ -112,8 +115,9 @@ def _blocked_by(fleet: Fleet, line: ClassRoute, there: Sequence[Host], able: Seq
     return Reason(Bottleneck.HOSTS)
 
 
-def _ceiling(fleet: Fleet, line: ClassRoute, able: Sequence[Host], taken: int) -> Reason | None:
-    in_force, workload_class, route = fleet.in_force(line.region_id), line.workload_class, line.route
+def _ceiling(fleet: Fleet, class_route: ClassRoute, able: Sequence[Host], taken: int) -> Reason | None:
+    workload_class, route = class_route.workload_class, class_route.route
+    in_force = fleet.in_force(class_route.region_id)
     class_id, running = workload_class.pk, fleet.running("class_id")[workload_class.pk]
     allowed = [in_force.now(it, class_id) for it in able]
     room = sum(it.per_host for it in allowed)
@@ -151,8 +155,7 @@ def _of_attempt(held_s: float, timings: dict, traffic: dict, error_kind: str, *,
     return SlotTime(held_s, opening_s, connecting_s, outside_s, closing_s, unanswered_s)
 
 
-def _slot_time(line: ClassRoute) -> SlotTime | None:
-    with connection.cursor() as cursor:
-        cursor.execute(_ATTEMPTS, [line.workload_class_id, line.route_id, _RECENT])
-        attempts = [_of_attempt(*row, has_proxy=bool(line.route.proxy_address)) for row in cursor]
+def _slot_time(class_route: ClassRoute) -> SlotTime | None:
+    rows = records.fetch(_ATTEMPTS, [class_route.workload_class_id, class_route.route_id, _RECENT])
+    attempts = [_of_attempt(*row, has_proxy=bool(class_route.route.proxy_address)) for row in rows]
     return SlotTime(*map(statistics.fmean, zip(*attempts, strict=True))) if attempts else None

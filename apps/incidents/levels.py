@@ -7,8 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
-from django.db import connection
-
+from apps.core import records
 from apps.core.compiled import Compiled
 from apps.core.states import Mode
 from apps.fleet import allowances, eligibility, margins
@@ -82,15 +81,11 @@ class Fleet:
 
     @cached_property
     def queues(self) -> dict[int, Queue]:
-        with connection.cursor() as cursor:
-            cursor.execute(_QUEUES)
-            return defaultdict(Queue, {class_id: Queue(*row) for class_id, *row in cursor})
+        return defaultdict(Queue, {class_id: Queue(*row) for class_id, *row in records.fetch(_QUEUES)})
 
     @cached_property
     def slots(self) -> list[Slots]:
-        with connection.cursor() as cursor:
-            cursor.execute(_SLOTS)
-            return [Slots(*row) for row in cursor]
+        return [Slots(*row) for row in records.fetch(_SLOTS)]
 
     @cached_property
     def _releases(self) -> set[tuple[int, int]]:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models.functions import Now
 
-from apps.core import clock
+from apps.core import clock, records
 from apps.core.compiled import Question
 from apps.incidents import alerting, counting, history, periods, responding
 from apps.incidents.levels import Fleet
@@ -27,8 +27,7 @@ _BEGIN = (
 
 def begin() -> None:
     """Part of a first start."""
-    with connection.cursor() as cursor:
-        cursor.execute(_BEGIN)
+    records.run(_BEGIN)
 
 
 @contextmanager

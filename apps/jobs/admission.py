@@ -29,7 +29,7 @@ from apps.jobs import request as job_request
 from apps.jobs.models import Asset, Job, JobInput, RecurringJob
 from apps.jobs.request import JobRequest, Submission, Upload
 from apps.policies import access, approvals
-from apps.policies.models import IsolationPolicy, Profile, Region, Route, WorkloadClass
+from apps.policies.models import IsolationPolicy, Profile, Region, Release, Route, WorkloadClass
 
 _LONGEST_KEY = 255
 _OF_THE_PROFILE = re.compile("user-agent|accept-language|sec-ch-ua.*", re.IGNORECASE)
@@ -49,21 +49,16 @@ _ISOLATION = records.Columns(IsolationPolicy, "isolation")
 _PROFILE = records.Columns(Profile, "profile", only=["id", "name"])
 _REGION = records.Columns(Region, "region")
 _ROUTE = records.Columns(Route, "route")
+_APPROVED = approvals.profiles_sql("class.id", "region.id", Release.objects.active_sql("class.id", "region.id"))
 _POLICY = f"""
-    SELECT {_REGION}, {_ROUTE}, ARRAY(
-        SELECT profile_id FROM policies_profileapproval
-        WHERE workload_class_id = class.id AND region_id = region.id AND ended_at IS NULL AND release_id = coalesce(
-            (SELECT release_id FROM policies_classrelease
-             WHERE workload_class_id = class.id AND region_id = region.id AND state = 'active'),
-            (SELECT id FROM policies_release WHERE is_default))),
-        {_CLASS}, {_ISOLATION}, {_PROFILE}
+    SELECT {_REGION}, {_ROUTE}, ARRAY({_APPROVED}), {_CLASS}, {_ISOLATION}, {_PROFILE}
     FROM policies_workloadclass class
     JOIN policies_isolationpolicy isolation ON isolation.id = class.isolation_id
     JOIN policies_profile profile ON profile.id = class.profile_id
-    LEFT JOIN policies_classroute way ON way.workload_class_id = class.id
-    LEFT JOIN policies_region region ON region.id = way.region_id
-    LEFT JOIN policies_route route ON route.id = way.route_id
-    WHERE class.name = %s ORDER BY way.position
+    LEFT JOIN policies_classroute class_route ON class_route.workload_class_id = class.id
+    LEFT JOIN policies_region region ON region.id = class_route.region_id
+    LEFT JOIN policies_route route ON route.id = class_route.route_id
+    WHERE class.name = %s ORDER BY class_route.position
 """
 _JOB = records.Columns(Job, "job", without=["result"])
 _EARLIER = f"SELECT {_JOB} FROM jobs_job job WHERE submitter_id = %s AND idempotency_key = %s AND idempotency_key <> ''"

@@ -87,7 +87,7 @@ _GROUPS = """
             FROM jobs_lease lease WHERE group_id = fleet_group.id AND released_at IS NULL)
     FROM fleet_group WHERE host_id = %(host)s AND state <> 'closed' ORDER BY id
 """
-_CLASS_ROUTE = records.Columns(ClassRoute, "link")
+_CLASS_ROUTE = records.Columns(ClassRoute, "class_route")
 _ROUTE = records.Columns(Route, "route")
 _REGION = records.Columns(Region, "region")
 _CLASS = records.Columns(WorkloadClass, "class", without=["representative"])
@@ -95,13 +95,13 @@ _ISOLATION = records.Columns(IsolationPolicy, "isolation")
 _OWNER = records.Columns(User, "owner", only=["id", "username"])
 _CLASS_ROUTES = f"""
     SELECT {_CLASS_ROUTE}, {_ROUTE}, {_REGION}, {_CLASS}, {_ISOLATION}, {_OWNER}
-    FROM policies_classroute link
-    JOIN policies_route route ON route.id = link.route_id
-    JOIN policies_region region ON region.id = link.region_id
-    JOIN policies_workloadclass class ON class.id = link.workload_class_id
+    FROM policies_classroute class_route
+    JOIN policies_route route ON route.id = class_route.route_id
+    JOIN policies_region region ON region.id = class_route.region_id
+    JOIN policies_workloadclass class ON class.id = class_route.workload_class_id
     JOIN policies_isolationpolicy isolation ON isolation.id = class.isolation_id
     JOIN auth_user owner ON owner.id = class.owner_id
-    WHERE link.region_id = %s AND link.workload_class_id = ANY(%s::bigint[])
+    WHERE class_route.region_id = %s AND class_route.workload_class_id = ANY(%s::bigint[])
 """
 
 
@@ -124,10 +124,11 @@ def _slots_and_openings(asking: Group) -> tuple[list[_Slot], list[placement.Open
 def _class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassRoute]:
     found = {}
     for row in map(iter, records.fetch(_CLASS_ROUTES, [host.region_id, list(class_ids)])):
-        link = _CLASS_ROUTE.read(row)
-        link.route, link.region, link.workload_class = _ROUTE.read(row), _REGION.read(row), _CLASS.read(row)
-        link.workload_class.isolation, link.workload_class.owner = _ISOLATION.read(row), _OWNER.read(row)
-        found[link.workload_class_id] = link
+        class_route = _CLASS_ROUTE.read(row)
+        class_route.route, class_route.region = _ROUTE.read(row), _REGION.read(row)
+        class_route.workload_class = _CLASS.read(row)
+        class_route.workload_class.isolation, class_route.workload_class.owner = _ISOLATION.read(row), _OWNER.read(row)
+        found[class_route.workload_class_id] = class_route
     return found
 
 

@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
 from apps.browser.outcome import ErrorKind, Failure, Outcome
 from apps.browser.permit import LAPSED
-from apps.core import events
+from apps.core import events, records
 from apps.fleet.models import GROUP, Group, GroupState
 from apps.identities import sessions
 from apps.identities.sessions import Binding
@@ -96,8 +96,7 @@ def _close_attempt(
         "error_kind": str(failure.kind) if failure else "",
         "error_code": failure.code if failure else "",
     }
-    with connection.cursor() as cursor:
-        cursor.execute(_CLOSE_ATTEMPT, params)
+    records.run(_CLOSE_ATTEMPT, params)
 
 
 @transaction.atomic

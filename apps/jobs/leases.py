@@ -5,7 +5,6 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 from uuid import UUID
 
-from django.db import connection
 from django.db.models import Func, IntegerField, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Now
 
@@ -19,6 +18,13 @@ MARGIN_S = 2
 OVERTIME = timedelta(seconds=60)
 """Past a job's timeout: for its failure screenshot, its session, closing its context and storing its artifacts."""
 
+_RENEW = """
+    UPDATE jobs_lease lease
+    SET expires_at = least(statement_timestamp() + make_interval(secs => %s), deadline_at), context = held.context
+    FROM jobs_job job, unnest(%s::bigint[], %s::text[]) AS held (id, context)
+    WHERE lease.id = held.id AND job.id = lease.job_id AND ended_at IS NULL AND expires_at > clock_timestamp()
+    RETURNING lease.id, expires_at - statement_timestamp(), job.cancel_requested_at IS NOT NULL
+"""
 _END = """
     UPDATE jobs_lease lease
     SET ended_at = statement_timestamp(), released_at = CASE WHEN %(is_closed)s THEN statement_timestamp() END,
@@ -57,19 +63,8 @@ def lapsed() -> QuerySet[Lease]:
 
 def renew(contexts: Mapping[int, ContextState]) -> dict[int, Renewal]:
     """Renews leases, and notes how far their contexts have come. Nothing brings back one that has lapsed or ended."""
-    with connection.cursor() as cursor:
-        cursor.execute(
-            """
-            UPDATE jobs_lease lease
-            SET expires_at = least(statement_timestamp() + make_interval(secs => %s), deadline_at),
-                context = held.context
-            FROM jobs_job job, unnest(%s::bigint[], %s::text[]) AS held (id, context)
-            WHERE lease.id = held.id AND job.id = lease.job_id AND ended_at IS NULL AND expires_at > clock_timestamp()
-            RETURNING lease.id, expires_at - statement_timestamp(), job.cancel_requested_at IS NOT NULL
-            """,
-            [TERM.total_seconds(), list(contexts), [state.value for state in contexts.values()]],
-        )
-        return {lease_id: Renewal(left.total_seconds(), cancelled) for lease_id, left, cancelled in cursor}
+    rows = records.fetch(_RENEW, [TERM.total_seconds(), list(contexts), [state.value for state in contexts.values()]])
+    return {lease_id: Renewal(left.total_seconds(), cancelled) for lease_id, left, cancelled in rows}
 
 
 def end(lease: Lease, *, context_closed: bool) -> Ended | None:

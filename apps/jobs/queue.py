@@ -24,14 +24,9 @@ _STARTABLE = f"""
 """
 # An identity's jobs go one at a time and in order: an earlier one that waits for its retry holds back the rest.
 _IN_TURN = f"(job.queued_at, job.created_at) = (SELECT queued_at, created_at {_LINE_OF} job.identity_id {_FIRST})"
-_FIRSTS = """
-    SELECT class.id, head.queued_at
-    FROM policies_workloadclass class, LATERAL (SELECT job.queued_at {startable} LIMIT 1) head
-    WHERE {classes} ORDER BY 2
-"""
 _HEADS = """
     SELECT class.id, min(head.queued_at), count(*)
-    FROM policies_workloadclass class, LATERAL (SELECT job.queued_at {startable} LIMIT %(most)s) head
+    FROM policies_workloadclass class, LATERAL (SELECT job.queued_at {startable} LIMIT {most}) head
     WHERE {classes}
     GROUP BY class.id ORDER BY 2
 """
@@ -66,8 +61,8 @@ def _statements(scope: str, in_turn: str, classes: str) -> _Statements:
         return _STARTABLE.format(workload_class=workload_class, scope=scope, in_turn=in_turn)
 
     return _Statements(
-        _FIRSTS.format(startable=startable("class.id"), classes=classes),
-        _HEADS.format(startable=startable("class.id"), classes=classes),
+        _HEADS.format(startable=startable("class.id"), classes=classes, most=1),
+        _HEADS.format(startable=startable("class.id"), classes=classes, most="%(most)s"),
         _TAKE.format(job=_JOB, startable=startable("%(class)s")),
     )
 
@@ -84,7 +79,7 @@ class Queue:
 
     def firsts(self) -> dict[int, datetime]:
         """By class, the longest wait first: since when its first job has waited."""
-        return dict(records.fetch(self._statements.firsts, self._scope))
+        return {class_id: since for class_id, since, _ in records.fetch(self._statements.firsts, self._scope)}
 
     def heads(self, most: int) -> dict[int, tuple[datetime, int]]:
         """The same, and its jobs, up to `most`. PostgreSQL plans this anew each time, since the limit varies."""

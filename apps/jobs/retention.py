@@ -6,11 +6,11 @@ from datetime import timedelta
 from uuid import UUID
 
 from django.core.files.storage import default_storage
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.functions import Now
 
-from apps.core import events, locks, removals
+from apps.core import events, locks, records, removals
 from apps.core.models import Event, Reader, Unread
 from apps.fleet.models import Group, GroupState, Reservation, ReservationState
 from apps.jobs import access
@@ -159,6 +159,4 @@ def _sweep_trials() -> bool:
 
 
 def _sweep_routine_events(kept: timedelta) -> bool:
-    with connection.cursor() as cursor:
-        cursor.execute(_REMOVE_ROUTINE, [list(_ROUTINE), BATCH, kept.total_seconds()])
-        return bool(cursor.rowcount >= BATCH)
+    return records.run(_REMOVE_ROUTINE, [list(_ROUTINE), BATCH, kept.total_seconds()]) >= BATCH

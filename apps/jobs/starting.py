@@ -27,12 +27,10 @@ from apps.policies.models import Profile, Release, Route
 _PROFILE = records.Columns(Profile, "profile")
 _SUBMITTER = records.Columns(User, "submitter")
 _INPUT = records.Columns(JobInput, "input", only=["job", "work", "html"])
+_APPROVED = approvals.profiles_sql("%(class)s", "%(region)s", "%(release)s", "%(active)s")
 # In one statement, so that an edit cannot come between the approval and the read of the profile.
 _PARTS = f"""
-    SELECT {_PROFILE}, {_SUBMITTER}, {_INPUT}, statement_timestamp(), EXISTS (
-        SELECT FROM policies_profileapproval
-        WHERE profile_id = profile.id AND workload_class_id = %(class)s AND region_id = %(region)s
-          AND release_id IN (%(release)s, %(active)s) AND ended_at IS NULL)
+    SELECT {_PROFILE}, {_SUBMITTER}, {_INPUT}, statement_timestamp(), profile.id = ANY(ARRAY({_APPROVED}))
     FROM policies_profile profile, auth_user submitter, jobs_jobinput input
     WHERE profile.id = %(profile)s AND submitter.id = %(submitter)s AND input.job_id = %(job)s
 """

@@ -5,11 +5,12 @@ import time
 from datetime import timedelta
 
 from django.conf import settings
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models import F, Max, Min
 from django.db.models.functions import Now
 from django_q.models import OrmQ
 
+from apps.core import records
 from apps.core.compiled import Question
 from apps.core.models import Reader, Unread
 from apps.notifications import backlog, dealing, lanes
@@ -57,9 +58,7 @@ class Keeper:
         for cluster in [it for it, over_at in self._relieved.items() if over_at < time.monotonic()]:
             del self._relieved[cluster]
             cluster.kill()
-        with connection.cursor() as cursor:
-            cursor.execute(_LOOK)
-            has_unread, has_due, is_held = cursor.fetchone()
+        [(has_unread, has_due, is_held)] = records.fetch(_LOOK)
         if self._cluster:
             self._watch(has_due)
         elif has_due and not is_held:

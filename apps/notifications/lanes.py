@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models.functions import Greatest, Now
 
-from apps.core import events
+from apps.core import events, records
 from apps.notifications import backlog, retries
 from apps.notifications.models import Delivery, Lane, Reason, Receiver, Term
 from apps.notifications.retries import Outcome, Result
@@ -81,8 +81,7 @@ class Send:
 
 
 def ring() -> None:
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT pg_notify(%s, '')", [CHANNEL])
+    records.run("SELECT pg_notify(%s, '')", [CHANNEL])
 
 
 def call() -> None:
@@ -95,12 +94,10 @@ def call() -> None:
 
 def _take(lane: int, term: int, *, may_probe: bool) -> tuple[float, int, int | None, bool]:
     values: dict[str, Any] = {"lane": lane, "term": term, "may_probe": may_probe, "lease": LEASE, "slow": SLOW}
-    with connection.cursor() as cursor:
-        began = time.monotonic()
-        cursor.execute(_TAKE, values)
-        if (row := cursor.fetchone()) is None:
-            raise Relieved
-    token, delivery_id, is_any_due = row
+    began = time.monotonic()
+    if not (rows := records.fetch(_TAKE, values)):
+        raise Relieved
+    [(token, delivery_id, is_any_due)] = rows
     return began, token, delivery_id, is_any_due
 
 
@@ -129,8 +126,7 @@ def record(send: Send, outcome: Outcome) -> None:
 
 
 def _mark_delivered(send: Send) -> None:
-    with connection.cursor() as cursor:
-        cursor.execute(_DELIVERED, [send.lane, send.token, send.delivery.pk])
+    records.run(_DELIVERED, [send.lane, send.token, send.delivery.pk])
 
 
 @transaction.atomic

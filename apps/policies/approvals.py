@@ -17,6 +17,15 @@ def in_force() -> QuerySet[ProfileApproval]:
     return ProfileApproval.objects.filter(ended_at=None)
 
 
+def profiles_sql(workload_class: str, region: str, *releases: str) -> str:
+    """For hand-written SQL: the ids of the profiles that are approved on one of the releases. Each argument is SQL."""
+    return f"""
+        SELECT profile_id FROM policies_profileapproval
+        WHERE workload_class_id = {workload_class} AND region_id = {region}
+          AND release_id IN ({", ".join(releases)}) AND ended_at IS NULL
+    """
+
+
 def missing(profile: Profile, workload_class: WorkloadClass, region: Region) -> str | None:
     """Says so, if the profile has no approval on the active release."""
     scope = in_force().filter(profile=profile, workload_class=workload_class, region=region)

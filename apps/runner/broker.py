@@ -9,6 +9,7 @@ from django_q.brokers.orm import ORM
 from django_q.models import OrmQ
 from django_q.tasks import async_task
 
+from apps.core import records
 from apps.core.listening import Doorbell
 
 _CHANNEL = "loadline_tasks"
@@ -39,18 +40,15 @@ class NotifyBroker(ORM):
 
     def enqueue(self, task: str) -> int:
         message_id: int = super().enqueue(task)
-        with db.connection.cursor() as cursor:
-            cursor.execute("SELECT pg_notify(%s, %s)", [_CHANNEL, f"task {self.list_key}"])
+        records.run("SELECT pg_notify(%s, %s)", [_CHANNEL, f"task {self.list_key}"])
         return message_id
 
     def dequeue(self) -> list[tuple[int, str]]:
         # Made here, since the broker is built before the cluster forks and a connection must not be shared.
         self._doorbell = self._doorbell or Doorbell(_CHANNEL, may_poll=True)
         try:
-            with db.connection.cursor() as cursor:
-                cursor.execute(_TAKE, [self.list_key])
-                if taken := cursor.fetchall():
-                    return list(taken)
+            if taken := records.fetch(_TAKE, [self.list_key]):
+                return taken
             next(self._doorbell.wait(_LOOK_S), None)
         except (db.Error, psycopg.Error):
             # Raising would make django-q2 wait 10 s.

@@ -247,7 +247,7 @@ class Worker:
             if contexts is not None:
                 if census.has_stray(contexts, ours | chromium.gates):
                     self._give_up("stray_context")
-                if self._ahead and not self._may_work_ahead():
+                if len(self._ahead) > 0 and not self._may_work_ahead():
                     self._ahead.clear()
                 await asyncio.sleep(HEARTBEAT_S)
         self._give_up("browser_lost")

@@ -4,6 +4,7 @@ from django import db
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
 from apps.api import problems
+from apps.core import records
 from apps.core.errors import Unavailable
 from apps.fleet import readiness
 
@@ -14,8 +15,7 @@ def _answer(obstacle: str | None) -> HttpResponse:
 
 def healthz(request: HttpRequest) -> HttpResponse:
     try:
-        with db.connection.cursor() as cursor:
-            cursor.execute("SELECT 1")
+        records.run("SELECT 1")
     except db.Error:
         return _answer(problems.DATABASE_AWAY)
     return _answer(None)

@@ -5,8 +5,8 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from apps.api.query import parameters
-from apps.configuration import readiness
-from apps.configuration.readiness_findings import Status, Who
+from apps.configuration.readiness import checklist
+from apps.configuration.readiness.findings import Status, Who
 
 
 class ReadinessFixSerializer(serializers.Serializer):
@@ -23,7 +23,7 @@ class ReadinessFindingSerializer(serializers.Serializer):
 
 
 class ReadinessItemSerializer(serializers.Serializer):
-    key = serializers.ChoiceField(list(readiness.CHECKS))
+    key = serializers.ChoiceField(list(checklist.CHECKS))
     title = serializers.CharField()
     why = serializers.CharField()
     rule = serializers.CharField()
@@ -32,7 +32,7 @@ class ReadinessItemSerializer(serializers.Serializer):
 
 
 class ReadinessStepSerializer(serializers.Serializer):
-    item = serializers.ChoiceField(list(readiness.CHECKS))
+    item = serializers.ChoiceField(list(checklist.CHECKS))
     what = serializers.CharField()
     how = serializers.CharField()
 
@@ -51,4 +51,4 @@ class Readiness(APIView):
     def get(self, request: Request) -> Response:
         """Whether the configuration is fit for production, and what to do next."""
         parameters(request)
-        return Response(readiness.document(readiness.check()))
+        return Response(checklist.document(checklist.check()))

@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection
 
 from django.conf import settings
-from django.db import connection
 
 from apps.capacity.planner.supply import Footing, Supply
+from apps.core import records
 from apps.core.connections import WEB_POOL
 from apps.fleet import hosts, planning
 from apps.fleet.limits import Allowance
@@ -36,8 +36,6 @@ def available(planned: Collection[Host]) -> int:
     """For those hosts and any that join them: what one web and the rest of the fleet, as it is now, leave."""
     others = hosts.live().exclude(pk__in=[it.pk for it in planned])
     groups = Group.objects.exclude(state=GroupState.CLOSED).filter(host__in=others)
-    with connection.cursor() as cursor:
-        cursor.execute(_OPEN_TO_US)
-        most: int = cursor.fetchone()[0]
+    most: int = records.value(_OPEN_TO_US)
     of_lanes = 2 * (settings.NOTIFICATION_LANES + 1)  # as for a group, and the same for their cluster
     return max(0, most - OF_WEB - of_lanes - OF_HOST * others.count() - OF_GROUP * groups.count())

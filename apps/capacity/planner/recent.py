@@ -3,9 +3,8 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from django.db import connection
-
 from apps.capacity.planner.wants import WINDOW_S, Traffic
+from apps.core import records
 
 MOST_COUNTED = 10_000
 """Of a class's queued jobs."""
@@ -71,9 +70,8 @@ class Activity(NamedTuple):
 
 
 def habits(class_ids: list[int]) -> dict[int, Habits]:
-    with connection.cursor() as cursor:
-        cursor.execute(_HABITS, {"classes": class_ids, "sample": _SAMPLE})
-        return {class_id: Habits(*row) for class_id, *row in cursor}
+    rows = records.fetch(_HABITS, {"classes": class_ids, "sample": _SAMPLE})
+    return {class_id: Habits(*row) for class_id, *row in rows}
 
 
 def activity(region_id: int, class_ids: list[int]) -> dict[int, Activity]:
@@ -81,15 +79,12 @@ def activity(region_id: int, class_ids: list[int]) -> dict[int, Activity]:
     scope |= {"sample": _SAMPLE, "window": WINDOW_S, "most": MOST_COUNTED}
     traffic: dict[int, dict[int | None, Traffic]] = defaultdict(lambda: defaultdict(Traffic))
     elsewhere: dict[int, int] = defaultdict(int)
-    with connection.cursor() as cursor:
-        for statement, figure in ((_ARRIVALS, "rate"), (_QUEUED, "queued")):
-            cursor.execute(statement, scope)
-            for class_id, identity, value in cursor:
-                traffic[class_id][identity] = traffic[class_id][identity]._replace(**{figure: value})
-        cursor.execute(_RUNNING, scope)
-        for class_id, identity, is_here, count in cursor:
-            if is_here:
-                traffic[class_id][identity] = traffic[class_id][identity]._replace(running=count)
-            else:
-                elsewhere[class_id] += count
+    for statement, figure in ((_ARRIVALS, "rate"), (_QUEUED, "queued")):
+        for class_id, identity, value in records.fetch(statement, scope):
+            traffic[class_id][identity] = traffic[class_id][identity]._replace(**{figure: value})
+    for class_id, identity, is_here, count in records.fetch(_RUNNING, scope):
+        if is_here:
+            traffic[class_id][identity] = traffic[class_id][identity]._replace(running=count)
+        else:
+            elsewhere[class_id] += count
     return {it: Activity(dict(traffic[it]), elsewhere[it]) for it in class_ids}

@@ -8,8 +8,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 
-from apps.configuration import readiness, readiness_policy
-from apps.configuration.readiness_findings import Finding, Fix, Status, Who
+from apps.configuration.readiness import checklist, policy
+from apps.configuration.readiness.findings import Finding, Fix, Status, Who
 from apps.console import cells
 from apps.console.rendering import actor, render
 from apps.console.sections import Button
@@ -62,24 +62,24 @@ class _Reader:
 
 
 def show(request: HttpRequest) -> HttpResponse:
-    checklist, reader = readiness.check(), _Reader(actor(request))
-    order, step = list(Status), checklist.next_step
+    found, reader = checklist.check(), _Reader(actor(request))
+    order, step = list(Status), found.next_step
     items = [
         (it, [reader.line(found) for found in sorted(it.findings, key=lambda found: order.index(found.status))])
-        for it in checklist.items
+        for it in found.items
     ]
     return render(
         request,
         "readiness",
         "Readiness",
-        checklist=checklist,
+        checklist=found,
         items=items,
         step=step,
         next_line=step and reader.line(step.finding, is_next=True),
-        watches=readiness.WATCHES,
+        watches=checklist.WATCHES,
     )
 
 
 def keep_boundary(request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
-    readiness_policy.keep_boundary(actor(request), workload_class)
+    policy.keep_boundary(actor(request), workload_class)
     return redirect("admin:readiness")

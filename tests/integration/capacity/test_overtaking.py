@@ -1,7 +1,7 @@
 """Nothing sends a person to approve a request that a lowering has overtaken."""
 
 from apps.capacity import requests
-from apps.configuration import readiness
+from apps.configuration.readiness import checklist
 from apps.rollouts import gate
 from tests.support.evidence import measured, requested
 from tests.support.records import add_class
@@ -22,7 +22,7 @@ def test_the_gate_asks_for_a_new_request(admin, host):
 
 def test_readiness_asks_for_a_new_request(admin, host):
     def fix():
-        capacity = next(it for it in readiness.check().items if it.key == "capacity")
+        capacity = next(it for it in checklist.check().items if it.key == "capacity")
         return next(it.fixes[0].what for it in capacity.findings if it.workload_class == shop)
 
     measurement = measured(shop := add_class("shop"), host)

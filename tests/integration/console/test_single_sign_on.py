@@ -13,9 +13,10 @@ from django.db.models import F
 from django.utils import timezone
 from joserfc.jwk import RSAKey
 
-from apps.configuration import applying, exporting, readiness
+from apps.configuration import applying, exporting
 from apps.configuration.document import Document
 from apps.configuration.kinds import KINDS
+from apps.configuration.readiness import checklist
 from apps.console import oidc, single_sign_on
 from apps.core import tokens
 from apps.core.errors import ConfirmationRequired, Conflict, Invalid
@@ -223,9 +224,9 @@ def test_a_person_can_be_named_before_their_first_sign_in(provider, admin):
     apply(admin, "users: [{name: lead, subject: id-1}]\nclasses: [{name: reports, owner: lead}]")
     with pytest.raises(Invalid, match="must first sign in"):
         tokens.issue(admin, person())
-    assert "lead, has not signed in with a group" in str(readiness.document(readiness.check()))
+    assert "lead, has not signed in with a group" in str(checklist.document(checklist.check()))
     sign_in(provider)
-    assert "lead owns it" in str(readiness.document(readiness.check()))
+    assert "lead owns it" in str(checklist.document(checklist.check()))
     assert (person().username, person().owned_classes.get().name) == ("lead", "reports")
 
 

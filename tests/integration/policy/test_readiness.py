@@ -9,9 +9,9 @@ from django.test.utils import CaptureQueriesContext
 
 from apps.browser.spec import Work
 from apps.capacity import conditions, requests, staleness
-from apps.configuration import readiness, readiness_policy
 from apps.configuration.kinds import KINDS
-from apps.configuration.readiness_findings import IN_USE_JOBS
+from apps.configuration.readiness import checklist, policy
+from apps.configuration.readiness.findings import IN_USE_JOBS
 from apps.core.errors import Conflict, Forbidden
 from apps.fleet.models import Breach, Host
 from apps.policies import approvals
@@ -44,14 +44,19 @@ def shop(admin, host):
 
 
 def item(key):
-    return next(it for it in readiness.check().items if it.key == key)
+    return next(it for it in checklist.check().items if it.key == key)
+
+
+def summary():
+    found = checklist.check()
+    return found.done, len(found.items), str(found.next_step or "")
 
 
 def unmet():
     """Of the classes. Each message with its first fix."""
     return {
         it.key: f"{found.message} {found.fixes[0].what if found.fixes else found.status}"
-        for it in readiness.check().items
+        for it in checklist.check().items
         for found in it.findings
         if found.status != "done" and found.workload_class
     }
@@ -65,7 +70,7 @@ def assert_only(key, *parts):
 
 def test_a_new_system_begins_with_its_representative_job(host):
     assert unmet().keys() == {"representative", "completion", "boundary", "owner", "capacity"}
-    assert readiness.summary()[::2] == (3, "Set a representative job (class default)")
+    assert summary()[::2] == (3, "Set a representative job (class default)")
     assert [item(it).status for it in ("completion", "capacity")] == ["waiting", "waiting"]
 
 
@@ -92,7 +97,7 @@ def test_one_fault_opens_one_item(admin, shop, fields, key, said):
     assert unmet() == {}
     save(admin, **fields)
     assert_only(key, said)
-    assert "secret" not in json.dumps(readiness.document(readiness.check()))
+    assert "secret" not in json.dumps(checklist.document(checklist.check()))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +129,7 @@ def test_one_fault_opens_one_item(admin, shop, fields, key, said):
     ],
 )
 def test_what_counts_as_a_completion_condition(job, has_one):
-    assert readiness_policy.has_completion_condition(Work.model_validate(job)) == has_one
+    assert policy.has_completion_condition(Work.model_validate(job)) == has_one
 
 
 @pytest.mark.parametrize(("path", "named"), [("allow", "other.example"), ("deny", "site.example")])
@@ -144,13 +149,13 @@ def test_an_owner_can_be_reached(admin, shop):
 def test_the_default_boundary_counts_once_someone_chooses_it(admin, host):
     shop, other = save(admin), save(admin, name="other", isolation="instance")
     with pytest.raises(Conflict):
-        readiness_policy.keep_boundary(admin, other)
+        policy.keep_boundary(admin, other)
     with pytest.raises(Forbidden):
-        readiness_policy.keep_boundary(add_user("approver", "approver"), shop)
+        policy.keep_boundary(add_user("approver", "approver"), shop)
     save(admin, name="other", isolation="context")
     assert [it.status for it in item("boundary").findings] == ["done", "to_do"]
     assert "share a browser with those of other" in unmet()["boundary"]
-    readiness_policy.keep_boundary(admin, shop)
+    policy.keep_boundary(admin, shop)
     assert item("boundary").status == "done"
     KINDS["classes"].delete(admin, shop)
     save(admin)
@@ -199,21 +204,21 @@ def test_a_rollback_needs_a_host_and_a_profile_on_the_earlier_release(admin, sho
 
 
 def test_the_system_is_ready_once_someone_gets_every_classs_alerts(admin, shop):
-    assert readiness.summary() == (8, 9, "Add a subscription")
+    assert summary() == (8, 9, "Add a subscription")
     save(admin, "subscriptions", "ops", events=["job.failed"], webhook=PAGE)
-    assert readiness.summary() == (8, 9, "Review the subscriptions")
+    assert summary() == (8, 9, "Review the subscriptions")
     save(admin, "subscriptions", "ops", events=["alert.*"])
-    assert readiness.summary() == (9, 9, "")
-    assert readiness.check().is_ready
+    assert summary() == (9, 9, "")
+    assert checklist.check().is_ready
     save(admin, "subscriptions", "ops", enabled=False)
-    assert not readiness.check().is_ready
+    assert not checklist.check().is_ready
 
 
 def test_the_built_in_class_is_judged_once_it_is_used(shop):
-    assert "default is left out" in readiness.check().left_out
+    assert "default is left out" in checklist.check().left_out
     for _ in range(IN_USE_JOBS):
         submit()
-    assert readiness.check().left_out == ""
+    assert checklist.check().left_out == ""
     assert "bundled sample page" in unmet()["representative"]
 
 
@@ -228,7 +233,7 @@ def test_the_command_prints_what_is_left_and_keeps_a_boundary(host):
 def test_queries_do_not_grow_with_the_system(admin, shop):
     def count():
         with CaptureQueriesContext(connection) as captured:
-            readiness.summary()
+            checklist.check()
         return len(captured)
 
     few = count()

@@ -5,8 +5,8 @@ from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 from rich.text import Text
 
-from apps.configuration import readiness, readiness_policy
-from apps.configuration.readiness_findings import Status
+from apps.configuration.readiness import checklist, policy
+from apps.configuration.readiness.findings import Status
 from apps.core.lookup import named
 from apps.core.management.showing import ShowingCommand
 from apps.core.terminal import fact, line
@@ -16,8 +16,8 @@ from apps.policies.models import WorkloadClass
 _STYLES = {Status.DONE: "green", Status.TO_DO: "bold yellow", Status.WAITING: "dim"}
 
 
-def _lines(checklist: readiness.Checklist) -> Iterator[Text]:
-    for item in checklist.items:
+def _lines(found: checklist.Checklist) -> Iterator[Text]:
+    for item in found.items:
         yield line(f"{item.status.label:<9}", _STYLES[item.status]) + line(item.check.title, "bold")
         if item.status != Status.DONE:
             yield line(f"{'':9}{item.check.why}", "dim")
@@ -25,10 +25,10 @@ def _lines(checklist: readiness.Checklist) -> Iterator[Text]:
             yield line(f"{'':9}{f'{it.workload_class}: ' if it.workload_class else ''}{it.message}")
             yield from (line(f"{'':11}{fix.what}: {fix.how}") for fix in it.fixes)
     yield line()
-    if checklist.left_out:
-        yield line(checklist.left_out, "dim")
-    yield line(f"{checklist.done} of {len(checklist.items)} done.", "bold")
-    if step := checklist.next_step:
+    if found.left_out:
+        yield line(found.left_out, "dim")
+    yield line(f"{found.done} of {len(found.items)} done.", "bold")
+    if step := found.next_step:
         yield fact("Next", f"{step}: {step.fix.how}")
 
 
@@ -43,6 +43,6 @@ class Command(ShowingCommand):
     def act(self, actor: User, **options: Any) -> None:
         access.require_role(actor)
         if (name := options["keep_boundary"]) is not None:
-            readiness_policy.keep_boundary(actor, named(WorkloadClass.objects.all(), name, "--keep-boundary"))
-        checklist = readiness.check()
-        self.show(readiness.document(checklist), _lines(checklist))
+            policy.keep_boundary(actor, named(WorkloadClass.objects.all(), name, "--keep-boundary"))
+        found = checklist.check()
+        self.show(checklist.document(found), _lines(found))

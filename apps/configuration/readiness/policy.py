@@ -13,7 +13,7 @@ from apps.browser.spec.recording import RecordedElementWait, RecordedExpressionW
 from apps.browser.spec.steps import Condition, Download, Evaluate, Expect, Extract, Goto
 from apps.browser.urls import url_matches
 from apps.configuration.entries.classes import BOUNDARY_KEPT
-from apps.configuration.readiness_findings import Finding, Fix, Status, Subject, Who, setting
+from apps.configuration.readiness.findings import Finding, Fix, Status, Subject, Who, setting
 from apps.core import locks
 from apps.core.errors import Conflict
 from apps.core.models import Event

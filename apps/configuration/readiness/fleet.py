@@ -9,7 +9,7 @@ from django.db.models import Exists, F, OuterRef
 from apps.capacity import conditions, overtaking, requests
 from apps.capacity.evidence import Recommendation, margin_share
 from apps.capacity.models import LimitRequest, Measurement, Staleness
-from apps.configuration.readiness_findings import Finding, Fix, Status, Subject, Who
+from apps.configuration.readiness.findings import Finding, Fix, Status, Subject, Who
 from apps.core.approving import RequestState
 from apps.core.states import Mode
 from apps.core.wording import command

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from apps.configuration import readiness_policy as policy
-from apps.configuration.readiness_findings import IN_USE_JOBS, IN_USE_WITHIN, Finding, Fix, Status, subjects
-from apps.configuration.readiness_fleet import Fleet
+from apps.configuration.readiness import policy
+from apps.configuration.readiness.findings import IN_USE_JOBS, IN_USE_WITHIN, Finding, Fix, Status, subjects
+from apps.configuration.readiness.fleet import Fleet
 
 WATCHES = "class user route profile isolation_policy host release measurement limit_request subscription"
 """The types of event that can change it."""
@@ -137,18 +137,6 @@ def check() -> Checklist:
         f"{IN_USE_JOBS} jobs in {IN_USE_WITHIN.days} days."
     )
     return Checklist([Item(key, it, list(found[key])) for key, it in CHECKS.items()], note if left_out else "")
-
-
-class Summary(NamedTuple):
-    done: int
-    total: int
-    next_step: str
-    """Empty when all is done, or nothing can be done yet."""
-
-
-def summary() -> Summary:
-    checklist = check()
-    return Summary(checklist.done, len(checklist.items), str(checklist.next_step or ""))
 
 
 def _described(finding: Finding) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Whether the system is fit for production. docs/readiness.md has the items."""
