@@ -10,7 +10,7 @@ from uuid import UUID
 from django import db
 from django.conf import settings
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 
 from apps.browser.order import GRACE_S, MB
 from apps.core import events
@@ -55,6 +55,13 @@ def _apart() -> Iterator[None]:
 
 
 _OPEN = Compiled(open_incidents())
+_LATER = Incident.objects.filter(host=OuterRef("host"), cause=OuterRef("cause"), pk__gt=OuterRef("pk"))
+_UNPROVEN = Compiled(
+    Incident.objects.filter(~Exists(_LATER), host__isnull=False, closed_at__isnull=False, authorised_by=None)
+    .exclude(host__mode=Mode.RETIRED)
+    .values_list("pk", "host", "cause")
+)
+"""Closed by retiring a host that has since been resumed."""
 
 
 def respond(fleet: Fleet, alerts: Sequence[Alert]) -> None:
@@ -106,7 +113,11 @@ def _shortage(fleet: Fleet, host: Host) -> Cause | None:
 
 
 def _troubles(fleet: Fleet, alerts: Sequence[Alert]) -> Iterator[Trouble]:
-    for host in (it for it in fleet.hosts if fleet.is_heard(it) and it.mode != Mode.RETIRED):
+    heard = {it.pk: it for it in fleet.hosts if fleet.is_heard(it) and it.mode != Mode.RETIRED}
+    for number, host_id, its_cause in _UNPROVEN():
+        if host_id in heard:
+            yield Trouble(Cause(its_cause), heard[host_id], f"It was retired in incident {number}, before a recovery.")
+    for host in heard.values():
         cause = _shortage(fleet, host)
         if cause and host.short_since and host.heartbeat_at - host.short_since >= periods.span(periods.EMERGENCY):
             memory = (

@@ -158,7 +158,7 @@ def test_an_idle_turn_of_the_watch_does_not_grow_with_the_fleet(host):
     for name in ("two", "three"):
         add_group(add_host(name))
     turn()
-    assert turn() == alone <= 15
+    assert turn() == alone <= 16
     assert Reading.objects.filter(subject="three").count() == 2
 
 

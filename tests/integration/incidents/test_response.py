@@ -254,6 +254,21 @@ def test_retiring_its_host_closes_it(admin, host):
     assert (state(incident), incident.authorised_by, holds(), Incident.objects.count()) == ("closed", None, {}, 1)
 
 
+@pytest.mark.parametrize(("readings", "then"), [(1, "held"), (periods.LATELY + 1, "recovering")])
+def test_retiring_and_resuming_its_host_skips_no_check(admin, host, readings, then):
+    first = short_of_memory(host)
+    controls.apply(admin, host, controls.Control.RETIRE)
+    turn()
+    sample(host, 0.9)
+    turn(readings=readings)
+    assert (state(first), holds()) == ("closed", {})
+    controls.apply(admin, host, controls.Control.RESUME)
+    turn(periods.EMERGENCY + 2)
+    again = Incident.objects.exclude(pk=first.pk).get()
+    assert (again.cause, again.state, holds()) == ("memory", then, {"one": "reduced"})
+    assert f"retired in incident {first.pk}" in again.summary
+
+
 def test_a_response_that_fails_holds_up_no_other(host, monkeypatch, caplog):
     def drain(group, reason, drain=groups.drain):
         assert group.host_id != host.pk
