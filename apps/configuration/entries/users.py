@@ -142,6 +142,8 @@ class Users(Kind[User]):
             membership.follow(edit.actor, User.objects.filter(pk=change.row.pk))
             message = f"Whoever that is at the provider becomes {change.name}, with their jobs and their classes."
             change.risks.append(Fault((relinked[0],), message))
+        if "active" in change.changed and change.after["active"]:  # or an older file would undo a disabling unseen
+            change.risks.append(Fault(("active",), f"{change.name} has been disabled. This enables them again."))
         if relinked or "active" in change.changed:
             offboarding.end_access(edit.actor, change.row)
 

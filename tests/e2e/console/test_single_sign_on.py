@@ -56,7 +56,7 @@ def test_in_by_the_provider_out_when_disabled_and_the_local_admin_without_it(sys
 
     system.api.patch("users/one@sso", json={"active": False}).raise_for_status()
     expect(page.get_by_label("Password")).to_be_visible()  # the page has left by itself
-    system.api.patch("users/one@sso", json={"active": True}).raise_for_status()
+    system.api.patch("users/one@sso?confirm=true", json={"active": True}).raise_for_status()
     assert theirs.get("jobs").status_code == 401
 
     provider.stop()

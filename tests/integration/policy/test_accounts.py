@@ -11,7 +11,7 @@ from django.db.models.functions import Now
 
 from apps.configuration.bootstrap import bootstrap
 from apps.core import tokens
-from apps.core.errors import Conflict, Forbidden, Invalid
+from apps.core.errors import ConfirmationRequired, Conflict, Forbidden, Invalid
 from apps.core.models import Event
 from apps.incidents import incidents
 from apps.jobs import recurring
@@ -70,7 +70,7 @@ def test_a_file_gives_a_service_account_no_way_to_a_decision(admin, robot, text)
     apply(admin, "users: [{name: viewer, roles: [viewer]}, {name: gone, active: false}]")
     [fault] = faults(robot, text, Forbidden)
     assert "robot is a service account, and only a person can" in fault
-    apply(admin, text)
+    apply(admin, text, confirmed=True)
     assert not [it for it in apply(robot, text) if it.fields or it.effects]
 
 
@@ -153,7 +153,8 @@ def test_disabling_ends_sessions_and_tokens_for_good(admin, disable):
     disable(admin, leaver)
     assert Event.objects.get(kind="user.access_ended", actor="admin").data == {"sessions": 2, "tokens": 3}
     consoles.append(Console(leaver))  # a sign-in that was under way
-    save(admin, "users", "leaver", active=True)
+    assert "leaver has been disabled" in faults(admin, "users: [{name: leaver, active: true}]", ConfirmationRequired)[0]
+    save(admin, "users", "leaver", confirmed=True, active=True)
     tokens.renew(lent)
 
     assert [it.get("/admin/").status_code for it in consoles] == [302, 302, 200, 302]
