@@ -14,6 +14,7 @@ from apps.core.errors import Conflict, Invalid, Unavailable
 from controlplane.launcher import files, libpq
 
 FORMAT = 1
+"""It includes the embedded PostgreSQL's major version, 18, since no other opens its files."""
 _KEEPALIVES = {"keepalives_idle": 4, "keepalives_interval": 2, "keepalives_count": 3, "tcp_user_timeout": 10_000}
 # A process that freezes or is cut off in a transaction would hold a host's or a class's row, and stall all the others.
 _SESSION = "-c idle_in_transaction_session_timeout=10s"
@@ -101,6 +102,9 @@ class DataFolder:
 
     def create(self, *, with_key: bool = True) -> None:
         self.check()
+        # A fleet's only key would be made here, where it goes with the container.
+        if with_key and not (self.embedded or self.secret_key()) and "LOADLINE_SECRET_KEY" in os.environ:
+            raise Invalid("LOADLINE_SECRET_KEY is empty. Give every machine the same, as from `openssl rand -hex 32`.")
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             # A folder with other things in it, such as a home, keeps its mode. All that we put there is private anyway.

@@ -43,6 +43,11 @@ def folder(tmp_path_factory):
     shutil.rmtree(folder.path)
 
 
+def test_another_major_version_is_another_format_of_the_data_folder(folder):
+    """And then the earlier one needs a migration, since PostgreSQL opens no other version's files."""
+    assert [(folder.path / it).read_text() for it in ("format", "postgres/PG_VERSION")] == ["1\n", "18\n"]
+
+
 def test_it_is_durable_private_and_speaks_unicode(folder):
     with Postgres(folder).in_use():
         settings = "SELECT current_setting('fsync'), current_setting('listen_addresses'), upper('é')"

@@ -68,6 +68,14 @@ def test_settings_outrank_stored_keys(folder, monkeypatch):
     assert (folder.secret_key(), folder.encryption_keys()) == ("shared", ["b", "a"])
 
 
+def test_a_fleets_key_that_was_left_blank_is_refused_and_none_is_made(folder, monkeypatch):
+    monkeypatch.setenv("LOADLINE_DATABASE_URL", "postgres://me@db.test/fleet")
+    monkeypatch.setenv("LOADLINE_SECRET_KEY", "")
+    with pytest.raises(Refusal, match="LOADLINE_SECRET_KEY is empty"):
+        folder.create()
+    assert not folder.path.exists()
+
+
 def test_an_external_database_keeps_its_options(folder, monkeypatch):
     monkeypatch.setenv("LOADLINE_DATABASE_URL", "postgres://me:p%40ss@db.test:6432/fleet?sslmode=require")
     entry = folder.database()
