@@ -53,11 +53,14 @@ def size(folder: Path, parts: Sequence[str] = (".",)) -> int:
     return sum((folder / file).lstat().st_size for file in _files(folder, parts))
 
 
-def remove(copy: Path) -> None:
-    with _locked():
-        # Renamed first, since half a folder must not be left under a name that vouches for its content.
-        shutil.rmtree(staging := home() / "staging", ignore_errors=True)
-        shutil.rmtree(copy.rename(staging))
+def put_in_bin(copy: Path) -> None:
+    """In one step, since half a folder must not be left under a name that vouches for its content."""
+    copy.rename(tempfile.mkdtemp(prefix="bin-", dir=home()))
+
+
+def empty_bin() -> None:
+    for folder in home().glob("bin-*"):
+        shutil.rmtree(folder)
 
 
 def note(key: str, value: str) -> None:

@@ -1,6 +1,7 @@
 """This machine's copies of releases' browsers: those that the fleet needs, and removing the rest."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,31 +34,40 @@ def needed() -> list[Release]:
 
 
 def spare(actor: User) -> list[Spare]:
-    """Those that only retired releases have. One folder can serve several, as with other launch options."""
+    return [Spare(folder, names, programs.size(folder)) for folder, names in _spare_folders(actor).items()]
+
+
+def _spare_folders(actor: User) -> dict[Path, list[str]]:
+    """Those that only releases of the past have. One folder can serve several, as with other launch options."""
     access.require(access.is_admin(actor), "Only an admin can remove the copies of browsers.")
+    is_past = Q(state__in=[ReleaseState.RETIRED, ReleaseState.ROLLED_BACK])
     is_running = Q(pk__in=Group.objects.exclude(state=GroupState.CLOSED).values("release"))
     is_on_trial = Q(pk__in=reservations.live().values("release"))
-    staying = {*needed(), *Release.objects.filter(~Q(state=ReleaseState.RETIRED) | is_running | is_on_trial)}
+    staying = {*needed(), *Release.objects.filter(~is_past | is_running | is_on_trial)}
     users: dict[Path, list[Release]] = defaultdict(list)
     for release in Release.objects.order_by("pk"):
         if (program := builds.kept(release.digest)) and (folder := programs.copy_around(program)):
             users[folder].append(release)
-    return [
-        Spare(folder, [it.name for it in releases], programs.size(folder))
-        for folder, releases in users.items()
-        if staying.isdisjoint(releases)
-    ]
+    return {folder: [it.name for it in its] for folder, its in users.items() if staying.isdisjoint(its)}
+
+
+def prune(actor: User, chosen: Iterable[Spare]) -> list[Spare]:
+    """Removes those that are still spare."""
+    try:
+        removed = [it for it in chosen if _set_aside(actor, it)]
+        programs.empty_bin()
+    except OSError as error:
+        raise Unavailable(f"Cannot remove {error.filename}: {error.strerror}.") from error
+    return removed
 
 
 @transaction.atomic
-def prune(actor: User) -> list[Spare]:
-    locks.hold("policy")  # so that none of them is promoted meanwhile
-    for it in (found := spare(actor)):
-        try:
-            programs.remove(it.folder)
-        except OSError as error:
-            raise Unavailable(f"Cannot remove {it.folder}: {error.strerror}.") from error
-        for name in it.releases:
-            audit.log("release.pruned", name, actor)
-            events.wake_hosts("release.kept", name)
-    return found
+def _set_aside(actor: User, copy: Spare) -> bool:
+    locks.hold("policy")  # so that it is not promoted meanwhile
+    if copy.folder not in _spare_folders(actor):
+        return False
+    for name in copy.releases:
+        audit.log("release.pruned", name, actor)
+        events.wake_hosts("release.kept", name)
+    programs.put_in_bin(copy.folder)
+    return True

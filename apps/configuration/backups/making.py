@@ -4,7 +4,6 @@ import contextlib
 import importlib.metadata
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import IO
 
 from django.conf import settings
@@ -14,14 +13,19 @@ from pydantic import BaseModel
 
 from apps.configuration.backups import browsers, files, functions, tables
 from apps.configuration.backups.archive import Header, Keys, Part, Writer, checked_name, pieces
-from apps.core import clock, connections, events, marker, removals
-from apps.core.models import Event, Installation
+from apps.core import clock, connections, events, marker, records, removals
+from apps.core.models import Installation
 from apps.core.wording import counted
 from apps.fleet import keys
 from apps.policies import access
 from apps.rollouts import copies
 
 _BACKED_UP = "system.backed_up"
+# With a plain `=`, PostgreSQL may walk the whole log by id in search of a rare kind.
+_AGE = """
+    SELECT extract(epoch FROM statement_timestamp() - (data ->> 'as_of')::timestamptz)::float
+    FROM core_event WHERE kind = ANY(ARRAY[%s]) ORDER BY kind DESC, id DESC LIMIT 1
+"""
 
 
 class Manifest(BaseModel):
@@ -103,8 +107,7 @@ def _begin(out: IO[bytes], keys_are_in: list[str]) -> tuple[Writer, Made]:
 
 def age_s() -> float | None:
     """Since the moment that the latest backup holds. None if there has been none."""
-    latest = Event.objects.filter(kind=_BACKED_UP).order_by("pk").last()
-    return (clock.now() - datetime.fromisoformat(latest.data["as_of"])).total_seconds() if latest else None
+    return next((age for (age,) in records.fetch(_AGE, [_BACKED_UP])), None)
 
 
 @transaction.atomic

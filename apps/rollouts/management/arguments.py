@@ -19,7 +19,7 @@ def add_to(parser: CommandParser) -> None:
     promote = add_action(actions, "promote", "make it active for each class whose gate passes")
     rollback = add_action(actions, "rollback", "restore the release before it, with its limits")
     discard = add_action(actions, "discard", "end a candidate's reminders")
-    prune = add_action(actions, "prune", "remove this machine's copies of retired releases' browsers")
+    prune = add_action(actions, "prune", "remove this machine's copies of browsers that are out of use")
 
     for action in (add, status, compare, profiles, canary, promote, discard):
         action.add_argument("name", metavar="NAME")

@@ -187,6 +187,18 @@ def test_the_metrics_have_the_age_of_what_the_latest_one_holds(command, admin, t
     assert ages() == [pytest.approx(300, abs=300)]
 
 
+def test_finding_the_latest_one_does_not_read_the_log(db):
+    records.run(
+        "INSERT INTO core_event (kind, subject, actor, data) "
+        "SELECT 'job.' || mod(n, 3), n, '', '{}' FROM generate_series(1, 5000) AS n; ANALYZE core_event"
+    )
+    records.run("SET LOCAL plan_cache_mode = force_generic_plan")
+    read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'core_event'"
+    before = records.value(read)
+    assert [making.age_s() for _ in range(12)] == [None] * 12
+    assert records.value(read) - before < 100
+
+
 def test_one_that_cannot_be_logged_is_still_reported_as_made(command, group, tmp_path, monkeypatch):
     monkeypatch.setattr(making, "log", lambda *_: records.fetch("SELECT pg_terminate_backend(pg_backend_pid())", []))
     job, file, said = done_job(group), tmp_path / "made.backup", io.StringIO()

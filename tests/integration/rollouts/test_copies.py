@@ -7,7 +7,7 @@ from apps.core import programs
 from apps.core.errors import ConfirmationRequired, Forbidden
 from apps.fleet.models import Group, GroupState
 from apps.policies.models import Release
-from apps.rollouts import candidates, promotions
+from apps.rollouts import candidates, copies, promotions
 from apps.runner import inventory
 from tests.support.commands import command
 from tests.support.records import add_group, add_user
@@ -50,6 +50,15 @@ def test_the_active_release_its_way_back_and_candidates_stay(admin, host, place,
     assert "no spare copy" in command("release", "prune")
     kept("v157", "157.0.0.1")
     assert "v157" in held()
+    promotions.roll_back(admin)
+    assert (pruned(), held()) == (["v157", "v159"], ["v158", "v160"])
+
+
+def test_one_that_comes_into_use_while_it_asks_stays(admin, kept):
+    candidates.discard(admin, kept("v157", "157.0.0.1"))
+    shown = copies.spare(admin)
+    kept("again", "157.0.0.1")
+    assert (len(shown), copies.prune(admin, shown), held()) == (1, [], ["again", "v157"])
 
 
 def test_a_folder_stays_while_a_group_or_another_release_has_it(admin, host, kept):

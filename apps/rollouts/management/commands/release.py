@@ -170,12 +170,12 @@ class Command(ShowingCommand):
         self.show(report.of_release(release), [told, fact("Next", "loadline release list")])
 
     def _prune(self) -> None:
-        if not self.options["yes"] and (spare := copies.spare(self.actor)):
+        if (spare := copies.spare(self.actor)) and not self.options["yes"]:
             for it in spare:
                 self.tell(f"{', '.join(it.releases)}: {it.bytes / 10**6:,.0f} MB in {it.folder}")
             self.tell("Any other data folder of this user shares these copies, and would lose them too.")
             self.ask("Remove them?", "Nothing was removed.")
-        removed = copies.prune(self.actor)
+        removed = copies.prune(self.actor, spare)
         names, freed = [name for it in removed for name in it.releases], sum(it.bytes for it in removed)
         told = f"Removed the browsers of {', '.join(names)}: {freed / 10**6:,.0f} MB."
         self.show({"releases": names, "bytes": freed}, [line(told if names else "This machine has no spare copy.")])
