@@ -26,6 +26,7 @@ def shown(said, label):
 
 
 @pytest.mark.timeout(4 * PATIENCE_S)
+@pytest.mark.acceptance
 def test_its_first_chapters_are_real_and_it_touches_and_leaves_nothing(site, tmp_path):
     real = {
         "LOADLINE_DATABASE_URL": f"postgres://user:secret@{site.address}/real",

@@ -103,6 +103,7 @@ def test_one_machine_may_delete_its_artifacts_and_moves_only_on_purpose():
         assert list(system.root.glob("shared/*/*"))
 
 
+@pytest.mark.acceptance
 def test_a_worker_waits_for_what_it_needs_and_is_ready_after_a_real_job():
     with Fleet(web=False) as fleet:
         fleet.stop_database()

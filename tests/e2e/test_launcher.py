@@ -92,7 +92,7 @@ def test_a_second_up_on_the_same_data_is_refused_and_harms_nothing(system):
     assert status(f"{system.url}/readyz") == 200
 
 
-@pytest.mark.parametrize("name", ["web", "worker", "postgres"])
+@pytest.mark.parametrize("name", ["web", "worker", pytest.param("postgres", marks=pytest.mark.acceptance)])
 def test_a_killed_part_is_restarted(system, name):
     killed = system.part(name)
     killed.kill()
@@ -101,7 +101,15 @@ def test_a_killed_part_is_restarted(system, name):
     assert state(system, accept(system)) == "succeeded"
 
 
-@pytest.mark.parametrize("how", ["SIGTERM", "SIGINT", "kill the launcher", "kill everything"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "SIGTERM",
+        pytest.param("SIGINT", marks=pytest.mark.acceptance),
+        pytest.param("kill the launcher", marks=pytest.mark.acceptance),
+        "kill everything",
+    ],
+)
 def test_a_job_accepted_just_before_a_stop_completes_after_the_restart(system, how):
     jobs = [accept(system), accept(system, not_before=(datetime.now(UTC) + timedelta(seconds=2)).isoformat())]
     old = [system.part("web"), system.part("worker")]

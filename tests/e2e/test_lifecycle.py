@@ -52,6 +52,7 @@ def test_a_group_retires_between_jobs_with_its_successor_warm(setting, value, re
         assert system.sql("SELECT count(*) FROM jobs_attempt WHERE error_code <> ''") == [(0,)]
 
 
+@pytest.mark.acceptance
 def test_a_frozen_browser_is_replaced_and_its_slots_return_only_once_it_is_dead(system, site):
     release = threading.Event()
     url = site.add("/held", lambda visit: release.wait(200) and "Done")
@@ -119,6 +120,7 @@ def answers(system, probe):
     return False
 
 
+@pytest.mark.acceptance
 def test_web_tells_the_truth_about_a_dead_last_host_which_cleans_up_when_it_is_back(site):
     url = site.add("/held", lambda visit: site.closing.wait(200) and "Done")
     with System(up=False) as system:

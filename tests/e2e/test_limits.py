@@ -56,6 +56,7 @@ def count(system, table, condition):
     return system.sql(f"SELECT count(*) FROM {table} WHERE {condition}")[0][0]
 
 
+@pytest.mark.acceptance
 def test_a_higher_limit_is_used_at_once_and_costs_no_running_job(system, site):
     # The provisional limit of a small machine, since browsers of their own for a large one's would be too many.
     workers = the_host(system)["provisional_limit"] + 4
@@ -125,7 +126,9 @@ def kill_task(system):
         process.kill()
 
 
-@pytest.mark.parametrize(("end", "state"), [(cancel, "cancelled"), (kill_task, "inconclusive")])
+@pytest.mark.parametrize(
+    ("end", "state"), [(cancel, "cancelled"), pytest.param(kill_task, "inconclusive", marks=pytest.mark.acceptance)]
+)
 def test_a_measurement_gives_its_host_back_however_it_ends(system, site, end, state):
     held_page(site, "/rehearsed")
     seen = len(site.visits_to("/rehearsed"))

@@ -55,7 +55,12 @@ class Caught:
 
 @pytest.mark.parametrize(
     ("victim", "number"),
-    [("browser", signal.SIGKILL), ("driver", signal.SIGKILL), ("worker", signal.SIGKILL), ("worker", signal.SIGSTOP)],
+    [
+        ("browser", signal.SIGKILL),
+        ("driver", signal.SIGKILL),
+        ("worker", signal.SIGKILL),
+        pytest.param("worker", signal.SIGSTOP, marks=pytest.mark.acceptance),
+    ],
 )
 def test_a_job_runs_again_in_a_new_group_when_its_own_is_lost(system, site, victim, number):
     job = Caught(system, site, f"{victim}-{number}")

@@ -44,6 +44,7 @@ def system(site):
         assert "traceback" not in running.output.lower(), running.output
 
 
+@pytest.mark.acceptance
 def test_a_release_goes_through_canary_promotion_and_rollback_and_no_job_fails(system):
     ((baseline,),) = system.sql("SELECT name FROM policies_release WHERE is_default")
     ran_on, is_over = [], threading.Event()

@@ -118,6 +118,7 @@ def test_storage_going_away_harms_no_host_and_loses_no_job(fleet, site):
 
 
 @pytest.mark.parametrize("how", ["stopped", "silent"])
+@pytest.mark.acceptance
 def test_the_database_going_away_harms_no_host(fleet, site, how):
     relays = [machine.relay for machine in (fleet.front, *fleet.workers.values())] if how == "silent" else []
     fleet.api.get("hosts")
@@ -169,6 +170,7 @@ def test_a_partitioned_host_stops_its_job_before_it_runs_elsewhere_and_works_aga
     assert len({job["attempts"][0]["host"] for job in run_on_both(fleet, site)}) == 2
 
 
+@pytest.mark.acceptance
 def test_a_partitioned_worker_can_still_be_stopped(fleet):
     worker = fleet.workers["b"]
     worker.relay.partition()

@@ -75,6 +75,7 @@ def system():
         yield stack.enter_context(System(data=data))
 
 
+@pytest.mark.acceptance
 def test_a_browser_whose_contexts_fail_to_open_is_replaced(system):
     """With its zygote frozen, a browser answers every heartbeat and can start no page."""
     group, (*_, browser) = serving_group(system)
@@ -169,7 +170,8 @@ def kill_and_wait(system, first, role):
     return Path(until(lambda: system.sql(query, [group]), 60)[0][0])
 
 
-@pytest.mark.parametrize("command", ["up", pytest.param("worker", marks=pytest.mark.acceptance)])
+@pytest.mark.parametrize("command", ["up", "worker"])
+@pytest.mark.acceptance
 def test_as_pid_1_it_collects_every_orphan(command):
     with in_a_container(command) as (front, first):
         folders = [kill_and_wait(front, first, role) for role in ("worker", "driver", "browser")]

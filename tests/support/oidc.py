@@ -1,5 +1,7 @@
 """An OpenID provider on loopback. It is oidc-provider-mock, with a check of PKCE and faults to switch on."""
 
+import functools
+import json
 import os
 import threading
 import warnings
@@ -29,7 +31,12 @@ OpenIDCode.get_client_claims = lambda self, client: {"iss": self.get_jwt_config(
 
 
 def _published_key():
-    return RSAKey.import_key(flask.g.oidc_provider_mock_storage.jwk.as_dict(is_private=True))
+    return _imported(json.dumps(flask.g.oidc_provider_mock_storage.jwk.as_dict(is_private=True)))
+
+
+@functools.cache  # checking a private key takes a fifth of a second
+def _imported(key):
+    return RSAKey.import_key(json.loads(key))
 
 
 class _Quiet(WSGIRequestHandler):

@@ -24,6 +24,7 @@ def system(provider):
         assert not [it for it in provider.issued if it in running.output]
 
 
+@pytest.mark.acceptance
 def test_in_by_the_provider_out_when_disabled_and_the_local_admin_without_it(system, provider, visits):
     def sign_in(subject, button="Authorize"):
         page.goto("/admin/jobs/job/")

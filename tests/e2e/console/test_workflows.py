@@ -159,6 +159,7 @@ def test_a_class_gets_a_recorded_job_and_a_recorded_login_that_works(system, sit
     assert (ended(system, add(system, "jobs", **job)["id"])["state"], shop.tries) == ("succeeded", 2)
 
 
+@pytest.mark.acceptance
 def test_the_gate_refuses_a_candidate_without_evidence_and_nothing_can_be_rolled_back(system, page):
     system.cli("release", "add", "plain", find_browser(), "--option=--disable-remote-fonts")
     until(lambda: "plain" in system.api.get("hosts").json()["results"][0]["releases"], PATIENCE_S)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from django.db import transaction
 from django.db.models import F
 from django.db.models.functions import Now
@@ -152,12 +153,13 @@ class Jobs(RuleBasedStateMachine):
         assert Counter(logged) == Counter((str(job), f"job.{it}") for job, it in self.jobs.items() if it in FINAL)
 
 
-def test_every_interleaving_keeps_the_invariants(admin):
+@pytest.mark.parametrize("examples", [30, pytest.param(200, marks=pytest.mark.acceptance)])
+def test_every_interleaving_keeps_the_invariants(admin, examples):
     WorkloadClass.objects.update(retry_backoff_s=0, attempts=ATTEMPTS)
     for name in "ab":
         Identity.objects.create(name=name, workload_class=WorkloadClass.objects.get())
     hosts = [add_host(name, limit=LIMIT) for name in ("one", "two")]
     run_state_machine_as_test(
         lambda: Jobs(admin, hosts),
-        settings=settings(max_examples=60, stateful_step_count=50, suppress_health_check=list(HealthCheck)),
+        settings=settings(max_examples=examples, stateful_step_count=50, suppress_health_check=list(HealthCheck)),
     )
