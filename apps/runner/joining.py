@@ -65,6 +65,7 @@ def _take_over(host: Host, before: Host | None) -> None:
     survivors = []
     for group in groups.open_on(host):
         groups.abandon(group, "agent_restarted")
+        group.refresh_from_db()  # a worker that the last agent left may just have taken it
         if before and group.processes and group.process_refs[0].find():
             groups.drain(group, "agent_restarted")
             survivors += group.process_refs
