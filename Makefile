@@ -4,7 +4,7 @@ PYTHONS := $(if $(PYTHON),"$(PYTHON)",python3 python3.14 python3.13 python3.12 p
 BIN := .venv/bin
 STAMP := .venv/installed
 
-.PHONY: run demo setup test lint test-parallel acceptance benchmark screenshots
+.PHONY: run demo setup test lint test-parallel stories acceptance benchmark screenshots
 
 # With exec the launcher is make's own child, which is the process that make passes SIGTERM to.
 run: setup
@@ -17,7 +17,7 @@ demo: setup
 setup: $(STAMP)
 	@$(BIN)/python -m controlplane.launcher.provision
 
-test: setup
+test: $(STAMP)
 	@$(MAKE) --no-print-directory --jobs 2 lint test-parallel
 	$(BIN)/python -m pytest -m "calm and not acceptance"
 
@@ -29,8 +29,12 @@ lint: $(STAMP)
 	$(BIN)/loadline makemigrations --check --dry-run
 
 # The tests of a file share their system, and some go on from the one before.
-test-parallel: $(STAMP)
+test-parallel: setup
 	$(BIN)/python -m pytest -m "not calm and not acceptance" -n auto --dist loadfile --no-loadscope-reorder
+
+# The part of `acceptance` that needs neither an idle machine nor hours.
+stories: setup
+	$(BIN)/python -m pytest -m acceptance tests/e2e tests/faults/test_hosts.py -n 3 --dist loadfile --no-loadscope-reorder
 
 acceptance: setup
 	$(BIN)/python -m pytest -m acceptance

@@ -28,7 +28,7 @@ from tests.support.deployment import Nginx, from_the_page, replaced
 from tests.support.fleet import Fleet
 from tests.support.oidc import Provider
 from tests.support.shop import PASSWORD, Shop
-from tests.support.system import PATIENCE_S, free_port
+from tests.support.system import PATIENCE_S, free_port, status_of
 from tests.support.waiting import until
 
 pytestmark = [
@@ -87,9 +87,7 @@ class Deployment:
         until(lambda: all(self.probe(name, "readyz") == 200 for name in self.probes), PATIENCE_S)
 
     def probe(self, name, path):
-        with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{self.probes[name]}/{path}", trust_env=False).status_code
-        return None
+        return status_of(f"http://127.0.0.1:{self.probes[name]}/{path}")
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from pypdf import PdfReader
 from controlplane.launcher.datafolder import DataFolder
 from controlplane.launcher.postgres import Postgres
 from tests.support import template
-from tests.support.system import System
+from tests.support.system import System, status_of
 from tests.support.waiting import until
 
 
@@ -31,13 +31,6 @@ def shell(system, line):
 
 def curl_line(system):
     return re.search(r"^ *(curl .*)$", system.banner, re.MULTILINE)[1]
-
-
-def status(url):
-    try:
-        return httpx.get(url, trust_env=False, timeout=30).status_code
-    except httpx.TransportError:
-        return None
 
 
 def refusal(done):
@@ -89,7 +82,7 @@ def test_the_data_is_private_and_only_loopback_is_listened_on(system):
 
 def test_a_second_up_on_the_same_data_is_refused_and_harms_nothing(system):
     assert f"as process {system.launcher.pid}" in refusal(system.cli("up", check=False))
-    assert status(f"{system.url}/readyz") == 200
+    assert status_of(f"{system.url}/readyz") == 200
 
 
 @pytest.mark.parametrize("name", ["web", "worker", pytest.param("postgres", marks=pytest.mark.acceptance)])
@@ -97,7 +90,9 @@ def test_a_killed_part_is_restarted(system, name):
     killed = system.part(name)
     killed.kill()
     until(lambda: system.part(name) not in (None, killed), 60)
-    until(lambda: status(f"{system.url}/readyz") == 200, 120)
+    if name == "worker":  # its group serves on without it, so being ready does not show that the next has joined
+        until(lambda: system.sql("SELECT processes -> 0 -> 0 FROM fleet_host") == [(system.part(name).pid,)], 120)
+    until(lambda: status_of(f"{system.url}/readyz") == 200, 120)
     assert state(system, accept(system)) == "succeeded"
 
 
@@ -193,9 +188,9 @@ def test_web_and_a_worker_run_on_their_own_against_an_external_database():
         with Postgres(server).in_use():
             assert "loadline web" in refusal(system.cli("token", "admin", check=False))
             web = system.spawn("web", "--bind", f"127.0.0.1:{system.port}")
-            until(lambda: status(f"{system.url}/healthz") == 200, 120)
+            until(lambda: status_of(f"{system.url}/healthz") == 200, 120)
             worker = system.start_worker("far")
-            until(lambda: status(f"{system.url}/readyz") == 200, 120)
+            until(lambda: status_of(f"{system.url}/readyz") == 200, 120)
             assert system.api.post("pdf", json={"html": "<p>Hello"}).content.startswith(b"%PDF")
             for part in (worker, web):
                 part.terminate()

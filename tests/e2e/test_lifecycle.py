@@ -74,6 +74,7 @@ def test_a_frozen_browser_is_replaced_and_its_slots_return_only_once_it_is_dead(
     assert [system.api.get(f"jobs/{job}", headers=WAIT).json()["state"] for job in jobs] == ["succeeded"] * 2
 
 
+@pytest.mark.acceptance
 def test_a_browser_that_fails_its_first_launches_is_tried_again_with_back_off(chromium_path):
     system = System(up=False)
     launches, wrapper = system.tmp / "launches", system.root / "browser"

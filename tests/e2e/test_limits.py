@@ -9,6 +9,8 @@ from tests.support.sites import Site
 from tests.support.system import PATIENCE_S, System
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.acceptance
+
 POLICY = """
 routes:
   - {name: default, allow_private: ["%(site)s"]}
@@ -56,7 +58,6 @@ def count(system, table, condition):
     return system.sql(f"SELECT count(*) FROM {table} WHERE {condition}")[0][0]
 
 
-@pytest.mark.acceptance
 def test_a_higher_limit_is_used_at_once_and_costs_no_running_job(system, site):
     # The provisional limit of a small machine, since browsers of their own for a large one's would be too many.
     workers = the_host(system)["provisional_limit"] + 4
@@ -126,9 +127,7 @@ def kill_task(system):
         process.kill()
 
 
-@pytest.mark.parametrize(
-    ("end", "state"), [(cancel, "cancelled"), pytest.param(kill_task, "inconclusive", marks=pytest.mark.acceptance)]
-)
+@pytest.mark.parametrize(("end", "state"), [(cancel, "cancelled"), (kill_task, "inconclusive")])
 def test_a_measurement_gives_its_host_back_however_it_ends(system, site, end, state):
     held_page(site, "/rehearsed")
     seen = len(site.visits_to("/rehearsed"))

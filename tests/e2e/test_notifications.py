@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 
-import httpx
 import psutil
 import pytest
 from standardwebhooks import Webhook
@@ -18,7 +17,7 @@ from apps.core import processes
 from tests.support import template
 from tests.support.mail import Mailbox
 from tests.support.sites import Site
-from tests.support.system import PATIENCE_S, System
+from tests.support.system import PATIENCE_S, System, status_of
 from tests.support.waiting import until
 
 LANES = 4
@@ -44,9 +43,7 @@ def site():
 
 
 def answers(system, probe):
-    with suppress(httpx.TransportError):
-        return httpx.get(f"{system.url}/{probe}", trust_env=False).status_code == 200
-    return False
+    return status_of(f"{system.url}/{probe}") == 200
 
 
 @pytest.fixture(scope="module")

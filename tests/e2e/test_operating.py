@@ -9,6 +9,8 @@ from tests.support.sites import Reply, Site
 from tests.support.system import PATIENCE_S, System
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.acceptance
+
 WAIT = {"Prefer": "wait=110"}
 POLICY = """
 routes:

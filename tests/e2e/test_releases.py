@@ -14,7 +14,7 @@ from tests.support.sites import Reply, Site
 from tests.support.system import PATIENCE_S, System
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.timeout(10 * PATIENCE_S)
+pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(10 * PATIENCE_S)]
 
 FONT = (files("unfold") / "static/unfold/fonts/inter/Inter-Medium.woff2").read_bytes()
 PAGE = """
@@ -44,7 +44,6 @@ def system(site):
         assert "traceback" not in running.output.lower(), running.output
 
 
-@pytest.mark.acceptance
 def test_a_release_goes_through_canary_promotion_and_rollback_and_no_job_fails(system):
     ((baseline,),) = system.sql("SELECT name FROM policies_release WHERE is_default")
     ran_on, is_over = [], threading.Event()
@@ -107,7 +106,6 @@ def start_from_image(fleet, name, chromium_path):
     fleet.start_worker(name, env={"LOADLINE_BROWSER": str(browser), "IMAGE": name, "LOADLINE_OS_IMAGE": name})
 
 
-@pytest.mark.acceptance
 def test_a_host_with_only_the_candidate_is_not_ready_and_is_compared_with_its_like(chromium_path):
     with Fleet() as fleet:
         start_from_image(fleet, "old", chromium_path)

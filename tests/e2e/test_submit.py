@@ -11,14 +11,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import httpx
 import pypdf
 import pytest
 from PIL import Image
 
 from controlplane.client import Client, JobFailed, NotEnded, Refused
 from tests.support.sites import Reply, Site
-from tests.support.system import LOADLINE, PATIENCE_S, System, free_port
+from tests.support.system import LOADLINE, PATIENCE_S, System, free_port, status_of
 from tests.support.waiting import until
 
 LENT = "SELECT expires_at < now() + interval '121 s' FROM core_token WHERE label LIKE 'Lent%%'"
@@ -198,8 +197,7 @@ def test_another_machine_of_the_fleet_submits_with_its_own_web_or_with_none(syst
 
     def is_up():
         assert web.poll() is None
-        with suppress(httpx.TransportError):
-            return httpx.get(f"http://{address}/healthz", trust_env=False).is_success
+        return status_of(f"http://{address}/healthz") == 200
 
     until(is_up, PATIENCE_S)
     # Without the storage, the file can only have come through that web.

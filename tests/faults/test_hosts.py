@@ -21,6 +21,8 @@ from tests.support.fleet import Fleet
 from tests.support.system import CHECKOUT, LOADLINE, PATIENCE_S, System
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.acceptance
+
 WAIT = {"Prefer": "wait=110"}
 PAGE = {"html": "<p>Hello"}
 AS_PID_1 = ("unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
@@ -75,7 +77,6 @@ def system():
         yield stack.enter_context(System(data=data))
 
 
-@pytest.mark.acceptance
 def test_a_browser_whose_contexts_fail_to_open_is_replaced(system):
     """With its zygote frozen, a browser answers every heartbeat and can start no page."""
     group, (*_, browser) = serving_group(system)
@@ -117,7 +118,6 @@ def test_a_full_disk_stops_admission_until_there_is_room_again(system):
     assert_works_and_is_clean(system)
 
 
-@pytest.mark.acceptance
 def test_killed_five_times_it_leaves_nothing_and_loses_no_job(system, site):
     system.cli("allow", site.address)
     for number in range(5):
@@ -171,7 +171,6 @@ def kill_and_wait(system, first, role):
 
 
 @pytest.mark.parametrize("command", ["up", "worker"])
-@pytest.mark.acceptance
 def test_as_pid_1_it_collects_every_orphan(command):
     with in_a_container(command) as (front, first):
         folders = [kill_and_wait(front, first, role) for role in ("worker", "driver", "browser")]

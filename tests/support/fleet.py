@@ -6,7 +6,6 @@ import signal
 import tempfile
 from pathlib import Path
 
-import httpx
 import psutil
 
 from apps.core import processes
@@ -16,7 +15,7 @@ from tests.support import template
 from tests.support.aws import AWS_ENV
 from tests.support.relay import Relay
 from tests.support.s3 import S3
-from tests.support.system import PATIENCE_S, System
+from tests.support.system import PATIENCE_S, System, status_of
 from tests.support.waiting import until
 
 
@@ -122,11 +121,7 @@ class Fleet:
         return self.web
 
     def health(self):
-        """The status of /healthz, or None if nothing listens."""
-        with contextlib.suppress(httpx.TransportError):
-            # There is no TLS, and loading the authorities' certificates would cost more than the request.
-            return httpx.get(f"{self.url}/healthz", timeout=PATIENCE_S, trust_env=False, verify=False).status_code
-        return None
+        return status_of(f"{self.url}/healthz")
 
     def start_worker(self, name, *flags, env=None):
         """Does not wait. A name that was used before starts again on its machine, with `env` for this start only."""

@@ -1,5 +1,6 @@
 """A whole Loadline, started and used the way a user does: as processes, over HTTP and from the command line."""
 
+import atexit
 import contextlib
 import functools
 import os
@@ -30,13 +31,25 @@ PATIENCE_S = 120
 
 
 def free_port():
-    """Below the range that the kernel hands to outgoing connections, so that none takes it during a restart."""
+    """Below the range that the kernel hands to outgoing connections, so that none takes it during a restart.
+
+    Until this process ends it holds the UDP port of that number, which keeps every other test from choosing it too.
+    """
     while True:
-        with (
-            contextlib.suppress(OSError),
-            socket.create_server(("127.0.0.1", 15000 + secrets.randbelow(15000))) as free,
-        ):
-            return free.getsockname()[1]
+        address = "127.0.0.1", 15000 + secrets.randbelow(15000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(address)
+            socket.create_server(address).close()
+            atexit.register(stack.pop_all().close)
+            return address[1]
+
+
+def status_of(url):
+    """None if nothing listens."""
+    with contextlib.suppress(httpx.TransportError):
+        # There is no TLS, and loading the authorities' certificates would cost more than the request.
+        return httpx.get(url, timeout=PATIENCE_S, trust_env=False, verify=False).status_code
+    return None
 
 
 class System:

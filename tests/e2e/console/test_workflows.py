@@ -69,6 +69,7 @@ def test_a_host_is_paused_drained_and_retired_from_the_fleets_page(system, page)
     assert ended(system, submit(system))["state"] == "succeeded"
 
 
+@pytest.mark.acceptance
 def test_jobs_are_filtered_cancelled_and_run_again(system, page):
     add(system, "classes", name="errands")
     failing = {"class": "errands", "steps": [{"do": "evaluate", "script": "missing()"}]}
@@ -118,6 +119,7 @@ def test_the_matrix_of_approvals_is_edited_in_place_by_keyboard(system, page):
     assert page.evaluate("window.stayed")
 
 
+@pytest.mark.acceptance
 def test_a_class_gets_a_recorded_job_and_a_recorded_login_that_works(system, site, page):
     shop = Shop(site)
     add(system, "routes", name="shop", allow_private=[site.address])
@@ -235,6 +237,7 @@ def test_a_page_that_stops_being_live_shows_its_last_state(system, page):
     expect(page.get_by_role("link", name="latecomer", exact=True).first).to_be_visible()
 
 
+@pytest.mark.acceptance
 def test_an_incident_is_opened_noted_reviewed_and_authorised(system, page):
     go(page, "Incidents")
     follow(page, "Open an incident")
@@ -258,6 +261,7 @@ def test_an_incident_is_opened_noted_reviewed_and_authorised(system, page):
     assert ended(system, submit(system))["state"] == "succeeded"
 
 
+@pytest.mark.acceptance
 def test_a_subscription_from_the_form_is_told_of_its_events(system, site, page):
     told = []
     site.add("/hook", lambda visit: told.append(visit.body.decode()) or "Thanks")
