@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from typing import Any
@@ -75,6 +76,7 @@ class Doorbell:
         self._listener: Connection | None = None
         self._gauge = crowding.Gauge()
         self._ping_at = 0.0
+        self._heard: deque[Hint] = deque()
 
     def wait(self, timeout_s: float) -> Iterator[Hint]:
         """Gives hints as they come, until the time is up. Raises OperationalError while the database is away."""
@@ -89,14 +91,24 @@ class Doorbell:
             if self._may_poll and self._gauge.changes_with(answer.fetchall()):
                 self._listener.execute(_UNLISTEN if self._gauge.is_crowded else _listen(self._channel))
                 yield POLL
+        until = time.monotonic() + timeout_s
+        yield from self._unread()
         if self._gauge.is_crowded:
-            until = time.monotonic() + timeout_s
             while (left_s := until - time.monotonic()) > 0:
                 time.sleep(min(left_s, _poll_s()))
                 yield POLL
-        else:
-            for notification in self._listener.notifies(timeout=timeout_s):
-                yield Hint.parse(notification.payload)
+            return
+        while True:
+            # Those that arrive together are read together, and psycopg drops the rest if the caller stops at one.
+            arrived = self._listener.notifies(timeout=max(0, until - time.monotonic()), stop_after=1)
+            self._heard.extend(Hint.parse(it.payload) for it in arrived)
+            yield from self._unread()
+            if time.monotonic() >= until:
+                return
+
+    def _unread(self) -> Iterator[Hint]:
+        while self._heard:
+            yield self._heard.popleft()
 
     def close(self) -> None:
         if self._listener:

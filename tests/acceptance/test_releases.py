@@ -44,10 +44,11 @@ def compare(system, name, capsys):
     done = system.cli(
         "release", "compare", name, "--class", "reports", "--yes", "--json", check=False, timeout=LONGEST_S
     )
+    verdict = json.loads(done.stdout)["verdict"]
+    assert verdict, done.stderr
     ((progress, blocks),) = system.sql(
         "SELECT progress, jsonb_array_length(document->'blocks') FROM rollouts_comparison ORDER BY id DESC LIMIT 1"
     )
-    verdict = json.loads(done.stdout)["verdict"]
     with capsys.disabled():
         print(f"\n  {verdict} after {blocks} blocks and {time.monotonic() - began:.0f} s. {progress}", end="")
     return verdict

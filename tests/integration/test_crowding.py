@@ -7,7 +7,7 @@ import pytest
 from django.db import transaction
 
 from apps.core import crowding, events, listening
-from apps.core.listening import POLL, Doorbell
+from apps.core.listening import CONNECTED, POLL, Doorbell
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -58,3 +58,12 @@ def test_a_crowd_takes_both_many_connections_and_many_events(connections, logged
     gauge = crowding.Gauge()
     assert not gauge.changes_with([(5, connections)])
     assert gauge.changes_with([(5 + logged, connections)]) == gauge.is_crowded == is_crowded
+
+
+def test_a_listener_that_stops_at_one_hint_gets_those_that_came_with_it_later():
+    with closing(Doorbell(events.WORK_CHANNEL)) as doorbell:
+        assert list(doorbell.wait(0)) == [CONNECTED]
+        with transaction.atomic():
+            for kind in "abc":
+                events.wake_hosts(kind, "")
+        assert [next(doorbell.wait(5), CONNECTED).kind for _ in "abc"] == ["a", "b", "c"]
