@@ -13,6 +13,8 @@ from PIL import Image
 from tests.support.system import CHECKOUT, PATIENCE_S, System, free_port
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.acceptance
+
 README = (CHECKOUT / "examples/README.md").read_text()
 
 

@@ -12,6 +12,8 @@ from tests.support.sites import Site
 from tests.support.system import System
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.acceptance
+
 
 @pytest.fixture(scope="module")
 def shop():

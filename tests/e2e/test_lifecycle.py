@@ -16,6 +16,8 @@ from tests.support import template
 from tests.support.system import System
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.acceptance
+
 WAIT = {"Prefer": "wait=110"}
 PAGE = {"html": "<p>Hello"}
 
@@ -34,8 +36,8 @@ def groups(system, **filters):
     ("setting", "value", "reason"),
     [
         ("MAX_JOBS", "5", "job_count"),
-        pytest.param("MAX_AGE_S", "5", "age", marks=pytest.mark.acceptance),
-        pytest.param("MAX_RESIDUAL_MB", "10", "residual_memory", marks=pytest.mark.acceptance),
+        ("MAX_AGE_S", "5", "age"),
+        ("MAX_RESIDUAL_MB", "10", "residual_memory"),
     ],
 )
 def test_a_group_retires_between_jobs_with_its_successor_warm(setting, value, reason):
@@ -52,7 +54,6 @@ def test_a_group_retires_between_jobs_with_its_successor_warm(setting, value, re
         assert system.sql("SELECT count(*) FROM jobs_attempt WHERE error_code <> ''") == [(0,)]
 
 
-@pytest.mark.acceptance
 def test_a_frozen_browser_is_replaced_and_its_slots_return_only_once_it_is_dead(system, site):
     release = threading.Event()
     url = site.add("/held", lambda visit: release.wait(200) and "Done")
@@ -74,7 +75,6 @@ def test_a_frozen_browser_is_replaced_and_its_slots_return_only_once_it_is_dead(
     assert [system.api.get(f"jobs/{job}", headers=WAIT).json()["state"] for job in jobs] == ["succeeded"] * 2
 
 
-@pytest.mark.acceptance
 def test_a_browser_that_fails_its_first_launches_is_tried_again_with_back_off(chromium_path):
     system = System(up=False)
     launches, wrapper = system.tmp / "launches", system.root / "browser"
@@ -121,7 +121,6 @@ def answers(system, probe):
     return False
 
 
-@pytest.mark.acceptance
 def test_web_tells_the_truth_about_a_dead_last_host_which_cleans_up_when_it_is_back(site):
     url = site.add("/held", lambda visit: site.closing.wait(200) and "Done")
     with System(up=False) as system:

@@ -20,6 +20,8 @@ from tests.support.sites import Site
 from tests.support.system import PATIENCE_S, System, status_of
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.acceptance
+
 LANES = 4
 BURST = """
 from django.db import transaction
@@ -124,7 +126,6 @@ class Receivers:
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.acceptance
 def test_a_burst_arrives_evenly_past_a_killed_worker_and_a_hanging_receiver(system, site):
     receivers, names = Receivers(), ("a", "b", "c")
     for name in names:

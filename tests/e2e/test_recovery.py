@@ -13,6 +13,8 @@ from tests.support.sites import Site
 from tests.support.system import System
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.acceptance
+
 WAIT = {"Prefer": "wait=110"}
 
 
@@ -59,7 +61,7 @@ class Caught:
         ("browser", signal.SIGKILL),
         ("driver", signal.SIGKILL),
         ("worker", signal.SIGKILL),
-        pytest.param("worker", signal.SIGSTOP, marks=pytest.mark.acceptance),
+        ("worker", signal.SIGSTOP),
     ],
 )
 def test_a_job_runs_again_in_a_new_group_when_its_own_is_lost(system, site, victim, number):
