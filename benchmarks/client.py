@@ -8,11 +8,11 @@ import h11
 
 from tests.support.system import System
 
-_ANSWER_S = 180
+_TIMEOUT_S = 180
 _PNG = b"\x89PNG"
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     status: int
     body: bytes
 
@@ -30,11 +30,11 @@ class Client:
         for _reader, writer, _http in self._idle:
             writer.close()
 
-    async def post(self, path: str, job: dict[str, Any], **headers: str) -> Answer:
+    async def post(self, path: str, job: dict[str, Any], **headers: str) -> Response:
         body = json.dumps(job).encode()
         headers |= self._headers | {"Content-Type": "application/json", "Content-Length": str(len(body))}
         request = h11.Request(method="POST", target=f"/api/v1/{path}", headers=list(headers.items()))
-        async with asyncio.timeout(_ANSWER_S):
+        async with asyncio.timeout(_TIMEOUT_S):
             reader, writer, http = await self._connection()
             writer.write(b"".join(http.send(it) for it in (request, h11.Data(body), h11.EndOfMessage())))
             status, parts = 0, []
@@ -50,7 +50,7 @@ class Client:
             self._idle.append((reader, writer, http))
         else:
             writer.close()
-        return Answer(status, b"".join(parts))
+        return Response(status, b"".join(parts))
 
     async def screenshot(self, url: str, workload_class: str = "default") -> bool:
         answer = await self.post("screenshot", {"url": url, "class": workload_class})

@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks import history
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import Postgres
+from controlplane.launcher.postgres import EmbeddedPostgres
 from tests.support.system import System
 
 _SMALL_HISTORY, _SMALL_QUEUE = 10_000, 1000
@@ -34,7 +34,7 @@ def _enter(env: dict[str, str]) -> None:
     os.environ.update(env, DJANGO_SETTINGS_MODULE="controlplane.settings")
     folder = DataFolder.current()
     folder.create()
-    _in_use.enter_context(Postgres(folder).in_use())
+    _in_use.enter_context(EmbeddedPostgres(folder).in_use())
     django.setup()
 
 

@@ -12,7 +12,7 @@ from apps.browser.resources import read_resources
 
 
 def describe() -> dict[str, Any]:
-    resources, build = read_resources(), builds.keep(builds.find_browser())
+    resources, build = read_resources(), builds.store_build(builds.find_browser())
     return {
         "processor": f"{_processor()} ({platform.machine()})",
         "cpus": resources.cpus,

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Any
 
 from benchmarks import pages
-from benchmarks.client import Answer, Client
+from benchmarks.client import Client, Response
 from benchmarks.loops import closed_loop
 from tests.support.sites import Site
 from tests.support.system import System
@@ -71,10 +71,10 @@ async def _peak(system: System, client: Client, job: dict[str, Any], seconds: fl
     return _succeeded_per_s(system, began, seconds)
 
 
-async def _open_loop(client: Client, job: dict[str, Any], per_s: float, seconds: int) -> list[tuple[Answer, float]]:
+async def _open_loop(client: Client, job: dict[str, Any], per_s: float, seconds: int) -> list[tuple[Response, float]]:
     """Each answer is timed from when its request was due, so a late generator hides nothing."""
 
-    async def arrive(due: float) -> tuple[Answer, float]:
+    async def arrive(due: float) -> tuple[Response, float]:
         return await client.post("jobs", job), time.monotonic() - due
 
     chance, began, arrivals = random.Random(0), time.monotonic(), []

@@ -17,7 +17,7 @@ from django.db import connection
 from django.db.models.functions import Now
 
 from apps.core import events, records
-from apps.core.listening import Doorbell
+from apps.core.listening import PgListener
 from apps.fleet.models import Group, Host
 from apps.identities.models import Identity
 from apps.jobs import claiming, leases, retention
@@ -51,7 +51,7 @@ def create() -> str:
     Identity.objects.create(name=IDENTITY, workload_class=WorkloadClass.objects.get())
     group = _group()
     job = simulated.submit(_producer())
-    assert simulated.finish(claiming.claim(group))
+    assert simulated.finish(claiming.claim_job(group))
     simulated.read_events()
     return str(job.pk)
 
@@ -63,7 +63,7 @@ def submit(**fields: object) -> str:
 def occupy_identity() -> None:
     """With a job that runs for as long as the benchmark."""
     submit(identity=IDENTITY)
-    Lease.objects.filter(pk=claiming.claim(_group()).lease.pk).update(expires_at=_LATER, deadline_at=_LATER)
+    Lease.objects.filter(pk=claiming.claim_job(_group()).lease.pk).update(expires_at=_LATER, deadline_at=_LATER)
 
 
 def time_jobs(count: int, *, on_identity: bool = False) -> dict[str, list[float]]:
@@ -79,7 +79,7 @@ def time_jobs(count: int, *, on_identity: bool = False) -> dict[str, list[float]
 
     for _ in range(count):
         timed("submit", submit)
-        timed("finish", simulated.finish, timed("claim", claiming.claim, _group()))
+        timed("finish", simulated.finish, timed("claim", claiming.claim_job, _group()))
     for _ in range(count // 5 if on_identity else 0):
         timed("submit_to_identity", submit, identity=IDENTITY)
     simulated.read_events()
@@ -88,7 +88,7 @@ def time_jobs(count: int, *, on_identity: bool = False) -> dict[str, list[float]
 
 def cost(count: int) -> dict[str, dict[str, float]]:
     """CPU and statements for each step. The server's share is that of this connection's own process."""
-    ((pid,),) = records.fetch("SELECT pg_backend_pid()", [])
+    ((pid,),) = records.fetch_all("SELECT pg_backend_pid()", [])
     server, spent = psutil.Process(pid), defaultdict(Counter)
 
     def counted(step: str, call: Callable[[], Any]) -> list[Any]:
@@ -105,11 +105,11 @@ def cost(count: int) -> dict[str, dict[str, float]]:
 
     def fill_host() -> None:
         counted("submit", submit)
-        claims = counted("claim", lambda: claiming.claim(_group()))
+        claims = counted("claim", lambda: claiming.claim_job(_group()))
         held = {it.lease.pk: ContextState.ACTIVE for it in claims}
         counted("renewal_of_a_full_group", lambda: leases.renew(held))
         assert all(counted("finish", lambda: simulated.finish(claims.pop())))
-        assert not any(counted("empty_look", lambda: claiming.claim(_group())))
+        assert not any(counted("empty_look", lambda: claiming.claim_job(_group())))
 
     for _ in range(5):  # until the statements are prepared
         fill_host()
@@ -141,7 +141,7 @@ def produce(until: float, backlog: int, per_s: float | None) -> None:
     def keep_submitting(number: int) -> None:
         due = time.time() + (number / per_s if per_s else 0)
         while time.time() < until:
-            if records.fetch(queued, [backlog]) == [(backlog,)]:
+            if records.fetch_all(queued, [backlog]) == [(backlog,)]:
                 time.sleep(0.1)
                 continue
             for _ in range(10):
@@ -156,7 +156,7 @@ def produce(until: float, backlog: int, per_s: float | None) -> None:
 
 def follow(until: float) -> None:
     """Listens as a web does, and takes the turns of the log's readers."""
-    with closing(Doorbell(events.EVENTS_CHANNEL)) as doorbell:
+    with closing(PgListener(events.EVENTS_CHANNEL)) as doorbell:
         while time.time() < until:
             list(doorbell.wait(1))
             simulated.read_events()

@@ -13,9 +13,9 @@ from playwright.sync_api import Page, sync_playwright
 from apps.core.errors import Refusal
 from controlplane.demo import traffic
 from controlplane.demo.chapters import BURST_PER_S, CHAPTERS
-from controlplane.demo.stage import Stage, Told, staged
-from controlplane.demo.system import PATIENCE_S, Missed, Stopped, System
-from controlplane.launcher.supervisor import say
+from controlplane.demo.stage import ChapterResult, Tour, start_tour
+from controlplane.demo.system import DEFAULT_TIMEOUT_S, ChapterFailed, DemoSystem, Stopped
+from controlplane.launcher.supervisor import print_status
 
 IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
 WIDE, PHONE, LOWEST = 1440, 390, 760
@@ -27,9 +27,9 @@ VIEWS = {"light": ("Light", WIDE), "dark": ("Dark", WIDE), "phone": ("Light", PH
 
 
 class Console:
-    def __init__(self, system: System, page: Page) -> None:
+    def __init__(self, system: DemoSystem, page: Page) -> None:
         self._system, self._page = system, page
-        page.set_default_timeout(PATIENCE_S * 1000)
+        page.set_default_timeout(DEFAULT_TIMEOUT_S * 1000)
         page.goto(system.url)
         page.get_by_label("Username").fill("admin")
         page.get_by_label("Password").fill(system.password)
@@ -40,7 +40,7 @@ class Console:
         self._system.wait(0)  # where Ctrl-C takes effect
         answer = self._page.goto(address)
         if answer and not answer.ok:
-            say(f"{address} answers {answer.status}.")
+            print_status(f"{address} answers {answer.status}.")
         if (connection := self._page.locator("#connection")).count():
             connection.get_by_text("Live", exact=True).wait_for()
 
@@ -77,7 +77,7 @@ def _is_row_of(link: str, address: str) -> bool:
 
 
 @contextmanager
-def console_of(system: System) -> Iterator[Console]:
+def console_of(system: DemoSystem) -> Iterator[Console]:
     with sync_playwright() as playwright:
         yield Console(system, playwright.chromium.launch(executable_path=system.browser).new_page())
 
@@ -89,38 +89,38 @@ def shrunk(png: bytes) -> bytes:
         picture.save(saved := io.BytesIO(), "PNG", optimize=True)
         if saved.tell() < MOST_BYTES:
             return saved.getvalue()
-    raise Missed(f"A picture takes {saved.tell()} bytes, and may take {MOST_BYTES}.")
+    raise ChapterFailed(f"A picture takes {saved.tell()} bytes, and may take {MOST_BYTES}.")
 
 
 def _save(console: Console, address: str, path: Path) -> None:
     console.open(address)
     path.write_bytes(shrunk(console.picture("Light", WIDE, TALLEST)))
-    say(f"Saved {path}")
+    print_status(f"Saved {path}")
 
 
-def for_the_readme(stage: Stage, story: dict[str, Told], folder: Path) -> None:
+def for_the_readme(stage: Tour, story: dict[str, ChapterResult], folder: Path) -> None:
     system = stage.system
     folder.mkdir(parents=True, exist_ok=True)
     with console_of(system) as console:
         for name, told in {"approval": story["measurement"], "incident": story["incident"]}.items():
             if told.came_off and told.link:
                 _save(console, told.link, folder / f"{name}.png")
-        with traffic.rush(system, traffic.invoices(stage.site), BURST_PER_S / 2) as caller:
-            system.until(lambda: caller.backed_off.total() >= 30, "The queue had not filled")
+        with traffic.fixed_rate_load(system, traffic.invoice_jobs(stage.site), BURST_PER_S / 2) as caller:
+            system.until(lambda: caller.rejections.total() >= 30, "The queue had not filled")
             _save(console, f"{system.url}/admin/", folder / "overview.png")
 
 
-def _for_review(system: System, folder: Path) -> None:
+def _for_review(system: DemoSystem, folder: Path) -> None:
     with console_of(system) as console:
         console.every_page(folder)
-    say(f"Saved every page in {folder}")
+    print_status(f"Saved every page in {folder}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.screenshots", description=__doc__)
     parser.add_argument("--all", type=Path, metavar="DIR", help="also every page, empty and busy, in three views")
     arguments = parser.parse_args()
-    with staged(None, say) as stage:
+    with start_tour(None, print_status) as stage:
         if arguments.all:
             _for_review(stage.system, arguments.all / "empty")
         story = {it.name: stage.tell(number, it) for number, it in enumerate(CHAPTERS, 1)}
@@ -134,5 +134,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (Refusal, Missed, Stopped) as why:
+    except (Refusal, ChapterFailed, Stopped) as why:
         sys.exit(str(why) or "Stopped.")

@@ -12,32 +12,32 @@ from collections.abc import Iterator
 from django.contrib.auth.models import User
 
 from apps.browser.order import MB
-from apps.browser.outcome import Capture, Outcome, Traffic
+from apps.browser.outcome import AttemptOutcome, Capture, Traffic
 from apps.browser.resources import Resources
 from apps.configuration.bootstrap import bootstrap
 from apps.core import events, listening
 from apps.core.processes import ProcessRef
 from apps.fleet import groups, hosts, pressure
 from apps.fleet.models import Group, Host
-from apps.fleet.planning import Kind
+from apps.fleet.planning import GroupKind
 from apps.incidents import watching
 from apps.jobs import admission, claiming, finishing, leases, minding
-from apps.jobs.models import Artifact, ContextState, Job, Purpose
+from apps.jobs.models import Artifact, ArtifactPurpose, ContextState, Job
 from apps.jobs.request import Upload
 from apps.jobs.starting import Claim
 from apps.notifications import dealing
 from apps.policies import releases
 from apps.policies.models import Grant, Release, WorkloadClass
 from apps.runner.database import DatabaseThread
-from apps.runner.group import HEARTBEAT_S, LOOK_S
-from apps.runner.lookout import Lookout
+from apps.runner.group import HEARTBEAT_S, POLL_INTERVAL_S
+from apps.runner.lookout import ClaimWakeup
 
 SLOTS = 8
 JOB_S = 1
 """What a simulated browser takes for a job, on average."""
 _RESOURCES = Resources(SLOTS / 2, 16_000 * MB, 16_000 * MB)
-_SAMPLE = pressure.Sample(_RESOURCES, 100_000 * MB)
-_OUTCOME = Outcome(
+_SAMPLE = pressure.HostSample(_RESOURCES, 100_000 * MB)
+_OUTCOME = AttemptOutcome(
     captures=[Capture("screenshot.png", "image/png", b"", is_output=True)],
     timings_ms={"context": 20, "navigation": 900, "work": 70, "close": 10},
     traffic=Traffic(connected=1, connect_ms=1),
@@ -56,11 +56,11 @@ def create_system() -> None:
 def add_host(name: str) -> Group:
     """A host that is ready, with one group."""
     me, release = ProcessRef.of(os.getpid()), Release.objects.get()
-    host, _ = hosts.enrol(hosts.Declaration(name), hosts.Machine(name, _RESOURCES), me)
+    host, _ = hosts.register(hosts.HostOptions(name), hosts.MachineInfo(name, _RESOURCES), me)
     host.releases.add(release)
-    hosts.begin(host)
-    hosts.make_ready(host, {})
-    group = groups.ask_for(host, Kind(release.pk, WorkloadClass.objects.get().pool, None), SLOTS)
+    hosts.mark_starting(host)
+    hosts.mark_ready(host, {})
+    group = groups.create_pending(host, GroupKind(release.pk, WorkloadClass.objects.get().pool, None), SLOTS)
     groups.start(group, me)
     groups.activate(group, [me], sandboxed=True, sandbox_note="")
     return Group.objects.select_related("host").get(pk=group.pk)
@@ -77,7 +77,7 @@ def finish(claim: Claim) -> bool:
     file = Artifact(
         job_id=job_id,
         name="screenshot.png",
-        purpose=Purpose.OUTPUT,
+        purpose=ArtifactPurpose.OUTPUT,
         content_type="image/png",
         bytes=50_000,
         key=f"{job_id.hex[:2]}/{job_id.hex}-1-0",
@@ -87,8 +87,8 @@ def finish(claim: Claim) -> bool:
 
 def read_events() -> None:
     """The fleet's part, which one agent does for all."""
-    watching.watch()
-    while dealing.empty_outbox():
+    watching.run_cycle_if_due()
+    while dealing.dispatch_events():
         pass
 
 
@@ -102,13 +102,13 @@ class SimulatedHost:
         self._group = group
         self._host = Host.objects.get(pk=group.host_id)
         self._database = DatabaseThread()
-        self._look = Lookout(group)
+        self._look = ClaimWakeup(group)
         self._running: set[int] = set()
-        self._contact = minding.Contact()
+        self._contact = minding.DatabaseContact()
 
     async def live(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._look.keep_place(self._database))
+            tasks.create_task(self._look.refresh_rank(self._database))
             for part in (self._listen, self._listen_as_agent, self._keep_leases, self._mind):
                 tasks.create_task(part())
             while True:
@@ -120,15 +120,15 @@ class SimulatedHost:
             while len(self._running) < SLOTS and (claim := await self._database(self._claim)):
                 self._running.add(claim.lease.pk)
                 tasks.create_task(self._attempt(claim))
-        except claiming.TooSoon as early:
+        except claiming.StartTooSoon as early:
             await asyncio.sleep(early.wait_s)
         else:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LOOK_S):
+                async with asyncio.timeout(POLL_INTERVAL_S):
                     await self._look.wait()
 
     def _claim(self) -> Claim | None:
-        return claiming.claim(self._group, is_crowded=self._look.is_polling)
+        return claiming.claim_job(self._group, is_crowded=self._look.is_polling)
 
     async def _attempt(self, claim: Claim) -> None:
         await asyncio.sleep(JOB_S * random.uniform(0.5, 1.5))
@@ -137,11 +137,11 @@ class SimulatedHost:
         self._look.set()
 
     async def _listen(self) -> None:
-        async for hint in listening.hints(events.WORK_CHANNEL, may_poll=True):
-            self._look.hear(hint)
+        async for hint in listening.listen(events.WORK_CHANNEL, may_poll=True):
+            self._look.handle_notification(hint)
 
     async def _listen_as_agent(self) -> None:
-        async for _ in listening.hints(events.WORK_CHANNEL, may_poll=True):
+        async for _ in listening.listen(events.WORK_CHANNEL, may_poll=True):
             pass
 
     async def _keep_leases(self) -> None:
@@ -150,14 +150,14 @@ class SimulatedHost:
             if self._running:
                 await self._database(leases.renew, dict.fromkeys(self._running, ContextState.ACTIVE))
             await self._database(groups.heartbeat, self._group, 0.02)
-            await self._database(finishing.release_except, self._group, set(self._running))
+            await self._database(finishing.release_slots, self._group, set(self._running))
 
     async def _mind(self) -> None:
-        pace = pressure.pace(_SAMPLE, self._host.emergency_memory, "")
+        pace = pressure.compute_pace(_SAMPLE, self._host.emergency_memory, "")
         for wait_s in _beats(1):
             await asyncio.sleep(wait_s)
             await self._database(hosts.heartbeat, self._host, _SAMPLE, pace, [])
-            await self._database(minding.mind, self._contact)
+            await self._database(minding.reap, self._contact)
 
 
 def _beats(every_s: float) -> Iterator[float]:

@@ -17,7 +17,7 @@ import psutil
 from benchmarks import approved, pages, usage
 from benchmarks.client import Client
 from benchmarks.contenders import starting
-from benchmarks.contenders.starting import BARE, EACH
+from benchmarks.contenders.starting import BARE_LOOP, BROWSER_PER_JOB
 from benchmarks.loops import Batch, closed_loop
 from tests.support.system import System
 
@@ -36,7 +36,7 @@ _MOST_AT_ONCE = """
     FROM (SELECT started_at FROM jobs_attempt ORDER BY id DESC LIMIT %s) it
 """
 
-Shoot = Callable[..., Batch]
+RunBatch = Callable[..., Batch]
 """Takes the address, the number of jobs, how many at once, and perhaps a pause before each."""
 
 
@@ -63,8 +63,8 @@ def run(rounds: int = 5, jobs: int = 80, idle_s: int = 40) -> dict[str, Any]:
 
             limit = approved.measure_and_approve(system, "app")["recommended_limit"]
             ours = partial(_through_the_api, system, "app")
-            with start(commands[BARE]) as bare:
-                batches = _alternate({OURS: ours, BARE: bare.shoot}, rounds, app, limit * _APP_JOBS_A_SLOT, limit)
+            with start(commands[BARE_LOOP]) as bare:
+                batches = _alternate({OURS: ours, BARE_LOOP: bare.shoot}, rounds, app, limit * _APP_JOBS_A_SLOT, limit)
             ((per_group,),) = system.sql("SELECT per_group FROM fleet_limit")
             results |= {"app_limit": {"per_host": limit, "per_group": per_group}} | _rates("app", batches)
 
@@ -76,8 +76,12 @@ def run(rounds: int = 5, jobs: int = 80, idle_s: int = 40) -> dict[str, Any]:
         peaks = {OURS: by_part.total()}
         for name, command in commands.items():
             with start(command) as other:
-                peaks[name] = _peak(other.shoot, app, partial(usage.below, [(name, other.pid)])).total()
-    return results | {"peak_mb": peaks, "peak_mb_of_loadline": dict(by_part), "peak_ratio": peaks[OURS] / peaks[EACH]}
+                peaks[name] = _peak(other.shoot, app, partial(usage.group_descendants, [(name, other.pid)])).total()
+    return results | {
+        "peak_mb": peaks,
+        "peak_mb_of_loadline": dict(by_part),
+        "peak_ratio": peaks[OURS] / peaks[BROWSER_PER_JOB],
+    }
 
 
 def _through_the_api(system: System, name: str, url: str, jobs: int, at_once: int, pause_s: float = 0) -> Batch:
@@ -88,7 +92,7 @@ def _through_the_api(system: System, name: str, url: str, jobs: int, at_once: in
     return asyncio.run(load())
 
 
-def _on_report(system: System, others: Mapping[str, Shoot], url: str, rounds: int, jobs: int) -> dict[str, Any]:
+def _on_report(system: System, others: Mapping[str, RunBatch], url: str, rounds: int, jobs: int) -> dict[str, Any]:
     ours, spent = partial(_through_the_api, system, "default"), []
 
     def ours_with_its_cpu(*order: Any) -> Batch:
@@ -102,7 +106,7 @@ def _on_report(system: System, others: Mapping[str, Shoot], url: str, rounds: in
     rates = _rates("report", _alternate({OURS: ours_with_its_cpu, **others}, rounds, url, jobs, _AT_ONCE))
     del spent[0]  # the warm-up
     for what, page in ("alone", url), ("alone_lively", url.replace("/report", "/lively")):
-        alone = _alternate({OURS: ours, BARE: others[BARE]}, rounds, page, _ALONE_JOBS, 1, _PAUSE_S)
+        alone = _alternate({OURS: ours, BARE_LOOP: others[BARE_LOOP]}, rounds, page, _ALONE_JOBS, 1, _PAUSE_S)
         times = {name: [1000 * statistics.median(it.times_s) for it in its] for name, its in alone.items()}
         rates |= _compared(what, "ms", times)
     return rates | {
@@ -112,7 +116,7 @@ def _on_report(system: System, others: Mapping[str, Shoot], url: str, rounds: in
 
 
 def _alternate(
-    ways: Mapping[str, Shoot], rounds: int, url: str, jobs: int, at_once: int, pause_s: float = 0
+    ways: Mapping[str, RunBatch], rounds: int, url: str, jobs: int, at_once: int, pause_s: float = 0
 ) -> dict[str, list[Batch]]:
     for shoot in ways.values():
         shoot(url, min(jobs, max(40, 2 * at_once)), at_once)  # to warm up
@@ -150,7 +154,7 @@ def _idle(system: System, idle_s: int) -> dict[str, float]:
     return {part: 100 * seconds / took_s for part, seconds in {"all": used.total(), **used}.items()}
 
 
-def _peak(shoot: Shoot, url: str, parts: Callable[[], usage.Parts]) -> Counter[str]:
+def _peak(shoot: RunBatch, url: str, parts: Callable[[], usage.Parts]) -> Counter[str]:
     """The middle one of a few loads' highest samples."""
     peaks = []
     with ThreadPoolExecutor(1) as thread:

@@ -19,15 +19,15 @@ def parts(system: System) -> Parts:
     eldest += [("agent", (agent := system.part("worker")).pid), *(("cluster", it.pid) for it in agent.children())]
     for (recorded,) in system.sql("SELECT processes FROM fleet_group WHERE state <> 'closed'"):
         eldest += zip(("workers", "drivers", "browsers"), (pid for pid, _ in recorded), strict=False)
-    return below(eldest)
+    return group_descendants(eldest)
 
 
-def below(eldest: list[tuple[str, int]]) -> Parts:
+def group_descendants(eldest: list[tuple[str, int]]) -> Parts:
     """Each comes after its ancestors, and takes its own descendants from them."""
     found = {}
     for part, pid in eldest:
         with contextlib.suppress(psutil.NoSuchProcess):
-            found |= dict.fromkeys(processes.family([ProcessRef.of(pid)]), part)
+            found |= dict.fromkeys(processes.get_process_tree([ProcessRef.of(pid)]), part)
     return found
 
 

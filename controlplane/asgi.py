@@ -13,12 +13,12 @@ from django.db import connection
 from apps.console import live
 from apps.core import events, listening, open_files
 from apps.core.background import keep_running
-from apps.core.connections import WEB_POOL, Connection
+from apps.core.connections import WEB_POOL_SIZE, Connection
 from apps.jobs import minding
-from apps.jobs.following import waiters
+from apps.jobs.following import job_waiters
 from apps.notifications import catalogue
 from controlplane import upkeep
-from controlplane.forwarding import Forwarded
+from controlplane.forwarding import PublicUrlMiddleware
 from controlplane.web.bodies import Message, Receive, Send
 from controlplane.web.handlers import API_URLS, ApiHandler, ConsoleHandler, requests_in_progress
 from controlplane.web.limits import LIMITS, MAX_WAITING_REQUESTS
@@ -30,7 +30,7 @@ connection.settings_dict["CONN_MAX_AGE"] = 0
 connection.settings_dict["CONN_HEALTH_CHECKS"] = False  # our backend has a check that takes no round trip
 connection.settings_dict["OPTIONS"]["pool"] = {
     "min_size": 2,
-    "max_size": WEB_POOL,
+    "max_size": WEB_POOL_SIZE,
     "timeout": 10,
     "connection_class": Connection,
     # Its waits between tries would double for minutes, and outlast the outage. The next request tries anew instead.
@@ -39,11 +39,11 @@ connection.settings_dict["OPTIONS"]["pool"] = {
 
 logger = logging.getLogger(__name__)
 
-_MIND_S = 2
+_POLL_S = 2
 _RELEASE_MEMORY_S = 3
-_GATHER_S = 0.3
+_BATCH_EVENTS_S = 0.3
 """Events that come within this time of each other are dealt together."""
-_ANSWER_S = 0.02
+_RESPOND_FIRST_S = 0.02
 """Whoever waits for a job is answered before its end is dealt, since the two would share one interpreter."""
 _api = ApiHandler()
 _console = ConsoleHandler()
@@ -58,7 +58,7 @@ async def _route(scope: Message, receive: Receive, send: Send) -> None:
         await (_api if scope["path"].startswith(API_PREFIXES) else _console)(scope, receive, send)
 
 
-application = Forwarded(_route, settings.PUBLIC_URL, settings.TRUSTED_PROXIES)
+application = PublicUrlMiddleware(_route, settings.PUBLIC_URL, settings.TRUSTED_PROXIES)
 
 
 async def _websocket(scope: Message, receive: Receive, send: Send) -> None:
@@ -75,7 +75,7 @@ async def _lifespan(receive: Receive, send: Send) -> None:
         logger.warning(
             "The limit on open files is %s, so web takes only %s requests that wait for a job. "
             "Raise the hard limit (`ulimit -Hn`, or LimitNOFILE under systemd) to 16384 or more.",
-            open_files.limit(),
+            open_files.get_limit(),
             LIMITS.waiting_requests,
         )
     await asyncio.to_thread(importlib.import_module, API_URLS)
@@ -84,9 +84,9 @@ async def _lifespan(receive: Receive, send: Send) -> None:
     news = asyncio.Event()
     background = asyncio.gather(
         keep_running("event listener", lambda: _listen(news)),
-        keep_running("overdue jobs", _mind_the_fleet),
-        keep_running("notifications", lambda: _notify(news)),
-        keep_running("awaited jobs", waiters.poll),
+        keep_running("overdue jobs", _run_periodic_tasks),
+        keep_running("notifications", lambda: _dispatch_notifications(news)),
+        keep_running("awaited jobs", job_waiters.poll),
         keep_running("memory release", _release_memory),
     )
     await send({"type": "lifespan.startup.complete"})
@@ -95,25 +95,25 @@ async def _lifespan(receive: Receive, send: Send) -> None:
     with suppress(asyncio.CancelledError):
         await background
     with suppress(db.OperationalError, db.InterfaceError):
-        await asyncio.to_thread(waiters.cancel_abandoned)
+        await asyncio.to_thread(job_waiters.cancel_abandoned)
     await asyncio.to_thread(_close_pool)
     await send({"type": "lifespan.shutdown.complete"})
 
 
 async def _listen(news: asyncio.Event) -> None:
-    async for hint in listening.hints(events.EVENTS_CHANNEL):
+    async for hint in listening.listen(events.EVENTS_CHANNEL):
         if hint == listening.CONNECTED:
-            await asyncio.to_thread(_renew_pool)
-        waiters.hear(hint)
-        live.hear(hint)
-        if hint.kind in catalogue.SENTENCES:
+            await asyncio.to_thread(_drain_pool)
+        job_waiters.on_notification(hint)
+        live.handle_notification(hint)
+        if hint.kind in catalogue.MESSAGES:
             news.set()
 
 
-async def _notify(news: asyncio.Event) -> None:
+async def _dispatch_notifications(news: asyncio.Event) -> None:
     def once() -> bool:
         try:
-            return upkeep.STAND_IN.keep_lanes()
+            return upkeep.WEB_LANE_SUPERVISOR.keep_lanes()
         except (db.OperationalError, db.InterfaceError):
             pass
         except Exception:
@@ -124,22 +124,22 @@ async def _notify(news: asyncio.Event) -> None:
 
     while True:
         with suppress(TimeoutError):
-            await asyncio.wait_for(news.wait(), _MIND_S)
-        await asyncio.sleep(_ANSWER_S)
+            await asyncio.wait_for(news.wait(), _POLL_S)
+        await asyncio.sleep(_RESPOND_FIRST_S)
         news.clear()
         while await asyncio.to_thread(once):
             pass
-        await asyncio.sleep(_GATHER_S)
+        await asyncio.sleep(_BATCH_EVENTS_S)
 
 
-async def _mind_the_fleet() -> None:
-    contact = minding.Contact()
+async def _run_periodic_tasks() -> None:
+    contact = minding.DatabaseContact()
 
     def once() -> None:
         try:
-            waiters.cancel_abandoned()
-            minding.mind(contact)
-            upkeep.mind()
+            job_waiters.cancel_abandoned()
+            minding.reap(contact)
+            upkeep.run_web_tasks()
         except (db.OperationalError, db.InterfaceError):
             contact.is_lost = True
         except Exception:
@@ -148,7 +148,7 @@ async def _mind_the_fleet() -> None:
             db.close_old_connections()
 
     while True:
-        await asyncio.sleep(_MIND_S)
+        await asyncio.sleep(_POLL_S)
         await asyncio.to_thread(once)
 
 
@@ -162,7 +162,7 @@ async def _release_memory() -> None:
         await asyncio.to_thread(once)
 
 
-def _renew_pool() -> None:
+def _drain_pool() -> None:
     """After an outage of the database, requests would find the pool's dead connections one by one, with a wait each."""
     connection.pool.drain()  # type: ignore[attr-defined]
 

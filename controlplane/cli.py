@@ -22,20 +22,31 @@ from django.core.management import execute_from_command_line, get_commands, load
 from apps.core import connections, open_files, patience
 from apps.core.errors import Invalid, Refusal
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import database_of
+from controlplane.launcher.postgres import ensure_database
 
-_WITHOUT_DATA = {"help", "doctor", "check", "makemigrations", "spectacular", "diffsettings", "findstatic"}
+_COMMANDS_WITHOUT_DATA = {"help", "doctor", "check", "makemigrations", "spectacular", "diffsettings", "findstatic"}
 # These must not create a system, nor its key, so they open the data folder and the database themselves.
-_OWN_DATA = {"backup", "restore"}
+_COMMANDS_OPENING_DATA = {"backup", "restore"}
 # These are how someone looks into, or mends, a schema that every other command refuses.
-_ANY_SCHEMA = {"migrate", "showmigrations", "sqlmigrate", "dbshell"}
+_COMMANDS_FOR_ANY_SCHEMA = {"migrate", "showmigrations", "sqlmigrate", "dbshell"}
 # These encrypt or decrypt stored values. The others, such as `pause`, also work on a machine that lacks the keys.
-_NEED_KEYS = {"apply", "export", "identity", "retry", "submit", "measure", "limit", "release", "incident", "readiness"}
+_COMMANDS_NEEDING_KEYS = {
+    "apply",
+    "export",
+    "identity",
+    "retry",
+    "submit",
+    "measure",
+    "limit",
+    "release",
+    "incident",
+    "readiness",
+}
 
 
 def main() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "controlplane.settings"
-    if not _OWN_DATA.intersection(sys.argv[1:2]):
+    if not _COMMANDS_OPENING_DATA.intersection(sys.argv[1:2]):
         # Only `backup` and `restore` use it. Workers, Python jobs and PostgreSQL must not inherit it.
         os.environ.pop("LOADLINE_BACKUP_PASSPHRASE", None)
     open_files.raise_limit()  # before the database, workers and browsers start, since they inherit it
@@ -46,19 +57,19 @@ def main() -> None:
     except (Refusal, ImproperlyConfigured) as refusal:
         _fail(str(refusal))
     except (psycopg.OperationalError, django.db.OperationalError) as error:
-        _fail(patience.database_away(error))
+        _fail(patience.describe_database_error(error))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 
 
 def _run(arguments: list[str]) -> None:
     if arguments in ([], ["help"], ["--help"], ["-h"]):
-        print(_overview())
+        print(_build_usage())
     elif arguments in (["version"], ["--version"]):
         print(importlib.metadata.version("loadline-control-plane"))
     elif arguments[0] == "demo":  # it has a system of its own, so neither the settings nor the data folder are touched
         load_command_class("controlplane", "demo").run_from_argv(["loadline", *arguments])
-    elif arguments[0] in _WITHOUT_DATA or _asks_for_help(arguments):
+    elif arguments[0] in _COMMANDS_WITHOUT_DATA or _asks_for_help(arguments):
         if arguments[0] == "makemigrations":
             settings.DATABASES = {}  # or it would connect, to compare the files with what one database has applied
         execute_from_command_line(["loadline", *arguments])
@@ -69,7 +80,7 @@ def _run(arguments: list[str]) -> None:
             f"LOADLINE_URL names a remote server, but `{arguments[0]}` works only on the system of this machine, so "
             "nothing was done. Run it on the server, or use the REST API. To act on this machine, unset LOADLINE_URL."
         )
-    elif arguments[0] in _OWN_DATA:
+    elif arguments[0] in _COMMANDS_OPENING_DATA:
         execute_from_command_line(["loadline", *arguments])
     else:
         _run_with_data(arguments[0], arguments)
@@ -92,7 +103,7 @@ def _run_with_data(command: str, arguments: list[str]) -> None:
     if command == "up":  # it opens the database itself, once it knows that no other `up` is using it
         load_command_class("controlplane", command).run_from_argv(["loadline", *arguments])
         return
-    with _loading():
+    with _gc_paused_for_imports():
         django.setup()
     if command == "_usher":
         load_command_class("controlplane", command).run_from_argv(["loadline", *arguments])
@@ -100,32 +111,32 @@ def _run_with_data(command: str, arguments: list[str]) -> None:
     if command not in get_commands():
         guesses = "".join(f" Did you mean `{name}`?" for name in difflib.get_close_matches(command, get_commands(), 1))
         raise Invalid(f"There is no command {command!r}.{guesses} `loadline --help` lists them.")
-    with database_of(folder), contextlib.ExitStack() as stack:
-        if command in _ANY_SCHEMA:
-            stack.enter_context(connections.unhurried())
+    with ensure_database(folder), contextlib.ExitStack() as stack:
+        if command in _COMMANDS_FOR_ANY_SCHEMA:
+            stack.enter_context(connections.no_query_timeout())
             if command == "migrate":
                 importlib.import_module("apps.core.pooling").require_session_mode()
         elif command == "worker":
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # to be stopped while it waits is no failure
-            patience.patiently(lambda: _prepare(may_change=folder.embedded))
+            patience.retry_until_available(lambda: _prepare_schema(may_migrate=folder.embedded))
         else:
-            _prepare(may_change=folder.embedded or command == "web")
-        if command in _NEED_KEYS:
+            _prepare_schema(may_migrate=folder.embedded or command == "web")
+        if command in _COMMANDS_NEEDING_KEYS:
             importlib.import_module("apps.fleet.keys").declare()
         execute_from_command_line(["loadline", *arguments])
 
 
-def _prepare(may_change: bool) -> None:
-    with _loading():
+def _prepare_schema(may_migrate: bool) -> None:
+    with _gc_paused_for_imports():
         schema = importlib.import_module("controlplane.launcher.schema")  # it imports models, so only after setup()
-    if may_change:
+    if may_migrate:
         schema.prepare()
     else:
         schema.require_current()
 
 
 @contextlib.contextmanager
-def _loading() -> Iterator[None]:
+def _gc_paused_for_imports() -> Iterator[None]:
     """Modules last as long as the process. Searching them for garbage, now and at exit, is a fifth of a command."""
     gc.disable()
     try:
@@ -135,7 +146,7 @@ def _loading() -> Iterator[None]:
         gc.enable()
 
 
-def _overview() -> str:
+def _build_usage() -> str:
     django.setup()
     ours = {name: app for name, app in get_commands().items() if app.partition(".")[0] in ("apps", "controlplane")}
     summaries = {name: load_command_class(app, name).help.partition(". ")[0].rstrip(".") for name, app in ours.items()}

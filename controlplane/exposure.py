@@ -5,9 +5,13 @@ from urllib.parse import urlsplit
 
 from controlplane.launcher import public_url
 
-PUBLIC_URL = public_url.read(os.environ.get("LOADLINE_PUBLIC_URL", ""))
-TRUSTED_PROXIES = public_url.proxies(os.environ.get("LOADLINE_TRUSTED_PROXIES", "127.0.0.1,::1" if PUBLIC_URL else ""))
-ALLOWED_HOSTS = public_url.names(os.environ.get("LOADLINE_ALLOWED_HOSTS") or "127.0.0.1,localhost,[::1]", PUBLIC_URL)
+PUBLIC_URL = public_url.parse(os.environ.get("LOADLINE_PUBLIC_URL", ""))
+TRUSTED_PROXIES = public_url.parse_trusted_proxies(
+    os.environ.get("LOADLINE_TRUSTED_PROXIES", "127.0.0.1,::1" if PUBLIC_URL else "")
+)
+ALLOWED_HOSTS = public_url.parse_allowed_hosts(
+    os.environ.get("LOADLINE_ALLOWED_HOSTS") or "127.0.0.1,localhost,[::1]", PUBLIC_URL
+)
 
 if PUBLIC_URL.startswith("https:"):
     SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True

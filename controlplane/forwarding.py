@@ -7,13 +7,13 @@ from typing import Any
 from django.http.request import split_domain_port
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
-from controlplane.launcher.public_url import name_in
+from controlplane.launcher.public_url import get_hostname
 from controlplane.web.bodies import Message, Receive, Send
 
 logger = logging.getLogger(__name__)
 
 
-class Forwarded:
+class PublicUrlMiddleware:
     """A request for the public name came by the public URL, unless a trusted proxy gives another scheme.
 
     So links, cookies and origins are right behind any proxy, and only the client's address depends on trusting it.
@@ -22,7 +22,7 @@ class Forwarded:
     def __init__(self, application: Callable[..., Awaitable[None]], public_url: str, proxies: Sequence[str]) -> None:
         self._application: Any = ProxyHeadersMiddleware(application, list(proxies))
         self._scheme, _, self._host = public_url.partition("://")
-        self._name = name_in(public_url)
+        self._name = get_hostname(public_url)
         self._has_warned = False
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:

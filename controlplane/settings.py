@@ -22,10 +22,10 @@ DATA = DataFolder.current()
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries templates and static files inside this package; a checkout has them beside it.
-_FILES = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
+_ASSETS_ROOT = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 
 
-def _number(name: str, default: float, below: float = math.inf) -> float:
+def _read_number(name: str, default: float, below: float = math.inf) -> float:
     with suppress(ValueError):
         if 0 < (value := float(os.environ.get(name) or default)) < below:
             return value
@@ -38,22 +38,22 @@ SECRET_KEY = DATA.secret_key() or secrets.token_urlsafe(50)
 # A function, so that a running process sees a rotated key.
 ENCRYPTION_KEYS = DATA.encryption_keys
 
-EMERGENCY_MEMORY = _number("LOADLINE_EMERGENCY_MEMORY", 0.1, below=1)
-GROUP_MAX_AGE_S = _number("LOADLINE_GROUP_MAX_AGE_S", 3600)
-GROUP_MAX_JOBS = _number("LOADLINE_GROUP_MAX_JOBS", 1000)
-GROUP_MAX_RESIDUAL_MB = _number("LOADLINE_GROUP_MAX_RESIDUAL_MB", 1024)
+EMERGENCY_MEMORY = _read_number("LOADLINE_EMERGENCY_MEMORY", 0.1, below=1)
+GROUP_MAX_AGE_S = _read_number("LOADLINE_GROUP_MAX_AGE_S", 3600)
+GROUP_MAX_JOBS = _read_number("LOADLINE_GROUP_MAX_JOBS", 1000)
+GROUP_MAX_RESIDUAL_MB = _read_number("LOADLINE_GROUP_MAX_RESIDUAL_MB", 1024)
 
-READING_PERIOD_S = _number("LOADLINE_READING_PERIOD_S", 5)
-NOTIFICATION_LANES = math.ceil(_number("LOADLINE_NOTIFICATION_LANES", 4, below=65))
+READING_PERIOD_S = _read_number("LOADLINE_READING_PERIOD_S", 5)
+NOTIFICATION_LANES = math.ceil(_read_number("LOADLINE_NOTIFICATION_LANES", 4, below=65))
 _EMAIL_URL = os.environ.get("LOADLINE_EMAIL_URL")
-MAIL_SERVER = mail_url.read(_EMAIL_URL) if _EMAIL_URL else None
+MAIL_SERVER = mail_url.parse_email_url(_EMAIL_URL) if _EMAIL_URL else None
 
 # Workers find the Python of classes here, as well as wherever Python looks.
 FUNCTIONS = DATA.path / "functions"
 
 ONE_MACHINE = DATA.embedded
 _STORAGE_URL = os.environ.get("LOADLINE_STORAGE_URL")
-_STORAGE = storage_url.entry(_STORAGE_URL) if _STORAGE_URL else storage_url.folder_entry(DATA.artifacts)
+_STORAGE = storage_url.parse(_STORAGE_URL) if _STORAGE_URL else storage_url.folder_settings(DATA.artifacts)
 # Beside artifacts/ and not in it, so that the data folder still knows itself as the storage once that is deleted.
 STORAGE_MEMO = None if _STORAGE_URL else DATA.path / "storage-mark"
 # A host stops taking work when the disk under one of these is nearly full. A bucket's location is no folder.
@@ -114,7 +114,7 @@ STORAGES = {
     "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
 }
 STATIC_URL = "/static/"
-STATICFILES_DIRS = [_FILES / "static"]
+STATICFILES_DIRS = [_ASSETS_ROOT / "static"]
 WHITENOISE_USE_FINDERS = True
 # WhiteNoise streams synchronously, which costs nothing for files this small.
 warnings.filterwarnings("ignore", message="StreamingHttpResponse must consume synchronous iterators")
@@ -122,7 +122,7 @@ warnings.filterwarnings("ignore", message="StreamingHttpResponse must consume sy
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
-        "DIRS": [_FILES / "templates"],
+        "DIRS": [_ASSETS_ROOT / "templates"],
         "APP_DIRS": True,
         "OPTIONS": {
             "context_processors": [
@@ -144,17 +144,19 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator", "OPTIONS": {"min_length": 12}},
     {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
 ]
-OIDC = oidc_settings.read(os.environ)
-OIDC_SESSION_HOURS = _number("LOADLINE_OIDC_SESSION_HOURS", 8, below=10_000)
-OIDC_TOKEN_DAYS = _number("LOADLINE_OIDC_TOKEN_DAYS", 7, below=10_000)
-OIDC_ACCESS_DAYS = _number("LOADLINE_OIDC_ACCESS_DAYS", max(30, OIDC_TOKEN_DAYS, OIDC_SESSION_HOURS / 24), below=10_000)
+OIDC = oidc_settings.read_provider(os.environ)
+OIDC_SESSION_HOURS = _read_number("LOADLINE_OIDC_SESSION_HOURS", 8, below=10_000)
+OIDC_TOKEN_DAYS = _read_number("LOADLINE_OIDC_TOKEN_DAYS", 7, below=10_000)
+OIDC_ACCESS_DAYS = _read_number(
+    "LOADLINE_OIDC_ACCESS_DAYS", max(30, OIDC_TOKEN_DAYS, OIDC_SESSION_HOURS / 24), below=10_000
+)
 LOGIN_URL = "admin:login"
 LOGIN_REDIRECT_URL = "admin:index"
 LOGOUT_REDIRECT_URL = "admin:login"
 # Cookies ignore ports, and a developer's own Django project is often on the same address.
-_COOKIES = os.environ.get("_LOADLINE_COOKIES", "loadline")  # the demo has its own, for the same reason
-SESSION_COOKIE_NAME = f"{_COOKIES}_session"
-CSRF_COOKIE_NAME = f"{_COOKIES}_csrf"
+_COOKIE_PREFIX = os.environ.get("_LOADLINE_COOKIES", "loadline")  # the demo has its own, for the same reason
+SESSION_COOKIE_NAME = f"{_COOKIE_PREFIX}_session"
+CSRF_COOKIE_NAME = f"{_COOKIE_PREFIX}_csrf"
 AXES_FAILURE_LIMIT = 5
 AXES_COOLOFF_TIME = 0.25
 AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
@@ -168,14 +170,14 @@ AXES_VERBOSE = False
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["apps.api.authentication.BearerAuthentication"],
     "DEFAULT_PERMISSION_CLASSES": ["apps.api.authentication.HasRole"],
-    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "apps.api.parsers.Negotiation",
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "apps.api.parsers.SingleFormatNegotiation",
     "DEFAULT_PARSER_CLASSES": ["apps.api.parsers.JsonParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
-    "DEFAULT_FILTER_BACKENDS": ["apps.api.listing.Filters"],
-    "DEFAULT_PAGINATION_CLASS": "apps.api.listing.Pages",
-    "DEFAULT_SCHEMA_CLASS": "apps.api.openapi.Schema",
+    "DEFAULT_FILTER_BACKENDS": ["apps.api.listing.StrictFilterBackend"],
+    "DEFAULT_PAGINATION_CLASS": "apps.api.listing.ListPagination",
+    "DEFAULT_SCHEMA_CLASS": "apps.api.openapi.SchemaWithProblems",
     "DEFAULT_METADATA_CLASS": None,
-    "EXCEPTION_HANDLER": "apps.api.problems.handle",
+    "EXCEPTION_HANDLER": "apps.api.problems.handle_exception",
     "URL_FORMAT_OVERRIDE": None,
     # A page can hand back half of a surrogate pair, which has no UTF-8 form.
     "UNICODE_JSON": False,
@@ -212,22 +214,22 @@ Q_CLUSTER = {
 }
 
 
-def _one_of(name: str, default: str, *others: str) -> str:
+def _read_choice(name: str, default: str, *others: str) -> str:
     if (value := (os.environ.get(name) or default).lower()) not in (known := sorted({default, *others})):
         raise ImproperlyConfigured(f"{name} must be one of: {', '.join(known)}.")
     return value
 
 
-_LOG_FORMAT = _one_of("LOADLINE_LOG_FORMAT", "text" if sys.stderr.isatty() else "json", "json", "text")
+_LOG_FORMAT = _read_choice("LOADLINE_LOG_FORMAT", "text" if sys.stderr.isatty() else "json", "json", "text")
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"ours": {"()": "apps.core.logs.Formatter", "as_json": _LOG_FORMAT == "json"}},
+    "formatters": {"ours": {"()": "apps.core.logs.RedactingFormatter", "as_json": _LOG_FORMAT == "json"}},
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "ours"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         # Only ours: at `info`, httpx writes the address of each request.
-        "apps": {"level": _one_of("LOADLINE_LOG_LEVEL", "warning", "info", "error").upper()},
+        "apps": {"level": _read_choice("LOADLINE_LOG_LEVEL", "warning", "info", "error").upper()},
         "django": {"handlers": [], "level": "ERROR"},
         "axes": {"level": "ERROR"},
     },

@@ -7,7 +7,7 @@ import django.conf
 import pytest
 from hypothesis import settings
 
-from apps.browser.builds import find_browser, keep
+from apps.browser.builds import find_browser, store_build
 from apps.browser.order import MB
 from apps.browser.resources import read_resources
 from tests.support import browsers
@@ -79,7 +79,7 @@ def other_site():
 
 @pytest.fixture(scope="session")
 def chromium_path():
-    return keep(find_browser()).path
+    return store_build(find_browser()).path
 
 
 @pytest.fixture(scope="module", params=browsers.BUILDS)

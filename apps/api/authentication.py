@@ -42,6 +42,6 @@ class HasRole(BasePermission):
         return access.can_view(request.user)
 
 
-def actor(request: Request) -> User:
+def get_user(request: Request) -> User:
     assert isinstance(request.user, User)
     return request.user

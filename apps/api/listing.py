@@ -12,10 +12,10 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.core.errors import Invalid
-from apps.core.plans import planned_afresh
+from apps.core.plans import no_prepared_statements
 
 
-class Pages(CursorPagination):
+class ListPagination(CursorPagination):
     page_size = 50
     page_size_query_param = "limit"
     max_page_size = 500
@@ -31,7 +31,7 @@ class Pages(CursorPagination):
 
     def paginate_queryset(self, queryset: QuerySet, request: Request, view: Any = None) -> list[Any] | None:
         try:
-            with planned_afresh():
+            with no_prepared_statements():
                 return super().paginate_queryset(queryset, request, view)
         except (exceptions.NotFound, ValidationError, ValueError, DataError):
             raise Invalid("This is not a cursor that `next` gave.", "cursor") from None
@@ -44,7 +44,7 @@ class Pages(CursorPagination):
         return {"type": "object", "required": ["results", "next"], "properties": {"results": schema, "next": following}}
 
 
-class Filters(DjangoFilterBackend):
+class StrictFilterBackend(DjangoFilterBackend):
     """A misspelt filter is an error, since ignoring it would answer with everything."""
 
     def filter_queryset(self, request: Request, queryset: QuerySet, view: Any) -> Any:

@@ -33,7 +33,7 @@ class ProblemSerializer(serializers.Serializer):
     step = serializers.IntegerField(required=False, allow_null=True, help_text="The step that failed, from 1.")
 
 
-class Schema(AutoSchema):
+class SchemaWithProblems(AutoSchema):
     """Every operation can answer with a problem."""
 
     def _get_response_bodies(self, direction: Literal["request", "response"] = "response") -> dict[str, Any]:
@@ -54,20 +54,20 @@ class Schema(AutoSchema):
         # A field that is left out keeps its value, so none is required and none has a default.
         fields = {name: _without(it, "default") for name, it in whole.schema["properties"].items()}
         schema = _without(whole.schema, "required") | {"properties": fields}
-        return _register(self, f"Patched{whole.name}", schema).ref, False
+        return _register_component(self, f"Patched{whole.name}", schema).ref, False
 
 
 def _without(schema: dict[str, Any], keyword: str) -> dict[str, Any]:
     return {key: value for key, value in schema.items() if key != keyword}
 
 
-def _register(auto_schema: AutoSchema, name: str, schema: dict[str, Any]) -> ResolvedComponent:
+def _register_component(auto_schema: AutoSchema, name: str, schema: dict[str, Any]) -> ResolvedComponent:
     component = ResolvedComponent(name, ResolvedComponent.SCHEMA, schema, ComponentIdentity(name))
     auto_schema.registry.register_on_missing(component)
     return component
 
 
-class Bearer(OpenApiAuthenticationExtension):
+class BearerScheme(OpenApiAuthenticationExtension):
     target_class = "apps.api.authentication.BearerAuthentication"
     name = "token"
 
@@ -75,7 +75,7 @@ class Bearer(OpenApiAuthenticationExtension):
         return {"type": "http", "scheme": "bearer"}
 
 
-class AsWritten(OpenApiSerializerExtension):
+class PydanticRequestExtension(OpenApiSerializerExtension):
     """Pydantic models as they are read. The stock extension describes them as they are dumped, without shorthands."""
 
     target_class = "pydantic.BaseModel"
@@ -91,14 +91,14 @@ class AsWritten(OpenApiSerializerExtension):
         template = f"#/components/schemas/{self.prefix}{{model}}"
         schema: dict[str, Any] = self.target.model_json_schema(ref_template=template, mode=self.mode)
         for model, part in schema.pop("$defs", {}).items():
-            _register(auto_schema, self.prefix + model, part)
+            _register_component(auto_schema, self.prefix + model, part)
         return schema
 
 
-class AsReported(AsWritten):
+class CapacityReportExtension(PydanticRequestExtension):
     """Components are known by name alone, and evidence shares names, such as Objectives, with policy."""
 
-    target_class = "apps.capacity.evidence.Part"
+    target_class = "apps.capacity.evidence.ReportModel"
     priority = 2
     prefix, mode = "Capacity", "serialization"
 
@@ -107,12 +107,12 @@ class AsReported(AsWritten):
         return ComponentIdentity(self.get_name(auto_schema, direction))
 
 
-class AsRolledOut(AsReported):
-    target_class = "apps.rollouts.report.Document"
+class RolloutReportExtension(CapacityReportExtension):
+    target_class = "apps.rollouts.report.RolloutSchema"
     priority = 3
     prefix = "Rollout"
 
 
-class AsSignalled(AsReported):
-    target_class = "apps.incidents.report.Document"
+class OnCallReportExtension(CapacityReportExtension):
+    target_class = "apps.incidents.report.OnCallSchema"
     prefix = "OnCall"

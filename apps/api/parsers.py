@@ -14,14 +14,14 @@ from rest_framework.parsers import BaseParser
 from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
 
-from apps.browser.validation import validated
+from apps.browser.validation import validate_model
 from apps.core.errors import Invalid
 from apps.jobs.inline_html import parse_jobs, split_html
 from apps.jobs.request import Upload, parse_json
 
 Body = TypeVar("Body", bound=BaseModel)
-_DOCUMENTS = ("job", "html")
-_BYTES = "latin-1"
+_NON_ASSET_PARTS = ("job", "html")
+_RAW_ENCODING = "latin-1"
 """Gives a text part's bytes back unchanged, where Django would replace those that are not UTF-8."""
 
 
@@ -32,7 +32,7 @@ class JsonParser(BaseParser):
         return parse_json(stream.read())
 
 
-class Negotiation(BaseContentNegotiation):
+class SingleFormatNegotiation(BaseContentNegotiation):
     """Each endpoint speaks one format, so `curl -d` needs no Content-Type and any Accept will do."""
 
     def select_parser(self, request: Request, parsers: Iterable[BaseParser]) -> BaseParser:
@@ -45,11 +45,11 @@ class Negotiation(BaseContentNegotiation):
         return renderer, renderer.media_type
 
 
-def body_as(model: type[Body], request: Request) -> Body:
-    return validated(model, parse_json(request.body or b"{}"))
+def parse_body(model: type[Body], request: Request) -> Body:
+    return validate_model(model, parse_json(request.body or b"{}"))
 
 
-class _Parts(FileUploadHandler):
+class _InMemoryUploadHandler(FileUploadHandler):
     """Collects each file under the name that it was sent with. No name is ever used as a path."""
 
     def __init__(self) -> None:
@@ -57,7 +57,13 @@ class _Parts(FileUploadHandler):
         self.files: list[tuple[str, str, io.BytesIO]] = []
 
     def new_file(self, field_name: str, file_name: str, *args: Any, **kwargs: Any) -> None:
-        self.files.append((_text(field_name.encode(_BYTES)), _text(file_name.encode(_BYTES)), io.BytesIO()))
+        self.files.append(
+            (
+                _decode_utf8(field_name.encode(_RAW_ENCODING)),
+                _decode_utf8(file_name.encode(_RAW_ENCODING)),
+                io.BytesIO(),
+            )
+        )
 
     def receive_data_chunk(self, raw_data: bytes, start: int) -> None:
         self.files[-1][2].write(raw_data)
@@ -66,7 +72,7 @@ class _Parts(FileUploadHandler):
         return UploadedFile(name="collected")
 
 
-class _KeepingFolders(multipartparser.MultiPartParser):
+class _PathPreservingParser(multipartparser.MultiPartParser):
     def sanitize_file_name(self, file_name: str) -> str:
         return file_name
 
@@ -80,11 +86,11 @@ def read_upload(request: Request) -> Upload:
 
 
 def _read_multipart(content_type: str, body: bytes) -> Upload:
-    parts = _Parts()
+    parts = _InMemoryUploadHandler()
     try:
         # A chunked request has no length, and Django reads nothing from a body without one.
         meta = {"CONTENT_TYPE": content_type, "CONTENT_LENGTH": len(body)}
-        texts, complete = _KeepingFolders(meta, io.BytesIO(body), [parts], _BYTES).parse()
+        texts, complete = _PathPreservingParser(meta, io.BytesIO(body), [parts], _RAW_ENCODING).parse()
     except multipartparser.MultiPartParserError as error:
         raise Invalid(f"This is not a valid multipart body: {error}") from None
     if sum(len(files) for _, files in complete.lists()) != len(parts.files):
@@ -95,34 +101,38 @@ def _read_multipart(content_type: str, body: bytes) -> Upload:
     assets: dict[str, bytes] = {}
     for sent_name, values in texts.lists():
         for value in values:
-            name, data = _text(sent_name.encode(_BYTES)), value.encode(_BYTES)
-            _put(*((files, name, data) if name in _DOCUMENTS else (fields, name, _field(name, data))))
+            name, data = _decode_utf8(sent_name.encode(_RAW_ENCODING)), value.encode(_RAW_ENCODING)
+            _set_once(*((files, name, data) if name in _NON_ASSET_PARTS else (fields, name, _parse_field(name, data))))
     for field, file_name, content in parts.files:
-        _put(files if field in _DOCUMENTS else assets, file_name if field == "assets" else field, content.getvalue())
+        _set_once(
+            files if field in _NON_ASSET_PARTS else assets,
+            file_name if field == "assets" else field,
+            content.getvalue(),
+        )
     job = parse_json(files.get("job", b"{}"), "job")
     if not isinstance(job, dict):
         raise Invalid("Must be a JSON object.", "job")
     for name, value in fields.items():
-        _put(job, name, value)
+        _set_once(job, name, value)
     return Upload(job, len(body), files.get("html"), assets)
 
 
-def _field(name: str, data: bytes) -> Any:
+def _parse_field(name: str, data: bytes) -> Any:
     """A part such as `timeout_s=10` or `output=pdf`. A name stays text, even if it reads as a number."""
-    text = _text(data, name[:100])
+    text = _decode_utf8(data, name[:100])
     with suppress(Invalid):
         return text if name in ("class", "region", "profile", "identity") else parse_json(text)
     return text
 
 
-def _text(data: bytes, *place: str) -> str:
+def _decode_utf8(data: bytes, *place: str) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError:
         raise Invalid("A multipart body's names and fields must be UTF-8.", *place) from None
 
 
-def _put(found: dict[str, Any], name: str, value: Any) -> None:
+def _set_once(found: dict[str, Any], name: str, value: Any) -> None:
     if name in found:
         raise Invalid("It is given twice.", name[:100])
     found[name] = value

@@ -9,11 +9,11 @@ from django.http import HttpResponse, HttpResponseBase
 
 from apps.api import problems
 from apps.core.errors import Refusal, Unavailable
-from apps.jobs.following import waiters
+from apps.jobs.following import job_waiters
 from apps.jobs.models import Job
 
 
-class Pending(HttpResponse):
+class DeferredResponse(HttpResponse):
     def __init__(
         self,
         job: Job,
@@ -30,20 +30,20 @@ class Pending(HttpResponse):
     async def wait(self) -> None:
         """Return when the job has ended, the time is up, or web is stopping."""
         if not self._job.has_ended:
-            await waiters.wait(self._job.pk, self._deadline - time.monotonic())
+            await job_waiters.wait(self._job.pk, self._deadline - time.monotonic())
 
     def respond(self) -> HttpResponseBase:
         """Build the response from the job as it is now."""
         try:
             return self._answer(self._read(self._job.pk))
         except Refusal as refusal:
-            return self.refused(refusal)
+            return self.refusal_response(refusal)
         except (db.OperationalError, db.InterfaceError):
             away = Unavailable("The job was accepted, but the database is not answering.", retry_after_s=2)
-            return self.refused(away)
+            return self.refusal_response(away)
 
-    def refused(self, refusal: Refusal) -> HttpResponse:
-        return problems.refused(refusal, job=self._job.pk)
+    def refusal_response(self, refusal: Refusal) -> HttpResponse:
+        return problems.refusal_response(refusal, job=self._job.pk)
 
     def abandon(self) -> None:
         if self._on_hang_up:
@@ -54,4 +54,4 @@ class Pending(HttpResponse):
 
     def abandon_later(self) -> None:
         if self._on_hang_up:
-            waiters.cancel_later(self._job.pk)
+            job_waiters.cancel_later(self._job.pk)

@@ -9,7 +9,7 @@ from apps.jobs.request import parse_json
 REASON = OpenApiParameter("reason", str, description="Why, for the log.")
 
 
-def parameters(request: Request, *known: str) -> dict[str, str]:
+def parse_query(request: Request, *known: str) -> dict[str, str]:
     """A misspelt one is an error: without its `profile`, a request would forget every session."""
     for name, value in request.query_params.items():
         if name not in known:
@@ -19,13 +19,13 @@ def parameters(request: Request, *known: str) -> dict[str, str]:
     return request.query_params.dict()
 
 
-def require_nothing(request: Request) -> None:
-    parameters(request)
+def require_empty_request(request: Request) -> None:
+    parse_query(request)
     if request.body and (body := parse_json(request.body)) != {}:
         raise Invalid("This request takes no body.", *([next(iter(body))[:100]] if isinstance(body, dict) else []))
 
 
-def flag(asked: dict[str, str], name: str) -> bool:
+def pop_flag(asked: dict[str, str], name: str) -> bool:
     """Takes it out of `asked`."""
     if (value := asked.pop(name, "false").lower()) not in ("true", "false"):
         raise Invalid("Must be true or false.", name)

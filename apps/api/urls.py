@@ -59,19 +59,19 @@ router.register("provider-groups", policy.ProviderGroupViewSet, "provider-group"
 router.register("users", policy.UserViewSet, "user")
 
 v1 = [
-    path("screenshot", captures.Screenshot.as_view()),
-    path("pdf", captures.Pdf.as_view()),
-    path("content", captures.Content.as_view()),
-    path("jobs/batch", bulk.SubmitBatch.as_view()),
-    path("jobs/retry", bulk.RetryMany.as_view()),
-    path("status", incidents.Status.as_view()),
-    path("readiness", readiness.Readiness.as_view()),
-    path("classes/<str:name>/why", incidents.Why.as_view()),
-    path("capacity/plan", planning.Plan.as_view()),
-    path("capacity/autoscale", planning.Autoscale.as_view()),
-    path("capacity/hosts/<str:name>/removal", planning.Removal.as_view()),
-    path("webhook-secret", notifications.WebhookSecret.as_view()),
-    path("webhook-secret/previous", notifications.PreviousWebhookSecret.as_view()),
+    path("screenshot", captures.ScreenshotView.as_view()),
+    path("pdf", captures.PdfView.as_view()),
+    path("content", captures.ContentView.as_view()),
+    path("jobs/batch", bulk.BatchSubmitView.as_view()),
+    path("jobs/retry", bulk.BulkRetryView.as_view()),
+    path("status", incidents.StatusView.as_view()),
+    path("readiness", readiness.ReadinessView.as_view()),
+    path("classes/<str:name>/why", incidents.DiagnosisView.as_view()),
+    path("capacity/plan", planning.PlanView.as_view()),
+    path("capacity/autoscale", planning.AutoscaleView.as_view()),
+    path("capacity/hosts/<str:name>/removal", planning.HostRemovalView.as_view()),
+    path("webhook-secret", notifications.WebhookSecretView.as_view()),
+    path("webhook-secret/previous", notifications.PreviousWebhookSecretView.as_view()),
     path("schema", SpectacularJSONAPIView.as_view(), name="schema"),
     path("docs", SpectacularSwaggerView.as_view(url_name="schema")),
     *router.urls,
@@ -80,7 +80,7 @@ urlpatterns = [
     path("api/v1/", include(v1)),
     path("healthz", health.healthz),
     path("readyz", health.readyz),
-    path("metrics", incidents.Metrics.as_view()),
+    path("metrics", incidents.MetricsView.as_view()),
 ]
 
 handler404 = problems.not_found

@@ -59,24 +59,24 @@ class Scope(Enum):
     """No site lives here. A name that points here is a mistake or an attack, so listing the name does not open it."""
 
 
-def read_address(text: str) -> Address:
+def parse_address(text: str) -> Address:
     """An IPv4-mapped address is returned as the IPv4 address that a socket would reach."""
     address = ip_address(text.partition("%")[0])
     return _last_32_bits(address) if address in MAPPED else address
 
 
-def scope_of(address: Address) -> Scope:
+def get_scope(address: Address) -> Scope:
     if address in _NAT64:
         # On an IPv6-only network this is how every IPv4 site resolves.
-        return Scope.PUBLIC if scope_of(_last_32_bits(address)) is Scope.PUBLIC else Scope.SPECIAL
-    if _within(address, _SPECIAL):
+        return Scope.PUBLIC if get_scope(_last_32_bits(address)) is Scope.PUBLIC else Scope.SPECIAL
+    if _is_in_any(address, _SPECIAL):
         return Scope.SPECIAL
-    if _within(address, _PRIVATE):
+    if _is_in_any(address, _PRIVATE):
         return Scope.PRIVATE
     return Scope.PUBLIC if address.version == 4 or address in _GLOBAL_UNICAST else Scope.SPECIAL
 
 
-def leads_to(address: Address) -> Address:
+def get_effective_address(address: Address) -> Address:
     """Where a connection ends up: the IPv4 address inside a translated or tunnelled one, loopback for all zeros."""
     if int(address) == 0:
         return LOOPBACKS[address.version == 6]
@@ -91,5 +91,5 @@ def _last_32_bits(address: Address) -> IPv4Address:
     return IPv4Address(address.packed[-4:])
 
 
-def _within(address: Address, networks: Iterable[Network]) -> bool:
+def _is_in_any(address: Address, networks: Iterable[Network]) -> bool:
     return any(address in network for network in networks)

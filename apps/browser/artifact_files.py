@@ -29,10 +29,10 @@ class ArtifactFile:
         return data
 
 
-Content = bytes | ArtifactFile
+ArtifactContent = bytes | ArtifactFile
 
 
-def take_content(file: IO[bytes], size: int) -> Content:
+def take_content(file: IO[bytes], size: int) -> ArtifactContent:
     """Take over an open file, and return its first `size` bytes as an artifact's content."""
     if size > IN_MEMORY_BYTES:
         return ArtifactFile(file, size)
@@ -40,12 +40,12 @@ def take_content(file: IO[bytes], size: int) -> Content:
         return file.read(size)
 
 
-def open_content(content: Content) -> IO[bytes]:
+def open_content(content: ArtifactContent) -> IO[bytes]:
     """Return a seekable reader with a position of its own, so that a failed upload can be tried again."""
-    return io.BytesIO(content) if isinstance(content, bytes) else io.BufferedReader(_Reader(content))
+    return io.BytesIO(content) if isinstance(content, bytes) else io.BufferedReader(_ArtifactReader(content))
 
 
-class _Reader(io.RawIOBase):
+class _ArtifactReader(io.RawIOBase):
     def __init__(self, file: ArtifactFile) -> None:
         self._file = file
         self._position = 0

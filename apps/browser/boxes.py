@@ -15,7 +15,7 @@ class Box(NamedTuple):
     height: int
 
     @classmethod
-    def around(cls, x: float, y: float, width: float, height: float) -> "Box":
+    def enclosing(cls, x: float, y: float, width: float, height: float) -> "Box":
         left, top = math.floor(x + 0.001), math.floor(y + 0.001)
         return cls(left, top, math.ceil(x + width - 0.001) - left, math.ceil(y + height - 0.001) - top)
 
@@ -26,7 +26,7 @@ class Box(NamedTuple):
     def as_clip(self) -> dict[str, Any]:
         return {"clip": {**self._asdict(), "scale": 1}}
 
-    def within(self, other: "Box") -> "Box":
+    def intersect(self, other: "Box") -> "Box":
         left, top = max(self.x, other.x), max(self.y, other.y)
         right = min(self.x + self.width, other.x + other.width)
         return Box(left, top, right - left, min(self.y + self.height, other.y + other.height) - top)
@@ -37,18 +37,18 @@ class Box(NamedTuple):
     def tiles(self, size: "Box") -> list["Box"]:
         """Its parts, row by row, none larger than `size`."""
         return [
-            size._replace(x=x, y=y).within(self)
+            size._replace(x=x, y=y).intersect(self)
             for y in range(self.y, self.y + self.height, size.height)
             for x in range(self.x, self.x + self.width, size.width)
         ]
 
     def scaled(self, scale: float) -> "Box":
-        return Box.around(*(length * scale for length in self))
+        return Box.enclosing(*(length * scale for length in self))
 
 
-async def layout(tab: Tab) -> tuple[Box, Box]:
+async def get_layout(tab: Tab) -> tuple[Box, Box]:
     """The page, and the part of it that the viewport shows."""
     metrics = await tab.session.send("Page.getLayoutMetrics")
     page, seen = metrics["cssContentSize"], metrics["cssLayoutViewport"]
     viewport = Box(seen["pageX"], seen["pageY"], seen["clientWidth"], seen["clientHeight"])
-    return Box.around(page["x"], page["y"], page["width"], page["height"]), viewport
+    return Box.enclosing(page["x"], page["y"], page["width"], page["height"]), viewport

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _SHELLS = ("chromium-headless-shell", "chrome-headless-shell", "headless_shell")
 _FULL_BROWSERS = ("chromium", "chromium-browser", "google-chrome-stable", "google-chrome")
 _MAC_APPS = ("Chromium", "Google Chrome")
-_WRAPPED = {
+_WRAPPED_EXECUTABLES = {
     Path("/usr/bin/chromium-headless-shell"): Path("/usr/lib/chromium/chromium-headless-shell"),
     Path("/usr/bin/chromium"): Path("/usr/lib/chromium/chromium"),
     Path("/opt/google/chrome/google-chrome"): Path("/opt/google/chrome/chrome"),
@@ -37,7 +37,7 @@ _DEBIAN_PACKAGES = (
     "fonts-noto-color-emoji",
 )
 _RUNS_CONFINED = re.compile(rb"^[^#\n]*(/snap/bin/chrom|\b(snap|flatpak) run )", re.MULTILINE)
-_CONFINED = (
+_CONFINED_MESSAGE = (
     "starts a snap or a Flatpak. Loadline cannot use one: it has a private /tmp, where downloads would be lost, "
     "and no copy of it can be kept for a release."
 )
@@ -58,49 +58,49 @@ class Build:
 def find_browser() -> Path:
     """The browser that LOADLINE_BROWSER names, or else the best one on this machine."""
     if setting := os.environ.get("LOADLINE_BROWSER"):
-        return named(setting, "LOADLINE_BROWSER")
-    candidates = [_unwrapped(candidate) for candidate in _candidates()]
+        return resolve_browser(setting, "LOADLINE_BROWSER")
+    candidates = [_unwrap(candidate) for candidate in _list_candidates()]
     confined = [path for path in candidates if _is_confined(path)]
     for path in sorted(candidates, key=lambda path: not can_copy(path)):
-        if path not in confined and runs(path):  # a download may lack system libraries
+        if path not in confined and is_runnable(path):  # a download may lack system libraries
             return path
-    found = f"{confined[0]} {_CONFINED}" if confined else "No working Chromium was found."
-    raise BrowserMissing(f"{found} {_how_to_install()}")
+    found = f"{confined[0]} {_CONFINED_MESSAGE}" if confined else "No working Chromium was found."
+    raise BrowserMissing(f"{found} {_build_install_hint()}")
 
 
-def named(path: str, what: str) -> Path:
+def resolve_browser(path: str, what: str) -> Path:
     if not (found := shutil.which(os.path.expanduser(path))):  # noqa: PTH111 (Path would drop a leading "./")
         raise BrowserMissing(f"{what} is {path!r}, which is not an executable file.")
-    if _is_confined(binary := _unwrapped(Path(found))):
-        raise BrowserMissing(f"{what} is {path!r}, which {_CONFINED} {_how_to_install()}")
-    _version(binary)
+    if _is_confined(binary := _unwrap(Path(found))):
+        raise BrowserMissing(f"{what} is {path!r}, which {_CONFINED_MESSAGE} {_build_install_hint()}")
+    _read_version(binary)
     return binary
 
 
 def can_copy(path: Path) -> bool:
     """Return true for a browser's own executable in its own folder, and false for a wrapper script or a snap."""
-    return _own_folder(path) is not None
+    return _get_build_folder(path) is not None
 
 
-def wrapper_warning(path: Path) -> str:
+def build_wrapper_warning(path: Path) -> str:
     return (
         f"{path} is a wrapper script or a launcher, so Loadline cannot keep a copy of the browser. "
-        f"When the browser is upgraded, this release is lost and cannot be rolled back to. {_how_to_install()}"
+        f"When the browser is upgraded, this release is lost and cannot be rolled back to. {_build_install_hint()}"
     )
 
 
-def signature() -> list[tuple[Path, int, int]]:
+def get_install_signature() -> list[tuple[Path, int, int]]:
     """Changes when a browser is installed, upgraded or removed. It runs none, and reads none."""
     setting = os.environ.get("LOADLINE_BROWSER")
     found = []
-    for path in [Path(shutil.which(setting) or setting).expanduser()] if setting else _candidates():
+    for path in [Path(shutil.which(setting) or setting).expanduser()] if setting else _list_candidates():
         with contextlib.suppress(OSError):
-            stat = (binary := _unwrapped(path)).stat()
+            stat = (binary := _unwrap(path)).stat()
             found.append((binary, stat.st_size, stat.st_ctime_ns))
     return found
 
 
-def get_browser() -> Path:
+def find_or_install_browser() -> Path:
     """Find a browser, and try to install one if there is none that can be copied."""
     if not os.environ.get("LOADLINE_BROWSER"):
         for install in (_download, _install_package):
@@ -111,64 +111,64 @@ def get_browser() -> Path:
     return find_browser()
 
 
-def keep(path: Path) -> Build:
+def store_build(path: Path) -> Build:
     """Identifies the build, and gives a copy of it that stays as it is. One that cannot be copied runs in place."""
-    path = _unwrapped(path)
-    version = _version(path)
-    if folder := _own_folder(path):
+    path = _unwrap(path)
+    version = _read_version(path)
+    if folder := _get_build_folder(path):
         try:
-            copy = programs.keep_copy(folder)
+            copy = programs.ensure_copy(folder)
         except OSError as error:
             log.warning("The browser runs in place, where an upgrade can change it: %s", error)
         else:
             inside = path.relative_to(folder)
             # One folder can hold two builds: the full browser and the headless shell.
-            digest = hashlib.sha256(os.fsencode(programs.digest_of(copy) / inside)).hexdigest()
-            return _noted(Build(copy / inside, version, digest), original=path)
+            digest = hashlib.sha256(os.fsencode(programs.get_digest(copy) / inside)).hexdigest()
+            return _record_build(Build(copy / inside, version, digest), original=path)
     else:
-        log.warning("%s", wrapper_warning(path))
-    return _noted(Build(path, version, _digest_in_place(path, version)))
+        log.warning("%s", build_wrapper_warning(path))
+    return _record_build(Build(path, version, _digest_in_place(path, version)))
 
 
-def kept(digest: str) -> Path | None:
+def find_stored_build(digest: str) -> Path | None:
     """Where the build with this digest is, if this machine still has it."""
-    if not (noted := programs.recall(digest)):
+    if not (noted := programs.read_note(digest)):
         return None
     path = Path(json.loads(noted))
-    if noted_copy := programs.copy_around(path):
-        copy = programs.find_copy(programs.digest_of(noted_copy))
+    if noted_copy := programs.find_containing_copy(path):
+        copy = programs.find_copy(programs.get_digest(noted_copy))
         return path if copy and (path := copy / path.relative_to(noted_copy)).exists() else None
     with contextlib.suppress(BrowserMissing):
-        if _digest_in_place(path, _version(path)) == digest:
+        if _digest_in_place(path, _read_version(path)) == digest:
             return path
     return None
 
 
-def original_of(executable: Path) -> Path | None:
+def find_original(executable: Path) -> Path | None:
     """Return the installed executable that a copy was made from, as long as it is still the same build."""
-    copy, noted = programs.copy_around(executable), programs.recall(f"original of {executable}")
-    if copy and noted and (folder := _own_folder(original := Path(json.loads(noted)))):
+    copy, noted = programs.find_containing_copy(executable), programs.read_note(f"original of {executable}")
+    if copy and noted and (folder := _get_build_folder(original := Path(json.loads(noted)))):
         return original if programs.is_unchanged(folder, copy) else None
     return None
 
 
-def runs(path: Path) -> bool:
+def is_runnable(path: Path) -> bool:
     with contextlib.suppress(BrowserMissing):
-        return bool(_version(path))
+        return bool(_read_version(path))
     return False
 
 
-def _noted(build: Build, original: Path | None = None) -> Build:
+def _record_build(build: Build, original: Path | None = None) -> Build:
     try:
-        programs.note(build.digest, json.dumps(str(build.path)))
-        if original and not programs.copy_around(original):
-            programs.note(f"original of {build.path}", json.dumps(str(original)))
+        programs.write_note(build.digest, json.dumps(str(build.path)))
+        if original and not programs.find_containing_copy(original):
+            programs.write_note(f"original of {build.path}", json.dumps(str(original)))
     except OSError as error:
-        raise Unavailable(f"Cannot record the browser's build in {programs.home()}: {error.strerror}.") from error
+        raise Unavailable(f"Cannot record the browser's build in {programs.get_root()}: {error.strerror}.") from error
     return build
 
 
-def _candidates() -> Iterator[Path]:
+def _list_candidates() -> Iterator[Path]:
     yield from (Path(found) for name in (*_SHELLS, *_FULL_BROWSERS) if (found := shutil.which(name)))
     for applications in (Path("/Applications"), Path.home() / "Applications"):
         yield from (path for app in _MAC_APPS for path in applications.glob(f"{app}.app/Contents/MacOS/{app}"))
@@ -178,10 +178,10 @@ def _candidates() -> Iterator[Path]:
         yield from (path for name in _SHELLS for path in download.glob(f"*/{name}"))
 
 
-def _unwrapped(path: Path) -> Path:
-    binary = _WRAPPED.get(path.resolve(), path.resolve())
+def _unwrap(path: Path) -> Path:
+    binary = _WRAPPED_EXECUTABLES.get(path.resolve(), path.resolve())
     # Anything else keeps the name it was called by: every snap is a link to one program, which looks at that name.
-    return binary if _own_folder(binary) else path.absolute()
+    return binary if _get_build_folder(binary) else path.absolute()
 
 
 def _is_confined(path: Path) -> bool:
@@ -196,7 +196,7 @@ def _is_confined(path: Path) -> bool:
     return start.startswith(b"#!") and bool(_RUNS_CONFINED.search(start))
 
 
-def _how_to_install() -> str:
+def _build_install_hint() -> str:
     dependencies = "" if sys.platform == "darwin" else " --with-deps"
     return (
         f"Run `{' '.join(_PLAYWRIGHT)} install{dependencies} --only-shell chromium`, install Debian's "
@@ -204,7 +204,7 @@ def _how_to_install() -> str:
     )
 
 
-def _own_folder(path: Path) -> Path | None:
+def _get_build_folder(path: Path) -> Path | None:
     """The folder that holds this build and nothing else, if it has one."""
     if not path.is_file() or path.is_relative_to("/snap"):
         return None
@@ -216,7 +216,7 @@ def _own_folder(path: Path) -> Path | None:
     return path.parent if (path.parent / "icudtl.dat").exists() else None
 
 
-def _version(path: Path) -> str:
+def _read_version(path: Path) -> str:
     try:
         answer = subprocess.run(
             [path, "--version"], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=60
@@ -238,7 +238,7 @@ def _download() -> None:
     print("No suitable Chromium was found. Trying Playwright's download.", file=sys.stderr)
     # Playwright tries five times, and by default waits 30 s each time on a network that drops packets.
     environment = {"PLAYWRIGHT_DOWNLOAD_CONNECTION_TIMEOUT": "4000", **os.environ}
-    _install([*_PLAYWRIGHT, "install", "--only-shell", "chromium"], environment)
+    _run_installer([*_PLAYWRIGHT, "install", "--only-shell", "chromium"], environment)
 
 
 def _install_package() -> None:
@@ -254,11 +254,11 @@ def install_packages(packages: Sequence[str], what: str) -> None:
         return
     if subprocess.run([*apt, "--version"], capture_output=True).returncode == 0:
         print(f"Installing Debian's {what}.", file=sys.stderr)
-        _install([*apt, "update"])
-        _install([*apt, "install", "--yes", "--no-install-recommends", *packages])
+        _run_installer([*apt, "update"])
+        _run_installer([*apt, "install", "--yes", "--no-install-recommends", *packages])
 
 
-def _install(command: list[str], environment: dict[str, str] | None = None) -> None:
+def _run_installer(command: list[str], environment: dict[str, str] | None = None) -> None:
     done = subprocess.run(
         command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )

@@ -17,10 +17,10 @@ from playwright.async_api import Browser, CDPSession, Playwright
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import sandbox, switches
-from apps.browser.crashes import Crashes
+from apps.browser.crashes import CrashMonitor
 from apps.browser.driver import Driver
 from apps.browser.gate import Gate
-from apps.browser.memory import MemoryWatch
+from apps.browser.memory import MemoryWatchdog
 from apps.core import processes
 from apps.core.processes import ProcessRef
 
@@ -29,7 +29,7 @@ PING_S = 5
 CLOSE_S = 5
 
 _SHIM = Path(__file__).with_name("shim.sh")
-_INHERITED = ("PATH", "LD_LIBRARY_PATH", "FONTCONFIG_FILE", "FONTCONFIG_PATH")
+_INHERITED_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "FONTCONFIG_FILE", "FONTCONFIG_PATH")
 
 
 class LaunchFailed(Exception):
@@ -41,8 +41,8 @@ class Chromium:
     session: CDPSession
     """A session with the browser itself."""
     version: str
-    crashes: Crashes
-    sandbox: sandbox.Status
+    crashes: CrashMonitor
+    sandbox: sandbox.SandboxStatus
 
     def __init__(self, folder: Path, options: Sequence[str]) -> None:
         self._options = options
@@ -54,20 +54,20 @@ class Chromium:
         self.gates: set[Gate] = set()
         """One for each context of ours that may be open. Its port stays bound, so that no other job inherits it."""
         self._driver = Driver(folder)
-        self._memory: MemoryWatch | None = None
+        self._memory: MemoryWatchdog | None = None
 
     @classmethod
     async def launch(cls, executable: Path, folder: Path, options: Sequence[str] = (), margin: float = 0.1) -> Self:
         """`margin` is the share of the host's memory that no page may take."""
         try:
-            _prepare(folder)
+            _prepare_folder(folder)
         except (OSError, KeyError) as error:
             raise LaunchFailed(f"The browser's folder cannot be prepared: {error}") from error
         chromium = cls(folder, options)
         try:
             async with asyncio.timeout(LAUNCH_S):
                 await chromium._start(executable)
-                await chromium._watch(margin)
+                await chromium._start_monitors(margin)
         except BaseException as error:
             await chromium._kill()
             if isinstance(error, TimeoutError):
@@ -102,7 +102,7 @@ class Chromium:
             return False
         return True
 
-    async def contexts(self) -> set[str] | None:
+    async def list_context_ids(self) -> set[str] | None:
         """The ids of the contexts that the browser itself has open; None if it does not say."""
         try:
             async with asyncio.timeout(PING_S):
@@ -112,7 +112,7 @@ class Chromium:
 
     async def close(self) -> None:
         # Listed first: once the browser has gone, what it leaves behind is no longer its descendant.
-        family = await asyncio.to_thread(processes.family, self.processes)
+        family = await asyncio.to_thread(processes.get_process_tree, self.processes)
         try:
             with contextlib.suppress(PlaywrightError, TimeoutError):
                 async with asyncio.timeout(CLOSE_S):
@@ -133,8 +133,8 @@ class Chromium:
                 await self._driver.stop()
 
     async def _start(self, executable: Path) -> None:
-        mode = sandbox.Mode.from_environment()
-        launch = partial(self._open, await self._driver.started())
+        mode = sandbox.SandboxMode.from_environment()
+        launch = partial(self._launch_browser, await self._driver.start())
         self.browser, problem = await sandbox.start(mode, executable, launch)
         self.version = self.browser.version
         self.session = await self.browser.new_browser_cdp_session()
@@ -142,25 +142,25 @@ class Chromium:
         (pid,) = (process["id"] for process in listed if process["type"] == "browser")
         assert self._driver.process
         self.processes = [self._driver.process, ProcessRef.of(pid)]
-        self.sandbox = sandbox.status_of(mode, problem, psutil.Process(pid).cmdline())
+        self.sandbox = sandbox.get_status(mode, problem, psutil.Process(pid).cmdline())
 
-    async def _watch(self, margin: float) -> None:
-        self._memory = MemoryWatch(self.processes[-1], margin, lambda: self.jobs)
-        self.crashes = Crashes(self.session, self._memory)
+    async def _start_monitors(self, margin: float) -> None:
+        self._memory = MemoryWatchdog(self.processes[-1], margin, lambda: self.jobs)
+        self.crashes = CrashMonitor(self.session, self._memory)
         await self.crashes.listen()
 
-    async def _open(self, playwright: Playwright, executable: Path, with_sandbox: bool) -> Browser:
+    async def _launch_browser(self, playwright: Playwright, executable: Path, with_sandbox: bool) -> Browser:
         home = str(self.folder / "home")
-        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        environment = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
         environment |= {"HOME": home, "TMPDIR": home, "LANG": "C.UTF-8"}
         environment |= {"SHIM_PYTHON": sys.executable, "SHIM_BROWSER": str(executable.absolute())}
         environment["SHIM_PREFERENCES"] = json.dumps(switches.PREFERENCES)
-        if user := _unprivileged_user():
+        if user := _get_unprivileged_user():
             environment["SHIM_USER"] = f"{user.pw_uid}:{user.pw_gid}"
         try:
             return await playwright.chromium.launch(
                 executable_path=_SHIM,
-                args=switches.command_line(self._options),
+                args=switches.build_command_line(self._options),
                 env={**environment},
                 chromium_sandbox=with_sandbox,
                 downloads_path=self.folder / "downloads",
@@ -170,16 +170,16 @@ class Chromium:
                 timeout=0,
             )
         except PlaywrightError as error:
-            raise sandbox.LaunchError(_last_words(error), error.message) from error
+            raise sandbox.LaunchError(_extract_stderr(error), error.message) from error
 
 
-def _unprivileged_user() -> pwd.struct_passwd | None:
+def _get_unprivileged_user() -> pwd.struct_passwd | None:
     return pwd.getpwnam("nobody") if os.geteuid() == 0 else None
 
 
-def _prepare(folder: Path) -> None:
+def _prepare_folder(folder: Path) -> None:
     """The browser's user may write only below the folder, so it can swap nothing that root reads or removes there."""
-    user = _unprivileged_user()
+    user = _get_unprivileged_user()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if folder.lstat().st_uid != os.geteuid():
         raise PermissionError(f"{folder} belongs to another user")
@@ -190,7 +190,7 @@ def _prepare(folder: Path) -> None:
             os.chown(folder / name, user.pw_uid, user.pw_gid)
 
 
-def _last_words(error: Exception) -> str:
+def _extract_stderr(error: Exception) -> str:
     """What the browser wrote as it failed, out of Playwright's long log."""
     written = list(dict.fromkeys(re.findall(r"\[pid=\d+\]\[err\] (.+)", str(error))))
     return " ".join(written[-3:])[:600] or _first_line(error)

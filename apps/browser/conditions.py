@@ -14,14 +14,14 @@ from apps.browser.urls import url_matches
 
 _POLL_S = 0.05
 _QUOTED_CHARACTERS = 20_000
-_LEFT = re.compile(r"context was destroyed|Cannot find context|not attached|navigati", re.I)
+_NAVIGATION_ERROR = re.compile(r"context was destroyed|Cannot find context|not attached|navigati", re.I)
 
 
 async def wait_for(frame: Frame, condition: Condition) -> None:
     if condition.ms is not None:
         await asyncio.sleep(condition.ms / 1000)
     elif condition.script:
-        while not await _holds(frame, condition.script):
+        while not await _is_truthy(frame, condition.script):
             await asyncio.sleep(_POLL_S)
     elif condition.url:
         while not url_matches(frame.url, condition.url):
@@ -35,13 +35,13 @@ async def wait_for(frame: Frame, condition: Condition) -> None:
         await matches.first.wait_for(state="attached" if state in ("visible", "attached") else "detached")
 
 
-async def _holds(frame: Frame, script: str) -> bool:
-    with _unless_navigating():
-        return await values.holds(frame, script)
+async def _is_truthy(frame: Frame, script: str) -> bool:
+    with _suppress_navigation_errors():
+        return await values.is_truthy(frame, script)
     return False
 
 
-def awaited(condition: Condition) -> str:
+def describe_condition(condition: Condition) -> str:
     if condition.ms is not None:
         return f"{condition.ms} ms to pass"
     if condition.script:
@@ -54,23 +54,23 @@ def awaited(condition: Condition) -> str:
 
 class Expectation:
     def __init__(self, step: Expect) -> None:
-        self.unmet = "The page did not answer."
+        self.last_mismatch = "The page did not answer."
         """How the page differed at the last look."""
         self._step = step
 
     async def wait(self, frame: Frame) -> None:
         while True:
-            with _unless_navigating():
-                if not (unmet := await self.difference(frame)):
+            with _suppress_navigation_errors():
+                if not (unmet := await self.find_mismatch(frame)):
                     return
-                self.unmet = unmet
+                self.last_mismatch = unmet
             await asyncio.sleep(_POLL_S)
 
-    async def difference(self, frame: Frame) -> str | None:
+    async def find_mismatch(self, frame: Frame) -> str | None:
         step = self._step
         if step.url and not url_matches(frame.url, step.url):
             return f"Expected a URL with `{step.url}`, but it is {frame.url}."
-        if step.title and _squeezed(step.title) not in _squeezed(title := await frame.title()):
+        if step.title and _collapse_whitespace(step.title) not in _collapse_whitespace(title := await frame.title()):
             return f'Expected a title with "{step.title}", but it is "{title}".'
         if step.selector is None and step.text is None:
             return None
@@ -78,14 +78,14 @@ class Expectation:
         count = await matches.count()
         if step.count is not None and count != step.count:
             return f"Expected {step.count} of {name}, but found {count}."
-        state = step.state or (None if step.given("text", "value", "count") else "visible")
-        if not count and (state not in (None, "hidden", "detached") or step.given("text", "value")):
+        state = step.state or (None if step.get_set_fields("text", "value", "count") else "visible")
+        if not count and (state not in (None, "hidden", "detached") or step.get_set_fields("text", "value")):
             return f"Expected {name}, but nothing matches."
-        if state and not await _is(matches, state, count):
+        if state and not await _has_state(matches, state, count):
             return f"Expected {name} to be {state}, but it is not."
         if step.text:
             texts = await (matches.filter(visible=True) if step.selector else matches).all_inner_texts()
-            if not any(_squeezed(step.text) in _squeezed(text) for text in texts):
+            if not any(_collapse_whitespace(step.text) in _collapse_whitespace(text) for text in texts):
                 shown = " ".join(texts)[:_QUOTED_CHARACTERS]
                 return f'Expected {name} to show "{step.text}", but it shows "{shown}".'
         if step.value is not None and (value := await matches.first.input_value()) != step.value:
@@ -93,7 +93,7 @@ class Expectation:
         return None
 
 
-async def _is(matches: Locator, state: str, count: int) -> bool:
+async def _has_state(matches: Locator, state: str, count: int) -> bool:
     if state in ("attached", "detached"):
         return bool(count) == (state == "attached")
     if state in ("visible", "hidden"):
@@ -104,13 +104,13 @@ async def _is(matches: Locator, state: str, count: int) -> bool:
 
 
 @contextlib.contextmanager
-def _unless_navigating() -> Iterator[None]:
+def _suppress_navigation_errors() -> Iterator[None]:
     try:
         yield
     except PlaywrightError as error:
-        if not _LEFT.search(error.message.partition("\n")[0]):
+        if not _NAVIGATION_ERROR.search(error.message.partition("\n")[0]):
             raise
 
 
-def _squeezed(text: str) -> str:
+def _collapse_whitespace(text: str) -> str:
     return " ".join(text.split())

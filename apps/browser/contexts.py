@@ -12,12 +12,12 @@ from playwright.async_api import Error as PlaywrightError
 from apps.browser import failures, services, sessions
 from apps.browser.chromium import Chromium
 from apps.browser.destinations import RouteRules
-from apps.browser.diagnosis import ENTRIES
+from apps.browser.diagnosis import MAX_LOG_ENTRIES
 from apps.browser.gate import Gate
-from apps.browser.memory import Trial
-from apps.browser.order import Device, Order, device_of
+from apps.browser.memory import SuspectKill
+from apps.browser.order import AttemptSpec, DeviceProfile, get_effective_device
 from apps.browser.outcome import JobFailed
-from apps.browser.tab import Attached, attach
+from apps.browser.tab import AttachedPage, attach
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ _QUIET_CONSOLE = """([errors, others]) => {
     room -= 1000 + ((event.message ?? event.reason?.message ?? event.reason)?.length || 0);
   });
 }"""
-_ERRORS = 20
+_MAX_CONSOLE_ERRORS = 20
 # A new renderer loads its fonts, and the code that lays text out, on first use.
 _WARM_UP = """
   document.body.innerHTML = ["serif", "sans-serif"]
@@ -51,40 +51,40 @@ _WARM_UP = """
 
 
 @dataclass(frozen=True)
-class Kind:
+class ContextKey:
     """All that is fixed about a context once it is open, but for an identity's storage."""
 
     route: RouteRules
-    device: Device
+    device: DeviceProfile
     keeps_console: bool
 
     @classmethod
-    def of(cls, order: Order) -> Self:
-        return cls(order.route, device_of(order), "console" in order.work.diagnostics)
+    def of(cls, order: AttemptSpec) -> Self:
+        return cls(order.route, get_effective_device(order), "console" in order.work.diagnostics)
 
 
-class Fresh:
+class JobContext:
     """It begins to open at once. Its gate stays closed until a job's permit opens it."""
 
-    def __init__(self, chromium: Chromium, kind: Kind, session: sessions.Session | None = None) -> None:
+    def __init__(self, chromium: Chromium, kind: ContextKey, session: sessions.StoredSession | None = None) -> None:
         self.kind = kind
         self.gate = Gate(kind.route, listed_only=chromium.sandbox.listed_only)
         chromium.gates.add(self.gate)
         self._chromium = chromium
         self._has_crashed = False
-        self._services: services.Running = {}
-        self._context = _unwatched(self._open_context(session))
-        self._page = _unwatched(self._open_page())
+        self._services: services.RunningServices = {}
+        self._context = _create_quiet_task(self._open_context(session))
+        self._page = _create_quiet_task(self._open_page())
 
     @property
-    def is_spoilt(self) -> bool:
+    def is_broken(self) -> bool:
         if not self._page.done():
             return self._has_crashed
         if self._has_crashed or self._page.cancelled() or self._page.exception():
             return True
         return self._page.result().page.is_closed() or services.network_service_exited(self._services)
 
-    async def page(self) -> Attached:
+    async def page(self) -> AttachedPage:
         await asyncio.wait([self._page])
         if self._has_crashed:  # nothing of a site's has run in it
             raise JobFailed(failures.RENDERER_KILLED)
@@ -92,10 +92,10 @@ class Fresh:
 
     def warm_up(self) -> None:
         """Once it is open. A job that takes it meanwhile waits, so the script never meets a site's document."""
-        if self._page.done() and not self.is_spoilt:
-            self._page = _unwatched(_warmed(self._page.result()))
+        if self._page.done() and not self.is_broken:
+            self._page = _create_quiet_task(_warm_up(self._page.result()))
 
-    async def close(self, within_s: float = CLOSE_S, trial: Trial | None = None) -> bool:
+    async def close(self, within_s: float = CLOSE_S, trial: SuspectKill | None = None) -> bool:
         """Says whether the context is known to be gone."""
         closed = False
         self._page.cancel()
@@ -113,7 +113,7 @@ class Fresh:
                 await self.gate.close()
         return closed
 
-    async def _open_context(self, session: sessions.Session | None) -> BrowserContext:
+    async def _open_context(self, session: sessions.StoredSession | None) -> BrowserContext:
         device = self.kind.device
         options: dict[str, Any] = {
             "viewport": {"width": device.width, "height": device.height},
@@ -127,16 +127,16 @@ class Fresh:
             options["geolocation"] = {"latitude": device.latitude, "longitude": device.longitude}
             options["permissions"] = ["geolocation"]
         if session:
-            options["storage_state"] = sessions.storage_state(session)
+            options["storage_state"] = sessions.to_playwright_state(session)
         context = await self._chromium.browser.new_context(proxy={"server": self.gate.proxy_url}, **options)
         context.set_default_timeout(0)  # every deadline is kept from outside, where a frozen driver cannot hold it up
         return context
 
-    async def _open_page(self) -> Attached:
+    async def _open_page(self) -> AttachedPage:
         context = await asyncio.shield(self._context)
-        self._services = await self._chromium.crashes.services.running()
+        self._services = await self._chromium.crashes.services.list_running()
         # Each document and worker may log only as much as the job will read.
-        most = [ENTRIES + 1] * 2 if self.kind.keeps_console else [_ERRORS, 0]
+        most = [MAX_LOG_ENTRIES + 1] * 2 if self.kind.keeps_console else [_MAX_CONSOLE_ERRORS, 0]
         await context.add_init_script(f"({_QUIET_CONSOLE})({most})")
         context.once("page", lambda page: page.once("crash", self._on_crash))
         return await attach(await context.new_page())
@@ -146,12 +146,12 @@ class Fresh:
         self._page.cancel()  # a dead renderer answers no call
 
 
-async def _warmed(blank: Attached) -> Attached:
+async def _warm_up(blank: AttachedPage) -> AttachedPage:
     await blank.session.send("Runtime.evaluate", {"expression": _WARM_UP})
     return blank
 
 
-def _unwatched(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+def _create_quiet_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """It may fail when nobody waits for it, which asyncio would log."""
     task = asyncio.create_task(work)
     task.add_done_callback(lambda it: it.cancelled() or it.exception())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from apps.browser.resources import cgroup_folders, cpu_quota, text_of
+from apps.browser.resources import get_cgroup_folders, read_cpu_quota, read_text_or_empty
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ def read_counters(root: Path = Path("/")) -> Counters:
     times = psutil.cpu_times(percpu=True)
     ours = [times[cpu] for cpu in os.sched_getaffinity(0) if cpu < len(times)] if psutil.LINUX else []
     ours = ours or times  # a container may be shown only its own CPUs, numbered from 0
-    busy_s = sum(_busy_s(it._asdict()) for it in ours) / len(ours)
-    quotas = {folder: quota for folder in cgroup_folders(root) if (quota := cpu_quota(folder))}
+    busy_s = sum(_sum_busy_s(it._asdict()) for it in ours) / len(ours)
+    quotas = {folder: quota for folder in get_cgroup_folders(root) if (quota := read_cpu_quota(folder))}
     quota_s, pressure = None, ""
     if quotas:
         folder = min(quotas, key=quotas.__getitem__)
-        used_s, pressure = _cgroup_cpu_s(folder), text_of(folder / "cpu.pressure")
+        used_s, pressure = _read_cgroup_cpu_s(folder), read_text_or_empty(folder / "cpu.pressure")
         quota_s = None if used_s is None else used_s / quotas[folder]
-    stall = re.search(r"some .* total=(\d+)", pressure or text_of(root / "proc/pressure/cpu"))
+    stall = re.search(r"some .* total=(\d+)", pressure or read_text_or_empty(root / "proc/pressure/cpu"))
     disk, network = psutil.disk_io_counters(), psutil.net_io_counters()
     return Counters(
         time.monotonic(),
@@ -58,13 +58,13 @@ def read_counters(root: Path = Path("/")) -> Counters:
     )
 
 
-def _busy_s(times: dict[str, float]) -> float:
+def _sum_busy_s(times: dict[str, float]) -> float:
     # Time that the hypervisor took is not ours to use either. A guest's is counted in `user` already.
     return sum(seconds for name, seconds in times.items() if name not in ("idle", "iowait", "guest", "guest_nice"))
 
 
-def _cgroup_cpu_s(folder: Path) -> float | None:
-    if v2 := re.search(r"usage_usec (\d+)", text_of(folder / "cpu.stat")):
+def _read_cgroup_cpu_s(folder: Path) -> float | None:
+    if v2 := re.search(r"usage_usec (\d+)", read_text_or_empty(folder / "cpu.stat")):
         return int(v2[1]) / 1e6
-    v1 = text_of(folder / "cpuacct.usage")
+    v1 = read_text_or_empty(folder / "cpuacct.usage")
     return int(v1) / 1e9 if v1 else None

@@ -8,17 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 
 from apps.browser import host_faults
-from apps.browser.addresses import Address, read_address
+from apps.browser.addresses import Address, parse_address
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
 from apps.browser.urls import Target
-from apps.browser.wire import Guard, Wire, cancel
+from apps.browser.wire import Guard, GuardedSocket, cancel_tasks
 
 LOOKUP_TIMEOUT_S = 12.0
 CONNECT_TIMEOUT_S = 12.0
 NEXT_ADDRESS_AFTER_S = 0.25
 MAX_ADDRESSES = 8
 MAX_NAMES = 1000
-LOOKUPS_AT_ONCE = 8
+MAX_CONCURRENT_LOOKUPS = 8
 
 Resolver = Callable[[str], Awaitable[Sequence[str]]]
 """Gives a name's addresses, best first, or raises OSError."""
@@ -43,9 +43,9 @@ class Dialer:
         self._resolve = resolve
         self._guard = guard
         self._lookups: dict[str, asyncio.Task[list[Address]]] = {}
-        self._turns = asyncio.Semaphore(LOOKUPS_AT_ONCE)
+        self._lookup_slots = asyncio.Semaphore(MAX_CONCURRENT_LOOKUPS)
 
-    async def addresses_of(self, target: Target) -> list[Address]:
+    async def get_addresses(self, target: Target) -> list[Address]:
         """A name is looked up once, however many connections want it. One that failed is asked for again."""
         if target.fixed_addresses:
             return list(target.fixed_addresses)
@@ -59,10 +59,10 @@ class Dialer:
             return addresses
         raise network_failure("name_not_resolved", f"The name {name} could not be resolved.")
 
-    async def connect(self, target: Target, addresses: Sequence[Address]) -> Wire:
+    async def connect(self, target: Target, addresses: Sequence[Address]) -> GuardedSocket:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                return await self._first_to_answer(alternating(addresses), target.port)
+                return await self._race_connections(interleave_families(addresses), target.port)
         except ConnectionRefusedError:
             raise network_failure("connection_refused", f"{target} refused the connection.") from None
         except TimeoutError:
@@ -72,12 +72,12 @@ class Dialer:
             raise network_failure("address_unreachable", f"{target} cannot be reached ({cause}).") from None
 
     async def close(self) -> None:
-        await cancel(*self._lookups.values())
+        await cancel_tasks(*self._lookups.values())
 
     async def _look_up(self, name: str) -> list[Address]:
         try:
-            async with asyncio.timeout(LOOKUP_TIMEOUT_S), self._turns:
-                return list(dict.fromkeys(map(read_address, await self._resolve(name))))
+            async with asyncio.timeout(LOOKUP_TIMEOUT_S), self._lookup_slots:
+                return list(dict.fromkeys(map(parse_address, await self._resolve(name))))
         except (OSError, RuntimeError) as error:
             # Some resolvers report an unknown name when they cannot open a socket.
             if fault := host_faults.from_exception(error) or host_faults.check_sockets():
@@ -86,9 +86,9 @@ class Dialer:
                 raise
             return []
 
-    async def _connect_to(self, address: Address, port: int) -> Wire:
+    async def _connect_to(self, address: Address, port: int) -> GuardedSocket:
         try:
-            return await Wire.connect(address, port, self._guard)
+            return await GuardedSocket.connect(address, port, self._guard)
         except OSError as error:
             if fault := host_faults.from_exception(error):
                 raise JobFailed(fault) from error
@@ -96,12 +96,12 @@ class Dialer:
                 raise JobFailed(host_faults.OUT_OF_PORTS) from error
             raise
 
-    async def _first_to_answer(self, addresses: list[Address], port: int) -> Wire:
+    async def _race_connections(self, addresses: list[Address], port: int) -> GuardedSocket:
         """Starts on the next address as soon as one fails or is slow, so that a dead family costs a moment at most."""
         if len(addresses) == 1:
             return await self._connect_to(addresses[0], port)
-        tries: list[asyncio.Task[Wire]] = []
-        pending: set[asyncio.Task[Wire]] = set()
+        tries: list[asyncio.Task[GuardedSocket]] = []
+        pending: set[asyncio.Task[GuardedSocket]] = set()
         winner = None
         try:
             while winner is None and (addresses or pending):
@@ -115,7 +115,7 @@ class Dialer:
             for loser in tries:
                 if loser is not winner:
                     loser.cancel()
-                    loser.add_done_callback(_hang_up)
+                    loser.add_done_callback(_close_if_connected)
         # A host fault comes first, since that address may work. A refusal says more than the other family's "no route".
         causes = (JobFailed, ConnectionRefusedError)
         failed = (each for cause in causes for each in tries if isinstance(each.exception(), cause))
@@ -135,13 +135,13 @@ def _has_source_address(address: Address, port: int) -> bool:
     return True
 
 
-def alternating(addresses: Sequence[Address]) -> list[Address]:
+def interleave_families(addresses: Sequence[Address]) -> list[Address]:
     """The addresses worth trying, with the two families taking turns."""
     first = [address for address in addresses if address.version == addresses[0].version]
     second = [address for address in addresses if address.version != addresses[0].version]
     return [address for pair in zip_longest(first, second) for address in pair if address is not None][:MAX_ADDRESSES]
 
 
-def _hang_up(connecting: asyncio.Task[Wire]) -> None:
+def _close_if_connected(connecting: asyncio.Task[GuardedSocket]) -> None:
     if not connecting.cancelled() and not connecting.exception():
         connecting.result().close()

@@ -14,18 +14,18 @@ from playwright.async_api import Download, Frame, Request, Response
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures, host_faults
-from apps.browser.artifact_files import Content, take_content
-from apps.browser.bundles import ORIGIN, Files, content_type_of, missing
+from apps.browser.artifact_files import ArtifactContent, take_content
+from apps.browser.bundles import ORIGIN, Assets, guess_content_type, missing_asset_failure
 from apps.browser.destinations import parse_url
-from apps.browser.driver import download_path
-from apps.browser.order import MB, Order
+from apps.browser.driver import get_download_path
+from apps.browser.order import MB, AttemptSpec
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
-from apps.browser.report import Report
+from apps.browser.report import OutcomeBuilder
 from apps.browser.spec import steps
 from apps.browser.tab import Tab
 
 _POLL_S = 0.05
-_UNSEEN_BYTES = 128 * MB
+_MAX_GROWTH_BYTES = 128 * MB
 """The most that a download is taken to grow between two polls."""
 # The browser fetches a link that has `download` out of sight: with no status, no asset and none of the job's headers.
 _CATCH_LINK = """() => {
@@ -40,40 +40,40 @@ _CATCH_LINK = """() => {
 }"""
 
 
-async def keep(
+async def save_download(
     tab: Tab,
     frame: Frame,
     click: Callable[[], Awaitable[None]] | None,
     step: steps.Download,
-    order: Order,
-    report: Report,
+    order: AttemptSpec,
+    report: OutcomeBuilder,
 ) -> None:
     tab.watch.next_download = expected = asyncio.get_running_loop().create_future()
     try:
-        url, name = await _link_of(tab, frame, click, expected) if click else (step.url or "", "")
+        url, name = await _click_and_catch_link(tab, frame, click, expected) if click else (step.url or "", "")
         if url.startswith(ORIGIN) and order.bundle:
-            if not (found := Files(order.bundle).find(url)):
-                raise JobFailed(missing(url))
+            if not (found := Assets(order.bundle).find(url)):
+                raise JobFailed(missing_asset_failure(url))
             name = step.name or name or unquote(urlsplit(url).path).rpartition("/")[2]
-            report.keep_capture(name, content_type_of(name), found[1])
+            report.add_capture(name, guess_content_type(name), found[1])
             return
         if url:
-            await _request(tab, url, frame.url if click else "", name)
+            await _request_download(tab, url, frame.url if click else "", name)
         download = await expected
     finally:
         tab.watch.next_download = None
     data = await _receive(download, report)
     name = step.name or download.suggested_filename
-    report.keep_capture(name, content_type_of(name), data)
+    report.add_capture(name, guess_content_type(name), data)
 
 
-async def _link_of(
+async def _click_and_catch_link(
     tab: Tab, frame: Frame, click: Callable[[], Awaitable[None]], expected: asyncio.Future[Download]
 ) -> tuple[str, str]:
     """Clicks. Returns the URL and name of a link that is ours to fetch, or neither once a download has begun."""
     caught = await frame.evaluate_handle(_CATCH_LINK)
     try:
-        with _refusals(tab, frame) as refusals:
+        with _collect_failures(tab, frame) as refusals:
             await click()
             while not expected.done():
                 if failure := tab.failure() or next(iter(refusals), None):
@@ -89,7 +89,7 @@ async def _link_of(
 
 
 @contextlib.contextmanager
-def _refusals(tab: Tab, frame: Frame) -> Iterator[list[Failure]]:
+def _collect_failures(tab: Tab, frame: Frame) -> Iterator[list[Failure]]:
     """What goes wrong with the document of the frame that was clicked in, or of a new window."""
     context, refusals = tab.page.context, list[Failure]()
     others = {it for page in context.pages for it in page.frames if it is not frame}
@@ -106,7 +106,7 @@ def _refusals(tab: Tab, frame: Frame) -> Iterator[list[Failure]]:
 
     def on_failed(request: Request) -> None:
         if request.failure != "net::ERR_ABORTED" and is_ours(request):  # as one that becomes a download is
-            refusals.append(tab.watch.failure_of(request.url, request.failure or ""))
+            refusals.append(tab.watch.get_load_failure(request.url, request.failure or ""))
 
     context.on("response", on_response)
     context.on("requestfailed", on_failed)
@@ -117,32 +117,32 @@ def _refusals(tab: Tab, frame: Frame) -> Iterator[list[Failure]]:
         context.remove_listener("requestfailed", on_failed)
 
 
-async def _receive(download: Download, report: Report) -> Content:
-    path, size = download_path(download), 0
+async def _receive(download: Download, report: OutcomeBuilder) -> ArtifactContent:
+    path, size = get_download_path(download), 0
     ended = asyncio.ensure_future(download.failure())
     try:
         while not ended.done():
             await asyncio.wait([ended], timeout=_POLL_S)
-            size = max(size, _size(path) or _size(path.with_suffix(".crdownload")))
-            report.check_artifact(size)
+            size = max(size, _get_size(path) or _get_size(path.with_suffix(".crdownload")))
+            report.check_artifact_size(size)
     finally:
         ended.cancel()
     if ended.result():
         # Chromium does not say why a download failed, and has removed the part that it had written.
-        if shutil.disk_usage(path.parent).free < size + _UNSEEN_BYTES:
+        if shutil.disk_usage(path.parent).free < size + _MAX_GROWTH_BYTES:
             raise JobFailed(host_faults.DISK_FULL)
-        raise failures.failed("download_failed", f"The download of {download.url} broke off.", ErrorKind.NETWORK)
-    return await asyncio.to_thread(_take, path)
+        raise failures.job_failed("download_failed", f"The download of {download.url} broke off.", ErrorKind.NETWORK)
+    return await asyncio.to_thread(_take_file, path)
 
 
-def _size(path: Path) -> int:
+def _get_size(path: Path) -> int:
     try:
         return path.lstat().st_size
     except FileNotFoundError:
         return 0
 
 
-def _take(path: Path) -> Content:
+def _take_file(path: Path) -> ArtifactContent:
     """The browser's user owns the folder, so a link or a pipe found there is not followed with our rights."""
     with contextlib.ExitStack() as on_error:
         file = on_error.enter_context(os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb"))
@@ -154,21 +154,21 @@ def _take(path: Path) -> Content:
     return take_content(file, found.st_size)
 
 
-async def _request(tab: Tab, url: str, referrer: str = "", name: str = "") -> None:
+async def _request_download(tab: Tab, url: str, referrer: str = "", name: str = "") -> None:
     """Asks for a URL as the page would, and has the browser save the answer even if it could show it."""
-    async with _as_attachments(tab, name) as refusals:
+    async with _force_attachments(tab, name) as refusals:
         answer = await tab.session.send("Page.navigate", {"url": url, "referrer": referrer})
     if refusals:
         raise refusals[0]
     if not answer.get("isDownload"):
         if answer.get("errorText", "net::ERR_ABORTED") == "net::ERR_ABORTED":
-            raise failures.failed("no_content", f"{url} gave no file, as with status 204.")
+            raise failures.job_failed("no_content", f"{url} gave no file, as with status 204.")
         await tab.settle()
-        raise JobFailed(tab.watch.failure_of(url, answer["errorText"]))
+        raise JobFailed(tab.watch.get_load_failure(url, answer["errorText"]))
 
 
 @contextlib.asynccontextmanager
-async def _as_attachments(tab: Tab, name: str) -> AsyncIterator[list[JobFailed]]:
+async def _force_attachments(tab: Tab, name: str) -> AsyncIterator[list[JobFailed]]:
     session = await tab.page.context.new_cdp_session(tab.page)
     refusals: list[JobFailed] = []
 
@@ -180,7 +180,10 @@ async def _as_attachments(tab: Tab, name: str) -> AsyncIterator[list[JobFailed]]
             refusals.append(JobFailed(failures.http_error(event["request"]["url"], status)))
             tab.watch.spawn(session.send("Fetch.failRequest", answer | {"errorReason": "Aborted"}))
         else:
-            answer |= {"responseCode": status, "responseHeaders": _attached(event["responseHeaders"], name)}
+            answer |= {
+                "responseCode": status,
+                "responseHeaders": _with_attachment_header(event["responseHeaders"], name),
+            }
             tab.watch.spawn(session.send("Fetch.continueResponse", answer))
 
     session.on("Fetch.requestPaused", on_paused)
@@ -191,7 +194,7 @@ async def _as_attachments(tab: Tab, name: str) -> AsyncIterator[list[JobFailed]]
         tab.watch.spawn(session.detach())
 
 
-def _attached(headers: list[dict[str, str]], file_name: str) -> list[dict[str, str]]:
+def _with_attachment_header(headers: list[dict[str, str]], file_name: str) -> list[dict[str, str]]:
     """The site's name for the file wins over the link's, as it does in a browser."""
     name = "content-disposition"
     given = next((header["value"] for header in headers if header["name"].lower() == name), "")

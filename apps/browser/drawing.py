@@ -9,26 +9,26 @@ from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame, Request
 
 from apps.browser.scripts import ANIMATIONS, ELEMENTS, IS_BROKEN
-from apps.browser.tab import FONT_S, REFRESH_S, Tab
-from apps.browser.watch import DRAWN
+from apps.browser.tab import FONT_S, MAX_REFRESH_S, Tab
+from apps.browser.watch import RENDERED_TYPES
 
-FEED_ROUNDS = 10
+MAX_SCROLL_ROUNDS = 10
 """How often a page may grow on being scrolled to its end."""
-FEED_PIXELS = 30_000
+MAX_GROWTH_PIXELS = 30_000
 """How much it may grow in all."""
-SILENCE_S = 5
+STALL_S = 5
 """Requests are given up when none of them has ended for this long."""
 
-_ROUNDS = 10
+_MAX_RENDER_ROUNDS = 10
 """A stylesheet asks for an image, whose arrival starts an animation, whose end starts another."""
 _FOLLOW_S = 8
 """For so long, a capture also waits for requests that began while it waited."""
 _REQUESTS_S = 3
 _POLL_S = 0.03
-_CONTENT = ("image", "xhr", "fetch", "document", "script", "stylesheet")
-_NAMES = {"document": "frame"}
+_CONTENT_TYPES = ("image", "xhr", "fetch", "document", "script", "stylesheet")
+_RESOURCE_LABELS = {"document": "frame"}
 # Observers hear of a position in a task that follows its frame. A frame out of sight is never asked to draw.
-_DRAW = f"""async ({{everywhere, animations, images, assets, top}}) => {{
+_RENDER = f"""async ({{everywhere, animations, images, assets, top}}) => {{
   {ELEMENTS}{ANIMATIONS}{IS_BROKEN}
   if (top && !matchMedia("(scripting: none)").matches)
     await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)));
@@ -64,7 +64,7 @@ _DRAW = f"""async ({{everywhere, animations, images, assets, top}}) => {{
     broken: [...new Set(broken)].slice(0, 100).map(url => url.slice(0, url.startsWith("data:") ? 40 : 4000)),
   }};
 }}"""
-_WAKE = f"""async () => {{
+_LOAD_LAZY_CONTENT = f"""async () => {{
   {ELEMENTS}
   for (const it of elements()) {{
     if (it.loading === "lazy" && it.checkVisibility()) it.loading = "eager";
@@ -92,7 +92,7 @@ _SCROLL = """async (left, from, to) => {
 }"""
 
 
-class Drawing:
+class RenderWaiter:
     """The waits of one capture."""
 
     def __init__(self, tab: Tab, animations: str, only: Frame | None = None) -> None:
@@ -104,74 +104,74 @@ class Drawing:
         self._began = time.monotonic()
         self._activity = tab.watch.activity
 
-    def looks_finished(self) -> bool:
+    def looks_rendered(self) -> bool:
         """Nothing was under way at the tab's last look, and no request has begun or ended since. Costs no call."""
         tab = self._tab
         if tab.drawing or (self._animations and tab.animating) or len(tab.page.frames) > 1:
             return False
         if tab.watch.has_unchecked_assets:
             return False
-        return tab.watch.activity == self._activity and not tab.watch.drawn_requests(tab.page, tab.began)
+        return tab.watch.activity == self._activity and not tab.watch.get_rendered_requests(tab.page, tab.began)
 
-    async def finish_viewport(self) -> None:
-        await self._finish(everywhere=False)
+    async def wait_for_viewport(self) -> None:
+        await self._wait(everywhere=False)
 
-    async def finish_page(self, tallest: float) -> float | None:
+    async def wait_for_page(self, tallest: float) -> float | None:
         """Brings out what loads only when scrolled to. Returns the height at which an endless page was left."""
         tab = self._tab
-        await tab.stay_calm()
-        start = await tab.call(_WAKE)
-        await self._finish(everywhere=True)
+        await tab.wait_for_redirect()
+        start = await tab.call(_LOAD_LAZY_CONTENT)
+        await self._wait(everywhere=True)
         height, end = await tab.call(_HEIGHT), None
         if start["scripted"] and (start["wide"] or start["viewport"] < height) and height <= tallest:
-            end = await _scroll_through(tab, height, min(height + FEED_PIXELS, tallest))
+            end = await _scroll_through(tab, height, min(height + MAX_GROWTH_PIXELS, tallest))
             await tab.call(_SCROLL, start["x"], start["y"], start["y"])
-            await tab.call(_WAKE)
-            await self._finish(everywhere=True)
+            await tab.call(_LOAD_LAZY_CONTENT)
+            await self._wait(everywhere=True)
         return end
 
-    async def _finish(self, everywhere: bool) -> None:
+    async def _wait(self, everywhere: bool) -> None:
         tab, watch = self._tab, self._tab.watch
-        await tab.stay_calm()
+        await tab.wait_for_redirect()
         until = time.monotonic() + _FOLLOW_S
-        for _ in range(_ROUNDS):
+        for _ in range(_MAX_RENDER_ROUNDS):
             activity = watch.activity
-            stirred = await self._draw(everywhere)
+            stirred = await self._render(everywhere)
             if time.monotonic() > until:
                 break
-            if not (await self._arrivals() or stirred or watch.activity != activity):
+            if not (await self._wait_for_requests() or stirred or watch.activity != activity):
                 return
-        self._give_up(*self._awaited())
+        self._give_up(*self._get_awaited_requests())
 
-    async def _draw(self, everywhere: bool) -> bool:
+    async def _render(self, everywhere: bool) -> bool:
         """Ends animations and starts what is lazy, in every frame. Returns whether there was any of either."""
         tab = self._tab
         options = {"everywhere": everywhere, "animations": self._animations, "images": self._images, "assets": []}
-        assets = tab.watch.unchecked_assets() if tab.shows_bundle else []
-        reports = [await tab.call(_DRAW, options | {"top": True, "assets": assets})]
-        wanted = _family(self._only) if self._only else tab.page.frames[1:]
+        assets = tab.watch.pop_unchecked_assets() if tab.shows_bundle else []
+        reports = [await tab.call(_RENDER, options | {"top": True, "assets": assets})]
+        wanted = _list_frame_tree(self._only) if self._only else tab.page.frames[1:]
         frames = [frame for frame in wanted if frame.url]  # one without has no document to answer
-        reports += await asyncio.gather(*(self._draw_frame(frame, options) for frame in frames))
+        reports += await asyncio.gather(*(self._render_frame(frame, options) for frame in frames))
         for url in (url for report in reports if report for url in report["broken"]):
-            tab.watch.note_undecodable(url)
+            tab.watch.warn_undecodable(url)
         return any(report and report["stirred"] for report in reports)
 
-    async def _draw_frame(self, frame: Frame, options: dict[str, Any]) -> Any:
-        if frame in self._tab.silent_frames:
+    async def _render_frame(self, frame: Frame, options: dict[str, Any]) -> Any:
+        if frame in self._tab.unresponsive_frames:
             return None
         report = None
         try:
-            async with asyncio.timeout(SILENCE_S):
+            async with asyncio.timeout(STALL_S):
                 with contextlib.suppress(PlaywrightError):  # it has gone elsewhere, which is a request of its own
-                    url, report = frame.url, await frame.evaluate(_DRAW, options)
+                    url, report = frame.url, await frame.evaluate(_RENDER, options)
         except TimeoutError:
-            self._tab.silent_frames.add(frame)
+            self._tab.unresponsive_frames.add(frame)
             self._tab.watch.warn("resource_failed", f"The frame {frame.url} does not respond.")
-        if report and (delay := report["leavesInS"]) is not None and delay <= REFRESH_S:
-            report["stirred"] |= await self._follow(frame, url, delay)
+        if report and (delay := report["leavesInS"]) is not None and delay <= MAX_REFRESH_S:
+            report["stirred"] |= await self._follow_refresh(frame, url, delay)
         return report
 
-    async def _follow(self, frame: Frame, url: str, delay_s: float) -> bool:
+    async def _follow_refresh(self, frame: Frame, url: str, delay_s: float) -> bool:
         """Waits for a frame's meta refresh. Only for one, since advertisements go round for ever."""
         if frame in self._tab.followed_frames:
             return False
@@ -181,23 +181,21 @@ class Drawing:
             await asyncio.sleep(_POLL_S)
         return True
 
-    def _awaited(self) -> dict[Request, float]:
-        pending = self._tab.watch.drawn_requests(self._tab.page, self._tab.began)
+    def _get_awaited_requests(self) -> dict[Request, float]:
+        pending = self._tab.watch.get_rendered_requests(self._tab.page, self._tab.began)
         return {it: at for it, at in pending.items() if self._images or at >= self._began or it.resource_type == "font"}
 
-    async def _arrivals(self) -> bool:
+    async def _wait_for_requests(self) -> bool:
         """Waits for the requests that are open now. Returns whether there were any."""
-        left = asked = self._awaited()
+        left = asked = self._get_awaited_requests()
         heard = time.monotonic()
         while left:
             await asyncio.sleep(_POLL_S)
-            now, still = time.monotonic(), self._tab.watch.pending(DRAWN, 0)
+            now, still = time.monotonic(), self._tab.watch.pending(RENDERED_TYPES, 0)
             heard = heard if left.keys() <= still.keys() else now
             left = {it: at for it, at in left.items() if it in still}
             late = [
-                it
-                for it, at in left.items()
-                if now > (at + FONT_S if it.resource_type == "font" else heard + SILENCE_S)
+                it for it, at in left.items() if now > (at + FONT_S if it.resource_type == "font" else heard + STALL_S)
             ]
             self._give_up(*late)
             left = {it: at for it, at in left.items() if it not in late}
@@ -205,23 +203,23 @@ class Drawing:
 
     def _give_up(self, *requests: Request) -> None:
         for request in requests:
-            kind = _NAMES.get(request.resource_type, request.resource_type)
+            kind = _RESOURCE_LABELS.get(request.resource_type, request.resource_type)
             so = ", so another was used" if kind == "font" else " in time"
             self._tab.watch.forget(request)
             self._tab.watch.warn("resource_failed", f"The {kind} {request.url} did not arrive{so}.")
 
 
-def _family(frame: Frame) -> list[Frame]:
-    return [frame, *(it for child in frame.child_frames for it in _family(child))]
+def _list_frame_tree(frame: Frame) -> list[Frame]:
+    return [frame, *(it for child in frame.child_frames for it in _list_frame_tree(child))]
 
 
 async def _scroll_through(tab: Tab, height: float, bound: float) -> float | None:
     top = 0.0
-    for _ in range(FEED_ROUNDS):
+    for _ in range(MAX_SCROLL_ROUNDS):
         began = time.monotonic()
         await tab.call(_SCROLL, None, top, height)
         patience = time.monotonic() + _REQUESTS_S
-        while tab.watch.pending(_CONTENT, began) and time.monotonic() < patience:
+        while tab.watch.pending(_CONTENT_TYPES, began) and time.monotonic() < patience:
             await asyncio.sleep(_POLL_S)
         await tab.call(_SCROLL, 0, height, height)
         top, height = height, await tab.call(_HEIGHT)

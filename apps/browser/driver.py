@@ -16,7 +16,7 @@ from playwright._impl.out_of_process import PlaywrightClient
 from playwright._impl.utils.debug_logger import debug_logger
 from playwright.async_api import Download, Playwright
 
-from apps.browser.driver_output import Reader
+from apps.browser.driver_output import MessageReader
 from apps.core.processes import ProcessRef
 
 # V8 sizes its heap by the machine's memory, and would keep more garbage than the driver has objects.
@@ -46,7 +46,7 @@ class Driver:
         self._client = PlaywrightClient()
         vars(self._client._transport).update(connect=self._spawn, run=self._listen)
 
-    async def started(self) -> Playwright:
+    async def start(self) -> Playwright:
         return Playwright(await self._client._playwright)
 
     @property
@@ -92,7 +92,9 @@ class Driver:
             raise
         finally:
             os.close(its_end)
-        self._reader = Reader(output, lambda message: None if transport._stopped else transport.on_message(message))
+        self._reader = MessageReader(
+            output, lambda message: None if transport._stopped else transport.on_message(message)
+        )
         transport._output = transport._proc.stdin
         self.process = ProcessRef.of(transport._proc.pid)
 
@@ -108,6 +110,6 @@ class Driver:
                 transport._stopped_future.set_result(None)
 
 
-def download_path(download: Download) -> Path:
+def get_download_path(download: Download) -> Path:
     """Where the file will be. `download.path()` tells only once it is whole, too late to judge its size."""
     return Path(download._impl_obj._artifact._initializer["absolutePath"])

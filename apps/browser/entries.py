@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
 
 from apps.browser.addresses import LOOPBACKS, MAPPED, Address, Network
-from apps.browser.urls import Host, bracketed, parse_url, read_host, read_port, target_of
+from apps.browser.urls import Host, bracket_ipv6, get_target, parse_host, parse_port, parse_url
 
 _ENTRY = re.compile(r"(?P<host>\[[^\]]*\]|[^/]*:[^/]*:[^/]*|[^/:]*)(?:/(?P<bits>[0-9]{1,3}))?(?::(?P<port>[^/]*))?/?")
 _BRACKETED_RANGE = re.compile(r"^\[([^\]/]*)(/[0-9]+)\]")
 
 
 @dataclass(frozen=True)
-class Entry:
+class RuleEntry:
     name: str = ""
     """A name or `*.suffix`; empty for an address or a range."""
     networks: tuple[Network, ...] = ()
@@ -23,7 +23,7 @@ class Entry:
         if not where:
             [network] = self.networks
             first = network.network_address
-            where = bracketed(first) if self.port else str(first)
+            where = bracket_ipv6(first) if self.port else str(first)
             if network.num_addresses > 1:
                 where += f"/{network.prefixlen}"
         return f"{where}:{self.port}" if self.port else where
@@ -37,50 +37,50 @@ class Entry:
         return any(address in network for network in self.networks)
 
 
-def read_entry(text: str) -> Entry:
+def parse_rule_entry(text: str) -> RuleEntry:
     text = text.strip()
     if not text:
         raise ValueError("The destination is empty.")
     if "@" in text:
         raise ValueError("A destination takes no user name or password.")
     if "://" in text:
-        return _from_url(text)
+        return _parse_url_entry(text)
     match = _ENTRY.fullmatch(_BRACKETED_RANGE.sub(r"[\1]\2", text))
     if match is None:
         raise ValueError(f"{text[:80]!r} is not a destination. Write HOST, HOST:PORT, *.SUFFIX or a range; no path.")
-    port = None if match["port"] is None else read_port(match["port"])
+    port = None if match["port"] is None else parse_port(match["port"])
     if match["host"].startswith("*."):
-        suffix = read_host(match["host"][2:])
+        suffix = parse_host(match["host"][2:])
         if match["bits"] or not isinstance(suffix, str):
             raise ValueError("`*.` goes before a name. For addresses write a range, such as 10.2.0.0/16.")
-        return Entry(f"*.{suffix}", port=port)
+        return RuleEntry(f"*.{suffix}", port=port)
     if "*" in match["host"]:
         raise ValueError("`*` can only begin a name, as in *.example.com. For addresses write a range: 10.2.0.0/16.")
     if match["host"].startswith("."):
         raise ValueError(f"For the names under a domain write *{match['host'][:80]}.")
-    host = read_host(match["host"])
+    host = parse_host(match["host"])
     if not isinstance(host, str):
-        return Entry(networks=(_network(match["host"].strip("[]"), match["bits"]),), port=port)
+        return RuleEntry(networks=(_parse_network(match["host"].strip("[]"), match["bits"]),), port=port)
     if match["bits"]:
         raise ValueError(f"A range begins with an IP address, and {host!r} is a name.")
-    return _for_host(host, port)
+    return _build_host_entry(host, port)
 
 
-def _from_url(text: str) -> Entry:
+def _parse_url_entry(text: str) -> RuleEntry:
     url = parse_url(text)
     if url.split("/", 3)[3]:
-        raise ValueError(f"A destination covers a whole host and port, so it takes no path. Write {target_of(url)}.")
-    target = target_of(url)
-    return _for_host(target.host, target.port)
+        raise ValueError(f"A destination covers a whole host and port, so it takes no path. Write {get_target(url)}.")
+    target = get_target(url)
+    return _build_host_entry(target.host, target.port)
 
 
-def _for_host(host: Host, port: int | None) -> Entry:
+def _build_host_entry(host: Host, port: int | None) -> RuleEntry:
     if not isinstance(host, str):
-        return Entry(networks=(ip_network(host),), port=port)
-    return Entry(host, tuple(map(ip_network, LOOPBACKS)) if host == "localhost" else (), port)
+        return RuleEntry(networks=(ip_network(host),), port=port)
+    return RuleEntry(host, tuple(map(ip_network, LOOPBACKS)) if host == "localhost" else (), port)
 
 
-def _network(text: str, bits: str | None) -> Network:
+def _parse_network(text: str, bits: str | None) -> Network:
     try:
         # Stricter than a URL: whoever writes 10.2 or 010.0.0.1 in a policy does not mean 10.0.0.2 or 8.0.0.1.
         address = ip_address(text)

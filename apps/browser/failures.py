@@ -27,11 +27,11 @@ _NETWORK_ERRORS = (
 )
 
 
-def failed(code: str, message: str, kind: ErrorKind = ErrorKind.APPLICATION) -> JobFailed:
+def job_failed(code: str, message: str, kind: ErrorKind = ErrorKind.APPLICATION) -> JobFailed:
     return JobFailed(Failure(kind, code, message))
 
 
-def over_limit(name: str, value: int, what: str) -> JobFailed:
+def limit_exceeded(name: str, value: int, what: str) -> JobFailed:
     message = f"{what}; the limit `{name}` is {value}."
     return JobFailed(Failure(ErrorKind.POLICY, "limit_exceeded", message, permanent=True))
 
@@ -49,7 +49,7 @@ def network_error(url: str, error: str) -> Failure:
     return Failure(ErrorKind.NETWORK, "network_error", f"{url} could not be loaded ({name}).")
 
 
-def plain(error: PlaywrightError) -> str:
+def get_error_message(error: PlaywrightError) -> str:
     """The error's own words, without the name of Playwright's method, its call log or a stack."""
     text = re.split(r"\n\s*(?:Call log:|Browser logs:|at )", error.message)[0]
     text = re.sub(r"^\w+\.\w+: (Protocol error \([\w.]+\): )?(Error: )?", "", text)

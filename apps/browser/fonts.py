@@ -21,38 +21,40 @@ SAMPLES = {
 _TRIED = "tried to install fonts"
 
 
-def missing() -> list[str]:
+def find_missing_scripts() -> list[str]:
     """The scripts that fontconfig knows no font for. macOS comes with all of them."""
-    return [] if sys.platform == "darwin" else [name for name, (sample, _) in SAMPLES.items() if not _has(sample)]
+    return (
+        [] if sys.platform == "darwin" else [name for name, (sample, _) in SAMPLES.items() if not _has_font_for(sample)]
+    )
 
 
-def provide() -> str | None:
+def install_missing() -> str | None:
     """Installs what is missing if it may. Returns a line that says what is left to do."""
-    if not (scripts := missing()):
+    if not (scripts := find_missing_scripts()):
         return None
     # Tried once only: with no network, it would hold up every start.
     with contextlib.suppress(OSError):
-        if not programs.recall(_TRIED):
-            programs.note(_TRIED, "yes")
-            install_packages(_packages(scripts), "fonts")
-    if not (scripts := missing()):
+        if not programs.read_note(_TRIED):
+            programs.write_note(_TRIED, "yes")
+            install_packages(_list_packages(scripts), "fonts")
+    if not (scripts := find_missing_scripts()):
         return None
-    return f"{consequence(scripts)} {remedy(scripts)}"
+    return f"{describe_missing(scripts)} {build_install_hint(scripts)}"
 
 
-def consequence(scripts: list[str]) -> str:
+def describe_missing(scripts: list[str]) -> str:
     return f"No font was found for {', '.join(scripts)}, so such text may be captured as empty boxes."
 
 
-def remedy(scripts: list[str]) -> str:
-    return f"Install the Noto fonts; on Debian or Ubuntu: apt-get install {' '.join(_packages(scripts))}"
+def build_install_hint(scripts: list[str]) -> str:
+    return f"Install the Noto fonts; on Debian or Ubuntu: apt-get install {' '.join(_list_packages(scripts))}"
 
 
-def _packages(scripts: list[str]) -> list[str]:
+def _list_packages(scripts: list[str]) -> list[str]:
     return ["fontconfig", *dict.fromkeys(SAMPLES[name][1] for name in scripts)]
 
 
-def _has(character: str) -> bool:
+def _has_font_for(character: str) -> bool:
     try:
         found = subprocess.run(["fc-list", "--quiet", f":charset={ord(character):x}"], capture_output=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired):

@@ -19,32 +19,32 @@ from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Page
 
 from apps.browser import bundles, failures, host_faults, marks
-from apps.browser.order import Order
+from apps.browser.order import AttemptSpec
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
-from apps.browser.report import Report
+from apps.browser.report import OutcomeBuilder
 
 Item = TypeVar("Item")
 T = TypeVar("T")
 
-_NOBODY = bytes(8)
+_NO_LEASE = bytes(8)
 
 
 @dataclass
-class _Job:
+class _FunctionCall:
     page: Page
-    order: Order
-    report: Report
+    order: AttemptSpec
+    report: OutcomeBuilder
     pages: int = 1
     has_ended: bool = False
     threads: ThreadPoolExecutor = field(default_factory=ThreadPoolExecutor)
     calls: set[Future[Any]] = field(default_factory=set)
 
 
-_job: ContextVar[_Job] = ContextVar("job")
+_job: ContextVar[_FunctionCall] = ContextVar("job")
 _mark: ContextVar[tuple[int, bytes] | None] = ContextVar("mark", default=None)
 
 
-class Threads(ThreadPoolExecutor):
+class PerJobExecutor(ThreadPoolExecutor):
     """The loop's executor. Each job's function has threads of its own, or it could take all that the worker needs."""
 
     def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
@@ -55,7 +55,7 @@ class Threads(ThreadPoolExecutor):
         return future
 
 
-def _current() -> _Job:
+def _get_current_job() -> _FunctionCall:
     if (job := _job.get(None)) is None or job.has_ended:
         raise RuntimeError("This is for a class's function, while its job runs.")
     return job
@@ -63,18 +63,18 @@ def _current() -> _Job:
 
 def save(name: str, data: bytes | str, content_type: str | None = None) -> None:
     """Keeps an artifact. By default its type follows from its name."""
-    report = _current().report
+    report = _get_current_job().report
     if isinstance(data, str):
-        data = report.without_secrets(data, "an artifact").encode()
+        data = report.redact_and_warn(data, "an artifact").encode()
     if content_type and not (content_type.isascii() and content_type.isprintable() and len(content_type) < 256):
         raise ValueError("A content type is one line of ASCII, such as text/csv.")
-    report.keep_capture(name, content_type or bundles.content_type_of(name), bytes(data))
+    report.add_capture(name, content_type or bundles.guess_content_type(name), bytes(data))
 
 
 def secret(name: str) -> str:
     """One of the secrets of the job's identity."""
-    if (value := _current().order.secrets.get(name)) is None:
-        raise failures.failed("unknown_secret", f"The job's identity has no secret named `{name}`.")
+    if (value := _get_current_job().order.secrets.get(name)) is None:
+        raise failures.job_failed("unknown_secret", f"The job's identity has no secret named `{name}`.")
     return value
 
 
@@ -83,11 +83,11 @@ async def fan_out(task: Callable[[Page, Item], Awaitable[T]], items: Iterable[It
 
     Gives the results in the items' order. The first task that raises cancels the rest, and its error is raised.
     """
-    job, waiting = _current(), enumerate(items)
+    job, waiting = _get_current_job(), enumerate(items)
     if at_once < 1:
         raise ValueError("`at_once` must be 1 or more.")
     if (width := min(at_once, job.order.limits.pages - max(job.pages, len(job.page.context.pages)))) < 1:
-        raise failures.over_limit("pages", job.order.limits.pages, "No page is left for a sub-task")
+        raise failures.limit_exceeded("pages", job.order.limits.pages, "No page is left for a sub-task")
     results: dict[int, T] = {}
 
     async def work() -> None:
@@ -101,7 +101,7 @@ async def fan_out(task: Callable[[Page, Item], Awaitable[T]], items: Iterable[It
     try:
         async with asyncio.TaskGroup() as workers:
             for _ in range(width):
-                workers.create_task(_contained(work()))
+                workers.create_task(_await_contained(work()))
     except ExceptionGroup as group:
         for page in set(job.page.context.pages) - before:  # the caller may catch the error and go on
             with suppress(PlaywrightError):
@@ -112,18 +112,18 @@ async def fan_out(task: Callable[[Page, Item], Awaitable[T]], items: Iterable[It
     return [results[at] for at in range(len(results))]
 
 
-def mark_in(folder: Path) -> int:
+def open_marker(folder: Path) -> int:
     """The file in which a worker says whose function it is inside. Its agent can read that when the worker cannot."""
-    return os.open(folder / marks.NAME, os.O_WRONLY | os.O_CREAT, 0o600)
+    return os.open(folder / marks.FILE_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
 
 
-def mark_as(file: int, lease_id: int) -> None:
+def set_marker(file: int, lease_id: int) -> None:
     """For the calling task."""
-    _mark.set((file, lease_id.to_bytes(len(_NOBODY))))
+    _mark.set((file, lease_id.to_bytes(len(_NO_LEASE))))
 
 
 @types.coroutine
-def _marked(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+def _await_with_marker(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
     """Awaits it, with the mark set for each stretch that it runs between two waits."""
     mark = _mark.get()
     resume: Callable[[Any], Any] = coroutine.send
@@ -138,21 +138,21 @@ def _marked(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
             return result
         finally:
             if mark:
-                os.pwrite(mark[0], _NOBODY, 0)
+                os.pwrite(mark[0], _NO_LEASE, 0)
         try:
             resume, given = coroutine.send, (yield waits_for)
         except BaseException as error:
             resume, given = coroutine.throw, error
 
 
-async def _contained(coroutine: Coroutine[Any, Any, T]) -> T:
+async def _await_contained(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
-        return await _marked(coroutine)
+        return await _await_with_marker(coroutine)
     except (SystemExit, KeyboardInterrupt) as error:  # asyncio would let these end the worker, with all its jobs
         raise RuntimeError(f"It raised {error!r}.").with_traceback(error.__traceback__) from None
 
 
-def _load(path: str) -> Callable[[Page, Any], Coroutine[Any, Any, Any]]:
+def _import_function(path: str) -> Callable[[Page, Any], Coroutine[Any, Any, Any]]:
     module, _, name = path.partition(":")
     try:
         importlib.invalidate_caches()
@@ -173,49 +173,49 @@ async def _ignore(**_: object) -> None:
     pass
 
 
-async def call(page: Page, order: Order, report: Report) -> None:
-    function = await asyncio.to_thread(_load, order.function)
-    within = _job.set(job := _Job(page, order, report))
+async def run_function(page: Page, order: AttemptSpec, report: OutcomeBuilder) -> None:
+    function = await asyncio.to_thread(_import_function, order.function)
+    within = _job.set(job := _FunctionCall(page, order, report))
     report.outcome.acted = report.outcome.left_running = True
     # A script often ends by closing its context, from which the session has yet to be read.
     vars(page.context)["close"] = _ignore
     try:
-        value = await _contained(_called(function, page, order.work.params))
+        value = await _await_contained(_call(function, page, order.work.params))
     except JobFailed:
         raise
     except asyncio.CancelledError as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        raise _raised(error) from None
+        raise _to_job_failure(error) from None
     except Exception as error:
-        raise _raised(error) from None
+        raise _to_job_failure(error) from None
     finally:
         job.has_ended = True
         _job.reset(within)
         job.threads.shutdown(wait=False, cancel_futures=True)
         report.outcome.left_running = bool(job.calls)
-    _keep(value, report)
+    _save_result(value, report)
 
 
-async def _called(function: Callable[[Page, Any], Awaitable[Any]], page: Page, params: Any) -> Any:
+async def _call(function: Callable[[Page, Any], Awaitable[Any]], page: Page, params: Any) -> Any:
     return await function(page, params)
 
 
-def _raised(error: BaseException) -> JobFailed:
+def _to_job_failure(error: BaseException) -> JobFailed:
     if fault := host_faults.from_exception(error):
         return JobFailed(fault)
     own = [it for it in traceback.extract_tb(error.__traceback__) if it.filename != __file__]
     own = [it for it in own if "playwright" not in Path(it.filename).parts and "asyncio" not in Path(it.filename).parts]
     where = f" at line {own[-1].lineno} of {Path(own[-1].filename).name}" if own else ""
-    words = failures.plain(error) if isinstance(error, PlaywrightError) else str(error)
-    return failures.failed("function_failed", f"The function raised {type(error).__name__}{where}: {words}")
+    words = failures.get_error_message(error) if isinstance(error, PlaywrightError) else str(error)
+    return failures.job_failed("function_failed", f"The function raised {type(error).__name__}{where}: {words}")
 
 
-def _keep(value: Any, report: Report) -> None:
+def _save_result(value: Any, report: OutcomeBuilder) -> None:
     try:
         value = json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
-        raise failures.failed("result_invalid", f"What the function returned is not JSON: {error}.") from None
+        raise failures.job_failed("result_invalid", f"What the function returned is not JSON: {error}.") from None
     if value is not None:
         for name, its in (value if isinstance(value, dict) else {"value": value}).items():
-            report.keep_value(report.redact.key(name), its)
+            report.add_value(report.redact.key(name), its)

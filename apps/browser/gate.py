@@ -14,21 +14,21 @@ from apps.browser import host_faults, sandbox, socks
 from apps.browser.addresses import Address
 from apps.browser.destinations import (
     SUBMITTED_HOST,
-    Denied,
+    DestinationDenied,
     RouteRules,
-    allow_command,
+    build_allow_command,
     check_addresses,
     check_target,
     parse_proxy,
 )
 from apps.browser.dialer import Dialer, Resolver, system_resolver
-from apps.browser.forwarding import Forwarder
-from apps.browser.listed import Unlisted, check_listed
+from apps.browser.forwarding import HttpForwarder
+from apps.browser.listed import DestinationUnlisted, check_listed
 from apps.browser.outcome import ErrorKind, Failure, JobFailed, Traffic
-from apps.browser.permit import LAPSED, Permit
-from apps.browser.upstream import TunnelRefused, Upstream
-from apps.browser.urls import Target, read_host, read_port, target_of
-from apps.browser.wire import Guard, Wire, cancel, readable, relay
+from apps.browser.permit import LEASE_LAPSED, LocalLease
+from apps.browser.upstream import TunnelRefused, UpstreamProxy
+from apps.browser.urls import Target, get_target, parse_host, parse_port
+from apps.browser.wire import Guard, GuardedSocket, cancel_tasks, relay, wait_readable
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +40,11 @@ WATCH_INTERVAL_S = 0.25
 _TLS_HANDSHAKE = b"\x16"
 
 
-class _Shut(Exception):
+class _GateShut(Exception):
     """Not an OSError, so that nothing mistakes it for a fault of the site or the proxy."""
 
 
-class _Silence:
+class _WaitTimer:
     """Needs no look inside TLS: whoever breaks a silence is who was being waited for."""
 
     def __init__(self, traffic: Traffic) -> None:
@@ -58,8 +58,8 @@ class _Silence:
         self._since = now
 
 
-class _BrowserWire(Wire):
-    def __init__(self, sock: socket.socket, guard: Guard, silence: _Silence) -> None:
+class _BrowserSocket(GuardedSocket):
+    def __init__(self, sock: socket.socket, guard: Guard, silence: _WaitTimer) -> None:
         super().__init__(sock, guard)
         self._silence = silence
         self._is_behind = False
@@ -88,30 +88,30 @@ class Gate:
         """Called when a connection fails because the host lacks a resource or the sandbox. The page is incomplete."""
         self._rules = rules
         self._listed_only = listed_only
-        self._permit: Permit | None = None
+        self._permit: LocalLease | None = None
         self._dialer = Dialer(resolve, self._guard)
-        self._upstream = Upstream(rules.name, parse_proxy(rules.proxy), self._dialer) if rules.proxy else None
+        self._upstream = UpstreamProxy(rules.name, parse_proxy(rules.proxy), self._dialer) if rules.proxy else None
         self._resolves_names = not (rules.proxy and rules.proxy_resolves)
         self._failures: dict[Target, Failure] = {}
         self._connections: set[asyncio.Task[None]] = set()
         self._is_shut = False
-        self._silence = _Silence(self.traffic)
+        self._silence = _WaitTimer(self.traffic)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_CONNECTIONS)
         self._listener.setblocking(False)
         self.proxy_url = f"socks5://127.0.0.1:{self._listener.getsockname()[1]}"
-        self._keepers = [asyncio.create_task(self._accept())]
+        self._background_tasks = [asyncio.create_task(self._accept())]
 
     @classmethod
-    async def open(cls, rules: RouteRules, permit: Permit, resolve: Resolver = system_resolver) -> "Gate":
+    async def open(cls, rules: RouteRules, permit: LocalLease, resolve: Resolver = system_resolver) -> "Gate":
         gate = cls(rules, resolve)
         gate.admit(permit)
         return gate
 
-    def admit(self, permit: Permit) -> None:
+    def admit(self, permit: LocalLease) -> None:
         assert self._permit is None
         self._permit = permit
-        self._silence = _Silence(self.traffic)
-        self._keepers.append(asyncio.create_task(self._watch_permit(permit)))
+        self._silence = _WaitTimer(self.traffic)
+        self._background_tasks.append(asyncio.create_task(self._watch_lease(permit)))
 
     def shut(self) -> None:
         """Cuts every connection and refuses new ones. The port stays bound, or another job's gate could inherit it."""
@@ -124,17 +124,17 @@ class Gate:
         """Frees the port. Call it only once the context is gone."""
         self.shut()
         try:
-            await cancel(*self._keepers)
+            await cancel_tasks(*self._background_tasks)
         finally:
             self._listener.close()
         await asyncio.gather(*self._connections, self._dialer.close(), return_exceptions=True)
 
-    def failure_for(self, url: str) -> Failure | None:
+    def get_failure(self, url: str) -> Failure | None:
         """Why the last connection to this URL's host and port was not made. The browser is never told."""
         if self._permit and self._permit.lapsed:
-            return LAPSED
+            return LEASE_LAPSED
         try:
-            return self._failures.get(target_of(url))
+            return self._failures.get(get_target(url))
         except ValueError:
             return None
 
@@ -142,9 +142,9 @@ class Gate:
         if self._permit is None or self._permit.lapsed:
             self.shut()
         if self._is_shut:
-            raise _Shut
+            raise _GateShut
 
-    async def _watch_permit(self, permit: Permit) -> None:
+    async def _watch_lease(self, permit: LocalLease) -> None:
         """Cuts idle connections too. Busy ones meet `_guard` first."""
         while not permit.lapsed:
             await asyncio.sleep(WATCH_INTERVAL_S)
@@ -152,9 +152,9 @@ class Gate:
 
     async def _accept(self) -> None:
         while True:
-            await readable(self._listener)
+            await wait_readable(self._listener)
             try:
-                browser = _BrowserWire(self._listener.accept()[0], self._guard, self._silence)
+                browser = _BrowserSocket(self._listener.accept()[0], self._guard, self._silence)
             except (BlockingIOError, ConnectionError):
                 continue
             except OSError as error:
@@ -168,9 +168,9 @@ class Gate:
                 continue
             connection = asyncio.create_task(self._serve(browser))
             self._connections.add(connection)
-            connection.add_done_callback(partial(self._ended, browser))
+            connection.add_done_callback(partial(self._on_connection_done, browser))
 
-    def _ended(self, browser: Wire, connection: asyncio.Task[None]) -> None:
+    def _on_connection_done(self, browser: GuardedSocket, connection: asyncio.Task[None]) -> None:
         """A callback, since a task that is cancelled before its first step runs no `finally`."""
         self._connections.discard(connection)
         browser.abort()
@@ -180,71 +180,71 @@ class Gate:
             else:
                 logger.error("A connection through the gate failed", exc_info=error)
 
-    async def _serve(self, browser: Wire) -> None:
-        with suppress(OSError, _Shut, socks.ProtocolError, h11.ProtocolError):
+    async def _serve(self, browser: GuardedSocket) -> None:
+        with suppress(OSError, _GateShut, socks.ProtocolError, h11.ProtocolError):
             async with asyncio.timeout(GREETING_TIMEOUT_S):
                 host, port = await socks.read_request(browser)
             try:
-                target = Target(read_host(host), read_port(str(port)))
+                target = Target(parse_host(host), parse_port(str(port)))
             except ValueError:
                 self.traffic.failed += 1
-                await socks.answer(browser, socks.Reply.FAILED)
+                await socks.send_reply(browser, socks.Reply.FAILED)
             else:
-                await self._carry(browser, target)
+                await self._proxy_connection(browser, target)
             browser.close()
 
-    async def _carry(self, browser: Wire, target: Target) -> None:
+    async def _proxy_connection(self, browser: GuardedSocket, target: Target) -> None:
         began = time.monotonic()
         try:
-            site = await self._reach(target)
-        except Denied as denied:
-            self._note_denial(target, str(denied))
-            await socks.answer(browser, socks.Reply.NOT_ALLOWED)
-        except Unlisted:
+            site = await self._connect(target)
+        except DestinationDenied as denied:
+            self._record_denial(target, str(denied))
+            await socks.send_reply(browser, socks.Reply.NOT_ALLOWED)
+        except DestinationUnlisted:
             self._fail_job_for_unlisted(target)
-            await socks.answer(browser, socks.Reply.NOT_ALLOWED)
+            await socks.send_reply(browser, socks.Reply.NOT_ALLOWED)
         except TunnelRefused as refused:
             await self._forward(browser, target, refused, time.monotonic() - began)
         except JobFailed as error:
-            self._note_failure(target, error.failure)
-            await socks.answer(browser, socks.Reply.FAILED)
+            self._record_failure(target, error.failure)
+            await socks.send_reply(browser, socks.Reply.FAILED)
         else:
-            self._note_success(target, time.monotonic() - began)
+            self._record_success(target, time.monotonic() - began)
             try:
-                await socks.answer(browser, socks.Reply.SUCCEEDED)
+                await socks.send_reply(browser, socks.Reply.SUCCEEDED)
                 await relay(browser, site)
             finally:
                 site.abort()
 
-    async def _reach(self, target: Target) -> Wire:
+    async def _connect(self, target: Target) -> GuardedSocket:
         self._guard()
         addresses = self._check_listed(target, check_target(self._rules, target))
         if not addresses and self._resolves_names:
-            addresses = self._check_addresses(target, await self._dialer.addresses_of(target))
+            addresses = self._check_addresses(target, await self._dialer.get_addresses(target))
         if self._upstream:
             return await self._upstream.tunnel(target, addresses)
         return await self._dialer.connect(target, addresses)
 
-    async def _forward(self, browser: Wire, target: Target, refused: TunnelRefused, waited_s: float) -> None:
+    async def _forward(self, browser: GuardedSocket, target: Target, refused: TunnelRefused, waited_s: float) -> None:
         """SOCKS does not say what a connection is for. Only its first byte tells plain HTTP from TLS."""
         assert self._upstream is not None
-        await socks.answer(browser, socks.Reply.SUCCEEDED)
+        await socks.send_reply(browser, socks.Reply.SUCCEEDED)
         if (await browser.peek()).startswith(_TLS_HANDSHAKE):
-            self._note_failure(target, refused.failure)
+            self._record_failure(target, refused.failure)
             return
-        count_once = cache(partial(self._note_success, target, waited_s))
+        count_once = cache(partial(self._record_success, target, waited_s))
         try:
             if self._resolves_names or target.fixed_addresses:
                 # The proxy gets the name and picks the address, so one permitted address is not enough.
-                for address in await self._dialer.addresses_of(target):
+                for address in await self._dialer.get_addresses(target):
                     self._check_addresses(target, [address])
-            await Forwarder(browser, self._upstream, target, count_once).run()
-        except Denied as denied:
-            self._note_denial(target, str(denied))
-        except Unlisted:
+            await HttpForwarder(browser, self._upstream, target, count_once).run()
+        except DestinationDenied as denied:
+            self._record_denial(target, str(denied))
+        except DestinationUnlisted:
             self._fail_job_for_unlisted(target)
         except JobFailed as error:
-            self._note_failure(target, error.failure)
+            self._record_failure(target, error.failure)
 
     def _check_addresses(self, target: Target, addresses: list[Address]) -> list[Address]:
         return self._check_listed(target, check_addresses(self._rules, target, addresses))
@@ -254,24 +254,24 @@ class Gate:
 
     def _fail_job_for_unlisted(self, target: Target) -> None:
         """Fail the job even for a subresource, which a host with the sandbox would have loaded."""
-        failure = sandbox.unlisted_failure(self._rules.name, target, allow_command(self._rules, target))
+        failure = sandbox.unlisted_failure(self._rules.name, target, build_allow_command(self._rules, target))
         self.traffic.denied += 1
         self._remember(target, failure)
         self.on_host_fault(failure)
 
-    def _note_success(self, target: Target, waited_s: float) -> None:
+    def _record_success(self, target: Target, waited_s: float) -> None:
         self.traffic.connected += 1
         self.traffic.connect_ms += waited_s * 1000
         self._failures.pop(target, None)
 
-    def _note_denial(self, target: Target, message: str) -> None:
+    def _record_denial(self, target: Target, message: str) -> None:
         self.traffic.denied += 1
         # The full build connects to a submitted document's host by itself, and the job must not be warned of that.
         if len(self.denied) < MAX_DENIED and target.host != SUBMITTED_HOST:
             self.denied[str(target)] = message
         self._remember(target, Failure(ErrorKind.POLICY, "destination_denied", message, permanent=True))
 
-    def _note_failure(self, target: Target, failure: Failure) -> None:
+    def _record_failure(self, target: Target, failure: Failure) -> None:
         self.traffic.failed += 1
         self._remember(target, failure)
         if failure.kind is ErrorKind.INFRASTRUCTURE:

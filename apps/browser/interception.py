@@ -9,13 +9,13 @@ from ada_url import URL
 from playwright.async_api import BrowserContext, CDPSession, Route
 from playwright.async_api import Error as PlaywrightError
 
-from apps.browser.bundles import ORIGIN, BundleServer
-from apps.browser.order import Order
+from apps.browser.bundles import ORIGIN, AssetServer
+from apps.browser.order import AttemptSpec
 from apps.browser.spec import Work
-from apps.browser.watch import Watch
+from apps.browser.watch import NetworkMonitor
 
 
-async def prepare_context(context: BrowserContext, order: Order, watch: Watch) -> None:
+async def prepare_context(context: BrowserContext, order: AttemptSpec, watch: NetworkMonitor) -> None:
     work = order.work
 
     async def block(route: Route) -> None:
@@ -23,15 +23,15 @@ async def prepare_context(context: BrowserContext, order: Order, watch: Watch) -
         await (route.abort("blockedbyclient") if is_blocked else route.fallback())
 
     if order.bundle:
-        serve = BundleServer(order.bundle, watch.abort).serve
-        await context.route(re.compile("^" + re.escape(ORIGIN)), unless_closed(serve))
+        serve = AssetServer(order.bundle, watch.abort).serve
+        await context.route(re.compile("^" + re.escape(ORIGIN)), ignore_if_closed(serve))
     if work.block:
-        await context.route("**/*", unless_closed(block))
-    if cookies := _cookies(work):
+        await context.route("**/*", ignore_if_closed(block))
+    if cookies := _build_cookies(work):
         await context.add_cookies(cookies)
 
 
-def unless_closed(handler: Callable[[Route], Awaitable[None]]) -> Callable[[Route], Awaitable[None]]:
+def ignore_if_closed(handler: Callable[[Route], Awaitable[None]]) -> Callable[[Route], Awaitable[None]]:
     """Playwright would hand a handler's error to whichever job makes the next call."""
 
     async def guarded(route: Route) -> None:
@@ -41,10 +41,10 @@ def unless_closed(handler: Callable[[Route], Awaitable[None]]) -> Callable[[Rout
     return guarded
 
 
-async def add_headers(session: CDPSession, work: Work, watch: Watch) -> None:
+async def add_headers(session: CDPSession, work: Work, watch: NetworkMonitor) -> None:
     """Playwright's own ways carry headers along redirects to any site. Here each hop is judged by itself."""
     extra = {name: value for name, value in work.headers.items() if name.lower() != "cookie"}
-    origins = _own_origins(work)
+    origins = _get_job_origins(work)
     if not extra or not origins:
         return
     replaced = {name.lower() for name in extra}
@@ -65,13 +65,13 @@ async def add_headers(session: CDPSession, work: Work, watch: Watch) -> None:
     await session.send("Fetch.enable", {"patterns": patterns})
 
 
-def _own_origins(work: Work) -> set[str]:
+def _get_job_origins(work: Work) -> set[str]:
     """Those that the job names, and the https twin to which a plain http site usually redirects."""
     urls = [URL(href) for _, href in work.urls]
     return {url.origin for url in urls} | {f"https://{url.hostname}" for url in urls if not url.port}
 
 
-def _cookies(work: Work) -> list[Any]:
+def _build_cookies(work: Work) -> list[Any]:
     """Chromium writes the Cookie header from its own store, over whatever a request was given."""
     lines = [value for name, value in work.headers.items() if name.lower() == "cookie"]
     pairs = [pair.strip().partition("=") for line in lines for pair in line.split(";") if pair.strip()]

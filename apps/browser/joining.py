@@ -13,17 +13,17 @@ from apps.browser import png
 from apps.browser.boxes import Box
 
 _STRIP_PIXELS = 250_000
-_JOINING = threading.Lock()
+_STITCH_LOCK = threading.Lock()
 """A joined image takes up to half a gigabyte, so there is one at a time."""
 
 
-def join(rows: list[list[bytes]], encoding: dict[str, Any], transparent: bool) -> bytes:
+def stitch_grid(rows: list[list[bytes]], encoding: dict[str, Any], transparent: bool) -> bytes:
     """Join a grid of PNGs into one image. For a PNG, only one row of the grid is decoded at a time."""
-    with _JOINING:
+    with _STITCH_LOCK:
         pieces = [[Image.open(io.BytesIO(piece)) for piece in row] for row in rows]
         size = sum(piece.width for piece in pieces[0]), sum(row[0].height for row in pieces)
         mode = "RGBA" if transparent else "RGB"
-        strips = _strips(pieces, mode, size[0])
+        strips = _iter_strips(pieces, mode, size[0])
         if encoding["format"] == "png":
             return png.encode_strips(mode, size, strips)
         whole, top = Image.new(mode, size), 0
@@ -34,7 +34,7 @@ def join(rows: list[list[bytes]], encoding: dict[str, Any], transparent: bool) -
         return joined.getvalue()
 
 
-def _strips(pieces: list[list[ImageFile]], mode: str, width: int) -> Iterator[Image.Image]:
+def _iter_strips(pieces: list[list[ImageFile]], mode: str, width: int) -> Iterator[Image.Image]:
     """Yield the joined image in strips from the top down, closing each piece once it has been used."""
     strip_height = max(1, _STRIP_PIXELS // width)
     for row in pieces:
@@ -48,11 +48,11 @@ def _strips(pieces: list[list[ImageFile]], mode: str, width: int) -> Iterator[Im
             piece.close()
 
 
-def patch(
+def overlay_tiles(
     under: bytes | tuple[int, int], pieces: list[tuple[Box, bytes]], encoding: dict[str, Any], spared: Box | None = None
 ) -> bytes:
     """Lays pieces over a PNG, or over a clear picture of a size, everywhere but in `spared`."""
-    with _JOINING:
+    with _STITCH_LOCK:
         # Not `Image.open`, which has a limit on pixels of its own.
         whole = PngImageFile(io.BytesIO(under)) if isinstance(under, bytes) else Image.new("RGBA", under)
         x, y, width, height = spared if spared and spared.has_area else (0, 0, 0, 0)

@@ -9,15 +9,15 @@ from functools import cache
 
 from publicsuffixlist import PublicSuffixList
 
-from apps.browser.addresses import Address, Scope, leads_to, scope_of
-from apps.browser.destinations import RouteRules, entries_for
-from apps.browser.entries import Entry
+from apps.browser.addresses import Address, Scope, get_effective_address, get_scope
+from apps.browser.destinations import RouteRules, get_entries
+from apps.browser.entries import RuleEntry
 from apps.browser.urls import Target
 
 _SHORTEST_PUBLIC_PREFIX = {4: 16, 6: 32}
 
 
-class Unlisted(Exception):
+class DestinationUnlisted(Exception):
     """The route allows the destination, but does not list it."""
 
 
@@ -27,7 +27,7 @@ def check_listed(rules: RouteRules, target: Target, addresses: Sequence[Address]
     With no addresses, the name has not been looked up. It passes only if it is listed or could resolve into a listed
     range, and in that case the caller must check again after the look-up.
     """
-    private, public = entries_for(rules.allow_private, target), entries_for(rules.allow, target)
+    private, public = get_entries(rules.allow_private, target), get_entries(rules.allow, target)
     entries = private + public
     if any(_lists_name(entry, target) for entry in entries):
         return list(addresses)
@@ -36,31 +36,31 @@ def check_listed(rules: RouteRules, target: Target, addresses: Sequence[Address]
         return []
     if listed := [address for address in addresses if any(_lists_address(entry, address) for entry in entries)]:
         return listed
-    raise Unlisted
+    raise DestinationUnlisted
 
 
-def _lists_name(entry: Entry, target: Target) -> bool:
+def _lists_name(entry: RuleEntry, target: Target) -> bool:
     if not entry.has_name(target.host):
         return False
     if not entry.name.startswith("*."):
         return True
     # Judged by the target, since *.amazonaws.com is not a public suffix but has some below it.
-    public_suffix = _public_suffixes().publicsuffix(str(target.host))
+    public_suffix = _load_public_suffixes().publicsuffix(str(target.host))
     return public_suffix is None or entry.name.removeprefix("*.").endswith(f".{public_suffix}")
 
 
-def _lists_address(entry: Entry, address: Address) -> bool:
-    if scope_of(address) is not Scope.PUBLIC:
+def _lists_address(entry: RuleEntry, address: Address) -> bool:
+    if get_scope(address) is not Scope.PUBLIC:
         return entry.has_address(address)
     # A range of NAT64 addresses is narrow for IPv6, and yet can hold all of IPv4.
-    return _is_narrow_range(entry) and entry.has_address(leads_to(address))
+    return _is_narrow_range(entry) and entry.has_address(get_effective_address(address))
 
 
-def _is_narrow_range(entry: Entry) -> bool:
+def _is_narrow_range(entry: RuleEntry) -> bool:
     return any(network.prefixlen >= _SHORTEST_PUBLIC_PREFIX[network.version] for network in entry.networks)
 
 
 @cache
-def _public_suffixes() -> PublicSuffixList:
+def _load_public_suffixes() -> PublicSuffixList:
     """Load the Public Suffix List. Names under a private top-level domain, such as .internal, get no public suffix."""
     return PublicSuffixList(accept_unknown=False)

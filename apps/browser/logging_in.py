@@ -5,37 +5,39 @@ import time
 from dataclasses import replace
 
 from apps.browser import sandbox, signs
-from apps.browser.order import Order, device_of
+from apps.browser.order import AttemptSpec, get_effective_device
 from apps.browser.outcome import ErrorKind, Failure
-from apps.browser.report import Report
+from apps.browser.report import OutcomeBuilder
 from apps.browser.spec import Step, steps
 from apps.browser.spec.login import Login
 from apps.browser.spec.recording import RecordedChange, RecordedStep
 from apps.browser.tab import Tab
-from apps.browser.visit import Visit
+from apps.browser.visit import StepRunner
 
-ANSWER_S = 10
+RESPONSE_S = 10
 """A site has this long to accept a login."""
 REFUSAL_S = 3
 """After it has answered, this long to show that it has."""
 _QUIET_S = 0.3
-_CALLS = ("document", "xhr", "fetch")
-_NOT_AS_DESCRIBED = ("step_failed", "step_timeout", "expectation_failed", "script_error")
-_NO_ANSWER = ("timeout", "cancelled", "page_crashed", sandbox.UNAVAILABLE)
+_REQUEST_TYPES = ("document", "xhr", "fetch")
+_STEP_FAILURE_CODES = ("step_failed", "step_timeout", "expectation_failed", "script_error")
+_INTERRUPTED_CODES = ("timeout", "cancelled", "page_crashed", sandbox.UNAVAILABLE)
 
 
-class _IsLive(Exception):
+class _AlreadyLoggedIn(Exception):
     pass
 
 
-class LoggingIn:
-    def __init__(self, login: Login, tab: Tab, order: Order) -> None:
+class LoginFlow:
+    def __init__(self, login: Login, tab: Tab, order: AttemptSpec) -> None:
         self._login, self._tab, self._job = login, tab, order
         self._sent_at: float | None = None
         self._has_typed = False
         # With a report of its own: what a login reads is not the submitter's, and a login is safe to repeat.
         own = replace(order, work=login.work, bundle=None, function="")
-        self.visit = Visit(tab, own, device_of(order), Report(own), before_step=self._before)
+        self.visit = StepRunner(
+            tab, own, get_effective_device(order), OutcomeBuilder(own), before_step=self._before_step
+        )
 
     @property
     def has_sent(self) -> bool:
@@ -45,45 +47,45 @@ class LoggingIn:
         """Sends nothing if the login page shows that the site still knows the session."""
         self._tab.watch.is_logging_in = True
         taking = asyncio.create_task(self._take_steps())
-        noticing = asyncio.create_task(self._notice_live())
+        noticing = asyncio.create_task(self._wait_until_already_logged_in())
         try:
             done, _ = await asyncio.wait([taking, noticing], return_when=asyncio.FIRST_COMPLETED)
         finally:
             noticing.cancel()
             if taking.cancel():
                 await asyncio.wait([taking])
-        if taking in done and not isinstance(taking.exception(), _IsLive):
+        if taking in done and not isinstance(taking.exception(), _AlreadyLoggedIn):
             taking.result()
             if not await self._is_accepted():
-                raise signs.required("The site did not show that it had accepted it.")
+                raise signs.login_required("The site did not show that it had accepted it.")
         if self._login.recording:
-            await self._undo_viewport()
+            await self._restore_viewport()
         self._tab.watch.is_logging_in = False
 
     async def _take_steps(self) -> None:
         await self.visit.open()
-        await self.visit.take_steps()
+        await self.visit.run_steps()
 
-    async def _before(self, step: Step | RecordedStep) -> None:
+    async def _before_step(self, step: Step | RecordedStep) -> None:
         if not step.acts:
             return
-        if not self._has_typed and self._job.session and await signs.shows(self._tab, self._login.logged_in):
-            raise _IsLive
+        if not self._has_typed and self._job.session and await signs.shows_sign(self._tab, self._login.logged_in):
+            raise _AlreadyLoggedIn
         self._has_typed = True
         if not isinstance(step, steps.Fill | RecordedChange):
             if not self.has_sent and self._job.before_login:
                 await self._job.before_login()
             self._sent_at = time.monotonic()
 
-    async def _notice_live(self) -> None:
+    async def _wait_until_already_logged_in(self) -> None:
         """A site leads a session that it knows away from its login page, where the first step finds nothing."""
         login, tab, away_since = self._login, self._tab, time.monotonic()
         while self._job.session and not self.visit.had_acted:
             await asyncio.sleep(signs.POLL_S)
-            is_away = self._has_typed and signs.page_of(tab.url) != signs.page_of(login.page)
-            if not is_away or await signs.shows(tab, login.logged_out):
+            is_away = self._has_typed and signs.normalize_page_url(tab.url) != signs.normalize_page_url(login.page)
+            if not is_away or await signs.shows_sign(tab, login.logged_out):
                 away_since = time.monotonic()
-            elif time.monotonic() - away_since > signs.SIGN_S or await signs.shows(tab, login.logged_in):
+            elif time.monotonic() - away_since > signs.SIGN_WAIT_S or await signs.shows_sign(tab, login.logged_in):
                 self._sent_at = None
                 return
         await asyncio.Event().wait()
@@ -96,27 +98,27 @@ class LoggingIn:
         while True:
             await tab.settle()
             now = time.monotonic()
-            if tab.watch.pending(_CALLS, self._sent_at or began) and now < began + ANSWER_S - REFUSAL_S:
+            if tab.watch.pending(_REQUEST_TYPES, self._sent_at or began) and now < began + RESPONSE_S - REFUSAL_S:
                 answered = now  # an application takes its form away while it waits, which shows nothing
             if wanted:
-                is_past = await signs.shows(tab, wanted)
+                is_past = await signs.shows_sign(tab, wanted)
             else:
-                is_past = now > answered + _QUIET_S and not await signs.shows(tab, login.logged_out)
+                is_past = now > answered + _QUIET_S and not await signs.shows_sign(tab, login.logged_out)
             if is_past or now > answered + REFUSAL_S:
-                return await signs.passes_check(tab, login) if login.check_url else is_past
+                return await signs.passes_check_url(tab, login) if login.check_url else is_past
             await asyncio.sleep(signs.POLL_S)
 
-    async def _undo_viewport(self) -> None:
-        device, tab = device_of(self._job), self._tab
+    async def _restore_viewport(self) -> None:
+        device, tab = get_effective_device(self._job), self._tab
         size = {"width": device.width, "height": device.height}
         await tab.page.set_viewport_size({"width": device.width, "height": device.height})
         metrics = {**size, "screenWidth": device.width, "screenHeight": device.height, "mobile": False}
         await tab.session.send("Emulation.setDeviceMetricsOverride", metrics | {"deviceScaleFactor": device.scale})
         await tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": False})
 
-    def is_refusal(self, failure: Failure) -> bool:
+    def is_rejection(self, failure: Failure) -> bool:
         """Another try would fail too. A job that was merely cut short has had no answer."""
         if not self.has_sent:
-            return failure.code in _NOT_AS_DESCRIBED and self._has_typed
+            return failure.code in _STEP_FAILURE_CODES and self._has_typed
         is_the_sites = failure.kind in (ErrorKind.APPLICATION, ErrorKind.TIMEOUT, ErrorKind.POLICY)
-        return is_the_sites and failure.code not in _NO_ANSWER
+        return is_the_sites and failure.code not in _INTERRUPTED_CODES

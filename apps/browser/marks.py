@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-NAME = "running"
+FILE_NAME = "running"
 
 
-def marked_in(folder: Path) -> int | None:
+def read_marker(folder: Path) -> int | None:
     """The lease whose function has the worker's loop at this moment."""
     with suppress(OSError):
-        return int.from_bytes((folder / NAME).read_bytes()) or None
+        return int.from_bytes((folder / FILE_NAME).read_bytes()) or None
     return None

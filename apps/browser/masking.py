@@ -10,7 +10,7 @@ from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame, JSHandle, Locator
 
 from apps.browser.redaction import Redactor
-from apps.browser.report import Report
+from apps.browser.report import OutcomeBuilder
 from apps.browser.tab import Tab
 
 _FRAME_S = 2
@@ -107,36 +107,36 @@ _MASK = """({runs, attributes, fields, roots, undo}, plan) => {
 _UNMASK = "({undo}) => undo.splice(0).reverse().forEach(step => step())"
 
 
-async def note_typed(field: Locator, is_secret: bool) -> None:
+async def mark_field(field: Locator, is_secret: bool) -> None:
     """A page may reformat what is typed, as with a card's number, so the field is known by itself too."""
     await field.evaluate(f"(it, isSecret) => {{ (it.control ?? it)[{_TYPED}] = isSecret; }}", is_secret)
 
 
 @contextlib.asynccontextmanager
-async def secrets_masked(tab: Tab, report: Report, links: bool = False) -> AsyncIterator[None]:
+async def mask_secrets(tab: Tab, report: OutcomeBuilder, links: bool = False) -> AsyncIterator[None]:
     if not report.redact:
         yield
         return
     read: list[JSHandle] = []
     try:
-        shown = await _mask(tab.page.main_frame, report.redact, links, read)
+        shown = await _mask_frame(tab.page.main_frame, report.redact, links, read)
         for frame in tab.page.frames[1:]:
             with contextlib.suppress(PlaywrightError, TimeoutError):  # it may be detached, or never have loaded
                 async with asyncio.timeout(_FRAME_S if not frame.url else None):
-                    shown |= await _mask(frame, report.redact, links, read)
+                    shown |= await _mask_frame(frame, report.redact, links, read)
         yield
     except BaseException:
         tab.watch.spawn(_unmask(read))  # not awaited, since the page may be what does not answer
         raise
     await _unmask(read)
     if shown:
-        report.note_redacted("a PDF" if links else "a screenshot")
+        report.warn_redacted("a PDF" if links else "a screenshot")
 
 
-async def _mask(frame: Frame, redact: Redactor, links: bool, read: list[JSHandle]) -> bool:
+async def _mask_frame(frame: Frame, redact: Redactor, links: bool, read: list[JSHandle]) -> bool:
     """Texts are read out and judged here, since a frame of another site must not be handed the secrets."""
     read.append(found := await frame.evaluate_handle(_READ, links))
-    plan = _plan(await found.evaluate(_TEXTS), redact)
+    plan = _plan_masking(await found.evaluate(_TEXTS), redact)
     return any(plan.values()) and bool(await found.evaluate(_MASK, plan))
 
 
@@ -147,30 +147,32 @@ async def _unmask(read: list[JSHandle]) -> None:
             await found.dispose()
 
 
-def _plan(page: dict[str, Any], redact: Redactor) -> dict[str, list[Any]]:
+def _plan_masking(page: dict[str, Any], redact: Redactor) -> dict[str, list[Any]]:
     texts, found = [], set()
     for number, run in enumerate(page["runs"]):
         whole, starts = "".join(run), list(itertools.accumulate(map(len, run), initial=0))
         # A secret may be split over several elements, or stand as a word only within its own.
-        spans = redact.spans(whole)
+        spans = redact.find_spans(whole)
         if len(run) > 1:
             spans += [
-                (start + a, start + b) for start, text in zip(starts, run, strict=False) for a, b in redact.spans(text)
+                (start + a, start + b)
+                for start, text in zip(starts, run, strict=False)
+                for a, b in redact.find_spans(text)
             ]
         found |= {whole[start:end] for start, end in spans}
-        masked = _dotted(whole, spans)
+        masked = _replace_with_dots(whole, spans)
         parts = (masked[start:end] for start, end in itertools.pairwise(starts))
         texts += [[number, at, part] for at, part in enumerate(parts) if part != run[at]]
-    attributes = ((at, text, redact.spans(text)) for at, text in enumerate(page["attributes"]))
+    attributes = ((at, text, redact.find_spans(text)) for at, text in enumerate(page["attributes"]))
     return {
         "texts": texts,
         "found": sorted(found, key=len, reverse=True),
-        "attributes": [[at, _dotted(text, spans)] for at, text, spans in attributes if spans],
-        "fields": [at for at, (text, typed) in enumerate(page["fields"]) if typed or redact.spans(text)],
+        "attributes": [[at, _replace_with_dots(text, spans)] for at, text, spans in attributes if spans],
+        "fields": [at for at, (text, typed) in enumerate(page["fields"]) if typed or redact.find_spans(text)],
     }
 
 
-def _dotted(text: str, spans: list[tuple[int, int]]) -> str:
+def _replace_with_dots(text: str, spans: list[tuple[int, int]]) -> str:
     for start, end in spans:
         text = text[:start] + "•" * (end - start) + text[end:]
     return text

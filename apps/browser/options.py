@@ -28,7 +28,7 @@ ALLOWED = (
 )
 
 
-def checked(options: Sequence[str]) -> list[str]:
+def validate_options(options: Sequence[str]) -> list[str]:
     """In order, so that the same options are the same release."""
     for option in options:
         if option.partition("=")[0] not in ALLOWED or not re.fullmatch(r"[\w-]+(=[\w.-]{1,40})?", option, re.ASCII):

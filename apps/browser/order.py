@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from apps.browser.destinations import RouteRules
-from apps.browser.outcome import Outcome
+from apps.browser.outcome import AttemptOutcome
 from apps.browser.spec import Work
 from apps.browser.spec.login import Login
 
@@ -15,7 +15,7 @@ GRACE_S = 25
 
 
 @dataclass(frozen=True)
-class Limits:
+class JobLimits:
     request_mb: int = 50
     json_depth: int = 64
     steps: int = 500
@@ -26,7 +26,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceProfile:
     """A profile: what a page sees of the device."""
 
     locale: str = "en-US"
@@ -42,7 +42,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class HtmlBundle:
     """A submitted document, with the files that it refers to by relative name."""
 
     html: bytes
@@ -50,13 +50,13 @@ class Bundle:
 
 
 @dataclass(frozen=True)
-class Order:
+class AttemptSpec:
     work: Work
     route: RouteRules
     timeout_s: float = 30
-    bundle: Bundle | None = None
-    device: Device = field(default_factory=Device)
-    limits: Limits = field(default_factory=Limits)
+    bundle: HtmlBundle | None = None
+    device: DeviceProfile = field(default_factory=DeviceProfile)
+    limits: JobLimits = field(default_factory=JobLimits)
     session: dict[str, Any] | None = field(default=None, repr=False)
     """An identity's storage, empty before its first login; None for a job without an identity."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -65,13 +65,13 @@ class Order:
     """It is new, or the site may know a newer one."""
     before_login: Callable[[], Awaitable[None]] | None = None
     """Puts on record that a password is about to be sent, in case the worker does not live to tell."""
-    before_close: Callable[[Outcome], None] | None = None
+    before_close: Callable[[AttemptOutcome], None] | None = None
     """Is given a job that has succeeded, with all its captures, while its context has yet to close."""
     function: str = ""
     """The import path of the Python that does the work."""
 
 
-def device_of(order: Order) -> Device:
+def get_effective_device(order: AttemptSpec) -> DeviceProfile:
     """The profile, with what the job sets in its place."""
     work = order.work
     return replace(order.device, scale=work.scale or order.device.scale, **dict(work.viewport or {}))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from apps.browser.artifact_files import Content
+from apps.browser.artifact_files import ArtifactContent
 
 FAILURE_CAPTURE = "failure.png"
 LOGIN_REQUIRED = "login_required"
@@ -48,7 +48,7 @@ class JobFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Notice:
+class JobWarning:
     """A warning on a job."""
 
     code: str
@@ -60,7 +60,7 @@ class Capture:
     name: str
     """Unique within the job, and never a path."""
     content_type: str
-    data: Content
+    data: ArtifactContent
     """A large download or trace is in a file. `open_content` reads either kind."""
     is_output: bool = False
     """This is what the job's `output` asked for, and not the product of a step or a failure."""
@@ -82,11 +82,11 @@ class Traffic:
 
 
 @dataclass
-class Outcome:
+class AttemptOutcome:
     failure: Failure | None = None
     result: dict[str, Any] = field(default_factory=dict)
     """Values by their `as`, in strict JSON: no NaN, no infinity, no dates."""
-    warnings: list[Notice] = field(default_factory=list)
+    warnings: list[JobWarning] = field(default_factory=list)
     captures: list[Capture] = field(default_factory=list)
     timings_ms: dict[str, float] = field(default_factory=dict)
     """`context`, `navigation`, `work` and `close`."""

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote
 
-from apps.browser.urls import bracketed, read_host, read_port
+from apps.browser.urls import bracket_ipv6, parse_host, parse_port
 
 _DEFAULT_PORTS = {"http": "80", "socks5": "1080"}
 _AUTHORITY = re.compile(r"(?:(?P<login>[^/?#]*)@)?(?P<host>\[[^\]/?#@]*\]|[^/?#@:]*)(?::(?P<port>[^/?#@]*))?/?")
@@ -23,7 +23,7 @@ class Proxy:
     @property
     def address(self) -> str:
         """Safe to show."""
-        return f"{self.scheme}://{bracketed(self.host)}:{self.port}"
+        return f"{self.scheme}://{bracket_ipv6(self.host)}:{self.port}"
 
     @property
     def url(self) -> str:
@@ -45,14 +45,14 @@ def parse_proxy(text: str) -> Proxy:
     if match is None:
         raise ValueError("A proxy's URL ends after the port. In a password, write / as %2F, ? as %3F and # as %23.")
     try:
-        host = read_host(match["host"])
+        host = parse_host(match["host"])
     except ValueError:
         raise ValueError("The proxy's host is not a host name or an IP address.") from None
-    port = read_port(_DEFAULT_PORTS[scheme] if match["port"] is None else match["port"])
-    return Proxy(scheme, str(host), port, *_read_login(scheme, match["login"] or ""))
+    port = parse_port(_DEFAULT_PORTS[scheme] if match["port"] is None else match["port"])
+    return Proxy(scheme, str(host), port, *_parse_credentials(scheme, match["login"] or ""))
 
 
-def _read_login(scheme: str, text: str) -> tuple[str, str]:
+def _parse_credentials(scheme: str, text: str) -> tuple[str, str]:
     try:
         username, password = (unquote(part, errors="strict") for part in text.partition(":")[::2])
         longest = max(len(username.encode()), len(password.encode()))

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
 
-MARK = "[secret]"
-SHORT = 8
+PLACEHOLDER = "[secret]"
+MIN_SUBSTRING_LENGTH = 8
 """A value with fewer characters turns up inside other words and numbers by chance."""
-LONG_END = 12
+MIN_PARTIAL_LENGTH = 12
 """This much of the start or the end of a secret is there by no chance."""
 
-_LONGEST_SPELLING = 24
+_MAX_ESCAPE_LENGTH = 24
 _ESCAPES = {
     "&": ("&amp;",),
     "<": ("&lt;",),
@@ -32,7 +32,7 @@ _AFTER_ESCAPE = r"(?i:(?<=%[0-9a-f]{2})|(?<=%25[0-9a-f]{2})|(?<=\\u[0-9a-f]{4}))
 _URL = re.compile(r"\b((?:https?|wss?)://)(?:[^\s/?#]*@)?([^\s?#]*)(?:[?#]\S*?(?=[.,:;)'\"`]*(?:\s|$)))?", re.I)
 
 
-def without_queries(text: str) -> str:
+def strip_url_queries(text: str) -> str:
     """The text with no credentials, query or fragment in any URL."""
     return _URL.sub(r"\1\2", text)
 
@@ -42,27 +42,29 @@ class Redactor:
         # Longest first, or a secret that starts another would leave the other's end in sight.
         values = sorted({secret.strip() or secret for secret in secrets if secret}, key=len, reverse=True)
         self._values = values
-        self._pattern = _any_of(_as_word(it) if len(it) < SHORT else _any_spelling(it) for it in values)
-        self._long_words = _any_of(_as_word(it) for it in values if len(it) >= SHORT)
+        self._pattern = _compile_alternatives(
+            _word_pattern(it) if len(it) < MIN_SUBSTRING_LENGTH else _secret_pattern(it) for it in values
+        )
+        self._long_words = _compile_alternatives(_word_pattern(it) for it in values if len(it) >= MIN_SUBSTRING_LENGTH)
 
     def __bool__(self) -> bool:
         return self._pattern is not None
 
     def __call__(self, text: str) -> str:
-        return self._pattern.sub(MARK, text) if self._pattern else text
+        return self._pattern.sub(PLACEHOLDER, text) if self._pattern else text
 
-    def with_ends(self, text: str) -> str:
+    def redact_including_partial(self, text: str) -> str:
         """Also hides a long start or end of a secret: pages cut what they log, and V8 drops a long string's middle."""
         text = self(text)
-        for ends in self._ends:
+        for ends in self._partial_redactors:
             text = ends.hide(text)
         return text
 
     @cached_property
-    def _ends(self) -> list["_Ends"]:
-        return [_Ends(it) for it in self._values if len(it) > LONG_END]
+    def _partial_redactors(self) -> list["_PartialRedactor"]:
+        return [_PartialRedactor(it) for it in self._values if len(it) > MIN_PARTIAL_LENGTH]
 
-    def spans(self, text: str) -> list[tuple[int, int]]:
+    def find_spans(self, text: str) -> list[tuple[int, int]]:
         return [match.span() for match in self._pattern.finditer(text)] if self._pattern else []
 
     def is_secret(self, text: str) -> bool:
@@ -71,17 +73,20 @@ class Redactor:
     def key(self, text: str) -> str:
         """Programs look values up by their keys, so one changes only if the secret cannot be there by chance."""
         if self.is_secret(text):
-            return MARK
-        return self._long_words.sub(MARK, text) if self._long_words else text
+            return PLACEHOLDER
+        return self._long_words.sub(PLACEHOLDER, text) if self._long_words else text
 
 
-class _Ends:
+class _PartialRedactor:
     def __init__(self, secret: str) -> None:
         # The domain of an e-mail address is often in every URL of the job.
         domain = re.search(r".@[\w.-]+\.\w+$", secret)
-        end = max(LONG_END, len(domain[0]) if domain else 0)
-        self._start, self._after_start = re.compile(_spelled(secret[:LONG_END])), secret[LONG_END:]
-        self._end, self._before_end = re.compile(_spelled(secret[-end:])), secret[:-end]
+        end = max(MIN_PARTIAL_LENGTH, len(domain[0]) if domain else 0)
+        self._start, self._after_start = (
+            re.compile(_text_pattern(secret[:MIN_PARTIAL_LENGTH])),
+            secret[MIN_PARTIAL_LENGTH:],
+        )
+        self._end, self._before_end = re.compile(_text_pattern(secret[-end:])), secret[:-end]
 
     def hide(self, text: str) -> str:
         kept, at = [], 0
@@ -89,50 +94,50 @@ class _Ends:
             kept.append(text[at : found.start()])
             at = found.end()
             for character in self._after_start:
-                if not (more := _character(character).match(text, at)):
+                if not (more := _compile_character(character).match(text, at)):
                     break
                 at = more.end()
-        *befores, rest = self._end.split(MARK.join([*kept, text[at:]]))
-        return MARK.join([*map(self._without_more_of_the_end, befores), rest])
+        *befores, rest = self._end.split(PLACEHOLDER.join([*kept, text[at:]]))
+        return PLACEHOLDER.join([*map(self._strip_rest_of_suffix, befores), rest])
 
-    def _without_more_of_the_end(self, text: str) -> str:
+    def _strip_rest_of_suffix(self, text: str) -> str:
         at = len(text)
         for character in reversed(self._before_end):
-            if not (more := _character(character, r"\Z").search(text, max(0, at - _LONGEST_SPELLING), at)):
+            if not (more := _compile_character(character, r"\Z").search(text, max(0, at - _MAX_ESCAPE_LENGTH), at)):
                 break
             at = more.start()
         return text[:at]
 
 
 @lru_cache(maxsize=1024)
-def _character(character: str, then: str = "") -> re.Pattern[str]:
-    return re.compile(_any_character(character) + then)
+def _compile_character(character: str, then: str = "") -> re.Pattern[str]:
+    return re.compile(_character_pattern(character) + then)
 
 
-def _any_of(patterns: Iterable[str]) -> re.Pattern[str] | None:
+def _compile_alternatives(patterns: Iterable[str]) -> re.Pattern[str] | None:
     return re.compile(joined) if (joined := "|".join(patterns)) else None
 
 
-def _as_word(secret: str) -> str:
+def _word_pattern(secret: str) -> str:
     before = f"(?:(?<!{_LETTER})|{_AFTER_ESCAPE})" if re.match(_LETTER, secret[0]) else ""
     after = f"(?!{_LETTER})" if re.match(_LETTER, secret[-1]) else ""
     if secret.isdecimal():  # nor is it one side of a decimal point
         before, after = before + r"(?<!\d\.)", after + r"(?!\.\d)"
-    return f"{before}(?:{_any_spelling(secret)}){after}"
+    return f"{before}(?:{_secret_pattern(secret)}){after}"
 
 
-def _any_spelling(secret: str) -> str:
+def _secret_pattern(secret: str) -> str:
     """Encoders differ in which characters they escape, so each character may be written in any way."""
-    spelled = _spelled(secret)
+    spelled = _text_pattern(secret)
     encoded = base64.b64encode(secret.encode()).decode().rstrip("=")
     return f"{spelled}|{re.escape(encoded)}=*" if len(encoded) >= 8 else spelled
 
 
-def _spelled(text: str) -> str:
-    return "".join(map(_any_character, text))
+def _text_pattern(text: str) -> str:
+    return "".join(map(_character_pattern, text))
 
 
-def _any_character(character: str) -> str:
+def _character_pattern(character: str) -> str:
     point, units = ord(character), character.encode("utf-16-be").hex()
     in_hex = [
         "".join(f"%(?:25)?{byte:02x}" for byte in character.encode()),

@@ -50,66 +50,69 @@ class Resources:
 def read_resources() -> Resources:
     memory = psutil.virtual_memory()
     if sys.platform == "linux":
-        return within_cgroups(Resources(len(os.sched_getaffinity(0)), memory.total, memory.available), Path("/"))
+        return apply_cgroup_limits(Resources(len(os.sched_getaffinity(0)), memory.total, memory.available), Path("/"))
     return Resources(os.cpu_count() or 1, memory.total, memory.available)
 
 
-def within_cgroups(machine: Resources, root: Path) -> Resources:
+def apply_cgroup_limits(machine: Resources, root: Path) -> Resources:
     """The tightest of the machine's figures and those of every cgroup above this process, in the tree at `root`."""
     cpus, memory, available = machine.cpus, machine.memory_bytes, machine.memory_available_bytes
-    folders = cgroup_folders(root)
+    folders = get_cgroup_folders(root)
     for folder in folders:
-        cpus = min(cpus, cpu_quota(folder) or cpus)
-        for limit, left in _memory_limits(folder):
+        cpus = min(cpus, read_cpu_quota(folder) or cpus)
+        for limit, left in _read_memory_limits(folder):
             # Each level counts: a roomy parent may be nearly filled by our neighbours.
             memory, available = min(memory, limit), min(available, left)
-    pids = min(filter(None, map(_pids_limit, folders)), key=lambda pids: pids.headroom, default=None)
+    pids = min(filter(None, map(_read_pids_limit, folders)), key=lambda pids: pids.headroom, default=None)
     return Resources(float(cpus), memory, available, pids)
 
 
-def _pids_limit(folder: Path) -> Pids | None:
+def _read_pids_limit(folder: Path) -> Pids | None:
     """Read one cgroup's limit. Its files are the same in cgroup v1 and v2, and count its descendants too."""
-    if not (limit := text_of(folder, "pids.max")).isdigit():
+    if not (limit := read_text_or_empty(folder, "pids.max")).isdigit():
         return None
-    return Pids(int(limit), max(0, int(limit) - int(text_of(folder, "pids.current") or 0)))
+    return Pids(int(limit), max(0, int(limit) - int(read_text_or_empty(folder, "pids.current") or 0)))
 
 
 def count_refused_forks(root: Path = Path("/")) -> int:
     """Return a number that rises whenever a `pids.max` above this process keeps a process or thread from starting."""
     # Depending on the kernel, the event is counted in the cgroup of the process, or in the one that has the limit.
     # Where `pids.events.local` exists, `pids.events` also counts the limits of every other service below a parent.
-    events = (text_of(folder, "pids.events.local") or text_of(folder, "pids.events") for folder in cgroup_folders(root))
+    events = (
+        read_text_or_empty(folder, "pids.events.local") or read_text_or_empty(folder, "pids.events")
+        for folder in get_cgroup_folders(root)
+    )
     return sum(int(count[1]) for text in events if (count := re.match(r"max (\d+)", text)))
 
 
-def cpu_quota(folder: Path) -> float | None:
-    v1 = f"{text_of(folder, 'cpu.cfs_quota_us')} {text_of(folder, 'cpu.cfs_period_us')}"
-    match = re.fullmatch(r"(\d+) (\d+)", text_of(folder, "cpu.max") or v1)
+def read_cpu_quota(folder: Path) -> float | None:
+    v1 = f"{read_text_or_empty(folder, 'cpu.cfs_quota_us')} {read_text_or_empty(folder, 'cpu.cfs_period_us')}"
+    match = re.fullmatch(r"(\d+) (\d+)", read_text_or_empty(folder, "cpu.max") or v1)
     return int(match[1]) / int(match[2]) if match else None
 
 
-def _memory_limits(folder: Path) -> Iterator[tuple[int, int]]:
+def _read_memory_limits(folder: Path) -> Iterator[tuple[int, int]]:
     """Each limit of one cgroup, and what is left under it."""
     for limit_file, usage_file, prefix in _MEMORY_FILES:
-        limit = text_of(folder, limit_file)
+        limit = read_text_or_empty(folder, limit_file)
         if not limit.isdigit():
             continue
-        stat = {name: int(value) for name, value in _STAT.findall(text_of(folder, "memory.stat"))}
+        stat = {name: int(value) for name, value in _STAT.findall(read_text_or_empty(folder, "memory.stat"))}
         # v1 reports here the limit of parents that a container cannot see.
         tightest = min(int(limit), stat.get("hierarchical_memory_limit", int(limit)))
         # Not `file` or `cache`: those include shared memory, which browsers use heavily and the kernel cannot drop.
         reclaimable = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
-        used = max(0, int(text_of(folder, usage_file) or 0) - reclaimable)
+        used = max(0, int(read_text_or_empty(folder, usage_file) or 0) - reclaimable)
         yield tightest, max(0, tightest - used)
 
 
-def cgroup_folders(root: Path) -> tuple[Path, ...]:
+def get_cgroup_folders(root: Path) -> tuple[Path, ...]:
     """This process's cgroups for CPU, memory and pids, and their parents as far up as they are mounted."""
-    return _folders(root, text_of(root, "proc/self/cgroup"))
+    return _get_cached_folders(root, read_text_or_empty(root, "proc/self/cgroup"))
 
 
 @lru_cache(maxsize=1)
-def _folders(root: Path, memberships: str) -> tuple[Path, ...]:
+def _get_cached_folders(root: Path, memberships: str) -> tuple[Path, ...]:
     return tuple(_find_folders(root, memberships))
 
 
@@ -118,7 +121,7 @@ def _find_folders(root: Path, memberships: str) -> Iterator[Path]:
     for line in memberships.splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
-    for line in text_of(root / "proc/self/mountinfo").splitlines():
+    for line in read_text_or_empty(root / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
         if filesystem[0] == "cgroup2":
             wanted = {""}  # v2 names no controller
@@ -126,18 +129,18 @@ def _find_folders(root: Path, memberships: str) -> Iterator[Path]:
             wanted = {"cpu", "memory", "pids"}.intersection(filesystem[-1].split(","))
         else:
             continue
-        mounted, top = _unescaped(mount[3]), root / _unescaped(mount[4]).lstrip("/")
+        mounted, top = _unescape(mount[3]), root / _unescape(mount[4]).lstrip("/")
         for own in (paths[controller] for controller in wanted & paths.keys()):
             # A container may be told its path on the host, while only its own cgroup is mounted.
             inside = own.relative_to(mounted) if own.is_relative_to(mounted) else PurePosixPath()
             yield from (top / level for level in (inside, *inside.parents) if ".." not in level.parts)
 
 
-def _unescaped(field: str) -> str:
+def _unescape(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
-def text_of(*path: Path | str) -> str:
+def read_text_or_empty(*path: Path | str) -> str:
     """Empty where a controller is not enabled, or the file is hidden from us. pathlib would take most of the time."""
     try:
         with io.FileIO("/".join(map(str, path))) as file:

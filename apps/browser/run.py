@@ -11,46 +11,52 @@ from functools import partial
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import answers, crashes, failures, host_faults, interception, services, sessions, traces
-from apps.browser.ahead import Ahead
+from apps.browser.ahead import ContextPool
 from apps.browser.chromium import PING_S, Chromium
-from apps.browser.contexts import CLOSE_S, Fresh, Kind
-from apps.browser.diagnosis import Diagnosis
-from apps.browser.lapses import Keeper
-from apps.browser.memory import Trial
-from apps.browser.order import Order, device_of
-from apps.browser.outcome import TRACE_REFUSED, ErrorKind, Failure, JobFailed, Outcome
-from apps.browser.permit import Permit, Phase
-from apps.browser.report import Report
+from apps.browser.contexts import CLOSE_S, ContextKey, JobContext
+from apps.browser.diagnosis import DiagnosticsCollector
+from apps.browser.lapses import ReloginHandler
+from apps.browser.memory import SuspectKill
+from apps.browser.order import AttemptSpec, get_effective_device
+from apps.browser.outcome import TRACE_REFUSED, AttemptOutcome, ErrorKind, Failure, JobFailed
+from apps.browser.permit import ContextPhase, LocalLease
+from apps.browser.report import OutcomeBuilder
 from apps.browser.resources import count_refused_forks
 from apps.browser.tab import Tab
-from apps.browser.visit import Look, Visit
-from apps.browser.watch import Watch
+from apps.browser.visit import PageCheck, StepRunner
+from apps.browser.watch import NetworkMonitor
 
 logger = logging.getLogger(__name__)
 
 _CANCEL_S = 1
-_GLANCE_S = 4
+_FAILURE_SCREENSHOT_S = 4
 _HOST_POLL_S = 1
-ENDING_S = max(_CANCEL_S + PING_S, answers.WAIT_S) + max(sessions.SAVE_S, traces.SAVE_S) + crashes.HOLD_S + CLOSE_S
+MAX_CLEANUP_S = max(_CANCEL_S + PING_S, answers.WAIT_S) + max(sessions.SAVE_S, traces.SAVE_S) + crashes.HOLD_S + CLOSE_S
 """It must fit in `order.GRACE_S`."""
 
-_INTERNAL = Failure(ErrorKind.INFRASTRUCTURE, "internal_error", "Loadline failed; the worker's log has the cause.")
+_INTERNAL_ERROR = Failure(
+    ErrorKind.INFRASTRUCTURE, "internal_error", "Loadline failed; the worker's log has the cause."
+)
 _MAY_HIDE_HOST_FAULT = (ErrorKind.APPLICATION, ErrorKind.TIMEOUT, ErrorKind.NETWORK)
 
 
-async def run(chromium: Chromium, order: Order, permit: Permit, ahead: Ahead | None = None) -> Outcome:
+async def run_attempt(
+    chromium: Chromium, order: AttemptSpec, permit: LocalLease, ahead: ContextPool | None = None
+) -> AttemptOutcome:
     """Raises nothing, and returns within `order.timeout_s + GRACE_S`."""
-    report = Report(order)
+    report = OutcomeBuilder(order)
     chromium.jobs += 1
     try:
-        _check(order)
-        fresh = (ahead.take(order) if ahead is not None else None) or Fresh(chromium, Kind.of(order), order.session)
-        await _Run(chromium, order, fresh, report).carry_out(permit)
+        _check_before_start(order)
+        fresh = (ahead.take(order) if ahead is not None else None) or JobContext(
+            chromium, ContextKey.of(order), order.session
+        )
+        await _AttemptRunner(chromium, order, fresh, report).run(permit)
     except JobFailed as error:
         report.fail(error.failure)
     except Exception as error:
         logger.exception("A job could not be run")
-        report.fail(host_faults.from_exception(error) or _INTERNAL)
+        report.fail(host_faults.from_exception(error) or _INTERNAL_ERROR)
     finally:
         chromium.jobs -= 1
     if report.outcome.failure:
@@ -58,62 +64,62 @@ async def run(chromium: Chromium, order: Order, permit: Permit, ahead: Ahead | N
     return report.outcome
 
 
-def _check(order: Order) -> None:
+def _check_before_start(order: AttemptSpec) -> None:
     """Found out before the first step can act on the site."""
-    if len(order.work.journey) > order.limits.steps:
-        raise failures.over_limit("steps", order.limits.steps, f"The job has {len(order.work.journey)} steps")
+    if len(order.work.all_steps) > order.limits.steps:
+        raise failures.limit_exceeded("steps", order.limits.steps, f"The job has {len(order.work.all_steps)} steps")
     needed = order.work.secret_names | (order.login.work.secret_names if order.login else set())
     if unknown := sorted(needed - order.secrets.keys()):
-        raise failures.failed("unknown_secret", f"The job's identity has no secret named `{unknown[0]}`.")
+        raise failures.job_failed("unknown_secret", f"The job's identity has no secret named `{unknown[0]}`.")
     if "trace" in order.work.diagnostics and (order.session is not None or order.secrets):
         raise JobFailed(TRACE_REFUSED)
 
 
-class _Run:
-    def __init__(self, chromium: Chromium, order: Order, fresh: Fresh, report: Report) -> None:
+class _AttemptRunner:
+    def __init__(self, chromium: Chromium, order: AttemptSpec, fresh: JobContext, report: OutcomeBuilder) -> None:
         self._chromium = chromium
         self._order = order
         self._fresh = fresh
         self._gate = fresh.gate
         self._report = report
-        self._watch = Watch(order, fresh.gate, report)
-        self._diagnosis = Diagnosis(order, self._watch, report, chromium.folder)
-        self._trial: Trial | None = None
-        self._own_visit: Visit | None = None
-        self._keeper: Keeper | None = None
-        self._answers: answers.Answers | None = None
-        self._shutting: asyncio.Task[None] | None = None
+        self._watch = NetworkMonitor(order, fresh.gate, report)
+        self._diagnostics = DiagnosticsCollector(order, self._watch, report, chromium.folder)
+        self._suspect_kill: SuspectKill | None = None
+        self._own_visit: StepRunner | None = None
+        self._relogin: ReloginHandler | None = None
+        self._inflight: answers.InflightRequests | None = None
+        self._gate_shutdown: asyncio.Task[None] | None = None
         self._browser_answers = True
-        self._services: services.Running = {}
+        self._services: services.RunningServices = {}
         self._refused_forks = count_refused_forks()
 
-    async def carry_out(self, permit: Permit) -> None:
+    async def run(self, permit: LocalLease) -> None:
         self._report.outcome.traffic = self._gate.traffic
         self._report.outcome.timings_ms = dict.fromkeys(("context", "navigation", "work", "close"), 0)
         try:
             if failure := await self._work_until_ended(permit):
-                self._report.fail(self._keeper.judged(failure) if self._keeper else failure)
+                self._report.fail(self._relogin.classify_failure(failure) if self._relogin else failure)
             if self._order.session is not None and self._visit:
                 with self._timed("close"):
-                    if self._shutting:
-                        await self._shutting
+                    if self._gate_shutdown:
+                        await self._gate_shutdown
                     await self._save_session(self._visit, self._order.session)
-            await self._diagnosis.save_trace(self._browser_answers)
+            await self._diagnostics.save_trace(self._browser_answers)
             if self._order.before_close and not self._report.outcome.failure:
                 self._order.before_close(self._report.outcome)
         finally:
             self._gate.shut()
-            if self._answers:
-                self._answers.release()
-            permit.enter(Phase.CLOSING)
+            if self._inflight:
+                self._inflight.release()
+            permit.enter(ContextPhase.CLOSING)
             with self._timed("close"):
                 within_s = CLOSE_S if self._browser_answers else _CANCEL_S
-                self._report.outcome.closed = await self._fresh.close(within_s, self._trial)
-                await self._diagnosis.tidy()
-        if self._trial and self._visit:
-            self._report.fail(self._visit.placed(await crashes.verdict(self._trial)))
+                self._report.outcome.closed = await self._fresh.close(within_s, self._suspect_kill)
+                await self._diagnostics.clean_up()
+        if self._suspect_kill and self._visit:
+            self._report.fail(self._visit.add_step_number(await crashes.wait_for_verdict(self._suspect_kill)))
 
-    async def _work_until_ended(self, permit: Permit) -> Failure | None:
+    async def _work_until_ended(self, permit: LocalLease) -> Failure | None:
         ended, work = asyncio.create_task(permit.ended()), asyncio.create_task(self._work(permit))
         aborted, polling = self._watch.aborted, asyncio.create_task(self._poll_host_faults())
         try:
@@ -125,40 +131,42 @@ class _Run:
             ended.cancel()
             work.cancel()
             self._watch.stop()
-            self._diagnosis.stop()
-            if self._answers and self._visit:
-                self._shutting = asyncio.create_task(self._shut_after(self._answers, permit))
+            self._diagnostics.stop()
+            if self._inflight and self._visit:
+                self._gate_shutdown = asyncio.create_task(self._shut_gate_after(self._inflight, permit))
             else:
                 self._gate.shut()
         if work in done and not work.exception() and aborted not in done and not permit.lapsed:
-            return self._unreported_host_fault()
+            return self._find_unreported_host_fault()
         # Read now: what the page does once its gate is shut is not the cause.
-        overdue = asyncio.ensure_future(self._overdue()) if not done else None
+        overdue = asyncio.ensure_future(self._build_timeout_failure()) if not done else None
         await asyncio.wait([work], timeout=_CANCEL_S)
         error = work.exception() if work.done() and not work.cancelled() else None
         if ended in done:
             return ended.result()
         if permit.lapsed:
             return await permit.ended()
-        cause = overdue or _ready(aborted.result() if aborted in done else self._failure_of(error))
-        self._browser_answers, failure, _ = await asyncio.gather(self._chromium.ping(), cause, self._glance())
+        cause = overdue or _as_coroutine(aborted.result() if aborted in done else self._classify_error(error))
+        self._browser_answers, failure, _ = await asyncio.gather(
+            self._chromium.ping(), cause, self._take_failure_screenshot()
+        )
         if not self._browser_answers:
             failure = failures.BROWSER_LOST
         elif self._watch.crashed:
-            failure = await self._cause_of_crash()
-        if failure.kind in _MAY_HIDE_HOST_FAULT and (fault := self._unreported_host_fault()):
-            failure, self._trial = fault, None
+            failure = await self._find_crash_cause()
+        if failure.kind in _MAY_HIDE_HOST_FAULT and (fault := self._find_unreported_host_fault()):
+            failure, self._suspect_kill = fault, None
             self._report.outcome.login_failed = False
-        return self._visit.placed(failure) if self._visit else failure
+        return self._visit.add_step_number(failure) if self._visit else failure
 
     async def _poll_host_faults(self) -> None:
         """Abort the job on a host fault, or a page whose frame could not start would load until its timeout."""
         while True:
             await asyncio.sleep(_HOST_POLL_S)
-            if fault := self._unreported_host_fault():
+            if fault := self._find_unreported_host_fault():
                 self._watch.abort(fault)
 
-    def _unreported_host_fault(self) -> Failure | None:
+    def _find_unreported_host_fault(self) -> Failure | None:
         """Return a host fault that no event reports. It may be why the job failed, or have left its page incomplete."""
         # Chromium does without a frame, worker or thread that cannot start, or else its renderer crashes.
         if count_refused_forks() > self._refused_forks:
@@ -166,48 +174,50 @@ class _Run:
         # A page that takes too much memory can bring a service down with it.
         return None if self._watch.crashed else services.find_crash(self._services)
 
-    async def _cause_of_crash(self) -> Failure:
+    async def _find_crash_cause(self) -> Failure:
         if not self._visit:  # nothing of the site's has run yet
             return failures.RENDERER_KILLED
-        if isinstance(cause := await self._chromium.crashes.cause(self._visit.tabs[0].session), Failure):
+        if isinstance(cause := await self._chromium.crashes.find_cause(self._visit.tabs[0].session), Failure):
             return cause
-        self._trial = cause
+        self._suspect_kill = cause
         return failures.PAGE_CRASHED
 
-    async def _work(self, permit: Permit) -> None:
+    async def _work(self, permit: LocalLease) -> None:
         order, watch = self._order, self._watch
-        permit.enter(Phase.STARTING)
+        permit.enter(ContextPhase.STARTING)
         self._gate.admit(permit)
         with self._timed("context"):
             blank = await self._fresh.page()
             context = blank.page.context
-            self._services = await self._chromium.crashes.services.running()
+            self._services = await self._chromium.crashes.services.list_running()
             watch.start(context)
             if order.session is not None:
-                self._answers = answers.Answers(context)
+                self._inflight = answers.InflightRequests(context)
             await interception.prepare_context(context, order, watch)
-            await self._diagnosis.start(context)
-            tab = await Tab.of_blank(blank, order, watch)
-            await sessions.load(tab, order.session or {})
-        permit.enter(Phase.ACTIVE)
+            await self._diagnostics.start(context)
+            tab = await Tab.from_blank(blank, order, watch)
+            await sessions.load_session(tab, order.session or {})
+        permit.enter(ContextPhase.ACTIVE)
         if not order.login:
-            await self._visit_pages(tab, None)
+            await self._run_steps(tab, None)
             return
-        self._keeper = Keeper(order.login, Visit(tab, order, device_of(order), self._report), order, self._report)
-        await self._keeper.run(partial(self._visit_pages, tab))
+        self._relogin = ReloginHandler(
+            order.login, StepRunner(tab, order, get_effective_device(order), self._report), order, self._report
+        )
+        await self._relogin.run(partial(self._run_steps, tab))
 
     @property
-    def _visit(self) -> Visit | None:
-        return self._keeper.visit if self._keeper else self._own_visit
+    def _visit(self) -> StepRunner | None:
+        return self._relogin.visit if self._relogin else self._own_visit
 
-    async def _visit_pages(self, tab: Tab, look: Look | None) -> None:
-        self._own_visit = visit = Visit(tab, self._order, device_of(self._order), self._report, look)
-        if self._keeper:
-            self._keeper.visit = visit
+    async def _run_steps(self, tab: Tab, look: PageCheck | None) -> None:
+        self._own_visit = visit = StepRunner(tab, self._order, get_effective_device(self._order), self._report, look)
+        if self._relogin:
+            self._relogin.visit = visit
         with self._timed("navigation"):
             await visit.open()
         with self._timed("work"):
-            await visit.take_steps()
+            await visit.run_steps()
             await visit.capture_output()
             if any(tab.opened_windows for tab in visit.tabs):
                 await self._count_windows(visit.tab)
@@ -215,24 +225,24 @@ class _Run:
 
     async def _count_windows(self, tab: Tab) -> None:
         """Playwright tells of a window only once it has a document, which may be after the job is done."""
-        self._watch.check_pages(len(await crashes.targets_beside(tab.session, self._chromium.session, "page")))
+        self._watch.check_pages(len(await crashes.list_context_targets(tab.session, self._chromium.session, "page")))
 
-    async def _shut_after(self, expected: answers.Answers, permit: Permit) -> None:
+    async def _shut_gate_after(self, expected: answers.InflightRequests, permit: LocalLease) -> None:
         try:
-            sessions.note_cut(self._report, await expected.wait(permit))
+            sessions.warn_unfinished_requests(self._report, await expected.wait(permit))
         finally:
             self._gate.shut()
 
-    async def _overdue(self) -> Failure:
+    async def _build_timeout_failure(self) -> Failure:
         what = f"The job took more than {self._order.timeout_s:g} s"
         if self._visit:
-            return await self._visit.overdue("timeout", what)
+            return await self._visit.build_timeout_failure("timeout", what)
         message = f"{what}, and its context had not opened."
         if self._order.timeout_s < PING_S:  # too short a time to blame the browser
             return Failure(ErrorKind.TIMEOUT, "timeout", message)
         return Failure(ErrorKind.INFRASTRUCTURE, "context_failed", message)
 
-    def _failure_of(self, error: BaseException | None) -> Failure:
+    def _classify_error(self, error: BaseException | None) -> Failure:
         if fault := host_faults.from_exception(error):
             return fault
         if isinstance(error, JobFailed) and self._order.function:  # which may have closed its page on the way out
@@ -243,8 +253,8 @@ class _Run:
             return error.failure
         if not isinstance(error, PlaywrightError):
             logger.error("A job failed unexpectedly", exc_info=error)
-            return _INTERNAL
-        message = failures.plain(error)
+            return _INTERNAL_ERROR
+        message = failures.get_error_message(error)
         if self._visit:
             return Failure(ErrorKind.APPLICATION, "page_failed", message)
         if re.search("storage state|cookie|storageState|timezone|locale|geolocation", message, re.I):
@@ -253,17 +263,17 @@ class _Run:
             )
         return Failure(ErrorKind.INFRASTRUCTURE, "context_failed", f"The job's context did not open: {message}")
 
-    async def _glance(self) -> None:
+    async def _take_failure_screenshot(self) -> None:
         if self._visit and self._visit.tab.url.startswith("http") and not self._watch.crashed:
             with contextlib.suppress(PlaywrightError, JobFailed, TimeoutError):
-                async with asyncio.timeout(_GLANCE_S):
-                    self._report.keep_failure_capture(await self._visit.camera.glance(self._visit.tab))
+                async with asyncio.timeout(_FAILURE_SCREENSHOT_S):
+                    self._report.add_failure_capture(await self._visit.screenshotter.take_immediately(self._visit.tab))
 
-    async def _save_session(self, visit: Visit, last: sessions.Session) -> None:
+    async def _save_session(self, visit: StepRunner, last: sessions.StoredSession) -> None:
         if self._browser_answers and not services.network_service_exited(self._services):
-            await sessions.save(visit.tabs[0].page.context, visit.tabs, last, self._report)
+            await sessions.save_session(visit.tabs[0].page.context, visit.tabs, last, self._report)
         else:
-            sessions.give_up(self._report)
+            sessions.warn_not_saved(self._report)
 
     @contextlib.contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
@@ -274,5 +284,5 @@ class _Run:
             timings[phase] = round(timings[phase] + (time.monotonic() - began) * 1000, 1)
 
 
-async def _ready(failure: Failure) -> Failure:
+async def _as_coroutine(failure: Failure) -> Failure:
     return failure

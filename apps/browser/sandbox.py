@@ -45,7 +45,7 @@ _FAILURE = re.compile(
 )
 
 
-class Mode(StrEnum):
+class SandboxMode(StrEnum):
     """The values of LOADLINE_SANDBOX. They differ only where the sandbox cannot start."""
 
     PREFERRED = "preferred"
@@ -75,13 +75,13 @@ class LaunchError(Exception):
 class SandboxRequired(Exception):
     """LOADLINE_SANDBOX is `required`, and the browser has no sandbox."""
 
-    def __init__(self, problem: "Problem") -> None:
+    def __init__(self, problem: "SandboxProblem") -> None:
         super().__init__(f"LOADLINE_SANDBOX requires its sandbox. {problem.cause} {problem.fix}")
         self.problem = problem
 
 
 @dataclass(frozen=True)
-class Problem:
+class SandboxProblem:
     """Why a browser has no sandbox, and how the operator gets it one."""
 
     cause: str
@@ -89,11 +89,11 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Status:
+class SandboxStatus:
     """Whether a running browser has the sandbox, and so which destinations its jobs may open."""
 
-    mode: Mode
-    problem: Problem | None = None
+    mode: SandboxMode
+    problem: SandboxProblem | None = None
 
     @property
     def is_on(self) -> bool:
@@ -101,7 +101,7 @@ class Status:
 
     @property
     def listed_only(self) -> bool:
-        return not self.is_on and self.mode != Mode.OFF
+        return not self.is_on and self.mode != SandboxMode.OFF
 
     @property
     def consequence(self) -> str:
@@ -118,37 +118,39 @@ class Status:
         return f"{self.consequence} {self.problem.cause} {self.problem.fix}" if self.problem else ""
 
 
-async def start(mode: Mode, executable: Path, launch: Callable[[Path, bool], Awaitable[T]]) -> tuple[T, Problem | None]:
+async def start(
+    mode: SandboxMode, executable: Path, launch: Callable[[Path, bool], Awaitable[T]]
+) -> tuple[T, SandboxProblem | None]:
     """Call `launch(executable, with_sandbox)` until a browser starts, trying without the sandbox last."""
     try:
         return await launch(executable, True), None
     except LaunchError as error:
         # With user namespaces but without these, the browser exits and does not say why.
-        lacks_namespaces = "0" in (_sysctl("user.max_pid_namespaces"), _sysctl("user.max_net_namespaces"))
+        lacks_namespaces = "0" in (_read_sysctl("user.max_pid_namespaces"), _read_sysctl("user.max_net_namespaces"))
         if not (_FAILURE.search(error.output) or lacks_namespaces):
             raise
-    for alternative in _alternatives(executable):
+    for alternative in _iter_alternative_paths(executable):
         try:
             return await launch(alternative, True), None
         except LaunchError as error:
             logger.info("%s did not start with the sandbox either: %s", alternative, error)
     problem = _diagnose(executable)
-    if mode == Mode.REQUIRED:
+    if mode == SandboxMode.REQUIRED:
         raise SandboxRequired(problem)
     return await launch(executable, False), problem
 
 
-def status_of(mode: Mode, problem: Problem | None, command_line: Sequence[str]) -> Status:
+def get_status(mode: SandboxMode, problem: SandboxProblem | None, command_line: Sequence[str]) -> SandboxStatus:
     """Return a started browser's status. Its command line is checked because wrapper scripts often add --no-sandbox."""
     # Chromium rewrites its command line as one string.
     if problem is None and "--no-sandbox" in " ".join(command_line).split():
-        problem = Problem(
+        problem = SandboxProblem(
             "The browser is a wrapper script that adds --no-sandbox.",
             "Remove that switch from the script, or set LOADLINE_BROWSER to the browser's own executable.",
         )
-        if mode == Mode.REQUIRED:
+        if mode == SandboxMode.REQUIRED:
             raise SandboxRequired(problem)
-    return Status(mode, problem)
+    return SandboxStatus(mode, problem)
 
 
 def unlisted_failure(route: str, target: Target, command: str) -> Failure:
@@ -162,21 +164,21 @@ def unlisted_failure(route: str, target: Target, command: str) -> Failure:
     return Failure(ErrorKind.POLICY, UNAVAILABLE, message, permanent=True)
 
 
-def _alternatives(executable: Path) -> Iterator[Path]:
+def _iter_alternative_paths(executable: Path) -> Iterator[Path]:
     """Yield other paths to the same build, at which the sandbox may start although it does not in the copy."""
     # An AppArmor profile names the installed path, and the installed folder may have a setuid helper.
-    if original := builds.original_of(executable):
+    if original := builds.find_original(executable):
         yield original
     # CHROME_DEVEL_SANDBOX would not do: Chromium ignores it if the folder has a helper of its own, even one that is
     # not setuid, and also if another user owns the executable. So the helper is linked into the folder.
-    if (copy := programs.copy_around(executable)) and (helper := _setuid_helper()):
+    if (copy := programs.find_containing_copy(executable)) and (helper := _find_setuid_helper()):
         try:
-            yield programs.with_symlink(copy, _HELPER, helper) / executable.relative_to(copy)
+            yield programs.make_symlink_variant(copy, _HELPER, helper) / executable.relative_to(copy)
         except OSError as error:
             logger.warning("Could not link the setuid sandbox helper %s into the browser's copy: %s", helper, error)
 
 
-def _setuid_helper() -> Path | None:
+def _find_setuid_helper() -> Path | None:
     named = [Path(setting).absolute()] if (setting := os.environ.get("CHROME_DEVEL_SANDBOX")) else []
     for path in (*named, *(folder / _HELPER for folder in _HELPER_FOLDERS)):
         with suppress(OSError):
@@ -185,31 +187,33 @@ def _setuid_helper() -> Path | None:
     return None
 
 
-def _diagnose(executable: Path) -> Problem:
+def _diagnose(executable: Path) -> SandboxProblem:
     for name, value in _NEEDED_SYSCTLS.items():
-        if _sysctl(name) == "0":
-            return Problem(
+        if _read_sysctl(name) == "0":
+            return SandboxProblem(
                 f"The sandbox needs to create namespaces, and the sysctl {name} is 0.",
                 f"To enable it, run `sudo sysctl {name}={value}`, add that to /etc/sysctl.d, and restart Loadline.",
             )
     # A container sees this sysctl too, but it applies only to processes that no AppArmor profile confines.
-    if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1" and "(enforce)" not in _read("self/attr/current"):
-        return Problem(
+    if _read_sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1" and "(enforce)" not in _read_proc(
+        "self/attr/current"
+    ):
+        return SandboxProblem(
             "The sandbox needs user namespaces, and AppArmor allows them only to programs that have a profile.",
-            f"To enable it, run this and restart Loadline: {_apparmor_command(executable)}",
+            f"To enable it, run this and restart Loadline: {_build_apparmor_command(executable)}",
         )
-    return Problem(
+    return SandboxProblem(
         "The sandbox needs user namespaces, and the container or the kernel does not allow them.",
         "To enable it in Docker, start the container with `--security-opt seccomp=deploy/seccomp.json`. "
         "docs/deployment.md covers other platforms.",
     )
 
 
-def _sysctl(name: str) -> str:
-    return _read(f"sys/{name.replace('.', '/')}")
+def _read_sysctl(name: str) -> str:
+    return _read_proc(f"sys/{name.replace('.', '/')}")
 
 
-def _read(name: str) -> str:
+def _read_proc(name: str) -> str:
     """Return the content of a file in /proc, or an empty string if this system has no such file."""
     try:
         return (_PROC / name).read_text().strip()
@@ -217,13 +221,13 @@ def _read(name: str) -> str:
         return ""
 
 
-def _apparmor_command(executable: Path) -> str:
+def _build_apparmor_command(executable: Path) -> str:
     """Return a shell command that installs an AppArmor profile for this browser, and for its later versions' copies."""
 
     def escaped(path: Path) -> str:
         return re.sub(r'[\\"*?\[\]{}^@]', r"\\\g<0>", str(path))
 
-    copy = programs.copy_around(executable)
+    copy = programs.find_containing_copy(executable)
     paths = (
         f"{escaped(copy.parent.resolve())}/*/{escaped(executable.relative_to(copy))}" if copy else escaped(executable)
     )

@@ -20,7 +20,7 @@ IS_BROKEN = """
   const isBroken = image => image.complete && image.currentSrc && !image.naturalWidth && !image.naturalHeight
     && image.checkVisibility() && image.width > 1;
 """
-_UNDER_WAY = f"""() => {{
+_GET_RENDER_STATE = f"""() => {{
   {ELEMENTS}{ANIMATIONS}{IS_BROKEN}
   document.documentElement?.getBoundingClientRect();  // backgrounds and fonts are asked for as the page is laid out
   const all = elements(), images = all.filter(it => it.localName === "img");
@@ -29,7 +29,7 @@ _UNDER_WAY = f"""() => {{
     animating: ending(all).length > 0,
   }};
 }}"""
-LOOK = f"""closely => {{
+GET_PAGE_STATE = f"""closely => {{
   const [entry] = performance.getEntriesByType("navigation");
   return {{
     status: entry?.responseStatus ?? 0,
@@ -37,11 +37,11 @@ LOOK = f"""closely => {{
     bytes: entry?.decodedBodySize,
     state: document.readyState,
     cut: document.readyState === "complete" && entry?.domContentLoadedEventStart === 0,
-    ...closely && (globalThis.underWay = {_UNDER_WAY})(),
+    ...closely && (globalThis.underWay = {_GET_RENDER_STATE})(),
   }};
 }}"""
 # Timers fire in order, so this one comes after any of the page's that were due, however busy the host is.
-CALM = """async ms => {
+WAIT_AFTER_LOAD = """async ms => {
   const loaded = performance.getEntriesByType("navigation")[0]?.loadEventEnd;
   if (loaded && !matchMedia("(scripting: none)").matches)
     await new Promise(done => setTimeout(done, Math.max(1, loaded + ms - performance.now())));

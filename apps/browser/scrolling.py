@@ -6,14 +6,14 @@ import contextlib
 from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame, Locator
 
-from apps.browser.failures import failed
+from apps.browser.failures import job_failed
 from apps.browser.scripts import ELEMENTS
 from apps.browser.spec.steps import Scroll
 from apps.browser.tab import Tab
 
 _FRAME_S = 2
 # The root's overflow is the viewport's, and so is the body's unless the root has one.
-_HIDDEN = """
+_OVERFLOW_HELPERS = """
   const page = document.scrollingElement ?? document.documentElement;
   const isPage = it => it === document.documentElement
     || it === document.body && getComputedStyle(document.documentElement).overflow === "visible";
@@ -27,22 +27,22 @@ _IS_LARGE = """
   const isLarge = (it, root) => it.clientHeight > Math.min(innerHeight, root.offsetHeight || innerHeight) / 2
     && it.clientWidth > Math.min(innerWidth, root.offsetWidth || innerWidth) / 2;
 """
-_HIDES_MUCH = f"""(root = document.documentElement) => {{
-  {ELEMENTS}{_HIDDEN}{_IS_LARGE}
+_HAS_HIDDEN_OVERFLOW = f"""(root = document.documentElement) => {{
+  {ELEMENTS}{_OVERFLOW_HELPERS}{_IS_LARGE}
   return [root, ...elements(root), ...elements(root.shadowRoot ?? document.createElement("p"))]
     .some(it => (hides(it, "Y") || hides(it, "X")) && isLarge(it, root));
 }}"""
-_HOLDS_FRAME = f"""(frame, root) => {{
+_IS_LARGE_FRAME = f"""(frame, root) => {{
   {_IS_LARGE}
   return root ? root.contains(frame) && isLarge(frame, root) : isLarge(frame, {{}});
 }}"""
 _FRAME_SCROLLS = f"""() => {{
-  {_HIDDEN}
-  return range(page, "Y") > 50 || ({_HIDES_MUCH})();
+  {_OVERFLOW_HELPERS}
+  return range(page, "Y") > 50 || ({_HAS_HIDDEN_OVERFLOW})();
 }}"""
 # A margin or a header around a full-height element lets the page itself move a little.
 _SCROLL = f"""(element, [to, x, y]) => {{
-  {ELEMENTS}{_HIDDEN}
+  {ELEMENTS}{_OVERFLOW_HELPERS}
   const whole = element === document.documentElement || element === document.body;
   const move = (axis, by) => {{
     const own = whole ? range(page, axis) > 100 : range(element, axis) > 0 && clips(element);
@@ -62,24 +62,24 @@ _SCROLL = f"""(element, [to, x, y]) => {{
 
 async def scroll(target: Locator, step: Scroll) -> None:
     if not await target.evaluate(_SCROLL, [step.to, step.x, step.y]):
-        raise failed("step_failed", f"`{step.selector}` does not scroll, and holds nothing that does.")
+        raise job_failed("step_failed", f"`{step.selector}` does not scroll, and holds nothing that does.")
 
 
-async def hides_much(tab: Tab, element: Locator | None = None) -> bool:
+async def has_hidden_overflow(tab: Tab, element: Locator | None = None) -> bool:
     """Most of the page, or of the element, has a scroll bar of its own with more behind it."""
-    own = await (element.evaluate(_HIDES_MUCH) if element else tab.call(_HIDES_MUCH))
-    return bool(own) or await frame_hides_much(tab, element)
+    own = await (element.evaluate(_HAS_HIDDEN_OVERFLOW) if element else tab.call(_HAS_HIDDEN_OVERFLOW))
+    return bool(own) or await has_frame_with_hidden_overflow(tab, element)
 
 
-async def frame_hides_much(tab: Tab, element: Locator | None = None) -> bool:
-    frames = [frame for frame in tab.page.main_frame.child_frames if frame.url and frame not in tab.silent_frames]
-    return any(await asyncio.gather(*(_hides_much(frame, element) for frame in frames)))
+async def has_frame_with_hidden_overflow(tab: Tab, element: Locator | None = None) -> bool:
+    frames = [frame for frame in tab.page.main_frame.child_frames if frame.url and frame not in tab.unresponsive_frames]
+    return any(await asyncio.gather(*(_frame_has_hidden_overflow(frame, element) for frame in frames)))
 
 
-async def _hides_much(frame: Frame, element: Locator | None) -> bool:
+async def _frame_has_hidden_overflow(frame: Frame, element: Locator | None) -> bool:
     with contextlib.suppress(PlaywrightError, TimeoutError):  # it has gone, or the element is in another frame
         async with asyncio.timeout(_FRAME_S):
             root = element and await element.element_handle()
-            if await (await frame.frame_element()).evaluate(_HOLDS_FRAME, root):
+            if await (await frame.frame_element()).evaluate(_IS_LARGE_FRAME, root):
                 return bool(await frame.evaluate(_FRAME_SCROLLS))
     return False

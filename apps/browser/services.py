@@ -21,23 +21,23 @@ GPU_STARTUP_S = 5
 _NETWORK, _GPU = "network service", "GPU process"
 _NAMES = {"network.mojom.NetworkService": _NETWORK, "storage.mojom.StorageService": "storage service", "GPU": _GPU}
 
-Running = dict[str, ProcessRef]
+RunningServices = dict[str, ProcessRef]
 
 
-class Services:
+class ServiceTracker:
     def __init__(self, browser: CDPSession) -> None:
         self._browser = browser
         self._launched_at = self._listed_at = time.monotonic()
-        self._running: Running = {}
+        self._running: RunningServices = {}
 
-    async def running(self) -> Running:
+    async def list_running(self) -> RunningServices:
         """Return the services that run now, by name. The browser is asked only if the last list may be stale."""
         is_recent = time.monotonic() < self._listed_at + LIST_INTERVAL_S
         if not (is_recent and _NETWORK in self._running) or find_crash(self._running):
             self._running, self._listed_at = await self._list(), time.monotonic()
         return self._running
 
-    async def _list(self) -> Running:
+    async def _list(self) -> RunningServices:
         running = {}
         for process in (await self._browser.send("SystemInfo.getProcessInfo"))["processInfo"]:
             with contextlib.suppress(KeyError, psutil.NoSuchProcess):
@@ -47,7 +47,7 @@ class Services:
         return running
 
 
-def find_crash(services: Running) -> Failure | None:
+def find_crash(services: RunningServices) -> Failure | None:
     """Return a failure if one of the services has exited."""
     for name, process in services.items():
         if not process.status():
@@ -57,6 +57,6 @@ def find_crash(services: Running) -> Failure | None:
     return None
 
 
-def network_service_exited(services: Running) -> bool:
+def network_service_exited(services: RunningServices) -> bool:
     """Return true if the network service has exited. The contexts that were open lose their cookies and proxy."""
     return _NETWORK in services and not services[_NETWORK].status()

@@ -12,40 +12,42 @@ from playwright.async_api import BrowserContext, Route
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import databases
-from apps.browser.interception import unless_closed
-from apps.browser.report import Report
+from apps.browser.interception import ignore_if_closed
+from apps.browser.report import OutcomeBuilder
 from apps.browser.tab import Tab
 
 SAVE_S = 7
 
-Session = dict[str, Any]
+StoredSession = dict[str, Any]
 
-_KEY = "sessionStorage"
+_SESSION_STORAGE = "sessionStorage"
 _WRITE = "items => items.forEach(({name, value}) => sessionStorage.setItem(name, value))"
 _READ = """() => Array.from({length: sessionStorage.length}, (_, at) => sessionStorage.key(at)).sort()
   .map(name => ({name, value: sessionStorage.getItem(name)}))"""
 
 
-def storage_state(session: Session) -> Any:
+def to_playwright_state(session: StoredSession) -> Any:
     """The part that Playwright loads."""
-    origins = [{"localStorage": [], **_without(origin, _KEY)} for origin in session.get("origins", [])]
+    origins = [{"localStorage": [], **_without(origin, _SESSION_STORAGE)} for origin in session.get("origins", [])]
     stored = [origin for origin in origins if origin["localStorage"] or origin.get("indexedDB")]
     return {"cookies": session.get("cookies", []), "origins": stored}
 
 
-async def load(tab: Tab, session: Session) -> None:
+async def load_session(tab: Tab, session: StoredSession) -> None:
     """Written once, ahead of the first page. A script on each navigation would bring a spent token back."""
-    if origins := [origin for origin in session.get("origins", []) if origin.get(_KEY) or databases.is_packed(origin)]:
-        async with _blank_pages(tab):
+    if origins := [
+        origin for origin in session.get("origins", []) if origin.get(_SESSION_STORAGE) or databases.is_packed(origin)
+    ]:
+        async with _serve_blank_pages(tab):
             for origin in origins:
                 await tab.page.goto(origin["origin"])
-                await tab.page.evaluate(_WRITE, origin.get(_KEY, []))
+                await tab.page.evaluate(_WRITE, origin.get(_SESSION_STORAGE, []))
                 if databases.is_packed(origin):
                     await databases.unpack(tab.page)
             await tab.page.goto("about:blank")
 
 
-async def save(context: BrowserContext, tabs: list[Tab], last: Session, report: Report) -> None:
+async def save_session(context: BrowserContext, tabs: list[Tab], last: StoredSession, report: OutcomeBuilder) -> None:
     outcome = report.outcome
     try:
         async with asyncio.timeout(SAVE_S):
@@ -55,52 +57,54 @@ async def save(context: BrowserContext, tabs: list[Tab], last: Session, report: 
             for tab in tabs:
                 if tab is tabs[0] or not tab.page.is_closed():
                     # A popup starts with an empty or a stale copy, so an earlier tab's stands.
-                    per_tab |= await _session_storage(tab, tab.origins - per_tab.keys())
-            outcome.session = _merged(await _storage_state(context, tabs[0], report), per_tab)
+                    per_tab |= await _read_session_storage(tab, tab.origins - per_tab.keys())
+            outcome.session = _merge_session_storage(await _read_storage_state(context, tabs[0], report), per_tab)
     except (PlaywrightError, TimeoutError):
         kept = "Its cookies were saved over its last good storage" if outcome.session else "The last good one stays"
-        give_up(report, kept)
+        warn_not_saved(report, kept)
 
 
-def give_up(report: Report, kept: str = "The last good one stays") -> None:
-    _doubt(report, f"The identity's session could not be read back. {kept}.")
+def warn_not_saved(report: OutcomeBuilder, kept: str = "The last good one stays") -> None:
+    _mark_uncertain(report, f"The identity's session could not be read back. {kept}.")
 
 
-def note_cut(report: Report, urls: list[str]) -> None:
+def warn_unfinished_requests(report: OutcomeBuilder, urls: list[str]) -> None:
     for url in urls:
-        _doubt(report, f"The job ended before {url} had answered, so the site may know a newer session.")
+        _mark_uncertain(report, f"The job ended before {url} had answered, so the site may know a newer session.")
 
 
-def _doubt(report: Report, message: str) -> None:
+def _mark_uncertain(report: OutcomeBuilder, message: str) -> None:
     report.outcome.session_uncertain = True
     report.warn("session_not_saved", message)
 
 
-async def _storage_state(context: BrowserContext, tab: Tab, report: Report) -> Any:
+async def _read_storage_state(context: BrowserContext, tab: Tab, report: OutcomeBuilder) -> Any:
     state, stale = await context.storage_state(indexed_db=True), False
     if origins := [origin["origin"] for origin in state["origins"] if databases.may_need_packing(origin)]:
-        async with _blank_pages(tab):
+        async with _serve_blank_pages(tab):
             for origin in origins:
-                await _open(tab, origin)
+                await _open_origin(tab, origin)
                 changed, lost = await databases.pack(tab.page)
                 stale |= changed
                 for kind in sorted(set(lost)):
-                    _doubt(report, f"An IndexedDB record of {origin} was left out: its {kind} cannot be exported.")
+                    _mark_uncertain(
+                        report, f"An IndexedDB record of {origin} was left out: its {kind} cannot be exported."
+                    )
     return await context.storage_state(indexed_db=True) if stale else state
 
 
-async def _session_storage(tab: Tab, wanted: set[str]) -> dict[str, Any]:
+async def _read_session_storage(tab: Tab, wanted: set[str]) -> dict[str, Any]:
     """It can be read only from a document of its origin, in its own tab."""
     found = {}
     if origins := sorted(wanted):
-        async with _blank_pages(tab):
+        async with _serve_blank_pages(tab):
             for origin in origins:
-                await _open(tab, origin)
+                await _open_origin(tab, origin)
                 found[origin] = await tab.page.evaluate(_READ)
     return found
 
 
-async def _open(tab: Tab, origin: str) -> None:
+async def _open_origin(tab: Tab, origin: str) -> None:
     """The site's page may be starting a navigation of its own, which interrupts ours."""
     with contextlib.suppress(PlaywrightError):
         await tab.page.goto(origin)
@@ -108,16 +112,16 @@ async def _open(tab: Tab, origin: str) -> None:
     await tab.page.goto(origin)
 
 
-def _merged(state: Any, per_tab: dict[str, Any]) -> Session:
+def _merge_session_storage(state: Any, per_tab: dict[str, Any]) -> StoredSession:
     origins = {origin["origin"]: origin for origin in state["origins"]}
     for name, items in per_tab.items():
         if items:
-            origins.setdefault(name, {"origin": name, "localStorage": []})[_KEY] = items
+            origins.setdefault(name, {"origin": name, "localStorage": []})[_SESSION_STORAGE] = items
     return {"cookies": state["cookies"], "origins": list(origins.values())}
 
 
 @contextlib.asynccontextmanager
-async def _blank_pages(tab: Tab) -> AsyncIterator[None]:
+async def _serve_blank_pages(tab: Tab) -> AsyncIterator[None]:
     """Every address gives an empty page, so that neither the site nor its service worker takes part."""
 
     async def blank(route: Route) -> None:
@@ -125,7 +129,7 @@ async def _blank_pages(tab: Tab) -> AsyncIterator[None]:
 
     await tab.session.send("Network.enable")
     await tab.session.send("Network.setBypassServiceWorker", {"bypass": True})
-    await tab.page.route("**/*", unless_closed(blank))
+    await tab.page.route("**/*", ignore_if_closed(blank))
     yield
     await tab.page.unroute("**/*")
     await tab.session.send("Network.setBypassServiceWorker", {"bypass": False})

@@ -9,14 +9,14 @@ import signal
 import sys
 from pathlib import Path
 
-_MERGED = ("--disable-features=", "--enable-features=")
+_FEATURE_FLAGS = ("--disable-features=", "--enable-features=")
 _NICE = 5
 
 
-def merged(arguments: list[str]) -> list[str]:
+def merge_feature_flags(arguments: list[str]) -> list[str]:
     """Chromium reads only the last of each list of features, which would drop Playwright's."""
-    lists = {flag: [it.removeprefix(flag) for it in arguments if it.startswith(flag)] for flag in _MERGED}
-    others = [argument for argument in arguments if not argument.startswith(_MERGED)]
+    lists = {flag: [it.removeprefix(flag) for it in arguments if it.startswith(flag)] for flag in _FEATURE_FLAGS}
+    others = [argument for argument in arguments if not argument.startswith(_FEATURE_FLAGS)]
     return [*(flag + ",".join(features) for flag, features in lists.items() if features), *others]
 
 
@@ -25,7 +25,7 @@ def write_preferences(profile: str, preferences: str) -> None:
     Path(profile, "Default", "Preferences").write_text(preferences)
 
 
-def become(uid: int, gid: int, profile: str) -> None:
+def drop_privileges(uid: int, gid: int, profile: str) -> None:
     for folder, _, files in os.walk(profile, topdown=False):
         for path in (*(f"{folder}/{name}" for name in files), folder):
             os.lchown(path, uid, gid)
@@ -34,7 +34,7 @@ def become(uid: int, gid: int, profile: str) -> None:
     os.setuid(uid)
 
 
-def give_way() -> None:
+def lower_priority() -> None:
     """On a saturated host, heartbeats and refusals come before pages."""
     os.nice(_NICE)
     # Where Linux shares the CPU by session, a process's own niceness counts only within its session.
@@ -48,14 +48,14 @@ def main(arguments: list[str]) -> None:
     del os.environ["SHIM_PYTHON"]
     (profile,) = (argument.partition("=")[2] for argument in arguments if argument.startswith("--user-data-dir="))
     write_preferences(profile, os.environ.pop("SHIM_PREFERENCES"))
-    give_way()
+    lower_priority()
     if user := os.environ.pop("SHIM_USER", None):
         uid, gid = user.split(":")
-        become(int(uid), int(gid), profile)
+        drop_privileges(int(uid), int(gid), profile)
     os.chdir(os.environ["HOME"])
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would hand that on
     try:
-        os.execv(browser, [browser, *merged(arguments)])
+        os.execv(browser, [browser, *merge_feature_flags(arguments)])
     except OSError as error:
         sys.exit(f"{browser} cannot be run by user {os.getuid()}: {error.strerror}")
 

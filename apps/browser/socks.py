@@ -5,7 +5,7 @@ from ipaddress import ip_address
 
 from apps.browser.proxies import Proxy
 from apps.browser.urls import Target
-from apps.browser.wire import Wire
+from apps.browser.wire import GuardedSocket
 
 _VERSION = 5
 _NO_LOGIN, _PASSWORD, _NO_METHOD = 0, 2, 0xFF
@@ -26,11 +26,11 @@ class ProtocolError(Exception):
     """The peer does not speak SOCKS5, or asks for something other than a TCP connection."""
 
 
-class LoginRefused(Exception):
+class AuthenticationFailed(Exception):
     pass
 
 
-async def read_request(browser: Wire) -> tuple[str, int]:
+async def read_request(browser: GuardedSocket) -> tuple[str, int]:
     """Greets a client, and returns the host and port that it asks for."""
     methods = await browser.read_exactly(await _read_after_version(browser))
     if _NO_LOGIN not in methods:
@@ -40,28 +40,28 @@ async def read_request(browser: Wire) -> tuple[str, int]:
     command = await _read_after_version(browser)
     wanted = await _read_host_and_port(browser)
     if command != _CONNECT:
-        await answer(browser, Reply.COMMAND_NOT_SUPPORTED)
+        await send_reply(browser, Reply.COMMAND_NOT_SUPPORTED)
         raise ProtocolError
     return wanted
 
 
-async def answer(browser: Wire, reply: Reply) -> None:
+async def send_reply(browser: GuardedSocket, reply: Reply) -> None:
     await browser.write(bytes([_VERSION, reply, 0, _IPV4]) + bytes(6))
 
 
-async def request(wire: Wire, proxy: Proxy, target: Target) -> int:
+async def request_connection(wire: GuardedSocket, proxy: Proxy, target: Target) -> int:
     """Logs in to a proxy and asks it for a connection. Returns its reply."""
     methods = [_NO_LOGIN, _PASSWORD] if proxy.username else [_NO_LOGIN]
     await wire.write(bytes([_VERSION, len(methods), *methods]))
     method = await _read_after_version(wire)
     if method not in methods:
-        raise LoginRefused
+        raise AuthenticationFailed
     if method == _PASSWORD:
-        await wire.write(b"\x01" + _counted(proxy.username) + _counted(proxy.password))
+        await wire.write(b"\x01" + _length_prefixed(proxy.username) + _length_prefixed(proxy.password))
         if (await wire.read_exactly(2))[1]:
-            raise LoginRefused
+            raise AuthenticationFailed
     if isinstance(target.host, str):
-        host = bytes([_NAME]) + _counted(target.host)
+        host = bytes([_NAME]) + _length_prefixed(target.host)
     else:
         host = bytes([_IPV4 if target.host.version == 4 else _IPV6]) + target.host.packed
     await wire.write(bytes([_VERSION, _CONNECT, 0]) + host + target.port.to_bytes(2))
@@ -71,14 +71,14 @@ async def request(wire: Wire, proxy: Proxy, target: Target) -> int:
     return reply
 
 
-async def _read_after_version(wire: Wire) -> int:
+async def _read_after_version(wire: GuardedSocket) -> int:
     version, value = await wire.read_exactly(2)
     if version != _VERSION:
         raise ProtocolError
     return value
 
 
-async def _read_host_and_port(wire: Wire) -> tuple[str, int]:
+async def _read_host_and_port(wire: GuardedSocket) -> tuple[str, int]:
     _, kind = await wire.read_exactly(2)
     if kind == _NAME:
         [size] = await wire.read_exactly(1)
@@ -90,6 +90,6 @@ async def _read_host_and_port(wire: Wire) -> tuple[str, int]:
     return host, int.from_bytes(await wire.read_exactly(2))
 
 
-def _counted(text: str) -> bytes:
+def _length_prefixed(text: str) -> bytes:
     data = text.encode()
     return bytes([len(data)]) + data

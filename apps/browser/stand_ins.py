@@ -12,13 +12,13 @@ from playwright.async_api import ElementHandle, Frame, JSHandle
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import frames
-from apps.browser.boxes import Box, layout
-from apps.browser.frames import Embedded, Photographer
-from apps.browser.screenshots import Camera
+from apps.browser.boxes import Box, get_layout
+from apps.browser.frames import Iframe, IframeCapturer
+from apps.browser.screenshots import Screenshotter
 from apps.browser.tab import Tab
 
 # Only a listener that printing itself calls sees the page as it is laid out on the paper.
-_GAUGE = """it => {
+_MEASURE_ON_PAPER = """it => {
   const measure = () => {
     const style = getComputedStyle(it), padding = side => parseFloat(style[`padding${side}`]);
     return [it.clientWidth - padding("Left") - padding("Right"), it.clientHeight - padding("Top") - padding("Bottom")]
@@ -32,7 +32,7 @@ _GAUGE = """it => {
   return gauge;
 }"""
 # In the top layer nothing clips, fades or covers it, and unlike a move in the document that does not load it again.
-_LIFT = """(it, [width, height]) => {
+_MOVE_TO_TOP_LAYER = """(it, [width, height]) => {
   const {background, colorScheme, zoom} = getComputedStyle(it), [x, y] = [scrollX, scrollY];
   const sheet = new CSSStyleSheet(), roots = new Set([document, it.getRootNode()]);
   const important = rules => rules.replaceAll(";", " !important;");
@@ -57,7 +57,7 @@ _LIFT = """(it, [width, height]) => {
   };
   return {move, cancel};
 }"""
-_STAND_IN = """async (it, src) => {
+_SET_BACKGROUND = """async (it, src) => {
   await Object.assign(new Image(), {src}).decode();  // the page's security policy may refuse it
   const before = it.style.cssText;
   it.style.setProperty("background", `url(${src}) 0 0 / contain no-repeat content-box`, "important");
@@ -68,13 +68,13 @@ _STAND_IN = """async (it, src) => {
 }"""
 
 
-async def unprinted(tab: Tab) -> list[Embedded]:
+async def find_unprintable(tab: Tab) -> list[Iframe]:
     """The full browser prints every frame."""
     if not tab.page.main_frame.child_frames:
         return []
     if not (await tab.session.send("Browser.getVersion"))["product"].startswith("Headless"):
         return []
-    return await frames.outermost(tab.page.main_frame, _is_in_another_process, (await layout(tab))[1])
+    return await frames.find_outermost(tab.page.main_frame, _is_in_another_process, (await get_layout(tab))[1])
 
 
 async def _is_in_another_process(frame: Frame, _: ElementHandle) -> bool:
@@ -85,31 +85,31 @@ async def _is_in_another_process(frame: Frame, _: ElementHandle) -> bool:
     return True
 
 
-async def print_with(
+async def print_with_screenshots(
     tab: Tab,
-    blank: list[Embedded],
-    camera: Camera,
+    blank: list[Iframe],
+    camera: Screenshotter,
     animations: str,
     rehearse: Callable[[], Awaitable[bytes]],
     print_out: Callable[[], Awaitable[bytes]],
 ) -> bytes:
     """`rehearse` lays the page out as `print_out` will. Each picture is its frame's background."""
     changes: list[JSHandle] = []
-    gauges: dict[Embedded, JSHandle] = {}
-    sizes: dict[Embedded, list[int]] = {}
-    async with frames.undone(tab, changes):
+    gauges: dict[Iframe, JSHandle] = {}
+    sizes: dict[Iframe, list[int]] = {}
+    async with frames.undo_afterwards(tab, changes):
         for it in blank:
             with contextlib.suppress(PlaywrightError):  # one that has gone is warned of below
-                gauges[it] = await it.element.evaluate_handle(_GAUGE)
+                gauges[it] = await it.element.evaluate_handle(_MEASURE_ON_PAPER)
                 changes.append(gauges[it])
         await rehearse()
         for it, gauge in gauges.items():
             with contextlib.suppress(PlaywrightError):
                 size = await gauge.evaluate("it => it.size")
                 if (box := Box(0, 0, *size)).has_area:
-                    picture = await camera.take_alone(tab, box, animations, partial(_pieces, tab, it, box))
+                    picture = await camera.take_transparent(tab, box, animations, partial(_capture_tiles, tab, it, box))
                     source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
-                    changes.append(await it.element.evaluate_handle(_STAND_IN, source))
+                    changes.append(await it.element.evaluate_handle(_SET_BACKGROUND, source))
                 sizes[it] = size
         data = await print_out()
         for it in blank:
@@ -120,19 +120,21 @@ async def print_with(
     return data
 
 
-async def _pieces(tab: Tab, embedded: Embedded, box: Box, photographer: Photographer) -> list[tuple[Box, bytes]]:
-    screen = (await layout(tab))[1]._replace(x=0, y=0)
+async def _capture_tiles(tab: Tab, embedded: Iframe, box: Box, photographer: IframeCapturer) -> list[tuple[Box, bytes]]:
+    screen = (await get_layout(tab))[1]._replace(x=0, y=0)
     lifts: list[JSHandle] = []
     taken = []
-    async with frames.undone(tab, lifts):
-        lifts.append(await embedded.element.evaluate_handle(_LIFT, [box.width, box.height]))
+    async with frames.undo_afterwards(tab, lifts):
+        lifts.append(await embedded.element.evaluate_handle(_MOVE_TO_TOP_LAYER, [box.width, box.height]))
         around = embedded.frame.parent_frame
         while around and around.parent_frame:
-            lifts.append(await (await around.frame_element()).evaluate_handle(_LIFT, [screen.width, screen.height]))
+            lifts.append(
+                await (await around.frame_element()).evaluate_handle(_MOVE_TO_TOP_LAYER, [screen.width, screen.height])
+            )
             around = around.parent_frame
         for part in box.tiles(screen):
             await lifts[0].evaluate("(it, to) => it.move(...to)", [-part.x, -part.y])
-            if not await photographer.draw(embedded):
+            if not await photographer.wait_for_render(embedded):
                 tab.watch.warn("content_clipped", f"Part of the frame {embedded.frame.url} could not be printed.")
-            taken.append((part, await photographer.take(part._replace(x=0, y=0))))
+            taken.append((part, await photographer.capture_region(part._replace(x=0, y=0))))
     return taken

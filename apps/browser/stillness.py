@@ -9,16 +9,16 @@ import re
 
 from playwright.async_api import Response
 
-DOCUMENT_BYTES = 200_000
+MAX_DOCUMENT_BYTES = 200_000
 # Timers and frame requests are each numbered from 1, for all of a document's worlds together.
-IS_STILL = """() => {
+GET_STATE_IF_IDLE = """() => {
   const isFirst = setTimeout(() => 0) === 1 && requestAnimationFrame(() => 0) === 1;
   return isFirst && !window.length ? globalThis.underWay?.() : null;
 }"""
 
-_MOST_SCRIPTS = 4
-_SCRIPT_BYTES = 5000
-_PLAIN = ("document", "stylesheet", "image", "font", "script")
+_MAX_SCRIPTS = 4
+_MAX_SCRIPT_BYTES = 5000
+_STATIC_TYPES = ("document", "stylesheet", "image", "font", "script")
 _SCRIPT = re.compile(rb"<script.*?(?:</script[\s/>]|\Z)", re.I | re.S)
 _HANDLER = re.compile(rb"""[\s"'/]on[a-z]{3,40}\s{0,40}=|\0""", re.I)
 # The ways to make a callback, to hand one over other than to a timer, and to hide a script's text from this.
@@ -30,7 +30,7 @@ _CALLBACK = re.compile(
 )
 
 
-class Sources:
+class PageSources:
     """The first document of a context and its scripts, while they are few and small enough to read."""
 
     def __init__(self) -> None:
@@ -38,10 +38,10 @@ class Sources:
         self._document: Response | None = None
         self._scripts: list[Response] = []
 
-    def note_request(self, resource_type: str) -> None:
-        self.are_readable &= resource_type in _PLAIN
+    def record_request(self, resource_type: str) -> None:
+        self.are_readable &= resource_type in _STATIC_TYPES
 
-    def note_response(self, response: Response, resource_type: str) -> None:
+    def record_response(self, response: Response, resource_type: str) -> None:
         if not self.are_readable:
             return
         if resource_type == "document" and not 300 <= response.status < 400:
@@ -49,10 +49,10 @@ class Sources:
         elif resource_type == "script":
             length = response.headers.get("content-length", "")
             self._scripts.append(response)
-            is_small = len(length) < 10 and length.isdecimal() and int(length) <= _SCRIPT_BYTES
-            self.are_readable = is_small and len(self._scripts) <= _MOST_SCRIPTS
+            is_small = len(length) < 10 and length.isdecimal() and int(length) <= _MAX_SCRIPT_BYTES
+            self.are_readable = is_small and len(self._scripts) <= _MAX_SCRIPTS
 
-    async def leave_no_callback(self, within_s: float) -> bool:
+    async def have_no_callbacks(self, within_s: float) -> bool:
         """A worker's script is read from the worker, which may never answer."""
         if not self._document:
             return False

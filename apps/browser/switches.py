@@ -49,6 +49,6 @@ PREFERENCES = {
 """The profile's Preferences file, for the services that no switch turns off."""
 
 
-def command_line(release_options: Sequence[str]) -> list[str]:
+def build_command_line(release_options: Sequence[str]) -> list[str]:
     """Return a release's options followed by Loadline's switches. Chromium uses the last value of a repeated switch."""
     return [*release_options, *_NETWORK, *_RENDERERS, f"--disable-features={','.join(_DISABLED_FEATURES)}"]

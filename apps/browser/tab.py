@@ -13,49 +13,49 @@ from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures, interception, scripts, stillness
 from apps.browser.bundles import ORIGIN
-from apps.browser.order import Order
+from apps.browser.order import AttemptSpec
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
 from apps.browser.spec.base import LoadState
-from apps.browser.watch import Watch
-from apps.browser.world import World
+from apps.browser.watch import NetworkMonitor
+from apps.browser.world import IsolatedWorld
 
 T = TypeVar("T")
 
-CALM_MS = 70
+REDIRECT_WAIT_MS = 70
 """A script that redirects this soon after the load event is followed."""
-REFRESH_S = 5
+MAX_REFRESH_S = 5
 """A meta refresh to another page is followed if it waits no longer than this."""
 FONT_S = 3.2
 """Chromium hides text for three seconds while its font loads, and then draws it in another."""
 
 _POLL_S = 0.1
 _START_S = 1
-_WORTH_ASKING_S = 0.012
-_DELAY_LOAD = ("document", "script", "stylesheet", "image")
-_REACHED = {"complete": {"domcontentloaded", "load"}, "interactive": {"domcontentloaded"}}
+_MIN_IDLE_CHECK_S = 0.012
+_LOAD_BLOCKING_TYPES = ("document", "script", "stylesheet", "image")
+_STATES_BY_READY_STATE = {"complete": {"domcontentloaded", "load"}, "interactive": {"domcontentloaded"}}
 _SAME_DOCUMENT = ("sameDocument", "historySameDocument")
 _UNUSABLE = re.compile("Failed to decode downloaded font|Refused to (apply style|execute script) from")
 
 
-class Attached(NamedTuple):
+class AttachedPage(NamedTuple):
     page: Page
     session: CDPSession
     frame_id: str
 
 
-async def attach(page: Page) -> Attached:
+async def attach(page: Page) -> AttachedPage:
     """For a blank page, of which there is nothing to hear until it is sent somewhere."""
     session = await page.context.new_cdp_session(page)
-    return Attached(page, session, (await _enable(session))["frame"]["id"])
+    return AttachedPage(page, session, (await _enable_page_events(session))["frame"]["id"])
 
 
-async def _enable(session: CDPSession) -> Any:
+async def _enable_page_events(session: CDPSession) -> Any:
     answers = await asyncio.gather(session.send("Page.getFrameTree"), session.send("Page.enable"))
     return answers[0]["frameTree"]
 
 
 class Tab:
-    def __init__(self, page: Page, session: CDPSession, order: Order, watch: Watch) -> None:
+    def __init__(self, page: Page, session: CDPSession, order: AttemptSpec, watch: NetworkMonitor) -> None:
         self.page = page
         self.session = session
         self.watch = watch
@@ -72,47 +72,47 @@ class Tab:
         """At the last look, an animation had yet to end."""
         self.calm = True
         """The moments after the load event, in which a page often changes, are over."""
-        self.silent_frames: set[Frame] = set()
+        self.unresponsive_frames: set[Frame] = set()
         self.followed_frames: set[Frame] = set()
         self.opened_windows = False
         self._work = order.work
         self.frame_id = ""
-        self._world = World(session)
+        self._world = IsolatedWorld(session)
         self._is_error_page = False
         self._navigating = False
         self._expected_until = 0.0
         self._reached = {"domcontentloaded", "load"}
         self._loaded_at = 0.0
         self._is_small = False
-        self._moves = 0
+        self._navigation_count = 0
         self._changed = asyncio.Event()
         self._listen()
         if order.session is not None:
             # Playwright's event, since our session hears nothing of a frame in another process.
-            page.on("framenavigated", self._note_origin)
+            page.on("framenavigated", self._record_origin)
             for frame in page.frames:
-                self._note_origin(frame)
+                self._record_origin(frame)
 
     @classmethod
-    async def of_blank(cls, blank: Attached, order: Order, watch: Watch) -> Self:
+    async def from_blank(cls, blank: AttachedPage, order: AttemptSpec, watch: NetworkMonitor) -> Self:
         tab = cls(blank.page, blank.session, order, watch)
         tab.frame_id = blank.frame_id
-        await tab._apply(order)
+        await tab._apply_options(order)
         return tab
 
     @classmethod
-    async def of_popup(cls, page: Page, order: Order, watch: Watch) -> Self:
+    async def from_popup(cls, page: Page, order: AttemptSpec, watch: NetworkMonitor) -> Self:
         tab = cls(page, await page.context.new_cdp_session(page), order, watch)
-        tree = await _enable(tab.session)
+        tree = await _enable_page_events(tab.session)
         tab.frame_id = tree["frame"]["id"]
         tab._on_committed(tree)
         with contextlib.suppress(PlaywrightError):  # it has moved on, and its events will say so
-            state = (await tab.call(scripts.LOOK, False))["state"]
-            tab._reached |= _REACHED.get(state, set())
-        await tab._apply(order)
+            state = (await tab.call(scripts.GET_PAGE_STATE, False))["state"]
+            tab._reached |= _STATES_BY_READY_STATE.get(state, set())
+        await tab._apply_options(order)
         return tab
 
-    async def _apply(self, order: Order) -> None:
+    async def _apply_options(self, order: AttemptSpec) -> None:
         if order.bundle or "resource_failed" in order.work.fail_on:
             await self.session.send("Log.enable")
         await interception.add_headers(self.session, order.work, self.watch)
@@ -125,26 +125,30 @@ class Tab:
         if answer.get("isDownload"):
             raise _not_a_page(url)
         if answer.get("errorText") == "net::ERR_ABORTED":
-            raise failures.failed("no_content", f"{url} gave no page to show, as with status 204.")
+            raise failures.job_failed("no_content", f"{url} gave no page to show, as with status 204.")
 
     async def settle(self) -> None:
         """Returns once the page has loaded and is going nowhere. Raises if it is an error page."""
-        await self.steadily(lambda: asyncio.sleep(0))
+        await self.retry_on_navigation(lambda: asyncio.sleep(0))
 
-    async def steadily(self, action: Callable[[], Awaitable[T]]) -> T:
+    async def retry_on_navigation(self, action: Callable[[], Awaitable[T]]) -> T:
         """Does something that changes nothing, and again if the page went elsewhere meanwhile."""
         while True:
-            await self.arrive()
-            moves = self._moves
+            await self.wait_for_load()
+            moves = self._navigation_count
             attempt = asyncio.ensure_future(self._attempt(action))
             attempt.add_done_callback(lambda _: self._changed.set())
             try:
                 # A call to a document that is on its way out may never be answered.
-                while not attempt.done() and self._moves == moves:
-                    await self._change()
-                if attempt.done() and isinstance(attempt.exception(), PlaywrightError) and self._moves == moves:
-                    await self._change(_START_S)  # the news of a navigation or a close may be behind its error
-                if self._moves == moves:
+                while not attempt.done() and self._navigation_count == moves:
+                    await self._wait_for_event()
+                if (
+                    attempt.done()
+                    and isinstance(attempt.exception(), PlaywrightError)
+                    and self._navigation_count == moves
+                ):
+                    await self._wait_for_event(_START_S)  # the news of a navigation or a close may be behind its error
+                if self._navigation_count == moves:
                     return attempt.result()
             finally:
                 if not attempt.cancel() and not attempt.cancelled():
@@ -155,20 +159,20 @@ class Tab:
 
     def failure(self, status: int = 0) -> Failure | None:
         """What is wrong with the document that the page shows."""
-        status = status or self.watch.status_of(self.url)
-        error = self.watch.error_of(self.url)
+        status = status or self.watch.get_status(self.url)
+        error = self.watch.get_error(self.url)
         if status >= 400:
             is_accepted = status in self._work.accept_status and not self.watch.is_logging_in
             return None if is_accepted else failures.http_error(self.url, status)
-        return self.watch.failure_of(self.url, error or "ERR_FAILED") if error or self._is_error_page else None
+        return self.watch.get_load_failure(self.url, error or "ERR_FAILED") if error or self._is_error_page else None
 
-    def delay(self) -> str | None:
+    def describe_delay(self) -> str | None:
         """What keeps the page from having loaded."""
         if self._loaded:
             return None
         if self._navigating or not self.url:
             return "The site had not answered."
-        waited_for = [request.url for request in self.watch.pending(_DELAY_LOAD, self.began)]
+        waited_for = [request.url for request in self.watch.pending(_LOAD_BLOCKING_TYPES, self.began)]
         return (
             f"The page was still loading {', '.join(waited_for[:3])}." if waited_for else "The page was still loading."
         )
@@ -176,37 +180,39 @@ class Tab:
     async def _attempt(self, action: Callable[[], Awaitable[T]]) -> T:
         if self.until == "networkidle":
             await self.page.wait_for_load_state("networkidle")
-        look = await self.call(scripts.LOOK, not self.calm)
-        self._note(look)
-        self._is_small = look["type"] == "text/html" and 0 < look.get("bytes", 0) <= stillness.DOCUMENT_BYTES
+        look = await self.call(scripts.GET_PAGE_STATE, not self.calm)
+        self._record_render_state(look)
+        self._is_small = look["type"] == "text/html" and 0 < look.get("bytes", 0) <= stillness.MAX_DOCUMENT_BYTES
         failure = _not_a_page(self.url).failure if look["type"] == "application/pdf" else self.failure(look["status"])
         if failure:
-            await self.stay_calm()
+            await self.wait_for_redirect()
             raise JobFailed(failure)
         # The wait for a late redirect comes after the action, by when most of it has passed.
         value = await action()
-        await self.stay_calm()
+        await self.wait_for_redirect()
         if look["cut"] and look["type"] == "text/html" and self.url.startswith("http"):
             self.watch.warn("page_truncated", f"{self.url} stopped itself before all of its HTML had been read.")
         return value
 
-    async def stay_calm(self) -> None:
+    async def wait_for_redirect(self) -> None:
         if not self.calm:
-            moves = self._moves
-            look = await self._look_if_still() or await self.call(scripts.CALM, CALM_MS)
-            self.calm = self._moves == moves
-            self._note(look)
+            moves = self._navigation_count
+            look = await self._get_state_if_idle() or await self.call(scripts.WAIT_AFTER_LOAD, REDIRECT_WAIT_MS)
+            self.calm = self._navigation_count == moves
+            self._record_render_state(look)
 
-    async def _look_if_still(self) -> Any:
+    async def _get_state_if_idle(self) -> Any:
         """Not asked when the wait is nearly over anyway, as on a busy host."""
-        sources, left_s = self.watch.sources, self._loaded_at + CALM_MS / 1000 - time.monotonic()
-        if left_s < _WORTH_ASKING_S or not (self._is_small and sources.are_readable):
+        sources, left_s = self.watch.sources, self._loaded_at + REDIRECT_WAIT_MS / 1000 - time.monotonic()
+        if left_s < _MIN_IDLE_CHECK_S or not (self._is_small and sources.are_readable):
             return None
-        look, is_harmless = await asyncio.gather(self.call(stillness.IS_STILL), sources.leave_no_callback(left_s))
+        look, is_harmless = await asyncio.gather(
+            self.call(stillness.GET_STATE_IF_IDLE), sources.have_no_callbacks(left_s)
+        )
         is_whole = sources.are_readable and not self.watch.pending(("script",), self.began)
         return look if is_harmless and is_whole else None
 
-    def _note(self, look: dict[str, Any]) -> None:
+    def _record_render_state(self, look: dict[str, Any]) -> None:
         self.drawing, self.animating = look.get("drawing", True), look.get("animating", True)
 
     @property
@@ -218,22 +224,22 @@ class Tab:
         wanted = "load" if self.until == "networkidle" else self.until
         return wanted in self._reached and not self._navigating and time.monotonic() >= self._expected_until
 
-    async def arrive(self) -> None:
+    async def wait_for_load(self) -> None:
         while not self._loaded or self.page.is_closed():
             if self.page.is_closed():
                 raise JobFailed(failures.PAGE_CLOSED)
             if "domcontentloaded" in self._reached and self._only_stalled_fonts_remain():
                 self._reached.add("load")
             else:
-                await self._change()
+                await self._wait_for_event()
 
     def _only_stalled_fonts_remain(self) -> bool:
         """A font holds the load event back for as long as its server is silent."""
         fonts = self.watch.pending(("font",), self.began)
         stalled = bool(fonts) and time.monotonic() - max(fonts.values()) > FONT_S
-        return stalled and "load" not in self._reached and not self.watch.pending(_DELAY_LOAD, self.began)
+        return stalled and "load" not in self._reached and not self.watch.pending(_LOAD_BLOCKING_TYPES, self.began)
 
-    async def _change(self, within_s: float = _POLL_S) -> None:
+    async def _wait_for_event(self, within_s: float = _POLL_S) -> None:
         self._changed.clear()
         timer = asyncio.get_running_loop().call_later(within_s, self._changed.set)
         try:
@@ -249,41 +255,41 @@ class Tab:
             "Page.frameNavigated": self._on_committed,
             "Page.navigatedWithinDocument": self._on_moved_within,
             "Page.frameStoppedLoading": self._on_stopped,
-            "Page.domContentEventFired": lambda _: self._reach("domcontentloaded"),
+            "Page.domContentEventFired": lambda _: self._record_load_state("domcontentloaded"),
             "Page.loadEventFired": self._on_loaded,
             "Page.windowOpen": self._on_window,
             "Page.javascriptDialogOpening": self._on_dialog,
             "Log.entryAdded": self._on_logged,
         }.items():
             self.session.on(name, listener)
-        self.page.on("close", lambda _: self._move())
+        self.page.on("close", lambda _: self._record_navigation())
 
-    def _reach(self, *states: str) -> None:
+    def _record_load_state(self, *states: str) -> None:
         self._reached.update(states)
         self._changed.set()
 
-    def _expect(self, within_s: float) -> None:
+    def _expect_navigation(self, within_s: float) -> None:
         """A navigation that the page asks for may never start, as with a mailto: link."""
         self._expected_until = time.monotonic() + within_s
-        self._move()
+        self._record_navigation()
 
-    def _move(self) -> None:
-        self._moves += 1
+    def _record_navigation(self) -> None:
+        self._navigation_count += 1
         self._changed.set()
 
     def _on_scheduled(self, event: dict[str, Any]) -> None:
         is_refresh = event["frameId"] == self.frame_id and event["reason"].endswith("Refresh")
-        if is_refresh and event["delay"] <= REFRESH_S and event["url"].partition("#")[0] != self.url:
-            self._expect(event["delay"] + _START_S)
+        if is_refresh and event["delay"] <= MAX_REFRESH_S and event["url"].partition("#")[0] != self.url:
+            self._expect_navigation(event["delay"] + _START_S)
 
     def _on_requested(self, event: dict[str, Any]) -> None:
         if event["frameId"] == self.frame_id and event["disposition"] == "currentTab":
-            self._expect(_START_S)
+            self._expect_navigation(_START_S)
 
     def _on_started(self, event: dict[str, Any]) -> None:
         if event["frameId"] == self.frame_id and event["navigationType"] not in _SAME_DOCUMENT:
             self._navigating, self._expected_until, self.began = True, 0, time.monotonic()
-            self._move()
+            self._record_navigation()
 
     def _on_committed(self, event: dict[str, Any]) -> None:
         frame = event["frame"]
@@ -293,16 +299,16 @@ class Tab:
             self._navigating, self._expected_until, self._reached = False, 0, set()
             self.calm, self._loaded_at = False, 0
             self._world.forget()
-            self._move()
+            self._record_navigation()
 
-    def _note_origin(self, frame: Frame) -> None:
+    def _record_origin(self, frame: Frame) -> None:
         if frame.url.startswith("http"):
             with contextlib.suppress(ValueError):
                 self.origins.add(URL(frame.url).origin)
 
     def _on_loaded(self, _: dict[str, Any]) -> None:
         self._loaded_at = time.monotonic()
-        self._reach("load")
+        self._record_load_state("load")
 
     def _on_moved_within(self, event: dict[str, Any]) -> None:
         if event["frameId"] == self.frame_id and event["navigationType"] == "fragment":
@@ -313,7 +319,7 @@ class Tab:
         """Also ends a navigation that led to no document, and a load that the page stopped itself."""
         if event["frameId"] == self.frame_id:
             self._navigating = False
-            self._reach("domcontentloaded", "load")
+            self._record_load_state("domcontentloaded", "load")
 
     def _on_window(self, _: dict[str, Any]) -> None:
         self.opened_windows = True
@@ -327,7 +333,7 @@ class Tab:
         text = event["entry"]["text"]
         _, refused, url = text.partition("Not allowed to load local resource: ")
         if refused and self.shows_bundle:
-            self.watch.note_local_file(url)
+            self.watch.abort_for_local_file(url)
         elif refused or _UNUSABLE.match(text):
             self.watch.warn("resource_failed", text)
 

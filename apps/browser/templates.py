@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from ada_url import URL
 
-from apps.browser.bundles import ORIGIN, Files, missing
-from apps.browser.failures import over_limit
-from apps.browser.order import MB, Order
+from apps.browser.bundles import ORIGIN, Assets, missing_asset_failure
+from apps.browser.failures import limit_exceeded
+from apps.browser.order import MB, AttemptSpec
 from apps.browser.outcome import JobFailed
 
 _MARKUP = re.compile(r"<!--.*?(?:-->|\Z)|<style\b.*?(?:</style|\Z)|<[a-z][^<>]*>", re.I | re.S)
@@ -17,8 +17,8 @@ _SOURCE = re.compile(r"""(\s(?:src|href|xlink:href)\s*=\s*)("[^"]*"|'[^']*'|[^\s
 _CSS_URL = re.compile(r"""\burl\(("[^"]*"|'[^']*'|[^()]*)\)""", re.I)
 
 
-def inlined(template: str, order: Order, warn: Callable[[str, str], None]) -> str:
-    files = order.bundle and Files(order.bundle)
+def inline_assets(template: str, order: AttemptSpec, warn: Callable[[str, str], None]) -> str:
+    files = order.bundle and Assets(order.bundle)
     room = order.limits.request_mb * MB
 
     def address(given: str, resource_type: str) -> str | None:
@@ -32,9 +32,11 @@ def inlined(template: str, order: Order, warn: Callable[[str, str], None]) -> st
             warn("resource_failed", f"A header or footer cannot load {given}. Put it in the template itself.")
             return "data:,"
         if not url.startswith(ORIGIN) or not (found := files.find(url, resource_type)):
-            raise JobFailed(missing(url))
+            raise JobFailed(missing_asset_failure(url))
         if (room := room - len(found[1])) < 0:
-            raise over_limit("request_mb", order.limits.request_mb, "A header or footer is too large with its assets")
+            raise limit_exceeded(
+                "request_mb", order.limits.request_mb, "A header or footer is too large with its assets"
+            )
         return f"data:{found[0].replace(' ', '')};base64,{base64.b64encode(found[1]).decode()}"
 
     def in_css(match: re.Match[str]) -> str:

@@ -11,26 +11,26 @@ from pathlib import Path
 from playwright.async_api import BrowserContext
 from playwright.async_api import Error as PlaywrightError
 
-from apps.browser.artifact_files import Content, take_content
+from apps.browser.artifact_files import ArtifactContent, take_content
 from apps.browser.order import MB
-from apps.browser.report import DIAGNOSTIC_NAMES, Report
+from apps.browser.report import DIAGNOSTIC_NAMES, OutcomeBuilder
 
-TRACE_MB = 50
+MAX_TRACE_MB = 50
 SAVE_S = 7
 
 _NAME = DIAGNOSTIC_NAMES["trace"]
-_LOOK_S = 0.5
+_POLL_S = 0.5
 _LAST_SNAPSHOT_S = 1.5
-_EVENTS = ("trace.trace", "trace.network")
+_EVENT_FILES = ("trace.trace", "trace.network")
 _CREDENTIALS = re.compile(rb"""\b((?:https?|wss?)://)[^\s/?#"\\]{1,2000}@""", re.I)
 
 
 class Trace:
-    def __init__(self, drivers_folder: Path, report: Report) -> None:
+    def __init__(self, drivers_folder: Path, report: OutcomeBuilder) -> None:
         self._folder = drivers_folder / f"job-trace-{secrets.token_hex(8)}"  # the driver's hooks go by this name
         self._report = report
         self._job_ended = asyncio.Event()
-        self._recording: asyncio.Task[Content] | None = None
+        self._recording: asyncio.Task[ArtifactContent] | None = None
 
     async def start(self, context: BrowserContext) -> None:
         with contextlib.suppress(PlaywrightError):
@@ -42,7 +42,7 @@ class Trace:
         if self._recording:
             with contextlib.suppress(PlaywrightError, TimeoutError, OSError, zipfile.BadZipFile):
                 data = await asyncio.wait_for(self._recording, SAVE_S if browser_answers else 0)
-                self._report.keep_diagnostic(_NAME, "application/zip", data)
+                self._report.add_diagnostic(_NAME, "application/zip", data)
                 return
         self._report.warn("diagnostics_cut", f"{_NAME} could not be saved.")
 
@@ -51,24 +51,24 @@ class Trace:
             self._recording.cancel()
         await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
 
-    async def _record(self, context: BrowserContext) -> Content:
+    async def _record(self, context: BrowserContext) -> ArtifactContent:
         is_full = False
         while not is_full and not self._job_ended.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._job_ended.wait(), _LOOK_S)
-            is_full = await asyncio.to_thread(_size, self._folder) > TRACE_MB * MB
+                await asyncio.wait_for(self._job_ended.wait(), _POLL_S)
+            is_full = await asyncio.to_thread(_get_folder_size, self._folder) > MAX_TRACE_MB * MB
         # A trace has the document only around Playwright's own actions, and a plain capture makes none.
         with contextlib.suppress(PlaywrightError, TimeoutError):
             async with asyncio.timeout(_LAST_SNAPSHOT_S):
                 await asyncio.gather(*(page.evaluate("'The end'") for page in context.pages), return_exceptions=True)
         await context.tracing.stop(path=self._folder / _NAME)
-        data, is_cut = await asyncio.to_thread(_repacked, self._folder / _NAME, TRACE_MB * MB)
+        data, is_cut = await asyncio.to_thread(_repack, self._folder / _NAME, MAX_TRACE_MB * MB)
         if is_full or is_cut:
-            self._report.warn("diagnostics_cut", f"{_NAME} reached its limit of {TRACE_MB} MB, and lacks the rest.")
+            self._report.warn("diagnostics_cut", f"{_NAME} reached its limit of {MAX_TRACE_MB} MB, and lacks the rest.")
         return data
 
 
-def _size(folder: Path) -> int:
+def _get_folder_size(folder: Path) -> int:
     size = 0
     for path in folder.rglob("*"):
         with contextlib.suppress(OSError):
@@ -76,11 +76,11 @@ def _size(folder: Path) -> int:
     return size
 
 
-def _repacked(path: Path, room: int) -> tuple[Content, bool]:
+def _repack(path: Path, room: int) -> tuple[ArtifactContent, bool]:
     """Leaves out the stacks, which tell of our own files and of other jobs' calls. Also says whether it was cut."""
     packed, is_cut = path.with_name("repacked.zip"), False
     with zipfile.ZipFile(path) as whole, zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as kept:
-        for name in _EVENTS:
+        for name in _EVENT_FILES:
             size = left = min(room // 2, whole.getinfo(name).file_size)
             is_cut |= size < whole.getinfo(name).file_size
             room -= size

@@ -136,7 +136,7 @@ _BEGIN = f"""() => {{
     return {{...printed, opened: more && folded.filter(open).length > 0}};
   }};
 }}"""
-_JUDGE = "more => paper.judge(more)"
+_MEASURE = "more => paper.judge(more)"
 _END = """() => {
   const {undo, opened, query, x, y} = paper;
   query.onchange = globalThis.paper = null;
@@ -147,7 +147,7 @@ _END = """() => {
 
 
 @dataclass(frozen=True)
-class Printed:
+class PrintMeasurement:
     """How the page lay on the paper."""
 
     width: float
@@ -176,9 +176,9 @@ async def prepare_to_scale(tab: Tab) -> None:
     await tab.call("() => paper.anchor()")
 
 
-async def judge(tab: Tab, open_more: bool = False) -> Printed:
+async def measure(tab: Tab, open_more: bool = False) -> PrintMeasurement:
     """Of the latest print."""
-    return Printed(**await tab.call(_JUDGE, open_more))
+    return PrintMeasurement(**await tab.call(_MEASURE, open_more))
 
 
 async def end(tab: Tab) -> None:

@@ -12,16 +12,16 @@ import h11
 
 from apps.browser import socks
 from apps.browser.addresses import Address
-from apps.browser.dialer import Dialer, alternating, network_failure
+from apps.browser.dialer import Dialer, interleave_families, network_failure
 from apps.browser.outcome import ErrorKind, JobFailed
 from apps.browser.proxies import Proxy
-from apps.browser.urls import Target, read_host
-from apps.browser.wire import Wire
+from apps.browser.urls import Target, parse_host
+from apps.browser.wire import GuardedSocket
 
-ANSWER_TIMEOUT_S = 12.0
+HANDSHAKE_TIMEOUT_S = 12.0
 MAX_HEAD_BYTES = 256 * 1024  # Chromium's own limit
 
-_WHAT_HAPPENED = {
+_MESSAGES = {
     "proxy_auth_failed": "wants a user name and password, or did not accept the route's",
     "proxy_refused": "refused to connect to {target}",
     "proxy_error": "broke off, or does not speak the protocol that its URL names",
@@ -36,9 +36,9 @@ _SOCKS_CODES: dict[int, str] = {
     socks.Reply.CONNECTION_REFUSED: "connection_refused",
     socks.Reply.TIMED_OUT: "connection_timed_out",
 }
-_NOT_ABOUT_THE_ADDRESS = ("proxy_unreachable", "proxy_auth_failed", "proxy_error")
+_PROXY_FAILURE_CODES = ("proxy_unreachable", "proxy_auth_failed", "proxy_error")
 # How Squid, tinyproxy and those that follow RFC 9209 sign an error of their own.
-_SIGNATURES = {
+_ERROR_HEADERS = {
     b"x-squid-error": re.compile(rb"ERR_"),
     b"server": re.compile(rb"^tinyproxy"),
     b"proxy-status": re.compile(rb"error=(dns_|destination_|connection_|http_request_denied|proxy_)[^,]*$"),
@@ -49,52 +49,52 @@ class TunnelRefused(JobFailed):
     """An HTTP proxy will not CONNECT to this port. It may still fetch plain HTTP from it."""
 
 
-class Upstream:
+class UpstreamProxy:
     def __init__(self, route: str, proxy: Proxy, dialer: Dialer) -> None:
         self._route = route
         self._proxy = proxy
         self._dialer = dialer
 
     @property
-    def login_headers(self) -> list[tuple[bytes, bytes]]:
+    def auth_headers(self) -> list[tuple[bytes, bytes]]:
         login = b64encode(f"{self._proxy.username}:{self._proxy.password}".encode())
         return [(b"Proxy-Authorization", b"Basic " + login)] if self._proxy.username else []
 
-    async def dial(self) -> Wire:
+    async def dial(self) -> GuardedSocket:
         """Connects to the proxy itself, which the route's lists do not govern."""
-        proxy = Target(read_host(self._proxy.host), self._proxy.port)
+        proxy = Target(parse_host(self._proxy.host), self._proxy.port)
         try:
-            return await self._dialer.connect(proxy, await self._dialer.addresses_of(proxy))
+            return await self._dialer.connect(proxy, await self._dialer.get_addresses(proxy))
         except JobFailed as error:
             if error.failure.kind is not ErrorKind.NETWORK:
                 raise
             message = f"The proxy of route '{self._route}' cannot be reached. {error.failure.message}"
             raise network_failure("proxy_unreachable", message) from None
 
-    async def tunnel(self, target: Target, addresses: Sequence[Address]) -> Wire:
+    async def tunnel(self, target: Target, addresses: Sequence[Address]) -> GuardedSocket:
         """Asks for the checked addresses in turn, or for the name if the proxy is to resolve it."""
         # IPv4 first: our own preference says nothing about the proxy's network.
-        hosts = alternating(sorted(addresses, key=lambda address: address.version))
+        hosts = interleave_families(sorted(addresses, key=lambda address: address.version))
         errors: list[JobFailed] = []
         for asked in [Target(host, target.port) for host in hosts] or [target]:
             try:
                 return await self._tunnel_to(asked, target)
             except JobFailed as error:
-                if error.failure.code in _NOT_ABOUT_THE_ADDRESS or error.failure.kind is ErrorKind.INFRASTRUCTURE:
+                if error.failure.code in _PROXY_FAILURE_CODES or error.failure.kind is ErrorKind.INFRASTRUCTURE:
                     raise
                 errors.append(error)
         raise errors[0]
 
     def failure(self, code: str, target: Target, status: int | None = None) -> JobFailed:
-        what = _WHAT_HAPPENED[code].format(target=target) + (f" (HTTP {status})" if status else "")
+        what = _MESSAGES[code].format(target=target) + (f" (HTTP {status})" if status else "")
         message = f"The proxy of route '{self._route}', {self._proxy.address}, {what}."
         permanent = code in ("proxy_auth_failed", "proxy_refused") and status not in (408, 429)
         return network_failure(code, message, permanent=permanent)
 
-    def failure_in(self, response: h11.Response, target: Target) -> JobFailed:
+    def failure_from_response(self, response: h11.Response, target: Target) -> JobFailed:
         """Reads an HTTP proxy's own error."""
         status = response.status_code
-        detail = b" ".join(value for name, value in response.headers if name in _SIGNATURES).lower()
+        detail = b" ".join(value for name, value in response.headers if name in _ERROR_HEADERS).lower()
         if status in (401, 407):  # tinyproxy answers a wrong password with 401
             code = "proxy_auth_failed"
         elif b"dns_" in detail:
@@ -107,16 +107,16 @@ class Upstream:
             code = "connection_timed_out" if status == 504 else "address_unreachable"
         return self.failure(code, target, status)
 
-    async def _tunnel_to(self, asked: Target, target: Target) -> Wire:
+    async def _tunnel_to(self, asked: Target, target: Target) -> GuardedSocket:
         wire = await self.dial()
         handshake = self._socks_handshake if self._proxy.scheme == "socks5" else self._http_handshake
         try:
             try:
-                async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
                     await handshake(wire, asked, target)
             except TimeoutError:
                 raise self.failure("connection_timed_out", target) from None
-            except socks.LoginRefused:
+            except socks.AuthenticationFailed:
                 raise self.failure("proxy_auth_failed", target) from None
             except (OSError, socks.ProtocolError, h11.RemoteProtocolError):
                 raise self.failure("proxy_error", target) from None
@@ -125,36 +125,36 @@ class Upstream:
             raise
         return wire
 
-    async def _socks_handshake(self, wire: Wire, asked: Target, target: Target) -> None:
-        if reply := await socks.request(wire, self._proxy, asked):
+    async def _socks_handshake(self, wire: GuardedSocket, asked: Target, target: Target) -> None:
+        if reply := await socks.request_connection(wire, self._proxy, asked):
             raise self.failure(_SOCKS_CODES.get(reply, "address_unreachable"), target)
 
-    async def _http_handshake(self, wire: Wire, asked: Target, target: Target) -> None:
-        http = Http(h11.CLIENT, wire)
-        headers = [(b"Host", str(asked).encode()), *self.login_headers]
+    async def _http_handshake(self, wire: GuardedSocket, asked: Target, target: Target) -> None:
+        http = HttpConnection(h11.CLIENT, wire)
+        headers = [(b"Host", str(asked).encode()), *self.auth_headers]
         await http.send(h11.Request(method="CONNECT", target=str(asked), headers=headers))
         await http.send(h11.EndOfMessage())
         while not isinstance(response := await http.receive(), h11.Response):
             pass
         if response.status_code < 300:
-            http.leave()
+            http.detach()
             return
-        error = self.failure_in(response, target)
+        error = self.failure_from_response(response, target)
         if error.failure.code == "proxy_refused" and error.failure.permanent and target.port != 443:
             raise TunnelRefused(error.failure)
         raise error
 
 
-def is_from_proxy(response: h11.Response) -> bool:
+def is_proxy_error(response: h11.Response) -> bool:
     """Whether an answer to a forwarded request is the proxy's own error, and not the site's."""
-    signed = any(name in _SIGNATURES and _SIGNATURES[name].search(value) for name, value in response.headers)
+    signed = any(name in _ERROR_HEADERS and _ERROR_HEADERS[name].search(value) for name, value in response.headers)
     return response.status_code == 407 or (response.status_code >= 400 and signed)
 
 
-class Http:
+class HttpConnection:
     """One side of an HTTP/1.1 connection."""
 
-    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], wire: Wire) -> None:
+    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], wire: GuardedSocket) -> None:
         self.wire = wire
         self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
 
@@ -166,12 +166,12 @@ class Http:
             self.state.receive_data(await self.wire.read())
         return event
 
-    def leave(self) -> Wire:
+    def detach(self) -> GuardedSocket:
         """Hands the connection over to another protocol, with what was read past the last message."""
         self.wire.unread(self.state.trailing_data[0])
         return self.wire
 
-    def next_exchange(self) -> bool:
+    def start_next_cycle(self) -> bool:
         """Gets ready for another request, if the last one allows that."""
         reusable = self.state.our_state is h11.DONE and self.state.their_state is h11.DONE
         if reusable:

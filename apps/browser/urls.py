@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from ada_url import URL, HostType
 
-from apps.browser.addresses import LOOPBACKS, Address, read_address
+from apps.browser.addresses import LOOPBACKS, Address, parse_address
 
 _PADDING = "".join(map(chr, range(0x21))) + "\u00a0\u200b\u3000\ufeff"
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*):([0-9]+(?:[/\\?#]|$))?", re.IGNORECASE | re.ASCII)
@@ -30,7 +30,7 @@ class Target:
     port: int
 
     def __str__(self) -> str:
-        return f"{bracketed(self.host)}:{self.port}"
+        return f"{bracket_ipv6(self.host)}:{self.port}"
 
     @property
     def fixed_addresses(self) -> tuple[Address, ...]:
@@ -44,35 +44,35 @@ def is_localhost(host: Host) -> bool:
     return isinstance(host, str) and host.rpartition(".")[2] == "localhost"
 
 
-def bracketed(host: Host) -> str:
+def bracket_ipv6(host: Host) -> str:
     return f"[{host}]" if ":" in str(host) else str(host)
 
 
-def read_host(text: str) -> Host:
+def parse_host(text: str) -> Host:
     """Every spelling of one host (case, Unicode, a final dot, octal or decimal IPv4) gives the same value."""
     if text.count(":") > 1 and not text.startswith("["):
         text = f"[{text}]"
-    if _BARE_HOST.fullmatch(text) and (url := _parsed(f"http://{text}/")):
+    if _BARE_HOST.fullmatch(text) and (url := _try_parse(f"http://{text}/")):
         if url.host_type != HostType.DEFAULT:
-            return read_address(url.hostname.strip("[]"))
+            return parse_address(url.hostname.strip("[]"))
         name = url.hostname.removesuffix(".")
         if len(name) <= 253 and _NAME.fullmatch(name):
             return name
     raise ValueError(f"{text[:80]!r} is not a host name or an IP address.")
 
 
-def read_port(text: str) -> int:
+def parse_port(text: str) -> int:
     if not (re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) < 65536):
         raise ValueError("The port must be a number from 1 to 65535.")
     return int(text)
 
 
-def target_of(url: str) -> Target:
+def get_target(url: str) -> Target:
     """Takes a whole http, https, ws or wss URL."""
-    parsed = _parsed(url)
+    parsed = _try_parse(url)
     if parsed is None or parsed.protocol not in _DEFAULT_PORTS:
         raise ValueError("Only http and https URLs can be opened.")
-    return Target(read_host(parsed.hostname), read_port(parsed.port or str(_DEFAULT_PORTS[parsed.protocol])))
+    return Target(parse_host(parsed.hostname), parse_port(parsed.port or str(_DEFAULT_PORTS[parsed.protocol])))
 
 
 def parse_url(text: str) -> str:
@@ -84,29 +84,29 @@ def parse_url(text: str) -> str:
     match = _SCHEME.match(text)
     scheme = match[1].lower() if match else ""
     if scheme in ("http", "https"):
-        url = _parsed(text)
+        url = _try_parse(text)
     elif match and (not match[2] or scheme in _NEVER_HOSTS):
         raise ValueError(f"Only http and https URLs can be opened, and this one begins with '{scheme[:40]}:'.")
     elif re.match(r"(?!//[^/\\])[/\\.~?#]", text):
         raise ValueError("The URL has no host. Write it in full, as in https://example.com/page.")
     else:
-        url = _with_scheme(text.removeprefix("//"))
+        url = _add_scheme(text.removeprefix("//"))
     if url is None:
         raise ValueError("The URL is not valid: its host or its port cannot be read.")
-    target_of(url.href)
+    get_target(url.href)
     return url.href
 
 
-def _with_scheme(text: str) -> URL | None:
-    plain, secure = _parsed(f"http://{text}"), _parsed(f"https://{text}")
+def _add_scheme(text: str) -> URL | None:
+    plain, secure = _try_parse(f"http://{text}"), _try_parse(f"https://{text}")
     if plain is None or secure is None:
         return None
     if plain.port == "443":
         return secure
-    return plain if secure.port or target_of(plain.href).fixed_addresses else secure
+    return plain if secure.port or get_target(plain.href).fixed_addresses else secure
 
 
-def _parsed(text: str) -> URL | None:
+def _try_parse(text: str) -> URL | None:
     try:
         return URL(text)
     except ValueError:

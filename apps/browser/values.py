@@ -5,9 +5,9 @@ from typing import Any
 
 from playwright.async_api import Frame, Locator
 
-from apps.browser.failures import failed, over_limit
-from apps.browser.order import Limits
-from apps.browser.report import Report
+from apps.browser.failures import job_failed, limit_exceeded
+from apps.browser.order import JobLimits
+from apps.browser.report import OutcomeBuilder
 from apps.browser.spec.steps import Evaluate, Extract
 
 # A value is measured in the page, so that one too large never reaches the driver or the worker.
@@ -59,7 +59,7 @@ _EVALUATE = f"""async ([script, arg, keep, room, depth]) => {{
   const value = await ({_RUN})(script, JSON.parse(arg));
   return keep && ({_PACK})(value, room, depth);
 }}"""
-_HOLDS = f"async script => !!await ({_RUN})(script)"
+_IS_TRUTHY = f"async script => !!await ({_RUN})(script)"
 _READ = """(element, property, attribute) => {
   if (attribute) return element.getAttribute(attribute);
   if (property === "html") return element.innerHTML;
@@ -71,36 +71,36 @@ _EXTRACT = f"""(found, [property, attribute, room]) => {{
 }}"""
 
 
-async def evaluate(frame: Frame, step: Evaluate, report: Report, limits: Limits) -> None:
-    arguments = [step.script, json.dumps(step.arg), bool(step.as_), report.result_room, limits.json_depth]
+async def evaluate(frame: Frame, step: Evaluate, report: OutcomeBuilder, limits: JobLimits) -> None:
+    arguments = [step.script, json.dumps(step.arg), bool(step.as_), report.result_bytes_left, limits.json_depth]
     packed = await frame.evaluate(_EVALUATE, arguments)
     if step.as_:
-        report.keep_value(step.as_, _unpack(packed, report, limits))
+        report.add_value(step.as_, _unpack(packed, report, limits))
 
 
-async def holds(frame: Frame, script: str) -> bool:
-    return bool(await frame.evaluate(_HOLDS, script))
+async def is_truthy(frame: Frame, script: str) -> bool:
+    return bool(await frame.evaluate(_IS_TRUTHY, script))
 
 
-async def extract(matches: Locator, step: Extract, report: Report, limits: Limits) -> None:
+async def extract(matches: Locator, step: Extract, report: OutcomeBuilder, limits: JobLimits) -> None:
     read = matches.evaluate_all if step.all else matches.first.evaluate
-    packed = await read(_EXTRACT, [step.property, step.attribute, report.result_room])
-    report.keep_value(step.as_, _unpack(packed, report, limits))
+    packed = await read(_EXTRACT, [step.property, step.attribute, report.result_bytes_left])
+    report.add_value(step.as_, _unpack(packed, report, limits))
 
 
-def _unpack(packed: dict[str, str], report: Report, limits: Limits) -> Any:
+def _unpack(packed: dict[str, str], report: OutcomeBuilder, limits: JobLimits) -> Any:
     match packed.get("problem"):
         case "size":
-            report.check_result(report.result_room + 1)
+            report.check_result_size(report.result_bytes_left + 1)
         case "depth":
-            raise over_limit("json_depth", limits.json_depth, "The value is nested too deeply")
+            raise limit_exceeded("json_depth", limits.json_depth, "The value is nested too deeply")
         case "cycle":
-            raise failed("result_invalid", "The value refers to itself, which JSON cannot express.")
+            raise job_failed("result_invalid", "The value refers to itself, which JSON cannot express.")
         case "node":
-            raise failed("result_invalid", "The value holds an element or a window. Return its text or properties.")
+            raise job_failed("result_invalid", "The value holds an element or a window. Return its text or properties.")
     try:
         value = json.loads(packed["text"])
         json.dumps(value, allow_nan=False)
     except (KeyError, TypeError, ValueError, RecursionError):
-        raise failed("result_invalid", "The page's own JSON.stringify did not give JSON.") from None
+        raise job_failed("result_invalid", "The page's own JSON.stringify did not give JSON.") from None
     return value

@@ -11,23 +11,23 @@ from playwright.async_api import Frame, Locator
 
 from apps.browser import conditions, downloads, failures, functions, masking, pdfs, scrolling, values
 from apps.browser.bundles import ORIGIN
-from apps.browser.order import Device, Order
+from apps.browser.order import AttemptSpec, DeviceProfile
 from apps.browser.outcome import ErrorKind, Failure, JobFailed
 from apps.browser.recording.replay import Replay
-from apps.browser.report import Report
-from apps.browser.screenshots import Camera
+from apps.browser.report import OutcomeBuilder
+from apps.browser.screenshots import Screenshotter
 from apps.browser.spec import Pdf, Screenshot, Step, steps
 from apps.browser.spec.outputs import PdfOptions, ScreenshotOptions
 from apps.browser.spec.recording import BaseRecorded, RecordedNavigate, RecordedStep
 from apps.browser.tab import Tab
 
 EXPECT_S = 5
-Look = Callable[[Tab, Step | RecordedStep | None], Awaitable[None]]
+PageCheck = Callable[[Tab, Step | RecordedStep | None], Awaitable[None]]
 
 _DIAGNOSIS_S = 4
-_KEEP = (steps.Extract, steps.Evaluate, steps.ScreenshotStep, steps.PdfStep, steps.Download)
+_CAPTURING_STEPS = (steps.Extract, steps.Evaluate, steps.ScreenshotStep, steps.PdfStep, steps.Download)
 # The bytes are UTF-8 whatever the page's were, and a saved file has no header to say so.
-_CONTENT = r"""room => {
+_GET_HTML = r"""room => {
   const doctype = document.doctype ? new XMLSerializer().serializeToString(document.doctype) : "";
   let html = document.documentElement?.outerHTML ?? "";
   if (html.length > room) return html.length;
@@ -46,14 +46,14 @@ _CONTENT = r"""room => {
 }"""
 
 
-class Visit:
+class StepRunner:
     def __init__(
         self,
         tab: Tab,
-        order: Order,
-        device: Device,
-        report: Report,
-        look: Look | None = None,
+        order: AttemptSpec,
+        device: DeviceProfile,
+        report: OutcomeBuilder,
+        look: PageCheck | None = None,
         before_step: Callable[[Step | RecordedStep], Awaitable[None]] | None = None,
     ) -> None:
         """`look` judges the page that the job begins on, and each from which it keeps something."""
@@ -62,7 +62,7 @@ class Visit:
         self.step_number: int | None = None
         self.had_acted = False
         """Before the step that is under way."""
-        self._look, self._before_step = look, before_step
+        self._check_page, self._before_step = look, before_step
         self._order = order
         self._work = order.work
         self._device = device
@@ -73,9 +73,9 @@ class Visit:
         self._replay = Replay(order.work.recording, self.tabs, order, device) if order.work.recording else None
 
     @property
-    def camera(self) -> Camera:
-        device = self._replay.windows.device_of(self.tab) if self._replay else self._device
-        return Camera(device, self._order.limits, self._report)
+    def screenshotter(self) -> Screenshotter:
+        device = self._replay.windows.get_device(self.tab) if self._replay else self._device
+        return Screenshotter(device, self._order.limits, self._report)
 
     @property
     def tab(self) -> Tab:
@@ -86,7 +86,7 @@ class Visit:
     @property
     def awaits_element(self) -> bool:
         """The step that is under way has done nothing yet."""
-        step = self._work.journey[self.step_number - 1] if self.step_number else None
+        step = self._work.all_steps[self.step_number - 1] if self.step_number else None
         return self._target is not None and not isinstance(step, steps.Download)
 
     async def open(self) -> None:
@@ -95,49 +95,51 @@ class Visit:
             return
         if url := ORIGIN if self._order.bundle else work.url:
             await self.tab.goto(url)
-        if work.journey or work.wait_for or not work.output or self._look:
+        if work.all_steps or work.wait_for or not work.output or self._check_page:
             await self.tab.settle()
         else:
-            await self.tab.arrive()
-        if self._look and url:
-            await self._look(self.tab, None)
+            await self.tab.wait_for_load()
+        if self._check_page and url:
+            await self._check_page(self.tab, None)
         if work.wait_for:
-            self._awaited = conditions.awaited(work.wait_for)
+            self._awaited = conditions.describe_condition(work.wait_for)
             with _as_failure("wait_failed"):
                 await conditions.wait_for(self.tab.page.main_frame, work.wait_for)
 
-    async def take_steps(self) -> None:
+    async def run_steps(self) -> None:
         if self._order.function:
             self._awaited, self.had_acted = "its function", True
-            await functions.call(self.tab.page, self._order, self._report)
-        for number, step in enumerate(self._work.journey, 1):
+            await functions.run_function(self.tab.page, self._order, self._report)
+        for number, step in enumerate(self._work.all_steps, 1):
             self.step_number = number
             if self._before_step:
                 await self._before_step(step)
             self._report.outcome.acted |= step.acts
-            limit_s = self._limit_s(step)
+            limit_s = self._get_timeout_s(step)
             try:
                 async with asyncio.timeout(limit_s):
                     with _as_failure("script_error" if isinstance(step, steps.Evaluate) else "step_failed"):
-                        await self._take_and_settle(number, step)
+                        await self._run_and_settle(number, step)
             except TimeoutError:
-                raise JobFailed(await self.overdue("step_timeout", f"The step took more than {limit_s:g} s")) from None
+                raise JobFailed(
+                    await self.build_timeout_failure("step_timeout", f"The step took more than {limit_s:g} s")
+                ) from None
             self._target = self._expectation = None
             self.had_acted |= step.acts
             is_first_page = isinstance(step, steps.Goto | RecordedNavigate) and not self.had_acted
-            if self._look and (is_first_page or isinstance(step, _KEEP)):
-                await self._look(self.tab, step)
+            if self._check_page and (is_first_page or isinstance(step, _CAPTURING_STEPS)):
+                await self._check_page(self.tab, step)
         self.step_number = None
 
-    def _limit_s(self, step: Step | RecordedStep) -> float | None:
+    def _get_timeout_s(self, step: Step | RecordedStep) -> float | None:
         if isinstance(step, BaseRecorded):
-            return self._replay.limit_s(step) if self._replay else None
+            return self._replay.get_timeout_s(step) if self._replay else None
         return step.timeout_s or (EXPECT_S if isinstance(step, steps.Expect) else None)
 
     async def capture_output(self) -> None:
         await self._capture_output()
-        if self._look and (self._work.output or self._order.function):
-            await self._look(self.tab, None)
+        if self._check_page and (self._work.output or self._order.function):
+            await self._check_page(self.tab, None)
 
     async def _capture_output(self) -> None:
         if not (output := self._work.output):
@@ -146,7 +148,7 @@ class Visit:
             return
         with _as_failure("capture_failed"):
             if self._replay:
-                await self._replay.windows.leave_phone_layout()
+                await self._replay.windows.disable_mobile_layout()
             if isinstance(output, Screenshot):
                 await self._screenshot(output, self.tab.page.main_frame, "screenshot", is_output=True)
             elif isinstance(output, Pdf):
@@ -154,24 +156,24 @@ class Visit:
             else:
                 await self._content()
 
-    async def overdue(self, code: str, what: str) -> Failure:
+    async def build_timeout_failure(self, code: str, what: str) -> Failure:
         """Says why time ran out. If the page has meanwhile become an error page, that is the cause."""
         if failure := self.tab.failure():
             return failure
         if self._expectation:
-            return Failure(ErrorKind.APPLICATION, "expectation_failed", self._expectation.unmet)
+            return Failure(ErrorKind.APPLICATION, "expectation_failed", self._expectation.last_mismatch)
         awaited = (self._replay and self._replay.awaited) or self._awaited
-        cause = self.tab.delay() or f"It was waiting for {awaited}.{await self._obstacle()}"
+        cause = self.tab.describe_delay() or f"It was waiting for {awaited}.{await self._describe_obstacle()}"
         return Failure(ErrorKind.TIMEOUT, code, f"{what}. {cause}")
 
-    def placed(self, failure: Failure) -> Failure:
+    def add_step_number(self, failure: Failure) -> Failure:
         if self.step_number is None:
             return failure
-        step = self._work.journey[self.step_number - 1]
+        step = self._work.all_steps[self.step_number - 1]
         name = step.type if isinstance(step, BaseRecorded) else step.do
         return replace(failure, step=self.step_number, message=f"Step {self.step_number} ({name}): {failure.message}")
 
-    async def _obstacle(self) -> str:
+    async def _describe_obstacle(self) -> str:
         try:
             async with asyncio.timeout(_DIAGNOSIS_S):
                 await self.tab.session.send("Runtime.evaluate", {"expression": "0"})
@@ -191,13 +193,13 @@ class Visit:
         except PlaywrightError:
             return ""
 
-    async def _take_and_settle(self, number: int, step: Step | RecordedStep) -> None:
+    async def _run_and_settle(self, number: int, step: Step | RecordedStep) -> None:
         tab = self.tab
         try:
             if not isinstance(step, BaseRecorded):
-                await self._take(step)
+                await self._run_step(step)
             elif self._replay:
-                await self._replay.take(number, step)
+                await self._replay.run_step(number, step)
         except PlaywrightError:
             # A window may close itself in answer to a click, before the click has returned.
             if not (tab.page.is_closed() and isinstance(step, steps.Click | steps.Press)):
@@ -211,9 +213,9 @@ class Visit:
                 raise
             await self.tab.settle()
 
-    async def _take(self, step: Step) -> None:
+    async def _run_step(self, step: Step) -> None:
         tab, report, default_name = self.tab, self._report, f"step-{self.step_number}"
-        frame = await self._frame(step)
+        frame = await self._find_frame(step)
         if selector := getattr(step, "selector", None):
             self._awaited, self._target = f"`{selector}`", frame.locator(selector)
         target = self._target or frame.locator(":root")
@@ -223,11 +225,11 @@ class Visit:
             case steps.Click():
                 await self._click(step, target)
             case steps.Fill(secret=str(name)):
-                await masking.note_typed(target, is_secret=True)
+                await masking.mark_field(target, is_secret=True)
                 await target.fill(self._order.secrets[name])
             case steps.Fill():
                 if self._work.secret_names:
-                    await masking.note_typed(target, is_secret=False)
+                    await masking.mark_field(target, is_secret=False)
                 await target.fill(step.value or "")
             case steps.Select():
                 await target.select_option(value=step.value, label=step.label, index=step.index)
@@ -235,12 +237,12 @@ class Visit:
                 await (target if step.selector else tab.page.keyboard).press(step.key)
             case steps.Hover():
                 await target.hover()
-            case steps.Scroll() if step.given("to", "x", "y"):
+            case steps.Scroll() if step.get_set_fields("to", "x", "y"):
                 await scrolling.scroll(target.first, step)
             case steps.Scroll():
                 await target.first.scroll_into_view_if_needed()
             case steps.WaitFor():
-                self._awaited, self._target = conditions.awaited(step), None
+                self._awaited, self._target = conditions.describe_condition(step), None
                 await conditions.wait_for(frame, step)
             case steps.Expect():
                 self._expectation = conditions.Expectation(step)
@@ -257,15 +259,15 @@ class Visit:
             case steps.Download():
                 start = partial(self._start_download, target) if step.selector else None
                 self._awaited = self._awaited if start else "the download"
-                await downloads.keep(tab, frame, start, step, self._order, report)
+                await downloads.save_download(tab, frame, start, step, self._order, report)
 
-    async def _frame(self, step: Step) -> Frame:
+    async def _find_frame(self, step: Step) -> Frame:
         frame = self.tab.page.main_frame
         self._awaited = "the page"
         for selector in getattr(step, "frame", None) or ():
             self._awaited, self._target = f"the frame `{selector}`", frame.locator(selector)
             if not (inner := await (await self._target.element_handle()).content_frame()):
-                raise failures.failed("step_failed", f"`{selector}` is not a frame.")
+                raise failures.job_failed("step_failed", f"`{selector}` is not a frame.")
             frame, self._target = inner, None
         return frame
 
@@ -277,7 +279,7 @@ class Visit:
         async with self.tab.page.context.expect_page() as opened:
             await target.click(**options)
             self._awaited, self._target = "a window to open", None
-        self.tabs.append(await Tab.of_popup(await opened.value, self._order, self.tab.watch))
+        self.tabs.append(await Tab.from_popup(await opened.value, self._order, self.tab.watch))
 
     async def _start_download(self, target: Locator) -> None:
         await target.click()
@@ -286,24 +288,26 @@ class Visit:
     async def _screenshot(self, options: ScreenshotOptions, frame: Frame, name: str, is_output: bool = False) -> None:
         self._target = frame.locator(options.selector).first if options.selector else None
         self._awaited = f"`{options.selector}`" if options.selector else "the page and its images to be drawn"
-        data = await self.tab.steadily(partial(self.camera.take, self.tab, options, self._target))
+        data = await self.tab.retry_on_navigation(partial(self.screenshotter.take, self.tab, options, self._target))
         name = _with_suffix(name, *((".png",) if options.format == "png" else (".jpg", ".jpeg")))
-        self._report.keep_capture(name, f"image/{options.format}", data, is_output)
+        self._report.add_capture(name, f"image/{options.format}", data, is_output)
 
     async def _pdf(self, options: PdfOptions, name: str, is_output: bool = False) -> None:
         self._awaited = "the page and its images to be printed"
         await self.tab.settle()
-        data = await self.tab.steadily(partial(pdfs.print_page, self.tab, options, self._order, self._report))
-        self._report.keep_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
+        data = await self.tab.retry_on_navigation(
+            partial(pdfs.print_page, self.tab, options, self._order, self._report)
+        )
+        self._report.add_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
 
     async def _content(self) -> None:
         self._awaited = "the page"
         await self.tab.settle()
-        html = await self.tab.steadily(partial(self.tab.call, _CONTENT, self._report.artifact_room))
+        html = await self.tab.retry_on_navigation(partial(self.tab.call, _GET_HTML, self._report.artifact_bytes_left))
         if isinstance(html, int):
-            self._report.check_artifact(html)
-        data = self._report.without_secrets(html, "the content").encode()
-        self._report.keep_capture("page.html", "text/html; charset=utf-8", data, is_output=True)
+            self._report.check_artifact_size(html)
+        data = self._report.redact_and_warn(html, "the content").encode()
+        self._report.add_capture("page.html", "text/html; charset=utf-8", data, is_output=True)
 
 
 def _with_suffix(name: str, *suffixes: str) -> str:
@@ -315,4 +319,4 @@ def _as_failure(code: str) -> Iterator[None]:
     try:
         yield
     except PlaywrightError as error:
-        raise failures.failed(code, failures.plain(error)) from error
+        raise failures.job_failed(code, failures.get_error_message(error)) from error

@@ -24,20 +24,20 @@ from playwright.async_api import (
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures, host_faults
-from apps.browser.bundles import ORIGIN, missing
+from apps.browser.bundles import ORIGIN, missing_asset_failure
 from apps.browser.gate import Gate
-from apps.browser.order import Order
+from apps.browser.order import AttemptSpec
 from apps.browser.outcome import ErrorKind, Failure
-from apps.browser.report import Report
-from apps.browser.stillness import Sources
+from apps.browser.report import OutcomeBuilder
+from apps.browser.stillness import PageSources
 
-DRAWN = ("image", "stylesheet", "font", "document")
+RENDERED_TYPES = ("image", "stylesheet", "font", "document")
 """The types of request that a capture waits for."""
 
-_DOCUMENTS_KEPT = 200
-_IMAGES_KEPT = 2000
+_MAX_DOCUMENTS = 200
+_MAX_IMAGES = 2000
 _SCHEMES = ("http:", "https:", "ws:", "wss:", "blob:", "data:", "about:")
-_NOT_FAULTS = ("net::ERR_ABORTED", "net::ERR_BLOCKED_BY_CLIENT")
+_IGNORED_ERRORS = ("net::ERR_ABORTED", "net::ERR_BLOCKED_BY_CLIENT")
 # Chromium refuses a page more than 2,700 requests in flight, or 256 with `keepalive`, or 512 KB of the URLs and headers
 # of those. These thresholds are lower, since some requests finish before the refusal is reported.
 _MANY_REQUESTS = 2000
@@ -45,8 +45,8 @@ _MANY_FETCHES = 200
 _MANY_FETCH_BYTES = 256 * 1024
 
 
-class Watch:
-    def __init__(self, order: Order, gate: Gate, report: Report) -> None:
+class NetworkMonitor:
+    def __init__(self, order: AttemptSpec, gate: Gate, report: OutcomeBuilder) -> None:
         self.aborted: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
         """The first thing seen that ends the job."""
         self.next_download: asyncio.Future[Download] | None = None
@@ -58,7 +58,7 @@ class Watch:
         """Pages that Loadline has open for itself, which do not count against the job."""
         self.activity = 0
         """Rises whenever a request that a capture waits for begins or ends."""
-        self.sources = Sources()
+        self.sources = PageSources()
         self._order = order
         self._gate = gate
         self._report = report
@@ -82,7 +82,7 @@ class Watch:
             self._on_page(page)
         context.on("close", lambda _: self.abort(failures.BROWSER_LOST))
         if self._order.work.dialogs == "accept":
-            context.on("dialog", self._accept)
+            context.on("dialog", self._accept_dialog)
         if "console_error" in self._order.work.fail_on:
             context.on("console", self._on_console)
             context.on("weberror", self._on_page_error)
@@ -111,52 +111,54 @@ class Watch:
 
     def check_pages(self, count: int) -> None:
         if count - self.own_pages > (limit := self._order.limits.pages):
-            self.abort(failures.over_limit("pages", limit, "The job has too many pages open").failure)
+            self.abort(failures.limit_exceeded("pages", limit, "The job has too many pages open").failure)
 
     def pending(self, types: Collection[str], since: float) -> dict[Request, float]:
         """Unfinished requests, with the time at which each began."""
         return {request: at for request, at in self._pending.items() if at >= since and request.resource_type in types}
 
-    def drawn_requests(self, page: Page, since: float) -> dict[Request, float]:
+    def get_rendered_requests(self, page: Page, since: float) -> dict[Request, float]:
         """The unfinished requests for what a page shows."""
-        return {request: at for request, at in self.pending(DRAWN, since).items() if _is_part_of(request, page)}
+        return {
+            request: at for request, at in self.pending(RENDERED_TYPES, since).items() if _is_part_of(request, page)
+        }
 
     def forget(self, request: Request) -> None:
-        if self._pending.pop(request, None) and request.resource_type in DRAWN:
+        if self._pending.pop(request, None) and request.resource_type in RENDERED_TYPES:
             self.activity += 1
 
     @property
     def has_unchecked_assets(self) -> bool:
         return any(self._images.values())
 
-    def unchecked_assets(self) -> list[str]:
+    def pop_unchecked_assets(self) -> list[str]:
         """The assets that have been served as images since the last call."""
         urls = [url for url, unchecked in self._images.items() if unchecked]
         self._images |= dict.fromkeys(urls, False)
         return urls
 
-    def note_undecodable(self, url: str) -> None:
+    def warn_undecodable(self, url: str) -> None:
         """An image that was blocked or failed to load looks the same in the page, and has been dealt with."""
-        if _key(url) in self._images or url.startswith("data:"):
+        if _normalize_url(url) in self._images or url.startswith("data:"):
             self.warn("resource_failed", f"{url} is not an image that the browser can read.")
 
-    def note_local_file(self, url: str) -> None:
+    def abort_for_local_file(self, url: str) -> None:
         """A submitted document names a file on its author's machine."""
-        self.abort(missing(url))
+        self.abort(missing_asset_failure(url))
 
-    def status_of(self, url: str) -> int:
-        return self._statuses.get(_key(url), 0)
+    def get_status(self, url: str) -> int:
+        return self._statuses.get(_normalize_url(url), 0)
 
-    def error_of(self, url: str) -> str | None:
-        return self._errors.get(_key(url))
+    def get_error(self, url: str) -> str | None:
+        return self._errors.get(_normalize_url(url))
 
-    def failure_of(self, url: str, error: str) -> Failure:
+    def get_load_failure(self, url: str, error: str) -> Failure:
         """Why a document did not load. Whatever the gate refuses is one and the same error to Chromium."""
-        if (status := self.status_of(url)) >= 400:
+        if (status := self.get_status(url)) >= 400:
             return failures.http_error(url, status)
-        return self._host_fault(url, error) or self._gate.failure_for(url) or failures.network_error(url, error)
+        return self._get_host_fault(url, error) or self._gate.get_failure(url) or failures.network_error(url, error)
 
-    def _host_fault(self, url: str, error: str) -> Failure | None:
+    def _get_host_fault(self, url: str, error: str) -> Failure | None:
         if error.endswith(host_faults.INSUFFICIENT_RESOURCES):
             self._has_exceeded_request_limits = self._has_exceeded_request_limits or _exceed_limits(self._pending)
             if self._has_exceeded_request_limits:
@@ -176,48 +178,48 @@ class Watch:
 
     def _on_request(self, request: Request) -> None:
         self._pending[request] = time.monotonic()
-        self.activity += request.resource_type in DRAWN
-        self.sources.note_request(request.resource_type)
+        self.activity += request.resource_type in RENDERED_TYPES
+        self.sources.record_request(request.resource_type)
 
     def _on_finished(self, request: Request) -> None:
         self.forget(request)
 
     def _on_response(self, response: Response) -> None:
         request = response.request
-        self.sources.note_response(response, request.resource_type)
-        if _is_page(request):
-            self._errors.pop(_key(request.url), None)
+        self.sources.record_response(response, request.resource_type)
+        if _is_main_document(request):
+            self._errors.pop(_normalize_url(request.url), None)
             _remember(self._statuses, request.url, response.status)
         elif request.resource_type == "document" and response.status == 200:
-            self._leave_frame(request)
+            self._forget_frame_requests(request)
         elif request.resource_type == "image" and response.status < 400 and response.status != 204:
-            if len(self._images) < _IMAGES_KEPT:
-                self._images.setdefault(_key(request.url), request.url.startswith(ORIGIN))
+            if len(self._images) < _MAX_IMAGES:
+                self._images.setdefault(_normalize_url(request.url), request.url.startswith(ORIGIN))
             if "x-mixed-replace" in response.headers.get("content-type", ""):  # a camera's stream has no end
                 self.forget(request)
         if response.status >= 400 and _is_resource(request):
             self.warn("resource_failed", failures.http_error(request.url, response.status).message)
 
-    def _leave_frame(self, arrived: Request) -> None:
+    def _forget_frame_requests(self, arrived: Request) -> None:
         """The requests of a frame's last document end with it, unannounced."""
         with contextlib.suppress(PlaywrightError):
             frame = arrived.frame
-            for request in self.drawn_requests(frame.page, 0):
+            for request in self.get_rendered_requests(frame.page, 0):
                 if request is not arrived and request.frame is frame:
                     self.forget(request)
 
     def _on_failed(self, request: Request) -> None:
         error = request.failure or ""
-        if fault := self._host_fault(request.url, error):
+        if fault := self._get_host_fault(request.url, error):
             self.abort(fault)
         self.forget(request)
-        if error.startswith(_NOT_FAULTS):
+        if error.startswith(_IGNORED_ERRORS):
             return
-        if _is_page(request):
+        if _is_main_document(request):
             _remember(self._errors, request.url, error)
         elif not request.url.startswith(_SCHEMES) and _is_from_bundle(request):  # as with C:\logo.png
-            self.note_local_file(request.url)
-        failure = self._gate.failure_for(request.url) or failures.network_error(request.url, error)
+            self.abort_for_local_file(request.url)
+        failure = self._gate.get_failure(request.url) or failures.network_error(request.url, error)
         if failure.code == "destination_denied":
             self.check_denials()
         if _is_resource(request) and (failure.code != "destination_denied" or self._needs_every_resource):
@@ -237,7 +239,7 @@ class Watch:
     def _on_websocket(self, websocket: WebSocket) -> None:
         def on_error(error: str) -> None:
             # That error also means that the page has too many WebSockets open.
-            if not error.endswith(host_faults.INSUFFICIENT_RESOURCES) and (fault := self._host_fault(url, error)):
+            if not error.endswith(host_faults.INSUFFICIENT_RESOURCES) and (fault := self._get_host_fault(url, error)):
                 self.abort(fault)
 
         url = websocket.url
@@ -254,7 +256,7 @@ class Watch:
             self.spawn(download.cancel())
             self.warn("download_ignored", f"The download of {download.url} was cancelled: no step asked for it.")
 
-    def _accept(self, dialog: Dialog) -> None:
+    def _accept_dialog(self, dialog: Dialog) -> None:
         self.spawn(dialog.accept(dialog.default_value))
 
     def _on_console(self, message: ConsoleMessage) -> None:
@@ -274,7 +276,7 @@ def _exceed_limits(requests: Collection[Request]) -> bool:
     return sum(len(fetch.url) + sum(map(len, fetch.headers.values())) for fetch in fetches) >= _MANY_FETCH_BYTES
 
 
-def _is_page(request: Request) -> bool:
+def _is_main_document(request: Request) -> bool:
     """The request is for a window's own document."""
     if request.resource_type != "document":
         return False
@@ -285,7 +287,7 @@ def _is_page(request: Request) -> bool:
 
 def _is_part_of(request: Request, page: Page) -> bool:
     with contextlib.suppress(PlaywrightError):  # a service worker's request has no frame
-        return not _is_page(request) and request.frame.page is page and not request.frame.is_detached()
+        return not _is_main_document(request) and request.frame.page is page and not request.frame.is_detached()
     return False
 
 
@@ -297,15 +299,15 @@ def _is_from_bundle(request: Request) -> bool:
 
 def _is_resource(request: Request) -> bool:
     """A page is judged by its tab, and a bundle's asset where it is served."""
-    return not _is_page(request) and not request.url.startswith(ORIGIN)
+    return not _is_main_document(request) and not request.url.startswith(ORIGIN)
 
 
-def _key(url: str) -> str:
+def _normalize_url(url: str) -> str:
     return re.sub(r"^(\w+://)[^/]*@", r"\1", url.partition("#")[0])
 
 
 def _remember(latest: dict[str, Any], url: str, value: object) -> None:
-    latest.pop(key := _key(url), None)
+    latest.pop(key := _normalize_url(url), None)
     latest[key] = value
-    if len(latest) > _DOCUMENTS_KEPT:
+    if len(latest) > _MAX_DOCUMENTS:
         del latest[next(iter(latest))]

@@ -21,7 +21,7 @@ Guard = Callable[[], None]
 """Raises if nothing may be sent any more."""
 
 
-class Wire:
+class GuardedSocket:
     def __init__(self, sock: socket.socket, guard: Guard) -> None:
         self._socket = sock
         self._guard = guard
@@ -31,7 +31,7 @@ class Wire:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @classmethod
-    async def connect(cls, address: Address, port: int, guard: Guard) -> "Wire":
+    async def connect(cls, address: Address, port: int, guard: Guard) -> "GuardedSocket":
         guard()
         wire = cls(socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6), guard)
         try:
@@ -48,7 +48,7 @@ class Wire:
             return data
         while True:
             # Waiting first, even with data at hand, keeps a fast download from starving the loop.
-            await readable(self._socket)
+            await wait_readable(self._socket)
             with suppress(BlockingIOError):
                 return self.receive()
 
@@ -77,7 +77,7 @@ class Wire:
         return data
 
     @property
-    def is_quiet(self) -> bool:
+    def is_idle(self) -> bool:
         """Still open, with nothing to read."""
         try:
             self._socket.recv(1, socket.MSG_PEEK)
@@ -88,7 +88,7 @@ class Wire:
     async def write(self, data: bytes | memoryview) -> None:
         while data and (data := self.send(data)):
             loop = asyncio.get_running_loop()
-            await _ready(self._socket, loop.add_writer, loop.remove_writer)
+            await _wait_ready(self._socket, loop.add_writer, loop.remove_writer)
 
     def send(self, data: bytes | memoryview) -> memoryview:
         """Gives what the kernel had no room for."""
@@ -101,14 +101,14 @@ class Wire:
             _raise_host_fault(error)
             raise
 
-    async def copy_to(self, sink: "Wire") -> None:
+    async def copy_to(self, sink: "GuardedSocket") -> None:
         """Until the peer has finished."""
         unread, self._unread = self._unread, b""
         await sink.write(unread)
-        while rest := await self._pass_on(sink):
+        while rest := await self._copy_until_blocked(sink):
             await sink.write(rest)
 
-    async def _pass_on(self, sink: "Wire") -> bytes | memoryview:
+    async def _copy_until_blocked(self, sink: "GuardedSocket") -> bytes | memoryview:
         """No task wakes while the sink takes each chunk whole. Gives the rest of the first that it does not."""
         loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
         ended: asyncio.Future[bytes | memoryview] = loop.create_future()
@@ -152,13 +152,13 @@ def _raise_host_fault(error: OSError) -> None:
         raise JobFailed(fault) from error
 
 
-async def relay(browser: Wire, site: Wire) -> None:
+async def relay(browser: GuardedSocket, site: GuardedSocket) -> None:
     """Copies both ways until the browser hangs up, then closes `site`. A browser never closes just its own half."""
 
     async def download() -> None:
         await site.copy_to(browser)
         browser.finish()
-        await forever()
+        await wait_forever()
 
     async def upload() -> None:
         # A site may answer and hang up before it has read a whole upload. Its answer must still arrive.
@@ -167,37 +167,37 @@ async def relay(browser: Wire, site: Wire) -> None:
         while await browser.read():
             pass
 
-    await first_of(download(), upload())
+    await run_until_first_ends(download(), upload())
     site.close()
 
 
-async def first_of(*work: Coroutine[Any, Any, None]) -> None:
+async def run_until_first_ends(*work: Coroutine[Any, Any, None]) -> None:
     """Runs side by side until one ends or fails. None is left waiting on a socket that the caller will close."""
     tasks = [asyncio.create_task(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        await cancel(*tasks)
+        await cancel_tasks(*tasks)
     for task in done:
         task.result()
 
 
-async def forever() -> None:
+async def wait_forever() -> None:
     await asyncio.Event().wait()
 
 
-async def cancel(*tasks: asyncio.Task[Any]) -> None:
+async def cancel_tasks(*tasks: asyncio.Task[Any]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def readable(sock: socket.socket) -> None:
+async def wait_readable(sock: socket.socket) -> None:
     loop = asyncio.get_running_loop()
-    await _ready(sock, loop.add_reader, loop.remove_reader)
+    await _wait_ready(sock, loop.add_reader, loop.remove_reader)
 
 
-async def _ready(sock: socket.socket, watch: Callable[..., None], unwatch: Callable[[int], bool]) -> None:
+async def _wait_ready(sock: socket.socket, watch: Callable[..., None], unwatch: Callable[[int], bool]) -> None:
     ready = asyncio.Event()
     descriptor = sock.fileno()
     watch(descriptor, ready.set)

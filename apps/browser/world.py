@@ -6,7 +6,7 @@ from playwright.async_api import CDPSession
 from playwright.async_api import Error as PlaywrightError
 
 
-class World:
+class IsolatedWorld:
     def __init__(self, session: CDPSession) -> None:
         self._session = session
         self._id: int | None = None

@@ -15,17 +15,22 @@ from apps.jobs import trials
 from apps.policies import audit
 from apps.policies.models import ClassRelease, Profile, Region, Release, ReleaseState, WorkloadClass
 
-_NOUNS = {"representative": "representative job", "profile": "profile", "route": "route", "isolation": "isolation"}
-_LEFT_BEHIND = timedelta(hours=1)
+_CONDITION_LABELS = {
+    "representative": "representative job",
+    "profile": "profile",
+    "route": "route",
+    "isolation": "isolation",
+}
+_ABANDONED_AFTER = timedelta(hours=1)
 
 
-class Change(NamedTuple):
+class ConditionChange(NamedTuple):
     cause: str
     """One of a class's `remeasure_on`, `rollback`, `objectives`, `identities` or `age`."""
     message: str
 
 
-class Gathered(Protocol):
+class TrialEvidence(Protocol):
     """A measurement, or any other evidence from trial jobs."""
 
     @property
@@ -44,7 +49,7 @@ class Gathered(Protocol):
     def finished_at(self) -> datetime | None: ...
 
 
-def current(workload_class: WorkloadClass, region: Region) -> dict[str, dict[str, str]]:
+def get_current_conditions(workload_class: WorkloadClass, region: Region) -> dict[str, dict[str, str]]:
     """Descriptions are for anyone with a role, so that of the job holds nothing of its content."""
     job, policy = workload_class.representative or {}, workload_class.isolation
     profile = Profile.objects.filter(name=job.get("profile") or workload_class.profile.name).first()
@@ -52,7 +57,7 @@ def current(workload_class: WorkloadClass, region: Region) -> dict[str, dict[str
     route = class_route.route if class_route else None
     way = route and [route.proxy_address, route.proxy_resolves, route.allow, route.deny, route.allow_private]
     facts: dict[str, tuple[object, Any]] = {
-        "representative": (trials.describe(job), [job, workload_class.function, workload_class.login]),
+        "representative": (trials.describe_job(job), [job, workload_class.function, workload_class.login]),
         "profile": (profile, profile and [profile.name, dataclasses.asdict(profile.device())]),
         "route": (route, route and [route.name, way, route.max_jobs, route.max_starts_per_minute]),
         "isolation": (policy, [policy.boundary, workload_class.pool, policy.require_sandbox]),
@@ -63,56 +68,60 @@ def current(workload_class: WorkloadClass, region: Region) -> dict[str, dict[str
     }
 
 
-def changes(evidence: Gathered) -> list[Change]:
+def find_changes(evidence: TrialEvidence) -> list[ConditionChange]:
     """Evidence is stale while this is not empty."""
     workload_class = evidence.workload_class
     causes = {*workload_class.remeasure_on, "rollback"}
-    found = [it for it in (*_of_fleet(evidence), *_of_policy(evidence)) if it.cause in causes]
+    found = [it for it in (*_find_fleet_changes(evidence), *_find_policy_changes(evidence)) if it.cause in causes]
     if isinstance(evidence, Measurement):
-        found += _of_findings(evidence)
+        found += _find_measurement_changes(evidence)
     days = workload_class.remeasure_after_days
     if evidence.finished_at and timezone.now() - evidence.finished_at > timedelta(days=days):
-        found.append(Change("age", f"It is more than {days:g} days old."))
+        found.append(ConditionChange("age", f"It is more than {days:g} days old."))
     return found
 
 
-def hosts_in_use(workload_class: WorkloadClass, region: Region) -> list[Host]:
+def get_hosts_in_use(workload_class: WorkloadClass, region: Region) -> list[Host]:
     """A host that was replaced by one of another name is seldom retired, and must not vouch for the fleet."""
-    eligible = hosts.eligible_in(region, workload_class)
+    eligible = hosts.get_eligible(region, workload_class)
     last = max((it.heartbeat_at for it in eligible), default=None)
-    return [it for it in eligible if last and last - it.heartbeat_at < _LEFT_BEHIND]
+    return [it for it in eligible if last and last - it.heartbeat_at < _ABANDONED_AFTER]
 
 
-def _of_fleet(evidence: Gathered) -> Iterator[Change]:
+def _find_fleet_changes(evidence: TrialEvidence) -> Iterator[ConditionChange]:
     release, region = evidence.release, evidence.region
     active = Release.objects.active_for(evidence.workload_class, region)
     own = ClassRelease.objects.filter(workload_class=evidence.workload_class, region=region, release=release).first()
     if own and evidence.finished_at:
         if own.rolled_back_at and evidence.finished_at < own.rolled_back_at:
-            yield Change("rollback", f"The release “{release}” has been rolled back since.")
+            yield ConditionChange("rollback", f"The release “{release}” has been rolled back since.")
         elif own.state == ReleaseState.RETIRED and evidence.finished_at < own.since:
-            yield Change("release", f"The class has moved from the release “{release}” to “{active}”.")
-    present = hosts_in_use(evidence.workload_class, region)
+            yield ConditionChange("release", f"The class has moved from the release “{release}” to “{active}”.")
+    present = get_hosts_in_use(evidence.workload_class, region)
     if not (alike := [it for it in present if it.shape == evidence.shape]):
         shapes = "; ".join(sorted({it.shape for it in present})) or "none"
-        yield Change("host_shape", f"No host has the measured shape ({evidence.shape}). The class has: {shapes}.")
+        yield ConditionChange(
+            "host_shape", f"No host has the measured shape ({evidence.shape}). The class has: {shapes}."
+        )
     elif evidence.os_image not in (images := {it.os_image for it in alike}):
-        yield Change("release", f"The OS image has changed from {evidence.os_image} to {'; '.join(sorted(images))}.")
+        yield ConditionChange(
+            "release", f"The OS image has changed from {evidence.os_image} to {'; '.join(sorted(images))}."
+        )
 
 
-def _of_policy(evidence: Gathered) -> Iterator[Change]:
-    for cause, now in current(evidence.workload_class, evidence.region).items():
+def _find_policy_changes(evidence: TrialEvidence) -> Iterator[ConditionChange]:
+    for cause, now in get_current_conditions(evidence.workload_class, evidence.region).items():
         then = evidence.conditions[cause]
         if then["digest"] != now["digest"]:
             how = "has been edited" if then["name"] == now["name"] else f"was {then['name']}, and is {now['name']} now"
-            yield Change(cause, f"The {_NOUNS[cause]} {how}.")
+            yield ConditionChange(cause, f"The {_CONDITION_LABELS[cause]} {how}.")
 
 
-def _of_findings(measurement: Measurement) -> Iterator[Change]:
+def _find_measurement_changes(measurement: Measurement) -> Iterator[ConditionChange]:
     workload_class, then = measurement.workload_class, measurement.evidence.objectives
     p95_s = workload_class.objective_p95_s
     if workload_class.objective_success_rate > then.success_rate or (p95_s and p95_s < (then.p95_s or p95_s + 1)):
-        yield Change("objectives", "The objectives are stricter than those that it was judged by.")
+        yield ConditionChange("objectives", "The objectives are stricter than those that it was judged by.")
     bottleneck, before = measurement.evidence.bottleneck, measurement.evidence.identities
     if bottleneck and bottleneck.cause == Cause.IDENTITY and (now := workload_class.identities.count()) > before:
-        yield Change("identities", f"It was held back by {before} identities, and the class has {now} now.")
+        yield ConditionChange("identities", f"It was held back by {before} identities, and the class has {now} now.")

@@ -10,7 +10,7 @@ from apps.core.errors import Refusal
 
 logger = logging.getLogger(__name__)
 
-OUTSIDE_S = 8
+OVERHEAD_S = 8
 """Of the time that a run may take, what goes to starting its task and to the command that follows it."""
 
 
@@ -22,32 +22,34 @@ class Interrupted(Inconclusive):
     """By something that had nothing to do with the work."""
 
 
-class NoBrowser(Inconclusive):
+class BrowserLaunchFailed(Inconclusive):
     pass
 
 
-class TooHungry(Inconclusive):
+class JobExceedsMargin(Inconclusive):
     pass
 
 
-class Ended(Exception):
+class ReservationEnded(Exception):
     """The reservation is gone, and whoever ended it has said why."""
 
 
 @contextmanager
-def reported(what: object, *, inconclusive: Callable[[str], None], cut_off: Callable[[str], None]) -> Iterator[None]:
+def record_abort(
+    what: object, *, on_inconclusive: Callable[[str], None], on_interrupted: Callable[[str], None]
+) -> Iterator[None]:
     """Each of the two gives the host back."""
     try:
         yield
-    except Ended:
+    except ReservationEnded:
         pass
     except (Refusal, Interrupted) as reason:
-        cut_off(str(reason))
+        on_interrupted(str(reason))
     except Inconclusive as reason:
-        inconclusive(str(reason))
+        on_inconclusive(str(reason))
     except (db.OperationalError, db.InterfaceError):
         db.connection.close()  # if the database is still away, the reservation lapses
-        cut_off("The database did not answer.")
+        on_interrupted("The database did not answer.")
     except Exception:
         logger.exception("%s failed.", what)
-        cut_off("Loadline failed; the worker's log has the cause.")
+        on_interrupted("Loadline failed; the worker's log has the cause.")

@@ -5,11 +5,11 @@ from enum import StrEnum
 from pydantic import BaseModel, ConfigDict
 
 
-class Part(BaseModel):
+class ReportModel(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
-class Distribution(Part):
+class Distribution(ReportModel):
     """In milliseconds."""
 
     mean: float
@@ -19,7 +19,7 @@ class Distribution(Part):
     max: float
 
 
-class PidsUsage(Part):
+class PidsUsage(ReportModel):
     """Processes and threads, under the `pids.max` of the host's cgroup."""
 
     limit: int
@@ -29,7 +29,7 @@ class PidsUsage(Part):
     available_at_peak: int
 
 
-class Usage(Part):
+class Usage(ReportModel):
     """The host during one step. A figure that its system does not give is null."""
 
     available_at_rest_bytes: int
@@ -66,7 +66,7 @@ LOST_MARGINS = {Miss.MARGIN: "memory", Miss.PIDS_MARGIN: "processes and threads"
 """The misses that stop a step at once, and what the host was short of."""
 
 
-class Arrivals(Part):
+class Arrivals(ReportModel):
     rate: float
     """Jobs offered a second, whatever became of the earlier ones."""
     offered: int
@@ -76,7 +76,7 @@ class Arrivals(Part):
     """They could not start in time."""
 
 
-class Cuts(Part):
+class Cuts(ReportModel):
     """Jobs that were stopped on purpose."""
 
     cancelled: int
@@ -86,7 +86,7 @@ class Cuts(Part):
     """Their contexts were closed, their leases returned, and no file of theirs was left."""
 
 
-class Step(Part):
+class Step(ReportModel):
     concurrency: int
     per_group: int
     groups: int
@@ -114,7 +114,7 @@ class Step(Part):
     cuts: Cuts | None = None
 
     @property
-    def turn_s(self) -> float:
+    def slot_cycle_s(self) -> float:
         """From one job's start to the next one's in the same slot. It is more than a job takes if slots stand empty."""
         return max(self.mean_s(), self.concurrency / self.jobs_per_s if self.jobs_per_s else 0)
 
@@ -122,7 +122,7 @@ class Step(Part):
         return self.phases_ms[phase].mean / 1000 if phase in self.phases_ms else 0
 
 
-class Lifecycle(Part):
+class Lifecycle(ReportModel):
     """In seconds, unless named otherwise."""
 
     launch_s: float | None = None
@@ -148,16 +148,16 @@ class Cause(StrEnum):
     """Throughput was still growing at the last step."""
 
     @property
-    def is_outside(self) -> bool:
+    def is_outside_host(self) -> bool:
         return self in (Cause.SITE, Cause.ROUTE, Cause.IDENTITY)
 
 
-class Bottleneck(Part):
+class Bottleneck(ReportModel):
     cause: Cause
     explanation: str
 
 
-class Recommendation(Part):
+class Recommendation(ReportModel):
     per_host: int
     per_group: int
     carried: int
@@ -186,7 +186,7 @@ class Recommendation(Part):
     """Suggested for the `job`, and for any one `step` of it."""
 
 
-class Soak(Part):
+class Soak(ReportModel):
     rounds: list[Step] = []
     residual_bytes: list[int] = []
     """PSS at rest after each round."""
@@ -196,12 +196,12 @@ class Soak(Part):
     """The last round's median close time over the first's, if it kept growing."""
 
 
-class Objectives(Part):
+class Objectives(ReportModel):
     p95_s: float | None
     success_rate: float
 
 
-class Evidence(Part):
+class Evidence(ReportModel):
     objectives: Objectives
     memory_bytes: int
     emergency_memory: float
@@ -225,9 +225,9 @@ class Evidence(Part):
 
     @property
     def margin_share(self) -> float:
-        return margin_share(self.emergency_memory)
+        return compute_margin_share(self.emergency_memory)
 
 
-def margin_share(emergency_memory: float) -> float:
+def compute_margin_share(emergency_memory: float) -> float:
     """A step fails below this share of available memory, which is where a host begins to slow its starts."""
     return emergency_memory + min(emergency_memory, 0.1)

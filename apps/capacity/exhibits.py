@@ -64,7 +64,7 @@ class Drawing(Exhibit):
     charts: Sequence[charts.Chart]
 
 
-def percent(share: float | None) -> str:
+def format_percent(share: float | None) -> str:
     return NOTHING if share is None else f"{round(share * 100, 1):g}%"
 
 
@@ -87,7 +87,7 @@ def _counts(counts: Mapping[str, int]) -> str:
 
 
 def _result(step: Step) -> str:
-    return f"Failed: {findings.describe(step.missed)}" if step.missed else "Held"
+    return f"Failed: {findings.describe_miss(step.missed)}" if step.missed else "Held"
 
 
 def _milliseconds(times: Distribution | None) -> dict[str, str]:
@@ -100,14 +100,14 @@ def _in_brief(step: Step, phase: str = "total") -> dict[str, str]:
     return {"Jobs/s": f"{step.jobs_per_s:.2f}", "p95": _seconds(times.p95 / 1000 if times else None)}
 
 
-def summary(measurement: Measurement, change: tuple[int, int] | None = None) -> Iterator[Exhibit]:
+def build_summary(measurement: Measurement, change: tuple[int, int] | None = None) -> Iterator[Exhibit]:
     """What an approver decides by. `change` is as for the charts."""
     evidence = measurement.evidence
     if not measurement.mix:
-        yield Drawing("Against concurrency", charts.draw(evidence, change))
+        yield Drawing("Against concurrency", charts.draw_measurement_charts(evidence, change))
     yield from _findings(evidence)
     if evidence.together:
-        shares = {name: {"Class": name, "Share": percent(share)} for name, share in measurement.mix.items()}
+        shares = {name: {"Class": name, "Share": format_percent(share)} for name, share in measurement.mix.items()}
         rows = [shares[name] | _offered(it) for name, it in evidence.together.items()]
         yield Grid("Together", rows, "Each class at a fixed arrival rate, all at the same time.")
     if evidence.steps:
@@ -118,7 +118,7 @@ def summary(measurement: Measurement, change: tuple[int, int] | None = None) -> 
             yield Remarks(title, lines)
 
 
-def details(measurement: Measurement) -> Iterator[Exhibit]:
+def build_details(measurement: Measurement) -> Iterator[Exhibit]:
     evidence = measurement.evidence
     if evidence.layouts:
         rows = [_step(it) for it in evidence.layouts]
@@ -152,7 +152,7 @@ def _findings(evidence: Evidence) -> Iterator[Figures]:
     if bottleneck := evidence.bottleneck:
         values = {
             "Cause": _CAUSES.get(bottleneck.cause, bottleneck.cause.capitalize()),
-            "More hosts": "do not help" if bottleneck.cause.is_outside else "add throughput",
+            "More hosts": "do not help" if bottleneck.cause.is_outside_host else "add throughput",
         }
         yield Figures("Bottleneck", values, bottleneck.explanation)
 
@@ -164,7 +164,7 @@ def _step(step: Step) -> dict[str, object]:
         "Groups": step.groups,
         **_in_brief(step),
         "Failures": _counts(step.failures),
-        "CPU": percent(step.usage.cpu),
+        "CPU": format_percent(step.usage.cpu),
         "PSS at peak": _size(step.usage.pss_at_peak_bytes),
         "Available at peak": _size(step.usage.available_at_peak_bytes),
         "Result": _result(step),
@@ -221,7 +221,7 @@ def _lifecycle(evidence: Evidence) -> Iterator[Figures]:
         "First job, cold": _seconds(life.cold_job_s),
         "A job, warm": _seconds(life.warm_job_s),
         "Idle period": _seconds(life.idle_s),
-        "CPU when idle": percent(life.cpu_when_idle),
+        "CPU when idle": format_percent(life.cpu_when_idle),
         "First job after it": _seconds(life.job_after_idle_s),
         "Shutdown": _seconds(life.shutdown_s),
     }
@@ -243,10 +243,10 @@ def _conditions(measurement: Measurement, evidence: Evidence) -> Figures:
             "Representative job": names["representative"],
             **{it.capitalize(): names[it] for it in ("profile", "route", "isolation")},
             "Objective for p95": _seconds(evidence.objectives.p95_s),
-            "Objective for success": percent(evidence.objectives.success_rate),
+            "Objective for success": format_percent(evidence.objectives.success_rate),
             "The host's memory": _size(evidence.memory_bytes),
-            "Margin of memory": percent(evidence.margin_share),
-            "Emergency threshold": percent(evidence.emergency_memory),
+            "Margin of memory": format_percent(evidence.margin_share),
+            "Emergency threshold": format_percent(evidence.emergency_memory),
             "Date": f"{began or measurement.created_at:%Y-%m-%d %H:%M} UTC",
             "Period": _seconds(round((ended - began).total_seconds()) if began and ended else None),
         },
@@ -270,7 +270,7 @@ def _of_every_load(evidence: Evidence) -> Iterator[Grid]:
             "Observed for": _seconds(it.seconds),
             "Busy slots": f"{it.busy:.1f}",
             "Completed": it.completed,
-            "Spread": percent(it.spread),
+            "Spread": format_percent(it.spread),
             "Failures": _counts(it.failures),
             "Error codes": _counts(it.error_codes),
         }
@@ -285,9 +285,9 @@ def _of_every_load(evidence: Evidence) -> Iterator[Grid]:
             "Available at peak": _size(it.usage.available_at_peak_bytes),
             "PSS at rest": _size(it.usage.pss_at_rest_bytes),
             "PSS at peak": _size(it.usage.pss_at_peak_bytes),
-            "CPU": percent(it.usage.cpu),
-            "CPU of others": percent(it.usage.cpu_of_others),
-            "CPU pressure": percent(it.usage.cpu_pressure),
+            "CPU": format_percent(it.usage.cpu),
+            "CPU of others": format_percent(it.usage.cpu_of_others),
+            "CPU pressure": format_percent(it.usage.cpu_pressure),
             "Open files": it.usage.open_files,
             "Processes free at peak": it.usage.pids.available_at_peak if it.usage.pids else "No limit",
             "Disk free": _size(it.usage.disk_free_bytes),

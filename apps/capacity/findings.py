@@ -17,36 +17,36 @@ from apps.capacity.evidence import (
     Soak,
     Step,
 )
-from apps.capacity.search import Bounds, Stop
+from apps.capacity.search import SearchBounds, StopReason
 
-NOISE = 0.3
+MAX_NOISE = 0.3
 """Two looks at the same load that differ by more than this share make a run inconclusive."""
 _SATURATED = 0.97
 _NEARLY_SATURATED = 0.85
 _USABLE_CPU = 0.8
-_AT_A_WALL = {
-    Stop.MEMORY: (Cause.MEMORY, "A step above {at} at once would have left less than the margin of memory."),
-    Stop.PROCESSES: (
+_BOTTLENECK_BY_STOP = {
+    StopReason.MEMORY: (Cause.MEMORY, "A step above {at} at once would have left less than the margin of memory."),
+    StopReason.PROCESSES: (
         Cause.PROCESSES,
         "A step above {at} at once would have come too close to the host's limit on processes and threads, pids.max.",
     ),
-    Stop.ROUTE: (Cause.ROUTE, "At {at} at once, the route's own ceiling was reached."),
-    Stop.IDENTITIES: (
+    StopReason.ROUTE: (Cause.ROUTE, "At {at} at once, the route's own ceiling was reached."),
+    StopReason.IDENTITIES: (
         Cause.IDENTITY,
         "An identity runs one job at a time, and the class has {at} that can run this one.",
     ),
 }
 
 
-def bottleneck(steps: Sequence[Step], stop: Stop | None, *, has_proxy: bool) -> Bottleneck:
+def find_bottleneck(steps: Sequence[Step], stop: StopReason | None, *, has_proxy: bool) -> Bottleneck:
     """`stop` is None if the time ran out first."""
     ordered = sorted(steps, key=lambda it: it.concurrency)
     top = next((it for it in ordered if it.missed), ordered[-1])
-    is_cpu_full = top.usage.cpu - top.usage.cpu_of_others / 2 >= _NEARLY_SATURATED and search.is_bending(steps)
-    if stop in _AT_A_WALL and (stop in (Stop.MEMORY, Stop.PROCESSES) or not is_cpu_full):
-        cause, explanation = _AT_A_WALL[stop]
+    is_cpu_full = top.usage.cpu - top.usage.cpu_of_others / 2 >= _NEARLY_SATURATED and search.is_levelling_off(steps)
+    if stop in _BOTTLENECK_BY_STOP and (stop in (StopReason.MEMORY, StopReason.PROCESSES) or not is_cpu_full):
+        cause, explanation = _BOTTLENECK_BY_STOP[stop]
         return Bottleneck(cause=cause, explanation=explanation.format(at=top.concurrency))
-    if stop != Stop.FAILED and not search.is_bending(steps):
+    if stop != StopReason.FAILED and not search.is_levelling_off(steps):
         return Bottleneck(cause=Cause.NONE, explanation=f"Throughput was still growing at {top.concurrency} at once.")
     at = f"At {top.concurrency} at once"
     if top.missed == Miss.MARGIN:
@@ -54,7 +54,7 @@ def bottleneck(steps: Sequence[Step], stop: Stop | None, *, has_proxy: bool) -> 
     if top.missed == Miss.PIDS_MARGIN:
         explanation = f"{at}, the host came too close to its limit on processes and threads, pids.max."
         return Bottleneck(cause=Cause.PROCESSES, explanation=explanation)
-    if top.missed == Miss.SUCCESS_RATE and (cause_of_errors := _by_errors(top)):
+    if top.missed == Miss.SUCCESS_RATE and (cause_of_errors := _find_cause_from_errors(top)):
         code = max(top.error_codes, key=top.error_codes.__getitem__)
         return Bottleneck(cause=cause_of_errors, explanation=f"{at}, jobs failed as {code}.")
 
@@ -73,7 +73,7 @@ def bottleneck(steps: Sequence[Step], stop: Stop | None, *, has_proxy: bool) -> 
     return Bottleneck(cause=Cause.CPU, explanation=f"{slower}. The added time was spent on the host, and {cpu}.")
 
 
-def _by_errors(step: Step) -> Cause | None:
+def _find_cause_from_errors(step: Step) -> Cause | None:
     if not step.error_codes:
         return None
     code, kind = (max(counts, key=counts.__getitem__) for counts in (step.error_codes, step.failures))
@@ -91,12 +91,12 @@ def _by_errors(step: Step) -> Cause | None:
     return Cause.CPU if step.usage.cpu >= _USABLE_CPU else Cause.SITE
 
 
-def better_layout(first: Step, other: Step) -> Step:
+def choose_layout(first: Step, other: Step) -> Step:
     """More groups cost more memory, so they must earn their place."""
-    return other if not other.missed and other.jobs_per_s * search.NEARLY_ALL > first.jobs_per_s else first
+    return other if not other.missed and other.jobs_per_s * search.ENOUGH_THROUGHPUT > first.jobs_per_s else first
 
 
-def judge_soak(soak: Soak) -> None:
+def record_soak_growth(soak: Soak) -> None:
     """Fills in what kept growing. The first round is left out, since it fills the browser's caches."""
     rounds, residual = soak.rounds[1:], soak.residual_bytes[1:]
     if len(rounds) < 3:
@@ -108,7 +108,7 @@ def judge_soak(soak: Soak) -> None:
         soak.close_growth = round(closes[-1] / max(closes[0], 1), 2)
 
 
-def soak_miss(soak: Soak) -> Miss | None:
+def find_soak_miss(soak: Soak) -> Miss | None:
     """One round may miss an objective by chance. None may lose the margin."""
     missed = [it.missed for it in soak.rounds if it.missed]
     return missed[-1] if len(missed) > 1 or LOST_MARGINS.keys() & missed else None
@@ -130,7 +130,7 @@ def is_disturbed(step: Step) -> bool:
     return step.usage.cpu > 0.85 and step.usage.cpu_of_others > 0.4
 
 
-def disturbance(steps: Sequence[Step], chosen: Step) -> str | None:
+def describe_disturbance(steps: Sequence[Step], chosen: Step) -> str | None:
     """It cannot have changed the choice if that is the highest step, and no step failed."""
     disturbed = [it for it in steps if is_disturbed(it)]
     if not disturbed or (
@@ -144,17 +144,17 @@ def disturbance(steps: Sequence[Step], chosen: Step) -> str | None:
     )
 
 
-def doubt(evidence: Evidence, chosen: Step, jobs_per_group: float) -> str | None:
+def find_inconclusive_reason(evidence: Evidence, chosen: Step, jobs_per_group: float) -> str | None:
     """Why the run cannot be trusted, or does not confirm its choice."""
     soak, at = evidence.soak, f"at {chosen.concurrency} at once"
-    if chosen.spread > NOISE:
+    if chosen.spread > MAX_NOISE:
         return f"It was too noisy: {at}, the time of a job moved by {chosen.spread:.0%} within one step."
-    if missed := soak_miss(soak):
-        return f"The soak {at} {describe(missed)}."
+    if missed := find_soak_miss(soak):
+        return f"The soak {at} {describe_miss(missed)}."
     if not all(it.cuts.released for it in soak.rounds if it.cuts):
         return "A job that was stopped on purpose did not give back its lease or its storage."
     for again in soak.rounds if len(soak.rounds) > 1 else ():
-        if not again.failures and abs(again.jobs_per_s - chosen.jobs_per_s) > NOISE * chosen.jobs_per_s:
+        if not again.failures and abs(again.jobs_per_s - chosen.jobs_per_s) > MAX_NOISE * chosen.jobs_per_s:
             return f"It was too noisy: {at}, it gave {chosen.jobs_per_s:.2f} jobs/s, and later {again.jobs_per_s:.2f}."
     if soak.close_growth:
         return f"In the soak {at}, closing a context kept getting slower, to {soak.close_growth:g} times as long."
@@ -165,7 +165,7 @@ def doubt(evidence: Evidence, chosen: Step, jobs_per_group: float) -> str | None
     return None
 
 
-def describe(missed: Miss) -> str:
+def describe_miss(missed: Miss) -> str:
     return {
         Miss.P95: "missed the objective for p95",
         Miss.SUCCESS_RATE: "missed the objective for success",
@@ -176,29 +176,31 @@ def describe(missed: Miss) -> str:
     }[missed]
 
 
-def recommend(evidence: Evidence, chosen: Step, bounds: Bounds) -> Recommendation:
+def build_recommendation(evidence: Evidence, chosen: Step, bounds: SearchBounds) -> Recommendation:
     assert evidence.bottleneck is not None
     at, confirmed = chosen.concurrency, evidence.fixed_rate[-1]
     assert confirmed.arrivals is not None
     at_limit = [chosen, confirmed, *evidence.soak.rounds]
-    is_outside = evidence.bottleneck.cause.is_outside
+    is_outside = evidence.bottleneck.cause.is_outside_host
     by_cpu = int(at * _USABLE_CPU / max(chosen.usage.cpu, 0.01))
-    by_memory = search.fitting(chosen, evidence.steps, bounds, chosen.per_group)
+    by_memory = search.max_concurrency_by_memory(chosen, evidence.steps, bounds, chosen.per_group)
     failed = min(
         (it for it in [*evidence.steps, *evidence.fixed_rate] if it.missed and it.concurrency > at),
         key=lambda it: it.concurrency,
         default=None,
     )
-    share = min(1, chosen.jobs_per_s / search.best_rate(evidence.steps, bounds))
+    share = min(1, chosen.jobs_per_s / search.get_best_rate(evidence.steps, bounds))
     memory = min(it.usage.available_at_peak_bytes for it in at_limit) / evidence.memory_bytes
     margin = f"It gives {share:.0%} of the best throughput, and leaves {memory:.0%} of memory available."
     if failed and failed.missed:
         below = 1 - at / failed.concurrency
-        margin += f" It is {below:.0%} below the step of {failed.concurrency}, which {describe(failed.missed)}."
+        margin += f" It is {below:.0%} below the step of {failed.concurrency}, which {describe_miss(failed.missed)}."
     return Recommendation(
         per_host=at,
         per_group=chosen.per_group,
-        carried=max(at, min(by_cpu, by_memory, search.fitting_pids(chosen, chosen.per_group))) if is_outside else at,
+        carried=max(at, min(by_cpu, by_memory, search.max_concurrency_by_pids(chosen, chosen.per_group)))
+        if is_outside
+        else at,
         ceiling=(at if failed else max(it.concurrency for it in evidence.steps)) if is_outside else None,
         jobs_per_s=chosen.jobs_per_s,
         confirmed_rate=confirmed.arrivals.rate,
@@ -208,20 +210,23 @@ def recommend(evidence: Evidence, chosen: Step, bounds: Bounds) -> Recommendatio
         failed_at=failed.concurrency if failed else None,
         memory_margin=round(memory, 3),
         margin=margin,
-        slot_bytes=_slot_bytes([*evidence.steps, *evidence.soak.rounds], at),
+        slot_bytes=_estimate_slot_bytes([*evidence.steps, *evidence.soak.rounds], at),
         rest_bytes=chosen.usage.pss_at_rest_bytes,
-        timeouts_s={"job": _timeout_s(at_limit, "total"), "step": _timeout_s(at_limit, "navigation", "work")},
+        timeouts_s={
+            "job": _suggest_timeout_s(at_limit, "total"),
+            "step": _suggest_timeout_s(at_limit, "navigation", "work"),
+        },
     )
 
 
-def _slot_bytes(steps: Sequence[Step], at: int) -> int:
+def _estimate_slot_bytes(steps: Sequence[Step], at: int) -> int:
     """Each step has few samples, and one can fall between two jobs. So it is the most of any step near the limit."""
     near = [it for it in steps if it.concurrency >= at / 2]
     by_pss = max((it.usage.pss_at_peak_bytes - it.usage.pss_at_rest_bytes) // it.concurrency for it in near)
-    return by_pss if by_pss > 0 else int(search.slot_bytes(steps))
+    return by_pss if by_pss > 0 else int(search.estimate_slot_bytes(steps))
 
 
-def _timeout_s(steps: Sequence[Step], *phases: str) -> int:
+def _suggest_timeout_s(steps: Sequence[Step], *phases: str) -> int:
     """Three times the tail, and twice the slowest that was seen."""
     seen = [it.phases_ms[phase] for it in steps for phase in phases if phase in it.phases_ms]
     return max(5, *(math.ceil(max(3 * it.p99, 2 * it.max) / 1000) for it in seen))

@@ -19,14 +19,14 @@ from apps.core.states import Mode
 from apps.fleet import hosts
 from apps.fleet.models import Host, ReservationState
 from apps.jobs import reservations, trials
-from apps.jobs.trials import Rehearsal
+from apps.jobs.trials import TrialWorkload
 from apps.policies import access
 from apps.policies.models import Region, Release, WorkloadClass
 from apps.runner import broker
 
 
 @dataclass(frozen=True)
-class Asked:
+class MeasurementRequest:
     """What a person asks to have measured. What is left out is chosen for them."""
 
     workload_class: WorkloadClass
@@ -38,10 +38,10 @@ class Asked:
 
 
 @dataclass(frozen=True)
-class Proposal:
+class MeasurementProposal:
     """What a measurement would do, for a person to read before it starts."""
 
-    what: Rehearsal
+    what: TrialWorkload
     host: Host
     release: Release
     mix: dict[str, float]
@@ -49,41 +49,41 @@ class Proposal:
     notices: list[str]
 
 
-def require_right(user: User, workload_class: WorkloadClass) -> None:
+def require_can_measure(user: User, workload_class: WorkloadClass) -> None:
     message = f"Only its owner, an operator or an admin can measure the class {workload_class}."
-    access.require(access.can_try(user, workload_class), message)
+    access.require(access.can_run_trials(user, workload_class), message)
 
 
-def propose(actor: User, asked: Asked) -> Proposal:
+def propose(actor: User, asked: MeasurementRequest) -> MeasurementProposal:
     """Changes nothing, and refuses whatever `start` would."""
     classes = list(dict.fromkeys([asked.workload_class, *asked.together_with]))
     for it in classes:
-        require_right(actor, it)
+        require_can_measure(actor, it)
     if asked.host and asked.region and asked.host.region != asked.region:
         raise Invalid(f"The host {asked.host} is in the region {asked.host.region}.", "region")
-    what = trials.rehearsal(asked.workload_class, asked.host.region if asked.host else asked.region)
-    rehearsals = [what, *(trials.rehearsal(it, what.region) for it in classes[1:])]
+    what = trials.build_workload(asked.workload_class, asked.host.region if asked.host else asked.region)
+    rehearsals = [what, *(trials.build_workload(it, what.region) for it in classes[1:])]
     release = asked.release or Release.objects.active_for(asked.workload_class, what.region)
     assert release is not None, "a host has joined"
     host = choose_host(rehearsals, [release], asked.host)
-    mix = mixing.proportions(classes, what.region) if len(classes) > 1 else {}
+    mix = mixing.compute_job_shares(classes, what.region) if len(classes) > 1 else {}
     for it in classes if mix else ():
-        recommendation_for(it, host, release)
+        get_current_recommendation(it, host, release)
 
     pace = paces.QUICK if asked.quick else paces.FULL
-    longest_s = paces.longest_s(quick=asked.quick, timeout_s=what.timeout_s)
-    lasting = f"about {_minutes(pace.expected_s)}, and " if pace.expected_s < longest_s else ""
-    notices = notices_of([host], rehearsals, f"{lasting}{_minutes(longest_s)} at most")
-    return Proposal(what, host, release, mix, pace.expected_s, notices)
+    longest_s = paces.get_max_duration_s(quick=asked.quick, timeout_s=what.timeout_s)
+    lasting = f"about {_format_minutes(pace.expected_s)}, and " if pace.expected_s < longest_s else ""
+    notices = build_notices([host], rehearsals, f"{lasting}{_format_minutes(longest_s)} at most")
+    return MeasurementProposal(what, host, release, mix, pace.expected_s, notices)
 
 
-def _minutes(seconds: float) -> str:
+def _format_minutes(seconds: float) -> str:
     return f"{math.ceil(seconds / 60)} minutes"
 
 
-def notices_of(reserved: Sequence[Host], rehearsals: Sequence[Rehearsal], lasting: str) -> list[str]:
+def build_notices(reserved: Sequence[Host], rehearsals: Sequence[TrialWorkload], lasting: str) -> list[str]:
     notices = [f"The host {host} will take no other work for {lasting}." for host in reserved]
-    if dependent := {it.name for host in reserved for it in reservations.dependent_classes(host, besides=reserved)}:
+    if dependent := {it.name for host in reserved for it in reservations.get_dependent_classes(host, besides=reserved)}:
         notices.append(
             f"No other host can run: {', '.join(sorted(dependent))}. Accepted jobs finish first, which adds to that. "
             "Until the end, new ones are refused with 503 and the time to wait."
@@ -96,7 +96,7 @@ def notices_of(reserved: Sequence[Host], rehearsals: Sequence[Rehearsal], lastin
     return notices
 
 
-def choose_host(rehearsals: Sequence[Rehearsal], releases: Sequence[Release], named: Host | None) -> Host:
+def choose_host(rehearsals: Sequence[TrialWorkload], releases: Sequence[Release], named: Host | None) -> Host:
     """Of those that can run all of the jobs on all of the releases, the one whose absence costs least."""
     everywhere = set.intersection(*({*it.hosts} for it in rehearsals))
     reserved = dict(reservations.live().values_list("host", "purpose"))
@@ -116,32 +116,36 @@ def choose_host(rehearsals: Sequence[Rehearsal], releases: Sequence[Release], na
     if not (able := [host for host, reason in found.items() if reason is None]):
         reasons = "; ".join(f"{host} {reason}" for host, reason in found.items()) or "none may run all of the classes"
         raise NoEligibleHost(f"No host can take the trial: {reasons}.", *(["host"] if named else []))
-    return min(able, key=lambda it: (len(reservations.dependent_classes(it)), it.mode != Mode.SERVING))
+    return min(able, key=lambda it: (len(reservations.get_dependent_classes(it)), it.mode != Mode.SERVING))
 
 
-def recommending(workload_class: WorkloadClass) -> QuerySet[Measurement]:
+def get_recommending_measurements(workload_class: WorkloadClass) -> QuerySet[Measurement]:
     """The newest first."""
     return workload_class.measurements.filter(recommended_limit__isnull=False).order_by("-pk")
 
 
-def recommendation_for(workload_class: WorkloadClass, host: Host, release: Release) -> Recommendation:
-    latest = recommending(workload_class).filter(region=host.region_id, release=release, shape=host.shape).first()
-    if latest is None or conditions.changes(latest) or not (found := latest.evidence.recommendation):
+def get_current_recommendation(workload_class: WorkloadClass, host: Host, release: Release) -> Recommendation:
+    latest = (
+        get_recommending_measurements(workload_class)
+        .filter(region=host.region_id, release=release, shape=host.shape)
+        .first()
+    )
+    if latest is None or conditions.find_changes(latest) or not (found := latest.evidence.recommendation):
         message = f"The class {workload_class} has no current measurement on the shape of the host {host}."
         raise EvidenceMissing(f"{message} Measure it alone first.")
     return found
 
 
 @transaction.atomic
-def start(actor: User, asked: Asked, *, confirmed: bool) -> Measurement:
-    locks.hold("reservations")  # or two at once would each take the other's host for one that goes on serving
+def start(actor: User, asked: MeasurementRequest, *, confirmed: bool) -> Measurement:
+    locks.acquire("reservations")  # or two at once would each take the other's host for one that goes on serving
     proposal = propose(actor, asked)
     if not confirmed:
         raise ConfirmationRequired(" ".join([*proposal.notices, "This needs confirmation."]))
     host, workload_class = proposal.host, asked.workload_class
     purpose = f"a measurement of {workload_class}"
     evidence = Evidence(
-        objectives=mixing.objectives_of(workload_class),
+        objectives=mixing.get_objectives(workload_class),
         identities=workload_class.identities.count(),
         memory_bytes=host.memory_bytes,
         emergency_memory=host.emergency_memory,
@@ -158,20 +162,24 @@ def start(actor: User, asked: Asked, *, confirmed: bool) -> Measurement:
         shape=host.shape,
         os_image=host.os_image,
         network_class=host.network_class,
-        conditions=conditions.current(workload_class, host.region),
+        conditions=conditions.get_current_conditions(workload_class, host.region),
         progress="Waiting for the host.",
         document=evidence.model_dump(mode="json"),
     )
-    events.log("measurement.waiting", measurement.pk, actor=actor, **_about(measurement))
-    broker.send(reservations.queue_of(measurement.reservation_id), "apps.capacity.task.run_measurement", measurement.pk)
+    events.record("measurement.waiting", measurement.pk, actor=actor, **_build_event_data(measurement))
+    broker.enqueue_task(
+        reservations.get_task_queue_name(measurement.reservation_id),
+        "apps.capacity.task.run_measurement",
+        measurement.pk,
+    )
     return measurement
 
 
-def _without_recommendation(evidence: Evidence) -> dict[str, Any]:
+def _dump_without_recommendation(evidence: Evidence) -> dict[str, Any]:
     return evidence.model_dump(mode="json") | {"recommendation": None}
 
 
-def _about(measurement: Measurement) -> dict[str, Any]:
+def _build_event_data(measurement: Measurement) -> dict[str, Any]:
     return {
         "class": measurement.workload_class.name,
         "host": measurement.host.name,
@@ -179,23 +187,25 @@ def _about(measurement: Measurement) -> dict[str, Any]:
     }
 
 
-def begin(measurement: Measurement) -> bool:
+def mark_running(measurement: Measurement) -> bool:
     """A message that arrives twice, or after a cancel, gets False."""
-    return MEASUREMENT.move(measurement, MeasurementState.RUNNING, fields={"started_at": Now()}, **_about(measurement))
+    return MEASUREMENT.move(
+        measurement, MeasurementState.RUNNING, fields={"started_at": Now()}, **_build_event_data(measurement)
+    )
 
 
 @transaction.atomic
-def report(measurement: Measurement, evidence: Evidence, progress: str) -> None:
+def save_progress(measurement: Measurement, evidence: Evidence, progress: str) -> None:
     still_open = Measurement.objects.filter(pk=measurement.pk, state__in=OPEN_STATES)
-    if still_open.update(progress=progress, document=_without_recommendation(evidence)):
-        events.log("measurement.progressed", measurement.pk, steps=len(evidence.steps))
+    if still_open.update(progress=progress, document=_dump_without_recommendation(evidence)):
+        events.record("measurement.progressed", measurement.pk, steps=len(evidence.steps))
 
 
 def _end(measurement: Measurement, to: MeasurementState, actor: User | None = None, **fields: Any) -> bool:
-    data: dict[str, Any] = _about(measurement) | {"recommended_limit": fields.get("recommended_limit")}
+    data: dict[str, Any] = _build_event_data(measurement) | {"recommended_limit": fields.get("recommended_limit")}
     ended = MEASUREMENT.move(measurement, to, fields=fields | {"finished_at": Now()}, actor=actor, **data)
     reservations.end(measurement.reservation, to)
-    broker.NotifyBroker(list_key=reservations.queue_of(measurement.reservation_id)).purge_queue()
+    broker.NotifyBroker(list_key=reservations.get_task_queue_name(measurement.reservation_id)).purge_queue()
     measurement.refresh_from_db()
     return ended
 
@@ -204,19 +214,19 @@ def _end(measurement: Measurement, to: MeasurementState, actor: User | None = No
 def conclude(measurement: Measurement, evidence: Evidence, doubt: str = "") -> None:
     limit = evidence.recommendation.per_host if evidence.recommendation and not doubt else None
     to = MeasurementState.INCONCLUSIVE if doubt else MeasurementState.CONCLUSIVE
-    document = _without_recommendation(evidence) if doubt else evidence.model_dump(mode="json")
+    document = _dump_without_recommendation(evidence) if doubt else evidence.model_dump(mode="json")
     _end(measurement, to, progress=doubt, document=document, recommended_limit=limit)
 
 
 @transaction.atomic
-def cut_off(measurement: Measurement, why: str) -> None:
+def interrupt(measurement: Measurement, why: str) -> None:
     """It is inconclusive too, but has not been tried to its end."""
     reservations.end(measurement.reservation, "cut_off")
     _end(measurement, MeasurementState.INCONCLUSIVE, progress=why)
 
 
 def can_cancel(user: User, measurement: Measurement) -> bool:
-    return access.can_try(user, measurement.workload_class)
+    return access.can_run_trials(user, measurement.workload_class)
 
 
 @transaction.atomic
@@ -227,7 +237,7 @@ def cancel(actor: User, measurement: Measurement) -> None:
         raise Conflict(f"The measurement has ended already, as {measurement.state}.")
 
 
-def end_abandoned() -> None:
+def end_abandoned_measurements() -> None:
     """Those whose hosts have gone back to work without them."""
     for measurement in Measurement.objects.filter(state__in=OPEN_STATES, reservation__state=ReservationState.ENDED):
-        cut_off(measurement, "It was cut off: its host was stopped, or its process was lost.")
+        interrupt(measurement, "It was cut off: its host was stopped, or its process was lost.")

@@ -9,31 +9,31 @@ from django.db.models.functions import Now
 from apps.capacity import findings, procedure
 from apps.capacity.endings import Inconclusive
 from apps.capacity.evidence import Evidence, Objectives, Recommendation
-from apps.capacity.loads import Loads, Stream
-from apps.capacity.paces import Pace
-from apps.capacity.procedure import Tell
-from apps.capacity.rig import Rig
-from apps.fleet.limits import Allowance
+from apps.capacity.loads import ArrivalStream, LoadGenerator
+from apps.capacity.paces import Durations
+from apps.capacity.procedure import ProgressCallback
+from apps.capacity.rig import TrialHarness
+from apps.fleet.limits import EffectiveLimit
 from apps.jobs.models import Attempt
-from apps.jobs.trials import Rehearsal
+from apps.jobs.trials import TrialWorkload
 from apps.policies.models import Region, Release, WorkloadClass
 
-LATELY = timedelta(days=7)
+RECENT_PERIOD = timedelta(days=7)
 
 
-def objectives_of(workload_class: WorkloadClass) -> Objectives:
+def get_objectives(workload_class: WorkloadClass) -> Objectives:
     return Objectives(p95_s=workload_class.objective_p95_s, success_rate=workload_class.objective_success_rate)
 
 
-def proportions(classes: Sequence[WorkloadClass], region: Region) -> dict[str, float]:
+def compute_job_shares(classes: Sequence[WorkloadClass], region: Region) -> dict[str, float]:
     """By their jobs of the last week; by their weights, unless each has had some."""
-    recent = Attempt.objects.filter(counts_for__in=classes, host__region=region, started_at__gt=Now() - LATELY)
+    recent = Attempt.objects.filter(counts_for__in=classes, host__region=region, started_at__gt=Now() - RECENT_PERIOD)
     counts = dict(recent.order_by().values_list("counts_for").annotate(Count("pk")))
     parts = {it.name: counts[it.pk] if len(counts) == len(classes) else it.weight for it in classes}
     return {name: part / sum(parts.values()) for name, part in parts.items()}
 
 
-def rates(shares: Mapping[str, float], alone: Mapping[str, Recommendation]) -> dict[str, float]:
+def compute_arrival_rates(shares: Mapping[str, float], alone: Mapping[str, Recommendation]) -> dict[str, float]:
     """What fills one host by fractions, with no class above the rate that it was confirmed at."""
     of_host = sum(share * it.per_host / (it.confirmed_rate * it.carried) for share, it in _pairs(shares, alone))
     total = min(1 / of_host, *(it.confirmed_rate / share for share, it in _pairs(shares, alone)))
@@ -44,35 +44,35 @@ def _pairs(shares: Mapping[str, float], alone: Mapping[str, Recommendation]) -> 
     return [(share, alone[name]) for name, share in shares.items()]
 
 
-def confirm(
-    rig: Rig,
-    classes: Mapping[Rehearsal, Recommendation],
+def confirm_together(
+    rig: TrialHarness,
+    classes: Mapping[TrialWorkload, Recommendation],
     shares: Mapping[str, float],
     release: Release,
-    pace: Pace,
+    pace: Durations,
     evidence: Evidence,
-    tell: Tell,
+    tell: ProgressCallback,
 ) -> None:
-    offered = rates(shares, {what.workload_class.name: it for what, it in classes.items()})
+    offered = compute_arrival_rates(shares, {what.workload_class.name: it for what, it in classes.items()})
     slowest_s = max(it.p95_s for it in classes.values())
     streams = [
-        Stream(
+        ArrivalStream(
             what,
-            Allowance(it.per_host, it.per_group, it.carried),
+            EffectiveLimit(it.per_host, it.per_group, it.carried),
             offered[what.workload_class.name],
-            procedure.start_within_s(slowest_s),
-            objectives_of(what.workload_class),
+            procedure.get_start_deadline_s(slowest_s),
+            get_objectives(what.workload_class),
         )
         for what, it in classes.items()
     ]
-    loads = Loads(rig, release, evidence.margin_share * evidence.memory_bytes)
-    seconds = 3 * max(pace.fixed_rate_s, pace.fixed_rate_turns * slowest_s)
+    loads = LoadGenerator(rig, release, evidence.margin_share * evidence.memory_bytes)
+    seconds = 3 * max(pace.fixed_rate_s, pace.fixed_rate_cycles * slowest_s)
     seconds = min(seconds, max(slowest_s, rig.longest_s - rig.elapsed_s - 3 * slowest_s - 15))
     if pace.left_out:
         evidence.left_out.append(f"The load lasted {seconds:.0f} s, so p99 and rare failures rest on few jobs.")
     rig.expected_s = seconds + 2 * slowest_s + 10
     tell("Offering " + ", ".join(f"{rate:.2f} jobs/s of {name}" for name, rate in offered.items()) + ".")
-    steps = loads.arriving(streams, seconds)
+    steps = loads.run_fixed_rate(streams, seconds)
     evidence.together = {it.what.workload_class.name: step for it, step in zip(streams, steps, strict=True)}
-    if missed := [f"{name} {findings.describe(it.missed)}" for name, it in evidence.together.items() if it.missed]:
+    if missed := [f"{name} {findings.describe_miss(it.missed)}" for name, it in evidence.together.items() if it.missed]:
         raise Inconclusive(f"The classes do not hold together: {'; '.join(missed)}.")

@@ -3,9 +3,9 @@ from django.db import models
 from django.db.models.functions import Now
 
 from apps.capacity.evidence import Evidence
-from apps.core.approving import ApprovalRequest, Record
+from apps.core.approving import ApprovalRequest, ImmutableRecord
 from apps.core.states import Colour, State
-from apps.core.transitions import Lifecycle
+from apps.core.transitions import StateMachine
 from apps.fleet.models import Host, Limit, MarginAction, Reservation
 from apps.policies.models import Region, Release, WorkloadClass
 
@@ -20,7 +20,7 @@ class MeasurementState(State):
 
 OPEN_STATES = [MeasurementState.WAITING, MeasurementState.RUNNING]
 
-MEASUREMENT = Lifecycle(
+MEASUREMENT = StateMachine(
     "measurement",
     {
         MeasurementState.RUNNING: {MeasurementState.WAITING},
@@ -31,7 +31,7 @@ MEASUREMENT = Lifecycle(
 )
 
 
-class Measurement(Record):
+class Measurement(ImmutableRecord):
     """A load test of one class, on one release, on one host shape."""
 
     workload_class = models.ForeignKey(WorkloadClass, models.PROTECT, related_name="measurements", verbose_name="class")

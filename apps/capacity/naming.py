@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-from apps.capacity.measurements import Asked
-from apps.core.lookup import named
+from apps.capacity.measurements import MeasurementRequest
+from apps.core.lookup import get_by_name
 from apps.fleet.models import Host
 from apps.policies.models import Region, Release, WorkloadClass
 
 
-def by_names(
+def parse_measurement_request(
     name: str, others: Sequence[str], *, quick: bool, host: str | None, region: str | None, release: str | None
-) -> Asked:
+) -> MeasurementRequest:
     classes = WorkloadClass.objects.all()
-    return Asked(
-        named(classes, name, "class"),
+    return MeasurementRequest(
+        get_by_name(classes, name, "class"),
         quick=quick,
-        host=None if host is None else named(Host.objects.all(), host, "host"),
-        region=None if region is None else named(Region.objects.all(), region, "region"),
-        release=None if release is None else named(Release.objects.all(), release, "release"),
-        together_with=[named(classes, it, "with") for it in others],
+        host=None if host is None else get_by_name(Host.objects.all(), host, "host"),
+        region=None if region is None else get_by_name(Region.objects.all(), region, "region"),
+        release=None if release is None else get_by_name(Release.objects.all(), release, "release"),
+        together_with=[get_by_name(classes, it, "with") for it in others],
     )

@@ -6,7 +6,7 @@ from apps.capacity import requests
 from apps.capacity.models import LimitRequest
 from apps.core.models import Event
 
-IN_DOUBT = Exists(
+MAY_BE_OVERTAKEN = Exists(
     Event.objects.filter(
         kind__in=["class.limit_lowered", "class.limit_approved", "class.limit_ended"],
         subject=OuterRef("measurement__workload_class__name"),
@@ -16,5 +16,7 @@ IN_DOUBT = Exists(
 """For a queryset of requests: a limit of its class has changed since it was made."""
 
 
-def is_overtaken(request_id: int, *, is_in_doubt: bool) -> bool:
-    return is_in_doubt and requests.is_overtaken(LimitRequest.objects.select_related("measurement").get(pk=request_id))
+def is_overtaken(request_id: int, *, may_be_overtaken: bool) -> bool:
+    return may_be_overtaken and requests.is_overtaken(
+        LimitRequest.objects.select_related("measurement").get(pk=request_id)
+    )

@@ -6,11 +6,11 @@ from apps.capacity import conditions, exhibits
 from apps.capacity.models import Measurement, MeasurementState
 
 
-def html(measurement: Measurement) -> str:
+def render_measurement_html(measurement: Measurement) -> str:
     context = {
         "measurement": measurement,
         "state": MeasurementState(measurement.state).label,
-        "changes": conditions.changes(measurement),
-        "exhibits": [*exhibits.summary(measurement), *exhibits.details(measurement)],
+        "changes": conditions.find_changes(measurement),
+        "exhibits": [*exhibits.build_summary(measurement), *exhibits.build_details(measurement)],
     }
     return render_to_string("capacity/report.html", context)

@@ -11,119 +11,137 @@ from apps.browser.order import MB
 from apps.capacity import findings, search
 from apps.capacity.endings import Inconclusive
 from apps.capacity.evidence import LOST_MARGINS, Cause, Evidence, Step
-from apps.capacity.loads import Loads, Period, Stream, trusted
-from apps.capacity.paces import Pace
-from apps.capacity.rig import Rig
-from apps.capacity.search import Bounds, Stop
+from apps.capacity.loads import ArrivalStream, LoadGenerator, ObservationPeriod, require_no_policy_failures
+from apps.capacity.paces import Durations
+from apps.capacity.rig import TrialHarness
+from apps.capacity.search import SearchBounds, StopReason
 from apps.fleet import limits
-from apps.fleet.limits import Allowance
-from apps.jobs.trials import Rehearsal
+from apps.fleet.limits import EffectiveLimit
+from apps.jobs.trials import TrialWorkload
 from apps.policies.models import Release
 
-OFFERED = 0.8
+FIXED_RATE_SHARE = 0.8
 """The fixed arrival rate, as a share of the throughput with every slot busy. At all of it, a queue never empties."""
 _BACK_OFF = 0.85
 _SHUTDOWN_S = 4
 
-Tell = Callable[[str], None]
+ProgressCallback = Callable[[str], None]
 """Stores the evidence so far, with what comes next."""
 
 
-def start_within_s(p95_s: float) -> float:
+def get_start_deadline_s(p95_s: float) -> float:
     return max(3, 2 * p95_s)
 
 
-class Procedure:
-    def __init__(self, rig: Rig, what: Rehearsal, release: Release, pace: Pace, evidence: Evidence, tell: Tell) -> None:
-        self._rig, self._what, self._release, self._pace = rig, what, release, pace
-        self._evidence, self._tell = evidence, tell
-        self._most_per_group = limits.MOST_MEASURED_PER_GROUP if what.workload_class.pool else 1
-        self._bounds = Bounds(
+class MeasurementProcedure:
+    def __init__(
+        self,
+        rig: TrialHarness,
+        what: TrialWorkload,
+        release: Release,
+        pace: Durations,
+        evidence: Evidence,
+        tell: ProgressCallback,
+    ) -> None:
+        self._harness, self._trial, self._release, self._durations = rig, what, release, pace
+        self._evidence, self._report_progress = evidence, tell
+        self._max_per_group = limits.MAX_MEASURED_PER_GROUP if what.workload_class.pool else 1
+        self._bounds = SearchBounds(
             margin_bytes=evidence.margin_share * evidence.memory_bytes,
             route_jobs=what.route.max_jobs or math.inf,
             route_rate=(what.route.max_starts_per_minute or math.inf) / 60,
             identities=len(what.identities) or math.inf,
         )
-        self._loads = Loads(rig, release, self._bounds.margin_bytes)
+        self._generator = LoadGenerator(rig, release, self._bounds.margin_bytes)
         self._repeats_left = 3
 
-    def carry_out(self) -> None:
+    def run(self) -> None:
         """Leaves a recommendation in the evidence, or raises Inconclusive."""
         evidence = self._evidence
-        chosen = self._search(self._cold_start())
-        self._rig.expected_s = self._rig.elapsed_s + self._pace.after_steps_s(chosen.turn_s) + self._pace.idle_s
-        chosen = self._confirm(self._try_layouts(chosen))
+        chosen = self._search(self._run_cold_start())
+        self._harness.expected_s = (
+            self._harness.elapsed_s
+            + self._durations.estimate_after_steps_s(chosen.slot_cycle_s)
+            + self._durations.idle_s
+        )
+        chosen = self._confirm_at_fixed_rate(self._try_layouts(chosen))
         self._soak(chosen)
         self._idle_and_shut_down()
-        evidence.left_out += self._pace.left_out
-        if doubt := findings.doubt(evidence, chosen, settings.GROUP_MAX_JOBS):
+        evidence.left_out += self._durations.left_out
+        if doubt := findings.find_inconclusive_reason(evidence, chosen, settings.GROUP_MAX_JOBS):
             evidence.bottleneck = None
             raise Inconclusive(doubt)
-        evidence.recommendation = findings.recommend(evidence, chosen, self._bounds)
+        evidence.recommendation = findings.build_recommendation(evidence, chosen, self._bounds)
 
-    def _cold_start(self) -> float:
+    def _run_cold_start(self) -> float:
         """Gives the time of the first job."""
-        self._tell("Starting a browser from cold.")
-        self._rig.arrange(self._release, {})
-        [group] = self._rig.arrange(self._release, {self._what: Allowance(1, 1, 1)})
+        self._report_progress("Starting a browser from cold.")
+        self._harness.set_trial_limits(self._release, {})
+        [group] = self._harness.set_trial_limits(self._release, {self._trial: EffectiveLimit(1, 1, 1)})
         assert group.ready_at is not None
         self._evidence.lifecycle.launch_s = round((group.ready_at - group.created_at).total_seconds(), 3)
-        run = self._loads.one_job(self._what)
+        run = self._generator.run_one_job(self._trial)
         if not run.succeeded:
             raise Inconclusive(f"The representative job failed alone, as {run.error_code}. It is the job {run.id}.")
         self._evidence.lifecycle.cold_job_s = round(run.held_s, 3)
         return run.held_s
 
-    def _full(self, at: int, per_group: int, job_s: float, period: Period, cut_every: int = 0) -> Step:
-        allowed = Allowance(at, per_group, at)
-        return trusted(self._loads.full(self._what, allowed, job_s, period, self._evidence.objectives, cut_every))
+    def _run_saturated(
+        self, at: int, per_group: int, job_s: float, period: ObservationPeriod, cut_every: int = 0
+    ) -> Step:
+        allowed = EffectiveLimit(at, per_group, at)
+        return require_no_policy_failures(
+            self._generator.run_saturated(self._trial, allowed, job_s, period, self._evidence.objectives, cut_every)
+        )
 
-    def _step(self, at: int, job_s: float) -> Step:
-        self._tell(f"Running {at} at once.")
-        per_group = math.ceil(at / math.ceil(at / self._most_per_group))
+    def _run_step(self, at: int, job_s: float) -> Step:
+        self._report_progress(f"Running {at} at once.")
+        per_group = math.ceil(at / math.ceil(at / self._max_per_group))
         steps = self._evidence.steps
-        step = self._full(at, per_group, job_s, self._pace.step)
+        step = self._run_saturated(at, per_group, job_s, self._durations.step)
         is_doubtful = findings.is_disturbed(step) or findings.is_marginal(step, self._evidence.objectives)
-        if is_doubtful and self._repeats_left and (not steps or self._has_time_for(at)):
+        if is_doubtful and self._repeats_left and (not steps or self._has_time_for_step(at)):
             self._repeats_left -= 1
-            self._tell(f"Running {at} at once again, in case that was a moment's trouble.")
-            step = self._full(at, per_group, job_s, self._pace.step)
-        if self._what.identities and not step.missed and step.busy < 0.7 * at and not self._is_slow_to_start():
+            self._report_progress(f"Running {at} at once again, in case that was a moment's trouble.")
+            step = self._run_saturated(at, per_group, job_s, self._durations.step)
+        if self._trial.identities and not step.missed and step.busy < 0.7 * at and not self._is_slow_to_start():
             raise Inconclusive(
                 f"Only {step.busy:.1f} of {at} slots were in use: jobs on other hosts hold the class's identities. "
                 "Pause the class while it is measured."
             )
-        search.add(step, steps)
+        search.add_step(step, steps)
         return step
 
     def _is_slow_to_start(self) -> bool:
         """Slots stand empty anyway while a route is waited for, or a browser for each job."""
-        return self._bounds.route_rate < math.inf or self._most_per_group == 1
+        return self._bounds.route_rate < math.inf or self._max_per_group == 1
 
     def _has_time(self, needed_s: float) -> bool:
-        return self._rig.elapsed_s + needed_s < self._rig.longest_s
+        return self._harness.elapsed_s + needed_s < self._harness.longest_s
 
-    def _has_time_for(self, at: int) -> bool:
-        steps, pace = self._evidence.steps, self._pace
-        turn_s = max(search.expected_job_s(steps, at), at / self._bounds.route_rate)
-        after_s = pace.after_steps_s(1.1 * search.choice(steps, self._bounds).turn_s)
-        return self._has_time(pace.step_s(1.1 * turn_s) + after_s)
+    def _has_time_for_step(self, at: int) -> bool:
+        steps, pace = self._evidence.steps, self._durations
+        turn_s = max(search.estimate_job_s(steps, at), at / self._bounds.route_rate)
+        after_s = pace.estimate_after_steps_s(1.1 * search.choose_step(steps, self._bounds).slot_cycle_s)
+        return self._has_time(pace.estimate_step_s(1.1 * turn_s) + after_s)
 
     def _search(self, cold_job_s: float) -> Step:
         evidence, steps, bounds = self._evidence, self._evidence.steps, self._bounds
-        alone = self._step(1, cold_job_s)
+        alone = self._run_step(1, cold_job_s)
         if alone.missed:
-            raise Inconclusive(f"Running alone, the representative job {findings.describe(alone.missed)}.")
+            raise Inconclusive(f"Running alone, the representative job {findings.describe_miss(alone.missed)}.")
         evidence.lifecycle.warm_job_s = round(alone.mean_s(), 3)
-        while not isinstance(up := search.climb(steps, bounds, self._most_per_group), Stop) and self._has_time_for(up):
-            self._step(up, search.expected_job_s(steps, up))
-        while (between := search.refine(steps, bounds)) and self._has_time_for(between):
-            self._step(between, search.expected_job_s(steps, between))
-        stop, chosen = up if isinstance(up, Stop) else None, search.choice(steps, bounds)
-        if noise := findings.disturbance(steps, chosen):
+        while not isinstance(
+            up := search.next_higher_concurrency(steps, bounds, self._max_per_group), StopReason
+        ) and self._has_time_for_step(up):
+            self._run_step(up, search.estimate_job_s(steps, up))
+        while (between := search.next_intermediate_concurrency(steps, bounds)) and self._has_time_for_step(between):
+            self._run_step(between, search.estimate_job_s(steps, between))
+        stop, chosen = up if isinstance(up, StopReason) else None, search.choose_step(steps, bounds)
+        if noise := findings.describe_disturbance(steps, chosen):
             raise Inconclusive(noise)
-        found = findings.bottleneck(steps, stop, has_proxy=bool(self._what.route.proxy_address))
-        is_wide = between and not search.is_narrow(steps, bounds, is_ceiling=found.cause.is_outside)
+        found = findings.find_bottleneck(steps, stop, has_proxy=bool(self._trial.route.proxy_address))
+        is_wide = between and not search.has_converged(steps, bounds, is_ceiling=found.cause.is_outside_host)
         if is_wide or (stop is None and len(steps) == 1):
             raise Inconclusive("The time ran out before the limit was narrowed down: the job is too slow for this run.")
         evidence.bottleneck = found
@@ -142,7 +160,7 @@ class Procedure:
         if per_group == chosen.per_group:
             evidence.notes.append("Each group runs one job at a time, so there is no other layout to try.")
             return chosen
-        if not self._has_time(self._pace.after_steps_s(chosen.turn_s)):
+        if not self._has_time(self._durations.estimate_after_steps_s(chosen.slot_cycle_s)):
             evidence.left_out.append(f"The time ran out before a layout of {per_group} per group was tried.")
             return chosen
         added_groups, pids = math.ceil(at / per_group) - chosen.groups, chosen.usage.pids
@@ -153,42 +171,56 @@ class Procedure:
         if chosen.usage.available_at_rest_bytes - added_bytes < floor or lacks_pids:
             evidence.left_out.append(f"A layout of {per_group} per group was not tried: its browsers would not fit.")
             return chosen
-        self._tell(f"Running {at} at once, {per_group} per group.")
-        evidence.layouts.append(other := self._full(at, per_group, chosen.mean_s(), self._pace.step))
-        return findings.better_layout(chosen, other)
+        self._report_progress(f"Running {at} at once, {per_group} per group.")
+        evidence.layouts.append(other := self._run_saturated(at, per_group, chosen.mean_s(), self._durations.step))
+        return findings.choose_layout(chosen, other)
 
-    def _confirm(self, chosen: Step) -> Step:
+    def _confirm_at_fixed_rate(self, chosen: Step) -> Step:
         """If the choice does not hold, lower ones are tried."""
-        evidence, pace = self._evidence, self._pace
+        evidence, pace = self._evidence, self._durations
         while True:
-            at, rate = chosen.concurrency, OFFERED * min(chosen.jobs_per_s, self._bounds.route_rate)
-            self._tell(f"Offering {rate:.2f} jobs/s at a limit of {at}.")
-            patience_s = start_within_s(chosen.phases_ms["total"].p95 / 1000)
-            stream = Stream(self._what, Allowance(at, chosen.per_group, at), rate, patience_s, evidence.objectives)
-            [offered] = self._loads.arriving([stream], max(pace.fixed_rate_s, pace.fixed_rate_turns * chosen.mean_s()))
+            at, rate = chosen.concurrency, FIXED_RATE_SHARE * min(chosen.jobs_per_s, self._bounds.route_rate)
+            self._report_progress(f"Offering {rate:.2f} jobs/s at a limit of {at}.")
+            patience_s = get_start_deadline_s(chosen.phases_ms["total"].p95 / 1000)
+            stream = ArrivalStream(
+                self._trial, EffectiveLimit(at, chosen.per_group, at), rate, patience_s, evidence.objectives
+            )
+            [offered] = self._generator.run_fixed_rate(
+                [stream], max(pace.fixed_rate_s, pace.fixed_rate_cycles * chosen.mean_s())
+            )
             evidence.fixed_rate.append(offered)
             if not offered.missed:
                 return chosen
             lower = int(at * _BACK_OFF)
-            can_go_on = lower and len(evidence.fixed_rate) < 4 and self._has_time(pace.after_steps_s(chosen.turn_s))
+            can_go_on = (
+                lower
+                and len(evidence.fixed_rate) < 4
+                and self._has_time(pace.estimate_after_steps_s(chosen.slot_cycle_s))
+            )
             known = next((it for it in evidence.steps if it.concurrency == lower), None)
-            if not can_go_on or (chosen := known or self._step(lower, chosen.mean_s())).missed:
-                raise Inconclusive(f"At a fixed arrival rate, the limit of {at} {findings.describe(offered.missed)}.")
+            if not can_go_on or (chosen := known or self._run_step(lower, chosen.mean_s())).missed:
+                raise Inconclusive(
+                    f"At a fixed arrival rate, the limit of {at} {findings.describe_miss(offered.missed)}."
+                )
 
     def _soak(self, chosen: Step) -> None:
-        soak, pace, at = self._evidence.soak, self._pace, chosen.concurrency
+        soak, pace, at = self._evidence.soak, self._durations, chosen.concurrency
         bottleneck = self._evidence.bottleneck
         for number in range(1, pace.soak_rounds + 1):
-            self._tell(f"Soaking at {at} at once, with jobs stopped on purpose: round {number} of {pace.soak_rounds}.")
-            soak.rounds.append(step := self._full(at, chosen.per_group, chosen.mean_s(), pace.soak, pace.cut_every))
+            self._report_progress(
+                f"Soaking at {at} at once, with jobs stopped on purpose: round {number} of {pace.soak_rounds}."
+            )
+            soak.rounds.append(
+                step := self._run_saturated(at, chosen.per_group, chosen.mean_s(), pace.soak, pace.stop_every)
+            )
             # A site goes on serving a job that was stopped, so one that is at its own limit is then past it.
             if step.missed not in LOST_MARGINS and step.completed and bottleneck and bottleneck.cause == Cause.SITE:
                 step.missed = None
-            if findings.soak_miss(soak):
+            if findings.find_soak_miss(soak):
                 return
-            probe, _ = self._loads.at_rest({self._what: Allowance(at, chosen.per_group, at)})
+            probe, _ = self._generator.prepare_idle_host({self._trial: EffectiveLimit(at, chosen.per_group, at)})
             soak.residual_bytes.append(probe.at_rest.pss_bytes)
-        findings.judge_soak(soak)
+        findings.record_soak_growth(soak)
         if growth := soak.residual_growth_bytes_per_job:
             self._evidence.notes.append(f"Residual memory kept growing, by {growth / MB:.2f} MB a job.")
         cuts = [it.cuts for it in soak.rounds if it.cuts]
@@ -196,25 +228,25 @@ class Procedure:
             self._evidence.left_out.append("The job ended too soon to be both cancelled and timed out on purpose.")
 
     def _idle_and_shut_down(self) -> None:
-        lifecycle, rig = self._evidence.lifecycle, self._rig
+        lifecycle, rig = self._evidence.lifecycle, self._harness
         assert lifecycle.cold_job_s is not None
-        if self._has_time(self._pace.idle_s + lifecycle.cold_job_s + 1 / self._bounds.route_rate + 2):
+        if self._has_time(self._durations.idle_s + lifecycle.cold_job_s + 1 / self._bounds.route_rate + 2):
             self._idle()
         else:
             self._evidence.left_out.append("The time ran out before the idle period.")
-        self._tell("Shutting the browser down.")
+        self._report_progress("Shutting the browser down.")
         began, rig.longest_s = time.monotonic(), rig.longest_s + _SHUTDOWN_S  # nothing is left to give up for it
-        rig.arrange(self._release, {})
+        rig.set_trial_limits(self._release, {})
         lifecycle.shutdown_s = round(time.monotonic() - began, 3)
 
     def _idle(self) -> None:
-        lifecycle, rig = self._evidence.lifecycle, self._rig
-        self._tell("Leaving the browser idle.")
-        rig.arrange(self._release, {self._what: Allowance(1, 1, 1)})
+        lifecycle, rig = self._evidence.lifecycle, self._harness
+        self._report_progress("Leaving the browser idle.")
+        rig.set_trial_limits(self._release, {self._trial: EffectiveLimit(1, 1, 1)})
         before = read_counters()
-        rig.wait(self._pace.idle_s)
-        lifecycle.idle_s, lifecycle.cpu_when_idle = self._pace.idle_s, round(read_counters().cpu_since(before), 3)
-        if (run := self._loads.one_job(self._what)).succeeded:
+        rig.wait(self._durations.idle_s)
+        lifecycle.idle_s, lifecycle.cpu_when_idle = self._durations.idle_s, round(read_counters().cpu_since(before), 3)
+        if (run := self._generator.run_one_job(self._trial)).succeeded:
             lifecycle.job_after_idle_s = round(run.held_s, 3)
         else:
             self._evidence.notes.append(f"The first job after the idle period failed, as {run.error_code}.")

@@ -7,19 +7,19 @@ from django.db.models import QuerySet
 from pydantic import Field
 
 from apps.capacity import conditions
-from apps.capacity.evidence import Evidence, Part
+from apps.capacity.evidence import Evidence, ReportModel
 from apps.capacity.models import LimitRequest, Measurement, MeasurementState
 from apps.core.approving import RequestState
 from apps.fleet.models import Limit, LimitBasis, MarginAction
 
 
-class Change(Part):
+class Change(ReportModel):
     cause: str
     """One of a class's `remeasure_on`, `rollback`, `objectives`, `identities` or `age`."""
     message: str
 
 
-class Placed(Part):
+class ClassScope(ReportModel):
     id: int
     class_: str = Field(serialization_alias="class")
     region: str
@@ -28,7 +28,7 @@ class Placed(Part):
     """The host shape."""
 
 
-class Summary(Placed):
+class Summary(ClassScope):
     state: MeasurementState
     progress: str
     """What it is doing, or why it recommends nothing."""
@@ -57,21 +57,21 @@ class Report(Evidence, Summary):
     """What has changed since. Unless this is empty, it supports no new approval."""
 
 
-class Terms(Part):
+class LimitTerms(ReportModel):
     per_host: int
     per_group: int
     emergency_memory: float
     """The margin is lost when less than this share of memory is available."""
 
 
-class Replaced(Terms):
+class Replaced(LimitTerms):
     on_margin_lost: str
     """Empty for a provisional limit."""
     ceiling: int | None
     basis: LimitBasis
 
 
-class LimitRequestReport(Terms, Placed):
+class LimitRequestReport(LimitTerms, ClassScope):
     on_margin_lost: MarginAction
     state: RequestState
     measurement: int
@@ -89,7 +89,7 @@ class LimitRequestReport(Terms, Placed):
     """The limit that its approval made."""
 
 
-class LimitReport(Replaced, Placed):
+class LimitReport(Replaced, ClassScope):
     """A provisional one was lowered by a person. It has no shape, request, approver or measurement."""
 
     carried: int | None
@@ -104,63 +104,66 @@ class LimitReport(Replaced, Placed):
     ended_at: datetime | None
 
 
-_PLACE = ("workload_class", "region", "release")
+_SCOPE_FIELDS = ("workload_class", "region", "release")
 
 
-def measurement_rows() -> QuerySet[Measurement]:
-    return Measurement.objects.select_related(*_PLACE, "host", "requested_by")
+def get_measurements() -> QuerySet[Measurement]:
+    return Measurement.objects.select_related(*_SCOPE_FIELDS, "host", "requested_by")
 
 
-def request_rows() -> QuerySet[LimitRequest]:
-    related = ("requested_by", "decided_by", *(f"measurement__{it}" for it in _PLACE))
+def get_limit_requests() -> QuerySet[LimitRequest]:
+    related = ("requested_by", "decided_by", *(f"measurement__{it}" for it in _SCOPE_FIELDS))
     return LimitRequest.objects.select_related(*related).defer("measurement__document")
 
 
-def limit_rows() -> QuerySet[Limit]:
-    return Limit.objects.select_related(*_PLACE, "request__decided_by")
+def get_limits() -> QuerySet[Limit]:
+    return Limit.objects.select_related(*_SCOPE_FIELDS, "request__decided_by")
 
 
-def dump(model: type[Part], row: object, **given: Any) -> dict[str, Any]:
+def serialize(model: type[ReportModel], row: object, **given: Any) -> dict[str, Any]:
     """A field that is not given is the row's attribute of that name."""
     own = {name: getattr(row, name) for name in model.model_fields if name not in given}
     return model.model_validate(own | given).model_dump(mode="json", by_alias=True)
 
 
-def _place(row: Measurement | Limit) -> dict[str, Any]:
+def _serialize_scope(row: Measurement | Limit) -> dict[str, Any]:
     names = {"class_": row.workload_class.name, "region": row.region.name, "release": row.release.name}
     return names | {"shape": row.shape}
 
 
-def _names(measurement: Measurement) -> dict[str, Any]:
-    return _place(measurement) | {"host": measurement.host.name, "requested_by": measurement.requested_by.username}
+def _serialize_names(measurement: Measurement) -> dict[str, Any]:
+    return _serialize_scope(measurement) | {
+        "host": measurement.host.name,
+        "requested_by": measurement.requested_by.username,
+    }
 
 
-def _changes(measurement: Measurement) -> list[dict[str, str]]:
-    return [it._asdict() for it in conditions.changes(measurement)]
+def _serialize_changes(measurement: Measurement) -> list[dict[str, str]]:
+    return [it._asdict() for it in conditions.find_changes(measurement)]
 
 
-def summary(measurement: Measurement) -> dict[str, Any]:
-    return dump(Summary, measurement, **_names(measurement))
+def serialize_summary(measurement: Measurement) -> dict[str, Any]:
+    return serialize(Summary, measurement, **_serialize_names(measurement))
 
 
-def document(measurement: Measurement) -> dict[str, Any]:
+def serialize_measurement(measurement: Measurement) -> dict[str, Any]:
     began, ended = measurement.started_at, measurement.finished_at
-    return dump(
+    return serialize(
         Report,
         measurement,
-        **_names(measurement),
+        **_serialize_names(measurement),
         **dict(measurement.evidence),
         conditions={cause: it["name"] for cause, it in measurement.conditions.items()},
         period_s=round((ended - began).total_seconds(), 1) if began and ended else None,
-        stale=_changes(measurement),
+        stale=_serialize_changes(measurement),
     )
 
 
-def of_request(request: LimitRequest) -> dict[str, Any]:
-    return dump(
+def serialize_request(request: LimitRequest) -> dict[str, Any]:
+    return serialize(
         LimitRequestReport,
         request,
-        **_place(request.measurement),
+        **_serialize_scope(request.measurement),
         measurement=request.measurement_id,
         requested_by=request.requested_by.username,
         decided_by=request.decided_by.username if request.decided_by else None,
@@ -168,16 +171,16 @@ def of_request(request: LimitRequest) -> dict[str, Any]:
     )
 
 
-def of_limit(limit: Limit) -> dict[str, Any]:
+def serialize_limit(limit: Limit) -> dict[str, Any]:
     request: LimitRequest | None = getattr(limit, "request", None)
     is_stale = limit.basis == LimitBasis.STALE and limit.ended_at is None
-    return dump(
+    return serialize(
         LimitReport,
         limit,
-        **_place(limit),
+        **_serialize_scope(limit),
         request=request.pk if request else None,
         approved_by=request.decided_by.username if request and request.decided_by else None,
         is_own_approval=bool(request and request.is_own_approval),
         measurement=request.measurement_id if request else None,
-        stale=_changes(request.measurement) if request and is_stale else [],
+        stale=_serialize_changes(request.measurement) if request and is_stale else [],
     )

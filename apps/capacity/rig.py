@@ -11,25 +11,25 @@ from typing import TypeVar
 
 from django.db import connections
 
-from apps.capacity.endings import Ended, Inconclusive, Interrupted, NoBrowser
-from apps.capacity.figures import Run
+from apps.capacity.endings import BrowserLaunchFailed, Inconclusive, Interrupted, ReservationEnded
+from apps.capacity.figures import TrialRun
 from apps.core import clock, events, records
 from apps.core.states import Mode
-from apps.core.wording import counted
+from apps.core.wording import pluralize
 from apps.fleet import groups, planning
-from apps.fleet.limits import Allowance
+from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Group, GroupState, Reservation
-from apps.fleet.planning import Demand
+from apps.fleet.planning import ClassDemand
 from apps.jobs import ending, reservations, retention, trials
 from apps.jobs.models import OPEN_STATES
-from apps.jobs.trials import Rehearsal, Turn
+from apps.jobs.trials import TrialJobSpec, TrialWorkload
 from apps.policies.models import Release, Route
 
 T = TypeVar("T")
 TICK_S = 0.1
 _RENEW_S = 1
-_LAUNCH_S = 90
-_PATIENCE_S = 3600
+_LAUNCH_TIMEOUT_S = 90
+_DEFAULT_START_WITHIN_S = 3600
 _STATES = """
     SELECT job.id, job.state, date_part('epoch', attempt.started_at), date_part('epoch', job.finished_at),
            coalesce(job.error::json->>'kind', ''), job.error_code, attempt.timings_ms::json, attempt.traffic::json
@@ -37,7 +37,7 @@ _STATES = """
 """
 
 
-class Rig:
+class TrialHarness:
     def __init__(self, reservation: Reservation, expected_s: float) -> None:
         self.reservation = reservation
         self.host = reservation.host
@@ -47,11 +47,11 @@ class Rig:
         self.now = 0.0
         """On the database's clock, at the last tick."""
         self._mode = self.host.mode
-        self._open: list[Run] = []
+        self._unfinished: list[TrialRun] = []
         self._held_at: float | None = None
         self._renew_at = 0.0
         self._before_hold_s = 0.0
-        self._rounds: Counter[int] = Counter()
+        self._uses_by_identity: Counter[int] = Counter()
         self._next_start: dict[int, float] = {}
         """By route."""
 
@@ -59,15 +59,15 @@ class Rig:
     def elapsed_s(self) -> float:
         return 0 if self._held_at is None else time.monotonic() - self._held_at
 
-    def take(self, longest_s: float, tell: Callable[[str], None]) -> None:
+    def acquire_host(self, longest_s: float, tell: Callable[[str], None]) -> None:
         """Waits for the host to finish the work that it has accepted. It is then held for `longest_s` at most."""
         began, first, told = time.monotonic(), 0, 0.0
-        while left := reservations.hold(self.reservation, longest_s):
+        while left := reservations.hold_when_idle(self.reservation, longest_s):
             first = max(first, left)
             self._before_hold_s = left * (time.monotonic() - began) / max(1, first - left)
             if time.monotonic() - told > 5:
                 told = time.monotonic()
-                tell(f"Waiting for {counted(left, 'accepted job')} to finish.")
+                tell(f"Waiting for {pluralize(left, 'accepted job')} to finish.")
             self.tick(0.5)
         self.tick(0)
         self._held_at, self._before_hold_s, self.longest_s = time.monotonic(), 0, longest_s
@@ -80,19 +80,19 @@ class Rig:
             self._renew()
         if self.elapsed_s > self.longest_s:
             raise Inconclusive("The time ran out: the job is too slow for a run of this length.")
-        by_id, before = {run.id: run for run in self._open}, self.now
+        by_id, before = {run.id: run for run in self._unfinished}, self.now
         self.now = clock.now().timestamp()
-        for job_id, *row, timings, traffic in records.fetch(_STATES, [list(by_id)]):
+        for job_id, *row, timings, traffic in records.fetch_all(_STATES, [list(by_id)]):
             run = by_id[job_id]
             run.state, run.started, run.finished, run.error_kind, run.error_code = row
             run.timings_ms, run.traffic = timings or {}, traffic or {}
-        self._open = [run for run in self._open if run.state in OPEN_STATES]
-        if any(before < run.due <= self.now and not run.started for run in self._open):
-            events.wake_hosts("job.due", self.reservation.pk)  # nothing else announces that a job's time has come
+        self._unfinished = [run for run in self._unfinished if run.state in OPEN_STATES]
+        if any(before < run.due <= self.now and not run.started for run in self._unfinished):
+            events.notify_hosts("job.due", self.reservation.pk)  # nothing else announces that a job's time has come
 
     def _renew(self) -> None:
         if not reservations.renew(self.reservation, self._before_hold_s + max(5, self.expected_s - self.elapsed_s)):
-            raise Ended
+            raise ReservationEnded
         self.host.refresh_from_db(fields=["mode", "shortage"])
         if self.host.mode != self._mode and self.host.mode in (Mode.DRAINING, Mode.RETIRED):
             raise Interrupted(f"The host was taken out of service: it is {self.host.mode}.")
@@ -104,20 +104,22 @@ class Rig:
         while (left := until - time.monotonic()) > 0:
             self.tick(min(left, 0.5))
 
-    def groups(self) -> list[Group]:
+    def get_groups(self) -> list[Group]:
         """One that an operator has paused stays open, and idle."""
         return list(groups.open_on(self.host).exclude(mode=Mode.PAUSED, state=GroupState.ACTIVE).order_by("pk"))
 
-    def arrange(self, release: Release, limits: Mapping[Rehearsal, Allowance]) -> list[Group]:
+    def set_trial_limits(self, release: Release, limits: Mapping[TrialWorkload, EffectiveLimit]) -> list[Group]:
         """Sets the trial limits, and waits until the host has exactly the groups that they call for."""
-        reservations.allow(self.reservation, release, {it.workload_class.pk: own for it, own in limits.items()})
-        demands: dict[str, list[Demand]] = {}
+        reservations.set_trial_limits(
+            self.reservation, release, {it.workload_class.pk: own for it, own in limits.items()}
+        )
+        demands: dict[str, list[ClassDemand]] = {}
         for what, own in limits.items():
-            demands.setdefault(what.workload_class.pool, []).append(Demand(own.per_host, own))
-        wanted = {pool: planning.groups_for(its) if pool else 1 for pool, its in demands.items()}
-        began, deadline = self.now, time.monotonic() + _LAUNCH_S + 5 * sum(wanted.values())
+            demands.setdefault(what.workload_class.pool, []).append(ClassDemand(own.per_host, own))
+        wanted = {pool: planning.count_groups_needed(its) if pool else 1 for pool, its in demands.items()}
+        began, deadline = self.now, time.monotonic() + _LAUNCH_TIMEOUT_S + 5 * sum(wanted.values())
         while True:
-            found = self.groups()
+            found = self.get_groups()
             ours = [it for it in found if (it.reservation_id, it.release_id) == (self.reservation.pk, release.pk)]
             ready = sorted((it for it in ours if it.state == GroupState.ACTIVE), key=lambda it: it.pool)
             if len(ready) == len(found) and Counter(it.pool for it in ready) == wanted:
@@ -125,38 +127,39 @@ class Rig:
             for pool, its in itertools.groupby(ready, lambda it: it.pool):
                 for surplus in list(its)[wanted.get(pool, 0) :]:
                     groups.drain(surplus, "idle")
-            failed = self.reservation.groups.filter(reason="launch_failed", closed_at__gt=_moment(began))
+            failed = self.reservation.groups.filter(reason="launch_failed", closed_at__gt=_to_datetime(began))
             if len(failed) > 1 or time.monotonic() > deadline:
                 said = failed[0].detail if failed else ""
-                raise NoBrowser(f"The browsers of the release “{release}” did not start. {said}".strip())
+                raise BrowserLaunchFailed(f"The browsers of the release “{release}” did not start. {said}".strip())
             self.tick()
 
-    def send(
+    def submit_jobs(
         self,
-        what: Rehearsal,
+        what: TrialWorkload,
         due: Sequence[float],
         *,
-        start_within_s: float = _PATIENCE_S,
+        start_within_s: float = _DEFAULT_START_WITHIN_S,
         timeout_s: float | None = None,
-        cut: str = "",
-    ) -> list[Run]:
-        load = Counter(run.identity_id for run in self._open)
+        stop_reason: str = "",
+    ) -> list[TrialRun]:
+        load = Counter(run.identity_id for run in self._unfinished)
         turns = []
-        due = [self._paced(what.route, at) for at in due]
+        due = [self._apply_route_rate_limit(what.route, at) for at in due]
         for at in due:
-            identity = min(what.identities, key=lambda it: (load[it.pk], self._rounds[it.pk]), default=None)
+            identity = min(what.identities, key=lambda it: (load[it.pk], self._uses_by_identity[it.pk]), default=None)
             if identity:
                 load[identity.pk] += 1
-                self._rounds[identity.pk] += 1
-            turns.append(Turn(_moment(at), start_within_s, timeout_s or what.timeout_s, identity))
-        jobs = trials.rehearse(self.reservation, what, turns) if turns else []
+                self._uses_by_identity[identity.pk] += 1
+            turns.append(TrialJobSpec(_to_datetime(at), start_within_s, timeout_s or what.timeout_s, identity))
+        jobs = trials.submit_reserved(self.reservation, what, turns) if turns else []
         runs = [
-            Run(job.pk, what.workload_class.pk, at, job.identity_id, cut) for job, at in zip(jobs, due, strict=True)
+            TrialRun(job.pk, what.workload_class.pk, at, job.identity_id, stop_reason)
+            for job, at in zip(jobs, due, strict=True)
         ]
-        self._open += runs
+        self._unfinished += runs
         return runs
 
-    def _paced(self, route: Route, at: float) -> float:
+    def _apply_route_rate_limit(self, route: Route, at: float) -> float:
         """A route's ceiling is a promise to whoever is at its other end, so a trial keeps it too."""
         if route.max_starts_per_minute:
             at = max(at, self._next_start.get(route.pk, 0))
@@ -164,26 +167,26 @@ class Rig:
         return at
 
     @property
-    def outstanding(self) -> Sequence[Run]:
-        return self._open
+    def unfinished_runs(self) -> Sequence[TrialRun]:
+        return self._unfinished
 
-    def settle(self, watch: Callable[[], object] = lambda: None) -> None:
+    def drain_jobs(self, watch: Callable[[], object] = lambda: None) -> None:
         """Takes back the jobs that wait, and lets the running ones end."""
-        ending.withdraw([run.id for run in self._open])
-        if waiting := [run.due for run in self._open if run.due > self.now]:
+        ending.cancel_queued([run.id for run in self._unfinished])
+        if waiting := [run.due for run in self._unfinished if run.due > self.now]:
             self._next_start = {route: min(at, *waiting) for route, at in self._next_start.items()}
-        while self._open:
+        while self._unfinished:
             self.tick()
             watch()
 
-    def abort(self) -> None:
-        reservations.stop_jobs(self.reservation)
+    def stop_jobs(self) -> None:
+        reservations.cancel_jobs(self.reservation)
 
-    def discard(self) -> None:
-        while self.meanwhile(lambda: retention.discard_trials(self.reservation)):
+    def delete_trial_jobs(self) -> None:
+        while self.run_while_renewing(lambda: retention.discard_trials(self.reservation)):
             pass
 
-    def meanwhile(self, work: Callable[[], T]) -> T:
+    def run_while_renewing(self, work: Callable[[], T]) -> T:
         """For what may take longer than a reservation lasts without renewal."""
         with ThreadPoolExecutor(1) as thread:
             done = thread.submit(work)
@@ -193,5 +196,5 @@ class Rig:
             return done.result()
 
 
-def _moment(seconds: float) -> datetime:
+def _to_datetime(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)

@@ -7,18 +7,18 @@ from enum import Enum, auto
 
 from apps.capacity.evidence import Miss, Step
 
-NEARLY_ALL = 0.94
+ENOUGH_THROUGHPUT = 0.94
 """Of the best throughput. A step that adds less than the rest of it has not made throughput grow."""
-MOST = 512
+MAX_CONCURRENCY = 512
 GROUP_PIDS = 100
 """About how many processes and threads a worker, its driver and its browser have."""
 RENDERER_PIDS = 10
 """The least that a job adds. A step can show fewer, since contexts made ahead already have their renderers."""
-_CLOSE_ENOUGH = 0.12
+_MIN_GAP = 0.12
 """A gap between two steps that is not worth another step, as a share of the higher."""
 
 
-class Stop(Enum):
+class StopReason(Enum):
     FAILED = auto()
     """The highest step says why."""
     MEMORY = auto()
@@ -31,49 +31,49 @@ class Stop(Enum):
 
 
 @dataclass(frozen=True)
-class Bounds:
+class SearchBounds:
     margin_bytes: float
     route_jobs: float = math.inf
     route_rate: float = math.inf
     identities: float = math.inf
 
 
-def passed(steps: Sequence[Step]) -> list[Step]:
+def select_passing(steps: Sequence[Step]) -> list[Step]:
     """Those within the objectives and the margin, and below any that was not. The lowest first."""
     wall = min((it.concurrency for it in steps if it.missed not in (None, Miss.NO_GROWTH)), default=math.inf)
     return sorted((it for it in steps if it.concurrency < wall), key=lambda it: it.concurrency)
 
 
-def best_rate(steps: Sequence[Step], bounds: Bounds) -> float:
-    return min(bounds.route_rate, max(it.jobs_per_s for it in passed(steps)))
+def get_best_rate(steps: Sequence[Step], bounds: SearchBounds) -> float:
+    return min(bounds.route_rate, max(it.jobs_per_s for it in select_passing(steps)))
 
 
-def add(step: Step, steps: list[Step]) -> None:
+def add_step(step: Step, steps: list[Step]) -> None:
     """The highest step fails unless it adds throughput to the one below: more for a long stride, less for a short."""
     steps.append(step)
     if len(steps) > 1 and not any(it.missed for it in steps):
-        gain, stride = _last_rise(steps)
-        if gain <= max(stride / 12, min(1 / NEARLY_ALL - 1, stride / 5)):
-            passed(steps)[-1].missed = Miss.NO_GROWTH
+        gain, stride = _compute_last_rise(steps)
+        if gain <= max(stride / 12, min(1 / ENOUGH_THROUGHPUT - 1, stride / 5)):
+            select_passing(steps)[-1].missed = Miss.NO_GROWTH
 
 
-def _last_rise(steps: Sequence[Step]) -> tuple[float, float]:
+def _compute_last_rise(steps: Sequence[Step]) -> tuple[float, float]:
     """By what shares the highest step exceeds the one below, in throughput and in concurrency."""
-    below, top = passed(steps)[-2:]
+    below, top = select_passing(steps)[-2:]
     return top.jobs_per_s / below.jobs_per_s - 1, top.concurrency / below.concurrency - 1
 
 
-def choice(steps: Sequence[Step], bounds: Bounds) -> Step:
+def choose_step(steps: Sequence[Step], bounds: SearchBounds) -> Step:
     """The least concurrency that gives nearly all of the throughput, or else the most below the step that failed."""
-    good = [it for it in passed(steps) if not it.missed]
+    good = [it for it in select_passing(steps) if not it.missed]
     return next((it for it in good if _is_enough(it, steps, bounds)), good[-1])
 
 
-def _is_enough(step: Step, steps: Sequence[Step], bounds: Bounds) -> bool:
-    return step.jobs_per_s >= NEARLY_ALL * best_rate(steps, bounds)
+def _is_enough(step: Step, steps: Sequence[Step], bounds: SearchBounds) -> bool:
+    return step.jobs_per_s >= ENOUGH_THROUGHPUT * get_best_rate(steps, bounds)
 
 
-def slot_bytes(steps: Sequence[Step]) -> float:
+def estimate_slot_bytes(steps: Sequence[Step]) -> float:
     """The most that a job has been seen to take, by either measure."""
     return max(
         max(
@@ -86,22 +86,24 @@ def slot_bytes(steps: Sequence[Step]) -> float:
     )
 
 
-def fitting(step: Step, steps: Sequence[Step], bounds: Bounds, most_per_group: int) -> int:
+def max_concurrency_by_memory(step: Step, steps: Sequence[Step], bounds: SearchBounds, most_per_group: int) -> int:
     """The highest concurrency that should keep the margin, with the groups that it would add."""
-    room, each = step.usage.available_at_peak_bytes - bounds.margin_bytes, slot_bytes(steps)
+    room, each = step.usage.available_at_peak_bytes - bounds.margin_bytes, estimate_slot_bytes(steps)
     group_bytes = step.usage.pss_at_rest_bytes / max(1, step.groups)
 
     def cost(concurrency: int) -> float:
         groups = math.ceil(concurrency / most_per_group) - math.ceil(step.concurrency / most_per_group)
         return (concurrency - step.concurrency) * each + groups * group_bytes
 
-    return max((it for it in range(step.concurrency, MOST + 1) if cost(it) <= room), default=step.concurrency)
+    return max(
+        (it for it in range(step.concurrency, MAX_CONCURRENCY + 1) if cost(it) <= room), default=step.concurrency
+    )
 
 
-def fitting_pids(step: Step, most_per_group: int) -> int:
+def max_concurrency_by_pids(step: Step, most_per_group: int) -> int:
     """Return the highest concurrency that should keep the margin under `pids.max`, counting added groups."""
     if not (pids := step.usage.pids):
-        return MOST
+        return MAX_CONCURRENCY
     room = pids.available_at_peak - pids.margin
     each = max(RENDERER_PIDS, (pids.available_at_rest - pids.available_at_peak) / step.concurrency)
 
@@ -109,91 +111,95 @@ def fitting_pids(step: Step, most_per_group: int) -> int:
         groups = math.ceil(concurrency / most_per_group) - math.ceil(step.concurrency / most_per_group)
         return (concurrency - step.concurrency) * each + groups * GROUP_PIDS
 
-    return max((at for at in range(step.concurrency, MOST + 1) if cost(at) <= room), default=step.concurrency)
+    return max(
+        (at for at in range(step.concurrency, MAX_CONCURRENCY + 1) if cost(at) <= room), default=step.concurrency
+    )
 
 
-def is_bending(steps: Sequence[Step]) -> bool:
+def is_levelling_off(steps: Sequence[Step]) -> bool:
     """At the highest step, each job adds less throughput than it did at the one before."""
     top, *below = sorted(steps, key=lambda it: -it.concurrency)
     return any(top.jobs_per_s / top.concurrency < 0.9 * it.jobs_per_s / it.concurrency for it in below[:1])
 
 
-def expected_job_s(steps: Sequence[Step], at: int) -> float:
+def estimate_job_s(steps: Sequence[Step], at: int) -> float:
     """As at the nearest step below, unless throughput is not going to grow with the slots."""
-    good = passed(steps)
+    good = select_passing(steps)
     nearest_s = [it for it in good if it.concurrency <= at][-1].mean_s()
-    is_capped = is_bending(good) or at < good[-1].concurrency
+    is_capped = is_levelling_off(good) or at < good[-1].concurrency
     return max(nearest_s, at / max(it.jobs_per_s for it in good) if is_capped else 0)
 
 
-def climb(steps: Sequence[Step], bounds: Bounds, most_per_group: int) -> int | Stop:
+def next_higher_concurrency(steps: Sequence[Step], bounds: SearchBounds, most_per_group: int) -> int | StopReason:
     """The next step of the rise, or why there is none."""
     if any(it.missed for it in steps):
-        return Stop.FAILED
+        return StopReason.FAILED
     top = max(steps, key=lambda it: it.concurrency)
     at = top.concurrency
-    if top.jobs_per_s >= NEARLY_ALL * bounds.route_rate:
-        return Stop.ROUTE
+    if top.jobs_per_s >= ENOUGH_THROUGHPUT * bounds.route_rate:
+        return StopReason.ROUTE
     # A long stride that fell well short has passed the knee. A step inside it may show that nothing higher is needed.
-    gain, stride = _last_rise(steps) if len(steps) > 1 else (0, 0)
-    if stride >= 0.8 and gain < 0.65 * stride and (inside := refine(steps, bounds)):
+    gain, stride = _compute_last_rise(steps) if len(steps) > 1 else (0, 0)
+    if stride >= 0.8 and gain < 0.65 * stride and (inside := next_intermediate_concurrency(steps, bounds)):
         return inside
     walls = {
-        Stop.IDENTITIES: bounds.identities,
-        Stop.ROUTE: bounds.route_jobs,
-        Stop.MOST: MOST,
-        Stop.MEMORY: fitting(top, steps, bounds, most_per_group),
-        Stop.PROCESSES: fitting_pids(top, most_per_group),
+        StopReason.IDENTITIES: bounds.identities,
+        StopReason.ROUTE: bounds.route_jobs,
+        StopReason.MOST: MAX_CONCURRENCY,
+        StopReason.MEMORY: max_concurrency_by_memory(top, steps, bounds, most_per_group),
+        StopReason.PROCESSES: max_concurrency_by_pids(top, most_per_group),
     }
     nearest = min(walls, key=walls.__getitem__)
-    if walls[nearest] <= at or (nearest in (Stop.MEMORY, Stop.PROCESSES) and walls[nearest] * NEARLY_ALL < at):
+    if walls[nearest] <= at or (
+        nearest in (StopReason.MEMORY, StopReason.PROCESSES) and walls[nearest] * ENOUGH_THROUGHPUT < at
+    ):
         return nearest
     # Every job past the knee only waits, at the site's expense or the host's, so the steps shorten near it.
-    furthest = at * 1.5 if is_bending(steps) else max(4, at * 3)
+    furthest = at * 1.5 if is_levelling_off(steps) else max(4, at * 3)
     wanted = max(at * 4 / 3, min(furthest, 1.1 * at / max(top.usage.cpu - top.usage.cpu_of_others, 0.01)))
     return int(min(math.ceil(wanted), walls[nearest]))
 
 
-def _least_enough(below: Step, steps: Sequence[Step], bounds: Bounds) -> int:
+def _min_concurrency_for_enough(below: Step, steps: Sequence[Step], bounds: SearchBounds) -> int:
     """Throughput grows no faster than concurrency, so nothing under this can give nearly all of it."""
-    return math.ceil(below.concurrency * NEARLY_ALL * best_rate(steps, bounds) / below.jobs_per_s)
+    return math.ceil(below.concurrency * ENOUGH_THROUGHPUT * get_best_rate(steps, bounds) / below.jobs_per_s)
 
 
-def is_narrow(steps: Sequence[Step], bounds: Bounds, *, is_ceiling: bool) -> bool:
+def has_converged(steps: Sequence[Step], bounds: SearchBounds, *, is_ceiling: bool) -> bool:
     """Whether the choice would be nearly the same however many more steps were run.
 
     A limit somewhat past the knee costs a host a little latency. A ceiling past it overloads someone's site.
     """
-    chosen, good = choice(steps, bounds), passed(steps)
+    chosen, good = choose_step(steps, bounds), select_passing(steps)
     wall = min((it.concurrency for it in steps if it not in good), default=0)
     lower = [it for it in good if it.concurrency < chosen.concurrency]
-    least = _least_enough(lower[-1], steps, bounds) if lower else chosen.concurrency
-    is_short = chosen.jobs_per_s < 0.9 * best_rate(steps, bounds) or (
+    least = _min_concurrency_for_enough(lower[-1], steps, bounds) if lower else chosen.concurrency
+    is_short = chosen.jobs_per_s < 0.9 * get_best_rate(steps, bounds) or (
         chosen is good[-1] and wall > 1.5 * chosen.concurrency + 1
     )
     return not is_short and chosen.concurrency <= max(least + 1, (1.25 if is_ceiling else 1.6) * least)
 
 
-def refine(steps: Sequence[Step], bounds: Bounds) -> int | None:
+def next_intermediate_concurrency(steps: Sequence[Step], bounds: SearchBounds) -> int | None:
     """A step between two others that could change the choice."""
-    good = passed(steps)
+    good = select_passing(steps)
     enough = next(it for it in good if _is_enough(it, steps, bounds))
     walls = [it.concurrency for it in steps if it.missed not in (None, Miss.NO_GROWTH)]
     # Throughput was still growing when something else failed: the best may lie just below that.
-    if walls and enough is good[-1] and enough.jobs_per_s < NEARLY_ALL * bounds.route_rate:
+    if walls and enough is good[-1] and enough.jobs_per_s < ENOUGH_THROUGHPUT * bounds.route_rate:
         low, high = enough.concurrency, min(walls)
-        if high - low > max(1, high * _CLOSE_ENOUGH / 2):
+        if high - low > max(1, high * _MIN_GAP / 2):
             return (low + high) // 2
     # Past a full CPU, throughput can fall again. A step at which jobs had not yet slowed may then be short of the top.
     above = next((it for it in good if it.concurrency > enough.concurrency), None)
     if above and above.missed and above.usage.cpu > 0.95 and enough.mean_s() < 1.1 * good[0].mean_s():
-        higher = math.ceil(enough.concurrency * (1 + _CLOSE_ENOUGH))
+        higher = math.ceil(enough.concurrency * (1 + _MIN_GAP))
         if higher < above.concurrency:
             return higher
     if not (lower := [it for it in good if it.concurrency < enough.concurrency]):
         return None
     below, high = lower[-1], enough.concurrency
-    least = _least_enough(below, steps, bounds)
-    if least >= high or (high - least + 1 <= high * _CLOSE_ENOUGH and not enough.missed):
+    least = _min_concurrency_for_enough(below, steps, bounds)
+    if least >= high or (high - least + 1 <= high * _MIN_GAP and not enough.missed):
         return None
     return max(least, below.concurrency + max(1, (high - below.concurrency) // 4))

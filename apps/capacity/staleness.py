@@ -11,7 +11,7 @@ from apps.fleet.models import Limit, LimitBasis
 from apps.policies.models import Release
 
 
-def review() -> None:
+def update_staleness() -> None:
     """Looks at what a limit in force or a pending request rests on, and at the newest evidence for each place."""
     places = Measurement.objects.exclude(recommended_limit=None).values("workload_class", "region", "release", "shape")
     newest = [it["newest"] for it in places.annotate(newest=Max("pk"))]
@@ -21,13 +21,15 @@ def review() -> None:
     told = dict(Staleness.objects.filter(measurement__in=watched).values_list("measurement", "causes"))
     related = ("workload_class__isolation", "workload_class__profile", "workload_class__owner", "region", "release")
     for measurement in watched.select_related(*related):
-        if (causes := sorted({it.cause for it in conditions.changes(measurement)})) != told.get(measurement.pk, []):
-            _mark(measurement, causes)
+        if (causes := sorted({it.cause for it in conditions.find_changes(measurement)})) != told.get(
+            measurement.pk, []
+        ):
+            _record_causes(measurement, causes)
 
 
 @transaction.atomic
-def _mark(measurement: Measurement, causes: list[str]) -> None:
-    locks.hold(f"staleness of {measurement.pk}")  # every host reviews, and one of them tells
+def _record_causes(measurement: Measurement, causes: list[str]) -> None:
+    locks.acquire(f"staleness of {measurement.pk}")  # every host reviews, and one of them tells
     told, _ = Staleness.objects.get_or_create(measurement=measurement, defaults={"causes": []})
     if told.causes == causes:
         return
@@ -38,7 +40,7 @@ def _mark(measurement: Measurement, causes: list[str]) -> None:
     workload_class = measurement.workload_class
     in_force = has_limit and measurement.release == Release.objects.active_for(workload_class, measurement.region)
     data = {"class": workload_class.name, "owner": workload_class.owner.username, "limit_in_force": in_force}
-    events.log(
+    events.record(
         "measurement.stale" if causes else "measurement.current",
         measurement.pk,
         actor=None,

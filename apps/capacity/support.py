@@ -8,16 +8,16 @@ from apps.capacity.models import Measurement
 from apps.core.errors import AboveEvidence, EvidenceMissing, EvidenceStale, Refusal
 
 
-def recommendation(measurement: Measurement) -> Recommendation:
+def require_recommendation(measurement: Measurement) -> Recommendation:
     if measurement.recommended_limit is None or not (found := measurement.evidence.recommendation):
         what = "confirms classes together" if measurement.mix else f"is {measurement.state}"
         raise EvidenceMissing(f"{measurement} {what}, and recommends no limit.", "measurement")
     return found
 
 
-def refusal(measurement: Measurement, per_host: int, per_group: int) -> Refusal | None:
-    recommended = recommendation(measurement)
-    if changes := conditions.changes(measurement):
+def find_refusal(measurement: Measurement, per_host: int, per_group: int) -> Refusal | None:
+    recommended = require_recommendation(measurement)
+    if changes := conditions.find_changes(measurement):
         why = " ".join(it.message for it in changes)
         return EvidenceStale(f"{measurement} is stale. {why} Measure again.", "measurement")
     if per_host > recommended.per_host:
@@ -30,20 +30,20 @@ def refusal(measurement: Measurement, per_host: int, per_group: int) -> Refusal 
     # Smaller groups mean more browsers, whose memory nobody has measured.
     if (groups := math.ceil(per_host / per_group)) > (measured := math.ceil(recommended.per_host / least)):
         return AboveEvidence(f"That takes {groups} groups, and the evidence supports {measured} at most.", "per_group")
-    return _by_newer_evidence(measurement, per_host)
+    return _find_newer_evidence_refusal(measurement, per_host)
 
 
-def _by_newer_evidence(measurement: Measurement, per_host: int) -> Refusal | None:
+def _find_newer_evidence_refusal(measurement: Measurement, per_host: int) -> Refusal | None:
     """Or a limit could rest on the best of several runs."""
-    alike = measurements.recommending(measurement.workload_class).filter(
+    alike = measurements.get_recommending_measurements(measurement.workload_class).filter(
         region=measurement.region_id, release=measurement.release_id, shape=measurement.shape, pk__gt=measurement.pk
     )
-    if not (newer := next((it for it in alike if not conditions.changes(it)), None)):
+    if not (newer := next((it for it in alike if not conditions.find_changes(it)), None)):
         return None
-    found = recommendation(newer)
+    found = require_recommendation(newer)
     if found.per_host < per_host:
         return AboveEvidence(f"{newer} is newer, and supports {found.per_host} per host at most.", "per_host")
-    if found.ceiling and found.ceiling < (recommendation(measurement).ceiling or math.inf):
+    if found.ceiling and found.ceiling < (require_recommendation(measurement).ceiling or math.inf):
         message = f"{newer} is newer, and found a ceiling of {found.ceiling} for the whole fleet. Cite that one."
         return AboveEvidence(message, "measurement")
     return None

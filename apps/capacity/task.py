@@ -3,11 +3,11 @@
 from functools import partial
 
 from apps.capacity import measurements, mixing, paces
-from apps.capacity.endings import OUTSIDE_S, Ended, reported
+from apps.capacity.endings import OVERHEAD_S, ReservationEnded, record_abort
 from apps.capacity.evidence import Evidence
 from apps.capacity.models import Measurement
-from apps.capacity.procedure import Procedure, Tell
-from apps.capacity.rig import Rig
+from apps.capacity.procedure import MeasurementProcedure, ProgressCallback
+from apps.capacity.rig import TrialHarness
 from apps.jobs import trials
 from apps.policies.models import WorkloadClass
 
@@ -16,23 +16,25 @@ def run_measurement(measurement_id: int) -> None:
     measurement = Measurement.objects.get(pk=measurement_id)
     evidence = measurement.evidence
     conclude = partial(measurements.conclude, measurement, evidence)
-    with reported(measurement, inconclusive=conclude, cut_off=partial(measurements.cut_off, measurement)):
-        _carry_out(measurement, evidence, partial(measurements.report, measurement, evidence))
+    with record_abort(
+        measurement, on_inconclusive=conclude, on_interrupted=partial(measurements.interrupt, measurement)
+    ):
+        _measure(measurement, evidence, partial(measurements.save_progress, measurement, evidence))
         conclude()
 
 
-def _carry_out(measurement: Measurement, evidence: Evidence, tell: Tell) -> None:
+def _measure(measurement: Measurement, evidence: Evidence, tell: ProgressCallback) -> None:
     pace, region, release = paces.QUICK if measurement.quick else paces.FULL, measurement.region, measurement.release
-    rig = Rig(measurement.reservation, pace.expected_s)
-    what = trials.rehearsal(measurement.workload_class, region)
-    rig.take(paces.longest_s(quick=measurement.quick, timeout_s=what.timeout_s) - OUTSIDE_S, tell)
-    if not measurements.begin(measurement):
-        raise Ended
+    rig = TrialHarness(measurement.reservation, pace.expected_s)
+    what = trials.build_workload(measurement.workload_class, region)
+    rig.acquire_host(paces.get_max_duration_s(quick=measurement.quick, timeout_s=what.timeout_s) - OVERHEAD_S, tell)
+    if not measurements.mark_running(measurement):
+        raise ReservationEnded
     if not measurement.mix:
-        Procedure(rig, what, release, pace, evidence, tell).carry_out()
+        MeasurementProcedure(rig, what, release, pace, evidence, tell).run()
         return
     classes = {
-        trials.rehearsal(it, region): measurements.recommendation_for(it, measurement.host, release)
+        trials.build_workload(it, region): measurements.get_current_recommendation(it, measurement.host, release)
         for it in WorkloadClass.objects.filter(name__in=measurement.mix).order_by("name")
     }
-    mixing.confirm(rig, classes, measurement.mix, release, pace, evidence, tell)
+    mixing.confirm_together(rig, classes, measurement.mix, release, pace, evidence, tell)

@@ -7,7 +7,7 @@ from rich.text import Text
 from apps.capacity import conditions, findings
 from apps.capacity.evidence import Evidence, Recommendation, Step
 from apps.capacity.models import Measurement, MeasurementState
-from apps.core.terminal import Document, Shown, fact, line, table
+from apps.core.terminal import JsonDocument, TerminalOutput, fact, line, table
 
 
 def _size(count: float) -> str:
@@ -20,11 +20,11 @@ def _seconds(step: Step, figure: str, phase: str = "total") -> str:
 
 def _verdict(step: Step, *, is_recommended: bool = False) -> Text:
     if step.missed:
-        return line(f"failed: {findings.describe(step.missed)}", "red")
+        return line(f"failed: {findings.describe_miss(step.missed)}", "red")
     return line("<- recommended" if is_recommended else "", "bold green")
 
 
-def landed(evidence: Evidence) -> list[str]:
+def describe_finished_steps(evidence: Evidence) -> list[str]:
     """A line for each step so far, in the order in which they ran."""
     # The first layout is a step that has been told already.
     steps = [*evidence.steps, *evidence.layouts[1:], *evidence.fixed_rate, *evidence.soak.rounds]
@@ -35,7 +35,7 @@ def landed(evidence: Evidence) -> list[str]:
     ]
 
 
-def measurement(it: Measurement) -> Shown:
+def render_measurement(it: Measurement) -> TerminalOutput:
     evidence = it.evidence
     recommended = evidence.recommendation if it.recommended_limit else None
     yield from _heading(it)
@@ -44,7 +44,7 @@ def measurement(it: Measurement) -> Shown:
     yield from _conclusion(it, recommended)
 
 
-def _heading(it: Measurement) -> Shown:
+def _heading(it: Measurement) -> TerminalOutput:
     was = {cause: condition["name"] for cause, condition in it.conditions.items()}
     period = (
         f", for {(it.finished_at - it.started_at).total_seconds():.0f} s" if it.finished_at and it.started_at else ""
@@ -76,7 +76,7 @@ def _round(step: Step, residual_bytes: Sequence[int]) -> list[object]:
     return [f"{step.jobs_per_s:.2f}", _seconds(step, "p50", "close"), residual, *cuts, _verdict(step)]
 
 
-def _tables(evidence: Evidence, recommended: Recommendation | None) -> Shown:
+def _tables(evidence: Evidence, recommended: Recommendation | None) -> TerminalOutput:
     at, per_group = (recommended.per_host, recommended.per_group) if recommended else (None, None)
     figures = [">Jobs/s", ">p50 s", ">p95 s", ">Errors", ">CPU", ">Available", ""]
     arrivals = [">Limit", ">Jobs/s", ">Offered", ">Started", ">Completed", ">Dropped", ">p95 s", ""]
@@ -110,7 +110,7 @@ def _tables(evidence: Evidence, recommended: Recommendation | None) -> Shown:
     )
 
 
-def _findings(evidence: Evidence) -> Shown:
+def _findings(evidence: Evidence) -> TerminalOutput:
     life = evidence.lifecycle
     times = {
         "launch": life.launch_s,
@@ -132,7 +132,7 @@ def _findings(evidence: Evidence) -> Shown:
         yield line()
 
 
-def _conclusion(it: Measurement, recommended: Recommendation | None) -> Shown:
+def _conclusion(it: Measurement, recommended: Recommendation | None) -> TerminalOutput:
     if not recommended:
         if it.state == MeasurementState.CONCLUSIVE:
             yield line("The classes hold together, at the limits that were measured for each alone.", "bold green")
@@ -149,7 +149,7 @@ def _conclusion(it: Measurement, recommended: Recommendation | None) -> Shown:
     yield fact("Margin", recommended.margin)
     yield fact("Suggested timeouts", "{job} s for a job, {step} s for a step".format_map(recommended.timeouts_s))
     yield line()
-    if changes := conditions.changes(it):
+    if changes := conditions.find_changes(it):
         yield fact("Stale", " ".join(change.message for change in changes), "yellow")
         yield fact("Next", f"loadline measure {it.workload_class}")
     elif asked := it.requests.order_by("pk").last():
@@ -158,7 +158,7 @@ def _conclusion(it: Measurement, recommended: Recommendation | None) -> Shown:
         yield fact("Next", f"loadline limit request {it.pk}")
 
 
-def measurements(summaries: Sequence[Document]) -> Shown:
+def render_measurement_list(summaries: Sequence[JsonDocument]) -> TerminalOutput:
     names = ("id", "class", "host", "release", "state")
     yield from table(
         "Measurements",
@@ -169,30 +169,30 @@ def measurements(summaries: Sequence[Document]) -> Shown:
         yield line("There is no measurement yet. `loadline measure CLASS` makes one.")
 
 
-def _terms(it: Document) -> str:
+def _describe_settings(it: JsonDocument) -> str:
     ceiling = f", {it['ceiling']} in the whole fleet" if it.get("ceiling") else ""
     action = f"; {it['on_margin_lost']} below {it['emergency_memory'] * 100:g}% of memory" * bool(it["on_margin_lost"])
     return f"{it['per_host']} per host, {it['per_group']} per group{ceiling}{action}"
 
 
-def _place(it: Document) -> str:
+def _describe_scope(it: JsonDocument) -> str:
     return f"{it['class']} in {it['region']}, release {it['release']}, on {it['shape'] or 'any host shape'}"
 
 
-def limit(it: Document) -> Shown:
-    yield fact(f"Limit {it['id']}, {it['basis']}", _place(it))
-    yield line(f"  {_terms(it)}")
+def render_limit(it: JsonDocument) -> TerminalOutput:
+    yield fact(f"Limit {it['id']}, {it['basis']}", _describe_scope(it))
+    yield line(f"  {_describe_settings(it)}")
     if it["request"]:
         own = ", as the only approver" if it["is_own_approval"] else ""
         yield line(f"  Approved by {it['approved_by']}{own}, on measurement {it['measurement']}.")
     yield from (line(f"  {change['message']}", "yellow") for change in it["stale"])
 
 
-def request(it: Document) -> Shown:
+def render_request(it: JsonDocument) -> TerminalOutput:
     state = "applied at once, since it only lowers" if it["state"] == "applied" else it["state"]
-    yield fact(f"Request {it['id']}, {state}", _place(it))
-    yield line(f"  {_terms(it)}")
-    yield line(f"  In place of ({it['replaces']['basis']}): {_terms(it['replaces'])}")
+    yield fact(f"Request {it['id']}, {state}", _describe_scope(it))
+    yield line(f"  {_describe_settings(it)}")
+    yield line(f"  In place of ({it['replaces']['basis']}): {_describe_settings(it['replaces'])}")
     yield line(f"  Asked by {it['requested_by']}, on measurement {it['measurement']}. {it['reason']}".rstrip())
     if it["decided_by"] and it["state"] != "applied":
         own = ", as the only approver" if it["is_own_approval"] else ""

@@ -3,29 +3,29 @@
 from django.contrib.auth.models import User
 from django.db import transaction
 
-from apps.browser.destinations import Denied, check_target
-from apps.browser.entries import read_entry
+from apps.browser.destinations import DestinationDenied, check_target
+from apps.browser.entries import parse_rule_entry
 from apps.browser.urls import Target
-from apps.configuration.editing import Edit
-from apps.configuration.kinds import KINDS
+from apps.configuration.editing import PolicyEdit
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core.errors import Conflict, Invalid
 from apps.policies.models import Route
 
 
 @transaction.atomic
-def allow(actor: User, text: str, route_name: str, reason: str = "") -> str:
+def allow_destination(actor: User, text: str, route_name: str, reason: str = "") -> str:
     """Gives a sentence that says what came of it."""
     try:
-        destination = read_entry(text)
+        destination = parse_rule_entry(text)
     except ValueError as error:
         raise Invalid(str(error)) from None
-    route = Edit(actor).find(Route, route_name, "--route")
+    route = PolicyEdit(actor).find(Route, route_name, "--route")
     is_new = str(destination) not in route.allow_private
-    route = KINDS["routes"].update(actor, route, {"allow_private": [*route.allow_private, text]}, reason=reason)
+    route = ENTRY_KINDS["routes"].update(actor, route, {"allow_private": [*route.allow_private, text]}, reason=reason)
     if destination.port and all(network.num_addresses == 1 for network in destination.networks):
         host = destination.name or destination.networks[0].network_address
         try:
             check_target(route.rules(), Target(host, destination.port))
-        except Denied as denied:
+        except DestinationDenied as denied:
             raise Conflict(f"That would not open it: {denied}") from None
     return f"The route {route} {'now' if is_new else 'already'} reaches {destination}."

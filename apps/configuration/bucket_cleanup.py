@@ -14,7 +14,7 @@ from apps.core import buckets, clock, marker
 from apps.core.buckets import FILE_KEY, PermissionMissing
 from apps.core.errors import Conflict
 from apps.core.models import BucketCleanup
-from apps.core.storage import StorageAway
+from apps.core.storage import StorageUnavailable
 from apps.jobs.models import Artifact
 from apps.rollouts.models import ComparisonFile
 
@@ -35,13 +35,13 @@ Task = Callable[["BucketStorage", BucketCleanup], None]
 
 
 @contextlib.contextmanager
-def _continuing_on_error(name: str, progress: BucketCleanup) -> Iterator[None]:
+def _continue_on_error(name: str, progress: BucketCleanup) -> Iterator[None]:
     """Record a failure that may concern only this object, so that the task goes on with the others."""
     try:
         yield
     except PermissionMissing as denied:
         progress.missing_permission = denied.permission
-    except StorageAway as error:
+    except StorageUnavailable as error:
         logger.warning("The bucket cleanup skips %s until its next run. %s", name, str(error))
 
 
@@ -50,24 +50,24 @@ def _rewrite_marker(bucket: "BucketStorage", progress: BucketCleanup) -> None:
 
 
 def _abort_uploads(bucket: "BucketStorage", progress: BucketCleanup) -> None:
-    for name, upload_id in bucket.uploads_started_before(clock.now() - STALE_UPLOAD_AGE):
+    for name, upload_id in bucket.list_uploads_started_before(clock.now() - STALE_UPLOAD_AGE):
         if FILE_KEY.fullmatch(name):  # another program, or a system with a longer prefix, may upload here too
-            with _continuing_on_error(name, progress):
+            with _continue_on_error(name, progress):
                 bucket.abort_upload(name, upload_id)
 
 
 def _delete_versions(bucket: "BucketStorage", progress: BucketCleanup) -> None:
     deadline = time.monotonic() + TIME_BUDGET_S
     try:
-        names, cursor = bucket.names_with_old_versions(after=progress.cursor)
-    except StorageAway:
+        names, cursor = bucket.list_names_with_old_versions(after=progress.cursor)
+    except StorageUnavailable:
         if bucket.has_version_id(marker.NAME):
             raise
         progress.cursor = ""
         return  # a bucket without versioning needs neither the permission nor a server that implements the request
     for name in names:
         if name == marker.NAME or _is_deleted_file(name):
-            with _continuing_on_error(name, progress):
+            with _continue_on_error(name, progress):
                 bucket.delete_old_versions(name)
         if time.monotonic() > deadline:
             cursor = name
@@ -96,21 +96,21 @@ _CONSEQUENCES = {
 
 def run_due() -> bool:
     """Run each task that is due and that no other host has taken. Return whether one has more to do."""
-    if not (bucket := buckets.current()):
+    if not (bucket := buckets.get_bucket()):
         return False
     BucketCleanup.objects.bulk_create([BucketCleanup(task=name) for name in _TASKS], ignore_conflicts=True)
     more = False
     for name, (task, interval) in _TASKS.items():
         if BucketCleanup.objects.filter(task=name, due_at__lte=Now()).update(due_at=Now() + _CLAIM_TIMEOUT):
             try:
-                marker.require(may_be_first=False)  # nothing is removed from another system's bucket
-                more |= _run(bucket, BucketCleanup.objects.get(task=name), task, interval)
-            except (Conflict, StorageAway) as error:
+                marker.verify(may_be_first=False)  # nothing is removed from another system's bucket
+                more |= _run_task(bucket, BucketCleanup.objects.get(task=name), task, interval)
+            except (Conflict, StorageUnavailable) as error:
                 logger.warning("The bucket cleanup task `%s` failed, and will be retried. %s", name, str(error))
     return more
 
 
-def _run(bucket: "BucketStorage", progress: BucketCleanup, task: Task, interval: timedelta) -> bool:
+def _run_task(bucket: "BucketStorage", progress: BucketCleanup, task: Task, interval: timedelta) -> bool:
     if not progress.cursor:
         progress.missing_permission = ""
     try:

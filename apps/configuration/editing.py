@@ -7,73 +7,73 @@ from typing import Any, TypeVar
 from django.contrib.auth.models import User
 from django.db.models import Model
 
-from apps.configuration.entries.fields import Values
+from apps.configuration.entries.fields import FlatValues
 from apps.core import locks
-from apps.core.errors import ConfirmationRequired, Fault, Invalid, Place, Refusal
-from apps.core.lookup import named
+from apps.core.errors import ConfirmationRequired, ErrorDetail, FieldPath, Invalid, Refusal
+from apps.core.lookup import get_by_name
 from apps.policies import access, audit, separation
 
 M = TypeVar("M", bound=Model)
 
 
-class NamesRefusedEntry(Exception):
+class ReferenceToRefusedEntry(Exception):
     """The entry names another of the same file that was refused. That one's fault is the one to report."""
 
 
-def together(refusals: Sequence[Refusal]) -> Refusal:
+def merge_refusals(refusals: Sequence[Refusal]) -> Refusal:
     types = {type(refusal) for refusal in refusals}
     whole = (types.pop() if len(types) == 1 else Invalid)("")
     whole.faults = [fault for refusal in refusals for fault in refusal.faults]
     return whole
 
 
-def within(place: Place, refusal: Refusal) -> Refusal:
-    refusal.faults = [Fault((*place, *fault.place), fault.message) for fault in refusal.faults]
+def prefix_faults(place: FieldPath, refusal: Refusal) -> Refusal:
+    refusal.faults = [ErrorDetail((*place, *fault.place), fault.message) for fault in refusal.faults]
     return refusal
 
 
-def name_field(model: type[Model]) -> str:
+def get_name_field(model: type[Model]) -> str:
     return "username" if model is User else "name"
 
 
-class Edit:
+class PolicyEdit:
     """Takes the policy lock, so make it inside the transaction."""
 
     def __init__(self, actor: User, reason: str = "") -> None:
-        locks.hold("policy")
+        locks.acquire("policy")
         # Read again under the lock: the user may have lost a right while waiting for it.
         self.actor = User.objects.get(pk=actor.pk)
         access.require_role(self.actor)
-        self.reason = audit.checked_reason(reason)
-        self.separation = separation.snapshot()
+        self.reason = audit.clean_reason(reason)
+        self.isolation_before = separation.get_isolation_by_class()
         self.refused: set[tuple[type[Model], str]] = set()
 
     def find(self, model: type[M], name: str, *place: str | int) -> M:
         try:
-            return named(model._default_manager.all(), name, *place, field=name_field(model))
+            return get_by_name(model._default_manager.all(), name, *place, field=get_name_field(model))
         except Invalid:
             if (model, name) in self.refused:
-                raise NamesRefusedEntry from None
+                raise ReferenceToRefusedEntry from None
             raise
 
 
 @dataclass
-class Change:
+class EntryChange:
     """What saving one entry does."""
 
     key: str
     name: str
     row: Any
     is_new: bool
-    given: Values = field(repr=False)
-    before: Values = field(repr=False)
-    after: Values = field(repr=False)
+    provided: FlatValues = field(repr=False)
+    before: FlatValues = field(repr=False)
+    after: FlatValues = field(repr=False)
     fields: dict[str, dict[str, Any]] = field(default_factory=dict)
     """`from` and `to` by path, as the log shows them."""
     effects: list[str] = field(default_factory=list)
     """Approvals that it begins and ends."""
     notes: list[str] = field(default_factory=list)
-    risks: list[Fault] = field(default_factory=list)
+    risks: list[ErrorDetail] = field(default_factory=list)
     """What the user must confirm."""
 
     @property
@@ -81,5 +81,5 @@ class Change:
         return [path for path, value in self.after.items() if self.is_new or self.before[path] != value]
 
 
-def unconfirmed(risks: Sequence[Fault], how: str) -> Refusal:
-    return together([ConfirmationRequired(f"{risk.message} {how}", *risk.place) for risk in risks])
+def confirmation_error(risks: Sequence[ErrorDetail], how: str) -> Refusal:
+    return merge_refusals([ConfirmationRequired(f"{risk.message} {how}", *risk.place) for risk in risks])

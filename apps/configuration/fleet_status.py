@@ -4,6 +4,6 @@ from apps.incidents import status
 from apps.notifications import health
 
 
-def read() -> status.Status:
+def get_status() -> status.FleetStatus:
     """Return the fleet's status, with what the `incidents` app cannot import."""
-    return status.read(health.failing_subscriptions())
+    return status.get_status(health.find_failing_subscriptions())

@@ -10,7 +10,7 @@ RECENT_ATTEMPTS = 100
 
 
 @dataclass(frozen=True)
-class Times:
+class DurationStats:
     median_ms: float
     max_ms: float
 
@@ -24,11 +24,11 @@ class IdentityStatus:
     holder: Lease | None
     waiting_jobs: int
     recent_attempts: int
-    wait: Times | None
-    hold: Times | None
+    wait: DurationStats | None
+    hold: DurationStats | None
 
 
-def of(identity: Identity) -> IdentityStatus:
+def get_status(identity: Identity) -> IdentityStatus:
     ended = identity.leases.filter(ended_at__isnull=False).order_by("-ended_at")
     timings = list(ended.values_list("attempt__timings_ms", flat=True)[:RECENT_ATTEMPTS])
     sessions = identity.sessions.select_related("profile", "region")
@@ -40,10 +40,10 @@ def of(identity: Identity) -> IdentityStatus:
         holder=identity.leases.filter(ended_at=None).select_related("attempt", "group__host").first(),
         waiting_jobs=identity.jobs.filter(state=JobState.QUEUED).count(),
         recent_attempts=len(timings),
-        wait=_times([it["identity_wait"] for it in timings if "identity_wait" in it]),
-        hold=_times([it["identity_hold"] for it in timings if "identity_hold" in it]),
+        wait=_summarize([it["identity_wait"] for it in timings if "identity_wait" in it]),
+        hold=_summarize([it["identity_hold"] for it in timings if "identity_hold" in it]),
     )
 
 
-def _times(samples: list[float]) -> Times | None:
-    return Times(round(statistics.median(samples), 1), max(samples)) if samples else None
+def _summarize(samples: list[float]) -> DurationStats | None:
+    return DurationStats(round(statistics.median(samples), 1), max(samples)) if samples else None

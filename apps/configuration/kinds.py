@@ -2,32 +2,32 @@
 
 from typing import Any
 
-from apps.configuration.entries.classes import Classes
-from apps.configuration.entries.identities import Identities
-from apps.configuration.entries.isolation import IsolationPolicies
-from apps.configuration.entries.kind import Kind
-from apps.configuration.entries.profiles import Profiles
-from apps.configuration.entries.provider_groups import ProviderGroups
-from apps.configuration.entries.recurring import RecurringJobs
-from apps.configuration.entries.routes import Regions, Routes
-from apps.configuration.entries.subscriptions import Subscriptions
-from apps.configuration.entries.users import Users
+from apps.configuration.entries.classes import ClassKind
+from apps.configuration.entries.identities import IdentityKind
+from apps.configuration.entries.isolation import IsolationPolicyKind
+from apps.configuration.entries.kind import EntryKind
+from apps.configuration.entries.profiles import ProfileKind
+from apps.configuration.entries.provider_groups import ProviderGroupKind
+from apps.configuration.entries.recurring import RecurringJobKind
+from apps.configuration.entries.routes import RegionKind, RouteKind
+from apps.configuration.entries.subscriptions import SubscriptionKind
+from apps.configuration.entries.users import UserKind
 
-__all__ = ["KINDS", "Kind"]
+__all__ = ["ENTRY_KINDS", "EntryKind"]
 
-KINDS: dict[str, Kind[Any]] = {
+ENTRY_KINDS: dict[str, EntryKind[Any]] = {
     kind.key: kind
     for kind in (
-        Users(),
-        ProviderGroups(),
-        Regions(),
-        Routes(),
-        IsolationPolicies(),
-        Profiles(),
-        Classes(),
-        Identities(),
-        RecurringJobs(),
-        Subscriptions(),
+        UserKind(),
+        ProviderGroupKind(),
+        RegionKind(),
+        RouteKind(),
+        IsolationPolicyKind(),
+        ProfileKind(),
+        ClassKind(),
+        IdentityKind(),
+        RecurringJobKind(),
+        SubscriptionKind(),
     )
 }
 """In the order in which they are written: a kind's `references` come before it."""

@@ -7,23 +7,23 @@ from django.db import transaction
 
 from apps.core import encryption, events, locks
 from apps.core.fields import Undecryptable
-from apps.core.wording import counted
+from apps.core.wording import pluralize
 from apps.fleet import keys
 from apps.identities.models import Identity, Secret, StoredSession
 from apps.jobs import key_rotation
 from apps.jobs.models import RecurringJob
-from apps.notifications.key_rotation import reseal_urls
+from apps.notifications.key_rotation import reencrypt_urls
 from apps.notifications.models import PreviousSecret, SubmitterSecret, Subscription
 from apps.policies import access
 from apps.policies.models import Route, WorkloadClass
 
 
 @dataclass
-class Resealed:
+class RotationResult:
     values: int = 0
     unreadable: list[str] = field(default_factory=list)
     """What no key here opens. It is left as it was."""
-    behind: list[str] = field(default_factory=list)
+    outdated_hosts: list[str] = field(default_factory=list)
     """Hosts that go on sealing with an older key."""
 
 
@@ -31,16 +31,16 @@ def require_admin(actor: User) -> None:
     access.require(access.is_admin(actor), "Only an admin rotates the encryption key.")
 
 
-def reseal_all(actor: User) -> Resealed:
+def reencrypt_all(actor: User) -> RotationResult:
     """Call it once the new key is first. Stopped at any point, it leaves every value readable.
 
     A writer seals under the same locks. So one that still had the old key commits before its value is read here.
     """
     require_admin(actor)
     keys.begin_rotation()
-    done = Resealed()
+    done = RotationResult()
     with transaction.atomic():
-        locks.hold("policy")
+        locks.acquire("policy")
         for route in Route.objects.exclude(sealed_proxy=None):
             _reseal(route, "sealed_proxy", f"the proxy of the route {route}", done)
         for subscription in Subscription.objects.exclude(sealed_url=None):
@@ -69,18 +69,20 @@ def reseal_all(actor: User) -> Resealed:
     job_inputs = key_rotation.rewrap_all()
     done.values += job_inputs.count
     if job_inputs.undecryptable:
-        done.unreadable.append(f"the input of {counted(job_inputs.undecryptable, 'job')}")
-    urls, undecryptable_urls = reseal_urls()
+        done.unreadable.append(f"the input of {pluralize(job_inputs.undecryptable, 'job')}")
+    urls, undecryptable_urls = reencrypt_urls()
     done.values += urls
     if undecryptable_urls:
-        done.unreadable.append(f"{counted(undecryptable_urls, 'webhook URL')} of undelivered notifications")
+        done.unreadable.append(f"{pluralize(undecryptable_urls, 'webhook URL')} of undelivered notifications")
     with transaction.atomic():
-        done.behind = keys.end_rotation()
-        events.log("system.key_rotated", "loadline", actor=actor, values=done.values, unreadable=len(done.unreadable))
+        done.outdated_hosts = keys.end_rotation()
+        events.record(
+            "system.key_rotated", "loadline", actor=actor, values=done.values, unreadable=len(done.unreadable)
+        )
     return done
 
 
-def _encrypt_again(row: WorkloadClass | RecurringJob, field: str, what: str, done: Resealed) -> None:
+def _encrypt_again(row: WorkloadClass | RecurringJob, field: str, what: str, done: RotationResult) -> None:
     """Write an EncryptedJSONField's value back, which encrypts it with the newest key."""
     if isinstance(value := getattr(row, field), Undecryptable):
         done.unreadable.append(what)
@@ -93,12 +95,12 @@ def _reseal(
     row: Route | StoredSession | Secret | Subscription | SubmitterSecret | PreviousSecret,
     column: str,
     what: str,
-    done: Resealed,
+    done: RotationResult,
 ) -> None:
     try:
-        text = encryption.unseal(getattr(row, column), row.seal_place)
+        text = encryption.decrypt(getattr(row, column), row.seal_place)
     except encryption.CannotDecrypt:
         done.unreadable.append(what)
         return
-    type(row)._default_manager.filter(pk=row.pk).update(**{column: encryption.seal(text, row.seal_place)})
+    type(row)._default_manager.filter(pk=row.pk).update(**{column: encryption.encrypt(text, row.seal_place)})
     done.values += 1

@@ -18,32 +18,32 @@ from django.utils.text import Truncator
 from apps.console.sections import NOTHING as NOTHING
 from apps.console.sections import Button
 from apps.core.states import Colour, State
-from apps.core.wording import duration as duration
+from apps.core.wording import format_duration as format_duration
 from apps.jobs.models import Job
 
 _UNITS = ((86_400, "d"), (3600, "h"), (60, "min"))
 
 
 def url(model: type[Model] | Model, view: str = "changelist", *args: object) -> str:
-    return _reversed(admin_urlname(model._meta, view), *map(str, args))  # type: ignore[arg-type]
+    return _cached_reverse(admin_urlname(model._meta, view), *map(str, args))  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=4096)
-def _reversed(name: str, *args: str) -> str:
+def _cached_reverse(name: str, *args: str) -> str:
     """A live page asks for the same few hundred addresses every second."""
     return reverse(name, args=args)
 
 
-def url_of(row: Model, view: str = "change", *args: object) -> str:
+def object_url(row: Model, view: str = "change", *args: object) -> str:
     return url(row, view, row.pk, *args)
 
 
-def asking(address: str, query: dict[str, object]) -> str:
+def with_query(address: str, query: dict[str, object]) -> str:
     return f"{address}?{urlencode(query)}"
 
 
-def filtered(model: type[Model], query: dict[str, object], view: str = "changelist") -> str:
-    return asking(url(model, view), query)
+def filtered_url(model: type[Model], query: dict[str, object], view: str = "changelist") -> str:
+    return with_query(url(model, view), query)
 
 
 def anchor(address: str, text: object) -> str:
@@ -54,7 +54,7 @@ def button(it: Button) -> str:
     return format_html('<a class="ll-button {}" href="{}">{}</a>', it.style, it.url, it.text)
 
 
-def target(name: str, text: object) -> str:
+def anchor_target(name: str, text: object) -> str:
     """What a link to `#name` scrolls to, and lights up."""
     return format_html('<div id="{}" class="ll-target">{}</div>', name, text)
 
@@ -62,11 +62,11 @@ def target(name: str, text: object) -> str:
 def link(row: Model | None, text: object = None) -> str:
     if not row:
         return NOTHING
-    return anchor(url_of(row), text) if text else _by_name(url_of(row), str(row))
+    return anchor(object_url(row), text) if text else _cached_anchor(object_url(row), str(row))
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _by_name(address: str, name: str) -> str:
+def _cached_anchor(address: str, name: str) -> str:
     return anchor(address, name)
 
 
@@ -87,7 +87,7 @@ def state(member: State) -> str:
     return label(member.label, member.colour)
 
 
-def noted(value: object, note: object) -> str:
+def with_note(value: object, note: object) -> str:
     return format_html('{} <span class="ll-note">{}</span>', value, note or "")
 
 
@@ -117,7 +117,7 @@ def code(text: object) -> str:
     return format_html("<code>{}</code>", text) if text else NOTHING
 
 
-def prose(text: str) -> str:
+def code_spans(text: str) -> str:
     """A sentence in which commands stand between backticks."""
     return joined((code(part) if at % 2 else part for at, part in enumerate(text.split("`"))), "")
 
@@ -130,7 +130,7 @@ def job_link(job_id: object) -> str:
     return anchor(url(Job, "change", job_id), short_id(job_id))
 
 
-def moment(at: datetime | None) -> str:
+def timestamp(at: datetime | None) -> str:
     if at is None:
         return NOTHING
     return format_html('<time datetime="{0}" title="{0}">{1}</time>', at.isoformat(), f"{at:%Y-%m-%d %H:%M:%S}")
@@ -166,6 +166,8 @@ def plain(value: Any) -> str:
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
-def as_json(value: Any, most: int = 20_000) -> str:
+def as_json(value: Any, max_chars: int = 20_000) -> str:
     text = json.dumps(value, indent=2, ensure_ascii=False)
-    return Truncator(text[: 2 * most]).chars(most, truncate="\n… The rest is left out here; the API has all of it.")
+    return Truncator(text[: 2 * max_chars]).chars(
+        max_chars, truncate="\n… The rest is left out here; the API has all of it."
+    )

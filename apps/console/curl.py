@@ -4,18 +4,18 @@ import json
 import shlex
 from typing import Any, NamedTuple
 
-LONGEST_INLINE = 4000
+MAX_INLINE_BYTES = 4000
 _EXTENSIONS = {"screenshot": "png", "pdf": "pdf", "content": "html"}
 _WAIT_S = 60
 
 
-class Line(NamedTuple):
+class CurlCommand(NamedTuple):
     text: str
     files: list[str]
     """What it reads from the current folder."""
 
 
-def line(api: str, job: dict[str, Any], html: bytes | None) -> Line:
+def build_command(api: str, job: dict[str, Any], html: bytes | None) -> CurlCommand:
     """The token is the shell's `$TOKEN`. JSON in ASCII has no character that a terminal would act on or hide."""
     output = job.get("output") or {}
     output = {"type": output} if isinstance(output, str) else output
@@ -25,12 +25,12 @@ def line(api: str, job: dict[str, Any], html: bytes | None) -> Line:
     if not is_capture:
         parts.append(f"-H 'Prefer: wait={_WAIT_S}'")
     files = []
-    if html is not None and len(html) <= LONGEST_INLINE:
+    if html is not None and len(html) <= MAX_INLINE_BYTES:
         job = job | {"html": html.decode(errors="replace")}
     elif html is not None:
         files.append("page.html")
     body = json.dumps(job)
-    if len(body) > 10 * LONGEST_INLINE:
+    if len(body) > 10 * MAX_INLINE_BYTES:
         parts.append("-F job=@job.json" if files else "-d @job.json")
         files.append("job.json")
     else:
@@ -39,4 +39,4 @@ def line(api: str, job: dict[str, Any], html: bytes | None) -> Line:
         parts.append("-F html=@page.html")
     if is_capture:
         parts.append(f"-o output.{'jpg' if output.get('format') == 'jpeg' else _EXTENSIONS[output['type']]}")
-    return Line(" \\\n  ".join(parts), files)
+    return CurlCommand(" \\\n  ".join(parts), files)

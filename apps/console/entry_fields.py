@@ -9,14 +9,14 @@ from django import forms
 from django.db.models import Model
 from django.utils.html import escape
 
-from apps.configuration.editing import name_field
-from apps.configuration.entries.fields import Entry, Values
+from apps.configuration.editing import get_name_field
+from apps.configuration.entries.fields import FlatValues, PolicyEntry
 
 Schema = dict[str, Any]
 
 
 @functools.cache
-def schemas(entry: type[Entry]) -> dict[str, Schema]:
+def get_field_schemas(entry: type[PolicyEntry]) -> dict[str, Schema]:
     """By each field's path, such as `queue.max_jobs`."""
     whole = entry.model_json_schema()
     found: dict[str, Schema] = {}
@@ -29,17 +29,17 @@ def schemas(entry: type[Entry]) -> dict[str, Schema]:
     return {path: schema.get("anyOf", [{}])[0] | schema for path, schema in found.items()}
 
 
-def flat(entry: type[Entry], described: dict[str, Any]) -> Values:
+def flatten_values(entry: type[PolicyEntry], described: dict[str, Any]) -> FlatValues:
     values = {}
-    for path in schemas(entry):
+    for path in get_field_schemas(entry):
         name, _, inner = path.partition(".")
         if name in described:
             values[path] = described[name][inner] if inner else described[name]
     return values
 
 
-def names_of(model: type[Model]) -> list[tuple[str, str]]:
-    field = name_field(model)
+def get_name_choices(model: type[Model]) -> list[tuple[str, str]]:
+    field = get_name_field(model)
     return list(model._default_manager.order_by(field).values_list(field, field))
 
 
@@ -71,11 +71,11 @@ class JsonField(forms.Field):
         return json.dumps(value, indent=2, ensure_ascii=False) if isinstance(value, dict) else value
 
 
-def field_for(schema: Schema, label: str, names: type[Model] | None) -> forms.Field:
+def build_field(schema: Schema, label: str, names: type[Model] | None) -> forms.Field:
     """`names` is the model whose rows the field chooses from."""
     help_text = re.sub("`(.+?)`", r"<code>\1</code>", escape(schema.get("description", "")))
     options: dict[str, Any] = {"label": label, "help_text": help_text, "required": False}
-    choices = names_of(names) if names else [(it, it) for it in schema.get("items", schema).get("enum", [])]
+    choices = get_name_choices(names) if names else [(it, it) for it in schema.get("items", schema).get("enum", [])]
     if (names or choices) and schema["type"] == "array":
         return forms.MultipleChoiceField(choices=choices, widget=forms.CheckboxSelectMultiple, **options)
     if names or choices:

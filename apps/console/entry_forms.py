@@ -12,24 +12,24 @@ from django.db.models import Model
 from django.http import HttpRequest
 
 from apps.browser.destinations import parse_proxy
-from apps.configuration.entries.fields import KEEP, Values, nested
-from apps.configuration.kinds import Kind
+from apps.configuration.entries.fields import MASK, FlatValues, unflatten
+from apps.configuration.kinds import EntryKind
 from apps.console import cells
-from apps.console.entry_fields import field_for, flat, schemas
-from apps.console.forms import Form, next_page, reason_field, secret_field
-from apps.console.rendering import actor
+from apps.console.entry_fields import build_field, flatten_values, get_field_schemas
+from apps.console.forms import ConsoleForm, get_next_url, reason_field, secret_field
+from apps.console.rendering import get_user
 from apps.core.errors import ConfirmationRequired, Invalid, Refusal
 
 
-class Plan(Protocol):
+class EntryFormConfig(Protocol):
     """What a page says of its form."""
 
-    kind: ClassVar[Kind[Any]]
+    kind: ClassVar[EntryKind[Any]]
     layout: ClassVar[dict[str, dict[str, str]]]
     """Groups of fields, each with its label: for the form and for the row's page alike."""
-    fixed: ClassVar[tuple[str, ...]]
+    immutable_fields: ClassVar[tuple[str, ...]]
     """Fields that are chosen once."""
-    more_help: ClassVar[dict[str, str]]
+    extra_help: ClassVar[dict[str, str]]
     """Follows what the entry says of a field."""
     folded: ClassVar[dict[str, str]]
     """The groups that most people leave as they are, each with what it is about."""
@@ -37,58 +37,60 @@ class Plan(Protocol):
     @property
     def references(self) -> Mapping[str, type[Model]]: ...
 
-    def layout_of(self, row: Any) -> dict[str, dict[str, str]]:
+    def get_layout(self, row: Any) -> dict[str, dict[str, str]]:
         """The part of `layout` that applies to a row."""
 
 
-class Group(NamedTuple):
+class FieldGroup(NamedTuple):
     title: str
     about: str
     fields: list[forms.BoundField]
     is_open: bool
 
 
-class EntryForm(Form):
+class EntryForm(ConsoleForm):
     """Carries the values that it first showed, and submits only the fields that differ from those."""
 
     page_template = "entry_form"
 
-    def __init__(self, request: HttpRequest, page: Plan, row: Model | None) -> None:
-        self.page, self.row, self.user = page, row, actor(request)
+    def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
+        self.page, self.row, self.user = page, row, get_user(request)
         self.risks: list[str] = []
-        self.next, self.folded = next_page(request), dict(page.folded)
+        self.next, self.folded = get_next_url(request), dict(page.folded)
         self.linked = request.GET.get("field", "")
         """The field that a link has come for."""
-        self.current = flat(page.kind.entry, page.kind.describe_for(self.user, row)) if row else self.defaults()
+        self.current = (
+            flatten_values(page.kind.entry, page.kind.to_entry_for(self.user, row)) if row else self.get_defaults()
+        )
         super().__init__(request)
-        self.initial = self._shown_before() if self.is_bound else self.current
-        layout = page.layout_of(row) if row else page.layout
+        self.initial = self._load_signed_initial() if self.is_bound else self.current
+        layout = page.get_layout(row) if row else page.layout
         self.layout = {title: list(labels) for title, labels in layout.items()}
         for path, label in (it for labels in layout.values() for it in labels.items()):
-            schema = schemas(page.kind.entry)[path]
-            description = f"{schema.get('description', '')} {page.more_help.get(path, '')}".strip()
-            self.fields[path] = field_for(schema | {"description": description}, label, page.references.get(path))
-            self.fields[path].disabled = row is not None and path in page.fixed
+            schema = get_field_schemas(page.kind.entry)[path]
+            description = f"{schema.get('description', '')} {page.extra_help.get(path, '')}".strip()
+            self.fields[path] = build_field(schema | {"description": description}, label, page.references.get(path))
+            self.fields[path].disabled = row is not None and path in page.immutable_fields
         if row is None:
             self.fields["name"] = forms.CharField(help_text="It never changes.")
             next(iter(self.layout.values())).insert(0, "name")
         self.fields["reason"] = reason_field()
 
-    def defaults(self) -> Values:
-        return {path: schema.get("default") for path, schema in schemas(self.page.kind.entry).items()}
+    def get_defaults(self) -> FlatValues:
+        return {path: schema.get("default") for path, schema in get_field_schemas(self.page.kind.entry).items()}
 
     @property
     def shown(self) -> str:
         return signing.dumps(self.initial, salt=self.page.kind.key, compress=True)
 
-    def _shown_before(self) -> Values:
+    def _load_signed_initial(self) -> FlatValues:
         try:
-            values: Values = signing.loads(self.data.get("shown", ""), salt=self.page.kind.key)
+            values: FlatValues = signing.loads(self.data.get("shown", ""), salt=self.page.kind.key)
         except signing.BadSignature:
             raise Invalid("The form is incomplete. Open it again.") from None
         return values
 
-    def groups(self) -> Iterator[Group]:
+    def groups(self) -> Iterator[FieldGroup]:
         """A link to one field unfolds only that field's group. Nothing that was typed or refused is folded away."""
         if linked := self.fields.get(self.linked):
             widget = linked.widget
@@ -99,25 +101,29 @@ class EntryForm(Form):
         for title, paths in self.layout.items():
             is_wanted = self.linked in paths if linked else title not in self.folded
             is_open = is_wanted or not touched.isdisjoint(paths)
-            yield Group(title, self.folded.get(title, ""), [self[path] for path in paths], is_open)
+            yield FieldGroup(title, self.folded.get(title, ""), [self[path] for path in paths], is_open)
 
-    def changes(self) -> Values:
+    def get_changes(self) -> FlatValues:
         # To an entry, a null means the field's default.
-        edited = {path: self.cleaned_data[path] for path in self.changed_data if path in schemas(self.page.kind.entry)}
+        edited = {
+            path: self.cleaned_data[path]
+            for path in self.changed_data
+            if path in get_field_schemas(self.page.kind.entry)
+        }
         return {path: None if value == "" else value for path, value in edited.items()}
 
     def save(self) -> Any:
-        changes = self.changes()
+        changes = self.get_changes()
         if self.row:
-            self._require_unchanged(changes)
+            self._check_concurrent_edit(changes)
         # The confirmation is of these changes, and does not cover others that are typed after it was asked for.
         self.confirmation = hashlib.sha256(json.dumps(changes).encode()).hexdigest()
         options = {"confirmed": self.data.get("confirmed") == self.confirmation, "reason": self.cleaned_data["reason"]}
         if self.row:
-            return self.page.kind.update(self.user, self.row, nested(changes), **options)
-        return self.page.kind.create(self.user, nested(changes), **options)
+            return self.page.kind.update(self.user, self.row, unflatten(changes), **options)
+        return self.page.kind.create(self.user, unflatten(changes), **options)
 
-    def _require_unchanged(self, changes: Values) -> None:
+    def _check_concurrent_edit(self, changes: FlatValues) -> None:
         for path, value in changes.items():
             # A value that never reads back, such as a subscription's secret, has nothing to be compared with.
             if (now := self.current.get(path, value)) not in (self.initial.get(path), value):
@@ -125,8 +131,8 @@ class EntryForm(Form):
                 message = f"Someone has changed this to {cells.plain(now)} meanwhile. Save again to replace that."
                 raise Invalid(message, *path.split("."))
 
-    def refuse(self, refusal: Refusal) -> None:
-        super().refuse(refusal)
+    def add_refusal(self, refusal: Refusal) -> None:
+        super().add_refusal(refusal)
         if isinstance(refusal, ConfirmationRequired):
             self.risks = [fault.message for fault in refusal.faults]
 
@@ -134,7 +140,7 @@ class EntryForm(Form):
 class RouteForm(EntryForm):
     """Takes the proxy's credentials apart from its address, so that a password needs no escaping."""
 
-    def __init__(self, request: HttpRequest, page: Plan, row: Model | None) -> None:
+    def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
         super().__init__(request, page, row)
         self.fields["proxy_user"] = forms.CharField(label="Proxy user", required=False)
         self.fields["proxy_user"].widget.attrs["autocomplete"] = "off"
@@ -143,16 +149,16 @@ class RouteForm(EntryForm):
         )
         self.layout["Proxy"][1:1] = ["proxy_user", "proxy_password"]
 
-    def changes(self) -> Values:
+    def get_changes(self) -> FlatValues:
         url, user, password = (self.cleaned_data[name] for name in ("proxy", "proxy_user", "proxy_password"))
         if not (user or password):
-            return super().changes()
+            return super().get_changes()
         if not (user and password):
             raise Invalid("Give both a user and a password, or neither.", "proxy_password")
         credentials = f"{quote(user, safe='')}:{quote(password, safe='')}"
-        return super().changes() | {"proxy": url.replace(f"{KEEP}@", "").replace("://", f"://{credentials}@", 1)}
+        return super().get_changes() | {"proxy": url.replace(f"{MASK}@", "").replace("://", f"://{credentials}@", 1)}
 
-    def forget_secrets(self) -> None:
+    def clear_secrets(self) -> None:
         typed = self.data.get("proxy", "").strip()
         if not typed or typed == self.initial.get("proxy"):
             return

@@ -9,16 +9,16 @@ from django.urls import reverse
 
 from apps.console.rendering import render
 from apps.console.sections import Banner
-from apps.core.errors import Fault, Refusal
+from apps.core.errors import ErrorDetail, Refusal
 
 
-def next_page(request: HttpRequest) -> str:
+def get_next_url(request: HttpRequest) -> str:
     """Where the link to a form asked to come back to, if that is a page of the console."""
     asked = request.GET.get("next", "")
     return asked if asked.startswith(reverse("admin:index")) and asked.isprintable() and len(asked) < 1000 else ""
 
 
-class Form(forms.Form):
+class ConsoleForm(forms.Form):
     page_template = "form"
 
     def __init__(self, request: HttpRequest, **options: Any) -> None:
@@ -28,20 +28,20 @@ class Form(forms.Form):
     def fieldsets(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
         yield "", self.visible_fields()
 
-    def refuse(self, refusal: Refusal) -> None:
+    def add_refusal(self, refusal: Refusal) -> None:
         for fault in refusal.faults:
-            self.add_error(*self._placed(fault))
+            self.add_error(*self._locate_fault(fault))
 
-    def _placed(self, fault: Fault) -> tuple[str | None, str]:
+    def _locate_fault(self, fault: ErrorDetail) -> tuple[str | None, str]:
         for length in range(len(fault.place), 0, -1):
             path, rest = ".".join(map(str, fault.place[:length])), fault.place[length:]
             if name := next((it for it in self.fields if f"{it}.".startswith(f"{path}.")), None):
                 if rest and isinstance(rest[0], int):
                     return name, f"Entry {rest[0] + 1}: {fault.message}"
-                return name, str(Fault(rest, fault.message))
+                return name, str(ErrorDetail(rest, fault.message))
         return None, str(fault)
 
-    def forget_secrets(self) -> None:
+    def clear_secrets(self) -> None:
         """Called before the form is shown again with what was typed."""
 
 
@@ -56,20 +56,20 @@ def secret_field(label: str, **options: Any) -> forms.CharField:
     return forms.CharField(label=label, strip=False, widget=widget, **options)
 
 
-class ReasonForm(Form):
+class ReasonForm(ConsoleForm):
     reason = reason_field()
 
 
-F = TypeVar("F", bound=Form)
+F = TypeVar("F", bound=ConsoleForm)
 
 
-def handle(
+def handle_form(
     request: HttpRequest,
     form: F,
     act: Callable[[F], HttpResponse],
     *,
     title: str,
-    verb: str,
+    button: str,
     crumbs: Sequence[tuple[str, str]],
     notice: Banner | None = None,
 ) -> HttpResponse:
@@ -79,23 +79,23 @@ def handle(
         try:
             return act(form)
         except Refusal as refusal:
-            form.refuse(refusal)
+            form.add_refusal(refusal)
             status = refusal.status
     if form.is_bound:
-        form.forget_secrets()
-    return show(request, form, title=title, verb=verb, crumbs=crumbs, notice=notice, status=status)
+        form.clear_secrets()
+    return render_form(request, form, title=title, button=button, crumbs=crumbs, notice=notice, status=status)
 
 
-def show(
+def render_form(
     request: HttpRequest,
-    form: Form,
+    form: ConsoleForm,
     *,
     title: str,
-    verb: str,
+    button: str,
     crumbs: Sequence[tuple[str, str]],
     notice: Banner | None,
     status: int,
 ) -> HttpResponse:
     return render(
-        request, form.page_template, title, status=status, form=form, verb=verb, crumbs=crumbs, section=notice
+        request, form.page_template, title, status=status, form=form, verb=button, crumbs=crumbs, section=notice
     )

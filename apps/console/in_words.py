@@ -6,42 +6,42 @@ from typing import Any, NamedTuple
 from apps.console import cells, job_fields, login_fields
 from apps.jobs.trials import BUNDLED_JOB
 
-_MOST_STEPS = 12
-_LONGEST_PARAMS = 300
-_OF_A_SIGN = {"selector": "element", "url": "address"}
-_UNSPOKEN = ("setViewport", "keyUp")
+_MAX_STEPS = 12
+_MAX_PARAMS_CHARS = 300
+_CHECK_PART_LABELS = {"selector": "element", "url": "address"}
+_HIDDEN_STEP_TYPES = ("setViewport", "keyUp")
 
 
-class Words(NamedTuple):
+class Summary(NamedTuple):
     facts: dict[str, object]
-    is_all: bool
+    is_complete: bool
     """Its JSON would add nothing."""
     footer: str = ""
 
 
-def _job(job: job_fields.Job) -> Words:
-    output, condition = job_fields.output_of(job), job_fields.condition_of(job)
+def summarise_job(job: job_fields.JobData) -> Summary:
+    output, condition = job_fields.get_output_choice(job), job_fields.get_wait_condition(job)
     facts: dict[str, object]
     if job.get("params") is None:
         html = "The bundled sample page" if job == BUNDLED_JOB else f"HTML of {len(job.get('html') or '')} characters"
-        output = output or ("" if job_fields.steps_of(job) else "screenshot")
+        output = output or ("" if job_fields.get_steps(job) else "screenshot")
         facts = {
             "Opens": job.get("url") or (html if job.get("html") else "What its steps open"),
             "Waits for": cells.pairs(condition.items()) or cells.NOTHING,
-            "Steps": len(job_fields.steps_of(job)) or cells.NOTHING,
+            "Steps": len(job_fields.get_steps(job)) or cells.NOTHING,
         }
     else:
-        facts = {"Calls the function with": cells.code(cells.as_json(job["params"])[:_LONGEST_PARAMS])}
+        facts = {"Calls the function with": cells.code(cells.as_json(job["params"])[:_MAX_PARAMS_CHARS])}
     facts |= {
         "Output": job_fields.OUTPUTS[output] if output else cells.NOTHING,
         "Identity": cells.plain(job.get("identity")),
     }
-    is_short = len(condition) <= 1 and len(cells.as_json(job.get("params"))) <= _LONGEST_PARAMS
-    return Words(facts, is_short and job.keys() <= {"url", "html", "wait_for", "output", "identity", "params"})
+    is_short = len(condition) <= 1 and len(cells.as_json(job.get("params"))) <= _MAX_PARAMS_CHARS
+    return Summary(facts, is_short and job.keys() <= {"url", "html", "wait_for", "output", "identity", "params"})
 
 
-def _step(step: login_fields.Step) -> str:
-    kind, where = login_fields.kind_of(step), login_fields.selector_of(step)
+def _describe_step(step: login_fields.StepData) -> str:
+    kind, where = login_fields.get_step_type(step), login_fields.get_selector(step)
     if kind in ("fill", "change"):
         what = ["the secret", cells.code(step["secret"])] if step.get("secret") else ["a fixed text"]
         return cells.joined(["Types", *what, "into", cells.code(where) if where else "a field"], " ")
@@ -50,20 +50,27 @@ def _step(step: login_fields.Step) -> str:
     return cells.joined([verb.get(kind, f"A step of {kind}"), *([cells.code(target)] if target else [])], " ")
 
 
-def _login(login: login_fields.Login) -> Words:
+def summarise_login(login: login_fields.LoginData) -> Summary:
     facts: dict[str, object] = {}
-    for name, label in login_fields.SIGNS.items():
-        parts = [(_OF_A_SIGN.get(part, part), cells.code(it)) for part, it in login_fields.sign_of(login, name).items()]
+    for name, label in login_fields.LOGIN_CHECKS.items():
+        parts = [
+            (_CHECK_PART_LABELS.get(part, part), cells.code(it))
+            for part, it in login_fields.get_check(login, name).items()
+        ]
         facts[f"{label}, if a page has"] = cells.pairs(parts) or cells.NOTHING
-    steps = [it for it in job_fields.steps_of(login) if login_fields.kind_of(it) not in _UNSPOKEN]
-    lines = [cells.joined([at + 1, _step(it)], ". ") for at, it in enumerate(steps[:_MOST_STEPS])]
-    more = [f"And {len(steps) - _MOST_STEPS} more"] if len(steps) > _MOST_STEPS else []
+    steps = [it for it in job_fields.get_steps(login) if login_fields.get_step_type(it) not in _HIDDEN_STEP_TYPES]
+    lines = [cells.joined([at + 1, _describe_step(it)], ". ") for at, it in enumerate(steps[:_MAX_STEPS])]
+    more = [f"And {len(steps) - _MAX_STEPS} more"] if len(steps) > _MAX_STEPS else []
     facts |= {
         "Check page": login.get("check_url") or "The job's own",
         "Login page": login.get("url") or "What its steps open",
     }
     is_plain = all(it.get("do") in ("fill", "click") and it.keys() <= {"do", "selector", "secret"} for it in steps)
-    return Words(facts, is_plain and not more, cells.stacked([*lines, *more]))
+    return Summary(facts, is_plain and not more, cells.stacked([*lines, *more]))
 
 
-BY_FIELD: dict[str, Callable[[dict[str, Any]], Words]] = {"representative": _job, "job": _job, "login": _login}
+BY_FIELD: dict[str, Callable[[dict[str, Any]], Summary]] = {
+    "representative": summarise_job,
+    "job": summarise_job,
+    "login": summarise_login,
+}

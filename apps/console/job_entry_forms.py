@@ -8,127 +8,131 @@ from django.contrib.auth.models import User
 from django.db.models import Model, QuerySet
 from django.http import HttpRequest
 
-from apps.configuration.editing import within
-from apps.configuration.entries.classes import ADMINS_FIELDS
-from apps.configuration.entries.fields import Values
+from apps.configuration.editing import prefix_faults
+from apps.configuration.entries.classes import ADMIN_ONLY_FIELDS
+from apps.configuration.entries.fields import FlatValues
 from apps.console import job_fields, login_fields
-from apps.console.entry_fields import names_of
-from apps.console.entry_forms import EntryForm, Plan
-from apps.core.errors import Fault, Invalid, Refusal
+from apps.console.entry_fields import get_name_choices
+from apps.console.entry_forms import EntryForm, EntryFormConfig
+from apps.core.errors import ErrorDetail, Invalid, Refusal
 from apps.identities.models import Identity
 from apps.jobs.trials import BUNDLED_JOB
 from apps.policies import access
 from apps.policies.models import Route, WorkloadClass
 
 
-class Document(NamedTuple):
+class NestedDocument(NamedTuple):
     """A job or a login: one field of an entry, and many of its form."""
 
     noun: str
-    about_json: str
+    json_help: str
     fields: dict[str, forms.Field]
-    shown: Callable[[Values], Values]
-    edited: Callable[[Values, Mapping[str, Any]], Values]
+    to_form_values: Callable[[FlatValues], FlatValues]
+    apply_changes: Callable[[FlatValues, Mapping[str, Any]], FlatValues]
 
 
-def _own(stored: Any) -> Any:
+def _without_bundled_job(stored: Any) -> Any:
     """Nothing of the sample is carried over: a page of one's own would wait in vain for its element."""
     return {} if stored == BUNDLED_JOB else stored or {}
 
 
-def _job(stored: Any, identities: QuerySet[Identity], **kinds: bool) -> Document:
-    fields = job_fields.fields(_own(stored), identities.order_by("name").values_list("name", flat=True), **kinds)
+def _build_job_document(stored: Any, identities: QuerySet[Identity], **kinds: bool) -> NestedDocument:
+    fields = job_fields.build_fields(
+        _without_bundled_job(stored), identities.order_by("name").values_list("name", flat=True), **kinds
+    )
     if stored == BUNDLED_JOB and "url" in fields:
         fields["url"].help_text = "The page that it opens. Until you give one, it has the bundled sample page."
-    return Document("job", "Steps, headers and every other option", fields, job_fields.shown, job_fields.edited)
+    return NestedDocument(
+        "job", "Steps, headers and every other option", fields, job_fields.to_form_values, job_fields.apply_changes
+    )
 
 
 class JobEntryForm(EntryForm):
     """For an entry that holds documents. Each gets fields of its own, and its JSON for all that those leave out."""
 
-    def __init__(self, request: HttpRequest, page: Plan, row: Model | None) -> None:
+    def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
         super().__init__(request, page, row)
-        self._documents = self.documents()
+        self._documents = self.get_documents()
         for path, document in self._documents.items():
             self.fields[path] = job_fields.json_field(document.noun)
-            values = document.shown(_own(self.initial.get(path)))
+            values = document.to_form_values(_without_bundled_job(self.initial.get(path)))
             for name, field in document.fields.items():
                 field.initial = values.get(name)
                 self.fields[f"{path}.{name}"] = field
         if self.linked in self._documents:
-            self.linked = self._paths(self.linked)[0]
-        self.layout = dict(self._with_documents(self.layout))
+            self.linked = self._get_field_paths(self.linked)[0]
+        self.layout = dict(self._expand_layout(self.layout))
 
-    def documents(self) -> dict[str, Document]:
+    def get_documents(self) -> dict[str, NestedDocument]:
         """By their paths in the entry."""
         raise NotImplementedError
 
-    def _paths(self, path: str) -> list[str]:
+    def _get_field_paths(self, path: str) -> list[str]:
         return [f"{path}.{name}" for name in self._documents[path].fields]
 
-    def _with_documents(self, layout: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
+    def _expand_layout(self, layout: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
         for title, paths in layout.items():
             if not (path := next((it for it in paths if it in self._documents), None)):
                 yield title, paths
                 continue
             if self.initial.get(path):
                 self.folded.pop(title, None)
-            yield title, [*self._paths(path), *(it for it in paths if it != path)]
-            self.folded[as_json := f"{title} as JSON"] = self._documents[path].about_json
+            yield title, [*self._get_field_paths(path), *(it for it in paths if it != path)]
+            self.folded[as_json := f"{title} as JSON"] = self._documents[path].json_help
             yield as_json, [path]
 
-    def _typed(self, path: str) -> dict[str, Any]:
-        changed = (it for it in self._paths(path) if it in self.changed_data)
+    def _get_changed_values(self, path: str) -> dict[str, Any]:
+        changed = (it for it in self._get_field_paths(path) if it in self.changed_data)
         return {it.removeprefix(f"{path}."): self.cleaned_data[it] for it in changed}
 
-    def changes(self) -> Values:
-        changes = super().changes()
+    def get_changes(self) -> FlatValues:
+        changes = super().get_changes()
         for path, document in self._documents.items():
-            if not (typed := self._typed(path)):
+            if not (typed := self._get_changed_values(path)):
                 continue
-            if not isinstance(base := changes.get(path, _own(self.initial.get(path))) or {}, dict):
+            if not isinstance(base := changes.get(path, _without_bundled_job(self.initial.get(path))) or {}, dict):
                 raise Invalid(f'A {document.noun} is a JSON object, such as {{"url": "https://example.com"}}.', path)
             try:
-                changes[path] = document.edited(base, typed) or None
+                changes[path] = document.apply_changes(base, typed) or None
             except Refusal as refusal:
-                raise within((path,), refusal) from None
+                raise prefix_faults((path,), refusal) from None
         return changes
 
-    def _require_unchanged(self, changes: Values) -> None:
+    def _check_concurrent_edit(self, changes: FlatValues) -> None:
         for path, document in self._documents.items():
             now = self.current[path]
             if path in changes and path not in self.changed_data and now != self.initial.get(path):
                 # The fields that were left alone move on to the other person's, or saving again would undo that.
                 data: Any = self.data
-                values = document.shown(_own(now))
-                for name in values.keys() - self._typed(path).keys():
+                values = document.to_form_values(_without_bundled_job(now))
+                for name in values.keys() - self._get_changed_values(path).keys():
                     data[f"{path}.{name}"] = values[name]
                 data[path], self.initial[path] = self.fields[path].prepare_value(now) or "", now
                 message = f"Someone has changed this {document.noun} meanwhile. Here it is, with your changes."
                 raise Invalid(f"{message} Save again.", path)
-        super()._require_unchanged(changes)
+        super()._check_concurrent_edit(changes)
 
-    def _placed(self, fault: Fault) -> tuple[str | None, str]:
+    def _locate_fault(self, fault: ErrorDetail) -> tuple[str | None, str]:
         if not fault.place or (path := str(fault.place[0])) not in self._documents:
-            return super()._placed(fault)
+            return super()._locate_fault(fault)
         inner, name = fault.place[1:], ".".join(map(str, fault.place[:2]))
         is_in_json = path in self.changed_data and (not inner or name not in self.changed_data)
         if inner[:1] == ("recording",) and (name in self.changed_data or not (inner[1:] or is_in_json)):
             return name if name in self.fields else path, fault.message
         if not inner and not is_in_json:
-            return self._paths(path)[0], fault.message
+            return self._get_field_paths(path)[0], fault.message
         if is_in_json or inner[0] in ("steps", "recording"):
-            return path, str(Fault(inner, fault.message))
-        return super()._placed(fault)
+            return path, str(ErrorDetail(inner, fault.message))
+        return super()._locate_fault(fault)
 
-    def forget_secrets(self) -> None:
+    def clear_secrets(self) -> None:
         for name in (f"{path}.recording" for path in self._documents):
             if self.files and name in self.files and name in self.fields and name not in self.errors:
                 self.add_error(name, "Choose the file again: a browser does not keep it when a form comes back.")
 
 
 class RecurringJobForm(JobEntryForm):
-    def __init__(self, request: HttpRequest, page: Plan, row: Model | None) -> None:
+    def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
         super().__init__(request, page, row)
         names = User.objects.exclude(service_account=None).order_by("username").values_list("username", "username")
         self.fields["run_as"] = forms.ChoiceField(
@@ -139,7 +143,7 @@ class RecurringJobForm(JobEntryForm):
             help_text=self.fields["run_as"].help_text,
         )
 
-    def documents(self) -> dict[str, Document]:
+    def get_documents(self) -> dict[str, NestedDocument]:
         classes = WorkloadClass.objects.all()
         if self.row:
             classes = classes.filter(name=self.current["class"])
@@ -147,7 +151,11 @@ class RecurringJobForm(JobEntryForm):
             classes = classes.filter(owner=self.user)
         functions = set(classes.values_list("function", flat=True))
         kinds = {"for_pages": "" in functions, "for_functions": any(functions)}
-        return {"job": _job(self.initial.get("job"), Identity.objects.filter(workload_class__in=classes), **kinds)}
+        return {
+            "job": _build_job_document(
+                self.initial.get("job"), Identity.objects.filter(workload_class__in=classes), **kinds
+            )
+        }
 
 
 class RoutesWidget(forms.MultiWidget):
@@ -161,7 +169,7 @@ class RoutesField(forms.MultiValueField):
     """A class's routes, of which the first has a meaning of its own."""
 
     def __init__(self, label: str) -> None:
-        names = names_of(Route)
+        names = get_name_choices(Route)
         first = forms.ChoiceField(choices=names)
         others = forms.MultipleChoiceField(choices=names, required=False, widget=forms.CheckboxSelectMultiple)
         widget = RoutesWidget([first.widget, others.widget])
@@ -173,24 +181,26 @@ class RoutesField(forms.MultiValueField):
 
 
 class ClassForm(JobEntryForm):
-    def __init__(self, request: HttpRequest, page: Plan, row: Model | None) -> None:
+    def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
         super().__init__(request, page, row)
         self.fields["routes"] = RoutesField("Routes")
         if not access.is_admin(self.user):
-            for path in ADMINS_FIELDS:
+            for path in ADMIN_ONLY_FIELDS:
                 self.fields[path].disabled, self.fields[path].help_text = True, "Only an admin changes this."
         self.fields["function"].widget.attrs |= {"placeholder": "reports:run", "spellcheck": "false"}
         self.fields["function"].disabled = not access.can_operate(self.user)
 
-    def defaults(self) -> Values:
-        return super().defaults() | {"owner": self.user.username}
+    def get_defaults(self) -> FlatValues:
+        return super().get_defaults() | {"owner": self.user.username}
 
-    def documents(self) -> dict[str, Document]:
+    def get_documents(self) -> dict[str, NestedDocument]:
         identities = Identity.objects.filter(workload_class=self.row.pk if self.row else None)
         has_function = bool(self.initial.get("function"))
         kinds = {"for_pages": not has_function, "for_functions": has_function or access.can_operate(self.user)}
-        login = login_fields.fields(self.initial.get("login") or {})
+        login = login_fields.build_fields(self.initial.get("login") or {})
         return {
-            "representative": _job(self.initial.get("representative"), identities, **kinds),
-            "login": Document("login", "Further steps", login, login_fields.shown, login_fields.edited),
+            "representative": _build_job_document(self.initial.get("representative"), identities, **kinds),
+            "login": NestedDocument(
+                "login", "Further steps", login, login_fields.to_form_values, login_fields.apply_changes
+            ),
         }

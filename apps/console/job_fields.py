@@ -10,16 +10,16 @@ from django.core.files.uploadedfile import UploadedFile
 from apps.browser.order import MB
 from apps.console.entry_fields import JsonField
 from apps.core.errors import Invalid, TooLarge
-from apps.core.wording import counted
+from apps.core.wording import pluralize
 from apps.jobs.request import parse_json
 
-Job = dict[str, Any]
+JobData = dict[str, Any]
 
-_LARGEST_RECORDING_MB = 1
+_MAX_RECORDING_MB = 1
 _CONDITIONS = ("selector", "text", "url", "script", "ms")
 _WHOLE_PAGE = "whole_page"
-_OF_A_PAGE = ("url", "html", "recording", "wait_for", "wait_for.text", "steps")
-_REPLACES = "A file takes the place of the address and of both waits. The text to expect stays."
+_PAGE_JOB_FIELDS = ("url", "html", "recording", "wait_for", "wait_for.text", "steps")
+_RECORDING_HELP = "A file takes the place of the address and of both waits. The text to expect stays."
 OUTPUTS = {
     "": "The default",
     "screenshot": "Screenshot of the window",
@@ -29,13 +29,13 @@ OUTPUTS = {
 }
 
 
-class _Line(forms.CharField):
+class _SingleLineField(forms.CharField):
     def has_changed(self, initial: Any, data: Any) -> bool:
         # A browser takes the line breaks out of a one-line field, which is no edit.
         return re.sub("[\r\n]", "", initial or "").strip() != re.sub("[\r\n]", "", data or "").strip()
 
 
-class _Document(forms.Field):
+class _HtmlField(forms.Field):
     widget = forms.Textarea({"rows": 3, "spellcheck": "false"})
 
     def to_python(self, value: str | None) -> str:
@@ -47,54 +47,54 @@ class _Document(forms.Field):
         return self.to_python(initial) != self.to_python(data)
 
 
-def steps_of(job: Job) -> list[Any]:
+def get_steps(job: JobData) -> list[Any]:
     holder = job.get("recording") or job
     steps = holder.get("steps") if isinstance(holder, dict) else None
     return steps if isinstance(steps, list) else []
 
 
-def condition_of(job: Job) -> dict[str, Any]:
+def get_wait_condition(job: JobData) -> dict[str, Any]:
     wait = job.get("wait_for")
     return {"selector": wait} if isinstance(wait, str) else dict(wait) if isinstance(wait, dict) else {}
 
 
-def output_of(job: Job) -> str:
+def get_output_choice(job: JobData) -> str:
     if not isinstance(output := job.get("output") or "", dict):
         return str(output)
     return _WHOLE_PAGE if output.get("full_page") else str(output.get("type", ""))
 
 
-def _expecting(job: Job, text: str) -> dict[str, Any]:
+def _build_expect_step(job: JobData, text: str) -> dict[str, Any]:
     if job.get("recording"):
         return {"type": "waitForElement", "selectors": [[f"text/{text}"]]}
     return {"do": "expect", "text": text}
 
 
-def _expected(job: Job) -> str:
+def _get_expected_text(job: JobData) -> str:
     """The text, if the last step is just what `_expecting` makes."""
-    match steps_of(job)[-1:]:
+    match get_steps(job)[-1:]:
         case [{"text": str(text)} as step] | [{"selectors": [[str(text)]]} as step]:
             text = text.removeprefix("text/") if job.get("recording") else text
-            return text if step == _expecting(job, text) else ""
+            return text if step == _build_expect_step(job, text) else ""
     return ""
 
 
-def shown(job: Job) -> dict[str, Any]:
+def to_form_values(job: JobData) -> dict[str, Any]:
     """By the names of `fields`."""
-    condition = condition_of(job)
+    condition = get_wait_condition(job)
     return {
         **{name: job.get(name) or "" for name in ("url", "html", "identity")},
-        "output": output_of(job),
+        "output": get_output_choice(job),
         "wait_for": condition.get("selector") or "",
         "wait_for.text": condition.get("text") or "",
-        "steps": _expected(job),
+        "steps": _get_expected_text(job),
         "params": job.get("params"),
     }
 
 
-def line(label: str, help_text: str, example: str = "") -> forms.Field:
+def line_field(label: str, help_text: str, example: str = "") -> forms.Field:
     widget = forms.TextInput({"placeholder": example, "spellcheck": "false"})
-    return _Line(label=label, help_text=help_text, required=False, widget=widget)
+    return _SingleLineField(label=label, help_text=help_text, required=False, widget=widget)
 
 
 def recording_field(label: str, help_text: str) -> forms.Field:
@@ -109,20 +109,24 @@ def params_field(label: str) -> forms.Field:
     return JsonField(label=label, help_text=help_text, required=False, widget=widget)
 
 
-def fields(job: Job, identities: Iterable[str], *, for_pages: bool, for_functions: bool) -> dict[str, forms.Field]:
+def build_fields(
+    job: JobData, identities: Iterable[str], *, for_pages: bool, for_functions: bool
+) -> dict[str, forms.Field]:
     """Each is named as the place of the job at which a refusal of it would be."""
     names = dict.fromkeys([*identities, *filter(None, [job.get("identity")])])
-    count = len(steps_of(job))
-    has_steps = f"It has {counted(count, 'step')}, which only another file or the JSON replaces." * bool(count)
-    other = next((it for it in _CONDITIONS[2:] if it in condition_of(job)), None)
+    count = len(get_steps(job))
+    has_steps = f"It has {pluralize(count, 'step')}, which only another file or the JSON replaces." * bool(count)
+    other = next((it for it in _CONDITIONS[2:] if it in get_wait_condition(job)), None)
     replaces = f" It replaces the wait for <code>{other}</code> that the job has now." if other else ""
     every = {
-        "url": line("Address", "The page that it opens.", "https://shop.example/orders"),
-        "html": _Document(label="Or HTML", help_text="A document to open in place of an address.", required=False),
-        "recording": recording_field("Steps, from Chrome's Recorder", f"{has_steps} {_REPLACES}"),
-        "wait_for": line("Wait for an element", f"One that is there only once the page is done.{replaces}", "#total"),
-        "wait_for.text": line("Or wait for a text", "Either wait comes before any step."),
-        "steps": line("At the end, expect a text", "After any steps, the job fails unless the page shows it."),
+        "url": line_field("Address", "The page that it opens.", "https://shop.example/orders"),
+        "html": _HtmlField(label="Or HTML", help_text="A document to open in place of an address.", required=False),
+        "recording": recording_field("Steps, from Chrome's Recorder", f"{has_steps} {_RECORDING_HELP}"),
+        "wait_for": line_field(
+            "Wait for an element", f"One that is there only once the page is done.{replaces}", "#total"
+        ),
+        "wait_for.text": line_field("Or wait for a text", "Either wait comes before any step."),
+        "steps": line_field("At the end, expect a text", "After any steps, the job fails unless the page shows it."),
         "params": params_field("Params"),
         "output": forms.ChoiceField(
             label="Output",
@@ -137,8 +141,8 @@ def fields(job: Job, identities: Iterable[str], *, for_pages: bool, for_function
             required=False,
         ),
     }
-    unused = [*(() if for_pages else _OF_A_PAGE), *(() if for_functions else ["params"])]
-    values = shown(job)
+    unused = [*(() if for_pages else _PAGE_JOB_FIELDS), *(() if for_functions else ["params"])]
+    values = to_form_values(job)
     return {name: it for name, it in every.items() if name not in unused or values.get(name) not in (None, "")}
 
 
@@ -148,18 +152,18 @@ def json_field(what: str) -> JsonField:
     return JsonField(label=f"The {what}, as JSON", help_text=help_text, required=False, widget=widget)
 
 
-def read_recording(upload: UploadedFile) -> Job:
-    if len(data := upload.read(_LARGEST_RECORDING_MB * MB + 1)) > _LARGEST_RECORDING_MB * MB:
-        raise TooLarge(f"It is past the limit of {_LARGEST_RECORDING_MB} MB.", "recording")
+def read_recording(upload: UploadedFile) -> JobData:
+    if len(data := upload.read(_MAX_RECORDING_MB * MB + 1)) > _MAX_RECORDING_MB * MB:
+        raise TooLarge(f"It is past the limit of {_MAX_RECORDING_MB} MB.", "recording")
     found = parse_json(data, "recording")
     if not isinstance(found, dict) or not isinstance(export := found.get("recording", found), dict):
         raise Invalid("This is not an export of Chrome's Recorder. Export the recording as JSON.", "recording")
     return export
 
 
-def edited(job: Job, changed: Mapping[str, Any]) -> Job:
+def apply_changes(job: JobData, changed: Mapping[str, Any]) -> JobData:
     """`changed` has the fields that the person changed, and no others."""
-    values, job = shown(job) | dict(changed), dict(job)
+    values, job = to_form_values(job) | dict(changed), dict(job)
     if "params" in changed or any(map(changed.get, ("url", "html", "recording"))):
         _drop(job, "params")
     if changed.get("params") is not None:
@@ -168,52 +172,52 @@ def edited(job: Job, changed: Mapping[str, Any]) -> Job:
     if upload := changed.get("recording"):
         _drop(job, "url", "html", "assets", "steps", "secrets", "wait_for")
         job["recording"] = read_recording(upload)
-        if values["steps"] and values["steps"] != _expected(job):
-            job["recording"] |= {"steps": [*steps_of(job), _expecting(job, values["steps"])]}
+        if values["steps"] and values["steps"] != _get_expected_text(job):
+            job["recording"] |= {"steps": [*get_steps(job), _build_expect_step(job, values["steps"])]}
     if changed.get("url") or changed.get("html") == "":
         _drop(job, "html", "assets")
     if changed.get("html"):
         _drop(job, "url")
     for name in changed.keys() & {"url", "html", "identity"}:
-        put(job, name, changed[name])
+        set_or_drop(job, name, changed[name])
     if "output" in changed:
-        put(job, "output", _output(job.get("output"), changed["output"]))
+        set_or_drop(job, "output", _merge_output(job.get("output"), changed["output"]))
     waits = {"selector": "wait_for", "text": "wait_for.text"}
     if typed := {key: changed[name] for key, name in waits.items() if name in changed}:
-        put(job, "wait_for", _condition(condition_of(job), typed))
+        set_or_drop(job, "wait_for", _merge_condition(get_wait_condition(job), typed))
     if "steps" in changed and not upload:
-        steps = steps_of(job)[:-1] if _expected(job) else steps_of(job)
-        steps = [*steps, _expecting(job, changed["steps"])] if changed["steps"] else steps
+        steps = get_steps(job)[:-1] if _get_expected_text(job) else get_steps(job)
+        steps = [*steps, _build_expect_step(job, changed["steps"])] if changed["steps"] else steps
         if isinstance(job.get("recording"), dict):
             job["recording"] = job["recording"] | {"steps": steps}
         else:
             if steps and not job.get("steps"):
                 job.setdefault("output", "screenshot")  # the default, which a first step would otherwise end
-            put(job, "steps", steps)
+            set_or_drop(job, "steps", steps)
     return job
 
 
-def _drop(job: Job, *names: str) -> None:
+def _drop(job: JobData, *names: str) -> None:
     for name in names:
         job.pop(name, None)
 
 
-def put(job: Job, name: str, value: Any) -> None:
+def set_or_drop(job: JobData, name: str, value: Any) -> None:
     if value:
         job[name] = value
     else:
         _drop(job, name)
 
 
-def _output(old: Any, chosen: str) -> Any:
+def _merge_output(old: Any, chosen: str) -> Any:
     if chosen not in ("screenshot", _WHOLE_PAGE):
         return chosen
     options = dict(old) if isinstance(old, dict) and old.get("type") == "screenshot" else {"type": "screenshot"}
-    put(options, "full_page", chosen == _WHOLE_PAGE)
+    set_or_drop(options, "full_page", chosen == _WHOLE_PAGE)
     return options if len(options) > 1 else "screenshot"
 
 
-def _condition(old: dict[str, Any], typed: dict[str, str]) -> Any:
+def _merge_condition(old: dict[str, Any], typed: dict[str, str]) -> Any:
     kept = {key: value for key, value in old.items() if not (any(typed.values()) and key in _CONDITIONS)}
     new = {key: value for key, value in (kept | typed).items() if value not in ("", None)}
     if new.keys() == {"selector"}:

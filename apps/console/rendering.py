@@ -12,12 +12,12 @@ View = Callable[..., HttpResponseBase]
 LIVE_HEADER = "Loadline-Live"
 
 
-class Rendered(HttpResponse):
+class PageResponse(HttpResponse):
     watches: frozenset[str]
     """Types of event (`job`), single subjects (`job:ID`), any event (`*`), or the passing of time (`clock`)."""
 
 
-def actor(request: HttpRequest) -> User:
+def get_user(request: HttpRequest) -> User:
     assert isinstance(request.user, User)
     return request.user
 
@@ -32,6 +32,6 @@ def render(request: HttpRequest, template: str, title: str, *, status: int = 200
         context = admin.site.each_context(request) | frame | context
     page = render_to_string(f"console/{template}.html", context | {"title": title}, request)
     # A site can hand back half of a surrogate pair, which has no UTF-8 form.
-    response = Rendered(page.encode(errors="backslashreplace"), status=status)
+    response = PageResponse(page.encode(errors="backslashreplace"), status=status)
     response.watches = frozenset(context.get("watches", "").split())
     return response

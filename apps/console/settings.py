@@ -21,5 +21,5 @@ UNFOLD = {
     "STYLES": [f"/static/console/{it}.css" for it in ("console", "frame", "overview", "fleet", "jobs", "incidents")],
     "COLORS": {"primary": _SEA},
     # Unfold's own sidebar and its menus cannot be worked by keyboard.
-    "GLOBAL_CALLBACK": "apps.console.sidebar.context",
+    "GLOBAL_CALLBACK": "apps.console.sidebar.get_context",
 }

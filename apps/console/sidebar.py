@@ -7,7 +7,7 @@ from django.http import HttpRequest
 from django.urls import reverse
 
 
-class Entry(NamedTuple):
+class SidebarLink(NamedTuple):
     title: str
     name: str
     """Of its address, in the admin's namespace."""
@@ -17,74 +17,102 @@ class Entry(NamedTuple):
 
     @property
     def url(self) -> str:
-        return _address(self.name)
+        return _cached_reverse(self.name)
 
 
-def _list(title: str, model: str, about: str, icon: str = "") -> Entry:
-    return Entry(title, f"{model}_changelist", about, icon)
+def _changelist_link(title: str, model: str, about: str, icon: str = "") -> SidebarLink:
+    return SidebarLink(title, f"{model}_changelist", about, icon)
 
 
-DAILY = [
-    Entry("Overview", "index", icon="dashboard"),
-    Entry("Fleet", "fleet_host_map", "A host runs groups. A group is one browser, with a context for each job.", "dns"),
-    _list("Jobs", "jobs_job", "What was submitted, the newest first.", "task_alt"),
-    Entry("Try a job", "jobs_job_try", "It is admitted and run like any other job.", "play_circle"),
-    _list("Classes", "policies_workloadclass", "A class is a kind of work, with an owner and a limit.", "category"),
-    _list("Incidents", "incidents_incident", "What Loadline contained, and how it recovered.", "emergency_home"),
-    Entry("Readiness", "readiness", icon="checklist"),
+MAIN_LINKS = [
+    SidebarLink("Overview", "index", icon="dashboard"),
+    SidebarLink(
+        "Fleet", "fleet_host_map", "A host runs groups. A group is one browser, with a context for each job.", "dns"
+    ),
+    _changelist_link("Jobs", "jobs_job", "What was submitted, the newest first.", "task_alt"),
+    SidebarLink("Try a job", "jobs_job_try", "It is admitted and run like any other job.", "play_circle"),
+    _changelist_link(
+        "Classes", "policies_workloadclass", "A class is a kind of work, with an owner and a limit.", "category"
+    ),
+    _changelist_link(
+        "Incidents", "incidents_incident", "What Loadline contained, and how it recovered.", "emergency_home"
+    ),
+    SidebarLink("Readiness", "readiness", icon="checklist"),
 ]
-FOLDS = {
+LINK_GROUPS = {
     "Capacity": [
-        _list("Measurements", "capacity_measurement", "Load tests of one class, on one release and host shape."),
-        _list("Limit requests", "capacity_limitrequest", "A limit changes on a measurement, with an approver."),
-        _list("Limits", "fleet_limit", "How many jobs of a class a host runs at once."),
-        Entry("Planner", "fleet_peak_plan", "Whether the fleet carries a peak, also after losing hosts."),
-        _list("Peaks", "fleet_peak", "Times of high demand, for which hosts open their groups ahead."),
-        Entry("Hosts needed", "fleet_peak_autoscale"),
+        _changelist_link(
+            "Measurements", "capacity_measurement", "Load tests of one class, on one release and host shape."
+        ),
+        _changelist_link(
+            "Limit requests", "capacity_limitrequest", "A limit changes on a measurement, with an approver."
+        ),
+        _changelist_link("Limits", "fleet_limit", "How many jobs of a class a host runs at once."),
+        SidebarLink("Planner", "fleet_peak_plan", "Whether the fleet carries a peak, also after losing hosts."),
+        _changelist_link("Peaks", "fleet_peak", "Times of high demand, for which hosts open their groups ahead."),
+        SidebarLink("Hosts needed", "fleet_peak_autoscale"),
     ],
     "Upgrades": [
-        _list("Releases", "policies_release", "A release is a browser build with its launch options."),
-        _list("Comparisons", "rollouts_comparison", "A candidate against the active release, on a class's own work."),
-        _list("Canaries", "rollouts_canary", "A candidate on a few groups, with live jobs."),
-        _list("Promotions", "rollouts_promotion", "Each change of a class's active release, and who reviewed it."),
+        _changelist_link("Releases", "policies_release", "A release is a browser build with its launch options."),
+        _changelist_link(
+            "Comparisons", "rollouts_comparison", "A candidate against the active release, on a class's own work."
+        ),
+        _changelist_link("Canaries", "rollouts_canary", "A candidate on a few groups, with live jobs."),
+        _changelist_link(
+            "Promotions", "rollouts_promotion", "Each change of a class's active release, and who reviewed it."
+        ),
     ],
     "Policy": [
-        _list("Profiles", "policies_profile", "What a page sees of the device: locale, time zone, viewport."),
-        _list("Profile approvals", "policies_profileapproval", "Which profile a class may use, by region and release."),
-        _list("Isolation policies", "policies_isolationpolicy", "What keeps a class's jobs apart from others."),
-        _list("Routes", "policies_route", "A region's way out, and the destinations that it allows."),
-        _list("Regions", "policies_region", "Where hosts are. Each has routes of its own."),
-        _list("Identities", "identities_identity", "Authorised accounts, each with its stored session and secrets."),
-        _list("Recurring jobs", "jobs_recurringjob", "Jobs that Loadline submits on a schedule."),
+        _changelist_link(
+            "Profiles", "policies_profile", "What a page sees of the device: locale, time zone, viewport."
+        ),
+        _changelist_link(
+            "Profile approvals", "policies_profileapproval", "Which profile a class may use, by region and release."
+        ),
+        _changelist_link(
+            "Isolation policies", "policies_isolationpolicy", "What keeps a class's jobs apart from others."
+        ),
+        _changelist_link("Routes", "policies_route", "A region's way out, and the destinations that it allows."),
+        _changelist_link("Regions", "policies_region", "Where hosts are. Each has routes of its own."),
+        _changelist_link(
+            "Identities", "identities_identity", "Authorised accounts, each with its stored session and secrets."
+        ),
+        _changelist_link("Recurring jobs", "jobs_recurringjob", "Jobs that Loadline submits on a schedule."),
     ],
     "Notifications": [
-        _list("Subscriptions", "notifications_subscription", "Who is told of which events, and how."),
-        _list("Deliveries", "notifications_delivery", "A delivery is one event for one receiver, the newest first."),
-        Entry("Undelivered", "notifications_delivery_undelivered", "Receivers that fail, and what was given up."),
+        _changelist_link("Subscriptions", "notifications_subscription", "Who is told of which events, and how."),
+        _changelist_link(
+            "Deliveries", "notifications_delivery", "A delivery is one event for one receiver, the newest first."
+        ),
+        SidebarLink("Undelivered", "notifications_delivery_undelivered", "Receivers that fail, and what was given up."),
     ],
     "Records": [
-        _list("Event log", "core_event", "Every change of state and of policy."),
-        _list("Alerts", "incidents_alert", "Trends that lead towards trouble, each with what to do."),
-        _list("Hosts", "fleet_host", "The machines and containers that run groups."),
-        _list("Groups", "fleet_group", "A group is one browser process, from launch to exit."),
-        _list("Leases", "jobs_lease", "An attempt's right to a slot, and to its identity, until a deadline."),
+        _changelist_link("Event log", "core_event", "Every change of state and of policy."),
+        _changelist_link("Alerts", "incidents_alert", "Trends that lead towards trouble, each with what to do."),
+        _changelist_link("Hosts", "fleet_host", "The machines and containers that run groups."),
+        _changelist_link("Groups", "fleet_group", "A group is one browser process, from launch to exit."),
+        _changelist_link(
+            "Leases", "jobs_lease", "An attempt's right to a slot, and to its identity, until a deadline."
+        ),
     ],
     "People": [
-        _list("Users", "auth_user", "People and service accounts, with their roles."),
-        _list("Provider groups", "policies_providergroup", "The roles that groups at the sign-on provider give."),
-        _list("Tokens", "core_token", "For the API. A token has its user's rights."),
+        _changelist_link("Users", "auth_user", "People and service accounts, with their roles."),
+        _changelist_link(
+            "Provider groups", "policies_providergroup", "The roles that groups at the sign-on provider give."
+        ),
+        _changelist_link("Tokens", "core_token", "For the API. A token has its user's rights."),
     ],
 }
 
 
 @cache
-def _address(name: str) -> str:
+def _cached_reverse(name: str) -> str:
     return reverse(f"admin:{name}")
 
 
-def context(request: HttpRequest) -> dict[str, Any]:
+def get_context(request: HttpRequest) -> dict[str, Any]:
     """Addresses nest, so the page belongs to the entry with the longest one that begins its own."""
-    entries = [*DAILY, *(it for fold in FOLDS.values() for it in fold)]
+    entries = [*MAIN_LINKS, *(it for fold in LINK_GROUPS.values() for it in fold)]
     current = max((it for it in entries if request.path.startswith(it.url)), key=lambda it: len(it.url), default=None)
     about = current.about if current and current.url == request.path else ""
-    return {"sidebar": {"daily": DAILY, "folds": FOLDS.items(), "current": current, "about": about}}
+    return {"sidebar": {"daily": MAIN_LINKS, "folds": LINK_GROUPS.items(), "current": current, "about": about}}

@@ -18,16 +18,16 @@ from django.views.decorators.http import require_GET
 from apps.console import oidc
 from apps.core.errors import Invalid, NotFound, Refusal
 from apps.policies import membership
-from apps.policies.oidc_settings import Provider
+from apps.policies.oidc_settings import OidcProvider
 
 logger = logging.getLogger(__name__)
 
-FLOW_LASTS = timedelta(minutes=10)
-_LONGEST_NEXT = 1000
+FLOW_MAX_AGE = timedelta(minutes=10)
+_MAX_NEXT_URL_LENGTH = 1000
 _BACKEND = "apps.console.backend.People"
 
 
-def start_url(next_page: str) -> str:
+def get_start_url(next_page: str) -> str:
     """At the public address, to which the provider returns: the flow's cookie must be set there."""
     query = f"?{urlencode({'next': next_page})}" if next_page else ""
     return f"{settings.PUBLIC_URL}{reverse('admin:sso_start')}{query}"
@@ -35,22 +35,22 @@ def start_url(next_page: str) -> str:
 
 @never_cache
 @require_GET
-def start(request: HttpRequest) -> HttpResponse:
+def start_view(request: HttpRequest) -> HttpResponse:
     """Each flow has a cookie of its own, so that a stranger's request stores nothing here and tabs never clash."""
     path, wanted = reverse("admin:sso_callback"), request.GET.get("next", "")
     back = f"{settings.PUBLIC_URL}{path}" if settings.PUBLIC_URL else request.build_absolute_uri(path)
     try:
-        url, flow = oidc.begin(_provider(), back)
+        url, flow = oidc.start_flow(_get_provider(), back)
     except Refusal as refusal:
-        return _refused(request, refusal)
+        return _render_refusal(request, refusal)
     is_ours = wanted.startswith("/") and wanted.isprintable() and url_has_allowed_host_and_scheme(wanted, None)
-    next_page = wanted if is_ours and len(ascii(wanted)) <= _LONGEST_NEXT else ""
+    next_page = wanted if is_ours and len(ascii(wanted)) <= _MAX_NEXT_URL_LENGTH else ""
     kept = {"flow": flow, "next": next_page, "is_off_site": bool(wanted) and not is_ours}
     response = HttpResponseRedirect(url)
     response.set_cookie(
-        _cookie(flow["state"]),
+        _get_cookie_name(flow["state"]),
         signing.dumps(kept, salt=__name__),
-        max_age=FLOW_LASTS,
+        max_age=FLOW_MAX_AGE,
         path=path,
         secure=back.startswith("https:"),
         httponly=True,
@@ -61,29 +61,29 @@ def start(request: HttpRequest) -> HttpResponse:
 
 @never_cache
 @require_GET
-def callback(request: HttpRequest) -> HttpResponse:
+def callback_view(request: HttpRequest) -> HttpResponse:
     state = request.GET.get("state", "")
     try:
         response = _sign_in(request, state)
     except Refusal as refusal:
-        response = _refused(request, refusal)
-    response.delete_cookie(_cookie(state), request.path)
+        response = _render_refusal(request, refusal)
+    response.delete_cookie(_get_cookie_name(state), request.path)
     return response
 
 
 def _sign_in(request: HttpRequest, state: str) -> HttpResponse:
-    provider = _provider()
+    provider = _get_provider()
     if "error" in request.GET:  # first, since not every provider sends the state back with one
-        raise oidc.refusal_for(request.GET["error"])
+        raise oidc.build_refusal(request.GET["error"])
     try:
-        kept = signing.loads(request.COOKIES.get(_cookie(state), ""), salt=__name__, max_age=FLOW_LASTS)
+        kept = signing.loads(request.COOKIES.get(_get_cookie_name(state), ""), salt=__name__, max_age=FLOW_MAX_AGE)
     except signing.BadSignature:
         kept = None
     if not kept or kept["flow"]["state"] != state:
         raise Invalid("This sign-in took over 10 minutes, is finished, or began in another browser. Begin again.")
     if not (code := request.GET.get("code")):
-        raise oidc.BadAnswer("The provider sent no code.")
-    user = membership.sign_in(oidc.finish(provider, kept["flow"], code), provider.groups_claim)
+        raise oidc.BadProviderResponse("The provider sent no code.")
+    user = membership.sign_in(oidc.finish_flow(provider, kept["flow"], code), provider.groups_claim)
     request.session.flush()
     request.session.clear_expired()
     auth.login(request, user, _BACKEND)
@@ -94,17 +94,17 @@ def _sign_in(request: HttpRequest, state: str) -> HttpResponse:
     return HttpResponseRedirect(kept["next"] or reverse("admin:index"))
 
 
-def _provider() -> Provider:
+def _get_provider() -> OidcProvider:
     if not settings.OIDC:
         raise NotFound("Single sign-on is not set up here.")
     return settings.OIDC
 
 
-def _cookie(state: str) -> str:
+def _get_cookie_name(state: str) -> str:
     return f"loadline_sso_{hashlib.sha256(state.encode()).hexdigest()[:12]}"
 
 
-def _refused(request: HttpRequest, refusal: Refusal) -> HttpResponse:
+def _render_refusal(request: HttpRequest, refusal: Refusal) -> HttpResponse:
     if refusal.status >= 500:
         logger.warning("A sign-in failed. %s", refusal)
     return render(request, "console/sign_in_refused.html", {"refusal": refusal}, status=refusal.status)

@@ -43,8 +43,8 @@ class ConsoleSite(UnfoldAdminSite):
         return bool(vars(request)["_can_view"])
 
     def login(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
-        provider = {"sso_url": single_sign_on.start_url(request.GET.get("next", ""))} if settings.OIDC else {}
-        admin = admin_password.admin_needing_password()
+        provider = {"sso_url": single_sign_on.get_start_url(request.GET.get("next", ""))} if settings.OIDC else {}
+        admin = admin_password.get_admin_needing_password()
         page: HttpResponse = super().login(request, {**provider, "admin_needing_password": admin})
         return page
 
@@ -68,11 +68,11 @@ class ConsoleSite(UnfoldAdminSite):
     def get_urls(self) -> list[Any]:
         """Only these: Django's own set has views that would write past the services."""
         return [
-            path("", self.admin_view(require_safe(home.show)), name="index"),
-            path("readiness/", self.admin_view(require_safe(readiness.show)), name="readiness"),
+            path("", self.admin_view(require_safe(home.overview_view)), name="index"),
+            path("readiness/", self.admin_view(require_safe(readiness.readiness_view)), name="readiness"),
             path("login/", self.login, name="login"),
-            path("sso/start/", single_sign_on.start, name="sso_start"),
-            path("sso/callback/", single_sign_on.callback, name="sso_callback"),
+            path("sso/start/", single_sign_on.start_view, name="sso_start"),
+            path("sso/callback/", single_sign_on.callback_view, name="sso_callback"),
             path("logout/", self.admin_view(self.logout), name="logout"),
             *(
                 path(f"{model._meta.app_label}/{model._meta.model_name}/", include(page.urls))

@@ -9,7 +9,7 @@ Point = tuple[float, float]
 """A time in seconds, and a value."""
 
 
-def with_rests(spans: Sequence[tuple[float, float, float]], start: float, end: float) -> list[Point]:
+def fill_gaps_with_zero(spans: Sequence[tuple[float, float, float]], start: float, end: float) -> list[Point]:
     """Takes each reading's end, length and value. There are none while a class has no work, and that is a zero."""
     points: list[Point] = []
     covered, slack = start, spans[-1][1] if spans else 0

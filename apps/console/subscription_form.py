@@ -7,27 +7,29 @@ from django import forms
 from django.db.models import Model
 from django.http import HttpRequest
 
-from apps.configuration.entries.fields import Values
-from apps.console.entry_forms import EntryForm, Plan
+from apps.configuration.entries.fields import FlatValues
+from apps.console.entry_forms import EntryForm, EntryFormConfig
 from apps.console.forms import secret_field
 from apps.core.errors import Invalid
 from apps.notifications import catalogue, signing
 from apps.notifications.models import Channel
 
-_SECRET_URL = "The URL is stored encrypted, and all after its origin reads back as <code>***</code>, which keeps it."
-_REPLACING_SECRET = (
+_SECRET_URL_HELP = (
+    "The URL is stored encrypted, and all after its origin reads back as <code>***</code>, which keeps it."
+)
+_REPLACE_SECRET_HELP = (
     f"Optional. Left empty, the stored one stays. A replaced one also signs for {signing.OVERLAP_HOURS} hours."
 )
 _HELP = {
     "events": "Choose all of a group, which includes kinds that a later version adds, or only some.",
     "route": "The way out to the URL. It must allow that destination.",
     "classes": "With none chosen, it hears of every class.",
-    "webhook": f"It gets each event as signed JSON. {_SECRET_URL}",
-    "slack": f"An incoming webhook of Slack, or one like it. {_SECRET_URL}",
+    "webhook": f"It gets each event as signed JSON. {_SECRET_URL_HELP}",
+    "slack": f"An incoming webhook of Slack, or one like it. {_SECRET_URL_HELP}",
 }
 
 
-class _Events(forms.CheckboxSelectMultiple):
+class _EventsWidget(forms.CheckboxSelectMultiple):
     template_name = "console/events_widget.html"
 
     def get_context(self, name: str, value: Any, attrs: dict[str, Any] | None) -> dict[str, Any]:
@@ -39,10 +41,10 @@ class _Events(forms.CheckboxSelectMultiple):
         return context
 
 
-def _choices(stored: list[str]) -> list[tuple[str, list[tuple[str, str]]]]:
+def _build_event_choices(stored: list[str]) -> list[tuple[str, list[tuple[str, str]]]]:
     """By family, the whole family first. Other patterns may have come from a policy file, and must not be lost."""
     families: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    for kind in catalogue.SENTENCES:
+    for kind in catalogue.MESSAGES:
         family, _, what = kind.partition(".")
         if family not in families:
             families[family].append((f"{family}.*", f"All {family.replace('_', ' ')} events"))
@@ -52,12 +54,12 @@ def _choices(stored: list[str]) -> list[tuple[str, list[tuple[str, str]]]]:
 
 
 class SubscriptionForm(EntryForm):
-    def __init__(self, request: HttpRequest, page: Plan, row: Model | None) -> None:
+    def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
         super().__init__(request, page, row)
         self.fields["events"] = forms.MultipleChoiceField(
             label="Events",
-            choices=_choices(self.initial["events"]),
-            widget=_Events,
+            choices=_build_event_choices(self.initial["events"]),
+            widget=_EventsWidget,
             error_messages={"required": "Choose at least one."},
         )
         self.fields["channel"] = forms.ChoiceField(
@@ -69,7 +71,7 @@ class SubscriptionForm(EntryForm):
         self.fields["secret"] = secret_field(
             "Signing secret",
             required=False,
-            help_text=_REPLACING_SECRET if row else "Optional. Left empty, one is generated.",
+            help_text=_REPLACE_SECRET_HELP if row else "Optional. Left empty, one is generated.",
         )
         for name, text in _HELP.items():
             self.fields[name].help_text = text
@@ -79,12 +81,12 @@ class SubscriptionForm(EntryForm):
         destination[destination.index("route") : destination.index("route")] = ["secret"]
         destination.insert(destination.index("webhook"), "channel")
 
-    def defaults(self) -> Values:
-        return super().defaults() | {"events": ["alert.*", "incident.*"]}
+    def get_defaults(self) -> FlatValues:
+        return super().get_defaults() | {"events": ["alert.*", "incident.*"]}
 
-    def changes(self) -> Values:
+    def get_changes(self) -> FlatValues:
         """Whatever is left in the fields of another kind of destination is not meant."""
-        channel, changes = self.cleaned_data["channel"], super().changes()
+        channel, changes = self.cleaned_data["channel"], super().get_changes()
         if not self.cleaned_data[channel]:
             raise Invalid("This field is required.", channel)
         if channel != Channel.WEBHOOK:
@@ -95,7 +97,7 @@ class SubscriptionForm(EntryForm):
                 changes[other] = None
         return changes if self.row else changes | {"events": self.cleaned_data["events"]}
 
-    def forget_secrets(self) -> None:
+    def clear_secrets(self) -> None:
         data: Any = self.data
         for name in (Channel.WEBHOOK.value, Channel.SLACK.value, "secret"):
             if data.get(name) and data[name] != self.initial.get(name):

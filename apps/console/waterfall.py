@@ -39,7 +39,7 @@ class Waterfall(Section):
     total: str
 
 
-def _spans(attempt: Attempt, now: datetime) -> Iterator[Span]:
+def _get_spans(attempt: Attempt, now: datetime) -> Iterator[Span]:
     took = {phase: ms / 1000 for phase, ms in attempt.timings_ms.items()}
     at, end = attempt.started_at.timestamp(), (attempt.finished_at or now).timestamp()
     queued = took.get("queued", 0)
@@ -58,14 +58,14 @@ def _spans(attempt: Attempt, now: datetime) -> Iterator[Span]:
         yield Span("Storing, and the rest", "waiting", at, end - at)
 
 
-def of(attempts: Sequence[Attempt], now: datetime) -> Waterfall:
-    spans = [list(_spans(it, now)) for it in attempts]
+def build_waterfall(attempts: Sequence[Attempt], now: datetime) -> Waterfall:
+    spans = [list(_get_spans(it, now)) for it in attempts]
     first = min(it.start_s for own in spans for it in own)
     total = max(0.001, max(it.start_s + it.length_s for own in spans for it in own) - first)
 
     def bar(it: Span) -> Bar:
         left, width = (f"{100 * seconds / total:.1f}" for seconds in (it.start_s - first, it.length_s))
-        return Bar(it.name, it.kind, left, width, cells.duration(it.length_s))
+        return Bar(it.name, it.kind, left, width, cells.format_duration(it.length_s))
 
     bars = [(attempt, list(map(bar, own))) for attempt, own in zip(attempts, spans, strict=True)]
-    return Waterfall("Where the time went", bars, cells.duration(total))
+    return Waterfall("Where the time went", bars, cells.format_duration(total))

@@ -11,21 +11,21 @@ EXPIRED = Q(provider_account__expires_at__lte=Now())
 """Matches the users from the provider who have not signed in for so long that their access has expired."""
 
 
-def is_service(user: User) -> bool:
+def is_service_account(user: User) -> bool:
     return getattr(user, "service_account", None) is not None
 
 
-def at_provider(user: User) -> ProviderAccount | None:
+def get_provider_account(user: User) -> ProviderAccount | None:
     return getattr(user, "provider_account", None)
 
 
 def is_local_person(user: User) -> bool:
-    return not is_service(user) and not at_provider(user)
+    return not is_service_account(user) and not get_provider_account(user)
 
 
 def has_expired(user: User) -> bool:
     """Return true if the user is from the provider and must sign in again before anything is done in their name."""
-    return at_provider(user) is not None and User.objects.filter(EXPIRED, pk=user.pk).exists()
+    return get_provider_account(user) is not None and User.objects.filter(EXPIRED, pk=user.pk).exists()
 
 
 def expired_message(user: User) -> str:
@@ -34,5 +34,5 @@ def expired_message(user: User) -> str:
 
 def require_person(actor: User, act: str, *place: str | int) -> None:
     """For what must have a person's name on it, and for what would let a program act in one."""
-    if is_service(actor):
+    if is_service_account(actor):
         raise Forbidden(f"{actor} is a service account, and only a person can {act}.", *place)

@@ -10,9 +10,9 @@ from django.db.models.functions import Now
 
 from apps.core.errors import Conflict, Forbidden, Invalid
 from apps.core.states import Colour, State
-from apps.core.transitions import Lifecycle
+from apps.core.transitions import StateMachine
 
-LONGEST_COMMENT = 2000
+MAX_COMMENT_LENGTH = 2000
 
 
 class RequestState(State):
@@ -23,7 +23,7 @@ class RequestState(State):
     APPLIED = "applied", Colour.SUCCESS, "Needed no approval"
 
 
-class Record(models.Model):
+class ImmutableRecord(models.Model):
     """It is inserted once. While it is open, conditional updates move it on; nothing changes it after that."""
 
     class Meta:
@@ -38,7 +38,7 @@ class Record(models.Model):
         raise TypeError(f"A {self._meta.verbose_name} is never deleted.")
 
 
-class ApprovalRequest(Record):
+class ApprovalRequest(ImmutableRecord):
     state = models.CharField(max_length=16, choices=RequestState, default=RequestState.PENDING)
     requested_by = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
     requested_at = models.DateTimeField(db_default=Now())
@@ -52,14 +52,14 @@ class ApprovalRequest(Record):
         abstract = True
 
 
-def checked_comment(text: str, field: str) -> str:
+def clean_comment(text: str, field: str) -> str:
     comment = text.replace("\r\n", "\n").strip()
-    if len(comment) > LONGEST_COMMENT or not " ".join(comment.split()).isprintable():
-        raise Invalid(f"Must be at most {LONGEST_COMMENT} printable characters.", field)
+    if len(comment) > MAX_COMMENT_LENGTH or not " ".join(comment.split()).isprintable():
+        raise Invalid(f"Must be at most {MAX_COMMENT_LENGTH} printable characters.", field)
     return comment
 
 
-def obstacle(actor: User, requested_by: User, approvers: models.QuerySet[User]) -> str | None:
+def get_self_approval_error(actor: User, requested_by: User, approvers: models.QuerySet[User]) -> str | None:
     """Why one of the `approvers` may not approve this."""
     if actor != requested_by or not (others := [it.username for it in approvers.exclude(pk=actor.pk)[:5]]):
         return None
@@ -82,14 +82,14 @@ def decide(
     **data: Any,
 ) -> None:
     """Of two decisions that race, one is refused. The caller has checked the actor's right, and has a transaction."""
-    comment = checked_comment(comment, "comment")
-    if to == RequestState.APPROVED and (reason := obstacle(actor, request.requested_by, approvers)):
+    comment = clean_comment(comment, "comment")
+    if to == RequestState.APPROVED and (reason := get_self_approval_error(actor, request.requested_by, approvers)):
         raise Forbidden(reason)
     if to == RequestState.REJECTED and not comment:
         raise Invalid("Say why, for the requester.", "comment")
     is_own = to == RequestState.APPROVED and actor == request.requested_by
     fields = {**fields, "decided_by": actor, "decided_at": Now(), "comment": comment, "is_own_approval": is_own}
-    lifecycle = Lifecycle(kind, {to: {RequestState.PENDING}})
+    lifecycle = StateMachine(kind, {to: {RequestState.PENDING}})
     moved = lifecycle.move(request, to, fields=fields, actor=actor, wake=True, own_approval=is_own, **data)
     request.refresh_from_db()
     if not moved:

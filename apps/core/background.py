@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 logger = logging.getLogger(__name__)
 
-RESTART_S = 1
+RESTART_DELAY_S = 1
 
 
 async def keep_running(name: str, work: Callable[[], Awaitable[object]]) -> None:
@@ -18,7 +18,7 @@ async def keep_running(name: str, work: Callable[[], Awaitable[object]]) -> None
             await work()
         except Exception:
             logger.exception("The background task '%s' failed, and will be restarted.", name)
-            await asyncio.sleep(RESTART_S)
+            await asyncio.sleep(RESTART_DELAY_S)
         else:
             return
 
@@ -32,7 +32,7 @@ def start_thread(name: str, work: Callable[[], object]) -> None:
                 work()
             except (Exception, SystemExit):  # SystemExit ends a thread without a word
                 logger.exception("The background thread '%s' failed, and will be restarted.", name)
-                time.sleep(RESTART_S)
+                time.sleep(RESTART_DELAY_S)
             else:
                 return
 

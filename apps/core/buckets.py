@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 from django.conf import settings
 from django.core.files.storage import default_storage
 
-from apps.core.storage import StorageAway
+from apps.core.storage import StorageUnavailable
 
 if TYPE_CHECKING:
     from apps.core.s3 import BucketStorage
@@ -15,7 +15,7 @@ FILE_KEY = re.compile(r"[0-9a-f]{2}/(?P<job>[0-9a-f]{32})-\d+-\d+|comparisons/\d
 """The keys of artifacts and of comparisons' outputs. Other objects in a bucket may belong to another program."""
 
 
-class PermissionMissing(StorageAway):
+class PermissionMissing(StorageUnavailable):
     def __init__(self, permission: str) -> None:
         super().__init__(f"it denies {permission}")
         self.permission = permission
@@ -25,6 +25,6 @@ def is_configured() -> bool:
     return bool(settings.STORAGES["default"]["BACKEND"] == "apps.core.s3.BucketStorage")
 
 
-def current() -> "BucketStorage | None":
+def get_bucket() -> "BucketStorage | None":
     """Return the storage if it is a bucket, or None if it is a folder."""
     return cast("BucketStorage", default_storage) if is_configured() else None

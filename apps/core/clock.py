@@ -6,5 +6,5 @@ from apps.core import records
 
 
 def now() -> datetime:
-    at: datetime = records.fetch("SELECT statement_timestamp()", [])[0][0]
+    at: datetime = records.fetch_all("SELECT statement_timestamp()", [])[0][0]
     return at

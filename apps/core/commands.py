@@ -7,12 +7,12 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core import accounts
 from apps.core.errors import Forbidden
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 
 
-def acting_user(name: str) -> User:
+def get_acting_user(name: str) -> User:
     """Return the user that `--as` names, or refuse one who is disabled or whose access has expired."""
-    user = named(User.objects.filter(is_active=True), name, "--as", field="username")
+    user = get_by_name(User.objects.filter(is_active=True), name, "--as", field="username")
     if accounts.has_expired(user):
         raise Forbidden(accounts.expired_message(user), "--as")
     return user
@@ -30,7 +30,7 @@ class ActingCommand(BaseCommand):
         return parser
 
     def handle(self, *args: Any, actor: str, **options: Any) -> None:
-        self.act(acting_user(actor), **options)
+        self.act(get_acting_user(actor), **options)
 
     def act(self, actor: User, **options: Any) -> None:
         raise NotImplementedError

@@ -38,7 +38,7 @@ class Compiled(Generic[Row]):
         return rows
 
 
-class Question:
+class ExistsQuery:
     """Whether any of the querysets has a row."""
 
     def __init__(self, *sets: QuerySet[Any, Any]) -> None:
@@ -50,9 +50,9 @@ class Question:
         return " OR ".join(f"EXISTS ({_whole(*it)})" for it in statements)
 
 
-def affirmed(questions: Sequence[Question]) -> set[Question]:
+def affirmed(questions: Sequence[ExistsQuery]) -> set[ExistsQuery]:
     """Those whose answer is yes. They are asked in one statement."""
     if not questions:
         return set()
-    [answers] = records.fetch(f"SELECT {', '.join(it.sql for it in questions)}", ())
+    [answers] = records.fetch_all(f"SELECT {', '.join(it.sql for it in questions)}", ())
     return {it for it, answer in zip(questions, answers, strict=True) if answer}

@@ -18,11 +18,11 @@ from psycopg.conninfo import conninfo_attempts, conninfo_attempts_async, conninf
 
 from apps.core.session_options import SessionOptions
 
-WEB_POOL = 8
+WEB_POOL_SIZE = 8
 """The most that a web holds for its requests."""
 _LISTEN_WAKE_S = 60
 """psycopg would wake ten times a second to look for signals, which interrupt a wait anyway."""
-_READ_ONLY = "The database server is read-only: it is a standby, or default_transaction_read_only is on."
+_READ_ONLY_MESSAGE = "The database server is read-only: it is a standby, or default_transaction_read_only is on."
 _READ_ONLY_MEMORY_S = 2
 _SET_UP_SESSION = """
     SELECT current_setting('transaction_read_only')::boolean, count(set_config(name, value, false))
@@ -35,7 +35,7 @@ _read_only_until = -math.inf
 class ReadOnlyServer(psycopg.OperationalError):
     """The server refuses writes. It is an OperationalError, so every caller treats it as an unavailable database."""
 
-    def __init__(self, message: str = _READ_ONLY) -> None:
+    def __init__(self, message: str = _READ_ONLY_MESSAGE) -> None:
         super().__init__(message)
 
 
@@ -47,7 +47,7 @@ def found_read_only_server() -> bool:
 def unavailable_reason(error: BaseException) -> str:
     """Say why the database is unavailable, in a sentence that names no address and so suits any HTTP client."""
     cause = error.__cause__ or error  # Django wraps psycopg's exceptions in its own
-    return _READ_ONLY if isinstance(cause, ReadOnlyServer) else "The database is not answering."
+    return _READ_ONLY_MESSAGE if isinstance(cause, ReadOnlyServer) else "The database is not answering."
 
 
 def _reports_read_only(connection: psycopg.BaseConnection[Any]) -> bool:
@@ -77,7 +77,7 @@ def _closing_if_unusable(connection: psycopg.BaseConnection[Any], patience_s: fl
         raise psycopg.OperationalError(str(error)) from None
 
 
-class _Connecting:
+class _ConnectState:
     """The state of one call to `connect`, which tries each host until one is writable."""
 
     def __init__(self, conninfo: str, parameters: dict[str, Any]) -> None:
@@ -90,7 +90,7 @@ class _Connecting:
         self._failures: list[psycopg.OperationalError] = []
 
     @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
+    def try_host(self) -> Iterator[None]:
         """Record the failure of one host, so that the next can be tried."""
         global _read_only_until
         try:
@@ -103,7 +103,7 @@ class _Connecting:
     @contextlib.contextmanager
     def setting_up(self, connection: "Connection | AsyncConnection") -> Iterator[None]:
         """Apply `connect_timeout` to the first statement, and close the connection if that statement fails."""
-        connection.patience_s = timeout_from_conninfo(self.parameters)
+        connection.query_timeout_s = timeout_from_conninfo(self.parameters)
         try:
             yield
         except BaseException as error:
@@ -117,21 +117,21 @@ class _Connecting:
                 raise psycopg.OperationalError(f"the login succeeded, but no query did ({cause}). {advice}") from None
             raise psycopg.OperationalError(f"a setting in `options` or PGOPTIONS was refused: {error}") from None
         finally:
-            del connection.patience_s
+            del connection.query_timeout_s
         connection.was_reported_writable = not _reports_read_only(connection)
 
-    def failure(self) -> psycopg.OperationalError:
+    def build_error(self) -> psycopg.OperationalError:
         """Return the error to raise once every host has failed."""
         global _read_only_until
         others = [str(error) for error in self._failures if not isinstance(error, ReadOnlyServer)]
         if len(others) == len(self._failures):
             return psycopg.OperationalError("\n".join(others))
         _read_only_until = time.monotonic() + _READ_ONLY_MEMORY_S
-        return ReadOnlyServer(" At another host: ".join([_READ_ONLY, *others]))
+        return ReadOnlyServer(" At another host: ".join([_READ_ONLY_MESSAGE, *others]))
 
 
 class Connection(psycopg.Connection[Any]):
-    patience_s: float | None = 15
+    query_timeout_s: float | None = 15
     """For each statement. Longer than a frozen process can hold a lock."""
     was_reported_writable = False
     """False after connecting only if PgBouncer has replayed an outdated report."""
@@ -139,9 +139,9 @@ class Connection(psycopg.Connection[Any]):
     @classmethod
     def connect(cls, conninfo: str = "", **parameters: Any) -> Self:
         """Connect to the first writable host, and apply the settings in `options` there. That takes one statement."""
-        connecting = _Connecting(conninfo, parameters)
+        connecting = _ConnectState(conninfo, parameters)
         for host in conninfo_attempts(connecting.parameters):
-            with connecting.attempt():
+            with connecting.try_host():
                 connection = super().connect(**host)  # type: ignore[arg-type]
                 with connecting.setting_up(connection):
                     [(is_read_only, _)] = connection.execute(_SET_UP_SESSION, connecting.settings, prepare=False)
@@ -151,26 +151,26 @@ class Connection(psycopg.Connection[Any]):
                         raise ReadOnlyServer
                 connection.autocommit = connecting.autocommit
                 return connection
-        raise connecting.failure()
+        raise connecting.build_error()
 
     def wait(self, gen: Any, **options: Any) -> Any:  # type: ignore[override]
         _close_if_turned_read_only(self)
         if "timeout" in options:  # a wait for notifications, in which silence is normal
             return super().wait(gen, interval=_LISTEN_WAKE_S, **options)
-        with _closing_if_unusable(self, self.patience_s):
-            return super().wait(gen, timeout=self.patience_s, **options)
+        with _closing_if_unusable(self, self.query_timeout_s):
+            return super().wait(gen, timeout=self.query_timeout_s, **options)
 
 
 class AsyncConnection(psycopg.AsyncConnection[Any]):
-    patience_s = Connection.patience_s
+    query_timeout_s = Connection.query_timeout_s
     was_reported_writable = False
 
     @classmethod
     async def connect(cls, conninfo: str = "", **parameters: Any) -> Self:
         """Do what `Connection.connect` does, on an event loop."""
-        connecting = _Connecting(conninfo, parameters)
+        connecting = _ConnectState(conninfo, parameters)
         for host in await conninfo_attempts_async(connecting.parameters):
-            with connecting.attempt():
+            with connecting.try_host():
                 connection = await super().connect(**host)  # type: ignore[arg-type]
                 with connecting.setting_up(connection):
                     cursor = await connection.execute(_SET_UP_SESSION, connecting.settings, prepare=False)
@@ -180,21 +180,21 @@ class AsyncConnection(psycopg.AsyncConnection[Any]):
                         raise ReadOnlyServer
                 await connection.set_autocommit(connecting.autocommit)
                 return connection
-        raise connecting.failure()
+        raise connecting.build_error()
 
     async def wait(self, gen: Any, **options: Any) -> Any:  # type: ignore[override]
         _close_if_turned_read_only(self)
         if "timeout" in options:
             return await super().wait(gen, interval=_LISTEN_WAKE_S, **options)
-        with _closing_if_unusable(self, self.patience_s):
-            return await super().wait(gen, timeout=self.patience_s, **options)
+        with _closing_if_unusable(self, self.query_timeout_s):
+            return await super().wait(gen, timeout=self.query_timeout_s, **options)
 
 
 @contextlib.contextmanager
-def unhurried() -> Iterator[None]:
+def no_query_timeout() -> Iterator[None]:
     """For a process that does nothing else meanwhile, and whose statements may rightly take long: migrations."""
-    usual, Connection.patience_s = Connection.patience_s, None
+    usual, Connection.query_timeout_s = Connection.query_timeout_s, None
     try:
         yield
     finally:
-        Connection.patience_s = usual
+        Connection.query_timeout_s = usual

@@ -7,25 +7,25 @@ and busy fleet that costs it more than the jobs do, while among so many hosts on
 import time
 from collections.abc import Sequence
 
-CONNECTIONS = 100
-EVENTS_PER_S = 20
-POLL_S = 0.5
-READING = """
+MIN_CONNECTIONS = 100
+MIN_EVENTS_PER_S = 20
+POLL_INTERVAL_S = 0.5
+TRAFFIC_QUERY = """
     SELECT last_value, (SELECT pg_stat_get_db_numbackends(oid) FROM pg_database WHERE datname = current_database())
     FROM core_event_id_seq
 """
 
 
-class Gauge:
+class TrafficMonitor:
     def __init__(self) -> None:
         self.is_crowded = False
         self._last: tuple[float, int] | None = None
 
-    def changes_with(self, reading: Sequence[tuple[int, int]]) -> bool:
+    def update(self, reading: Sequence[tuple[int, int]]) -> bool:
         [(events, connections)] = reading
         was_crowded, now = self.is_crowded, time.monotonic()
         if self._last:
             then, before = self._last
-            self.is_crowded = connections >= CONNECTIONS and events - before >= EVENTS_PER_S * (now - then)
+            self.is_crowded = connections >= MIN_CONNECTIONS and events - before >= MIN_EVENTS_PER_S * (now - then)
         self._last = now, events
         return self.is_crowded != was_crowded

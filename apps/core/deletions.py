@@ -13,20 +13,20 @@ from django.core.files.storage import default_storage
 from django.db import transaction
 from django.db.models.functions import Now
 
-from apps.core.compiled import Question
+from apps.core.compiled import ExistsQuery
 from apps.core.models import PendingDeletion
-from apps.core.storage import StorageAway
-from apps.core.wording import counted
+from apps.core.storage import StorageUnavailable
+from apps.core.wording import pluralize
 
 logger = logging.getLogger(__name__)
 
-BATCH = 200
+BATCH_SIZE = 200
 TIME_BUDGET_S = 10
 """After this long, a batch gives way to the host's other periodic work."""
 _CLAIM_TIMEOUT = timedelta(minutes=5)
 """If a process dies with a batch, another takes it after this long."""
 _DUE = PendingDeletion.objects.filter(due_at__lte=Now())
-ANY_DUE = Question(_DUE)
+ANY_DUE = ExistsQuery(_DUE)
 
 
 def enqueue(keys: Iterable[str]) -> None:
@@ -41,7 +41,7 @@ def delete_due(keys: Collection[str] | None = None) -> bool:
     for pending in claimed:
         try:
             default_storage.delete(pending.key)
-        except (StorageAway, OSError) as error:
+        except (StorageUnavailable, OSError) as error:
             errors[pending.key] = str(error)
             _retry_later(pending)
         else:
@@ -53,11 +53,13 @@ def delete_due(keys: Collection[str] | None = None) -> bool:
     PendingDeletion.objects.filter(key__in=untried).update(due_at=Now())
     if errors:
         first = next(iter(errors.items()))
-        logger.warning("Could not delete %s, and will retry. The first is %s: %s", counted(len(errors), "file"), *first)
-    return bool(deleted) and (bool(untried) or len(claimed) == BATCH)
+        logger.warning(
+            "Could not delete %s, and will retry. The first is %s: %s", pluralize(len(errors), "file"), *first
+        )
+    return bool(deleted) and (bool(untried) or len(claimed) == BATCH_SIZE)
 
 
-def failed_count() -> int:
+def count_failed() -> int:
     """Return the number of files that the storage has failed to delete, and that wait for a retry."""
     return PendingDeletion.objects.filter(failures__gt=0).count()
 
@@ -66,7 +68,7 @@ def failed_count() -> int:
 def _claim(keys: Collection[str] | None) -> list[PendingDeletion]:
     due = _DUE if keys is None else _DUE.filter(key__in=keys)
     # First attempts come before retries, so that any number of undeletable files cannot starve the rest.
-    claimed = list(due.order_by("failures", "due_at").select_for_update(skip_locked=True)[:BATCH])
+    claimed = list(due.order_by("failures", "due_at").select_for_update(skip_locked=True)[:BATCH_SIZE])
     PendingDeletion.objects.filter(key__in=[pending.key for pending in claimed]).update(due_at=Now() + _CLAIM_TIMEOUT)
     return claimed
 

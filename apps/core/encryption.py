@@ -24,11 +24,11 @@ class CannotDecrypt(Refusal):
     status, code = 409, "cannot_decrypt"
 
 
-def seal(text: str, place: str) -> bytes:
+def encrypt(text: str, place: str) -> bytes:
     return _encrypt(_system_ciphers()[0], text.encode(), place)
 
 
-def unseal(sealed: Binary, place: str) -> str:
+def decrypt(sealed: Binary, place: str) -> str:
     return _decrypt(_system_ciphers(), sealed, place).decode()
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-Place = tuple[str | int, ...]
+FieldPath = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
-class Fault:
+class ErrorDetail:
     """One thing wrong with an input, and the path to it."""
 
-    place: Place
+    place: FieldPath
     message: str
 
     @property
@@ -28,7 +28,7 @@ class Refusal(Exception):
 
     def __init__(self, message: str, *place: str | int, retry_after_s: int | None = None) -> None:
         super().__init__(message)
-        self.faults = [Fault(place, message)]
+        self.faults = [ErrorDetail(place, message)]
         self.retry_after_s = retry_after_s
 
     def __str__(self) -> str:
@@ -37,7 +37,7 @@ class Refusal(Exception):
 
 class Invalid(Refusal):
     @classmethod
-    def of(cls, faults: Sequence[Fault]) -> "Invalid":
+    def of(cls, faults: Sequence[ErrorDetail]) -> "Invalid":
         refusal = cls(faults[0].message)
         refusal.faults = list(faults)
         return refusal

@@ -8,13 +8,13 @@ from django.contrib.auth.models import User
 from django.db import connection
 
 from apps.core import records
-from apps.core.models import Event, Reader
+from apps.core.models import Event, EventReader
 
 EVENTS_CHANNEL = "loadline_events"
 """Carries every event, to web."""
 WORK_CHANNEL = "loadline_work"
 """Carries only what a host must react to."""
-_READERS: dict[str, list[str]] = {"job.queued": [Reader.SIGNALS], "job.running": []}
+_READERS_BY_KIND: dict[str, list[str]] = {"job.queued": [EventReader.SIGNALS], "job.running": []}
 """Every job logs these, and not every reader has a use for them."""
 _LOG = """
     logged AS (
@@ -37,25 +37,25 @@ _TAKE = """
 """
 
 
-class Hint(NamedTuple):
+class PgNotification(NamedTuple):
     """A notification: it says what changed, and the listener reads the rest from the tables."""
 
     kind: str
     subject: str
 
     @classmethod
-    def parse(cls, payload: str) -> "Hint":
+    def parse(cls, payload: str) -> "PgNotification":
         kind, _, subject = payload.partition(" ")
         return cls(kind, subject)
 
 
-def log(kind: str, subject: object, /, *, actor: User | None = None, wake: bool = False, **data: Any) -> None:
+def record(kind: str, subject: object, /, *, actor: User | None = None, wake: bool = False, **data: Any) -> None:
     """Records a change, in the transaction that makes it. With `wake`, hosts hear of it too."""
     assert connection.in_atomic_block, "a change and its event are one transaction"
-    log_change("changed AS (SELECT)", {}, kind, subject, data, actor=actor, wake=wake)
+    record_with_change("changed AS (SELECT)", {}, kind, subject, data, actor=actor, wake=wake)
 
 
-def log_change(
+def record_with_change(
     change: str,
     params: Mapping[str, Any],
     kind: str,
@@ -75,22 +75,22 @@ def log_change(
         "event_subject": str(subject),
         "event_actor": actor.username if actor else "",
         "event_data": json.dumps(data, default=str),
-        "event_readers": "{" + ",".join(_READERS.get(kind, Reader)) + "}",
+        "event_readers": "{" + ",".join(_READERS_BY_KIND.get(kind, EventReader)) + "}",
         "event_hint": f"{kind} {subject}",
         "event_channel": EVENTS_CHANNEL,
         "event_work_channel": WORK_CHANNEL,
         "event_wakes": wake,
     }
-    rows = records.fetch(f"WITH {change}, {_LOG}", {**params, **event})
+    rows = records.fetch_all(f"WITH {change}, {_LOG}", {**params, **event})
     return rows[0][:-2] if rows else None
 
 
-def take(reader: Reader, most: int) -> list[Event]:
+def take_unread(reader: EventReader, limit: int) -> list[Event]:
     """Events that the reader has not had. They come again if the caller's transaction does not commit."""
     assert connection.in_atomic_block
-    return list(Event.objects.raw(_TAKE, [reader.value, most]))
+    return list(Event.objects.raw(_TAKE, [reader.value, limit]))
 
 
-def wake_hosts(kind: str, subject: object) -> None:
+def notify_hosts(kind: str, subject: object) -> None:
     """Tells hosts to look again, when no state has changed that the log should keep."""
-    records.run("SELECT pg_notify(%s, %s)", [WORK_CHANNEL, f"{kind} {subject}"])
+    records.execute("SELECT pg_notify(%s, %s)", [WORK_CHANNEL, f"{kind} {subject}"])

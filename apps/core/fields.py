@@ -58,12 +58,12 @@ class EncryptedJSONField(models.Field):
     def get_prep_value(self, value: dict[str, Any] | None) -> bytes | None:
         if isinstance(value, Undecryptable):
             return value.encrypted
-        return None if value is None else encryption.seal(json.dumps(value, allow_nan=False), self.place)
+        return None if value is None else encryption.encrypt(json.dumps(value, allow_nan=False), self.place)
 
     def from_db_value(self, value: bytes | None, expression: Any, connection: Any) -> Any:
         if value is None:
             return None
         try:
-            return json.loads(encryption.unseal(value, self.place))
+            return json.loads(encryption.decrypt(value, self.place))
         except encryption.CannotDecrypt as error:
             return Undecryptable(value, error)

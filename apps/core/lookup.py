@@ -16,14 +16,14 @@ def is_storable(name: str) -> bool:
     return not re.search("[\0\ud800-\udfff]", name)
 
 
-def named(rows: QuerySet[M], name: str, *place: str | int, field: str = "name") -> M:
+def get_by_name(rows: QuerySet[M], name: str, *place: str | int, field: str = "name") -> M:
     """The row of that name, or a refusal at `place` with the nearest name."""
     if is_storable(name) and (found := list(rows.filter(**{field: name})[:1])):
         return found[0]
-    raise unknown(rows, name, *place, field=field)
+    raise build_unknown_name_error(rows, name, *place, field=field)
 
 
-def unknown(rows: QuerySet[M], name: str, *place: str | int, field: str = "name") -> Invalid:
+def build_unknown_name_error(rows: QuerySet[M], name: str, *place: str | int, field: str = "name") -> Invalid:
     nearest = difflib.get_close_matches(name[:150], rows.values_list(field, flat=True)[:1000], n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return Invalid(f"There is no {rows.model._meta.verbose_name} named {name[:150]!r}.{hint}", *place)

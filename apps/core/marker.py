@@ -23,7 +23,7 @@ from django.db.models.functions import Now
 from apps.core import buckets, events
 from apps.core.errors import Conflict
 from apps.core.models import BucketAddress, BucketCleanup, Installation
-from apps.core.patience import NotSetUp
+from apps.core.patience import DatabaseNotSetUp
 
 if TYPE_CHECKING:
     from apps.core.s3 import BucketStorage
@@ -34,19 +34,19 @@ NAME = "loadline-storage"
 _SAMPLE_SIZE = 20
 
 
-def require(*, may_be_first: bool) -> None:
+def verify(*, may_be_first: bool) -> None:
     """Raises Conflict if this is another storage, and StorageAway if that cannot be told."""
     installation = Installation.objects.get()
     if not installation.storage_is_marked and not may_be_first:
-        raise NotSetUp
-    mark, found, bucket = installation.storage_mark, read(), buckets.current()
+        raise DatabaseNotSetUp
+    mark, found, bucket = installation.storage_mark, read(), buckets.get_bucket()
     if found is None and bucket:
-        mark = _mark_for_unmarked_bucket(bucket, installation, may_be_first=may_be_first)
+        mark = _choose_mark_for_bucket(bucket, installation, may_be_first=may_be_first)
         write(mark)
     elif found != mark.hex.encode():
         _require_free_to_mark(installation, found)
         write(mark)
-    _remember(mark.hex.encode())
+    _save_local_copy(mark.hex.encode())
     _record_address()
     if not installation.storage_is_marked:
         Installation.objects.update(storage_is_marked=True)
@@ -64,30 +64,30 @@ def adopt(actor: User, mark: uuid.UUID | None = None) -> None:
     mark = mark or uuid.uuid4()
     if read() != mark.hex.encode():
         write(mark)
-    _remember(mark.hex.encode())
+    _save_local_copy(mark.hex.encode())
     with transaction.atomic():
         Installation.objects.update(storage_mark=mark, storage_is_marked=True)
         BucketAddress.objects.all().delete()
         BucketCleanup.objects.all().delete()
         _record_address()
-        events.log("system.storage_adopted", "loadline", actor=actor)
+        events.record("system.storage_adopted", "loadline", actor=actor)
 
 
-def _mark_for_unmarked_bucket(bucket: "BucketStorage", installation: Installation, *, may_be_first: bool) -> uuid.UUID:
+def _choose_mark_for_bucket(bucket: "BucketStorage", installation: Installation, *, may_be_first: bool) -> uuid.UUID:
     """Return the mark to write to a bucket that has no marker, or raise Conflict if the bucket is not the fleet's."""
-    mark, address = installation.storage_mark, _digest(bucket)
+    mark, address = installation.storage_mark, _hash_address(bucket)
     known = set(BucketAddress.objects.values_list("digest", flat=True))
     if installation.storage_is_marked and known and address not in known:
-        raise _another_storage(None)
-    newest, must_exist = _newest_artifacts()
+        raise _build_wrong_storage_error(None)
+    newest, must_exist = _get_newest_artifact_keys()
     if not any(map(bucket.exists, newest)):
         # Either our files should be here and are not, or the files here are another system's.
-        if must_exist or any(map(buckets.FILE_KEY.fullmatch, bucket.first_names())):
-            raise _another_storage(None)
+        if must_exist or any(map(buckets.FILE_KEY.fullmatch, bucket.list_first_page())):
+            raise _build_wrong_storage_error(None)
         if installation.storage_is_marked and not known:
             # The marker expired before any address was recorded, and no file is left to recognise or to lose.
             if not may_be_first:
-                raise _another_storage(None)
+                raise _build_wrong_storage_error(None)
             # With a new mark, a host that does find the old marker elsewhere is refused. Two webs derive the same one.
             mark = uuid.uuid5(mark, address)
             with transaction.atomic():
@@ -100,7 +100,7 @@ def _mark_for_unmarked_bucket(bucket: "BucketStorage", installation: Installatio
     return mark
 
 
-def _newest_artifacts() -> tuple[list[str], bool]:
+def _get_newest_artifact_keys() -> tuple[list[str], bool]:
     """Return the keys of the newest artifacts, and whether any is too recent for a lifecycle rule to have expired."""
     artifacts = apps.get_model("jobs", "Artifact").objects.order_by("-pk")  # `core` cannot import `jobs`
     retention = F("job__workload_class__retain_artifacts_days") * Value(timedelta(days=1))
@@ -110,13 +110,13 @@ def _newest_artifacts() -> tuple[list[str], bool]:
     return retained or list(artifacts.values_list("key", flat=True)[:_SAMPLE_SIZE]), bool(retained)
 
 
-def _digest(bucket: "BucketStorage") -> str:
+def _hash_address(bucket: "BucketStorage") -> str:
     return hashlib.sha256(bucket.address.encode()).hexdigest()
 
 
 def _record_address() -> None:
-    if bucket := buckets.current():
-        BucketAddress.objects.get_or_create(digest=_digest(bucket))
+    if bucket := buckets.get_bucket():
+        BucketAddress.objects.get_or_create(digest=_hash_address(bucket))
 
 
 def _require_free_to_mark(installation: Installation, found: bytes | None) -> None:
@@ -126,10 +126,10 @@ def _require_free_to_mark(installation: Installation, found: bytes | None) -> No
             return  # this data folder is the storage, and its owner has emptied artifacts/
     elif found is None or memo:
         return
-    raise _another_storage(found)
+    raise _build_wrong_storage_error(found)
 
 
-def _another_storage(found: bytes | None) -> Conflict:
+def _build_wrong_storage_error(found: bytes | None) -> Conflict:
     memo: Path | None = settings.STORAGE_MEMO
     place = "its data folder, as LOADLINE_STORAGE_URL is not set" if memo else "the one in LOADLINE_STORAGE_URL"
     return Conflict(
@@ -152,7 +152,7 @@ def read() -> bytes | None:
         return None
 
 
-def _remember(mark: bytes) -> None:
+def _save_local_copy(mark: bytes) -> None:
     memo: Path | None = settings.STORAGE_MEMO
     # Written only when it changes: a full disk must not keep Loadline from starting.
     if memo and not (memo.exists() and memo.read_bytes() == mark):

@@ -26,7 +26,7 @@ class Event(models.Model):
         return f"{self.kind} {self.subject}"
 
 
-class Reader(models.TextChoices):
+class EventReader(models.TextChoices):
     """Those who must see every event once."""
 
     SIGNALS = "signals"
@@ -37,7 +37,7 @@ class Unread(models.Model):
     """An event that a reader has yet to take. Ids commit out of order, so a cursor would skip some."""
 
     pk = models.CompositePrimaryKey("reader", "event_id")
-    reader = models.CharField(max_length=16, choices=Reader)
+    reader = models.CharField(max_length=16, choices=EventReader)
     event = models.ForeignKey(Event, models.DO_NOTHING, related_name="+", db_index=False, db_constraint=False)
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ _WANTED = 65536
 _FALLBACKS = (24576, 10240)
 
 
-def limit() -> int:
+def get_limit() -> int:
     """Return how many files this process may have open."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return _WANTED if soft == resource.RLIM_INFINITY else soft
@@ -24,6 +24,6 @@ def raise_limit() -> None:
     for wanted in (_WANTED, *_FALLBACKS):
         soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         with suppress(ValueError, OSError):
-            if soft > limit():
+            if soft > get_limit():
                 resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
             return

@@ -10,7 +10,7 @@ from django import db
 
 logger = logging.getLogger(__name__)
 
-RETRY_S = 0.5
+RETRY_DELAY_S = 0.5
 UNAVAILABLE = (db.OperationalError, db.InterfaceError, psycopg.OperationalError, psycopg.InterfaceError)
 
 
@@ -40,6 +40,6 @@ class OutageLog:
         except errors as error:
             self.failed(error)
             db.connection.close()
-            time.sleep(RETRY_S)
+            time.sleep(RETRY_DELAY_S)
         else:
             self.recovered()

@@ -5,7 +5,7 @@ from django.db import connection
 
 
 @contextmanager
-def planned_afresh() -> Iterator[None]:
+def no_prepared_statements() -> Iterator[None]:
     """For lists. A prepared statement soon gets one plan for all values, which walks the whole table for a rare one."""
     connection.ensure_connection()
     raw = connection.connection

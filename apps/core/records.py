@@ -10,27 +10,27 @@ M = TypeVar("M", bound=models.Model)
 Params = Sequence[Any] | Mapping[str, Any] | None
 
 
-def fetch(statement: str, params: Params = None) -> list[tuple[Any, ...]]:
+def fetch_all(statement: str, params: Params = None) -> list[tuple[Any, ...]]:
     with connection.cursor() as cursor:
         cursor.execute(statement, params)
         rows: list[tuple[Any, ...]] = cursor.fetchall()
     return rows
 
 
-def value(statement: str, params: Params = None) -> Any:
+def fetch_value(statement: str, params: Params = None) -> Any:
     """Of a statement that gives one row of one column."""
-    [(only,)] = fetch(statement, params)
+    [(only,)] = fetch_all(statement, params)
     return only
 
 
-def run(statement: str, params: Params = None) -> int:
+def execute(statement: str, params: Params = None) -> int:
     """Says how many rows it changed."""
     with connection.cursor() as cursor:
         cursor.execute(statement, params)
         return int(cursor.rowcount)
 
 
-class Columns(Generic[M]):
+class ModelColumns(Generic[M]):
     """A model's columns: as text for a statement, and as the way from its answer to an instance."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Columns(Generic[M]):
         return self._model.from_db(DEFAULT_DB_ALIAS, self._names, values)
 
 
-def stored(model: type[models.Model], field: str, given: Any) -> Any:
+def to_db_value(model: type[models.Model], field: str, given: Any) -> Any:
     """The value as a parameter for that field's column."""
     column: Any = model._meta.get_field(field)
     return column.get_db_prep_save(given, connection)

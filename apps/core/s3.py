@@ -18,12 +18,12 @@ from django.core.files import File
 from storages.backends.s3 import S3Storage
 
 from apps.core.buckets import PermissionMissing
-from apps.core.storage import StorageAway
+from apps.core.storage import StorageUnavailable
 
 logger = logging.getLogger(__name__)
 
 PAGE_SIZE = 1000
-_CLIENT = Config(
+_CLIENT_CONFIG = Config(
     connect_timeout=3,
     read_timeout=5,
     retries={"mode": "standard", "total_max_attempts": 2},
@@ -35,7 +35,7 @@ _CLIENT = Config(
 
 
 @contextlib.contextmanager
-def _plain_errors(permission: str = "") -> Iterator[None]:
+def _translate_errors(permission: str = "") -> Iterator[None]:
     """Keeps only the error's name: its text can quote the key's id and the endpoint.
 
     With a `permission`, AccessDenied becomes PermissionMissing, which names it.
@@ -48,19 +48,19 @@ def _plain_errors(permission: str = "") -> Iterator[None]:
             raise FileNotFoundError(code) from None
         if code == "AccessDenied" and permission:
             raise PermissionMissing(permission) from None
-        raise StorageAway(f"it answers {code}") from None
+        raise StorageUnavailable(f"it answers {code}") from None
     except (BotoCoreError, Boto3Error, urllib3.exceptions.HTTPError) as error:
-        raise StorageAway(type(error).__name__) from None
+        raise StorageUnavailable(type(error).__name__) from None
 
 
-class _Download(io.RawIOBase):
+class _StreamingDownload(io.RawIOBase):
     def __init__(self, body: Any) -> None:
         self._body = body
 
     def readable(self) -> bool:
         return True
 
-    @_plain_errors()
+    @_translate_errors()
     def readinto(self, buffer: Any) -> int:
         data = self._body.read(len(buffer))
         buffer[: len(data)] = data
@@ -75,7 +75,7 @@ class BucketStorage(S3Storage):
     """Objects get no ACL, so they are as private as the bucket. Saving a name again replaces the object."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(client_config=_CLIENT, transfer_config=TransferConfig(use_threads=False), **options)
+        super().__init__(client_config=_CLIENT_CONFIG, transfer_config=TransferConfig(use_threads=False), **options)
         self._logged_errors: set[str] = set()
         self._forget_connections()
         os.register_at_fork(after_in_child=self._forget_connections)
@@ -94,15 +94,15 @@ class BucketStorage(S3Storage):
             self._shared = self._shared or super().connection
             return self._shared
 
-    @_plain_errors()
+    @_translate_errors()
     def _open(self, name: str, mode: str = "rb") -> File:
         # The stock file downloads the whole object before its first byte can be read.
         body = self.bucket.Object(self._normalize_name(name)).get()["Body"]
-        return File(io.BufferedReader(_Download(body)), name)
+        return File(io.BufferedReader(_StreamingDownload(body)), name)
 
-    _save = _plain_errors()(S3Storage._save)
-    listdir = _plain_errors()(S3Storage.listdir)
-    exists = _plain_errors()(S3Storage.exists)
+    _save = _translate_errors()(S3Storage._save)
+    listdir = _translate_errors()(S3Storage.listdir)
+    exists = _translate_errors()(S3Storage.exists)
 
     @property
     def address(self) -> str:
@@ -120,7 +120,7 @@ class BucketStorage(S3Storage):
     def delete(self, name: str) -> None:
         """Delete the object, and in a versioned bucket also its versions and delete markers."""
         with contextlib.suppress(FileNotFoundError):  # some servers answer NoSuchKey, where AWS reports success
-            with _plain_errors():
+            with _translate_errors():
                 response = self._client.delete_object(Bucket=self.bucket_name, Key=self._prefix + name)
             if response.get("DeleteMarker"):
                 self._try_to_delete_old_versions(name)
@@ -129,7 +129,7 @@ class BucketStorage(S3Storage):
         """Leave the versions to the daily bucket cleanup on any failure, since the object itself is deleted."""
         try:
             self.delete_old_versions(name)
-        except StorageAway as error:
+        except StorageUnavailable as error:
             if str(error) not in self._logged_errors:
                 self._logged_errors.add(str(error))
                 logger.warning("Deleted files keep their versions for now. %s", str(error))
@@ -137,7 +137,7 @@ class BucketStorage(S3Storage):
     def delete_old_versions(self, name: str) -> None:
         """Delete the object's noncurrent versions and its delete markers. A current version stays."""
         key = self._prefix + name
-        with _plain_errors("s3:ListBucketVersions"):
+        with _translate_errors("s3:ListBucketVersions"):
             pages = list(
                 self._client.get_paginator("list_object_versions").paginate(Bucket=self.bucket_name, Prefix=key)
             )
@@ -145,11 +145,11 @@ class BucketStorage(S3Storage):
         # The markers go last. Without them, a version that could not be deleted would become current again.
         for version in [*versions, *(marker for page in pages for marker in page.get("DeleteMarkers", []))]:
             if version["Key"] == key:  # the listing also has longer keys that start with this one
-                with contextlib.suppress(FileNotFoundError), _plain_errors("s3:DeleteObjectVersion"):
+                with contextlib.suppress(FileNotFoundError), _translate_errors("s3:DeleteObjectVersion"):
                     self._client.delete_object(Bucket=self.bucket_name, Key=key, VersionId=version["VersionId"])
 
-    @_plain_errors("s3:ListBucketVersions")
-    def names_with_old_versions(self, after: str) -> tuple[list[str], str]:
+    @_translate_errors("s3:ListBucketVersions")
+    def list_names_with_old_versions(self, after: str) -> tuple[list[str], str]:
         """Read one page of versions, and return the names that have noncurrent versions or delete markers.
 
         Also return the value of `after` for the next page, which is empty after the last one.
@@ -166,13 +166,13 @@ class BucketStorage(S3Storage):
         names = sorted(key.removeprefix(self._prefix) for key in keys | {last} if key > self._prefix + after)
         return names, names[-1] if names and last else ""
 
-    @_plain_errors()
+    @_translate_errors()
     def has_version_id(self, name: str) -> bool:
         """Return whether the object was written to a bucket with versioning."""
         return "VersionId" in self._client.head_object(Bucket=self.bucket_name, Key=self._prefix + name)
 
-    @_plain_errors("s3:ListBucketMultipartUploads")
-    def uploads_started_before(self, cutoff: datetime) -> list[tuple[str, str]]:
+    @_translate_errors("s3:ListBucketMultipartUploads")
+    def list_uploads_started_before(self, cutoff: datetime) -> list[tuple[str, str]]:
         """Return the name and upload id of each unfinished multipart upload under the prefix."""
         paginator = self._client.get_paginator("list_multipart_uploads")
         return [
@@ -182,13 +182,13 @@ class BucketStorage(S3Storage):
             if upload["Key"].startswith(self._prefix) and upload["Initiated"] < cutoff
         ]
 
-    @_plain_errors("s3:AbortMultipartUpload")
+    @_translate_errors("s3:AbortMultipartUpload")
     def abort_upload(self, name: str, upload_id: str) -> None:
         with contextlib.suppress(self._client.exceptions.NoSuchUpload):
             self._client.abort_multipart_upload(Bucket=self.bucket_name, Key=self._prefix + name, UploadId=upload_id)
 
-    @_plain_errors()
-    def first_names(self) -> list[str]:
+    @_translate_errors()
+    def list_first_page(self) -> list[str]:
         """Return the first page of object names under the prefix."""
         page = self._client.list_objects(Bucket=self.bucket_name, Prefix=self._prefix, MaxKeys=PAGE_SIZE)
         return [row["Key"].removeprefix(self._prefix) for row in page.get("Contents", [])]

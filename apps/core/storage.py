@@ -12,7 +12,7 @@ from django.core.files.storage import FileSystemStorage
 from apps.core.errors import Unavailable
 
 
-class StorageAway(Unavailable):
+class StorageUnavailable(Unavailable):
     """Any user may be shown it, so the cause names no address, path or credential."""
 
     def __init__(self, cause: str) -> None:
@@ -20,13 +20,13 @@ class StorageAway(Unavailable):
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
         raise
     except OSError as error:
-        raise StorageAway(error.strerror or type(error).__name__) from error
+        raise StorageUnavailable(error.strerror or type(error).__name__) from error
 
 
 class DurableStorage(FileSystemStorage):
@@ -35,15 +35,15 @@ class DurableStorage(FileSystemStorage):
     def __init__(self, location: Path) -> None:
         super().__init__(location, file_permissions_mode=0o600, directory_permissions_mode=0o700, allow_overwrite=True)
 
-    @_plain_errors()
+    @_translate_errors()
     def open(self, name: str, mode: str = "rb") -> File:
         return super().open(name, mode)
 
-    @_plain_errors()
+    @_translate_errors()
     def listdir(self, path: str) -> tuple[list[str], list[str]]:
         return super().listdir(path)
 
-    @_plain_errors()
+    @_translate_errors()
     def save(self, name: str | None, content: Any, max_length: int | None = None) -> str:
         name = super().save(name, content, max_length)
         path = Path(self.path(name))

@@ -2,20 +2,20 @@
 
 from apps.core import buckets, deletions
 from apps.core.models import BucketCleanup
-from apps.core.wording import counted
+from apps.core.wording import pluralize
 
 _VERSION_PERMISSIONS = ("s3:ListBucketVersions", "s3:DeleteObjectVersion")
 
 
-def missing_permissions() -> list[str]:
+def get_missing_permissions() -> list[str]:
     """Return the permissions that S3 denied in the latest bucket cleanup."""
     if not buckets.is_configured():
         return []
     return sorted(BucketCleanup.objects.exclude(missing_permission="").values_list("missing_permission", flat=True))
 
 
-def concerns() -> list[str]:
+def get_problems() -> list[str]:
     """Return a phrase for each reason why expired data is still stored."""
-    found = [f"{counted(count, 'expired file')} could not be deleted"] if (count := deletions.failed_count()) else []
-    denied = (permission for permission in missing_permissions() if permission in _VERSION_PERMISSIONS)
+    found = [f"{pluralize(count, 'expired file')} could not be deleted"] if (count := deletions.count_failed()) else []
+    denied = (permission for permission in get_missing_permissions() if permission in _VERSION_PERMISSIONS)
     return found + [f"deleted files keep their versions, because S3 denies {permission}" for permission in denied]

@@ -7,22 +7,22 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from apps.core.wording import printable
+from apps.core.wording import escape_unprintable
 
-Shown = Iterator[Text | Table]
-Document = Mapping[str, Any]
+TerminalOutput = Iterator[Text | Table]
+JsonDocument = Mapping[str, Any]
 
 
 def line(text: object = "", style: str = "") -> Text:
     """Rich would take the brackets of a plain string for markup, and the terminal would obey an escape."""
-    return Text(printable(str(text)), style)
+    return Text(escape_unprintable(str(text)), style)
 
 
 def fact(label: str, text: str, style: str = "") -> Text:
     return line(f"{label}: ", "bold") + line(text, style)
 
 
-def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Shown:
+def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> TerminalOutput:
     """A heading that starts with `>` is that of figures. No rows, no table."""
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in columns:

@@ -12,7 +12,7 @@ from apps.core.states import State
 
 
 @dataclass(frozen=True)
-class Lifecycle:
+class StateMachine:
     subject_type: str
     sources: Mapping[State, Set[State]]
     """For each state, the states that lead to it."""
@@ -32,6 +32,6 @@ class Lifecycle:
             stored = type(row)._default_manager.filter(pk=row.pk, state__in=self.sources[to])
             if not stored.update(state=to, **(fields or {})):
                 return False
-            events.log(f"{self.subject_type}.{to}", getattr(row, "name", row.pk), actor=actor, wake=wake, **data)
+            events.record(f"{self.subject_type}.{to}", getattr(row, "name", row.pk), actor=actor, wake=wake, **data)
         row.state = to  # type: ignore[attr-defined]
         return True

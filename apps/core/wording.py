@@ -7,16 +7,16 @@ from datetime import UTC, datetime
 _UNITS = ((86_400, "days"), (3600, "h"), (60, "min"))
 
 
-def counted(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def short_list(names: Sequence[str], limit: int = 5) -> str:
+def join_truncated(names: Sequence[str], limit: int = 5) -> str:
     """Join the first few names and count the rest, as in `a, b and 3 more`."""
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """In the largest unit that it has two of."""
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
@@ -24,15 +24,15 @@ def duration(seconds: float) -> str:
     return f"{round(seconds / size, 1 if size == 1 or seconds < 10 * size else 0):g} {unit}"
 
 
-def utc(time: datetime) -> str:
+def format_utc(time: datetime) -> str:
     """Format a time to the minute, as in `2030-01-31 09:05 UTC`."""
     return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
-def command(*words: object) -> str:
+def format_command(*words: object) -> str:
     return shlex.join(["loadline", *map(str, words)])
 
 
-def printable(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """A page's words, with no escape sequence for the terminal to obey."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -14,7 +14,7 @@ def may_run(host: Host, workload_class: WorkloadClass) -> bool:
     return policy.boundary != Boundary.HOST
 
 
-def missing_host(workload_class: WorkloadClass, region: str) -> tuple[str, str]:
+def describe_missing_host(workload_class: WorkloadClass, region: str) -> tuple[str, str]:
     """The host that a class is missing, as a sentence, and the command that starts one."""
     policy = workload_class.isolation
     command = f"loadline worker --host NAME --region {region}"
@@ -27,6 +27,6 @@ def missing_host(workload_class: WorkloadClass, region: str) -> tuple[str, str]:
     return f"The class {workload_class} needs {wanted}, and the fleet has none.", command
 
 
-def needs(workload_class: WorkloadClass, region: str) -> str:
-    missing, command = missing_host(workload_class, region)
+def format_no_host_message(workload_class: WorkloadClass, region: str) -> str:
+    missing, command = describe_missing_host(workload_class, region)
     return f"{missing} `{command}` adds a host."

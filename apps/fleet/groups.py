@@ -10,11 +10,11 @@ from django.db.models.functions import Now
 
 from apps.core import events, records
 from apps.core.processes import ProcessRef
-from apps.fleet.models import GROUP, Group, GroupState, Host, HostState
-from apps.fleet.planning import Kind
+from apps.fleet.models import GROUP_LIFECYCLE, Group, GroupState, Host, HostState
+from apps.fleet.planning import GroupKind
 
 # Not TMPDIR: a browser makes sockets in here, whose paths have about 100 bytes, and may run as another user.
-_FOLDERS = "/tmp/loadline-group-"
+_FOLDER_PREFIX = "/tmp/loadline-group-"
 _HEARTBEAT = """
     UPDATE fleet_group own SET heartbeat_at = statement_timestamp(), start_latency_s = %s
     FROM fleet_host host WHERE own.id = %s AND host.id = own.host_id
@@ -28,22 +28,22 @@ def open_on(host: Host | int) -> QuerySet[Group]:
 
 
 @transaction.atomic
-def ask_for(host: Host, kind: Kind, limit: int) -> Group:
+def create_pending(host: Host, kind: GroupKind, limit: int) -> Group:
     group = Group.objects.create(
         host=host,
         release_id=kind.release_id,
         pool=kind.pool,
         reservation_id=kind.reservation_id,
         limit=limit if kind.pool else 1,
-        folder=_FOLDERS + secrets.token_hex(6),
+        folder=_FOLDER_PREFIX + secrets.token_hex(6),
     )
-    events.log("group.pending", group.pk, host=host.name, release=group.release.name, pool=kind.pool)
+    events.record("group.pending", group.pk, host=host.name, release=group.release.name, pool=kind.pool)
     return group
 
 
 def start(group: Group, worker: ProcessRef) -> bool:
     """Makes the worker the group's one owner. A message that arrives twice gets False."""
-    return GROUP.move(
+    return GROUP_LIFECYCLE.move(
         group, GroupState.STARTING, fields={"processes": [worker], "heartbeat_at": Now(), "started_at": Now()}
     )
 
@@ -53,51 +53,53 @@ def activate(group: Group, processes: Iterable[ProcessRef], *, sandboxed: bool, 
     Host.objects.filter(pk=group.host_id).update(sandboxed=sandboxed, sandbox_note=sandbox_note)
     Group.objects.filter(pk=group.pk).update(processes=list(processes), sandboxed=sandboxed, ready_at=Now())
     group.sandboxed = sandboxed
-    GROUP.move(group, GroupState.ACTIVE, sandboxed=sandboxed)
+    GROUP_LIFECYCLE.move(group, GroupState.ACTIVE, sandboxed=sandboxed)
 
 
 @transaction.atomic
-def abandon(group: Group, reason: str) -> None:
+def close_if_pending(group: Group, reason: str) -> None:
     """Closes a group that no worker has taken. One that has an owner is left to it."""
     if Group.objects.select_for_update(no_key=True).filter(pk=group.pk, state=GroupState.PENDING).first():
-        GROUP.move(group, GroupState.CLOSED, fields={"reason": reason, "closed_at": Now()}, reason=reason)
+        GROUP_LIFECYCLE.move(group, GroupState.CLOSED, fields={"reason": reason, "closed_at": Now()}, reason=reason)
 
 
 def resize(group: Group, limit: int) -> None:
     if group.pool and group.limit != limit:
         Group.objects.filter(pk=group.pk).update(limit=limit)
-        events.wake_hosts("group.resized", group.pk)
+        events.notify_hosts("group.resized", group.pk)
 
 
-class Heard(NamedTuple):
+class GroupHeartbeat(NamedTuple):
     state: GroupState
     """The one that the group should be in."""
     is_in_incident: bool
     """A recovery may have trial jobs for its host."""
 
 
-def heartbeat(group: Group, start_latency_s: float) -> Heard:
+def heartbeat(group: Group, start_latency_s: float) -> GroupHeartbeat:
     """Also brings the group's limit up to date."""
-    [(state, host_state, group.limit, is_in_incident)] = records.fetch(_HEARTBEAT, [float(start_latency_s), group.pk])
+    [(state, host_state, group.limit, is_in_incident)] = records.fetch_all(
+        _HEARTBEAT, [float(start_latency_s), group.pk]
+    )
     if state == GroupState.ACTIVE and host_state == HostState.LOST:
         drain(group, "agent_lost")  # nobody is left to watch it
         state = GroupState.DRAINING
-    return Heard(GroupState(state), is_in_incident)
+    return GroupHeartbeat(GroupState(state), is_in_incident)
 
 
 @transaction.atomic
 def retire(group: Group, reason: str) -> None:
     """It goes on taking jobs until its successor is warm."""
     if Group.objects.filter(pk=group.pk, state=GroupState.ACTIVE, reason="").update(reason=reason):
-        events.log("group.retiring", group.pk, reason=reason)
+        events.record("group.retiring", group.pk, reason=reason)
         group.reason = reason
 
 
 def drain(group: Group, reason: str) -> None:
     """It takes no more jobs, and closes when those that it has are done."""
-    GROUP.move(group, GroupState.DRAINING, fields={"reason": reason}, wake=True, reason=reason)
+    GROUP_LIFECYCLE.move(group, GroupState.DRAINING, fields={"reason": reason}, wake=True, reason=reason)
 
 
 def begin_closing(group: Group, reason: str | None = None) -> None:
     """Its jobs stop now."""
-    GROUP.move(group, GroupState.CLOSING, fields={"reason": reason} if reason else {}, wake=True)
+    GROUP_LIFECYCLE.move(group, GroupState.CLOSING, fields={"reason": reason} if reason else {}, wake=True)

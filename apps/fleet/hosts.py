@@ -18,16 +18,16 @@ from apps.core import events, locks, records
 from apps.core.compiled import Compiled
 from apps.core.errors import Conflict, Invalid
 from apps.core.fields import validate_name
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.core.processes import ProcessRef
 from apps.core.states import Mode
 from apps.fleet import allowances, eligibility, limits
-from apps.fleet.allowances import InForce
-from apps.fleet.models import HOST, PROVEN, SILENCE, Host, HostState
-from apps.fleet.pressure import Pace, Sample
+from apps.fleet.allowances import LimitsInForce
+from apps.fleet.models import HEARTBEAT_TIMEOUT, HOST_LIFECYCLE, OPERATIONAL_STATES, Host, HostState
+from apps.fleet.pressure import HostSample, StartPace
 from apps.policies.models import Region, Release, WorkloadClass
 
-_WHOLE_HOST = records.Columns(Host, "fleet_host")
+_WHOLE_HOST = records.ModelColumns(Host, "fleet_host")
 _HEARTBEAT = f"""
     UPDATE fleet_host
     SET heartbeat_at = statement_timestamp(), memory_available_bytes = %s, disk_free_bytes = %s, cpu_busy = %s,
@@ -37,7 +37,7 @@ _HEARTBEAT = f"""
 
 
 @dataclass(frozen=True)
-class Declaration:
+class HostOptions:
     """What an operator says of a host when starting it."""
 
     name: str
@@ -48,7 +48,7 @@ class Declaration:
 
 
 @dataclass(frozen=True)
-class Machine:
+class MachineInfo:
     """What an agent finds where it runs."""
 
     name: str
@@ -58,28 +58,28 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Stock:
+class HostReleases:
     """A host's releases, by id."""
 
     needed: set[int]
     """Active for a class that it may run."""
-    held: set[int]
+    installed: set[int]
 
     @property
-    def lacking(self) -> set[int]:
-        return self.needed - self.held
+    def missing(self) -> set[int]:
+        return self.needed - self.installed
 
     @property
     def serving(self) -> set[int]:
-        return self.needed & self.held
+        return self.needed & self.installed
 
 
-class HeardElsewhere(Conflict):
+class HostNameInUse(Conflict):
     pass
 
 
 def _is_live() -> Q:
-    return Q(state__in=PROVEN, heartbeat_at__gt=Now() - SILENCE)
+    return Q(state__in=OPERATIONAL_STATES, heartbeat_at__gt=Now() - HEARTBEAT_TIMEOUT)
 
 
 def live() -> QuerySet[Host]:
@@ -87,11 +87,11 @@ def live() -> QuerySet[Host]:
 
 
 _IS_LIVE = f"""(
-    state IN ({", ".join(f"'{state}'" for state in PROVEN)})
-    AND heartbeat_at > statement_timestamp() - interval '{SILENCE.total_seconds()} s')
+    state IN ({", ".join(f"'{state}'" for state in OPERATIONAL_STATES)})
+    AND heartbeat_at > statement_timestamp() - interval '{HEARTBEAT_TIMEOUT.total_seconds()} s')
 """
 # What admission has no use for is read only if someone asks for it.
-_HOST = records.Columns(
+_HOST = records.ModelColumns(
     Host, "host", without=["shares", "processes", "stages_s", "joined_at", "ready_at", "short_since"]
 )
 _OF_REGION = f"FROM fleet_host host WHERE region_id = %s AND mode <> '{Mode.RETIRED}'"
@@ -104,18 +104,18 @@ _LIVE_IN_REGION = f"""
 
 def _read(statement: str, region_id: int, last_column: str) -> list[Host]:
     hosts = []
-    for row in records.fetch(statement, [region_id]):
+    for row in records.fetch_all(statement, [region_id]):
         hosts.append(_HOST.read(iter(row)))
         vars(hosts[-1])[last_column] = row[-1]
     return hosts
 
 
-def live_in(region_id: int) -> list[Host]:
+def get_live(region_id: int) -> list[Host]:
     """Without those that are retired. Each has its `release_ids`."""
     return _read(_LIVE_IN_REGION, region_id, "release_ids")
 
 
-def eligible_in(region: Region | int, workload_class: WorkloadClass) -> list[Host]:
+def get_eligible(region: Region | int, workload_class: WorkloadClass) -> list[Host]:
     """Those that the class may run on, now or once they are back. Each says whether it `is_live` for the class."""
     hosts = _read(_IN_REGION, region.pk if isinstance(region, Region) else region, "is_live")
     # One that is ready holds every release that it needs, so admission seldom pays for this.
@@ -132,14 +132,14 @@ def _classes_in(region_id: int) -> Compiled[WorkloadClass]:
     return Compiled(classes.defer("representative").order_by("pk"))
 
 
-def classes_for(host: Host) -> list[WorkloadClass]:
+def get_eligible_classes(host: Host) -> list[WorkloadClass]:
     return [it for it in _classes_in(host.region_id)() if eligibility.may_run(host, it)]
 
 
-def serving(region_id: int, workload_class: WorkloadClass, in_force: InForce) -> list[Host]:
+def get_serving(region_id: int, workload_class: WorkloadClass, in_force: LimitsInForce) -> list[Host]:
     """Those that are there to take the class's jobs."""
-    eligible = (it for it in eligible_in(region_id, workload_class) if vars(it)["is_live"])
-    free = (it for it in eligible if it.pk not in in_force.reservations and not in_force.stopping(it.pk))
+    eligible = (it for it in get_eligible(region_id, workload_class) if vars(it)["is_live"])
+    free = (it for it in eligible if it.pk not in in_force.reservations and not in_force.get_stopping_incident(it.pk))
     return [it for it in free if it.mode == Mode.SERVING]
 
 
@@ -150,7 +150,7 @@ _validate_zone = RegexValidator(
 )
 
 
-def _check_names(declared: Declaration) -> None:
+def _validate_names(declared: HostOptions) -> None:
     optional = {"--zone": declared.zone, "--network-class": declared.network_class}
     for option, value in ({"--host": declared.name} | {key: it for key, it in optional.items() if it}).items():
         try:
@@ -160,19 +160,21 @@ def _check_names(declared: Declaration) -> None:
 
 
 @transaction.atomic
-def enrol(declared: Declaration, found: Machine, agent: ProcessRef) -> tuple[Host, Host | None]:
+def register(declared: HostOptions, found: MachineInfo, agent: ProcessRef) -> tuple[Host, Host | None]:
     """Takes the host's name for this agent. Also gives the host as its last agent left it, if it had one."""
-    _check_names(declared)
+    _validate_names(declared)
     machine, resources = found.name, found.resources
-    locks.hold(f"host {declared.name}")
+    locks.acquire(f"host {declared.name}")
     before = Host.objects.filter(name=declared.name).first()
     if before and before.processes:
-        _require_gone(before, machine)
-    dedicated_to = declared.dedicated_to and named(WorkloadClass.objects.all(), declared.dedicated_to, "--dedicated-to")
+        _require_previous_agent_stopped(before, machine)
+    dedicated_to = declared.dedicated_to and get_by_name(
+        WorkloadClass.objects.all(), declared.dedicated_to, "--dedicated-to"
+    )
     host, _ = Host.objects.update_or_create(
         name=declared.name,
         defaults={
-            "region": named(Region.objects.all(), declared.region, "--region"),
+            "region": get_by_name(Region.objects.all(), declared.region, "--region"),
             "zone": declared.zone,
             "network_class": declared.network_class,
             "dedicated_to": dedicated_to or None,
@@ -201,22 +203,22 @@ def enrol(declared: Declaration, found: Machine, agent: ProcessRef) -> tuple[Hos
     return host, before
 
 
-def _require_gone(host: Host, machine: str) -> None:
+def _require_previous_agent_stopped(host: Host, machine: str) -> None:
     advice = "Stop it, or choose another name."
     if host.machine == machine:
         if agent := ProcessRef(*host.processes[0]).find():
             raise Conflict(f"The host {host} is running already, as process {agent.pid}. {advice}")
-    elif Host.objects.filter(pk=host.pk, heartbeat_at__gt=Now() - SILENCE).exists():
-        raise HeardElsewhere(f"The host {host} is running already, on {host.machine.split()[0]}. {advice}")
+    elif Host.objects.filter(pk=host.pk, heartbeat_at__gt=Now() - HEARTBEAT_TIMEOUT).exists():
+        raise HostNameInUse(f"The host {host} is running already, on {host.machine.split()[0]}. {advice}")
 
 
-def begin(host: Host) -> None:
-    HOST.move(host, HostState.STARTING, limit=host.provisional_limit, shape=host.shape)
+def mark_starting(host: Host) -> None:
+    HOST_LIFECYCLE.move(host, HostState.STARTING, limit=host.provisional_limit, shape=host.shape)
 
 
-def make_ready(host: Host, stages_s: Mapping[str, float]) -> None:
+def mark_ready(host: Host, stages_s: Mapping[str, float]) -> None:
     fields = {"ready_at": Now(), "stages_s": stages_s, "note": ""}
-    HOST.move(host, _proven_state(host), fields=fields, wake=True, stages_s=stages_s)
+    HOST_LIFECYCLE.move(host, _get_ready_state(host), fields=fields, wake=True, stages_s=stages_s)
 
 
 @cache
@@ -224,38 +226,42 @@ def _held_by(host_id: int) -> Compiled[int]:
     return Compiled(Host.releases.through.objects.filter(host=host_id).values_list("release", flat=True))
 
 
-def stock(host: Host, classes: Iterable[WorkloadClass] | None = None, in_force: InForce | None = None) -> Stock:
+def get_releases(
+    host: Host, classes: Iterable[WorkloadClass] | None = None, in_force: LimitsInForce | None = None
+) -> HostReleases:
     """What the caller has not read already is read here."""
-    in_force = in_force or allowances.read(host.region_id)
-    needed = {in_force.release_of(it.pk) for it in (classes_for(host) if classes is None else classes)}
-    return Stock(needed, set(_held_by(host.pk)()))
+    in_force = in_force or allowances.load(host.region_id)
+    needed = {
+        in_force.get_active_release_id(it.pk) for it in (get_eligible_classes(host) if classes is None else classes)
+    }
+    return HostReleases(needed, set(_held_by(host.pk)()))
 
 
-def _proven_state(host: Host) -> HostState:
-    return HostState.STANDBY if stock(host).lacking else HostState.READY
+def _get_ready_state(host: Host) -> HostState:
+    return HostState.STANDBY if get_releases(host).missing else HostState.READY
 
 
-def follow_releases(host: Host, *, is_lacking: bool) -> None:
+def update_standby(host: Host, *, is_missing_release: bool) -> None:
     """A host that lacks an active release is not ready, so a rolling deploy halts with the old hosts serving."""
-    if host.state in PROVEN and is_lacking != (host.state == HostState.STANDBY):
-        HOST.move(host, HostState.STANDBY if is_lacking else HostState.READY, wake=True)
+    if host.state in OPERATIONAL_STATES and is_missing_release != (host.state == HostState.STANDBY):
+        HOST_LIFECYCLE.move(host, HostState.STANDBY if is_missing_release else HostState.READY, wake=True)
 
 
-def explain(host: Host, note: str) -> None:
+def set_note(host: Host, note: str) -> None:
     if note != host.note:
         Host.objects.filter(pk=host.pk).update(note=note)
         host.note = note
 
 
-def begin_stopping(host: Host) -> None:
-    HOST.move(host, HostState.STOPPING)
+def mark_stopping(host: Host) -> None:
+    HOST_LIFECYCLE.move(host, HostState.STOPPING)
 
 
-def stop(host: Host) -> None:
-    HOST.move(host, HostState.STOPPED, fields={"processes": []})
+def mark_stopped(host: Host) -> None:
+    HOST_LIFECYCLE.move(host, HostState.STOPPED, fields={"processes": []})
 
 
-def heartbeat(host: Host, sample: Sample, pace: Pace, processes: Iterable[ProcessRef]) -> bool:
+def heartbeat(host: Host, sample: HostSample, pace: StartPace, processes: Iterable[ProcessRef]) -> bool:
     """Also brings `host` up to date. False if another agent has taken the name while this one was silent."""
     memory, disk = sample.resources.memory_available_bytes, sample.disk_free_bytes
     figures = memory, disk, sample.cpu_busy, sample.cpu_pressure, str(pace.shortage), pace.interval_s
@@ -263,11 +269,11 @@ def heartbeat(host: Host, sample: Sample, pace: Pace, processes: Iterable[Proces
     pids_max, pids_available = (pids.limit, pids.available) if pids else (None, None)
     is_news = pace.shortage != host.shortage
     with transaction.atomic() if is_news else nullcontext():
-        ours = records.fetch(
+        ours = records.fetch_all(
             _HEARTBEAT, [*figures, pids_max, pids_available, json.dumps(list(processes)), host.pk, host.joined_at]
         )
         if ours and is_news:
-            events.log(
+            events.record(
                 "host.starts_stopped" if pace.shortage else "host.starts_resumed",
                 host.name,
                 wake=True,
@@ -286,11 +292,13 @@ def revive(host: Host) -> bool:
     """For a host that was taken for lost, and is heard from again."""
     if host.state != HostState.LOST:
         return False
-    return HOST.move(host, _proven_state(host) if host.ready_at else HostState.STARTING, wake=True)
+    return HOST_LIFECYCLE.move(host, _get_ready_state(host) if host.ready_at else HostState.STARTING, wake=True)
 
 
 @transaction.atomic
 def mark_silent_as_lost() -> None:
-    silent = Host.objects.filter(state__in=HOST.sources[HostState.LOST], heartbeat_at__lte=Now() - SILENCE)
+    silent = Host.objects.filter(
+        state__in=HOST_LIFECYCLE.sources[HostState.LOST], heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT
+    )
     for host in silent.select_for_update(no_key=True, skip_locked=True):
-        HOST.move(host, HostState.LOST)
+        HOST_LIFECYCLE.move(host, HostState.LOST)

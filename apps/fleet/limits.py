@@ -11,9 +11,9 @@ CONTEXTS_PER_CORE = 2
 MEMORY_PER_CONTEXT = 256 * MB
 MEMORY_KEPT_FREE = 512 * MB
 """For the browser itself, its driver, and a margin."""
-MOST_PER_GROUP = 8
+MAX_PER_GROUP = 8
 """The jobs that one browser's death can take with it, until a person approves more."""
-MOST_MEASURED_PER_GROUP = 16
+MAX_MEASURED_PER_GROUP = 16
 """Each further group costs a worker, a driver and a browser: as much memory as several pages."""
 
 
@@ -23,7 +23,7 @@ def provisional_limit(cpus: float, memory_available_bytes: int) -> int:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class EffectiveLimit:
     per_host: int
     """0 while the class is kept off the host."""
     per_group: int
@@ -36,11 +36,11 @@ class Allowance:
     on_margin_lost: str = ""
 
 
-def provisional(limit: int) -> Allowance:
-    return Allowance(limit, min(limit, MOST_PER_GROUP), limit)
+def build_provisional(limit: int) -> EffectiveLimit:
+    return EffectiveLimit(limit, min(limit, MAX_PER_GROUP), limit)
 
 
-class Stored(NamedTuple):
+class StoredLimit(NamedTuple):
     """A limit in force."""
 
     region_id: int
@@ -57,7 +57,9 @@ class Stored(NamedTuple):
     on_margin_lost: str
 
 
-def allowance(limits: Sequence[Stored], region_id: int, release_id: int, shape: str, unmeasured: int) -> Allowance:
+def resolve(
+    limits: Sequence[StoredLimit], region_id: int, release_id: int, shape: str, unmeasured: int
+) -> EffectiveLimit:
     """`limits` are one class's. Where none was approved for this place, the lowest of them caps the provisional."""
     own = [it for it in limits if it.release_id == release_id]
     inherited = [it for it in limits if it.is_proven and (not own or not it.shape) and it not in own]
@@ -65,13 +67,13 @@ def allowance(limits: Sequence[Stored], region_id: int, release_id: int, shape: 
     for it in own:
         if (it.region_id, it.shape) == (region_id, shape):
             figures = it.per_host, it.per_group, it.carried or it.per_host
-            return Allowance(*figures, it.basis, ceiling, it.emergency_memory, it.on_margin_lost)
+            return EffectiveLimit(*figures, it.basis, ceiling, it.emergency_memory, it.on_margin_lost)
     limits = [*own, *inherited]
     per_host = min([unmeasured, *(it.per_host for it in limits)])
     strictest = max(limits, key=lambda it: it.emergency_memory, default=None)
-    return Allowance(
+    return EffectiveLimit(
         per_host,
-        per_group=min([per_host, MOST_PER_GROUP, *(it.per_group for it in limits)]),
+        per_group=min([per_host, MAX_PER_GROUP, *(it.per_group for it in limits)]),
         carried=min([unmeasured, *(it.carried for it in limits if it.carried)]),
         ceiling=ceiling,
         emergency_memory=strictest.emergency_memory if strictest else 0,
@@ -79,12 +81,14 @@ def allowance(limits: Sequence[Stored], region_id: int, release_id: int, shape: 
     )
 
 
-def halved(allowed: Allowance) -> Allowance:
+def halve(allowed: EffectiveLimit) -> EffectiveLimit:
     ceiling = allowed.ceiling and max(1, allowed.ceiling // 2)
     return replace(allowed, per_host=max(1, allowed.per_host // 2), ceiling=ceiling)
 
 
-def under_pressure(allowed: Allowance, memory_share: float, action: str | None, *, is_diverted: bool) -> Allowance:
+def apply_memory_pressure(
+    allowed: EffectiveLimit, memory_share: float, action: str | None, *, is_diverted: bool
+) -> EffectiveLimit:
     """`action` is that of the class's open breach on the host, if it has one."""
     if memory_share < allowed.emergency_memory or (action == MarginAction.DIVERT and is_diverted):
         return replace(allowed, per_host=0)

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from apps.fleet.limits import Allowance
+from apps.fleet.limits import EffectiveLimit
 
-MOST_WARM = 4
+MAX_WARM_GROUPS = 4
 """Pools that keep a browser while they have no work."""
-SURPLUS_AGE_S = 60
+MIN_IDLE_GROUP_AGE_S = 60
 """A group that is not needed stays until it is this old, so that bursts do not each pay for a launch."""
-TURN_S = 10
+TIME_SLICE_S = 10
 """When there are more pools with work than workers, a group makes way once it has had this long."""
 
 
-class Kind(NamedTuple):
+class GroupKind(NamedTuple):
     """Groups of one kind can stand in for each other."""
 
     release_id: int
@@ -24,14 +24,14 @@ class Kind(NamedTuple):
     reservation_id: int | None = None
 
 
-class Demand(NamedTuple):
+class ClassDemand(NamedTuple):
     """One class's jobs for one kind of group."""
 
     jobs: int
-    allowance: Allowance
+    limit: EffectiveLimit
 
 
-class Standing(Enum):
+class GroupPhase(Enum):
     STARTING = auto()
     SERVING = auto()
     RETIRING = auto()
@@ -43,60 +43,62 @@ class Standing(Enum):
 @dataclass(frozen=True)
 class GroupLoad:
     id: int
-    kind: Kind
-    standing: Standing
+    kind: GroupKind
+    phase: GroupPhase
     busy: int
     age_s: float
 
 
 @dataclass
-class Plan:
-    open: list[Kind] = field(default_factory=list)
+class GroupPlan:
+    open: list[GroupKind] = field(default_factory=list)
     """The groups to start."""
     drain: dict[int, str] = field(default_factory=dict)
     """Groups, with the reason; none for a retiring group, which has its own."""
 
 
-def groups_for(demands: Sequence[Demand]) -> int:
-    jobs = [(min(it.jobs, it.allowance.per_host, it.allowance.ceiling or it.jobs), it.allowance) for it in demands]
+def count_groups_needed(demands: Sequence[ClassDemand]) -> int:
+    jobs = [(min(it.jobs, it.limit.per_host, it.limit.ceiling or it.jobs), it.limit) for it in demands]
     of_host = sum(count / allowed.carried for count, allowed in jobs)
     return math.ceil(round(sum(count / allowed.per_group for count, allowed in jobs) / max(1, of_host), 6))
 
 
-def most_groups(provisional_limit: int, needed: int = 0) -> int:
+def get_max_groups(provisional_limit: int, needed: int = 0) -> int:
     """Every provisional slot can have a browser of its own, with warm ones beside them."""
-    return max(provisional_limit, needed) + MOST_WARM
+    return max(provisional_limit, needed) + MAX_WARM_GROUPS
 
 
-def plan(needed: Mapping[Kind, int], groups: Sequence[GroupLoad], most: int, *, may_launch: bool = True) -> Plan:
+def plan_groups(
+    needed: Mapping[GroupKind, int], groups: Sequence[GroupLoad], most: int, *, may_launch: bool = True
+) -> GroupPlan:
     """`needed` has every kind that the host may serve, with the groups that its work needs, the longest wait first."""
-    staying = [group for group in groups if group.standing in (Standing.STARTING, Standing.SERVING)]
-    retiring = [group for group in groups if group.standing == Standing.RETIRING]
+    staying = [group for group in groups if group.phase in (GroupPhase.STARTING, GroupPhase.SERVING)]
+    retiring = [group for group in groups if group.phase == GroupPhase.RETIRING]
     serving = {kind: [group for group in staying if group.kind == kind] for kind in needed}
     # Spares for browsers of one job first, since each of those jobs would otherwise pay for a launch.
     idle = sorted((kind for kind in needed if not needed[kind]), key=lambda kind: (kind.pool != "", not serving[kind]))
-    wanted = {**needed, **dict.fromkeys(idle[:MOST_WARM], 1)}
+    wanted = {**needed, **dict.fromkeys(idle[:MAX_WARM_GROUPS], 1)}
 
     starving = [kind for kind in needed if needed[kind] and not serving[kind]]
     growing = [kind for kind in needed for _ in range(needed[kind] - max(1, len(serving[kind])))]
-    warming = [kind for kind in idle[:MOST_WARM] if not serving[kind]]
+    warming = [kind for kind in idle[:MAX_WARM_GROUPS] if not serving[kind]]
     room = max(0, most - len(groups)) if may_launch else 0
-    result = Plan([*starving, *growing, *warming][:room])
+    result = GroupPlan([*starving, *growing, *warming][:room])
 
     for kind, its_groups in serving.items():
-        spare = [group for group in its_groups if not group.busy and group.age_s >= SURPLUS_AGE_S]
+        spare = [group for group in its_groups if not group.busy and group.age_s >= MIN_IDLE_GROUP_AGE_S]
         result.drain |= {group.id: "idle" for group in spare[: max(0, len(its_groups) - wanted[kind])]}
     for group in retiring:
         successors = serving.get(group.kind, [])
-        if group.kind not in result.open and all(it.standing == Standing.SERVING for it in successors):
+        if group.kind not in result.open and all(it.phase == GroupPhase.SERVING for it in successors):
             result.drain[group.id] = ""
     result.drain |= {group.id: "unused" for group in staying if group.kind not in needed}
 
-    leaving = len(result.drain) + sum(group.standing == Standing.LEAVING and not group.busy for group in groups)
+    leaving = len(result.drain) + sum(group.phase == GroupPhase.LEAVING and not group.busy for group in groups)
     movable = [
         group
         for group in staying
-        if group.id not in result.drain and not group.busy and (not needed[group.kind] or group.age_s >= TURN_S)
+        if group.id not in result.drain and not group.busy and (not needed[group.kind] or group.age_s >= TIME_SLICE_S)
     ]
     movable.sort(key=lambda group: (needed[group.kind] > 0, -group.age_s))
     if may_launch:

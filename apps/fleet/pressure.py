@@ -9,14 +9,14 @@ from apps.fleet.models import Shortage
 
 CPU_BETWEEN_STARTS_S = 0.02
 SLOW_OPENING_S = 0.5
-LONGEST_INTERVAL_S = 2
-LOW_DISK = 512 * MB
-_RECOVERY = 1.2
+MAX_INTERVAL_S = 2
+MIN_FREE_DISK = 512 * MB
+_HYSTERESIS = 1.2
 """Starts resume only this far above a threshold, so that they do not flutter around it."""
 
 
 @dataclass(frozen=True)
-class Sample:
+class HostSample:
     resources: Resources
     disk_free_bytes: int
     start_latency_s: float = 0
@@ -25,7 +25,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Pace:
+class StartPace:
     shortage: str
     """If there is one, nothing starts."""
     interval_s: float
@@ -40,20 +40,20 @@ def pids_headroom(resources: Resources) -> float:
     return resources.pids.headroom if resources.pids else math.inf
 
 
-def pace(sample: Sample, emergency_memory: float, shortage_before: str) -> Pace:
+def compute_pace(sample: HostSample, emergency_memory: float, shortage_before: str) -> StartPace:
     share, cpus = memory_share(sample.resources), sample.resources.cpus
     shortage = ""
     for kind, left, least in (
-        (Shortage.DISK, sample.disk_free_bytes, LOW_DISK),
+        (Shortage.DISK, sample.disk_free_bytes, MIN_FREE_DISK),
         (Shortage.MEMORY, share, emergency_memory),
         (Shortage.PROCESSES, pids_headroom(sample.resources), 1),
     ):
-        if left < least * (_RECOVERY if shortage_before == kind else 1):
+        if left < least * (_HYSTERESIS if shortage_before == kind else 1):
             shortage = shortage or kind
 
     # A page takes its memory and threads after it starts. From twice a threshold down, each start gets longer to show
     # its cost.
-    by_headroom = LONGEST_INTERVAL_S * (2 - min(share / emergency_memory, pids_headroom(sample.resources)))
+    by_headroom = MAX_INTERVAL_S * (2 - min(share / emergency_memory, pids_headroom(sample.resources)))
     # It grows from nothing. A jump to one opening per core would halve the throughput of a host that is merely full.
     by_latency = (sample.start_latency_s - SLOW_OPENING_S) / cpus
-    return Pace(shortage, min(LONGEST_INTERVAL_S, max(CPU_BETWEEN_STARTS_S / cpus, by_headroom, by_latency)))
+    return StartPace(shortage, min(MAX_INTERVAL_S, max(CPU_BETWEEN_STARTS_S / cpus, by_headroom, by_latency)))

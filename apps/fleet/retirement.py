@@ -5,7 +5,7 @@ from django.conf import settings
 from apps.browser.order import MB
 
 
-def reason(age_s: float, jobs: int, residual_bytes: int | None) -> str | None:
+def get_reason(age_s: float, jobs: int, residual_bytes: int | None) -> str | None:
     if jobs >= settings.GROUP_MAX_JOBS:
         return "job_count"
     if age_s >= settings.GROUP_MAX_AGE_S:

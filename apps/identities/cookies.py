@@ -7,20 +7,20 @@ from typing import Any
 
 from publicsuffixlist import PublicSuffixList
 
-from apps.browser.urls import bracketed, parse_url, read_host
+from apps.browser.urls import bracket_ipv6, parse_host, parse_url
 
-SESSION = -1
+SESSION_EXPIRY = -1
 MAX_BYTES = 4096
 MAX_PATH_BYTES = 1024
 MAX_PER_SITE = 180
 MAX_COOKIES = 3300
-_LAST_EXPIRY = 253_402_300_799  # the end of the year 9999, past which Playwright refuses
+_MAX_EXPIRY = 253_402_300_799  # the end of the year 9999, past which Playwright refuses
 _SAME_SITE = {"strict": "Strict", "lax": "Lax", "none": "None", "no_restriction": "None", "unspecified": "Lax"}
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f;\ud800-\udfff]")
 _PREFIXES = ("__secure-", "__host-", "__http-")
 
 
-class Unusable(Exception):
+class InvalidCookie(Exception):
     """Why Chromium would not hold a cookie. It never quotes the value."""
 
 
@@ -47,9 +47,9 @@ class Cookie:
     def site(self) -> str:
         """What Chromium counts cookies by."""
         host = self.domain.lstrip(".")
-        return (isinstance(read_host(host), str) and _suffixes().privatesuffix(host)) or host
+        return (isinstance(parse_host(host), str) and _get_public_suffixes().privatesuffix(host)) or host
 
-    def for_playwright(self) -> dict[str, Any]:
+    def to_playwright(self) -> dict[str, Any]:
         partition = {"partitionKey": self.partition, "_crHasCrossSiteAncestor": self.cross_site_ancestor}
         return {
             "name": self.name,
@@ -64,26 +64,26 @@ class Cookie:
         }
 
 
-def read_cookie(fields: dict[str, Any], now: float) -> Cookie:
+def parse_cookie(fields: dict[str, Any], now: float) -> Cookie:
     """Takes the fields as Playwright or a browser extension names them."""
-    partition, cross_site_ancestor = _partition(fields)
+    partition, cross_site_ancestor = _parse_partition(fields)
     if fields.get("value") is None:
-        raise Unusable("It has no `value`.")
+        raise InvalidCookie("It has no `value`.")
     cookie = Cookie(
         # A browser trims these in a Set-Cookie header, but chokes on them untrimmed from anywhere else.
-        name=_text(fields, "name").strip(" \t"),
-        value=_text(fields, "value").strip(" \t"),
-        domain=_domain(fields),
-        path=_text(fields, "path").strip(" \t") or "/",
-        expires=_expiry(fields),
-        http_only=_flag(fields, "httpOnly"),
-        secure=_flag(fields, "secure"),
-        same_site=_same_site(fields),
+        name=_get_text(fields, "name").strip(" \t"),
+        value=_get_text(fields, "value").strip(" \t"),
+        domain=_parse_domain(fields),
+        path=_get_text(fields, "path").strip(" \t") or "/",
+        expires=_parse_expiry(fields),
+        http_only=_get_flag(fields, "httpOnly"),
+        secure=_get_flag(fields, "secure"),
+        same_site=_parse_same_site(fields),
         partition=partition,
         cross_site_ancestor=cross_site_ancestor,
     )
-    if cookie.expires != SESSION and cookie.expires <= now:
-        raise Unusable("It has expired.")
+    if cookie.expires != SESSION_EXPIRY and cookie.expires <= now:
+        raise InvalidCookie("It has expired.")
     _check_text(cookie)
     _check_attributes(cookie)
     return cookie
@@ -92,101 +92,101 @@ def read_cookie(fields: dict[str, Any], now: float) -> Cookie:
 def _check_text(cookie: Cookie) -> None:
     for part, text in (("name", cookie.name), ("value", cookie.value), ("path", cookie.path)):
         if _FORBIDDEN.search(text):
-            raise Unusable(f"Its {part} holds a semicolon, a control character or broken Unicode.")
+            raise InvalidCookie(f"Its {part} holds a semicolon, a control character or broken Unicode.")
     if "=" in cookie.name:
-        raise Unusable("Its name holds an equals sign.")
+        raise InvalidCookie("Its name holds an equals sign.")
     if not cookie.name and (not cookie.value or "=" in cookie.value or cookie.value.lower().startswith(_PREFIXES)):
-        raise Unusable("It has no name, and its value is empty or would be read as one.")
+        raise InvalidCookie("It has no name, and its value is empty or would be read as one.")
     if len(f"{cookie.name}{cookie.value}".encode()) > MAX_BYTES:
-        raise Unusable(f"Its name and value are over {MAX_BYTES} bytes together.")
+        raise InvalidCookie(f"Its name and value are over {MAX_BYTES} bytes together.")
     if not cookie.path.startswith("/"):
-        raise Unusable("Its path does not begin with a slash.")
+        raise InvalidCookie("Its path does not begin with a slash.")
     # Chromium measures the path once it has percent-encoded it.
     if sum(3 if byte > 126 or byte in b' "#<>?^`{|}' else 1 for byte in cookie.path.encode()) > MAX_PATH_BYTES:
-        raise Unusable(f"Its path is over {MAX_PATH_BYTES} bytes.")
+        raise InvalidCookie(f"Its path is over {MAX_PATH_BYTES} bytes.")
 
 
 def _check_attributes(cookie: Cookie) -> None:
     name = cookie.name.lower()
     if not cookie.secure:
         if name.startswith(_PREFIXES):
-            raise Unusable("A name with this prefix needs Secure.")
+            raise InvalidCookie("A name with this prefix needs Secure.")
         if cookie.same_site == "None":
-            raise Unusable("It has SameSite=None without Secure.")
+            raise InvalidCookie("It has SameSite=None without Secure.")
         if cookie.partition:
-            raise Unusable("It is partitioned without Secure.")
+            raise InvalidCookie("It is partitioned without Secure.")
     if name.startswith("__host-") and (cookie.domain.startswith(".") or cookie.path != "/"):
-        raise Unusable("A __Host- cookie must be for one host only, with the path /.")
+        raise InvalidCookie("A __Host- cookie must be for one host only, with the path /.")
     if name.startswith(("__http-", "__host-http-")) and not cookie.http_only:
-        raise Unusable("A name with this prefix needs HttpOnly.")
+        raise InvalidCookie("A name with this prefix needs HttpOnly.")
 
 
-def _domain(fields: dict[str, Any]) -> str:
-    text = _text(fields, "domain").strip()
+def _parse_domain(fields: dict[str, Any]) -> str:
+    text = _get_text(fields, "domain").strip()
     try:
         # Some tools write the port, which cookies ignore.
         bare = re.sub(r"^([^:]*|\[.*\]):[0-9]+$", r"\1", text.removeprefix("."))
-        host = read_host(bare)
+        host = parse_host(bare)
     except ValueError:
-        raise Unusable("Its domain is missing, or is not a host name.") from None
+        raise InvalidCookie("Its domain is missing, or is not a host name.") from None
     if not isinstance(host, str):
-        return bracketed(host)
+        return bracket_ipv6(host)
     name = f"{host}." if bare.endswith(".") else host  # to a cookie jar, these are two hosts
-    if not (text.startswith(".") if fields.get("hostOnly") is None else not _flag(fields, "hostOnly")):
+    if not (text.startswith(".") if fields.get("hostOnly") is None else not _get_flag(fields, "hostOnly")):
         return name
-    if _suffixes().is_public(host, accept_unknown=False):
-        raise Unusable(f"Its domain, {host}, is a public suffix, so no site under it would get the cookie.")
+    if _get_public_suffixes().is_public(host, accept_unknown=False):
+        raise InvalidCookie(f"Its domain, {host}, is a public suffix, so no site under it would get the cookie.")
     return f".{name}" if "." in host else name  # `.localhost` is for localhost alone
 
 
-def _expiry(fields: dict[str, Any]) -> float:
+def _parse_expiry(fields: dict[str, Any]) -> float:
     given = next((fields[key] for key in ("expires", "expirationDate", "expiry") if fields.get(key) is not None), "")
-    if _flag(fields, "session") or given == "":
-        return SESSION
+    if _get_flag(fields, "session") or given == "":
+        return SESSION_EXPIRY
     if not re.fullmatch(r"-?[0-9]+(\.[0-9]*)?(e\+[0-9]+)?", str(given)):
-        raise Unusable("Its expiry is not a number of seconds since 1970.")
+        raise InvalidCookie("Its expiry is not a number of seconds since 1970.")
     seconds = float(str(given))
-    if seconds in (0, SESSION):
-        return SESSION
+    if seconds in (0, SESSION_EXPIRY):
+        return SESSION_EXPIRY
     # Thirteen digits are milliseconds.
-    return min(seconds / 1000 if seconds >= 1e12 else seconds, _LAST_EXPIRY)
+    return min(seconds / 1000 if seconds >= 1e12 else seconds, _MAX_EXPIRY)
 
 
-def _same_site(fields: dict[str, Any]) -> str:
-    if same_site := _SAME_SITE.get(_text(fields, "sameSite").lower() or "unspecified"):
+def _parse_same_site(fields: dict[str, Any]) -> str:
+    if same_site := _SAME_SITE.get(_get_text(fields, "sameSite").lower() or "unspecified"):
         return same_site
-    raise Unusable("Its `sameSite` is not Strict, Lax, None, no_restriction or unspecified.")
+    raise InvalidCookie("Its `sameSite` is not Strict, Lax, None, no_restriction or unspecified.")
 
 
-def _partition(fields: dict[str, Any]) -> tuple[str, bool]:
+def _parse_partition(fields: dict[str, Any]) -> tuple[str, bool]:
     key = fields.get("partitionKey")
     if not isinstance(key, dict):
         key = {"topLevelSite": key, "hasCrossSiteAncestor": fields.get("_crHasCrossSiteAncestor")}
-    if not (site := _text(key, "topLevelSite")):
+    if not (site := _get_text(key, "topLevelSite")):
         return "", False
     try:
-        return origin_of(site), key.get("hasCrossSiteAncestor") is not False
+        return get_origin(site), key.get("hasCrossSiteAncestor") is not False
     except ValueError:
-        raise Unusable("Its partition key is not an http or https site.") from None
+        raise InvalidCookie("Its partition key is not an http or https site.") from None
 
 
-def origin_of(url: str) -> str:
+def get_origin(url: str) -> str:
     scheme, _, authority = parse_url(url).split("/")[:3]
     return f"{scheme}//{authority.rpartition('@')[2]}"
 
 
-def _text(fields: dict[str, Any], key: str) -> str:
+def _get_text(fields: dict[str, Any], key: str) -> str:
     if not isinstance(text := fields.get(key), str | None):
-        raise Unusable(f"Its `{key}` is not text.")
+        raise InvalidCookie(f"Its `{key}` is not text.")
     return text or ""
 
 
-def _flag(fields: dict[str, Any], key: str) -> bool:
+def _get_flag(fields: dict[str, Any], key: str) -> bool:
     if (flag := fields.get(key)) not in (True, False, None):
-        raise Unusable(f"Its `{key}` is not true or false.")
+        raise InvalidCookie(f"Its `{key}` is not true or false.")
     return bool(flag)
 
 
 @cache
-def _suffixes() -> PublicSuffixList:
+def _get_public_suffixes() -> PublicSuffixList:
     return PublicSuffixList()

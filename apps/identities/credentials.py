@@ -13,23 +13,23 @@ from apps.browser.order import MB
 from apps.core import encryption, locks
 from apps.core.errors import Invalid, NotFound, TooLarge
 from apps.core.fields import NAME_PATTERN, validate_name
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.identities import importers, sessions
 from apps.identities.models import Identity, Secret
 from apps.policies import access, audit
 from apps.policies.models import Profile, Region
 
-LARGEST_SESSION = 20 * MB
-LONGEST_SECRET = 4096
+MAX_SESSION_BYTES = 20 * MB
+MAX_SECRET_LENGTH = 4096
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportResult:
     profile: str
     region: str
     cookies: int
     origins: int
-    dropped: list[importers.Dropped]
+    dropped: list[importers.DroppedItem]
 
 
 def require_manager(actor: User, identity: Identity, *place: str) -> None:
@@ -37,9 +37,9 @@ def require_manager(actor: User, identity: Identity, *place: str) -> None:
     access.require(access.can_manage(actor, identity.workload_class), message, *place)
 
 
-def _lock(actor: User, identity: Identity) -> Identity:
+def _lock_identity(actor: User, identity: Identity) -> Identity:
     """Comes before any sealing, so that a rotation of the key waits for the value and then sees it."""
-    locks.hold("policy")
+    locks.acquire("policy")
     if not (locked := Identity.objects.select_for_update(no_key=True).filter(pk=identity.pk).first()):
         raise NotFound(f"The identity {identity} has been deleted.")
     require_manager(actor, locked)
@@ -49,23 +49,23 @@ def _lock(actor: User, identity: Identity) -> Identity:
 @transaction.atomic
 def import_session(
     actor: User, identity: Identity, data: bytes, *, profile: str | None = None, region: str | None = None
-) -> Imported:
+) -> ImportResult:
     """Replaces the session under one profile and region: by default, those of a job that names neither."""
     require_manager(actor, identity)
-    if len(data) > LARGEST_SESSION:
-        raise TooLarge(f"The session is past the limit of {LARGEST_SESSION // MB} MB.")
-    read = importers.read_session(data)
+    if len(data) > MAX_SESSION_BYTES:
+        raise TooLarge(f"The session is past the limit of {MAX_SESSION_BYTES // MB} MB.")
+    read = importers.parse_session(data)
     if not (read.state["cookies"] or read.state["origins"]):
         why = "".join(f" {dropped.name!r}: {dropped.reason}" for dropped in read.dropped[:20])
         raise Invalid(f"The file has no cookie or storage that a browser would keep, so nothing was replaced.{why}")
-    workload_class = _lock(actor, identity).workload_class
-    as_profile = named(Profile.objects.all(), profile, "profile") if profile else workload_class.profile
+    workload_class = _lock_identity(actor, identity).workload_class
+    as_profile = get_by_name(Profile.objects.all(), profile, "profile") if profile else workload_class.profile
     regions = [class_route.region for class_route in workload_class.class_routes.all()]
-    in_region = named(Region.objects.all(), region, "region") if region else regions[0]
+    in_region = get_by_name(Region.objects.all(), region, "region") if region else regions[0]
     if in_region not in regions:
         raise Invalid(f"The class {workload_class} has no route in the region {in_region}.", "region")
-    sessions.replace(sessions.Binding(identity.pk, as_profile.pk, in_region.pk), read.state)
-    done = Imported(
+    sessions.replace(sessions.SessionKey(identity.pk, as_profile.pk, in_region.pk), read.state)
+    done = ImportResult(
         as_profile.name, in_region.name, len(read.state["cookies"]), len(read.state["origins"]), read.dropped
     )
     audit.log("identity.session_imported", identity, actor, **vars(done) | {"dropped": len(done.dropped)})
@@ -76,11 +76,11 @@ def import_session(
 @transaction.atomic
 def forget_sessions(actor: User, identity: Identity, *, profile: str | None = None, region: str | None = None) -> int:
     """All of them, or those of a profile or a region. Gives how many there were."""
-    kept = _lock(actor, identity).sessions.all()
+    kept = _lock_identity(actor, identity).sessions.all()
     if profile:
-        kept = kept.filter(profile=named(Profile.objects.all(), profile, "profile"))
+        kept = kept.filter(profile=get_by_name(Profile.objects.all(), profile, "profile"))
     if region:
-        kept = kept.filter(region=named(Region.objects.all(), region, "region"))
+        kept = kept.filter(region=get_by_name(Region.objects.all(), region, "region"))
     Identity.objects.filter(pk=identity.pk).update(generation=F("generation") + 1)
     for stored in (found := list(kept)):
         stored.delete()
@@ -91,7 +91,7 @@ def forget_sessions(actor: User, identity: Identity, *, profile: str | None = No
 @transaction.atomic
 def allow_login(actor: User, identity: Identity) -> bool:
     """After a failed login, lets the next job try one. False if nothing had stopped it."""
-    return _allow_login(actor, _lock(actor, identity))
+    return _allow_login(actor, _lock_identity(actor, identity))
 
 
 def _allow_login(actor: User, identity: Identity) -> bool:
@@ -101,7 +101,7 @@ def _allow_login(actor: User, identity: Identity) -> bool:
     return was_stopped
 
 
-def _key(text: str) -> str:
+def _validate_key(text: str) -> str:
     if not re.match(NAME_PATTERN, key := unicodedata.normalize("NFC", text)):
         raise Invalid(str(validate_name.message), "key")
     return key
@@ -109,12 +109,12 @@ def _key(text: str) -> str:
 
 @transaction.atomic
 def set_secret(actor: User, identity: Identity, key: str, value: str) -> None:
-    secret = Secret(identity=_lock(actor, identity), key=_key(key))
-    if not 0 < len(value) <= LONGEST_SECRET:
-        raise Invalid(f"A secret has from 1 to {LONGEST_SECRET} characters.", "value")
+    secret = Secret(identity=_lock_identity(actor, identity), key=_validate_key(key))
+    if not 0 < len(value) <= MAX_SECRET_LENGTH:
+        raise Invalid(f"A secret has from 1 to {MAX_SECRET_LENGTH} characters.", "value")
     if re.search("[\0\ud800-\udfff]", value):
         raise Invalid("A secret must be UTF-8 text, without NUL.", "value")
-    stored = {"sealed": encryption.seal(value, secret.seal_place), "set_at": Now()}
+    stored = {"sealed": encryption.encrypt(value, secret.seal_place), "set_at": Now()}
     Secret.objects.update_or_create(identity=identity, key=secret.key, defaults=stored)
     audit.log("identity.secret_set", identity, actor, key=secret.key)
     _allow_login(actor, identity)
@@ -122,6 +122,6 @@ def set_secret(actor: User, identity: Identity, key: str, value: str) -> None:
 
 @transaction.atomic
 def delete_secret(actor: User, identity: Identity, key: str) -> None:
-    if not _lock(actor, identity).secrets.filter(key=(key := _key(key))).delete()[0]:
+    if not _lock_identity(actor, identity).secrets.filter(key=(key := _validate_key(key))).delete()[0]:
         raise NotFound(f"The identity {identity} has no secret named {key!r}.", "key")
     audit.log("identity.secret_deleted", identity, actor, key=key)

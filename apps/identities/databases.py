@@ -15,7 +15,7 @@ _NUMBERS = {"Infinity": float("inf"), "-Infinity": float("-inf"), "-0": 0}
 _ABSENT = object()
 
 
-class Shape(BaseModel):
+class StorageModel(BaseModel):
     """What Playwright and the browser insist on when a context opens. It is checked now, and not at every job."""
 
     model_config = ConfigDict(strict=True, alias_generator=to_camel)
@@ -26,7 +26,7 @@ def require_distinct(items: Iterable[Hashable], message: str) -> None:
         raise ValueError(message)
 
 
-class _Keyed(Shape):
+class _WithKeyPath(StorageModel):
     name: str
     key_path: str = ""
     key_path_array: list[str] = Field([], min_length=1)
@@ -43,7 +43,7 @@ class _Keyed(Shape):
         return self
 
 
-class _Index(_Keyed):
+class _Index(_WithKeyPath):
     multi_entry: bool
     unique: bool
 
@@ -53,12 +53,12 @@ class _Index(_Keyed):
             raise ValueError("An index needs a key path, and with `multiEntry` only one.")
         return self
 
-    def keys_of(self, value: Any) -> set[Hashable]:
-        found = _at(value, self.path or "")
-        return {_key(each) for each in (found if self.multi_entry and isinstance(found, list) else [found])} - {None}
+    def get_keys(self, value: Any) -> set[Hashable]:
+        found = _resolve_key_path(value, self.path or "")
+        return {_to_key(each) for each in (found if self.multi_entry and isinstance(found, list) else [found])} - {None}
 
 
-class _Store(_Keyed):
+class _ObjectStore(_WithKeyPath):
     auto_increment: bool
     records: list[dict[str, Any]]
     indexes: list[_Index]
@@ -68,33 +68,33 @@ class _Store(_Keyed):
         if self.auto_increment and (self.path == "" or self.key_path_array):
             raise ValueError("With `autoIncrement`, a key path must be one path that is not empty.")
         require_distinct((index.name for index in self.indexes), "Two indexes have the same name.")
-        values = [_field(record, "value") for record in self.records]
-        keys = map(self._key_of, self.records, values)
+        values = [_get_field(record, "value") for record in self.records]
+        keys = map(self._get_record_key, self.records, values)
         require_distinct(filter(None, keys), "Two records have the same key.")
         for index in self.indexes:
             if index.unique:
-                indexed = (key for value in values for key in index.keys_of(value))
+                indexed = (key for value in values for key in index.get_keys(value))
                 require_distinct(indexed, "Two records have the same key in a unique index.")
         return self
 
-    def _key_of(self, record: dict[str, Any], value: Any) -> Hashable:
+    def _get_record_key(self, record: dict[str, Any], value: Any) -> Hashable:
         """None if the browser will make one."""
-        given = _field(record, "key")
+        given = _get_field(record, "key")
         if self.path is not None:
             if given is not _ABSENT:
                 raise ValueError("A record has a `key`, though the store has a key path.")
-            given = _at(value, self.path)
+            given = _resolve_key_path(value, self.path)
         if given is _ABSENT and self.auto_increment and (self.path is None or isinstance(value, dict)):
             return None
-        if (key := _key(given)) is None:
+        if (key := _to_key(given)) is None:
             raise ValueError("A record has no key that is a number, text, a date, bytes or a list of those.")
         return key
 
 
-class Database(Shape):
+class Database(StorageModel):
     name: str = Field(min_length=1)
     version: int = Field(ge=1, le=2**53 - 1)
-    stores: list[_Store]
+    stores: list[_ObjectStore]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -102,34 +102,34 @@ class Database(Shape):
         return self
 
 
-def _field(record: dict[str, Any], name: str) -> Any:
+def _get_field(record: dict[str, Any], name: str) -> Any:
     if name in record or f"{name}Encoded" not in record:
         return record.get(name, _ABSENT)
     try:
-        return _decoded(record[f"{name}Encoded"], [])
+        return _decode(record[f"{name}Encoded"], [])
     except (ValueError, TypeError, LookupError, RecursionError):
         raise ValueError(f"A record's `{name}Encoded` is not as Playwright writes it.") from None
 
 
-def _decoded(value: Any, seen: list[Any]) -> Any:
+def _decode(value: Any, seen: list[Any]) -> Any:
     """Reads as much of Playwright's encoding as keys need. Its older versions write containers as objects."""
     match value:
         case ["a", *items] | {"a": [*items]}:
             listed: list[Any] = []
             seen.append(listed)
-            listed.extend(_decoded(item, seen) for item in items)
+            listed.extend(_decode(item, seen) for item in items)
             return listed
         case ["o", *items]:
             fields: dict[str, Any] = {}
             seen.append(fields)
-            fields.update((name, _decoded(item, seen)) for name, item in zip(items[::2], items[1::2], strict=True))
+            fields.update((name, _decode(item, seen)) for name, item in zip(items[::2], items[1::2], strict=True))
             return fields
         case {"o": [*pairs]}:
-            return _decoded(["o", *(part for pair in pairs for part in (pair["k"], pair.get("v")))], seen)
+            return _decode(["o", *(part for pair in pairs for part in (pair["k"], pair.get("v")))], seen)
         case ["m" | "s", *items] | {"m": [*items]} | {"s": [*items]}:
             seen.append(None)
             for item in items:
-                _decoded(item, seen)
+                _decode(item, seen)
         case {"ref": int(number)}:
             return seen[number - 1]
         case {"v": name}:
@@ -154,9 +154,9 @@ def _decoded(value: Any, seen: list[Any]) -> Any:
     return None
 
 
-def _at(value: Any, path: str | list[str]) -> Any:
+def _resolve_key_path(value: Any, path: str | list[str]) -> Any:
     if isinstance(path, list):
-        return [_at(value, each) for each in path]
+        return [_resolve_key_path(value, each) for each in path]
     for name in filter(None, path.split(".")):
         if name == "length" and isinstance(value, str | list):
             value = len(value)
@@ -165,9 +165,9 @@ def _at(value: Any, path: str | list[str]) -> Any:
     return value
 
 
-def _key(value: Any, within: tuple[int, ...] = ()) -> Hashable:
+def _to_key(value: Any, within: tuple[int, ...] = ()) -> Hashable:
     """Something true, and equal for equal keys. None if the value cannot be a key."""
     if isinstance(value, list) and id(value) not in within and len(within) < 100:
-        parts = [_key(item, (*within, id(value))) for item in value]
+        parts = [_to_key(item, (*within, id(value))) for item in value]
         return ("list", *parts) if all(parts) else None
     return ("one", value) if type(value) in (int, float, str, bytes, datetime) else None

@@ -14,10 +14,10 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from apps.browser.validation import validated
+from apps.browser.validation import validate_model
 from apps.core.errors import Invalid
-from apps.identities.cookies import MAX_COOKIES, MAX_PER_SITE, Cookie, Unusable, origin_of, read_cookie
-from apps.identities.databases import Database, Shape, require_distinct
+from apps.identities.cookies import MAX_COOKIES, MAX_PER_SITE, Cookie, InvalidCookie, get_origin, parse_cookie
+from apps.identities.databases import Database, StorageModel, require_distinct
 
 _FORMATS = "Playwright's storage state, a cookie extension's JSON or a cookies.txt"
 _HTTP_ONLY = "#HttpOnly_"
@@ -26,7 +26,7 @@ _FLAGS = {"TRUE": True, "FALSE": False}
 
 
 @dataclass(frozen=True)
-class Dropped:
+class DroppedItem:
     name: str
     reason: str
 
@@ -35,55 +35,55 @@ class Dropped:
 class ImportedSession:
     state: dict[str, Any] = field(repr=False)
     """Playwright's storage state, with `sessionStorage` beside `localStorage` where the file had it."""
-    dropped: list[Dropped]
+    dropped: list[DroppedItem]
 
 
-class _Item(Shape):
+class _StorageItem(StorageModel):
     name: str
     value: str
 
 
-class _Origin(Shape):
+class _OriginStorage(StorageModel):
     origin: str
-    local_storage: list[_Item] = []
-    session_storage: list[_Item] = []
+    local_storage: list[_StorageItem] = []
+    session_storage: list[_StorageItem] = []
     indexed_db: list[Database] = Field([], alias="indexedDB")
     opfs: list[Any] = Field([], exclude=True)
 
     @field_validator("local_storage", "session_storage")
     @classmethod
-    def _within_quota(cls, items: list[_Item]) -> list[_Item]:
+    def _check_quota(cls, items: list[_StorageItem]) -> list[_StorageItem]:
         if sum(len((item.name + item.value).encode("utf-16-le", "surrogatepass")) for item in items) > _QUOTA_BYTES:
             raise ValueError(f"Chromium keeps at most {_QUOTA_BYTES // 2:,} characters for an origin.")
         return items
 
     @field_validator("indexed_db")
     @classmethod
-    def _named_apart(cls, databases: list[Database]) -> list[Database]:
+    def _check_unique_names(cls, databases: list[Database]) -> list[Database]:
         require_distinct((database.name for database in databases), "Two databases have the same name.")
         return databases
 
 
-class _State(Shape):
+class _StorageState(StorageModel):
     cookies: list[dict[str, Any]] = []
-    origins: list[_Origin] = []
+    origins: list[_OriginStorage] = []
 
 
-def read_session(data: bytes) -> ImportedSession:
+def parse_session(data: bytes) -> ImportedSession:
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise Invalid("The file is not UTF-8 text. Save it as UTF-8.") from None
-    state = _read_json(text) if text.lstrip().startswith(("{", "[")) else _read_cookies_txt(text)
-    dropped: list[Dropped] = []
-    cookies = _usable_cookies(state.cookies, dropped)
-    origins = list(_usable_origins(state.origins, dropped))
-    return ImportedSession({"cookies": [each.for_playwright() for each in cookies], "origins": origins}, dropped)
+    state = _parse_json(text) if text.lstrip().startswith(("{", "[")) else _parse_cookies_txt(text)
+    dropped: list[DroppedItem] = []
+    cookies = _filter_cookies(state.cookies, dropped)
+    origins = list(_filter_origins(state.origins, dropped))
+    return ImportedSession({"cookies": [each.to_playwright() for each in cookies], "origins": origins}, dropped)
 
 
-def _read_json(text: str) -> _State:
+def _parse_json(text: str) -> _StorageState:
     try:
-        document = json.loads(text, parse_constant=_finite, parse_float=_finite)
+        document = json.loads(text, parse_constant=_parse_finite_float, parse_float=_parse_finite_float)
     except json.JSONDecodeError as error:
         raise Invalid(f"The file is not valid JSON: {error.msg}, line {error.lineno}, column {error.colno}.") from None
     except (ValueError, RecursionError):
@@ -92,16 +92,16 @@ def _read_json(text: str) -> _State:
         document = {"cookies": document}
     if not document.keys() & {"cookies", "origins"}:
         raise Invalid(f"The file has neither `cookies` nor `origins`. It must be {_FORMATS}.")
-    return validated(_State, document)
+    return validate_model(_StorageState, document)
 
 
-def _finite(text: str) -> float:
+def _parse_finite_float(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError
     return number
 
 
-def _read_cookies_txt(text: str) -> _State:
+def _parse_cookies_txt(text: str) -> _StorageState:
     cookies = []
     # Not splitlines(): it also breaks at characters that a value may hold.
     for number, padded in enumerate(re.split(r"\r\n?|\n", text), 1):
@@ -131,21 +131,21 @@ def _read_cookies_txt(text: str) -> _State:
         )
     if not cookies:
         raise Invalid(f"The file holds no cookies. It must be {_FORMATS}.")
-    return _State(cookies=cookies)
+    return _StorageState(cookies=cookies)
 
 
-def _usable_cookies(given: list[dict[str, Any]], dropped: list[Dropped]) -> list[Cookie]:
+def _filter_cookies(given: list[dict[str, Any]], dropped: list[DroppedItem]) -> list[Cookie]:
     now = time.time()
     latest: dict[object, tuple[str, Cookie]] = {}
     for number, fields in enumerate(given, 1):
-        label = _label(fields.get("name"), f"cookie {number}")
+        label = _safe_label(fields.get("name"), f"cookie {number}")
         try:
-            cookie = read_cookie(fields, now)
-        except Unusable as unusable:
-            dropped.append(Dropped(label, str(unusable)))
+            cookie = parse_cookie(fields, now)
+        except InvalidCookie as unusable:
+            dropped.append(DroppedItem(label, str(unusable)))
             continue
         if cookie.key in latest and latest[cookie.key][1].value != cookie.value:
-            dropped.append(Dropped(label, "A later cookie with the same name, domain and path replaces it."))
+            dropped.append(DroppedItem(label, "A later cookie with the same name, domain and path replaces it."))
         latest[cookie.key] = label, cookie
     # Past either limit Chromium would evict a whole batch, of its own choosing.
     kept: list[Cookie] = []
@@ -154,27 +154,29 @@ def _usable_cookies(given: list[dict[str, Any]], dropped: list[Dropped]) -> list
         site = cookie.site
         per_site[site, cookie.partition] += 1
         if per_site[site, cookie.partition] > MAX_PER_SITE:
-            dropped.append(Dropped(label, f"Chromium keeps at most {MAX_PER_SITE} cookies for {site}."))
+            dropped.append(DroppedItem(label, f"Chromium keeps at most {MAX_PER_SITE} cookies for {site}."))
         elif len(kept) >= MAX_COOKIES:
-            dropped.append(Dropped(label, f"Chromium keeps at most {MAX_COOKIES} cookies."))
+            dropped.append(DroppedItem(label, f"Chromium keeps at most {MAX_COOKIES} cookies."))
         else:
             kept.append(cookie)
     return kept
 
 
-def _usable_origins(given: list[_Origin], dropped: list[Dropped]) -> Iterator[dict[str, Any]]:
+def _filter_origins(given: list[_OriginStorage], dropped: list[DroppedItem]) -> Iterator[dict[str, Any]]:
     for number, storage in enumerate(given, 1):
         try:
-            origin = origin_of(storage.origin)
+            origin = get_origin(storage.origin)
         except ValueError:
-            dropped.append(Dropped(_label(storage.origin, f"origin {number}"), "It is not an http or https origin."))
+            dropped.append(
+                DroppedItem(_safe_label(storage.origin, f"origin {number}"), "It is not an http or https origin.")
+            )
         else:
             if storage.opfs:
-                dropped.append(Dropped(origin, "Its files (`opfs`) are not part of a session."))
+                dropped.append(DroppedItem(origin, "Its files (`opfs`) are not part of a session."))
             yield {"localStorage": [], **storage.model_dump(by_alias=True, exclude_unset=True), "origin": origin}
 
 
-def _label(name: object, otherwise: str) -> str:
+def _safe_label(name: object, otherwise: str) -> str:
     """A name that is safe to show. In a broken one, what follows an equals sign or a tab may be the value."""
     shown = re.split(r"[=;\t]", name.strip())[0][:100] if isinstance(name, str) else ""
     return "".join(letter if letter.isprintable() else "\ufffd" for letter in shown) or otherwise

@@ -27,7 +27,7 @@ class Bottleneck(StrEnum):
     INCIDENT = "incident"
 
 
-class Reason(NamedTuple):
+class WaitCause(NamedTuple):
     cause: Bottleneck
     subject: str = ""
     """The identity, route, class or incident in question."""
@@ -48,14 +48,14 @@ class SlotTime(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Evidence:
+class BacklogEvidence:
     """Of one class in one region."""
 
-    waits_s: Mapping[Reason | None, float]
+    waits_s: Mapping[WaitCause | None, float]
     """What its jobs have waited so far. None: for nothing of their own."""
-    blocked_by: Reason | None = None
+    blocked_by: WaitCause | None = None
     """What keeps any job from starting."""
-    ceiling: Reason | None = None
+    ceiling: WaitCause | None = None
     """What holds starts back before the hosts' slots do."""
     route: str = ""
     rival: str = ""
@@ -65,7 +65,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Share:
+class BottleneckShare:
     cause: Bottleneck
     subject: str
     share: float
@@ -77,7 +77,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    shares: list[Share] = field(default_factory=list)
+    shares: list[BottleneckShare] = field(default_factory=list)
     """The largest first; none if nothing waits."""
 
     @property
@@ -103,7 +103,7 @@ class Diagnosis:
         return self.shares[0].advice if self.shares else ""
 
 
-_WORDS = {
+_DESCRIPTIONS = {
     Bottleneck.SLOTS: ("a slot", True, "Add a host, or look for a higher limit: `loadline measure {name}`."),
     Bottleneck.MEMORY: (
         "memory",
@@ -147,39 +147,39 @@ _WORDS = {
 }
 
 
-def _of_a_slot(evidence: Evidence) -> Mapping[Reason, float]:
+def _split_slot_wait(evidence: BacklogEvidence) -> Mapping[WaitCause, float]:
     """A wait for a slot is a wait for whatever the slots' holders are waiting for."""
     is_saturated = evidence.cpu_busy is not None and evidence.cpu_busy >= CPU_SATURATED
-    rest = Reason(Bottleneck.CPU) if is_saturated else Reason(Bottleneck.SLOTS, evidence.rival)
+    rest = WaitCause(Bottleneck.CPU) if is_saturated else WaitCause(Bottleneck.SLOTS, evidence.rival)
     if evidence.rival or not (it := evidence.slot_time):
         return {rest: 1}
     parts = {
-        Reason(Bottleneck.ROUTE, evidence.route): min(it.connecting, it.outside),
+        WaitCause(Bottleneck.ROUTE, evidence.route): min(it.connecting, it.outside),
         # With no CPU to spare, everything that a browser does is slow.
-        Reason(Bottleneck.SITE): max(0, it.outside - it.connecting) + (0 if is_saturated else it.unanswered),
-        Reason(Bottleneck.LAUNCH): it.opening if it.opening > SLOW_OPENING_S and not is_saturated else 0,
-        Reason(Bottleneck.CLEANUP): it.closing if it.closing > max(SLOW_CLOSE_S, it.opening * is_saturated) else 0,
+        WaitCause(Bottleneck.SITE): max(0, it.outside - it.connecting) + (0 if is_saturated else it.unanswered),
+        WaitCause(Bottleneck.LAUNCH): it.opening if it.opening > SLOW_OPENING_S and not is_saturated else 0,
+        WaitCause(Bottleneck.CLEANUP): it.closing if it.closing > max(SLOW_CLOSE_S, it.opening * is_saturated) else 0,
     }
     parts[rest] = max(0, it.held - sum(parts.values()))
     whole = sum(parts.values())
     return {reason: seconds / whole for reason, seconds in parts.items()} if whole else {rest: 1}
 
 
-def diagnose(class_name: str, regions: list[Evidence]) -> Diagnosis:
-    waits: Counter[Reason] = Counter()
+def diagnose(class_name: str, regions: list[BacklogEvidence]) -> Diagnosis:
+    waits: Counter[WaitCause] = Counter()
     for evidence in regions:
         for own, seconds in evidence.waits_s.items():
             reason = evidence.blocked_by or own or evidence.ceiling
-            for part, share in ({reason: 1} if reason else _of_a_slot(evidence)).items():
+            for part, share in ({reason: 1} if reason else _split_slot_wait(evidence)).items():
                 waits[part] += seconds * share  # type: ignore[assignment]
     whole = waits.total()
-    waits = _identities_together(waits)
+    waits = _merge_identities(waits)
     return Diagnosis(
-        [_share(class_name, it, seconds / whole) for it, seconds in waits.most_common() if seconds > whole / 200]
+        [_build_share(class_name, it, seconds / whole) for it, seconds in waits.most_common() if seconds > whole / 200]
     )
 
 
-def _identities_together(waits: Counter[Reason]) -> Counter[Reason]:
+def _merge_identities(waits: Counter[WaitCause]) -> Counter[WaitCause]:
     """Twenty busy identities are one cause. Only one that has most of their wait is named alone."""
     each = Counter({it: seconds for it, seconds in waits.items() if it.cause == Bottleneck.IDENTITY})
     if len(each) < 2:
@@ -188,12 +188,12 @@ def _identities_together(waits: Counter[Reason]) -> Counter[Reason]:
     apart = {first: most} if most > waits.total() / 2 else {}
     others = [it.subject for it, _ in each.most_common() if it not in apart]
     name = others[0] if len(others) == 1 else f"{others[0]} and {len(others) - 1} more"
-    return waits - each + Counter({**apart, Reason(Bottleneck.IDENTITY, name): each.total() - sum(apart.values())})
+    return waits - each + Counter({**apart, WaitCause(Bottleneck.IDENTITY, name): each.total() - sum(apart.values())})
 
 
-def _share(class_name: str, reason: Reason, share: float) -> Share:
-    what, more_hosts_help, advice = _WORDS[reason.cause]
+def _build_share(class_name: str, reason: WaitCause, share: float) -> BottleneckShare:
+    what, more_hosts_help, advice = _DESCRIPTIONS[reason.cause]
     if reason.cause == Bottleneck.SLOTS and reason.subject:
         what, advice = "slots that the class {subject} holds", "Add a host, or give this class more `weight`."
     words = {"name": class_name, "subject": reason.subject}
-    return Share(*reason, round(share, 3), what.format(**words), more_hosts_help, advice.format(**words))
+    return BottleneckShare(*reason, round(share, 3), what.format(**words), more_hosts_help, advice.format(**words))

@@ -13,7 +13,7 @@ QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
 
 @dataclass
-class Figures:
+class Aggregate:
     levels: dict[str, float] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     phases: dict[str, Counter[str]] = field(default_factory=dict)
@@ -27,22 +27,22 @@ class Figures:
         phases = {name for it in readings for name in it.phases}
         return cls(
             levels,
-            sketches.merged(it.counts for it in readings),
-            {name: sketches.merged(it.phases.get(name, {}) for it in readings) for name in phases},
+            sketches.merge(it.counts for it in readings),
+            {name: sketches.merge(it.phases.get(name, {}) for it in readings) for name in phases},
         )
 
-    def time(self, phase: str, ms: float) -> None:
-        self.phases.setdefault(phase, Counter())[sketches.bucket(ms)] += 1
+    def add_duration(self, phase: str, ms: float) -> None:
+        self.phases.setdefault(phase, Counter())[sketches.get_bucket(ms)] += 1
 
-    def percentile_s(self, phase: str, share: float) -> float | None:
-        return sketches.percentile_s(self.phases.get(phase, {}), share)
+    def get_percentile_s(self, phase: str, share: float) -> float | None:
+        return sketches.get_percentile_s(self.phases.get(phase, {}), share)
 
-    def percentiles_s(self) -> dict[str, dict[str, float | None]]:
+    def get_percentiles_s(self) -> dict[str, dict[str, float | None]]:
         return {
-            phase: {name: self.percentile_s(phase, share) for name, share in QUANTILES.items()}
+            phase: {name: self.get_percentile_s(phase, share) for name, share in QUANTILES.items()}
             for phase in sorted(self.phases)
         }
 
 
-Subjects = dict[tuple[str, str], Figures]
+AggregatesBySubject = dict[tuple[str, str], Aggregate]
 """By scope and subject."""

@@ -7,13 +7,13 @@ from django.contrib.auth.models import User
 from django.db import transaction
 
 from apps.core import accounts, clock, events
-from apps.core.approving import checked_comment
+from apps.core.approving import clean_comment
 from apps.core.errors import Conflict, Invalid
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.core.states import Mode
 from apps.fleet.models import Host
 from apps.incidents import recovery, responding, steps, watching
-from apps.incidents.levels import Fleet
+from apps.incidents.levels import FleetSnapshot
 from apps.incidents.models import Cause, Incident, IncidentState
 from apps.jobs import controls
 from apps.policies import access
@@ -25,11 +25,11 @@ class RecoveryNotShown(Conflict):
 
 
 def can_review(user: User, incident: Incident) -> bool:
-    return controls.can_control(user, incident.scope) and not accounts.is_service(user)
+    return controls.can_control(user, incident.scope) and not accounts.is_service_account(user)
 
 
 def can_authorise(user: User, incident: Incident) -> bool:
-    if accounts.is_service(user):
+    if accounts.is_service_account(user):
         return False
     classes = incident.affected.all()
     return access.can_operate(user) or (bool(classes) and all(access.can_approve(user, it) for it in classes))
@@ -41,65 +41,67 @@ def can_note(user: User, incident: Incident) -> bool:
 
 def needs_review(incident: Incident) -> bool:
     if incident.state == IncidentState.RECOVERING:
-        return any(recovery.is_spent(recovery.rounds_of(incident, it)) for it in incident.affected.all())
+        return any(recovery.are_rounds_exhausted(recovery.get_rounds(incident, it)) for it in incident.affected.all())
     is_declared = incident.state == IncidentState.CONTAINING and incident.cause == Cause.DECLARED
     return incident.state == IncidentState.HELD or is_declared
 
 
-def waits_for(user: User, incident: Incident) -> bool:
+def is_waiting_for(user: User, incident: Incident) -> bool:
     if incident.state == IncidentState.VERIFIED:
         return can_authorise(user, incident)
     return needs_review(incident) and can_review(user, incident)
 
 
-def checklist(incident: Incident) -> list[recovery.Check]:
+def get_recovery_checklist(incident: Incident) -> list[recovery.CheckResult]:
     """Empty unless a recovery is under way."""
-    return recovery.checklist(Fleet(clock.now()), incident) if recovery.is_under_way(incident) else []
+    return recovery.build_checklist(FleetSnapshot(clock.now()), incident) if recovery.is_under_way(incident) else []
 
 
-def _required(text: str, field: str, request: str) -> str:
-    if not (text := checked_comment(text, field)):
+def _require_text(text: str, field: str, request: str) -> str:
+    if not (text := clean_comment(text, field)):
         raise Invalid(request, field)
     return text
 
 
-def scope_named(class_name: str | None, host_name: str | None) -> Host | WorkloadClass:
+def get_scope_by_name(class_name: str | None, host_name: str | None) -> Host | WorkloadClass:
     if class_name is not None and host_name is None:
-        return named(WorkloadClass.objects.all(), class_name, "class")
+        return get_by_name(WorkloadClass.objects.all(), class_name, "class")
     if host_name is not None and class_name is None:
-        return named(Host.objects.all(), host_name, "host")
+        return get_by_name(Host.objects.all(), host_name, "host")
     raise Invalid("Give exactly one of `class` and `host`.", "class")
 
 
 def declare(actor: User, scope: Host | WorkloadClass, reason: str) -> Incident:
     """It stops the scope's admission until someone reviews it."""
     who = "an operator" if isinstance(scope, Host) else "its owner, an operator"
-    access.require(controls.can_control(actor, scope), f"Only {who} or an admin opens one on {controls.the(scope)}.")
-    reason = _required(reason, "reason", "Say what is wrong.")
-    with watching.held() as fleet:
+    access.require(
+        controls.can_control(actor, scope), f"Only {who} or an admin opens one on {controls.describe(scope)}."
+    )
+    reason = _require_text(reason, "reason", "Say what is wrong.")
+    with watching.lock() as fleet:
         scope = type(scope)._default_manager.get(pk=scope.pk)
         if scope.mode == Mode.RETIRED:
             raise Conflict(f"The host {scope} is retired.")
         if other := next(
-            (it for it in responding.open_incidents().filter(cause=Cause.DECLARED) if it.scope == scope), None
+            (it for it in responding.get_open_incidents().filter(cause=Cause.DECLARED) if it.scope == scope), None
         ):
-            raise Conflict(f"{other} is open on {controls.the(scope)} already. Add a note to it.")
-        incident = steps.open_one(fleet, Cause.DECLARED, scope, reason, actor)
+            raise Conflict(f"{other} is open on {controls.describe(scope)} already. Add a note to it.")
+        incident = steps.open_incident(fleet, Cause.DECLARED, scope, reason, actor)
         responding.advance(fleet, incident)
     return incident
 
 
 @transaction.atomic
-def note(actor: User, incident: Incident, text: str) -> None:
+def add_note(actor: User, incident: Incident, text: str) -> None:
     """Also after it has closed."""
     access.require(can_note(actor, incident), "Notes are for operators, approvers and the owners of its classes.")
-    text = _required(text, "text", "Must not be empty.")
-    events.log("incident.noted", incident.pk, actor=actor, wake=False, note=text, **steps.about(incident))
+    text = _require_text(text, "text", "Must not be empty.")
+    events.record("incident.noted", incident.pk, actor=actor, wake=False, note=text, **steps.get_event_data(incident))
 
 
 @contextmanager
-def _open(incident: Incident) -> Iterator[Fleet]:
-    with watching.held() as fleet:
+def _lock_open_incident(incident: Incident) -> Iterator[FleetSnapshot]:
+    with watching.lock() as fleet:
         incident.refresh_from_db()
         if incident.closed_at:
             raise Conflict(f"{incident} is closed.")
@@ -110,19 +112,21 @@ def review(actor: User, incident: Incident, reason: str) -> None:
     """Lets a held host, or what was opened by hand, begin its recovery; or gives a recovery more rounds."""
     accounts.require_person(actor, "review an incident")
     access.require(
-        can_review(actor, incident), f"{actor} may not review an incident of {controls.the(incident.scope)}."
+        can_review(actor, incident), f"{actor} may not review an incident of {controls.describe(incident.scope)}."
     )
-    reason = _required(reason, "reason", "Say what you found.")
-    with _open(incident) as fleet:
+    reason = _require_text(reason, "reason", "Say what you found.")
+    with _lock_open_incident(incident) as fleet:
         if not needs_review(incident):
-            raise Conflict(f"{incident} is {incident.state}, and waits for no review. {steps.next_step(incident)}")
+            raise Conflict(
+                f"{incident} is {incident.state}, and waits for no review. {steps.describe_next_step(incident)}"
+            )
         if incident.state == IncidentState.RECOVERING:
             recovery.stop_rounds(fleet, incident)
-            steps.change(incident, recovery_began_at=fleet.at)
-            events.log("recovery.retried", incident.pk, actor=actor, wake=False, why=reason)
+            steps.update_fields(incident, recovery_began_at=fleet.at)
+            events.record("recovery.retried", incident.pk, actor=actor, wake=False, why=reason)
         else:
             to = IncidentState.CONTAINING if incident.state == IncidentState.HELD else IncidentState.RECOVERING
-            steps.move(fleet, incident, to, reason, actor, present_at=fleet.at)
+            steps.transition(fleet, incident, to, reason, actor, present_at=fleet.at)
         responding.advance(fleet, incident)
 
 
@@ -130,14 +134,14 @@ def authorise(actor: User, incident: Incident, comment: str = "") -> None:
     """Restores the normal limit, and closes it."""
     accounts.require_person(actor, "authorise the normal limit")
     access.require(can_authorise(actor, incident), "That is for an operator, or an approver of all of its classes.")
-    comment = checked_comment(comment, "comment")
-    with _open(incident) as fleet:
+    comment = clean_comment(comment, "comment")
+    with _lock_open_incident(incident) as fleet:
         if not recovery.is_under_way(incident):
             raise RecoveryNotShown(
-                f"{incident} is {incident.state}, and has not begun to recover. {steps.next_step(incident)}"
+                f"{incident} is {incident.state}, and has not begun to recover. {steps.describe_next_step(incident)}"
             )
-        unmet = [it.detail for it in recovery.checklist(fleet, incident) if not it.is_met]
-        if responding.is_present(fleet, incident):
+        unmet = [it.detail for it in recovery.build_checklist(fleet, incident) if not it.is_met]
+        if responding.is_condition_present(fleet, incident):
             unmet.insert(0, "The condition is there now.")
         if unmet:
             raise RecoveryNotShown(f"{incident} has not shown its recovery. {' '.join(unmet)}")

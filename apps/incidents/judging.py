@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from apps.capacity.figures import percentile
-from apps.core.wording import duration
+from apps.core.wording import format_duration
 from apps.fleet.models import Level
 from apps.incidents.models import Cause, IncidentState
 
-MARGIN = 1.5
+RECOVERY_MEMORY_FACTOR = 1.5
 """Recovery needs this many times the emergency threshold to stay available."""
 CLOSE_SLACK_S = 0.5
 
 
-def level(cause: str, state: str, *, is_host: bool, is_present: bool, is_last: bool) -> Level | None:
+def get_restraint_level(cause: str, state: str, *, is_host: bool, is_present: bool, is_last: bool) -> Level | None:
     """How far the incident holds its scope back. `is_last`: some class has no other host."""
     if state == IncidentState.CLOSED:
         return None
@@ -34,37 +34,41 @@ def has_worsened(share_then: float, share_now: float, *, has_had_time: bool) -> 
     return has_had_time or share_now < share_then / 2
 
 
-class Run(NamedTuple):
+class AttemptSummary(NamedTuple):
     succeeded: bool
     held_s: float
     close_s: float
-    has_let_go: bool
+    released_slot: bool
     """It closed its own context, and returned its slot."""
 
 
 @dataclass(frozen=True)
-class Demands:
+class RecoveryCriteria:
     success_rate: float
     p95_s: float | None
     emergency_memory: float
 
 
-def faults(runs: Sequence[Run], least_memory_share: float | None, demands: Demands) -> list[str]:
+def find_recovery_faults(
+    runs: Sequence[AttemptSummary], least_memory_share: float | None, demands: RecoveryCriteria
+) -> list[str]:
     """Why representative work does not show a recovery. `runs` are in the order of their starts."""
     found = []
     failed = sum(not it.succeeded for it in runs)
     if failed > math.floor(round((1 - demands.success_rate) * len(runs), 6)) or failed == len(runs):
         found.append(f"{failed} of {len(runs)} jobs did not succeed.")
     if runs and demands.p95_s and (p95_s := percentile([it.held_s for it in runs], 0.95)) > demands.p95_s:
-        found.append(f"p95 was {duration(p95_s)}, against an objective of {duration(demands.p95_s)}.")
+        found.append(f"p95 was {format_duration(p95_s)}, against an objective of {format_duration(demands.p95_s)}.")
     if least_memory_share is None:
         found.append("The host's memory was not read meanwhile.")
-    elif least_memory_share < (needed := min(demands.emergency_memory * MARGIN, (1 + demands.emergency_memory) / 2)):
+    elif least_memory_share < (
+        needed := min(demands.emergency_memory * RECOVERY_MEMORY_FACTOR, (1 + demands.emergency_memory) / 2)
+    ):
         found.append(f"Available memory fell to {least_memory_share:.0%}, and the margin is {needed:.0%}.")
-    if stuck := sum(not it.has_let_go for it in runs):
+    if stuck := sum(not it.released_slot for it in runs):
         found.append(f"{stuck} of {len(runs)} contexts were not closed by their jobs.")
     if half := len(runs) // 2:
         first, last = (statistics.median(it.close_s for it in part) for part in (runs[:half], runs[half:]))
         if last > max(2 * first, first + CLOSE_SLACK_S):
-            found.append(f"Closing a context slowed from {duration(first)} to {duration(last)}.")
+            found.append(f"Closing a context slowed from {format_duration(first)} to {format_duration(last)}.")
     return found

@@ -11,8 +11,8 @@ from apps.core import records
 from apps.core.compiled import Compiled
 from apps.core.states import Mode
 from apps.fleet import allowances, eligibility, margins
-from apps.fleet.allowances import InForce
-from apps.fleet.models import PROVEN, SILENCE, Group, GroupState, Host, HostState
+from apps.fleet.allowances import LimitsInForce
+from apps.fleet.models import HEARTBEAT_TIMEOUT, OPERATIONAL_STATES, Group, GroupState, Host, HostState
 from apps.incidents import periods
 from apps.incidents.models import Scope
 from apps.jobs import waiting
@@ -41,14 +41,14 @@ _CLASS_ROUTES = Compiled(
 )
 
 
-class Queue(NamedTuple):
+class QueueStats(NamedTuple):
     due: int = 0
     queued: int = 0
     """With those whose time has not come."""
     age_s: float = 0
 
 
-class Slots(NamedTuple):
+class SlotCount(NamedTuple):
     class_id: int | None
     """None for trial jobs."""
     host_id: int
@@ -58,7 +58,7 @@ class Slots(NamedTuple):
 
 
 @dataclass
-class Fleet:
+class FleetSnapshot:
     """Each part is read when it is first needed, and once."""
 
     at: datetime
@@ -80,72 +80,74 @@ class Fleet:
         return list(dict.fromkeys(it.workload_class for it in self.class_routes))
 
     @cached_property
-    def queues(self) -> dict[int, Queue]:
-        return defaultdict(Queue, {class_id: Queue(*row) for class_id, *row in records.fetch(_QUEUES)})
+    def queues(self) -> dict[int, QueueStats]:
+        return defaultdict(QueueStats, {class_id: QueueStats(*row) for class_id, *row in records.fetch_all(_QUEUES)})
 
     @cached_property
-    def slots(self) -> list[Slots]:
-        return [Slots(*row) for row in records.fetch(_SLOTS)]
+    def slots(self) -> list[SlotCount]:
+        return [SlotCount(*row) for row in records.fetch_all(_SLOTS)]
 
     @cached_property
     def _releases(self) -> set[tuple[int, int]]:
         return set(_RELEASES())
 
     @cached_property
-    def _in_force(self) -> dict[int, InForce]:
+    def _limits_by_region(self) -> dict[int, LimitsInForce]:
         return {}
 
-    def in_force(self, region_id: int) -> InForce:
-        if region_id not in self._in_force:
-            self._in_force[region_id] = allowances.read(region_id)
-        return self._in_force[region_id]
+    def get_limits(self, region_id: int) -> LimitsInForce:
+        if region_id not in self._limits_by_region:
+            self._limits_by_region[region_id] = allowances.load(region_id)
+        return self._limits_by_region[region_id]
 
-    def running(self, by: str) -> Counter[int]:
+    def count_running(self, by: str) -> Counter[int]:
         """By `class_id`, `host_id` or `group_id`."""
         running: Counter[int] = Counter()
         for it in self.slots:
             running[getattr(it, by)] += it.taken
         return running
 
-    def is_heard(self, host: Host) -> bool:
-        return host.state not in (HostState.STOPPED, HostState.LOST) and self.at - host.heartbeat_at < SILENCE
+    def is_reporting(self, host: Host) -> bool:
+        return host.state not in (HostState.STOPPED, HostState.LOST) and self.at - host.heartbeat_at < HEARTBEAT_TIMEOUT
 
     def is_available(self, host: Host) -> bool:
         """It could start a job now."""
-        in_force = self.in_force(host.region_id)
-        is_serving = self.is_heard(host) and host.state in PROVEN and host.mode == Mode.SERVING
-        return is_serving and not (host.shortage or host.pk in in_force.reservations or in_force.stopping(host.pk))
+        in_force = self.get_limits(host.region_id)
+        is_serving = self.is_reporting(host) and host.state in OPERATIONAL_STATES and host.mode == Mode.SERVING
+        return is_serving and not (
+            host.shortage or host.pk in in_force.reservations or in_force.get_stopping_incident(host.pk)
+        )
 
     def has_release(self, host: Host, workload_class: WorkloadClass) -> bool:
-        return (host.pk, self.in_force(host.region_id).release_of(workload_class.pk)) in self._releases
+        return (host.pk, self.get_limits(host.region_id).get_active_release_id(workload_class.pk)) in self._releases
 
-    def is_told_to_wait(self, workload_class: WorkloadClass) -> bool:
+    def is_suspended(self, workload_class: WorkloadClass) -> bool:
         """Someone has paused it, or paused, drained or reserved all of its hosts."""
-        hosts = list(filter(self.is_heard, self.hosts_for(workload_class)))
-        is_taken = [it.mode != Mode.SERVING or it.pk in self.in_force(it.region_id).reservations for it in hosts]
+        hosts = list(filter(self.is_reporting, self.get_hosts_for(workload_class)))
+        is_taken = [it.mode != Mode.SERVING or it.pk in self.get_limits(it.region_id).reservations for it in hosts]
         return workload_class.mode == Mode.PAUSED or (bool(hosts) and all(is_taken))
 
     def is_on_trial(self, host: Host) -> bool:
         has_groups = any(it.host_id == host.pk and it.reservation_id for it in self.groups)
-        return has_groups or host.pk in self.in_force(host.region_id).reservations
+        return has_groups or host.pk in self.get_limits(host.region_id).reservations
 
-    def classes_on(self, host: Host) -> list[WorkloadClass]:
+    def get_classes_on(self, host: Host) -> list[WorkloadClass]:
         here = (it.workload_class for it in self.class_routes if it.region_id == host.region_id)
         return [it for it in here if eligibility.may_run(host, it)]
 
-    def hosts_for(self, workload_class: WorkloadClass) -> list[Host]:
+    def get_hosts_for(self, workload_class: WorkloadClass) -> list[Host]:
         regions = {it.region_id for it in self.class_routes if it.workload_class_id == workload_class.pk}
         there = (it for it in self.hosts if it.region_id in regions and it.mode != Mode.RETIRED)
         return [it for it in there if eligibility.may_run(it, workload_class)]
 
-    def threshold(self, host: Host) -> float:
-        return margins.threshold(host, self.classes_on(host), self.in_force(host.region_id))
+    def get_memory_threshold(self, host: Host) -> float:
+        return margins.get_emergency_threshold(host, self.get_classes_on(host), self.get_limits(host.region_id))
 
 
-def of(fleet: Fleet) -> dict[tuple[str, str], dict[str, float]]:
+def read_gauges(fleet: FleetSnapshot) -> dict[tuple[str, str], dict[str, float]]:
     """By scope and subject. A class with no work has none."""
     found: dict[tuple[str, str], dict[str, float]] = {}
-    running, hogs = fleet.running("class_id"), _holding_everything(fleet)
+    running, hogs = fleet.count_running("class_id"), _count_starved_classes(fleet)
     for it in fleet.classes:
         if (queue := fleet.queues[it.pk]).queued or running[it.pk]:
             found[Scope.CLASS, it.name] = {
@@ -154,12 +156,12 @@ def of(fleet: Fleet) -> dict[tuple[str, str], dict[str, float]]:
                 "queue_age_s": round(queue.age_s, 1),
                 "running": running[it.pk],
                 "keeps_out": hogs[it.pk],
-                **({"told_to_wait": 1} if fleet.is_told_to_wait(it) else {}),
+                **({"told_to_wait": 1} if fleet.is_suspended(it) else {}),
             }
-    on_host, in_group = fleet.running("host_id"), fleet.running("group_id")
-    for host in filter(fleet.is_heard, fleet.hosts):
+    on_host, in_group = fleet.count_running("host_id"), fleet.count_running("group_id")
+    for host in filter(fleet.is_reporting, fleet.hosts):
         groups = [it for it in fleet.groups if it.host_id == host.pk and not it.reservation_id]
-        found[Scope.HOST, host.name] = of_host(fleet, host, groups, on_host[host.pk])
+        found[Scope.HOST, host.name] = _read_host_gauges(fleet, host, groups, on_host[host.pk])
         for group in groups:
             if group.pool and group.residual_bytes is not None:
                 levels = {"residual_bytes": group.residual_bytes, "running": in_group[group.pk]}
@@ -167,14 +169,14 @@ def of(fleet: Fleet) -> dict[tuple[str, str], dict[str, float]]:
     return found
 
 
-def of_host(fleet: Fleet, host: Host, groups: Sequence[Group], running: int) -> dict[str, float]:
+def _read_host_gauges(fleet: FleetSnapshot, host: Host, groups: Sequence[Group], running: int) -> dict[str, float]:
     levels: Mapping[str, float | None] = {
         "is_available": int(fleet.is_available(host)),
         "is_short": int(host.short_since is not None and host.shortage not in ("disk", "processes")),
         "on_trial": 1 if fleet.is_on_trial(host) else None,
         "running": running,
         "memory_share": host.memory_share,
-        "emergency_memory": fleet.threshold(host),
+        "emergency_memory": fleet.get_memory_threshold(host),
         "residual_bytes": sum(it.residual_bytes or 0 for it in groups),
         "cpu_busy": host.cpu_busy,
         "cpu_pressure": host.cpu_pressure,
@@ -182,16 +184,16 @@ def of_host(fleet: Fleet, host: Host, groups: Sequence[Group], running: int) -> 
     return {name: round(value, 4) for name, value in levels.items() if value is not None}
 
 
-def _holding_everything(fleet: Fleet) -> Counter[int]:
+def _count_starved_classes(fleet: FleetSnapshot) -> Counter[int]:
     """For each class, how many others wait for a slot on hosts where it has every one."""
     hogs: Counter[int] = Counter()
-    running = fleet.running("class_id")
+    running = fleet.count_running("class_id")
     for starved in fleet.classes:
-        if running[starved.pk] or fleet.queues[starved.pk].age_s < periods.seconds(2):
+        if running[starved.pk] or fleet.queues[starved.pk].age_s < periods.to_seconds(2):
             continue
-        its_hosts = {it.pk for it in fleet.hosts_for(starved)}
+        its_hosts = {it.pk for it in fleet.get_hosts_for(starved)}
         holders = {it.class_id for it in fleet.slots if it.host_id in its_hosts}
         if len(holders) == 1 and (holder := holders.pop()):
             queued = Job.objects.filter(workload_class=starved, state=JobState.QUEUED, trial_host=None)
-            hogs[holder] += WaitingFor.SLOT in waiting.reasons(queued.order_by("due_at")[:1]).values()
+            hogs[holder] += WaitingFor.SLOT in waiting.get_wait_reasons(queued.order_by("due_at")[:1]).values()
     return hogs

@@ -10,7 +10,7 @@ _COMMAND = re.compile(r"(`loadline [\w .-]+`)")
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~#!$@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
 
 
-def _text(words: object) -> str:
+def _escape(words: object) -> str:
     """People's words stay words: no markup, link, HTML or end of a cell. Commands stay code."""
     parts = _COMMAND.split(" ".join(str(words).split()))
     parts[::2] = [_MARKUP.sub(r"\\\g<0>", it) for it in parts[::2]]
@@ -21,22 +21,22 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterato
     yield f"| {' | '.join(headings)} |"
     yield "|" + "---|" * len(headings)
     for row in rows:
-        yield f"| {' | '.join(map(_text, row))} |"
+        yield f"| {' | '.join(map(_escape, row))} |"
     yield ""
 
 
-def of(incident: Incident) -> str:
-    lines = [f"# {incident}: {_text(incident.title)}", "", f"**Summary.** {_text(incident.summary)}", ""]
-    lines += _table(["", ""], timeline.facts(incident).items())
-    if next_step := steps.next_step(incident):
-        lines += [f"**Next.** {_text(next_step)}", ""]
-    if checks := incidents.checklist(incident):
-        lines += ["## Recovery", "", *(f"- [{'x' if it.is_met else ' '}] {_text(it.detail)}" for it in checks), ""]
+def render_incident(incident: Incident) -> str:
+    lines = [f"# {incident}: {_escape(incident.title)}", "", f"**Summary.** {_escape(incident.summary)}", ""]
+    lines += _table(["", ""], timeline.get_facts(incident).items())
+    if next_step := steps.describe_next_step(incident):
+        lines += [f"**Next.** {_escape(next_step)}", ""]
+    if checks := incidents.get_recovery_checklist(incident):
+        lines += ["## Recovery", "", *(f"- [{'x' if it.is_met else ' '}] {_escape(it.detail)}" for it in checks), ""]
     entries = [
-        [f"{it.at:%Y-%m-%d %H:%M:%S}", it.part, it.actor, it.text, timeline.figures_in_words(it.figures)]
-        for it in timeline.of(incident)
+        [f"{it.at:%Y-%m-%d %H:%M:%S}", it.part, it.actor, it.text, timeline.format_figures(it.figures)]
+        for it in timeline.build_timeline(incident)
     ]
     lines += ["## Timeline", "", *_table(["UTC", "part", "who", "what", "figures"], entries)]
-    if runs := [[*it[:3], timeline.figures_in_words(it.figures)] for it in timeline.comparables(incident)]:
+    if runs := [[*it[:3], timeline.format_figures(it.figures)] for it in timeline.get_before_after_runs(incident)]:
         lines += ["## Before and after", "", *_table(["class", "when", "what", "figures"], runs)]
     return "\n".join(lines)

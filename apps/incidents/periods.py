@@ -15,13 +15,13 @@ TREND = 24
 SUSTAINED = 36
 """An alert that has stood this long opens an incident."""
 REPEAT = 180
-LATELY = 720
+RECENT = 720
 """How long readings are kept, a change counts as recent, and a condition that comes again counts as having returned."""
 
 
-def seconds(readings: float) -> float:
+def to_seconds(readings: float) -> float:
     return float(settings.READING_PERIOD_S * readings)
 
 
-def span(readings: float) -> timedelta:
-    return timedelta(seconds=seconds(readings))
+def to_timedelta(readings: float) -> timedelta:
+    return timedelta(seconds=to_seconds(readings))

@@ -10,18 +10,18 @@ from apps.core.states import Mode
 from apps.fleet.models import HostState, Level, LimitBasis, Restraint
 from apps.incidents import incidents, status, steps, timeline
 from apps.incidents.explaining import Bottleneck, Diagnosis
-from apps.incidents.figures import Figures
+from apps.incidents.figures import Aggregate
 from apps.incidents.models import Alert, AlertKind, AlertState, Cause, Incident, IncidentState, Reading, Scope
 
 
-class Document(BaseModel):
+class OnCallSchema(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, serialize_by_alias=True, use_enum_values=True)
 
-    def plain(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
 
-class WaitShare(Document):
+class WaitShare(OnCallSchema):
     cause: Bottleneck
     subject: str
     """The identity, route, class or incident in question, if there is one."""
@@ -31,7 +31,7 @@ class WaitShare(Document):
     advice: str
 
 
-class Why(Document):
+class Why(OnCallSchema):
     cause: Bottleneck | None
     """Of the largest share; null if nothing waits."""
     headline: str
@@ -40,7 +40,7 @@ class Why(Document):
     shares: list[WaitShare]
 
 
-class AlertReport(Document):
+class AlertReport(OnCallSchema):
     id: int
     kind: AlertKind
     state: AlertState
@@ -56,7 +56,7 @@ class AlertReport(Document):
     cleared_at: datetime | None
 
 
-class IncidentReport(Document):
+class IncidentReport(OnCallSchema):
     id: int
     cause: Cause
     state: IncidentState
@@ -78,13 +78,13 @@ class IncidentReport(Document):
     authorised_by: str | None
 
 
-class RecoveryCheck(Document):
+class RecoveryCheck(OnCallSchema):
     name: Literal["observation", "alerts", "work", "measurement"]
     is_met: bool
     detail: str
 
 
-class TimelineEntry(Document):
+class TimelineEntry(OnCallSchema):
     event: int
     at: datetime
     kind: str
@@ -94,7 +94,7 @@ class TimelineEntry(Document):
     figures: dict[str, float]
 
 
-class ComparableRun(Document):
+class ComparableRun(OnCallSchema):
     class_: str = Field(serialization_alias="class")
     when: Literal["before", "after"]
     what: str
@@ -113,7 +113,7 @@ class Story(IncidentReport):
     comparable_runs: list[ComparableRun]
 
 
-class ClassStanding(Document):
+class ClassStanding(OnCallSchema):
     name: str
     mode: Mode
     restraint: Level | None
@@ -132,7 +132,7 @@ class ClassStanding(Document):
     why: Why
 
 
-class HostStanding(Document):
+class HostStanding(OnCallSchema):
     name: str
     state: HostState
     mode: Mode
@@ -147,7 +147,7 @@ class HostStanding(Document):
     cpu_busy: float | None
 
 
-class SubscriptionFailure(Document):
+class SubscriptionFailure(OnCallSchema):
     name: str
     reason: str
     """A code, such as `refused`, `retrying` or `destination_denied`."""
@@ -157,7 +157,7 @@ class SubscriptionFailure(Document):
     """Null if the fault is in the configuration, and no delivery has failed yet."""
 
 
-class StatusReport(Document):
+class StatusReport(OnCallSchema):
     health: status.Health
     summary: str
     window_s: float
@@ -169,7 +169,7 @@ class StatusReport(Document):
     failing_subscriptions: list[SubscriptionFailure]
 
 
-class ReadingReport(Document):
+class ReadingReport(OnCallSchema):
     scope: Scope
     subject: str
     is_summary: bool
@@ -181,78 +181,87 @@ class ReadingReport(Document):
     """p50, p95 and p99 of each."""
 
 
-def _name(row: object) -> str | None:
+def _str_or_none(row: object) -> str | None:
     return None if row is None else str(row)
 
 
-def _own(row: object, document: type[Document], *, but: tuple[str, ...] = ()) -> dict[str, Any]:
+def _get_shared_fields(row: object, document: type[OnCallSchema], *, exclude: tuple[str, ...] = ()) -> dict[str, Any]:
     """The fields that the row has under the same names."""
-    return {name: getattr(row, name) for name in document.model_fields if name not in but and hasattr(row, name)}
+    return {name: getattr(row, name) for name in document.model_fields if name not in exclude and hasattr(row, name)}
 
 
-def why(diagnosis: Diagnosis) -> Why:
+def build_diagnosis_report(diagnosis: Diagnosis) -> Why:
     shares = [WaitShare(**vars(it)) for it in diagnosis.shares]
-    return Why(**_own(diagnosis, Why, but=("shares",)), shares=shares)
+    return Why(**_get_shared_fields(diagnosis, Why, exclude=("shares",)), shares=shares)
 
 
-def alert_rows() -> QuerySet[Alert]:
+def get_alerts() -> QuerySet[Alert]:
     return Alert.objects.select_related("host", "workload_class")
 
 
-def alert(row: Alert) -> AlertReport:
-    links = {"host": _name(row.host), "group": row.group_id, "incident": row.incident_id}
-    return AlertReport(**_own(row, AlertReport, but=tuple(links)) | links, class_=_name(row.workload_class))
+def build_alert_report(row: Alert) -> AlertReport:
+    links = {"host": _str_or_none(row.host), "group": row.group_id, "incident": row.incident_id}
+    return AlertReport(
+        **_get_shared_fields(row, AlertReport, exclude=tuple(links)) | links, class_=_str_or_none(row.workload_class)
+    )
 
 
-def incident_rows() -> QuerySet[Incident]:
+def get_incidents() -> QuerySet[Incident]:
     related = ("host__region", "workload_class", "opened_by", "authorised_by")
     return Incident.objects.select_related(*related).prefetch_related("affected").defer("history")
 
 
-def incident(row: Incident) -> IncidentReport:
-    names = {name: _name(getattr(row, name)) for name in ("host", "opened_by", "authorised_by")}
-    told = {name: value for name, value in steps.about(row).items() if name in ("classes", "next")}
-    return IncidentReport(**_own(row, IncidentReport) | names | told, class_=_name(row.workload_class))
+def build_incident_report(row: Incident) -> IncidentReport:
+    names = {name: _str_or_none(getattr(row, name)) for name in ("host", "opened_by", "authorised_by")}
+    told = {name: value for name, value in steps.get_event_data(row).items() if name in ("classes", "next")}
+    return IncidentReport(
+        **_get_shared_fields(row, IncidentReport) | names | told, class_=_str_or_none(row.workload_class)
+    )
 
 
-def story(row: Incident) -> Story:
+def build_incident_detail(row: Incident) -> Story:
     return Story(
-        **dict(incident(row)),
+        **dict(build_incident_report(row)),
         **{name: row.figures[name] for name in ("releases", "images", "groups")},
         restraint=next(map(Level, Restraint.objects.filter(pk=row.pk).values_list("level", flat=True)), None),
-        checks=[RecoveryCheck(**it._asdict()) for it in incidents.checklist(row)],
-        timeline=[TimelineEntry(**it._asdict()) for it in timeline.of(row)],
+        checks=[RecoveryCheck(**it._asdict()) for it in incidents.get_recovery_checklist(row)],
+        timeline=[TimelineEntry(**it._asdict()) for it in timeline.build_timeline(row)],
         comparable_runs=[
-            ComparableRun(**_own(it, ComparableRun), class_=it.workload_class) for it in timeline.comparables(row)
+            ComparableRun(**_get_shared_fields(it, ComparableRun), class_=it.workload_class)
+            for it in timeline.get_before_after_runs(row)
         ],
     )
 
 
-def _of_class(it: status.ClassStatus) -> ClassStanding:
-    return ClassStanding(**_own(it.workload_class, ClassStanding) | _own(it, ClassStanding) | {"why": why(it.why)})
+def _build_class_report(it: status.ClassStatus) -> ClassStanding:
+    return ClassStanding(
+        **_get_shared_fields(it.workload_class, ClassStanding)
+        | _get_shared_fields(it, ClassStanding)
+        | {"why": build_diagnosis_report(it.why)}
+    )
 
 
-def _of_host(it: status.HostStatus) -> HostStanding:
-    unknown = {} if it.is_heard else {"memory_share": None, "cpu_busy": None}
-    return HostStanding(**_own(it.host, HostStanding) | _own(it, HostStanding) | unknown)
+def _build_host_report(it: status.HostStatus) -> HostStanding:
+    unknown = {} if it.is_reporting else {"memory_share": None, "cpu_busy": None}
+    return HostStanding(**_get_shared_fields(it.host, HostStanding) | _get_shared_fields(it, HostStanding) | unknown)
 
 
-def subscription_failure(failure: status.FailingSubscription) -> SubscriptionFailure:
-    return SubscriptionFailure(**_own(failure, SubscriptionFailure))
+def build_subscription_failure(failure: status.FailingSubscription) -> SubscriptionFailure:
+    return SubscriptionFailure(**_get_shared_fields(failure, SubscriptionFailure))
 
 
-def of_status(now: status.Status) -> StatusReport:
+def build_status_report(now: status.FleetStatus) -> StatusReport:
     return StatusReport(
         health=now.health,
         summary=now.summary,
         window_s=now.window_s,
-        classes=[_of_class(it) for it in now.classes],
-        hosts=[_of_host(it) for it in now.hosts],
-        alerts=[alert(it) for it in now.alerts],
-        incidents=[incident(it) for it in now.incidents],
-        failing_subscriptions=[subscription_failure(failure) for failure in now.failing_subscriptions],
+        classes=[_build_class_report(it) for it in now.classes],
+        hosts=[_build_host_report(it) for it in now.hosts],
+        alerts=[build_alert_report(it) for it in now.alerts],
+        incidents=[build_incident_report(it) for it in now.incidents],
+        failing_subscriptions=[build_subscription_failure(failure) for failure in now.failing_subscriptions],
     )
 
 
-def reading(row: Reading) -> ReadingReport:
-    return ReadingReport(**_own(row, ReadingReport), phases_s=Figures.of([row]).percentiles_s())
+def build_reading_report(row: Reading) -> ReadingReport:
+    return ReadingReport(**_get_shared_fields(row, ReadingReport), phases_s=Aggregate.of([row]).get_percentiles_s())

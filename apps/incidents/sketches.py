@@ -7,21 +7,21 @@ from collections.abc import Iterable, Mapping
 _GROWTH = 1.1
 """A percentile is off by 5.5% at most, with its rounding, above 1 ms."""
 
-Sketch = Mapping[str, int]
+Histogram = Mapping[str, int]
 
 
-def bucket(ms: float) -> str:
+def get_bucket(ms: float) -> str:
     return str(round(math.log(max(ms, 1), _GROWTH)))
 
 
-def merged(sketches: Iterable[Sketch]) -> Counter[str]:
+def merge(sketches: Iterable[Histogram]) -> Counter[str]:
     total: Counter[str] = Counter()
     for sketch in sketches:
         total.update(sketch)
     return total
 
 
-def percentile_s(sketch: Sketch, share: float) -> float | None:
+def get_percentile_s(sketch: Histogram, share: float) -> float | None:
     left = max(1, math.ceil(share * sum(sketch.values())))
     for name in sorted(sketch, key=int):
         if (left := left - sketch[name]) <= 0:

@@ -6,17 +6,17 @@ from datetime import datetime
 
 from apps.core import clock, storage_health
 from apps.core.states import Colour, Mode, State
-from apps.core.wording import counted
+from apps.core.wording import pluralize
 from apps.fleet import readiness
-from apps.fleet.models import PROVEN, Host, HostState, Level, LimitBasis
+from apps.fleet.models import OPERATIONAL_STATES, Host, HostState, Level, LimitBasis
 from apps.incidents import alerting, diagnosis, history, periods, responding
 from apps.incidents.explaining import Diagnosis
-from apps.incidents.figures import Figures
-from apps.incidents.levels import Fleet
+from apps.incidents.figures import Aggregate
+from apps.incidents.levels import FleetSnapshot
 from apps.incidents.models import Alert, Incident, Reading, Scope, Watch
 from apps.policies.models import WorkloadClass
 
-LATE_S = 1
+MIN_DIAGNOSIS_AGE_S = 1
 """A queue that is younger than this is jobs on their way, and gets no diagnosis."""
 
 
@@ -54,7 +54,7 @@ class ClassStatus:
 @dataclass(frozen=True)
 class HostStatus:
     host: Host
-    is_heard: bool
+    is_reporting: bool
     is_available: bool
     running: int
     groups: int
@@ -74,7 +74,7 @@ class FailingSubscription:
 
 
 @dataclass(frozen=True)
-class Status:
+class FleetStatus:
     health: Health
     summary: str
     window_s: float
@@ -88,87 +88,97 @@ class Status:
 _STRICTEST_FIRST = list(reversed(Level))
 
 
-def read(failing_subscriptions: Sequence[FailingSubscription] = ()) -> Status:
+def get_status(failing_subscriptions: Sequence[FailingSubscription] = ()) -> FleetStatus:
     """Return the fleet's status. What users see comes from `apps.configuration.fleet_status`, which calls this."""
-    fleet = Fleet(clock.now())
-    window = periods.span(periods.TREND)
-    series = history.since(fleet.at - window, Scope.CLASS)
-    running = fleet.running("host_id")
+    fleet = FleetSnapshot(clock.now())
+    window = periods.to_timedelta(periods.TREND)
+    series = history.get_series_since(fleet.at - window, Scope.CLASS)
+    running = fleet.count_running("host_id")
     hosts = [
         HostStatus(
             host,
-            fleet.is_heard(host),
+            fleet.is_reporting(host),
             fleet.is_available(host),
             running[host.pk],
             sum(it.host_id == host.pk for it in fleet.groups),
-            next((it for it in _STRICTEST_FIRST if fleet.in_force(host.region_id).holding_host(host.pk, it)), None),
+            next(
+                (it for it in _STRICTEST_FIRST if fleet.get_limits(host.region_id).get_host_incident(host.pk, it)), None
+            ),
         )
         for host in fleet.hosts
-        if host.mode != Mode.RETIRED or fleet.is_heard(host)
+        if host.mode != Mode.RETIRED or fleet.is_reporting(host)
     ]
-    classes = [_of_class(fleet, it, series.get((Scope.CLASS, it.name), [])) for it in fleet.classes]
-    alerts, incidents = list(alerting.open_alerts()), list(responding.open_incidents())
-    health, summary = _verdict(fleet, hosts, classes, alerts, incidents, failing_subscriptions)
-    return Status(health, summary, window.total_seconds(), classes, hosts, alerts, incidents, failing_subscriptions)
+    classes = [_get_class_status(fleet, it, series.get((Scope.CLASS, it.name), [])) for it in fleet.classes]
+    alerts, incidents = list(alerting.get_open_alerts()), list(responding.get_open_incidents())
+    health, summary = _get_health(fleet, hosts, classes, alerts, incidents, failing_subscriptions)
+    return FleetStatus(
+        health, summary, window.total_seconds(), classes, hosts, alerts, incidents, failing_subscriptions
+    )
 
 
-def _of_class(fleet: Fleet, workload_class: WorkloadClass, readings: list[Reading]) -> ClassStatus:
-    class_id, queue, figures = workload_class.pk, fleet.queues[workload_class.pk], Figures.of(readings)
-    hosts = [it for it in fleet.hosts_for(workload_class) if fleet.is_heard(it) and it.state in PROVEN]
-    normal = [fleet.in_force(it.region_id).limit(it, class_id) for it in hosts]
-    now = [fleet.in_force(it.region_id).now(it, class_id) for it in hosts if fleet.is_available(it)]
+def _get_class_status(fleet: FleetSnapshot, workload_class: WorkloadClass, readings: list[Reading]) -> ClassStatus:
+    class_id, queue, figures = workload_class.pk, fleet.queues[workload_class.pk], Aggregate.of(readings)
+    hosts = [
+        it for it in fleet.get_hosts_for(workload_class) if fleet.is_reporting(it) and it.state in OPERATIONAL_STATES
+    ]
+    normal = [fleet.get_limits(it.region_id).get_configured_limit(it, class_id) for it in hosts]
+    now = [fleet.get_limits(it.region_id).get_current_limit(it, class_id) for it in hosts if fleet.is_available(it)]
     limit, normal_limit = (
         min([sum(it.per_host for it in allowed), *(it.ceiling for it in allowed if it.ceiling)])
         for allowed in (now, normal)
     )
     bases = {it.basis for it in normal} or {LimitBasis.PROVISIONAL}
-    in_force = fleet.in_force(next(it.region_id for it in fleet.class_routes if it.workload_class_id == class_id))
+    in_force = fleet.get_limits(next(it.region_id for it in fleet.class_routes if it.workload_class_id == class_id))
     # Work that began a moment ago is not averaged over the quiet minutes before it.
     worked_s = (readings[-1].at - readings[0].at).total_seconds() + readings[0].span_s if readings else 0
-    idle_s = max(0, (fleet.at - readings[-1].at).total_seconds() - periods.seconds(1)) if readings else 1
+    idle_s = max(0, (fleet.at - readings[-1].at).total_seconds() - periods.to_seconds(1)) if readings else 1
     return ClassStatus(
         workload_class,
-        running=fleet.running("class_id")[class_id],
+        running=fleet.count_running("class_id")[class_id],
         limit=0 if workload_class.mode == Mode.PAUSED else limit,
         normal_limit=normal_limit,
         basis=next(it for it in (LimitBasis.PROVISIONAL, LimitBasis.STALE, LimitBasis.APPROVED) if it in bases),
-        restraint=next((it for it in _STRICTEST_FIRST if in_force.holding_class(class_id, it)), None),
+        restraint=next((it for it in _STRICTEST_FIRST if in_force.get_class_incident(class_id, it)), None),
         queued=queue.due,
         scheduled=queue.queued - queue.due,
         queue_age_s=queue.age_s,
         jobs_per_s=figures.counts["completed:succeeded"] / (worked_s + idle_s),
-        p95_s=figures.percentile_s("total", 0.95),
+        p95_s=figures.get_percentile_s("total", 0.95),
         failed=figures.counts["completed:failed"] + figures.counts["completed:expired"],
         refused=sum(times for name, times in figures.counts.items() if name.startswith("refused:")),
-        why=diagnosis.of(workload_class, fleet) if queue.due and queue.age_s >= LATE_S else Diagnosis(),
+        why=diagnosis.get_diagnosis(workload_class, fleet)
+        if queue.due and queue.age_s >= MIN_DIAGNOSIS_AGE_S
+        else Diagnosis(),
         readings=readings,
     )
 
 
-def _verdict(
-    fleet: Fleet,
+def _get_health(
+    fleet: FleetSnapshot,
     hosts: list[HostStatus],
     classes: list[ClassStatus],
     alerts: list[Alert],
     incidents: list[Incident],
     failing_subscriptions: Sequence[FailingSubscription],
 ) -> tuple[Health, str]:
-    if obstacle := readiness.obstacle():
+    if obstacle := readiness.get_fleet_problem():
         return Health.DOWN, obstacle
-    concerns = [f"{counted(len(its), noun)} open" for noun, its in (("incident", incidents), ("alert", alerts)) if its]
-    if short := [it for it in hosts if it.is_heard and it.host.shortage]:
-        concerns.append(f"{counted(len(short), 'host')} short of {short[0].host.shortage}")
-    if silent := [it for it in hosts if not it.is_heard and it.host.state != HostState.STOPPED]:
-        concerns.append(f"{counted(len(silent), 'host')} not heard from")
+    concerns = [
+        f"{pluralize(len(its), noun)} open" for noun, its in (("incident", incidents), ("alert", alerts)) if its
+    ]
+    if short := [it for it in hosts if it.is_reporting and it.host.shortage]:
+        concerns.append(f"{pluralize(len(short), 'host')} short of {short[0].host.shortage}")
+    if silent := [it for it in hosts if not it.is_reporting and it.host.state != HostState.STOPPED]:
+        concerns.append(f"{pluralize(len(silent), 'host')} not heard from")
     if stuck := [it.workload_class.name for it in classes if it.queued and not it.limit]:
         concerns.append(f"jobs of {', '.join(stuck[:3])} cannot start")
     if failing_subscriptions:
-        concerns.append(f"{counted(len(failing_subscriptions), 'subscription')} failing")
-    concerns += storage_health.concerns()
+        concerns.append(f"{pluralize(len(failing_subscriptions), 'subscription')} failing")
+    concerns += storage_health.get_problems()
     if concerns:
         text = "; ".join(concerns)
         return Health.DEGRADED, f"{text[0].upper()}{text[1:]}."
-    if not Watch.objects.filter(read_at__gt=fleet.at - periods.span(periods.SUMMARY)).exists():
+    if not Watch.objects.filter(read_at__gt=fleet.at - periods.to_timedelta(periods.SUMMARY)).exists():
         return Health.UNKNOWN, "Signals are not being read, so no alert could be raised. The logs say why."
     available = sum(it.is_available for it in hosts)
-    return Health.HEALTHY, f"{counted(available, 'host')} available, with no alert and no incident."
+    return Health.HEALTHY, f"{pluralize(available, 'host')} available, with no alert and no incident."

@@ -10,16 +10,16 @@ from django.db.models import Q
 from apps.browser.order import MB
 from apps.capacity.models import Measurement
 from apps.core.models import Event
-from apps.core.wording import counted, duration
+from apps.core.wording import format_duration, pluralize
 from apps.fleet.models import Group, Level
 from apps.incidents import context, periods
-from apps.incidents.counting import ORDINARY_CLOSINGS
+from apps.incidents.counting import NORMAL_CLOSE_REASONS
 from apps.incidents.models import Alert, Incident
 from apps.rollouts.models import Canary
 
-MOST_OF_A_KIND = 200
+MAX_EVENTS_PER_KIND = 200
 """A host that flutters must not bury the story. The event log has the rest."""
-_NOISE = ("class.retention_applied", "measurement.progressed", "measurement.waiting", "host.releases_changed")
+_IGNORED_KINDS = ("class.retention_applied", "measurement.progressed", "measurement.waiting", "host.releases_changed")
 _SENTENCES = {
     "host.starting": "is starting, with {shape}.",
     "host.ready": "is ready.",
@@ -37,10 +37,10 @@ _SENTENCES = {
     "measurement.running": "has begun.",
     "measurement.conclusive": "recommends a limit of {recommended_limit} for {class}.",
 }
-_LEFT_OUT = ("changes", "stages_s")
+_OMITTED_KEYS = ("changes", "stages_s")
 
 
-class Entry(NamedTuple):
+class TimelineEvent(NamedTuple):
     event: int
     at: datetime
     kind: str
@@ -51,7 +51,7 @@ class Entry(NamedTuple):
     figures: dict[str, Any]
 
 
-class Comparable(NamedTuple):
+class BeforeAfterRun(NamedTuple):
     workload_class: str
     when: str
     """`before` or `after`."""
@@ -59,11 +59,11 @@ class Comparable(NamedTuple):
     figures: dict[str, float]
 
 
-def of(incident: Incident) -> list[Entry]:
-    start, classes = incident.opened_at - periods.span(periods.LATELY), incident.affected.all()
+def build_timeline(incident: Incident) -> list[TimelineEvent]:
+    start, classes = incident.opened_at - periods.to_timedelta(periods.RECENT), incident.affected.all()
     within = Q(at__gte=start) & (Q(at__lte=incident.closed_at) if incident.closed_at else Q())
     groups = Group.objects.filter(Q(closed_at=None) | Q(closed_at__gte=start), host=incident.host_id or 0)
-    troubled = groups.exclude(reason__in=ORDINARY_CLOSINGS).order_by("pk").values_list("pk", flat=True)[:1000]
+    troubled = groups.exclude(reason__in=NORMAL_CLOSE_REASONS).order_by("pk").values_list("pk", flat=True)[:1000]
     nearby = Q(host=incident.host_id or 0) | Q(workload_class__in=classes)
     around = incident.figures["subjects"] | {
         # A group's reason can change as it closes, and what the timeline has shown of it must stay.
@@ -74,22 +74,26 @@ def of(incident: Incident) -> list[Entry]:
         "measurement": Measurement.objects.filter(workload_class__in=classes).values_list("pk", flat=True),
         "canary": Canary.objects.filter(workload_class__in=classes).values_list("pk", flat=True),
     }
-    others = context.about(around).filter(within).exclude(kind__in=_NOISE)
+    others = context.get_events_about(around).filter(within).exclude(kind__in=_IGNORED_KINDS)
     others = others.exclude(Q(kind__startswith="group.") & ~Q(kind__in=["group.draining", "group.closed"]))
     own = {family: [incident.pk] for family in ("incident", "response", "recovery")}
     alerts = list(incident.alerts.values_list("pk", flat=True))
-    holds = context.about(incident.figures["subjects"]).filter(data__incident=incident.pk)
+    holds = context.get_events_about(incident.figures["subjects"]).filter(data__incident=incident.pk)
     seen: dict[str, int] = {}
     entries = []
-    for event in (context.about(own | {"alert": alerts}) | holds | others).order_by("at", "pk").iterator():
+    for event in (context.get_events_about(own | {"alert": alerts}) | holds | others).order_by("at", "pk").iterator():
         seen[event.kind] = seen.get(event.kind, 0) + 1
-        if seen[event.kind] <= MOST_OF_A_KIND or event.actor:
+        if seen[event.kind] <= MAX_EVENTS_PER_KIND or event.actor:
             figures = event.data.get("figures") or {}
-            entries.append(Entry(event.pk, event.at, event.kind, _part(event), event.actor, _text(event), figures))
+            entries.append(
+                TimelineEvent(
+                    event.pk, event.at, event.kind, _get_category(event), event.actor, _describe_event(event), figures
+                )
+            )
     return entries
 
 
-def _part(event: Event) -> str:
+def _get_category(event: Event) -> str:
     family = event.kind.partition(".")[0]
     if event.kind == "incident.noted":
         return "note"
@@ -97,12 +101,12 @@ def _part(event: Event) -> str:
         return "recovery"
     if family in ("incident", "response") or "incident" in (event.data.get("reason"), *event.data):
         return "response"
-    if context.is_change(event) or event.kind.endswith((".changed", ".created")) or family == "canary":
+    if context.is_cost_change(event) or event.kind.endswith((".changed", ".created")) or family == "canary":
         return "change"
     return "alert" if family == "alert" else "fleet"
 
 
-def _text(event: Event) -> str:
+def _describe_event(event: Event) -> str:
     data, (family, _, what) = event.data, event.kind.partition(".")
     it = f"{family.replace('_', ' ').capitalize()} {event.subject}"
     match event.kind:
@@ -131,32 +135,33 @@ def _text(event: Event) -> str:
             verdict = f"did not pass. {' '.join(data['faults'])}" if data["faults"] else "passed."
             return f"The {work} of {data['class']} on {data['host']} {verdict}"
     if sentence := _SENTENCES.get(event.kind):
-        return f"{it} {sentence.format_map(defaultdict(str, {name: _plain(own) for name, own in data.items()}))}"
+        return f"{it} {sentence.format_map(defaultdict(str, {name: _format_value(own) for name, own in data.items()}))}"
     if family == "incident":
         return f"{what.capitalize()}. {data['why']}"
     details = [
-        f"{path} from {_plain(to['from'])} to {_plain(to['to'])}" for path, to in data.get("changes", {}).items()
+        f"{path} from {_format_value(to['from'])} to {_format_value(to['to'])}"
+        for path, to in data.get("changes", {}).items()
     ]
     details = [] if what == "created" else details
-    details += [_detail(name, it) for name, it in data.items() if name not in _LEFT_OUT]
+    details += [_format_detail(name, it) for name, it in data.items() if name not in _OMITTED_KEYS]
     return f"{it}: {what.replace('_', ' ')}" + (f" ({'; '.join(details)})." if details else ".")
 
 
-def _detail(name: str, value: Any) -> str:
+def _format_detail(name: str, value: Any) -> str:
     if name.endswith("_bytes") and value is not None:
         name, value = name.removesuffix("_bytes"), f"{value / MB:,.0f} MB"
-    return f"{name.replace('_', ' ')} {_plain(value)}"
+    return f"{name.replace('_', ' ')} {_format_value(value)}"
 
 
-def _plain(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(_plain, value)) or "none"
+        return ", ".join(map(_format_value, value)) or "none"
     if isinstance(value, dict):
-        return ", ".join(f"{name} {_plain(it)}" for name, it in value.items())
+        return ", ".join(f"{name} {_format_value(it)}" for name, it in value.items())
     return "none" if value in (None, "") else str(value)
 
 
-_FIGURES = {
+_FIGURE_FORMATS = {
     "attempts": "{:.0f} attempts",
     "succeeded": "{:.0f} succeeded",
     "running": "{:.0f} running",
@@ -171,44 +176,50 @@ _FIGURES = {
 }
 
 
-def figures_in_words(figures: Mapping[str, float]) -> str:
-    shown = {name: figures[name] for name in _FIGURES if name in figures and (figures[name] or name != "queue_age_s")}
-    return ", ".join(_FIGURES[name].format(duration(it) if name.endswith("_s") else it) for name, it in shown.items())
+def format_figures(figures: Mapping[str, float]) -> str:
+    shown = {
+        name: figures[name] for name in _FIGURE_FORMATS if name in figures and (figures[name] or name != "queue_age_s")
+    }
+    return ", ".join(
+        _FIGURE_FORMATS[name].format(format_duration(it) if name.endswith("_s") else it) for name, it in shown.items()
+    )
 
 
-def comparables(incident: Incident) -> list[Comparable]:
+def get_before_after_runs(incident: Incident) -> list[BeforeAfterRun]:
     """For each class: its own jobs and its measurement from before, and the recovery's from after."""
     found = []
     for workload_class in incident.affected.order_by("name"):
         name = workload_class.name
         before = incident.figures["before"][name]
         if before["jobs"]:
-            found.append(Comparable(name, "before", "its own jobs", before["jobs"]))
+            found.append(BeforeAfterRun(name, "before", "its own jobs", before["jobs"]))
         passed = incident.rounds.filter(workload_class=workload_class, finished_at__isnull=False, faults=[])
         if last := passed.order_by("pk").last():
             found.append(
-                Comparable(name, "after", "its representative job" if last.jobs else "its own jobs", last.figures)
+                BeforeAfterRun(name, "after", "its representative job" if last.jobs else "its own jobs", last.figures)
             )
         if own := incident.figures.get("after", {}).get(name):
-            found.append(Comparable(name, "after", "its own jobs, while recovering", own))
+            found.append(BeforeAfterRun(name, "after", "its own jobs, while recovering", own))
         measured = workload_class.measurements.filter(recommended_limit__isnull=False).order_by("pk")
         after = measured.filter(started_at__gt=incident.opened_at).first()
         for when, it in (("before", measured.filter(pk=before["measurement"]).first()), ("after", after)):
             if it and it.recommended_limit:
-                found.append(Comparable(name, when, str(it).lower(), {"recommended_limit": it.recommended_limit}))
+                found.append(BeforeAfterRun(name, when, str(it).lower(), {"recommended_limit": it.recommended_limit}))
     return sorted(found, key=lambda it: (it.workload_class, it.when != "before"))
 
 
-def facts(incident: Incident) -> dict[str, str]:
+def get_facts(incident: Incident) -> dict[str, str]:
     figures, times = incident.figures, {"Opened": incident.opened_at, "Closed": incident.closed_at}
     found = {
         "State": incident.get_state_display(),
         "Where": incident.where,
         **{name: f"{at:%Y-%m-%d %H:%M:%S} UTC" for name, at in times.items() if at},
-        "Lasted": duration((incident.closed_at - incident.opened_at).total_seconds()) if incident.closed_at else "",
+        "Lasted": format_duration((incident.closed_at - incident.opened_at).total_seconds())
+        if incident.closed_at
+        else "",
         "Opened by": str(incident.opened_by or ""),
         "Authorised by": str(incident.authorised_by or ""),
-        "Returned": counted(incident.returns, "time") if incident.returns else "",
+        "Returned": pluralize(incident.returns, "time") if incident.returns else "",
         "Classes": ", ".join(sorted(it.name for it in incident.affected.all())),
         "Followed a change of": ", ".join(incident.changed),
         "Release": ", ".join(figures["releases"]),

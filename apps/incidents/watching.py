@@ -8,14 +8,14 @@ from django.db import transaction
 from django.db.models.functions import Now
 
 from apps.core import clock, records
-from apps.core.compiled import Question
+from apps.core.compiled import ExistsQuery
 from apps.incidents import alerting, counting, history, periods, responding
-from apps.incidents.levels import Fleet
+from apps.incidents.levels import FleetSnapshot
 from apps.incidents.models import Watch
 
-LOOK_S = min(1, periods.seconds(1 / 4))
-_AFTER_S = periods.seconds(1) - LOOK_S / 2
-IS_DUE = Question(Watch.objects.filter(read_at__lte=Now() - timedelta(seconds=_AFTER_S)))
+POLL_INTERVAL_S = min(1, periods.to_seconds(1 / 4))
+_DUE_AFTER_S = periods.to_seconds(1) - POLL_INTERVAL_S / 2
+IS_DUE = ExistsQuery(Watch.objects.filter(read_at__lte=Now() - timedelta(seconds=_DUE_AFTER_S)))
 _DUE = """
     SELECT *, statement_timestamp() AS now FROM incidents_watch
     WHERE read_at <= statement_timestamp() - make_interval(secs => %s) FOR UPDATE SKIP LOCKED
@@ -25,32 +25,32 @@ _BEGIN = (
 )
 
 
-def begin() -> None:
+def create_watch_row() -> None:
     """Part of a first start."""
-    records.run(_BEGIN)
+    records.execute(_BEGIN)
 
 
 @contextmanager
-def held() -> Iterator[Fleet]:
+def lock() -> Iterator[FleetSnapshot]:
     """For people's actions, which take turns with the automatic ones."""
     with transaction.atomic():
         Watch.objects.select_for_update().get()
-        yield Fleet(clock.now())
+        yield FleetSnapshot(clock.now())
 
 
-def watch() -> None:
-    counting.hand_in_refusals()
+def run_cycle_if_due() -> None:
+    counting.flush_refusal_counts()
     with transaction.atomic():
-        for due in Watch.objects.raw(_DUE, [_AFTER_S]):
-            take_turn(due, Fleet(vars(due)["now"]))
+        for due in Watch.objects.raw(_DUE, [_DUE_AFTER_S]):
+            run_cycle(due, FleetSnapshot(vars(due)["now"]))
 
 
-def take_turn(watch: Watch, fleet: Fleet) -> None:
-    history.read(fleet, watch.read_at)
-    if with_summaries := fleet.at - watch.summed_up_at >= periods.span(periods.SUMMARY - 1 / 2):
-        history.sum_up(watch.summed_up_at, fleet.at)
+def run_cycle(watch: Watch, fleet: FleetSnapshot) -> None:
+    history.store_readings(fleet, watch.read_at)
+    if with_summaries := fleet.at - watch.summed_up_at >= periods.to_timedelta(periods.SUMMARY - 1 / 2):
+        history.store_summaries(watch.summed_up_at, fleet.at)
         watch.summed_up_at = fleet.at
     watch.read_at = fleet.at
     watch.save()
-    alerts = alerting.review(fleet, with_summaries=with_summaries)
+    alerts = alerting.update_alerts(fleet, with_summaries=with_summaries)
     responding.respond(fleet, alerts)

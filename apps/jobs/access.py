@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from apps.jobs.models import Job
 from apps.policies import access
 
-FOR_FEW = "A job's content is for its submitter, its class's owner and admins."
+CONTENT_HIDDEN_MESSAGE = "A job's content is for its submitter, its class's owner and admins."
 
 
 def can_see_content(user: User, job: Job) -> bool:
@@ -19,11 +19,11 @@ def can_cancel(user: User, job: Job) -> bool:
     return can_see_content(user, job) or access.can_operate(user)
 
 
-def require_content(user: User, job: Job) -> None:
-    access.require(can_see_content(user, job), FOR_FEW)
+def require_content_access(user: User, job: Job) -> None:
+    access.require(can_see_content(user, job), CONTENT_HIDDEN_MESSAGE)
 
 
-def without_content(job: Job, note: str = FOR_FEW) -> dict[str, Any]:
+def redact_messages(job: Job, note: str = CONTENT_HIDDEN_MESSAGE) -> dict[str, Any]:
     """The job's `error` and `warnings` with their codes, and a note in place of their words."""
     return {
         "error": job.error and job.error | {"message": note},

@@ -11,7 +11,7 @@ from django.db import IntegrityError, transaction
 from django.utils import timezone
 
 from apps.browser import destinations
-from apps.browser.order import Limits
+from apps.browser.order import JobLimits
 from apps.core import events, lookup, records
 from apps.core.encryption import DataKey
 from apps.core.errors import (
@@ -32,13 +32,13 @@ from apps.jobs.request import JobRequest, Submission, Upload
 from apps.policies import access, approvals
 from apps.policies.models import IsolationPolicy, Profile, Region, Release, Route, WorkloadClass
 
-_LONGEST_KEY = 255
-_OF_THE_PROFILE = re.compile("user-agent|accept-language|sec-ch-ua.*", re.IGNORECASE)
-_TERMS = {"region", "profile", "identity", "timeout_s", "start_within_s", "repeatable"}
-_FORECAST_BY = ("region", "identity", "start_within_s", "not_before")
-_FURTHEST_SCHEDULE = timedelta(days=366)
+_MAX_KEY_LENGTH = 255
+_PROFILE_HEADERS = re.compile("user-agent|accept-language|sec-ch-ua.*", re.IGNORECASE)
+_SCHEDULING_FIELDS = {"region", "profile", "identity", "timeout_s", "start_within_s", "repeatable"}
+_REFUSAL_CACHE_FIELDS = ("region", "identity", "start_within_s", "not_before")
+_MAX_SCHEDULE_AHEAD = timedelta(days=366)
 
-_CLASS = records.Columns(
+_CLASS = records.ModelColumns(
     WorkloadClass,
     "class",
     only=[
@@ -46,10 +46,10 @@ _CLASS = records.Columns(
         *("timeout_s", "max_timeout_s", "changed_limits", "queue_max_jobs", "queue_max_age_s"),
     ],
 )
-_ISOLATION = records.Columns(IsolationPolicy, "isolation")
-_PROFILE = records.Columns(Profile, "profile", only=["id", "name"])
-_REGION = records.Columns(Region, "region")
-_ROUTE = records.Columns(Route, "route")
+_ISOLATION = records.ModelColumns(IsolationPolicy, "isolation")
+_PROFILE = records.ModelColumns(Profile, "profile", only=["id", "name"])
+_REGION = records.ModelColumns(Region, "region")
+_ROUTE = records.ModelColumns(Route, "route")
 _APPROVED = approvals.profiles_sql("class.id", "region.id", Release.objects.active_sql("class.id", "region.id"))
 _POLICY = f"""
     SELECT {_REGION}, {_ROUTE}, ARRAY({_APPROVED}), {_CLASS}, {_ISOLATION}, {_PROFILE}
@@ -61,7 +61,7 @@ _POLICY = f"""
     LEFT JOIN policies_route route ON route.id = class_route.route_id
     WHERE class.name = %s ORDER BY class_route.position
 """
-_JOB = records.Columns(Job, "job", without=["result"])
+_JOB = records.ModelColumns(Job, "job", without=["result"])
 _EARLIER = f"SELECT {_JOB} FROM jobs_job job WHERE submitter_id = %s AND idempotency_key = %s AND idempotency_key <> ''"
 _ENQUEUE = f"""
     changed AS (
@@ -85,35 +85,35 @@ _ENQUEUE = f"""
 """
 
 
-class Way(NamedTuple):
+class RegionRoute(NamedTuple):
     """A class's way out in one region."""
 
     region: Region
     route: Route
-    approved: list[int]
+    approved_profile_ids: list[int]
     """The profiles that are approved there on the active release."""
 
 
-def _policy(class_name: str) -> tuple[WorkloadClass, list[Way]]:
-    found = records.fetch(_POLICY, [class_name]) if lookup.is_storable(class_name) else []
+def _load_policy(class_name: str) -> tuple[WorkloadClass, list[RegionRoute]]:
+    found = records.fetch_all(_POLICY, [class_name]) if lookup.is_storable(class_name) else []
     if not found:
-        raise lookup.unknown(WorkloadClass.objects.all(), class_name, "class")
+        raise lookup.build_unknown_name_error(WorkloadClass.objects.all(), class_name, "class")
     rows = [iter(it) for it in found]
-    ways = [Way(_REGION.read(row), _ROUTE.read(row), next(row)) for row in rows]
+    ways = [RegionRoute(_REGION.read(row), _ROUTE.read(row), next(row)) for row in rows]
     workload_class = _CLASS.read(rows[0])
     workload_class.isolation, workload_class.profile = _ISOLATION.read(rows[0]), _PROFILE.read(rows[0])
     return workload_class, [it for it in ways if it.route.pk]
 
 
-def largest_request_mb() -> int:
+def get_max_request_mb() -> int:
     """The most that any class takes. A body is read before its class is known."""
     changed = WorkloadClass.objects.values_list("changed_limits", flat=True)
-    return max([Limits.request_mb, *(Limits(**limits).request_mb for limits in changed)])
+    return max([JobLimits.request_mb, *(JobLimits(**limits).request_mb for limits in changed)])
 
 
-def check_key(key: str) -> None:
-    if len(key) > _LONGEST_KEY or not key.isprintable():
-        raise Invalid(f"Must be at most {_LONGEST_KEY} printable characters.", "Idempotency-Key")
+def validate_idempotency_key(key: str) -> None:
+    if len(key) > _MAX_KEY_LENGTH or not key.isprintable():
+        raise Invalid(f"Must be at most {_MAX_KEY_LENGTH} printable characters.", "Idempotency-Key")
 
 
 def submit(
@@ -126,21 +126,23 @@ def submit(
     recurring_job: RecurringJob | None = None,
 ) -> Job:
     """Queues the job, or refuses it. With a key that it has seen before, gives the job that it queued then."""
-    workload_class, ways = _policy(upload.class_name)
+    workload_class, ways = _load_policy(upload.class_name)
     access.require(
         access.can_submit(actor, workload_class), f"{actor} may not submit to the class {workload_class}.", "class"
     )
-    submission = job_request.read(upload, workload_class.limits)
-    check_key(idempotency_key)
+    submission = job_request.parse_submission(upload, workload_class.limits)
+    validate_idempotency_key(idempotency_key)
     if idempotency_key and batch_index is not None:
         idempotency_key += f"\t{batch_index}"  # no key that is sent can have a tab
     digest = submission.digest() if idempotency_key else ""
-    if idempotency_key and (earlier := _earlier(actor, idempotency_key, digest)):
+    if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, digest)):
         return earlier
 
     try:
-        with nullcontext() if retry_of else refusals.counted(workload_class.name):
-            with shedding.among((workload_class.pk, *(getattr(submission.request, name) for name in _FORECAST_BY))):
+        with nullcontext() if retry_of else refusals.count_refusals(workload_class.name):
+            with shedding.cache_refusals(
+                (workload_class.pk, *(getattr(submission.request, name) for name in _REFUSAL_CACHE_FIELDS))
+            ):
                 job = _admit(submission.request, workload_class, ways, recurring_job)
             job.submitter, job.idempotency_key = actor, idempotency_key
             job.request_digest = digest and inputs.keyed_digest(digest)
@@ -148,63 +150,63 @@ def submit(
             _enqueue(job, submission)
     except (IntegrityError, Overloaded):
         # The same key, sent at the same moment, got in first.
-        if idempotency_key and (earlier := _earlier(actor, idempotency_key, digest)):
+        if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, digest)):
             return earlier
         raise
     return job
 
 
-def _earlier(actor: User, key: str, digest: str) -> Job | None:
-    job = next((_JOB.read(iter(row)) for row in records.fetch(_EARLIER, [actor.pk, key])), None)
+def _find_by_idempotency_key(actor: User, key: str, digest: str) -> Job | None:
+    job = next((_JOB.read(iter(row)) for row in records.fetch_all(_EARLIER, [actor.pk, key])), None)
     if job and not inputs.digest_matches(job.request_digest, digest):
         raise IdempotencyConflict(f"This key belongs to the job {job}, which differs from this one.", "Idempotency-Key")
     return job
 
 
-class Judged(NamedTuple):
-    way: Way
+class ResolvedRequest(NamedTuple):
+    region_route: RegionRoute
     profile: Profile
     identity: Identity | None
     hosts: list[Host]
 
 
-def judge(request: JobRequest, workload_class: WorkloadClass) -> Judged:
+def check_policy(request: JobRequest, workload_class: WorkloadClass) -> ResolvedRequest:
     """What policy makes of a request. What is missing is refused, never replaced."""
-    return _judge(request, workload_class, _policy(workload_class.name)[1])
+    return _check_policy(request, workload_class, _load_policy(workload_class.name)[1])
 
 
-def _judge(request: JobRequest, workload_class: WorkloadClass, ways: Sequence[Way]) -> Judged:
+def _check_policy(request: JobRequest, workload_class: WorkloadClass, ways: Sequence[RegionRoute]) -> ResolvedRequest:
     if request.timeout_s and request.timeout_s > workload_class.max_timeout_s:
         raise Invalid(f"The limit for a job of this class is {workload_class.max_timeout_s:g} s.", "timeout_s")
-    if request.not_before and request.not_before > timezone.now() + _FURTHEST_SCHEDULE:
-        raise Invalid(f"The limit is {_FURTHEST_SCHEDULE.days} days from now.", "not_before")
-    if mismatch := workload_class.mismatch(has_params=request.params is not None):
+    if request.not_before and request.not_before > timezone.now() + _MAX_SCHEDULE_AHEAD:
+        raise Invalid(f"The limit is {_MAX_SCHEDULE_AHEAD.days} days from now.", "not_before")
+    if mismatch := workload_class.get_function_mismatch(has_params=request.params is not None):
         raise Invalid(mismatch, "params")
-    way = _way(request, workload_class, ways)
+    way = _select_route(request, workload_class, ways)
     region, profile = way.region, workload_class.profile
     if request.profile not in (None, profile.name):
-        profile = lookup.named(Profile.objects.all(), str(request.profile), "profile")
-    identity = _identity(request, workload_class)
+        profile = lookup.get_by_name(Profile.objects.all(), str(request.profile), "profile")
+    identity = _resolve_identity(request, workload_class)
 
-    for header in filter(_OF_THE_PROFILE.fullmatch, request.headers):
+    for header in filter(_PROFILE_HEADERS.fullmatch, request.headers):
         message = "This header is the profile's to set. Name a profile that has it and is approved for the class."
         raise ProfileNotApproved(message, "headers", header)
     rules = way.route.rules()
     for place, url in request.urls:
-        if reason := destinations.refusal(rules, url):
+        if reason := destinations.get_denial_reason(rules, url):
             raise DestinationDenied(reason, *place)
-    if not (eligible := hosts.eligible_in(region, workload_class)):
-        raise NoEligibleHost(eligibility.needs(workload_class, region.name))
-    if profile.pk not in way.approved:
-        raise ProfileNotApproved(approvals.not_approved(profile, workload_class, region), "profile")
-    return Judged(way, profile, identity, eligible)
+    if not (eligible := hosts.get_eligible(region, workload_class)):
+        raise NoEligibleHost(eligibility.format_no_host_message(workload_class, region.name))
+    if profile.pk not in way.approved_profile_ids:
+        raise ProfileNotApproved(approvals.format_not_approved(profile, workload_class, region), "profile")
+    return ResolvedRequest(way, profile, identity, eligible)
 
 
 def _admit(
-    request: JobRequest, workload_class: WorkloadClass, ways: Sequence[Way], recurring_job: RecurringJob | None
+    request: JobRequest, workload_class: WorkloadClass, ways: Sequence[RegionRoute], recurring_job: RecurringJob | None
 ) -> Job:
-    way, profile, identity, eligible = _judge(request, workload_class, ways)
-    if request.webhook and (reason := destinations.refusal(way.route.rules(), request.webhook)):
+    way, profile, identity, eligible = _check_policy(request, workload_class, ways)
+    if request.webhook and (reason := destinations.get_denial_reason(way.route.rules(), request.webhook)):
         raise DestinationDenied(reason, "webhook")
     job = Job(
         workload_class=workload_class,
@@ -216,15 +218,15 @@ def _admit(
         repeatable=request.repeatable,
     )
     due_in_s = max(0, (request.not_before - timezone.now()).total_seconds()) if request.not_before else 0
-    backpressure.check(job, way.route, eligible, _patience_s(request, workload_class), due_in_s)
+    backpressure.check_capacity(job, way.route, eligible, _get_max_wait_s(request, workload_class), due_in_s)
     return job
 
 
-def _patience_s(request: JobRequest, workload_class: WorkloadClass) -> float:
+def _get_max_wait_s(request: JobRequest, workload_class: WorkloadClass) -> float:
     return min(request.start_within_s or workload_class.queue_max_age_s, workload_class.queue_max_age_s)
 
 
-def _way(request: JobRequest, workload_class: WorkloadClass, ways: Sequence[Way]) -> Way:
+def _select_route(request: JobRequest, workload_class: WorkloadClass, ways: Sequence[RegionRoute]) -> RegionRoute:
     for way in ways:
         if request.region in (None, way.region.name):
             return way
@@ -232,12 +234,12 @@ def _way(request: JobRequest, workload_class: WorkloadClass, ways: Sequence[Way]
     raise Invalid(f"The class {workload_class} has no route in that region. It runs in: {regions}.", "region")
 
 
-def _identity(request: JobRequest, workload_class: WorkloadClass) -> Identity | None:
+def _resolve_identity(request: JobRequest, workload_class: WorkloadClass) -> Identity | None:
     if request.identity is None:
         if request.secret_names:
             raise Invalid("A step fills in a secret, so the job needs the identity that has it.", "identity")
         return None
-    identity = lookup.named(Identity.objects.all(), request.identity, "identity")
+    identity = lookup.get_by_name(Identity.objects.all(), request.identity, "identity")
     access.require(
         identity.workload_class_id == workload_class.pk,
         f"The identity {identity} does not belong to the class {workload_class}.",
@@ -267,20 +269,20 @@ def _enqueue(job: Job, submission: Submission) -> None:
         "timeout_s": job.timeout_s,
         "repeatable": job.repeatable,
         "not_before": request.not_before,
-        "patience": timedelta(seconds=_patience_s(request, job.workload_class)),
+        "patience": timedelta(seconds=_get_max_wait_s(request, job.workload_class)),
         **encrypted.columns,
-        "terms": records.stored(JobInput, "terms", encrypted.columns["terms"]),
+        "terms": records.to_db_value(JobInput, "terms", encrypted.columns["terms"]),
     }
     told = {"submitter": job.submitter.username, "class": job.workload_class.name}
     with transaction.atomic():
         # The lock makes the count exact, and makes the order of `queued_at` the order of the commits.
-        locked = backpressure.lock(job.workload_class_id)
+        locked = backpressure.lock_class(job.workload_class_id)
         job.is_behind = queue.is_behind(job.identity_id, request.not_before)
         values |= {"max_jobs": locked.queue_max_jobs, "is_behind": job.is_behind}
         # Under the lock, which a key rotation waits for, so that it misses no input that has the previous key.
         values["wrapped_key"] = encrypted.key.wrap(inputs.KEY)
-        if not (queued := events.log_change(_ENQUEUE, values, "job.queued", job.pk, told, wake=True)):
-            raise backpressure.full(locked, 1)
+        if not (queued := events.record_with_change(_ENQUEUE, values, "job.queued", job.pk, told, wake=True)):
+            raise backpressure.build_queue_full_error(locked, 1)
         _store_assets([job], encrypted)
     _, job.created_at, job.queued_at, job.due_at, job.start_by = queued
     job._state.adding = False
@@ -296,7 +298,7 @@ class _EncryptedInput(NamedTuple):
 def _encrypt(submission: Submission) -> _EncryptedInput:
     request, bundle = submission.request, submission.bundle
     plain = inputs.PlainInput(submission.work(), bundle.html if bundle else None, request.webhook)
-    terms = request.model_dump(exclude_unset=True, include=_TERMS)
+    terms = request.model_dump(exclude_unset=True, include=_SCHEDULING_FIELDS)
     assets = [inputs.asset_columns(plain.key, name, data) for name, data in bundle.assets.items()] if bundle else []
     return _EncryptedInput(plain.key, plain.columns() | {"terms": terms, "acts": submission.acts}, assets)
 
@@ -312,7 +314,7 @@ def store_inputs(jobs: Sequence[Job], submission: Submission) -> None:
         return
     encrypted = _encrypt(submission)
     # A key rotation waits for this lock. The jobs' foreign key would take it anyway, at the commit.
-    records.run("SELECT FROM policies_workloadclass WHERE id = %s FOR KEY SHARE", [jobs[0].workload_class_id])
+    records.execute("SELECT FROM policies_workloadclass WHERE id = %s FOR KEY SHARE", [jobs[0].workload_class_id])
     wrapped_key = encrypted.key.wrap(inputs.KEY)
     JobInput.objects.bulk_create(JobInput(job=job, wrapped_key=wrapped_key, **encrypted.columns) for job in jobs)
     _store_assets(jobs, encrypted)

@@ -8,50 +8,52 @@ from django.core.files.base import File
 from django.core.files.storage import default_storage
 
 from apps.browser.artifact_files import open_content
-from apps.browser.outcome import FAILURE_CAPTURE, Capture, Outcome
+from apps.browser.outcome import FAILURE_CAPTURE, AttemptOutcome, Capture
 from apps.core import deletions
-from apps.jobs.models import Artifact, Attempt, Purpose
+from apps.jobs.models import Artifact, ArtifactPurpose, Attempt
 
-_BATCH = 200
+_BATCH_SIZE = 200
 
 
-def _key(attempt: Attempt, index: int) -> str:
+def _build_key(attempt: Attempt, index: int) -> str:
     """Follows from the attempt alone, so the files of a worker that died before its commit can be found."""
     job = attempt.job_id.hex
     return f"{job[:2]}/{job}-{attempt.number}-{index}"
 
 
-def _purpose(capture: Capture) -> Purpose:
+def _get_purpose(capture: Capture) -> ArtifactPurpose:
     if capture.is_output:
-        return Purpose.OUTPUT
-    return Purpose.DIAGNOSTIC if capture.is_diagnostic or capture.name == FAILURE_CAPTURE else Purpose.STEP
+        return ArtifactPurpose.OUTPUT
+    return (
+        ArtifactPurpose.DIAGNOSTIC if capture.is_diagnostic or capture.name == FAILURE_CAPTURE else ArtifactPurpose.STEP
+    )
 
 
-def store(attempt: Attempt, outcome: Outcome) -> Sequence[Artifact]:
+def save_files(attempt: Attempt, outcome: AttemptOutcome) -> Sequence[Artifact]:
     """Writes the files, and gives their rows, unsaved."""
     return [
         Artifact(
             job_id=attempt.job_id,
             name=capture.name,
-            purpose=_purpose(capture),
+            purpose=_get_purpose(capture),
             content_type=capture.content_type,
             bytes=len(capture.data),
-            key=default_storage.save(_key(attempt, index), File(open_content(capture.data))),
+            key=default_storage.save(_build_key(attempt, index), File(open_content(capture.data))),
         )
         for index, capture in enumerate(outcome.captures)
     ]
 
 
-def remove_strays() -> bool:
+def delete_stray_files() -> bool:
     """Removes the files of attempts that were lost or repeated, and says whether more are left."""
     # Until its slot is back, the attempt's worker may still be writing.
-    due = list(Attempt.objects.filter(has_stray_files=True, lease__released_at__isnull=False)[:_BATCH])
+    due = list(Attempt.objects.filter(has_stray_files=True, lease__released_at__isnull=False)[:_BATCH_SIZE])
     for attempt in due:
-        keys = (_key(attempt, index) for index in itertools.count())
+        keys = (_build_key(attempt, index) for index in itertools.count())
         deletions.enqueue(itertools.takewhile(default_storage.exists, keys))
         Attempt.objects.filter(pk=attempt.pk).update(has_stray_files=False)
     deletions.delete_due()
-    return len(due) == _BATCH
+    return len(due) == _BATCH_SIZE
 
 
 def open_file(artifact: Artifact) -> IO[bytes]:

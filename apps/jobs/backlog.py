@@ -4,7 +4,7 @@ from apps.core import records
 from apps.jobs.forecast import Backlog
 from apps.jobs.models import Job
 
-MOST_SCHEDULED = 1000
+MAX_SCHEDULED = 1000
 """With this many jobs that are not due yet, those that are due are counted instead."""
 
 QUEUED = "(SELECT coalesce(sum(jobs), 0) FROM jobs_tally WHERE class_id = %(class)s)"
@@ -24,12 +24,12 @@ _LESS_THE_SCHEDULED = f"""
     WITH tally AS ({_TALLY}), scheduled AS (
         (SELECT 0 AS identity_id {_SCHEDULED}
          AND workload_class_id = %(class)s AND NOT is_behind AND identity_id IS NULL
-         ORDER BY queued_at LIMIT {MOST_SCHEDULED})
+         ORDER BY queued_at LIMIT {MAX_SCHEDULED})
         UNION ALL
         SELECT line.identity_id FROM (SELECT DISTINCT identity_id FROM tally WHERE identity_id <> 0) line, LATERAL (
             SELECT {_SCHEDULED} AND identity_id = line.identity_id
-            ORDER BY finished_at, queued_at LIMIT {MOST_SCHEDULED}) later
-        LIMIT {MOST_SCHEDULED}
+            ORDER BY finished_at, queued_at LIMIT {MAX_SCHEDULED}) later
+        LIMIT {MAX_SCHEDULED}
     ), due AS (SELECT * FROM tally UNION ALL SELECT identity_id, -1 FROM scheduled)
     SELECT (SELECT count(*) FROM scheduled), {_BACKLOG}
 """
@@ -49,21 +49,23 @@ _FIRST_DUE = f"""
 """
 
 
-def _scope(job: Job) -> dict[str, int | None]:
+def _build_params(job: Job) -> dict[str, int | None]:
     return {"class": job.workload_class_id, "region": job.region_id, "identity": job.identity_id}
 
 
-def at_most(job: Job) -> tuple[int, Backlog]:
+def get_upper_bound(job: Job) -> tuple[int, Backlog]:
     """For a new job: its class's queued jobs, and what would be ahead of it if all of them were due."""
-    [(queued, *ahead)] = records.fetch(_IF_ALL_WERE_DUE, _scope(job))
+    [(queued, *ahead)] = records.fetch_all(_IF_ALL_WERE_DUE, _build_params(job))
     return queued, Backlog(*ahead)
 
 
-def exactly(job: Job) -> Backlog:
-    [(scheduled, *ahead)] = records.fetch(_LESS_THE_SCHEDULED, _scope(job))
-    return Backlog(*ahead) if scheduled < MOST_SCHEDULED else Backlog(*records.fetch(_COUNTED, _scope(job))[0])
+def count_due(job: Job) -> Backlog:
+    [(scheduled, *ahead)] = records.fetch_all(_LESS_THE_SCHEDULED, _build_params(job))
+    return (
+        Backlog(*ahead) if scheduled < MAX_SCHEDULED else Backlog(*records.fetch_all(_COUNTED, _build_params(job))[0])
+    )
 
 
-def first_due_in_s(class_id: int) -> float:
-    [(in_s,)] = records.fetch(_FIRST_DUE, {"class": class_id})
+def get_first_due_in_s(class_id: int) -> float:
+    [(in_s,)] = records.fetch_all(_FIRST_DUE, {"class": class_id})
     return max(0.0, float(in_s or 0))

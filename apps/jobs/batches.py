@@ -11,27 +11,27 @@ from apps.jobs.inline_html import split_html
 from apps.jobs.models import Job
 from apps.jobs.request import Upload
 
-MOST = 1000
+MAX_JOBS = 1000
 
 
 def submit(actor: User, jobs: Any, *, idempotency_key: str = "") -> list[Job | Refusal]:
     if not isinstance(jobs, list):
         raise Invalid('A batch is a JSON list of jobs, such as [{"url": "https://example.com"}].')
-    if len(jobs) > MOST:
-        raise TooLarge(f"{len(jobs)} jobs are past the limit of {MOST} in a batch.")
-    admission.check_key(idempotency_key)
+    if len(jobs) > MAX_JOBS:
+        raise TooLarge(f"{len(jobs)} jobs are past the limit of {MAX_JOBS} in a batch.")
+    admission.validate_idempotency_key(idempotency_key)
     answers: list[Job | Refusal] = []
     for index, job in enumerate(jobs):
         try:
             fields, html = split_html(job)
-            upload = Upload(fields, _size(fields) + len(html or b""), html)
+            upload = Upload(fields, _get_json_size(fields) + len(html or b""), html)
             answers.append(admission.submit(actor, upload, idempotency_key=idempotency_key, batch_index=index))
         except Refusal as refusal:
             answers.append(refusal)
     return answers
 
 
-def _size(fields: Any) -> int:
+def _get_json_size(fields: Any) -> int:
     try:
         return len(json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass"))
     except RecursionError:

@@ -9,7 +9,7 @@ from apps.jobs.models import Attempt, Lease
 from apps.policies.models import Route
 
 
-def is_reached(route: Route) -> bool:
+def is_route_at_ceiling(route: Route) -> bool:
     """Exact only while the route's row is locked."""
     if (
         route.max_jobs is not None
@@ -17,15 +17,15 @@ def is_reached(route: Route) -> bool:
         >= route.max_jobs
     ):
         return True
-    return starts_left(route) == 0
+    return count_starts_left(route) == 0
 
 
-def class_is_at(class_id: int, ceiling: int | None) -> bool:
+def is_class_at_ceiling(class_id: int, ceiling: int | None) -> bool:
     """Exact only under the lock on the class's ceiling."""
     return ceiling is not None and Lease.objects.filter(ended_at=None, attempt__counts_for=class_id).count() >= ceiling
 
 
-def starts_left(route: Route) -> float:
+def count_starts_left(route: Route) -> float:
     if route.max_starts_per_minute is None:
         return math.inf
     starts = Attempt.objects.filter(route=route, started_at__gt=Now() - timedelta(minutes=1))

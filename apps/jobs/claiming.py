@@ -14,52 +14,52 @@ from apps.browser.outcome import ErrorKind, Failure, JobFailed
 from apps.core import events, locks, records
 from apps.core.states import Mode
 from apps.fleet import allowances, groups
-from apps.fleet.models import PROVEN, SILENCE, Group, Host
+from apps.fleet.models import HEARTBEAT_TIMEOUT, OPERATIONAL_STATES, Group, Host
 from apps.jobs import ceilings, ending, placement, queue, starting
 from apps.jobs.models import Job
-from apps.jobs.queue import Queue
+from apps.jobs.queue import JobQueue
 from apps.jobs.starting import Claim
-from apps.jobs.terms import Terms
+from apps.jobs.terms import ClaimLimits
 from apps.policies.models import ClassRoute, IsolationPolicy, Region, Route, WorkloadClass
 
 _NO_ROUTE = Failure(ErrorKind.POLICY, "route_missing", "The job's class no longer has a route in the job's region.")
 
 
-class _LookAgain(Exception):
+class _StaleSnapshot(Exception):
     """The snapshot is out of date. What the claim has written so far stands."""
 
 
-class TooSoon(Exception):
+class StartTooSoon(Exception):
     """A job could start, but the host's last start was too recent."""
 
     def __init__(self, wait_s: float) -> None:
         self.wait_s = wait_s
 
 
-def claim(group: Group, *, is_crowded: bool = False) -> Claim | None:
+def claim_job(group: Group, *, is_crowded: bool = False) -> Claim | None:
     """Starts an attempt in the group, if the host's next slot is for it. `group` comes with its host."""
-    source = queue.of_region(group.host.region_id, lacks_sandbox=group.sandboxed is False)
+    source = queue.for_region(group.host.region_id, lacks_sandbox=group.sandboxed is False)
     return _claim_from(source, group, is_trial=False, is_crowded=is_crowded)
 
 
-def claim_trial(group: Group) -> Claim | None:
+def claim_trial_job(group: Group) -> Claim | None:
     """Starts one of the host's trial jobs. They ignore pauses and ceilings, but never a shortage."""
-    return _claim_from(queue.of_trials(group.host_id, group.reservation_id), group, is_trial=True)
+    return _claim_from(queue.for_trials(group.host_id, group.reservation_id), group, is_trial=True)
 
 
-def _claim_from(source: Queue, group: Group, *, is_trial: bool, is_crowded: bool = False) -> Claim | None:
-    while heads := source.firsts():
+def _claim_from(source: JobQueue, group: Group, *, is_trial: bool, is_crowded: bool = False) -> Claim | None:
+    while heads := source.get_waiting_since():
         asked_at = time.monotonic()
         try:
             # No exception may leave the transaction: a rollback makes psycopg forget its prepared statements.
             with transaction.atomic():
                 try:
                     return _claim_one(source, group, heads, asked_at, is_trial=is_trial, is_crowded=is_crowded)
-                except _LookAgain:
+                except _StaleSnapshot:
                     continue
-                except TooSoon as early:
+                except StartTooSoon as early:
                     wait_s = early.wait_s
-            raise TooSoon(wait_s)
+            raise StartTooSoon(wait_s)
         except IntegrityError as error:
             # Another host leased the identity, for a job that fell due between its look and ours.
             if "one_lease_per_identity" not in str(error):
@@ -67,14 +67,14 @@ def _claim_from(source: Queue, group: Group, *, is_trial: bool, is_crowded: bool
     return None
 
 
-class _Slot(NamedTuple):
+class _RunningJob(NamedTuple):
     group_id: int
     class_id: int
     release_id: int
     age_s: float
 
 
-_HOST = records.Columns(Host, "host")
+_HOST = records.ModelColumns(Host, "host")
 _LOCK_HOST = f"SELECT {_HOST}, statement_timestamp() FROM fleet_host host WHERE id = %s FOR NO KEY UPDATE"
 # A group that has missed heartbeats is passed over well before it is given up, or it would hold up the others.
 _GROUPS = """
@@ -88,12 +88,12 @@ _GROUPS = """
             FROM jobs_lease lease WHERE group_id = fleet_group.id AND released_at IS NULL)
     FROM fleet_group WHERE host_id = %(host)s AND state <> 'closed' ORDER BY id
 """
-_CLASS_ROUTE = records.Columns(ClassRoute, "class_route")
-_ROUTE = records.Columns(Route, "route")
-_REGION = records.Columns(Region, "region")
-_CLASS = records.Columns(WorkloadClass, "class", without=["representative"])
-_ISOLATION = records.Columns(IsolationPolicy, "isolation")
-_OWNER = records.Columns(User, "owner", only=["id", "username"])
+_CLASS_ROUTE = records.ModelColumns(ClassRoute, "class_route")
+_ROUTE = records.ModelColumns(Route, "route")
+_REGION = records.ModelColumns(Region, "region")
+_CLASS = records.ModelColumns(WorkloadClass, "class", without=["representative"])
+_ISOLATION = records.ModelColumns(IsolationPolicy, "isolation")
+_OWNER = records.ModelColumns(User, "owner", only=["id", "username"])
 _CLASS_ROUTES = f"""
     SELECT {_CLASS_ROUTE}, {_ROUTE}, {_REGION}, {_CLASS}, {_ISOLATION}, {_OWNER}
     FROM policies_classroute class_route
@@ -108,23 +108,27 @@ _CLASS_ROUTES = f"""
 
 def _lock_host(group: Group) -> tuple[Host, datetime]:
     """Every claim on a host passes this lock, so its slots stay as they are until the commit."""
-    (row,) = map(iter, records.fetch(_LOCK_HOST, [group.host_id]))
+    (row,) = map(iter, records.fetch_all(_LOCK_HOST, [group.host_id]))
     return _HOST.read(row), next(row)
 
 
-def _slots_and_openings(asking: Group) -> tuple[list[_Slot], list[placement.Opening]]:
-    params = {"host": asking.host_id, "held": asking.reservation_id or 0, "silence_s": SILENCE.total_seconds() / 3}
+def _load_groups(asking: Group) -> tuple[list[_RunningJob], list[placement.AvailableGroup]]:
+    params = {
+        "host": asking.host_id,
+        "held": asking.reservation_id or 0,
+        "silence_s": HEARTBEAT_TIMEOUT.total_seconds() / 3,
+    }
     slots, openings = [], []
-    for group_id, release_id, pool, sandboxed, is_answering, taken in records.fetch(_GROUPS, params):
-        slots += [_Slot(group_id, class_id, release_id, age_s) for class_id, age_s in taken or ()]
+    for group_id, release_id, pool, sandboxed, is_answering, taken in records.fetch_all(_GROUPS, params):
+        slots += [_RunningJob(group_id, class_id, release_id, age_s) for class_id, age_s in taken or ()]
         if is_answering:
-            openings.append(placement.Opening(group_id, release_id, pool, sandboxed))
+            openings.append(placement.AvailableGroup(group_id, release_id, pool, sandboxed))
     return slots, openings
 
 
-def _class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassRoute]:
+def _load_class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassRoute]:
     found = {}
-    for row in map(iter, records.fetch(_CLASS_ROUTES, [host.region_id, list(class_ids)])):
+    for row in map(iter, records.fetch_all(_CLASS_ROUTES, [host.region_id, list(class_ids)])):
         class_route = _CLASS_ROUTE.read(row)
         class_route.route, class_route.region = _ROUTE.read(row), _REGION.read(row)
         class_route.workload_class = _CLASS.read(row)
@@ -134,72 +138,74 @@ def _class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassRoute]
 
 
 def _claim_one(
-    source: Queue, group: Group, heads: Mapping[int, datetime], asked_at: float, *, is_trial: bool, is_crowded: bool
+    source: JobQueue, group: Group, heads: Mapping[int, datetime], asked_at: float, *, is_trial: bool, is_crowded: bool
 ) -> Claim | None:
     host, now = _lock_host(group)
-    if host.shortage or not (is_trial or (host.state in PROVEN and host.mode == Mode.SERVING)):
+    if host.shortage or not (is_trial or (host.state in OPERATIONAL_STATES and host.mode == Mode.SERVING)):
         return None
     # Many hosts see each job, and those that come second can stop here. It hides a job for a moment that this host
     # may not take after all, which is harmless only while the others poll.
-    if is_crowded and not any(map(source.take, heads)):
+    if is_crowded and not any(map(source.lock_next, heads)):
         return None
-    slots, openings = _slots_and_openings(group)
-    terms = Terms(host, group, allowances.read(host.region_id), is_trial)
-    taken = [terms.price(slot.class_id, slot.release_id, slot.group_id) for slot in slots]
+    slots, openings = _load_groups(group)
+    terms = ClaimLimits(host, group, allowances.load(host.region_id), is_trial)
+    taken = [terms.build_used_slot(slot.class_id, slot.release_id, slot.group_id) for slot in slots]
     if placement.is_full(taken):
         return None
     since_last_s = min((max(0, slot.age_s) for slot in slots), default=math.inf)
     if since_last_s < host.start_interval_s:
-        raise TooSoon(host.start_interval_s - since_last_s)
-    class_routes = _class_routes(heads, host)
+        raise StartTooSoon(host.start_interval_s - since_last_s)
+    class_routes = _load_class_routes(heads, host)
     for class_id in heads.keys() - class_routes.keys():
-        if job := source.take(class_id):
+        if job := source.lock_next(class_id):
             ending.fail_queued(job, _NO_ROUTE)
-            raise _LookAgain
+            raise _StaleSnapshot
 
     contenders = {
         class_id: contender
         for class_id, class_route in class_routes.items()
-        if (contender := terms.contender(class_route, heads[class_id]))
+        if (contender := terms.build_waiting_class(class_route, heads[class_id]))
     }
-    if all(it.is_held_back for it in contenders.values()):
+    if all(it.is_at_ceiling for it in contenders.values()):
         return None
     size, rivals = host.provisional_limit, list(contenders.values())
-    shares = placement.Shares.read(host.shares).brought_to(
-        now.timestamp(), rivals, placement.slots_by_class(taken, size)
+    shares = placement.FairShares.from_json(host.shares).advance_to(
+        now.timestamp(), rivals, placement.count_slots_by_class(taken, size)
     )
-    for class_id, group_id in placement.rank(rivals, openings, taken, shares, size, asking=group.pk):
+    for class_id, group_id in placement.rank(rivals, openings, taken, shares, size, claiming_group_id=group.pk):
         if group_id != group.pk:
-            events.wake_hosts("group.wanted", group_id)
+            events.notify_hosts("group.wanted", group_id)
             return None
-        if job := source.take(class_id):
-            if terms.leaves(job):
+        if job := source.lock_next(class_id):
+            if terms.should_canary_skip(job):
                 continue
-            claimed = _start(job, group, class_routes[class_id], contenders[class_id].ceiling, asked_at)
+            claimed = _start_within_ceilings(job, group, class_routes[class_id], contenders[class_id].ceiling, asked_at)
             if len(rivals) > 1 or host.shares:
-                taken.append(terms.price(class_id, group.release_id, group.pk))
-                after = replace(shares, running=placement.slots_by_class(taken, size))
-                Host.objects.filter(pk=host.pk).update(shares=after.stored() if len(rivals) > 1 else {})
+                taken.append(terms.build_used_slot(class_id, group.release_id, group.pk))
+                after = replace(shares, running=placement.count_slots_by_class(taken, size))
+                Host.objects.filter(pk=host.pk).update(shares=after.to_json() if len(rivals) > 1 else {})
             return claimed
     return None
 
 
-def _start(job: Job, group: Group, class_route: ClassRoute, ceiling: int | None, asked_at: float) -> Claim:
+def _start_within_ceilings(
+    job: Job, group: Group, class_route: ClassRoute, ceiling: int | None, asked_at: float
+) -> Claim:
     job.workload_class, job.region = class_route.workload_class, class_route.region
     route = class_route.route
     # Other hosts count against the same ceilings. A claim locks one class and then one route, so none can deadlock.
     if ceiling:
-        locks.hold(f"ceiling of class {job.workload_class_id}")
-        if ceilings.class_is_at(job.workload_class_id, ceiling):
-            raise _LookAgain
+        locks.acquire(f"ceiling of class {job.workload_class_id}")
+        if ceilings.is_class_at_ceiling(job.workload_class_id, ceiling):
+            raise _StaleSnapshot
     is_counted = route.has_ceiling and not job.trial_host_id
-    if is_counted and ceilings.is_reached(Route.objects.select_for_update(no_key=True).get(pk=route.pk)):
-        raise _LookAgain
+    if is_counted and ceilings.is_route_at_ceiling(Route.objects.select_for_update(no_key=True).get(pk=route.pk)):
+        raise _StaleSnapshot
     try:
         claimed = starting.start(job, group, route, asked_at, has_ceiling=bool(ceiling) or is_counted)
     except JobFailed as refused:
         ending.fail_queued(job, refused.failure)
-        raise _LookAgain from None
+        raise _StaleSnapshot from None
     if not group.pool:
         groups.drain(group, "used")
     return claimed

@@ -13,13 +13,13 @@ from apps.core.errors import Conflict, NotFound
 from apps.core.outages import OutageLog
 from apps.core.states import Mode
 from apps.fleet import groups
-from apps.fleet.models import SILENCE, Group, GroupState, Host, HostState
+from apps.fleet.models import HEARTBEAT_TIMEOUT, Group, GroupState, Host, HostState
 from apps.jobs import finishing, minding
 from apps.jobs.models import Job, JobState, Lease
 from apps.policies import access, audit
 from apps.policies.models import WorkloadClass
 
-Target = WorkloadClass | Host | Group
+ControlTarget = WorkloadClass | Host | Group
 
 
 class Control(StrEnum):
@@ -29,13 +29,13 @@ class Control(StrEnum):
     RETIRE = "retire"
 
 
-_LEADS_TO = {
+_RESULTING_MODE = {
     Control.PAUSE: Mode.PAUSED,
     Control.RESUME: Mode.SERVING,
     Control.DRAIN: Mode.DRAINING,
     Control.RETIRE: Mode.RETIRED,
 }
-EFFECTS: dict[type[Target], dict[Control, str]] = {
+EFFECTS: dict[type[ControlTarget], dict[Control, str]] = {
     WorkloadClass: {
         Control.PAUSE: "It refuses new jobs and starts none. Its queued jobs wait, and expire when their time is up.",
         Control.RESUME: "It takes new jobs, and starts those that are queued.",
@@ -54,113 +54,117 @@ EFFECTS: dict[type[Target], dict[Control, str]] = {
     },
 }
 """The controls that each kind of target has."""
-_LEAVING = (GroupState.DRAINING, GroupState.CLOSING, GroupState.CLOSED)
-_GONE = Q(host__state__in=[HostState.STOPPED, HostState.LOST])
-WRITTEN_OFF = "host_retired"
-_LOOK_S = 0.5
+_SHUTDOWN_STATES = (GroupState.DRAINING, GroupState.CLOSING, GroupState.CLOSED)
+_HOST_IS_DOWN = Q(host__state__in=[HostState.STOPPED, HostState.LOST])
+HOST_RETIRED_REASON = "host_retired"
+_POLL_INTERVAL_S = 0.5
 
 
-def kind_of(target: Target) -> str:
+def get_kind(target: ControlTarget) -> str:
     return str(target._meta.verbose_name)
 
 
-def name_of(target: Target) -> str:
+def get_name(target: ControlTarget) -> str:
     return str(target.pk) if isinstance(target, Group) else target.name
 
 
-def the(target: Target) -> str:
-    return f"the {kind_of(target)} {name_of(target)}"
+def describe(target: ControlTarget) -> str:
+    return f"the {get_kind(target)} {get_name(target)}"
 
 
-def mode_of(target: Target) -> Mode:
-    return Mode.DRAINING if isinstance(target, Group) and target.state in _LEAVING else Mode(target.mode)
+def get_mode(target: ControlTarget) -> Mode:
+    return Mode.DRAINING if isinstance(target, Group) and target.state in _SHUTDOWN_STATES else Mode(target.mode)
 
 
-def can_control(user: User, target: Target) -> bool:
+def can_control(user: User, target: ControlTarget) -> bool:
     return access.can_operate(user) or (isinstance(target, WorkloadClass) and access.can_manage(user, target))
 
 
-def require_right(user: User, target: Target, control: Control) -> None:
+def require_permission(user: User, target: ControlTarget, control: Control) -> None:
     who = "its owner, an operator" if isinstance(target, WorkloadClass) else "an operator"
-    access.require(can_control(user, target), f"Only {who} or an admin can {control} {the(target)}.")
+    access.require(can_control(user, target), f"Only {who} or an admin can {control} {describe(target)}.")
 
 
-def _obstacle(target: Target, control: Control) -> str | None:
-    if isinstance(target, Group) and target.state in _LEAVING and control != Control.DRAIN:
-        return f"Cannot {control} {the(target)}: it is {target.state}, and that is final."
+def _get_conflict(target: ControlTarget, control: Control) -> str | None:
+    if isinstance(target, Group) and target.state in _SHUTDOWN_STATES and control != Control.DRAIN:
+        return f"Cannot {control} {describe(target)}: it is {target.state}, and that is final."
     if target.mode == Mode.RETIRED and control == Control.PAUSE:
-        return f"Cannot pause {the(target)}: it is retired. Resume it first."
+        return f"Cannot pause {describe(target)}: it is retired. Resume it first."
     return None
 
 
-def _is_done(target: Target, control: Control) -> bool:
-    return mode_of(target) == _LEADS_TO[control] or (target.mode == Mode.RETIRED and control == Control.DRAIN)
+def _is_applied(target: ControlTarget, control: Control) -> bool:
+    return get_mode(target) == _RESULTING_MODE[control] or (target.mode == Mode.RETIRED and control == Control.DRAIN)
 
 
-def offered(user: User, target: Target) -> list[Control]:
+def get_available(user: User, target: ControlTarget) -> list[Control]:
     """Those that the user may use, and that would change something."""
-    useful = [it for it in EFFECTS[type(target)] if not _obstacle(target, it) and not _is_done(target, it)]
+    useful = [it for it in EFFECTS[type(target)] if not _get_conflict(target, it) and not _is_applied(target, it)]
     return useful if useful and can_control(user, target) else []
 
 
-def apply(actor: User, target: Target, control: Control, reason: str = "") -> bool:
+def apply(actor: User, target: ControlTarget, control: Control, reason: str = "") -> bool:
     """Brings `target` up to date. False if it was so already."""
-    changed = _change(actor, target, control, reason)
+    changed = _change_mode(actor, target, control, reason)
     if isinstance(target, Host) and control == Control.RETIRE:
         # The fleet's last host has nobody left to take it for lost.
-        _write_off(groups.open_on(target).filter(_GONE | Q(host__heartbeat_at__lte=Now() - SILENCE)))
+        _close_orphaned_groups(
+            groups.open_on(target).filter(_HOST_IS_DOWN | Q(host__heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT))
+        )
     target.refresh_from_db()
     return changed
 
 
 @transaction.atomic
-def _change(actor: User, target: Target, control: Control, reason: str) -> bool:
+def _change_mode(actor: User, target: ControlTarget, control: Control, reason: str) -> bool:
     if isinstance(target, WorkloadClass):
-        locks.hold("policy")  # a save of policy writes the whole row, and would put back the mode that it had read
+        locks.acquire("policy")  # a save of policy writes the whole row, and would put back the mode that it had read
     stored: QuerySet = type(target)._default_manager.filter(pk=target.pk)
     if (row := stored.select_for_update(no_key=True).first()) is None:
-        raise NotFound(f"Cannot {control} {the(target)}: it has been deleted.")
-    require_right(actor, row, control)
-    reason = audit.checked_reason(reason)
-    if obstacle := _obstacle(row, control):
+        raise NotFound(f"Cannot {control} {describe(target)}: it has been deleted.")
+    require_permission(actor, row, control)
+    reason = audit.clean_reason(reason)
+    if obstacle := _get_conflict(row, control):
         raise Conflict(obstacle)
-    if _is_done(row, control):
+    if _is_applied(row, control):
         return False
     if isinstance(row, Group) and control == Control.DRAIN:
         audit.log("group.drain_requested", row.pk, actor, reason)
-        groups.abandon(row, "operator")
+        groups.close_if_pending(row, "operator")
         groups.drain(row, "operator")
     else:
-        stored.update(mode=_LEADS_TO[control])
-        what = "resumed" if control == Control.RESUME else _LEADS_TO[control]
-        audit.log(f"{kind_of(row)}.{what}", name_of(row), actor, reason, was=row.mode)
+        stored.update(mode=_RESULTING_MODE[control])
+        what = "resumed" if control == Control.RESUME else _RESULTING_MODE[control]
+        audit.log(f"{get_kind(row)}.{what}", get_name(row), actor, reason, was=row.mode)
     return True
 
 
-def clear_retired() -> None:
+def close_groups_of_retired_hosts() -> None:
     """For hosts that were lost after they had been retired."""
-    _write_off(Group.objects.exclude(state=GroupState.CLOSED).filter(_GONE, host__mode=Mode.RETIRED))
+    _close_orphaned_groups(
+        Group.objects.exclude(state=GroupState.CLOSED).filter(_HOST_IS_DOWN, host__mode=Mode.RETIRED)
+    )
 
 
-def _write_off(unwatched: QuerySet[Group]) -> None:
+def _close_orphaned_groups(unwatched: QuerySet[Group]) -> None:
     """Closes groups that no agent will close. A worker that has outlived its agent is left to finish its jobs."""
     held = Lease.objects.filter(ended_at=None, expires_at__gt=Now())
-    for group in unwatched.filter(heartbeat_at__lte=Now() - SILENCE).exclude(pk__in=held.values("group")):
-        finishing.close_group(group, WRITTEN_OFF)
+    for group in unwatched.filter(heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT).exclude(pk__in=held.values("group")):
+        finishing.close_group(group, HOST_RETIRED_REASON)
 
 
 def _jobs_of(workload_class: WorkloadClass) -> QuerySet[Job]:
     return workload_class.jobs.filter(trial_host=None)
 
 
-def _running(target: Target) -> QuerySet[Lease]:
+def _get_running_leases(target: ControlTarget) -> QuerySet[Lease]:
     holder = {WorkloadClass: "attempt__counts_for", Host: "group__host", Group: "group"}[type(target)]
     return Lease.objects.filter(ended_at=None, **{holder: target})
 
 
-def load_of(target: Target) -> dict[str, int]:
+def count_load(target: ControlTarget) -> dict[str, int]:
     """What a control affects."""
-    load = {"running_jobs": _running(target).count()}
+    load = {"running_jobs": _get_running_leases(target).count()}
     if isinstance(target, WorkloadClass):
         load["queued_jobs"] = _jobs_of(target).filter(state=JobState.QUEUED).count()
     elif isinstance(target, Host):
@@ -168,24 +172,26 @@ def load_of(target: Target) -> dict[str, int]:
     return load
 
 
-def is_empty(target: Target) -> bool:
+def is_empty(target: ControlTarget) -> bool:
     if isinstance(target, WorkloadClass):
         # One statement, or a job that moves between the queue and a slot could be missed in both.
         queued = _jobs_of(target).filter(state=JobState.QUEUED).values("pk")[:1]
-        return not queued.union(_running(target).values("job")[:1], all=True).exists()
+        return not queued.union(_get_running_leases(target).values("job")[:1], all=True).exists()
     its = groups.open_on(target) if isinstance(target, Host) else groups.open_on(target.host).filter(pk=target.pk)
     # The groups of a host that is gone stay open on record, and waiting would never end.
-    return not (_running(target).exists() or its.filter(host__heartbeat_at__gt=Now() - SILENCE).exists())
+    return not (
+        _get_running_leases(target).exists() or its.filter(host__heartbeat_at__gt=Now() - HEARTBEAT_TIMEOUT).exists()
+    )
 
 
-def wait_until_empty(target: Target) -> None:
+def wait_until_empty(target: ControlTarget) -> None:
     outage = OutageLog("Waiting for the drain")
     while True:
         with outage.retrying():
             if is_empty(target):
                 return
-            if not _is_done(target, Control.DRAIN):
-                raise Conflict(f"Someone has ended the drain: {the(target)} is {target.mode} now.")
-            time.sleep(_LOOK_S)
+            if not _is_applied(target, Control.DRAIN):
+                raise Conflict(f"Someone has ended the drain: {describe(target)} is {target.mode} now.")
+            time.sleep(_POLL_INTERVAL_S)
             minding.end_overdue()  # with nothing else running, nobody would
             target.refresh_from_db()

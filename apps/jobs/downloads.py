@@ -14,13 +14,13 @@ from apps.core.errors import NotFound
 from apps.jobs import artifacts
 from apps.jobs.models import Artifact
 
-LARGEST_UNSTREAMED = 1024 * 1024
-_CHUNK = 256 * 1024
+MAX_UNSTREAMED_BYTES = 1024 * 1024
+_CHUNK_BYTES = 256 * 1024
 # Not the event loop's default executor, which a storage that is away would fill.
-_readers = ThreadPoolExecutor(8, "artifact reads")
+_read_executor = ThreadPoolExecutor(8, "artifact reads")
 
 
-def response_for(artifact: Artifact) -> HttpResponseBase:
+def build_response(artifact: Artifact) -> HttpResponseBase:
     """The bytes came from a site, so no browser may take them for a page of ours."""
     if not connection.in_atomic_block:
         close_old_connections()  # neither a slow storage nor a slow reader may keep one from the pool
@@ -29,7 +29,7 @@ def response_for(artifact: Artifact) -> HttpResponseBase:
     except FileNotFoundError:
         raise NotFound("The artifact's file is no longer in storage.") from None
     response: HttpResponseBase
-    if artifact.bytes <= LARGEST_UNSTREAMED:
+    if artifact.bytes <= MAX_UNSTREAMED_BYTES:
         with file:
             response = HttpResponse(file.read())
     else:
@@ -52,9 +52,9 @@ class _FileChunks:
         self._file = file
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        while chunk := await asyncio.get_running_loop().run_in_executor(_readers, self._file.read, _CHUNK):
+        while chunk := await asyncio.get_running_loop().run_in_executor(_read_executor, self._file.read, _CHUNK_BYTES):
             yield chunk
 
     def close(self) -> None:
         # In a thread too, because closing waits for a read that is in progress.
-        _readers.submit(self._file.close)
+        _read_executor.submit(self._file.close)

@@ -10,12 +10,12 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from apps.browser.outcome import ErrorKind, Failure, Outcome
-from apps.browser.permit import LAPSED
+from apps.browser.outcome import AttemptOutcome, ErrorKind, Failure
+from apps.browser.permit import LEASE_LAPSED
 from apps.core import events, records
-from apps.fleet.models import GROUP, Group, GroupState
+from apps.fleet.models import GROUP_LIFECYCLE, Group, GroupState
 from apps.identities import sessions
-from apps.identities.sessions import Binding
+from apps.identities.sessions import SessionKey
 from apps.jobs import ending, leases, request
 from apps.jobs.models import Artifact, ContextState, Lease
 from apps.jobs.starting import Claim
@@ -31,57 +31,57 @@ _CLOSE_ATTEMPT = """
         traffic = %(traffic)s, error_kind = %(error_kind)s, error_code = %(error_code)s
     WHERE id = %(attempt)s
 """
-_OF_A_FILE = ("name", "purpose", "content_type", "bytes", "key")
+_ARTIFACT_FIELDS = ("name", "purpose", "content_type", "bytes", "key")
 
 
 @transaction.atomic
-def finish(claim: Claim, outcome: Outcome, files: Sequence[Artifact]) -> bool:
+def finish(claim: Claim, outcome: AttemptOutcome, files: Sequence[Artifact]) -> bool:
     """Records what the run gave. False, with nothing written, if the lease was lost."""
     lease, failure = claim.lease, outcome.failure
     if not (ended := leases.end(lease, context_closed=outcome.closed)):
         return False
     if claim.session and lease.attempt.assignment["storage"] == Storage.SAVE:
         if outcome.session is not None:
-            sessions.hand_back(claim.session, outcome.session, uncertain=outcome.session_uncertain)
+            sessions.check_in(claim.session, outcome.session, uncertain=outcome.session_uncertain)
         elif outcome.session_uncertain:
-            sessions.mark_uncertain(claim.session.binding)
+            sessions.mark_uncertain(claim.session.key)
     if lease.job.identity and claim.order.login:
         verdict = {"is_accepted": outcome.logged_in, "is_refused": outcome.login_failed}
-        sessions.settle_login(lease.job.identity, lease.job_id, lease.attempt.started_at, **verdict)
+        sessions.record_login_result(lease.job.identity, lease.job_id, lease.attempt.started_at, **verdict)
     if lease.job.identity and failure and failure.code == "timeout" and not lease.job.trial_host_id:
-        sessions.count_overrun(lease.job.identity, lease.job_id)
+        sessions.record_overrun(lease.job.identity, lease.job_id)
 
     warnings = [dataclasses.asdict(notice) for notice in [*claim.warnings, *outcome.warnings]]
     if failure is None:
-        ending.succeed(lease.job, outcome.result, warnings, wake=claim.holds_up_others)
-    elif not ending.fail_attempt(
-        lease.job_id, failure, may_have_acted=_acted(claim, outcome), result=outcome.result, warnings=warnings
+        ending.succeed(lease.job, outcome.result, warnings, wake=claim.blocks_other_groups)
+    elif not ending.retry_or_fail(
+        lease.job_id, failure, may_have_acted=_may_have_acted(claim, outcome), result=outcome.result, warnings=warnings
     ):
         files = []
     _close_attempt(lease, ended.at, failure, outcome, files)
     # A group that goes on serving looks for its next job by itself, and calls another if the slot is theirs.
     if not ended.is_group_serving:
-        events.wake_hosts("slot.freed", lease.attempt.host_id)
+        events.notify_hosts("slot.freed", lease.attempt.host_id)
     return True
 
 
 @transaction.atomic
-def note_login_try(claim: Claim) -> bool:
+def record_login_attempt(claim: Claim) -> bool:
     """False, with nothing written, if the lease was lost."""
     held = Lease.objects.filter(pk=claim.lease.pk, ended_at=None, expires_at__gt=Now()).select_for_update(no_key=True)
     if is_held := bool(held.values_list("pk")):
         assert claim.lease.identity_id
-        sessions.note_login_try(claim.lease.identity_id)
+        sessions.record_login_attempt(claim.lease.identity_id)
     return is_held
 
 
-def _acted(claim: Claim, outcome: Outcome) -> bool:
+def _may_have_acted(claim: Claim, outcome: AttemptOutcome) -> bool:
     bundle = claim.order.bundle
     return outcome.acted or (bundle is not None and outcome.traffic.connected > 0 and request.can_act(bundle))
 
 
 def _close_attempt(
-    lease: Lease, ended_at: datetime, failure: Failure | None, outcome: Outcome | None, files: Sequence[Artifact]
+    lease: Lease, ended_at: datetime, failure: Failure | None, outcome: AttemptOutcome | None, files: Sequence[Artifact]
 ) -> None:
     timings = lease.attempt.timings_ms | (outcome.timings_ms if outcome else {})
     if lease.identity_id:
@@ -89,14 +89,14 @@ def _close_attempt(
     params: dict[str, Any] = {
         "job": lease.job_id,
         "attempt": lease.attempt_id,
-        "files": json.dumps([{name: getattr(file, name) for name in _OF_A_FILE} for file in files]),
+        "files": json.dumps([{name: getattr(file, name) for name in _ARTIFACT_FIELDS} for file in files]),
         "has_stray_files": outcome is None or bool(outcome.captures and not files),
         "timings": json.dumps({phase: round(ms, 1) for phase, ms in timings.items()}),
         "traffic": json.dumps(dataclasses.asdict(outcome.traffic) if outcome else {}),
         "error_kind": str(failure.kind) if failure else "",
         "error_code": failure.code if failure else "",
     }
-    records.run(_CLOSE_ATTEMPT, params)
+    records.execute(_CLOSE_ATTEMPT, params)
 
 
 @transaction.atomic
@@ -107,41 +107,45 @@ def _fence(lease_id: int, among: QuerySet[Lease], failure: Failure) -> None:
         return
     lease = Lease.objects.select_related("attempt", "job__input", "identity").get(pk=lease_id)
     job = lease.job
-    events.log("lease.fenced", lease.pk, job=job.pk, group=lease.group_id, error_code=failure.code)
+    events.record("lease.fenced", lease.pk, job=job.pk, group=lease.group_id, error_code=failure.code)
     assert lease.ended_at
     _close_attempt(lease, lease.ended_at, failure, None, [])
     if lease.identity:
-        sessions.settle_login(lease.identity, job.pk, lease.attempt.started_at, is_accepted=False, is_refused=False)
+        sessions.record_login_result(
+            lease.identity, job.pk, lease.attempt.started_at, is_accepted=False, is_refused=False
+        )
         if not job.trial_host_id:
-            sessions.count_overrun(lease.identity, job.pk)
+            sessions.record_overrun(lease.identity, job.pk)
         if lease.attempt.assignment["storage"] == Storage.SAVE:
-            sessions.mark_uncertain(Binding(lease.identity.pk, job.profile_id, job.region_id))
-    ending.fail_attempt(job.pk, failure, may_have_acted=job.input.acts)
+            sessions.mark_uncertain(SessionKey(lease.identity.pk, job.profile_id, job.region_id))
+    ending.retry_or_fail(job.pk, failure, may_have_acted=job.input.acts)
 
 
-def fence_lapsed() -> None:
-    for lease_id in leases.lapsed().values_list("pk", flat=True):
-        _fence(lease_id, leases.lapsed(), LAPSED)
+def fence_expired_leases() -> None:
+    for lease_id in leases.expired().values_list("pk", flat=True):
+        _fence(lease_id, leases.expired(), LEASE_LAPSED)
 
 
-def release_except(group: Group, open_contexts: Collection[int]) -> None:
+def release_slots(group: Group, open_contexts: Collection[int]) -> None:
     """Returns the slots of the group's ended leases, but for those whose contexts may still be open."""
-    for lease_id, job_id in leases.ended_in_slots(group).items():
+    for lease_id, job_id in leases.get_ended_holding_slots(group).items():
         if lease_id in open_contexts:
             continue
         with transaction.atomic():
             if leases.holding_slots().filter(pk=lease_id).update(released_at=Now(), context=ContextState.CLOSED):
-                events.log("lease.released", lease_id, wake=True, job=job_id, group=group.pk)
+                events.record("lease.released", lease_id, wake=True, job=job_id, group=group.pk)
 
 
 def close_group(
-    group: Group, reason: str | None = None, detail: str = "", blamed: Mapping[int, Failure] | None = None
+    group: Group, reason: str | None = None, detail: str = "", failures_by_lease: Mapping[int, Failure] | None = None
 ) -> None:
     """Only for a group whose browser is known dead. `blamed` has the leases whose own jobs brought that about."""
     lost = Failure(ErrorKind.INFRASTRUCTURE, "worker_lost", "The worker that ran the job was lost.")
     held = Lease.objects.filter(group=group, ended_at=None)
     for lease_id in held.values_list("pk", flat=True):
-        _fence(lease_id, held, (blamed or {}).get(lease_id, lost))
-    release_except(group, ())
+        _fence(lease_id, held, (failures_by_lease or {}).get(lease_id, lost))
+    release_slots(group, ())
     why: dict[str, Any] = {"reason": reason} if reason else {}
-    GROUP.move(group, GroupState.CLOSED, fields={"closed_at": Now(), "detail": detail, **why}, wake=True, **why)
+    GROUP_LIFECYCLE.move(
+        group, GroupState.CLOSED, fields={"closed_at": Now(), "detail": detail, **why}, wake=True, **why
+    )

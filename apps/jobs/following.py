@@ -9,15 +9,15 @@ from uuid import UUID
 from django import db
 
 from apps.core import events, records
-from apps.core.events import Hint
-from apps.core.listening import CONNECTED, Doorbell
+from apps.core.events import PgNotification
+from apps.core.listening import CONNECTED, PgListener
 from apps.core.outages import OutageLog
 from apps.jobs import minding
 from apps.jobs.models import OPEN_STATES, Job, JobState
 
-LOOK_S = 5
-_ENDINGS = {f"job.{state}" for state in JobState if state not in OPEN_STATES}
-_REMEMBERED = 10_000
+POLL_INTERVAL_S = 5
+_FINAL_EVENTS = {f"job.{state}" for state in JobState if state not in OPEN_STATES}
+_MAX_RECENTLY_ENDED = 10_000
 _STILL_OPEN = "SELECT id::text FROM jobs_job WHERE id = ANY(%s::uuid[]) AND finished_at IS NULL"
 # No host claims a job that is past its `start_by`, and the sweep of overdue jobs then ends it as cancelled.
 # The rows are locked in the queue's order, as claims lock them.
@@ -33,17 +33,17 @@ def wait_for_end(job: Job, timeout_s: float) -> bool:
     """For commands. Brings the job up to date, and says whether it has ended."""
     deadline = time.monotonic() + timeout_s
     outage = OutageLog("Waiting for the job")
-    with closing(Doorbell(events.EVENTS_CHANNEL)) as doorbell:
+    with closing(PgListener(events.EVENTS_CHANNEL)) as doorbell:
         while not job.has_ended and (left := deadline - time.monotonic()) > 0:
             with outage.retrying():
-                hints = doorbell.wait(min(left, LOOK_S))
+                hints = doorbell.wait(min(left, POLL_INTERVAL_S))
                 if not any(hint == CONNECTED or hint.subject == str(job.pk) for hint in hints):
                     minding.end_overdue()  # with nothing else running, nobody would
                 job.refresh_from_db()
     return job.has_ended
 
 
-class Waiters:
+class JobWaiters:
     """For web, where one listener serves every request that waits."""
 
     def __init__(self) -> None:
@@ -54,12 +54,12 @@ class Waiters:
         # A job can end between a request's look at it and the start of its wait.
         self._ended: OrderedDict[str, None] = OrderedDict()
 
-    def hear(self, hint: Hint) -> None:
+    def on_notification(self, hint: PgNotification) -> None:
         if hint == CONNECTED:
             self._reconnected.set()
-        elif hint.kind in _ENDINGS:
+        elif hint.kind in _FINAL_EVENTS:
             self._ended[hint.subject] = None
-            if len(self._ended) > _REMEMBERED:
+            if len(self._ended) > _MAX_RECENTLY_ENDED:
                 self._ended.popitem(last=False)
             self._wake(hint.subject)
 
@@ -74,10 +74,10 @@ class Waiters:
         self._reconnected = asyncio.Event()  # an event belongs to one event loop
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._reconnected.wait(), LOOK_S)
+                await asyncio.wait_for(self._reconnected.wait(), POLL_INTERVAL_S)
             self._reconnected.clear()
             if self._waiting:
-                for subject in await asyncio.to_thread(_ended_among, list(self._waiting)):
+                for subject in await asyncio.to_thread(_find_ended, list(self._waiting)):
                     self._wake(subject)
 
     def cancel_later(self, job_id: UUID) -> None:
@@ -88,7 +88,7 @@ class Waiters:
         """Ask for all the remembered jobs to be cancelled, in one statement."""
         if job_ids := self._abandoned[:]:
             with closing(db.connection):
-                records.run(_REQUEST_CANCELLATION, [job_ids])
+                records.execute(_REQUEST_CANCELLATION, [job_ids])
             del self._abandoned[: len(job_ids)]
 
     def _wake(self, subject: str) -> None:
@@ -111,13 +111,13 @@ class Waiters:
                 del self._waiting[subject]
 
 
-def _ended_among(job_ids: list[str]) -> set[str]:
+def _find_ended(job_ids: list[str]) -> set[str]:
     """Return the ids of the jobs that have ended or been deleted, or none if the database cannot tell."""
     try:
         with closing(db.connection):
-            return set(job_ids) - {job_id for (job_id,) in records.fetch(_STILL_OPEN, [job_ids])}
+            return set(job_ids) - {job_id for (job_id,) in records.fetch_all(_STILL_OPEN, [job_ids])}
     except (db.OperationalError, db.InterfaceError):
         return set()
 
 
-waiters = Waiters()
+job_waiters = JobWaiters()

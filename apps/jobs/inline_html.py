@@ -14,10 +14,10 @@ from apps.browser.order import MB
 from apps.core.errors import Invalid
 from apps.jobs.request import parse_json
 
-_SHORTEST_BYTES = 1024
+_MIN_HTML_BYTES = 1024
 _HTML_MEMBER = re.compile(rb'"html"\s*+:\s*+"((?:[^"\\]++|\\.)*+)"', re.DOTALL)
 # Up to 1 MB of a JSON string, which does not end inside a character, an escape or a surrogate pair.
-_PIECE = re.compile(
+_STRING_CHUNK = re.compile(
     rb"(?:[^\\]{1,4096}+[\x80-\xbf]{0,3}+|\\u[dD][89abAB]..\\u....|\\u....|\\.){1,256}+",
     re.DOTALL,
 )
@@ -43,7 +43,7 @@ def _parse_with_placeholders(data: bytes) -> Any:
     rest, position = [], 0
     for member in _HTML_MEMBER.finditer(data):
         start, end = member.span(1)
-        if end - start >= _SHORTEST_BYTES:
+        if end - start >= _MIN_HTML_BYTES:
             spans[placeholder := secrets.token_hex(16)] = start, end
             rest += [data[position:start], placeholder.encode()]
             position = end
@@ -58,6 +58,6 @@ def _parse_with_placeholders(data: bytes) -> Any:
 
 def _unescape(data: bytes, start: int, end: int) -> bytes:
     html = io.BytesIO()
-    for piece in _PIECE.finditer(data, start, end):
+    for piece in _STRING_CHUNK.finditer(data, start, end):
         html.write(json.loads(f'"{piece[0].decode()}"').encode())
     return html.getvalue()

@@ -60,18 +60,18 @@ def digest_matches(stored: str, digest: str) -> bool:
     return any(stored == keyed_digest(digest, key) for key in [settings.SECRET_KEY, *settings.ENCRYPTION_KEYS()])
 
 
-def without_credentials(work: Mapping[str, Any]) -> dict[str, Any]:
+def mask_credentials(work: Mapping[str, Any]) -> dict[str, Any]:
     """Return the work with *** in place of header values, URLs' credentials and what a recording types."""
-    shown = _without_login(work)
+    shown = _mask_url_credentials(work)
     if "steps" in shown:
-        shown["steps"] = [_without_login(step) for step in shown["steps"]]
+        shown["steps"] = [_mask_url_credentials(step) for step in shown["steps"]]
     if shown.get("recording"):
-        recording = typed.hidden(shown["recording"])
-        shown["recording"] = recording | {"steps": [_without_login(step) for step in recording["steps"]]}
+        recording = typed.hide_typed_text(shown["recording"])
+        shown["recording"] = recording | {"steps": [_mask_url_credentials(step) for step in recording["steps"]]}
     if "headers" in shown:
         shown["headers"] = dict.fromkeys(shown["headers"], "***")
     return shown
 
 
-def _without_login(part: Mapping[str, Any]) -> dict[str, Any]:
+def _mask_url_credentials(part: Mapping[str, Any]) -> dict[str, Any]:
     return {**part, **({"url": re.sub("^(https?://)[^/]*@", r"\1***@", part["url"])} if part.get("url") else {})}

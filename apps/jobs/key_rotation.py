@@ -12,7 +12,7 @@ from apps.jobs import inputs
 from apps.jobs.models import JobInput
 from apps.policies.models import WorkloadClass
 
-BATCH = 1000
+BATCH_SIZE = 1000
 _UPDATE = """
     UPDATE jobs_jobinput SET wrapped_key = new.key FROM unnest(%s::uuid[], %b::bytea[]) AS new (id, key)
     WHERE job_id = new.id
@@ -20,16 +20,16 @@ _UPDATE = """
 
 
 @dataclass
-class Rewrapped:
+class RewrapCounts:
     count: int = 0
     undecryptable: int = 0
 
 
-def rewrap_all() -> Rewrapped:
+def rewrap_all() -> RewrapCounts:
     """Rewrap the key of every stored input. Call it once the new key is first, outside a transaction."""
     _wait_for_submissions()
-    done = Rewrapped()
-    for job_ids in _batches():
+    done = RewrapCounts()
+    for job_ids in _iter_batches():
         # Retention deletes inputs in another order, so to wait for one row while holding others could deadlock.
         for locked in _rewrap(job_ids, done, skip_locked=True):
             _rewrap([locked], done, skip_locked=False)
@@ -43,15 +43,15 @@ def _wait_for_submissions() -> None:
             WorkloadClass.objects.select_for_update().filter(pk=pk).exists()
 
 
-def _batches() -> Iterator[list[UUID]]:
+def _iter_batches() -> Iterator[list[UUID]]:
     remaining = every = JobInput.objects.order_by("pk").values_list("pk", flat=True)
-    while job_ids := list(remaining[:BATCH]):
+    while job_ids := list(remaining[:BATCH_SIZE]):
         yield job_ids
         remaining = every.filter(pk__gt=job_ids[-1])
 
 
 @transaction.atomic
-def _rewrap(job_ids: list[UUID], done: Rewrapped, *, skip_locked: bool) -> set[UUID]:
+def _rewrap(job_ids: list[UUID], done: RewrapCounts, *, skip_locked: bool) -> set[UUID]:
     """Return the ids that were skipped."""
     rows = JobInput.objects.select_for_update(no_key=True, skip_locked=skip_locked).filter(pk__in=job_ids)
     skipped, keys = set(job_ids), {}
@@ -61,5 +61,5 @@ def _rewrap(job_ids: list[UUID], done: Rewrapped, *, skip_locked: bool) -> set[U
             keys[row.pk] = row.key.wrap(inputs.KEY)
         except CannotDecrypt:
             done.undecryptable += 1
-    done.count += records.run(_UPDATE, [list(keys), list(keys.values())])
+    done.count += records.execute(_UPDATE, [list(keys), list(keys.values())])
     return skipped

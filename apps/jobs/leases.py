@@ -12,10 +12,10 @@ from apps.core import records
 from apps.fleet.models import Group
 from apps.jobs.models import ContextState, Lease
 
-TERM = timedelta(seconds=15)
-MARGIN_S = 2
+DURATION = timedelta(seconds=15)
+SAFETY_MARGIN_S = 2
 """A worker gives up a job this long before the database would, so the two never both think that they have it."""
-OVERTIME = timedelta(seconds=60)
+CLEANUP_TIME = timedelta(seconds=60)
 """Past a job's timeout: for its failure screenshot, its session, closing its context and storing its artifacts."""
 
 _RENEW = """
@@ -37,7 +37,7 @@ _ENDED_IN_SLOTS = (
 )
 
 
-class Ended(NamedTuple):
+class EndedLease(NamedTuple):
     at: datetime
     is_group_serving: bool
 
@@ -57,28 +57,30 @@ def count_slots(holder: str) -> Subquery:
     return Subquery(taken.values(count=Func("pk", function="count", output_field=IntegerField())))
 
 
-def lapsed() -> QuerySet[Lease]:
+def expired() -> QuerySet[Lease]:
     return Lease.objects.filter(ended_at=None, expires_at__lte=Now())
 
 
 def renew(contexts: Mapping[int, ContextState]) -> dict[int, Renewal]:
     """Renews leases, and notes how far their contexts have come. Nothing brings back one that has lapsed or ended."""
-    rows = records.fetch(_RENEW, [TERM.total_seconds(), list(contexts), [state.value for state in contexts.values()]])
+    rows = records.fetch_all(
+        _RENEW, [DURATION.total_seconds(), list(contexts), [state.value for state in contexts.values()]]
+    )
     return {lease_id: Renewal(left.total_seconds(), cancelled) for lease_id, left, cancelled in rows}
 
 
-def end(lease: Lease, *, context_closed: bool) -> Ended | None:
+def end(lease: Lease, *, context_closed: bool) -> EndedLease | None:
     """The holder presents its lease to finish. None if it is no longer theirs, and then nothing may be written."""
-    rows = records.fetch(_END, {"lease": lease.pk, "is_closed": context_closed})
-    return Ended(*rows[0]) if rows else None
+    rows = records.fetch_all(_END, {"lease": lease.pk, "is_closed": context_closed})
+    return EndedLease(*rows[0]) if rows else None
 
 
-def ended_in_slots(group: Group) -> dict[int, UUID]:
+def get_ended_holding_slots(group: Group) -> dict[int, UUID]:
     """The group's leases that have ended and still hold a slot, each with its job."""
-    return dict(records.fetch(_ENDED_IN_SLOTS, [group.pk]))
+    return dict(records.fetch_all(_ENDED_IN_SLOTS, [group.pk]))
 
 
-def of_functions(group: Group) -> dict[int, bool]:
+def get_function_leases(group: Group) -> dict[int, bool]:
     """The group's live leases that run Python, each with whether its job is past its timeout."""
     live = Lease.objects.filter(group=group, ended_at=None).exclude(job__workload_class__function="")
-    return dict(live.annotate(is_late=Q(deadline_at__lte=Now() + OVERTIME)).values_list("pk", "is_late"))
+    return dict(live.annotate(is_late=Q(deadline_at__lte=Now() + CLEANUP_TIME)).values_list("pk", "is_late"))

@@ -5,63 +5,63 @@ from collections.abc import Callable, Set
 
 from django.db.models.functions import Now
 
-from apps.core.compiled import Question, affirmed
+from apps.core.compiled import ExistsQuery, affirmed
 from apps.fleet import hosts
-from apps.fleet.models import HOST, SILENCE, Host, HostState
+from apps.fleet.models import HEARTBEAT_TIMEOUT, HOST_LIFECYCLE, Host, HostState
 from apps.jobs import ending, finishing, leases, reservations
 from apps.jobs.models import Job, JobState
 
-_GAP_S = SILENCE.total_seconds() / 3
-_GRACE_S = SILENCE.total_seconds() / 2
+_MAX_GAP_S = HEARTBEAT_TIMEOUT.total_seconds() / 3
+_GRACE_S = HEARTBEAT_TIMEOUT.total_seconds() / 2
 _QUEUED = Job.objects.filter(state=JobState.QUEUED)
-_DEADLINES: dict[Question, Callable[[], object]] = {
-    Question(leases.lapsed()): finishing.fence_lapsed,
-    Question(_QUEUED.filter(start_by__lte=Now())): ending.expire_overdue,
-    Question(reservations.live().filter(lapses_at__lte=Now())): reservations.end_lapsed,
+_DEADLINE_HANDLERS: dict[ExistsQuery, Callable[[], object]] = {
+    ExistsQuery(leases.expired()): finishing.fence_expired_leases,
+    ExistsQuery(_QUEUED.filter(start_by__lte=Now())): ending.expire_overdue,
+    ExistsQuery(reservations.live().filter(lapses_at__lte=Now())): reservations.end_expired,
 }
-_MAY_BE_LOST = Host.objects.filter(state__in=HOST.sources[HostState.LOST])
-_IS_ANY_SILENT = Question(_MAY_BE_LOST.filter(heartbeat_at__lte=Now() - SILENCE))
-IS_ANY_QUEUED = Question(_QUEUED)
-_IS_ANY_NEAR = Question(
-    leases.holding_slots(), reservations.live(), _MAY_BE_LOST.filter(heartbeat_at__lte=Now() - SILENCE / 2)
+_MAY_BE_LOST = Host.objects.filter(state__in=HOST_LIFECYCLE.sources[HostState.LOST])
+_IS_ANY_SILENT = ExistsQuery(_MAY_BE_LOST.filter(heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT))
+IS_ANY_QUEUED = ExistsQuery(_QUEUED)
+_IS_DEADLINE_NEAR = ExistsQuery(
+    leases.holding_slots(), reservations.live(), _MAY_BE_LOST.filter(heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT / 2)
 )
-_QUESTIONS = [*_DEADLINES, _IS_ANY_SILENT, IS_ANY_QUEUED, _IS_ANY_NEAR]
+_CHECKS = [*_DEADLINE_HANDLERS, _IS_ANY_SILENT, IS_ANY_QUEUED, _IS_DEADLINE_NEAR]
 
 
-class Contact:
+class DatabaseContact:
     """This process's own touch with the database. Nobody could send a heartbeat while that was away."""
 
     def __init__(self) -> None:
         self.is_lost = False
-        self._heard_at = self._since = time.monotonic()
+        self._last_success_at = self._reachable_since = time.monotonic()
 
-    def heard(self) -> None:
+    def record_success(self) -> None:
         # A database that hangs gives no error, only a gap.
-        if self.is_lost or time.monotonic() - self._heard_at > _GAP_S:
-            self._since = time.monotonic()
-        self._heard_at, self.is_lost = time.monotonic(), False
+        if self.is_lost or time.monotonic() - self._last_success_at > _MAX_GAP_S:
+            self._reachable_since = time.monotonic()
+        self._last_success_at, self.is_lost = time.monotonic(), False
 
     @property
-    def others_had_time(self) -> bool:
+    def is_stable(self) -> bool:
         """Only then does their silence mean anything."""
         now = time.monotonic()
-        return now - self._heard_at < _GAP_S and now - self._since > _GRACE_S
+        return now - self._last_success_at < _MAX_GAP_S and now - self._reachable_since > _GRACE_S
 
 
 def end_overdue() -> None:
-    _act(affirmed(_QUESTIONS))
+    _run_handlers(affirmed(_CHECKS))
 
 
-def mind(contact: Contact) -> bool:
+def reap(contact: DatabaseContact) -> bool:
     """Says whether the fleet is calm: no deadline can come in the next seconds, unless a job is announced first."""
-    _act(yes := affirmed(_QUESTIONS))
-    contact.heard()
-    if _IS_ANY_SILENT in yes and contact.others_had_time:
+    _run_handlers(yes := affirmed(_CHECKS))
+    contact.record_success()
+    if _IS_ANY_SILENT in yes and contact.is_stable:
         hosts.mark_silent_as_lost()
     return not yes
 
 
-def _act(yes: Set[Question]) -> None:
-    for question, end in _DEADLINES.items():
+def _run_handlers(yes: Set[ExistsQuery]) -> None:
+    for question, end in _DEADLINE_HANDLERS.items():
         if question in yes:
             end()

@@ -11,7 +11,7 @@ from django.db.models.functions import Now
 from apps.core.encryption import Binary, DataKey
 from apps.core.fields import EncryptedJSONField, ExactJSONField, name_field
 from apps.core.states import Colour, State
-from apps.core.transitions import Lifecycle
+from apps.core.transitions import StateMachine
 from apps.fleet.models import Group, Host, Reservation
 from apps.identities.models import Identity
 from apps.jobs import inputs
@@ -31,7 +31,7 @@ OPEN_STATES = [JobState.QUEUED, JobState.RUNNING]
 _IS_QUEUED = Q(finished_at=None) & ~Q(state="running")
 """For the indexes of `queue`, which says why."""
 
-JOB = Lifecycle(
+JOB_LIFECYCLE = StateMachine(
     "job",
     {
         JobState.QUEUED: {JobState.RUNNING},
@@ -258,20 +258,22 @@ class JobInput(models.Model):
             return None
         return self.key.decrypt(self.encrypted_webhook, inputs.WEBHOOK).decode()
 
-    def asset_files(self) -> dict[str, bytes]:
+    def read_assets(self) -> dict[str, bytes]:
         """Return the content of each asset, by its name."""
         rows = self.assets.values_list("encrypted_name", "encrypted_data")
-        return {self._asset_name(name): self.key.decrypt(data, inputs.ASSET_DATA) for name, data in rows}
+        return {self._decrypt_asset_name(name): self.key.decrypt(data, inputs.ASSET_DATA) for name, data in rows}
 
     def summary(self) -> dict[str, Any]:
         """Return the work without its credentials, and the size in bytes of each file that came with it."""
-        work = inputs.without_credentials(self.work)
+        work = inputs.mask_credentials(self.work)
         if self.html_bytes is None:
             return work
-        sizes = {self._asset_name(name): size for name, size in self.assets.values_list("encrypted_name", "size")}
+        sizes = {
+            self._decrypt_asset_name(name): size for name, size in self.assets.values_list("encrypted_name", "size")
+        }
         return {**work, "html_bytes": self.html_bytes, "asset_bytes": sizes}
 
-    def _asset_name(self, encrypted: Binary) -> str:
+    def _decrypt_asset_name(self, encrypted: Binary) -> str:
         return self.key.decrypt(encrypted, inputs.ASSET_NAME).decode()
 
 
@@ -372,7 +374,7 @@ class Lease(models.Model):
         return f"Lease {self.pk}"
 
 
-class Purpose(models.TextChoices):
+class ArtifactPurpose(models.TextChoices):
     OUTPUT = "output"
     STEP = "step"
     DIAGNOSTIC = "diagnostic"
@@ -381,7 +383,7 @@ class Purpose(models.TextChoices):
 class Artifact(models.Model):
     job = models.ForeignKey(Job, models.PROTECT, related_name="artifacts", db_index=False)
     name = models.CharField(max_length=255)
-    purpose = models.CharField(max_length=16, choices=Purpose)
+    purpose = models.CharField(max_length=16, choices=ArtifactPurpose)
     content_type = models.CharField(max_length=255)
     bytes = models.PositiveBigIntegerField()
     key = models.CharField(max_length=100, help_text="Its name in storage, which no user or site chooses.")

@@ -31,7 +31,7 @@ _HEADS = """
     WHERE {classes}
     GROUP BY class.id ORDER BY 2
 """
-_JOB = records.Columns(Job, "job")
+_JOB = records.ModelColumns(Job, "job")
 _TAKE = "SELECT {job} {startable} LIMIT 1 FOR NO KEY UPDATE OF job SKIP LOCKED"
 
 # A job `is_behind` only while an earlier one of its identity is queued that is not. It is a shortcut past a backlog:
@@ -77,40 +77,40 @@ _OF_REGION_WITHOUT_SANDBOX = _statements(f"{_IN_REGION} AND {_NEEDS_NO_SANDBOX}"
 _OF_HOST = _statements("job.trial_host_id = %(host)s AND coalesce(job.reservation_id, 0) = %(held)s", "true", "true")
 
 
-class Queue:
+class JobQueue:
     def __init__(self, statements: _Statements, scope: dict[str, Any]) -> None:
         self._statements, self._scope = statements, scope
 
-    def firsts(self) -> dict[int, datetime]:
+    def get_waiting_since(self) -> dict[int, datetime]:
         """By class, the longest wait first: since when its first job has waited."""
-        return {class_id: since for class_id, since, _ in records.fetch(self._statements.firsts, self._scope)}
+        return {class_id: since for class_id, since, _ in records.fetch_all(self._statements.firsts, self._scope)}
 
-    def heads(self, most: int) -> dict[int, tuple[datetime, int]]:
+    def count_waiting(self, most: int) -> dict[int, tuple[datetime, int]]:
         """The same, and its jobs, up to `most`. PostgreSQL plans this anew each time, since the limit varies."""
-        rows = records.fetch(self._statements.heads, self._scope | {"most": most})
+        rows = records.fetch_all(self._statements.heads, self._scope | {"most": most})
         return {class_id: (since, count) for class_id, since, count in rows}
 
-    def take(self, class_id: int) -> Job | None:
+    def lock_next(self, class_id: int) -> Job | None:
         """Locks the class's first job that no other host is taking."""
-        rows = records.fetch(self._statements.take, self._scope | {"class": class_id})
+        rows = records.fetch_all(self._statements.take, self._scope | {"class": class_id})
         return _JOB.read(iter(rows[0])) if rows else None
 
 
-def of_region(region_id: int, *, lacks_sandbox: bool = False) -> Queue:
+def for_region(region_id: int, *, lacks_sandbox: bool = False) -> JobQueue:
     """Return a region's queue. With `lacks_sandbox`, it omits the jobs whose earlier attempt needed the sandbox."""
-    return Queue(_OF_REGION_WITHOUT_SANDBOX if lacks_sandbox else _OF_REGION, {"region": region_id})
+    return JobQueue(_OF_REGION_WITHOUT_SANDBOX if lacks_sandbox else _OF_REGION, {"region": region_id})
 
 
-def of_trials(host_id: int, reservation_id: int | None) -> Queue:
-    return Queue(_OF_HOST, {"host": host_id, "held": reservation_id or 0})
+def for_trials(host_id: int, reservation_id: int | None) -> JobQueue:
+    return JobQueue(_OF_HOST, {"host": host_id, "held": reservation_id or 0})
 
 
 def is_behind(identity_id: int | None, not_before: datetime | None) -> bool:
     """For a job that is about to be queued, in the same transaction."""
-    return identity_id is not None and records.fetch(_FIRST_IN_LINE, [not_before, identity_id]) == [(True,)]
+    return identity_id is not None and records.fetch_all(_FIRST_IN_LINE, [not_before, identity_id]) == [(True,)]
 
 
-def move_up_after(job: Job) -> None:
+def advance_identity_queue(job: Job) -> None:
     """The job has left the queue, in this transaction."""
     if job.identity_id and not job.trial_host_id:
-        records.fetch(_MOVE_UP, [job.pk])
+        records.fetch_all(_MOVE_UP, [job.pk])

@@ -12,14 +12,14 @@ from apps.jobs.models import Artifact, Attempt, Job, RecurringJob
 from apps.policies.models import Profile, Region, Release, WorkloadClass
 
 _NAME = ("id", "name")
-_JOB = records.Columns(Job, "job")
-_RELATED: dict[str, records.Columns] = {
-    "workload_class": records.Columns(WorkloadClass, "class", only=[*_NAME, "owner"]),
-    "region": records.Columns(Region, "region"),
-    "profile": records.Columns(Profile, "profile", only=_NAME),
-    "submitter": records.Columns(User, "submitter", only=["id", "username"]),
-    "identity": records.Columns(Identity, "identity", only=_NAME),
-    "recurring_job": records.Columns(RecurringJob, "recurring", only=_NAME),
+_JOB = records.ModelColumns(Job, "job")
+_RELATED: dict[str, records.ModelColumns] = {
+    "workload_class": records.ModelColumns(WorkloadClass, "class", only=[*_NAME, "owner"]),
+    "region": records.ModelColumns(Region, "region"),
+    "profile": records.ModelColumns(Profile, "profile", only=_NAME),
+    "submitter": records.ModelColumns(User, "submitter", only=["id", "username"]),
+    "identity": records.ModelColumns(Identity, "identity", only=_NAME),
+    "recurring_job": records.ModelColumns(RecurringJob, "recurring", only=_NAME),
 }
 _WHOLE = f"""
     SELECT {_JOB}, {", ".join(map(str, _RELATED.values()))}, (SELECT id FROM jobs_job WHERE retry_of_id = job.id)
@@ -32,56 +32,56 @@ _WHOLE = f"""
     LEFT JOIN jobs_recurringjob recurring ON recurring.id = job.recurring_job_id
     WHERE job.id = %s
 """
-_ATTEMPT = records.Columns(Attempt, "attempt", without=["traffic"])
-_HOST = records.Columns(Host, "host", only=_NAME)
-_RELEASE = records.Columns(Release, "release", only=_NAME)
+_ATTEMPT = records.ModelColumns(Attempt, "attempt", without=["traffic"])
+_HOST = records.ModelColumns(Host, "host", only=_NAME)
+_RELEASE = records.ModelColumns(Release, "release", only=_NAME)
 _ATTEMPTS = f"""
     SELECT {_ATTEMPT}, {_HOST}, {_RELEASE} FROM jobs_attempt attempt
     JOIN fleet_host host ON host.id = attempt.host_id
     JOIN policies_release release ON release.id = attempt.release_id
     WHERE attempt.job_id = %s ORDER BY attempt.number
 """
-_ARTIFACT = records.Columns(Artifact, "artifact")
+_ARTIFACT = records.ModelColumns(Artifact, "artifact")
 _ARTIFACTS = f"SELECT {_ARTIFACT} FROM jobs_artifact artifact WHERE job_id = %s ORDER BY id"
-_END = records.Columns(Job, "job", only=["id", "state", "error", "warnings"])
+_END = records.ModelColumns(Job, "job", only=["id", "state", "error", "warnings"])
 _WITH_OUTPUT = f"""
     SELECT {_END}, {_ARTIFACT} FROM jobs_job job
     LEFT JOIN jobs_artifact artifact ON artifact.job_id = job.id AND artifact.purpose = 'output'
     WHERE job.id = %s
 """
-_NO_JOB = "There is nothing at this address."
+_NOT_FOUND_MESSAGE = "There is nothing at this address."
 
 
-def whole(job_id: UUID) -> Job:
+def get_job_detail(job_id: UUID) -> Job:
     """With the names of what it refers to, and `retried_as`, `all_attempts` and `all_artifacts`."""
-    if not (rows := records.fetch(_WHOLE, [job_id])):
-        raise NotFound(_NO_JOB)
+    if not (rows := records.fetch_all(_WHOLE, [job_id])):
+        raise NotFound(_NOT_FOUND_MESSAGE)
     row = iter(rows[0])
     job = _JOB.read(row)
     for relation, columns in _RELATED.items():
         if (related := columns.read(row)).pk is not None:
             setattr(job, relation, related)
-    attempts = records.fetch(_ATTEMPTS, [job_id]) if job.attempt_count else []
-    artifacts = records.fetch(_ARTIFACTS, [job_id]) if job.has_ended else []
+    attempts = records.fetch_all(_ATTEMPTS, [job_id]) if job.attempt_count else []
+    artifacts = records.fetch_all(_ARTIFACTS, [job_id]) if job.has_ended else []
     vars(job).update(
         retried_as=next(row),
-        all_attempts=[_attempt(it) for it in attempts],
+        all_attempts=[_read_attempt(it) for it in attempts],
         all_artifacts=[_ARTIFACT.read(iter(it)) for it in artifacts],
     )
     return job
 
 
-def _attempt(values: tuple[object, ...]) -> Attempt:
+def _read_attempt(values: tuple[object, ...]) -> Attempt:
     row = iter(values)
     attempt = _ATTEMPT.read(row)
     attempt.host, attempt.release = _HOST.read(row), _RELEASE.read(row)
     return attempt
 
 
-def with_output(job_id: UUID) -> Job:
+def get_job_with_output(job_id: UUID) -> Job:
     """How it ended, and its `output`, which is an artifact or None."""
-    if not (rows := records.fetch(_WITH_OUTPUT, [job_id])):
-        raise NotFound(_NO_JOB)
+    if not (rows := records.fetch_all(_WITH_OUTPUT, [job_id])):
+        raise NotFound(_NOT_FOUND_MESSAGE)
     row = iter(rows[0])
     job, output = _END.read(row), _ARTIFACT.read(row)
     vars(job)["output"] = output if output.pk else None

@@ -17,15 +17,15 @@ from apps.jobs.request import Upload
 from apps.policies import access
 
 QUEUED, SKIPPED, REFUSED = "queued", "skipped", "refused"
-Outcome = dict[str, Any]
+FiringOutcome = dict[str, Any]
 
 
-def next_time(recurring: RecurringJob) -> datetime | None:
+def get_next_time(recurring: RecurringJob) -> datetime | None:
     """Counted from now, so the times that were missed while no host ran come to one firing."""
-    return cron.next_after(recurring.cron, recurring.timezone, clock.now()) if recurring.enabled else None
+    return cron.get_next_time(recurring.cron, recurring.timezone, clock.now()) if recurring.enabled else None
 
 
-def submitter(recurring: RecurringJob) -> User:
+def get_submitter(recurring: RecurringJob) -> User:
     """Return the user in whose name its jobs are submitted."""
     return recurring.run_as or recurring.workload_class.owner
 
@@ -37,7 +37,7 @@ def fire_due() -> bool:
         return False
     with transaction.atomic():
         # A save of policy writes whole rows, and locks the class before the schedule where this does the reverse.
-        locks.hold("policy")
+        locks.acquire("policy")
         if recurring := due.select_for_update(no_key=True).first():
             _fire(recurring)
     return recurring is not None
@@ -45,9 +45,9 @@ def fire_due() -> bool:
 
 def _fire(recurring: RecurringJob) -> None:
     unfinished = dict(recurring.jobs.filter(finished_at=None).values_list("identity__name", "pk"))
-    if accounts.has_expired(user := submitter(recurring)):
+    if accounts.has_expired(user := get_submitter(recurring)):
         message = f"{accounts.expired_message(user)} Or an admin can set `run_as` to a service account."
-        outcomes = [_refused(recurring, None, "access_expired", message)]
+        outcomes = [_record_refusal(recurring, None, "access_expired", message)]
     elif not recurring.each_identity:
         outcomes = [_submit(recurring, recurring.job.get("identity"), next(iter(unfinished.values()), None))]
     elif names := list(recurring.workload_class.identities.order_by("name").values_list("name", flat=True)):
@@ -56,35 +56,37 @@ def _fire(recurring: RecurringJob) -> None:
         names.sort(key=lambda name: turns.get(name, (False, -1)))
         outcomes = [_submit(recurring, name, unfinished.get(name)) for name in names]
     else:
-        outcomes = [_refused(recurring, None, "no_identities", "It runs once for each identity, and there is none.")]
+        outcomes = [
+            _record_refusal(recurring, None, "no_identities", "It runs once for each identity, and there is none.")
+        ]
     counts: dict[str, Any] = Counter(it["outcome"] for it in outcomes)
-    events.log("recurring_job.fired", recurring.name, due_at=recurring.next_at, **counts)
+    events.record("recurring_job.fired", recurring.name, due_at=recurring.next_at, **counts)
     stored = RecurringJob.objects.filter(pk=recurring.pk)
-    stored.update(next_at=next_time(recurring), last_at=Now(), last_outcomes=outcomes)
+    stored.update(next_at=get_next_time(recurring), last_at=Now(), last_outcomes=outcomes)
 
 
-def _submit(recurring: RecurringJob, identity: str | None, unfinished: object) -> Outcome:
+def _submit(recurring: RecurringJob, identity: str | None, unfinished: object) -> FiringOutcome:
     if unfinished:
-        events.log("recurring_job.skipped", recurring.name, identity=identity, open_job=unfinished)
+        events.record("recurring_job.skipped", recurring.name, identity=identity, open_job=unfinished)
         return {"identity": identity, "outcome": SKIPPED, "job": str(unfinished), "code": None, "message": None}
     workload_class = recurring.workload_class
     fields = recurring.job | {"class": workload_class.name, "identity": identity}
     try:
         job = admission.submit(
-            submitter(recurring), Upload(fields, len(json.dumps(recurring.job))), recurring_job=recurring
+            get_submitter(recurring), Upload(fields, len(json.dumps(recurring.job))), recurring_job=recurring
         )
     except Refusal as refusal:
-        return _refused(recurring, identity, refusal.code, str(refusal))
+        return _record_refusal(recurring, identity, refusal.code, str(refusal))
     return {"identity": identity, "outcome": QUEUED, "job": str(job.pk), "code": None, "message": None}
 
 
-def _refused(recurring: RecurringJob, identity: str | None, code: str, message: str) -> Outcome:
+def _record_refusal(recurring: RecurringJob, identity: str | None, code: str, message: str) -> FiringOutcome:
     # The message may quote the job, so the log gets only the code.
-    events.log("recurring_job.refused", recurring.name, identity=identity, code=code)
+    events.record("recurring_job.refused", recurring.name, identity=identity, code=code)
     return {"identity": identity, "outcome": REFUSED, "job": None, "code": code, "message": message}
 
 
-def outcomes_for(user: User, recurring: RecurringJob) -> list[Outcome]:
+def get_last_outcomes(user: User, recurring: RecurringJob) -> list[FiringOutcome]:
     """What its last firing did, for each identity."""
     hidden = {} if access.can_manage(user, recurring.workload_class) else {"message": None}
     return [it | hidden for it in recurring.last_outcomes]

@@ -12,7 +12,7 @@ _counts: Counter[tuple[str, str]] = Counter()
 
 
 @contextmanager
-def counted(class_name: str) -> Iterator[None]:
+def count_refusals(class_name: str) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
@@ -22,7 +22,7 @@ def counted(class_name: str) -> Iterator[None]:
 
 
 @contextmanager
-def handed_over() -> Iterator[Counter[tuple[str, str]]]:
+def take_counts() -> Iterator[Counter[tuple[str, str]]]:
     """This process's counts, by class and code. They come back if the caller fails to store them."""
     with _lock:
         taken = _counts.copy()

@@ -12,13 +12,13 @@ from apps.core import events
 from apps.core.errors import Conflict
 from apps.core.states import Mode
 from apps.fleet import allowances, groups, hosts
-from apps.fleet.limits import Allowance
+from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Host, Reservation, ReservationState
 from apps.jobs import ending, leases
 from apps.jobs.models import OPEN_STATES, Job, JobState
 from apps.policies.models import Release, WorkloadClass
 
-FIRST_TERM = timedelta(seconds=60)
+INITIAL_DURATION = timedelta(seconds=60)
 """For its owner's process to start."""
 
 
@@ -26,7 +26,7 @@ def live() -> QuerySet[Reservation]:
     return Reservation.objects.exclude(state=ReservationState.ENDED)
 
 
-def queue_of(reservation_id: int) -> str:
+def get_task_queue_name(reservation_id: int) -> str:
     """For its owner's task. A cluster reads ahead, so one that is being killed would take the next owner's along."""
     return f"trials:{reservation_id}"
 
@@ -41,31 +41,31 @@ def reserve(actor: User, host: Host, release: Release, purpose: str, expected_s:
         release=release,
         purpose=purpose,
         expected_end_at=Now() + timedelta(seconds=expected_s),
-        lapses_at=Now() + FIRST_TERM,
+        lapses_at=Now() + INITIAL_DURATION,
     )
-    events.log("host.reserved", host.name, actor=actor, wake=True, purpose=purpose, expected_s=round(expected_s))
+    events.record("host.reserved", host.name, actor=actor, wake=True, purpose=purpose, expected_s=round(expected_s))
     return reservation
 
 
 def renew(reservation: Reservation, expected_s: float) -> bool:
     """False once it has lapsed or ended."""
-    times = {"lapses_at": Now() + leases.TERM, "expected_end_at": Now() + timedelta(seconds=expected_s)}
+    times = {"lapses_at": Now() + leases.DURATION, "expected_end_at": Now() + timedelta(seconds=expected_s)}
     return bool(live().filter(pk=reservation.pk, lapses_at__gt=Now()).update(**times))
 
 
-def dependent_classes(host: Host, besides: Iterable[Host] = ()) -> list[WorkloadClass]:
+def get_dependent_classes(host: Host, besides: Iterable[Host] = ()) -> list[WorkloadClass]:
     """Those that would have no host while this one, and those `besides`, are reserved."""
-    in_force = allowances.read(host.region_id)
+    in_force = allowances.load(host.region_id)
     return [
         it
-        for it in (hosts.classes_for(host) if host.mode == Mode.SERVING else [])
-        if not set(hosts.serving(host.region_id, it, in_force)) - {host, *besides}
+        for it in (hosts.get_eligible_classes(host) if host.mode == Mode.SERVING else [])
+        if not set(hosts.get_serving(host.region_id, it, in_force)) - {host, *besides}
     ]
 
 
-def work_left(host: Host, within_s: float) -> int:
+def count_remaining_jobs(host: Host, within_s: float) -> int:
     """The jobs that run on it, and those that only it could run and that are due or would expire `within_s`."""
-    classes = [it for it in dependent_classes(host) if it.mode != Mode.PAUSED]
+    classes = [it for it in get_dependent_classes(host) if it.mode != Mode.PAUSED]
     queued = Job.objects.filter(
         Q(queued_at__lte=Now()) | Q(start_by__lte=Now() + timedelta(seconds=within_s)),
         state=JobState.QUEUED,
@@ -78,21 +78,21 @@ def work_left(host: Host, within_s: float) -> int:
 
 
 @transaction.atomic
-def hold(reservation: Reservation, expected_s: float) -> int:
+def hold_when_idle(reservation: Reservation, expected_s: float) -> int:
     """Takes the host once it has finished its work. Gives the number of jobs that it is still waiting for."""
     host = Host.objects.select_for_update(no_key=True).get(pk=reservation.host_id)
-    if left := work_left(host, expected_s):
+    if left := count_remaining_jobs(host, expected_s):
         return left
     if live().filter(pk=reservation.pk, state=ReservationState.WAITING).update(state=ReservationState.HELD):
-        events.log("host.held", host.name, wake=True, purpose=reservation.purpose)
+        events.record("host.held", host.name, wake=True, purpose=reservation.purpose)
     return 0
 
 
-def allow(reservation: Reservation, release: Release, limits: Mapping[int, Allowance]) -> None:
+def set_trial_limits(reservation: Reservation, release: Release, limits: Mapping[int, EffectiveLimit]) -> None:
     """Sets the trial limits, by the id of the class. The agent opens and closes groups to match."""
     stored = {class_id: [it.per_host, it.per_group, it.carried] for class_id, it in limits.items()}
     live().filter(pk=reservation.pk).update(release=release, limits=stored)
-    events.wake_hosts("host.trial_limit", reservation.host.name)
+    events.notify_hosts("host.trial_limit", reservation.host.name)
 
 
 @transaction.atomic
@@ -100,26 +100,26 @@ def end(reservation: Reservation, why: str) -> None:
     """Returns the host to service. Harmless when repeated."""
     if not live().filter(pk=reservation.pk).update(state=ReservationState.ENDED, ended_at=Now(), why=why):
         return
-    events.log("host.returned", reservation.host.name, wake=True, purpose=reservation.purpose, why=why)
-    stop_jobs(reservation)
+    events.record("host.returned", reservation.host.name, wake=True, purpose=reservation.purpose, why=why)
+    cancel_jobs(reservation)
     for group in groups.open_on(reservation.host).filter(reservation=reservation):
-        groups.abandon(group, "trial_ended")
+        groups.close_if_pending(group, "trial_ended")
         groups.drain(group, "trial_ended")
 
 
-def end_on(host: Host, why: str) -> None:
+def end_on_host(host: Host, why: str) -> None:
     for reservation in live().filter(host=host):
         end(reservation, why)
 
 
-def stop_jobs(reservation: Reservation) -> None:
+def cancel_jobs(reservation: Reservation) -> None:
     unfinished = reservation.jobs.filter(state__in=OPEN_STATES, input_removed=False)
     # The queued ones first, or they would take the slots of those that are stopped.
     for job_id in unfinished.order_by("state").values_list("pk", flat=True):
-        ending.stop(job_id)
+        ending.request_cancellation(job_id)
 
 
 @transaction.atomic
-def end_lapsed() -> None:
+def end_expired() -> None:
     for reservation in live().filter(lapses_at__lte=Now()).select_for_update(no_key=True, skip_locked=True):
         end(reservation, "lapsed")

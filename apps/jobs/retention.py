@@ -9,18 +9,18 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.functions import Now
 
 from apps.core import deletions, events, locks, records, removals
-from apps.core.models import Event, Reader, Unread
+from apps.core.models import Event, EventReader, Unread
 from apps.fleet.models import Group, GroupState, Reservation, ReservationState
 from apps.jobs import access
-from apps.jobs.models import Artifact, Asset, Attempt, Job, JobInput, Lease, Purpose
+from apps.jobs.models import Artifact, ArtifactPurpose, Asset, Attempt, Job, JobInput, Lease
 from apps.policies.models import WorkloadClass
 
-BATCH = 200
-REMOVED = "The class's retention has removed the details."
-TRIALS_KEPT = timedelta(days=7)
-MOST_SWEEPERS = 4
+BATCH_SIZE = 200
+REMOVED_MESSAGE = "The class's retention has removed the details."
+TRIAL_RETENTION = timedelta(days=7)
+MAX_SWEEPERS = 4
 """Every host offers to. After a retention is shortened they would all be at it, and crowd out the queue."""
-_ROUTINE = (
+_ROUTINE_EVENT_KINDS = (
     *("identity.logged_in", "identity.overrun", "identity.session_uncertain"),
     *("recurring_job.fired", "recurring_job.skipped", "recurring_job.refused"),
     *("class.retention_applied", "delivery.given_up"),
@@ -44,7 +44,7 @@ def _delete_files(artifacts: QuerySet[Artifact]) -> list[str]:
 
 
 def _remove_artifacts(job_ids: Sequence[UUID]) -> None:
-    _delete_files(Artifact.objects.filter(job__in=job_ids).exclude(purpose=Purpose.DIAGNOSTIC))
+    _delete_files(Artifact.objects.filter(job__in=job_ids).exclude(purpose=ArtifactPurpose.DIAGNOSTIC))
     Job.objects.filter(pk__in=job_ids).update(result=None)
 
 
@@ -55,9 +55,9 @@ def _remove_input(job_ids: Sequence[UUID]) -> None:
 
 def _remove_diagnostics(job_ids: Sequence[UUID]) -> None:
     """The failure screenshot, and the messages that may quote a page. Codes stay."""
-    _delete_files(Artifact.objects.filter(job__in=job_ids, purpose=Purpose.DIAGNOSTIC))
+    _delete_files(Artifact.objects.filter(job__in=job_ids, purpose=ArtifactPurpose.DIAGNOSTIC))
     for job in Job.objects.filter(pk__in=job_ids).exclude(error=None, warnings=[]).only("error", "warnings"):
-        Job.objects.filter(pk=job.pk).update(**access.without_content(job, REMOVED))
+        Job.objects.filter(pk=job.pk).update(**access.redact_messages(job, REMOVED_MESSAGE))
 
 
 def _remove_jobs(job_ids: Sequence[UUID]) -> None:
@@ -78,14 +78,14 @@ def discard_trials(reservation: Reservation | None = None) -> bool:
     due = jobs.filter(finished_at__isnull=False, input_removed=False)
     locked = due.select_for_update(no_key=True, skip_locked=True, of=["self"])
     with transaction.atomic():
-        if not (job_ids := list(locked.values_list("pk", flat=True)[:BATCH])):
+        if not (job_ids := list(locked.values_list("pk", flat=True)[:BATCH_SIZE])):
             return False
         keys = _delete_files(Artifact.objects.filter(job__in=job_ids))
         _remove_input(job_ids)
         Job.objects.filter(pk__in=job_ids).update(result=None, artifacts_removed=True, input_removed=True)
     while deletions.delete_due(keys):
         pass
-    return len(job_ids) == BATCH
+    return len(job_ids) == BATCH_SIZE
 
 
 def sweep() -> bool:
@@ -98,28 +98,30 @@ def sweep() -> bool:
         more |= _sweep_part(workload_class, "diagnostics", workload_class.retain_diagnostics_days, _remove_diagnostics)
     more |= _sweep_trials()
     more |= deletions.delete_due()
-    return _sweep_routine_events(max(map(_kept, classes), default=TRIALS_KEPT)) or more
+    return _sweep_routine_events(max(map(_get_job_retention, classes), default=TRIAL_RETENTION)) or more
 
 
-def _kept(it: WorkloadClass) -> timedelta:
+def _get_job_retention(it: WorkloadClass) -> timedelta:
     """A job stays for as long as any of its parts."""
     parts = it.retain_artifacts_days, it.retain_inputs_days, it.retain_diagnostics_days
     return timedelta(days=max(it.retain_jobs_days, *parts))
 
 
-def _take(due: QuerySet[Job]) -> list[UUID]:
+def _lock_batch(due: QuerySet[Job]) -> list[UUID]:
     job_ids = due.select_for_update(no_key=True, skip_locked=True, of=["self"]).values_list("pk", flat=True)
-    has_turn = any(locks.try_to_hold(f"retention {number}") for number in range(MOST_SWEEPERS))
-    return list(job_ids[:BATCH]) if has_turn and removals.may_begin() else []
+    has_turn = any(locks.try_acquire(f"retention {number}") for number in range(MAX_SWEEPERS))
+    return list(job_ids[:BATCH_SIZE]) if has_turn and removals.may_delete_files() else []
 
 
-def _told(jobs: QuerySet[Job]) -> QuerySet[Job]:
+def _exclude_pending_webhooks(jobs: QuerySet[Job]) -> QuerySet[Job]:
     """Those whose ends have been dealt to their webhooks, which their inputs hold."""
-    untold = Unread.objects.filter(reader=Reader.NOTIFICATIONS).order_by("event_id").values_list("event__at", flat=True)
+    untold = (
+        Unread.objects.filter(reader=EventReader.NOTIFICATIONS).order_by("event_id").values_list("event__at", flat=True)
+    )
     return jobs.filter(finished_at__lt=since - timedelta(minutes=1)) if (since := untold.first()) else jobs
 
 
-def _settled(jobs: QuerySet[Job]) -> QuerySet[Job]:
+def _exclude_unreleased(jobs: QuerySet[Job]) -> QuerySet[Job]:
     """Without those whose rows still stand for a slot or for stray files."""
     unsettled = Attempt.objects.filter(Q(has_stray_files=True) | Q(lease__released_at=None), job=OuterRef("pk"))
     return jobs.exclude(Exists(unsettled))
@@ -131,30 +133,32 @@ def _sweep_part(
 ) -> bool:
     flag = f"{part}_removed"
     due = workload_class.jobs.filter(finished_at__lt=Now() - timedelta(days=days), **{flag: False})
-    if job_ids := _take((_told(due) if part == "input" else due).order_by("finished_at")):
+    if job_ids := _lock_batch((_exclude_pending_webhooks(due) if part == "input" else due).order_by("finished_at")):
         remove(job_ids)
         Job.objects.filter(pk__in=job_ids).update(**{flag: True})
-        events.log("class.retention_applied", workload_class.name, part=part, jobs=len(job_ids))
-    return len(job_ids) == BATCH
+        events.record("class.retention_applied", workload_class.name, part=part, jobs=len(job_ids))
+    return len(job_ids) == BATCH_SIZE
 
 
 @transaction.atomic
 def _sweep_jobs(workload_class: WorkloadClass) -> bool:
-    before = Now() - _kept(workload_class)
+    before = Now() - _get_job_retention(workload_class)
     due = workload_class.jobs.filter(created_at__lt=before, finished_at__lt=before)
-    if job_ids := _take(_settled(_told(due)).order_by("created_at")):
+    if job_ids := _lock_batch(_exclude_unreleased(_exclude_pending_webhooks(due)).order_by("created_at")):
         _remove_jobs(job_ids)
-        events.log("class.retention_applied", workload_class.name, part="jobs", jobs=len(job_ids))
-    return len(job_ids) == BATCH
+        events.record("class.retention_applied", workload_class.name, part="jobs", jobs=len(job_ids))
+    return len(job_ids) == BATCH_SIZE
 
 
 @transaction.atomic
 def _sweep_trials() -> bool:
-    due = Job.objects.filter(trial_host__isnull=False, finished_at__lt=Now() - TRIALS_KEPT)
-    if job_ids := _take(_settled(due).order_by("finished_at")):
+    due = Job.objects.filter(trial_host__isnull=False, finished_at__lt=Now() - TRIAL_RETENTION)
+    if job_ids := _lock_batch(_exclude_unreleased(due).order_by("finished_at")):
         _remove_jobs(job_ids)
-    return len(job_ids) == BATCH
+    return len(job_ids) == BATCH_SIZE
 
 
 def _sweep_routine_events(kept: timedelta) -> bool:
-    return records.run(_REMOVE_ROUTINE, [list(_ROUTINE), BATCH, kept.total_seconds()]) >= BATCH
+    return (
+        records.execute(_REMOVE_ROUTINE, [list(_ROUTINE_EVENT_KINDS), BATCH_SIZE, kept.total_seconds()]) >= BATCH_SIZE
+    )

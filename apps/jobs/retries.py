@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 
 from apps.browser.outcome import ErrorKind, Failure
 
-LONGEST_BACKOFF_S = 60
+MAX_BACKOFF_S = 60
 
 
 @dataclass(frozen=True)
-class Rules:
+class RetryRules:
     attempts: int
     retry_on: Collection[str]
     repeatable: bool
 
 
-def final_failure(failure: Failure, *, attempt: int, may_have_acted: bool, rules: Rules) -> Failure | None:
+def get_final_failure(failure: Failure, *, attempt: int, may_have_acted: bool, rules: RetryRules) -> Failure | None:
     """What the job ends with, or None if it runs again."""
     retryable = failure.kind in rules.retry_on and not failure.permanent and attempt < rules.attempts
     if may_have_acted and not rules.repeatable and (retryable or failure.kind == ErrorKind.INFRASTRUCTURE):
@@ -25,5 +25,5 @@ def final_failure(failure: Failure, *, attempt: int, may_have_acted: bool, rules
     return None if retryable else failure
 
 
-def backoff_s(first_s: float, attempt: int) -> float:
-    return min(LONGEST_BACKOFF_S, first_s * 2.0 ** (attempt - 1)) * random.uniform(0.5, 1)
+def get_backoff_s(first_s: float, attempt: int) -> float:
+    return min(MAX_BACKOFF_S, first_s * 2.0 ** (attempt - 1)) * random.uniform(0.5, 1)

@@ -12,7 +12,7 @@ from apps.jobs.models import Attempt
 from apps.policies.models import Route
 
 WINDOWS = {"hour": timedelta(hours=1), "day": timedelta(days=1)}
-_COUNTED = ("connected", "failed", "denied", "connect_ms")
+_TRAFFIC_FIELDS = ("connected", "failed", "denied", "connect_ms")
 
 
 @dataclass
@@ -29,13 +29,13 @@ class RouteStats:
     mean_connect_ms: float | None = None
 
 
-def over(window: timedelta, routes: Iterable[Route]) -> dict[int, RouteStats]:
+def get_by_route(window: timedelta, routes: Iterable[Route]) -> dict[int, RouteStats]:
     """By the route's id, in one query."""
     stats = {route.pk: RouteStats() for route in routes}
     connect_ms = dict.fromkeys(stats, 0.0)
     ended = Attempt.objects.filter(route__in=stats, started_at__gte=Now() - window, finished_at__isnull=False)
     ended = ended.exclude(counts_for=None)
-    sums = {name: Sum(Cast(KT(f"traffic__{name}"), FloatField()), default=0.0) for name in _COUNTED}
+    sums = {name: Sum(Cast(KT(f"traffic__{name}"), FloatField()), default=0.0) for name in _TRAFFIC_FIELDS}
     for row in ended.values("route", "error_kind").annotate(attempts=Count("*"), **sums).order_by("error_kind"):
         total = stats[row["route"]]
         total.attempts += row["attempts"]
@@ -52,6 +52,6 @@ def over(window: timedelta, routes: Iterable[Route]) -> dict[int, RouteStats]:
     return stats
 
 
-def of(route: Route) -> dict[str, RouteStats]:
+def get_by_window(route: Route) -> dict[str, RouteStats]:
     """By the window's name."""
-    return {name: over(window, [route])[route.pk] for name, window in WINDOWS.items()}
+    return {name: get_by_route(window, [route])[route.pk] for name, window in WINDOWS.items()}

@@ -7,39 +7,39 @@ from typing import NamedTuple
 
 from apps.core.errors import Overloaded
 
-STREAK = 5
+MIN_STREAK = 5
 """So many refusals in quick succession are overload. Fewer are each judged afresh."""
-LONGEST_S = 0.5
+MAX_TTL_S = 0.5
 """Less than any `Retry-After`, so a caller who waits as told never meets a repeat of their own refusal."""
-_QUIET_S = 1
-_MOST_KINDS = 1000
+_STREAK_GAP_S = 1
+_MAX_ENTRIES = 1000
 
 
-class _Last(NamedTuple):
+class _CachedRefusal(NamedTuple):
     at: float
     streak: int
     refusal: type[Overloaded]
     message: str
     retry_after_s: int | None
-    stands_s: float
+    ttl_s: float
 
 
-_last: dict[Hashable, _Last] = {}
+_cache: dict[Hashable, _CachedRefusal] = {}
 
 
 @contextmanager
-def among(alike: Hashable) -> Iterator[None]:
+def cache_refusals(alike: Hashable) -> Iterator[None]:
     """`alike` is the same for jobs that would get the same answer."""
-    last, now = _last.get(alike), time.monotonic()
-    if last and last.streak >= STREAK and now < last.at + last.stands_s:
+    last, now = _cache.get(alike), time.monotonic()
+    if last and last.streak >= MIN_STREAK and now < last.at + last.ttl_s:
         raise last.refusal(last.message, retry_after_s=last.retry_after_s)
     try:
         yield
     except Overloaded as refusal:
-        if len(_last) >= _MOST_KINDS:
-            _last.clear()
-        streak = last.streak + 1 if last and now < last.at + _QUIET_S else 1
+        if len(_cache) >= _MAX_ENTRIES:
+            _cache.clear()
+        streak = last.streak + 1 if last and now < last.at + _STREAK_GAP_S else 1
         # Only for a small part of what is queued, so that no slot goes idle behind a stale refusal.
-        stands_s = min(LONGEST_S, refusal.backlog_s / 4)
-        _last[alike] = _Last(now, streak, type(refusal), str(refusal), refusal.retry_after_s, stands_s)
+        stands_s = min(MAX_TTL_S, refusal.backlog_s / 4)
+        _cache[alike] = _CachedRefusal(now, streak, type(refusal), str(refusal), refusal.retry_after_s, stands_s)
         raise

@@ -9,8 +9,8 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.db.models import Max
 
-from apps.browser.order import Bundle, Device, Order, device_of
-from apps.browser.outcome import LOGIN_REQUIRED, ErrorKind, Failure, JobFailed, Notice
+from apps.browser.order import AttemptSpec, DeviceProfile, HtmlBundle, get_effective_device
+from apps.browser.outcome import LOGIN_REQUIRED, ErrorKind, Failure, JobFailed, JobWarning
 from apps.browser.spec import Work
 from apps.browser.spec.login import Login
 from apps.core import accounts, events, records
@@ -19,15 +19,15 @@ from apps.core.fields import Undecryptable
 from apps.fleet.models import Group
 from apps.identities import secrets, sessions
 from apps.identities.models import Identity
-from apps.identities.sessions import Binding, CheckedOut
+from apps.identities.sessions import CheckedOutSession, SessionKey
 from apps.jobs import leases, queue
 from apps.jobs.models import Attempt, Job, JobInput, JobState, Lease
 from apps.policies import access, approvals
 from apps.policies.models import Profile, Release, Route
 
-_PROFILE = records.Columns(Profile, "profile")
-_SUBMITTER = records.Columns(User, "submitter")
-_INPUT = records.Columns(JobInput, "input", only=["job", "wrapped_key", "encrypted_work", "encrypted_html"])
+_PROFILE = records.ModelColumns(Profile, "profile")
+_SUBMITTER = records.ModelColumns(User, "submitter")
+_INPUT = records.ModelColumns(JobInput, "input", only=["job", "wrapped_key", "encrypted_work", "encrypted_html"])
 _APPROVED = approvals.profiles_sql("%(class)s", "%(region)s", "%(release)s", "%(active)s")
 # In one statement, so that an edit cannot come between the approval and the read of the profile.
 _PARTS = f"""
@@ -36,8 +36,8 @@ _PARTS = f"""
     FROM policies_profile profile, auth_user submitter, jobs_jobinput input
     WHERE profile.id = %(profile)s AND submitter.id = %(submitter)s AND input.job_id = %(job)s
 """
-_ATTEMPT = records.Columns(Attempt, "attempt")
-_LEASE = records.Columns(Lease, "lease")
+_ATTEMPT = records.ModelColumns(Attempt, "attempt")
+_LEASE = records.ModelColumns(Lease, "lease")
 _START = f"""
     job AS (
         UPDATE jobs_job SET state = 'running', attempt_count = attempt_count + 1 WHERE id = %(job)s
@@ -62,38 +62,40 @@ _START = f"""
 class Claim:
     lease: Lease
     """With its attempt and job."""
-    order: Order
-    session: CheckedOut | None
-    warnings: list[Notice]
-    until: float
+    order: AttemptSpec
+    session: CheckedOutSession | None
+    warnings: list[JobWarning]
+    valid_until: float
     """On the monotonic clock, a time at which the lease certainly has not lapsed."""
-    holds_up_others: bool
+    blocks_other_groups: bool
     """Its end may let a job start that its own group will not look for."""
 
 
 def start(job: Job, group: Group, route: Route, asked_at: float, *, has_ceiling: bool) -> Claim:
     """`job` is locked. Raises JobFailed, with nothing written, if it may no longer run."""
-    now = _read_parts(job, group)
+    now = _load_and_check_parts(job, group)
     if not job.trial_host_id and not access.can_submit(job.submitter, job.workload_class):
         message = f"{job.submitter} may no longer submit to the class {job.workload_class}."
         raise JobFailed(Failure(ErrorKind.POLICY, "forbidden", message))
     if job.identity and job.identity.needs_login and job.workload_class.login:
-        raise JobFailed(_needs_login(job.identity))
+        raise JobFailed(_build_login_failure(job.identity))
     try:
         session = (
-            sessions.check_out(Binding(job.identity_id, job.profile_id, job.region_id)) if job.identity_id else None
+            sessions.check_out(SessionKey(job.identity_id, job.profile_id, job.region_id)) if job.identity_id else None
         )
-        order = _order(job, route, session)
+        order = _build_spec(job, route, session)
     except CannotDecrypt as error:
         raise JobFailed(Failure(ErrorKind.INFRASTRUCTURE, error.code, str(error))) from None
-    lease = _begin(job, group, route, _assignment(job, route, device_of(order)), _waits(job, now))
-    queue.move_up_after(job)
-    until = asked_at + leases.TERM.total_seconds() - leases.MARGIN_S
+    lease = _insert_attempt(
+        job, group, route, _build_assignment(job, route, get_effective_device(order)), _get_wait_timings(job, now)
+    )
+    queue.advance_identity_queue(job)
+    until = asked_at + leases.DURATION.total_seconds() - leases.SAFETY_MARGIN_S
     holds_up_others = has_ceiling or bool(job.identity_id or job.trial_host_id)
-    return Claim(lease, order, session, _warnings(job, session), until, holds_up_others)
+    return Claim(lease, order, session, _get_session_warnings(job, session), until, holds_up_others)
 
 
-def _begin(job: Job, group: Group, route: Route, assignment: dict[str, Any], waits: dict[str, float]) -> Lease:
+def _insert_attempt(job: Job, group: Group, route: Route, assignment: dict[str, Any], waits: dict[str, float]) -> Lease:
     params = {
         "job": job.pk,
         "counts_for": None if job.trial_host_id else job.workload_class_id,
@@ -104,18 +106,18 @@ def _begin(job: Job, group: Group, route: Route, assignment: dict[str, Any], wai
         "assignment": json.dumps(assignment),
         "boundary": job.workload_class.isolation.boundary,
         "waits": json.dumps(waits),
-        "term_s": leases.TERM.total_seconds(),
-        "overtime_s": leases.OVERTIME.total_seconds(),
+        "term_s": leases.DURATION.total_seconds(),
+        "overtime_s": leases.CLEANUP_TIME.total_seconds(),
     }
     job.state, job.attempt_count = JobState.RUNNING, job.attempt_count + 1
     data = {"attempt": job.attempt_count, "host": group.host.name, "group": group.pk}
-    row = iter(events.log_change(_START, params, "job.running", job.pk, data) or ())
+    row = iter(events.record_with_change(_START, params, "job.running", job.pk, data) or ())
     attempt, lease = _ATTEMPT.read(row), _LEASE.read(row)
     attempt.job, lease.job, lease.attempt = job, job, attempt
     return lease
 
 
-def _needs_login(identity: Identity) -> Failure:
+def _build_login_failure(identity: Identity) -> Failure:
     message = (
         f"A login of the identity {identity} has failed, and no job tries another. Set its secret or import a session, "
         f"or run `loadline identity allow-login {identity}`."
@@ -123,7 +125,7 @@ def _needs_login(identity: Identity) -> Failure:
     return Failure(ErrorKind.APPLICATION, LOGIN_REQUIRED, message)
 
 
-def _read_parts(job: Job, group: Group) -> datetime:
+def _load_and_check_parts(job: Job, group: Group) -> datetime:
     """Gives the job its profile, submitter and input, if the profile is approved. Answers with the time."""
     # A trial is how a candidate earns its approvals, so there those of the active release will do.
     active = Release.objects.active_for(job.workload_class_id, job.region_id) if job.reservation_id else None
@@ -136,18 +138,18 @@ def _read_parts(job: Job, group: Group) -> datetime:
         "release": group.release_id,
         "active": active.pk if active else group.release_id,
     }
-    (row,) = map(iter, records.fetch(_PARTS, params))
+    (row,) = map(iter, records.fetch_all(_PARTS, params))
     job.profile, job.submitter, job.input = _PROFILE.read(row), _SUBMITTER.read(row), _INPUT.read(row)
     now: datetime = next(row)
     if not (next(row) or job.is_proof):
-        message = approvals.not_approved(job.profile, job.workload_class, job.region)
+        message = approvals.format_not_approved(job.profile, job.workload_class, job.region)
         raise JobFailed(Failure(ErrorKind.POLICY, "profile_not_approved", message))
     if next(row) and not job.trial_host_id:
         raise JobFailed(Failure(ErrorKind.POLICY, "forbidden", accounts.expired_message(job.submitter)))
     return now
 
 
-def _assignment(job: Job, route: Route, device: Device) -> dict[str, Any]:
+def _build_assignment(job: Job, route: Route, device: DeviceProfile) -> dict[str, Any]:
     assignment = {
         "profile": job.profile.name,
         "device": dataclasses.asdict(device),
@@ -167,15 +169,15 @@ def _assignment(job: Job, route: Route, device: Device) -> dict[str, Any]:
     return first
 
 
-def _order(job: Job, route: Route, session: CheckedOut | None) -> Order:
+def _build_spec(job: Job, route: Route, session: CheckedOutSession | None) -> AttemptSpec:
     stored = job.input
     work, workload_class = Work.model_validate(stored.work), job.workload_class
-    if not job.is_proof and (mismatch := workload_class.mismatch(has_params=work.params is not None)):
+    if not job.is_proof and (mismatch := workload_class.get_function_mismatch(has_params=work.params is not None)):
         raise JobFailed(Failure(ErrorKind.POLICY, "function_changed", mismatch))
     if session and isinstance(workload_class.login, Undecryptable):
         raise workload_class.login.error
-    bundle = None if (html := stored.html) is None else Bundle(html, stored.asset_files())
-    return Order(
+    bundle = None if (html := stored.html) is None else HtmlBundle(html, stored.read_assets())
+    return AttemptSpec(
         work=work,
         route=route.rules(),
         timeout_s=job.timeout_s,
@@ -183,14 +185,14 @@ def _order(job: Job, route: Route, session: CheckedOut | None) -> Order:
         device=job.profile.device(),
         limits=job.workload_class.limits,
         session=session.storage if session else None,
-        secrets=secrets.values(job.identity_id) if job.identity_id else {},
+        secrets=secrets.get_values(job.identity_id) if job.identity_id else {},
         login=Login.model_validate(workload_class.login) if session and workload_class.login else None,
         is_session_in_doubt=session is not None and (session.is_new or session.is_uncertain),
         function="" if job.is_proof else workload_class.function,
     )
 
 
-def _waits(job: Job, now: datetime) -> dict[str, float]:
+def _get_wait_timings(job: Job, now: datetime) -> dict[str, float]:
     waits = {"queued": now - job.due_at}
     if job.identity_id:
         freed = Lease.objects.filter(identity=job.identity_id).aggregate(at=Max("ended_at"))["at"]
@@ -198,13 +200,13 @@ def _waits(job: Job, now: datetime) -> dict[str, float]:
     return {phase: round(max(0, wait.total_seconds()) * 1000, 1) for phase, wait in waits.items()}
 
 
-def _warnings(job: Job, session: CheckedOut | None) -> list[Notice]:
+def _get_session_warnings(job: Job, session: CheckedOutSession | None) -> list[JobWarning]:
     if job.workload_class.login:  # it logs in, so neither matters
         return []
     if session and session.is_uncertain:
         message = "An earlier job could not save this identity's session, so the site may know a newer one."
-        return [Notice("session_uncertain", message)]
+        return [JobWarning("session_uncertain", message)]
     if session and session.is_new and job.identity and job.identity.sessions.exists():
         message = f"The identity had no session as {job.profile} in {job.region}, so this job began a new one."
-        return [Notice("new_session", message)]
+        return [JobWarning("new_session", message)]
     return []

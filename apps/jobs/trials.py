@@ -10,14 +10,14 @@ from uuid import UUID
 from django.db import transaction
 from django.db.models.functions import Now
 
-from apps.browser.order import Limits
+from apps.browser.order import JobLimits
 from apps.core import events
 from apps.core.errors import Conflict, Refusal
-from apps.core.wording import counted
+from apps.core.wording import pluralize
 from apps.fleet.models import Host, Reservation, ReservationState
 from apps.identities.models import Identity
 from apps.jobs import admission, ending, request
-from apps.jobs.models import Artifact, Job, Lease, Purpose
+from apps.jobs.models import Artifact, ArtifactPurpose, Job, Lease
 from apps.policies import approvals
 from apps.policies.models import Profile, Region, Route, WorkloadClass
 
@@ -26,11 +26,11 @@ BUNDLED_JOB = {
     "wait_for": "#drawn",
     "output": "screenshot",
 }
-_PATIENCE = timedelta(seconds=60)
+_STARTUP_JOB_TIMEOUT = timedelta(seconds=60)
 
 
 @transaction.atomic
-def submit(host: Host, workload_class: WorkloadClass) -> Job:
+def submit_startup_job(host: Host, workload_class: WorkloadClass) -> Job:
     """Queues the bundled page for the host, in the kind of browser that the class runs in."""
     job = Job.objects.create(
         trial_host=host,
@@ -39,24 +39,24 @@ def submit(host: Host, workload_class: WorkloadClass) -> Job:
         region_id=host.region_id,
         profile=Profile.objects.get(name=approvals.DEFAULT_PROFILE),
         submitter_id=workload_class.owner_id,
-        timeout_s=_PATIENCE.total_seconds(),
+        timeout_s=_STARTUP_JOB_TIMEOUT.total_seconds(),
         queued_at=Now(),
         due_at=Now(),
-        start_by=Now() + _PATIENCE,
+        start_by=Now() + _STARTUP_JOB_TIMEOUT,
     )
     # Small enough for the lowest limits that a class can set.
     size = {"viewport": {"width": 640, "height": 480}, "scale": 1}
-    admission.store_inputs([job], request.read(request.Upload(BUNDLED_JOB | size), Limits()))
-    events.log("job.queued", job.pk, wake=True, trial_host=host.name)
+    admission.store_inputs([job], request.parse_submission(request.Upload(BUNDLED_JOB | size), JobLimits()))
+    events.record("job.queued", job.pk, wake=True, trial_host=host.name)
     return job
 
 
-class CannotRehearse(Conflict):
+class CannotRunTrial(Conflict):
     code = "cannot_rehearse"
 
 
 @dataclass(frozen=True, eq=False)
-class Rehearsal:
+class TrialWorkload:
     """A class's representative job, as policy would admit it."""
 
     workload_class: WorkloadClass
@@ -73,30 +73,30 @@ class Rehearsal:
         return self.submission.request.timeout_s or self.workload_class.timeout_s
 
 
-def rehearsal(workload_class: WorkloadClass, region: Region | None = None) -> Rehearsal:
+def build_workload(workload_class: WorkloadClass, region: Region | None = None) -> TrialWorkload:
     if workload_class.representative is None:
-        raise CannotRehearse(f"The class {workload_class} has no `representative` job. Its owner can give it one.")
+        raise CannotRunTrial(f"The class {workload_class} has no `representative` job. Its owner can give it one.")
     fields = (
         workload_class.representative | {"class": workload_class.name} | ({"region": region.name} if region else {})
     )
     try:
-        submission = request.read(request.Upload(fields), workload_class.limits)
-        class_route, profile, identity, eligible = admission.judge(submission.request, workload_class)
+        submission = request.parse_submission(request.Upload(fields), workload_class.limits)
+        class_route, profile, identity, eligible = admission.check_policy(submission.request, workload_class)
     except Refusal as refusal:
         # Its words may quote the job, which is for the class's owner to see.
         message = f"The representative job of the class {workload_class} would be refused, as {refusal.code}."
-        raise CannotRehearse(f"{message} Submitting it shows why.") from refusal
+        raise CannotRunTrial(f"{message} Submitting it shows why.") from refusal
     if submission.acts and not workload_class.safe_to_rehearse:
-        raise CannotRehearse(
+        raise CannotRunTrial(
             f"The representative job of the class {workload_class} acts on the site, and would run many times. "
             f"Its owner, {workload_class.owner}, can allow that with `safe_to_rehearse: true`."
         )
     accounts = workload_class.identities.prefetch_related("secrets").order_by("name") if identity else []
     able = [it for it in accounts if submission.request.secret_names <= {secret.key for secret in it.secrets.all()}]
-    return Rehearsal(workload_class, submission, class_route.region, class_route.route, profile, able, eligible)
+    return TrialWorkload(workload_class, submission, class_route.region, class_route.route, profile, able, eligible)
 
 
-def describe(job: Mapping[str, Any]) -> str:
+def describe_job(job: Mapping[str, Any]) -> str:
     """What kind of job it is, with nothing of its content."""
     if not job:
         return "none"
@@ -106,14 +106,14 @@ def describe(job: Mapping[str, Any]) -> str:
     output = job.get("output") or ("" if steps else "screenshot")
     parts = [
         "a recording" if job.get("recording") else "a document" if job.get("html") else "a page",
-        counted(steps, "step") if steps else "",
+        pluralize(steps, "step") if steps else "",
         output if isinstance(output, str) else output.get("type", ""),
         "an identity" if job.get("identity") else "",
     ]
     return ", ".join(filter(None, parts))
 
 
-class Turn(NamedTuple):
+class TrialJobSpec(NamedTuple):
     """One trial job of a rehearsal."""
 
     due_at: datetime
@@ -123,17 +123,19 @@ class Turn(NamedTuple):
 
 
 @transaction.atomic
-def rehearse(reservation: Reservation, what: Rehearsal, turns: Sequence[Turn]) -> list[Job]:
+def submit_reserved(reservation: Reservation, what: TrialWorkload, turns: Sequence[TrialJobSpec]) -> list[Job]:
     # Its owner may not have heard yet that it has ended, and nobody would then take these jobs out of the queue.
     state = Reservation.objects.select_for_update(no_key=True).values_list("state", flat=True).get(pk=reservation.pk)
-    jobs = run_on(reservation.host, what, turns, reservation)
+    jobs = submit_to_host(reservation.host, what, turns, reservation)
     if state == ReservationState.ENDED:
-        ending.withdraw([job.pk for job in jobs])
+        ending.cancel_queued([job.pk for job in jobs])
     return jobs
 
 
 @transaction.atomic
-def run_on(host: Host, what: Rehearsal, turns: Sequence[Turn], reservation: Reservation | None = None) -> list[Job]:
+def submit_to_host(
+    host: Host, what: TrialWorkload, turns: Sequence[TrialJobSpec], reservation: Reservation | None = None
+) -> list[Job]:
     """Without a reservation they run beside the host's other work, and only while an incident is open."""
     jobs = Job.objects.bulk_create(
         Job(
@@ -153,14 +155,14 @@ def run_on(host: Host, what: Rehearsal, turns: Sequence[Turn], reservation: Rese
     )
     admission.store_inputs(jobs, what.submission)
     for job in jobs:
-        events.log("job.queued", job.pk, wake=True, trial_host=host.name)
+        events.record("job.queued", job.pk, wake=True, trial_host=host.name)
     return jobs
 
 
-def have_let_go(job_ids: Sequence[UUID]) -> bool:
+def have_cleaned_up(job_ids: Sequence[UUID]) -> bool:
     """Whether each of the jobs closed its own context, returned its lease, and left no output or stray file."""
     clean = Lease.objects.filter(
         job__in=job_ids, released_at__isnull=False, fenced=False, attempt__has_stray_files=False
     )
-    outputs = Artifact.objects.filter(job__in=job_ids, purpose=Purpose.OUTPUT)
+    outputs = Artifact.objects.filter(job__in=job_ids, purpose=ArtifactPurpose.OUTPUT)
     return clean.count() == len(job_ids) and not outputs.exists()

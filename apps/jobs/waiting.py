@@ -24,10 +24,10 @@ class WaitingFor(models.TextChoices):
     SLOT = "slot"
 
 
-_PLACES = (WaitingFor.SLOT, WaitingFor.ROUTE, WaitingFor.CEILING)
-_CLASS = records.Columns(WorkloadClass, "class", only=["id", "mode", "isolation"])
-_ISOLATION = records.Columns(IsolationPolicy, "isolation")
-_ROUTE = records.Columns(Route, "route", only=["id", "max_jobs", "max_starts_per_minute"])
+_CAPACITY_REASONS = (WaitingFor.SLOT, WaitingFor.ROUTE, WaitingFor.CEILING)
+_CLASS = records.ModelColumns(WorkloadClass, "class", only=["id", "mode", "isolation"])
+_ISOLATION = records.ModelColumns(IsolationPolicy, "isolation")
+_ROUTE = records.ModelColumns(Route, "route", only=["id", "max_jobs", "max_starts_per_minute"])
 _STANDING = f"""
     SELECT job.id, job.workload_class_id, job.region_id, job.due_at > statement_timestamp(),
         job.identity_id IS NOT NULL AND (
@@ -46,12 +46,12 @@ _STANDING = f"""
 """
 
 
-def reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
+def get_wait_reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
     """For those of the jobs that are queued."""
     queued = [job.pk for job in jobs if job.state == JobState.QUEUED]
     if not queued:
         return {}
-    live_in, in_force = cache(hosts.live_in), cache(allowances.read)
+    live_in, in_force = cache(hosts.get_live), cache(allowances.load)
 
     def for_class(region_id: int, policy: Iterator[object]) -> WaitingFor:
         route, workload_class = _ROUTE.read(policy), _CLASS.read(policy)
@@ -62,23 +62,24 @@ def reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
         eligible = [
             it
             for it in live_in(region_id)
-            if eligibility.may_run(it, workload_class) and rules.release_of(class_id) in vars(it)["release_ids"]
+            if eligibility.may_run(it, workload_class)
+            and rules.get_active_release_id(class_id) in vars(it)["release_ids"]
         ]
         held = {host_id for host_id, reserved in rules.reservations.items() if reserved.is_held}
         modes = {Mode.PAUSED if host.pk in held else host.mode for host in eligible}
         if workload_class.mode == Mode.PAUSED or (modes and Mode.SERVING not in modes):
             return WaitingFor.PAUSE
         able = [it for it in eligible if it.mode == Mode.SERVING and not (it.shortage or it.note or it.pk in held)]
-        if not (allowed := [own for it in able if (own := rules.now(it, class_id)).per_host]):
+        if not (allowed := [own for it in able if (own := rules.get_current_limit(it, class_id)).per_host]):
             return WaitingFor.HOST
-        if ceilings.is_reached(route):
+        if ceilings.is_route_at_ceiling(route):
             return WaitingFor.ROUTE
-        return WaitingFor.CEILING if ceilings.class_is_at(class_id, allowed[0].ceiling) else WaitingFor.SLOT
+        return WaitingFor.CEILING if ceilings.is_class_at_ceiling(class_id, allowed[0].ceiling) else WaitingFor.SLOT
 
     found, of_class = {}, {}
-    for job_id, class_id, region_id, early, behind, *policy in records.fetch(_STANDING, [queued]):
+    for job_id, class_id, region_id, early, behind, *policy in records.fetch_all(_STANDING, [queued]):
         if not early and (class_id, region_id) not in of_class:
             of_class[class_id, region_id] = for_class(region_id, iter(policy))
         reason = WaitingFor.SCHEDULE if early else of_class[class_id, region_id]
-        found[job_id] = WaitingFor.IDENTITY if behind and reason in _PLACES else reason
+        found[job_id] = WaitingFor.IDENTITY if behind and reason in _CAPACITY_REASONS else reason
     return found

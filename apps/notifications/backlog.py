@@ -15,35 +15,35 @@ from apps.notifications import health
 from apps.notifications.models import Delivery, DeliveryState, FailureReason, Reason, Receiver
 
 
-class Bounds(NamedTuple):
+class BacklogLimits(NamedTuple):
     each: int
     overall: int
 
 
-BOUNDS = {False: Bounds(10_000, 100_000), True: Bounds(1000, 10_000)}
+LIMITS = {False: BacklogLimits(10_000, 100_000), True: BacklogLimits(1000, 10_000)}
 """By urgency, so that no flood of other events pushes an alert out."""
-OLDEST = timedelta(days=1)
+MAX_AGE = timedelta(days=1)
 MAX_DELAY = timedelta(minutes=10)
-KEPT = {DeliveryState.DELIVERED: timedelta(days=3), DeliveryState.GIVEN_UP: timedelta(days=14)}
-MOST_KEPT = 100_000
-_BATCH = 5000
+RETENTION = {DeliveryState.DELIVERED: timedelta(days=3), DeliveryState.GIVEN_UP: timedelta(days=14)}
+MAX_RETAINED = 100_000
+_BATCH_SIZE = 5000
 
 
 def lock() -> None:
     """For every change to deliveries, receivers and lanes that takes more than one statement."""
-    locks.hold("deliveries")
+    locks.acquire("deliveries")
 
 
-def waiting() -> QuerySet[Delivery]:
+def get_waiting() -> QuerySet[Delivery]:
     return Delivery.objects.filter(state=DeliveryState.WAITING)
 
 
-def sizes(is_urgent: bool) -> dict[int, int]:
+def count_by_receiver(is_urgent: bool) -> dict[int, int]:
     """By receiver."""
-    return dict(waiting().filter(is_urgent=is_urgent).values_list("receiver").annotate(size=Count("*")))
+    return dict(get_waiting().filter(is_urgent=is_urgent).values_list("receiver").annotate(size=Count("*")))
 
 
-def excess(backlogs: Mapping[int, int], bounds: Bounds) -> dict[int, int]:
+def compute_excess(backlogs: Mapping[int, int], bounds: BacklogLimits) -> dict[int, int]:
     """What each receiver must lose. The longest backlogs pay, so dead receivers cost a live one nothing."""
     room, over = bounds.overall, {}
     for at, (receiver, size) in enumerate(sorted(backlogs.items(), key=lambda it: it[1])):
@@ -55,8 +55,8 @@ def excess(backlogs: Mapping[int, int], bounds: Bounds) -> dict[int, int]:
 
 
 def trim(is_urgent: bool) -> None:
-    for receiver, count in excess(sizes(is_urgent), BOUNDS[is_urgent]).items():
-        oldest = waiting().filter(receiver=receiver, is_urgent=is_urgent).order_by("queued_at", "pk")[:count]
+    for receiver, count in compute_excess(count_by_receiver(is_urgent), LIMITS[is_urgent]).items():
+        oldest = get_waiting().filter(receiver=receiver, is_urgent=is_urgent).order_by("queued_at", "pk")[:count]
         give_up(Delivery.objects.filter(pk__in=oldest.values("pk")), Reason.BACKLOG_FULL)
 
 
@@ -73,7 +73,7 @@ def give_up(deliveries: QuerySet[Delivery], reason: Reason, error: str = "") -> 
         if reason not in (Reason.DISABLED, Reason.RESTORED):  # which say nothing about the receiver
             health.record_failure(receiver.pk, FailureReason(reason), error)
     for name, count in counts.items():
-        events.log("delivery.given_up", name, reason=reason, deliveries=count)
+        events.record("delivery.given_up", name, reason=reason, deliveries=count)
 
 
 @transaction.atomic
@@ -91,34 +91,34 @@ def check_receivers() -> None:
     health.announce_changes()
 
 
-def sweep() -> bool:
+def delete_old_deliveries() -> bool:
     """Gives up what is too old, and removes what ended long ago. Says whether more is due."""
     if not Receiver.objects.exists():
         return False
     with transaction.atomic():
         lock()
-        old = list(waiting().filter(queued_at__lt=Now() - OLDEST).values_list("pk", flat=True)[:_BATCH])
+        old = list(get_waiting().filter(queued_at__lt=Now() - MAX_AGE).values_list("pk", flat=True)[:_BATCH_SIZE])
         give_up(Delivery.objects.filter(pk__in=old), Reason.TOO_OLD)
         removed = [len(old)]
-        for state, kept in KEPT.items():
+        for state, kept in RETENTION.items():
             ended = Delivery.objects.filter(state=state, ended_at__isnull=False).values("pk")
-            surplus = ended.filter(is_urgent=False).order_by("-ended_at")[MOST_KEPT : MOST_KEPT + _BATCH]
-            for gone in (ended.filter(ended_at__lt=Now() - kept)[:_BATCH], surplus):
+            surplus = ended.filter(is_urgent=False).order_by("-ended_at")[MAX_RETAINED : MAX_RETAINED + _BATCH_SIZE]
+            for gone in (ended.filter(ended_at__lt=Now() - kept)[:_BATCH_SIZE], surplus):
                 removed.append(Delivery.objects.filter(pk__in=gone).delete()[0])
         unused = Receiver.objects.filter(~Exists(Delivery.objects.filter(receiver=OuterRef("pk"))), subscription=None)
-        Receiver.objects.filter(pk__in=unused.values("pk")[:_BATCH]).delete()
-    return _BATCH in removed
+        Receiver.objects.filter(pk__in=unused.values("pk")[:_BATCH_SIZE]).delete()
+    return _BATCH_SIZE in removed
 
 
 @dataclass(frozen=True)
-class Figures:
+class BacklogStats:
     by_state: dict[str, int]
     """The deliveries that are kept."""
     oldest_due_s: float
     """How long the oldest has waited for its lane. Back-off, and its receiver's time aside, do not count."""
 
 
-def figures() -> Figures:
+def get_stats() -> BacklogStats:
     counts = dict(Delivery.objects.values_list("state").annotate(count=Count("*")))
-    age = waiting().aggregate(age=Now() - Min(Greatest("due_at", "receiver__aside_until")))["age"] or timedelta()
-    return Figures({state: counts.get(state, 0) for state in DeliveryState.values}, max(0, age.total_seconds()))
+    age = get_waiting().aggregate(age=Now() - Min(Greatest("due_at", "receiver__aside_until")))["age"] or timedelta()
+    return BacklogStats({state: counts.get(state, 0) for state in DeliveryState.values}, max(0, age.total_seconds()))

@@ -24,7 +24,7 @@ _ALERT = "{summary} {action} {command}"
 _EXPIRY = "{summary} {advice}"
 _INCIDENT = "{title}. {why} {next}"
 
-SENTENCES = {
+MESSAGES = {
     "job.succeeded": f"{_JOB} succeeded.",
     "job.failed": f"{_JOB} failed: {{error_code}}.",
     "job.cancelled": f"{_JOB} was cancelled.",
@@ -110,7 +110,7 @@ SENTENCES = {
     FAILING: "The subscription {subject} is failing, and may miss events. {summary} Run: loadline status",
     RECOVERED: "The subscription {subject} has recovered.",
 }
-_TEST_SENTENCE = "This is a test of the subscription {subject}."
+_TEST_MESSAGE = "This is a test of the subscription {subject}."
 
 
 def matches(patterns: Iterable[str], kind: str) -> bool:
@@ -122,11 +122,11 @@ def is_wanted(patterns: Collection[str], kind: str) -> bool:
     return matches(patterns, kind) or (kind in _ALSO_FOR_ALERT_RECEIVERS and matches(patterns, "alert.raised"))
 
 
-def checked(pattern: str) -> str:
-    if any(matches([pattern], kind) for kind in SENTENCES):
+def validate_pattern(pattern: str) -> str:
+    if any(matches([pattern], kind) for kind in MESSAGES):
         return pattern
-    families = list(dict.fromkeys(f"{kind.partition('.')[0]}.*" for kind in SENTENCES))
-    nearest = difflib.get_close_matches(pattern.lower(), [*SENTENCES, *families], 1)
+    families = list(dict.fromkeys(f"{kind.partition('.')[0]}.*" for kind in MESSAGES))
+    nearest = difflib.get_close_matches(pattern.lower(), [*MESSAGES, *families], 1)
     hint = f"Did you mean `{nearest[0]}`?" if nearest else f"Use: {', '.join(families)}."
     raise ValueError(f"No event that can be subscribed to matches this. {hint}")
 
@@ -136,18 +136,18 @@ def is_urgent(kind: str) -> bool:
     return kind.startswith(("alert.", "incident.")) or kind in (TEST, FAILING)
 
 
-def sentence(kind: str, subject: str, data: Mapping[str, Any]) -> str:
+def format_message(kind: str, subject: str, data: Mapping[str, Any]) -> str:
     """One printable line, whatever people have typed into the data."""
-    words = defaultdict(str, {key: _in_words(value) for key, value in data.items()}, subject=subject)
+    words = defaultdict(str, {key: _format_value(value) for key, value in data.items()}, subject=subject)
     words["title"] = words["title"].rstrip(".")
     if len(words["action"].split()) == 1 and kind.startswith("alert."):
         words["action"] = f"Action: {words['action'].replace('_', ' ')}."
     words["command"] = words["command"] and f"Run: {words['command']}"
-    text = (_TEST_SENTENCE if kind == TEST else SENTENCES[kind]).format_map(words)
+    text = (_TEST_MESSAGE if kind == TEST else MESSAGES[kind]).format_map(words)
     return " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
 
 
-def _in_words(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(str, value))
     return "" if value is None else str(value)

@@ -10,10 +10,10 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from apps.browser.urls import target_of
+from apps.browser.urls import get_target
 from apps.core import events, records
 from apps.core.encryption import CannotDecrypt
-from apps.core.models import Event, Reader
+from apps.core.models import Event, EventReader
 from apps.identities.models import Identity
 from apps.jobs.models import Job, JobInput
 from apps.notifications import backlog, catalogue, health, lanes
@@ -21,12 +21,12 @@ from apps.notifications.models import Delivery, Receiver, Subscription, Term
 
 logger = logging.getLogger(__name__)
 
-BATCH = 500
+BATCH_SIZE = 500
 _HEARERS = """
     SELECT ARRAY(SELECT jsonb_array_elements_text(events) FROM notifications_subscription WHERE enabled),
            EXISTS (SELECT FROM jobs_jobinput WHERE job_id = ANY (%s::uuid[]) AND encrypted_webhook IS NOT NULL)
 """
-_OF_A_JOB = {
+_JOB_FIELDS = {
     "class": "workload_class__name",
     "region": "region__name",
     "state": "state",
@@ -38,38 +38,40 @@ _OF_A_JOB = {
 }
 
 
-def origin_of(url: str) -> str:
+def get_origin(url: str) -> str:
     scheme = url.partition(":")[0]
-    return f"{scheme}://{target_of(url)}".removesuffix(":443" if scheme == "https" else ":80")
+    return f"{scheme}://{get_target(url)}".removesuffix(":443" if scheme == "https" else ":80")
 
 
-def subscriptions() -> QuerySet[Subscription]:
+def get_subscriptions() -> QuerySet[Subscription]:
     return Subscription.objects.select_related("route", "receiver").prefetch_related("choices__workload_class")
 
 
 @transaction.atomic
-def empty_outbox() -> bool:
+def dispatch_events() -> bool:
     """Deals with one batch, and says whether there may be more."""
     backlog.lock()
-    taken = events.take(Reader.NOTIFICATIONS, BATCH)
-    offered = [event for event in taken if event.kind in catalogue.SENTENCES]
-    if offered and _is_anyone_to_hear(offered):
-        deal(list(_deliveries(offered)))
-    return len(taken) == BATCH
+    taken = events.take_unread(EventReader.NOTIFICATIONS, BATCH_SIZE)
+    offered = [event for event in taken if event.kind in catalogue.MESSAGES]
+    if offered and _has_receivers(offered):
+        enqueue(list(_build_deliveries(offered)))
+    return len(taken) == BATCH_SIZE
 
 
-def _is_anyone_to_hear(offered: Sequence[Event]) -> bool:
+def _has_receivers(offered: Sequence[Event]) -> bool:
     """Most events are the ends of jobs that nobody has asked about."""
-    [(patterns, has_webhook)] = records.fetch(_HEARERS, [[it.subject for it in offered if it.kind.startswith("job.")]])
+    [(patterns, has_webhook)] = records.fetch_all(
+        _HEARERS, [[it.subject for it in offered if it.kind.startswith("job.")]]
+    )
     if patterns and any(event.kind == catalogue.FAILING for event in offered):
         return True
     return has_webhook or any(catalogue.is_wanted(patterns, kind) for kind in {it.kind for it in offered})
 
 
-def _deliveries(offered: Sequence[Event]) -> Iterator[Delivery]:
-    chosen = [(it, set(it.class_names)) for it in subscriptions().filter(enabled=True).order_by("pk")]
+def _build_deliveries(offered: Sequence[Event]) -> Iterator[Delivery]:
+    chosen = [(it, set(it.class_names)) for it in get_subscriptions().filter(enabled=True).order_by("pk")]
     wanted = {kind for kind in {it.kind for it in offered} if any(catalogue.matches(s.events, kind) for s, _ in chosen)}
-    jobs = _jobs(offered, wanted)
+    jobs = _load_jobs(offered, wanted)
     identities = [it.subject for it in offered if it.kind.startswith("identity.") and it.kind in wanted]
     class_of = dict(Identity.objects.filter(name__in=identities).values_list("name", "workload_class__name"))
     origins: dict[str, Receiver] = {}
@@ -89,23 +91,23 @@ def _deliveries(offered: Sequence[Event]) -> Iterator[Delivery]:
         for subscription, classes in chosen:
             is_in_scope = not about or not classes or about & classes
             if is_in_scope and health.should_receive(subscription, event.kind, event.subject):
-                yield delivery(subscription.receiver, event, data)
+                yield build_delivery(subscription.receiver, event, data)
         if url:
             # Apart for each class, since teams that use one service share its origin and not its rate limits.
-            if (origin := f"{origin_of(url)} {data['class']}") not in origins:
+            if (origin := f"{get_origin(url)} {data['class']}") not in origins:
                 origins[origin], _ = Receiver.objects.get_or_create(subscription=None, origin=origin)
-            yield delivery(origins[origin], event, data, job_id=event.subject, url=url)
+            yield build_delivery(origins[origin], event, data, job_id=event.subject, url=url)
 
 
-def _jobs(offered: Sequence[Event], wanted: set[str]) -> dict[str, tuple[dict[str, Any], str | None]]:
+def _load_jobs(offered: Sequence[Event], wanted: set[str]) -> dict[str, tuple[dict[str, Any], str | None]]:
     """What to say of each job that anyone is to hear of, and its own webhook."""
     ended = [event for event in offered if event.kind.startswith("job.")]
     jobs = Job.objects.filter(pk__in=[event.subject for event in ended], trial_host=None)
     if not any(event.kind in wanted for event in ended):
         jobs = jobs.filter(input__encrypted_webhook__isnull=False)
-    found, webhooks = {}, dict(_webhooks(jobs))
-    for pk, *values in jobs.values_list("pk", *_OF_A_JOB.values()):
-        facts = dict(zip(_OF_A_JOB, values, strict=True))
+    found, webhooks = {}, dict(_load_webhook_urls(jobs))
+    for pk, *values in jobs.values_list("pk", *_JOB_FIELDS.values()):
+        facts = dict(zip(_JOB_FIELDS, values, strict=True))
         found[str(pk)] = (
             facts | {"id": str(pk), "retry_of": facts["retry_of"] and str(facts["retry_of"])},
             webhooks.get(pk),
@@ -113,7 +115,7 @@ def _jobs(offered: Sequence[Event], wanted: set[str]) -> dict[str, tuple[dict[st
     return found
 
 
-def _webhooks(jobs: QuerySet[Job]) -> Iterator[tuple[UUID, str | None]]:
+def _load_webhook_urls(jobs: QuerySet[Job]) -> Iterator[tuple[UUID, str | None]]:
     with_webhook = JobInput.objects.filter(job__in=jobs, encrypted_webhook__isnull=False)
     for stored in with_webhook.only("wrapped_key", "encrypted_webhook"):
         try:
@@ -122,29 +124,29 @@ def _webhooks(jobs: QuerySet[Job]) -> Iterator[tuple[UUID, str | None]]:
             logger.error("Cannot call the webhook of job %s. %s", stored.pk, error)
 
 
-def delivery(receiver: Receiver, event: Event, data: dict[str, Any], **fields: Any) -> Delivery:
+def build_delivery(receiver: Receiver, event: Event, data: dict[str, Any], **fields: Any) -> Delivery:
     kind, subject = event.kind, event.subject
     payload = {
         "type": kind,
         "timestamp": event.at.isoformat(),
         "subject": subject,
         "actor": event.actor or None,
-        "text": catalogue.sentence(kind, subject, data),
+        "text": catalogue.format_message(kind, subject, data),
         "data": data,
     }
     is_urgent = catalogue.is_urgent(kind)
     return Delivery(receiver=receiver, kind=kind, subject=subject, payload=payload, is_urgent=is_urgent, **fields)
 
 
-def lane_count() -> int:
+def get_lane_count() -> int:
     return Term.objects.values_list("lanes", flat=True).first() or settings.NOTIFICATION_LANES
 
 
-def deal(deliveries: Sequence[Delivery]) -> None:
+def enqueue(deliveries: Sequence[Delivery]) -> None:
     """The caller holds the lock."""
     if not deliveries:
         return
-    count = lane_count()
+    count = get_lane_count()
     for it in deliveries:
         # Each receiver goes round by itself. With one counter, four subscriptions would each keep to one of four lanes.
         it.lane = (it.receiver.pk + it.receiver.dealt) % count
@@ -155,4 +157,4 @@ def deal(deliveries: Sequence[Delivery]) -> None:
     for is_urgent in {it.is_urgent for it in deliveries}:
         backlog.trim(is_urgent)
     if Receiver.objects.filter(pk__in=[it.pk for it in receivers], aside_until__lte=Now()).exists():
-        lanes.call()
+        lanes.wake_or_start()

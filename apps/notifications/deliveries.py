@@ -18,13 +18,13 @@ from apps.policies import access, audit
 from apps.policies.models import WorkloadClass
 
 
-def rows() -> QuerySet[Delivery]:
+def get_deliveries() -> QuerySet[Delivery]:
     """With all that `destination_for` and `error_for` read."""
     joined = Delivery.objects.select_related("receiver__subscription", "job__workload_class")
     return joined.defer("job__result", "job__warnings", "job__error", "job__workload_class__representative")
 
 
-def destination_for(user: User, delivery: Delivery) -> str | None:
+def get_visible_destination(user: User, delivery: Delivery) -> str | None:
     """The origin of a job's own webhook, which is part of its content."""
     return (
         delivery.receiver.origin.partition(" ")[0]
@@ -33,46 +33,46 @@ def destination_for(user: User, delivery: Delivery) -> str | None:
     )
 
 
-def error_for(user: User, delivery: Delivery) -> str:
+def get_visible_error(user: User, delivery: Delivery) -> str:
     """It may name the host of a job's own webhook."""
     is_hidden = delivery.error and delivery.job and not job_access.can_see_content(user, delivery.job)
-    return job_access.FOR_FEW if is_hidden else delivery.error
+    return job_access.CONTENT_HIDDEN_MESSAGE if is_hidden else delivery.error
 
 
 def is_set_aside(receiver: Receiver) -> bool:
     return receiver.failures >= retries.SET_ASIDE_AFTER
 
 
-def counts(receiver: Receiver) -> dict[str, int]:
+def count_by_state(receiver: Receiver) -> dict[str, int]:
     """Of its deliveries, by state."""
     counted = receiver.deliveries.values_list("state").annotate(count=Count("*"))
     return dict.fromkeys(DeliveryState.values, 0) | dict(counted)
 
 
-def recently_given_up() -> dict[int, int]:
+def count_recently_given_up() -> dict[int, int]:
     """Return how many deliveries to jobs' own webhooks were given up in the last day, by the submitter's id."""
     given_up = Delivery.objects.filter(state=DeliveryState.GIVEN_UP, ended_at__gt=Now() - timedelta(days=1))
     return dict(given_up.exclude(job=None).values_list("job__submitter").annotate(count=Count("*")))
 
 
-def told_of_alerts() -> bool:
+def are_all_alerts_subscribed() -> bool:
     """Whether the alerts of every class go to a subscription that is not failing."""
-    enabled = dealing.subscriptions().filter(enabled=True)
-    told = [it for it in enabled if catalogue.matches(it.events, "alert.raised") and not health.failure_of(it)]
+    enabled = dealing.get_subscriptions().filter(enabled=True)
+    told = [it for it in enabled if catalogue.matches(it.events, "alert.raised") and not health.find_failure(it)]
     if any(not it.class_names for it in told):
         return True
     covered = [name for it in told for name in it.class_names]
     return bool(told) and not WorkloadClass.objects.exclude(name__in=covered).exists()
 
 
-def follow(subscription: Subscription, *, has_moved: bool) -> None:
+def sync_with_subscription(subscription: Subscription, *, address_changed: bool) -> None:
     """Brings a subscription's deliveries in line with what has just been saved."""
     backlog.lock()
     receiver, _ = Receiver.objects.get_or_create(subscription=subscription)
-    its = backlog.waiting().filter(receiver=receiver)
+    its = backlog.get_waiting().filter(receiver=receiver)
     if not subscription.enabled:
         backlog.give_up(its, Reason.DISABLED)
-    if has_moved:
+    if address_changed:
         Receiver.objects.filter(pk=receiver.pk).update(is_answering=False, failures=0, aside_until=Now())
         its.filter(due_at__gt=Now()).update(due_at=Now())
 
@@ -87,11 +87,11 @@ def send_test(actor: User, subscription: Subscription) -> Delivery:
     Receiver.objects.filter(pk=receiver.pk).update(aside_until=Now())
     audit.log("subscription.tested", subscription.name, actor)
     event = Event(kind=catalogue.TEST, subject=subscription.name, actor=actor.username, at=timezone.now())
-    dealing.deal([delivery := dealing.delivery(receiver, event, {})])
+    dealing.enqueue([delivery := dealing.build_delivery(receiver, event, {})])
     return delivery
 
 
-def _for(actor: User) -> QuerySet[Delivery]:
+def _get_resendable(actor: User) -> QuerySet[Delivery]:
     """Those that the user may send again."""
     access.require_role(actor)
     if access.can_operate(actor):
@@ -100,7 +100,7 @@ def _for(actor: User) -> QuerySet[Delivery]:
 
 
 def can_resend(user: User, delivery: Delivery) -> bool:
-    return _for(user).filter(pk=delivery.pk).exists()
+    return _get_resendable(user).filter(pk=delivery.pk).exists()
 
 
 @transaction.atomic
@@ -115,14 +115,14 @@ def resend(actor: User, *delivery_ids: int) -> int:
 def _resend(actor: User, delivery_id: int) -> None:
     if (delivery := Delivery.objects.select_related("receiver__subscription").filter(pk=delivery_id).first()) is None:
         raise NotFound(f"There is no delivery {delivery_id}.")
-    one = _for(actor).filter(pk=delivery_id)
+    one = _get_resendable(actor).filter(pk=delivery_id)
     message = "Only an operator or an admin sends this again; for a job's own webhook, also its submitter or owner."
     access.require(can_resend(actor, delivery), message)
     if delivery.state != DeliveryState.GIVEN_UP:
         raise Conflict(f"Only a delivery that was given up is sent again, and {delivery_id} is {delivery.state}.")
     if (subscription := delivery.receiver.subscription) and not subscription.enabled:
         raise Conflict(f"The subscription {subscription} is disabled. Enable it first.")
-    if not _queue_again(actor, one):
+    if not _requeue(actor, one):
         raise Conflict("The backlog is full. Send it again once that is shorter.")
 
 
@@ -130,22 +130,22 @@ def _resend(actor: User, delivery_id: int) -> None:
 def resend_all(actor: User, subscription: Subscription | None = None, reason: str | None = None) -> tuple[int, int]:
     """How many were queued again, and how many are left: for want of room, or as their subscription is disabled."""
     backlog.lock()
-    chosen = _for(actor).filter(state=DeliveryState.GIVEN_UP)
+    chosen = _get_resendable(actor).filter(state=DeliveryState.GIVEN_UP)
     if subscription:
         access.require(access.can_operate(actor), "Only an operator or an admin sends a subscription's deliveries.")
         chosen = chosen.filter(receiver__subscription=subscription)
     if reason:
         chosen = chosen.filter(reason=reason)
-    return _queue_again(actor, chosen.exclude(receiver__subscription__enabled=False)), chosen.count()
+    return _requeue(actor, chosen.exclude(receiver__subscription__enabled=False)), chosen.count()
 
 
-def _queue_again(actor: User, given_up: QuerySet[Delivery]) -> int:
+def _requeue(actor: User, given_up: QuerySet[Delivery]) -> int:
     """Only as many as there is room for, or these would push others out."""
     fresh: dict[str, Any] = {"state": DeliveryState.WAITING, "reason": "", "attempts": 0, "ended_at": None, "error": ""}
-    fresh |= {"queued_at": Now(), "due_at": Now(), "lane": F("lane") % dealing.lane_count()}
+    fresh |= {"queued_at": Now(), "due_at": Now(), "lane": F("lane") % dealing.get_lane_count()}
     total = 0
-    for is_urgent, bounds in backlog.BOUNDS.items():
-        sizes, tier = backlog.sizes(is_urgent), given_up.filter(is_urgent=is_urgent)
+    for is_urgent, bounds in backlog.LIMITS.items():
+        sizes, tier = backlog.count_by_receiver(is_urgent), given_up.filter(is_urgent=is_urgent)
         room = bounds.overall - sum(sizes.values())
         for receiver in Receiver.objects.filter(pk__in=tier.values("receiver")).select_related("subscription"):
             most = max(0, min(room, bounds.each - sizes.get(receiver.pk, 0)))
@@ -155,5 +155,5 @@ def _queue_again(actor: User, given_up: QuerySet[Delivery]) -> int:
                 audit.log("delivery.resent", str(receiver), actor, deliveries=count)
                 room, total = room - count, total + count
     if total:
-        lanes.call()
+        lanes.wake_or_start()
     return total

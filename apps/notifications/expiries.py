@@ -14,7 +14,7 @@ from django.db.models.functions import Coalesce, Least, Lower, Now
 
 from apps.core import accounts, tokens
 from apps.core.models import ProviderAccount, TemporaryPassword, Token
-from apps.core.wording import command, short_list, utc
+from apps.core.wording import format_command, format_utc, join_truncated
 from apps.jobs.models import Job, JobState, RecurringJob
 from apps.notifications.models import Channel, Subscription
 from apps.policies.models import Grant, Role, WorkloadClass
@@ -38,14 +38,17 @@ class Expiry:
     """False if the person only stops counting as an approver, which no admin needs to prevent."""
 
 
-def find() -> list[Expiry]:
+def find_expiries() -> list[Expiry]:
     """Return every current expiry, the earliest first."""
-    return sorted([*_passwords(), *_service_tokens(), *_people()], key=lambda expiry: expiry.expires_at)
+    return sorted(
+        [*_find_password_expiries(), *_find_token_expiries(), *_find_sign_on_expiries()],
+        key=lambda expiry: expiry.expires_at,
+    )
 
 
-def stopping_work() -> list[Expiry]:
+def find_expiries_stopping_work() -> list[Expiry]:
     """Return the expiries that an admin should act on."""
-    return [expiry for expiry in find() if expiry.stops_work]
+    return [expiry for expiry in find_expiries() if expiry.stops_work]
 
 
 def is_for_expired_person(subscription: Subscription) -> bool:
@@ -56,7 +59,7 @@ def is_for_expired_person(subscription: Subscription) -> bool:
     return users.filter(accounts.EXPIRED).exists() and not users.filter(is_active=True).exclude(accounts.EXPIRED)
 
 
-def _passwords() -> Iterator[Expiry]:
+def _find_password_expiries() -> Iterator[Expiry]:
     for temporary in TemporaryPassword.objects.filter(user__is_active=True, expires_at__gt=Now()).select_related(
         "user"
     ):
@@ -69,16 +72,16 @@ def _passwords() -> Iterator[Expiry]:
             expires_at - WARNING_PERIOD,
             f"Set the password of {user}",
             f"{user} still has a generated password, which a log or a terminal may hold. "
-            f"It expires on {utc(expires_at)}.",
-            f"Set a new one in the console, or run `{command('changepassword', user)}`.",
+            f"It expires on {format_utc(expires_at)}.",
+            f"Set a new one in the console, or run `{format_command('changepassword', user)}`.",
         )
 
 
-def _service_tokens() -> Iterator[Expiry]:
+def _find_token_expiries() -> Iterator[Expiry]:
     """Leave out tokens that were short-lived from the start, and those that a newer token has replaced."""
     outlasts = Q(expires_at=None) | Q(expires_at__gt=OuterRef("expires_at"))
-    replacements = tokens.active().filter(outlasts, user=OuterRef("user"), pk__gt=OuterRef("pk"))
-    expiring = tokens.active().filter(
+    replacements = tokens.get_active().filter(outlasts, user=OuterRef("user"), pk__gt=OuterRef("pk"))
+    expiring = tokens.get_active().filter(
         ~Exists(replacements),
         user__service_account__isnull=False,
         expires_at__lte=Now() + WARNING_PERIOD,
@@ -93,12 +96,12 @@ def _service_tokens() -> Iterator[Expiry]:
             token.expires_at,
             token.expires_at - WARNING_PERIOD,
             f"Replace the token of {token.user}",
-            f"Token {token.pk} of the service account {token.user} expires on {utc(token.expires_at)}.",
-            f"Give the program a new one from `{command('token', token.user)}`, or revoke it if it is unused.",
+            f"Token {token.pk} of the service account {token.user} expires on {format_utc(token.expires_at)}.",
+            f"Give the program a new one from `{format_command('token', token.user)}`, or revoke it if it is unused.",
         )
 
 
-def _people() -> Iterator[Expiry]:
+def _find_sign_on_expiries() -> Iterator[Expiry]:
     # With a short LOADLINE_OIDC_ACCESS_DAYS, a full warning period would begin at the moment of each sign-in.
     lifetime = F("expires_at") - Coalesce("confirmed_at", "user__date_joined")
     due = ProviderAccount.objects.annotate(
@@ -107,7 +110,7 @@ def _people() -> Iterator[Expiry]:
         is_approver=Exists(Grant.objects.filter(user=OuterRef("user"), role=Role.APPROVER)),
     )
     found = list(due.filter(warn_from__lte=Now(), user__is_active=True).select_related("user"))
-    work = _work_of([account.user for account in found]) if found else {}
+    work = _describe_affected_work([account.user for account in found]) if found else {}
     for account in found:
         user, ends = account.user, "expired" if account.has_expired else "expires"
         if affected := work.get(user.pk):
@@ -128,37 +131,37 @@ def _people() -> Iterator[Expiry]:
             account.expires_at,
             account.expires_at if account.has_expired else account.warn_from,
             f"Have {user} sign in",
-            f"The single sign-on access of {user} {ends} on {utc(account.expires_at)}. {effect}",
+            f"The single sign-on access of {user} {ends} on {format_utc(account.expires_at)}. {effect}",
             advice,
             stops_work=bool(affected),
         )
 
 
-def _work_of(users: list[User]) -> dict[int, list[str]]:
+def _describe_affected_work(users: list[User]) -> dict[int, list[str]]:
     """Describe what stops when the access of each user expires, by the user's id."""
     recurring = RecurringJob.objects.filter(enabled=True, run_as=None, workload_class__owner__in=users)
     classes = WorkloadClass.objects.filter(owner__in=users)
     work: dict[int, list[str]] = defaultdict(list)
     for what, rows in (
         ("Recurring jobs that stop", recurring.values_list("workload_class__owner", "name")),
-        ("E-mail subscriptions that stop", _subscriptions_of(users)),
-        ("Classes in which their scheduled jobs fail", _scheduled_jobs_of(users)),
+        ("E-mail subscriptions that stop", _get_email_subscriptions(users)),
+        ("Classes in which their scheduled jobs fail", _get_scheduled_job_classes(users)),
         ("Classes left without an active owner", classes.values_list("owner", "name")),
     ):
         names_by_user = defaultdict(list)
         for user_id, name in sorted(rows):
             names_by_user[user_id].append(name)
         for user_id, names in names_by_user.items():
-            work[user_id].append(f"{what}: {short_list(names)}.")
+            work[user_id].append(f"{what}: {join_truncated(names)}.")
     return work
 
 
-def _subscriptions_of(users: list[User]) -> list[tuple[int, str]]:
+def _get_email_subscriptions(users: list[User]) -> list[tuple[int, str]]:
     by_mail = Subscription.objects.filter(enabled=True, channel=Channel.EMAIL).values_list(Lower("address"), "name")
     return [(user.pk, name) for address, name in by_mail for user in users if user.email.lower() == address]
 
 
-def _scheduled_jobs_of(users: list[User]) -> QuerySet[Job, tuple[int, str]]:
+def _get_scheduled_job_classes(users: list[User]) -> QuerySet[Job, tuple[int, str]]:
     due_too_late = Q(due_at__gte=F("submitter__provider_account__expires_at"))
     queued = Job.objects.filter(due_too_late, state=JobState.QUEUED, submitter__in=users, trial_host=None)
     return queued.order_by().values_list("submitter", "workload_class__name").distinct()

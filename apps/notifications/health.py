@@ -33,7 +33,7 @@ _ADVICE = {
 _DEFAULT_ADVICE = f"Fix the receiver or its address, and {_TEST}. Then {_RESEND}"
 
 
-def failure_of(subscription: Subscription) -> FailingSubscription | None:
+def find_failure(subscription: Subscription) -> FailingSubscription | None:
     """Return why the subscription's deliveries are lost or stuck, or None if it is not failing."""
     receiver = subscription.receiver
 
@@ -44,14 +44,14 @@ def failure_of(subscription: Subscription) -> FailingSubscription | None:
 
     if not subscription.enabled:
         return failure(FailureReason.RESTORED) if subscription.disabled_by_restore else None
-    if fault := _configuration_fault(subscription):
+    if fault := _find_configuration_fault(subscription):
         return failure(*fault, since=receiver.failing_since)
     if receiver.failing_since:
         return failure(FailureReason(receiver.failure_reason), receiver.last_error, receiver.failing_since)
     return None
 
 
-def _configuration_fault(subscription: Subscription) -> tuple[FailureReason, str] | None:
+def _find_configuration_fault(subscription: Subscription) -> tuple[FailureReason, str] | None:
     """Return a fault that is known without sending anything."""
     if subscription.channel == Channel.EMAIL:
         if expiries.is_for_expired_person(subscription):
@@ -63,20 +63,20 @@ def _configuration_fault(subscription: Subscription) -> tuple[FailureReason, str
         return (FailureReason.NO_MAIL_SERVER, "LOADLINE_EMAIL_URL is not set.") if is_missing else None
     try:
         subscription.secret()
-        refusal = destinations.refusal(subscription.route.rules(), subscription.url())
+        refusal = destinations.get_denial_reason(subscription.route.rules(), subscription.url())
     except CannotDecrypt as error:
         # `status` also runs on a machine without the fleet's keys, which can decrypt no subscription.
         return (FailureReason.CANNOT_DECRYPT, str(error)) if keys.has_secret_key() else None
     return (FailureReason.DENIED, refusal) if refusal else None
 
 
-def _subscriptions() -> QuerySet[Subscription]:
+def _get_subscriptions() -> QuerySet[Subscription]:
     return Subscription.objects.select_related("route", "receiver").order_by("name")
 
 
-def failing_subscriptions() -> list[FailingSubscription]:
+def find_failing_subscriptions() -> list[FailingSubscription]:
     """Return every failing subscription. A job's own webhook is its submitter's concern, and is never among them."""
-    return [failure for subscription in _subscriptions() if (failure := failure_of(subscription))]
+    return [failure for subscription in _get_subscriptions() if (failure := find_failure(subscription))]
 
 
 def record_failure(receiver_id: int, reason: FailureReason, error: str = "") -> None:
@@ -95,15 +95,15 @@ def record_success(receiver_id: int) -> None:
 
 def announce_changes(receiver_id: int | None = None) -> None:
     """Log an event for the receiver's subscription, or for each one, that has started failing or has recovered."""
-    subscriptions = _subscriptions().filter(enabled=True)
+    subscriptions = _get_subscriptions().filter(enabled=True)
     for subscription in subscriptions if receiver_id is None else subscriptions.filter(receiver=receiver_id):
-        receiver, failure = subscription.receiver, failure_of(subscription)
+        receiver, failure = subscription.receiver, find_failure(subscription)
         if failure and not receiver.failure_announced and not _is_rate_limited(subscription):
             # Without the error, which may name the receiver's host.
             summary, classes = f"{FailureReason(failure.reason).label}.", subscription.class_names
-            events.log(catalogue.FAILING, subscription.name, reason=failure.reason, summary=summary, classes=classes)
+            events.record(catalogue.FAILING, subscription.name, reason=failure.reason, summary=summary, classes=classes)
         elif not failure and receiver.failure_announced and not _has_stuck_delivery(receiver):
-            events.log(catalogue.RECOVERED, subscription.name, classes=subscription.class_names)
+            events.record(catalogue.RECOVERED, subscription.name, classes=subscription.class_names)
         else:
             continue
         Receiver.objects.filter(pk=receiver.pk).update(failure_announced=failure is not None)

@@ -6,19 +6,19 @@ from apps.core import encryption
 from apps.notifications import backlog
 from apps.notifications.models import Delivery
 
-BATCH = 1000
+BATCH_SIZE = 1000
 
 
-def reseal_urls() -> tuple[int, int]:
+def reencrypt_urls() -> tuple[int, int]:
     """Return how many URLs were encrypted again, and how many could not be decrypted."""
     with transaction.atomic():
         backlog.lock()  # URLs are encrypted under this lock, so any with the previous key has committed after it
     resealed = undecryptable = last_id = 0
     with_url = Delivery.objects.exclude(sealed_url=None).only("uuid", "sealed_url").order_by("pk")
-    while batch := list(with_url.filter(pk__gt=last_id)[:BATCH]):
+    while batch := list(with_url.filter(pk__gt=last_id)[:BATCH_SIZE]):
         for delivery in batch:
             try:
-                sealed_url = encryption.seal(delivery.url, delivery.seal_place)
+                sealed_url = encryption.encrypt(delivery.url, delivery.seal_place)
             except encryption.CannotDecrypt:
                 undecryptable += 1
             else:

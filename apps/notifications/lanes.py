@@ -15,11 +15,11 @@ from django.db.models.functions import Greatest, Now
 from apps.core import events, records
 from apps.notifications import backlog, catalogue, health, retries
 from apps.notifications.models import Delivery, FailureReason, Lane, Reason, Receiver, Term
-from apps.notifications.retries import Outcome, Result
+from apps.notifications.retries import SendOutcome, SendResult
 
 CHANNEL = "loadline_lanes"
-LEASE = timedelta(seconds=retries.SEND_S + 2)
-SLOW = timedelta(seconds=2)
+LEASE = timedelta(seconds=retries.SEND_TIMEOUT_S + 2)
+SLOW_RESPONSE = timedelta(seconds=2)
 """A receiver that has kept one lane waiting this long gets no other meanwhile."""
 
 # Receivers take turns, downwards, so that a round ends however many new ones there are.
@@ -63,118 +63,118 @@ _DELIVERED = """
 """
 
 
-class Relieved(Exception):
+class TermEnded(Exception):
     """The lane's term is over."""
 
 
 @dataclass(frozen=True)
-class Send:
+class LeasedDelivery:
     lane: int
     token: int
     delivery: Delivery
     began: float
 
     @property
-    def until(self) -> float:
+    def deadline(self) -> float:
         """On the monotonic clock, and before the lease lapses. Nothing may leave after it."""
-        return self.began + retries.SEND_S
+        return self.began + retries.SEND_TIMEOUT_S
 
 
-def ring() -> None:
-    records.run("SELECT pg_notify(%s, '')", [CHANNEL])
+def notify_lanes() -> None:
+    records.execute("SELECT pg_notify(%s, '')", [CHANNEL])
 
 
-def call() -> None:
+def wake_or_start() -> None:
     """Wakes the lanes, or a host to start them."""
     if Term.objects.filter(lapses_at__gt=Now()).exists():
-        ring()
+        notify_lanes()
     else:
-        events.wake_hosts("chore.due", "keep_lanes")
+        events.notify_hosts("chore.due", "keep_lanes")
 
 
-def _take(lane: int, term: int, *, may_probe: bool) -> tuple[float, int, int | None, bool]:
-    values: dict[str, Any] = {"lane": lane, "term": term, "may_probe": may_probe, "lease": LEASE, "slow": SLOW}
+def _claim(lane: int, term: int, *, may_probe: bool) -> tuple[float, int, int | None, bool]:
+    values: dict[str, Any] = {"lane": lane, "term": term, "may_probe": may_probe, "lease": LEASE, "slow": SLOW_RESPONSE}
     began = time.monotonic()
-    if not (rows := records.fetch(_TAKE, values)):
-        raise Relieved
+    if not (rows := records.fetch_all(_TAKE, values)):
+        raise TermEnded
     [(token, delivery_id, is_any_due)] = rows
     return began, token, delivery_id, is_any_due
 
 
-def take(lane: int, term: int) -> Send | None:
-    began, token, delivery_id, is_any_due = _take(lane, term, may_probe=False)
+def claim_next(lane: int, term: int) -> LeasedDelivery | None:
+    began, token, delivery_id, is_any_due = _claim(lane, term, may_probe=False)
     if is_any_due and delivery_id is None:
         with transaction.atomic():
             backlog.lock()  # or every lane would find the receiver free at the same moment
-            began, token, delivery_id, _ = _take(lane, term, may_probe=True)
+            began, token, delivery_id, _ = _claim(lane, term, may_probe=True)
     if delivery_id is None:
         return None
     # Gone only if its subscription was deleted just now. The lease then lapses by itself.
     delivery = Delivery.objects.select_related("receiver__subscription__route").filter(pk=delivery_id).first()
-    return Send(lane, token, delivery, began) if delivery else None
+    return LeasedDelivery(lane, token, delivery, began) if delivery else None
 
 
-def record(send: Send, outcome: Outcome) -> None:
+def record_outcome(send: LeasedDelivery, outcome: SendOutcome) -> None:
     """Frees the lane. Once it has gone on to another send, this writes nothing."""
     receiver = send.delivery.receiver
     was_answering, was_failing = receiver.is_answering, receiver.failing_since or receiver.failure_announced
-    if outcome.result == Result.DELIVERED and was_answering and not was_failing:
+    if outcome.result == SendResult.DELIVERED and was_answering and not was_failing:
         _mark_delivered(send)  # the usual case changes no receiver, and needs no lock
     else:
-        _settle(send, outcome)
-    if not was_answering or time.monotonic() - send.began > SLOW.total_seconds():
-        ring()  # other lanes may have been passing the receiver over
+        _record_under_lock(send, outcome)
+    if not was_answering or time.monotonic() - send.began > SLOW_RESPONSE.total_seconds():
+        notify_lanes()  # other lanes may have been passing the receiver over
 
 
-def _mark_delivered(send: Send) -> None:
-    records.run(_DELIVERED, [send.lane, send.token, send.delivery.pk])
+def _mark_delivered(send: LeasedDelivery) -> None:
+    records.execute(_DELIVERED, [send.lane, send.token, send.delivery.pk])
 
 
 @transaction.atomic
-def _settle(send: Send, outcome: Outcome) -> None:
+def _record_under_lock(send: LeasedDelivery, outcome: SendOutcome) -> None:
     backlog.lock()
     if not Lane.objects.filter(number=send.lane, sends=send.token).update(leased_until=Now()):
         return
     delivery = send.delivery
     stored = Delivery.objects.filter(pk=delivery.pk)
-    if outcome.result == Result.DELIVERED:
+    if outcome.result == SendResult.DELIVERED:
         _mark_delivered(send)
         health.record_success(delivery.receiver_id)
     else:
-        wait = timedelta(seconds=retries.backoff_s(outcome, delivery.attempts))
+        wait = timedelta(seconds=retries.compute_backoff_s(outcome, delivery.attempts))
         stored.update(error=outcome.error, due_at=Now() + wait)
-        is_hopeless = outcome.result == Result.REJECTED and delivery.attempts >= retries.MOST_REJECTIONS
-        if outcome.result == Result.DENIED:
+        is_hopeless = outcome.result == SendResult.REJECTED and delivery.attempts >= retries.MAX_REJECTIONS
+        if outcome.result == SendResult.DENIED:
             backlog.give_up(stored, Reason.DENIED, outcome.error)
-        elif outcome.result == Result.REFUSED or is_hopeless:
+        elif outcome.result == SendResult.REFUSED or is_hopeless:
             backlog.give_up(stored, Reason.REFUSED, outcome.error)
         elif delivery.attempts >= retries.FAILING_AFTER or delivery.kind == catalogue.TEST or wait > backlog.MAX_DELAY:
             health.record_failure(delivery.receiver_id, FailureReason.RETRYING, outcome.error)
 
     receiver = Receiver.objects.filter(pk=delivery.receiver_id)
-    if outcome.blames_receiver:
-        _blame(receiver.first(), outcome, is_news=delivery.attempts == 1)
-    elif outcome.result != Result.DENIED:
-        _trust(receiver.filter(is_answering=False).first())
+    if outcome.is_receiver_failure:
+        _record_receiver_failure(receiver.first(), outcome, is_first_attempt=delivery.attempts == 1)
+    elif outcome.result != SendResult.DENIED:
+        _record_receiver_response(receiver.filter(is_answering=False).first())
 
 
-def _blame(receiver: Receiver | None, outcome: Outcome, *, is_news: bool) -> None:
+def _record_receiver_failure(receiver: Receiver | None, outcome: SendOutcome, *, is_first_attempt: bool) -> None:
     """One delivery that fails again and again says no more of its receiver than it did the first time."""
     if receiver is None:
         return
-    failures = retries.failures_after(outcome, receiver.failures, is_news=is_news)
-    until = Greatest("aside_until", Now() + timedelta(seconds=retries.aside_s(outcome, failures)))
+    failures = retries.count_failures(outcome, receiver.failures, is_first_attempt=is_first_attempt)
+    until = Greatest("aside_until", Now() + timedelta(seconds=retries.compute_set_aside_s(outcome, failures)))
     Receiver.objects.filter(pk=receiver.pk).update(is_answering=False, failures=failures, aside_until=until)
     if receiver.subscription and receiver.failures < retries.SET_ASIDE_AFTER <= failures:
-        events.log("subscription.set_aside", receiver.subscription.name)
+        events.record("subscription.set_aside", receiver.subscription.name)
     if failures >= retries.SET_ASIDE_AFTER:
         health.record_failure(receiver.pk, FailureReason.RETRYING, outcome.error)
 
 
-def _trust(receiver: Receiver | None) -> None:
+def _record_receiver_response(receiver: Receiver | None) -> None:
     """Leaves `aside_until`: this answer may have crossed another lane's `Retry-After`."""
     if receiver is None:
         return
     Receiver.objects.filter(pk=receiver.pk).update(is_answering=True, failures=0)
     if receiver.subscription and receiver.failures >= retries.SET_ASIDE_AFTER:
-        events.log("subscription.answering", receiver.subscription.name)
+        events.record("subscription.answering", receiver.subscription.name)

@@ -35,7 +35,7 @@ _BY_NAME: dict[str, Any] = {
 }
 
 
-def to(kind: str, subject: str) -> str | None:
+def get_console_url(kind: str, subject: str) -> str | None:
     """None without a public URL, and for what has been deleted."""
     if not settings.PUBLIC_URL:
         return None

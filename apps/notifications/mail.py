@@ -16,67 +16,67 @@ from django.conf import settings
 from apps.notifications import links, retries
 from apps.notifications.mail_url import MailServer
 from apps.notifications.models import Delivery
-from apps.notifications.retries import Outcome, Result
+from apps.notifications.retries import SendOutcome, SendResult
 
 NO_SERVER = "LOADLINE_EMAIL_URL is not set on the machine that runs the lanes."
-_LONGEST_SUBJECT = 150
+_MAX_SUBJECT_LENGTH = 150
 
 
-class _Client(smtplib.SMTP):
+class _DeadlineSMTP(smtplib.SMTP):
     def __init__(self, server: MailServer, until: float) -> None:
         super().__init__(local_hostname=server.sender.partition("@")[2], timeout=max(0.001, until - time.monotonic()))
-        self._host, self._is_tls, self._until = server.host, server.scheme == "smtps", until
+        self._host, self._is_tls, self._deadline = server.host, server.scheme == "smtps", until
 
     def _get_socket(self, host: str, port: int, timeout: float) -> socket.socket:
         plain = socket.create_connection((host, port), timeout)
         return ssl.create_default_context().wrap_socket(plain, server_hostname=host) if self._is_tls else plain
 
     def send(self, s: Any) -> None:
-        if time.monotonic() >= self._until:  # a process that was frozen gets here before its timer fires
+        if time.monotonic() >= self._deadline:  # a process that was frozen gets here before its timer fires
             raise TimeoutError
         super().send(s)
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         with suppress(OSError):
             if sock := self.sock:
                 sock.shutdown(socket.SHUT_RDWR)
 
 
-def message(delivery: Delivery, sender: str, to: str) -> EmailMessage:
+def build_message(delivery: Delivery, sender: str, to: str) -> EmailMessage:
     payload = delivery.payload
     text = payload["text"]
     mail = EmailMessage()
     mail["From"], mail["To"] = f"Loadline <{sender}>", to
     # The library would decode an encoded word, and that may hold a line break.
-    mail["Subject"] = textwrap.shorten(f"[Loadline] {text}".replace("=?", "= ?"), _LONGEST_SUBJECT, placeholder="…")
+    mail["Subject"] = textwrap.shorten(f"[Loadline] {text}".replace("=?", "= ?"), _MAX_SUBJECT_LENGTH, placeholder="…")
     mail["Date"] = datetime.fromisoformat(payload["timestamp"])
     mail["Message-ID"] = f"<{delivery.message_id}@{sender.partition('@')[2]}>"
     mail["Auto-Submitted"] = "auto-generated"
     facts = {"Event": payload["type"], "At": payload["timestamp"], "By": payload["actor"]}
-    facts["Link"] = links.to(delivery.kind, delivery.subject)
+    facts["Link"] = links.get_console_url(delivery.kind, delivery.subject)
     lines = [text, "", *(f"{name}: {value}" for name, value in facts.items() if value)]
     mail.set_content("\n".join(lines), cte="quoted-printable")
     return mail
 
 
-def send(delivery: Delivery, to: str, until: float) -> Outcome:
+def send(delivery: Delivery, to: str, until: float) -> SendOutcome:
     server: MailServer | None = settings.MAIL_SERVER
     if server is None:
-        return Outcome(Result.FAILED, NO_SERVER)
-    with closing(_Client(server, until)) as client:
+        return SendOutcome(SendResult.FAILED, NO_SERVER)
+    with closing(_DeadlineSMTP(server, until)) as client:
         # The socket's timeout is for one read, and a server can drip.
-        timer = threading.Timer(until - time.monotonic(), client.cut)
+        timer = threading.Timer(until - time.monotonic(), client.abort)
         timer.start()
         try:
-            _converse(client, server, message(delivery, server.sender, to), to)
+            _transmit(client, server, build_message(delivery, server.sender, to), to)
         except OSError as error:
-            return retries.HUNG if time.monotonic() >= until else _outcome_of(error, to)
+            return retries.HUNG if time.monotonic() >= until else _classify_error(error, to)
         finally:
             timer.cancel()
-    return Outcome(Result.DELIVERED)
+    return SendOutcome(SendResult.DELIVERED)
 
 
-def _converse(client: _Client, server: MailServer, mail: EmailMessage, to: str) -> None:
+def _transmit(client: _DeadlineSMTP, server: MailServer, mail: EmailMessage, to: str) -> None:
     client.connect(server.host, server.port)
     if server.starts_tls:
         client.starttls(context=ssl.create_default_context())
@@ -87,18 +87,26 @@ def _converse(client: _Client, server: MailServer, mail: EmailMessage, to: str) 
         client.quit()
 
 
-def _outcome_of(error: OSError, to: str) -> Outcome:
+def _classify_error(error: OSError, to: str) -> SendOutcome:
     match error:
         case smtplib.SMTPRecipientsRefused():
             code = error.recipients[to][0]
-            return Outcome(Result.REFUSED if code >= 500 else Result.FAILED, f"The mail server answered {code}.")
+            return SendOutcome(
+                SendResult.REFUSED if code >= 500 else SendResult.FAILED, f"The mail server answered {code}."
+            )
         case smtplib.SMTPAuthenticationError():
-            return Outcome(Result.FAILED, "The mail server did not accept the login of LOADLINE_EMAIL_URL.")
+            return SendOutcome(SendResult.FAILED, "The mail server did not accept the login of LOADLINE_EMAIL_URL.")
         case smtplib.SMTPResponseException(smtp_code=code):
             is_final = code >= 500 and isinstance(error, smtplib.SMTPDataError)
-            return Outcome(Result.REFUSED if is_final else Result.FAILED, f"The mail server answered {code}.")
+            return SendOutcome(
+                SendResult.REFUSED if is_final else SendResult.FAILED, f"The mail server answered {code}."
+            )
         case smtplib.SMTPNotSupportedError():
-            return Outcome(Result.FAILED, "The mail server does not offer STARTTLS, or takes no login.")
+            return SendOutcome(SendResult.FAILED, "The mail server does not offer STARTTLS, or takes no login.")
         case ssl.SSLCertVerificationError():
-            return Outcome(Result.FAILED, "The mail server's certificate is not trusted, or is not for its name.")
-    return Outcome(Result.FAILED, f"The mail server could not be reached, or broke off ({type(error).__name__}).")
+            return SendOutcome(
+                SendResult.FAILED, "The mail server's certificate is not trusted, or is not for its name."
+            )
+    return SendOutcome(
+        SendResult.FAILED, f"The mail server could not be reached, or broke off ({type(error).__name__})."
+    )

@@ -27,7 +27,7 @@ class MailServer:
         return self.scheme == "smtp+tls" or (self.scheme == "smtp" and bool(self.user))
 
 
-def checked_address(text: str) -> str:
+def validate_address(text: str) -> str:
     with suppress(ValidationError):
         validate_email(text)
         if _PLAIN_ADDRESS.fullmatch(text):
@@ -35,13 +35,13 @@ def checked_address(text: str) -> str:
     raise ValueError("Must be one e-mail address in ASCII, without a name, such as oncall@example.com.")
 
 
-def read(text: str) -> MailServer:
+def parse_email_url(text: str) -> MailServer:
     """The error quotes no part of the text: in a mistyped URL, any part may be the password."""
     with suppress(ValueError):
         url = urlsplit(text.strip())
         options = dict(parse_qsl(url.query.replace("+", "%2B"), strict_parsing=True))
         user, password = unquote(url.username or ""), unquote(url.password or "")
-        sender = checked_address(options.pop("from", user if "@" in user else "loadline@localhost"))
+        sender = validate_address(options.pop("from", user if "@" in user else "loadline@localhost"))
         is_whole = url.path in ("", "/") and not url.fragment and not options and (user + password).isascii()
         if url.scheme in _PORTS and url.hostname and is_whole:
             return MailServer(url.scheme, url.hostname, url.port or _PORTS[url.scheme], sender, user, password)

@@ -41,10 +41,10 @@ class Subscription(models.Model):
         return sorted(it.workload_class.name for it in self.choices.all())
 
     def url(self) -> str:
-        return encryption.unseal(self.sealed_url, self.seal_place) if self.sealed_url else ""
+        return encryption.decrypt(self.sealed_url, self.seal_place) if self.sealed_url else ""
 
     def secret(self) -> str:
-        return encryption.unseal(self.sealed_secret, self.seal_place) if self.sealed_secret else ""
+        return encryption.decrypt(self.sealed_secret, self.seal_place) if self.sealed_secret else ""
 
 
 class ClassChoice(models.Model):
@@ -207,11 +207,11 @@ class Delivery(models.Model):
 
     @property
     def url(self) -> str:
-        return encryption.unseal(self.sealed_url, self.seal_place) if self.sealed_url else ""
+        return encryption.decrypt(self.sealed_url, self.seal_place) if self.sealed_url else ""
 
     @url.setter
     def url(self, url: str) -> None:
-        self.sealed_url = encryption.seal(url, self.seal_place)
+        self.sealed_url = encryption.encrypt(url, self.seal_place)
 
 
 class Lane(models.Model):

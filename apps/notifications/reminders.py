@@ -17,7 +17,7 @@ from apps.core.models import Event
 from apps.notifications import dealing, expiries, mail, retries
 from apps.notifications.expiries import Expiry
 from apps.notifications.models import Receiver, Subscription
-from apps.notifications.retries import Result
+from apps.notifications.retries import SendResult
 from apps.policies import admin_password
 
 logger = logging.getLogger(__name__)
@@ -27,15 +27,17 @@ _MAIL_TIMEOUT_S = 10
 _MAILED = "user.reminder_mailed"
 
 
-def send_due() -> None:
+def send_due_reminders() -> None:
     """Log the warnings that are due, and e-mail those that have not been e-mailed yet."""
     admin_password.remove_expired()
     now = clock.now()
-    warnings = [(expiry, _warning(expiry, now)) for expiry in expiries.find() if expiry.warn_from <= now]
+    warnings = [
+        (expiry, _get_or_log_warning(expiry, now)) for expiry in expiries.find_expiries() if expiry.warn_from <= now
+    ]
     if not warnings or settings.MAIL_SERVER is None or _is_unused_copy():
         return
     for expiry, event in warnings:
-        for user in _recipients(expiry) if now - event.at < RETRY_MAIL_FOR else []:
+        for user in _get_recipients(expiry) if now - event.at < RETRY_MAIL_FOR else []:
             if not _mail_once(event, user):
                 return
 
@@ -50,21 +52,21 @@ def _is_unused_copy() -> bool:
 
 
 @transaction.atomic
-def _warning(expiry: Expiry, now: datetime) -> Event:
+def _get_or_log_warning(expiry: Expiry, now: datetime) -> Event:
     """Return the event of the warning that is due now, and log it first if it is new."""
     final_from = expiry.expires_at - (expiry.expires_at - expiry.warn_from) / 7
     due_since = final_from if final_from <= now else expiry.warn_from
     logged = Event.objects.filter(kind=expiry.event, subject=expiry.subject, at__gte=due_since)
-    locks.hold("reminders")
+    locks.acquire("reminders")
     if not logged.exists():
         expires_at = expiry.expires_at.isoformat()
-        events.log(expiry.event, expiry.subject, expires_at=expires_at, summary=expiry.summary, advice=expiry.advice)
+        events.record(expiry.event, expiry.subject, expires_at=expires_at, summary=expiry.summary, advice=expiry.advice)
         if expiry.stops_work:
             logger.warning("%s %s", expiry.summary, expiry.advice)
     return logged.latest("pk")
 
 
-def _recipients(expiry: Expiry) -> list[User]:
+def _get_recipients(expiry: Expiry) -> list[User]:
     """Return the users to e-mail, one for each address."""
     admins = User.objects.filter(is_superuser=True, is_active=True).exclude(accounts.EXPIRED)
     users = [*admins.order_by("pk")] if expiry.stops_work else []
@@ -77,11 +79,11 @@ def _mail_once(event: Event, user: User) -> bool:
     """E-mail the warning unless that has been done. Return false if the mail server hangs, so that others can wait."""
     if Event.objects.filter(kind=_MAILED, subject=user.username, data__event=event.pk).exists():
         return True
-    message = dealing.delivery(Receiver(), event, event.data)
+    message = dealing.build_delivery(Receiver(), event, event.data)
     outcome = mail.send(message, user.email, time.monotonic() + _MAIL_TIMEOUT_S)
-    if outcome.result != Result.DELIVERED:
+    if outcome.result != SendResult.DELIVERED:
         logger.warning("Could not e-mail a reminder to %s. %s", user, outcome.error)
-    if outcome.result in (Result.DELIVERED, Result.REFUSED):
+    if outcome.result in (SendResult.DELIVERED, SendResult.REFUSED):
         with transaction.atomic():
-            events.log(_MAILED, user.username, event=event.pk, delivered=outcome.result == Result.DELIVERED)
+            events.record(_MAILED, user.username, event=event.pk, delivered=outcome.result == SendResult.DELIVERED)
     return outcome != retries.HUNG

@@ -25,7 +25,7 @@ MAX_PREVIOUS = 10
 """Bounds the size of the `webhook-signature` header."""
 _PREFIX = "whsec_"
 
-Owner = Subscription | SubmitterSecret
+SecretOwner = Subscription | SubmitterSecret
 
 
 class SigningSecret(NamedTuple):
@@ -33,57 +33,57 @@ class SigningSecret(NamedTuple):
     previous_expires_at: datetime | None
 
 
-def new_secret() -> str:
+def generate_secret() -> str:
     return _PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
 
 
-def _key(secret: str) -> bytes:
+def _decode_key(secret: str) -> bytes:
     return base64.b64decode(secret.removeprefix(_PREFIX), validate=True)
 
 
-def checked(secret: str) -> str:
+def validate_secret(secret: str) -> str:
     with suppress(ValueError):
-        if secret.startswith(_PREFIX) and 24 <= len(_key(secret)) <= 64:
+        if secret.startswith(_PREFIX) and 24 <= len(_decode_key(secret)) <= 64:
             return secret
     raise ValueError(f"Must be {_PREFIX} and then 24 to 64 bytes in base64. Left out, one is generated.")
 
 
-def headers(signing_secrets: Sequence[str], message_id: str, timestamp: int, body: bytes) -> dict[str, str]:
+def build_headers(signing_secrets: Sequence[str], message_id: str, timestamp: int, body: bytes) -> dict[str, str]:
     """Return the Standard Webhooks headers, with one signature for each secret."""
     content = f"{message_id}.{timestamp}.".encode() + body
-    digests = (hmac.digest(_key(secret), content, "sha256") for secret in signing_secrets)
+    digests = (hmac.digest(_decode_key(secret), content, "sha256") for secret in signing_secrets)
     signatures = " ".join(f"v1,{base64.b64encode(digest).decode()}" for digest in digests)
     return {"webhook-id": message_id, "webhook-timestamp": str(timestamp), "webhook-signature": signatures}
 
 
-def _begin_sealing() -> None:
-    locks.hold("policy")  # under which a rotation of the key reads the values
-    keys.declare()
+def _lock_for_encryption() -> None:
+    locks.acquire("policy")  # under which a rotation of the key reads the values
+    keys.register()
 
 
-def _current(owner: Owner) -> str:
-    return owner.secret() if isinstance(owner, Subscription) else encryption.unseal(owner.sealed, owner.seal_place)
+def _get_current_secret(owner: SecretOwner) -> str:
+    return owner.secret() if isinstance(owner, Subscription) else encryption.decrypt(owner.sealed, owner.seal_place)
 
 
-def _unexpired(owner: Owner) -> QuerySet[PreviousSecret]:
+def _get_unexpired_previous(owner: SecretOwner) -> QuerySet[PreviousSecret]:
     return owner.previous_secrets.filter(expires_at__gt=Now()).order_by("-pk")
 
 
-def active_secrets(owner: Owner) -> list[str]:
+def get_active_secrets(owner: SecretOwner) -> list[str]:
     """Return the secrets that sign now: the current one, and then the previous ones that have not expired."""
-    active = [_current(owner)]
-    for sealed in _unexpired(owner).values_list("sealed", flat=True):
+    active = [_get_current_secret(owner)]
+    for sealed in _get_unexpired_previous(owner).values_list("sealed", flat=True):
         with suppress(encryption.CannotDecrypt):  # a secret may have been replaced because its key was lost
-            active.append(encryption.unseal(sealed, owner.seal_place))
+            active.append(encryption.decrypt(sealed, owner.seal_place))
     return active
 
 
-def previous_expires_at(owner: Owner) -> datetime | None:
+def get_previous_expiry(owner: SecretOwner) -> datetime | None:
     """Return when the last previous secret stops signing, or None if only the current one signs."""
-    return _unexpired(owner).values_list("expires_at", flat=True).first()
+    return _get_unexpired_previous(owner).values_list("expires_at", flat=True).first()
 
 
-def store(owner: Owner, secret: str) -> None:
+def replace_secret(owner: SecretOwner, secret: str) -> None:
     """Make this the saved owner's secret, and keep the one that it replaces for the overlap.
 
     The caller holds the lock on policy, and has read the owner under it.
@@ -92,61 +92,61 @@ def store(owner: Owner, secret: str) -> None:
     if replaced := getattr(owner, column):
         # Earlier ones stay too: after two replacements in a row, the receiver may still have only the first secret.
         owner.previous_secrets.create(sealed=replaced, expires_at=clock.now() + timedelta(hours=OVERLAP_HOURS))
-        owner.previous_secrets.exclude(pk__in=_unexpired(owner).values("pk")[:MAX_PREVIOUS]).delete()
-    setattr(owner, column, encryption.seal(secret, owner.seal_place))
+        owner.previous_secrets.exclude(pk__in=_get_unexpired_previous(owner).values("pk")[:MAX_PREVIOUS]).delete()
+    setattr(owner, column, encryption.encrypt(secret, owner.seal_place))
     owner.save(update_fields=[column])
 
 
-def expired() -> QuerySet[PreviousSecret]:
+def get_expired_secrets() -> QuerySet[PreviousSecret]:
     return PreviousSecret.objects.filter(expires_at__lte=Now())
 
 
-def delete_expired() -> None:
-    expired().delete()
+def delete_expired_secrets() -> None:
+    get_expired_secrets().delete()
 
 
 @transaction.atomic
-def of_subscription(
+def get_subscription_secret(
     actor: User, subscription: Subscription, *, replace: bool = False, revoke_previous: bool = False
 ) -> SigningSecret:
     """Return a subscription's secret, after replacing it or revoking its previous secrets if asked to."""
     access.require(access.is_admin(actor), "A subscription's secret is for admins.")
     if replace or revoke_previous:
-        _begin_sealing()
+        _lock_for_encryption()
     if (stored := Subscription.objects.filter(pk=subscription.pk).first()) is None:
         raise NotFound(f"The subscription {subscription} has been deleted.")
     if stored.channel != Channel.WEBHOOK:
         raise Conflict(f"Only webhooks are signed, and {stored} delivers by {stored.channel}.")
     if replace:
-        store(stored, new_secret())
+        replace_secret(stored, generate_secret())
         audit.log("subscription.secret_replaced", stored.name, actor)
     if revoke_previous and stored.previous_secrets.all().delete()[0]:
         audit.log("subscription.previous_secrets_revoked", stored.name, actor)
-    return SigningSecret(_current(stored), previous_expires_at(stored))
+    return SigningSecret(_get_current_secret(stored), get_previous_expiry(stored))
 
 
-def of_submitter(user_id: int) -> SubmitterSecret:
+def get_or_create_submitter_secret(user_id: int) -> SubmitterSecret:
     """Return the user's row, which is created when it is first needed."""
     if (row := SubmitterSecret.objects.filter(user=user_id).first()) is None:
         with transaction.atomic():
-            _begin_sealing()
-            sealed = encryption.seal(new_secret(), SubmitterSecret(user_id=user_id).seal_place)
+            _lock_for_encryption()
+            sealed = encryption.encrypt(generate_secret(), SubmitterSecret(user_id=user_id).seal_place)
             row, _ = SubmitterSecret.objects.get_or_create(user_id=user_id, defaults={"sealed": sealed})
     return row
 
 
 @transaction.atomic
-def own(actor: User, *, replace: bool = False, revoke_previous: bool = False) -> SigningSecret:
+def get_own_secret(actor: User, *, replace: bool = False, revoke_previous: bool = False) -> SigningSecret:
     """Return the secret for the webhooks of the user's own jobs. The options are those of `of_subscription`."""
     access.require_role(actor)
     if replace or revoke_previous:
-        _begin_sealing()
+        _lock_for_encryption()
     had_secret = SubmitterSecret.objects.filter(user=actor).exists()
-    row = of_submitter(actor.pk)
+    row = get_or_create_submitter_secret(actor.pk)
     if replace:
         if had_secret:
-            store(row, new_secret())
+            replace_secret(row, generate_secret())
         audit.log("user.webhook_secret_replaced", actor.username, actor)
     if revoke_previous and row.previous_secrets.all().delete()[0]:
         audit.log("user.previous_webhook_secrets_revoked", actor.username, actor)
-    return SigningSecret(_current(row), previous_expires_at(row))
+    return SigningSecret(_get_current_secret(row), get_previous_expiry(row))

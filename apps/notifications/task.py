@@ -2,27 +2,27 @@
 
 from contextlib import closing, suppress
 
-from apps.core.listening import Doorbell
+from apps.core.listening import PgListener
 from apps.core.outages import OutageLog
 from apps.notifications import lanes, sending
-from apps.notifications.lanes import Send
-from apps.notifications.retries import Outcome
+from apps.notifications.lanes import LeasedDelivery
+from apps.notifications.retries import SendOutcome
 
-_LOOK_S = 5
+_POLL_S = 5
 
 
 def run_lane(number: int, term: int) -> None:
-    unrecorded: tuple[Send, Outcome] | None = None
+    unrecorded: tuple[LeasedDelivery, SendOutcome] | None = None
     outage = OutageLog(f"Notification lane {number}")
-    with closing(Doorbell(lanes.CHANNEL)) as doorbell, suppress(lanes.Relieved):
+    with closing(PgListener(lanes.CHANNEL)) as doorbell, suppress(lanes.TermEnded):
         while True:
             with outage.retrying():
                 if unrecorded:
-                    lanes.record(*unrecorded)
+                    lanes.record_outcome(*unrecorded)
                     unrecorded = None
                 # Before the look, so that no ring is missed, and none piles up in the database while the lane is busy.
                 list(doorbell.wait(0))
-                if send := lanes.take(number, term):
-                    unrecorded = send, sending.attempt(send.delivery, send.until)
+                if send := lanes.claim_next(number, term):
+                    unrecorded = send, sending.send_delivery(send.delivery, send.deadline)
                 else:
-                    next(doorbell.wait(_LOOK_S), None)
+                    next(doorbell.wait(_POLL_S), None)

@@ -19,23 +19,25 @@ def is_admin(user: User) -> bool:
     return user.is_active and user.is_superuser
 
 
-def local_admins() -> QuerySet[User]:
+def get_local_admins() -> QuerySet[User]:
     """The admins who are people and need no provider, the oldest first. There is always one."""
     admins = User.objects.filter(is_active=True, is_superuser=True)
     return admins.filter(service_account=None, provider_account=None).order_by("pk")
 
 
-def _granted(user: User, role: Role, workload_class: WorkloadClass | None = None) -> bool:
+def _has_grant(user: User, role: Role, workload_class: WorkloadClass | None = None) -> bool:
     if type(user) is not User:  # a live page's stand-in, which must see what is asked of it
         return user.is_active and user.grants.filter(role=role, workload_class=workload_class).exists()
-    return user.is_active and bool(records.fetch(_GRANT, [user.pk, role.value, workload_class and workload_class.pk]))
+    return user.is_active and bool(
+        records.fetch_all(_GRANT, [user.pk, role.value, workload_class and workload_class.pk])
+    )
 
 
 def can_view(user: User | AnonymousUser) -> bool:
     """Any role sees policy, the fleet, the log and the lifecycles of jobs."""
     if not isinstance(user, User) or not user.is_active:
         return False
-    return user.is_superuser or bool(records.fetch(_ANY_ROLE, {"user": int(user.pk)}))
+    return user.is_superuser or bool(records.fetch_all(_ANY_ROLE, {"user": int(user.pk)}))
 
 
 def can_manage(user: User, workload_class: WorkloadClass) -> bool:
@@ -44,27 +46,27 @@ def can_manage(user: User, workload_class: WorkloadClass) -> bool:
 
 
 def can_submit(user: User, workload_class: WorkloadClass) -> bool:
-    return can_manage(user, workload_class) or _granted(user, Role.SUBMITTER, workload_class)
+    return can_manage(user, workload_class) or _has_grant(user, Role.SUBMITTER, workload_class)
 
 
 def can_approve(user: User, workload_class: WorkloadClass) -> bool:
-    if not (can_manage(user, workload_class) or _granted(user, Role.APPROVER)) or accounts.is_service(user):
+    if not (can_manage(user, workload_class) or _has_grant(user, Role.APPROVER)) or accounts.is_service_account(user):
         return False
     # A live page's stand-in has a session, and no session outlasts its user's access.
     return type(user) is not User or not accounts.has_expired(user)
 
 
-def can_try(user: User, workload_class: WorkloadClass) -> bool:
+def can_run_trials(user: User, workload_class: WorkloadClass) -> bool:
     """Reserve a host, and run the class's representative job on it."""
     return can_manage(user, workload_class) or can_operate(user)
 
 
-def approvers(workload_class: WorkloadClass) -> QuerySet[User]:
+def get_approvers(workload_class: WorkloadClass) -> QuerySet[User]:
     """Everyone of whom `can_approve` holds."""
     return _with_approver_role(workload_class).exclude(accounts.EXPIRED)
 
 
-def expired_approvers(workload_class: WorkloadClass) -> QuerySet[User]:
+def get_expired_approvers(workload_class: WorkloadClass) -> QuerySet[User]:
     """Return the people who would be approvers if they signed in again."""
     return _with_approver_role(workload_class).filter(accounts.EXPIRED)
 
@@ -75,7 +77,7 @@ def _with_approver_role(workload_class: WorkloadClass) -> QuerySet[User]:
 
 
 def can_operate(user: User) -> bool:
-    return is_admin(user) or _granted(user, Role.OPERATOR)
+    return is_admin(user) or _has_grant(user, Role.OPERATOR)
 
 
 def require(allowed: bool, message: str, *place: str | int) -> None:

@@ -13,13 +13,13 @@ from apps.core.models import TemporaryPassword
 from apps.policies import access
 
 USERNAME = "admin"
-TEMPORARY_FOR = timedelta(days=30)
+TEMPORARY_LIFETIME = timedelta(days=30)
 
 
-def admin_needing_password() -> User | None:
+def get_admin_needing_password() -> User | None:
     """Return the oldest local admin if no local admin has a password that works."""
     remove_expired()
-    admins = list(access.local_admins())
+    admins = list(access.get_local_admins())
     return admins[0] if admins and not any(admin.has_usable_password() for admin in admins) else None
 
 
@@ -27,7 +27,7 @@ def admin_needing_password() -> User | None:
 def set_from_environment() -> None:
     """Give `admin` the password in LOADLINE_ADMIN_PASSWORD, unless someone has already chosen one."""
     chosen = os.environ.get("LOADLINE_ADMIN_PASSWORD")
-    if not chosen or not (admin := access.local_admins().filter(username=USERNAME).first()):
+    if not chosen or not (admin := access.get_local_admins().filter(username=USERNAME).first()):
         return
     was_temporary, _ = TemporaryPassword.objects.filter(user=admin).delete()
     if admin.has_usable_password() and not was_temporary:
@@ -35,17 +35,17 @@ def set_from_environment() -> None:
     if not (was_temporary and admin.check_password(chosen)):  # a new hash would end the admin's sessions
         admin.set_password(chosen)
         admin.save(update_fields=["password"])
-    events.log("user.password_set", admin.username, source="LOADLINE_ADMIN_PASSWORD")
+    events.record("user.password_set", admin.username, source="LOADLINE_ADMIN_PASSWORD")
 
 
 @transaction.atomic
 def generate(admin: User) -> str:
     """Give the admin a temporary password and return it. The caller must keep it out of logs."""
     password = secrets.token_urlsafe(15)
-    TemporaryPassword.objects.update_or_create(user=admin, defaults={"expires_at": Now() + TEMPORARY_FOR})
+    TemporaryPassword.objects.update_or_create(user=admin, defaults={"expires_at": Now() + TEMPORARY_LIFETIME})
     admin.set_password(password)
     admin.save(update_fields=["password"])
-    events.log("user.password_generated", admin.username)
+    events.record("user.password_generated", admin.username)
     return password
 
 
@@ -57,4 +57,4 @@ def remove_expired() -> None:
             if TemporaryPassword.objects.filter(pk=expired.pk, expires_at__lte=Now()).delete()[0]:
                 expired.user.set_unusable_password()
                 expired.user.save(update_fields=["password"])
-                events.log("user.password_expired", expired.user.username)
+                events.record("user.password_expired", expired.user.username)

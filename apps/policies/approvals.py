@@ -26,14 +26,14 @@ def profiles_sql(workload_class: str, region: str, *releases: str) -> str:
     """
 
 
-def missing(profile: Profile, workload_class: WorkloadClass, region: Region) -> str | None:
+def check_approved(profile: Profile, workload_class: WorkloadClass, region: Region) -> str | None:
     """Says so, if the profile has no approval on the active release."""
     scope = in_force().filter(profile=profile, workload_class=workload_class, region=region)
     is_approved = scope.filter(release=Release.objects.active_id(workload_class, region)).exists()
-    return None if is_approved else not_approved(profile, workload_class, region)
+    return None if is_approved else format_not_approved(profile, workload_class, region)
 
 
-def not_approved(profile: Profile, workload_class: WorkloadClass, region: Region) -> str:
+def format_not_approved(profile: Profile, workload_class: WorkloadClass, region: Region) -> str:
     return (
         f"The profile {profile} is not approved for the class {workload_class} in the region {region} on the active "
         f"release. The class's owner, {workload_class.owner}, or an approver can approve it."
@@ -59,7 +59,7 @@ def approve(
     accounts.require_person(actor, "approve a profile")
     _require_approver(actor, workload_class)
     # Otherwise an edit of the profile could miss this approval, and leave it in force for settings nobody saw.
-    locks.hold("policy")
+    locks.acquire("policy")
     approval, is_new = in_force().get_or_create(
         profile=profile, workload_class=workload_class, region=region, release=release, defaults={"approved_by": actor}
     )
@@ -88,11 +88,11 @@ def _end(actor: User, approval: ProfileApproval, end_reason: str, reason: str = 
 @transaction.atomic
 def revoke(actor: User, approval: ProfileApproval, *, reason: str = "") -> None:
     _require_approver(actor, approval.workload_class)
-    locks.hold("policy")
+    locks.acquire("policy")
     _end(actor, approval, REVOKED, reason)
 
 
-def carry_revocations(actor: User, workload_class: WorkloadClass, region: Region, left: Release, to: Release) -> None:
+def copy_revocations(actor: User, workload_class: WorkloadClass, region: Region, left: Release, to: Release) -> None:
     """A profile that was revoked on the release that a class leaves does not come back with the earlier one."""
     on_left = ProfileApproval.objects.filter(workload_class=workload_class, region=region, release=left)
     revoked = on_left.filter(end_reason=REVOKED).exclude(profile__in=on_left.filter(ended_at=None).values("profile"))

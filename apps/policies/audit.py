@@ -12,19 +12,19 @@ from apps.core.errors import Invalid
 from apps.core.models import Event
 from apps.policies.models import WorkloadClass
 
-LONGEST_REASON = 500
+MAX_REASON_LENGTH = 500
 
 
-def checked_reason(text: str) -> str:
+def clean_reason(text: str) -> str:
     reason = " ".join(text.split())
-    if len(reason) > LONGEST_REASON or not reason.isprintable():
-        raise Invalid(f"Must be at most {LONGEST_REASON} printable characters.", "reason")
+    if len(reason) > MAX_REASON_LENGTH or not reason.isprintable():
+        raise Invalid(f"Must be at most {MAX_REASON_LENGTH} printable characters.", "reason")
     return reason
 
 
 def log(kind: str, subject: object, actor: User, reason: str = "", /, **data: Any) -> None:
-    why = {"reason": reason} if (reason := checked_reason(reason)) else {}
-    events.log(kind, subject, actor=actor, wake=True, **data, **why)
+    why = {"reason": reason} if (reason := clean_reason(reason)) else {}
+    events.record(kind, subject, actor=actor, wake=True, **data, **why)
 
 
 def fingerprint(place: str, value: Any) -> str:
@@ -32,7 +32,7 @@ def fingerprint(place: str, value: Any) -> str:
     return "#" + salted_hmac(place, json.dumps(value, sort_keys=True), algorithm="sha256").hexdigest()[:8]
 
 
-def history(workload_class: WorkloadClass) -> QuerySet[Event]:
+def get_class_history(workload_class: WorkloadClass) -> QuerySet[Event]:
     """What people decided about the class and its approvals, the newest first."""
     own = Q(kind__startswith="class.", subject=workload_class.name)
     approvals = Q(kind__startswith="profile.approv", data__contains={"class": workload_class.name})

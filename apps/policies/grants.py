@@ -10,25 +10,25 @@ from apps.policies.models import Grant, Role, WorkloadClass
 ADMIN = "admin"
 
 
-class Roles(NamedTuple):
+class UserRoles(NamedTuple):
     """Each sorted, as in a policy file."""
 
     roles: list[str]
     submits_to: list[str]
 
 
-def prefetch() -> Prefetch:
+def prefetch_grants() -> Prefetch:
     """What `of` reads."""
     return Prefetch("grants", Grant.objects.select_related("workload_class"))
 
 
-def of(user: User) -> Roles:
+def get_roles(user: User) -> UserRoles:
     held = user.grants.all()
     roles = [it.role for it in held if not it.workload_class] + [ADMIN] * user.is_superuser
-    return Roles(sorted(roles), sorted(it.workload_class.name for it in held if it.workload_class))
+    return UserRoles(sorted(roles), sorted(it.workload_class.name for it in held if it.workload_class))
 
 
-def give(user: User, given: Roles) -> None:
+def set_roles(user: User, given: UserRoles) -> None:
     """In place of those that the user had."""
     user.is_superuser = user.is_staff = ADMIN in given.roles
     user.save(update_fields=["is_superuser", "is_staff"])

@@ -21,15 +21,15 @@ from apps.core import accounts, events, locks
 from apps.core.errors import Forbidden
 from apps.core.models import ProviderAccount
 from apps.policies import grants, offboarding
-from apps.policies.grants import Roles
+from apps.policies.grants import UserRoles
 from apps.policies.models import ProviderGroup
 
-SUFFIX = "@sso"
+USERNAME_SUFFIX = "@sso"
 """Ends each name that a sign-in makes, and no local one, so that nobody can choose a name that policy may mean."""
 
 
 @dataclass(frozen=True)
-class Vouched:
+class ProviderClaims:
     """What the provider says of a person. Only the first two say who it is."""
 
     issuer: str
@@ -40,82 +40,82 @@ class Vouched:
     """None if the claim is missing, which is also how some providers say that there are none."""
 
 
-class Followed(NamedTuple):
+class RoleChange(NamedTuple):
     user: User
-    before: Roles
-    after: Roles
+    before: UserRoles
+    after: UserRoles
 
 
-def mapping() -> QuerySet[ProviderGroup]:
+def get_provider_groups() -> QuerySet[ProviderGroup]:
     return ProviderGroup.objects.prefetch_related("submits_to").order_by("name")
 
 
-def roles_from(groups: Collection[str], mapped: Iterable[ProviderGroup]) -> Roles:
+def get_roles_for_groups(groups: Collection[str], mapped: Iterable[ProviderGroup]) -> UserRoles:
     own = [it for it in mapped if it.value in groups]
     classes = {workload_class.name for it in own for workload_class in it.submits_to.all()}
-    return Roles(sorted({role for it in own for role in it.roles}), sorted(classes))
+    return UserRoles(sorted({role for it in own for role in it.roles}), sorted(classes))
 
 
-def members(group: ProviderGroup) -> QuerySet[User]:
+def get_members(group: ProviderGroup) -> QuerySet[User]:
     """As of each one's last sign-in."""
     return User.objects.filter(provider_account__groups__contains=[group.value]).order_by("username")
 
 
-def without_a_role() -> QuerySet[User]:
+def get_users_without_role() -> QuerySet[User]:
     return User.objects.filter(provider_account__isnull=False, is_superuser=False, grants=None)
 
 
-def follow(actor: User | None, people: QuerySet[User]) -> list[Followed]:
+def sync_roles(actor: User | None, people: QuerySet[User]) -> list[RoleChange]:
     """Gives people the roles that their groups map to now. The caller holds the policy lock."""
-    mapped, changed = list(mapping()), []
+    mapped, changed = list(get_provider_groups()), []
     known = people.filter(provider_account__isnull=False).select_related("provider_account")
-    for user in known.prefetch_related(grants.prefetch()).order_by("username"):
-        before, after = grants.of(user), roles_from(user.provider_account.groups, mapped)
+    for user in known.prefetch_related(grants.prefetch_grants()).order_by("username"):
+        before, after = grants.get_roles(user), get_roles_for_groups(user.provider_account.groups, mapped)
         if before == after:
             continue
-        grants.give(user, after)
-        pairs = zip(Roles._fields, before, after, strict=True)
+        grants.set_roles(user, after)
+        pairs = zip(UserRoles._fields, before, after, strict=True)
         changes = {field: {"from": was, "to": now} for field, was, now in pairs if was != now}
-        events.log("user.roles_followed", user.username, actor=actor, changes=changes)
+        events.record("user.roles_followed", user.username, actor=actor, changes=changes)
         if any(before) != any(after):
             offboarding.end_access(actor, user)
-        changed.append(Followed(user, before, after))
+        changed.append(RoleChange(user, before, after))
     return changed
 
 
-def sign_in(person: Vouched, groups_claim: str) -> User:
+def sign_in(person: ProviderClaims, groups_claim: str) -> User:
     """What the provider said is kept even if the person is refused, since it may take their roles away."""
     with transaction.atomic():
-        locks.hold("policy")
-        has_role = any(roles_from(person.groups or [], mapping()))
+        locks.acquire("policy")
+        has_role = any(get_roles_for_groups(person.groups or [], get_provider_groups()))
         user = User.objects.filter(provider_account__issuer=person.issuer, provider_account__subject=person.subject)
         if has_role and not user.exists():
-            _create(person)
+            _create_user(person)
         ProviderAccount.objects.filter(user__in=user).update(groups=person.groups or [], confirmed_at=Now())
-        follow(None, user)
+        sync_roles(None, user)
         if known := user.first():
             if known.is_active and has_role:
                 _extend_access(known)
                 if not known.email:
-                    user.update(email=_email(person))
-                events.log("user.signed_in", known.username, actor=known)
+                    user.update(email=_clean_email(person))
+                events.record("user.signed_in", known.username, actor=known)
                 return known
             if not has_role and person.groups is not None:
                 # A missing claim may be a fault in the provider's settings, so it does not stop recurring jobs early.
                 ProviderAccount.objects.filter(user=known).update(expires_at=Least("expires_at", Now()))
             why = "in no mapped group" if known.is_active else "disabled"
-            events.log("user.sign_in_refused", known.username, why=why)
-    raise Forbidden(_refusal(person, known, groups_claim))
+            events.record("user.sign_in_refused", known.username, why=why)
+    raise Forbidden(_format_refusal(person, known, groups_claim))
 
 
 def _extend_access(user: User) -> None:
     """Store the new expiry time, so that workers need no single sign-on settings."""
     if User.objects.filter(accounts.EXPIRED, pk=user.pk).exists():
-        events.log("user.access_restored", user.username)
+        events.record("user.access_restored", user.username)
     ProviderAccount.objects.filter(user=user).update(expires_at=Now() + timedelta(days=settings.OIDC_ACCESS_DAYS))
 
 
-def _refusal(person: Vouched, known: User | None, groups_claim: str) -> str:
+def _format_refusal(person: ProviderClaims, known: User | None, groups_claim: str) -> str:
     if known and not known.is_active:
         return f"The user {known} is disabled in Loadline. An admin can enable it."
     if person.groups is None:
@@ -130,21 +130,21 @@ def _refusal(person: Vouched, known: User | None, groups_claim: str) -> str:
     )
 
 
-def _create(person: Vouched) -> None:
-    user = User.objects.create_user(_free_name(person))
+def _create_user(person: ProviderClaims) -> None:
+    user = User.objects.create_user(_pick_username(person))
     ProviderAccount.objects.create(user=user, issuer=person.issuer, subject=person.subject)
-    events.log("user.joined", user.username, issuer=person.issuer)
+    events.record("user.joined", user.username, issuer=person.issuer)
 
 
-def _free_name(person: Vouched) -> str:
+def _pick_username(person: ProviderClaims) -> str:
     wanted = unicodedata.normalize("NFKC", person.name.partition("@")[0].lower())
     stem = re.sub(r"[^\w.-]+", "-", wanted)[:60].strip("_.-") or "person"
     digest = hashlib.sha256(f"{person.issuer} {person.subject}".encode()).hexdigest()
-    names = (f"{stem}{tail}{SUFFIX}" for tail in ("", f"-{digest[:6]}", f"-{digest}"))
+    names = (f"{stem}{tail}{USERNAME_SUFFIX}" for tail in ("", f"-{digest[:6]}", f"-{digest}"))
     return next(it for it in names if not User.objects.filter(username__iexact=it).exists())
 
 
-def _email(person: Vouched) -> str:
+def _clean_email(person: ProviderClaims) -> str:
     with suppress(ValidationError):
         validate_email(person.email)
         return person.email if len(person.email) <= 254 else ""

@@ -18,4 +18,4 @@ def end_access(actor: User | None, user: User) -> None:
     own = [it.pk for it in live if it.get_decoded().get(SESSION_KEY) == str(user.pk)]
     Session.objects.filter(pk__in=own).delete()
     if own or revoked:
-        events.log("user.access_ended", user.username, actor=actor, sessions=len(own), tokens=revoked)
+        events.record("user.access_ended", user.username, actor=actor, sessions=len(own), tokens=revoked)

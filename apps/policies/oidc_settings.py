@@ -12,7 +12,7 @@ _WELL_KNOWN = "/.well-known/openid-configuration"
 
 
 @dataclass(frozen=True)
-class Provider:
+class OidcProvider:
     issuer: str
     client_id: str
     client_secret: str = field(repr=False)
@@ -24,7 +24,7 @@ class Provider:
         return self.issuer.rstrip("/") + _WELL_KNOWN
 
 
-def is_protected(url: object) -> bool:
+def is_secure_url(url: object) -> bool:
     """Whether what is sent to it is safe from the network."""
     with suppress(ValueError):
         parts = urlsplit(url if isinstance(url, str) else "")
@@ -34,7 +34,7 @@ def is_protected(url: object) -> bool:
     return False
 
 
-def read(environment: Mapping[str, str]) -> Provider | None:
+def read_provider(environment: Mapping[str, str]) -> OidcProvider | None:
     def get(name: str) -> str:
         return environment.get(f"LOADLINE_OIDC_{name}", "").strip()
 
@@ -43,11 +43,11 @@ def read(environment: Mapping[str, str]) -> Provider | None:
         return None
     if not (issuer and client_id):
         raise ImproperlyConfigured("Single sign-on needs both LOADLINE_OIDC_ISSUER and LOADLINE_OIDC_CLIENT_ID.")
-    if not is_protected(issuer) or set(issuer) & set("?#@ "):
+    if not is_secure_url(issuer) or set(issuer) & set("?#@ "):
         raise ImproperlyConfigured(
             "LOADLINE_OIDC_ISSUER must be an https:// address with no query or login. http:// is only for loopback."
         )
     if issuer.endswith(_WELL_KNOWN):
         raise ImproperlyConfigured(f"LOADLINE_OIDC_ISSUER is the issuer itself. Leave out {_WELL_KNOWN}.")
     scopes = dict.fromkeys(["openid", *(get("SCOPES") or "profile email").replace(",", " ").split()])
-    return Provider(issuer, client_id, secret, " ".join(scopes), get("GROUPS_CLAIM") or "groups")
+    return OidcProvider(issuer, client_id, secret, " ".join(scopes), get("GROUPS_CLAIM") or "groups")

@@ -4,20 +4,20 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 
 from apps.core import accounts
-from apps.core.errors import Fault, Invalid
+from apps.core.errors import ErrorDetail, Invalid
 from apps.core.models import TemporaryPassword
 from apps.policies import access, audit
 
-_LONGEST = 1000
+_MAX_LENGTH = 1000
 
 
 def require_settable(actor: User, user: User) -> None:
     allowed = access.is_admin(actor) or (actor == user and actor.is_active)
     access.require(allowed, "Only an admin sets another user's password.")
     accounts.require_person(actor, "set a password")
-    if accounts.is_service(user):
+    if accounts.is_service_account(user):
         raise Invalid(f"{user} is a service account, which has no password. `loadline token {user}` makes a token.")
-    if accounts.at_provider(user):
+    if accounts.get_provider_account(user):
         raise Invalid(f"{user} signs in through the provider, and has no password here.")
 
 
@@ -25,12 +25,12 @@ def require_settable(actor: User, user: User) -> None:
 def set_password(actor: User, user: User, password: str) -> None:
     """Ends the user's logins to the console. Tokens stay."""
     require_settable(actor, user)
-    if len(password) > _LONGEST or not password.isprintable():
-        raise Invalid(f"Must be at most {_LONGEST} printable characters.", "password")
+    if len(password) > _MAX_LENGTH or not password.isprintable():
+        raise Invalid(f"Must be at most {_MAX_LENGTH} printable characters.", "password")
     try:
         password_validation.validate_password(password, user)
     except ValidationError as error:
-        raise Invalid.of([Fault(("password",), message) for message in error.messages]) from None
+        raise Invalid.of([ErrorDetail(("password",), message) for message in error.messages]) from None
     # Before the user's row, which is the order in which an expiry locks the two.
     if TemporaryPassword.objects.filter(user=user).delete()[0] and user.check_password(password):
         raise Invalid("This is the generated password, which may have been logged. Choose another.", "password")

@@ -10,7 +10,7 @@ from apps.policies import approvals
 from apps.policies.models import Release, ReleaseState, WorkloadClass
 
 
-def matching(text: str, *place: str | int) -> list[Release]:
+def find_by_name_or_version(text: str, *place: str | int) -> list[Release]:
     """The release of that name, or else those whose version begins so."""
     known = list(Release.objects.order_by("pk"))
     found = [it for it in known if it.name == text] or [it for it in known if f"{it.version}.".startswith(f"{text}.")]
@@ -23,7 +23,7 @@ def matching(text: str, *place: str | int) -> list[Release]:
 @transaction.atomic
 def register(version: str, digest: str, os_image: str) -> Release:
     """Records a build. The first on a new system is the unmeasured baseline; any later one is only a candidate."""
-    locks.hold("policy")
+    locks.acquire("policy")
     if known := Release.objects.filter(digest=digest).order_by("pk").first():
         return known
     is_first = not Release.objects.exists()
@@ -35,7 +35,7 @@ def register(version: str, digest: str, os_image: str) -> Release:
         state=ReleaseState.ACTIVE if is_first else ReleaseState.CANDIDATE,
         is_default=is_first,
     )
-    events.log(f"release.{release.state}", release.name, version=version, digest=digest)
+    events.record(f"release.{release.state}", release.name, version=version, digest=digest)
     if is_first:
         # Classes made before any host joined had no release to approve their default profile on.
         waiting = WorkloadClass.objects.filter(profile__name=approvals.DEFAULT_PROFILE, owner__is_active=True)

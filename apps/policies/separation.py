@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 
 from apps.policies.models import Boundary, IsolationPolicy, WorkloadClass
 
-Snapshot = Mapping[str, IsolationPolicy]
+IsolationByClass = Mapping[str, IsolationPolicy]
 """Each class's policy, by the class's name."""
 
 
-def snapshot() -> Snapshot:
+def get_isolation_by_class() -> IsolationByClass:
     return {it.name: it.isolation for it in WorkloadClass.objects.select_related("isolation").only("name", "isolation")}
 
 
-def losses(before: IsolationPolicy, after: IsolationPolicy) -> Iterator[tuple[str, str]]:
+def find_downgrades(before: IsolationPolicy, after: IsolationPolicy) -> Iterator[tuple[str, str]]:
     """Each as the field at fault and the end of a sentence."""
     if Boundary.values.index(after.boundary) < Boundary.values.index(before.boundary):
         yield "boundary", f"would have its boundary lowered from {before.boundary} to {after.boundary}"
@@ -20,7 +20,7 @@ def losses(before: IsolationPolicy, after: IsolationPolicy) -> Iterator[tuple[st
         yield "require_sandbox", "would no longer require the sandbox"
 
 
-def new_company(name: str, before: Snapshot, after: Snapshot) -> str | None:
+def describe_new_sharing(name: str, before: IsolationByClass, after: IsolationByClass) -> str | None:
     """The end of a sentence, if the class has moved to a pool with classes that it was apart from."""
     was, now = before[name].shared_pool, after[name].shared_pool
     if not now or now == was:

@@ -19,15 +19,15 @@ from apps.policies.models import Release, WorkloadClass
 from apps.rollouts import gate, live, standing
 from apps.rollouts.gate import Checklist, Fix, Status
 from apps.rollouts.models import CANARY, Canary, CanaryState, Comparison, ComparisonState
-from apps.rollouts.standing import Place
+from apps.rollouts.standing import ClassRegion
 from apps.rollouts.threshold import Threshold
 
 
-def running() -> QuerySet[Canary]:
+def get_running() -> QuerySet[Canary]:
     return Canary.objects.filter(state=CanaryState.RUNNING)
 
 
-def check_threshold(threshold: Threshold) -> None:
+def validate_threshold(threshold: Threshold) -> None:
     for name, most in (("failure_rise", 0.5), ("slowdown", 10)):
         if not (math.isfinite(value := getattr(threshold, name)) and 0 < value <= most):
             raise Invalid(f"Must be above 0 and at most {most:g}.", name)
@@ -43,19 +43,19 @@ def _require_gate(actor: User, checklist: Checklist, *, for_evidence: bool) -> N
     if not for_evidence:
         message = f"Only an approver, an admin or the owner of the class {workload_class} can start its canary."
         access.require(gate.can_review(actor, workload_class), message)
-        if refusal := checklist.refusal():
+        if refusal := checklist.get_refusal():
             raise refusal
         return
     require_owner_for_evidence(actor, workload_class)
     excused = {it.shape for it in checklist.unmet if Fix.LIVE in it.fixes}
     in_the_way = [it for it in checklist.unmet if it.shape not in excused or it.status == Status.BLOCKED]
-    if refusal := replace(checklist, items=in_the_way).refusal():
+    if refusal := replace(checklist, items=in_the_way).get_refusal():
         raise refusal
     if not excused:
         raise Conflict(f"{checklist.place} has its evidence already. Start an ordinary canary.")
 
 
-def _hosts(checklist: Checklist, groups: int | None) -> list[Host]:
+def _choose_hosts(checklist: Checklist, groups: int | None) -> list[Host]:
     """One of each shape first."""
     able = [it for it in checklist.hosts if it.mode == Mode.SERVING]
     firsts = list({it.shape: it for it in reversed(able)}.values())
@@ -71,10 +71,10 @@ def end_stale_limits(actor: User, checklist: Checklist) -> None:
     """Live jobs earn the provisional limit. A higher one on stale evidence must not come into force with them."""
     place, release = checklist.place, checklist.release
     for host in checklist.hosts:
-        higher = requests.limits_in_force().filter(
-            **place.scope, release=release, shape=host.shape, per_host__gt=host.provisional_limit
+        higher = requests.get_limits_in_force().filter(
+            **place.lookup, release=release, shape=host.shape, per_host__gt=host.provisional_limit
         )
-        if (limit := higher.first()) and conditions.changes(limit.request.measurement):
+        if (limit := higher.first()) and conditions.find_changes(limit.request.measurement):
             higher.update(ended_at=Now())
             about = {"limit": limit.pk, "region": place.region.name, "release": release.name}
             audit.log("class.limit_ended", place.workload_class.name, actor, "Its evidence is stale.", **about)
@@ -83,7 +83,7 @@ def end_stale_limits(actor: User, checklist: Checklist) -> None:
 @transaction.atomic
 def start(
     actor: User,
-    place: Place,
+    place: ClassRegion,
     release: Release,
     *,
     groups: int | None = None,
@@ -92,24 +92,24 @@ def start(
     reason: str = "",
 ) -> Canary:
     """It passes the same gate as a promotion, unless it is how the class is to earn its evidence."""
-    check_threshold(threshold := threshold or Threshold())
-    reason = approving.checked_comment(reason, "reason")
-    locks.hold("policy")
-    place = place.afresh()
-    if place.active() == release:
+    validate_threshold(threshold := threshold or Threshold())
+    reason = approving.clean_comment(reason, "reason")
+    locks.acquire("policy")
+    place = place.reload()
+    if place.get_active_release() == release:
         raise Conflict(f"The release “{release}” is active already for {place}.")
-    if other := running().filter(**place.scope).first():
+    if other := get_running().filter(**place.lookup).first():
         raise Conflict(f"{place} has a canary already, of {other.release}. Stop that first.")
-    checklist = gate.check(place, release)
+    checklist = gate.build_checklist(place, release)
     _require_gate(actor, checklist, for_evidence=for_evidence)
-    blocked = Comparison.objects.filter(**place.scope, release=release, state=ComparisonState.BLOCKED).last()
+    blocked = Comparison.objects.filter(**place.lookup, release=release, state=ComparisonState.BLOCKED).last()
     # Editing the class makes a block stale, and must not be a silent way around it.
     if for_evidence and blocked and not reason:
         raise Invalid(f"{blocked} was blocked. Say why live jobs should run on this release all the same.", "reason")
-    chosen: Sequence[Host] = _hosts(checklist, groups)
+    chosen: Sequence[Host] = _choose_hosts(checklist, groups)
     end_stale_limits(actor, checklist)
     canary = Canary.objects.create(
-        **place.scope,
+        **place.lookup,
         release=release,
         baseline=checklist.baseline,
         actor=actor,
@@ -118,13 +118,13 @@ def start(
         failure_rise=threshold.failure_rise,
         slowdown=threshold.slowdown,
         images={it.shape: it.os_image for it in chosen},
-        conditions=conditions.current(place.workload_class, place.region),
+        conditions=conditions.get_current_conditions(place.workload_class, place.region),
     )
     canary.hosts.set(chosen)
-    standing.begin_canary(place, release, [it.pk for it in chosen])
+    standing.mark_canary_started(place, release, [it.pk for it in chosen])
     names = [it.name for it in chosen]
-    events.log(
-        "canary.running", canary.pk, actor=actor, wake=True, hosts=names, for_evidence=for_evidence, **canary.about
+    events.record(
+        "canary.running", canary.pk, actor=actor, wake=True, hosts=names, for_evidence=for_evidence, **canary.event_data
     )
     canary.refresh_from_db()
     return canary
@@ -132,13 +132,13 @@ def start(
 
 def end(canary: Canary, to: CanaryState, why: str, actor: User | None) -> bool:
     """Under the lock on policy. Its groups finish the jobs that they have."""
-    figures = live.figures(canary)
+    figures = live.get_figures(canary)
     if to == CanaryState.STOPPED and figures.crossed:  # or stopping it ahead of the watch would keep its evidence good
         to, why = CanaryState.ROLLED_BACK, figures.crossed
     fields = {"why": why, "figures": figures.model_dump(mode="json"), "finished_at": Now()}
-    if ended := CANARY.move(canary, to, fields=fields, actor=actor, wake=True, why=why, **canary.about):
-        place = Place(canary.workload_class, canary.region)
-        standing.end_canary(place, canary.release, has_failed=to == CanaryState.ROLLED_BACK)
+    if ended := CANARY.move(canary, to, fields=fields, actor=actor, wake=True, why=why, **canary.event_data):
+        place = ClassRegion(canary.workload_class, canary.region)
+        standing.mark_canary_ended(place, canary.release, has_failed=to == CanaryState.ROLLED_BACK)
     canary.refresh_from_db()
     return ended
 
@@ -148,24 +148,24 @@ def can_undo(user: User, workload_class: WorkloadClass) -> bool:
     return access.can_operate(user) or gate.can_review(user, workload_class)
 
 
-def require_stopper(actor: User, canary: Canary) -> None:
+def require_can_stop(actor: User, canary: Canary) -> None:
     message = "Only its class's owner, an approver, an operator or an admin can stop a canary."
     access.require(can_undo(actor, canary.workload_class), message)
 
 
 @transaction.atomic
 def stop(actor: User, canary: Canary, reason: str = "") -> None:
-    require_stopper(actor, canary)
-    locks.hold("policy")
-    why = f"{actor} stopped it. {approving.checked_comment(reason, 'reason')}".strip()
+    require_can_stop(actor, canary)
+    locks.acquire("policy")
+    why = f"{actor} stopped it. {approving.clean_comment(reason, 'reason')}".strip()
     if not end(canary, CanaryState.STOPPED, why, actor):
         raise Conflict(f"The canary has ended already, as {canary.state}.")
 
 
-def watch() -> None:
+def roll_back_failing_canaries() -> None:
     """Drains each canary that has crossed its threshold."""
-    for canary in running():
-        if crossed := live.figures(canary).crossed:
+    for canary in get_running():
+        if crossed := live.get_figures(canary).crossed:
             with transaction.atomic():
-                locks.hold("policy")
+                locks.acquire("policy")
                 end(canary, CanaryState.ROLLED_BACK, crossed, None)

@@ -16,10 +16,10 @@ from apps.core.models import Event
 from apps.policies import access, audit
 from apps.policies.models import ClassRelease, Release, ReleaseState
 from apps.rollouts import standing
-from apps.rollouts.standing import Place
+from apps.rollouts.standing import ClassRegion
 from apps.runner import inventory
 
-REMIND = timedelta(days=1)
+REMINDER_INTERVAL = timedelta(days=1)
 
 
 def add(actor: User, name: str, browser: str, launch_options: Sequence[str] = ()) -> Release:
@@ -31,16 +31,18 @@ def add(actor: User, name: str, browser: str, launch_options: Sequence[str] = ()
         raise Invalid(error.messages[0], "NAME") from None
     if name == "rollback":
         raise Invalid("That name is taken by the API.", "NAME")
-    launch_options = options.checked(launch_options)
+    launch_options = options.validate_options(launch_options)
     if not Release.objects.exists():
         raise Conflict("There is no active release to be a candidate beside. Start a host first.")
-    return _record(actor, name, builds.keep(builds.named(browser, "BROWSER_PATH")), launch_options)
+    return _get_or_create_release(
+        actor, name, builds.store_build(builds.resolve_browser(browser, "BROWSER_PATH")), launch_options
+    )
 
 
 @transaction.atomic
-def _record(actor: User, name: str, build: builds.Build, launch_options: list[str]) -> Release:
-    locks.hold("policy")
-    facts = {"version": build.version, "os_image": inventory.os_image(), "state": ReleaseState.CANDIDATE}
+def _get_or_create_release(actor: User, name: str, build: builds.Build, launch_options: list[str]) -> Release:
+    locks.acquire("policy")
+    facts = {"version": build.version, "os_image": inventory.get_os_image(), "state": ReleaseState.CANDIDATE}
     release, is_new = Release.objects.get_or_create(
         name=name, defaults={"digest": build.digest, "options": launch_options, **facts}
     )
@@ -50,19 +52,19 @@ def _record(actor: User, name: str, build: builds.Build, launch_options: list[st
         )
     if is_new:
         audit.log("release.candidate", name, actor, version=build.version, digest=build.digest)
-    events.wake_hosts("release.kept", name)
+    events.notify_hosts("release.kept", name)
     return release
 
 
-def require_discarder(actor: User) -> None:
+def require_can_discard(actor: User) -> None:
     access.require(access.is_admin(actor), "Only an admin can discard a release.")
 
 
 @transaction.atomic
 def discard(actor: User, release: Release, reason: str = "") -> None:
     """Ends its reminders. It can still be compared and promoted."""
-    require_discarder(actor)
-    locks.hold("policy")
+    require_can_discard(actor)
+    locks.acquire("policy")
     if not Release.objects.filter(pk=release.pk, state=ReleaseState.CANDIDATE).update(state=ReleaseState.RETIRED):
         release.refresh_from_db()
         raise Conflict(f"The release “{release}” is {release.state}, and only a candidate can be discarded.")
@@ -70,7 +72,7 @@ def discard(actor: User, release: Release, reason: str = "") -> None:
     release.refresh_from_db()
 
 
-def waiting_for(release: Release) -> list[Place]:
+def get_pending_class_regions(release: Release) -> list[ClassRegion]:
     """The classes that are on an earlier release, and have not turned this one down."""
     if release.state in (ReleaseState.RETIRED, ReleaseState.ROLLED_BACK):
         return []
@@ -78,18 +80,20 @@ def waiting_for(release: Release) -> list[Place]:
     done = set(past.values_list("workload_class", "region"))
     return [
         it
-        for it in standing.with_hosts()
-        if it.active().pk < release.pk and (it.workload_class.pk, it.region.pk) not in done
+        for it in standing.get_class_regions_with_hosts()
+        if it.get_active_release().pk < release.pk and (it.workload_class.pk, it.region.pk) not in done
     ]
 
 
-def remind() -> None:
+def send_upgrade_reminders() -> None:
     """Upgrades are mostly security fixes, so one that waits says so every day."""
-    for release in Release.objects.filter(created_at__lt=Now() - REMIND, is_default=False):
-        if waiting := waiting_for(release):
+    for release in Release.objects.filter(created_at__lt=Now() - REMINDER_INTERVAL, is_default=False):
+        if waiting := get_pending_class_regions(release):
             with transaction.atomic():
-                locks.hold(f"reminder of {release.pk}")
-                told = Event.objects.filter(subject=release.name, kind="release.waiting", at__gt=Now() - REMIND)
+                locks.acquire(f"reminder of {release.pk}")
+                told = Event.objects.filter(
+                    subject=release.name, kind="release.waiting", at__gt=Now() - REMINDER_INTERVAL
+                )
                 if not told.exists():
                     classes = sorted({it.workload_class.name for it in waiting})
-                    events.log("release.waiting", release.name, version=release.version, classes=classes)
+                    events.record("release.waiting", release.name, version=release.version, classes=classes)

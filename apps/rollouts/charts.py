@@ -7,38 +7,40 @@ from apps.rollouts.evidence import Figure
 from apps.rollouts.intervals import Verdict
 
 WIDTH, HEIGHT = 250, 24
-_EDGE, _MIDDLE = 8, HEIGHT // 2
-_LEAST, _MOST = -2, 3
+_PADDING, _MIDDLE = 8, HEIGHT // 2
+_SCALE_MIN, _SCALE_MAX = -2, 3
 """In tolerances, so that the lines of all figures stand one above the other."""
 _COLOURS = {Verdict.PASS: "#16a34a", Verdict.INCONCLUSIVE: "#d97706", Verdict.BLOCKED: "#ef4444"}
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 2) or 0:.3g}"
 
 
-def change(worse_by: float) -> str:
-    size = number(abs(worse_by))
+def format_change(worse_by: float) -> str:
+    size = format_number(abs(worse_by))
     return size if size == "0" else f"{size} {'worse' if worse_by > 0 else 'better'}"
 
 
-def changes(low: float, high: float) -> str:
+def format_interval(low: float, high: float) -> str:
     """An interval of how much worse a figure is."""
     if low < 0 < high:
-        return f"{change(low)} to {change(high)}"
+        return f"{format_change(low)} to {format_change(high)}"
     least, most = sorted((low, high), key=abs)
-    return f"{number(abs(least))} to {change(most)}"
+    return f"{format_number(abs(least))} to {format_change(most)}"
 
 
-def interval(figure: Figure) -> SafeString:
+def render_interval(figure: Figure) -> SafeString:
     """Worse is to the right. An end that is off the scale has an arrow."""
     unit = figure.tolerated or max(abs(figure.low), abs(figure.high)) or 1
 
     def x(value: float) -> float:
-        share = (min(max(value / unit, _LEAST), _MOST) - _LEAST) / (_MOST - _LEAST)
-        return round(_EDGE + (WIDTH - 2 * _EDGE) * share, 1)
+        share = (min(max(value / unit, _SCALE_MIN), _SCALE_MAX) - _SCALE_MIN) / (_SCALE_MAX - _SCALE_MIN)
+        return round(_PADDING + (WIDTH - 2 * _PADDING) * share, 1)
 
-    arrows = [(x(figure.low), -8)] * (figure.low < _LEAST * unit) + [(x(figure.high), 8)] * (figure.high > _MOST * unit)
+    arrows = [(x(figure.low), -8)] * (figure.low < _SCALE_MIN * unit) + [(x(figure.high), 8)] * (
+        figure.high > _SCALE_MAX * unit
+    )
     return format_html(
         '<svg width="{width}" height="{height}" viewBox="0 0 {width} {height}" role="img" fill="{colour}">'
         "<title>{said}</title>"
@@ -51,7 +53,7 @@ def interval(figure: Figure) -> SafeString:
         height=HEIGHT,
         middle=_MIDDLE,
         colour=_COLOURS[figure.verdict],
-        said=f"In {figure.unit}: {changes(figure.low, figure.high)}. {number(figure.tolerated)} is tolerated.",
+        said=f"In {figure.unit}: {format_interval(figure.low, figure.high)}. {format_number(figure.tolerated)} is tolerated.",
         zero=x(0),
         tolerated=x(figure.tolerated),
         low=x(figure.low),

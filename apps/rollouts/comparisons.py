@@ -16,49 +16,51 @@ from apps.core.errors import ConfirmationRequired, Conflict, NoEligibleHost, Ref
 from apps.fleet import hosts
 from apps.fleet.models import Host, ReservationState
 from apps.jobs import reservations, trials
-from apps.jobs.trials import Rehearsal
+from apps.jobs.trials import TrialWorkload
 from apps.policies import access
 from apps.policies.models import Region, Release, WorkloadClass
 from apps.rollouts import intervals, judging, standing
 from apps.rollouts.evidence import Findings, Tolerances
 from apps.rollouts.intervals import Verdict
 from apps.rollouts.models import COMPARISON, OPEN_STATES, Comparison, ComparisonState
-from apps.rollouts.standing import Place
+from apps.rollouts.standing import ClassRegion
 from apps.runner import broker
 
-QUICK_S = 120
-LONGEST_S = 600
-_TASK = "apps.rollouts.task."
+QUICK_TIMEOUT_S = 120
+TIMEOUT_S = 600
+_TASK_PREFIX = "apps.rollouts.task."
 
 
 @dataclass(frozen=True)
-class Planned:
-    what: Rehearsal
+class PlannedComparison:
+    workload: TrialWorkload
     baseline: Release
     host: Host
     baseline_host: Host
 
 
 @dataclass
-class Proposal:
-    planned: list[Planned] = field(default_factory=list)
-    skipped: dict[Place, Refusal] = field(default_factory=dict)
+class ComparisonProposal:
+    planned: list[PlannedComparison] = field(default_factory=list)
+    skipped: dict[ClassRegion, Refusal] = field(default_factory=dict)
     """Those that cannot be compared now. They are no pass."""
     notices: list[str] = field(default_factory=list)
 
 
-def tolerances_of(workload_class: WorkloadClass) -> Tolerances:
+def get_tolerances(workload_class: WorkloadClass) -> Tolerances:
     return Tolerances(
         throughput=workload_class.tolerance_throughput,
         p95=workload_class.tolerance_p95,
         memory=workload_class.tolerance_memory,
-        completion=max(judging.LEAST_COMPLETION, round(1 - workload_class.objective_success_rate, 6)),
+        completion=max(judging.MIN_COMPLETION_TOLERANCE, round(1 - workload_class.objective_success_rate, 6)),
     )
 
 
-def affected(release: Release, workload_class: WorkloadClass | None, region: Region | None) -> list[Place]:
-    chosen = standing.required_places(workload_class, region)
-    if not (found := [it for it in chosen if it.active() != release]):
+def get_affected_class_regions(
+    release: Release, workload_class: WorkloadClass | None, region: Region | None
+) -> list[ClassRegion]:
+    chosen = standing.require_class_regions(workload_class, region)
+    if not (found := [it for it in chosen if it.get_active_release() != release]):
         raise Conflict(f"The release “{release}” is active already for {', '.join(map(str, chosen))}.")
     return found
 
@@ -70,45 +72,45 @@ def propose(
     region: Region | None = None,
     *,
     quick: bool = False,
-) -> Proposal:
+) -> ComparisonProposal:
     """Changes nothing. By default it is for every class that is not on the release, on each shape of host."""
-    proposal = Proposal()
-    for place in affected(release, workload_class, region):
+    proposal = ComparisonProposal()
+    for place in get_affected_class_regions(release, workload_class, region):
         try:
             message = f"Only its owner, an operator or an admin can compare releases for {place.workload_class}."
-            access.require(access.can_try(actor, place.workload_class), message)
+            access.require(access.can_run_trials(actor, place.workload_class), message)
             proposal.planned += list(_plan(place, release))
         except Refusal as refusal:
             proposal.skipped[place] = refusal
     if not proposal.planned:
         raise next(iter(proposal.skipped.values()))
     reserved = list(dict.fromkeys(host for it in proposal.planned for host in (it.host, it.baseline_host)))
-    lasting = f"up to {(QUICK_S if quick else LONGEST_S) // 60} minutes"
+    lasting = f"up to {(QUICK_TIMEOUT_S if quick else TIMEOUT_S) // 60} minutes"
     lasting += f" for each of {len(proposal.planned)} comparisons" if len(proposal.planned) > 1 else ""
     proposal.notices = list(
-        dict.fromkeys(measurements.notices_of(reserved, [it.what for it in proposal.planned], lasting))
+        dict.fromkeys(measurements.build_notices(reserved, [it.workload for it in proposal.planned], lasting))
     )
     return proposal
 
 
-def _plan(place: Place, release: Release) -> Iterator[Planned]:
-    what, baseline = trials.rehearsal(place.workload_class, place.region), place.active()
+def _plan(place: ClassRegion, release: Release) -> Iterator[PlannedComparison]:
+    what, baseline = trials.build_workload(place.workload_class, place.region), place.get_active_release()
     same = {"release": release, "state__in": OPEN_STATES}
-    if other := Comparison.objects.filter(**place.scope, **same).first():
+    if other := Comparison.objects.filter(**place.lookup, **same).first():
         raise Conflict(f"{other} is comparing the same, and has not ended.")
     by_shape = defaultdict(list)
     for host in hosts.live().filter(pk__in=[it.pk for it in what.hosts]).prefetch_related("releases").order_by("name"):
         by_shape[host.shape].append(host)
     found = False
     for alike in by_shape.values():
-        alike.sort(key=lambda it: len(reservations.dependent_classes(it)))
+        alike.sort(key=lambda it: len(reservations.get_dependent_classes(it)))
         with_candidate, with_baseline = (
             [it for it in alike if one in it.releases.all()] for one in (release, baseline)
         )
         both = [it for it in with_candidate if it in with_baseline]
         if with_candidate and with_baseline:
             found = True
-            yield Planned(what, baseline, (both or with_candidate)[0], (both or with_baseline)[0])
+            yield PlannedComparison(what, baseline, (both or with_candidate)[0], (both or with_baseline)[0])
     if not found:
         raise NoEligibleHost(
             f"Comparing for {place} takes a ready host that holds both {release} and {baseline}, or two of one shape. "
@@ -125,17 +127,17 @@ def start(
     *,
     quick: bool = False,
     confirmed: bool,
-) -> tuple[list[Comparison], dict[Place, Refusal]]:
+) -> tuple[list[Comparison], dict[ClassRegion, Refusal]]:
     """Also gives those that were skipped."""
-    locks.hold("reservations")
+    locks.acquire("reservations")
     proposal = propose(actor, release, workload_class, region, quick=quick)
     if not confirmed:
         raise ConfirmationRequired(" ".join([*proposal.notices, "This needs confirmation."]))
     started = []
     for it in proposal.planned:
         comparison = Comparison.objects.create(
-            workload_class=it.what.workload_class,
-            region=it.what.region,
+            workload_class=it.workload.workload_class,
+            region=it.workload.region,
             release=release,
             baseline=it.baseline,
             actor=actor,
@@ -144,81 +146,92 @@ def start(
             quick=quick,
             shape=it.host.shape,
             os_image=it.host.os_image,
-            conditions=conditions.current(it.what.workload_class, it.what.region),
+            conditions=conditions.get_current_conditions(it.workload.workload_class, it.workload.region),
             progress="Waiting for the host.",
-            document=Findings(tolerances=tolerances_of(it.what.workload_class)).model_dump(mode="json"),
+            document=Findings(tolerances=get_tolerances(it.workload.workload_class)).model_dump(mode="json"),
         )
-        events.log("comparison.waiting", comparison.pk, actor=actor, wake=False, **comparison.about)
-        _take_turn(comparison)
+        events.record("comparison.waiting", comparison.pk, actor=actor, wake=False, **comparison.event_data)
+        _start_if_hosts_free(comparison)
         started.append(comparison)
     return started, proposal.skipped
 
 
-def overall(compared: list[Comparison], skipped: dict[Place, Refusal]) -> Verdict:
+def get_overall_verdict(compared: list[Comparison], skipped: dict[ClassRegion, Refusal]) -> Verdict:
     verdicts = [Verdict(it.state) if it.state in list(Verdict) else Verdict.INCONCLUSIVE for it in compared]
-    return intervals.worst(verdicts + [Verdict.INCONCLUSIVE] * len(skipped))
+    return intervals.get_worst_verdict(verdicts + [Verdict.INCONCLUSIVE] * len(skipped))
 
 
-def longest_s(comparison: Comparison) -> int:
-    return QUICK_S if comparison.quick else LONGEST_S
+def get_timeout_s(comparison: Comparison) -> int:
+    return QUICK_TIMEOUT_S if comparison.quick else TIMEOUT_S
 
 
-def _take_turn(comparison: Comparison) -> None:
+def _start_if_hosts_free(comparison: Comparison) -> None:
     """Under the lock on reservations."""
     wanted = {comparison.host, comparison.baseline_host}
     if gone := wanted - set(hosts.live()):
-        cut_off(comparison, f"The host {gone.pop()} was not ready when its turn came.")
+        abort(comparison, f"The host {gone.pop()} was not ready when its turn came.")
         return
     if reservations.live().filter(host__in=wanted).exists():
         return
     purpose = f"a comparison of {comparison.workload_class}"
-    held = {it: reservations.reserve(comparison.actor, it, comparison.release, purpose, QUICK_S) for it in wanted}
+    held = {
+        it: reservations.reserve(comparison.actor, it, comparison.release, purpose, QUICK_TIMEOUT_S) for it in wanted
+    }
     Comparison.objects.filter(pk=comparison.pk).update(
         reservation=held[comparison.host], baseline_reservation=held[comparison.baseline_host]
     )
-    broker.send(reservations.queue_of(held[comparison.host].pk), f"{_TASK}run_on_host", comparison.pk)
+    broker.enqueue_task(
+        reservations.get_task_queue_name(held[comparison.host].pk), f"{_TASK_PREFIX}run_on_host", comparison.pk
+    )
     if len(wanted) > 1:
-        broker.send(
-            reservations.queue_of(held[comparison.baseline_host].pk), f"{_TASK}run_on_baseline_host", comparison.pk
+        broker.enqueue_task(
+            reservations.get_task_queue_name(held[comparison.baseline_host].pk),
+            f"{_TASK_PREFIX}run_on_baseline_host",
+            comparison.pk,
         )
     comparison.refresh_from_db()
 
 
-def move_on() -> None:
+def advance_queue() -> None:
     """Ends those whose hosts have gone back to work without them, and starts those whose turn has come."""
     unfinished = Comparison.objects.filter(state__in=OPEN_STATES)
     ended = Q(reservation__state=ReservationState.ENDED) | Q(baseline_reservation__state=ReservationState.ENDED)
     if not unfinished.filter(ended | Q(reservation=None)).exists():
         return
     with transaction.atomic():
-        locks.hold("reservations")
+        locks.acquire("reservations")
         for comparison in unfinished.filter(ended):
-            cut_off(comparison, "It was cut off: its host was stopped, or its process was lost.")
+            abort(comparison, "It was cut off: its host was stopped, or its process was lost.")
         for comparison in unfinished.filter(reservation=None).order_by("pk"):
-            _take_turn(comparison)
+            _start_if_hosts_free(comparison)
 
 
-def begin(comparison: Comparison) -> None:
+def mark_running(comparison: Comparison) -> None:
     COMPARISON.move(
-        comparison, ComparisonState.RUNNING, fields={"started_at": Now()}, actor=None, wake=False, **comparison.about
+        comparison,
+        ComparisonState.RUNNING,
+        fields={"started_at": Now()},
+        actor=None,
+        wake=False,
+        **comparison.event_data,
     )
     comparison.refresh_from_db()
 
 
 @transaction.atomic
-def report(comparison: Comparison, progress: str, findings: Findings | None = None) -> None:
+def report_progress(comparison: Comparison, progress: str, findings: Findings | None = None) -> None:
     document = {"document": findings.model_dump(mode="json")} if findings else {}
     if Comparison.objects.filter(pk=comparison.pk, state__in=OPEN_STATES).update(progress=progress, **document):
-        events.log("comparison.progressed", comparison.pk)
+        events.record("comparison.progressed", comparison.pk)
 
 
 def _end(comparison: Comparison, to: ComparisonState, why: str, actor: User | None = None, **fields: Any) -> bool:
     fields |= {"progress": why, "finished_at": Now()}
-    ended = COMPARISON.move(comparison, to, fields=fields, actor=actor, wake=False, **comparison.about)
+    ended = COMPARISON.move(comparison, to, fields=fields, actor=actor, wake=False, **comparison.event_data)
     comparison.refresh_from_db()
     for reservation in filter(None, (comparison.reservation, comparison.baseline_reservation)):
         reservations.end(reservation, to)
-        broker.NotifyBroker(list_key=reservations.queue_of(reservation.pk)).purge_queue()
+        broker.NotifyBroker(list_key=reservations.get_task_queue_name(reservation.pk)).purge_queue()
     return ended
 
 
@@ -229,7 +242,7 @@ def conclude(comparison: Comparison, verdict: Verdict, why: str, findings: Findi
 
 
 @transaction.atomic
-def cut_off(comparison: Comparison, why: str) -> None:
+def abort(comparison: Comparison, why: str) -> None:
     """It is inconclusive too, but has not been tried to its end."""
     for reservation in filter(None, (comparison.reservation, comparison.baseline_reservation)):
         reservations.end(reservation, "cut_off")
@@ -237,17 +250,17 @@ def cut_off(comparison: Comparison, why: str) -> None:
 
 
 def can_cancel(user: User, comparison: Comparison) -> bool:
-    return access.can_try(user, comparison.workload_class)
+    return access.can_run_trials(user, comparison.workload_class)
 
 
-def require_canceller(user: User, comparison: Comparison) -> None:
+def require_can_cancel(user: User, comparison: Comparison) -> None:
     access.require(can_cancel(user, comparison), "Only its class's owner, an operator or an admin can cancel it.")
 
 
 @transaction.atomic
 def cancel(actor: User, comparison: Comparison) -> None:
-    require_canceller(actor, comparison)
-    locks.hold("reservations")  # or its turn could come between the cancel and the look at its reservations
+    require_can_cancel(actor, comparison)
+    locks.acquire("reservations")  # or its turn could come between the cancel and the look at its reservations
     ended = _end(comparison, ComparisonState.CANCELLED, f"{actor} cancelled it.", actor)
     if not ended and comparison.state != ComparisonState.CANCELLED:
         raise Conflict(f"The comparison has ended already, as {comparison.state}.")

@@ -19,55 +19,57 @@ from apps.policies.models import ClassRelease, Release, ReleaseState
 from apps.rollouts import promotions, standing
 
 
-class Spare(NamedTuple):
+class UnusedBuild(NamedTuple):
     folder: Path
     releases: list[str]
     bytes: int
 
 
-def needed() -> list[Release]:
+def get_needed_releases() -> list[Release]:
     """Those that jobs run on, and those that a rollback would go to."""
     running = ClassRelease.objects.filter(state__in=[ReleaseState.ACTIVE, ReleaseState.CANARY])
-    last = filter(None, map(promotions.undoable, standing.places()))
+    last = filter(None, map(promotions.get_undoable_promotion, standing.get_class_regions()))
     found = {Release.objects.default(), *(it.release for it in running), *(it.baseline for it in last)}
     return sorted(filter(None, found), key=lambda it: it.pk)
 
 
-def spare(actor: User) -> list[Spare]:
-    return [Spare(folder, names, programs.size(folder)) for folder, names in _spare_folders(actor).items()]
+def get_unused_builds(actor: User) -> list[UnusedBuild]:
+    return [
+        UnusedBuild(folder, names, programs.get_size(folder)) for folder, names in _get_unused_folders(actor).items()
+    ]
 
 
-def _spare_folders(actor: User) -> dict[Path, list[str]]:
+def _get_unused_folders(actor: User) -> dict[Path, list[str]]:
     """Those that only releases of the past have. One folder can serve several, as with other launch options."""
     access.require(access.is_admin(actor), "Only an admin can remove the copies of browsers.")
     is_past = Q(state__in=[ReleaseState.RETIRED, ReleaseState.ROLLED_BACK])
     is_running = Q(pk__in=Group.objects.exclude(state=GroupState.CLOSED).values("release"))
     is_on_trial = Q(pk__in=reservations.live().values("release"))
-    staying = {*needed(), *Release.objects.filter(~is_past | is_running | is_on_trial)}
+    staying = {*get_needed_releases(), *Release.objects.filter(~is_past | is_running | is_on_trial)}
     users: dict[Path, list[Release]] = defaultdict(list)
     for release in Release.objects.order_by("pk"):
-        if (program := builds.kept(release.digest)) and (folder := programs.copy_around(program)):
+        if (program := builds.find_stored_build(release.digest)) and (folder := programs.find_containing_copy(program)):
             users[folder].append(release)
     return {folder: [it.name for it in its] for folder, its in users.items() if staying.isdisjoint(its)}
 
 
-def prune(actor: User, chosen: Iterable[Spare]) -> list[Spare]:
+def prune(actor: User, chosen: Iterable[UnusedBuild]) -> list[UnusedBuild]:
     """Removes those that are still spare."""
     try:
-        removed = [it for it in chosen if _set_aside(actor, it)]
-        programs.empty_bin()
+        removed = [it for it in chosen if _move_to_trash(actor, it)]
+        programs.empty_trash()
     except OSError as error:
         raise Unavailable(f"Cannot remove {error.filename}: {error.strerror}.") from error
     return removed
 
 
 @transaction.atomic
-def _set_aside(actor: User, copy: Spare) -> bool:
-    locks.hold("policy")  # so that it is not promoted meanwhile
-    if copy.folder not in _spare_folders(actor):
+def _move_to_trash(actor: User, copy: UnusedBuild) -> bool:
+    locks.acquire("policy")  # so that it is not promoted meanwhile
+    if copy.folder not in _get_unused_folders(actor):
         return False
     for name in copy.releases:
         audit.log("release.pruned", name, actor)
-        events.wake_hosts("release.kept", name)
-    programs.put_in_bin(copy.folder)
+        events.notify_hosts("release.kept", name)
+    programs.move_to_trash(copy.folder)
     return True

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from apps.capacity.evidence import Part, Step
+from apps.capacity.evidence import ReportModel, Step
 from apps.rollouts.intervals import Verdict
 from apps.rollouts.outputs import Difference
 
@@ -12,7 +12,7 @@ class Side(StrEnum):
     CANDIDATE = "candidate"
 
 
-class Tolerances(Part):
+class Tolerances(ReportModel):
     throughput: float
     p95: float
     """Also for the times of creation and cleanup."""
@@ -20,7 +20,7 @@ class Tolerances(Part):
     completion: float
 
 
-class Block(Part):
+class Block(ReportModel):
     """A fresh browser of one release, with every slot kept busy."""
 
     side: Side
@@ -28,7 +28,7 @@ class Block(Part):
     step: Step
 
 
-class Figure(Part):
+class Figure(ReportModel):
     name: str
     unit: str
     baseline: float
@@ -41,7 +41,7 @@ class Figure(Part):
     verdict: Verdict
 
 
-class Findings(Part):
+class Findings(ReportModel):
     tolerances: Tolerances
     concurrency: int = 0
     per_group: int = 0
@@ -52,7 +52,7 @@ class Findings(Part):
     """Null until there are enough samples."""
 
 
-class Traffic(Part):
+class Traffic(ReportModel):
     """Live jobs on one release."""
 
     jobs: int
@@ -61,7 +61,7 @@ class Traffic(Part):
     p95_s: float | None
 
 
-class LiveFigures(Part):
+class LiveFigures(ReportModel):
     baseline: Traffic
     candidate: Traffic
     slow: int

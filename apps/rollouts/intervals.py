@@ -7,9 +7,9 @@ from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
 
-LOOKS = (4, 6, 9, 13, 19, 28, 42, 63)
+CHECKPOINTS = (4, 6, 9, 13, 19, 28, 42, 63)
 """The numbers of pairs of blocks at which a comparison looks at its figures. It looks once more when time is up."""
-RISK = 0.05
+FALSE_PASS_RISK = 0.05
 """That a figure which is worse by just its tolerance passes, over all of those looks together."""
 
 
@@ -21,7 +21,7 @@ class Verdict(StrEnum):
     BLOCKED = "blocked"
 
 
-def worst(verdicts: Sequence[Verdict]) -> Verdict:
+def get_worst_verdict(verdicts: Sequence[Verdict]) -> Verdict:
     """Having nothing to judge is no pass."""
     return max(verdicts, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
 
@@ -32,7 +32,7 @@ class Interval(NamedTuple):
     high: float
 
 
-def _t_within(t: float, freedom: int) -> float:
+def _get_t_probability(t: float, freedom: int) -> float:
     """The chance that Student's t is within that far of 0, by the finite series for whole degrees of freedom."""
     angle = math.atan(t / math.sqrt(freedom))
     is_odd, cosine = freedom % 2, math.cos(angle)
@@ -44,23 +44,27 @@ def _t_within(t: float, freedom: int) -> float:
 
 
 @cache
-def t_beyond(chance: float, freedom: int) -> float:
+def get_t_critical_value(chance: float, freedom: int) -> float:
     """The value that Student's t exceeds with that chance."""
     low, high = 0.0, 1e4
     for _ in range(60):
         middle = (low + high) / 2
-        low, high = (middle, high) if _t_within(middle, freedom) < 1 - 2 * chance else (low, middle)
+        low, high = (middle, high) if _get_t_probability(middle, freedom) < 1 - 2 * chance else (low, middle)
     return high
 
 
-def of_mean(differences: Sequence[float]) -> Interval:
+def get_mean_interval(differences: Sequence[float]) -> Interval:
     """Each look gets an equal part of the risk. A pass needs every figure, so more figures need no correction."""
     mean, count = statistics.fmean(differences), len(differences)
-    half = t_beyond(RISK / (len(LOOKS) + 1), count - 1) * statistics.stdev(differences) / math.sqrt(count)
+    half = (
+        get_t_critical_value(FALSE_PASS_RISK / (len(CHECKPOINTS) + 1), count - 1)
+        * statistics.stdev(differences)
+        / math.sqrt(count)
+    )
     return Interval(mean, mean - half, mean + half)
 
 
-def judge(worse_by: Interval, tolerated: float, pairs: int) -> Verdict:
+def get_verdict(worse_by: Interval, tolerated: float, pairs: int) -> Verdict:
     if worse_by.low > tolerated:
         return Verdict.BLOCKED
-    return Verdict.PASS if worse_by.high <= tolerated and pairs >= LOOKS[0] else Verdict.INCONCLUSIVE
+    return Verdict.PASS if worse_by.high <= tolerated and pairs >= CHECKPOINTS[0] else Verdict.INCONCLUSIVE

@@ -10,13 +10,13 @@ from apps.rollouts import intervals
 from apps.rollouts.evidence import Block, Figure, Findings, Side, Tolerances
 from apps.rollouts.intervals import Verdict
 
-LEAST_COMPLETION = 0.05
+MIN_COMPLETION_TOLERANCE = 0.05
 """Tolerated even under a stricter objective: it takes 70 jobs to rule out this much, and 350 for one point."""
 _UNSEEN_FAILURES = 3.5
 """So many can be due in a run of jobs, and by a chance of 3% not one of them come."""
 
 
-class Measure(NamedTuple):
+class Metric(NamedTuple):
     name: str
     unit: str
     read: Callable[[Block], float]
@@ -26,54 +26,56 @@ class Measure(NamedTuple):
     more_is_better: bool = False
 
 
-def _phase(name: str, rank: str) -> Callable[[Block], float]:
+def _build_phase_reader(name: str, rank: str) -> Callable[[Block], float]:
     return lambda block: getattr(block.step.phases_ms[name], rank) if name in block.step.phases_ms else 0
 
 
-def _jobs(block: Block) -> int:
+def _count_jobs(block: Block) -> int:
     """Whether a job completes is told by all that the block ran, warm or not."""
     return block.step.completed + sum(block.step.failures.values()) + block.step.unobserved_jobs
 
 
-def _failed(block: Block) -> int:
+def _count_failures(block: Block) -> int:
     return sum(block.step.failures.values()) + block.step.unobserved_failures
 
 
-def _completion(block: Block) -> float:
-    return 100 * (_jobs(block) - _failed(block)) / max(1, _jobs(block))
+def _get_completion_percent(block: Block) -> float:
+    return 100 * (_count_jobs(block) - _count_failures(block)) / max(1, _count_jobs(block))
 
 
-MEASURES = (
-    Measure("completion", "%", _completion, "completion", 0, more_is_better=True),
-    Measure("throughput", "jobs/s", lambda block: block.step.jobs_per_s, "throughput", 0, more_is_better=True),
-    Measure("p95", "ms", _phase("total", "p95"), "p95", 50),
-    Measure("memory", "MB", lambda block: block.step.usage.pss_at_peak_bytes / MB, "memory", 30),
-    Measure("launch", "ms", lambda block: block.launch_s * 1000, "p95", 500),
-    Measure("creation", "ms", _phase("context", "p50"), "p95", 50),
-    Measure("cleanup", "ms", _phase("close", "p50"), "p95", 50),
+METRICS = (
+    Metric("completion", "%", _get_completion_percent, "completion", 0, more_is_better=True),
+    Metric("throughput", "jobs/s", lambda block: block.step.jobs_per_s, "throughput", 0, more_is_better=True),
+    Metric("p95", "ms", _build_phase_reader("total", "p95"), "p95", 50),
+    Metric("memory", "MB", lambda block: block.step.usage.pss_at_peak_bytes / MB, "memory", 30),
+    Metric("launch", "ms", lambda block: block.launch_s * 1000, "p95", 500),
+    Metric("creation", "ms", _build_phase_reader("context", "p50"), "p95", 50),
+    Metric("cleanup", "ms", _build_phase_reader("close", "p50"), "p95", 50),
 )
 
 
-def side_of(index: int) -> Side:
+def get_side(index: int) -> Side:
     """Baseline, candidate, candidate, baseline: a steady drift then favours neither."""
     return Side.BASELINE if index % 4 in (0, 3) else Side.CANDIDATE
 
 
-def figures(blocks: Sequence[Block], tolerances: Tolerances) -> list[Figure]:
+def compare_metrics(blocks: Sequence[Block], tolerances: Tolerances) -> list[Figure]:
     """Each block is paired with its neighbour. It takes two pairs."""
     whole = blocks[: len(blocks) // 2 * 2]
     baseline, candidate = ([it for it in whole if it.side == side] for side in Side)
-    return [figure(it, baseline, candidate, tolerances) for it in MEASURES] if len(baseline) > 1 else []
+    return [compare_metric(it, baseline, candidate, tolerances) for it in METRICS] if len(baseline) > 1 else []
 
 
-def figure(measure: Measure, baseline: Sequence[Block], candidate: Sequence[Block], tolerances: Tolerances) -> Figure:
+def compare_metric(
+    measure: Metric, baseline: Sequence[Block], candidate: Sequence[Block], tolerances: Tolerances
+) -> Figure:
     before, after = ([measure.read(block) for block in side] for side in (baseline, candidate))
     sign = -1 if measure.more_is_better else 1
-    worse_by = intervals.of_mean([sign * (new - old) for old, new in zip(before, after, strict=True)])
+    worse_by = intervals.get_mean_interval([sign * (new - old) for old, new in zip(before, after, strict=True)])
     if measure.name == "completion":
         # Blocks without a failure do not vary at all, so their interval has no width however few their jobs are.
-        failed = sum(map(_failed, candidate))
-        unseen = 100 * (_UNSEEN_FAILURES + 2 * math.sqrt(failed)) / max(1, sum(map(_jobs, candidate)))
+        failed = sum(map(_count_failures, candidate))
+        unseen = 100 * (_UNSEEN_FAILURES + 2 * math.sqrt(failed)) / max(1, sum(map(_count_jobs, candidate)))
         worse_by = worse_by._replace(high=max(worse_by.high, worse_by.mean + unseen))
     tolerated = max(measure.floor, getattr(tolerances, measure.tolerance) * statistics.fmean(before))
     numbers = {"baseline": statistics.fmean(before), "candidate": statistics.fmean(after), "tolerated": tolerated}
@@ -81,27 +83,27 @@ def figure(measure: Measure, baseline: Sequence[Block], candidate: Sequence[Bloc
     return Figure(
         name=measure.name,
         unit=measure.unit,
-        verdict=intervals.judge(worse_by, tolerated, len(before)),
+        verdict=intervals.get_verdict(worse_by, tolerated, len(before)),
         **{name: round(value, 3) for name, value in numbers.items()},
     )
 
 
-def verdict(findings: Findings) -> tuple[Verdict, str]:
+def get_verdict(findings: Findings) -> tuple[Verdict, str]:
     """With the reason, which holds nothing of the pages."""
     by_verdict = {it: [one for one in findings.figures if one.verdict == it] for it in Verdict}
-    reasons = [_worse(it) for it in by_verdict[Verdict.BLOCKED]]
+    reasons = [_describe_regression(it) for it in by_verdict[Verdict.BLOCKED]]
     if by_aspect := {it.aspect: it.summary for it in reversed(findings.output or ()) if it.differs}:
         reasons += ["Its output differs.", *(f"{it.capitalize()}: {by_aspect[it]}" for it in sorted(by_aspect))]
     if reasons:
         return Verdict.BLOCKED, " ".join(reasons)
-    if len(findings.blocks) < 2 * intervals.LOOKS[0] or not findings.figures or findings.output is None:
+    if len(findings.blocks) < 2 * intervals.CHECKPOINTS[0] or not findings.figures or findings.output is None:
         return Verdict.INCONCLUSIVE, "There were too few blocks, or too few outputs, to judge by."
     if unsure := [it.name for it in by_verdict[Verdict.INCONCLUSIVE]]:
         return Verdict.INCONCLUSIVE, f"A regression beyond the tolerance is not ruled out for: {', '.join(unsure)}."
     return Verdict.PASS, "No figure is worse by more than its tolerance, and the output is the same."
 
 
-def _worse(figure: Figure) -> str:
+def _describe_regression(figure: Figure) -> str:
     return (
         f"Its {figure.name} is {figure.candidate:.4g} {figure.unit} against {figure.baseline:.4g}, "
         f"and a change of {figure.tolerated:.3g} is tolerated."

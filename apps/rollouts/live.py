@@ -13,23 +13,25 @@ from apps.jobs.models import Attempt
 from apps.rollouts import threshold
 from apps.rollouts.evidence import LiveFigures
 from apps.rollouts.models import Canary, CanaryState
-from apps.rollouts.threshold import Try
+from apps.rollouts.threshold import LiveAttempt
 
-LATEST = 200
+WINDOW_JOBS = 200
 """Of each release's jobs. A window, so that a canary which goes bad late is not excused by its good start.
 
 Each shape's jobs are counted up to this too, which is more than the gate asks for.
 """
-_FEWEST_BESIDE = 20
-_LONGEST_BACK = timedelta(days=7)
+_MIN_CONCURRENT_JOBS = 20
+_MAX_LOOKBACK = timedelta(days=7)
 
 
-def _latest(attempts: QuerySet[Attempt]) -> list[tuple[datetime, Try]]:
-    rows = attempts.values_list("started_at", F("finished_at") - F("started_at"), "error_kind")[:LATEST]
-    return [(at, Try(held.total_seconds(), bool(kind))) for at, held, kind in rows]
+def _read_latest(attempts: QuerySet[Attempt]) -> list[tuple[datetime, LiveAttempt]]:
+    rows = attempts.values_list("started_at", F("finished_at") - F("started_at"), "error_kind")[:WINDOW_JOBS]
+    return [(at, LiveAttempt(held.total_seconds(), bool(kind))) for at, held, kind in rows]
 
 
-def _ended(canary: Canary, release_id: int, since: datetime | Combinable, **where: list[Host]) -> QuerySet[Attempt]:
+def _get_finished_attempts(
+    canary: Canary, release_id: int, since: datetime | Combinable, **where: list[Host]
+) -> QuerySet[Attempt]:
     """The latest first. No index has a release's attempts, so they are reached through its groups.
 
     Otherwise the search for a few of them would read all of the class's, back to `since`.
@@ -45,16 +47,19 @@ def _ended(canary: Canary, release_id: int, since: datetime | Combinable, **wher
     return ended.order_by("-started_at")
 
 
-def figures(canary: Canary) -> LiveFigures:
+def get_figures(canary: Canary) -> LiveFigures:
     if canary.state != CanaryState.RUNNING:
         return LiveFigures.model_validate(canary.figures)
-    of_ours = partial(_ended, canary, canary.release_id, canary.created_at)
-    ours, theirs = _latest(of_ours()), _latest(_ended(canary, canary.baseline_id, Now() - _LONGEST_BACK))
+    of_ours = partial(_get_finished_attempts, canary, canary.release_id, canary.created_at)
+    ours, theirs = (
+        _read_latest(of_ours()),
+        _read_latest(_get_finished_attempts(canary, canary.baseline_id, Now() - _MAX_LOOKBACK)),
+    )
     since = ours[-1][0] if ours else canary.created_at
     # Of the same time where there are enough, so that a site's bad hour hits both alike.
     beside = [it for at, it in theirs if at >= since]
-    baseline = beside if len(beside) >= _FEWEST_BESIDE else [it for _, it in theirs]
-    found = threshold.judge(baseline, [it for _, it in ours], canary.threshold)
+    baseline = beside if len(beside) >= _MIN_CONCURRENT_JOBS else [it for _, it in theirs]
+    found = threshold.evaluate(baseline, [it for _, it in ours], canary.threshold)
     by_shape = defaultdict(list)
     for host in canary.hosts.all():
         by_shape[host.shape].append(host)
@@ -63,7 +68,7 @@ def figures(canary: Canary) -> LiveFigures:
     for shape, hosts in by_shape.items():
         # Jobs that failed on both releases alike, as when the site is down, show nothing of the candidate.
         done = of_ours(host__in=hosts).filter(error_kind="")
-        found.jobs_by_shape[shape] = len(done.values_list("pk")[:LATEST])
+        found.jobs_by_shape[shape] = len(done.values_list("pk")[:WINDOW_JOBS])
     groups = Group.objects.filter(host__in=canary.hosts.all(), release=canary.release_id, reservation=None)
     latest = groups.filter(created_at__gte=canary.created_at).exclude(started_at=None).order_by("-pk")[:2]
     if [it.reason for it in latest] == ["launch_failed"] * 2:

@@ -2,9 +2,9 @@ from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
 
-from apps.core.approving import Record
+from apps.core.approving import ImmutableRecord
 from apps.core.states import Colour, State
-from apps.core.transitions import Lifecycle
+from apps.core.transitions import StateMachine
 from apps.fleet.models import Host, Limit, Reservation
 from apps.jobs.models import Artifact
 from apps.policies.models import Region, Release, WorkloadClass
@@ -12,7 +12,7 @@ from apps.rollouts.evidence import Findings
 from apps.rollouts.threshold import Threshold
 
 
-class OfRelease(Record):
+class ReleaseRecord(ImmutableRecord):
     """About one class, in one region, moving from its baseline to a release."""
 
     workload_class = models.ForeignKey(WorkloadClass, models.PROTECT, related_name="+", verbose_name="class")
@@ -29,7 +29,7 @@ class OfRelease(Record):
         return f"{str(self._meta.verbose_name).capitalize()} {self.pk}"
 
     @property
-    def about(self) -> dict[str, str]:
+    def event_data(self) -> dict[str, str]:
         """For its events."""
         names = {"class": self.workload_class, "region": self.region, "release": self.release}
         return {key: str(it) for key, it in (names | {"baseline": self.baseline}).items()}
@@ -46,7 +46,7 @@ class ComparisonState(State):
 
 OPEN_STATES = [ComparisonState.WAITING, ComparisonState.RUNNING]
 
-COMPARISON = Lifecycle(
+COMPARISON = StateMachine(
     "comparison",
     {
         ComparisonState.RUNNING: {ComparisonState.WAITING},
@@ -58,7 +58,7 @@ COMPARISON = Lifecycle(
 )
 
 
-class Comparison(OfRelease):
+class Comparison(ReleaseRecord):
     host = models.ForeignKey(Host, models.PROTECT, related_name="+", help_text="Where the candidate runs.")
     baseline_host = models.ForeignKey(Host, models.PROTECT, related_name="+", help_text="The same, if one holds both.")
     reservation = models.ForeignKey(Reservation, models.PROTECT, null=True, blank=True, related_name="+")
@@ -111,7 +111,7 @@ class ComparisonFile(models.Model):
         return Artifact(name=self.download_name, content_type=self.content_type, bytes=self.bytes, key=self.key)
 
 
-class Acceptance(Record):
+class Acceptance(ImmutableRecord):
     """A class's owner takes a measured regression."""
 
     comparison = models.OneToOneField(Comparison, models.PROTECT, related_name="acceptance")
@@ -124,7 +124,7 @@ class Acceptance(Record):
         return f"Acceptance of comparison {self.comparison_id}"
 
 
-class WithThreshold(OfRelease):
+class ThresholdRecord(ReleaseRecord):
     failure_rise = models.FloatField(default=Threshold.failure_rise)
     slowdown = models.FloatField(default=Threshold.slowdown)
     reason = models.TextField(blank=True)
@@ -144,10 +144,10 @@ class CanaryState(State):
     ROLLED_BACK = "rolled_back", Colour.DANGER, "Rolled back"
 
 
-CANARY = Lifecycle("canary", {it: {CanaryState.RUNNING} for it in CanaryState if it != CanaryState.RUNNING})
+CANARY = StateMachine("canary", {it: {CanaryState.RUNNING} for it in CanaryState if it != CanaryState.RUNNING})
 
 
-class Canary(WithThreshold):
+class Canary(ThresholdRecord):
     hosts = models.ManyToManyField(Host, related_name="+", help_text="Each gives it one group.")
     for_evidence = models.BooleanField(default=False, help_text="The owner lets live jobs stand in for trial jobs.")
     images = models.JSONField(help_text="The OS image of each shape among its hosts.")
@@ -167,7 +167,7 @@ class Canary(WithThreshold):
         ]
 
 
-class Promotion(WithThreshold):
+class Promotion(ThresholdRecord):
     """A change of a class's active release. Its `actor` is the reviewer."""
 
     undoes = models.OneToOneField(

@@ -10,12 +10,12 @@ from apps.rollouts import promotions
 from apps.rollouts.gate import Checklist, Fix, Item, Status
 from apps.rollouts.models import OPEN_STATES, Comparison
 
-DESPITE = "To ship it anyway:"
+DESPITE_REGRESSION = "To ship it anyway:"
 # An acceptance needs an approved limit, and a canary for evidence needs the profiles.
-_FIXES = (Fix.ADD, Fix.COMPARE, Fix.MEASURE, Fix.PROFILES, Fix.REQUEST, Fix.APPROVE, Fix.ACCEPT, Fix.LIVE)
+_FIX_ORDER = (Fix.ADD, Fix.COMPARE, Fix.MEASURE, Fix.PROFILES, Fix.REQUEST, Fix.APPROVE, Fix.ACCEPT, Fix.LIVE)
 
 
-class Move(Enum):
+class NextAction(Enum):
     FIX = auto()
     """Take the first of the item's fixes."""
     WATCH = auto()
@@ -28,8 +28,8 @@ class Move(Enum):
 
 
 @dataclass(frozen=True)
-class Next:
-    move: Move
+class Recommendation:
+    action: NextAction
     item: Item | None = None
     running: Comparison | Measurement | None = None
     regression: Item | None = None
@@ -37,12 +37,16 @@ class Next:
 
     @property
     def is_held_up(self) -> bool:
-        return self.regression is not None or self.move not in (Move.FIX, Move.START_CANARY, Move.PROMOTE)
+        return self.regression is not None or self.action not in (
+            NextAction.FIX,
+            NextAction.START_CANARY,
+            NextAction.PROMOTE,
+        )
 
 
-def under_way(checklist: Checklist) -> dict[Item, Comparison | Measurement]:
+def get_running_trials(checklist: Checklist) -> dict[Item, Comparison | Measurement]:
     """By the unmet item that each may meet."""
-    scope = {**checklist.place.scope, "release": checklist.release}
+    scope = {**checklist.place.lookup, "release": checklist.release}
     found: dict[Item, Comparison | Measurement] = {}
     trials: dict[str, QuerySet] = {
         "comparison": Comparison.objects.filter(**scope, state__in=OPEN_STATES),
@@ -54,21 +58,23 @@ def under_way(checklist: Checklist) -> dict[Item, Comparison | Measurement]:
     return found
 
 
-def of(checklist: Checklist, running: dict[Item, Comparison | Measurement]) -> Next:
+def recommend(checklist: Checklist, running: dict[Item, Comparison | Measurement]) -> Recommendation:
     """`running` is as `under_way` gives it."""
     unmet = checklist.unmet
-    if (latest := promotions.undoable(checklist.place)) and latest.baseline_id == checklist.release.pk:
-        return Next(Move.ROLL_BACK)
+    if (latest := promotions.get_undoable_promotion(checklist.place)) and latest.baseline_id == checklist.release.pk:
+        return Recommendation(NextAction.ROLL_BACK)
     if not unmet:
-        return Next(Move.PROMOTE if checklist.canary else Move.START_CANARY)
+        return Recommendation(NextAction.PROMOTE if checklist.canary else NextAction.START_CANARY)
     if failing := next((it for it in unmet if it.need == "canary"), None):
-        return Next(Move.STOP_CANARY, failing)
+        return Recommendation(NextAction.STOP_CANARY, failing)
     if running:
-        return Next(Move.WATCH, *next(iter(running.items())))
+        return Recommendation(NextAction.WATCH, *next(iter(running.items())))
     # Where only live jobs can be the evidence, a measurement would not open the gate.
     by_live = {it.shape for it in unmet if it.fixes == (Fix.LIVE,)}
     fixable = [it for it in unmet if it.fixes and not (it.shape in by_live and it.need in ("measurement", "limit"))]
     if not fixable:
-        return Next(Move.AWAIT_LIVE_JOBS, unmet[0])
-    first = min(fixable, key=lambda it: _FIXES.index(it.fixes[0]))
-    return Next(Move.FIX, first, regression=next((it for it in unmet if it.status == Status.BLOCKED), None))
+        return Recommendation(NextAction.AWAIT_LIVE_JOBS, unmet[0])
+    first = min(fixable, key=lambda it: _FIX_ORDER.index(it.fixes[0]))
+    return Recommendation(
+        NextAction.FIX, first, regression=next((it for it in unmet if it.status == Status.BLOCKED), None)
+    )

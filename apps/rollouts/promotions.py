@@ -24,22 +24,22 @@ from apps.policies.models import ProfileApproval, Region, Release, WorkloadClass
 from apps.rollouts import canaries, comparisons, gate, standing
 from apps.rollouts.gate import Checklist
 from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState, Promotion
-from apps.rollouts.standing import Place
+from apps.rollouts.standing import ClassRegion
 from apps.rollouts.threshold import Threshold
 
 T = TypeVar("T")
-_GRAVEST_FIRST = (GateBlocked, EvidenceStale, EvidenceMissing, Refusal)
+_REFUSALS_BY_SEVERITY = (GateBlocked, EvidenceStale, EvidenceMissing, Refusal)
 
 
 @dataclass
-class Outcome(Generic[T]):
+class PerClassResult(Generic[T]):
     done: list[T] = field(default_factory=list)
-    held: dict[Place, Refusal] = field(default_factory=dict)
+    refused: dict[ClassRegion, Refusal] = field(default_factory=dict)
 
 
-def for_each(places: Sequence[Place], act: Callable[[Place], T]) -> Outcome[T]:
+def apply_to_each(places: Sequence[ClassRegion], act: Callable[[ClassRegion], T]) -> PerClassResult[T]:
     """One class that is refused holds up no other. If all are, so is the whole."""
-    outcome: Outcome[T] = Outcome()
+    outcome: PerClassResult[T] = PerClassResult()
     for place in places:
         try:
             with transaction.atomic():
@@ -47,56 +47,56 @@ def for_each(places: Sequence[Place], act: Callable[[Place], T]) -> Outcome[T]:
         except (Invalid, ConfirmationRequired):
             raise
         except Refusal as refusal:
-            outcome.held[place] = refusal
+            outcome.refused[place] = refusal
     if outcome.done:
         return outcome
-    gravest = next(it for kind in _GRAVEST_FIRST for it in outcome.held.values() if isinstance(it, kind))
-    raise type(gravest)(" ".join(map(str, outcome.held.values())))
+    gravest = next(it for kind in _REFUSALS_BY_SEVERITY for it in outcome.refused.values() if isinstance(it, kind))
+    raise type(gravest)(" ".join(map(str, outcome.refused.values())))
 
 
 @transaction.atomic
 def start_canaries(
     actor: User, release: Release, workload_class: WorkloadClass | None = None, region: Region | None = None, **how: Any
-) -> Outcome[Canary]:
+) -> PerClassResult[Canary]:
     """`how` is as for `canaries.start`."""
-    locks.hold("policy")
-    places = comparisons.affected(release, workload_class, region)
-    return for_each(places, lambda place: canaries.start(actor, place, release, **how))
+    locks.acquire("policy")
+    places = comparisons.get_affected_class_regions(release, workload_class, region)
+    return apply_to_each(places, lambda place: canaries.start(actor, place, release, **how))
 
 
 @transaction.atomic
 def approve_profiles(
     actor: User, release: Release, workload_class: WorkloadClass | None = None, region: Region | None = None
-) -> Outcome[list[ProfileApproval]]:
+) -> PerClassResult[list[ProfileApproval]]:
     """Approves on the release each profile that is approved on the active one."""
     accounts.require_person(actor, "approve a profile")
-    locks.hold("policy")
+    locks.acquire("policy")
 
-    def approve(place: Place) -> list[ProfileApproval]:
-        require_reviewer(actor, place)
-        missing = gate.profiles_to_approve(place, release)
+    def approve(place: ClassRegion) -> list[ProfileApproval]:
+        require_can_review(actor, place)
+        missing = gate.get_profiles_to_approve(place, release)
         return [approvals.approve(actor, it, place.workload_class, place.region, release) for it in missing]
 
-    return for_each(comparisons.affected(release, workload_class, region), approve)
+    return apply_to_each(comparisons.get_affected_class_regions(release, workload_class, region), approve)
 
 
 @transaction.atomic
-def accept(actor: User, comparison: Comparison, reason: str) -> Acceptance:
+def accept_regression(actor: User, comparison: Comparison, reason: str) -> Acceptance:
     """A regression can be accepted. Missing evidence cannot."""
     accounts.require_person(actor, "accept a regression")
-    locks.hold("policy")
+    locks.acquire("policy")
     comparison = Comparison.objects.get(pk=comparison.pk)
     workload_class = comparison.workload_class
-    require_acceptor(actor, workload_class)
-    if not (reason := approving.checked_comment(reason, "reason")):
+    require_can_accept(actor, workload_class)
+    if not (reason := approving.clean_comment(reason, "reason")):
         raise Invalid("Say why the regression is worth it.", "reason")
     if comparison.state != ComparisonState.BLOCKED:
         raise EvidenceMissing(f"{comparison} is {comparison.state}, so it has measured no regression to accept.")
     if Acceptance.objects.filter(comparison=comparison).exists():
         raise Conflict(f"The regression in {str(comparison).lower()} has been accepted already.")
-    if changes := gate.comparison_changes(comparison):
+    if changes := gate.get_stale_reasons(comparison):
         raise EvidenceStale(f"{comparison} is stale. {' '.join(changes)}")
-    if (limit := gate.limit_for(comparison)) is None:
+    if (limit := gate.get_candidate_limit(comparison)) is None:
         raise EvidenceMissing(f"First measure the class on {comparison.release}, and have that limit approved.")
     accepted = Acceptance.objects.create(comparison=comparison, owner=actor, reason=reason, limit=limit)
     data = {"comparison": comparison.pk, "release": comparison.release.name, "per_host": limit.per_host}
@@ -104,16 +104,16 @@ def accept(actor: User, comparison: Comparison, reason: str) -> Acceptance:
     return accepted
 
 
-def require_acceptor(actor: User, workload_class: WorkloadClass) -> None:
+def require_can_accept(actor: User, workload_class: WorkloadClass) -> None:
     access.require_owner(actor, workload_class, "accept a regression")
 
 
-def require_undoer(actor: User, place: Place) -> None:
+def require_can_roll_back(actor: User, place: ClassRegion) -> None:
     message = f"Only its owner, an approver, an operator or an admin can roll back the class {place.workload_class}."
     access.require(canaries.can_undo(actor, place.workload_class), message)
 
 
-def require_reviewer(actor: User, place: Place) -> None:
+def require_can_review(actor: User, place: ClassRegion) -> None:
     message = (
         f"Only an approver, an admin or the owner of the class {place.workload_class} can review a release for it."
     )
@@ -129,42 +129,47 @@ def promote(
     *,
     reason: str = "",
     confirmed: bool = False,
-) -> Outcome[Promotion]:
+) -> PerClassResult[Promotion]:
     accounts.require_person(actor, "promote a release")
-    reason = approving.checked_comment(reason, "reason")
-    locks.hold("policy")  # which every change of policy, limits and approvals takes too
+    reason = approving.clean_comment(reason, "reason")
+    locks.acquire("policy")  # which every change of policy, limits and approvals takes too
 
-    def one(place: Place) -> Promotion:
-        require_reviewer(actor, place)
-        checklist = gate.check(place, release)
-        if refusal := checklist.refusal():
+    def one(place: ClassRegion) -> Promotion:
+        require_can_review(actor, place)
+        checklist = gate.build_checklist(place, release)
+        if refusal := checklist.get_refusal():
             raise refusal
-        if not confirmed and (risk := hosts_left_behind(place, release)):
+        if not confirmed and (risk := get_host_loss_warning(place, release)):
             raise ConfirmationRequired(f"{risk} This needs confirmation.")
         canaries.end_stale_limits(actor, checklist)
-        return _switch(actor, place, release, reason, checklist)
+        return _record_promotion(actor, place, release, reason, checklist)
 
-    return for_each(comparisons.affected(release, workload_class, region), one)
+    return apply_to_each(comparisons.get_affected_class_regions(release, workload_class, region), one)
 
 
-def hosts_left_behind(place: Place, release: Release) -> str | None:
+def get_host_loss_warning(place: ClassRegion, release: Release) -> str | None:
     """Says so, if fewer hosts would serve the class than do now."""
-    eligible = hosts.live().filter(pk__in=[it.pk for it in hosts.eligible_in(place.region, place.workload_class)])
-    now, then = (eligible.filter(releases=it).count() for it in (place.active(), release))
+    eligible = hosts.live().filter(pk__in=[it.pk for it in hosts.get_eligible(place.region, place.workload_class)])
+    now, then = (eligible.filter(releases=it).count() for it in (place.get_active_release(), release))
     if then >= now:
         return None
     return f"{now} hosts serve {place}, and {then} of its hosts hold{'s' if then == 1 else ''} {release}."
 
 
-def _switch(
-    actor: User, place: Place, to: Release, reason: str, checklist: Checklist | None, undoes: Promotion | None = None
+def _record_promotion(
+    actor: User,
+    place: ClassRegion,
+    to: Release,
+    reason: str,
+    checklist: Checklist | None,
+    undoes: Promotion | None = None,
 ) -> Promotion:
-    before, evidence = place.active(), [asdict(it) for it in checklist.items] if checklist else []
-    if lost := gate.profiles_to_approve(place, to):
+    before, evidence = place.get_active_release(), [asdict(it) for it in checklist.items] if checklist else []
+    if lost := gate.get_profiles_to_approve(place, to):
         message = f"Jobs are refused until these profiles are approved on {to}: {', '.join(map(str, lost))}."
         evidence.append(asdict(gate.Item("profiles", gate.Status.MISSING, message, fixes=(gate.Fix.PROFILES,))))
     threshold = Threshold()
-    if canary := canaries.running().filter(**place.scope).first():
+    if canary := canaries.get_running().filter(**place.lookup).first():
         if canary.release == to:
             threshold = canary.threshold
             canaries.end(canary, CanaryState.PROMOTED, f"{actor} promoted it.", actor)
@@ -173,10 +178,10 @@ def _switch(
             )
         else:
             canaries.end(canary, CanaryState.STOPPED, f"Its baseline was replaced by {to}.", actor)
-    standing.switch(place, to, is_rollback=undoes is not None)
+    standing.activate(place, to, is_rollback=undoes is not None)
     figures = ("id", "shape", "per_host", "per_group", "ceiling", "emergency_memory", "on_margin_lost")
     promotion = Promotion.objects.create(
-        **place.scope,
+        **place.lookup,
         **asdict(threshold),
         release=to,
         baseline=before,
@@ -184,33 +189,33 @@ def _switch(
         reason=reason,
         undoes=undoes,
         evidence=evidence,
-        limits=list(requests.limits_in_force().filter(**place.scope, release=to).values(*figures)),
+        limits=list(requests.get_limits_in_force().filter(**place.lookup, release=to).values(*figures)),
     )
-    data = {name: value for name, value in promotion.about.items() if name != "class"}
+    data = {name: value for name, value in promotion.event_data.items() if name != "class"}
     what = "rolled_back" if undoes else "promoted"
     audit.log(f"class.release_{what}", place.workload_class.name, actor, promotion=promotion.pk, **data)
     promotion.refresh_from_db()
     return promotion
 
 
-def undoable(place: Place) -> Promotion | None:
+def get_undoable_promotion(place: ClassRegion) -> Promotion | None:
     """Its latest promotion, unless that has been rolled back: going back twice is not going to the previous release."""
-    latest = Promotion.objects.filter(**place.scope).order_by("pk").last()
+    latest = Promotion.objects.filter(**place.lookup).order_by("pk").last()
     return latest if latest and latest.undoes_id is None else None
 
 
-def to_roll_back(
+def get_promotions_to_roll_back(
     release: Release | None = None, workload_class: WorkloadClass | None = None, region: Region | None = None
 ) -> list[Promotion]:
     """With no release named, those of the release that was promoted last."""
-    places = standing.places(workload_class, region)
-    found = [it for it in map(undoable, places) if it]
+    places = standing.get_class_regions(workload_class, region)
+    found = [it for it in map(get_undoable_promotion, places) if it]
     if release is None:
         scope = {"workload_class__in": [it.workload_class for it in places], "region__in": [it.region for it in places]}
         last = Promotion.objects.filter(**scope, undoes=None).order_by("pk").last()
         release = last.release if last else None
     if not (found := [it for it in found if it.release == release]):
-        hint = " To end a canary, stop it." if canaries.running().exists() else ""
+        hint = " To end a canary, stop it." if canaries.get_running().exists() else ""
         raise Conflict(f"There is no promotion to roll back.{hint}")
     return found
 
@@ -223,28 +228,31 @@ def roll_back(
     region: Region | None = None,
     *,
     reason: str = "",
-) -> Outcome[Promotion]:
+) -> PerClassResult[Promotion]:
     """The one change of release that needs no evidence."""
-    reason = approving.checked_comment(reason, "reason")
-    locks.hold("policy")
-    found = {Place(it.workload_class, it.region): it for it in to_roll_back(release, workload_class, region)}
+    reason = approving.clean_comment(reason, "reason")
+    locks.acquire("policy")
+    found = {
+        ClassRegion(it.workload_class, it.region): it
+        for it in get_promotions_to_roll_back(release, workload_class, region)
+    }
 
-    def one(place: Place) -> Promotion:
+    def one(place: ClassRegion) -> Promotion:
         promotion = found[place]
-        require_undoer(actor, place)
-        eligible = [it.pk for it in hosts.eligible_in(place.region, place.workload_class)]
+        require_can_roll_back(actor, place)
+        eligible = [it.pk for it in hosts.get_eligible(place.region, place.workload_class)]
         if not hosts.live().filter(pk__in=eligible, releases=promotion.baseline).exists():
             raise Conflict(
                 f"No ready host holds {promotion.baseline} for {place}. Start one that does, then roll back."
             )
-        approvals.carry_revocations(actor, place.workload_class, place.region, promotion.release, promotion.baseline)
-        return _switch(actor, place, promotion.baseline, reason, None, undoes=promotion)
+        approvals.copy_revocations(actor, place.workload_class, place.region, promotion.release, promotion.baseline)
+        return _record_promotion(actor, place, promotion.baseline, reason, None, undoes=promotion)
 
-    outcome = for_each(list(found), one)
+    outcome = apply_to_each(list(found), one)
     left = outcome.done[0].baseline
-    for place in standing.places(workload_class, region):
-        if place not in found and place.active() == left:
-            outcome.held[place] = Conflict(
+    for place in standing.get_class_regions(workload_class, region):
+        if place not in found and place.get_active_release() == left:
+            outcome.refused[place] = Conflict(
                 f"{place} stays on {left}, as it has no promotion to undo. The gate leads to {outcome.done[0].release}."
             )
     return outcome

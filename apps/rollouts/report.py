@@ -8,36 +8,36 @@ from django.contrib.auth.models import User
 from django.db.models import QuerySet
 from pydantic import Field
 
-from apps.capacity.evidence import Part
-from apps.capacity.report import dump
+from apps.capacity.evidence import ReportModel
+from apps.capacity.report import serialize
 from apps.core.errors import Refusal
 from apps.fleet import hosts
 from apps.policies.models import ClassRelease, ProfileApproval, Release, ReleaseState
 from apps.rollouts import comparisons, gate, live, samples, standing
 from apps.rollouts.evidence import Findings, LiveFigures
 from apps.rollouts.intervals import Verdict
-from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState, OfRelease, Promotion
-from apps.rollouts.promotions import Outcome
-from apps.rollouts.standing import Place
+from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState, Promotion, ReleaseRecord
+from apps.rollouts.promotions import PerClassResult
+from apps.rollouts.standing import ClassRegion
 
 
-class Document(Part):
+class RolloutSchema(ReportModel):
     pass
 
 
-class InPlace(Document):
+class ClassRegionSchema(RolloutSchema):
     class_: str = Field(serialization_alias="class")
     region: str
 
 
-class Standing(InPlace):
+class Standing(ClassRegionSchema):
     state: ReleaseState
     """What the release is to this class, in this region."""
     active: str
     """The release that the class is on."""
 
 
-class ReleaseReport(Document):
+class ReleaseReport(RolloutSchema):
     name: str
     state: ReleaseState
     """The furthest that any class is with it."""
@@ -55,7 +55,7 @@ class ReleaseReport(Document):
     classes: list[Standing]
 
 
-class Move(InPlace):
+class ReleaseChangeSchema(ClassRegionSchema):
     id: int
     release: str
     baseline: str
@@ -64,7 +64,7 @@ class Move(InPlace):
     created_at: datetime
 
 
-class ComparisonSummary(Move):
+class ComparisonSummary(ReleaseChangeSchema):
     state: ComparisonState
     progress: str
     """What it is doing, or the reason for its verdict."""
@@ -77,14 +77,14 @@ class ComparisonSummary(Move):
     finished_at: datetime | None
 
 
-class Accepted(Document):
+class Accepted(RolloutSchema):
     owner: str
     reason: str
     limit: int
     created_at: datetime
 
 
-class ShownFile(Document):
+class ShownFile(RolloutSchema):
     id: int
     side: str
     """`baseline`, `candidate`, or `marked` for where they differ."""
@@ -103,21 +103,21 @@ class ComparisonReport(Findings, ComparisonSummary):
     files: list[ShownFile]
 
 
-class Held(InPlace):
+class Held(ClassRegionSchema):
     """A class that was refused, which holds up no other."""
 
     code: str
     message: str
 
 
-class Compared(Document):
+class Compared(RolloutSchema):
     verdict: Verdict | None
     """The worst of them, once all have ended. A class that was skipped is `inconclusive`."""
     results: list[ComparisonReport]
     skipped: list[Held]
 
 
-class Guarded(Move):
+class ThresholdSchema(ReleaseChangeSchema):
     reason: str
     failure_rise: float
     """The rollback threshold: how much larger a share of jobs may fail."""
@@ -125,7 +125,7 @@ class Guarded(Move):
     """The rollback threshold: how much longer the p95 may be, as a share."""
 
 
-class CanaryReport(Guarded):
+class CanaryReport(ThresholdSchema):
     state: CanaryState
     why: str
     """Why it ended."""
@@ -137,7 +137,7 @@ class CanaryReport(Guarded):
     finished_at: datetime | None
 
 
-class PromotionReport(Guarded):
+class PromotionReport(ThresholdSchema):
     """Its `actor` is the reviewer."""
 
     undoes: int | None
@@ -148,132 +148,146 @@ class PromotionReport(Guarded):
     """Those that came into force with it."""
 
 
-class ProfileApproved(InPlace):
+class ProfileApproved(ClassRegionSchema):
     id: int
     profile: str
 
 
-class Canaries(Document):
+class Canaries(RolloutSchema):
     results: list[CanaryReport]
     held: list[Held]
 
 
-class Promotions(Document):
+class Promotions(RolloutSchema):
     results: list[PromotionReport]
     held: list[Held]
 
 
-class ProfilesApproved(Document):
+class ProfilesApproved(RolloutSchema):
     results: list[ProfileApproved]
     """Those that were not approved yet."""
     held: list[Held]
 
 
-_MOVE = ("workload_class", "region", "release", "baseline", "actor")
+_RELATED_FIELDS = ("workload_class", "region", "release", "baseline", "actor")
 
 
-def comparison_rows() -> QuerySet[Comparison]:
-    return Comparison.objects.select_related(*_MOVE, "host", "baseline_host")
+def get_comparisons() -> QuerySet[Comparison]:
+    return Comparison.objects.select_related(*_RELATED_FIELDS, "host", "baseline_host")
 
 
-def canary_rows() -> QuerySet[Canary]:
-    return Canary.objects.select_related(*_MOVE).prefetch_related("hosts")
+def get_canaries() -> QuerySet[Canary]:
+    return Canary.objects.select_related(*_RELATED_FIELDS).prefetch_related("hosts")
 
 
-def promotion_rows() -> QuerySet[Promotion]:
-    return Promotion.objects.select_related(*_MOVE)
+def get_promotions() -> QuerySet[Promotion]:
+    return Promotion.objects.select_related(*_RELATED_FIELDS)
 
 
-def names(it: Place | OfRelease | ProfileApproval) -> dict[str, Any]:
+def get_scope_fields(it: ClassRegion | ReleaseRecord | ProfileApproval) -> dict[str, Any]:
     return {"class_": it.workload_class.name, "region": it.region.name}
 
 
-def _move(row: OfRelease) -> dict[str, Any]:
-    return names(row) | {"release": row.release.name, "baseline": row.baseline.name, "actor": row.actor.username}
+def _get_change_fields(row: ReleaseRecord) -> dict[str, Any]:
+    return get_scope_fields(row) | {
+        "release": row.release.name,
+        "baseline": row.baseline.name,
+        "actor": row.actor.username,
+    }
 
 
-def standings(releases: Iterable[Release], places: list[Place]) -> dict[Release, list[Standing]]:
+def get_release_states(releases: Iterable[Release], places: list[ClassRegion]) -> dict[Release, list[Standing]]:
     """In the same few queries, however many there are."""
     rows = list(ClassRelease.objects.select_related("release"))
     states = {(it.workload_class_id, it.region_id, it.release_id): it.state for it in rows}
     actives = {(it.workload_class_id, it.region_id): it.release for it in rows if it.state == ReleaseState.ACTIVE}
     default = Release.objects.default()
 
-    def one(release: Release, place: Place) -> Standing:
+    def one(release: Release, place: ClassRegion) -> Standing:
         key = place.workload_class.pk, place.region.pk
         active = actives.get(key) or default
         assert active is not None, "there is a release, so there is a default"
         is_past = release.pk < active.pk or release.state == ReleaseState.RETIRED
         otherwise = ReleaseState.RETIRED if is_past else ReleaseState.CANDIDATE
         state = ReleaseState.ACTIVE if active == release else ReleaseState(states.get((*key, release.pk), otherwise))
-        return Standing(**names(place), state=state, active=active.name)
+        return Standing(**get_scope_fields(place), state=state, active=active.name)
 
     return {release: [one(release, it) for it in places] for release in releases}
 
 
-def of_releases(releases: Iterable[Release]) -> list[dict[str, Any]]:
+def serialize_releases(releases: Iterable[Release]) -> list[dict[str, Any]]:
     held = list(hosts.live().order_by("name").values_list("releases", "name"))
     return [
-        dump(ReleaseReport, it, hosts=[name for pk, name in held if pk == it.pk], classes=classes)
-        for it, classes in standings(releases, standing.places()).items()
+        serialize(ReleaseReport, it, hosts=[name for pk, name in held if pk == it.pk], classes=classes)
+        for it, classes in get_release_states(releases, standing.get_class_regions()).items()
     ]
 
 
-def of_release(release: Release) -> dict[str, Any]:
-    return of_releases([release])[0]
+def serialize_release(release: Release) -> dict[str, Any]:
+    return serialize_releases([release])[0]
 
 
-def _hosts(comparison: Comparison) -> dict[str, Any]:
+def _get_host_fields(comparison: Comparison) -> dict[str, Any]:
     return {"host": comparison.host.name, "baseline_host": comparison.baseline_host.name}
 
 
-def summary(comparison: Comparison) -> dict[str, Any]:
-    return dump(ComparisonSummary, comparison, **_move(comparison), **_hosts(comparison))
+def serialize_comparison_summary(comparison: Comparison) -> dict[str, Any]:
+    return serialize(ComparisonSummary, comparison, **_get_change_fields(comparison), **_get_host_fields(comparison))
 
 
-def of_comparison(user: User, comparison: Comparison) -> dict[str, Any]:
-    findings, can_see = comparison.findings, samples.can_see(user, comparison)
+def serialize_comparison(user: User, comparison: Comparison) -> dict[str, Any]:
+    findings, can_see = comparison.findings, samples.can_view_outputs(user, comparison)
     if findings.output and not can_see:  # a site chooses the name of what it sends
         findings.output = [it.model_copy(update={"name": ""}) for it in findings.output]
     accepted = Acceptance.objects.filter(comparison=comparison).first()
-    return dump(
+    return serialize(
         ComparisonReport,
         comparison,
-        **_move(comparison),
-        **_hosts(comparison),
+        **_get_change_fields(comparison),
+        **_get_host_fields(comparison),
         **dict(findings),
-        stale=gate.comparison_changes(comparison),
-        acceptance=accepted and dump(Accepted, accepted, owner=accepted.owner.username, limit=accepted.limit_id),
-        files=[dump(ShownFile, it) for it in samples.shown(user, comparison)] if can_see else [],
+        stale=gate.get_stale_reasons(comparison),
+        acceptance=accepted and serialize(Accepted, accepted, owner=accepted.owner.username, limit=accepted.limit_id),
+        files=[serialize(ShownFile, it) for it in samples.get_shown_files(user, comparison)] if can_see else [],
     )
 
 
-def _held(held: Mapping[Place, Refusal]) -> list[dict[str, Any]]:
-    return [dump(Held, why, **names(place), message=str(why)) for place, why in held.items()]
+def _serialize_refusals(held: Mapping[ClassRegion, Refusal]) -> list[dict[str, Any]]:
+    return [serialize(Held, why, **get_scope_fields(place), message=str(why)) for place, why in held.items()]
 
 
-def compared(user: User, started: list[Comparison], skipped: dict[Place, Refusal]) -> dict[str, Any]:
-    verdict = comparisons.overall(started, skipped).value if all(it.has_ended for it in started) else None
-    return {"verdict": verdict, "results": [of_comparison(user, it) for it in started], "skipped": _held(skipped)}
+def serialize_comparison_results(
+    user: User, started: list[Comparison], skipped: dict[ClassRegion, Refusal]
+) -> dict[str, Any]:
+    verdict = comparisons.get_overall_verdict(started, skipped).value if all(it.has_ended for it in started) else None
+    return {
+        "verdict": verdict,
+        "results": [serialize_comparison(user, it) for it in started],
+        "skipped": _serialize_refusals(skipped),
+    }
 
 
-def of_canary(canary: Canary) -> dict[str, Any]:
+def serialize_canary(canary: Canary) -> dict[str, Any]:
     on = sorted(it.name for it in canary.hosts.all())
-    return dump(CanaryReport, canary, **_move(canary), hosts=on, figures=live.figures(canary))
+    return serialize(CanaryReport, canary, **_get_change_fields(canary), hosts=on, figures=live.get_figures(canary))
 
 
-def of_promotion(promotion: Promotion) -> dict[str, Any]:
-    return dump(PromotionReport, promotion, **_move(promotion), undoes=promotion.undoes_id)
+def serialize_promotion(promotion: Promotion) -> dict[str, Any]:
+    return serialize(PromotionReport, promotion, **_get_change_fields(promotion), undoes=promotion.undoes_id)
 
 
-def canaries(outcome: Outcome[Canary]) -> dict[str, Any]:
-    return {"results": [of_canary(it) for it in outcome.done], "held": _held(outcome.held)}
+def serialize_canary_results(outcome: PerClassResult[Canary]) -> dict[str, Any]:
+    return {"results": [serialize_canary(it) for it in outcome.done], "held": _serialize_refusals(outcome.refused)}
 
 
-def promoted(outcome: Outcome[Promotion]) -> dict[str, Any]:
-    return {"results": [of_promotion(it) for it in outcome.done], "held": _held(outcome.held)}
+def serialize_promotion_results(outcome: PerClassResult[Promotion]) -> dict[str, Any]:
+    return {"results": [serialize_promotion(it) for it in outcome.done], "held": _serialize_refusals(outcome.refused)}
 
 
-def profiles_approved(outcome: Outcome[list[ProfileApproval]]) -> dict[str, Any]:
-    results = [dump(ProfileApproved, it, **names(it), profile=it.profile.name) for its in outcome.done for it in its]
-    return {"results": results, "held": _held(outcome.held)}
+def serialize_profile_approvals(outcome: PerClassResult[list[ProfileApproval]]) -> dict[str, Any]:
+    results = [
+        serialize(ProfileApproved, it, **get_scope_fields(it), profile=it.profile.name)
+        for its in outcome.done
+        for it in its
+    ]
+    return {"results": results, "held": _serialize_refusals(outcome.refused)}

@@ -12,12 +12,12 @@ from apps.core import wording
 from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
 from apps.rollouts import gate, next_step, report, standing
 from apps.rollouts.gate import Checklist, Fix, Item, Status
-from apps.rollouts.next_step import DESPITE, Move, Next
-from apps.rollouts.report import CanaryReport, Document, Standing
-from apps.rollouts.standing import Place
+from apps.rollouts.next_step import DESPITE_REGRESSION, NextAction, Recommendation
+from apps.rollouts.report import CanaryReport, RolloutSchema, Standing
+from apps.rollouts.standing import ClassRegion
 
 
-class NextStep(Document):
+class NextStep(RolloutSchema):
     what: str
     command: str
 
@@ -26,7 +26,7 @@ class Remedy(NextStep):
     fix: Fix
 
 
-class Need(Document):
+class Need(RolloutSchema):
     need: str
     """`host`, `comparison`, `measurement`, `profiles`, `limit`, `live_jobs` or `canary`."""
     status: Status
@@ -49,7 +49,7 @@ class ChecklistReport(Standing):
     next_step: NextStep | None
 
 
-class GateReport(Document):
+class GateReport(RolloutSchema):
     release: str
     checklists: list[ChecklistReport]
     next_step: NextStep | None
@@ -57,104 +57,112 @@ class GateReport(Document):
 
 
 @dataclass(frozen=True)
-class _Guide:
+class _CommandBuilder:
     user: User
     checklist: Checklist
 
     @cached_property
-    def _region(self) -> list[str]:
+    def _region_option(self) -> list[str]:
         place = self.checklist.place
         return ["--region", place.region.name] if place.workload_class.class_routes.count() > 1 else []
 
-    def command(self, action: str, *more: str) -> str:
-        where = ["--class", self.checklist.place.workload_class.name, *self._region]
-        return wording.command("release", action, self.checklist.release.name, *where, *more)
+    def build_command(self, action: str, *more: str) -> str:
+        where = ["--class", self.checklist.place.workload_class.name, *self._region_option]
+        return wording.format_command("release", action, self.checklist.release.name, *where, *more)
 
-    def remedy(self, item: Item, fix: Fix) -> Remedy:
+    def build_remedy(self, item: Item, fix: Fix) -> Remedy:
         release, workload_class = self.checklist.release, self.checklist.place.workload_class
         as_owner = [] if (owner := workload_class.owner.username) == "admin" else ["--as", owner]
         what = str(fix.label)
         match fix:
             case Fix.ADD:
-                what, command = f"{what}, on its machine", adding(release.name, release.options)
+                what, command = f"{what}, on its machine", build_add_command(release.name, release.options)
             case Fix.COMPARE:
-                command = self.command("compare")
+                command = self.build_command("compare")
             case Fix.MEASURE:
                 host = next(it for it in self.checklist.hosts if it.shape == item.shape)
-                where = ["--release", release.name, "--host", host.name, *self._region]
-                command = wording.command("measure", workload_class.name, *where)
+                where = ["--release", release.name, "--host", host.name, *self._region_option]
+                command = wording.format_command("measure", workload_class.name, *where)
             case Fix.PROFILES:
-                command = self.command("approve-profiles")
+                command = self.build_command("approve-profiles")
             case Fix.REQUEST:
-                command = wording.command("limit", "request", item.rests_on["measurement"])
+                command = wording.format_command("limit", "request", item.rests_on["measurement"])
             case Fix.APPROVE:
                 request = LimitRequest.objects.get(pk=item.rests_on["request"])
-                command = wording.command("limit", "approve", request.pk)
-                if obstacle := requests.approval_obstacle(self.user, request):
+                command = wording.format_command("limit", "approve", request.pk)
+                if obstacle := requests.find_approval_obstacle(self.user, request):
                     what, command = obstacle.removesuffix("."), f"{command} --as USER"
             case Fix.ACCEPT:
                 what = f"{what}, as the owner, on an approved limit"
-                command = wording.command(
+                command = wording.format_command(
                     "release", "accept", item.rests_on["comparison"], "--reason", "WHY", *as_owner
                 )
             case Fix.LIVE:
-                command = self.command("canary", "--for-evidence", *as_owner)
+                command = self.build_command("canary", "--for-evidence", *as_owner)
                 if self.checklist.canary:
-                    command = f"{self.command('canary', '--stop')} && {command}"
+                    command = f"{self.build_command('canary', '--stop')} && {command}"
         return Remedy(fix=fix, what=what, command=command)
 
-    def needs(self) -> list[Need]:
+    def build_needs(self) -> list[Need]:
         return [
-            Need(**asdict(it) | {"fixes": [self.remedy(it, fix) for fix in it.fixes]}) for it in self.checklist.items
+            Need(**asdict(it) | {"fixes": [self.build_remedy(it, fix) for fix in it.fixes]})
+            for it in self.checklist.items
         ]
 
-    def worded(self, step: Next) -> NextStep:
-        status = self.command("status")
-        match step.move:
-            case Move.ROLL_BACK:
-                where = ["--class", self.checklist.place.workload_class.name, *self._region]
-                what, command = "Only to go back to it", wording.command("release", "rollback", *where)
-            case Move.PROMOTE:
-                what, command = "Promote, once the canary has run enough", self.command("promote")
-            case Move.START_CANARY:
-                what, command = "Start a canary", self.command("canary")
-            case Move.STOP_CANARY:
-                what, command = "Stop the canary", self.command("canary", "--stop")
-            case Move.WATCH:
+    def build_next_step(self, step: Recommendation) -> NextStep:
+        status = self.build_command("status")
+        match step.action:
+            case NextAction.ROLL_BACK:
+                where = ["--class", self.checklist.place.workload_class.name, *self._region_option]
+                what, command = "Only to go back to it", wording.format_command("release", "rollback", *where)
+            case NextAction.PROMOTE:
+                what, command = "Promote, once the canary has run enough", self.build_command("promote")
+            case NextAction.START_CANARY:
+                what, command = "Start a canary", self.build_command("canary")
+            case NextAction.STOP_CANARY:
+                what, command = "Stop the canary", self.build_command("canary", "--stop")
+            case NextAction.WATCH:
                 what, command = f"Wait for {str(step.running).lower()}", status
-            case Move.AWAIT_LIVE_JOBS:
+            case NextAction.AWAIT_LIVE_JOBS:
                 what, command = "Wait for the canary's live jobs", status
-            case Move.FIX:
+            case NextAction.FIX:
                 assert step.item is not None
-                remedy = self.remedy(step.item, step.item.fixes[0])
+                remedy = self.build_remedy(step.item, step.item.fixes[0])
                 is_detour = step.regression and remedy.fix != Fix.ACCEPT
-                what, command = f"{DESPITE} {remedy.what}" if is_detour else remedy.what, remedy.command
+                what, command = f"{DESPITE_REGRESSION} {remedy.what}" if is_detour else remedy.what, remedy.command
         return NextStep(what=what, command=command)
 
 
-def adding(name: str, options: list[str]) -> str:
+def build_add_command(name: str, options: list[str]) -> str:
     """What gives one more machine the release."""
-    return wording.command("release", "add", name, "BROWSER_PATH", *(f"--option={it}" for it in options))
+    return wording.format_command("release", "add", name, "BROWSER_PATH", *(f"--option={it}" for it in options))
 
 
-def _checklist(user: User, release: Release, place: Place, stands: Standing) -> tuple[bool, ChecklistReport]:
+def _build_checklist_report(
+    user: User, release: Release, place: ClassRegion, stands: Standing
+) -> tuple[bool, ChecklistReport]:
     if stands.state == ReleaseState.ACTIVE:
         return True, ChecklistReport(**dict(stands), passes=True, items=[], canary=None, next_step=None)
-    guide = _Guide(user, checklist := gate.check(place, release))
-    step = next_step.of(checklist, next_step.under_way(checklist))
-    canary = report.of_canary(checklist.canary) if checklist.canary else None
-    canary = canary and canary | report.names(place)
-    found = {"passes": not checklist.unmet, "items": guide.needs(), "canary": canary, "next_step": guide.worded(step)}
+    guide = _CommandBuilder(user, checklist := gate.build_checklist(place, release))
+    step = next_step.recommend(checklist, next_step.get_running_trials(checklist))
+    canary = report.serialize_canary(checklist.canary) if checklist.canary else None
+    canary = canary and canary | report.get_scope_fields(place)
+    found = {
+        "passes": not checklist.unmet,
+        "items": guide.build_needs(),
+        "canary": canary,
+        "next_step": guide.build_next_step(step),
+    }
     return step.is_held_up, ChecklistReport.model_validate(dict(stands) | found)
 
 
-def document(
+def serialize_gate(
     user: User, release: Release, workload_class: WorkloadClass | None = None, region: Region | None = None
 ) -> dict[str, Any]:
     """It says so where `user` cannot be the one to approve a limit."""
-    places = standing.required_places(workload_class, region)
-    stands = report.standings([release], places)[release]
-    found = [_checklist(user, release, *it) for it in zip(places, stands, strict=True)]
+    places = standing.require_class_regions(workload_class, region)
+    stands = report.get_release_states([release], places)[release]
+    found = [_build_checklist_report(user, release, *it) for it in zip(places, stands, strict=True)]
     steps = (it.next_step for _, it in sorted(found, key=lambda pair: pair[0]) if it.next_step)
     made = GateReport(release=release.name, checklists=[it for _, it in found], next_step=next(steps, None))
     return made.model_dump(mode="json", by_alias=True)

@@ -21,17 +21,19 @@ from apps.jobs.models import JobState
 from apps.policies import access
 from apps.rollouts.evidence import Side
 from apps.rollouts.models import OPEN_STATES, Comparison, ComparisonFile
-from apps.rollouts.outputs import File
+from apps.rollouts.outputs import OutputFile
 
-FEWEST = 4
-SET = 8
+MIN_SAMPLES = 4
+SAMPLES_PER_SET = 8
 """Of each side. A difference that few of them show is looked for again in a second set."""
-_LARGE = 100 * MB
+_LARGE_OUTPUT_BYTES = 100 * MB
 """Past this on one side, a block gives one sample and not two."""
-MARKED = "marked"
+MARKED_SIDE = "marked"
 
 
-def store(comparison: Comparison, side: str, sample: int, name: str, file: File, *, is_shown: bool = False) -> None:
+def store_file(
+    comparison: Comparison, side: str, sample: int, name: str, file: OutputFile, *, is_shown: bool = False
+) -> None:
     stream = io.BytesIO(file.data)
     _save(
         comparison,
@@ -51,16 +53,18 @@ def _save(comparison: Comparison, stream: IO[bytes], **fields: object) -> None:
     default_storage.save(row.key, files.File(stream))
 
 
-def take(comparison: Comparison, side: Side, reservation: Reservation) -> None:
+def collect_samples(comparison: Comparison, side: Side, reservation: Reservation) -> None:
     """From the block that has just run: its last job, and its first."""
     so_far = comparison.files.filter(side=side).aggregate(
         count=Count("sample", distinct=True), size=Sum("bytes", default=0)
     )
     done = list(reservation.jobs.filter(state=JobState.SUCCEEDED, input_removed=False).order_by("-finished_at"))
-    is_large = so_far["size"] > _LARGE
-    wanted = max(0, min(1, FEWEST - so_far["count"]) if is_large else min(2, 2 * SET - so_far["count"]))
+    is_large = so_far["size"] > _LARGE_OUTPUT_BYTES
+    wanted = max(
+        0, min(1, MIN_SAMPLES - so_far["count"]) if is_large else min(2, 2 * SAMPLES_PER_SET - so_far["count"])
+    )
     for number, job in enumerate(list(dict.fromkeys(done[:1] + done[-1:]))[:wanted], so_far["count"]):
-        store(comparison, side, number, "", File("application/json", json.dumps(job.result or {}).encode()))
+        store_file(comparison, side, number, "", OutputFile("application/json", json.dumps(job.result or {}).encode()))
         for artifact in job.artifacts.all():
             with artifacts.open_file(artifact) as stored:
                 _save(
@@ -74,13 +78,13 @@ def take(comparison: Comparison, side: Side, reservation: Reservation) -> None:
                 )
 
 
-def can_see(user: User, comparison: Comparison) -> bool:
+def can_view_outputs(user: User, comparison: Comparison) -> bool:
     """Its files, and the names of its outputs, which a site may have chosen."""
     return access.can_manage(user, comparison.workload_class)
 
 
-def shown(user: User, comparison: Comparison) -> QuerySet[ComparisonFile]:
-    access.require(can_see(user, comparison), "A comparison's outputs are for its class's owner and admins.")
+def get_shown_files(user: User, comparison: Comparison) -> QuerySet[ComparisonFile]:
+    access.require(can_view_outputs(user, comparison), "A comparison's outputs are for its class's owner and admins.")
     return comparison.files.filter(is_shown=True)
 
 
@@ -88,13 +92,13 @@ def open_file(row: ComparisonFile) -> IO[bytes]:
     return default_storage.open(row.key)
 
 
-def sweep() -> bool:
+def delete_expired_files() -> bool:
     """Removes what is not shown, and what the class no longer keeps. Says whether more is due."""
     kept = F("comparison__workload_class__retain_artifacts_days") * Value(timedelta(days=1))
     ended = ComparisonFile.objects.exclude(comparison__state__in=OPEN_STATES)
     due = list(ended.filter(Q(is_shown=False) | Q(comparison__finished_at__lt=Now() - kept))[:200])
     with transaction.atomic():
-        if not removals.may_begin():
+        if not removals.may_delete_files():
             return False
         deletions.enqueue(row.key for row in due)
         ComparisonFile.objects.filter(pk__in=[row.pk for row in due]).delete()

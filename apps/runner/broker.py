@@ -8,11 +8,11 @@ from django_q.models import OrmQ
 from django_q.tasks import async_task
 
 from apps.core import records
-from apps.core.listening import Doorbell
+from apps.core.listening import PgListener
 from apps.core.outages import OutageLog
 
 _CHANNEL = "loadline_tasks"
-_LOOK_S = 5
+_POLL_INTERVAL_S = 5
 _TAKE = """
     DELETE FROM django_q_ormq
     WHERE id = (SELECT id FROM django_q_ormq WHERE key = %s ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED)
@@ -20,7 +20,7 @@ _TAKE = """
 """
 
 
-def send(queue: str, task: str, *ids: int) -> None:
+def enqueue_task(queue: str, task: str, *ids: int) -> None:
     """The message leaves with the caller's commit, and carries only ids."""
     async_task(task, *ids, broker=NotifyBroker(list_key=queue))
 
@@ -28,7 +28,7 @@ def send(queue: str, task: str, *ids: int) -> None:
 class NotifyBroker(ORM):
     """Delivers a message at most once. Our tables say what should be running, and the agent asks again if it is not."""
 
-    _doorbell: Doorbell | None = None
+    _listener: PgListener | None = None
     _outage = OutageLog("The task queue")
 
     @staticmethod
@@ -39,17 +39,17 @@ class NotifyBroker(ORM):
 
     def enqueue(self, task: str) -> int:
         message_id: int = super().enqueue(task)
-        records.run("SELECT pg_notify(%s, %s)", [_CHANNEL, f"task {self.list_key}"])
+        records.execute("SELECT pg_notify(%s, %s)", [_CHANNEL, f"task {self.list_key}"])
         return message_id
 
     def dequeue(self) -> list[tuple[int, str]]:
         # Made here, since the broker is built before the cluster forks and a connection must not be shared.
-        self._doorbell = self._doorbell or Doorbell(_CHANNEL, may_poll=True)
+        self._listener = self._listener or PgListener(_CHANNEL, may_poll=True)
         # Raising would make django-q2 wait 10 s.
         with self._outage.retrying((db.Error, psycopg.Error)):
-            if taken := records.fetch(_TAKE, [self.list_key]):
+            if taken := records.fetch_all(_TAKE, [self.list_key]):
                 return taken
-            next(self._doorbell.wait(_LOOK_S), None)
+            next(self._listener.wait(_POLL_INTERVAL_S), None)
         return []
 
     def acknowledge(self, task_id: int) -> None:

@@ -14,9 +14,9 @@ from django.contrib.sessions.backends.db import SessionStore
 from django.db.models.functions import Now
 
 from apps.core import background, records
-from apps.core.compiled import Question, affirmed
+from apps.core.compiled import ExistsQuery, affirmed
 from apps.core.states import Mode
-from apps.core.storage import StorageAway
+from apps.core.storage import StorageUnavailable
 from apps.fleet.models import Group, GroupState
 from apps.jobs import artifacts, controls, recurring, retention
 from apps.jobs.models import Attempt, Job, RecurringJob
@@ -26,13 +26,13 @@ logger = logging.getLogger(__name__)
 
 class Every(NamedTuple):
     seconds: float
-    only_if: Question | None = None
+    only_if: ExistsQuery | None = None
     """It must say yes whenever the chore has work. The questions of all chores that are due take one statement."""
     by_one_host: bool = False
     """For one that is costly, needs nothing but the database, and never has more to do."""
 
 
-Timetable = dict[Callable[[], object], Every]
+Schedule = dict[Callable[[], object], Every]
 """A chore that gives True has more to do, and runs again at once."""
 
 _TAKE_TURN = """
@@ -40,40 +40,42 @@ _TAKE_TURN = """
     ON CONFLICT (chore) DO UPDATE SET due_at = excluded.due_at WHERE turn.due_at <= statement_timestamp()
     RETURNING chore
 """
-_PUNCTUAL: Timetable = {
-    recurring.fire_due: Every(1, Question(RecurringJob.objects.filter(next_at__lte=Now()))),
-    controls.clear_retired: Every(
-        2, Question(Group.objects.filter(host__mode=Mode.RETIRED).exclude(state=GroupState.CLOSED))
+_TIME_CRITICAL: Schedule = {
+    recurring.fire_due: Every(1, ExistsQuery(RecurringJob.objects.filter(next_at__lte=Now()))),
+    controls.close_groups_of_retired_hosts: Every(
+        2, ExistsQuery(Group.objects.filter(host__mode=Mode.RETIRED).exclude(state=GroupState.CLOSED))
     ),
 }
-_SLOW: Timetable = {
-    artifacts.remove_strays: Every(5, Question(Attempt.objects.filter(has_stray_files=True))),
-    retention.discard_trials: Every(10, Question(Job.objects.filter(reservation__isnull=False, input_removed=False))),
+_HOUSEKEEPING: Schedule = {
+    artifacts.delete_stray_files: Every(5, ExistsQuery(Attempt.objects.filter(has_stray_files=True))),
+    retention.discard_trials: Every(
+        10, ExistsQuery(Job.objects.filter(reservation__isnull=False, input_removed=False))
+    ),
     retention.sweep: Every(60),
     SessionStore.clear_expired: Every(3600),
 }
 
 
-def with_work(timetable: Timetable) -> list[Callable[[], object]]:
+def select_runnable(timetable: Schedule) -> list[Callable[[], object]]:
     """Those of its chores that may have something to do."""
     yes = affirmed([it.only_if for it in timetable.values() if it.only_if])
     wanted = {chore: it for chore, it in timetable.items() if not it.only_if or it.only_if in yes}
-    return [chore for chore, it in wanted.items() if not it.by_one_host or _takes_turn(chore, it.seconds)]
+    return [chore for chore, it in wanted.items() if not it.by_one_host or _claim_turn(chore, it.seconds)]
 
 
-def _takes_turn(chore: Callable[[], object], seconds: float) -> bool:
+def _claim_turn(chore: Callable[[], object], seconds: float) -> bool:
     # A little early, so that the host which took the last turn is in time for the next.
-    return bool(records.fetch(_TAKE_TURN, [f"{chore.__module__}.{chore.__name__}", seconds * 0.9]))
+    return bool(records.fetch_all(_TAKE_TURN, [f"{chore.__module__}.{chore.__name__}", seconds * 0.9]))
 
 
-class Chores:
-    def __init__(self, punctual: Timetable, slow: Timetable) -> None:
+class PeriodicRunner:
+    def __init__(self, punctual: Schedule, slow: Schedule) -> None:
         """These are done besides the fleet's own."""
-        self._timetables = _PUNCTUAL | punctual, _SLOW | slow
+        self._timetables = _TIME_CRITICAL | punctual, _HOUSEKEEPING | slow
         self._asked: list[SimpleQueue[str]] = [SimpleQueue() for _ in self._timetables]
         self.stopping = threading.Event()
 
-    def hurry(self, name: str) -> None:
+    def run_now(self, name: str) -> None:
         """Runs the chore of that name now."""
         for asked in self._asked:
             asked.put(name)
@@ -83,7 +85,7 @@ class Chores:
         for timetable, asked in zip(self._timetables, self._asked, strict=True):
             background.start_thread("chores", partial(self._run, timetable, asked))
 
-    def _run(self, timetable: Timetable, asked: SimpleQueue[str]) -> None:
+    def _run(self, timetable: Schedule, asked: SimpleQueue[str]) -> None:
         due = dict.fromkeys(timetable, began := time.monotonic())
         while True:
             with suppress(Empty):
@@ -94,12 +96,12 @@ class Chores:
             turn = {chore: every for chore, every in timetable.items() if due[chore] <= now}
             # On one beat, so that they share a wake and a statement.
             due |= {chore: now + it.seconds - (now - began) % it.seconds for chore, it in turn.items()}
-            with _outlasting_failure():
-                chores = with_work(turn)
+            with _log_failures():
+                chores = select_runnable(turn)
             for chore in chores:
                 if self.stopping.is_set():
                     break
-                with _outlasting_failure():
+                with _log_failures():
                     if chore():
                         due[chore] = now
             if self.stopping.is_set():
@@ -107,12 +109,12 @@ class Chores:
 
 
 @contextmanager
-def _outlasting_failure() -> Iterator[None]:
+def _log_failures() -> Iterator[None]:
     try:
         yield
     except (db.OperationalError, db.InterfaceError):  # the agent has said so
         db.connection.close()
-    except StorageAway as away:
+    except StorageUnavailable as away:
         logger.warning("Files are not being removed. %s", away)
     except Exception:
         logger.exception("A chore failed, and will be tried again.")

@@ -11,10 +11,10 @@ from django import db
 P = ParamSpec("P")
 T = TypeVar("T")
 
-RETRY_S = 0.5
+RETRY_DELAY_S = 0.5
 
 
-class DatabaseAway(Exception):
+class DatabaseUnavailable(Exception):
     pass
 
 
@@ -31,7 +31,7 @@ class DatabaseThread:
             # The last is a prepared statement whose table has been migrated, which a new connection mends.
             except (db.OperationalError, db.InterfaceError, db.InternalError, db.NotSupportedError) as error:
                 db.connection.close()
-                raise DatabaseAway from error
+                raise DatabaseUnavailable from error
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, contextvars.copy_context().run, call)
 

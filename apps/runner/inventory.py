@@ -20,60 +20,60 @@ from apps.policies.models import Release
 
 logger = logging.getLogger(__name__)
 
-LOOK_S = 30
-_PACKAGES = Path("/var/lib/dpkg/status")
+REFRESH_INTERVAL_S = 30
+_DPKG_STATUS = Path("/var/lib/dpkg/status")
 
 
-def os_image() -> str:
+def get_os_image() -> str:
     if named := os.environ.get("LOADLINE_OS_IMAGE", "").strip():
         return named[:200]
     with suppress(OSError):
-        patches = _patches(_PACKAGES, _PACKAGES.stat().st_mtime_ns if _PACKAGES.exists() else None)
+        patches = _get_patch_level(_DPKG_STATUS, _DPKG_STATUS.stat().st_mtime_ns if _DPKG_STATUS.exists() else None)
         return f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {platform.machine()}, patch level {patches}"
     return platform.platform()
 
 
 @lru_cache(maxsize=1)
-def _patches(status: Path, changed_at: int | None) -> str:
+def _get_patch_level(status: Path, changed_at: int | None) -> str:
     """Of what a browser stands on: the kernel, and on Debian and its kin the libraries and fonts."""
     listed = status.read_text(errors="replace") if changed_at else ""
     packages = re.findall(r"^Package: ((?:lib|font)\S+)\n(?:.+\n)*?Version: (\S+)", listed, re.MULTILINE)
     return hashlib.sha256(repr([platform.release(), sorted(packages)]).encode()).hexdigest()[:8]
 
 
-def installed() -> builds.Build | None:
+def copy_installed_browser() -> builds.Build | None:
     """None if the machine has no browser of its own. The copies that were kept still run."""
     with suppress(builds.BrowserMissing):
-        return builds.keep(builds.find_browser())
+        return builds.store_build(builds.find_browser())
     return None
 
 
-def held(known: Collection[Release] = ()) -> list[Release]:
+def get_runnable_releases(known: Collection[Release] = ()) -> list[Release]:
     """A copy can lose a library that it needs. Those `known` are not tried again, or one bad moment would drop them."""
-    paths = {release: builds.kept(release.digest) for release in Release.objects.all()}
-    return [release for release, path in paths.items() if path and (release in known or builds.runs(path))]
+    paths = {release: builds.find_stored_build(release.digest) for release in Release.objects.all()}
+    return [release for release, path in paths.items() if path and (release in known or builds.is_runnable(path))]
 
 
 @transaction.atomic
-def report(host: Host, now_held: list[Release]) -> None:
+def update_host(host: Host, now_held: list[Release]) -> None:
     if set(now_held) != set(host.releases.all()):
         host.releases.set(now_held)
-        events.log("host.releases_changed", host.name, wake=True, releases=sorted(it.name for it in now_held))
-    if Host.objects.filter(pk=host.pk).exclude(os_image=(image := os_image())).update(os_image=image):
-        events.log("host.os_image_changed", host.name, os_image=image)
+        events.record("host.releases_changed", host.name, wake=True, releases=sorted(it.name for it in now_held))
+    if Host.objects.filter(pk=host.pk).exclude(os_image=(image := get_os_image())).update(os_image=image):
+        events.record("host.os_image_changed", host.name, os_image=image)
 
 
 class Inventory:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._seen = self._registered = builds.signature()
+        self._seen = self._registered = builds.get_install_signature()
 
-    def look(self) -> None:
-        before, self._seen = self._seen, builds.signature()
+    def refresh(self) -> None:
+        before, self._seen = self._seen, builds.get_install_signature()
         # Twice the same, since a package manager replaces a browser's files one by one.
         if before == self._seen != self._registered:
-            if build := installed():
-                release = releases.register(build.version, build.digest, os_image())
+            if build := copy_installed_browser():
+                release = releases.register(build.version, build.digest, get_os_image())
                 logger.warning("The installed browser is now the release %s, which is %s.", release, release.state)
             self._registered = self._seen
-        report(self._host, held(set(self._host.releases.all())))
+        update_host(self._host, get_runnable_releases(set(self._host.releases.all())))

@@ -13,11 +13,11 @@ from django.db import transaction
 from apps.browser import builds, sandbox
 from apps.browser.resources import read_resources
 from apps.core import marker
-from apps.core.patience import patiently
+from apps.core.patience import retry_until_available
 from apps.core.processes import ProcessRef
 from apps.fleet import groups, hosts, keys
-from apps.fleet.hosts import Declaration, Machine
-from apps.fleet.models import SILENCE, Host
+from apps.fleet.hosts import HostOptions, MachineInfo
+from apps.fleet.models import HEARTBEAT_TIMEOUT, Host
 from apps.jobs import reservations
 from apps.policies import releases
 from apps.policies.models import Release, ReleaseState
@@ -27,29 +27,31 @@ from apps.runner.broker import NotifyBroker
 logger = logging.getLogger(__name__)
 
 
-def join(declared: Declaration) -> Host:
-    sandbox.Mode.from_environment()  # a wrong value stops the worker here, and not at each launch
-    patiently(lambda: _require_same_as_fleet(declared.name))
-    build = inventory.installed()
-    if build is None and not patiently(inventory.held):
-        build = builds.keep(builds.find_browser())  # which says what is wrong
-    machine = _machine()
-    host, before = patiently(lambda: _enrol(declared, machine))
-    return patiently(lambda: _settle(host, before if before and before.machine == machine else None, build))
+def register_host(declared: HostOptions) -> Host:
+    sandbox.SandboxMode.from_environment()  # a wrong value stops the worker here, and not at each launch
+    retry_until_available(lambda: _verify_keys_and_storage(declared.name))
+    build = inventory.copy_installed_browser()
+    if build is None and not retry_until_available(inventory.get_runnable_releases):
+        build = builds.store_build(builds.find_browser())  # which says what is wrong
+    machine = _get_machine_id()
+    host, before = retry_until_available(lambda: _enrol_with_retry(declared, machine))
+    return retry_until_available(
+        lambda: _prepare_host(host, before if before and before.machine == machine else None, build)
+    )
 
 
-def _require_same_as_fleet(name: str) -> None:
-    keys.require(name)
-    marker.require(may_be_first=settings.ONE_MACHINE)
+def _verify_keys_and_storage(name: str) -> None:
+    keys.require_compatible(name)
+    marker.verify(may_be_first=settings.ONE_MACHINE)
 
 
-def _settle(host: Host, before: Host | None, build: builds.Build | None) -> Host:
-    _take_over(host, before)
-    reservations.end_on(host, "host_stopped")
+def _prepare_host(host: Host, before: Host | None, build: builds.Build | None) -> Host:
+    _clean_up_after_previous_agent(host, before)
+    reservations.end_on_host(host, "host_stopped")
     NotifyBroker(list_key=host.queue).purge_queue()
 
     found = releases.register(build.version, build.digest, host.os_image) if build else None
-    host.releases.set(held := inventory.held())
+    host.releases.set(held := inventory.get_runnable_releases())
     if (default := Release.objects.default()) not in held:
         logger.warning(
             "This machine lacks the release %s. It is not ready, and runs only trials and canaries, "
@@ -61,40 +63,40 @@ def _settle(host: Host, before: Host | None, build: builds.Build | None) -> Host
     return host
 
 
-def _take_over(host: Host, before: Host | None) -> None:
+def _clean_up_after_previous_agent(host: Host, before: Host | None) -> None:
     """Groups that outlived the last agent on this machine finish their jobs. All else that it left is swept."""
     survivors = []
     for group in groups.open_on(host):
-        groups.abandon(group, "agent_restarted")
+        groups.close_if_pending(group, "agent_restarted")
         group.refresh_from_db()  # a worker that the last agent left may just have taken it
         if before and group.processes and group.process_refs[0].find():
             groups.drain(group, "agent_restarted")
             survivors += group.process_refs
         else:
-            reconciliation.sweep(group, "agent_restarted", kill=before is not None)
-    reconciliation.sweep_written_off(host, since=before.joined_at if before else None, kill=before is not None)
+            reconciliation.clean_up_group(group, "agent_restarted", kill=before is not None)
+    reconciliation.clean_up_written_off(host, since=before.joined_at if before else None, kill=before is not None)
     if before:
         cluster.kill([ProcessRef(*recorded) for recorded in before.processes], sparing=survivors)
 
 
-def _enrol(declared: Declaration, machine: str) -> tuple[Host, Host | None]:
+def _enrol_with_retry(declared: HostOptions, machine: str) -> tuple[Host, Host | None]:
     # After a reboot or in a new container, the last agent's heartbeat may be too recent to tell that it is gone.
-    deadline = time.monotonic() + SILENCE.total_seconds() + 1
+    deadline = time.monotonic() + HEARTBEAT_TIMEOUT.total_seconds() + 1
     graphics = "hardware" if any(Path("/dev/dri").glob("renderD*")) else "software"
-    found = Machine(machine, read_resources(), graphics, inventory.os_image())
+    found = MachineInfo(machine, read_resources(), graphics, inventory.get_os_image())
     while True:
         try:
             with transaction.atomic():
-                enrolled = hosts.enrol(declared, found, ProcessRef.of(os.getpid()))
-                keys.declare(declared.name)
+                enrolled = hosts.register(declared, found, ProcessRef.of(os.getpid()))
+                keys.register(declared.name)
                 return enrolled
-        except hosts.HeardElsewhere:
+        except hosts.HostNameInUse:
             if time.monotonic() > deadline:
                 raise
             time.sleep(1)
 
 
-def _machine() -> str:
+def _get_machine_id() -> str:
     """Names the space in which a process id and start time mean one process."""
     if psutil.LINUX:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -6,14 +6,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from apps.core import records
-from apps.core.events import Hint
-from apps.fleet.models import SILENCE, Group
-from apps.runner.database import DatabaseAway, DatabaseThread
+from apps.core.events import PgNotification
+from apps.fleet.models import HEARTBEAT_TIMEOUT, Group
+from apps.runner.database import DatabaseThread, DatabaseUnavailable
 
-STEP_S = 0.02
+STAGGER_STEP_S = 0.02
 """Time for the host before to have taken the job."""
-LONGEST_S = 0.5
-RECOUNT_S = 10
+MAX_DELAY_S = 0.5
+RANK_REFRESH_S = 10
 _PLACE = """
     SELECT count(*) FILTER (WHERE rival.id < own.id), count(*)
     FROM fleet_host own JOIN fleet_host rival
@@ -24,7 +24,7 @@ _PLACE = """
 """
 
 
-class Place(NamedTuple):
+class HostRank(NamedTuple):
     """A host's number among those that take the same jobs."""
 
     number: int = 0
@@ -32,27 +32,27 @@ class Place(NamedTuple):
 
     def delay_s(self, subject: str) -> float:
         """For each job one host looks at once, and the others follow one by one."""
-        return min(LONGEST_S, STEP_S * ((self.number - zlib.crc32(subject.encode())) % self.of))
+        return min(MAX_DELAY_S, STAGGER_STEP_S * ((self.number - zlib.crc32(subject.encode())) % self.of))
 
 
-def place_of(group: Group) -> Place:
+def get_host_rank(group: Group) -> HostRank:
     if group.reservation_id:  # no other host can have its jobs
-        return Place()
-    return Place(*records.fetch(_PLACE, [group.host_id, SILENCE.total_seconds()])[0])
+        return HostRank()
+    return HostRank(*records.fetch_all(_PLACE, [group.host_id, HEARTBEAT_TIMEOUT.total_seconds()])[0])
 
 
-class Lookout(asyncio.Event):
+class ClaimWakeup(asyncio.Event):
     """Set when it is time to look. A look covers every job that was heard of before it."""
 
     def __init__(self, group: Group) -> None:
         super().__init__()
-        self._group, self.place = group, Place()
+        self._group, self.place = group, HostRank()
         self._own = {"group.wanted": str(group.pk), "slot.freed": str(group.host_id)}
         """Hints that are for one group or one host."""
         self.is_polling = False
         self._timer: asyncio.TimerHandle | None = None
 
-    def hear(self, hint: Hint) -> None:
+    def handle_notification(self, hint: PgNotification) -> None:
         self.is_polling = hint.kind == "poll"
         if hint.kind in self._own:
             if hint.subject == self._own[hint.kind]:
@@ -63,20 +63,20 @@ class Lookout(asyncio.Event):
         if hint.subject in ("", self._group.host.name) or not (delay_s := self.place.delay_s(hint.subject)):
             self.set()
         elif self._timer is None or loop.time() + delay_s < self._timer.when():
-            self._forget()
+            self._cancel_timer()
             self._timer = loop.call_later(delay_s, self.set)
 
     def clear(self) -> None:
-        self._forget()
+        self._cancel_timer()
         super().clear()
 
-    def _forget(self) -> None:
+    def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
 
-    async def keep_place(self, database: DatabaseThread) -> None:
+    async def refresh_rank(self, database: DatabaseThread) -> None:
         while True:
-            with suppress(DatabaseAway):
-                self.place = await database(place_of, self._group)
-            await asyncio.sleep(RECOUNT_S)
+            with suppress(DatabaseUnavailable):
+                self.place = await database(get_host_rank, self._group)
+            await asyncio.sleep(RANK_REFRESH_S)

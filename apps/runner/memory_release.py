@@ -9,7 +9,7 @@ from django import db
 from apps.browser.order import MB
 from apps.core.heap import release_free_memory
 from apps.jobs.starting import Claim
-from apps.runner.database import DatabaseAway, DatabaseThread
+from apps.runner.database import DatabaseThread, DatabaseUnavailable
 
 GROWTH_BYTES = 32 * MB
 """Small jobs do not make a worker grow by this much, so they never pay for a release."""
@@ -29,7 +29,7 @@ class MemoryRelease:
         self._has_read_large_input = False
 
     def job_ended(self, claim: Claim) -> None:
-        self._has_read_large_input |= _input_bytes(claim) > LARGE_INPUT_BYTES
+        self._has_read_large_input |= _get_input_bytes(claim) > LARGE_INPUT_BYTES
         self._job_ended.set()
 
     async def run(self) -> None:
@@ -37,7 +37,7 @@ class MemoryRelease:
             await self._job_ended.wait()
             await asyncio.sleep(DELAY_S)
             self._job_ended.clear()
-            with contextlib.suppress(DatabaseAway, OSError, psutil.Error):  # as when no file descriptor is free
+            with contextlib.suppress(DatabaseUnavailable, OSError, psutil.Error):  # as when no file descriptor is free
                 await self._release()
 
     async def _release(self) -> None:
@@ -49,7 +49,7 @@ class MemoryRelease:
             release_free_memory()
 
 
-def _input_bytes(claim: Claim) -> int:
+def _get_input_bytes(claim: Claim) -> int:
     bundle = claim.order.bundle
     files = [bundle.html, *bundle.assets.values()] if bundle else []
     return len(claim.lease.job.input.encrypted_work) + sum(map(len, files))

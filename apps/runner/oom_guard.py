@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from apps.browser.order import MB
-from apps.browser.resources import Resources, cgroup_folders, read_resources, text_of
+from apps.browser.resources import Resources, get_cgroup_folders, read_resources, read_text_or_empty
 from apps.core import background, processes
 from apps.core.processes import ProcessRef
 
@@ -32,7 +32,7 @@ _MIN_OTHER_BYTES = 256 * MB
 """Killing any other process ends all jobs of its browser, which is not worth it for less."""
 
 
-class Candidate(NamedTuple):
+class KillCandidate(NamedTuple):
     ref: ProcessRef
     private_bytes: int
     is_renderer: bool
@@ -40,15 +40,15 @@ class Candidate(NamedTuple):
 
 def kernel_kills_whole_cgroup(root: Path = Path("/")) -> bool:
     """Return true if `memory.oom.group` is set on this process's cgroup or on one above it."""
-    return any(text_of(folder, "memory.oom.group") == "1" for folder in cgroup_folders(root))
+    return any(read_text_or_empty(folder, "memory.oom.group") == "1" for folder in get_cgroup_folders(root))
 
 
-def headroom_bytes(host: Resources, margin: float) -> float:
+def get_headroom_bytes(host: Resources, margin: float) -> float:
     """Return how much more memory may be used before the guard kills. Starts have stopped earlier, at the margin."""
     return host.memory_available_bytes - min(_MAX_RESERVE_BYTES, host.memory_bytes * margin * _RESERVE_OF_MARGIN)
 
 
-def choose_victim(candidates: Iterable[Candidate], memory_bytes: int) -> Candidate | None:
+def choose_victim(candidates: Iterable[KillCandidate], memory_bytes: int) -> KillCandidate | None:
     """Return the largest renderer, unless another process is far larger."""
     return max(
         (each for each in candidates if each.is_renderer or each.private_bytes >= _MIN_OTHER_BYTES),
@@ -78,7 +78,7 @@ class OomGuard:
         interval_s = 0.0
         while not self._stopped.wait(interval_s):
             host = read_resources()
-            if (headroom := headroom_bytes(host, self._margin)) > 0:
+            if (headroom := get_headroom_bytes(host, self._margin)) > 0:
                 # Look again before pages that allocate at full speed could have used up the headroom.
                 safe_s = headroom / (max(1, host.cpus) * _MAX_GROWTH_BYTES_PER_CPU_S)
                 interval_s = min(_MAX_INTERVAL_S, max(_MIN_INTERVAL_S, safe_s))
@@ -88,14 +88,14 @@ class OomGuard:
             else:
                 interval_s = _EXIT_WAIT_S
 
-    def _candidates(self) -> Iterator[Candidate]:
-        for ref in processes.family(self._group_processes()):
+    def _candidates(self) -> Iterator[KillCandidate]:
+        for ref in processes.get_process_tree(self._group_processes()):
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(ref.pid)
                 memory, command = process.memory_info(), " ".join(process.cmdline())
-                yield Candidate(ref, memory.rss - memory.shared, "--type=renderer" in command)
+                yield KillCandidate(ref, memory.rss - memory.shared, "--type=renderer" in command)
 
-    def _kill(self, victim: Candidate, host: Resources) -> None:
+    def _kill(self, victim: KillCandidate, host: Resources) -> None:
         if not (process := victim.ref.find()):
             return
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -113,7 +113,7 @@ class OomGuard:
         """Give the victim's memory time to return, unless other pages are using up the reserve meanwhile."""
         for _ in range(round(_EXIT_WAIT_S / _MIN_INTERVAL_S)):
             host = read_resources()
-            has_recovered = headroom_bytes(host, self._margin) > 0
+            has_recovered = get_headroom_bytes(host, self._margin) > 0
             if has_recovered or host.memory_available_bytes < before.memory_available_bytes / 2:
                 return
             self._stopped.wait(_MIN_INTERVAL_S)

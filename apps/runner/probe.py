@@ -14,7 +14,7 @@ from django import db
 from apps.core.connections import unavailable_reason
 from apps.fleet import readiness
 
-STUCK_S = 120
+STUCK_AFTER_S = 120
 """Several times what a turn of the agent takes while the database is silent."""
 REQUEST_TIMEOUT_S = 5
 """For the whole of a request's headers, however slowly they arrive."""
@@ -22,19 +22,19 @@ MAX_CONNECTIONS = 64
 _MAX_HEADER_BYTES = 32 * 1024
 
 
-class Probe:
+class HealthServer:
     """Serves on two threads however many clients connect: one for the sockets, and one for the database."""
 
     def __init__(self, listener: socket.socket, host: str) -> None:
         self.server_address = listener.getsockname()
-        self.turned_at: Callable[[], float] | None = None
+        self.last_tick_at: Callable[[], float] | None = None
         """When the agent last began a turn, on the monotonic clock. None until it has joined."""
         self._listener, self._host = listener, host
         self._database_thread = ThreadPoolExecutor(1, "probe")
         self._connections: list[asyncio.Task[None]] = []
 
     @contextlib.contextmanager
-    def serving(self) -> Iterator["Probe"]:
+    def serving(self) -> Iterator["HealthServer"]:
         loop, stopped = asyncio.new_event_loop(), asyncio.Event()
 
         def run() -> None:
@@ -50,18 +50,18 @@ class Probe:
             thread.join()
             self._database_thread.shutdown(wait=False, cancel_futures=True)
 
-    def illness(self) -> str | None:
+    def get_liveness_error(self) -> str | None:
         """Never an outage of the database or the storage: restarting every host would not mend that."""
-        is_stuck = self.turned_at and time.monotonic() - self.turned_at() > STUCK_S
-        return f"The agent has been stuck for over {STUCK_S} s." if is_stuck else None
+        is_stuck = self.last_tick_at and time.monotonic() - self.last_tick_at() > STUCK_AFTER_S
+        return f"The agent has been stuck for over {STUCK_AFTER_S} s." if is_stuck else None
 
-    def obstacle(self) -> str | None:
+    def get_readiness_error(self) -> str | None:
         # Until then, the record under this name may be another agent's.
-        if not self.turned_at:
+        if not self.last_tick_at:
             return "That host has not joined."
         try:
             with contextlib.closing(db.connection):
-                return readiness.obstacle_of(self._host)
+                return readiness.get_host_problem(self._host)
         except db.Error as error:
             return unavailable_reason(error)
 
@@ -94,9 +94,11 @@ class Probe:
     async def _respond(self, method_and_path: list[bytes]) -> tuple[int, str]:
         match method_and_path:
             case [b"GET", b"/healthz"]:
-                trouble = self.illness()
+                trouble = self.get_liveness_error()
             case [b"GET", b"/readyz"]:
-                trouble = await asyncio.get_running_loop().run_in_executor(self._database_thread, self.obstacle)
+                trouble = await asyncio.get_running_loop().run_in_executor(
+                    self._database_thread, self.get_readiness_error
+                )
             case _:
                 return 404, "Ask for /healthz or /readyz."
         return (503, trouble) if trouble else (200, "ok")

@@ -9,63 +9,63 @@ import psutil
 from apps.core.states import Mode
 from apps.fleet import hosts
 from apps.fleet.models import Host, HostState
-from apps.fleet.planning import Kind
+from apps.fleet.planning import GroupKind
 from apps.jobs import trials
 from apps.jobs.models import Job, JobState
 from apps.policies.models import Release
 
 logger = logging.getLogger(__name__)
 
-AGAIN_S = 5
+RETRY_DELAY_S = 5
 
 
-class Proof:
+class StartupCheck:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._job: Job | None = None
-        self._again_at = 0.0
+        self._retry_at = 0.0
         self._joining_s = time.time() - psutil.Process().create_time()
 
-    def pursue(self) -> Kind | None:
+    def advance(self) -> GroupKind | None:
         """Gives the kind of group for which a trial job is waiting, if one is."""
         if self._host.state != HostState.STARTING:
             return None
         if self._host.mode in (Mode.DRAINING, Mode.RETIRED):
-            hosts.explain(self._host, f"It is {self._host.mode}, and opens no browser until it is resumed.")
+            hosts.set_note(self._host, f"It is {self._host.mode}, and opens no browser until it is resumed.")
             self._job = None
             return None
         if self._job:
-            self._judge(self._job)
-        if self._job is None and self._host.state == HostState.STARTING and time.monotonic() >= self._again_at:
+            self._check_result(self._job)
+        if self._job is None and self._host.state == HostState.STARTING and time.monotonic() >= self._retry_at:
             # The cheapest kind of browser, and one that this host is sure to be allowed.
             classes = sorted(
-                hosts.classes_for(self._host),
+                hosts.get_eligible_classes(self._host),
                 key=lambda it: (it.isolation.require_sandbox, not it.pool),
             )
             if classes:
-                self._job = trials.submit(self._host, classes[0])
+                self._job = trials.submit_startup_job(self._host, classes[0])
             else:
-                hosts.explain(self._host, "No class can run here yet, so it has had no job to prove itself on.")
+                hosts.set_note(self._host, "No class can run here yet, so it has had no job to prove itself on.")
         if self._job is None or self._job.state != JobState.QUEUED:
             return None
         workload_class, held = self._job.workload_class, self._host.releases.order_by("-pk")
         active = held.filter(pk=Release.objects.active_id(workload_class, self._host.region_id))
         release = active.first() or held.first()
-        return Kind(release.pk, workload_class.pool) if release else None
+        return GroupKind(release.pk, workload_class.pool) if release else None
 
-    def _judge(self, job: Job) -> None:
+    def _check_result(self, job: Job) -> None:
         job.refresh_from_db(fields=["state", "error", "finished_at"])
         if job.state == JobState.SUCCEEDED:
-            hosts.make_ready(self._host, self._stages(job))
+            hosts.mark_ready(self._host, self._get_stage_durations(job))
         elif job.has_ended:
             note = f"Its first job did not succeed: {job.error['message']}"
             logger.error("The host %s is not ready. %s", self._host, note)
-            hosts.explain(self._host, note)
-            self._again_at = time.monotonic() + AGAIN_S
+            hosts.set_note(self._host, note)
+            self._retry_at = time.monotonic() + RETRY_DELAY_S
         if job.has_ended:
             self._job = None
 
-    def _stages(self, job: Job) -> dict[str, float]:
+    def _get_stage_durations(self, job: Job) -> dict[str, float]:
         group = job.attempts.latest("number").group
         marks = [self._host.joined_at, group.started_at, group.ready_at, job.finished_at]
         spans = [(end - start).total_seconds() for start, end in itertools.pairwise(filter(None, marks))]

@@ -15,14 +15,14 @@ from apps.browser.outcome import Failure
 from apps.core import processes
 from apps.core.compiled import Compiled
 from apps.fleet import groups
-from apps.fleet.models import SILENCE, Group, GroupState, Host
+from apps.fleet.models import HEARTBEAT_TIMEOUT, Group, GroupState, Host
 from apps.jobs import controls, finishing, leases
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Seen:
+class GroupSnapshot:
     group: Group
     age_s: float
     silent_s: float
@@ -42,33 +42,35 @@ def _open_groups(host_id: int) -> Compiled[Any]:
     return Compiled(rows.order_by("pk"))
 
 
-def look(host: Host) -> list[Seen]:
+def take_snapshots(host: Host) -> list[GroupSnapshot]:
     rows = _open_groups(host.pk)()
-    return [Seen(it, it.age.total_seconds(), it.silent.total_seconds(), it.busy, it.jobs) for it in rows]
+    return [GroupSnapshot(it, it.age.total_seconds(), it.silent.total_seconds(), it.busy, it.jobs) for it in rows]
 
 
-def fault(seen: Seen, *, had_time_to_renew: bool) -> str | None:
+def get_kill_reason(seen: GroupSnapshot, *, had_time_to_renew: bool) -> str | None:
     """Why a group that has a worker must be killed, if it must."""
     if seen.group.state == GroupState.PENDING:
         return None
     if not seen.group.process_refs[0].status():
         return "worker_died"
-    if had_time_to_renew and seen.silent_s > SILENCE.total_seconds():
+    if had_time_to_renew and seen.silent_s > HEARTBEAT_TIMEOUT.total_seconds():
         return "worker_silent"
     return None
 
 
-def sweep(group: Group, reason: str, *, kill: bool = True, blamed: Mapping[int, Failure] | None = None) -> None:
+def clean_up_group(
+    group: Group, reason: str, *, kill: bool = True, blamed: Mapping[int, Failure] | None = None
+) -> None:
     """Kills a group's processes, removes its files, and only then returns its slots."""
     if kill and not processes.kill(group.process_refs):
         logger.error("%s has processes that do not die. Its slots stay taken.", group)
         return
     shutil.rmtree(group.folder, ignore_errors=True)
-    finishing.close_group(group, reason, blamed=blamed)
+    finishing.close_group(group, reason, failures_by_lease=blamed)
 
 
-def sweep_written_off(host: Host, *, since: datetime | None, kill: bool = True) -> None:
+def clean_up_written_off(host: Host, *, since: datetime | None, kill: bool = True) -> None:
     """Groups that were closed on record when the host was retired in its absence. Only the host can clean up."""
-    written_off = host.groups.filter(state=GroupState.CLOSED, reason=controls.WRITTEN_OFF)
+    written_off = host.groups.filter(state=GroupState.CLOSED, reason=controls.HOST_RETIRED_REASON)
     for group in written_off.filter(closed_at__gte=since) if since else written_off:
-        sweep(group, group.reason, kill=kill)
+        clean_up_group(group, group.reason, kill=kill)

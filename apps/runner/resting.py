@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from apps.core import records
 from apps.fleet.models import GroupState, Host
-from apps.runner.reconciliation import Seen
+from apps.runner.reconciliation import GroupSnapshot
 
 LONGEST_S = 10
 """Groups age without an event, and an event can commit after one with a higher id."""
@@ -31,7 +31,7 @@ class Rest:
         """The last answer of `goes_on`."""
         self.least_memory = 0.0
 
-    def goes_on(self, host: Host, seen: Sequence[Seen]) -> bool:
+    def goes_on(self, host: Host, seen: Sequence[GroupSnapshot]) -> bool:
         """Ask before reading anything else, so that what changes meanwhile is news the next time."""
         before, self._found = self._found, _calm(host, seen)
         if self._found is None or self._found != before or host.memory_share < self.least_memory:
@@ -44,9 +44,9 @@ class Rest:
         self._until, self.least_memory = min(until, time.monotonic() + LONGEST_S), least_memory
 
 
-def _calm(host: Host, seen: Sequence[Seen]) -> object:
+def _calm(host: Host, seen: Sequence[GroupSnapshot]) -> object:
     """What must stay the same. None if there is work, or trouble."""
     if host.shortage or host.short_since or any(it.busy or it.group.state != GroupState.ACTIVE for it in seen):
         return None
-    [(last_event, has_work)] = records.fetch(_NEWS, {"region": host.region_id})
+    [(last_event, has_work)] = records.fetch_all(_NEWS, {"region": host.region_id})
     return None if has_work else (last_event, host.state, host.mode, [(it.group.pk, it.group.mode) for it in seen])

@@ -14,26 +14,26 @@ from apps.browser.resources import read_resources
 from apps.core import processes
 from apps.core.processes import ProcessRef
 from apps.fleet.models import Group, GroupState
-from apps.fleet.pressure import Sample
+from apps.fleet.pressure import HostSample
 
-CPU_S = 4
+CPU_WINDOW_S = 4
 """Over less, the share of a CPU in use is mostly chance."""
 
 
-class Sampler:
+class HostSampler:
     def __init__(self) -> None:
         self._counters = read_counters()
         self._cpu: tuple[float | None, float | None] = None, None
 
-    def sample(self, groups: Iterable[Group]) -> Sample:
-        if time.monotonic() - self._counters.at >= CPU_S:
+    def sample(self, groups: Iterable[Group]) -> HostSample:
+        if time.monotonic() - self._counters.at >= CPU_WINDOW_S:
             before, self._counters = self._counters, read_counters()
             self._cpu = self._counters.cpu_since(before), self._counters.stall_since(before)
         latency_s = max((group.start_latency_s for group in groups if group.state == GroupState.ACTIVE), default=0)
-        return Sample(read_resources(), disk_free_bytes(), latency_s, *self._cpu)
+        return HostSample(read_resources(), get_disk_free_bytes(), latency_s, *self._cpu)
 
 
-def disk_free_bytes() -> int:
+def get_disk_free_bytes() -> int:
     return min(_free_bytes())
 
 
@@ -43,16 +43,18 @@ def _free_bytes() -> Iterator[int]:
             yield shutil.disk_usage(folder).free
 
 
-class Weight(NamedTuple):
+class ProcessUsage(NamedTuple):
     pss_bytes: int
     open_files: int
 
 
-def weigh(groups: Iterable[Group]) -> Weight:
-    return _weight_of(processes.family(ref for it in groups for ref in it.process_refs), with_renderers=True)
+def measure_groups(groups: Iterable[Group]) -> ProcessUsage:
+    return _measure_processes(
+        processes.get_process_tree(ref for it in groups for ref in it.process_refs), with_renderers=True
+    )
 
 
-def _weight_of(family: Iterable[ProcessRef], *, with_renderers: bool) -> Weight:
+def _measure_processes(family: Iterable[ProcessRef], *, with_renderers: bool) -> ProcessUsage:
     pss = files = 0
     for process in filter(None, map(ProcessRef.find, family)):
         with suppress(psutil.Error):
@@ -60,19 +62,19 @@ def _weight_of(family: Iterable[ProcessRef], *, with_renderers: bool) -> Weight:
                 # PSS counts shared pages once. macOS has none.
                 pss += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
                 files += process.num_fds()
-    return Weight(pss, files)
+    return ProcessUsage(pss, files)
 
 
-class Scales:
+class MemorySampler:
     """It remembers each group's processes, since finding them anew costs more than weighing them."""
 
     def __init__(self) -> None:
-        self._families: dict[int, processes.Family] = {}
+        self._trees: dict[int, processes.ProcessTree] = {}
 
     def keep_only(self, group_ids: Collection[int]) -> None:
-        self._families = {pk: family for pk, family in self._families.items() if pk in group_ids}
+        self._trees = {pk: family for pk, family in self._trees.items() if pk in group_ids}
 
     def residual_bytes(self, group: Group, *, is_idle: bool) -> int:
         """The memory that no job's end gives back. Renderers end with their contexts, so they count only at rest."""
-        family = self._families.setdefault(group.pk, processes.Family(group.process_refs))
-        return _weight_of(family.count(), with_renderers=is_idle).pss_bytes
+        family = self._trees.setdefault(group.pk, processes.ProcessTree(group.process_refs))
+        return _measure_processes(family.refresh(), with_renderers=is_idle).pss_bytes

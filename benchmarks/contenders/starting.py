@@ -21,7 +21,7 @@ from apps.core import processes
 from apps.core.processes import ProcessRef
 from benchmarks.loops import Batch
 
-BARE, EACH = "bare_loop", "browser_per_job"
+BARE_LOOP, BROWSER_PER_JOB = "bare_loop", "browser_per_job"
 _HERE = Path(__file__).parent
 # Chromium has no sandbox as root, so there it runs as nobody, as Loadline's does.
 _AS_NOBODY = """#!/bin/sh
@@ -33,7 +33,7 @@ HOME={home} TMPDIR={home} exec setpriv --reuid={uid} --regid={gid} --clear-group
 def installed() -> dict[str, list[str]]:
     """The command of each. Peers are looked for in the folder PEERS: its `node_modules`, and its Python `venv`."""
     loop = [sys.executable, "-m", "benchmarks.contenders.playwright_loop"]
-    commands = {BARE: [*loop, "warm"], EACH: [*loop, "each"]}
+    commands = {BARE_LOOP: [*loop, "warm"], BROWSER_PER_JOB: [*loop, "each"]}
     if peers := os.environ.get("PEERS") and Path(os.environ["PEERS"]).resolve():
         if (peers / "node_modules/puppeteer-cluster").is_dir():
             commands["puppeteer_cluster"] = ["node", str(_HERE / "puppeteer_cluster.cjs"), str(peers)]
@@ -73,7 +73,7 @@ def started(command: list[str], *, sandboxed: bool) -> Iterator[Contender]:
 
 
 def _browser(folder: Path) -> Path:
-    browser = builds.keep(builds.find_browser()).path
+    browser = builds.store_build(builds.find_browser()).path
     if os.geteuid():
         return browser
     user, home, script = pwd.getpwnam("nobody"), folder / "home", folder / "browser"

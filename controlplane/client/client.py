@@ -12,19 +12,19 @@ from urllib.parse import quote
 
 import httpx
 
-from controlplane.client.bodies import Request, body_of, fields_of
+from controlplane.client.bodies import Request, build_body, to_fields
 from controlplane.client.connection import Connection, OnRetry, Token
 from controlplane.client.errors import JobFailed, LoadlineError, NotEnded
-from controlplane.client.flight import fly
+from controlplane.client.flight import run_concurrently
 from controlplane.client.jobs import Artifact, Job
-from controlplane.client.saving import write_whole
+from controlplane.client.saving import write_atomically
 
 T = TypeVar("T")
 
-IN_FLIGHT = 16
+DEFAULT_IN_FLIGHT = 16
 _POLL_S = 25
 """Under the 30 s after which some proxies cut a silent request."""
-_LEAST_POLL_S = 0.5
+_MIN_POLL_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Client:
         """Queues the job. With a `key` that was used before, gives the job that was queued then."""
         # Escaped, so that any text makes a header.
         headers = {"Idempotency-Key": quote(key) if key else str(uuid.uuid4())}
-        return self._ask("POST", "jobs", Job.of, headers, **body_of(job))
+        return self._request_json("POST", "jobs", Job.of, headers, **build_body(job))
 
     def wait(self, job: Job | str, timeout_s: float = math.inf) -> Job:
         """The job once it has ended, however it ended."""
@@ -87,7 +87,7 @@ class Client:
         while not (isinstance(job, Job) and job.has_ended):
             asked_at = time.monotonic()
             wait_s = max(0, min(_POLL_S, deadline - asked_at))
-            job = self._ask("GET", _path_of(job), Job.of, {"Prefer": f"wait={wait_s:.3f}"})
+            job = self._request_json("GET", _job_path(job), Job.of, {"Prefer": f"wait={wait_s:.3f}"})
             if job.has_ended:
                 break
             if time.monotonic() >= deadline:
@@ -95,20 +95,20 @@ class Client:
                 late.job = job
                 raise late
             # A web that is stopping answers at once, and so does one behind a proxy that drops `Prefer`.
-            time.sleep(max(0, min(asked_at + _LEAST_POLL_S, deadline) - time.monotonic()))
+            time.sleep(max(0, min(asked_at + _MIN_POLL_S, deadline) - time.monotonic()))
         return job
 
     def get(self, job: Job | str) -> Job:
         """The job as it stands."""
-        return self._ask("GET", _path_of(job), Job.of, {})
+        return self._request_json("GET", _job_path(job), Job.of, {})
 
     def cancel(self, job: Job | str) -> Job:
         """A running job takes a moment to stop, and may still succeed. `wait` tells."""
-        return self._ask("POST", f"{_path_of(job)}/cancel", Job.of, {})
+        return self._request_json("POST", f"{_job_path(job)}/cancel", Job.of, {})
 
     def retry(self, job: Job | str, *, confirm: bool = False) -> Job:
         """The new job that runs a failed or expired one again. `confirm` it if that may have acted on the site."""
-        return self._ask("POST", f"{_path_of(job)}/retry{'?confirm=true' if confirm else ''}", Job.of, {})
+        return self._request_json("POST", f"{_job_path(job)}/retry{'?confirm=true' if confirm else ''}", Job.of, {})
 
     def run(self, job: Request, *, key: str | None = None) -> Job:
         """Submits and waits. Raises JobFailed unless the job succeeds."""
@@ -128,19 +128,23 @@ class Client:
 
     def read(self, source: Job | Artifact) -> bytes:
         """An artifact's bytes, or those of a job's output."""
-        return self._connection.send("GET", _file_of(source), httpx.Response.read, {})
+        return self._connection.send("GET", _artifact_path(source), httpx.Response.read, {})
 
     def download(self, source: Job | Artifact, path: str | os.PathLike[str]) -> Path:
         """Saves an artifact, or a job's output. What was at `path` stays until all of it has arrived."""
         target = Path(path)
-        self._connection.send("GET", _file_of(source), lambda answer: write_whole(target, answer.iter_bytes()), {})
+        self._connection.send(
+            "GET", _artifact_path(source), lambda answer: write_atomically(target, answer.iter_bytes()), {}
+        )
         return target
 
     def lookup(self, path: str) -> dict[str, Any]:
         """Any other document of the API, such as `classes/reports` or `jobs?state=failed`."""
-        return self._ask("GET", path.lstrip("/"), dict, {})
+        return self._request_json("GET", path.lstrip("/"), dict, {})
 
-    def map(self, jobs: Iterable[Request], *, in_flight: int = IN_FLIGHT, key: str | None = None) -> Iterator[Outcome]:
+    def map(
+        self, jobs: Iterable[Request], *, in_flight: int = DEFAULT_IN_FLIGHT, key: str | None = None
+    ) -> Iterator[Outcome]:
         """Runs the jobs, taking each from `jobs` only when there is room, and gives their outcomes as they end.
 
         With a `key`, the same jobs in the same order run only once, however often this is called.
@@ -149,11 +153,11 @@ class Client:
             raise LoadlineError("invalid", "At least one job must be in flight.", "in_flight")
         if isinstance(jobs, str | Mapping):
             raise LoadlineError("invalid", "`map` takes many jobs. For one, use `run`.", "jobs")
-        landed = fly(
+        landed = run_concurrently(
             enumerate(jobs),
             send=lambda it: self.submit(it[1], key=key and f"{key}\t{it[0]}"),
             collect=lambda _, job: self.wait(job),
-            identity_of=lambda it: isinstance(it[1], Mapping) and it[1].get("identity"),
+            get_identity=lambda it: isinstance(it[1], Mapping) and it[1].get("identity"),
             in_flight=in_flight,
         )
         return (
@@ -161,14 +165,16 @@ class Client:
         )
 
     def _capture(self, kind: str, job: Request, options: dict[str, Any]) -> bytes:
-        fields = fields_of(job)
+        fields = to_fields(job)
         output = fields.get("output") or {}
         output = dict(output) if isinstance(output, Mapping) else {"type": output}
         if output.setdefault("type", kind) != kind:
             raise LoadlineError("invalid", f"output.type: Must be {kind!r} here, or left out.", "output.type")
         return self.read(self.run(fields | {"output": output | options}))
 
-    def _ask(self, method: str, path: str, build: Callable[[Any], T], headers: Mapping[str, str], **body: Any) -> T:
+    def _request_json(
+        self, method: str, path: str, build: Callable[[Any], T], headers: Mapping[str, str], **body: Any
+    ) -> T:
         def read(answer: httpx.Response) -> T:
             answer.read()
             try:
@@ -180,11 +186,11 @@ class Client:
         return self._connection.send(method, path, read, headers, **body)
 
 
-def _path_of(job: Job | str) -> str:
+def _job_path(job: Job | str) -> str:
     return f"jobs/{quote(job.id if isinstance(job, Job) else str(job), safe='')}"
 
 
-def _file_of(source: Job | Artifact) -> str:
+def _artifact_path(source: Job | Artifact) -> str:
     """Never the artifact's own `url`. Behind a proxy it may be plain http or another host, and get the token."""
     if isinstance(source, Job):
         if source.error:
@@ -193,4 +199,4 @@ def _file_of(source: Job | Artifact) -> str:
             why = "it asked for none, or retention has removed it" if source.has_ended else "wait for it first"
             raise LoadlineError("no_output", f"The job {source.id} has no output: {why}.")
         source = source.output
-    return f"{_path_of(source.job_id)}/artifacts/{quote(source.name, safe='')}"
+    return f"{_job_path(source.job_id)}/artifacts/{quote(source.name, safe='')}"

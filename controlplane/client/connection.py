@@ -18,15 +18,15 @@ T = TypeVar("T")
 Token = str | Callable[[], str]
 OnRetry = Callable[[LoadlineError, float], None]
 
-_FROM_A_PROXY = (502, 503, 504)
-_LONGEST_BACKOFF_S = 5
+_GATEWAY_STATUSES = (502, 503, 504)
+_MAX_BACKOFF_S = 5
 
 
 class Connection:
     def __init__(
         self, url: str, token: Token, patience_s: float, headers: Mapping[str, str], on_retry: OnRetry | None
     ) -> None:
-        self.url = _base_of(url)
+        self.url = _parse_base_url(url)
         self._token = token if callable(token) else lambda: token
         self._patience_s = patience_s
         self._on_retry = on_retry
@@ -54,7 +54,7 @@ class Connection:
                 return self._send_once(method, path, read, headers, body)
             except (Refused, Unreachable) as error:
                 give_up_at = give_up_at or time.monotonic() + self._patience_s
-                delay_s = _delay_s(error, failures)
+                delay_s = _retry_delay_s(error, failures)
                 if delay_s is None or time.monotonic() + delay_s > give_up_at or self._closed.is_set():
                     raise
                 if self._on_retry:
@@ -73,9 +73,9 @@ class Connection:
                 if answer.is_success:
                     return read(answer)
                 answer.read()
-                failure = self._refusal(answer)
+                failure = self._build_error(answer)
         except httpx.RequestError as error:
-            code = "bad_certificate" if _is_of_certificate(error) else "unreachable"
+            code = "bad_certificate" if _is_certificate_error(error) else "unreachable"
             failure = Unreachable(code, f"{self.url} does not answer: {str(error) or type(error).__name__}")
         # Raised out here, so that it holds no httpx error, and through that no request with its headers.
         failure.message = failure.message.replace(secret, "[token]")
@@ -89,7 +89,7 @@ class Connection:
             raise LoadlineError("invalid", "Set LOADLINE_TOKEN to what `loadline token USER` prints.", "token")
         return secret
 
-    def _refusal(self, answer: httpx.Response) -> LoadlineError:
+    def _build_error(self, answer: httpx.Response) -> LoadlineError:
         problem: dict[str, Any] = {}
         with suppress(ValueError):
             if isinstance(said := answer.json(), dict) and {"code", "detail"} <= set(said):
@@ -97,18 +97,18 @@ class Connection:
         status = f"{self.url} answers {answer.status_code} {answer.reason_phrase}"
         if problem:
             refused = Refused(str(problem["code"]), str(problem["detail"]), problem.get("field"))
-        elif answer.status_code in _FROM_A_PROXY and "Retry-After" not in answer.headers:
+        elif answer.status_code in _GATEWAY_STATUSES and "Retry-After" not in answer.headers:
             return Unreachable("unreachable", f"{status}.")
         elif answer.has_redirect_location:
             refused = Refused("redirected", f"{status}, to {answer.headers['Location']}. The token is not sent there.")
         else:
             refused = Refused("unexpected_answer", f"{status}, and not as Loadline would.")
         refused.status, refused.errors = answer.status_code, problem.get("errors", ())
-        refused.retry_after_s = _seconds(answer.headers.get("Retry-After", ""))
+        refused.retry_after_s = _parse_retry_after(answer.headers.get("Retry-After", ""))
         return refused
 
 
-def _base_of(url: str) -> str:
+def _parse_base_url(url: str) -> str:
     with suppress(httpx.InvalidURL):
         parts = httpx.URL(url.strip())
         is_plain = not (parts.userinfo or parts.query or parts.fragment) and (parts.port or 0) < 65536
@@ -119,19 +119,19 @@ def _base_of(url: str) -> str:
     raise LoadlineError("invalid", message, "url")
 
 
-def _delay_s(error: LoadlineError, failures: int) -> float | None:
+def _retry_delay_s(error: LoadlineError, failures: int) -> float | None:
     """None if it is no use trying again. The jitter keeps those who were refused together from returning together."""
     if isinstance(error, Refused):
-        if error.status not in (429, *_FROM_A_PROXY):
+        if error.status not in (429, *_GATEWAY_STATUSES):
             return None
         if error.retry_after_s:
             return error.retry_after_s + random.uniform(0, 0.25)
     elif error.code == "bad_certificate":
         return None
-    return min(0.1 * 2.0 ** min(failures, 10), _LONGEST_BACKOFF_S) * random.uniform(0.5, 1)
+    return min(0.1 * 2.0 ** min(failures, 10), _MAX_BACKOFF_S) * random.uniform(0.5, 1)
 
 
-def _seconds(retry_after: str) -> float | None:
+def _parse_retry_after(retry_after: str) -> float | None:
     if retry_after.isdecimal():
         return float(retry_after)
     with suppress(ValueError):
@@ -139,7 +139,7 @@ def _seconds(retry_after: str) -> float | None:
     return None
 
 
-def _is_of_certificate(error: BaseException | None) -> bool:
+def _is_certificate_error(error: BaseException | None) -> bool:
     while error and not isinstance(error, ssl.SSLCertVerificationError):
         error = error.__cause__ or error.__context__
     return error is not None

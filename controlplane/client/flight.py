@@ -10,11 +10,11 @@ from controlplane.client.errors import LoadlineError, Unreachable
 from controlplane.client.jobs import Job
 
 Item = TypeVar("Item")
-_OF_EVERY_JOB = ("unauthenticated", "redirected")
+_FATAL_ERROR_CODES = ("unauthenticated", "redirected")
 
 
 @dataclass(eq=False)
-class Flight(Generic[Item]):
+class _Submission(Generic[Item]):
     item: Item
     identity: object
     job: Job | None = None
@@ -23,20 +23,20 @@ class Flight(Generic[Item]):
     sent: threading.Event = field(default_factory=threading.Event)
 
 
-def fly(
+def run_concurrently(
     items: Iterable[Item],
     send: Callable[[Item], Job],
     collect: Callable[[Item, Job], Job],
-    identity_of: Callable[[Item], object],
+    get_identity: Callable[[Item], object],
     in_flight: int,
 ) -> Iterator[tuple[Item, Job | None, LoadlineError | None]]:
     """Gives each item as it ends. What all the rest would meet too is raised, once those in flight have been given."""
-    landed: queue.SimpleQueue[Flight[Item]] = queue.SimpleQueue()
-    flying: set[Flight[Item]] = set()
+    landed: queue.SimpleQueue[_Submission[Item]] = queue.SimpleQueue()
+    flying: set[_Submission[Item]] = set()
     fatal: Exception | None = None
     waiting = iter(items)
 
-    def follow(flight: Flight[Item], ahead: list[threading.Event]) -> None:
+    def follow(flight: _Submission[Item], ahead: list[threading.Event]) -> None:
         try:
             for sent in ahead:
                 sent.wait()
@@ -53,7 +53,7 @@ def fly(
         while not fatal and len(flying) < in_flight:
             try:
                 item = next(waiting)
-                flight = Flight(item, identity_of(item))
+                flight = _Submission(item, get_identity(item))
             except StopIteration:
                 break
             except Exception as error:
@@ -68,7 +68,7 @@ def fly(
             break
         flying.remove(flight := landed.get())
         if flight.error is None or isinstance(flight.error, LoadlineError):
-            if flight.error and (isinstance(flight.error, Unreachable) or flight.error.code in _OF_EVERY_JOB):
+            if flight.error and (isinstance(flight.error, Unreachable) or flight.error.code in _FATAL_ERROR_CODES):
                 fatal = fatal or flight.error
             yield flight.item, flight.job, flight.error
         else:

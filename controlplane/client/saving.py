@@ -5,12 +5,12 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
-DRAFTS = ".loadline-*.part"
+TEMPORARY_FILE_PATTERN = ".loadline-*.part"
 
 
-def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
+def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
     path = path.resolve()  # a link is written through, not replaced
-    draft = path.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
+    draft = path.with_name(TEMPORARY_FILE_PATTERN.replace("*", secrets.token_hex(8)))
     try:
         with draft.open("xb") as file:
             file.writelines(chunks)

@@ -8,7 +8,7 @@ from django.db.backends.postgresql import base
 from apps.core.connections import Connection, ReadOnlyServer, found_read_only_server
 
 
-def _was_hung_up_on(idle: Connection) -> bool:
+def _was_closed_by_server(idle: Connection) -> bool:
     """A server says nothing to an idle connection but goodbye, so this needs no round trip."""
     poller = select.poll()
     poller.register(idle.fileno(), select.POLLIN)
@@ -33,7 +33,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
                 if found_read_only_server():
                     raise ReadOnlyServer from None
                 raise
-            if not _was_hung_up_on(connection):
+            if not _was_closed_by_server(connection):
                 return connection
             connection.close()
             pool.putconn(connection)

@@ -6,43 +6,45 @@ from typing import Any
 
 from controlplane.demo import traffic
 from controlplane.demo.site import DEPOTS, INVOICES_AT_ONCE
-from controlplane.demo.stage import Chapter, Stage, Told
-from controlplane.demo.system import Missed, System
+from controlplane.demo.stage import Chapter, ChapterResult, Tour
+from controlplane.demo.system import ChapterFailed, DemoSystem
 
 BURST_PER_S = 15
 CANDIDATE = "next"
 
-_REFUSALS = 60
-_TRIAL_S = 900
+_REJECTIONS_TO_WAIT_FOR = 60
+_TRIAL_TIMEOUT_S = 900
 """A measurement and a comparison end by themselves, well within this."""
-_IMPATIENT_S = 1
+_SHORT_JOB_TIMEOUT_S = 1
 """The alert needs eight timeouts in 12 s, also from a host with few slots."""
 
 
-def _rows(system: System, path: str) -> list[dict[str, Any]]:
+def _get_results(system: DemoSystem, path: str) -> list[dict[str, Any]]:
     return list(system.ask("GET", path)["results"])
 
 
-def _ended(system: System, path: str) -> dict[str, Any]:
+def _wait_until_finished(system: DemoSystem, path: str) -> dict[str, Any]:
     def finished() -> dict[str, Any] | None:
         trial: dict[str, Any] = system.ask("GET", path)
         return trial if trial["finished_at"] else None
 
-    return system.until(finished, "It had not ended", _TRIAL_S)
+    return system.until(finished, "It had not ended", _TRIAL_TIMEOUT_S)
 
 
-def classes(stage: Stage, told: Told) -> None:
+def show_classes(stage: Tour, told: ChapterResult) -> None:
     system, site = stage.system, stage.site
     policy = Template((resources.files("controlplane.demo") / "policy.yaml").read_text(encoding="utf-8"))
     system.command("apply", "-", given=policy.substitute(site=site.address))
     for depot, account in site.accounts.items():
         for key, value in account._asdict().items():
             system.ask("PUT", f"identities/{depot}/secrets/{key}", {"value": value})
-    stage.until_the_end.enter_context(traffic.light_load(system, site))
+    stage.cleanup.enter_context(traffic.light_load(system, site))
     stage.say(told, "Screenshots of a catalogue, invoices as PDF and reports behind a login are now coming in.", "")
 
     def first_job(of: str) -> str:
-        found = system.until(lambda: _rows(system, f"jobs?state=succeeded&{of}"), f"No job with {of} had succeeded")
+        found = system.until(
+            lambda: _get_results(system, f"jobs?state=succeeded&{of}"), f"No job with {of} had succeeded"
+        )
         return str(found[-1]["id"])
 
     jobs = {name: first_job(f"class={name}") for name in ("screenshots", "invoices")}
@@ -52,20 +54,20 @@ def classes(stage: Stage, told: Told) -> None:
     stage.say(told, words, f"jobs/job/{jobs[DEPOTS[0]]}/")
 
 
-def burst(stage: Stage, told: Told) -> None:
+def show_burst(stage: Tour, told: ChapterResult) -> None:
     system = stage.system
     words = f"Invoices are asked for at {BURST_PER_S} a second, of a site that makes {INVOICES_AT_ONCE} at a time."
     stage.say(told, words, "")
-    with traffic.rush(system, traffic.invoices(stage.site), BURST_PER_S) as caller:
-        system.until(lambda: caller.backed_off.total() >= _REFUSALS, "The queue had not filled")
+    with traffic.fixed_rate_load(system, traffic.invoice_jobs(stage.site), BURST_PER_S) as caller:
+        system.until(lambda: caller.rejections.total() >= _REJECTIONS_TO_WAIT_FOR, "The queue had not filled")
         why = system.ask("GET", "classes/invoices/why")
-    told.facts = {"accepted": caller.accepted, "refused": dict(caller.backed_off), "why": why["cause"]}
-    refused = " and ".join(f"{count} got 429 {code}" for code, count in caller.backed_off.items())
+    told.facts = {"accepted": caller.accepted, "refused": dict(caller.rejections), "why": why["cause"]}
+    refused = " and ".join(f"{count} got 429 {code}" for code, count in caller.rejections.items())
     stage.say(told, f"{caller.accepted} were accepted, and {refused}, with the time to wait.")
     stage.say(told, f"`loadline why invoices`: {why['headline']} {why['advice']}")
 
 
-def measurement(stage: Stage, told: Told) -> None:
+def show_measurement(stage: Tour, told: ChapterResult) -> None:
     system = stage.system
     owner = system.ask("POST", "tokens", {"user": "billing"})["token"]
     for words in (
@@ -74,13 +76,13 @@ def measurement(stage: Stage, told: Told) -> None:
     ):
         begun = system.ask("POST", "measurements?confirm=true", {"class": "invoices", "quick": True}, token=owner)
         stage.say(told, words, f"capacity/measurement/{begun['id']}/")
-        report = _ended(system, f"measurements/{begun['id']}")
+        report = _wait_until_finished(system, f"measurements/{begun['id']}")
         told.facts = {"measurement": report["id"], "state": report["state"]}
         if report["state"] != "inconclusive":
             break
         stage.say(told, f"That was inconclusive. {report['progress']}")
     if report["state"] != "conclusive":
-        raise Missed(f"The measurement was {report['state']}, so there is no limit to ask for.")
+        raise ChapterFailed(f"The measurement was {report['state']}, so there is no limit to ask for.")
     limit, bottleneck = report["recommended_limit"], report["bottleneck"]
     stage.say(told, f"It recommends {limit} at once. {bottleneck['explanation']}")
     asked = {"measurement": report["id"], "reason": "Invoices run at a limit that nobody has measured."}
@@ -90,7 +92,7 @@ def measurement(stage: Stage, told: Told) -> None:
     stage.say(told, words, f"capacity/limitrequest/{request['id']}/")
 
 
-def release(stage: Stage, told: Told) -> None:
+def show_release(stage: Tour, told: ChapterResult) -> None:
     system = stage.system
     system.command("release", "add", CANDIDATE, str(system.browser), "--option=--disable-remote-fonts")
     system.until(lambda: system.ask("GET", f"releases/{CANDIDATE}")["hosts"], "No host held the candidate")
@@ -98,23 +100,27 @@ def release(stage: Stage, told: Told) -> None:
     number = compared["results"][0]["id"]
     words = f"The candidate `{CANDIDATE}` is this browser without web fonts. It takes turns with the active release."
     stage.say(told, words, f"rollouts/comparison/{number}/")
-    report = _ended(system, f"comparisons/{number}")
+    report = _wait_until_finished(system, f"comparisons/{number}")
     told.facts = {"comparison": number, "state": report["state"], "why": report["progress"]}
     if report["state"] != "blocked":
-        raise Missed(f"The comparison ended as {report['state']}. {report['progress']}")
+        raise ChapterFailed(f"The comparison ended as {report['state']}. {report['progress']}")
     stage.say(told, f"It is blocked, and cannot be promoted. {report['progress']}")
 
 
-def incident(stage: Stage, told: Told) -> None:
+def show_incident(stage: Tour, told: ChapterResult) -> None:
     system, site = stage.system, stage.site
-    stage.say(told, f"In a moment the catalogue hangs, under callers who give a job {_IMPATIENT_S} s.", "")
-    with traffic.rush(system, traffic.screenshots(site), 1):
+    stage.say(told, f"In a moment the catalogue hangs, under callers who give a job {_SHORT_JOB_TIMEOUT_S} s.", "")
+    with traffic.fixed_rate_load(system, traffic.screenshot_jobs(site), 1):
         system.wait(10)  # the incident's charts begin with this
-    impatient = (it | {"timeout_s": _IMPATIENT_S} for it in traffic.screenshots(site))
-    with site.hanging(), traffic.rush(system, impatient, 3):
-        alerts = system.until(lambda: _rows(system, "alerts?class=screenshots&kind=timeouts"), "There was no alert")
+    impatient = (it | {"timeout_s": _SHORT_JOB_TIMEOUT_S} for it in traffic.screenshot_jobs(site))
+    with site.hanging(), traffic.fixed_rate_load(system, impatient, 3):
+        alerts = system.until(
+            lambda: _get_results(system, "alerts?class=screenshots&kind=timeouts"), "There was no alert"
+        )
         stage.say(told, f"An alert is raised. {alerts[0]['summary']}")
-        opened = system.until(lambda: _rows(system, "incidents?class=screenshots&cause=timeouts"), "Nothing had opened")
+        opened = system.until(
+            lambda: _get_results(system, "incidents?class=screenshots&cause=timeouts"), "Nothing had opened"
+        )
     number = opened[0]["id"]
     told.facts = {"alert": alerts[0]["id"], "incident": number}
     words = "The alert stood, so an incident has stopped the class's admission. Now the site mends."
@@ -128,17 +134,19 @@ def incident(stage: Stage, told: Told) -> None:
 
     try:
         system.until(has_recovered, "The recovery had not passed")
-    except Missed as missed:
-        raise Missed(" ".join([str(missed), *(it["detail"] for it in story["checks"] if not it["is_met"])])) from None
+    except ChapterFailed as missed:
+        raise ChapterFailed(
+            " ".join([str(missed), *(it["detail"] for it in story["checks"] if not it["is_met"])])
+        ) from None
     stage.say(told, "The recovery has passed its checks. The class runs at a reduced limit until it is authorised.")
-    told.facts["delivered"] = delivered = len(_rows(system, "deliveries?subscription=pager&state=delivered"))
+    told.facts["delivered"] = delivered = len(_get_results(system, "deliveries?subscription=pager&state=delivered"))
     stage.say(told, f"Along the way, the subscription `pager` has delivered {delivered} webhooks.")
 
 
 CHAPTERS = [
-    Chapter("classes", "Three classes of work", classes),
-    Chapter("burst", "A burst meets backpressure", burst),
-    Chapter("measurement", "A limit is measured", measurement, "Approve the limit"),
-    Chapter("release", "A browser upgrade is compared", release, "See what the candidate broke"),
-    Chapter("incident", "An incident", incident, "Authorise the normal limit"),
+    Chapter("classes", "Three classes of work", show_classes),
+    Chapter("burst", "A burst meets backpressure", show_burst),
+    Chapter("measurement", "A limit is measured", show_measurement, "Approve the limit"),
+    Chapter("release", "A browser upgrade is compared", show_release, "See what the candidate broke"),
+    Chapter("incident", "An incident", show_incident, "Authorise the normal limit"),
 ]

@@ -21,7 +21,7 @@ INVOICE_S = 0.8
 LAST_INVOICE = 9999
 DEPOTS = ("north", "south", "west")
 
-_LONGEST_BODY = 65536
+_MAX_BODY_BYTES = 65536
 _PAGES = resources.files("controlplane.demo") / "pages"
 _FONTS = resources.files("unfold") / "static/unfold/fonts/inter"
 _FILES = {
@@ -38,17 +38,17 @@ class Account(NamedTuple):
     password: str
 
 
-class Site(ThreadingHTTPServer):
+class DemoSite(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self) -> None:
-        super().__init__(("127.0.0.1", 0), _Visit)
+        super().__init__(("127.0.0.1", 0), _RequestHandler)
         self.address = f"127.0.0.1:{self.server_port}"
         self.accounts = {it: Account(f"{it}@harbour.example", secrets.token_urlsafe(12)) for it in DEPOTS}
         self.sessions: dict[str, str] = {}
         self.invoicing = threading.Semaphore(INVOICES_AT_ONCE)
-        self.is_well = threading.Event()
-        self.is_well.set()
+        self.is_responding = threading.Event()
+        self.is_responding.set()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -64,66 +64,69 @@ class Site(ThreadingHTTPServer):
     @contextmanager
     def hanging(self) -> Iterator[None]:
         """Meanwhile the catalogue takes requests, and answers none."""
-        self.is_well.clear()
+        self.is_responding.clear()
         try:
             yield
         finally:
-            self.is_well.set()
+            self.is_responding.set()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):  # a job that ends hangs up
             super().handle_error(request, client_address)
 
 
-class _Visit(BaseHTTPRequestHandler):
-    server: Site
+class _RequestHandler(BaseHTTPRequestHandler):
+    server: DemoSite
     disable_nagle_algorithm = True
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        depot = self._signed_in()
+        depot = self._get_signed_in_depot()
         if path in _FILES:
             file, content_type = _FILES[path]
-            self._answer(HTTPStatus.OK, {"Content-Type": content_type}, file.read_bytes())
+            self._respond(HTTPStatus.OK, {"Content-Type": content_type}, file.read_bytes())
         elif path == "/":
-            self.server.is_well.wait()
-            self._show("Catalogue", _filled("catalogue"))
-        elif path == "/invoice" and 0 < (number := _number(dict(parse_qsl(query)).get("number", ""))) <= LAST_INVOICE:
+            self.server.is_responding.wait()
+            self._send_page("Catalogue", _render("catalogue"))
+        elif (
+            path == "/invoice"
+            and 0 < (number := _parse_number(dict(parse_qsl(query)).get("number", ""))) <= LAST_INVOICE
+        ):
             with self.server.invoicing:
                 time.sleep(INVOICE_S)
-            self._show(f"Invoice {number}", _invoice(number))
+            self._send_page(f"Invoice {number}", _render_invoice(number))
         elif path == "/report" and depot:
-            self._show("Orders", _report(depot))
+            self._send_page("Orders", _render_report(depot))
         elif path == "/login" and not depot:
-            self._show("Sign in", _filled("login"))
+            self._send_page("Sign in", _render("login"))
         elif path in ("/report", "/login"):
-            self._answer(HTTPStatus.SEE_OTHER, {"Location": "/report" if depot else "/login"})
+            self._respond(HTTPStatus.SEE_OTHER, {"Location": "/report" if depot else "/login"})
         else:
-            self._show("Not found", "<h1>There is no such page</h1>", HTTPStatus.NOT_FOUND)
+            self._send_page("Not found", "<h1>There is no such page</h1>", HTTPStatus.NOT_FOUND)
 
     def do_POST(self) -> None:
-        body = self.rfile.read(min(_number(self.headers.get("Content-Length", "")), _LONGEST_BODY))
+        body = self.rfile.read(min(_parse_number(self.headers.get("Content-Length", "")), _MAX_BODY_BYTES))
         form = dict(parse_qsl(body.decode(errors="replace")))
         if self.path == "/pager":
-            self._answer(HTTPStatus.OK, {})
+            self._respond(HTTPStatus.OK, {})
         elif depot := next((name for name, it in self.server.accounts.items() if it._asdict() == form), None):
             self.server.sessions[session := secrets.token_hex(16)] = depot
-            self._answer(HTTPStatus.SEE_OTHER, {"Location": "/report", "Set-Cookie": f"harbour={session}; HttpOnly"})
+            self._respond(HTTPStatus.SEE_OTHER, {"Location": "/report", "Set-Cookie": f"harbour={session}; HttpOnly"})
         else:
-            self._show("Sign in", _filled("login"), HTTPStatus.FORBIDDEN)
+            self._send_page("Sign in", _render("login"), HTTPStatus.FORBIDDEN)
 
     def log_message(self, format: str, *args: Any) -> None:
         """The terminal is for the story."""
 
-    def _signed_in(self) -> str | None:
+    def _get_signed_in_depot(self) -> str | None:
         cookie = SimpleCookie(self.headers.get("Cookie", "")).get("harbour")
         return self.server.sessions.get(cookie.value) if cookie else None
 
-    def _show(self, title: str, content: str, status: HTTPStatus = HTTPStatus.OK) -> None:
-        page = _filled("frame", title=title, content=content)
-        self._answer(status, {"Content-Type": "text/html; charset=utf-8"}, page.encode())
+    def _send_page(self, title: str, content: str, status: HTTPStatus = HTTPStatus.OK) -> None:
+        page = _render("frame", title=title, content=content)
+        self._respond(status, {"Content-Type": "text/html; charset=utf-8"}, page.encode())
 
-    def _answer(self, status: HTTPStatus, headers: dict[str, str], body: bytes = b"") -> None:
+    def _respond(self, status: HTTPStatus, headers: dict[str, str], body: bytes = b"") -> None:
         self.send_response(status)
         for name, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(name, value)
@@ -131,24 +134,24 @@ class _Visit(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
 
-def _number(text: str) -> int:
+def _parse_number(text: str) -> int:
     return int(text) if text.isdecimal() and len(text) < 10 else 0
 
 
-def _filled(page: str, **values: object) -> str:
+def _render(page: str, **values: object) -> str:
     """No value is text from a request, so none is escaped."""
     return Template((_PAGES / f"{page}.html").read_text(encoding="utf-8")).substitute(values)
 
 
-def _invoice(number: int) -> str:
+def _render_invoice(number: int) -> str:
     chance = random.Random(number)
     bought = [(name, chance.randint(1, 9), price) for name, price in _PRICES.items()]
     lines = (f"<tr><td>{name}<td>{count}<td>€{price:.2f}<td>€{count * price:,.2f}" for name, count, price in bought)
     total = sum(count * price for _, count, price in bought)
-    return _filled("invoice", number=number, berth=chance.randint(1, 40), lines="".join(lines), total=f"€{total:,.2f}")
+    return _render("invoice", number=number, berth=chance.randint(1, 40), lines="".join(lines), total=f"€{total:,.2f}")
 
 
-def _report(depot: str) -> str:
+def _render_report(depot: str) -> str:
     weeks = random.Random(depot).choices(range(30, 100), k=12)
     bars = "".join(f'<li style="height: {it}%">{it}' for it in weeks)
-    return _filled("report", depot=f"{depot.title()} depot", orders=sum(weeks), bars=bars)
+    return _render("report", depot=f"{depot.title()} depot", orders=sum(weeks), bars=bars)

@@ -6,14 +6,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from apps.core.wording import printable
+from apps.core.wording import escape_unprintable
 from controlplane.client import LoadlineError
-from controlplane.demo.site import Site
-from controlplane.demo.system import Missed, System
+from controlplane.demo.site import DemoSite
+from controlplane.demo.system import ChapterFailed, DemoSystem
 
 
 @dataclass
-class Told:
+class ChapterResult:
     """What happened in a chapter."""
 
     name: str
@@ -29,44 +29,44 @@ class Told:
 class Chapter(NamedTuple):
     name: str
     title: str
-    play: Callable[["Stage", Told], None]
-    leaves: str = ""
+    play: Callable[["Tour", ChapterResult], None]
+    next_step: str = ""
     """What the visitor can do afterwards, at its link."""
 
 
 @dataclass
-class Stage:
-    system: System
-    site: Site
-    until_the_end: ExitStack
+class Tour:
+    system: DemoSystem
+    site: DemoSite
+    cleanup: ExitStack
     """For what goes on after the chapter that began it."""
     write: Callable[[str], None]
 
-    def say(self, told: Told, words: str, page: str | None = None) -> None:
+    def say(self, told: ChapterResult, words: str, page: str | None = None) -> None:
         told.said.append(words)
-        self.write(f"   {printable(words)}")
+        self.write(f"   {escape_unprintable(words)}")
         if page is not None:
             told.link = f"{self.system.url}/admin/{page}"
             self.write(f"   {told.link}")
 
-    def tell(self, number: int, chapter: Chapter) -> Told:
+    def tell(self, number: int, chapter: Chapter) -> ChapterResult:
         self.write(f"\n{number}. {chapter.title}")
-        told, began = Told(chapter.name), time.monotonic()
+        told, began = ChapterResult(chapter.name), time.monotonic()
         try:
             chapter.play(self, told)
             told.came_off = True
-        except (Missed, LoadlineError) as why:
+        except (ChapterFailed, LoadlineError) as why:
             self.say(told, f"This chapter did not come off. {why}")
         told.seconds = round(time.monotonic() - began, 1)
         return told
 
 
 @contextmanager
-def staged(port: str | None, write: Callable[[str], None]) -> Iterator[Stage]:
+def start_tour(port: str | None, write: Callable[[str], None]) -> Iterator[Tour]:
     """A system that is ready and has done nothing yet."""
-    system = System(port)
+    system = DemoSystem(port)
     # The site outlasts the system, whose last jobs would otherwise fail and be tried again.
-    with Site() as site, system.running(), ExitStack() as until_the_end:
+    with DemoSite() as site, system.running(), ExitStack() as until_the_end:
         rows = {
             "Console": f"{system.url}/admin/",
             "User": "admin",
@@ -77,4 +77,4 @@ def staged(port: str | None, write: Callable[[str], None]) -> Iterator[Stage]:
         write("A throwaway Loadline is starting, and will answer in a few seconds. Ctrl-C removes all of it.\n")
         write("\n".join(f"  {label + ':':<10}{value}" for label, value in rows.items()))
         system.wait_until_ready()
-        yield Stage(system, site, until_the_end, write)
+        yield Tour(system, site, until_the_end, write)

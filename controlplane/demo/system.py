@@ -15,12 +15,12 @@ from typing import IO, Any, TypeVar
 
 import httpx
 
-from apps.browser.builds import get_browser
+from apps.browser.builds import find_or_install_browser
 from apps.core import processes
 from apps.core.errors import Unavailable
 from apps.core.processes import ProcessRef
 from controlplane.client.connection import Connection
-from controlplane.launcher.addresses import Address
+from controlplane.launcher.addresses import ListenAddress
 from controlplane.launcher.datafolder import DataFolder
 from controlplane.launcher.supervisor import ROOT
 
@@ -28,12 +28,12 @@ T = TypeVar("T")
 
 READING_PERIOD_S = 0.5
 """A tenth of the usual, so that an incident takes one minute and not ten."""
-PATIENCE_S = 180
+DEFAULT_TIMEOUT_S = 180
 """For what takes seconds on a machine with nothing else to do."""
 
 # Commands start here, so that `-m` finds this Loadline and not some `apps` in the folder that the user is in.
 _TICK_S = 0.1
-_LOOK_S = 0.5
+_POLL_S = 0.5
 _STOP_S = 90
 
 
@@ -41,11 +41,11 @@ class Stopped(BaseException):
     """A signal has asked the demo to end."""
 
 
-class Missed(Exception):
+class ChapterFailed(Exception):
     """Something did not go as the story has it."""
 
 
-def environment(inherited: Mapping[str, str], data: Path, browser: Path, password: str) -> dict[str, str]:
+def build_environment(inherited: Mapping[str, str], data: Path, browser: Path, password: str) -> dict[str, str]:
     """Nothing that could name a real system is passed on. libpq's PGHOSTADDR would outrank the database's socket."""
     return {name: value for name, value in inherited.items() if not name.startswith(("LOADLINE_", "PG"))} | {
         "LOADLINE_DATA": str(data),
@@ -57,16 +57,16 @@ def environment(inherited: Mapping[str, str], data: Path, browser: Path, passwor
     }
 
 
-class System:
+class DemoSystem:
     """A signal only sets a flag, which the next wait raises as Stopped. So none can cut a start or a removal short."""
 
     def __init__(self, port: str | None) -> None:
-        wanted = Address("127.0.0.1", 0) if port is None else Address.parse(f"127.0.0.1:{port}", "--port")
+        wanted = ListenAddress("127.0.0.1", 0) if port is None else ListenAddress.parse(f"127.0.0.1:{port}", "--port")
         with wanted.listen("--port") as free:
             self.port: int = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self.password = secrets.token_hex(8)
-        self.browser = get_browser()
+        self.browser = find_or_install_browser()
         self._is_stopped = False
 
     @contextmanager
@@ -88,16 +88,16 @@ class System:
         try:
             self.until(self._is_ready, "Loadline was not ready")
             self.token = self.command("token", "admin").splitlines()[-1]
-        except Missed as missed:
-            raise Unavailable(f"{missed}{self._last_words()}") from None
+        except ChapterFailed as missed:
+            raise Unavailable(f"{missed}{self._read_log_tail()}") from None
         # If `up` is killed, nothing links its parts to it any more.
-        self._family = processes.family(self._family)
+        self._family = processes.get_process_tree(self._family)
 
     def ask(self, method: str, path: str, body: object = None, *, token: str | None = None) -> Any:
         """The API's answer, by default to the admin. It is sent once, since not every request is safe to repeat."""
         connection = Connection(self.url, token or self.token, 0, {}, None)
         try:
-            return connection.send(method, path, _document, {}, json=body)
+            return connection.send(method, path, _parse_json_response, {}, json=body)
         finally:
             connection.close()
 
@@ -114,22 +114,22 @@ class System:
             output.seek(0)
             said = output.read().decode(errors="replace")
         if process.returncode:
-            raise Missed(f"`loadline {arguments[0]}` failed: {said.strip()}")
+            raise ChapterFailed(f"`loadline {arguments[0]}` failed: {said.strip()}")
         return said
 
-    def until(self, find: Callable[[], T | None], failing: str, within_s: float = PATIENCE_S) -> T:
+    def until(self, find: Callable[[], T | None], failing: str, within_s: float = DEFAULT_TIMEOUT_S) -> T:
         deadline = time.monotonic() + within_s
         while not (found := find()):
             if time.monotonic() > deadline:
-                raise Missed(f"{failing} after {within_s:g} s.")
-            self.wait(_LOOK_S)
+                raise ChapterFailed(f"{failing} after {within_s:g} s.")
+            self.wait(_POLL_S)
         return found
 
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not self._is_stopped:
             if self._up.poll() is not None:
-                raise Unavailable(f"The demo's Loadline has stopped.{self._last_words()}")
+                raise Unavailable(f"The demo's Loadline has stopped.{self._read_log_tail()}")
             if time.monotonic() >= deadline:
                 return
             time.sleep(_TICK_S)
@@ -143,7 +143,7 @@ class System:
         return subprocess.Popen(
             [sys.executable, "-m", "controlplane", *arguments],
             cwd=ROOT,
-            env=environment(os.environ, self.data, self.browser, self.password),
+            env=build_environment(os.environ, self.data, self.browser, self.password),
             stdin=stdin,
             stdout=output,
             stderr=output,
@@ -155,12 +155,12 @@ class System:
             return httpx.get(f"{self.url}/readyz", trust_env=False).is_success
         return False
 
-    def _last_words(self) -> str:
+    def _read_log_tail(self) -> str:
         """The log goes with the folder."""
         return "".join(f"\n  {it}" for it in self.log.read_text(errors="replace").splitlines()[-8:])
 
     def _stop(self) -> None:
-        family = processes.family(self._family)
+        family = processes.get_process_tree(self._family)
         self._up.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._up.wait(_STOP_S)
@@ -169,5 +169,5 @@ class System:
         shutil.rmtree(DataFolder(self.data).sockets, ignore_errors=True)
 
 
-def _document(answer: httpx.Response) -> Any:
+def _parse_json_response(answer: httpx.Response) -> Any:
     return answer.json() if answer.read() else None

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from controlplane.client import Client, Job, LoadlineError, NotEnded, Refused
-from controlplane.demo.site import DEPOTS, LAST_INVOICE, Site
-from controlplane.demo.system import System
+from controlplane.demo.site import DEPOTS, LAST_INVOICE, DemoSite
+from controlplane.demo.system import DemoSystem
 
 Jobs = Iterator[dict[str, Any]]
 
@@ -21,31 +21,31 @@ _PHONE: dict[str, Any] = {
 _JPEG: dict[str, Any] = {"output": {"type": "screenshot", "format": "jpeg"}}
 
 
-def screenshots(site: Site) -> Jobs:
+def screenshot_jobs(site: DemoSite) -> Jobs:
     for kind in itertools.cycle([{}, _PHONE, _JPEG]):
         yield {"class": "screenshots", "url": site.url("/"), "wait_for": "#goods", **kind}
 
 
-def invoices(site: Site) -> Jobs:
+def invoice_jobs(site: DemoSite) -> Jobs:
     """One in forty does not exist, so that there is a failed job to look at."""
     for count in itertools.count(1):
         number = LAST_INVOICE + 1 if count % 40 == 5 else random.randint(1, LAST_INVOICE)
         yield {"class": "invoices", "url": site.url(f"/invoice?number={number}"), "output": "pdf"}
 
 
-def reports(site: Site) -> Jobs:
+def report_jobs(site: DemoSite) -> Jobs:
     orders = {"do": "extract", "selector": "#orders", "as": "orders"}
     for depot in itertools.cycle(DEPOTS):
         yield {"class": "reports", "identity": depot, "url": site.url("/report"), "steps": [orders], **_JPEG}
 
 
-class Caller(threading.Thread):
+class Submitter(threading.Thread):
     """Sends a job about every `pause_s`, and none a second time."""
 
-    def __init__(self, system: System, jobs: Jobs, pause_s: float, *, waits: bool) -> None:
+    def __init__(self, system: DemoSystem, jobs: Jobs, pause_s: float, *, waits: bool) -> None:
         super().__init__()
         self.accepted = 0
-        self.backed_off: Counter[str] = Counter()
+        self.rejections: Counter[str] = Counter()
         """By code, the answers with status 429."""
         self._client = Client(system.url, system.token, patience_s=0)
         self._jobs, self._pause_s, self._waits = jobs, pause_s, waits
@@ -65,7 +65,7 @@ class Caller(threading.Thread):
             sent = self._client.submit(job)
         except Refused as refused:
             if refused.status == 429:
-                self.backed_off = self.backed_off + Counter([refused.code])  # a new one, as another thread reads it
+                self.rejections = self.rejections + Counter([refused.code])  # a new one, as another thread reads it
             return
         self.accepted += 1
         if self._waits:
@@ -78,7 +78,7 @@ class Caller(threading.Thread):
 
 
 @contextmanager
-def _calling(*callers: Caller) -> Iterator[None]:
+def _running(*callers: Submitter) -> Iterator[None]:
     for caller in callers:
         caller.start()
     try:
@@ -91,15 +91,15 @@ def _calling(*callers: Caller) -> Iterator[None]:
 
 
 @contextmanager
-def light_load(system: System, site: Site) -> Iterator[None]:
+def light_load(system: DemoSystem, site: DemoSite) -> Iterator[None]:
     """Each caller waits for its job, so a slow machine is sent fewer."""
-    paces = [(screenshots(site), 1.5), (invoices(site), 1.5), (reports(site), 2.5)]
-    with _calling(*(Caller(system, jobs, pause_s, waits=True) for jobs, pause_s in paces)):
+    paces = [(screenshot_jobs(site), 1.5), (invoice_jobs(site), 1.5), (report_jobs(site), 2.5)]
+    with _running(*(Submitter(system, jobs, pause_s, waits=True) for jobs, pause_s in paces)):
         yield
 
 
 @contextmanager
-def rush(system: System, jobs: Jobs, per_s: float) -> Iterator[Caller]:
+def fixed_rate_load(system: DemoSystem, jobs: Jobs, per_s: float) -> Iterator[Submitter]:
     """Jobs come at that rate, whatever has become of the ones before."""
-    with _calling(caller := Caller(system, jobs, 1 / per_s, waits=False)):
+    with _running(caller := Submitter(system, jobs, 1 / per_s, waits=False)):
         yield caller

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from apps.core.errors import Conflict, Invalid
 
 
-class Address(NamedTuple):
+class ListenAddress(NamedTuple):
     host: str
     port: int
 
     @classmethod
-    def parse(cls, text: str, option: str) -> "Address":
+    def parse(cls, text: str, option: str) -> "ListenAddress":
         host, _, port = text.rpartition(":")
         if not host:
             raise Invalid(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8000 or [::1]:8000.", option)

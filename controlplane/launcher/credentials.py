@@ -8,7 +8,7 @@ from pathlib import Path
 
 from apps.configuration import welcome
 from apps.core.models import TemporaryPassword
-from apps.core.wording import utc
+from apps.core.wording import format_utc
 from apps.policies import access, admin_password
 from controlplane.launcher import files
 from controlplane.launcher.datafolder import DataFolder
@@ -22,7 +22,7 @@ def is_unlogged_terminal(descriptor: int, container_log: Path = Path("/proc/1/fd
     return os.isatty(descriptor)
 
 
-class Credentials:
+class BannerCredentials:
     def __init__(self, folder: DataFolder) -> None:
         self._password_file = folder.path / "admin-password"
         self._header_file = folder.path / "authorization-header"
@@ -30,12 +30,12 @@ class Credentials:
 
     def ensure_password(self) -> None:
         """Generate a password if no admin has one, and keep it in the data folder for the banners of later starts."""
-        if admin := admin_password.admin_needing_password():
+        if admin := admin_password.get_admin_needing_password():
             files.write_private(self._password_file, f"{admin_password.generate(admin)}\n".encode())
 
     def sign_in_rows(self) -> dict[str, str]:
         """Return the banner's rows that say how to sign in."""
-        admin = access.local_admins()[0]
+        admin = access.get_local_admins()[0]
         change = f"`loadline changepassword {admin}`"
         if not (temporary := TemporaryPassword.objects.filter(user=admin).first()):
             self._password_file.unlink(missing_ok=True)
@@ -45,11 +45,11 @@ class Credentials:
             # After a restore, the file may belong to another database.
             if admin.check_password(password := self._password_file.read_text().strip()):
                 rows["Password"] = password if self._may_print else f"in the file {self._password_file}"
-        return rows | {"Note": f"the password expires on {utc(temporary.expires_at)}; {change} sets your own"}
+        return rows | {"Note": f"the password expires on {format_utc(temporary.expires_at)}; {change} sets your own"}
 
     def curl_header(self) -> str:
         """Create a token that lasts a day, and return the argument of curl's -H option that sends it."""
-        header = f"Authorization: Bearer {welcome.starter_token()}"
+        header = f"Authorization: Bearer {welcome.issue_starter_token()}"
         if self._may_print:
             return shlex.quote(header)
         files.write_private(self._header_file, f"{header}\n".encode())

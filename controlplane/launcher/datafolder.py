@@ -17,7 +17,7 @@ FORMAT = 1
 """It includes the embedded PostgreSQL's major version, 18, since no other opens its files."""
 _KEEPALIVES = {"keepalives_idle": 4, "keepalives_interval": 2, "keepalives_count": 3, "tcp_user_timeout": 10_000}
 # A process that freezes or is cut off in a transaction would hold a host's or a class's row, and stall all the others.
-_SESSION = "-c idle_in_transaction_session_timeout=10s"
+_SESSION_OPTIONS = "-c idle_in_transaction_session_timeout=10s"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class DataFolder:
         # A child may have another working folder or another home, and must still mean this folder.
         os.environ["LOADLINE_DATA"] = str(path)
         folder = cls(path)
-        libpq.forget_environment(embedded=folder.embedded)
+        libpq.clear_environment(embedded=folder.embedded)
         return folder
 
     @property
@@ -60,16 +60,16 @@ class DataFolder:
         return not os.environ.get("LOADLINE_DATABASE_URL")
 
     def secret_key(self) -> str:
-        return os.environ.get("LOADLINE_SECRET_KEY") or _read(self.secret_file)
+        return os.environ.get("LOADLINE_SECRET_KEY") or _read_or_empty(self.secret_file)
 
     def encryption_keys(self) -> list[str]:
         """Newest first."""
         setting = os.environ.get("LOADLINE_ENCRYPTION_KEYS")
-        return _listed(setting.split(",") if setting else _read(self.keys_file).splitlines())
+        return _strip_keys(setting.split(",") if setting else _read_or_empty(self.keys_file).splitlines())
 
     def database(self) -> dict[str, Any]:
         """An entry for Django's DATABASES."""
-        entry = self._embedded_database() if self.embedded else _external_database(os.environ["LOADLINE_DATABASE_URL"])
+        entry = self._embedded_database() if self.embedded else _parse_database_url(os.environ["LOADLINE_DATABASE_URL"])
         chosen = entry.get("OPTIONS", {})
         defaults = {
             "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT") or (10 if self.embedded else 5),
@@ -78,24 +78,24 @@ class DataFolder:
             **({} if self.embedded else _KEEPALIVES),
         }
         # Of two values for one of the server's settings, the later wins. Our connections apply them after login.
-        session = f"{_SESSION} {chosen.get('options', os.environ.get('PGOPTIONS', ''))}".strip()
+        session = f"{_SESSION_OPTIONS} {chosen.get('options', os.environ.get('PGOPTIONS', ''))}".strip()
         return entry | {"ENGINE": "controlplane.database", "OPTIONS": defaults | chosen | {"options": session}}
 
     def stored_keys(self) -> tuple[str, list[str]]:
         """The secret key and the encryption keys in its files, whatever the environment says."""
-        return _read(self.secret_file), _listed(_read(self.keys_file).splitlines())
+        return _read_or_empty(self.secret_file), _strip_keys(_read_or_empty(self.keys_file).splitlines())
 
-    def keys_are_in(self) -> list[str]:
+    def key_locations(self) -> list[str]:
         """Each variable or file that a key comes from."""
         places = {"LOADLINE_SECRET_KEY": self.secret_file, "LOADLINE_ENCRYPTION_KEYS": self.keys_file}
         chosen = [name if os.environ.get(name) else str(file) for name, file in places.items()]
         return chosen if self.encryption_keys() else chosen[:1]
 
-    def keep_keys(self, secret_key: str, encryption_keys: list[str]) -> list[Path]:
+    def save_missing_keys(self, secret_key: str, encryption_keys: list[str]) -> list[Path]:
         """Replaces no key. Gives the files that it has written."""
         written = []
-        for file, keys in ((self.secret_file, _listed([secret_key])), (self.keys_file, encryption_keys)):
-            if keys and not _read(file):
+        for file, keys in ((self.secret_file, _strip_keys([secret_key])), (self.keys_file, encryption_keys)):
+            if keys and not _read_or_empty(file):
                 files.write_private(file, "".join(f"{key}\n" for key in keys).encode())
                 written.append(file)
         return written
@@ -118,7 +118,7 @@ class DataFolder:
                 if not (self.path / "format").exists():
                     files.write_private(self.path / "format", f"{FORMAT}\n".encode())
         except OSError as error:
-            raise _unusable(self.path, error) from error
+            raise _unusable_folder_error(self.path, error) from error
 
     def check(self) -> None:
         marker = self.path / "format"
@@ -127,10 +127,10 @@ class DataFolder:
         except FileNotFoundError:
             return
         except OSError as error:
-            raise _unusable(self.path, error) from error
+            raise _unusable_folder_error(self.path, error) from error
         if owner != os.geteuid():
             raise Conflict(f"The data folder {self.path} belongs to the user with id {owner}. Run this as that user.")
-        if (found := _read(marker)) != str(FORMAT):
+        if (found := _read_or_empty(marker)) != str(FORMAT):
             raise Conflict(
                 f"The data folder {self.path} has format {found[:20]!r}, and this Loadline reads format {FORMAT}. "
                 "Upgrade Loadline, or set LOADLINE_DATA to another folder."
@@ -145,7 +145,7 @@ class DataFolder:
         }
 
 
-def _external_database(url: str) -> dict[str, Any]:
+def _parse_database_url(url: str) -> dict[str, Any]:
     # The URL holds a password, so no message quotes it.
     refusal = Invalid(
         "LOADLINE_DATABASE_URL must look like postgres://USER:PASSWORD@HOST:PORT/NAME, "
@@ -163,18 +163,18 @@ def _external_database(url: str) -> dict[str, Any]:
     return entry
 
 
-def _listed(keys: list[str]) -> list[str]:
+def _strip_keys(keys: list[str]) -> list[str]:
     return [key.strip() for key in keys if key.strip()]
 
 
-def _read(path: Path) -> str:
+def _read_or_empty(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig", errors="replace").strip()
     except FileNotFoundError:
         return ""
     except OSError as error:
-        raise _unusable(path.parent, error) from error
+        raise _unusable_folder_error(path.parent, error) from error
 
 
-def _unusable(folder: Path, error: OSError) -> Unavailable:
+def _unusable_folder_error(folder: Path, error: OSError) -> Unavailable:
     return Unavailable(f"Cannot use {folder} as the data folder (LOADLINE_DATA): {error.strerror}.")

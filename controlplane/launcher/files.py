@@ -50,13 +50,13 @@ def try_lock(path: Path) -> BinaryIO | None:
         return None
 
 
-def record(path: Path, pid: int) -> ProcessRef:
+def write_pid_file(path: Path, pid: int) -> ProcessRef:
     process = ProcessRef.of(pid)
     write_private(path, json.dumps(process).encode())
     return process
 
 
-def recorded(path: Path) -> ProcessRef | None:
+def read_pid_file(path: Path) -> ProcessRef | None:
     """The process that the file names, if it still runs."""
     try:
         process = ProcessRef(*json.loads(path.read_bytes()))

@@ -12,18 +12,18 @@ from collections.abc import Callable
 from apps.configuration import welcome
 from apps.core.errors import Refusal
 from controlplane.launcher import files
-from controlplane.launcher.addresses import Address
-from controlplane.launcher.credentials import Credentials
+from controlplane.launcher.addresses import ListenAddress
+from controlplane.launcher.credentials import BannerCredentials
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.supervisor import say
+from controlplane.launcher.supervisor import print_status
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_S = 45
+_READY_TIMEOUT_S = 45
 
 
-class Greeting:
-    def __init__(self, folder: DataFolder, address: Address, credentials: Credentials) -> None:
+class Banner:
+    def __init__(self, folder: DataFolder, address: ListenAddress, credentials: BannerCredentials) -> None:
         self._folder = folder
         self._address = address
         self._credentials = credentials
@@ -31,25 +31,25 @@ class Greeting:
     def run(self, started: Callable[[], None]) -> None:
         """Calls `started` once Loadline is ready, or has had its time to be."""
         try:
-            if reason := self._wait_until_ready(_PATIENCE_S, every_s=0.1):
+            if reason := self._wait_until_ready(_READY_TIMEOUT_S, every_s=0.1):
                 # A system that is paused or short of disk is not ready, and its console is where that gets mended.
-                say(f"Not ready yet: {reason}\nThe console is at http://{self._address}/admin/")
-                print(_table(self._credentials.sign_in_rows()), flush=True)
+                print_status(f"Not ready yet: {reason}\nThe console is at http://{self._address}/admin/")
+                print(_format_rows(self._credentials.sign_in_rows()), flush=True)
             started()
             if reason:
                 self._wait_until_ready(math.inf, every_s=1)
-            self._print(self._first_job(), self._curl(), welcome.capacity_line())
+            self._print(self._run_first_job(), self._build_curl_command(), welcome.describe_capacity())
         except Exception:
             log.exception("Loadline is running at http://%s, but could not greet you.", self._address)
 
     def _wait_until_ready(self, patience_s: float, every_s: float) -> str | None:
         """Gives the reason, if it is still not."""
         deadline = time.monotonic() + patience_s
-        while (reason := self._not_ready()) and time.monotonic() < deadline:
+        while (reason := self._get_unready_reason()) and time.monotonic() < deadline:
             time.sleep(every_s)
         return reason
 
-    def _not_ready(self) -> str | None:
+    def _get_unready_reason(self) -> str | None:
         # Not urllib, which would send this to the proxy that http_proxy names.
         with contextlib.closing(http.client.HTTPConnection(*self._address, timeout=10)) as web:
             try:
@@ -60,15 +60,15 @@ class Greeting:
                 return "web does not answer."
         return None if answer.status == 200 else f"/readyz answers {answer.status} {body}"
 
-    def _first_job(self) -> str:
+    def _run_first_job(self) -> str:
         picture = self._folder.path / "first-job.png"
         try:
-            files.write_private(picture, welcome.first_job())
+            files.write_private(picture, welcome.run_sample_job())
         except Refusal as refusal:
             return f"no picture this time: {refusal}"
         return str(picture)
 
-    def _curl(self) -> str:
+    def _build_curl_command(self) -> str:
         body = json.dumps({"html": "<h1>Hello from Loadline</h1>"})
         headers = f"-H {self._credentials.curl_header()} -H 'Content-Type: application/json'"
         url = f"http://{self._address}/api/v1/screenshot"
@@ -81,15 +81,15 @@ class Greeting:
             **self._credentials.sign_in_rows(),
             "API docs": f"http://{self._address}/api/v1/docs",
             "Capacity": capacity,
-            "Sandbox": welcome.sandbox_line(),
+            "Sandbox": welcome.describe_sandbox(),
         }
         print(
-            f"\nLoadline is ready.\n\n{_table(rows)}\n\n"
+            f"\nLoadline is ready.\n\n{_format_rows(rows)}\n\n"
             "Take a screenshot. This token lasts a day; `loadline token admin` makes one for 30 days.\n\n"
             f"  {curl}\n\nCtrl-C stops Loadline.",
             flush=True,
         )
 
 
-def _table(rows: dict[str, str]) -> str:
+def _format_rows(rows: dict[str, str]) -> str:
     return "\n".join(f"  {label + ':':<12}{value}" for label, value in rows.items())

@@ -5,7 +5,7 @@ import os
 _HARMLESS = {"PGCONNECT_TIMEOUT"}
 
 
-def forget_environment(*, embedded: bool) -> None:
+def clear_environment(*, embedded: bool) -> None:
     """For this process and its children, since no option of a connection can undo PGSERVICE."""
     os.environ.pop("PGHOSTADDR", None)  # it outranks a connection's own host, even a socket
     if embedded:

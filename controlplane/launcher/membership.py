@@ -6,25 +6,25 @@ from django.db import connection
 
 from apps.core import marker
 from apps.core.models import Installation
-from apps.core.storage import StorageAway
+from apps.core.storage import StorageUnavailable
 from apps.fleet import keys
 from apps.policies import admin_password
 
 logger = logging.getLogger(__name__)
 
 
-def admit_web() -> None:
+def check_before_serving() -> None:
     try:
-        keys.require(keys.WEB)
+        keys.require_compatible(keys.WEB_HOLDER)
         _require_storage()
-        keys.declare(keys.WEB)
+        keys.register(keys.WEB_HOLDER)
         _warn_if_no_admin_password()
     finally:
         connection.close()  # web turns on the pool
 
 
 def _warn_if_no_admin_password() -> None:
-    if admin := admin_password.admin_needing_password():
+    if admin := admin_password.get_admin_needing_password():
         logger.warning(
             "No admin has a password for the console. Run `loadline changepassword %s`, "
             "or set LOADLINE_ADMIN_PASSWORD and restart web.",
@@ -34,8 +34,8 @@ def _warn_if_no_admin_password() -> None:
 
 def _require_storage() -> None:
     try:
-        marker.require(may_be_first=True)
-    except StorageAway as away:
+        marker.verify(may_be_first=True)
+    except StorageUnavailable as away:
         if not Installation.objects.get().storage_is_marked:
             raise
         # Web only reads artifacts, and everything else that it does should outlast the storage.

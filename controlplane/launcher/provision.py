@@ -3,13 +3,13 @@
 import sys
 
 from apps.browser import fonts
-from apps.browser.builds import get_browser
+from apps.browser.builds import find_or_install_browser
 from apps.core.errors import Refusal
 
 if __name__ == "__main__":
     try:
-        get_browser()
+        find_or_install_browser()
     except Refusal as refusal:
         sys.exit(f"loadline: {refusal}")
-    if advice := fonts.provide():
+    if advice := fonts.install_missing():
         print(f"loadline: {advice}", file=sys.stderr)

@@ -7,10 +7,10 @@ from django.core.exceptions import ImproperlyConfigured
 from django.http.request import split_domain_port
 
 _ORIGIN = re.compile(r"(https?)://([a-z0-9-]+(?:\.[a-z0-9-]+)*|\[[0-9a-f:]+\])(?::([1-9][0-9]{0,4}))?/?")
-_USUAL_PORTS = {"http": "80", "https": "443"}
+_DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
-def read(text: str) -> str:
+def parse(text: str) -> str:
     """As a browser writes it in `Origin`. Empty if there is none."""
     if not (text := text.strip().lower()):
         return ""
@@ -20,21 +20,21 @@ def read(text: str) -> str:
             "in ASCII, with no path, query or login. Loadline needs a name of its own."
         )
     scheme, name, port = match.groups()
-    return f"{scheme}://{name}" if port in (None, _USUAL_PORTS[scheme]) else f"{scheme}://{name}:{port}"
+    return f"{scheme}://{name}" if port in (None, _DEFAULT_PORTS[scheme]) else f"{scheme}://{name}:{port}"
 
 
-def name_in(url: str) -> str:
+def get_hostname(url: str) -> str:
     return split_domain_port(url.partition("://")[2])[0]
 
 
-def names(text: str, url: str) -> list[str]:
-    return [*_listed(text), name_in(url)] if url else _listed(text)
+def parse_allowed_hosts(text: str, url: str) -> list[str]:
+    return [*_split_commas(text), get_hostname(url)] if url else _split_commas(text)
 
 
-def proxies(text: str) -> list[str]:
+def parse_trusted_proxies(text: str) -> list[str]:
     """As networks. A misspelt one is refused, since it would quietly match nothing."""
     networks = []
-    for entry in _listed(text):
+    for entry in _split_commas(text):
         try:
             network = ipaddress.ip_network(entry, strict=False)
         except ValueError:
@@ -47,5 +47,5 @@ def proxies(text: str) -> list[str]:
     return networks
 
 
-def _listed(text: str) -> list[str]:
+def _split_commas(text: str) -> list[str]:
     return [entry for it in text.split(",") if (entry := it.strip())]

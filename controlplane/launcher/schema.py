@@ -13,19 +13,19 @@ from apps.configuration.bootstrap import bootstrap
 from apps.core import connections, pooling
 from apps.core.errors import Conflict
 from apps.core.models import Installation
-from apps.core.patience import NotSetUp
+from apps.core.patience import DatabaseNotSetUp
 
-_LOCK = int.from_bytes(b"loadline")
+_ADVISORY_LOCK_ID = int.from_bytes(b"loadline")
 
 
 def prepare() -> None:
     """Migrate the database and create the first records."""
-    with alone():
-        _require_no_half_restore()
-        if is_behind():
+    with migration_lock():
+        _require_no_unfinished_restore()
+        if has_pending_migrations():
             if sys.stderr.isatty():
                 print("Preparing the database.", file=sys.stderr)
-            with connections.unhurried():
+            with connections.no_query_timeout():
                 call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         bootstrap()
 
@@ -34,29 +34,29 @@ def require_current() -> None:
     pooling.require_session_mode()
     try:
         # Without the lock, which a host that is cut off at this moment would keep from every other.
-        if not is_behind() and Installation.objects.exists() and not unfinished.exists():
+        if not has_pending_migrations() and Installation.objects.exists() and not unfinished.exists():
             return
     finally:
         connection.close()
-    with alone():  # web may be migrating
-        _require_no_half_restore()
+    with migration_lock():  # web may be migrating
+        _require_no_unfinished_restore()
         if Installation._meta.db_table not in connection.introspection.table_names():
-            raise NotSetUp
-        if is_behind():
+            raise DatabaseNotSetUp
+        if has_pending_migrations():
             raise Conflict(
                 "The database's schema is older than this Loadline. "
                 "Start this version's `loadline web` to upgrade it, or install the fleet's version here."
             )
         if not Installation.objects.exists():
-            raise NotSetUp
+            raise DatabaseNotSetUp
 
 
-def _require_no_half_restore() -> None:
+def _require_no_unfinished_restore() -> None:
     if unfinished.exists():
         raise Conflict("A restore into this system was cut off. Run `loadline restore` again.")
 
 
-def is_behind() -> bool:
+def has_pending_migrations() -> bool:
     """Return true if migrations are pending. Raise Conflict if the database is from a newer version."""
     executor = MigrationExecutor(connection)
     loader = executor.loader
@@ -67,13 +67,13 @@ def is_behind() -> bool:
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[None]:
+def migration_lock() -> Iterator[None]:
     pooling.require_session_mode()
     # The lock has a connection of its own, so it holds whatever a migration does to Django's.
     with connections.Connection.connect(**connection.get_connection_params(), autocommit=True) as holder:
-        holder.patience_s = None  # another process may hold the lock for a long migration
+        holder.query_timeout_s = None  # another process may hold the lock for a long migration
         holder.execute("SET idle_session_timeout = 0")
-        holder.execute("SELECT pg_advisory_lock(%s)", [_LOCK])
+        holder.execute("SELECT pg_advisory_lock(%s)", [_ADVISORY_LOCK_ID])
         try:
             yield
         finally:

@@ -10,15 +10,15 @@ from apps.core.errors import Invalid
 _FORMS = "s3://[KEY:SECRET@]BUCKET[/PREFIX][?endpoint_url=URL&region=NAME] or file:///FOLDER"
 
 
-def folder_entry(folder: Path) -> dict[str, Any]:
+def folder_settings(folder: Path) -> dict[str, Any]:
     return {"BACKEND": "apps.core.storage.DurableStorage", "OPTIONS": {"location": folder}}
 
 
-def entry(url: str) -> dict[str, Any]:
+def parse(url: str) -> dict[str, Any]:
     try:
         parts = urlsplit(url.strip(), allow_fragments=False)
         _require(parts.scheme in ("s3", "file"), f"must look like {_FORMS}")
-        return _bucket(parts) if parts.scheme == "s3" else _folder(parts)
+        return _parse_s3_url(parts) if parts.scheme == "s3" else _parse_file_url(parts)
     except ValueError:
         raise Invalid(f"LOADLINE_STORAGE_URL must look like {_FORMS}, with a valid address in it.") from None
 
@@ -28,14 +28,14 @@ def _require(holds: object, complaint: str) -> None:
         raise Invalid(f"LOADLINE_STORAGE_URL {complaint}.")
 
 
-def _folder(parts: SplitResult) -> dict[str, Any]:
+def _parse_file_url(parts: SplitResult) -> dict[str, Any]:
     path = unquote(parts.path)
     is_plain = not parts.netloc and not parts.query and path.startswith("/") and path.isprintable()
     _require(is_plain, "must name a folder by its whole path, after three slashes: file:///FOLDER")
-    return folder_entry(Path(path))
+    return folder_settings(Path(path))
 
 
-def _bucket(parts: SplitResult) -> dict[str, Any]:
+def _parse_s3_url(parts: SplitResult) -> dict[str, Any]:
     credentials, at, bucket = parts.netloc.rpartition("@")
     _require(
         re.fullmatch(r"[\w.-]{1,255}", bucket, re.ASCII) and "@" not in parts.path,

@@ -18,7 +18,7 @@ from controlplane.launcher.supervisor import ROOT
 _STOP_S = 10
 
 
-class Usher:
+class StartupProcess:
     """The launcher's side. The usher sends a byte when the parts may start, and another when they have."""
 
     def __init__(self, command: Sequence[str]) -> None:
@@ -39,14 +39,14 @@ class Usher:
         return not select.select([self._line], [], [], 0)[0]
 
     def close(self) -> None:
-        family = processes.family([ProcessRef.of(self._child.pid)]) if self._child.poll() is None else []
+        family = processes.get_process_tree([ProcessRef.of(self._child.pid)]) if self._child.poll() is None else []
         self._line.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_STOP_S)
         processes.kill(family)  # it may have been installing a browser
 
 
-def tether() -> None:
+def exit_with_launcher() -> None:
     """For the usher: it stops when the launcher hangs up, or dies."""
 
     def wait() -> None:

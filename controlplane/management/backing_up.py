@@ -17,13 +17,13 @@ from django.core.management.base import CommandParser
 
 from apps.core.commands import ActingCommand
 from apps.core.errors import Conflict, Invalid, Refusal, Unavailable
-from apps.core.wording import duration, printable
+from apps.core.wording import escape_unprintable, format_duration
 from controlplane.launcher import files
 
 STALLED_S = 600
 
 
-class Report(NamedTuple):
+class CommandResult(NamedTuple):
     """A command's outcome, as JSON and as lines."""
 
     document: dict[str, Any]
@@ -34,14 +34,14 @@ class Report(NamedTuple):
 
 
 class BackupCommand(ActingCommand):
-    if_stopped: str
+    failure_prefix: str
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--json", action="store_true", help="print the outcome as JSON")
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
-            with self._plain_errors():
+            with self._convert_errors():
                 document, lines, error_message, exit_status = self.run(**options)
         except Refusal as refusal:
             if options["json"]:
@@ -51,12 +51,14 @@ class BackupCommand(ActingCommand):
         if options["json"]:
             self.stdout.write(json.dumps({"file": options["file"], **document}, default=str))
         for line in lines:
-            (self.stderr if options["json"] or options["file"] == "-" else self.stdout).write(printable(line), str)
+            (self.stderr if options["json"] or options["file"] == "-" else self.stdout).write(
+                escape_unprintable(line), str
+            )
         if exit_status:
             self.stderr.write(f"loadline: {error_message}", str)
             sys.exit(exit_status)
 
-    def run(self, **options: Any) -> Report:
+    def run(self, **options: Any) -> CommandResult:
         raise NotImplementedError
 
     def tell(self, text: str) -> None:
@@ -64,20 +66,20 @@ class BackupCommand(ActingCommand):
             self.stderr.write(text, str)
 
     @contextlib.contextmanager
-    def _plain_errors(self) -> Iterator[None]:
+    def _convert_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             where = f" ({error.filename})" if error.filename else ""
-            raise Unavailable(f"{self.if_stopped}: {error.strerror or error}{where}.") from None
+            raise Unavailable(f"{self.failure_prefix}: {error.strerror or error}{where}.") from None
         except (psycopg.Error, db.Error) as error:
             # Only the first line: the rest may quote a row.
             cause = (str(error).splitlines() or [type(error).__name__])[0]
-            raise Unavailable(f"{self.if_stopped}, because of the database: {cause}") from None
+            raise Unavailable(f"{self.failure_prefix}, because of the database: {cause}") from None
 
 
 @contextlib.contextmanager
-def reading(name: str) -> Iterator[IO[bytes]]:
+def open_input(name: str) -> Iterator[IO[bytes]]:
     if name == "-":
         if sys.stdin.isatty():
             raise Invalid("Standard input is a terminal. Pipe the backup in, or name its file.")
@@ -87,26 +89,26 @@ def reading(name: str) -> Iterator[IO[bytes]]:
             yield file
 
 
-class _Impatient(io.FileIO):
+class _PipeWithTimeout(io.FileIO):
     """A backup that waited for ever would keep its snapshot, and so hold back vacuum, retention and the next backup."""
 
     def write(self, data: Any) -> int:
         left = memoryview(data)
         while left:
             if not select.select([], [self], [], STALLED_S)[1]:
-                raise TimeoutError(f"nothing has read standard output for {duration(STALLED_S)}")
+                raise TimeoutError(f"nothing has read standard output for {format_duration(STALLED_S)}")
             left = left[super().write(left[: select.PIPE_BUF]) :]  # any more could block
         return len(data)
 
 
 @contextlib.contextmanager
-def writing(name: str, *, overwrite: bool) -> Iterator[IO[bytes]]:
+def open_output(name: str, *, overwrite: bool) -> Iterator[IO[bytes]]:
     """The file is private, and has its name only once it is whole and on the disk."""
     if name == "-":
         if sys.stdout.isatty():
             raise Invalid("Standard output is a terminal. Pipe the backup somewhere, or name a file.")
         # Not sys.stdout's own buffer, which Python would try to flush again at exit, into a pipe that has broken.
-        with _Impatient(sys.stdout.fileno(), "wb", closefd=False) as pipe:
+        with _PipeWithTimeout(sys.stdout.fileno(), "wb", closefd=False) as pipe:
             yield pipe
         return
     path = Path(os.path.realpath(name))

@@ -15,9 +15,9 @@ from django.db import connection
 
 from apps.core.errors import Unavailable
 from apps.core.processes import ProcessRef
-from apps.jobs.following import waiters
+from apps.jobs.following import job_waiters
 from controlplane.launcher import files
-from controlplane.launcher.addresses import Address
+from controlplane.launcher.addresses import ListenAddress
 from controlplane.launcher.datafolder import DataFolder
 from controlplane.web import threads
 from controlplane.web.protocol import HttpProtocol
@@ -46,52 +46,52 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        waiters.close()
+        job_waiters.close()
         asyncio.get_running_loop().call_later(_REFUSE_AFTER_S, threads.refuse_queued)
         await super().shutdown(sockets)
 
 
-class Web(NamedTuple):
+class WebAddress(NamedTuple):
     url: str
     name: str
     """One that it answers to. Its address may not be among LOADLINE_ALLOWED_HOSTS."""
 
     @classmethod
-    def on(cls, listener: socket.socket) -> "Web":
+    def on(cls, listener: socket.socket) -> "WebAddress":
         host, port = listener.getsockname()[:2]
         name = next(iter(settings.ALLOWED_HOSTS), "*").removeprefix(".").replace("*", "localhost")
-        return cls(f"http://{Address(_LOOPBACK_OF.get(host, host), port)}", name)
+        return cls(f"http://{ListenAddress(_LOOPBACK_OF.get(host, host), port)}", name)
 
 
 @contextlib.contextmanager
-def announced(folder: DataFolder, listener: socket.socket) -> Iterator[None]:
+def advertise(folder: DataFolder, listener: socket.socket) -> Iterator[None]:
     host, port = listener.getsockname()[:2]
     record = folder.run / f"web-{host}-{port}.json"
-    files.write_private(record, json.dumps([ProcessRef.of(os.getpid()), Web.on(listener)]).encode())
+    files.write_private(record, json.dumps([ProcessRef.of(os.getpid()), WebAddress.on(listener)]).encode())
     try:
         yield
     finally:
         record.unlink(missing_ok=True)
 
 
-def running(folder: DataFolder) -> Web | None:
+def find_running(folder: DataFolder) -> WebAddress | None:
     for record in sorted(folder.run.glob("web-*.json")):
         with contextlib.suppress(FileNotFoundError):
             process, web = json.loads(record.read_bytes())
             # The port of a web that was killed may be a stranger's by now, who must not get a token.
             if ProcessRef(*process).find():
-                return Web(*web)
+                return WebAddress(*web)
     return None
 
 
 @contextlib.contextmanager
-def private() -> Iterator[Web]:
+def run_in_process() -> Iterator[WebAddress]:
     """A web inside this process, on loopback, for a machine that has the database but runs none."""
     connection.close()  # web turns on the pool
     server = Server()
     server.config.load()
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        web = Web.on(listener)
+        web = WebAddress.on(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

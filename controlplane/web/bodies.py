@@ -9,7 +9,7 @@ from typing import Any
 from django import db
 from django.core.exceptions import RequestAborted
 
-from apps.browser.order import MB, Limits
+from apps.browser.order import MB, JobLimits
 from apps.core.errors import TooLarge, Unavailable
 from apps.jobs import admission
 from controlplane.web import threads
@@ -46,12 +46,12 @@ class RequestBody:
     async def receive(self, authenticate: Callable[[], Awaitable[None]]) -> None:
         """Fill `file`. A Content-Length is judged before any of the body is read, and a chunked body as it grows."""
         await self._receive_up_to(SMALL_BYTES)
-        if self._is_past(SMALL_BYTES):
+        if self._exceeds(SMALL_BYTES):
             await self._check_size()
             self._resources.enter_context(_uploads.acquire_or_refuse())
             await authenticate()
             await self._receive_up_to(LARGE_BYTES)
-        if self._is_past(LARGE_BYTES):
+        if self._exceeds(LARGE_BYTES):
             # All at once, or uploads that each hold a part could wait for each other.
             expected = self._declared or await self._load_max_mb() * MB
             self._resources.enter_context(await _disk.acquire(expected))
@@ -70,11 +70,11 @@ class RequestBody:
         with suppress(OSError):  # closing flushes, which fails on a full disk
             self._resources.close()
 
-    def _is_past(self, limit: int) -> bool:
+    def _exceeds(self, limit: int) -> bool:
         return max(self._declared, self.size) > limit
 
     async def _receive_up_to(self, limit: int) -> None:
-        while not (self._is_complete or self._is_past(limit)):
+        while not (self._is_complete or self._exceeds(limit)):
             chunk = await self._next_chunk()
             self.size += len(chunk)
             try:
@@ -92,13 +92,13 @@ class RequestBody:
         return bytes(message.get("body", b""))
 
     async def _check_size(self) -> None:
-        if self._is_past(Limits.request_mb * MB) and self._is_past((max_mb := await self._load_max_mb()) * MB):
+        if self._exceeds(JobLimits.request_mb * MB) and self._exceeds((max_mb := await self._load_max_mb()) * MB):
             raise TooLarge(f"The request is past the limit of {max_mb} MB.")
 
     async def _load_max_mb(self) -> int:
         if self._max_mb is None:
             try:
-                self._max_mb = await threads.API.run(admission.largest_request_mb)
+                self._max_mb = await threads.API.run(admission.get_max_request_mb)
             except db.Error:
-                self._max_mb = Limits.request_mb
+                self._max_mb = JobLimits.request_mb
         return self._max_mb

@@ -17,7 +17,7 @@ from rest_framework.request import Request
 
 from apps.api import problems
 from apps.api.authentication import BearerAuthentication, HasRole
-from apps.api.pending import Pending
+from apps.api.pending import DeferredResponse
 from apps.browser.order import MB
 from apps.console.live import sessions
 from apps.core.errors import Forbidden, Invalid, Refusal, Unavailable
@@ -43,7 +43,7 @@ _public_files = Semaphore(32, "The server is sending its limit of static files."
 
 
 class _Handler(ASGIHandler):
-    chunk_size = downloads.LARGEST_UNSTREAMED
+    chunk_size = downloads.MAX_UNSTREAMED_BYTES
 
     def authenticate(self, request: HttpRequest) -> None:
         """Raise an error unless the request is from a user who may send a large body. This runs in a thread."""
@@ -66,7 +66,7 @@ class _Handler(ASGIHandler):
         request, _ = self.create_request(scope, body.file)
         if request is None:
             raise Invalid("The query string is not valid UTF-8.")
-        pool = routing.thread_pool(request)
+        pool = routing.get_thread_pool(request)
         await body.receive(partial(threads.API.run, partial(self.authenticate, request)))
 
         # Before the view runs, so that a request that is refused has submitted no job.
@@ -81,7 +81,7 @@ class _Handler(ASGIHandler):
             return await run_view()
         response = await responses.build_within_limits(run_view, permits, can_repeat=request.method == "GET")
         body.close()
-        if isinstance(response, Pending):
+        if isinstance(response, DeferredResponse):
             return await _wait_for_job(response, request, receive, permits)
         return response
 
@@ -90,16 +90,16 @@ class _Handler(ASGIHandler):
         if routing.loads_stored_input(request):
             body_size = _large_bodies.capacity
         if body_size <= LARGE_BYTES:
-            return await _run_to_end(pool, view)
+            return await _run_shielded(pool, view)
         # Closing the request deletes the temporary files of a form's uploads.
         with await _large_bodies.acquire(body_size), closing(request):
-            return await _run_to_end(threads.LARGE_REQUESTS, partial(_releasing_memory, view))
+            return await _run_shielded(threads.LARGE_REQUESTS, partial(_run_and_release_memory, view))
 
     async def _send(self, response: HttpResponseBase, receive: Receive, send: Send) -> None:
         response.headers.setdefault("X-Content-Type-Options", "nosniff")
-        sending = self.send_response(response, responses.draining(send))
+        sending = self.send_response(response, responses.with_drain(send))
         try:
-            await (_unless_hung_up(sending, receive) if response.streaming else sending)
+            await (_cancel_on_disconnect(sending, receive) if response.streaming else sending)
         finally:
             responses.discard(response)
 
@@ -109,7 +109,7 @@ class _Handler(ASGIHandler):
         async def send_without_ending(message: Any) -> None:
             await send(message | {"more_body": True})
 
-        response = problems.handle(error)
+        response = problems.handle_exception(error)
         assert response
         response["Connection"], response["Content-Length"] = "close", len(response.content)
         await self.send_response(response, send_without_ending)
@@ -124,7 +124,7 @@ class ConsoleHandler(_Handler):
         super().load_middleware(is_async=False)
 
     def authenticate(self, request: HttpRequest) -> None:
-        if not sessions.login_of(request):
+        if not sessions.get_login(request):
             raise Forbidden("You are not signed in. Sign in, and send the form again.")
 
 
@@ -161,26 +161,26 @@ class ApiHandler(_Handler):
             raise Forbidden(HasRole.message)
 
 
-def _releasing_memory(view: Callable[[], HttpResponseBase]) -> HttpResponseBase:
+def _run_and_release_memory(view: Callable[[], HttpResponseBase]) -> HttpResponseBase:
     with closing(db.connection):
         response = view()
     releaser.release_if_changed()
     return response
 
 
-async def _run_to_end(pool: threads.ThreadPool, view: Callable[[], HttpResponseBase]) -> HttpResponseBase:
+async def _run_shielded(pool: threads.ThreadPool, view: Callable[[], HttpResponseBase]) -> HttpResponseBase:
     """Run the view. If the request is cancelled meanwhile, a job that the view submits is still abandoned."""
     running = await pool.start(view)
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:
-        if isinstance(pending := await running, Pending):
+        if isinstance(pending := await running, DeferredResponse):
             await _abandon(pending)
         raise
 
 
 async def _wait_for_job(
-    pending: Pending, request: HttpRequest, receive: Receive, permits: ExitStack
+    pending: DeferredResponse, request: HttpRequest, receive: Receive, permits: ExitStack
 ) -> HttpResponseBase:
     def build_response() -> HttpResponseBase:
         set_urlconf(API_URLS)  # where Django looks for names, and for the handler of 500
@@ -191,27 +191,27 @@ async def _wait_for_job(
 
     async def wait_and_respond() -> HttpResponseBase:
         await pending.wait()
-        pool = threads.DOWNLOADS if routing.is_capture(request) else threads.ENDED_WAITS
+        pool = threads.DOWNLOADS if routing.is_capture(request) else threads.FINISHED_JOB_RESPONSES
         return await responses.build_within_limits(partial(pool.run, build_response), permits, can_repeat=True)
 
     try:
-        return await _unless_hung_up(wait_and_respond(), receive)
+        return await _cancel_on_disconnect(wait_and_respond(), receive)
     except Unavailable as refusal:
         pending.abandon_later()
-        return pending.refused(refusal)
+        return pending.refusal_response(refusal)
     except (asyncio.CancelledError, RequestAborted):
         await _abandon(pending)
         raise
 
 
-async def _abandon(pending: Pending) -> None:
+async def _abandon(pending: DeferredResponse) -> None:
     try:
-        await threads.ENDED_WAITS.run(pending.abandon)
+        await threads.FINISHED_JOB_RESPONSES.run(pending.abandon)
     except Unavailable:
         pending.abandon_later()
 
 
-async def _unless_hung_up(work: Awaitable[T], receive: Callable[[], Awaitable[Any]]) -> T:
+async def _cancel_on_disconnect(work: Awaitable[T], receive: Callable[[], Awaitable[Any]]) -> T:
     """The body has been read, so the only message left is that the caller has gone."""
     task = asyncio.current_task()
     assert task

@@ -28,4 +28,4 @@ class ConnectionLimits(NamedTuple):
         return cls(connections, requests, min(MAX_WAITING_REQUESTS, connections * 3 // 4), uploads, downloads)
 
 
-LIMITS = ConnectionLimits.for_open_files(open_files.limit())
+LIMITS = ConnectionLimits.for_open_files(open_files.get_limit())

@@ -17,7 +17,7 @@ class MemoryReleaser:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._last_rss: int | None = None
-        self._most_requests = 0
+        self._peak_requests = 0
 
     def start(self) -> None:
         """Make glibc unmap large blocks as they are freed. By default each thread's arena keeps up to 64 MB of them."""
@@ -38,9 +38,9 @@ class MemoryReleaser:
 
     def release_if_quieter(self, requests: int) -> None:
         """Release what is no longer in use, if many requests have ended. Resident memory does not fall by itself."""
-        self._most_requests = max(self._most_requests, requests)
-        if requests < self._most_requests / 2 and self._most_requests > _SIGNIFICANT_REQUESTS:
-            self._most_requests = requests
+        self._peak_requests = max(self._peak_requests, requests)
+        if requests < self._peak_requests / 2 and self._peak_requests > _SIGNIFICANT_REQUESTS:
+            self._peak_requests = requests
             self._release()
 
     def _release(self) -> None:

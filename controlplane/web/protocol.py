@@ -94,7 +94,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._timer.cancel()
         _by_last_activity.pop(self, None)
 
-    def _is_servers_turn(self) -> bool:
+    def _is_waiting_for_server(self) -> bool:
         """Return true if the client is waiting for web: for a response, or for web to read more of its request."""
         if not self.cycle or self.cycle.response_complete:
             return False
@@ -106,7 +106,7 @@ class HttpProtocol(HttpToolsProtocol):
         now, unsent = time.monotonic(), self.transport.get_write_buffer_size()
         if not unsent or unsent != self._unsent_bytes:
             self._sending_since, self._unsent_bytes = now, unsent
-        if self._receiving_since and self._is_servers_turn():
+        if self._receiving_since and self._is_waiting_for_server():
             self._receiving_since = now
         if now - self._sending_since > STALL_S:
             self.transport.abort()
@@ -114,7 +114,7 @@ class HttpProtocol(HttpToolsProtocol):
             self._refuse(408, "request_timeout", f"The request made too little progress in {STALL_S} s.")
 
     def _can_be_evicted(self) -> bool:
-        return not (self._is_servers_turn() or self.transport.get_write_buffer_size())
+        return not (self._is_waiting_for_server() or self.transport.get_write_buffer_size())
 
     def _evict(self) -> None:
         """Close this connection to make room for a new one, which may be a probe's."""
@@ -130,7 +130,7 @@ class HttpProtocol(HttpToolsProtocol):
             return
         cycle = self.cycle
         if not cycle or (not cycle.response_started if cycle.more_body else cycle.response_complete):
-            response = problems.problem(status, code, detail)
+            response = problems.problem_response(status, code, detail)
             response["Connection"], response["Content-Length"] = "close", len(response.content)
             if status == 503:
                 response["Retry-After"] = RETRY_AFTER_S

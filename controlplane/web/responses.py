@@ -32,7 +32,7 @@ async def build_within_limits(
     if response.streaming:
         semaphore, amount = _streamed, 1
     elif (amount := len(getattr(response, "content", b""))) > _SMALL_BYTES:
-        semaphore = _medium if amount <= downloads.LARGEST_UNSTREAMED else _large
+        semaphore = _medium if amount <= downloads.MAX_UNSTREAMED_BYTES else _large
     else:
         return response
     if permit := semaphore.try_acquire(amount) if can_repeat else semaphore.force_acquire(amount):
@@ -51,7 +51,7 @@ def discard(response: HttpResponseBase) -> None:
         response.content = b""
 
 
-def draining(send: Send) -> Callable[[Any], Awaitable[None]]:
+def with_drain(send: Send) -> Callable[[Any], Awaitable[None]]:
     """Wrap `send` so that a large response does not count as sent while its last part is still in memory."""
 
     async def send_and_drain(message: Any) -> None:

@@ -18,7 +18,7 @@ _CAPTURES = {"/api/v1/screenshot", "/api/v1/pdf", "/api/v1/content"}
 _RETRY = re.compile(r"/(api/v1/jobs|admin/jobs/job)/([^/]+/)?retry/?")
 
 
-def thread_pool(request: HttpRequest) -> threads.ThreadPool:
+def get_thread_pool(request: HttpRequest) -> threads.ThreadPool:
     default = threads.API if request.path.startswith(API_PREFIXES) else threads.CONSOLE
     return next((pool for pattern, pool in _POOLS if pattern.fullmatch(request.path)), default)
 

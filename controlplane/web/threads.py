@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from django.db import connection
 
-from apps.core.connections import WEB_POOL
+from apps.core.connections import WEB_POOL_SIZE
 from controlplane.web.semaphores import Semaphore
 
 T = TypeVar("T")
@@ -51,10 +51,10 @@ def refuse_queued() -> None:
         semaphore.refuse_queued("The server is stopping. Send the request again.")
 
 
-API = ThreadPool(WEB_POOL, "API requests")
+API = ThreadPool(WEB_POOL_SIZE, "API requests")
 PROBES = ThreadPool(2, "probes")
 LARGE_REQUESTS = ThreadPool(2, "large requests")
-ENDED_WAITS = ThreadPool(4, "requests that have waited for a job")
+FINISHED_JOB_RESPONSES = ThreadPool(4, "requests that have waited for a job")
 DOWNLOADS = ThreadPool(16, "downloads")
 CONSOLE = ThreadPool(4, "console pages")
 # These keep their database connection while they read the storage, so they must be fewer than the connections.

@@ -24,7 +24,7 @@ import pytest
 from playwright.async_api import async_playwright
 
 from tests.support import deployment
-from tests.support.deployment import Nginx, from_the_page, replaced
+from tests.support.deployment import Nginx, documented_commands, replaced
 from tests.support.fleet import Fleet
 from tests.support.oidc import Provider
 from tests.support.shop import PASSWORD, Shop
@@ -47,7 +47,7 @@ class Deployment:
     def __init__(self, fleet, nginx, provider):
         self.fleet, self.nginx, self.provider, self.probes = fleet, nginx, provider, {}
         # Here `loadline` is the superuser's name, and the fleet must do without one.
-        for statement in replaced(from_the_page("CREATE ROLE"), {"loadline": "fleet"}).splitlines():
+        for statement in replaced(documented_commands("CREATE ROLE"), {"loadline": "fleet"}).splitlines():
             fleet.sql(statement)
 
     def settings(self, machine):
@@ -189,8 +189,8 @@ def test_from_nothing_into_service_and_back_from_a_backup(site, chromium_path, t
 
     with deployed() as old, ThreadPoolExecutor(8) as pool:
         old.start()
-        old.shell(from_the_page("loadline changepassword"), input=ADMIN_PASSWORD)
-        assert "no issues (0 silenced)" in old.shell(from_the_page("loadline apply"))
+        old.shell(documented_commands("loadline changepassword"), input=ADMIN_PASSWORD)
+        assert "no issues (0 silenced)" in old.shell(documented_commands("loadline apply"))
         token = old.shell("loadline token admin")
         policy = {
             "routes": [{"name": "default", "allow_private": [site.address]}],
@@ -227,7 +227,7 @@ def test_from_nothing_into_service_and_back_from_a_backup(site, chromium_path, t
             try:
                 until(lambda: len(ended) > 60 or any(it.done() for it in loads), 3 * PATIENCE_S)
                 before = {job["id"] for job in ended}
-                old.shell(from_the_page("loadline backup"), folder=tmp_path)
+                old.shell(documented_commands("loadline backup"), folder=tmp_path)
                 assert len(ended) > len(before)
             finally:
                 enough.set()
@@ -238,7 +238,7 @@ def test_from_nothing_into_service_and_back_from_a_backup(site, chromium_path, t
             check_a_drain(old, api, site)
 
     with deployed() as new:
-        new.shell(from_the_page("loadline restore"), folder=tmp_path)
+        new.shell(documented_commands("loadline restore"), folder=tmp_path)
         new.start()
         with new.nginx.client(token) as api:
             restored = digests(api)

@@ -173,7 +173,7 @@ def test_each_instance_job_has_a_browser_of_its_own_that_was_warm_and_is_closed_
 
     release.set()
     ended(system, job_ids)
-    assert processes.wait_gone(browsers[:3], 60)
+    assert processes.wait_for_exit(browsers[:3], 60)
     assert browsers[3].find()
 
 

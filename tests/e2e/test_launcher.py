@@ -16,7 +16,7 @@ from PIL import Image
 from pypdf import PdfReader
 
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import Postgres
+from controlplane.launcher.postgres import EmbeddedPostgres
 from tests.support import template
 from tests.support.system import LOADLINE, System, status_of
 from tests.support.waiting import until
@@ -222,7 +222,7 @@ def test_web_and_a_worker_run_on_their_own_against_an_external_database():
         server = DataFolder(system.root / "server")
         server.create()
         system.env["LOADLINE_DATABASE_URL"] = f"postgres://loadline@/postgres?host={server.sockets}&port=5432"
-        with Postgres(server).in_use():
+        with EmbeddedPostgres(server).in_use():
             assert "loadline web" in refusal(system.cli("token", "admin", check=False))
             web = system.spawn("web", "--bind", f"127.0.0.1:{system.port}")
             until(lambda: status_of(f"{system.url}/healthz") == 200, 120)
@@ -238,7 +238,7 @@ def test_web_and_a_worker_run_on_their_own_against_an_external_database():
 
 
 def test_a_database_from_a_newer_version_is_refused(stopped):
-    with Postgres(DataFolder(stopped.data)).in_use():
+    with EmbeddedPostgres(DataFolder(stopped.data)).in_use():
         stopped.sql("INSERT INTO django_migrations (app, name, applied) VALUES ('jobs', '9999_future', now())")
         try:
             assert "jobs.9999_future" in refusal(stopped.cli("token", "admin", check=False))

@@ -135,7 +135,7 @@ def test_web_tells_the_truth_about_a_dead_last_host_which_cleans_up_when_it_is_b
         until(lambda: site.visits, 60)
         ((folder,),) = system.sql("SELECT folder FROM fleet_group")
         # Stopped first, so that none of them sees another die and tidies up.
-        doomed = processes.family([processes.ProcessRef.of(worker.pid)])
+        doomed = processes.get_process_tree([processes.ProcessRef.of(worker.pid)])
         for process in filter(None, map(processes.ProcessRef.find, doomed)):
             process.suspend()
         processes.kill(doomed)

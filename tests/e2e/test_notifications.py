@@ -175,7 +175,7 @@ def test_a_burst_arrives_evenly_past_a_killed_worker_and_a_hanging_receiver(syst
 def test_web_tells_of_the_death_of_the_only_host(system, site):
     subscribe(system, "chat", "alert.raised", slack=site.add("/slack", "ok"))
     on_the_host = warm_lanes(system, site, "before-the-death")
-    rest = processes.family([processes.ProcessRef.of(system.agent.pid)])
+    rest = processes.get_process_tree([processes.ProcessRef.of(system.agent.pid)])
     system.agent.send_signal(signal.SIGKILL)
     until(lambda: not set(on_the_host) & set(lane_processes(system)))  # they die with their keeper
     processes.kill(rest)

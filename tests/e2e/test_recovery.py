@@ -41,7 +41,7 @@ class Caught:
         until(lambda: site.visits_to(f"/{name}"), 60)
         self.group = self.api.get(f"jobs/{self.id}").json()["attempts"][0]["group"]
         self.pids = self.api.get(f"groups/{self.group}").json()["pids"]
-        self.processes = processes.family([ProcessRef.of(self.pids["worker"])])
+        self.processes = processes.get_process_tree([ProcessRef.of(self.pids["worker"])])
         ((self.folder,),) = system.sql("SELECT folder FROM fleet_group WHERE id = %s", [self.group])
 
     def ended(self):
@@ -50,7 +50,7 @@ class Caught:
 
     def assert_its_group_is_gone(self):
         until(lambda: self.api.get(f"groups/{self.group}").json()["state"] == "closed", 60)
-        assert processes.wait_gone(self.processes, 10)
+        assert processes.wait_for_exit(self.processes, 10)
         assert not Path(self.folder).exists()
         assert self.api.get("leases?live=true").json()["results"] == []
 
@@ -105,14 +105,14 @@ def test_a_dead_cluster_is_replaced_without_costing_a_group_its_job(system, site
 
 def test_a_new_agent_lets_running_jobs_finish_and_sweeps_the_rest_of_what_a_killed_one_left(system, site):
     job = Caught(system, site, "agent")
-    left = processes.family([ProcessRef.of(system.part("worker").pid)])
+    left = processes.get_process_tree([ProcessRef.of(system.part("worker").pid)])
     system.part("worker").kill()
     until(lambda: system.api.get(f"groups/{job.group}").json()["state"] == "draining", 60)
     assert system.api.post("screenshot", json={"html": "<p>Beside it"}).status_code == 200
     ended = job.ended()
     assert (ended["state"], len(ended["attempts"])) == ("succeeded", 1)
     job.assert_its_group_is_gone()
-    assert processes.wait_gone(left, 60)
+    assert processes.wait_for_exit(left, 60)
 
 
 def test_a_name_belongs_to_one_running_host(system):

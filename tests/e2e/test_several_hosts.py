@@ -8,7 +8,7 @@ import httpx
 import psycopg
 import pytest
 
-from apps.fleet.models import SILENCE
+from apps.fleet.models import HEARTBEAT_TIMEOUT
 from tests.support.aws import KEY, SECRET
 from tests.support.fleet import Fleet
 from tests.support.s3 import BUCKET
@@ -79,7 +79,7 @@ class Undisturbed:
         if not failure:
             ((back,),) = self._fleet.sql("SELECT now()")
             heard = "SELECT bool_and(heartbeat_at > %s) FROM fleet_host"
-            until(lambda: self._fleet.sql(heard, [back + SILENCE * 2 / 3])[0][0], PATIENCE_S)
+            until(lambda: self._fleet.sql(heard, [back + HEARTBEAT_TIMEOUT * 2 / 3])[0][0], PATIENCE_S)
             harm = "SELECT kind, subject, data FROM core_event WHERE id > %s AND kind IN ('host.lost', 'group.closed')"
             assert [it for it in self._fleet.sql(harm, [self._since]) if it[2].get("reason") != "idle"] == []
 

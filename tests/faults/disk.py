@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from apps.fleet.pressure import LOW_DISK
+from apps.fleet.pressure import MIN_FREE_DISK
 
 
 class CannotMount(Exception):
@@ -15,7 +15,7 @@ class CannotMount(Exception):
 
 
 @contextlib.contextmanager
-def small_disk(size=LOW_DISK * 3 // 2):
+def small_disk(size=MIN_FREE_DISK * 3 // 2):
     with tempfile.TemporaryDirectory(prefix="ll-disk-", dir="/tmp") as folder:
         command = ["mount", "-t", "tmpfs", "-o", f"size={size},mode=0711", "tmpfs", folder]
         if (mounted := subprocess.run(command, capture_output=True, text=True)).returncode:

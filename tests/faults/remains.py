@@ -27,8 +27,8 @@ def on_machine(machine, eldest):
     """At rest, all that runs is an open group, or descends from `eldest` and is no driver or browser."""
     running = machine.processes()
     groups = machine.sql("SELECT processes FROM fleet_group WHERE state <> 'closed'")
-    of_groups = set(processes.family(ref for (recorded,) in groups for ref in refs(recorded)))
-    descendants = set(processes.family([ProcessRef.of(eldest.pid)]))
+    of_groups = set(processes.get_process_tree(ref for (recorded,) in groups for ref in refs(recorded)))
+    descendants = set(processes.get_process_tree([ProcessRef.of(eldest.pid)]))
     for ref in running:
         with contextlib.suppress(psutil.Error):
             if not (process := ref.find()):

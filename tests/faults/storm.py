@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from apps.jobs.leases import TERM
+from apps.jobs.leases import DURATION
 from tests.faults import disk, invariants, record, remains, victims
 from tests.faults.producer import POLICY, Producer
 from tests.faults.shop import Shop
@@ -44,7 +44,7 @@ def plan(seed, count, kinds, apart_s=1):
     chance = random.Random(seed)
     chosen = [*chance.sample(kinds, len(kinds)), *chance.choices(kinds, k=count)][:count]
     chance.shuffle(chosen)
-    past_the_term = TERM.total_seconds() + 3
+    past_the_term = DURATION.total_seconds() + 3
     return [
         Fault(
             *kind,
@@ -84,21 +84,21 @@ class Storm:
         """For "web" or a host, when it is to be mended and how."""
         self._opened = set()
 
-    def blow(self, faults):
+    def inject(self, faults):
         for first in range(0, len(faults), _ROUND):
             with self.producer.running(longest_s=_ROUND * 30):
                 try:
                     for fault in faults[first : first + _ROUND]:
-                        self._suffer(fault)
+                        self._inject_and_check(fault)
                     self._wait_for("the last mending", lambda: not self._down)
                 finally:  # or the producer would wait for web
-                    self._mend(everything=True)
+                    self._repair(everything=True)
             self._come_to_rest()
 
     def record(self):
         return record.read(self._fleet.front, self.producer.sent, self._shop.requests)
 
-    def _suffer(self, fault):
+    def _inject_and_check(self, fault):
         where = self._wait_for(f"a victim for {fault}", lambda: self._strike(fault))
         self.done[fault.how, fault.what] += 1
         print(f"{time.strftime('%X')} fault {self.done.total()}: {fault.how} {fault.what}, {where}", flush=True)
@@ -111,11 +111,11 @@ class Storm:
         deadline = time.monotonic() + PATIENCE_S
         while not (value := condition()):
             assert time.monotonic() < deadline, f"waited {PATIENCE_S} s for {what}"
-            self._mend()
+            self._repair()
             time.sleep(0.2)
         return value
 
-    def _mend(self, everything=False):
+    def _repair(self, everything=False):
         for name, (due, mend) in list(self._down.items()):
             if everything or time.monotonic() >= due:
                 del self._down[name]
@@ -181,7 +181,7 @@ class Storm:
     def _come_to_rest(self):
         deadline = time.monotonic() + PATIENCE_S
         while (left := self._left_over()) and time.monotonic() < deadline:
-            self._mend()
+            self._repair()
             time.sleep(1)
         assert not left, "\n".join(map(str, left))
         artifacts = set(self._fleet.sql("SELECT job_id, name, bytes FROM jobs_artifact"))

@@ -102,7 +102,7 @@ def test_a_cluster_whose_agent_dies_before_recording_it_does_not_run_on(system):
     env = system.env | {"DJANGO_SETTINGS_MODULE": "controlplane.settings"}
     with subprocess.Popen([sys.executable, "-c", agent], env=env, cwd=CHECKOUT, stdout=subprocess.PIPE) as dying:
         pid, started = dying.stdout.readline().split()
-    assert processes.wait_gone([ProcessRef(int(pid), float(started))], 30)
+    assert processes.wait_for_exit([ProcessRef(int(pid), float(started))], 30)
 
 
 def test_a_full_disk_stops_admission_until_there_is_room_again(system):
@@ -191,5 +191,5 @@ def test_a_browser_that_stalls_on_its_first_launch_is_rolled_back_and_tried_agai
     first, second = system.sql("SELECT reason, detail, created_at, closed_at FROM fleet_group ORDER BY id")
     assert (first[0], "did not start within" in first[1]) == ("launch_failed", True)
     assert (second[2] - first[3]).total_seconds() >= 0.5
-    assert processes.wait_gone([stalled], 10)
+    assert processes.wait_for_exit([stalled], 10)
     assert_works_and_is_clean(system)

@@ -60,7 +60,7 @@ def _tally(names):
 @pytest.mark.timeout(900)
 def test_one_fault_of_each_kind_breaks_no_invariant():
     with fleet_in_a_storm(SHORT_SEED) as storm:
-        storm.blow(plan(SHORT_SEED, len(storm.kinds), storm.kinds))
+        storm.inject(plan(SHORT_SEED, len(storm.kinds), storm.kinds))
         print(figures(storm))
         record = storm.record()
     assert set(storm.done) == set(storm.kinds)
@@ -77,7 +77,7 @@ def test_random_faults_break_no_invariant_and_repeatable_jobs_succeed(capsys):
     with fleet_in_a_storm(seed) as storm, capsys.disabled():
         print(f"\n{count} faults, seed {seed}")
         try:
-            storm.blow(plan(seed, count, storm.kinds, apart_s=3))
+            storm.inject(plan(seed, count, storm.kinds, apart_s=3))
         finally:
             for name, value in (figures(storm) | {"minutes": f"{(time.monotonic() - began) / 60:.1f}"}).items():
                 print(f"{name:<26}{value}")

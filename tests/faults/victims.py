@@ -26,7 +26,7 @@ def find(system, host, role):
 
 def helpers(browser, kind):
     """The browser's child processes of one `--type`."""
-    family = filter(None, map(ProcessRef.find, processes.family([browser])))
+    family = filter(None, map(ProcessRef.find, processes.get_process_tree([browser])))
     return [it for it in family if f"--type={kind}" in " ".join(it.cmdline())]
 
 

@@ -7,13 +7,13 @@ from django.db import transaction
 from drf_spectacular.generators import SchemaGenerator
 
 from apps.browser.outcome import Capture, ErrorKind, Failure
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core import tokens
 from apps.core.models import Event
 from apps.fleet.models import Breach
 from apps.identities import credentials
 from apps.jobs import ending
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.notifications import backlog, dealing
 from apps.notifications.models import Delivery, Reason
 from apps.rollouts import canaries, promotions
@@ -196,8 +196,8 @@ def roll_out(admin, reports, host):
 
 
 def give_up_deliveries(admin):
-    KINDS["subscriptions"].save(admin, SUBSCRIPTION)
-    dealing.empty_outbox()
+    ENTRY_KINDS["subscriptions"].save(admin, SUBSCRIPTION)
+    dealing.dispatch_events()
     backlog.give_up(Delivery.objects.all(), Reason.TOO_OLD)
     return {"delivery": Delivery.objects.get(job=None).pk, "own_delivery": Delivery.objects.exclude(job=None).get().pk}
 
@@ -212,17 +212,17 @@ def world(admin, host, monkeypatch):
     users |= {name: add_user(name, submits_to=["reports"]) for name in ("author", "colleague", "disabled")}
     users["other_submitter"] = add_user("other_submitter", submits_to=["other"])
     for kind in ("regions", "isolation_policies", "profiles", "provider_groups"):
-        KINDS[kind].save(admin, {"name": "spare"})
-    KINDS["routes"].save(admin, {"name": "spare", "region": "local"})
-    shop = KINDS["identities"].save(admin, {"name": "shop", "class": "reports"})
+        ENTRY_KINDS[kind].save(admin, {"name": "spare"})
+    ENTRY_KINDS["routes"].save(admin, {"name": "spare", "region": "local"})
+    shop = ENTRY_KINDS["identities"].save(admin, {"name": "shop", "class": "reports"})
     credentials.set_secret(admin, shop, "pin", "a value")
     credentials.import_session(admin, shop, b"a.example\tFALSE\t/\tFALSE\t0\ta\t1\n")
 
-    KINDS["recurring_jobs"].save(admin, RECURRING)
+    ENTRY_KINDS["recurring_jobs"].save(admin, RECURRING)
     failed = submit("reports", user=users["author"], webhook=PAGE)
     ending.fail_queued(failed, Failure(ErrorKind.NETWORK, "refused", "Refused."))
     submit("reports", user=users["author"])
-    claimed = claim(add_group(host))
+    claimed = claim_job(add_group(host))
     ids = {
         "done": finish(claimed, captures=[Capture("page.pdf", "application/pdf", b"%PDF")]).pk,
         "queued": submit("reports", user=users["author"]).pk,
@@ -235,7 +235,7 @@ def world(admin, host, monkeypatch):
         "token": tokens.issue(admin, users["author"])[0].pk,
     }
     ids |= give_up_deliveries(admin) | roll_out(admin, reports, host)
-    KINDS["classes"].save(admin, {"name": "spare"})
+    ENTRY_KINDS["classes"].save(admin, {"name": "spare"})
     evidence, running = approved(reports, host), begun(reports, add_host("two"))
     ids |= {
         "measurement": evidence.measurement_id,
@@ -246,7 +246,7 @@ def world(admin, host, monkeypatch):
         "breach": Breach.objects.create(host=running.host, workload_class=reports, action="reduce").pk,
     }
     clients = {name: Api(user) for name, user in users.items()}
-    KINDS["users"].save(admin, {"name": "disabled", "active": False})
+    ENTRY_KINDS["users"].save(admin, {"name": "disabled", "active": False})
     clients["anonymous"] = Api(admin)
     clients["anonymous"].defaults.clear()
     return clients, ids
@@ -276,7 +276,7 @@ def test_each_role_has_exactly_its_access(world):
 
 def test_a_service_account_does_all_that_an_admin_does_but_what_needs_a_person(world, admin):
     _, ids = world
-    client = Api(KINDS["users"].save(admin, {"name": "robot", "service": True, "roles": ["admin"]}))
+    client = Api(ENTRY_KINDS["users"].save(admin, {"name": "robot", "service": True, "roles": ["admin"]}))
     refused = set()
     for operation, body, allowed in TABLE:
         method, path = operation.format(**ids).split()

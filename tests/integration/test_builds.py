@@ -20,7 +20,7 @@ def script(path, body="echo Chromium 150.0.1.2"):
 @pytest.fixture
 def bare(tmp_path, monkeypatch):
     """A machine with no browser, whose PATH is the folder returned."""
-    monkeypatch.setattr(programs, "home", lambda: tmp_path / "programs")
+    monkeypatch.setattr(programs, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setattr(builds, "_MAC_APPS", ())
     monkeypatch.delenv("LOADLINE_BROWSER", raising=False)
     monkeypatch.setenv("PLAYWRIGHT_BROWSERS_PATH", str(tmp_path / "downloads"))
@@ -53,7 +53,7 @@ def test_a_wrong_setting_is_an_error_though_there_is_another_browser(bare, tmp_p
     script(tmp_path / "not-a-browser", "echo hello")
     monkeypatch.setenv("LOADLINE_BROWSER", str(tmp_path / wrong))
     with pytest.raises(builds.BrowserMissing, match=wrong):
-        builds.get_browser()
+        builds.find_or_install_browser()
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def offline(monkeypatch):
 
 def test_with_no_way_to_get_one_a_line_says_what_to_install(bare, offline):
     with pytest.raises(builds.BrowserMissing, match=r"\A.*chromium-headless-shell.*LOADLINE_BROWSER.*\Z"):
-        builds.get_browser()
+        builds.find_or_install_browser()
 
 
 def test_debians_package_is_installed_when_the_download_fails(bare, offline, tmp_path):
@@ -76,7 +76,7 @@ def test_debians_package_is_installed_when_the_download_fails(bare, offline, tmp
     script(bare / "sudo", 'shift; exec "$@"')
     unpack = f"/bin/cp {package} {bare}/chromium-headless-shell"
     script(bare / "apt-get", f'echo "$*" >> {tmp_path}/calls; case "$*" in *install*) {unpack}; esac')
-    assert builds.get_browser() == bare / "chromium-headless-shell"
+    assert builds.find_or_install_browser() == bare / "chromium-headless-shell"
     *_, update, install = (tmp_path / "calls").read_text().splitlines()
     assert update.endswith(" update")
     assert {"fonts-noto-cjk", "fonts-noto-core", "fonts-noto-color-emoji"} < set(install.split())
@@ -84,11 +84,15 @@ def test_debians_package_is_installed_when_the_download_fails(bare, offline, tmp
 
 def test_a_wrapper_runs_in_place_and_is_lost_when_what_it_runs_changes(bare):
     script(bare / "real")
-    build = builds.keep(script(bare / "wrapper", "exec real"))
-    assert (build.path, build.version, builds.kept(build.digest)) == (bare / "wrapper", "150.0.1.2", bare / "wrapper")
+    build = builds.store_build(script(bare / "wrapper", "exec real"))
+    assert (build.path, build.version, builds.find_stored_build(build.digest)) == (
+        bare / "wrapper",
+        "150.0.1.2",
+        bare / "wrapper",
+    )
     script(bare / "real", "echo Chromium 151.0.0.0")
-    assert builds.kept(build.digest) is None
-    assert builds.kept("never seen") is None
+    assert builds.find_stored_build(build.digest) is None
+    assert builds.find_stored_build("never seen") is None
 
 
 def browser_in(folder, name="chrome"):
@@ -102,7 +106,7 @@ def browser_in(folder, name="chrome"):
 
 @pytest.fixture
 def any_file_runs(monkeypatch):
-    monkeypatch.setattr(builds, "_version", lambda path: "150.0.1.2")
+    monkeypatch.setattr(builds, "_read_version", lambda path: "150.0.1.2")
 
 
 def download(tmp_path):
@@ -134,7 +138,7 @@ def wrapper_script(bare):
 def test_a_browser_that_can_be_copied_is_installed_and_preferred(bare, tmp_path, monkeypatch, any_file_runs, install):
     install(bare)
     monkeypatch.setattr(builds, "_download", lambda: download(tmp_path))
-    assert builds.get_browser() == builds.find_browser()
+    assert builds.find_or_install_browser() == builds.find_browser()
     assert builds.find_browser().is_relative_to(tmp_path / "downloads")
 
 
@@ -143,15 +147,15 @@ def test_a_snap_is_refused_with_what_to_install(bare, monkeypatch, any_file_runs
     path = install(bare)
     monkeypatch.setattr(builds, "_download", lambda: None)
     with pytest.raises(builds.BrowserMissing, match=f"{path} starts a snap.*playwright install"):
-        builds.get_browser()
+        builds.find_or_install_browser()
     with pytest.raises(builds.BrowserMissing, match=r"BROWSER_PATH is .* starts a snap.*playwright install"):
-        builds.named(str(path), "BROWSER_PATH")
+        builds.resolve_browser(str(path), "BROWSER_PATH")
 
 
 def test_a_wrapper_is_the_last_resort_and_comes_with_a_warning(bare, monkeypatch, caplog):
     wrapper = wrapper_script(bare)
     monkeypatch.setattr(builds, "_download", lambda: None)
-    assert builds.keep(builds.get_browser()).path == wrapper
+    assert builds.store_build(builds.find_or_install_browser()).path == wrapper
     assert f"{wrapper} is a wrapper script" in caplog.text
 
 
@@ -164,24 +168,24 @@ def mac_app(bare, tmp_path, any_file_runs):
 
 
 def test_a_copy_of_a_macos_bundle_keeps_its_suffix_and_the_digest_that_it_had(mac_app):
-    build = builds.keep(mac_app)
+    build = builds.store_build(mac_app)
     assert build.path.match(f"*.app/{MAC_PROGRAM}")
-    assert builds.kept(build.digest) == build.path
+    assert builds.find_stored_build(build.digest) == build.path
     assert build.digest == "ce2deb75f751ddfcb517e04a85e17898b3bd2804823af2a73f25b7addf9642e2"  # as 0.1.0 gave it
 
 
 def test_a_macos_bundle_that_was_copied_without_its_suffix_gets_one(mac_app):
-    build = builds.keep(mac_app)
-    bundle = programs.copy_around(build.path)
+    build = builds.store_build(mac_app)
+    bundle = programs.find_containing_copy(build.path)
     old = bundle.rename(bundle.with_suffix(""))
-    programs.note(build.digest, json.dumps(str(old / MAC_PROGRAM)))
+    programs.write_note(build.digest, json.dumps(str(old / MAC_PROGRAM)))
     shutil.rmtree(mac_app.parents[2])
-    assert builds.kept(build.digest) == builds.kept(build.digest) == build.path
+    assert builds.find_stored_build(build.digest) == builds.find_stored_build(build.digest) == build.path
     assert (build.path.exists(), old.exists()) == (True, False)
 
 
 def test_a_real_build_is_kept_where_the_browsers_user_can_run_it(chromium_path):
-    build = builds.keep(chromium_path)
-    assert builds.kept(build.digest) == build.path == chromium_path
+    build = builds.store_build(chromium_path)
+    assert builds.find_stored_build(build.digest) == build.path == chromium_path
     user = "nobody" if os.geteuid() == 0 else None
     assert build.version in subprocess.check_output([build.path, "--version"], user=user, cwd="/", text=True)

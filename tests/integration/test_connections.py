@@ -9,7 +9,7 @@ from django import db
 from django.db import connection
 
 from apps.core import connections, listening
-from apps.core.events import Hint
+from apps.core.events import PgNotification
 from controlplane.launcher.datafolder import DataFolder
 from tests.support.relay import Relay
 from tests.support.waiting import until
@@ -29,7 +29,7 @@ def relay(direct, monkeypatch):
         contextlib.closing(Relay(DataFolder.current().sockets / ".s.PGSQL.5432")) as relay,
         monkeypatch.context() as it,
     ):
-        it.setattr(listening, "_PING_S", 1)
+        it.setattr(listening, "_PING_INTERVAL_S", 1)
         it.setitem(connection.settings_dict, "HOST", "127.0.0.1")
         it.setitem(connection.settings_dict, "PORT", relay.port)
         connection.close()
@@ -46,8 +46,8 @@ def ask(query):
 def test_a_statement_gives_up_on_silence_and_a_migration_does_not(relay, monkeypatch):
     ask("SELECT 1")
     with monkeypatch.context() as impatient:
-        impatient.setattr(connections.Connection, "patience_s", 0.2)
-        with connections.unhurried():
+        impatient.setattr(connections.Connection, "query_timeout_s", 0.2)
+        with connections.no_query_timeout():
             ask("SELECT pg_sleep(0.4)")
         relay.forget()
         with pytest.raises(db.OperationalError, match=r"no answer in 0\.2 s"):
@@ -57,23 +57,23 @@ def test_a_statement_gives_up_on_silence_and_a_migration_does_not(relay, monkeyp
 
 
 def test_a_doorbell_finds_out_that_it_is_deaf(relay, direct):
-    with contextlib.closing(listening.Doorbell("bell")) as doorbell:
+    with contextlib.closing(listening.PgListener("bell")) as doorbell:
         assert list(doorbell.wait(0)) == [listening.CONNECTED]
         relay.forget()
         with pytest.raises(psycopg.OperationalError):
             until(lambda: list(doorbell.wait(0.1)))
         assert list(doorbell.wait(0)) == [listening.CONNECTED]
         direct.execute("NOTIFY bell, 'ring twice'")
-        assert Hint("ring", "twice") in doorbell.wait(30)
+        assert PgNotification("ring", "twice") in doorbell.wait(30)
 
 
 def test_a_listener_finds_out_that_it_is_deaf(relay, direct):
     async def listen():
-        async with asyncio.timeout(60), contextlib.aclosing(listening.hints("bell")) as hints:
+        async with asyncio.timeout(60), contextlib.aclosing(listening.listen("bell")) as hints:
             assert await anext(hints) == listening.CONNECTED
             relay.forget()
             assert await anext(hints) == listening.CONNECTED
             direct.execute("NOTIFY bell, 'ring twice'")
-            assert await anext(hints) == Hint("ring", "twice")
+            assert await anext(hints) == PgNotification("ring", "twice")
 
     asyncio.run(listen())

@@ -7,22 +7,22 @@ import pytest
 from django.db import transaction
 
 from apps.core import crowding, events, listening
-from apps.core.listening import CONNECTED, POLL, Doorbell
+from apps.core.listening import CONNECTED, POLL, PgListener
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(crowding, "CONNECTIONS", 2)
-    monkeypatch.setattr(crowding, "EVENTS_PER_S", 0.001)
-    monkeypatch.setattr(crowding, "POLL_S", 0.1)
-    monkeypatch.setattr(listening, "_PING_S", 1)
+    monkeypatch.setattr(crowding, "MIN_CONNECTIONS", 2)
+    monkeypatch.setattr(crowding, "MIN_EVENTS_PER_S", 0.001)
+    monkeypatch.setattr(crowding, "POLL_INTERVAL_S", 0.1)
+    monkeypatch.setattr(listening, "_PING_INTERVAL_S", 1)
 
 
 def log(kind):
     with transaction.atomic():
-        events.log(kind, "one", wake=True)
+        events.record(kind, "one", wake=True)
 
 
 def goes_there_and_back(hear):
@@ -33,19 +33,19 @@ def goes_there_and_back(hear):
     # With no more events the crowd is gone. Hints that the log does not keep show when the listener is back.
     heard = []
     while "host.back" not in heard:
-        events.wake_hosts("host.back", "one")
+        events.notify_hosts("host.back", "one")
         heard.append(hear().kind)
     assert "host.unheard" not in heard
 
 
 def test_a_doorbell_polls_only_while_the_database_is_crowded():
-    with closing(Doorbell(events.WORK_CHANNEL, may_poll=True)) as doorbell:
+    with closing(PgListener(events.WORK_CHANNEL, may_poll=True)) as doorbell:
         goes_there_and_back(lambda: ([listening.CONNECTED, *doorbell.wait(0.1)])[-1])
 
 
 def test_so_does_a_listener_on_a_loop():
     with asyncio.Runner() as runner:
-        hints = listening.hints(events.WORK_CHANNEL, may_poll=True)
+        hints = listening.listen(events.WORK_CHANNEL, may_poll=True)
 
         async def hear():
             return await anext(hints)
@@ -55,15 +55,15 @@ def test_so_does_a_listener_on_a_loop():
 
 @pytest.mark.parametrize(("connections", "logged", "is_crowded"), [(2, 1, True), (1, 1000, False), (1000, 0, False)])
 def test_a_crowd_takes_both_many_connections_and_many_events(connections, logged, is_crowded):
-    gauge = crowding.Gauge()
-    assert not gauge.changes_with([(5, connections)])
-    assert gauge.changes_with([(5 + logged, connections)]) == gauge.is_crowded == is_crowded
+    gauge = crowding.TrafficMonitor()
+    assert not gauge.update([(5, connections)])
+    assert gauge.update([(5 + logged, connections)]) == gauge.is_crowded == is_crowded
 
 
 def test_a_listener_that_stops_at_one_hint_gets_those_that_came_with_it_later():
-    with closing(Doorbell(events.WORK_CHANNEL)) as doorbell:
+    with closing(PgListener(events.WORK_CHANNEL)) as doorbell:
         assert list(doorbell.wait(0)) == [CONNECTED]
         with transaction.atomic():
             for kind in "abc":
-                events.wake_hosts(kind, "")
+                events.notify_hosts(kind, "")
         assert [next(doorbell.wait(5), CONNECTED).kind for _ in "abc"] == ["a", "b", "c"]

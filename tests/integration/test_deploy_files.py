@@ -8,8 +8,8 @@ import pytest
 from django.core.management import load_command_class
 from ruamel.yaml import YAML
 
-from apps.policies.models.classes import LONGEST_JOB_S
-from apps.runner.agent import STOP_JOBS_S
+from apps.policies.models.classes import MAX_JOB_TIMEOUT_S
+from apps.runner.agent import STOP_JOBS_TIMEOUT_S
 from controlplane.management.serving import Server
 from tests.support.deployment import DEPLOY, unit
 from tests.support.records import Api, add_user
@@ -65,7 +65,7 @@ def test_the_gateway_reaches_web_and_its_timeouts_suit_web():
     (backend,) = rule["backendRefs"]
     (port,) = specs["Service", backend["name"]]["ports"]
     assert (port["port"], port["appProtocol"]) == (backend["port"], "kubernetes.io/ws")
-    assert int(rule["timeouts"]["request"].removesuffix("h")) * 3600 > LONGEST_JOB_S
+    assert int(rule["timeouts"]["request"].removesuffix("h")) * 3600 > MAX_JOB_TIMEOUT_S
     idle = specs["BackendTrafficPolicy", "loadline"]["timeout"]["http"]["connectionIdleTimeout"]
     assert int(idle.removesuffix("s")) < Server().config.timeout_keep_alive
 
@@ -90,7 +90,7 @@ def workers():
 def test_a_worker_is_probed_and_has_time_to_drain(arguments, grace_s):
     name, *given = arguments
     options = load_command_class("controlplane", name).create_parser("loadline", name).parse_args(given)
-    assert options.probe and int(grace_s) >= options.drain + STOP_JOBS_S + 15
+    assert options.probe and int(grace_s) >= options.drain + STOP_JOBS_TIMEOUT_S + 15
 
 
 def test_the_seccomp_profile_leaves_the_sandbox_its_calls():

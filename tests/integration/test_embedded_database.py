@@ -10,7 +10,7 @@ import pytest
 from apps.core import processes
 from apps.core.errors import Refusal
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import Postgres
+from controlplane.launcher.postgres import EmbeddedPostgres
 
 
 def connect(folder):
@@ -32,12 +32,12 @@ def folder(tmp_path_factory):
     folder.create()
 
     def visit(number):
-        with Postgres(folder).in_use():
+        with EmbeddedPostgres(folder).in_use():
             return ask(folder, f"SELECT {number}")[0]
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(visit, range(4))) == [0, 1, 2, 3]
-    with Postgres(folder).in_use(), connect(folder) as database:
+    with EmbeddedPostgres(folder).in_use(), connect(folder) as database:
         database.execute("CREATE TABLE kept AS SELECT 'safe' AS word")
     yield folder
     shutil.rmtree(folder.path)
@@ -49,10 +49,10 @@ def test_another_major_version_is_another_format_of_the_data_folder(folder):
 
 
 def test_it_is_durable_private_and_speaks_unicode(folder):
-    with Postgres(folder).in_use():
+    with EmbeddedPostgres(folder).in_use():
         settings = "SELECT current_setting('fsync'), current_setting('listen_addresses'), upper('é')"
         assert ask(folder, settings) == ("on", "", "É")
-        assert Postgres(folder).process().find().uids().real != 0
+        assert EmbeddedPostgres(folder).process().find().uids().real != 0
         for private in (folder.sockets, folder.path, folder.path.parents[1]):
             assert private.stat().st_mode & 0o777 == 0o700
 
@@ -63,10 +63,10 @@ def test_the_folders_format_stands_for_one_major_version_of_postgresql(folder):
 
 
 def test_the_last_user_to_leave_stops_it_whoever_started_it(folder):
-    first = Postgres(folder).in_use()
+    first = EmbeddedPostgres(folder).in_use()
     first.__enter__()
-    everyone = processes.family([Postgres(folder).process()])
-    with Postgres(folder).in_use():
+    everyone = processes.get_process_tree([EmbeddedPostgres(folder).process()])
+    with EmbeddedPostgres(folder).in_use():
         first.__exit__(None, None, None)
         assert ask(folder, "SELECT word FROM kept") == ("safe",)
     assert not any(process.find() for process in everyone)
@@ -79,23 +79,23 @@ def test_a_killed_user_does_not_keep_it_running(folder):
         "with Postgres(DataFolder.current()).in_use(): os.kill(os.getpid(), 9)"
     )
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"LOADLINE_DATA": str(folder.path)})
-    orphan = Postgres(folder).process()
-    with Postgres(folder).in_use():
-        assert Postgres(folder).process() == orphan
+    orphan = EmbeddedPostgres(folder).process()
+    with EmbeddedPostgres(folder).in_use():
+        assert EmbeddedPostgres(folder).process() == orphan
     assert not orphan.find()
 
 
 def kill_the_server_and_reuse_its_id(folder):
-    processes.kill([Postgres(folder).process()])
+    processes.kill([EmbeddedPostgres(folder).process()])
     stale = folder.path / "postgres" / "postmaster.pid"
     stale.write_bytes(b"%d\n" % os.getpid() + stale.read_bytes().partition(b"\n")[2])
 
 
 def kill_the_server_but_not_a_frozen_child(folder):
-    server = Postgres(folder).process()
+    server = EmbeddedPostgres(folder).process()
     server.find().children()[0].suspend()
     server.find().kill()
-    assert processes.wait_gone([server], 30)
+    assert processes.wait_for_exit([server], 30)
 
 
 def lose_the_record(folder):
@@ -110,9 +110,9 @@ def clean_tmp(folder):
     "fault", [kill_the_server_and_reuse_its_id, kill_the_server_but_not_a_frozen_child, lose_the_record, clean_tmp]
 )
 def test_it_recovers_with_its_data(folder, fault):
-    database = Postgres(folder)
+    database = EmbeddedPostgres(folder)
     with database.in_use():
-        old = processes.family([database.process()])
+        old = processes.get_process_tree([database.process()])
         fault(folder)
         database.ensure_running()
         assert ask(folder, "SELECT word FROM kept") == ("safe",)
@@ -121,16 +121,16 @@ def test_it_recovers_with_its_data(folder, fault):
 
 def test_a_copy_of_the_folder_works(folder, tmp_path):
     copy = DataFolder(shutil.copytree(folder.path, tmp_path / "copy"))
-    with Postgres(folder).in_use(), Postgres(copy).in_use():
+    with EmbeddedPostgres(folder).in_use(), EmbeddedPostgres(copy).in_use():
         assert ask(copy, "SELECT word FROM kept") == ("safe",)
-        assert Postgres(copy).process() != Postgres(folder).process()
+        assert EmbeddedPostgres(copy).process() != EmbeddedPostgres(folder).process()
     shutil.rmtree(copy.path)
 
 
 def test_a_socket_folder_that_is_not_ours_is_refused_and_left_alone(folder, tmp_path):
     folder.sockets.symlink_to(tmp_path)
     try:
-        with pytest.raises(Refusal, match="not a private folder"), Postgres(folder).in_use():
+        with pytest.raises(Refusal, match="not a private folder"), EmbeddedPostgres(folder).in_use():
             pass
         assert tmp_path.stat().st_uid == os.geteuid()
     finally:
@@ -141,7 +141,7 @@ def test_a_server_that_cannot_start_says_why(folder):
     settings = folder.path / "postgres" / "postgresql.auto.conf"
     settings.write_text("shared_buffers = plenty\n")
     try:
-        with pytest.raises(Refusal, match=r"did not start: .*contains errors"), Postgres(folder).in_use():
+        with pytest.raises(Refusal, match=r"did not start: .*contains errors"), EmbeddedPostgres(folder).in_use():
             pass
     finally:
         settings.write_text("")
@@ -151,7 +151,7 @@ def test_a_server_that_cannot_start_says_why(folder):
     "setting", ["PGHOSTADDR=127.0.0.1", "PGSERVICE=other", "PGTARGETSESSIONATTRS=standby", "PGOPTIONS=-c search_path=x"]
 )
 def test_settings_for_another_database_do_not_reach_it(folder, monkeypatch, setting):
-    with Postgres(folder).in_use():
+    with EmbeddedPostgres(folder).in_use():
         monkeypatch.setenv("LOADLINE_DATA", str(folder.path))
         monkeypatch.setenv(*setting.split("=", 1))
         assert ask(DataFolder.current(), "SELECT word FROM kept") == ("safe",)

@@ -17,28 +17,28 @@ def start(admin, settings):
 
     def start(holder, setting):
         settings.ENCRYPTION_KEYS = setting.split
-        keys.declare(holder)
+        keys.register(holder)
 
     settings.ONE_MACHINE = False
     settings.ENCRYPTION_KEYS = "old".split
     keys.adopt(admin)
-    resealing.reseal_all(admin)
+    resealing.reencrypt_all(admin)
     for name in ("a", "b"):
         add_host(name)
-    for holder in (keys.WEB, "a", "b"):
+    for holder in (keys.WEB_HOLDER, "a", "b"):
         start(holder, "old")
     return start
 
 
 def test_the_rolling_rotation(start, admin):
     for setting in ("old new", "new old"):
-        for holder in ("a", keys.WEB, "b"):
+        for holder in ("a", keys.WEB_HOLDER, "b"):
             start(holder, setting)
     with pytest.raises(Conflict, match="lacks an encryption key"):
         start("a", "new")
     start("a", "new old")
-    assert resealing.reseal_all(admin).behind == []
-    for holder in (keys.WEB, "a", "b"):
+    assert resealing.reencrypt_all(admin).outdated_hosts == []
+    for holder in (keys.WEB_HOLDER, "a", "b"):
         start(holder, "new")
     with pytest.raises(Conflict, match="lacks an encryption key"):
         start("c", "old")
@@ -49,24 +49,24 @@ def test_nobody_seals_with_a_key_that_a_running_part_lacks(start, admin):
     with pytest.raises(Conflict, match=r"others lack: b, loadline web\."):
         start("a", "new old")
     with pytest.raises(Conflict, match=r"others lack: b, loadline web\."):
-        start(keys.WEB, "new old")
+        start(keys.WEB_HOLDER, "new old")
     with pytest.raises(Conflict, match=r"others lack: b\."):
-        resealing.reseal_all(admin)
+        resealing.reencrypt_all(admin)
     start("b", "old")
 
 
 def test_a_stopped_fleet_rotates_in_one_step(start, admin, settings):
     for host in Host.objects.all():
-        hosts.stop(host)
+        hosts.mark_stopped(host)
     settings.ENCRYPTION_KEYS = "new old".split
-    resealing.reseal_all(admin)
-    start(keys.WEB, "new")
+    resealing.reencrypt_all(admin)
+    start(keys.WEB_HOLDER, "new")
     start("a", "new")
     assert len(Installation.objects.get().keys_in_use) == 1
 
 
 def test_a_key_stays_in_use_while_a_host_seals_with_it(start, monkeypatch):
-    for holder, setting in ((keys.WEB, "old new"), ("a", "old new"), ("b", "old new"), ("a", "new old")):
+    for holder, setting in ((keys.WEB_HOLDER, "old new"), ("a", "old new"), ("b", "old new"), ("a", "new old")):
         start(holder, setting)
     monkeypatch.setenv("LOADLINE_ENCRYPTION_KEYS", "new,old")
     with pytest.raises(Conflict, match=r"still seal with an older key: b\."):

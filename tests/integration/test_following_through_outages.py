@@ -13,7 +13,7 @@ from apps.jobs import controls, following, minding
 from apps.jobs.models import JobState
 from apps.notifications.management.commands import notifications
 from apps.rollouts import comparisons
-from apps.rollouts.management.following import follow
+from apps.rollouts.management.following import wait_for_comparisons
 from tests.integration.capacity.support import default_class
 from tests.integration.notifications.support import allow, send_due, subscribe
 from tests.support import evidence, rollouts
@@ -31,7 +31,7 @@ def after_an_outage(monkeypatch, caplog):
     """
 
     def arrange(end_the_work):
-        steps = iter([partial(records.run, "SELECT pg_terminate_backend(pg_backend_pid())"), end_the_work])
+        steps = iter([partial(records.execute, "SELECT pg_terminate_backend(pg_backend_pid())"), end_the_work])
         monkeypatch.setattr(minding, "end_overdue", lambda: next(steps, lambda: None)())
 
     yield arrange
@@ -40,7 +40,7 @@ def after_an_outage(monkeypatch, caplog):
 
 
 def test_waiting_for_a_job(host, after_an_outage, monkeypatch):
-    monkeypatch.setattr(following, "LOOK_S", 0.05)
+    monkeypatch.setattr(following, "POLL_INTERVAL_S", 0.05)
     job = submit()
     [claim] = claim_all(add_group(host))
     after_an_outage(partial(finish, claim))
@@ -58,11 +58,11 @@ def test_following_a_measurement(host, after_an_outage):
 
 def test_following_a_comparison(host, after_an_outage):
     [comparison] = rollouts.comparing(rollouts.candidate("157.0.1", host), default_class())
-    comparisons.move_on()
+    comparisons.advance_queue()
     comparison.refresh_from_db()
     after_an_outage(partial(rollouts.conclude, comparison))
     told = []
-    follow([comparison], told.append)
+    wait_for_comparisons([comparison], told.append)
     comparison.refresh_from_db()
     assert told[-1].endswith(f": {comparison.state}")
 

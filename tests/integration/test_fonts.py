@@ -10,7 +10,7 @@ from tests.integration.test_builds import script
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """Its PATH is this folder, and it has fonts once a file `fonts` is there."""
-    monkeypatch.setattr(programs, "home", lambda: tmp_path / "programs")
+    monkeypatch.setattr(programs, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setattr(fonts.sys, "platform", "linux")
     (tmp_path / "env").symlink_to(shutil.which("env"))
     script(tmp_path / "sudo", 'shift; exec "$@"')
@@ -21,17 +21,17 @@ def machine(tmp_path, monkeypatch):
 
 def test_what_is_missing_is_installed(machine):
     script(machine / "apt-get", f'case "$*" in *install*) echo "$*" > {machine}/fonts; esac')
-    assert fonts.provide() is None
+    assert fonts.install_missing() is None
     assert (machine / "fonts").read_text().endswith(" fontconfig fonts-noto-cjk\n")
 
 
 def test_a_failed_installation_is_one_line_of_advice_and_is_not_tried_again(machine):
     script(machine / "apt-get", f'echo "$*" >> {machine}/calls; case "$*" in *--version) ;; *) exit 100; esac')
-    advice, calls = fonts.provide(), (machine / "calls").read_text()
+    advice, calls = fonts.install_missing(), (machine / "calls").read_text()
     assert ("for Japanese, so" in advice, advice.endswith("fonts-noto-cjk"), "\n" in advice) == (True, True, False)
-    assert (fonts.provide(), (machine / "calls").read_text()) == (advice, calls)
+    assert (fonts.install_missing(), (machine / "calls").read_text()) == (advice, calls)
 
 
 def test_a_machine_without_apt_or_fontconfig_gets_advice(machine):
     (machine / "fc-list").unlink()
-    assert "fontconfig" in fonts.provide()
+    assert "fontconfig" in fonts.install_missing()

@@ -10,8 +10,8 @@ import pytest
 from apps.browser import dialer
 from apps.browser import gate as gate_module
 from apps.browser.outcome import ErrorKind
-from apps.browser.permit import LAPSED, Permit
-from apps.browser.wire import Wire, readable
+from apps.browser.permit import LEASE_LAPSED, LocalLease
+from apps.browser.wire import GuardedSocket, wait_readable
 from tests.support.gates import (
     CUT,
     Names,
@@ -47,7 +47,7 @@ async def test_a_listed_address_is_reached_and_counted(site):
         assert await fetch(gate, site.address) == (200, b"hello")
     assert (gate.traffic.connected, gate.traffic.failed, gate.traffic.denied) == (1, 0, 0)
     assert gate.traffic.connect_ms > 0
-    assert gate.failure_for(site.url()) is None
+    assert gate.get_failure(site.url()) is None
 
 
 @pytest.mark.parametrize(
@@ -98,8 +98,8 @@ async def test_an_unknown_name_is_named_until_it_resolves(site):
     async with gate_for(site.address, resolve=Names({"late.test": [None, ["127.0.0.1"]]})) as gate:
         assert (await failure_of(gate, address)).code == "name_not_resolved"
         await fetch(gate, address)
-        assert gate.failure_for(f"http://{address}/") is None
-        assert gate.failure_for("about:blank") is None
+        assert gate.get_failure(f"http://{address}/") is None
+        assert gate.get_failure("about:blank") is None
 
 
 async def test_a_look_up_that_never_ends_is_given_up(monkeypatch):
@@ -185,7 +185,7 @@ async def test_a_browser_that_does_not_read_holds_the_site_back():
 @pytest.mark.parametrize("sender", ["browser", "site"])
 async def test_no_byte_passes_after_the_permit_lapses_though_no_timer_has_fired(monkeypatch, sender):
     monkeypatch.setattr(gate_module, "WATCH_INTERVAL_S", 600)
-    permit, accepted, received = Permit(time.monotonic() + 600), asyncio.Future(), asyncio.Future()
+    permit, accepted, received = LocalLease(time.monotonic() + 600), asyncio.Future(), asyncio.Future()
 
     async def serve(reader, writer):
         accepted.set_result(writer)
@@ -199,7 +199,7 @@ async def test_no_byte_passes_after_the_permit_lapses_though_no_timer_has_fired(
         {"browser": writer, "site": await accepted}[sender].write(b"too late")
         lapse(permit)
         assert (await rest_of(reader), await received) == (b"", b"")
-        assert gate.failure_for(f"http://{address}/") == LAPSED
+        assert gate.get_failure(f"http://{address}/") == LEASE_LAPSED
 
 
 async def test_a_write_that_was_waiting_for_room_does_not_resume_once_forbidden():
@@ -211,8 +211,8 @@ async def test_a_write_that_was_waiting_for_room_does_not_resume_once_forbidden(
 
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        writing = asyncio.create_task(Wire(ours, guard).write(bytes(32 << 20)))
-        await readable(theirs)
+        writing = asyncio.create_task(GuardedSocket(ours, guard).write(bytes(32 << 20)))
+        await wait_readable(theirs)
         lapsed.set()
         theirs.recv(32 << 20)
         with pytest.raises(PermissionError):
@@ -222,19 +222,19 @@ async def test_a_write_that_was_waiting_for_room_does_not_resume_once_forbidden(
 
 
 async def test_a_permit_that_lapses_during_a_look_up_makes_no_connection(site):
-    permit = Permit(time.monotonic() + 600)
+    permit = LocalLease(time.monotonic() + 600)
 
     async def resolve(name):
         lapse(permit)
         return ["127.0.0.1"]
 
     async with gate_for(site.address, permit=permit, resolve=resolve) as gate:
-        assert await failure_of(gate, f"a.test:{site.server_port}") == LAPSED
+        assert await failure_of(gate, f"a.test:{site.server_port}") == LEASE_LAPSED
     assert (gate.traffic.connected, site.connections) == (0, 0)
 
 
 async def test_a_lapse_cuts_idle_connections(site):
-    permit = Permit(time.monotonic() + 600)
+    permit = LocalLease(time.monotonic() + 600)
     async with gate_for(site.address, permit=permit) as gate, tunnel(gate, site.address) as (reader, _):
         lapse(permit)
         assert await rest_of(reader) == b""

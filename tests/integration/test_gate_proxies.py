@@ -121,7 +121,7 @@ async def test_something_that_is_not_a_proxy_is_an_error(site, scheme, said):
 
 
 async def test_a_silent_proxy_times_out(site, monkeypatch):
-    monkeypatch.setattr(upstream, "ANSWER_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(upstream, "HANDSHAKE_TIMEOUT_S", 0.05)
     async with (
         tcp_server(lambda reader, writer: reader.read()) as address,
         gate_for(site.address, name="eu", proxy=f"http://{address}") as gate,
@@ -140,7 +140,7 @@ async def test_the_sites_own_errors_reach_the_page(site, proxy, status):
     site.add("/", Reply("from the site", status))
     async with gate_for(site.address, proxy=proxy.url()) as gate:
         assert await fetch(gate, site.address) == (status, b"from the site")
-        assert gate.failure_for(site.url()) is None
+        assert gate.get_failure(site.url()) is None
 
 
 async def test_the_proxys_own_errors_do_not(site, strict_proxy):
@@ -149,7 +149,7 @@ async def test_the_proxys_own_errors_do_not(site, strict_proxy):
         assert_names_the_route(await failure_of(gate, site.address, "/secret"), "proxy_refused")
         assert_names_the_route(await failure_of(gate, "unknown.test:81"), "name_not_resolved")
         await fetch(gate, site.address)
-        assert gate.failure_for(site.url()) is None
+        assert gate.get_failure(site.url()) is None
 
 
 async def test_tls_to_a_port_that_the_proxy_will_not_tunnel_is_refused(site, strict_proxy):
@@ -159,7 +159,7 @@ async def test_tls_to_a_port_that_the_proxy_will_not_tunnel_is_refused(site, str
     ):
         writer.write(b"\x16\x03\x01")
         assert await rest_of(reader) == b""
-        assert_names_the_route(gate.failure_for(f"https://{site.address}/"), "proxy_refused")
+        assert_names_the_route(gate.get_failure(f"https://{site.address}/"), "proxy_refused")
 
 
 async def test_a_request_cannot_name_another_host_than_the_one_checked(site, other_site, strict_proxy):

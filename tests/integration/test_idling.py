@@ -13,12 +13,12 @@ from django.utils import timezone
 
 from apps.browser.order import MB
 from apps.browser.resources import Resources
-from apps.core.compiled import Compiled, Question, affirmed
-from apps.core.events import Hint
-from apps.core.listening import Doorbell
+from apps.core.compiled import Compiled, ExistsQuery, affirmed
+from apps.core.events import PgNotification
+from apps.core.listening import PgListener
 from apps.core.processes import ProcessRef
 from apps.fleet.models import Group, Host, Peak
-from apps.fleet.pressure import Sample
+from apps.fleet.pressure import HostSample
 from apps.incidents import watching
 from apps.incidents.models import Reading, Watch
 from apps.jobs.models import Job
@@ -55,15 +55,17 @@ class Idler:
 @pytest.fixture
 def idler(host, monkeypatch):
     monkeypatch.setattr(Cluster, "begin", lambda _: None)
-    monkeypatch.setattr(Doorbell, "wait", lambda *_: [])
+    monkeypatch.setattr(PgListener, "wait", lambda *_: [])
     monkeypatch.setattr(resting, "LONGEST_S", math.inf)
-    monkeypatch.setattr(providing, "WEIGH_S", math.inf)
+    monkeypatch.setattr(providing, "MEMORY_CHECK_INTERVAL_S", math.inf)
     it = Idler(host)
     monkeypatch.setattr(
-        sampling.Sampler, "sample", lambda *_: Sample(Resources(2, 64_000 * MB, it.available_mb * MB), 10_000 * MB)
+        sampling.HostSampler,
+        "sample",
+        lambda *_: HostSample(Resources(2, 64_000 * MB, it.available_mb * MB), 10_000 * MB),
     )
     yield it
-    for cluster in it.agent._provider.clusters:
+    for cluster in it.agent._scaler.clusters:
         cluster.kill()
 
 
@@ -77,7 +79,7 @@ def test_an_idle_tick_is_four_statements_and_a_full_one_ten(idler):
 
 def waits_in_a_tick(idler, monkeypatch, meanwhile=list):
     waits = []
-    monkeypatch.setattr(Doorbell, "wait", lambda *_: waits.append(None) or meanwhile() or [])
+    monkeypatch.setattr(PgListener, "wait", lambda *_: waits.append(None) or meanwhile() or [])
     idler.tick()
     return len(waits)
 
@@ -90,7 +92,7 @@ def test_the_agent_dozes_only_while_the_fleet_has_no_job(idler, monkeypatch):
 
 def test_a_hint_or_a_shortage_ends_a_doze(idler, monkeypatch):
     idler.tick()
-    assert waits_in_a_tick(idler, monkeypatch, lambda: [Hint("job.queued", "any")]) == 1
+    assert waits_in_a_tick(idler, monkeypatch, lambda: [PgNotification("job.queued", "any")]) == 1
     assert waits_in_a_tick(idler, monkeypatch, lambda: setattr(idler, "available_mb", 100)) == 1
 
 
@@ -133,25 +135,25 @@ def test_a_resting_host_expires_a_job(idler):
 
 
 def test_chores_with_nothing_to_do_share_one_statement(host):
-    dealing.empty_outbox()
+    dealing.dispatch_events()
     Watch.objects.update(read_at=Now() + timedelta(days=1))
-    timetable = chores._PUNCTUAL | chores._SLOW | upkeep.PUNCTUAL | upkeep.SLOW
+    timetable = chores._TIME_CRITICAL | chores._HOUSEKEEPING | upkeep.TIME_CRITICAL | upkeep.HOUSEKEEPING
     asking = {chore: it for chore, it in timetable.items() if it.only_if}
-    assert statements(lambda: chores.with_work(asking)) == statements(upkeep.mind) == 1
-    assert chores.with_work(asking) == []
+    assert statements(lambda: chores.select_runnable(asking)) == statements(upkeep.run_web_tasks) == 1
+    assert chores.select_runnable(asking) == []
 
 
 def test_one_host_takes_each_turn_of_a_shared_chore(db):
-    timetable = {upkeep.mind: Every(3600, by_one_host=True)}
-    assert [chores.with_work(timetable) for _ in range(2)] == [[upkeep.mind], []]
+    timetable = {upkeep.run_web_tasks: Every(3600, by_one_host=True)}
+    assert [chores.select_runnable(timetable) for _ in range(2)] == [[upkeep.run_web_tasks], []]
     Turn.objects.update(due_at=Now())
-    assert chores.with_work(timetable) == [upkeep.mind]
+    assert chores.select_runnable(timetable) == [upkeep.run_web_tasks]
 
 
 def test_an_idle_turn_of_the_watch_does_not_grow_with_the_fleet(host):
     def turn():
         Watch.objects.update(read_at=Now() - timedelta(seconds=5), summed_up_at=Now())
-        return statements(watching.watch)
+        return statements(watching.run_cycle_if_due)
 
     turn()
     alone = turn()
@@ -165,14 +167,14 @@ def test_an_idle_turn_of_the_watch_does_not_grow_with_the_fleet(host):
 def test_ends_of_jobs_that_nobody_is_to_hear_of_take_three_statements(host):
     submit()
     finish(*claim_all(add_group(host)))
-    assert statements(dealing.empty_outbox) == 3
+    assert statements(dealing.dispatch_events) == 3
 
 
 @pytest.mark.django_db(transaction=True)
 def test_a_compiled_queryset_reads_anew_on_any_thread_and_keeps_its_values(host):
     note = "100% o'clock %s"
     rows = Host.objects.filter(note=note).select_related("region")
-    compiled, question, other = Compiled(rows), Question(rows), Question(Host.objects.filter(name="none"))
+    compiled, question, other = Compiled(rows), ExistsQuery(rows), ExistsQuery(Host.objects.filter(name="none"))
     assert (compiled(), affirmed([other, question])) == ([], set())
     Host.objects.update(note=note)
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from playwright.async_api import Error, async_playwright
 
-from apps.identities.importers import read_session
+from apps.identities.importers import parse_session
 from tests.support.gates import gate_for
 from tests.support.sessions import FORMATS, PLAIN, UNUSABLE
 
@@ -20,7 +20,7 @@ async def browser(chromium_path):
 async def test_a_site_gets_the_same_cookies_from_every_format(browser, site, saved):
     site.add("/", "")
     site.add("/account", "")
-    state = read_session(saved().encode()).state
+    state = parse_session(saved().encode()).state
     async with (
         gate_for(site.address) as gate,
         await browser.new_context(storage_state=state, proxy={"server": gate.proxy_url}) as context,
@@ -63,7 +63,7 @@ async def test_chromium_holds_every_cookie_that_is_kept(browser):
         {"sameSite": "no_restriction", "secure": True, "partitionKey": {"topLevelSite": "https://example.org"}},
         *({"name": f"c{number}", "domain": "full.test"} for number in range(180)),
     ]
-    session = read_session(json.dumps([PLAIN | change for change in changes]).encode())
+    session = parse_session(json.dumps([PLAIN | change for change in changes]).encode())
     async with await browser.new_context(storage_state=session.state) as context:
         held = await context.cookies()
     assert (session.dropped, len(held)) == ([], len(changes))

@@ -12,14 +12,14 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 def test_a_lapsed_loan_is_removed_by_the_next_and_no_other_token_is(admin):
     own, _ = tokens.issue(admin, admin, days=1)
-    tokens.lend(admin)
+    tokens.issue_temporary(admin)
     Token.objects.update(expires_at=Now())
-    assert {own, tokens.lend(admin)[0], tokens.lend(admin)[0]} == set(Token.objects.all())
+    assert {own, tokens.issue_temporary(admin)[0], tokens.issue_temporary(admin)[0]} == set(Token.objects.all())
 
 
 def test_a_loan_works_after_a_long_sleep_but_not_once_revoked_or_closed(admin, monkeypatch):
     monkeypatch.setattr(local, "_RENEW_S", -1)
-    with closing(local.Loan(admin)) as loan:
+    with closing(local.TemporaryToken(admin)) as loan:
         Token.objects.update(expires_at=Now())
         assert tokens.authenticate(loan.secret())
         Token.objects.all().delete()

@@ -46,11 +46,11 @@ def test_session_settings_and_prepared_statements_work_on_a_reused_server_connec
     through_pgbouncer("options=-c%20work_mem%3D9MB", default_pool_size=1)
     backends = set()
     for _ in range(3):
-        assert {records.fetch(SETTINGS, [])[0] for _ in range(7)} == {("10s", "9MB")}
-        assert records.value("SELECT count(*) FROM pg_prepared_statements") == 1
-        assert records.value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == 0
-        records.run("SELECT pg_advisory_lock(1)")
-        backends.add(records.value("SELECT pg_backend_pid()"))
+        assert {records.fetch_all(SETTINGS, [])[0] for _ in range(7)} == {("10s", "9MB")}
+        assert records.fetch_value("SELECT count(*) FROM pg_prepared_statements") == 1
+        assert records.fetch_value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == 0
+        records.execute("SELECT pg_advisory_lock(1)")
+        backends.add(records.fetch_value("SELECT pg_backend_pid()"))
         connection.close()
     assert len(backends) == 1
 
@@ -69,7 +69,7 @@ def test_pgoptions_apply_to_an_async_connection(through_pgbouncer, monkeypatch):
 def test_a_setting_that_postgresql_refuses_is_named(through_pgbouncer):
     through_pgbouncer("options=-c%20work_men%3D9MB")
     with pytest.raises(db.OperationalError, match=r"`options` or PGOPTIONS was refused.*work_men"):
-        records.run("SELECT 1")
+        records.execute("SELECT 1")
 
 
 def test_a_full_pool_is_reported_with_the_fix(through_pgbouncer):
@@ -77,14 +77,14 @@ def test_a_full_pool_is_reported_with_the_fix(through_pgbouncer):
     with psycopg.connect(**connection.get_connection_params() | {"options": ""}) as occupant:
         occupant.execute("SELECT 1")
         with pytest.raises(db.OperationalError, match="raise its default_pool_size"):
-            records.run("SELECT 1")
+            records.execute("SELECT 1")
 
 
 def test_a_direct_connection_and_session_mode_are_accepted(through_pgbouncer):
     assert pooling.require_session_mode() is None
     through_pgbouncer()
     assert pooling.require_session_mode() is None
-    assert records.value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == 0
+    assert records.fetch_value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == 0
 
 
 @pytest.mark.parametrize("mode", ["transaction", "statement"])

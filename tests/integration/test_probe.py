@@ -9,7 +9,7 @@ import pytest
 from django import db
 
 from apps.fleet import hosts, readiness
-from apps.runner.probe import MAX_CONNECTIONS, STUCK_S, Probe
+from apps.runner.probe import MAX_CONNECTIONS, STUCK_AFTER_S, HealthServer
 from tests.support.web import readable, send_slowly
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 @pytest.fixture
 def probe(host):
-    with Probe(socket.create_server(("127.0.0.1", 0)), host.name).serving() as running:
+    with HealthServer(socket.create_server(("127.0.0.1", 0)), host.name).serving() as running:
         yield running
 
 
@@ -28,9 +28,9 @@ def answers(probe):
 
 def test_a_worker_is_ready_from_its_own_joining_until_it_stops(probe, host):
     assert answers(probe) == [200, 503]
-    probe.turned_at = time.monotonic
+    probe.last_tick_at = time.monotonic
     assert answers(probe) == [200, 200]
-    hosts.begin_stopping(host)
+    hosts.mark_stopping(host)
     assert answers(probe) == [200, 503]
 
 
@@ -38,10 +38,10 @@ def test_a_stuck_agent_asks_for_a_restart_and_an_outage_of_the_database_does_not
     def away(name):
         raise db.OperationalError
 
-    monkeypatch.setattr(readiness, "obstacle_of", away)
-    probe.turned_at = time.monotonic
+    monkeypatch.setattr(readiness, "get_host_problem", away)
+    probe.last_tick_at = time.monotonic
     assert answers(probe) == [200, 503]
-    probe.turned_at = lambda: time.monotonic() - STUCK_S - 1
+    probe.last_tick_at = lambda: time.monotonic() - STUCK_AFTER_S - 1
     assert answers(probe)[0] == 503
 
 

@@ -10,7 +10,7 @@ from django.db import connection
 
 from apps.core import connections, listening, records
 from apps.core.connections import Connection, ReadOnlyServer
-from apps.core.events import Hint
+from apps.core.events import PgNotification
 from controlplane.launcher.datafolder import DataFolder
 from tests.support.pgbouncer import pgbouncer
 from tests.support.standby import promote, run_sql, standby
@@ -35,7 +35,7 @@ def point_at(server, monkeypatch):
             patch.setitem(connection.settings_dict, "HOST", str(host))
             patch.setitem(connection.settings_dict, "PORT", port)
 
-        patch.setattr(listening, "_PING_S", 1)
+        patch.setattr(listening, "_PING_INTERVAL_S", 1)
         yield point
         connection.close()
     connection.ensure_connection()  # this process then forgets that it met a read-only server
@@ -48,30 +48,30 @@ def refuse_writes(database):
 
 
 def socket_folder():
-    return records.value("SHOW unix_socket_directories")
+    return records.fetch_value("SHOW unix_socket_directories")
 
 
 def test_a_standby_is_an_unavailable_database_until_it_is_promoted(server, point_at):
     point_at(server.sockets)
     with pytest.raises(db.OperationalError, match="read-only") as raised:
-        records.run("SELECT 1")
+        records.execute("SELECT 1")
     assert "standby" in connections.unavailable_reason(raised.value)
     assert connections.found_read_only_server()
     promote(server)
-    assert records.value("SELECT pg_is_in_recovery()") is False
+    assert records.fetch_value("SELECT pg_is_in_recovery()") is False
     assert not connections.found_read_only_server()
 
 
 def test_a_listener_logs_a_standby_once_and_listens_after_its_promotion(server, point_at, caplog):
     async def listen():
-        async with asyncio.timeout(60), contextlib.aclosing(listening.hints("bell")) as hints:
+        async with asyncio.timeout(60), contextlib.aclosing(listening.listen("bell")) as hints:
             first = asyncio.ensure_future(anext(hints))
             await asyncio.to_thread(until, lambda: caplog.records or first.done())
             assert not first.done()
             await asyncio.to_thread(promote, server)
             assert await first == listening.CONNECTED
             run_sql(server, "NOTIFY bell, 'ring twice'")
-            assert await anext(hints) == Hint("ring", "twice")
+            assert await anext(hints) == PgNotification("ring", "twice")
 
     point_at(server.sockets)
     asyncio.run(listen())
@@ -82,14 +82,14 @@ def test_a_listener_logs_a_standby_once_and_listens_after_its_promotion(server, 
 
 def test_listeners_reconnect_after_an_error_that_is_not_an_outage(monkeypatch, caplog):
     async def listen():
-        async with asyncio.timeout(60), contextlib.aclosing(listening.hints("bell", may_poll=True)) as hints:
+        async with asyncio.timeout(60), contextlib.aclosing(listening.listen("bell", may_poll=True)) as hints:
             assert [await anext(hints), await anext(hints)] == [listening.CONNECTED] * 2
 
-    monkeypatch.setattr(listening.crowding, "READING", "SELECT 1 / 0")
+    monkeypatch.setattr(listening.crowding, "TRAFFIC_QUERY", "SELECT 1 / 0")
     asyncio.run(listen())
     [logged_once] = caplog.messages
     assert "division by zero" in logged_once
-    with contextlib.closing(listening.Doorbell("bell", may_poll=True)) as doorbell:
+    with contextlib.closing(listening.PgListener("bell", may_poll=True)) as doorbell:
         with pytest.raises(psycopg.OperationalError, match="SQLSTATE 22012"):
             list(doorbell.wait(0))
         assert next(doorbell.wait(0)) == listening.CONNECTED
@@ -102,7 +102,7 @@ def test_of_several_hosts_the_writable_one_is_used(server, point_at):
         socket_folder()
     point_at(f"{server.path},{server.sockets},{primary}")  # nothing listens at the first
     assert socket_folder() == str(primary)
-    with contextlib.closing(listening.Doorbell("bell")) as doorbell:
+    with contextlib.closing(listening.PgListener("bell")) as doorbell:
         assert list(doorbell.wait(0)) == [listening.CONNECTED]
 
 
@@ -112,7 +112,7 @@ def test_open_connections_leave_a_primary_that_turns_read_only(server, point_at)
     point_at(f"{server.sockets},{new_primary}")
     with (
         Connection.connect(**connection.get_connection_params(), autocommit=True) as writer,
-        contextlib.closing(listening.Doorbell("bell")) as doorbell,
+        contextlib.closing(listening.PgListener("bell")) as doorbell,
     ):
         assert list(doorbell.wait(0)) == [listening.CONNECTED]
         assert socket_folder() == str(server.sockets)
@@ -134,8 +134,8 @@ def test_a_promotion_is_noticed_through_pgbouncer(server, point_at):
     with pgbouncer(server) as port:
         point_at("127.0.0.1", port)
         with pytest.raises(db.OperationalError, match="read-only"):
-            records.run("SELECT 1")
+            records.execute("SELECT 1")
         others = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
         until(lambda: not run_sql(server, others))  # PgBouncer keeps no connection to the standby
         promote(server)
-        assert records.value("SELECT pg_is_in_recovery()") is False
+        assert records.fetch_value("SELECT pg_is_in_recovery()") is False

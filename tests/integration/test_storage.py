@@ -14,8 +14,8 @@ from django.core.management import call_command
 
 from apps.core import marker
 from apps.core.errors import Conflict
-from apps.core.patience import NotSetUp
-from apps.core.storage import StorageAway
+from apps.core.patience import DatabaseNotSetUp
+from apps.core.storage import StorageUnavailable
 from controlplane.launcher import storage_url
 from tests.support.aws import KEY, SECRET
 from tests.support.s3 import BUCKET, S3
@@ -32,7 +32,7 @@ def s3():
 @pytest.fixture
 def use(settings):
     def use(url, memo=None):
-        settings.STORAGES = settings.STORAGES | {"default": storage_url.entry(url)}
+        settings.STORAGES = settings.STORAGES | {"default": storage_url.parse(url)}
         settings.STORAGE_MEMO = memo
 
     return use
@@ -64,7 +64,7 @@ def test_an_object_is_private_and_is_replaced_under_its_own_name(s3, prefix):
 
 def test_a_missing_bucket_is_not_a_missing_object(s3, use):
     use(s3.url("absent"))
-    with pytest.raises(StorageAway, match="NoSuchBucket"):
+    with pytest.raises(StorageUnavailable, match="NoSuchBucket"):
         read("a")
 
 
@@ -79,7 +79,7 @@ def test_a_large_object_is_read_in_bounded_memory_and_a_cut_is_an_error(s3, pref
         tracemalloc.stop()
     with default_storage.open("large") as file:
         s3.relay.refuse()
-        with pytest.raises(StorageAway):
+        with pytest.raises(StorageUnavailable):
             file.read()
 
 
@@ -87,7 +87,7 @@ def test_a_large_object_is_read_in_bounded_memory_and_a_cut_is_an_error(s3, pref
 def test_an_absent_server_is_an_error_that_names_no_credential_or_address(s3, prefix, fault):
     default_storage.save("a", ContentFile(b"kept"))
     getattr(s3.relay, fault)()
-    with pytest.raises(StorageAway) as away:
+    with pytest.raises(StorageUnavailable) as away:
         read("a")
     told = "".join(traceback.format_exception(away.value))
     assert not [it for it in (KEY, SECRET, "127.0.0.1") if it in told]
@@ -116,42 +116,42 @@ def test_threads_and_forked_children_each_get_their_own_answers(prefix):
 @pytest.mark.usefixtures("admin")
 class TestMarker:
     def test_only_web_marks_the_storage(self, prefix):
-        with pytest.raises(NotSetUp):
-            marker.require(may_be_first=False)
+        with pytest.raises(DatabaseNotSetUp):
+            marker.verify(may_be_first=False)
         assert not default_storage.exists(marker.NAME)
-        marker.require(may_be_first=True)
-        marker.require(may_be_first=False)
+        marker.verify(may_be_first=True)
+        marker.verify(may_be_first=False)
 
     def test_a_copy_passes_and_an_empty_place_does_not(self, s3, prefix, use, tmp_path):
-        marker.require(may_be_first=True)
+        marker.verify(may_be_first=True)
         mark = read(marker.NAME)
         use(tmp_path.as_uri())
         with pytest.raises(Conflict, match=r"another storage.*is missing.*adopt storage"):
-            marker.require(may_be_first=True)
+            marker.verify(may_be_first=True)
         (tmp_path / marker.NAME).write_bytes(mark)
-        marker.require(may_be_first=False)
+        marker.verify(may_be_first=False)
 
     def test_another_systems_storage_is_not_taken_over(self, prefix):
         default_storage.save(marker.NAME, ContentFile(b"theirs"))
         with pytest.raises(Conflict, match="another system"):
-            marker.require(may_be_first=True)
+            marker.verify(may_be_first=True)
         assert read(marker.NAME) == b"theirs"
 
     def test_a_data_folder_may_be_emptied_but_another_machines_is_refused(self, use, tmp_path):
         use((tmp_path / "artifacts").as_uri(), memo=tmp_path / "memo")
-        marker.require(may_be_first=True)
+        marker.verify(may_be_first=True)
         shutil.rmtree(tmp_path / "artifacts")
-        marker.require(may_be_first=False)
+        marker.verify(may_be_first=False)
         assert default_storage.exists(marker.NAME)
         use((tmp_path / "elsewhere").as_uri(), memo=tmp_path / "other-memo")
         with pytest.raises(Conflict, match="LOADLINE_STORAGE_URL is not set"):
-            marker.require(may_be_first=True)
+            marker.verify(may_be_first=True)
 
     def test_adopting_a_storage_refuses_the_old_one(self, s3, prefix, use, tmp_path):
-        marker.require(may_be_first=True)
+        marker.verify(may_be_first=True)
         use(tmp_path.as_uri())
         call_command("adopt", "storage")
-        marker.require(may_be_first=False)
+        marker.verify(may_be_first=False)
         use(s3.url(f"{BUCKET}/{prefix}"))
         with pytest.raises(Conflict, match="an earlier one"):
-            marker.require(may_be_first=True)
+            marker.verify(may_be_first=True)

@@ -11,16 +11,16 @@ from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import builds
 from apps.browser.chromium import Chromium
-from apps.browser.contexts import Fresh
+from apps.browser.contexts import JobContext
 from apps.fleet import groups
 from apps.fleet.models import Group
 from apps.jobs import artifacts, finishing, leases
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.finishing import finish
 from apps.jobs.models import Job, Lease
 from apps.policies.models import Route, WorkloadClass
 from apps.runner import group as group_task
-from apps.runner.census import Census
+from apps.runner.census import ContextLeakDetector
 from tests.support.records import ask_for_group, submit
 from tests.support.waiting import until
 
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 def running(host, chromium_path, monkeypatch, site):
     """A live group. Gives its row, its Chromium, and a function that runs a coroutine on the worker's loop."""
     Route.objects.update(allow_private=[site.address])
-    monkeypatch.setattr(builds, "kept", lambda digest: chromium_path)
+    monkeypatch.setattr(builds, "find_stored_build", lambda digest: chromium_path)
     monkeypatch.setattr(group_task, "HEARTBEAT_S", 0.2)
     launched, launch = [], Chromium.launch
 
@@ -71,13 +71,13 @@ def test_a_context_without_a_lease_is_found_and_goes_with_its_browser(running, s
 
 def test_a_context_made_ahead_is_no_stray_and_goes_when_memory_is_tight(running, monkeypatch):
     _, chromium, _ = running
-    counts, has_stray = [], Census.has_stray
-    monkeypatch.setattr(Census, "has_stray", lambda *args: counts.append(len(args[1])) or has_stray(*args))
+    counts, has_stray = [], ContextLeakDetector.has_leak
+    monkeypatch.setattr(ContextLeakDetector, "has_leak", lambda *args: counts.append(len(args[1])) or has_stray(*args))
     submit(html="<p>")
     until(lambda: Job.objects.get().state == "succeeded" and not leases.holding_slots().exists(), 60)
     counts.clear()
     until(lambda: counts[-3:] == [1, 1, 1])
-    monkeypatch.setattr(group_task, "_margins_left", lambda: 1.5)
+    monkeypatch.setattr(group_task, "_get_headroom", lambda: 1.5)
     until(lambda: counts[-1] == 0)
     submit(html="<p>")
     until(lambda: Job.objects.filter(state="succeeded").count() == 2, 60)
@@ -87,18 +87,18 @@ def test_a_context_made_ahead_is_no_stray_and_goes_when_memory_is_tight(running,
 
 
 def test_a_job_that_fails_as_it_closes_leaves_no_file(running, monkeypatch):
-    written, store, close = [], artifacts.store, Fresh.close
+    written, store, close = [], artifacts.save_files, JobContext.close
 
     async def failing(*args):
         await close(*args)
         raise RuntimeError("as it closed")
 
-    monkeypatch.setattr(artifacts, "store", lambda *args: written.extend(store(*args)) or written)
-    monkeypatch.setattr(Fresh, "close", failing)
+    monkeypatch.setattr(artifacts, "save_files", lambda *args: written.extend(store(*args)) or written)
+    monkeypatch.setattr(JobContext, "close", failing)
     WorkloadClass.objects.update(attempts=1)
     submit(html="<p>", output="screenshot")
     until(lambda: Job.objects.get().state == "failed", 60)
-    artifacts.remove_strays()
+    artifacts.delete_stray_files()
     assert ([default_storage.exists(it.key) for it in written], Job.objects.get().artifacts.count()) == ([False], 0)
 
 
@@ -106,22 +106,22 @@ def test_a_lease_without_a_context_lapses_and_its_slot_returns(running, monkeypa
     answers = []
 
     def losing_the_first_answer(group, **options):
-        claimed = claim(group, **options)
+        claimed = claim_job(group, **options)
         if claimed and not answers:
             return answers.append(claimed)
         return claimed
 
-    monkeypatch.setattr("apps.jobs.claiming.claim", losing_the_first_answer)
+    monkeypatch.setattr("apps.jobs.claiming.claim_job", losing_the_first_answer)
     job = submit(html="<p>")
     until(lambda: Lease.objects.update(expires_at=job.created_at))
-    finishing.fence_lapsed()
+    finishing.fence_expired_leases()
     until(lambda: Job.objects.get().state == "succeeded" and not leases.holding_slots().exists(), 60)
     assert (Job.objects.get().attempt_count, Group.objects.get().state) == (2, "active")
 
 
 def test_a_context_that_will_not_close_costs_its_browser_and_neighbours_get_a_bounded_grace(running, site, monkeypatch):
     _, chromium, _ = running
-    monkeypatch.setattr(group_task, "NEIGHBOURS_GRACE_S", 3)
+    monkeypatch.setattr(group_task, "REPLACEMENT_GRACE_S", 3)
     monkeypatch.setattr("apps.browser.run.CLOSE_S", 2)
     (stuck_url, release), (slow_url, _) = held(site, "/stuck"), held(site, "/slow")
     stuck = submit(url=stuck_url, timeout_s=100)
@@ -153,7 +153,7 @@ def test_a_browser_that_has_failed_a_job_takes_no_other_while_that_is_being_repo
             raise OperationalError
 
     WorkloadClass.objects.update(retry_backoff_s=0)
-    monkeypatch.setattr("apps.runner.attempt.RETRY_S", 2 * group_task.LOOK_S)
+    monkeypatch.setattr("apps.runner.attempt.RETRY_DELAY_S", 2 * group_task.POLL_INTERVAL_S)
     chromium.browser.new_context = refusing
     monkeypatch.setattr(finishing, "finish", losing_the_answer)
     job = submit(html="<p>")

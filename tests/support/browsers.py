@@ -31,11 +31,11 @@ def install_builds():
 def kept_build(build):
     """Return the path of a copy of the build. Outside Debian, skip the test if the machine has no such build."""
     if is_debian():
-        return builds.keep(debian_program(BUILDS[build], BUILDS[build])).path
+        return builds.store_build(debian_program(BUILDS[build], BUILDS[build])).path
     for path in filter(None, [builds.find_browser(), *map(shutil.which, ("chromium", "google-chrome"))]):
         with suppress(builds.BrowserMissing):
             if ("headless" in Path(path).name) == (build == "shell"):
-                return builds.keep(builds.named(str(path), build)).path
+                return builds.store_build(builds.resolve_browser(str(path), build)).path
     pytest.skip(f"This machine has no {build} build of Chromium.")
 
 

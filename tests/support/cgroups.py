@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from apps.browser.resources import cgroup_folders, text_of
+from apps.browser.resources import get_cgroup_folders, read_text_or_empty
 from tests.support.waiting import until
 
 _PIDS_LIMITS = {"pids.current": "pids.max"}
@@ -31,12 +31,14 @@ class Cgroup:
 
     @property
     def pids_current(self):
-        return int(text_of(self._folder / "pids.current"))
+        return int(read_text_or_empty(self._folder / "pids.current"))
 
     @property
     def killed(self):
         """Processes that the kernel has killed for memory."""
-        events = text_of(self._folder / "memory.events") or text_of(self._folder / "memory.oom_control")
+        events = read_text_or_empty(self._folder / "memory.events") or read_text_or_empty(
+            self._folder / "memory.oom_control"
+        )
         return int(re.search(r"^oom_kill (\d+)", events, re.MULTILINE)[1])
 
 
@@ -70,12 +72,12 @@ def _child_cgroup(controller, limit_files, limit):
         yield Cgroup(folder)
     finally:
         if folder.exists():
-            until(lambda: not text_of(folder / "cgroup.procs"))
+            until(lambda: not read_text_or_empty(folder / "cgroup.procs"))
             folder.rmdir()
 
 
 def _own_cgroups(controller, limit_files):
-    for folder in cgroup_folders(Path("/")):
+    for folder in get_cgroup_folders(Path("/")):
         yield from ((folder, limit) for usage, limit in limit_files.items() if (folder / usage).exists())
         if controller == folder.name == "pids":  # the root of a v1 hierarchy has none of the controller's files
             yield folder, "pids.max"

@@ -15,7 +15,7 @@ from django.db import connection, connections, transaction
 from django.test import TransactionTestCase
 
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import Postgres
+from controlplane.launcher.postgres import EmbeddedPostgres
 from tests.support import template
 from tests.support.aws import AWS_ENV
 
@@ -32,7 +32,7 @@ def pytest_load_initial_conftests(early_config):
     os.environ.update(LOADLINE_DATA=str(folder), LOADLINE_SECRET_KEY=secrets.token_urlsafe(48))
     if "PYTEST_XDIST_WORKER" not in os.environ:
         (folder / "template").mkdir()
-        os.environ[template.PLACE] = str(folder / "template")
+        os.environ[template.FOLDER_VARIABLE] = str(folder / "template")
     # boto3 must never reach the developer's own cloud, nor look for one.
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
@@ -47,7 +47,7 @@ def django_db_setup(django_test_environment, django_db_blocker):
     folder.create()
     template.copy_to(folder)
     del connection.settings_dict["OPTIONS"]["options"]  # a test's own transaction idles while its browser works
-    with Postgres(folder).in_use(), pytest.MonkeyPatch.context() as patch:
+    with EmbeddedPostgres(folder).in_use(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(TransactionTestCase, "_fixture_teardown", _delete_rows)
         with django_db_blocker.unblock(), connection.cursor() as cursor:
             # Nothing here outlives a crash. The systems that tests kill have servers of their own, which do sync.

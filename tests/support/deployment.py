@@ -26,7 +26,7 @@ def replaced(text, ours):
     return text
 
 
-def from_the_page(beginning):
+def documented_commands(beginning):
     """The one block of commands that begins so."""
     blocks = re.findall(r"^```\w+\n(.*?)^```", (CHECKOUT / "docs/deployment.md").read_text(), re.DOTALL | re.MULTILINE)
     (block,) = (it for it in blocks if it.startswith(beginning))

@@ -18,8 +18,8 @@ from apps.capacity.evidence import (
     Step,
     Usage,
 )
-from apps.capacity.search import Bounds
-from apps.fleet.limits import MOST_PER_GROUP
+from apps.capacity.search import SearchBounds
+from apps.fleet.limits import MAX_PER_GROUP
 from apps.policies import access
 from tests.support.records import PAGE
 
@@ -42,7 +42,7 @@ def distribution(mean_ms):
 
 def step(at, jobs_per_s, *, per_group=None, memory_bytes=64_000 * MB, cpu=0.5, **fields):
     """With every slot busy. At 0 jobs a second, no job completed."""
-    per_group = per_group or math.ceil(at / math.ceil(at / MOST_PER_GROUP))
+    per_group = per_group or math.ceil(at / math.ceil(at / MAX_PER_GROUP))
     groups = math.ceil(at / per_group)
     rest, working = groups * 220 * MB, at * 60 * MB
     free = int(memory_bytes * 0.8)
@@ -79,7 +79,7 @@ def step(at, jobs_per_s, *, per_group=None, memory_bytes=64_000 * MB, cpu=0.5, *
 def _offered(at, rate, **options):
     count = round(15 * rate)
     arrivals = Arrivals(rate=rate, offered=count, started=count, completed=count, dropped=0)
-    found = step(at, rate / procedure.OFFERED, arrivals=arrivals, **options)
+    found = step(at, rate / procedure.FIXED_RATE_SHARE, arrivals=arrivals, **options)
     phases = found.phases_ms | {"response": distribution(found.phases_ms["total"].mean * 1.01)}
     return found.model_copy(update={"jobs_per_s": rate, "completed": count, "phases_ms": phases})
 
@@ -93,8 +93,8 @@ def evidence(limit=6, *, rate=None, bottleneck="cpu", per_group=None, quick=Fals
         objectives=Objectives(p95_s=2, success_rate=0.99), memory_bytes=4096 * MB, emergency_memory=0.1
     )
     found, cause = begun.model_copy(deep=True), Cause(bottleneck)
-    rate = rate or round(procedure.OFFERED * 2 * limit, 3)
-    best, top_cpu = rate / procedure.OFFERED, 0.9 if cause == Cause.CPU else 0.2
+    rate = rate or round(procedure.FIXED_RATE_SHARE * 2 * limit, 3)
+    best, top_cpu = rate / procedure.FIXED_RATE_SHARE, 0.9 if cause == Cause.CPU else 0.2
     host = {"memory_bytes": found.memory_bytes}
     own = host | {"per_group": per_group, "cpu": top_cpu}
     for at in sorted({1, math.ceil(limit / 3), math.ceil(limit * 2 / 3)} - {limit}):
@@ -123,8 +123,8 @@ def evidence(limit=6, *, rate=None, bottleneck="cpu", per_group=None, quick=Fals
     explanation = f"At {found.steps[-1].concurrency} at once, the added time was spent on the {cause}."
     found.bottleneck = Bottleneck(cause=cause, explanation=explanation)
     found.left_out = list(pace.left_out)
-    bounds = Bounds(margin_bytes=found.margin_share * found.memory_bytes)
-    found.recommendation = findings.recommend(found, chosen, bounds)
+    bounds = SearchBounds(margin_bytes=found.margin_share * found.memory_bytes)
+    found.recommendation = findings.build_recommendation(found, chosen, bounds)
     return found
 
 
@@ -133,9 +133,9 @@ def begun(workload_class, host, *, by=None, **asked):
     if workload_class.representative is None:
         workload_class.representative = {"url": PAGE}
         workload_class.save(update_fields=["representative"])
-    wanted = measurements.Asked(workload_class, host=host, **asked)
+    wanted = measurements.MeasurementRequest(workload_class, host=host, **asked)
     measurement = measurements.start(by or workload_class.owner, wanted, confirmed=True)
-    assert measurements.begin(measurement)
+    assert measurements.mark_running(measurement)
     measurement.refresh_from_db()
     return measurement
 
@@ -153,9 +153,9 @@ def measured(workload_class, host, *, limit=6, by=None, release=None, quick=Fals
 def measured_together(classes, host, *, by=None):
     """Each of the classes has been measured alone."""
     measurement = begun(classes[0], host, by=by, together_with=classes[1:])
-    alone = {it.name: measurements.recommendation_for(it, host, measurement.release) for it in classes}
+    alone = {it.name: measurements.get_current_recommendation(it, host, measurement.release) for it in classes}
     found = measurement.evidence
-    for name, rate in mixing.rates(measurement.mix, alone).items():
+    for name, rate in mixing.compute_arrival_rates(measurement.mix, alone).items():
         found.together[name] = _offered(alone[name].per_host, round(rate, 3), memory_bytes=host.memory_bytes)
     measurements.conclude(measurement, found)
     return measurement
@@ -164,12 +164,12 @@ def measured_together(classes, host, *, by=None):
 def requested(measurement, *, by=None, reason="", **terms):
     """`terms` that are left out are as recommended."""
     actor = by or measurement.workload_class.owner
-    return requests.ask(actor, measurement, requests.terms_for(measurement, **terms), reason)
+    return requests.request_limit(actor, measurement, requests.build_settings(measurement, **terms), reason)
 
 
 def approved(workload_class, host, *, terms=None, **options):
     """The approved request, with its `limit` and `measurement`. `options` are those of `measured`."""
     request = requested(measured(workload_class, host, **options), **terms or {})
-    approver = access.approvers(workload_class).exclude(pk=request.requested_by_id).first() or request.requested_by
+    approver = access.get_approvers(workload_class).exclude(pk=request.requested_by_id).first() or request.requested_by
     requests.approve(approver, request)
     return request

@@ -10,7 +10,7 @@ import psutil
 
 from apps.core import processes
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import Postgres
+from controlplane.launcher.postgres import EmbeddedPostgres
 from tests.support import template
 from tests.support.aws import AWS_ENV
 from tests.support.relay import Relay
@@ -77,7 +77,7 @@ class Fleet:
             self._database.create()
             if self._starts_web:
                 template.copy_to(self._database)
-            self.postgres = Postgres(self._database)
+            self.postgres = EmbeddedPostgres(self._database)
             self._database_in_use = stack.enter_context(contextlib.ExitStack())
             self.start_database()
             self.storage = stack.enter_context(S3())
@@ -97,10 +97,10 @@ class Fleet:
 
     def __exit__(self, *failure):
         if not failure[0]:
-            self._stack.callback(self._mend)
+            self._stack.callback(self._repair)
         self._stack.__exit__(*failure)
 
-    def _mend(self):
+    def _repair(self):
         """Nothing that they need for a clean stop is left broken."""
         self.storage.relay.heal()
         self.postgres.ensure_running()

@@ -9,7 +9,7 @@ import h11
 
 from apps.browser.destinations import RouteRules
 from apps.browser.gate import Gate
-from apps.browser.permit import Permit
+from apps.browser.permit import LocalLease
 
 
 class Names:
@@ -33,7 +33,7 @@ class Refused(Exception):
 
 @contextlib.asynccontextmanager
 async def gate_for(*allow_private, resolve=None, permit=None, listed_only=False, **rules):
-    permit = permit or Permit(time.monotonic() + 600)
+    permit = permit or LocalLease(time.monotonic() + 600)
     gate = Gate(RouteRules(allow_private=allow_private, **rules), resolve or Names(), listed_only=listed_only)
     gate.admit(permit)
     try:
@@ -94,7 +94,7 @@ async def failure_of(gate, address, path="/"):
     """Makes a request that must get no answer, and returns the gate's reason."""
     with contextlib.suppress(Refused, *CUT):
         raise AssertionError(f"answered: {await fetch(gate, address, path)}")
-    return gate.failure_for(f"http://{address}{path}")
+    return gate.get_failure(f"http://{address}{path}")
 
 
 async def rest_of(reader):

@@ -10,14 +10,14 @@ from django.db.models.functions import Now
 from django.test import Client
 
 from apps.browser.order import MB
-from apps.browser.outcome import Outcome
+from apps.browser.outcome import AttemptOutcome
 from apps.browser.resources import Resources
 from apps.configuration.bootstrap import bootstrap
 from apps.core import tokens
 from apps.core.processes import ProcessRef
 from apps.fleet import groups, hosts, limits
 from apps.fleet.models import Group
-from apps.fleet.planning import Kind
+from apps.fleet.planning import GroupKind
 from apps.jobs import admission, artifacts, claiming, finishing, waiting
 from apps.jobs.request import Upload
 from apps.policies import approvals, releases
@@ -52,19 +52,19 @@ def _keep_answering(row):
 
 def add_host(name, *, limit=4, **declared):
     resources = Resources(limit / 2, 64_000 * MB, 64_000 * MB)
-    host, _ = hosts.enrol(
-        hosts.Declaration(name, **declared), hosts.Machine("machine", resources), ProcessRef.of(os.getpid())
+    host, _ = hosts.register(
+        hosts.HostOptions(name, **declared), hosts.MachineInfo("machine", resources), ProcessRef.of(os.getpid())
     )
     host.releases.add(Release.objects.default())
-    hosts.begin(host)
-    hosts.make_ready(host, {})
+    hosts.mark_starting(host)
+    hosts.mark_ready(host, {})
     _keep_answering(host)
     return host
 
 
 def ask_for_group(host, pool="context", *, release=None, reservation=None):
-    kind = Kind((release or Release.objects.default()).pk, pool, reservation and reservation.pk)
-    return groups.ask_for(host, kind, limits.provisional(host.provisional_limit).per_group)
+    kind = GroupKind((release or Release.objects.default()).pk, pool, reservation and reservation.pk)
+    return groups.create_pending(host, kind, limits.build_provisional(host.provisional_limit).per_group)
 
 
 def add_group(host, pool="context", *, sandboxed=True, **kind):
@@ -106,19 +106,19 @@ def submit(workload_class="default", *, user=None, key="", **fields):
     return job
 
 
-def claim_all(group, claim=claiming.claim):
+def claim_all(group, claim=claiming.claim_job):
     return list(iter(partial(claim, group), None))
 
 
 def waits_for(job):
     job.refresh_from_db()
-    return waiting.reasons([job]).get(job.pk)
+    return waiting.get_wait_reasons([job]).get(job.pk)
 
 
 def finish(claim, **outcome):
     """Reports an attempt as a worker does. Gives the job as it is then."""
-    outcome = Outcome(**outcome)
-    assert finishing.finish(claim, outcome, artifacts.store(claim.lease.attempt, outcome))
+    outcome = AttemptOutcome(**outcome)
+    assert finishing.finish(claim, outcome, artifacts.save_files(claim.lease.attempt, outcome))
     claim.lease.job.refresh_from_db()
     return claim.lease.job
 

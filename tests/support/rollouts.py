@@ -35,14 +35,14 @@ def candidate(name, *hosts):
 
 
 def place_of(workload_class, region=None):
-    return standing.places(workload_class, region)[0]
+    return standing.get_class_regions(workload_class, region)[0]
 
 
 def blocks(pairs=4, *, slowdown=0.0, noise=0.005):
     """The candidate's jobs take longer by the share `slowdown`."""
     found = []
     for index in range(2 * pairs):
-        side, wobble = judging.side_of(index), 1 + noise * _WOBBLE[index % len(_WOBBLE)]
+        side, wobble = judging.get_side(index), 1 + noise * _WOBBLE[index % len(_WOBBLE)]
         rate = 8 * wobble / (1 + slowdown * (side == Side.CANDIDATE))
         step = evidence.step(4, rate, memory_bytes=4096 * MB, seconds=6, completed=round(6 * rate))
         found.append(Block(side=side, launch_s=round(0.9 * wobble, 3), step=step))
@@ -64,7 +64,7 @@ def store_samples(comparison, *, differs=False):
     for side in Side:
         png = picture("orange" if differs and side == Side.CANDIDATE else "black")
         files = {"": ("application/json", json.dumps({"title": "Prices"}).encode()), PICTURE: ("image/png", png)}
-        for sample in range(samples.FEWEST):
+        for sample in range(samples.MIN_SAMPLES):
             for name, (content_type, data) in files.items():
                 key = default_storage.save(f"comparisons/{secrets.token_hex(8)}", ContentFile(data))
                 comparison.files.create(
@@ -83,19 +83,19 @@ def comparing(release, workload_class, *, region=None, by=None, quick=False):
 
 def conclude(comparison, verdict="pass", *, differs=False, files=False):
     """`blocked` is for being slower, or with `differs` for its output alone. `files` stores the pair to show."""
-    comparisons.begin(comparison)
+    comparisons.mark_running(comparison)
     findings = comparison.findings
     findings.concurrency = findings.per_group = 4
     slowdown = 0.6 if verdict == "blocked" and not differs else 0
     findings.blocks = blocks(slowdown=slowdown, noise=0.2 if verdict == "inconclusive" else 0.005)
-    findings.figures = judging.figures(findings.blocks, findings.tolerances)
+    findings.figures = judging.compare_metrics(findings.blocks, findings.tolerances)
     if files:
         store_samples(comparison, differs=differs)
-        findings.output = deciding.judge(comparison, is_last=True)
+        findings.output = deciding.compare_outputs(comparison, is_last=True)
     else:
         summary = f"{'7.5' if differs else '0'}% of the picture differs."
         findings.output = [Difference(name=PICTURE, aspect="pixels", differs=differs, summary=summary)]
-    judged, why = judging.verdict(findings)
+    judged, why = judging.get_verdict(findings)
     assert judged == Verdict(verdict), why
     comparisons.conclude(comparison, judged, why, findings)
     return comparison
@@ -105,7 +105,7 @@ def compared(release, workload_class, verdict="pass", *, differs=False, files=Fa
     """Compares on each shape of host, and gives the first. `options` are those of `comparing`."""
     started = comparing(release, workload_class, **options)
     for comparison in started:
-        comparisons.move_on()
+        comparisons.advance_queue()
         comparison.refresh_from_db()
         conclude(comparison, verdict, differs=differs, files=files)
     return started[0]
@@ -155,5 +155,5 @@ def ran(release, workload_class, host, count, *, failed=0, seconds=1.0, error=("
         )
         for job, (kind, code) in zip(jobs, errors, strict=True)
     )
-    reconciliation.sweep(group, "idle", kill=False)
+    reconciliation.clean_up_group(group, "idle", kill=False)
     return attempts

@@ -8,7 +8,7 @@ from pathlib import Path
 import psycopg
 
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import Postgres
+from controlplane.launcher.postgres import EmbeddedPostgres
 from tests.support import template
 
 
@@ -30,7 +30,7 @@ def standby(stopped_primary=None):
         else:
             template.copy_to(database)
         (database.path / "postgres" / "standby.signal").touch()
-        with Postgres(database).in_use():
+        with EmbeddedPostgres(database).in_use():
             assert run_sql(database, "SELECT pg_is_in_recovery()") == [(True,)]
             yield database
 

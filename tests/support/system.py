@@ -95,7 +95,7 @@ class System:
     def __exit__(self, failure, *_):
         try:
             if not failure:
-                self._look()
+                self._track_processes()
                 for process in reversed(self._logs):
                     if process is not self.launcher and process.poll() is None:
                         process.terminate()
@@ -114,12 +114,12 @@ class System:
         until(lambda: "Ctrl-C stops" in self.output_of(self.launcher) or self.launcher.poll() is not None, PATIENCE_S)
         self.banner = self.output_of(self.launcher)
         assert self.launcher.poll() is None, self.banner
-        self._look()
+        self._track_processes()
         return self
 
     def stop(self, number=signal.SIGTERM):
         """Signals the launcher, and returns its exit status."""
-        self._look()
+        self._track_processes()
         self.launcher.send_signal(number)
         return self.launcher.wait(PATIENCE_S)
 
@@ -197,7 +197,9 @@ class System:
 
     def part(self, name):
         """The running "web", "worker" or "postgres" of `up`, as a psutil.Process, or None."""
-        process = files.recorded(self.data / "run" / ("postgres.json" if name == "postgres" else f"up-{name}.json"))
+        process = files.read_pid_file(
+            self.data / "run" / ("postgres.json" if name == "postgres" else f"up-{name}.json")
+        )
         return process and process.find()
 
     def output_of(self, process):
@@ -209,24 +211,24 @@ class System:
 
     def processes(self):
         """Every running process of this system, orphans too."""
-        self._look()
+        self._track_processes()
         return [ref for ref in self._seen if ref.find()]
 
     def assert_nothing_left(self):
-        processes.wait_gone(self.processes(), 10)
+        processes.wait_for_exit(self.processes(), 10)
         assert not [process.cmdline() for ref in self.processes() if (process := ref.find())]
         assert not list(self.tmp.iterdir())
         assert not [folder for folder in self._group_folders if folder.exists()]
         assert not DataFolder(self.data).sockets.exists()
 
-    def _look(self):
+    def _track_processes(self):
         # An orphan is known by this system's own random folder, which its environment or working folder is in.
         for process in set(psutil.process_iter()) - self._others:
             with contextlib.suppress(psutil.Error, OSError):
                 places = (process.environ().get("TMPDIR", "/"), process.cwd())
                 if any(Path(place).is_relative_to(self.root) for place in places) and process.pid != os.getpid():
                     self._seen.add(ProcessRef.of(process.pid))
-        self._seen = set(processes.family(self._seen))
+        self._seen = set(processes.get_process_tree(self._seen))
         for process in filter(None, map(ProcessRef.find, self._seen)):
             with contextlib.suppress(psutil.Error, OSError):
                 if (folder := Path(process.environ().get("TMPDIR", "/"))).name.startswith("loadline-group-"):

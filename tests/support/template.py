@@ -9,16 +9,16 @@ from pathlib import Path
 from controlplane.launcher import files
 from controlplane.launcher.datafolder import DataFolder
 
-PLACE = "_LOADLINE_TEST_TEMPLATE"
+FOLDER_VARIABLE = "_LOADLINE_TEST_TEMPLATE"
 """The variable that names the folder which a run's processes share. A benchmark has none, and starts from nothing."""
 
 
 def copy_to(folder: DataFolder):
     """Saves the folder's first start its `initdb` and its migrations."""
     # Under root on another system the cluster has to be outside the folder, where only a first start puts it.
-    if PLACE in os.environ and (sys.platform == "linux" or os.geteuid()):
+    if FOLDER_VARIABLE in os.environ and (sys.platform == "linux" or os.geteuid()):
         folder.create()
-        shutil.copytree(_cluster(Path(os.environ[PLACE])), folder.path / "postgres")
+        shutil.copytree(_cluster(Path(os.environ[FOLDER_VARIABLE])), folder.path / "postgres")
 
 
 def _cluster(place):

@@ -8,7 +8,7 @@ from apps.core import background
 
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
-    monkeypatch.setattr(background, "RESTART_S", 0)
+    monkeypatch.setattr(background, "RESTART_DELAY_S", 0)
 
 
 def test_a_task_that_fails_is_logged_and_restarted_until_it_returns(caplog):

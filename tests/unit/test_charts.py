@@ -10,7 +10,7 @@ from tests.support.evidence import evidence, step
 
 
 def drawn(found):
-    return [ElementTree.fromstring(it.svg) for it in charts.draw(found)]
+    return [ElementTree.fromstring(it.svg) for it in charts.draw_measurement_charts(found)]
 
 
 def with_steps(*steps):
@@ -51,13 +51,13 @@ def test_the_objective_the_margin_and_the_threshold_are_on_the_scale_of_the_poin
 
 
 def test_a_far_objective_does_not_flatten_the_latency():
-    latency = charts.draw(with_steps(step(1, 100)))[1]
+    latency = charts.draw_measurement_charts(with_steps(step(1, 100)))[1]
     assert "Objective for p95: 2 s, above the chart" in latency.legend
 
 
 def test_without_steps_or_completed_jobs_it_says_so():
-    assert all("No step has finished" in it.svg for it in charts.draw(with_steps()))
-    throughput, latency, *_ = charts.draw(with_steps(step(1, 0, missed=Miss.SUCCESS_RATE)))
+    assert all("No step has finished" in it.svg for it in charts.draw_measurement_charts(with_steps()))
+    throughput, latency, *_ = charts.draw_measurement_charts(with_steps(step(1, 0, missed=Miss.SUCCESS_RATE)))
     assert "0 jobs/s at 1 at once" in throughput.svg
     assert "No job has completed" in latency.svg
     assert "Failing step: 1" in latency.legend

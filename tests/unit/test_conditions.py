@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from apps.browser.bundles import ORIGIN
-from apps.browser.destinations import RouteRules, refusal
+from apps.browser.destinations import RouteRules, get_denial_reason
 from apps.browser.spec import Work
 from apps.browser.urls import url_matches
 
@@ -41,4 +41,4 @@ def test_a_margin_that_leaves_no_room_is_refused(options):
 
 @pytest.mark.parametrize("opened", [(), ("localhost:80",)])
 def test_no_route_reaches_the_host_of_submitted_documents_and_none_is_advised_to(opened):
-    assert "allow" not in refusal(RouteRules(allow_private=opened), ORIGIN)
+    assert "allow" not in get_denial_reason(RouteRules(allow_private=opened), ORIGIN)

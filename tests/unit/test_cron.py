@@ -11,7 +11,7 @@ from apps.jobs import cron
 def firings(expression, start, count, zone="Europe/Madrid"):
     moment, found = datetime.fromisoformat(f"{start}Z"), []
     for _ in range(count):
-        moment = cron.next_after(expression, zone, moment)
+        moment = cron.get_next_time(expression, zone, moment)
         found.append(f"{moment:%d %H:%M}")
     return found
 
@@ -45,16 +45,16 @@ def test_a_time_of_day_fires_once_and_an_interval_keeps_its_pace_when_the_clocks
 )
 def test_the_next_time_is_ahead(expression, change, offset):
     zone, moment = change[0], change[1] + offset
-    assert moment < cron.next_after(expression, zone, moment) <= moment + timedelta(hours=25)
+    assert moment < cron.get_next_time(expression, zone, moment) <= moment + timedelta(hours=25)
 
 
 @pytest.mark.parametrize("expression", ["", "@daily", "* * * * * *", "60 * * * *", "0 0 30 2 *", "0 0 */31 2 1#2"])
 def test_what_would_never_fire_is_refused(expression):
     with pytest.raises(ValueError, match=r"five fields|No date"):
-        cron.checked(expression)
+        cron.validate(expression)
 
 
 @given(st.lists(st.just("*") | st.text("0123*/-,#LW²", min_size=1, max_size=5), min_size=5, max_size=5))
 def test_any_text_is_usable_or_refused(fields):
     with suppress(ValueError):
-        assert cron.next_after(cron.checked(" ".join(fields)), "UTC", datetime.now(UTC))
+        assert cron.get_next_time(cron.validate(" ".join(fields)), "UTC", datetime.now(UTC))

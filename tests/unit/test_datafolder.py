@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from apps.core.errors import Refusal
-from controlplane.launcher.addresses import Address
+from controlplane.launcher.addresses import ListenAddress
 from controlplane.launcher.datafolder import DataFolder
 from controlplane.launcher.supervisor import Backoff
 
@@ -107,13 +107,13 @@ def test_a_bad_database_url_is_refused_without_quoting_it(folder, monkeypatch, u
 
 @pytest.mark.parametrize("text", ["127.0.0.1:8000", "[::1]:1", "web.test:65535"])
 def test_an_address_reads_back(text):
-    assert str(Address.parse(text, "--bind")) == text
+    assert str(ListenAddress.parse(text, "--bind")) == text
 
 
 @pytest.mark.parametrize("text", ["8000", ":8000", "a:", "a:0", "a:65536", "a:-1", "a:http", "a:" + "9" * 5000])
 def test_a_bad_address_names_its_option(text):
     with pytest.raises(Refusal, match=r"^--bind: "):
-        Address.parse(text, "--bind")
+        ListenAddress.parse(text, "--bind")
 
 
 def test_backoff_grows_to_a_bound_and_forgets():

@@ -9,29 +9,29 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apps.browser.addresses import Scope, read_address, scope_of
+from apps.browser.addresses import Scope, get_scope, parse_address
 from apps.browser.destinations import (
-    Denied,
+    DestinationDenied,
     Proxy,
     RouteRules,
     check_addresses,
+    get_denial_reason,
     parse_destination,
     parse_proxy,
     parse_url,
-    refusal,
 )
-from apps.browser.urls import target_of
+from apps.browser.urls import get_target
 
 PUBLIC, PUBLIC_V6 = "93.184.216.34", "2606:2800:220:1::1"
 
 
 def refused(text, **rules):
-    return refusal(RouteRules(**rules), parse_url(text))
+    return get_denial_reason(RouteRules(**rules), parse_url(text))
 
 
 def reached(text, answers, **rules):
     """The addresses that the route would use, if the name resolved to `answers`."""
-    addresses = check_addresses(RouteRules(**rules), target_of(parse_url(text)), [read_address(a) for a in answers])
+    addresses = check_addresses(RouteRules(**rules), get_target(parse_url(text)), [parse_address(a) for a in answers])
     return [str(address) for address in addresses]
 
 
@@ -148,14 +148,14 @@ def test_the_default_route_reaches_public_addresses():
 @given(st.ip_addresses(v=4))
 def test_wrapping_an_address_in_ipv6_never_makes_it_public(address):
     for prefix in ("::ffff:0:0", "64:ff9b::"):
-        wrapped = read_address(str(IPv6Address(prefix) + int(address)))
-        assert (scope_of(wrapped) is Scope.PUBLIC) == (scope_of(address) is Scope.PUBLIC)
+        wrapped = parse_address(str(IPv6Address(prefix) + int(address)))
+        assert (get_scope(wrapped) is Scope.PUBLIC) == (get_scope(address) is Scope.PUBLIC)
 
 
 def test_the_fix_is_safe_to_paste_into_a_shell():
     assert "`loadline allow localhost:3000`" in refused("localhost:3000")
     assert "`loadline allow '[::1]:80' --route 'a; b'`" in refused("[::1]", name="a; b")
-    with pytest.raises(Denied, match=r"`loadline allow --route eu -- -x\.test:443`"):
+    with pytest.raises(DestinationDenied, match=r"`loadline allow --route eu -- -x\.test:443`"):
         reached("-x.test", ["10.0.0.1"], name="eu")
 
 
@@ -176,13 +176,13 @@ def test_allow_private_opens_exactly_what_it_lists(entry, opened, still_closed):
 def test_a_name_is_used_only_at_its_permitted_addresses():
     assert reached("a.test", ["10.0.0.1", PUBLIC, "fe80::1%eth0"]) == [PUBLIC]
     assert reached("wiki.corp", ["10.0.0.1", "169.254.169.254"], allow_private=("*.corp",)) == ["10.0.0.1"]
-    with pytest.raises(Denied, match=r"resolves to a private address.*allow a\.test:443"):
+    with pytest.raises(DestinationDenied, match=r"resolves to a private address.*allow a\.test:443"):
         reached("a.test", ["10.0.0.1"], allow=("a.test", "10.0.0.0/8"))
 
 
 @pytest.mark.parametrize("address", ["169.254.169.254", "100.100.100.200", "fd00:ec2::254", "0.0.0.0"])
 def test_a_listed_name_does_not_open_a_special_address(address):
-    with pytest.raises(Denied, match="special address") as denied:
+    with pytest.raises(DestinationDenied, match="special address") as denied:
         reached("wiki.corp", [address], allow_private=("wiki.corp",))
     assert reached("wiki.corp", [address], allow_private=(command_in(str(denied.value))[2],)) == [address]
 
@@ -200,7 +200,7 @@ def test_an_allowed_range_is_judged_after_the_look_up():
     rules = {"allow": ("93.184.216.0/24",)}
     assert refused("a.test", **rules) is None
     assert reached("a.test", [PUBLIC_V6, PUBLIC], **rules) == [PUBLIC]
-    with pytest.raises(Denied, match="`allow` list"):
+    with pytest.raises(DestinationDenied, match="`allow` list"):
         reached("a.test", [PUBLIC_V6], **rules)
 
 
@@ -209,7 +209,7 @@ def test_deny_always_wins():
     for text in ("BAD.test.", "127.0.0.1:22", "0.0.0.0:22", "[::]:22", f"[64:ff9b::{PUBLIC}]", "[2002:5db8:d822::]"):
         assert "`deny` list" in refused(text, **rules)
     assert refused("127.0.0.1:23", **rules) is None
-    with pytest.raises(Denied, match="`deny` list"):
+    with pytest.raises(DestinationDenied, match="`deny` list"):
         reached("a.test", [PUBLIC_V6, PUBLIC], **rules)
 
 

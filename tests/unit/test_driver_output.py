@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from apps.browser.driver_output import Reader
+from apps.browser.driver_output import MessageReader
 
 
 def framed(*messages):
@@ -19,7 +19,7 @@ async def read(data, deliver, piece=1 << 30):
             for at in range(0, len(data), piece):
                 pipe.write(data[at : at + piece])
 
-    await asyncio.gather(Reader(output, deliver).read_all(), asyncio.to_thread(write))
+    await asyncio.gather(MessageReader(output, deliver).read_all(), asyncio.to_thread(write))
 
 
 @pytest.mark.parametrize("piece", [1, 3, 1000, 1 << 30])

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
-from controlplane.forwarding import Forwarded
+from controlplane.forwarding import PublicUrlMiddleware
 from controlplane.launcher import public_url
 from tests.support.system import LOADLINE
 
@@ -24,7 +24,7 @@ PROXY, STRANGER = "10.2.0.7", "10.3.0.7"
     ],
 )
 def test_the_public_url_is_read_as_a_browser_writes_an_origin(text, origin):
-    assert public_url.read(text) == origin
+    assert public_url.parse(text) == origin
 
 
 @pytest.mark.parametrize(
@@ -34,14 +34,14 @@ def test_the_public_url_is_read_as_a_browser_writes_an_origin(text, origin):
 )  # fmt: skip
 def test_a_url_that_cannot_be_an_origin_is_refused_unquoted(text):
     with pytest.raises(ImproperlyConfigured, match="LOADLINE_PUBLIC_URL") as refusal:
-        public_url.read(text)
+        public_url.parse(text)
     assert "secret" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("text", ["*", "nginx", "10.0.0.1,10.0.0.256", "0.0.0.0/0", "::/0"])
 def test_proxies_must_be_named_by_address(text):
     with pytest.raises(ImproperlyConfigured, match="LOADLINE_TRUSTED_PROXIES"):
-        public_url.proxies(text)
+        public_url.parse_trusted_proxies(text)
 
 
 async def seen(peer, host, kind="http", url=PUBLIC, **forwarded):
@@ -54,7 +54,7 @@ async def seen(peer, host, kind="http", url=PUBLIC, **forwarded):
         *((f"x-forwarded-{k}".lower().encode(), v.encode()) for k, v in forwarded.items()),
     ]
     scope = {"type": kind, "scheme": "ws" if kind == "websocket" else "http", "client": (peer, 1), "headers": headers}
-    await Forwarded(application, url, public_url.proxies("10.2.0.1/16, ::1"))(scope, None, None)
+    await PublicUrlMiddleware(application, url, public_url.parse_trusted_proxies("10.2.0.1/16, ::1"))(scope, None, None)
     return found
 
 

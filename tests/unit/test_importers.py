@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.core.errors import Invalid
-from apps.identities.importers import Dropped, read_session
+from apps.identities.importers import DroppedItem, parse_session
 from tests.support.sessions import EXPIRY, FORMATS, PLAIN, UNUSABLE, playwright_state
 
 
 def read(document):
-    return read_session(json.dumps(document).encode())
+    return parse_session(json.dumps(document).encode())
 
 
 @pytest.mark.parametrize("saved", FORMATS)
@@ -24,10 +24,10 @@ def read(document):
     ],
 )
 def test_every_format_gives_the_same_state(saved, edited):
-    session = read_session(edited(saved()).encode())
+    session = parse_session(edited(saved()).encode())
     expected = [cookie for cookie in json.loads(playwright_state())["cookies"] if cookie["name"] != "old"]
     assert session.state == {"cookies": expected, "origins": []}
-    assert session.dropped == [Dropped("old", "It has expired.")]
+    assert session.dropped == [DroppedItem("old", "It has expired.")]
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_a_replaced_cookie_is_reported():
 
 def test_cookies_past_chromiums_limits_are_reported():
     one_site = read([PLAIN | {"name": f"c{n}", "domain": f"s{n}.example.co.uk"} for n in range(181)])
-    assert one_site.dropped == [Dropped("c180", "Chromium keeps at most 180 cookies for example.co.uk.")]
+    assert one_site.dropped == [DroppedItem("c180", "Chromium keeps at most 180 cookies for example.co.uk.")]
     many_sites = read([PLAIN | {"name": f"c{n}", "domain": f"s{n}.co.uk"} for n in range(3301)])
-    assert many_sites.dropped == [Dropped("c3300", "Chromium keeps at most 3300 cookies.")]
+    assert many_sites.dropped == [DroppedItem("c3300", "Chromium keeps at most 3300 cookies.")]
 
 
 def test_every_kind_of_storage_is_kept():
@@ -116,7 +116,7 @@ def test_every_kind_of_storage_is_kept():
 )
 def test_a_file_that_cannot_be_read_names_the_cause_and_no_value(data, cause):
     with pytest.raises(Invalid, match=cause) as error:
-        read_session(data)
+        parse_session(data)
     assert "s3cret" not in str(error.value)
 
 

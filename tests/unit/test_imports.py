@@ -33,4 +33,4 @@ def test_each_process_loads_only_what_it_uses(tmp_path):
 
 
 def test_the_grace_that_others_allow_a_run_covers_its_ending():
-    assert run.ENDING_S <= order.GRACE_S
+    assert run.MAX_CLEANUP_S <= order.GRACE_S

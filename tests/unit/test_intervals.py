@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from apps.capacity.figures import least_share
+from apps.capacity.figures import wilson_lower_bound
 from apps.rollouts import intervals
 from apps.rollouts.intervals import Interval, Verdict
 
@@ -20,14 +20,14 @@ TABLE = {
 
 @pytest.mark.parametrize("freedom", TABLE)
 def test_students_t_is_that_of_the_tables(freedom):
-    found = [intervals.t_beyond(chance, freedom) for chance in (0.05, 0.025, 0.005)]
+    found = [intervals.get_t_critical_value(chance, freedom) for chance in (0.05, 0.025, 0.005)]
     assert found == pytest.approx(TABLE[freedom], abs=0.001)
 
 
 def test_an_interval_spends_one_looks_part_of_the_risk():
-    mean, low, high = intervals.of_mean([1, 2, 3, 6])
+    mean, low, high = intervals.get_mean_interval([1, 2, 3, 6])
     assert (mean, low + high) == pytest.approx((3, 6))
-    assert (high - mean) / (math.sqrt(14 / 3) / 2) == pytest.approx(intervals.t_beyond(0.05 / 9, 3))
+    assert (high - mean) / (math.sqrt(14 / 3) / 2) == pytest.approx(intervals.get_t_critical_value(0.05 / 9, 3))
 
 
 @pytest.mark.parametrize(
@@ -41,14 +41,18 @@ def test_an_interval_spends_one_looks_part_of_the_risk():
     ],
 )
 def test_only_an_interval_on_one_side_of_the_tolerance_decides(low, high, pairs, verdict):
-    assert intervals.judge(Interval((low + high) / 2, low, high), 10, pairs) == verdict
+    assert intervals.get_verdict(Interval((low + high) / 2, low, high), 10, pairs) == verdict
 
 
 def test_the_worst_verdict_counts_and_none_is_no_pass():
-    assert intervals.worst([Verdict.PASS, Verdict.BLOCKED, Verdict.INCONCLUSIVE]) == Verdict.BLOCKED
-    assert intervals.worst([Verdict.PASS, Verdict.INCONCLUSIVE]) == intervals.worst([]) == Verdict.INCONCLUSIVE
+    assert intervals.get_worst_verdict([Verdict.PASS, Verdict.BLOCKED, Verdict.INCONCLUSIVE]) == Verdict.BLOCKED
+    assert (
+        intervals.get_worst_verdict([Verdict.PASS, Verdict.INCONCLUSIVE])
+        == intervals.get_worst_verdict([])
+        == Verdict.INCONCLUSIVE
+    )
 
 
 @pytest.mark.parametrize(("hits", "total", "least"), [(0, 0, 0), (0, 20, 0), (10, 10, 0.7225), (50, 100, 0.4038)])
 def test_wilsons_lower_bound(hits, total, least):
-    assert least_share(hits, total, 1.96) == pytest.approx(least, abs=0.0001)
+    assert wilson_lower_bound(hits, total, 1.96) == pytest.approx(least, abs=0.0001)

@@ -2,17 +2,17 @@ import base64
 
 import pytest
 
-from apps.browser.order import MB, Limits
+from apps.browser.order import MB, JobLimits
 from apps.browser.spec import Work
 from apps.core.errors import Invalid, TooLarge
-from apps.jobs.request import Upload, parse_json, read, with_output
+from apps.jobs.request import Upload, parse_json, parse_submission, with_output
 
 URL = "https://site.example/"
 LOGO = base64.b64encode(b"logo").decode()
 
 
 def accepted(fields, **files):
-    return read(Upload(fields, **files), Limits())
+    return parse_submission(Upload(fields, **files), JobLimits())
 
 
 def nested(depth):

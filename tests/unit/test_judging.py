@@ -13,13 +13,13 @@ from tests.support.rollouts import blocks
 TOLERANCES = Tolerances(throughput=0.1, p95=0.2, memory=0.15, completion=0.02)
 SAME = [Difference(name="page.png", aspect="pixels", differs=False, summary="")]
 USUAL = {"throughput": 8, "p95": 900, "memory": 600, "launch": 4000, "creation": 400, "cleanup": 300}
-TIMED = [it for it in judging.MEASURES if it.name in USUAL]
-COMPLETION = judging.MEASURES[0]
+TIMED = [it for it in judging.METRICS if it.name in USUAL]
+COMPLETION = judging.METRICS[0]
 
 
 def judged(its, output=SAME):
-    figures = judging.figures(its, TOLERANCES)
-    return judging.verdict(Findings(tolerances=TOLERANCES, blocks=its, figures=figures, output=output))
+    figures = judging.compare_metrics(its, TOLERANCES)
+    return judging.get_verdict(Findings(tolerances=TOLERANCES, blocks=its, figures=figures, output=output))
 
 
 def changed(its, **fields):
@@ -31,7 +31,7 @@ def changed(its, **fields):
 
 
 def test_each_side_goes_first_as_often_as_the_other():
-    assert "".join(judging.side_of(index)[0] for index in range(8)) == "bccbbccb"
+    assert "".join(judging.get_side(index)[0] for index in range(8)) == "bccbbccb"
 
 
 def test_a_like_or_a_faster_candidate_passes():
@@ -49,7 +49,7 @@ def test_a_block_names_the_figures_and_the_output():
 def test_too_little_or_too_noisy_is_inconclusive():
     unjudged = Findings(tolerances=TOLERANCES, blocks=blocks(), output=SAME)
     found = [judged(blocks(1)), judged(blocks(3)), judged(blocks(), None), judged(blocks(noise=0.2))]
-    assert {it for it, _ in [*found, judging.verdict(unjudged)]} == {"inconclusive"}
+    assert {it for it, _ in [*found, judging.get_verdict(unjudged)]} == {"inconclusive"}
 
 
 def test_a_few_jobs_without_a_failure_do_not_show_that_jobs_complete():
@@ -58,23 +58,23 @@ def test_a_few_jobs_without_a_failure_do_not_show_that_jobs_complete():
 
 
 def test_a_tiny_figure_may_change_by_its_floor():
-    figures = {it.name: it for it in judging.figures(blocks(slowdown=0.6), TOLERANCES)}
+    figures = {it.name: it for it in judging.compare_metrics(blocks(slowdown=0.6), TOLERANCES)}
     assert figures["cleanup"].candidate > 1.5 * figures["cleanup"].baseline
     assert (figures["cleanup"].tolerated, figures["cleanup"].verdict) == (50, "pass")
 
 
 def test_a_block_without_its_pair_is_left_out():
-    assert judging.figures(blocks(5)[:-1], TOLERANCES) == judging.figures(blocks(4), TOLERANCES)
+    assert judging.compare_metrics(blocks(5)[:-1], TOLERANCES) == judging.compare_metrics(blocks(4), TOLERANCES)
 
 
 def sequentially(measure, draw, last):
     """One figure's verdict, looked at as a comparison does when its time is up after `last` pairs."""
     sides = {side: [] for side in Side}
-    for pairs in [*(it for it in intervals.LOOKS if it < last), last]:
+    for pairs in [*(it for it in intervals.CHECKPOINTS if it < last), last]:
         for index in range(2 * len(sides[Side.BASELINE]), 2 * pairs):
-            side = judging.side_of(index)
+            side = judging.get_side(index)
             sides[side].append(draw(index, side == Side.CANDIDATE))
-        if (verdict := judging.figure(measure, *sides.values(), TOLERANCES).verdict) != "inconclusive":
+        if (verdict := judging.compare_metric(measure, *sides.values(), TOLERANCES).verdict) != "inconclusive":
             break
     return verdict
 

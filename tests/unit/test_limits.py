@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.fleet import limits
-from apps.fleet.limits import Allowance, Stored
+from apps.fleet.limits import EffectiveLimit, StoredLimit
 
 HERE = {"region_id": 1, "release_id": 1, "shape": "small"}
 
@@ -10,25 +10,25 @@ HERE = {"region_id": 1, "release_id": 1, "shape": "small"}
 def stored(per_host, per_group, **fields):
     figures = {"per_host": per_host, "per_group": per_group, "carried": per_host, "ceiling": None}
     guard = {"emergency_memory": 0.1, "on_margin_lost": "reduce"}
-    return Stored(**HERE | {"is_proven": True, "basis": "approved"} | figures | guard | fields)
+    return StoredLimit(**HERE | {"is_proven": True, "basis": "approved"} | figures | guard | fields)
 
 
 def here(*rows, provisional=10):
-    return limits.allowance(rows, **HERE, unmeasured=provisional)
+    return limits.resolve(rows, **HERE, unmeasured=provisional)
 
 
 def test_without_a_limit_the_provisional_one_holds():
-    assert here() == limits.provisional(10) == Allowance(10, 8, 10)
+    assert here() == limits.build_provisional(10) == EffectiveLimit(10, 8, 10)
 
 
 def test_the_limit_of_the_place_holds_with_the_lowest_ceiling_of_any():
     elsewhere = stored(3, 3, shape="large", ceiling=30)
-    assert here(elsewhere, stored(24, 12)) == Allowance(24, 12, 24, "approved", 30, 0.1, "reduce")
+    assert here(elsewhere, stored(24, 12)) == EffectiveLimit(24, 12, 24, "approved", 30, 0.1, "reduce")
 
 
 def test_an_unmeasured_place_takes_the_strictest_of_each_figure():
     rows = stored(6, 6, shape="large"), stored(20, 2, region_id=2, emergency_memory=0.3, on_margin_lost="drain")
-    assert here(*rows) == Allowance(6, 2, 6, "provisional", None, 0.3, "drain")
+    assert here(*rows) == EffectiveLimit(6, 2, 6, "provisional", None, 0.3, "drain")
 
 
 def test_a_limit_on_a_candidate_changes_nothing_on_the_active_release():
@@ -57,7 +57,7 @@ def test_nothing_approved_elsewhere_raises_a_provisional_limit(rows, provisional
 
 @given(st.integers(1, 50), st.floats(0, 1), st.sampled_from([None, "reduce", "divert", "drain"]), st.booleans())
 def test_pressure_never_raises_a_limit_and_stops_starts_only_for_a_cause(limit, share, action, is_diverted):
-    allowed = Allowance(limit, 1, limit, emergency_memory=0.3)
-    found = limits.under_pressure(allowed, share, action, is_diverted=is_diverted)
+    allowed = EffectiveLimit(limit, 1, limit, emergency_memory=0.3)
+    found = limits.apply_memory_pressure(allowed, share, action, is_diverted=is_diverted)
     assert found.per_host <= limit
     assert (found.per_host == 0) == (share < 0.3 or (action == "divert" and is_diverted))

@@ -1,15 +1,15 @@
 import pytest
 
 from apps.browser.destinations import RouteRules, check_target
-from apps.browser.listed import Unlisted, check_listed
-from apps.browser.urls import target_of
+from apps.browser.listed import DestinationUnlisted, check_listed
+from apps.browser.urls import get_target
 
 
 def is_listed(entry, host, field):
-    rules, target = RouteRules(**{field: (entry,)}), target_of(f"https://{host}/")
+    rules, target = RouteRules(**{field: (entry,)}), get_target(f"https://{host}/")
     try:
         check_listed(rules, target, check_target(rules, target))
-    except Unlisted:
+    except DestinationUnlisted:
         return False
     return True
 

@@ -17,12 +17,12 @@ logger = logging.getLogger("apps.test")
 
 @pytest.fixture(autouse=True)
 def no_ids_yet(monkeypatch):
-    monkeypatch.setattr(logs, "_of_process", {})
+    monkeypatch.setattr(logs, "_process_fields", {})
 
 
 @pytest.fixture(params=[True, False], ids=["json", "text"])
 def written(request, caplog):
-    caplog.handler.setFormatter(logs.Formatter(as_json=request.param))
+    caplog.handler.setFormatter(logs.RedactingFormatter(as_json=request.param))
     yield caplog
     assert caplog.get_records("call")
     assert not [it for it in PRIVATE if it in "".join(map(caplog.handler.format, caplog.get_records("call")))]
@@ -36,11 +36,11 @@ def fail_in_a_chain():
 
 
 def test_a_line_carries_the_ids_of_its_process_and_of_its_own_task(caplog):
-    caplog.handler.setFormatter(logs.Formatter(as_json=True))
-    logs.about(host="one", group=7)
+    caplog.handler.setFormatter(logs.RedactingFormatter(as_json=True))
+    logs.set_process_fields(host="one", group=7)
 
     async def attempt(number):
-        logs.within(job=f"job-{number}", context=number)
+        logs.set_task_fields(job=f"job-{number}", context=number)
         await asyncio.sleep(0)
         logger.warning("Attempt %s.", number)
 

@@ -5,7 +5,7 @@ from apps.policies import oidc_settings
 
 
 def read(**given):
-    return oidc_settings.read({f"LOADLINE_OIDC_{name.upper()}": value for name, value in given.items()})
+    return oidc_settings.read_provider({f"LOADLINE_OIDC_{name.upper()}": value for name, value in given.items()})
 
 
 def test_two_variables_are_enough():

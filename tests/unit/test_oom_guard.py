@@ -3,7 +3,7 @@ import pytest
 from apps.browser.order import MB
 from apps.browser.resources import Resources
 from apps.core.processes import ProcessRef
-from apps.runner.oom_guard import Candidate, choose_victim, headroom_bytes, kernel_kills_whole_cgroup
+from apps.runner.oom_guard import KillCandidate, choose_victim, get_headroom_bytes, kernel_kills_whole_cgroup
 
 V2 = "30 1 0:26 / /cg rw shared:4 - cgroup2 cgroup2 rw"
 V1 = "31 1 0:27 / /cg rw - cgroup cgroup rw,memory"
@@ -29,7 +29,7 @@ def test_memory_oom_group_is_read_from_this_cgroup_and_its_parents(tmp_path, mou
 
 @pytest.mark.parametrize(("limit_mb", "reserve_mb"), [(2000, 150), (4000, 300), (64000, 512)])
 def test_the_reserve_is_below_the_margin_at_which_starts_stop(limit_mb, reserve_mb):
-    assert headroom_bytes(Resources(2, limit_mb * MB, reserve_mb * MB), margin=0.1) == pytest.approx(0)
+    assert get_headroom_bytes(Resources(2, limit_mb * MB, reserve_mb * MB), margin=0.1) == pytest.approx(0)
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,6 @@ def test_the_reserve_is_below_the_margin_at_which_starts_stop(limit_mb, reserve_
     [([90, 300, 200], [900], 300), ([90], [2500, 300], 2500), ([], [300, 200], 300), ([], [200], None)],
 )
 def test_the_largest_renderer_is_chosen_unless_another_process_is_far_larger(renderers_mb, others_mb, victim_mb):
-    candidates = [Candidate(ProcessRef(1, 0), size * MB, size in renderers_mb) for size in renderers_mb + others_mb]
+    candidates = [KillCandidate(ProcessRef(1, 0), size * MB, size in renderers_mb) for size in renderers_mb + others_mb]
     victim = choose_victim(candidates, 4000 * MB)
     assert (victim and victim.private_bytes // MB) == victim_mb

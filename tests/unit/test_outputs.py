@@ -9,9 +9,9 @@ from PIL import Image, ImageDraw, ImageFont
 from pypdf import PdfWriter
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
-from apps.rollouts.deciding import decide
-from apps.rollouts.outputs import File, Sample
-from apps.rollouts.outputs.judging import judge
+from apps.rollouts.deciding import compare_with_confirmation
+from apps.rollouts.outputs import OutputFile, OutputSample
+from apps.rollouts.outputs.judging import compare_samples
 
 NOISES = ["clock", "id", "line", "lines", "carousel", "spinner"]
 FAULTS = ["font", "image", "tofu", "button", "sideways", "cut", "blank"]
@@ -68,7 +68,7 @@ def page(rng, second=0, noises=(), fault=None):
 
 def shot(picture, kind="png", **options):
     picture.save(data := io.BytesIO(), kind, **{"compress_level": 1, **options})
-    return Sample({"output": File(f"image/{kind}", data.getvalue())}, {})
+    return OutputSample({"output": OutputFile(f"image/{kind}", data.getvalue())}, {})
 
 
 def runs(seed, noises, fault=None, count=8, wrong=8):
@@ -82,7 +82,7 @@ def runs(seed, noises, fault=None, count=8, wrong=8):
 
 
 def differing(baseline, candidate):
-    return {found.aspect for found in judge(baseline, candidate).differences if found.differs}
+    return {found.aspect for found in compare_samples(baseline, candidate).differences if found.differs}
 
 
 def summary(judged, aspect):
@@ -111,7 +111,7 @@ def test_false_alarms_are_rare_over_many_noisy_pages():
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_caught_on_a_noisy_page(fault, wrong):
     baseline, candidate = runs(1, NOISES, fault, wrong=wrong)
-    judged = judge(baseline, candidate)
+    judged = compare_samples(baseline, candidate)
     assert any(found.differs for found in judged.differences)
     assert judged.candidate in candidate[-wrong:]
 
@@ -124,7 +124,7 @@ def test_a_layout_that_moves_down_is_caught(wrong):
 def test_one_odd_run_is_shown_but_is_no_difference():
     baseline, candidate = runs(1, [], "image", wrong=1)
     assert differing(baseline, candidate) == set()
-    assert judge(baseline, candidate).candidate is candidate[-1]
+    assert compare_samples(baseline, candidate).candidate is candidate[-1]
 
 
 def test_encoders_and_faint_edges_are_no_difference():
@@ -142,7 +142,7 @@ def test_lost_transparency_differs():
 
 
 def test_the_marks_show_what_differs_and_what_varies():
-    marked = Image.open(io.BytesIO(judge(*runs(1, ["clock"], "button")).marked["output"].data))
+    marked = Image.open(io.BytesIO(compare_samples(*runs(1, ["clock"], "button")).marked["output"].data))
     red, _, blue = marked.getpixel((270, 325))
     assert red > blue + 50
     red, _, blue = marked.getpixel((370, 2))
@@ -153,14 +153,14 @@ def test_the_marks_show_what_differs_and_what_varies():
 def test_a_picture_that_varies_all_over_tells_nothing():
     samples = [shot(Image.frombytes("L", (64, 64), random.Random(seed).randbytes(4096))) for seed in range(8)]
     assert differing(samples[:4], samples[4:]) == set()
-    assert summary(judge(samples[:4], samples[4:]), "pixels").startswith("Nothing can be told")
+    assert summary(compare_samples(samples[:4], samples[4:]), "pixels").startswith("Nothing can be told")
 
 
 def test_a_large_picture_is_reduced_and_compared_to_its_end():
     picture = Image.new("L", (1000, 9000), 255)
     before = shot(picture)
     picture.paste(0, (100, 8800, 300, 8900))
-    judged = judge([before] * 4, [shot(picture)] * 4)
+    judged = compare_samples([before] * 4, [shot(picture)] * 4)
     assert [found.aspect for found in judged.differences if found.differs] == ["pixels"]
     assert "1/2 of its size" in summary(judged, "pixels")
     assert Image.open(io.BytesIO(judged.marked["output"].data)).size == (500, 4500)
@@ -179,7 +179,7 @@ def pdf(*texts, font="Helvetica", created="D:2027"):
         (stream := DecodedStreamObject()).set_data(f"BT /F 9 Tf ({text}) Tj ET".encode())
         sheet.replace_contents(stream)
     writer.write(data := io.BytesIO())
-    return Sample({"output": File("application/pdf", data.getvalue())}, {})
+    return OutputSample({"output": OutputFile("application/pdf", data.getvalue())}, {})
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_pdfs(pages, font, aspects):
 
 
 def test_a_long_pdf_is_counted_whole_and_read_in_part():
-    judged = judge([pdf(*["page"] * 100)] * 4, [pdf(*["page"] * 99)] * 4)
+    judged = compare_samples([pdf(*["page"] * 100)] * 4, [pdf(*["page"] * 99)] * 4)
     assert summary(judged, "pages") == "Pages: 99 in candidate runs, 100 in baseline runs."
     assert "only the start" in summary(judged, "text")
 
@@ -208,15 +208,15 @@ def test_a_long_pdf_is_counted_whole_and_read_in_part():
 @pytest.mark.parametrize("kept", [0, 0.5])
 def test_a_damaged_file_is_a_stated_result(make, kept):
     file = (good := make()).files["output"]
-    bad = Sample({"output": File(file.content_type, file.data[: int(len(file.data) * kept)])}, {})
+    bad = OutputSample({"output": OutputFile(file.content_type, file.data[: int(len(file.data) * kept)])}, {})
     assert "unreadable" in differing([good] * 4, [good, good, bad, bad])
     assert differing([bad] * 4, [bad] * 4) == set()
-    assert summary(judge([bad] * 4, [bad] * 4), "unreadable").startswith("Nothing can be told")
+    assert summary(compare_samples([bad] * 4, [bad] * 4), "unreadable").startswith("Nothing can be told")
 
 
 def test_downloads_are_compared_by_presence_type_and_size():
     def download(name="a.zip", kind="application/zip", size=9000):
-        return [Sample({name: File(kind, bytes(size))}, {})] * 4
+        return [OutputSample({name: OutputFile(kind, bytes(size))}, {})] * 4
 
     assert differing(download(), download(size=9500)) == set()
     assert differing(download(), download(size=0)) == {"size"}
@@ -225,7 +225,7 @@ def test_downloads_are_compared_by_presence_type_and_size():
     assert differing(download()[:2] + download("b.zip")[:2], download("c.zip")) == set()
     stamped = download("1.zip")[:2] + download("2.zip")[:2]
     assert differing(stamped, download("3.zip", size=0)) == {"size"}
-    assert differing(stamped, [Sample({}, {})] * 4) == {"missing"}
+    assert differing(stamped, [OutputSample({}, {})] * 4) == {"missing"}
 
 
 @pytest.mark.parametrize(
@@ -237,8 +237,8 @@ def test_downloads_are_compared_by_presence_type_and_size():
     ],
 )
 def test_a_value_that_varies_may_not_become_empty(varying, empty):
-    baseline = [Sample({}, {"found": varying(at)}) for at in range(8)]
-    assert differing(baseline, [Sample({}, {"found": empty})] * 8) == {"value"}
+    baseline = [OutputSample({}, {"found": varying(at)}) for at in range(8)]
+    assert differing(baseline, [OutputSample({}, {"found": empty})] * 8) == {"value"}
 
 
 @pytest.mark.parametrize(
@@ -248,10 +248,12 @@ def test_a_rare_variant_of_a_page_is_not_taken_for_the_candidate_s_doing(share, 
     rng, count = random.Random(6), 0
     for _ in range(1000):
         before, after = (
-            [Sample({}, {"banner": rng.random() < share, "title": title}) for _ in range(16)]
+            [OutputSample({}, {"banner": rng.random() < share, "title": title}) for _ in range(16)]
             for title in ("Orders", "" if lost else "Orders")
         )
-        judged = decide(before[:8], after[:8], is_last=False) or decide(before, after, is_last=False)
+        judged = compare_with_confirmation(before[:8], after[:8], is_last=False) or compare_with_confirmation(
+            before, after, is_last=False
+        )
         count += any(it.differs for it in judged.differences)
     assert count / 1000 == pytest.approx(blocked, abs=0.02)
 
@@ -265,7 +267,7 @@ def record(rng, second, **changes):
     }
     html = f"<p>Secret report {second}</p><p>{' '.join(rng.choices(WORDS, k=rng.randint(3, 40)))}</p>"
     values = {"record": value | changes, "minute": second // 60, "id": f"{rng.getrandbits(64):x}"}
-    return Sample({"output": File("text/html; charset=utf-8", html.encode() + b" filler" * 300)}, values)
+    return OutputSample({"output": OutputFile("text/html; charset=utf-8", html.encode() + b" filler" * 300)}, values)
 
 
 def test_noisy_values_and_html_do_not_differ_from_themselves():
@@ -281,7 +283,7 @@ def test_a_constant_part_of_a_varying_value_is_held_and_never_quoted(change):
     baseline = [record(rng, run) for run in range(8)]
     candidate = [record(rng, run, **(change if run < 2 else {})) for run in range(8)]
     assert differing(baseline, candidate) == {"value"}
-    assert "Secret" not in str(judge(baseline, candidate).differences)
+    assert "Secret" not in str(compare_samples(baseline, candidate).differences)
 
 
 @pytest.mark.parametrize(
@@ -289,7 +291,7 @@ def test_a_constant_part_of_a_varying_value_is_held_and_never_quoted(change):
     [(1, 1.0, set()), (0.3, 0.1 + 0.2, set()), (1, 2, {"value"}), (1, True, {"type", "value"}), ([1], [], {"value"})],
 )
 def test_constant_values(before, after, aspects):
-    assert differing([Sample({}, {"v": before})] * 4, [Sample({}, {"v": after})] * 4) == aspects
+    assert differing([OutputSample({}, {"v": before})] * 4, [OutputSample({}, {"v": after})] * 4) == aspects
 
 
 JSON = st.recursive(
@@ -301,5 +303,5 @@ JSON = st.recursive(
 
 @given(st.lists(JSON, min_size=2, max_size=6))
 def test_values_that_the_baseline_gave_never_differ(values):
-    samples = [Sample({}, {"v": value}) for value in values]
+    samples = [OutputSample({}, {"v": value}) for value in values]
     assert differing(samples, samples[::-1]) == set()

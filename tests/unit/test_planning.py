@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.capacity.planner import arithmetic, plans, sharing, wants
-from apps.capacity.planner.arithmetic import Figures, Member
-from apps.capacity.planner.sharing import Load, Offer
-from apps.capacity.planner.wants import RouteBounds, Traffic, Work
+from apps.capacity.planner.arithmetic import ExistingHost, PlanInputs
+from apps.capacity.planner.sharing import ClassLoad, HostCapacity
+from apps.capacity.planner.wants import ClassWorkload, JobCounts, RouteLimits
 
 RATES = st.floats(0.0001, 1_000_000)
-MEMBERS = st.lists(st.builds(Member, st.integers(1, 500), st.sampled_from("abc")), max_size=8)
+MEMBERS = st.lists(st.builds(ExistingHost, st.integers(1, 500), st.sampled_from("abc")), max_size=8)
 
 
 def plan(**typed):
-    return plans.plan(plans.PlanRequest.model_validate({"per_host_rate": 220, "peak_rate": 440} | typed))
+    return plans.build_plan(plans.PlanRequest.model_validate({"per_host_rate": 220, "peak_rate": 440} | typed))
 
 
 @pytest.mark.parametrize(
@@ -48,12 +48,15 @@ def test_slots_memory_and_lead_time():
 
 
 def test_the_slow_case_is_each_stages_own():
-    assert arithmetic.slow_case([{"join": 9, "browser": 1}, {}, {"join": 2, "browser": 5}]) == {"join": 9, "browser": 5}
+    assert arithmetic.get_slowest_stages([{"join": 9, "browser": 1}, {}, {"join": 2, "browser": 5}]) == {
+        "join": 9,
+        "browser": 5,
+    }
 
 
 def test_the_largest_domain_is_the_one_that_carries_most():
-    members = [Member(10, "a"), Member(10, "a"), Member(50, "b")]
-    it = arithmetic.plan(Figures(20, 10, 1, 3, members))
+    members = [ExistingHost(10, "a"), ExistingHost(10, "a"), ExistingHost(50, "b")]
+    it = arithmetic.compute_plan(PlanInputs(20, 10, 1, 3, members))
     assert (it.surviving_rate, it.largest_domain.name, it.largest_domain.surviving_rate) == (20, "b", 20)
     typed = plan(hosts=4, hosts_per_domain=3).largest_domain
     assert (typed.surviving_rate, typed.verdict) == (220, "short")
@@ -78,40 +81,42 @@ def test_the_lowest_ceiling_comes_first_and_caps_what_survives(typed, first, rat
 
 @given(RATES, RATES, st.integers(0, 1000), MEMBERS)
 def test_the_hosts_needed_are_enough_and_one_fewer_is_not(peak, rate, lost, members):
-    figures = Figures(peak, rate, lost, members=members)
-    enough = arithmetic.plan(figures)
+    figures = PlanInputs(peak, rate, lost, members=members)
+    enough = arithmetic.compute_plan(figures)
     assert enough.verdict != "short"
-    assert arithmetic.rate_of(figures, enough.hosts_needed - 1, lost) < arithmetic.tidy(peak)
+    assert arithmetic.compute_fleet_rate(figures, enough.hosts_needed - 1, lost) < arithmetic.round_off(peak)
 
 
 @given(MEMBERS, st.integers(0, 8))
 def test_no_loss_is_worse_than_the_one_planned_for(members, lost):
-    it = arithmetic.plan(Figures(100, 10, lost, len(members), members))
+    it = arithmetic.compute_plan(PlanInputs(100, 10, lost, len(members), members))
     assert it.surviving_rate <= sum(member.rate for member in members[lost:]) <= it.nominal_rate
 
 
 def test_classes_share_hosts_by_fractions():
-    light, heavy = Offer(20, 20), Offer(4, 4)
-    assert sharing.room({"a": light, "b": light}, [Load(2, {"a": heavy, "b": heavy})]) == 30
-    assert sharing.room({"a": light}, [Load(5, {"a": heavy, "own": heavy})]) == 15
-    assert sharing.hosts_for([(10, light), (2, heavy)]) == 1
-    assert sharing.hosts_for([(11, light), (2, heavy)]) == 2
-    assert sharing.hosts_for([(5, Offer(2, 20))]) == 3
+    light, heavy = HostCapacity(20, 20), HostCapacity(4, 4)
+    assert sharing.compute_spare_capacity({"a": light, "b": light}, [ClassLoad(2, {"a": heavy, "b": heavy})]) == 30
+    assert sharing.compute_spare_capacity({"a": light}, [ClassLoad(5, {"a": heavy, "own": heavy})]) == 15
+    assert sharing.count_hosts_needed([(10, light), (2, heavy)]) == 1
+    assert sharing.count_hosts_needed([(11, light), (2, heavy)]) == 2
+    assert sharing.count_hosts_needed([(5, HostCapacity(2, 20))]) == 3
 
 
 @given(st.lists(st.tuples(st.integers(1, 200), st.integers(1, 30)), min_size=1, max_size=5))
 def test_the_hosts_asked_for_have_room_for_every_class(classes):
-    count = sharing.hosts_for((amount, Offer(limit, limit)) for amount, limit in classes)
+    count = sharing.count_hosts_needed((amount, HostCapacity(limit, limit)) for amount, limit in classes)
 
     def fits(hosts):
-        own, *rivals = (Load(amount, dict.fromkeys(range(hosts), Offer(limit, limit))) for amount, limit in classes)
-        return sharing.room(own.offers, rivals) >= own.amount - 1e-6
+        own, *rivals = (
+            ClassLoad(amount, dict.fromkeys(range(hosts), HostCapacity(limit, limit))) for amount, limit in classes
+        )
+        return sharing.compute_spare_capacity(own.capacities, rivals) >= own.amount - 1e-6
 
     assert fits(count)
     assert not fits(count - 1)
 
 
-WORK = Work(mean_s=2, clear_s=100, route=RouteBounds("r"), traffic={None: Traffic(rate=5, queued=500)})
+WORK = ClassWorkload(mean_s=2, clear_s=100, route=RouteLimits("r"), traffic={None: JobCounts(rate=5, queued=500)})
 
 
 @pytest.mark.parametrize(
@@ -121,26 +126,26 @@ WORK = Work(mean_s=2, clear_s=100, route=RouteBounds("r"), traffic={None: Traffi
         ({"peak_rate": 50}, 120, None),
         ({"is_paused": True, "peak_rate": 50}, 0, "pause"),
         ({"ceiling": 3}, 3, "ceiling"),
-        ({"route": RouteBounds("r", max_jobs=4)}, 4, "route"),
-        ({"route": RouteBounds("r", starts_per_s=1)}, 2, "route"),
-        ({"traffic": {1: Traffic(5, 9000), 2: Traffic(5, 9000)}}, 2, "identity"),
+        ({"route": RouteLimits("r", max_jobs=4)}, 4, "route"),
+        ({"route": RouteLimits("r", starts_per_s=1)}, 2, "route"),
+        ({"traffic": {1: JobCounts(5, 9000), 2: JobCounts(5, 9000)}}, 2, "identity"),
         ({"traffic": {}, "peak_rate": 50, "identity_slots": 7}, 7, "identity"),
-        ({"traffic": {None: Traffic(running=9)}, "mean_s": 3000}, 9, None),
+        ({"traffic": {None: JobCounts(running=9)}, "mean_s": 3000}, 9, None),
     ],
 )
 def test_what_a_class_can_use(changes, slots, held_by):
-    assert wants.wants([replace(WORK, **changes)], 0.2) == [(pytest.approx(slots), held_by)]
+    assert wants.compute_slot_demands([replace(WORK, **changes)], 0.2) == [(pytest.approx(slots), held_by)]
 
 
 @given(
     st.lists(st.tuples(st.floats(0, 1000), st.integers(0, 10_000)), max_size=5), st.integers(1, 50), st.floats(0, 10)
 )
 def test_classes_on_one_route_never_want_more_than_it_allows(classes, most, reserve):
-    route = RouteBounds("r", most, math.inf)
-    works = [replace(WORK, route=route, traffic={None: Traffic(*it)}) for it in classes]
-    assert sum(it.slots for it in wants.wants(works, reserve)) <= most + 1e-9
+    route = RouteLimits("r", most, math.inf)
+    works = [replace(WORK, route=route, traffic={None: JobCounts(*it)}) for it in classes]
+    assert sum(it.slots for it in wants.compute_slot_demands(works, reserve)) <= most + 1e-9
 
 
 def test_an_observed_figure_has_two_digits():
     figures = (0, 0.003333, 0.1, 0.6667, 1.04, 9.96, 1234.5)
-    assert list(map(arithmetic.roughly, figures)) == ["0", "under 0.1", "0.1", "0.67", "1", "10", "1,234"]
+    assert list(map(arithmetic.format_roughly, figures)) == ["0", "under 0.1", "0.1", "0.67", "1", "10", "1,234"]

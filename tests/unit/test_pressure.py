@@ -5,21 +5,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.browser.order import MB
-from apps.browser.permit import Permit, Phase
+from apps.browser.permit import ContextPhase, LocalLease
 from apps.browser.resources import Pids, Resources
 from apps.fleet import pressure, retirement
-from apps.fleet.pressure import Sample
-from apps.runner.census import Census
+from apps.fleet.pressure import HostSample
+from apps.runner.census import ContextLeakDetector
 
 
 def pace(available=0.9, disk_mb=10_000, latency_s=0, before=""):
-    return pressure.pace(
-        Sample(Resources(2, 1000 * MB, int(available * 1000 * MB)), disk_mb * MB, latency_s), 0.1, before
+    return pressure.compute_pace(
+        HostSample(Resources(2, 1000 * MB, int(available * 1000 * MB)), disk_mb * MB, latency_s), 0.1, before
     )
 
 
 def test_a_healthy_host_spaces_its_starts_but_is_not_slowed():
-    assert pace() == pace(available=0.21, latency_s=0.4) == pressure.Pace("", 0.01)
+    assert pace() == pace(available=0.21, latency_s=0.4) == pressure.StartPace("", 0.01)
 
 
 def test_starts_slow_down_before_they_stop():
@@ -38,21 +38,21 @@ def test_a_shortage_ends_only_with_some_room_to_spare():
 @given(st.lists(st.floats(0, 1), min_size=2, max_size=2), st.lists(st.floats(0, 100), min_size=2, max_size=2))
 def test_more_pressure_never_makes_starts_faster(shares, latencies):
     worse, better = pace(min(shares), latency_s=max(latencies)), pace(max(shares), latency_s=min(latencies))
-    assert pressure.LONGEST_INTERVAL_S >= worse.interval_s >= better.interval_s > 0
+    assert pressure.MAX_INTERVAL_S >= worse.interval_s >= better.interval_s > 0
 
 
 def test_a_context_that_is_still_opening_counts_towards_start_latency(monkeypatch):
     now = [100.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    permit = Permit(200)
+    permit = LocalLease(200)
     assert permit.opening_s(5) is None
-    permit.enter(Phase.STARTING)
+    permit.enter(ContextPhase.STARTING)
     now[0] += 7
     assert permit.opening_s(5) == 7
-    permit.enter(Phase.ACTIVE)
-    permit.enter(Phase.STARTING)
+    permit.enter(ContextPhase.ACTIVE)
+    permit.enter(ContextPhase.STARTING)
     now[0] += 4
-    assert (permit.phase, permit.opening_s(5), permit.opening_s(3)) == (Phase.ACTIVE, 7, None)
+    assert (permit.phase, permit.opening_s(5), permit.opening_s(3)) == (ContextPhase.ACTIVE, 7, None)
 
 
 @pytest.mark.parametrize(
@@ -66,13 +66,13 @@ def test_a_context_that_is_still_opening_counts_towards_start_latency(monkeypatc
     ],
 )
 def test_retirement(age_s, jobs, residual_mb, reason):
-    assert retirement.reason(age_s, jobs, residual_mb * MB) == reason
+    assert retirement.get_reason(age_s, jobs, residual_mb * MB) == reason
 
 
 def test_a_context_is_stray_only_if_it_outlasts_every_lease_that_could_own_it():
-    census = Census()
+    census = ContextLeakDetector()
     rounds = [({"a", "b"}, {1, 2}), ({"a", "c"}, {1, 3, 4}), ({"a", "d"}, {1, 4}), ({"a", "e"}, {5})]
-    assert [census.has_stray(contexts, leases) for contexts, leases in rounds] == [False, False, False, True]
+    assert [census.has_leak(contexts, leases) for contexts, leases in rounds] == [False, False, False, True]
 
 
 @pytest.mark.parametrize(
@@ -89,5 +89,5 @@ def test_a_context_is_stray_only_if_it_outlasts_every_lease_that_could_own_it():
 )
 def test_starts_slow_and_then_stop_near_pids_max(limit, available, before, expected):
     resources = Resources(2, 8000 * MB, 8000 * MB, Pids(limit, available))
-    found = pressure.pace(pressure.Sample(resources, 10_000 * MB), 0.1, before)
+    found = pressure.compute_pace(pressure.HostSample(resources, 10_000 * MB), 0.1, before)
     assert (found.shortage, round(found.interval_s, 2)) == expected

@@ -10,7 +10,7 @@ from apps.browser.order import MB
 from apps.capacity import paces, procedure
 from apps.capacity.endings import Inconclusive
 from apps.capacity.evidence import Arrivals, Cause, Cuts, Evidence, Miss, Objectives
-from apps.capacity.figures import missed_objective
+from apps.capacity.figures import find_missed_objective
 from tests.unit.test_search import MEMORY, host_of, simulated, site_of
 
 NOON = datetime(2027, 1, 1, 12, tzinfo=UTC)
@@ -42,8 +42,8 @@ class Simulation:
     def full(self, what, allowed, job_s, period, objectives, cut_every):
         step = self._system(allowed.per_host)
         warm_s = job_s + step.mean_s() if period.warms_up and allowed.per_host > 1 else job_s / 2
-        self.wait(0.5 + warm_s + max(period.least_s, period.least_turns * step.mean_s()) + step.mean_s())
-        step.per_group, step.missed = allowed.per_group, missed_objective(step, objectives)
+        self.wait(0.5 + warm_s + max(period.min_s, period.min_cycles * step.mean_s()) + step.mean_s())
+        step.per_group, step.missed = allowed.per_group, find_missed_objective(step, objectives)
         step.cuts = Cuts(cancelled=1, timed_out=1, close_ms=None, released=True) if cut_every else None
         return step
 
@@ -67,12 +67,12 @@ class Rehearsal:
 @pytest.fixture
 def measure(monkeypatch):
     def run(system, *, quick=True, identities=0, holds_at=math.inf):
-        rig = Simulation(system, paces.longest_s(quick=quick, timeout_s=30) - 8, holds_at)
-        monkeypatch.setattr(procedure, "Loads", lambda *_: rig)
+        rig = Simulation(system, paces.get_max_duration_s(quick=quick, timeout_s=30) - 8, holds_at)
+        monkeypatch.setattr(procedure, "LoadGenerator", lambda *_: rig)
         objectives = Objectives(p95_s=None, success_rate=0.99)
         found = Evidence(objectives=objectives, memory_bytes=MEMORY, emergency_memory=0.1)
         pace = paces.QUICK if quick else paces.FULL
-        procedure.Procedure(rig, Rehearsal(identities), None, pace, found, lambda _: None).carry_out()
+        procedure.MeasurementProcedure(rig, Rehearsal(identities), None, pace, found, lambda _: None).run()
         return found
 
     return run

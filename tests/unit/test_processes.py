@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from apps.core import processes
-from apps.core.processes import Family, ProcessRef
+from apps.core.processes import ProcessRef, ProcessTree
 from tests.support.waiting import until
 
 
@@ -14,7 +14,7 @@ def shell():
     """Starts a child for each line that it is given, and answers with the child's id."""
     script = "while read -r line; do sleep 600 & echo $!; done"
     with subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as running:
-        running.family = Family([ProcessRef.of(running.pid)])
+        running.family = ProcessTree([ProcessRef.of(running.pid)])
         yield running
         processes.kill(running.family.members)
 
@@ -34,9 +34,9 @@ def test_a_family_gains_new_children_and_keeps_orphans(shell):
 
 def test_a_count_reads_only_members_and_new_processes(shell, monkeypatch):
     shell.family.count()
-    known, read, facts = set(psutil.pids()), [], processes._facts
+    known, read, facts = set(psutil.pids()), [], processes._read_stat
     shell.family.count()
-    monkeypatch.setattr(processes, "_facts", lambda pid: read.append(pid) or facts(pid))
+    monkeypatch.setattr(processes, "_read_stat", lambda pid: read.append(pid) or facts(pid))
     shell.family.count()
     assert known.intersection(read) == {shell.pid}
 

@@ -9,7 +9,7 @@ from apps.core import programs
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    monkeypatch.setattr(programs, "home", lambda: tmp_path / "kept" / "programs")
+    monkeypatch.setattr(programs, "get_root", lambda: tmp_path / "kept" / "programs")
     folder = tmp_path / "source"
     (folder / "locales").mkdir(parents=True)
     (folder / "locales" / "en.pak").write_text("words")
@@ -19,27 +19,27 @@ def source(tmp_path, monkeypatch):
 
 
 def test_an_upgrade_makes_a_new_copy_and_leaves_the_old(source):
-    old = programs.keep_copy(source)
+    old = programs.ensure_copy(source)
     (source / "program").write_text("upgraded")
-    new = programs.keep_copy(source)
+    new = programs.ensure_copy(source)
     assert ((old / "program").read_text(), (new / "program").read_text()) == ("one", "upgraded")
 
 
 def test_the_same_content_is_kept_once_even_by_several_at_once(source, tmp_path):
     twins = [shutil.copytree(source, tmp_path / f"twin {n}") for n in range(6)]
     with ThreadPoolExecutor(6) as pool:
-        assert set(pool.map(programs.keep_copy, twins)) == {programs.keep_copy(source)}
+        assert set(pool.map(programs.ensure_copy, twins)) == {programs.ensure_copy(source)}
 
 
 def test_a_removed_copy_is_made_again(source):
-    shutil.rmtree(programs.keep_copy(source))
-    assert (programs.keep_copy(source) / "locales" / "en.pak").read_text() == "words"
+    shutil.rmtree(programs.ensure_copy(source))
+    assert (programs.ensure_copy(source) / "locales" / "en.pak").read_text() == "words"
 
 
 def test_anyone_can_run_the_copy_whatever_the_umask_and_it_is_never_setuid(source, tmp_path):
     before = os.umask(0o077)
     try:
-        copy = programs.keep_copy(source)
+        copy = programs.ensure_copy(source)
     finally:
         os.umask(before)
     runnable = (tmp_path / "kept", copy.parent, copy, copy / "locales", copy / "program")
@@ -53,7 +53,7 @@ def test_links_inside_stay_links_and_links_that_leave_become_files(source, tmp_p
     (source / "outside.so").symlink_to("../shared.so")
     (source / "Current").symlink_to("locales")
     (source / "dangling").symlink_to("nowhere")
-    copy = programs.keep_copy(source)
+    copy = programs.ensure_copy(source)
     shutil.rmtree(source)
     (tmp_path / "shared.so").unlink()
     assert (copy / "outside.so").read_text() == "library"
@@ -65,14 +65,14 @@ def test_a_folder_too_large_to_be_a_program_is_not_copied(source):
     with (source / "sparse").open("wb") as file:
         file.truncate(4 * 10**9)
     with pytest.raises(OSError, match="more than 3 GB"):
-        programs.keep_copy(source)
+        programs.ensure_copy(source)
 
 
 def test_a_variant_shares_the_copys_files_and_is_removed_with_it(source, tmp_path):
-    copy = programs.keep_copy(source)
-    variant = programs.with_symlink(copy, "program", tmp_path / "helper")
+    copy = programs.ensure_copy(source)
+    variant = programs.make_symlink_variant(copy, "program", tmp_path / "helper")
     assert ((variant / "program").readlink(), (copy / "program").read_text()) == (tmp_path / "helper", "one")
     assert (variant / "locales" / "en.pak").samefile(copy / "locales" / "en.pak")
-    programs.put_in_bin(copy)
-    programs.empty_bin()
-    assert sorted(path.name for path in programs.home().iterdir()) == ["lock", "notes"]
+    programs.move_to_trash(copy)
+    programs.empty_trash()
+    assert sorted(path.name for path in programs.get_root().iterdir()) == ["lock", "notes"]

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apps.browser.order import MB, Limits
+from apps.browser.order import MB, JobLimits
 from apps.browser.spec import Work
 from apps.configuration.entries import representative
 from apps.core.errors import Invalid, Refusal, TooLarge
 from apps.jobs import trials
-from apps.jobs.inputs import without_credentials
-from apps.jobs.request import Upload, read, with_output
+from apps.jobs.inputs import mask_credentials
+from apps.jobs.request import Upload, parse_submission, with_output
 from tests.support.recordings import change, down, export, navigate, on, up, viewport
 
 URL = "https://shop.example/"
@@ -41,7 +41,7 @@ LOGIN = export(
 
 
 def accepted(fields, **limits):
-    return read(Upload(fields), Limits(**limits))
+    return parse_submission(Upload(fields), JobLimits(**limits))
 
 
 def refusal(fields, kind=Invalid, **limits):
@@ -51,7 +51,7 @@ def refusal(fields, kind=Invalid, **limits):
 
 
 def in_policy(job, stored=None):
-    return representative.checked(job, stored, "shop", Limits())
+    return representative.validate_job(job, stored, "shop", JobLimits())
 
 
 def traces(value):
@@ -142,8 +142,8 @@ def test_text_that_a_step_needs_is_hidden_and_cannot_be_swapped(step):
     job = export(navigate(URL), change(PASSWORD, "#p"), step)
     assert f"Step 3 ({step['type']}): It holds the text" in refusal(job | {"secrets": {"2": "password"}})
     stored = in_policy(job)
-    assert not traces(representative.masked(stored))
-    assert in_policy(representative.masked(stored), stored) == stored
+    assert not traces(representative.mask_secrets(stored))
+    assert in_policy(representative.mask_secrets(stored), stored) == stored
 
 
 def test_a_key_of_secrets_that_names_no_step_is_not_repeated():
@@ -154,15 +154,15 @@ def test_a_key_of_secrets_that_names_no_step_is_not_repeated():
 
 def test_typed_values_are_in_no_summary_or_description():
     work = accepted(LOGIN | {"steps": [navigate("https://me:Quux@shop.example/"), *LOGIN["steps"]]}).work()
-    summary = without_credentials(work)
+    summary = mask_credentials(work)
     assert (traces(summary), summary["recording"]["steps"][3]["value"]) == ([], "***")
     assert traces(work)
-    assert trials.describe(in_policy(LOGIN)) == "a recording, 15 steps"
+    assert trials.describe_job(in_policy(LOGIN)) == "a recording, 15 steps"
 
 
 def test_exported_policy_hides_typed_values_and_keeps_them_when_it_is_applied():
     stored = in_policy(LOGIN)
-    shown = representative.masked(stored)
+    shown = representative.mask_secrets(stored)
     assert not traces(shown)
     assert in_policy(shown, stored) == stored
 
@@ -183,14 +183,14 @@ def test_exported_policy_hides_typed_values_and_keeps_them_when_it_is_applied():
 @given(st.data(), st.recursive(st.none() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=3))
 def test_any_value_in_any_field_is_stored_or_explained(data, value):
     job = json.loads(json.dumps(LOGIN | {"secrets": {"9": "password"}}))
-    holder = data.draw(st.sampled_from([job, *job["steps"]]))
-    holder[data.draw(st.sampled_from(sorted(holder)))] = value
+    holder = data.wait_for_render(st.sampled_from([job, *job["steps"]]))
+    holder[data.wait_for_render(st.sampled_from(sorted(holder)))] = value
     try:
         stored = in_policy(job)
     except Refusal as refused:
         assert all(fault.place and fault.message for fault in refused.faults)
     else:
-        assert in_policy(representative.masked(stored), stored) == stored
+        assert in_policy(representative.mask_secrets(stored), stored) == stored
 
 
 def test_the_manuals_example_is_a_job():

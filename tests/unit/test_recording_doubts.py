@@ -36,7 +36,7 @@ def test_another_text_is_not_a_format(typed, held):
     ],
 )
 def test_what_a_selector_goes_by(kind, selectors):
-    assert [way.kind for way in ways.for_acting([[it] for it in selectors])] == [kind] * len(selectors)
+    assert [way.kind for way in ways.rank_for_action([[it] for it in selectors])] == [kind] * len(selectors)
 
 
 @pytest.mark.parametrize(
@@ -48,14 +48,14 @@ def test_what_a_selector_goes_by(kind, selectors):
     ],
 )
 def test_only_a_text_that_recorder_may_have_shortened_matches_a_start(name, text, may_be_a_start):
-    chains = [way.chain for way in ways.for_acting([[f"aria/{name}"], [f"text/{text}"]])]
+    chains = [way.chain for way in ways.rank_for_action([[f"aria/{name}"], [f"text/{text}"]])]
     assert ([f"start/{text}"] in chains) is may_be_a_start
 
 
 def test_a_modifier_is_released_only_by_the_next_step_with_its_key():
     click = on("click", "a")
     steps = [down("Alt"), click, down("Alt"), down("Alt"), click, up("Alt"), down("Enter"), down("Meta")]
-    assert hands.never_released(Recording.model_validate(export(*steps)).steps) == {1, 8}
+    assert hands.find_unreleased_modifiers(Recording.model_validate(export(*steps)).steps) == {1, 8}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apps.browser.redaction import Redactor, without_queries
+from apps.browser.redaction import Redactor, strip_url_queries
 
 ENCODINGS = [
     str,
@@ -51,16 +51,16 @@ def test_a_secret_that_starts_another_hides_no_less():
     ],
 )
 def test_urls_lose_their_credentials_and_queries(text, safe):
-    assert without_queries(text) == safe
+    assert strip_url_queries(text) == safe
 
 
 @pytest.mark.parametrize("encode", ENCODINGS)
 def test_a_long_start_or_end_of_a_secret_is_hidden_in_messages(encode):
     secret = 'correct horse & "battery" staple/é, and then some more'
     text = f"({encode(secret[:25])}…{encode(secret[-28:])}) correct horses"
-    assert Redactor([secret]).with_ends(text) == "([secret]…[secret]) [secret]s"
+    assert Redactor([secret]).redact_including_partial(text) == "([secret]…[secret]) [secret]s"
 
 
 def test_a_short_start_or_the_domain_of_a_secret_is_left_alone():
     text = "The password for https://long-company.example/"
-    assert Redactor(["password-of-mine", "alice@long-company.example"]).with_ends(text) == text
+    assert Redactor(["password-of-mine", "alice@long-company.example"]).redact_including_partial(text) == text

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from apps.browser.resources import Pids, Resources, count_refused_forks, read_resources, within_cgroups
+from apps.browser.resources import Pids, Resources, apply_cgroup_limits, count_refused_forks, read_resources
 
 GB = 1 << 30
 MACHINE = Resources(8, 64 * GB, 40 * GB)
@@ -16,7 +16,7 @@ def read(tmp_path):
         for name, text in {"proc/self/mountinfo": mounts, "proc/self/cgroup": cgroup, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        return within_cgroups(MACHINE, tmp_path)
+        return apply_cgroup_limits(MACHINE, tmp_path)
 
     return read
 
@@ -28,7 +28,7 @@ def test_this_machine():
 
 
 def test_without_cgroups_the_machine_counts(tmp_path):
-    assert within_cgroups(MACHINE, tmp_path) == MACHINE
+    assert apply_cgroup_limits(MACHINE, tmp_path) == MACHINE
 
 
 @pytest.mark.parametrize(("memory", "cpu"), [("max", "max 100000"), (128 * GB, "1600000 100000")])

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from apps.browser.order import MB
 from apps.capacity import figures, findings, mixing, search
 from apps.capacity.evidence import Cause, Miss, Objectives, PidsUsage, Soak
-from apps.capacity.figures import Run
-from apps.capacity.loads import Period
-from apps.capacity.search import Bounds, Stop
-from apps.fleet.limits import Allowance
+from apps.capacity.figures import TrialRun
+from apps.capacity.loads import ObservationPeriod
+from apps.capacity.search import SearchBounds, StopReason
+from apps.fleet.limits import EffectiveLimit
 from tests.support import evidence
 
 MEMORY = 64_000 * MB
-ROOMY = Bounds(margin_bytes=MEMORY / 5)
+ROOMY = SearchBounds(margin_bytes=MEMORY / 5)
 
 
 def simulated(at, rate, *, outside_s=0.0, connect_s=0.0, cpu=0.3, **fields):
@@ -53,16 +53,16 @@ def searched(system, bounds=ROOMY, p95_s=None, noise=None):
         assert at not in [it.concurrency for it in steps]
         step = system(at)
         step.jobs_per_s *= noise.gauss(1, 0.01) if noise else 1
-        step.missed = step.missed or figures.missed_objective(step, Objectives(p95_s=p95_s, success_rate=0.99))
-        search.add(step, steps)
+        step.missed = step.missed or figures.find_missed_objective(step, Objectives(p95_s=p95_s, success_rate=0.99))
+        search.add_step(step, steps)
 
     run(1)
-    while not isinstance(up := search.climb(steps, bounds, 8), Stop):
+    while not isinstance(up := search.next_higher_concurrency(steps, bounds, 8), StopReason):
         run(up)
-    while between := search.refine(steps, bounds):
+    while between := search.next_intermediate_concurrency(steps, bounds):
         run(between)
     assert len(steps) <= 20
-    return search.choice(steps, bounds), findings.bottleneck(steps, up, has_proxy=False).cause, steps
+    return search.choose_step(steps, bounds), findings.find_bottleneck(steps, up, has_proxy=False).cause, steps
 
 
 @settings(max_examples=60)
@@ -79,8 +79,8 @@ def test_a_site_s_own_limit_is_found_and_the_site_is_blamed(at_once, served_s, s
 def test_the_choice_keeps_the_objective_and_nine_tenths_of_what_any_limit_gives_within_it(cores, cpu_s, wait_s, slack):
     system = host_of(cores, cpu_s, wait_s)
     p95_s = slack and slack * system(1).phases_ms["total"].p95 / 1000
-    chosen, cause, _ = searched(system, Bounds(MEMORY / 5), p95_s)
-    every = (system(at) for at in range(1, min(search.MOST, 4 * chosen.concurrency)))
+    chosen, cause, _ = searched(system, SearchBounds(MEMORY / 5), p95_s)
+    every = (system(at) for at in range(1, min(search.MAX_CONCURRENCY, 4 * chosen.concurrency)))
     within = [it for it in every if not p95_s or it.phases_ms["total"].p95 <= 1000 * p95_s]
     assert chosen.concurrency in [it.concurrency for it in within]
     assert chosen.jobs_per_s >= 0.9 * max(it.jobs_per_s for it in within)
@@ -89,7 +89,7 @@ def test_the_choice_keeps_the_objective_and_nine_tenths_of_what_any_limit_gives_
 
 @given(st.integers(2000, 20_000))
 def test_no_step_is_tried_that_would_use_up_the_margin(memory_mb):
-    bounds = Bounds(memory_mb * MB / 5)
+    bounds = SearchBounds(memory_mb * MB / 5)
     chosen, cause, steps = searched(lambda at: simulated(at, at / 2, cpu=0.001, memory_bytes=memory_mb * MB), bounds)
     assert cause == Cause.MEMORY
     assert min(it.usage.available_at_peak_bytes for it in steps) >= bounds.margin_bytes
@@ -115,7 +115,7 @@ def test_no_step_is_tried_that_would_come_near_pids_max(limit):
     [({"identities": 5}, 5, Cause.IDENTITY), ({"route_jobs": 7}, 7, Cause.ROUTE), ({"route_rate": 3}, 6, Cause.ROUTE)],
 )
 def test_the_search_ends_at_a_ceiling_outside_the_host(wall, most, cause):
-    chosen, found, steps = searched(lambda at: simulated(at, at / 2, cpu=0.01), Bounds(0, **wall))
+    chosen, found, steps = searched(lambda at: simulated(at, at / 2, cpu=0.01), SearchBounds(0, **wall))
     assert (chosen.concurrency, found) == (most, cause)
     assert "route_rate" in wall or max(it.concurrency for it in steps) == most
 
@@ -150,37 +150,37 @@ def failing_as(code):
 )
 def test_the_bottleneck_is_where_the_added_time_went(slow, has_proxy, cause):
     steps = [simulated(4, 4), simulated(8, 4, **{"missed": Miss.NO_GROWTH} | slow)]
-    assert findings.bottleneck(steps, Stop.FAILED, has_proxy=has_proxy).cause == cause
+    assert findings.find_bottleneck(steps, StopReason.FAILED, has_proxy=has_proxy).cause == cause
 
 
 def run(started, held_s, state="succeeded", **fields):
-    return Run(uuid4(), 1, started, started=started, finished=started + held_s, state=state, **fields)
+    return TrialRun(uuid4(), 1, started, started=started, finished=started + held_s, state=state, **fields)
 
 
 @given(st.floats(2.01, 3.99), st.floats(4.5, 9))
 def test_throughput_does_not_depend_on_where_the_period_cuts_a_wave_of_jobs(since, until):
     runs = [run(wave * 2, 2) for wave in range(6) for _ in range(8)]
-    step = figures.step(runs, since, until, Allowance(8, 8, 8), 1, evidence.step(1, 1).usage)
+    step = figures.build_step(runs, since, until, EffectiveLimit(8, 8, 8), 1, evidence.step(1, 1).usage)
     assert (step.jobs_per_s, step.busy) == (4, 8)
 
 
 def test_only_correct_jobs_count_and_those_stopped_on_purpose_count_neither_way():
     failed = {"state": "failed", "error_kind": "network", "error_code": "connection_refused"}
     runs = [run(0, 1), run(1, 1, **failed), run(2, 1, "failed", cut="timeout"), run(3, 1, **failed), run(4, 1)]
-    step = figures.step(runs, 0, 5, Allowance(1, 1, 1), 1, evidence.step(1, 1).usage)
+    step = figures.build_step(runs, 0, 5, EffectiveLimit(1, 1, 1), 1, evidence.step(1, 1).usage)
     assert (step.completed, step.jobs_per_s, step.failures) == (2, 0.5, {"network": 2})
-    assert figures.missed_objective(step, Objectives(p95_s=None, success_rate=0.9)) == Miss.SUCCESS_RATE
-    assert figures.missed_objective(step, Objectives(p95_s=0.9, success_rate=0.5)) == Miss.P95
-    assert figures.missed_objective(step, Objectives(p95_s=1, success_rate=0.5)) is None
+    assert figures.find_missed_objective(step, Objectives(p95_s=None, success_rate=0.9)) == Miss.SUCCESS_RATE
+    assert figures.find_missed_objective(step, Objectives(p95_s=0.9, success_rate=0.5)) == Miss.P95
+    assert figures.find_missed_objective(step, Objectives(p95_s=1, success_rate=0.5)) is None
 
 
 def test_a_distribution_is_of_values_that_were_seen():
-    found = figures.distribution(list(range(200, 0, -1)))
+    found = figures.compute_distribution(list(range(200, 0, -1)))
     assert (found.p50, found.p95, found.p99, found.max, found.mean) == (100, 190, 198, 200, 100.5)
 
 
 def test_a_step_is_held_until_its_halves_agree_or_its_time_is_up():
-    period = Period(3, 6, stable=0.1)
+    period = ObservationPeriod(3, 6, stable=0.1)
     steady, slowing = [run(at, 1) for at in range(8)], [run(at, 1 + at / 4) for at in range(8)]
     assert [period.is_over(steady, seconds, 2) for seconds in (2, 3)] == [False, True]
     assert [period.is_over(slowing, seconds, 2) for seconds in (5, 6)] == [False, True]
@@ -192,8 +192,8 @@ def soaked(residual_mb, close_ms):
     found.soak = Soak(rounds=found.soak.rounds, residual_bytes=[it * MB for it in residual_mb])
     for step, ms in zip(found.soak.rounds, close_ms, strict=True):
         step.phases_ms["close"] = evidence.distribution(ms)
-    findings.judge_soak(found.soak)
-    return findings.doubt(found, found.layouts[0], jobs_per_group=1000), found.soak
+    findings.record_soak_growth(found.soak)
+    return findings.find_inconclusive_reason(found, found.layouts[0], jobs_per_group=1000), found.soak
 
 
 def test_a_soak_confirms_unless_something_keeps_growing():
@@ -215,14 +215,14 @@ def test_a_soak_confirms_unless_something_keeps_growing():
 )
 def test_a_noisy_or_failed_run_is_doubted(spoil, said):
     spoil(found := evidence.evidence(6))
-    assert said in findings.doubt(found, found.layouts[0], 1000)
+    assert said in findings.find_inconclusive_reason(found, found.layouts[0], 1000)
 
 
 def test_another_program_s_load_spoils_a_search_that_it_could_have_misled():
     low, high = simulated(1, 1, cpu=1), simulated(4, 4)
     low.usage.cpu_of_others = 0.7
-    assert findings.disturbance([low, high], high) is None
-    assert "70%" in findings.disturbance([low, high, simulated(8, 4, missed=Miss.NO_GROWTH)], high)
+    assert findings.describe_disturbance([low, high], high) is None
+    assert "70%" in findings.describe_disturbance([low, high, simulated(8, 4, missed=Miss.NO_GROWTH)], high)
 
 
 def test_a_bottleneck_outside_is_a_ceiling_and_does_not_make_the_job_look_expensive():
@@ -237,6 +237,6 @@ def test_classes_together_fill_one_host_by_fractions_in_their_own_proportions():
         "light": evidence.evidence(8, rate=10).recommendation,
         "heavy": evidence.evidence(2, rate=1).recommendation,
     }
-    rates = mixing.rates({"light": 0.9, "heavy": 0.1}, alone)
+    rates = mixing.compute_arrival_rates({"light": 0.9, "heavy": 0.1}, alone)
     assert rates["light"] / rates["heavy"] == pytest.approx(9)
     assert math.isclose(rates["light"] / 10 + rates["heavy"] / 1, 1)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from apps.browser.spec import Work
-from apps.browser.validation import faults
+from apps.browser.validation import list_faults
 
 EVERYTHING = {
     "url": " shop.example/a b ",
@@ -56,7 +56,7 @@ def stored(work):
 def faults_of(data):
     with pytest.raises(ValidationError) as refused:
         Work.model_validate(data)
-    return [str(fault) for fault in faults(refused.value, data)]
+    return [str(fault) for fault in list_faults(refused.value, data)]
 
 
 def step(**fields):
@@ -135,12 +135,12 @@ def test_only_http_is_taken_in_any_url_field_and_no_value_is_repeated(url):
 @given(st.data(), ANY_JSON)
 def test_any_value_in_any_field_is_stored_or_explained(data, value):
     job = json.loads(json.dumps(EVERYTHING))
-    holder = data.draw(st.sampled_from([job, *job["steps"]]))
-    holder[data.draw(st.sampled_from(sorted(holder)))] = value
+    holder = data.wait_for_render(st.sampled_from([job, *job["steps"]]))
+    holder[data.wait_for_render(st.sampled_from(sorted(holder)))] = value
     try:
         work = Work.model_validate(job)
     except ValidationError as error:
-        assert all(fault.place[0] in job and fault.message for fault in faults(error, job))
+        assert all(fault.place[0] in job and fault.message for fault in list_faults(error, job))
     else:
         assert Work.model_validate(stored(work)) == work
 

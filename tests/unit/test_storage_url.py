@@ -12,7 +12,7 @@ from controlplane.launcher.datafolder import DataFolder
 
 def test_a_bucket_with_everything():
     url = "s3://id:a%2Fb+c@files.eu/some/prefix/?endpoint_url=https://s3.test:9000&region=eu-west-1"
-    assert storage_url.entry(url)["OPTIONS"] == {
+    assert storage_url.parse(url)["OPTIONS"] == {
         "bucket_name": "files.eu",
         "location": "some/prefix",
         "endpoint_url": "https://s3.test:9000",
@@ -25,11 +25,11 @@ def test_a_bucket_with_everything():
 
 
 def test_a_bare_bucket_leaves_the_rest_to_boto3():
-    assert storage_url.entry("s3://files")["OPTIONS"] == {"bucket_name": "files", "location": ""}
+    assert storage_url.parse("s3://files")["OPTIONS"] == {"bucket_name": "files", "location": ""}
 
 
 def test_a_folder():
-    assert storage_url.entry("file:///shared/my%20files")["OPTIONS"] == {"location": Path("/shared/my files")}
+    assert storage_url.parse("file:///shared/my%20files")["OPTIONS"] == {"location": Path("/shared/my files")}
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_folder():
 )
 def test_a_bad_url_is_refused_in_one_line_without_quoting_it(url):
     with pytest.raises(Invalid, match=r"^LOADLINE_STORAGE_URL [^\n]+\Z") as refusal:
-        storage_url.entry(url)
+        storage_url.parse(url)
     assert "hunter2" not in str(refusal.value)
 
 

@@ -13,7 +13,7 @@ from apps.core.errors import Conflict, Invalid, Refusal
 from controlplane.client import Artifact
 from controlplane.management.commands import submit
 from controlplane.management.submitting import journal, sources
-from controlplane.management.submitting.many import Task
+from controlplane.management.submitting.many import ListItem
 from tests.support.commands import command
 
 A, B = "https://a.example/x?q=1#top", "https://b.example/"
@@ -106,7 +106,7 @@ def test_a_quoted_cell_keeps_its_commas_and_an_export_becomes_a_recording(read):
 def test_options_become_fields_of_the_job(read, monkeypatch, arguments, job):
     read("export.json", json.dumps(EXPORT), "utf-8-sig")
     client = mock.Mock(**{"submit.side_effect": InterruptedError})
-    monkeypatch.setattr(submit, "_client", lambda *_: nullcontext(client))
+    monkeypatch.setattr(submit, "_open_client", lambda *_: nullcontext(client))
     with pytest.raises(InterruptedError):
         command("submit", *arguments)
     client.submit.assert_called_once_with(job)
@@ -141,8 +141,8 @@ def test_a_command_that_cannot_work_is_refused_before_anything_is_sent(read, sit
 
 @given(st.text(), st.text(), st.sampled_from(["output", "step"]))
 def test_a_files_name_stays_in_its_folder_and_has_no_password_or_query(path, name, purpose):
-    task = Task(7, {"url": f"https://me:HUNTER2@a.example/{path * 50}?key=HUNTER2"}, "abcdef0123")
-    file = task.name_of(Artifact("1", f"../{name * 50}", "", 0, purpose))
+    task = ListItem(7, {"url": f"https://me:HUNTER2@a.example/{path * 50}?key=HUNTER2"}, "abcdef0123")
+    file = task.get_file_name(Artifact("1", f"../{name * 50}", "", 0, purpose))
     assert re.fullmatch(r"0007-a-example[^/\\\0]*", file) and len(file.encode()) <= 255
     assert "hunter2" not in file.lower()
 
@@ -151,17 +151,17 @@ def test_the_journal_keeps_its_keys_and_records_through_a_torn_line(tmp_path):
     with closing(journal.Journal(tmp_path)) as first:
         key = first.key("a")
         first.put("a", {"id": "1"})
-    with (tmp_path / journal.NAME).open("a") as file:
+    with (tmp_path / journal.FILE_NAME).open("a") as file:
         file.write('{"mark": "b", "rec')
     (tmp_path / ".loadline-00.part").touch()
     with closing(journal.Journal(tmp_path)) as second:
         second.put("c", {"id": "3"})
     with closing(journal.Journal(tmp_path)) as third:
         assert (third.key("a"), *map(third.get, "abc")) == (key, {"id": "1"}, None, {"id": "3"})
-    assert [file.name for file in tmp_path.iterdir()] == [journal.NAME]
+    assert [file.name for file in tmp_path.iterdir()] == [journal.FILE_NAME]
 
 
 def test_a_damaged_journal_is_not_taken_for_a_fresh_start(tmp_path):
-    (tmp_path / journal.NAME).write_text("notes\n")
+    (tmp_path / journal.FILE_NAME).write_text("notes\n")
     with pytest.raises(Conflict, match="Line 1"):
         journal.Journal(tmp_path)

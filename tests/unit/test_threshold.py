@@ -3,15 +3,15 @@ import random
 import pytest
 
 from apps.rollouts import live, threshold
-from apps.rollouts.threshold import Threshold, Try
+from apps.rollouts.threshold import LiveAttempt, Threshold
 
 
 def tries(count, *, failed=0, seconds=1.0):
-    return [Try(seconds, index < failed) for index in range(count)]
+    return [LiveAttempt(seconds, index < failed) for index in range(count)]
 
 
 def judge(baseline, candidate, **limits):
-    return threshold.judge(baseline, candidate, Threshold(**limits))
+    return threshold.evaluate(baseline, candidate, Threshold(**limits))
 
 
 def test_failures_cross_it_only_beyond_those_of_the_active_release():
@@ -33,7 +33,7 @@ def test_slow_jobs_cross_it():
     assert judge(tries(50), tries(8, seconds=2)).crossed == "8 of its 8 jobs took over 1.55 s, against a p95 of 1.00 s."
     assert judge(tries(50), tries(200, seconds=2), slowdown=1).is_within
     assert judge(tries(50, seconds=0.01), tries(200, seconds=0.05)).is_within
-    assert judge(tries(threshold.FEWEST_FOR_P95 - 1), tries(200, seconds=9)).crossed is None
+    assert judge(tries(threshold.MIN_JOBS_FOR_P95 - 1), tries(200, seconds=9)).crossed is None
 
 
 TIMES = {
@@ -45,14 +45,14 @@ TIMES = {
 
 def jobs_until_crossed(rng, times, *, share, usual=0.0, failing=0.0, slower=1.0, jobs=400):
     """The canary gets `share` of the jobs, and is looked at again and again. None if it never crosses."""
-    baseline, candidate = [Try(TIMES[times](rng), rng.random() < usual) for _ in range(20)], []
+    baseline, candidate = [LiveAttempt(TIMES[times](rng), rng.random() < usual) for _ in range(20)], []
     while len(candidate) < jobs:
         if rng.random() >= share:
-            baseline.append(Try(TIMES[times](rng), rng.random() < usual))
+            baseline.append(LiveAttempt(TIMES[times](rng), rng.random() < usual))
             continue
-        candidate.append(Try(slower * TIMES[times](rng), rng.random() < usual + failing))
+        candidate.append(LiveAttempt(slower * TIMES[times](rng), rng.random() < usual + failing))
         is_look = len(candidate) % (4 if len(candidate) < 60 else 20) == 0
-        if is_look and judge(baseline[-live.LATEST :], candidate[-live.LATEST :]).crossed:
+        if is_look and judge(baseline[-live.WINDOW_JOBS :], candidate[-live.WINDOW_JOBS :]).crossed:
             return len(candidate)
     return None
 

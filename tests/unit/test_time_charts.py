@@ -3,13 +3,13 @@ from xml.etree import ElementTree
 
 from apps.capacity.charts import Stroke
 from apps.console import time_charts
-from apps.console.time_charts import Line, Mark, Period
+from apps.console.time_charts import Series, TimeAxis, TimeMark
 
 BLUE = Stroke("<one>", "blue")
 
 
 def times(points):
-    return [[at for at, _ in run] for run in Line(BLUE, points, "running").runs()]
+    return [[at for at, _ in run] for run in Series(BLUE, points, "running").segments()]
 
 
 def at_each(*moments, **more):
@@ -26,20 +26,22 @@ def test_summaries_and_the_readings_after_them_are_one_line():
 
 
 def test_a_chart_draws_runs_apart_and_a_lone_reading_as_a_dot():
-    line = Line(BLUE, at_each(5, 10, 40, 45, 80, span_s=5), "running")
-    chart = time_charts.draw("Running", "jobs", [line], Period(0, 100), 4)
+    line = Series(BLUE, at_each(5, 10, 40, 45, 80, span_s=5), "running")
+    chart = time_charts.draw("Running", "jobs", [line], TimeAxis(0, 100), 4)
     ways = {it.get("class"): it.get("d") for it in ElementTree.fromstring(chart.svg).iter("path")}
     assert (re.sub("[^A-Z]", "", ways["ll-line"]), ways["ll-dots"].count("M")) == ("MLML", 1)
     assert "<one>" not in chart.svg + chart.legend
-    assert "No reading in this time" in time_charts.draw("Running", "jobs", [], Period(0, 100), 4).svg
+    assert "No reading in this time" in time_charts.draw("Running", "jobs", [], TimeAxis(0, 100), 4).svg
 
 
 def test_marks_that_would_overlap_share_a_label():
-    period = Period(0, 1000, [Mark(-5, "0"), Mark(100, "1"), Mark(500, "2"), Mark(505, "3"), Mark(510, "4")])
-    assert re.findall('<g class="ll-mark"><text[^>]*>(.*?)<', period.drawn) == ["1", "2\N{EN DASH}4"]
-    assert period.drawn.count('<path class="ll-mark"') == 4
+    period = TimeAxis(
+        0, 1000, [TimeMark(-5, "0"), TimeMark(100, "1"), TimeMark(500, "2"), TimeMark(505, "3"), TimeMark(510, "4")]
+    )
+    assert re.findall('<g class="ll-mark"><text[^>]*>(.*?)<', period.svg) == ["1", "2\N{EN DASH}4"]
+    assert period.svg.count('<path class="ll-mark"') == 4
 
 
 def test_a_label_at_the_right_edge_ends_there():
-    drawn = Period(0, 60, [Mark(30, "raised"), Mark(60, "cleared")]).drawn
+    drawn = TimeAxis(0, 60, [TimeMark(30, "raised"), TimeMark(60, "cleared")]).svg
     assert re.findall('text-anchor="end">(.*?)<', drawn) == ["00:01:00", "cleared"]

@@ -1,6 +1,6 @@
 import pytest
 
-from apps.core.wording import duration
+from apps.core.wording import format_duration
 
 
 @pytest.mark.parametrize(
@@ -18,4 +18,4 @@ from apps.core.wording import duration
     ],
 )
 def test_a_duration_is_in_the_largest_unit_that_it_has_two_of(seconds, said):
-    assert duration(seconds) == said
+    assert format_duration(seconds) == said

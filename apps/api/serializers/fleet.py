@@ -4,9 +4,9 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
-from apps.api.serializers.jobs import name_of
+from apps.api.serializers.jobs import related_name_field
 from apps.fleet import allowances, eligibility
-from apps.fleet.allowances import InForce
+from apps.fleet.allowances import LimitsInForce
 from apps.fleet.models import Breach, Group, Host, LimitBasis, MarginAction, Reservation
 from apps.jobs import controls
 from apps.jobs.models import Lease
@@ -25,8 +25,8 @@ class HostLimitSerializer(serializers.Serializer):
 
 
 class HostSerializer(serializers.ModelSerializer):
-    region = name_of("region")
-    dedicated_to = name_of("dedicated_to", allow_null=True)
+    region = related_name_field("region")
+    dedicated_to = related_name_field("dedicated_to", allow_null=True)
     releases = serializers.SlugRelatedField(slug_field="name", many=True, read_only=True)  # type: ignore[var-annotated]
     running = serializers.IntegerField(help_text="Slots that are taken.")
     limits = serializers.SerializerMethodField(help_text="Of each class that may run on it, on its active release.")
@@ -43,20 +43,20 @@ class HostSerializer(serializers.ModelSerializer):
         ]
 
     @cached_property
-    def _regions(self) -> dict[int, tuple[InForce, list[WorkloadClass]]]:
+    def _region_cache(self) -> dict[int, tuple[LimitsInForce, list[WorkloadClass]]]:
         """One serializer shows all the hosts of a page."""
         return {}
 
-    def _region_of(self, host: Host) -> tuple[InForce, list[WorkloadClass]]:
-        if host.region_id not in self._regions:
+    def _get_region_policy(self, host: Host) -> tuple[LimitsInForce, list[WorkloadClass]]:
+        if host.region_id not in self._region_cache:
             classes = WorkloadClass.objects.filter(class_routes__region=host.region_id).select_related("isolation")
             by_name = list(classes.defer("representative").order_by("name"))
-            self._regions[host.region_id] = allowances.read(host.region_id), by_name
-        return self._regions[host.region_id]
+            self._region_cache[host.region_id] = allowances.load(host.region_id), by_name
+        return self._region_cache[host.region_id]
 
     @extend_schema_field(HostLimitSerializer(many=True))
     def get_limits(self, host: Host) -> list[dict[str, Any]]:
-        in_force, classes = self._region_of(host)
+        in_force, classes = self._get_region_policy(host)
         return [
             {
                 "class": it.name,
@@ -68,17 +68,19 @@ class HostSerializer(serializers.ModelSerializer):
                 "on_margin_lost": now.on_margin_lost or None,
                 "is_margin_lost": (host.pk, it.pk) in in_force.breaches or host.memory_share < now.emergency_memory,
             }
-            for it, now in ((it, in_force.now(host, it.pk)) for it in classes if eligibility.may_run(host, it))
+            for it, now in (
+                (it, in_force.get_current_limit(host, it.pk)) for it in classes if eligibility.may_run(host, it)
+            )
         ]
 
     def get_reserved_for(self, host: Host) -> str | None:
-        in_force, _ = self._region_of(host)
+        in_force, _ = self._get_region_policy(host)
         return reserved.purpose if (reserved := in_force.reservations.get(host.pk)) else None
 
 
 class ReservationSerializer(serializers.ModelSerializer):
-    host = name_of("host")
-    release = name_of("release")
+    host = related_name_field("host")
+    release = related_name_field("release")
 
     class Meta:
         model = Reservation
@@ -86,19 +88,19 @@ class ReservationSerializer(serializers.ModelSerializer):
 
 
 class BreachSerializer(serializers.ModelSerializer):
-    host = name_of("host")
+    host = related_name_field("host")
 
     class Meta:
         model = Breach
         fields = ["id", "host", "action", "is_diverted", "began_at", "short_at", "ended_at"]
 
     def get_fields(self) -> dict[str, serializers.Field]:
-        return super().get_fields() | {"class": name_of("workload_class")}
+        return super().get_fields() | {"class": related_name_field("workload_class")}
 
 
 class GroupSerializer(serializers.ModelSerializer):
-    host = name_of("host")
-    release = name_of("release")
+    host = related_name_field("host")
+    release = related_name_field("release")
     running = serializers.IntegerField(help_text="Slots that are taken.")
     mode = serializers.SerializerMethodField()
     pids = serializers.SerializerMethodField()
@@ -111,7 +113,7 @@ class GroupSerializer(serializers.ModelSerializer):
         ]
 
     def get_mode(self, group: Group) -> str:
-        return controls.mode_of(group)
+        return controls.get_mode(group)
 
     def get_pids(self, group: Group) -> dict[str, int]:
         return group.pids
@@ -120,8 +122,8 @@ class GroupSerializer(serializers.ModelSerializer):
 class LeaseSerializer(serializers.ModelSerializer):
     attempt = serializers.IntegerField(source="attempt.number")
     started_at = serializers.DateTimeField(source="attempt.started_at")
-    host = name_of("group.host")
-    identity = name_of("identity", allow_null=True)
+    host = related_name_field("group.host")
+    identity = related_name_field("identity", allow_null=True)
 
     class Meta:
         model = Lease

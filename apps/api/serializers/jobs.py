@@ -14,7 +14,7 @@ from apps.jobs import access, waiting
 from apps.jobs.models import Artifact, Attempt, Job
 
 
-def name_of(relation: str, **options: Any) -> serializers.CharField:
+def related_name_field(relation: str, **options: Any) -> serializers.CharField:
     return serializers.CharField(source=f"{relation}.name", read_only=True, **options)
 
 
@@ -43,8 +43,8 @@ class ArtifactSerializer(serializers.ModelSerializer):
 
 
 class AttemptSerializer(serializers.ModelSerializer):
-    host = name_of("host")
-    release = name_of("release")
+    host = related_name_field("host")
+    release = related_name_field("release")
     timings_ms = serializers.DictField(
         child=serializers.FloatField(), help_text="`queued`, `context`, `navigation`, `work` and `close`."
     )
@@ -57,20 +57,20 @@ class AttemptSerializer(serializers.ModelSerializer):
         ]
 
 
-class _Listing(serializers.ListSerializer):
+class _JobListSerializer(serializers.ListSerializer):
     def to_representation(self, data: Any) -> list[Any]:
-        self.context["waiting"] = waiting.reasons(data)
+        self.context["waiting"] = waiting.get_wait_reasons(data)
         return super().to_representation(data)
 
 
 class JobSummarySerializer(serializers.ModelSerializer):
     """Without the result, which may be megabytes."""
 
-    region = name_of("region")
-    profile = name_of("profile")
-    identity = name_of("identity", allow_null=True)
+    region = related_name_field("region")
+    profile = related_name_field("profile")
+    identity = related_name_field("identity", allow_null=True)
     submitter = serializers.CharField(source="submitter.username")
-    recurring_job = name_of("recurring_job", allow_null=True)
+    recurring_job = related_name_field("recurring_job", allow_null=True)
     retry_of = serializers.UUIDField(source="retry_of_id", allow_null=True, help_text="The job that it runs again.")
     retried_as = serializers.UUIDField(allow_null=True, help_text="The job that runs it again.")
     waiting_for = serializers.SerializerMethodField()
@@ -82,7 +82,7 @@ class JobSummarySerializer(serializers.ModelSerializer):
 
     class Meta:
         model = Job
-        list_serializer_class = _Listing
+        list_serializer_class = _JobListSerializer
         fields = [
             *("id", "state", "waiting_for", "region", "profile", "identity", "submitter"),
             *("recurring_job", "retry_of", "retried_as"),
@@ -91,7 +91,7 @@ class JobSummarySerializer(serializers.ModelSerializer):
         ]
 
     @staticmethod
-    def rows() -> QuerySet[Job]:
+    def get_queryset() -> QuerySet[Job]:
         attempts = Prefetch("attempts", Attempt.objects.select_related("host", "release"), "all_attempts")
         jobs = Job.objects.select_related(
             "workload_class", "region", "profile", "identity", "submitter", "recurring_job"
@@ -104,11 +104,11 @@ class JobSummarySerializer(serializers.ModelSerializer):
 
     def get_fields(self) -> dict[str, serializers.Field]:
         fields = super().get_fields()
-        return {"id": fields.pop("id"), "class": name_of("workload_class"), **fields}
+        return {"id": fields.pop("id"), "class": related_name_field("workload_class"), **fields}
 
     @extend_schema_field(serializers.ChoiceField(waiting.WaitingFor.choices, allow_null=True))
     def get_waiting_for(self, job: Job) -> str | None:
-        reasons = self.context["waiting"] if "waiting" in self.context else waiting.reasons([job])
+        reasons = self.context["waiting"] if "waiting" in self.context else waiting.get_wait_reasons([job])
         return reasons.get(job.pk)
 
     def get_cancel_requested(self, job: Job) -> bool:
@@ -120,7 +120,7 @@ class JobSummarySerializer(serializers.ModelSerializer):
             return shown
         return shown | {
             "artifacts": [],
-            **access.without_content(job),
+            **access.redact_messages(job),
             **({"result": None} if "result" in shown else {}),
         }
 
@@ -134,20 +134,20 @@ class JobSerializer(JobSummarySerializer):
         fields = [*JobSummarySerializer.Meta.fields, "result"]
 
 
-class _Kept(threading.local):
+class _ThreadLocalSerializer(threading.local):
     """Building a serializer's fields takes many times as long as using them."""
 
     def __init__(self) -> None:
         self.serializer = JobSerializer(context={})
 
 
-_kept = _Kept()
+_thread_local = _ThreadLocalSerializer()
 
 
-def show(job: Job, request: Request) -> dict[str, Any]:
-    context: Any = _kept.serializer.context
+def serialize_job(job: Job, request: Request) -> dict[str, Any]:
+    context: Any = _thread_local.serializer.context
     context["request"] = request
     try:
-        return _kept.serializer.to_representation(job)
+        return _thread_local.serializer.to_representation(job)
     finally:
         context.clear()

@@ -2,15 +2,15 @@
 
 from rest_framework import serializers
 
-from apps.api.serializers.jobs import name_of
+from apps.api.serializers.jobs import related_name_field
 from apps.identities.models import Secret, StoredSession
 from apps.policies.models import ProfileApproval
 
 
 class ApprovalSerializer(serializers.ModelSerializer):
-    profile = name_of("profile")
-    region = name_of("region")
-    release = name_of("release")
+    profile = related_name_field("profile")
+    region = related_name_field("region")
+    release = related_name_field("release")
     approved_by = serializers.CharField(source="approved_by.username")
     ended_by = serializers.CharField(source="ended_by.username", allow_null=True)
 
@@ -22,7 +22,7 @@ class ApprovalSerializer(serializers.ModelSerializer):
         ]
 
     def get_fields(self) -> dict[str, serializers.Field]:
-        return super().get_fields() | {"class": name_of("workload_class")}
+        return super().get_fields() | {"class": related_name_field("workload_class")}
 
 
 class WindowSerializer(serializers.Serializer):
@@ -41,8 +41,8 @@ class RouteStatsSerializer(serializers.Serializer):
 
 
 class SessionSerializer(serializers.ModelSerializer):
-    profile = name_of("profile")
-    region = name_of("region")
+    profile = related_name_field("profile")
+    region = related_name_field("region")
 
     class Meta:
         model = StoredSession
@@ -57,7 +57,7 @@ class SecretSerializer(serializers.ModelSerializer):
 
 class HolderSerializer(serializers.Serializer):
     job = serializers.UUIDField(source="job_id")
-    host = name_of("group.host")
+    host = related_name_field("group.host")
     since = serializers.DateTimeField(source="attempt.started_at")
 
 

@@ -5,18 +5,18 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import actor
-from apps.api.filtering import NUMBER, PlaceFilters, true_or_false
-from apps.api.parsers import body_as
-from apps.api.query import REASON, parameters
+from apps.api.authentication import get_user
+from apps.api.filtering import ID_REGEX, ClassRegionReleaseFilters, strict_boolean_filter
+from apps.api.parsers import parse_body
+from apps.api.query import REASON, parse_query
 from apps.api.serializers.policy import ApprovalSerializer
 from apps.configuration.entries import approved
 from apps.policies import approvals
 from apps.policies.models import ProfileApproval
 
 
-class ApprovalFilters(PlaceFilters):
-    in_force = true_or_false("ended_at", "isnull", "In force", "Ended")
+class ApprovalFilters(ClassRegionReleaseFilters):
+    in_force = strict_boolean_filter("ended_at", "isnull", "In force", "Ended")
     profile = filters.CharFilter("profile__name")
 
 
@@ -28,13 +28,13 @@ class ApprovalViewSet(viewsets.ReadOnlyModelViewSet):
     )
     serializer_class = ApprovalSerializer
     filterset_class = ApprovalFilters
-    lookup_value_regex = NUMBER
+    lookup_value_regex = ID_REGEX
 
     @extend_schema(request=approved.ApprovalRequest, responses={201: ApprovalSerializer}, parameters=[REASON])
     def create(self, request: Request) -> Response:
         """Approve a profile for a class, a region and one release."""
-        asked = body_as(approved.ApprovalRequest, request)
-        approval = approved.approve_one(actor(request), asked, **parameters(request, "reason"))
+        asked = parse_body(approved.ApprovalRequest, request)
+        approval = approved.approve_one(get_user(request), asked, **parse_query(request, "reason"))
         return Response(ApprovalSerializer(approval).data, status=201)
 
     @extend_schema(request=None, parameters=[REASON])
@@ -42,5 +42,5 @@ class ApprovalViewSet(viewsets.ReadOnlyModelViewSet):
     def revoke(self, request: Request, pk: str) -> Response:
         """End an approval. Queued jobs that needed it fail when their turn comes."""
         approval = self.get_object()
-        approvals.revoke(actor(request), approval, **parameters(request, "reason"))
+        approvals.revoke(get_user(request), approval, **parse_query(request, "reason"))
         return Response(ApprovalSerializer(approval).data)

@@ -12,9 +12,9 @@ from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from apps.api import problems
-from apps.api.authentication import actor
+from apps.api.authentication import get_user
 from apps.api.parsers import read_upload
-from apps.api.pending import Pending
+from apps.api.pending import DeferredResponse
 from apps.api.views.jobs import IDEMPOTENCY_KEY, JOB_BODY
 from apps.browser.outcome import ErrorKind
 from apps.core.errors import Invalid, NotFound, Unavailable
@@ -27,7 +27,7 @@ class CaptureView(APIView):
     output_type = ""
 
     def post(self, request: Request) -> HttpResponseBase:
-        upload, user = read_upload(request), actor(request)
+        upload, user = read_upload(request), get_user(request)
         if isinstance(upload.fields, dict):
             if upload.fields.get("not_before") is not None:
                 raise Invalid("A job for later goes to POST /api/v1/jobs.", "not_before")
@@ -37,10 +37,10 @@ class CaptureView(APIView):
         # A caller with a key means to ask again, and should then find the job done.
         owner = None if key else user
         on_hang_up = partial(ending.cancel, owner, job) if owner else None
-        return Pending(job, math.inf, reading.with_output, partial(_answer, owner), on_hang_up)
+        return DeferredResponse(job, math.inf, reading.get_job_with_output, partial(_build_response, owner), on_hang_up)
 
 
-def _answer(cancel_as: User | None, job: Job) -> HttpResponseBase:
+def _build_response(cancel_as: User | None, job: Job) -> HttpResponseBase:
     if not job.has_ended:
         if cancel_as:
             ending.cancel(cancel_as, job)
@@ -48,11 +48,11 @@ def _answer(cancel_as: User | None, job: Job) -> HttpResponseBase:
     response: HttpResponseBase
     if error := job.error:
         status = 504 if error["kind"] in (ErrorKind.TIMEOUT, ErrorKind.CAPACITY) else 422
-        response = problems.problem(
+        response = problems.problem_response(
             status, error["code"], error["message"], job=job.pk, kind=error["kind"], step=error["step"]
         )
     elif output := vars(job)["output"]:
-        response = downloads.response_for(output)
+        response = downloads.build_response(output)
     else:
         raise NotFound("The class's retention has removed the job's output.")
     response["Loadline-Job"] = str(job.pk)
@@ -60,7 +60,7 @@ def _answer(cancel_as: User | None, job: Job) -> HttpResponseBase:
     return response
 
 
-def _view(output_type: str, summary: str, *content_types: str) -> type[CaptureView]:
+def _build_view(output_type: str, summary: str, *content_types: str) -> type[CaptureView]:
     schema = extend_schema(
         operation_id=output_type,
         summary=summary,
@@ -77,6 +77,6 @@ def _view(output_type: str, summary: str, *content_types: str) -> type[CaptureVi
     return extend_schema_view(post=schema)(type(output_type.title(), (CaptureView,), {"output_type": output_type}))
 
 
-Screenshot = _view("screenshot", "Take a screenshot", "image/png", "image/jpeg")
-Pdf = _view("pdf", "Print a PDF", "application/pdf")
-Content = _view("content", "Get the HTML as the browser has it", "text/html")
+ScreenshotView = _build_view("screenshot", "Take a screenshot", "image/png", "image/jpeg")
+PdfView = _build_view("pdf", "Print a PDF", "application/pdf")
+ContentView = _build_view("content", "Get the HTML as the browser has it", "text/html")

@@ -7,21 +7,21 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import actor
-from apps.api.query import REASON, parameters
+from apps.api.authentication import get_user
+from apps.api.query import REASON, parse_query
 from apps.core.errors import Invalid
 from apps.jobs import controls
-from apps.jobs.controls import Control, Target
+from apps.jobs.controls import Control, ControlTarget
 from apps.jobs.request import parse_json
 
 
-def control_action(model: type[Target], control: Control, shown: Any) -> Any:
+def control_action(model: type[ControlTarget], control: Control, shown: Any) -> Any:
     """Assign it to the control's name in a view. It answers as a GET of the row does."""
 
     def act(view: Any, request: Request, **lookup: str) -> Response:
         if request.body and parse_json(request.body) != {}:
             raise Invalid("This request takes no body. Give a reason as `?reason=`.")
-        controls.apply(actor(request), view.get_object(), control, **parameters(request, "reason"))
+        controls.apply(get_user(request), view.get_object(), control, **parse_query(request, "reason"))
         response: Response = view.retrieve(request, **lookup)
         return response
 

@@ -9,50 +9,52 @@ from rest_framework import viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import actor
-from apps.api.filtering import NAME
-from apps.api.query import REASON, flag, parameters
+from apps.api.authentication import get_user
+from apps.api.filtering import NAME_REGEX
+from apps.api.query import REASON, parse_query, pop_flag
 from apps.browser.order import MB
-from apps.configuration.editing import name_field
+from apps.configuration.editing import get_name_field
 from apps.configuration.entries.fields import as_name
-from apps.configuration.kinds import KINDS, Kind
+from apps.configuration.kinds import ENTRY_KINDS, EntryKind
 from apps.core.errors import ConfirmationRequired, Invalid, NotFound, TooLarge
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.jobs.request import parse_json
 
 CONFIRM = OpenApiParameter("confirm", bool, description="Confirms less isolation, or a revoked approval's return.")
-_LARGEST_MB = 2
+_MAX_BODY_MB = 2
 
 
 class EntryViewSet(viewsets.GenericViewSet):
-    kind: Kind[Any]
-    lookup_field, lookup_value_regex = "name", NAME
+    kind: EntryKind[Any]
+    lookup_field, lookup_value_regex = "name", NAME_REGEX
 
     @property
     def ordering(self) -> list[str]:
-        return [name_field(self.kind.model)]
+        return [get_name_field(self.kind.model)]
 
     def get_queryset(self) -> QuerySet[Any]:
-        return self.kind.rows()
+        return self.kind.get_queryset()
 
     def get_object(self) -> Any:
         try:
-            return named(self.kind.rows(), as_name(self.kwargs["name"]), field=name_field(self.kind.model))
+            return get_by_name(
+                self.kind.get_queryset(), as_name(self.kwargs["name"]), field=get_name_field(self.kind.model)
+            )
         except Invalid as refusal:
             raise NotFound(str(refusal)) from None
 
-    def shown(self, row: Any) -> dict[str, Any]:
-        return self.kind.describe_for(actor(self.request), row)
+    def serialize(self, row: Any) -> dict[str, Any]:
+        return self.kind.to_entry_for(get_user(self.request), row)
 
-    def entry_in(self, request: Request, row: Any = None) -> Any:
+    def parse_entry(self, request: Request, row: Any = None) -> Any:
         return parse_json(request.body or b"{}")
 
     def list(self, request: Request) -> Response:
         page = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([self.shown(row) for row in page])
+        return self.get_paginated_response([self.serialize(row) for row in page])
 
     def retrieve(self, request: Request, name: str) -> Response:
-        return Response(self.shown(self.get_object()))
+        return Response(self.serialize(self.get_object()))
 
     def create(self, request: Request) -> Response:
         return self._write(request, 201, self.kind.create)
@@ -61,28 +63,28 @@ class EntryViewSet(viewsets.GenericViewSet):
         return self._write(request, 200, self.kind.update, self.get_object())
 
     def destroy(self, request: Request, name: str) -> Response:
-        self.kind.delete(actor(request), self.get_object(), **parameters(request, "reason"))
+        self.kind.delete(get_user(request), self.get_object(), **parse_query(request, "reason"))
         return Response(status=204)
 
     def _write(self, request: Request, status: int, write: Callable[..., Any], *row: Any) -> Response:
-        asked = parameters(request, "confirm", "reason")
-        confirmed = flag(asked, "confirm")
-        if len(request.body) > _LARGEST_MB * MB:
-            raise TooLarge(f"An entry is past the limit of {_LARGEST_MB} MB.")
+        asked = parse_query(request, "confirm", "reason")
+        confirmed = pop_flag(asked, "confirm")
+        if len(request.body) > _MAX_BODY_MB * MB:
+            raise TooLarge(f"An entry is past the limit of {_MAX_BODY_MB} MB.")
         try:
-            saved = write(actor(request), *row, self.entry_in(request, *row), confirmed=confirmed, **asked)
+            saved = write(get_user(request), *row, self.parse_entry(request, *row), confirmed=confirmed, **asked)
         except ConfirmationRequired as refusal:
             refusal.faults += ConfirmationRequired("Send it again with `?confirm=true`.").faults
             raise
-        return Response(self.shown(saved), status=status)
+        return Response(self.serialize(saved), status=status)
 
 
 View = TypeVar("View", bound=type[EntryViewSet])
 
 
-def serves(key: str, shown: Any = None) -> Callable[[View], View]:
+def entry_viewset(key: str, shown: Any = None) -> Callable[[View], View]:
     """Binds a view to its kind, and describes it with that kind's entry, or its answers with `shown`."""
-    entry: Any = KINDS[key].entry
+    entry: Any = ENTRY_KINDS[key].entry
     shown = shown or entry
     describe = extend_schema_view(
         list=extend_schema(responses=shown),
@@ -98,7 +100,7 @@ def serves(key: str, shown: Any = None) -> Callable[[View], View]:
     )
 
     def bind(view: View) -> View:
-        view.kind = KINDS[key]
+        view.kind = ENTRY_KINDS[key]
         describe(view)
         return view
 

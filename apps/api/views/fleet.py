@@ -3,7 +3,7 @@
 import django_filters as filters
 from rest_framework import viewsets
 
-from apps.api.filtering import NAME, true_or_false
+from apps.api.filtering import NAME_REGEX, strict_boolean_filter
 from apps.api.serializers.fleet import GroupSerializer, HostSerializer, LeaseSerializer
 from apps.api.views.controls import control_action
 from apps.fleet.models import Group, GroupState, Host, HostState
@@ -28,7 +28,7 @@ class HostViewSet(viewsets.ReadOnlyModelViewSet):
     serializer_class = HostSerializer
     filterset_class = HostFilters
     ordering = ["name"]
-    lookup_field, lookup_value_regex = "name", NAME
+    lookup_field, lookup_value_regex = "name", NAME_REGEX
 
     pause = control_action(Host, Control.PAUSE, HostSerializer)
     resume = control_action(Host, Control.RESUME, HostSerializer)
@@ -54,7 +54,7 @@ class GroupViewSet(viewsets.ReadOnlyModelViewSet):
 
 
 class LeaseFilters(filters.FilterSet):
-    live = true_or_false("released_at", "isnull", "Not yet released", "Released")
+    live = strict_boolean_filter("released_at", "isnull", "Not yet released", "Released")
     job = filters.UUIDFilter()
     host = filters.CharFilter("group__host__name")
     identity = filters.CharFilter("identity__name")

@@ -10,21 +10,25 @@ from apps.core.errors import Unavailable
 from apps.fleet import readiness
 
 
-def _answer(obstacle: str | None) -> HttpResponse:
-    return problems.refused(Unavailable(obstacle, retry_after_s=2)) if obstacle else JsonResponse({"status": "ok"})
+def _health_response(obstacle: str | None) -> HttpResponse:
+    return (
+        problems.refusal_response(Unavailable(obstacle, retry_after_s=2))
+        if obstacle
+        else JsonResponse({"status": "ok"})
+    )
 
 
 def healthz(request: HttpRequest) -> HttpResponse:
     try:
-        records.run("SELECT 1")
+        records.execute("SELECT 1")
     except db.Error as error:
-        return _answer(unavailable_reason(error))
-    return _answer(None)
+        return _health_response(unavailable_reason(error))
+    return _health_response(None)
 
 
 def readyz(request: HttpRequest) -> HttpResponse:
     try:
         host = request.GET.get("host")
-        return _answer(readiness.obstacle() if host is None else readiness.obstacle_of(host))
+        return _health_response(readiness.get_fleet_problem() if host is None else readiness.get_host_problem(host))
     except db.Error as error:
-        return _answer(unavailable_reason(error))
+        return _health_response(unavailable_reason(error))

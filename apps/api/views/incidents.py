@@ -16,17 +16,17 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.api.authentication import actor
-from apps.api.filtering import NUMBER, ByClass, true_or_false
-from apps.api.parsers import body_as
-from apps.api.query import parameters
+from apps.api.authentication import get_user
+from apps.api.filtering import ID_REGEX, ClassFilters, strict_boolean_filter
+from apps.api.parsers import parse_body
+from apps.api.query import parse_query
 from apps.api.views.limits import Comment
 from apps.browser.spec import Model
 from apps.configuration import fleet_status
 from apps.configuration.backups import history
 from apps.core import deletions, storage_health
 from apps.core.errors import Invalid, NotFound
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.incidents import diagnosis, incidents, markdown, metrics, report
 from apps.incidents.models import AlertKind, AlertState, Cause, IncidentState, Reading, Scope
 from apps.jobs.request import Name
@@ -34,83 +34,85 @@ from apps.notifications import backlog
 from apps.notifications.models import Subscription
 from apps.policies.models import WorkloadClass
 
-Words = Annotated[Comment, Field(min_length=1)]
+RequiredComment = Annotated[Comment, Field(min_length=1)]
 
 
-class Status(APIView):
+class StatusView(APIView):
     @extend_schema(responses=report.StatusReport)
     def get(self, request: Request) -> Response:
         """Whether the fleet is healthy, what needs a person, and why jobs wait."""
-        parameters(request)
-        return Response(report.of_status(fleet_status.read()).plain())
+        parse_query(request)
+        return Response(report.build_status_report(fleet_status.get_status()).as_dict())
 
 
-class Why(APIView):
+class DiagnosisView(APIView):
     @extend_schema(responses=report.Why)
     def get(self, request: Request, name: str) -> Response:
         """Where the time of the class's backlog goes, and whether more hosts would help."""
-        parameters(request)
+        parse_query(request)
         try:
-            workload_class = named(WorkloadClass.objects.all(), name)
+            workload_class = get_by_name(WorkloadClass.objects.all(), name)
         except Invalid as refusal:
             raise NotFound(str(refusal)) from None
-        return Response(report.why(diagnosis.of(workload_class)).plain())
+        return Response(report.build_diagnosis_report(diagnosis.get_diagnosis(workload_class)).as_dict())
 
 
-class _Signals(Collector):
+class _MetricsCollector(Collector):
     def collect(self) -> list[Metric]:
-        now, deliveries = fleet_status.read(), backlog.figures()
+        now, deliveries = fleet_status.get_status(), backlog.get_stats()
         failing = {failure.name for failure in now.failing_subscriptions}
         names = Subscription.objects.order_by("name").values_list("name", flat=True)
         by_state: dict[tuple, float | None] = {(state,): count for state, count in deliveries.by_state.items()}
         return [
-            *metrics.families(now),
-            metrics.gauge(
+            *metrics.collect(now),
+            metrics.build_gauge(
                 "subscription_failing",
                 "1 while the subscription's deliveries are lost or stuck.",
                 ["subscription"],
                 {(name,): int(name in failing) for name in names},
             ),
-            metrics.gauge("deliveries", "Notifications that are kept, by state.", ["state"], by_state),
-            metrics.gauge(
+            metrics.build_gauge("deliveries", "Notifications that are kept, by state.", ["state"], by_state),
+            metrics.build_gauge(
                 "delivery_age_seconds", "The wait of the oldest that is due.", [], {(): deliveries.oldest_due_s}
             ),
-            metrics.gauge("backup_age_seconds", "The age of the latest successful backup.", [], {(): history.age_s()}),
-            metrics.gauge(
+            metrics.build_gauge(
+                "backup_age_seconds", "The age of the latest successful backup.", [], {(): history.get_latest_age_s()}
+            ),
+            metrics.build_gauge(
                 "storage_failed_deletions",
                 "Expired files that could not be deleted.",
                 [],
-                {(): deletions.failed_count()},
+                {(): deletions.count_failed()},
             ),
-            metrics.gauge(
+            metrics.build_gauge(
                 "storage_missing_permission",
                 "1 for each permission that the bucket cleanup needs and S3 denies.",
                 ["permission"],
-                {(permission,): 1 for permission in storage_health.missing_permissions()},
+                {(permission,): 1 for permission in storage_health.get_missing_permissions()},
             ),
         ]
 
 
-class Metrics(APIView):
+class MetricsView(APIView):
     @extend_schema(exclude=True)
     def get(self, request: Request) -> HttpResponse:
         registry = CollectorRegistry()
-        registry.register(_Signals())
+        registry.register(_MetricsCollector())
         return HttpResponse(generate_latest(registry), content_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 class _Listing(viewsets.GenericViewSet):
-    lookup_value_regex = NUMBER
+    lookup_value_regex = ID_REGEX
 
     def page(self, as_document: Any) -> Response:
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([as_document(it).plain() for it in rows])
+        return self.get_paginated_response([as_document(it).as_dict() for it in rows])
 
 
 class ReadingFilters(filters.FilterSet):
     scope = filters.ChoiceFilter(choices=Scope.choices)
     subject = filters.CharFilter()
-    is_summary = true_or_false("is_summary", "exact", "Summaries", "Readings")
+    is_summary = strict_boolean_filter("is_summary", "exact", "Summaries", "Readings")
     after = filters.IsoDateTimeFilter("at", "gte")
     before = filters.IsoDateTimeFilter("at", "lt")
 
@@ -122,10 +124,10 @@ class ReadingViewSet(_Listing):
     @extend_schema(responses=report.ReadingReport)
     def list(self, request: Request) -> Response:
         """The history of signals, the newest first."""
-        return self.page(report.reading)
+        return self.page(report.build_reading_report)
 
 
-class ScopeFilters(ByClass):
+class ScopeFilters(ClassFilters):
     host = filters.CharFilter("host__name")
 
 
@@ -135,24 +137,24 @@ class AlertFilters(ScopeFilters):
 
 
 class AlertViewSet(_Listing):
-    queryset = report.alert_rows()
+    queryset = report.get_alerts()
     filterset_class = AlertFilters
 
     @extend_schema(responses=report.AlertReport)
     def list(self, request: Request) -> Response:
         """Alerts, open and cleared, the newest first."""
-        return self.page(report.alert)
+        return self.page(report.build_alert_report)
 
     @extend_schema(responses=report.AlertReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read an alert."""
-        return Response(report.alert(self.get_object()).plain())
+        return Response(report.build_alert_report(self.get_object()).as_dict())
 
 
 class IncidentFilters(ScopeFilters):
     state = filters.MultipleChoiceFilter(choices=IncidentState.choices, distinct=False)
     cause = filters.ChoiceFilter(choices=Cause.choices)
-    open = true_or_false("closed_at", "isnull", "Open", "Closed")
+    open = strict_boolean_filter("closed_at", "isnull", "Open", "Closed")
 
 
 class NewIncident(Model):
@@ -160,15 +162,15 @@ class NewIncident(Model):
 
     class_: Name | None = Field(None, alias="class")
     host: Name | None = None
-    reason: Words
+    reason: RequiredComment
 
 
 class IncidentNote(Model):
-    text: Words
+    text: RequiredComment
 
 
 class IncidentReview(Model):
-    reason: Words
+    reason: RequiredComment
     """What you found."""
 
 
@@ -177,37 +179,39 @@ class Authorisation(Model):
 
 
 class IncidentViewSet(_Listing):
-    queryset = report.incident_rows()
+    queryset = report.get_incidents()
     filterset_class = IncidentFilters
 
     @extend_schema(responses=report.IncidentReport)
     def list(self, request: Request) -> Response:
         """Incidents, the newest first."""
-        return self.page(report.incident)
+        return self.page(report.build_incident_report)
 
     @extend_schema(responses=report.Story)
     def retrieve(self, request: Request, pk: str) -> Response:
         """An incident with its timeline, and what its recovery has yet to show."""
-        return Response(report.story(self.get_object()).plain())
+        return Response(report.build_incident_detail(self.get_object()).as_dict())
 
     @extend_schema(request=NewIncident, responses={201: report.Story})
     def create(self, request: Request) -> Response:
         """Open one by hand. It stops the admission of the class or the host until it is reviewed."""
-        parameters(request)
-        body = body_as(NewIncident, request)
-        incident = incidents.declare(actor(request), incidents.scope_named(body.class_, body.host), body.reason)
-        return Response(report.story(incident).plain(), status=201)
+        parse_query(request)
+        body = parse_body(NewIncident, request)
+        incident = incidents.declare(
+            get_user(request), incidents.get_scope_by_name(body.class_, body.host), body.reason
+        )
+        return Response(report.build_incident_detail(incident).as_dict(), status=201)
 
     def _act(self, request: Request, service: Any, body: type[Model]) -> Response:
-        parameters(request)
-        service(actor(request), incident := self.get_object(), **body_as(body, request).model_dump())
-        return Response(report.story(incident).plain())
+        parse_query(request)
+        service(get_user(request), incident := self.get_object(), **parse_body(body, request).model_dump())
+        return Response(report.build_incident_detail(incident).as_dict())
 
     @extend_schema(request=IncidentNote, responses=report.Story)
     @action(detail=True, methods=["post"], filter_backends=[])
     def notes(self, request: Request, pk: str) -> Response:
         """Add a note to the timeline."""
-        return self._act(request, incidents.note, IncidentNote)
+        return self._act(request, incidents.add_note, IncidentNote)
 
     @extend_schema(request=IncidentReview, responses=report.Story)
     @action(detail=True, methods=["post"], filter_backends=[])
@@ -225,5 +229,5 @@ class IncidentViewSet(_Listing):
     @action(detail=True, url_path="export.md", filter_backends=[])
     def export(self, request: Request, pk: str) -> HttpResponse:
         """The whole story as Markdown."""
-        parameters(request)
-        return HttpResponse(markdown.of(self.get_object()), content_type="text/markdown; charset=utf-8")
+        parse_query(request)
+        return HttpResponse(markdown.render_incident(self.get_object()), content_type="text/markdown; charset=utf-8")

@@ -16,24 +16,24 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.reverse import reverse
 
-from apps.api.authentication import actor
+from apps.api.authentication import get_user
 from apps.api.parsers import read_upload
-from apps.api.pending import Pending
-from apps.api.query import REASON, flag, parameters
-from apps.api.serializers.jobs import JobSerializer, JobSummarySerializer, show
-from apps.core.errors import ConfirmationRequired, Fault, Invalid, NotFound
+from apps.api.pending import DeferredResponse
+from apps.api.query import REASON, parse_query, pop_flag
+from apps.api.serializers.jobs import JobSerializer, JobSummarySerializer, serialize_job
+from apps.core.errors import ConfirmationRequired, ErrorDetail, Invalid, NotFound
 from apps.jobs import access, admission, downloads, ending, reading, rerunning
 from apps.jobs.models import Job, JobInput, JobState
 from apps.jobs.request import JobRequest
 
-LONGEST_WAIT_S = 3600
+MAX_WAIT_S = 3600
 
 PREFER = OpenApiParameter("Prefer", str, "header", description="`wait=30` waits up to 30 s for the job to end.")
 IDEMPOTENCY_KEY = OpenApiParameter(
     "Idempotency-Key", str, "header", description="Sending the same job with the same key gives the same job back."
 )
 CONFIRM = OpenApiParameter("confirm", bool, description="Also if the job may already have acted on the site.")
-HOW_TO_CONFIRM = Fault((), "Send it again with `?confirm=true`.")
+HOW_TO_CONFIRM = ErrorDetail((), "Send it again with `?confirm=true`.")
 _FILE = {"type": "string", "contentMediaType": "application/octet-stream"}
 JOB_BODY = {
     "application/json": JobRequest,
@@ -47,11 +47,11 @@ JOB_BODY = {
         "additionalProperties": _FILE | {"description": "An asset under the part's own name, such as img/logo.png."},
     },
 }
-DOWNLOAD = {(200, "*/*"): OpenApiTypes.BINARY, (200, "application/json"): {"type": ["object", "array"]}}
+DOWNLOAD_RESPONSES = {(200, "*/*"): OpenApiTypes.BINARY, (200, "application/json"): {"type": ["object", "array"]}}
 """A file is sent with its own type, and a client reads one that is JSON as JSON."""
 
 
-class _Named(filters.CharFilter):
+class _RelatedNameFilter(filters.CharFilter):
     """Looks the name up first. Behind a join PostgreSQL cannot tell a rare one, and walks every job for it."""
 
     def filter(self, jobs: QuerySet[Job], name: str) -> QuerySet[Job]:
@@ -65,24 +65,24 @@ class _Named(filters.CharFilter):
 
 class JobFilters(filters.FilterSet):
     state = filters.MultipleChoiceFilter(choices=JobState.choices, distinct=False)
-    region = _Named("region__name")
-    profile = _Named("profile__name")
-    identity = _Named("identity__name")
-    recurring_job = _Named("recurring_job__name")
-    submitter = _Named("submitter__username")
+    region = _RelatedNameFilter("region__name")
+    profile = _RelatedNameFilter("profile__name")
+    identity = _RelatedNameFilter("identity__name")
+    recurring_job = _RelatedNameFilter("recurring_job__name")
+    submitter = _RelatedNameFilter("submitter__username")
     error_code = filters.CharFilter()
     created_after = filters.IsoDateTimeFilter("created_at", "gte")
     created_before = filters.IsoDateTimeFilter("created_at", "lt")
-    vars()["class"] = _Named("workload_class__name")  # a keyword in Python
+    vars()["class"] = _RelatedNameFilter("workload_class__name")  # a keyword in Python
 
 
-def _wait_s(request: Request) -> float:
+def _parse_prefer_wait(request: Request) -> float:
     found = re.search(r'(?:^|,)\s*wait\s*=\s*"?([^,;"]*)', request.headers.get("Prefer", ""), re.I)
     if not found:
         return 0
     if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", found[1].strip()):
         raise Invalid("`wait` takes a number of seconds, as in `Prefer: wait=30`.", "Prefer")
-    return min(float(found[1]), LONGEST_WAIT_S)
+    return min(float(found[1]), MAX_WAIT_S)
 
 
 class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
@@ -93,54 +93,60 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     ordering = ["-created_at", "id"]
 
     def get_queryset(self) -> QuerySet[Job]:
-        return JobSummarySerializer.rows().filter(trial_host=None).defer("result")
+        return JobSummarySerializer.get_queryset().filter(trial_host=None).defer("result")
 
-    def _job(self) -> Job:
+    def _get_job(self) -> Job:
         return get_object_or_404(Job.objects.defer("result"), pk=self.kwargs["pk"])
 
-    def _answer(self, job: Job, status_while_open: int) -> HttpResponseBase:
+    def _job_response(self, job: Job, status_while_open: int) -> HttpResponseBase:
         """`job` is whole."""
         status = 200 if job.has_ended else status_while_open
         location = reverse("job-detail", [job.pk], request=self.request)
-        return JsonResponse(show(job, self.request), status=status, headers={"Location": location})
+        return JsonResponse(serialize_job(job, self.request), status=status, headers={"Location": location})
 
-    def _answer_within(self, wait_s: float, job: Job, status_while_open: int) -> HttpResponseBase:
+    def _job_response_after_wait(self, wait_s: float, job: Job, status_while_open: int) -> HttpResponseBase:
         if wait_s and not job.has_ended:
-            return Pending(job, wait_s, reading.whole, lambda job: self._answer(job, status_while_open))
-        return self._answer(reading.whole(job.pk), status_while_open)
+            return DeferredResponse(
+                job, wait_s, reading.get_job_detail, lambda job: self._job_response(job, status_while_open)
+            )
+        return self._job_response(reading.get_job_detail(job.pk), status_while_open)
 
     @extend_schema(
         request=JOB_BODY, parameters=[PREFER, IDEMPOTENCY_KEY], responses={200: JobSerializer, 202: JobSerializer}
     )
     def create(self, request: Request) -> HttpResponseBase:
         """Submit a job. The answer is 202, or 200 if the job has ended."""
-        wait_s = _wait_s(request)
+        wait_s = _parse_prefer_wait(request)
         key = request.headers.get("Idempotency-Key", "")
-        job = admission.submit(actor(request), read_upload(request), idempotency_key=key)
+        job = admission.submit(get_user(request), read_upload(request), idempotency_key=key)
         if wait_s or job.has_ended:
-            return self._answer_within(wait_s, job, 202)
-        response = self._answer_within(0, job, 202)
+            return self._job_response_after_wait(wait_s, job, 202)
+        response = self._job_response_after_wait(0, job, 202)
         response.status_code = 202  # also if it ended in the moment since
         return response
 
     @extend_schema(parameters=[PREFER], responses=JobSerializer)
     def retrieve(self, request: Request, pk: str) -> HttpResponseBase:
         """Read a job."""
-        wait_s = _wait_s(request)
+        wait_s = _parse_prefer_wait(request)
         try:
             job_id = UUID(pk)
         except ValueError:
             raise Http404 from None
-        job = reading.whole(job_id)
-        return self._answer_within(wait_s, job, 200) if wait_s and not job.has_ended else self._answer(job, 200)
+        job = reading.get_job_detail(job_id)
+        return (
+            self._job_response_after_wait(wait_s, job, 200)
+            if wait_s and not job.has_ended
+            else self._job_response(job, 200)
+        )
 
     @extend_schema(request=None, parameters=[PREFER], responses={200: JobSerializer, 202: JobSerializer})
     @action(detail=True, methods=["post"])
     def cancel(self, request: Request, pk: str) -> HttpResponseBase:
         """Cancel a job. The answer is 202 while a running job is being stopped, and 200 once it has ended."""
-        wait_s, job = _wait_s(request), self._job()
-        ending.cancel(actor(request), job)
-        return self._answer_within(wait_s, job, 202)
+        wait_s, job = _parse_prefer_wait(request), self._get_job()
+        ending.cancel(get_user(request), job)
+        return self._job_response_after_wait(wait_s, job, 202)
 
     @extend_schema(
         request=None, parameters=[PREFER, CONFIRM, REASON], responses={200: JobSerializer, 202: JobSerializer}
@@ -148,31 +154,34 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     @action(detail=True, methods=["post"])
     def retry(self, request: Request, pk: str) -> HttpResponseBase:
         """Run a failed or expired job again. The answer is the new job, and the same one when this is repeated."""
-        wait_s, asked = _wait_s(request), parameters(request, "confirm", "reason")
+        wait_s, asked = _parse_prefer_wait(request), parse_query(request, "confirm", "reason")
         try:
             done = rerunning.retry(
-                actor(request), self._job().pk, confirmed=flag(asked, "confirm"), reason=asked.get("reason", "")
+                get_user(request),
+                self._get_job().pk,
+                confirmed=pop_flag(asked, "confirm"),
+                reason=asked.get("reason", ""),
             )
         except ConfirmationRequired as refusal:
             refusal.faults.append(HOW_TO_CONFIRM)
             raise
-        return self._answer_within(wait_s, Job.objects.defer("result").get(retry_of=done.of), 202)
+        return self._job_response_after_wait(wait_s, Job.objects.defer("result").get(retry_of=done.original_id), 202)
 
     @extend_schema(responses=OpenApiTypes.OBJECT)
     @action(detail=True)
     def input(self, request: Request, pk: str) -> Response:
         """Read what a job asked of the browser, with the sizes of its files."""
-        job = self._job()
-        access.require_content(actor(request), job)
+        job = self._get_job()
+        access.require_content_access(get_user(request), job)
         stored = JobInput.objects.defer("encrypted_html").filter(job=job).first()
         if stored is None:
             raise NotFound("The class's retention has removed the job's input.")
         return Response(stored.summary())
 
-    @extend_schema(parameters=[OpenApiParameter("name", str, "path")], responses=DOWNLOAD)
+    @extend_schema(parameters=[OpenApiParameter("name", str, "path")], responses=DOWNLOAD_RESPONSES)
     @action(detail=True, url_path="artifacts/(?P<name>[^/]+)")
     def artifact(self, request: Request, pk: str, name: str) -> Any:
         """Download an artifact."""
-        job = self._job()
-        access.require_content(actor(request), job)
-        return downloads.response_for(get_object_or_404(job.artifacts.all(), name=name))
+        job = self._get_job()
+        access.require_content_access(get_user(request), job)
+        return downloads.build_response(get_object_or_404(job.artifacts.all(), name=name))

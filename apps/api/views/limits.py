@@ -11,28 +11,28 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import actor
-from apps.api.filtering import NUMBER, ByClass, PlaceFilters, true_or_false
-from apps.api.parsers import body_as
-from apps.api.query import parameters, require_nothing
+from apps.api.authentication import get_user
+from apps.api.filtering import ID_REGEX, ClassFilters, ClassRegionReleaseFilters, strict_boolean_filter
+from apps.api.parsers import parse_body
+from apps.api.query import parse_query, require_empty_request
 from apps.api.serializers.fleet import BreachSerializer, ReservationSerializer
 from apps.browser.spec import Model
 from apps.capacity import report, requests
-from apps.capacity.evidence import Part
-from apps.core.approving import LONGEST_COMMENT, RequestState
+from apps.capacity.evidence import ReportModel
+from apps.core.approving import MAX_COMMENT_LENGTH, RequestState
 from apps.core.errors import Invalid
 from apps.fleet.models import Breach, Reservation, ReservationState
 
-Jobs = Annotated[int, Field(le=1_000_000)]
-Comment = Annotated[str, Field(max_length=LONGEST_COMMENT)]
+JobCount = Annotated[int, Field(le=1_000_000)]
+Comment = Annotated[str, Field(max_length=MAX_COMMENT_LENGTH)]
 
 
 class NewLimitRequest(Model):
     """What is left out is as the measurement recommends, or else as it is now."""
 
     measurement: Annotated[int, Field(ge=1, lt=10**18)]
-    per_host: Jobs | None = None
-    per_group: Jobs | None = None
+    per_host: JobCount | None = None
+    per_group: JobCount | None = None
     emergency_memory: float | None = None
     """The margin is lost when less than this share of memory is available."""
     on_margin_lost: Literal["reduce", "divert", "drain"] | None = None
@@ -47,13 +47,13 @@ class Decision(Model):
 class Lowering(Model):
     """Give at least one."""
 
-    per_host: Jobs | None = None
-    per_group: Jobs | None = None
-    ceiling: Jobs | None = None
+    per_host: JobCount | None = None
+    per_group: JobCount | None = None
+    ceiling: JobCount | None = None
     """Jobs at once in the whole fleet."""
 
 
-class Lowered(Part):
+class Lowered(ReportModel):
     results: list[report.LimitReport]
     """The limits that fell."""
 
@@ -62,42 +62,45 @@ class IdFilter(filters.NumberFilter):
     field_class = forms.IntegerField
 
 
-class RequestFilters(filters.FilterSet):
+class LimitRequestFilters(filters.FilterSet):
     state = filters.MultipleChoiceFilter(choices=RequestState.choices, distinct=False)
     measurement = IdFilter()
     vars()["class"] = filters.CharFilter("measurement__workload_class__name")  # a keyword in Python
 
 
 class LimitRequestViewSet(viewsets.GenericViewSet):
-    queryset = report.request_rows()
-    filterset_class = RequestFilters
-    lookup_value_regex = NUMBER
+    queryset = report.get_limit_requests()
+    filterset_class = LimitRequestFilters
+    lookup_value_regex = ID_REGEX
 
     @extend_schema(responses=report.LimitRequestReport)
     def list(self, request: Request) -> Response:
         """Requests for limits with their decisions, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([report.of_request(it) for it in rows])
+        return self.get_paginated_response([report.serialize_request(it) for it in rows])
 
     @extend_schema(responses=report.LimitRequestReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a request."""
-        return Response(report.of_request(self.get_object()))
+        return Response(report.serialize_request(self.get_object()))
 
     @extend_schema(request=NewLimitRequest, responses={201: report.LimitRequestReport})
     def create(self, request: Request) -> Response:
         """Ask for a limit, on a measurement. One that only lowers an approved limit is `applied` at once."""
-        parameters(request)
-        body = body_as(NewLimitRequest, request)
-        if (measurement := report.measurement_rows().filter(pk=body.measurement).first()) is None:
+        parse_query(request)
+        body = parse_body(NewLimitRequest, request)
+        if (measurement := report.get_measurements().filter(pk=body.measurement).first()) is None:
             raise Invalid(f"There is no measurement {body.measurement}.", "measurement")
-        terms = requests.terms_for(measurement, **body.model_dump(exclude={"measurement", "reason"}))
-        return Response(report.of_request(requests.ask(actor(request), measurement, terms, body.reason)), status=201)
+        terms = requests.build_settings(measurement, **body.model_dump(exclude={"measurement", "reason"}))
+        return Response(
+            report.serialize_request(requests.request_limit(get_user(request), measurement, terms, body.reason)),
+            status=201,
+        )
 
     def _decide(self, request: Request, decide: Any) -> Response:
-        parameters(request)
-        decide(actor(request), asked := self.get_object(), body_as(Decision, request).comment)
-        return Response(report.of_request(asked))
+        parse_query(request)
+        decide(get_user(request), asked := self.get_object(), parse_body(Decision, request).comment)
+        return Response(report.serialize_request(asked))
 
     @extend_schema(request=Decision, responses=report.LimitRequestReport)
     @action(detail=True, methods=["post"], filter_backends=[])
@@ -115,30 +118,30 @@ class LimitRequestViewSet(viewsets.GenericViewSet):
     @action(detail=True, methods=["post"], filter_backends=[])
     def withdraw(self, request: Request, pk: str) -> Response:
         """Take your own request back."""
-        require_nothing(request)
-        requests.withdraw(actor(request), asked := self.get_object())
-        return Response(report.of_request(asked))
+        require_empty_request(request)
+        requests.withdraw(get_user(request), asked := self.get_object())
+        return Response(report.serialize_request(asked))
 
 
-class LimitFilters(PlaceFilters):
-    in_force = true_or_false("ended_at", "isnull", "In force", "Ended")
+class LimitFilters(ClassRegionReleaseFilters):
+    in_force = strict_boolean_filter("ended_at", "isnull", "In force", "Ended")
 
 
 class LimitViewSet(viewsets.GenericViewSet):
-    queryset = report.limit_rows()
+    queryset = report.get_limits()
     filterset_class = LimitFilters
-    lookup_value_regex = NUMBER
+    lookup_value_regex = ID_REGEX
 
     @extend_schema(responses=report.LimitReport)
     def list(self, request: Request) -> Response:
         """Limits, in force and ended, the newest first. A host has the figures that apply on it now."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([report.of_limit(it) for it in rows])
+        return self.get_paginated_response([report.serialize_limit(it) for it in rows])
 
     @extend_schema(responses=report.LimitReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a limit."""
-        return Response(report.of_limit(self.get_object()))
+        return Response(report.serialize_limit(self.get_object()))
 
 
 class ReservationFilters(filters.FilterSet):
@@ -152,11 +155,11 @@ class ReservationViewSet(viewsets.ReadOnlyModelViewSet):
     queryset = Reservation.objects.select_related("host", "release")
     serializer_class = ReservationSerializer
     filterset_class = ReservationFilters
-    lookup_value_regex = NUMBER
+    lookup_value_regex = ID_REGEX
 
 
-class BreachFilters(ByClass):
-    open = true_or_false("ended_at", "isnull", "Open", "Ended")
+class BreachFilters(ClassFilters):
+    open = strict_boolean_filter("ended_at", "isnull", "Open", "Ended")
     host = filters.CharFilter("host__name")
 
 
@@ -166,4 +169,4 @@ class BreachViewSet(viewsets.ReadOnlyModelViewSet):
     queryset = Breach.objects.select_related("host", "workload_class")
     serializer_class = BreachSerializer
     filterset_class = BreachFilters
-    lookup_value_regex = NUMBER
+    lookup_value_regex = ID_REGEX

@@ -15,15 +15,15 @@ from rest_framework.response import Response
 from rest_framework.reverse import reverse
 
 from apps.api import problems
-from apps.api.authentication import actor
-from apps.api.filtering import NUMBER, PlaceFilters
-from apps.api.parsers import body_as
-from apps.api.query import flag, parameters, require_nothing
+from apps.api.authentication import get_user
+from apps.api.filtering import ID_REGEX, ClassRegionReleaseFilters
+from apps.api.parsers import parse_body
+from apps.api.query import parse_query, pop_flag, require_empty_request
 from apps.browser.spec import Model
 from apps.browser.spec.base import Name
 from apps.capacity import measurements, page, report
 from apps.capacity.models import MeasurementState
-from apps.capacity.naming import by_names
+from apps.capacity.naming import parse_measurement_request
 from apps.core.errors import ConfirmationRequired
 
 CONFIRM = OpenApiParameter("confirm", bool, description="Without it, the answer is 409 with the `notices` to read.")
@@ -43,49 +43,49 @@ class NewMeasurement(Model):
     """Classes to confirm it together with, once each has been measured alone."""
 
 
-class MeasurementFilters(PlaceFilters):
+class MeasurementFilters(ClassRegionReleaseFilters):
     state = filters.MultipleChoiceFilter(choices=MeasurementState.choices, distinct=False)
     host = filters.CharFilter("host__name")
 
 
 class MeasurementViewSet(viewsets.GenericViewSet):
-    queryset = report.measurement_rows().defer("document")
+    queryset = report.get_measurements().defer("document")
     filterset_class = MeasurementFilters
-    lookup_value_regex = NUMBER
+    lookup_value_regex = ID_REGEX
 
     @extend_schema(responses=report.Summary)
     def list(self, request: Request) -> Response:
         """Measurements without their evidence, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([report.summary(it) for it in rows])
+        return self.get_paginated_response([report.serialize_summary(it) for it in rows])
 
     @extend_schema(responses=report.Report)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a measurement. While it runs, it has the steps so far."""
-        return Response(report.document(self.get_object()))
+        return Response(report.serialize_measurement(self.get_object()))
 
     @extend_schema(request=NewMeasurement, parameters=[CONFIRM], responses={202: report.Report})
     def create(self, request: Request) -> HttpResponseBase:
         """Start a measurement. Its host takes no other work until it ends."""
-        confirmed = flag(parameters(request, "confirm"), "confirm")
-        body = body_as(NewMeasurement, request)
+        confirmed = pop_flag(parse_query(request, "confirm"), "confirm")
+        body = parse_body(NewMeasurement, request)
         place = {"host": body.host, "region": body.region, "release": body.release}
-        asked = by_names(body.class_, body.with_, quick=body.quick, **place)
+        asked = parse_measurement_request(body.class_, body.with_, quick=body.quick, **place)
         if not confirmed:
-            notices = measurements.propose(actor(request), asked).notices
+            notices = measurements.propose(get_user(request), asked).notices
             refusal = ConfirmationRequired(" ".join([*notices, "Send it again with `?confirm=true`."]))
-            return problems.refused(refusal, notices=notices)
-        measurement = measurements.start(actor(request), asked, confirmed=True)
+            return problems.refusal_response(refusal, notices=notices)
+        measurement = measurements.start(get_user(request), asked, confirmed=True)
         location = reverse("measurement-detail", [measurement.pk], request=request)
-        return Response(report.document(measurement), status=202, headers={"Location": location})
+        return Response(report.serialize_measurement(measurement), status=202, headers={"Location": location})
 
     @extend_schema(request=None, responses=report.Report)
     @action(detail=True, methods=["post"], filter_backends=[])
     def cancel(self, request: Request, pk: str) -> Response:
         """Stop a measurement, and return its host to service. Repeating it is harmless."""
-        require_nothing(request)
-        measurements.cancel(actor(request), measurement := self.get_object())
-        return Response(report.document(measurement))
+        require_empty_request(request)
+        measurements.cancel(get_user(request), measurement := self.get_object())
+        return Response(report.serialize_measurement(measurement))
 
     @extend_schema(operation_id="measurements_export", responses={(200, "text/html"): OpenApiTypes.STR})
     @action(detail=True, url_path=r"report\.html", filter_backends=[])
@@ -97,4 +97,4 @@ class MeasurementViewSet(viewsets.GenericViewSet):
             "Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'",
             "Cache-Control": "private, no-store",
         }
-        return HttpResponse(page.html(measurement), headers=headers)
+        return HttpResponse(page.render_measurement_html(measurement), headers=headers)

@@ -8,13 +8,13 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import actor
-from apps.api.filtering import NUMBER
-from apps.api.parsers import body_as
-from apps.api.query import parameters, require_nothing
-from apps.api.views.entries import EntryViewSet, serves
+from apps.api.authentication import get_user
+from apps.api.filtering import ID_REGEX
+from apps.api.parsers import parse_body
+from apps.api.query import parse_query, require_empty_request
+from apps.api.views.entries import EntryViewSet, entry_viewset
 from apps.browser.spec import Model
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.incidents import report
 from apps.notifications import deliveries, health, signing
 from apps.notifications.models import Delivery, DeliveryState, Reason, Subscription
@@ -35,10 +35,10 @@ class DeliverySerializer(serializers.ModelSerializer):
         ]
 
     def get_origin(self, delivery: Delivery) -> str | None:
-        return deliveries.destination_for(actor(self.context["request"]), delivery)
+        return deliveries.get_visible_destination(get_user(self.context["request"]), delivery)
 
     def get_error(self, delivery: Delivery) -> str:
-        return deliveries.error_for(actor(self.context["request"]), delivery)
+        return deliveries.get_visible_error(get_user(self.context["request"]), delivery)
 
 
 class SigningSecretSerializer(serializers.Serializer):
@@ -46,7 +46,7 @@ class SigningSecretSerializer(serializers.Serializer):
     previous_expires_at = serializers.DateTimeField(allow_null=True, help_text="Until then, a previous one also signs.")
 
 
-class SubscriptionStatus(report.Document):
+class SubscriptionStatus(report.OnCallSchema):
     failing: bool
     """Its deliveries are lost or stuck."""
     failure: report.SubscriptionFailure | None
@@ -75,19 +75,19 @@ class ReplaceSecretRequest(Model):
     """Stop signing with the previous secrets now, as after a leak."""
 
 
-def _secret_changes(request: Request) -> dict[str, bool]:
+def _parse_secret_options(request: Request) -> dict[str, bool]:
     if request.method != "POST":
-        require_nothing(request)
+        require_empty_request(request)
         return {}
-    parameters(request)
-    return {"replace": True, "revoke_previous": body_as(ReplaceSecretRequest, request).revoke_previous}
+    parse_query(request)
+    return {"replace": True, "revoke_previous": parse_body(ReplaceSecretRequest, request).revoke_previous}
 
 
-def _secret(secret: signing.SigningSecret) -> Response:
+def _secret_response(secret: signing.SigningSecret) -> Response:
     return Response(SigningSecretSerializer(secret).data, headers={"Cache-Control": "no-store"})
 
 
-@serves("subscriptions")
+@entry_viewset("subscriptions")
 class SubscriptionViewSet(EntryViewSet):
     """Who is told of which events."""
 
@@ -96,57 +96,59 @@ class SubscriptionViewSet(EntryViewSet):
     def status(self, request: Request, name: str) -> Response:
         """Whether its receiver answers, and how its deliveries stand."""
         subscription = self.get_object()
-        receiver, failure = subscription.receiver, health.failure_of(subscription)
+        receiver, failure = subscription.receiver, health.find_failure(subscription)
         document = SubscriptionStatus(
             failing=failure is not None,
-            failure=report.subscription_failure(failure) if failure else None,
+            failure=report.build_subscription_failure(failure) if failure else None,
             set_aside=deliveries.is_set_aside(receiver),
             failures=receiver.failures,
-            deliveries=deliveries.counts(receiver),
+            deliveries=deliveries.count_by_state(receiver),
         )
-        return Response(document.plain())
+        return Response(document.as_dict())
 
     @extend_schema(request=None, responses={202: DeliverySerializer})
     @action(detail=True, methods=["post"])
     def test(self, request: Request, name: str) -> Response:
         """Send it a test. The delivery shows how that went."""
-        require_nothing(request)
-        queued = deliveries.rows().get(pk=deliveries.send_test(actor(request), self.get_object()).pk)
+        require_empty_request(request)
+        queued = deliveries.get_deliveries().get(pk=deliveries.send_test(get_user(request), self.get_object()).pk)
         return Response(DeliverySerializer(queued, context={"request": request}).data, status=202)
 
     @extend_schema(request=ReplaceSecretRequest, responses=SigningSecretSerializer)
     @action(detail=True, methods=["get", "post"])
     def secret(self, request: Request, name: str) -> Response:
         """Read the secret that signs its webhook. POST replaces it, and the previous one also signs for 24 hours."""
-        return _secret(signing.of_subscription(actor(request), self.get_object(), **_secret_changes(request)))
+        return _secret_response(
+            signing.get_subscription_secret(get_user(request), self.get_object(), **_parse_secret_options(request))
+        )
 
     @extend_schema(request=None, responses={204: None})
     @action(detail=True, methods=["delete"], url_path="secret/previous")
     def previous_secret(self, request: Request, name: str) -> Response:
         """Stop signing with its previous secrets now."""
-        require_nothing(request)
-        signing.of_subscription(actor(request), self.get_object(), revoke_previous=True)
+        require_empty_request(request)
+        signing.get_subscription_secret(get_user(request), self.get_object(), revoke_previous=True)
         return Response(status=204)
 
 
 @extend_schema(request=ReplaceSecretRequest, responses=SigningSecretSerializer)
-class WebhookSecret(views.APIView):
+class WebhookSecretView(views.APIView):
     def get(self, request: Request) -> Response:
         """Read the secret that signs the webhooks of the caller's jobs."""
-        require_nothing(request)
-        return _secret(signing.own(actor(request)))
+        require_empty_request(request)
+        return _secret_response(signing.get_own_secret(get_user(request)))
 
     def post(self, request: Request) -> Response:
         """Replace the secret that signs the webhooks of the caller's jobs. The previous one also signs for 24 hours."""
-        return _secret(signing.own(actor(request), **_secret_changes(request)))
+        return _secret_response(signing.get_own_secret(get_user(request), **_parse_secret_options(request)))
 
 
-class PreviousWebhookSecret(views.APIView):
+class PreviousWebhookSecretView(views.APIView):
     @extend_schema(request=None, responses={204: None})
     def delete(self, request: Request) -> Response:
         """Stop signing the webhooks of the caller's jobs with previous secrets now."""
-        require_nothing(request)
-        signing.own(actor(request), revoke_previous=True)
+        require_empty_request(request)
+        signing.get_own_secret(get_user(request), revoke_previous=True)
         return Response(status=204)
 
 
@@ -165,26 +167,26 @@ class DeliveryViewSet(viewsets.ReadOnlyModelViewSet):
 
     serializer_class = DeliverySerializer
     filterset_class = DeliveryFilters
-    lookup_value_regex = NUMBER
+    lookup_value_regex = ID_REGEX
 
     def get_queryset(self) -> QuerySet[Delivery]:
-        return deliveries.rows()
+        return deliveries.get_deliveries()
 
     @extend_schema(request=None, responses={202: DeliverySerializer})
     @action(detail=True, methods=["post"])
     def resend(self, request: Request, pk: str) -> Response:
         """Send a delivery that was given up again, with the same id."""
-        require_nothing(request)
-        deliveries.resend(actor(request), self.get_object().pk)
+        require_empty_request(request)
+        deliveries.resend(get_user(request), self.get_object().pk)
         return Response(self.get_serializer(self.get_object()).data, status=202)
 
     @extend_schema(request=ResendRequest, responses=ResentSerializer, operation_id="deliveries_resend_all")
     @action(detail=False, methods=["post"], url_path="resend")
     def resend_all(self, request: Request) -> Response:
         """Send again all that were given up, as far as the caller may and the backlog has room."""
-        parameters(request)
-        asked = body_as(ResendRequest, request)
+        parse_query(request)
+        asked = parse_body(ResendRequest, request)
         name = asked.subscription
-        subscription = None if name is None else named(Subscription.objects.all(), name, "subscription")
-        resent, left = deliveries.resend_all(actor(request), subscription, asked.reason)
+        subscription = None if name is None else get_by_name(Subscription.objects.all(), name, "subscription")
+        resent, left = deliveries.resend_all(get_user(request), subscription, asked.reason)
         return Response({"resent": resent, "left": left})

@@ -14,12 +14,12 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.api.authentication import actor
-from apps.api.filtering import NUMBER, ByClass
-from apps.api.parsers import body_as
-from apps.api.query import REASON, parameters
-from apps.api.serializers.jobs import name_of
-from apps.browser.validation import validated
+from apps.api.authentication import get_user
+from apps.api.filtering import ID_REGEX, ClassFilters
+from apps.api.parsers import parse_body
+from apps.api.query import REASON, parse_query
+from apps.api.serializers.jobs import related_name_field
+from apps.browser.validation import validate_model
 from apps.capacity.planner import peaks, plans, removal, scaling
 from apps.capacity.planner.arithmetic import CapacityPlan
 from apps.capacity.planner.outlooks import PeakOutlook
@@ -29,28 +29,30 @@ from apps.fleet.models import Host, Peak
 M = TypeVar("M", bound=BaseModel)
 
 
-def _figures(model: type[M], request: Request) -> M:
+def _parse_numeric_body(model: type[M], request: Request) -> M:
     try:
-        return body_as(model, request)
+        return parse_body(model, request)
     except Invalid:
         # A script's own arithmetic can give NaN, which JSON lacks. Only the model can say in which field.
         with suppress(ValueError, RecursionError):
-            validated(model, json.loads(request.body))
+            validate_model(model, json.loads(request.body))
         raise
 
 
-class Plan(APIView):
+class PlanView(APIView):
     @extend_schema(request=plans.PlanRequest, responses=CapacityPlan)
     def post(self, request: Request) -> Response:
         """Plan for a peak rate, from typed figures or from a class's approved evidence. It changes nothing."""
-        return Response(plans.plan(_figures(plans.PlanRequest, request)).model_dump())
+        return Response(plans.build_plan(_parse_numeric_body(plans.PlanRequest, request)).model_dump())
 
 
-class Autoscale(APIView):
+class AutoscaleView(APIView):
     @extend_schema(
         parameters=[
             OpenApiParameter("region", str, description="Required where there are several."),
-            OpenApiParameter("reserve", float, default=scaling.RESERVE, description="A share of arrivals and peaks."),
+            OpenApiParameter(
+                "reserve", float, default=scaling.DEFAULT_RESERVE, description="A share of arrivals and peaks."
+            ),
             OpenApiParameter("min_hosts", int, default=1),
             OpenApiParameter("max_hosts", int),
         ],
@@ -58,20 +60,20 @@ class Autoscale(APIView):
     )
     def get(self, request: Request) -> Response:
         """The number of hosts that a region should have now, and why."""
-        asked = validated(scaling.ScalingRequest, parameters(request, *scaling.ScalingRequest.model_fields))
-        return Response(scaling.advise(asked).model_dump())
+        asked = validate_model(scaling.ScalingRequest, parse_query(request, *scaling.ScalingRequest.model_fields))
+        return Response(scaling.recommend_hosts(asked).model_dump())
 
 
-class Removal(APIView):
+class HostRemovalView(APIView):
     @extend_schema(responses=removal.HostRemoval)
     def get(self, request: Request, name: str) -> Response:
         """Whether a host can be removed now, and what to do first."""
         host = get_object_or_404(Host.objects.select_related("region"), name=name)
-        return Response(removal.judge(host.region, [host])[0].model_dump())
+        return Response(removal.assess_removal(host.region, [host])[0].model_dump())
 
 
 class PeakSerializer(serializers.ModelSerializer):
-    region = name_of("region")
+    region = related_name_field("region")
     lead_time_s = serializers.SerializerMethodField()
     outlook = serializers.SerializerMethodField(allow_null=True, help_text="Null once it has ended.")
 
@@ -80,7 +82,7 @@ class PeakSerializer(serializers.ModelSerializer):
         fields = ["id", "region", "rate", "warm_from", "starts_at", "ends_at", "lead_time_s", "outlook"]
 
     def get_fields(self) -> dict[str, serializers.Field]:
-        return super().get_fields() | {"class": name_of("workload_class")}
+        return super().get_fields() | {"class": related_name_field("workload_class")}
 
     def get_lead_time_s(self, peak: Peak) -> float:
         return (peak.starts_at - peak.warm_from).total_seconds()
@@ -89,12 +91,12 @@ class PeakSerializer(serializers.ModelSerializer):
     def get_outlook(self, peak: Peak) -> dict[str, Any] | None:
         if "outlooks" not in vars(self):  # once for all the rows of a list
             shown = self.root.instance
-            vars(self)["outlooks"] = peaks.outlooks_of(shown if isinstance(shown, Sequence) else [peak])
+            vars(self)["outlooks"] = peaks.forecast_peaks(shown if isinstance(shown, Sequence) else [peak])
         outlook: PeakOutlook | None = vars(self)["outlooks"].get(peak.pk)
         return outlook.model_dump() if outlook else None
 
 
-class PeakFilters(ByClass):
+class PeakFilters(ClassFilters):
     region = filters.CharFilter("region__name")
 
 
@@ -105,7 +107,7 @@ class PeakViewSet(viewsets.ReadOnlyModelViewSet):
     serializer_class = PeakSerializer
     filterset_class = PeakFilters
     ordering = ["starts_at", "id"]
-    lookup_value_regex = NUMBER
+    lookup_value_regex = ID_REGEX
 
     def filter_queryset(self, queryset: Any) -> Any:
         # The list's filters would refuse `reason`.
@@ -114,11 +116,13 @@ class PeakViewSet(viewsets.ReadOnlyModelViewSet):
     @extend_schema(request=peaks.PeakRequest, responses={201: PeakSerializer}, parameters=[REASON])
     def create(self, request: Request) -> Response:
         """Schedule a peak. Hosts open the class's groups one lead time before it."""
-        peak = peaks.schedule(actor(request), _figures(peaks.PeakRequest, request), **parameters(request, "reason"))
+        peak = peaks.schedule(
+            get_user(request), _parse_numeric_body(peaks.PeakRequest, request), **parse_query(request, "reason")
+        )
         return Response(PeakSerializer(peak).data, status=201)
 
     @extend_schema(responses={204: None}, parameters=[REASON])
     def destroy(self, request: Request, pk: str) -> Response:
         """Delete a peak."""
-        peaks.delete(actor(request), self.get_object(), **parameters(request, "reason"))
+        peaks.delete(get_user(request), self.get_object(), **parse_query(request, "reason"))
         return Response(status=204)

@@ -5,13 +5,13 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import actor
-from apps.api.listing import Pages
-from apps.api.parsers import body_as
-from apps.api.query import REASON, parameters
+from apps.api.authentication import get_user
+from apps.api.listing import ListPagination
+from apps.api.parsers import parse_body
+from apps.api.query import REASON, parse_query
 from apps.api.serializers.policy import RouteStatsSerializer
 from apps.api.views.controls import control_action
-from apps.api.views.entries import EntryViewSet, serves
+from apps.api.views.entries import EntryViewSet, entry_viewset
 from apps.api.views.events import EventSerializer
 from apps.api.views.limits import Lowered, Lowering
 from apps.browser.spec import Model
@@ -27,12 +27,12 @@ from apps.policies import audit, grants
 from apps.policies.models import WorkloadClass
 
 
-@serves("regions")
+@entry_viewset("regions")
 class RegionViewSet(EntryViewSet):
     """The places where hosts run."""
 
 
-@serves("routes")
+@entry_viewset("routes")
 class RouteViewSet(EntryViewSet):
     """The regions' ways out."""
 
@@ -40,15 +40,15 @@ class RouteViewSet(EntryViewSet):
     @action(detail=True)
     def stats(self, request: Request, name: str) -> Response:
         """Outcomes and connect times, over the last hour and the last day."""
-        return Response(RouteStatsSerializer(route_stats.of(self.get_object())).data)
+        return Response(RouteStatsSerializer(route_stats.get_by_window(self.get_object())).data)
 
 
-@serves("isolation_policies")
+@entry_viewset("isolation_policies")
 class IsolationPolicyViewSet(EntryViewSet):
     """What the jobs of a class may share."""
 
 
-@serves("profiles")
+@entry_viewset("profiles")
 class ProfileViewSet(EntryViewSet):
     """What a page sees of the device."""
 
@@ -60,7 +60,7 @@ class ClassWithMode(ClassEntry):
     """It is not policy: only `pause`, `drain` and `resume` change it."""
 
 
-@serves("classes", ClassWithMode)
+@entry_viewset("classes", ClassWithMode)
 class ClassViewSet(EntryViewSet):
     """Workload classes."""
 
@@ -68,12 +68,12 @@ class ClassViewSet(EntryViewSet):
     resume = control_action(WorkloadClass, Control.RESUME, ClassWithMode)
     drain = control_action(WorkloadClass, Control.DRAIN, ClassWithMode)
 
-    def shown(self, row: WorkloadClass) -> dict[str, Any]:
-        return super().shown(row) | {"mode": row.mode}
+    def serialize(self, row: WorkloadClass) -> dict[str, Any]:
+        return super().serialize(row) | {"mode": row.mode}
 
-    def entry_in(self, request: Request, row: WorkloadClass | None = None) -> Any:
+    def parse_entry(self, request: Request, row: WorkloadClass | None = None) -> Any:
         """A class that was read can be sent back as it is."""
-        entry, mode = super().entry_in(request), row.mode if row else Mode.SERVING
+        entry, mode = super().parse_entry(request), row.mode if row else Mode.SERVING
         if isinstance(entry, dict) and entry.pop("mode", mode) != mode:
             raise Invalid("It is not policy. POST to the class's `pause`, `drain` or `resume`.", "mode")
         return entry
@@ -82,16 +82,16 @@ class ClassViewSet(EntryViewSet):
     @action(detail=True, methods=["post"], url_path="lower-limit")
     def lower_limit(self, request: Request, name: str) -> Response:
         """Cap every limit of the class at once, with no approval. Only an approval raises one again."""
-        caps, reason = body_as(Lowering, request).model_dump(), parameters(request, "reason").get("reason", "")
-        fell = requests.lower(actor(request), self.get_object(), reason=reason, **caps)
-        return Response({"results": [report.of_limit(it) for it in fell]})
+        caps, reason = parse_body(Lowering, request).model_dump(), parse_query(request, "reason").get("reason", "")
+        fell = requests.lower_limits(get_user(request), self.get_object(), reason=reason, **caps)
+        return Response({"results": [report.serialize_limit(it) for it in fell]})
 
     @extend_schema(responses=EventSerializer(many=True))
     @action(detail=True)
     def history(self, request: Request, name: str) -> Response:
         """What people decided about the class and its approvals, the newest first."""
-        pages = Pages()
-        page = pages.paginate_queryset(self.filter_queryset(audit.history(self.get_object())), request)
+        pages = ListPagination()
+        page = pages.paginate_queryset(self.filter_queryset(audit.get_class_history(self.get_object())), request)
         return pages.get_paginated_response(EventSerializer(page, many=True).data)
 
 
@@ -105,16 +105,18 @@ class UserState(UserEntry):
     """What a person from the provider holds. It is not a part of the entry."""
 
 
-@serves("provider_groups")
+@entry_viewset("provider_groups")
 class ProviderGroupViewSet(EntryViewSet):
     """The roles that groups at the sign-on provider give. A change reaches their people at once."""
 
 
-@serves("users", UserState)
+@entry_viewset("users", UserState)
 class UserViewSet(EntryViewSet):
     """People and programs, with their roles. They are disabled, never deleted."""
 
     http_method_names = ["get", "head", "post", "patch"]
 
-    def shown(self, row: Any) -> dict[str, Any]:
-        return super().shown(row) | ({"from_groups": grants.of(row)._asdict()} if accounts.at_provider(row) else {})
+    def serialize(self, row: Any) -> dict[str, Any]:
+        return super().serialize(row) | (
+            {"from_groups": grants.get_roles(row)._asdict()} if accounts.get_provider_account(row) else {}
+        )

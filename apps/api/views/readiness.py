@@ -4,20 +4,20 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.api.query import parameters
+from apps.api.query import parse_query
 from apps.configuration.readiness import checklist
-from apps.configuration.readiness.findings import Status, Who
+from apps.configuration.readiness.findings import CheckStatus, FixRole
 
 
 class ReadinessFixSerializer(serializers.Serializer):
     what = serializers.CharField()
-    who = serializers.ChoiceField([it.value for it in Who])
+    who = serializers.ChoiceField([it.value for it in FixRole])
     how = serializers.CharField(help_text="A command, or what to put in the policy file.")
 
 
 class ReadinessFindingSerializer(serializers.Serializer):
     vars()["class"] = serializers.CharField(allow_null=True)  # a keyword in Python
-    status = serializers.ChoiceField(Status.values)
+    status = serializers.ChoiceField(CheckStatus.values)
     message = serializers.CharField()
     fixes = ReadinessFixSerializer(many=True, help_text="Any one of them will do.")
 
@@ -27,7 +27,7 @@ class ReadinessItemSerializer(serializers.Serializer):
     title = serializers.CharField()
     why = serializers.CharField()
     rule = serializers.CharField()
-    status = serializers.ChoiceField(Status.values)
+    status = serializers.ChoiceField(CheckStatus.values)
     findings = ReadinessFindingSerializer(many=True)
 
 
@@ -46,9 +46,9 @@ class ReadinessSerializer(serializers.Serializer):
     items = ReadinessItemSerializer(many=True)
 
 
-class Readiness(APIView):
+class ReadinessView(APIView):
     @extend_schema(responses=ReadinessSerializer)
     def get(self, request: Request) -> Response:
         """Whether the configuration is fit for production, and what to do next."""
-        parameters(request)
-        return Response(checklist.document(checklist.check()))
+        parse_query(request)
+        return Response(checklist.to_dict(checklist.build_checklist()))

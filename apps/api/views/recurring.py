@@ -4,9 +4,9 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import actor
-from apps.api.filtering import ByClass
-from apps.api.views.entries import EntryViewSet, serves
+from apps.api.authentication import get_user
+from apps.api.filtering import ClassFilters
+from apps.api.views.entries import EntryViewSet, entry_viewset
 from apps.jobs import recurring
 
 
@@ -24,11 +24,11 @@ class RecurringJobStatusSerializer(serializers.Serializer):
     last_outcomes = FiringOutcomeSerializer(many=True)
 
 
-@serves("recurring_jobs")
+@entry_viewset("recurring_jobs")
 class RecurringJobViewSet(EntryViewSet):
     """Jobs that are submitted on a schedule."""
 
-    filterset_class = ByClass
+    filterset_class = ClassFilters
 
     @extend_schema(responses=RecurringJobStatusSerializer)
     @action(detail=True)
@@ -36,5 +36,5 @@ class RecurringJobViewSet(EntryViewSet):
         """When it fires next, and what its last firing did."""
         row = self.get_object()
         times = {"next_at": row.next_at, "last_at": row.last_at}
-        outcomes = recurring.outcomes_for(actor(request), row)
+        outcomes = recurring.get_last_outcomes(get_user(request), row)
         return Response(RecurringJobStatusSerializer(times | {"last_outcomes": outcomes}).data)

@@ -12,10 +12,10 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api import problems
-from apps.api.authentication import actor
-from apps.api.filtering import NAME
-from apps.api.parsers import body_as
-from apps.api.query import flag, parameters
+from apps.api.authentication import get_user
+from apps.api.filtering import NAME_REGEX
+from apps.api.parsers import parse_body
+from apps.api.query import parse_query, pop_flag
 from apps.api.views.jobs import HOW_TO_CONFIRM
 from apps.api.views.limits import Comment
 from apps.api.views.measurements import CONFIRM
@@ -24,11 +24,13 @@ from apps.browser.spec.base import Name
 from apps.core.errors import ConfirmationRequired
 from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
 from apps.rollouts import candidates, comparisons, promotions, report, report_gate
-from apps.rollouts.standing import place_by_names
+from apps.rollouts.standing import get_class_and_region
 from apps.rollouts.threshold import Threshold
 
-FEWER_HOSTS = OpenApiParameter("confirm", bool, description="Also if fewer hosts hold it than serve the class now.")
-ONLY = [OpenApiParameter(name, str, description=f"Only this {name}.") for name in ("class", "region")]
+CONFIRM_FEWER_HOSTS = OpenApiParameter(
+    "confirm", bool, description="Also if fewer hosts hold it than serve the class now."
+)
+CLASS_AND_REGION = [OpenApiParameter(name, str, description=f"Only this {name}.") for name in ("class", "region")]
 
 
 class Reasoned(Model):
@@ -42,8 +44,8 @@ class ForClasses(Model):
     region: Name | None = None
     """By default, every region."""
 
-    def where(self) -> tuple[WorkloadClass | None, Region | None]:
-        return place_by_names(self.class_, self.region)
+    def get_scope(self) -> tuple[WorkloadClass | None, Region | None]:
+        return get_class_and_region(self.class_, self.region)
 
 
 class NewComparison(ForClasses):
@@ -70,107 +72,109 @@ class ReleaseFilters(filters.FilterSet):
     state = filters.ChoiceFilter(choices=ReleaseState.choices)
 
 
-def posted(*, detail: bool = True, url_path: str | None = None) -> Any:
+def post_action(*, detail: bool = True, url_path: str | None = None) -> Any:
     return action(methods=["post"], filter_backends=[], detail=detail, url_path=url_path)
 
 
 class ReleaseViewSet(viewsets.GenericViewSet):
     queryset = Release.objects.all()
     filterset_class = ReleaseFilters
-    lookup_field, lookup_value_regex = "name", NAME
+    lookup_field, lookup_value_regex = "name", NAME_REGEX
 
     @extend_schema(responses=report.ReleaseReport)
     def list(self, request: Request) -> Response:
         """Browser builds with their launch options, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response(report.of_releases(rows))
+        return self.get_paginated_response(report.serialize_releases(rows))
 
     @extend_schema(responses=report.ReleaseReport)
     def retrieve(self, request: Request, name: str) -> Response:
         """Read a release, with the hosts that hold it and where each class stands."""
-        return Response(report.of_release(self.get_object()))
+        return Response(report.serialize_release(self.get_object()))
 
-    @extend_schema(parameters=ONLY, responses=report_gate.GateReport)
+    @extend_schema(parameters=CLASS_AND_REGION, responses=report_gate.GateReport)
     @action(detail=True, filter_backends=[])
     def gate(self, request: Request, name: str) -> Response:
         """Each class's checklist, with the fix for whatever is missing."""
-        only = parameters(request, "class", "region")
-        where = place_by_names(only.get("class"), only.get("region"))
-        return Response(report_gate.document(actor(request), self.get_object(), *where))
+        only = parse_query(request, "class", "region")
+        where = get_class_and_region(only.get("class"), only.get("region"))
+        return Response(report_gate.serialize_gate(get_user(request), self.get_object(), *where))
 
     @extend_schema(request=NewComparison, parameters=[CONFIRM], responses={202: report.Compared})
-    @posted()
+    @post_action()
     def compare(self, request: Request, name: str) -> HttpResponseBase:
         """Compare it with the active release. A host takes no other work until its comparisons end."""
-        confirmed, body = flag(parameters(request, "confirm"), "confirm"), body_as(NewComparison, request)
-        user, release, where = actor(request), self.get_object(), body.where()
+        confirmed, body = pop_flag(parse_query(request, "confirm"), "confirm"), parse_body(NewComparison, request)
+        user, release, where = get_user(request), self.get_object(), body.get_scope()
         if not confirmed:
             notices = comparisons.propose(user, release, *where, quick=body.quick).notices
             refusal = ConfirmationRequired(" ".join([*notices, HOW_TO_CONFIRM.message]))
-            return problems.refused(refusal, notices=notices)
+            return problems.refusal_response(refusal, notices=notices)
         started, skipped = comparisons.start(user, release, *where, quick=body.quick, confirmed=True)
-        return Response(report.compared(user, started, skipped), status=202)
+        return Response(report.serialize_comparison_results(user, started, skipped), status=202)
 
     @extend_schema(request=ForClasses, responses=report.ProfilesApproved)
-    @posted(url_path="approve-profiles")
+    @post_action(url_path="approve-profiles")
     def approve_profiles(self, request: Request, name: str) -> Response:
         """Approve on it each profile that is approved on the active release."""
-        parameters(request)
-        where = body_as(ForClasses, request).where()
+        parse_query(request)
+        where = parse_body(ForClasses, request).get_scope()
         return Response(
-            report.profiles_approved(promotions.approve_profiles(actor(request), self.get_object(), *where))
+            report.serialize_profile_approvals(
+                promotions.approve_profiles(get_user(request), self.get_object(), *where)
+            )
         )
 
     @extend_schema(request=NewCanary, responses={201: report.Canaries})
-    @posted()
+    @post_action()
     def canary(self, request: Request, name: str) -> Response:
         """Give it a few groups beside the active release. It passes the same gate as a promotion."""
-        parameters(request)
-        body = body_as(NewCanary, request)
+        parse_query(request)
+        body = parse_body(NewCanary, request)
         how = body.model_dump(include={"groups", "for_evidence", "reason"})
         how["threshold"] = Threshold(body.failure_rise, body.slowdown)
-        outcome = promotions.start_canaries(actor(request), self.get_object(), *body.where(), **how)
-        return Response(report.canaries(outcome), status=201)
+        outcome = promotions.start_canaries(get_user(request), self.get_object(), *body.get_scope(), **how)
+        return Response(report.serialize_canary_results(outcome), status=201)
 
-    @extend_schema(request=ReleaseChange, parameters=[FEWER_HOSTS], responses=report.Promotions)
-    @posted()
+    @extend_schema(request=ReleaseChange, parameters=[CONFIRM_FEWER_HOSTS], responses=report.Promotions)
+    @post_action()
     def promote(self, request: Request, name: str) -> Response:
         """Make it active for each class whose gate passes. The others are `held`.
 
         If none passes, the answer is 409 `gate_blocked`, `evidence_stale` or `evidence_missing`.
         """
-        confirmed, body = flag(parameters(request, "confirm"), "confirm"), body_as(ReleaseChange, request)
+        confirmed, body = pop_flag(parse_query(request, "confirm"), "confirm"), parse_body(ReleaseChange, request)
         try:
             outcome = promotions.promote(
-                actor(request), self.get_object(), *body.where(), reason=body.reason, confirmed=confirmed
+                get_user(request), self.get_object(), *body.get_scope(), reason=body.reason, confirmed=confirmed
             )
         except ConfirmationRequired as refusal:
             refusal.faults.append(HOW_TO_CONFIRM)
             raise
-        return Response(report.promoted(outcome))
+        return Response(report.serialize_promotion_results(outcome))
 
     def _roll_back(self, request: Request, release: Release | None) -> Response:
-        parameters(request)
-        body = body_as(ReleaseChange, request)
-        outcome = promotions.roll_back(actor(request), release, *body.where(), reason=body.reason)
-        return Response(report.promoted(outcome))
+        parse_query(request)
+        body = parse_body(ReleaseChange, request)
+        outcome = promotions.roll_back(get_user(request), release, *body.get_scope(), reason=body.reason)
+        return Response(report.serialize_promotion_results(outcome))
 
     @extend_schema(request=ReleaseChange, responses=report.Promotions)
-    @posted()
+    @post_action()
     def rollback(self, request: Request, name: str) -> Response:
         """Take back its promotions: each class returns to the release before, with its limits."""
         return self._roll_back(request, self.get_object())
 
     @extend_schema(operation_id="releases_rollback_latest", request=ReleaseChange, responses=report.Promotions)
-    @posted(detail=False, url_path="rollback")
+    @post_action(detail=False, url_path="rollback")
     def rollback_latest(self, request: Request) -> Response:
         """Roll back the release that was promoted last."""
         return self._roll_back(request, None)
 
     @extend_schema(request=Reasoned, responses=report.ReleaseReport)
-    @posted()
+    @post_action()
     def discard(self, request: Request, name: str) -> Response:
         """Retire a candidate, which ends its reminders."""
-        parameters(request)
-        candidates.discard(actor(request), release := self.get_object(), body_as(Reasoned, request).reason)
-        return Response(report.of_release(release))
+        parse_query(request)
+        candidates.discard(get_user(request), release := self.get_object(), parse_body(Reasoned, request).reason)
+        return Response(report.serialize_release(release))

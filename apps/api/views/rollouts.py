@@ -10,13 +10,13 @@ from rest_framework.generics import get_object_or_404
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import actor
-from apps.api.filtering import NUMBER, PlaceFilters
-from apps.api.parsers import body_as
-from apps.api.query import parameters, require_nothing
-from apps.api.views.jobs import DOWNLOAD
+from apps.api.authentication import get_user
+from apps.api.filtering import ID_REGEX, ClassRegionReleaseFilters
+from apps.api.parsers import parse_body
+from apps.api.query import parse_query, require_empty_request
+from apps.api.views.jobs import DOWNLOAD_RESPONSES
 from apps.api.views.limits import Comment
-from apps.api.views.releases import Reasoned, posted
+from apps.api.views.releases import Reasoned, post_action
 from apps.browser.spec import Model
 from apps.jobs import downloads
 from apps.rollouts import canaries, comparisons, promotions, report, samples
@@ -28,92 +28,94 @@ class NewAcceptance(Model):
     """Why the regression is worth it."""
 
 
-class ComparisonFilters(PlaceFilters):
+class ComparisonFilters(ClassRegionReleaseFilters):
     state = filters.MultipleChoiceFilter(choices=ComparisonState.choices, distinct=False)
 
 
 class ComparisonViewSet(viewsets.GenericViewSet):
-    queryset = report.comparison_rows().defer("document")
+    queryset = report.get_comparisons().defer("document")
     filterset_class = ComparisonFilters
-    lookup_value_regex = NUMBER
+    lookup_value_regex = ID_REGEX
 
     @extend_schema(responses=report.ComparisonSummary)
     def list(self, request: Request) -> Response:
         """Comparisons without their findings, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([report.summary(it) for it in rows])
+        return self.get_paginated_response([report.serialize_comparison_summary(it) for it in rows])
 
     @extend_schema(responses=report.ComparisonReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a comparison. While it runs, it has the blocks so far."""
-        return Response(report.of_comparison(actor(request), self.get_object()))
+        return Response(report.serialize_comparison(get_user(request), self.get_object()))
 
     @extend_schema(request=None, responses=report.ComparisonReport)
-    @posted()
+    @post_action()
     def cancel(self, request: Request, pk: str) -> Response:
         """Stop a comparison, and return its host to service. Repeating it is harmless."""
-        require_nothing(request)
-        comparisons.cancel(actor(request), comparison := self.get_object())
-        return Response(report.of_comparison(actor(request), comparison))
+        require_empty_request(request)
+        comparisons.cancel(get_user(request), comparison := self.get_object())
+        return Response(report.serialize_comparison(get_user(request), comparison))
 
     @extend_schema(request=NewAcceptance, responses=report.ComparisonReport)
-    @posted()
+    @post_action()
     def accept(self, request: Request, pk: str) -> Response:
         """Take a measured regression, as the class's owner. First a limit must be approved on the candidate."""
-        parameters(request)
-        promotions.accept(actor(request), comparison := self.get_object(), body_as(NewAcceptance, request).reason)
-        return Response(report.of_comparison(actor(request), comparison))
+        parse_query(request)
+        promotions.accept_regression(
+            get_user(request), comparison := self.get_object(), parse_body(NewAcceptance, request).reason
+        )
+        return Response(report.serialize_comparison(get_user(request), comparison))
 
-    @extend_schema(parameters=[OpenApiParameter("file", int, "path")], responses=DOWNLOAD)
-    @action(detail=True, url_path=f"files/(?P<file>{NUMBER})", filter_backends=[])
+    @extend_schema(parameters=[OpenApiParameter("file", int, "path")], responses=DOWNLOAD_RESPONSES)
+    @action(detail=True, url_path=f"files/(?P<file>{ID_REGEX})", filter_backends=[])
     def download(self, request: Request, pk: str, file: str) -> Any:
         """Download one of its `files`, as its class's owner or an admin."""
-        parameters(request)
-        row = get_object_or_404(samples.shown(actor(request), self.get_object()), pk=file)
-        return downloads.response_for(row.as_artifact())
+        parse_query(request)
+        row = get_object_or_404(samples.get_shown_files(get_user(request), self.get_object()), pk=file)
+        return downloads.build_response(row.as_artifact())
 
 
-class CanaryFilters(PlaceFilters):
+class CanaryFilters(ClassRegionReleaseFilters):
     state = filters.MultipleChoiceFilter(choices=CanaryState.choices, distinct=False)
 
 
 class CanaryViewSet(viewsets.GenericViewSet):
-    queryset = report.canary_rows()
+    queryset = report.get_canaries()
     filterset_class = CanaryFilters
-    lookup_value_regex = NUMBER
+    lookup_value_regex = ID_REGEX
 
     @extend_schema(responses=report.CanaryReport)
     def list(self, request: Request) -> Response:
         """Canaries, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([report.of_canary(it) for it in rows])
+        return self.get_paginated_response([report.serialize_canary(it) for it in rows])
 
     @extend_schema(responses=report.CanaryReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a canary, with its live figures beside those of the active release."""
-        return Response(report.of_canary(self.get_object()))
+        return Response(report.serialize_canary(self.get_object()))
 
     @extend_schema(request=Reasoned, responses=report.CanaryReport)
-    @posted()
+    @post_action()
     def stop(self, request: Request, pk: str) -> Response:
         """End a canary. Its groups finish the jobs that they have."""
-        parameters(request)
-        canaries.stop(actor(request), canary := self.get_object(), body_as(Reasoned, request).reason)
-        return Response(report.of_canary(canary))
+        parse_query(request)
+        canaries.stop(get_user(request), canary := self.get_object(), parse_body(Reasoned, request).reason)
+        return Response(report.serialize_canary(canary))
 
 
 class PromotionViewSet(viewsets.GenericViewSet):
-    queryset = report.promotion_rows()
-    filterset_class = PlaceFilters
-    lookup_value_regex = NUMBER
+    queryset = report.get_promotions()
+    filterset_class = ClassRegionReleaseFilters
+    lookup_value_regex = ID_REGEX
 
     @extend_schema(responses=report.PromotionReport)
     def list(self, request: Request) -> Response:
         """Promotions and rollbacks, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([report.of_promotion(it) for it in rows])
+        return self.get_paginated_response([report.serialize_promotion(it) for it in rows])
 
     @extend_schema(responses=report.PromotionReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a promotion, with the evidence, reviewer, limits and rollback threshold that it had."""
-        return Response(report.of_promotion(self.get_object()))
+        return Response(report.serialize_promotion(self.get_object()))

@@ -10,14 +10,14 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import actor
-from apps.api.filtering import true_or_false
-from apps.api.parsers import body_as
+from apps.api.authentication import get_user
+from apps.api.filtering import strict_boolean_filter
+from apps.api.parsers import parse_body
 from apps.browser.spec import Model
 from apps.core import accounts, tokens
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.core.models import Token
-from apps.core.wording import utc
+from apps.core.wording import format_utc
 
 
 class TokenRequest(Model):
@@ -32,7 +32,7 @@ class TokenRequest(Model):
 
 class TokenFilters(filters.FilterSet):
     user = filters.CharFilter("user__username")
-    permanent = true_or_false("expires_at", "isnull", "It never expires", "It expires")
+    permanent = strict_boolean_filter("expires_at", "isnull", "It never expires", "It expires")
 
 
 class TokenSerializer(serializers.ModelSerializer):
@@ -61,16 +61,18 @@ class TokenViewSet(viewsets.ReadOnlyModelViewSet):
     filterset_class = TokenFilters
 
     def get_queryset(self) -> QuerySet[Token]:
-        return tokens.visible_to(actor(self.request))
+        return tokens.visible_to(get_user(self.request))
 
     @extend_schema(request=TokenRequest, responses={201: NewTokenSerializer})
     def create(self, request: Request) -> Response:
         """Make a token. It expires no later than the token that asks for it."""
-        asked = body_as(TokenRequest, request)
-        user = named(User.objects.all(), asked.user, "user", field="username") if asked.user else actor(request)
+        asked = parse_body(TokenRequest, request)
+        user = (
+            get_by_name(User.objects.all(), asked.user, "user", field="username") if asked.user else get_user(request)
+        )
         assert isinstance(request.auth, Token)
         token, secret = tokens.issue(
-            actor(request),
+            get_user(request),
             user,
             days=asked.expires_days,
             permanent=asked.permanent,
@@ -78,9 +80,9 @@ class TokenViewSet(viewsets.ReadOnlyModelViewSet):
             not_after=request.auth.expires_at,
         )
         warning = None
-        if token.expires_at and asked.expires_days is None and accounts.is_service(user):
+        if token.expires_at and asked.expires_days is None and accounts.is_service_account(user):
             warning = (
-                f"This token expires on {utc(token.expires_at)}, together with the token that asked for it. "
+                f"This token expires on {format_utc(token.expires_at)}, together with the token that asked for it. "
                 f"The console or `loadline token {user}` makes a permanent one."
             )
         return Response({**TokenSerializer(token).data, "token": secret, "warning": warning}, status=201)
@@ -90,5 +92,5 @@ class TokenViewSet(viewsets.ReadOnlyModelViewSet):
     def revoke(self, request: Request, pk: str) -> Response:
         """Revoke a token, for good."""
         token = self.get_object()
-        tokens.revoke(actor(request), token)
+        tokens.revoke(get_user(request), token)
         return Response(TokenSerializer(token).data)

@@ -11,20 +11,20 @@ _PLAIN_AMOUNT = re.compile(r"-?\d+([.,]\d{1,2})?")
 
 def is_formatted(typed: str, held: str) -> bool:
     """A field may change case, spaces and punctuation, and add a country's code, a unit or decimals that are zero."""
-    if not _bare(typed):
-        return typed.strip() == held.strip() or not (typed or _bare(_COUNTRY.sub("", held)))
+    if not _normalize(typed):
+        return typed.strip() == held.strip() or not (typed or _normalize(_COUNTRY.sub("", held)))
     if _PLAIN_AMOUNT.fullmatch(typed):
-        if _amount(typed) == _amount(held):
+        if _parse_amount(typed) == _parse_amount(held):
             return True
         if not typed.isdecimal():  # without its sign or its point, it is another number
             return False
-    return _bare(typed) in (_bare(it) for it in (held, _COUNTRY.sub("", held), _UNIT.sub("", held)))
+    return _normalize(typed) in (_normalize(it) for it in (held, _COUNTRY.sub("", held), _UNIT.sub("", held)))
 
 
-def _bare(text: str) -> str:
+def _normalize(text: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", text).casefold()))
 
 
-def _amount(text: str) -> tuple[str, str, str] | None:
+def _parse_amount(text: str) -> tuple[str, str, str] | None:
     found = _AMOUNT.fullmatch(text) if len(text) < 50 else None
-    return (found[1], _bare(found[2]).lstrip("0"), (found[3] or "").rstrip("0")) if found else None
+    return (found[1], _normalize(found[2]).lstrip("0"), (found[3] or "").rstrip("0")) if found else None

@@ -16,26 +16,26 @@ from apps.browser.recording.typed import NO_KEY
 from apps.browser.spec.recording import RecordedClick, RecordedKey, RecordedStep
 from apps.browser.tab import Tab
 
-LONGEST_TYPED = 200
+MAX_TYPED_CHARACTERS = 200
 """A longer text is put in at once."""
-ARRIVAL_S = 1
+VALUE_WAIT_S = 1
 """How long a field gets to show what it was given."""
 
 _POLL_S = 0.05
-_LEFT_PAGE = re.compile("context was destroyed|Cannot find context|detached|has been closed")
+_PAGE_GONE_ERROR = re.compile("context was destroyed|Cannot find context|detached|has been closed")
 _BUTTONS: dict[str, Literal["left", "middle", "right"]] = {
     "primary": "left",
     "auxiliary": "middle",
     "secondary": "right",
 }
-_PICKED = ("color", "date", "datetime-local", "month", "range", "time", "week")
-_WRITTEN = ("text", "email", "number", "password", "search", "tel", "url", "textarea", "editable")
+_PICKER_TYPES = ("color", "date", "datetime-local", "month", "range", "time", "week")
+_TEXT_TYPES = ("text", "email", "number", "password", "search", "tel", "url", "textarea", "editable")
 _SHORTCUTS = ("Control", "Meta", "Alt")
 _MODIFIERS = (*_SHORTCUTS, "Shift")
-_PART_OF_A_LETTER = (NO_KEY, "Dead", "Process", "Compose")
+_COMPOSITION_KEYS = (NO_KEY, "Dead", "Process", "Compose")
 
 
-def never_released(steps: Sequence[RecordedStep]) -> set[int]:
+def find_unreleased_modifiers(steps: Sequence[RecordedStep]) -> set[int]:
     """The numbers of the steps that press a modifier which was let go in another window, as after Alt-Tab."""
     found: set[int] = set()
     pressed: dict[str, list[int]] = {}
@@ -49,7 +49,7 @@ def never_released(steps: Sequence[RecordedStep]) -> set[int]:
     return found.union(*pressed.values())
 
 
-class Hands:
+class InputActions:
     def __init__(self) -> None:
         self.clicked: ElementHandle | None = None
         """What the step before this one clicked."""
@@ -57,14 +57,14 @@ class Hands:
 
     async def click(self, tab: Tab, element: ElementHandle, step: RecordedClick) -> None:
         await element.wait_for_element_state("stable")
-        position = await element.evaluate(scripts.POINT, [step.offset_x, step.offset_y])
+        position = await element.evaluate(scripts.GET_CLICK_POINT, [step.offset_x, step.offset_y])
         count = 2 if step.type == "doubleClick" else 1
         if button := _BUTTONS.get(step.button):
             await element.click(button=button, click_count=count, delay=step.duration, position=position)
             return
         await element.hover()
         if not (box := await element.bounding_box()):
-            raise failures.failed("step_failed", "The element was no longer visible.")
+            raise failures.job_failed("step_failed", "The element was no longer visible.")
         centre = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
         for kind in ("mousePressed", "mouseReleased"):  # Playwright's mouse has no side buttons
             event = {"type": kind, "button": step.button, "clickCount": count, **centre}
@@ -72,11 +72,11 @@ class Hands:
 
     async def change(self, tab: Tab, element: ElementHandle, value: str, at_once: bool) -> bool:
         """False if a text did not arrive, and may yet when it is put in at once."""
-        kind = await element.evaluate(scripts.KIND)
+        kind = await element.evaluate(scripts.GET_FIELD_TYPE)
         wanted: str | bool | None = value
-        if kind in _WRITTEN:
+        if kind in _TEXT_TYPES:
             await self._write(tab, element, value, at_once)
-        elif kind in _PICKED:
+        elif kind in _PICKER_TYPES:
             await element.fill(value)
         elif kind == "select":
             await element.select_option(value=value)
@@ -85,23 +85,25 @@ class Hands:
         elif kind in ("checkbox", "radio"):
             await element.wait_for_element_state("enabled")
             same_frame = self.clicked and await self.clicked.owner_frame() is await element.owner_frame()
-            wanted = await element.evaluate(scripts.TICK, [value, self.clicked if same_frame else None])
+            wanted = await element.evaluate(scripts.SET_CHECKED, [value, self.clicked if same_frame else None])
         elif kind == "file":
-            raise failures.failed("step_failed", "It chooses a file, and a recording has only the file's name.")
-        elif not await element.evaluate(scripts.ASSIGN, value):
-            raise failures.failed("step_failed", "The element is not a field.")
-        if wanted is None or await _has_arrived(element, wanted, may_format=kind not in ("password", "select")):
+            raise failures.job_failed("step_failed", "It chooses a file, and a recording has only the file's name.")
+        elif not await element.evaluate(scripts.SET_VALUE, value):
+            raise failures.job_failed("step_failed", "The element is not a field.")
+        if wanted is None or await _wait_for_value(element, wanted, may_format=kind not in ("password", "select")):
             return True
-        if kind in _WRITTEN and not at_once:
+        if kind in _TEXT_TYPES and not at_once:
             return False
-        raise failures.failed("step_failed", "The field did not keep the value: the page refused, cut or replaced it.")
+        raise failures.job_failed(
+            "step_failed", "The field did not keep the value: the page refused, cut or replaced it."
+        )
 
     async def _write(self, tab: Tab, element: ElementHandle, text: str, at_once: bool) -> None:
         # Pasted text is recorded while Control is down, and a line break must not become an Enter that sends the form.
         is_pasted = any(key.startswith(_SHORTCUTS) for key in self._held)
         await element.wait_for_element_state("editable")
-        async with _only_into(element):
-            if at_once or is_pasted or not text.isprintable() or not 0 < len(text) <= LONGEST_TYPED:
+        async with _restrict_input_to(element):
+            if at_once or is_pasted or not text.isprintable() or not 0 < len(text) <= MAX_TYPED_CHARACTERS:
                 await element.fill(text)
                 return
             await element.select_text()
@@ -115,7 +117,7 @@ class Hands:
         """False if the key is not on the keyboard."""
         keyboard, is_down = tab.page.keyboard, step.type == "keyDown"
         (self._held.add if is_down else self._held.discard)(step.key)
-        if step.key in _PART_OF_A_LETTER:
+        if step.key in _COMPOSITION_KEYS:
             return True
         try:
             await (keyboard.down if is_down else keyboard.up)(step.key)
@@ -130,30 +132,30 @@ class Hands:
 
 
 @contextlib.asynccontextmanager
-async def _only_into(field: ElementHandle) -> AsyncIterator[None]:
-    guard = await field.evaluate_handle(scripts.GUARD)
+async def _restrict_input_to(field: ElementHandle) -> AsyncIterator[None]:
+    guard = await field.evaluate_handle(scripts.GUARD_INPUT)
     try:
         yield
     except PlaywrightError:
-        await _lift(guard)
+        await _remove_guard(guard)
         raise
-    await _lift(guard)  # not when time is up, since the page may be what does not answer
+    await _remove_guard(guard)  # not when time is up, since the page may be what does not answer
 
 
-async def _lift(guard: JSHandle) -> None:
+async def _remove_guard(guard: JSHandle) -> None:
     with contextlib.suppress(PlaywrightError):  # it has gone with its document
         await guard.evaluate("it => it.abort()")
 
 
-async def _has_arrived(field: ElementHandle, wanted: str | bool, may_format: bool) -> bool:
+async def _wait_for_value(field: ElementHandle, wanted: str | bool, may_format: bool) -> bool:
     """A field that has left the page is judged by what it held then."""
-    latest = time.monotonic() + ARRIVAL_S
+    latest = time.monotonic() + VALUE_WAIT_S
     while True:
         is_last = time.monotonic() > latest
         try:
-            held, is_there = await field.evaluate(scripts.HELD)
+            held, is_there = await field.evaluate(scripts.GET_VALUE)
         except PlaywrightError as error:
-            if _LEFT_PAGE.search(error.message):  # a whole code or a choice may send its form
+            if _PAGE_GONE_ERROR.search(error.message):  # a whole code or a choice may send its form
                 return True
             raise
         if held == wanted or (may_format and isinstance(wanted, str) and formats.is_formatted(wanted, held)):

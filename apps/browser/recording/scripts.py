@@ -2,8 +2,8 @@
 
 from apps.browser.scripts import ELEMENTS
 
-_LEFT = 'Symbol.for("loadline.matches")'
-_WITHIN = rf"""(root, part) => {{
+_STORED_MATCHES = 'Symbol.for("loadline.matches")'
+_QUERY = rf"""(root, part) => {{
   {ELEMENTS}
   const squeezed = text => text.replace(/\s+/g, " ").trim();
   const withText = (scope, wanted) => {{
@@ -45,18 +45,18 @@ _WITHIN = rf"""(root, part) => {{
     return [];  // another alternative may still find it
   }}
 }}"""
-WITHIN_THIS = f"function (part) {{ return ({_WITHIN})(this, part); }}"
+QUERY_THIS = f"function (part) {{ return ({_QUERY})(this, part); }}"
 # The accessibility tree also has the insides of the browser's own controls, which no step can act on.
-LEAVE = f"""function (at, ...nodes) {{
+STORE_MATCHES = f"""function (at, ...nodes) {{
   const isOpen = root => root === this || root.host?.shadowRoot === root;
-  (window[{_LEFT}] ??= {{}})[at] = nodes.filter(it => it.nodeType === 1 && isOpen(it.getRootNode()));
+  (window[{_STORED_MATCHES}] ??= {{}})[at] = nodes.filter(it => it.nodeType === 1 && isOpen(it.getRootNode()));
 }}"""
 # A chain that is null has been followed already. If nothing was left for it, this is another document by now.
 _MATCHES = f"""(chains, onlyShown) => {{
-  const left = window[{_LEFT}] ?? {{}};
-  delete window[{_LEFT}];
+  const left = window[{_STORED_MATCHES}] ?? {{}};
+  delete window[{_STORED_MATCHES}];
   if (chains.some((chain, at) => !chain && !left[at])) return null;
-  const follow = chain => chain.reduce((roots, part) => roots.flatMap(it => ({_WITHIN})(it, part)), [document]);
+  const follow = chain => chain.reduce((roots, part) => roots.flatMap(it => ({_QUERY})(it, part)), [document]);
   const isShown = it => {{
     const {{width, height}} = it.getBoundingClientRect();
     return width > 0 && height > 0 && it.checkVisibility({{visibilityProperty: true}});
@@ -65,7 +65,7 @@ _MATCHES = f"""(chains, onlyShown) => {{
     .map(found => found.filter(it => it.isConnected && (!onlyShown || isShown(it))));
 }}"""
 # The text of a field is what it held at the time, which does not tell one field from another.
-BEST = f"""([chains, kinds]) => {{
+FIND_BEST_MATCH = f"""([chains, kinds]) => {{
   const all = ({_MATCHES})(chains, true) ?? [];
   const worded = new Set(all.filter((_, at) => ["name", "text"].includes(kinds[at])).flat());
   const isField = it => it.isContentEditable
@@ -80,7 +80,7 @@ BEST = f"""([chains, kinds]) => {{
   }}
   return {{element: best[0], count: best.length, misses: matches.map(it => !it.includes(best[0]))}};
 }}"""
-COUNT = f"""([chains, onlyShown, wanted]) => {{
+COUNT_MATCHES = f"""([chains, onlyShown, wanted]) => {{
   const matches = ({_MATCHES})(chains, onlyShown), {{properties, attributes}} = JSON.parse(wanted);
   if (!matches) return null;
   const has = (actual, part) => part !== null && typeof part === "object"
@@ -93,7 +93,7 @@ COUNT = f"""([chains, onlyShown, wanted]) => {{
 }}"""
 # Recorder measures from the outside of the border, and Playwright from the inside.
 # Null is the centre. A point that is only covered is kept: on a map or a slider, the centre means something else.
-POINT = """(element, [offsetX, offsetY]) => {
+GET_CLICK_POINT = """(element, [offsetX, offsetY]) => {
   element.scrollIntoViewIfNeeded();
   const box = element.getBoundingClientRect(), style = getComputedStyle(element);
   const x = offsetX ?? box.width / 2, y = offsetY ?? box.height / 2;
@@ -103,24 +103,24 @@ POINT = """(element, [offsetX, offsetY]) => {
   if (showsParent || ![...element.getClientRects()].some(isOn)) return null;
   return {x: x - parseInt(style.borderLeftWidth), y: y - parseInt(style.borderTopWidth)};
 }"""
-SHOW = """frame => {
+SCROLL_FRAME_INTO_VIEW = """frame => {
   const {width, height} = frame.getBoundingClientRect();
   if (!width || !height || !frame.checkVisibility({visibilityProperty: true})) return false;
   frame.scrollIntoView({block: "nearest", inline: "nearest", behavior: "instant"});
   return true;
 }"""
-KIND = """it => it.localName === "input" ? it.type
+GET_FIELD_TYPE = """it => it.localName === "input" ? it.type
   : it.matches("select, textarea") ? it.localName : it.isContentEditable ? "editable" : "other"
 """
 # An early Recorder saved the box's `value` after each click on it, whether that ticked or cleared it.
-TICK = """(box, [value, clicked]) => {
+SET_CHECKED = """(box, [value, clicked]) => {
   if (value === box.value && clicked && (clicked.closest("label")?.control ?? clicked) === box) return null;
   const wanted = value === box.value || !["false", "off", ""].includes(value);
   if (box.checked !== wanted) box.click();
   return wanted;
 }"""
 # Keys go to whatever has the focus, and a page may move that, or draw the field anew, at any time.
-GUARD = """field => {
+GUARD_INPUT = """field => {
   const lifted = new AbortController();
   const guard = event => {
     const path = event.composedPath();
@@ -131,11 +131,11 @@ GUARD = """field => {
     window.addEventListener(type, guard, {capture: true, signal: lifted.signal});
   return lifted;
 }"""
-HELD = """it => [
+GET_VALUE = """it => [
   it.matches("input[type=checkbox], input[type=radio]") ? it.checked : String(it.value ?? it.innerText),
   it.isConnected,
 ]"""
-ASSIGN = """(element, value) => {
+SET_VALUE = """(element, value) => {
   if (!("value" in element)) return false;
   element.focus(), element.value = value;
   for (const type of ["input", "change"]) element.dispatchEvent(new Event(type, {bubbles: true, composed: true}));

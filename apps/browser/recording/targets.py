@@ -10,12 +10,12 @@ from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame
 from publicsuffixlist import PublicSuffixList
 
-from apps.browser.recording.typed import without_query
+from apps.browser.recording.typed import strip_query
 from apps.browser.spec.recording import MAIN, RecordedStep
 from apps.browser.tab import Tab
 
 
-class Targets:
+class TargetFrames:
     def __init__(self, first: Tab, steps: Sequence[RecordedStep]) -> None:
         self._first = first
         self._targets = {step.target for step in steps} - {MAIN}
@@ -25,8 +25,8 @@ class Targets:
     async def find(self, step: RecordedStep) -> dict[Frame, Frame]:
         """Each frame in which the step may happen, with the one that its `target` then means."""
         found = {}
-        for root in self._meant_by(step.target):
-            if frame := await self._inside(root, step.frame):
+        for root in self._find_roots(step.target):
+            if frame := await self._descend(root, step.frame):
                 found[frame] = root
         return found
 
@@ -37,41 +37,43 @@ class Targets:
     def latest(self, target: str) -> Frame | None:
         return next(reversed(self._bound.get(target, {})), None)
 
-    def _meant_by(self, target: str) -> list[Frame]:
+    def _find_roots(self, target: str) -> list[Frame]:
         main = self._first.page.main_frame
         if target == MAIN:
             return [main]
         frames = [it for page in main.page.context.pages for it in page.frames]
         if exact := [it for it in frames if it.url == target]:
             return [it for it in exact if it is not main] or exact
-        free = [it for it in frames if not self._is_anothers(it, target)]
+        free = [it for it in frames if not self._belongs_to_other_target(it, target)]
         if known := [it for it in frames if it in self._bound.get(target, {})]:
             # Frames that have one URL had one in the recording too, and so have one target.
             return [*known, *(it for it in free if it not in known and it.url in {its.url for its in known})]
         # A login's or a payment's window has a new token in its URL each time.
-        alike = {it: fit for it in free if (fit := likeness(it.url, target)) >= 0}
+        alike = {it: fit for it in free if (fit := score_url_match(it.url, target)) >= 0}
         best = [it for it, fit in alike.items() if fit == max(alike.values())]
         return [it for it in best if it is not main] or best
 
-    def _is_anothers(self, frame: Frame, target: str) -> bool:
+    def _belongs_to_other_target(self, frame: Frame, target: str) -> bool:
         """A frame that has gone to another URL since may have another target by now."""
-        if (fit := likeness(frame.url, target)) < 0:
+        if (fit := score_url_match(frame.url, target)) < 0:
             return True
         return any(
-            self._bound.get(other, {}).get(frame) == frame.url or likeness(frame.url, other) > fit
+            self._bound.get(other, {}).get(frame) == frame.url or score_url_match(frame.url, other) > fit
             for other in self._targets - {target}
         )
 
-    async def _inside(self, frame: Frame, positions: list[int]) -> Frame | None:
+    async def _descend(self, frame: Frame, positions: list[int]) -> Frame | None:
         """Recorder counts only the frames in their parent's process. Any other is a target of its own."""
         for at in positions:
-            own = [it for it in frame.child_frames if not it.is_detached() and not await self._is_apart(it, frame)]
+            own = [
+                it for it in frame.child_frames if not it.is_detached() and not await self._is_out_of_process(it, frame)
+            ]
             if at >= len(own):
                 return None
             frame = own[at]
         return frame
 
-    async def _is_apart(self, child: Frame, parent: Frame) -> bool:
+    async def _is_out_of_process(self, child: Frame, parent: Frame) -> bool:
         try:
             session = await child.page.context.new_cdp_session(child)
         except PlaywrightError:  # only a frame in another process has a session
@@ -79,44 +81,44 @@ class Targets:
                 return False
             # Another site's frame that is still to load, or was refused, has not left the process.
             source = await (await child.frame_element()).evaluate("it => it.src ?? ''")
-            return source.startswith("http") and not is_same_site(source, _address(parent))
+            return source.startswith("http") and not is_same_site(source, _get_effective_url(parent))
         self._first.watch.spawn(session.detach())
         return True
 
 
-def is_of_its_site(frame: Frame, target: str) -> bool:
-    return frame.url == target or is_same_site(_address(frame), frame.page.url if target == MAIN else target)
+def is_on_target_site(frame: Frame, target: str) -> bool:
+    return frame.url == target or is_same_site(_get_effective_url(frame), frame.page.url if target == MAIN else target)
 
 
-def likeness(url: str, target: str) -> float:
+def score_url_match(url: str, target: str) -> float:
     """How many parts of the query and the fragment the two share. Negative if they differ in more than those."""
-    if without_query(url) != without_query(target):
+    if strip_query(url) != strip_query(target):
         return -1
     ours, theirs = (set(re.split("[?#&]", it)[1:]) for it in (url, target))
     return math.inf if url == target else len(ours & theirs)
 
 
 def is_same_site(one: str, other: str) -> bool:
-    return one == other or _site(one) == _site(other)
+    return one == other or _get_site(one) == _get_site(other)
 
 
-def _site(address: str) -> str:
+def _get_site(address: str) -> str:
     try:
         url = URL(address.removeprefix("blob:"))
     except ValueError:
         return address
     if not url.hostname:
         return address
-    domain = _suffixes().privatesuffix(url.hostname) if url.host_type == HostType.DEFAULT else None
+    domain = _load_public_suffixes().privatesuffix(url.hostname) if url.host_type == HostType.DEFAULT else None
     return f"{url.protocol}//{domain or url.hostname}"
 
 
-def _address(frame: Frame) -> str:
+def _get_effective_url(frame: Frame) -> str:
     """A frame that its parent wrote is of its parent's site."""
     is_written = not frame.url or frame.url.startswith("about:")
-    return _address(frame.parent_frame) if is_written and frame.parent_frame else frame.url
+    return _get_effective_url(frame.parent_frame) if is_written and frame.parent_frame else frame.url
 
 
 @cache
-def _suffixes() -> PublicSuffixList:
+def _load_public_suffixes() -> PublicSuffixList:
     return PublicSuffixList()

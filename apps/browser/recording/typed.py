@@ -13,31 +13,31 @@ from urllib.parse import quote, quote_plus
 from apps.browser.spec.recording import MAIN
 from apps.core.errors import Invalid
 
-Stored = dict[str, Any]
+StoredJson = dict[str, Any]
 
 HIDDEN = "***"
 NO_KEY = "Unidentified"
 
-_SHORTEST = 3
+_MIN_LENGTH = 3
 """Anything shorter turns up everywhere by chance."""
-_UNMISTAKABLE = 8
+_MIN_SUBSTRING_LENGTH = 8
 """Anything shorter counts only as a word of its own."""
-_LONGEST = 200
+_MAX_LENGTH = 200
 """Of a longer text, only the start is looked for."""
-_KEYS = ("keyDown", "keyUp")
-_BY_WORDS = ("text/", "aria/")
+_KEY_STEPS = ("keyDown", "keyUp")
+_TEXT_SELECTORS = ("text/", "aria/")
 
 
-class Typed:
+class TypedText:
     """Finds typed texts in other text, also as a URL spells them."""
 
     def __init__(self, values: Collection[str]) -> None:
-        self._values = {value[:_LONGEST].strip() for value in values} - {""}
+        self._values = {value[:_MAX_LENGTH].strip() for value in values} - {""}
         spellings = {it for value in self._values for it in (value, quote(value, safe=""), quote_plus(value))}
-        self._spellings = sorted((it for it in spellings if len(it) >= _SHORTEST), key=len, reverse=True)
+        self._spellings = sorted((it for it in spellings if len(it) >= _MIN_LENGTH), key=len, reverse=True)
 
     @classmethod
-    def of(cls, *recordings: Stored) -> "Typed":
+    def of(cls, *recordings: StoredJson) -> "TypedText":
         return cls([step["value"] for it in recordings for step in it["steps"] if step.get("value")])
 
     def hide(self, text: str) -> str:
@@ -45,16 +45,16 @@ class Typed:
             first, *rest = text.split(spelling)
             parts, before = [first], first
             for after in rest:
-                in_a_word = (before[-1:].isalnum() or after[:1].isalnum()) and len(spelling) < _UNMISTAKABLE
+                in_a_word = (before[-1:].isalnum() or after[:1].isalnum()) and len(spelling) < _MIN_SUBSTRING_LENGTH
                 parts += [spelling if in_a_word else HIDDEN, before := after]
             text = "".join(parts)
         return text
 
-    def is_whole(self, text: str) -> bool:
-        return len(text) >= _SHORTEST and text[:_LONGEST].strip() in self._values
+    def equals_typed_value(self, text: str) -> bool:
+        return len(text) >= _MIN_LENGTH and text[:_MAX_LENGTH].strip() in self._values
 
     def is_in(self, value: Any) -> bool:
-        text = "\n".join(_strings(value))
+        text = "\n".join(_iter_strings(value))
         return self.hide(text) != text
 
     def is_in_query(self, url: str) -> bool:
@@ -62,28 +62,28 @@ class Typed:
 
     def is_in_chain(self, chain: list[str]) -> bool:
         """A `text/` selector has as much of the start of a text as tells it from others."""
-        words = [part[5:] for part in chain if part.startswith(_BY_WORDS)]
+        words = [part[5:] for part in chain if part.startswith(_TEXT_SELECTORS)]
         start = chain[-1][5:] if chain[-1].startswith("text/") else ""
-        is_start = len(start) >= _UNMISTAKABLE and any(value.startswith(start) for value in self._values)
+        is_start = len(start) >= _MIN_SUBSTRING_LENGTH and any(value.startswith(start) for value in self._values)
         return is_start or start in self._values or self.is_in(words)
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _iter_strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+            yield from _iter_strings(item)
 
 
-def hidden(recording: Stored) -> Stored:
+def hide_typed_text(recording: StoredJson) -> StoredJson:
     """The recording for people to read."""
-    typed = Typed.of(recording)
+    typed = TypedText.of(recording)
     title = {"title": typed.hide(recording["title"])} if "title" in recording else {}
-    return recording | title | {"steps": [_hidden_step(step, typed) for step in recording["steps"]]}
+    return recording | title | {"steps": [_hide_in_step(step, typed) for step in recording["steps"]]}
 
 
-def _hidden_step(step: Stored, typed: Typed) -> Stored:
+def _hide_in_step(step: StoredJson, typed: TypedText) -> StoredJson:
     step = dict(step)
     if step.get("value"):
         step["value"] = HIDDEN
@@ -93,7 +93,7 @@ def _hidden_step(step: Stored, typed: Typed) -> Stored:
         step["selectors"] = [[HIDDEN] if typed.is_in_chain(chain) else chain for chain in step["selectors"]]
     for name in ("url", "target"):
         if typed.is_in_query(step.get(name, "")):
-            step[name] = f"{without_query(step[name])}?{HIDDEN}"
+            step[name] = f"{strip_query(step[name])}?{HIDDEN}"
     for name in ("properties", "attributes"):
         if name in step:
             step[name] = {key: HIDDEN if typed.is_in(value) else value for key, value in step[name].items()}
@@ -102,24 +102,24 @@ def _hidden_step(step: Stored, typed: Typed) -> Stored:
     return step
 
 
-def restored(given: Stored, stored: Stored | None) -> Stored:
+def restore_typed_text(given: StoredJson, stored: StoredJson | None) -> StoredJson:
     """Takes back from the stored recording each step that is given just as `hidden` shows it."""
-    originals: dict[str, list[Stored]] = defaultdict(list)
+    originals: dict[str, list[StoredJson]] = defaultdict(list)
     if stored:
-        for shown, original in zip(hidden(stored)["steps"], stored["steps"], strict=True):
-            originals[_text(shown)].append(original)
+        for shown, original in zip(hide_typed_text(stored)["steps"], stored["steps"], strict=True):
+            originals[_to_json(shown)].append(original)
     steps = []
     for at, step in enumerate(given["steps"]):
-        if same := originals[_text(step)]:
+        if same := originals[_to_json(step)]:
             step = same.pop(0)
         elif HIDDEN in (step.get("value"), step.get("key")) or _has_hidden_part(step):
-            raise _refused(at, step, f"{HIDDEN} keeps what is stored, and no such step is stored. Give it in full.")
+            raise _step_error(at, step, f"{HIDDEN} keeps what is stored, and no such step is stored. Give it in full.")
         steps.append(step)
-    keeps_title = stored and "title" in stored and given.get("title") == Typed.of(stored).hide(stored["title"])
+    keeps_title = stored and "title" in stored and given.get("title") == TypedText.of(stored).hide(stored["title"])
     return given | {"steps": steps} | ({"title": stored["title"]} if stored and keeps_title else {})
 
 
-def _has_hidden_part(step: Stored) -> bool:
+def _has_hidden_part(step: StoredJson) -> bool:
     return (
         [HIDDEN] in (step.get("selectors") or ())
         or any(step.get(name, "").endswith(f"?{HIDDEN}") for name in ("url", "target"))
@@ -128,19 +128,19 @@ def _has_hidden_part(step: Stored) -> bool:
     )
 
 
-def _text(step: Stored) -> str:
+def _to_json(step: StoredJson) -> str:
     return json.dumps(step, sort_keys=True)
 
 
-def with_secrets(recording: Stored, secrets: Mapping[str, str]) -> Stored:
+def substitute_secrets(recording: StoredJson, secrets: Mapping[str, str]) -> StoredJson:
     """Puts a secret's name in place of what each of the named steps typed, and leaves no trace of the text."""
     steps = [dict(step) for step in recording["steps"]]
-    named = {at: name for which, name in secrets.items() for at in _steps_named(which, steps)}
-    fields = [_field(step) for step in steps]
+    named = {at: name for which, name in secrets.items() for at in _find_change_steps(which, steps)}
+    fields = [_get_field_keys(step) for step in steps]
     whole: list[str] = []
     stretches: list[str] = []
     for at, name in named.items():
-        typing = list(_typing_around(at, steps, fields))
+        typing = list(_find_typing_steps(at, steps, fields))
         values = [steps[it].pop("value", None) or "" for it in typing if steps[it]["type"] == "change"]
         whole += values[-1:]
         stretches += values
@@ -149,15 +149,15 @@ def with_secrets(recording: Stored, secrets: Mapping[str, str]) -> Stored:
                 steps[it]["secret"] = named.get(it, name)
             elif len(steps[it].get("key", "")) == 1:
                 steps[it]["key"] = NO_KEY
-    typed, partly = Typed(whole), Typed(stretches)
+    typed, partly = TypedText(whole), TypedText(stretches)
     secret_fields = {mark for at in named for mark in fields[at]}
     for at, step in enumerate(steps):
-        _clear(at, step, typed, partly if fields[at] & secret_fields else typed)
+        _remove_typed_text(at, step, typed, partly if fields[at] & secret_fields else typed)
     title = {"title": typed.hide(recording["title"])} if "title" in recording else {}
     return recording | title | {"steps": steps}
 
 
-def _steps_named(which: str, steps: list[Stored]) -> list[int]:
+def _find_change_steps(which: str, steps: list[StoredJson]) -> list[int]:
     typing = [at for at, step in enumerate(steps) if step["type"] == "change"]
     if found := [at for at in typing if which == str(at + 1) or which in (it[-1] for it in steps[at]["selectors"])]:
         return found
@@ -166,11 +166,11 @@ def _steps_named(which: str, steps: list[Stored]) -> list[int]:
     raise Invalid(f"Each key is the number or a selector of a `change` step. Those steps are: {numbers}.", "secrets")
 
 
-def _typing_around(at: int, steps: list[Stored], fields: list[set[str]]) -> Iterator[int]:
+def _find_typing_steps(at: int, steps: list[StoredJson], fields: list[set[str]]) -> Iterator[int]:
     """The steps in which one field was filled in, in order. Enter sends it, so what comes after is another text."""
 
     def goes_on(other: int) -> bool:
-        if steps[other]["type"] in _KEYS:
+        if steps[other]["type"] in _KEY_STEPS:
             return (steps[other]["type"], steps[other]["key"]) != ("keyDown", "Enter")
         return bool(fields[other] & fields[at])
 
@@ -182,35 +182,35 @@ def _typing_around(at: int, steps: list[Stored], fields: list[set[str]]) -> Iter
     yield from range(start, end + 1)
     # A quick typist presses Enter before the last letter is released.
     for later in range(end + 1, len(steps)):
-        if steps[later]["type"] not in _KEYS:
+        if steps[later]["type"] not in _KEY_STEPS:
             return
         if steps[later]["type"] == "keyUp":
             yield later
 
 
-def _field(step: Stored) -> set[str]:
+def _get_field_keys(step: StoredJson) -> set[str]:
     """What marks the step's element. Two may have one label or text, so those count only where there is no more."""
     chains = step.get("selectors") or []
-    exact = [chain for chain in chains if not chain[-1].startswith(_BY_WORDS)]
+    exact = [chain for chain in chains if not chain[-1].startswith(_TEXT_SELECTORS)]
     return {json.dumps([step.get("target", MAIN), step.get("frame", []), chain]) for chain in exact or chains}
 
 
-def _clear(at: int, step: Stored, typed: Typed, in_selectors: Typed) -> None:
+def _remove_typed_text(at: int, step: StoredJson, typed: TypedText, in_selectors: TypedText) -> None:
     if chains := step.get("selectors"):
         step["selectors"] = [chain for chain in chains if not in_selectors.is_in_chain(chain)]
     if typed.is_in_query(step.get("target", "")):
-        step["target"] = without_query(step["target"])
+        step["target"] = strip_query(step["target"])
     # The secret is not typed here unasked: the recording may have had one dummy for both a name and a password.
-    if typed.is_whole(step.get("value") or ""):
-        raise _refused(at, step, "It types the same text as a step in `secrets`. Name it there too.")
+    if typed.equals_typed_value(step.get("value") or ""):
+        raise _step_error(at, step, "It types the same text as a step in `secrets`. Name it there too.")
     needed = [step.get(name) for name in ("expression", "properties", "attributes")]
     if (chains and not step["selectors"]) or typed.is_in(needed) or typed.is_in_query(step.get("url", "")):
-        raise _refused(at, step, "It holds the text that `secrets` replaces, which would be stored. Take that out.")
+        raise _step_error(at, step, "It holds the text that `secrets` replaces, which would be stored. Take that out.")
 
 
-def _refused(at: int, step: Stored, why: str) -> Invalid:
+def _step_error(at: int, step: StoredJson, why: str) -> Invalid:
     return Invalid(f"Step {at + 1} ({step['type']}): {why}", "recording", "steps", at)
 
 
-def without_query(url: str) -> str:
+def strip_query(url: str) -> str:
     return url.partition("#")[0].partition("?")[0]

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from apps.browser.recording import accessible
 
-SHORTENED = 12
+MIN_TRUNCATED_LENGTH = 12
 """Recorder saves a text of up to this length whole. It may cut a longer one after any word from here on."""
 
-Kind = Literal["name", "text", "mark", "position"]
+SelectorKind = Literal["name", "text", "mark", "position"]
 
 _TEXT = "text/"
 _MARK_CHARACTERS = 300
@@ -16,34 +16,39 @@ _CSS_MARK = re.compile(r"""(#(\\[0-9a-f]+ |\\.|[\w-])+|\[(?!type\b|role\b|class\
 _XPATH_MARK = re.compile(r"\[@[\w-]+=[^]]+\]$")
 
 
-class Way(NamedTuple):
+class SelectorCandidate(NamedTuple):
     chain: list[str]
     alternative: int
-    kind: Kind
+    kind: SelectorKind
 
 
-def as_given(chains: list[list[str]]) -> list[Way]:
-    return [Way(chain, at, "mark") for at, chain in enumerate(chains)]
+def list_as_recorded(chains: list[list[str]]) -> list[SelectorCandidate]:
+    return [SelectorCandidate(chain, at, "mark") for at, chain in enumerate(chains)]
 
 
-def for_acting(chains: list[list[str]]) -> list[Way]:
+def rank_for_action(chains: list[list[str]]) -> list[SelectorCandidate]:
     """A text must be the element's whole text. One that may have been shortened is tried last as its start."""
-    names = {accessible.wanted(part)[0].strip() for it in chains for part in it if part.startswith(accessible.PREFIX)}
+    names = {
+        accessible.parse_name_and_role(part)[0].strip()
+        for it in chains
+        for part in it
+        if part.startswith(accessible.PREFIX)
+    }
     ways, last = [], []
     for at, chain in enumerate(chains):
         *outer, part = chain
         if not part.startswith(_TEXT):
-            ways.append(Way(chain, at, _kind(chain)))
+            ways.append(SelectorCandidate(chain, at, _classify(chain)))
             continue
         text = part.removeprefix(_TEXT)
-        ways.append(Way([*outer, f"whole/{text}"], at, "text"))
-        if len(text) >= SHORTENED and text.strip() not in names:
-            last.append(Way([*outer, f"start/{text}"], at, "text"))
+        ways.append(SelectorCandidate([*outer, f"whole/{text}"], at, "text"))
+        if len(text) >= MIN_TRUNCATED_LENGTH and text.strip() not in names:
+            last.append(SelectorCandidate([*outer, f"start/{text}"], at, "text"))
     return ways + last
 
 
-def _kind(chain: list[str]) -> Kind:
-    if any(part.startswith(accessible.PREFIX) and accessible.wanted(part)[0] for part in chain):
+def _classify(chain: list[str]) -> SelectorKind:
+    if any(part.startswith(accessible.PREFIX) and accessible.parse_name_and_role(part)[0] for part in chain):
         return "name"
     if chain[-1].startswith(accessible.PREFIX):
         return "position"

@@ -5,13 +5,13 @@ from typing import Any
 
 from playwright.async_api import Page
 
-from apps.browser.order import Device, Order
+from apps.browser.order import AttemptSpec, DeviceProfile
 from apps.browser.spec.recording import RecordedViewport
 from apps.browser.tab import Tab
 
 
 class Windows:
-    def __init__(self, tabs: list[Tab], order: Order, device: Device) -> None:
+    def __init__(self, tabs: list[Tab], order: AttemptSpec, device: DeviceProfile) -> None:
         self._tabs = tabs
         self._order = order
         self._device = device
@@ -28,9 +28,9 @@ class Windows:
         if tab is not self._tabs[0]:  # the session is read in that one
             await tab.page.close()
 
-    async def tab_of(self, page: Page) -> Tab:
+    async def get_tab(self, page: Page) -> Tab:
         if not (tab := next((tab for tab in self._tabs if tab.page is page), None)):
-            self._tabs.append(tab := await Tab.of_popup(page, self._order, self._tabs[0].watch))
+            self._tabs.append(tab := await Tab.from_popup(page, self._order, self._tabs[0].watch))
             if inherited := self._viewports.get(self._tabs[0]):
                 await self._emulate(tab, inherited)
         return tab
@@ -38,7 +38,7 @@ class Windows:
     def use(self, tab: Tab) -> None:
         self._used = [*(it for it in self._used if it is not tab), tab]
 
-    def device_of(self, tab: Tab) -> Device:
+    def get_device(self, tab: Tab) -> DeviceProfile:
         """What the job itself sets stands over what was recorded."""
         if not (step := self._viewports.get(tab)):
             return self._device
@@ -49,14 +49,14 @@ class Windows:
     async def set_viewport(self, step: RecordedViewport) -> None:
         await self._emulate(self.current, step)
 
-    async def leave_phone_layout(self) -> None:
+    async def disable_mobile_layout(self) -> None:
         """A capture lays the page out as a desktop does, and would cut one that was measured otherwise."""
         if (step := self._viewports.get(self.current)) and step.is_mobile:
             await self.set_viewport(step.model_copy(update={"is_mobile": False}))
 
     async def _emulate(self, tab: Tab, step: RecordedViewport) -> None:
         self._viewports[tab] = step
-        device = self.device_of(tab)
+        device = self.get_device(tab)
         await tab.page.set_viewport_size({"width": device.width, "height": device.height})
         # Playwright fixes all but the size when the context opens.
         metrics: dict[str, Any] = {

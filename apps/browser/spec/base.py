@@ -15,23 +15,23 @@ class Model(BaseModel):
         extra="forbid", strict=True, allow_inf_nan=False, hide_input_in_errors=True, use_attribute_docstrings=True
     )
 
-    def given(self, *names: str) -> list[str]:
+    def get_set_fields(self, *names: str) -> list[str]:
         return [name for name in names if (value := getattr(self, name)) is not None and value is not False]
 
     def require_one(self, *names: str) -> None:
-        if len(self.given(*names)) != 1:
-            raise ValueError(f"Give exactly one of {listed(names)}.")
+        if len(self.get_set_fields(*names)) != 1:
+            raise ValueError(f"Give exactly one of {format_field_names(names)}.")
 
     def allow_one(self, *names: str) -> None:
-        if len(given := self.given(*names)) > 1:
-            raise ValueError(f"Give only one of {listed(given)}.")
+        if len(given := self.get_set_fields(*names)) > 1:
+            raise ValueError(f"Give only one of {format_field_names(given)}.")
 
 
-def listed(names: Iterable[str]) -> str:
+def format_field_names(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def _file_name(name: str) -> str:
+def _validate_file_name(name: str) -> str:
     if name.startswith(".") or not name.isprintable() or "/" in name or "\\" in name:
         raise ValueError("Must be a plain file name: no slash, no control character and no leading dot.")
     return name
@@ -43,6 +43,6 @@ Script = Annotated[str, Field(min_length=1, max_length=1_000_000)]
 Text = Annotated[str, Field(max_length=1_000_000)]
 Phrase = Annotated[str, Field(min_length=1, max_length=4096)]
 Name = Annotated[str, Field(min_length=1, max_length=100)]
-FileName = Annotated[Name, AfterValidator(_file_name)]
+FileName = Annotated[Name, AfterValidator(_validate_file_name)]
 Pixels = Annotated[float, Field(ge=0, le=10_000_000)]
 LoadState = Literal["domcontentloaded", "load", "networkidle"]

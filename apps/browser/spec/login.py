@@ -5,12 +5,12 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from apps.browser.spec.base import Model, Phrase, Selector, Url, listed
+from apps.browser.spec.base import Model, Phrase, Selector, Url, format_field_names
 from apps.browser.spec.recording import Recording
 from apps.browser.spec.steps import Step
-from apps.browser.spec.work import Work, by_selector
+from apps.browser.spec.work import Work, expand_selector
 
-STEP_S = 15
+DEFAULT_STEP_TIMEOUT_S = 15
 """For a step that sets no time of its own: a form that is not there is a failed login, and not a slow job."""
 
 
@@ -27,13 +27,13 @@ class Sign(Model):
     """Part of the page's title."""
 
     @model_validator(mode="after")
-    def _shows_something(self) -> Self:
-        if not self.given(*(names := ("selector", "text", "url", "title"))):
-            raise ValueError(f"Give one of {listed(names)}.")
+    def _require_condition(self) -> Self:
+        if not self.get_set_fields(*(names := ("selector", "text", "url", "title"))):
+            raise ValueError(f"Give one of {format_field_names(names)}.")
         return self
 
 
-GivenSign = Annotated[Sign, BeforeValidator(by_selector, json_schema_input_type=Selector | Sign)]
+GivenSign = Annotated[Sign, BeforeValidator(expand_selector, json_schema_input_type=Selector | Sign)]
 
 
 class Login(Model):
@@ -51,8 +51,8 @@ class Login(Model):
     """In place of `steps`."""
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        if not self.given("logged_in", "logged_out"):
+    def _require_sign_and_steps(self) -> Self:
+        if not self.get_set_fields("logged_in", "logged_out"):
             raise ValueError("Give `logged_in` or `logged_out`, or both.")
         if bool(self.steps) == bool(self.recording):
             raise ValueError("Give the `steps` that log in, or a `recording` of them.")
@@ -66,5 +66,5 @@ class Login(Model):
 
     @cached_property
     def work(self) -> Work:
-        steps = [it.model_copy(update={"timeout_s": it.timeout_s or STEP_S}) for it in self.steps]
+        steps = [it.model_copy(update={"timeout_s": it.timeout_s or DEFAULT_STEP_TIMEOUT_S}) for it in self.steps]
         return Work.model_construct(url=self.url, steps=steps, recording=self.recording)

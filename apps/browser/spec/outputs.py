@@ -22,10 +22,10 @@ PAPER_INCHES = {
 }
 _PER_INCH = {"px": 96, "pt": 72, "in": 1, "cm": 2.54, "mm": 25.4}
 _LENGTH = re.compile(r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+) ?(px|pt|in|cm|mm)?")
-_LONGEST_INCHES = 200
+_MAX_INCHES = 200
 
 
-def inches(length: float | str) -> float:
+def to_inches(length: float | str) -> float:
     if not isinstance(length, str):
         return length / _PER_INCH["px"]
     if not (match := _LENGTH.fullmatch(length.strip().lower())):
@@ -33,13 +33,13 @@ def inches(length: float | str) -> float:
     return float(match[1]) / _PER_INCH[match[2] or "px"]
 
 
-def turned(paper: tuple[float, float], landscape: bool | None) -> tuple[float, float]:
+def orient_paper(paper: tuple[float, float], landscape: bool | None) -> tuple[float, float]:
     if landscape is None:
         return paper
     return (max(paper), min(paper)) if landscape else (min(paper), max(paper))
 
 
-def margin_fault(margins: dict[str, float], paper: tuple[float, float]) -> str | None:
+def get_margin_error(margins: dict[str, float], paper: tuple[float, float]) -> str | None:
     """Chromium silently drops margins that leave no room."""
     for (one, other), length, way in zip((("left", "right"), ("top", "bottom")), paper, ("wide", "high"), strict=True):
         if (taken := margins.get(one, 0) + margins.get(other, 0)) > length - 0.02:
@@ -50,25 +50,25 @@ def margin_fault(margins: dict[str, float], paper: tuple[float, float]) -> str |
     return None
 
 
-def _length(value: Any) -> float | str:
+def _validate_length(value: Any) -> float | str:
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         raise ValueError('Must be a number of pixels, or a length such as "2cm".')
-    if not (0 <= inches(value) <= _LONGEST_INCHES if isinstance(value, str) else 0 <= value <= _LONGEST_INCHES * 96):
-        raise ValueError(f"Must be between 0 and {_LONGEST_INCHES} inches.")
+    if not (0 <= to_inches(value) <= _MAX_INCHES if isinstance(value, str) else 0 <= value <= _MAX_INCHES * 96):
+        raise ValueError(f"Must be between 0 and {_MAX_INCHES} inches.")
     return value
 
 
-def _side(value: float | str) -> float | str:
-    if inches(value) < 0.1:
+def _validate_side(value: float | str) -> float | str:
+    if to_inches(value) < 0.1:
         raise ValueError("Must be at least a tenth of an inch.")
     return value
 
 
-def _paper(value: Any) -> Any:
+def _normalize_paper(value: Any) -> Any:
     return value.capitalize() if isinstance(value, str) else value
 
 
-def _page_ranges(text: str) -> str:
+def _validate_page_ranges(text: str) -> str:
     for part in text.split(","):
         match = re.fullmatch(r" *([1-9][0-9]{0,5})(?: *- *([1-9][0-9]{0,5})?)? *", part)
         if not match or (match[2] and int(match[2]) < int(match[1])):
@@ -77,10 +77,11 @@ def _page_ranges(text: str) -> str:
 
 
 Animations = Literal["disabled", "allow"]
-Length = Annotated[Any, PlainValidator(_length, json_schema_input_type=float | str)]
-Side = Annotated[Length, AfterValidator(_side)]
+Length = Annotated[Any, PlainValidator(_validate_length, json_schema_input_type=float | str)]
+Side = Annotated[Length, AfterValidator(_validate_side)]
 Paper = Annotated[
-    Literal["Letter", "Legal", "Tabloid", "Ledger", "A0", "A1", "A2", "A3", "A4", "A5", "A6"], BeforeValidator(_paper)
+    Literal["Letter", "Legal", "Tabloid", "Ledger", "A0", "A1", "A2", "A3", "A4", "A5", "A6"],
+    BeforeValidator(_normalize_paper),
 ]
 
 
@@ -110,7 +111,7 @@ class ScreenshotOptions(Model):
     """Animations and transitions that have an end are taken to it first; "allow" captures them as they are."""
 
     @model_validator(mode="after")
-    def _options_agree(self) -> Self:
+    def _check_options(self) -> Self:
         self.allow_one("full_page", "selector")
         self.allow_one("clip", "selector")
         if self.quality is not None and self.format != "jpeg":
@@ -129,8 +130,8 @@ class Margin(Model):
     left: Length | None = None
 
 
-def _all_sides(value: Any) -> Any:
-    return value if isinstance(value, dict | Margin) else dict.fromkeys(Margin.model_fields, _length(value))
+def _expand_margin(value: Any) -> Any:
+    return value if isinstance(value, dict | Margin) else dict.fromkeys(Margin.model_fields, _validate_length(value))
 
 
 class PdfOptions(Model):
@@ -142,7 +143,9 @@ class PdfOptions(Model):
     """The paper's height."""
     landscape: bool | None = None
     """Whether the paper's long side is its width. By default as the page's CSS has it, or else portrait."""
-    margin: Annotated[Margin, BeforeValidator(_all_sides, json_schema_input_type=Margin | float | str)] | None = None
+    margin: Annotated[Margin, BeforeValidator(_expand_margin, json_schema_input_type=Margin | float | str)] | None = (
+        None
+    )
     """One length for all sides, or one for each. By default the page's CSS `@page` margin, or else none."""
     header_template: Text | None = None
     """HTML for the top of each page. Elements of class pageNumber, totalPages, title, url and date are filled in."""
@@ -152,17 +155,17 @@ class PdfOptions(Model):
     """Print background colours and images."""
     scale: Annotated[float, Field(ge=0.1, le=2)] | None = None
     """The scale of the content on the paper. By default 1, or less if the content is wider than the paper."""
-    page_ranges: Annotated[str, Field(max_length=1000), AfterValidator(_page_ranges)] | None = None
+    page_ranges: Annotated[str, Field(max_length=1000), AfterValidator(_validate_page_ranges)] | None = None
     """The pages to keep, such as "1-3, 5"."""
     animations: Animations = "disabled"
     """Animations and transitions that have an end are taken to it first; "allow" captures them as they are."""
 
     @model_validator(mode="after")
-    def _paper_is_clear(self) -> Self:
+    def _check_paper(self) -> Self:
         if (self.width is None) != (self.height is None):
             raise ValueError("Give both `width` and `height`, or neither.")
         self.allow_one("format", "width")
-        if self.paper and (fault := margin_fault(self.margins, self.paper)):
+        if self.paper and (fault := get_margin_error(self.margins, self.paper)):
             raise ValueError(fault)
         return self
 
@@ -170,13 +173,13 @@ class PdfOptions(Model):
     def paper(self) -> tuple[float, float] | None:
         """Its width and height in inches, if the job chooses it."""
         if self.width is not None and self.height is not None:
-            return turned((inches(self.width), inches(self.height)), self.landscape)
-        return turned(PAPER_INCHES[self.format], self.landscape) if self.format else None
+            return orient_paper((to_inches(self.width), to_inches(self.height)), self.landscape)
+        return orient_paper(PAPER_INCHES[self.format], self.landscape) if self.format else None
 
     @property
     def margins(self) -> dict[str, float]:
         """In inches, for the sides that the job sets."""
-        return {side: inches(length) for side, length in self.margin or Margin() if length is not None}
+        return {side: to_inches(length) for side, length in self.margin or Margin() if length is not None}
 
 
 class Screenshot(ScreenshotOptions):
@@ -197,11 +200,12 @@ class Content(Model):
     type: Literal["content"]
 
 
-def _by_name(value: Any) -> Any:
+def _expand_output_name(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
 _Output = Annotated[Screenshot | Pdf | Content, Field(discriminator="type")]
 Output = Annotated[
-    _Output, BeforeValidator(_by_name, json_schema_input_type=Literal["screenshot", "pdf", "content"] | _Output)
+    _Output,
+    BeforeValidator(_expand_output_name, json_schema_input_type=Literal["screenshot", "pdf", "content"] | _Output),
 ]

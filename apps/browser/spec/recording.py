@@ -8,7 +8,7 @@ from pydantic.alias_generators import to_camel
 
 from apps.browser.destinations import parse_url
 from apps.browser.spec.base import Model, Name, Script, Text
-from apps.browser.spec.steps import Index, Offset, as_list, strict_json
+from apps.browser.spec.steps import Index, Offset, as_list, validate_strict_json
 
 BLANK = "about:blank"
 MAIN = "main"
@@ -16,27 +16,29 @@ MAIN = "main"
 _NEW_TAB = re.compile(r"about:blank|(chrome|edge|brave)://(newtab|new-tab-page(-third-party)?)/?")
 
 
-def _url_or_blank(url: str) -> str:
+def _parse_url_or_blank(url: str) -> str:
     """A recording begins on whatever its window showed, which is often the browser's own start page."""
     return BLANK if _NEW_TAB.fullmatch(url) else parse_url(url)
 
 
-def _target(target: str) -> str:
+def _validate_target(target: str) -> str:
     if target not in (MAIN, "") and not re.match("[a-z][a-z+.-]*:", target):
         raise ValueError("Must be `main`, or the URL of a window or a frame.")
     return target or MAIN
 
 
-def _usable(chains: list[list[str]]) -> list[list[str]]:
+def _drop_empty_chains(chains: list[list[str]]) -> list[list[str]]:
     if not (usable := [chain for chain in chains if chain and all(chain)]):
         raise ValueError("Must not be empty.")
     return usable
 
 
 # An accessible name may be all the text of a large element.
-Part = Annotated[str, Field(max_length=100_000)]
-Chain = Annotated[list[Part], Field(max_length=30), BeforeValidator(as_list, json_schema_input_type=str | list[str])]
-Selectors = Annotated[list[Chain], Field(max_length=20), AfterValidator(_usable)]
+SelectorPart = Annotated[str, Field(max_length=100_000)]
+Chain = Annotated[
+    list[SelectorPart], Field(max_length=30), BeforeValidator(as_list, json_schema_input_type=str | list[str])
+]
+Selectors = Annotated[list[Chain], Field(max_length=20), AfterValidator(_drop_empty_chains)]
 Milliseconds = Annotated[float, Field(ge=0, le=3_600_000)]
 Side = Annotated[int, Field(ge=1, le=16_384)]
 Throughput = Annotated[float, Field(ge=-1, le=1e12)]
@@ -60,7 +62,7 @@ class BaseRecorded(Exported):
     """Milliseconds that the step may take. By default, the recording's."""
     asserted_events: Annotated[list[AssertedEvent], Field(max_length=100)] = []
     """The step leads to a navigation, which is waited for."""
-    target: Annotated[str, Field(max_length=32_768), AfterValidator(_target)] = MAIN
+    target: Annotated[str, Field(max_length=32_768), AfterValidator(_validate_target)] = MAIN
     """`main`, or the URL of another window or of a frame."""
     frame: Annotated[list[Index], Field(max_length=20)] = []
     """The position of each frame among its parent's, from the target inwards."""
@@ -73,7 +75,7 @@ class OnElement(BaseRecorded):
 
 class RecordedNavigate(BaseRecorded):
     type: Literal["navigate"]
-    url: Annotated[str, Field(min_length=1, max_length=32_768), AfterValidator(_url_or_blank)]
+    url: Annotated[str, Field(min_length=1, max_length=32_768), AfterValidator(_parse_url_or_blank)]
 
 
 class RecordedClick(OnElement):
@@ -98,7 +100,7 @@ class RecordedChange(OnElement):
     """In place of `value`: the name of a secret of the job's identity. The job's `secrets` puts it here."""
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
+    def _require_value_or_secret(self) -> Self:
         self.require_one("value", "secret")
         return self
 
@@ -145,7 +147,7 @@ class RecordedElementWait(OnElement):
     count: Index = 1
     visible: bool | None = None
     """If given, only visible elements count. False waits for the opposite of the rest."""
-    properties: Annotated[dict[str, Any], Field(max_length=50), AfterValidator(strict_json)] = {}
+    properties: Annotated[dict[str, Any], Field(max_length=50), AfterValidator(validate_strict_json)] = {}
     attributes: Annotated[dict[Name, Text | None], Field(max_length=50)] = {}
 
 
@@ -178,5 +180,5 @@ class Recording(Exported):
     """Milliseconds that each step may take. By default, what is left of the job's time."""
     steps: Annotated[list[RecordedStep], Field(min_length=1)]
 
-    def stored(self) -> dict[str, Any]:
+    def to_stored_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)

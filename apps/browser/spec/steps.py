@@ -5,7 +5,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from apps.browser.spec.base import FileName, LoadState, Model, Name, Phrase, Pixels, Script, Selector, Text, Url, listed
+from apps.browser.spec.base import (
+    FileName,
+    LoadState,
+    Model,
+    Name,
+    Phrase,
+    Pixels,
+    Script,
+    Selector,
+    Text,
+    Url,
+    format_field_names,
+)
 from apps.browser.spec.outputs import PdfOptions, ScreenshotOptions
 
 Offset = Annotated[float, Field(ge=-10_000_000, le=10_000_000)]
@@ -16,7 +28,7 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-def strict_json(value: Any) -> Any:
+def validate_strict_json(value: Any) -> Any:
     try:
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (TypeError, ValueError, RecursionError):
@@ -51,9 +63,9 @@ class Condition(Model):
     """Wait this many milliseconds."""
 
     @model_validator(mode="after")
-    def _one_thing(self) -> Self:
+    def _require_one_condition(self) -> Self:
         self.require_one("selector", "text", "url", "script", "ms")
-        if self.state and not self.given("selector", "text"):
+        if self.state and not self.get_set_fields("selector", "text"):
             raise ValueError("`state` needs `selector` or `text`.")
         return self
 
@@ -122,7 +134,7 @@ class Fill(FramedStep):
     """In place of `value`: the name of a secret of the job's identity."""
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
+    def _require_value_or_secret(self) -> Self:
         self.require_one("value", "secret")
         return self
 
@@ -142,7 +154,7 @@ class Select(FramedStep):
     """The position of an option, from 0."""
 
     @model_validator(mode="after")
-    def _one_way(self) -> Self:
+    def _require_one_choice(self) -> Self:
         self.require_one("value", "label", "index")
         return self
 
@@ -180,9 +192,9 @@ class Scroll(FramedStep):
     """Pixels to scroll down."""
 
     @model_validator(mode="after")
-    def _goes_somewhere(self) -> Self:
-        if not self.given(*(names := ("selector", "to", "x", "y"))):
-            raise ValueError(f"Give one of {listed(names)}.")
+    def _require_destination(self) -> Self:
+        if not self.get_set_fields(*(names := ("selector", "to", "x", "y"))):
+            raise ValueError(f"Give one of {format_field_names(names)}.")
         self.allow_one("to", "x")
         self.allow_one("to", "y")
         return self
@@ -216,11 +228,11 @@ class Expect(FramedStep):
     """Part of the page's title."""
 
     @model_validator(mode="after")
-    def _expects_something(self) -> Self:
-        if self.selector is None and (given := self.given("state", "value", "count")):
+    def _require_expectation(self) -> Self:
+        if self.selector is None and (given := self.get_set_fields("state", "value", "count")):
             raise ValueError(f"`{given[0]}` needs `selector`.")
-        if not self.given(*(names := ("selector", "text", "url", "title"))):
-            raise ValueError(f"Give one of {listed(names)}.")
+        if not self.get_set_fields(*(names := ("selector", "text", "url", "title"))):
+            raise ValueError(f"Give one of {format_field_names(names)}.")
         return self
 
 
@@ -231,7 +243,7 @@ class Evaluate(FramedStep):
     do: Literal["evaluate"]
     script: Script
     """An expression, statements, or a function that is called with `arg`. It may use `await` and `return`."""
-    arg: Annotated[Any, AfterValidator(strict_json)] = None
+    arg: Annotated[Any, AfterValidator(validate_strict_json)] = None
     """Any JSON value."""
     as_: Name | None = Field(None, alias="as")
     """The name of the value in the job's `result`. Without it the value is dropped."""
@@ -253,7 +265,7 @@ class Extract(FramedStep):
     """Read a list from every match, without waiting for one."""
 
     @model_validator(mode="after")
-    def _one_reading(self) -> Self:
+    def _allow_property_or_attribute(self) -> Self:
         self.allow_one("property", "attribute")
         return self
 
@@ -266,7 +278,7 @@ class ScreenshotStep(FramedStep, ScreenshotOptions):
     """The artifact's name; `step-N.png` by default."""
 
     @model_validator(mode="after")
-    def _frame_has_element(self) -> Self:
+    def _require_selector_with_frame(self) -> Self:
         if self.frame and not self.selector:
             raise ValueError("`frame` needs `selector`.")
         return self
@@ -293,7 +305,7 @@ class Download(FramedStep):
     """The artifact's name; by default the one that the site suggests."""
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
+    def _require_selector_or_url(self) -> Self:
         self.require_one("selector", "url")
         return self
 

@@ -10,37 +10,39 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from apps.browser.spec.base import LoadState, Model, Selector, Url
 from apps.browser.spec.outputs import Output
 from apps.browser.spec.recording import BLANK, RecordedChange, RecordedNavigate, RecordedStep, Recording
-from apps.browser.spec.steps import Condition, Download, Evaluate, Extract, Fill, Goto, Step, strict_json
-from apps.core.errors import Place
+from apps.browser.spec.steps import Condition, Download, Evaluate, Extract, Fill, Goto, Step, validate_strict_json
+from apps.core.errors import FieldPath
 
-_BROWSERS_OWN_HEADERS = re.compile(
+_FORBIDDEN_HEADERS = re.compile(
     r"host|connection|content-length|transfer-encoding|keep-alive|te|trailer|upgrade|cookie2|set-cookie|proxy-.*", re.I
 )
 
 
-def _header_name(name: str) -> str:
+def _validate_header_name(name: str) -> str:
     if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
         raise ValueError("Is not a valid header name.")
-    if _BROWSERS_OWN_HEADERS.fullmatch(name):
+    if _FORBIDDEN_HEADERS.fullmatch(name):
         raise ValueError("Only the browser may set this header.")
     return name
 
 
-def _header_value(value: str) -> str:
+def _validate_header_value(value: str) -> str:
     if not re.fullmatch(r"[\t -~]*", value):
         raise ValueError("Must be printable ASCII on one line.")
     return value
 
 
-def by_selector(value: Any) -> Any:
+def expand_selector(value: Any) -> Any:
     return {"selector": value} if isinstance(value, str) else value
 
 
-HeaderName = Annotated[str, Field(max_length=256), AfterValidator(_header_name)]
-HeaderValue = Annotated[str, Field(max_length=16_384), AfterValidator(_header_value)]
+HeaderName = Annotated[str, Field(max_length=256), AfterValidator(_validate_header_name)]
+HeaderValue = Annotated[str, Field(max_length=16_384), AfterValidator(_validate_header_value)]
 ResourceType = Literal["image", "media", "font", "stylesheet", "script", "xhr", "fetch", "ping"]
-Fatal = Literal["resource_failed", "denied", "console_error", "content_clipped", "page_truncated", "selector_outdated"]
-Wait = Annotated[Condition, BeforeValidator(by_selector, json_schema_input_type=Selector | Condition)]
+FatalWarning = Literal[
+    "resource_failed", "denied", "console_error", "content_clipped", "page_truncated", "selector_outdated"
+]
+Wait = Annotated[Condition, BeforeValidator(expand_selector, json_schema_input_type=Selector | Condition)]
 
 
 class Viewport(Model):
@@ -57,7 +59,7 @@ class Work(Model):
     """What to do once the page has loaded, in order."""
     recording: Recording | None = None
     """In place of `steps`: an export of Chrome DevTools' Recorder, as it was saved."""
-    params: Annotated[dict[str, Any], AfterValidator(strict_json)] | None = None
+    params: Annotated[dict[str, Any], AfterValidator(validate_strict_json)] | None = None
     """For a class that has a Python function, in place of a page or steps: what the function is called with."""
     output: Output | None = None
     """What to capture at the end: "screenshot", "pdf", "content", or an object with `type` and options."""
@@ -79,14 +81,14 @@ class Work(Model):
     """The answer to every `confirm` and `prompt`."""
     accept_status: Annotated[list[Annotated[int, Field(ge=100, le=599)]], Field(max_length=500)] = []
     """HTTP statuses of 400 and above that a page may have without failing the job."""
-    fail_on: Annotated[list[Fatal], Field(max_length=10)] = []
+    fail_on: Annotated[list[FatalWarning], Field(max_length=10)] = []
     """Warnings that fail the job."""
     diagnostics: Annotated[list[Literal["console", "failed_requests", "trace"]], Field(max_length=3)] = []
     """What to keep as artifacts, to find out why the job behaves as it does."""
 
     @field_validator("steps")
     @classmethod
-    def _values_have_their_own_names(cls, steps: list[Step]) -> list[Step]:
+    def _check_unique_result_names(cls, steps: list[Step]) -> list[Step]:
         named = [(at, step.as_) for at, step in enumerate(steps) if isinstance(step, Evaluate | Extract) and step.as_]
         counts = Counter(name for _, name in named)
         if repeated := next((name for name, count in counts.items() if count > 1), None):
@@ -96,26 +98,26 @@ class Work(Model):
 
     @field_validator("recording")
     @classmethod
-    def _stands_alone(cls, recording: Recording | None, info: ValidationInfo) -> Recording | None:
+    def _forbid_steps_with_recording(cls, recording: Recording | None, info: ValidationInfo) -> Recording | None:
         if recording and info.data.get("steps"):
             raise ValueError("Give `steps` or `recording`, not both.")
         return recording
 
     @property
-    def journey(self) -> Sequence[Step | RecordedStep]:
+    def all_steps(self) -> Sequence[Step | RecordedStep]:
         """The steps to take, whether they were written or recorded."""
         return self.recording.steps if self.recording else self.steps
 
     @property
     def acts(self) -> bool:
         """A step may change something at the site."""
-        return self.params is not None or any(step.acts for step in self.journey)
+        return self.params is not None or any(step.acts for step in self.all_steps)
 
     @property
-    def urls(self) -> list[tuple[Place, str]]:
+    def urls(self) -> list[tuple[FieldPath, str]]:
         """Every address that the job opens, with its place in the job."""
-        found: list[tuple[Place, str]] = [(("url",), self.url)] if self.url else []
-        for at, step in enumerate(self.journey):
+        found: list[tuple[FieldPath, str]] = [(("url",), self.url)] if self.url else []
+        for at, step in enumerate(self.all_steps):
             if isinstance(step, Goto | Download) and step.url:
                 found.append((("steps", at, "url"), step.url))
             elif isinstance(step, RecordedNavigate) and step.url != BLANK:
@@ -124,4 +126,4 @@ class Work(Model):
 
     @property
     def secret_names(self) -> set[str]:
-        return {step.secret for step in self.journey if isinstance(step, Fill | RecordedChange) and step.secret}
+        return {step.secret for step in self.all_steps if isinstance(step, Fill | RecordedChange) and step.secret}

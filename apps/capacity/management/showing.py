@@ -5,16 +5,16 @@ from pathlib import Path
 from apps.capacity import page, report, terminal
 from apps.capacity.models import Measurement
 from apps.core.errors import Invalid
-from apps.core.management.showing import ShowingCommand
+from apps.core.management.showing import ReportCommand
 
 
-class MeasurementCommand(ShowingCommand):
-    def show_measurement(self, measurement: Measurement, html: Path | None = None) -> None:
-        self.show(report.document(measurement), terminal.measurement(measurement))
+class MeasurementCommand(ReportCommand):
+    def print_measurement(self, measurement: Measurement, html: Path | None = None) -> None:
+        self.print_report(report.serialize_measurement(measurement), terminal.render_measurement(measurement))
         if html:
             try:
-                html.write_text(page.html(measurement), encoding="utf-8")
+                html.write_text(page.render_measurement_html(measurement), encoding="utf-8")
             except OSError as error:
                 again = f"`loadline measurement show {measurement.pk} --html FILE` tries again."
                 raise Invalid(f"Cannot write {html}: {error.strerror}. {again}", "html") from None
-            self.tell(f"Wrote {html}.")
+            self.write_status(f"Wrote {html}.")

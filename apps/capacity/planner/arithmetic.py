@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from apps.capacity.evidence import Part
-from apps.core.wording import counted
+from apps.capacity.evidence import ReportModel
+from apps.core.wording import pluralize
 
 Verdict = Literal["short", "no reserve", "reserve"]
 CeilingName = Literal["route", "identities", "class", "database", "max_hosts"]
 
-LEAST_RESERVE = 1.05
+MIN_RESERVE_RATIO = 1.05
 ESTIMATE = (
     "Multiplying one host's rate by a number of hosts is an estimate: "
     "what they share can give way sooner. Confirm it under load."
@@ -21,57 +21,57 @@ ESTIMATE = (
 _MORE_HOSTS_THAN_ANY_PLAN = 10**18
 
 
-def tidy(value: float) -> float:
+def round_off(value: float) -> float:
     """Without the error of binary fractions, by which three hosts of 0.7 would be short of 2.1."""
     return float(f"{value:.12g}")
 
 
-def whole(value: float) -> int:
-    return math.ceil(tidy(value))
+def round_up(value: float) -> int:
+    return math.ceil(round_off(value))
 
 
-def words(value: float) -> str:
+def format_number(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
 
 
-def roughly(value: float) -> str:
+def format_roughly(value: float) -> str:
     """For a figure that is observed, of which more than two digits would be noise."""
     if 0 < value < 0.1:
         return "under 0.1"
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
 
-def headroom(rate: float, peak_rate: float) -> float:
-    return tidy(rate / tidy(peak_rate))
+def compute_headroom(rate: float, peak_rate: float) -> float:
+    return round_off(rate / round_off(peak_rate))
 
 
-def verdict(ratio: float) -> Verdict:
-    return "short" if ratio < 1 else "no reserve" if ratio < LEAST_RESERVE else "reserve"
+def get_verdict(ratio: float) -> Verdict:
+    return "short" if ratio < 1 else "no reserve" if ratio < MIN_RESERVE_RATIO else "reserve"
 
 
-def busy_slots(rate: float, mean_s: float) -> float:
+def compute_busy_slots(rate: float, mean_s: float) -> float:
     """Little's law, which holds for the mean and for no percentile."""
-    return tidy(rate * mean_s)
+    return round_off(rate * mean_s)
 
 
-def slow_case(measured: Sequence[Mapping[str, float]]) -> dict[str, float]:
+def get_slowest_stages(measured: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """The longest that each stage took, on whichever host."""
     names = dict.fromkeys(name for stages in measured for name in stages)
     return {name: max(stages.get(name, 0) for stages in measured) for name in names}
 
 
-def lead_time_s(stages_s: Mapping[str, float]) -> float:
-    return tidy(sum(stages_s.values()))
+def compute_lead_time_s(stages_s: Mapping[str, float]) -> float:
+    return round_off(sum(stages_s.values()))
 
 
-class Member(NamedTuple):
+class ExistingHost(NamedTuple):
     """A host that exists."""
 
     rate: float
     domain: str
 
 
-class Bound(NamedTuple):
+class SharedLimit(NamedTuple):
     """Something that all hosts share. It allows either a rate or a number of hosts."""
 
     name: CeilingName
@@ -81,23 +81,23 @@ class Bound(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Figures:
+class PlanInputs:
     peak_rate: float
     per_host_rate: float
     """Of each host beyond `members`."""
     lose_hosts: int
     hosts: int | None = None
     """By default, as many as are needed."""
-    members: Sequence[Member] = ()
+    members: Sequence[ExistingHost] = ()
     hosts_per_domain: int | None = None
     mean_s: float | None = None
     slot_memory_mb: float | None = None
     shared_memory_mb: float = 0
     stages_s: Mapping[str, float] = field(default_factory=dict)
-    bounds: Sequence[Bound] = ()
+    bounds: Sequence[SharedLimit] = ()
 
 
-class SharedCeiling(Part):
+class SharedCeiling(ReportModel):
     name: CeilingName
     what: str
     rate: float
@@ -105,7 +105,7 @@ class SharedCeiling(Part):
     below_peak: bool
 
 
-class DomainLoss(Part):
+class DomainLoss(ReportModel):
     name: str
     hosts: int
     surviving_rate: float
@@ -113,7 +113,7 @@ class DomainLoss(Part):
     verdict: Verdict
 
 
-class CapacityPlan(Part):
+class CapacityPlan(ReportModel):
     """Rates are in jobs a second."""
 
     verdict: Verdict
@@ -153,86 +153,96 @@ class CapacityPlan(Part):
     notes: list[str] = []
 
 
-def _kept(figures: Figures, hosts: int) -> list[Member]:
+def _get_fastest_hosts(figures: PlanInputs, hosts: int) -> list[ExistingHost]:
     return sorted(figures.members, reverse=True)[:hosts]
 
 
-def rate_of(figures: Figures, hosts: int, lost: int) -> float:
+def compute_fleet_rate(figures: PlanInputs, hosts: int, lost: int) -> float:
     """A fleet of that size, without its fastest `lost`. It is never listed, since a plan may need millions."""
-    kept = _kept(figures, hosts)
+    kept = _get_fastest_hosts(figures, hosts)
     tiers = [(figures.per_host_rate, hosts - len(kept)), *((it.rate, 1) for it in kept)]
     total = 0.0
     for rate, count in sorted(tiers, reverse=True):
         total += rate * max(0, count - lost)
         lost = max(0, lost - count)
-    return tidy(total)
+    return round_off(total)
 
 
-def _hosts_for(figures: Figures, lost: int) -> int:
+def _count_hosts_needed(figures: PlanInputs, lost: int) -> int:
     sizes = range(_MORE_HOSTS_THAN_ANY_PLAN)
-    return bisect_left(sizes, tidy(figures.peak_rate), key=lambda hosts: rate_of(figures, hosts, lost))
+    return bisect_left(sizes, round_off(figures.peak_rate), key=lambda hosts: compute_fleet_rate(figures, hosts, lost))
 
 
-def _domain_loss(figures: Figures, hosts: int, most_rate: float) -> DomainLoss | None:
+def _compute_domain_loss(figures: PlanInputs, hosts: int, most_rate: float) -> DomainLoss | None:
     if figures.hosts_per_domain:
         name, lost = "the largest failure domain", min(hosts, figures.hosts_per_domain)
-        left = rate_of(figures, hosts, lost)
-    elif kept := _kept(figures, hosts):
+        left = compute_fleet_rate(figures, hosts, lost)
+    elif kept := _get_fastest_hosts(figures, hosts):
         domains = defaultdict(list)
         for member in kept:
             domains[member.domain].append(member.rate)
         name = max(domains, key=lambda it: sum(domains[it]))
         lost = len(domains.pop(name))
-        left = tidy(sum(map(sum, domains.values())) + (hosts - len(kept)) * figures.per_host_rate)
+        left = round_off(sum(map(sum, domains.values())) + (hosts - len(kept)) * figures.per_host_rate)
     else:
         return None
     left = min(left, most_rate)
-    ratio = headroom(left, figures.peak_rate)
-    return DomainLoss(name=name, hosts=lost, surviving_rate=left, headroom_ratio=ratio, verdict=verdict(ratio))
+    ratio = compute_headroom(left, figures.peak_rate)
+    return DomainLoss(name=name, hosts=lost, surviving_rate=left, headroom_ratio=ratio, verdict=get_verdict(ratio))
 
 
-def _ceiling(figures: Figures, bound: Bound) -> SharedCeiling:
-    rate = rate_of(figures, bound.hosts or 0, figures.lose_hosts) if bound.rate is None else tidy(bound.rate)
-    return SharedCeiling(name=bound.name, what=bound.what, rate=rate, below_peak=rate < tidy(figures.peak_rate))
+def _build_ceiling(figures: PlanInputs, bound: SharedLimit) -> SharedCeiling:
+    rate = (
+        compute_fleet_rate(figures, bound.hosts or 0, figures.lose_hosts)
+        if bound.rate is None
+        else round_off(bound.rate)
+    )
+    return SharedCeiling(name=bound.name, what=bound.what, rate=rate, below_peak=rate < round_off(figures.peak_rate))
 
 
-def _summary(figures: Figures, hosts: int, left: float, needed: int, first: SharedCeiling | None) -> str:
-    fleet, lost, ratio = counted(hosts, "host"), figures.lose_hosts, headroom(left, figures.peak_rate)
+def _summarise(figures: PlanInputs, hosts: int, left: float, needed: int, first: SharedCeiling | None) -> str:
+    fleet, lost, ratio = pluralize(hosts, "host"), figures.lose_hosts, compute_headroom(left, figures.peak_rate)
     text = f"Losing {lost} of {fleet} leaves" if lost else f"With {fleet} and no loss there are"
-    judged = {"short": "short of", "no reserve": "no reserve over", "reserve": f"{words(round(ratio, 2))} times"}
-    text += f" {words(left)} jobs/s: {judged[verdict(ratio)]} the peak of {words(figures.peak_rate)}."
+    judged = {
+        "short": "short of",
+        "no reserve": "no reserve over",
+        "reserve": f"{format_number(round(ratio, 2))} times",
+    }
+    text += (
+        f" {format_number(left)} jobs/s: {judged[get_verdict(ratio)]} the peak of {format_number(figures.peak_rate)}."
+    )
     if first and first.below_peak:
         return f"{text} More hosts do not help, because of {first.what}."
-    text += f" The peak needs {counted(needed, 'host')}{', with that loss' if lost else ''}."
-    return f"{text} The first shared ceiling is {first.what}, at {words(first.rate)} jobs/s." if first else text
+    text += f" The peak needs {pluralize(needed, 'host')}{', with that loss' if lost else ''}."
+    return f"{text} The first shared ceiling is {first.what}, at {format_number(first.rate)} jobs/s." if first else text
 
 
-def plan(figures: Figures) -> CapacityPlan:
-    lost, needed = figures.lose_hosts, _hosts_for(figures, figures.lose_hosts)
+def compute_plan(figures: PlanInputs) -> CapacityPlan:
+    lost, needed = figures.lose_hosts, _count_hosts_needed(figures, figures.lose_hosts)
     hosts = needed if figures.hosts is None else figures.hosts
-    ceilings = sorted((_ceiling(figures, it) for it in figures.bounds), key=lambda it: it.rate)
+    ceilings = sorted((_build_ceiling(figures, it) for it in figures.bounds), key=lambda it: it.rate)
     first = ceilings[0] if ceilings else None
     most_rate = first.rate if first else math.inf
-    left = min(rate_of(figures, hosts, lost), most_rate)
-    ratio = headroom(left, figures.peak_rate)
-    slots = busy_slots(figures.peak_rate, figures.mean_s) if figures.mean_s else None
+    left = min(compute_fleet_rate(figures, hosts, lost), most_rate)
+    ratio = compute_headroom(left, figures.peak_rate)
+    slots = compute_busy_slots(figures.peak_rate, figures.mean_s) if figures.mean_s else None
     memory, survivors = None, max(1, hosts - lost)
     if slots is not None and figures.slot_memory_mb is not None:
-        memory = tidy(slots * figures.slot_memory_mb + survivors * figures.shared_memory_mb)
-    summary, domain = _summary(figures, hosts, left, needed, first), _domain_loss(figures, hosts, most_rate)
+        memory = round_off(slots * figures.slot_memory_mb + survivors * figures.shared_memory_mb)
+    summary, domain = _summarise(figures, hosts, left, needed, first), _compute_domain_loss(figures, hosts, most_rate)
     if domain and domain.verdict == "short" and ratio >= 1:
-        summary += f" Losing {domain.name} would leave it short, at {words(domain.surviving_rate)} jobs/s."
+        summary += f" Losing {domain.name} would leave it short, at {format_number(domain.surviving_rate)} jobs/s."
     return CapacityPlan(
-        verdict=verdict(ratio),
+        verdict=get_verdict(ratio),
         summary=summary,
         peak_rate=figures.peak_rate,
-        per_host_rate=tidy(figures.per_host_rate),
+        per_host_rate=round_off(figures.per_host_rate),
         hosts=hosts,
         lose_hosts=lost,
-        nominal_rate=rate_of(figures, hosts, 0),
+        nominal_rate=compute_fleet_rate(figures, hosts, 0),
         surviving_rate=left,
         headroom_ratio=ratio,
-        hosts_for_peak=_hosts_for(figures, 0),
+        hosts_for_peak=_count_hosts_needed(figures, 0),
         hosts_needed=needed,
         largest_domain=domain,
         ceilings=ceilings,
@@ -240,7 +250,7 @@ def plan(figures: Figures) -> CapacityPlan:
         mean_s=figures.mean_s,
         busy_slots=slots,
         memory_mb=memory,
-        memory_per_host_mb=None if memory is None else tidy(memory / survivors),
+        memory_per_host_mb=None if memory is None else round_off(memory / survivors),
         stages_s=dict(figures.stages_s),
-        lead_time_s=lead_time_s(figures.stages_s) if figures.stages_s else None,
+        lead_time_s=compute_lead_time_s(figures.stages_s) if figures.stages_s else None,
     )

@@ -17,18 +17,18 @@ from apps.capacity.planner.outlooks import PeakOutlook
 from apps.capacity.planner.plans import Rate, Seconds
 from apps.core import events, locks
 from apps.core.errors import Conflict, Invalid, NotFound
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.fleet.models import Peak
 from apps.policies import access, audit
 from apps.policies.models import Region, WorkloadClass
 
-KEPT = timedelta(days=7)
+RETENTION = timedelta(days=7)
 """After its end."""
-LONGEST = timedelta(days=31)
-FURTHEST = timedelta(days=731)
-MOST_PER_CLASS = 100
+MAX_LENGTH = timedelta(days=31)
+MAX_TIME_AHEAD = timedelta(days=731)
+MAX_PER_CLASS = 100
 
-Moment = Annotated[AwareDatetime, Field(strict=False)]
+Timestamp = Annotated[AwareDatetime, Field(strict=False)]
 
 
 class PeakRequest(Model):
@@ -37,8 +37,8 @@ class PeakRequest(Model):
     """By default, the class's first."""
     rate: Rate
     """All of the class's jobs a second, and not those above the usual."""
-    starts_at: Moment
-    ends_at: Moment
+    starts_at: Timestamp
+    ends_at: Timestamp
     provisioning_s: Seconds = 0
     """The time to get a machine, which adds to the measured stages of readiness."""
 
@@ -51,85 +51,85 @@ def can_schedule_any(user: User) -> bool:
     return access.can_operate(user) or user.owned_classes.exists()
 
 
-def require_right(user: User, workload_class: WorkloadClass) -> None:
+def require_can_schedule(user: User, workload_class: WorkloadClass) -> None:
     message = f"Only its owner, an operator or an admin can schedule or delete a peak of the class {workload_class}."
     access.require(can_schedule(user, workload_class), message)
 
 
-def coming() -> QuerySet[Peak]:
+def get_upcoming() -> QuerySet[Peak]:
     """Those that have not ended."""
     return Peak.objects.filter(ends_at__gt=Now())
 
 
-def _about(peak: Peak) -> dict[str, Any]:
+def _build_event_data(peak: Peak) -> dict[str, Any]:
     times = {"starts_at": peak.starts_at.isoformat(), "ends_at": peak.ends_at.isoformat()}
     return {"class": peak.workload_class.name, "region": peak.region.name, "rate": peak.rate, **times}
 
 
 def _check_times(asked: PeakRequest, now: datetime) -> None:
-    if not now - LONGEST <= asked.starts_at <= now + FURTHEST:
-        raise Invalid(f"Must be from {LONGEST.days} days ago to {FURTHEST.days} days ahead.", "starts_at")
-    if not asked.starts_at < asked.ends_at <= asked.starts_at + LONGEST:
-        raise Invalid(f"Must be after the start, by {LONGEST.days} days at most.", "ends_at")
+    if not now - MAX_LENGTH <= asked.starts_at <= now + MAX_TIME_AHEAD:
+        raise Invalid(f"Must be from {MAX_LENGTH.days} days ago to {MAX_TIME_AHEAD.days} days ahead.", "starts_at")
+    if not asked.starts_at < asked.ends_at <= asked.starts_at + MAX_LENGTH:
+        raise Invalid(f"Must be after the start, by {MAX_LENGTH.days} days at most.", "ends_at")
     if asked.ends_at <= now:
         raise Invalid("Must be in the future.", "ends_at")
 
 
-def _lead_time(stages_s: dict[str, float], provisioning_s: float) -> timedelta:
-    return timedelta(seconds=arithmetic.lead_time_s(stages_s) + provisioning_s)
+def _compute_lead_time(stages_s: dict[str, float], provisioning_s: float) -> timedelta:
+    return timedelta(seconds=arithmetic.compute_lead_time_s(stages_s) + provisioning_s)
 
 
 @transaction.atomic
 def schedule(actor: User, asked: PeakRequest, reason: str = "") -> Peak:
-    locks.hold("policy")  # so that the class is not deleted meanwhile, and its peaks are counted by one at a time
-    workload_class = named(WorkloadClass.objects.annotate(now=Now()), asked.workload_class, "class")
-    require_right(actor, workload_class)
-    region = supply.region_of(workload_class, asked.region)
+    locks.acquire("policy")  # so that the class is not deleted meanwhile, and its peaks are counted by one at a time
+    workload_class = get_by_name(WorkloadClass.objects.annotate(now=Now()), asked.workload_class, "class")
+    require_can_schedule(actor, workload_class)
+    region = supply.get_class_region(workload_class, asked.region)
     _check_times(asked, vars(workload_class)["now"])
-    if coming().filter(workload_class=workload_class).count() >= MOST_PER_CLASS:
-        raise Conflict(f"The class {workload_class} has its limit of {MOST_PER_CLASS} coming peaks.", "class")
+    if get_upcoming().filter(workload_class=workload_class).count() >= MAX_PER_CLASS:
+        raise Conflict(f"The class {workload_class} has its limit of {MAX_PER_CLASS} coming peaks.", "class")
     peak = Peak.objects.create(
         workload_class=workload_class,
         region=region,
         rate=asked.rate,
         provisioning_s=asked.provisioning_s,
-        warm_from=asked.starts_at - _lead_time(supply.readiness_s(region.pk), asked.provisioning_s),
+        warm_from=asked.starts_at - _compute_lead_time(supply.get_readiness_stages_s(region.pk), asked.provisioning_s),
         starts_at=asked.starts_at,
         ends_at=asked.ends_at,
     )
-    audit.log("peak.scheduled", peak.pk, actor, reason, **_about(peak), provisioning_s=asked.provisioning_s)
+    audit.log("peak.scheduled", peak.pk, actor, reason, **_build_event_data(peak), provisioning_s=asked.provisioning_s)
     return peak
 
 
 @transaction.atomic
 def delete(actor: User, peak: Peak, reason: str = "") -> None:
-    require_right(actor, peak.workload_class)
+    require_can_schedule(actor, peak.workload_class)
     if not Peak.objects.filter(pk=peak.pk).delete()[0]:
         raise NotFound(f"{peak} has been deleted already.")
-    audit.log("peak.deleted", peak.pk, actor, reason, **_about(peak))
+    audit.log("peak.deleted", peak.pk, actor, reason, **_build_event_data(peak))
 
 
 @transaction.atomic
-def keep_current() -> None:
+def refresh_peaks() -> None:
     """A chore: follows the measured lead time, and removes peaks that are long past."""
     unclaimed = Peak.objects.select_for_update(of=["self"], skip_locked=True)  # every host runs it
-    for peak in unclaimed.filter(ends_at__lt=Now() - KEPT).select_related("workload_class", "region"):
-        events.log("peak.removed", peak.pk, **_about(peak))
+    for peak in unclaimed.filter(ends_at__lt=Now() - RETENTION).select_related("workload_class", "region"):
+        events.record("peak.removed", peak.pk, **_build_event_data(peak))
         peak.delete()
     # One that is warm stays warm, or a faster host joining for it would close the groups that were opened.
     waiting = list(unclaimed.filter(warm_from__gt=Now()).annotate(lead=F("starts_at") - F("warm_from")))
-    readiness_s = cache(supply.readiness_s)
+    readiness_s = cache(supply.get_readiness_stages_s)
     for peak in waiting:
-        if (lead := _lead_time(readiness_s(peak.region_id), peak.provisioning_s)) != vars(peak)["lead"]:
+        if (lead := _compute_lead_time(readiness_s(peak.region_id), peak.provisioning_s)) != vars(peak)["lead"]:
             Peak.objects.filter(pk=peak.pk).update(warm_from=peak.starts_at - lead)
-            events.log("peak.lead_time_changed", peak.pk, lead_time_s=lead.total_seconds())
+            events.record("peak.lead_time_changed", peak.pk, lead_time_s=lead.total_seconds())
 
 
-def outlooks_of(peaks: Iterable[Peak]) -> dict[int, PeakOutlook]:
+def forecast_peaks(peaks: Iterable[Peak]) -> dict[int, PeakOutlook]:
     """By id, for those that have not ended."""
     wanted = {it.pk for it in peaks}
     found: dict[int, PeakOutlook] = {}
-    for region in Region.objects.filter(pk__in=coming().filter(pk__in=wanted).values("region")):
-        fleet, scheduled = supply.read(region), list(coming().filter(region=region))
-        found |= {it.pk: outlooks.of(fleet, it, scheduled) for it in scheduled if it.pk in wanted}
+    for region in Region.objects.filter(pk__in=get_upcoming().filter(pk__in=wanted).values("region")):
+        fleet, scheduled = supply.load_supply(region), list(get_upcoming().filter(region=region))
+        found |= {it.pk: outlooks.forecast_peak(fleet, it, scheduled) for it in scheduled if it.pk in wanted}
     return found

@@ -12,19 +12,19 @@ from apps.browser.spec.base import Model, Name
 from apps.capacity import conditions
 from apps.capacity.models import Measurement
 from apps.capacity.planner import arithmetic, connections, supply
-from apps.capacity.planner.arithmetic import Bound, CapacityPlan, Figures, Member, words
-from apps.capacity.planner.supply import Footing, Supply
+from apps.capacity.planner.arithmetic import CapacityPlan, ExistingHost, PlanInputs, SharedLimit, format_number
+from apps.capacity.planner.supply import ClassSupply, RegionSupply
 from apps.core.errors import EvidenceMissing, Invalid
-from apps.core.lookup import named
-from apps.core.wording import counted
-from apps.fleet.limits import Allowance
+from apps.core.lookup import get_by_name
+from apps.core.wording import pluralize
+from apps.fleet.limits import EffectiveLimit
 from apps.policies.models import WorkloadClass
 
 Rate = Annotated[float, Field(ge=0.0001, le=1_000_000)]
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Megabytes = Annotated[float, Field(ge=0, le=10_000_000)]
-_NEED_THE_MEAN = ("slot_memory_mb", "route_max_jobs", "identities", "class_ceiling")
+_FIELDS_NEEDING_MEAN = ("slot_memory_mb", "route_max_jobs", "identities", "class_ceiling")
 
 
 class PlanRequest(Model):
@@ -66,24 +66,24 @@ class PlanRequest(Model):
 
 
 @dataclass
-class _Known:
+class _ClassDefaults:
     """What evidence and the fleet say."""
 
     figures: dict[str, Any] = field(default_factory=dict)
     """By the names of the request's fields."""
-    members: list[Member] = field(default_factory=list)
+    members: list[ExistingHost] = field(default_factory=list)
     stages_s: dict[str, float] = field(default_factory=dict)
     slot_rate: float | None = None
     measurements: list[Measurement] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def _fleet_notes(fleet: Supply, footing: Footing) -> Iterator[str]:
+def _build_fleet_notes(fleet: RegionSupply, footing: ClassSupply) -> Iterator[str]:
     if not footing.allowed:
         yield f"No host serves the class {footing.workload_class} in {fleet.region} now."
     unmeasured, lowered = set(), set()
     for host, allowed in footing.allowed.items():
-        measurement, found = footing.evidence_for(host)
+        measurement, found = footing.get_evidence_for(host)
         if measurement.shape != host.shape:
             unmeasured.add(f"Hosts of {host.shape} are unmeasured, and count at their limit of {allowed.per_host}.")
         elif allowed.per_host < found.per_host:
@@ -96,13 +96,13 @@ def _fleet_notes(fleet: Supply, footing: Footing) -> Iterator[str]:
         yield "Other classes share these hosts, and this plan leaves them nothing."
 
 
-def _known(asked: PlanRequest) -> _Known:
+def _load_class_defaults(asked: PlanRequest) -> _ClassDefaults:
     if asked.workload_class is None:
         if asked.region:
             raise Invalid("Goes with `class`.", "region")
-        return _Known()
-    workload_class = named(WorkloadClass.objects.all(), asked.workload_class, "class")
-    fleet = supply.read(supply.region_of(workload_class, asked.region))
+        return _ClassDefaults()
+    workload_class = get_by_name(WorkloadClass.objects.all(), asked.workload_class, "class")
+    fleet = supply.load_supply(supply.get_class_region(workload_class, asked.region))
     footing = fleet.classes[workload_class.pk]
     if not footing.approved:
         message = f"The class {workload_class} has no approved evidence in {fleet.region}."
@@ -110,8 +110,8 @@ def _known(asked: PlanRequest) -> _Known:
     best = footing.approved[0]
     limit = best.measurement.requests.get(limit__isnull=False, limit__ended_at=None).limit
     assert limit is not None
-    added = Allowance(limit.per_host, limit.per_group, limit.per_host)
-    rates = {name: offer.most for name, offer in footing.rate_offers().items()}
+    added = EffectiveLimit(limit.per_host, limit.per_group, limit.per_host)
+    rates = {name: offer.most for name, offer in footing.get_rate_capacities().items()}
     figures = {
         "per_host_rate": best.slot_rate * limit.per_host,
         "hosts": len(footing.allowed),
@@ -122,58 +122,60 @@ def _known(asked: PlanRequest) -> _Known:
         "route_max_starts_per_minute": footing.route.max_starts_per_minute,
         "identities": None if math.isinf(footing.identity_slots) else footing.identity_slots,
         "class_ceiling": footing.ceiling,
-        "database_connections": connections.available(footing.allowed),
+        "database_connections": connections.count_available(footing.allowed),
         "connections_per_host": max(
-            connections.per_host(fleet, footing, it) for it in [added, *footing.allowed.values()]
+            connections.count_per_host(fleet, footing, it) for it in [added, *footing.allowed.values()]
         ),
     }
-    return _Known(
+    return _ClassDefaults(
         figures,
-        [Member(asked.per_host_rate or rates[it.name], it.failure_domain) for it in footing.allowed],
-        supply.readiness_s(fleet.region.pk),
+        [ExistingHost(asked.per_host_rate or rates[it.name], it.failure_domain) for it in footing.allowed],
+        supply.get_readiness_stages_s(fleet.region.pk),
         None if asked.mean_s else best.slot_rate,
-        list(dict.fromkeys([best.measurement, *(footing.evidence_for(it).measurement for it in footing.allowed)])),
-        list(_fleet_notes(fleet, footing)),
+        list(dict.fromkeys([best.measurement, *(footing.get_evidence_for(it).measurement for it in footing.allowed)])),
+        list(_build_fleet_notes(fleet, footing)),
     )
 
 
-def _bounds(given: dict[str, Any], slot_rate: float | None) -> Iterator[Bound]:
+def _build_shared_limits(given: dict[str, Any], slot_rate: float | None) -> Iterator[SharedLimit]:
     if most := given.get("route_max_jobs"):
-        yield Bound("route", f"the route's {counted(most, 'job')} at once", most / given["mean_s"])
+        yield SharedLimit("route", f"the route's {pluralize(most, 'job')} at once", most / given["mean_s"])
     if most := given.get("route_max_starts_per_minute"):
-        yield Bound("route", f"the route's {counted(most, 'start')} a minute", most / 60)
+        yield SharedLimit("route", f"the route's {pluralize(most, 'start')} a minute", most / 60)
     if most := given.get("identities"):
-        yield Bound("identities", f"the identities, which allow {words(most)} at once", most / given["mean_s"])
+        yield SharedLimit(
+            "identities", f"the identities, which allow {format_number(most)} at once", most / given["mean_s"]
+        )
     if most := given.get("class_ceiling"):
         # Where the site is the bottleneck, what one host was confirmed to hold is all that the fleet will.
         rate = most * slot_rate if slot_rate else most / given["mean_s"]
-        yield Bound("class", f"the class's fleet-wide ceiling of {counted(most, 'job')} at once", rate)
+        yield SharedLimit("class", f"the class's fleet-wide ceiling of {pluralize(most, 'job')} at once", rate)
     if (most := given.get("database_connections")) is not None:
-        each = given.get("connections_per_host", connections.OF_HOST + connections.OF_GROUP)
-        what = f"the database's {counted(most, 'free connection')} ({counted(most // each, 'host')} at {each} each)"
-        yield Bound("database", what, hosts=most // each)
+        each = given.get("connections_per_host", connections.PER_HOST + connections.PER_GROUP)
+        what = f"the database's {pluralize(most, 'free connection')} ({pluralize(most // each, 'host')} at {each} each)"
+        yield SharedLimit("database", what, hosts=most // each)
     if most := given.get("max_hosts"):
-        yield Bound("max_hosts", f"the stated maximum of {counted(most, 'host')}", hosts=most)
+        yield SharedLimit("max_hosts", f"the stated maximum of {pluralize(most, 'host')}", hosts=most)
 
 
-def _check(given: dict[str, Any]) -> None:
+def _validate(given: dict[str, Any]) -> None:
     if "per_host_rate" not in given:
         raise Invalid("This field is required, unless `class` is given.", "per_host_rate")
     if given.get("lose_hosts", 0) > given.get("hosts", math.inf):
         raise Invalid(f"Must be at most the number of hosts, which is {given['hosts']}.", "lose_hosts")
-    needs = dict.fromkeys(_NEED_THE_MEAN, "mean_s")
+    needs = dict.fromkeys(_FIELDS_NEEDING_MEAN, "mean_s")
     needs |= {"shared_memory_mb": "slot_memory_mb", "connections_per_host": "database_connections"}
     for name, needed in needs.items():
         if name in given and needed not in given:
             raise Invalid(f"This field is required with `{name}`.", needed)
 
 
-def plan(asked: PlanRequest) -> CapacityPlan:
-    known = _known(asked)
+def build_plan(asked: PlanRequest) -> CapacityPlan:
+    known = _load_class_defaults(asked)
     given = {name: it for name, it in known.figures.items() if it is not None} | asked.model_dump(exclude_none=True)
-    _check(given)
+    _validate(given)
     stages_s = {f"stage {at}": it for at, it in enumerate(asked.stages_s or [], 1)} or known.stages_s
-    figures = Figures(
+    figures = PlanInputs(
         peak_rate=asked.peak_rate,
         per_host_rate=given["per_host_rate"],
         hosts=given.get("hosts"),
@@ -184,11 +186,11 @@ def plan(asked: PlanRequest) -> CapacityPlan:
         slot_memory_mb=given.get("slot_memory_mb"),
         shared_memory_mb=given.get("shared_memory_mb", 0),
         stages_s=({"provisioning": asked.provisioning_s} if asked.provisioning_s else {}) | stages_s,
-        bounds=list(_bounds(given, known.slot_rate)),
+        bounds=list(_build_shared_limits(given, known.slot_rate)),
     )
-    stale = [f"{it} is stale. {change.message}" for it in known.measurements for change in conditions.changes(it)]
+    stale = [f"{it} is stale. {change.message}" for it in known.measurements for change in conditions.find_changes(it)]
     notes = [*stale, *known.notes]
     if known.members and given["hosts"] > len(known.members) and not asked.hosts_per_domain:
         notes.append("Added hosts are taken to be of the measured shape, and outside today's largest failure domain.")
     about = {"measurements": [it.pk for it in known.measurements], "stale": bool(stale), "notes": notes}
-    return arithmetic.plan(figures).model_copy(update=about)
+    return arithmetic.compute_plan(figures).model_copy(update=about)

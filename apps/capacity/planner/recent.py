@@ -3,12 +3,12 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from apps.capacity.planner.wants import WINDOW_S, Traffic
+from apps.capacity.planner.wants import ARRIVAL_WINDOW_S, JobCounts
 from apps.core import records
 
-MOST_COUNTED = 10_000
+MAX_QUEUED_COUNTED = 10_000
 """Of a class's queued jobs."""
-_SAMPLE = 1000
+_SAMPLE_SIZE = 1000
 
 # Attempts that still run count with their time so far, or a class of long jobs would have no time until one ended.
 _HABITS = """
@@ -56,35 +56,35 @@ _RUNNING = """
 """
 
 
-class Habits(NamedTuple):
+class ClassHistory(NamedTuple):
     mean_s: float | None
     identity_share: float | None
     """Of its latest jobs, those that named an identity."""
     identities: int
 
 
-class Activity(NamedTuple):
-    traffic: dict[int | None, Traffic]
+class ClassActivity(NamedTuple):
+    traffic: dict[int | None, JobCounts]
     running_elsewhere: int
     """In other regions, under the same fleet-wide ceiling."""
 
 
-def habits(class_ids: list[int]) -> dict[int, Habits]:
-    rows = records.fetch(_HABITS, {"classes": class_ids, "sample": _SAMPLE})
-    return {class_id: Habits(*row) for class_id, *row in rows}
+def get_class_history(class_ids: list[int]) -> dict[int, ClassHistory]:
+    rows = records.fetch_all(_HABITS, {"classes": class_ids, "sample": _SAMPLE_SIZE})
+    return {class_id: ClassHistory(*row) for class_id, *row in rows}
 
 
-def activity(region_id: int, class_ids: list[int]) -> dict[int, Activity]:
+def get_class_activity(region_id: int, class_ids: list[int]) -> dict[int, ClassActivity]:
     scope: dict[str, Any] = {"classes": class_ids, "region": region_id}
-    scope |= {"sample": _SAMPLE, "window": WINDOW_S, "most": MOST_COUNTED}
-    traffic: dict[int, dict[int | None, Traffic]] = defaultdict(lambda: defaultdict(Traffic))
+    scope |= {"sample": _SAMPLE_SIZE, "window": ARRIVAL_WINDOW_S, "most": MAX_QUEUED_COUNTED}
+    traffic: dict[int, dict[int | None, JobCounts]] = defaultdict(lambda: defaultdict(JobCounts))
     elsewhere: dict[int, int] = defaultdict(int)
     for statement, figure in ((_ARRIVALS, "rate"), (_QUEUED, "queued")):
-        for class_id, identity, value in records.fetch(statement, scope):
+        for class_id, identity, value in records.fetch_all(statement, scope):
             traffic[class_id][identity] = traffic[class_id][identity]._replace(**{figure: value})
-    for class_id, identity, is_here, count in records.fetch(_RUNNING, scope):
+    for class_id, identity, is_here, count in records.fetch_all(_RUNNING, scope):
         if is_here:
             traffic[class_id][identity] = traffic[class_id][identity]._replace(running=count)
         else:
             elsewhere[class_id] += count
-    return {it: Activity(dict(traffic[it]), elsewhere[it]) for it in class_ids}
+    return {it: ClassActivity(dict(traffic[it]), elsewhere[it]) for it in class_ids}

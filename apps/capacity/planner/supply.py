@@ -8,22 +8,22 @@ from typing import NamedTuple
 from apps.capacity.evidence import Recommendation
 from apps.capacity.models import Measurement
 from apps.capacity.planner import arithmetic, recent
-from apps.capacity.planner.sharing import Offer
-from apps.capacity.planner.wants import RouteBounds
+from apps.capacity.planner.sharing import HostCapacity
+from apps.capacity.planner.wants import RouteLimits
 from apps.core.errors import Invalid
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.core.states import Mode
 from apps.fleet import allowances, eligibility, hosts, limits
-from apps.fleet.allowances import InForce
-from apps.fleet.limits import Allowance
+from apps.fleet.allowances import LimitsInForce
+from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Host
 from apps.policies.models import ClassRoute, Region, Route, WorkloadClass
 
-_HOSTS_REMEMBERED = 50
-_SHORTEST_S = 0.001
+_READINESS_SAMPLE_SIZE = 50
+_MIN_JOB_S = 0.001
 
 
-class Approved(NamedTuple):
+class ApprovedEvidence(NamedTuple):
     measurement: Measurement
     found: Recommendation
 
@@ -34,98 +34,104 @@ class Approved(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Footing:
+class ClassSupply:
     """One class in one region."""
 
     workload_class: WorkloadClass
     route: Route
-    allowed: dict[Host, Allowance]
+    allowed: dict[Host, EffectiveLimit]
     """On the hosts that serve it. A reserved one counts, since it comes back."""
-    approved: list[Approved]
+    approved: list[ApprovedEvidence]
     """The best first: of the active release, of a shape that is in use, the newest."""
     ceiling: int | None
-    habits: recent.Habits
+    history: recent.ClassHistory
 
-    def evidence_for(self, host: Host) -> Approved:
+    def get_evidence_for(self, host: Host) -> ApprovedEvidence:
         return next((it for it in self.approved if it.measurement.shape == host.shape), self.approved[0])
 
     @property
     def observed_s(self) -> float | None:
-        return None if self.habits.mean_s is None else max(_SHORTEST_S, self.habits.mean_s)
+        return None if self.history.mean_s is None else max(_MIN_JOB_S, self.history.mean_s)
 
     @property
     def mean_s(self) -> float | None:
         """As approved, or else as observed."""
-        return max(_SHORTEST_S, self.approved[0].found.mean_s) if self.approved else self.observed_s
+        return max(_MIN_JOB_S, self.approved[0].found.mean_s) if self.approved else self.observed_s
 
     @property
     def identity_slots(self) -> float:
         """The jobs at once that its identities allow. With no job to go by, each is taken to need one."""
-        share = 1 if self.habits.identity_share is None else self.habits.identity_share
-        return self.habits.identities / share if self.habits.identities and share else math.inf
+        share = 1 if self.history.identity_share is None else self.history.identity_share
+        return self.history.identities / share if self.history.identities and share else math.inf
 
     @property
-    def route_bounds(self) -> RouteBounds:
+    def route_limits(self) -> RouteLimits:
         route = self.route
-        return RouteBounds(route.name, route.max_jobs or math.inf, (route.max_starts_per_minute or math.inf) / 60)
+        return RouteLimits(route.name, route.max_jobs or math.inf, (route.max_starts_per_minute or math.inf) / 60)
 
-    def slot_offers(self) -> dict[str, Offer]:
-        return {host.name: Offer(it.per_host, it.carried) for host, it in self.allowed.items()}
+    def get_slot_capacities(self) -> dict[str, HostCapacity]:
+        return {host.name: HostCapacity(it.per_host, it.carried) for host, it in self.allowed.items()}
 
     def slot_rate(self, host: Host | None = None) -> float:
         if self.approved:
-            return (self.evidence_for(host) if host else self.approved[0]).slot_rate
+            return (self.get_evidence_for(host) if host else self.approved[0]).slot_rate
         assert self.mean_s is not None
         return 1 / self.mean_s
 
-    def rate_offers(self) -> dict[str, Offer]:
+    def get_rate_capacities(self) -> dict[str, HostCapacity]:
         return {
-            host.name: Offer(it.per_host * self.slot_rate(host), it.carried * self.slot_rate(host))
+            host.name: HostCapacity(it.per_host * self.slot_rate(host), it.carried * self.slot_rate(host))
             for host, it in self.allowed.items()
         }
 
 
 @dataclass(frozen=True)
-class Supply:
+class RegionSupply:
     region: Region
     serving: list[Host]
-    in_force: InForce
-    classes: dict[int, Footing]
+    in_force: LimitsInForce
+    classes: dict[int, ClassSupply]
 
 
-def region_of(workload_class: WorkloadClass, name: str | None) -> Region:
+def get_class_region(workload_class: WorkloadClass, name: str | None) -> Region:
     """By default, where its jobs go when they name none."""
     regions = [it.region for it in workload_class.class_routes.select_related("region")]
-    region = named(Region.objects.all(), name, "region") if name else next(iter(regions), None)
+    region = get_by_name(Region.objects.all(), name, "region") if name else next(iter(regions), None)
     if region is None or region not in regions:
         raise Invalid(f"The class {workload_class} has no route in {region or 'any region'}.", "region")
     return region
 
 
-def readiness_s(region_id: int) -> dict[str, float]:
+def get_readiness_stages_s(region_id: int) -> dict[str, float]:
     """The slow case of each stage, among the hosts that became ready last. Those that have left count too."""
     ready = Host.objects.filter(region=region_id).exclude(ready_at=None).order_by("-ready_at")
-    return arithmetic.slow_case(list(ready.values_list("stages_s", flat=True)[:_HOSTS_REMEMBERED]))
+    return arithmetic.get_slowest_stages(list(ready.values_list("stages_s", flat=True)[:_READINESS_SAMPLE_SIZE]))
 
 
-def _approved(region: Region, in_force: InForce, shapes: set[str]) -> dict[int, list[Approved]]:
+def _load_approved_evidence(
+    region: Region, in_force: LimitsInForce, shapes: set[str]
+) -> dict[int, list[ApprovedEvidence]]:
     cited = Measurement.objects.filter(region=region, requests__limit__isnull=False, requests__limit__ended_at=None)
     by_class = defaultdict(list)
     for it in sorted(
         cited,
-        key=lambda it: (it.release_id != in_force.release_of(it.workload_class_id), it.shape not in shapes, -it.pk),
+        key=lambda it: (
+            it.release_id != in_force.get_active_release_id(it.workload_class_id),
+            it.shape not in shapes,
+            -it.pk,
+        ),
     ):
         if found := it.evidence.recommendation:
-            by_class[it.workload_class_id].append(Approved(it, found))
+            by_class[it.workload_class_id].append(ApprovedEvidence(it, found))
     return by_class
 
 
-def holds_release(host: Host, class_id: int, in_force: InForce) -> bool:
-    return any(it.pk == in_force.release_of(class_id) for it in host.releases.all())
+def holds_release(host: Host, class_id: int, in_force: LimitsInForce) -> bool:
+    return any(it.pk == in_force.get_active_release_id(class_id) for it in host.releases.all())
 
 
-def read(region: Region) -> Supply:
-    in_force = allowances.read(region.pk)
+def load_supply(region: Region) -> RegionSupply:
+    in_force = allowances.load(region.pk)
     serving = list(hosts.live().filter(region=region, mode=Mode.SERVING).prefetch_related("releases").order_by("name"))
     class_routes = list(
         ClassRoute.objects.filter(region=region)
@@ -133,15 +139,17 @@ def read(region: Region) -> Supply:
         .defer("workload_class__representative")
         .order_by("workload_class__name")
     )
-    approved = _approved(region, in_force, {it.shape for it in serving})
-    habits = recent.habits([it.workload_class_id for it in class_routes])
+    approved = _load_approved_evidence(region, in_force, {it.shape for it in serving})
+    habits = recent.get_class_history([it.workload_class_id for it in class_routes])
     classes = {}
     for class_route in class_routes:
         own, class_id = class_route.workload_class, class_route.workload_class_id
         able = [it for it in serving if eligibility.may_run(it, own) and holds_release(it, class_id, in_force)]
-        anywhere = limits.allowance(in_force.limits.get(class_id, ()), region.pk, in_force.release_of(class_id), "", 1)
-        allowed = {it: in_force.limit(it, class_id) for it in able}
-        classes[class_id] = Footing(
+        anywhere = limits.resolve(
+            in_force.limits.get(class_id, ()), region.pk, in_force.get_active_release_id(class_id), "", 1
+        )
+        allowed = {it: in_force.get_configured_limit(it, class_id) for it in able}
+        classes[class_id] = ClassSupply(
             own, class_route.route, allowed, approved.get(class_id, []), anywhere.ceiling, habits[class_id]
         )
-    return Supply(region, serving, in_force, classes)
+    return RegionSupply(region, serving, in_force, classes)

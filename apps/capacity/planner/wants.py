@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Hindrance = Literal["pause", "identity", "route", "ceiling"]
-WINDOW_S = 300
+Constraint = Literal["pause", "identity", "route", "ceiling"]
+ARRIVAL_WINDOW_S = 300
 """Arrivals are counted over this long."""
 
 
-class Traffic(NamedTuple):
+class JobCounts(NamedTuple):
     """The jobs of one identity, or all those that have none."""
 
     rate: float = 0
@@ -19,19 +19,19 @@ class Traffic(NamedTuple):
     running: int = 0
 
 
-class RouteBounds(NamedTuple):
+class RouteLimits(NamedTuple):
     name: str
     max_jobs: float = math.inf
     starts_per_s: float = math.inf
 
 
 @dataclass(frozen=True)
-class Work:
+class ClassWorkload:
     mean_s: float
     clear_s: float
     """The time in which its backlog should be gone."""
-    route: RouteBounds
-    traffic: Mapping[int | None, Traffic] = field(default_factory=dict)
+    route: RouteLimits
+    traffic: Mapping[int | None, JobCounts] = field(default_factory=dict)
     """By the identity's id."""
     peak_rate: float = 0
     identity_slots: float = math.inf
@@ -40,40 +40,40 @@ class Work:
     is_paused: bool = False
 
 
-class Want(NamedTuple):
+class SlotDemand(NamedTuple):
     slots: float
-    held_by: Hindrance | None = None
+    held_by: Constraint | None = None
     """What keeps it from using more, and no host would mend."""
 
 
-def _own(work: Work, reserve: float) -> Want:
+def _compute_class_demand(work: ClassWorkload, reserve: float) -> SlotDemand:
     if work.is_paused:
-        return Want(0, "pause")
+        return SlotDemand(0, "pause")
     wished = usable = 0.0
     for identity, it in work.traffic.items():
         # Jobs that outlast the window are counted where they run: one arrival in it is not a steady stream.
-        steady = max(it.rate * min(work.mean_s, WINDOW_S) * (1 + reserve), it.running)
+        steady = max(it.rate * min(work.mean_s, ARRIVAL_WINDOW_S) * (1 + reserve), it.running)
         slots = steady + it.queued * min(1, work.mean_s / work.clear_s)
         wished += slots
         usable += slots if identity is None else min(1, slots)
     peak = work.peak_rate * work.mean_s * (1 + reserve)
     wished, usable = max(wished, peak), max(usable, min(peak, work.identity_slots))
     if usable > work.ceiling:
-        return Want(work.ceiling, "ceiling")
-    return Want(usable, "identity" if usable < wished else None)
+        return SlotDemand(work.ceiling, "ceiling")
+    return SlotDemand(usable, "identity" if usable < wished else None)
 
 
-def wants(works: Sequence[Work], reserve: float) -> list[Want]:
+def compute_slot_demands(works: Sequence[ClassWorkload], reserve: float) -> list[SlotDemand]:
     """The reserve is added before the ceilings, or it would ask for a host that no job could use."""
-    own = [_own(it, reserve) for it in works]
-    slots: dict[RouteBounds, float] = defaultdict(float)
-    starts: dict[RouteBounds, float] = defaultdict(float)
+    own = [_compute_class_demand(it, reserve) for it in works]
+    slots: dict[RouteLimits, float] = defaultdict(float)
+    starts: dict[RouteLimits, float] = defaultdict(float)
     for work, want in zip(works, own, strict=True):
         slots[work.route] += want.slots
         starts[work.route] += want.slots / work.mean_s
 
-    def within(route: RouteBounds, want: Want) -> Want:
+    def within(route: RouteLimits, want: SlotDemand) -> SlotDemand:
         share = min(route.max_jobs / slots[route], route.starts_per_s / starts[route]) if want.slots else 1
-        return Want(want.slots * share, "route") if share < 1 else want
+        return SlotDemand(want.slots * share, "route") if share < 1 else want
 
     return [within(work.route, want) for work, want in zip(works, own, strict=True)]

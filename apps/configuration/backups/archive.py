@@ -22,20 +22,20 @@ from apps.core.errors import Conflict, Invalid
 from apps.fleet.keys import fingerprint
 
 FORMAT = 1
-PIECE = 2**20
-_LARGEST_FRAME = 2 * PIECE
+CHUNK_BYTES = 2**20
+_MAX_FRAME_BYTES = 2 * CHUNK_BYTES
 _MAX_HEADER_BYTES = 2**16
-_KINDS = {"entry": b"E", "data": b"D", "end": b"Z"}
+_FRAME_TYPES = {"entry": b"E", "data": b"D", "end": b"Z"}
 
 
-class Damaged(Invalid):
+class BackupDamaged(Invalid):
     code = "backup_damaged"
 
     def __init__(self, how: str) -> None:
         super().__init__(f"The backup is damaged: {how}. Copy it again, as binary, or use another.")
 
 
-class Newer(Conflict):
+class BackupTooNew(Conflict):
     code = "backup_newer"
 
 
@@ -43,7 +43,7 @@ class KeysMissing(Conflict):
     code = "keys_missing"
 
 
-class Part(Enum):
+class EntryType(Enum):
     """What an entry is, in the order in which they come."""
 
     MANIFEST = "manifest"
@@ -54,7 +54,7 @@ class Part(Enum):
 
 
 @dataclass(frozen=True)
-class Keys:
+class SystemKeys:
     secret: str = field(repr=False)
     encryption: list[str] = field(repr=False)
     """Newest first."""
@@ -67,7 +67,7 @@ class Keys:
         return cls(**json.loads(encrypted.decrypt(passphrase)))
 
 
-class Header(BaseModel):
+class BackupHeader(BaseModel):
     """Anyone can read it. Keys appear as fingerprints."""
 
     loadline: str
@@ -80,7 +80,7 @@ class Header(BaseModel):
     encrypted_keys: EncryptedKeys | None = None
     """The system's keys, if the backup was made with a passphrase."""
 
-    def missing_from(self, keys: Keys) -> str | None:
+    def find_missing_key(self, keys: SystemKeys) -> str | None:
         """Name the kind of key that the backup needs and `keys` lacks, if there is one."""
         if fingerprint(keys.secret) != self.secret_key:
             return "secret key"
@@ -89,16 +89,16 @@ class Header(BaseModel):
         return None
 
 
-def _cipher(head: bytes, header: Header, keys: Keys) -> AESGCM:
-    if missing := header.missing_from(keys):
-        raise _lacking(missing, header)
+def _derive_cipher(head: bytes, header: BackupHeader, keys: SystemKeys) -> AESGCM:
+    if missing := header.find_missing_key(keys):
+        raise _keys_missing_error(missing, header)
     held = {fingerprint(key): key for key in [*keys.encryption, keys.secret]}
     material = b"\0".join(key.encode() for key in (keys.secret, held[header.encryption_keys[0]]))
     # With the plain lines as its salt, each file has a key of its own, and a change to them opens no frame.
     return AESGCM(HKDF(hashes.SHA256(), 32, hashlib.sha256(head).digest(), b"loadline backup").derive(material))
 
 
-def _lacking(what: str, header: Header) -> KeysMissing:
+def _keys_missing_error(what: str, header: BackupHeader) -> KeysMissing:
     places = " and ".join(repr(place[:300]) for place in header.keys_were_in[:2])
     if header.encrypted_keys:
         advice = "It holds them under a passphrase: set LOADLINE_BACKUP_PASSPHRASE, or use a terminal. Or add"
@@ -111,45 +111,45 @@ def _lacking(what: str, header: Header) -> KeysMissing:
     )
 
 
-def pieces(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: file.read(PIECE), b"")
+def read_chunks(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(CHUNK_BYTES), b"")
 
 
-class Writer:
-    def __init__(self, out: IO[bytes], header: Header, keys: Keys) -> None:
+class ArchiveWriter:
+    def __init__(self, out: IO[bytes], header: BackupHeader, keys: SystemKeys) -> None:
         head = f"Loadline backup, format {FORMAT}\n{header.model_dump_json(exclude_none=True)}\n".encode()
         if len(head) > _MAX_HEADER_BYTES:
             raise Invalid("There are too many encryption keys to fit in a backup. Remove those that are not in use.")
-        self._out, self._cipher, self._numbers = out, _cipher(head, header, keys), itertools.count()
+        self._out, self._cipher, self._numbers = out, _derive_cipher(head, header, keys), itertools.count()
         out.write(head)
         self.bytes = len(head)
 
-    def add(self, part: Part, name: str, content: Iterable[bytes], **about: Any) -> None:
-        self._frame("entry", json.dumps({"part": part.value, "name": name, **about}).encode())
+    def add(self, part: EntryType, name: str, content: Iterable[bytes], **about: Any) -> None:
+        self._write_frame("entry", json.dumps({"part": part.value, "name": name, **about}).encode())
         for data in content:
-            for at in range(0, len(data), PIECE):
-                self._frame("data", data[at : at + PIECE])
+            for at in range(0, len(data), CHUNK_BYTES):
+                self._write_frame("data", data[at : at + CHUNK_BYTES])
 
     def finish(self) -> None:
-        self._frame("end", b"")
+        self._write_frame("end", b"")
         self._out.flush()
 
-    def _frame(self, kind: str, payload: bytes) -> None:
-        sealed = self._cipher.encrypt(next(self._numbers).to_bytes(12), _KINDS[kind] + payload, None)
+    def _write_frame(self, kind: str, payload: bytes) -> None:
+        sealed = self._cipher.encrypt(next(self._numbers).to_bytes(12), _FRAME_TYPES[kind] + payload, None)
         self._out.write(len(sealed).to_bytes(4) + sealed)
         self.bytes += 4 + len(sealed)
 
 
 @dataclass(frozen=True)
-class Entry:
-    part: Part
+class ArchiveEntry:
+    type: EntryType
     name: str
-    about: dict[str, Any]
+    metadata: dict[str, Any]
     content: Iterator[bytes]
     """Read it before asking for the next entry, or not at all."""
 
 
-def read_header(source: IO[bytes]) -> tuple[Header, bytes]:
+def read_header(source: IO[bytes]) -> tuple[BackupHeader, bytes]:
     """Read the two plain lines. Return the header, which is not yet authenticated, and the lines' bytes."""
     first = source.readline(100)
     if not (known := re.match(rb"Loadline backup, format (\d+)", first)):
@@ -158,64 +158,68 @@ def read_header(source: IO[bytes]) -> tuple[Header, bytes]:
             "If it has been compressed or encoded since, undo that first."
         )
     if int(known[1]) > FORMAT:
-        raise Newer(f"The backup has format {int(known[1])}, and this Loadline reads up to {FORMAT}. Upgrade Loadline.")
+        raise BackupTooNew(
+            f"The backup has format {int(known[1])}, and this Loadline reads up to {FORMAT}. Upgrade Loadline."
+        )
     second = source.readline(_MAX_HEADER_BYTES)
     try:
-        return Header.model_validate_json(second), first + second
+        return BackupHeader.model_validate_json(second), first + second
     except ValidationError:
-        raise Damaged("its second line cannot be read") from None
+        raise BackupDamaged("its second line cannot be read") from None
 
 
-class Reader:
+class ArchiveReader:
     """Gives out nothing that it has not checked. That the file is whole is known only once `entries` has ended."""
 
-    def __init__(self, source: IO[bytes], keys: Keys | Callable[[Header], Keys]) -> None:
+    def __init__(self, source: IO[bytes], keys: SystemKeys | Callable[[BackupHeader], SystemKeys]) -> None:
         """`keys` may be a function that finds them from the header, because a pipe can be read only once."""
         self.header, head = read_header(source)
         self.keys = keys(self.header) if callable(keys) else keys
-        self._source, self._cipher = source, _cipher(head, self.header, self.keys)
+        self._source, self._cipher = source, _derive_cipher(head, self.header, self.keys)
         self._numbers, self._at = itertools.count(), len(head)
-        self._advance()
+        self._read_frame()
 
-    def entries(self) -> Iterator[Entry]:
-        while self._kind == _KINDS["entry"]:
+    def entries(self) -> Iterator[ArchiveEntry]:
+        while self._frame_type == _FRAME_TYPES["entry"]:
             about = json.loads(self._payload)
-            self._advance()
+            self._read_frame()
             try:
-                part = Part(about.pop("part"))
+                part = EntryType(about.pop("part"))
             except ValueError:
-                raise Newer("The backup holds something that this Loadline does not know. Upgrade Loadline.") from None
-            yield Entry(part, checked_name(about.pop("name")), about, self._content())
-            while self._kind == _KINDS["data"]:
-                self._advance()
-        if self._kind != _KINDS["end"] or self._source.read(1):
-            raise Damaged("something follows its end")
+                raise BackupTooNew(
+                    "The backup holds something that this Loadline does not know. Upgrade Loadline."
+                ) from None
+            yield ArchiveEntry(part, validate_entry_name(about.pop("name")), about, self._iter_content())
+            while self._frame_type == _FRAME_TYPES["data"]:
+                self._read_frame()
+        if self._frame_type != _FRAME_TYPES["end"] or self._source.read(1):
+            raise BackupDamaged("something follows its end")
 
-    def _content(self) -> Iterator[bytes]:
-        while self._kind == _KINDS["data"]:
+    def _iter_content(self) -> Iterator[bytes]:
+        while self._frame_type == _FRAME_TYPES["data"]:
             payload = self._payload
-            self._advance()
+            self._read_frame()
             yield payload
 
-    def _advance(self) -> None:
-        altered = Damaged(f"it has been altered near byte {self._at:,}")
-        if (length := int.from_bytes(self._read(4))) > _LARGEST_FRAME:
+    def _read_frame(self) -> None:
+        altered = BackupDamaged(f"it has been altered near byte {self._at:,}")
+        if (length := int.from_bytes(self._read(4))) > _MAX_FRAME_BYTES:
             raise altered
         try:
             frame = self._cipher.decrypt(next(self._numbers).to_bytes(12), self._read(length), None)
         except InvalidTag:
             raise altered from None
-        self._kind, self._payload = frame[:1], frame[1:]
+        self._frame_type, self._payload = frame[:1], frame[1:]
 
     def _read(self, count: int) -> bytes:
         data = self._source.read(count)
         self._at += len(data)
         if len(data) < count:
-            raise Damaged(f"it is cut short, after {self._at:,} bytes")
+            raise BackupDamaged(f"it is cut short, after {self._at:,} bytes")
         return data
 
 
-def checked_name(name: str) -> str:
+def validate_entry_name(name: str) -> str:
     """Names become paths."""
     if {"", ".", ".."} & set(name.replace("\\", "/").split("/")) or "\0" in name:
         raise Invalid(f"A backup cannot hold {name[:200]!r}, which is not a path inside its folder.")

@@ -5,16 +5,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from apps.configuration.backups.archive import Entry, Part, Writer, checked_name, pieces
+from apps.configuration.backups.archive import ArchiveEntry, ArchiveWriter, EntryType, read_chunks, validate_entry_name
 from apps.core.errors import Invalid
 
 
-def add_file(writer: Writer, part: Part, name: str, path: Path, **about: Any) -> None:
+def add_file(writer: ArchiveWriter, part: EntryType, name: str, path: Path, **about: Any) -> None:
     with path.open("rb") as file:
-        writer.add(part, checked_name(name), pieces(file), executable=bool(path.stat().st_mode & 0o100), **about)
+        writer.add(
+            part, validate_entry_name(name), read_chunks(file), executable=bool(path.stat().st_mode & 0o100), **about
+        )
 
 
-def unpack(entries: Iterable[Entry], folder: Path) -> int:
+def unpack(entries: Iterable[ArchiveEntry], folder: Path) -> int:
     """Into a new, private folder. Gives the number of entries."""
     count, links = 0, {}
     for entry in entries:
@@ -22,10 +24,10 @@ def unpack(entries: Iterable[Entry], folder: Path) -> int:
         path = folder / entry.name
         folder.mkdir(0o700, exist_ok=True)
         path.parent.mkdir(parents=True, exist_ok=True)
-        if "link" in entry.about:
-            links[path] = entry.about["link"]  # made last, so that nothing is written through one
+        if "link" in entry.metadata:
+            links[path] = entry.metadata["link"]  # made last, so that nothing is written through one
             continue
-        path.touch(0o700 if entry.about["executable"] else 0o600, exist_ok=False)
+        path.touch(0o700 if entry.metadata["executable"] else 0o600, exist_ok=False)
         with path.open("wb") as file:
             file.writelines(entry.content)
             file.flush()

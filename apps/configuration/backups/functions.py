@@ -8,45 +8,45 @@ from pathlib import Path
 from django.conf import settings
 
 from apps.configuration.backups import folders
-from apps.configuration.backups.archive import Entry, Part, Writer
+from apps.configuration.backups.archive import ArchiveEntry, ArchiveWriter, EntryType
 
 
 def _raise(error: OSError) -> None:
     raise error
 
 
-def _found() -> Iterator[Path]:
+def _list_files() -> Iterator[Path]:
     for folder, inner, names in os.walk(settings.FUNCTIONS, onerror=_raise, followlinks=True):
         inner[:] = sorted(it for it in inner if it != "__pycache__" and not it.startswith("."))
         yield from filter(Path.is_file, (Path(folder, name) for name in sorted(names)))
 
 
-def add_to(writer: Writer) -> int:
-    paths = list(_found()) if settings.FUNCTIONS.is_dir() else []
+def add_to_archive(writer: ArchiveWriter) -> int:
+    paths = list(_list_files()) if settings.FUNCTIONS.is_dir() else []
     for path in paths:
-        folders.add_file(writer, Part.FUNCTION, path.relative_to(settings.FUNCTIONS).as_posix(), path)
+        folders.add_file(writer, EntryType.FUNCTION, path.relative_to(settings.FUNCTIONS).as_posix(), path)
     return len(paths)
 
 
-def _draft() -> Path:
+def _staging_folder() -> Path:
     folder: Path = settings.FUNCTIONS
     return folder.with_suffix(".new")
 
 
-def stage(entries: Iterable[Entry]) -> int:
-    return folders.unpack(entries, _draft())
+def stage(entries: Iterable[ArchiveEntry]) -> int:
+    return folders.unpack(entries, _staging_folder())
 
 
-def put_in_place() -> Path | None:
+def install_staged() -> Path | None:
     """A machine that has been given functions already keeps them. Gives where the backup's are, if it had any."""
-    if not _draft().exists():
+    if not _staging_folder().exists():
         return None
     folder: Path = settings.FUNCTIONS
     if not folder.exists():
-        return _draft().rename(folder)
+        return _staging_folder().rename(folder)
     shutil.rmtree(beside := folder.with_suffix(".restored"), ignore_errors=True)
-    return _draft().rename(beside)
+    return _staging_folder().rename(beside)
 
 
-def discard() -> None:
-    shutil.rmtree(_draft(), ignore_errors=True)
+def discard_staged() -> None:
+    shutil.rmtree(_staging_folder(), ignore_errors=True)

@@ -8,11 +8,11 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from django.db import transaction
 
-from apps.configuration.backups.archive import Header, Keys
+from apps.configuration.backups.archive import BackupHeader, SystemKeys
 from apps.core import events
 from apps.core.errors import Conflict
 from apps.core.models import Event, Installation
-from apps.core.wording import command
+from apps.core.wording import format_command
 from apps.fleet import keys
 from apps.policies import access
 
@@ -50,17 +50,17 @@ def is_success(key_source: KeySource, keys_confirmed: bool) -> bool:
     return keys_confirmed or key_source != KeySource.DATA_FOLDER
 
 
-def current_keys() -> Keys:
-    return Keys(settings.SECRET_KEY, settings.ENCRYPTION_KEYS())
+def get_current_keys() -> SystemKeys:
+    return SystemKeys(settings.SECRET_KEY, settings.ENCRYPTION_KEYS())
 
 
-def current_key_source() -> KeySource:
+def get_current_key_source() -> KeySource:
     """Return ENVIRONMENT only if no key is read from a file."""
     variables = {"LOADLINE_SECRET_KEY", "LOADLINE_ENCRYPTION_KEYS"}
-    return KeySource.ENVIRONMENT if variables.issuperset(settings.DATA.keys_are_in()) else KeySource.DATA_FOLDER
+    return KeySource.ENVIRONMENT if variables.issuperset(settings.DATA.key_locations()) else KeySource.DATA_FOLDER
 
 
-def fingerprints(system_keys: Keys) -> list[str]:
+def get_fingerprints(system_keys: SystemKeys) -> list[str]:
     """Return a short fingerprint of each key, for the event log."""
     return [keys.fingerprint(key)[:_FINGERPRINT_LENGTH] for key in (system_keys.secret, *system_keys.encryption)]
 
@@ -71,7 +71,7 @@ def confirmation_code(key_fingerprints: list[str]) -> str:
 
 
 def confirmation_command(key_fingerprints: list[str]) -> str:
-    return command("confirm-keys", confirmation_code(key_fingerprints))
+    return format_command("confirm-keys", confirmation_code(key_fingerprints))
 
 
 def require_admin(actor: User) -> None:
@@ -82,51 +82,51 @@ def require_admin(actor: User) -> None:
 def confirm(actor: User, code: str) -> None:
     """Record that the actor has a copy of the current keys away from this machine."""
     require_admin(actor)
-    keys.require_opens(Installation.objects.get())
-    current = fingerprints(current_keys())
+    keys.require_can_decrypt(Installation.objects.get())
+    current = get_fingerprints(get_current_keys())
     if code != confirmation_code(current):
         raise Conflict(
             "This code is not the one for the current keys, which may have been rotated since it was printed. "
             "Run `loadline confirm-keys` to see which keys to copy, and their code."
         )
-    events.log(_CONFIRMED, "loadline", actor=actor, key_fingerprints=current)
+    events.record(_CONFIRMED, "loadline", actor=actor, key_fingerprints=current)
 
 
 def are_confirmed(key_fingerprints: list[str]) -> bool:
-    return _covered_by(_recent_events(_CONFIRMED), key_fingerprints)
+    return _is_covered_by(_get_recent_events(_CONFIRMED), key_fingerprints)
 
 
-def has_safe_keys(header: Header) -> bool:
+def has_safe_keys(header: BackupHeader) -> bool:
     """Return whether a backup's keys would survive this machine: they are in the file, or a copy is confirmed."""
     needed = [fingerprint[:_FINGERPRINT_LENGTH] for fingerprint in (header.secret_key, *header.encryption_keys)]
     return header.encrypted_keys is not None or are_confirmed(needed)
 
 
-def recent_backups() -> list[LoggedBackup]:
+def get_recent_backups() -> list[LoggedBackup]:
     """Return the latest backups, newest first, in one query."""
-    logged = _recent_events(BACKED_UP, UNCONFIRMED, _CONFIRMED, *_KEY_CHANGES)
+    logged = _get_recent_events(BACKED_UP, UNCONFIRMED, _CONFIRMED, *_KEY_CHANGES)
     confirmations = [event for event in logged if event.kind == _CONFIRMED]
     last_key_change = max((event.pk for event in logged if event.kind in _KEY_CHANGES), default=0)
     # Version 0.1.0 did not log which keys a backup needs. They are the current ones, unless those changed afterwards.
-    assumed = {"key_source": current_key_source(), "key_fingerprints": fingerprints(current_keys())}
+    assumed = {"key_source": get_current_key_source(), "key_fingerprints": get_fingerprints(get_current_keys())}
     backups = []
     for event in logged:
         if event.kind in (BACKED_UP, UNCONFIRMED) and ("key_source" in event.data or event.pk > last_key_change):
             data = assumed | event.data
-            confirmed = _covered_by(confirmations, data["key_fingerprints"])
+            confirmed = _is_covered_by(confirmations, data["key_fingerprints"])
             backups.append(LoggedBackup(vars(event)["age_s"], KeySource(data["key_source"]), confirmed))
     return backups
 
 
-def age_s() -> float | None:
+def get_latest_age_s() -> float | None:
     """Return the age of the data in the latest successful backup, or None if there is none."""
-    ages = (backup.age_s for backup in recent_backups() if is_success(backup.key_source, backup.keys_confirmed))
+    ages = (backup.age_s for backup in get_recent_backups() if is_success(backup.key_source, backup.keys_confirmed))
     return next(ages, None)
 
 
-def _recent_events(*kinds: str) -> list[Event]:
+def _get_recent_events(*kinds: str) -> list[Event]:
     return list(Event.objects.raw(_RECENT_EVENTS, [list(kinds)]))
 
 
-def _covered_by(confirmations: list[Event], key_fingerprints: list[str]) -> bool:
+def _is_covered_by(confirmations: list[Event], key_fingerprints: list[str]) -> bool:
     return any(set(key_fingerprints) <= set(event.data["key_fingerprints"]) for event in confirmations)

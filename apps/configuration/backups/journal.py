@@ -32,7 +32,7 @@ def begin() -> uuid.UUID:
             f"Restore goes only into an empty system, and this database has the table {table}. Name a new data folder "
             "in LOADLINE_DATA, or a new database in LOADLINE_DATABASE_URL, and restore before any other command."
         )
-    if name := files.any_stored():
+    if name := files.find_any_file():
         raise Conflict(
             f"Restore goes only into an empty system, and this storage has the file {name[:200]!r}. Name a new data "
             "folder in LOADLINE_DATA, or an empty folder, bucket or prefix in LOADLINE_STORAGE_URL."
@@ -45,7 +45,7 @@ def begin() -> uuid.UUID:
     return mark
 
 
-def announce(keys: list[str]) -> None:
+def record_keys(keys: list[str]) -> None:
     run(f"INSERT INTO {TABLE} (keys) VALUES (%s)", keys)
 
 
@@ -53,7 +53,7 @@ def close() -> None:
     run(f"DROP TABLE {TABLE}")
 
 
-def _announced() -> Iterator[str]:
+def _iter_recorded_keys() -> Iterator[str]:
     last = 0
     while rows := run(f"SELECT id, keys FROM {TABLE} WHERE id > %s AND mark IS NULL ORDER BY id LIMIT 100", last):
         yield from (key for _, keys in rows for key in keys)
@@ -68,11 +68,11 @@ def undo() -> None:
     found = marker.read()
     # By now the setting may name another storage, even that of the system which has the same files in use.
     if found == mark.hex.encode():
-        files.delete(_announced())
+        files.delete(_iter_recorded_keys())
     if found in (mark.hex.encode(), b""):  # a full disk leaves an empty one
         default_storage.delete(marker.NAME)
-    functions.discard()
-    browsers.discard()
+    functions.discard_staged()
+    browsers.discard_staged()
     with transaction.atomic():
         for kind, name in run(_OBJECTS):
             if f"{kind} {name}" not in there_before:

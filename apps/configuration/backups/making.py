@@ -12,11 +12,11 @@ from django.db import transaction
 from pydantic import BaseModel
 
 from apps.configuration.backups import browsers, files, functions, history, tables
-from apps.configuration.backups.archive import Header, Part, Writer, checked_name, pieces
+from apps.configuration.backups.archive import ArchiveWriter, BackupHeader, EntryType, read_chunks, validate_entry_name
 from apps.configuration.backups.history import KeySource
 from apps.core import clock, connections, events, marker, removals
 from apps.core.models import Installation
-from apps.core.wording import counted
+from apps.core.wording import pluralize
 from apps.fleet import keys
 from apps.policies import access
 from apps.rollouts import copies
@@ -24,14 +24,14 @@ from apps.rollouts import copies
 
 class Manifest(BaseModel):
     migrations: list[tables.Migration]
-    tables: dict[str, tables.Table]
+    tables: dict[str, tables.TableSchema]
     admins: list[str]
     """So that a restore as anyone else is refused before it has begun."""
 
 
 @dataclass
-class Made:
-    header: Header
+class BackupResult:
+    header: BackupHeader
     key_source: KeySource
     key_fingerprints: list[str]
     keys_confirmed: bool
@@ -57,52 +57,54 @@ def require_admin(actor: User) -> None:
 def write(
     actor: User,
     out: IO[bytes],
-    keys_are_in: list[str],
+    key_locations: list[str],
     *,
     with_browsers: bool,
-    tell: Callable[[str], None],
+    report_progress: Callable[[str], None],
     passphrase: str | None = None,
-) -> Made:
+) -> BackupResult:
     require_admin(actor)
-    marker.require(may_be_first=settings.ONE_MACHINE)  # in another storage, every file would seem to be missing
-    with connections.unhurried(), contextlib.ExitStack() as stack:
-        tables.take_time()
-        stack.enter_context(removals.put_off())
+    marker.verify(may_be_first=settings.ONE_MACHINE)  # in another storage, every file would seem to be missing
+    with connections.no_query_timeout(), contextlib.ExitStack() as stack:
+        tables.configure_session()
+        stack.enter_context(removals.block_deletions())
         with tables.snapshot():
-            writer, made = _begin(out, keys_are_in, passphrase)
-            described = {name: tables.describe(name) for name in tables.names()}
+            writer, made = _start_archive(out, key_locations, passphrase)
+            described = {name: tables.describe(name) for name in tables.get_table_names()}
             admins = [it.username for it in User.objects.filter(is_superuser=True) if access.is_admin(it)]
-            manifest = Manifest(migrations=tables.migrations(), tables=described, admins=admins)
-            writer.add(Part.MANIFEST, "manifest", [manifest.model_dump_json().encode()])
+            manifest = Manifest(migrations=tables.get_applied_migrations(), tables=described, admins=admins)
+            writer.add(EntryType.MANIFEST, "manifest", [manifest.model_dump_json().encode()])
             for name, table in described.items():
-                dump = tables.Dump(name, table)
+                dump = tables.TableDump(name, table)
                 # Closed here, since a COPY that is left open would block the rollback.
                 with contextlib.closing(dump.content()) as content:
-                    writer.add(Part.TABLE, name, content)
+                    writer.add(EntryType.TABLE, name, content)
                 made.rows += dump.rows
-            listed, releases = files.listed(), copies.needed()
-        tell(f"Copied {counted(made.rows, 'row')}. Copying the files.")
+            listed, releases = files.list_keys(), copies.get_needed_releases()
+        report_progress(f"Copied {pluralize(made.rows, 'row')}. Copying the files.")
         for key, copy in files.fetch(stack.enter_context(contextlib.closing(listed))):
             if copy is None:
                 made.missing_files += 1
                 continue
             with copy:
-                writer.add(Part.FILE, checked_name(key), pieces(copy))
+                writer.add(EntryType.FILE, validate_entry_name(key), read_chunks(copy))
             made.files += 1
         tables.run("SELECT")  # had the connection been lost, retention would have been free to take files
-    made.functions = functions.add_to(writer)
-    made.releases = browsers.add_to(writer, releases if with_browsers else [])
+    made.functions = functions.add_to_archive(writer)
+    made.releases = browsers.add_to_archive(writer, releases if with_browsers else [])
     made.releases_left_out = [it.name for it in releases if it.name not in made.releases]
     writer.finish()
     made.bytes = writer.bytes
     return made
 
 
-def _begin(out: IO[bytes], keys_are_in: list[str], passphrase: str | None) -> tuple[Writer, Made]:
-    keys.require_opens(installation := Installation.objects.get())
-    held = history.current_keys()
+def _start_archive(
+    out: IO[bytes], keys_are_in: list[str], passphrase: str | None
+) -> tuple[ArchiveWriter, BackupResult]:
+    keys.require_can_decrypt(installation := Installation.objects.get())
+    held = history.get_current_keys()
     newest = keys.fingerprint([*held.encryption, held.secret][0])
-    header = Header(
+    header = BackupHeader(
         loadline=importlib.metadata.version("loadline-control-plane"),
         created_at=clock.now(),
         secret_key=installation.secret_key,
@@ -110,15 +112,17 @@ def _begin(out: IO[bytes], keys_are_in: list[str], passphrase: str | None) -> tu
         keys_were_in=keys_are_in,
         encrypted_keys=None if passphrase is None else held.encrypt(passphrase),
     )
-    key_source = KeySource.PASSPHRASE if header.encrypted_keys else history.current_key_source()
-    fingerprints = history.fingerprints(held)
-    return Writer(out, header, held), Made(header, key_source, fingerprints, history.are_confirmed(fingerprints))
+    key_source = KeySource.PASSPHRASE if header.encrypted_keys else history.get_current_key_source()
+    fingerprints = history.get_fingerprints(held)
+    return ArchiveWriter(out, header, held), BackupResult(
+        header, key_source, fingerprints, history.are_confirmed(fingerprints)
+    )
 
 
 @transaction.atomic
-def log(actor: User, made: Made) -> None:
+def log(actor: User, made: BackupResult) -> None:
     """Log the backup, once the file is in its place."""
-    events.log(
+    events.record(
         history.BACKED_UP if made.is_success else history.UNCONFIRMED,
         "loadline",
         actor=actor,

@@ -13,74 +13,74 @@ from django.core.management import call_command
 from django.db import connection, transaction
 
 from apps.configuration.backups import browsers, files, functions, journal, making, settling, tables, unfinished
-from apps.configuration.backups.archive import Damaged, Header, Keys, Part, Reader
+from apps.configuration.backups.archive import ArchiveReader, BackupDamaged, BackupHeader, EntryType, SystemKeys
 from apps.core import connections, events, marker
 from apps.core.errors import Forbidden
-from apps.core.lookup import named
-from apps.core.wording import counted
+from apps.core.lookup import get_by_name
+from apps.core.wording import pluralize
 
 logger = logging.getLogger(__name__)
 
 
-class Backup:
+class OpenedBackup:
     """Opening one checks its format, the keys and its migrations, and needs no database."""
 
-    def __init__(self, source: IO[bytes], keys: Keys | Callable[[Header], Keys]) -> None:
-        reader = Reader(source, keys)
+    def __init__(self, source: IO[bytes], keys: SystemKeys | Callable[[BackupHeader], SystemKeys]) -> None:
+        reader = ArchiveReader(source, keys)
         self.header, self.keys, self.entries = reader.header, reader.keys, reader.entries()
-        if (first := next(self.entries, None)) is None or first.part != Part.MANIFEST:
-            raise Damaged("it has no manifest")
+        if (first := next(self.entries, None)) is None or first.type != EntryType.MANIFEST:
+            raise BackupDamaged("it has no manifest")
         self.manifest = making.Manifest.model_validate_json(b"".join(first.content))
-        tables.require_known(self.manifest.migrations, self.header.loadline)
+        tables.require_known_migrations(self.manifest.migrations, self.header.loadline)
 
     def require_admin(self, name: str) -> None:
         if name not in self.manifest.admins:
             admins = ", ".join(sorted(self.manifest.admins))
             raise Forbidden(f"Only an admin of the backed-up system restores it. Add --as with one of: {admins}.")
 
-    def check(self) -> Counter[Part]:
+    def verify(self) -> Counter[EntryType]:
         """Reads it to its end, and counts its entries."""
-        return Counter(entry.part for entry in self.entries)
+        return Counter(entry.type for entry in self.entries)
 
 
 @dataclass
-class Restored:
+class RestoreResult:
     rows: int = 0
     files: int = 0
     functions: int = 0
     functions_in: Path | None = None
     lacking_releases: list[str] = field(default_factory=list)
-    settled: settling.Settled = field(default_factory=settling.Settled)
+    settled: settling.CleanupResult = field(default_factory=settling.CleanupResult)
 
 
 def restore(
-    backup: Backup,
+    backup: OpenedBackup,
     actor_name: str,
     *,
     takes_over: bool,
-    tell: Callable[[str], None],
-    keep_keys: Callable[[], list[Path]],
-) -> Restored:
+    report_progress: Callable[[str], None],
+    save_keys: Callable[[], list[Path]],
+) -> RestoreResult:
     """The caller holds the lock on the schema. `keep_keys` gives the files that it has created."""
-    with connections.unhurried():
-        tables.take_time()
+    with connections.no_query_timeout():
+        tables.configure_session()
         journal.undo()
         key_files = []
         try:
             mark = journal.begin()
             # Now, or after a crash the next command would give the data folder a key of its own.
-            key_files = keep_keys()
-            done = _load(backup, tell)
+            key_files = save_keys()
+            done = _load(backup, report_progress)
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
-            actor = named(User.objects.all(), actor_name, "--as", field="username")
+            actor = get_by_name(User.objects.all(), actor_name, "--as", field="username")
             making.require_admin(actor)
-            done.settled = settling.settle(actor, takes_over=takes_over)
+            done.settled = settling.clean_up(actor, takes_over=takes_over)
             with transaction.atomic():
                 marker.adopt(actor, mark)
                 about = {"as_of": backup.header.created_at, "version": backup.header.loadline, "took_over": takes_over}
-                events.log("system.restored", "loadline", actor=actor, wake=False, files=done.files, **about)
-                done.lacking_releases = browsers.lacking()
-                done.functions_in = functions.put_in_place()
+                events.record("system.restored", "loadline", actor=actor, wake=False, files=done.files, **about)
+                done.lacking_releases = browsers.get_missing_releases()
+                done.functions_in = functions.install_staged()
                 journal.close()
         except BaseException:
             _undo(key_files)
@@ -88,29 +88,29 @@ def restore(
     return done
 
 
-def _load(backup: Backup, tell: Callable[[str], None]) -> Restored:
-    done, to_load = Restored(), dict(backup.manifest.tables)
-    tables.build(backup.manifest.migrations)
-    for part, entries in itertools.groupby(backup.entries, lambda entry: entry.part):
-        if part == Part.TABLE:
-            with tables.loading(to_load):
+def _load(backup: OpenedBackup, tell: Callable[[str], None]) -> RestoreResult:
+    done, to_load = RestoreResult(), dict(backup.manifest.tables)
+    tables.build_schema(backup.manifest.migrations)
+    for part, entries in itertools.groupby(backup.entries, lambda entry: entry.type):
+        if part == EntryType.TABLE:
+            with tables.bulk_load(to_load):
                 done.rows += sum(tables.load(it.name, to_load.pop(it.name), it.content) for it in entries)
-            tell(f"Loaded {counted(done.rows, 'row')}.")
-        elif part == Part.FILE:
-            done.files += files.store(entries, journal.announce)
-        elif part == Part.FUNCTION:
+            tell(f"Loaded {pluralize(done.rows, 'row')}.")
+        elif part == EntryType.FILE:
+            done.files += files.store(entries, journal.record_keys)
+        elif part == EntryType.FUNCTION:
             done.functions += functions.stage(entries)
-        elif part == Part.BROWSER:
-            browsers.keep(entries)
+        elif part == EntryType.BROWSER:
+            browsers.install(entries)
     if to_load:
-        raise Damaged(f"it lacks the table {min(to_load)}")
+        raise BackupDamaged(f"it lacks the table {min(to_load)}")
     return done
 
 
 def _undo(key_files: list[Path]) -> None:
     try:
         connection.close()  # it may be in the middle of a statement
-        tables.take_time()
+        tables.configure_session()
         if unfinished.exists():  # or else the last commit went through after all, and the system needs its keys
             journal.undo()
             for file in key_files:

@@ -11,11 +11,11 @@ from django.db.migrations.recorder import MigrationRecorder
 from psycopg import generators, sql
 from pydantic import BaseModel
 
-from apps.configuration.backups.archive import PIECE, Damaged, Newer
+from apps.configuration.backups.archive import CHUNK_BYTES, BackupDamaged, BackupTooNew
 
 Migration = tuple[str, str]
 _TIMEOUTS = ("statement", "lock", "transaction", "idle_session", "idle_in_transaction_session")
-_SESSION = {
+_SESSION_SETTINGS = {
     **{f"{name}_timeout": "0" for name in _TIMEOUTS},
     # The text of a value must not depend on how either server is set up.
     "DateStyle": "ISO",
@@ -40,7 +40,7 @@ _FOREIGN_KEYS = """
 """
 
 
-class Table(BaseModel):
+class TableSchema(BaseModel):
     columns: list[str]
     sequences: dict[str, int]
     """The last value given out, by column."""
@@ -56,43 +56,43 @@ def _about(template: str, *tables: str) -> sql.Composed:
     return sql.SQL(template).format(sql.SQL(", ").join(map(sql.Identifier, tables)))
 
 
-def take_time() -> None:
+def configure_session() -> None:
     """For this connection. A server that is too old for a setting does not list it."""
     run(
         "SELECT set_config(name, value, false) FROM unnest(%s::text[], %s::text[]) AS wanted (name, value) "
         "JOIN pg_settings USING (name)",
-        list(_SESSION),
-        list(_SESSION.values()),
+        list(_SESSION_SETTINGS),
+        list(_SESSION_SETTINGS.values()),
     )
 
 
-def names() -> list[str]:
+def get_table_names() -> list[str]:
     """Those of every installed model. The record of migrations is made anew, by applying them."""
     return sorted(connection.introspection.django_table_names(only_existing=True, include_views=False))
 
 
 @contextlib.contextmanager
 def snapshot() -> Iterator[None]:
-    lock = _about("LOCK TABLE {} IN ACCESS SHARE MODE", *names())
+    lock = _about("LOCK TABLE {} IN ACCESS SHARE MODE", *get_table_names())
     with transaction.atomic():
         run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
         run(lock)  # no write waits for it. A table that a migration rewrote meanwhile would read as empty
         yield
 
 
-def describe(name: str) -> Table:
+def describe(name: str) -> TableSchema:
     found = run(_COLUMNS, name)
-    return Table(columns=[it for it, _ in found], sequences={it: last for it, last in found if last is not None})
+    return TableSchema(columns=[it for it, _ in found], sequences={it: last for it, last in found if last is not None})
 
 
-def migrations() -> list[Migration]:
+def get_applied_migrations() -> list[Migration]:
     return sorted(MigrationRecorder(connection).applied_migrations())
 
 
-class Dump:
+class TableDump:
     """A table's rows, compressed."""
 
-    def __init__(self, name: str, table: Table) -> None:
+    def __init__(self, name: str, table: TableSchema) -> None:
         columns = sql.SQL(", ").join(map(sql.Identifier, table.columns))
         self._statement = sql.SQL("COPY (SELECT {} FROM {}) TO STDOUT").format(columns, sql.Identifier(name))
         self.rows = 0
@@ -103,21 +103,23 @@ class Dump:
             with cursor.copy(self._statement) as copy:
                 for row in copy:
                     text += row
-                    if len(text) >= PIECE:
+                    if len(text) >= CHUNK_BYTES:
                         yield packer.compress(text)
                         text.clear()
             self.rows = cursor.rowcount
         yield packer.compress(text) + packer.flush()
 
 
-def require_known(applied: Iterable[Migration], version: str) -> None:
+def require_known_migrations(applied: Iterable[Migration], version: str) -> None:
     loader = MigrationLoader(None)
     replaced = {old for migration in loader.replacements.values() for old in migration.replaces}
     if unknown := sorted(set(applied) - loader.disk_migrations.keys() - replaced):
-        raise Newer(f"The backup is from a newer Loadline, {version}, with {'.'.join(unknown[0])}. Upgrade this one.")
+        raise BackupTooNew(
+            f"The backup is from a newer Loadline, {version}, with {'.'.join(unknown[0])}. Upgrade this one."
+        )
 
 
-def build(applied: Iterable[Migration]) -> None:
+def build_schema(applied: Iterable[Migration]) -> None:
     """Gives an empty database the schema that those migrations made, and no later one."""
     executor, wanted = MigrationExecutor(connection), set(applied)
     loader = executor.loader
@@ -135,7 +137,7 @@ def build(applied: Iterable[Migration]) -> None:
 
 
 @contextlib.contextmanager
-def loading(tables: Iterable[str]) -> Iterator[None]:
+def bulk_load(tables: Iterable[str]) -> Iterator[None]:
     """Foreign keys are checked once, at the end, where deferring them would keep a note of every row in memory."""
     tables = list(tables)
     foreign_keys = [it for table in tables for it in run(_FOREIGN_KEYS, table)]
@@ -152,20 +154,20 @@ def loading(tables: Iterable[str]) -> Iterator[None]:
         run(add)
 
 
-def load(name: str, table: Table, content: Iterable[bytes]) -> int:
+def load(name: str, table: TableSchema, content: Iterable[bytes]) -> int:
     """Gives the number of rows."""
     columns = sql.SQL(", ").join(map(sql.Identifier, table.columns))
     unpacker = zlib.decompressobj()
     with connection.connection.cursor() as cursor:
         with cursor.copy(sql.SQL("COPY {} ({}) FROM STDIN").format(sql.Identifier(name), columns)) as copy:
             for packed in content:
-                while text := unpacker.decompress(packed, PIECE):
+                while text := unpacker.decompress(packed, CHUNK_BYTES):
                     copy.write(text)
                     packed = unpacker.unconsumed_tail
                     _wait_until_sent()
         rows: int = cursor.rowcount
     if not unpacker.eof:
-        raise Damaged(f"the rows of {name} are not whole")
+        raise BackupDamaged(f"the rows of {name} are not whole")
     for column, last in table.sequences.items():
         run("SELECT setval(pg_get_serial_sequence(quote_ident(%s), %s), %s)", name, column, last)
     return rows

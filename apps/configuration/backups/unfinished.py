@@ -6,4 +6,4 @@ TABLE = "loadline_unfinished_restore"
 
 
 def exists() -> bool:
-    return bool(records.value("SELECT to_regclass(%s) IS NOT NULL", [TABLE]))
+    return bool(records.fetch_value("SELECT to_regclass(%s) IS NOT NULL", [TABLE]))

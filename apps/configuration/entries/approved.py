@@ -7,14 +7,14 @@ from django.db import transaction
 from django.db.models import QuerySet
 from pydantic import Field
 
-from apps.configuration.editing import Change, Edit, NamesRefusedEntry, together, within
-from apps.configuration.entries.fields import Name, Part
-from apps.core.errors import Fault, Invalid, Refusal
+from apps.configuration.editing import EntryChange, PolicyEdit, ReferenceToRefusedEntry, merge_refusals, prefix_faults
+from apps.configuration.entries.fields import FieldGroup, Name
+from apps.core.errors import ErrorDetail, Invalid, Refusal
 from apps.policies import approvals, releases
 from apps.policies.models import Profile, ProfileApproval, Region, WorkloadClass
 
 
-class ApprovalScope(Part):
+class ApprovalScope(FieldGroup):
     class_: Name = Field(alias="class")
     region: Name
     release: Name
@@ -34,38 +34,38 @@ class ApprovalRequest(ApprovalScope):
 
 @transaction.atomic
 def approve_one(actor: User, asked: ApprovalRequest, reason: str = "") -> ProfileApproval:
-    edit = Edit(actor, reason)
+    edit = PolicyEdit(actor, reason)
     profile = edit.find(Profile, asked.profile, "profile")
     workload_class = edit.find(WorkloadClass, asked.class_, "class")
     region = edit.find(Region, asked.region, "region")
-    release, *others = found = releases.matching(asked.release, "release")
+    release, *others = found = releases.find_by_name_or_version(asked.release, "release")
     if others:
         raise Invalid(f"Name one of: {', '.join(map(str, found))}.", "release")
     return approvals.approve(edit.actor, profile, workload_class, region, release, reason=edit.reason)
 
 
-def in_force() -> QuerySet[ProfileApproval]:
+def get_approvals_in_force() -> QuerySet[ProfileApproval]:
     related = approvals.in_force().select_related("profile", "workload_class", "region", "release")
     return related.order_by("workload_class__name", "region__name", "release__name")
 
 
-def describe(approval: ProfileApproval) -> dict[str, str]:
+def to_entry(approval: ProfileApproval) -> dict[str, str]:
     return {"class": approval.workload_class.name, "region": approval.region.name, "release": approval.release.name}
 
 
-def decide(edit: Edit, change: Change) -> None:
-    listed: list[ApprovedEntry] = change.given["approved"]
-    unlisted = {approval.pk: approval for approval in in_force().filter(profile=change.row)}
+def apply_approved_list(edit: PolicyEdit, change: EntryChange) -> None:
+    listed: list[ApprovedEntry] = change.provided["approved"]
+    unlisted = {approval.pk: approval for approval in get_approvals_in_force().filter(profile=change.row)}
     refusals: list[Refusal] = []
     for at, item in enumerate(listed):
         try:
-            with suppress(NamesRefusedEntry):
-                for approval in _decide_one(edit, change, item, at):
+            with suppress(ReferenceToRefusedEntry):
+                for approval in _apply_item(edit, change, item, at):
                     unlisted.pop(approval.pk, None)
         except Refusal as refusal:
-            refusals.append(within(("approved", at), refusal))
+            refusals.append(prefix_faults(("approved", at), refusal))
     if refusals:
-        raise together(refusals)
+        raise merge_refusals(refusals)
     for approval in unlisted.values():
         if listed:
             change.notes.append(f"The approval of {approval} is not listed, and stays. `revoke: true` would end it.")
@@ -73,15 +73,15 @@ def decide(edit: Edit, change: Change) -> None:
         try:
             _revoke(edit, change, approval)
         except Refusal as refusal:
-            raise within(("approved",), refusal) from None
+            raise prefix_faults(("approved",), refusal) from None
 
 
-def _decide_one(edit: Edit, change: Change, item: ApprovedEntry, at: int) -> list[ProfileApproval]:
+def _apply_item(edit: PolicyEdit, change: EntryChange, item: ApprovedEntry, at: int) -> list[ProfileApproval]:
     """Gives the approvals that were in force for the item."""
     workload_class = edit.find(WorkloadClass, item.class_, "class")
     region = edit.find(Region, item.region, "region")
     found = []
-    for release in releases.matching(item.release, "release"):
+    for release in releases.find_by_name_or_version(item.release, "release"):
         scope = change.row.approvals.filter(workload_class=workload_class, region=region, release=release)
         latest = scope.order_by("pk").last()
         if latest and latest.ended_at is None:
@@ -93,10 +93,10 @@ def _decide_one(edit: Edit, change: Change, item: ApprovedEntry, at: int) -> lis
             change.effects.append(f"approves {approval}")
             if latest and latest.end_reason == approvals.REVOKED:
                 message = f"{latest.ended_by} revoked the approval of {latest} on {latest.ended_at:%Y-%m-%d}."
-                change.risks.append(Fault(("approved", at), f"{message} This approves it again."))
+                change.risks.append(ErrorDetail(("approved", at), f"{message} This approves it again."))
     return found
 
 
-def _revoke(edit: Edit, change: Change, approval: ProfileApproval) -> None:
+def _revoke(edit: PolicyEdit, change: EntryChange, approval: ProfileApproval) -> None:
     approvals.revoke(edit.actor, approval, reason=edit.reason)
     change.effects.append(f"revokes the approval of {approval}")

@@ -4,30 +4,30 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from apps.browser.order import Limits
-from apps.configuration.entries.fields import Entry, Name, Part, UserName, without_repeats
-from apps.policies.models.classes import LONGEST_JOB_S, default_remeasure_on, default_retry_on
+from apps.browser.order import JobLimits
+from apps.configuration.entries.fields import FieldGroup, Name, PolicyEntry, UserName, deduplicate
+from apps.policies.models.classes import MAX_JOB_TIMEOUT_S, default_remeasure_on, default_retry_on
 
-JobSeconds = Annotated[float, Field(gt=0, le=LONGEST_JOB_S)]
+JobSeconds = Annotated[float, Field(gt=0, le=MAX_JOB_TIMEOUT_S)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Growth = Annotated[float, Field(ge=0, le=10)]
 Days = Annotated[float, Field(gt=0, le=36_500)]
-Retryable = Literal["infrastructure", "network", "timeout", "capacity"]
-Cause = Literal["release", "host_shape", "representative", "profile", "route", "isolation"]
+RetryableErrorKind = Literal["infrastructure", "network", "timeout", "capacity"]
+RemeasureCause = Literal["release", "host_shape", "representative", "profile", "route", "isolation"]
 
 
-def _import_path(text: str) -> str:
+def _validate_import_path(text: str) -> str:
     module, _, name = text.strip().partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), name)):
         raise ValueError("Must be a module and a function in it, as in `reports.monthly:run`.")
     return f"{module}:{name}"
 
 
-ImportPath = Annotated[str, Field(max_length=200), AfterValidator(_import_path)]
+ImportPath = Annotated[str, Field(max_length=200), AfterValidator(_validate_import_path)]
 
 
-class Retry(Part):
-    errors: Annotated[list[Retryable], AfterValidator(without_repeats)] = default_retry_on()  # type: ignore[assignment]
+class Retry(FieldGroup):
+    errors: Annotated[list[RetryableErrorKind], AfterValidator(deduplicate)] = default_retry_on()  # type: ignore[assignment]
     """The kinds of error that get another attempt."""
     backoff_s: Annotated[float, Field(ge=0, le=60)] = 0.5
     """The wait before the second attempt. It doubles after each."""
@@ -35,19 +35,19 @@ class Retry(Part):
     """No attempt starts later than this after the first one failed."""
 
 
-class Queue(Part):
+class Queue(FieldGroup):
     max_jobs: Annotated[int, Field(ge=1, le=10_000_000)] = 1000
     """More are refused."""
     max_age_s: Annotated[float, Field(gt=0, le=366 * 24 * 3600)] = 600
     """A job that has waited this long expires."""
 
 
-class Objectives(Part):
+class Objectives(FieldGroup):
     p95_s: Annotated[float, Field(gt=0, le=24 * 3600)] | None = None
     success_rate: Share = 0.99
 
 
-class Tolerances(Part):
+class Tolerances(FieldGroup):
     """How much worse a release may be before it is blocked, as fractions."""
 
     throughput: Share = 0.10
@@ -55,7 +55,7 @@ class Tolerances(Part):
     memory: Growth = 0.15
 
 
-class Retention(Part):
+class Retention(FieldGroup):
     """How long the parts of a job are kept after its end."""
 
     artifacts_days: Days = 30
@@ -65,7 +65,7 @@ class Retention(Part):
     jobs_days: Annotated[float, Field(ge=2, le=36_500)] = 90
 
 
-class InIncidents(Part):
+class InIncidents(FieldGroup):
     """What an incident may do with the class's jobs, and who ends it."""
 
     finish_within_s: JobSeconds | None = None
@@ -76,20 +76,20 @@ class InIncidents(Part):
     """The owner authorises the normal limit beforehand, for when recovery has passed its checks."""
 
 
-class ClassLimits(Part):
+class ClassLimits(FieldGroup):
     """What one job may ask for and produce."""
 
-    request_mb: Annotated[int, Field(ge=1, le=500)] = Limits.request_mb
-    json_depth: Annotated[int, Field(ge=8, le=200)] = Limits.json_depth
-    steps: Annotated[int, Field(ge=1, le=10_000)] = Limits.steps
-    pages: Annotated[int, Field(ge=1, le=100)] = Limits.pages
-    screenshot_megapixels: Annotated[int, Field(ge=1, le=1000)] = Limits.screenshot_megapixels
-    result_mb: Annotated[int, Field(ge=1, le=100)] = Limits.result_mb
-    artifacts_mb: Annotated[int, Field(ge=1, le=2000)] = Limits.artifacts_mb
-    max_timeout_s: JobSeconds = LONGEST_JOB_S
+    request_mb: Annotated[int, Field(ge=1, le=500)] = JobLimits.request_mb
+    json_depth: Annotated[int, Field(ge=8, le=200)] = JobLimits.json_depth
+    steps: Annotated[int, Field(ge=1, le=10_000)] = JobLimits.steps
+    pages: Annotated[int, Field(ge=1, le=100)] = JobLimits.pages
+    screenshot_megapixels: Annotated[int, Field(ge=1, le=1000)] = JobLimits.screenshot_megapixels
+    result_mb: Annotated[int, Field(ge=1, le=100)] = JobLimits.result_mb
+    artifacts_mb: Annotated[int, Field(ge=1, le=2000)] = JobLimits.artifacts_mb
+    max_timeout_s: JobSeconds = MAX_JOB_TIMEOUT_S
 
 
-class ClassEntry(Entry):
+class ClassEntry(PolicyEntry):
     """A kind of work."""
 
     never_null = {"owner", "isolation", "route", "routes", "profile"}
@@ -115,7 +115,7 @@ class ClassEntry(Entry):
     objectives: Objectives = Objectives()
     storage: Literal["save", "discard"] = "save"
     """What becomes of an identity's storage when a job ends."""
-    remeasure_on: Annotated[list[Cause], AfterValidator(without_repeats)] = default_remeasure_on()  # type: ignore[assignment]
+    remeasure_on: Annotated[list[RemeasureCause], AfterValidator(deduplicate)] = default_remeasure_on()  # type: ignore[assignment]
     """The changes that call for a new measurement."""
     remeasure_after_days: Days = 90
     """The age at which a measurement goes stale."""

@@ -4,29 +4,29 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.db.models import Prefetch, QuerySet
 
-from apps.browser.order import Limits
-from apps.configuration.editing import Change, Edit, within
+from apps.browser.order import JobLimits
+from apps.configuration.editing import EntryChange, PolicyEdit, prefix_faults
 from apps.configuration.entries import login, representative
 from apps.configuration.entries.class_fields import ClassEntry
-from apps.configuration.entries.fields import Entry, Values
-from apps.configuration.entries.kind import Kind
+from apps.configuration.entries.fields import FlatValues, PolicyEntry
+from apps.configuration.entries.kind import EntryKind
 from apps.core import accounts
-from apps.core.errors import Fault, Invalid, Refusal
+from apps.core.errors import ErrorDetail, Invalid, Refusal
 from apps.policies import access, approvals, audit, separation
 from apps.policies.models import Boundary, ClassRoute, IsolationPolicy, Profile, Route, WorkloadClass
 
-ADMINS_FIELDS = ("owner", "isolation", "routes")
+ADMIN_ONLY_FIELDS = ("owner", "isolation", "routes")
 """What a class's owner cannot change."""
 BOUNDARY_KEPT = "class.boundary_kept"
 """The event by which the default isolation counts as a choice."""
-_STANDARD_LIMITS = dataclasses.asdict(Limits())
+_DEFAULT_LIMITS = dataclasses.asdict(JobLimits())
 
 
-def _limits(values: Values) -> dict[str, int]:
-    return {name: values[f"limits.{name}"] for name in _STANDARD_LIMITS}
+def _get_limits(values: FlatValues) -> dict[str, int]:
+    return {name: values[f"limits.{name}"] for name in _DEFAULT_LIMITS}
 
 
-class Classes(Kind[WorkloadClass]):
+class ClassKind(EntryKind[WorkloadClass]):
     key, subject, model, entry = "classes", "class", WorkloadClass, ClassEntry
     columns = {
         **{name: name for name in ("weight", "timeout_s", "attempts", "storage")},
@@ -50,11 +50,11 @@ class Classes(Kind[WorkloadClass]):
     def can_change(self, user: User, row: WorkloadClass) -> bool:
         return access.can_manage(user, row)
 
-    def rows(self) -> QuerySet[WorkloadClass]:
+    def get_queryset(self) -> QuerySet[WorkloadClass]:
         routes = Prefetch("class_routes", ClassRoute.objects.select_related("route"))
-        return super().rows().select_related("owner", "isolation", "profile").prefetch_related(routes)
+        return super().get_queryset().select_related("owner", "isolation", "profile").prefetch_related(routes)
 
-    def stored(self, row: WorkloadClass) -> Values:
+    def get_stored_values(self, row: WorkloadClass) -> FlatValues:
         return {
             "name": row.name,
             "owner": row.owner.username,
@@ -62,74 +62,74 @@ class Classes(Kind[WorkloadClass]):
             "routes": [class_route.route.name for class_route in row.class_routes.all()],
             "profile": row.profile.name,
             "function": row.function or None,
-            **super().stored(row),
+            **super().get_stored_values(row),
             **{f"limits.{name}": value for name, value in dataclasses.asdict(row.limits).items()},
         }
 
-    def defaults(self, edit: Edit, entry: Entry) -> Values:
-        values = super().defaults(edit, entry) | {"owner": edit.actor.username}
+    def get_default_values(self, edit: PolicyEdit, entry: PolicyEntry) -> FlatValues:
+        values = super().get_default_values(edit, entry) | {"owner": edit.actor.username}
         del values["route"]
         return values
 
-    def given(self, entry: Entry) -> Values:
-        given = super().given(entry)
+    def get_provided_values(self, entry: PolicyEntry) -> FlatValues:
+        given = super().get_provided_values(entry)
         if "route" in given and "routes" in given:
             raise Invalid("Give `route` or `routes`, not both.", "route")
         return given | {"routes": [given["route"]]} if "route" in given else given
 
-    def masked(self, path: str, value: Any) -> Any:
-        return representative.masked(value) if path in self.private and value else value
+    def mask_value(self, path: str, value: Any) -> Any:
+        return representative.mask_secrets(value) if path in self.private and value else value
 
-    def complete(self, change: Change) -> None:
-        if (job := change.given.get("representative")) is not None:
-            change.after["representative"] = self._representative(change, job)
-        if (given := change.given.get("login")) is not None:
+    def normalize(self, change: EntryChange) -> None:
+        if (job := change.provided.get("representative")) is not None:
+            change.after["representative"] = self._validate_representative(change, job)
+        if (given := change.provided.get("login")) is not None:
             try:
-                limits = Limits(**_limits(change.after))
-                change.after["login"] = login.checked(given, change.before["login"], change.name, limits)
+                limits = JobLimits(**_get_limits(change.after))
+                change.after["login"] = login.validate_login(given, change.before["login"], change.name, limits)
             except Refusal as refusal:
-                raise within(("login",), refusal) from None
-        if {"representative", "function"} & set(change.changed) and "safe_to_rehearse" not in change.given:
+                raise prefix_faults(("login",), refusal) from None
+        if {"representative", "function"} & set(change.changed) and "safe_to_rehearse" not in change.provided:
             change.after["safe_to_rehearse"] = False
 
-    def _representative(self, change: Change, job: dict[str, Any]) -> dict[str, Any]:
-        limits = Limits(**_limits(change.after))
+    def _validate_representative(self, change: EntryChange, job: dict[str, Any]) -> dict[str, Any]:
+        limits = JobLimits(**_get_limits(change.after))
         try:
-            return representative.checked(job, change.before["representative"], change.name, limits)
+            return representative.validate_job(job, change.before["representative"], change.name, limits)
         except Refusal as refusal:
-            raise within(("representative",), refusal) from None
+            raise prefix_faults(("representative",), refusal) from None
 
-    def check(self, edit: Edit, change: Change) -> None:
-        for field in ADMINS_FIELDS:
+    def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
+        for field in ADMIN_ONLY_FIELDS:
             if field in change.changed:
-                place = "route" if field == "routes" and "route" in change.given else field
+                place = "route" if field == "routes" and "route" in change.provided else field
                 access.require(access.is_admin(edit.actor), f"Only an admin changes a class's {field}.", place)
         self._check_people(edit, change)
         self._check_function(edit, change)
         if change.after["timeout_s"] > (most := change.after["limits.max_timeout_s"]):
             raise Invalid(f"Must be at most `limits.max_timeout_s`, which is {most:g}.", "timeout_s")
-        if change.after["representative"] and "representative" not in change.given:
-            self._representative(change, change.after["representative"])  # the limits may have fallen below it
+        if change.after["representative"] and "representative" not in change.provided:
+            self._validate_representative(change, change.after["representative"])  # the limits may have fallen below it
 
-    def _check_people(self, edit: Edit, change: Change) -> None:
+    def _check_people(self, edit: PolicyEdit, change: EntryChange) -> None:
         if "owner" in change.changed:
-            if accounts.is_service(owner := edit.find(User, change.after["owner"], "owner")):
+            if accounts.is_service_account(owner := edit.find(User, change.after["owner"], "owner")):
                 raise Invalid(f"{owner} is a service account. Name a person, who can decide for the class.", "owner")
             if not change.is_new:
                 accounts.require_person(edit.actor, "give a class another owner", "owner")
         if "incidents.unattended" in change.changed and change.after["incidents.unattended"]:
             accounts.require_person(edit.actor, "authorise recoveries beforehand", "incidents", "unattended")
 
-    def _require_change(self, edit: Edit, row: WorkloadClass, path: str) -> None:
+    def _require_can_change(self, edit: PolicyEdit, row: WorkloadClass, path: str) -> None:
         if path != "function" or not access.can_operate(edit.actor):
-            super()._require_change(edit, row, path)
+            super()._require_can_change(edit, row, path)
 
-    def _check_function(self, edit: Edit, change: Change) -> None:
+    def _check_function(self, edit: PolicyEdit, change: EntryChange) -> None:
         after = change.after
         if change.row and change.changed[0] == "function":  # which is all that an operator was let in for
             others = [it for it in change.changed if it != "function" and (it != "safe_to_rehearse" or after[it])]
             for path in others[:1]:
-                self._require_change(edit, change.row, path)
+                self._require_can_change(edit, change.row, path)
         if "function" in change.changed and (after["function"] or not change.is_new):
             access.require(access.can_operate(edit.actor), "Only an operator or an admin registers Python.", "function")
         if after["function"] and after["login"] and not after["login"].get("check_url"):
@@ -138,16 +138,18 @@ class Classes(Kind[WorkloadClass]):
             )
         if "representative" in change.changed and (job := after["representative"]):
             as_it_will_be = WorkloadClass(name=change.name, function=after["function"] or "")
-            if mismatch := as_it_will_be.mismatch(has_params=job.get("params") is not None):
+            if mismatch := as_it_will_be.get_function_mismatch(has_params=job.get("params") is not None):
                 raise Invalid(mismatch, "representative", "params")
 
-    def write(self, edit: Edit, change: Change) -> None:
+    def write(self, edit: PolicyEdit, change: EntryChange) -> None:
         row, after = change.row, change.after
         row.function = after["function"] or ""
         row.owner = edit.find(User, after["owner"], "owner")
         row.isolation = edit.find(IsolationPolicy, after["isolation"], "isolation")
         row.profile = edit.find(Profile, after["profile"], "profile")
-        row.changed_limits = {name: value for name, value in _limits(after).items() if value != _STANDARD_LIMITS[name]}
+        row.changed_limits = {
+            name: value for name, value in _get_limits(after).items() if value != _DEFAULT_LIMITS[name]
+        }
         row.save()
         if "routes" not in change.changed:
             return
@@ -161,23 +163,25 @@ class Classes(Kind[WorkloadClass]):
         ClassRoute.objects.filter(workload_class=row).delete()
         ClassRoute.objects.bulk_create(by_region.values())
 
-    def link(self, edit: Edit, change: Change) -> None:
+    def link(self, edit: PolicyEdit, change: EntryChange) -> None:
         if change.after["representative"] and {"representative", "routes"} & set(change.changed):
             try:
-                representative.check_names(edit, change.after["representative"], change.row)
+                representative.validate_references(edit, change.after["representative"], change.row)
             except Refusal as refusal:
-                raise within(("representative",), refusal) from None
+                raise prefix_faults(("representative",), refusal) from None
         if change.after["profile"] == approvals.DEFAULT_PROFILE and {"profile", "routes"} & set(change.changed):
-            if accounts.is_service(edit.actor):
+            if accounts.is_service_account(edit.actor):
                 change.notes.append("A service account approves nothing: a person approves the default profile for it.")
             else:
                 change.effects += [f"approves {it}" for it in approvals.approve_default(edit.actor, change.row)]
-        if change.is_new and change.given.get("isolation") == Boundary.CONTEXT:
+        if change.is_new and change.provided.get("isolation") == Boundary.CONTEXT:
             audit.log(BOUNDARY_KEPT, change.name, edit.actor, edit.reason, isolation=change.after["isolation"])
         if "isolation" in change.changed and not change.is_new:
-            now = separation.snapshot()
-            losses = [loss for _, loss in separation.losses(edit.separation[change.name], now[change.name])]
-            if not losses and (company := separation.new_company(change.name, edit.separation, now)):
+            now = separation.get_isolation_by_class()
+            losses = [
+                loss for _, loss in separation.find_downgrades(edit.isolation_before[change.name], now[change.name])
+            ]
+            if not losses and (company := separation.describe_new_sharing(change.name, edit.isolation_before, now)):
                 losses = [company]
             for loss in losses:
-                change.risks.append(Fault(("isolation",), f"The class {change.name} {loss}."))
+                change.risks.append(ErrorDetail(("isolation",), f"The class {change.name} {loss}."))

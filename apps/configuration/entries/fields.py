@@ -10,21 +10,21 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 from apps.browser.spec import Model
 from apps.core.fields import NAME_PATTERN, validate_name
 
-Values = dict[str, Any]
+FlatValues = dict[str, Any]
 """An entry's fields by their paths, such as `queue.max_jobs`."""
 
-KEEP = "***"
+MASK = "***"
 """Is shown in place of a credential, and means the stored one when it is given back."""
 
 
-class Spelled:
+class NumberWithText:
     """A number from a file, which remembers how it was typed: as a name, 156.10 is not 156.1."""
 
     text: str
 
 
 def as_text(value: Any) -> Any:
-    if isinstance(value, Spelled):
+    if isinstance(value, NumberWithText):
         return value.text
     return str(value) if type(value) is int else value
 
@@ -33,35 +33,35 @@ def as_name(value: Any) -> str:
     return unicodedata.normalize("NFC", text) if isinstance(text := as_text(value), str) else ""
 
 
-def _one_line(text: str) -> str:
+def _validate_single_line(text: str) -> str:
     if not text.isprintable():
         raise ValueError("Must be one line of printable text.")
     return unicodedata.normalize("NFC", text)
 
 
-def _name(text: str) -> str:
+def _validate_name(text: str) -> str:
     if not re.match(NAME_PATTERN, text):
         raise ValueError(validate_name.message)
     return text
 
 
-def _user_name(text: str) -> str:
+def _validate_user_name(text: str) -> str:
     text = unicodedata.normalize("NFKC", text)  # as the login form does
     if not re.fullmatch(r"[^\W_][\w.@+-]{0,149}", text):
         raise ValueError("A user's name is up to 150 letters, digits and . @ + - _, and starts with a letter or digit.")
     return text
 
 
-Line = Annotated[str, BeforeValidator(as_text), AfterValidator(_one_line)]
-Name = Annotated[Line, AfterValidator(_name)]
-UserName = Annotated[Line, AfterValidator(_user_name)]
+SingleLine = Annotated[str, BeforeValidator(as_text), AfterValidator(_validate_single_line)]
+Name = Annotated[SingleLine, AfterValidator(_validate_name)]
+UserName = Annotated[SingleLine, AfterValidator(_validate_user_name)]
 
 
-def without_repeats(items: list[str]) -> list[str]:
+def deduplicate(items: list[str]) -> list[str]:
     return list(dict.fromkeys(items))
 
 
-class Part(Model):
+class FieldGroup(Model):
     """An entry, or a group of fields in one. A null puts a field back to its default."""
 
     never_null: ClassVar[set[str]] = set()
@@ -76,26 +76,26 @@ class Part(Model):
         for name, field in cls.model_fields.items():
             if name in data and data[name] is None and not field.is_required() and name not in cls.never_null:
                 default = field.get_default(call_default_factory=True)
-                data[name] = default.model_dump() if isinstance(default, Part) else default
+                data[name] = default.model_dump() if isinstance(default, FieldGroup) else default
         return data
 
-    def flat(self, *, only_given: bool = False) -> Values:
-        values: Values = {}
+    def flatten(self, *, only_given: bool = False) -> FlatValues:
+        values: FlatValues = {}
         for name, field in type(self).model_fields.items():
             if only_given and name not in self.model_fields_set:
                 continue
-            if isinstance(value := getattr(self, name), Part):
-                values |= {f"{name}.{path}": inner for path, inner in value.flat(only_given=only_given).items()}
+            if isinstance(value := getattr(self, name), FieldGroup):
+                values |= {f"{name}.{path}": inner for path, inner in value.flatten(only_given=only_given).items()}
             else:
                 values[field.alias or name] = value
         return values
 
 
-class Entry(Part):
+class PolicyEntry(FieldGroup):
     name: Name
 
 
-def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+def unflatten(values: Mapping[str, Any]) -> dict[str, Any]:
     entry: dict[str, Any] = {}
     for path, value in values.items():
         group, _, name = path.rpartition(".")

@@ -1,14 +1,14 @@
 from typing import Literal
 
-from apps.configuration.editing import Change, Edit
-from apps.configuration.entries.fields import Entry, Name, Values
-from apps.configuration.entries.kind import Kind
-from apps.core.errors import Fault, Invalid
+from apps.configuration.editing import EntryChange, PolicyEdit
+from apps.configuration.entries.fields import FlatValues, Name, PolicyEntry
+from apps.configuration.entries.kind import EntryKind
+from apps.core.errors import ErrorDetail, Invalid
 from apps.policies import separation
 from apps.policies.models import Boundary, IsolationPolicy
 
 
-class IsolationPolicyEntry(Entry):
+class IsolationPolicyEntry(PolicyEntry):
     """What the jobs of a class may share."""
 
     boundary: Literal["context", "instance", "host"] = "context"
@@ -19,33 +19,33 @@ class IsolationPolicyEntry(Entry):
     """Jobs run only where Chromium's sandbox is on."""
 
 
-class IsolationPolicies(Kind[IsolationPolicy]):
+class IsolationPolicyKind(EntryKind[IsolationPolicy]):
     key, subject, model, entry = "isolation_policies", "isolation_policy", IsolationPolicy, IsolationPolicyEntry
     columns = {name: name for name in ("boundary", "pool", "require_sandbox")}
     built_in = tuple(Boundary.values)
 
-    def stored(self, row: IsolationPolicy) -> Values:
-        return super().stored(row) | {"pool": row.pool or None}
+    def get_stored_values(self, row: IsolationPolicy) -> FlatValues:
+        return super().get_stored_values(row) | {"pool": row.pool or None}
 
-    def check(self, edit: Edit, change: Change) -> None:
+    def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
         if change.name in self.built_in and change.after["boundary"] != change.name:
             raise Invalid("A built-in policy keeps its boundary. Create another policy instead.", "boundary")
 
-    def write(self, edit: Edit, change: Change) -> None:
+    def write(self, edit: PolicyEdit, change: EntryChange) -> None:
         change.row.pool = change.after["pool"] or ""
         change.row.save()
 
-    def link(self, edit: Edit, change: Change) -> None:
+    def link(self, edit: PolicyEdit, change: EntryChange) -> None:
         if change.is_new or not change.changed:
             return
         was = IsolationPolicy(**change.before)
-        for field, loss in separation.losses(was, change.row):
-            change.risks.append(Fault((field,), f"The isolation policy {change.name} {loss}."))
+        for field, loss in separation.find_downgrades(was, change.row):
+            change.risks.append(ErrorDetail((field,), f"The isolation policy {change.name} {loss}."))
         if change.risks:
             return
-        now = separation.snapshot()
+        now = separation.get_isolation_by_class()
         for name, policy in now.items():
-            if policy == change.row == edit.separation.get(name) and (
-                company := separation.new_company(name, edit.separation, now)
+            if policy == change.row == edit.isolation_before.get(name) and (
+                company := separation.describe_new_sharing(name, edit.isolation_before, now)
             ):
-                change.risks.append(Fault(("pool",), f"The class {name} {company}."))
+                change.risks.append(ErrorDetail(("pool",), f"The class {name} {company}."))

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 from django.db.models import Prefetch, QuerySet
 from pydantic import AfterValidator, Field
 
-from apps.browser.order import Device
-from apps.configuration.editing import Change, Edit
+from apps.browser.order import DeviceProfile
+from apps.configuration.editing import EntryChange, PolicyEdit
 from apps.configuration.entries import approved
 from apps.configuration.entries.approved import ApprovedEntry
-from apps.configuration.entries.fields import Entry, Line, Part, Values
-from apps.configuration.entries.kind import Kind
+from apps.configuration.entries.fields import FieldGroup, FlatValues, PolicyEntry, SingleLine
+from apps.configuration.entries.kind import EntryKind
 from apps.core.errors import Invalid
 from apps.policies import approvals
 from apps.policies.models import Profile
@@ -20,7 +20,7 @@ from apps.policies.models import Profile
 _LOCALE = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-[0-9]{3})?((?:-[a-z0-9]{5,8}|-[0-9][a-z0-9]{3})*)", re.ASCII)
 
 
-def _locale(text: str) -> str:
+def _normalize_locale(text: str) -> str:
     if not (match := _LOCALE.fullmatch(text.lower().replace("_", "-"))):
         raise ValueError("Must be a language tag, such as en-US, de or zh-Hant-TW.")
     language, script, region, variants = match.groups("")
@@ -28,13 +28,13 @@ def _locale(text: str) -> str:
 
 
 @functools.cache
-def _zones() -> dict[str, str]:
+def _get_timezones() -> dict[str, str]:
     # These files lie among the zones, and Chromium knows none of them.
     return {name.lower(): name for name in zoneinfo.available_timezones() - {"localtime", "Factory", "posixrules"}}
 
 
-def _timezone(text: str) -> str:
-    zones, typed = _zones(), text.lower().replace(" ", "_")
+def _validate_timezone(text: str) -> str:
+    zones, typed = _get_timezones(), text.lower().replace(" ", "_")
     if zones.get(typed) == text:
         return text
     close = [name for name in sorted(zones) if f"/{name}".endswith(f"/{typed}")]
@@ -43,49 +43,51 @@ def _timezone(text: str) -> str:
     raise ValueError(f"Unknown time zone {text!r}. {hint}")
 
 
-def _user_agent(text: str) -> str:
+def _validate_user_agent(text: str) -> str:
     if not text.isascii():
         raise ValueError("Must be ASCII, since it is sent as a header.")
     return text.strip()
 
 
-TimeZone = Annotated[Line, Field(max_length=64), AfterValidator(_timezone)]
-Side = Annotated[int, Field(ge=1, le=16_384)]
+TimeZone = Annotated[SingleLine, Field(max_length=64), AfterValidator(_validate_timezone)]
+Pixels = Annotated[int, Field(ge=1, le=16_384)]
 
 
-class ProfileViewport(Part):
+class ProfileViewport(FieldGroup):
     """The size of the window in CSS pixels."""
 
-    width: Side = Device.width
-    height: Side = Device.height
+    width: Pixels = DeviceProfile.width
+    height: Pixels = DeviceProfile.height
 
 
-class Geolocation(Part):
+class Geolocation(FieldGroup):
     """Both or neither. Without them, a page is refused the position."""
 
     latitude: Annotated[float, Field(ge=-90, le=90)] | None = None
     longitude: Annotated[float, Field(ge=-180, le=180)] | None = None
 
 
-class ProfileEntry(Entry):
+class ProfileEntry(PolicyEntry):
     """What a page sees of the device. Changing any of it ends the profile's approvals."""
 
-    locale: Annotated[Line, Field(max_length=35), AfterValidator(_locale)] = Device.locale
+    locale: Annotated[SingleLine, Field(max_length=35), AfterValidator(_normalize_locale)] = DeviceProfile.locale
     """A language tag, such as es-ES."""
-    timezone: TimeZone = Device.timezone
+    timezone: TimeZone = DeviceProfile.timezone
     """An IANA name, such as Europe/Madrid."""
     viewport: ProfileViewport = ProfileViewport()
-    scale: Annotated[float, Field(ge=0.1, le=8)] = Device.scale
+    scale: Annotated[float, Field(ge=0.1, le=8)] = DeviceProfile.scale
     """Device pixels per CSS pixel."""
     color_scheme: Literal["light", "dark", "no-preference"] = "light"
-    user_agent: Annotated[Line, Field(max_length=500), AfterValidator(_user_agent)] = Device.user_agent
+    user_agent: Annotated[SingleLine, Field(max_length=500), AfterValidator(_validate_user_agent)] = (
+        DeviceProfile.user_agent
+    )
     """Empty for the browser's own."""
     geolocation: Geolocation = Geolocation()
     approved: Annotated[list[ApprovedEntry], Field(max_length=10_000)] = []
     """Approvals to add. Those that it leaves out stay, but an empty list revokes all."""
 
 
-class Profiles(Kind[Profile]):
+class ProfileKind(EntryKind[Profile]):
     key, subject, model, entry = "profiles", "profile", Profile, ProfileEntry
     columns = {
         path: path.rpartition(".")[2]
@@ -96,26 +98,30 @@ class Profiles(Kind[Profile]):
     }
     built_in = (approvals.DEFAULT_PROFILE,)
 
-    def rows(self) -> QuerySet[Profile]:
-        return super().rows().prefetch_related(Prefetch("approvals", approved.in_force(), to_attr="in_force"))
+    def get_queryset(self) -> QuerySet[Profile]:
+        return (
+            super()
+            .get_queryset()
+            .prefetch_related(Prefetch("approvals", approved.get_approvals_in_force(), to_attr="in_force"))
+        )
 
-    def describe(self, row: Profile) -> dict[str, Any]:
-        in_force = row.in_force if hasattr(row, "in_force") else approved.in_force().filter(profile=row)
+    def to_entry(self, row: Profile) -> dict[str, Any]:
+        in_force = row.in_force if hasattr(row, "in_force") else approved.get_approvals_in_force().filter(profile=row)
         # No empty list: given back later, it would revoke what has been approved since.
-        return super().describe(row) | ({"approved": list(map(approved.describe, in_force))} if in_force else {})
+        return super().to_entry(row) | ({"approved": list(map(approved.to_entry, in_force))} if in_force else {})
 
-    def defaults(self, edit: Edit, entry: Entry) -> Values:
-        return {path: value for path, value in super().defaults(edit, entry).items() if path != "approved"}
+    def get_default_values(self, edit: PolicyEdit, entry: PolicyEntry) -> FlatValues:
+        return {path: value for path, value in super().get_default_values(edit, entry).items() if path != "approved"}
 
-    def check(self, edit: Edit, change: Change) -> None:
+    def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
         if (change.after["geolocation.latitude"] is None) != (change.after["geolocation.longitude"] is None):
             raise Invalid("Give both `latitude` and `longitude`, or neither.", "geolocation")
 
-    def link(self, edit: Edit, change: Change) -> None:
+    def link(self, edit: PolicyEdit, change: EntryChange) -> None:
         if change.changed:
             ended = approvals.end_after_edit(edit.actor, change.row)
             change.effects += [f"ends the approval of {approval}" for approval in ended]
 
-    def decide(self, edit: Edit, change: Change) -> None:
-        if "approved" in change.given:
-            approved.decide(edit, change)
+    def apply_access_changes(self, edit: PolicyEdit, change: EntryChange) -> None:
+        if "approved" in change.provided:
+            approved.apply_approved_list(edit, change)

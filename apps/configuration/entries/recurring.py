@@ -4,22 +4,22 @@ from django.contrib.auth.models import User
 from django.db.models import QuerySet
 from pydantic import AfterValidator, Field
 
-from apps.configuration.editing import Change, Edit, within
+from apps.configuration.editing import EntryChange, PolicyEdit, prefix_faults
 from apps.configuration.entries import representative
-from apps.configuration.entries.fields import Entry, Line, Name, UserName, Values
-from apps.configuration.entries.kind import Kind
+from apps.configuration.entries.fields import FlatValues, Name, PolicyEntry, SingleLine, UserName
+from apps.configuration.entries.kind import EntryKind
 from apps.configuration.entries.profiles import TimeZone
 from apps.core import accounts
-from apps.core.errors import Fault, Invalid, Refusal
+from apps.core.errors import ErrorDetail, Invalid, Refusal
 from apps.jobs import cron, recurring
 from apps.jobs.models import RecurringJob
 from apps.policies import access
 from apps.policies.models import WorkloadClass
 
-Cron = Annotated[Line, Field(max_length=200), AfterValidator(cron.checked)]
+Cron = Annotated[SingleLine, Field(max_length=200), AfterValidator(cron.validate)]
 
 
-class RecurringJobEntry(Entry):
+class RecurringJobEntry(PolicyEntry):
     """A job that is submitted on a schedule, in the name of its class's owner or of a service account."""
 
     never_null = {"class", "cron", "job"}
@@ -39,7 +39,7 @@ class RecurringJobEntry(Entry):
     """A service account that submits the jobs in place of the class's owner. Only an admin chooses one."""
 
 
-class RecurringJobs(Kind[RecurringJob]):
+class RecurringJobKind(EntryKind[RecurringJob]):
     key, subject, model, entry = "recurring_jobs", "recurring_job", RecurringJob, RecurringJobEntry
     columns = {name: name for name in ("cron", "timezone", "each_identity", "enabled", "job")}
     references = {"class": WorkloadClass, "run_as": User}
@@ -55,31 +55,31 @@ class RecurringJobs(Kind[RecurringJob]):
     def can_delete(self, user: User, row: RecurringJob) -> bool:
         return self.can_change(user, row)
 
-    def rows(self) -> QuerySet[RecurringJob]:
-        return super().rows().select_related("workload_class", "run_as")
+    def get_queryset(self) -> QuerySet[RecurringJob]:
+        return super().get_queryset().select_related("workload_class", "run_as")
 
-    def stored(self, row: RecurringJob) -> Values:
+    def get_stored_values(self, row: RecurringJob) -> FlatValues:
         run_as = row.run_as.username if row.run_as else None
-        return {"name": row.name, "class": row.workload_class.name, **super().stored(row), "run_as": run_as}
+        return {"name": row.name, "class": row.workload_class.name, **super().get_stored_values(row), "run_as": run_as}
 
-    def masked(self, path: str, value: Any) -> Any:
-        return representative.masked(value) if path == "job" else value
+    def mask_value(self, path: str, value: Any) -> Any:
+        return representative.mask_secrets(value) if path == "job" else value
 
-    def complete(self, change: Change) -> None:
+    def normalize(self, change: EntryChange) -> None:
         if not change.is_new and "class" in change.changed:
             raise Invalid("A recurring job's class never changes. Create another instead.", "class")
         if missing := [name for name in ("class", "cron", "job") if not change.after[name]]:
-            raise Invalid.of([Fault((name,), "This field is required.") for name in missing])
-        if "job" in change.given:
+            raise Invalid.of([ErrorDetail((name,), "This field is required.") for name in missing])
+        if "job" in change.provided:
             its = WorkloadClass.objects.get(name=change.after["class"])
             try:
-                change.after["job"] = representative.checked(
-                    change.given["job"], change.before["job"], its.name, its.limits
+                change.after["job"] = representative.validate_job(
+                    change.provided["job"], change.before["job"], its.name, its.limits
                 )
             except Refusal as refusal:
-                raise within(("job",), refusal) from None
+                raise prefix_faults(("job",), refusal) from None
 
-    def check(self, edit: Edit, change: Change) -> None:
+    def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
         its = edit.find(WorkloadClass, change.after["class"], "class")
         access.require(access.can_manage(edit.actor, its), f"Only its owner or an admin schedules {its}.", "class")
         if change.after["each_identity"] and change.after["job"].get("identity"):
@@ -88,23 +88,23 @@ class RecurringJobs(Kind[RecurringJob]):
             # Otherwise an owner could borrow any service account's name, or keep a job running after they have left.
             access.require(access.is_admin(edit.actor), "Only an admin hands a job to a service account.", "run_as")
 
-    def write(self, edit: Edit, change: Change) -> None:
+    def write(self, edit: PolicyEdit, change: EntryChange) -> None:
         row = change.row
         row.workload_class = edit.find(WorkloadClass, change.after["class"], "class")
         row.run_as = edit.find(User, change.after["run_as"], "run_as") if change.after["run_as"] else None
         if {"cron", "timezone", "enabled"} & set(change.changed):
-            row.next_at = recurring.next_time(row)
+            row.next_at = recurring.get_next_time(row)
         row.save()
 
-    def link(self, edit: Edit, change: Change) -> None:
+    def link(self, edit: PolicyEdit, change: EntryChange) -> None:
         if "run_as" in change.changed and (user := change.row.run_as):
             workload_class = change.row.workload_class
-            if not accounts.is_service(user):
+            if not accounts.is_service_account(user):
                 raise Invalid(f"{user} is a person. Name a service account.", "run_as")
             if not access.can_submit(user, workload_class):
                 raise Invalid(f"{user} must be active, and have {workload_class} in its `submits_to`.", "run_as")
         if "job" in change.changed:
             try:
-                representative.check_names(edit, change.after["job"], change.row.workload_class)
+                representative.validate_references(edit, change.after["job"], change.row.workload_class)
             except Refusal as refusal:
-                raise within(("job",), refusal) from None
+                raise prefix_faults(("job",), refusal) from None

@@ -4,35 +4,37 @@ import json
 from typing import Any
 from urllib.parse import urlsplit
 
-from apps.browser.order import MB, Limits
+from apps.browser.order import MB, JobLimits
 from apps.browser.recording import typed
 from apps.browser.spec.recording import Recording
-from apps.browser.urls import target_of
-from apps.configuration.editing import Edit
-from apps.configuration.entries.fields import KEEP
+from apps.browser.urls import get_target
+from apps.configuration.editing import PolicyEdit
+from apps.configuration.entries.fields import MASK
 from apps.core.errors import Invalid, TooLarge
 from apps.identities.models import Identity
 from apps.jobs import request
 from apps.policies.models import Profile, WorkloadClass
 
-Job = dict[str, Any]
-_LARGEST_MB = 1
+JobFields = dict[str, Any]
+_MAX_JOB_MB = 1
 
 
-def masked(job: Job) -> Job:
+def mask_secrets(job: JobFields) -> JobFields:
     if recording := job.get("recording"):
-        job = job | {"recording": typed.hidden(recording)}
+        job = job | {"recording": typed.hide_typed_text(recording)}
     if not (headers := job.get("headers")):
         return job
-    return job | {"headers": dict.fromkeys(headers, KEEP)}
+    return job | {"headers": dict.fromkeys(headers, MASK)}
 
 
-def checked(job: Job, stored: Job | None, class_name: str, limits: Limits) -> Job:
+def validate_job(job: JobFields, stored: JobFields | None, class_name: str, limits: JobLimits) -> JobFields:
     """The job to store, with the headers and the typed values that it keeps."""
-    job = request.as_job(job)
-    read = request.read(request.Upload(job | {"secrets": {}} if job.get("recording") else job), limits).request
+    job = request.wrap_recorder_export(job)
+    read = request.parse_submission(
+        request.Upload(job | {"secrets": {}} if job.get("recording") else job), limits
+    ).request
     if read.recording:
-        job = _with_recording_to_store(job, stored, limits)
+        job = _restore_masked_recording(job, stored, limits)
     if job.get("class", class_name) != class_name:
         raise Invalid(f"Must be {class_name!r}, or left out.", "class")
     if read.not_before:
@@ -40,26 +42,28 @@ def checked(job: Job, stored: Job | None, class_name: str, limits: Limits) -> Jo
     for place, url in read.urls:
         if "@" in urlsplit(url).netloc:
             raise Invalid("Export would print these credentials. Send them in an `Authorization` header.", *place)
-    if len(text := json.dumps(job)) > _LARGEST_MB * MB:
-        raise TooLarge(f"It is past the limit of {_LARGEST_MB} MB.")
-    plain: Job = json.loads(text)
-    for name in [name for name, value in read.headers.items() if value == KEEP]:
-        if not stored or name not in stored.get("headers", {}) or not _sites(job) <= _sites(stored):
-            message = f"{KEEP} keeps the stored value, and there is none for the sites of this job. Give it."
+    if len(text := json.dumps(job)) > _MAX_JOB_MB * MB:
+        raise TooLarge(f"It is past the limit of {_MAX_JOB_MB} MB.")
+    plain: JobFields = json.loads(text)
+    for name in [name for name, value in read.headers.items() if value == MASK]:
+        if not stored or name not in stored.get("headers", {}) or not _get_origins(job) <= _get_origins(stored):
+            message = f"{MASK} keeps the stored value, and there is none for the sites of this job. Give it."
             raise Invalid(message, "headers", name)
         plain["headers"][name] = stored["headers"][name]
     return plain
 
 
-def _with_recording_to_store(job: Job, stored: Job | None, limits: Limits) -> Job:
+def _restore_masked_recording(job: JobFields, stored: JobFields | None, limits: JobLimits) -> JobFields:
     """What is hidden comes back before `secrets` is read, so that a stored value can be swapped too."""
-    kept = stored.get("recording") if stored and _sites(job) <= _sites(stored) else None
-    whole = job | {"recording": typed.restored(Recording.model_validate(job["recording"]).stored(), kept)}
-    swapped = request.read(request.Upload(whole), limits).work()["recording"]
+    kept = stored.get("recording") if stored and _get_origins(job) <= _get_origins(stored) else None
+    whole = job | {
+        "recording": typed.restore_typed_text(Recording.model_validate(job["recording"]).to_stored_json(), kept)
+    }
+    swapped = request.parse_submission(request.Upload(whole), limits).work()["recording"]
     return {name: value for name, value in job.items() if name != "secrets"} | {"recording": swapped}
 
 
-def check_names(edit: Edit, job: Job, workload_class: WorkloadClass) -> None:
+def validate_references(edit: PolicyEdit, job: JobFields, workload_class: WorkloadClass) -> None:
     """Comes once every entry of a file is written, since the job may name any of them."""
     if name := job.get("profile"):
         edit.find(Profile, name, "profile")
@@ -69,6 +73,6 @@ def check_names(edit: Edit, job: Job, workload_class: WorkloadClass) -> None:
         raise Invalid(f"The class {workload_class} has no route in that region.", "region")
 
 
-def _sites(job: Job) -> set[tuple[str, str]]:
+def _get_origins(job: JobFields) -> set[tuple[str, str]]:
     urls = request.JobRequest.model_validate(job | {"secrets": {}}).urls
-    return {(url.partition(":")[0], str(target_of(url))) for _, url in urls}
+    return {(url.partition(":")[0], str(get_target(url))) for _, url in urls}

@@ -7,9 +7,9 @@ from django.db.models import QuerySet
 from pydantic import AfterValidator, Field
 
 from apps.browser import destinations
-from apps.configuration.editing import Change, Edit
-from apps.configuration.entries.fields import KEEP, Entry, Line, Name, Values, without_repeats
-from apps.configuration.entries.kind import Kind
+from apps.configuration.editing import EntryChange, PolicyEdit
+from apps.configuration.entries.fields import MASK, FlatValues, Name, PolicyEntry, SingleLine, deduplicate
+from apps.configuration.entries.kind import EntryKind
 from apps.core import encryption, locks
 from apps.core.errors import Invalid
 from apps.notifications import backlog, catalogue, dealing, deliveries, mail_url, signing
@@ -17,41 +17,41 @@ from apps.notifications.models import Channel, ClassChoice, Subscription
 from apps.policies import audit
 from apps.policies.models import Route, WorkloadClass
 
-_URLS = ("webhook", "slack")
+_URL_FIELDS = ("webhook", "slack")
 
-Pattern = Annotated[Line, Field(max_length=64), AfterValidator(catalogue.checked)]
+EventPattern = Annotated[SingleLine, Field(max_length=64), AfterValidator(catalogue.validate_pattern)]
 Url = Annotated[str, Field(max_length=4096), AfterValidator(destinations.parse_url)]
 
 
-def _keeping(url: str) -> str:
-    return f"{dealing.origin_of(url)}/{KEEP}"
+def _mask_url(url: str) -> str:
+    return f"{dealing.get_origin(url)}/{MASK}"
 
 
-def _keeps(url: str | None) -> bool:
-    return (url or "").endswith(f"/{KEEP}")
+def _is_masked(url: str | None) -> bool:
+    return (url or "").endswith(f"/{MASK}")
 
 
-def _write_secret(change: Change) -> None:
+def _write_secret(change: EntryChange) -> None:
     row, secret = change.row, change.after["secret"]
     if not secret:
         row.sealed_secret = None
         row.save(update_fields=["sealed_secret"])
         row.previous_secrets.all().delete()
         return
-    signing.store(row, secret)
-    if change.before["secret"] not in (None, KEEP):
+    signing.replace_secret(row, secret)
+    if change.before["secret"] not in (None, MASK):
         change.notes.append(
             f"The previous secret also signs for {signing.OVERLAP_HOURS} hours. "
             f"To end that now, run `loadline notifications secret {row} --revoke-previous`."
         )
 
 
-class SubscriptionEntry(Entry):
+class SubscriptionEntry(PolicyEntry):
     """Who is told of which events. It has exactly one of `webhook`, `slack` and `email`."""
 
     never_null = {"events", "route"}
 
-    events: Annotated[list[Pattern], Field(max_length=200), AfterValidator(without_repeats)] = []
+    events: Annotated[list[EventPattern], Field(max_length=200), AfterValidator(deduplicate)] = []
     """Required: kinds of event, or their beginnings, such as `job.failed` or `incident.*`."""
     classes: Annotated[list[Name], Field(max_length=1000)] = []
     """If not empty, events about other classes are left out."""
@@ -59,29 +59,29 @@ class SubscriptionEntry(Entry):
     """Gets each event as signed JSON. All but its origin reads back as `***`, which keeps it."""
     slack: Url | None = None
     """An incoming webhook of Slack, or one like it. It reads back as `webhook` does."""
-    email: Annotated[str, Field(max_length=254), AfterValidator(mail_url.checked_address)] | None = None
+    email: Annotated[str, Field(max_length=254), AfterValidator(mail_url.validate_address)] | None = None
     """Only admins see it."""
-    secret: Annotated[str, Field(max_length=200), AfterValidator(signing.checked)] | None = None
+    secret: Annotated[str, Field(max_length=200), AfterValidator(signing.validate_secret)] | None = None
     """Signs what `webhook` gets. It is generated unless given, and does not read back."""
     route: Name = "default"
     """The way to `webhook` or `slack`, which must allow it."""
     enabled: bool = True
 
 
-class Subscriptions(Kind[Subscription]):
+class SubscriptionKind(EntryKind[Subscription]):
     key, subject, model, entry = "subscriptions", "subscription", Subscription, SubscriptionEntry
     columns = {"events": "events", "enabled": "enabled"}
     references = {"route": Route, "classes": WorkloadClass}
     private = ("email", "secret")
 
-    def rows(self) -> QuerySet[Subscription]:
-        return dealing.subscriptions().order_by("name")
+    def get_queryset(self) -> QuerySet[Subscription]:
+        return dealing.get_subscriptions().order_by("name")
 
-    def stored(self, row: Subscription) -> Values:
+    def get_stored_values(self, row: Subscription) -> FlatValues:
         try:
             url, secret = row.url(), row.secret() or None
         except encryption.CannotDecrypt:
-            url, secret = _keeping(row.address), KEEP  # so that it can still be seen, and given a URL again
+            url, secret = _mask_url(row.address), MASK  # so that it can still be seen, and given a URL again
         return {
             "name": row.name,
             "events": row.events,
@@ -93,60 +93,62 @@ class Subscriptions(Kind[Subscription]):
             "enabled": row.enabled,
         }
 
-    def describe(self, row: Subscription) -> dict[str, Any]:
-        return {name: value for name, value in super().describe(row).items() if name != "secret"}
+    def to_entry(self, row: Subscription) -> dict[str, Any]:
+        return {name: value for name, value in super().to_entry(row).items() if name != "secret"}
 
-    def guessed(self, given: Values) -> list[str]:
-        return [path for path in _URLS if given.get(path) and not _keeps(given[path])] + super().guessed(given)
+    def get_secret_paths(self, given: FlatValues) -> list[str]:
+        return [
+            path for path in _URL_FIELDS if given.get(path) and not _is_masked(given[path])
+        ] + super().get_secret_paths(given)
 
-    def masked(self, path: str, value: Any) -> Any:
-        return _keeping(value) if path in _URLS and value else value
+    def mask_value(self, path: str, value: Any) -> Any:
+        return _mask_url(value) if path in _URL_FIELDS and value else value
 
-    def logged(self, name: str, path: str, value: Any) -> Any:
-        if path in _URLS and value:
-            return f"{_keeping(value)} {audit.fingerprint(f'subscription {name}', value)}"
-        return super().logged(name, path, value)
+    def format_for_log(self, name: str, path: str, value: Any) -> Any:
+        if path in _URL_FIELDS and value:
+            return f"{_mask_url(value)} {audit.fingerprint(f'subscription {name}', value)}"
+        return super().format_for_log(name, path, value)
 
-    def complete(self, change: Change) -> None:
+    def normalize(self, change: EntryChange) -> None:
         before, after = change.before, change.after
-        for path in _URLS:
-            if _keeps(url := change.given.get(path)):
-                if self.masked(path, before[path]) != url:
-                    raise Invalid(f"{KEEP} keeps the stored URL, and there is none at that origin. Give it.", path)
+        for path in _URL_FIELDS:
+            if _is_masked(url := change.provided.get(path)):
+                if self.mask_value(path, before[path]) != url:
+                    raise Invalid(f"{MASK} keeps the stored URL, and there is none at that origin. Give it.", path)
                 after[path] = before[path]
         after["classes"] = sorted(set(after["classes"]))
         if not after["webhook"]:
-            if change.given.get("secret"):
+            if change.provided.get("secret"):
                 raise Invalid("Only a `webhook` is signed.", "secret")
             after["secret"] = None
-        elif not change.given.get("secret"):
-            is_lost = before["secret"] == KEEP and not _keeps(after["webhook"])
-            after["secret"] = signing.new_secret() if is_lost or not before["secret"] else before["secret"]
+        elif not change.provided.get("secret"):
+            is_lost = before["secret"] == MASK and not _is_masked(after["webhook"])
+            after["secret"] = signing.generate_secret() if is_lost or not before["secret"] else before["secret"]
 
-    def check(self, edit: Edit, change: Change) -> None:
+    def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
         after = change.after
         if not after["events"]:
             raise Invalid('Name at least one, as in ["alert.*", "incident.*"].', "events")
         if len(given := [it for it in Channel.values if after[it]]) != 1:
             how = " To change over, set the old one to null." if given and not change.is_new else ""
             raise Invalid(f"Give exactly one of `webhook`, `slack` and `email`.{how}", (given or ["webhook"])[-1])
-        if "secret" in change.changed and _keeps(after["webhook"]):
+        if "secret" in change.changed and _is_masked(after["webhook"]):
             raise Invalid("No encryption key here opens the stored URL. Give it again.", "webhook")
         if after["email"] and "email" in change.changed and settings.MAIL_SERVER is None:
             change.notes.append("LOADLINE_EMAIL_URL is not set here. Web and every host need it to send e-mail.")
 
-    def write(self, edit: Edit, change: Change) -> None:
+    def write(self, edit: PolicyEdit, change: EntryChange) -> None:
         row, after, changed = change.row, change.after, set(change.changed)
         [row.channel] = [it for it in Channel.values if after[it]]
         row.route = edit.find(Route, after["route"], "route")
         url = after["webhook"] or after["slack"]
         has_moved = bool(changed & {*Channel.values, "route"})
         is_news = has_moved or ("enabled" in changed and row.enabled)
-        if url and is_news and (reason := destinations.refusal(row.route.rules(), url)):
+        if url and is_news and (reason := destinations.get_denial_reason(row.route.rules(), url)):
             change.notes.append(f"Nothing can be delivered yet. {reason}")
         if changed & set(Channel.values):
-            row.address = dealing.origin_of(url) if url else after["email"]
-            row.sealed_url = url and encryption.seal(url, row.seal_place)
+            row.address = dealing.get_origin(url) if url else after["email"]
+            row.sealed_url = url and encryption.encrypt(url, row.seal_place)
         row.disabled_by_restore = row.disabled_by_restore and not row.enabled
         row.save()
         if "secret" in changed:
@@ -155,10 +157,10 @@ class Subscriptions(Kind[Subscription]):
             row.choices.all().delete()
             classes = WorkloadClass.objects.filter(name__in=after["classes"])
             ClassChoice.objects.bulk_create(ClassChoice(subscription=row, workload_class=it) for it in classes)
-        deliveries.follow(row, has_moved=has_moved)
+        deliveries.sync_with_subscription(row, address_changed=has_moved)
 
     @transaction.atomic
     def delete(self, actor: User, row: Subscription, *, reason: str = "") -> None:
-        locks.hold("policy")  # first, as everywhere
+        locks.acquire("policy")  # first, as everywhere
         backlog.lock()  # or a delivery could be dealt to it while its others are being deleted
         super().delete(actor, row, reason=reason)

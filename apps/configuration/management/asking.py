@@ -6,7 +6,7 @@ from django.contrib.auth.models import User
 from apps.core.errors import Invalid
 
 
-def new_password(user: User | str) -> str:
+def prompt_new_password(user: User | str) -> str:
     """Typed twice at a terminal, or else the first line of standard input."""
     if not sys.stdin.isatty():
         return sys.stdin.readline().rstrip("\r\n")

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from apps.configuration.readiness import backups, credentials, policy
-from apps.configuration.readiness.findings import IN_USE_JOBS, IN_USE_WITHIN, Finding, Fix, Status, subjects
-from apps.configuration.readiness.fleet import Fleet
+from apps.configuration.readiness.findings import IN_USE_JOBS, IN_USE_WITHIN, CheckStatus, Finding, Fix, load_classes
+from apps.configuration.readiness.fleet import FleetSnapshot
 
-WATCHES = "class user route profile isolation_policy host release measurement limit_request subscription system token"
+WATCHED_EVENT_TYPES = (
+    "class user route profile isolation_policy host release measurement limit_request subscription system token"
+)
 """The types of event that can change it."""
 
 
@@ -56,7 +58,7 @@ CHECKS = {
     "retries": Check(
         "Retries are bounded",
         "Retries multiply the load just when a site or the fleet is in trouble.",
-        f"At most {policy.MOST_ATTEMPTS} attempts, with a back-off, and none later than a day after the first failure.",
+        f"At most {policy.MAX_ATTEMPTS} attempts, with a back-off, and none later than a day after the first failure.",
     ),
     "rollback": Check(
         "A rollback target exists",
@@ -84,18 +86,18 @@ CHECKS = {
 
 
 @dataclass(frozen=True)
-class Item:
+class ChecklistItem:
     key: str
     check: Check
     findings: list[Finding]
 
     @property
-    def status(self) -> Status:
-        return next(status for status in Status if any(it.status == status for it in self.findings))
+    def status(self) -> CheckStatus:
+        return next(status for status in CheckStatus if any(it.status == status for it in self.findings))
 
 
 class NextStep(NamedTuple):
-    item: Item
+    item: ChecklistItem
     finding: Finding
     fix: Fix
 
@@ -106,13 +108,13 @@ class NextStep(NamedTuple):
 
 @dataclass(frozen=True)
 class Checklist:
-    items: list[Item]
+    items: list[ChecklistItem]
     left_out: str
     """Says so, if the built-in class is not judged."""
 
     @property
     def done(self) -> int:
-        return sum(it.status == Status.DONE for it in self.items)
+        return sum(it.status == CheckStatus.DONE for it in self.items)
 
     @property
     def is_ready(self) -> bool:
@@ -122,38 +124,38 @@ class Checklist:
     def next_step(self) -> NextStep | None:
         """What a person can do comes before what they can only watch."""
         steps = [NextStep(item, it, it.fixes[0]) for item in self.items for it in item.findings if it.fixes]
-        return min(steps, key=lambda it: it.finding.status != Status.TO_DO, default=None)
+        return min(steps, key=lambda it: it.finding.status != CheckStatus.TO_DO, default=None)
 
 
-def check() -> Checklist:
+def build_checklist() -> Checklist:
     """It takes the same few queries however large the system is."""
-    (classes, left_out), fleet = subjects(), Fleet()
-    jobs = [policy.representative(it) for it in classes]
+    (classes, left_out), fleet = load_classes(), FleetSnapshot()
+    jobs = [policy.check_representative(it) for it in classes]
     found: dict[str, Iterable[Finding]] = {
         "representative": jobs,
-        "completion": map(policy.completion, classes),
-        "boundary": [*policy.boundaries(classes), *fleet.sandboxes()],
-        "owner": map(policy.owner, classes),
+        "completion": map(policy.check_completion, classes),
+        "boundary": [*policy.check_boundaries(classes), *fleet.check_sandboxes()],
+        "owner": map(policy.check_owner, classes),
         "capacity": (
             finding
             for it, job in zip(classes, jobs, strict=True)
-            for finding in fleet.capacity(it, can_measure=job.status == Status.DONE)
+            for finding in fleet.check_capacity(it, can_measure=job.status == CheckStatus.DONE)
         ),
-        "queue": (policy.queue(it, fleet.jobs_per_s(it)) for it in classes),
-        "retries": map(policy.retries, classes),
-        "rollback": (finding for it in classes for finding in fleet.rollback(it)),
-        "credentials": credentials.findings(),
-        "alerts": policy.alerts(),
-        "backup": [backups.latest_backup()],
+        "queue": (policy.check_queue(it, fleet.get_max_jobs_per_s(it)) for it in classes),
+        "retries": map(policy.check_retries, classes),
+        "rollback": (finding for it in classes for finding in fleet.check_rollback(it)),
+        "credentials": credentials.check_credentials(),
+        "alerts": policy.check_alerts(),
+        "backup": [backups.check_latest_backup()],
     }
     note = (
         f"The built-in class {left_out} is left out: it still has the bundled job, and has had fewer than "
         f"{IN_USE_JOBS} jobs in {IN_USE_WITHIN.days} days."
     )
-    return Checklist([Item(key, it, list(found[key])) for key, it in CHECKS.items()], note if left_out else "")
+    return Checklist([ChecklistItem(key, it, list(found[key])) for key, it in CHECKS.items()], note if left_out else "")
 
 
-def _described(finding: Finding) -> dict[str, Any]:
+def _finding_to_dict(finding: Finding) -> dict[str, Any]:
     return {
         "class": finding.workload_class.name if finding.workload_class else None,
         "status": finding.status.value,
@@ -162,7 +164,7 @@ def _described(finding: Finding) -> dict[str, Any]:
     }
 
 
-def document(checklist: Checklist) -> dict[str, Any]:
+def to_dict(checklist: Checklist) -> dict[str, Any]:
     step = checklist.next_step
     return {
         "ready": checklist.is_ready,
@@ -175,7 +177,7 @@ def document(checklist: Checklist) -> dict[str, Any]:
                 "key": it.key,
                 **it.check._asdict(),
                 "status": it.status.value,
-                "findings": [*map(_described, it.findings)],
+                "findings": [*map(_finding_to_dict, it.findings)],
             }
             for it in checklist.items
         ],

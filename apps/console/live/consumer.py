@@ -17,58 +17,61 @@ from django.core.exceptions import SuspiciousOperation
 from django.core.handlers.asgi import ASGIRequest
 
 from apps.console.live import hub, sessions
-from apps.console.live.fragments import Address
-from apps.console.live.readers import Closing, Reader
+from apps.console.live.fragments import PageURL
+from apps.console.live.readers import CloseCode, LiveClient
 
 logger = logging.getLogger(__name__)
 
 PATH = "/admin/live"
 
 
-def _address(request: ASGIRequest) -> Address | None:
+def _parse_page_url(request: ASGIRequest) -> PageURL | None:
     with suppress(SuspiciousOperation):
-        address = Address(str(request.scheme), request.get_host(), request.GET.get("page", ""))
+        address = PageURL(str(request.scheme), request.get_host(), request.GET.get("page", ""))
         # Cookies ignore ports, so a page from another port of this address would come with the session.
         if request.path == PATH and request.headers.get("Origin") == f"{address.scheme}://{address.host}":
             return address
     return None
 
 
-async def _admit(scope: dict[str, Any]) -> Reader | None:
+async def _authenticate(scope: dict[str, Any]) -> LiveClient | None:
     scheme = "https" if scope.get("scheme") == "wss" else "http"
     request = ASGIRequest(scope | {"method": "GET", "scheme": scheme}, io.BytesIO())
     with suppress(db.Error):
         if (
-            (address := _address(request))
-            and (login := await hub.from_database(sessions.login_of, request))
-            and (standing := (await hub.from_database(sessions.standings, [login])).get(login))
+            (address := _parse_page_url(request))
+            and (login := await hub.run_in_thread(sessions.get_login, request))
+            and (standing := (await hub.run_in_thread(sessions.check_access, [login])).get(login))
         ):
-            return Reader(address, login, standing)
+            return LiveClient(address, login, standing)
     return None
 
 
 class PageConsumer(AsyncWebsocketConsumer):
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         self._tasks: list[asyncio.Task[None]] = []
-        self._reader: Reader | None = None
+        self._reader: LiveClient | None = None
         try:
             await super().__call__(scope, receive, send)
         finally:
             for task in self._tasks:
                 task.cancel()
             if self._reader:
-                hub.leave(self._reader)
+                hub.remove_client(self._reader)
 
     async def dispatch(self, message: dict[str, Any]) -> None:
         """Channels' own goes to a thread and back for every message, to close connections that we never keep."""
         await getattr(self, get_handler_name(message))(message)
 
     async def connect(self) -> None:
-        if reader := await _admit(self.scope):
-            hub.join(reader)
+        if reader := await _authenticate(self.scope):
+            hub.add_client(reader)
             self._reader = reader
             await self.accept()
-            self._tasks = [asyncio.create_task(self._feed(reader)), asyncio.create_task(self._end(reader))]
+            self._tasks = [
+                asyncio.create_task(self._send_updates(reader)),
+                asyncio.create_task(self._close_when_asked(reader)),
+            ]
         else:
             await self.close()
 
@@ -76,7 +79,7 @@ class PageConsumer(AsyncWebsocketConsumer):
         if self._reader:
             self._reader.answered.set()
 
-    async def _feed(self, reader: Reader) -> None:
+    async def _send_updates(self, reader: LiveClient) -> None:
         try:
             async for message in reader.messages():
                 if reader.closing.done():
@@ -86,9 +89,9 @@ class PageConsumer(AsyncWebsocketConsumer):
             pass  # the page has just gone
         except Exception:
             logger.exception("Could not send a live page. Its WebSocket is closed, and the page will reconnect.")
-            reader.close(Closing.TRY_LATER)
+            reader.close(CloseCode.TRY_LATER)
 
-    async def _end(self, reader: Reader) -> None:
+    async def _close_when_asked(self, reader: LiveClient) -> None:
         why = await reader.closing
         self._tasks[0].cancel()
         with suppress(OSError):

@@ -20,10 +20,10 @@ from django.urls import resolve
 
 from apps.console.live.audience import Audience
 from apps.console.readings import Readings
-from apps.console.rendering import LIVE_HEADER, Rendered
+from apps.console.rendering import LIVE_HEADER, PageResponse
 
 
-class Address(NamedTuple):
+class PageURL(NamedTuple):
     """With scheme and host, since a page may spell out its own URL."""
 
     scheme: str
@@ -32,7 +32,7 @@ class Address(NamedTuple):
 
 
 class Fragment(NamedTuple):
-    packed: bytes | None
+    gzipped_html: bytes | None
     """The HTML, compressed once for all its sockets. None if the address gave no live page."""
     status: int
     watches: frozenset[str]
@@ -42,7 +42,7 @@ class Fragment(NamedTuple):
     """How long it waited for the database, by statement."""
 
 
-def _timed(waits_s: dict[str, float], execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
+def _time_query(waits_s: dict[str, float], execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
     idle_s = time.monotonic() - time.thread_time()
     try:
         return execute(sql, *rest)
@@ -50,7 +50,7 @@ def _timed(waits_s: dict[str, float], execute: Callable[..., Any], sql: str, *re
         waits_s[sql] += time.monotonic() - time.thread_time() - idle_s
 
 
-def _request(address: Address, user: User) -> HttpRequest:
+def _build_request(address: PageURL, user: User) -> HttpRequest:
     """It has no cookie or session, so the user is all that could make one reader's page unlike another's."""
     path, _, query = address.target.partition("?")
     headers = [(b"host", address.host.encode()), (LIVE_HEADER.lower().encode(), b"1")]
@@ -61,7 +61,7 @@ def _request(address: Address, user: User) -> HttpRequest:
     return request
 
 
-def _view(request: HttpRequest) -> HttpResponseBase:
+def _call_view(request: HttpRequest) -> HttpResponseBase:
     match = request.resolver_match = resolve(request.path_info)
     if match.namespace != "admin" or match.url_name in ("login", "logout", "sso_start", "sso_callback"):
         raise Http404
@@ -69,15 +69,15 @@ def _view(request: HttpRequest) -> HttpResponseBase:
     return response
 
 
-def render(address: Address, user: User, readings: Readings | None = None) -> Fragment:
+def render(address: PageURL, user: User, readings: Readings | None = None) -> Fragment:
     began, audience, waits_s = time.thread_time(), Audience(user), defaultdict[str, float](float)
-    request = _request(address, audience.stand_in())
+    request = _build_request(address, audience.stand_in())
     vars(request)["readings"] = {} if readings is None else readings
-    with connection.execute_wrapper(partial(_timed, waits_s)):
-        response = cast(HttpResponseBase, convert_exception_to_response(_view)(request))
+    with connection.execute_wrapper(partial(_time_query, waits_s)):
+        response = cast(HttpResponseBase, convert_exception_to_response(_call_view)(request))
     with closing(response):
         packed, watches = None, frozenset[str]()
         # A refusal watches nothing, but must replace what its reader may no longer see.
-        if isinstance(response, Rendered) and (response.watches or response.status_code in (403, 404)):
+        if isinstance(response, PageResponse) and (response.watches or response.status_code in (403, 404)):
             packed, watches = gzip.compress(response.content, compresslevel=3, mtime=0), response.watches
     return Fragment(packed, response.status_code, watches, audience, time.thread_time() - began, waits_s)

@@ -13,34 +13,34 @@ from typing import Any, TypeVar
 from django import db
 
 from apps.console.live import budget, fragments, sessions
-from apps.console.live.fragments import Address
-from apps.console.live.readers import Closing, Reader
+from apps.console.live.fragments import PageURL
+from apps.console.live.readers import CloseCode, LiveClient
 from apps.console.readings import Readings
 from apps.core import background
-from apps.core.events import Hint
+from apps.core.events import PgNotification
 from apps.core.listening import CONNECTED
 
 logger = logging.getLogger(__name__)
 
 TICK_S = 0.1
-REST_S = 0.6
+MIN_RENDER_INTERVAL_S = 0.6
 """The least time from one rendering of a page to the next."""
-CLOCK_S = 3.0
+CLOCK_REFRESH_S = 3.0
 """How often a page that watches `clock` is rendered without an event."""
 REFRESH_S = 30.0
 """The same for any other page."""
-CHECK_S = 5.0
+ACCESS_CHECK_S = 5.0
 """Signing out and a session's expiry log no event, so access is also checked this often."""
-_SLOW_S = 0.2
+_SLOW_RENDER_S = 0.2
 """Other pages wait no longer for one that is being rendered."""
-_DECIDE_ACCESS = {"user", "class", CONNECTED.kind}
+_ACCESS_TOPICS = {"user", "class", CONNECTED.kind}
 
 _T = TypeVar("_T")
 # Few, so that slow pages cannot take the pool's connections from the API, nor its threads from anyone.
-_rendering = ThreadPoolExecutor(3, "live")
+_render_threads = ThreadPoolExecutor(3, "live")
 
 
-async def from_database(read: Callable[..., _T], *args: Any, threads: ThreadPoolExecutor | None = None) -> _T:
+async def run_in_thread(read: Callable[..., _T], *args: Any, threads: ThreadPoolExecutor | None = None) -> _T:
     def and_give_the_connection_back() -> _T:
         with closing(db.connection):
             return read(*args)
@@ -51,10 +51,10 @@ async def from_database(read: Callable[..., _T], *args: Any, threads: ThreadPool
 class _Feed:
     """The readers of one address."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: PageURL) -> None:
         self.address = address
-        self.readers: set[Reader] = set()
-        self.account = budget.Account()
+        self.readers: set[LiveClient] = set()
+        self.account = budget.PageBudget()
         self.rendering: asyncio.Task[None] | None = None
         self._watches: set[str] = set()
         self._heard: set[str] = set()
@@ -64,20 +64,20 @@ class _Feed:
         # Kept until a rendering has ended, since that may change what the page watches.
         self._heard |= words
         if not self.rendering:
-            is_old = now - self._changed_at >= (CLOCK_S if "clock" in self._watches else REFRESH_S)
-            if is_old or self._heard & self._watches or self._heard & _DECIDE_ACCESS:
+            is_old = now - self._changed_at >= (CLOCK_REFRESH_S if "clock" in self._watches else REFRESH_S)
+            if is_old or self._heard & self._watches or self._heard & _ACCESS_TOPICS:
                 self._changed_at = now
                 for reader in self.readers:
                     reader.is_behind = True
             self._heard.clear()
 
     def is_due(self, now: float) -> bool:
-        if self.rendering or now - self._rendered_at < REST_S:
+        if self.rendering or now - self._rendered_at < MIN_RENDER_INTERVAL_S:
             return False
         # A page that has just been opened, or has come back, catches up on credit.
         return any(it.is_new or self.account.credit_s > 0 for it in self._waiting())
 
-    def _waiting(self) -> list[Reader]:
+    def _waiting(self) -> list[LiveClient]:
         return [it for it in self.readers if it.is_behind and not it.is_busy and not it.closing.done()]
 
     async def render(self) -> None:
@@ -88,32 +88,32 @@ class _Feed:
         try:
             while waiting:
                 user = waiting[0].user
-                fragment = await from_database(fragments.render, self.address, user, readings, threads=_rendering)
-                self.account.pay(fragment.cpu_s, fragment.waits_s)
+                fragment = await run_in_thread(fragments.render, self.address, user, readings, threads=_render_threads)
+                self.account.charge(fragment.cpu_s, fragment.waits_s)
                 watches |= fragment.watches
                 sharing = {it for it in waiting if fragment.audience.includes(it.user)}
                 for reader in sharing:
                     reader.is_behind = reader.is_new = False
-                    if fragment.packed:
-                        reader.show(fragment.packed)
+                    if fragment.gzipped_html:
+                        reader.show(fragment.gzipped_html)
                     else:
-                        reader.close(Closing.TRY_LATER if fragment.status >= 500 else Closing.NOT_LIVE)
+                        reader.close(CloseCode.TRY_LATER if fragment.status >= 500 else CloseCode.NOT_LIVE)
                 waiting = [it for it in waiting if it not in sharing and not it.closing.done()]
         except Exception:
             logger.exception("A live page could not be rendered.")
             for reader in waiting:
-                reader.close(Closing.TRY_LATER)
+                reader.close(CloseCode.TRY_LATER)
         finally:
             self._watches, self.rendering = watches, None
 
 
 class _Hub:
     def __init__(self) -> None:
-        self.feeds: dict[Address, _Feed] = {}
+        self.feeds: dict[PageURL, _Feed] = {}
         self.heard: set[str] = set()
         self.task = asyncio.create_task(background.keep_running("live pages", self._run))
 
-    def _readers(self) -> list[Reader]:
+    def _readers(self) -> list[LiveClient]:
         return [reader for feed in self.feeds.values() for reader in feed.readers]
 
     def weigh(self) -> None:
@@ -125,27 +125,27 @@ class _Hub:
         checked_at = paid_at = time.monotonic()
         while True:
             words, self.heard = self.heard, set()
-            if words & _DECIDE_ACCESS or time.monotonic() - checked_at >= CHECK_S:
+            if words & _ACCESS_TOPICS or time.monotonic() - checked_at >= ACCESS_CHECK_S:
                 checked_at = time.monotonic()
                 await self._check_access()
             now = time.monotonic()
-            budget.share_out(now - paid_at, (feed.account for feed in self.feeds.values()))
+            budget.distribute_credit(now - paid_at, (feed.account for feed in self.feeds.values()))
             paid_at = now
             for feed in self.feeds.values():
                 feed.notice(words, now)
             if due := [feed for feed in self.feeds.values() if feed.is_due(now)]:
                 quietest = max(due, key=lambda feed: feed.account.credit_s)
                 quietest.rendering = asyncio.create_task(quietest.render())
-                await asyncio.wait([quietest.rendering], timeout=_SLOW_S)
+                await asyncio.wait([quietest.rendering], timeout=_SLOW_RENDER_S)
             else:
                 await asyncio.sleep(TICK_S)
 
     async def _check_access(self) -> None:
-        readers, why = self._readers(), Closing.ACCESS_ENDED
+        readers, why = self._readers(), CloseCode.ACCESS_ENDED
         try:
-            standings = await from_database(sessions.standings, {reader.login for reader in readers})
+            standings = await run_in_thread(sessions.check_access, {reader.login for reader in readers})
         except db.Error:
-            standings, why = {}, Closing.TRY_LATER
+            standings, why = {}, CloseCode.TRY_LATER
         for reader in readers:
             if standing := standings.get(reader.login):
                 reader.confirm(standing)
@@ -156,20 +156,20 @@ class _Hub:
 _hub: _Hub | None = None
 
 
-def hear(hint: Hint) -> None:
+def handle_notification(hint: PgNotification) -> None:
     if _hub:
         subject_type = hint.kind.partition(".")[0]
         _hub.heard.update(("*", subject_type, f"{subject_type}:{hint.subject}"))
 
 
-def join(reader: Reader) -> None:
+def add_client(reader: LiveClient) -> None:
     global _hub
     _hub = _hub or _Hub()
     _hub.feeds.setdefault(reader.address, _Feed(reader.address)).readers.add(reader)
     _hub.weigh()
 
 
-def leave(reader: Reader) -> None:
+def remove_client(reader: LiveClient) -> None:
     global _hub
     assert _hub
     feed = _hub.feeds[reader.address]

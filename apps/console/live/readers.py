@@ -5,30 +5,30 @@ import json
 from collections.abc import AsyncIterator
 from enum import IntEnum
 
-from apps.console.live.fragments import Address
-from apps.console.live.sessions import Login, Standing
+from apps.console.live.fragments import PageURL
+from apps.console.live.sessions import AccessCheck, SessionLogin
 
 
-class Closing(IntEnum):
+class CloseCode(IntEnum):
     TRY_LATER = 1013
     ACCESS_ENDED = 4403
     NOT_LIVE = 4404
 
 
-class Reader:
+class LiveClient:
     """It answers each message before it gets another, and nothing is rendered for it meanwhile: there is no queue."""
 
-    def __init__(self, address: Address, login: Login, standing: Standing) -> None:
+    def __init__(self, address: PageURL, login: SessionLogin, standing: AccessCheck) -> None:
         self.address, self.login = address, login
         self.is_behind = self.is_new = True
         self.is_busy = False
         self.answered = asyncio.Event()
-        self.closing: asyncio.Future[Closing] = asyncio.Future()
+        self.closing: asyncio.Future[CloseCode] = asyncio.Future()
         self._news = asyncio.Event()
         self._packed = b""
         self.confirm(standing)
 
-    def confirm(self, standing: Standing) -> None:
+    def confirm(self, standing: AccessCheck) -> None:
         """The time that it is told also shows that the connection is alive."""
         self.user = standing.user
         self._time = json.dumps({"now": standing.at.isoformat(timespec="milliseconds")})
@@ -39,7 +39,7 @@ class Reader:
             self._packed, self.is_busy = packed, True
             self._news.set()
 
-    def close(self, why: Closing) -> None:
+    def close(self, why: CloseCode) -> None:
         if not self.closing.done():
             self.closing.set_result(why)
 

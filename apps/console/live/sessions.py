@@ -15,34 +15,34 @@ from django.http import HttpRequest
 from apps.policies import access
 
 
-class Login(NamedTuple):
+class SessionLogin(NamedTuple):
     session_key: str
     user_id: int
     password: str
     """The hash that the session was checked against. Another one ends it."""
 
 
-class Standing(NamedTuple):
+class AccessCheck(NamedTuple):
     user: User
     """With its grants prefetched."""
     at: datetime
     """By the database's clock, as are the times on a page."""
 
 
-def login_of(request: HttpRequest) -> Login | None:
+def get_login(request: HttpRequest) -> SessionLogin | None:
     request.session = SessionStore(request.COOKIES.get(settings.SESSION_COOKIE_NAME))
     user, key = auth.get_user(request), request.session.session_key
-    return Login(key, user.pk, user.password) if key and isinstance(user, User) else None
+    return SessionLogin(key, user.pk, user.password) if key and isinstance(user, User) else None
 
 
-def standings(logins: Collection[Login]) -> dict[Login, Standing]:
+def check_access(logins: Collection[SessionLogin]) -> dict[SessionLogin, AccessCheck]:
     """Of those that have access. They are read together, since every open page is checked every few seconds."""
     sessions = Session.objects.filter(pk__in={it.session_key for it in logins}, expire_date__gt=Now())
     seen_at = dict(sessions.values_list("pk", Now()))
     users = User.objects.filter(pk__in={it.user_id for it in logins}).prefetch_related("grants")
     allowed = {(user.pk, user.password): user for user in users if access.can_view(user)}
     return {
-        login: Standing(user, seen_at[login.session_key])
+        login: AccessCheck(user, seen_at[login.session_key])
         for login in logins
         if login.session_key in seen_at and (user := allowed.get((login.user_id, login.password)))
     }

@@ -9,23 +9,23 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from apps.console import cells, signal_charts
-from apps.console.listing import by_name, by_state, choice
+from apps.console.listing import choice_filter, name_filter, state_filter
 from apps.console.pages import signals
-from apps.console.pages.base import Page
-from apps.console.pages.events import history
+from apps.console.pages.base import ConsoleAdmin
+from apps.console.pages.events import history_table
 from apps.console.sections import Banner, Button, Charts, Code, Facts, Section
-from apps.console.time_charts import Mark, Period
+from apps.console.time_charts import TimeAxis, TimeMark
 from apps.core.errors import Conflict
 from apps.fleet.models import Group, Host
 from apps.incidents import alerting, periods
 from apps.incidents import history as readings
 from apps.incidents.models import Alert, AlertKind, AlertState, Incident, Scope
 from apps.jobs import controls
-from apps.jobs.controls import Control, Target
+from apps.jobs.controls import Control, ControlTarget
 from apps.policies.models import Release, WorkloadClass
 from apps.rollouts import canaries, promotions
 
-_SIGNALS = {
+_CHART_BY_KIND = {
     AlertKind.QUEUE_AGE: signal_charts.QUEUE_AGE,
     AlertKind.MONOPOLY: signal_charts.RUNNING,
     AlertKind.TIMEOUTS: signal_charts.TIMEOUTS,
@@ -38,75 +38,82 @@ _SIGNALS = {
 _ROLL_BACK = "roll_back"
 
 
-def _target(alert: Alert) -> Target:
+def _get_target(alert: Alert) -> ControlTarget:
     target = alert.group or alert.host or alert.workload_class
     assert target
     return target
 
 
-def _standing(target: Target) -> str:
+def _mode_labels(target: ControlTarget) -> str:
     levels = [] if isinstance(target, Group) else list(target.restraints.values_list("level", flat=True))
-    return signals.mode_and_hold(controls.mode_of(target), levels)
+    return signals.mode_labels(controls.get_mode(target), levels)
 
 
-def _release_name(alert: Alert) -> str:
+def _get_release_name(alert: Alert) -> str:
     """The command has the only record of it."""
     return alert.command.removeprefix("loadline release rollback ").partition(" ")[0]
 
 
-def _action(alert: Alert) -> str:
+def _describe_action(alert: Alert) -> str:
     if alert.action == _ROLL_BACK:
-        return f"Roll back {_release_name(alert)}"
-    return f"{alert.action.capitalize()} {controls.the(_target(alert))}"
+        return f"Roll back {_get_release_name(alert)}"
+    return f"{alert.action.capitalize()} {controls.describe(_get_target(alert))}"
 
 
-def _way_to_act(user: User, alert: Alert) -> str:
+def _get_action_url(user: User, alert: Alert) -> str:
     """Nothing if the action is not the user's to take, or has been taken."""
     if alert.action != _ROLL_BACK:
-        is_offered = Control(alert.action) in controls.offered(user, _target(alert))
-        return cells.url_of(_target(alert), alert.action) if is_offered else ""
-    if not (release := Release.objects.filter(name=_release_name(alert)).first()):
+        is_offered = Control(alert.action) in controls.get_available(user, _get_target(alert))
+        return cells.object_url(_get_target(alert), alert.action) if is_offered else ""
+    if not (release := Release.objects.filter(name=_get_release_name(alert)).first()):
         return ""
     try:
-        undoable = promotions.to_roll_back(release, alert.workload_class)
+        undoable = promotions.get_promotions_to_roll_back(release, alert.workload_class)
     except Conflict:
         return ""
     if not any(canaries.can_undo(user, it.workload_class) for it in undoable):
         return ""
-    address = cells.url_of(release, "rollback")
-    return cells.asking(address, {"class": alert.workload_class}) if alert.workload_class else address
+    address = cells.object_url(release, "rollback")
+    return cells.with_query(address, {"class": alert.workload_class}) if alert.workload_class else address
 
 
-def _charts(alert: Alert) -> Charts:
+def _build_charts(alert: Alert) -> Charts:
     """Near and far, since the trend may have taken two minutes or four hours."""
-    target, signal, now = _target(alert), _SIGNALS[AlertKind(alert.kind)], timezone.now()
-    end = min(now, alert.cleared_at + periods.span(periods.TREND)) if alert.cleared_at else now
+    target, signal, now = _get_target(alert), _CHART_BY_KIND[AlertKind(alert.kind)], timezone.now()
+    end = min(now, alert.cleared_at + periods.to_timedelta(periods.TREND)) if alert.cleared_at else now
     marks = [
-        Mark(at.timestamp(), name) for name, at in (("raised", alert.raised_at), ("cleared", alert.cleared_at)) if at
+        TimeMark(at.timestamp(), name)
+        for name, at in (("raised", alert.raised_at), ("cleared", alert.cleared_at))
+        if at
     ]
     charts = []
-    for before in (periods.span(2 * periods.TREND), periods.span(periods.SUMMARY * max(alerting.SLOW_WINDOWS))):
+    for before in (
+        periods.to_timedelta(2 * periods.TREND),
+        periods.to_timedelta(periods.SUMMARY * max(alerting.SLOW_WINDOWS)),
+    ):
         start = alert.raised_at - before
-        found = readings.between(Scope(controls.kind_of(target)), controls.name_of(target), start, end)
-        period = Period(start.timestamp(), end.timestamp(), marks)
-        chart = signal.chart({alert.where: [signal_charts.point(it) for it in found]}, period)
-        charts.append(replace(chart, title=f"{chart.title}, from {cells.duration(before.total_seconds())} before"))
+        found = readings.get_readings_between(Scope(controls.get_kind(target)), controls.get_name(target), start, end)
+        period = TimeAxis(start.timestamp(), end.timestamp(), marks)
+        chart = signal.draw({alert.where: [signal_charts.to_point(it) for it in found]}, period)
+        charts.append(
+            replace(chart, title=f"{chart.title}, from {cells.format_duration(before.total_seconds())} before")
+        )
     return Charts("The signal", charts)
 
 
-class AlertPage(Page):
+class AlertAdmin(ConsoleAdmin):
     list_display = ["number", "status", "what", "where", "its_incident", "raised_at", "cleared_at"]
     list_filter = [
-        by_state(AlertState),
-        choice("kind", lambda: AlertKind.choices, lambda value: Q(kind=value)),
-        by_name("class", WorkloadClass, "workload_class"),
-        by_name("host", Host),
+        state_filter(AlertState),
+        choice_filter("kind", lambda: AlertKind.choices, lambda value: Q(kind=value)),
+        name_filter("class", WorkloadClass, "workload_class"),
+        name_filter("host", Host),
     ]
     ordering = ["-id"]
-    empty = "There has been no alert. Loadline raises one when a trend leads towards trouble."
+    empty_message = "There has been no alert. Loadline raises one when a trend leads towards trouble."
     watches = "alert incident"
 
-    def rows(self) -> QuerySet[Alert]:
+    def get_rows(self) -> QuerySet[Alert]:
         return Alert.objects.select_related("host", "group", "workload_class").defer("workload_class__representative")
 
     @admin.display(description="Alert")
@@ -121,37 +128,37 @@ class AlertPage(Page):
         return cells.narrow(AlertKind(alert.kind).label)
 
     def where(self, alert: Alert) -> str:
-        return cells.link(_target(alert), alert.where)
+        return cells.link(_get_target(alert), alert.where)
 
     @admin.display(description="Incident")
     def its_incident(self, alert: Alert) -> str:
         return cells.link(Incident(pk=alert.incident_id) if alert.incident_id else None)
 
-    def sections(self, user: User, alert: Alert) -> Iterator[Section]:
+    def get_sections(self, user: User, alert: Alert) -> Iterator[Section]:
         is_open, title = alert.state == AlertState.OPEN, f"{AlertKind(alert.kind).label}: {alert.where}"
-        advice = f"{_action(alert)}." if is_open else ""
+        advice = f"{_describe_action(alert)}." if is_open else ""
         if is_open and alert.action != _ROLL_BACK:
-            advice += f" {controls.EFFECTS[type(_target(alert))][Control(alert.action)]}"
+            advice += f" {controls.EFFECTS[type(_get_target(alert))][Control(alert.action)]}"
         yield Banner(title, alert.summary, AlertState(alert.state).colour, "" if is_open else "It has cleared.", advice)
-        yield _charts(alert)
+        yield _build_charts(alert)
         if is_open:
             yield Code("The command for it", alert.command, can_copy=True)
         yield Facts(
             "Alert",
             {
                 "State": self.status(alert),
-                "Where": cells.joined([self.where(alert), _standing(_target(alert))], " "),
+                "Where": cells.joined([self.where(alert), _mode_labels(_get_target(alert))], " "),
                 "Incident": self.its_incident(alert),
-                "Raised": cells.moment(alert.raised_at),
-                "Its rule last held": cells.moment(alert.seen_at),
-                "Cleared": cells.moment(alert.cleared_at),
+                "Raised": cells.timestamp(alert.raised_at),
+                "Its rule last held": cells.timestamp(alert.seen_at),
+                "Cleared": cells.timestamp(alert.cleared_at),
             },
         )
-        yield history("alert", alert.pk)
+        yield history_table("alert", alert.pk)
 
-    def watched_for(self, alert: Alert) -> str:
+    def get_watches(self, alert: Alert) -> str:
         return f"alert:{alert.pk}" + ("" if alert.cleared_at else " clock")
 
-    def buttons(self, user: User, alert: Alert) -> Iterator[Button]:
-        if alert.state == AlertState.OPEN and (address := _way_to_act(user, alert)):
-            yield Button(_action(alert), address, style="primary")
+    def get_buttons(self, user: User, alert: Alert) -> Iterator[Button]:
+        if alert.state == AlertState.OPEN and (address := _get_action_url(user, alert)):
+            yield Button(_describe_action(alert), address, style="primary")

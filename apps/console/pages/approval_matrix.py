@@ -16,7 +16,7 @@ from apps.rollouts import report, standing
 from apps.rollouts.models import Promotion
 
 
-class Column(NamedTuple):
+class MatrixColumn(NamedTuple):
     region: Region
     release: Release
     state: ReleaseState | None
@@ -27,8 +27,8 @@ class Column(NamedTuple):
         return cells.state(self.state) if self.state else cells.label("Rollback target")
 
 
-class Cell(NamedTuple):
-    column: Column
+class MatrixCell(NamedTuple):
+    column: MatrixColumn
     latest: ProfileApproval | None
     is_needed: bool
     """Jobs that name no profile run here."""
@@ -39,35 +39,35 @@ class Cell(NamedTuple):
 
 
 @dataclass
-class Matrix(Section):
+class ApprovalMatrix(Section):
     template = "console/sections/matrix.html"
     workload_class: WorkloadClass
-    columns: Sequence[Column]
-    rows: Sequence[tuple[Profile, list[Cell]]]
+    columns: Sequence[MatrixColumn]
+    rows: Sequence[tuple[Profile, list[MatrixCell]]]
     can_decide: bool
     next: str
     """The page to come back to after a decision."""
 
 
-def _columns(workload_class: WorkloadClass) -> Iterator[Column]:
+def _get_columns(workload_class: WorkloadClass) -> Iterator[MatrixColumn]:
     """The releases that the class runs on, may move to, or would roll back to."""
     latest = Promotion.objects.filter(workload_class=workload_class).order_by("region", "-pk").distinct("region")
     left = Promotion.objects.filter(pk__in=latest.values("pk"), baseline=OuterRef("pk"), undoes=None)
     if not (releases := list(Release.objects.annotate(left_in=ArraySubquery(left.values("region"))).order_by("pk"))):
         return
-    places = standing.places(workload_class)
-    stands = report.standings(releases, places)
+    places = standing.get_class_regions(workload_class)
+    stands = report.get_release_states(releases, places)
     for at, place in enumerate(places):
         for release in releases:
             state = stands[release][at].state
             if place.region.pk in release.left_in:
-                yield Column(place.region, release, None)
+                yield MatrixColumn(place.region, release, None)
             elif state in (ReleaseState.ACTIVE, ReleaseState.CANARY, ReleaseState.CANDIDATE):
-                yield Column(place.region, release, state)
+                yield MatrixColumn(place.region, release, state)
 
 
-def of(user: User, workload_class: WorkloadClass, title: str, back: str) -> Matrix:
-    columns, scope = list(_columns(workload_class)), ("profile_id", "region_id", "release_id")
+def build_matrix(user: User, workload_class: WorkloadClass, title: str, back: str) -> ApprovalMatrix:
+    columns, scope = list(_get_columns(workload_class)), ("profile_id", "region_id", "release_id")
     decided = workload_class.approvals.filter(release__in=[it.release for it in columns])
     newest = decided.order_by(*scope, "-pk").distinct(*scope).select_related("approved_by", "ended_by")
     latest = {(it.profile_id, it.region_id, it.release_id): it for it in newest}
@@ -75,8 +75,10 @@ def of(user: User, workload_class: WorkloadClass, title: str, back: str) -> Matr
     for profile in sorted(Profile.objects.order_by("name"), key=lambda it: it.pk != workload_class.profile_id):
         is_own = profile.pk == workload_class.profile_id
         found = [
-            Cell(it, latest.get((profile.pk, it.region.pk, it.release.pk)), is_own and it.state == ReleaseState.ACTIVE)
+            MatrixCell(
+                it, latest.get((profile.pk, it.region.pk, it.release.pk)), is_own and it.state == ReleaseState.ACTIVE
+            )
             for it in columns
         ]
         rows.append((profile, found))
-    return Matrix(title, workload_class, columns, rows, access.can_approve(user, workload_class), back)
+    return ApprovalMatrix(title, workload_class, columns, rows, access.can_approve(user, workload_class), back)

@@ -16,85 +16,85 @@ from django.views.decorators.http import require_http_methods
 from unfold.admin import ModelAdmin
 
 from apps.console import cells
-from apps.console.listing import Listing
-from apps.console.rendering import View, actor, render
+from apps.console.listing import UncountedChangeList
+from apps.console.rendering import View, get_user, render
 from apps.console.sections import Button, Row, Section, Table
 from apps.core.errors import NotFound
 
-READ = ("GET", "HEAD")
-FORM = ("GET", "HEAD", "POST")
-ACT = ("POST",)
+READ_METHODS = ("GET", "HEAD")
+FORM_METHODS = ("GET", "HEAD", "POST")
+POST_ONLY = ("POST",)
 
 
-def page_of(model: type[Model]) -> "Page":
+def get_admin(model: type[Model]) -> "ConsoleAdmin":
     page = admin.site.get_model_admin(model)
-    assert isinstance(page, Page)
+    assert isinstance(page, ConsoleAdmin)
     return page
 
 
-class Page(ModelAdmin):
+class ConsoleAdmin(ModelAdmin):
     """A list, and a page for each row. Django's add, change, delete and history views are not served."""
 
     actions = None
     list_per_page = 50
-    empty: ClassVar[str]
+    empty_message: ClassVar[str]
     """What an empty list says to do next."""
     watches: ClassVar[str]
     """The types of event after which its pages fetch again."""
 
-    def sections(self, user: User, row: Any) -> Iterable[Section]:
+    def get_sections(self, user: User, row: Any) -> Iterable[Section]:
         raise NotImplementedError
 
-    def buttons(self, user: User, row: Any) -> Iterable[Button]:
+    def get_buttons(self, user: User, row: Any) -> Iterable[Button]:
         return ()
 
-    def list_buttons(self, user: User) -> Iterable[Button]:
+    def get_list_buttons(self, user: User) -> Iterable[Button]:
         return ()
 
-    def prepare(self, rows: Sequence[Any]) -> None:
+    def prepare_rows(self, rows: Sequence[Any]) -> None:
         """Adds what columns need and one query can find for all the rows."""
 
-    def rows(self) -> QuerySet:
+    def get_rows(self) -> QuerySet:
         rows: QuerySet = self.model._default_manager.all()
         return rows
 
     def get_queryset(self, request: HttpRequest) -> QuerySet:
-        return self.rows()
+        return self.get_rows()
 
-    def title_of(self, row: Any) -> str:
+    def get_title(self, row: Any) -> str:
         return str(row)
 
-    def watched_for(self, row: Any) -> str:
+    def get_watches(self, row: Any) -> str:
         return self.watches
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         # Django allows any column, and `?result__contains=` would spell out what a page hides.
         return lookup in {choice.parameter_name for choice in self.list_filter}
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[Listing]:
-        return Listing
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[UncountedChangeList]:
+        return UncountedChangeList
 
-    def route(self, pattern: str, name: str, view: View, methods: Sequence[str]) -> URLPattern:
+    def path(self, pattern: str, name: str, view: View, methods: Sequence[str]) -> URLPattern:
         """A view whose pattern has `<pk>` is given the row in its place."""
 
         def with_row(request: HttpRequest, **parts: Any) -> HttpResponseBase:
-            rows = [self._find(request, parts.pop("pk"))] if "pk" in parts else []
+            rows = [self._get_row_or_404(request, parts.pop("pk"))] if "pk" in parts else []
             return view(request, *rows, **parts)
 
         protected: View = self.admin_site.admin_view(require_http_methods(list(methods))(with_row))
         return path(pattern, protected, name=f"{self.opts.app_label}_{self.opts.model_name}_{name}")
 
-    def routes(self) -> list[URLPattern]:
+    def get_extra_urls(self) -> list[URLPattern]:
         return []
 
     def get_urls(self) -> list[URLPattern]:
         return [
-            self.route("", "changelist", self.show_list, READ),
-            *self.routes(),
-            self.route("<pk>/", "change", self.show, READ),
+            self.path("", "changelist", self.list_view, READ_METHODS),
+            *self.get_extra_urls(),
+            self.path("<pk>/", "change", self.detail_view, READ_METHODS),
         ]
 
-    def _find(self, request: HttpRequest, pk: str) -> Model:
+    def _get_row_or_404(self, request: HttpRequest, pk: str) -> Model:
         try:
             row: Model = self.get_queryset(request).get(pk=pk)
         except (self.model.DoesNotExist, ValidationError, ValueError):
@@ -104,32 +104,32 @@ class Page(ModelAdmin):
     def crumbs(self, *rows: Model) -> list[tuple[str, str]]:
         return [
             (capfirst(self.opts.verbose_name_plural), cells.url(self.model)),
-            *((self.title_of(row), cells.url_of(row)) for row in rows),
+            *((self.get_title(row), cells.object_url(row)) for row in rows),
         ]
 
-    def table(self, title: str, rows: Iterable[Model], *, empty: str = "", without: Sequence[str] = ()) -> Table:
+    def build_table(self, title: str, rows: Iterable[Model], *, empty: str = "", without: Sequence[str] = ()) -> Table:
         """The rows in this list's columns, for any page to show."""
         rows = list(rows)
-        self.prepare(rows)
+        self.prepare_rows(rows)
         columns = [name for name in self.list_display if name not in without]
         return Table(
             title,
             [capfirst(str(label_for_field(name, self.model, self))) for name in columns],
-            [Row(row.pk, [self._cell(row, name) for name in columns]) for row in rows],
-            empty or self.empty,
+            [Row(row.pk, [self._render_cell(row, name) for name in columns]) for row in rows],
+            empty or self.empty_message,
         )
 
-    def _cell(self, row: Model, name: str) -> object:
+    def _render_cell(self, row: Model, name: str) -> object:
         if column := getattr(self, name, None):
             return column(row)
         field, value = row._meta.get_field(name), getattr(row, name)
         if field.is_relation:
             return cells.link(value)
         if isinstance(value, datetime):
-            return cells.moment(value)
+            return cells.timestamp(value)
         return cells.link(row) if name == self.list_display[0] else cells.plain(value)
 
-    def show_list(self, request: HttpRequest) -> HttpResponse:
+    def list_view(self, request: HttpRequest) -> HttpResponse:
         listing = self.get_changelist_instance(request)
         is_narrowed = bool(listing.query or listing.previous_url or any(it.value() for it in listing.filter_specs))
         empty = "Nothing matches. Clear the search and the filters to see everything." if is_narrowed else ""
@@ -139,18 +139,18 @@ class Page(ModelAdmin):
             capfirst(self.opts.verbose_name_plural),
             listing=listing,
             is_narrowed=is_narrowed,
-            section=self.table("", listing.result_list, empty=empty),
-            buttons=list(self.list_buttons(actor(request))),
+            section=self.build_table("", listing.result_list, empty=empty),
+            buttons=list(self.get_list_buttons(get_user(request))),
             watches=self.watches,
         )
 
-    def show(self, request: HttpRequest, row: Model) -> HttpResponse:
+    def detail_view(self, request: HttpRequest, row: Model) -> HttpResponse:
         return render(
             request,
             "detail",
-            self.title_of(row),
+            self.get_title(row),
             crumbs=self.crumbs(),
-            sections=list(self.sections(actor(request), row)),
-            buttons=list(self.buttons(actor(request), row)),
-            watches=self.watched_for(row),
+            sections=list(self.get_sections(get_user(request), row)),
+            buttons=list(self.get_buttons(get_user(request), row)),
+            watches=self.get_watches(row),
         )

@@ -11,10 +11,10 @@ from django.urls import URLPattern
 
 from apps.capacity import requests
 from apps.capacity.models import LimitRequest, Measurement
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.console import cells, forms
 from apps.console.job_entry_forms import ClassForm
-from apps.console.listing import by_name
+from apps.console.listing import name_filter
 from apps.console.pages import (
     approval_matrix,
     controls,
@@ -26,9 +26,9 @@ from apps.console.pages import (
     releases,
     signals,
 )
-from apps.console.pages.base import ACT, FORM, page_of
-from apps.console.pages.entries import EntryPage
-from apps.console.rendering import actor
+from apps.console.pages.base import FORM_METHODS, POST_ONLY, get_admin
+from apps.console.pages.entries import EntryAdmin
+from apps.console.rendering import get_user
 from apps.console.sections import Banner, Button, Facts, Section
 from apps.core.approving import RequestState
 from apps.core.states import Colour, Mode
@@ -38,7 +38,7 @@ from apps.policies import access, audit
 from apps.policies.models import IsolationPolicy, WorkloadClass
 from apps.rollouts import gate
 
-_LATEST = 5
+_MAX_MEASUREMENTS = 5
 
 
 class FunctionForm(forms.ReasonForm):
@@ -50,8 +50,8 @@ class FunctionForm(forms.ReasonForm):
     )
 
 
-class ClassPage(EntryPage):
-    kind = KINDS["classes"]
+class WorkloadClassAdmin(EntryAdmin):
+    kind = ENTRY_KINDS["classes"]
     entry_form = ClassForm
     layout = {
         "Class": {
@@ -113,7 +113,7 @@ class ClassPage(EntryPage):
         "Days kept after a job's end": "When results and inputs are deleted",
         "Limits of one job": "The most that a job may ask for and produce",
     }
-    more_help = {
+    extra_help = {
         "isolation": "`context` shares a browser between jobs, `instance` gives each its own, and `host` needs hosts "
         "of the class's own.",
         "objectives.success_rate": "The share of its jobs that should succeed. 0.99 is 99%.",
@@ -124,18 +124,18 @@ class ClassPage(EntryPage):
         },
     }
     list_display = ["name", "status", "owner", "isolation", "profile", "its_routes", "weight", "queue"]
-    list_filter = [by_name("isolation", IsolationPolicy), by_name("owner", User, field="username")]
-    empty = "A class is a kind of work, with an owner and its own rules. An admin can add one."
+    list_filter = [name_filter("isolation", IsolationPolicy), name_filter("owner", User, field="username")]
+    empty_message = "A class is a kind of work, with an owner and its own rules. An admin can add one."
     watches = "class profile incident response"
 
-    def rows(self) -> QuerySet[WorkloadClass]:
+    def get_rows(self) -> QuerySet[WorkloadClass]:
         levels = Restraint.objects.filter(workload_class=OuterRef("pk")).values("level")
-        rows: QuerySet[WorkloadClass] = super().rows().annotate(levels=ArraySubquery(levels))
+        rows: QuerySet[WorkloadClass] = super().get_rows().annotate(levels=ArraySubquery(levels))
         return rows
 
     @admin.display(description="Mode")
     def status(self, workload_class: WorkloadClass) -> str:
-        return signals.mode_and_hold(Mode(workload_class.mode), vars(workload_class)["levels"])
+        return signals.mode_labels(Mode(workload_class.mode), vars(workload_class)["levels"])
 
     @admin.display(description="Routes")
     def its_routes(self, workload_class: WorkloadClass) -> str:
@@ -143,83 +143,83 @@ class ClassPage(EntryPage):
 
     @admin.display(description="Queue bounds")
     def queue(self, workload_class: WorkloadClass) -> str:
-        return f"{workload_class.queue_max_jobs} jobs, {cells.duration(workload_class.queue_max_age_s)}"
+        return f"{workload_class.queue_max_jobs} jobs, {cells.format_duration(workload_class.queue_max_age_s)}"
 
-    def sections(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
-        yield from controls.banner(workload_class)
+    def get_sections(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
+        yield from controls.mode_banners(workload_class)
         yield from signals.incident_banners(workload_class)
         yield from signals.alert_banners(workload_class)
-        first, *rest = super().sections(user, workload_class)
+        first, *rest = super().get_sections(user, workload_class)
         assert isinstance(first, Facts)
         yield Facts(first.title, {"Mode": self.status(workload_class), **first.values})
-        yield from signals.of_class(workload_class)
-        yield releases.of_class(workload_class)
-        yield from self._capacity(workload_class)
+        yield from signals.class_sections(workload_class)
+        yield releases.class_releases_table(workload_class)
+        yield from self._get_capacity_sections(workload_class)
         yield from rest
 
-    def _capacity(self, workload_class: WorkloadClass) -> Iterator[Section]:
-        stored, asked, measured = page_of(Limit), page_of(LimitRequest), page_of(Measurement)
-        in_use = stored.rows().filter(limits.IN_USE, workload_class=workload_class)
+    def _get_capacity_sections(self, workload_class: WorkloadClass) -> Iterator[Section]:
+        stored, asked, measured = get_admin(Limit), get_admin(LimitRequest), get_admin(Measurement)
+        in_use = stored.get_rows().filter(limits.IN_USE, workload_class=workload_class)
         in_force = list(
-            in_use.select_related(*(f"request__measurement__{it}" for it in gate.OF_EVIDENCE)).order_by("id")
+            in_use.select_related(*(f"request__measurement__{it}" for it in gate.STALENESS_RELATIONS)).order_by("id")
         )
         for limit in in_force:
-            yield from limits.look_again(limit)
-        table = host_limits.of_class(workload_class, in_force)
+            yield from limits.refresh_staleness(limit)
+        table = host_limits.class_limits_table(workload_class, in_force)
         if in_force:
-            table.buttons = [Button("All its limits", cells.filtered(Limit, {"class": workload_class}))]
+            table.buttons = [Button("All its limits", cells.filtered_url(Limit, {"class": workload_class}))]
         yield table
-        waiting = asked.rows().filter(measurement__workload_class=workload_class, state=RequestState.PENDING)
+        waiting = asked.get_rows().filter(measurement__workload_class=workload_class, state=RequestState.PENDING)
         if rows := waiting.order_by("id"):
-            yield asked.table("Requests that wait", rows, without=["for_class", "decided"])
-        latest = measured.rows().filter(workload_class=workload_class).order_by("-id")[:_LATEST]
+            yield asked.build_table("Requests that wait", rows, without=["for_class", "decided"])
+        latest = measured.get_rows().filter(workload_class=workload_class).order_by("-id")[:_MAX_MEASUREMENTS]
         empty = "It has not been measured. Its owner or an operator can measure it."
-        table = measured.table("Latest measurements", latest, empty=empty, without=["workload_class"])
-        if len(table.rows) == _LATEST:
-            table.buttons = [Button("All its measurements", cells.filtered(Measurement, {"class": workload_class}))]
+        table = measured.build_table("Latest measurements", latest, empty=empty, without=["workload_class"])
+        if len(table.rows) == _MAX_MEASUREMENTS:
+            table.buttons = [Button("All its measurements", cells.filtered_url(Measurement, {"class": workload_class}))]
         yield table
 
-    def watched_for(self, workload_class: WorkloadClass) -> str:
+    def get_watches(self, workload_class: WorkloadClass) -> str:
         return f"{self.watches} measurement limit_request host canary release {signals.WATCHES}"
 
-    def related(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
-        yield approval_matrix.of(user, workload_class, "Profile approvals", cells.url_of(workload_class))
+    def get_related_sections(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
+        yield approval_matrix.build_matrix(user, workload_class, "Profile approvals", cells.object_url(workload_class))
 
-    def history(self, workload_class: WorkloadClass) -> Section:
-        return events.latest("History", audit.history(workload_class), workload_class.name, without=())
+    def get_history(self, workload_class: WorkloadClass) -> Section:
+        return events.events_table("History", audit.get_class_history(workload_class), workload_class.name, without=())
 
-    def buttons(self, user: User, workload_class: WorkloadClass) -> Iterator[Button]:
-        yield Button("Its jobs", cells.filtered(Job, {"class": workload_class}))
-        if access.can_try(user, workload_class):
-            yield Button("Measure", cells.url_of(workload_class, "measure"))
+    def get_buttons(self, user: User, workload_class: WorkloadClass) -> Iterator[Button]:
+        yield Button("Its jobs", cells.filtered_url(Job, {"class": workload_class}))
+        if access.can_run_trials(user, workload_class):
+            yield Button("Measure", cells.object_url(workload_class, "measure"))
         if requests.can_request(user, workload_class):
-            yield Button("Lower the limit", cells.url_of(workload_class, "lower"))
+            yield Button("Lower the limit", cells.object_url(workload_class, "lower"))
         if access.can_operate(user) and not self.kind.can_change(user, workload_class):
             verb = "Change the" if workload_class.function else "Register a"
-            yield Button(f"{verb} function", cells.url_of(workload_class, "function"))
-        yield from controls.buttons(user, workload_class)
-        yield from signals.buttons(user, workload_class)
-        yield from super().buttons(user, workload_class)
+            yield Button(f"{verb} function", cells.object_url(workload_class, "function"))
+        yield from controls.get_buttons(user, workload_class)
+        yield from signals.incident_buttons(user, workload_class)
+        yield from super().get_buttons(user, workload_class)
 
-    def routes(self) -> list[URLPattern]:
+    def get_extra_urls(self) -> list[URLPattern]:
         return [
-            *super().routes(),
-            *controls.routes(self),
-            self.route("<pk>/measure/", "measure", measurements.measure, FORM),
-            self.route("<pk>/lower/", "lower", limits.lower, FORM),
-            self.route("<pk>/keep-boundary/", "keep_boundary", readiness.keep_boundary, ACT),
-            self.route("<pk>/function/", "function", self.register, FORM),
+            *super().get_extra_urls(),
+            *controls.get_urls(self),
+            self.path("<pk>/measure/", "measure", measurements.measure_view, FORM_METHODS),
+            self.path("<pk>/lower/", "lower", limits.lower_limit_view, FORM_METHODS),
+            self.path("<pk>/keep-boundary/", "keep_boundary", readiness.keep_boundary_view, POST_ONLY),
+            self.path("<pk>/function/", "function", self.register_function, FORM_METHODS),
         ]
 
-    def register(self, request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
+    def register_function(self, request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
         """For an operator, who may change this one field of any class."""
-        access.require(access.can_operate(actor(request)), "Only an operator or an admin registers Python.")
+        access.require(access.can_operate(get_user(request)), "Only an operator or an admin registers Python.")
 
         def save(form: FunctionForm) -> HttpResponse:
             function, reason = form.cleaned_data["function"] or None, form.cleaned_data["reason"]
-            self.kind.update(actor(request), workload_class, {"function": function}, reason=reason)
+            self.kind.update(get_user(request), workload_class, {"function": function}, reason=reason)
             messages.success(request, f"The class {workload_class} runs {function or 'no function'}.")
-            return redirect(cells.url_of(workload_class))
+            return redirect(cells.object_url(workload_class))
 
         text = (
             "It runs in each host's worker, with the worker's rights. The class's jobs then send only params. "
@@ -227,25 +227,27 @@ class ClassPage(EntryPage):
         )
         notice, crumbs = Banner("A function is trusted code", text, Colour.WARNING), self.crumbs(workload_class)
         form = FunctionForm(request, initial={"function": workload_class.function})
-        return forms.handle(request, form, save, title="Python function", verb="Save", crumbs=crumbs, notice=notice)
+        return forms.handle_form(
+            request, form, save, title="Python function", button="Save", crumbs=crumbs, notice=notice
+        )
 
 
-class IsolationPolicyPage(EntryPage):
-    kind = KINDS["isolation_policies"]
+class IsolationPolicyAdmin(EntryAdmin):
+    kind = ENTRY_KINDS["isolation_policies"]
     layout = {"Isolation policy": {"boundary": "Boundary", "pool": "Pool", "require_sandbox": "Require the sandbox"}}
     list_display = ["name", "boundary", "shares", "require_sandbox", "used_by"]
-    empty = "An isolation policy says what a class's jobs may share. An admin can add one."
+    empty_message = "An isolation policy says what a class's jobs may share. An admin can add one."
     watches = "isolation_policy class"
 
-    def rows(self) -> QuerySet[IsolationPolicy]:
-        return super().rows().prefetch_related("classes")
+    def get_rows(self) -> QuerySet[IsolationPolicy]:
+        return super().get_rows().prefetch_related("classes")
 
     @admin.display(description="Shares browsers with")
     def shares(self, policy: IsolationPolicy) -> str:
         return f"the pool {policy.shared_pool}" if policy.shared_pool else "no other job"
 
-    def sections(self, user: User, policy: IsolationPolicy) -> Iterator[Section]:
-        first, *rest = super().sections(user, policy)
+    def get_sections(self, user: User, policy: IsolationPolicy) -> Iterator[Section]:
+        first, *rest = super().get_sections(user, policy)
         assert isinstance(first, Facts)
         yield Facts(first.title, first.values | {"Pool": policy.shared_pool or "None: each job has its own browser"})
         yield from rest
@@ -254,7 +256,9 @@ class IsolationPolicyPage(EntryPage):
     def used_by(self, policy: IsolationPolicy) -> str:
         return cells.wrapped(cells.links(policy.classes.all()))
 
-    def related(self, user: User, policy: IsolationPolicy) -> Iterator[Section]:
-        classes = page_of(WorkloadClass)
+    def get_related_sections(self, user: User, policy: IsolationPolicy) -> Iterator[Section]:
+        classes = get_admin(WorkloadClass)
         empty = "No class has this policy. An admin can choose it on a class's page."
-        yield classes.table("Classes", classes.rows().filter(isolation=policy), empty=empty, without=["isolation"])
+        yield classes.build_table(
+            "Classes", classes.get_rows().filter(isolation=policy), empty=empty, without=["isolation"]
+        )

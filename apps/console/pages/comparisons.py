@@ -12,43 +12,43 @@ from django.urls import URLPattern
 from django.utils.text import capfirst
 
 from apps.console import cells, forms
-from apps.console.listing import by_state
+from apps.console.listing import state_filter
 from apps.console.pages import comparison_outputs, limits
-from apps.console.pages.base import FORM, READ
-from apps.console.pages.release_steps import none_yet
-from apps.console.pages.rollouts import FILTERS, STALE_AFTER, OfReleasePage, place_of
-from apps.console.rendering import actor
+from apps.console.pages.base import FORM_METHODS, READ_METHODS
+from apps.console.pages.release_steps import lazy_empty_message
+from apps.console.pages.rollouts import FILTERS, STALE_EVIDENCE_EVENTS, RolloutAdmin, get_place
+from apps.console.rendering import get_user
 from apps.console.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.rollouts import charts, comparisons, gate, judging, promotions
-from apps.rollouts.charts import number
+from apps.rollouts.charts import format_number
 from apps.rollouts.evidence import Findings
 from apps.rollouts.models import Acceptance, Comparison, ComparisonState
 
 _VERDICTS = (ComparisonState.PASS, ComparisonState.BLOCKED)
-_LIMIT_FIRST = "Its class's owner can accept it, once a limit is approved on the candidate's own measurement."
+_NEEDS_LIMIT_NOTE = "Its class's owner can accept it, once a limit is approved on the candidate's own measurement."
 
 
-class AcceptForm(forms.Form):
+class AcceptForm(forms.ConsoleForm):
     reason = fields.CharField(help_text="Why the regression is worth it. Anyone with a role can read this.")
 
 
-def _name(measure: str) -> str:
+def _measure_label(measure: str) -> str:
     return measure if measure == "p95" else capfirst(measure)
 
 
-def _figures(findings: Findings, *, has_ended: bool) -> Table:
+def _figures_table(findings: Findings, *, has_ended: bool) -> Table:
     rows = []
     for it in findings.figures:
         verdict = ComparisonState(it.verdict)
         shown = [
-            cells.noted(_name(it.name), f"({it.unit})"),
-            number(it.baseline),
-            number(it.candidate),
-            charts.change(it.worse_by),
-            charts.changes(it.low, it.high),
-            number(it.tolerated),
-            charts.interval(it),
+            cells.with_note(_measure_label(it.name), f"({it.unit})"),
+            format_number(it.baseline),
+            format_number(it.candidate),
+            charts.format_change(it.worse_by),
+            charts.format_interval(it.low, it.high),
+            format_number(it.tolerated),
+            charts.render_interval(it),
             cells.state(verdict) if has_ended or verdict in _VERDICTS else cells.label("Not clear yet"),
         ]
         rows.append(Row(it.name, shown))
@@ -61,10 +61,10 @@ def _figures(findings: Findings, *, has_ended: bool) -> Table:
     return Table("Figures", headings, rows, empty, footer=footer if rows else "")
 
 
-def in_brief(comparison: Comparison, *, is_folded: bool) -> Table:
+def build_summary_table(comparison: Comparison, *, is_folded: bool) -> Table:
     """For the page of its release, below the checklist that it counts in. One that has passed is folded."""
     findings, state = comparison.findings, ComparisonState(comparison.state)
-    table = _figures(findings, has_ended=comparison.has_ended)
+    table = _figures_table(findings, has_ended=comparison.has_ended)
     if findings.output is not None:
         aspects = ", ".join(dict.fromkeys(it.aspect for it in findings.output if it.differs))
         verdict = cells.label("Differs", Colour.DANGER) if aspects else cells.label("No fault seen", Colour.SUCCESS)
@@ -73,45 +73,47 @@ def in_brief(comparison: Comparison, *, is_folded: bool) -> Table:
             *table.rows,
             Row("output", ["Output", *[cells.NOTHING] * (len(table.headings) - 3), shown, verdict]),
         ]
-    table.title = f"{comparison}, of {place_of(comparison)}: {state.label.lower()}"
+    table.title = f"{comparison}, of {get_place(comparison)}: {state.label.lower()}"
     table.is_folded = is_folded or state == ComparisonState.PASS
     return table
 
 
-def _blocks(findings: Findings, *, has_ended: bool) -> Table:
+def _rounds_table(findings: Findings, *, has_ended: bool) -> Table:
     rows = [
-        Row(at, [at, capfirst(it.side), it.step.completed, *(number(one.read(it)) for one in judging.MEASURES)])
+        Row(at, [at, capfirst(it.side), it.step.completed, *(format_number(one.read(it)) for one in judging.METRICS)])
         for at, it in enumerate(findings.blocks, 1)
     ]
-    headings = ["Round", "Side", "Jobs", *(f"{_name(it.name)} ({it.unit})" for it in judging.MEASURES)]
+    headings = ["Round", "Side", "Jobs", *(f"{_measure_label(it.name)} ({it.unit})" for it in judging.METRICS)]
     return Table("Rounds of runs", headings, rows[::-1], "No round has finished.", is_folded=has_ended)
 
 
-def _acceptance(comparison: Comparison) -> Acceptance | None:
+def _get_acceptance(comparison: Comparison) -> Acceptance | None:
     return getattr(comparison, "acceptance", None)
 
 
-class ComparisonPage(OfReleasePage):
+class ComparisonAdmin(RolloutAdmin):
     list_display = ["number", "status", "place", "change", "host", "started"]
-    list_filter = [by_state(ComparisonState), *FILTERS]
-    empty = none_yet("A comparison runs a candidate against the active release.")
+    list_filter = [state_filter(ComparisonState), *FILTERS]
+    empty_message = lazy_empty_message("A comparison runs a candidate against the active release.")
     watches = "comparison class"
 
-    def rows(self) -> QuerySet[Comparison]:
-        return super().rows().select_related("host", "acceptance").defer("document")
+    def get_rows(self) -> QuerySet[Comparison]:
+        return super().get_rows().select_related("host", "acceptance").defer("document")
 
     @admin.display(description="State")
     def status(self, comparison: Comparison) -> str:
-        return cells.noted(cells.state(ComparisonState(comparison.state)), _acceptance(comparison) and "accepted")
+        return cells.with_note(
+            cells.state(ComparisonState(comparison.state)), _get_acceptance(comparison) and "accepted"
+        )
 
-    def watched_for(self, comparison: Comparison) -> str:
-        return f"comparison:{comparison.pk} limit_request {STALE_AFTER}"
+    def get_watches(self, comparison: Comparison) -> str:
+        return f"comparison:{comparison.pk} limit_request {STALE_EVIDENCE_EVENTS}"
 
-    def sections(self, user: User, comparison: Comparison) -> Iterator[Section]:
+    def get_sections(self, user: User, comparison: Comparison) -> Iterator[Section]:
         findings = comparison.findings
         yield from self._banners(comparison)
         load = f"{findings.concurrency} jobs at once, {findings.per_group} per group"
-        to_come = f"Not yet. It samples for up to {comparisons.longest_s(comparison) // 60} minutes."
+        to_come = f"Not yet. It samples for up to {comparisons.get_timeout_s(comparison) // 60} minutes."
         yield Facts(
             "Comparison",
             {
@@ -122,68 +124,75 @@ class ComparisonPage(OfReleasePage):
                 "OS image": cells.plain(comparison.os_image),
                 "Load": load if findings.concurrency else cells.NOTHING,
                 "Started": self.started(comparison),
-                "Ended": cells.moment(comparison.finished_at) if comparison.has_ended else to_come,
+                "Ended": cells.timestamp(comparison.finished_at) if comparison.has_ended else to_come,
             },
         )
-        figures = _figures(findings, has_ended=comparison.has_ended)
-        outputs = comparison_outputs.sections(user, comparison, findings.output)
+        figures = _figures_table(findings, has_ended=comparison.has_ended)
+        outputs = comparison_outputs.get_sections(user, comparison, findings.output)
         yield from (*outputs, figures) if any(it.differs for it in findings.output or ()) else (figures, *outputs)
-        yield _blocks(findings, has_ended=comparison.has_ended)
+        yield _rounds_table(findings, has_ended=comparison.has_ended)
 
     def _banners(self, comparison: Comparison) -> Iterator[Banner]:
-        state, accepted = ComparisonState(comparison.state), _acceptance(comparison)
-        notes = {ComparisonState.INCONCLUSIVE: "It is no pass.", ComparisonState.BLOCKED: _LIMIT_FIRST * (not accepted)}
+        state, accepted = ComparisonState(comparison.state), _get_acceptance(comparison)
+        notes = {
+            ComparisonState.INCONCLUSIVE: "It is no pass.",
+            ComparisonState.BLOCKED: _NEEDS_LIMIT_NOTE * (not accepted),
+        }
         yield Banner(str(state.label), comparison.progress, state.colour, notes.get(state, ""))
         if accepted:
-            limit = cells.joined(["With", cells.link(accepted.limit, limits.in_words(vars(accepted.limit)))], " ")
+            limit = cells.joined(["With", cells.link(accepted.limit, limits.describe_limit(vars(accepted.limit)))], " ")
             yield Banner(f"{accepted.owner} accepted this regression", accepted.reason, Colour.WARNING, limit)
-        if state in _VERDICTS and (changes := gate.comparison_changes(comparison)):
+        if state in _VERDICTS and (changes := gate.get_stale_reasons(comparison)):
             yield Banner("This evidence is stale", "\n".join(changes), Colour.WARNING, "The gate does not count it.")
 
-    def buttons(self, user: User, comparison: Comparison) -> Iterator[Button]:
+    def get_buttons(self, user: User, comparison: Comparison) -> Iterator[Button]:
         if not comparison.has_ended and comparisons.can_cancel(user, comparison):
-            yield Button("Cancel comparison", cells.url_of(comparison, "cancel"), style="danger")
-        is_open = comparison.state == ComparisonState.BLOCKED and not _acceptance(comparison)
+            yield Button("Cancel comparison", cells.object_url(comparison, "cancel"), style="danger")
+        is_open = comparison.state == ComparisonState.BLOCKED and not _get_acceptance(comparison)
         is_theirs = is_open and user == comparison.workload_class.owner
-        if is_theirs and gate.limit_for(comparison) and not gate.comparison_changes(comparison):
-            yield Button("Accept the regression", cells.url_of(comparison, "accept"), style="danger")
+        if is_theirs and gate.get_candidate_limit(comparison) and not gate.get_stale_reasons(comparison):
+            yield Button("Accept the regression", cells.object_url(comparison, "accept"), style="danger")
         style = "primary" if comparison.has_ended else ""
-        yield Button("The release's next step", cells.url_of(comparison.release), style=style)
+        yield Button("The release's next step", cells.object_url(comparison.release), style=style)
 
-    def routes(self) -> list[URLPattern]:
+    def get_extra_urls(self) -> list[URLPattern]:
         return [
-            self.route("<pk>/cancel/", "cancel", self.cancel, FORM),
-            self.route("<pk>/accept/", "accept", self.accept, FORM),
-            self.route("<pk>/files/<int:number>/", "file", comparison_outputs.download, READ),
+            self.path("<pk>/cancel/", "cancel", self.cancel, FORM_METHODS),
+            self.path("<pk>/accept/", "accept", self.accept, FORM_METHODS),
+            self.path("<pk>/files/<int:number>/", "file", comparison_outputs.download_view, READ_METHODS),
         ]
 
     def cancel(self, request: HttpRequest, comparison: Comparison) -> HttpResponse:
-        comparisons.require_canceller(actor(request), comparison)
+        comparisons.require_can_cancel(get_user(request), comparison)
 
-        def act(form: forms.Form) -> HttpResponse:
-            comparisons.cancel(actor(request), comparison)
-            return redirect(cells.url_of(comparison))
+        def act(form: forms.ConsoleForm) -> HttpResponse:
+            comparisons.cancel(get_user(request), comparison)
+            return redirect(cells.object_url(comparison))
 
-        text = f"It ends with no verdict for {place_of(comparison)}, and gives up the host {comparison.host}."
+        text = f"It ends with no verdict for {get_place(comparison)}, and gives up the host {comparison.host}."
         notice, crumbs = Banner("Cancel this comparison?", text, Colour.WARNING), self.crumbs(comparison)
-        form = forms.Form(request)
-        return forms.handle(request, form, act, title="Cancel", verb="Cancel comparison", crumbs=crumbs, notice=notice)
+        form = forms.ConsoleForm(request)
+        return forms.handle_form(
+            request, form, act, title="Cancel", button="Cancel comparison", crumbs=crumbs, notice=notice
+        )
 
     def accept(self, request: HttpRequest, comparison: Comparison) -> HttpResponse:
-        promotions.require_acceptor(actor(request), comparison.workload_class)
+        promotions.require_can_accept(get_user(request), comparison.workload_class)
 
         def act(form: AcceptForm) -> HttpResponse:
-            promotions.accept(actor(request), comparison, **form.cleaned_data)
+            promotions.accept_regression(get_user(request), comparison, **form.cleaned_data)
             messages.success(request, "The regression is accepted.")
-            return redirect(cells.url_of(comparison.release))
+            return redirect(cells.object_url(comparison.release))
 
-        limit = gate.limit_for(comparison)
-        effect = limit and f"It will no longer hold “{comparison.release}” back, at {limits.in_words(vars(limit))}."
+        limit = gate.get_candidate_limit(comparison)
+        effect = (
+            limit and f"It will no longer hold “{comparison.release}” back, at {limits.describe_limit(vars(limit))}."
+        )
         notice = Banner(
-            f"Accept this regression for {place_of(comparison)}?",
-            f"{comparison.progress}\n{effect or _LIMIT_FIRST}",
+            f"Accept this regression for {get_place(comparison)}?",
+            f"{comparison.progress}\n{effect or _NEEDS_LIMIT_NOTE}",
             Colour.WARNING,
             "Your name and your reason stay in the record. No job moves yet.",
         )
         form, crumbs = AcceptForm(request), self.crumbs(comparison)
-        return forms.handle(request, form, act, title="Accept", verb="Accept", crumbs=crumbs, notice=notice)
+        return forms.handle_form(request, form, act, title="Accept", button="Accept", crumbs=crumbs, notice=notice)

@@ -10,57 +10,60 @@ from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.console import cells, forms
-from apps.console.pages.base import FORM, Page
-from apps.console.rendering import actor
+from apps.console.pages.base import FORM_METHODS, ConsoleAdmin
+from apps.console.rendering import get_user
 from apps.console.sections import Banner, Button
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host
 from apps.jobs import controls, reservations
-from apps.jobs.controls import Control, Target
+from apps.jobs.controls import Control, ControlTarget
 
-FROM_THE_MAP = "from=fleet"
+FROM_FLEET_MAP = "from=fleet"
 """As a form's query, it leads back to the fleet's page afterwards."""
-_SET_BY = {Mode.PAUSED: Control.PAUSE, Mode.DRAINING: Control.DRAIN, Mode.RETIRED: Control.RETIRE}
+_CONTROL_BY_MODE = {Mode.PAUSED: Control.PAUSE, Mode.DRAINING: Control.DRAIN, Mode.RETIRED: Control.RETIRE}
 
 
-def buttons(user: User, target: Target) -> Iterator[Button]:
-    for control in controls.offered(user, target):
-        yield Button(control.capitalize(), cells.url_of(target, control))
+def get_buttons(user: User, target: ControlTarget) -> Iterator[Button]:
+    for control in controls.get_available(user, target):
+        yield Button(control.capitalize(), cells.object_url(target, control))
 
 
-def routes(page: Page) -> list[URLPattern]:
-    return [page.route(f"<pk>/{it}/", it, partial(_confirm, page, it), FORM) for it in controls.EFFECTS[page.model]]
+def get_urls(page: ConsoleAdmin) -> list[URLPattern]:
+    return [
+        page.path(f"<pk>/{it}/", it, partial(_confirm_view, page, it), FORM_METHODS)
+        for it in controls.EFFECTS[page.model]
+    ]
 
 
-def banner(target: Target) -> Iterator[Banner]:
-    if control := _SET_BY.get(controls.mode_of(target)):
-        title = f"This {controls.kind_of(target)} is {controls.mode_of(target)}"
+def mode_banners(target: ControlTarget) -> Iterator[Banner]:
+    if control := _CONTROL_BY_MODE.get(controls.get_mode(target)):
+        title = f"This {controls.get_kind(target)} is {controls.get_mode(target)}"
         yield Banner(title, controls.EFFECTS[type(target)][control], Colour.WARNING)
 
 
-def load_in_words(target: Target) -> str:
-    return " ".join(f"{name.replace('_', ' ').capitalize()}: {it}." for name, it in controls.load_of(target).items())
+def describe_load(target: ControlTarget) -> str:
+    return " ".join(f"{name.replace('_', ' ').capitalize()}: {it}." for name, it in controls.count_load(target).items())
 
 
-def _confirm(page: Page, control: Control, request: HttpRequest, target: Target) -> HttpResponse:
-    controls.require_right(actor(request), target, control)
-    is_from_the_map = request.GET.urlencode() == FROM_THE_MAP
+def _confirm_view(page: ConsoleAdmin, control: Control, request: HttpRequest, target: ControlTarget) -> HttpResponse:
+    controls.require_permission(get_user(request), target, control)
+    is_from_the_map = request.GET.urlencode() == FROM_FLEET_MAP
     crumbs = [("Fleet", cells.url(Host, "map"))] if is_from_the_map else page.crumbs(target)
 
     def act(form: forms.ReasonForm) -> HttpResponse:
-        controls.apply(actor(request), target, control, form.cleaned_data["reason"])
-        messages.success(request, f"Done: {controls.the(target)} is {controls.mode_of(target)}.")
+        controls.apply(get_user(request), target, control, form.cleaned_data["reason"])
+        messages.success(request, f"Done: {controls.describe(target)} is {controls.get_mode(target)}.")
         return redirect(crumbs[-1][1])
 
     verb = control.capitalize()
     effect = controls.EFFECTS[type(target)][control]
-    load = load_in_words(target)
+    load = describe_load(target)
     if control == Control.RESUME:
-        notice = Banner(f"Resume {controls.the(target)}?", effect, Colour.INFO, load)
+        notice = Banner(f"Resume {controls.describe(target)}?", effect, Colour.INFO, load)
     else:
         text = f"{effect} Running jobs finish."
-        if isinstance(target, Host) and (alone := reservations.dependent_classes(target)):
+        if isinstance(target, Host) and (alone := reservations.get_dependent_classes(target)):
             text += f"\nNo other host can run the jobs of: {', '.join(map(str, alone))}."
-        notice = Banner(f"{verb} {controls.the(target)}?", text, Colour.WARNING, load)
+        notice = Banner(f"{verb} {controls.describe(target)}?", text, Colour.WARNING, load)
     form = forms.ReasonForm(request)
-    return forms.handle(request, form, act, title=verb, verb=verb, crumbs=crumbs, notice=notice)
+    return forms.handle_form(request, form, act, title=verb, button=verb, crumbs=crumbs, notice=notice)

@@ -11,31 +11,31 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
 
-from apps.configuration.editing import name_field
-from apps.configuration.kinds import Kind
+from apps.configuration.editing import get_name_field
+from apps.configuration.kinds import EntryKind
 from apps.console import cells, forms, in_words
-from apps.console.entry_fields import flat
+from apps.console.entry_fields import flatten_values
 from apps.console.entry_forms import EntryForm
-from apps.console.pages.base import FORM, Page
-from apps.console.pages.events import history
-from apps.console.rendering import actor
+from apps.console.pages.base import FORM_METHODS, ConsoleAdmin
+from apps.console.pages.events import history_table
+from apps.console.rendering import get_user
 from apps.console.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.policies import access
 
 
 @dataclass
-class Folded(Section):
+class CollapsedSection(Section):
     template = "console/sections/folded.html"
     values: dict[str, object]
     code: str = ""
 
 
-class EntryPage(Page):
-    kind: ClassVar[Kind[Any]]
+class EntryAdmin(ConsoleAdmin):
+    kind: ClassVar[EntryKind[Any]]
     layout: ClassVar[dict[str, dict[str, str]]]
-    fixed: ClassVar[tuple[str, ...]] = ()
-    more_help: ClassVar[dict[str, str]] = {}
+    immutable_fields: ClassVar[tuple[str, ...]] = ()
+    extra_help: ClassVar[dict[str, str]] = {}
     folded: ClassVar[dict[str, str]] = {}
     entry_form: ClassVar[type[EntryForm]] = EntryForm
     search_fields = ["name"]
@@ -48,92 +48,92 @@ class EntryPage(Page):
 
     @property
     def is_editable(self) -> bool:
-        return any(path not in self.fixed for labels in self.layout.values() for path in labels)
+        return any(path not in self.immutable_fields for labels in self.layout.values() for path in labels)
 
-    def rows(self) -> QuerySet:
-        return self.kind.rows()
+    def get_rows(self) -> QuerySet:
+        return self.kind.get_queryset()
 
-    def layout_of(self, row: Any) -> dict[str, dict[str, str]]:
+    def get_layout(self, row: Any) -> dict[str, dict[str, str]]:
         return self.layout
 
-    def sections(self, user: User, row: Any) -> Iterator[Section]:
-        values = flat(self.kind.entry, self.kind.describe_for(user, row))
-        for title, labels in self.layout_of(row).items():
+    def get_sections(self, user: User, row: Any) -> Iterator[Section]:
+        values = flatten_values(self.kind.entry, self.kind.to_entry_for(user, row))
+        for title, labels in self.get_layout(row).items():
             readable = {label: path for path, label in labels.items() if path in values}
             documents = [path for path in readable.values() if path in in_words.BY_FIELD and values[path]]
             facts: dict[str, object] = {
-                label: self._shown(it, values[it]) for label, it in readable.items() if it not in documents
+                label: self._format_value(it, values[it]) for label, it in readable.items() if it not in documents
             }
             for path in documents:
                 words = in_words.BY_FIELD[path](values[path])
                 yield Facts(title, words.facts | facts, words.footer)
-                if not words.is_all:
-                    yield Folded(f"{title} as JSON", {}, cells.as_json(values[path]))
+                if not words.is_complete:
+                    yield CollapsedSection(f"{title} as JSON", {}, cells.as_json(values[path]))
             if facts and not documents:
-                yield (Folded if title in self.folded else Facts)(title, facts)
-        yield from self.related(user, row)
-        yield self.history(row)
+                yield (CollapsedSection if title in self.folded else Facts)(title, facts)
+        yield from self.get_related_sections(user, row)
+        yield self.get_history(row)
 
-    def _shown(self, path: str, value: Any) -> str:
+    def _format_value(self, path: str, value: Any) -> str:
         if not (model := self.references.get(path)):
             return cells.plain(value)
         names = value if isinstance(value, list) else [value]
-        rows = model._default_manager.in_bulk(names, field_name=name_field(model))
+        rows = model._default_manager.in_bulk(names, field_name=get_name_field(model))
         return cells.links(rows[name] for name in names if name in rows)
 
-    def related(self, user: User, row: Any) -> Iterable[Section]:
+    def get_related_sections(self, user: User, row: Any) -> Iterable[Section]:
         return ()
 
-    def history(self, row: Any) -> Section:
-        return history(self.kind.subject, row, "History")
+    def get_history(self, row: Any) -> Section:
+        return history_table(self.kind.subject, row, "History")
 
-    def list_buttons(self, user: User) -> Iterator[Button]:
+    def get_list_buttons(self, user: User) -> Iterator[Button]:
         if self.kind.can_create(user):
             yield Button(f"Add {self.opts.verbose_name}", cells.url(self.model, "add"), style="primary")
 
-    def buttons(self, user: User, row: Any) -> Iterator[Button]:
+    def get_buttons(self, user: User, row: Any) -> Iterator[Button]:
         if self.is_editable and self.kind.can_change(user, row):
-            yield Button("Edit", cells.url_of(row, "edit"), style="primary")
+            yield Button("Edit", cells.object_url(row, "edit"), style="primary")
         if self.kind.can_delete(user, row):
-            yield Button("Delete", cells.url_of(row, "delete"), style="danger")
+            yield Button("Delete", cells.object_url(row, "delete"), style="danger")
 
-    def routes(self) -> list[URLPattern]:
+    def get_extra_urls(self) -> list[URLPattern]:
         return [
-            self.route("add/", "add", self.add, FORM),
-            *([self.route("<pk>/edit/", "edit", self.edit, FORM)] if self.is_editable else []),
-            self.route("<pk>/delete/", "delete", self.delete, FORM),
+            self.path("add/", "add", self.add, FORM_METHODS),
+            *([self.path("<pk>/edit/", "edit", self.edit, FORM_METHODS)] if self.is_editable else []),
+            self.path("<pk>/delete/", "delete", self.delete, FORM_METHODS),
         ]
 
-    def edit_notice(self, row: Any) -> Banner | None:
+    def get_edit_notice(self, row: Any) -> Banner | None:
         return None
 
     def add(self, request: HttpRequest) -> HttpResponse:
-        access.require(self.kind.can_create(actor(request)), f"You may not add {self.opts.verbose_name_plural}.")
+        access.require(self.kind.can_create(get_user(request)), f"You may not add {self.opts.verbose_name_plural}.")
         return self._save(request, None, f"Add {self.opts.verbose_name}", crumbs=self.crumbs())
 
     def edit(self, request: HttpRequest, row: Model) -> HttpResponse:
-        access.require(self.kind.can_change(actor(request), row), f"This is for {self.kind.changed_by} to change.")
-        return self._save(request, row, "Edit", crumbs=self.crumbs(row), notice=self.edit_notice(row))
+        access.require(self.kind.can_change(get_user(request), row), f"This is for {self.kind.changed_by} to change.")
+        return self._save(request, row, "Edit", crumbs=self.crumbs(row), notice=self.get_edit_notice(row))
 
     def _save(self, request: HttpRequest, row: Model | None, title: str, **page: Any) -> HttpResponse:
         def save(form: EntryForm) -> HttpResponse:
             saved = form.save()
             messages.success(request, f"Saved the {self.opts.verbose_name} {saved}.")
-            return redirect(form.next or cells.url_of(saved))
+            return redirect(form.next or cells.object_url(saved))
 
-        return forms.handle(request, self.entry_form(request, self, row), save, title=title, verb="Save", **page)
+        return forms.handle_form(request, self.entry_form(request, self, row), save, title=title, button="Save", **page)
 
     def delete(self, request: HttpRequest, row: Model) -> HttpResponse:
         what = f"the {self.opts.verbose_name} {row}"
-        access.require(self.kind.can_delete(actor(request), row), f"You may not delete {what}.")
+        access.require(self.kind.can_delete(get_user(request), row), f"You may not delete {what}.")
 
         def delete(form: forms.ReasonForm) -> HttpResponse:
-            self.kind.delete(actor(request), row, reason=form.cleaned_data["reason"])
+            self.kind.delete(get_user(request), row, reason=form.cleaned_data["reason"])
             messages.success(request, f"Deleted {what}.")
             return redirect(cells.url(self.model))
 
         notice = Banner(f"Delete {what}?", "This cannot be undone. Its history stays in the log.", Colour.WARNING)
         form = forms.ReasonForm(request)
-        return forms.handle(
-            request, form, delete, title="Delete", verb="Delete", crumbs=self.crumbs(row), notice=notice
+        return forms.handle_form(
+            request, form, delete, title="Delete", button="Delete", crumbs=self.crumbs(row), notice=notice
         )

@@ -13,20 +13,20 @@ from django.utils.dateparse import parse_datetime
 from django.utils.html import format_html_join
 
 from apps.console import cells
-from apps.console.listing import by_condition
-from apps.console.pages.base import Page, page_of
+from apps.console.listing import condition_filter
+from apps.console.pages.base import ConsoleAdmin, get_admin
 from apps.console.sections import Button, Code, Facts, Section, Table
 from apps.core.models import Event
 
-_LATEST = 20
-_MOST_FIELDS = 10
-_BESIDE_A_SUMMARY = ("note", "reason", "comment")
+_MAX_EVENTS = 20
+_MAX_FIELDS = 10
+_FREE_TEXT_KEYS = ("note", "reason", "comment")
 """What a person wrote is in no summary."""
 _JOB_ID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _DIGEST = re.compile("[0-9a-f]{32,}")
 
 
-def _words(name: str) -> str:
+def _humanise(name: str) -> str:
     return re.sub("[._]", " ", name)
 
 
@@ -34,48 +34,50 @@ def _is_seconds(name: str, value: Any) -> bool:
     return name.endswith("_s") and not name.endswith("_per_s") and isinstance(value, int | float)
 
 
-def _name(name: str, *values: Any) -> str:
+def _field_label(name: str, *values: Any) -> str:
     """Without its unit, if the value has that."""
-    return _words(name.removesuffix("_s") if any(_is_seconds(name, it) for it in values) else name)
+    return _humanise(name.removesuffix("_s") if any(_is_seconds(name, it) for it in values) else name)
 
 
-def _setting(name: str, value: Any) -> str:
+def _format_setting(name: str, value: Any) -> str:
     """Never rounded, or a small change would read as none."""
     return f"{cells.plain(value)} s" if _is_seconds(name, value) else cells.plain(value)
 
 
-def _fact(name: str, value: Any) -> str:
+def _format_value(name: str, value: Any) -> str:
     if _is_seconds(name, value):
-        return cells.duration(value)
+        return cells.format_duration(value)
     if isinstance(value, str):
         if name.endswith("_at") and (at := parse_datetime(value)):
-            return cells.moment(at.astimezone(UTC))
-        if name not in _BESIDE_A_SUMMARY and _JOB_ID.fullmatch(value):
+            return cells.timestamp(at.astimezone(UTC))
+        if name not in _FREE_TEXT_KEYS and _JOB_ID.fullmatch(value):
             return cells.job_link(value)
         if "digest" in name and _DIGEST.fullmatch(value):
             return cells.code(value[:12])
     return cells.plain(value)
 
 
-def history(subject_type: str, subject: object, title: str = "Events") -> Table:
+def history_table(subject_type: str, subject: object, title: str = "Events") -> Table:
     events = Event.objects.filter(subject=str(subject), kind__startswith=f"{subject_type}.").order_by("-id")
-    return latest(title, events, subject, without=["subject"])
+    return events_table(title, events, subject, without=["subject"])
 
 
-def latest(title: str, events: QuerySet[Event], subject: object, *, without: Sequence[str]) -> Table:
-    table = page_of(Event).table(title, events[:_LATEST], empty="Nothing has happened to it yet.", without=without)
-    if len(table.rows) == _LATEST:
-        table.buttons = [Button("All events", cells.filtered(Event, {"q": subject}))]
+def events_table(title: str, events: QuerySet[Event], subject: object, *, without: Sequence[str]) -> Table:
+    table = get_admin(Event).build_table(
+        title, events[:_MAX_EVENTS], empty="Nothing has happened to it yet.", without=without
+    )
+    if len(table.rows) == _MAX_EVENTS:
+        table.buttons = [Button("All events", cells.filtered_url(Event, {"q": subject}))]
     return table
 
 
-class EventPage(Page):
+class EventAdmin(ConsoleAdmin):
     list_display = ["when", "kind", "subject", "who", "details"]
-    list_filter = [by_condition("by", {"people": ~Q(actor=""), "loadline": Q(actor="")})]
+    list_filter = [condition_filter("by", {"people": ~Q(actor=""), "loadline": Q(actor="")})]
     search_fields = ["subject"]
     search_help_text = "A whole name or id, or a kind such as job.failed"
     ordering = ["-id"]
-    empty = "Every change of state and of policy appears here."
+    empty_message = "Every change of state and of policy appears here."
     watches = "*"
 
     def get_search_results(self, request: HttpRequest, queryset: QuerySet, search_term: str) -> tuple[QuerySet, bool]:
@@ -86,13 +88,13 @@ class EventPage(Page):
         return about if about.exists() else queryset.filter(kind=term), False
 
     def when(self, event: Event) -> str:
-        return cells.link(event, cells.moment(event.at))
+        return cells.link(event, cells.timestamp(event.at))
 
     def who(self, event: Event) -> str:
-        return event.actor or cells.noted("", "Loadline")
+        return event.actor or cells.with_note("", "Loadline")
 
     def kind(self, event: Event) -> str:
-        return _words(event.kind).capitalize()
+        return _humanise(event.kind).capitalize()
 
     def subject(self, event: Event) -> str:
         return cells.job_link(event.subject) if event.kind.startswith("job.") else event.subject
@@ -102,39 +104,47 @@ class EventPage(Page):
         data = dict(event.data)
         changed, settings = data.pop("changes", {}), []
         if summary := data.pop("summary", ""):
-            data = {name: it for name, it in data.items() if name in _BESIDE_A_SUMMARY}
+            data = {name: it for name, it in data.items() if name in _FREE_TEXT_KEYS}
         if event.kind.endswith((".created", ".deleted")):
             side = "to" if event.kind.endswith(".created") else "from"
             values = {field: it[side] for field, it in changed.items()}
-            if len(values) > _MOST_FIELDS:
+            if len(values) > _MAX_FIELDS:
                 values = {"fields": cells.link(event, f"see all {len(values)}")}
-            settings = [(_name(field, it), _setting(field, it)) for field, it in values.items() if it not in (None, "")]
+            settings = [
+                (_field_label(field, it), _format_setting(field, it))
+                for field, it in values.items()
+                if it not in (None, "")
+            ]
             changed = {}
         changes = format_html_join(
             "",
             '<div><span class="ll-note">{}</span> <del>{}</del> → <ins>{}</ins></div>',
             (
-                (_name(field, *it.values()), _setting(field, it["from"]), _setting(field, it["to"]))
+                (
+                    _field_label(field, *it.values()),
+                    _format_setting(field, it["from"]),
+                    _format_setting(field, it["to"]),
+                )
                 for field, it in changed.items()
             ),
         )
-        facts = [(_name(name, it), _fact(name, it)) for name, it in data.items() if it not in (None, "")]
+        facts = [(_field_label(name, it), _format_value(name, it)) for name, it in data.items() if it not in (None, "")]
         return cells.wrapped(cells.joined([summary, changes, cells.pairs([*settings, *facts])], " "))
 
-    def title_of(self, event: Event) -> str:
+    def get_title(self, event: Event) -> str:
         return f"Event {event.pk}"
 
-    def sections(self, user: User, event: Event) -> Iterator[Section]:
+    def get_sections(self, user: User, event: Event) -> Iterator[Section]:
         yield Facts(
             "Event",
             {
-                "When": cells.moment(event.at),
-                "Kind": cells.noted(self.kind(event), cells.code(event.kind)),
+                "When": cells.timestamp(event.at),
+                "Kind": cells.with_note(self.kind(event), cells.code(event.kind)),
                 "Subject": self.subject(event),
                 "Who": self.who(event),
             },
         )
         yield Code("Data", cells.as_json(event.data))
 
-    def watched_for(self, event: Event) -> str:
+    def get_watches(self, event: Event) -> str:
         return ""

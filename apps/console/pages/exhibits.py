@@ -21,7 +21,7 @@ def sections(found: Iterable[exhibits.Exhibit]) -> Iterator[Section]:
                 yield Charts(it.title, it.charts)
 
 
-def staleness(changes: Sequence[conditions.Change], title: str, note: str = "") -> Iterator[Banner]:
+def build_stale_banner(changes: Sequence[conditions.ConditionChange], title: str, note: str = "") -> Iterator[Banner]:
     if changes:
         text = "\n".join(it.message for it in changes)
         yield Banner(title, text, Colour.WARNING, f"{note} Stale evidence supports no new approval.".strip())

@@ -9,20 +9,20 @@ from django.template.defaultfilters import filesizeformat
 from django.urls import URLPattern
 
 from apps.console import cells
-from apps.console.listing import by_condition, by_name, by_state
+from apps.console.listing import condition_filter, name_filter, state_filter
 from apps.console.pages import controls, fleet_map, host_limits, releases, signals
-from apps.console.pages.base import READ, Page, page_of
-from apps.console.pages.events import history
+from apps.console.pages.base import READ_METHODS, ConsoleAdmin, get_admin
+from apps.console.pages.events import history_table
 from apps.console.sections import Banner, Button, Code, Facts, Section
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Group, GroupState, Host, HostState
 from apps.identities.models import Identity
 from apps.jobs import leases
-from apps.jobs.controls import mode_of
+from apps.jobs.controls import get_mode
 from apps.jobs.models import ContextState, Lease
 from apps.policies.models import Region, Release
 
-_SANDBOX = {
+_SANDBOX_LABELS = {
     True: cells.label("On", Colour.SUCCESS),
     False: cells.label("Off", Colour.DANGER),
     None: cells.label("Unknown"),
@@ -33,50 +33,50 @@ _SANDBOX_RULE = (
     "A class whose isolation policy requires the sandbox never runs in such a browser."
 )
 
-_STAGES = {"join": "joining", "workers": "workers", "browser": "browser", "first_job": "first job"}
+_STARTUP_STAGES = {"join": "joining", "workers": "workers", "browser": "browser", "first_job": "first job"}
 
 
-def _size(size: int | None) -> str:
+def _format_size(size: int | None) -> str:
     return cells.NOTHING if size is None else filesizeformat(size)
 
 
-class ControlledPage(Page):
-    def buttons(self, user: User, row: Host | Group) -> Iterator[Button]:
-        return controls.buttons(user, row)
+class ControllableAdmin(ConsoleAdmin):
+    def get_buttons(self, user: User, row: Host | Group) -> Iterator[Button]:
+        return controls.get_buttons(user, row)
 
-    def routes(self) -> list[URLPattern]:
-        return controls.routes(self)
+    def get_extra_urls(self) -> list[URLPattern]:
+        return controls.get_urls(self)
 
 
-class HostPage(ControlledPage):
+class HostAdmin(ControllableAdmin):
     list_display = ["name", "status", "running", "place", "sandbox", "memory", "heard"]
-    list_filter = [by_state(HostState), by_name("region", Region)]
+    list_filter = [state_filter(HostState), name_filter("region", Region)]
     search_fields = ["name", "zone"]
     search_help_text = "Name or zone"
     ordering = ["name"]
-    empty = "No host has joined yet. Start one with: loadline worker --host NAME"
+    empty_message = "No host has joined yet. Start one with: loadline worker --host NAME"
     watches = "host group job lease class measurement incident"
 
-    def rows(self) -> QuerySet[Host]:
+    def get_rows(self) -> QuerySet[Host]:
         return Host.objects.select_related("region", "dedicated_to")
 
-    def prepare(self, hosts: Sequence[Host]) -> None:
+    def prepare_rows(self, hosts: Sequence[Host]) -> None:
         host_limits.prepare(hosts)
 
-    def routes(self) -> list[URLPattern]:
-        return [self.route("map/", "map", fleet_map.show, READ), *super().routes()]
+    def get_extra_urls(self) -> list[URLPattern]:
+        return [self.path("map/", "map", fleet_map.fleet_map_view, READ_METHODS), *super().get_extra_urls()]
 
-    def buttons(self, user: User, host: Host | Group) -> Iterator[Button]:
+    def get_buttons(self, user: User, host: Host | Group) -> Iterator[Button]:
         assert isinstance(host, Host)
-        yield from super().buttons(user, host)
-        yield from signals.buttons(user, host)
+        yield from super().get_buttons(user, host)
+        yield from signals.incident_buttons(user, host)
 
-    def watched_for(self, host: Host) -> str:
+    def get_watches(self, host: Host) -> str:
         return f"{self.watches} {signals.WATCHES}"
 
     @admin.display(description="State")
     def status(self, host: Host) -> str:
-        return cells.stacked(cells.label(*it) for it in host_limits.conditions(host))
+        return cells.stacked(cells.label(*it) for it in host_limits.get_conditions(host))
 
     @admin.display(description="Running, of its limit")
     def running(self, host: Host) -> str:
@@ -86,11 +86,11 @@ class HostPage(ControlledPage):
     def place(self, host: Host) -> str:
         dedicated = host.dedicated_to and cells.joined(["dedicated to", cells.link(host.dedicated_to)], " ")
         return cells.stacked(
-            [cells.noted(cells.link(host.region), dedicated), cells.narrow(cells.noted("", host.shape))]
+            [cells.with_note(cells.link(host.region), dedicated), cells.narrow(cells.with_note("", host.shape))]
         )
 
     def sandbox(self, host: Host) -> str:
-        return _SANDBOX[host.sandboxed]
+        return _SANDBOX_LABELS[host.sandboxed]
 
     @admin.display(description="Memory free")
     def memory(self, host: Host) -> str:
@@ -100,17 +100,21 @@ class HostPage(ControlledPage):
     def heard(self, host: Host) -> str:
         return cells.ago(host.heartbeat_at)
 
-    def sections(self, user: User, host: Host) -> Iterator[Section]:
-        self.prepare([host])
-        yield from controls.banner(host)
-        yield from host_limits.banners(host)
+    def get_sections(self, user: User, host: Host) -> Iterator[Section]:
+        self.prepare_rows([host])
+        yield from controls.mode_banners(host)
+        yield from host_limits.get_banners(host)
         yield from signals.alert_banners(host)
-        yield from releases.lacked_by(host)
+        yield from releases.missing_release_banners(host)
         if host.note:
             yield Banner("Why it is not ready", host.note, Colour.WARNING)
         if host.shortage:
             yield Banner(f"It is short of {host.shortage}", "It starts no job until it has more.", Colour.DANGER)
-        stages = [(name, cells.duration(host.stages_s[it])) for it, name in _STAGES.items() if it in host.stages_s]
+        stages = [
+            (name, cells.format_duration(host.stages_s[it]))
+            for it, name in _STARTUP_STAGES.items()
+            if it in host.stages_s
+        ]
         yield Facts(
             "Host",
             {
@@ -123,26 +127,28 @@ class HostPage(ControlledPage):
                 "Dedicated to": cells.link(host.dedicated_to),
                 "Releases": cells.links(host.releases.all()),
                 "Machine": host.machine.split()[0],
-                "Joined": cells.moment(host.joined_at),
-                "Ready": cells.moment(host.ready_at),
-                "Ready after": cells.duration(sum(host.stages_s.values())) if host.stages_s else cells.NOTHING,
+                "Joined": cells.timestamp(host.joined_at),
+                "Ready": cells.timestamp(host.ready_at),
+                "Ready after": cells.format_duration(sum(host.stages_s.values())) if host.stages_s else cells.NOTHING,
                 "Last heard": self.heard(host),
             },
             footer=cells.joined(["Start-up took:", cells.pairs(stages)], " ") if stages else "",
         )
-        yield host_limits.table(host)
-        yield signals.of_host(host)
+        yield host_limits.host_limits_table(host)
+        yield signals.host_section(host)
         yield Facts(
             "Resources",
             {
                 "CPUs": cells.plain(host.cpus),
                 "Memory free": self.memory(host),
-                "Emergency threshold": cells.noted(f"{host.emergency_memory * 100:g}%", "of memory free"),
-                "Disk free": _size(host.disk_free_bytes),
+                "Emergency threshold": cells.with_note(f"{host.emergency_memory * 100:g}%", "of memory free"),
+                "Disk free": _format_size(host.disk_free_bytes),
                 "Processes and threads free": (
-                    cells.noted(str(pids.available), f"of {pids.limit}") if (pids := host.pids) else "No cgroup limit"
+                    cells.with_note(str(pids.available), f"of {pids.limit}")
+                    if (pids := host.pids)
+                    else "No cgroup limit"
                 ),
-                "Least time between starts": cells.duration(host.start_interval_s),
+                "Least time between starts": cells.format_duration(host.start_interval_s),
             },
         )
         yield {
@@ -150,31 +156,31 @@ class HostPage(ControlledPage):
             False: Banner("The sandbox is off", host.sandbox_note, Colour.DANGER, _SANDBOX_RULE),
             None: Banner("The sandbox is unknown", "No browser has started here yet.", note=_SANDBOX_RULE),
         }[host.sandboxed]
-        groups = page_of(Group)
-        open_groups = groups.rows().filter(host=host).exclude(state=GroupState.CLOSED).order_by("-id")
-        yield groups.table("Open groups", open_groups, empty="No browser is open here.", without=["host"])
-        yield history("host", host.name)
+        groups = get_admin(Group)
+        open_groups = groups.get_rows().filter(host=host).exclude(state=GroupState.CLOSED).order_by("-id")
+        yield groups.build_table("Open groups", open_groups, empty="No browser is open here.", without=["host"])
+        yield history_table("host", host.name)
 
 
-class GroupPage(ControlledPage):
+class GroupAdmin(ControllableAdmin):
     list_display = ["id", "status", "running", "host", "shares", "release", "sandbox", "created_at"]
-    list_filter = [by_state(GroupState), by_name("host", Host), by_name("release", Release)]
+    list_filter = [state_filter(GroupState), name_filter("host", Host), name_filter("release", Release)]
     search_fields = ["=id", "host__name", "pool", "reason"]
     search_help_text = "Number, host, pool or reason"
     ordering = ["-id"]
-    empty = "A group is one browser process. A host opens one when it starts: loadline worker --host NAME"
+    empty_message = "A group is one browser process. A host opens one when it starts: loadline worker --host NAME"
     watches = "group job lease"
 
-    def rows(self) -> QuerySet[Group]:
+    def get_rows(self) -> QuerySet[Group]:
         return Group.objects.select_related("host", "release").annotate(running=leases.count_slots("group"))
 
     @admin.display(description="State")
     def status(self, group: Group) -> str:
         state = cells.state(GroupState(group.state))
-        if mode_of(group) == Mode.PAUSED:
+        if get_mode(group) == Mode.PAUSED:
             state = cells.joined([state, cells.state(Mode.PAUSED)], " ")
         retiring = "retiring: " if group.reason and group.state == GroupState.ACTIVE else ""
-        return cells.noted(state, retiring + group.reason.replace("_", " "))
+        return cells.with_note(state, retiring + group.reason.replace("_", " "))
 
     @admin.display(description="Running, of its limit")
     def running(self, group: Group) -> str:
@@ -182,55 +188,57 @@ class GroupPage(ControlledPage):
 
     @admin.display(description="Pool")
     def shares(self, group: Group) -> str:
-        return group.pool or cells.noted("", "one job only")
+        return group.pool or cells.with_note("", "one job only")
 
     def sandbox(self, group: Group) -> str:
-        return _SANDBOX[group.sandboxed]
+        return _SANDBOX_LABELS[group.sandboxed]
 
-    def sections(self, user: User, group: Group) -> Iterator[Section]:
+    def get_sections(self, user: User, group: Group) -> Iterator[Section]:
         is_open = group.state != GroupState.CLOSED
         if is_open:
-            yield from controls.banner(group)
+            yield from controls.mode_banners(group)
         yield Facts(
             "Group",
             {
                 "State": self.status(group),
-                "Mode": cells.state(mode_of(group)) if is_open else cells.NOTHING,
+                "Mode": cells.state(get_mode(group)) if is_open else cells.NOTHING,
                 "Running, of its limit": self.running(group),
                 "Host": cells.link(group.host),
                 "Release": cells.link(group.release),
                 "Pool": self.shares(group),
                 "Sandbox": self.sandbox(group),
-                "Residual memory": _size(group.residual_bytes),
+                "Residual memory": _format_size(group.residual_bytes),
                 "Process ids": cells.joined(f"{role} {pid}" for role, pid in group.pids.items()),
-                "Created": cells.moment(group.created_at),
-                "Ready": cells.moment(group.ready_at),
-                "Last heard": cells.moment(group.heartbeat_at),
-                "Closed": cells.moment(group.closed_at),
+                "Created": cells.timestamp(group.created_at),
+                "Ready": cells.timestamp(group.ready_at),
+                "Last heard": cells.timestamp(group.heartbeat_at),
+                "Closed": cells.timestamp(group.closed_at),
             },
         )
         if group.detail:
             yield Code("What the failed launch said", group.detail)
-        page = page_of(Lease)
-        holding = page.rows().filter(group=group, released_at=None).order_by("-id")
-        yield page.table("Slots taken", holding, empty="No job is running here.", without=["group", "host", "ended_at"])
-        yield history("group", group.pk)
+        page = get_admin(Lease)
+        holding = page.get_rows().filter(group=group, released_at=None).order_by("-id")
+        yield page.build_table(
+            "Slots taken", holding, empty="No job is running here.", without=["group", "host", "ended_at"]
+        )
+        yield history_table("group", group.pk)
 
 
-class LeasePage(Page):
+class LeaseAdmin(ConsoleAdmin):
     list_display = ["id", "status", "its_context", "for_job", "host", "group", "identity", "started", "ended_at"]
     list_filter = [
-        by_condition(
+        condition_filter(
             "state", {"live": Q(released_at=None), "released": Q(released_at__isnull=False), "fenced": Q(fenced=True)}
         ),
-        by_name("host", Host, "group__host"),
-        by_name("identity", Identity),
+        name_filter("host", Host, "group__host"),
+        name_filter("identity", Identity),
     ]
     ordering = ["-id"]
-    empty = "Each attempt at a job holds a lease on its slot. Submit a job to see one."
+    empty_message = "Each attempt at a job holds a lease on its slot. Submit a job to see one."
     watches = "job lease"
 
-    def rows(self) -> QuerySet[Lease]:
+    def get_rows(self) -> QuerySet[Lease]:
         return Lease.objects.select_related("attempt", "group__host", "identity")
 
     @admin.display(description="State")
@@ -238,7 +246,7 @@ class LeasePage(Page):
         if lease.ended_at is None:
             return cells.label("Live", Colour.INFO)
         ended = cells.label("Fenced", Colour.DANGER) if lease.fenced else cells.label("Ended")
-        return ended if lease.released_at else cells.noted(ended, "its slot is still taken")
+        return ended if lease.released_at else cells.with_note(ended, "its slot is still taken")
 
     @admin.display(description="Context")
     def its_context(self, lease: Lease) -> str:
@@ -247,15 +255,15 @@ class LeasePage(Page):
     @admin.display(description="Job")
     def for_job(self, lease: Lease) -> str:
         job = cells.job_link(lease.job_id)
-        return cells.noted(job, f"attempt {lease.attempt.number}")
+        return cells.with_note(job, f"attempt {lease.attempt.number}")
 
     def host(self, lease: Lease) -> str:
         return cells.link(lease.group.host)
 
     def started(self, lease: Lease) -> str:
-        return cells.moment(lease.attempt.started_at)
+        return cells.timestamp(lease.attempt.started_at)
 
-    def sections(self, user: User, lease: Lease) -> Iterator[Section]:
+    def get_sections(self, user: User, lease: Lease) -> Iterator[Section]:
         yield Facts(
             "Lease",
             {
@@ -266,9 +274,9 @@ class LeasePage(Page):
                 "Group": cells.link(lease.group),
                 "Identity": cells.link(lease.identity),
                 "Started": self.started(lease),
-                "Lapses unless renewed": cells.moment(None if lease.ended_at else lease.expires_at),
-                "Deadline": cells.moment(lease.deadline_at),
-                "Ended": cells.moment(lease.ended_at),
-                "Slot returned": cells.moment(lease.released_at),
+                "Lapses unless renewed": cells.timestamp(None if lease.ended_at else lease.expires_at),
+                "Deadline": cells.timestamp(lease.deadline_at),
+                "Ended": cells.timestamp(lease.ended_at),
+                "Slot returned": cells.timestamp(lease.released_at),
             },
         )

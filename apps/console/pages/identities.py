@@ -11,13 +11,13 @@ from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.configuration import identity_status
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.console import cells, forms
-from apps.console.entry_fields import names_of
-from apps.console.listing import by_condition, by_name
-from apps.console.pages.base import ACT, FORM
-from apps.console.pages.entries import EntryPage
-from apps.console.rendering import actor, render
+from apps.console.entry_fields import get_name_choices
+from apps.console.listing import condition_filter, name_filter
+from apps.console.pages.base import FORM_METHODS, POST_ONLY
+from apps.console.pages.entries import EntryAdmin
+from apps.console.rendering import get_user, render
 from apps.console.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.errors import NotFound
 from apps.core.states import Colour
@@ -27,39 +27,43 @@ from apps.jobs.models import Job, Lease
 from apps.policies.models import Profile, Region, WorkloadClass
 
 
-class SessionForm(forms.Form):
+class SessionForm(forms.ConsoleForm):
     file = fields.FileField(help_text="Playwright's storage state, a cookie extension's JSON, or cookies.txt.")
-    profile = fields.ChoiceField(choices=lambda: [("", "The class's own"), *names_of(Profile)], required=False)
-    region = fields.ChoiceField(choices=lambda: [("", "The class's first"), *names_of(Region)], required=False)
+    profile = fields.ChoiceField(choices=lambda: [("", "The class's own"), *get_name_choices(Profile)], required=False)
+    region = fields.ChoiceField(choices=lambda: [("", "The class's first"), *get_name_choices(Region)], required=False)
 
 
-class SecretForm(forms.Form):
+class SecretForm(forms.ConsoleForm):
     key = fields.CharField(label="Name", help_text="Steps ask for it by this name. One that exists is replaced.")
     value = forms.secret_field("Value", help_text="Stored encrypted, and never shown.")
 
 
-def _times(times: identity_status.Times | None) -> str:
+def _format_times(times: identity_status.DurationStats | None) -> str:
     if times is None:
         return cells.NOTHING
-    return cells.noted(cells.duration(times.median_ms / 1000), f"at most {cells.duration(times.max_ms / 1000)}")
+    return cells.with_note(
+        cells.format_duration(times.median_ms / 1000), f"at most {cells.format_duration(times.max_ms / 1000)}"
+    )
 
 
-class IdentityPage(EntryPage):
-    kind = KINDS["identities"]
+class IdentityAdmin(EntryAdmin):
+    kind = ENTRY_KINDS["identities"]
     layout = {"Identity": {"class": "Class"}}
-    fixed = ("class",)
+    immutable_fields = ("class",)
     list_display = ["name", "workload_class", "use", "stored", "overruns"]
     list_filter = [
-        by_name("class", WorkloadClass, "workload_class"),
-        by_condition("state", {"needs_login": Q(needs_login=True)}),
+        name_filter("class", WorkloadClass, "workload_class"),
+        condition_filter("state", {"needs_login": Q(needs_login=True)}),
     ]
-    empty = "An identity keeps one account's login between jobs. A class's owner can add one, and import its session."
+    empty_message = (
+        "An identity keeps one account's login between jobs. A class's owner can add one, and import its session."
+    )
     watches = "identity job"
 
-    def rows(self) -> QuerySet[Identity]:
+    def get_rows(self) -> QuerySet[Identity]:
         kept = StoredSession.objects.defer("sealed")
         held = Exists(Lease.objects.filter(identity=OuterRef("pk"), ended_at=None))
-        rows: QuerySet[Identity] = super().rows().annotate(is_held=held)
+        rows: QuerySet[Identity] = super().get_rows().annotate(is_held=held)
         return rows.prefetch_related(Prefetch("sessions", kept, to_attr="kept"))
 
     @admin.display(description="State")
@@ -72,128 +76,134 @@ class IdentityPage(EntryPage):
     def stored(self, identity: Identity) -> str:
         return cells.joined((cells.state(SessionState(it.state)) for it in vars(identity)["kept"]), " ")
 
-    def sections(self, user: User, identity: Identity) -> Iterator[Section]:
-        status, manages = identity_status.of(identity), self.kind.can_change(user, identity)
+    def get_sections(self, user: User, identity: Identity) -> Iterator[Section]:
+        status, manages = identity_status.get_status(identity), self.kind.can_change(user, identity)
         holder = status.holder and cells.job_link(status.holder.job_id)
         if identity.needs_login:
             text = "Its jobs fail at once, without trying another, so that the site does not lock the account."
             fix = "Set its secret again or import a session. If the fault was elsewhere, choose Allow a login."
             advice = fix if manages else f"Ask the class's owner, {identity.workload_class.owner}."
-            failed = cells.filtered(Job, {"identity": identity, "q": "login_required"})
+            failed = cells.filtered_url(Job, {"identity": identity, "q": "login_required"})
             yield Banner("A login has failed", text, Colour.DANGER, cells.anchor(failed, "See the jobs"), advice)
         yield Facts(
             "Identity",
             {
                 "Class": cells.link(identity.workload_class),
-                "State": cells.noted(self.use(identity), holder),
+                "State": cells.with_note(self.use(identity), holder),
                 "Jobs waiting": cells.anchor(
-                    cells.filtered(Job, {"identity": identity, "state": "queued"}), status.waiting_jobs
+                    cells.filtered_url(Job, {"identity": identity, "state": "queued"}), status.waiting_jobs
                 ),
                 "Overruns": status.overruns,
-                "Median wait, lately": _times(status.wait),
-                "Median hold, lately": _times(status.hold),
+                "Median wait, lately": _format_times(status.wait),
+                "Median hold, lately": _format_times(status.hold),
             },
         )
 
         def offer(text: str, view: str, part: object) -> str:
-            return cells.anchor(cells.url_of(identity, view, part), text) if manages else ""
+            return cells.anchor(cells.object_url(identity, view, part), text) if manages else ""
 
         sessions = []
         for it in status.sessions:
             stored = [cells.link(it.profile), cells.link(it.region), cells.state(SessionState(it.state))]
-            sessions.append(Row(it.pk, [*stored, cells.moment(it.saved_at), offer("Forget", "forget", it.pk)]))
+            sessions.append(Row(it.pk, [*stored, cells.timestamp(it.saved_at), offer("Forget", "forget", it.pk)]))
         yield Table(
             "Sessions",
             ["Profile", "Region", "State", "Saved", ""],
             sessions,
             "None yet. Import one, or run a job that signs in.",
-            [Button("Import a session", cells.url_of(identity, "import"))] if manages else [],
+            [Button("Import a session", cells.object_url(identity, "import"))] if manages else [],
         )
         yield Table(
             "Secrets",
             ["Name", "Set", ""],
             [
-                Row(it.pk, [it.key, cells.moment(it.set_at), offer("Delete", "delete_secret", it.key)])
+                Row(it.pk, [it.key, cells.timestamp(it.set_at), offer("Delete", "delete_secret", it.key)])
                 for it in status.secrets
             ],
             "None yet. A step can fill in a secret by its name.",
-            [Button("Set a secret", cells.url_of(identity, "set_secret"))] if manages else [],
+            [Button("Set a secret", cells.object_url(identity, "set_secret"))] if manages else [],
         )
-        yield self.history(identity)
+        yield self.get_history(identity)
 
-    def buttons(self, user: User, identity: Identity) -> Iterator[Button]:
+    def get_buttons(self, user: User, identity: Identity) -> Iterator[Button]:
         if identity.needs_login and self.kind.can_change(user, identity):
-            yield Button("Allow a login", cells.url_of(identity, "allow_login"), posts=True, style="primary")
-        yield from super().buttons(user, identity)
+            yield Button("Allow a login", cells.object_url(identity, "allow_login"), posts=True, style="primary")
+        yield from super().get_buttons(user, identity)
 
-    def routes(self) -> list[URLPattern]:
+    def get_extra_urls(self) -> list[URLPattern]:
         return [
-            *super().routes(),
-            self.route("<pk>/allow-login/", "allow_login", self.allow_login, ACT),
-            self.route("<pk>/import/", "import", self.import_session, FORM),
-            self.route("<pk>/sessions/<int:number>/forget/", "forget", self.forget, FORM),
-            self.route("<pk>/secrets/", "set_secret", self.set_secret, FORM),
-            self.route("<pk>/secrets/<key>/delete/", "delete_secret", self.delete_secret, FORM),
+            *super().get_extra_urls(),
+            self.path("<pk>/allow-login/", "allow_login", self.allow_login, POST_ONLY),
+            self.path("<pk>/import/", "import", self.import_session, FORM_METHODS),
+            self.path("<pk>/sessions/<int:number>/forget/", "forget", self.forget, FORM_METHODS),
+            self.path("<pk>/secrets/", "set_secret", self.set_secret, FORM_METHODS),
+            self.path("<pk>/secrets/<key>/delete/", "delete_secret", self.delete_secret, FORM_METHODS),
         ]
 
     def allow_login(self, request: HttpRequest, identity: Identity) -> HttpResponse:
-        credentials.allow_login(actor(request), identity)
+        credentials.allow_login(get_user(request), identity)
         messages.success(request, f"The next job of {identity} may try a login.")
-        return redirect(cells.url_of(identity))
+        return redirect(cells.object_url(identity))
 
     def import_session(self, request: HttpRequest, identity: Identity) -> HttpResponse:
-        credentials.require_manager(actor(request), identity)
+        credentials.require_manager(get_user(request), identity)
         crumbs = self.crumbs(identity)
 
         def store(form: SessionForm) -> HttpResponse:
-            data = form.cleaned_data.pop("file").read(credentials.LARGEST_SESSION + 1)
-            done = credentials.import_session(actor(request), identity, data, **form.cleaned_data)
+            data = form.cleaned_data.pop("file").read(credentials.MAX_SESSION_BYTES + 1)
+            done = credentials.import_session(get_user(request), identity, data, **form.cleaned_data)
             kept = f"Cookies kept: {done.cookies}. Origins with storage: {done.origins}."
             sections: list[Section] = [Banner(f"Imported as {done.profile} in {done.region}", kept, Colour.SUCCESS)]
             if rows := [Row(at, [it.name, cells.wrapped(it.reason)]) for at, it in enumerate(done.dropped)]:
                 sections.append(Table("Dropped, as a browser would", ["Name", "Why"], rows))
-            buttons = [Button("Done", cells.url_of(identity), style="primary")]
+            buttons = [Button("Done", cells.object_url(identity), style="primary")]
             return render(request, "detail", "Imported", crumbs=crumbs, sections=sections, buttons=buttons)
 
         notice = Banner("It replaces the stored session", "There is one for each profile and region.")
         form = SessionForm(request)
-        return forms.handle(request, form, store, title="Import a session", verb="Import", crumbs=crumbs, notice=notice)
+        return forms.handle_form(
+            request, form, store, title="Import a session", button="Import", crumbs=crumbs, notice=notice
+        )
 
     def forget(self, request: HttpRequest, identity: Identity, number: int) -> HttpResponse:
-        credentials.require_manager(actor(request), identity)
+        credentials.require_manager(get_user(request), identity)
         if not (session := identity.sessions.defer("sealed").filter(pk=number).first()):
             raise NotFound("The identity has no such session.")
 
-        def forget(form: forms.Form) -> HttpResponse:
+        def forget(form: forms.ConsoleForm) -> HttpResponse:
             credentials.forget_sessions(
-                actor(request), identity, profile=session.profile.name, region=session.region.name
+                get_user(request), identity, profile=session.profile.name, region=session.region.name
             )
-            return redirect(cells.url_of(identity))
+            return redirect(cells.object_url(identity))
 
         notice = Banner(f"Forget the session of {session}?", "The next job starts signed out.", Colour.WARNING)
-        form, crumbs = forms.Form(request), self.crumbs(identity)
-        return forms.handle(
-            request, form, forget, title="Forget a session", verb="Forget", crumbs=crumbs, notice=notice
+        form, crumbs = forms.ConsoleForm(request), self.crumbs(identity)
+        return forms.handle_form(
+            request, form, forget, title="Forget a session", button="Forget", crumbs=crumbs, notice=notice
         )
 
     def set_secret(self, request: HttpRequest, identity: Identity) -> HttpResponse:
-        credentials.require_manager(actor(request), identity)
+        credentials.require_manager(get_user(request), identity)
 
         def store(form: SecretForm) -> HttpResponse:
-            credentials.set_secret(actor(request), identity, **form.cleaned_data)
+            credentials.set_secret(get_user(request), identity, **form.cleaned_data)
             messages.success(request, f"Set the secret {form.cleaned_data['key']}.")
-            return redirect(cells.url_of(identity))
+            return redirect(cells.object_url(identity))
 
         form = SecretForm(request)
-        return forms.handle(request, form, store, title="Set a secret", verb="Save", crumbs=self.crumbs(identity))
+        return forms.handle_form(
+            request, form, store, title="Set a secret", button="Save", crumbs=self.crumbs(identity)
+        )
 
     def delete_secret(self, request: HttpRequest, identity: Identity, key: str) -> HttpResponse:
-        credentials.require_manager(actor(request), identity)
+        credentials.require_manager(get_user(request), identity)
 
-        def delete(form: forms.Form) -> HttpResponse:
-            credentials.delete_secret(actor(request), identity, key)
-            return redirect(cells.url_of(identity))
+        def delete(form: forms.ConsoleForm) -> HttpResponse:
+            credentials.delete_secret(get_user(request), identity, key)
+            return redirect(cells.object_url(identity))
 
         notice = Banner(f"Delete the secret {key}?", "Jobs that ask for it will fail.", Colour.WARNING)
-        form, crumbs = forms.Form(request), self.crumbs(identity)
-        return forms.handle(request, form, delete, title="Delete a secret", verb="Delete", crumbs=crumbs, notice=notice)
+        form, crumbs = forms.ConsoleForm(request), self.crumbs(identity)
+        return forms.handle_form(
+            request, form, delete, title="Delete a secret", button="Delete", crumbs=crumbs, notice=notice
+        )

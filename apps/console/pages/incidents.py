@@ -10,105 +10,109 @@ from django.urls import URLPattern
 from django.utils.http import content_disposition_header
 
 from apps.console import cells
-from apps.console.listing import by_name, choice
+from apps.console.listing import choice_filter, name_filter
 from apps.console.pages import incident_forms, incident_story
-from apps.console.pages.base import FORM, READ, Page, page_of
+from apps.console.pages.base import FORM_METHODS, READ_METHODS, ConsoleAdmin, get_admin
 from apps.console.sections import Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.fleet.models import Host, Level, Restraint
 from apps.incidents import incidents, markdown, steps, timeline
 from apps.incidents.models import Alert, Cause, Incident, IncidentState
-from apps.incidents.recovery import Check
+from apps.incidents.recovery import CheckResult
 from apps.jobs import controls
 from apps.policies.models import WorkloadClass
 
-_TO_REVIEW = {
+_REVIEW_ADVICE = {
     IncidentState.HELD: "Find the cause, and review the incident to let it try again.",
     IncidentState.CONTAINING: "When the trouble is over, review the incident to begin the recovery.",
     IncidentState.RECOVERING: "The representative work keeps failing. Mend that, and review the incident to try again.",
 }
-_NEXT = {
+_NEXT_STEP_ADVICE = {
     IncidentState.CONTAINING: "Remove the cause, and recovery begins by itself.",
     IncidentState.RECOVERING: "The checklist below says what the recovery has yet to show.",
     IncidentState.VERIFIED: "The recovery has passed its checks. Authorise the normal limit.",
 }
-_CHECKS = {
+_CHECK_LABELS = {
     "observation": "Observation",
     "alerts": "Alerts",
     "work": "Representative work",
     "measurement": "Measurement",
 }
-_COMPARED = {"p50_s": "p50", "p95_s": "p95", "close_p95_s": "Close time, p95"}
+_COMPARED_TIMES = {"p50_s": "p50", "p95_s": "p95", "close_p95_s": "Close time, p95"}
 
 
-def _next(user: User, incident: Incident) -> tuple[str, list[Button]]:
+def _get_next_step(user: User, incident: Incident) -> tuple[str, list[Button]]:
     """`steps.next_step` names commands. Where a button does the same, the page has words of its own."""
     state, host = IncidentState(incident.state), incident.host
     if state == IncidentState.CLOSED:
         return "", []
     if state == IncidentState.VERIFIED:
-        advice, view, whose = _NEXT[state], "authorise", "an operator, or an approver of all of its classes"
+        advice, view, whose = _NEXT_STEP_ADVICE[state], "authorise", "an operator, or an approver of all of its classes"
     elif incidents.needs_review(incident):
-        advice, view, whose = _TO_REVIEW[state], "review", "an operator" if host else "its owner or an operator"
+        advice, view, whose = _REVIEW_ADVICE[state], "review", "an operator" if host else "its owner or an operator"
     elif host and state == IncidentState.CONTAINING:
-        can_retire = controls.Control.RETIRE in controls.offered(user, host)
-        retire = [Button("Retire the host", cells.url_of(host, "retire"))] if can_retire else []
-        return cells.prose(steps.next_step(incident) if incident.cause == Cause.SILENCE else _NEXT[state]), retire
+        can_retire = controls.Control.RETIRE in controls.get_available(user, host)
+        retire = [Button("Retire the host", cells.object_url(host, "retire"))] if can_retire else []
+        return cells.code_spans(
+            steps.describe_next_step(incident) if incident.cause == Cause.SILENCE else _NEXT_STEP_ADVICE[state]
+        ), retire
     else:
-        return _NEXT[state], []
-    if incidents.waits_for(user, incident):
-        return advice, [Button(view.capitalize(), cells.url_of(incident, view), style="primary")]
+        return _NEXT_STEP_ADVICE[state], []
+    if incidents.is_waiting_for(user, incident):
+        return advice, [Button(view.capitalize(), cells.object_url(incident, view), style="primary")]
     return f"{advice} That is for {whose}.", []
 
 
-def _checklist(checks: Sequence[Check]) -> Table:
+def _checklist_table(checks: Sequence[CheckResult]) -> Table:
     marks = {True: cells.label("Passed", Colour.SUCCESS), False: cells.label("Not yet", Colour.WARNING)}
     rows = [
-        Row(at, [_CHECKS[it.name], marks[it.is_met], cells.wrapped(cells.prose(it.detail))])
+        Row(at, [_CHECK_LABELS[it.name], marks[it.is_met], cells.wrapped(cells.code_spans(it.detail))])
         for at, it in enumerate(checks)
     ]
     return Table("What the recovery must show", ["Check", "State", "Detail"], rows)
 
 
-def _before_and_after(incident: Incident) -> Table:
+def _before_and_after_table(incident: Incident) -> Table:
     rows = []
-    for at, it in enumerate(timeline.comparables(incident)):
+    for at, it in enumerate(timeline.get_before_after_runs(incident)):
         figures = it.figures
         outcome = f"{figures['succeeded']:.0f} of {figures['attempts']:.0f}" if "attempts" in figures else cells.NOTHING
-        times = [cells.duration(figures[name]) if name in figures else cells.NOTHING for name in _COMPARED]
-        rest = timeline.figures_in_words({name: figures[name] for name in figures.keys() & {"recommended_limit"}})
+        times = [cells.format_duration(figures[name]) if name in figures else cells.NOTHING for name in _COMPARED_TIMES]
+        rest = timeline.format_figures({name: figures[name] for name in figures.keys() & {"recommended_limit"}})
         memory = f"{figures['memory_share']:.0%}" if "memory_share" in figures else cells.NOTHING
         rows.append(
-            Row(at, [it.workload_class, it.when.capitalize(), cells.noted(it.what, rest), outcome, *times, memory])
+            Row(at, [it.workload_class, it.when.capitalize(), cells.with_note(it.what, rest), outcome, *times, memory])
         )
-    headings = ["Class", "When", "What", "Succeeded", *_COMPARED.values(), "Least memory free"]
+    headings = ["Class", "When", "What", "Succeeded", *_COMPARED_TIMES.values(), "Least memory free"]
     return Table("Before and after", headings, rows, "Nothing ran before it opened, and nothing has been tried since.")
 
 
-def _download(request: HttpRequest, incident: Incident) -> HttpResponse:
+def _markdown_view(request: HttpRequest, incident: Incident) -> HttpResponse:
     disposition = content_disposition_header(True, f"incident-{incident.pk}.md")
     return HttpResponse(
-        markdown.of(incident), "text/markdown; charset=utf-8", headers={"Content-Disposition": disposition}
+        markdown.render_incident(incident), "text/markdown; charset=utf-8", headers={"Content-Disposition": disposition}
     )
 
 
-class IncidentPage(Page):
+class IncidentAdmin(ConsoleAdmin):
     list_display = ["number", "status", "what", "where", "hold", "opened_at", "lasted"]
     list_filter = [
-        choice(
+        choice_filter(
             "state",
             lambda: [("open", "Any but closed"), *IncidentState.choices],
             lambda value: Q(closed_at=None) if value == "open" else Q(state=value),
         ),
-        choice("cause", lambda: Cause.choices, lambda value: Q(cause=value)),
-        by_name("class", WorkloadClass, "affected"),
-        by_name("host", Host),
+        choice_filter("cause", lambda: Cause.choices, lambda value: Q(cause=value)),
+        name_filter("class", WorkloadClass, "affected"),
+        name_filter("host", Host),
     ]
     ordering = ["-id"]
-    empty = "There has been no incident. Loadline opens one when it must hold back a host or a class, and so can you."
+    empty_message = (
+        "There has been no incident. Loadline opens one when it must hold back a host or a class, and so can you."
+    )
     watches = "incident"
 
-    def rows(self) -> QuerySet[Incident]:
+    def get_rows(self) -> QuerySet[Incident]:
         level = Subquery(Restraint.objects.filter(pk=OuterRef("pk")).values("level"))
         rows = Incident.objects.select_related("host__region", "workload_class", "opened_by", "authorised_by")
         return rows.defer("history", "workload_class__representative").annotate(level=level)
@@ -134,43 +138,43 @@ class IncidentPage(Page):
 
     def lasted(self, incident: Incident) -> str:
         if incident.closed_at:
-            return cells.duration((incident.closed_at - incident.opened_at).total_seconds())
-        return cells.noted(cells.age(incident.opened_at), "so far")
+            return cells.format_duration((incident.closed_at - incident.opened_at).total_seconds())
+        return cells.with_note(cells.age(incident.opened_at), "so far")
 
-    def sections(self, user: User, incident: Incident) -> Iterator[Section]:
+    def get_sections(self, user: User, incident: Incident) -> Iterator[Section]:
         prefetch_related_objects([incident], "affected")
-        entries, (advice, buttons) = timeline.of(incident), _next(user, incident)
+        entries, (advice, buttons) = timeline.build_timeline(incident), _get_next_step(user, incident)
         hold = cells.state(Level(level)) if (level := vars(incident)["level"]) else ""
-        stages = incident_story.stages(incident, entries)
-        yield incident_story.Standing(incident.title, incident, stages, advice, hold, buttons)
-        if checks := incidents.checklist(incident):
-            yield _checklist(checks)
-        yield incident_story.story(incident, entries, can_note=incidents.can_note(user, incident))
-        yield _before_and_after(incident)
-        alerts = page_of(Alert)
-        if its := alerts.rows().filter(incident=incident).order_by("id"):
-            yield alerts.table("Its alerts", its, without=["its_incident"])
+        stages = incident_story.get_stages(incident, entries)
+        yield incident_story.IncidentProgress(incident.title, incident, stages, advice, hold, buttons)
+        if checks := incidents.get_recovery_checklist(incident):
+            yield _checklist_table(checks)
+        yield incident_story.build_timeline(incident, entries, can_note=incidents.can_note(user, incident))
+        yield _before_and_after_table(incident)
+        alerts = get_admin(Alert)
+        if its := alerts.get_rows().filter(incident=incident).order_by("id"):
+            yield alerts.build_table("Its alerts", its, without=["its_incident"])
         links = {"Where": self.where(incident), "Classes": cells.links(incident.affected.all())}
-        yield Facts("Circumstances", {**timeline.facts(incident), **links})
+        yield Facts("Circumstances", {**timeline.get_facts(incident), **links})
 
-    def watched_for(self, incident: Incident) -> str:
+    def get_watches(self, incident: Incident) -> str:
         own = f"incident:{incident.pk}"
         return own if incident.closed_at else f"{own} response:{incident.pk} recovery:{incident.pk} alert clock"
 
-    def list_buttons(self, user: User) -> Iterator[Button]:
+    def get_list_buttons(self, user: User) -> Iterator[Button]:
         yield Button("Alerts", cells.url(Alert))
-        if incident_forms.has_a_scope(user):
+        if incident_forms.can_open_any(user):
             yield Button("Open an incident", cells.url(Incident, "open"))
 
-    def buttons(self, user: User, incident: Incident) -> Iterator[Button]:
-        yield Button(f"The {incident.where}", cells.url_of(incident.scope))
-        yield Button("Download as Markdown", cells.url_of(incident, "markdown"))
+    def get_buttons(self, user: User, incident: Incident) -> Iterator[Button]:
+        yield Button(f"The {incident.where}", cells.object_url(incident.scope))
+        yield Button("Download as Markdown", cells.object_url(incident, "markdown"))
 
-    def routes(self) -> list[URLPattern]:
+    def get_extra_urls(self) -> list[URLPattern]:
         return [
-            self.route("open/", "open", incident_forms.declare, FORM),
-            self.route("<pk>/note/", "note", incident_forms.note, FORM),
-            self.route("<pk>/review/", "review", incident_forms.review, FORM),
-            self.route("<pk>/authorise/", "authorise", incident_forms.authorise, FORM),
-            self.route("<pk>/markdown/", "markdown", _download, READ),
+            self.path("open/", "open", incident_forms.open_view, FORM_METHODS),
+            self.path("<pk>/note/", "note", incident_forms.note_view, FORM_METHODS),
+            self.path("<pk>/review/", "review", incident_forms.review_view, FORM_METHODS),
+            self.path("<pk>/authorise/", "authorise", incident_forms.authorise_view, FORM_METHODS),
+            self.path("<pk>/markdown/", "markdown", _markdown_view, READ_METHODS),
         ]

@@ -9,36 +9,36 @@ from django.utils import timezone
 from apps.browser.outcome import ErrorKind
 from apps.console import cells, in_words, waterfall
 from apps.console.pages import job_words
-from apps.console.pages.entries import Folded
+from apps.console.pages.entries import CollapsedSection
 from apps.console.sections import Banner, Code, Facts, File, Files, Row, Section, Table
 from apps.core.states import Colour
-from apps.core.storage import StorageAway
-from apps.core.wording import counted
+from apps.core.storage import StorageUnavailable
+from apps.core.wording import pluralize
 from apps.jobs import access, artifacts
-from apps.jobs.models import Artifact, Attempt, Job, JobInput, JobState, Purpose
+from apps.jobs.models import Artifact, ArtifactPurpose, Attempt, Job, JobInput, JobState
 
-PREVIEWED = ("image/png", "image/jpeg")
-MOST_BYTES_SHOWN = 20_000
-_MOST_TEXTS = 6
+PREVIEW_IMAGE_TYPES = ("image/png", "image/jpeg")
+MAX_PREVIEW_BYTES = 20_000
+_MAX_TEXT_PREVIEWS = 6
 """Each is a read from storage."""
 
 
-def waiting(job: Job) -> Iterator[Banner]:
+def wait_banners(job: Job) -> Iterator[Banner]:
     if reason := vars(job)["waiting_for"]:
-        what, text = job_words.WAITS[reason]
-        times = ["It may start from", cells.moment(job.due_at), "until", cells.moment(job.start_by)]
+        what, text = job_words.WAIT_REASONS[reason]
+        times = ["It may start from", cells.timestamp(job.due_at), "until", cells.timestamp(job.start_by)]
         yield Banner(f"Waiting for {what}", text, Colour.INFO, cells.joined(times, " "))
 
 
-def trouble(user: User, job: Job) -> Iterator[Section]:
+def error_sections(user: User, job: Job) -> Iterator[Section]:
     job.refresh_from_db(fields=["warnings"])
     told = {"error": job.error, "warnings": job.warnings}
     if not access.can_see_content(user, job):
-        told = access.without_content(job)
+        told = access.redact_messages(job)
     if (error := told["error"]) and job.state != JobState.CANCELLED:
         facts = [f"{name} {error[name]}" for name in ("kind", "code", "step", "status") if error.get(name)]
         kind = ErrorKind(error["kind"])
-        title, advice = job_words.title(kind, error["code"]), job_words.advice(kind, error["code"])
+        title, advice = job_words.get_error_title(kind, error["code"]), job_words.get_error_advice(kind, error["code"])
         yield Banner(title, error["message"], JobState(job.state).colour, " · ".join(facts), advice)
     if warnings := told["warnings"]:
         rows = [
@@ -47,22 +47,22 @@ def trouble(user: User, job: Job) -> Iterator[Section]:
         yield Table("Warnings", ["Code", "Message"], rows)
 
 
-def outputs(job: Job) -> Iterator[Section]:
+def output_sections(job: Job) -> Iterator[Section]:
     """For someone who may see the job's content."""
     if job.artifacts_removed:
         yield Banner("The result and artifacts are gone", "They were older than the class keeps them.")
     if stored := list(job.artifacts.all()):
-        texts = _texts([it for it in stored if is_text(it.content_type)][:_MOST_TEXTS])
-        yield Files("Artifacts", [_file(job, it, texts.get(it.pk, "")) for it in stored])
+        texts = _read_previews([it for it in stored if is_text(it.content_type)][:_MAX_TEXT_PREVIEWS])
+        yield Files("Artifacts", [_build_file(job, it, texts.get(it.pk, "")) for it in stored])
     if job.result:
         yield Code("Result", cells.as_json(job.result))
 
 
-def _file(job: Job, it: Artifact, text: str) -> File:
-    url = cells.url_of(job, "artifact", it.pk)
-    if it.purpose == Purpose.DIAGNOSTIC and it.content_type == "application/zip":
+def _build_file(job: Job, it: Artifact, text: str) -> File:
+    url = cells.object_url(job, "artifact", it.pk)
+    if it.purpose == ArtifactPurpose.DIAGNOSTIC and it.content_type == "application/zip":
         text = f"Download it, and open it with:\nplaywright show-trace {it.name}"
-    return File(it.name, url, it.content_type, it.bytes, it.content_type in PREVIEWED, text)
+    return File(it.name, url, it.content_type, it.bytes, it.content_type in PREVIEW_IMAGE_TYPES, text)
 
 
 def is_text(content_type: str) -> bool:
@@ -70,18 +70,18 @@ def is_text(content_type: str) -> bool:
     return kind.startswith("text/") or kind.endswith(("json", "xml"))
 
 
-def _texts(files: Sequence[Artifact]) -> dict[int, str]:
+def _read_previews(files: Sequence[Artifact]) -> dict[int, str]:
     """Without storage the rest of the page is still of use, and a download says what is wrong."""
     texts = {}
-    with suppress(StorageAway):
+    with suppress(StorageUnavailable):
         for it in files:
             with suppress(FileNotFoundError), artifacts.open_file(it) as file:
-                rest = "\n… The rest is in the file." if it.bytes > MOST_BYTES_SHOWN else ""
-                texts[it.pk] = file.read(MOST_BYTES_SHOWN).decode(errors="replace") + rest
+                rest = "\n… The rest is in the file." if it.bytes > MAX_PREVIEW_BYTES else ""
+                texts[it.pk] = file.read(MAX_PREVIEW_BYTES).decode(errors="replace") + rest
     return texts
 
 
-def submitted(job: Job) -> list[Section]:
+def input_sections(job: Job) -> list[Section]:
     """The input in a few words, and then all of it."""
     if not (stored := JobInput.objects.defer("encrypted_html").filter(job=job).first()):
         return [Banner("The input is gone", "It was older than the class keeps it.")]
@@ -89,40 +89,42 @@ def submitted(job: Job) -> list[Section]:
     facts = in_words.BY_FIELD["job"](work).facts
     del facts["Identity"]  # it is the job's, and no part of the stored input
     if "html_bytes" in work:
-        facts["Opens"] = f"HTML of {counted(work['html_bytes'], 'byte')}"
-    return [Facts("Input", facts), Folded("Input as JSON", {}, cells.as_json(work))]
+        facts["Opens"] = f"HTML of {pluralize(work['html_bytes'], 'byte')}"
+    return [Facts("Input", facts), CollapsedSection("Input as JSON", {}, cells.as_json(work))]
 
 
-def timeline(job: Job, *, with_assignments: bool = False) -> Iterator[Section]:
+def attempt_sections(job: Job, *, with_assignments: bool = False) -> Iterator[Section]:
     attempts = list(job.attempts.select_related("host", "group", "release", "route"))
     if attempts:
-        yield waterfall.of(attempts, timezone.now())
+        yield waterfall.build_waterfall(attempts, timezone.now())
     for attempt in attempts if with_assignments else ():
         assignment, device = attempt.assignment, attempt.assignment["device"]
         seen_as = f"{device['locale']}, {device['timezone']}, {device['width']} by {device['height']}"
         held_ms = attempt.timings_ms.get("identity_hold")
-        held = held_ms and f"held for {cells.duration(held_ms / 1000)}"
+        held = held_ms and f"held for {cells.format_duration(held_ms / 1000)}"
         yield Facts(
             f"Attempt {attempt.number}",
             {
-                "Outcome": _outcome(attempt),
-                "Started": cells.moment(attempt.started_at),
+                "Outcome": _outcome_label(attempt),
+                "Started": cells.timestamp(attempt.started_at),
                 "Host": cells.link(attempt.host),
                 "Group": cells.link(attempt.group),
                 "Release": cells.link(attempt.release),
                 "Boundary": attempt.boundary,
-                "Route": cells.noted(cells.link(attempt.route), f"in {assignment['region']}"),
-                "Profile": cells.noted(assignment["profile"], seen_as),
-                "Identity": cells.noted(cells.plain(assignment["identity"]), held),
+                "Route": cells.with_note(cells.link(attempt.route), f"in {assignment['region']}"),
+                "Profile": cells.with_note(assignment["profile"], seen_as),
+                "Identity": cells.with_note(cells.plain(assignment["identity"]), held),
                 "Storage": assignment["storage"],
                 "Owner": assignment["owner"],
             },
         )
 
 
-def _outcome(attempt: Attempt) -> str:
+def _outcome_label(attempt: Attempt) -> str:
     if attempt.finished_at is None:
         return cells.state(JobState.RUNNING)
     if attempt.error_code == "cancelled":
         return cells.state(JobState.CANCELLED)
-    return cells.noted(cells.state(JobState.FAILED if attempt.error_code else JobState.SUCCEEDED), attempt.error_code)
+    return cells.with_note(
+        cells.state(JobState.FAILED if attempt.error_code else JobState.SUCCEEDED), attempt.error_code
+    )

@@ -3,7 +3,7 @@
 from apps.browser.outcome import ErrorKind
 from apps.jobs.waiting import WaitingFor
 
-WAITS = {
+WAIT_REASONS = {
     WaitingFor.SCHEDULE: ("its time", "It was asked to start later, or pauses before another attempt."),
     WaitingFor.PAUSE: ("a pause to end", "Its class is paused, or so is every host that may run it."),
     WaitingFor.HOST: ("a host", "No host that may run it is ready, with memory, disk and processes to spare."),
@@ -12,7 +12,7 @@ WAITS = {
     WaitingFor.CEILING: ("its class's ceiling", "The class runs as many jobs as it may in the whole fleet."),
     WaitingFor.SLOT: ("a slot", "It starts when a host has room for it and its turn has come."),
 }
-KINDS = {
+ERROR_KINDS = {
     ErrorKind.APPLICATION: ("The page or a step went wrong", "Correct the job or the page, and submit it again."),
     ErrorKind.TIMEOUT: (
         "It ran out of time",
@@ -32,7 +32,7 @@ KINDS = {
         "Run it again. If this repeats, look at the host of its last attempt.",
     ),
 }
-_BY_CODES = {
+_ADVICE_BY_CODES = {
     "http_error": "Check the address and the login. To capture an error page, list its status in accept_status.",
     "not_a_page": "The address is a file. Fetch it with a download step.",
     "asset_missing": "Send the file with the document, in assets.",
@@ -86,8 +86,8 @@ _BY_CODES = {
     "cannot_decrypt": "Ask an operator to give the host the fleet's encryption keys.",
     "outcome_unknown": "Look at the site before you run it again: its steps may already have taken effect.",
 }
-_BY_CODE = {code: advice for codes, advice in _BY_CODES.items() for code in codes.split()}
-_TITLES = {
+_ADVICE_BY_CODE = {code: advice for codes, advice in _ADVICE_BY_CODES.items() for code in codes.split()}
+_TITLE_BY_CODE = {
     "login_required": "Its identity is not logged in",
     "function_failed": "The class's Python function raised an error",
     "function_missing": "The host cannot load the class's Python function",
@@ -96,9 +96,9 @@ _TITLES = {
 }
 
 
-def title(kind: ErrorKind, code: str) -> str:
-    return _TITLES.get(code, KINDS[kind][0])
+def get_error_title(kind: ErrorKind, code: str) -> str:
+    return _TITLE_BY_CODE.get(code, ERROR_KINDS[kind][0])
 
 
-def advice(kind: ErrorKind, code: str) -> str:
-    return _BY_CODE.get(code, KINDS[kind][1])
+def get_error_advice(kind: ErrorKind, code: str) -> str:
+    return _ADVICE_BY_CODE.get(code, ERROR_KINDS[kind][1])

@@ -13,11 +13,11 @@ from django.urls import URLPattern
 from apps.browser.outcome import ErrorKind
 from apps.capacity.models import Measurement
 from apps.console import cells, forms
-from apps.console.listing import by_name, by_state
+from apps.console.listing import name_filter, state_filter
 from apps.console.pages import job_sections, job_words, trying
-from apps.console.pages.base import ACT, FORM, READ, Page
-from apps.console.pages.events import history
-from apps.console.rendering import actor
+from apps.console.pages.base import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin
+from apps.console.pages.events import history_table
+from apps.console.rendering import get_user
 from apps.console.sections import Banner, Button, Facts, Section
 from apps.core.errors import Conflict, NotFound
 from apps.core.states import Colour
@@ -26,7 +26,7 @@ from apps.jobs import access, downloads, ending, rerunning, waiting
 from apps.jobs.models import Job, JobState
 from apps.policies.models import WorkloadClass
 
-_LISTED = (
+_LIST_FIELDS = (
     *("state", "error", "error_code", "cancel_requested_at", "attempt_count", "created_at", "finished_at"),
     *("workload_class__name", "identity__name", "submitter__username"),
 )
@@ -36,7 +36,7 @@ class RiskyRetryForm(forms.ReasonForm):
     confirmed = fields.BooleanField(label="It is safe to run again")
 
 
-def _trial(job: Job) -> Banner:
+def _trial_banner(job: Job) -> Banner:
     host = cells.link(job.trial_host)
     if job.reservation is None:
         text = cells.joined(["Loadline ran it to prove the host", host], " ")
@@ -48,35 +48,35 @@ def _trial(job: Job) -> Banner:
     return Banner("A trial job", text, Colour.INFO, note)
 
 
-class JobPage(Page):
+class JobAdmin(ConsoleAdmin):
     list_display = ["job", "status", "workload_class", "identity", "submitter", "attempts", "submitted", "took"]
     list_filter = [
-        by_state(JobState),
-        by_name("class", WorkloadClass, "workload_class"),
-        by_name("identity", Identity),
-        by_name("submitter", User, field="username"),
+        state_filter(JobState),
+        name_filter("class", WorkloadClass, "workload_class"),
+        name_filter("identity", Identity),
+        name_filter("submitter", User, field="username"),
     ]
     search_fields = ["id"]
     search_help_text = "The start of an id, or an error code"
     ordering = ["-created_at"]
-    empty = "No job yet. Choose Try a job, or run: loadline submit https://example.com -o page.png"
+    empty_message = "No job yet. Choose Try a job, or run: loadline submit https://example.com -o page.png"
     watches = "job host class route response"
     """Why a job waits changes with all of these."""
 
-    def rows(self) -> QuerySet[Job]:
+    def get_rows(self) -> QuerySet[Job]:
         jobs = Job.objects.select_related("workload_class", "identity", "submitter")
         return jobs.defer("result", "warnings", "workload_class__representative")
 
     def get_search_results(self, request: HttpRequest, queryset: QuerySet, search_term: str) -> tuple[QuerySet, bool]:
-        queryset = queryset.filter(trial_host=None).only(*_LISTED)
+        queryset = queryset.filter(trial_host=None).only(*_LIST_FIELDS)
         term = search_term.strip().lower()
         if re.fullmatch("[0-9a-f]{1,32}", digits := term.replace("-", "")):
             # A range is answered by the primary key's index, and a pattern is not.
             return queryset.filter(pk__range=(UUID(digits.ljust(32, "0")), UUID(digits.ljust(32, "f")))), False
         return queryset.filter(error_code=term) if term else queryset, False
 
-    def prepare(self, jobs: Sequence[Job]) -> None:
-        reasons = waiting.reasons(jobs)
+    def prepare_rows(self, jobs: Sequence[Job]) -> None:
+        reasons = waiting.get_wait_reasons(jobs)
         for job in jobs:
             vars(job)["waiting_for"] = reasons.get(job.pk)
 
@@ -87,14 +87,16 @@ class JobPage(Page):
     def status(self, job: Job) -> str:
         state = cells.state(JobState(job.state))
         if reason := vars(job)["waiting_for"]:
-            note = f"waits for {job_words.WAITS[reason][0]}"
+            note = f"waits for {job_words.WAIT_REASONS[reason][0]}"
         elif job.state == JobState.RUNNING and job.cancel_requested_at:
             note = "asked to stop"
         elif job.state == JobState.FAILED and job.error:
-            return cells.narrow(cells.noted(state, job_words.title(ErrorKind(job.error["kind"]), job.error_code)))
+            return cells.narrow(
+                cells.with_note(state, job_words.get_error_title(ErrorKind(job.error["kind"]), job.error_code))
+            )
         else:
             note = ""
-        return cells.noted(state, note)
+        return cells.with_note(state, note)
 
     def attempts(self, job: Job) -> int:
         return job.attempt_count
@@ -104,23 +106,27 @@ class JobPage(Page):
 
     @admin.display(description="Ended after")
     def took(self, job: Job) -> str:
-        return cells.duration((job.finished_at - job.created_at).total_seconds()) if job.finished_at else cells.NOTHING
+        return (
+            cells.format_duration((job.finished_at - job.created_at).total_seconds())
+            if job.finished_at
+            else cells.NOTHING
+        )
 
-    def title_of(self, job: Job) -> str:
+    def get_title(self, job: Job) -> str:
         return f"Job {str(job.pk)[:8]}"
 
-    def list_buttons(self, user: User) -> Iterator[Button]:
+    def get_list_buttons(self, user: User) -> Iterator[Button]:
         yield Button("Try a job", cells.url(Job, "try"), style="primary")
 
-    def watched_for(self, job: Job) -> str:
+    def get_watches(self, job: Job) -> str:
         return self.watches if job.state == JobState.QUEUED else f"job:{job.pk}"
 
-    def sections(self, user: User, job: Job) -> Iterator[Section]:
-        self.prepare([job])
+    def get_sections(self, user: User, job: Job) -> Iterator[Section]:
+        self.prepare_rows([job])
         if job.trial_host:
-            yield _trial(job)
-        yield from job_sections.waiting(job)
-        yield from job_sections.trouble(user, job)
+            yield _trial_banner(job)
+        yield from job_sections.wait_banners(job)
+        yield from job_sections.error_sections(user, job)
         retry_id = job.retries.values_list("pk", flat=True).first()
         related = {
             "Recurring job": job.recurring_job and cells.link(job.recurring_job),
@@ -136,9 +142,9 @@ class JobPage(Page):
                 "Profile": cells.link(job.profile),
                 "Identity": cells.link(job.identity),
                 "Submitter": cells.link(job.submitter),
-                "Submitted": cells.moment(job.created_at),
+                "Submitted": cells.timestamp(job.created_at),
                 "Ended after": self.took(job),
-                "Timeout": cells.duration(job.timeout_s),
+                "Timeout": cells.format_duration(job.timeout_s),
                 "Repeatable": cells.plain(job.repeatable),
                 **{name: it for name, it in related.items() if it},
             },
@@ -146,53 +152,53 @@ class JobPage(Page):
         )
         folded: list[Section] = []
         if access.can_see_content(user, job):
-            in_short, *folded = job_sections.submitted(job)
+            in_short, *folded = job_sections.input_sections(job)
             yield in_short
-            yield from job_sections.outputs(job)
+            yield from job_sections.output_sections(job)
         else:
-            yield Banner("Input, result and artifacts are hidden", access.FOR_FEW)
-        yield from job_sections.timeline(job, with_assignments=True)
+            yield Banner("Input, result and artifacts are hidden", access.CONTENT_HIDDEN_MESSAGE)
+        yield from job_sections.attempt_sections(job, with_assignments=True)
         yield from folded
-        yield history("job", job.pk)
+        yield history_table("job", job.pk)
 
-    def buttons(self, user: User, job: Job) -> Iterator[Button]:
+    def get_buttons(self, user: User, job: Job) -> Iterator[Button]:
         if not job.has_ended and not job.cancel_requested_at and access.can_cancel(user, job):
-            yield Button("Cancel job", cells.url_of(job, "cancel"), posts=True, style="danger")
-        if not rerunning.obstacle(job) and access.can_cancel(user, job) and not job.retries.exists():
-            yield Button("Run again", cells.url_of(job, "retry"))
+            yield Button("Cancel job", cells.object_url(job, "cancel"), posts=True, style="danger")
+        if not rerunning.get_conflict(job) and access.can_cancel(user, job) and not job.retries.exists():
+            yield Button("Run again", cells.object_url(job, "retry"))
 
-    def routes(self) -> list[URLPattern]:
+    def get_extra_urls(self) -> list[URLPattern]:
         return [
-            self.route("try/", "try", trying.begin, FORM),
-            self.route("try/<pk>/", "tried", trying.follow, FORM),
-            self.route("<pk>/cancel/", "cancel", self.cancel, ACT),
-            self.route("<pk>/retry/", "retry", self.retry, FORM),
-            self.route("<pk>/artifacts/<int:number>/", "artifact", self.download, READ),
+            self.path("try/", "try", trying.try_job_view, FORM_METHODS),
+            self.path("try/<pk>/", "tried", trying.result_view, FORM_METHODS),
+            self.path("<pk>/cancel/", "cancel", self.cancel, POST_ONLY),
+            self.path("<pk>/retry/", "retry", self.retry, FORM_METHODS),
+            self.path("<pk>/artifacts/<int:number>/", "artifact", self.download, READ_METHODS),
         ]
 
     def cancel(self, request: HttpRequest, job: Job) -> HttpResponse:
-        ending.cancel(actor(request), job)
-        return redirect(cells.url_of(job))
+        ending.cancel(get_user(request), job)
+        return redirect(cells.object_url(job))
 
     def retry(self, request: HttpRequest, job: Job) -> HttpResponse:
-        rerunning.require_right(actor(request), job)
-        if obstacle := rerunning.obstacle(job):
+        rerunning.require_permission(get_user(request), job)
+        if obstacle := rerunning.get_conflict(job):
             raise Conflict(obstacle)
 
         def retry(form: forms.ReasonForm) -> HttpResponse:
-            done = rerunning.retry(actor(request), job.pk, **form.cleaned_data)
+            done = rerunning.retry(get_user(request), job.pk, **form.cleaned_data)
             return redirect(cells.url(Job, "change", done.job_id))
 
-        risk = rerunning.risk(job)
+        risk = rerunning.get_confirmation_warning(job)
         what = f"A new job gets the same input, in the name of {job.submitter}, under today's policy."
         notice = Banner("Run this job again?", f"{risk or ''} {what}".strip(), Colour.WARNING if risk else Colour.INFO)
         form = RiskyRetryForm(request) if risk else forms.ReasonForm(request)
-        return forms.handle(
-            request, form, retry, title="Run again", verb="Run again", crumbs=self.crumbs(job), notice=notice
+        return forms.handle_form(
+            request, form, retry, title="Run again", button="Run again", crumbs=self.crumbs(job), notice=notice
         )
 
     def download(self, request: HttpRequest, job: Job, number: int) -> HttpResponseBase:
-        access.require_content(actor(request), job)
+        access.require_content_access(get_user(request), job)
         if artifact := job.artifacts.filter(pk=number).first():
-            return downloads.response_for(artifact)
+            return downloads.build_response(artifact)
         raise NotFound("The job has no such artifact.")

@@ -16,13 +16,13 @@ from django.utils.http import content_disposition_header
 
 from apps.capacity import conditions, measurements, report, requests
 from apps.capacity import page as export
-from apps.capacity.exhibits import details, summary
+from apps.capacity.exhibits import build_details, build_summary
 from apps.capacity.models import LimitRequest, Measurement, MeasurementState
 from apps.console import cells, forms
-from apps.console.listing import by_name, by_state
+from apps.console.listing import name_filter, state_filter
 from apps.console.pages import exhibits, limit_requests
-from apps.console.pages.base import ACT, FORM, READ, Page, page_of
-from apps.console.rendering import actor
+from apps.console.pages.base import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin, get_admin
+from apps.console.rendering import get_user
 from apps.console.sections import Banner, Button, Facts, Section
 from apps.core.approving import RequestState
 from apps.core.errors import NotFound, Refusal
@@ -31,7 +31,7 @@ from apps.fleet.models import Host
 from apps.policies.models import Release, ReleaseState, WorkloadClass
 
 
-class MeasureForm(forms.Form):
+class MeasureForm(forms.ConsoleForm):
     length = fields.ChoiceField(
         choices=[("full", "Full"), ("quick", "Quick: 2 minutes at most")],
         help_text="A quick one has short steps and a short soak, and says what it left out.",
@@ -63,16 +63,16 @@ class MeasureForm(forms.Form):
                 "Each must have been measured alone.",
             )
 
-    def _linked(self) -> dict[str, Any]:
+    def _get_linked_choices(self) -> dict[str, Any]:
         """What the link to this form has chosen."""
         try:
             return {it: self.fields[it].clean(self.initial.get(it)) for it in ("host", "release")}
         except ValidationError:
             raise NotFound("The link names a host or a release that there is not. Choose one below.") from None
 
-    def asked(self, host: Host | None = None) -> measurements.Asked:
-        chosen = self.cleaned_data if self.is_bound else self._linked()
-        return measurements.Asked(
+    def build_request(self, host: Host | None = None) -> measurements.MeasurementRequest:
+        chosen = self.cleaned_data if self.is_bound else self._get_linked_choices()
+        return measurements.MeasurementRequest(
             self._class,
             quick=chosen.get("length") == "quick",
             host=host or chosen.get("host"),
@@ -80,53 +80,55 @@ class MeasureForm(forms.Form):
             together_with=list(chosen.get("together_with", ())),
         )
 
-    def show(self, proposal: measurements.Proposal) -> Banner:
+    def build_notice(self, proposal: measurements.MeasurementProposal) -> Banner:
         text = "\n".join(proposal.notices)
         self.shown = hashlib.sha256(text.encode()).hexdigest()
         title = "Nothing has started yet. This is what will happen now" if self.is_bound else "What will happen"
         return Banner(title, text, Colour.WARNING, "If your choices change any of this, you are told before it starts.")
 
 
-def measure(request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
-    user, form = actor(request), MeasureForm(request, workload_class)
-    measurements.require_right(user, workload_class)
+def measure_view(request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
+    user, form = get_user(request), MeasureForm(request, workload_class)
+    measurements.require_can_measure(user, workload_class)
     notice, status = None, 400 if form.errors else 200
     try:
         if not form.errors:
-            proposal = measurements.propose(user, form.asked())
-            notice = form.show(proposal)
+            proposal = measurements.propose(user, form.build_request())
+            notice = form.build_notice(proposal)
             if request.POST.get("shown") == form.shown:
-                return redirect(cells.url_of(measurements.start(user, form.asked(proposal.host), confirmed=True)))
+                return redirect(
+                    cells.object_url(measurements.start(user, form.build_request(proposal.host), confirmed=True))
+                )
     except Refusal as refusal:
         if form.is_bound:
-            form.refuse(refusal)
+            form.add_refusal(refusal)
             status = refusal.status
         else:
             notice = Banner("It cannot be measured now", str(refusal), Colour.WARNING)
-    crumbs = page_of(WorkloadClass).crumbs(workload_class)
-    return forms.show(
-        request, form, title="Measure", verb="Start measuring", crumbs=crumbs, notice=notice, status=status
+    crumbs = get_admin(WorkloadClass).crumbs(workload_class)
+    return forms.render_form(
+        request, form, title="Measure", button="Start measuring", crumbs=crumbs, notice=notice, status=status
     )
 
 
-def _download(response: HttpResponse, name: str) -> HttpResponse:
+def _as_attachment(response: HttpResponse, name: str) -> HttpResponse:
     response["Content-Disposition"] = content_disposition_header(True, name) or "attachment"
     return response
 
 
-class MeasurementPage(Page):
+class MeasurementPage(ConsoleAdmin):
     list_display = ["number", "status", "workload_class", "recommends", "kind", "host", "release", "asked"]
     list_filter = [
-        by_state(MeasurementState),
-        by_name("class", WorkloadClass, "workload_class"),
-        by_name("host", Host),
-        by_name("release", Release),
+        state_filter(MeasurementState),
+        name_filter("class", WorkloadClass, "workload_class"),
+        name_filter("host", Host),
+        name_filter("release", Release),
     ]
     ordering = ["-id"]
-    empty = "A measurement finds how many jobs of a class a host can run at once. Start one on a class's page."
+    empty_message = "A measurement finds how many jobs of a class a host can run at once. Start one on a class's page."
     watches = "measurement"
 
-    def rows(self) -> QuerySet[Measurement]:
+    def get_rows(self) -> QuerySet[Measurement]:
         rows = Measurement.objects.select_related("workload_class", "region", "release", "host", "requested_by")
         return rows.defer("document")
 
@@ -145,67 +147,69 @@ class MeasurementPage(Page):
         return ("Quick" if measurement.quick else "Full") + (", together" if measurement.mix else "")
 
     def asked(self, measurement: Measurement) -> str:
-        return cells.noted(cells.link(measurement.requested_by), cells.moment(measurement.created_at))
+        return cells.with_note(cells.link(measurement.requested_by), cells.timestamp(measurement.created_at))
 
-    def list_buttons(self, user: User) -> Iterator[Button]:
+    def get_list_buttons(self, user: User) -> Iterator[Button]:
         yield Button("Choose a class to measure", cells.url(WorkloadClass))
 
-    def watched_for(self, measurement: Measurement) -> str:
+    def get_watches(self, measurement: Measurement) -> str:
         return f"measurement:{measurement.pk} limit_request class profile route isolation_policy release"
 
-    def sections(self, user: User, measurement: Measurement) -> Iterator[Section]:
+    def get_sections(self, user: User, measurement: Measurement) -> Iterator[Section]:
         state = MeasurementState(measurement.state)
         if measurement.progress:
             title = f"{state.label}: it recommends nothing" if measurement.has_ended else str(state.label)
             yield Banner(title, measurement.progress, state.colour)
         if state == MeasurementState.CONCLUSIVE:
-            yield from exhibits.staleness(conditions.changes(measurement), "This evidence is stale")
+            yield from exhibits.build_stale_banner(conditions.find_changes(measurement), "This evidence is stale")
         facts: dict[str, object] = {
-            "State": cells.noted(self.status(measurement), self.kind(measurement)),
+            "State": cells.with_note(self.status(measurement), self.kind(measurement)),
             "Class": cells.link(measurement.workload_class),
             "Host": cells.link(measurement.host),
             "Asked": self.asked(measurement),
         }
         if not measurement.has_ended:
-            facts["Expected to end"] = cells.moment(measurement.reservation.expected_end_at)
+            facts["Expected to end"] = cells.timestamp(measurement.reservation.expected_end_at)
         if measurement.recommended_limit:
             facts["Recommends"] = cells.strong(self.recommends(measurement))
         yield Facts("Measurement", facts)
-        yield from exhibits.sections(summary(measurement))
-        page = page_of(LimitRequest)
-        if citing := page.rows().filter(measurement=measurement).order_by("-id")[: page.list_per_page]:
-            yield page.table("Requests that cite it", citing, without=["for_class"])
-        yield from exhibits.sections(details(measurement))
+        yield from exhibits.sections(build_summary(measurement))
+        page = get_admin(LimitRequest)
+        if citing := page.get_rows().filter(measurement=measurement).order_by("-id")[: page.list_per_page]:
+            yield page.build_table("Requests that cite it", citing, without=["for_class"])
+        yield from exhibits.sections(build_details(measurement))
 
-    def buttons(self, user: User, measurement: Measurement) -> Iterator[Button]:
+    def get_buttons(self, user: User, measurement: Measurement) -> Iterator[Button]:
         if measurement.release.state in (ReleaseState.CANDIDATE, ReleaseState.CANARY):
-            yield Button("The release's next step", cells.url_of(measurement.release))
-        yield Button("Download JSON", cells.url_of(measurement, "json"))
-        yield Button("Download HTML", cells.url_of(measurement, "html"))
+            yield Button("The release's next step", cells.object_url(measurement.release))
+        yield Button("Download JSON", cells.object_url(measurement, "json"))
+        yield Button("Download HTML", cells.object_url(measurement, "html"))
         if not measurement.has_ended and measurements.can_cancel(user, measurement):
-            yield Button("Cancel measurement", cells.url_of(measurement, "cancel"), posts=True, style="danger")
+            yield Button("Cancel measurement", cells.object_url(measurement, "cancel"), posts=True, style="danger")
         may_ask = measurement.recommended_limit and requests.can_request(user, measurement.workload_class)
         pending = measurement.requests.filter(state=RequestState.PENDING).order_by("pk").last()
         if pending and not requests.is_overtaken(pending):
-            yield Button(f"See request {pending.pk}", cells.url_of(pending), style="primary")
-        elif may_ask and not conditions.changes(measurement):
-            yield Button("Request this limit", cells.url_of(measurement, "request"), style="primary")
+            yield Button(f"See request {pending.pk}", cells.object_url(pending), style="primary")
+        elif may_ask and not conditions.find_changes(measurement):
+            yield Button("Request this limit", cells.object_url(measurement, "request"), style="primary")
 
-    def routes(self) -> list[URLPattern]:
+    def get_extra_urls(self) -> list[URLPattern]:
         return [
-            self.route("<pk>/cancel/", "cancel", self.cancel, ACT),
-            self.route("<pk>/request/", "request", limit_requests.ask, FORM),
-            self.route("<pk>/json/", "json", self.as_json, READ),
-            self.route("<pk>/html/", "html", self.as_html, READ),
+            self.path("<pk>/cancel/", "cancel", self.cancel, POST_ONLY),
+            self.path("<pk>/request/", "request", limit_requests.request_limit_view, FORM_METHODS),
+            self.path("<pk>/json/", "json", self.as_json, READ_METHODS),
+            self.path("<pk>/html/", "html", self.as_html, READ_METHODS),
         ]
 
     def cancel(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
-        measurements.cancel(actor(request), measurement)
-        return redirect(cells.url_of(measurement))
+        measurements.cancel(get_user(request), measurement)
+        return redirect(cells.object_url(measurement))
 
     def as_json(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
-        response = JsonResponse(report.document(measurement), json_dumps_params={"indent": 2})
-        return _download(response, f"measurement-{measurement.pk}.json")
+        response = JsonResponse(report.serialize_measurement(measurement), json_dumps_params={"indent": 2})
+        return _as_attachment(response, f"measurement-{measurement.pk}.json")
 
     def as_html(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
-        return _download(HttpResponse(export.html(measurement)), f"measurement-{measurement.pk}.html")
+        return _as_attachment(
+            HttpResponse(export.render_measurement_html(measurement)), f"measurement-{measurement.pk}.html"
+        )

@@ -7,48 +7,48 @@ from django import forms
 from django.http import HttpRequest
 from pydantic import BaseModel
 
-from apps.browser.validation import validated
+from apps.browser.validation import validate_model
 from apps.capacity.planner import peaks, scaling
-from apps.console.forms import Form, reason_field
-from apps.console.rendering import actor
+from apps.console.forms import ConsoleForm, reason_field
+from apps.console.rendering import get_user
 from apps.policies.models import Region, WorkloadClass
 
 M = TypeVar("M", bound=BaseModel)
 
 
-def _number(label: str, help_text: str = "", *, required: bool = False) -> forms.FloatField:
+def _float_field(label: str, help_text: str = "", *, required: bool = False) -> forms.FloatField:
     return forms.FloatField(label=label, help_text=help_text, required=required)
 
 
-def _whole(label: str, help_text: str = "") -> forms.IntegerField:
+def _integer_field(label: str, help_text: str = "") -> forms.IntegerField:
     return forms.IntegerField(label=label, help_text=help_text, required=False)
 
 
-def _moment(label: str) -> forms.DateTimeField:
+def _datetime_field(label: str) -> forms.DateTimeField:
     return forms.DateTimeField(label=label, widget=forms.DateTimeInput({"type": "datetime-local"}))
 
 
-def _choice(label: str, names: list[str], blank: str = "", help_text: str = "") -> forms.ChoiceField:
+def _choice_field(label: str, names: list[str], blank: str = "", help_text: str = "") -> forms.ChoiceField:
     choices = [*([("", blank)] if blank else []), *((it, it) for it in names)]
     return forms.ChoiceField(label=label, choices=choices, required=not blank, help_text=help_text)
 
 
-def _regions() -> list[str]:
+def _get_region_names() -> list[str]:
     return list(Region.objects.order_by("name").values_list("name", flat=True))
 
 
-class _Stages(forms.CharField):
+class _StagesField(forms.CharField):
     def clean(self, value: Any) -> list[float] | None:
         return [forms.FloatField().clean(it) for it in super().clean(value).replace(",", " ").split()] or None
 
 
-class _Asking(Form):
-    def asked(self, model: type[M]) -> M:
+class _PlannerForm(ConsoleForm):
+    def build_request(self, model: type[M]) -> M:
         given = {name: it for name, it in self.cleaned_data.items() if it not in (None, "") and name != "reason"}
-        return validated(model, given)
+        return validate_model(model, given)
 
 
-class Question(_Asking):
+class QueryForm(_PlannerForm):
     """It changes nothing, so it is sent by GET and its answer has an address."""
 
     def __init__(self, request: HttpRequest, defaults: dict[str, Any] | None = None) -> None:
@@ -57,24 +57,24 @@ class Question(_Asking):
         self.is_bound = bool(self.data)
 
 
-class PlanForm(Question):
-    peak_rate = _number("Peak rate", "Jobs a second.", required=True)
-    per_host_rate = _number("Rate of one host", "Jobs a second. Needed without a class.")
-    hosts = _whole("Hosts", "Empty: those that serve the class, or as many as are needed.")
-    lose_hosts = _whole("Hosts lost", "Empty: 1.")
-    hosts_per_domain = _whole("Hosts in the largest failure domain", "On one machine, or in one zone.")
-    mean_s = _number("Mean time of a job", "Seconds. The mean, never the p95.")
-    slot_memory_mb = _number("Private memory of a slot", "MB.")
-    shared_memory_mb = _number("Shared memory", "MB, counted once on each host.")
-    stages_s = _Stages(label="Stages of readiness", required=False, help_text="Seconds, as in 60, 90, 30, 30.")
-    provisioning_s = _number("Provisioning time", "Seconds to get a machine, before those stages.")
-    route_max_jobs = _whole("Route: jobs at once")
-    route_max_starts_per_minute = _whole("Route: starts a minute")
-    identities = _whole("Identities", "Each runs one job at a time.")
-    class_ceiling = _whole("Site: jobs at once", "The class's ceiling for the whole fleet.")
-    database_connections = _whole("Database connections", "Those that hosts may use.")
-    connections_per_host = _whole("Connections of one host", "Empty: counted from its groups.")
-    max_hosts = _whole("Maximum of hosts")
+class PlanForm(QueryForm):
+    peak_rate = _float_field("Peak rate", "Jobs a second.", required=True)
+    per_host_rate = _float_field("Rate of one host", "Jobs a second. Needed without a class.")
+    hosts = _integer_field("Hosts", "Empty: those that serve the class, or as many as are needed.")
+    lose_hosts = _integer_field("Hosts lost", "Empty: 1.")
+    hosts_per_domain = _integer_field("Hosts in the largest failure domain", "On one machine, or in one zone.")
+    mean_s = _float_field("Mean time of a job", "Seconds. The mean, never the p95.")
+    slot_memory_mb = _float_field("Private memory of a slot", "MB.")
+    shared_memory_mb = _float_field("Shared memory", "MB, counted once on each host.")
+    stages_s = _StagesField(label="Stages of readiness", required=False, help_text="Seconds, as in 60, 90, 30, 30.")
+    provisioning_s = _float_field("Provisioning time", "Seconds to get a machine, before those stages.")
+    route_max_jobs = _integer_field("Route: jobs at once")
+    route_max_starts_per_minute = _integer_field("Route: starts a minute")
+    identities = _integer_field("Identities", "Each runs one job at a time.")
+    class_ceiling = _integer_field("Site: jobs at once", "The class's ceiling for the whole fleet.")
+    database_connections = _integer_field("Database connections", "Those that hosts may use.")
+    connections_per_host = _integer_field("Connections of one host", "Empty: counted from its groups.")
+    max_hosts = _integer_field("Maximum of hosts")
 
     _MAIN: ClassVar = ["class", "region", "peak_rate", "per_host_rate", "hosts", "lose_hosts"]
     _MORE: ClassVar = {
@@ -86,8 +86,8 @@ class PlanForm(Question):
         super().__init__(request)
         classes = list(WorkloadClass.objects.order_by("name").values_list("name", flat=True))
         hint = "Its approved evidence and its fleet fill in what you leave empty."
-        self.fields["class"] = _choice("Class", classes, "None: typed figures only", hint)
-        self.fields["region"] = _choice("Region", _regions(), "The class's first")
+        self.fields["class"] = _choice_field("Class", classes, "None: typed figures only", hint)
+        self.fields["region"] = _choice_field("Region", _get_region_names(), "The class's first")
 
     def fieldsets(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
         yield "Peak and hosts", [self[it] for it in self._MAIN]
@@ -97,30 +97,34 @@ class PlanForm(Question):
         yield "Shared ceilings (optional)", [it for it in self if it.name not in shown]
 
 
-class ScalingForm(Question):
-    reserve = _number("Reserve", "A share of arrivals and peaks: 0.2 is 20%.")
-    min_hosts = _whole("Minimum of hosts")
-    max_hosts = _whole("Maximum of hosts", "Empty: none.")
+class ScalingForm(QueryForm):
+    reserve = _float_field("Reserve", "A share of arrivals and peaks: 0.2 is 20%.")
+    min_hosts = _integer_field("Minimum of hosts")
+    max_hosts = _integer_field("Maximum of hosts", "Empty: none.")
 
     def __init__(self, request: HttpRequest) -> None:
-        regions = _regions()
-        super().__init__(request, {"region": next(iter(regions), ""), "reserve": scaling.RESERVE, "min_hosts": 1})
-        self.fields = {"region": _choice("Region", regions)} | self.fields
+        regions = _get_region_names()
+        super().__init__(
+            request, {"region": next(iter(regions), ""), "reserve": scaling.DEFAULT_RESERVE, "min_hosts": 1}
+        )
+        self.fields = {"region": _choice_field("Region", regions)} | self.fields
 
 
-class PeakForm(_Asking):
-    rate = _number("Rate", "All of the class's jobs a second, at the peak.", required=True)
-    starts_at = _moment("Starts (UTC)")
-    ends_at = _moment("Ends (UTC)")
-    provisioning_s = _number("Provisioning time", "Optional. Seconds to get a machine, added to the measured stages.")
+class PeakForm(_PlannerForm):
+    rate = _float_field("Rate", "All of the class's jobs a second, at the peak.", required=True)
+    starts_at = _datetime_field("Starts (UTC)")
+    ends_at = _datetime_field("Ends (UTC)")
+    provisioning_s = _float_field(
+        "Provisioning time", "Optional. Seconds to get a machine, added to the measured stages."
+    )
     reason = reason_field()
 
     def __init__(self, request: HttpRequest) -> None:
         super().__init__(request)
-        own = [it.name for it in WorkloadClass.objects.order_by("name") if peaks.can_schedule(actor(request), it)]
+        own = [it.name for it in WorkloadClass.objects.order_by("name") if peaks.can_schedule(get_user(request), it)]
         # Text, so that the service refuses another's class, with its reason.
         workload_class = forms.CharField(label="Class", widget=forms.Select(choices=[(it, it) for it in own]))
         self.fields = {
             "class": workload_class,
-            "region": _choice("Region", _regions(), "The class's first"),
+            "region": _choice_field("Region", _get_region_names(), "The class's first"),
         } | self.fields

@@ -7,10 +7,10 @@ from django.contrib.auth.models import User
 from django.db.models import Q
 
 from apps.console import cells
-from apps.console.listing import by_condition
+from apps.console.listing import condition_filter
 from apps.console.pages import limits
-from apps.console.pages.release_steps import NEEDS, described, none_yet
-from apps.console.pages.rollouts import FILTERS, OfReleasePage, form_url, place_of, threshold_in_words
+from apps.console.pages.release_steps import STEP_LABELS, lazy_empty_message, with_evidence_links
+from apps.console.pages.rollouts import FILTERS, RolloutAdmin, describe_threshold, form_url, get_place
 from apps.console.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.fleet.models import Limit
@@ -18,28 +18,37 @@ from apps.rollouts import canaries, promotions
 from apps.rollouts.models import Promotion
 
 
-def _evidence(promotion: Promotion) -> Table:
-    items = sorted(promotion.evidence, key=lambda it: list(NEEDS).index(it["need"]))
+def _evidence_table(promotion: Promotion) -> Table:
+    items = sorted(promotion.evidence, key=lambda it: list(STEP_LABELS).index(it["need"]))
     rows = [
-        Row(key, [NEEDS[it["need"]], cells.wrapped(described(it["message"], it["rests_on"])), it["shape"]])
+        Row(
+            key,
+            [STEP_LABELS[it["need"]], cells.wrapped(with_evidence_links(it["message"], it["rests_on"])), it["shape"]],
+        )
         for key, it in enumerate(items)
     ]
     return Table("Evidence, as it was", ["Step", "", "Host shape"], rows, "A rollback needs none.")
 
 
-def _limits(promotion: Promotion) -> Table:
+def _limits_table(promotion: Promotion) -> Table:
     rows = [
-        Row(it["id"], [cells.anchor(cells.url(Limit, "change", it["id"]), limits.in_words(it)), it["shape"] or "any"])
+        Row(
+            it["id"],
+            [cells.anchor(cells.url(Limit, "change", it["id"]), limits.describe_limit(it)), it["shape"] or "any"],
+        )
         for it in promotion.limits
     ]
     empty = "None was approved, so each host's provisional one applied."
     return Table("Limits that came into force", ["Limit", "Host shape"], rows, empty)
 
 
-class PromotionPage(OfReleasePage):
+class PromotionAdmin(RolloutAdmin):
     list_display = ["number", "kind", "place", "change", "reviewer"]
-    list_filter = [by_condition("kind", {"promotion": Q(undoes=None), "rollback": Q(undoes__isnull=False)}), *FILTERS]
-    empty = none_yet("No class has changed its release yet.")
+    list_filter = [
+        condition_filter("kind", {"promotion": Q(undoes=None), "rollback": Q(undoes__isnull=False)}),
+        *FILTERS,
+    ]
+    empty_message = lazy_empty_message("No class has changed its release yet.")
     watches = "class"
 
     def kind(self, promotion: Promotion) -> str:
@@ -51,7 +60,7 @@ class PromotionPage(OfReleasePage):
     def reviewer(self, promotion: Promotion) -> str:
         return self.started(promotion)
 
-    def sections(self, user: User, promotion: Promotion) -> Iterator[Section]:
+    def get_sections(self, user: User, promotion: Promotion) -> Iterator[Section]:
         if undone := Promotion.objects.filter(undoes=promotion).first():
             yield Banner("It has been rolled back", cells.link(undone, "See the rollback."), Colour.WARNING)
         facts: dict[str, object] = {
@@ -64,12 +73,12 @@ class PromotionPage(OfReleasePage):
         if promotion.undoes:
             facts["Undoes"] = cells.link(promotion.undoes)
         else:
-            facts["Rollback threshold"] = threshold_in_words(promotion.threshold)
+            facts["Rollback threshold"] = describe_threshold(promotion.threshold)
         yield Facts("Promotion", facts)
-        yield _evidence(promotion)
-        yield _limits(promotion)
+        yield _evidence_table(promotion)
+        yield _limits_table(promotion)
 
-    def buttons(self, user: User, promotion: Promotion) -> Iterator[Button]:
-        place = place_of(promotion)
-        if promotions.undoable(place) == promotion and canaries.can_undo(user, promotion.workload_class):
+    def get_buttons(self, user: User, promotion: Promotion) -> Iterator[Button]:
+        place = get_place(promotion)
+        if promotions.get_undoable_promotion(place) == promotion and canaries.can_undo(user, promotion.workload_class):
             yield Button("Roll back", form_url(promotion.release, "rollback", place), style="danger")

@@ -6,9 +6,9 @@ from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db.models import Model
 
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.console import cells
-from apps.console.pages.entries import EntryPage
+from apps.console.pages.entries import EntryAdmin
 from apps.console.pages.people import ROLES_HELP
 from apps.console.sections import Banner, Facts, Section
 from apps.core.states import Colour
@@ -16,12 +16,12 @@ from apps.policies import membership
 from apps.policies.models import ProviderGroup, WorkloadClass
 
 
-class ProviderGroupPage(EntryPage):
-    kind = KINDS["provider_groups"]
+class ProviderGroupAdmin(EntryAdmin):
+    kind = ENTRY_KINDS["provider_groups"]
     layout = {"Provider group": {"value": "At the provider", "roles": "Roles", "submits_to": "Submits to"}}
-    more_help = {"roles": ROLES_HELP}
+    extra_help = {"roles": ROLES_HELP}
     list_display = ["name", "at_provider", "gives", "classes"]
-    empty = "Nobody gets in by single sign-on until an admin gives one of their groups a role."
+    empty_message = "Nobody gets in by single sign-on until an admin gives one of their groups a role."
     watches = "provider_group user class"
 
     @property
@@ -40,9 +40,9 @@ class ProviderGroupPage(EntryPage):
     def classes(self, group: ProviderGroup) -> str:
         return cells.links(group.submits_to.all())
 
-    def related(self, user: User, group: ProviderGroup) -> Iterator[Section]:
-        yield Facts("People", {"At their last sign-in": cells.links(membership.members(group))})
+    def get_related_sections(self, user: User, group: ProviderGroup) -> Iterator[Section]:
+        yield Facts("People", {"At their last sign-in": cells.links(membership.get_members(group))})
 
-    def edit_notice(self, group: ProviderGroup) -> Banner:
+    def get_edit_notice(self, group: ProviderGroup) -> Banner:
         text = "Anyone who is left with no role loses their sessions and their tokens."
         return Banner("A change reaches its people at once", text, Colour.WARNING)

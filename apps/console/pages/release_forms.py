@@ -13,32 +13,32 @@ from django.shortcuts import redirect
 from apps.capacity import requests
 from apps.console import cells, forms
 from apps.console.pages import limits
-from apps.console.pages.base import page_of
-from apps.console.pages.rollouts import place_links, place_of
-from apps.console.rendering import actor, render
+from apps.console.pages.base import get_admin
+from apps.console.pages.rollouts import get_place, place_links
+from apps.console.rendering import get_user, render
 from apps.console.sections import Banner, Row, Table
 from apps.core.errors import Conflict, Forbidden, NotFound, Refusal
 from apps.core.states import Colour
 from apps.policies.models import Region, Release, WorkloadClass
 from apps.rollouts import canaries, candidates, comparisons, gate, promotions
-from apps.rollouts.promotions import Outcome
-from apps.rollouts.standing import Place
+from apps.rollouts.promotions import PerClassResult
+from apps.rollouts.standing import ClassRegion
 from apps.rollouts.threshold import Threshold
 
 M = TypeVar("M", bound=Model)
 
 
-class Confirmation(forms.Form):
+class ConfirmationForm(forms.ConsoleForm):
     shown = ""
     """Stands for the effects on the page. Nothing is done under any others."""
     held: Table | None = None
 
 
-class ReasonForm(Confirmation):
+class ReasonConfirmationForm(ConfirmationForm):
     reason = forms.reason_field()
 
 
-class CompareForm(Confirmation):
+class CompareForm(ConfirmationForm):
     length = fields.ChoiceField(
         choices=[("full", "Full: up to 10 minutes"), ("quick", "Quick: up to 2 minutes")],
         help_text="It ends as soon as it can tell. A quick one is more often inconclusive.",
@@ -49,7 +49,7 @@ class CompareForm(Confirmation):
         return self.data.get("length") == "quick"
 
 
-class CanaryForm(Confirmation):
+class CanaryForm(ConfirmationForm):
     groups = fields.IntegerField(
         required=False, help_text="Each on its own host. If empty, one for each shape of host."
     )
@@ -64,7 +64,7 @@ class CanaryForm(Confirmation):
     reason = forms.reason_field()
 
 
-def _named(request: HttpRequest, key: str, model: type[M]) -> M | None:
+def _get_by_name(request: HttpRequest, key: str, model: type[M]) -> M | None:
     if not (name := request.GET.get(key)):
         return None
     if "\0" in name or not (row := model._default_manager.filter(name=name).first()):
@@ -72,26 +72,26 @@ def _named(request: HttpRequest, key: str, model: type[M]) -> M | None:
     return row
 
 
-def _scope(request: HttpRequest) -> tuple[WorkloadClass | None, Region | None]:
-    return _named(request, "class", WorkloadClass), _named(request, "region", Region)
+def _get_scope(request: HttpRequest) -> tuple[WorkloadClass | None, Region | None]:
+    return _get_by_name(request, "class", WorkloadClass), _get_by_name(request, "region", Region)
 
 
-def _reasons(held: Mapping[Place, Refusal]) -> list[tuple[Place, str]]:
+def _held_reasons(held: Mapping[ClassRegion, Refusal]) -> list[tuple[ClassRegion, str]]:
     return [(place, str(why).removeprefix(f"For {place}: ")) for place, why in held.items()]
 
 
-def _confirm(
+def _confirm_and_apply(
     request: HttpRequest,
     release: Release,
-    form: Confirmation,
+    form: ConfirmationForm,
     verb: str,
-    effects: Callable[[], Outcome[str]],
-    act: Callable[[], Outcome[Any]],
+    effects: Callable[[], PerClassResult[str]],
+    act: Callable[[], PerClassResult[Any]],
     *,
     done: str,
     note: str = "",
 ) -> HttpResponse:
-    crumbs = page_of(Release).crumbs(release)
+    crumbs = get_admin(Release).crumbs(release)
     try:
         foreseen = effects()
     except Forbidden:
@@ -105,172 +105,186 @@ def _confirm(
         try:
             outcome = act()
         except Refusal as refusal:
-            form.refuse(refusal)
+            form.add_refusal(refusal)
             status = refusal.status
         else:
             messages.success(request, done)
-            for place, why in _reasons(outcome.held):
+            for place, why in _held_reasons(outcome.refused):
                 messages.warning(request, f"Held: {place}. {why}")
             only = outcome.done[0] if len(outcome.done) == 1 else None
-            return redirect(cells.url_of(only if isinstance(only, Model) else release))
+            return redirect(cells.object_url(only if isinstance(only, Model) else release))
     is_news = form.is_bound and not is_seen
     title = "Nothing is done yet. This is what will happen now" if is_news else "What will happen"
     notice = Banner(title, "\n".join(foreseen.done), Colour.WARNING, note)
-    if rows := [Row(str(place), [place_links(place), cells.wrapped(why)]) for place, why in _reasons(foreseen.held)]:
+    if rows := [
+        Row(str(place), [place_links(place), cells.wrapped(why)]) for place, why in _held_reasons(foreseen.refused)
+    ]:
         form.held = Table("Held: these stay as they are", ["Class", "Why"], rows)
-    return forms.show(request, form, title=verb, verb=verb, crumbs=crumbs, notice=notice, status=status)
+    return forms.render_form(request, form, title=verb, button=verb, crumbs=crumbs, notice=notice, status=status)
 
 
-def _for_reviewer(request: HttpRequest, release: Release, effect: Callable[[Place], str]) -> Outcome[str]:
-    def one(place: Place) -> str:
-        promotions.require_reviewer(actor(request), place)
+def _preview_as_reviewer(
+    request: HttpRequest, release: Release, effect: Callable[[ClassRegion], str]
+) -> PerClassResult[str]:
+    def one(place: ClassRegion) -> str:
+        promotions.require_can_review(get_user(request), place)
         return effect(place)
 
-    return promotions.for_each(comparisons.affected(release, *_scope(request)), one)
+    return promotions.apply_to_each(comparisons.get_affected_class_regions(release, *_get_scope(request)), one)
 
 
-def _require_open(place: Place, release: Release) -> None:
-    if refusal := gate.check(place, release).refusal():
+def _require_open_gate(place: ClassRegion, release: Release) -> None:
+    if refusal := gate.build_checklist(place, release).get_refusal():
         raise refusal
 
 
-def _limits(place: Place, release: Release) -> str:
-    in_force = requests.limits_in_force().filter(**place.scope, release=release).order_by("id")
-    return "; ".join(limits.in_words(vars(it)) for it in in_force) or "the provisional limit"
+def _describe_limits(place: ClassRegion, release: Release) -> str:
+    in_force = requests.get_limits_in_force().filter(**place.lookup, release=release).order_by("id")
+    return "; ".join(limits.describe_limit(vars(it)) for it in in_force) or "the provisional limit"
 
 
-def compare(request: HttpRequest, release: Release) -> HttpResponse:
-    form, asked = CompareForm(request), (actor(request), release, *_scope(request))
+def compare_view(request: HttpRequest, release: Release) -> HttpResponse:
+    form, asked = CompareForm(request), (get_user(request), release, *_get_scope(request))
 
-    def effects() -> Outcome[str]:
+    def effects() -> PerClassResult[str]:
         proposal = comparisons.propose(*asked, quick=form.is_quick)
         planned = [
-            f"{it.what.workload_class} in {it.what.region}: {release} against {it.baseline}, on the host {it.host}."
+            f"{it.workload.workload_class} in {it.workload.region}: {release} against {it.baseline}, on the host {it.host}."
             for it in proposal.planned
         ]
-        return Outcome([*planned, *proposal.notices], proposal.skipped)
+        return PerClassResult([*planned, *proposal.notices], proposal.skipped)
 
-    def act() -> Outcome[Any]:
-        return Outcome(*comparisons.start(*asked, quick=form.is_quick, confirmed=True))
+    def act() -> PerClassResult[Any]:
+        return PerClassResult(*comparisons.start(*asked, quick=form.is_quick, confirmed=True))
 
     note = "If your choices change any of this, you are told before it starts."
-    return _confirm(request, release, form, "Compare", effects, act, done="Comparing has begun.", note=note)
+    return _confirm_and_apply(request, release, form, "Compare", effects, act, done="Comparing has begun.", note=note)
 
 
-def approve_profiles(request: HttpRequest, release: Release) -> HttpResponse:
-    def effect(place: Place) -> str:
-        names = ", ".join(map(str, gate.profiles_to_approve(place, release)))
+def approve_profiles_view(request: HttpRequest, release: Release) -> HttpResponse:
+    def effect(place: ClassRegion) -> str:
+        names = ", ".join(map(str, gate.get_profiles_to_approve(place, release)))
         return f"{place}: you approve {names} on {release}." if names else f"{place}: none is left to approve."
 
-    return _confirm(
+    return _confirm_and_apply(
         request,
         release,
-        Confirmation(request),
+        ConfirmationForm(request),
         "Approve the profiles",
-        lambda: _for_reviewer(request, release, effect),
-        lambda: promotions.approve_profiles(actor(request), release, *_scope(request)),
+        lambda: _preview_as_reviewer(request, release, effect),
+        lambda: promotions.approve_profiles(get_user(request), release, *_get_scope(request)),
         done="The profiles are approved.",
         note="These are the profiles that are approved on the active release. No job moves yet.",
     )
 
 
 def _start_canaries(
-    request: HttpRequest, release: Release, verb: str, effects: Callable[[], Outcome[str]], *, for_evidence: bool
+    request: HttpRequest, release: Release, verb: str, effects: Callable[[], PerClassResult[str]], *, for_evidence: bool
 ) -> HttpResponse:
     form = CanaryForm(request)
 
-    def act() -> Outcome[Any]:
+    def act() -> PerClassResult[Any]:
         typed = dict(form.cleaned_data)
         typed["threshold"] = Threshold(typed.pop("failure_rise"), typed.pop("slowdown"))
-        return promotions.start_canaries(actor(request), release, *_scope(request), for_evidence=for_evidence, **typed)
+        return promotions.start_canaries(
+            get_user(request), release, *_get_scope(request), for_evidence=for_evidence, **typed
+        )
 
     note = "If it crosses the threshold below, it is drained by itself, and the release needs new evidence."
-    return _confirm(request, release, form, verb, effects, act, done="The canary has begun.", note=note)
+    return _confirm_and_apply(request, release, form, verb, effects, act, done="The canary has begun.", note=note)
 
 
-def _require_no_canary(place: Place) -> None:
-    if other := canaries.running().filter(**place.scope).first():
+def _require_no_canary(place: ClassRegion) -> None:
+    if other := canaries.get_running().filter(**place.lookup).first():
         raise Conflict(f"{place} has a canary already, of {other.release}. Stop that first.")
 
 
-def canary(request: HttpRequest, release: Release) -> HttpResponse:
-    def effect(place: Place) -> str:
+def canary_view(request: HttpRequest, release: Release) -> HttpResponse:
+    def effect(place: ClassRegion) -> str:
         _require_no_canary(place)
-        _require_open(place, release)
-        return f"{place}: some live jobs run on {release}, beside {place.active()}."
+        _require_open_gate(place, release)
+        return f"{place}: some live jobs run on {release}, beside {place.get_active_release()}."
 
     return _start_canaries(
-        request, release, "Start a canary", lambda: _for_reviewer(request, release, effect), for_evidence=False
+        request, release, "Start a canary", lambda: _preview_as_reviewer(request, release, effect), for_evidence=False
     )
 
 
-def canary_for_evidence(request: HttpRequest, release: Release) -> HttpResponse:
-    def effect(place: Place) -> str:
-        canaries.require_owner_for_evidence(actor(request), place.workload_class)
+def evidence_canary_view(request: HttpRequest, release: Release) -> HttpResponse:
+    def effect(place: ClassRegion) -> str:
+        canaries.require_owner_for_evidence(get_user(request), place.workload_class)
         _require_no_canary(place)
         return (
             f"{place}: some live jobs run on {release}, which trial jobs have not shown to be safe, at the "
-            f"provisional limit. {gate.LIVE_JOBS} on each shape of host, within the threshold, are its evidence."
+            f"provisional limit. {gate.MIN_LIVE_JOBS} on each shape of host, within the threshold, are its evidence."
         )
 
-    def effects() -> Outcome[str]:
-        return promotions.for_each(comparisons.affected(release, *_scope(request)), effect)
+    def effects() -> PerClassResult[str]:
+        return promotions.apply_to_each(comparisons.get_affected_class_regions(release, *_get_scope(request)), effect)
 
     return _start_canaries(request, release, "Authorise a canary for evidence", effects, for_evidence=True)
 
 
-def promote(request: HttpRequest, release: Release) -> HttpResponse:
-    form = ReasonForm(request)
+def promote_view(request: HttpRequest, release: Release) -> HttpResponse:
+    form = ReasonConfirmationForm(request)
 
-    def effect(place: Place) -> str:
-        _require_open(place, release)
-        moves = f"{place} moves from {place.active()} to {release}, with {_limits(place, release)}."
-        if not (risk := promotions.hosts_left_behind(place, release)):
+    def effect(place: ClassRegion) -> str:
+        _require_open_gate(place, release)
+        moves = (
+            f"{place} moves from {place.get_active_release()} to {release}, with {_describe_limits(place, release)}."
+        )
+        if not (risk := promotions.get_host_loss_warning(place, release)):
             return moves
         form.fields["confirmed"] = fields.BooleanField(
             label="Promote with fewer hosts", help_text="Those that lack the release are standby until they have it."
         )
         return f"{moves} {risk}"
 
-    return _confirm(
+    return _confirm_and_apply(
         request,
         release,
         form,
         "Promote",
-        lambda: _for_reviewer(request, release, effect),
-        lambda: promotions.promote(actor(request), release, *_scope(request), **form.cleaned_data),
+        lambda: _preview_as_reviewer(request, release, effect),
+        lambda: promotions.promote(get_user(request), release, *_get_scope(request), **form.cleaned_data),
         done=f"Promoted {release}.",
-        note=f"You, {actor(request)}, are recorded as the reviewer. Groups are drained, so running jobs finish.",
+        note=f"You, {get_user(request)}, are recorded as the reviewer. Groups are drained, so running jobs finish.",
     )
 
 
-def roll_back(request: HttpRequest, release: Release) -> HttpResponse:
-    form = ReasonForm(request)
+def rollback_view(request: HttpRequest, release: Release) -> HttpResponse:
+    form = ReasonConfirmationForm(request)
 
-    def effects() -> Outcome[str]:
-        earlier = {place_of(it): it.baseline for it in promotions.to_roll_back(release, *_scope(request))}
+    def effects() -> PerClassResult[str]:
+        earlier = {
+            get_place(it): it.baseline for it in promotions.get_promotions_to_roll_back(release, *_get_scope(request))
+        }
 
-        def effect(place: Place) -> str:
-            promotions.require_undoer(actor(request), place)
-            return f"{place} returns from {release} to {earlier[place]}, with {_limits(place, earlier[place])}."
+        def effect(place: ClassRegion) -> str:
+            promotions.require_can_roll_back(get_user(request), place)
+            return (
+                f"{place} returns from {release} to {earlier[place]}, with {_describe_limits(place, earlier[place])}."
+            )
 
-        return promotions.for_each(list(earlier), effect)
+        return promotions.apply_to_each(list(earlier), effect)
 
-    def act() -> Outcome[Any]:
-        return promotions.roll_back(actor(request), release, *_scope(request), **form.cleaned_data)
+    def act() -> PerClassResult[Any]:
+        return promotions.roll_back(get_user(request), release, *_get_scope(request), **form.cleaned_data)
 
     note = f"Groups are drained, so running jobs finish. To come back, {release} needs new evidence."
-    return _confirm(request, release, form, "Roll back", effects, act, done=f"Rolled back {release}.", note=note)
+    return _confirm_and_apply(
+        request, release, form, "Roll back", effects, act, done=f"Rolled back {release}.", note=note
+    )
 
 
-def discard(request: HttpRequest, release: Release) -> HttpResponse:
-    candidates.require_discarder(actor(request))
+def discard_view(request: HttpRequest, release: Release) -> HttpResponse:
+    candidates.require_can_discard(get_user(request))
 
     def act(form: forms.ReasonForm) -> HttpResponse:
-        candidates.discard(actor(request), release, **form.cleaned_data)
-        return redirect(cells.url_of(release))
+        candidates.discard(get_user(request), release, **form.cleaned_data)
+        return redirect(cells.object_url(release))
 
     text = "Its daily reminder ends, and it leaves the overview. No job is affected, and it can still be promoted."
     notice = Banner(f"Discard {release}?", text, Colour.WARNING, "An upgrade is often a security fix.")
-    form, crumbs = forms.ReasonForm(request), page_of(Release).crumbs(release)
-    return forms.handle(request, form, act, title="Discard", verb="Discard", crumbs=crumbs, notice=notice)
+    form, crumbs = forms.ReasonForm(request), get_admin(Release).crumbs(release)
+    return forms.handle_form(request, form, act, title="Discard", button="Discard", crumbs=crumbs, notice=notice)

@@ -8,12 +8,12 @@ from django.db.models import Model, Subquery
 from django.urls import URLPattern
 
 from apps.console import cells
-from apps.console.listing import by_state
+from apps.console.listing import state_filter
 from apps.console.pages import comparisons, release_forms
-from apps.console.pages.base import FORM, Page, page_of
-from apps.console.pages.events import history
-from apps.console.pages.release_steps import ADDING, Flow, Offer
-from apps.console.pages.rollouts import STALE_AFTER, form_url, place_links
+from apps.console.pages.base import FORM_METHODS, ConsoleAdmin, get_admin
+from apps.console.pages.events import history_table
+from apps.console.pages.release_steps import ADD_CANDIDATE_HELP, GateSteps, StepAction
+from apps.console.pages.rollouts import STALE_EVIDENCE_EVENTS, form_url, place_links
 from apps.console.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.fleet import allowances, hosts
@@ -22,19 +22,19 @@ from apps.policies import access
 from apps.policies.models import Release, ReleaseState, WorkloadClass
 from apps.rollouts import canaries, candidates, gate, promotions, report, report_gate, standing
 from apps.rollouts.models import Canary, Comparison, Promotion
-from apps.rollouts.standing import Place
+from apps.rollouts.standing import ClassRegion
 
-_LATEST = 5
-_DIGEST_SHOWN = 12
-_NOT_DUE = cells.noted("", "None. To take it up, unfold its gate below.")
-_FOR_ALL = {
+_MAX_ROWS = 5
+_DIGEST_CHARS = 12
+_NOT_DUE = cells.with_note("", "None. To take it up, unfold its gate below.")
+_BULK_ACTIONS = {
     "compare": "Compare all",
     "profiles": "Approve all profiles",
     "canary": "Start all canaries",
     "promote": "Promote all",
     "rollback": "Roll back all",
 }
-_UNDER_WAY = {
+_ROLLOUT_MESSAGES = {
     ReleaseState.CANDIDATE: ("is waiting", "Upgrades are mostly security fixes. No class runs on it yet."),
     ReleaseState.CANARY: ("is being rolled out", "It runs as a canary, and no class has been promoted to it."),
     ReleaseState.ACTIVE: ("is being rolled out", "Some classes run on it, and others do not yet."),
@@ -42,47 +42,52 @@ _UNDER_WAY = {
 
 
 def _add_command(release: Release) -> str:
-    return cells.code(report_gate.adding(release.name, release.options))
+    return cells.code(report_gate.build_add_command(release.name, release.options))
 
 
-def _standing(release: Release) -> Banner:
+def _rollout_banner(release: Release) -> Banner:
     next_step = cells.link(release, "See its next step.")
-    if blocking := gate.blocking(release):
+    if blocking := gate.get_blocking_comparisons(release):
         classes = ", ".join(dict.fromkeys(it.workload_class.name for it in blocking))
         text = cells.joined([cells.links(blocking), " found a regression. ", next_step], "")
         return Banner(f"Release “{release}” is blocked for {classes}", text, Colour.WARNING)
-    what, text = _UNDER_WAY[ReleaseState(release.state)]
+    what, text = _ROLLOUT_MESSAGES[ReleaseState(release.state)]
     return Banner(f"Release “{release}” {what}", cells.joined([text, next_step], " "), Colour.INFO)
 
 
-def under_way() -> Iterator[Section]:
+def rollout_sections() -> Iterator[Section]:
     """For the overview."""
     default = Release.objects.filter(is_default=True).values("pk")
-    for release in Release.objects.filter(state__in=_UNDER_WAY, pk__gt=Subquery(default)).order_by("-pk")[:_LATEST]:
-        yield _standing(release)
-    for title, page in (("Comparisons under way", page_of(Comparison)), ("Running canaries", page_of(Canary))):
+    for release in Release.objects.filter(state__in=_ROLLOUT_MESSAGES, pk__gt=Subquery(default)).order_by("-pk")[
+        :_MAX_ROWS
+    ]:
+        yield _rollout_banner(release)
+    for title, page in (("Comparisons under way", get_admin(Comparison)), ("Running canaries", get_admin(Canary))):
         # There is seldom any, and only to build the list's query would be a tenth of the overview's cost.
         if ids := list(page.model._default_manager.filter(finished_at=None).values_list("pk", flat=True)):
-            yield page.table(title, page.rows().filter(pk__in=ids).order_by("id")[: page.list_per_page])
+            yield page.build_table(title, page.get_rows().filter(pk__in=ids).order_by("id")[: page.list_per_page])
 
 
-def of_class(workload_class: WorkloadClass) -> Table:
-    running = canaries.running().filter(workload_class=workload_class).select_related("release")
+def class_releases_table(workload_class: WorkloadClass) -> Table:
+    running = canaries.get_running().filter(workload_class=workload_class).select_related("release")
     beside = {it.region_id: cells.joined([cells.link(it), cells.link(it.release)], ", of ") for it in running}
     rows = [
-        Row(it.region.pk, [cells.link(it.region), cells.link(it.active()), beside.get(it.region.pk, cells.NOTHING)])
-        for it in standing.places(workload_class)
+        Row(
+            it.region.pk,
+            [cells.link(it.region), cells.link(it.get_active_release()), beside.get(it.region.pk, cells.NOTHING)],
+        )
+        for it in standing.get_class_regions(workload_class)
     ]
     return Table("Releases", ["Region", "Active release", "Canary"], rows, "It has no route in any region.")
 
 
-def lacked_by(host: Host) -> Iterator[Banner]:
+def missing_release_banners(host: Host) -> Iterator[Banner]:
     if host.state != HostState.STANDBY:
         return
-    in_force, classes = allowances.read(host.region_id), hosts.classes_for(host)
-    active = Release.objects.filter(pk__in=[in_force.release_of(it.pk) for it in classes])
+    in_force, classes = allowances.load(host.region_id), hosts.get_eligible_classes(host)
+    active = Release.objects.filter(pk__in=[in_force.get_active_release_id(it.pk) for it in classes])
     for release in active.exclude(hosts=host).order_by("pk"):
-        its_classes = cells.links(it for it in classes if in_force.release_of(it.pk) == release.pk)
+        its_classes = cells.links(it for it in classes if in_force.get_active_release_id(it.pk) == release.pk)
         text = cells.joined([cells.link(release), " is active for ", its_classes, ". To add it, run "], "")
         yield Banner(
             f"It is standby: it lacks the release “{release}”",
@@ -92,80 +97,84 @@ def lacked_by(host: Host) -> Iterator[Banner]:
         )
 
 
-class _Guide:
+class _ReleaseProgress:
     """Where each class stands with a release, for one person."""
 
     def __init__(self, user: User, release: Release) -> None:
         self._user, self._release = user, release
         self._rows: list[Row] = []
-        self._gates: list[tuple[Flow, bool]] = []
+        self._gates: list[tuple[GateSteps, bool]] = []
         """Each with whether it is due."""
         self._offered: set[str] = set()
-        waiting = candidates.waiting_for(release)
-        self._places = standing.places()
-        for place, stands in zip(self._places, report.standings([release], self._places)[release], strict=True):
-            if (active := place.active()) == release:
-                self._add(place, ReleaseState.ACTIVE, cells.NOTHING, self._rollback(place))
+        waiting = candidates.get_pending_class_regions(release)
+        self._places = standing.get_class_regions()
+        for place, stands in zip(
+            self._places, report.get_release_states([release], self._places)[release], strict=True
+        ):
+            if (active := place.get_active_release()) == release:
+                self._add_row(place, ReleaseState.ACTIVE, cells.NOTHING, self._rollback_cell(place))
                 continue
             is_due = place in waiting or stands.state == ReleaseState.CANARY
-            flow = Flow(user, gate.check(place, release, active))
-            self._add(place, stands.state, flow.gate_in_short(), flow.next_in_short() if is_due else _NOT_DUE)
+            flow = GateSteps(user, gate.build_checklist(place, release, active))
+            self._add_row(place, stands.state, flow.gate_summary(), flow.next_step_summary() if is_due else _NOT_DUE)
             self._gates.append((flow, is_due))
             if is_due:
-                self._offered |= {it.url for step in flow.steps for it in step.offers if it.is_allowed}
+                self._offered |= {it.url for step in flow.steps for it in step.actions if it.is_allowed}
 
-    def _add(self, place: Place, state: ReleaseState, its_gate: str, next_step: str) -> None:
+    def _add_row(self, place: ClassRegion, state: ReleaseState, its_gate: str, next_step: str) -> None:
         self._rows.append(Row(str(place), [place_links(place), cells.state(state), its_gate, next_step]))
 
-    def _rollback(self, place: Place) -> str:
-        if not (promotion := promotions.undoable(place)):
+    def _rollback_cell(self, place: ClassRegion) -> str:
+        if not (promotion := promotions.get_undoable_promotion(place)):
             return cells.NOTHING
-        done = cells.noted("Done.", cells.link(promotion))
+        done = cells.with_note("Done.", cells.link(promotion))
         if not canaries.can_undo(self._user, place.workload_class):
             return done
-        offer = Offer(f"Roll back to {promotion.baseline}", form_url(self._release, "rollback", place))
+        offer = StepAction(f"Roll back to {promotion.baseline}", form_url(self._release, "rollback", place))
         self._offered.add(offer.url)
-        return cells.joined([done, offer.shown()], " ")
+        return cells.joined([done, offer.render()], " ")
 
-    def sections(self) -> Iterator[Section]:
+    def get_sections(self) -> Iterator[Section]:
         buttons = [
-            Button(text, cells.url_of(self._release, view))
-            for view, text in _FOR_ALL.items()
+            Button(text, cells.object_url(self._release, view))
+            for view, text in _BULK_ACTIONS.items()
             if len(self._places) > 1 and any(form_url(self._release, view, it) in self._offered for it in self._places)
         ]
         yield Table(
             "Classes", ["Class", "Stands as", "Gate", "Next step"], self._rows, "No class has a route.", buttons
         )
         compared = Comparison.objects.select_related("workload_class", "region")
-        cited = compared.in_bulk([pk for flow, is_due in self._gates if is_due for pk in flow.comparisons()])
+        cited = compared.in_bulk([pk for flow, is_due in self._gates if is_due for pk in flow.get_comparison_ids()])
         for at, (flow, is_due) in enumerate(sorted(self._gates, key=lambda it: (not it[1], not it[0].is_blocked))):
-            yield flow.table(is_folded=at > 0 or not is_due)
+            yield flow.build_table(is_folded=at > 0 or not is_due)
             if is_due:
-                yield from (comparisons.in_brief(cited[pk], is_folded=at > 0) for pk in flow.comparisons())
+                yield from (
+                    comparisons.build_summary_table(cited[pk], is_folded=at > 0) for pk in flow.get_comparison_ids()
+                )
 
 
-class ReleasePage(Page):
+class ReleaseAdmin(ConsoleAdmin):
     list_display = ["name", "status", "version", "os_image", "created_at"]
-    list_filter = [by_state(ReleaseState)]
+    list_filter = [state_filter(ReleaseState)]
     search_fields = ["name", "version"]
     search_help_text = "Name or version"
     ordering = ["-id"]
-    empty = "The first host to join records its browser as the active release."
+    empty_message = "The first host to join records its browser as the active release."
     watches = "release class"
 
     @admin.display(description="State")
     def status(self, release: Release) -> str:
-        return cells.noted(cells.state(ReleaseState(release.state)), "the default" * release.is_default)
+        return cells.with_note(cells.state(ReleaseState(release.state)), "the default" * release.is_default)
 
-    def table(self, title: str, rows: Iterable[Model], *, empty: str = "", without: Sequence[str] = ()) -> Table:
-        table = super().table(title, rows, empty=empty, without=without)
-        table.footer = ADDING if table.rows else ""
+    def build_table(self, title: str, rows: Iterable[Model], *, empty: str = "", without: Sequence[str] = ()) -> Table:
+        table = super().build_table(title, rows, empty=empty, without=without)
+        table.footer = ADD_CANDIDATE_HELP if table.rows else ""
         return table
 
-    def watched_for(self, release: Release) -> str:
-        return f"comparison canary measurement limit_request {STALE_AFTER}"
+    def get_watches(self, release: Release) -> str:
+        return f"comparison canary measurement limit_request {STALE_EVIDENCE_EVENTS}"
 
-    def sections(self, user: User, release: Release) -> Iterator[Section]:
+    def get_sections(self, user: User, release: Release) -> Iterator[Section]:
         yield Facts(
             "Release",
             {
@@ -174,35 +183,35 @@ class ReleasePage(Page):
                 "Launch options": cells.code(" ".join(release.options)),
                 "Default for a new class": cells.plain(release.is_default),
                 "OS image": release.os_image,
-                "First seen": cells.moment(release.created_at),
+                "First seen": cells.timestamp(release.created_at),
                 "Hosts that hold it": cells.links(release.hosts.order_by("name")),
-                "Digest": cells.code(release.digest[:_DIGEST_SHOWN]),
+                "Digest": cells.code(release.digest[:_DIGEST_CHARS]),
             },
-            footer=cells.target(
+            footer=cells.anchor_target(
                 "hosts", cells.joined(["To add it to a host, run this on its machine:", _add_command(release)], " ")
             ),
         )
-        yield from _Guide(user, release).sections()
+        yield from _ReleaseProgress(user, release).get_sections()
         for model in (Comparison, Canary, Promotion):
-            page, name = page_of(model), model._meta.verbose_name_plural
-            if rows := page.rows().filter(release=release).order_by("-id")[:_LATEST]:
-                table = page.table(f"Latest {name}", rows)
-                table.buttons = [Button("See all", cells.filtered(model, {"release": release}))]
+            page, name = get_admin(model), model._meta.verbose_name_plural
+            if rows := page.get_rows().filter(release=release).order_by("-id")[:_MAX_ROWS]:
+                table = page.build_table(f"Latest {name}", rows)
+                table.buttons = [Button("See all", cells.filtered_url(model, {"release": release}))]
                 yield table
-        yield history("release", release.name)
+        yield history_table("release", release.name)
 
-    def buttons(self, user: User, release: Release) -> Iterator[Button]:
+    def get_buttons(self, user: User, release: Release) -> Iterator[Button]:
         if release.state == ReleaseState.CANDIDATE and access.is_admin(user):
-            yield Button("Discard", cells.url_of(release, "discard"), style="danger")
+            yield Button("Discard", cells.object_url(release, "discard"), style="danger")
 
-    def routes(self) -> list[URLPattern]:
+    def get_extra_urls(self) -> list[URLPattern]:
         views = {
-            "compare": release_forms.compare,
-            "profiles": release_forms.approve_profiles,
-            "canary": release_forms.canary,
-            "evidence": release_forms.canary_for_evidence,
-            "promote": release_forms.promote,
-            "rollback": release_forms.roll_back,
-            "discard": release_forms.discard,
+            "compare": release_forms.compare_view,
+            "profiles": release_forms.approve_profiles_view,
+            "canary": release_forms.canary_view,
+            "evidence": release_forms.evidence_canary_view,
+            "promote": release_forms.promote_view,
+            "rollback": release_forms.rollback_view,
+            "discard": release_forms.discard_view,
         }
-        return [self.route(f"<pk>/{name}/", name, view, FORM) for name, view in views.items()]
+        return [self.path(f"<pk>/{name}/", name, view, FORM_METHODS) for name, view in views.items()]

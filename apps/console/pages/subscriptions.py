@@ -10,13 +10,13 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
 
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.console import cells, forms
-from apps.console.listing import choice
-from apps.console.pages.base import ACT, FORM, page_of
-from apps.console.pages.deliveries import given_up
-from apps.console.pages.entries import EntryPage
-from apps.console.rendering import actor, render
+from apps.console.listing import choice_filter
+from apps.console.pages.base import FORM_METHODS, POST_ONLY, get_admin
+from apps.console.pages.deliveries import given_up_table
+from apps.console.pages.entries import EntryAdmin
+from apps.console.rendering import get_user, render
 from apps.console.sections import Banner, Button, Code, Facts, Section
 from apps.console.subscription_form import SubscriptionForm
 from apps.core.states import Colour
@@ -24,10 +24,10 @@ from apps.notifications import deliveries, health, signing
 from apps.notifications.models import Channel, Delivery, DeliveryState, Subscription
 from apps.policies import access
 
-_LATEST = 10
+_MAX_DELIVERIES = 10
 
 
-class _ReplaceSecretForm(forms.Form):
+class _ReplaceSecretForm(forms.ConsoleForm):
     revoke_previous = BooleanField(
         label="Stop signing with the previous secret now",
         required=False,
@@ -35,8 +35,8 @@ class _ReplaceSecretForm(forms.Form):
     )
 
 
-class SubscriptionPage(EntryPage):
-    kind = KINDS["subscriptions"]
+class SubscriptionAdmin(EntryAdmin):
+    kind = ENTRY_KINDS["subscriptions"]
     entry_form = SubscriptionForm
     layout = {
         "Destination": {
@@ -49,13 +49,15 @@ class SubscriptionPage(EntryPage):
         "What it is told": {"events": "Events", "classes": "Classes"},
     }
     list_display = ["name", "status", "destination", "its_events", "its_classes"]
-    list_filter = [choice("kind", lambda: Channel.choices, lambda value: Q(channel=value))]
-    empty = "Nobody is told of alerts or incidents yet. An admin can add a webhook, a Slack channel or an address."
+    list_filter = [choice_filter("kind", lambda: Channel.choices, lambda value: Q(channel=value))]
+    empty_message = (
+        "Nobody is told of alerts or incidents yet. An admin can add a webhook, a Slack channel or an address."
+    )
     watches = "subscription"
 
     @admin.display(description="State")
     def status(self, subscription: Subscription) -> str:
-        if health.failure_of(subscription):
+        if health.find_failure(subscription):
             return cells.label("Failing" if subscription.enabled else "Disabled by a restore", Colour.DANGER)
         if not subscription.enabled:
             return cells.label("Disabled")
@@ -64,7 +66,7 @@ class SubscriptionPage(EntryPage):
     def destination(self, subscription: Subscription) -> str:
         """Without an e-mail address, which is for admins."""
         origin = "" if subscription.channel == Channel.EMAIL else subscription.address
-        return cells.noted(Channel(subscription.channel).label, origin)
+        return cells.with_note(Channel(subscription.channel).label, origin)
 
     @admin.display(description="Events")
     def its_events(self, subscription: Subscription) -> str:
@@ -75,73 +77,73 @@ class SubscriptionPage(EntryPage):
         classes = [it.workload_class for it in subscription.choices.all()]
         return cells.narrow(cells.links(classes)) if classes else "All"
 
-    def sections(self, user: User, subscription: Subscription) -> Iterator[Section]:
+    def get_sections(self, user: User, subscription: Subscription) -> Iterator[Section]:
         receiver, channel = subscription.receiver, Channel(subscription.channel)
-        if failure := health.failure_of(subscription):
-            since = cells.joined(["Since", cells.moment(failure.since)], " ") if failure.since else ""
-            summary, advice = cells.prose(failure.summary), cells.prose(failure.advice)
+        if failure := health.find_failure(subscription):
+            since = cells.joined(["Since", cells.timestamp(failure.since)], " ") if failure.since else ""
+            summary, advice = cells.code_spans(failure.summary), cells.code_spans(failure.advice)
             yield Banner("This subscription is failing", summary, Colour.DANGER, since, advice)
         if subscription.enabled and deliveries.is_set_aside(receiver):
             text = (
                 f"It has failed {receiver.failures} times in a row. Its deliveries wait, and one is tried now and then."
             )
             yield Banner("It is set aside", text, Colour.WARNING)
-        address = self.kind.describe_for(user, subscription).get(channel)
+        address = self.kind.to_entry_for(user, subscription).get(channel)
         yield Facts(
             "Subscription",
             {
                 "State": self.status(subscription),
-                self.layout["Destination"][channel]: address or cells.noted("", "Only admins see it."),
+                self.layout["Destination"][channel]: address or cells.with_note("", "Only admins see it."),
                 **({} if channel == Channel.EMAIL else {"Route": cells.link(subscription.route)}),
                 "Events": cells.joined(map(cells.code, subscription.events)),
                 "Classes": self.its_classes(subscription),
             },
         )
-        if expires_at := signing.previous_expires_at(subscription):
-            text = cells.joined(["Messages carry a signature for each secret until", cells.moment(expires_at)], " ")
+        if expires_at := signing.get_previous_expiry(subscription):
+            text = cells.joined(["Messages carry a signature for each secret until", cells.timestamp(expires_at)], " ")
             yield Banner("The previous secret still signs", text, Colour.INFO)
-        if (lost := given_up(user, Q(receiver=receiver))).rows:
+        if (lost := given_up_table(user, Q(receiver=receiver))).rows:
             yield lost
-        page = page_of(Delivery)
-        latest = page.rows().filter(receiver=receiver).order_by("-id")[:_LATEST]
+        page = get_admin(Delivery)
+        latest = page.get_rows().filter(receiver=receiver).order_by("-id")[:_MAX_DELIVERIES]
         empty = "Nothing has been sent to it lately. An operator or an admin can send a test."
-        table = page.table("Latest deliveries", latest, empty=empty, without=["to"])
+        table = page.build_table("Latest deliveries", latest, empty=empty, without=["to"])
         table.buttons = [
-            Button(text, cells.filtered(Delivery, {"subscription": subscription, "state": state}))
+            Button(text, cells.filtered_url(Delivery, {"subscription": subscription, "state": state}))
             for text, state in (("Those that wait", DeliveryState.WAITING), ("All its deliveries", ""))
         ]
         yield table
-        yield self.history(subscription)
+        yield self.get_history(subscription)
 
-    def watched_for(self, subscription: Subscription) -> str:
+    def get_watches(self, subscription: Subscription) -> str:
         return f"{self.watches} delivery clock"
 
-    def buttons(self, user: User, subscription: Subscription) -> Iterator[Button]:
+    def get_buttons(self, user: User, subscription: Subscription) -> Iterator[Button]:
         if access.can_operate(user):
-            yield Button("Send a test", cells.url_of(subscription, "test"), posts=True)
+            yield Button("Send a test", cells.object_url(subscription, "test"), posts=True)
         if subscription.channel == Channel.WEBHOOK and access.is_admin(user):
-            yield Button("Show the signing secret", cells.url_of(subscription, "secret"), posts=True)
-            if signing.previous_expires_at(subscription):
-                yield Button("Revoke the previous secret", cells.url_of(subscription, "revoke_previous"))
-        yield from super().buttons(user, subscription)
+            yield Button("Show the signing secret", cells.object_url(subscription, "secret"), posts=True)
+            if signing.get_previous_expiry(subscription):
+                yield Button("Revoke the previous secret", cells.object_url(subscription, "revoke_previous"))
+        yield from super().get_buttons(user, subscription)
 
-    def routes(self) -> list[URLPattern]:
+    def get_extra_urls(self) -> list[URLPattern]:
         return [
-            *super().routes(),
-            self.route("<pk>/test/", "test", self.send_test, ACT),
-            self.route("<pk>/secret/", "secret", self.show_secret, ACT),
-            self.route("<pk>/replace-secret/", "replace_secret", self.replace_secret, FORM),
-            self.route("<pk>/revoke-previous-secret/", "revoke_previous", self.revoke_previous, FORM),
+            *super().get_extra_urls(),
+            self.path("<pk>/test/", "test", self.send_test, POST_ONLY),
+            self.path("<pk>/secret/", "secret", self.show_secret, POST_ONLY),
+            self.path("<pk>/replace-secret/", "replace_secret", self.replace_secret, FORM_METHODS),
+            self.path("<pk>/revoke-previous-secret/", "revoke_previous", self.revoke_previous, FORM_METHODS),
         ]
 
     def send_test(self, request: HttpRequest, subscription: Subscription) -> HttpResponse:
-        delivery = deliveries.send_test(actor(request), subscription)
+        delivery = deliveries.send_test(get_user(request), subscription)
         messages.success(request, f"A test is on its way to {subscription}. This page shows how it goes.")
-        return redirect(cells.url_of(delivery))
+        return redirect(cells.object_url(delivery))
 
     def show_secret(self, request: HttpRequest, subscription: Subscription, **changes: bool) -> HttpResponse:
         """Only a POST gets here, and the page is not live, so no socket and no cache ever holds the secret."""
-        secret, expires_at = signing.of_subscription(actor(request), subscription, **changes)
+        secret, expires_at = signing.get_subscription_secret(get_user(request), subscription, **changes)
         footer = "Give it to the receiver, which checks each message with a Standard Webhooks library."
         if expires_at:
             footer += f" The previous secret also signs until {expires_at:%Y-%m-%d %H:%M} UTC."
@@ -151,40 +153,40 @@ class SubscriptionPage(EntryPage):
             "New signing secret" if changes else "Signing secret",
             crumbs=self.crumbs(subscription),
             sections=[Code(f"The secret of {subscription}", secret, footer, can_copy=True)],
-            buttons=[Button("Replace it", cells.url_of(subscription, "replace_secret"), style="danger")],
+            buttons=[Button("Replace it", cells.object_url(subscription, "replace_secret"), style="danger")],
         )
 
     def replace_secret(self, request: HttpRequest, subscription: Subscription) -> HttpResponse:
-        access.require(access.is_admin(actor(request)), "A subscription's secret is for admins.")
+        access.require(access.is_admin(get_user(request)), "A subscription's secret is for admins.")
         effect = (
             f"For {signing.OVERLAP_HOURS} hours, messages are signed with both the new and the previous secret. "
             "Give the receiver the new one in that time."
         )
-        return forms.handle(
+        return forms.handle_form(
             request,
             _ReplaceSecretForm(request),
             lambda form: self.show_secret(request, subscription, replace=True, **form.cleaned_data),
             title="Replace the signing secret",
-            verb="Replace",
+            button="Replace",
             crumbs=self.crumbs(subscription),
             notice=Banner(f"Replace the secret of {subscription}?", effect, Colour.WARNING),
         )
 
     def revoke_previous(self, request: HttpRequest, subscription: Subscription) -> HttpResponse:
-        access.require(access.is_admin(actor(request)), "A subscription's secret is for admins.")
+        access.require(access.is_admin(get_user(request)), "A subscription's secret is for admins.")
 
-        def act(form: forms.Form) -> HttpResponse:
-            signing.of_subscription(actor(request), subscription, revoke_previous=True)
+        def act(form: forms.ConsoleForm) -> HttpResponse:
+            signing.get_subscription_secret(get_user(request), subscription, revoke_previous=True)
             messages.success(request, "Only the current secret signs from now on.")
-            return redirect(cells.url_of(subscription))
+            return redirect(cells.object_url(subscription))
 
         effect = "A receiver that does not have the current secret yet will refuse every message."
-        return forms.handle(
+        return forms.handle_form(
             request,
-            forms.Form(request),
+            forms.ConsoleForm(request),
             act,
             title="Revoke the previous secret",
-            verb="Revoke",
+            button="Revoke",
             crumbs=self.crumbs(subscription),
             notice=Banner(f"Stop signing with the previous secret of {subscription}?", effect, Colour.WARNING),
         )

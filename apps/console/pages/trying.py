@@ -14,8 +14,8 @@ from django.utils.functional import SimpleLazyObject
 from apps.browser.spec.outputs import PAPER_INCHES
 from apps.console import cells, curl, forms, job_fields
 from apps.console.pages import job_sections
-from apps.console.pages.base import page_of
-from apps.console.rendering import actor, render
+from apps.console.pages.base import get_admin
+from apps.console.rendering import get_user, render
 from apps.console.sections import Banner, Code, Section
 from apps.core.errors import Invalid, NotFound, Refusal
 from apps.core.models import Token
@@ -31,39 +31,39 @@ _SAMPLE = '<h1 style="font: 600 64px sans-serif; margin: 80px">Hello from Loadli
 _SOURCES = {"url": "A URL", "html": "HTML", "recording": "A recording", "params": "A function"}
 _DIAGNOSTICS = {"console": "The console", "failed_requests": "Failed requests", "trace": "A trace"}
 _OUTPUTS = {"screenshot": "Screenshot", "pdf": "PDF", "content": "Content", "": "Nothing"}
-_OPTIONS_OF = {"screenshot": ["output.full_page"], "pdf": ["output.format", "output.landscape"]}
-_MORE = ["wait_for", "timeout_s", "viewport.width", "viewport.height", "profile", "identity", "diagnostics"]
-_LONGEST_SHOWN = 200_000
+_OUTPUT_OPTIONS = {"screenshot": ["output.full_page"], "pdf": ["output.format", "output.landscape"]}
+_ADVANCED_FIELDS = ["wait_for", "timeout_s", "viewport.width", "viewport.height", "profile", "identity", "diagnostics"]
+_MAX_HTML_BYTES = 200_000
 
 
-def _classes(user: User) -> list[WorkloadClass]:
+def _get_submittable_classes(user: User) -> list[WorkloadClass]:
     classes = WorkloadClass.objects.only("name", "owner", "function").order_by("name")
     return [it for it in classes if access.can_submit(user, it)]
 
 
-def _name(label: str, help_text: str = "", *, required: bool = False) -> fields.CharField:
+def _select_field(label: str, help_text: str = "", *, required: bool = False) -> fields.CharField:
     """A list offers the names, and admission judges the one that is sent."""
     return fields.CharField(label=label, required=required, widget=fields.Select, help_text=help_text)
 
 
-def _text(label: str, rows: int, placeholder: str = "", **options: Any) -> fields.CharField:
+def _textarea_field(label: str, rows: int, placeholder: str = "", **options: Any) -> fields.CharField:
     widget = fields.Textarea({"rows": rows, "spellcheck": "false", "placeholder": placeholder})
     return fields.CharField(label=label, required=False, widget=widget, **options)
 
 
-class TryForm(forms.Form):
+class TryJobForm(forms.ConsoleForm):
     """Each field is named by its place in the job, so that admission's refusal lands on it."""
 
     def __init__(self, request: HttpRequest, initial: dict[str, Any]) -> None:
         super().__init__(request, initial=initial)
         radios = fields.RadioSelect
         self.fields = {
-            "class": _name("Class", required=True),
+            "class": _select_field("Class", required=True),
             "source": fields.ChoiceField(label="Open", choices=_SOURCES, widget=radios),
             "url": fields.CharField(
                 label="URL", required=False, widget=fields.TextInput({"placeholder": "https://", "inputmode": "url"})
             ),
-            "html": _text("HTML", 5, strip=False),
+            "html": _textarea_field("HTML", 5, strip=False),
             "recording": fields.FileField(
                 label="Recording", required=False, help_text="A JSON export from Chrome's Recorder."
             ),
@@ -74,7 +74,7 @@ class TryForm(forms.Form):
                 label="Paper", required=False, choices={"": "The page's own, or A4"} | {it: it for it in PAPER_INCHES}
             ),
             "output.landscape": fields.BooleanField(label="Landscape", required=False),
-            "steps": _text(
+            "steps": _textarea_field(
                 "Steps",
                 3,
                 '[{"do": "evaluate", "script": "document.title", "as": "title"}]',
@@ -84,8 +84,8 @@ class TryForm(forms.Form):
             "timeout_s": fields.FloatField(label="Timeout, in seconds", required=False),
             "viewport.width": fields.IntegerField(label="Window's width", required=False),
             "viewport.height": fields.IntegerField(label="Window's height", required=False),
-            "profile": _name("Profile"),
-            "identity": _name("Identity"),
+            "profile": _select_field("Profile"),
+            "identity": _select_field("Identity"),
             "diagnostics": fields.MultipleChoiceField(
                 label="Keep for diagnosis",
                 required=False,
@@ -95,26 +95,26 @@ class TryForm(forms.Form):
             ),
         }
         # Lazily, since a live page renders the result every second, and the form never.
-        self.classes: Any = SimpleLazyObject(lambda: _classes(actor(request)))
+        self.classes: Any = SimpleLazyObject(lambda: _get_submittable_classes(get_user(request)))
         self.fields["class"].widget.choices = lambda: [(it.name, it.name) for it in self.classes]
         self.fields["source"].widget.choices = lambda: [
             it for it in _SOURCES.items() if it[0] != "params" or any(one.function for one in self.classes)
         ]
-        self.fields["profile"].widget.choices = lambda: _choices("The class's", Profile.objects.all())
-        self.fields["identity"].widget.choices = lambda: _choices(
+        self.fields["profile"].widget.choices = lambda: _name_choices("The class's", Profile.objects.all())
+        self.fields["identity"].widget.choices = lambda: _name_choices(
             "None", Identity.objects.filter(workload_class__in=list(self.classes))
         )
 
     def main(self) -> list[fields.BoundField]:
-        return [it for it in self if it.name not in _MORE]
+        return [it for it in self if it.name not in _ADVANCED_FIELDS]
 
     def more(self) -> list[fields.BoundField]:
-        return [self[name] for name in _MORE]
+        return [self[name] for name in _ADVANCED_FIELDS]
 
     def has_more(self) -> bool:
         return any(it.value() or it.errors for it in self.more())
 
-    def job(self) -> dict[str, Any]:
+    def build_job(self) -> dict[str, Any]:
         typed, source = self.cleaned_data, self.cleaned_data["source"]
         if source == "params":
             typed = typed | {"params": {} if typed["params"] is None else typed["params"], "steps": "", "wait_for": ""}
@@ -122,7 +122,7 @@ class TryForm(forms.Form):
             raise Invalid("This field is required.", source)
         output = typed["output.type"]
         job: dict[str, Any] = {}
-        for name in ["class", source, "output.type", *_OPTIONS_OF.get(output, ()), *_MORE]:
+        for name in ["class", source, "output.type", *_OUTPUT_OPTIONS.get(output, ()), *_ADVANCED_FIELDS]:
             if typed[name] not in ("", None, []) and typed[name] is not False:
                 part, _, option = name.rpartition(".")
                 (job.setdefault(part, {}) if part else job)[option] = typed[name]
@@ -140,16 +140,16 @@ class TryForm(forms.Form):
         return job
 
 
-def _choices(nothing: str, rows: Any) -> list[tuple[str, str]]:
+def _name_choices(nothing: str, rows: Any) -> list[tuple[str, str]]:
     return [("", nothing), *rows.order_by("name").values_list("name", "name")]
 
 
-def _as_sent(job: Job, stored: JobInput) -> dict[str, Any]:
+def _rebuild_request(job: Job, stored: JobInput) -> dict[str, Any]:
     work = {name: it for name, it in stored.summary().items() if name in stored.work}
     return {"class": job.workload_class.name, **work, **stored.terms}
 
 
-def _typed(sent: dict[str, Any], html: bytes | None) -> dict[str, Any]:
+def _to_form_values(sent: dict[str, Any], html: bytes | None) -> dict[str, Any]:
     typed = {f"{part}.{name}": it for part in ("output", "viewport") for name, it in (sent.get(part) or {}).items()}
     steps, opens = sent.get("steps") or [], "url" if html is None else "html"
     return (
@@ -159,15 +159,15 @@ def _typed(sent: dict[str, Any], html: bytes | None) -> dict[str, Any]:
         | {
             "source": next((it for it in ("recording", "params") if sent.get(it) is not None), opens),
             "recording": None,
-            "html": html.decode(errors="replace") if html and len(html) <= _LONGEST_SHOWN else "",
+            "html": html.decode(errors="replace") if html and len(html) <= _MAX_HTML_BYTES else "",
             "steps": "[" + ",\n ".join(map(json.dumps, steps)) + "]" if steps else "",
             "wait_for": (sent.get("wait_for") or {}).get("selector"),
         }
     )
 
 
-def _curl(request: HttpRequest, sent: dict[str, Any], stored: JobInput, html: bytes | None) -> Code:
-    line = curl.line(request.build_absolute_uri(reverse("job-list")).removesuffix("jobs"), sent, html)
+def _curl_section(request: HttpRequest, sent: dict[str, Any], stored: JobInput, html: bytes | None) -> Code:
+    line = curl.build_command(request.build_absolute_uri(reverse("job-list")).removesuffix("jobs"), sent, html)
     notes = [cells.joined(["Set", cells.code("TOKEN"), "to", cells.anchor(cells.url(Token), "an API token.")], " ")]
     if line.files:
         notes.append(f"Save what you sent as {' and '.join(line.files)}, since it is too long to show here.")
@@ -176,42 +176,51 @@ def _curl(request: HttpRequest, sent: dict[str, Any], stored: JobInput, html: by
     return Code("The same from a shell", line.text, cells.joined(notes, " "), can_copy=True)
 
 
-def _result(user: User, job: Job) -> Iterator[Section]:
-    page = page_of(Job)
-    page.prepare([job])
-    state, link = JobState(job.state), cells.link(job, f"Open {page.title_of(job).lower()}.")
-    took = job.finished_at and f"It ended after {cells.duration((job.finished_at - job.created_at).total_seconds())}."
+def _result_sections(user: User, job: Job) -> Iterator[Section]:
+    page = get_admin(Job)
+    page.prepare_rows([job])
+    state, link = JobState(job.state), cells.link(job, f"Open {page.get_title(job).lower()}.")
+    took = (
+        job.finished_at
+        and f"It ended after {cells.format_duration((job.finished_at - job.created_at).total_seconds())}."
+    )
     yield Banner(state.label, cells.joined([took or "This page follows it.", link], " "), state.colour)
-    yield from job_sections.waiting(job)
-    yield from job_sections.trouble(user, job)
-    yield from job_sections.outputs(job)
+    yield from job_sections.wait_banners(job)
+    yield from job_sections.error_sections(user, job)
+    yield from job_sections.output_sections(job)
 
 
-def _respond(request: HttpRequest, form: TryForm, **context: Any) -> HttpResponse:
+def _handle_form(request: HttpRequest, form: TryJobForm, **context: Any) -> HttpResponse:
     status = 400 if form.is_bound else 200
     if form.is_valid():
         try:
-            job = admission.submit(actor(request), Upload(form.job(), int(request.META.get("CONTENT_LENGTH") or 0)))
+            job = admission.submit(
+                get_user(request), Upload(form.build_job(), int(request.META.get("CONTENT_LENGTH") or 0))
+            )
         except Refusal as refusal:
-            form.refuse(refusal)
+            form.add_refusal(refusal)
             status = refusal.status
         else:
-            return redirect(f"{cells.url_of(job, 'tried')}#sections")
+            return redirect(f"{cells.object_url(job, 'tried')}#sections")
     return render(request, "trying", "Try a job", status=status, form=form, **context)
 
 
-def begin(request: HttpRequest) -> HttpResponse:
-    form = TryForm(request, {"class": DEFAULT_CLASS, "source": "html", "html": _SAMPLE, "output.type": "screenshot"})
+def try_job_view(request: HttpRequest) -> HttpResponse:
+    form = TryJobForm(request, {"class": DEFAULT_CLASS, "source": "html", "html": _SAMPLE, "output.type": "screenshot"})
     access.require(bool(form.classes), "You may not submit to any class. Ask an admin to make you a submitter of one.")
-    return _respond(request, form)
+    return _handle_form(request, form)
 
 
-def follow(request: HttpRequest, job: Job) -> HttpResponse:
+def result_view(request: HttpRequest, job: Job) -> HttpResponse:
     """The form again, filled in as the job was."""
-    job_access.require_content(actor(request), job)
+    job_access.require_content_access(get_user(request), job)
     if not (stored := JobInput.objects.filter(job=job).first()):
         raise NotFound("The class's retention has removed the job's input.")
-    sent, html = _as_sent(job, stored), stored.html
-    sections = [*_result(actor(request), job), _curl(request, sent, stored, html), *job_sections.timeline(job)]
-    form = TryForm(request, _typed(sent, html))
-    return _respond(request, form, sections=sections, watches=page_of(Job).watched_for(job))
+    sent, html = _rebuild_request(job, stored), stored.html
+    sections = [
+        *_result_sections(get_user(request), job),
+        _curl_section(request, sent, stored, html),
+        *job_sections.attempt_sections(job),
+    ]
+    form = TryJobForm(request, _to_form_values(sent, html))
+    return _handle_form(request, form, sections=sections, watches=get_admin(Job).get_watches(job))

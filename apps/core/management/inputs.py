@@ -6,12 +6,12 @@ from pathlib import Path
 from apps.core.errors import Invalid
 
 
-def read(path: str, most_bytes: int) -> bytes:
+def read(path: str, max_bytes: int) -> bytes:
     """`-` is standard input. Reads one byte past the limit at most, so the caller can refuse an endless file."""
     try:
         if path == "-":
-            return sys.stdin.buffer.read(most_bytes + 1)
+            return sys.stdin.buffer.read(max_bytes + 1)
         with Path(path).open("rb") as file:
-            return file.read(most_bytes + 1)
+            return file.read(max_bytes + 1)
     except OSError as error:
         raise Invalid(f"Cannot read {path}: {error.strerror}.") from None

@@ -13,17 +13,17 @@ from rich.table import Table
 from rich.text import Text
 
 from apps.core.commands import ActingCommand
-from apps.core.errors import ConfirmationRequired, Fault, NotFound, Refusal
-from apps.core.wording import printable
+from apps.core.errors import ConfirmationRequired, ErrorDetail, NotFound, Refusal
+from apps.core.wording import escape_unprintable
 
 M = TypeVar("M", bound=Model)
 
 
-class ShowingCommand(ActingCommand):
+class ReportCommand(ActingCommand):
     """With `--json`, its standard output is one document, also when it is refused."""
 
-    as_json = has_shown = False
-    when_refused: dict[str, None] = {"id": None}
+    as_json = has_printed = False
+    error_defaults: dict[str, None] = {"id": None}
     """The fields that a script looks at first."""
 
     def handle(self, *args: Any, **options: Any) -> None:
@@ -31,15 +31,15 @@ class ShowingCommand(ActingCommand):
         try:
             super().handle(*args, **options)
         except Refusal as refusal:
-            refusal.faults = [_as_typed(it, options) for it in refusal.faults]
-            if not self.has_shown:
-                self.show({**self.when_refused, "error": {"code": refusal.code, "message": str(refusal)}}, [])
+            refusal.faults = [_name_option_in_fault(it, options) for it in refusal.faults]
+            if not self.has_printed:
+                self.print_report({**self.error_defaults, "error": {"code": refusal.code, "message": str(refusal)}}, [])
             raise
 
-    def tell(self, text: str) -> None:
-        self.stderr.write(printable(text), style_func=str)
+    def write_status(self, text: str) -> None:
+        self.stderr.write(escape_unprintable(text), style_func=str)
 
-    def ask(self, question: str, if_not: str) -> None:
+    def confirm(self, question: str, if_not: str) -> None:
         if not sys.stdin.isatty():
             raise ConfirmationRequired("This needs confirmation, and there is no terminal to ask at. Add --yes.")
         self.stderr.write(f"{question} [y/N] ", style_func=str, ending="")
@@ -47,8 +47,8 @@ class ShowingCommand(ActingCommand):
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise ConfirmationRequired(if_not)
 
-    def show(self, document: dict[str, Any], parts: Iterable[Text | Table]) -> None:
-        self.has_shown = True
+    def print_report(self, document: dict[str, Any], parts: Iterable[Text | Table]) -> None:
+        self.has_printed = True
         if self.as_json:
             self.stdout.write(json.dumps(document))
             return
@@ -58,21 +58,21 @@ class ShowingCommand(ActingCommand):
             console.print(part, soft_wrap=isinstance(part, Text))
 
 
-def _as_typed(fault: Fault, options: dict[str, Any]) -> Fault:
+def _name_option_in_fault(fault: ErrorDetail, options: dict[str, Any]) -> ErrorDetail:
     """Services name the API's field, where the person typed an option."""
     if fault.field not in options:
-        return fault if fault.field.startswith("--") else Fault((), fault.message)
-    return Fault(("--" + fault.field.replace("_", "-"),), fault.message)
+        return fault if fault.field.startswith("--") else ErrorDetail((), fault.message)
+    return ErrorDetail(("--" + fault.field.replace("_", "-"),), fault.message)
 
 
-def add_action(actions: "argparse._SubParsersAction[CommandParser]", name: str, summary: str) -> CommandParser:
+def add_subcommand(actions: "argparse._SubParsersAction[CommandParser]", name: str, summary: str) -> CommandParser:
     action = actions.add_parser(name, help=summary, description=summary)
     action.add_argument("--as", dest="actor", default=argparse.SUPPRESS, metavar="USER", help="act as this user")
     action.add_argument("--json", action="store_true", help="print it as JSON")
     return action
 
 
-def numbered(rows: QuerySet[M], number: int) -> M:
+def get_by_id(rows: QuerySet[M], number: int) -> M:
     if (found := rows.filter(pk=number).first()) is None:
         raise NotFound(f"There is no {rows.model._meta.verbose_name} {number}.")
     return found

@@ -1,9 +1,9 @@
 from apps.fleet.models.limits import Breach, Level, Limit, LimitBasis, MarginAction, Peak, Restraint
 from apps.fleet.models.running import (
-    GROUP,
-    HOST,
-    PROVEN,
-    SILENCE,
+    GROUP_LIFECYCLE,
+    HEARTBEAT_TIMEOUT,
+    HOST_LIFECYCLE,
+    OPERATIONAL_STATES,
     Group,
     GroupState,
     Host,
@@ -14,10 +14,10 @@ from apps.fleet.models.running import (
 )
 
 __all__ = [
-    "GROUP",
-    "HOST",
-    "PROVEN",
-    "SILENCE",
+    "GROUP_LIFECYCLE",
+    "HEARTBEAT_TIMEOUT",
+    "HOST_LIFECYCLE",
+    "OPERATIONAL_STATES",
     "Breach",
     "Group",
     "GroupState",

@@ -7,10 +7,10 @@ from apps.browser.resources import Pids
 from apps.core.fields import name_field
 from apps.core.processes import ProcessRef
 from apps.core.states import Colour, Mode, State
-from apps.core.transitions import Lifecycle
+from apps.core.transitions import StateMachine
 from apps.policies.models import Region, Release, WorkloadClass
 
-SILENCE = timedelta(seconds=15)
+HEARTBEAT_TIMEOUT = timedelta(seconds=15)
 """A host or a group that has not been heard from for this long is taken for lost."""
 
 
@@ -23,18 +23,18 @@ class HostState(State):
     LOST = "lost", Colour.DANGER, "Lost"
 
 
-PROVEN = (HostState.READY, HostState.STANDBY)
+OPERATIONAL_STATES = (HostState.READY, HostState.STANDBY)
 """It has completed a job, and runs those of the releases that it holds."""
 
-HOST = Lifecycle(
+HOST_LIFECYCLE = StateMachine(
     "host",
     {
         HostState.STARTING: {HostState.STOPPED, HostState.LOST},
         HostState.READY: {HostState.STARTING, HostState.STANDBY, HostState.LOST},
         HostState.STANDBY: {HostState.STARTING, HostState.READY, HostState.LOST},
-        HostState.STOPPING: {HostState.STARTING, *PROVEN, HostState.LOST},
+        HostState.STOPPING: {HostState.STARTING, *OPERATIONAL_STATES, HostState.LOST},
         HostState.STOPPED: set(HostState) - {HostState.STOPPED},
-        HostState.LOST: {HostState.STARTING, *PROVEN, HostState.STOPPING},
+        HostState.LOST: {HostState.STARTING, *OPERATIONAL_STATES, HostState.STOPPING},
     },
 )
 
@@ -153,7 +153,7 @@ class GroupState(State):
     CLOSED = "closed", Colour.NEUTRAL, "Closed"
 
 
-GROUP = Lifecycle(
+GROUP_LIFECYCLE = StateMachine(
     "group",
     {
         GroupState.STARTING: {GroupState.PENDING},

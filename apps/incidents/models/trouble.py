@@ -2,9 +2,9 @@ from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
 
-from apps.core.approving import Record
+from apps.core.approving import ImmutableRecord
 from apps.core.states import Colour, State
-from apps.core.transitions import Lifecycle
+from apps.core.transitions import StateMachine
 from apps.fleet.models import Group, Host
 from apps.policies.models import WorkloadClass
 
@@ -31,7 +31,7 @@ class IncidentState(State):
     CLOSED = "closed", Colour.NEUTRAL, "Closed"
 
 
-INCIDENT = Lifecycle(
+INCIDENT = StateMachine(
     "incident",
     {
         IncidentState.CONTAINING: {IncidentState.HELD, IncidentState.RECOVERING, IncidentState.VERIFIED},
@@ -43,7 +43,7 @@ INCIDENT = Lifecycle(
 )
 
 
-class Incident(Record):
+class Incident(ImmutableRecord):
     """One cause on one host, or in one class. Its story is in the event log."""
 
     cause = models.CharField(max_length=16, choices=Cause)

@@ -8,18 +8,18 @@ from django.core.management.base import CommandParser
 
 from apps.core.commands import ActingCommand
 from apps.core.errors import Invalid
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.fleet.models import Group, Host
 from apps.jobs import controls
-from apps.jobs.controls import Control, Target
+from apps.jobs.controls import Control, ControlTarget
 from apps.policies.models import WorkloadClass
 
 
-def _target(options: dict[str, Any]) -> Target:
+def _get_target(options: dict[str, Any]) -> ControlTarget:
     if options.get("class") is not None:
-        return named(WorkloadClass.objects.all(), options["class"], "--class")
+        return get_by_name(WorkloadClass.objects.all(), options["class"], "--class")
     if options["host"] is not None:
-        return named(Host.objects.all(), options["host"], "--host")
+        return get_by_name(Host.objects.all(), options["host"], "--host")
     if group := Group.objects.filter(pk=options["group"]).first():
         return group
     raise Invalid(f"There is no group {options['group']}.", "--group")
@@ -38,17 +38,17 @@ class ControlCommand(ActingCommand):
         parser.add_argument("--json", action="store_true", help="print the outcome as JSON")
 
     def act(self, actor: User, **options: Any) -> None:
-        target = _target(options)
+        target = _get_target(options)
         changed = controls.apply(actor, target, self.control, options["reason"])
         told = self.stderr if options["json"] else self.stdout
-        it = f"The {controls.kind_of(target)} {controls.name_of(target)}"
+        it = f"The {controls.get_kind(target)} {controls.get_name(target)}"
         effect = controls.EFFECTS[type(target)][self.control]
-        mode = controls.mode_of(target)
+        mode = controls.get_mode(target)
         told.write(f"{it} is {mode}. {effect}" if changed else f"{it} was {mode} already.", style_func=str)
         if options.get("wait"):
             told.flush()
             controls.wait_until_empty(target)
             told.write(f"{it} has nothing left to run.", style_func=str)
         if options["json"]:
-            which = {controls.kind_of(target): target.pk if isinstance(target, Group) else target.name}
-            self.stdout.write(json.dumps(which | {"mode": mode, "changed": changed} | controls.load_of(target)))
+            which = {controls.get_kind(target): target.pk if isinstance(target, Group) else target.name}
+            self.stdout.write(json.dumps(which | {"mode": mode, "changed": changed} | controls.count_load(target)))

@@ -12,7 +12,7 @@ def encrypt_urls(apps: Any, schema_editor: Any) -> None:
     with_url, last_id = deliveries.exclude(url="").only("uuid", "url").order_by("pk"), 0
     while batch := list(with_url.filter(pk__gt=last_id)[:BATCH]):
         for delivery in batch:
-            delivery.sealed_url = encryption.seal(delivery.url, f"webhook URL of delivery msg_{delivery.uuid.hex}")
+            delivery.sealed_url = encryption.encrypt(delivery.url, f"webhook URL of delivery msg_{delivery.uuid.hex}")
         deliveries.bulk_update(batch, ["sealed_url"])
         last_id = batch[-1].pk
 

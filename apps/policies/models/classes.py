@@ -1,11 +1,11 @@
 from django.conf import settings
 from django.db import models
 
-from apps.browser.order import Limits
+from apps.browser.order import JobLimits
 from apps.core.fields import EncryptedJSONField, name_field
 from apps.core.states import Mode
 
-LONGEST_JOB_S = 3600
+MAX_JOB_TIMEOUT_S = 3600
 
 
 class Boundary(models.TextChoices):
@@ -75,7 +75,7 @@ class WorkloadClass(models.Model):
     function = models.CharField(max_length=200, blank=True, help_text="The import path of the Python that it runs.")
 
     timeout_s = models.FloatField(default=30)
-    max_timeout_s = models.FloatField(default=LONGEST_JOB_S)
+    max_timeout_s = models.FloatField(default=MAX_JOB_TIMEOUT_S)
     changed_limits = models.JSONField(default=dict, blank=True, help_text="Those of the limits that are not standard.")
 
     attempts = models.PositiveSmallIntegerField(default=3)
@@ -115,7 +115,7 @@ class WorkloadClass(models.Model):
         shared = self.isolation.shared_pool
         return f"class:{self.name}" if shared and self.function else shared
 
-    def mismatch(self, *, has_params: bool) -> str | None:
+    def get_function_mismatch(self, *, has_params: bool) -> str | None:
         """Why it does not take a job of that kind."""
         if has_params == bool(self.function):
             return None
@@ -124,8 +124,8 @@ class WorkloadClass(models.Model):
         return f"The class {self} runs a Python function, so its jobs send only `params`."
 
     @property
-    def limits(self) -> Limits:
-        return Limits(**self.changed_limits)
+    def limits(self) -> JobLimits:
+        return JobLimits(**self.changed_limits)
 
 
 class ClassRoute(models.Model):

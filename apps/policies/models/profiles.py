@@ -4,18 +4,18 @@ from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
 
-from apps.browser.order import Device
+from apps.browser.order import DeviceProfile
 from apps.core.fields import name_field
 
 
 class Profile(models.Model):
     name = name_field()
-    locale = models.CharField(max_length=35, default=Device.locale)
-    timezone = models.CharField(max_length=64, default=Device.timezone)
-    width = models.PositiveIntegerField(default=Device.width)
-    height = models.PositiveIntegerField(default=Device.height)
-    scale = models.FloatField(default=Device.scale)
-    color_scheme = models.CharField(max_length=16, default=Device.color_scheme)
+    locale = models.CharField(max_length=35, default=DeviceProfile.locale)
+    timezone = models.CharField(max_length=64, default=DeviceProfile.timezone)
+    width = models.PositiveIntegerField(default=DeviceProfile.width)
+    height = models.PositiveIntegerField(default=DeviceProfile.height)
+    scale = models.FloatField(default=DeviceProfile.scale)
+    color_scheme = models.CharField(max_length=16, default=DeviceProfile.color_scheme)
     user_agent = models.CharField(max_length=500, blank=True)
     latitude = models.FloatField(null=True, blank=True)
     longitude = models.FloatField(null=True, blank=True)
@@ -23,8 +23,8 @@ class Profile(models.Model):
     def __str__(self) -> str:
         return self.name
 
-    def device(self) -> Device:
-        return Device(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Device)})
+    def device(self) -> DeviceProfile:
+        return DeviceProfile(**{field.name: getattr(self, field.name) for field in dataclasses.fields(DeviceProfile)})
 
 
 class ProfileApproval(models.Model):

@@ -15,7 +15,7 @@ class ReleaseState(State):
     ROLLED_BACK = "rolled_back", Colour.DANGER, "Rolled back"
 
 
-class Releases(models.Manager["Release"]):
+class ReleaseManager(models.Manager["Release"]):
     def default(self) -> "Release | None":
         return self.filter(is_default=True).first()
 
@@ -45,7 +45,7 @@ class Release(models.Model):
     is_default = models.BooleanField(default=False, help_text="A new class begins on it.")
     created_at = models.DateTimeField(db_default=Now())
 
-    objects = Releases()
+    objects = ReleaseManager()
 
     class Meta:
         constraints = [

@@ -52,6 +52,6 @@ class Route(models.Model):
             allow_private=tuple(self.allow_private),
             allow=tuple(self.allow),
             deny=tuple(self.deny),
-            proxy=encryption.unseal(self.sealed_proxy, self.seal_place) if self.sealed_proxy else "",
+            proxy=encryption.decrypt(self.sealed_proxy, self.seal_place) if self.sealed_proxy else "",
             proxy_resolves=self.proxy_resolves,
         )

@@ -2,24 +2,24 @@
 
 from django.core.management.base import CommandParser
 
-from apps.core.management.showing import add_action
+from apps.core.management.showing import add_subcommand
 from apps.rollouts.threshold import Threshold
 
 
-def add_to(parser: CommandParser) -> None:
+def add_arguments(parser: CommandParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
-    add_action(actions, "list", "every release, and the classes that are on it")
-    add = add_action(actions, "add", "register a candidate, and keep a copy of its browser on this machine")
-    status = add_action(actions, "status", "each class's checklist, and the next command")
-    compare = add_action(actions, "compare", "run it against the active release; Ctrl-C cancels")
-    comparison = add_action(actions, "comparison", "show or cancel one comparison")
-    accept = add_action(actions, "accept", "take a measured regression, as the class's owner")
-    profiles = add_action(actions, "approve-profiles", "approve on it the profiles that are in use")
-    canary = add_action(actions, "canary", "give it a few groups beside the active release")
-    promote = add_action(actions, "promote", "make it active for each class whose gate passes")
-    rollback = add_action(actions, "rollback", "restore the release before it, with its limits")
-    discard = add_action(actions, "discard", "end a candidate's reminders")
-    prune = add_action(actions, "prune", "remove this machine's copies of browsers that are out of use")
+    add_subcommand(actions, "list", "every release, and the classes that are on it")
+    add = add_subcommand(actions, "add", "register a candidate, and keep a copy of its browser on this machine")
+    status = add_subcommand(actions, "status", "each class's checklist, and the next command")
+    compare = add_subcommand(actions, "compare", "run it against the active release; Ctrl-C cancels")
+    comparison = add_subcommand(actions, "comparison", "show or cancel one comparison")
+    accept = add_subcommand(actions, "accept", "take a measured regression, as the class's owner")
+    profiles = add_subcommand(actions, "approve-profiles", "approve on it the profiles that are in use")
+    canary = add_subcommand(actions, "canary", "give it a few groups beside the active release")
+    promote = add_subcommand(actions, "promote", "make it active for each class whose gate passes")
+    rollback = add_subcommand(actions, "rollback", "restore the release before it, with its limits")
+    discard = add_subcommand(actions, "discard", "end a candidate's reminders")
+    prune = add_subcommand(actions, "prune", "remove this machine's copies of browsers that are out of use")
 
     for action in (add, status, compare, profiles, canary, promote, discard):
         action.add_argument("name", metavar="NAME")

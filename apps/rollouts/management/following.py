@@ -10,23 +10,23 @@ from apps.policies.models import Release
 from apps.rollouts import comparisons
 from apps.rollouts.models import OPEN_STATES, Comparison
 
-_LOOK_S = 0.5
-_MIND_S = 5
-_HOLD_S = 5
+_POLL_INTERVAL_S = 0.5
+_CLEANUP_INTERVAL_S = 5
+_HOST_WAIT_S = 5
 
 
-def lacking(release: Release) -> list[str]:
+def get_hosts_without(release: Release) -> list[str]:
     return list(hosts.live().exclude(releases=release).order_by("name").values_list("name", flat=True))
 
 
-def wait_until_held(release: Release) -> None:
+def wait_for_hosts(release: Release) -> None:
     """Not for long, since a host on another machine has no copy to report."""
-    until = time.monotonic() + _HOLD_S
-    while lacking(release) and time.monotonic() < until:
-        time.sleep(_LOOK_S)
+    until = time.monotonic() + _HOST_WAIT_S
+    while get_hosts_without(release) and time.monotonic() < until:
+        time.sleep(_POLL_INTERVAL_S)
 
 
-def follow(started: Sequence[Comparison], tell: Callable[[str], None]) -> None:
+def wait_for_comparisons(started: Sequence[Comparison], tell: Callable[[str], None]) -> None:
     """Until all have ended."""
     labels = {it.pk: f"{it}, {it.workload_class} in {it.region}" for it in started}
     light = Comparison.objects.filter(pk__in=labels).order_by("pk").values_list("pk", "state", "progress")
@@ -37,8 +37,8 @@ def follow(started: Sequence[Comparison], tell: Callable[[str], None]) -> None:
         with outage.retrying():
             if time.monotonic() >= mind_at:  # with nothing else running, nobody would
                 minding.end_overdue()
-                comparisons.move_on()
-                mind_at = time.monotonic() + _MIND_S
+                comparisons.advance_queue()
+                mind_at = time.monotonic() + _CLEANUP_INTERVAL_S
             rows = list(light.all())
             for pk, state, progress in rows:
                 if told.get(pk) != (text := progress if state in OPEN_STATES else state):
@@ -46,4 +46,4 @@ def follow(started: Sequence[Comparison], tell: Callable[[str], None]) -> None:
                     tell(f"{labels[pk]}: {text}")
             if not any(state in OPEN_STATES for _, state, _ in rows):
                 return
-            time.sleep(_LOOK_S)
+            time.sleep(_POLL_INTERVAL_S)

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 
 @dataclass(frozen=True)
-class File:
+class OutputFile:
     content_type: str
     data: bytes
     unread_bytes: int = 0
@@ -24,10 +24,10 @@ class File:
 
 
 @dataclass(frozen=True)
-class Sample:
+class OutputSample:
     """What one successful job gave: its artifacts and its result, by name."""
 
-    files: Mapping[str, File]
+    files: Mapping[str, OutputFile]
     values: Mapping[str, Any]
 
 
@@ -41,12 +41,12 @@ class Difference(BaseModel):
 
 
 @dataclass(frozen=True)
-class Judged:
+class OutputDiff:
     differences: list[Difference]
     """Every aspect that was looked at, differing or not."""
-    baseline: Sample
+    baseline: OutputSample
     """The baseline sample nearest to `candidate`."""
-    candidate: Sample
+    candidate: OutputSample
     """The most different candidate sample."""
-    marked: Mapping[str, File]
+    marked: Mapping[str, OutputFile]
     """For each picture, a PNG that shows where it differs and, fainter, what varies anyway."""

@@ -4,30 +4,42 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from apps.rollouts.outputs.variation import WITNESSES, Finding, beyond_chance, counted, left_out
-from apps.rollouts.outputs.words import compare_words, words_of
+from apps.rollouts.outputs.variation import (
+    MIN_DIFFERING_RUNS,
+    AspectResult,
+    compare_by_count,
+    count_leave_one_out_faults,
+    is_beyond_chance,
+)
+from apps.rollouts.outputs.words import compare_words, count_words
 
-Path = tuple[str | int | None, ...]
-_MOST_PARTS = 1000
+JsonPath = tuple[str | int | None, ...]
+_MAX_CHILDREN = 1000
 
 
-def compare_values(baseline: Sequence[Any], candidate: Sequence[Any]) -> list[Finding]:
-    types = {_type(value) for value in baseline}
-    retyped = [len(types) == 1 and _type(value) not in types for value in candidate]
-    findings = [counted("type", retyped, "Of another type")]
-    if all(_same(baseline[0], value) for value in baseline):
-        changed = [not _same(baseline[0], value) for value in candidate]
-        return [*findings, counted("value", changed, "Constant in baseline runs, and different")]
-    if all(map(_has_content, baseline)) and sum(emptied := [_is_empty(value) for value in candidate]) >= WITNESSES:
-        return [*findings, counted("value", emptied, "Never empty in baseline runs, and empty")]
+def compare_values(baseline: Sequence[Any], candidate: Sequence[Any]) -> list[AspectResult]:
+    types = {_get_json_type(value) for value in baseline}
+    retyped = [len(types) == 1 and _get_json_type(value) not in types for value in candidate]
+    findings = [compare_by_count("type", retyped, "Of another type")]
+    if all(_is_equal(baseline[0], value) for value in baseline):
+        changed = [not _is_equal(baseline[0], value) for value in candidate]
+        return [*findings, compare_by_count("value", changed, "Constant in baseline runs, and different")]
+    if (
+        all(map(_has_content, baseline))
+        and sum(emptied := [_is_empty(value) for value in candidate]) >= MIN_DIFFERING_RUNS
+    ):
+        return [*findings, compare_by_count("value", emptied, "Never empty in baseline runs, and empty")]
     if all(isinstance(value, str) for value in (*baseline, *candidate)):
-        return [*findings, compare_words([words_of(one) for one in baseline], [words_of(one) for one in candidate])]
+        return [
+            *findings,
+            compare_words([count_words(one) for one in baseline], [count_words(one) for one in candidate]),
+        ]
     if types not in ({list}, {dict}):
-        return [*findings, Finding("value", False, "Nothing can be told: it varies between baseline runs.")]
-    faults = [_faults(baseline, value) for value in candidate]
+        return [*findings, AspectResult("value", False, "Nothing can be told: it varies between baseline runs.")]
+    faults = [_find_differing_paths(baseline, value) for value in candidate]
     summary = f"It varies between baseline runs; constant parts that differ: {max(map(len, faults)):,}."
-    differs = beyond_chance(faults, left_out(baseline, _faults), 0)
-    return [*findings, Finding("value", differs, summary, [bool(fault) for fault in faults])]
+    differs = is_beyond_chance(faults, count_leave_one_out_faults(baseline, _find_differing_paths), 0)
+    return [*findings, AspectResult("value", differs, summary, [bool(fault) for fault in faults])]
 
 
 def _is_empty(value: Any) -> bool:
@@ -39,50 +51,50 @@ def _has_content(value: Any) -> bool:
     return isinstance(value, str | list | dict) and len(value) > (2 if isinstance(value, list) else 0)
 
 
-def _type(value: Any) -> type:
+def _get_json_type(value: Any) -> type:
     # JSON has one kind of number, and a random one is sometimes whole.
     return float if type(value) is int else type(value)
 
 
-def _same(one: Any, other: Any) -> bool:
-    if _type(one) is not _type(other):
+def _is_equal(one: Any, other: Any) -> bool:
+    if _get_json_type(one) is not _get_json_type(other):
         return False
     if isinstance(one, dict):
-        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
+        return one.keys() == other.keys() and all(_is_equal(one[key], other[key]) for key in one)
     if isinstance(one, list):
-        return len(one) == len(other) and all(map(_same, one, other))
+        return len(one) == len(other) and all(map(_is_equal, one, other))
     if isinstance(one, float) and isinstance(other, float):
         return math.isclose(one, other)  # versions of V8 round the last digit differently
     return bool(one == other)
 
 
-def _faults(baseline: Sequence[Any], value: Any) -> set[Path]:
+def _find_differing_paths(baseline: Sequence[Any], value: Any) -> set[JsonPath]:
     return set(_walk(baseline, value, ()))
 
 
-def _walk(baseline: Sequence[Any], value: Any, path: Path) -> Iterator[Path]:
+def _walk(baseline: Sequence[Any], value: Any, path: JsonPath) -> Iterator[JsonPath]:
     first = baseline[0]
-    if any(_type(other) is not _type(first) for other in baseline):
+    if any(_get_json_type(other) is not _get_json_type(first) for other in baseline):
         return
-    if _type(value) is not _type(first) or (_is_empty(value) and all(map(_has_content, baseline))):
+    if _get_json_type(value) is not _get_json_type(first) or (_is_empty(value) and all(map(_has_content, baseline))):
         yield path
     elif isinstance(first, dict):
-        for key in [key for key in first if all(key in other for other in baseline)][:_MOST_PARTS]:
+        for key in [key for key in first if all(key in other for other in baseline)][:_MAX_CHILDREN]:
             if key in value:
                 yield from _walk([other[key] for other in baseline], value[key], (*path, key))
             else:
                 yield (*path, key)
     elif isinstance(first, list):
         yield from _walk_list(baseline, value, path)
-    elif all(_same(first, other) for other in baseline) and not _same(first, value):
+    elif all(_is_equal(first, other) for other in baseline) and not _is_equal(first, value):
         yield path
 
 
-def _walk_list(baseline: Sequence[list[Any]], value: list[Any], path: Path) -> Iterator[Path]:
+def _walk_list(baseline: Sequence[list[Any]], value: list[Any], path: JsonPath) -> Iterator[JsonPath]:
     if len({len(other) for other in baseline}) == 1:
         if len(value) != len(baseline[0]):
             yield path
-        for at, item in enumerate(value[: min(len(baseline[0]), _MOST_PARTS)]):
+        for at, item in enumerate(value[: min(len(baseline[0]), _MAX_CHILDREN)]):
             yield from _walk([other[at] for other in baseline], item, (*path, at))
     else:
         # Places mean nothing in lists of varying length, so an item is held to what all items share.

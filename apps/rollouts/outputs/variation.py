@@ -8,13 +8,13 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # One odd run proves nothing: the last of all may be the only one to see a new minute, or a new day.
-WITNESSES = 2
+MIN_DIFFERING_RUNS = 2
 # Few runs show only a part of the range that a figure has.
-_RANGES = 4
+_RANGE_MULTIPLIER = 4
 
 
 @dataclass(frozen=True)
-class Finding:
+class AspectResult:
     aspect: str
     differs: bool
     summary: str
@@ -22,37 +22,41 @@ class Finding:
     """For each candidate run, how different it is, from 0 to 1."""
 
 
-def counted(aspect: str, wrong: Sequence[bool], what: str) -> Finding:
-    return Finding(aspect, sum(wrong) >= WITNESSES, f"{what} in {sum(wrong)} of {len(wrong)} candidate runs.", wrong)
+def compare_by_count(aspect: str, wrong: Sequence[bool], what: str) -> AspectResult:
+    return AspectResult(
+        aspect, sum(wrong) >= MIN_DIFFERING_RUNS, f"{what} in {sum(wrong)} of {len(wrong)} candidate runs.", wrong
+    )
 
 
-def outside(baseline: Sequence[float], candidate: Sequence[float], floor: float) -> list[bool]:
+def find_outliers(baseline: Sequence[float], candidate: Sequence[float], floor: float) -> list[bool]:
     low, high = min(baseline), max(baseline)
-    slack = floor + _RANGES * (high - low)
+    slack = floor + _RANGE_MULTIPLIER * (high - low)
     return [not low - slack <= figure <= high + slack for figure in candidate]
 
 
-def span(figures: Sequence[float]) -> str:
+def format_range(figures: Sequence[float]) -> str:
     low, high = f"{min(figures):,.0f}", f"{max(figures):,.0f}"
     return low if low == high else f"{low} to {high}"
 
 
-def figure(aspect: str, unit: str, baseline: Sequence[float], candidate: Sequence[float], floor: float) -> Finding:
-    wrong = outside(baseline, candidate, floor)
-    summary = f"{unit}: {span(candidate)} in candidate runs, {span(baseline)} in baseline runs."
-    return Finding(aspect, sum(wrong) >= WITNESSES, summary, wrong)
+def compare_numbers(
+    aspect: str, unit: str, baseline: Sequence[float], candidate: Sequence[float], floor: float
+) -> AspectResult:
+    wrong = find_outliers(baseline, candidate, floor)
+    summary = f"{unit}: {format_range(candidate)} in candidate runs, {format_range(baseline)} in baseline runs."
+    return AspectResult(aspect, sum(wrong) >= MIN_DIFFERING_RUNS, summary, wrong)
 
 
-def left_out(runs: Sequence[T], faults: Callable[[list[T], T], Set[Hashable]]) -> list[int]:
+def count_leave_one_out_faults(runs: Sequence[T], faults: Callable[[list[T], T], Set[Hashable]]) -> list[int]:
     """How many faults each baseline run would have, were it the candidate."""
     if len(runs) < 2:
         return [0]
     return [len(faults([*runs[:at], *runs[at + 1 :]], run)) for at, run in enumerate(runs)]
 
 
-def beyond_chance(faults: Sequence[Set[Hashable]], by_chance: Sequence[int], floor: float) -> bool:
+def is_beyond_chance(faults: Sequence[Set[Hashable]], by_chance: Sequence[int], floor: float) -> bool:
     """Chance puts each run's faults in another place, and a release puts them in the same one."""
-    if len(faults) < WITNESSES:
+    if len(faults) < MIN_DIFFERING_RUNS:
         return False
     in_all = set(faults[0]).intersection(*faults[1:])
     in_two = max(len(one & other) for one, other in combinations(faults, 2))

@@ -3,13 +3,13 @@ from typing import Any
 from django import db
 from django.core.management.base import BaseCommand, CommandParser
 
-from apps.browser.builds import get_browser
+from apps.browser.builds import find_or_install_browser
 from apps.runner import inventory
 from controlplane.launcher import membership, schema, usher
-from controlplane.launcher.addresses import Address
-from controlplane.launcher.credentials import Credentials
+from controlplane.launcher.addresses import ListenAddress
+from controlplane.launcher.credentials import BannerCredentials
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.greeting import Greeting
+from controlplane.launcher.greeting import Banner
 
 
 class Command(BaseCommand):
@@ -20,20 +20,22 @@ class Command(BaseCommand):
         parser.add_argument("bind")
 
     def handle(self, *args: Any, bind: str, **options: Any) -> None:
-        usher.tether()
-        if not _has_copy():  # the system's browser may have been removed, and the copy of the active release still runs
-            get_browser()
+        usher.exit_with_launcher()
+        if (
+            not _has_browser_copy()
+        ):  # the system's browser may have been removed, and the copy of the active release still runs
+            find_or_install_browser()
         schema.prepare()
         folder = DataFolder.current()
-        credentials = Credentials(folder)
+        credentials = BannerCredentials(folder)
         credentials.ensure_password()
-        membership.admit_web()  # so that a refusal is one line, and not one from each part
+        membership.check_before_serving()  # so that a refusal is one line, and not one from each part
         usher.report_step()
-        Greeting(folder, Address.parse(bind, "bind"), credentials).run(started=usher.report_step)
+        Banner(folder, ListenAddress.parse(bind, "bind"), credentials).run(started=usher.report_step)
 
 
-def _has_copy() -> bool:
+def _has_browser_copy() -> bool:
     try:
-        return bool(inventory.held())
+        return bool(inventory.get_runnable_releases())
     except db.ProgrammingError:  # the tables are not there yet, or not as this version has them
         return False

@@ -9,14 +9,14 @@ from django.core.management.base import CommandParser
 
 from apps.configuration.backups import archive, history, making, passphrases
 from apps.configuration.backups.history import KeySource
-from apps.core.commands import acting_user
+from apps.core.commands import get_acting_user
 from apps.core.errors import Invalid, NotFound, Refusal
-from apps.core.wording import counted
+from apps.core.wording import pluralize
 from controlplane.launcher import schema
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import database_of
+from controlplane.launcher.postgres import ensure_database
 from controlplane.management import passphrase_input
-from controlplane.management.backing_up import BackupCommand, Report, writing
+from controlplane.management.backing_up import BackupCommand, CommandResult, open_output
 
 EXIT_KEYS_UNCONFIRMED = 3
 
@@ -26,7 +26,7 @@ class Command(BackupCommand):
         "Write all stored data to one encrypted file, while the system runs. With a passphrase, from a prompt or "
         "LOADLINE_BACKUP_PASSPHRASE, the file also holds the system's keys, and a restore needs nothing else."
     )
-    if_stopped = "No backup was made"
+    failure_prefix = "No backup was made"
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("file", metavar="FILE", help="or - for standard output")
@@ -39,7 +39,7 @@ class Command(BackupCommand):
         )
         super().add_arguments(parser)
 
-    def run(self, **options: Any) -> Report:
+    def run(self, **options: Any) -> CommandResult:
         from_environment = passphrase_input.pop_from_environment()
         name, folder = options["file"], DataFolder.current()
         if name == "-" and options["json"]:
@@ -48,23 +48,23 @@ class Command(BackupCommand):
         # Or a scheduled backup that lacks its settings would succeed every night, on a new and empty system.
         if folder.embedded and not (folder.path / "postgres").exists():
             raise NotFound(f"There is no system in {folder.path}. Set LOADLINE_DATA, or LOADLINE_DATABASE_URL.")
-        passphrase = None if options["without_passphrase"] else _passphrase(from_environment)
+        passphrase = None if options["without_passphrase"] else _get_passphrase(from_environment)
         folder.create(with_key=False)
-        with database_of(folder):
+        with ensure_database(folder):
             schema.require_current()
-            actor = acting_user(options["actor"])
+            actor = get_acting_user(options["actor"])
             if options["overwrite"] and passphrase is None and _would_lose_a_restorable_backup(name):
                 name += ".unconfirmed"
-            with writing(name, overwrite=options["overwrite"]) as out:
+            with open_output(name, overwrite=options["overwrite"]) as out:
                 made = making.write(
                     actor,
                     out,
-                    folder.keys_are_in(),
+                    folder.key_locations(),
                     with_browsers=not options["without_browsers"],
-                    tell=self.tell,
+                    report_progress=self.tell,
                     passphrase=passphrase,
                 )
-            lines = list(_lines(name, made))
+            lines = list(_format_result(name, made))
             try:
                 making.log(actor, made)
             except db.Error:
@@ -77,7 +77,7 @@ class Command(BackupCommand):
             "keep_also": [] if made.key_source == KeySource.PASSPHRASE else made.header.keys_were_in,
         }
         if made.is_success:
-            return Report(document, lines)
+            return CommandResult(document, lines)
         message = (
             "The backup was written, but does not count as a success: its keys are only in the data folder. "
             f"Set {passphrase_input.VARIABLE} and back up again, or copy the keys off this machine and run "
@@ -86,10 +86,10 @@ class Command(BackupCommand):
         if name != options["file"]:
             message += f" It is in {name}, and has not replaced {options['file']}, which can be restored elsewhere."
         document["error"] = {"code": "keys_unconfirmed", "message": message}
-        return Report(document, lines, message, EXIT_KEYS_UNCONFIRMED)
+        return CommandResult(document, lines, message, EXIT_KEYS_UNCONFIRMED)
 
 
-def _passphrase(from_environment: str | None) -> str | None:
+def _get_passphrase(from_environment: str | None) -> str | None:
     if from_environment is not None:
         passphrases.validate(passphrase_input.require_not_blank(from_environment))
         return from_environment
@@ -98,8 +98,8 @@ def _passphrase(from_environment: str | None) -> str | None:
 
 def _would_lose_a_restorable_backup(name: str) -> bool:
     """Return whether the file's keys are safe, while those of a new backup without a passphrase would not be."""
-    is_confirmed = history.are_confirmed(history.fingerprints(history.current_keys()))
-    if history.is_success(history.current_key_source(), is_confirmed) or name == "-" or not Path(name).is_file():
+    is_confirmed = history.are_confirmed(history.get_fingerprints(history.get_current_keys()))
+    if history.is_success(history.get_current_key_source(), is_confirmed) or name == "-" or not Path(name).is_file():
         return False
     try:
         with Path(name).open("rb") as file:
@@ -109,11 +109,11 @@ def _would_lose_a_restorable_backup(name: str) -> bool:
     return history.has_safe_keys(header)
 
 
-def _lines(name: str, made: making.Made) -> Iterator[str]:
-    held = f"{counted(made.rows, 'row')} and {counted(made.files, 'file')}"
+def _format_result(name: str, made: making.BackupResult) -> Iterator[str]:
+    held = f"{pluralize(made.rows, 'row')} and {pluralize(made.files, 'file')}"
     yield f"Wrote {'the backup' if name == '-' else name}: {held}, {made.bytes / 10**6:,.1f} MB."
     if made.missing_files:
-        yield f"The storage had already lost {counted(made.missing_files, 'file')}, which the backup lacks too."
+        yield f"The storage had already lost {pluralize(made.missing_files, 'file')}, which the backup lacks too."
     if made.releases_left_out:
         names = ", ".join(made.releases_left_out)
         yield f"It holds no browser for these releases, so keep the image or package of each: {names}."

@@ -20,9 +20,9 @@ class Command(ActingCommand):
             history.confirm(actor, options["code"])
             self.stdout.write("Confirmed. Backups that need these keys count as successful, including earlier ones.")
             return
-        fingerprints = history.fingerprints(history.current_keys())
+        fingerprints = history.get_fingerprints(history.get_current_keys())
         self.stdout.write("A backup without a passphrase can be restored only with these keys:")
-        for place in settings.DATA.keys_are_in():
+        for place in settings.DATA.key_locations():
             self.stdout.write(f"  {place}")
         if history.are_confirmed(fingerprints):
             self.stdout.write("A copy of them has been confirmed.")

@@ -9,9 +9,9 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core.errors import Refusal
 from controlplane.demo.chapters import CHAPTERS
-from controlplane.demo.stage import Stage, Told, staged
+from controlplane.demo.stage import ChapterResult, Tour, start_tour
 from controlplane.demo.system import Stopped
-from controlplane.launcher.supervisor import say
+from controlplane.launcher.supervisor import print_status
 
 
 class Command(BaseCommand):
@@ -29,15 +29,15 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         ends = options["exit"] or options["json"]
-        story: list[Told] = []
+        story: list[ChapterResult] = []
         try:
-            with suppress(Stopped), staged(options["port"], say if options["json"] else _print) as stage:
+            with suppress(Stopped), start_tour(options["port"], print_status if options["json"] else _print) as stage:
                 try:
                     story.extend(stage.tell(number, it) for number, it in enumerate(CHAPTERS, 1))
                     if not ends:
-                        _hand_over(stage, story)
+                        _show_next_steps(stage, story)
                 finally:
-                    say("\nStopping the demo, and removing its data.")
+                    print_status("\nStopping the demo, and removing its data.")
         finally:
             came_off = {it.name for it in story if it.came_off}
             missed = [it.name for it in CHAPTERS if it.name not in came_off]
@@ -48,8 +48,8 @@ class Command(BaseCommand):
             raise Refusal(f"These chapters did not come off: {', '.join(missed)}.")
 
 
-def _hand_over(stage: Stage, story: Sequence[Told]) -> None:
-    left = {chapter.leaves: told.link for chapter, told in zip(CHAPTERS, story, strict=True) if told.came_off}
+def _show_next_steps(stage: Tour, story: Sequence[ChapterResult]) -> None:
+    left = {chapter.next_step: told.link for chapter, told in zip(CHAPTERS, story, strict=True) if told.came_off}
     left |= {"Try a job of your own": f"{stage.system.url}/admin/jobs/job/try/"}
     stage.write(f"\nThat is the story. A light load goes on until Ctrl-C. As admin ({stage.system.password}):\n")
     stage.write("\n".join(f"  {what + ':':<31}{link}" for what, link in left.items() if what))

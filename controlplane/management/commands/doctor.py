@@ -22,8 +22,8 @@ from apps.core.errors import Refusal
 from apps.fleet import pressure
 from controlplane.launcher.datafolder import DataFolder
 
-_PYTHON = (3, 11)
-_LEAST_MEMORY = 1024 * MB
+_MIN_PYTHON = (3, 11)
+_MIN_MEMORY = 1024 * MB
 _ADVISED_MEMORY = 2048 * MB
 _ADVISED_PIDS = 1024
 
@@ -44,7 +44,15 @@ class Command(BaseCommand):
         parser.add_argument("--json", action="store_true", dest="as_json", help="print one JSON document")
 
     def handle(self, *args: Any, as_json: bool, **options: Any) -> None:
-        checks = [_python(), *_browser(), _fonts(), _memory(), _processes(), _disk(), _data_folder()]
+        checks = [
+            _check_python(),
+            *_check_browser(),
+            _check_fonts(),
+            _check_memory(),
+            _check_processes(),
+            _check_disk(),
+            _check_data_folder(),
+        ]
         is_fit = all(check.state != "failed" for check in checks)
         if as_json:
             self.stdout.write(json.dumps({"ok": is_fit, "checks": list(map(dataclasses.asdict, checks))}, indent=2))
@@ -57,22 +65,22 @@ class Command(BaseCommand):
             sys.exit(1)
 
 
-def _python() -> Check:
+def _check_python() -> Check:
     found = f"{platform.python_version()} at {sys.executable}"
-    if sys.version_info[:2] < _PYTHON:
-        return Check("python", "failed", found, "Install Python {}.{} or later.".format(*_PYTHON))
+    if sys.version_info[:2] < _MIN_PYTHON:
+        return Check("python", "failed", found, "Install Python {}.{} or later.".format(*_MIN_PYTHON))
     return Check("python", "ok", found)
 
 
-def _browser() -> Iterator[Check]:
+def _check_browser() -> Iterator[Check]:
     try:
-        sandbox.Mode.from_environment()
+        sandbox.SandboxMode.from_environment()
     except Refusal as refusal:
         yield Check("sandbox", "failed", str(refusal), "Correct the value, or unset it.")
         return
     try:
         path = builds.find_browser()
-        chromium = asyncio.run(_tried(builds.keep(path).path))
+        chromium = asyncio.run(_launch_and_screenshot(builds.store_build(path).path))
     except (Refusal, LaunchFailed, PlaywrightError, TimeoutError) as error:
         if isinstance(required := error.__cause__, sandbox.SandboxRequired):
             found = f"LOADLINE_SANDBOX is required, so no browser runs. {required.problem.cause}"
@@ -85,14 +93,14 @@ def _browser() -> Iterator[Check]:
     if builds.can_copy(path):
         yield Check("browser", "ok", f"{chromium.version} at {path}")
     else:
-        yield Check("browser", "warning", f"{chromium.version} at {path}", builds.wrapper_warning(path))
+        yield Check("browser", "warning", f"{chromium.version} at {path}", builds.build_wrapper_warning(path))
     if problem := chromium.sandbox.problem:
         yield Check("sandbox", "warning", f"It is off. {chromium.sandbox.consequence} {problem.cause}", problem.fix)
     else:
         yield Check("sandbox", "ok", "Pages run in the browser's sandbox.")
 
 
-async def _tried(executable: Path) -> Chromium:
+async def _launch_and_screenshot(executable: Path) -> Chromium:
     # Not in TMPDIR, which the browser's own user may be unable to enter.
     with tempfile.TemporaryDirectory(prefix="loadline-doctor-", dir="/tmp") as folder:
         chromium = await Chromium.launch(executable, Path(folder))
@@ -104,17 +112,17 @@ async def _tried(executable: Path) -> Chromium:
     return chromium
 
 
-def _fonts() -> Check:
-    if scripts := fonts.missing():
-        return Check("fonts", "failed", fonts.consequence(scripts), fonts.remedy(scripts))
+def _check_fonts() -> Check:
+    if scripts := fonts.find_missing_scripts():
+        return Check("fonts", "failed", fonts.describe_missing(scripts), fonts.build_install_hint(scripts))
     return Check("fonts", "ok", f"There is one for each of {', '.join(fonts.SAMPLES)}.")
 
 
-def _memory() -> Check:
+def _check_memory() -> Check:
     host = read_resources()
     found = f"{host.memory_available_bytes // MB} MB available of {host.memory_bytes // MB}, with {host.cpus:g} CPUs"
     more = f"Give the machine or its container {_ADVISED_MEMORY // MB} MB or more."
-    if host.memory_bytes < _LEAST_MEMORY:
+    if host.memory_bytes < _MIN_MEMORY:
         return Check("memory", "failed", found, more)
     if pressure.memory_share(host) < settings.EMERGENCY_MEMORY:
         fix = f"Free some: no job starts with less than {settings.EMERGENCY_MEMORY:.0%} available."
@@ -124,7 +132,7 @@ def _memory() -> Check:
     return Check("memory", "ok", found)
 
 
-def _processes() -> Check:
+def _check_processes() -> Check:
     if (pids := read_resources().pids) is None:
         return Check("processes", "ok", "No cgroup limits processes and threads.")
     found = f"{pids.available} more processes and threads can start under a pids.max of {pids.limit}"
@@ -136,18 +144,20 @@ def _processes() -> Check:
     return Check("processes", "ok", found)
 
 
-def _disk() -> Check:
-    free, folder = min((shutil.disk_usage(_nearest(it)).free, it) for it in settings.WATCHED_FOLDERS)
+def _check_disk() -> Check:
+    free, folder = min((shutil.disk_usage(_nearest_existing(it)).free, it) for it in settings.WATCHED_FOLDERS)
     found = f"{free // MB} MB free for {folder}"
-    if free < pressure.LOW_DISK:
-        return Check("disk", "failed", found, f"Free some: no job starts with less than {pressure.LOW_DISK // MB} MB.")
+    if free < pressure.MIN_FREE_DISK:
+        return Check(
+            "disk", "failed", found, f"Free some: no job starts with less than {pressure.MIN_FREE_DISK // MB} MB."
+        )
     return Check("disk", "ok", found)
 
 
-def _data_folder() -> Check:
+def _check_data_folder() -> Check:
     folder = DataFolder.current()
     fix = "Mend that, or set LOADLINE_DATA to a folder of this user's."
-    nearest = _nearest(folder.path)
+    nearest = _nearest_existing(folder.path)
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         return Check("data folder", "failed", f"{nearest} is not a folder that this user can write to.", fix)
     if not (folder.path / "format").exists():
@@ -159,6 +169,6 @@ def _data_folder() -> Check:
     return Check("data folder", "ok", str(folder.path))
 
 
-def _nearest(path: Path) -> Path:
+def _nearest_existing(path: Path) -> Path:
     """The path itself, or the closest above it that exists."""
     return next(it for it in (path, *path.parents) if os.path.exists(it))  # noqa: PTH110 (Path may raise)

@@ -17,7 +17,12 @@ class Command(migrate.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         dry_run = options["check_unapplied"] or options["plan"]
         # Every command migrates the embedded database, and a web that started on the old schema would then fail.
-        if not dry_run and settings.DATA.embedded and serving.running(settings.DATA) and schema.is_behind():
+        if (
+            not dry_run
+            and settings.DATA.embedded
+            and serving.find_running(settings.DATA)
+            and schema.has_pending_migrations()
+        ):
             raise Conflict(
                 f"An older version of Loadline is running on {settings.DATA.path}, so the database was not upgraded. "
                 "Stop that version, and run this command again."
@@ -25,7 +30,7 @@ class Command(migrate.Command):
         # Migrations encrypt data and drop the plain copy, so with another system's key they would destroy it.
         if Installation._meta.db_table in connection.introspection.table_names():
             try:
-                keys.declare_before_migrating(dry_run=dry_run)
+                keys.register_before_migrating(dry_run=dry_run)
             except Conflict as conflict:
                 raise Conflict(
                     f"{conflict} The database was not upgraded, so run `adopt keys` with the previous version."

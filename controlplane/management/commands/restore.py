@@ -7,15 +7,15 @@ from django.conf import settings
 from django.core.management.base import CommandParser
 
 from apps.configuration.backups import restoring
-from apps.configuration.backups.archive import Keys, Part, Reader
-from apps.configuration.backups.restoring import Backup, Restored
+from apps.configuration.backups.archive import ArchiveReader, EntryType, SystemKeys
+from apps.configuration.backups.restoring import OpenedBackup, RestoreResult
 from apps.core.errors import Conflict, Invalid
-from apps.core.wording import counted
+from apps.core.wording import pluralize
 from controlplane.launcher import schema
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import database_of
+from controlplane.launcher.postgres import ensure_database
 from controlplane.management import passphrase_input
-from controlplane.management.backing_up import BackupCommand, Report, reading
+from controlplane.management.backing_up import BackupCommand, CommandResult, open_input
 from controlplane.management.restore_keys import KeyFinder, Passphrase
 
 
@@ -24,7 +24,7 @@ class Command(BackupCommand):
         "Fill an empty system from a backup. All of it is restored, or none. "
         "A backup's passphrase comes from LOADLINE_BACKUP_PASSPHRASE, or from a prompt."
     )
-    if_stopped = "Nothing was restored"
+    failure_prefix = "Nothing was restored"
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("file", metavar="FILE", help="or - for standard input")
@@ -44,66 +44,66 @@ class Command(BackupCommand):
         )
         super().add_arguments(parser)
 
-    def run(self, **options: Any) -> Report:
+    def run(self, **options: Any) -> CommandResult:
         passphrase = Passphrase(passphrase_input.pop_from_environment(), is_piped=options["file"] == "-")
         if options["print_keys"]:
             return self._print_keys(passphrase, options)
         folder, dry_run = DataFolder.current(), options["dry_run"]
         folder.check()
         finder = KeyFinder(folder, passphrase, options["keys"])
-        with reading(options["file"]) as source:
+        with open_input(options["file"]) as source:
             start = source.tell() if source.seekable() else None
-            backup = Backup(source, finder.find)
+            backup = OpenedBackup(source, finder.find)
             keys, given = backup.keys, finder.given
             backup.require_admin(options["actor"])
             at = backup.header.created_at
             about = {"restored": not dry_run, "as_of": at.isoformat(), "version": backup.header.loadline}
             which = f"the backup of {at:%Y-%m-%d %H:%M:%S} UTC"
             if dry_run:
-                files = backup.check()[Part.FILE]
+                files = backup.verify()[EntryType.FILE]
                 opened_by = "the passphrase opens" if finder.used_passphrase else "these keys open"
                 lines = [f"Dry run: {which} is whole, and {opened_by} it."]
                 if backup.header.encrypted_keys and not finder.used_passphrase:
                     lines.append(f"To check its passphrase too, set {passphrase_input.VARIABLE} and leave out --keys.")
-                return Report(about | {"files": files}, lines)
+                return CommandResult(about | {"files": files}, lines)
             _require_no_other_keys(folder, given)
             if start is not None:
                 self.tell("Checking the backup.")
-                backup.check()
+                backup.verify()
                 source.seek(start)
-                backup = Backup(source, keys)
+                backup = OpenedBackup(source, keys)
             folder.create(with_key=False)
             settings.SECRET_KEY = keys.secret  # it was read before the folder had one, and a migration may unseal
-            with database_of(folder), schema.alone():
+            with ensure_database(folder), schema.migration_lock():
                 done = restoring.restore(
                     backup,
                     options["actor"],
                     takes_over=options["take_over"],
-                    tell=self.tell,
-                    keep_keys=lambda: folder.keep_keys(given.secret, given.encryption),
+                    report_progress=self.tell,
+                    save_keys=lambda: folder.save_missing_keys(given.secret, given.encryption),
                 )
         counts = dataclasses.asdict(done)
         counts |= counts.pop("settled") | {"took_over": options["take_over"]}
-        lines = list(_lines(which, done, options["take_over"]))
+        lines = list(_format_result(which, done, options["take_over"]))
         if finder.used_passphrase and not folder.embedded and (given.secret or given.encryption):
             lines.append(
                 f"The keys are now in {folder.path}, and every other machine or container needs them too. "
                 "Run this command again with --print-keys, and put its output in their environment."
             )
-        return Report(about | counts, lines)
+        return CommandResult(about | counts, lines)
 
-    def _print_keys(self, passphrase: Passphrase, options: dict[str, Any]) -> Report:
+    def _print_keys(self, passphrase: Passphrase, options: dict[str, Any]) -> CommandResult:
         if options["json"] or options["keys"] or options["take_over"] or options["dry_run"]:
             raise Invalid("--print-keys cannot be combined with --json, --keys, --take-over or --dry-run.")
-        with reading(options["file"]) as source:
-            keys = Reader(source, passphrase.decrypt_keys).keys
+        with open_input(options["file"]) as source:
+            keys = ArchiveReader(source, passphrase.decrypt_keys).keys
         self.stdout.write(f"LOADLINE_SECRET_KEY={shlex.quote(keys.secret)}")
         if keys.encryption:
             self.stdout.write(f"LOADLINE_ENCRYPTION_KEYS={shlex.quote(','.join(keys.encryption))}")
-        return Report({}, [])
+        return CommandResult({}, [])
 
 
-def _require_no_other_keys(folder: DataFolder, given: Keys) -> None:
+def _require_no_other_keys(folder: DataFolder, given: SystemKeys) -> None:
     for stored, new in zip(folder.stored_keys(), (given.secret, given.encryption), strict=True):
         if stored and new and stored != new:
             raise Conflict(
@@ -112,35 +112,35 @@ def _require_no_other_keys(folder: DataFolder, given: Keys) -> None:
             )
 
 
-def _lines(which: str, done: Restored, took_over: bool) -> Iterator[str]:
+def _format_result(which: str, done: RestoreResult, took_over: bool) -> Iterator[str]:
     settled = done.settled
-    yield f"Restored {which}: {counted(done.rows, 'row')} and {counted(done.files, 'file')}."
+    yield f"Restored {which}: {pluralize(done.rows, 'row')} and {pluralize(done.files, 'file')}."
     if done.functions_in and done.functions_in != settings.FUNCTIONS:
         yield f"This machine keeps its own functions. The backup's are in {done.functions_in}."
     if done.lacking_releases:
         names = ", ".join(done.lacking_releases)
         yield f"This machine has no browser for these releases: {names}. Each host needs the same build as before."
     if settled.outcome_unknown_jobs:
-        yield f"{counted(settled.outcome_unknown_jobs, 'job')} may have acted on a site, and failed as outcome_unknown."
+        yield f"{pluralize(settled.outcome_unknown_jobs, 'job')} may have acted on a site, and failed as outcome_unknown."
     if settled.skipped_recurring_jobs:
         names = ", ".join(settled.skipped_recurring_jobs)
         yield f"These recurring jobs may have acted on a site since the backup, and wait for their next time: {names}."
     if took_over:
-        yield f"It goes on with {counted(settled.queued_jobs, 'queued job')}. Never start the old system again."
-    elif stopped := list(_stopped(done)):
+        yield f"It goes on with {pluralize(settled.queued_jobs, 'queued job')}. Never start the old system again."
+    elif stopped := list(_format_stopped_work(done)):
         yield "The old system may still be running, so this copy does not go on with its work:"
         yield from (f"  {line}" for line in stopped)
         yield "If the old system is gone for good, restore into an empty system again, with --take-over."
     yield "Start it with `loadline up`, or with `web` and `worker`. Passwords and tokens are as they were."
 
 
-def _stopped(done: Restored) -> Iterator[str]:
+def _format_stopped_work(done: RestoreResult) -> Iterator[str]:
     settled = done.settled
     if settled.ended_jobs:
-        yield f"failed {counted(settled.ended_jobs, 'unfinished job')} as `restored`, which `loadline retry` can run"
+        yield f"failed {pluralize(settled.ended_jobs, 'unfinished job')} as `restored`, which `loadline retry` can run"
     if settled.disabled_recurring_jobs:
         yield f"disabled the recurring jobs {', '.join(settled.disabled_recurring_jobs)}"
     if settled.disabled_subscriptions:
         yield f"disabled the subscriptions {', '.join(settled.disabled_subscriptions)}"
     if settled.given_up_deliveries:
-        yield f"gave up {counted(settled.given_up_deliveries, 'notification')}"
+        yield f"gave up {pluralize(settled.given_up_deliveries, 'notification')}"

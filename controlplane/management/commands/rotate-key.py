@@ -31,12 +31,12 @@ class Command(ActingCommand):
                 raise Conflict(
                     "Put the new key first in LOADLINE_ENCRYPTION_KEYS on every machine, then run this again."
                 )
-            done = resealing.reseal_all(actor)
+            done = resealing.reencrypt_all(actor)
         self.stdout.write(f"Values encrypted with the newest key: {done.values}.")
         if done.unreadable:
             raise CannotDecrypt(f"No key here opens: {'; '.join(done.unreadable)}. Add their key, or replace them.")
-        if done.behind:
+        if done.outdated_hosts:
             raise Conflict(
-                f"These hosts still seal with an older key: {', '.join(done.behind)}. "
+                f"These hosts still seal with an older key: {', '.join(done.outdated_hosts)}. "
                 "Restart them with the new key first, then run this again."
             )

@@ -8,18 +8,18 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core.errors import Invalid, Refusal
-from apps.core.wording import printable
+from apps.core.wording import escape_unprintable
 from apps.jobs.request import parse_json
 from controlplane.client import Client, LoadlineError
-from controlplane.client.client import IN_FLIGHT
+from controlplane.client.client import DEFAULT_IN_FLIGHT
 from controlplane.management.submitting import many, showing, single, sources
 from controlplane.management.submitting.journal import Journal
-from controlplane.management.submitting.lists import Entry
-from controlplane.management.submitting.showing import tell
+from controlplane.management.submitting.lists import ListedJob
+from controlplane.management.submitting.showing import print_line
 
-_NAMES = ("class", "region", "profile", "identity")
+_NAME_OPTIONS = ("class", "region", "profile", "identity")
 _PATIENCE_S, _LIST_PATIENCE_S, _FIRST_PATIENCE_S = 60, 600, 3
-_MOST_IN_FLIGHT = 200
+_MAX_IN_FLIGHT = 200
 """Each has a socket, and macOS gives a process 256 files."""
 
 
@@ -44,7 +44,7 @@ class Command(BaseCommand):
         add("-o", "--output", type=Path, metavar="PATH", help="a .png, .jpg, .pdf or .html file; for a list, a folder")
         add("--type", choices=sources.OUTPUTS, type=str.lower, metavar="TYPE", help="png, jpg, pdf or html")
         add("--assets", type=Path, metavar="DIR", help="the files that the HTML refers to")
-        for name in _NAMES:
+        for name in _NAME_OPTIONS:
             add(f"--{name}", metavar="NAME")
         swap = "type the identity's secret NAME in a recording's step, given by its number or a selector"
         add("--secret", action="append", default=[], metavar="STEP=NAME", help=swap)
@@ -56,16 +56,22 @@ class Command(BaseCommand):
         patience = f"for a busy or absent server ({_PATIENCE_S}; for a list, {_LIST_PATIENCE_S})"
         add("--patience", type=int, metavar="SECONDS", help=patience)
         add = parser.add_argument_group("for a list").add_argument
-        add("--in-flight", type=int, default=IN_FLIGHT, metavar="N", help=f"jobs sent and not yet ended ({IN_FLIGHT})")
+        add(
+            "--in-flight",
+            type=int,
+            default=DEFAULT_IN_FLIGHT,
+            metavar="N",
+            help=f"jobs sent and not yet ended ({DEFAULT_IN_FLIGHT})",
+        )
         add("--retry-failed", action="store_true", help="run the jobs again that failed in an earlier run")
         add("--yes", action="store_true", help="also those that may have acted on the site")
 
     def run_if_remote(self, arguments: list[str]) -> bool:
         self._called_from_command_line = True
         options = vars(self.create_parser("loadline", "submit").parse_args(arguments))
-        if _server(options) is not None:
+        if _get_server_url(options) is not None:
             self.handle(**options)
-        return _server(options) is not None
+        return _get_server_url(options) is not None
 
     def handle(self, *args: Any, **options: Any) -> None:
         self._job_id: str | None = None
@@ -74,33 +80,33 @@ class Command(BaseCommand):
             self._submit(options)
         except (Refusal, LoadlineError) as error:
             if options["json"] and not self._has_printed:
-                self._print({"id": self._job_id, "error": _described(error)})
-            raise Refusal(printable(_described(error)["message"])) from None
+                self._print({"id": self._job_id, "error": _serialize_error(error)})
+            raise Refusal(escape_unprintable(_serialize_error(error)["message"])) from None
 
     def _submit(self, options: dict[str, Any]) -> None:
-        chosen = _chosen(options)
+        chosen = _parse_field_options(options)
         if options["source"] is None and options["params"] is None and options["fields"] is None:
             raise Invalid("Give a URL or a file, or --params for a class's Python function.")
         if (options["patience"] or 0) < 0:
             raise Invalid("Must be 0 or more.", "--patience")
         source = {} if options["source"] is None else sources.read(options["source"])
         if isinstance(source, list):
-            self._many(list(sources.each_completed(source, chosen, options["type"])), options)
+            self._submit_list(list(sources.apply_options_to_list(source, chosen, options["type"])), options)
         else:
-            self._one(source, chosen, options)
+            self._submit_one(source, chosen, options)
 
-    def _one(self, fields: dict[str, Any], chosen: dict[str, Any], options: dict[str, Any]) -> None:
+    def _submit_one(self, fields: dict[str, Any], chosen: dict[str, Any], options: dict[str, Any]) -> None:
         if options["retry_failed"]:
             raise Invalid("It is for a list. One job runs each time that it is submitted.", "--retry-failed")
-        fields = sources.completed(fields, chosen, _type_of_one(options))
+        fields = sources.apply_options(fields, chosen, _get_output_type(options))
         if options["assets"]:
             fields = sources.with_assets(fields, options["assets"])
-        with _client(options, _PATIENCE_S) as client:
+        with _open_client(options, _PATIENCE_S) as client:
             job = single.submit(client, fields)
             self._job_id = job.id
-            outcome = single.follow(client, job, options["output"], tell)
+            outcome = single.wait_and_download(client, job, options["output"], print_line)
         for warning in outcome["warnings"]:
-            tell(f"warning: {warning['message']}")
+            print_line(f"warning: {warning['message']}")
         if options["json"]:
             self._print(outcome)
         else:
@@ -110,39 +116,41 @@ class Command(BaseCommand):
                 self.stdout.write(line)
         if error := outcome["error"]:
             raise Refusal(f"The job {job.id} ended as {error['code']}: {error['message']}")
-        tell(f"The job {job.id} succeeded.")
+        print_line(f"The job {job.id} succeeded.")
 
-    def _many(self, entries: list[Entry], options: dict[str, Any]) -> None:
+    def _submit_list(self, entries: list[ListedJob], options: dict[str, Any]) -> None:
         if options["assets"]:
             raise Invalid("It is for one document. In a list, each job has its own `assets`.", "--assets")
-        if not 0 < options["in_flight"] <= _MOST_IN_FLIGHT:
-            raise Invalid(f"Must be from 1 to {_MOST_IN_FLIGHT}.", "--in-flight")
-        folder = _folder(options)
-        with _client(options, _LIST_PATIENCE_S) as client:
+        if not 0 < options["in_flight"] <= _MAX_IN_FLIGHT:
+            raise Invalid(f"Must be from 1 to {_MAX_IN_FLIGHT}.", "--in-flight")
+        folder = _get_output_folder(options)
+        with _open_client(options, _LIST_PATIENCE_S) as client:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 with closing(Journal(folder)) as journal:
-                    run = many.Run(entries, folder, journal, options["retry_failed"], options["yes"])
-                    self._follow(client, run, options)
+                    run = many.ListRun(entries, folder, journal, options["retry_failed"], options["yes"])
+                    self._run_list(client, run, options)
             except OSError as error:
                 raise Invalid(f"Cannot write to {folder}: {error.strerror}.", "-o") from None
 
-    def _follow(self, client: Client, run: many.Run, options: dict[str, Any]) -> None:
-        tasks = run.to_do()
+    def _run_list(self, client: Client, run: many.ListRun, options: dict[str, Any]) -> None:
+        tasks = run.get_remaining()
         if earlier := len(run.entries) - len(tasks):
-            tell(f"{earlier} of {len(run.entries)} ended in an earlier run, and do not run again.")
+            print_line(f"{earlier} of {len(run.entries)} ended in an earlier run, and do not run again.")
         try:
-            showing.progress(run.run(client, tasks, options["in_flight"]), earlier, len(run.entries))
+            showing.show_progress(run.run(client, tasks, options["in_flight"]), earlier, len(run.entries))
         except BaseException:
-            tell("Stopped. Jobs that were accepted go on, and the same command collects them and runs the rest.")
+            print_line("Stopped. Jobs that were accepted go on, and the same command collects them and runs the rest.")
             raise
         finally:
             run.write_results()
-            counted = showing.counts(run.rows())
+            counted = showing.count_results(run.rows())
             if options["json"]:
                 self._print(counted | {"earlier": earlier, "jobs": list(run.rows())})
             else:
-                self.stdout.write(f"{printable(showing.summary(counted))}\n{run.folder / many.RESULTS}")
+                self.stdout.write(
+                    f"{escape_unprintable(showing.format_summary(counted))}\n{run.folder / many.RESULTS_FILE}"
+                )
         if counted["failed"]:
             hint = "" if options["retry_failed"] else " --retry-failed runs them again."
             raise Refusal(f"{counted['failed']} of {counted['total']} failed.{hint}")
@@ -152,31 +160,31 @@ class Command(BaseCommand):
         self.stdout.write(json.dumps(document))
 
 
-def _described(error: Refusal | LoadlineError) -> dict[str, Any]:
+def _serialize_error(error: Refusal | LoadlineError) -> dict[str, Any]:
     if isinstance(error, LoadlineError):
         return {"code": error.code, "message": error.message, "field": error.field}
     return {"code": error.code, "message": str(error), "field": error.faults[0].field or None}
 
 
-def _chosen(options: dict[str, Any]) -> dict[str, Any]:
+def _parse_field_options(options: dict[str, Any]) -> dict[str, Any]:
     fields = {} if options["fields"] is None else parse_json(options["fields"], "--fields")
     if not isinstance(fields, dict):
         raise Invalid("Must be a JSON object.", "--fields")
     if options["params"] is not None:
         fields["params"] = parse_json(options["params"], "--params")
     if options["secret"]:
-        fields["secrets"] = dict(map(_swap, options["secret"]))
-    return fields | {name: options[name] for name in _NAMES if options[name]}
+        fields["secrets"] = dict(map(_parse_secret_option, options["secret"]))
+    return fields | {name: options[name] for name in _NAME_OPTIONS if options[name]}
 
 
-def _swap(text: str) -> tuple[str, str]:
+def _parse_secret_option(text: str) -> tuple[str, str]:
     step, _, name = text.rpartition("=")  # a selector may have one too
     if not (step and name):
         raise Invalid("Must be a step's number or selector and a secret's name, as in 7=password.", "--secret")
     return step, name
 
 
-def _type_of_one(options: dict[str, Any]) -> str | None:
+def _get_output_type(options: dict[str, Any]) -> str | None:
     target: Path | None = options["output"]
     asked: str | None = options["type"]
     if target is None:
@@ -186,36 +194,36 @@ def _type_of_one(options: dict[str, Any]) -> str | None:
     with suppress(OSError):  # the target is new, or the source is an address
         if options["source"] and target.samefile(options["source"]):
             raise Invalid("The output would overwrite the input.", "-o")
-    if (extension := sources.extension_of(target)) not in sources.OUTPUTS:
+    if (extension := sources.get_extension(target)) not in sources.OUTPUTS:
         raise Invalid(f"The file's extension chooses the output. Use one of .{', .'.join(sources.OUTPUTS)}.", "-o")
     if asked and sources.OUTPUTS[asked] != sources.OUTPUTS[extension]:
         raise Invalid(f"It differs from the extension of {target}.", "--type")
     return extension
 
 
-def _folder(options: dict[str, Any]) -> Path:
+def _get_output_folder(options: dict[str, Any]) -> Path:
     folder: Path | None = options["output"]
     if folder is None and options["source"] == "-":
         raise Invalid("Name a folder for the list's files.", "-o")
-    if folder and sources.extension_of(folder) in sources.OUTPUTS:
-        raise Invalid(f"For a list it is a folder, as in `-o pages --type {sources.extension_of(folder)}`.", "-o")
+    if folder and sources.get_extension(folder) in sources.OUTPUTS:
+        raise Invalid(f"For a list it is a folder, as in `-o pages --type {sources.get_extension(folder)}`.", "-o")
     return folder or Path(f"{Path(options['source']).stem}-output")
 
 
-def _server(options: dict[str, Any]) -> str | None:
+def _get_server_url(options: dict[str, Any]) -> str | None:
     # An empty --server is a script's unset variable, and must not mean this machine's system and its admin.
     return os.environ.get("LOADLINE_URL") or None if options["server"] is None else str(options["server"])
 
 
-def _client(options: dict[str, Any], patience_s: int) -> AbstractContextManager[Client]:
+def _open_client(options: dict[str, Any], patience_s: int) -> AbstractContextManager[Client]:
     patience_s = patience_s if options["patience"] is None else options["patience"]
-    if (server := _server(options)) is None:
+    if (server := _get_server_url(options)) is None:
         local = importlib.import_module("controlplane.management.submitting.local")  # it imports models
-        return local.client_as(options["actor"] or "admin", patience_s, showing.Waits())  # type: ignore[no-any-return]
+        return local.client_as(options["actor"] or "admin", patience_s, showing.RetryReporter())  # type: ignore[no-any-return]
     if options["actor"]:
         raise Invalid("On a remote server (--server, LOADLINE_URL), the token says who acts.", "--as")
     if options["patience"] is None:
         # A mistyped address looks like a restart, and deserves less patience than one.
         with Client(server, patience_s=_FIRST_PATIENCE_S) as first:
             first.lookup("regions?limit=1")
-    return Client(server, patience_s=patience_s, on_retry=showing.Waits())
+    return Client(server, patience_s=patience_s, on_retry=showing.RetryReporter())

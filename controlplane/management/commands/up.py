@@ -9,11 +9,11 @@ from apps.browser import sandbox
 from apps.browser.builds import BrowserMissing, find_browser
 from apps.core.errors import Conflict
 from controlplane.launcher import files
-from controlplane.launcher.addresses import Address
+from controlplane.launcher.addresses import ListenAddress
 from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import Postgres
-from controlplane.launcher.supervisor import Part, Supervisor
-from controlplane.launcher.usher import Usher
+from controlplane.launcher.postgres import EmbeddedPostgres
+from controlplane.launcher.supervisor import Service, Supervisor
+from controlplane.launcher.usher import StartupProcess
 
 _LOADLINE = (sys.executable, "-m", "controlplane")
 
@@ -26,19 +26,19 @@ class Command(BaseCommand):
         parser.add_argument("--port", default="8000", help="the port on 127.0.0.1 (8000)")
 
     def handle(self, *args: Any, port: str, **options: Any) -> None:
-        address = Address.parse(f"127.0.0.1:{port}", "--port")
-        sandbox.Mode.from_environment()  # refuse a wrong value before anything starts
+        address = ListenAddress.parse(f"127.0.0.1:{port}", "--port")
+        sandbox.SandboxMode.from_environment()  # refuse a wrong value before anything starts
         folder = DataFolder.current()
         # The worker stops first: callers that wait for a running job still get their answer from web.
         parts = [
-            Part("the worker", [*_LOADLINE, "worker", "--host", "local"], folder.run / "up-worker.json", stop_s=50),
-            Part("web", [*_LOADLINE, "web", "--bind", str(address)], folder.run / "up-web.json", stop_s=20),
+            Service("the worker", [*_LOADLINE, "worker", "--host", "local"], folder.run / "up-worker.json", stop_s=50),
+            Service("web", [*_LOADLINE, "web", "--bind", str(address)], folder.run / "up-web.json", stop_s=20),
         ]
         if not (only_one := files.try_lock(folder.run / "up.lock")):
-            raise _already_running(folder)
-        database = Postgres(folder) if folder.embedded else None
+            raise _already_running_error(folder)
+        database = EmbeddedPostgres(folder) if folder.embedded else None
         with only_one, contextlib.ExitStack() as stack:
-            files.record(folder.run / "up.json", os.getpid())
+            files.write_pid_file(folder.run / "up.json", os.getpid())
             # Before anything can fail, so that leaving also stops a database that a killed launcher left.
             if database:
                 stack.enter_context(database.in_use())
@@ -48,13 +48,13 @@ class Command(BaseCommand):
             if os.environ.get("LOADLINE_BROWSER"):
                 with contextlib.suppress(BrowserMissing):  # the usher says so, if it matters
                     os.environ["LOADLINE_BROWSER"] = str(find_browser())  # the parts have another working folder
-            usher = stack.enter_context(contextlib.closing(Usher([*_LOADLINE, "_usher", str(address)])))
+            usher = stack.enter_context(contextlib.closing(StartupProcess([*_LOADLINE, "_usher", str(address)])))
             usher.wait_until_prepared()
             Supervisor(parts, database).run(usher.starting)
 
 
-def _already_running(folder: DataFolder) -> Conflict:
-    other = files.recorded(folder.run / "up.json")
+def _already_running_error(folder: DataFolder) -> Conflict:
+    other = files.read_pid_file(folder.run / "up.json")
     return Conflict(
         f"`loadline up` is already running on {folder.path}{f', as process {other.pid}' if other else ''}. "
         "Stop it, or set LOADLINE_DATA to another folder."

@@ -11,11 +11,11 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core.errors import Unavailable
 from controlplane.launcher import membership
-from controlplane.launcher.addresses import Address
+from controlplane.launcher.addresses import ListenAddress
 from controlplane.launcher.datafolder import DataFolder
 from controlplane.management import serving
 
-_LAST_RESORT_S = 15
+_FORCED_EXIT_S = 15
 
 
 class _Server(serving.Server):
@@ -34,7 +34,7 @@ class _Server(serving.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.should_exit:
             # uvicorn can cancel a request but not its thread, and Python waits for a thread stuck on the database.
-            signal.alarm(_LAST_RESORT_S)
+            signal.alarm(_FORCED_EXIT_S)
         super().handle_exit(sig, frame)
         if self._wake:
             self._wake()
@@ -52,9 +52,9 @@ class Command(BaseCommand):
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: sys.exit(0))
         server = _Server()
-        with Address.parse(bind, "--bind").listen("--bind") as listener:
-            membership.admit_web()
-            with serving.announced(DataFolder.current(), listener):
+        with ListenAddress.parse(bind, "--bind").listen("--bind") as listener:
+            membership.check_before_serving()
+            with serving.advertise(DataFolder.current(), listener):
                 server.run([listener])
         if not server.started:
             raise Unavailable("Web could not start.")

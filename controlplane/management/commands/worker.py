@@ -6,12 +6,12 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core import logs
 from apps.core.errors import Invalid
-from apps.fleet.hosts import Declaration
+from apps.fleet.hosts import HostOptions
 from apps.runner import joining
-from apps.runner.agent import DRAIN_S, Agent
-from apps.runner.probe import Probe
+from apps.runner.agent import DRAIN_TIMEOUT_S, Agent
+from apps.runner.probe import HealthServer
 from controlplane import upkeep
-from controlplane.launcher.addresses import Address
+from controlplane.launcher.addresses import ListenAddress
 
 
 class Command(BaseCommand):
@@ -20,29 +20,37 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--host", required=True, metavar="NAME")
-        parser.add_argument("--region", default=Declaration.region, help="the region whose jobs it runs (local)")
+        parser.add_argument("--region", default=HostOptions.region, help="the region whose jobs it runs (local)")
         parser.add_argument("--zone", default="", help="hosts of one zone can fail together")
         parser.add_argument("--network-class", default="", help="part of the host's shape")
         parser.add_argument("--dedicated-to", default="", metavar="CLASS", help="run this class and no other")
         parser.add_argument("--probe", metavar="ADDRESS", help="answer /healthz and /readyz at this HOST:PORT")
         parser.add_argument(
-            "--drain", type=int, default=DRAIN_S, metavar="SECONDS", help=f"for running jobs, at a stop ({DRAIN_S})"
+            "--drain",
+            type=int,
+            default=DRAIN_TIMEOUT_S,
+            metavar="SECONDS",
+            help=f"for running jobs, at a stop ({DRAIN_TIMEOUT_S})",
         )
 
     def handle(self, *args: Any, **options: Any) -> None:
         if options["drain"] < 0:
             raise Invalid("Give 0 seconds or more.", "--drain")
-        logs.about(host=options["host"])
-        listener = options["probe"] and Address.parse(options["probe"], "--probe").listen("--probe")
-        with Probe(listener, options["host"]).serving() if listener else contextlib.nullcontext() as probe:
+        logs.set_process_fields(host=options["host"])
+        listener = options["probe"] and ListenAddress.parse(options["probe"], "--probe").listen("--probe")
+        with HealthServer(listener, options["host"]).serving() if listener else contextlib.nullcontext() as probe:
             self._run(probe, options)
 
-    def _run(self, probe: Probe | None, options: dict[str, Any]) -> None:
+    def _run(self, probe: HealthServer | None, options: dict[str, Any]) -> None:
         names = ("host", "region", "zone", "network_class", "dedicated_to")
-        agent = Agent(joining.join(Declaration(*(options[name] for name in names))), upkeep.PUNCTUAL, upkeep.SLOW)
+        agent = Agent(
+            joining.register_host(HostOptions(*(options[name] for name in names))),
+            upkeep.TIME_CRITICAL,
+            upkeep.HOUSEKEEPING,
+        )
         agent.drain_s = options["drain"]
         if probe:
-            probe.turned_at = lambda: agent.turned_at
+            probe.last_tick_at = lambda: agent.last_tick_at
 
         def ask_to_stop(*_: object) -> None:
             agent.stop_requests += 1

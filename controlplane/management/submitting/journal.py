@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from apps.core.errors import Conflict
-from controlplane.client.saving import DRAFTS
+from controlplane.client.saving import TEMPORARY_FILE_PATTERN
 from controlplane.launcher import files
 
-NAME = "loadline-journal.jsonl"
+FILE_NAME = "loadline-journal.jsonl"
 
 
-def marks(jobs: Iterable[dict[str, Any]]) -> Iterator[str]:
+def fingerprint_jobs(jobs: Iterable[dict[str, Any]]) -> Iterator[str]:
     """A job that is listed twice runs twice, so each has a mark of its own."""
     seen: Counter[str] = Counter()
     for job in jobs:
@@ -32,7 +32,7 @@ def marks(jobs: Iterable[dict[str, Any]]) -> Iterator[str]:
 
 class Journal:
     def __init__(self, folder: Path) -> None:
-        self._path = folder / NAME
+        self._path = folder / FILE_NAME
         self._file = self._path.open("a+b")
         self._offsets: dict[str, int] = {}
         """Not the records themselves, whose results may be megabytes each."""
@@ -42,7 +42,7 @@ class Journal:
         except BaseException:
             self.close()
             raise
-        for draft in folder.glob(DRAFTS):
+        for draft in folder.glob(TEMPORARY_FILE_PATTERN):
             draft.unlink()
 
     def close(self) -> None:

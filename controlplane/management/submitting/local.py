@@ -10,23 +10,23 @@ from django.contrib.auth.models import User
 
 from apps.core import tokens
 from apps.core.errors import Unavailable
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.fleet import hosts
 from controlplane.client import Client
 from controlplane.client.connection import OnRetry
 from controlplane.launcher.datafolder import DataFolder
 from controlplane.management import serving
 
-_RENEW_S = tokens.LOAN.total_seconds() / 4
+_RENEW_S = tokens.TEMPORARY_LIFETIME.total_seconds() / 4
 _AWAY = (db.OperationalError, db.InterfaceError)
 
 
-class Loan:
+class TemporaryToken:
     """A token that is renewed as it is used, so that it soon lapses if this process is killed."""
 
     def __init__(self, user: User) -> None:
         self._user = user
-        self._token, self._secret = tokens.lend(user)
+        self._token, self._secret = tokens.issue_temporary(user)
         # The wall clock, because the monotonic one stands still while a laptop sleeps.
         self._renewed_at = time.time()
         self._is_open = True
@@ -37,25 +37,25 @@ class Loan:
         with self._lock, contextlib.suppress(*_AWAY):
             if self._is_open and abs(time.time() - self._renewed_at) > _RENEW_S:
                 with contextlib.closing(db.connection):  # it is this thread's own
-                    if not tokens.renew(self._token):
-                        self._token, self._secret = tokens.lend(self._user)
+                    if not tokens.renew_temporary(self._token):
+                        self._token, self._secret = tokens.issue_temporary(self._user)
                 self._renewed_at = time.time()
         return self._secret
 
     def close(self) -> None:
         with self._lock, contextlib.suppress(*_AWAY), contextlib.closing(db.connection):
             self._is_open = False
-            tokens.take_back(self._token)
+            tokens.delete_temporary(self._token)
 
 
 @contextlib.contextmanager
-def client_as(actor: str, patience_s: float, on_retry: OnRetry) -> Iterator[Client]:
-    user = named(User.objects.filter(is_active=True), actor, "--as", field="username")
+def open_client(actor: str, patience_s: float, on_retry: OnRetry) -> Iterator[Client]:
+    user = get_by_name(User.objects.filter(is_active=True), actor, "--as", field="username")
     if not hosts.live().exists():
         raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
     with contextlib.ExitStack() as stack:
-        web = serving.running(DataFolder.current()) or stack.enter_context(serving.private())
-        loan = stack.enter_context(contextlib.closing(Loan(user)))
+        web = serving.find_running(DataFolder.current()) or stack.enter_context(serving.run_in_process())
+        loan = stack.enter_context(contextlib.closing(TemporaryToken(user)))
         db.connection.close()  # it would not outlast a restart of the database
         with Client(web.url, loan.secret, patience_s=patience_s, headers={"Host": web.name}, on_retry=on_retry) as it:
             yield it

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from controlplane.client import Artifact, Client, Job, LoadlineError, Refused
-from controlplane.client.flight import fly
-from controlplane.client.saving import write_whole
+from controlplane.client.flight import run_concurrently
+from controlplane.client.saving import write_atomically
 from controlplane.management.submitting import saving
-from controlplane.management.submitting.journal import Journal, marks
-from controlplane.management.submitting.lists import Entry
+from controlplane.management.submitting.journal import Journal, fingerprint_jobs
+from controlplane.management.submitting.lists import ListedJob
 
-RESULTS = "loadline-results.jsonl"
+RESULTS_FILE = "loadline-results.jsonl"
 Row = dict[str, Any]
 
 
-class Task(NamedTuple):
+class ListItem(NamedTuple):
     line: int
     job: dict[str, Any]
     mark: str
@@ -35,41 +35,41 @@ class Task(NamedTuple):
         words = "-".join(re.findall("[a-z0-9]+", place.lower()))[:60].strip("-")
         return f"{self.line:04}-{words or 'job'}-{self.mark[:6]}"
 
-    def name_of(self, artifact: Artifact) -> str:
-        name = saving.safe(artifact.name)
+    def get_file_name(self, artifact: Artifact) -> str:
+        name = saving.safe_file_name(artifact.name)
         return self.stem + (Path(name).suffix if artifact.purpose == "output" else f"-{name}")
 
 
 @dataclass
-class Run:
-    entries: list[Entry]
+class ListRun:
+    entries: list[ListedJob]
     folder: Path
     journal: Journal
     retry_failed: bool
     confirmed: bool
 
     def __post_init__(self) -> None:
-        marked = zip(self.entries, marks(it.job for it in self.entries), strict=True)
-        self._tasks = [Task(*entry, mark) for entry, mark in marked]
-        self._unsettled: dict[str, Row] = {}
+        marked = zip(self.entries, fingerprint_jobs(it.job for it in self.entries), strict=True)
+        self._tasks = [ListItem(*entry, mark) for entry, mark in marked]
+        self._transient_failures: dict[str, Row] = {}
         """Refusals and files that did not arrive. The journal leaves them out, so the next run tries again."""
 
-    def to_do(self) -> list[Task]:
-        return [task for task in map(self._left_of, self._tasks) if task]
+    def get_remaining(self) -> list[ListItem]:
+        return [task for task in map(self._get_if_remaining, self._tasks) if task]
 
-    def run(self, client: Client, tasks: list[Task], in_flight: int) -> Iterator[Row]:
-        landed = fly(
+    def run(self, client: Client, tasks: list[ListItem], in_flight: int) -> Iterator[Row]:
+        landed = run_concurrently(
             tasks,
             send=lambda task: self._send(client, task),
             collect=lambda task, job: self._collect(client, task, job),
-            identity_of=lambda task: task.job.get("identity"),
+            get_identity=lambda task: task.job.get("identity"),
             in_flight=in_flight,
         )
         for task, job, error in landed:
             if job and (not error or error.code == "not_found"):
-                self._settle(task, job, error)
+                self._record_result(task, job, error)
             else:
-                self._unsettled[task.mark] = saving.outcome(job, [], error)
+                self._transient_failures[task.mark] = saving.serialize_result(job, [], error)
             yield self._row(task)
 
     def rows(self) -> Iterator[Row]:
@@ -77,25 +77,27 @@ class Run:
         return map(self._row, self._tasks)
 
     def write_results(self) -> None:
-        write_whole(self.folder / RESULTS, (json.dumps(row).encode() + b"\n" for row in self.rows()))
+        write_atomically(self.folder / RESULTS_FILE, (json.dumps(row).encode() + b"\n" for row in self.rows()))
 
-    def _row(self, task: Task) -> Row:
-        told = self._unsettled.get(task.mark) or self.journal.get(task.mark) or saving.outcome(None, [])
+    def _row(self, task: ListItem) -> Row:
+        told = (
+            self._transient_failures.get(task.mark) or self.journal.get(task.mark) or saving.serialize_result(None, [])
+        )
         row = {"line": task.line, "url": task.job.get("url")} | told
         row.pop("stem", None)
         return row | {"files": [str(self.folder / name) for name in told["files"]]}
 
-    def _left_of(self, task: Task) -> Task | None:
+    def _get_if_remaining(self, task: ListItem) -> ListItem | None:
         if (record := self.journal.get(task.mark)) is None:
             return task
         if record["stem"] != task.stem:
-            record = self._renumbered(task, record)
+            record = self._rename_files(task, record)
         if record["error"]:
             return task._replace(earlier_id=record["id"], has_failed=True) if self.retry_failed else None
         is_whole = all((self.folder / name).is_file() for name in record["files"])
         return None if is_whole else task._replace(earlier_id=record["id"])
 
-    def _renumbered(self, task: Task, record: Row) -> Row:
+    def _rename_files(self, task: ListItem, record: Row) -> Row:
         """Its line has moved, and its files follow."""
         names = [task.stem + name.removeprefix(record["stem"]) for name in record["files"]]
         for old, new in zip(record["files"], names, strict=True):
@@ -105,7 +107,7 @@ class Run:
         self.journal.put(task.mark, record)
         return record
 
-    def _send(self, client: Client, task: Task) -> Job:
+    def _send(self, client: Client, task: ListItem) -> Job:
         if task.earlier_id is None:
             return client.submit(task.job, key=self.journal.key(task.mark))
         if not task.has_failed:
@@ -121,17 +123,17 @@ class Run:
             message = f"The job {task.earlier_id} may already have acted on the site. Add --yes to run it again."
             raise LoadlineError("confirmation_required", message) from None
 
-    def _collect(self, client: Client, task: Task, job: Job) -> Job:
+    def _collect(self, client: Client, task: ListItem, job: Job) -> Job:
         job = client.wait(job)
-        saving.save(client, job, lambda artifact: self.folder / task.name_of(artifact))
+        saving.download_artifacts(client, job, lambda artifact: self.folder / task.get_file_name(artifact))
         return job
 
-    def _settle(self, task: Task, job: Job, error: LoadlineError | None) -> None:
+    def _record_result(self, task: ListItem, job: Job, error: LoadlineError | None) -> None:
         if not job.error and job.document["artifacts_removed"]:
             error = LoadlineError("artifacts_removed", "The class's retention has removed the job's files and result.")
-        names = [name for name in map(task.name_of, job.artifacts) if (self.folder / name).is_file()]
+        names = [name for name in map(task.get_file_name, job.artifacts) if (self.folder / name).is_file()]
         if task.has_failed and (earlier := self.journal.get(task.mark)):
             # The picture of the failure would otherwise lie beside the output of the retry.
             for stale in set(earlier["files"]) - set(names):
                 (self.folder / stale).unlink(missing_ok=True)
-        self.journal.put(task.mark, saving.outcome(job, names, error) | {"stem": task.stem})
+        self.journal.put(task.mark, saving.serialize_result(job, names, error) | {"stem": task.stem})

@@ -8,15 +8,19 @@ from typing import Any
 from apps.core.errors import Invalid
 from controlplane.client import Artifact, Client, Job, LoadlineError
 
-_NAME_BYTES = 150
+_MAX_NAME_BYTES = 150
 
 
-def safe(name: str) -> str:
+def safe_file_name(name: str) -> str:
     """The name comes from another machine, and must not choose the folder. Its end has the extension."""
-    return re.sub(r'[\0-\x1f\x7f/\\:*?"<>|]', "_", name).encode(errors="replace")[-_NAME_BYTES:].decode(errors="ignore")
+    return (
+        re.sub(r'[\0-\x1f\x7f/\\:*?"<>|]', "_", name)
+        .encode(errors="replace")[-_MAX_NAME_BYTES:]
+        .decode(errors="ignore")
+    )
 
 
-def save(client: Client, job: Job, place: Callable[[Artifact], Path]) -> None:
+def download_artifacts(client: Client, job: Job, place: Callable[[Artifact], Path]) -> None:
     for artifact in job.artifacts:
         try:
             client.download(artifact, place(artifact))
@@ -25,7 +29,7 @@ def save(client: Client, job: Job, place: Callable[[Artifact], Path]) -> None:
             raise Invalid(message) from None
 
 
-def outcome(job: Job | None, files: list[str], error: LoadlineError | None = None) -> dict[str, Any]:
+def serialize_result(job: Job | None, files: list[str], error: LoadlineError | None = None) -> dict[str, Any]:
     told = job.document if job else {"warnings": []}
     shown = {name: told.get(name) for name in ("id", "state", "result", "warnings", "error")} | {"files": files}
     if error:

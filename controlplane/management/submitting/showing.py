@@ -9,30 +9,30 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from apps.core.wording import printable
+from apps.core.wording import escape_unprintable
 from controlplane.client import LoadlineError
 
 _REPEAT_S = 30
 
 
-def tell(text: str) -> None:
+def print_line(text: str) -> None:
     # One write, since threads tell too. A progress bar replaces sys.stderr, to keep what is written above itself.
-    sys.stderr.write(f"{printable(text)}\n")
+    sys.stderr.write(f"{escape_unprintable(text)}\n")
 
 
-class Waits:
+class RetryReporter:
     """Says why nothing is happening, though not for each job in flight."""
 
     def __init__(self) -> None:
-        self._told_at: dict[str, float] = {}
+        self._reported_at: dict[str, float] = {}
 
     def __call__(self, error: LoadlineError, delay_s: float) -> None:
-        if error.code not in self._told_at or time.monotonic() - self._told_at[error.code] > _REPEAT_S:
-            self._told_at[error.code] = time.monotonic()
-            tell(f"Waiting to try again. {error}")
+        if error.code not in self._reported_at or time.monotonic() - self._reported_at[error.code] > _REPEAT_S:
+            self._reported_at[error.code] = time.monotonic()
+            print_line(f"Waiting to try again. {error}")
 
 
-def progress(rows: Iterator[dict[str, Any]], done: int, total: int) -> None:
+def show_progress(rows: Iterator[dict[str, Any]], done: int, total: int) -> None:
     """A bar on a terminal, and elsewhere a line for each job."""
     is_terminal = sys.stderr.isatty()
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
@@ -46,17 +46,17 @@ def progress(rows: Iterator[dict[str, Any]], done: int, total: int) -> None:
             bar.update(task, completed=count, description=f"{failed} failed" if failed else "")
             prefix = f"line {row['line']}" if is_terminal else f"[{count}/{total}] line {row['line']}"
             for warning in row["warnings"]:
-                tell(f"{prefix}: warning: {warning['message']}")
+                print_line(f"{prefix}: warning: {warning['message']}")
             if row["error"]:
-                tell(f"{prefix}: {row['error']['code']}: {row['error']['message']}")
+                print_line(f"{prefix}: {row['error']['code']}: {row['error']['message']}")
             elif not is_terminal:
-                tell(f"{prefix}: {', '.join(row['files']) or 'succeeded'}")
+                print_line(f"{prefix}: {', '.join(row['files']) or 'succeeded'}")
     finally:
         if is_terminal:
             bar.stop()
 
 
-def counts(rows: Iterable[dict[str, Any]]) -> dict[str, Any]:
+def count_results(rows: Iterable[dict[str, Any]]) -> dict[str, Any]:
     total, succeeded, errors = 0, 0, Counter[str]()
     for row in rows:
         total += 1
@@ -69,7 +69,7 @@ def counts(rows: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return {"total": total, "succeeded": succeeded, "failed": failed, "left": left, "errors": dict(errors)}
 
 
-def summary(counted: dict[str, Any]) -> str:
+def format_summary(counted: dict[str, Any]) -> str:
     causes = ", ".join(f"{count} {code}" for code, count in Counter(counted["errors"]).most_common())
     parts = [
         f"{counted['succeeded']} of {counted['total']} succeeded",

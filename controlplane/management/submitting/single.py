@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from apps.browser.order import MB, Limits
+from apps.browser.order import MB, JobLimits
 from apps.core.errors import TooLarge
 from apps.jobs.request import DEFAULT_CLASS
 from controlplane.client import Artifact, Client, Job, LoadlineError
 from controlplane.management.submitting import saving
 
-_SOON_OVER = (None, "slot")
+_SHORT_WAIT_REASONS = (None, "slot")
 
 
 def submit(client: Client, fields: dict[str, Any]) -> Job:
@@ -20,28 +20,28 @@ def submit(client: Client, fields: dict[str, Any]) -> Job:
     files = [fields.get("html"), *(assets.values() if isinstance(assets, dict) else ())]
     size = sum(it.stat().st_size for it in files if isinstance(it, Path))
     # `--assets` may name a folder of any size, which must be refused before it is read.
-    if size > Limits.request_mb * MB:
+    if size > JobLimits.request_mb * MB:
         limits = client.lookup(f"classes/{quote(str(fields.get('class', DEFAULT_CLASS)), safe='')}")["limits"]
         if size > (most := limits["request_mb"]) * MB:
             raise TooLarge(f"The files are past the limit of {most} MB.")
     return client.submit(fields)
 
 
-def follow(client: Client, job: Job, target: Path | None, tell: Callable[[str], None]) -> dict[str, Any]:
+def wait_and_download(client: Client, job: Job, target: Path | None, tell: Callable[[str], None]) -> dict[str, Any]:
     """The output goes to `target`, and the other files beside it, named after the job so that they replace nothing."""
 
     def place(artifact: Artifact) -> Path:
         if target and artifact.purpose == "output":
             return target
-        return (target.parent if target else Path()) / saving.safe(f"{job.id[:8]}-{artifact.name}")
+        return (target.parent if target else Path()) / saving.safe_file_name(f"{job.id[:8]}-{artifact.name}")
 
     try:
-        if job.waiting_for not in _SOON_OVER:
+        if job.waiting_for not in _SHORT_WAIT_REASONS:
             tell(f"The job {job.id} is queued, and waits for: {job.waiting_for}.")
         job = client.wait(job)
     except (KeyboardInterrupt, SystemExit):
         with suppress(LoadlineError):
             client.cancel(job)
         raise
-    saving.save(client, job, place)
-    return saving.outcome(job, [str(place(it)) for it in job.artifacts])
+    saving.download_artifacts(client, job, place)
+    return saving.serialize_result(job, [str(place(it)) for it in job.artifacts])

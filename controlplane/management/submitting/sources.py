@@ -10,7 +10,7 @@ from typing import Any
 from apps.core.errors import Invalid, Refusal, TooLarge
 from apps.jobs.request import parse_json, with_output
 from controlplane.management.submitting import lists
-from controlplane.management.submitting.lists import Entry
+from controlplane.management.submitting.lists import ListedJob
 
 OUTPUTS: dict[str, dict[str, str]] = {
     "png": {"type": "screenshot", "format": "png"},
@@ -20,51 +20,58 @@ OUTPUTS: dict[str, dict[str, str]] = {
     "html": {"type": "content"},
     "htm": {"type": "content"},
 }
-_HTML = (".html", ".htm", ".xhtml")
-_LISTS = {".txt": lists.of_text, ".csv": lists.of_csv, ".jsonl": lists.of_json_lines, ".ndjson": lists.of_json_lines}
-_KINDS = (*_HTML, ".json", *_LISTS)
-_MOST_ASSETS = 1000
+_HTML_SUFFIXES = (".html", ".htm", ".xhtml")
+_LIST_PARSERS = {
+    ".txt": lists.parse_text,
+    ".csv": lists.parse_csv,
+    ".jsonl": lists.parse_json_lines,
+    ".ndjson": lists.parse_json_lines,
+}
+_SUFFIXES = (*_HTML_SUFFIXES, ".json", *_LIST_PARSERS)
+_MAX_ASSETS = 1000
 
 
-def read(source: str) -> dict[str, Any] | list[Entry]:
+def read(source: str) -> dict[str, Any] | list[ListedJob]:
     if source == "-":
-        return lists.of_text(sys.stdin.buffer.read(), "standard input")
+        return lists.parse_text(sys.stdin.buffer.read(), "standard input")
     path = Path(source)
     suffix = path.suffix.lower()
     if not os.path.isfile(source):  # noqa: PTH113 (Path.is_file raises on an address too long for a file name)
         # `page.html` would pass for a host name, while `example.com/page.html` is an address.
         looks_local = source.startswith((".", "/", "~")) or "." not in path.parent.as_posix().strip(".")
-        if suffix in _KINDS and ":" not in source and looks_local:
+        if suffix in _SUFFIXES and ":" not in source and looks_local:
             raise Invalid(f"There is no file {source}.")
         return {"url": source}
-    if suffix not in _KINDS:
-        raise Invalid(f"{source} is none of {', '.join(_KINDS)}. A list under another name can go to `submit -`.")
-    if suffix in _HTML:
+    if suffix not in _SUFFIXES:
+        raise Invalid(f"{source} is none of {', '.join(_SUFFIXES)}. A list under another name can go to `submit -`.")
+    if suffix in _HTML_SUFFIXES:
         return {"html": path}
     try:
         data = path.read_bytes()
     except OSError as error:
         raise Invalid(f"Cannot read {source}: {error.strerror}.") from None
-    if suffix in _LISTS:
-        return _LISTS[suffix](data, source)
+    if suffix in _LIST_PARSERS:
+        return _LIST_PARSERS[suffix](data, source)
     value = parse_json(data, source)
-    return lists.of_json(value, source) if isinstance(value, list) else lists.job_of(value)
+    return lists.parse_json_list(value, source) if isinstance(value, list) else lists.parse_job(value)
 
 
-def extension_of(path: Path) -> str:
+def get_extension(path: Path) -> str:
     return path.suffix.lower().removeprefix(".")
 
 
-def completed(job: dict[str, Any], chosen: dict[str, Any], output_type: str | None) -> dict[str, Any]:
+def apply_options(job: dict[str, Any], chosen: dict[str, Any], output_type: str | None) -> dict[str, Any]:
     """What the command line chooses wins over what the file says."""
     job = job | chosen
     return with_output(job, OUTPUTS[output_type]) if output_type else job
 
 
-def each_completed(entries: list[Entry], chosen: dict[str, Any], output_type: str | None) -> Iterator[Entry]:
+def apply_options_to_list(
+    entries: list[ListedJob], chosen: dict[str, Any], output_type: str | None
+) -> Iterator[ListedJob]:
     for line, job in entries:
         try:
-            yield Entry(line, completed(job, chosen, output_type))
+            yield ListedJob(line, apply_options(job, chosen, output_type))
         except Refusal as refusal:
             raise Invalid(str(refusal), f"line {line}") from None
 
@@ -72,9 +79,11 @@ def each_completed(entries: list[Entry], chosen: dict[str, Any], output_type: st
 def with_assets(job: dict[str, Any], folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise Invalid(f"There is no folder {folder}.", "--assets")
-    found = {it.relative_to(folder).as_posix(): it for it in itertools.islice(_files_in(folder), _MOST_ASSETS + 1)}
-    if len(found) > _MOST_ASSETS:
-        raise TooLarge(f"There are more than the limit of {_MOST_ASSETS} assets.", "--assets")
+    found = {
+        it.relative_to(folder).as_posix(): it for it in itertools.islice(_list_visible_files(folder), _MAX_ASSETS + 1)
+    }
+    if len(found) > _MAX_ASSETS:
+        raise TooLarge(f"There are more than the limit of {_MAX_ASSETS} assets.", "--assets")
     if not isinstance(own := job.get("assets", {}), dict):
         return job  # the server says what is wrong with it
     if twice := own.keys() & found.keys():
@@ -82,7 +91,7 @@ def with_assets(job: dict[str, Any], folder: Path) -> dict[str, Any]:
     return job | {"assets": own | found}
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
+def _list_visible_files(folder: Path) -> Iterator[Path]:
     """Hidden files stay behind: the folder is often a project, with its `.git` and `.env`."""
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]

@@ -207,8 +207,8 @@ def test_a_release_goes_through_canary_promotion_and_rollback(system, page):
     page.goto(release)
     ran_on = []
     with ThreadPoolExecutor(2) as clients:
-        while ran_on.count("next") < gate.LIVE_JOBS:
-            assert len(ran_on) < 20 * gate.LIVE_JOBS
+        while ran_on.count("next") < gate.MIN_LIVE_JOBS:
+            assert len(ran_on) < 20 * gate.MIN_LIVE_JOBS
             ran_on += clients.map(lambda _: run_one(), range(6))
     follow(row, "Promote")
     press(page, "Promote")

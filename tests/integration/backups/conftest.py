@@ -15,14 +15,14 @@ from controlplane.launcher.datafolder import DataFolder
 def move_to(transactional_db, settings, tmp_path, monkeypatch):
     """Makes this process another machine, with an empty database, an empty storage and no browser."""
     own, made = connection.settings_dict["NAME"], []
-    monkeypatch.setattr(files, "PAUSES_S", (0,))
+    monkeypatch.setattr(files, "RETRY_DELAYS_S", (0,))
 
     def settle_in(name, storage=None):
         (folder := tmp_path / name).mkdir()
         settings.DATA, settings.FUNCTIONS, settings.STORAGE_MEMO = DataFolder(folder), folder / "functions", None
-        entry = storage_url.entry(storage) if storage else storage_url.folder_entry(folder / "artifacts")
+        entry = storage_url.parse(storage) if storage else storage_url.folder_settings(folder / "artifacts")
         settings.STORAGES = settings.STORAGES | {"default": entry}
-        monkeypatch.setattr(programs, "home", lambda: tmp_path / f"{name}-programs")
+        monkeypatch.setattr(programs, "get_root", lambda: tmp_path / f"{name}-programs")
         return folder
 
     def move_to(name, storage=None):

@@ -9,36 +9,40 @@ from django.core.files.storage import default_storage
 
 from apps.browser.outcome import Capture
 from apps.configuration.backups import making, restoring
-from apps.configuration.backups.archive import Keys
+from apps.configuration.backups.archive import SystemKeys
 from apps.configuration.backups.tables import run
 from apps.core import marker
 from apps.identities import credentials
 from apps.identities.models import Identity
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.policies.models import WorkloadClass
 from tests.support.records import finish, submit
 
 
-def back_up(out=None, tell=print):
+def back_up(out=None, report_progress=print):
     out = out or io.BytesIO()
-    made = making.write(User.objects.get(username="admin"), out, ["a safe"], with_browsers=True, tell=tell)
+    made = making.write(
+        User.objects.get(username="admin"), out, ["a safe"], with_browsers=True, report_progress=report_progress
+    )
     return out.getvalue(), made
 
 
-def opened(data):
+def open_backup(data):
     source = io.BytesIO(data) if isinstance(data, bytes) else data
-    return restoring.Backup(source, Keys(settings.SECRET_KEY, settings.ENCRYPTION_KEYS()))
+    return restoring.OpenedBackup(source, SystemKeys(settings.SECRET_KEY, settings.ENCRYPTION_KEYS()))
 
 
 def restore(data, *, takes_over=False):
-    keep_keys = partial(settings.DATA.keep_keys, settings.SECRET_KEY, [])
-    return restoring.restore(opened(data), "admin", takes_over=takes_over, tell=print, keep_keys=keep_keys)
+    keep_keys = partial(settings.DATA.save_missing_keys, settings.SECRET_KEY, [])
+    return restoring.restore(
+        open_backup(data), "admin", takes_over=takes_over, report_progress=print, save_keys=keep_keys
+    )
 
 
-def done_job(group, size=100):
+def finish_job_with_artifact(group, size=100):
     submit()
     captures = [Capture("page.png", "image/png", secrets.token_bytes(size))]
-    return finish(claim(group), result={"text": "tab\t line\n nul\0 \\. 日本語"}, captures=captures)
+    return finish(claim_job(group), result={"text": "tab\t line\n nul\0 \\. 日本語"}, captures=captures)
 
 
 def add_identity(admin, name):
@@ -53,7 +57,7 @@ def table_names():
     return [it for (it,) in run("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")]
 
 
-def everything():
+def dump_system():
     """Read from the database's catalogue, so that it misses nothing that a backup does."""
     names = set(table_names()) - {"django_migrations"}
     rows = {it: sorted(run(f'SELECT whole::text FROM "{it}" AS whole')) for it in names}
@@ -63,17 +67,17 @@ def everything():
         "WHERE connamespace = 'public'::regnamespace AND conname !~ 'unfinished'"
     )
     rows.pop("loadline_unfinished_restore", None)
-    return rows | {"sequences": sorted(sequences), "constraints": sorted(constraints), "files": stored()}
+    return rows | {"sequences": sorted(sequences), "constraints": sorted(constraints), "files": read_stored_files()}
 
 
-def stored(folder=""):
+def read_stored_files(folder=""):
     inner, names = default_storage.listdir(folder)
-    found = {key: content(key) for name in names if (key := folder + name) != marker.NAME}
+    found = {key: read_stored_file(key) for name in names if (key := folder + name) != marker.NAME}
     for name in inner:
-        found |= stored(f"{folder}{name}/")
+        found |= read_stored_files(f"{folder}{name}/")
     return found
 
 
-def content(key):
+def read_stored_file(key):
     with default_storage.open(key) as file:
         return file.read()

@@ -12,12 +12,12 @@ from django.core.management import call_command
 from django.db import transaction
 
 from apps.configuration.backups import history
-from apps.configuration.readiness.backups import latest_backup
+from apps.configuration.readiness.backups import check_latest_backup
 from apps.core import clock, events
 from apps.core.errors import Conflict, Forbidden, Invalid
 from apps.core.models import Event
 from controlplane.management.commands import backup
-from tests.integration.backups.support import opened
+from tests.integration.backups.support import open_backup
 from tests.support.records import Api, add_user
 
 VARIABLE = "LOADLINE_BACKUP_PASSPHRASE"
@@ -37,7 +37,7 @@ def _keys_in_the_data_folder(move_to, admin, settings, monkeypatch):
         assert VARIABLE not in os.environ, "PostgreSQL would inherit it"
         return contextlib.nullcontext()
 
-    monkeypatch.setattr(backup, "database_of", database_of)
+    monkeypatch.setattr(backup, "ensure_database", database_of)
 
 
 @pytest.fixture
@@ -64,23 +64,23 @@ def confirm():
 
 def log_as_version_0_1_0():
     with transaction.atomic():
-        events.log("system.backed_up", "loadline", as_of=clock.now() - timedelta(hours=1), rows=1)
+        events.record("system.backed_up", "loadline", as_of=clock.now() - timedelta(hours=1), rows=1)
 
 
 def test_a_backup_is_written_but_counts_only_once_its_keys_are_confirmed(back_up, admin, tmp_path):
-    assert latest_backup().message == "No backup has been made."
+    assert check_latest_backup().message == "No backup has been made."
     status, outcome = back_up()
     assert (status, outcome["success"], outcome["error"]["code"]) == (3, False, "keys_unconfirmed")
     assert f"confirm-keys {printed_code()}" in outcome["error"]["message"]
-    assert opened((tmp_path / "b").read_bytes()).check()
+    assert open_backup((tmp_path / "b").read_bytes()).check()
     assert "\nloadline_backup_age_seconds " not in Api(admin).get("/metrics").text
-    assert latest_backup().status == "to_do"
+    assert check_latest_backup().status == "to_do"
     assert not Event.objects.filter(kind="system.backed_up").exists()
 
     confirm()
     assert Event.objects.get(kind="system.keys_confirmed").actor == "admin"
     assert "\nloadline_backup_age_seconds " in Api(admin).get("/metrics").text
-    assert latest_backup().status == "done"
+    assert check_latest_backup().status == "done"
     status, outcome = back_up()
     assert (status, outcome["success"], "error" in outcome) == (0, True, False)
 
@@ -91,13 +91,13 @@ def test_a_rotation_needs_a_new_confirmation(back_up):
     back_up()
     call_command("rotate-key")
     assert back_up()[0] == 3
-    assert [made.keys_confirmed for made in history.recent_backups()] == [False, True]
-    assert history.age_s() > history.recent_backups()[0].age_s + 0.01
-    assert latest_backup().status == "to_do"
+    assert [made.keys_confirmed for made in history.get_recent_backups()] == [False, True]
+    assert history.get_latest_age_s() > history.get_recent_backups()[0].age_s + 0.01
+    assert check_latest_backup().status == "to_do"
     with pytest.raises(Conflict, match="not the one for the current keys"):
         call_command("confirm-keys", old_code)
     confirm()
-    assert [made.keys_confirmed for made in history.recent_backups()] == [True, True]
+    assert [made.keys_confirmed for made in history.get_recent_backups()] == [True, True]
 
 
 def test_only_an_admin_confirms():
@@ -107,9 +107,9 @@ def test_only_an_admin_confirms():
 
 def test_a_backup_with_a_passphrase_counts_but_does_not_vouch_for_the_next(back_up, monkeypatch):
     monkeypatch.setenv(VARIABLE, "a long enough passphrase")
-    assert (back_up()[0], latest_backup().status) == (0, "done")
-    assert history.age_s() is not None
-    assert (back_up()[0], latest_backup().status) == (3, "to_do")
+    assert (back_up()[0], check_latest_backup().status) == (0, "done")
+    assert history.get_latest_age_s() is not None
+    assert (back_up()[0], check_latest_backup().status) == (3, "to_do")
 
 
 @pytest.mark.parametrize("first_has_passphrase", [True, False])
@@ -124,7 +124,7 @@ def test_an_unconfirmed_backup_does_not_replace_a_restorable_one(back_up, monkey
     status, outcome = back_up()
     assert (tmp_path / "b").read_bytes() == restorable
     assert (status, outcome["file"]) == (3, str(tmp_path / "b.unconfirmed"))
-    assert opened((tmp_path / "b.unconfirmed").read_bytes()).check()
+    assert open_backup((tmp_path / "b.unconfirmed").read_bytes()).check()
     confirm()
     assert back_up()[1]["file"] == str(tmp_path / "b")
     assert (tmp_path / "b").read_bytes() != restorable
@@ -146,23 +146,23 @@ def test_a_bad_passphrase_writes_nothing(back_up, monkeypatch, tmp_path, passphr
 
 def test_keys_from_the_environment_count_and_readiness_still_asks_for_a_copy(back_up, monkeypatch, settings):
     monkeypatch.setenv("LOADLINE_SECRET_KEY", settings.SECRET_KEY)
-    assert (back_up()[0], latest_backup().status) == (0, "to_do")
-    assert history.age_s() is not None
+    assert (back_up()[0], check_latest_backup().status) == (0, "to_do")
+    assert history.get_latest_age_s() is not None
     confirm()
-    assert latest_backup().status == "done"
+    assert check_latest_backup().status == "done"
     call_command("rotate-key")  # its new key is only in the data folder
     assert back_up()[0] == 3
 
 
 def test_a_backup_by_version_0_1_0_counts_once_the_keys_are_confirmed():
     log_as_version_0_1_0()
-    assert history.age_s() is None
+    assert history.get_latest_age_s() is None
     confirm()
-    assert history.age_s() == pytest.approx(3600, abs=600)
+    assert history.get_latest_age_s() == pytest.approx(3600, abs=600)
 
 
 def test_a_backup_by_version_0_1_0_with_earlier_keys_does_not_count():
     log_as_version_0_1_0()
     call_command("rotate-key")
     confirm()
-    assert history.age_s() is None
+    assert history.get_latest_age_s() is None

@@ -19,11 +19,11 @@ from tests.support.mail import Mailbox
 
 def test_a_backup_holds_previous_secrets(move_to, admin, host):
     ops = subscribe()
-    secrets = [signing.of_subscription(admin, ops, replace=True).secret, ops.secret()]
+    secrets = [signing.get_subscription_secret(admin, ops, replace=True).secret, ops.secret()]
     data, _ = back_up()
     move_to("new")
     restore(data, takes_over=True)
-    assert signing.active_secrets(Subscription.objects.get()) == secrets
+    assert signing.get_active_secrets(Subscription.objects.get()) == secrets
 
 
 @pytest.mark.parametrize("takes_over", [False, True])
@@ -35,11 +35,11 @@ def test_a_copy_mails_no_reminder_until_a_subscription_is_enabled(move_to, admin
     move_to("new")
     restore(data, takes_over=takes_over)
     with Mailbox() as mailbox:
-        settings.MAIL_SERVER = mail_url.read(mailbox.url)
-        reminders.send_due()
+        settings.MAIL_SERVER = mail_url.parse_email_url(mailbox.url)
+        reminders.send_due_reminders()
         assert mailbox.recipients == (["admin@example.com"] if takes_over else [])
         save("subscriptions", "ops", enabled=True)
-        reminders.send_due()
+        reminders.send_due_reminders()
         assert mailbox.recipients == ["admin@example.com"]
 
 
@@ -75,7 +75,7 @@ def test_the_upgrade_finds_failing_subscriptions_and_encrypts_webhook_urls(move_
     add("disabled", refused, enabled=False, events=[("subscription.changed", disabling)])
     call_command("migrate", verbosity=0)
 
-    failures = {failure.name: failure for failure in health.failing_subscriptions()}
+    failures = {failure.name: failure for failure in health.find_failing_subscriptions()}
     assert {name: failure.reason for name, failure in failures.items()} == {
         "refusing": "refused",
         "retrying": "retrying",

@@ -7,9 +7,9 @@ import pytest
 
 from apps.identities import secrets
 from apps.identities.models import Identity
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Artifact, Job
-from tests.integration.backups.support import add_identity, back_up, content, done_job, restore
+from tests.integration.backups.support import add_identity, back_up, finish_job_with_artifact, read_stored_file, restore
 from tests.integration.notifications.support import subscribe
 from tests.support import evidence
 from tests.support.records import add_group, add_host, submit
@@ -28,7 +28,7 @@ def test_this_version_has_left_a_sample(move_to, admin, host):
         identity = add_identity(admin, "shop")
         evidence.approved(identity.workload_class, host)
         subscribe()
-        done_job(add_group(host))
+        finish_job_with_artifact(add_group(host))
         submit(identity="shop")
         SAMPLES.mkdir(exist_ok=True)
         sample.write_bytes(back_up()[0])
@@ -39,8 +39,8 @@ def test_this_version_has_left_a_sample(move_to, admin, host):
 def test_a_released_backup_restores_and_its_queue_goes_on(move_to, sample):
     move_to("new")
     restore(sample.read_bytes(), takes_over=True)
-    assert secrets.values(Identity.objects.get().pk) == {"password": "password of shop"}
-    assert [len(content(it.key)) for it in Artifact.objects.filter(job__trial_host=None)] == [100]
+    assert secrets.get_values(Identity.objects.get().pk) == {"password": "password of shop"}
+    assert [len(read_stored_file(it.key)) for it in Artifact.objects.filter(job__trial_host=None)] == [100]
     assert Job.objects.get(state="succeeded", trial_host=None).result == {"text": "tab\t line\n nul\0 \\. 日本語"}
     Job.objects.filter(state="queued").update(start_by="3000-01-01T00:00Z")
-    assert claim(add_group(add_host("new")))
+    assert claim_job(add_group(add_host("new")))

@@ -14,12 +14,12 @@ from django.db.migrations.loader import MigrationLoader
 
 from apps.browser import builds
 from apps.configuration.backups import files, journal, settling, tables, unfinished
-from apps.configuration.backups.archive import PIECE, Damaged
+from apps.configuration.backups.archive import CHUNK_BYTES, BackupDamaged
 from apps.configuration.backups.tables import run
 from apps.core import marker, tokens
 from apps.core.errors import Conflict
 from apps.core.models import Installation
-from apps.core.storage import DurableStorage, StorageAway
+from apps.core.storage import DurableStorage, StorageUnavailable
 from apps.identities import secrets
 from apps.identities.models import Identity
 from apps.incidents.models import Incident
@@ -30,13 +30,13 @@ from controlplane.launcher import schema
 from tests.integration.backups.support import (
     add_identity,
     back_up,
-    done_job,
-    everything,
+    dump_system,
+    finish_job_with_artifact,
+    read_stored_files,
     restore,
-    stored,
     table_names,
 )
-from tests.integration.incidents.support import short_of_memory, turn
+from tests.integration.incidents.support import run_cycles, short_of_memory
 from tests.integration.notifications.support import happen, subscribe
 from tests.support import evidence, rollouts
 from tests.support.records import add_group, add_host, add_user, submit
@@ -50,12 +50,12 @@ def group(move_to, host):
 
 
 def give_a_browser(release, folder, monkeypatch):
-    monkeypatch.setattr(builds, "_version", lambda path: release.version)
+    monkeypatch.setattr(builds, "_read_version", lambda path: release.version)
     (folder / "lib").mkdir(parents=True)
     (folder / "icudtl.dat").write_text(release.version)
     (folder / "lib" / "data").symlink_to("../icudtl.dat")
     (folder / "chrome").touch(0o755)
-    Release.objects.filter(pk=release.pk).update(digest=builds.keep(folder / "chrome").digest)
+    Release.objects.filter(pk=release.pk).update(digest=builds.store_build(folder / "chrome").digest)
 
 
 def test_every_row_sequence_constraint_and_file_comes_back_in_a_bucket(
@@ -67,14 +67,14 @@ def test_every_row_sequence_constraint_and_file_comes_back_in_a_bucket(
     subscribe()
     with transaction.atomic():
         happen()
-    for size in (0, 100, 9 * PIECE):
-        done_job(group, size)
+    for size in (0, 100, 9 * CHUNK_BYTES):
+        finish_job_with_artifact(group, size)
     rollouts.compared(second := rollouts.candidate("157.0.1", group.host), default, files=True)
     evidence.approved(default, group.host, release=second)
     promotions.approve_profiles(admin, second, default, group.host.region)
     assert promotions.promote(admin, second, confirmed=True).done
     with transaction.atomic():
-        turn()
+        run_cycles()
         short_of_memory(add_host("two"))
     submit(html="<p>kept", assets={"a.css": "cHt9"})
     for release in (first, second, rollouts.candidate("158.0.1")):
@@ -82,29 +82,32 @@ def test_every_row_sequence_constraint_and_file_comes_back_in_a_bucket(
     (settings.FUNCTIONS / "shop").mkdir(parents=True)
     (settings.FUNCTIONS / "shop" / "orders.py").write_text("ORDERS = 1")
     data, made = back_up()
-    before, mark, loaded = everything(), Installation.objects.get().storage_mark, []
+    before, mark, loaded = dump_system(), Installation.objects.get().storage_mark, []
     assert Incident.objects.exists()
     assert len(before["files"]) == made.files > 3
 
-    def settle(*args, settle=settling.settle, **options):
-        loaded.append(everything())
+    def settle(*args, settle=settling.clean_up, **options):
+        loaded.append(dump_system())
         return settle(*args, **options)
 
-    monkeypatch.setattr(settling, "settle", settle)
+    monkeypatch.setattr(settling, "clean_up", settle)
     with S3() as s3:
         move_to("new", s3.url(f"{BUCKET}/restored"))
         done = restore(data)
         assert loaded == [before]
         assert (done.rows, done.files, done.lacking_releases) == (made.rows, made.files, [])
-        assert secrets.values(Identity.objects.get().pk) == {"password": "password of shop"}
+        assert secrets.get_values(Identity.objects.get().pk) == {"password": "password of shop"}
         assert (settings.FUNCTIONS / "shop" / "orders.py").read_text() == "ORDERS = 1"
-        assert [it.name for it in Release.objects.order_by("pk") if builds.kept(it.digest)] == ["156.0.1", "157.0.1"]
+        assert [it.name for it in Release.objects.order_by("pk") if builds.find_stored_build(it.digest)] == [
+            "156.0.1",
+            "157.0.1",
+        ]
         assert Installation.objects.get().storage_mark != mark, "or a host of either could use the other's storage"
-        marker.require(may_be_first=False)
+        marker.verify(may_be_first=False)
         schema.require_current()
         with pytest.raises(Conflict, match="only into an empty system"):
             restore(data)
-        assert stored() == before["files"]
+        assert read_stored_files() == before["files"]
         assert Job.objects.count() == 4
 
 
@@ -124,8 +127,8 @@ def test_a_later_version_builds_the_backups_schema_and_migrates_on(
     admin, group, move_to, monkeypatch, settings, tmp_path
 ):
     add_identity(admin, "shop")
-    done_job(group)
-    data, before = back_up()[0], stored()
+    finish_job_with_artifact(group)
+    data, before = back_up()[0], read_stored_files()
     ours = sorted(key for key in MigrationLoader(None).graph.nodes if key[0] == "identities")
     table = "identities_secret"
     later_version(
@@ -157,11 +160,11 @@ def test_a_later_version_builds_the_backups_schema_and_migrates_on(
     restore(data)
     assert run(f"SELECT label, length FROM {table}") == [("password", 8)]
     assert run("SELECT to_regclass('by_length')::text") == [("by_length",)]
-    assert stored() == before
+    assert read_stored_files() == before
     call_command("migrate", check_unapplied=True)
 
 
-class Interrupted(io.BytesIO):
+class InterruptedInput(io.BytesIO):
     """Ctrl-C, while a table is being loaded."""
 
     def read(self, count):
@@ -171,12 +174,12 @@ class Interrupted(io.BytesIO):
 
 
 def test_whatever_stops_a_restore_it_can_be_run_again(admin, group, move_to, monkeypatch, settings):
-    monkeypatch.setattr(files, "_BATCH", 2)
+    monkeypatch.setattr(files, "_BATCH_FILES", 2)
     for _ in range(5):
-        done_job(group, 20_000)
+        finish_job_with_artifact(group, 20_000)
     settings.FUNCTIONS.mkdir()
     (settings.FUNCTIONS / "orders.py").touch()
-    data, before = back_up()[0], stored()
+    data, before = back_up()[0], read_stored_files()
     folder = move_to("new")
     run("CREATE FUNCTION the_databases_own() RETURNS int RETURN 1")
 
@@ -184,7 +187,7 @@ def test_whatever_stops_a_restore_it_can_be_run_again(admin, group, move_to, mon
         assert table_names() == []
         assert [it for it in folder.rglob("*") if it.is_file()] == []
 
-    source = Interrupted(data)
+    source = InterruptedInput(data)
     source.left = 5 * 20_000 + 3000
     with pytest.raises(KeyboardInterrupt):
         restore(source)
@@ -192,26 +195,26 @@ def test_whatever_stops_a_restore_it_can_be_run_again(admin, group, move_to, mon
 
     def fill_up(storage, name, content, save=DurableStorage._save):
         saved = save(storage, name, content)
-        if len(stored()) > 3:
+        if len(read_stored_files()) > 3:
             raise OSError(errno.ENOSPC, "No space left on device")
         return saved
 
-    with monkeypatch.context() as patch, pytest.raises(StorageAway, match="No space left"):
+    with monkeypatch.context() as patch, pytest.raises(StorageUnavailable, match="No space left"):
         patch.setattr(DurableStorage, "_save", fill_up)
         restore(data)
     assert_empty()
 
-    with monkeypatch.context() as patch, pytest.raises(Damaged, match="cut short"):
+    with monkeypatch.context() as patch, pytest.raises(BackupDamaged, match="cut short"):
         patch.setattr("apps.configuration.backups.restoring._undo", lambda _: None)  # as after kill -9
         restore(data[:-1])
-    assert stored()
+    assert read_stored_files()
     assert settings.DATA.stored_keys() == (settings.SECRET_KEY, []), "or the next command would make up another"
     for start in (schema.prepare, schema.require_current):
         with pytest.raises(Conflict, match="Run `loadline restore` again"):
             start()
 
     restore(data)
-    assert stored() == before
+    assert read_stored_files() == before
     assert run("SELECT the_databases_own()") == [(1,)]
     assert not unfinished.exists()
 
@@ -235,23 +238,23 @@ def test_one_that_is_stopped_as_it_commits_keeps_its_keys(admin, group, move_to,
 
 
 def test_a_storage_that_holds_anything_is_refused_and_kept(admin, group, move_to):
-    done_job(group)
+    finish_job_with_artifact(group)
     data = back_up()[0]
     move_to("new")
     default_storage.save("deep/down/theirs", ContentFile(b"x"))
     with pytest.raises(Conflict, match="deep/down/theirs"):
         restore(data)
-    assert (table_names(), stored(), marker.read()) == ([], {"deep/down/theirs": b"x"}, None)
+    assert (table_names(), read_stored_files(), marker.read()) == ([], {"deep/down/theirs": b"x"}, None)
 
 
 def test_undoing_deletes_nothing_in_another_storage(move_to):
     move_to("new")
     journal.begin()
-    journal.announce(["ab/in-use"])
+    journal.record_keys(["ab/in-use"])
     marker.write(theirs := uuid.uuid4())
     default_storage.save("ab/in-use", ContentFile(b"x"))
     journal.undo()
-    assert (table_names(), stored(), marker.read()) == ([], {"ab/in-use": b"x"}, theirs.hex.encode())
+    assert (table_names(), read_stored_files(), marker.read()) == ([], {"ab/in-use": b"x"}, theirs.hex.encode())
 
 
 def test_values_do_not_depend_on_how_either_server_shows_them(db):
@@ -261,8 +264,8 @@ def test_values_do_not_depend_on_how_either_server_shows_them(db):
     before = run("SELECT * FROM odd")
     with transaction.atomic():
         run("SET DateStyle = 'SQL, DMY'; SET IntervalStyle = sql_standard; SET extra_float_digits = 0")
-        tables.take_time()
-        content = list(tables.Dump("odd", table := tables.describe("odd")).content())
+        tables.configure_session()
+        content = list(tables.TableDump("odd", table := tables.describe("odd")).content())
     run("DELETE FROM odd; SET DateStyle = 'ISO, MDY'; SET IntervalStyle = postgres; SET extra_float_digits = 1")
     assert tables.load("odd", table, content) == 1
     assert run("SELECT * FROM odd") == before

@@ -7,7 +7,7 @@ from django.db.models.functions import Now
 from django.utils import timezone
 
 from apps.configuration.backups import settling
-from apps.core.models import Reader, Unread
+from apps.core.models import EventReader, Unread
 from apps.fleet import allowances, hosts
 from apps.fleet.models import Group, Host, Reservation
 from apps.identities.models import StoredSession
@@ -46,20 +46,20 @@ def jobs(admin, host):
     }
 
 
-def ends(jobs):
+def get_outcomes(jobs):
     return {name: (now := Job.objects.get(pk=job.pk)).error_code or now.state for name, job in jobs.items()}
 
 
 def test_taking_over_goes_on_with_all_that_cannot_act_twice(admin, jobs):
-    settled = settling.settle(admin, takes_over=True)
-    assert ends(jobs) == dict.fromkeys(jobs, "queued") | dict.fromkeys(
+    settled = settling.clean_up(admin, takes_over=True)
+    assert get_outcomes(jobs) == dict.fromkeys(jobs, "queued") | dict.fromkeys(
         ["running, acts", "queued, acts"], "outcome_unknown"
     )
     assert (settled.running_jobs, settled.queued_jobs, settled.outcome_unknown_jobs) == (3, 4, 2)
     assert dict(StoredSession.objects.values_list("identity__name", "state")) == {"busy": "uncertain", "idle": "saved"}
-    assert backlog.waiting().count() == 1
-    dealing.empty_outbox()
-    assert backlog.waiting().filter(kind="job.failed").count() == 2
+    assert backlog.get_waiting().count() == 1
+    dealing.dispatch_events()
+    assert backlog.get_waiting().filter(kind="job.failed").count() == 2
     assert recurring.fire_due()
 
 
@@ -68,7 +68,7 @@ def test_taking_over_does_not_act_again_at_a_time_that_the_old_system_may_have_f
     for name, job in {"acts": acts, "later": acts, "looks": {"url": PAGE}, "safe": acts | {"repeatable": True}}.items():
         save("recurring_jobs", name, **{"class": "default", "cron": "0 0 29 2 *", "job": job})
     RecurringJob.objects.exclude(name="later").update(next_at=Now() - timedelta(hours=1))
-    assert settling.settle(admin, takes_over=True).skipped_recurring_jobs == ["acts"]
+    assert settling.clean_up(admin, takes_over=True).skipped_recurring_jobs == ["acts"]
     while recurring.fire_due():
         pass
     assert sorted(Job.objects.values_list("recurring_job__name", flat=True)) == ["looks", "safe"]
@@ -76,16 +76,16 @@ def test_taking_over_does_not_act_again_at_a_time_that_the_old_system_may_have_f
 
 
 def test_a_copy_does_nothing_by_itself_and_loses_nothing(admin, jobs):
-    settled = settling.settle(admin, takes_over=False)
-    assert ends(jobs) == dict.fromkeys(jobs, "restored") | dict.fromkeys(
+    settled = settling.clean_up(admin, takes_over=False)
+    assert get_outcomes(jobs) == dict.fromkeys(jobs, "restored") | dict.fromkeys(
         ["running, acts", "queued, acts"], "outcome_unknown"
     )
     assert (settled.disabled_recurring_jobs, settled.disabled_subscriptions) == (["hourly"], ["ops"])
-    dealing.empty_outbox()
+    dealing.dispatch_events()
     happen()
-    assert not backlog.waiting().exists()
+    assert not backlog.get_waiting().exists()
     assert not recurring.fire_due()
-    assert not Unread.objects.filter(reader=Reader.SIGNALS, event__kind="job.failed").exists()
+    assert not Unread.objects.filter(reader=EventReader.SIGNALS, event__kind="job.failed").exists()
 
     assert rerunning.retry(admin, jobs["queued"].pk).is_new
     assert save("recurring_jobs", "hourly", enabled=True).next_at
@@ -98,7 +98,7 @@ def test_nothing_of_the_old_fleet_is_live_or_can_be_killed_or_swept(admin, host,
     Group.objects.filter(pk=add_group(host).pk).update(state="closed", reason="host_retired")
     comparison = rollouts.comparing(rollouts.candidate("157.0.1", other := add_host("two")), default)[0]
     measurement = evidence.begun(default, add_host("three"))
-    settling.settle(admin, takes_over=True)
+    settling.clean_up(admin, takes_over=True)
     assert not hosts.live().exists()
     assert list(Host.objects.values_list("state", "processes").distinct()) == [("stopped", [])]
     assert list(Group.objects.values_list("state", "processes", "folder").distinct()) == [("closed", [], "")]
@@ -113,7 +113,7 @@ def test_nothing_of_the_old_fleet_is_live_or_can_be_killed_or_swept(admin, host,
 def test_an_approved_limit_holds_on_a_new_host_of_the_same_shape(admin, host):
     default = WorkloadClass.objects.get()
     evidence.approved(default, host, limit=7)
-    before = allowances.read(host.region_id).limit(host, default.pk)
-    settling.settle(admin, takes_over=False)
-    assert allowances.read(host.region_id).limit(add_host("new"), default.pk) == before
+    before = allowances.load(host.region_id).get_configured_limit(host, default.pk)
+    settling.clean_up(admin, takes_over=False)
+    assert allowances.load(host.region_id).get_configured_limit(add_host("new"), default.pk) == before
     assert before.basis == "approved"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from apps.browser.chromium import Chromium
-from tests.integration.browser.support import order_for, run_order
+from tests.integration.browser.support import build_spec, run_spec
 from tests.support import browsers
 
 
@@ -31,7 +31,7 @@ def job(chromium, site):
     async def job(page=None, /, **fields):
         if page is not None:
             fields["url"] = site.add("/", page)
-        outcome = await run_order(chromium, order_for(site, **fields))
+        outcome = await run_spec(chromium, build_spec(site, **fields))
         assert outcome.closed
         return outcome
 

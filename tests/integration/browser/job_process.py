@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from apps.browser.chromium import Chromium
-from tests.integration.browser.support import run_order
+from tests.integration.browser.support import run_spec
 from tests.support.system import CHECKOUT, PATIENCE_S
 
 
@@ -29,7 +29,7 @@ def job_process(chromium_path, cgroup=None):
     with tempfile.TemporaryDirectory(prefix="ll-test-") as folder:
         command = (sys.executable, "-m", __name__, str(chromium_path), folder)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(cgroup.around(command) if cgroup else command, cwd=CHECKOUT, **pipes) as process:
+        with subprocess.Popen(cgroup.enclosing(command) if cgroup else command, cwd=CHECKOUT, **pipes) as process:
             yield JobProcess(process)
             process.stdin.close()
             process.wait(PATIENCE_S)
@@ -46,7 +46,7 @@ async def _serve(executable, folder):
     try:
         with contextlib.suppress(EOFError):
             while True:
-                outcome = await run_order(chromium, pickle.load(sys.stdin.buffer))
+                outcome = await run_spec(chromium, pickle.load(sys.stdin.buffer))
                 pickle.dump(outcome, sys.stdout.buffer)
                 sys.stdout.flush()
     finally:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from apps.browser.chromium import Chromium
 from apps.browser.destinations import RouteRules
-from tests.integration.browser.support import click, evaluate, order_for, result, run_order, self_signed_site
+from tests.integration.browser.support import build_spec, click, evaluate, result, run_spec, self_signed_site
 from tests.support.sites import Site
 
 # Nothing announces that a packet was not sent, so the page gives the browser a few seconds to send one.
@@ -64,11 +64,11 @@ async def probe(chromium, folder):
         arg = {"udp": f"127.0.0.1:{udp.getsockname()[1]}", "tcp": other.address}
         site.add("/sent", "Thanks")
         orders = [
-            order_for(site, route=route, url=site.add("/", FORM), steps=[evaluate(TRY_EVERYTHING, arg=arg)]),
-            order_for(site, route=route, url=site.url(), steps=[click("button")]),
-            order_for(site, route=route, url=f"https://{insecure.address}/", output="screenshot"),
+            build_spec(site, route=route, url=site.add("/", FORM), steps=[evaluate(TRY_EVERYTHING, arg=arg)]),
+            build_spec(site, route=route, url=site.url(), steps=[click("button")]),
+            build_spec(site, route=route, url=f"https://{insecure.address}/", output="screenshot"),
         ]
-        tried, form, certificate = [await run_order(chromium, order) for order in orders]
+        tried, form, certificate = [await run_spec(chromium, order) for order in orders]
         result(tried), result(form)
         denied = [notice.message.split()[0] for notice in tried.warnings if notice.code == "denied"]
         return {

@@ -12,9 +12,9 @@ from PIL import Image
 from pypdf import PdfReader
 
 from apps.browser.destinations import RouteRules
-from apps.browser.order import Order
-from apps.browser.permit import Permit
-from apps.browser.run import run
+from apps.browser.order import AttemptSpec
+from apps.browser.permit import LocalLease
+from apps.browser.run import run_attempt
 from apps.browser.spec import Work
 from tests.support.sites import Reply, Site
 from tests.support.waiting import until
@@ -22,19 +22,19 @@ from tests.support.waiting import until
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 128, 0), (0, 0, 255), (255, 255, 255)
 
 
-def order_for(site, timeout_s=90, **fields):
+def build_spec(site, timeout_s=90, **fields):
     """Fields of Order go to the order, and the others to its work."""
-    own = {field.name: fields.pop(field.name) for field in dataclasses.fields(Order) if field.name in fields}
+    own = {field.name: fields.pop(field.name) for field in dataclasses.fields(AttemptSpec) if field.name in fields}
     own.setdefault("route", RouteRules(allow_private=(site.address,)))
-    return Order(Work.model_validate(fields), timeout_s=timeout_s, **own)
+    return AttemptSpec(Work.model_validate(fields), timeout_s=timeout_s, **own)
 
 
-def permit_for(seconds=600):
-    return Permit(time.monotonic() + seconds)
+def build_lease(seconds=600):
+    return LocalLease(time.monotonic() + seconds)
 
 
-async def run_order(chromium, order, permit=None):
-    return await run(chromium, order, permit or permit_for())
+async def run_spec(chromium, order, permit=None):
+    return await run_attempt(chromium, order, permit or build_lease())
 
 
 async def eventually(condition):

@@ -7,15 +7,15 @@ import pytest
 
 from apps.browser import answers
 from apps.browser.outcome import ErrorKind, Failure
-from apps.browser.permit import LAPSED
+from apps.browser.permit import LEASE_LAPSED
 from tests.integration.browser.support import (
+    build_lease,
+    build_spec,
     click,
     evaluate,
     eventually,
     never,
-    order_for,
-    permit_for,
-    run_order,
+    run_spec,
     warned,
 )
 from tests.support.sites import Reply
@@ -29,15 +29,15 @@ FOREVER = {"do": "wait_for", "ms": 80_000}
 @pytest.fixture
 def ending(monkeypatch):
     """Is set once the job has ended and lets no new request out. Its wait outlasts the test's own limit."""
-    ended, hold_new = threading.Event(), answers.Answers._hold_new
+    ended, hold_new = threading.Event(), answers.InflightRequests._hold_new_requests
 
     async def announced(self):
         await hold_new(self)
         ended.set()
 
-    monkeypatch.setattr(answers.Answers, "_hold_new", announced)
+    monkeypatch.setattr(answers.InflightRequests, "_hold_new_requests", announced)
     monkeypatch.setattr(answers, "WAIT_S", 600)
-    monkeypatch.setattr(answers, "OLDEST_S", 600)
+    monkeypatch.setattr(answers, "MAX_REQUEST_AGE_S", 600)
     return ended
 
 
@@ -92,8 +92,8 @@ async def test_a_cancelled_job_waits_for_navigations_frames_and_windows(chromium
 
 
 async def stopped(chromium, site, page, steps, *reasons):
-    permit, order = permit_for(), order_for(site, url=site.add("/", page), session={}, steps=steps)
-    running = asyncio.create_task(run_order(chromium, order, permit))
+    permit, order = build_lease(), build_spec(site, url=site.add("/", page), session={}, steps=steps)
+    running = asyncio.create_task(run_spec(chromium, order, permit))
     await eventually(lambda: site.visits_to("/refresh"))
     for reason in reasons:
         permit.stop(reason)
@@ -110,7 +110,7 @@ async def test_a_cancelled_job_starts_nothing_new(chromium, site, ending):
 
 async def test_nothing_is_awaited_once_the_lease_is_lost(chromium, site, ending):
     site.add("/refresh", never)
-    outcome = await stopped(chromium, site, f"<script>{REFRESH}</script>", [FOREVER], CANCELLED, LAPSED)
+    outcome = await stopped(chromium, site, f"<script>{REFRESH}</script>", [FOREVER], CANCELLED, LEASE_LAPSED)
     assert (outcome.failure.code, ending.is_set()) == ("cancelled", False)
 
 

@@ -8,7 +8,7 @@ import unicodedata
 import pytest
 from PIL import Image
 
-from apps.browser.order import Bundle, Device, Limits
+from apps.browser.order import DeviceProfile, HtmlBundle, JobLimits
 from tests.integration.browser.support import (
     BLUE,
     GREEN,
@@ -77,7 +77,7 @@ async def test_a_picture_too_large_names_its_limit(job):
     as_jpeg = await job(bands(80_000), output={**FULL_PAGE, "format": "jpeg"})
     assert cause(as_jpeg) == ("application", "too_large_for_jpeg")
     assert "65500" in as_jpeg.failure.message
-    too_many = await job(bands(20_000), output=FULL_PAGE, limits=Limits(screenshot_megapixels=20))
+    too_many = await job(bands(20_000), output=FULL_PAGE, limits=JobLimits(screenshot_megapixels=20))
     assert cause(too_many) == ("policy", "limit_exceeded")
     assert "1280 by 20000 pixels; the limit `screenshot_megapixels` is 20" in too_many.failure.message
 
@@ -142,7 +142,7 @@ async def test_the_viewport_is_captured_where_it_is_scrolled_and_stays_as_it_was
         {"do": "screenshot", "full_page": True},
         evaluate("[innerWidth, innerHeight, devicePixelRatio, scrollY]"),
     ]
-    outcome = await job(bands(4000), steps=steps, output="screenshot", viewport=NARROW, device=Device(scale=2))
+    outcome = await job(bands(4000), steps=steps, output="screenshot", viewport=NARROW, device=DeviceProfile(scale=2))
     assert result(outcome) == {"value": [400, 720, 2, 2100]}
     assert picture(outcome).getcolors() == [(800 * 1440, band(2))]
 
@@ -196,7 +196,7 @@ async def test_header_and_footer_are_legible_and_have_room(job):
         "footer_template": "Page <span class=pageNumber></span> of <span class=totalPages></span>",
     }
     page = "<title>Unasked</title><style>@page{margin:0}body{margin:0}</style><div style='break-after:page'>Body</div>b"
-    outcome = await job(page, output={"type": "pdf", **options}, limits=Limits(pages=1))
+    outcome = await job(page, output={"type": "pdf", **options}, limits=JobLimits(pages=1))
     at = places(outcome)
     assert 0 < at["One"][1] < at["Last"][1] < at["Body"][1] - 12
     assert at["One"][2] >= 8
@@ -238,7 +238,7 @@ async def test_saved_content_opens_with_its_accents(job, meta):
 
 
 async def test_artifacts_have_a_limit(job):
-    outcome = await job("<p hidden>" + "x" * 1_100_000, output="content", limits=Limits(artifacts_mb=1))
+    outcome = await job("<p hidden>" + "x" * 1_100_000, output="content", limits=JobLimits(artifacts_mb=1))
     assert "`artifacts_mb` is 1" in outcome.failure.message
 
 
@@ -254,20 +254,20 @@ async def test_a_submitted_document_has_its_assets(job, site):
         "app.mjs": "document.title = 'ñ' + isSecureContext".encode(),
     }
     steps = [evaluate("document.title + document.querySelector('p').textContent")]
-    outcome = await job(bundle=Bundle(html.encode(), assets), steps=steps, output="screenshot")
+    outcome = await job(bundle=HtmlBundle(html.encode(), assets), steps=steps, output="screenshot")
     assert [picture(outcome).getpixel((25, y)) for y in (25, 75, 125, 175)] == [RED, GREEN, BLUE, RED]
     assert (result(outcome), outcome.warnings) == ({"value": "ñtrue日本語 é"}, [])
 
 
 async def test_a_document_as_large_as_a_request_arrives_whole(job):
-    bundle = Bundle(b"<p hidden>" + b"0123456789" * 4_800_000)
+    bundle = HtmlBundle(b"<p hidden>" + b"0123456789" * 4_800_000)
     length = evaluate("document.querySelector('p').textContent.length")
     assert result(await job(bundle=bundle, steps=[length])) == {"value": 48_000_000}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "windows-1252"])
 async def test_a_submitted_document_keeps_its_accents(job, encoding):
-    bundle = Bundle("<meta charset=windows-1252><title>café €</title>".encode(encoding))
+    bundle = HtmlBundle("<meta charset=windows-1252><title>café €</title>".encode(encoding))
     assert result(await job(bundle=bundle, steps=[evaluate("document.title")])) == {"value": "café €"}
 
 
@@ -280,7 +280,7 @@ async def test_a_submitted_document_keeps_its_accents(job, encoding):
     ],
 )
 async def test_a_missing_asset_fails_the_job(job, html):
-    outcome = await job(bundle=Bundle(html.encode()), output="pdf")
+    outcome = await job(bundle=HtmlBundle(html.encode()), output="pdf")
     assert cause(outcome) == ("application", "asset_missing")
     assert "`img/lost é`" in outcome.failure.message
 
@@ -292,6 +292,6 @@ async def test_a_submitted_document_cannot_show_a_local_file(job):
         os.fchmod(file.fileno(), 0o644)
         html = f"""<iframe src="FILE://{file.name}"></iframe><iframe src="view-source:file://{file.name}"></iframe>
         <object data="file://{file.name}"></object>shown<script>onload = () => location = "file://{file.name}"</script>"""
-        outcome = await job(bundle=Bundle(html.encode()), output="pdf")
+        outcome = await job(bundle=HtmlBundle(html.encode()), output="pdf")
     assert cause(outcome) == ("application", "asset_missing")
     assert file.name in outcome.failure.message

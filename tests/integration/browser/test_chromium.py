@@ -14,7 +14,7 @@ import pytest
 from apps.browser import chromium as chromium_module
 from apps.browser.chromium import Chromium, LaunchFailed
 from apps.core import processes
-from tests.integration.browser.support import cause, eventually, never, order_for, run_order
+from tests.integration.browser.support import build_spec, cause, eventually, never, run_spec
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 DRIVER, BROWSER = 0, 1
@@ -77,10 +77,10 @@ async def test_a_launch_that_fails_or_stalls_leaves_no_process(folder, monkeypat
 @pytest.mark.parametrize("victim", [DRIVER, BROWSER], ids=["driver", "browser"])
 async def test_a_dead_or_frozen_process_is_not_the_pages_fault(own, site, victim, harm, monkeypatch):
     assert await own.ping()
-    order = order_for(site, url=site.add("/", never), output="screenshot", session={}, timeout_s=4)
-    running = asyncio.create_task(run_order(own, order))
+    order = build_spec(site, url=site.add("/", never), output="screenshot", session={}, timeout_s=4)
+    running = asyncio.create_task(run_spec(own, order))
     await eventually(lambda: site.visits)
-    family = processes.family(own.processes)
+    family = processes.get_process_tree(own.processes)
     monkeypatch.setattr(chromium_module, "PING_S", 1)
     monkeypatch.setattr(chromium_module, "CLOSE_S", 1)
     os.kill(own.processes[victim].pid, harm)
@@ -89,7 +89,7 @@ async def test_a_dead_or_frozen_process_is_not_the_pages_fault(own, site, victim
     assert cause(outcome) == ("infrastructure", "browser_lost")
     assert (outcome.session, outcome.session_uncertain) == (None, True)
     assert not outcome.closed or own.dead
-    next_job = await run_order(own, order_for(site, url=site.url(), timeout_s=0.5))
+    next_job = await run_spec(own, build_spec(site, url=site.url(), timeout_s=0.5))
     assert cause(next_job) == ("infrastructure", "browser_lost")
     assert not await own.ping()
     await own.close()

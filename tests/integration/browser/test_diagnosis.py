@@ -8,7 +8,7 @@ import pytest
 
 from apps.browser import diagnosis, traces
 from apps.browser.artifact_files import open_content
-from apps.browser.order import MB, Limits
+from apps.browser.order import MB, JobLimits
 from tests.integration.browser.support import (
     GREEN,
     cause,
@@ -56,7 +56,7 @@ async def test_the_console_has_what_pages_and_workers_say_and_where(job, site):
     outcome = await job(page, wait_for={"script": "done"}, output="content", diagnostics=["console"])
     first, long, thrown, worker = entries(outcome, "console.json", "level", "text", "url", "line")
     assert first == ("log", "one 2 {three: 3}", site.url(), 1)
-    assert long == ("warning", "x" * diagnosis.TEXT_CHARACTERS + "…", site.url(), 2)
+    assert long == ("warning", "x" * diagnosis.MAX_TEXT_CHARACTERS + "…", site.url(), 2)
     assert (thrown[0], thrown[1].partition("\n")[0]) == ("uncaught", "Error: b00m")
     assert worker == ("info", "from a worker", site.url("/worker.js"), 1)
     assert (list(kept(outcome)), outcome.warnings) == (["console.json"], [])
@@ -67,8 +67,8 @@ async def test_a_long_console_is_cut_with_a_warning(job, length):
     page = f"<script>for (let n = 0; n < 5000; n++) console.log('x'.repeat({length}))</script>"
     outcome = await job(page, output="content", diagnostics=["console"])
     count = len(entries(outcome, "console.json"))
-    assert 500 < count <= diagnosis.ENTRIES
-    assert len(kept(outcome)["console.json"]) <= diagnosis.LOG_BYTES
+    assert 500 < count <= diagnosis.MAX_LOG_ENTRIES
+    assert len(kept(outcome)["console.json"]) <= diagnosis.MAX_LOG_BYTES
     assert warned(outcome, "diagnostics_cut") == [f"console.json has only the first {count} entries."]
 
 
@@ -121,11 +121,11 @@ async def test_a_trace_has_the_actions_and_the_page_and_leaves_no_file(job, site
 
 
 async def test_a_large_trace_is_cut_and_costs_the_job_none_of_its_room(job, site, monkeypatch):
-    monkeypatch.setattr(traces, "TRACE_MB", 3)
+    monkeypatch.setattr(traces, "MAX_TRACE_MB", 3)
     site.add("/noise", lambda visit: Reply(os.urandom(MB), content_type="application/octet-stream"))
     fetching = "async () => { for (let n = 0; n < 8; n++) await (await fetch('/noise')).arrayBuffer() }"
     steps = [{"do": "evaluate", "script": fetching}, {"do": "wait_for", "ms": 500}]
-    outcome = await job("hi", steps=steps, output="content", diagnostics=["trace"], limits=Limits(artifacts_mb=1))
+    outcome = await job("hi", steps=steps, output="content", diagnostics=["trace"], limits=JobLimits(artifacts_mb=1))
     assert output(outcome)
     assert events(outcome)
     assert MB < len(kept(outcome)["trace.zip"]) < 3 * MB

@@ -3,7 +3,7 @@
 import pytest
 
 from apps.browser import fonts
-from apps.browser.order import Bundle
+from apps.browser.order import HtmlBundle
 from tests.integration.browser.support import (
     GREEN,
     RED,
@@ -106,7 +106,7 @@ async def test_a_full_page_has_what_scrolling_reveals(job, reveal):
 async def test_what_a_click_or_the_load_event_asks_for_is_waited_for(job, site, slow, script):
     clicked = await job(BOX + f"<div id=d onclick='{script}'></div>", steps=[click("#d")], output="screenshot")
     late = BOX + f"<div id=d></div><script>onload = () => setTimeout(() => {script}, 30)</script>"
-    submitted = Bundle((f"<base href={site.url()}>" + late).encode())
+    submitted = HtmlBundle((f"<base href={site.url()}>" + late).encode())
     for outcome in (clicked, await job(late, output="screenshot"), await job(bundle=submitted, output="screenshot")):
         assert (picture(outcome).getpixel((99, 99)), outcome.warnings) == (RED, [])
 
@@ -139,7 +139,9 @@ async def test_what_never_arrives_is_a_warning(job, site):
     ],
 )
 async def test_an_asset_that_cannot_be_decoded_is_a_failed_resource(job, html, capture):
-    outcome = await job(bundle=Bundle(html.encode(), {"a.bin": POINTER}), output=capture, fail_on=["resource_failed"])
+    outcome = await job(
+        bundle=HtmlBundle(html.encode(), {"a.bin": POINTER}), output=capture, fail_on=["resource_failed"]
+    )
     assert cause(outcome) == ("application", "resource_failed")
     assert "a.bin" in outcome.failure.message
 
@@ -160,7 +162,9 @@ async def test_an_assets_use_decides_its_type(job):
         "inner.php": coloured(RED).encode(),
         "app.js.download": b"document.title = 'ran'",
     }
-    outcome = await job(bundle=Bundle(html.encode(), assets), steps=[evaluate("document.title")], output="screenshot")
+    outcome = await job(
+        bundle=HtmlBundle(html.encode(), assets), steps=[evaluate("document.title")], output="screenshot"
+    )
     assert picture(outcome).crop((0, 0, 200, 600)).getcolors() == [(200 * 600, RED)]
     assert (result(outcome), outcome.warnings) == ({"value": "ran"}, [])
 
@@ -168,7 +172,7 @@ async def test_an_assets_use_decides_its_type(job):
 @pytest.mark.parametrize("path", ["file:///nowhere/logo.png", r"C:\Users\me\logo.png"])
 @pytest.mark.parametrize("html", ["<img src='{}'>", "<link rel=stylesheet href='{}'>"])
 async def test_a_path_on_the_authors_machine_is_a_missing_asset(job, html, path):
-    outcome = await job(bundle=Bundle(html.format(path).encode()), output="screenshot")
+    outcome = await job(bundle=HtmlBundle(html.format(path).encode()), output="screenshot")
     assert cause(outcome) == ("application", "asset_missing")
     assert "logo.png" in outcome.failure.message
 
@@ -176,18 +180,18 @@ async def test_a_path_on_the_authors_machine_is_a_missing_asset(job, html, path)
 @pytest.mark.parametrize("template", ["<img src=logo.png>", "<p style=\"background:url('./logo.png')\">see url(x)</p>"])
 async def test_a_header_has_its_assets(job, template):
     options = {"type": "pdf", "header_template": template}
-    outcome = await job(bundle=Bundle(b"Invoice", {"logo.png": png(RED)}), output=options)
+    outcome = await job(bundle=HtmlBundle(b"Invoice", {"logo.png": png(RED)}), output=options)
     assert (b"/Subtype /Image" in output(outcome), outcome.warnings) == (True, [])
-    assert cause(await job(bundle=Bundle(b"Invoice"), output=options)) == ("application", "asset_missing")
+    assert cause(await job(bundle=HtmlBundle(b"Invoice"), output=options)) == ("application", "asset_missing")
     assert "logo.png" in warned(await job("Invoice", output=options), "resource_failed")[0]
 
 
 async def test_a_headers_image_that_cannot_be_decoded_is_a_warning(job):
     options = {"type": "pdf", "footer_template": "<img src=logo.png>", "margin": "1in"}
-    assert warned(await job(bundle=Bundle(b"x", {"logo.png": POINTER}), output=options), "resource_failed")
+    assert warned(await job(bundle=HtmlBundle(b"x", {"logo.png": POINTER}), output=options), "resource_failed")
 
 
-@pytest.mark.skipif(bool(fonts.missing()), reason="`make setup` could not install fonts here")
+@pytest.mark.skipif(bool(fonts.find_missing_scripts()), reason="`make setup` could not install fonts here")
 async def test_japanese_arabic_and_emoji_have_real_glyphs(job):
     cells = ["あ", "語", "ع", "ش", "🙂", "🧠", "\U0010fffd"]
     page = "".join(f"<div style='height:100px;font-size:50px;overflow:hidden'>{it}</div>" for it in cells)

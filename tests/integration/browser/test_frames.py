@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from apps.browser.destinations import RouteRules
-from apps.browser.order import MB, Device
+from apps.browser.order import MB, DeviceProfile
 from tests.integration.browser.support import (
     BLUE,
     GREEN,
@@ -212,6 +212,6 @@ async def test_every_kind_of_frame_and_worker_sees_the_profile(job, site, frame)
     navigator.serviceWorker.register("/service.js");
     navigator.serviceWorker.ready.then(it => it.active.postMessage(1));
     </script>""" + frame(f"<script>parent.postMessage({seen}, '*')</script>")
-    device = Device(locale="de-DE", timezone="Europe/Berlin", user_agent='Our "own"')
+    device = DeviceProfile(locale="de-DE", timezone="Europe/Berlin", user_agent='Our "own"')
     outcome = await job(page, device=device, wait_for={"script": "heard.length == 3"}, steps=[evaluate("heard")])
     assert result(outcome)["value"] == [["de-DE", "Europe/Berlin", 'Our "own"']] * 3

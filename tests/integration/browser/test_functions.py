@@ -1,6 +1,6 @@
 import pytest
 
-from apps.browser.order import Limits
+from apps.browser.order import JobLimits
 from tests.integration.browser.support import cause, output, result
 
 
@@ -68,7 +68,7 @@ async def test_a_fault_of_the_function_fails_its_own_job(call, name, code, words
 @pytest.mark.parametrize(("at_once", "pages", "most"), [(2, 10, 3), (50, 4, 4)])
 async def test_fan_out_keeps_the_order_and_the_limit_on_pages(call, site, at_once, pages, most):
     urls = [site.add(f"/{it}", f"<title>{it}</title>") for it in range(7)]
-    found = result(await call("crawl", {"urls": urls, "at_once": at_once}, limits=Limits(pages=pages)))
+    found = result(await call("crawl", {"urls": urls, "at_once": at_once}, limits=JobLimits(pages=pages)))
     assert found["titles"] == list("0123456")
     assert 2 <= found["most"] <= most
 

@@ -10,24 +10,24 @@ import psutil
 import pytest
 
 from apps.browser import services
-from apps.browser.ahead import Ahead
+from apps.browser.ahead import ContextPool
 from apps.browser.chromium import Chromium
 from apps.browser.destinations import RouteRules
-from apps.browser.run import run
+from apps.browser.run import run_attempt
 from apps.core import processes
 from apps.core.processes import ProcessRef
 from tests.faults import disk
 from tests.integration.browser.job_process import job_process
 from tests.integration.browser.support import (
     RED,
+    build_lease,
+    build_spec,
     cause,
     evaluate,
     eventually,
     image_reply,
     never,
-    order_for,
-    permit_for,
-    run_order,
+    run_spec,
     warned,
 )
 from tests.support import cgroups
@@ -74,7 +74,7 @@ def page_after(action):
 
 def order_across(site, other_site, action, steps, proxy=""):
     route = RouteRules(allow_private=(site.address, other_site.address), proxy=proxy)
-    return order_for(site, url=site.add("/", page_after(action)), steps=steps, route=route, output="screenshot")
+    return build_spec(site, url=site.add("/", page_after(action)), steps=steps, route=route, output="screenshot")
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +122,7 @@ def test_the_gate_has_no_descriptor_for_the_routes_proxy(worker, site, other_sit
 def test_a_function_that_meets_the_limit_has_not_failed_by_itself(worker, site):
     url = site.add("/", page_after(lambda: leave_descriptors(worker.pid, 0)))
 
-    outcome = worker.run(order_for(site, function=f"{__package__}.job_process:open_a_file", params={"url": url}))
+    outcome = worker.run(build_spec(site, function=f"{__package__}.job_process:open_a_file", params={"url": url}))
 
     assert cause(outcome) == OUT_OF_SOCKETS
     assert outcome.acted
@@ -162,7 +162,7 @@ async def test_the_network_service_has_no_descriptor_for_an_image(own_chromium, 
             subprocess.run([sys.executable, "-c", f"{become}; {script}"], check=True)
 
     steps = [requesting("image", other_site.add("/", image_reply(RED)))]
-    outcome = await run_order(own_chromium, order_across(site, other_site, exhaust, steps))
+    outcome = await run_spec(own_chromium, order_across(site, other_site, exhaust, steps))
 
     assert cause(outcome) == OUT_OF_SOCKETS
     assert "ERR_" in outcome.failure.message
@@ -193,12 +193,15 @@ async def test_the_network_service_crashes_while_an_image_loads(job, chromium, s
 
 
 async def test_a_crash_of_the_network_service_fails_the_loading_page_but_not_the_next_job(job, chromium, site):
-    order, ahead = order_for(site, url=site.add("/next", "<p>Here"), output="content"), Ahead(chromium, lambda: None)
-    ahead.expect(order)
+    order, ahead = (
+        build_spec(site, url=site.add("/next", "<p>Here"), output="content"),
+        ContextPool(chromium, lambda: None),
+    )
+    ahead.prepare_for(order)
     await eventually(lambda: any(context.pages for context in chromium.browser.contexts))
 
     crashed = await job(lambda _: kill(process_of(chromium, "NetworkService")), output="content")
-    following = await run(chromium, order, permit_for(), ahead)
+    following = await run_attempt(chromium, order, build_lease(), ahead)
 
     assert cause(crashed) == ("infrastructure", "browser_service_crashed")
     assert following.failure is None
@@ -233,7 +236,7 @@ def test_pids_max_keeps_a_part_of_the_page_from_starting(chromium_path, site, pa
             cgroup.set_pids_max(1)
             return page.replace("{port}", str(site.server_port))
 
-        order = order_for(
+        order = build_spec(
             site,
             url=site.add("/", answer),
             steps=[evaluate("window.started ?? null")],
@@ -253,8 +256,8 @@ async def test_a_download_fills_the_disk(chromium_path, site):
         with disk.small_disk(40 * MB) as folder:
             chromium = await Chromium.launch(chromium_path, folder / "group")
             try:
-                order = order_for(site, url=site.add("/", "<p>"), steps=[{"do": "download", "url": url}])
-                outcome = await run_order(chromium, order)
+                order = build_spec(site, url=site.add("/", "<p>"), steps=[{"do": "download", "url": url}])
+                outcome = await run_spec(chromium, order)
             finally:
                 await chromium.close()
     except disk.CannotMount as error:

@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.destinations import RouteRules
-from apps.browser.order import Device
+from apps.browser.order import DeviceProfile
 from tests.integration.browser.support import RED, cause, click, evaluate, image_reply, output, redirect, result, warned
 from tests.support.sites import Reply
 
@@ -144,15 +144,17 @@ async def test_tokyo_and_berlin_at_once(job, site):
     page = """<a href=/popup target=_blank>open</a>
     <script>both = false; setInterval(async () => both = await (await fetch('/both')).text() == 'yes', 50)</script>"""
     tokyo, berlin = await asyncio.gather(
-        job(page, steps=steps, device=Device(locale="ja-JP", timezone="Asia/Tokyo")),
-        job(page, steps=steps, device=Device(locale="de-DE", timezone="Europe/Berlin")),
+        job(page, steps=steps, device=DeviceProfile(locale="ja-JP", timezone="Asia/Tokyo")),
+        job(page, steps=steps, device=DeviceProfile(locale="de-DE", timezone="Europe/Berlin")),
     )
     assert list(result(tokyo).values()) == [["ja-JP", "Asia/Tokyo", "1,234.5"]] * 3
     assert list(result(berlin).values()) == [["de-DE", "Europe/Berlin", "1.234,5"]] * 3
 
 
 async def test_the_rest_of_the_profile_is_applied(job):
-    device = Device(width=800, height=600, scale=2, color_scheme="dark", user_agent="Ours", latitude=0, longitude=13.4)
+    device = DeviceProfile(
+        width=800, height=600, scale=2, color_scheme="dark", user_agent="Ours", latitude=0, longitude=13.4
+    )
     script = """async () => {
       const {coords} = await new Promise((done, fail) => navigator.geolocation.getCurrentPosition(done, fail));
       const dark = matchMedia("(prefers-color-scheme: dark)").matches;
@@ -161,4 +163,4 @@ async def test_the_rest_of_the_profile_is_applied(job):
     assert result(await job("hi", device=device, steps=[evaluate(script)]))["value"] == [800, 2, True, "Ours", 0, 13.4]
     own = await job("hi", device=device, viewport={"width": 300, "height": 200}, scale=1, steps=[evaluate(script)])
     assert result(own)["value"][:2] == [300, 1]
-    assert cause(await job("hi", device=Device(timezone="Mars/Olympus"))) == ("application", "context_refused")
+    assert cause(await job("hi", device=DeviceProfile(timezone="Mars/Olympus"))) == ("application", "context_refused")

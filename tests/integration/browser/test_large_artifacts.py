@@ -11,7 +11,7 @@ from django.core.files.storage import default_storage
 from PIL import Image
 
 from apps.browser import joining
-from apps.browser.order import MB, Limits
+from apps.browser.order import MB, JobLimits
 from apps.core.storage import DurableStorage
 from apps.jobs import artifacts
 from apps.jobs.models import Attempt
@@ -29,7 +29,7 @@ def storage(request, settings, tmp_path):
         yield
         return
     with S3() as s3:
-        settings.STORAGES = settings.STORAGES | {"default": storage_url.entry(s3.url())}
+        settings.STORAGES = settings.STORAGES | {"default": storage_url.parse(s3.url())}
         default_storage.exists("loads boto3")
         yield
 
@@ -43,8 +43,8 @@ async def test_a_download_is_stored_in_bounded_memory_and_can_be_stored_again(jo
     tracemalloc.start()
     try:
         outcome = await job("<p>", steps=[download_of(site, data)])
-        artifacts.store(attempt, outcome)
-        [artifact] = artifacts.store(attempt, outcome)
+        artifacts.save_files(attempt, outcome)
+        [artifact] = artifacts.save_files(attempt, outcome)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -56,7 +56,7 @@ async def test_a_download_is_stored_in_bounded_memory_and_can_be_stored_again(jo
 
 
 async def test_downloads_in_files_count_towards_the_limit(job, site):
-    outcome = await job("<p>", steps=[download_of(site, bytes(2 * MB))] * 2, limits=Limits(artifacts_mb=3))
+    outcome = await job("<p>", steps=[download_of(site, bytes(2 * MB))] * 2, limits=JobLimits(artifacts_mb=3))
 
     assert cause(outcome) == ("policy", "limit_exceeded")
     assert outcome.failure.step == 2
@@ -71,7 +71,7 @@ def test_pieces_are_joined_pixel_for_pixel(mode):
         return data.getvalue()
 
     rows = [[piece(0, top, 1000, bottom), piece(1000, top, 1300, bottom)] for top, bottom in ((0, 500), (500, 900))]
-    joined = joining.join(rows, {"format": "png"}, transparent=mode == "RGBA")
+    joined = joining.stitch_grid(rows, {"format": "png"}, transparent=mode == "RGBA")
 
     Image.open(io.BytesIO(joined)).verify()
     image = Image.open(io.BytesIO(joined))

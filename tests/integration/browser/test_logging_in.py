@@ -51,7 +51,7 @@ async def test_a_lapsed_session_logs_in_once_and_the_next_job_does_not(as_buyer,
 @pytest.mark.parametrize("kind", ["form", "address", "link", "check"])
 async def test_a_wrong_password_is_sent_once_and_captures_nothing(as_buyer, shop, kind, monkeypatch):
     monkeypatch.setattr(logging_in, "REFUSAL_S", 1)
-    monkeypatch.setattr(login_signs, "SIGN_S", 1)
+    monkeypatch.setattr(login_signs, "SIGN_WAIT_S", 1)
     outcome = await as_buyer(signs=signs_of(shop, kind), password="not-the-password", output="pdf")
     assert cause(outcome) == REQUIRED
     assert (outcome.login_failed, shop.tries) == (True, 1)
@@ -118,7 +118,7 @@ async def test_a_login_that_the_site_never_answers_counts_as_a_try(as_buyer, sho
     ("page", "code"), [(Reply("No", 403), "http_error"), ("<input id=password type=password>", "login_required")]
 )
 async def test_no_page_that_a_submitter_chooses_locks_a_live_account(as_buyer, shop, page, code, monkeypatch):
-    monkeypatch.setattr(login_signs, "SIGN_S", 1)
+    monkeypatch.setattr(login_signs, "SIGN_WAIT_S", 1)
     shop.site.add("/odd", page)
     outcome = await as_buyer("/odd", session=shop.session(is_live=True), output="pdf")
     assert (outcome.failure.code, outcome.login_failed, shop.tries) == (code, False, 0)

@@ -25,9 +25,9 @@ POLLING = "async () => await (await fetch('/poll')).text() == 'yes'"
 @pytest.fixture
 def low_limits(monkeypatch):
     """The same rules, at half the cost."""
-    monkeypatch.setattr(memory, "RENDERER_BYTES", 900 * MB)
-    monkeypatch.setattr(memory, "SHARED_BYTES", 800 * MB)
-    monkeypatch.setattr(memory, "NEIGHBOUR_BYTES", 0)
+    monkeypatch.setattr(memory, "MAX_RENDERER_BYTES", 900 * MB)
+    monkeypatch.setattr(memory, "MAX_SHARED_BYTES", 800 * MB)
+    monkeypatch.setattr(memory, "SHARED_BYTES_PER_JOB", 0)
 
 
 @contextlib.asynccontextmanager
@@ -95,10 +95,12 @@ async def test_a_growing_page_is_at_fault_if_it_took_the_margin(job, site, monke
 @pytest.mark.parametrize("ends_by_itself", [False, True])
 async def test_a_page_that_is_wrongly_suspected_may_run_again(job, site, monkeypatch, ends_by_itself):
     """The hoarder takes its blobs while that is allowed. Then the limit falls, and the youngest is suspected."""
-    monkeypatch.setattr(memory, "SHARED_BYTES", 4000 * MB)
+    monkeypatch.setattr(memory, "MAX_SHARED_BYTES", 4000 * MB)
     monkeypatch.setattr(memory, "VERDICT_S", 60 if ends_by_itself else 2)
     monkeypatch.setattr(crashes, "HOLD_S", 0.1)
-    monkeypatch.setattr(memory, "_likeliest", lambda renderers: max(renderers, key=lambda it: it.process.create_time()))
+    monkeypatch.setattr(
+        memory, "_pick_suspect", lambda renderers: max(renderers, key=lambda it: it.process.create_time())
+    )
     site.add("/poll", "no")
     page = hoarder(f"{BLOBS}; if (n == 8) fetch('/full')", rounds=9)
     hoarding = asyncio.create_task(job(page, wait_for={"script": POLLING}, steps=[evaluate("1")]))
@@ -107,8 +109,10 @@ async def test_a_page_that_is_wrongly_suspected_may_run_again(job, site, monkeyp
     innocent = asyncio.create_task(job(url=url, wait_for="#never", output="screenshot"))
     await eventually(lambda: site.visits_to("/here"))
     if ends_by_itself:
-        monkeypatch.setattr(memory, "_likeliest", partial(then, memory._likeliest, lambda: site.add("/poll", "yes")))
-    monkeypatch.setattr(memory, "SHARED_BYTES", 800 * MB)
+        monkeypatch.setattr(
+            memory, "_pick_suspect", partial(then, memory._pick_suspect, lambda: site.add("/poll", "yes"))
+        )
+    monkeypatch.setattr(memory, "MAX_SHARED_BYTES", 800 * MB)
     assert cause(await innocent) == KILLED
     outcome = await hoarding
     assert result(outcome) == {"value": 1} if ends_by_itself else cause(outcome) == CRASHED

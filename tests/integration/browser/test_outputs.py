@@ -5,9 +5,9 @@ from importlib.resources import files
 
 import pytest
 
-from apps.rollouts.outputs import File, Sample
-from apps.rollouts.outputs.judging import judge
-from tests.integration.browser.support import BLUE, evaluate, image_reply, order_for, output, result, run_order
+from apps.rollouts.outputs import OutputFile, OutputSample
+from apps.rollouts.outputs.judging import compare_samples
+from tests.integration.browser.support import BLUE, build_spec, evaluate, image_reply, output, result, run_spec
 from tests.support.sites import Reply, Site
 
 FONT = (files("unfold") / "static/unfold/fonts/inter/Inter-Medium.woff2").read_bytes()
@@ -36,8 +36,8 @@ def render(chromium):
         for run in runs:
             url = site.add("/", noisy_page(run, **fault))
             steps = [evaluate("({title: document.title, id: Math.random(), now: Date.now()})")]
-            outcome = await run_order(chromium, order_for(site, url=url, steps=steps, output={"type": kind, **options}))
-            samples.append(Sample({"output": File(content_type, output(outcome))}, result(outcome)))
+            outcome = await run_spec(chromium, build_spec(site, url=url, steps=steps, output={"type": kind, **options}))
+            samples.append(OutputSample({"output": OutputFile(content_type, output(outcome))}, result(outcome)))
         return samples
 
     with Site() as site:
@@ -47,7 +47,7 @@ def render(chromium):
 
 
 def differing(baseline, candidate):
-    return {found.aspect for found in judge(baseline, candidate).differences if found.differs}
+    return {found.aspect for found in compare_samples(baseline, candidate).differences if found.differs}
 
 
 @pytest.mark.parametrize(

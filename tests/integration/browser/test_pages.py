@@ -7,24 +7,24 @@ import psutil
 import pytest
 
 from apps.browser.destinations import RouteRules
-from apps.browser.order import MB, Limits
+from apps.browser.order import MB, JobLimits
 from apps.browser.outcome import ErrorKind, Failure
 from tests.integration.browser.support import (
     GREEN,
     RED,
+    build_lease,
+    build_spec,
     cause,
     click,
     coloured,
     evaluate,
     eventually,
     never,
-    order_for,
     output,
-    permit_for,
     picture,
     redirect,
     result,
-    run_order,
+    run_spec,
     self_signed_site,
     warned,
 )
@@ -213,7 +213,7 @@ async def test_windows_stop_at_the_page_limit(job):
     outcome = await job(opening(20), output="screenshot")
     assert cause(outcome) == ("policy", "limit_exceeded")
     assert "`pages` is 10" in outcome.failure.message
-    assert output(await job(opening(2), output="screenshot", limits=Limits(pages=3)))
+    assert output(await job(opening(2), output="screenshot", limits=JobLimits(pages=3)))
 
 
 @pytest.mark.parametrize("fail_on", [[], ["console_error"]])
@@ -250,9 +250,9 @@ async def test_console_errors_matter_only_when_asked(job, script):
 
 
 async def test_a_stopped_job_ends_with_the_reason(chromium, site):
-    permit, reason = permit_for(), Failure(ErrorKind.APPLICATION, "cancelled", "Cancelled.")
-    order = order_for(site, url=site.add("/", never), output="screenshot", timeout_s=3600)
-    running = asyncio.create_task(run_order(chromium, order, permit))
+    permit, reason = build_lease(), Failure(ErrorKind.APPLICATION, "cancelled", "Cancelled.")
+    order = build_spec(site, url=site.add("/", never), output="screenshot", timeout_s=3600)
+    running = asyncio.create_task(run_spec(chromium, order, permit))
     await eventually(lambda: site.visits)
     permit.stop(reason)
     outcome = await running
@@ -260,6 +260,6 @@ async def test_a_stopped_job_ends_with_the_reason(chromium, site):
 
 
 async def test_a_lapsed_permit_reaches_no_site_and_leaves_no_context(chromium, site):
-    outcome = await run_order(chromium, order_for(site, url=site.add("/", "hi"), output="pdf"), permit_for(0))
+    outcome = await run_spec(chromium, build_spec(site, url=site.add("/", "hi"), output="pdf"), build_lease(0))
     assert (outcome.failure.code, outcome.closed) == ("lease_lapsed", True)
     assert (site.connections, chromium.browser.contexts) == (0, [])

@@ -75,7 +75,7 @@ async def test_a_text_arrives_whole_and_only_in_its_field(replay, site):
 
 @pytest.mark.parametrize("field", ["<input maxlength=2>", "<input type=checkbox onclick='return false'>"])
 async def test_a_value_that_a_field_does_not_keep_fails_the_step(replay, field, monkeypatch):
-    monkeypatch.setattr("apps.browser.recording.hands.ARRIVAL_S", 0)
+    monkeypatch.setattr("apps.browser.recording.hands.VALUE_WAIT_S", 0)
     outcome = await replay(field, change("1500", "input"))
     assert (cause(outcome), "did not keep" in outcome.failure.message) == (FAILED, True)
 

@@ -14,9 +14,9 @@ from apps.browser import builds, sandbox
 from apps.browser import chromium as chromium_module
 from apps.browser.chromium import Chromium, LaunchFailed
 from apps.browser.destinations import RouteRules
-from apps.browser.order import Bundle
+from apps.browser.order import HtmlBundle
 from apps.core import programs
-from tests.integration.browser.support import RED, cause, evaluate, image_reply, order_for, output, redirect, run_order
+from tests.integration.browser.support import RED, build_spec, cause, evaluate, image_reply, output, redirect, run_spec
 from tests.integration.test_builds import script
 from tests.support import browsers, namespaces
 from tests.support.proxies import HttpProxy
@@ -83,7 +83,7 @@ def hosts_asked(proxy):
 async def test_submitted_html_and_listed_destinations_run_without_the_sandbox(chromium, job, site, internet):
     assert (chromium.sandboxed, await renderers_are_sandboxed(chromium)) == (False, False)
     assert "LOADLINE_SANDBOX=off" in chromium.sandbox_note
-    assert output(await job(bundle=Bundle(b"<h1>Invoice</h1><form><input name=email></form>"), output="screenshot"))
+    assert output(await job(bundle=HtmlBundle(b"<h1>Invoice</h1><form><input name=email></form>"), output="screenshot"))
     assert output(await job("<p>Private", output="screenshot"))
     url = f"http://trusted.com:{site.server_port}/"
     assert output(await job(url=url, route=route_through(internet, "trusted.com"), output="screenshot"))
@@ -112,7 +112,7 @@ async def test_an_unlisted_page_fails_with_every_fix_in_the_message(job, site, i
 async def test_submitted_html_that_needs_an_unlisted_destination_fails(job, site, internet, html):
     unlisted, trusted = (f"{name}.com:{site.server_port}" for name in ("unlisted", "trusted"))
     site.pages |= {"/image": image_reply(RED), "/redirect": redirect(f"http://{unlisted}/image")}
-    bundle = Bundle(html.replace("HOST", unlisted).replace("TRUSTED", trusted).encode())
+    bundle = HtmlBundle(html.replace("HOST", unlisted).replace("TRUSTED", trusted).encode())
     # A capture waits for images and frames by itself.
     steps = [] if html.startswith("<i") else [evaluate("new Promise(() => {})")]
     outcome = await job(bundle=bundle, route=route_through(internet, "trusted.com"), steps=steps, output="screenshot")
@@ -128,18 +128,18 @@ async def test_a_function_that_opens_an_unlisted_destination_fails(job, site, in
 
 async def test_a_destination_that_the_route_denies_is_still_only_a_warning(job, internet):
     route = RouteRules(allow=OPEN_INTERNET, deny=("unlisted.com",), proxy=internet.url(), proxy_resolves=True)
-    outcome = await job(bundle=Bundle(b"<img src=http://unlisted.com/>"), route=route, output="screenshot")
+    outcome = await job(bundle=HtmlBundle(b"<img src=http://unlisted.com/>"), route=route, output="screenshot")
     assert (outcome.failure, [notice.code for notice in outcome.warnings]) == (None, ["denied"])
 
 
 async def test_off_opens_any_site_without_the_sandbox(chromium_path, folder, site, internet):
     site.add("/", "Anything")
-    order = order_for(
+    order = build_spec(
         site, url=f"http://unlisted.com:{site.server_port}/", route=route_through(internet), output="screenshot"
     )
     async with launched(chromium_path, folder, mode="off") as chromium:
         assert not chromium.sandboxed
-        assert output(await run_order(chromium, order))
+        assert output(await run_spec(chromium, order))
 
 
 async def test_off_keeps_a_sandbox_that_works(chromium_path, folder):
@@ -185,13 +185,13 @@ async def test_a_wrapper_that_turns_the_sandbox_off_is_noticed(chromium_path, fo
 def installed(chromium_path):
     """An installed browser and Loadline's copy of it. As with Google Chrome, the copy's helper is not setuid."""
     with browsers.public_folder() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(programs, "home", lambda: folder / "programs")
+        patch.setattr(programs, "get_root", lambda: folder / "programs")
         patch.setattr(sandbox, "_HELPER_FOLDERS", ())
         unused = {"libVkLayer_khronos_validation.so", *browsers.BUILDS.values()} - {chromium_path.name}
         shutil.copytree(chromium_path.parent, folder / "opt", ignore=lambda _, names: unused)
         script(folder / "opt" / "chrome-sandbox", "exit 1")
         original = folder / "opt" / chromium_path.name
-        yield original, builds.keep(original).path
+        yield original, builds.store_build(original).path
 
 
 async def test_the_installed_browser_keeps_the_sandbox_until_it_is_upgraded(installed, folder):
@@ -209,7 +209,7 @@ async def test_a_setuid_helper_keeps_the_sandbox_for_a_copy(installed, folder, s
     _, copy = installed
     monkeypatch.setenv("CHROME_DEVEL_SANDBOX", str(await asyncio.to_thread(browsers.setuid_helper, folder)))
     async with launched(copy, folder, mode="required", forbid="user") as chromium:
-        assert output(await run_order(chromium, order_for(site, url=site.add("/", "Hello"), output="screenshot")))
+        assert output(await run_spec(chromium, build_spec(site, url=site.add("/", "Hello"), output="screenshot")))
         assert await renderers_are_sandboxed(chromium)
         assert Path(chromium.processes[-1].find().exe()).samefile(copy)
 
@@ -226,7 +226,7 @@ async def test_under_apparmor_the_fix_installs_a_profile_for_the_copies(installe
     tee, profile, load = subprocess.check_output(
         ["/bin/sh", "-c", command], env={"PATH": str(folder / "bin")}, text=True
     ).splitlines()
-    assert profile.endswith(f'"{programs.home()}/*/{copy.name}" flags=(unconfined) {{ userns, }}')
+    assert profile.endswith(f'"{programs.get_root()}/*/{copy.name}" flags=(unconfined) {{ userns, }}')
     assert tee.startswith("tee /etc/apparmor.d/loadline-")
     assert load == tee.replace("tee", "apparmor_parser -r", 1)
 

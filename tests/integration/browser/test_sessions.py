@@ -8,16 +8,16 @@ import pytest
 from apps.browser import sessions
 from apps.browser.destinations import RouteRules
 from apps.browser.outcome import ErrorKind, Failure
-from apps.identities.importers import read_session
+from apps.identities.importers import parse_session
 from tests.integration.browser.support import (
+    build_lease,
+    build_spec,
     cause,
     click,
     evaluate,
     eventually,
-    order_for,
-    permit_for,
     result,
-    run_order,
+    run_spec,
     warned,
 )
 from tests.support.sites import Reply
@@ -77,8 +77,8 @@ async def test_a_rotated_token_is_saved_after_a_failure_a_timeout_and_a_stop(job
     timed_out = await job(rotating(site), session=failed.session, steps=[click("#none")], timeout_s=5)
     site.add("/ready", "")
     steps = [evaluate("fetch('/ready').then(() => new Promise(() => {}))")]
-    permit, order = permit_for(), order_for(site, url=site.url(), session=timed_out.session, steps=steps)
-    running = asyncio.create_task(run_order(chromium, order, permit))
+    permit, order = build_lease(), build_spec(site, url=site.url(), session=timed_out.session, steps=steps)
+    running = asyncio.create_task(run_spec(chromium, order, permit))
     await eventually(lambda: site.visits_to("/ready"))
     permit.stop(Failure(ErrorKind.APPLICATION, "cancelled", "Cancelled."))
     stopped = await running
@@ -169,7 +169,7 @@ async def test_blobs_files_and_extractable_keys_survive_two_jobs_and_an_import(j
         "{files: new Map([['a', new File(['é'], 'a.txt', {lastModified: 7})]]), key: await key(true), at: new Date}"
     )
     first = await job("hi", session={}, steps=[put(blob="new Blob(['abc'], {type: 'a/b'})", nested=nested), read])
-    second = await job("hi", session=read_session(json.dumps(first.session).encode()).state, steps=[read])
+    second = await job("hi", session=parse_session(json.dumps(first.session).encode()).state, steps=[read])
     third = await job("hi", session=second.session, steps=[read])
     assert result(first)["value"][:5] == ["a/b", "abc", "a.txt", 7, "é"]
     assert result(first)["value"] == result(second)["value"] == result(third)["value"]

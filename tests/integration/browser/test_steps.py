@@ -1,6 +1,6 @@
 import pytest
 
-from apps.browser.order import Bundle, Limits
+from apps.browser.order import HtmlBundle, JobLimits
 from tests.integration.browser.support import (
     RED,
     cause,
@@ -105,7 +105,7 @@ async def test_a_job_has_not_acted_before_its_first_acting_step(job):
 
 
 async def test_too_many_steps_are_refused_before_any(job, site):
-    outcome = await job(FORM, steps=[click("span")] * 3, limits=Limits(steps=2))
+    outcome = await job(FORM, steps=[click("span")] * 3, limits=JobLimits(steps=2))
     assert (cause(outcome), site.visits) == (("policy", "limit_exceeded"), [])
 
 
@@ -197,9 +197,9 @@ async def test_a_link_that_names_its_file_is_fetched_once_as_the_page_would(job,
 @pytest.mark.parametrize("how", ["download", "", "target=_blank"])
 async def test_an_asset_can_be_downloaded(job, how):
     html, steps = f"<a href=a.csv {how}>a</a>".encode(), [{"do": "download", "selector": "a"}]
-    outcome = await job(bundle=Bundle(html, {"a.csv": b"a,b"}), steps=steps, timeout_s=20)
+    outcome = await job(bundle=HtmlBundle(html, {"a.csv": b"a,b"}), steps=steps, timeout_s=20)
     assert (outcome.failure, [(it.name, it.data) for it in outcome.captures]) == (None, [("a.csv", b"a,b")])
-    assert cause(await job(bundle=Bundle(html), steps=steps)) == ("application", "asset_missing")
+    assert cause(await job(bundle=HtmlBundle(html), steps=steps)) == ("application", "asset_missing")
 
 
 async def test_steps_reach_into_frames(job, site):
@@ -262,7 +262,9 @@ async def test_an_endless_download_stops_at_the_limit_and_leaves_no_file(job, si
         while not site.closing.wait(0.005):
             visit.handler.wfile.write(bytes(100_000))
 
-    outcome = await job(steps=[{"do": "download", "url": site.add("/endless", endless)}], limits=Limits(artifacts_mb=2))
+    outcome = await job(
+        steps=[{"do": "download", "url": site.add("/endless", endless)}], limits=JobLimits(artifacts_mb=2)
+    )
     assert "`artifacts_mb` is 2" in outcome.failure.message
     unasked = await job("<a href=/endless>a</a>", steps=[click("a"), {"do": "wait_for", "ms": 500}])
     assert warned(unasked, "download_ignored")

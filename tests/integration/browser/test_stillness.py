@@ -6,7 +6,7 @@ import pytest
 from playwright.async_api import Response
 
 from apps.browser import tab
-from apps.browser.order import Bundle
+from apps.browser.order import HtmlBundle
 from tests.integration.browser.support import output, script_reply
 
 GO = "location.replace('/next')"
@@ -22,14 +22,14 @@ BOUND = "location.replace.bind(location, '/next')"
     ],
 )
 async def test_a_page_whose_scripts_cannot_run_again_is_not_waited_for(job, site, monkeypatch, html):
-    monkeypatch.setattr(tab, "CALM_MS", 3_600_000)
+    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3_600_000)
     site.add("/small.js", script_reply("document.querySelector('h1').append('!')"))
     assert b"Plain" in output(await job(html, output="content"))
 
 
 async def test_nor_is_a_submitted_document(job, monkeypatch):
-    monkeypatch.setattr(tab, "CALM_MS", 3_600_000)
-    assert b"Plain" in output(await job(bundle=Bundle(b"<h1>Plain</h1>"), output="content", timeout_s=20))
+    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3_600_000)
+    assert b"Plain" in output(await job(bundle=HtmlBundle(b"<h1>Plain</h1>"), output="content", timeout_s=20))
 
 
 LATE = [
@@ -57,7 +57,7 @@ LATE = [
     ],
 )
 async def test_any_other_is(job, site, monkeypatch, html):
-    monkeypatch.setattr(tab, "CALM_MS", 2000)
+    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 2000)
     site.add("/late.js", script_reply(LATE[2]))
     site.add("/spin.js", script_reply("for (;;);"))
     site.add("/slow", lambda visit: site.closing.wait(0.4) or "")
@@ -66,6 +66,6 @@ async def test_any_other_is(job, site, monkeypatch, html):
 
 
 async def test_a_script_that_cannot_be_read_costs_only_the_wait(job, site, monkeypatch):
-    monkeypatch.setattr(tab, "CALM_MS", 1000)
+    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 1000)
     monkeypatch.setattr(Response, "body", lambda _: asyncio.Event().wait())
     assert b"Plain" in output(await job("<h1>Plain</h1>", output="content"))

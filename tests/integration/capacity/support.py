@@ -13,7 +13,7 @@ def queue_jobs(count, workload_class="default", **fields):
 
 
 def in_force(host, workload_class=None):
-    return allowances.read(host.region_id).limit(host, (workload_class or default_class()).pk)
+    return allowances.load(host.region_id).get_configured_limit(host, (workload_class or default_class()).pk)
 
 
 def logged(kind):

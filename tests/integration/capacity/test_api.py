@@ -102,7 +102,7 @@ def test_a_limit_is_requested_approved_marked_stale_and_lowered(api, default, ho
     assert (limit["on_margin_lost"], limit_on_host(api)) == ("drain", (6, "approved"))
 
     api.call("PATCH", "classes/default", {"representative": {"url": PAGE}})
-    staleness.review()
+    staleness.update_staleness()
     assert [change["cause"] for change in listed(api, "limits")[0]["stale"]] == ["representative"]
     assert problem(api.call("POST", "limit-requests", {"measurement": measurement.pk, "on_margin_lost": "reduce"}))[
         1

@@ -35,16 +35,16 @@ def while_waiting(monkeypatch, default):
         left = iter(turns)
         clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: next(left)(Measurement.objects.get()))
         monkeypatch.setattr(measure, "time", clock)
-        monkeypatch.setattr(measure, "_MIND_S", 0)
+        monkeypatch.setattr(measure, "_CLEANUP_INTERVAL_S", 0)
 
     return script
 
 
 def first_step(it):
-    measurements.begin(it)
+    measurements.mark_running(it)
     found = it.evidence
     found.steps.append(step(1, 2.5))
-    measurements.report(it, found, "Running 2 at once.")
+    measurements.save_progress(it, found, "Running 2 at once.")
 
 
 def conclude(it):
@@ -63,7 +63,7 @@ def test_measure_tells_each_step_as_it_lands_and_prints_one_document(while_waiti
     html = tmp_path / "report.html"
     call_command("measure", "default", "--quick", "--yes", "--json", "--html", html, stdout=out, stderr=err)
     document = json.loads(out.getvalue())
-    assert document == report.document(Measurement.objects.get())
+    assert document == report.serialize_measurement(Measurement.objects.get())
     assert document["recommended_limit"] == 6
     assert {"concurrency", "jobs_per_s"} < document["steps"][0].keys()
     assert err.getvalue().startswith("The host one will take no other work for 2 minutes at most.\n")

@@ -10,7 +10,7 @@ from apps.capacity import requests, staleness
 from apps.core import errors
 from apps.fleet import allowances, hosts
 from apps.fleet.models import Limit
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Attempt, Lease
 from apps.policies.models import Region, Route
 from apps.runner import demand
@@ -52,7 +52,7 @@ def test_a_large_job_has_room_kept_for_it_among_small_ones(host):
     running, heavy = claim_all(group), submit("heavy")
     for claimed in running[:3]:
         finish(claimed)
-        assert claim(group) is None
+        assert claim_job(group) is None
     finish(running[3])
     assert [it.lease.job for it in claim_all(group)] == [heavy]
 
@@ -90,7 +90,7 @@ def test_an_unmeasured_shape_runs_at_the_lower_of_the_limit_and_its_own(host, li
 def test_a_stale_limit_stays_in_force(host):
     approved(default_class(), host, limit=7)
     Route.objects.update(max_jobs=100)
-    staleness.review()
+    staleness.update_staleness()
     queue_jobs(9)
     assert (len(claim_all(add_group(host))), in_force(host).basis) == (7, "stale")
 
@@ -102,7 +102,7 @@ def test_lowering_stops_no_job_and_holds_from_the_next_claim(admin, host, is_app
     group = add_group(host)
     queue_jobs(8)
     running = claim_all(group)
-    requests.lower(add_user("on-call", "operator"), default_class(), per_host=2, reason="The site is slow")
+    requests.lower_limits(add_user("on-call", "operator"), default_class(), per_host=2, reason="The site is slow")
     starts = []
     for claimed in running:
         assert finish(claimed).state == "succeeded"
@@ -113,7 +113,7 @@ def test_lowering_stops_no_job_and_holds_from_the_next_claim(admin, host, is_app
 
 
 def test_a_lowered_class_leaves_the_rest_of_the_host_to_others(admin, host):
-    requests.lower(admin, add_class("slowed"), per_host=1)
+    requests.lower_limits(admin, add_class("slowed"), per_host=1)
     queue_jobs(4, "slowed")
     assert len(claim_all(add_group(host))) == 1
     queue_jobs(4)
@@ -123,11 +123,11 @@ def test_a_lowered_class_leaves_the_rest_of_the_host_to_others(admin, host):
 
 def test_a_ceiling_can_be_set_without_a_measurement_and_only_approval_lifts_it(admin, host):
     other = add_host("other")
-    requests.lower(admin, default_class(), ceiling=5)
+    requests.lower_limits(admin, default_class(), ceiling=5)
     queue_jobs(9)
     assert [len(claim_all(add_group(it))) for it in (host, other)] == [4, 1]
     with pytest.raises(errors.Conflict, match="takes a measurement"):
-        requests.lower(admin, default_class(), ceiling=6)
+        requests.lower_limits(admin, default_class(), ceiling=6)
     approved(default_class(), host, limit=4)
     assert len(claim_all(add_group(other))) == 3
 
@@ -135,20 +135,20 @@ def test_a_ceiling_can_be_set_without_a_measurement_and_only_approval_lifts_it(a
 def test_lowering_one_figure_does_not_pull_a_region_down_to_a_smaller_one(admin, host):
     Route.objects.create(name="far", region=Region.objects.create(name="far"))
     large, both = add_host("large", limit=32, region="far"), add_class("both", routes=("default", "far"))
-    requests.lower(admin, both, per_group=2)
+    requests.lower_limits(admin, both, per_group=2)
     assert [(it.per_host, it.per_group) for it in (in_force(host, both), in_force(large, both))] == [(4, 2), (32, 2)]
 
 
 @pytest.mark.parametrize("figures", [{}, {"per_host": 0}, {"per_group": -1}, {"ceiling": 2**40}])
 def test_lowering_refuses_what_is_no_limit(admin, host, figures):
     with pytest.raises(errors.Invalid):
-        requests.lower(admin, default_class(), **figures)
+        requests.lower_limits(admin, default_class(), **figures)
     assert not Limit.objects.exists()
 
 
 def test_a_submitter_cannot_lower(host):
     with pytest.raises(errors.Forbidden):
-        requests.lower(add_user("app", submits_to=["default"]), default_class(), per_host=1)
+        requests.lower_limits(add_user("app", submits_to=["default"]), default_class(), per_host=1)
 
 
 def accepted_within(seconds):
@@ -167,7 +167,7 @@ def test_the_forecast_counts_the_slots_that_the_limit_gives(host, bottleneck, sl
     groups = [add_group(host), add_group(add_host("other"))]
     for _ in range(6):
         submit()
-        finish(claim(groups[0]))
+        finish(claim_job(groups[0]))
     if is_busy:
         queue_jobs(slots)
         assert sum(len(claim_all(it)) for it in groups) == slots
@@ -178,7 +178,7 @@ def test_the_forecast_counts_the_slots_that_the_limit_gives(host, bottleneck, sl
 
 
 def need(host):
-    found = demand.of(host, hosts.classes_for(host), allowances.read(host.region_id), None)
+    found = demand.calculate(host, hosts.get_eligible_classes(host), allowances.load(host.region_id), None)
     return {kind.pool: (count, found.limits[kind]) for kind, count in found.groups.items()}, found.most
 
 
@@ -188,5 +188,5 @@ def test_a_host_opens_the_groups_that_the_limits_call_for(admin, host):
     queue_jobs(13)
     queue_jobs(3, "alone")
     assert need(host) == ({"context": (6, 2), "": (3, 1)}, 14)
-    requests.lower(admin, default_class(), ceiling=3)
+    requests.lower_limits(admin, default_class(), ceiling=3)
     assert need(host)[0]["context"] == (2, 2)

@@ -24,7 +24,7 @@ def guard(host, action):
 def sample(host, share):
     Host.objects.filter(pk=host.pk).update(memory_available_bytes=int(host.memory_bytes * share))
     host.refresh_from_db()
-    margins.watch(host, hosts.classes_for(host), allowances.read(host.region_id))
+    margins.update_breaches(host, hosts.get_eligible_classes(host), allowances.load(host.region_id))
 
 
 def let_pass(time):
@@ -48,11 +48,11 @@ def test_reduce_starts_nothing_while_short_then_half_until_the_margin_has_stayed
     assert logged("host.margin_lost") == [
         {"class": "default", "action": "reduce", "diverted": False, "memory_share": SHORT, "threshold": 0.3}
     ]
-    let_pass(margins.CALM)
+    let_pass(margins.RECOVERY_TIME)
     sample(host, SHORT)  # the calm begins again
     sample(host, PLENTY)
     assert (room(host), logged("host.margin_restored")) == (3, [])
-    let_pass(margins.CALM)
+    let_pass(margins.RECOVERY_TIME)
     sample(host, PLENTY)
     assert (room(host), logged("host.margin_restored")) == (6, [{"class": "default"}])
     sample(host, SHORT)
@@ -75,7 +75,7 @@ def test_divert_leaves_the_class_to_another_host_for_as_long_as_there_is_one(adm
     controls.apply(admin, other, controls.Control.PAUSE)
     sample(host, PLENTY)
     assert (room(host), logged("host.diversion_changed")) == (3, [{"class": "default", "diverted": False}])
-    let_pass(margins.CALM)
+    let_pass(margins.RECOVERY_TIME)
     sample(host, PLENTY)
     assert room(host) == 6
 
@@ -106,7 +106,7 @@ def test_drain_lets_jobs_finish_and_lasts_until_someone_resumes(admin, host):
     sample(host, SHORT)
     assert logged("host.draining") == [{"was": "serving", "reason": "margin_lost"}]
     assert finish(running).state == "succeeded"
-    let_pass(margins.CALM + timedelta(seconds=1))
+    let_pass(margins.RECOVERY_TIME + timedelta(seconds=1))
     sample(host, PLENTY)
     assert (host.mode, room(host)) == ("draining", 0)
     controls.apply(admin, host, controls.Control.RESUME)
@@ -124,7 +124,7 @@ def test_an_unmeasured_shape_has_the_action_too(host):
 def test_the_memory_of_a_trial_fires_nothing_until_its_browsers_are_gone(admin, host, action):
     guard(host, action)
     measurement = begun(default_class(), host)
-    reservations.hold(measurement.reservation, 60)
+    reservations.hold_when_idle(measurement.reservation, 60)
     sample(host, SHORT)
     group = add_group(host, reservation=measurement.reservation)
     measurements.cancel(admin, measurement)

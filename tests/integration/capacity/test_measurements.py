@@ -5,7 +5,7 @@ from django.db.models.functions import Now
 from django_q.models import OrmQ
 
 from apps.capacity import measurements
-from apps.capacity.measurements import Asked
+from apps.capacity.measurements import MeasurementRequest
 from apps.capacity.models import Measurement
 from apps.core import errors
 from apps.fleet.models import Reservation
@@ -20,12 +20,12 @@ ACTING = {"url": PAGE, "steps": [{"do": "click", "selector": "#buy"}]}
 
 
 def start(actor, confirmed=True):
-    return measurements.start(actor, Asked(default_class()), confirmed=confirmed)
+    return measurements.start(actor, MeasurementRequest(default_class()), confirmed=confirmed)
 
 
 def test_it_needs_a_job_a_right_and_a_confirmation(admin, host):
     WorkloadClass.objects.update(representative=None)
-    with pytest.raises(trials.CannotRehearse, match="has no `representative`"):
+    with pytest.raises(trials.CannotRunTrial, match="has no `representative`"):
         start(admin)
     save(admin, "classes", "default", representative={"url": PAGE})
     with pytest.raises(errors.Forbidden):
@@ -49,13 +49,13 @@ def by_api(admin, fields):
 @pytest.mark.parametrize("write", [by_file, by_api])
 def test_a_job_that_acts_runs_only_while_that_very_job_is_marked_safe(admin, host, write):
     write(admin, {"representative": ACTING})
-    with pytest.raises(trials.CannotRehearse, match="safe_to_rehearse: true"):
+    with pytest.raises(trials.CannotRunTrial, match="safe_to_rehearse: true"):
         start(admin)
     write(admin, {"safe_to_rehearse": True})
     write(admin, {"representative": ACTING, "weight": 2})
-    assert "acts on the site each time" in measurements.propose(admin, Asked(default_class())).notices[-1]
+    assert "acts on the site each time" in measurements.propose(admin, MeasurementRequest(default_class())).notices[-1]
     write(admin, {"representative": ACTING | {"steps": [{"do": "click", "selector": "#pay"}]}})
-    with pytest.raises(trials.CannotRehearse, match="safe_to_rehearse: true"):
+    with pytest.raises(trials.CannotRunTrial, match="safe_to_rehearse: true"):
         start(admin)
     write(admin, {"representative": ACTING, "safe_to_rehearse": True})
     assert start(admin).state == "waiting"
@@ -65,10 +65,10 @@ def test_cancelling_returns_the_host_and_is_final(admin, host):
     measurement = begun(default_class(), host)
     with pytest.raises(errors.Forbidden):
         measurements.cancel(add_user("reader", "viewer"), measurement)
-    measurements.report(measurement, evidence(), "Closing.")
+    measurements.save_progress(measurement, evidence(), "Closing.")
     for _ in range(2):
         measurements.cancel(admin, measurement)
-    measurements.report(measurement, evidence(), "Still going.")
+    measurements.save_progress(measurement, evidence(), "Still going.")
     measurements.conclude(measurement, evidence())
     assert (measurement.state, measurement.progress) == ("cancelled", "admin cancelled it.")
     assert (measurement.recommended_limit, measurement.evidence.recommendation) == (None, None)
@@ -92,18 +92,18 @@ def test_each_has_a_queue_of_its_own_and_leaves_no_message_behind(admin, host):
     first = start(admin)
     first_queue = OrmQ.objects.get().key
     measurements.cancel(admin, first)
-    assert not measurements.begin(first)
+    assert not measurements.mark_running(first)
     second = start(admin)
-    assert OrmQ.objects.get().key == reservations.queue_of(second.reservation_id) != first_queue
+    assert OrmQ.objects.get().key == reservations.get_task_queue_name(second.reservation_id) != first_queue
 
 
 def test_one_whose_reservation_has_lapsed_ends_as_inconclusive(host):
     begun(default_class(), host)
-    measurements.end_abandoned()
+    measurements.end_abandoned_measurements()
     assert Measurement.objects.get().state == "running"
     Reservation.objects.update(lapses_at=Now())
     minding.end_overdue()
-    measurements.end_abandoned()
-    measurements.end_abandoned()
+    measurements.end_abandoned_measurements()
+    measurements.end_abandoned_measurements()
     assert Measurement.objects.get().progress.startswith("It was cut off")
     assert len(logged("measurement.inconclusive")) == 1

@@ -12,23 +12,23 @@ def test_the_gate_asks_for_a_new_request(admin, host):
     shop, new = add_class("shop"), candidate("157.0.1", host)
 
     def fixes():
-        return next(it.fixes for it in gate.check(place_of(shop), new).items if it.need == "limit")
+        return next(it.fixes for it in gate.build_checklist(place_of(shop), new).items if it.need == "limit")
 
     requested(measured(shop, host, release=new))
     assert fixes() == ("approve",)
-    requests.lower(admin, shop, per_host=2)
+    requests.lower_limits(admin, shop, per_host=2)
     assert fixes() == ("request",)
 
 
 def test_readiness_asks_for_a_new_request(admin, host):
     def fix():
-        capacity = next(it for it in checklist.check().items if it.key == "capacity")
+        capacity = next(it for it in checklist.build_checklist().items if it.key == "capacity")
         return next(it.fixes[0].what for it in capacity.findings if it.workload_class == shop)
 
     measurement = measured(shop := add_class("shop"), host)
     requested(measurement)
     assert fix() == "Decide on the limit"
-    requests.lower(admin, shop, per_host=2)
+    requests.lower_limits(admin, shop, per_host=2)
     assert fix() == "Request the limit"
     requested(measurement)
     assert fix() == "Decide on the limit"

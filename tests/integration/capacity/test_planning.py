@@ -89,7 +89,7 @@ def test_a_class_is_planned_on_its_real_fleet(api, admin, host, reports):
     assert plan(api, hosts=5)["nominal_rate"] == 52
     assert plan(api, per_host_rate=10)["nominal_rate"] == 30
 
-    requests.lower(admin, reports, per_host=3)
+    requests.lower_limits(admin, reports, per_host=3)
     assert plan(api)["nominal_rate"] == 16
 
 
@@ -116,7 +116,7 @@ def test_a_site_that_is_the_bottleneck_gains_nothing_from_hosts(api, host):
 
 def test_groups_are_asked_for_from_one_lead_time_before_the_peak(api, host, reports):
     def groups():
-        need = demand.of(host, hosts.classes_for(host), allowances.read(host.region_id), None)
+        need = demand.calculate(host, hosts.get_eligible_classes(host), allowances.load(host.region_id), None)
         return sum(need.groups.values())
 
     Host.objects.update(stages_s={"join": 60, "workers": 90, "browser": 30, "first_job": 30})
@@ -130,10 +130,10 @@ def test_groups_are_asked_for_from_one_lead_time_before_the_peak(api, host, repo
 
 def test_the_chore_follows_the_lead_time_and_removes_old_peaks(api, reports):
     later, warm, old = (schedule(api, "reports", 5, in_s=it, provisioning_s=100)["id"] for it in (7200, 50, 60))
-    Peak.objects.filter(pk=old).update(ends_at=timezone.now() - peaks.KEPT)
+    Peak.objects.filter(pk=old).update(ends_at=timezone.now() - peaks.RETENTION)
     Host.objects.update(stages_s={"join": 20})
     for _ in range(2):
-        peaks.keep_current()
+        peaks.refresh_peaks()
     assert {it.pk: (it.starts_at - it.warm_from).seconds for it in Peak.objects.all()} == {later: 120, warm: 100}
     logged = Event.objects.filter(kind__startswith="peak.", actor="").values_list("kind", flat=True)
     assert sorted(logged) == ["peak.lead_time_changed", "peak.removed"]

@@ -74,7 +74,7 @@ def test_terms_that_the_evidence_does_not_support_are_refused(measurement, terms
 def test_only_a_conclusive_measurement_can_be_cited(admin, host):
     for cited in (measured(default_class(), host, inconclusive="It was too noisy."), begun(default_class(), host)):
         with pytest.raises(errors.EvidenceMissing, match=f"is {cited.state}"):
-            requests.ask(admin, cited, requests.Terms(2, 2, 0.1, "reduce"))
+            requests.request_limit(admin, cited, requests.LimitSettings(2, 2, 0.1, "reduce"))
 
 
 def test_a_viewer_cannot_ask_and_nobody_asks_twice(measurement):
@@ -108,7 +108,7 @@ def test_evidence_and_decisions_never_change(admin, host, judge):
         for write in (record.save, record.delete):
             with pytest.raises(TypeError, match="is never"):
                 write()
-    requests.lower(admin, default_class(), per_host=2)
+    requests.lower_limits(admin, default_class(), per_host=2)
     assert LimitRequest.objects.values_list("per_host", "limit__per_host").get() == (6, 2)
 
 
@@ -126,8 +126,8 @@ def test_of_decisions_that_race_one_counts(admin, judge, measurement):
         )
         assert sorted(type(it).__name__ for it in outcomes) == ["Conflict"] * 3 + ["NoneType"]
         request.refresh_from_db()
-        assert requests.limits_in_force().filter(per_host=per_host).exists() == (request.state == "approved")
-    assert requests.limits_in_force().count() == min(1, Limit.objects.count())
+        assert requests.get_limits_in_force().filter(per_host=per_host).exists() == (request.state == "approved")
+    assert requests.get_limits_in_force().count() == min(1, Limit.objects.count())
 
 
 @pytest.mark.parametrize("lowered", [{"per_host": 2}, {"per_group": 2}, {"ceiling": 3}])
@@ -136,7 +136,7 @@ def test_an_older_request_does_not_undo_a_lowering(admin, host, judge, measureme
     if was_approved:
         requests.approve(judge, requested(measurement, per_host=8))
     request = requested(measurement)
-    requests.lower(admin, default_class(), **lowered)
+    requests.lower_limits(admin, default_class(), **lowered)
     with pytest.raises(errors.Conflict, match="lowered since"):
         requests.approve(judge, request)
     assert vars(in_force(host)).items() >= lowered.items()
@@ -178,7 +178,7 @@ def test_asking_for_less_takes_effect_at_once_even_on_stale_evidence(host, judge
 def test_less_on_new_evidence_lowers_at_once_and_its_approval_renews_the_limit(host, judge):
     approved(default_class(), host, limit=8)
     Route.objects.update(max_jobs=100)
-    staleness.review()
+    staleness.update_staleness()
     request = requested(measured(default_class(), host, limit=3, bottleneck="site"))
     assert (request.state, in_force(host).per_host, in_force(host).basis) == ("pending", 3, "stale")
     requests.approve(judge, request)

@@ -10,11 +10,11 @@ from django.utils import timezone
 
 from apps.browser.outcome import Capture, Traffic
 from apps.core import errors
-from apps.fleet.limits import Allowance
+from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Group, Host, Reservation
 from apps.identities.models import Identity
 from apps.jobs import controls, finishing, minding, reservations, retention, route_stats, trials
-from apps.jobs.claiming import claim, claim_trial
+from apps.jobs.claiming import claim_job, claim_trial_job
 from apps.jobs.models import Attempt, Job, JobInput, Lease, RecurringJob
 from apps.jobs.recurring import fire_due
 from apps.policies import approvals, releases
@@ -43,16 +43,16 @@ def reserve(host, expected_s=120):
 def held(host, at_once=6, release=None):
     """Gives a group of the trial."""
     reservation = reserve(host)
-    assert reservations.hold(reservation, 120) == 0
-    limits = {default_class().pk: Allowance(at_once, at_once, at_once)}
-    reservations.allow(reservation, release or Release.objects.default(), limits)
+    assert reservations.hold_when_idle(reservation, 120) == 0
+    limits = {default_class().pk: EffectiveLimit(at_once, at_once, at_once)}
+    reservations.set_trial_limits(reservation, release or Release.objects.default(), limits)
     return add_group(host, reservation=reservation, release=release)
 
 
 def rehearse(group, count=1, identity=None):
     WorkloadClass.objects.update(representative={"url": PAGE})
-    turn = trials.Turn(timezone.now() - timedelta(seconds=1), 600, 30, identity)
-    return trials.rehearse(group.reservation, trials.rehearsal(default_class()), [turn] * count)
+    turn = trials.TrialJobSpec(timezone.now() - timedelta(seconds=1), 600, 30, identity)
+    return trials.submit_reserved(group.reservation, trials.build_workload(default_class()), [turn] * count)
 
 
 def later(seconds):
@@ -64,10 +64,10 @@ def test_the_only_host_finishes_what_it_has_accepted_before_it_is_held(host):
     jobs = queue_jobs(6)
     running, reservation = claim_all(group), reserve(host)
     for left in range(6, 0, -1):
-        assert reservations.hold(reservation, 120) == left
+        assert reservations.hold_when_idle(reservation, 120) == left
         finish(running.pop())
         running += claim_all(group)
-    assert (reservations.hold(reservation, 120), Reservation.objects.get().state) == (0, "held")
+    assert (reservations.hold_when_idle(reservation, 120), Reservation.objects.get().state) == (0, "held")
     assert Job.objects.filter(state="succeeded").count() == len(jobs)
 
 
@@ -88,11 +88,11 @@ def test_new_work_is_told_how_long_the_pause_will_last(admin, host):
 def test_with_another_host_it_waits_only_for_the_jobs_that_it_runs(host):
     group, other = add_group(host), add_group(add_host("other"))
     queue_jobs(1)
-    running, reservation = claim(group), reserve(host)
+    running, reservation = claim_job(group), reserve(host)
     queue_jobs(3)
-    assert (claim(group), reservations.hold(reservation, 120)) == (None, 1)
+    assert (claim_job(group), reservations.hold_when_idle(reservation, 120)) == (None, 1)
     finish(running)
-    assert (reservations.hold(reservation, 120), len(claim_all(other))) == (0, 3)
+    assert (reservations.hold_when_idle(reservation, 120), len(claim_all(other))) == (0, 3)
 
 
 def test_it_still_takes_the_class_that_the_other_host_cannot_run(host):
@@ -110,8 +110,8 @@ def test_it_still_takes_the_class_that_the_other_host_cannot_run(host):
 def test_a_job_for_later_holds_it_up_only_if_it_would_expire_meanwhile(host):
     submit(not_before=later(1000), start_within_s=500)
     reservation = reserve(host, 2000)
-    assert reservations.hold(reservation, 2000) == 1
-    assert reservations.hold(reservation, 1200) == 0
+    assert reservations.hold_when_idle(reservation, 2000) == 1
+    assert reservations.hold_when_idle(reservation, 1200) == 0
     with pytest.raises(errors.AdmissionPaused):
         submit(not_before=later(1000))
     assert waits_for(submit(not_before=later(2100))) == "schedule"
@@ -123,22 +123,27 @@ def test_a_recurring_job_waits_out_the_trial_and_runs_in_no_group_meanwhile(admi
     RecurringJob.objects.update(next_at=Now())
     assert fire_due()
     job = Job.objects.get()
-    assert (waits_for(job), claim(group), claim(of_trial), claim_trial(of_trial)) == ("pause", None, None, None)
+    assert (waits_for(job), claim_job(group), claim_job(of_trial), claim_trial_job(of_trial)) == (
+        "pause",
+        None,
+        None,
+        None,
+    )
     reservations.end(of_trial.reservation, "done")
-    assert claim(group).lease.job == job
+    assert claim_job(group).lease.job == job
 
 
 def test_trial_jobs_run_only_in_the_trials_groups_and_within_its_limit(host):
     group, elsewhere, of_trial = add_group(host), add_group(add_host("other")), held(host, at_once=6)
     rehearse(of_trial, 8)
-    assert [take(it) for it in (group, elsewhere) for take in (claim, claim_trial)] == [None] * 4
-    assert len(claim_all(of_trial, claim_trial)) == 6
+    assert [take(it) for it in (group, elsewhere) for take in (claim_job, claim_trial_job)] == [None] * 4
+    assert len(claim_all(of_trial, claim_trial_job)) == 6
 
 
 def test_a_lapse_returns_the_host_and_stops_the_trial(host):
     group, of_trial = add_group(host), held(host, at_once=1)
     rehearse(of_trial, 2)
-    running = claim_trial(of_trial)
+    running = claim_trial_job(of_trial)
     minding.end_overdue()
     assert reservations.renew(of_trial.reservation, 60)
     Reservation.objects.update(lapses_at=Now())
@@ -177,20 +182,20 @@ def test_trial_jobs_ignore_pauses_and_ceilings_but_not_a_shortage(admin, host):
         controls.apply(admin, target, controls.Control.PAUSE)
     Route.objects.update(max_jobs=1)
     Host.objects.update(shortage="memory")
-    assert claim_trial(of_trial) is None
+    assert claim_trial_job(of_trial) is None
     Host.objects.update(shortage="")
-    assert len(claim_all(of_trial, claim_trial)) == 3
+    assert len(claim_all(of_trial, claim_trial_job)) == 3
 
 
 def test_a_trial_job_needs_a_profile_that_is_approved_on_the_active_release(admin, host):
     candidate = releases.register("157.0.1", "digest-of-157", "A test image")
     of_trial = held(host, release=candidate)
     rehearse(of_trial, 2)
-    assert claim_trial(of_trial).lease.attempt.release == candidate
+    assert claim_trial_job(of_trial).lease.attempt.release == candidate
     approvals.revoke(admin, approvals.in_force().get())
-    assert claim_trial(of_trial) is None
+    assert claim_trial_job(of_trial) is None
     assert Job.objects.get(state="failed").error_code == "profile_not_approved"
-    with pytest.raises(trials.CannotRehearse, match="profile_not_approved"):
+    with pytest.raises(trials.CannotRunTrial, match="profile_not_approved"):
         rehearse(of_trial)
 
 
@@ -200,34 +205,34 @@ def test_an_identity_has_one_lease_among_trial_jobs_and_others(host):
     rehearse(of_trial, 2, shop)
     first = submit(identity="shop")
     assert waits_for(first) == "slot"
-    running, second = claim(elsewhere), submit(identity="shop")
-    assert claim_trial(of_trial) is None
+    running, second = claim_job(elsewhere), submit(identity="shop")
+    assert claim_trial_job(of_trial) is None
     finish(running)
-    assert len(claim_all(of_trial, claim_trial)) == 1
-    assert (claim(elsewhere), waits_for(second)) == (None, "identity")
+    assert len(claim_all(of_trial, claim_trial_job)) == 1
+    assert (claim_job(elsewhere), waits_for(second)) == (None, "identity")
     Lease.objects.filter(ended_at=None).update(expires_at=Now())
-    finishing.fence_lapsed()
-    assert (claim(elsewhere).lease.job, logged("identity.overrun")) == (second, [])
+    finishing.fence_expired_leases()
+    assert (claim_job(elsewhere).lease.job, logged("identity.overrun")) == (second, [])
 
 
 def test_trial_jobs_feed_no_forecast_and_no_figure_of_the_route(host):
     of_trial = held(host)
     rehearse(of_trial, 6)
-    for claimed in claim_all(of_trial, claim_trial):
+    for claimed in claim_all(of_trial, claim_trial_job):
         finish(claimed, traffic=Traffic(connected=1))
     Attempt.objects.update(started_at=Now() - timedelta(minutes=10))
     reservations.end(of_trial.reservation, "done")
-    assert route_stats.of(Route.objects.get())["hour"] == route_stats.RouteStats()
+    assert route_stats.get_by_window(Route.objects.get())["hour"] == route_stats.RouteStats()
     assert len(queue_jobs(10, start_within_s=1)) == 10
 
 
 def test_what_trial_jobs_stored_is_removed_once_the_trial_has_ended(host):
     picture = [Capture("output.png", "image/png", b"private")]
     submit()
-    kept = finish(claim(add_group(host)), captures=picture)
+    kept = finish(claim_job(add_group(host)), captures=picture)
     of_trial = held(host)
     rehearse(of_trial)
-    job = finish(claim_trial(of_trial), captures=picture, result={"text": "private"})
+    job = finish(claim_trial_job(of_trial), captures=picture, result={"text": "private"})
     keys = [it.artifacts.get().key for it in (kept, job)]
     retention.discard_trials()
     assert [default_storage.exists(key) for key in keys] == [True, True]

@@ -10,7 +10,7 @@ from apps.capacity import requests
 from apps.capacity.planner import recent
 from apps.identities.models import Identity
 from apps.jobs import controls, reservations, trials
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.controls import Control
 from apps.jobs.models import Attempt, Job
 from apps.policies.models import ClassRelease, Release, Route, WorkloadClass
@@ -50,7 +50,7 @@ def copy(job, times):
 def busy(host, **job):
     """100 jobs of 30 s in five minutes, of which 99 wait: 12 slots with the reserve, and 9.9 for the backlog."""
     submit(**job)
-    finish(claim(add_group(host)))
+    finish(claim_job(add_group(host)))
     waiting = submit(**job)
     Attempt.objects.update(started_at=F("finished_at") - timedelta(seconds=30))
     copy(waiting, 98)
@@ -72,7 +72,7 @@ def test_no_host_is_asked_for_that_would_not_help(api, admin, host, default, cau
     busy(host, **{"identity": "shop"} if cause == "identity" else {})
     Route.objects.update(**{"route": {"max_jobs": 4}, "starts": {"max_starts_per_minute": 8}}.get(cause, {}))
     if cause == "ceiling":
-        requests.lower(admin, default, ceiling=4)
+        requests.lower_limits(admin, default, ceiling=4)
     if cause == "pause":
         controls.apply(admin, default, Control.PAUSE)
     it = advice(api)
@@ -80,7 +80,7 @@ def test_no_host_is_asked_for_that_would_not_help(api, admin, host, default, cau
 
 
 def test_trial_jobs_and_those_for_later_do_not_count(api, host, default):
-    copy(trials.submit(host, default), 50)
+    copy(trials.submit_startup_job(host, default), 50)
     copy(submit(not_before=(timezone.now() + timedelta(hours=1)).isoformat()), 50)
     assert advice(api, "min_hosts=0")["desired_hosts"] == 0
 
@@ -109,7 +109,7 @@ def test_a_peak_counts_once_it_is_within_its_lead_time(api, host, default):
 
 
 def test_the_work_of_an_answer_is_bounded(api, host, monkeypatch, django_assert_max_num_queries):
-    monkeypatch.setattr(recent, "MOST_COUNTED", 20)
+    monkeypatch.setattr(recent, "MAX_QUEUED_COUNTED", 20)
     busy(host)
     for number in range(5):
         add_class(f"class-{number}")
@@ -132,7 +132,7 @@ def test_what_keeps_a_host(api, admin, host, default):
     assert removal(api) == []
 
     submit()
-    running = claim(add_group(host))
+    running = claim_job(add_group(host))
     assert (removal(api), removal(api, "two")) == (["running_jobs"], [])
     finish(running)
 

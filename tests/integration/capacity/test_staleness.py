@@ -43,7 +43,7 @@ CHANGES = {
 
 
 def causes(measurement):
-    return [it.cause for it in conditions.changes(Measurement.objects.get(pk=measurement.pk))]
+    return [it.cause for it in conditions.find_changes(Measurement.objects.get(pk=measurement.pk))]
 
 
 @pytest.mark.parametrize("message", CHANGES)
@@ -51,26 +51,26 @@ def test_stale_evidence_says_what_changed_marks_its_limit_and_supports_nothing_n
     cause, change = CHANGES[message]
     first = approved(default_class(), host, limit=8, terms={"per_host": 5})
     pending = requested(first.measurement, per_host=7)
-    staleness.review()
+    staleness.update_staleness()
     assert logged("measurement.stale") == []
     change()
     with pytest.raises(errors.EvidenceStale, match=message):
         requests.approve(admin, pending)
     with pytest.raises(errors.EvidenceStale, match=message):
         requested(Measurement.objects.get())
-    staleness.review()
-    staleness.review()
+    staleness.update_staleness()
+    staleness.update_staleness()
     assert logged("measurement.stale") == [
         {"causes": [cause], "class": "default", "owner": "admin", "limit_in_force": change is not change_release}
     ]
-    assert requests.limits_in_force().values_list("per_host", "basis").get() == (5, "stale")
+    assert requests.get_limits_in_force().values_list("per_host", "basis").get() == (5, "stale")
 
 
 def test_undoing_the_change_makes_it_current_again(host):
     approved(default_class(), host)
     for max_jobs, basis in ((100, "stale"), (None, "approved")):
         Route.objects.update(max_jobs=max_jobs)
-        staleness.review()
+        staleness.update_staleness()
         assert in_force(host).basis == basis
     assert len(logged("measurement.current")) == 1
 
@@ -102,7 +102,7 @@ def test_the_owner_is_told_once_however_many_hosts_look(host):
     measured(shop, host)
     measured(shop, host)
     Route.objects.update(max_jobs=100)
-    assert race(*[staleness.review] * 4) == [None] * 4
+    assert race(*[staleness.update_staleness] * 4) == [None] * 4
     assert logged("measurement.stale") == [
         {"causes": ["route"], "class": "shop", "owner": "owner", "limit_in_force": False}
     ]

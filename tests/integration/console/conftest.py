@@ -1,9 +1,9 @@
 import pytest
 
-from tests.integration.console.pages import Console
+from tests.integration.console.pages import ConsoleClient
 
 
 @pytest.fixture
 def console(admin):
     """The console as the admin sees it."""
-    return Console(admin)
+    return ConsoleClient(admin)

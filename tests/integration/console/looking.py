@@ -9,7 +9,7 @@ ORIGIN = "http://localhost"
 
 
 @asynccontextmanager
-async def page_of(console, chromium_path):
+async def open_browser_page(console, chromium_path):
     """Call it under `async_to_sync`, which runs the views on the test's own thread. Nothing is live here."""
 
     def fetch(address):

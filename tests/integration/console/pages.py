@@ -16,7 +16,7 @@ BACKEND = "apps.console.backend.People"
 PNG = Capture("page.png", "image/png", b"\x89PNG", is_output=True)
 
 
-class _Controls(HTMLParser):
+class FormValueParser(HTMLParser):
     """What a browser would send for the controls of a page."""
 
     def __init__(self, page):
@@ -45,22 +45,22 @@ class _Controls(HTMLParser):
         self._in_textarea = False
 
 
-def controls(response):
-    return _Controls(response.text).sent
+def form_values(response):
+    return FormValueParser(response.text).sent
 
 
-def words(response):
+def page_text(response):
     main = re.search("<main.*</main>", response.text, re.DOTALL)
     return " ".join(html.unescape(strip_tags((main[0] if main else response.text).replace("<", " <"))).split())
 
 
-def errors(response):
+def field_errors(response):
     """The messages shown, by the field that they are beside."""
     found = re.findall(r'<ul class="errorlist" id="id_([^"]+)_error">(.*?)</ul>', response.text, re.DOTALL)
     return {name: html.unescape(strip_tags(messages)) for name, messages in found}
 
 
-class Console(Client):
+class ConsoleClient(Client):
     def __init__(self, user=None):
         super().__init__(enforce_csrf_checks=True)
         if user:
@@ -70,12 +70,12 @@ class Console(Client):
         """A model's list, a row's page, or another view of either."""
         if isinstance(target, type):
             return self.get(cells.url(target, view or "changelist"), query)
-        return self.get(cells.url_of(target, view or "change", *parts), query)
+        return self.get(cells.object_url(target, view or "change", *parts), query)
 
     def send(self, page, typed=None, **more):
         """Submits the form of a page that is open, with some of its fields changed."""
         assert "<form" in page.text
-        return self.post(page.wsgi_request.get_full_path(), controls(page) | (typed or {}) | more)
+        return self.post(page.wsgi_request.get_full_path(), form_values(page) | (typed or {}) | more)
 
     def fill(self, target, view, typed=None, **more):
         page = self.open(target, view)
@@ -85,4 +85,4 @@ class Console(Client):
 
 def run_job(group, workload_class="default", *, outcome=None, **job):
     submit(workload_class, **job)
-    return finish(claiming.claim(group), **outcome or {"captures": [PNG]})
+    return finish(claiming.claim_job(group), **outcome or {"captures": [PNG]})

@@ -7,18 +7,18 @@ from playwright.async_api import expect
 from apps.browser.outcome import Capture, ErrorKind, Failure
 from apps.console import cells
 from apps.fleet.models import Host
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Job
-from tests.integration.console.looking import page_of
+from tests.integration.console.looking import open_browser_page
 from tests.integration.console.pages import run_job
-from tests.integration.console.trouble import alert_on, incident_on
+from tests.integration.console.trouble import add_alert, add_incident
 from tests.support.records import add_group, add_host, submit
 from tests.support.rollouts import picture
 
-PHONE, DESK = {"width": 390, "height": 844}, {"width": 1400, "height": 900}
+PHONE, DESKTOP = {"width": 390, "height": 844}, {"width": 1400, "height": 900}
 
 
-async def _faults(page):
+async def find_accessibility_faults(page):
     found = (await Axe().run(page)).response["violations"]
     faults = [(it["id"], it["nodes"][0]["html"]) for it in found if it["impact"] in ("serious", "critical")]
     return faults + ["too wide"] * await page.evaluate("document.documentElement.scrollWidth > innerWidth")
@@ -33,25 +33,31 @@ def test_the_daily_pages_suit_everyone(console, host, chromium_path):
     }
     failed = run_job(group, outcome=outcome)
     submit()
-    claim(group)
-    alert_on(submit().workload_class)
-    incident_on(add_host("a-long-name-" * 5 + "1"), state="held")
-    addresses = ["/admin/", cells.url(Host, "map"), cells.url(Job), cells.url_of(failed), cells.url_of(failed, "tried")]
+    claim_job(group)
+    add_alert(submit().workload_class)
+    add_incident(add_host("a-long-name-" * 5 + "1"), state="held")
+    addresses = [
+        "/admin/",
+        cells.url(Host, "map"),
+        cells.url(Job),
+        cells.object_url(failed),
+        cells.object_url(failed, "tried"),
+    ]
 
     async def look():
-        async with page_of(console, chromium_path) as page:
+        async with open_browser_page(console, chromium_path) as page:
             for address in addresses:
                 await page.goto(address)
-                for theme, size in (("light", PHONE), ("dark", DESK)):
+                for theme, size in (("light", PHONE), ("dark", DESKTOP)):
                     await page.set_viewport_size(size)
                     await page.evaluate("theme => document.documentElement.className = theme", theme)
-                    assert await _faults(page) == [], (address, theme)
-            await _by_keyboard(page)
+                    assert await find_accessibility_faults(page) == [], (address, theme)
+            await _check_keyboard_navigation(page)
 
     async_to_sync(look)()
 
 
-async def _by_keyboard(page):
+async def _check_keyboard_navigation(page):
     await page.set_viewport_size(PHONE)
     await page.goto("/admin/")
     for keys, name in (

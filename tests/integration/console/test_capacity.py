@@ -10,10 +10,10 @@ from apps.capacity.evidence import Miss
 from apps.capacity.models import LimitRequest, Measurement
 from apps.console import cells
 from apps.fleet import allowances, margins
-from apps.fleet.limits import Allowance
+from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Host, Limit
 from apps.jobs import claiming, reservations, trials
-from tests.integration.console.pages import Console, controls, errors, words
+from tests.integration.console.pages import ConsoleClient, field_errors, form_values, page_text
 from tests.support.evidence import approved, begun, evidence, measured, measured_together, requested, step
 from tests.support.records import PAGE, add_class, add_group, add_host, add_user, submit
 
@@ -26,7 +26,7 @@ def shop(host):
 
 
 def assert_shows(response, *facts):
-    shown = words(response)
+    shown = page_text(response)
     assert [fact for fact in facts if fact not in shown] == [], shown
 
 
@@ -39,7 +39,7 @@ def test_nothing_starts_under_notices_that_the_person_has_not_seen(console, shop
 
     started = console.send(again)
     measurement = Measurement.objects.get(quick=True, workload_class=shop)
-    assert started.url == cells.url_of(measurement)
+    assert started.url == cells.object_url(measurement)
     assert_shows(console.get(started.url), "Waiting for the host", "No step has finished")
 
 
@@ -49,25 +49,25 @@ def test_the_form_says_why_a_class_cannot_be_measured(console, shop, host):
     assert_shows(console.fill(shop, "measure", together_with=["other"]), "Measure it alone first")
     page = console.open(shop, "measure")
     begun(other, host)
-    assert "is reserved for a measurement of other" in errors(console.send(page, host="one"))["host"]
-    assert errors(console.send(page, host="\0", length="long")).keys() == {"host", "length"}
+    assert "is reserved for a measurement of other" in field_errors(console.send(page, host="one"))["host"]
+    assert field_errors(console.send(page, host="\0", length="long")).keys() == {"host", "length"}
 
 
 def test_a_running_measurement_shows_its_steps_so_far_and_can_be_cancelled(console, shop, host):
     measurement = begun(shop, host)
     so_far = measurement.evidence
     so_far.steps = [step(1, 2), step(4, 0, missed=Miss.SUCCESS_RATE, failures={"network": 9})]
-    measurements.report(measurement, so_far, "Running 2 at once.")
+    measurements.save_progress(measurement, so_far, "Running 2 at once.")
     page = console.open(measurement)
     assert_shows(page, "Running 2 at once.", "9 network", "Failed: missed the objective for success", "Failing step: 4")
     assert "Request this limit" not in page.text
-    after = console.post(cells.url_of(measurement, "cancel"), controls(page), follow=True)
+    after = console.post(cells.object_url(measurement, "cancel"), form_values(page), follow=True)
     assert_shows(after, "Cancelled: it recommends nothing admin cancelled it.")
 
 
 def test_the_page_and_the_html_file_hold_the_whole_report(console, shop, host):
     measurement = measured(shop, host, bottleneck="site", quick=True)
-    viewer = Console(add_user("viewer", "viewer"))
+    viewer = ConsoleClient(add_user("viewer", "viewer"))
     file = viewer.open(measurement, "html")
     for page in (viewer.open(measurement), file):
         assert_shows(
@@ -111,14 +111,17 @@ def test_classes_confirmed_together_each_have_a_row(console, shop, host):
 
 def test_a_request_is_prefilled_and_refused_above_its_evidence(console, shop, host):
     page = console.open(measured(shop, host), "request")
-    assert controls(page).items() >= {"per_host": "6", "per_group": "6", "emergency_memory": "0.1"}.items()
-    assert errors(console.send(page, per_host=7)) == {"per_host": "The evidence supports 6 per host at most."}
-    assert errors(console.send(page, emergency_memory="nan", per_group="")).keys() == {"emergency_memory", "per_group"}
+    assert form_values(page).items() >= {"per_host": "6", "per_group": "6", "emergency_memory": "0.1"}.items()
+    assert field_errors(console.send(page, per_host=7)) == {"per_host": "The evidence supports 6 per host at most."}
+    assert field_errors(console.send(page, emergency_memory="nan", per_group="")).keys() == {
+        "emergency_memory",
+        "per_group",
+    }
     assert not LimitRequest.objects.exists()
 
 
 def test_a_second_person_sees_the_evidence_and_both_limits_and_approves(console, shop, host):
-    approver = Console(add_user("second", "approver"))
+    approver = ConsoleClient(add_user("second", "approver"))
     console.fill(measured(shop, host), "request", on_margin_lost="drain")
     request = LimitRequest.objects.get()
     assert_shows(console.open(request), "You cannot approve this admin asked for this, so another approver decides")
@@ -154,13 +157,13 @@ def test_a_sole_approvers_approval_is_shown_as_their_own(console, shop, host):
 def test_a_rejection_needs_a_comment_and_peoples_text_stays_text(console, shop, host):
     measurement = measured(shop, host)
     request = requested(measurement, reason=MARKUP)
-    assert errors(console.fill(request, "reject")) == {"comment": "Say why, for the requester."}
+    assert field_errors(console.fill(request, "reject")) == {"comment": "Say why, for the requester."}
     console.fill(request, "reject", comment=MARKUP)
     Host.objects.update(os_image=MARKUP, network_class=MARKUP)
     noisy = measured(shop, Host.objects.get(), inconclusive=MARKUP)
     for page in (console.open(request), console.open(noisy), console.open(noisy, "html"), console.open(Host)):
         assert MARKUP not in page.text
-        assert MARKUP in words(page)
+        assert MARKUP in page_text(page)
 
 
 def test_stale_evidence_says_what_changed_and_supports_no_approval(console, shop, host):
@@ -169,19 +172,19 @@ def test_stale_evidence_says_what_changed_and_supports_no_approval(console, shop
     form = console.open(request, "approve")
     shop.representative = {"url": PAGE}
     shop.save()
-    staleness.review()
+    staleness.update_staleness()
     changed = "The representative job has been edited."
     for page in (*map(console.open, (shop, first.limit, first.measurement, request)), console.send(form)):
         assert_shows(page, changed)
     assert_shows(console.open(first.measurement, "html"), changed)
     assert_shows(console.get("/admin/"), "The limit of shop is stale", "shop 0 of 5 Stale")
-    assert cells.url_of(request, "approve") not in console.open(request).text
+    assert cells.object_url(request, "approve") not in console.open(request).text
 
 
 def test_lowering_takes_effect_at_once_and_never_raises(console, shop, host):
     limit = approved(shop, host).limit
     assert_shows(console.fill(shop, "lower", per_host=9), "Raising one takes a measurement")
-    assert "per_host" in errors(console.fill(shop, "lower", per_host=0))
+    assert "per_host" in field_errors(console.fill(shop, "lower", per_host=0))
     after = console.get(console.fill(shop, "lower", per_host=2).url)
     assert_shows(after, "2 per host, 2 per group Approved", "per host 6 → 2")
     assert_shows(console.open(limit), "lowered since it was approved")
@@ -192,13 +195,13 @@ def test_a_host_shows_each_class_against_its_own_limit(console, shop, host):
     group = add_group(host)
     for name in ("shop", "shop", "default"):
         submit(name)
-        assert claiming.claim(group)
+        assert claiming.claim_job(group)
     assert_shows(console.open(Host), "shop 2 of 6 Approved default 1 of 4 Provisional", host.shape)
     assert_shows(console.open(host), "default 1 of 4 Provisional", "shop 2 of 6 Approved", f"Shape {host.shape}")
 
     Host.objects.update(memory_available_bytes=host.memory_bytes * 15 // 100)
     host.refresh_from_db()
-    margins.watch(host, [shop], allowances.read(host.region_id))
+    margins.update_breaches(host, [shop], allowances.load(host.region_id))
     assert_shows(console.open(Host), "Ready Margin lost shop 2 of 0 Approved")
     assert_shows(console.open(host), "The class shop has lost its margin here", "Reduce admission")
 
@@ -212,14 +215,14 @@ def test_a_host_of_another_shape_is_provisional_on_the_classes_page(console, sho
 def test_a_reserved_host_and_its_trial_jobs_lead_to_the_measurement(console, shop, host):
     measurement = begun(shop, host)
     assert_shows(console.open(Host), "Ready Finishing its work")
-    reservations.hold(measurement.reservation, 60)
-    reservations.allow(measurement.reservation, measurement.release, {shop.pk: Allowance(9, 3, 9)})
+    reservations.hold_when_idle(measurement.reservation, 60)
+    reservations.set_trial_limits(measurement.reservation, measurement.release, {shop.pk: EffectiveLimit(9, 3, 9)})
     assert_shows(console.open(Host), "Ready Reserved shop 0 of 9 Trial local")
-    turn = trials.Turn(timezone.now(), 10, 10, None)
-    [job] = trials.rehearse(measurement.reservation, trials.rehearsal(shop), [turn])
+    turn = trials.TrialJobSpec(timezone.now(), 10, 10, None)
+    [job] = trials.submit_reserved(measurement.reservation, trials.build_workload(shop), [turn])
     for page in (console.open(host), console.open(job)):
         assert_shows(page, "for a measurement of shop")
-        assert cells.url_of(measurement) in page.text
+        assert cells.object_url(measurement) in page.text
 
 
 def test_pages_keep_their_budgets_of_queries(console, shop, host):
@@ -247,5 +250,5 @@ def test_a_measurement_leads_to_its_pending_request_until_that_is_overtaken(cons
     request = requested(measurement)
     shown = console.open(measurement).text
     assert (f"See request {request.pk}" in shown, "Request this limit" in shown) == (True, False)
-    requests.lower(shop.owner, shop, per_host=2)
+    requests.lower_limits(shop.owner, shop, per_host=2)
     assert "Request this limit" in console.open(measurement).text

@@ -8,8 +8,8 @@ import pytest
 
 from apps.jobs.models import RecurringJob
 from apps.policies.models import WorkloadClass
-from tests.integration.console.pages import controls, errors, words
-from tests.integration.console.test_policy_forms import entry, stored
+from tests.integration.console.pages import field_errors, form_values, page_text
+from tests.integration.console.test_policy_forms import get_stored, save_entry
 from tests.support.records import PAGE
 
 CLICK = {"do": "click", "selector": "#latest", "frame": ["#a"], "timeout_s": 2.0}
@@ -24,10 +24,10 @@ INTRICATE = {
 
 
 def job_after(console, job, typed):
-    row = entry("classes", representative=job)
+    row = save_entry("classes", representative=job)
     response = console.fill(row, "edit", {f"representative.{name}": it for name, it in typed.items()}, weight="2")
-    assert response.status_code == 302, errors(response)
-    return stored("classes")["representative"]
+    assert response.status_code == 302, field_errors(response)
+    return get_stored("classes")["representative"]
 
 
 def unfolded(page):
@@ -65,21 +65,21 @@ def test_an_expected_text_is_replaced_and_removed_and_headers_are_kept(console):
 
 def test_nothing_of_the_bundled_job_is_carried_into_ones_own(console):
     row = WorkloadClass.objects.get()
-    assert "The bundled sample page" in words(console.open(row))
+    assert "The bundled sample page" in page_text(console.open(row))
     console.fill(row, "edit", {"representative.url": PAGE})
-    assert stored("classes", "default")["representative"] == {"url": PAGE}
+    assert get_stored("classes", "default")["representative"] == {"url": PAGE}
     console.fill(row, "edit", {"representative.url": ""})
-    assert stored("classes", "default")["representative"] is None
+    assert get_stored("classes", "default")["representative"] is None
 
 
 def test_a_recurring_job_is_made_without_json(console):
-    entry("identities", "account", **{"class": "default"})
+    save_entry("identities", "account", **{"class": "default"})
     typed = {"name": "it", "class": "default", "cron": "0 3 * * *"}
-    assert errors(console.fill(RecurringJob, "add", typed)).keys() == {"job.url"}
+    assert field_errors(console.fill(RecurringJob, "add", typed)).keys() == {"job.url"}
     console.fill(RecurringJob, "add", typed | {"job.url": PAGE, "job.output": "pdf", "job.identity": "account"})
-    assert stored("recurring_jobs")["job"] == {"url": PAGE, "output": "pdf", "identity": "account"}
-    assert f"Opens {PAGE} Waits for — Steps — Output PDF" in words(console.open(RecurringJob.objects.get()))
-    assert "Latest jobs" not in words(console.open(RecurringJob.objects.get()))
+    assert get_stored("recurring_jobs")["job"] == {"url": PAGE, "output": "pdf", "identity": "account"}
+    assert f"Opens {PAGE} Waits for — Steps — Output PDF" in page_text(console.open(RecurringJob.objects.get()))
+    assert "Latest jobs" not in page_text(console.open(RecurringJob.objects.get()))
 
 
 @pytest.mark.parametrize(
@@ -99,49 +99,49 @@ def test_a_recurring_job_is_made_without_json(console):
     ids=lambda it: str(it)[:30],
 )
 def test_a_refusal_is_beside_what_was_typed_and_is_unfolded(console, typed, field, message):
-    row = entry("classes", representative={"url": PAGE})
+    row = save_entry("classes", representative={"url": PAGE})
     sent = {f"representative{name}": io.BytesIO(it) if isinstance(it, bytes) else it for name, it in typed.items()}
     page = console.fill(row, "edit", sent)
-    assert message in errors(page)[f"representative{field}"]
+    assert message in field_errors(page)[f"representative{field}"]
     assert ("Representative job as JSON" in unfolded(page)) == ("" in typed)
-    assert stored("classes")["representative"] == {"url": PAGE}
+    assert get_stored("classes")["representative"] == {"url": PAGE}
 
 
 def test_an_uploaded_recording_becomes_the_job_and_survives_other_edits(console):
     steps = [{"type": "navigate", "url": PAGE}, {"type": "change", "selectors": [["#pin"]], "value": "telltale"}]
-    export, row = {"title": "Log in", "steps": steps}, entry("classes", representative=INTRICATE)
+    export, row = {"title": "Log in", "steps": steps}, save_entry("classes", representative=INTRICATE)
 
     def upload(**more):
         return console.fill(row, "edit", {"representative.recording": io.BytesIO(json.dumps(export).encode())} | more)
 
     refused = upload(weight="0")
-    assert "Choose the file again" in errors(refused)["representative.recording"]
+    assert "Choose the file again" in field_errors(refused)["representative.recording"]
     assert upload().status_code == 302
     kept = {name: INTRICATE[name] for name in ("output", "block")}
-    assert stored("classes")["representative"] == kept | {"recording": export}
+    assert get_stored("classes")["representative"] == kept | {"recording": export}
     assert "telltale" not in refused.text + console.open(row).text + console.open(row, "edit").text
     console.fill(row, "edit", {"representative.steps": "Welcome"})
-    *same, added = stored("classes")["representative"]["recording"]["steps"]
+    *same, added = get_stored("classes")["representative"]["recording"]["steps"]
     assert (same, added) == (steps, {"type": "waitForElement", "selectors": [["text/Welcome"]]})
-    assert controls(console.open(row, "edit"))["representative.steps"] == "Welcome"
+    assert form_values(console.open(row, "edit"))["representative.steps"] == "Welcome"
     export["steps"] = steps[:1]
     upload()
-    assert stored("classes")["representative"]["recording"]["steps"] == [steps[0], added]
+    assert get_stored("classes")["representative"]["recording"]["steps"] == [steps[0], added]
     export["steps"] = [{"type": "dance"}]
-    assert "Step 1" in errors(upload())["representative.recording"]
+    assert "Step 1" in field_errors(upload())["representative.recording"]
 
 
 def test_a_stale_form_keeps_the_steps_that_someone_else_added(console):
-    page = console.open(entry("classes", representative={"url": PAGE}), "edit")
-    entry("classes", representative={"url": PAGE, "steps": [CLICK]})
+    page = console.open(save_entry("classes", representative={"url": PAGE}), "edit")
+    save_entry("classes", representative={"url": PAGE, "steps": [CLICK]})
     asked = console.send(page, {"representative.output": "pdf"})
-    assert "Someone has changed this" in words(asked)
+    assert "Someone has changed this" in page_text(asked)
     assert console.send(asked).status_code == 302
-    assert stored("classes")["representative"] == {"url": PAGE, "steps": [CLICK], "output": "pdf"}
+    assert get_stored("classes")["representative"] == {"url": PAGE, "steps": [CLICK], "output": "pdf"}
 
 
 def test_a_link_unfolds_its_field_and_leads_back_only_into_the_console(console):
-    row = entry("classes")
+    row = save_entry("classes")
     assert unfolded(console.open(row, "edit")) == ["Class", "Representative job"]
     page = console.open(row, "edit", field="attempts", next="/admin/readiness/")
     assert unfolded(page) == ["Queue, time and retries"]

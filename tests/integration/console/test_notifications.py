@@ -9,16 +9,16 @@ from django.test.utils import CaptureQueriesContext
 from apps.console import cells
 from apps.notifications import backlog, health, signing
 from apps.notifications.models import Delivery, FailureReason, Reason, Receiver, Subscription
-from tests.integration.console.pages import Console, controls, errors, run_job, words
+from tests.integration.console.pages import ConsoleClient, field_errors, form_values, page_text, run_job
 from tests.integration.notifications.support import HOOK, happen, subscribe
 from tests.support.records import add_group, add_user
 
 
 def test_readiness_leads_to_a_form_that_needs_only_a_name_and_a_destination(console, host):
-    assert "Nobody is told of alerts" in words(console.open(Subscription))
+    assert "Nobody is told of alerts" in page_text(console.open(Subscription))
     address = re.search(f'href="({cells.url(Subscription, "add")}.*?)"', console.get("/admin/readiness/").text)[1]
     saved = console.send(console.get(html.unescape(address)), name="ops", webhook=HOOK, slack="left over")
-    assert saved.status_code == 302, errors(saved)
+    assert saved.status_code == 302, field_errors(saved)
     subscription = Subscription.objects.get()
     assert (subscription.events, subscription.url(), subscription.enabled) == (["alert.*", "incident.*"], HOOK, True)
     assert address not in console.get("/admin/readiness/").text
@@ -30,26 +30,26 @@ def test_an_edit_keeps_what_was_not_touched_and_can_change_the_kind(console):
     console.fill(subscription, "edit", classes=["default"])
     subscription = Subscription.objects.get()
     assert (subscription.url(), subscription.secret(), subscription.class_names) == (HOOK, secret, ["default"])
-    assert sorted(controls(console.open(subscription, "edit"))["events"]) == ["host.margin*", "job.failed"]
+    assert sorted(form_values(console.open(subscription, "edit"))["events"]) == ["host.margin*", "job.failed"]
 
-    assert errors(console.fill(subscription, "edit", channel="email")).keys() == {"email"}
-    assert errors(console.fill(subscription, "edit", events=[])).keys() == {"events"}
+    assert field_errors(console.fill(subscription, "edit", channel="email")).keys() == {"email"}
+    assert field_errors(console.fill(subscription, "edit", events=[])).keys() == {"events"}
     console.fill(subscription, "edit", channel="email", email="pager@site.example", events=["release.*"])
     subscription = Subscription.objects.get()
     assert (subscription.channel, subscription.url(), subscription.events) == ("email", "", ["release.*"])
-    viewer = Console(add_user("viewer", "viewer"))
+    viewer = ConsoleClient(add_user("viewer", "viewer"))
     assert "pager@" in console.open(subscription).text
     assert "pager@" not in viewer.open(subscription).text + viewer.open(Subscription).text
 
 
 def test_secrets_are_on_no_page_but_the_one_that_is_posted_for(console):
-    subscription, typed = subscribe(), signing.new_secret()
+    subscription, typed = subscribe(), signing.generate_secret()
     refused = console.fill(Subscription, "add", name="no good", webhook=HOOK, secret=typed)
-    assert errors(refused).keys() == {"name", "webhook", "secret"}
+    assert field_errors(refused).keys() == {"name", "webhook", "secret"}
     pages = [refused, console.open(Subscription), console.open(subscription), console.open(subscription, "edit")]
     assert not [it for page in pages for it in ("telltale", subscription.secret(), typed) if it in page.text]
 
-    shown = console.post(cells.url_of(subscription, "secret"), controls(pages[2]))
+    shown = console.post(cells.object_url(subscription, "secret"), form_values(pages[2]))
     assert subscription.secret() in shown.text
     assert ("no-store" in shown["Cache-Control"], shown.watches) == (True, set())
     replaced = console.fill(subscription, "replace_secret")
@@ -59,29 +59,31 @@ def test_secrets_are_on_no_page_but_the_one_that_is_posted_for(console):
 
 def test_a_test_leads_to_its_delivery(console):
     subscription = subscribe()
-    page = console.post(cells.url_of(subscription, "test"), controls(console.open(subscription)), follow=True)
-    assert "State Waiting To ops Event Subscription ops: test" in words(page)
-    assert f"Message {Delivery.objects.get().payload['text']} Delivery State" in words(page)
+    page = console.post(cells.object_url(subscription, "test"), form_values(console.open(subscription)), follow=True)
+    assert "State Waiting To ops Event Subscription ops: test" in page_text(page)
+    assert f"Message {Delivery.objects.get().payload['text']} Delivery State" in page_text(page)
 
 
 def test_what_was_given_up_is_explained_and_sent_again(console):
-    assert "No receiver is failing. Given up Nothing has been given up." in words(console.open(Delivery, "undelivered"))
+    assert "No receiver is failing. Given up Nothing has been given up." in page_text(
+        console.open(Delivery, "undelivered")
+    )
     ops = subscribe()
     subscribe("chat")
     happen(times=3)
     backlog.give_up(Delivery.objects.all(), Reason.TOO_OLD)
     one = ops.receiver.deliveries.first()
     page = console.open(one)
-    assert "Given up. It could not be delivered in time" in words(page)
-    assert "State Waiting" in words(console.post(cells.url_of(one, "resend"), controls(page), follow=True))
+    assert "Given up. It could not be delivered in time" in page_text(page)
+    assert "State Waiting" in page_text(console.post(cells.object_url(one, "resend"), form_values(page), follow=True))
     assert console.open(Delivery, subscription="ops", reason="too_old").text.count("<tr data-key") == 2
 
     Receiver.objects.filter(subscription=ops).update(failures=4)
-    shown = words(console.open(Delivery, "undelivered"))
+    shown = page_text(console.open(Delivery, "undelivered"))
     assert re.search(
         "Failing .* ops A delivery could not .* Given up .* ops 2 It could not be delivered in time", shown
     )
-    assert "It is set aside" in words(console.open(ops))
+    assert "It is set aside" in page_text(console.open(ops))
     sent = console.send(console.open(Delivery, "resend_all", subscription="ops", reason="too_old"))
     assert "Queued again: 2." in console.get(sent.url).text
     assert {str(it.receiver) for it in Delivery.objects.filter(state="given_up")} == {"chat"}
@@ -92,9 +94,9 @@ def test_every_reason_for_giving_up_has_its_pages(console):
     happen(times=len(Reason))
     for reason, delivery in zip(Reason, Delivery.objects.all(), strict=True):
         backlog.give_up(Delivery.objects.filter(pk=delivery.pk), reason)
-        assert f"Given up. {reason.label}" in words(console.open(delivery))
+        assert f"Given up. {reason.label}" in page_text(console.open(delivery))
     for page in (console.open(Delivery, "undelivered"), console.open(ops)):
-        assert all(it.label in words(page) for it in Reason)
+        assert all(it.label in page_text(page) for it in Reason)
 
 
 def test_a_jobs_own_webhook_is_only_for_those_who_may_see_the_job(console, host):
@@ -102,11 +104,11 @@ def test_a_jobs_own_webhook_is_only_for_those_who_may_see_the_job(console, host)
     happen(times=0)
     Delivery.objects.update(error="telltale.example has no address.")
     health.record_failure(Receiver.objects.get().pk, FailureReason.RETRYING, "telltale.example has no address.")
-    delivery, operator = Delivery.objects.get(), Console(add_user("operator", "operator"))
+    delivery, operator = Delivery.objects.get(), ConsoleClient(add_user("operator", "operator"))
     assert console.open(delivery).text.count("telltale") == 2
     pages = [operator.open(delivery), operator.open(Delivery), operator.open(Delivery, "undelivered")]
     assert "telltale" not in "".join(it.text for it in pages)
-    assert "Jobs' own webhooks 1 origin" in words(pages[2])
+    assert "Jobs' own webhooks 1 origin" in page_text(pages[2])
 
 
 def test_queries_do_not_grow_with_subscriptions_and_deliveries(console):
@@ -123,7 +125,7 @@ def test_queries_do_not_grow_with_subscriptions_and_deliveries(console):
         return len(captured)
 
     urls = [
-        cells.url_of(grow("first")),
+        cells.object_url(grow("first")),
         cells.url(Subscription),
         cells.url(Delivery),
         cells.url(Delivery, "undelivered"),

@@ -58,7 +58,7 @@ def rows(admin, shop, host):  # noqa: F811
     submit("shop")
     finish(*claim_all(group_on(host)))
     found = {"verified": verified(host), "subscription": subscribe()}
-    signing.of_subscription(admin, found["subscription"], replace=True)
+    signing.get_subscription_secret(admin, found["subscription"], replace=True)
     happen()
     backlog.give_up(Delivery.objects.all(), Reason.TOO_OLD)
     return found | {"delivery": Delivery.objects.get(), "declared": incidents.declare(admin, shop, "It smokes.")}

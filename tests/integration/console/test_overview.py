@@ -6,20 +6,20 @@ from django.db.models.functions import Now
 from django.test.utils import CaptureQueriesContext
 
 from apps.capacity import requests, staleness
-from apps.console.home import MOST_ITEMS
+from apps.console.home import MAX_ITEMS
 from apps.incidents import sketches
 from apps.incidents.models import Reading
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Job
 from apps.policies.models import WorkloadClass
-from tests.integration.console.pages import Console, words
-from tests.integration.console.trouble import alert_on, incident_on
+from tests.integration.console.pages import ConsoleClient, page_text
+from tests.integration.console.trouble import add_alert, add_incident
 from tests.support.evidence import approved, measured, requested
 from tests.support.records import add_class, add_group, add_host, add_user, claim_all, submit
 
 
 def overview(user):
-    return words(Console(user).get("/admin/"))
+    return page_text(ConsoleClient(user).get("/admin/"))
 
 
 def test_a_healthy_new_system_points_to_the_checklist_until_a_limit_is_approved(admin, host):
@@ -38,7 +38,7 @@ def test_a_class_shows_its_load_its_figures_and_why_its_jobs_wait(admin, host):
     Job.objects.update(queued_at=Now() - timedelta(minutes=10), due_at=Now() - timedelta(minutes=10))
     counts = {"completed:succeeded": 30, "completed:failed": 2, "refused:queue_full": 5}
     # Ahead of the clock, so that no idle time is averaged in however slowly this runs.
-    at, phases = Now() + timedelta(hours=1), {"total": {sketches.bucket(1500): 30}}
+    at, phases = Now() + timedelta(hours=1), {"total": {sketches.get_bucket(1500): 30}}
     Reading.objects.create(scope="class", subject="default", at=at, span_s=5, counts=counts, phases=phases)
     shown = overview(admin)
     assert "1 of 1 hosts available 4 running 3 queued 6 jobs/s" in shown
@@ -58,19 +58,19 @@ def test_a_class_shows_its_load_its_figures_and_why_its_jobs_wait(admin, host):
 def test_nobody_is_asked_to_decide_on_stale_evidence(admin, host):
     shop = add_class("shop")
     old = requested(measured(shop, host))
-    staleness.review()
+    staleness.update_staleness()
     assert f"Decide {old}:" in overview(admin)
     shop.representative = {"html": "Another"}
     shop.save()
     new = requested(measured(shop, host))
-    staleness.review()
+    staleness.update_staleness()
     assert [f"Decide {it}:" in overview(admin) for it in (old, new)] == [False, True]
 
 
 def test_nobody_is_asked_to_decide_on_an_overtaken_request(admin, host):
     request = requested(measured(shop := add_class("shop"), host))
     assert f"Decide {request}:" in overview(admin)
-    requests.lower(admin, shop, per_host=2)
+    requests.lower_limits(admin, shop, per_host=2)
     assert f"Decide {request}:" not in overview(admin)
 
 
@@ -81,9 +81,9 @@ def test_each_person_is_asked_only_for_what_they_can_decide(admin, host):
     owner = add_user("owner")
     shop = add_class("shop", owner="owner")
     requested(measured(shop, host), by=owner)
-    incident_on(add_host("held"), state="held")
-    incident_on(add_host("mended"), state="verified").affected.add(shop)
-    alert_on(shop)
+    add_incident(add_host("held"), state="held")
+    add_incident(add_host("mended"), state="verified").affected.add(shop)
+    add_alert(shop)
 
     def asked(name):
         shown = overview(User.objects.get(username=name))
@@ -98,25 +98,25 @@ def test_each_person_is_asked_only_for_what_they_can_decide(admin, host):
 
 
 def test_much_trouble_takes_no_more_room_and_no_more_queries(admin, host):
-    approver, group = Console(add_user("approver", "approver")), add_group(host)
+    approver, group = ConsoleClient(add_user("approver", "approver")), add_group(host)
 
     def grow(number):
         workload_class = add_class(f"class-{number}")
         requested(measured(workload_class, host))
-        incident_on(add_host(f"host-{number}"))
-        alert_on(workload_class)
+        add_incident(add_host(f"host-{number}"))
+        add_alert(workload_class)
 
     def look():
         with CaptureQueriesContext(connection) as captured:
-            return words(approver.get("/admin/")), len(captured)
+            return page_text(approver.get("/admin/")), len(captured)
 
     submit()
-    claim(group)
+    claim_job(group)
     grow(0)
     _, few = look()
-    for number in range(MOST_ITEMS):
+    for number in range(MAX_ITEMS):
         grow(number + 1)
     shown, many = look()
     assert many == few <= 27
-    assert (shown.count("Decide Request"), "6 things wait for you" in shown) == (MOST_ITEMS, True)
+    assert (shown.count("Decide Request"), "6 things wait for you" in shown) == (MAX_ITEMS, True)
     assert "And 7 more." in shown

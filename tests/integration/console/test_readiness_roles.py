@@ -30,7 +30,7 @@ def test_each_role_reads_exactly_its_pages(shop):  # noqa: F811
 
 
 def test_only_an_admin_keeps_a_boundary_and_only_by_a_post(shop):  # noqa: F811
-    [(name, allowed)], url, logged = ACTIONS.items(), cells.url_of(shop, "keep_boundary"), Event.objects.count()
+    [(name, allowed)], url, logged = ACTIONS.items(), cells.object_url(shop, "keep_boundary"), Event.objects.count()
     assert (console_of("admin").get(url).status_code, console_of("admin").post(url).status_code) == (405, 403)
     for role in ROLES:
         console = console_of(role)

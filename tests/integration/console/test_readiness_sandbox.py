@@ -6,7 +6,7 @@ from tests.integration.console.test_roles import console_of
 
 
 def sandbox_findings():
-    findings = [finding for item in checklist.check().items for finding in item.findings]
+    findings = [finding for item in checklist.build_checklist().items for finding in item.findings]
     return [(finding.status, finding.message) for finding in findings if "sandbox" in finding.message]
 
 

@@ -10,7 +10,7 @@ from apps.console import cells
 from apps.policies.models import Release
 from apps.rollouts import charts, promotions
 from apps.rollouts.models import Canary, Comparison, Promotion
-from tests.integration.console.pages import words
+from tests.integration.console.pages import page_text
 from tests.integration.console.test_capacity import assert_shows
 from tests.support.evidence import approved
 from tests.support.records import PAGE, add_class
@@ -36,12 +36,12 @@ def test_the_overview_says_blocked_until_a_pass_or_an_acceptance(console, shop, 
     compared(release, shop, "inconclusive")
     page = console.get("/admin/")
     assert 'll-warning" data-key="Release “157.0.1” is blocked for shop"' in page.text
-    assert cells.url_of(blocked) in page.text
+    assert cells.object_url(blocked) in page.text
     compared(release, shop)
     assert_shows(console.get("/admin/"), "Release “157.0.1” is waiting")
     again = compared(release, shop, "blocked")
     approved(shop, host, release=release)
-    promotions.accept(shop.owner, again, reason="Urgent.")
+    promotions.accept_regression(shop.owner, again, reason="Urgent.")
     assert_shows(console.get("/admin/"), "Release “157.0.1” is waiting")
 
 
@@ -56,14 +56,14 @@ def test_only_the_blocked_gate_is_unfolded(console, shop, release):
     compared(release, shop, "blocked")
     page = console.open(release)
     assert [it for it in unfolded(page) if "gate" in it] == ["The gate for shop in local, from 156.0.1"]
-    assert words(page).index("The gate for shop") < words(page).index("The gate for default")
+    assert page_text(page).index("The gate for shop") < page_text(page).index("The gate for default")
 
 
 @pytest.mark.parametrize(("differs", "order"), [(True, ["Output", "Figures"]), (False, ["Figures", "Output"])])
 def test_outputs_come_first_when_they_differ(console, shop, release, differs, order):
     page = console.open(compared(release, shop, "blocked", differs=differs))
     assert [it for it in unfolded(page) if it in order] == order
-    assert ("Its output differs. Pixels: 7.5% of the picture differs." in words(page)) == differs
+    assert ("Its output differs. Pixels: 7.5% of the picture differs." in page_text(page)) == differs
 
 
 def test_values_are_left_out_when_neither_side_has_any(console, shop, release):
@@ -75,6 +75,6 @@ def test_values_are_left_out_when_neither_side_has_any(console, shop, release):
 
 
 def test_a_change_is_better_or_worse_and_never_negative():
-    assert [charts.change(it) for it in (-137, 11.8, -0.001)] == ["137 better", "11.8 worse", "0"]
-    spans = [charts.changes(*it) for it in ((-150, -120), (-5, 11), (0, 4))]
+    assert [charts.format_change(it) for it in (-137, 11.8, -0.001)] == ["137 better", "11.8 worse", "0"]
+    spans = [charts.format_interval(*it) for it in ((-150, -120), (-5, 11), (0, 4))]
     assert spans == ["120 to 150 better", "5 better to 11 worse", "0 to 4 worse"]

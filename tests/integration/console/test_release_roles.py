@@ -11,7 +11,7 @@ from apps.console.pages.rollouts import form_url
 from apps.core.models import Event
 from apps.rollouts import canaries, promotions, samples
 from tests.integration.console import test_roles
-from tests.integration.console.pages import controls
+from tests.integration.console.pages import form_values
 from tests.integration.console.test_roles import ADMIN, ANY_ROLE, APPROVERS, MANAGERS, OPERATORS, OUTSIDERS
 from tests.support.evidence import approved
 from tests.support.records import PAGE, add_class, add_user
@@ -96,9 +96,9 @@ def test_each_role_is_offered_and_can_take_exactly_its_actions(shop, host, name)
     (make, allowed), view = ACTIONS[name], name.rpartition("_")[2]
     release = candidate("157.0.1", host)
     row = make(release, shop, host)
-    url = form_url(row, view, place_of(shop)) if row == release and view != "discard" else cells.url_of(row, view)
+    url = form_url(row, view, place_of(shop)) if row == release and view != "discard" else cells.object_url(row, view)
     entitled, logged = test_roles.console_of(min(allowed)), Event.objects.count()
-    sent = controls(entitled.get(url)) | {"reason": "It is due.", "csrfmiddlewaretoken": "t" * 32}
+    sent = form_values(entitled.get(url)) | {"reason": "It is due.", "csrfmiddlewaretoken": "t" * 32}
     assert entitled.post(url, sent | {"csrfmiddlewaretoken": ""}).status_code == 403
     assert Event.objects.count() == logged
 
@@ -123,10 +123,14 @@ def test_each_role_reads_exactly_its_pages(shop, host):
     release = candidate("157.0.1", host)
     comparison = compared(release, shop, files=True)
     rows = [comparison, in_canary(release, shop, host), promotions.promote(shop.owner, release, shop).done[0]]
-    urls = {"rollouts_comparison_file": cells.url_of(comparison, "file", samples.shown(shop.owner, comparison)[0].pk)}
+    urls = {
+        "rollouts_comparison_file": cells.object_url(
+            comparison, "file", samples.get_shown_files(shop.owner, comparison)[0].pk
+        )
+    }
     for row in rows:
         page = f"rollouts_{row._meta.model_name}"
-        urls |= {f"{page}_changelist": cells.url(type(row)), f"{page}_change": cells.url_of(row)}
+        urls |= {f"{page}_changelist": cells.url(type(row)), f"{page}_change": cells.object_url(row)}
     for role in ROLES:
         console = test_roles.console_of(role)
         for name, allowed in READS.items():

@@ -17,7 +17,7 @@ from apps.policies.models import ProfileApproval, Release
 from apps.rollouts import canaries, charts, comparisons, judging, promotions, report_gate
 from apps.rollouts.evidence import Figure
 from apps.rollouts.models import Acceptance, Canary, Comparison, Promotion
-from tests.integration.console.pages import Console, controls, errors, words
+from tests.integration.console.pages import ConsoleClient, field_errors, form_values, page_text
 from tests.integration.console.test_capacity import MARKUP, assert_shows
 from tests.support.evidence import approved, measured, requested
 from tests.support.records import PAGE, add_class, add_host, add_user
@@ -58,7 +58,7 @@ def test_the_next_step_leads_from_a_candidate_to_its_promotion_and_back(console,
     conclude(Comparison.objects.get(quick=True))
 
     form = take_next(console, release, "Measure")
-    assert (controls(form)["release"], controls(form)["host"]) == ("157.0.1", "one")
+    assert (form_values(form)["release"], form_values(form)["host"]) == ("157.0.1", "one")
     measured(shop, host, release=release)
     console.send(take_next(console, release, "Approve the profiles"))
     console.send(take_next(console, release, "Request the limit"))
@@ -74,10 +74,13 @@ def test_the_next_step_leads_from_a_candidate_to_its_promotion_and_back(console,
     record = console.get(console.send(form, reason="A fix.").url)
     assert_shows(record, "Reviewer admin", "A fix.", "passed.", "6 per host, 6 per group", "a p95 25% longer")
     assert place_of(shop).active() == release
-    assert controls(console.open(ProfileApproval, "add", workload_class="shop"))["release"] == "157.0.1"
-    assert controls(console.open(ProfileApproval, "add"))["release"] == "156.0.1"
-    staleness.review()
-    assert "stale" not in (words(console.open(shop)).partition("History")[0] + words(console.get("/admin/"))).lower()
+    assert form_values(console.open(ProfileApproval, "add", workload_class="shop"))["release"] == "157.0.1"
+    assert form_values(console.open(ProfileApproval, "add"))["release"] == "156.0.1"
+    staleness.update_staleness()
+    assert (
+        "stale"
+        not in (page_text(console.open(shop)).partition("History")[0] + page_text(console.get("/admin/"))).lower()
+    )
 
     form = console.open(release, "rollback")
     assert_shows(console.open(Limit), "5 per group Not in use")
@@ -89,7 +92,7 @@ def test_the_next_step_leads_from_a_candidate_to_its_promotion_and_back(console,
 
 def test_the_page_puts_forward_the_step_that_the_commands_do(console, shop, host, release):
     def assert_both(shown):
-        step = report_gate.document(shop.owner, release, shop)["next_step"]
+        step = report_gate.serialize_gate(shop.owner, release, shop)["next_step"]
         row = re.search('<tr data-key="shop in local">.*?</tr>', console.open(release).text)[0]
         assert step["what"] == shown
         assert shown in " ".join(strip_tags(row.replace("<", " <")).split())
@@ -99,7 +102,7 @@ def test_the_page_puts_forward_the_step_that_the_commands_do(console, shop, host
     assert_both("To ship it anyway: Measure")
     approved(shop, host, release=release)
     promotions.approve_profiles(shop.owner, release, shop)
-    assert "To ship it anyway: Accept the regression" in words(console.open(release))
+    assert "To ship it anyway: Accept the regression" in page_text(console.open(release))
     compared(release, shop)
     assert_both("Start a canary")
     canaries.start(shop.owner, place_of(shop), release)
@@ -156,9 +159,9 @@ def test_leaving_hosts_behind_takes_a_confirmation_and_a_standby_host_says_what_
     evidenced(release, shop, host)
     form = console.open(release, "promote", **SHOP)
     assert_shows(form, "2 hosts serve shop in local, and 1 of its hosts holds 157.0.1")
-    assert errors(console.send(form)).keys() == {"confirmed"}
-    assert console.send(form, confirmed="on").url == cells.url_of(Promotion.objects.get())
-    hosts.follow_releases(other, is_lacking=True)
+    assert field_errors(console.send(form)).keys() == {"confirmed"}
+    assert console.send(form, confirmed="on").url == cells.object_url(Promotion.objects.get())
+    hosts.update_standby(other, is_missing_release=True)
     assert_shows(console.open(other), "lacks the release “157.0.1”", "active for shop", "loadline release add 157.0.1")
 
 
@@ -166,7 +169,7 @@ def test_bad_input_is_named(console, shop, host, release):
     evidenced(release, shop, host)
     form = console.open(release, "canary", **SHOP)
     for field, value in (("groups", 2), ("groups", 0), ("failure_rise", 0.9), ("slowdown", "nan"), ("reason", "\0")):
-        assert errors(console.send(form, {field: value})).keys() == {field}
+        assert field_errors(console.send(form, {field: value})).keys() == {field}
     for query in ({"class": "nobody"}, {"region": "\0"}):
         assert console.open(release, "canary", **query).status_code == 404
     assert_shows(console.open(shop, "measure", host="\0"), "a host or a release that there is not")
@@ -176,36 +179,36 @@ def test_bad_input_is_named(console, shop, host, release):
 def test_a_regression_is_accepted_only_with_a_limit_and_a_reason(console, shop, host, release):
     comparison = compared(release, shop, "blocked")
     assert_shows(take_next(console, release, "See what is worse"), "Blocked Its throughput is")
-    assert cells.url_of(comparison, "accept") not in console.open(release).text + console.open(comparison).text
+    assert cells.object_url(comparison, "accept") not in console.open(release).text + console.open(comparison).text
     assert_shows(console.fill(comparison, "accept", reason="Urgent."), "First measure the class")
     approved(shop, host, release=release)
-    assert "reason" in errors(console.fill(comparison, "accept", reason=" "))
+    assert "reason" in field_errors(console.fill(comparison, "accept", reason=" "))
     assert not Acceptance.objects.exists()
     console.fill(comparison, "accept", reason=MARKUP)
     promotions.approve_profiles(shop.owner, release, shop)
     promotion = promotions.promote(shop.owner, release, shop, reason=MARKUP).done[0]
     for page in map(console.open, (comparison, promotion)):
-        assert MARKUP in words(page)
+        assert MARKUP in page_text(page)
         assert MARKUP not in page.text
 
 
 def test_a_running_comparison_shows_its_figures_so_far_and_can_be_cancelled(console, shop, release):
     [comparison] = comparing(release, shop)
-    comparisons.begin(comparison)
+    comparisons.mark_running(comparison)
     findings = comparison.findings
     findings.blocks = blocks(2, noise=0.2)
-    findings.figures = judging.figures(findings.blocks, findings.tolerances)
-    comparisons.report(comparison, "Round 5.", findings)
+    findings.figures = judging.compare_metrics(findings.blocks, findings.tolerances)
+    comparisons.report_progress(comparison, "Round 5.", findings)
     page = console.open(comparison)
     assert_shows(page, "Round 5.", "Not clear yet", "4 Baseline", "still gathering outputs")
-    assert page.text.count("is tolerated.</title>") == len(judging.MEASURES)
+    assert page.text.count("is tolerated.</title>") == len(judging.METRICS)
     assert_shows(console.get(console.fill(comparison, "cancel").url), "Cancelled admin cancelled it.")
 
 
 @pytest.mark.parametrize(("low", "high", "tolerated", "arrows"), [(1, 4, 5, 0), (-99, 99, 5, 2), (0, 0, 0, 0)])
 def test_an_interval_is_drawn_against_its_tolerance(low, high, tolerated, arrows):
     numbers = {"baseline": 1, "candidate": 1, "worse_by": (low + high) / 2, "low": low, "high": high}
-    svg = charts.interval(Figure(name="p95", unit="ms", tolerated=tolerated, verdict="pass", **numbers))
+    svg = charts.render_interval(Figure(name="p95", unit="ms", tolerated=tolerated, verdict="pass", **numbers))
     left, right = map(float, re.search(r'"M([\d.]+) 12H([\d.]+)"', svg).groups())
     line = float(re.search(r'"M([\d.]+) 0V24" stroke="#ef4444"', svg)[1])
     assert 0 < left <= right < charts.WIDTH
@@ -221,10 +224,10 @@ def test_outputs_are_side_by_side_for_the_owner_and_never_a_page_of_ours(console
     page = console.open(comparison)
     pictures = comparison.files.filter(name=PICTURE, is_shown=True)
     assert re.findall('<img src="(/admin/[^"]*)"', page.text) == [
-        cells.url_of(comparison, "file", it.pk) for it in pictures
+        cells.object_url(comparison, "file", it.pk) for it in pictures
     ]
     assert [it.side for it in pictures] == ["baseline", "candidate", "marked"]
-    assert words(page).count('"title": "Prices"') == 2
+    assert page_text(page).count('"title": "Prices"') == 2
     assert_shows(page, f"{PICTURE} pixels Differs", f"156.0.1 {MARKUP}", "This job gave no such file.")
     assert MARKUP not in page.text
     download = console.open(comparison, "file", captured.pk)
@@ -233,7 +236,7 @@ def test_outputs_are_side_by_side_for_the_owner_and_never_a_page_of_ours(console
     assert download["Content-Security-Policy"].startswith("sandbox")
     assert console.open(compared(release, shop), "file", captured.pk).status_code == 404
 
-    hidden = Console(add_user("approver", "approver")).open(comparison)
+    hidden = ConsoleClient(add_user("approver", "approver")).open(comparison)
     assert_shows(hidden, "Output 1 pixels Differs")
     assert [it for it in (PICTURE, "Prices", "onerror", "/files/") if it in hidden.text] == []
 
@@ -250,7 +253,7 @@ def test_a_canary_for_evidence_shows_its_figures_and_why_it_ended(console, shop,
     assert_shows(console.open(release), "has run 10 of the 30 live jobs")
     ran(release, shop, host, 10, failed=10)
     assert_shows(console.open(release), "past the rollback threshold")
-    canaries.watch()
+    canaries.roll_back_failing_canaries()
     page = console.open(canary)
     assert_shows(page, "Rolled back 10 of its 20 jobs failed", MARKUP)
     assert MARKUP not in page.text
@@ -260,7 +263,7 @@ def test_a_canary_for_evidence_shows_its_figures_and_why_it_ended(console, shop,
 def test_a_discarded_candidate_leaves_the_overview(console, release):
     console.fill(release, "discard")
     assert Release.objects.get(pk=release.pk).state == "retired"
-    assert "157.0.1" not in words(console.get("/admin/"))
+    assert "157.0.1" not in page_text(console.get("/admin/"))
 
 
 def test_queries_do_not_grow_with_history(console, shop, host, release):
@@ -286,10 +289,10 @@ def test_queries_do_not_grow_with_history(console, shop, host, release):
 
 def test_a_request_that_a_lowering_has_overtaken_says_so_and_offers_no_approval(console, shop, host):
     request = requested(approved(shop, host, terms={"per_host": 4}).measurement)
-    requests.lower(shop.owner, shop, per_host=2)
+    requests.lower_limits(shop.owner, shop, per_host=2)
     page = console.open(request)
     assert_shows(page, "it has been overtaken")
-    assert cells.url_of(request, "approve") not in page.text
+    assert cells.object_url(request, "approve") not in page.text
     assert console.open(request, "approve").status_code == 409
 
 

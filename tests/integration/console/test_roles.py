@@ -17,7 +17,7 @@ from django.urls import URLResolver, reverse
 
 from apps.browser.outcome import ErrorKind, Failure
 from apps.capacity.planner import peaks
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core import tokens
 from apps.core.models import Event
 from apps.identities import credentials
@@ -26,8 +26,8 @@ from apps.jobs.controls import Control, apply
 from apps.policies.models import Release
 from controlplane import urls  # noqa: F401 (it registers the pages)
 from tests.integration.capacity.test_planning import peak_of
-from tests.integration.console.pages import Console, controls, run_job
-from tests.integration.console.trouble import alert_on, incident_on
+from tests.integration.console.pages import ConsoleClient, form_values, run_job
+from tests.integration.console.trouble import add_alert, add_incident
 from tests.support.evidence import approved, begun, measured, requested
 from tests.support.records import PAGE, add_class, add_group, add_host, add_user, submit
 
@@ -185,16 +185,16 @@ def url_of(admin, host):
 
     group = add_group(host)
     job = run_job(group, "shop", user=its_submitter)
-    identity = KINDS["identities"].save(admin, {"name": "account", "class": "shop"})
+    identity = ENTRY_KINDS["identities"].save(admin, {"name": "account", "class": "shop"})
     credentials.import_session(admin, identity, SESSION)
     credentials.set_secret(admin, identity, "password", "hunter2")
     Identity.objects.update(needs_login=True)
     spare = {"isolation": "isolation_policies", "profile": "profiles", "route": "routes", "region": "regions"}
-    rows = {name: KINDS[key].save(admin, {"name": "spare"}) for name, key in spare.items()} | {
+    rows = {name: ENTRY_KINDS[key].save(admin, {"name": "spare"}) for name, key in spare.items()} | {
         "job": job,
-        "provider_group": KINDS["provider_groups"].save(admin, {"name": "spare"}),
+        "provider_group": ENTRY_KINDS["provider_groups"].save(admin, {"name": "spare"}),
         "failed": run_job(group, "shop", user=its_submitter, outcome={"failure": FAILURE}),
-        "recurring": KINDS["recurring_jobs"].save(admin, RECURRING),
+        "recurring": ENTRY_KINDS["recurring_jobs"].save(admin, RECURRING),
         "queued": submit("shop", user=its_submitter),
         "artifact": job.artifacts.get(),
         "lease": job.leases.get(),
@@ -213,8 +213,8 @@ def url_of(admin, host):
     }
     first = approved(shop, host, terms={"per_host": 4})
     rows |= {
-        "incident": incident_on(add_host("troubled")),
-        "alert": alert_on(shop),
+        "incident": add_incident(add_host("troubled")),
+        "alert": add_alert(shop),
         "limit": first.limit,
         "measurement": first.measurement,
         "request": requested(measured(shop, host), per_host=5),
@@ -229,7 +229,7 @@ def url_of(admin, host):
 
 
 def console_of(role):
-    console = Console(User.objects.filter(username=role).first())
+    console = ConsoleClient(User.objects.filter(username=role).first())
     console.cookies["loadline_csrf"] = "t" * 32
     return console
 
@@ -240,7 +240,7 @@ def as_sent(form, typed):
 
 
 def filled_in(url, typed):
-    return as_sent(controls(console_of("admin").get(url)), typed)
+    return as_sent(form_values(console_of("admin").get(url)), typed)
 
 
 def assert_refused(response, role, name):
@@ -277,11 +277,13 @@ def test_each_role_takes_exactly_its_actions(url_of):
     logged = Event.objects.count()
     for name, (arguments, typed, allowed) in ACTIONS.items():
         url = url_of(name, arguments)
-        admins_form = controls(consoles["admin"].get(url))
+        admins_form = form_values(consoles["admin"].get(url))
         for role, console in consoles.items():
             with transaction.atomic():
                 cookies, page = copy.deepcopy(console.cookies), console.get(url)
-                response = console.post(url, as_sent(controls(page) if page.status_code == 200 else admins_form, typed))
+                response = console.post(
+                    url, as_sent(form_values(page) if page.status_code == 200 else admins_form, typed)
+                )
                 done_by = list(Event.objects.order_by("id")[logged:].values_list("actor", flat=True))
                 if role in allowed:
                     assert response.status_code in (200, 302), (role, name)

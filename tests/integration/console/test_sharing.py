@@ -19,7 +19,7 @@ from apps.jobs.models import Job
 from apps.policies import access
 from apps.policies.models import WorkloadClass
 from benchmarks.visitor import Page
-from tests.integration.console.pages import Console
+from tests.integration.console.pages import ConsoleClient
 from tests.support.records import add_class, add_user, submit
 
 EVERYONE = {"admin", "viewer", "other_viewer", "operator", "approver", "submitter", "other_submitter", "owner"}
@@ -70,7 +70,7 @@ def test_any_other_use_of_the_user_keeps_a_rendering_private(users):
         lambda user: int(user.pk),
         lambda user: user.pk > 0,
         lambda user: user.pk in {0, -1},
-        lambda user: cells.url_of(user),
+        lambda user: cells.object_url(user),
         lambda user: Token.objects.filter(user=user).count(),
         lambda user: Token.objects.filter(user_id=user.pk).count(),
         lambda user: user.owned_classes.exists(),
@@ -85,7 +85,7 @@ def test_any_other_use_of_the_user_keeps_a_rendering_private(users):
 
 
 def _render(address, user):
-    return fragments.render(fragments.Address("http", "testserver", address), user)
+    return fragments.render(fragments.PageURL("http", "testserver", address), user)
 
 
 def _timeless(html):
@@ -97,8 +97,13 @@ def test_a_shared_rendering_is_what_each_of_its_users_would_fetch(users):
     job = submit("reports", user=users["submitter"], url="https://site.example/private")
     for user in users.values():
         tokens.issue(user, user)
-    consoles = {name: Console(user) for name, user in users.items()}
-    for address in (cells.url_of(job), cells.url_of(job.workload_class), cells.url(Token), cells.url_of(job.submitter)):
+    consoles = {name: ConsoleClient(user) for name, user in users.items()}
+    for address in (
+        cells.object_url(job),
+        cells.object_url(job.workload_class),
+        cells.url(Token),
+        cells.object_url(job.submitter),
+    ):
         own = {
             name: _timeless(it.get(address, headers={"Loadline-Live": "1"}).content) for name, it in consoles.items()
         }
@@ -108,7 +113,10 @@ def test_a_shared_rendering_is_what_each_of_its_users_would_fetch(users):
             assert {own[name] for name in sharing(fragment.audience, users)} == {
                 _timeless(gzip.decompress(fragment.packed))
             }
-    assert sharing(_render(cells.url_of(job), users["viewer"]).audience, users) >= {"other_viewer", "other_submitter"}
+    assert sharing(_render(cells.object_url(job), users["viewer"]).audience, users) >= {
+        "other_viewer",
+        "other_submitter",
+    }
 
 
 @pytest.mark.django_db(transaction=True)
@@ -123,10 +131,10 @@ def test_every_live_page_renders_for_a_socket_and_the_busy_ones_are_shared(users
 
 @pytest.mark.django_db(transaction=True)
 def test_the_overview_is_read_once_for_users_who_each_get_their_own(users):
-    address, readings = fragments.Address("http", "testserver", "/admin/"), {}
+    address, readings = fragments.PageURL("http", "testserver", "/admin/"), {}
     read_the_slots = []
     for name in ("admin", "viewer"):
         with CaptureQueriesContext(connection) as queries:
-            assert b"reports" in gzip.decompress(fragments.render(address, users[name], readings).packed)
+            assert b"reports" in gzip.decompress(fragments.render(address, users[name], readings).gzipped_html)
         read_the_slots.append(any("jobs_lease" in it["sql"] for it in queries))
     assert read_the_slots == [True, False]

@@ -14,8 +14,8 @@ from django.utils import timezone
 from joserfc.jwk import RSAKey
 
 from apps.configuration import applying, exporting
-from apps.configuration.document import Document
-from apps.configuration.kinds import KINDS
+from apps.configuration.document import PolicyFile
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.configuration.readiness import checklist
 from apps.console import oidc, single_sign_on
 from apps.core import tokens
@@ -23,7 +23,7 @@ from apps.core.errors import ConfirmationRequired, Conflict, Invalid
 from apps.core.models import Event, ProviderAccount
 from apps.policies import access, grants, oidc_settings, passwords
 from apps.policies.models import ProviderGroup, WorkloadClass
-from tests.integration.console.pages import Console, words
+from tests.integration.console.pages import ConsoleClient, page_text
 from tests.integration.console.test_signing_in import sign_in as sign_in_locally
 from tests.integration.console.test_signing_in import with_password
 from tests.support.oidc import WARNINGS, Provider
@@ -33,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings(WARNINGS)
 PUBLIC_URL = "http://localhost"
 CALLBACK = f"{PUBLIC_URL}/admin/sso/callback/"
 DISCOVERY = "/.well-known/openid-configuration"
-GROUPS, USERS = KINDS["provider_groups"], KINDS["users"]
+GROUPS, USERS = ENTRY_KINDS["provider_groups"], ENTRY_KINDS["users"]
 
 
 @pytest.fixture(scope="module")
@@ -46,22 +46,22 @@ def running():
 def provider(running, admin, settings):
     running.reset()
     running.add("id-1", preferred_username="one", email="one@example.com", groups=["ops", "lunch"])
-    settings.OIDC, settings.PUBLIC_URL = oidc_settings.read(running.environment), PUBLIC_URL
+    settings.OIDC, settings.PUBLIC_URL = oidc_settings.read_provider(running.environment), PUBLIC_URL
     GROUPS.save(admin, {"name": "ops", "roles": ["operator"]})
     GROUPS.save(admin, {"name": "platform", "value": "/staff/Platform team", "roles": ["admin"]})
     return running
 
 
-def way_back(provider, console, subject="id-1", **query):
+def get_callback_url(provider, console, subject="id-1", **query):
     return provider.authorise(console.get("/admin/sso/start/", query).url, subject)
 
 
 def sign_in(provider, subject="id-1", console=None, **query):
-    console = console or Console()
-    return console.get(way_back(provider, console, subject, **query))
+    console = console or ConsoleClient()
+    return console.get(get_callback_url(provider, console, subject, **query))
 
 
-def is_in(console):
+def is_signed_in(console):
     return console.get("/admin/").status_code == 200
 
 
@@ -70,17 +70,17 @@ def person(subject="id-1"):
 
 
 def apply(actor, text, **options):
-    return applying.apply(actor, Document("policy.yaml", text.encode(), {}), **options)
+    return applying.apply_policy(actor, PolicyFile("policy.yaml", text.encode(), {}), **options)
 
 
 def test_a_person_signs_in_with_the_roles_of_their_groups(provider):
-    console = Console()
+    console = ConsoleClient()
     assert f'href="{PUBLIC_URL}/admin/sso/start/?next=%2Fadmin%2F"' in console.get("/admin/", follow=True).text
     assert sign_in(provider, console=console, next="/admin/jobs/job/?q=a").url == "/admin/jobs/job/?q=a"
 
     user = person()
-    assert is_in(console)
-    assert (user.username, user.email, grants.of(user)) == ("one@sso", "one@example.com", (["operator"], []))
+    assert is_signed_in(console)
+    assert (user.username, user.email, grants.get_roles(user)) == ("one@sso", "one@example.com", (["operator"], []))
     log = Event.objects.filter(subject="one@sso").order_by("pk")
     assert [it.kind for it in log] == ["user.joined", "user.roles_followed", "user.signed_in"]
     assert log[1].data == {"changes": {"roles": {"from": [], "to": ["operator"]}}}
@@ -91,13 +91,13 @@ def test_a_person_signs_in_with_the_roles_of_their_groups(provider):
 
 def test_without_a_public_address_the_provider_returns_to_the_one_in_use(provider, settings):
     settings.PUBLIC_URL = ""
-    asked = Console().get("/admin/sso/start/", headers={"Host": "localhost"}).url
+    asked = ConsoleClient().get("/admin/sso/start/", headers={"Host": "localhost"}).url
     assert provider.authorise(asked, "id-1").startswith(CALLBACK)
 
 
 def test_without_a_provider_there_is_only_the_password(admin):
-    assert "single sign-on" not in words(Console().get("/admin/login/"))
-    assert [Console().get(f"/admin/sso/{it}/").status_code for it in ("start", "callback")] == [404, 404]
+    assert "single sign-on" not in page_text(ConsoleClient().get("/admin/login/"))
+    assert [ConsoleClient().get(f"/admin/sso/{it}/").status_code for it in ("start", "callback")] == [404, 404]
 
 
 @pytest.mark.parametrize("name", ["admin", "robot", "one", "ONE@elsewhere.example", "../<b>\0", "", "x" * 500])
@@ -107,7 +107,7 @@ def test_a_chosen_name_or_address_reaches_no_other_user(provider, admin, name):
     sign_in(provider)
     others = set(User.objects.all())
     provider.add("id-2", preferred_username=name, email="one@example.com", groups=["ops"])
-    console = Console()
+    console = ConsoleClient()
     sign_in(provider, "id-2", console)
 
     assert console.get("/admin/").wsgi_request.user == person("id-2") not in others
@@ -121,7 +121,7 @@ def test_a_person_stays_who_they_are_under_a_new_name_but_not_at_a_new_issuer(pr
     assert person().username == "one@sso"
 
     with Provider() as other:
-        settings.OIDC = oidc_settings.read(other.environment)
+        settings.OIDC = oidc_settings.read_provider(other.environment)
         other.add("id-1", preferred_username="one", groups=["ops"])
         sign_in(other)
     assert ProviderAccount.objects.filter(subject="id-1").count() == 2
@@ -135,7 +135,7 @@ def test_roles_follow_the_groups_at_each_sign_in(provider, admin):
     ]:
         provider.add("id-1", groups=groups)
         sign_in(provider)
-        assert grants.of(person()) == roles
+        assert grants.get_roles(person()) == roles
     assert access.can_submit(person(), WorkloadClass.objects.get())
 
 
@@ -144,18 +144,18 @@ def test_roles_follow_the_groups_at_each_sign_in(provider, admin):
     [({"groups": ["lunch", "OPS"]}, "Your groups: OPS, lunch."), ({"groups": []}, "none."), ({}, "no “groups” claim")],
 )
 def test_someone_in_no_mapped_group_gets_nothing_and_loses_what_they_had(provider, admin, claims, said):
-    earlier = Console()
+    earlier = ConsoleClient()
     sign_in(provider, console=earlier)
-    KINDS["classes"].save(admin, {"name": "default", "owner": "one@sso"})
+    ENTRY_KINDS["classes"].save(admin, {"name": "default", "owner": "one@sso"})
     _, secret = tokens.issue(person(), person())
 
     for subject in ("id-1", "stranger"):
         provider.add(subject, **claims)
-        refused = sign_in(provider, subject, console := Console())
-        assert (refused.status_code, is_in(console)) == (403, False)
-        assert said in words(refused)
-    assert (User.objects.count(), grants.of(person())) == (2, ([], []))
-    assert (is_in(earlier), tokens.authenticate(secret)) == (False, None)
+        refused = sign_in(provider, subject, console := ConsoleClient())
+        assert (refused.status_code, is_signed_in(console)) == (403, False)
+        assert said in page_text(refused)
+    assert (User.objects.count(), grants.get_roles(person())) == (2, ([], []))
+    assert (is_signed_in(earlier), tokens.authenticate(secret)) == (False, None)
     with pytest.raises(Invalid, match="in no group that has a role"):
         tokens.issue(admin, person())
 
@@ -177,16 +177,16 @@ OVERAGE = {"_claim_names": {"groups": "src1"}, "_claim_sources": {"src1": {"endp
     ],
 )
 def test_a_sign_in_with_unknown_groups_is_refused_and_changes_nothing(provider, caplog, claims, userinfo, said):
-    sign_in(provider, console=(earlier := Console()))
+    sign_in(provider, console=(earlier := ConsoleClient()))
     _, secret = tokens.issue(person(), person())
     account = ProviderAccount.objects.values().get()
     provider.claims, provider.answers["/userinfo"] = {"groups": None} | claims, userinfo
 
-    assert said in words(sign_in(provider, console=(console := Console())))
-    assert not is_in(console) and "A sign-in" in caplog.text
+    assert said in page_text(sign_in(provider, console=(console := ConsoleClient())))
+    assert not is_signed_in(console) and "A sign-in" in caplog.text
     assert ProviderAccount.objects.values().get() == account
-    assert grants.of(person()).roles == ["operator"]
-    assert is_in(earlier) and tokens.authenticate(secret)
+    assert grants.get_roles(person()).roles == ["operator"]
+    assert is_signed_in(earlier) and tokens.authenticate(secret)
 
 
 def test_group_overage_does_not_matter_when_roles_come_from_another_claim(provider, settings):
@@ -196,8 +196,8 @@ def test_group_overage_does_not_matter_when_roles_come_from_another_claim(provid
     assert sign_in(provider).status_code == 302
 
     del provider.claims["roles"]
-    assert "no “roles” claim" in words(sign_in(provider))
-    assert grants.of(person()).roles == []
+    assert "no “roles” claim" in page_text(sign_in(provider))
+    assert grants.get_roles(person()).roles == []
 
 
 def test_groups_are_asked_for_when_the_id_token_lacks_them(provider):
@@ -208,7 +208,7 @@ def test_groups_are_asked_for_when_the_id_token_lacks_them(provider):
     assert sign_in(provider).status_code == 502
     provider.answers["/userinfo"] = ("", 503)
     assert sign_in(provider).status_code == 503
-    assert grants.of(person()).roles == ["operator"]
+    assert grants.get_roles(person()).roles == ["operator"]
 
 
 @pytest.mark.parametrize(
@@ -222,51 +222,51 @@ def test_the_groups_may_be_in_another_claim(provider, settings, name, claims):
     settings.OIDC = replace(settings.OIDC, groups_claim=name)
     provider.add("id-1", groups=["/staff/Platform team"], email="a@example.com", email_verified=False, **claims)
     sign_in(provider)
-    assert (grants.of(person()).roles, person().email) == (["operator"], "")
+    assert (grants.get_roles(person()).roles, person().email) == (["operator"], "")
 
 
 def test_a_changed_mapping_needs_no_sign_in(provider, admin):
-    sign_in(provider, console=(console := Console()))
+    sign_in(provider, console=(console := ConsoleClient()))
     _, secret = tokens.issue(person(), person())
 
     moved = "provider_groups: [{name: ops, roles: []}, {name: lunch, roles: [approver], submits_to: [default]}]"
     assert apply(admin, moved, dry_run=True)[0].effects == ["makes one@sso approver, submitter to default"]
-    assert grants.of(person()).roles == ["operator"]
+    assert grants.get_roles(person()).roles == ["operator"]
     apply(admin, moved)
-    assert grants.of(person()) == (["approver"], ["default"])
-    assert is_in(console) and tokens.authenticate(secret)
+    assert grants.get_roles(person()) == (["approver"], ["default"])
+    assert is_signed_in(console) and tokens.authenticate(secret)
 
     assert Api(admin).call("DELETE", "provider-groups/lunch").status_code == 204
     GROUPS.save(admin, {"name": "ops", "roles": ["viewer"]})
-    assert grants.of(person()).roles == ["viewer"]
-    assert (is_in(console), tokens.authenticate(secret)) == (False, None)
+    assert grants.get_roles(person()).roles == ["viewer"]
+    assert (is_signed_in(console), tokens.authenticate(secret)) == (False, None)
 
 
 def test_the_mapping_and_its_people_are_exported_and_shown(provider, admin):
     sign_in(provider)
-    policy = exporting.policy(admin)
+    policy = exporting.get_policy(admin)
     assert {"name": "ops", "value": "ops", "roles": ["operator"], "submits_to": []} in policy["provider_groups"]
-    assert not [it for it in apply(admin, exporting.as_yaml(policy)) if it.fields or it.effects]
-    assert "id-1" not in str(exporting.policy(person()))
+    assert not [it for it in apply(admin, exporting.to_yaml(policy)) if it.fields or it.effects]
+    assert "id-1" not in str(exporting.get_policy(person()))
     shown = Api(admin).call("GET", "users/one@sso").json()
     assert (shown["subject"], shown["from_groups"]["roles"]) == ("id-1", ["operator"])
 
-    console, ops = Console(admin), ProviderGroup.objects.get(name="ops")
-    assert "/staff/Platform team admin" in words(console.open(ProviderGroup))
-    assert "one@sso" in words(console.open(ops))
+    console, ops = ConsoleClient(admin), ProviderGroup.objects.get(name="ops")
+    assert "/staff/Platform team admin" in page_text(console.open(ProviderGroup))
+    assert "one@sso" in page_text(console.open(ops))
     assert console.fill(ops, "edit", roles=["viewer"]).status_code == 302
-    assert "Provider groups ops Roles, from those viewer" in words(console.open(person()))
+    assert "Provider groups ops Roles, from those viewer" in page_text(console.open(person()))
     assert console.fill(person(), "edit", email="new@example.com").status_code == 302
-    assert grants.of(person()).roles == ["viewer"]
+    assert grants.get_roles(person()).roles == ["viewer"]
 
 
 def test_a_person_can_be_named_before_their_first_sign_in(provider, admin):
     apply(admin, "users: [{name: lead, subject: id-1}]\nclasses: [{name: reports, owner: lead}]")
     with pytest.raises(Invalid, match="must first sign in"):
         tokens.issue(admin, person())
-    assert "lead, has not signed in with a group" in str(checklist.document(checklist.check()))
+    assert "lead, has not signed in with a group" in str(checklist.to_dict(checklist.build_checklist()))
     sign_in(provider)
-    assert "lead owns it" in str(checklist.document(checklist.check()))
+    assert "lead owns it" in str(checklist.to_dict(checklist.build_checklist()))
     assert (person().username, person().owned_classes.get().name) == ("lead", "reports")
 
 
@@ -289,32 +289,32 @@ def test_an_entry_cannot_blur_the_kinds_of_user(provider, admin, entry, said):
 
 
 def test_giving_a_user_to_another_subject_is_confirmed_and_ends_the_old_access(provider, admin):
-    sign_in(provider, console=(console := Console()))
+    sign_in(provider, console=(console := ConsoleClient()))
     with pytest.raises(ConfirmationRequired):
         USERS.save(admin, {"name": "one@sso", "subject": "id-2"})
-    assert is_in(console)
+    assert is_signed_in(console)
     USERS.save(admin, {"name": "one@sso", "subject": "id-2"}, confirmed=True)
-    assert (is_in(console), grants.of(person("id-2"))) == (False, ([], []))
+    assert (is_signed_in(console), grants.get_roles(person("id-2"))) == (False, ([], []))
 
 
 def test_a_person_from_the_provider_has_no_password(provider, admin):
-    sign_in(provider, console=(console := Console()))
+    sign_in(provider, console=(console := ConsoleClient()))
     with pytest.raises(Invalid, match="has no password here"):
         passwords.set_password(admin, person(), "a long and rare password")
     assert "/password/" not in console.open(person()).text
     assert console.open(person(), "password").status_code == 400
-    assert "is wrong" in words(sign_in_locally(with_password(person()).username))
+    assert "is wrong" in page_text(sign_in_locally(with_password(person()).username))
 
 
 def test_a_disabled_person_stays_out_whatever_the_provider_says(provider, admin):
     sign_in(provider)
     USERS.save(admin, {"name": "one@sso", "active": False})
-    assert "one@sso is disabled" in words(sign_in(provider))
+    assert "one@sso is disabled" in page_text(sign_in(provider))
     assert Event.objects.get(kind="user.sign_in_refused").data == {"why": "disabled"}
 
 
 def test_access_runs_out_unless_the_provider_vouches_again(provider, admin):
-    sign_in(provider, console=(console := Console()))
+    sign_in(provider, console=(console := ConsoleClient()))
     console.session.save()
     assert timedelta(hours=7.9) < Session.objects.get().expire_date - timezone.now() <= timedelta(hours=8)
 
@@ -352,40 +352,40 @@ def test_an_admin_from_the_provider_does_not_replace_the_local_one(provider):
 def test_a_faulty_id_token_is_refused(provider, caplog, claims, said):
     provider.claims = claims
     refused = sign_in(provider)
-    assert said in words(refused) and said in caplog.text
+    assert said in page_text(refused) and said in caplog.text
     assert (refused.status_code, User.objects.count(), Session.objects.count()) == (502, 1, 0)
     assert not [it for it in provider.issued if it in refused.text + caplog.text]
 
 
 def test_an_id_token_signed_with_another_key_is_refused(provider):
     provider.signing_key = RSAKey.generate_key()
-    assert "could not be verified (bad_signature)" in words(sign_in(provider))
+    assert "could not be verified (bad_signature)" in page_text(sign_in(provider))
 
 
 def test_refused_consent_and_a_wrong_secret_are_named(provider, settings):
-    assert "Consent was refused" in words(sign_in(provider, None))
-    assert "call us" not in Console().get(CALLBACK, {"error": "call us", "error_description": "call us"}).text
+    assert "Consent was refused" in page_text(sign_in(provider, None))
+    assert "call us" not in ConsoleClient().get(CALLBACK, {"error": "call us", "error_description": "call us"}).text
     settings.OIDC = replace(settings.OIDC, client_secret="wrong")
-    assert "LOADLINE_OIDC_CLIENT_SECRET" in words(sign_in(provider))
+    assert "LOADLINE_OIDC_CLIENT_SECRET" in page_text(sign_in(provider))
 
 
 def test_an_answer_is_good_once_and_only_in_the_browser_that_asked(provider, monkeypatch):
-    console, other = Console(), Console()
-    first_tab, second_tab, late = (way_back(provider, console) for _ in range(3))
-    others = way_back(provider, other)
-    assert "began in another browser" in words(other.get(first_tab))
+    console, other = ConsoleClient(), ConsoleClient()
+    first_tab, second_tab, late = (get_callback_url(provider, console) for _ in range(3))
+    others = get_callback_url(provider, other)
+    assert "began in another browser" in page_text(other.get(first_tab))
     code = re.compile("code=[^&]+")
-    assert "code has expired" in words(other.get(code.sub(code.search(first_tab)[0], others)))
-    assert not is_in(other)
+    assert "code has expired" in page_text(other.get(code.sub(code.search(first_tab)[0], others)))
+    assert not is_signed_in(other)
 
     assert [console.get(it).status_code for it in (first_tab, second_tab, first_tab)] == [302, 302, 400]
-    monkeypatch.setattr(single_sign_on, "FLOW_LASTS", timedelta(0))
+    monkeypatch.setattr(single_sign_on, "FLOW_MAX_AGE", timedelta(0))
     assert console.get(late).status_code == 400
 
 
 @pytest.mark.parametrize("target", ["https://other.example/", "//other.example", "/\\other.example", "javascript:1"])
 def test_next_never_leaves_the_site(provider, target):
-    assert sign_in(provider, console=(console := Console()), next=target).url == "/admin/"
+    assert sign_in(provider, console=(console := ConsoleClient()), next=target).url == "/admin/"
     assert "led on to another site" in console.get("/admin/").text
 
 
@@ -404,14 +404,14 @@ def test_next_never_leaves_the_site(provider, target):
     ],
 )
 def test_a_provider_that_misbehaves_is_named(provider, path, answer, said):
-    back = way_back(provider, console := Console())
+    back = get_callback_url(provider, console := ConsoleClient())
     provider.answers[path] = answer
-    assert said in words(console.get(back))
+    assert said in page_text(console.get(back))
 
 
 def test_no_secret_goes_to_an_address_without_tls(provider):
     provider.discovery = {"token_endpoint": "http://id.example/token"}
-    assert "no https:// address for token_endpoint" in words(Console().get("/admin/sso/start/"))
+    assert "no https:// address for token_endpoint" in page_text(ConsoleClient().get("/admin/sso/start/"))
 
 
 @pytest.mark.parametrize("listens", [False, True])
@@ -422,8 +422,8 @@ def test_the_local_admin_signs_in_while_the_provider_is_down(provider, admin, se
         if listens:
             dead.listen()
         settings.OIDC = replace(settings.OIDC, issuer=f"http://127.0.0.1:{dead.getsockname()[1]}")
-        refused = Console().get("/admin/sso/start/")
-        assert (refused.status_code, "does not answer" in words(refused)) == (503, True)
+        refused = ConsoleClient().get("/admin/sso/start/")
+        assert (refused.status_code, "does not answer" in page_text(refused)) == (503, True)
         assert sign_in_locally(with_password(admin).username).url == "/admin/"
 
 

@@ -16,16 +16,16 @@ from django.contrib.sessions.models import Session
 from apps.console import cells, live
 from apps.console.live import budget, consumer, fragments, hub
 from apps.console.live import sessions as logins
-from apps.console.live.readers import Closing
-from apps.core.events import Hint
+from apps.console.live.readers import CloseCode
+from apps.core.events import PgNotification
 from apps.core.listening import CONNECTED
 from apps.policies.models import Region
-from tests.integration.console.pages import Console
+from tests.integration.console.pages import ConsoleClient
 from tests.support.records import add_user, submit
 
 pytestmark = pytest.mark.django_db(transaction=True)
 HOST = "127.0.0.1:8000"
-PATIENCE_S = 30
+TIMEOUT_S = 30
 NEVER_S = 3600
 REGIONS = "/admin/policies/region/"
 OTHER_REGIONS = f"{REGIONS}?q="
@@ -44,7 +44,10 @@ async def _only_events_explain_a_change(admin, settings, monkeypatch):
 @pytest.fixture
 def sessions(admin, host):
     users = [admin, add_user("viewer", "viewer"), add_user("other_viewer", "viewer"), add_user("no_role")]
-    return {user.username: Console(user).session.session_key for user in users} | {"unknown": "x" * 32, "none": ""}
+    return {user.username: ConsoleClient(user).session.session_key for user in users} | {
+        "unknown": "x" * 32,
+        "none": "",
+    }
 
 
 @pytest.fixture
@@ -67,43 +70,43 @@ async def socket(session, page=REGIONS, *, origin=f"http://{HOST}", host=HOST, p
     scope["headers"] = [(name.encode(), value.encode()) for name, value in headers.items() if value]
     page = ApplicationCommunicator(live.application, scope)
     await page.send_input({"type": "websocket.connect"})
-    page.is_accepted = (await page.receive_output(PATIENCE_S))["type"] == "websocket.accept"
+    page.is_accepted = (await page.receive_output(TIMEOUT_S))["type"] == "websocket.accept"
     try:
         yield page
     finally:
         await page.send_input({"type": "websocket.disconnect", "code": 1000})
-        await page.wait(PATIENCE_S)
+        await page.wait(TIMEOUT_S)
 
 
-async def answer(page):
+async def acknowledge(page):
     await page.send_input({"type": "websocket.receive", "text": ""})
 
 
-async def news(page, *, answering=True):
+async def receive_update(page, *, answering=True):
     """The next message that is more than a sign of life: the HTML, or the code that the socket closed with."""
-    async with asyncio.timeout(PATIENCE_S):
-        while "text" in (message := await page.receive_output(PATIENCE_S)):
-            await answer(page)
+    async with asyncio.timeout(TIMEOUT_S):
+        while "text" in (message := await page.receive_output(TIMEOUT_S)):
+            await acknowledge(page)
     if "code" in message:
         return message["code"]
     if answering:
-        await answer(page)
+        await acknowledge(page)
     return gzip.decompress(message["bytes"]).decode()
 
 
-async def until(condition):
-    async with asyncio.timeout(PATIENCE_S):
+async def wait_until(condition):
+    async with asyncio.timeout(TIMEOUT_S):
         while not condition():
             await asyncio.sleep(0.01)
 
 
-async def all_have_answered():
-    await until(lambda: not any(it.is_busy for feed in hub._hub.feeds.values() for it in feed.readers))
+async def wait_for_acknowledgements():
+    await wait_until(lambda: not any(it.is_busy for feed in hub._hub.feeds.values() for it in feed.readers))
 
 
 async def add_region(name):
     await Region.objects.acreate(name=name)
-    live.hear(Hint("region.created", name))
+    live.handle_notification(PgNotification("region.created", name))
 
 
 @pytest.mark.parametrize(
@@ -132,10 +135,10 @@ async def test_it_begins_with_the_time_and_the_page_as_it_is_now(sessions):
     before = datetime.now(UTC).replace(microsecond=0)
     await Region.objects.acreate(name="before-the-socket")
     async with socket(sessions["viewer"], f"{REGIONS}?q=before") as page:
-        told = json.loads((await page.receive_output(PATIENCE_S))["text"])
+        told = json.loads((await page.receive_output(TIMEOUT_S))["text"])
         assert before <= datetime.fromisoformat(told["now"]) <= datetime.now(UTC)
-        await answer(page)
-        html = await news(page)
+        await acknowledge(page)
+        html = await receive_update(page)
         assert "before-the-socket" in html
         assert ">local<" not in html
 
@@ -143,38 +146,38 @@ async def test_it_begins_with_the_time_and_the_page_as_it_is_now(sessions):
 async def test_it_serves_only_live_pages_of_the_console(sessions):
     job = await sync_to_async(submit)()
     others = ["", "/healthz", "/api/v1/jobs", "/admin/login/", "/admin/logout/", "//site.example/admin/", "\0"]
-    for address in [*others, cells.url_of(job, "cancel"), cells.url(Region, "add"), f"{REGIONS}?id__gt=0"]:
+    for address in [*others, cells.object_url(job, "cancel"), cells.url(Region, "add"), f"{REGIONS}?id__gt=0"]:
         async with socket(sessions["admin"], address) as page:
-            assert await news(page) == Closing.NOT_LIVE, address
+            assert await receive_update(page) == CloseCode.NOT_LIVE, address
     await job.arefresh_from_db()
     assert job.state == "queued"
 
 
 async def test_a_burst_is_rendered_once_for_all_who_see_the_same(sessions, rendered):
     async with socket(sessions["viewer"]) as first, socket(sessions["other_viewer"]) as second:
-        assert await news(first) == await news(second)
-        await all_have_answered()
+        assert await receive_update(first) == await receive_update(second)
+        await wait_for_acknowledgements()
         await Region.objects.acreate(name="atlantis")
         rendered.clear()
         for number in range(10_000):
-            live.hear(Hint("region.changed", str(number)))
-        assert "atlantis" in await news(first)
-        assert "atlantis" in await news(second)
+            live.handle_notification(PgNotification("region.changed", str(number)))
+        assert "atlantis" in await receive_update(first)
+        assert "atlantis" in await receive_update(second)
         assert rendered == [REGIONS]
 
 
 async def test_content_and_buttons_reach_only_those_with_the_right_and_leave_with_it(sessions):
     job = await sync_to_async(submit)(url="https://site.example/private")
-    address = cells.url_of(job)
+    address = cells.object_url(job)
     async with socket(sessions["admin"], address) as allowed, socket(sessions["viewer"], address) as other:
-        hidden = ["site.example/private", cells.url_of(job, "cancel")]
-        full, bare = await news(allowed), await news(other)
+        hidden = ["site.example/private", cells.object_url(job, "cancel")]
+        full, bare = await receive_update(allowed), await receive_update(other)
         assert all(it in full and it not in bare for it in hidden)
         assert 'name="csrfmiddlewaretoken" value="unset"' in full
         for is_admin in (True, False):
             await User.objects.filter(username="viewer").aupdate(is_superuser=is_admin)
-            live.hear(Hint("user.changed", "viewer"))
-            while (hidden[0] in (html := await news(other))) != is_admin:
+            live.handle_notification(PgNotification("user.changed", "viewer"))
+            while (hidden[0] in (html := await receive_update(other))) != is_admin:
                 pass
             assert (hidden[1] in html) == is_admin
 
@@ -182,52 +185,54 @@ async def test_content_and_buttons_reach_only_those_with_the_right_and_leave_wit
 async def test_a_page_is_rendered_for_what_it_watches_and_sent_if_it_differs(sessions, rendered):
     tokens = "/admin/core/token/"
     async with socket(sessions["viewer"]) as page, socket(sessions["viewer"], tokens) as other:
-        await news(page), await news(other)
-        await all_have_answered()
-        live.hear(Hint("region.changed", "local"))
-        await until(lambda: rendered.count(REGIONS) == 2 and not any(it.rendering for it in hub._hub.feeds.values()))
+        await receive_update(page), await receive_update(other)
+        await wait_for_acknowledgements()
+        live.handle_notification(PgNotification("region.changed", "local"))
+        await wait_until(
+            lambda: rendered.count(REGIONS) == 2 and not any(it.rendering for it in hub._hub.feeds.values())
+        )
         await add_region("atlantis")
-        assert "atlantis" in await news(page)
+        assert "atlantis" in await receive_update(page)
         assert rendered.count(tokens) == 1
 
 
 @pytest.mark.parametrize(("watches", "period"), [("clock", "CLOCK_S"), ("region", "REFRESH_S")])
 async def test_a_change_without_an_event_shows_too(sessions, monkeypatch, watches, period):
-    monkeypatch.setattr("apps.console.pages.routes.RegionPage.watches", watches)
+    monkeypatch.setattr("apps.console.pages.routes.RegionAdmin.watches", watches)
     monkeypatch.setattr(hub, period, 0.05)
     async with socket(sessions["viewer"]) as page:
-        await news(page)
+        await receive_update(page)
         await Region.objects.acreate(name="atlantis")
-        assert "atlantis" in await news(page)
+        assert "atlantis" in await receive_update(page)
 
 
 async def test_pages_catch_up_after_the_listener_reconnects(sessions):
     async with socket(sessions["viewer"]) as page:
-        await news(page)
+        await receive_update(page)
         await Region.objects.acreate(name="atlantis")
-        live.hear(CONNECTED)
-        assert "atlantis" in await news(page)
+        live.handle_notification(CONNECTED)
+        assert "atlantis" in await receive_update(page)
 
 
 async def test_a_row_that_is_deleted_leaves_its_page(sessions):
     region = await Region.objects.acreate(name="atlantis")
-    async with socket(sessions["viewer"], cells.url_of(region)) as page:
-        await news(page)
+    async with socket(sessions["viewer"], cells.object_url(region)) as page:
+        await receive_update(page)
         await region.adelete()
-        live.hear(Hint("region.deleted", "atlantis"))
-        assert "There is no such region" in await news(page)
+        live.handle_notification(PgNotification("region.deleted", "atlantis"))
+        assert "There is no such region" in await receive_update(page)
 
 
 async def test_a_slow_reader_costs_nothing_holds_up_nobody_and_gets_only_the_latest(sessions, rendered):
     async with socket(sessions["viewer"], OTHER_REGIONS) as slow, socket(sessions["viewer"]) as quick:
-        await news(slow, answering=False), await news(quick)
+        await receive_update(slow, answering=False), await receive_update(quick)
         for name in ("first", "second", "third"):
             await add_region(name)
-            assert name in await news(quick)
-        assert slow.output_queue.empty()
+            assert name in await receive_update(quick)
+        assert slow.output_queue.empty_message()
         assert rendered.count(OTHER_REGIONS) == 1
-        await answer(slow)
-        assert "third" in await news(slow)
+        await acknowledge(slow)
+        assert "third" in await receive_update(slow)
 
 
 async def test_a_page_that_has_spent_its_share_waits_and_a_quiet_one_does_not(sessions, rendered, monkeypatch):
@@ -235,13 +240,13 @@ async def test_a_page_that_has_spent_its_share_waits_and_a_quiet_one_does_not(se
     monkeypatch.setattr(fragments, "render", lambda at, *rest: render(at, *rest)._replace(**costs[at.target]))
     monkeypatch.setattr(budget, "RATE", 0)
     async with socket(sessions["viewer"], OTHER_REGIONS) as dear, socket(sessions["viewer"]) as quiet:
-        await news(dear), await news(quiet)
+        await receive_update(dear), await receive_update(quiet)
         for name in ("first", "second"):
             await add_region(name)
-            assert name in await news(quiet)
+            assert name in await receive_update(quiet)
         assert rendered.count(OTHER_REGIONS) == 1
         monkeypatch.setattr(budget, "RATE", 1e6)
-        assert "second" in await news(dear)
+        assert "second" in await receive_update(dear)
 
 
 async def test_a_change_during_a_slow_rendering_shows_there_afterwards_and_elsewhere_at_once(sessions, monkeypatch):
@@ -251,24 +256,24 @@ async def test_a_change_during_a_slow_rendering_shows_there_afterwards_and_elsew
         fragment = render(address, *rest)
         if address.target == OTHER_REGIONS:
             has_read.set()
-            may_end.wait(PATIENCE_S)
+            may_end.wait(TIMEOUT_S)
         return fragment
 
     monkeypatch.setattr(fragments, "render", slowly)
     async with socket(sessions["viewer"], OTHER_REGIONS) as slow, socket(sessions["viewer"]) as other:
-        await news(other)
-        await until(has_read.is_set)
+        await receive_update(other)
+        await wait_until(has_read.is_set)
         await add_region("atlantis")
-        assert "atlantis" in await news(other)
+        assert "atlantis" in await receive_update(other)
         may_end.set()
-        assert ["atlantis" in await news(slow) for _ in range(2)] == [False, True]
+        assert ["atlantis" in await receive_update(slow) for _ in range(2)] == [False, True]
 
 
 async def test_nothing_is_kept_or_running_without_a_page(sessions):
     async with socket(sessions["viewer"]) as page:
-        await news(page)
+        await receive_update(page)
         running = hub._hub.task
-    await asyncio.wait([running], timeout=PATIENCE_S)
+    await asyncio.wait([running], timeout=TIMEOUT_S)
     assert running.cancelled()
     assert hub._hub is None
 
@@ -284,12 +289,12 @@ async def test_nothing_is_kept_or_running_without_a_page(sessions):
 )
 async def test_it_closes_at_the_event_that_ends_access(sessions, end_access):
     async with socket(sessions["viewer"]) as page, socket(sessions["other_viewer"]) as other:
-        await news(page, answering=False), await news(other)
+        await receive_update(page, answering=False), await receive_update(other)
         await sync_to_async(end_access)(User.objects.filter(username="viewer"))
-        live.hear(Hint("user.changed", "viewer"))
-        assert await news(page) == Closing.ACCESS_ENDED
+        live.handle_notification(PgNotification("user.changed", "viewer"))
+        assert await receive_update(page) == CloseCode.ACCESS_ENDED
         await add_region("atlantis")
-        assert "atlantis" in await news(other)
+        assert "atlantis" in await receive_update(other)
 
 
 @pytest.mark.parametrize(
@@ -298,11 +303,11 @@ async def test_it_closes_at_the_event_that_ends_access(sessions, end_access):
     ids=["signed out", "expired"],
 )
 async def test_it_closes_when_the_session_ends_without_an_event(sessions, monkeypatch, end_session):
-    monkeypatch.setattr(hub, "CHECK_S", 0.05)
+    monkeypatch.setattr(hub, "ACCESS_CHECK_S", 0.05)
     async with socket(sessions["viewer"]) as page:
-        await news(page)
+        await receive_update(page)
         await end_session(Session.objects.all())
-        assert await news(page) == Closing.ACCESS_ENDED
+        assert await receive_update(page) == CloseCode.ACCESS_ENDED
 
 
 async def test_it_closes_for_now_when_a_page_or_the_check_of_access_fails(sessions, monkeypatch):
@@ -311,8 +316,8 @@ async def test_it_closes_for_now_when_a_page_or_the_check_of_access_fails(sessio
 
     for target, name, hint in [(Region, "__str__", "region.changed"), (logins, "standings", "user.changed")]:
         async with socket(sessions["viewer"]) as page:
-            await news(page)
+            await receive_update(page)
             with monkeypatch.context() as patch:
                 patch.setattr(target, name, fail)
-                live.hear(Hint(hint, "any"))
-                assert await news(page) == Closing.TRY_LATER
+                live.handle_notification(PgNotification(hint, "any"))
+                assert await receive_update(page) == CloseCode.TRY_LATER

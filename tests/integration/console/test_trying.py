@@ -8,7 +8,7 @@ import pytest
 
 from apps.jobs import claiming
 from apps.jobs.models import Job
-from tests.integration.console.pages import PNG, controls, errors, words
+from tests.integration.console.pages import PNG, field_errors, form_values, page_text
 from tests.support.records import PAGE, add_group, finish
 
 AWKWARD = "<p title='it\"s'>$(echo a) `echo b` $HOME \\ ! é \x1b[2J\n</textarea>"
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("host")
 
 def tried(console, typed):
     response = console.fill(Job, "try", typed)
-    assert response.status_code == 302, words(response)
+    assert response.status_code == 302, page_text(response)
     return console.get(response.url.partition("#")[0])
 
 
@@ -35,10 +35,10 @@ def curl_arguments(page):
 def test_the_form_as_it_comes_runs_a_job_and_follows_it(console, host):
     group = add_group(host)
     page = tried(console, {})
-    assert "Queued This page follows it" in words(page)
-    finish(claiming.claim(group), captures=[PNG])
+    assert "Queued This page follows it" in page_text(page)
+    finish(claiming.claim_job(group), captures=[PNG])
     again = console.get(page.wsgi_request.path, headers={"Loadline-Live": "1"})
-    assert "Succeeded" in words(again)
+    assert "Succeeded" in page_text(again)
     assert "A preview of page.png" in again.text
     assert "<textarea" not in again.text
 
@@ -56,7 +56,7 @@ def test_a_long_document_is_sent_from_a_file(console):
     page = tried(console, {"html": "x" * 5000})
     job = 'job={"class": "default", "output": {"type": "screenshot"}}'
     assert curl_arguments(page)[4:8] == ["--form-string", job, "-F", "html=@page.html"]
-    assert "Save what you sent as page.html" in words(page)
+    assert "Save what you sent as page.html" in page_text(page)
 
 
 def test_the_form_comes_back_as_it_was_filled_in(console):
@@ -80,14 +80,14 @@ def test_the_form_comes_back_as_it_was_filled_in(console):
 def test_a_login_in_an_address_is_neither_shown_nor_replaced_by_its_mask(console):
     page = tried(console, {"source": "url", "url": "https://me:hunter2@site.example/"})
     assert "hunter2" not in page.text
-    assert "Put the credentials back" in words(page)
-    assert errors(console.send(page)).keys() == {"url"}
+    assert "Put the credentials back" in page_text(page)
+    assert field_errors(console.send(page)).keys() == {"url"}
 
 
 def test_a_recording_is_uploaded(console):
     page = tried(console, {"source": "recording", "recording": io.BytesIO(json.dumps(RECORDING).encode())})
     assert json.loads(curl_arguments(page)[-1])["recording"]["steps"] == RECORDING["steps"]
-    assert controls(page)["source"] == "recording"
+    assert form_values(page)["source"] == "recording"
 
 
 @pytest.mark.parametrize(
@@ -108,5 +108,5 @@ def test_a_recording_is_uploaded(console):
 )
 def test_a_refusal_lands_on_its_field(console, typed, field, status):
     response = console.fill(Job, "try", typed)
-    assert (response.status_code, list(errors(response))) == (status, [field])
+    assert (response.status_code, list(field_errors(response))) == (status, [field])
     assert not Job.objects.exists()

@@ -4,7 +4,7 @@ import pytest
 
 from apps.console import cells
 from apps.jobs.models import Job
-from tests.integration.console.pages import controls
+from tests.integration.console.pages import form_values
 from tests.integration.console.test_roles import (  # noqa: F401 (a fixture)
     ANY_ROLE,
     OUTSIDERS,
@@ -26,7 +26,7 @@ ACTIONS = {
 def test_each_role_submits_only_where_it_may(url_of, name):  # noqa: F811
     arguments, offered, allowed = ACTIONS[name]
     url = url_of(name, arguments)
-    sent = controls(console_of("admin").get(url)) | {"class": "shop", "csrfmiddlewaretoken": "t" * 32}
+    sent = form_values(console_of("admin").get(url)) | {"class": "shop", "csrfmiddlewaretoken": "t" * 32}
     before = set(Job.objects.all())
     console_of("admin").get(url, sent)
     assert console_of("admin").post(url, sent | {"csrfmiddlewaretoken": ""}).status_code == 403
@@ -36,7 +36,7 @@ def test_each_role_submits_only_where_it_may(url_of, name):  # noqa: F811
         response = console.post(url, sent)
         if role in allowed:
             job = Job.objects.latest("created_at")
-            assert (response.url, job.submitter.username) == (f"{cells.url_of(job, 'tried')}#sections", role)
+            assert (response.url, job.submitter.username) == (f"{cells.object_url(job, 'tried')}#sections", role)
         else:
             assert_refused(response, role, name)
     assert sorted(it.submitter.username for it in set(Job.objects.all()) - before) == sorted(allowed)

@@ -7,7 +7,7 @@ from apps.incidents import periods
 from apps.incidents.models import Alert, Incident, Reading
 
 
-def incident_on(host, level=Level.OUT, **fields):
+def add_incident(host, level=Level.OUT, **fields):
     """With its restraint."""
     fields["figures"] = {"subjects": {}, "releases": [], "images": [], "shapes": [], "groups": []}
     incident = Incident.objects.create(cause="memory", host=host, summary="8% of its memory is free.", **fields)
@@ -15,7 +15,7 @@ def incident_on(host, level=Level.OUT, **fields):
     return incident
 
 
-def alert_on(workload_class):
+def add_alert(workload_class):
     now = timezone.now()
     return Alert.objects.create(
         kind="queue_age",
@@ -27,9 +27,9 @@ def alert_on(workload_class):
     )
 
 
-def readings_of(scope, subject, count, figures, *, without=()):
+def add_readings(scope, subject, count, figures, *, without=()):
     """The last ends now. `figures` gives the fields of each from its number."""
-    now, period = timezone.now(), periods.span(1)
+    now, period = timezone.now(), periods.to_timedelta(1)
     Reading.objects.bulk_create(
         Reading(scope=scope, subject=subject, at=now - (count - 1 - it) * period, span_s=period.seconds, **figures(it))
         for it in range(count)

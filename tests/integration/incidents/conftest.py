@@ -6,9 +6,9 @@ from apps.jobs import refusals
 
 
 @pytest.fixture(autouse=True)
-def afresh(caplog):
+def fail_on_logged_errors(caplog):
     """Refusals are counted in the process, and a response that fails is only logged."""
-    with refusals.handed_over():
+    with refusals.take_counts():
         pass
     yield
     failed = [it for it in caplog.get_records("call") if it.name.startswith("apps.") and it.levelno >= logging.ERROR]

@@ -16,7 +16,7 @@ from apps.core import clock
 from apps.fleet import allowances, groups, hosts, margins, pressure
 from apps.fleet.models import Group, Host, Restraint
 from apps.incidents import counting, periods, watching
-from apps.incidents.levels import Fleet
+from apps.incidents.levels import FleetSnapshot
 from apps.incidents.models import Alert, Incident, Watch
 from apps.jobs import claiming, finishing
 from tests.support.records import add_group, claim_all, finish
@@ -45,31 +45,35 @@ _AGE = ";".join(
 )
 
 
-def age(seconds):
+def move_time_back(seconds):
     with connection.cursor() as cursor:
         cursor.execute(_AGE.format(seconds))
 
 
-def turn(times=1, *, readings=1, before=None):
+def run_cycles(times=1, *, readings=1, before=None):
     """Each comes so many readings after the last, however long the test has taken. `before` is given its number."""
     running = Host.objects.exclude(state__in=["lost", "stopped"])
     for number in range(times):
         if before:
             before(number)
-        age(max(0, periods.seconds(readings) + 0.01 - (clock.now() - Watch.objects.get().read_at).total_seconds()))
+        move_time_back(
+            max(0, periods.to_seconds(readings) + 0.01 - (clock.now() - Watch.objects.get().read_at).total_seconds())
+        )
         running.update(heartbeat_at=Now())
-        counting.hand_in_refusals()
-        watching.take_turn(Watch.objects.get(), Fleet(clock.now()))
+        counting.flush_refusal_counts()
+        watching.run_cycle(Watch.objects.get(), FleetSnapshot(clock.now()))
         running.update(heartbeat_at=Now() + timedelta(days=1))
 
 
-def sample(host, share, disk_mb=10_000, pids=None):
+def report_resources(host, share, disk_mb=10_000, pids=None):
     """As the host's agent reports it."""
     host.refresh_from_db()
-    found = pressure.Sample(Resources(host.cpus, host.memory_bytes, int(host.memory_bytes * share), pids), disk_mb * MB)
-    shortage = pressure.pace(found, host.emergency_memory, host.shortage).shortage
-    hosts.heartbeat(host, found, pressure.Pace(shortage, 0), host.processes)
-    margins.watch(host, hosts.classes_for(host), allowances.read(host.region_id))
+    found = pressure.HostSample(
+        Resources(host.cpus, host.memory_bytes, int(host.memory_bytes * share), pids), disk_mb * MB
+    )
+    shortage = pressure.compute_pace(found, host.emergency_memory, host.shortage).shortage
+    hosts.heartbeat(host, found, pressure.StartPace(shortage, 0), host.processes)
+    margins.update_breaches(host, hosts.get_eligible_classes(host), allowances.load(host.region_id))
     Host.objects.filter(pk=host.pk).update(heartbeat_at=Now() + timedelta(days=1))
 
 
@@ -95,7 +99,7 @@ def group_on(host):
 def run_trials(host, **outcome):
     """Gives the number that ran."""
     ran = 0
-    while claims := claim_all(group_on(host), claiming.claim_trial):
+    while claims := claim_all(group_on(host), claiming.claim_trial_job):
         ran += len([finish(it, **outcome) for it in claims])
     return ran
 
@@ -105,7 +109,7 @@ def state(incident):
     return incident.state
 
 
-def holds():
+def get_restraints():
     return {str(it.host or it.workload_class): it.level for it in Restraint.objects.all()}
 
 
@@ -114,21 +118,21 @@ def open_alerts():
 
 
 def sustain():
-    Alert.objects.update(raised_at=F("raised_at") - periods.span(periods.SUSTAINED))
+    Alert.objects.update(raised_at=F("raised_at") - periods.to_timedelta(periods.SUSTAINED))
 
 
 def short_of_memory(*its):
     """Gives the first host's incident."""
     for host in its:
-        sample(host, SHORT)
-    turn(readings=periods.EMERGENCY + 1)
+        report_resources(host, SHORT)
+    run_cycles(readings=periods.EMERGENCY + 1)
     return Incident.objects.get(host=its[0], closed_at=None)
 
 
 def relieve(host):
-    sample(host, PLENTY)
+    report_resources(host, PLENTY)
     close_drained()
-    turn(readings=periods.EMERGENCY + 1)
+    run_cycles(readings=periods.EMERGENCY + 1)
 
 
 def recovering(host):
@@ -139,9 +143,9 @@ def recovering(host):
 
 
 def show_recovery(host):
-    turn()
+    run_cycles()
     assert run_trials(host)
-    turn(readings=periods.CLEARING + 1)
+    run_cycles(readings=periods.CLEARING + 1)
 
 
 def verified(host):
@@ -151,12 +155,12 @@ def verified(host):
     return incident
 
 
-def words_of(command):
+def parse_command(command):
     """Fails unless the command that they name accepts them."""
     program, name, *arguments = shlex.split(command)
     load_command_class(get_commands()[name], name).create_parser(program, name).parse_args(arguments)
     return [name, *arguments]
 
 
-def commands_in(text):
-    return [words_of(it) for it in re.findall("`(loadline [^`]+)`", text)]
+def find_commands(text):
+    return [parse_command(it) for it in re.findall("`(loadline [^`]+)`", text)]

@@ -19,21 +19,21 @@ from tests.integration.capacity.support import default_class, logged, queue_jobs
 from tests.integration.incidents.support import (
     NOT_FOUND,
     TIMEOUT,
-    age,
     come_back,
+    get_restraints,
     go_silent,
     group_on,
-    holds,
+    move_time_back,
     open_alerts,
+    parse_command,
     recovering,
     relieve,
-    sample,
+    report_resources,
+    run_cycles,
     short_of_memory,
     show_recovery,
     state,
     sustain,
-    turn,
-    words_of,
 )
 from tests.support.commands import command
 from tests.support.evidence import begun
@@ -43,17 +43,17 @@ from tests.support.rollouts import candidate, evidenced, place_of
 
 def for_a_window(before=None):
     """Half as many readings as there would be, which is enough to go by."""
-    turn(periods.TREND // 2, readings=2, before=before)
+    run_cycles(periods.TREND // 2, readings=2, before=before)
 
 
 def run_one(host, **outcome):
     submit()
-    finish(claiming.claim(group_on(host)), **outcome)
+    finish(claiming.claim_job(group_on(host)), **outcome)
 
 
 def old_queue(host, count=3):
     queue_jobs(count)
-    age(200)
+    move_time_back(200)
     for_a_window()
 
 
@@ -61,7 +61,7 @@ def monopoly(host):
     queue_jobs(4)
     claim_all(group_on(host))
     submit(add_class("starved").name)
-    age(20)
+    move_time_back(20)
     for_a_window()
 
 
@@ -80,20 +80,20 @@ def leak(host):
 
 
 def falling_memory(host):
-    for_a_window(lambda at: sample(host, 0.62 - at * 0.04))
+    for_a_window(lambda at: report_resources(host, 0.62 - at * 0.04))
 
 
 def failing_launches(host):
     for _ in range(3):
         groups.start(group := ask_for_group(host), ProcessRef(0, 0))
         finishing.close_group(group, "launch_failed")
-    hosts.explain(host, "Its browser does not start.")
-    turn(readings=periods.EMERGENCY + 1)
+    hosts.set_note(host, "Its browser does not start.")
+    run_cycles(readings=periods.EMERGENCY + 1)
 
 
 def silence(host):
     go_silent(host)
-    turn()
+    run_cycles()
 
 
 TROUBLES = [
@@ -117,40 +117,40 @@ def test_each_alert_names_a_command_that_works_and_opens_one_incident_if_it_last
     assert (alert.kind, alert.command) == (kind, f"loadline {advice.format(group=alert.group_id)}")
     assert (alert.action, Incident.objects.count()) == (advice.split()[0], 0)
     sustain()
-    turn(2, readings=1 / 2)
+    run_cycles(2, readings=1 / 2)
     alert.refresh_from_db()
-    assert (Incident.objects.get(), alert.incident.cause, holds()) == (alert.incident, cause, held)
+    assert (Incident.objects.get(), alert.incident.cause, get_restraints()) == (alert.incident, cause, held)
     assert [it["command"] for it in logged("alert.raised")] == [alert.command]
-    command(*words_of(alert.command))
+    command(*parse_command(alert.command))
 
 
 def test_an_alert_repeats_while_it_is_open_and_then_clears(host):
     silence(host)
-    turn(readings=periods.REPEAT - 2)
+    run_cycles(readings=periods.REPEAT - 2)
     assert logged("alert.repeated") == []
-    turn(2, readings=periods.REPEAT)
+    run_cycles(2, readings=periods.REPEAT)
     come_back(host)
-    turn(2, readings=periods.REPEAT)
+    run_cycles(2, readings=periods.REPEAT)
     assert [it["command"] for it in logged("alert.repeated")] == ["loadline retire --host one"] * 2
     assert (len(logged("alert.cleared")), open_alerts()) == (1, [])
 
 
 def test_a_trend_that_ends_clears_after_a_while_and_opens_nothing(host):
     falling_memory(host)
-    sample(host, 0.9)
-    turn(readings=periods.CLEARING - 2)
+    report_resources(host, 0.9)
+    run_cycles(readings=periods.CLEARING - 2)
     assert len(open_alerts()) == 1
-    turn(readings=periods.SUSTAINED)
+    run_cycles(readings=periods.SUSTAINED)
     assert (open_alerts(), Incident.objects.count()) == ([], 0)
 
 
 def test_a_leak_too_slow_for_the_readings_shows_in_the_summaries(host):
     group = Group.objects.filter(pk=add_group(host).pk)
-    turn(12, readings=periods.SUMMARY, before=lambda at: group.update(residual_bytes=(200 + 20 * at) * MB))
+    run_cycles(12, readings=periods.SUMMARY, before=lambda at: group.update(residual_bytes=(200 + 20 * at) * MB))
     [alert] = open_alerts()
     assert alert.summary == "Memory that belongs to no job has grown from 220 to 400 MB in 12 min."
     finishing.close_group(group.get(), "age")
-    turn()
+    run_cycles()
     assert open_alerts() == []
 
 
@@ -158,12 +158,12 @@ def test_a_leak_drains_its_own_group_and_no_other(host):
     leaking, sound = add_group(host), add_group(host)
     leak(host)
     sustain()
-    turn()
+    run_cycles()
     assert dict(Group.objects.values_list("pk", "state")) == {leaking.pk: "draining", sound.pk: "active"}
 
 
 def test_a_5_s_shortage_raises_nothing(host):
-    turn(periods.TREND + 3, before=lambda at: sample(host, 0.01 if at == periods.TREND - 3 else 0.9))
+    run_cycles(periods.TREND + 3, before=lambda at: report_resources(host, 0.01 if at == periods.TREND - 3 else 0.9))
     assert Reading.objects.filter(levels__is_short=1).count() == 1
     assert (Alert.objects.count(), Incident.objects.count()) == (0, 0)
 
@@ -171,8 +171,8 @@ def test_a_5_s_shortage_raises_nothing(host):
 def test_application_failures_and_their_retries_raise_nothing(host):
     WorkloadClass.objects.update(retry_on=["application"], retry_backoff_s=3000)
     run_one(host, failure=Failure(ErrorKind.APPLICATION, "http_error", "The site answered 500."))
-    Job.objects.update(due_at=Job.objects.get().due_at + periods.span(periods.LATELY))
-    age(200)
+    Job.objects.update(due_at=Job.objects.get().due_at + periods.to_timedelta(periods.RECENT))
+    move_time_back(200)
     WorkloadClass.objects.update(retry_on=[])
     for_a_window(lambda _: run_one(host, failure=NOT_FOUND))
     assert (Job.objects.filter(state="queued").count(), Alert.objects.count()) == (1, 0)
@@ -198,7 +198,7 @@ def test_after_a_promotion_the_advice_is_to_roll_back(admin, host, stage, only):
     stage(host)
     [alert] = open_alerts()
     assert (alert.action, alert.command) == ("roll_back", f"loadline release rollback 157.0.1{only}")
-    command(*words_of(alert.command))
+    command(*parse_command(alert.command))
     assert place_of(default_class()).active().name == "156.0.1"
 
 
@@ -206,11 +206,11 @@ def test_failing_launches_are_tried_again_beside_the_browser_that_still_works(ho
     old = add_group(host)
     failing_launches(host)
     sustain()
-    turn(2)
+    run_cycles(2)
     old.refresh_from_db()
     assert (old.state, old.reason, state(Incident.objects.get())) == ("active", "incident", "containing")
     new = add_group(host)
-    turn(readings=periods.EMERGENCY + 1)
+    run_cycles(readings=periods.EMERGENCY + 1)
     new.refresh_from_db()
     assert (new.reason, state(Incident.objects.get()), open_alerts()) == ("", "recovering", [])
 
@@ -218,12 +218,12 @@ def test_failing_launches_are_tried_again_beside_the_browser_that_still_works(ho
 def test_the_trouble_before_a_recovery_is_not_taken_for_its_return(host):
     """A shortage that comes and goes raises its alert only once the recovery has begun."""
     incident = short_of_memory(host)
-    turn(16)
+    run_cycles(16)
     relieve(host)
-    sample(host, 0.08)
-    turn()
-    sample(host, 0.9)
-    turn(3)
+    report_resources(host, 0.08)
+    run_cycles()
+    report_resources(host, 0.9)
+    run_cycles(3)
     assert (state(incident), incident.returns, Alert.objects.count()) == ("recovering", 0, 0)
 
 
@@ -240,12 +240,12 @@ def test_a_backlog_behind_a_host_in_trouble_has_no_incident_until_it_outlasts_th
     show_recovery(host)
     old_queue(host)
     sustain()
-    turn()
+    run_cycles()
     assert ([it.incident for it in open_alerts()], Incident.objects.count()) == ([incident], 1)
     incidents.authorise(admin, incident)
-    turn()
+    run_cycles()
     sustain()
-    turn()
+    run_cycles()
     assert [it.incident.cause for it in open_alerts()] == ["backlog"]
 
 
@@ -253,43 +253,43 @@ def test_a_queue_that_merely_moves_closes_nothing(admin, host):
     WorkloadClass.objects.update(incident_unattended=True)
     old_queue(host, 6)
     sustain()
-    turn()
+    run_cycles()
     incident = Incident.objects.get()
     with pytest.raises(AdmissionPaused, match=f"Incident {incident.pk}"):
         submit()
     running = claim_all(group_on(host))
-    age(60)
+    move_time_back(60)
     for claimed in running:
         finish(claimed)
-    turn(readings=periods.EMERGENCY + 1)
+    run_cycles(readings=periods.EMERGENCY + 1)
     assert state(incident) == "containing"
 
-    ending.withdraw(list(Job.objects.values_list("pk", flat=True)))
-    turn(readings=periods.EMERGENCY + 1)
-    assert (state(incident), holds()) == ("recovering", {"default": "rationed"})
+    ending.cancel_queued(list(Job.objects.values_list("pk", flat=True)))
+    run_cycles(readings=periods.EMERGENCY + 1)
+    assert (state(incident), get_restraints()) == ("recovering", {"default": "rationed"})
     with pytest.raises(CannotStartInTime, match="may wait 75 s"):
         queue_jobs(20)
-    age(200)
+    move_time_back(200)
     show_recovery(host)
     assert state(incident) == "recovering"
-    [unmet] = [it.detail for it in incidents.checklist(incident) if not it.is_met]
+    [unmet] = [it.detail for it in incidents.get_recovery_checklist(incident) if not it.is_met]
     assert unmet.startswith("The condition has been seen again.")
     Job.objects.filter(state="queued").update(start_by=Now())
     ending.expire_overdue()
-    turn(readings=periods.OBSERVATION + 1)
-    assert (state(incident), holds()) == ("closed", {})
+    run_cycles(readings=periods.OBSERVATION + 1)
+    assert (state(incident), get_restraints()) == ("closed", {})
 
 
 def test_a_class_recovers_only_once_its_timeouts_have_ceased_and_waits_for_a_review_if_they_return(host):
     timeouts(host)
     queue_jobs(6)
     sustain()
-    turn(2, readings=1 / 2)
+    run_cycles(2, readings=1 / 2)
     incident = Incident.objects.get()
-    turn(6, before=lambda _: finish(claiming.claim(group_on(host)), failure=TIMEOUT))
+    run_cycles(6, before=lambda _: finish(claiming.claim_job(group_on(host)), failure=TIMEOUT))
     assert state(incident) == "containing"
-    turn(5, readings=2)
-    turn(readings=periods.CLEARING + 1)
+    run_cycles(5, readings=2)
+    run_cycles(readings=periods.CLEARING + 1)
     assert (state(incident), open_alerts()) == ("recovering", [])
     timeouts(host)
-    assert (state(incident), holds()) == ("held", {"default": "reduced"})
+    assert (state(incident), get_restraints()) == ("held", {"default": "reduced"})

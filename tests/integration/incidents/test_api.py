@@ -11,7 +11,15 @@ from apps.core.models import Event
 from apps.incidents import incidents, periods
 from apps.incidents.models import Alert, Incident
 from tests.integration.capacity.support import queue_jobs
-from tests.integration.incidents.support import age, go_silent, group_on, sample, show_recovery, turn, verified
+from tests.integration.incidents.support import (
+    go_silent,
+    group_on,
+    move_time_back,
+    report_resources,
+    run_cycles,
+    show_recovery,
+    verified,
+)
 from tests.integration.incidents.support import short_of_memory as short
 from tests.support.commands import command
 from tests.support.records import PAGE, Api, add_class, add_host, add_user, claim_all, finish, submit
@@ -86,7 +94,7 @@ def test_an_incident_by_rest(admin, host):
 def test_listings_filter(admin, host):
     short(host)
     go_silent(add_host("two"))
-    turn(readings=periods.SUMMARY)
+    run_cycles(readings=periods.SUMMARY)
     expected = {
         "incidents?open=true&host=one&cause=memory&state=containing&state=held": 1,
         "incidents?open=false": 0,
@@ -133,15 +141,15 @@ def test_status_goes_from_healthy_to_down(admin, host):
         return document["health"], document["summary"]
 
     group_on(host), group_on(two := add_host("two"))
-    turn()
+    run_cycles()
     assert status() == ("healthy", "2 hosts available, with no alert and no incident.")
-    age(periods.seconds(periods.SUMMARY))
+    move_time_back(periods.to_seconds(periods.SUMMARY))
     assert status()[0] == "unknown"
-    turn()
+    run_cycles()
     incident = short(two)
     assert status() == ("degraded", "1 incident open; 1 host short of memory.")
     assert f"Incident {incident.pk}" in command("status")
-    sample(host, 0.01)
+    report_resources(host, 0.01)
     assert status() == ("down", "Every host is short of memory.")
 
 
@@ -150,8 +158,8 @@ def test_status_and_why_say_what_a_backlog_waits_for(admin, host):
     queue_jobs(7)
     finish(claim_all(group_on(host))[0])
     claim_all(group_on(host))
-    turn()
-    age(2)
+    run_cycles()
+    move_time_back(2)
     [own] = Api(admin).call("GET", "status").json()["classes"]
     assert [own[it] for it in ("running", "limit", "queued", "basis")] == [4, 4, 2, "provisional"]
     assert own["why"] == json.loads(command("why", "default", "--json"))

@@ -3,22 +3,22 @@
 import pytest
 
 from apps.browser.outcome import Traffic
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.fleet.models import Host
 from apps.identities.models import Identity
 from apps.incidents import diagnosis, incidents
 from apps.jobs import controls
 from apps.policies.models import Route, WorkloadClass
 from tests.integration.capacity.support import default_class, queue_jobs
-from tests.integration.incidents.support import SHORT, TIMEOUT, age, go_silent, sample
+from tests.integration.incidents.support import SHORT, TIMEOUT, go_silent, move_time_back, report_resources
 from tests.support.records import add_class, add_group, claim_all, finish, submit
 
 LOADING = {"navigation": 9900, "work": 0}
 
 
 def why():
-    age(10)
-    return diagnosis.of(default_class())
+    move_time_back(10)
+    return diagnosis.get_diagnosis(default_class())
 
 
 def with_identities(count, jobs_each):
@@ -42,12 +42,12 @@ def with_identities(count, jobs_each):
 )
 def test_a_wait_for_a_slot_is_for_what_its_holders_wait_for(admin, host, outcome, cpu_busy, has_proxy, cause):
     if has_proxy:
-        KINDS["routes"].save(admin, {"name": "default", "proxy": "http://proxy.example:3128"})
+        ENTRY_KINDS["routes"].save(admin, {"name": "default", "proxy": "http://proxy.example:3128"})
     WorkloadClass.objects.update(attempts=1)
     Host.objects.update(cpu_busy=cpu_busy)
     queue_jobs(10)
     running = claim_all(group := add_group(host))
-    age(10)
+    move_time_back(10)
     for claimed in running:
         finish(claimed, **outcome)
     claim_all(group)
@@ -57,10 +57,10 @@ def test_a_wait_for_a_slot_is_for_what_its_holders_wait_for(admin, host, outcome
 def test_an_identity_is_the_cause_also_between_two_of_its_jobs(host):
     with_identities(1, 5)
     [running] = claim_all(add_group(host))
-    age(600)
+    move_time_back(600)
     assert why().headline == "100% of the wait is for identity shop-0; more hosts would not help."
     finish(running)
-    assert diagnosis.of(default_class()).cause == "identity"
+    assert diagnosis.get_diagnosis(default_class()).cause == "identity"
 
 
 def test_identities_that_outnumber_the_slots_are_not_the_cause(host):
@@ -89,8 +89,8 @@ def test_another_class(host):
     ("stage", "cause"),
     [
         (lambda admin, host: None, "launch"),
-        (lambda admin, host: sample(host, SHORT), "memory"),
-        (lambda admin, host: (add_group(host), sample(host, 0.15)), "memory"),
+        (lambda admin, host: report_resources(host, SHORT), "memory"),
+        (lambda admin, host: (add_group(host), report_resources(host, 0.15)), "memory"),
         (lambda admin, host: go_silent(host), "hosts"),
         (lambda admin, host: host.releases.clear(), "hosts"),
         (lambda admin, host: controls.apply(admin, host, controls.Control.PAUSE), "pause"),

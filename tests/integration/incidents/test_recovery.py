@@ -2,7 +2,7 @@
 
 import pytest
 
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core.errors import Conflict
 from apps.fleet import hosts
 from apps.fleet.models import Host
@@ -18,18 +18,18 @@ from tests.integration.incidents.support import (
     SHORT,
     TIMEOUT,
     come_back,
-    commands_in,
+    find_commands,
+    get_restraints,
     go_silent,
     group_on,
-    holds,
     recovering,
     relieve,
+    report_resources,
+    run_cycles,
     run_trials,
-    sample,
     short_of_memory,
     show_recovery,
     state,
-    turn,
     verified,
 )
 from tests.support.commands import command
@@ -39,17 +39,17 @@ from tests.support.records import PAGE, add_class, add_host, add_user, claim_all
 
 def unmet(incident):
     incident.refresh_from_db()
-    return {it.name: it.detail for it in incidents.checklist(incident) if not it.is_met}
+    return {it.name: it.detail for it in incidents.get_recovery_checklist(incident) if not it.is_met}
 
 
 def run_own(host, count, workload_class="default", **outcome):
     for _ in range(count):
         submit(workload_class)
-        finish(claiming.claim(group_on(host)), **outcome)
+        finish(claiming.claim_job(group_on(host)), **outcome)
 
 
 def change(admin, name="default", **fields):
-    KINDS["classes"].save(admin, {"name": name, **fields})
+    ENTRY_KINDS["classes"].save(admin, {"name": name, **fields})
 
 
 def test_it_takes_representative_work_observation_and_a_named_person(admin, host):
@@ -57,21 +57,21 @@ def test_it_takes_representative_work_observation_and_a_named_person(admin, host
     with pytest.raises(RecoveryNotShown, match="has not begun to recover"):
         incidents.authorise(admin, incident)
     relieve(host)
-    turn()
+    run_cycles()
     assert unmet(incident).keys() == {"observation", "work"}
-    claims = claim_all(group_on(host), claiming.claim_trial)
+    claims = claim_all(group_on(host), claiming.claim_trial_job)
     assert len(claims) == 2
     for claimed in claims:
         finish(claimed)
     assert run_trials(host) == 4
-    turn()
+    run_cycles()
     with pytest.raises(RecoveryNotShown, match="It is watched for"):
         incidents.authorise(admin, incident)
-    turn(2, readings=periods.LATELY)
-    assert (state(incident), holds()) == ("verified", {"one": "reduced"})
+    run_cycles(2, readings=periods.RECENT)
+    assert (state(incident), get_restraints()) == ("verified", {"one": "reduced"})
 
     incidents.authorise(operator := add_user("on-call", "operator"), incident)
-    assert (state(incident), incident.authorised_by, holds()) == ("closed", operator, {})
+    assert (state(incident), incident.authorised_by, get_restraints()) == ("closed", operator, {})
     queue_jobs(6)
     assert len(claim_all(group_on(host))) == 4
     with pytest.raises(Conflict, match="is closed"):
@@ -81,9 +81,9 @@ def test_it_takes_representative_work_observation_and_a_named_person(admin, host
 def test_a_host_that_merely_answers_closes_nothing(admin, host):
     WorkloadClass.objects.update(incident_unattended=True)
     go_silent(host)
-    turn(2, readings=periods.SUSTAINED + 1)
+    run_cycles(2, readings=periods.SUSTAINED + 1)
     come_back(host)
-    turn(3, readings=periods.LATELY)
+    run_cycles(3, readings=periods.RECENT)
     incident = Incident.objects.get()
     assert (incident.state, list(unmet(incident))) == ("recovering", ["work"])
     with pytest.raises(RecoveryNotShown, match="is being tried"):
@@ -99,13 +99,13 @@ def test_a_host_that_merely_answers_closes_nothing(admin, host):
 )
 def test_work_without_success_or_margin_shows_nothing_and_is_tried_again(host, outcome, share, fault):
     incident = recovering(host)
-    turn()
-    sample(host, share)
+    run_cycles()
+    report_resources(host, share)
     run_trials(host, **outcome)
-    turn(readings=periods.OBSERVATION + 1)
+    run_cycles(readings=periods.OBSERVATION + 1)
     assert fault in unmet(incident)["work"]
-    sample(host, 0.9)
-    turn(readings=10)
+    report_resources(host, 0.9)
+    run_cycles(readings=10)
     show_recovery(host)
     assert state(incident) == "verified"
 
@@ -123,13 +123,13 @@ def test_every_class_that_ran_there_must_show_it(host):
 
 def test_a_check_that_no_longer_holds_takes_the_verdict_back(admin, host):
     incident = verified(host)
-    sample(host, SHORT)
+    report_resources(host, SHORT)
     with pytest.raises(RecoveryNotShown, match="The condition is there now"):
         incidents.authorise(admin, incident)
-    turn()
-    sample(host, 0.9)
+    run_cycles()
+    report_resources(host, 0.9)
     assert (state(incident), list(unmet(incident))) == ("recovering", ["observation"])
-    turn(readings=periods.OBSERVATION + 1)
+    run_cycles(readings=periods.OBSERVATION + 1)
     assert (state(incident), incident.returns) == ("verified", 0)
 
 
@@ -139,7 +139,7 @@ def test_what_was_shown_before_a_return_must_be_shown_again_and_by_a_person(admi
     short_of_memory(host)
     incidents.review(admin, incident, "Mended.")
     relieve(host)
-    turn(readings=periods.OBSERVATION + 1)
+    run_cycles(readings=periods.OBSERVATION + 1)
     assert list(unmet(incident)) == ["work"]
     show_recovery(host)
     assert state(incident) == "verified"
@@ -168,14 +168,14 @@ def test_after_a_change_a_measurement_comes_first_and_must_support_the_limit(adm
     WorkloadClass.objects.update(incident_unattended=True)
     incident = recovering(host)
     show_recovery(host)
-    assert commands_in(unmet(incident)["measurement"]) == [["measure", "default", "--host", "one"]]
+    assert find_commands(unmet(incident)["measurement"]) == [["measure", "default", "--host", "one"]]
     measured(default_class(), host, inconclusive="It was disturbed.")
     with pytest.raises(RecoveryNotShown, match="a new measurement comes first"):
         incidents.authorise(admin, incident)
     measured(default_class(), host, limit=3)
-    [lowering] = commands_in(unmet(incident)["measurement"])
+    [lowering] = find_commands(unmet(incident)["measurement"])
     command(*lowering)
-    turn()
+    run_cycles()
     assert state(incident) == "closed"
 
 
@@ -183,13 +183,13 @@ def test_after_a_change_a_measurement_comes_first_and_must_support_the_limit(adm
     ("fields", "readings_before", "changed"),
     [
         ({"representative": {"url": PAGE}}, 1, ["default"]),
-        ({"representative": {"url": PAGE}}, periods.LATELY + 1, []),
+        ({"representative": {"url": PAGE}}, periods.RECENT + 1, []),
         ({"weight": 3}, 1, []),
     ],
 )
 def test_only_a_recent_change_of_cost_counts(admin, host, fields, readings_before, changed):
     change(admin, **fields)
-    turn(readings=readings_before)
+    run_cycles(readings=readings_before)
     assert short_of_memory(host).changed == changed
 
 
@@ -197,21 +197,21 @@ def test_a_class_that_cannot_be_rehearsed_is_judged_on_its_own_jobs(host):
     WorkloadClass.objects.update(representative=None)
     incident = recovering(host)
     run_own(host, 6, failure=NOT_FOUND)
-    turn(readings=periods.OBSERVATION + 1)
+    run_cycles(readings=periods.OBSERVATION + 1)
     assert "6 of its own jobs" in unmet(incident)["work"]
     run_own(host, 6)
-    turn()
+    run_cycles()
     assert (state(incident), Job.objects.exclude(trial_host=None).count()) == ("verified", 0)
 
 
 def test_way_out_for_a_site_that_is_gone_for_good(admin, host):
     incidents.review(admin, incident := incidents.declare(admin, default_class(), "It is down."), "Try it.")
-    for _ in range(2 * recovery.MOST_ROUNDS + 2):
+    for _ in range(2 * recovery.MAX_ROUNDS + 2):
         run_trials(host, failure=TIMEOUT)
-        turn(readings=100)
+        run_cycles(readings=100)
     incident.refresh_from_db()
-    assert (incident.rounds.count(), incidents.needs_review(incident)) == (recovery.MOST_ROUNDS, True)
-    [review] = commands_in(unmet(incident)["work"])
+    assert (incident.rounds.count(), incidents.needs_review(incident)) == (recovery.MAX_ROUNDS, True)
+    [review] = find_commands(unmet(incident)["work"])
     change(admin, representative={"html": "<p>Nothing"})
     controls.apply(admin, default_class(), controls.Control.PAUSE)
     command(*review)
@@ -233,15 +233,15 @@ def test_way_out_when_a_changed_class_has_left_the_host(admin, host):
     change(admin, representative={"url": PAGE})
     incident = recovering(host)
     Host.objects.update(dedicated_to=add_class("other"))
-    turn(readings=periods.OBSERVATION + 1)
+    run_cycles(readings=periods.OBSERVATION + 1)
     assert state(incident) == "verified"
 
 
 def test_way_out_for_a_drained_host(admin, host):
     approved(default_class(), host, terms={"on_margin_lost": "drain"})
-    turn(readings=periods.LATELY + 1)
+    run_cycles(readings=periods.RECENT + 1)
     incident = recovering(host)
-    [resume] = commands_in(unmet(incident)["work"])
+    [resume] = find_commands(unmet(incident)["work"])
     command(*resume)
     show_recovery(host)
     assert state(incident) == "verified"
@@ -249,11 +249,11 @@ def test_way_out_for_a_drained_host(admin, host):
 
 def test_way_out_for_a_host_that_was_stopped(admin, host):
     incident = recovering(host)
-    hosts.stop(host)
-    turn(readings=periods.LATELY)
+    hosts.mark_stopped(host)
+    run_cycles(readings=periods.RECENT)
     assert unmet(incident)["observation"] == "The host one is not running."
     command("retire", "--host", "one")
-    turn()
+    run_cycles()
     assert state(incident) == "closed"
 
 

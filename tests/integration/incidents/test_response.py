@@ -18,15 +18,15 @@ from tests.integration.incidents.support import (
     PLENTY,
     SHORT,
     come_back,
-    commands_in,
+    find_commands,
+    get_restraints,
     go_silent,
-    holds,
     recovering,
     relieve,
-    sample,
+    report_resources,
+    run_cycles,
     short_of_memory,
     state,
-    turn,
     verified,
 )
 from tests.support.evidence import approved, begun
@@ -42,12 +42,12 @@ def asked_to_stop():
 
 
 def test_each_cause_has_one_incident_once_it_has_lasted(host):
-    sample(host, SHORT)
-    turn()
+    report_resources(host, SHORT)
+    run_cycles()
     assert not Incident.objects.exists()
-    turn(3, readings=2)
-    sample(host, SHORT, disk_mb=100)
-    turn(3)
+    run_cycles(3, readings=2)
+    report_resources(host, SHORT, disk_mb=100)
+    run_cycles(3)
     assert sorted(Incident.objects.values_list("cause", "summary")) == [
         ("disk", "100 MB of its disk are free."),
         ("memory", "8% of its memory is available, and 10% is the least."),
@@ -55,8 +55,8 @@ def test_each_cause_has_one_incident_once_it_has_lasted(host):
 
 
 def test_a_host_near_its_pids_max_gets_an_incident_of_that_cause(host):
-    sample(host, PLENTY, pids=Pids(512, 40))
-    turn(3, readings=3)
+    report_resources(host, PLENTY, pids=Pids(512, 40))
+    run_cycles(3, readings=3)
     assert list(Incident.objects.values_list("cause", "summary")) == [
         ("processes", "Only 40 more processes and threads can start under its pids.max of 512.")
     ]
@@ -65,22 +65,22 @@ def test_a_host_near_its_pids_max_gets_an_incident_of_that_cause(host):
 
 def test_the_threshold_of_an_approved_limit_counts_too(host):
     approved(default_class(), host, terms={"emergency_memory": 0.3})
-    sample(host, 0.25)
-    turn(readings=3)
+    report_resources(host, 0.25)
+    run_cycles(readings=3)
     assert Incident.objects.get().summary == "25% of its memory is available, and 30% is the least."
 
 
 def test_a_shortage_that_the_last_sample_does_not_show_opens_nothing(host):
-    sample(host, SHORT)
+    report_resources(host, SHORT)
     Host.objects.update(shortage="", memory_available_bytes=host.memory_bytes)
-    turn(readings=3)
+    run_cycles(readings=3)
     assert not Incident.objects.exists()
 
 
 def test_a_measurements_own_pressure_opens_nothing(host):
     measurement = begun(default_class(), host)
-    reservations.hold(measurement.reservation, 60)
-    turn(15, readings=2, before=lambda at: sample(host, max(0.02, 0.7 - at * 0.06)))
+    reservations.hold_when_idle(measurement.reservation, 60)
+    run_cycles(15, readings=2, before=lambda at: report_resources(host, max(0.02, 0.7 - at * 0.06)))
     assert (host.shortage, Incident.objects.count(), Alert.objects.count()) == ("memory", 0, 0)
 
 
@@ -88,14 +88,14 @@ def test_a_stopped_host_drains_its_groups_and_takes_nothing_in_the_first_moments
     queue_jobs(6)
     running = claim_all(group := add_group(host))
     incident = short_of_memory(host)
-    sample(host, PLENTY)
+    report_resources(host, PLENTY)
     controls.apply(admin, host, controls.Control.RESUME)
     for claimed in running:
         assert finish(claimed).state == "succeeded"
-    turn()
+    run_cycles()
     group.refresh_from_db()
     assert (group.state, state(incident), room(host)) == ("draining", "containing", 0)
-    assert readiness.obstacle() == "An incident has stopped every host."
+    assert readiness.get_fleet_problem() == "An incident has stopped every host."
     with pytest.raises(AdmissionPaused, match=f"Incident {incident.pk} has stopped"):
         submit()
     other = add_host("two")
@@ -123,9 +123,9 @@ def test_a_class_is_held_back_alone(admin, host):
         submit()
     with pytest.raises(Conflict, match="already"):
         incidents.declare(admin, default_class(), "Again.")
-    turn(readings=periods.LATELY)
+    run_cycles(readings=periods.RECENT)
     assert state(incident) == "containing"
-    assert commands_in(logged("incident.opened")[0]["next"])[0][:2] == ["incident", "review"]
+    assert find_commands(logged("incident.opened")[0]["next"])[0][:2] == ["incident", "review"]
     incidents.review(admin, incident, "It has calmed down.")
     queue_jobs(4)
     assert room(host) == 2
@@ -136,27 +136,29 @@ def test_a_class_is_held_back_alone(admin, host):
 def test_a_recovery_gets_a_browser_on_a_paused_host(admin, host):
     recovering(host)
     controls.apply(admin, host, controls.Control.PAUSE)
-    turn()
+    run_cycles()
     host.refresh_from_db()
-    assert list(demand.of(host, hosts.classes_for(host), allowances.read(host.region_id), None).groups.values()) == [1]
+    assert list(
+        demand.calculate(host, hosts.get_eligible_classes(host), allowances.load(host.region_id), None).groups.values()
+    ) == [1]
 
 
 def test_repeating_a_turn_changes_nothing(host):
     def stays(incident):
-        before = Event.objects.count(), Job.objects.count(), state(incident), holds()
-        turn(3, readings=0)
-        return (Event.objects.count(), Job.objects.count(), state(incident), holds()) == before
+        before = Event.objects.count(), Job.objects.count(), state(incident), get_restraints()
+        run_cycles(3, readings=0)
+        return (Event.objects.count(), Job.objects.count(), state(incident), get_restraints()) == before
 
     WorkloadClass.objects.update(incident_finish_within_s=1, incident_queued="cancel")
     queue_jobs(6)
     running = claim_all(add_group(host))
     incident = short_of_memory(host)
-    turn()
+    run_cycles()
     assert stays(incident)
     for claimed in running:
         finish(claimed)
     relieve(host)
-    turn()
+    run_cycles()
     assert (stays(incident), incident.state, incident.rounds.count()) == (True, "recovering", 1)
 
 
@@ -165,7 +167,7 @@ def test_by_default_work_within_its_deadline_finishes_and_the_queue_is_kept(host
     claim_all(add_group(host))
     short_of_memory(host)
     assert asked_to_stop() == 0
-    turn(readings=10)
+    run_cycles(readings=10)
     assert (asked_to_stop(), Job.objects.filter(state="queued").count()) == (1, 2)
     assert logged("response.cancelled_jobs") == [{"running": 1, "queued": 0}]
 
@@ -178,12 +180,12 @@ def test_policy_cancels_running_jobs_after_their_grace_and_queued_ones_that_have
     if has_other_host:
         add_host("two")
     queue_jobs(6, timeout_s=600)
-    later = submit(not_before=(Job.objects.first().created_at + periods.span(periods.LATELY)).isoformat())
+    later = submit(not_before=(Job.objects.first().created_at + periods.to_timedelta(periods.RECENT)).isoformat())
     claim_all(add_group(host))
     short_of_memory(host)
-    turn(readings=3)
+    run_cycles(readings=3)
     assert (asked_to_stop(), Job.objects.filter(state="cancelled").exclude(pk=later.pk).count()) == (0, cancelled)
-    turn(readings=2)
+    run_cycles(readings=2)
     assert (asked_to_stop(), Job.objects.get(pk=later.pk).state) == (4, "queued")
 
 
@@ -191,16 +193,16 @@ def test_policy_cancels_running_jobs_after_their_grace_and_queued_ones_that_have
 def test_a_host_that_worsens_or_does_not_improve_is_taken_out_until_it_is_reviewed(admin, host, share, readings):
     add_host("two")
     incident = short_of_memory(host)
-    sample(host, share)
-    turn(readings=readings)
-    assert (state(incident), holds()) == ("held", {"one": "out"})
+    report_resources(host, share)
+    run_cycles(readings=readings)
+    assert (state(incident), get_restraints()) == ("held", {"one": "out"})
     relieve(host)
-    turn(readings=periods.LATELY)
+    run_cycles(readings=periods.RECENT)
     queue_jobs(1)
     assert (state(incident), room(host)) == ("held", 0)
     incidents.review(admin, incident, "A backup had taken the memory.")
     relieve(host)
-    assert (state(incident), holds()) == ("recovering", {"one": "reduced"})
+    assert (state(incident), get_restraints()) == ("recovering", {"one": "reduced"})
 
 
 @pytest.mark.parametrize("other", ["none", "paused", "silent", "dedicated", "without the release", "failing"])
@@ -211,27 +213,31 @@ def test_the_last_host_that_can_serve_a_class_is_never_taken_out(admin, host, ot
             "paused": lambda: controls.apply(admin, two, controls.Control.PAUSE),
             "silent": lambda: go_silent(two),
             "without the release": two.releases.clear,
-            "failing": lambda: hosts.explain(two, "Its browser does not start."),
+            "failing": lambda: hosts.set_note(two, "Its browser does not start."),
         }.get(other, tuple)()
     incident = short_of_memory(host)
-    sample(host, 0.01)
-    turn(2, readings=periods.OBSERVATION + 1)
-    assert (state(incident), holds(), len(logged("response.host_kept"))) == ("containing", {"one": "stopped"}, 1)
+    report_resources(host, 0.01)
+    run_cycles(2, readings=periods.OBSERVATION + 1)
+    assert (state(incident), get_restraints(), len(logged("response.host_kept"))) == (
+        "containing",
+        {"one": "stopped"},
+        1,
+    )
 
 
 def test_two_hosts_are_not_taken_out_for_each_other(host):
     both = [host, add_host("two")]
     short_of_memory(*both)
-    turn(2, readings=periods.OBSERVATION + 1)
-    assert holds() == {"one": "stopped", "two": "stopped"}
+    run_cycles(2, readings=periods.OBSERVATION + 1)
+    assert get_restraints() == {"one": "stopped", "two": "stopped"}
     for it in both:
         relieve(it)
     short_of_memory(*both)
     assert [it.state for it in Incident.objects.all()] == ["held", "held"]
     for it in both:
-        sample(it, PLENTY)
-    turn(2)
-    assert sorted(holds().values()) == ["out", "reduced"]
+        report_resources(it, PLENTY)
+    run_cycles(2)
+    assert sorted(get_restraints().values()) == ["out", "reduced"]
 
 
 def test_a_host_that_is_out_serves_again_at_half_when_the_others_have_gone(host):
@@ -239,19 +245,19 @@ def test_a_host_that_is_out_serves_again_at_half_when_the_others_have_gone(host)
     incident = recovering(host)
     short_of_memory(host)
     relieve(host)
-    assert (state(incident), incident.returns, holds()) == ("held", 1, {"one": "out"})
+    assert (state(incident), incident.returns, get_restraints()) == ("held", 1, {"one": "out"})
     go_silent(two)
-    turn()
-    assert (state(incident), holds()) == ("held", {"one": "reduced"})
+    run_cycles()
+    assert (state(incident), get_restraints()) == ("held", {"one": "reduced"})
     come_back(two)
-    turn()
-    assert holds() == {"one": "out"}
+    run_cycles()
+    assert get_restraints() == {"one": "out"}
 
 
-@pytest.mark.parametrize(("readings", "then"), [(10, ("held", 1)), (periods.LATELY + 1, ("containing", 0))])
+@pytest.mark.parametrize(("readings", "then"), [(10, ("held", 1)), (periods.RECENT + 1, ("containing", 0))])
 def test_a_condition_that_returns_soon_after_the_close_waits_for_review(admin, host, readings, then):
     incidents.authorise(admin, verified(host))
-    turn(readings=readings)
+    run_cycles(readings=readings)
     again = short_of_memory(host)
     assert (again.state, again.returns) == then
 
@@ -260,22 +266,27 @@ def test_retiring_its_host_closes_it(admin, host):
     add_group(host)
     incident = short_of_memory(host)
     controls.apply(admin, host, controls.Control.RETIRE)
-    turn(2)
-    assert (state(incident), incident.authorised_by, holds(), Incident.objects.count()) == ("closed", None, {}, 1)
+    run_cycles(2)
+    assert (state(incident), incident.authorised_by, get_restraints(), Incident.objects.count()) == (
+        "closed",
+        None,
+        {},
+        1,
+    )
 
 
-@pytest.mark.parametrize(("readings", "then"), [(1, "held"), (periods.LATELY + 1, "recovering")])
+@pytest.mark.parametrize(("readings", "then"), [(1, "held"), (periods.RECENT + 1, "recovering")])
 def test_retiring_and_resuming_its_host_skips_no_check(admin, host, readings, then):
     first = short_of_memory(host)
     controls.apply(admin, host, controls.Control.RETIRE)
-    turn()
-    sample(host, 0.9)
-    turn(readings=readings)
-    assert (state(first), holds()) == ("closed", {})
+    run_cycles()
+    report_resources(host, 0.9)
+    run_cycles(readings=readings)
+    assert (state(first), get_restraints()) == ("closed", {})
     controls.apply(admin, host, controls.Control.RESUME)
-    turn(periods.EMERGENCY + 2)
+    run_cycles(periods.EMERGENCY + 2)
     again = Incident.objects.exclude(pk=first.pk).get()
-    assert (again.cause, again.state, holds()) == ("memory", then, {"one": "reduced"})
+    assert (again.cause, again.state, get_restraints()) == ("memory", then, {"one": "reduced"})
     assert f"retired in incident {first.pk}" in again.summary
 
 
@@ -288,7 +299,7 @@ def test_a_response_that_fails_holds_up_no_other(host, monkeypatch, caplog):
     with monkeypatch.context() as patched:
         patched.setattr(responding.groups, "drain", drain)
         short_of_memory(host, two)
-    assert (holds(), len(caplog.records)) == ({"two": "stopped"}, 1)
+    assert (get_restraints(), len(caplog.records)) == ({"two": "stopped"}, 1)
     caplog.clear()
-    turn()
-    assert holds() == {"one": "stopped", "two": "stopped"}
+    run_cycles()
+    assert get_restraints() == {"one": "stopped", "two": "stopped"}

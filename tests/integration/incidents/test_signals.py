@@ -20,13 +20,21 @@ from apps.fleet import groups
 from apps.fleet.models import Group, Host
 from apps.identities.models import Identity
 from apps.incidents import counting, history, periods, watching
-from apps.incidents.figures import Figures
+from apps.incidents.figures import Aggregate
 from apps.incidents.models import Reading, Total, Watch
 from apps.jobs import claiming, ending, finishing, refusals, trials
 from apps.jobs.models import Job
 from apps.policies.models import WorkloadClass
 from tests.integration.capacity.support import default_class, queue_jobs
-from tests.integration.incidents.support import NOT_FOUND, TIMEOUT, age, go_silent, group_on, run_trials, turn
+from tests.integration.incidents.support import (
+    NOT_FOUND,
+    TIMEOUT,
+    go_silent,
+    group_on,
+    move_time_back,
+    run_cycles,
+    run_trials,
+)
 from tests.support.racing import race
 from tests.support.records import Api, add_class, add_group, add_host, claim_all, finish, submit
 from tests.support.system import CHECKOUT
@@ -52,11 +60,11 @@ def totals(scope="class", subject="default"):
 
 
 def in_readings(scope="class", subject="default", *, is_summary=False):
-    return Figures.of(Reading.objects.filter(scope=scope, subject=subject, is_summary=is_summary)).counts
+    return Aggregate.of(Reading.objects.filter(scope=scope, subject=subject, is_summary=is_summary)).counts
 
 
 def refuse():
-    with pytest.raises(QueueFull), refusals.counted("default"):
+    with pytest.raises(QueueFull), refusals.count_refusals("default"):
         raise QueueFull("Full.")
 
 
@@ -67,11 +75,11 @@ def worked(admin, host):
     Identity.objects.create(name="shop", workload_class=default_class())
     WorkloadClass.objects.update(retry_backoff_s=0, retry_on=["network"])
     submit()
-    finish(claiming.claim(group), failure=RESET, traffic=Traffic(failed=1))
-    finish(claiming.claim(group), timings_ms=TIMINGS, traffic=Traffic(connected=2, denied=1, connect_ms=60))
+    finish(claiming.claim_job(group), failure=RESET, traffic=Traffic(failed=1))
+    finish(claiming.claim_job(group), timings_ms=TIMINGS, traffic=Traffic(connected=2, denied=1, connect_ms=60))
     for failure, fields in ((NOT_FOUND, {}), (TIMEOUT, {"identity": "shop"})):
         submit(**fields)
-        finish(claiming.claim(group), failure=failure)
+        finish(claiming.claim_job(group), failure=failure)
     ending.cancel(admin, submit())
     Job.objects.filter(pk=submit().pk).update(start_by=Now())
     ending.expire_overdue()
@@ -85,7 +93,7 @@ def worked(admin, host):
 
 
 def test_each_thing_counts_once(worked):
-    turn(periods.SUMMARY)
+    run_cycles(periods.SUMMARY)
     attempts = {"attempts:succeeded": 1, "attempts:network": 1, "attempts:application": 1, "attempts:timeout": 1}
     of_class = attempts | {
         "admitted": 5,
@@ -107,11 +115,13 @@ def test_each_thing_counts_once(worked):
 
 
 def test_trial_jobs_never_count(host):
-    trials.submit(host, default_class())
-    trials.run_on(host, trials.rehearsal(default_class()), [trials.Turn(clock.now(), 60, 30, None)] * 3)
-    turn()
+    trials.submit_startup_job(host, default_class())
+    trials.submit_to_host(
+        host, trials.build_workload(default_class()), [trials.TrialJobSpec(clock.now(), 60, 30, None)] * 3
+    )
+    run_cycles()
     assert run_trials(host, failure=TIMEOUT) == 4
-    turn()
+    run_cycles()
     assert list(Total.objects.exclude(name__contains="launch")) == []
     assert not Reading.objects.filter(scope="class").exists()
 
@@ -119,13 +129,13 @@ def test_trial_jobs_never_count(host):
 def test_a_turn_that_fails_loses_and_doubles_nothing(host):
     queue_jobs(2)
     refuse()
-    with pytest.raises(ConnectionError), refusals.handed_over():
+    with pytest.raises(ConnectionError), refusals.take_counts():
         raise ConnectionError
-    counting.hand_in_refusals()
+    counting.flush_refusal_counts()
     with transaction.atomic():
-        turn()
+        run_cycles()
         transaction.set_rollback(True)
-    turn(2)
+    run_cycles(2)
     assert totals() == in_readings() == {"admitted": 2, "refused:queue_full": 1}
 
 
@@ -134,8 +144,8 @@ def test_refusals_of_several_processes_add_up_while_watchers_race(host):
     def watch_twice_at_once():
         refuse()
         submit()
-        age(periods.seconds(1))
-        assert race(watching.watch, watching.watch) == [None, None]
+        move_time_back(periods.to_seconds(1))
+        assert race(watching.run_cycle_if_due, watching.run_cycle_if_due) == [None, None]
 
     others = [subprocess.Popen([sys.executable, "-c", REFUSE_ELSEWHERE], cwd=CHECKOUT) for _ in range(2)]
     turns = 0
@@ -146,16 +156,16 @@ def test_refusals_of_several_processes_add_up_while_watchers_race(host):
     assert [it.returncode for it in others] == [0, 0]
     assert totals() == in_readings() == {"admitted": turns + 1, "refused:queue_full": 100 + turns + 1}
     spans_s = Reading.objects.filter(scope="host", is_summary=False).values_list("span_s", flat=True)
-    assert min(spans_s) > periods.seconds(1 / 2)
+    assert min(spans_s) > periods.to_seconds(1 / 2)
 
 
 def test_the_history_is_bounded(host):
     Group.objects.filter(pk=add_group(host).pk).update(residual_bytes=200 * MB)
-    turn(periods.SUMMARY)
+    run_cycles(periods.SUMMARY)
 
     def kept_after(time):
         Reading.objects.update(at=F("at") - time)
-        turn(readings=periods.SUMMARY)
+        run_cycles(readings=periods.SUMMARY)
         return set(Reading.objects.filter(at__lt=Now() - time).values_list("scope", "is_summary"))
 
     assert kept_after(timedelta(minutes=50)) == {(scope, it) for scope in ("host", "group") for it in (True, False)}
@@ -167,18 +177,18 @@ def test_the_history_is_bounded(host):
 def test_browsers_of_one_job_leave_no_readings(host):
     add_class("alone", isolation="instance")
     submit("alone")
-    claimed = claiming.claim(add_group(host, pool=""))
+    claimed = claiming.claim_job(add_group(host, pool=""))
     Group.objects.update(residual_bytes=200 * MB)
     finish(claimed)
-    turn()
+    run_cycles()
     assert set(Reading.objects.values_list("scope", flat=True)) == {"class", "host", "route"}
 
 
 def test_a_long_span_is_drawn_from_few_points_that_lose_no_count(admin):
     now, own = clock.now(), {"scope": "class", "subject": "default", "span_s": 5, "counts": {"admitted": 1}}
-    Reading.objects.bulk_create(Reading(at=now - periods.span(it), **own) for it in range(600))
-    points = history.between("class", "default", now - periods.span(650), now)
-    assert (len(points) <= history.MOST_POINTS, sum(it.counts["admitted"] for it in points)) == (True, 600)
+    Reading.objects.bulk_create(Reading(at=now - periods.to_timedelta(it), **own) for it in range(600))
+    points = history.get_readings_between("class", "default", now - periods.to_timedelta(650), now)
+    assert (len(points) <= history.MAX_POINTS, sum(it.counts["admitted"] for it in points)) == (True, 600)
 
 
 def scrape(user, accept="text/plain"):
@@ -199,7 +209,7 @@ def test_metrics_have_every_signal_and_name_no_job(admin, worked):
     claim_all(worked)
     Host.objects.update(cpu_busy=0.5, cpu_pressure=0.25, memory_available_bytes=32_000 * MB)
     Group.objects.update(residual_bytes=200 * MB)
-    turn()
+    run_cycles()
     found, labels, text = scrape(admin, "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5")
     exact = {
         ("queue_depth", "default"): 2,
@@ -263,10 +273,13 @@ def test_a_silent_host_has_no_figures(admin, host):
 def test_a_class_that_is_idle_between_two_jobs_reads_as_zero_and_not_as_unknown(host):
     for _ in range(2):
         submit()
-        turn()
-        finish(claiming.claim(group_on(host)))
-        turn(5)
+        run_cycles()
+        finish(claiming.claim_job(group_on(host)))
+        run_cycles(5)
     now = clock.now()
-    points = [history.point(it) for it in history.between("class", "default", now - periods.span(60), now)]
+    points = [
+        history.to_chart_point(it)
+        for it in history.get_readings_between("class", "default", now - periods.to_timedelta(60), now)
+    ]
     assert [it["queued"] for it in points] == [1, 0, 0, 0, 1, 0]
     assert all(after["at"] - before["at"] < 1.5 * after["span_s"] for before, after in itertools.pairwise(points))

@@ -5,14 +5,14 @@ import json
 import pytest
 from markdown_it import MarkdownIt
 
-from apps.browser.outcome import Notice
+from apps.browser.outcome import JobWarning
 from apps.capacity import requests
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core import clock, events
-from apps.core.models import Reader
+from apps.core.models import EventReader
 from apps.fleet import groups
 from apps.incidents import incidents, markdown, periods, report, steps, timeline
-from apps.incidents.levels import Fleet
+from apps.incidents.levels import FleetSnapshot
 from apps.incidents.models import Reading
 from apps.jobs import claiming, finishing, retention
 from apps.jobs.models import JobInput
@@ -20,15 +20,15 @@ from apps.policies.models import WorkloadClass
 from tests.integration.capacity.support import default_class
 from tests.integration.incidents.support import (
     NOT_FOUND,
-    age,
-    commands_in,
+    find_commands,
     group_on,
+    move_time_back,
     relieve,
+    report_resources,
+    run_cycles,
     run_trials,
-    sample,
     short_of_memory,
     show_recovery,
-    turn,
 )
 from tests.support.evidence import approved, measured
 from tests.support.records import add_host, finish, submit
@@ -41,39 +41,39 @@ FAILURE = dataclasses.replace(NOT_FOUND, message=f"The page said {PRIVATE}.")
 @pytest.fixture
 def story(admin, host):
     """A closed incident, and its timeline as it was after each step."""
-    KINDS["classes"].save(admin, {"name": "default", "representative": {"url": URL}})
-    KINDS["routes"].save(admin, {"name": "default", "proxy": f"http://user:{PRIVATE}@proxy.example:3128"})
+    ENTRY_KINDS["classes"].save(admin, {"name": "default", "representative": {"url": URL}})
+    ENTRY_KINDS["routes"].save(admin, {"name": "default", "proxy": f"http://user:{PRIVATE}@proxy.example:3128"})
     approved(default_class(), host, limit=6)
-    requests.lower(admin, default_class(), per_host=4)
-    sample(add_host("two"), 0.9)
+    requests.lower_limits(admin, default_class(), per_host=4)
+    report_resources(add_host("two"), 0.9)
     for outcome in (
-        {"result": {"text": PRIVATE}, "warnings": [Notice("console_error", PRIVATE)]},
+        {"result": {"text": PRIVATE}, "warnings": [JobWarning("console_error", PRIVATE)]},
         {"failure": FAILURE},
     ):
         submit(url=URL)
-        finish(claiming.claim(group_on(host)), **outcome)
-    turn(12, readings=2, before=lambda at: sample(host, 0.7 - at * 0.04))
+        finish(claiming.claim_job(group_on(host)), **outcome)
+    run_cycles(12, readings=2, before=lambda at: report_resources(host, 0.7 - at * 0.04))
     group, seen = group_on(host), []
     incident = short_of_memory(host)
     for step in (
-        lambda: incidents.note(admin, incident, "See <b>this</b> | [that](http://a.example)\n# too"),
+        lambda: incidents.add_note(admin, incident, "See <b>this</b> | [that](http://a.example)\n# too"),
         lambda: groups.begin_closing(group, "host_stopping"),
         lambda: (finishing.close_group(group), relieve(host)),
-        lambda: (turn(), run_trials(host, failure=FAILURE), turn(2, readings=10)),
+        lambda: (run_cycles(), run_trials(host, failure=FAILURE), run_cycles(2, readings=10)),
         lambda: (measured(default_class(), host), show_recovery(host)),
         lambda: incidents.authorise(admin, incident, "All is well."),
-        lambda: incidents.note(admin, incident, "Afterwards."),
+        lambda: incidents.add_note(admin, incident, "Afterwards."),
     ):
         step()
         incident.refresh_from_db()
-        seen.append([(it.event, it.text) for it in timeline.of(incident)])
+        seen.append([(it.event, it.text) for it in timeline.build_timeline(incident)])
     return incident, seen
 
 
 def test_it_has_the_whole_story_in_order_and_only_ever_grows(story):
     incident, seen = story
     assert all(after[: len(before)] == before for before, after in itertools.pairwise(seen))
-    entries = iter((it.part, it.kind) for it in timeline.of(incident))
+    entries = iter((it.part, it.kind) for it in timeline.build_timeline(incident))
     for expected in [
         ("change", "class.changed"),
         ("change", "route.changed"),
@@ -92,7 +92,7 @@ def test_it_has_the_whole_story_in_order_and_only_ever_grows(story):
         ("note", "incident.noted"),
     ]:
         assert expected in entries, expected
-    told = report.story(incident)
+    told = report.build_incident_detail(incident)
     assert (told.releases, told.classes, len(told.groups), told.authorised_by) == (["156.0.1"], ["default"], 1, "admin")
     opened = next(it for it in told.timeline if it.kind == "incident.opened")
     assert opened.figures == {"running": 0, "queued": 0, "queue_age_s": 0, "memory_share": 0.08, "threshold": 0.1}
@@ -105,20 +105,28 @@ def test_it_has_the_whole_story_in_order_and_only_ever_grows(story):
 
 def test_it_holds_no_page_data_and_outlives_retention(story):
     incident, _ = story
-    document, series = markdown.of(incident), steps.series(Fleet(clock.now()), incident)
-    assert PRIVATE not in document + json.dumps([report.story(incident).plain(), series, incident.figures])
-    assert commands_in(document) == [["drain", "--host", "one"]]
+    document, series = markdown.render_incident(incident), steps.get_chart_series(FleetSnapshot(clock.now()), incident)
+    assert PRIVATE not in document + json.dumps(
+        [report.build_incident_detail(incident).as_dict(), series, incident.figures]
+    )
+    assert find_commands(document) == [["drain", "--host", "one"]]
     rendered = MarkdownIt("commonmark").enable("table").render(document)
     assert "<td>See &lt;b&gt;this&lt;/b&gt; | [that](http://a.example) # too</td>" in rendered
     assert min(it["memory_share"] for it in series["host one"]) == 0.08
 
-    before = [it._replace(at=None) for it in timeline.of(incident)], timeline.comparables(incident)
-    age(400 * 86_400)
+    before = (
+        [it._replace(at=None) for it in timeline.build_timeline(incident)],
+        timeline.get_before_after_runs(incident),
+    )
+    move_time_back(400 * 86_400)
     WorkloadClass.objects.update(retain_inputs_days=0)
-    events.take(Reader.NOTIFICATIONS, 10_000)  # inputs stay until their jobs' ends have been told
+    events.take_unread(EventReader.NOTIFICATIONS, 10_000)  # inputs stay until their jobs' ends have been told
     retention.sweep()
-    turn(readings=periods.SUMMARY)
+    run_cycles(readings=periods.SUMMARY)
     assert (JobInput.objects.count(), Reading.objects.filter(scope="class").count()) == (0, 0)
     incident.refresh_from_db()
-    assert ([it._replace(at=None) for it in timeline.of(incident)], timeline.comparables(incident)) == before
-    assert steps.series(Fleet(clock.now()), incident) == series
+    assert (
+        [it._replace(at=None) for it in timeline.build_timeline(incident)],
+        timeline.get_before_after_runs(incident),
+    ) == before
+    assert steps.get_chart_series(FleetSnapshot(clock.now()), incident) == series

@@ -9,9 +9,9 @@ from django.db.models.functions import Now
 from django.test import Client
 from openapi_spec_validator import validate
 
-from apps.browser.outcome import Capture, ErrorKind, Failure, Notice
+from apps.browser.outcome import Capture, ErrorKind, Failure, JobWarning
 from apps.core.models import Token
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Job
 from tests.support.records import PAGE, Api, add_class, add_user, finish, submit
 
@@ -49,7 +49,7 @@ def test_a_job_is_accepted_read_and_cancelled(api):
 
 def test_cancelling_a_running_job_answers_202(api, group):
     job = submit()
-    claim(group)
+    claim_job(group)
     answer = api.call("POST", f"jobs/{job.pk}/cancel")
     assert (answer.status_code, answer.json()["state"], answer.json()["cancel_requested"]) == (202, "running", True)
 
@@ -101,7 +101,7 @@ def test_multipart_keeps_the_documents_bytes_and_the_assets_folders(api, group):
     parts = [("job", "", b'{"output": "pdf"}'), ("html", "a.html", document), ("assets", "css/é a.css", b"p{}")]
     parts += [("img/logo.png", "logo.png", b"logo"), ("class", "", b"default"), ("assets", "empty.js", b"")]
     assert api.post("/api/v1/jobs", **multipart(*parts)).status_code == 202
-    order = claim(group).order
+    order = claim_job(group).order
     assert (order.work.output.type, order.bundle.html) == ("pdf", document)
     assert order.bundle.assets == {"css/é a.css": b"p{}", "img/logo.png": b"logo", "empty.js": b""}
 
@@ -110,7 +110,7 @@ def test_a_text_part_keeps_a_documents_bytes_and_reads_numbers(api, group):
     document = "<meta charset=windows-1252>é".encode("cp1252")
     parts = [("html", "", document), ("timeout_s", "", b"7"), ("output", "", b"pdf"), ("wait_for", "", "#é".encode())]
     assert api.post("/api/v1/jobs", **multipart(*parts)).status_code == 202
-    order = claim(group).order
+    order = claim_job(group).order
     assert (order.bundle.html, order.timeout_s, order.work.wait_for.selector) == (document, 7, "#é")
 
 
@@ -146,7 +146,7 @@ def test_pages_hold_every_job_once_while_more_arrive(api, django_assert_max_num_
 def test_filters(api, admin, group):
     add_class("reports")
     done = submit("reports")
-    finish(claim(group))
+    finish(claim_job(group))
     queued = submit()
 
     def listed(query):
@@ -174,7 +174,7 @@ def test_an_address_that_names_nothing_is_404(api, path):
 
 def test_captured_html_is_never_a_page_of_our_origin(api, group):
     submit()
-    job = finish(claim(group), captures=[Capture('é "a".html', "text/html", b"<script>1</script>", is_output=True)])
+    job = finish(claim_job(group), captures=[Capture('é "a".html', "text/html", b"<script>1</script>", is_output=True)])
     (artifact,) = api.call("GET", f"jobs/{job.pk}").json()["artifacts"]
     download = api.get(artifact["url"])
     assert (download.content, artifact["bytes"]) == (b"<script>1</script>", 18)
@@ -186,9 +186,9 @@ def test_captured_html_is_never_a_page_of_our_origin(api, group):
 def test_a_viewer_sees_the_lifecycle_and_none_of_the_content(group):
     submit(url=f"{PAGE}?private")
     job = finish(
-        claim(group),
+        claim_job(group),
         failure=Failure(ErrorKind.APPLICATION, "step_failed", "private"),
-        warnings=[Notice("denied", "private")],
+        warnings=[JobWarning("denied", "private")],
         result={"private": 1},
         captures=[Capture("private.pdf", "application/pdf", b"")],
     )
@@ -200,7 +200,7 @@ def test_a_viewer_sees_the_lifecycle_and_none_of_the_content(group):
 
 def test_the_fleet_reads_back_with_its_limit_called_provisional(api, group):
     job = submit()
-    claimed = claim(group)
+    claimed = claim_job(group)
     (host,), (shown,) = (api.call("GET", listing).json()["results"] for listing in ("hosts", "groups"))
     assert (host["running"], host["reserved_for"]) == (1, None)
     assert [(it["class"], it["per_host"], it["basis"]) for it in host["limits"]] == [("default", 4, "provisional")]

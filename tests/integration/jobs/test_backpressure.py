@@ -13,7 +13,7 @@ from apps.fleet import readiness
 from apps.fleet.models import Group, Host
 from apps.identities.models import Identity
 from apps.jobs import shedding, trials
-from apps.jobs.claiming import TooSoon, claim, claim_trial
+from apps.jobs.claiming import StartTooSoon, claim_job, claim_trial_job
 from apps.jobs.models import Attempt, Job
 from apps.policies.models import Route, WorkloadClass
 from tests.support.records import Api, add_class, add_group, add_host, finish, submit, waits_for
@@ -23,7 +23,7 @@ def measured(group, seconds, workload_class="default"):
     """Ten jobs that each held a slot for that long."""
     for _ in range(10):
         submit(workload_class)
-        finish(claim(group))
+        finish(claim_job(group))
     Attempt.objects.filter(counts_for__name=workload_class).update(
         started_at=F("finished_at") - timedelta(seconds=seconds)
     )
@@ -54,13 +54,13 @@ def test_under_overload_a_refusal_is_repeated_for_a_moment_to_jobs_like_it(
     now = [0.0]
     monkeypatch.setattr(shedding, "time", SimpleNamespace(monotonic=lambda: now[0]))
     measured(group, 2)
-    for _ in range(shedding.STREAK):
+    for _ in range(shedding.MIN_STREAK):
         refused = accepted_until_refused(start_within_s=10)
     assert submit(start_within_s=60)
     Job.objects.filter(state="queued").update(state="cancelled", finished_at=timezone.now())
     with django_assert_num_queries(2):  # the user and the class
         assert accepted_until_refused(start_within_s=10) == refused == (0, 1)
-    now[0] += shedding.LONGEST_S
+    now[0] += shedding.MAX_TTL_S
     assert accepted_until_refused(start_within_s=10) == (23, 1)
 
 
@@ -74,11 +74,11 @@ def test_with_nothing_measured_or_no_host_up_nothing_is_refused_for_time(group):
 
 def test_one_slow_job_refuses_nothing(group):
     submit()
-    slow = finish(claim(group))
+    slow = finish(claim_job(group))
     Attempt.objects.update(started_at=F("finished_at") - timedelta(seconds=600))
     assert [submit(start_within_s=100) for _ in range(20)]
     for _ in range(4):
-        finish(claim(group))
+        finish(claim_job(group))
     Attempt.objects.exclude(job=slow).update(started_at=F("finished_at") - timedelta(seconds=1))
     assert submit(start_within_s=10)
 
@@ -86,7 +86,7 @@ def test_one_slow_job_refuses_nothing(group):
 def test_jobs_that_have_not_ended_yet_show_that_the_class_is_slow(group):
     for _ in range(4):
         submit()
-        claim(group)
+        claim_job(group)
     Attempt.objects.update(started_at=F("started_at") - timedelta(seconds=40))
     assert accepted_until_refused(start_within_s=5)[0] == 1
 
@@ -100,7 +100,7 @@ def test_the_forecast_follows_more_hosts_a_routes_ceiling_and_other_classes(host
     add_class("rival", weight=3)
     for _ in range(4):
         submit("rival")
-        claim(group)
+        claim_job(group)
     assert room() == 5  # one slot of the four is its share
     add_host("two")
     assert room() == 23
@@ -136,7 +136,7 @@ def test_a_class_that_is_not_serving_takes_no_new_job(admin, group, mode, starts
     answer = Api(admin).call("POST", "jobs", {"html": "<p>"})
     assert (answer.status_code, answer.json()["code"], answer["Retry-After"]) == (503, "admission_paused", "30")
     assert (submit(key="k"), waits_for(job)) == (job, "slot" if starts else "pause")
-    assert bool(claim(group)) == starts
+    assert bool(claim_job(group)) == starts
 
 
 @pytest.mark.parametrize(
@@ -148,10 +148,10 @@ def test_a_class_that_is_not_serving_takes_no_new_job(admin, group, mode, starts
     ],
 )
 def test_a_host_that_starts_nothing_still_takes_jobs_and_says_why_they_wait(group, change, reason, obstacle):
-    assert readiness.obstacle() is None
+    assert readiness.get_fleet_problem() is None
     Host.objects.update(**change)
-    assert (waits_for(submit()), claim(group)) == (reason, None)
-    assert obstacle in readiness.obstacle()
+    assert (waits_for(submit()), claim_job(group)) == (reason, None)
+    assert obstacle in readiness.get_fleet_problem()
 
 
 def test_low_disk_stops_admission_once_every_host_has_it(host):
@@ -165,7 +165,7 @@ def test_low_disk_stops_admission_once_every_host_has_it(host):
 def test_a_retired_host_is_not_eligible_and_a_paused_group_takes_nothing(host, group):
     submit()
     Group.objects.update(mode="paused")
-    assert claim(group) is None
+    assert claim_job(group) is None
     Host.objects.update(mode="retired")
     with pytest.raises(errors.NoEligibleHost):
         submit()
@@ -175,22 +175,24 @@ def test_starts_are_spaced_across_a_hosts_groups(host, group):
     Host.objects.update(start_interval_s=600)
     other = add_group(host)
     submit(), submit()
-    assert claim(group)
-    with pytest.raises(TooSoon) as early:
-        claim(other)
+    assert claim_job(group)
+    with pytest.raises(StartTooSoon) as early:
+        claim_job(other)
     assert 0 < early.value.wait_s <= 600
     Attempt.objects.update(started_at=F("started_at") - timedelta(seconds=600))
-    assert claim(other)
+    assert claim_job(other)
 
 
 def test_a_trial_job_runs_on_its_own_host_through_pauses_but_not_through_a_shortage(admin, host, group):
     elsewhere = add_group(add_host("two"))
-    trial = trials.submit(host, WorkloadClass.objects.get())
-    assert [take(it) for take, it in ((claim, group), (claim, elsewhere), (claim_trial, elsewhere))] == [None] * 3
+    trial = trials.submit_startup_job(host, WorkloadClass.objects.get())
+    assert [take(it) for take, it in ((claim_job, group), (claim_job, elsewhere), (claim_trial_job, elsewhere))] == [
+        None
+    ] * 3
     WorkloadClass.objects.update(mode="paused")
     Host.objects.update(mode="paused", state="starting", shortage="memory")
-    assert claim_trial(group) is None
+    assert claim_trial_job(group) is None
     Host.objects.update(shortage="")
-    assert [finish(claimed) for claimed in iter(partial(claim_trial, group), None)] == [trial]
+    assert [finish(claimed) for claimed in iter(partial(claim_trial_job, group), None)] == [trial]
     assert Attempt.objects.get().counts_for is None
     assert Api(admin).call("GET", "jobs").json()["results"] == []

@@ -14,7 +14,7 @@ from apps.browser.urls import Target
 from apps.fleet import groups
 from apps.fleet.models import Group
 from apps.jobs import ending
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Attempt, Job, Lease
 from apps.policies import approvals, releases
 from apps.policies.models import ClassRoute, IsolationPolicy, Profile, Region, Route
@@ -37,7 +37,7 @@ def test_jobs_start_in_order_up_to_the_hosts_limit(host, group):
     jobs = [submit() for _ in range(6)]
     claims = claim_all(group)
     assert [claimed.lease.job for claimed in claims] == jobs[:4]
-    assert claim(add_group(host)) is None
+    assert claim_job(add_group(host)) is None
     assert waits_for(jobs[4]) == "slot"
     finish(claims[0])
     assert [claimed.lease.job for claimed in claim_all(group)] == [jobs[4]]
@@ -53,7 +53,7 @@ def test_a_group_keeps_its_own_limit(admin):
 @pytest.mark.django_db(transaction=True)
 @pytest.mark.parametrize("is_crowded", [False, True])
 def test_groups_that_race_keep_each_hosts_limit_and_share_no_job(host, is_crowded):
-    one = partial(claim, is_crowded=is_crowded)
+    one = partial(claim_job, is_crowded=is_crowded)
     racers = [add_group(it) for it in (host, add_host("two")) for _ in range(4)]
     for _ in range(20):
         submit()
@@ -65,7 +65,7 @@ def test_groups_that_race_keep_each_hosts_limit_and_share_no_job(host, is_crowde
 def test_a_claim_binds_the_assignment_and_carries_the_whole_job(group):
     Profile.objects.update(locale="es-ES")
     submit(html="<p>é", assets={"a.css": "cHt9"}, timeout_s=7)
-    claimed = claim(group)
+    claimed = claim_job(group)
     order, attempt = claimed.order, Attempt.objects.get()
     assert (order.bundle.html, order.bundle.assets) == ("<p>é".encode(), {"a.css": b"p{}"})
     assert (order.timeout_s, order.device.locale, order.session) == (7, "es-ES", None)
@@ -85,7 +85,7 @@ def test_a_claim_binds_the_assignment_and_carries_the_whole_job(group):
 def test_a_job_does_not_start_before_its_time_or_after_it(group):
     early = submit(not_before=(timezone.now() + timedelta(hours=1)).isoformat())
     Job.objects.filter(pk=submit().pk).update(start_by=timezone.now())
-    assert claim(group) is None
+    assert claim_job(group) is None
     assert waits_for(early) == "schedule"
 
 
@@ -95,8 +95,8 @@ def test_a_draining_silent_or_candidate_group_takes_nothing_and_holds_up_no_othe
     Group.objects.filter(pk=silent.pk).update(heartbeat_at=timezone.now() - timedelta(seconds=10))
     Group.objects.filter(pk=candidate.pk).update(release=releases.register("157", "digest-of-157", ""))
     submit()
-    assert [claim(it) for it in (draining, silent, candidate)] == [None] * 3
-    assert claim(good)
+    assert [claim_job(it) for it in (draining, silent, candidate)] == [None] * 3
+    assert claim_job(good)
 
 
 def test_classes_share_a_browser_only_within_a_pool(host, group):
@@ -112,21 +112,21 @@ def test_classes_share_a_browser_only_within_a_pool(host, group):
 def test_a_browser_of_its_own_runs_one_job_ever(host, group):
     add_class("payments", isolation="instance")
     first, _ = submit("payments"), submit("payments")
-    assert claim(group) is None
+    assert claim_job(group) is None
     spare = add_group(host, "")
-    assert finish(claim(spare)) == first
-    assert claim(spare) is None
+    assert finish(claim_job(spare)) == first
+    assert claim_job(spare) is None
 
 
 def test_a_full_dedicated_host_sends_nothing_elsewhere_and_runs_nothing_else(host, group):
     add_class("vault", isolation="host")
     dedicated = add_host("vault-1", limit=1, dedicated_to="vault")
     ordinary = submit()
-    assert claim(add_group(dedicated)) is None
+    assert claim_job(add_group(dedicated)) is None
     submit("vault")
     waiting_job = submit("vault")
     assert classes_of(claim_all(add_group(dedicated, ""))) == ["vault"]
-    assert [claim(add_group(it, "")) for it in (dedicated, host)] == [None, None]
+    assert [claim_job(add_group(it, "")) for it in (dedicated, host)] == [None, None]
     assert [claimed.lease.job for claimed in claim_all(group)] == [ordinary]
     assert waits_for(waiting_job) == "slot"
 
@@ -136,7 +136,7 @@ def test_a_raised_boundary_holds_for_jobs_that_are_already_queued(group):
     job = submit("reports")
     reports.isolation = IsolationPolicy.objects.get(name="host")
     reports.save()
-    assert claim(group) is None
+    assert claim_job(group) is None
     assert waits_for(job) == "host"
 
 
@@ -145,14 +145,14 @@ def test_a_class_that_requires_the_sandbox_skips_a_browser_without_it(host):
     add_class("strict", isolation="strict")
     bare, sandboxed = add_group(host, "strict", sandboxed=False), add_group(host, "strict")
     submit("strict")
-    assert claim(bare) is None
-    assert claim(sandboxed)
+    assert claim_job(bare) is None
+    assert claim_job(sandboxed)
 
 
 def test_a_job_that_needs_the_sandbox_fails_at_once_if_no_host_has_it(host):
     bare = add_group(host, sandboxed=False)
     submit()
-    job = finish(claim(bare), failure=UNLISTED)
+    job = finish(claim_job(bare), failure=UNLISTED)
     assert (job.state, job.error_code) == ("failed", "sandbox_unavailable")
 
 
@@ -160,18 +160,18 @@ def test_a_job_that_needs_the_sandbox_is_retried_only_on_a_host_that_has_it(host
     bare, other_bare = (add_group(each, sandboxed=False) for each in (host, add_host("also-bare")))
     sandboxed = add_group(add_host("sandboxed"))
     job = submit()
-    assert finish(claim(bare), failure=UNLISTED).state == "queued"
+    assert finish(claim_job(bare), failure=UNLISTED).state == "queued"
     make_due()
     later = submit()
-    assert (claim(bare).lease.job, claim(other_bare)) == (later, None)
-    assert claim(sandboxed).lease.job == job
+    assert (claim_job(bare).lease.job, claim_job(other_bare)) == (later, None)
+    assert claim_job(sandboxed).lease.job == job
 
 
 def test_a_job_that_has_acted_is_not_repeated_on_a_host_with_the_sandbox(host):
     bare = add_group(host, sandboxed=False)
     add_group(add_host("sandboxed"))
     submit(steps=[{"do": "click", "selector": "#buy"}])
-    job = finish(claim(bare), failure=UNLISTED, acted=True)
+    job = finish(claim_job(bare), failure=UNLISTED, acted=True)
     assert (job.state, job.error_code) == ("failed", "outcome_unknown")
 
 
@@ -183,8 +183,8 @@ def test_a_busy_pool_yields_a_freed_slot_to_one_that_has_none(host, group):
     submit("payments")
     spare = add_group(host, "")
     finish(running[0])
-    assert claim(group) is None
-    assert classes_of([claim(spare)]) == ["payments"]
+    assert claim_job(group) is None
+    assert classes_of([claim_job(spare)]) == ["payments"]
 
 
 def test_slots_are_shared_by_weight(group):
@@ -199,8 +199,8 @@ def test_a_job_stays_in_its_region(group):
     add_class("both", routes=["default", "eu"])
     abroad = add_group(add_host("eu-1", region="eu"))
     submit("both", region="eu")
-    assert claim(group) is None
-    assert claim(abroad).order.route.name == "eu"
+    assert claim_job(group) is None
+    assert claim_job(abroad).order.route.name == "eu"
 
 
 def test_a_revoked_approval_stops_queued_jobs_and_the_next_class_still_runs(admin, group):
@@ -219,7 +219,7 @@ def test_a_queued_job_of_someone_who_lost_the_right_does_not_run(group):
     user = add_user("producer", submits_to=["default"])
     job = submit(user=user)
     user.grants.all().delete()
-    assert claim(group) is None
+    assert claim_job(group) is None
     job.refresh_from_db()
     assert (job.error["kind"], job.error["code"]) == ("policy", "forbidden")
 
@@ -238,23 +238,23 @@ def test_a_job_that_policy_kept_waiting_ends_with_that_reason_and_not_as_expired
 
 def test_the_assignment_records_the_viewport_that_the_job_set(group):
     submit(viewport={"width": 390, "height": 844}, scale=3)
-    device = claim(group).lease.attempt.assignment["device"]
+    device = claim_job(group).lease.attempt.assignment["device"]
     assert (device["width"], device["scale"]) == (390, 3)
 
 
 def test_a_job_whose_class_has_left_its_region_fails(group):
     job = submit()
     ClassRoute.objects.all().delete()
-    assert claim(group) is None
+    assert claim_job(group) is None
     job.refresh_from_db()
     assert job.error["code"] == "route_missing"
 
 
 def test_a_retry_keeps_its_assignment(group):
     submit()
-    job = finish(claim(group), failure=RESET)
+    job = finish(claim_job(group), failure=RESET)
     make_due()
-    finish(claim(group))
+    finish(claim_job(group))
     first, second = job.attempts.all()
     assert (first.error_code, second.error_code, second.assignment) == ("connection_reset", "", first.assignment)
 
@@ -262,13 +262,13 @@ def test_a_retry_keeps_its_assignment(group):
 @pytest.mark.parametrize("changed", ["route", "profile"])
 def test_a_retry_fails_before_it_takes_another_route_or_profile(group, changed):
     submit()
-    job = finish(claim(group), failure=RESET)
+    job = finish(claim_job(group), failure=RESET)
     if changed == "route":
         ClassRoute.objects.update(route=Route.objects.create(name="other", region=job.region))
     else:
         Profile.objects.update(locale="de-DE")
     make_due()
-    assert claim(group) is None
+    assert claim_job(group) is None
     job.refresh_from_db()
     assert (job.error["code"], changed in job.error["message"]) == ("assignment_changed", True)
 
@@ -288,6 +288,6 @@ def test_a_routes_ceiling_holds_across_hosts_and_holds_up_no_other_route(host, c
     for claimed in claims:
         finish(claimed)
     if ceiling == "max_starts_per_minute":
-        assert claim(racers[0]) is None
+        assert claim_job(racers[0]) is None
         Attempt.objects.update(started_at=F("started_at") - timedelta(minutes=1))
     assert len(claim_all(racers[0])) == 2

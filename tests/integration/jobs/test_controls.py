@@ -11,7 +11,7 @@ from apps.core.models import Event
 from apps.fleet import groups, hosts
 from apps.fleet.models import Group, Host
 from apps.jobs import controls, finishing, leases
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.controls import Control
 from apps.jobs.models import Lease
 from apps.policies.models import WorkloadClass
@@ -32,14 +32,14 @@ def default(admin):
 
 def test_a_paused_class_refuses_and_starts_nothing_while_its_running_job_finishes(admin, default, group):
     submit()
-    running, queued = claim(group), submit()
+    running, queued = claim_job(group), submit()
     controls.apply(admin, default, Control.PAUSE)
     with pytest.raises(AdmissionPaused):
         submit()
-    assert claim(group) is None
+    assert claim_job(group) is None
     assert finish(running).state == "succeeded"
     controls.apply(admin, default, Control.RESUME)
-    assert claim(group).lease.job_id == queued.pk
+    assert claim_job(group).lease.job_id == queued.pk
     assert submit().state == "queued"
 
 
@@ -49,7 +49,7 @@ def test_a_draining_class_refuses_and_runs_its_queue_out(admin, default, group):
     with pytest.raises(AdmissionPaused):
         submit()
     assert not controls.is_empty(default)
-    running = claim(group)
+    running = claim_job(group)
     assert not controls.is_empty(default)
     finish(running)
     assert controls.is_empty(default)
@@ -59,17 +59,17 @@ def test_a_draining_class_refuses_and_runs_its_queue_out(admin, default, group):
 def test_a_host_starts_nothing_until_it_is_resumed(admin, host, group, control):
     job = submit()
     controls.apply(admin, host, control)
-    assert claim(group) is None
+    assert claim_job(group) is None
     controls.apply(admin, host, Control.RESUME)
-    assert claim(group).lease.job_id == job.pk
+    assert claim_job(group).lease.job_id == job.pk
 
 
 def test_a_paused_group_is_set_aside_and_a_drained_one_never_returns(admin, host, group):
     other = add_group(host)
     submit()
     controls.apply(admin, group, Control.PAUSE)
-    assert claim(group) is None
-    assert claim(other)
+    assert claim_job(group) is None
+    assert claim_job(other)
     assert controls.apply(admin, group, Control.DRAIN)
     assert not controls.apply(admin, group, Control.DRAIN)
     assert (group.state, group.reason) == ("draining", "operator")
@@ -100,11 +100,11 @@ def fall_silent(*, workers):
 @pytest.mark.parametrize("noticed", [True, False])
 def test_retiring_a_lost_host_returns_its_slots_and_closes_its_groups(admin, host, group, noticed):
     job = submit()
-    claim(group)
+    claim_job(group)
     fall_silent(workers=True)
     if noticed:
         hosts.mark_silent_as_lost()
-        finishing.fence_lapsed()
+        finishing.fence_expired_leases()
     controls.apply(admin, host, Control.RETIRE)
     job.refresh_from_db()
     assert (leases.holding_slots().count(), groups.open_on(host).count(), job.state) == (0, 0, "queued")
@@ -112,23 +112,23 @@ def test_retiring_a_lost_host_returns_its_slots_and_closes_its_groups(admin, hos
 
 def test_a_worker_that_outlived_its_agent_keeps_its_job_until_it_falls_silent_too(admin, host, group):
     submit()
-    claim(group)
+    claim_job(group)
     fall_silent(workers=False)
     hosts.mark_silent_as_lost()
     controls.apply(admin, host, Control.RETIRE)
-    controls.clear_retired()
+    controls.close_groups_of_retired_hosts()
     assert Lease.objects.get().ended_at is None
     fall_silent(workers=True)
-    controls.clear_retired()
+    controls.close_groups_of_retired_hosts()
     assert (leases.holding_slots().count(), groups.open_on(host).count()) == (0, 0)
 
 
 def test_a_lost_host_that_is_not_retired_keeps_its_slots(group):
     submit()
-    claim(group)
+    claim_job(group)
     fall_silent(workers=True)
     hosts.mark_silent_as_lost()
-    controls.clear_retired()
+    controls.close_groups_of_retired_hosts()
     assert leases.holding_slots().count() == 1
 
 
@@ -162,7 +162,7 @@ def test_a_mode_is_shown_but_is_not_policy(admin, default):
     assert shown["mode"] == "paused"
     assert api.call("PATCH", "classes/default", shown | {"weight": 2}).json() == shown | {"weight": 2}
     assert api.call("PATCH", "classes/default", {"mode": "serving"}).json()["field"] == "mode"
-    assert "mode" not in exporting.policy(admin)["classes"][0]
+    assert "mode" not in exporting.get_policy(admin)["classes"][0]
     assert "Unknown field" in faults(admin, "classes: [{name: default, mode: serving}]")[0]
     apply(admin, "classes: [{name: default, weight: 3}]")
     assert api.call("GET", "classes").json()["results"][0]["mode"] == "paused"
@@ -203,5 +203,5 @@ def test_waiting_ends_with_the_last_job_or_with_the_drain(admin, default, group)
     submit()
     ended, _ = race(wait, partial(once_draining, partial(controls.apply, admin, default, Control.RESUME)))
     assert isinstance(ended, Conflict)
-    told, _ = race(wait, partial(once_draining, lambda: finish(claim(group))))
+    told, _ = race(wait, partial(once_draining, lambda: finish(claim_job(group))))
     assert json.loads(told).items() >= {"running_jobs": 0, "queued_jobs": 0}.items()

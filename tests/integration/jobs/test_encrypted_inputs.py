@@ -9,7 +9,7 @@ from django.db import transaction
 from django.db.models.functions import Now
 
 from apps.configuration import exporting, resealing
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core import records
 from apps.core.errors import Conflict, IdempotencyConflict, Invalid
 from apps.core.fields import Undecryptable
@@ -17,7 +17,7 @@ from apps.core.models import Installation
 from apps.fleet import keys
 from apps.identities.models import Identity
 from apps.jobs import key_rotation, recurring, request, trials
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Job, JobInput, RecurringJob
 from apps.notifications import dealing
 from apps.policies.models import WorkloadClass
@@ -43,13 +43,15 @@ LOGIN = {"url": PAGE, "steps": [TYPING], "logged_in": "#account"}
 def stored(admin, host, settings):
     """One of each kind of input, encrypted with the key `old`."""
     settings.ENCRYPTION_KEYS = "old".split
-    KINDS["classes"].save(admin, {"name": "default", "representative": IN_POLICY, "login": LOGIN})
-    KINDS["recurring_jobs"].save(admin, {"name": "nightly", "class": "default", "cron": "0 3 * * *", "job": IN_POLICY})
+    ENTRY_KINDS["classes"].save(admin, {"name": "default", "representative": IN_POLICY, "login": LOGIN})
+    ENTRY_KINDS["recurring_jobs"].save(
+        admin, {"name": "nightly", "class": "default", "cron": "0 3 * * *", "job": IN_POLICY}
+    )
     return submit(key="visit", **VISIT), submit(**DOCUMENT)
 
 
 def assert_readable(host):
-    visit, document = (claim(add_group(host)).order for _ in range(2))
+    visit, document = (claim_job(add_group(host)).order for _ in range(2))
     assert (visit.work.url, visit.work.headers) == (VISIT["url"], VISIT["headers"])
     assert document.bundle.html == DOCUMENT["html"].encode()
     assert document.bundle.assets == {f"{PRIVATE}.css": PRIVATE.encode()}
@@ -62,11 +64,11 @@ def test_no_table_holds_an_input_as_plain_text(stored, host):
     assert_readable(host)
     RecurringJob.objects.update(next_at=Now())
     assert recurring.fire_due()
-    rehearsal = trials.rehearsal(WorkloadClass.objects.get())
-    trials.run_on(host, rehearsal, [trials.Turn(stored[0].created_at, 60, 30, None)] * 2)
+    rehearsal = trials.build_workload(WorkloadClass.objects.get())
+    trials.submit_to_host(host, rehearsal, [trials.TrialJobSpec(stored[0].created_at, 60, 30, None)] * 2)
     assert JobInput.objects.count() == 5
-    assert tables_holding(records.fetch, PRIVATE) == []
-    assert tables_holding(records.fetch, "nightly") != []
+    assert tables_holding(records.fetch_all, PRIVATE) == []
+    assert tables_holding(records.fetch_all, "nightly") != []
 
 
 def test_the_api_shows_an_input_as_before(stored, admin):
@@ -77,7 +79,9 @@ def test_the_api_shows_an_input_as_before(stored, admin):
 
 
 def test_the_stored_digest_confirms_no_guess_and_still_tells_requests_apart(stored, settings):
-    guess = request.read(request.Upload({"class": "default", **VISIT}), stored[0].workload_class.limits).digest()
+    guess = request.parse_submission(
+        request.Upload({"class": "default", **VISIT}), stored[0].workload_class.limits
+    ).digest()
     assert stored[0].request_digest != guess
     assert submit(key="visit", **VISIT) == stored[0]
     with pytest.raises(IdempotencyConflict):
@@ -91,9 +95,9 @@ def test_a_repetitive_document_is_stored_small(host):
 
 
 def test_after_a_rotation_the_new_key_alone_opens_everything(stored, admin, host, settings, monkeypatch):
-    monkeypatch.setattr(key_rotation, "BATCH", 1)
+    monkeypatch.setattr(key_rotation, "BATCH_SIZE", 1)
     settings.ENCRYPTION_KEYS = "new old".split
-    assert resealing.reseal_all(admin).unreadable == []
+    assert resealing.reencrypt_all(admin).unreadable == []
     settings.ENCRYPTION_KEYS = "new".split
     assert_readable(host)
 
@@ -101,7 +105,7 @@ def test_after_a_rotation_the_new_key_alone_opens_everything(stored, admin, host
 def test_a_rotation_names_what_a_lost_key_encrypted_and_leaves_it_for_that_key(stored, admin, host, settings):
     settings.ENCRYPTION_KEYS = "new".split
     keys.adopt(admin)
-    assert [name for name in resealing.reseal_all(admin).unreadable if "webhook secret" not in name] == [
+    assert [name for name in resealing.reencrypt_all(admin).unreadable if "webhook secret" not in name] == [
         "the representative job of the class default",
         "the login of the class default",
         "the recurring job nightly",
@@ -115,29 +119,31 @@ def test_a_rotation_names_what_a_lost_key_encrypted_and_leaves_it_for_that_key(s
 def test_with_a_lost_key_jobs_fail_by_name_and_policy_can_be_mended(stored, admin, host, settings):
     settings.ENCRYPTION_KEYS = "new".split
     group, fresh = add_group(host), submit()
-    assert finish(claim(group)) == fresh
+    assert finish(claim_job(group)) == fresh
     assert [Job.objects.get(pk=job.pk).error_code for job in stored] == ["cannot_decrypt"] * 2
     assert Api(admin).call("GET", f"jobs/{stored[0].pk}/input").json()["code"] == "cannot_decrypt"
-    dealing.empty_outbox()
+    dealing.dispatch_events()
 
     with_login = submit(identity=Identity.objects.create(name="shop", workload_class=fresh.workload_class).name)
-    assert claim(group) is None
+    assert claim_job(group) is None
     assert Job.objects.get(pk=with_login.pk).error_code == "cannot_decrypt"
     RecurringJob.objects.update(next_at=Now())
     recurring.fire_due()
     assert "cannot_decrypt" in RecurringJob.objects.get().last_outcomes[0]["message"]
 
-    assert "No encryption key here opens the stored representative job" in str(exporting.policy(admin))
+    assert "No encryption key here opens the stored representative job" in str(exporting.get_policy(admin))
     with pytest.raises(Invalid, match="cannot_decrypt"):
-        KINDS["classes"].save(admin, {"name": "default", "representative": dict(fresh.workload_class.representative)})
-    mended = KINDS["classes"].save(admin, {"name": "default", "representative": {"url": PAGE}})
+        ENTRY_KINDS["classes"].save(
+            admin, {"name": "default", "representative": dict(fresh.workload_class.representative)}
+        )
+    mended = ENTRY_KINDS["classes"].save(admin, {"name": "default", "representative": {"url": PAGE}})
     assert mended.representative == {"url": PAGE}
     assert isinstance(mended.login, Undecryptable)
-    assert KINDS["classes"].save(admin, {"name": "default", "login": LOGIN}).login == LOGIN
+    assert ENTRY_KINDS["classes"].save(admin, {"name": "default", "login": LOGIN}).login == LOGIN
 
 
 def submit_trial(host):
-    return trials.submit(host, WorkloadClass.objects.get())
+    return trials.submit_startup_job(host, WorkloadClass.objects.get())
 
 
 @pytest.mark.django_db(transaction=True)
@@ -151,7 +157,7 @@ def test_a_rotation_waits_for_an_input_that_has_the_old_key(settings, write):
     def submission():
         write(host)
         written.set()
-        until(lambda: records.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        until(lambda: records.fetch_value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
 
     def rotation():
         until(written.is_set)
@@ -165,16 +171,16 @@ def test_a_rotation_waits_for_an_input_that_has_the_old_key(settings, write):
 
 def test_a_web_that_missed_the_rotation_keeps_its_key_in_use(admin, settings, caplog):
     settings.ONE_MACHINE, settings.ENCRYPTION_KEYS = False, "new old".split
-    resealing.reseal_all(admin)
-    keys.keep_declared()
+    resealing.reencrypt_all(admin)
+    keys.ensure_registered()
     assert not caplog.text
 
     settings.ENCRYPTION_KEYS = "old new".split
-    keys.keep_declared()
+    keys.ensure_registered()
     assert "Restart it with the new key first" in caplog.text
     settings.ENCRYPTION_KEYS = "new".split
     with pytest.raises(Conflict, match="lacks an encryption key"):
-        keys.require()
+        keys.require_compatible()
 
 
 def test_migrating_needs_the_systems_keys_and_records_the_one_that_it_uses(admin, settings):

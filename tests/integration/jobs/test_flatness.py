@@ -3,12 +3,12 @@
 import pytest
 from django.db import connection
 
-from apps.browser.outcome import Outcome
+from apps.browser.outcome import AttemptOutcome
 from apps.core import records
 from apps.fleet.models import Host
 from apps.identities.models import Identity
 from apps.jobs import finishing, retention
-from apps.jobs.claiming import TooSoon, claim
+from apps.jobs.claiming import StartTooSoon, claim_job
 from apps.jobs.models import Job
 from apps.policies.models import WorkloadClass
 from tests.support.records import finish, submit
@@ -50,9 +50,9 @@ def analyze():
 
 
 def rows_read(call):
-    [(before,)] = records.fetch(_READ, [])
+    [(before,)] = records.fetch_all(_READ, [])
     call()
-    return records.fetch(_READ, [])[0][0] - before
+    return records.fetch_all(_READ, [])[0][0] - before
 
 
 @pytest.fixture(params=["force_custom_plan", "force_generic_plan"])
@@ -60,7 +60,7 @@ def history(request, group):
     """A prepared statement gets both kinds of plan. The statistics are from before there was a queue."""
     WorkloadClass.objects.update(queue_max_jobs=10 * MANY, queue_max_age_s=86_400)
     submit()
-    multiply(finish(claim(group)), MANY)
+    multiply(finish(claim_job(group)), MANY)
     analyze()
     execute(f"SET LOCAL plan_cache_mode = {request.param}")
     threshold, connection.connection.prepare_threshold = connection.connection.prepare_threshold, 0
@@ -71,7 +71,7 @@ def history(request, group):
 def test_claim_and_finish_read_a_few_rows_of_a_long_queue(group, history):
     multiply(submit(), MANY)
     for _ in ("with stale statistics", "with fresh ones"):
-        assert rows_read(lambda: finish(claim(group))) < MANY / 10
+        assert rows_read(lambda: finish(claim_job(group))) < MANY / 10
         analyze()
 
 
@@ -79,39 +79,41 @@ def test_a_claim_does_not_walk_an_identitys_backlog(group, history):
     Identity.objects.create(name="shop", workload_class=WorkloadClass.objects.get())
     submit(identity="shop")
     multiply(submit(identity="shop"), MANY)
-    running = [claim(group)]
+    running = [claim_job(group)]
     for _ in ("with stale statistics", "with fresh ones"):
-        assert rows_read(lambda: claim(group)) < MANY / 10
+        assert rows_read(lambda: claim_job(group)) < MANY / 10
         submit()
-        assert rows_read(lambda: finish(claim(group))) < MANY / 10
+        assert rows_read(lambda: finish(claim_job(group))) < MANY / 10
         finish(running.pop())
-        assert rows_read(lambda: running.append(claim(group))) < MANY / 10
+        assert rows_read(lambda: running.append(claim_job(group))) < MANY / 10
         analyze()
     assert Job.objects.filter(identity__isnull=False, state="succeeded").count() == 2
 
 
 def test_chores_with_nothing_due_read_none_of_the_history(group, history):
-    for chore in (retention.sweep, finishing.fence_lapsed, lambda: finishing.release_except(group, ())):
+    for chore in (retention.sweep, finishing.fence_expired_leases, lambda: finishing.release_slots(group, ())):
         assert rows_read(chore) < MANY / 10
 
 
 def test_a_job_takes_few_statements_and_an_empty_look_one(group, django_assert_max_num_queries):
     with django_assert_max_num_queries(1):
-        assert claim(group) is None
+        assert claim_job(group) is None
     submit()
     # Each count has the two of a savepoint, which stands for the transaction here.
     with django_assert_max_num_queries(10):
-        claimed = claim(group)
+        claimed = claim_job(group)
     with django_assert_max_num_queries(5):
-        assert finishing.finish(claimed, Outcome(), [])
+        assert finishing.finish(claimed, AttemptOutcome(), [])
 
 
 @pytest.mark.django_db(transaction=True)
 def test_a_claim_that_comes_too_soon_keeps_the_prepared_statements(group):
     Host.objects.update(start_interval_s=3600)
     submit(), submit()
-    claim(group)
+    claim_job(group)
     for _ in range(10):
-        with pytest.raises(TooSoon):
-            claim(group)
-    assert any("fleet_host host" in it for (it,) in records.fetch("SELECT statement FROM pg_prepared_statements", []))
+        with pytest.raises(StartTooSoon):
+            claim_job(group)
+    assert any(
+        "fleet_host host" in it for (it,) in records.fetch_all("SELECT statement FROM pg_prepared_statements", [])
+    )

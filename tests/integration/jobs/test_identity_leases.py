@@ -13,7 +13,7 @@ from apps.browser.outcome import ErrorKind, Failure
 from apps.identities import sessions
 from apps.identities.models import Identity, StoredSession
 from apps.jobs import ending, finishing, leases, queue, waiting
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Job, Lease
 from apps.policies.models import Region, Route, WorkloadClass
 from tests.support.racing import race
@@ -34,18 +34,18 @@ def shop(host):
 
 def next_job(group, **fields):
     submit(**{"identity": "shop"} | fields)
-    return claim(group)
+    return claim_job(group)
 
 
 def test_a_waiting_job_holds_no_slot_and_holds_up_no_other_identity(group, shop):
     Identity.objects.create(name="bank", workload_class=shop.workload_class)
     first, second, bank, plain = submit(identity="shop"), submit(identity="shop"), submit(identity="bank"), submit()
-    claims = list(iter(partial(claim, group), None))
+    claims = list(iter(partial(claim_job, group), None))
     assert [claimed.lease.job for claimed in claims] == [first, bank, plain]
-    assert (leases.holding_slots().count(), waiting.reasons([second])) == (3, {second.pk: "identity"})
+    assert (leases.holding_slots().count(), waiting.get_wait_reasons([second])) == (3, {second.pk: "identity"})
 
     held = finish(claims[0]).attempts.get().timings_ms
-    waited = finish(claim(group)).attempts.get().timings_ms
+    waited = finish(claim_job(group)).attempts.get().timings_ms
     assert held["identity_wait"] == 0 < held["identity_hold"]
     assert 0 < waited["identity_wait"] <= waited["queued"]
 
@@ -53,17 +53,17 @@ def test_a_waiting_job_holds_no_slot_and_holds_up_no_other_identity(group, shop)
 def test_a_job_that_waits_for_its_retry_keeps_its_place(group, shop):
     WorkloadClass.objects.update(retry_backoff_s=60)
     first, _ = submit(identity="shop"), submit(identity="shop")
-    finish(claim(group), failure=RESET)
-    assert claim(group) is None
+    finish(claim_job(group), failure=RESET)
+    assert claim_job(group) is None
     Job.objects.update(due_at=Now())
-    assert claim(group).lease.job == first
+    assert claim_job(group).lease.job == first
 
 
 @pytest.mark.django_db(transaction=True)
 def test_hosts_that_race_lease_an_identity_once_and_in_order(host, shop):
     racers = [add_group(it) for it in (host, *(add_host(f"host-{at}") for at in range(5)))]
     for job in [submit(identity="shop") for _ in range(5)]:
-        (claimed,) = filter(None, race(*(partial(claim, it) for it in racers)))
+        (claimed,) = filter(None, race(*(partial(claim_job, it) for it in racers)))
         assert finish(claimed) == job
 
 
@@ -86,7 +86,7 @@ def test_the_session_is_sealed_and_handed_on_after_a_failure_too(group, shop):
 def test_a_class_that_discards_storage_starts_each_job_from_the_import(group, shop):
     WorkloadClass.objects.update(storage="discard")
     first = next_job(group)
-    sessions.replace(first.session.binding, storage("imported"))
+    sessions.replace(first.session.key, storage("imported"))
     finish(first)
     finish(next_job(group), session=storage("changed"))
     assert next_job(group).order.session == storage("imported")
@@ -94,7 +94,7 @@ def test_a_class_that_discards_storage_starts_each_job_from_the_import(group, sh
 
 def test_an_import_during_a_job_wins(group, shop):
     running = next_job(group)
-    sessions.replace(running.session.binding, storage("imported"))
+    sessions.replace(running.session.key, storage("imported"))
     finish(running, session=storage("older"))
     assert next_job(group).order.session == storage("imported")
 
@@ -104,8 +104,8 @@ def test_a_fenced_job_leaves_the_last_session_marked_uncertain(group, shop):
     next_job(group, steps=[{"do": "click", "selector": "a"}])
     assert next_job(group) is None
     Lease.objects.update(expires_at=Now())
-    finishing.fence_lapsed()
-    following = claim(group)
+    finishing.fence_expired_leases()
+    following = claim_job(group)
     assert (following.order.session, Identity.objects.get().overruns) == (storage("good"), 1)
     assert [warning["code"] for warning in finish(following, session=storage("new")).warnings] == ["session_uncertain"]
     assert StoredSession.objects.get().state == "saved"
@@ -134,12 +134,12 @@ def test_the_line_moves_up_whichever_jobs_leave_it(group, shop, leaving, how):
     assert [job.is_behind for job in jobs] == [False, True, True, True]
     gone = [jobs[at].pk for at in leaving]
     if how == "cancelled":
-        ending.withdraw(gone)
+        ending.cancel_queued(gone)
     else:
         Job.objects.filter(pk__in=gone).update(start_by=Now())
         ending.expire_overdue()
     left = [job for job in jobs if job.pk not in gone]
-    assert [finish(claim(group)) for _ in left] == left
+    assert [finish(claim_job(group)) for _ in left] == left
 
 
 @pytest.mark.django_db(transaction=True)
@@ -149,8 +149,8 @@ def test_two_sweeps_that_share_the_lines_of_two_identities_do_not_deadlock(shop,
     # Each sweep finds the first of one line, and the second of the other.
     for job in (shop_1, bank_2, bank_1, shop_2):
         Job.objects.filter(pk=job.pk).update(start_by=Now())
-    monkeypatch.setattr(ending, "_SWEEP_BATCH", 2)
-    one_has_a_job, both_have, move_up_after = threading.Event(), threading.Event(), queue.move_up_after
+    monkeypatch.setattr(ending, "_EXPIRY_BATCH_SIZE", 2)
+    one_has_a_job, both_have, move_up_after = threading.Event(), threading.Event(), queue.advance_identity_queue
 
     def once_both_have_a_job(job):
         (both_have if one_has_a_job.is_set() else one_has_a_job).set()
@@ -161,7 +161,7 @@ def test_two_sweeps_that_share_the_lines_of_two_identities_do_not_deadlock(shop,
         assert one_has_a_job.wait(30)
         ending.expire_overdue()
 
-    monkeypatch.setattr(queue, "move_up_after", once_both_have_a_job)
+    monkeypatch.setattr(queue, "advance_identity_queue", once_both_have_a_job)
     assert race(ending.expire_overdue, second_sweep) == [None, None]
     ending.expire_overdue()
     assert [job.state for job in Job.objects.all()] == ["expired"] * 4
@@ -175,11 +175,11 @@ def test_a_job_does_not_wait_behind_one_that_is_scheduled_for_later(group, shop)
 @pytest.mark.django_db(transaction=True)
 def test_no_job_is_left_behind_while_others_arrive_start_and_are_cancelled(group, shop):
     def run():
-        return (claimed := claim(group)) and finish(claimed)
+        return (claimed := claim_job(group)) and finish(claimed)
 
     for _ in range(15):
         line = [submit(identity="shop") for _ in range(2)]
-        cancels = (partial(ending.stop, job.pk) for job in line)
+        cancels = (partial(ending.request_cancellation, job.pk) for job in line)
         answers = race(run, *cancels, partial(submit, identity="shop"))
         assert not [it for it in answers if isinstance(it, Exception)]
         while run():

@@ -8,12 +8,12 @@ from django.core.files.storage import default_storage
 from django.db import IntegrityError, transaction
 from django.db.models.functions import Now
 
-from apps.browser.outcome import Capture, ErrorKind, Failure, Outcome, Traffic
+from apps.browser.outcome import AttemptOutcome, Capture, ErrorKind, Failure, Traffic
 from apps.core.models import Event
 from apps.fleet import groups
 from apps.jobs import artifacts, ending, finishing, leases
-from apps.jobs.claiming import claim
-from apps.jobs.models import JOB, Attempt, ContextState, Job, JobState, Lease
+from apps.jobs.claiming import claim_job
+from apps.jobs.models import JOB_LIFECYCLE, Attempt, ContextState, Job, JobState, Lease
 from tests.support.racing import race
 from tests.support.records import add_group, add_host, ask_for_group, finish, submit
 
@@ -39,7 +39,7 @@ def kinds(job):
 def test_a_success_keeps_exactly_what_the_page_gave(group):
     submit()
     result = {"z": "a\0b", "a": "\ud800", "big": 10**30}
-    job = finish(claim(group), result=result, captures=[PICTURE], timings_ms={"work": 5})
+    job = finish(claim_job(group), result=result, captures=[PICTURE], timings_ms={"work": 5})
     assert list(job.result.items()) == list(result.items())
     with artifacts.open_file(job.artifacts.get()) as stored:
         assert stored.read() == b"picture"
@@ -50,11 +50,11 @@ def test_a_success_keeps_exactly_what_the_page_gave(group):
 
 def test_a_final_state_is_never_left(admin, group):
     submit()
-    claimed = claim(group)
+    claimed = claim_job(group)
     job = finish(claimed)
-    assert not finishing.finish(claimed, Outcome(failure=LOST), [])
+    assert not finishing.finish(claimed, AttemptOutcome(failure=LOST), [])
     ending.cancel(admin, job)
-    assert not any(JOB.move(job, state) for state in JobState)
+    assert not any(JOB_LIFECYCLE.move(job, state) for state in JobState)
     assert (state_of(job), kinds(job)[2:]) == (("succeeded", None), ["job.succeeded"])
     with pytest.raises(IntegrityError, match="job_finished_when_final"), transaction.atomic():
         Job.objects.update(state=JobState.QUEUED)
@@ -62,7 +62,7 @@ def test_a_final_state_is_never_left(admin, group):
 
 def test_the_database_refuses_a_second_lease_on_a_job(group):
     submit()
-    first = claim(group).lease
+    first = claim_job(group).lease
     second = Attempt.objects.create(
         job=first.job,
         number=2,
@@ -78,18 +78,18 @@ def test_the_database_refuses_a_second_lease_on_a_job(group):
 
 def test_a_lapsed_lease_writes_nothing_even_before_it_is_fenced(group):
     job = submit()
-    claimed = claim(group)
+    claimed = claim_job(group)
     lapse()
     assert leases.renew({claimed.lease.pk: ContextState.ACTIVE}) == {}
-    outcome = Outcome(result={"late": True}, captures=[PICTURE])
-    assert not finishing.finish(claimed, outcome, artifacts.store(claimed.lease.attempt, outcome))
+    outcome = AttemptOutcome(result={"late": True}, captures=[PICTURE])
+    assert not finishing.finish(claimed, outcome, artifacts.save_files(claimed.lease.attempt, outcome))
     assert (state_of(job), job.result, job.artifacts.count()) == (("running", None), None, 0)
 
 
 def test_a_renewal_stops_at_the_jobs_deadline(group):
     submit()
-    lease = claim(group).lease
-    assert leases.renew({lease.pk: ContextState.ACTIVE})[lease.pk].remaining_s == leases.TERM.total_seconds()
+    lease = claim_job(group).lease
+    assert leases.renew({lease.pk: ContextState.ACTIVE})[lease.pk].remaining_s == leases.DURATION.total_seconds()
     Lease.objects.update(deadline_at=Now())
     assert leases.renew({lease.pk: ContextState.ACTIVE})[lease.pk].remaining_s <= 0
     assert leases.renew({lease.pk: ContextState.ACTIVE}) == {}
@@ -99,35 +99,35 @@ def test_fencing_frees_the_job_but_not_the_slot_until_the_browser_is_dead(admin)
     small = add_host("small", limit=1)
     frozen, beside, elsewhere = add_group(small), add_group(small), add_group(add_host("two"))
     job = submit()
-    stale = claim(frozen)
-    finishing.fence_lapsed()
+    stale = claim_job(frozen)
+    finishing.fence_expired_leases()
     assert state_of(job) == ("running", None)
 
-    (orphan,) = artifacts.store(stale.lease.attempt, Outcome(captures=[PICTURE]))
+    (orphan,) = artifacts.save_files(stale.lease.attempt, AttemptOutcome(captures=[PICTURE]))
     lapse()
-    finishing.fence_lapsed()
+    finishing.fence_expired_leases()
     Job.objects.update(due_at=Now())
-    assert claim(beside) is None
-    retried = claim(elsewhere)
-    assert not finishing.finish(stale, Outcome(result={"by": "stale"}), [orphan])
+    assert claim_job(beside) is None
+    retried = claim_job(elsewhere)
+    assert not finishing.finish(stale, AttemptOutcome(result={"by": "stale"}), [orphan])
     assert finish(retried, result={"by": "retry"}, captures=[PICTURE]).result == {"by": "retry"}
 
     submit()
-    assert claim(beside) is None
+    assert claim_job(beside) is None
     finishing.close_group(frozen, "worker_silent")
-    assert claim(beside)
-    artifacts.remove_strays()
+    assert claim_job(beside)
+    artifacts.delete_stray_files()
     assert (default_storage.exists(orphan.key), default_storage.exists(job.artifacts.get().key)) == (False, True)
 
 
 def test_a_context_that_did_not_close_keeps_its_slot_and_its_artifacts(group):
     submit()
-    claimed = claim(group)
+    claimed = claim_job(group)
     job = finish(claimed, closed=False, captures=[PICTURE])
-    finishing.release_except(group, [claimed.lease.pk])
+    finishing.release_slots(group, [claimed.lease.pk])
     assert (job.state, leases.holding_slots().count()) == ("succeeded", 1)
     finishing.close_group(group)
-    artifacts.remove_strays()
+    artifacts.delete_stray_files()
     assert leases.holding_slots().count() == 0
     assert default_storage.exists(job.artifacts.get().key)
 
@@ -146,7 +146,7 @@ def test_a_context_that_did_not_close_keeps_its_slot_and_its_artifacts(group):
 )
 def test_a_lost_job_runs_again_only_if_that_is_safe(group, fields, expected):
     job = submit(**fields)
-    claim(group)
+    claim_job(group)
     finishing.close_group(group, "worker_died")
     assert state_of(job) == expected
 
@@ -154,15 +154,15 @@ def test_a_lost_job_runs_again_only_if_that_is_safe(group, fields, expected):
 @pytest.mark.parametrize(("connections", "expected"), [(0, ("queued", None)), (1, ("failed", "outcome_unknown"))])
 def test_a_submitted_document_that_reached_a_site_may_have_acted(group, connections, expected):
     submit(html=POSTS)
-    assert state_of(finish(claim(group), failure=LOST, traffic=Traffic(connected=connections))) == expected
+    assert state_of(finish(claim_job(group), failure=LOST, traffic=Traffic(connected=connections))) == expected
 
 
 def test_attempts_are_bounded_and_only_the_last_leaves_files(group):
     job = submit()
     for _ in range(3):
         Job.objects.update(due_at=Now())
-        finish(claim(group), failure=LOST, captures=[Capture("failure.png", "image/png", b"x")])
-    artifacts.remove_strays()
+        finish(claim_job(group), failure=LOST, captures=[Capture("failure.png", "image/png", b"x")])
+    artifacts.delete_stray_files()
     assert (state_of(job), job.attempts.count()) == (("failed", "browser_lost"), 3)
     folder, _, name = job.artifacts.get(purpose="diagnostic").key.partition("/")
     assert [it for it in default_storage.listdir(folder)[1] if job.pk.hex in it] == [name]
@@ -170,14 +170,14 @@ def test_attempts_are_bounded_and_only_the_last_leaves_files(group):
 
 def test_retries_are_bounded_by_age_and_a_job_that_ran_is_never_called_expired(group):
     submit()
-    too_old = finish(claim(group), failure=LOST)
+    too_old = finish(claim_job(group), failure=LOST)
     Attempt.objects.update(finished_at=Now() - timedelta(hours=1))
     Job.objects.update(due_at=Now())
-    assert state_of(finish(claim(group), failure=LOST)) == ("failed", "browser_lost")
+    assert state_of(finish(claim_job(group), failure=LOST)) == ("failed", "browser_lost")
     assert too_old.attempts.count() == 2
 
     submit()
-    never_restarted = finish(claim(group), failure=LOST)
+    never_restarted = finish(claim_job(group), failure=LOST)
     Job.objects.update(start_by=Now())
     ending.expire_overdue()
     assert state_of(never_restarted) == ("failed", "browser_lost")
@@ -185,7 +185,7 @@ def test_retries_are_bounded_by_age_and_a_job_that_ran_is_never_called_expired(g
 
 def test_a_context_goes_from_pending_to_closed_and_no_slot_returns_before(group):
     submit()
-    claimed = claim(group)
+    claimed = claim_job(group)
     seen = [Lease.objects.get().context]
     for state in (ContextState.STARTING, ContextState.ACTIVE, ContextState.ACTIVE):
         leases.renew({claimed.lease.pk: state})
@@ -206,13 +206,13 @@ def test_a_cancelled_or_expired_job_never_runs(admin, group):
     ending.cancel(admin, cancelled)
     Job.objects.filter(pk=expired.pk).update(start_by=Now())
     ending.expire_overdue()
-    assert claim(group) is None
+    assert claim_job(group) is None
     assert (state_of(cancelled), state_of(expired)) == (("cancelled", "cancelled"), ("expired", "expired"))
 
 
 def test_cancelling_a_running_job_is_a_request_that_ends_its_retries(admin, group):
     job = submit()
-    claimed = claim(group)
+    claimed = claim_job(group)
     ending.cancel(admin, job)
     assert state_of(job) == ("running", None)
     assert leases.renew({claimed.lease.pk: ContextState.ACTIVE})[claimed.lease.pk].cancel_requested
@@ -224,7 +224,7 @@ def test_a_job_that_is_finished_fenced_and_cancelled_at_once_ends_once(admin, ho
     for _ in range(10):
         group, job = add_group(host), submit()
         calls = (
-            partial(finishing.finish, claim(group), Outcome(), []),
+            partial(finishing.finish, claim_job(group), AttemptOutcome(), []),
             partial(finishing.close_group, group),
             partial(ending.cancel, admin, job),
         )

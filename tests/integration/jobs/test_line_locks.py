@@ -8,7 +8,7 @@ from django.db import connection, transaction
 from apps.core import records
 from apps.identities.models import Identity
 from apps.jobs import ending, queue
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Job
 from apps.policies.models import WorkloadClass
 from tests.support.records import finish, submit
@@ -32,18 +32,20 @@ def elsewhere():
 
 def test_admission_does_not_wait_and_its_job_has_its_turn(group, line, elsewhere):
     with transaction.atomic():
-        first = claim(group)
+        first = claim_job(group)
         third = elsewhere(submit, identity="shop").result(timeout=8)
-    assert [finish(first), finish(claim(group)), finish(claim(group))] == [*line, third]
+    assert [finish(first), finish(claim_job(group)), finish(claim_job(group))] == [*line, third]
 
 
 def test_withdrawing_the_line_does_not_deadlock_with_it(group, line, elsewhere):
     # So that the second is stored before the first, in the table and in the indexes.
     Job.objects.filter(pk=line[0].pk).update(start_by=line[1].start_by.replace(year=3000, day=1))
     with transaction.atomic():
-        assert queue.of_region(group.host.region_id).take(line[0].workload_class_id) == line[0]
-        withdrawing = elsewhere(ending.withdraw, [job.pk for job in line])
-        until(lambda: records.fetch("SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))", ()))
-        first = claim(group)
+        assert queue.for_region(group.host.region_id).lock_next(line[0].workload_class_id) == line[0]
+        withdrawing = elsewhere(ending.cancel_queued, [job.pk for job in line])
+        until(
+            lambda: records.fetch_all("SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))", ())
+        )
+        first = claim_job(group)
     withdrawing.result()
     assert (finish(first).state, Job.objects.get(pk=line[1].pk).state) == ("succeeded", "cancelled")

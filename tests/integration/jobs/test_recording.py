@@ -5,7 +5,7 @@ from django.db.models.functions import Now
 from apps.configuration import exporting
 from apps.core.models import Event
 from apps.jobs import trials
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import JobInput, RecurringJob
 from apps.jobs.recurring import fire_due
 from apps.policies.models import WorkloadClass
@@ -25,7 +25,7 @@ def test_the_file_itself_is_posted_and_reaches_a_worker(admin, group):
     shown = api.call("GET", f"jobs/{job['id']}/input").json()
     assert shown["recording"]["steps"][2]["value"] == "***"
     assert JobInput.objects.get().acts
-    assert claim(group).order.work.recording.steps[2].value == TYPED
+    assert claim_job(group).order.work.recording.steps[2].value == TYPED
 
 
 def test_its_urls_and_secrets_are_judged_at_admission(admin, host, site):
@@ -38,11 +38,11 @@ def test_its_urls_and_secrets_are_judged_at_admission(admin, host, site):
 def test_the_file_itself_is_a_representative_and_a_recurring_job_that_export_keeps(admin, host):
     save(admin, "classes", "shop", representative=JOURNEY, safe_to_rehearse=True)
     save(admin, "recurring_jobs", "order", **{"class": "shop", "cron": "0 9 29 2 *", "job": JOURNEY})
-    exported = exporting.as_yaml(exporting.policy(admin))
+    exported = exporting.to_yaml(exporting.get_policy(admin))
     assert TYPED not in exported + json.dumps(list(Event.objects.values()), default=str)
     apply(admin, exported)
 
-    rehearsed = trials.rehearsal(WorkloadClass.objects.get(name="shop")).submission.work()
+    rehearsed = trials.build_workload(WorkloadClass.objects.get(name="shop")).submission.work()
     RecurringJob.objects.update(next_at=Now())
     assert fire_due()
     assert JobInput.objects.get().work == rehearsed

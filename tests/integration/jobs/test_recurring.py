@@ -13,7 +13,7 @@ from apps.jobs import controls, ending
 from apps.jobs.controls import Control
 from apps.jobs.models import Job, RecurringJob
 from apps.jobs.recurring import fire_due
-from tests.integration.console.pages import Console, words
+from tests.integration.console.pages import ConsoleClient, page_text
 from tests.integration.policy.files import apply, faults, save
 from tests.support.racing import race
 from tests.support.records import PAGE, Api, add_class, add_user
@@ -100,9 +100,9 @@ def test_only_the_owner_sees_the_job_and_the_words_of_its_refusal(owner, setting
     row = schedule(owner, job={"url": "http://10.9.8.7/", "headers": {"X-Key": "hunter2"}})
     assert fire() == [(None, "refused", "destination_denied")]
     for user, sees in ((owner, True), (add_user("viewer", "viewer"), False)):
-        api, page = Api(user), words(Console(user).open(row))
+        api, page = Api(user), page_text(ConsoleClient(user).open(row))
         told = [api.call("GET", f"recurring-jobs{it}").text for it in ("", "/report", "/report/status")]
-        for text in (page, *told, json.dumps(exporting.policy(user))):
+        for text in (page, *told, json.dumps(exporting.get_policy(user))):
             assert ("10.9.8.7" in text, "hunter2" in text) == (sees, False)
         assert "destination_denied" in page
     assert "10.9.8.7" not in json.dumps(list(Event.objects.values_list("data")))
@@ -120,7 +120,7 @@ def test_only_a_change_of_its_times_moves_the_next_firing(owner):
 def test_its_export_applies_without_a_change_and_deleting_it_keeps_its_jobs(admin, owner):
     job = {"url": PAGE, "headers": {"X-Key": "hunter2"}, "steps": [{"do": "evaluate", "script": "`${1}`"}]}
     schedule(owner, cron="*/5  * * * *", job=job)
-    assert not [it for it in apply(admin, exporting.as_yaml(exporting.policy(admin))) if it.changed]
+    assert not [it for it in apply(admin, exporting.to_yaml(exporting.get_policy(admin))) if it.changed]
     fire()
     assert Job.objects.get().input.work["headers"] == job["headers"]
     api = Api(owner)

@@ -11,7 +11,7 @@ from django.utils import timezone
 from apps.core import errors, records
 from apps.identities.models import Identity
 from apps.jobs import backlog, ending, reading
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Attempt, Job, Tally
 from apps.policies.models import WorkloadClass
 from tests.support.racing import race
@@ -35,9 +35,9 @@ def multiply(job, count):
 
 
 def rows_read(call):
-    [(before,)] = records.fetch(_READ, [])
+    [(before,)] = records.fetch_all(_READ, [])
     call()
-    return records.fetch(_READ, [])[0][0] - before
+    return records.fetch_all(_READ, [])[0][0] - before
 
 
 def tomorrow():
@@ -56,7 +56,7 @@ def shop(group):
     WorkloadClass.objects.update(queue_max_jobs=10 * MANY, queue_max_age_s=86_400)
     for _ in range(5):
         submit()
-        finish(claim(group))
+        finish(claim_job(group))
     Attempt.objects.update(started_at=F("finished_at") - timedelta(seconds=2))
     return Identity.objects.create(name="shop", workload_class=WorkloadClass.objects.get())
 
@@ -66,9 +66,9 @@ def test_a_producers_requests_take_few_statements(group, django_assert_num_queri
     # Token, any role, policy, grant, hosts, limits, backlog, lock and insert; two for a savepoint.
     with django_assert_num_queries(11):
         api.call("POST", "screenshot", {"url": PAGE})
-    job = finish(claim(group))
+    job = finish(claim_job(group))
     with django_assert_num_queries(1):
-        reading.with_output(job.pk)
+        reading.get_job_with_output(job.pk)
     with django_assert_num_queries(5):
         assert len(api.call("GET", f"jobs/{job.pk}").json()["attempts"]) == 1
     with django_assert_num_queries(11 + 4):
@@ -103,7 +103,7 @@ def test_a_submission_reads_few_rows_of_a_long_queue(admin, shop, plans, on_iden
         execute("ANALYZE jobs_job")
 
 
-@pytest.mark.parametrize("scheduled", [10, backlog.MOST_SCHEDULED + 100])
+@pytest.mark.parametrize("scheduled", [10, backlog.MAX_SCHEDULED + 100])
 def test_jobs_that_are_not_due_fill_the_queue_but_delay_nobody(shop, scheduled):
     multiply(submit(not_before=tomorrow()), scheduled)
     multiply(submit(), 21)
@@ -129,7 +129,7 @@ def test_lists_are_planned_for_the_values_that_they_are_given(admin, host):
     for _ in range(10):
         assert api.call("GET", "jobs?state=failed").status_code == 200
     prepared = "SELECT statement FROM pg_prepared_statements WHERE statement LIKE %s"
-    assert not records.fetch(prepared, ['%retried_as%"state" = $%LIMIT 51'])
+    assert not records.fetch_all(prepared, ['%retried_as%"state" = $%LIMIT 51'])
 
 
 @pytest.mark.parametrize("query", ["class=rare", "class=unknown", "region=unknown", "submitter=producer"])
@@ -143,10 +143,10 @@ def test_a_list_of_a_rare_name_does_not_walk_the_history(admin, shop, query):
 
 def test_the_tally_follows_every_way_into_and_out_of_the_queue(shop, group):
     jobs = [submit(identity="shop"), submit(identity="shop"), submit(), submit(), submit()]
-    claimed = claim(group)
+    claimed = claim_job(group)
     changes = (
         lambda: Job.objects.filter(pk=claimed.lease.job_id).update(state="queued"),
-        lambda: ending.stop(jobs[1].pk),
+        lambda: ending.request_cancellation(jobs[1].pk),
         lambda: Job.objects.filter(pk=jobs[2].pk).delete(),
         lambda: Job.objects.filter(state="queued").update(state="expired", finished_at=timezone.now()),
     )
@@ -162,10 +162,10 @@ def test_an_open_transaction_on_the_tally_makes_no_other_wait(shop):
 
     def cancel_the_second():
         execute("SET lock_timeout = '1s'")
-        ending.stop(second.pk)
+        ending.request_cancellation(second.pk)
         return submit().state
 
     with transaction.atomic():
-        ending.stop(first.pk)
+        ending.request_cancellation(first.pk)
         assert race(cancel_the_second) == ["queued"]
     assert_tally_is_right()

@@ -12,10 +12,10 @@ from apps.browser.outcome import ErrorKind, Failure
 from apps.core.errors import ConfirmationRequired, Conflict, Forbidden, Invalid, Refusal
 from apps.core.models import Event
 from apps.jobs import batches, ending, retention, trials
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Job
 from apps.jobs.rerunning import retry
-from tests.integration.console.pages import Console, words
+from tests.integration.console.pages import ConsoleClient, page_text
 from tests.integration.policy.files import save
 from tests.support.commands import command
 from tests.support.racing import race
@@ -30,7 +30,7 @@ CLICK = [{"do": "click", "selector": "#pay"}]
 def failed(group):
     def run(failure=HTTP_ERROR, acted=False, **job):
         submit(**job)
-        return finish(claim(group), failure=failure, acted=acted)
+        return finish(claim_job(group), failure=failure, acted=acted)
 
     return run
 
@@ -49,7 +49,7 @@ def test_a_retry_has_the_same_input_and_submitter_under_todays_policy(admin, fai
     assert (answer.status_code, answer.json()["retry_of"]) == (202, str(job.pk))
     assert (again.submitter, again.identity.name, again.repeatable, again.timeout_s) == (author, "shop", True, 90)
     assert (again.input.work, bytes(again.input.html)) == (job.input.work, "<p>é".encode())
-    assert again.input.asset_files() == {"img/a.png": b"\0\xff"}
+    assert again.input.read_assets() == {"img/a.png": b"\0\xff"}
     assert Job.objects.get(pk=retry(admin, chosen.pk).job_id).timeout_s == 7
 
     old = api.call("GET", f"jobs/{job.pk}").json()
@@ -84,18 +84,18 @@ def test_what_may_have_acted_needs_confirmation(admin, failed):
 
 def test_the_console_asks_before_it_repeats_what_may_have_acted(admin, host, failed, settings):
     settings.WHITENOISE_AUTOREFRESH = True
-    job, console = failed(acted=True, steps=CLICK), Console(admin)
+    job, console = failed(acted=True, steps=CLICK), ConsoleClient(admin)
     assert console.fill(job, "retry").status_code == 400
-    assert "Retry of" in words(console.get(console.fill(job, "retry", confirmed="on").url))
-    assert "Retried as" in words(console.open(job))
-    assert "A trial job" in words(console.open(trials.submit(host, job.workload_class)))
+    assert "Retry of" in page_text(console.get(console.fill(job, "retry", confirmed="on").url))
+    assert "Retried as" in page_text(console.open(job))
+    assert "A trial job" in page_text(console.open(trials.submit_startup_job(host, job.workload_class)))
 
 
 def test_what_cannot_run_again_says_why(admin, host, failed):
     old = failed()
     Job.objects.update(finished_at=Now() - timedelta(days=31))
     retention.sweep()
-    queued, cancelled, trial = submit(), submit(), trials.submit(host, old.workload_class)
+    queued, cancelled, trial = submit(), submit(), trials.submit_startup_job(host, old.workload_class)
     ending.cancel(admin, cancelled)
     ending.fail_queued(trial, HTTP_ERROR)
     for job, why in ((old, "retention"), (queued, "queued"), (cancelled, "cancelled"), (trial, "trial")):
@@ -138,7 +138,7 @@ def test_the_command_has_a_line_for_each_job_that_it_chose(failed):
 
 
 def test_many_over_rest_page_past_refusals_and_are_only_the_callers_own(failed, monkeypatch):
-    monkeypatch.setattr(batches, "MOST", 2)
+    monkeypatch.setattr(batches, "MAX_JOBS", 2)
     author = add_user("author", submits_to=["default"])
     others, own = failed(), [failed(user=author, steps=steps) for steps in (CLICK, [], [])]
     send = partial(Api(author).call, "POST", "jobs/retry")

@@ -4,11 +4,11 @@ from django.apps import apps
 from django.core.files.storage import default_storage
 from django.db.models.functions import Now
 
-from apps.browser.outcome import Capture, ErrorKind, Failure, Notice
+from apps.browser.outcome import Capture, ErrorKind, Failure, JobWarning
 from apps.core.models import Event, Unread
 from apps.identities.models import Identity
 from apps.jobs import artifacts, finishing, rerunning, retention, trials
-from apps.jobs.claiming import claim, claim_trial
+from apps.jobs.claiming import claim_job, claim_trial_job
 from apps.jobs.models import Asset, Job, JobInput, Lease, Tally
 from apps.notifications import dealing
 from apps.notifications.models import Delivery, Receiver
@@ -18,9 +18,9 @@ from tests.support.records import Api, add_class, add_group, finish, submit
 def failed_job(group, workload_class):
     submit(workload_class, html="<p>private", assets={"a.css": "cHt9"})
     return finish(
-        claim(group),
+        claim_job(group),
         failure=Failure(ErrorKind.APPLICATION, "step_failed", "The page said private."),
-        warnings=[Notice("denied", "private")],
+        warnings=[JobWarning("denied", "private")],
         result={"text": "private"},
         captures=[Capture(name, "image/png", b"private") for name in ("step-1.png", "failure.png")],
     )
@@ -59,7 +59,7 @@ def test_each_part_goes_on_its_classs_own_schedule(admin, group):
 
 
 def test_a_sweep_is_bounded_and_says_that_more_is_due(group, monkeypatch):
-    monkeypatch.setattr(retention, "BATCH", 2)
+    monkeypatch.setattr(retention, "BATCH_SIZE", 2)
     for _ in range(3):
         failed_job(group, "default")
     Job.objects.update(finished_at=Now() - timedelta(days=31))
@@ -72,7 +72,7 @@ def test_an_input_stays_until_its_webhook_has_been_dealt(admin, group):
     Event.objects.update(at=Now() - timedelta(days=41))
     sweep_after(40)
     assert JobInput.objects.filter(job=job).exists()
-    dealing.empty_outbox()
+    dealing.dispatch_events()
     sweep_after(40)
     assert not JobInput.objects.filter(job=job).exists()
 
@@ -85,7 +85,7 @@ def rows():
 
 def age(days):
     """Everything so far happened that long ago, and has been told."""
-    dealing.empty_outbox()
+    dealing.dispatch_events()
     then = Now() - timedelta(days=days)
     Job.objects.exclude(finished_at=None).update(created_at=then, finished_at=then)
     Event.objects.update(at=then)
@@ -99,15 +99,15 @@ def test_in_the_end_nothing_is_left_of_a_job_in_any_table(admin, host, group):
     failed = failed_job(group, "default")
     keys = list(failed.artifacts.values_list("key", flat=True))
     rerunning.retry(admin, failed.pk, confirmed=True)
-    finish(claim(group))
+    finish(claim_job(group))
     submit(key="once", webhook="https://site.example/hook")
-    finish(claim(group))
+    finish(claim_job(group))
     submit("own", identity="shop", steps=[{"do": "click", "selector": "a"}])
-    claim(alone := add_group(host, ""))
+    claim_job(alone := add_group(host, ""))
     finishing.close_group(alone)
-    artifacts.remove_strays()
-    trials.submit(host, failed.workload_class)
-    finish(claim_trial(group))
+    artifacts.delete_stray_files()
+    trials.submit_startup_job(host, failed.workload_class)
+    finish(claim_trial_job(group))
 
     age(89)
     retention.sweep()
@@ -134,11 +134,11 @@ def test_a_job_stays_as_long_as_its_parts_and_its_retry_outlives_it(admin, group
 
 def test_a_job_stays_while_it_holds_a_slot_or_may_have_stray_files(group):
     submit(steps=[{"do": "click", "selector": "a"}])
-    claim(group)
+    claim_job(group)
     Lease.objects.update(expires_at=Now())
-    finishing.fence_lapsed()
+    finishing.fence_expired_leases()
     age(91)
-    for settle in (lambda: finishing.release_except(group, ()), artifacts.remove_strays):
+    for settle in (lambda: finishing.release_slots(group, ()), artifacts.delete_stray_files):
         retention.sweep()
         assert Job.objects.exists()
         settle()

@@ -10,11 +10,11 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from apps.browser.outcome import ErrorKind, Failure, Outcome
+from apps.browser.outcome import AttemptOutcome, ErrorKind, Failure
 from apps.core.models import Event
 from apps.identities.models import Identity
 from apps.jobs import ending, finishing, leases
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import ContextState, Job, Lease
 from apps.policies.models import WorkloadClass
 from tests.support.records import add_group, add_host, submit
@@ -55,7 +55,7 @@ class Jobs(RuleBasedStateMachine):
     @rule(which=ANY)
     def claim(self, which):
         group = pick(self.groups, which)
-        claimed = claim(group)
+        claimed = claim_job(group)
         is_full = sum(it.lease.pk in self.slots and it.lease.group_id == group.pk for it in self.claims) >= LIMIT
         assert (claimed and claimed.lease.job_id) == (None if is_full else self.next_to_start())
         if claimed:
@@ -90,7 +90,9 @@ class Jobs(RuleBasedStateMachine):
     def finish(self, which, failure, closed):
         claimed = pick(self.claims[::-1][:5], which)
         lease = claimed.lease
-        written = finishing.finish(claimed, Outcome(failure=failure, closed=closed, acted=claimed.order.work.acts), [])
+        written = finishing.finish(
+            claimed, AttemptOutcome(failure=failure, closed=closed, acted=claimed.order.work.acts), []
+        )
         assert written == (lease.pk in self.live - self.lapsed)
         if written:
             self.slots -= {lease.pk} if closed else set()
@@ -111,7 +113,7 @@ class Jobs(RuleBasedStateMachine):
     @precondition(lambda self: self.lapsed & self.live)
     @rule()
     def fence(self):
-        finishing.fence_lapsed()
+        finishing.fence_expired_leases()
         self.fenced(self.lapsed)
 
     @precondition(lambda self: self.slots)

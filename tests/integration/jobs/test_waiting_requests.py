@@ -9,10 +9,10 @@ from django.db import OperationalError, connection
 
 from apps.browser.outcome import Capture
 from apps.core import tokens
-from apps.core.events import Hint
+from apps.core.events import PgNotification
 from apps.jobs import admission, downloads, ending, minding
-from apps.jobs.claiming import claim
-from apps.jobs.following import waiters
+from apps.jobs.claiming import claim_job
+from apps.jobs.following import job_waiters
 from apps.jobs.models import Job
 from controlplane.web import threads
 from controlplane.web.handlers import ApiHandler
@@ -49,11 +49,11 @@ def run(story):
 
 async def end(group, data):
     capture = Capture("output.png", "image/png", data, is_output=True)
-    job = await threads.API.run(lambda: finish(until(lambda: claim(group), 60), captures=[capture]))
-    waiters.hear(Hint("job.succeeded", str(job.pk)))
+    job = await threads.API.run(lambda: finish(until(lambda: claim_job(group), 60), captures=[capture]))
+    job_waiters.on_notification(PgNotification("job.succeeded", str(job.pk)))
 
 
-@pytest.mark.parametrize(("size", "pieces"), [(100_000, 1), (downloads.LARGEST_UNSTREAMED + 1, 6)])
+@pytest.mark.parametrize(("size", "pieces"), [(100_000, 1), (downloads.MAX_UNSTREAMED_BYTES + 1, 6)])
 def test_a_small_output_leaves_in_one_piece_and_a_large_one_is_streamed(token, group, size, pieces):
     async def story():
         call = Call(token)
@@ -89,7 +89,7 @@ def test_hanging_up_during_a_database_outage_cancels_the_job_afterwards(token, m
     with monkeypatch.context() as outage:
         outage.setattr(ending, "cancel", unavailable)
         run(story())
-    waiters.cancel_abandoned()
+    job_waiters.cancel_abandoned()
     minding.end_overdue()
     assert Job.objects.get().state == "cancelled"
 
@@ -123,7 +123,7 @@ def test_a_fault_of_ours_after_the_wait_is_a_problem_document(token, group, monk
         await call.handled
         assert (call.sent[0]["status"], json.loads(call.sent[1]["body"])["code"]) == (500, "internal")
 
-    monkeypatch.setattr(downloads, "response_for", lambda artifact: 1 / 0)
+    monkeypatch.setattr(downloads, "build_response", lambda artifact: 1 / 0)
     run(story())
 
 

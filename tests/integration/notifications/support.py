@@ -4,7 +4,7 @@ from django.contrib.auth.models import User
 from django.db.models import F
 from django.db.models.functions import Now
 
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core import events
 from apps.notifications import dealing, keeping, lanes, sending
 from apps.notifications.models import Delivery, Receiver, Term
@@ -16,12 +16,12 @@ ALERT = {"kind": "silence", "where": "host one", "summary": "It is silent.", "ac
 
 
 def save(key, name, **fields):
-    return KINDS[key].save(User.objects.get(username="admin"), {"name": name, **fields})
+    return ENTRY_KINDS[key].save(User.objects.get(username="admin"), {"name": name, **fields})
 
 
 def subscribe(name="ops", events=("alert.*",), **fields):
     """It hears only of what happens from now on."""
-    dealing.empty_outbox()
+    dealing.dispatch_events()
     to = {} if {"webhook", "slack", "email"} & fields.keys() else {"webhook": HOOK}
     return save("subscriptions", name, events=list(events), **to, **fields)
 
@@ -32,22 +32,22 @@ def allow(*sites):
 
 def happen(kind="alert.raised", times=1, subject=1, **data):
     for _ in range(times):
-        events.log(kind, subject, **(ALERT if kind.startswith("alert.") else {}) | data)
-    while dealing.empty_outbox():
+        events.record(kind, subject, **(ALERT if kind.startswith("alert.") else {}) | data)
+    while dealing.dispatch_events():
         pass
 
 
 def begin_term(count=4):
     Term.objects.update(lapses_at=Now())
-    return keeping.take_term(count)
+    return keeping.acquire_term(count)
 
 
 def send_due():
     """Runs each lane in turn, in this process, until none has anything to send."""
-    dealing.empty_outbox()
+    dealing.dispatch_events()
     term = begin_term()
-    while send := next(filter(None, (lanes.take(number, term) for number in range(4))), None):
-        lanes.record(send, sending.attempt(send.delivery, send.until))
+    while send := next(filter(None, (lanes.claim_next(number, term) for number in range(4))), None):
+        lanes.record_outcome(send, sending.send_delivery(send.delivery, send.deadline))
         # However slow the machine, no back-off ends before the test says so.
         Delivery.objects.filter(pk=send.delivery.pk).update(due_at=F("due_at") + HELD_BACK)
 

@@ -13,9 +13,9 @@ from apps.console import cells
 from apps.core.models import Event
 from apps.jobs import ending
 from apps.notifications import backlog, deliveries, health, mail_url, retries
-from apps.notifications.backlog import Bounds
+from apps.notifications.backlog import BacklogLimits
 from apps.notifications.models import Delivery, Subscription
-from tests.integration.console.pages import Console, words
+from tests.integration.console.pages import ConsoleClient, page_text
 from tests.integration.notifications.support import allow, happen, let_time_pass, save, send_due, subscribe
 from tests.support.commands import command
 from tests.support.mail import Mailbox
@@ -37,7 +37,7 @@ def send(rounds=retries.FAILING_AFTER + 1):
 
 
 def failing():
-    return {failure.name: failure.reason for failure in health.failing_subscriptions()}
+    return {failure.name: failure.reason for failure in health.find_failing_subscriptions()}
 
 
 def received(site, path):
@@ -47,9 +47,9 @@ def received(site, path):
 
 def shown_as_failing(admin):
     """Return whether each interface says that the subscription `pager` is failing."""
-    api, console, pager = Api(admin), Console(admin), Subscription.objects.get(name="pager")
+    api, console, pager = Api(admin), ConsoleClient(admin), Subscription.objects.get(name="pager")
     status = json.loads(command("status", "--json"))
-    [readiness] = [item for item in checklist.check().items if item.key == "alerts"]
+    [readiness] = [item for item in checklist.build_checklist().items if item.key == "alerts"]
     return {
         "status": "Subscription pager is failing" in command("status"),
         "verdict": status["health"] == "degraded",
@@ -59,11 +59,11 @@ def shown_as_failing(admin):
         "list": "pager (webhook, failing" in command("notifications", "list"),
         "metric": 'loadline_subscription_failing{subscription="pager"} 0.0' not in api.get("/metrics").text,
         "readiness": readiness.status != "done",
-        "readiness page": "The subscription pager is failing" in words(console.get("/admin/readiness/")),
-        "overview": "Failing Subscription pager" in words(console.get("/admin/")),
-        "subscriptions page": "pager Failing" in words(console.open(Subscription)),
-        "subscription page": "This subscription is failing" in words(console.open(pager)),
-        "undelivered page": "No receiver is failing" not in words(console.open(Delivery, "undelivered")),
+        "readiness page": "The subscription pager is failing" in page_text(console.get("/admin/readiness/")),
+        "overview": "Failing Subscription pager" in page_text(console.get("/admin/")),
+        "subscriptions page": "pager Failing" in page_text(console.open(Subscription)),
+        "subscription page": "This subscription is failing" in page_text(console.open(pager)),
+        "undelivered page": "No receiver is failing" not in page_text(console.open(Delivery, "undelivered")),
     }
 
 
@@ -73,7 +73,7 @@ def test_a_refusing_pager_is_shown_everywhere_until_a_test_succeeds_and_its_aler
     subscribe("billing", ["job.*"], webhook=site.add("/billing", ""))
     assert not any(shown_as_failing(admin).values())
     happen(times=2)
-    send(retries.MOST_REJECTIONS)
+    send(retries.MAX_REJECTIONS)
     assert all((shown := shown_as_failing(admin)).values()), shown
     assert "HTTP 403" in command("status")
     assert received(site, "/billing") == [("subscription.failing", "pager")]
@@ -105,7 +105,7 @@ def test_each_bad_response_makes_it_fail(site, channel, reply, reason, error):
     subscribe("pager", **{channel: site.add("/pager", reply)})
     happen()
     send()
-    [failure] = health.failing_subscriptions()
+    [failure] = health.find_failing_subscriptions()
     assert failure.reason == reason and error in failure.summary
 
 
@@ -151,7 +151,7 @@ def test_a_machine_without_the_fleets_keys_shows_only_the_recorded_failures(site
 
 def test_a_refused_mail_makes_it_fail_and_a_shell_without_the_mail_server_does_not(admin, settings):
     with Mailbox() as mailbox:
-        settings.MAIL_SERVER, mailbox.answer = mail_url.read(mailbox.url), "550 No such user"
+        settings.MAIL_SERVER, mailbox.answer = mail_url.parse_email_url(mailbox.url), "550 No such user"
         subscribe("mail", email="oncall@ops.example")
         happen()
         send()
@@ -165,12 +165,12 @@ def test_a_refused_mail_makes_it_fail_and_a_shell_without_the_mail_server_does_n
 
 def test_a_shell_without_the_mail_server_shows_the_real_error(settings):
     with Mailbox() as mailbox:
-        settings.MAIL_SERVER, mailbox.answer = mail_url.read(mailbox.url), "451 Try later"
+        settings.MAIL_SERVER, mailbox.answer = mail_url.parse_email_url(mailbox.url), "451 Try later"
         subscribe("mail", email="oncall@ops.example")
         happen()
         send()
     settings.MAIL_SERVER = None
-    [failure] = health.failing_subscriptions()
+    [failure] = health.find_failing_subscriptions()
     assert "The mail server answered 451." in failure.summary
 
 
@@ -182,15 +182,15 @@ def test_deliveries_that_only_wait_make_it_fail_and_retention_does_not_clear_tha
     Delivery.objects.update(queued_at=Now() - timedelta(hours=25))
     backlog.check_receivers()
     assert failing() == {"ops": "delayed"}
-    backlog.sweep()
+    backlog.delete_old_deliveries()
     Delivery.objects.update(ended_at=Now() - timedelta(days=15))
-    backlog.sweep()
+    backlog.delete_old_deliveries()
     backlog.check_receivers()
     assert (Delivery.objects.count(), failing()) == (0, {"ops": "too_old"})
 
 
 def test_a_full_backlog_makes_it_fail_but_not_while_an_admin_has_disabled_it(monkeypatch):
-    monkeypatch.setitem(backlog.BOUNDS, True, Bounds(each=1, overall=100))
+    monkeypatch.setitem(backlog.LIMITS, True, BacklogLimits(each=1, overall=100))
     subscribe()
     happen(times=2)
     save("subscriptions", "ops", enabled=False)
@@ -202,7 +202,7 @@ def test_a_full_backlog_makes_it_fail_but_not_while_an_admin_has_disabled_it(mon
 def test_one_that_a_restore_disabled_is_failing_until_it_is_enabled(admin):
     subscribe()
     subscribe("retired", enabled=False)
-    settling.settle(admin, takes_over=False)
+    settling.clean_up(admin, takes_over=False)
     assert failing() == {"ops": "restored"}
     for enabled in (True, False):
         save("subscriptions", "ops", enabled=enabled)
@@ -255,15 +255,20 @@ def test_one_message_that_keeps_failing_among_successes_is_announced_once(site):
 def test_a_jobs_broken_webhook_is_shown_to_its_submitter_and_leaves_the_fleet_alone(admin, host, site):
     add_group(host)
     subscribe("pager", webhook=site.add("/pager", ""))
-    app, before = add_user("app", submits_to=["default"]), fleet_status.read().health
-    ending.stop(submit(user=app, webhook=site.add("/gone", Reply(status=410))).pk)
+    app, before = add_user("app", submits_to=["default"]), fleet_status.get_status().health
+    ending.request_cancellation(submit(user=app, webhook=site.add("/gone", Reply(status=410))).pk)
     send()
     backlog.check_receivers()
     send()
-    assert (fleet_status.read().health, failing(), received(site, "/pager")) == (before, {}, [])
+    assert (fleet_status.get_status().health, failing(), received(site, "/pager")) == (before, {}, [])
     notice = "1 webhook of your jobs could not be delivered"
-    assert notice in words(Console(app).get("/admin/")) and notice not in words(Console(admin).get("/admin/"))
-    assert "Jobs' own webhooks 1 origin failing" in words(Console(admin).open(Delivery, "undelivered"))
+    assert notice in page_text(ConsoleClient(app).get("/admin/")) and notice not in page_text(
+        ConsoleClient(admin).get("/admin/")
+    )
+    assert "Jobs' own webhooks 1 origin failing" in page_text(ConsoleClient(admin).open(Delivery, "undelivered"))
     for name, count in (("app", 1), ("admin", 0)):
         assert len(Api(app).call("GET", f"deliveries?submitter={name}&state=given_up").json()["results"]) == count
-        assert Console(app).get(cells.filtered(Delivery, {"submitter": name})).text.count("<tr data-key") == count
+        assert (
+            ConsoleClient(app).get(cells.filtered_url(Delivery, {"submitter": name})).text.count("<tr data-key")
+            == count
+        )

@@ -11,9 +11,12 @@ from tests.integration.notifications.support import happen, subscribe
 
 def test_one_keeper_runs_a_cluster_and_only_while_there_is_work(admin, monkeypatch):
     monkeypatch.setattr(lanes, "LEASE", timedelta())
-    monkeypatch.setattr(keeping, "TERM", timedelta(hours=1))
+    monkeypatch.setattr(keeping, "TERM_LEASE", timedelta(hours=1))
     me = psutil.Process(os.getpid())
-    before, keepers = set(me.children()), [keeping.Keeper(defers_s=3600), keeping.Keeper(), keeping.Keeper()]
+    before, keepers = (
+        set(me.children()),
+        [keeping.LaneSupervisor(start_delay_s=3600), keeping.LaneSupervisor(), keeping.LaneSupervisor()],
+    )
 
     def clusters():
         for keeper in keepers * 2:
@@ -26,5 +29,5 @@ def test_one_keeper_runs_a_cluster_and_only_while_there_is_work(admin, monkeypat
     assert (clusters(), Term.objects.get().number) == (1, 1)
     Delivery.objects.all().delete()
     assert clusters() == 1
-    Lane.objects.update(leased_until=Now() - keeping.KEPT_IDLE)
+    Lane.objects.update(leased_until=Now() - keeping.IDLE_TIMEOUT)
     assert clusters() == 0

@@ -19,16 +19,16 @@ def test_every_kind_of_event_links_to_a_page_of_the_console(host):
     subscribe("ops")
     names = {"release": host.releases.get().name, "class": "default", "host": host.name, "subscription": "ops"}
     names["user"] = "admin"
-    for family in {kind.partition(".")[0] for kind in catalogue.SENTENCES} - {"identity"}:
-        page = resolve(links.to(f"{family}.any", names.get(family, "7")).removeprefix(PUBLIC))
+    for family in {kind.partition(".")[0] for kind in catalogue.MESSAGES} - {"identity"}:
+        page = resolve(links.get_console_url(f"{family}.any", names.get(family, "7")).removeprefix(PUBLIC))
         assert page.url_name.endswith(f"{family.replace('_', '')}_change")
-    assert links.to("identity.deleted", "gone") is None
+    assert links.get_console_url("identity.deleted", "gone") is None
 
 
 def test_each_channel_carries_the_link(site, host, settings):
     allow(site)
     with Mailbox() as mailbox:
-        settings.MAIL_SERVER = mail_url.read(mailbox.url)
+        settings.MAIL_SERVER = mail_url.parse_email_url(mailbox.url)
         for channel, to in {"webhook": site.add("/a", ""), "slack": site.add("/b", ""), "email": "a@b.example"}.items():
             subscribe(channel, ["host.lost"], **{channel: to})
         happen("host.lost", subject=host.name)

@@ -13,7 +13,7 @@ from apps.core import clock
 from apps.jobs import ending
 from apps.notifications import dealing, signing
 from apps.notifications.models import Delivery, PreviousSecret
-from tests.integration.console.pages import Console, words
+from tests.integration.console.pages import ConsoleClient, page_text
 from tests.integration.notifications.support import allow, happen, save, send_due, subscribe
 from tests.integration.policy.files import apply
 from tests.support.commands import command
@@ -52,22 +52,24 @@ def current(admin):
 REPLACE = {
     "command": lambda admin, ops: command("notifications", "secret", "ops", "--replace"),
     "REST": lambda admin, ops: Api(admin).call("POST", "subscriptions/ops/secret"),
-    "PATCH": lambda admin, ops: Api(admin).call("PATCH", "subscriptions/ops", {"secret": signing.new_secret()}),
-    "policy file": lambda admin, ops: apply(admin, f"subscriptions: [{{name: ops, secret: {signing.new_secret()}}}]"),
-    "console": lambda admin, ops: Console(admin).fill(ops, "replace_secret"),
-    "console's form": lambda admin, ops: Console(admin).fill(ops, "edit", secret=signing.new_secret()),
+    "PATCH": lambda admin, ops: Api(admin).call("PATCH", "subscriptions/ops", {"secret": signing.generate_secret()}),
+    "policy file": lambda admin, ops: apply(
+        admin, f"subscriptions: [{{name: ops, secret: {signing.generate_secret()}}}]"
+    ),
+    "console": lambda admin, ops: ConsoleClient(admin).fill(ops, "replace_secret"),
+    "console's form": lambda admin, ops: ConsoleClient(admin).fill(ops, "edit", secret=signing.generate_secret()),
 }
 REVOKE = {
     "command": lambda admin, ops: command("notifications", "secret", "ops", "--revoke-previous"),
     "REST": lambda admin, ops: Api(admin).call("DELETE", "subscriptions/ops/secret/previous"),
-    "console": lambda admin, ops: Console(admin).fill(ops, "revoke_previous"),
+    "console": lambda admin, ops: ConsoleClient(admin).fill(ops, "revoke_previous"),
     "command, replacing": lambda admin, ops: command(
         "notifications", "secret", "ops", "--replace", "--revoke-previous"
     ),
     "REST, replacing": lambda admin, ops: Api(admin).call(
         "POST", "subscriptions/ops/secret", {"revoke_previous": True}
     ),
-    "console, replacing": lambda admin, ops: Console(admin).fill(ops, "replace_secret", revoke_previous="on"),
+    "console, replacing": lambda admin, ops: ConsoleClient(admin).fill(ops, "replace_secret", revoke_previous="on"),
 }
 
 
@@ -78,18 +80,18 @@ def test_both_secrets_sign_until_the_previous_one_expires(admin, site, ops, inte
     shown = Api(admin).call("GET", "subscriptions/ops/secret").json()
     new, expires_at = shown["secret"], datetime.fromisoformat(shown["previous_expires_at"])
     assert old != new and began <= expires_at - timedelta(hours=24) <= clock.now()
-    signing.delete_expired()
-    assert alert_accepted_by(site, old, new, signing.new_secret()) == [old, new]
-    assert "The previous secret still signs" in words(Console(admin).open(ops))
+    signing.delete_expired_secrets()
+    assert alert_accepted_by(site, old, new, signing.generate_secret()) == [old, new]
+    assert "The previous secret still signs" in page_text(ConsoleClient(admin).open(ops))
     PreviousSecret.objects.update(expires_at=Now())
     assert alert_accepted_by(site, old, new) == [new]
-    signing.delete_expired()
+    signing.delete_expired_secrets()
     assert not PreviousSecret.objects.exists()
 
 
 @pytest.mark.parametrize("interface", REVOKE)
 def test_revoking_ends_the_overlap_at_once(admin, site, ops, interface):
-    first, second = ops.secret(), signing.of_subscription(admin, ops, replace=True).secret
+    first, second = ops.secret(), signing.get_subscription_secret(admin, ops, replace=True).secret
     REVOKE[interface](admin, ops)
     assert (current(admin) != second) == interface.endswith("replacing")
     assert alert_accepted_by(site, *{first, second, current(admin)}) == [current(admin)]
@@ -97,7 +99,9 @@ def test_revoking_ends_the_overlap_at_once(admin, site, ops, interface):
 
 def test_further_replacements_keep_earlier_secrets_up_to_a_limit(admin, site, ops):
     secrets = [ops.secret()]
-    secrets += [signing.of_subscription(admin, ops, replace=True).secret for _ in range(signing.MAX_PREVIOUS + 1)]
+    secrets += [
+        signing.get_subscription_secret(admin, ops, replace=True).secret for _ in range(signing.MAX_PREVIOUS + 1)
+    ]
     assert alert_accepted_by(site, *secrets) == secrets[1:]
     save("subscriptions", "ops", webhook=None, slack=site.url("/hook"))
     assert not PreviousSecret.objects.exists()
@@ -105,7 +109,7 @@ def test_further_replacements_keep_earlier_secrets_up_to_a_limit(admin, site, op
 
 def test_a_submitters_secret_overlaps_and_can_be_revoked(admin, site, ops):
     def job_accepted_by(*secrets):
-        ending.stop(submit(webhook=site.url("/hook")).pk)
+        ending.request_cancellation(submit(webhook=site.url("/hook")).pk)
         return accepted_by(site, *secrets)
 
     api = Api(admin)
@@ -122,7 +126,7 @@ def test_a_submitters_secret_overlaps_and_can_be_revoked(admin, site, ops):
 
 def test_a_previous_secret_whose_key_is_lost_does_not_stop_deliveries(admin, site, ops, settings):
     settings.ENCRYPTION_KEYS = lambda: ["lost"]
-    save("subscriptions", "ops", secret=signing.new_secret())
+    save("subscriptions", "ops", secret=signing.generate_secret())
     settings.ENCRYPTION_KEYS = list
     new = save("subscriptions", "ops", webhook=site.url("/hook")).secret()
     assert alert_accepted_by(site, new) == [new]
@@ -130,17 +134,17 @@ def test_a_previous_secret_whose_key_is_lost_does_not_stop_deliveries(admin, sit
 
 def test_previous_secrets_and_jobs_webhook_urls_are_encrypted_and_survive_a_key_rotation(admin, site, ops, settings):
     settings.ENCRYPTION_KEYS = lambda: ["first"]
-    resealing.reseal_all(admin)
-    old = signing.own(admin).secret
-    new = signing.own(admin, replace=True).secret
-    of_ops = [signing.of_subscription(admin, ops, replace=True).secret for _ in range(2)]
-    ending.stop(submit(webhook=site.add("/telltale", "")).pk)
-    dealing.empty_outbox()
+    resealing.reencrypt_all(admin)
+    old = signing.get_own_secret(admin).secret
+    new = signing.get_own_secret(admin, replace=True).secret
+    of_ops = [signing.get_subscription_secret(admin, ops, replace=True).secret for _ in range(2)]
+    ending.request_cancellation(submit(webhook=site.add("/telltale", "")).pk)
+    dealing.dispatch_events()
     stored = repr([*Delivery.objects.values_list(), *PreviousSecret.objects.values_list()])
     assert "telltale" not in stored and "whsec_" not in stored
 
     settings.ENCRYPTION_KEYS = lambda: ["second", "first"]
-    assert resealing.reseal_all(admin).unreadable == []
+    assert resealing.reencrypt_all(admin).unreadable == []
     settings.ENCRYPTION_KEYS = lambda: ["second"]
     assert accepted_by(site, old, new) == [old, new]
     assert alert_accepted_by(site, *of_ops) == of_ops

@@ -13,7 +13,7 @@ from apps.jobs import ending
 from apps.jobs.models import JobInput
 from apps.notifications import dealing, mail_url, retries, sending, signing
 from apps.notifications.models import Delivery, Receiver
-from apps.notifications.retries import Result
+from apps.notifications.retries import SendResult
 from tests.integration.notifications.support import HELD_BACK, allow, happen, let_time_pass, save, send_due, subscribe
 from tests.support.commands import command
 from tests.support.mail import Mailbox
@@ -33,7 +33,7 @@ def allowed(admin, site):
 @pytest.fixture
 def mailbox(settings):
     with Mailbox() as running:
-        settings.MAIL_SERVER = mail_url.read(running.url)
+        settings.MAIL_SERVER = mail_url.parse_email_url(running.url)
         yield running
 
 
@@ -59,12 +59,12 @@ def test_a_webhook_is_signed_and_a_repeat_has_the_same_id(site, other_site, monk
 def test_a_jobs_webhook_is_signed_with_its_submitters_secret_and_outlives_its_input(site):
     app = add_user("app", submits_to=["default"])
     job = submit(user=app, webhook=site.add("/done", ""))
-    ending.stop(job.pk)
-    dealing.empty_outbox()
+    ending.request_cancellation(job.pk)
+    dealing.dispatch_events()
     JobInput.objects.all().delete()
     send_due()
     [visit] = site.visits
-    data = Webhook(signing.own(app).secret).verify(visit.body, dict(visit.headers))["data"]
+    data = Webhook(signing.get_own_secret(app).secret).verify(visit.body, dict(visit.headers))["data"]
     assert (data["id"], data["state"], Delivery.objects.get().url) == (str(job.pk), "cancelled", "")
 
 
@@ -72,7 +72,7 @@ def test_the_route_is_obeyed_at_delivery_and_no_redirect_is_followed(site, other
     allow(site, other_site)
     subscribe("direct", webhook=other_site.add("/hook", ""))
     subscribe("bounced", webhook=site.add("/hook", Reply(status=307, headers={"Location": other_site.url("/hook")})))
-    ending.stop(submit(webhook=other_site.url("/hook")).pk)
+    ending.request_cancellation(submit(webhook=other_site.url("/hook")).pk)
     allow(site)
     happen()
     send_due()
@@ -111,10 +111,10 @@ def test_retry_after_holds_back_all_of_the_receivers_deliveries(admin, site):
 def test_what_a_working_receiver_keeps_rejecting_is_given_up(site):
     subscribe(webhook=site.url("/missing"))
     happen()
-    for _ in range(retries.MOST_REJECTIONS + 1):
+    for _ in range(retries.MAX_REJECTIONS + 1):
         let_time_pass()
         send_due()
-    assert (len(site.visits), Delivery.objects.get().reason) == (retries.MOST_REJECTIONS, "refused")
+    assert (len(site.visits), Delivery.objects.get().reason) == (retries.MAX_REJECTIONS, "refused")
     assert command("notifications", "list").startswith("ops (webhook, failing): 0 waiting, 0 delivered, 1 given up\n")
 
 
@@ -127,7 +127,7 @@ def drip(send, closing):
 def test_a_receiver_that_drips_is_cut_off(site):
     subscribe(webhook=site.add("/hook", lambda visit: drip(visit.handler.wfile.write, site.closing)))
     happen()
-    assert sending.attempt(Delivery.objects.get(), time.monotonic() + 0.5) == retries.HUNG
+    assert sending.send_delivery(Delivery.objects.get(), time.monotonic() + 0.5) == retries.HUNG
 
 
 def test_a_mail_server_that_drips_is_cut_off(settings):
@@ -138,9 +138,12 @@ def test_a_mail_server_that_drips_is_cut_off(settings):
     subscribe(email="oncall@ops.example")
     happen()
     with socket.create_server(("127.0.0.1", 0)) as server:
-        closing, settings.MAIL_SERVER = threading.Event(), mail_url.read(f"smtp://127.0.0.1:{server.getsockname()[1]}")
+        closing, settings.MAIL_SERVER = (
+            threading.Event(),
+            mail_url.parse_email_url(f"smtp://127.0.0.1:{server.getsockname()[1]}"),
+        )
         threading.Thread(target=serve, daemon=True).start()
-        assert sending.attempt(Delivery.objects.get(), time.monotonic() + 0.5) == retries.HUNG
+        assert sending.send_delivery(Delivery.objects.get(), time.monotonic() + 0.5) == retries.HUNG
         closing.set()
 
 
@@ -148,7 +151,7 @@ def test_a_worker_that_wakes_after_its_time_sends_nothing(site, mailbox):
     subscribe("hook", webhook=site.add("/hook", ""))
     subscribe("mail", email="oncall@ops.example")
     happen()
-    assert [sending.attempt(it, time.monotonic() - 1) for it in Delivery.objects.all()] == [retries.HUNG] * 2
+    assert [sending.send_delivery(it, time.monotonic() - 1) for it in Delivery.objects.all()] == [retries.HUNG] * 2
     assert (site.connections, mailbox.messages) == (0, [])
 
 
@@ -158,8 +161,8 @@ def test_a_dead_proxy_is_named_and_not_gone_around(site):
         unused.bind(("127.0.0.1", 0))
         save("routes", "default", proxy=f"http://127.0.0.1:{unused.getsockname()[1]}")
         happen()
-        outcome = sending.attempt(Delivery.objects.get(), time.monotonic() + 60)
-    assert outcome.result == Result.FAILED and "proxy of route 'default'" in outcome.error and not site.connections
+        outcome = sending.send_delivery(Delivery.objects.get(), time.monotonic() + 60)
+    assert outcome.result == SendResult.FAILED and "proxy of route 'default'" in outcome.error and not site.connections
 
 
 def test_peoples_text_stays_text_in_slack_and_mail(site, mailbox):
@@ -189,7 +192,7 @@ def test_a_mail_servers_answer_decides(mailbox, answer, state):
 def test_a_mail_password_is_not_sent_in_the_clear(settings):
     logins = []
     with Mailbox(auth_require_tls=False, authenticator=lambda *login: logins.append(login)) as mailbox:
-        settings.MAIL_SERVER = mail_url.read(mailbox.url.replace("://", "://bob:telltale@"))
+        settings.MAIL_SERVER = mail_url.parse_email_url(mailbox.url.replace("://", "://bob:telltale@"))
         subscribe(email="oncall@ops.example")
         happen()
         send_due()

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from apps.configuration import exporting, resealing
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core.errors import Conflict, Forbidden, Invalid
 from apps.core.models import Event
 from apps.notifications import deliveries, health, signing
@@ -26,14 +26,14 @@ def test_urls_and_secrets_are_sealed_and_never_read_back(admin):
     apply(admin, text, {"PW": "tell#tale/", "SLACK": HOOK})
     ops, viewer = Subscription.objects.get(name="ops"), add_user("viewer", "viewer")
     assert ops.url() == "https://u:tell%23tale%2F@hooks.example/telltale"
-    exported = exporting.as_yaml(exporting.policy(admin))
+    exported = exporting.to_yaml(exporting.get_policy(admin))
     shown = [exported, Api(admin).call("GET", "subscriptions").text, str(list(Event.objects.values()))]
     stored = str(
         [[bytes(it) if isinstance(it, memoryview) else it for it in row] for row in Subscription.objects.values_list()]
     )
     assert not [it for it in (*shown, stored) if "telltale" in it or "whsec_" in it]
     assert "https://hooks.example/***" in exported
-    assert "oncall" in exported and "oncall" not in str(exporting.policy(viewer)) + shown[2]
+    assert "oncall" in exported and "oncall" not in str(exporting.get_policy(viewer)) + shown[2]
     assert not [change for change in apply(admin, exported) if change.fields]
     assert Subscription.objects.get(name="ops").secret() == ops.secret()
 
@@ -51,7 +51,7 @@ def test_urls_and_secrets_are_sealed_and_never_read_back(admin):
         ({"webhook": "file:///telltale"}, "Only http and https"),
         ({"webhook": "https://hooks.example/***"}, "there is none at that origin"),
         ({"secret": "whsec_telltale"}, "secret: Must be whsec_"),
-        ({"webhook": None, "slack": HOOK, "secret": signing.new_secret()}, "Only a `webhook` is signed"),
+        ({"webhook": None, "slack": HOOK, "secret": signing.generate_secret()}, "Only a `webhook` is signed"),
         ({"webhook": None, "email": "a@b.example\nBcc: c@d.example"}, "email: Must be one"),
         ({"webhook": None, "email": "a@b.example, c@d.example"}, "email: Must be one"),
     ],
@@ -67,16 +67,16 @@ def test_one_that_its_route_denies_is_saved_with_a_note_and_tells_nobody(admin):
     [change] = apply(admin, f"subscriptions: [{entry}]")
     assert "`loadline allow 127.0.0.1:8902`" in change.notes[0]
     assert "telltale" not in change.notes[0]
-    assert not deliveries.told_of_alerts()
+    assert not deliveries.are_all_alerts_subscribed()
     save("routes", "default", allow_private=["127.0.0.1:8902"])
-    assert deliveries.told_of_alerts()
+    assert deliveries.are_all_alerts_subscribed()
 
 
 def test_a_chosen_class_cannot_be_deleted_from_under_it(admin):
     reports = save("classes", "reports")
     subscribe(classes=["reports"])
     with pytest.raises(Conflict, match=r"1 subscription \(ops\)"):
-        KINDS["classes"].delete(admin, reports)
+        ENTRY_KINDS["classes"].delete(admin, reports)
 
 
 def test_disabling_gives_up_what_waits_and_deleting_removes_it(admin):
@@ -86,46 +86,48 @@ def test_disabling_gives_up_what_waits_and_deleting_removes_it(admin):
     happen()
     assert list(Delivery.objects.values_list("state", "reason")) == [("given_up", "disabled")]
     assert deliveries.resend_all(admin) == (0, 1)
-    KINDS["subscriptions"].delete(admin, row)
+    ENTRY_KINDS["subscriptions"].delete(admin, row)
     assert not Delivery.objects.exists()
 
 
 def test_secrets_can_be_given_read_and_replaced(admin):
-    given = signing.new_secret()
+    given = signing.generate_secret()
     subscribe(secret=given)
     assert command("notifications", "secret", "ops") == f"{given}\n"
     replaced = json.loads(command("notifications", "secret", "ops", "--replace", "--json"))["secret"]
     assert given != replaced == Api(admin).call("GET", "subscriptions/ops/secret").json()["secret"]
     app = add_user("app", submits_to=["default"])
     own = Api(app).call("GET", "webhook-secret").json()["secret"]
-    assert command("notifications", "secret", "--as", "app").strip() == own != signing.own(admin).secret
-    assert Api(app).call("POST", "webhook-secret").json()["secret"] == signing.own(app).secret != own
+    assert command("notifications", "secret", "--as", "app").strip() == own != signing.get_own_secret(admin).secret
+    assert Api(app).call("POST", "webhook-secret").json()["secret"] == signing.get_own_secret(app).secret != own
     with pytest.raises(Forbidden):
         command("notifications", "secret", "ops", "--as", "app")
 
 
 def test_a_rotation_reseals_them_and_a_lost_key_can_be_mended(admin, settings):
-    secret, own = subscribe().secret(), signing.own(admin)
+    secret, own = subscribe().secret(), signing.get_own_secret(admin)
     settings.ENCRYPTION_KEYS = lambda: ["first"]
-    assert resealing.reseal_all(admin).values == 4  # with the default class's representative job
+    assert resealing.reencrypt_all(admin).values == 4  # with the default class's representative job
     row = Subscription.objects.get()
-    assert (row.url(), row.secret(), signing.own(admin)) == (HOOK, secret, own)
+    assert (row.url(), row.secret(), signing.get_own_secret(admin)) == (HOOK, secret, own)
     settings.ENCRYPTION_KEYS = list
-    assert KINDS["subscriptions"].describe(save("subscriptions", "ops", enabled=False))["webhook"].endswith("/***")
+    assert (
+        ENTRY_KINDS["subscriptions"].to_entry(save("subscriptions", "ops", enabled=False))["webhook"].endswith("/***")
+    )
     mended = save("subscriptions", "ops", webhook=HOOK)
-    assert mended.url() == HOOK and signing.checked(mended.secret()) != secret
+    assert mended.url() == HOOK and signing.validate_secret(mended.secret()) != secret
 
 
 def test_whether_someone_is_told_of_alerts():
     add_class("reports")
     subscribe("jobs", ["job.*"])
     subscribe("one", classes=["reports"])
-    assert not deliveries.told_of_alerts()
+    assert not deliveries.are_all_alerts_subscribed()
     subscribe("other", ["alert.raised"], classes=["default"])
-    assert deliveries.told_of_alerts()
+    assert deliveries.are_all_alerts_subscribed()
     health.record_failure(Receiver.objects.get(subscription__name="other").pk, FailureReason.REFUSED)
-    assert not deliveries.told_of_alerts()
+    assert not deliveries.are_all_alerts_subscribed()
     subscribe("all", enabled=False)
-    assert not deliveries.told_of_alerts()
+    assert not deliveries.are_all_alerts_subscribed()
     save("subscriptions", "all", enabled=True)
-    assert deliveries.told_of_alerts()
+    assert deliveries.are_all_alerts_subscribed()

@@ -30,7 +30,7 @@ def tls(admin, tmp_path):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
     yield context
-    sending._tls.cache_clear()
+    sending._get_ssl_context.cache_clear()
 
 
 def delivers_only_once_trusted(monkeypatch, tmp_path):
@@ -38,7 +38,7 @@ def delivers_only_once_trusted(monkeypatch, tmp_path):
     send_due()
     assert "certificate is not trusted" in Delivery.objects.get().error
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
-    sending._tls.cache_clear()
+    sending._get_ssl_context.cache_clear()
     let_time_pass()
     send_due()
     assert Delivery.objects.get().state == "delivered"
@@ -63,7 +63,7 @@ def test_mail_with_a_login(tls, settings, monkeypatch, tmp_path, scheme, option)
         return AuthResult(success=True)
 
     with Mailbox(authenticator=authenticate, auth_require_tls=False, **{option: tls}) as mailbox:
-        settings.MAIL_SERVER = mail_url.read(mailbox.url.replace("smtp://", f"{scheme}://bob:p%2Fw@"))
+        settings.MAIL_SERVER = mail_url.parse_email_url(mailbox.url.replace("smtp://", f"{scheme}://bob:p%2Fw@"))
         subscribe(email="oncall@ops.example")
         delivers_only_once_trusted(monkeypatch, tmp_path)
     assert (logins, len(mailbox.messages)) == ([(b"bob", b"p/w")], 1)

@@ -8,7 +8,7 @@ from django.test import Client
 from controlplane.web.handlers import API_URLS
 from tests.integration.incidents.test_api import TABLE as ON_CALL
 from tests.integration.openapi.generating import generate, known_requests
-from tests.integration.openapi.system import Undoing, add_incidents
+from tests.integration.openapi.system import RollbackApplication, add_incidents
 from tests.integration.test_api_roles import TABLE, world  # noqa: F401
 
 
@@ -36,7 +36,7 @@ def generated(world, admin, settings, caplog, no_traffic):  # noqa: F811
     document = Client().get("/api/v1/schema").json()
     known = known_requests(document, [*TABLE, *ON_CALL], ids | add_incidents(admin))
     tokens = {name: client.defaults.get("HTTP_AUTHORIZATION") for name, client in clients.items()}
-    application = Undoing(ids["group"])
+    application = RollbackApplication(ids["group"])
     application.connection.inc_thread_sharing()
     yield partial(generate, document, application, known, tokens)
     application.connection.dec_thread_sharing()

@@ -17,11 +17,23 @@ CHECKS = (
     "response_schema_conformance",
 )
 # Chance never hits on a name that exists, or on an address that a route allows.
-_NAMING = {"class", "region", "profile", "identity", "host", "release", "owner", "route", "routes", "isolation", "url"}
+_NAME_FIELDS = {
+    "class",
+    "region",
+    "profile",
+    "identity",
+    "host",
+    "release",
+    "owner",
+    "route",
+    "routes",
+    "isolation",
+    "url",
+}
 
 
 @dataclass
-class Known:
+class KnownRequest:
     path: dict
     query: dict
     body: object
@@ -29,7 +41,7 @@ class Known:
 
 
 @dataclass
-class Run:
+class FuzzResult:
     statuses: dict = field(default_factory=lambda: defaultdict(Counter))
     faults: dict = field(default_factory=dict)
 
@@ -45,7 +57,7 @@ def known_requests(document, table, ids):
         for method in map(str.upper, operations):
             matches = ((re.fullmatch(rf"{method} {pattern}(?:\?(.*))?", row[0]), row) for row in table)
             match, (_, body, allowed) = next(it for it in matches if it[0])
-            known[f"{method} {path}"] = Known(
+            known[f"{method} {path}"] = KnownRequest(
                 {name: value.format(**ids) for name, value in match.groupdict().items()},
                 dict(parse_qsl(match.groups()[-1] or "")),
                 body | {"measurement": ids["measurement"]} if body and "measurement" in body else body,
@@ -72,7 +84,7 @@ def _steer(case, request, chance):
     if chance.random() < 0.8:
         case.path_parameters = dict(request.path)
     if chance.random() < 0.5 and isinstance(case.body, dict) and case.media_type == "application/json":
-        generated = sorted(case.body.keys() - _NAMING)
+        generated = sorted(case.body.keys() - _NAME_FIELDS)
         kept = chance.sample(generated, min(len(generated), chance.choice((1, 1, 2, 4))))
         case.body = dict(request.body or {}) | {name: case.body[name] for name in kept}
         case.query, case.headers = dict(request.query), {}
@@ -98,7 +110,7 @@ def generate(document, application, known, tokens, *, phases, examples, seed, on
     schema = schemathesis.openapi.from_dict(document, config=schemathesis.Config.from_dict(config))
     # With a base URL, it would send its probes there instead of to the application.
     schema.app, schema.location = application, "/api/v1/schema"
-    run, chances = Run(), {label: random.Random(f"{seed} {label}") for label in known}
+    run, chances = FuzzResult(), {label: random.Random(f"{seed} {label}") for label in known}
 
     @schemathesis.hook
     def before_call(context, case, kwargs):

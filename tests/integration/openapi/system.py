@@ -7,14 +7,14 @@ back: nothing is left to run or to send, and no request locks the others out or 
 from django.db import connections, transaction
 from django.test.client import ClientHandler
 
-from apps.api.pending import Pending
+from apps.api.pending import DeferredResponse
 from apps.browser.outcome import Capture, ErrorKind, Failure
 from apps.fleet.models import Group
 from apps.incidents import incidents
 from apps.incidents.models import Alert
 from apps.jobs import claiming, ending
 from apps.jobs.models import Job
-from tests.integration.incidents.support import go_silent, turn, verified
+from tests.integration.incidents.support import go_silent, run_cycles, verified
 from tests.support.records import add_class, add_host, finish
 
 _CAPTURES = {
@@ -27,7 +27,7 @@ _CAPTURES = {
 def add_incidents(admin):
     """Gives the ids that the on-call table names."""
     go_silent(add_host("five"))
-    turn()
+    run_cycles()
     return {
         "on_host": verified(add_host("four")).pk,
         "on_class": incidents.declare(admin, add_class("slow"), "Slow.").pk,
@@ -35,7 +35,7 @@ def add_incidents(admin):
     }
 
 
-class Undoing:
+class RollbackApplication:
     """A WSGI application that works in the test's transaction, from whichever thread calls it."""
 
     def __init__(self, group_id):
@@ -47,7 +47,7 @@ class Undoing:
         connections["default"] = self.connection
         with transaction.atomic():
             response = self._handler(environ)
-            if isinstance(response, Pending):
+            if isinstance(response, DeferredResponse):
                 self._end_jobs(_CAPTURES.get(environ["PATH_INFO"].rpartition("/")[2]))
                 response = response.respond()
             body = b"".join(response)
@@ -59,7 +59,7 @@ class Undoing:
 
     def _end_jobs(self, capture):
         """What a request waits for, with no browser."""
-        while claim := claiming.claim(Group.objects.select_related("host").get(pk=self._group_id)):
+        while claim := claiming.claim_job(Group.objects.select_related("host").get(pk=self._group_id)):
             finish(claim, captures=[capture] if capture else [])
         for job in Job.objects.filter(state="queued"):
             ending.fail_queued(job, Failure(ErrorKind.NETWORK, "refused", "Refused."))

@@ -3,7 +3,7 @@ from drf_spectacular.generators import SchemaGenerator
 from jsonschema import Draft202012Validator
 
 from apps.browser.outcome import Capture
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from tests.support.records import Api, add_group, finish, submit
 
 
@@ -17,7 +17,7 @@ def operation(document, label):
     return document["paths"][f"/api/v1/{path}"][method.lower()]
 
 
-def breaks(document, part, value):
+def schema_errors(document, part, value):
     schema = part["content"]["application/json"]["schema"] | {"components": document["components"]}
     return [it.message for it in Draft202012Validator(schema).iter_errors(value)]
 
@@ -29,9 +29,9 @@ def test_it_is_the_same_each_time(document):
 
 
 def test_a_change_needs_no_name_and_has_no_defaults(document):
-    assert breaks(document, operation(document, "PATCH classes/{name}")["requestBody"], {"timeout_s": 5}) == []
-    assert breaks(document, operation(document, "PATCH classes/{name}")["requestBody"], {"timeout_s": 0}) != []
-    assert breaks(document, operation(document, "POST classes")["requestBody"], {"timeout_s": 5}) != []
+    assert schema_errors(document, operation(document, "PATCH classes/{name}")["requestBody"], {"timeout_s": 5}) == []
+    assert schema_errors(document, operation(document, "PATCH classes/{name}")["requestBody"], {"timeout_s": 0}) != []
+    assert schema_errors(document, operation(document, "POST classes")["requestBody"], {"timeout_s": 5}) != []
     assert "default" not in document["components"]["schemas"]["PatchedClassEntry"]["properties"]["timeout_s"]
 
 
@@ -42,18 +42,18 @@ def test_a_field_of_a_job_is_described(document, name):
 
 def test_a_file_that_is_json_is_described_as_json(document, admin, host):
     submit()
-    job = finish(claim(add_group(host)), captures=[Capture("rows.json", "application/json", b'[{"a": 1}]')])
+    job = finish(claim_job(add_group(host)), captures=[Capture("rows.json", "application/json", b'[{"a": 1}]')])
     answer = Api(admin).call("GET", f"jobs/{job.pk}/artifacts/rows.json")
     for label in ("GET jobs/{id}/artifacts/{name}", "GET comparisons/{id}/files/{file}"):
-        assert breaks(document, operation(document, label)["responses"]["200"], answer.json()) == []
+        assert schema_errors(document, operation(document, label)["responses"]["200"], answer.json()) == []
 
 
 def test_readiness_is_described_down_to_its_fixes(document, admin):
     described = operation(document, "GET readiness")["responses"]["200"]
     answer = Api(admin).call("GET", "readiness").json()
-    assert breaks(document, described, answer) == []
+    assert schema_errors(document, described, answer) == []
     del next(fix for it in answer["items"] for found in it["findings"] for fix in found["fixes"])["how"]
-    assert breaks(document, described, answer) == ["'how' is a required property"]
+    assert schema_errors(document, described, answer) == ["'how' is a required property"]
 
 
 def test_a_refusal_may_say_how_long_to_wait(document):

@@ -15,11 +15,11 @@ from apps.core.errors import ConfirmationRequired, Conflict, Forbidden, Invalid
 from apps.core.models import Event
 from apps.incidents import incidents
 from apps.jobs import recurring
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Job, RecurringJob
 from apps.policies import access, approvals, passwords, releases
 from apps.policies.models import WorkloadClass
-from tests.integration.console.pages import Console, words
+from tests.integration.console.pages import ConsoleClient, page_text
 from tests.integration.console.test_signing_in import PASSWORD, sign_in, with_password
 from tests.integration.incidents.support import verified
 from tests.integration.policy.files import apply, faults, refusal, save
@@ -37,9 +37,9 @@ def test_a_service_account_has_tokens_and_no_way_into_the_console(admin, robot):
     assert Api(robot).call("GET", "jobs").status_code == 200
     with pytest.raises(Invalid, match="has no password"):
         passwords.set_password(admin, robot, PASSWORD)
-    assert "Set password" not in words(Console(admin).open(robot))
-    assert "is wrong" in words(sign_in(with_password(robot).username))
-    assert Console(robot).get("/admin/").status_code == 302
+    assert "Set password" not in page_text(ConsoleClient(admin).open(robot))
+    assert "is wrong" in page_text(sign_in(with_password(robot).username))
+    assert ConsoleClient(robot).get("/admin/").status_code == 302
 
 
 def test_a_service_account_is_never_an_approver_an_owner_or_a_person(admin, robot):
@@ -47,7 +47,7 @@ def test_a_service_account_is_never_an_approver_an_owner_or_a_person(admin, robo
     assert "Name a person" in refusal(Invalid, admin, "classes", "default", owner="robot")
     for name, service in (("robot", False), ("admin", True)):
         assert "stays a person or a service account" in refusal(Invalid, admin, "users", name, service=service)
-    assert list(access.approvers(WorkloadClass.objects.get())) == [admin]
+    assert list(access.get_approvers(WorkloadClass.objects.get())) == [admin]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_class_from_a_service_account_waits_for_a_persons_approval(db, has_rel
 
 def test_a_service_account_does_not_end_an_incident(admin, robot, host):
     incident = verified(host)
-    assert (incidents.waits_for(robot, incident), incidents.waits_for(admin, incident)) == (False, True)
+    assert (incidents.is_waiting_for(robot, incident), incidents.is_waiting_for(admin, incident)) == (False, True)
     for decide in (incidents.review, incidents.authorise):
         with pytest.raises(Forbidden, match="only a person"):
             decide(robot, incident, "Mended.")
@@ -124,7 +124,7 @@ def test_the_commands_for_passwords_are_logged_and_checked(admin, monkeypatch):
         ("user.password_set", "spare", "admin"),
         ("user.password_set", "admin", "admin"),
     ]
-    assert access.local_admins().count() == 2
+    assert access.get_local_admins().count() == 2
 
 
 def test_an_admin_with_a_password_remains(admin, robot):
@@ -142,21 +142,21 @@ def test_an_admin_with_a_password_remains(admin, robot):
     [
         lambda admin, user: apply(admin, "users: [{name: leaver, active: false}]"),
         lambda admin, user: Api(admin).call("PATCH", "users/leaver", {"active": False}),
-        lambda admin, user: Console(admin).fill(user, "edit", active=""),
+        lambda admin, user: ConsoleClient(admin).fill(user, "edit", active=""),
     ],
     ids=["file", "API", "console"],
 )
 def test_disabling_ends_sessions_and_tokens_for_good(admin, disable):
     leaver, stayer = with_password(add_user("leaver", "viewer")), add_user("stayer", "viewer")
-    consoles, clients = ([kind(it) for it in (leaver, leaver, stayer)] for kind in (Console, Api))
-    lent, secret = tokens.lend(leaver)
+    consoles, clients = ([kind(it) for it in (leaver, leaver, stayer)] for kind in (ConsoleClient, Api))
+    lent, secret = tokens.issue_temporary(leaver)
 
     disable(admin, leaver)
     assert Event.objects.get(kind="user.access_ended", actor="admin").data == {"sessions": 2, "tokens": 3}
-    consoles.append(Console(leaver))  # a sign-in that was under way
+    consoles.append(ConsoleClient(leaver))  # a sign-in that was under way
     assert "leaver has been disabled" in faults(admin, "users: [{name: leaver, active: true}]", ConfirmationRequired)[0]
     save(admin, "users", "leaver", confirmed=True, active=True)
-    tokens.renew(lent)
+    tokens.renew_temporary(lent)
 
     assert [it.get("/admin/").status_code for it in consoles] == [302, 302, 200, 302]
     assert [it.call("GET", "jobs").status_code for it in clients] == [401, 401, 200]
@@ -172,7 +172,7 @@ def test_nothing_more_starts_in_a_disabled_persons_name(admin, host):
     submit(user=leaver)
     save(admin, "users", "leaver", active=False)
     assert recurring.fire_due()
-    assert claim(add_group(host)) is None
+    assert claim_job(add_group(host)) is None
     assert list(Job.objects.values_list("state", "error_code")) == [("failed", "forbidden")]
     assert [it["code"] for it in RecurringJob.objects.get().last_outcomes] == ["forbidden"]
 

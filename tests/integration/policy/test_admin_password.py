@@ -16,27 +16,27 @@ from apps.configuration.bootstrap import bootstrap
 from apps.core.errors import Invalid
 from apps.core.models import TemporaryPassword
 from apps.policies import admin_password, passwords
-from controlplane.launcher.credentials import Credentials, is_unlogged_terminal
+from controlplane.launcher.credentials import BannerCredentials, is_unlogged_terminal
 from controlplane.launcher.datafolder import DataFolder
 from tests.integration.console import test_signing_in
-from tests.integration.console.pages import Console, words
+from tests.integration.console.pages import ConsoleClient, page_text
 
 CHOSEN = "a long and rare password"
 
 
 def sign_in(password):
     """Return a console that is signed in as `admin`, or None if the password is refused."""
-    console = Console()
+    console = ConsoleClient()
     response = test_signing_in.sign_in("admin", password, console)
     return console if response.status_code == 302 else None
 
 
 def test_a_new_system_has_no_password_and_the_sign_in_page_says_what_to_do(admin):
     assert not admin.has_usable_password()
-    page = words(Console().get("/admin/login/"))
+    page = page_text(ConsoleClient().get("/admin/login/"))
     assert "loadline changepassword admin" in page and "LOADLINE_ADMIN_PASSWORD" in page
     passwords.set_password(admin, admin, CHOSEN)
-    assert "No admin has a password" not in words(Console().get("/admin/login/"))
+    assert "No admin has a password" not in page_text(ConsoleClient().get("/admin/login/"))
 
 
 @pytest.mark.parametrize("was_generated", [False, True])
@@ -58,7 +58,7 @@ def test_a_generated_password_and_its_sessions_end_when_it_expires(admin):
 
     TemporaryPassword.objects.update(expires_at=Now())
     assert not auth.authenticate(RequestFactory().post("/"), username="admin", password=password)
-    assert "No admin has a password" in words(console.get("/admin/", follow=True))
+    assert "No admin has a password" in page_text(console.get("/admin/", follow=True))
 
 
 def test_a_chosen_password_does_not_expire_and_cannot_be_the_generated_one(admin):
@@ -70,7 +70,7 @@ def test_a_chosen_password_does_not_expire_and_cannot_be_the_generated_one(admin
 
 
 def test_up_replaces_an_expired_password_and_removes_its_file_once_one_is_chosen(admin, tmp_path):
-    credentials, file = Credentials(DataFolder(tmp_path)), tmp_path / "admin-password"
+    credentials, file = BannerCredentials(DataFolder(tmp_path)), tmp_path / "admin-password"
     credentials.ensure_password()
     first = file.read_text().strip()
     credentials.ensure_password()

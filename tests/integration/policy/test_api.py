@@ -4,8 +4,8 @@ import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from apps.configuration.entries.fields import nested
-from apps.configuration.kinds import KINDS
+from apps.configuration.entries.fields import unflatten
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core.models import Event
 from tests.integration.policy.files import save
 from tests.support.records import PAGE, Api, add_class, add_user
@@ -26,7 +26,7 @@ def required(key):
     return {"identities": {"class": "default"}, "recurring_jobs": recurring, "subscriptions": subscription}.get(key, {})
 
 
-@pytest.mark.parametrize("key", KINDS)
+@pytest.mark.parametrize("key", ENTRY_KINDS)
 def test_create_read_change_and_delete(api, key):
     body, one = {"name": "año.1", **required(key)}, f"{path(key)}/año.1"
     created = api.call("POST", f"{path(key)}?reason=Needed", body)
@@ -40,7 +40,7 @@ def test_create_read_change_and_delete(api, key):
     assert statuses == ((405, 200) if key == "users" else (204, 404))
 
 
-@pytest.mark.parametrize("key", KINDS)
+@pytest.mark.parametrize("key", ENTRY_KINDS)
 def test_a_list_takes_no_more_queries_for_more_rows(admin, api, key):
     counts = []
     for name in "abc":
@@ -88,9 +88,9 @@ ODD = ["\0", "\ud800", "", "x" * 9999, 10**400, -1, 0.5, True, None, [], {}, ["\
 ODD += [[{"class": "\ud800"}], json.loads("[" * 300 + "]" * 300)]
 
 
-@pytest.mark.parametrize("key", KINDS)
+@pytest.mark.parametrize("key", ENTRY_KINDS)
 def test_no_value_in_any_field_breaks_the_server(api, key):
-    bodies = [nested({field: odd}) for field in KINDS[key].entry(name="x").flat() for odd in ODD]
+    bodies = [unflatten({field: odd}) for field in ENTRY_KINDS[key].entry(name="x").flatten() for odd in ODD]
     if key == "classes":
         fields = ("url", "html", "headers", "assets", "identity", "class", "steps", "output")
         bodies += [{"representative": {"html": "x", field: odd}} for field in fields for odd in ODD]

@@ -20,7 +20,7 @@ from apps.notifications import mail_url, reminders
 from apps.notifications.models import Delivery
 from apps.policies import access, admin_password, membership
 from apps.policies.models import WorkloadClass
-from tests.integration.console.pages import Console, words
+from tests.integration.console.pages import ConsoleClient, page_text
 from tests.integration.incidents.support import recovering, show_recovery, state
 from tests.integration.incidents.test_recovery import run_own
 from tests.integration.jobs.test_recurring import fire, schedule
@@ -35,7 +35,7 @@ QUEUED, REFUSED = [(None, "queued", None)], [(None, "refused", "access_expired")
 
 
 def sign_in(groups=("staff",)):
-    vouched = membership.Vouched("https://id.example", "id-1", "ada", "ada@example.com", groups and list(groups))
+    vouched = membership.ProviderClaims("https://id.example", "id-1", "ada", "ada@example.com", groups and list(groups))
     return membership.sign_in(vouched, "groups")
 
 
@@ -49,12 +49,12 @@ def pass_days(days):
 
 
 def warnings():
-    reminders.send_due()
+    reminders.send_due_reminders()
     return list(Event.objects.filter(kind__contains="expir").order_by("pk").values_list("kind", flat=True))
 
 
 def readiness(key="credentials"):
-    item = next(item for item in checklist.check().items if item.key == key)
+    item = next(item for item in checklist.build_checklist().items if item.key == key)
     return " ".join(finding.message for finding in item.findings if finding.status != "done")
 
 
@@ -75,7 +75,7 @@ def shop(ada):
 @pytest.fixture
 def mailbox(settings):
     with Mailbox() as mailbox:
-        settings.MAIL_SERVER = mail_url.read(mailbox.url)
+        settings.MAIL_SERVER = mail_url.parse_email_url(mailbox.url)
         yield mailbox
 
 
@@ -133,9 +133,9 @@ def test_an_admin_hands_a_recurring_job_to_a_service_account(admin, ada, shop):
         with pytest.raises(refusal, match=said):
             schedule(actor, run_as=name)
     save(admin, "users", "app", submits_to=["shop"])
-    assert Console(admin).fill(RecurringJob.objects.get(), "edit", run_as="app").status_code == 302
-    assert Console(ada).fill(RecurringJob.objects.get(), "edit", timezone="Asia/Tokyo").status_code == 302
-    assert exporting.policy(admin)["recurring_jobs"][0]["run_as"] == "app"
+    assert ConsoleClient(admin).fill(RecurringJob.objects.get(), "edit", run_as="app").status_code == 302
+    assert ConsoleClient(ada).fill(RecurringJob.objects.get(), "edit", timezone="Asia/Tokyo").status_code == 302
+    assert exporting.get_policy(admin)["recurring_jobs"][0]["run_as"] == "app"
 
     pass_days(31)
     assert fire() == QUEUED
@@ -163,8 +163,8 @@ def test_an_own_approval_that_an_expiry_allows_is_recorded_and_announced(admin, 
 
     pass_days(31)
     subscribe()
-    assert not access.can_approve(ada, default) and list(access.approvers(default)) == [admin]
-    assert "access of ada@sso had expired" in words(Console(admin).open(request, "approve"))
+    assert not access.can_approve(ada, default) and list(access.get_approvers(default)) == [admin]
+    assert "access of ada@sso had expired" in page_text(ConsoleClient(admin).open(request, "approve"))
     requests.approve(admin, request, "Urgent.")
     assert request.is_own_approval and request.comment.endswith("access of ada@sso had expired. Urgent.")
     happen(times=0)
@@ -174,7 +174,7 @@ def test_an_own_approval_that_an_expiry_allows_is_recorded_and_announced(admin, 
 def test_the_local_admin_can_approve_however_many_approvers_have_expired(admin, ada, host):
     for number in range(40):
         name = f"{number:02}-{'long' * 14}"
-        membership.sign_in(membership.Vouched("https://id.example", name, name, "", ["staff"]), "groups")
+        membership.sign_in(membership.ProviderClaims("https://id.example", name, name, "", ["staff"]), "groups")
     pass_days(31)
     request = requested(measured(WorkloadClass.objects.get(), host))
     requests.approve(admin, request)
@@ -213,7 +213,7 @@ def test_the_person_and_the_admins_are_warned_a_week_and_a_day_before_and_at_the
     for days, count in [(2, 1), (4, 1), (1.5, 2)]:
         pass_days(days)
         assert warnings() == ["user.access_expiring"] * count
-    assert "Have ada@sso sign in" in words(Console(admin).get("/admin/"))
+    assert "Have ada@sso sign in" in page_text(ConsoleClient(admin).get("/admin/"))
     pass_days(1)
     assert warnings()[2:] == warnings()[2:] == ["user.access_expired"]
 
@@ -227,7 +227,7 @@ def test_the_person_and_the_admins_are_warned_a_week_and_a_day_before_and_at_the
 def test_a_reminder_that_the_mail_server_defers_is_sent_later(shop, mailbox):
     pass_days(24)
     mailbox.answer = "451 Try again"
-    reminders.send_due()
+    reminders.send_due_reminders()
     mailbox.answer, mailbox.recipients = "250 OK", []
     assert warnings() == warnings() == ["user.access_expiring"]
     assert mailbox.recipients == ["admin@example.com", "ada@example.com"]
@@ -256,7 +256,7 @@ def test_readiness_shows_a_generated_password_and_permanent_tokens(admin):
     admin_password.generate(admin)
     tokens.issue(admin, admin, permanent=True)
     assert "admin still has a generated password" in readiness() and "admin has 1 token" in readiness()
-    assert "Revoke permanent tokens" in words(Console(admin).get("/admin/readiness/"))
+    assert "Revoke permanent tokens" in page_text(ConsoleClient(admin).get("/admin/readiness/"))
     pass_days(24)
     assert warnings() == ["user.password_expiring"]
     pass_days(7)

@@ -13,7 +13,7 @@ from apps.core.errors import ConfirmationRequired, Forbidden, Invalid
 from apps.core.models import Event
 from apps.policies import approvals, releases
 from apps.policies.models import Region, Route, WorkloadClass
-from tests.integration.policy.files import apply, faults, read, save, shown
+from tests.integration.policy.files import apply, faults, get_entry, read, save
 from tests.support.records import add_class, add_user
 from tests.support.system import CHECKOUT
 
@@ -53,10 +53,10 @@ def test_a_dry_run_shows_the_difference_and_changes_nothing(admin, tmp_path, cap
     with pytest.raises(ConfirmationRequired, match=r"p\.yaml:1:21: classes\[0\]\.isolation: .* --yes"):
         call_command("apply", str(file), "--json")
     assert json.loads(capsys.readouterr().out)["code"] == "confirmation_required"
-    assert (Event.objects.count(), shown("classes", "c")["isolation"]) == (logged, "instance")
+    assert (Event.objects.count(), get_entry("classes", "c")["isolation"]) == (logged, "instance")
     call_command("apply", str(file), "--json", "--yes")
     assert json.loads(capsys.readouterr().out)["entries"][0]["changes"]["queue.max_age_s"] == {"from": 600, "to": 5}
-    assert shown("classes", "c")["isolation"] == "context"
+    assert get_entry("classes", "c")["isolation"] == "context"
 
 
 def test_every_fault_comes_at_once_with_its_place(admin):
@@ -98,8 +98,8 @@ def test_entries_name_each_other_in_any_order_with_one_event_each(admin):
         users: [{name: admin, roles: [viewer]}, {name: new, roles: [admin], submits_to: [c]}]
         """,
     )
-    assert shown("users", "new")["submits_to"] == ["c"]
-    assert shown("profiles", "p")["approved"] == [{"class": "c", "region": "local", "release": "156.0.1"}]
+    assert get_entry("users", "new")["submits_to"] == ["c"]
+    assert get_entry("profiles", "p")["approved"] == [{"class": "c", "region": "local", "release": "156.0.1"}]
     assert Event.objects.filter(subject="new").count() == 1
 
 
@@ -255,7 +255,7 @@ def test_export_then_apply_changes_nothing(admin, name, text, line, seconds, deg
         save(admin, "identities", name, **{"class": name})
         logged = Event.objects.count()
         for actor in (admin, viewer):
-            exported = exporting.as_yaml(exporting.policy(actor))
+            exported = exporting.to_yaml(exporting.get_policy(actor))
             assert "hunter2" not in exported
             assert ("a@example.com" in exported) == (actor == admin)
             assert not [change for change in apply(actor, exported.encode()) if change.changed or change.notes]
@@ -281,7 +281,7 @@ def test_a_representative_keeps_no_secret_that_export_would_print_and_no_danglin
 
 def test_a_header_from_a_variable_is_never_exported(admin):
     apply(admin, 'classes: [{name: c, representative: {url: a.example, headers: {X-Any: "${PW}"}}}]', {"PW": "hunter2"})
-    assert "hunter2" not in exporting.as_yaml(exporting.policy(admin))
+    assert "hunter2" not in exporting.to_yaml(exporting.get_policy(admin))
 
 
 @pytest.mark.parametrize(

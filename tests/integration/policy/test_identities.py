@@ -9,7 +9,7 @@ from django.db import connection, transaction
 
 from apps.browser.outcome import ErrorKind, Failure, Traffic
 from apps.configuration import resealing
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core import encryption
 from apps.core.errors import Conflict, Forbidden, Invalid, NotFound
 from apps.core.models import Event
@@ -42,7 +42,7 @@ def keys_file():
 
 
 def binding():
-    return sessions.Binding(*StoredSession.objects.values_list("identity", "profile", "region").get())
+    return sessions.SessionKey(*StoredSession.objects.values_list("identity", "profile", "region").get())
 
 
 def test_import_reports_dropped_cookies_by_name(identity, tmp_path, capsys):
@@ -66,7 +66,7 @@ def test_a_file_with_nothing_usable_replaces_nothing(admin, identity):
 def test_a_secret_comes_from_standard_input(identity, monkeypatch, typed, value):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed)))
     call_command("identity", "secret", "shop", "password")
-    assert secrets.values(identity.pk) == {"password": value}
+    assert secrets.get_values(identity.pk) == {"password": value}
     add_user("viewer", "viewer")
     with pytest.raises(Forbidden):
         call_command("identity", "secret", "shop", "password", "--delete", "--as", "viewer")
@@ -79,7 +79,7 @@ def test_a_running_job_keeps_its_session_when_another_is_imported_or_forgotten(a
     save(admin, "profiles", "p")
     credentials.import_session(admin, identity, COOKIES)
     submit(identity="shop")
-    claim = claiming.claim(add_group(host))
+    claim = claiming.claim_job(add_group(host))
     credentials.import_session(admin, identity, COOKIES, profile="p")
     credentials.forget_sessions(admin, identity, profile="p")
     finish(claim, session={"cookies": ["newer"]})
@@ -92,12 +92,12 @@ def test_a_running_job_does_not_bring_back_a_forgotten_session(admin, host, iden
     if not is_first:
         credentials.import_session(admin, identity, COOKIES)
     submit(identity="shop")
-    claim = claiming.claim(group)
+    claim = claiming.claim_job(group)
     call_command("identity", "forget", "shop")
     finish(claim, session=claim.session.storage)
     assert Api(admin).call("GET", "identities/shop/status").json()["sessions"] == []
     submit(identity="shop")
-    claim = claiming.claim(group)
+    claim = claiming.claim_job(group)
     assert claim.session.storage == {}
     finish(claim, session={"cookies": [], "origins": []})
     assert StoredSession.objects.get().state == "saved"
@@ -107,10 +107,10 @@ def test_only_a_kept_session_stands_in_the_way_of_deleting_a_profile(admin, iden
     profile = save(admin, "profiles", "p")
     credentials.import_session(admin, identity, COOKIES, profile="p")
     with pytest.raises(Conflict, match="shop as p in local"):
-        KINDS["profiles"].delete(admin, profile)
+        ENTRY_KINDS["profiles"].delete(admin, profile)
     assert credentials.forget_sessions(admin, identity, profile="default") == 0
     assert credentials.forget_sessions(admin, identity, profile="p") == 1
-    KINDS["profiles"].delete(admin, profile)
+    ENTRY_KINDS["profiles"].delete(admin, profile)
 
 
 def test_status_and_route_stats(admin, host, identity):
@@ -118,10 +118,10 @@ def test_status_and_route_stats(admin, host, identity):
     assert api.put("/api/v1/identities/shop/session", COOKIES, "text/plain").json()["dropped"][0]["name"] == "stale"
     assert api.call("PUT", "identities/shop/secrets/pin", {"value": "hunter2"}).status_code == 204
     jobs = [submit(identity="shop") for _ in range(4)]
-    finish(claiming.claim(group), traffic=Traffic(connected=3, connect_ms=30))
+    finish(claiming.claim_job(group), traffic=Traffic(connected=3, connect_ms=30))
     failure = Failure(ErrorKind.APPLICATION, "http_error", "No.")
-    finish(claiming.claim(group), failure=failure, traffic=Traffic(connected=1, failed=2, denied=5, connect_ms=50))
-    claiming.claim(group)
+    finish(claiming.claim_job(group), failure=failure, traffic=Traffic(connected=1, failed=2, denied=5, connect_ms=50))
+    claiming.claim_job(group)
 
     status = api.call("GET", "identities/shop/status").json()
     assert (status["holder"]["job"], status["waiting_jobs"], status["recent_attempts"]) == (str(jobs[2].pk), 1, 2)
@@ -157,9 +157,9 @@ def test_after_rotation_only_the_new_key_opens_anything(admin, identity, keys_fi
     for sealed in stored:
         settings.ENCRYPTION_KEYS = lambda: [old]
         with pytest.raises(encryption.CannotDecrypt):
-            encryption.unseal(*sealed)
+            encryption.decrypt(*sealed)
         settings.ENCRYPTION_KEYS = lambda: [new]
-        assert "hunter2" in encryption.unseal(*sealed)
+        assert "hunter2" in encryption.decrypt(*sealed)
 
 
 def test_with_keys_in_the_environment_it_only_encrypts_again(admin, identity, keys_file, monkeypatch):
@@ -171,7 +171,7 @@ def test_with_keys_in_the_environment_it_only_encrypts_again(admin, identity, ke
     with pytest.raises(encryption.CannotDecrypt, match="opens: the secret early of shop\\."):
         call_command("rotate-key")
     monkeypatch.setenv("LOADLINE_ENCRYPTION_KEYS", "new,lost")
-    assert secrets.values(identity.pk) == {"early": "a", "late": "b"}
+    assert secrets.get_values(identity.pk) == {"early": "a", "late": "b"}
     assert not keys_file.exists()
 
 
@@ -189,14 +189,14 @@ def test_rotation_waits_for_a_session_that_was_sealed_with_the_old_key(settings)
 
     @transaction.atomic
     def job_ends():
-        sessions.hand_back(copy, {"cookies": ["newer"]}, uncertain=False)
+        sessions.check_in(copy, {"cookies": ["newer"]}, uncertain=False)
         sealed.set()
         until(someone_waits)
 
     def rotate():
         until(sealed.is_set)
         settings.ENCRYPTION_KEYS = lambda: ["new", "old"]
-        return resealing.reseal_all(admin).values
+        return resealing.reencrypt_all(admin).values
 
     assert race(job_ends, rotate) == [None, 2]  # with the default class's representative job
     settings.ENCRYPTION_KEYS = lambda: ["new"]

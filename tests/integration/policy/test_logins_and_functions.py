@@ -1,17 +1,17 @@
 import pytest
 
 from apps.browser.outcome import ErrorKind, Failure
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core.errors import Forbidden, Invalid
 from apps.core.models import Event
 from apps.identities import credentials
 from apps.identities.models import Identity
 from apps.jobs import finishing
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.policies.models import WorkloadClass
 from tests.support.records import PAGE, Api, add_class, add_group, add_user, finish, submit
 
-CLASSES = KINDS["classes"]
+CLASSES = ENTRY_KINDS["classes"]
 LOGIN = {"url": PAGE, "logged_out": "#password", "steps": [{"do": "fill", "selector": "#password", "secret": "pw"}]}
 FAILED = Failure(ErrorKind.APPLICATION, "login_required", "The login failed.", permanent=True)
 
@@ -64,7 +64,7 @@ def test_python_shares_a_browser_with_no_other_class(admin, owner, host):
     run_python(admin, params={})
     other = submit()
     shared, own = add_group(host), add_group(host, "class:reports")
-    claims = [claim(own), claim(shared), claim(own), claim(shared)]
+    claims = [claim_job(own), claim_job(shared), claim_job(own), claim_job(shared)]
     assert claims[2:] == [None, None]
     assert (claims[0].order.function, claims[1].lease.job) == ("reports:run", other)
 
@@ -72,7 +72,7 @@ def test_python_shares_a_browser_with_no_other_class(admin, owner, host):
 def test_a_job_does_not_run_as_something_else_when_the_function_has_changed(admin, owner, host):
     job = submit("reports")
     change(admin, function="reports:run")
-    assert claim(add_group(host, "class:reports")) is None
+    assert claim_job(add_group(host, "class:reports")) is None
     job.refresh_from_db()
     assert job.error_code == "function_changed"
 
@@ -94,8 +94,8 @@ def test_a_login_that_is_not_whole_is_refused_by_its_field(owner, login, field):
 
 def test_a_login_is_for_its_owner_to_see(owner):
     row = change(owner, login=LOGIN)
-    assert CLASSES.describe_for(owner, row)["login"] == LOGIN
-    assert "login" not in CLASSES.describe_for(add_user("viewer", "viewer"), row)
+    assert CLASSES.to_entry_for(owner, row)["login"] == LOGIN
+    assert "login" not in CLASSES.to_entry_for(add_user("viewer", "viewer"), row)
     assert PAGE not in str(list(Event.objects.values_list("data")))
 
 
@@ -105,11 +105,11 @@ def test_after_a_failed_login_no_job_tries_until_a_person_acts(owner, host, mend
     identity = Identity.objects.create(name="shop", workload_class=WorkloadClass.objects.get(name="reports"))
     first, second = (submit("reports", identity="shop") for _ in range(2))
     group = add_group(host)
-    claimed = claim(group)
+    claimed = claim_job(group)
     assert claimed.order.is_session_in_doubt
     assert finish(claimed, failure=FAILED, login_failed=True).error_code == "login_required"
 
-    assert claim(group) is None
+    assert claim_job(group) is None
     second.refresh_from_db()
     assert (second.error_code, second.attempt_count) == ("login_required", 0)
     assert Event.objects.get(kind="identity.needs_login").data == {"class": "reports", "job": str(first.pk)}
@@ -120,7 +120,7 @@ def test_after_a_failed_login_no_job_tries_until_a_person_acts(owner, host, mend
     else:
         assert Api(owner).call("POST", "identities/shop/allow-login").status_code == 204
     submit("reports", identity="shop")
-    assert claim(group).order.login
+    assert claim_job(group).order.login
 
 
 def test_two_logins_without_an_answer_stop_the_third_and_an_accepted_one_clears_the_count(owner, host):
@@ -129,12 +129,12 @@ def test_two_logins_without_an_answer_stop_the_third_and_an_accepted_one_clears_
     states = []
     for is_accepted in (False, True, False, False):
         submit("reports", identity="shop")
-        claimed = claim(group := add_group(host))
-        assert finishing.note_login_try(claimed)
+        claimed = claim_job(group := add_group(host))
+        assert finishing.record_login_attempt(claimed)
         if is_accepted:
             finish(claimed, logged_in=True)
         finishing.close_group(group, "worker_died")
-        assert not finishing.note_login_try(claimed)
+        assert not finishing.record_login_attempt(claimed)
         identity.refresh_from_db()
         states.append(identity.needs_login)
     assert states == [False, False, False, True]

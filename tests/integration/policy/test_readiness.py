@@ -9,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 
 from apps.browser.spec import Work
 from apps.capacity import conditions, requests, staleness
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.configuration.readiness import checklist, policy
 from apps.configuration.readiness.findings import IN_USE_JOBS
 from apps.core import clock, events
@@ -29,7 +29,7 @@ SEEN = {"type": "waitForElement", "selectors": [["text/Thanks"]]}
 
 
 def save(admin, key="classes", name="shop", **fields):
-    return KINDS[key].save(admin, {"name": name, **fields}, confirmed=True)
+    return ENTRY_KINDS[key].save(admin, {"name": name, **fields}, confirmed=True)
 
 
 def ready_class(admin, host, name="shop"):
@@ -45,11 +45,11 @@ def shop(admin, host):
 
 
 def item(key):
-    return next(it for it in checklist.check().items if it.key == key)
+    return next(it for it in checklist.build_checklist().items if it.key == key)
 
 
 def summary():
-    found = checklist.check()
+    found = checklist.build_checklist()
     return found.done, len(found.items), str(found.next_step or "")
 
 
@@ -57,7 +57,7 @@ def unmet():
     """Of the classes. Each message with its first fix."""
     return {
         it.key: f"{found.message} {found.fixes[0].what if found.fixes else found.status}"
-        for it in checklist.check().items
+        for it in checklist.build_checklist().items
         for found in it.findings
         if found.status != "done" and found.workload_class
     }
@@ -98,7 +98,7 @@ def test_one_fault_opens_one_item(admin, shop, fields, key, said):
     assert unmet() == {}
     save(admin, **fields)
     assert_only(key, said)
-    assert "secret" not in json.dumps(checklist.document(checklist.check()))
+    assert "secret" not in json.dumps(checklist.to_dict(checklist.build_checklist()))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_the_default_boundary_counts_once_someone_chooses_it(admin, host):
     assert "share a browser with those of other" in unmet()["boundary"]
     policy.keep_boundary(admin, shop)
     assert item("boundary").status == "done"
-    KINDS["classes"].delete(admin, shop)
+    ENTRY_KINDS["classes"].delete(admin, shop)
     save(admin)
     assert item("boundary").status == "to_do"
     save(admin, name="told", isolation="context")
@@ -167,7 +167,7 @@ def test_the_default_boundary_counts_once_someone_chooses_it(admin, host):
 
 def test_capacity_leads_from_a_measurement_to_its_approval_and_opens_again(admin, shop, host):
     shop = save(admin, representative=JOB | {"wait_for": "#other"})
-    staleness.review()
+    staleness.update_staleness()
     assert_only("capacity", "is stale: the representative job has changed", "Measure again")
     measurement = measured(shop, host)
     assert_only("capacity", "recommends 6", "Request the limit")
@@ -178,7 +178,7 @@ def test_capacity_leads_from_a_measurement_to_its_approval_and_opens_again(admin
     begun(shop, larger := add_host("larger", limit=8))
     assert_only("capacity", "provisional limit on 156.0.1, on hosts with 4 CPUs", "under way")
     Host.objects.filter(pk=larger.pk).update(heartbeat_at=Now() - timedelta(hours=2))
-    assert (unmet(), conditions.hosts_in_use(shop, host.region)) == ({}, [host])
+    assert (unmet(), conditions.get_hosts_in_use(shop, host.region)) == ({}, [host])
 
 
 def test_a_limit_needs_its_margin(shop, host):
@@ -206,22 +206,22 @@ def test_a_rollback_needs_a_host_and_a_profile_on_the_earlier_release(admin, sho
 
 def test_the_system_is_ready_once_someone_gets_every_classs_alerts(admin, shop):
     assert item("backup").status == "to_do"
-    events.log("system.backed_up", "loadline", as_of=clock.now(), key_source="passphrase", key_fingerprints=[])
+    events.record("system.backed_up", "loadline", as_of=clock.now(), key_source="passphrase", key_fingerprints=[])
     assert summary() == (10, 11, "Add a subscription")
     save(admin, "subscriptions", "ops", events=["job.failed"], webhook=PAGE)
     assert summary() == (10, 11, "Review the subscriptions")
     save(admin, "subscriptions", "ops", events=["alert.*"])
     assert summary() == (11, 11, "")
-    assert checklist.check().is_ready
+    assert checklist.build_checklist().is_ready
     save(admin, "subscriptions", "ops", enabled=False)
-    assert not checklist.check().is_ready
+    assert not checklist.build_checklist().is_ready
 
 
 def test_the_built_in_class_is_judged_once_it_is_used(shop):
-    assert "default is left out" in checklist.check().left_out
+    assert "default is left out" in checklist.build_checklist().left_out
     for _ in range(IN_USE_JOBS):
         submit()
-    assert checklist.check().left_out == ""
+    assert checklist.build_checklist().left_out == ""
     assert "bundled sample page" in unmet()["representative"]
 
 
@@ -236,7 +236,7 @@ def test_the_command_prints_what_is_left_and_keeps_a_boundary(host):
 def test_queries_do_not_grow_with_the_system(admin, shop):
     def count():
         with CaptureQueriesContext(connection) as captured:
-            checklist.check()
+            checklist.build_checklist()
         return len(captured)
 
     few = count()

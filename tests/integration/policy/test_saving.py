@@ -1,14 +1,14 @@
 import pytest
 from django.contrib.auth.models import User
 
-from apps.configuration.allowing import allow
-from apps.configuration.kinds import KINDS
+from apps.configuration.allowing import allow_destination
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core.errors import ConfirmationRequired, Conflict, Forbidden, Invalid, ProfileNotApproved, TooLarge
 from apps.core.models import Event
 from apps.policies import approvals, audit
 from apps.policies.models import Route, WorkloadClass
 from apps.policies.passwords import set_password
-from tests.integration.policy.files import refusal, save, shown
+from tests.integration.policy.files import get_entry, refusal, save
 from tests.support.racing import race
 from tests.support.records import PAGE, add_class, add_user, create_system, submit
 
@@ -21,13 +21,13 @@ PROXY = "http://crawler:hunter2@proxy.example:3128"
 )
 def test_an_entry_has_the_defaults_of_its_model(admin, key, built_in):
     save(admin, key, "new")
-    new = shown(key, "new")
-    assert {field for field in new if new[field] != shown(key, built_in)[field]} <= {"name", "representative"}
+    new = get_entry(key, "new")
+    assert {field for field in new if new[field] != get_entry(key, built_in)[field]} <= {"name", "representative"}
 
 
 def test_every_column_of_a_class_has_a_place_in_its_entry():
     apart = {"mode", "id", "name", "owner", "isolation", "profile", "changed_limits", "function"}
-    assert {field.name for field in WorkloadClass._meta.fields} - apart == set(KINDS["classes"].columns.values())
+    assert {field.name for field in WorkloadClass._meta.fields} - apart == set(ENTRY_KINDS["classes"].columns.values())
 
 
 def test_a_field_left_out_is_kept_and_null_clears(admin):
@@ -40,11 +40,11 @@ def test_a_field_left_out_is_kept_and_null_clears(admin):
 
 def test_a_change_logs_who_why_and_what_and_a_repeat_logs_nothing(admin):
     for _ in range(2):
-        KINDS["classes"].save(admin, {"name": "default", "queue": {"max_jobs": 7}, "weight": 1}, reason="Smaller")
+        ENTRY_KINDS["classes"].save(admin, {"name": "default", "queue": {"max_jobs": 7}, "weight": 1}, reason="Smaller")
     event = Event.objects.get(kind="class.changed")
     assert (event.subject, event.actor) == ("default", "admin")
     assert event.data == {"reason": "Smaller", "changes": {"queue.max_jobs": {"from": 1000, "to": 7}}}
-    assert audit.history(WorkloadClass.objects.get())[0] == event
+    assert audit.get_class_history(WorkloadClass.objects.get())[0] == event
 
 
 def test_the_log_says_that_private_values_changed_and_no_more(admin):
@@ -61,7 +61,7 @@ def test_the_log_says_that_private_values_changed_and_no_more(admin):
 
 def test_masked_credentials_are_kept_only_for_the_same_proxy(admin):
     save(admin, "routes", "r", proxy=PROXY)
-    assert shown("routes", "r")["proxy"] == "http://***@proxy.example:3128"
+    assert get_entry("routes", "r")["proxy"] == "http://***@proxy.example:3128"
     assert save(admin, "routes", "r", proxy="http://***@proxy.example:3128", max_jobs=2).rules().proxy == PROXY
     for other in ("http://***@other.example:3128", "http://***@proxy.example:3129", "socks5://***@proxy.example:3128"):
         assert "has none for that address" in refusal(Invalid, admin, "routes", "r", proxy=other)
@@ -72,14 +72,14 @@ def test_masked_credentials_are_kept_only_for_the_same_proxy(admin):
 def test_a_route_whose_key_is_lost_can_be_shown_and_mended(admin, settings):
     save(admin, "routes", "r", proxy=PROXY)
     settings.SECRET_KEY = "another"
-    assert shown("routes", "r")["proxy"] == "http://***@proxy.example:3128"
+    assert get_entry("routes", "r")["proxy"] == "http://***@proxy.example:3128"
     assert save(admin, "routes", "r", proxy=PROXY).rules().proxy == PROXY
 
 
 def test_credentials_in_a_representatives_headers_are_masked_and_kept_for_the_same_site(admin):
     job = {"url": PAGE, "headers": {"Authorization": "Bearer hunter2", "Accept": "text/html"}}
     save(admin, "classes", "c", representative=job)
-    masked = shown("classes", "c")["representative"]
+    masked = get_entry("classes", "c")["representative"]
     assert masked["headers"] == {"Authorization": "***", "Accept": "***"}
     assert save(admin, "classes", "c", representative=masked).representative == job
     elsewhere = masked | {"url": "https://other.example/"}
@@ -112,7 +112,7 @@ def test_credentials_in_a_representatives_headers_are_masked_and_kept_for_the_sa
 )
 def test_bad_entries(admin, key, fields, message):
     assert message in refusal(Invalid, admin, key, "new", **fields)
-    assert "new" not in map(str, KINDS[key].rows())
+    assert "new" not in map(str, ENTRY_KINDS[key].get_queryset())
 
 
 def test_limits_cannot_fall_below_the_representative(admin):
@@ -159,11 +159,11 @@ def test_less_isolation_needs_confirmation(admin, key, name, fields, message):
     save(admin, "isolation_policies", "apart")
     add_class("pay", isolation="strict")
     add_class("crawl", isolation="apart")
-    before = shown(key, name)
+    before = get_entry(key, name)
     assert message in refusal(ConfirmationRequired, admin, key, name, **fields)
-    assert shown(key, name) == before
+    assert get_entry(key, name) == before
     save(admin, key, name, True, **fields)
-    assert shown(key, name) != before
+    assert get_entry(key, name) != before
 
 
 def test_more_isolation_and_a_renamed_pool_need_none(admin):
@@ -183,8 +183,8 @@ def test_an_owner_changes_their_class_but_not_its_reach(admin):
     refusal(Forbidden, owner, "classes", "new")
     refusal(Forbidden, owner, "users", "owner", roles=["admin"])
     refusal(Forbidden, owner, "identities", "i", **{"class": "default"})
-    KINDS["identities"].delete(owner, save(owner, "identities", "i", **{"class": "c"}))
-    assert not KINDS["identities"].rows()
+    ENTRY_KINDS["identities"].delete(owner, save(owner, "identities", "i", **{"class": "c"}))
+    assert not ENTRY_KINDS["identities"].get_queryset()
 
 
 @pytest.mark.parametrize(
@@ -199,31 +199,31 @@ def test_a_right_guess_gets_the_same_answer_as_a_wrong_one(admin, key, field, ri
     viewer = add_user("viewer", "viewer")
     row = save(admin, key, "x", **{field: right})
     assert len({refusal(Forbidden, viewer, key, "x", **{field: guess}) for guess in (right, wrong)}) == 1
-    assert KINDS[key].describe_for(viewer, row).get(field) != right
-    assert KINDS[key].save(viewer, KINDS[key].describe_for(viewer, row)) == row
+    assert ENTRY_KINDS[key].to_entry_for(viewer, row).get(field) != right
+    assert ENTRY_KINDS[key].save(viewer, ENTRY_KINDS[key].to_entry_for(viewer, row)) == row
 
 
 def test_deleting_names_what_still_uses_it(admin, host):
     route = save(admin, "routes", "r")
     workload_class = save(admin, "classes", "c", route="r")
     with pytest.raises(Conflict, match=r"still used by 1 class route \(c by r\)"):
-        KINDS["routes"].delete(admin, route)
+        ENTRY_KINDS["routes"].delete(admin, route)
     with pytest.raises(Conflict, match="built in"):
-        KINDS["routes"].delete(admin, Route.objects.get(name="default"))
-    KINDS["classes"].delete(admin, workload_class)
-    KINDS["routes"].delete(admin, route)
+        ENTRY_KINDS["routes"].delete(admin, Route.objects.get(name="default"))
+    ENTRY_KINDS["classes"].delete(admin, workload_class)
+    ENTRY_KINDS["routes"].delete(admin, route)
     assert Event.objects.get(kind="route.deleted").data["changes"]["region"] == {"from": "local", "to": None}
     used = save(admin, "classes", "used")
     job = submit("used")
     with pytest.raises(Conflict, match=str(job)):
-        KINDS["classes"].delete(admin, used)
+        ENTRY_KINDS["classes"].delete(admin, used)
 
 
 def test_the_last_admin_stays(admin):
     assert "last active admin" in refusal(Conflict, admin, "users", "admin", roles=["viewer"])
     assert "last active admin" in refusal(Conflict, admin, "users", "admin", active=False)
     with pytest.raises(Conflict, match="never deleted"):
-        KINDS["users"].delete(admin, admin)
+        ENTRY_KINDS["users"].delete(admin, admin)
 
 
 @pytest.mark.django_db(transaction=True)
@@ -248,11 +248,13 @@ def test_passwords(admin):
 
 
 def test_allow(admin):
-    assert allow(admin, "http://localhost:3000/", "default") == "The route default now reaches localhost:3000."
-    assert "already" in allow(admin, "LOCALHOST:3000", "default")
+    assert (
+        allow_destination(admin, "http://localhost:3000/", "default") == "The route default now reaches localhost:3000."
+    )
+    assert "already" in allow_destination(admin, "LOCALHOST:3000", "default")
     save(admin, "routes", "default", deny=["wiki.example"])
     with pytest.raises(Conflict, match="`deny` list"):
-        allow(admin, "wiki.example:80", "default")
+        allow_destination(admin, "wiki.example:80", "default")
     with pytest.raises(Forbidden):
-        allow(add_user("operator", "operator"), "localhost:1", "default")
+        allow_destination(add_user("operator", "operator"), "localhost:1", "default")
     assert Route.objects.get().allow_private == ["localhost:3000"]

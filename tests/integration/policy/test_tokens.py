@@ -5,18 +5,18 @@ import pytest
 from django.test import Client
 from django.utils import timezone
 
-from apps.configuration.kinds import KINDS
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core import tokens
 from apps.core.errors import ConfirmationRequired, Invalid, NotFound
 from apps.core.models import Token
-from tests.integration.console.pages import Console, words
+from tests.integration.console.pages import ConsoleClient, page_text
 from tests.support.commands import command
 from tests.support.records import Api, add_user
 
 
 @pytest.fixture
 def app(admin):
-    return KINDS["users"].save(admin, {"name": "app", "service": True, "submits_to": ["default"]})
+    return ENTRY_KINDS["users"].save(admin, {"name": "app", "service": True, "submits_to": ["default"]})
 
 
 def newest_lifetime():
@@ -41,8 +41,8 @@ def test_the_command_the_api_and_the_console_give_the_same_lifetime(admin, app, 
     assert permanent_client(admin).post("/api/v1/tokens", body, "application/json").json()["warning"] is None
     assert newest_lifetime() == lifetime
 
-    page = Console(admin).fill(Token, "add", user=user, expires=days or "", permanent=permanent)
-    assert ("It expires on" if lifetime else "It never expires") in words(page)
+    page = ConsoleClient(admin).fill(Token, "add", user=user, expires=days or "", permanent=permanent)
+    assert ("It expires on" if lifetime else "It never expires") in page_text(page)
     assert newest_lifetime() == lifetime
 
 
@@ -70,7 +70,7 @@ def test_one_command_revokes_the_permanent_tokens_of_people_and_no_others(admin,
     with pytest.raises(ConfirmationRequired):
         command("tokens", "revoke", "--permanent")
     assert "Revoked 2 tokens." in command("tokens", "revoke", "--permanent", "--yes")
-    assert set(tokens.active()) == others
+    assert set(tokens.get_active()) == others
 
 
 def test_tokens_are_revoked_by_id_only_by_their_user_or_an_admin(admin):
@@ -80,10 +80,10 @@ def test_tokens_are_revoked_by_id_only_by_their_user_or_an_admin(admin):
         command("tokens", "revoke", own.pk, other.pk, "--as", "viewer")
     with pytest.raises(Invalid, match="Give either"):
         command("tokens", "revoke", "--yes")
-    assert tokens.active().count() == 2
+    assert tokens.get_active().count() == 2
 
     command("tokens", "revoke", own.pk, "--as", "viewer")
-    assert list(tokens.active()) == [other]
+    assert list(tokens.get_active()) == [other]
 
 
 def test_the_api_and_the_console_filter_permanent_tokens(admin, app):
@@ -91,5 +91,5 @@ def test_the_api_and_the_console_filter_permanent_tokens(admin, app):
     tokens.issue(admin, app, days=1, label="for a day")
     listed = Api(admin).call("GET", "tokens?permanent=true&user=app").json()["results"]
     assert [token["label"] for token in listed] == ["for ever"]
-    page = words(Console(admin).get("/admin/core/token/?lifetime=permanent"))
+    page = page_text(ConsoleClient(admin).get("/admin/core/token/?lifetime=permanent"))
     assert "for ever" in page and "for a day" not in page

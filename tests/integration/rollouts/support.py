@@ -15,7 +15,7 @@ def old():
 
 def unmet(place, release):
     """Each item's status and fixes, by what it needs."""
-    return {it.need: (it.status, *it.fixes) for it in gate.check(place.afresh(), release).unmet}
+    return {it.need: (it.status, *it.fixes) for it in gate.build_checklist(place.reload(), release).unmet}
 
 
 def edit(workload_class, **fields):
@@ -35,9 +35,9 @@ def add_profile(name):
 
 def running_on(host, workload_class):
     """The release and the limit that a claim would find."""
-    in_force = allowances.read(host.region_id)
-    limit = in_force.limit(host, workload_class.pk)
-    return Release.objects.get(pk=in_force.release_of(workload_class.pk)).name, limit.per_host, limit.basis
+    in_force = allowances.load(host.region_id)
+    limit = in_force.get_configured_limit(host, workload_class.pk)
+    return Release.objects.get(pk=in_force.get_active_release_id(workload_class.pk)).name, limit.per_host, limit.basis
 
 
 def refused(kind, place, release):

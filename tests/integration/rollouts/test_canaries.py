@@ -25,7 +25,7 @@ def canary(admin, host, new, place):
 
 
 def groups_needed(host):
-    need = demand.of(host, hosts.classes_for(host), allowances.read(host.region_id), None)
+    need = demand.calculate(host, hosts.get_eligible_classes(host), allowances.load(host.region_id), None)
     return {(kind.release_id, kind.pool): count for kind, count in need.groups.items()}
 
 
@@ -60,8 +60,8 @@ def test_it_takes_no_job_of_another_class(host, new, canary):
 def test_it_leaves_a_job_whose_profile_is_not_approved_on_it(admin, host, new, place, canary):
     approvals.approve(admin, add_profile("madrid"), place.workload_class, place.region, old())
     job = submit(profile="madrid")
-    assert claiming.claim(add_group(host, release=new)) is None
-    assert claiming.claim(add_group(host)).lease.job == job
+    assert claiming.claim_job(add_group(host, release=new)) is None
+    assert claiming.claim_job(add_group(host)).lease.job == job
 
 
 def test_its_hosts_and_threshold_are_checked(admin, host, new, place):
@@ -100,13 +100,13 @@ def test_crossing_the_threshold_drains_it_and_records_why(host, new, place, cana
     ran(old(), place.workload_class, host, 100)
     FAULTS[why](new, place.workload_class, host)
     assert why in refused(GateBlocked, place, new)
-    canaries.watch()
-    canaries.watch()
+    canaries.roll_back_failing_canaries()
+    canaries.roll_back_failing_canaries()
     canary.refresh_from_db()
     new.refresh_from_db()
     assert canary.state == new.state == "rolled_back"
     assert why in canary.why
-    assert [it["why"] for it in logged("canary.rolled_back")] == [live.figures(canary).crossed] == [canary.why]
+    assert [it["why"] for it in logged("canary.rolled_back")] == [live.get_figures(canary).crossed] == [canary.why]
     assert groups_needed(host).keys() == {(old().pk, "context")}
     refused(EvidenceStale, place, new)
 
@@ -124,8 +124,8 @@ def test_what_is_not_the_browsers_doing_does_not_cross_it(host, new, place, cana
     for error in (("application", "cancelled"), ("policy", "destination_denied")):
         ran(new, place.workload_class, host, 100, failed=100, error=error)
     ran(new, add_class("reports"), host, 100, failed=100)
-    canaries.watch()
-    assert (canaries.running().get(), live.figures(canary).candidate.jobs) == (canary, 40)
+    canaries.roll_back_failing_canaries()
+    assert (canaries.get_running().get(), live.get_figures(canary).candidate.jobs) == (canary, 40)
 
 
 def test_stopping_it_takes_a_role_and_promoting_another_release_stops_it(admin, host, place, canary):
@@ -146,7 +146,7 @@ def loses_its_baseline(workload_class, host, release):
     compared(release, workload_class)
     Host.objects.update(os_image="A new image")
     host.releases.set([release])
-    hosts.follow_releases(host, is_lacking=True)
+    hosts.update_standby(host, is_missing_release=True)
 
 
 ACTING = {"html": "<button>Buy</button>", "steps": [{"do": "click", "selector": "button"}]}
@@ -172,7 +172,7 @@ def test_a_class_without_trial_evidence_earns_it_from_live_jobs(admin, host, new
     with pytest.raises(EvidenceMissing):
         canaries.start(owner, place, new)
     canaries.start(owner, place, new, for_evidence=True)
-    ran(new, orders, host, gate.LIVE_JOBS - 1)
+    ran(new, orders, host, gate.MIN_LIVE_JOBS - 1)
     assert "29 of the 30" in refused(EvidenceMissing, place, new)
     ran(new, orders, host, 1)
     promotions.promote(admin, new, orders)
@@ -181,8 +181,8 @@ def test_a_class_without_trial_evidence_earns_it_from_live_jobs(admin, host, new
 
 def cut_off(workload_class, _, release):
     (comparison,) = comparing(release, workload_class)
-    comparisons.begin(comparison)
-    comparisons.cut_off(comparison, "Its host was stopped.")
+    comparisons.mark_running(comparison)
+    comparisons.abort(comparison, "Its host was stopped.")
 
 
 def blocked_and_then_unsafe(workload_class, host, release):
@@ -245,7 +245,9 @@ def test_live_jobs_bring_no_higher_limit_on_stale_evidence_into_force(admin, hos
     if is_stale_at_first:
         edit(default, representative=None)
     canaries.start(admin, place, new, for_evidence=True)
-    assert allowances.read(host.region_id).limit(host, default.pk, new.pk).per_host == (4 if is_stale_at_first else 12)
+    assert allowances.load(host.region_id).get_configured_limit(host, default.pk, new.pk).per_host == (
+        4 if is_stale_at_first else 12
+    )
     edit(default, objective_p95_s=0.1)
     ran(new, default, host, 30)
     promotions.promote(admin, new)

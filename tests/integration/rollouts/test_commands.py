@@ -39,7 +39,7 @@ def while_waiting(monkeypatch):
         left = iter(turns)
         clock = SimpleNamespace(monotonic=itertools.count(step=3).__next__, sleep=lambda _: next(left)())
         monkeypatch.setattr(following, "time", clock)
-        monkeypatch.setattr(following, "_MIND_S", 0)
+        monkeypatch.setattr(following, "_CLEANUP_INTERVAL_S", 0)
 
     return script
 
@@ -88,7 +88,7 @@ def test_a_class_that_cannot_be_rehearsed_is_led_to_a_canary_for_evidence(host, 
     line = next_command("--class", "orders")
     assert line == "loadline release canary 157 --class orders --for-evidence --as olga"
     assert "Wait for the canary's live jobs" in run(line)
-    ran(new, WorkloadClass.objects.get(name="orders"), host, gate.LIVE_JOBS)
+    ran(new, WorkloadClass.objects.get(name="orders"), host, gate.MIN_LIVE_JOBS)
     assert next_command("--class", "orders") == "loadline release promote 157 --class orders"
 
 

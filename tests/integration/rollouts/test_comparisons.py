@@ -24,7 +24,7 @@ def three(admin, new):
 
 
 def with_the_host():
-    comparisons.move_on()
+    comparisons.advance_queue()
     return list(Comparison.objects.filter(reservation__in=reservations.live()))
 
 
@@ -44,7 +44,10 @@ def test_a_class_that_cannot_be_rehearsed_holds_up_no_other_and_is_no_pass(admin
     (comparison,), skipped = comparisons.start(admin, new, confirmed=True)
     assert [(str(it), refusal.code) for it, refusal in skipped.items()] == [("orders in local", "cannot_rehearse")]
     conclude(comparison)
-    assert (comparisons.overall([comparison], {}), comparisons.overall([comparison], skipped)) == (
+    assert (
+        comparisons.get_overall_verdict([comparison], {}),
+        comparisons.get_overall_verdict([comparison], skipped),
+    ) == (
         "pass",
         "inconclusive",
     )
@@ -63,7 +66,7 @@ def test_they_take_turns_on_a_host(admin, three):
 
 def test_one_whose_process_is_lost_is_cut_off_and_the_next_goes_on(three):
     first, second, _ = three
-    comparisons.begin(first)
+    comparisons.mark_running(first)
     reservations.end(first.reservation, "lapsed")
     assert with_the_host() == [second]
     comparisons.conclude(first, Verdict.PASS, "Too late.")
@@ -71,8 +74,8 @@ def test_one_whose_process_is_lost_is_cut_off_and_the_next_goes_on(three):
 
 
 def test_none_waits_for_a_host_that_is_gone(host, three):
-    reservations.end_on(host, "host_stopped")
-    hosts.stop(host)
+    reservations.end_on_host(host, "host_stopped")
+    hosts.mark_stopped(host)
     assert with_the_host() == []
     assert {it.state for it in Comparison.objects.all()} == {"inconclusive"}
 
@@ -97,16 +100,16 @@ def test_the_pair_to_show_is_kept_for_the_owner_as_long_as_artifacts_are(admin, 
     keys = list(comparison.files.values_list("key", flat=True))
     (unfinished,) = comparing(new, place.workload_class)
     store_samples(unfinished)
-    assert not samples.sweep()
-    shown = samples.shown(admin, comparison)
+    assert not samples.delete_expired_files()
+    shown = samples.get_shown_files(admin, comparison)
     assert {it.side for it in shown if it.name == PICTURE} == {"baseline", "candidate", "marked"}
     assert set(filter(default_storage.exists, keys)) == {it.key for it in shown}
     with pytest.raises(Forbidden):
-        samples.shown(add_user("on-call", "operator"), comparison)
+        samples.get_shown_files(add_user("on-call", "operator"), comparison)
 
     edit(place.workload_class, retain_artifacts_days=2)
     for days, left in ((1, 5), (3, 0)):
         Comparison.objects.filter(pk=comparison.pk).update(finished_at=Now() - timedelta(days=days))
-        samples.sweep()
+        samples.delete_expired_files()
         assert comparison.files.count() == len(list(filter(default_storage.exists, keys))) == left
-    assert ComparisonFile.objects.count() == 4 * samples.FEWEST
+    assert ComparisonFile.objects.count() == 4 * samples.MIN_SAMPLES

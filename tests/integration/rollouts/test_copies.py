@@ -17,8 +17,8 @@ from tests.support.rollouts import evidenced
 @pytest.fixture
 def kept(admin, host, tmp_path, monkeypatch):
     """Adds a release with a folder of its own. The machine's real copies are out of reach."""
-    monkeypatch.setattr(programs, "home", lambda: tmp_path / "programs")
-    monkeypatch.setattr(builds, "_version", lambda path: path.read_text())
+    monkeypatch.setattr(programs, "get_root", lambda: tmp_path / "programs")
+    monkeypatch.setattr(builds, "_read_version", lambda path: path.read_text())
 
     def add(name, version, *options):
         (folder := tmp_path / version).mkdir(exist_ok=True)
@@ -36,7 +36,7 @@ def pruned():
 
 
 def held():
-    return sorted(it.name for it in inventory.held())
+    return sorted(it.name for it in inventory.get_runnable_releases())
 
 
 def test_the_active_release_its_way_back_and_candidates_stay(admin, host, place, kept):
@@ -46,7 +46,7 @@ def test_the_active_release_its_way_back_and_candidates_stay(admin, host, place,
     kept("v160", "160.0.0.1")
     assert json.loads(command("release", "prune", "--yes", "--json")) == {"releases": ["v157"], "bytes": 1009}
     assert held() == ["v158", "v159", "v160"]
-    assert len([it for it in programs.home().iterdir() if (it / "chromium").exists()]) == 3
+    assert len([it for it in programs.get_root().iterdir() if (it / "chromium").exists()]) == 3
     assert "no spare copy" in command("release", "prune")
     kept("v157", "157.0.0.1")
     assert "v157" in held()
@@ -56,7 +56,7 @@ def test_the_active_release_its_way_back_and_candidates_stay(admin, host, place,
 
 def test_one_that_comes_into_use_while_it_asks_stays(admin, kept):
     candidates.discard(admin, kept("v157", "157.0.0.1"))
-    shown = copies.spare(admin)
+    shown = copies.get_unused_builds(admin)
     kept("again", "157.0.0.1")
     assert (len(shown), copies.prune(admin, shown), held()) == (1, [], ["again", "v157"])
 

@@ -62,7 +62,7 @@ def test_each_region_needs_its_own(admin, host, new):
     reports = add_class("reports", routes=("default", "far"))
     evidenced(new, reports, host)
     outcome = promotions.promote(admin, new, reports)
-    assert [str(it) for it in outcome.held] == ["reports in far"]
+    assert [str(it) for it in outcome.refused] == ["reports in far"]
     assert (running_on(host, reports)[0], running_on(far, reports)[0]) == ("157.0.1", "156.0.1")
 
 
@@ -71,7 +71,7 @@ def test_each_shape_needs_its_own(admin, host, new, place):
     large = add_host("large", limit=16)
     assert f"No ready host of the shape {large.shape}" in refused(EvidenceMissing, place, new)
     large.releases.add(new)
-    assert {it.shape for it in gate.check(place, new).unmet} == {large.shape}
+    assert {it.shape for it in gate.build_checklist(place, new).unmet} == {large.shape}
     compared(new, place.workload_class)
     refused(EvidenceMissing, place, new)
     evidence.approved(place.workload_class, large, release=new, limit=20)
@@ -147,19 +147,19 @@ def test_the_owner_accepts_a_regression_with_a_reason_and_a_limit(admin, host, n
     promotions.approve_profiles(owner, new, reports)
     evidence.approved(reports, host)
     with pytest.raises(EvidenceMissing, match="First measure"):
-        promotions.accept(owner, comparison, "A security fix")
+        promotions.accept_regression(owner, comparison, "A security fix")
     limit = evidence.approved(reports, host, release=new, limit=3).limit
     for other in (admin, add_user("judge", "approver")):
         with pytest.raises(Forbidden):
-            promotions.accept(other, comparison, "A security fix")
+            promotions.accept_regression(other, comparison, "A security fix")
     with pytest.raises(Invalid):
-        promotions.accept(owner, comparison, " \n")
+        promotions.accept_regression(owner, comparison, " \n")
     refused(GateBlocked, place, new)
 
-    accepted = promotions.accept(owner, comparison, "A security fix")
+    accepted = promotions.accept_regression(owner, comparison, "A security fix")
     assert (accepted.owner, accepted.limit) == (owner, limit)
     with pytest.raises(Conflict):
-        promotions.accept(owner, comparison, "Again")
+        promotions.accept_regression(owner, comparison, "Again")
     (promotion,) = promotions.promote(admin, new, reports).done
     assert promotion.evidence[0]["rests_on"] == {"comparison": comparison.pk, "acceptance": accepted.pk}
     assert running_on(host, reports) == ("157.0.1", 3, "approved")
@@ -167,7 +167,7 @@ def test_the_owner_accepts_a_regression_with_a_reason_and_a_limit(admin, host, n
 
 def test_an_acceptance_covers_one_comparison(admin, host, new, place):
     evidenced(new, place.workload_class, host)
-    promotions.accept(admin, compared(new, place.workload_class, "blocked"), "A security fix")
+    promotions.accept_regression(admin, compared(new, place.workload_class, "blocked"), "A security fix")
     compared(new, place.workload_class, "blocked", differs=True)
     assert "Its output differs" in refused(GateBlocked, place, new)
 
@@ -178,8 +178,8 @@ def test_missing_or_stale_evidence_cannot_be_accepted(admin, host, new, place):
     blocked, unsure = compared(new, default, "blocked"), compared(new, default, "inconclusive")
     for comparison in (unsure, *comparing(new, default)):
         with pytest.raises(EvidenceMissing):
-            promotions.accept(admin, comparison, "A security fix")
+            promotions.accept_regression(admin, comparison, "A security fix")
     CHANGES["OS image"](default)
     with pytest.raises(EvidenceStale):
-        promotions.accept(admin, blocked, "A security fix")
+        promotions.accept_regression(admin, blocked, "A security fix")
     assert not Acceptance.objects.exists()

@@ -22,7 +22,7 @@ from tests.support.rollouts import evidenced
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """Puts a stand-in for a browser of that version where the package manager keeps it."""
-    monkeypatch.setattr(programs, "home", lambda: tmp_path / "programs")
+    monkeypatch.setattr(programs, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setenv("LOADLINE_BROWSER", str(binary := tmp_path / "chromium" / "chrome"))
 
     def install(version):
@@ -33,18 +33,18 @@ def install(tmp_path, monkeypatch):
         return binary
 
     # A script could answer for itself, but is never copied.
-    monkeypatch.setattr(builds, "_version", lambda path: path.read_text().split()[1])
+    monkeypatch.setattr(builds, "_read_version", lambda path: path.read_text().split()[1])
     return install
 
 
 @pytest.fixture
 def look(host, install):
     """Of a host whose active release is the installed browser."""
-    Release.objects.update(digest=builds.keep(install("156.0.1.0")).digest)
+    Release.objects.update(digest=builds.store_build(install("156.0.1.0")).digest)
     watching = inventory.Inventory(host)
 
     def look():
-        watching.look()
+        watching.refresh()
         return sorted(it.name for it in host.releases.all())
 
     return look
@@ -55,14 +55,14 @@ def test_an_upgrade_is_a_candidate_once_it_has_settled_and_the_active_release_st
     assert look() == [OLD]
     assert look() == look() == [OLD, "157.0.1.0"]
     assert Release.objects.get(name="157.0.1.0").state == "candidate"
-    assert builds.kept(place.active().digest).read_text() == "Chromium 156.0.1.0"
+    assert builds.find_stored_build(place.active().digest).read_text() == "Chromium 156.0.1.0"
     assert logged("host.releases_changed") == [{"releases": [OLD, "157.0.1.0"]}]
 
 
 def test_the_active_release_outlives_the_browsers_removal_but_not_its_copys(tmp_path, look):
     shutil.rmtree(tmp_path / "chromium")
     assert look() == look() == [OLD]
-    builds.kept(old().digest).unlink()
+    builds.find_stored_build(old().digest).unlink()
     assert look() == []
 
 
@@ -78,7 +78,7 @@ def test_a_name_never_comes_to_mean_another_build_or_other_options(admin, instal
             candidates.add(admin, name, binary)
     with pytest.raises(Conflict):
         candidates.add(admin, "next", str(install("158.0.1.0")), added.options)
-    assert builds.kept(added.digest).read_text() == "Chromium 157.0.1.0"
+    assert builds.find_stored_build(added.digest).read_text() == "Chromium 157.0.1.0"
 
 
 def test_only_options_for_drawing_are_taken(admin, install):
@@ -96,7 +96,7 @@ def test_the_os_image_follows_libraries_and_fonts_and_no_other_package(tmp_path)
         status = tmp_path / "-".join(versions.values())
         entry = "Package: {}\nStatus: install ok installed\nVersion: {}\n\n"
         status.write_text("".join(entry.format(*it) for it in versions.items()))
-        return inventory._patches(status, 1)
+        return inventory._get_patch_level(status, 1)
 
     before = image(curl="1", fontconfig="1", libnss3="1")
     assert image(curl="2", fontconfig="1", libnss3="1") == before
@@ -109,18 +109,18 @@ def test_an_os_patch_makes_evidence_stale_and_stops_no_work(host, new, place, mo
     evidence.approved(place.workload_class, host, limit=10)
     evidenced(new, place.workload_class, host)
     monkeypatch.setenv("LOADLINE_OS_IMAGE", "A patched image")
-    inventory.report(host, [old(), new])
+    inventory.update_host(host, [old(), new])
     assert "The OS image has changed" in refused(EvidenceStale, place, new)
     assert running_on(host, place.workload_class) == (OLD, 10, "approved")
     job = submit()
-    assert claiming.claim(add_group(host)).lease.job == job
+    assert claiming.claim_job(add_group(host)).lease.job == job
 
 
 def follow(*its):
     """As each agent does. Gives their states."""
     for host in its:
-        need = demand.of(host, hosts.classes_for(host), allowances.read(host.region_id), None)
-        hosts.follow_releases(host, is_lacking=need.is_lacking)
+        need = demand.calculate(host, hosts.get_eligible_classes(host), allowances.load(host.region_id), None)
+        hosts.update_standby(host, is_missing_release=need.lacks_release)
         host.refresh_from_db()
     return [it.state for it in its]
 
@@ -133,11 +133,11 @@ def test_a_host_with_only_the_candidate_is_not_ready_until_that_is_promoted(admi
     asked = ("", "?host=one", "?host=fresh", "?host=nobody", "?host=", "?host=%00")
     assert [client.get(f"/readyz{it}").status_code for it in asked] == [200, 200, 503, 503, 503, 503]
     job, group = submit(), add_group(fresh, release=new)
-    assert claiming.claim(group) is None
+    assert claiming.claim_job(group) is None
 
     evidenced(new, place.workload_class, fresh)
     canaries.start(admin, place, new)
-    assert claiming.claim(group).lease.job == job
+    assert claiming.claim_job(group).lease.job == job
     promotions.promote(admin, new)
     assert follow(host, fresh) == ["standby", "ready"]
     assert [client.get(f"/readyz?host={it}").status_code for it in ("one", "fresh")] == [503, 200]
@@ -154,7 +154,7 @@ def test_a_standby_host_serves_the_classes_whose_release_it_has(admin, client, h
     promotions.promote(admin, new, reports)
     assert (follow(host), client.get("/readyz").status_code) == (["standby"], 200)
     job = submit("reports")
-    assert claiming.claim(group).lease.job == job
+    assert claiming.claim_job(group).lease.job == job
 
 
 def test_an_old_host_that_a_class_still_needs_stays_ready_for_a_deploy(admin, client, host, new):
@@ -172,5 +172,5 @@ def test_a_copy_that_no_longer_runs_is_not_held_by_a_host_that_joins(look, monke
     def lacking_a_library(path):
         raise builds.BrowserMissing("error while loading shared libraries")
 
-    monkeypatch.setattr(builds, "_version", lacking_a_library)
-    assert (look(), inventory.held()) == ([OLD], [])
+    monkeypatch.setattr(builds, "_read_version", lacking_a_library)
+    assert (look(), inventory.get_runnable_releases()) == ([OLD], [])

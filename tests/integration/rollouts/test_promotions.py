@@ -63,11 +63,11 @@ def test_running_jobs_finish_on_the_old_release_and_the_next_start_on_the_new(ad
     evidenced(new, place.workload_class, host)
     before, after = add_group(host), add_group(host, release=new)
     submit(), submit()
-    assert claiming.claim(after) is None
-    running = claiming.claim(before)
+    assert claiming.claim_job(after) is None
+    running = claiming.claim_job(before)
     promotions.promote(admin, new)
-    assert claiming.claim(before) is None
-    assert claiming.claim(after).lease.attempt.release == new
+    assert claiming.claim_job(before) is None
+    assert claiming.claim_job(after).lease.attempt.release == new
     assert finish(running).state == "succeeded"
 
 
@@ -78,7 +78,7 @@ def test_one_class_holds_up_no_other_and_the_default_waits_for_all(admin, host, 
     compared(new, slow, "blocked")
     outcome = promotions.promote(admin, new)
     assert [it.workload_class for it in outcome.done] == [reports]
-    held = {it.workload_class.name: refusal.code for it, refusal in outcome.held.items()}
+    held = {it.workload_class.name: refusal.code for it, refusal in outcome.refused.items()}
     assert held == {"default": "evidence_missing", "slow": "gate_blocked"}
     assert (states(), Release.objects.default()) == (["active", "active"], old())
     with pytest.raises(GateBlocked):
@@ -133,7 +133,7 @@ def test_a_rollback_undoes_no_lowering(admin, host, new, place):
     evidence.approved(place.workload_class, host, limit=10)
     evidenced(new, place.workload_class, host)
     promotions.promote(admin, new)
-    requests.lower(admin, place.workload_class, per_host=2)
+    requests.lower_limits(admin, place.workload_class, per_host=2)
     promotions.roll_back(admin)
     assert running_on(host, place.workload_class) == (OLD, 2, "approved")
 
@@ -154,7 +154,7 @@ def a_day_passes():
 
 
 def reminded():
-    candidates.remind()
+    candidates.send_upgrade_reminders()
     return [it["classes"] for it in logged("release.waiting")]
 
 
@@ -189,7 +189,7 @@ def test_a_rollback_says_which_classes_and_profiles_it_cannot_take_back(admin, h
     newcomer = add_class("newcomer")
     approvals.approve(admin, add_profile("madrid"), place.workload_class, place.region, new)
     outcome = promotions.roll_back(admin)
-    assert [it.workload_class for it in outcome.held] == [newcomer]
+    assert [it.workload_class for it in outcome.refused] == [newcomer]
     assert [it["message"].rpartition(": ")[2] for it in outcome.done[0].evidence] == ["madrid."]
 
 
@@ -198,4 +198,4 @@ def test_a_class_that_no_host_runs_does_not_hold_back_the_default(admin, host, n
     evidenced(new, place.workload_class, host)
     promotions.promote(admin, new)
     new.refresh_from_db()
-    assert (Release.objects.default(), candidates.waiting_for(new)) == (new, [])
+    assert (Release.objects.default(), candidates.get_pending_class_regions(new)) == (new, [])

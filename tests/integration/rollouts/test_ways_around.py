@@ -11,7 +11,7 @@ from apps.policies import releases
 from apps.policies.models import ClassRelease, Release
 from apps.rollouts import canaries, promotions, standing
 from apps.rollouts.models import Promotion
-from tests.integration.console.pages import Console
+from tests.integration.console.pages import ConsoleClient
 from tests.integration.policy.files import apply, faults, save
 from tests.integration.rollouts.support import OLD, add_region, refused
 from tests.support.racing import race
@@ -23,7 +23,7 @@ ACTIVE = {"state": "active", "is_default": True, "release": "157.0.1"}
 
 
 def assert_nothing_moved():
-    assert {it.active().name for it in standing.places()} == {OLD}
+    assert {it.get_active_release().name for it in standing.get_class_regions()} == {OLD}
     assert list(Release.objects.exclude(state="candidate").values_list("name", "is_default")) == [(OLD, True)]
     assert not ClassRelease.objects.exists()
 
@@ -68,7 +68,7 @@ def test_approving_a_profile_on_it(admin, new):
 
 def test_the_consoles_forms(admin, new, place, settings):
     settings.WHITENOISE_AUTOREFRESH = True
-    console = Console(admin)
+    console = ConsoleClient(admin)
     form = console.open(place.workload_class, "edit")
     assert console.send(form, ACTIVE).status_code == 302
     sent = {"name": new.name, "csrfmiddlewaretoken": console.cookies[settings.CSRF_COOKIE_NAME].value, **ACTIVE}
@@ -90,7 +90,7 @@ def test_a_new_class_or_route_begins_on_the_release_that_all_have(admin, host, n
     promotions.promote(admin, new, reports)
     far = add_region("far")
     apply(admin, "classes: [{name: reports, routes: [default, far]}, {name: later, owner: admin}]")
-    assert {str(it): it.active().name for it in standing.places()} == {
+    assert {str(it): it.get_active_release().name for it in standing.get_class_regions()} == {
         "default in local": OLD,
         "later in local": OLD,
         "reports in far": OLD,
@@ -109,7 +109,7 @@ def test_leaving_a_region_while_the_others_move_on(admin, host, new, place):
     promotions.promote(admin, new)
     save(admin, "classes", "reports", routes=["default", "far"])
     assert Release.objects.default() == new
-    assert [it.active().name for it in standing.places(reports)] == [OLD, "157.0.1"]
+    assert [it.get_active_release().name for it in standing.get_class_regions(reports)] == [OLD, "157.0.1"]
 
 
 def test_a_rollback_goes_one_step_back_and_never_forward(admin, host, new, place):

@@ -24,7 +24,7 @@ def use(settings):
     """Return a function that makes a URL this process's storage."""
 
     def use(url):
-        settings.STORAGES = settings.STORAGES | {"default": storage_url.entry(url)}
+        settings.STORAGES = settings.STORAGES | {"default": storage_url.parse(url)}
         settings.STORAGE_MEMO = None
 
     return use
@@ -35,5 +35,5 @@ def bucket(s3, use, admin):
     """Create a bucket whose prefix `ours` is the system's storage, and return its name."""
     s3.client.create_bucket(Bucket=(name := uuid.uuid4().hex))
     use(s3.url(f"{name}/ours"))
-    marker.require(may_be_first=True)
+    marker.verify(may_be_first=True)
     return name

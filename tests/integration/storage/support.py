@@ -7,12 +7,12 @@ from apps.configuration import bucket_cleanup
 from apps.core.models import BucketCleanup
 from apps.jobs.models import Job
 from apps.notifications import dealing
-from tests.integration.backups.support import done_job
+from tests.integration.backups.support import finish_job_with_artifact
 
 
 def stored_artifact(group):
     """Run a job, and return its artifact's key."""
-    return done_job(group).artifacts.get().key
+    return finish_job_with_artifact(group).artifacts.get().key
 
 
 def unknown_key():
@@ -22,7 +22,7 @@ def unknown_key():
 
 
 def age_jobs(days):
-    dealing.empty_outbox()
+    dealing.dispatch_events()
     Job.objects.update(created_at=Now() - timedelta(days=days), finished_at=Now() - timedelta(days=days))
 
 

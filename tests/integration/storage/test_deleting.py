@@ -9,14 +9,14 @@ from django.core.files import File
 from django.core.files.storage import default_storage
 from django.db.models.functions import Now
 
-from apps.browser.outcome import Capture, Outcome
+from apps.browser.outcome import AttemptOutcome, Capture
 from apps.configuration import bucket_cleanup
 from apps.core import deletions, marker, storage_health
 from apps.core import s3 as s3_storage
 from apps.core.models import PendingDeletion
-from apps.core.storage import StorageAway
+from apps.core.storage import StorageUnavailable
 from apps.jobs import artifacts, finishing, retention
-from apps.jobs.claiming import claim
+from apps.jobs.claiming import claim_job
 from apps.jobs.models import Attempt, Job
 from apps.policies.models import WorkloadClass
 from apps.rollouts import samples
@@ -66,8 +66,8 @@ def test_undeletable_files_in_a_folder_do_not_starve_newer_ones(group, monkeypat
         make_undeletable(stored_artifact(group))
     age_jobs(400)
     retention.sweep()
-    assert (deletions.failed_count(), Job.objects.count()) == (3, 0)
-    monkeypatch.setattr(deletions, "BATCH", 2)
+    assert (deletions.count_failed(), Job.objects.count()) == (3, 0)
+    monkeypatch.setattr(deletions, "BATCH_SIZE", 2)
     PendingDeletion.objects.update(due_at=Now() - timedelta(days=1))
     newer = stored_artifact(group)
     age_jobs(400)
@@ -87,7 +87,7 @@ def test_an_undeletable_comparison_output_does_not_block_the_others(host):
     comparison = rollouts.compared(rollouts.candidate("157.0.1", host), WorkloadClass.objects.get(), files=True)
     keys = list(comparison.files.filter(is_shown=False).values_list("key", flat=True))
     make_undeletable(keys[0])
-    samples.sweep()
+    samples.delete_expired_files()
     assert list(filter(default_storage.exists, keys)) == keys[:1]
     assert not ComparisonFile.objects.filter(is_shown=False).exists()
 
@@ -103,14 +103,16 @@ def test_partial_files_of_lost_attempts_are_removed_even_if_one_cannot_be(group)
     keys = []
     for _ in range(2):
         submit()
-        [file] = artifacts.store(claim(group).lease.attempt, Outcome(captures=[Capture("a.png", "image/png", b"x")]))
-        with pytest.raises(StorageAway):
+        [file] = artifacts.save_files(
+            claim_job(group).lease.attempt, AttemptOutcome(captures=[Capture("a.png", "image/png", b"x")])
+        )
+        with pytest.raises(StorageUnavailable):
             default_storage.save(file.key, File(FailingHalfway(bytes(200_000))))
         keys.append(file.key)
     assert 0 < default_storage.size(keys[1]) < 200_000
     make_undeletable(keys[0])
     finishing.close_group(group)
-    artifacts.remove_strays()
+    artifacts.delete_stray_files()
     assert list(filter(default_storage.exists, keys)) == keys[:1]
     assert not Attempt.objects.filter(has_stray_files=True).exists()
 
@@ -168,9 +170,9 @@ class TestVersions:
             assert permission in caplog.text
             clean_up_bucket()
         assert f'loadline_storage_missing_permission{{permission="{permission}"}} 1.0' in metrics(admin)
-        assert permission in storage_health.concerns()[0]
+        assert permission in storage_health.get_problems()[0]
         clean_up_bucket()
-        assert (versioned_keys(), storage_health.concerns()) == (set(), [])
+        assert (versioned_keys(), storage_health.get_problems()) == (set(), [])
 
 
 def test_a_bucket_without_versioning_needs_no_permission_for_versions(s3, bucket, group, caplog):
@@ -179,7 +181,7 @@ def test_a_bucket_without_versioning_needs_no_permission_for_versions(s3, bucket
     with s3.denying(LIST_VERSIONS, DELETE_VERSION):
         retention.sweep()
         clean_up_bucket()
-    assert (default_storage.exists(key), storage_health.missing_permissions()) == (False, [])
+    assert (default_storage.exists(key), storage_health.get_missing_permissions()) == (False, [])
     assert "s3:" not in caplog.text
 
 
@@ -218,5 +220,5 @@ class TestMultipartUploads:
         uploads(f"ours/{unknown_key()}")
         with s3.denying(request_pattern):
             clean_up_bucket()
-        assert storage_health.missing_permissions() == [permission]
+        assert storage_health.get_missing_permissions() == [permission]
         assert permission in caplog.text

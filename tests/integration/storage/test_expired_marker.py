@@ -28,7 +28,7 @@ def _either_history(request, bucket):
 
 def assert_refused(may_be_first=True):
     with pytest.raises(Conflict, match="another storage"):
-        marker.require(may_be_first=may_be_first)
+        marker.verify(may_be_first=may_be_first)
     assert marker.read() is None
 
 
@@ -51,7 +51,7 @@ def test_a_bucket_with_our_artifacts_gets_its_marker_back(group, expire):
     mark, older = marker.read(), stored_artifact(group)
     stored_artifact(group)
     expire(older)
-    marker.require(may_be_first=False)
+    marker.verify(may_be_first=False)
     assert marker.read() == mark
 
 
@@ -69,8 +69,8 @@ def test_after_an_upgrade_only_web_takes_an_emptied_bucket_and_the_old_mark_no_l
     age_jobs(400)
     BucketAddress.objects.all().delete()
     assert_refused(may_be_first=False)
-    marker.require(may_be_first=True)
-    marker.require(may_be_first=False)
+    marker.verify(may_be_first=True)
+    marker.verify(may_be_first=False)
     assert marker.read() not in (None, old_mark)
 
 

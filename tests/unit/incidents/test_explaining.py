@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apps.incidents.explaining import Bottleneck, Evidence, Reason, SlotTime, diagnose
+from apps.incidents.explaining import BacklogEvidence, Bottleneck, SlotTime, WaitCause, diagnose
 
 ANY = {None: 100}
 
 
 def identity(name):
-    return Reason(Bottleneck.IDENTITY, name)
+    return WaitCause(Bottleneck.IDENTITY, name)
 
 
 def holding(**parts):
@@ -18,21 +18,21 @@ def holding(**parts):
 @pytest.mark.parametrize(
     ("evidence", "cause", "more_hosts_help"),
     [
-        (Evidence(ANY), "slots", True),
-        (Evidence(ANY, slot_time=holding(), cpu_busy=0.3), "slots", True),
-        (Evidence(ANY, slot_time=holding(outside=9), rival="bulk"), "slots", True),
-        (Evidence(ANY, slot_time=holding(), cpu_busy=0.95), "cpu", True),
-        (Evidence(ANY, slot_time=holding(opening=6, closing=3), cpu_busy=0.95), "cpu", True),
-        (Evidence(ANY, slot_time=holding(unanswered=9), cpu_busy=0.95), "cpu", True),
-        (Evidence({identity("shop"): 100}, blocked_by=Reason(Bottleneck.MEMORY)), "memory", True),
-        (Evidence({identity("shop"): 90, None: 10}, cpu_busy=1), "identity", False),
-        (Evidence(ANY, ceiling=Reason(Bottleneck.ROUTE, "eu"), cpu_busy=1), "route", False),
-        (Evidence(ANY, route="eu", slot_time=holding(connecting=8, outside=9)), "route", False),
-        (Evidence(ANY, slot_time=holding(outside=9), cpu_busy=0.95), "site", False),
-        (Evidence(ANY, slot_time=holding(unanswered=9), cpu_busy=0.1), "site", False),
-        (Evidence(ANY, slot_time=holding(opening=7), cpu_busy=0.3), "launch", False),
-        (Evidence(ANY, slot_time=holding(closing=7), cpu_busy=0.95), "cleanup", False),
-        (Evidence(ANY, slot_time=SlotTime(0.1, 0.05, 0, 0, 0.04)), "slots", True),
+        (BacklogEvidence(ANY), "slots", True),
+        (BacklogEvidence(ANY, slot_time=holding(), cpu_busy=0.3), "slots", True),
+        (BacklogEvidence(ANY, slot_time=holding(outside=9), rival="bulk"), "slots", True),
+        (BacklogEvidence(ANY, slot_time=holding(), cpu_busy=0.95), "cpu", True),
+        (BacklogEvidence(ANY, slot_time=holding(opening=6, closing=3), cpu_busy=0.95), "cpu", True),
+        (BacklogEvidence(ANY, slot_time=holding(unanswered=9), cpu_busy=0.95), "cpu", True),
+        (BacklogEvidence({identity("shop"): 100}, blocked_by=WaitCause(Bottleneck.MEMORY)), "memory", True),
+        (BacklogEvidence({identity("shop"): 90, None: 10}, cpu_busy=1), "identity", False),
+        (BacklogEvidence(ANY, ceiling=WaitCause(Bottleneck.ROUTE, "eu"), cpu_busy=1), "route", False),
+        (BacklogEvidence(ANY, route="eu", slot_time=holding(connecting=8, outside=9)), "route", False),
+        (BacklogEvidence(ANY, slot_time=holding(outside=9), cpu_busy=0.95), "site", False),
+        (BacklogEvidence(ANY, slot_time=holding(unanswered=9), cpu_busy=0.1), "site", False),
+        (BacklogEvidence(ANY, slot_time=holding(opening=7), cpu_busy=0.3), "launch", False),
+        (BacklogEvidence(ANY, slot_time=holding(closing=7), cpu_busy=0.95), "cleanup", False),
+        (BacklogEvidence(ANY, slot_time=SlotTime(0.1, 0.05, 0, 0, 0.04)), "slots", True),
     ],
 )
 def test_each_bottleneck_is_told_apart(evidence, cause, more_hosts_help):
@@ -41,17 +41,17 @@ def test_each_bottleneck_is_told_apart(evidence, cause, more_hosts_help):
 
 
 def test_the_headline_names_the_share_and_the_identity():
-    found = diagnose("reports", [Evidence({identity("shop-1"): 82, None: 18})])
+    found = diagnose("reports", [BacklogEvidence({identity("shop-1"): 82, None: 18})])
     assert found.headline == "82% of the wait is for identity shop-1; more hosts would not help."
 
 
 def test_many_identities_are_one_cause():
-    found = diagnose("reports", [Evidence({identity(f"shop-{it}"): 4 for it in range(20)} | {None: 20})])
+    found = diagnose("reports", [BacklogEvidence({identity(f"shop-{it}"): 4 for it in range(20)} | {None: 20})])
     assert found.headline == "80% of the wait is for identity shop-0 and 19 more; more hosts would not help."
 
 
 def test_the_verdict_is_on_the_whole_wait():
-    regions = [Evidence({identity("shop"): 40, None: 30}), Evidence({None: 30}, cpu_busy=1)]
+    regions = [BacklogEvidence({identity("shop"): 40, None: 30}), BacklogEvidence({None: 30}, cpu_busy=1)]
     assert diagnose("reports", regions).headline.endswith("identity shop; more hosts would help with 60% of it.")
 
 
@@ -61,9 +61,9 @@ def test_no_backlog_has_no_cause():
 
 
 seconds = st.floats(0.001, 10_000)
-reasons = st.builds(Reason, st.sampled_from(Bottleneck), st.sampled_from(["a", "{b}"]))
+reasons = st.builds(WaitCause, st.sampled_from(Bottleneck), st.sampled_from(["a", "{b}"]))
 evidence = st.builds(
-    Evidence,
+    BacklogEvidence,
     waits_s=st.dictionaries(st.none() | st.sampled_from("abc").map(identity), seconds, min_size=1),
     blocked_by=st.none() | reasons,
     ceiling=st.none() | reasons,

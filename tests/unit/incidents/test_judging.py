@@ -3,16 +3,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.incidents import judging
-from apps.incidents.judging import Demands, Run
+from apps.incidents.judging import AttemptSummary, RecoveryCriteria
 from apps.incidents.models import Cause, IncidentState
 
-GOOD = Run(succeeded=True, held_s=1, close_s=0.05, has_let_go=True)
-DEMANDS = Demands(success_rate=0.9, p95_s=2, emergency_memory=0.1)
+GOOD = AttemptSummary(succeeded=True, held_s=1, close_s=0.05, released_slot=True)
+DEMANDS = RecoveryCriteria(success_rate=0.9, p95_s=2, emergency_memory=0.1)
 
 
 @given(st.sampled_from(Cause), st.sampled_from(IncidentState), st.booleans(), st.booleans(), st.booleans())
 def test_an_open_incident_always_holds_back_and_never_takes_the_last_host_out(cause, state, host, present, last):
-    level = judging.level(cause, state, is_host=host, is_present=present, is_last=last)
+    level = judging.get_restraint_level(cause, state, is_host=host, is_present=present, is_last=last)
     assert (level is None) == (state == "closed")
     assert (level == "out") == (state == "held" and host and not last and cause != "leak")
 
@@ -30,7 +30,7 @@ def test_an_open_incident_always_holds_back_and_never_takes_the_last_host_out(ca
     ],
 )
 def test_how_far_it_holds_back(cause, state, is_host, is_present, level):
-    assert judging.level(cause, state, is_host=is_host, is_present=is_present, is_last=True) == level
+    assert judging.get_restraint_level(cause, state, is_host=is_host, is_present=is_present, is_last=True) == level
 
 
 @pytest.mark.parametrize(
@@ -49,20 +49,23 @@ def test_worsening(then, now, has_had_time, has_worsened):
         ([GOOD._replace(held_s=3)] * 6, 0.5, "p95 was 3 s, against an objective of 2 s."),
         ([GOOD] * 6, 0.14, "Available memory fell to 14%, and the margin is 15%."),
         ([GOOD] * 6, None, "The host's memory was not read meanwhile."),
-        ([GOOD] * 5 + [GOOD._replace(has_let_go=False)], 0.5, "1 of 6 contexts were not closed by their jobs."),
+        ([GOOD] * 5 + [GOOD._replace(released_slot=False)], 0.5, "1 of 6 contexts were not closed by their jobs."),
         ([GOOD] * 3 + [GOOD._replace(close_s=2)] * 3, 0.5, "Closing a context slowed from 50 ms to 2 s."),
     ],
 )
 def test_each_fault_of_a_round_is_named(runs, memory_share, fault):
-    assert judging.faults(runs, memory_share, DEMANDS) == [fault]
+    assert judging.find_recovery_faults(runs, memory_share, DEMANDS) == [fault]
 
 
 def test_a_round_within_its_objectives_passes():
     runs = [GOOD] * 8 + [GOOD._replace(succeeded=False), GOOD._replace(close_s=5)]
-    assert judging.faults(runs, 0.16, DEMANDS) == []
+    assert judging.find_recovery_faults(runs, 0.16, DEMANDS) == []
 
 
 @given(st.floats(0.01, 0.99))
 def test_every_threshold_leaves_a_margin_that_a_host_can_have(threshold):
-    demands = Demands(1, None, threshold)
-    assert (judging.faults([GOOD], 1, demands), len(judging.faults([GOOD], threshold, demands))) == ([], 1)
+    demands = RecoveryCriteria(1, None, threshold)
+    assert (
+        judging.find_recovery_faults([GOOD], 1, demands),
+        len(judging.find_recovery_faults([GOOD], threshold, demands)),
+    ) == ([], 1)

@@ -28,4 +28,4 @@ def test_a_command_stays_code():
 
 
 def test_nothing_becomes_a_link_or_a_mention_by_itself():
-    assert markdown._text("https://a.example WWW.a.example @ops") == r"https\://a.example WWW\.a.example \@ops"
+    assert markdown._escape("https://a.example WWW.a.example @ops") == r"https\://a.example WWW\.a.example \@ops"

@@ -11,15 +11,15 @@ durations_ms = st.lists(st.floats(1, 4e6), min_size=1, max_size=60)
 
 
 def sketch(durations):
-    return Counter(map(sketches.bucket, durations))
+    return Counter(map(sketches.get_bucket, durations))
 
 
 @given(durations_ms, durations_ms, st.sampled_from([0.5, 0.95, 0.99]))
 def test_a_percentile_of_merged_sketches_is_within_the_bound(some, others, share):
     ordered = sorted(some + others)
     exact_s = ordered[math.ceil(share * len(ordered)) - 1] / 1000
-    merged = sketches.merged([sketch(some), sketch(others)])
-    assert sketches.percentile_s(merged, share) == pytest.approx(exact_s, rel=0.055)
+    merged = sketches.merge([sketch(some), sketch(others)])
+    assert sketches.get_percentile_s(merged, share) == pytest.approx(exact_s, rel=0.055)
 
 
 def test_a_sketch_stays_small():
@@ -27,4 +27,4 @@ def test_a_sketch_stays_small():
 
 
 def test_nothing_has_no_percentile_and_an_instant_takes_a_millisecond():
-    assert (sketches.percentile_s({}, 0.5), sketches.percentile_s(sketch([0]), 0.5)) == (None, 0.001)
+    assert (sketches.get_percentile_s({}, 0.5), sketches.get_percentile_s(sketch([0]), 0.5)) == (None, 0.001)

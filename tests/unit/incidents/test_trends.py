@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 
 from apps.browser.order import MB
 from apps.incidents import alerting, periods, sketches, trends
-from apps.incidents.figures import Figures
+from apps.incidents.figures import Aggregate
 from apps.incidents.models import Reading
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
 MAX_AGE_S = 600
 GROWING = {
-    "queue_age": partial(trends.queue_age, max_age_s=MAX_AGE_S),
-    "close_time": trends.close_time,
-    "residual_memory": trends.residual_memory,
-    "memory_margin": trends.memory_margin,
+    "queue_age": partial(trends.check_queue_age, max_age_s=MAX_AGE_S),
+    "close_time": trends.check_close_time,
+    "residual_memory": trends.check_residual_memory,
+    "memory_margin": trends.check_memory_margin,
 }
-RULES = GROWING | {"monopoly": trends.monopoly, "timeouts": trends.timeouts}
+RULES = GROWING | {"monopoly": trends.check_monopoly, "timeouts": trends.check_timeouts}
 heights = st.floats(0.001, 1)
 
 
@@ -36,14 +36,16 @@ def reading(at, trouble=0.0, *, counts=None, **levels):
         "memory_share": 0.9 * (1 - trouble),
         "emergency_memory": 0.1,
     } | levels
-    phases = {"close": {sketches.bucket(30 + trouble * 7000): 10}}
+    phases = {"close": {sketches.get_bucket(30 + trouble * 7000): 10}}
     counts = counts or {"attempts:succeeded": 10}
-    return Reading(at=START + periods.span(at), span_s=periods.seconds(1), levels=levels, counts=counts, phases=phases)
+    return Reading(
+        at=START + periods.to_timedelta(at), span_s=periods.to_seconds(1), levels=levels, counts=counts, phases=phases
+    )
 
 
 def summaries_of(readings):
     minutes = (readings[at : at + periods.SUMMARY] for at in range(0, len(readings), periods.SUMMARY))
-    return [Reading(at=it[-1].at, span_s=periods.seconds(len(it)), **vars(Figures.of(it))) for it in minutes]
+    return [Reading(at=it[-1].at, span_s=periods.to_seconds(len(it)), **vars(Aggregate.of(it))) for it in minutes]
 
 
 def raised_in(readings, size, rules=RULES):
@@ -63,7 +65,7 @@ def slow(readings, rules=RULES, size=alerting.SLOW_WINDOWS[0]):
 
 
 def test_readings_are_5_s_apart_by_default():
-    assert periods.seconds(1) == 5
+    assert periods.to_seconds(1) == 5
 
 
 @settings(max_examples=25)
@@ -108,7 +110,7 @@ def test_a_leak_is_raised_within_two_minutes(mb_per_minute, seed):
 
 @pytest.mark.parametrize(("mb_per_minute", "minutes"), list(zip((20, 5, 1), alerting.SLOW_WINDOWS, strict=True)))
 def test_a_slower_leak_is_raised_by_a_longer_window(mb_per_minute, minutes):
-    readings, rule = leak(mb_per_minute, minutes * periods.SUMMARY), {"leak": trends.residual_memory}
+    readings, rule = leak(mb_per_minute, minutes * periods.SUMMARY), {"leak": trends.check_residual_memory}
     assert (quick(readings[:100], rule), slow(readings, rule, minutes)) == (set(), {"leak"})
 
 
@@ -122,15 +124,17 @@ def test_a_trial_is_no_trend():
 
 def test_a_trend_whose_values_have_ceased_is_over():
     readings = [reading(at, at / 30) for at in range(24)]
-    now, later = (trends.Window(readings, readings[-1].at + periods.span(it), periods.span(24)) for it in (0, 4))
+    now, later = (
+        trends.Window(readings, readings[-1].at + periods.to_timedelta(it), periods.to_timedelta(24)) for it in (0, 4)
+    )
     assert [(bool(rule(now)), rule(later)) for rule in GROWING.values()] == [(True, None)] * 4
 
 
 def burst(jobs, lasts_s, at_once):
     """All queued at one moment. They start `at_once` at a time."""
     job_s = lasts_s / math.ceil(jobs / at_once)
-    left = [max(0, jobs - at_once * int(periods.seconds(at) / job_s)) for at in range(int(MAX_AGE_S / 5))]
-    return [reading(at, queued=it, queue_age_s=periods.seconds(at) * bool(it)) for at, it in enumerate(left)]
+    left = [max(0, jobs - at_once * int(periods.to_seconds(at) / job_s)) for at in range(int(MAX_AGE_S / 5))]
+    return [reading(at, queued=it, queue_age_s=periods.to_seconds(at) * bool(it)) for at, it in enumerate(left)]
 
 
 @settings(max_examples=25)

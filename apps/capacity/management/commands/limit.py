@@ -6,30 +6,30 @@ from django.core.management.base import CommandParser
 from apps.capacity import report, requests, staleness, terminal
 from apps.capacity.models import LimitRequest
 from apps.core.approving import RequestState
-from apps.core.lookup import named
-from apps.core.management.showing import ShowingCommand, add_action, numbered
+from apps.core.lookup import get_by_name
+from apps.core.management.showing import ReportCommand, add_subcommand, get_by_id
 from apps.core.terminal import line
 from apps.fleet.models import MarginAction
 from apps.policies import access
 from apps.policies.models import WorkloadClass
 
 
-class Command(ShowingCommand):
+class Command(ReportCommand):
     help = "List limits, request one on a measurement, decide on a request, or lower a limit."
 
     def add_arguments(self, parser: CommandParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
-        add_action(actions, "list", "the limits in force, and the requests that wait for approval")
+        add_subcommand(actions, "list", "the limits in force, and the requests that wait for approval")
 
-        asking = add_action(actions, "request", "ask for a limit; what is left out is as recommended")
+        asking = add_subcommand(actions, "request", "ask for a limit; what is left out is as recommended")
         asking.add_argument("id", type=int, metavar="MEASUREMENT")
-        approving = add_action(actions, "approve", "put a requested limit in force")
-        rejecting = add_action(actions, "reject", "turn a request down")
-        for action in (approving, rejecting, add_action(actions, "withdraw", "take your own request back")):
+        approving = add_subcommand(actions, "approve", "put a requested limit in force")
+        rejecting = add_subcommand(actions, "reject", "turn a request down")
+        for action in (approving, rejecting, add_subcommand(actions, "withdraw", "take your own request back")):
             action.add_argument("id", type=int, metavar="REQUEST")
         approving.add_argument("--comment", default="", help="for the record")
         rejecting.add_argument("--comment", default="", help="why, for the requester; it is required")
-        lowering = add_action(actions, "lower", "cap every limit of a class at once, with no approval")
+        lowering = add_subcommand(actions, "lower", "cap every limit of a class at once, with no approval")
         lowering.add_argument("name", metavar="CLASS")
 
         for action in (asking, lowering):
@@ -51,46 +51,46 @@ class Command(ShowingCommand):
             case "list":
                 self._list()
             case "lower":
-                workload_class = named(WorkloadClass.objects.all(), options["name"])
+                workload_class = get_by_name(WorkloadClass.objects.all(), options["name"])
                 caps = {name: options[name] for name in ("per_host", "per_group", "ceiling", "reason")}
-                fell = [report.of_limit(it) for it in requests.lower(actor, workload_class, **caps)]
-                self.show({"results": fell}, (part for it in fell for part in terminal.limit(it)))
+                fell = [report.serialize_limit(it) for it in requests.lower_limits(actor, workload_class, **caps)]
+                self.print_report({"results": fell}, (part for it in fell for part in terminal.render_limit(it)))
             case "request":
-                measurement = numbered(report.measurement_rows(), options["id"])
+                measurement = get_by_id(report.get_measurements(), options["id"])
                 given = {it: options[it] for it in ("per_host", "per_group", "emergency_memory", "on_margin_lost")}
-                terms = requests.terms_for(measurement, **given)
-                self._show_request(actor, requests.ask(actor, measurement, terms, options["reason"]))
+                terms = requests.build_settings(measurement, **given)
+                self._print_request(actor, requests.request_limit(actor, measurement, terms, options["reason"]))
             case action:
-                request = numbered(report.request_rows(), options["id"])
+                request = get_by_id(report.get_limit_requests(), options["id"])
                 if action == "withdraw":
                     requests.withdraw(actor, request)
                 else:
                     (requests.approve if action == "approve" else requests.reject)(actor, request, options["comment"])
-                self._show_request(actor, request)
+                self._print_request(actor, request)
 
     def _list(self) -> None:
-        staleness.review()  # with nothing else running, nobody would
-        rows = report.limit_rows().filter(ended_at=None).order_by("workload_class__name", "pk")
-        limits = [report.of_limit(it) for it in rows]
-        pending = report.request_rows().filter(state=RequestState.PENDING).order_by("pk")
-        waiting = [report.of_request(it) for it in pending]
-        parts = [part for it in limits for part in (*terminal.limit(it), line())]
-        parts += [part for it in waiting for part in (*terminal.request(it), line())]
+        staleness.update_staleness()  # with nothing else running, nobody would
+        rows = report.get_limits().filter(ended_at=None).order_by("workload_class__name", "pk")
+        limits = [report.serialize_limit(it) for it in rows]
+        pending = report.get_limit_requests().filter(state=RequestState.PENDING).order_by("pk")
+        waiting = [report.serialize_request(it) for it in pending]
+        parts = [part for it in limits for part in (*terminal.render_limit(it), line())]
+        parts += [part for it in waiting for part in (*terminal.render_request(it), line())]
         others = WorkloadClass.objects.exclude(name__in={it["class"] for it in limits}).order_by("name")
         if provisional := list(others.values_list("name", flat=True)):
             parts.append(line(f"At each host's provisional limit: {', '.join(provisional)}."))
-        self.show({"limits": limits, "requests": waiting, "provisional": provisional}, parts)
+        self.print_report({"limits": limits, "requests": waiting, "provisional": provisional}, parts)
 
-    def _show_request(self, actor: User, request: LimitRequest) -> None:
-        document = report.of_request(request)
-        parts = list(terminal.request(document))
+    def _print_request(self, actor: User, request: LimitRequest) -> None:
+        document = report.serialize_request(request)
+        parts = list(terminal.render_request(document))
         if request.state == RequestState.PENDING:
             command = f"loadline limit approve {request.pk}"
-            if requests.approval_obstacle(actor, request):
-                others = access.approvers(request.measurement.workload_class).exclude(pk=actor.pk)[:5]
+            if requests.find_approval_obstacle(actor, request):
+                others = access.get_approvers(request.measurement.workload_class).exclude(pk=actor.pk)[:5]
                 parts.append(line(f"Next, one of {', '.join(map(str, others))}: {command} --as USER"))
             else:
                 parts.append(line(f"Next: {command}"))
         elif request.state == RequestState.APPROVED:
             parts.append(line("The limit is in force."))
-        self.show(document, parts)
+        self.print_report(document, parts)

@@ -11,14 +11,14 @@ from django.core.management.base import CommandParser
 from apps.capacity import measurements, terminal
 from apps.capacity.management.showing import MeasurementCommand
 from apps.capacity.models import Measurement, MeasurementState
-from apps.capacity.naming import by_names
+from apps.capacity.naming import parse_measurement_request
 from apps.core.errors import Conflict, Invalid, Refusal, Unavailable
 from apps.core.outages import OutageLog
 from apps.fleet import hosts
 from apps.jobs import minding
 
-_LOOK_S = 0.5
-_MIND_S = 5
+_POLL_S = 0.5
+_CLEANUP_INTERVAL_S = 5
 
 
 class Command(MeasurementCommand):
@@ -47,14 +47,14 @@ class Command(MeasurementCommand):
         if html and (os.path.isdir(html) or not os.path.isdir(html.parent)):  # noqa: PTH112
             raise Invalid(f"Cannot write {html}: it is a folder, or its folder does not exist.", "html")
         place = {name: options[name] for name in ("host", "region", "release")}
-        asked = by_names(options["name"], options["with"], quick=options["quick"], **place)
+        asked = parse_measurement_request(options["name"], options["with"], quick=options["quick"], **place)
         if not hosts.live().exists():
             raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
         proposal = measurements.propose(actor, asked)
         for notice in proposal.notices:
-            self.tell(notice)
+            self.write_status(notice)
         if not options["yes"]:
-            self.ask("Start it?", "Nothing was measured.")
+            self.confirm("Start it?", "Nothing was measured.")
             asked = replace(asked, host=proposal.host)  # the one that was agreed to, however long the answer took
         measurement = measurements.start(actor, asked, confirmed=True)
         try:
@@ -62,34 +62,34 @@ class Command(MeasurementCommand):
         except (KeyboardInterrupt, SystemExit):
             with suppress(Conflict):  # it has just ended by itself
                 measurements.cancel(actor, measurement)
-            self.show_measurement(measurement, html)
+            self.print_measurement(measurement, html)
             raise
-        self.show_measurement(measurement, html)
+        self.print_measurement(measurement, html)
         if measurement.state != MeasurementState.CONCLUSIVE:
             raise Refusal(f"{measurement} ended as {measurement.state}.")
 
     def _follow(self, measurement: Measurement) -> None:
         """It polls. This may be the measured host, and a listener would wake for each event of each trial job."""
-        self.tell(f"{measurement} has begun. Ctrl-C cancels it.")
+        self.write_status(f"{measurement} has begun. Ctrl-C cancels it.")
         light = Measurement.objects.filter(pk=measurement.pk).values_list("state", "progress")
         told_steps, told, mind_at = 0, "", 0.0
         outage = OutageLog("Following the measurement")
         while True:
-            lines = terminal.landed(measurement.evidence)
+            lines = terminal.describe_finished_steps(measurement.evidence)
             for line in lines[told_steps:]:
-                self.tell(line)
+                self.write_status(line)
             told_steps = len(lines)
             if measurement.has_ended:
-                self.tell("")
+                self.write_status("")
                 return
             if measurement.progress != told:
-                self.tell(told := measurement.progress)
+                self.write_status(told := measurement.progress)
             with outage.retrying():
                 if light.get() != (measurement.state, measurement.progress):
                     measurement.refresh_from_db()
                     continue
                 if time.monotonic() >= mind_at:  # with nothing else running, nobody would
                     minding.end_overdue()
-                    measurements.end_abandoned()
-                    mind_at = time.monotonic() + _MIND_S
-                time.sleep(_LOOK_S)
+                    measurements.end_abandoned_measurements()
+                    mind_at = time.monotonic() + _CLEANUP_INTERVAL_S
+                time.sleep(_POLL_S)

@@ -16,4 +16,6 @@ class Command(ActingCommand):
         parser.add_argument("--reason", default="", help="why, for the log")
 
     def act(self, actor: User, **options: Any) -> None:
-        self.stdout.write(allowing.allow(actor, options["destination"], options["route"], options["reason"]))
+        self.stdout.write(
+            allowing.allow_destination(actor, options["destination"], options["route"], options["reason"])
+        )

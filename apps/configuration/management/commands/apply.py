@@ -7,11 +7,11 @@ from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
 from apps.configuration import applying
-from apps.configuration.document import LARGEST, Document
-from apps.configuration.editing import Change
-from apps.configuration.kinds import KINDS
+from apps.configuration.document import MAX_FILE_BYTES, PolicyFile
+from apps.configuration.editing import EntryChange
+from apps.configuration.kinds import ENTRY_KINDS
 from apps.core.commands import ActingCommand
-from apps.core.errors import Fault, Refusal
+from apps.core.errors import ErrorDetail, Refusal
 from apps.core.management import inputs
 from apps.policies import audit
 
@@ -29,57 +29,57 @@ class Command(ActingCommand):
     def act(self, actor: User, **options: Any) -> None:
         path, dry_run, document = options["file"], options["dry_run"], None
         try:
-            reason = audit.checked_reason(options["reason"])
-            document = Document("<stdin>" if path == "-" else path, inputs.read(path, LARGEST), os.environ)
-            changes = applying.apply(actor, document, dry_run=dry_run, confirmed=options["yes"], reason=reason)
+            reason = audit.clean_reason(options["reason"])
+            document = PolicyFile("<stdin>" if path == "-" else path, inputs.read(path, MAX_FILE_BYTES), os.environ)
+            changes = applying.apply_policy(actor, document, dry_run=dry_run, confirmed=options["yes"], reason=reason)
         except Refusal as refusal:
             if options["json"]:
-                errors = [_as_json(fault, document) for fault in refusal.faults]
+                errors = [_fault_as_json(fault, document) for fault in refusal.faults]
                 self.stdout.write(json.dumps({"applied": False, "code": refusal.code, "errors": errors}))
-            lines = map(document.locate if document else str, refusal.faults)
+            lines = map(document.format_fault if document else str, refusal.faults)
             raise type(refusal)("\n".join(["Nothing was applied.", *lines])) from None
         if options["json"]:
             entries = [_entry_as_json(change, document) for change in changes]
             self.stdout.write(json.dumps({"applied": not dry_run, "entries": entries}))
             return
         for change in changes:
-            for line in _lines(change, confirmed=options["yes"]):
+            for line in _format_change(change, confirmed=options["yes"]):
                 self.stdout.write(line)
-        actions = list(map(_action, changes))
+        actions = list(map(_get_action, changes))
         counts = ", ".join(f"{actions.count(action)} {action}" for action in ("created", "changed", "unchanged"))
         self.stdout.write(f"Dry run, nothing was applied: {counts}." if dry_run else f"Applied: {counts}.")
 
 
-def _action(change: Change) -> str:
+def _get_action(change: EntryChange) -> str:
     return "created" if change.is_new else "changed" if change.fields or change.effects else "unchanged"
 
 
-def _lines(change: Change, *, confirmed: bool) -> Iterator[str]:
-    sign = {"created": "+", "changed": "~", "unchanged": "="}[_action(change)]
+def _format_change(change: EntryChange, *, confirmed: bool) -> Iterator[str]:
+    sign = {"created": "+", "changed": "~", "unchanged": "="}[_get_action(change)]
     if sign != "=" or change.notes:
-        yield f"{sign} {KINDS[change.key].model._meta.verbose_name} {change.name}"
+        yield f"{sign} {ENTRY_KINDS[change.key].model._meta.verbose_name} {change.name}"
     for path, values in change.fields.items():
         before, after = (json.dumps(values[end], ensure_ascii=False).removesuffix(".0") for end in ("from", "to"))
         if not change.is_new:
             yield f"    {path}: {before} -> {after}"
-        elif path in change.given:
+        elif path in change.provided:
             yield f"    {path}: {after}"
     yield from (f"    {line}" for line in [*change.effects, *change.notes])
     yield from (f"    {'Confirmed' if confirmed else 'Needs --yes'}: {risk.message}" for risk in change.risks)
 
 
-def _as_json(fault: Fault, document: Document | None) -> dict[str, Any]:
+def _fault_as_json(fault: ErrorDetail, document: PolicyFile | None) -> dict[str, Any]:
     line, column = document.position(fault.place) if document else (None, None)
     return {"field": fault.field, "line": line, "column": column, "message": fault.message}
 
 
-def _entry_as_json(change: Change, document: Document) -> dict[str, Any]:
+def _entry_as_json(change: EntryChange, document: PolicyFile) -> dict[str, Any]:
     return {
         "kind": change.key,
         "name": change.name,
-        "action": _action(change),
+        "action": _get_action(change),
         "changes": change.fields,
         "effects": change.effects,
         "notes": change.notes,
-        "needs_confirmation": [_as_json(risk, document) for risk in change.risks],
+        "needs_confirmation": [_fault_as_json(risk, document) for risk in change.risks],
     }

@@ -3,9 +3,9 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.configuration.management.asking import new_password
+from apps.configuration.management.asking import prompt_new_password
 from apps.core.commands import ActingCommand
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.policies import passwords
 
 
@@ -16,7 +16,7 @@ class Command(ActingCommand):
         parser.add_argument("user")
 
     def act(self, actor: User, **options: Any) -> None:
-        user = named(User.objects.all(), options["user"], field="username")
+        user = get_by_name(User.objects.all(), options["user"], field="username")
         passwords.require_settable(actor, user)
-        passwords.set_password(actor, user, new_password(user))
+        passwords.set_password(actor, user, prompt_new_password(user))
         self.stdout.write(f"Set the password of {user}.")

@@ -4,8 +4,8 @@ from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 from django.db import transaction
 
-from apps.configuration.kinds import KINDS
-from apps.configuration.management.asking import new_password
+from apps.configuration.kinds import ENTRY_KINDS
+from apps.configuration.management.asking import prompt_new_password
 from apps.core.commands import ActingCommand
 from apps.policies import grants, passwords
 
@@ -18,9 +18,9 @@ class Command(ActingCommand):
         parser.add_argument("--email", default="")
 
     def act(self, actor: User, **options: Any) -> None:
-        password = new_password(options["user"])  # first, or the policy lock would be held while someone types
+        password = prompt_new_password(options["user"])  # first, or the policy lock would be held while someone types
         entry = {"name": options["user"], "email": options["email"], "roles": [grants.ADMIN]}
         with transaction.atomic():
-            user = KINDS["users"].create(actor, entry)
+            user = ENTRY_KINDS["users"].create(actor, entry)
             passwords.set_password(actor, user, password)
         self.stdout.write(f"Added the admin {user}.")

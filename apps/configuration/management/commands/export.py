@@ -10,4 +10,4 @@ class Command(ActingCommand):
     help = "Print the policy as a YAML file, without secrets."
 
     def act(self, actor: User, **options: Any) -> None:
-        self.stdout.write(exporting.as_yaml(exporting.policy(actor)))
+        self.stdout.write(exporting.to_yaml(exporting.get_policy(actor)))

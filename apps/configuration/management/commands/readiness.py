@@ -6,22 +6,22 @@ from django.core.management.base import CommandParser
 from rich.text import Text
 
 from apps.configuration.readiness import checklist, policy
-from apps.configuration.readiness.findings import Status
-from apps.core.lookup import named
-from apps.core.management.showing import ShowingCommand
+from apps.configuration.readiness.findings import CheckStatus
+from apps.core.lookup import get_by_name
+from apps.core.management.showing import ReportCommand
 from apps.core.terminal import fact, line
 from apps.policies import access
 from apps.policies.models import WorkloadClass
 
-_STYLES = {Status.DONE: "green", Status.TO_DO: "bold yellow", Status.WAITING: "dim"}
+_STYLES = {CheckStatus.DONE: "green", CheckStatus.TO_DO: "bold yellow", CheckStatus.WAITING: "dim"}
 
 
-def _lines(found: checklist.Checklist) -> Iterator[Text]:
+def _format_checklist(found: checklist.Checklist) -> Iterator[Text]:
     for item in found.items:
         yield line(f"{item.status.label:<9}", _STYLES[item.status]) + line(item.check.title, "bold")
-        if item.status != Status.DONE:
+        if item.status != CheckStatus.DONE:
             yield line(f"{'':9}{item.check.why}", "dim")
-        for it in (it for it in item.findings if it.status != Status.DONE):
+        for it in (it for it in item.findings if it.status != CheckStatus.DONE):
             yield line(f"{'':9}{f'{it.workload_class}: ' if it.workload_class else ''}{it.message}")
             yield from (line(f"{'':11}{fix.what}: {fix.how}") for fix in it.fixes)
     yield line()
@@ -32,9 +32,9 @@ def _lines(found: checklist.Checklist) -> Iterator[Text]:
         yield fact("Next", f"{step}: {step.fix.how}")
 
 
-class Command(ShowingCommand):
+class Command(ReportCommand):
     help = "Check whether the system is fit for production, and say what to do next."
-    when_refused = {"ready": None}
+    error_defaults = {"ready": None}
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--json", action="store_true", help="print it as JSON")
@@ -43,6 +43,6 @@ class Command(ShowingCommand):
     def act(self, actor: User, **options: Any) -> None:
         access.require_role(actor)
         if (name := options["keep_boundary"]) is not None:
-            policy.keep_boundary(actor, named(WorkloadClass.objects.all(), name, "--keep-boundary"))
-        found = checklist.check()
-        self.show(checklist.document(found), _lines(found))
+            policy.keep_boundary(actor, get_by_name(WorkloadClass.objects.all(), name, "--keep-boundary"))
+        found = checklist.build_checklist()
+        self.print_report(checklist.to_dict(found), _format_checklist(found))

@@ -4,19 +4,19 @@ from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
 from apps.configuration import fleet_status
-from apps.core.management.showing import ShowingCommand
+from apps.core.management.showing import ReportCommand
 from apps.incidents import report, terminal
 from apps.policies import access
 
 
-class Command(ShowingCommand):
+class Command(ReportCommand):
     help = "Say whether the fleet is healthy, what needs a person, and why jobs wait."
-    when_refused = {"health": None}
+    error_defaults = {"health": None}
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--json", action="store_true", help="print it as JSON")
 
     def act(self, actor: User, **options: Any) -> None:
         access.require_role(actor)
-        document = report.of_status(fleet_status.read())
-        self.show(document.plain(), terminal.status(document))
+        document = report.build_status_report(fleet_status.get_status())
+        self.print_report(document.as_dict(), terminal.format_status(document))

@@ -6,8 +6,8 @@ from django.core.management.base import CommandParser
 
 from apps.core import tokens
 from apps.core.commands import ActingCommand
-from apps.core.lookup import named
-from apps.core.wording import utc
+from apps.core.lookup import get_by_name
+from apps.core.wording import format_utc
 
 
 class Command(ActingCommand):
@@ -24,10 +24,12 @@ class Command(ActingCommand):
         )
 
     def act(self, actor: User, **options: Any) -> None:
-        user = named(User.objects.all(), options["user"], field="username")
+        user = get_by_name(User.objects.all(), options["user"], field="username")
         token, secret = tokens.issue(actor, user, days=options["expires"], permanent=options["permanent"])
         # Only at a terminal: a script may capture both streams as the token.
         if token.expires_at and options["expires"] is None and sys.stderr.isatty():
-            notice = f"This token expires on {utc(token.expires_at)}. For a program, use a service account's token."
+            notice = (
+                f"This token expires on {format_utc(token.expires_at)}. For a program, use a service account's token."
+            )
             self.stderr.write(notice, style_func=str)
         self.stdout.write(secret)

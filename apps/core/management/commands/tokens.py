@@ -7,21 +7,21 @@ from django.db import transaction
 
 from apps.core import tokens
 from apps.core.errors import Invalid
-from apps.core.lookup import named
-from apps.core.management.showing import ShowingCommand, add_action, numbered
+from apps.core.lookup import get_by_name
+from apps.core.management.showing import ReportCommand, add_subcommand, get_by_id
 from apps.core.models import Token
 from apps.core.terminal import line, table
-from apps.core.wording import counted, utc
+from apps.core.wording import format_utc, pluralize
 
 
-class Command(ShowingCommand):
+class Command(ReportCommand):
     help = "List or revoke API tokens. An admin sees everyone's."
-    when_refused = {"results": None}
+    error_defaults = {"results": None}
 
     def add_arguments(self, parser: CommandParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
-        listing = add_action(actions, "list", "list the tokens that still work")
-        revoking = add_action(actions, "revoke", "revoke tokens, by id or by filter")
+        listing = add_subcommand(actions, "list", "list the tokens that still work")
+        revoking = add_subcommand(actions, "revoke", "revoke tokens, by id or by filter")
         revoking.add_argument("ids", type=int, nargs="*", metavar="ID")
         revoking.add_argument("--yes", action="store_true", help="do not ask before revoking by filter")
         for action in (listing, revoking):
@@ -32,39 +32,44 @@ class Command(ShowingCommand):
 
     def act(self, actor: User, **options: Any) -> None:
         if options["action"] == "list":
-            found = _matching(actor, options)
-            self._show(found, f"{counted(len(found), 'active token')}.")
+            found = _filter_tokens(actor, options)
+            self._show(found, f"{pluralize(len(found), 'active token')}.")
             return
         has_filter = bool(options["user"] or options["permanent"])
         if has_filter == bool(options["ids"]):
             raise Invalid("Give either the ids of tokens, or a filter: --permanent, --user USER or both.")
         if has_filter:
-            found = _matching(actor, options)
+            found = _filter_tokens(actor, options)
             if found and not options["yes"]:
                 owners = ", ".join(sorted({token.user.username for token in found}))
-                self.ask(f"Revoke {counted(len(found), 'token')} of {owners}?", "No token was revoked.")
+                self.confirm(f"Revoke {pluralize(len(found), 'token')} of {owners}?", "No token was revoked.")
         else:
-            found = [numbered(tokens.visible_to(actor), number) for number in sorted(set(options["ids"]))]
+            found = [get_by_id(tokens.visible_to(actor), number) for number in sorted(set(options["ids"]))]
         with transaction.atomic():
             for token in found:
                 tokens.revoke(actor, token)
-        self._show(found, f"Revoked {counted(len(found), 'token')}.")
+        self._show(found, f"Revoked {pluralize(len(found), 'token')}.")
 
     def _show(self, found: Sequence[Token], summary: str) -> None:
-        rows = [(token.pk, token.user, token, token.label, utc(token.created_at), _expiry(token)) for token in found]
+        rows = [
+            (token.pk, token.user, token, token.label, format_utc(token.created_at), _format_expiry(token))
+            for token in found
+        ]
         shown = table("Tokens", [">Id", "User", "Begins with", "Label", "Created", "Expires"], rows)
-        self.show({"results": [_as_json(token) for token in found]}, [*shown, line(summary)])
+        self.print_report({"results": [_as_json(token) for token in found]}, [*shown, line(summary)])
 
 
-def _matching(actor: User, options: dict[str, Any]) -> list[Token]:
-    found = tokens.visible_to(actor) & (tokens.permanent_personal() if options["permanent"] else tokens.active())
+def _filter_tokens(actor: User, options: dict[str, Any]) -> list[Token]:
+    found = tokens.visible_to(actor) & (
+        tokens.get_permanent_personal() if options["permanent"] else tokens.get_active()
+    )
     if options["user"]:
-        found = found.filter(user=named(User.objects.all(), options["user"], "user", field="username"))
+        found = found.filter(user=get_by_name(User.objects.all(), options["user"], "user", field="username"))
     return list(found.order_by("pk"))
 
 
-def _expiry(token: Token) -> str:
-    return utc(token.expires_at) if token.expires_at else "never"
+def _format_expiry(token: Token) -> str:
+    return format_utc(token.expires_at) if token.expires_at else "never"
 
 
 def _as_json(token: Token) -> dict[str, Any]:

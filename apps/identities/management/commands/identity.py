@@ -9,7 +9,7 @@ from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
 from apps.core.commands import ActingCommand
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.core.management import inputs
 from apps.identities import credentials
 from apps.identities.models import Identity
@@ -39,11 +39,11 @@ class Command(ActingCommand):
         secret.add_argument("--delete", action="store_true", help="delete the secret instead")
 
     def act(self, actor: User, **options: Any) -> None:
-        identity = named(Identity.objects.all(), unicodedata.normalize("NFC", options["name"]))
+        identity = get_by_name(Identity.objects.all(), unicodedata.normalize("NFC", options["name"]))
         credentials.require_manager(actor, identity)  # before anyone is asked to type a secret
         scope = {name: options.get(name) for name in ("profile", "region")}
         if options["action"] == "import":
-            data = inputs.read(options["file"], credentials.LARGEST_SESSION)
+            data = inputs.read(options["file"], credentials.MAX_SESSION_BYTES)
             done = credentials.import_session(actor, identity, data, **scope)
             self.stdout.write(
                 f"Imported the session of {identity} as {done.profile} in {done.region}. "
@@ -62,15 +62,15 @@ class Command(ActingCommand):
             credentials.delete_secret(actor, identity, options["key"])
             self.stdout.write(f"Deleted the secret {options['key']} of {identity}.")
         else:
-            credentials.set_secret(actor, identity, options["key"], _typed_secret())
+            credentials.set_secret(actor, identity, options["key"], _prompt_secret())
             self.stdout.write(f"Set the secret {options['key']} of {identity}.")
 
 
-def _typed_secret() -> str:
+def _prompt_secret() -> str:
     if sys.stdin.isatty():
         try:
             return getpass.getpass("Value: ")
         except EOFError:
             return ""
-    text = inputs.read("-", 5 * credentials.LONGEST_SECRET).decode("utf-8-sig", "surrogateescape")
+    text = inputs.read("-", 5 * credentials.MAX_SECRET_LENGTH).decode("utf-8-sig", "surrogateescape")
     return re.sub(r"\r?\n\Z", "", text)

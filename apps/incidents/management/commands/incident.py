@@ -3,31 +3,31 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.core.management.showing import ShowingCommand, add_action, numbered
+from apps.core.management.showing import ReportCommand, add_subcommand, get_by_id
 from apps.core.terminal import line
 from apps.incidents import incidents, markdown, report, terminal
 from apps.incidents.models import Incident
 from apps.policies import access
 
-_LATEST = 50
+_LIST_LIMIT = 50
 
 
-class Command(ShowingCommand):
+class Command(ReportCommand):
     help = "List incidents, show or export one's story, open one, add a note, review or authorise a recovery."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--json", dest="as_json", action="store_true", help="print it as JSON")
         actions = parser.add_subparsers(dest="action")
         parser.set_defaults(json=False)
-        listing = add_action(actions, "list", "those that are open; this is the default")
-        listing.add_argument("--all", action="store_true", help=f"the latest {_LATEST}, closed ones too")
-        opening = add_action(actions, "open", "stop the admission of a class or a host, until it is reviewed")
+        listing = add_subcommand(actions, "list", "those that are open; this is the default")
+        listing.add_argument("--all", action="store_true", help=f"the latest {_LIST_LIMIT}, closed ones too")
+        opening = add_subcommand(actions, "open", "stop the admission of a class or a host, until it is reviewed")
         scope = opening.add_mutually_exclusive_group(required=True)
         scope.add_argument("--class", metavar="NAME")
         scope.add_argument("--host", metavar="NAME")
         opening.add_argument("--reason", required=True, help="what is wrong")
         of_one = {
-            name: add_action(actions, name, summary)
+            name: add_subcommand(actions, name, summary)
             for name, summary in {
                 "show": "its timeline, and what it needs",
                 "export": "print it as Markdown",
@@ -51,12 +51,14 @@ class Command(ShowingCommand):
             self._list(is_all=options.get("all", False))
             return
         if action == "open":
-            row = incidents.declare(actor, incidents.scope_named(options["class"], options["host"]), options["reason"])
+            row = incidents.declare(
+                actor, incidents.get_scope_by_name(options["class"], options["host"]), options["reason"]
+            )
         else:
-            row = numbered(report.incident_rows(), options["id"])
+            row = get_by_id(report.get_incidents(), options["id"])
         match action:
             case "note":
-                incidents.note(actor, row, options["text"])
+                incidents.add_note(actor, row, options["text"])
             case "review":
                 incidents.review(actor, row, options["reason"])
             case "authorise":
@@ -64,16 +66,23 @@ class Command(ShowingCommand):
         self._show(row, action)
 
     def _list(self, *, is_all: bool) -> None:
-        rows = report.incident_rows().order_by("-pk")
-        found = [report.incident(it) for it in (rows[:_LATEST] if is_all else rows.filter(closed_at=None))]
+        rows = report.get_incidents().order_by("-pk")
+        found = [
+            report.build_incident_report(it) for it in (rows[:_LIST_LIMIT] if is_all else rows.filter(closed_at=None))
+        ]
         nothing = line("There has been no incident." if is_all else "No incident is open.")
-        self.show({"results": [it.plain() for it in found]}, terminal.incidents(found) if found else [nothing])
+        self.print_report(
+            {"results": [it.as_dict() for it in found]}, terminal.format_incidents(found) if found else [nothing]
+        )
 
     def _show(self, row: Incident, action: str) -> None:
         if action == "export" and self.as_json:
-            self.show({"id": row.pk, "markdown": markdown.of(row)}, [])
+            self.print_report({"id": row.pk, "markdown": markdown.render_incident(row)}, [])
         elif action == "export":
-            self.stdout.write(markdown.of(row))
+            self.stdout.write(markdown.render_incident(row))
         else:
-            story = report.story(row)
-            self.show(story.plain(), terminal.story(row, story) if action == "show" else terminal.incidents([story]))
+            story = report.build_incident_detail(row)
+            self.print_report(
+                story.as_dict(),
+                terminal.format_incident_detail(row, story) if action == "show" else terminal.format_incidents([story]),
+            )

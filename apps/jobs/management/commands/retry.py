@@ -7,25 +7,25 @@ from django.core.management.base import CommandParser
 
 from apps.core.commands import ActingCommand
 from apps.core.errors import ConfirmationRequired, Invalid, Refusal
-from apps.core.lookup import named
-from apps.core.wording import printable
+from apps.core.lookup import get_by_name
+from apps.core.wording import escape_unprintable
 from apps.jobs import rerunning
-from apps.jobs.rerunning import Retried
+from apps.jobs.rerunning import RetryResult
 from apps.policies.models import WorkloadClass
 
 
-def _line(it: Retried) -> str:
+def _format_result(it: RetryResult) -> str:
     if it.refusal:
         how = " Add --yes to confirm it." if isinstance(it.refusal, ConfirmationRequired) else ""
-        return f"{it.of} refused, {it.refusal.code}: {printable(str(it.refusal))}{how}"
+        return f"{it.original_id} refused, {it.refusal.code}: {escape_unprintable(str(it.refusal))}{how}"
     if it.job_id is None:
-        return f"{it.of} would run again"
-    return f"{it.of} {'runs again' if it.is_new else 'was run again already,'} as {it.job_id}"
+        return f"{it.original_id} would run again"
+    return f"{it.original_id} {'runs again' if it.is_new else 'was run again already,'} as {it.job_id}"
 
 
-def _item(it: Retried) -> dict[str, Any]:
+def _serialize_result(it: RetryResult) -> dict[str, Any]:
     error = it.refusal and {"code": it.refusal.code, "detail": str(it.refusal)}
-    return {"retry_of": it.of, "id": it.job_id, "is_new": it.is_new, "error": error}
+    return {"retry_of": it.original_id, "id": it.job_id, "is_new": it.is_new, "error": error}
 
 
 class Command(ActingCommand):
@@ -45,21 +45,23 @@ class Command(ActingCommand):
         how = {"confirmed": options["yes"], "dry_run": options["dry_run"], "reason": options["reason"]}
         told = self.stderr if options["json"] else self.stdout
         results = []
-        for it in rerunning.retry_each(actor, self._chosen(actor, options), **how):
-            told.write(_line(it), style_func=str)
+        for it in rerunning.retry_each(actor, self._select_job_ids(actor, options), **how):
+            told.write(_format_result(it), style_func=str)
             results.append(it)
         if not results:
             told.write("No failed or expired job matches that has not been run again.", style_func=str)
         if options["json"]:
-            self.stdout.write(json.dumps({"results": [_item(it) for it in results]}, default=str))
+            self.stdout.write(json.dumps({"results": [_serialize_result(it) for it in results]}, default=str))
         if refused := sum(it.refusal is not None for it in results):
             raise Refusal(f"Refused: {refused} of {len(results)}.")
 
-    def _chosen(self, actor: User, options: dict[str, Any]) -> list[UUID]:
+    def _select_job_ids(self, actor: User, options: dict[str, Any]) -> list[UUID]:
         if options["ids"] and all(options[name] is None for name in ("class", "code", "since")):
             return list(options["ids"])
         if options["ids"] or options["class"] is None:
             raise Invalid("Give the ids of jobs, or --class with its --code and --since.")
-        workload_class = named(WorkloadClass.objects.all(), options["class"], "--class")
-        since = None if options["since"] is None else rerunning.span(options["since"], "--since")
-        return list(rerunning.candidates(actor, workload_class, options["code"], since).values_list("pk", flat=True))
+        workload_class = get_by_name(WorkloadClass.objects.all(), options["class"], "--class")
+        since = None if options["since"] is None else rerunning.parse_duration(options["since"], "--since")
+        return list(
+            rerunning.get_retryable_jobs(actor, workload_class, options["code"], since).values_list("pk", flat=True)
+        )

@@ -9,20 +9,20 @@ from django.core.management.base import CommandParser
 
 from apps.core.commands import ActingCommand
 from apps.core.errors import Invalid, NotFound, Unavailable
-from apps.core.lookup import named
+from apps.core.lookup import get_by_name
 from apps.core.outages import OutageLog
 from apps.incidents import report
 from apps.notifications import catalogue, dealing, deliveries, health, signing
 from apps.notifications.models import Delivery, DeliveryState, Reason, Subscription
 from apps.policies import access
 
-_SHOWN = 50
+_MAX_LISTED = 50
 _TEST_WAIT_S = 60
 _POLL_S = 0.1
 
 
-def _subscription(name: str) -> Subscription:
-    return named(Subscription.objects.all(), unicodedata.normalize("NFC", name))
+def _get_subscription(name: str) -> Subscription:
+    return get_by_name(Subscription.objects.all(), unicodedata.normalize("NFC", name))
 
 
 def _wait_for_first_attempt(delivery: Delivery) -> Delivery:
@@ -44,7 +44,7 @@ class Command(ActingCommand):
         actions = parser.add_subparsers(dest="action", required=True)
         actions.add_parser("list", help="each subscription, with its deliveries by state")
         actions.add_parser("events", help="the events that can be subscribed to")
-        failures = actions.add_parser("failures", help=f"the newest {_SHOWN} that are failing or were given up")
+        failures = actions.add_parser("failures", help=f"the newest {_MAX_LISTED} that are failing or were given up")
         resend = actions.add_parser("resend", help="send again what was given up")
         resend.add_argument("ids", nargs="*", type=int, metavar="ID")
         resend.add_argument("--all", action="store_true", help="all that were given up")
@@ -69,16 +69,16 @@ class Command(ActingCommand):
         self.stdout.write(json.dumps(document, default=str) if options["json"] else "\n".join(lines))
 
     def _events(self, actor: User, options: dict[str, Any]) -> tuple[Any, list[str]]:
-        return {"results": list(catalogue.SENTENCES)}, list(catalogue.SENTENCES)
+        return {"results": list(catalogue.MESSAGES)}, list(catalogue.MESSAGES)
 
     def _list(self, actor: User, options: dict[str, Any]) -> tuple[Any, list[str]]:
         results, lines = [], []
-        for it in dealing.subscriptions().order_by("name"):
+        for it in dealing.get_subscriptions().order_by("name"):
             is_aside = deliveries.is_set_aside(it.receiver)
-            states = deliveries.counts(it.receiver)
-            failure = health.failure_of(it)
+            states = deliveries.count_by_state(it.receiver)
+            failure = health.find_failure(it)
             flags = {"enabled": it.enabled, "failing": failure is not None, "set_aside": is_aside}
-            details = report.subscription_failure(failure).plain() if failure else None
+            details = report.build_subscription_failure(failure).as_dict() if failure else None
             results.append({"name": it.name, **flags, "failure": details, **states})
             labels = {"disabled": not it.enabled, "failing": failure, "set aside": is_aside}
             how = ", ".join([it.channel, *(label for label, applies in labels.items() if applies)])
@@ -88,19 +88,22 @@ class Command(ActingCommand):
         return {"results": results}, lines or ["There is no subscription. Add one with `loadline apply`."]
 
     def _failures(self, actor: User, options: dict[str, Any]) -> tuple[Any, list[str]]:
-        failing = deliveries.rows().exclude(reason="", error="").order_by("-pk")
+        failing = deliveries.get_deliveries().exclude(reason="", error="").order_by("-pk")
         if options["subscription"] is not None:
-            failing = failing.filter(receiver__subscription=_subscription(options["subscription"]))
+            failing = failing.filter(receiver__subscription=_get_subscription(options["subscription"]))
         if options["why"]:
             failing = failing.filter(reason=options["why"])
         results, lines, total = [], [], failing.count()
-        for it in failing[:_SHOWN]:
-            to, error = deliveries.destination_for(actor, it) or str(it.receiver), deliveries.error_for(actor, it)
+        for it in failing[:_MAX_LISTED]:
+            to, error = (
+                deliveries.get_visible_destination(actor, it) or str(it.receiver),
+                deliveries.get_visible_error(actor, it),
+            )
             facts = {name: getattr(it, name) for name in ("id", "kind", "subject", "state", "reason", "attempts")}
             results.append(facts | {"receiver": to, "error": error})
             how = f"given up, {it.reason}" if it.reason else f"waiting after attempt {it.attempts}"
             lines.append(f"{it.pk}  {it.kind} {it.subject} to {to}: {how}. {error}".strip())
-        lines += [f"And {total - _SHOWN} older."] * (total > _SHOWN)
+        lines += [f"And {total - _MAX_LISTED} older."] * (total > _MAX_LISTED)
         return {"total": total, "results": results}, lines or ["No delivery is failing, or was given up."]
 
     def _resend(self, actor: User, options: dict[str, Any]) -> tuple[Any, list[str]]:
@@ -110,16 +113,16 @@ class Command(ActingCommand):
         if ids:
             resent, left = deliveries.resend(actor, *ids), 0
         else:
-            resent, left = deliveries.resend_all(actor, None if name is None else _subscription(name), why)
+            resent, left = deliveries.resend_all(actor, None if name is None else _get_subscription(name), why)
         rest = [f"Left, since the backlog is full or the subscription is disabled: {left}."] * bool(left)
         return {"resent": resent, "left": left}, [f"Queued again: {resent}.", *rest]
 
     def _test(self, actor: User, options: dict[str, Any]) -> tuple[Any, list[str]]:
-        sent = _wait_for_first_attempt(deliveries.send_test(actor, _subscription(options["name"])))
+        sent = _wait_for_first_attempt(deliveries.send_test(actor, _get_subscription(options["name"])))
         if sent.state != DeliveryState.DELIVERED:
             raise Unavailable(f"The test was not delivered. {sent.error or sent.get_reason_display()}")
         lines = [f"Delivered, as {sent.message_id}."]
-        if given_up := deliveries.counts(sent.receiver)[DeliveryState.GIVEN_UP]:
+        if given_up := deliveries.count_by_state(sent.receiver)[DeliveryState.GIVEN_UP]:
             resend = f"loadline notifications resend --subscription {sent.subject}"
             lines.append(f"Given up earlier: {given_up}. To send them again, run `{resend}`.")
         return {"id": sent.pk, "message_id": sent.message_id, "given_up": given_up}, lines
@@ -127,9 +130,9 @@ class Command(ActingCommand):
     def _secret(self, actor: User, options: dict[str, Any]) -> tuple[Any, list[str]]:
         changes = {"replace": options["replace"], "revoke_previous": options["revoke_previous"]}
         if options["name"] is None:
-            secret, expires_at = signing.own(actor, **changes)
+            secret, expires_at = signing.get_own_secret(actor, **changes)
         else:
-            secret, expires_at = signing.of_subscription(actor, _subscription(options["name"]), **changes)
+            secret, expires_at = signing.get_subscription_secret(actor, _get_subscription(options["name"]), **changes)
         if expires_at:
             note = f"The previous secret also signs until {expires_at:%Y-%m-%d %H:%M} UTC."
             self.stderr.write(f"{note} --revoke-previous ends that now.", style_func=str)
