@@ -6,19 +6,8 @@ import json
 import sys
 from typing import Any
 
-from benchmarks import (
-    approved,
-    backups,
-    console,
-    growth,
-    hardware,
-    large_jobs,
-    memory,
-    overload,
-    resume,
-    speed,
-    web_limits,
-)
+from benchmarks import approved_limit, backups, console, growth, large_jobs, memory, overload, resume, speed, web_limits
+from benchmarks.support import hardware
 
 _BENCHMARKS = {
     "speed": speed.run,
@@ -27,7 +16,7 @@ _BENCHMARKS = {
     "memory": memory.run,
     "large-jobs": large_jobs.run,
     "web-limits": web_limits.run,
-    "approved": approved.run,
+    "approved": approved_limit.run,
     "console": console.run,
     "growth": growth.run,
     "growth-cost": growth.cost,

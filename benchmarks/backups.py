@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks import history
+from benchmarks.support import history
 from tests.support.system import System
 
 _FILE_BYTES = 50_000

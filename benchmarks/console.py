@@ -4,9 +4,10 @@ import json
 import time
 from typing import Any
 
-from benchmarks import history, open_pages, page_loads, pages
-from benchmarks.visitor import PASSWORD, Visitor
-from tests.support.sites import Site
+from benchmarks.console_pages import open_pages, page_loads
+from benchmarks.console_pages.visitor import PASSWORD, Visitor
+from benchmarks.support import history, pages
+from tests.support.servers.sites import Site
 from tests.support.system import System
 
 # With the admin they are ten, of every role.

@@ -14,9 +14,9 @@ from typing import Any
 import django
 import psutil
 
-from benchmarks import history
-from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import EmbeddedPostgres
+from benchmarks.support import history
+from controlplane.config.data_folder import DataFolder
+from controlplane.launcher.embedded_postgres import EmbeddedPostgres
 from tests.support.system import System
 
 _SMALL_HISTORY, _SMALL_QUEUE = 10_000, 1000
@@ -43,7 +43,7 @@ def _leave() -> None:
 
 
 def _probe(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(importlib.import_module("benchmarks.probes"), name)(*args, **kwargs)
+    return getattr(importlib.import_module("benchmarks.simulation.probes"), name)(*args, **kwargs)
 
 
 class _Process:

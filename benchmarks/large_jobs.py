@@ -10,8 +10,8 @@ from typing import Any
 
 import psutil
 
-from benchmarks import pages
-from tests.support.sites import Reply, Site
+from benchmarks.support import pages
+from tests.support.servers.sites import Reply, Site
 from tests.support.system import PATIENCE_S, System
 from tests.support.waiting import until
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import psutil
 
-from benchmarks import pages, usage
-from benchmarks.client import Client
-from benchmarks.loops import closed_loop
-from tests.support.sites import Site
+from benchmarks.support import pages, usage
+from benchmarks.support.client import Client
+from benchmarks.support.closed_loop import closed_loop
+from tests.support.servers.sites import Site
 from tests.support.system import PATIENCE_S, System
 from tests.support.waiting import until
 

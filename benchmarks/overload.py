@@ -8,10 +8,10 @@ import time
 from collections import Counter
 from typing import Any
 
-from benchmarks import pages
-from benchmarks.client import Client, Response
-from benchmarks.loops import closed_loop
-from tests.support.sites import Site
+from benchmarks.support import pages
+from benchmarks.support.client import Client, Response
+from benchmarks.support.closed_loop import closed_loop
+from tests.support.servers.sites import Site
 from tests.support.system import System
 
 _POLICY = """

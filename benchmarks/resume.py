@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from apps.core import processes
-from apps.core.processes import ProcessRef
+from apps.core.system import processes
+from apps.core.system.processes import ProcessRef
 from tests.support.fleet import Fleet
-from tests.support.sites import Site
+from tests.support.servers.sites import Site
 from tests.support.system import PATIENCE_S, System
 from tests.support.waiting import until
 

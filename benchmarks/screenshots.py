@@ -13,8 +13,8 @@ from playwright.sync_api import Page, sync_playwright
 from apps.core.errors import Refusal
 from controlplane.demo import traffic
 from controlplane.demo.chapters import BURST_PER_S, CHAPTERS
-from controlplane.demo.stage import ChapterResult, Tour, start_tour
 from controlplane.demo.system import DEFAULT_TIMEOUT_S, ChapterFailed, DemoSystem, Stopped
+from controlplane.demo.tour import ChapterResult, Tour, start_tour
 from controlplane.launcher.supervisor import print_status
 
 IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"

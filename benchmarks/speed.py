@@ -14,11 +14,12 @@ from typing import Any
 
 import psutil
 
-from benchmarks import approved, pages, usage
-from benchmarks.client import Client
-from benchmarks.contenders import starting
-from benchmarks.contenders.starting import BARE_LOOP, BROWSER_PER_JOB
-from benchmarks.loops import Batch, closed_loop
+from benchmarks import approved_limit
+from benchmarks.contenders import launch
+from benchmarks.contenders.launch import BARE_LOOP, BROWSER_PER_JOB
+from benchmarks.support import pages, usage
+from benchmarks.support.client import Client
+from benchmarks.support.closed_loop import Batch, closed_loop
 from tests.support.system import System
 
 OURS = "loadline"
@@ -44,7 +45,7 @@ def run(rounds: int = 5, jobs: int = 80, idle_s: int = 40) -> dict[str, Any]:
     """Rates, the time of one job, CPU and memory, against each contender in alternating rounds. Needs Linux."""
     if not psutil.LINUX:
         raise SystemExit("Only Linux reports PSS.")
-    commands = starting.installed()
+    commands = launch.installed()
     with pages.served() as address:
         report, app = f"http://{address}/report", f"http://{address}/app"
         with System() as system:
@@ -54,14 +55,14 @@ def run(rounds: int = 5, jobs: int = 80, idle_s: int = 40) -> dict[str, Any]:
             }
             system.cli("apply", "-", input=json.dumps(policy))
             ((sandboxed,),) = system.sql("SELECT bool_and(sandboxed) FROM fleet_group")
-            start = partial(starting.started, sandboxed=sandboxed)
+            start = partial(launch.started, sandboxed=sandboxed)
             results: dict[str, Any] = {"sandboxed": sandboxed}
             with ExitStack() as stack:
                 others = {name: stack.enter_context(start(command)).shoot for name, command in commands.items()}
                 results |= _on_report(system, others, report, rounds, jobs)
             results["idle_percent_of_a_core"] = _idle(system, idle_s)
 
-            limit = approved.measure_and_approve(system, "app")["recommended_limit"]
+            limit = approved_limit.measure_and_approve(system, "app")["recommended_limit"]
             ours = partial(_through_the_api, system, "app")
             with start(commands[BARE_LOOP]) as bare:
                 batches = _alternate({OURS: ours, BARE_LOOP: bare.shoot}, rounds, app, limit * _APP_JOBS_A_SLOT, limit)
@@ -70,7 +71,7 @@ def run(rounds: int = 5, jobs: int = 80, idle_s: int = 40) -> dict[str, Any]:
 
             # PSS shares a binary's pages among all who run it, so from here on only one contender is alive.
             # The crowd is spread over as many groups as the measurement chose.
-            approved.force_limit(system, _CROWD, math.ceil(_CROWD / math.ceil(limit / per_group)))
+            approved_limit.force_limit(system, _CROWD, math.ceil(_CROWD / math.ceil(limit / per_group)))
             by_part = _peak(ours, app, partial(usage.parts, system))
             ((results["peak_jobs_at_once"],),) = system.sql(_MOST_AT_ONCE, [4 * _CROWD])
         peaks = {OURS: by_part.total()}

@@ -1,0 +1,1 @@
+"""The Django project: settings, the ASGI application, the `loadline` command and the Python client."""

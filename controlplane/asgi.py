@@ -11,18 +11,19 @@ from django.conf import settings
 from django.db import connection
 
 from apps.console import live
-from apps.core import events, listening, open_files
-from apps.core.background import keep_running
-from apps.core.connections import WEB_POOL_SIZE, Connection
-from apps.jobs import minding
-from apps.jobs.following import job_waiters
-from apps.notifications import catalogue
-from controlplane import upkeep
-from controlplane.forwarding import PublicUrlMiddleware
-from controlplane.web.bodies import Message, Receive, Send
+from apps.core.db.connections import WEB_POOL_SIZE, Connection
+from apps.core.events import event_log, pg_listener
+from apps.core.system import open_files
+from apps.core.system.background import keep_running
+from apps.jobs import reaper
+from apps.jobs.waiters import job_waiters
+from apps.notifications import event_types
+from controlplane import periodic_tasks
+from controlplane.web.connection_limits import LIMITS, MAX_WAITING_REQUESTS
 from controlplane.web.handlers import API_URLS, ApiHandler, ConsoleHandler, requests_in_progress
-from controlplane.web.limits import LIMITS, MAX_WAITING_REQUESTS
 from controlplane.web.memory import releaser
+from controlplane.web.proxy_headers import PublicUrlMiddleware
+from controlplane.web.request_body import Message, Receive, Send
 from controlplane.web.routing import API_PREFIXES
 
 # Requests run in many threads, and without the pool each would open a connection.
@@ -101,19 +102,19 @@ async def _lifespan(receive: Receive, send: Send) -> None:
 
 
 async def _listen(news: asyncio.Event) -> None:
-    async for hint in listening.listen(events.EVENTS_CHANNEL):
-        if hint == listening.CONNECTED:
+    async for hint in pg_listener.listen(event_log.EVENTS_CHANNEL):
+        if hint == pg_listener.CONNECTED:
             await asyncio.to_thread(_drain_pool)
         job_waiters.on_notification(hint)
         live.handle_notification(hint)
-        if hint.kind in catalogue.MESSAGES:
+        if hint.kind in event_types.MESSAGES:
             news.set()
 
 
 async def _dispatch_notifications(news: asyncio.Event) -> None:
     def once() -> bool:
         try:
-            return upkeep.WEB_LANE_SUPERVISOR.keep_lanes()
+            return periodic_tasks.WEB_LANE_SUPERVISOR.keep_lanes()
         except (db.OperationalError, db.InterfaceError):
             pass
         except Exception:
@@ -133,13 +134,13 @@ async def _dispatch_notifications(news: asyncio.Event) -> None:
 
 
 async def _run_periodic_tasks() -> None:
-    contact = minding.DatabaseContact()
+    contact = reaper.DatabaseContact()
 
     def once() -> None:
         try:
             job_waiters.cancel_abandoned()
-            minding.reap(contact)
-            upkeep.run_web_tasks()
+            reaper.reap(contact)
+            periodic_tasks.run_web_tasks()
         except (db.OperationalError, db.InterfaceError):
             contact.is_lost = True
         except Exception:

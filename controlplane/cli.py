@@ -19,10 +19,12 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line, get_commands, load_command_class
 
-from apps.core import connections, open_files, patience
+from apps.core import startup_retry
+from apps.core.db import connections
 from apps.core.errors import Invalid, Refusal
-from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import ensure_database
+from apps.core.system import open_files
+from controlplane.config.data_folder import DataFolder
+from controlplane.launcher.embedded_postgres import ensure_database
 
 _COMMANDS_WITHOUT_DATA = {"help", "doctor", "check", "makemigrations", "spectacular", "diffsettings", "findstatic"}
 # These must not create a system, nor its key, so they open the data folder and the database themselves.
@@ -57,7 +59,7 @@ def main() -> None:
     except (Refusal, ImproperlyConfigured) as refusal:
         _fail(str(refusal))
     except (psycopg.OperationalError, django.db.OperationalError) as error:
-        _fail(patience.describe_database_error(error))
+        _fail(startup_retry.describe_database_error(error))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 
@@ -115,14 +117,14 @@ def _run_with_data(command: str, arguments: list[str]) -> None:
         if command in _COMMANDS_FOR_ANY_SCHEMA:
             stack.enter_context(connections.no_query_timeout())
             if command == "migrate":
-                importlib.import_module("apps.core.pooling").require_session_mode()
+                importlib.import_module("apps.core.db.pooler_check").require_session_mode()
         elif command == "worker":
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # to be stopped while it waits is no failure
-            patience.retry_until_available(lambda: _prepare_schema(may_migrate=folder.embedded))
+            startup_retry.retry_until_available(lambda: _prepare_schema(may_migrate=folder.embedded))
         else:
             _prepare_schema(may_migrate=folder.embedded or command == "web")
         if command in _COMMANDS_NEEDING_KEYS:
-            importlib.import_module("apps.fleet.keys").declare()
+            importlib.import_module("apps.fleet.encryption_keys").declare()
         execute_from_command_line(["loadline", *arguments])
 
 

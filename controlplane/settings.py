@@ -12,11 +12,11 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 
 from apps.console.settings import UNFOLD  # noqa: F401
-from apps.notifications import mail_url
+from apps.notifications import email_url
 from apps.policies import oidc_settings
-from controlplane.exposure import *  # noqa: F403
-from controlplane.launcher import storage_url
-from controlplane.launcher.datafolder import DataFolder
+from controlplane.config import storage_url
+from controlplane.config.data_folder import DataFolder
+from controlplane.config.https_settings import *  # noqa: F403
 
 DATA = DataFolder.current()
 
@@ -46,7 +46,7 @@ GROUP_MAX_RESIDUAL_MB = _read_number("LOADLINE_GROUP_MAX_RESIDUAL_MB", 1024)
 READING_PERIOD_S = _read_number("LOADLINE_READING_PERIOD_S", 5)
 NOTIFICATION_LANES = math.ceil(_read_number("LOADLINE_NOTIFICATION_LANES", 4, below=65))
 _EMAIL_URL = os.environ.get("LOADLINE_EMAIL_URL")
-MAIL_SERVER = mail_url.parse_email_url(_EMAIL_URL) if _EMAIL_URL else None
+MAIL_SERVER = email_url.parse_email_url(_EMAIL_URL) if _EMAIL_URL else None
 
 # Workers find the Python of classes here, as well as wherever Python looks.
 FUNCTIONS = DATA.path / "functions"
@@ -62,7 +62,7 @@ WATCHED_FOLDERS = [it for it in (DATA.path, _STORAGE["OPTIONS"]["location"], Pat
 INSTALLED_APPS = [
     "apps.console",
     "unfold.apps.BasicAppConfig",
-    "apps.console.config.ConsoleAdminConfig",
+    "apps.console.admin_config.ConsoleAdminConfig",
     "django.contrib.contenttypes",
     "django.contrib.sessions",
     "django.contrib.messages",
@@ -173,8 +173,8 @@ REST_FRAMEWORK = {
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "apps.api.parsers.SingleFormatNegotiation",
     "DEFAULT_PARSER_CLASSES": ["apps.api.parsers.JsonParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
-    "DEFAULT_FILTER_BACKENDS": ["apps.api.listing.StrictFilterBackend"],
-    "DEFAULT_PAGINATION_CLASS": "apps.api.listing.ListPagination",
+    "DEFAULT_FILTER_BACKENDS": ["apps.api.pagination.StrictFilterBackend"],
+    "DEFAULT_PAGINATION_CLASS": "apps.api.pagination.ListPagination",
     "DEFAULT_SCHEMA_CLASS": "apps.api.openapi.SchemaWithProblems",
     "DEFAULT_METADATA_CLASS": None,
     "EXCEPTION_HANDLER": "apps.api.problems.handle_exception",
@@ -198,7 +198,7 @@ SPECTACULAR_SETTINGS = {
 _YEAR_S = 365 * 24 * 3600
 Q_CLUSTER = {
     "name": "loadline",
-    "broker_class": "apps.runner.broker.NotifyBroker",
+    "broker_class": "apps.runner.djangoq.broker.NotifyBroker",
     # The agent gives its cluster the host's own queue and size.
     "cluster_name": os.environ.get("_LOADLINE_QUEUE", "loadline"),
     "workers": int(os.environ.get("_LOADLINE_WORKERS", 1)),

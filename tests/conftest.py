@@ -7,13 +7,13 @@ import django.conf
 import pytest
 from hypothesis import settings
 
-from apps.browser.builds import find_browser, store_build
-from apps.browser.order import MB
-from apps.browser.resources import read_resources
-from tests.support import browsers
+from apps.jobspec.attempt import MB
+from apps.machine.browser_builds import find_browser, store_build
+from apps.machine.resources import read_resources
 from tests.support.database import django_db_setup  # noqa: F401 (here it outranks pytest-django's own)
-from tests.support.records import admin, host  # noqa: F401
-from tests.support.sites import Site
+from tests.support.factories.records import admin, host  # noqa: F401
+from tests.support.machine import browsers
+from tests.support.servers.sites import Site
 
 _MEMORY_PER_WORKER = 2000 * MB
 _LONGEST_FIRST = (

@@ -1,1 +1,1 @@
-"""The REST API. It holds no rule."""
+"""The REST API. Its views only call the other apps' services and selectors."""

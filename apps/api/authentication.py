@@ -6,10 +6,10 @@ from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 
-from apps.core import tokens
+from apps.core.auth import tokens
 from apps.core.errors import Invalid
 from apps.core.models import Token
-from apps.policies import access
+from apps.policies import permissions
 
 
 class BearerAuthentication(BaseAuthentication):
@@ -39,7 +39,7 @@ class HasRole(BasePermission):
     message = "This user has no role. An admin can grant one."
 
     def has_permission(self, request: Request, view: object) -> bool:
-        return access.can_view(request.user)
+        return permissions.can_view(request.user)
 
 
 def get_user(request: Request) -> User:

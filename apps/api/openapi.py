@@ -108,11 +108,11 @@ class CapacityReportExtension(PydanticRequestExtension):
 
 
 class RolloutReportExtension(CapacityReportExtension):
-    target_class = "apps.rollouts.report.RolloutSchema"
+    target_class = "apps.rollouts.schemas.RolloutSchema"
     priority = 3
     prefix = "Rollout"
 
 
 class OnCallReportExtension(CapacityReportExtension):
-    target_class = "apps.incidents.report.OnCallSchema"
+    target_class = "apps.incidents.schemas.OnCallSchema"
     prefix = "OnCall"

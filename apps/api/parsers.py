@@ -14,10 +14,10 @@ from rest_framework.parsers import BaseParser
 from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
 
-from apps.browser.validation import validate_model
 from apps.core.errors import Invalid
-from apps.jobs.inline_html import parse_jobs, split_html
-from apps.jobs.request import Upload, parse_json
+from apps.jobs.admission.inline_html import parse_jobs, split_html
+from apps.jobs.admission.parsing import Upload, parse_json
+from apps.jobspec.validation import validate_model
 
 Body = TypeVar("Body", bound=BaseModel)
 _NON_ASSET_PARTS = ("job", "html")

@@ -9,7 +9,7 @@ from django.core.exceptions import SuspiciousOperation
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from rest_framework import exceptions
 
-from apps.core.connections import unavailable_reason
+from apps.core.db.connections import unavailable_reason
 from apps.core.errors import ErrorDetail, FieldPath, Invalid, NotFound, Refusal, Unavailable
 
 CONTENT_TYPE = "application/problem+json"

@@ -4,26 +4,21 @@ from rest_framework.routers import SimpleRouter
 
 from apps.api import problems
 from apps.api.views import (
-    approvals,
-    bulk,
+    bulk_jobs,
     captures,
     events,
     fleet,
     health,
-    identities,
     incidents,
     jobs,
-    limits,
-    measurements,
     notifications,
-    planning,
-    policy,
     readiness,
-    recurring,
     releases,
     rollouts,
     tokens,
 )
+from apps.api.views.capacity import limits, measurements, planner
+from apps.api.views.policy import approvals, entries, identities, recurring_jobs
 
 router = SimpleRouter(trailing_slash=False)
 router.register("jobs", jobs.JobViewSet, "job")
@@ -44,32 +39,32 @@ router.register("alerts", incidents.AlertViewSet, "alert")
 router.register("incidents", incidents.IncidentViewSet, "incident")
 router.register("events", events.EventViewSet, "event")
 router.register("tokens", tokens.TokenViewSet, "token")
-router.register("regions", policy.RegionViewSet, "region")
-router.register("routes", policy.RouteViewSet, "route")
-router.register("isolation-policies", policy.IsolationPolicyViewSet, "isolation-policy")
-router.register("profiles", policy.ProfileViewSet, "profile")
+router.register("regions", entries.RegionViewSet, "region")
+router.register("routes", entries.RouteViewSet, "route")
+router.register("isolation-policies", entries.IsolationPolicyViewSet, "isolation-policy")
+router.register("profiles", entries.ProfileViewSet, "profile")
 router.register("approvals", approvals.ApprovalViewSet, "approval")
-router.register("classes", policy.ClassViewSet, "class")
+router.register("classes", entries.ClassViewSet, "class")
 router.register("identities", identities.IdentityViewSet, "identity")
-router.register("recurring-jobs", recurring.RecurringJobViewSet, "recurring-job")
-router.register("capacity/peaks", planning.PeakViewSet, "peak")
+router.register("recurring-jobs", recurring_jobs.RecurringJobViewSet, "recurring-job")
+router.register("capacity/peaks", planner.PeakViewSet, "peak")
 router.register("subscriptions", notifications.SubscriptionViewSet, "subscription")
 router.register("deliveries", notifications.DeliveryViewSet, "delivery")
-router.register("provider-groups", policy.ProviderGroupViewSet, "provider-group")
-router.register("users", policy.UserViewSet, "user")
+router.register("provider-groups", entries.ProviderGroupViewSet, "provider-group")
+router.register("users", entries.UserViewSet, "user")
 
 v1 = [
     path("screenshot", captures.ScreenshotView.as_view()),
     path("pdf", captures.PdfView.as_view()),
     path("content", captures.ContentView.as_view()),
-    path("jobs/batch", bulk.BatchSubmitView.as_view()),
-    path("jobs/retry", bulk.BulkRetryView.as_view()),
+    path("jobs/batch", bulk_jobs.BatchSubmitView.as_view()),
+    path("jobs/retry", bulk_jobs.BulkRetryView.as_view()),
     path("status", incidents.StatusView.as_view()),
     path("readiness", readiness.ReadinessView.as_view()),
     path("classes/<str:name>/why", incidents.DiagnosisView.as_view()),
-    path("capacity/plan", planning.PlanView.as_view()),
-    path("capacity/autoscale", planning.AutoscaleView.as_view()),
-    path("capacity/hosts/<str:name>/removal", planning.HostRemovalView.as_view()),
+    path("capacity/plan", planner.PlanView.as_view()),
+    path("capacity/autoscale", planner.AutoscaleView.as_view()),
+    path("capacity/hosts/<str:name>/removal", planner.HostRemovalView.as_view()),
     path("webhook-secret", notifications.WebhookSecretView.as_view()),
     path("webhook-secret/previous", notifications.PreviousWebhookSecretView.as_view()),
     path("schema", SpectacularJSONAPIView.as_view(), name="schema"),

@@ -1,1 +1,1 @@
-"""Everything that touches Chromium or the network on its behalf. Nothing here knows Django."""
+"""Runs an attempt in Chromium through Playwright. No Django."""

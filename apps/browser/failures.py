@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 from playwright.async_api import Error as PlaywrightError
 
-from apps.browser.outcome import ErrorKind, Failure, JobFailed
+from apps.core.failures import ErrorKind, Failure, JobFailed
 
 BROWSER_LOST = Failure(ErrorKind.INFRASTRUCTURE, "browser_lost", "The browser died or stopped answering.")
 PAGE_CRASHED = Failure(ErrorKind.APPLICATION, "page_crashed", "The page crashed, most likely for want of memory.")

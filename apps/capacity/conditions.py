@@ -11,7 +11,7 @@ from apps.capacity.evidence import Cause
 from apps.capacity.models import Measurement
 from apps.fleet import hosts
 from apps.fleet.models import Host
-from apps.jobs import trials
+from apps.jobs.trials import services as trials
 from apps.policies import audit
 from apps.policies.models import ClassRelease, Profile, Region, Release, ReleaseState, WorkloadClass
 

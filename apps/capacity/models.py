@@ -3,7 +3,7 @@ from django.db import models
 from django.db.models.functions import Now
 
 from apps.capacity.evidence import Evidence
-from apps.core.approving import ApprovalRequest, ImmutableRecord
+from apps.core.approval_requests import ApprovalRequest, ImmutableRecord
 from apps.core.states import Colour, State
 from apps.core.transitions import StateMachine
 from apps.fleet.models import Host, Limit, MarginAction, Reservation

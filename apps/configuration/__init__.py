@@ -1,1 +1,1 @@
-"""What spans the apps: the first start, and policy as a file."""
+"""Work that spans the apps: the first start, policy entries and files, readiness, backups and key rotation."""

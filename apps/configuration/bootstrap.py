@@ -3,10 +3,10 @@
 from django.contrib.auth.models import User
 from django.db import transaction
 
-from apps.core import events
-from apps.fleet import keys
-from apps.incidents import watching
-from apps.jobs.trials import BUNDLED_JOB
+from apps.core.events import event_log
+from apps.fleet import encryption_keys
+from apps.incidents import monitor
+from apps.jobs.trials.services import BUNDLED_JOB
 from apps.policies import admin_password
 from apps.policies.models import Boundary, ClassRoute, IsolationPolicy, Profile, Region, Route, WorkloadClass
 
@@ -32,6 +32,6 @@ def _create_first_records() -> None:
     )
     route = Route.objects.create(name="default", region=region)
     ClassRoute.objects.create(workload_class=workload_class, region=region, route=route)
-    keys.create_installation()
-    watching.create_watch_row()
-    events.record("system.created", "loadline")
+    encryption_keys.create_installation()
+    monitor.create_watch_row()
+    event_log.record("system.created", "loadline")

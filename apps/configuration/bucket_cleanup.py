@@ -10,16 +10,18 @@ from uuid import UUID
 
 from django.db.models.functions import Now
 
-from apps.core import buckets, clock, marker
-from apps.core.buckets import FILE_KEY, PermissionMissing
+from apps.core.db import clock
 from apps.core.errors import Conflict
 from apps.core.models import BucketCleanup
-from apps.core.storage import StorageUnavailable
+from apps.core.storage import buckets
+from apps.core.storage import marker as storage_marker
+from apps.core.storage.buckets import FILE_KEY, PermissionMissing
+from apps.core.storage.errors import StorageUnavailable
 from apps.jobs.models import Artifact
 from apps.rollouts.models import ComparisonFile
 
 if TYPE_CHECKING:
-    from apps.core.s3 import BucketStorage
+    from apps.core.storage.s3 import BucketStorage
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ def _continue_on_error(name: str, progress: BucketCleanup) -> Iterator[None]:
 
 
 def _rewrite_marker(bucket: "BucketStorage", progress: BucketCleanup) -> None:
-    marker.rewrite()
+    storage_marker.rewrite()
 
 
 def _abort_uploads(bucket: "BucketStorage", progress: BucketCleanup) -> None:
@@ -61,12 +63,12 @@ def _delete_versions(bucket: "BucketStorage", progress: BucketCleanup) -> None:
     try:
         names, cursor = bucket.list_names_with_old_versions(after=progress.cursor)
     except StorageUnavailable:
-        if bucket.has_version_id(marker.NAME):
+        if bucket.has_version_id(storage_marker.NAME):
             raise
         progress.cursor = ""
         return  # a bucket without versioning needs neither the permission nor a server that implements the request
     for name in names:
-        if name == marker.NAME or _is_deleted_file(name):
+        if name == storage_marker.NAME or _is_deleted_file(name):
             with _continue_on_error(name, progress):
                 bucket.delete_old_versions(name)
         if time.monotonic() > deadline:
@@ -103,7 +105,7 @@ def run_due() -> bool:
     for name, (task, interval) in _TASKS.items():
         if BucketCleanup.objects.filter(task=name, due_at__lte=Now()).update(due_at=Now() + _CLAIM_TIMEOUT):
             try:
-                marker.verify(may_be_first=False)  # nothing is removed from another system's bucket
+                storage_marker.verify(may_be_first=False)  # nothing is removed from another system's bucket
                 more |= _run_task(bucket, BucketCleanup.objects.get(task=name), task, interval)
             except (Conflict, StorageUnavailable) as error:
                 logger.warning("The bucket cleanup task `%s` failed, and will be retried. %s", name, str(error))

@@ -1,9 +1,9 @@
 """The status that the command, the API, the metrics and the console's overview all show."""
 
 from apps.incidents import status
-from apps.notifications import health
+from apps.notifications import subscription_health
 
 
 def get_status() -> status.FleetStatus:
     """Return the fleet's status, with what the `incidents` app cannot import."""
-    return status.get_status(health.find_failing_subscriptions())
+    return status.get_status(subscription_health.find_failing_subscriptions())

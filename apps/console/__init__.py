@@ -1,1 +1,1 @@
-"""The admin pages and their live updates. They hold no rule."""
+"""The web console: Django admin pages and their live updates. Business rules stay in the other apps."""

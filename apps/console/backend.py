@@ -4,7 +4,7 @@ from django.contrib.auth.backends import ModelBackend
 from django.contrib.auth.models import User
 from django.http import HttpRequest
 
-from apps.core import accounts
+from apps.core.auth import accounts
 from apps.policies import admin_password
 
 

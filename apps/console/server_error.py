@@ -5,8 +5,8 @@ import sys
 from django.http import HttpRequest, HttpResponse
 from django.views import defaults
 
-from apps.core.connections import unavailable_reason
-from apps.core.outages import UNAVAILABLE
+from apps.core.db.connections import unavailable_reason
+from apps.core.db.outages import UNAVAILABLE
 
 
 def server_error(request: HttpRequest) -> HttpResponse:

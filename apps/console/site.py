@@ -12,20 +12,21 @@ from django.views.decorators.http import require_safe
 from unfold.forms import AuthenticationForm
 from unfold.sites import UnfoldAdminSite
 
-from apps.console import home, single_sign_on
+from apps.console.auth import sso_views
+from apps.console.components.rendering import View, render
+from apps.console.components.sections import Banner
 from apps.console.pages import readiness
-from apps.console.rendering import View, render
-from apps.console.sections import Banner
+from apps.console.pages.overview import views as overview_views
 from apps.core.errors import NotFound, Refusal
 from apps.core.states import Colour
-from apps.policies import access, admin_password
+from apps.policies import admin_password, permissions
 
 
 class SignInForm(AuthenticationForm):
     error_messages = AuthenticationForm.error_messages | {"invalid_login": "The username or the password is wrong."}
 
     def confirm_login_allowed(self, user: User) -> None:
-        if not access.can_view(user):
+        if not permissions.can_view(user):
             raise ValidationError("This user has no role yet. Ask an admin for one.")
 
 
@@ -39,11 +40,11 @@ class ConsoleSite(UnfoldAdminSite):
     def has_permission(self, request: HttpRequest) -> bool:
         # Django and Unfold ask several times for each page.
         if "_can_view" not in vars(request):
-            vars(request)["_can_view"] = access.can_view(request.user)
+            vars(request)["_can_view"] = permissions.can_view(request.user)
         return bool(vars(request)["_can_view"])
 
     def login(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
-        provider = {"sso_url": single_sign_on.get_start_url(request.GET.get("next", ""))} if settings.OIDC else {}
+        provider = {"sso_url": sso_views.get_start_url(request.GET.get("next", ""))} if settings.OIDC else {}
         admin = admin_password.get_admin_needing_password()
         page: HttpResponse = super().login(request, {**provider, "admin_needing_password": admin})
         return page
@@ -68,11 +69,11 @@ class ConsoleSite(UnfoldAdminSite):
     def get_urls(self) -> list[Any]:
         """Only these: Django's own set has views that would write past the services."""
         return [
-            path("", self.admin_view(require_safe(home.overview_view)), name="index"),
+            path("", self.admin_view(require_safe(overview_views.overview_view)), name="index"),
             path("readiness/", self.admin_view(require_safe(readiness.readiness_view)), name="readiness"),
             path("login/", self.login, name="login"),
-            path("sso/start/", single_sign_on.start_view, name="sso_start"),
-            path("sso/callback/", single_sign_on.callback_view, name="sso_callback"),
+            path("sso/start/", sso_views.start_view, name="sso_start"),
+            path("sso/callback/", sso_views.callback_view, name="sso_callback"),
             path("logout/", self.admin_view(self.logout), name="logout"),
             *(
                 path(f"{model._meta.app_label}/{model._meta.model_name}/", include(page.urls))

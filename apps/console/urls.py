@@ -6,30 +6,15 @@ from django.urls import path
 from django.views.generic import RedirectView
 
 from apps.capacity.models import LimitRequest, Measurement
-from apps.console.pages import (
-    alerts,
-    canaries,
-    classes,
-    comparisons,
-    deliveries,
-    events,
-    fleet,
-    identities,
-    incidents,
-    jobs,
-    limit_requests,
-    limits,
-    measurements,
-    people,
-    planning,
-    profiles,
-    promotions,
-    provider_groups,
-    recurring,
-    releases,
-    routes,
-    subscriptions,
-)
+from apps.console.pages import event_admin
+from apps.console.pages.capacity import limit_admin, limit_request_admin, measurement_admin, planner_admin
+from apps.console.pages.fleet import admin as fleet_admin
+from apps.console.pages.incidents import alert_admin, incident_admin
+from apps.console.pages.jobs import job_admin, recurring_job_admin
+from apps.console.pages.notifications import delivery_admin, subscription_admin
+from apps.console.pages.policy import class_admin, identity_admin, profile_admin, route_admin
+from apps.console.pages.releases import canary_admin, comparison_admin, promotion_admin, release_admin
+from apps.console.pages.users import provider_group_admin, user_admin
 from apps.core.models import Event, Token
 from apps.fleet.models import Group, Host, Limit, Peak
 from apps.identities.models import Identity
@@ -48,33 +33,33 @@ from apps.policies.models import (
 )
 from apps.rollouts.models import Canary, Comparison, Promotion
 
-admin.site.register(Job, jobs.JobAdmin)
-admin.site.register(Event, events.EventAdmin)
-admin.site.register(Host, fleet.HostAdmin)
-admin.site.register(Group, fleet.GroupAdmin)
-admin.site.register(Lease, fleet.LeaseAdmin)
-admin.site.register(Incident, incidents.IncidentAdmin)
-admin.site.register(Alert, alerts.AlertAdmin)
-admin.site.register(Subscription, subscriptions.SubscriptionAdmin)
-admin.site.register(Delivery, deliveries.DeliveryAdmin)
-admin.site.register(Peak, planning.PeakPage)
-admin.site.register(Release, releases.ReleaseAdmin)
-admin.site.register(Comparison, comparisons.ComparisonAdmin)
-admin.site.register(Canary, canaries.CanaryAdmin)
-admin.site.register(Promotion, promotions.PromotionAdmin)
-admin.site.register(Measurement, measurements.MeasurementPage)
-admin.site.register(LimitRequest, limit_requests.LimitRequestPage)
-admin.site.register(Limit, limits.LimitPage)
-admin.site.register(WorkloadClass, classes.WorkloadClassAdmin)
-admin.site.register(IsolationPolicy, classes.IsolationPolicyAdmin)
-admin.site.register(Profile, profiles.ProfileAdmin)
-admin.site.register(ProfileApproval, profiles.ProfileApprovalAdmin)
-admin.site.register(Route, routes.RouteAdmin)
-admin.site.register(Region, routes.RegionAdmin)
-admin.site.register(Identity, identities.IdentityAdmin)
-admin.site.register(RecurringJob, recurring.RecurringJobAdmin)
-admin.site.register(User, people.UserAdmin)
-admin.site.register(ProviderGroup, provider_groups.ProviderGroupAdmin)
-admin.site.register(Token, people.TokenAdmin)
+admin.site.register(Job, job_admin.JobAdmin)
+admin.site.register(Event, event_admin.EventAdmin)
+admin.site.register(Host, fleet_admin.HostAdmin)
+admin.site.register(Group, fleet_admin.GroupAdmin)
+admin.site.register(Lease, fleet_admin.LeaseAdmin)
+admin.site.register(Incident, incident_admin.IncidentAdmin)
+admin.site.register(Alert, alert_admin.AlertAdmin)
+admin.site.register(Subscription, subscription_admin.SubscriptionAdmin)
+admin.site.register(Delivery, delivery_admin.DeliveryAdmin)
+admin.site.register(Peak, planner_admin.PeakPage)
+admin.site.register(Release, release_admin.ReleaseAdmin)
+admin.site.register(Comparison, comparison_admin.ComparisonAdmin)
+admin.site.register(Canary, canary_admin.CanaryAdmin)
+admin.site.register(Promotion, promotion_admin.PromotionAdmin)
+admin.site.register(Measurement, measurement_admin.MeasurementPage)
+admin.site.register(LimitRequest, limit_request_admin.LimitRequestPage)
+admin.site.register(Limit, limit_admin.LimitPage)
+admin.site.register(WorkloadClass, class_admin.WorkloadClassAdmin)
+admin.site.register(IsolationPolicy, class_admin.IsolationPolicyAdmin)
+admin.site.register(Profile, profile_admin.ProfileAdmin)
+admin.site.register(ProfileApproval, profile_admin.ProfileApprovalAdmin)
+admin.site.register(Route, route_admin.RouteAdmin)
+admin.site.register(Region, route_admin.RegionAdmin)
+admin.site.register(Identity, identity_admin.IdentityAdmin)
+admin.site.register(RecurringJob, recurring_job_admin.RecurringJobAdmin)
+admin.site.register(User, user_admin.UserAdmin)
+admin.site.register(ProviderGroup, provider_group_admin.ProviderGroupAdmin)
+admin.site.register(Token, user_admin.TokenAdmin)
 
 urlpatterns = [path("", RedirectView.as_view(pattern_name="admin:index")), path("admin/", admin.site.urls)]

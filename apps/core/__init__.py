@@ -1,1 +1,1 @@
-"""What every app stands on: the event log, transitions, errors, encryption and tokens."""
+"""What every app builds on: errors, states, encryption, the event log, database helpers and storage."""

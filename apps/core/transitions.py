@@ -7,7 +7,7 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.db import models, transaction
 
-from apps.core import events
+from apps.core.events import event_log
 from apps.core.states import State
 
 
@@ -32,6 +32,6 @@ class StateMachine:
             stored = type(row)._default_manager.filter(pk=row.pk, state__in=self.sources[to])
             if not stored.update(state=to, **(fields or {})):
                 return False
-            events.record(f"{self.subject_type}.{to}", getattr(row, "name", row.pk), actor=actor, wake=wake, **data)
+            event_log.record(f"{self.subject_type}.{to}", getattr(row, "name", row.pk), actor=actor, wake=wake, **data)
         row.state = to  # type: ignore[attr-defined]
         return True

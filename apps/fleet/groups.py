@@ -8,10 +8,11 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from apps.core import events, records
-from apps.core.processes import ProcessRef
+from apps.core.db import raw_sql
+from apps.core.events import event_log
+from apps.core.system.processes import ProcessRef
+from apps.fleet.group_planning import GroupKind
 from apps.fleet.models import GROUP_LIFECYCLE, Group, GroupState, Host, HostState
-from apps.fleet.planning import GroupKind
 
 # Not TMPDIR: a browser makes sockets in here, whose paths have about 100 bytes, and may run as another user.
 _FOLDER_PREFIX = "/tmp/loadline-group-"
@@ -37,7 +38,7 @@ def create_pending(host: Host, kind: GroupKind, limit: int) -> Group:
         limit=limit if kind.pool else 1,
         folder=_FOLDER_PREFIX + secrets.token_hex(6),
     )
-    events.record("group.pending", group.pk, host=host.name, release=group.release.name, pool=kind.pool)
+    event_log.record("group.pending", group.pk, host=host.name, release=group.release.name, pool=kind.pool)
     return group
 
 
@@ -66,7 +67,7 @@ def close_if_pending(group: Group, reason: str) -> None:
 def resize(group: Group, limit: int) -> None:
     if group.pool and group.limit != limit:
         Group.objects.filter(pk=group.pk).update(limit=limit)
-        events.notify_hosts("group.resized", group.pk)
+        event_log.notify_hosts("group.resized", group.pk)
 
 
 class GroupHeartbeat(NamedTuple):
@@ -78,7 +79,7 @@ class GroupHeartbeat(NamedTuple):
 
 def heartbeat(group: Group, start_latency_s: float) -> GroupHeartbeat:
     """Also brings the group's limit up to date."""
-    [(state, host_state, group.limit, is_in_incident)] = records.fetch_all(
+    [(state, host_state, group.limit, is_in_incident)] = raw_sql.fetch_all(
         _HEARTBEAT, [float(start_latency_s), group.pk]
     )
     if state == GroupState.ACTIVE and host_state == HostState.LOST:
@@ -91,7 +92,7 @@ def heartbeat(group: Group, start_latency_s: float) -> GroupHeartbeat:
 def retire(group: Group, reason: str) -> None:
     """It goes on taking jobs until its successor is warm."""
     if Group.objects.filter(pk=group.pk, state=GroupState.ACTIVE, reason="").update(reason=reason):
-        events.record("group.retiring", group.pk, reason=reason)
+        event_log.record("group.retiring", group.pk, reason=reason)
         group.reason = reason
 
 

@@ -13,21 +13,22 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Now
 
-from apps.browser.resources import Resources
-from apps.core import events, locks, records
-from apps.core.compiled import Compiled
+from apps.core.db import advisory_locks, raw_sql
+from apps.core.db.compiled import Compiled
+from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Conflict, Invalid
+from apps.core.events import event_log
 from apps.core.fields import validate_name
-from apps.core.lookup import get_by_name
-from apps.core.processes import ProcessRef
 from apps.core.states import Mode
-from apps.fleet import allowances, eligibility, limits
-from apps.fleet.allowances import LimitsInForce
+from apps.core.system.processes import ProcessRef
+from apps.fleet import eligibility, limits, limits_in_force
+from apps.fleet.limits_in_force import LimitsInForce
 from apps.fleet.models import HEARTBEAT_TIMEOUT, HOST_LIFECYCLE, OPERATIONAL_STATES, Host, HostState
-from apps.fleet.pressure import HostSample, StartPace
+from apps.fleet.start_pacing import HostSample, StartPace
+from apps.machine.resources import Resources
 from apps.policies.models import Region, Release, WorkloadClass
 
-_WHOLE_HOST = records.ModelColumns(Host, "fleet_host")
+_WHOLE_HOST = raw_sql.ModelColumns(Host, "fleet_host")
 _HEARTBEAT = f"""
     UPDATE fleet_host
     SET heartbeat_at = statement_timestamp(), memory_available_bytes = %s, disk_free_bytes = %s, cpu_busy = %s,
@@ -91,7 +92,7 @@ _IS_LIVE = f"""(
     AND heartbeat_at > statement_timestamp() - interval '{HEARTBEAT_TIMEOUT.total_seconds()} s')
 """
 # What admission has no use for is read only if someone asks for it.
-_HOST = records.ModelColumns(
+_HOST = raw_sql.ModelColumns(
     Host, "host", without=["shares", "processes", "stages_s", "joined_at", "ready_at", "short_since"]
 )
 _OF_REGION = f"FROM fleet_host host WHERE region_id = %s AND mode <> '{Mode.RETIRED}'"
@@ -104,7 +105,7 @@ _LIVE_IN_REGION = f"""
 
 def _read(statement: str, region_id: int, last_column: str) -> list[Host]:
     hosts = []
-    for row in records.fetch_all(statement, [region_id]):
+    for row in raw_sql.fetch_all(statement, [region_id]):
         hosts.append(_HOST.read(iter(row)))
         vars(hosts[-1])[last_column] = row[-1]
     return hosts
@@ -164,7 +165,7 @@ def register(declared: HostOptions, found: MachineInfo, agent: ProcessRef) -> tu
     """Takes the host's name for this agent. Also gives the host as its last agent left it, if it had one."""
     _validate_names(declared)
     machine, resources = found.name, found.resources
-    locks.acquire(f"host {declared.name}")
+    advisory_locks.acquire(f"host {declared.name}")
     before = Host.objects.filter(name=declared.name).first()
     if before and before.processes:
         _require_previous_agent_stopped(before, machine)
@@ -230,7 +231,7 @@ def get_releases(
     host: Host, classes: Iterable[WorkloadClass] | None = None, in_force: LimitsInForce | None = None
 ) -> HostReleases:
     """What the caller has not read already is read here."""
-    in_force = in_force or allowances.load(host.region_id)
+    in_force = in_force or limits_in_force.load(host.region_id)
     needed = {
         in_force.get_active_release_id(it.pk) for it in (get_eligible_classes(host) if classes is None else classes)
     }
@@ -269,11 +270,11 @@ def heartbeat(host: Host, sample: HostSample, pace: StartPace, processes: Iterab
     pids_max, pids_available = (pids.limit, pids.available) if pids else (None, None)
     is_news = pace.shortage != host.shortage
     with transaction.atomic() if is_news else nullcontext():
-        ours = records.fetch_all(
+        ours = raw_sql.fetch_all(
             _HEARTBEAT, [*figures, pids_max, pids_available, json.dumps(list(processes)), host.pk, host.joined_at]
         )
         if ours and is_news:
-            events.record(
+            event_log.record(
                 "host.starts_stopped" if pace.shortage else "host.starts_resumed",
                 host.name,
                 wake=True,

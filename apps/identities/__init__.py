@@ -1,1 +1,1 @@
-"""Authorised accounts: their stored sessions and their secrets."""
+"""Authorised accounts on sites, with their stored sessions and secrets."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from publicsuffixlist import PublicSuffixList
 
-from apps.browser.urls import bracket_ipv6, parse_host, parse_url
+from apps.egress.url_parsing import bracket_ipv6, parse_host, parse_url
 
 SESSION_EXPIRY = -1
 MAX_BYTES = 4096

@@ -9,14 +9,15 @@ from django.db import transaction
 from django.db.models import F
 from django.db.models.functions import Now
 
-from apps.browser.order import MB
-from apps.core import encryption, locks
+from apps.core import encryption
+from apps.core.db import advisory_locks
+from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Invalid, NotFound, TooLarge
 from apps.core.fields import NAME_PATTERN, validate_name
-from apps.core.lookup import get_by_name
 from apps.identities import importers, sessions
 from apps.identities.models import Identity, Secret
-from apps.policies import access, audit
+from apps.jobspec.attempt import MB
+from apps.policies import audit, permissions
 from apps.policies.models import Profile, Region
 
 MAX_SESSION_BYTES = 20 * MB
@@ -34,12 +35,12 @@ class ImportResult:
 
 def require_manager(actor: User, identity: Identity, *place: str) -> None:
     message = f"Only an admin or the owner of the class {identity.workload_class} manages its identities."
-    access.require(access.can_manage(actor, identity.workload_class), message, *place)
+    permissions.require(permissions.can_manage(actor, identity.workload_class), message, *place)
 
 
 def _lock_identity(actor: User, identity: Identity) -> Identity:
     """Comes before any sealing, so that a rotation of the key waits for the value and then sees it."""
-    locks.acquire("policy")
+    advisory_locks.acquire("policy")
     if not (locked := Identity.objects.select_for_update(no_key=True).filter(pk=identity.pk).first()):
         raise NotFound(f"The identity {identity} has been deleted.")
     require_manager(actor, locked)

@@ -14,10 +14,10 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from apps.browser.validation import validate_model
 from apps.core.errors import Invalid
 from apps.identities.cookies import MAX_COOKIES, MAX_PER_SITE, Cookie, InvalidCookie, get_origin, parse_cookie
-from apps.identities.databases import Database, StorageModel, require_distinct
+from apps.identities.indexeddb import Database, StorageModel, require_distinct
+from apps.jobspec.validation import validate_model
 
 _FORMATS = "Playwright's storage state, a cookie extension's JSON or a cookies.txt"
 _HTTP_ONLY = "#HttpOnly_"

@@ -8,7 +8,8 @@ from typing import Any
 from django.db.models import F
 from django.db.models.functions import Now
 
-from apps.core import encryption, events
+from apps.core import encryption
+from apps.core.events import event_log
 from apps.identities.models import Identity, SessionState, StoredSession
 
 MAX_UNCONFIRMED_LOGINS = 2
@@ -71,7 +72,7 @@ def check_in(copy: CheckedOutSession, storage: dict[str, Any], *, uncertain: boo
         return
     _write(copy.key, storage, SessionState.UNCERTAIN if uncertain else SessionState.SAVED)
     if uncertain:
-        events.record("identity.session_uncertain", identity.name)
+        event_log.record("identity.session_uncertain", identity.name)
 
 
 def replace(binding: SessionKey, storage: dict[str, Any]) -> None:
@@ -84,12 +85,12 @@ def mark_uncertain(binding: SessionKey) -> None:
     """A job had the session open and did not hand it back, so the site may know a newer one."""
     identity = _lock_identity(binding)
     if StoredSession.objects.filter(**vars(binding), state=SessionState.SAVED).update(state=SessionState.UNCERTAIN):
-        events.record("identity.session_uncertain", identity.name)
+        event_log.record("identity.session_uncertain", identity.name)
 
 
 def record_overrun(identity: Identity, job_id: object) -> None:
     Identity.objects.filter(pk=identity.pk).update(overruns=F("overruns") + 1)
-    events.record("identity.overrun", identity.name, job=job_id)
+    event_log.record("identity.overrun", identity.name, job=job_id)
 
 
 def record_login_attempt(identity_id: int) -> None:
@@ -103,10 +104,10 @@ def record_login_result(
     row = Identity.objects.filter(pk=identity.pk, needs_login=False)
     if is_accepted:
         row.update(open_logins=0)
-        events.record("identity.logged_in", identity.name, job=job_id)
+        event_log.record("identity.logged_in", identity.name, job=job_id)
         return
     doomed = row if is_refused else row.filter(open_logins__gte=MAX_UNCONFIRMED_LOGINS)
     # A secret that was corrected meanwhile has not been tried.
     if doomed.exclude(secrets__set_at__gt=since).update(needs_login=True):
         about = {"class": identity.workload_class.name, "job": job_id}
-        events.record("identity.needs_login", identity.name, actor=None, wake=False, **about)
+        event_log.record("identity.needs_login", identity.name, actor=None, wake=False, **about)

@@ -1,1 +1,1 @@
-"""Signals, alerts on their trends, diagnosis, and incidents from opening to recovery."""
+"""Monitoring the fleet: metrics, alerts, backlog diagnosis, and incidents from opening to recovery."""

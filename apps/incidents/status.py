@@ -4,16 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from apps.core import clock, storage_health
+from apps.core.db import clock
+from apps.core.rendering.formats import pluralize
 from apps.core.states import Colour, Mode, State
-from apps.core.wording import pluralize
+from apps.core.storage import health as storage_health
 from apps.fleet import readiness
 from apps.fleet.models import OPERATIONAL_STATES, Host, HostState, Level, LimitBasis
-from apps.incidents import alerting, diagnosis, history, periods, responding
-from apps.incidents.explaining import Diagnosis
-from apps.incidents.figures import Aggregate
-from apps.incidents.levels import FleetSnapshot
+from apps.incidents import periods
+from apps.incidents.alerts import services as alert_services
+from apps.incidents.diagnosis import selectors as diagnosis_selectors
+from apps.incidents.diagnosis.bottlenecks import Diagnosis
+from apps.incidents.metrics import history
+from apps.incidents.metrics.aggregates import Aggregate
+from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Alert, Incident, Reading, Scope, Watch
+from apps.incidents.response import automatic as automatic_response
 from apps.policies.models import WorkloadClass
 
 MIN_DIAGNOSIS_AGE_S = 1
@@ -63,7 +68,7 @@ class HostStatus:
 
 @dataclass(frozen=True)
 class FailingSubscription:
-    """A subscription whose deliveries are lost or stuck, as `apps.notifications.health` reports it."""
+    """A subscription whose deliveries are lost or stuck, as `apps.notifications.subscription_health` reports it."""
 
     id: int
     name: str
@@ -109,7 +114,7 @@ def get_status(failing_subscriptions: Sequence[FailingSubscription] = ()) -> Fle
         if host.mode != Mode.RETIRED or fleet.is_reporting(host)
     ]
     classes = [_get_class_status(fleet, it, series.get((Scope.CLASS, it.name), [])) for it in fleet.classes]
-    alerts, incidents = list(alerting.get_open_alerts()), list(responding.get_open_incidents())
+    alerts, incidents = list(alert_services.get_open_alerts()), list(automatic_response.get_open_incidents())
     health, summary = _get_health(fleet, hosts, classes, alerts, incidents, failing_subscriptions)
     return FleetStatus(
         health, summary, window.total_seconds(), classes, hosts, alerts, incidents, failing_subscriptions
@@ -146,7 +151,7 @@ def _get_class_status(fleet: FleetSnapshot, workload_class: WorkloadClass, readi
         p95_s=figures.get_percentile_s("total", 0.95),
         failed=figures.counts["completed:failed"] + figures.counts["completed:expired"],
         refused=sum(times for name, times in figures.counts.items() if name.startswith("refused:")),
-        why=diagnosis.get_diagnosis(workload_class, fleet)
+        why=diagnosis_selectors.get_diagnosis(workload_class, fleet)
         if queue.due and queue.age_s >= MIN_DIAGNOSIS_AGE_S
         else Diagnosis(),
         readings=readings,

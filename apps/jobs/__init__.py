@@ -1,1 +1,1 @@
-"""Jobs from admission to their final state."""
+"""Jobs, from admission to their final state."""

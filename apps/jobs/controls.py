@@ -8,15 +8,16 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Now
 
-from apps.core import locks
+from apps.core.db import advisory_locks
+from apps.core.db.outages import OutageLog
 from apps.core.errors import Conflict, NotFound
-from apps.core.outages import OutageLog
 from apps.core.states import Mode
 from apps.fleet import groups
 from apps.fleet.models import HEARTBEAT_TIMEOUT, Group, GroupState, Host, HostState
-from apps.jobs import finishing, minding
+from apps.jobs import reaper
+from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.models import Job, JobState, Lease
-from apps.policies import access, audit
+from apps.policies import audit, permissions
 from apps.policies.models import WorkloadClass
 
 ControlTarget = WorkloadClass | Host | Group
@@ -77,12 +78,12 @@ def get_mode(target: ControlTarget) -> Mode:
 
 
 def can_control(user: User, target: ControlTarget) -> bool:
-    return access.can_operate(user) or (isinstance(target, WorkloadClass) and access.can_manage(user, target))
+    return permissions.can_operate(user) or (isinstance(target, WorkloadClass) and permissions.can_manage(user, target))
 
 
 def require_permission(user: User, target: ControlTarget, control: Control) -> None:
     who = "its owner, an operator" if isinstance(target, WorkloadClass) else "an operator"
-    access.require(can_control(user, target), f"Only {who} or an admin can {control} {describe(target)}.")
+    permissions.require(can_control(user, target), f"Only {who} or an admin can {control} {describe(target)}.")
 
 
 def _get_conflict(target: ControlTarget, control: Control) -> str | None:
@@ -118,7 +119,9 @@ def apply(actor: User, target: ControlTarget, control: Control, reason: str = ""
 @transaction.atomic
 def _change_mode(actor: User, target: ControlTarget, control: Control, reason: str) -> bool:
     if isinstance(target, WorkloadClass):
-        locks.acquire("policy")  # a save of policy writes the whole row, and would put back the mode that it had read
+        advisory_locks.acquire(
+            "policy"
+        )  # a save of policy writes the whole row, and would put back the mode that it had read
     stored: QuerySet = type(target)._default_manager.filter(pk=target.pk)
     if (row := stored.select_for_update(no_key=True).first()) is None:
         raise NotFound(f"Cannot {control} {describe(target)}: it has been deleted.")
@@ -150,7 +153,7 @@ def _close_orphaned_groups(unwatched: QuerySet[Group]) -> None:
     """Closes groups that no agent will close. A worker that has outlived its agent is left to finish its jobs."""
     held = Lease.objects.filter(ended_at=None, expires_at__gt=Now())
     for group in unwatched.filter(heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT).exclude(pk__in=held.values("group")):
-        finishing.close_group(group, HOST_RETIRED_REASON)
+        attempt_finish.close_group(group, HOST_RETIRED_REASON)
 
 
 def _jobs_of(workload_class: WorkloadClass) -> QuerySet[Job]:
@@ -193,5 +196,5 @@ def wait_until_empty(target: ControlTarget) -> None:
             if not _is_applied(target, Control.DRAIN):
                 raise Conflict(f"Someone has ended the drain: {describe(target)} is {target.mode} now.")
             time.sleep(_POLL_INTERVAL_S)
-            minding.end_overdue()  # with nothing else running, nobody would
+            reaper.end_overdue()  # with nothing else running, nobody would
             target.refresh_from_db()

@@ -10,8 +10,8 @@ from typing import Any
 from django.conf import settings
 from django.utils.crypto import salted_hmac
 
-from apps.browser.recording import typed
 from apps.core.encryption import Binary, DataKey
+from apps.jobspec import recording_redaction
 
 # Stored values are bound to these names, so they can never change.
 KEY, WORK, HTML, WEBHOOK = "input of a job", "work", "html", "webhook"
@@ -66,7 +66,7 @@ def mask_credentials(work: Mapping[str, Any]) -> dict[str, Any]:
     if "steps" in shown:
         shown["steps"] = [_mask_url_credentials(step) for step in shown["steps"]]
     if shown.get("recording"):
-        recording = typed.hide_typed_text(shown["recording"])
+        recording = recording_redaction.hide_typed_text(shown["recording"])
         shown["recording"] = recording | {"steps": [_mask_url_credentials(step) for step in recording["steps"]]}
     if "headers" in shown:
         shown["headers"] = dict.fromkeys(shown["headers"], "***")

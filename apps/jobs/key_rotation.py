@@ -6,7 +6,7 @@ from uuid import UUID
 
 from django.db import transaction
 
-from apps.core import records
+from apps.core.db import raw_sql
 from apps.core.encryption import CannotDecrypt
 from apps.jobs import inputs
 from apps.jobs.models import JobInput
@@ -61,5 +61,5 @@ def _rewrap(job_ids: list[UUID], done: RewrapCounts, *, skip_locked: bool) -> se
             keys[row.pk] = row.key.wrap(inputs.KEY)
         except CannotDecrypt:
             done.undecryptable += 1
-    done.count += records.execute(_UPDATE, [list(keys), list(keys.values())])
+    done.count += raw_sql.execute(_UPDATE, [list(keys), list(keys.values())])
     return skipped

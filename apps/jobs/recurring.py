@@ -9,12 +9,15 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models.functions import Now
 
-from apps.core import accounts, clock, events, locks
+from apps.core.auth import accounts
+from apps.core.db import advisory_locks, clock
 from apps.core.errors import Refusal
-from apps.jobs import admission, cron
+from apps.core.events import event_log
+from apps.jobs import cron
+from apps.jobs.admission import services as admission
+from apps.jobs.admission.parsing import Upload
 from apps.jobs.models import RecurringJob
-from apps.jobs.request import Upload
-from apps.policies import access
+from apps.policies import permissions
 
 QUEUED, SKIPPED, REFUSED = "queued", "skipped", "refused"
 FiringOutcome = dict[str, Any]
@@ -37,7 +40,7 @@ def fire_due() -> bool:
         return False
     with transaction.atomic():
         # A save of policy writes whole rows, and locks the class before the schedule where this does the reverse.
-        locks.acquire("policy")
+        advisory_locks.acquire("policy")
         if recurring := due.select_for_update(no_key=True).first():
             _fire(recurring)
     return recurring is not None
@@ -60,14 +63,14 @@ def _fire(recurring: RecurringJob) -> None:
             _record_refusal(recurring, None, "no_identities", "It runs once for each identity, and there is none.")
         ]
     counts: dict[str, Any] = Counter(it["outcome"] for it in outcomes)
-    events.record("recurring_job.fired", recurring.name, due_at=recurring.next_at, **counts)
+    event_log.record("recurring_job.fired", recurring.name, due_at=recurring.next_at, **counts)
     stored = RecurringJob.objects.filter(pk=recurring.pk)
     stored.update(next_at=get_next_time(recurring), last_at=Now(), last_outcomes=outcomes)
 
 
 def _submit(recurring: RecurringJob, identity: str | None, unfinished: object) -> FiringOutcome:
     if unfinished:
-        events.record("recurring_job.skipped", recurring.name, identity=identity, open_job=unfinished)
+        event_log.record("recurring_job.skipped", recurring.name, identity=identity, open_job=unfinished)
         return {"identity": identity, "outcome": SKIPPED, "job": str(unfinished), "code": None, "message": None}
     workload_class = recurring.workload_class
     fields = recurring.job | {"class": workload_class.name, "identity": identity}
@@ -82,11 +85,11 @@ def _submit(recurring: RecurringJob, identity: str | None, unfinished: object) -
 
 def _record_refusal(recurring: RecurringJob, identity: str | None, code: str, message: str) -> FiringOutcome:
     # The message may quote the job, so the log gets only the code.
-    events.record("recurring_job.refused", recurring.name, identity=identity, code=code)
+    event_log.record("recurring_job.refused", recurring.name, identity=identity, code=code)
     return {"identity": identity, "outcome": REFUSED, "job": None, "code": code, "message": message}
 
 
 def get_last_outcomes(user: User, recurring: RecurringJob) -> list[FiringOutcome]:
     """What its last firing did, for each identity."""
-    hidden = {} if access.can_manage(user, recurring.workload_class) else {"message": None}
+    hidden = {} if permissions.can_manage(user, recurring.workload_class) else {"message": None}
     return [it | hidden for it in recurring.last_outcomes]

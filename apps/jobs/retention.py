@@ -8,10 +8,12 @@ from django.db import transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.functions import Now
 
-from apps.core import deletions, events, locks, records, removals
+from apps.core.db import advisory_locks, raw_sql
+from apps.core.events import event_log
 from apps.core.models import Event, EventReader, Unread
+from apps.core.storage import backup_lock, deletion_queue
 from apps.fleet.models import Group, GroupState, Reservation, ReservationState
-from apps.jobs import access
+from apps.jobs import permissions
 from apps.jobs.models import Artifact, ArtifactPurpose, Asset, Attempt, Job, JobInput, Lease
 from apps.policies.models import WorkloadClass
 
@@ -38,7 +40,7 @@ _REMOVE_ROUTINE = """
 def _delete_files(artifacts: QuerySet[Artifact]) -> list[str]:
     """Delete the rows, and queue their files for deletion. Return the files' keys."""
     keys = list(artifacts.order_by().values_list("key", flat=True))
-    deletions.enqueue(keys)
+    deletion_queue.enqueue(keys)
     artifacts.delete()
     return keys
 
@@ -57,7 +59,7 @@ def _remove_diagnostics(job_ids: Sequence[UUID]) -> None:
     """The failure screenshot, and the messages that may quote a page. Codes stay."""
     _delete_files(Artifact.objects.filter(job__in=job_ids, purpose=ArtifactPurpose.DIAGNOSTIC))
     for job in Job.objects.filter(pk__in=job_ids).exclude(error=None, warnings=[]).only("error", "warnings"):
-        Job.objects.filter(pk=job.pk).update(**access.redact_messages(job, REMOVED_MESSAGE))
+        Job.objects.filter(pk=job.pk).update(**permissions.redact_messages(job, REMOVED_MESSAGE))
 
 
 def _remove_jobs(job_ids: Sequence[UUID]) -> None:
@@ -83,7 +85,7 @@ def discard_trials(reservation: Reservation | None = None) -> bool:
         keys = _delete_files(Artifact.objects.filter(job__in=job_ids))
         _remove_input(job_ids)
         Job.objects.filter(pk__in=job_ids).update(result=None, artifacts_removed=True, input_removed=True)
-    while deletions.delete_due(keys):
+    while deletion_queue.delete_due(keys):
         pass
     return len(job_ids) == BATCH_SIZE
 
@@ -97,7 +99,7 @@ def sweep() -> bool:
         more |= _sweep_part(workload_class, "input", workload_class.retain_inputs_days, _remove_input)
         more |= _sweep_part(workload_class, "diagnostics", workload_class.retain_diagnostics_days, _remove_diagnostics)
     more |= _sweep_trials()
-    more |= deletions.delete_due()
+    more |= deletion_queue.delete_due()
     return _sweep_routine_events(max(map(_get_job_retention, classes), default=TRIAL_RETENTION)) or more
 
 
@@ -109,8 +111,8 @@ def _get_job_retention(it: WorkloadClass) -> timedelta:
 
 def _lock_batch(due: QuerySet[Job]) -> list[UUID]:
     job_ids = due.select_for_update(no_key=True, skip_locked=True, of=["self"]).values_list("pk", flat=True)
-    has_turn = any(locks.try_acquire(f"retention {number}") for number in range(MAX_SWEEPERS))
-    return list(job_ids[:BATCH_SIZE]) if has_turn and removals.may_delete_files() else []
+    has_turn = any(advisory_locks.try_acquire(f"retention {number}") for number in range(MAX_SWEEPERS))
+    return list(job_ids[:BATCH_SIZE]) if has_turn and backup_lock.may_delete_files() else []
 
 
 def _exclude_pending_webhooks(jobs: QuerySet[Job]) -> QuerySet[Job]:
@@ -136,7 +138,7 @@ def _sweep_part(
     if job_ids := _lock_batch((_exclude_pending_webhooks(due) if part == "input" else due).order_by("finished_at")):
         remove(job_ids)
         Job.objects.filter(pk__in=job_ids).update(**{flag: True})
-        events.record("class.retention_applied", workload_class.name, part=part, jobs=len(job_ids))
+        event_log.record("class.retention_applied", workload_class.name, part=part, jobs=len(job_ids))
     return len(job_ids) == BATCH_SIZE
 
 
@@ -146,7 +148,7 @@ def _sweep_jobs(workload_class: WorkloadClass) -> bool:
     due = workload_class.jobs.filter(created_at__lt=before, finished_at__lt=before)
     if job_ids := _lock_batch(_exclude_unreleased(_exclude_pending_webhooks(due)).order_by("created_at")):
         _remove_jobs(job_ids)
-        events.record("class.retention_applied", workload_class.name, part="jobs", jobs=len(job_ids))
+        event_log.record("class.retention_applied", workload_class.name, part="jobs", jobs=len(job_ids))
     return len(job_ids) == BATCH_SIZE
 
 
@@ -160,5 +162,5 @@ def _sweep_trials() -> bool:
 
 def _sweep_routine_events(kept: timedelta) -> bool:
     return (
-        records.execute(_REMOVE_ROUTINE, [list(_ROUTINE_EVENT_KINDS), BATCH_SIZE, kept.total_seconds()]) >= BATCH_SIZE
+        raw_sql.execute(_REMOVE_ROUTINE, [list(_ROUTINE_EVENT_KINDS), BATCH_SIZE, kept.total_seconds()]) >= BATCH_SIZE
     )

@@ -1,1 +1,1 @@
-"""Subscriptions, and their deliveries through a fixed number of lanes."""
+"""Subscriptions to events, and their delivery by webhook, Slack or e-mail."""

@@ -11,10 +11,12 @@ from django.utils import timezone
 
 from apps.core.errors import Conflict, NotFound
 from apps.core.models import Event
-from apps.jobs import access as job_access
-from apps.notifications import backlog, catalogue, dealing, health, lanes, retries
+from apps.jobs import permissions as job_access
+from apps.notifications import event_types, subscription_health
 from apps.notifications.models import Delivery, DeliveryState, Reason, Receiver, Subscription
-from apps.policies import access, audit
+from apps.notifications.queue import backlog, dispatch, lanes
+from apps.notifications.sending import retries
+from apps.policies import audit, permissions
 from apps.policies.models import WorkloadClass
 
 
@@ -57,8 +59,12 @@ def count_recently_given_up() -> dict[int, int]:
 
 def are_all_alerts_subscribed() -> bool:
     """Whether the alerts of every class go to a subscription that is not failing."""
-    enabled = dealing.get_subscriptions().filter(enabled=True)
-    told = [it for it in enabled if catalogue.matches(it.events, "alert.raised") and not health.find_failure(it)]
+    enabled = dispatch.get_subscriptions().filter(enabled=True)
+    told = [
+        it
+        for it in enabled
+        if event_types.matches(it.events, "alert.raised") and not subscription_health.find_failure(it)
+    ]
     if any(not it.class_names for it in told):
         return True
     covered = [name for it in told for name in it.class_names]
@@ -80,21 +86,21 @@ def sync_with_subscription(subscription: Subscription, *, address_changed: bool)
 @transaction.atomic
 def send_test(actor: User, subscription: Subscription) -> Delivery:
     """It goes through the lanes like any other, and at once even if the receiver is set aside."""
-    access.require(access.can_operate(actor), "Only an operator or an admin tests a subscription.")
+    permissions.require(permissions.can_operate(actor), "Only an operator or an admin tests a subscription.")
     backlog.lock()
     if (receiver := Receiver.objects.filter(subscription=subscription).first()) is None:
         raise NotFound(f"The subscription {subscription} has been deleted.")
     Receiver.objects.filter(pk=receiver.pk).update(aside_until=Now())
     audit.log("subscription.tested", subscription.name, actor)
-    event = Event(kind=catalogue.TEST, subject=subscription.name, actor=actor.username, at=timezone.now())
-    dealing.enqueue([delivery := dealing.build_delivery(receiver, event, {})])
+    event = Event(kind=event_types.TEST, subject=subscription.name, actor=actor.username, at=timezone.now())
+    dispatch.enqueue([delivery := dispatch.build_delivery(receiver, event, {})])
     return delivery
 
 
 def _get_resendable(actor: User) -> QuerySet[Delivery]:
     """Those that the user may send again."""
-    access.require_role(actor)
-    if access.can_operate(actor):
+    permissions.require_role(actor)
+    if permissions.can_operate(actor):
         return Delivery.objects.all()
     return Delivery.objects.filter(Q(job__submitter=actor) | Q(job__workload_class__owner=actor))
 
@@ -117,7 +123,7 @@ def _resend(actor: User, delivery_id: int) -> None:
         raise NotFound(f"There is no delivery {delivery_id}.")
     one = _get_resendable(actor).filter(pk=delivery_id)
     message = "Only an operator or an admin sends this again; for a job's own webhook, also its submitter or owner."
-    access.require(can_resend(actor, delivery), message)
+    permissions.require(can_resend(actor, delivery), message)
     if delivery.state != DeliveryState.GIVEN_UP:
         raise Conflict(f"Only a delivery that was given up is sent again, and {delivery_id} is {delivery.state}.")
     if (subscription := delivery.receiver.subscription) and not subscription.enabled:
@@ -132,7 +138,9 @@ def resend_all(actor: User, subscription: Subscription | None = None, reason: st
     backlog.lock()
     chosen = _get_resendable(actor).filter(state=DeliveryState.GIVEN_UP)
     if subscription:
-        access.require(access.can_operate(actor), "Only an operator or an admin sends a subscription's deliveries.")
+        permissions.require(
+            permissions.can_operate(actor), "Only an operator or an admin sends a subscription's deliveries."
+        )
         chosen = chosen.filter(receiver__subscription=subscription)
     if reason:
         chosen = chosen.filter(reason=reason)
@@ -142,7 +150,7 @@ def resend_all(actor: User, subscription: Subscription | None = None, reason: st
 def _requeue(actor: User, given_up: QuerySet[Delivery]) -> int:
     """Only as many as there is room for, or these would push others out."""
     fresh: dict[str, Any] = {"state": DeliveryState.WAITING, "reason": "", "attempts": 0, "ended_at": None, "error": ""}
-    fresh |= {"queued_at": Now(), "due_at": Now(), "lane": F("lane") % dealing.get_lane_count()}
+    fresh |= {"queued_at": Now(), "due_at": Now(), "lane": F("lane") % dispatch.get_lane_count()}
     total = 0
     for is_urgent, bounds in backlog.LIMITS.items():
         sizes, tier = backlog.count_by_receiver(is_urgent), given_up.filter(is_urgent=is_urgent)

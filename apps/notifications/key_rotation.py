@@ -3,8 +3,8 @@
 from django.db import transaction
 
 from apps.core import encryption
-from apps.notifications import backlog
 from apps.notifications.models import Delivery
+from apps.notifications.queue import backlog
 
 BATCH_SIZE = 1000
 

@@ -1,1 +1,1 @@
-"""What may run, where, as what, and who decides."""
+"""Classes, routes, profiles, releases, and the roles that say who may use and change them."""

@@ -8,9 +8,9 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models.functions import Now
 
-from apps.core import events
+from apps.core.events import event_log
 from apps.core.models import TemporaryPassword
-from apps.policies import access
+from apps.policies import permissions
 
 USERNAME = "admin"
 TEMPORARY_LIFETIME = timedelta(days=30)
@@ -19,7 +19,7 @@ TEMPORARY_LIFETIME = timedelta(days=30)
 def get_admin_needing_password() -> User | None:
     """Return the oldest local admin if no local admin has a password that works."""
     remove_expired()
-    admins = list(access.get_local_admins())
+    admins = list(permissions.get_local_admins())
     return admins[0] if admins and not any(admin.has_usable_password() for admin in admins) else None
 
 
@@ -27,7 +27,7 @@ def get_admin_needing_password() -> User | None:
 def set_from_environment() -> None:
     """Give `admin` the password in LOADLINE_ADMIN_PASSWORD, unless someone has already chosen one."""
     chosen = os.environ.get("LOADLINE_ADMIN_PASSWORD")
-    if not chosen or not (admin := access.get_local_admins().filter(username=USERNAME).first()):
+    if not chosen or not (admin := permissions.get_local_admins().filter(username=USERNAME).first()):
         return
     was_temporary, _ = TemporaryPassword.objects.filter(user=admin).delete()
     if admin.has_usable_password() and not was_temporary:
@@ -35,7 +35,7 @@ def set_from_environment() -> None:
     if not (was_temporary and admin.check_password(chosen)):  # a new hash would end the admin's sessions
         admin.set_password(chosen)
         admin.save(update_fields=["password"])
-    events.record("user.password_set", admin.username, source="LOADLINE_ADMIN_PASSWORD")
+    event_log.record("user.password_set", admin.username, source="LOADLINE_ADMIN_PASSWORD")
 
 
 @transaction.atomic
@@ -45,7 +45,7 @@ def generate(admin: User) -> str:
     TemporaryPassword.objects.update_or_create(user=admin, defaults={"expires_at": Now() + TEMPORARY_LIFETIME})
     admin.set_password(password)
     admin.save(update_fields=["password"])
-    events.record("user.password_generated", admin.username)
+    event_log.record("user.password_generated", admin.username)
     return password
 
 
@@ -57,4 +57,4 @@ def remove_expired() -> None:
             if TemporaryPassword.objects.filter(pk=expired.pk, expires_at__lte=Now()).delete()[0]:
                 expired.user.set_unusable_password()
                 expired.user.save(update_fields=["password"])
-                events.record("user.password_expired", expired.user.username)
+                event_log.record("user.password_expired", expired.user.username)

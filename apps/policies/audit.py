@@ -7,8 +7,8 @@ from django.contrib.auth.models import User
 from django.db.models import Q, QuerySet
 from django.utils.crypto import salted_hmac
 
-from apps.core import events
 from apps.core.errors import Invalid
+from apps.core.events import event_log
 from apps.core.models import Event
 from apps.policies.models import WorkloadClass
 
@@ -24,7 +24,7 @@ def clean_reason(text: str) -> str:
 
 def log(kind: str, subject: object, actor: User, reason: str = "", /, **data: Any) -> None:
     why = {"reason": reason} if (reason := clean_reason(reason)) else {}
-    events.record(kind, subject, actor=actor, wake=True, **data, **why)
+    event_log.record(kind, subject, actor=actor, wake=True, **data, **why)
 
 
 def fingerprint(place: str, value: Any) -> str:

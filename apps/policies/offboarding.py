@@ -5,7 +5,8 @@ from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
 from django.db.models.functions import Now
 
-from apps.core import events, tokens
+from apps.core.auth import tokens
+from apps.core.events import event_log
 
 
 def end_access(actor: User | None, user: User) -> None:
@@ -18,4 +19,4 @@ def end_access(actor: User | None, user: User) -> None:
     own = [it.pk for it in live if it.get_decoded().get(SESSION_KEY) == str(user.pk)]
     Session.objects.filter(pk__in=own).delete()
     if own or revoked:
-        events.record("user.access_ended", user.username, actor=actor, sessions=len(own), tokens=revoked)
+        event_log.record("user.access_ended", user.username, actor=actor, sessions=len(own), tokens=revoked)

@@ -3,17 +3,17 @@ from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.db import transaction
 
-from apps.core import accounts
+from apps.core.auth import accounts
 from apps.core.errors import ErrorDetail, Invalid
 from apps.core.models import TemporaryPassword
-from apps.policies import access, audit
+from apps.policies import audit, permissions
 
 _MAX_LENGTH = 1000
 
 
 def require_settable(actor: User, user: User) -> None:
-    allowed = access.is_admin(actor) or (actor == user and actor.is_active)
-    access.require(allowed, "Only an admin sets another user's password.")
+    allowed = permissions.is_admin(actor) or (actor == user and actor.is_active)
+    permissions.require(allowed, "Only an admin sets another user's password.")
     accounts.require_person(actor, "set a password")
     if accounts.is_service_account(user):
         raise Invalid(f"{user} is a service account, which has no password. `loadline token {user}` makes a token.")

@@ -3,10 +3,12 @@
 from django.contrib.auth.models import User
 from django.db import transaction
 
-from apps.core import accounts, events, locks
+from apps.core.auth import accounts
+from apps.core.db import advisory_locks
 from apps.core.errors import Invalid
+from apps.core.events import event_log
 from apps.core.models import Event
-from apps.policies import approvals
+from apps.policies import profile_approvals
 from apps.policies.models import Release, ReleaseState, WorkloadClass
 
 
@@ -23,7 +25,7 @@ def find_by_name_or_version(text: str, *place: str | int) -> list[Release]:
 @transaction.atomic
 def register(version: str, digest: str, os_image: str) -> Release:
     """Records a build. The first on a new system is the unmeasured baseline; any later one is only a candidate."""
-    locks.acquire("policy")
+    advisory_locks.acquire("policy")
     if known := Release.objects.filter(digest=digest).order_by("pk").first():
         return known
     is_first = not Release.objects.exists()
@@ -35,13 +37,13 @@ def register(version: str, digest: str, os_image: str) -> Release:
         state=ReleaseState.ACTIVE if is_first else ReleaseState.CANDIDATE,
         is_default=is_first,
     )
-    events.record(f"release.{release.state}", release.name, version=version, digest=digest)
+    event_log.record(f"release.{release.state}", release.name, version=version, digest=digest)
     if is_first:
         # Classes made before any host joined had no release to approve their default profile on.
-        waiting = WorkloadClass.objects.filter(profile__name=approvals.DEFAULT_PROFILE, owner__is_active=True)
+        waiting = WorkloadClass.objects.filter(profile__name=profile_approvals.DEFAULT_PROFILE, owner__is_active=True)
         waiting = waiting.exclude(owner__in=User.objects.filter(accounts.EXPIRED))
         services = User.objects.filter(service_account__isnull=False).values("username")
         by_services = Event.objects.filter(kind__in=["class.created", "class.changed"], actor__in=services)
         for workload_class in waiting.exclude(name__in=by_services.values("subject")):
-            approvals.approve_default(workload_class.owner, workload_class)
+            profile_approvals.approve_default(workload_class.owner, workload_class)
     return release

@@ -1,0 +1,1 @@
+"""Browser upgrades: comparing a candidate release, running a canary, promoting and rolling back."""

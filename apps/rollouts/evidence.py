@@ -3,8 +3,8 @@
 from enum import StrEnum
 
 from apps.capacity.evidence import ReportModel, Step
-from apps.rollouts.intervals import Verdict
-from apps.rollouts.outputs import Difference
+from apps.rollouts.comparison.confidence_intervals import Verdict
+from apps.rollouts.output_diff import Difference
 
 
 class Side(StrEnum):

@@ -2,14 +2,14 @@ from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
 
-from apps.core.approving import ImmutableRecord
+from apps.core.approval_requests import ImmutableRecord
 from apps.core.states import Colour, State
 from apps.core.transitions import StateMachine
 from apps.fleet.models import Host, Limit, Reservation
 from apps.jobs.models import Artifact
 from apps.policies.models import Region, Release, WorkloadClass
 from apps.rollouts.evidence import Findings
-from apps.rollouts.threshold import Threshold
+from apps.rollouts.promotion.canary_threshold import Threshold
 
 
 class ReleaseRecord(ImmutableRecord):

@@ -1,1 +1,1 @@
-"""The processes on a host: the agent and the django-q2 workers that own browsers."""
+"""The processes on a host: the agent, and the django-q2 workers that own browsers."""

@@ -1,0 +1,1 @@
+"""The scripts and libraries that the `speed` benchmark compares Loadline with."""

@@ -8,7 +8,7 @@ from functools import partial
 from playwright.async_api import Browser, async_playwright
 from playwright.async_api import Error as PlaywrightError
 
-from benchmarks.loops import closed_loop
+from benchmarks.support.closed_loop import closed_loop
 
 
 async def _screenshot(browser: Browser, url: str) -> bool:

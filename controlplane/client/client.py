@@ -12,12 +12,12 @@ from urllib.parse import quote
 
 import httpx
 
-from controlplane.client.bodies import Request, build_body, to_fields
+from controlplane.client.atomic_write import write_atomically
+from controlplane.client.concurrency import run_concurrently
 from controlplane.client.connection import Connection, OnRetry, Token
 from controlplane.client.errors import JobFailed, LoadlineError, NotEnded
-from controlplane.client.flight import run_concurrently
 from controlplane.client.jobs import Artifact, Job
-from controlplane.client.saving import write_atomically
+from controlplane.client.request_body import Request, build_body, to_fields
 
 T = TypeVar("T")
 

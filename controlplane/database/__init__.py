@@ -1,1 +1,1 @@
-"""Django's PostgreSQL backend, on connections that reach only a writable server and give up on a silent one."""
+"""Django's PostgreSQL backend, with connections that require a writable server and time out on a silent one."""

@@ -5,7 +5,7 @@ from typing import Any
 import psycopg
 from django.db.backends.postgresql import base
 
-from apps.core.connections import Connection, ReadOnlyServer, found_read_only_server
+from apps.core.db.connections import Connection, ReadOnlyServer, found_read_only_server
 
 
 def _was_closed_by_server(idle: Connection) -> bool:

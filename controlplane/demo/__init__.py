@@ -1,1 +1,1 @@
-"""`loadline demo`: a throwaway system, a site for it to work on, and a story told through the public API."""
+"""`loadline demo`: a temporary system, a site for its jobs, and a tour that uses the public API."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from controlplane.demo import traffic
 from controlplane.demo.site import DEPOTS, INVOICES_AT_ONCE
-from controlplane.demo.stage import Chapter, ChapterResult, Tour
 from controlplane.demo.system import ChapterFailed, DemoSystem
+from controlplane.demo.tour import Chapter, ChapterResult, Tour
 
 BURST_PER_S = 15
 CANDIDATE = "next"

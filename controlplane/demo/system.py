@@ -15,13 +15,13 @@ from typing import IO, Any, TypeVar
 
 import httpx
 
-from apps.browser.builds import find_or_install_browser
-from apps.core import processes
 from apps.core.errors import Unavailable
-from apps.core.processes import ProcessRef
+from apps.core.system import processes
+from apps.core.system.processes import ProcessRef
+from apps.machine.browser_builds import find_or_install_browser
 from controlplane.client.connection import Connection
-from controlplane.launcher.addresses import ListenAddress
-from controlplane.launcher.datafolder import DataFolder
+from controlplane.config.data_folder import DataFolder
+from controlplane.config.listen_address import ListenAddress
 from controlplane.launcher.supervisor import ROOT
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""`loadline up`: the embedded PostgreSQL, migrations, the process supervisor and the banner."""

@@ -6,12 +6,12 @@ import shlex
 import sys
 from pathlib import Path
 
-from apps.configuration import welcome
+from apps.configuration import startup_banner
 from apps.core.models import TemporaryPassword
-from apps.core.wording import format_utc
-from apps.policies import access, admin_password
-from controlplane.launcher import files
-from controlplane.launcher.datafolder import DataFolder
+from apps.core.rendering.formats import format_utc
+from apps.policies import admin_password, permissions
+from controlplane import files
+from controlplane.config.data_folder import DataFolder
 
 
 def is_unlogged_terminal(descriptor: int, container_log: Path = Path("/proc/1/fd/1")) -> bool:
@@ -35,7 +35,7 @@ class BannerCredentials:
 
     def sign_in_rows(self) -> dict[str, str]:
         """Return the banner's rows that say how to sign in."""
-        admin = access.get_local_admins()[0]
+        admin = permissions.get_local_admins()[0]
         change = f"`loadline changepassword {admin}`"
         if not (temporary := TemporaryPassword.objects.filter(user=admin).first()):
             self._password_file.unlink(missing_ok=True)
@@ -49,7 +49,7 @@ class BannerCredentials:
 
     def curl_header(self) -> str:
         """Create a token that lasts a day, and return the argument of curl's -H option that sends it."""
-        header = f"Authorization: Bearer {welcome.issue_starter_token()}"
+        header = f"Authorization: Bearer {startup_banner.issue_starter_token()}"
         if self._may_print:
             return shlex.quote(header)
         files.write_private(self._header_file, f"{header}\n".encode())

@@ -2,9 +2,9 @@
 
 import sys
 
-from apps.browser import fonts
-from apps.browser.builds import find_or_install_browser
 from apps.core.errors import Refusal
+from apps.machine import fonts
+from apps.machine.browser_builds import find_or_install_browser
 
 if __name__ == "__main__":
     try:

@@ -8,12 +8,12 @@ from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
-from apps.configuration.backups import unfinished
+from apps.configuration.backups import unfinished_restore
 from apps.configuration.bootstrap import bootstrap
-from apps.core import connections, pooling
+from apps.core.db import connections, pooler_check
 from apps.core.errors import Conflict
 from apps.core.models import Installation
-from apps.core.patience import DatabaseNotSetUp
+from apps.core.startup_retry import DatabaseNotSetUp
 
 _ADVISORY_LOCK_ID = int.from_bytes(b"loadline")
 
@@ -31,10 +31,10 @@ def prepare() -> None:
 
 
 def require_current() -> None:
-    pooling.require_session_mode()
+    pooler_check.require_session_mode()
     try:
         # Without the lock, which a host that is cut off at this moment would keep from every other.
-        if not has_pending_migrations() and Installation.objects.exists() and not unfinished.exists():
+        if not has_pending_migrations() and Installation.objects.exists() and not unfinished_restore.exists():
             return
     finally:
         connection.close()
@@ -52,7 +52,7 @@ def require_current() -> None:
 
 
 def _require_no_unfinished_restore() -> None:
-    if unfinished.exists():
+    if unfinished_restore.exists():
         raise Conflict("A restore into this system was cut off. Run `loadline restore` again.")
 
 
@@ -68,7 +68,7 @@ def has_pending_migrations() -> bool:
 
 @contextlib.contextmanager
 def migration_lock() -> Iterator[None]:
-    pooling.require_session_mode()
+    pooler_check.require_session_mode()
     # The lock has a connection of its own, so it holds whatever a migration does to Django's.
     with connections.Connection.connect(**connection.get_connection_params(), autocommit=True) as holder:
         holder.query_timeout_s = None  # another process may hold the lock for a long migration

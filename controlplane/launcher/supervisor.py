@@ -14,11 +14,11 @@ from types import FrameType
 
 import psutil
 
-from apps.core import processes
 from apps.core.errors import Unavailable
-from apps.core.processes import ProcessRef
-from controlplane.launcher import files
-from controlplane.launcher.postgres import EmbeddedPostgres
+from apps.core.system import processes
+from apps.core.system.processes import ProcessRef
+from controlplane import files
+from controlplane.launcher.embedded_postgres import EmbeddedPostgres
 
 # Children start here, so that `-m` finds this Loadline and not some `apps` in the folder that the user is in.
 ROOT = Path(__file__).resolve().parents[2]

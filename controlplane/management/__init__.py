@@ -1,0 +1,1 @@
+"""The commands that span several apps, and the code that `backup` and `restore` share."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from apps.configuration.backups.archive import BackupHeader, KeysMissing, SystemKeys
 from apps.core.errors import Conflict, Invalid
-from controlplane.launcher.datafolder import DataFolder
+from controlplane.config.data_folder import DataFolder
 from controlplane.management import passphrase_input
 
 

@@ -1,1 +1,1 @@
-"""How web serves HTTP within fixed limits on its connections, threads and memory."""
+"""The HTTP server, with fixed limits on its connections, threads and memory."""

@@ -17,15 +17,15 @@ from rest_framework.request import Request
 
 from apps.api import problems
 from apps.api.authentication import BearerAuthentication, HasRole
-from apps.api.pending import DeferredResponse
-from apps.browser.order import MB
+from apps.api.deferred_response import DeferredResponse
 from apps.console.live import sessions
 from apps.core.errors import Forbidden, Invalid, Refusal, Unavailable
-from apps.jobs import downloads
-from controlplane.web import responses, routing, threads
-from controlplane.web.bodies import LARGE_BYTES, Message, Receive, RequestBody, Send
-from controlplane.web.limits import LIMITS
+from apps.jobs.artifacts import downloads
+from apps.jobspec.attempt import MB
+from controlplane.web import response_limits, routing, thread_pools
+from controlplane.web.connection_limits import LIMITS
 from controlplane.web.memory import releaser
+from controlplane.web.request_body import LARGE_BYTES, Message, Receive, RequestBody, Send
 from controlplane.web.semaphores import Semaphore
 
 API_URLS = "apps.api.urls"
@@ -67,25 +67,25 @@ class _Handler(ASGIHandler):
         if request is None:
             raise Invalid("The query string is not valid UTF-8.")
         pool = routing.get_thread_pool(request)
-        await body.receive(partial(threads.API.run, partial(self.authenticate, request)))
+        await body.receive(partial(thread_pools.API.run, partial(self.authenticate, request)))
 
         # Before the view runs, so that a request that is refused has submitted no job.
-        if pool is not threads.PROBES:
+        if pool is not thread_pools.PROBES:
             permits.enter_context(requests_in_progress.acquire_or_refuse())
         if routing.may_wait(request):
             permits.enter_context(_waiting.acquire_or_refuse())
 
         run_view = partial(self._run_view, request, pool, body.size)
-        if pool is threads.PUBLIC_FILES:
+        if pool is thread_pools.PUBLIC_FILES:
             permits.enter_context(await _public_files.acquire())
             return await run_view()
-        response = await responses.build_within_limits(run_view, permits, can_repeat=request.method == "GET")
+        response = await response_limits.build_within_limits(run_view, permits, can_repeat=request.method == "GET")
         body.close()
         if isinstance(response, DeferredResponse):
             return await _wait_for_job(response, request, receive, permits)
         return response
 
-    async def _run_view(self, request: HttpRequest, pool: threads.ThreadPool, body_size: int) -> HttpResponseBase:
+    async def _run_view(self, request: HttpRequest, pool: thread_pools.ThreadPool, body_size: int) -> HttpResponseBase:
         view = partial(self.get_response, request)
         if routing.loads_stored_input(request):
             body_size = _large_bodies.capacity
@@ -93,15 +93,15 @@ class _Handler(ASGIHandler):
             return await _run_shielded(pool, view)
         # Closing the request deletes the temporary files of a form's uploads.
         with await _large_bodies.acquire(body_size), closing(request):
-            return await _run_shielded(threads.LARGE_REQUESTS, partial(_run_and_release_memory, view))
+            return await _run_shielded(thread_pools.LARGE_REQUESTS, partial(_run_and_release_memory, view))
 
     async def _send(self, response: HttpResponseBase, receive: Receive, send: Send) -> None:
         response.headers.setdefault("X-Content-Type-Options", "nosniff")
-        sending = self.send_response(response, responses.with_drain(send))
+        sending = self.send_response(response, response_limits.with_drain(send))
         try:
             await (_cancel_on_disconnect(sending, receive) if response.streaming else sending)
         finally:
-            responses.discard(response)
+            response_limits.discard(response)
 
     async def _refuse(self, error: Exception, body: RequestBody, send: Send) -> None:
         """Send the error as a problem document, and close the connection once the client has stopped sending."""
@@ -168,7 +168,7 @@ def _run_and_release_memory(view: Callable[[], HttpResponseBase]) -> HttpRespons
     return response
 
 
-async def _run_shielded(pool: threads.ThreadPool, view: Callable[[], HttpResponseBase]) -> HttpResponseBase:
+async def _run_shielded(pool: thread_pools.ThreadPool, view: Callable[[], HttpResponseBase]) -> HttpResponseBase:
     """Run the view. If the request is cancelled meanwhile, a job that the view submits is still abandoned."""
     running = await pool.start(view)
     try:
@@ -191,8 +191,8 @@ async def _wait_for_job(
 
     async def wait_and_respond() -> HttpResponseBase:
         await pending.wait()
-        pool = threads.DOWNLOADS if routing.is_capture(request) else threads.FINISHED_JOB_RESPONSES
-        return await responses.build_within_limits(partial(pool.run, build_response), permits, can_repeat=True)
+        pool = thread_pools.DOWNLOADS if routing.is_capture(request) else thread_pools.FINISHED_JOB_RESPONSES
+        return await response_limits.build_within_limits(partial(pool.run, build_response), permits, can_repeat=True)
 
     try:
         return await _cancel_on_disconnect(wait_and_respond(), receive)
@@ -206,7 +206,7 @@ async def _wait_for_job(
 
 async def _abandon(pending: DeferredResponse) -> None:
     try:
-        await threads.FINISHED_JOB_RESPONSES.run(pending.abandon)
+        await thread_pools.FINISHED_JOB_RESPONSES.run(pending.abandon)
     except Unavailable:
         pending.abandon_later()
 

@@ -5,8 +5,8 @@ import ctypes
 import psutil
 from django.db import connection
 
-from apps.browser.order import MB
-from apps.core import heap
+from apps.core.system import heap
+from apps.jobspec.attempt import MB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SIGNIFICANT_BYTES = 32 * MB

@@ -10,7 +10,7 @@ from http import HTTPStatus
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from apps.api import problems
-from controlplane.web.limits import LIMITS
+from controlplane.web.connection_limits import LIMITS
 from controlplane.web.semaphores import RETRY_AFTER_S
 
 STALL_S = 20

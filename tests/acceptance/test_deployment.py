@@ -26,8 +26,8 @@ from playwright.async_api import async_playwright
 from tests.support import deployment
 from tests.support.deployment import Nginx, documented_commands, replaced
 from tests.support.fleet import Fleet
-from tests.support.oidc import Provider
-from tests.support.shop import PASSWORD, Shop
+from tests.support.servers.oidc import Provider
+from tests.support.servers.shop import PASSWORD, Shop
 from tests.support.system import PATIENCE_S, free_port, status_of
 from tests.support.waiting import until
 

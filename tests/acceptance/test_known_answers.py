@@ -6,9 +6,10 @@ import time
 
 import pytest
 
-from apps.browser.order import MB
-from apps.browser.resources import read_resources
-from tests.support import cgroups, known_sites
+from apps.jobspec.attempt import MB
+from apps.machine.resources import read_resources
+from tests.support.machine import cgroups
+from tests.support.servers import known_sites
 from tests.support.system import LOADLINE, System
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(0)]

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from benchmarks import pages
+from benchmarks.support import pages
 from tests.support.system import System
 from tests.support.waiting import until
 

@@ -19,8 +19,8 @@ import standardwebhooks
 
 from tests.support import released
 from tests.support.plaintext import tables_holding
-from tests.support.shop import PASSWORD, Shop
-from tests.support.sites import Reply, Site
+from tests.support.servers.shop import PASSWORD, Shop
+from tests.support.servers.sites import Reply, Site
 from tests.support.system import LOADLINE, PATIENCE_S, System, status_of
 from tests.support.waiting import until
 

@@ -15,7 +15,7 @@ import psutil
 import psycopg
 import pytest
 
-from controlplane.web.limits import ConnectionLimits
+from controlplane.web.connection_limits import ConnectionLimits
 from controlplane.web.protocol import STALL_S
 from tests.support.system import LOADLINE, PATIENCE_S, free_port
 from tests.support.waiting import until

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from apps.fleet.pressure import MIN_FREE_DISK
+from apps.fleet.start_pacing import MIN_FREE_DISK
 
 
 class CannotMount(Exception):

@@ -8,7 +8,7 @@ from http.cookies import SimpleCookie
 from urllib.parse import parse_qsl, urlsplit
 
 from tests.faults.record import Request
-from tests.support.sites import Reply, Site
+from tests.support.servers.sites import Reply, Site
 
 _SO_TIMESTAMP = 29
 _TIMEVAL = struct.Struct("ll")

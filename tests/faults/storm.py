@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from apps.jobs.leases import DURATION
-from tests.faults import disk, invariants, record, remains, victims
+from apps.jobs.lifecycle.leases import DURATION
+from tests.faults import disk, invariants, leftovers, record, victims
 from tests.faults.producer import POLICY, Producer
 from tests.faults.shop import Shop
 from tests.support.fleet import Fleet
@@ -105,7 +105,7 @@ class Storm:
         calm_until = time.monotonic() + fault.then_s
         self._wait_for("the next fault's time", lambda: time.monotonic() > calm_until)
         assert not (broken := invariants.broken(self.record())), broken
-        assert not (left := list(remains.of_closed_groups(self._fleet))), left
+        assert not (left := list(leftovers.of_closed_groups(self._fleet))), left
 
     def _wait_for(self, what, condition):
         deadline = time.monotonic() + PATIENCE_S
@@ -185,7 +185,7 @@ class Storm:
             time.sleep(1)
         assert not left, "\n".join(map(str, left))
         artifacts = set(self._fleet.sql("SELECT job_id, name, bytes FROM jobs_artifact"))
-        assert [fault for it in artifacts - self._opened for fault in remains.unreadable(self._fleet.api, *it)] == []
+        assert [fault for it in artifacts - self._opened for fault in leftovers.unreadable(self._fleet.api, *it)] == []
         self._opened = artifacts
         print(f"{time.strftime('%X')} at rest, with nothing left over", flush=True)
 
@@ -194,8 +194,8 @@ class Storm:
         assert not (broken := invariants.broken(now)), broken
         unready = fleet.sql("SELECT name, state, shortage FROM fleet_host WHERE state <> 'ready' OR shortage <> ''")
         return [*invariants.broken(now, at_rest=True).items(), *unready] or [
-            *remains.of_closed_groups(fleet),
-            *remains.in_storage(fleet, fleet.stored_keys()),
-            *remains.on_machine(fleet.front, fleet.web),
-            *(it for machine in fleet.workers.values() for it in remains.on_machine(machine, machine.process)),
+            *leftovers.of_closed_groups(fleet),
+            *leftovers.in_storage(fleet, fleet.stored_keys()),
+            *leftovers.on_machine(fleet.front, fleet.web),
+            *(it for machine in fleet.workers.values() for it in leftovers.on_machine(machine, machine.process)),
         ]

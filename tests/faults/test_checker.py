@@ -11,11 +11,11 @@ import httpx
 import psutil
 import pytest
 
-from apps.core.processes import ProcessRef
-from tests.faults import invariants, remains
+from apps.core.system.processes import ProcessRef
+from tests.faults import invariants, leftovers
 from tests.faults.record import Event, Job, Lease, Record, Request, Sent, read
 from tests.faults.storm import KINDS, plan
-from tests.support.sites import Reply
+from tests.support.servers.sites import Reply
 from tests.support.waiting import until
 
 
@@ -149,11 +149,11 @@ def test_an_orphan_a_zombie_a_frozen_process_and_a_folder_are_found(tmp_path):
         os.waitid(os.P_PID, orphan.pid, os.WSTOPPED)
         (tmp_path / "left").mkdir()
         machine = SimpleNamespace(processes=lambda: ours, sql=lambda _: [], tmp=tmp_path)
-        found = [" ".join(it.split()[:2]) for it in remains.on_machine(machine, eldest)]
+        found = [" ".join(it.split()[:2]) for it in leftovers.on_machine(machine, eldest)]
         assert found == ["a zombie", "the orphan", "the frozen", "the temporary"]
 
         closed = SimpleNamespace(sql=lambda _: [(7, ours, tmp_path)])
-        assert list(remains.of_closed_groups(closed)) == [
+        assert list(leftovers.of_closed_groups(closed)) == [
             f"process {orphan.pid} of the closed group 7",
             f"{tmp_path} of the closed group 7",
         ]
@@ -161,13 +161,13 @@ def test_an_orphan_a_zombie_a_frozen_process_and_a_folder_are_found(tmp_path):
 
 def test_a_stray_a_missing_and_a_broken_file_are_found(site):
     database = SimpleNamespace(sql=lambda _: [("kept",), ("missing",)])
-    assert list(remains.in_storage(database, {"kept", "stray"})) == [
+    assert list(leftovers.in_storage(database, {"kept", "stray"})) == [
         "the file stray, which no artifact names",
         "the artifact missing, which has no file",
     ]
     site.add("/jobs/one/artifacts/cut.png", Reply(b"\x89PNG\r\n"))
     with httpx.Client(base_url=site.url(), trust_env=False) as api:
-        (fault,) = remains.unreadable(api, "one", "cut.png", 6)
+        (fault,) = leftovers.unreadable(api, "one", "cut.png", 6)
     assert "does not open" in fault
 
 

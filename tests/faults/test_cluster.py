@@ -6,9 +6,9 @@ import sys
 
 import psutil
 
-from apps.core import processes
-from apps.core.processes import ProcessRef
-from apps.runner import cluster
+from apps.core.system import processes
+from apps.core.system.processes import ProcessRef
+from apps.runner.djangoq import cluster
 from tests.support.waiting import until
 
 SENTINEL = """

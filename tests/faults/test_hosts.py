@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from apps.core import processes
-from apps.core.processes import ProcessRef
-from tests.faults import disk, invariants, record, remains, victims
-from tests.support import template
+from apps.core.system import processes
+from apps.core.system.processes import ProcessRef
+from tests.faults import disk, invariants, leftovers, record, victims
+from tests.support import database_template
 from tests.support.fleet import Fleet
 from tests.support.system import CHECKOUT, LOADLINE, PATIENCE_S, System
 from tests.support.waiting import until
@@ -38,13 +38,13 @@ def assert_empties(find):
 def assert_works_and_is_clean(system):
     assert system.api.post("screenshot", json=PAGE).status_code == 200
     assert_empties(lambda: invariants.broken(record.read(system, [], []), at_rest=True).items())
-    assert_empties(lambda: [*remains.of_closed_groups(system), *remains.on_machine(system, system.launcher)])
+    assert_empties(lambda: [*leftovers.of_closed_groups(system), *leftovers.on_machine(system, system.launcher)])
 
 
 def serving_group(system):
     query = "SELECT id, processes FROM fleet_group WHERE state = 'active' AND heartbeat_at > now() - interval '3 s'"
     group, recorded = until(lambda: system.sql(query), PATIENCE_S)[-1]
-    return group, remains.refs(recorded)
+    return group, leftovers.refs(recorded)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -63,7 +63,7 @@ def stalling(chromium_path):
     wrapper.chmod(0o755)
     system.env["LOADLINE_BROWSER"] = str(wrapper)
     with system:
-        template.copy_to(system.database)
+        database_template.copy_to(system.database)
         system.launcher = system.spawn("up", "--port", system.port)
         yield system, ProcessRef.of(int(until(stalled.read_text, PATIENCE_S)))
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import psutil
 
-from apps.core import processes
-from apps.core.processes import ProcessRef
-from tests.faults.remains import refs
+from apps.core.system import processes
+from apps.core.system.processes import ProcessRef
+from tests.faults.leftovers import refs
 
 _OF_A_GROUP = ("busy worker", "driver", "browser")
 ROLES = ("renderer", *_OF_A_GROUP, "idle worker", "queue reader")

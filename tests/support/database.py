@@ -14,10 +14,10 @@ from django.core.management import call_command
 from django.db import connection, connections, transaction
 from django.test import TransactionTestCase
 
-from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import EmbeddedPostgres
-from tests.support import template
-from tests.support.aws import AWS_ENV
+from controlplane.config.data_folder import DataFolder
+from controlplane.launcher.embedded_postgres import EmbeddedPostgres
+from tests.support import database_template
+from tests.support.servers.aws import AWS_ENV
 
 _MIGRATED = {"django_content_type", "auth_permission"}
 
@@ -32,7 +32,7 @@ def pytest_load_initial_conftests(early_config):
     os.environ.update(LOADLINE_DATA=str(folder), LOADLINE_SECRET_KEY=secrets.token_urlsafe(48))
     if "PYTEST_XDIST_WORKER" not in os.environ:
         (folder / "template").mkdir()
-        os.environ[template.FOLDER_VARIABLE] = str(folder / "template")
+        os.environ[database_template.FOLDER_VARIABLE] = str(folder / "template")
     # boto3 must never reach the developer's own cloud, nor look for one.
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
@@ -45,7 +45,7 @@ def django_db_setup(django_test_environment, django_db_blocker):
     """Tests use the server's main database, so a command that a test starts sees what the test has committed."""
     folder = DataFolder.current()
     folder.create()
-    template.copy_to(folder)
+    database_template.copy_to(folder)
     del connection.settings_dict["OPTIONS"]["options"]  # a test's own transaction idles while its browser works
     with EmbeddedPostgres(folder).in_use(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(TransactionTestCase, "_fixture_teardown", _delete_rows)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.packages import debian_program
+from tests.support.machine.packages import debian_program
 from tests.support.system import CHECKOUT, PATIENCE_S, free_port
 from tests.support.waiting import until
 

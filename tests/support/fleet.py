@@ -8,13 +8,13 @@ from pathlib import Path
 
 import psutil
 
-from apps.core import processes
-from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import EmbeddedPostgres
-from tests.support import template
-from tests.support.aws import AWS_ENV
-from tests.support.relay import Relay
-from tests.support.s3 import S3
+from apps.core.system import processes
+from controlplane.config.data_folder import DataFolder
+from controlplane.launcher.embedded_postgres import EmbeddedPostgres
+from tests.support import database_template
+from tests.support.servers.aws import AWS_ENV
+from tests.support.servers.relay import Relay
+from tests.support.servers.s3 import S3
 from tests.support.system import PATIENCE_S, System, status_of
 from tests.support.waiting import until
 
@@ -76,7 +76,7 @@ class Fleet:
             self._database = DataFolder(folder)
             self._database.create()
             if self._starts_web:
-                template.copy_to(self._database)
+                database_template.copy_to(self._database)
             self.postgres = EmbeddedPostgres(self._database)
             self._database_in_use = stack.enter_context(contextlib.ExitStack())
             self.start_database()

@@ -7,9 +7,9 @@ import time
 
 import h11
 
-from apps.browser.destinations import RouteRules
-from apps.browser.gate import Gate
-from apps.browser.permit import LocalLease
+from apps.core.local_lease import LocalLease
+from apps.egress.gate import Gate
+from apps.egress.route_rules import RouteRules
 
 
 class Names:

@@ -18,11 +18,11 @@ import httpx
 import psutil
 import psycopg
 
-from apps.core import processes
-from apps.core.processes import ProcessRef
-from controlplane.launcher import files
-from controlplane.launcher.datafolder import DataFolder
-from tests.support import template
+from apps.core.system import processes
+from apps.core.system.processes import ProcessRef
+from controlplane import files
+from controlplane.config.data_folder import DataFolder
+from tests.support import database_template
 from tests.support.waiting import until
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -109,7 +109,7 @@ class System:
     def start(self):
         """Starts `loadline up` and waits for its banner."""
         if not (self._from_nothing or self.data.exists() or self.env.get("LOADLINE_DATABASE_URL")):
-            template.copy_to(self.database)
+            database_template.copy_to(self.database)
         self.launcher = self.spawn("up", "--port", self.port)
         until(lambda: "Ctrl-C stops" in self.output_of(self.launcher) or self.launcher.poll() is not None, PATIENCE_S)
         self.banner = self.output_of(self.launcher)

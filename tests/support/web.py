@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from apps.core import open_files
+from apps.core.system import open_files
 from tests.support.system import LOADLINE, PATIENCE_S, System, status_of
 from tests.support.waiting import until
 

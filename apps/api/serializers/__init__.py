@@ -1,0 +1,1 @@
+"""DRF serializers that several views share."""

@@ -5,8 +5,8 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from apps.api.serializers.jobs import related_name_field
-from apps.fleet import allowances, eligibility
-from apps.fleet.allowances import LimitsInForce
+from apps.fleet import eligibility, limits_in_force
+from apps.fleet.limits_in_force import LimitsInForce
 from apps.fleet.models import Breach, Group, Host, LimitBasis, MarginAction, Reservation
 from apps.jobs import controls
 from apps.jobs.models import Lease
@@ -51,7 +51,7 @@ class HostSerializer(serializers.ModelSerializer):
         if host.region_id not in self._region_cache:
             classes = WorkloadClass.objects.filter(class_routes__region=host.region_id).select_related("isolation")
             by_name = list(classes.defer("representative").order_by("name"))
-            self._region_cache[host.region_id] = allowances.load(host.region_id), by_name
+            self._region_cache[host.region_id] = limits_in_force.load(host.region_id), by_name
         return self._region_cache[host.region_id]
 
     @extend_schema_field(HostLimitSerializer(many=True))

@@ -9,9 +9,10 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.reverse import reverse
 
-from apps.browser.outcome import ErrorKind
-from apps.jobs import access, waiting
+from apps.core.failures import ErrorKind
+from apps.jobs import permissions as job_permissions
 from apps.jobs.models import Artifact, Attempt, Job
+from apps.jobs.queue import wait_reasons
 
 
 def related_name_field(relation: str, **options: Any) -> serializers.CharField:
@@ -59,7 +60,7 @@ class AttemptSerializer(serializers.ModelSerializer):
 
 class _JobListSerializer(serializers.ListSerializer):
     def to_representation(self, data: Any) -> list[Any]:
-        self.context["waiting"] = waiting.get_wait_reasons(data)
+        self.context["waiting"] = wait_reasons.get_wait_reasons(data)
         return super().to_representation(data)
 
 
@@ -106,9 +107,9 @@ class JobSummarySerializer(serializers.ModelSerializer):
         fields = super().get_fields()
         return {"id": fields.pop("id"), "class": related_name_field("workload_class"), **fields}
 
-    @extend_schema_field(serializers.ChoiceField(waiting.WaitingFor.choices, allow_null=True))
+    @extend_schema_field(serializers.ChoiceField(wait_reasons.WaitingFor.choices, allow_null=True))
     def get_waiting_for(self, job: Job) -> str | None:
-        reasons = self.context["waiting"] if "waiting" in self.context else waiting.get_wait_reasons([job])
+        reasons = self.context["waiting"] if "waiting" in self.context else wait_reasons.get_wait_reasons([job])
         return reasons.get(job.pk)
 
     def get_cancel_requested(self, job: Job) -> bool:
@@ -116,11 +117,11 @@ class JobSummarySerializer(serializers.ModelSerializer):
 
     def to_representation(self, job: Job) -> dict[str, Any]:
         shown = super().to_representation(job)
-        if access.can_see_content(self.context["request"].user, job):
+        if job_permissions.can_see_content(self.context["request"].user, job):
             return shown
         return shown | {
             "artifacts": [],
-            **access.redact_messages(job),
+            **job_permissions.redact_messages(job),
             **({"result": None} if "result" in shown else {}),
         }
 

@@ -1,0 +1,1 @@
+"""The API's endpoints, one module per resource or group of resources."""

@@ -13,14 +13,17 @@ from rest_framework.views import APIView
 
 from apps.api import problems
 from apps.api.authentication import get_user
+from apps.api.deferred_response import DeferredResponse
 from apps.api.parsers import read_upload
-from apps.api.pending import DeferredResponse
 from apps.api.views.jobs import IDEMPOTENCY_KEY, JOB_BODY
-from apps.browser.outcome import ErrorKind
 from apps.core.errors import Invalid, NotFound, Unavailable
-from apps.jobs import admission, downloads, ending, reading
+from apps.core.failures import ErrorKind
+from apps.jobs import selectors as job_selectors
+from apps.jobs.admission import services as admission
+from apps.jobs.admission.parsing import with_output
+from apps.jobs.artifacts import downloads
+from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Job
-from apps.jobs.request import with_output
 
 
 class CaptureView(APIView):
@@ -36,14 +39,16 @@ class CaptureView(APIView):
         job = admission.submit(user, upload, idempotency_key=key)
         # A caller with a key means to ask again, and should then find the job done.
         owner = None if key else user
-        on_hang_up = partial(ending.cancel, owner, job) if owner else None
-        return DeferredResponse(job, math.inf, reading.get_job_with_output, partial(_build_response, owner), on_hang_up)
+        on_hang_up = partial(job_transitions.cancel, owner, job) if owner else None
+        return DeferredResponse(
+            job, math.inf, job_selectors.get_job_with_output, partial(_build_response, owner), on_hang_up
+        )
 
 
 def _build_response(cancel_as: User | None, job: Job) -> HttpResponseBase:
     if not job.has_ended:
         if cancel_as:
-            ending.cancel(cancel_as, job)
+            job_transitions.cancel(cancel_as, job)
         raise Unavailable("The server is stopping. Send the request again.", retry_after_s=5)
     response: HttpResponseBase
     if error := job.error:

@@ -8,11 +8,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api.authentication import get_user
-from apps.api.query import REASON, parse_query
+from apps.api.query_params import REASON, parse_query
 from apps.core.errors import Invalid
 from apps.jobs import controls
+from apps.jobs.admission.parsing import parse_json
 from apps.jobs.controls import Control, ControlTarget
-from apps.jobs.request import parse_json
 
 
 def control_action(model: type[ControlTarget], control: Control, shown: Any) -> Any:

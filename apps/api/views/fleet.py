@@ -3,12 +3,12 @@
 import django_filters as filters
 from rest_framework import viewsets
 
-from apps.api.filtering import NAME_REGEX, strict_boolean_filter
+from apps.api.filters import NAME_REGEX, strict_boolean_filter
 from apps.api.serializers.fleet import GroupSerializer, HostSerializer, LeaseSerializer
 from apps.api.views.controls import control_action
 from apps.fleet.models import Group, GroupState, Host, HostState
-from apps.jobs import leases
 from apps.jobs.controls import Control
+from apps.jobs.lifecycle import leases
 from apps.jobs.models import Lease
 
 

@@ -4,8 +4,8 @@ from django import db
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
 from apps.api import problems
-from apps.core import records
-from apps.core.connections import unavailable_reason
+from apps.core.db import raw_sql
+from apps.core.db.connections import unavailable_reason
 from apps.core.errors import Unavailable
 from apps.fleet import readiness
 
@@ -20,7 +20,7 @@ def _health_response(obstacle: str | None) -> HttpResponse:
 
 def healthz(request: HttpRequest) -> HttpResponse:
     try:
-        records.execute("SELECT 1")
+        raw_sql.execute("SELECT 1")
     except db.Error as error:
         return _health_response(unavailable_reason(error))
     return _health_response(None)

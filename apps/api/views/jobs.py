@@ -17,14 +17,19 @@ from rest_framework.response import Response
 from rest_framework.reverse import reverse
 
 from apps.api.authentication import get_user
+from apps.api.deferred_response import DeferredResponse
 from apps.api.parsers import read_upload
-from apps.api.pending import DeferredResponse
-from apps.api.query import REASON, parse_query, pop_flag
+from apps.api.query_params import REASON, parse_query, pop_flag
 from apps.api.serializers.jobs import JobSerializer, JobSummarySerializer, serialize_job
 from apps.core.errors import ConfirmationRequired, ErrorDetail, Invalid, NotFound
-from apps.jobs import access, admission, downloads, ending, reading, rerunning
+from apps.jobs import permissions as job_permissions
+from apps.jobs import selectors as job_selectors
+from apps.jobs.admission import manual_retry
+from apps.jobs.admission import services as admission
+from apps.jobs.admission.parsing import JobRequest
+from apps.jobs.artifacts import downloads
+from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Job, JobInput, JobState
-from apps.jobs.request import JobRequest
 
 MAX_WAIT_S = 3600
 
@@ -107,9 +112,9 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     def _job_response_after_wait(self, wait_s: float, job: Job, status_while_open: int) -> HttpResponseBase:
         if wait_s and not job.has_ended:
             return DeferredResponse(
-                job, wait_s, reading.get_job_detail, lambda job: self._job_response(job, status_while_open)
+                job, wait_s, job_selectors.get_job_detail, lambda job: self._job_response(job, status_while_open)
             )
-        return self._job_response(reading.get_job_detail(job.pk), status_while_open)
+        return self._job_response(job_selectors.get_job_detail(job.pk), status_while_open)
 
     @extend_schema(
         request=JOB_BODY, parameters=[PREFER, IDEMPOTENCY_KEY], responses={200: JobSerializer, 202: JobSerializer}
@@ -133,7 +138,7 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
             job_id = UUID(pk)
         except ValueError:
             raise Http404 from None
-        job = reading.get_job_detail(job_id)
+        job = job_selectors.get_job_detail(job_id)
         return (
             self._job_response_after_wait(wait_s, job, 200)
             if wait_s and not job.has_ended
@@ -145,7 +150,7 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     def cancel(self, request: Request, pk: str) -> HttpResponseBase:
         """Cancel a job. The answer is 202 while a running job is being stopped, and 200 once it has ended."""
         wait_s, job = _parse_prefer_wait(request), self._get_job()
-        ending.cancel(get_user(request), job)
+        job_transitions.cancel(get_user(request), job)
         return self._job_response_after_wait(wait_s, job, 202)
 
     @extend_schema(
@@ -156,7 +161,7 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
         """Run a failed or expired job again. The answer is the new job, and the same one when this is repeated."""
         wait_s, asked = _parse_prefer_wait(request), parse_query(request, "confirm", "reason")
         try:
-            done = rerunning.retry(
+            done = manual_retry.retry(
                 get_user(request),
                 self._get_job().pk,
                 confirmed=pop_flag(asked, "confirm"),
@@ -172,7 +177,7 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     def input(self, request: Request, pk: str) -> Response:
         """Read what a job asked of the browser, with the sizes of its files."""
         job = self._get_job()
-        access.require_content_access(get_user(request), job)
+        job_permissions.require_content_access(get_user(request), job)
         stored = JobInput.objects.defer("encrypted_html").filter(job=job).first()
         if stored is None:
             raise NotFound("The class's retention has removed the job's input.")
@@ -183,5 +188,5 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     def artifact(self, request: Request, pk: str, name: str) -> Any:
         """Download an artifact."""
         job = self._get_job()
-        access.require_content_access(get_user(request), job)
+        job_permissions.require_content_access(get_user(request), job)
         return downloads.build_response(get_object_or_404(job.artifacts.all(), name=name))

@@ -9,15 +9,16 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api.authentication import get_user
-from apps.api.filtering import ID_REGEX
+from apps.api.filters import ID_REGEX
 from apps.api.parsers import parse_body
-from apps.api.query import parse_query, require_empty_request
-from apps.api.views.entries import EntryViewSet, entry_viewset
-from apps.browser.spec import Model
-from apps.core.lookup import get_by_name
-from apps.incidents import report
-from apps.notifications import deliveries, health, signing
+from apps.api.query_params import parse_query, require_empty_request
+from apps.api.views.policy.base import EntryViewSet, entry_viewset
+from apps.core.db.name_lookup import get_by_name
+from apps.incidents import schemas as incident_schemas
+from apps.jobspec import Model
+from apps.notifications import deliveries, subscription_health
 from apps.notifications.models import Delivery, DeliveryState, Reason, Subscription
+from apps.notifications.sending import signing
 
 
 class DeliverySerializer(serializers.ModelSerializer):
@@ -46,10 +47,10 @@ class SigningSecretSerializer(serializers.Serializer):
     previous_expires_at = serializers.DateTimeField(allow_null=True, help_text="Until then, a previous one also signs.")
 
 
-class SubscriptionStatus(report.OnCallSchema):
+class SubscriptionStatus(incident_schemas.OnCallSchema):
     failing: bool
     """Its deliveries are lost or stuck."""
-    failure: report.SubscriptionFailure | None
+    failure: incident_schemas.SubscriptionFailure | None
     set_aside: bool
     """It keeps failing, and gets one probe now and then."""
     failures: int
@@ -96,10 +97,10 @@ class SubscriptionViewSet(EntryViewSet):
     def status(self, request: Request, name: str) -> Response:
         """Whether its receiver answers, and how its deliveries stand."""
         subscription = self.get_object()
-        receiver, failure = subscription.receiver, health.find_failure(subscription)
+        receiver, failure = subscription.receiver, subscription_health.find_failure(subscription)
         document = SubscriptionStatus(
             failing=failure is not None,
-            failure=report.build_subscription_failure(failure) if failure else None,
+            failure=incident_schemas.build_subscription_failure(failure) if failure else None,
             set_aside=deliveries.is_set_aside(receiver),
             failures=receiver.failures,
             deliveries=deliveries.count_by_state(receiver),

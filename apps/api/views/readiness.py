@@ -4,7 +4,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.api.query import parse_query
+from apps.api.query_params import parse_query
 from apps.configuration.readiness import checklist
 from apps.configuration.readiness.findings import CheckStatus, FixRole
 

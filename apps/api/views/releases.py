@@ -13,19 +13,23 @@ from rest_framework.response import Response
 
 from apps.api import problems
 from apps.api.authentication import get_user
-from apps.api.filtering import NAME_REGEX
+from apps.api.filters import NAME_REGEX
 from apps.api.parsers import parse_body
-from apps.api.query import parse_query, pop_flag
+from apps.api.query_params import parse_query, pop_flag
+from apps.api.views.capacity.limits import Comment
+from apps.api.views.capacity.measurements import CONFIRM
 from apps.api.views.jobs import HOW_TO_CONFIRM
-from apps.api.views.limits import Comment
-from apps.api.views.measurements import CONFIRM
-from apps.browser.spec import Model
-from apps.browser.spec.base import Name
 from apps.core.errors import ConfirmationRequired
+from apps.jobspec import Model
+from apps.jobspec.base import Name
 from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
-from apps.rollouts import candidates, comparisons, promotions, report, report_gate
-from apps.rollouts.standing import get_class_and_region
-from apps.rollouts.threshold import Threshold
+from apps.rollouts import gate_schemas
+from apps.rollouts import schemas as rollout_schemas
+from apps.rollouts.comparison import services as comparison_services
+from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.promotion.canary_threshold import Threshold
+from apps.rollouts.releases import candidates
+from apps.rollouts.releases.active_release import get_class_and_region
 
 CONFIRM_FEWER_HOSTS = OpenApiParameter(
     "confirm", bool, description="Also if fewer hosts hold it than serve the class now."
@@ -81,51 +85,51 @@ class ReleaseViewSet(viewsets.GenericViewSet):
     filterset_class = ReleaseFilters
     lookup_field, lookup_value_regex = "name", NAME_REGEX
 
-    @extend_schema(responses=report.ReleaseReport)
+    @extend_schema(responses=rollout_schemas.ReleaseReport)
     def list(self, request: Request) -> Response:
         """Browser builds with their launch options, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response(report.serialize_releases(rows))
+        return self.get_paginated_response(rollout_schemas.serialize_releases(rows))
 
-    @extend_schema(responses=report.ReleaseReport)
+    @extend_schema(responses=rollout_schemas.ReleaseReport)
     def retrieve(self, request: Request, name: str) -> Response:
         """Read a release, with the hosts that hold it and where each class stands."""
-        return Response(report.serialize_release(self.get_object()))
+        return Response(rollout_schemas.serialize_release(self.get_object()))
 
-    @extend_schema(parameters=CLASS_AND_REGION, responses=report_gate.GateReport)
+    @extend_schema(parameters=CLASS_AND_REGION, responses=gate_schemas.GateReport)
     @action(detail=True, filter_backends=[])
     def gate(self, request: Request, name: str) -> Response:
         """Each class's checklist, with the fix for whatever is missing."""
         only = parse_query(request, "class", "region")
         where = get_class_and_region(only.get("class"), only.get("region"))
-        return Response(report_gate.serialize_gate(get_user(request), self.get_object(), *where))
+        return Response(gate_schemas.serialize_gate(get_user(request), self.get_object(), *where))
 
-    @extend_schema(request=NewComparison, parameters=[CONFIRM], responses={202: report.Compared})
+    @extend_schema(request=NewComparison, parameters=[CONFIRM], responses={202: rollout_schemas.Compared})
     @post_action()
     def compare(self, request: Request, name: str) -> HttpResponseBase:
         """Compare it with the active release. A host takes no other work until its comparisons end."""
         confirmed, body = pop_flag(parse_query(request, "confirm"), "confirm"), parse_body(NewComparison, request)
         user, release, where = get_user(request), self.get_object(), body.get_scope()
         if not confirmed:
-            notices = comparisons.propose(user, release, *where, quick=body.quick).notices
+            notices = comparison_services.propose(user, release, *where, quick=body.quick).notices
             refusal = ConfirmationRequired(" ".join([*notices, HOW_TO_CONFIRM.message]))
             return problems.refusal_response(refusal, notices=notices)
-        started, skipped = comparisons.start(user, release, *where, quick=body.quick, confirmed=True)
-        return Response(report.serialize_comparison_results(user, started, skipped), status=202)
+        started, skipped = comparison_services.start(user, release, *where, quick=body.quick, confirmed=True)
+        return Response(rollout_schemas.serialize_comparison_results(user, started, skipped), status=202)
 
-    @extend_schema(request=ForClasses, responses=report.ProfilesApproved)
+    @extend_schema(request=ForClasses, responses=rollout_schemas.ProfilesApproved)
     @post_action(url_path="approve-profiles")
     def approve_profiles(self, request: Request, name: str) -> Response:
         """Approve on it each profile that is approved on the active release."""
         parse_query(request)
         where = parse_body(ForClasses, request).get_scope()
         return Response(
-            report.serialize_profile_approvals(
-                promotions.approve_profiles(get_user(request), self.get_object(), *where)
+            rollout_schemas.serialize_profile_approvals(
+                promotion_services.approve_profiles(get_user(request), self.get_object(), *where)
             )
         )
 
-    @extend_schema(request=NewCanary, responses={201: report.Canaries})
+    @extend_schema(request=NewCanary, responses={201: rollout_schemas.Canaries})
     @post_action()
     def canary(self, request: Request, name: str) -> Response:
         """Give it a few groups beside the active release. It passes the same gate as a promotion."""
@@ -133,10 +137,10 @@ class ReleaseViewSet(viewsets.GenericViewSet):
         body = parse_body(NewCanary, request)
         how = body.model_dump(include={"groups", "for_evidence", "reason"})
         how["threshold"] = Threshold(body.failure_rise, body.slowdown)
-        outcome = promotions.start_canaries(get_user(request), self.get_object(), *body.get_scope(), **how)
-        return Response(report.serialize_canary_results(outcome), status=201)
+        outcome = promotion_services.start_canaries(get_user(request), self.get_object(), *body.get_scope(), **how)
+        return Response(rollout_schemas.serialize_canary_results(outcome), status=201)
 
-    @extend_schema(request=ReleaseChange, parameters=[CONFIRM_FEWER_HOSTS], responses=report.Promotions)
+    @extend_schema(request=ReleaseChange, parameters=[CONFIRM_FEWER_HOSTS], responses=rollout_schemas.Promotions)
     @post_action()
     def promote(self, request: Request, name: str) -> Response:
         """Make it active for each class whose gate passes. The others are `held`.
@@ -145,36 +149,36 @@ class ReleaseViewSet(viewsets.GenericViewSet):
         """
         confirmed, body = pop_flag(parse_query(request, "confirm"), "confirm"), parse_body(ReleaseChange, request)
         try:
-            outcome = promotions.promote(
+            outcome = promotion_services.promote(
                 get_user(request), self.get_object(), *body.get_scope(), reason=body.reason, confirmed=confirmed
             )
         except ConfirmationRequired as refusal:
             refusal.faults.append(HOW_TO_CONFIRM)
             raise
-        return Response(report.serialize_promotion_results(outcome))
+        return Response(rollout_schemas.serialize_promotion_results(outcome))
 
     def _roll_back(self, request: Request, release: Release | None) -> Response:
         parse_query(request)
         body = parse_body(ReleaseChange, request)
-        outcome = promotions.roll_back(get_user(request), release, *body.get_scope(), reason=body.reason)
-        return Response(report.serialize_promotion_results(outcome))
+        outcome = promotion_services.roll_back(get_user(request), release, *body.get_scope(), reason=body.reason)
+        return Response(rollout_schemas.serialize_promotion_results(outcome))
 
-    @extend_schema(request=ReleaseChange, responses=report.Promotions)
+    @extend_schema(request=ReleaseChange, responses=rollout_schemas.Promotions)
     @post_action()
     def rollback(self, request: Request, name: str) -> Response:
         """Take back its promotions: each class returns to the release before, with its limits."""
         return self._roll_back(request, self.get_object())
 
-    @extend_schema(operation_id="releases_rollback_latest", request=ReleaseChange, responses=report.Promotions)
+    @extend_schema(operation_id="releases_rollback_latest", request=ReleaseChange, responses=rollout_schemas.Promotions)
     @post_action(detail=False, url_path="rollback")
     def rollback_latest(self, request: Request) -> Response:
         """Roll back the release that was promoted last."""
         return self._roll_back(request, None)
 
-    @extend_schema(request=Reasoned, responses=report.ReleaseReport)
+    @extend_schema(request=Reasoned, responses=rollout_schemas.ReleaseReport)
     @post_action()
     def discard(self, request: Request, name: str) -> Response:
         """Retire a candidate, which ends its reminders."""
         parse_query(request)
         candidates.discard(get_user(request), release := self.get_object(), parse_body(Reasoned, request).reason)
-        return Response(report.serialize_release(release))
+        return Response(rollout_schemas.serialize_release(release))

@@ -11,16 +11,20 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api.authentication import get_user
-from apps.api.filtering import ID_REGEX, ClassRegionReleaseFilters
+from apps.api.filters import ID_REGEX, ClassRegionReleaseFilters
 from apps.api.parsers import parse_body
-from apps.api.query import parse_query, require_empty_request
+from apps.api.query_params import parse_query, require_empty_request
+from apps.api.views.capacity.limits import Comment
 from apps.api.views.jobs import DOWNLOAD_RESPONSES
-from apps.api.views.limits import Comment
 from apps.api.views.releases import Reasoned, post_action
-from apps.browser.spec import Model
-from apps.jobs import downloads
-from apps.rollouts import canaries, comparisons, promotions, report, samples
+from apps.jobs.artifacts import downloads
+from apps.jobspec import Model
+from apps.rollouts import schemas as rollout_schemas
+from apps.rollouts.comparison import output_samples
+from apps.rollouts.comparison import services as comparison_services
 from apps.rollouts.models import CanaryState, ComparisonState
+from apps.rollouts.promotion import canaries
+from apps.rollouts.promotion import services as promotion_services
 
 
 class NewAcceptance(Model):
@@ -33,45 +37,45 @@ class ComparisonFilters(ClassRegionReleaseFilters):
 
 
 class ComparisonViewSet(viewsets.GenericViewSet):
-    queryset = report.get_comparisons().defer("document")
+    queryset = rollout_schemas.get_comparisons().defer("document")
     filterset_class = ComparisonFilters
     lookup_value_regex = ID_REGEX
 
-    @extend_schema(responses=report.ComparisonSummary)
+    @extend_schema(responses=rollout_schemas.ComparisonSummary)
     def list(self, request: Request) -> Response:
         """Comparisons without their findings, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([report.serialize_comparison_summary(it) for it in rows])
+        return self.get_paginated_response([rollout_schemas.serialize_comparison_summary(it) for it in rows])
 
-    @extend_schema(responses=report.ComparisonReport)
+    @extend_schema(responses=rollout_schemas.ComparisonReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a comparison. While it runs, it has the blocks so far."""
-        return Response(report.serialize_comparison(get_user(request), self.get_object()))
+        return Response(rollout_schemas.serialize_comparison(get_user(request), self.get_object()))
 
-    @extend_schema(request=None, responses=report.ComparisonReport)
+    @extend_schema(request=None, responses=rollout_schemas.ComparisonReport)
     @post_action()
     def cancel(self, request: Request, pk: str) -> Response:
         """Stop a comparison, and return its host to service. Repeating it is harmless."""
         require_empty_request(request)
-        comparisons.cancel(get_user(request), comparison := self.get_object())
-        return Response(report.serialize_comparison(get_user(request), comparison))
+        comparison_services.cancel(get_user(request), comparison := self.get_object())
+        return Response(rollout_schemas.serialize_comparison(get_user(request), comparison))
 
-    @extend_schema(request=NewAcceptance, responses=report.ComparisonReport)
+    @extend_schema(request=NewAcceptance, responses=rollout_schemas.ComparisonReport)
     @post_action()
     def accept(self, request: Request, pk: str) -> Response:
         """Take a measured regression, as the class's owner. First a limit must be approved on the candidate."""
         parse_query(request)
-        promotions.accept_regression(
+        promotion_services.accept_regression(
             get_user(request), comparison := self.get_object(), parse_body(NewAcceptance, request).reason
         )
-        return Response(report.serialize_comparison(get_user(request), comparison))
+        return Response(rollout_schemas.serialize_comparison(get_user(request), comparison))
 
     @extend_schema(parameters=[OpenApiParameter("file", int, "path")], responses=DOWNLOAD_RESPONSES)
     @action(detail=True, url_path=f"files/(?P<file>{ID_REGEX})", filter_backends=[])
     def download(self, request: Request, pk: str, file: str) -> Any:
         """Download one of its `files`, as its class's owner or an admin."""
         parse_query(request)
-        row = get_object_or_404(samples.get_shown_files(get_user(request), self.get_object()), pk=file)
+        row = get_object_or_404(output_samples.get_shown_files(get_user(request), self.get_object()), pk=file)
         return downloads.build_response(row.as_artifact())
 
 
@@ -80,42 +84,42 @@ class CanaryFilters(ClassRegionReleaseFilters):
 
 
 class CanaryViewSet(viewsets.GenericViewSet):
-    queryset = report.get_canaries()
+    queryset = rollout_schemas.get_canaries()
     filterset_class = CanaryFilters
     lookup_value_regex = ID_REGEX
 
-    @extend_schema(responses=report.CanaryReport)
+    @extend_schema(responses=rollout_schemas.CanaryReport)
     def list(self, request: Request) -> Response:
         """Canaries, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([report.serialize_canary(it) for it in rows])
+        return self.get_paginated_response([rollout_schemas.serialize_canary(it) for it in rows])
 
-    @extend_schema(responses=report.CanaryReport)
+    @extend_schema(responses=rollout_schemas.CanaryReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a canary, with its live figures beside those of the active release."""
-        return Response(report.serialize_canary(self.get_object()))
+        return Response(rollout_schemas.serialize_canary(self.get_object()))
 
-    @extend_schema(request=Reasoned, responses=report.CanaryReport)
+    @extend_schema(request=Reasoned, responses=rollout_schemas.CanaryReport)
     @post_action()
     def stop(self, request: Request, pk: str) -> Response:
         """End a canary. Its groups finish the jobs that they have."""
         parse_query(request)
         canaries.stop(get_user(request), canary := self.get_object(), parse_body(Reasoned, request).reason)
-        return Response(report.serialize_canary(canary))
+        return Response(rollout_schemas.serialize_canary(canary))
 
 
 class PromotionViewSet(viewsets.GenericViewSet):
-    queryset = report.get_promotions()
+    queryset = rollout_schemas.get_promotions()
     filterset_class = ClassRegionReleaseFilters
     lookup_value_regex = ID_REGEX
 
-    @extend_schema(responses=report.PromotionReport)
+    @extend_schema(responses=rollout_schemas.PromotionReport)
     def list(self, request: Request) -> Response:
         """Promotions and rollbacks, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([report.serialize_promotion(it) for it in rows])
+        return self.get_paginated_response([rollout_schemas.serialize_promotion(it) for it in rows])
 
-    @extend_schema(responses=report.PromotionReport)
+    @extend_schema(responses=rollout_schemas.PromotionReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a promotion, with the evidence, reviewer, limits and rollback threshold that it had."""
-        return Response(report.serialize_promotion(self.get_object()))
+        return Response(rollout_schemas.serialize_promotion(self.get_object()))

@@ -11,13 +11,13 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api.authentication import get_user
-from apps.api.filtering import strict_boolean_filter
+from apps.api.filters import strict_boolean_filter
 from apps.api.parsers import parse_body
-from apps.browser.spec import Model
-from apps.core import accounts, tokens
-from apps.core.lookup import get_by_name
+from apps.core.auth import accounts, tokens
+from apps.core.db.name_lookup import get_by_name
 from apps.core.models import Token
-from apps.core.wording import format_utc
+from apps.core.rendering.formats import format_utc
+from apps.jobspec import Model
 
 
 class TokenRequest(Model):

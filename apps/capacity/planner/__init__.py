@@ -1,0 +1,1 @@
+"""Capacity plans, scheduled peaks, autoscaling advice, and whether a host can be removed."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from apps.capacity.evidence import ReportModel
-from apps.core.wording import pluralize
+from apps.core.rendering.formats import pluralize
 
 Verdict = Literal["short", "no reserve", "reserve"]
 CeilingName = Literal["route", "identities", "class", "database", "max_hosts"]

@@ -11,15 +11,16 @@ from django.db.models import F, QuerySet
 from django.db.models.functions import Now
 from pydantic import AwareDatetime, Field
 
-from apps.browser.spec.base import Model, Name
-from apps.capacity.planner import arithmetic, outlooks, supply
-from apps.capacity.planner.outlooks import PeakOutlook
+from apps.capacity.planner import arithmetic, peak_forecast, supply
+from apps.capacity.planner.peak_forecast import PeakOutlook
 from apps.capacity.planner.plans import Rate, Seconds
-from apps.core import events, locks
+from apps.core.db import advisory_locks
+from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Conflict, Invalid, NotFound
-from apps.core.lookup import get_by_name
+from apps.core.events import event_log
 from apps.fleet.models import Peak
-from apps.policies import access, audit
+from apps.jobspec.base import Model, Name
+from apps.policies import audit, permissions
 from apps.policies.models import Region, WorkloadClass
 
 RETENTION = timedelta(days=7)
@@ -44,16 +45,16 @@ class PeakRequest(Model):
 
 
 def can_schedule(user: User, workload_class: WorkloadClass) -> bool:
-    return access.can_manage(user, workload_class) or access.can_operate(user)
+    return permissions.can_manage(user, workload_class) or permissions.can_operate(user)
 
 
 def can_schedule_any(user: User) -> bool:
-    return access.can_operate(user) or user.owned_classes.exists()
+    return permissions.can_operate(user) or user.owned_classes.exists()
 
 
 def require_can_schedule(user: User, workload_class: WorkloadClass) -> None:
     message = f"Only its owner, an operator or an admin can schedule or delete a peak of the class {workload_class}."
-    access.require(can_schedule(user, workload_class), message)
+    permissions.require(can_schedule(user, workload_class), message)
 
 
 def get_upcoming() -> QuerySet[Peak]:
@@ -81,7 +82,9 @@ def _compute_lead_time(stages_s: dict[str, float], provisioning_s: float) -> tim
 
 @transaction.atomic
 def schedule(actor: User, asked: PeakRequest, reason: str = "") -> Peak:
-    locks.acquire("policy")  # so that the class is not deleted meanwhile, and its peaks are counted by one at a time
+    advisory_locks.acquire(
+        "policy"
+    )  # so that the class is not deleted meanwhile, and its peaks are counted by one at a time
     workload_class = get_by_name(WorkloadClass.objects.annotate(now=Now()), asked.workload_class, "class")
     require_can_schedule(actor, workload_class)
     region = supply.get_class_region(workload_class, asked.region)
@@ -114,7 +117,7 @@ def refresh_peaks() -> None:
     """A chore: follows the measured lead time, and removes peaks that are long past."""
     unclaimed = Peak.objects.select_for_update(of=["self"], skip_locked=True)  # every host runs it
     for peak in unclaimed.filter(ends_at__lt=Now() - RETENTION).select_related("workload_class", "region"):
-        events.record("peak.removed", peak.pk, **_build_event_data(peak))
+        event_log.record("peak.removed", peak.pk, **_build_event_data(peak))
         peak.delete()
     # One that is warm stays warm, or a faster host joining for it would close the groups that were opened.
     waiting = list(unclaimed.filter(warm_from__gt=Now()).annotate(lead=F("starts_at") - F("warm_from")))
@@ -122,7 +125,7 @@ def refresh_peaks() -> None:
     for peak in waiting:
         if (lead := _compute_lead_time(readiness_s(peak.region_id), peak.provisioning_s)) != vars(peak)["lead"]:
             Peak.objects.filter(pk=peak.pk).update(warm_from=peak.starts_at - lead)
-            events.record("peak.lead_time_changed", peak.pk, lead_time_s=lead.total_seconds())
+            event_log.record("peak.lead_time_changed", peak.pk, lead_time_s=lead.total_seconds())
 
 
 def forecast_peaks(peaks: Iterable[Peak]) -> dict[int, PeakOutlook]:
@@ -131,5 +134,5 @@ def forecast_peaks(peaks: Iterable[Peak]) -> dict[int, PeakOutlook]:
     found: dict[int, PeakOutlook] = {}
     for region in Region.objects.filter(pk__in=get_upcoming().filter(pk__in=wanted).values("region")):
         fleet, scheduled = supply.load_supply(region), list(get_upcoming().filter(region=region))
-        found |= {it.pk: outlooks.forecast_peak(fleet, it, scheduled) for it in scheduled if it.pk in wanted}
+        found |= {it.pk: peak_forecast.forecast_peak(fleet, it, scheduled) for it in scheduled if it.pk in wanted}
     return found

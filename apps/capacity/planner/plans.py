@@ -7,17 +7,17 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from apps.browser.order import MB
-from apps.browser.spec.base import Model, Name
 from apps.capacity import conditions
 from apps.capacity.models import Measurement
-from apps.capacity.planner import arithmetic, connections, supply
+from apps.capacity.planner import arithmetic, database_connections, supply
 from apps.capacity.planner.arithmetic import CapacityPlan, ExistingHost, PlanInputs, SharedLimit, format_number
 from apps.capacity.planner.supply import ClassSupply, RegionSupply
+from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import EvidenceMissing, Invalid
-from apps.core.lookup import get_by_name
-from apps.core.wording import pluralize
+from apps.core.rendering.formats import pluralize
 from apps.fleet.limits import EffectiveLimit
+from apps.jobspec.attempt import MB
+from apps.jobspec.base import Model, Name
 from apps.policies.models import WorkloadClass
 
 Rate = Annotated[float, Field(ge=0.0001, le=1_000_000)]
@@ -122,9 +122,9 @@ def _load_class_defaults(asked: PlanRequest) -> _ClassDefaults:
         "route_max_starts_per_minute": footing.route.max_starts_per_minute,
         "identities": None if math.isinf(footing.identity_slots) else footing.identity_slots,
         "class_ceiling": footing.ceiling,
-        "database_connections": connections.count_available(footing.allowed),
+        "database_connections": database_connections.count_available(footing.allowed),
         "connections_per_host": max(
-            connections.count_per_host(fleet, footing, it) for it in [added, *footing.allowed.values()]
+            database_connections.count_per_host(fleet, footing, it) for it in [added, *footing.allowed.values()]
         ),
     }
     return _ClassDefaults(
@@ -151,7 +151,7 @@ def _build_shared_limits(given: dict[str, Any], slot_rate: float | None) -> Iter
         rate = most * slot_rate if slot_rate else most / given["mean_s"]
         yield SharedLimit("class", f"the class's fleet-wide ceiling of {pluralize(most, 'job')} at once", rate)
     if (most := given.get("database_connections")) is not None:
-        each = given.get("connections_per_host", connections.PER_HOST + connections.PER_GROUP)
+        each = given.get("connections_per_host", database_connections.PER_HOST + database_connections.PER_GROUP)
         what = f"the database's {pluralize(most, 'free connection')} ({pluralize(most // each, 'host')} at {each} each)"
         yield SharedLimit("database", what, hosts=most // each)
     if most := given.get("max_hosts"):

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from apps.capacity.evidence import Recommendation
 from apps.capacity.models import Measurement
-from apps.capacity.planner import arithmetic, recent
-from apps.capacity.planner.sharing import HostCapacity
-from apps.capacity.planner.wants import RouteLimits
+from apps.capacity.planner import arithmetic, recent_activity
+from apps.capacity.planner.demand import RouteLimits
+from apps.capacity.planner.host_sharing import HostCapacity
+from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Invalid
-from apps.core.lookup import get_by_name
 from apps.core.states import Mode
-from apps.fleet import allowances, eligibility, hosts, limits
-from apps.fleet.allowances import LimitsInForce
+from apps.fleet import eligibility, hosts, limits, limits_in_force
 from apps.fleet.limits import EffectiveLimit
+from apps.fleet.limits_in_force import LimitsInForce
 from apps.fleet.models import Host
 from apps.policies.models import ClassRoute, Region, Route, WorkloadClass
 
@@ -44,7 +44,7 @@ class ClassSupply:
     approved: list[ApprovedEvidence]
     """The best first: of the active release, of a shape that is in use, the newest."""
     ceiling: int | None
-    history: recent.ClassHistory
+    history: recent_activity.ClassHistory
 
     def get_evidence_for(self, host: Host) -> ApprovedEvidence:
         return next((it for it in self.approved if it.measurement.shape == host.shape), self.approved[0])
@@ -131,7 +131,7 @@ def holds_release(host: Host, class_id: int, in_force: LimitsInForce) -> bool:
 
 
 def load_supply(region: Region) -> RegionSupply:
-    in_force = allowances.load(region.pk)
+    in_force = limits_in_force.load(region.pk)
     serving = list(hosts.live().filter(region=region, mode=Mode.SERVING).prefetch_related("releases").order_by("name"))
     class_routes = list(
         ClassRoute.objects.filter(region=region)
@@ -140,7 +140,7 @@ def load_supply(region: Region) -> RegionSupply:
         .order_by("workload_class__name")
     )
     approved = _load_approved_evidence(region, in_force, {it.shape for it in serving})
-    habits = recent.get_class_history([it.workload_class_id for it in class_routes])
+    habits = recent_activity.get_class_history([it.workload_class_id for it in class_routes])
     classes = {}
     for class_route in class_routes:
         own, class_id = class_route.workload_class, class_route.workload_class_id

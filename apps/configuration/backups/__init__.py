@@ -1,1 +1,1 @@
-"""A whole system in one file, and back. docs/backups.md has the format."""
+"""Write a whole system to one encrypted file, and restore it. docs/backups.md has the format."""

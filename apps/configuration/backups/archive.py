@@ -19,7 +19,7 @@ from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from apps.configuration.backups.passphrases import EncryptedKeys
 from apps.core.errors import Conflict, Invalid
-from apps.fleet.keys import fingerprint
+from apps.fleet.encryption_keys import fingerprint
 
 FORMAT = 1
 CHUNK_BYTES = 2**20

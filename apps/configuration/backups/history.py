@@ -9,12 +9,12 @@ from django.contrib.auth.models import User
 from django.db import transaction
 
 from apps.configuration.backups.archive import BackupHeader, SystemKeys
-from apps.core import events
 from apps.core.errors import Conflict
+from apps.core.events import event_log
 from apps.core.models import Event, Installation
-from apps.core.wording import format_command
-from apps.fleet import keys
-from apps.policies import access
+from apps.core.rendering.formats import format_command
+from apps.fleet import encryption_keys
+from apps.policies import permissions
 
 BACKED_UP = "system.backed_up"
 UNCONFIRMED = "system.backup_unconfirmed"
@@ -62,7 +62,9 @@ def get_current_key_source() -> KeySource:
 
 def get_fingerprints(system_keys: SystemKeys) -> list[str]:
     """Return a short fingerprint of each key, for the event log."""
-    return [keys.fingerprint(key)[:_FINGERPRINT_LENGTH] for key in (system_keys.secret, *system_keys.encryption)]
+    return [
+        encryption_keys.fingerprint(key)[:_FINGERPRINT_LENGTH] for key in (system_keys.secret, *system_keys.encryption)
+    ]
 
 
 def confirmation_code(key_fingerprints: list[str]) -> str:
@@ -75,21 +77,21 @@ def confirmation_command(key_fingerprints: list[str]) -> str:
 
 
 def require_admin(actor: User) -> None:
-    access.require(access.is_admin(actor), "Only an admin confirms that the keys have been copied.")
+    permissions.require(permissions.is_admin(actor), "Only an admin confirms that the keys have been copied.")
 
 
 @transaction.atomic
 def confirm(actor: User, code: str) -> None:
     """Record that the actor has a copy of the current keys away from this machine."""
     require_admin(actor)
-    keys.require_can_decrypt(Installation.objects.get())
+    encryption_keys.require_can_decrypt(Installation.objects.get())
     current = get_fingerprints(get_current_keys())
     if code != confirmation_code(current):
         raise Conflict(
             "This code is not the one for the current keys, which may have been rotated since it was printed. "
             "Run `loadline confirm-keys` to see which keys to copy, and their code."
         )
-    events.record(_CONFIRMED, "loadline", actor=actor, key_fingerprints=current)
+    event_log.record(_CONFIRMED, "loadline", actor=actor, key_fingerprints=current)
 
 
 def are_confirmed(key_fingerprints: list[str]) -> bool:

@@ -1,1 +1,1 @@
-"""For each kind of policy: the entry that files and the API share, and the rules for saving it."""
+"""Validate and save policy entries: the one write path for policy files, the API and the console."""

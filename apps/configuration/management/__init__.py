@@ -1,0 +1,1 @@
+"""Management commands for policy, readiness, status and local users."""

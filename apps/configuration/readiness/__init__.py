@@ -1,1 +1,1 @@
-"""Whether the system is fit for production. docs/readiness.md has the items."""
+"""The production readiness checklist. docs/readiness.md describes its items."""

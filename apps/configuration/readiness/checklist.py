@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from apps.configuration.readiness import backups, credentials, policy
+from apps.configuration.readiness import backup_checks, credential_checks, policy_checks
 from apps.configuration.readiness.findings import IN_USE_JOBS, IN_USE_WITHIN, CheckStatus, Finding, Fix, load_classes
-from apps.configuration.readiness.fleet import FleetSnapshot
+from apps.configuration.readiness.fleet_checks import FleetSnapshot
 
 WATCHED_EVENT_TYPES = (
     "class user route profile isolation_policy host release measurement limit_request subscription system token"
@@ -58,7 +58,7 @@ CHECKS = {
     "retries": Check(
         "Retries are bounded",
         "Retries multiply the load just when a site or the fleet is in trouble.",
-        f"At most {policy.MAX_ATTEMPTS} attempts, with a back-off, and none later than a day after the first failure.",
+        f"At most {policy_checks.MAX_ATTEMPTS} attempts, with a back-off, and none later than a day after the first failure.",
     ),
     "rollback": Check(
         "A rollback target exists",
@@ -130,23 +130,23 @@ class Checklist:
 def build_checklist() -> Checklist:
     """It takes the same few queries however large the system is."""
     (classes, left_out), fleet = load_classes(), FleetSnapshot()
-    jobs = [policy.check_representative(it) for it in classes]
+    jobs = [policy_checks.check_representative(it) for it in classes]
     found: dict[str, Iterable[Finding]] = {
         "representative": jobs,
-        "completion": map(policy.check_completion, classes),
-        "boundary": [*policy.check_boundaries(classes), *fleet.check_sandboxes()],
-        "owner": map(policy.check_owner, classes),
+        "completion": map(policy_checks.check_completion, classes),
+        "boundary": [*policy_checks.check_boundaries(classes), *fleet.check_sandboxes()],
+        "owner": map(policy_checks.check_owner, classes),
         "capacity": (
             finding
             for it, job in zip(classes, jobs, strict=True)
             for finding in fleet.check_capacity(it, can_measure=job.status == CheckStatus.DONE)
         ),
-        "queue": (policy.check_queue(it, fleet.get_max_jobs_per_s(it)) for it in classes),
-        "retries": map(policy.check_retries, classes),
+        "queue": (policy_checks.check_queue(it, fleet.get_max_jobs_per_s(it)) for it in classes),
+        "retries": map(policy_checks.check_retries, classes),
         "rollback": (finding for it in classes for finding in fleet.check_rollback(it)),
-        "credentials": credentials.check_credentials(),
-        "alerts": policy.check_alerts(),
-        "backup": [backups.check_latest_backup()],
+        "credentials": credential_checks.check_credentials(),
+        "alerts": policy_checks.check_alerts(),
+        "backup": [backup_checks.check_latest_backup()],
     }
     note = (
         f"The built-in class {left_out} is left out: it still has the bundled job, and has had fewer than "

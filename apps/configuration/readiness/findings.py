@@ -10,13 +10,13 @@ from django.contrib.auth.models import User
 from django.db.models import Exists, ExpressionWrapper, IntegerField, Model, OuterRef
 from django.db.models.functions import Now
 
-from apps.core import accounts
+from apps.core.auth import accounts
 from apps.core.errors import Refusal
 from apps.core.states import Colour, State
-from apps.jobs import request
+from apps.jobs.admission import parsing as job_parsing
 from apps.jobs.models import Job
-from apps.jobs.trials import BUNDLED_JOB
-from apps.policies import access, approvals, membership
+from apps.jobs.trials.services import BUNDLED_JOB
+from apps.policies import permissions, profile_approvals, sso_users
 from apps.policies.models import ClassRoute, Release, WorkloadClass
 
 IN_USE_JOBS, IN_USE_WITHIN = 20, timedelta(days=7)
@@ -39,14 +39,19 @@ class FixRole(StrEnum):
     REQUESTER = "its owner, an approver or an operator"
 
     def includes(self, user: User, workload_class: WorkloadClass | None) -> bool:
-        if self == FixRole.ANYONE or access.is_admin(user):
+        if self == FixRole.ANYONE or permissions.is_admin(user):
             return True
         if self == FixRole.ADMIN or workload_class is None:
             return False
         return (
-            access.can_manage(user, workload_class)
-            or (self in (FixRole.OWNER_OR_OPERATOR, FixRole.REQUESTER) and access.can_run_trials(user, workload_class))
-            or (self in (FixRole.OWNER_OR_APPROVER, FixRole.REQUESTER) and access.can_approve(user, workload_class))
+            permissions.can_manage(user, workload_class)
+            or (
+                self in (FixRole.OWNER_OR_OPERATOR, FixRole.REQUESTER)
+                and permissions.can_run_trials(user, workload_class)
+            )
+            or (
+                self in (FixRole.OWNER_OR_APPROVER, FixRole.REQUESTER) and permissions.can_approve(user, workload_class)
+            )
         )
 
 
@@ -88,7 +93,7 @@ class CheckedClass:
     """By the region's id. Empty until a host has joined."""
     approved: set[tuple[str, int, int]]
     """A profile's name, and the ids of a region and a release."""
-    job: request.Submission | None
+    job: job_parsing.Submission | None
     """Its representative job, if it has one of its own that can be read."""
     owner_has_no_role: bool
     """The owner is from the provider, and in no group that has a role."""
@@ -102,11 +107,11 @@ class CheckedClass:
         return f" in {class_route.region}" if len(self.routes) > 1 else ""
 
 
-def _parse_representative(row: WorkloadClass) -> request.Submission | None:
+def _parse_representative(row: WorkloadClass) -> job_parsing.Submission | None:
     if row.representative in (None, BUNDLED_JOB):
         return None
     try:
-        return request.parse_submission(request.Upload(row.representative), row.limits)
+        return job_parsing.parse_submission(job_parsing.Upload(row.representative), row.limits)
     except Refusal:
         return None
 
@@ -117,12 +122,12 @@ def load_classes() -> tuple[list[CheckedClass], WorkloadClass | None]:
     active_id = Release.objects.active_id(OuterRef("workload_class"), OuterRef("region"))
     class_routes = ClassRoute.objects.select_related(*related).annotate(
         active_id=ExpressionWrapper(active_id, IntegerField()),
-        owner_is_shut_out=Exists(membership.get_users_without_role().filter(pk=OuterRef("workload_class__owner"))),
+        owner_is_shut_out=Exists(sso_users.get_users_without_role().filter(pk=OuterRef("workload_class__owner"))),
         owner_has_expired=Exists(User.objects.filter(accounts.EXPIRED, pk=OuterRef("workload_class__owner"))),
     )
     releases = Release.objects.in_bulk()
     approved = defaultdict(set)
-    in_force = approvals.in_force().values_list("workload_class", "profile__name", "region", "release")
+    in_force = profile_approvals.in_force().values_list("workload_class", "profile__name", "region", "release")
     for class_id, profile, region_id, release_id in in_force:
         approved[class_id].add((profile, region_id, release_id))
     found: dict[int, CheckedClass] = {}
@@ -135,7 +140,7 @@ def load_classes() -> tuple[list[CheckedClass], WorkloadClass | None]:
         found[row.pk].routes.append(it)
         if it.active_id:
             found[row.pk].active_releases[it.region_id] = releases[it.active_id]
-    default = next(it.row for it in found.values() if it.row.name == request.DEFAULT_CLASS)
+    default = next(it.row for it in found.values() if it.row.name == job_parsing.DEFAULT_CLASS)
     recent = Job.objects.filter(workload_class=default, trial_host=None, created_at__gt=Now() - IN_USE_WITHIN)
     is_in_use = bool(recent.order_by("-created_at").values("pk")[IN_USE_JOBS - 1 : IN_USE_JOBS])
     # It cannot be deleted, and would keep a system that never uses it from being ready.

@@ -1,4 +1,4 @@
-"""Live pages: web renders each open page again when it may have changed, and pushes it to the sockets that show it."""
+"""Live pages: web re-renders an open page when it may have changed, and pushes the HTML over a WebSocket."""
 
 from apps.console.live.consumer import application
 from apps.console.live.hub import handle_notification

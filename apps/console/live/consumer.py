@@ -17,8 +17,8 @@ from django.core.exceptions import SuspiciousOperation
 from django.core.handlers.asgi import ASGIRequest
 
 from apps.console.live import hub, sessions
+from apps.console.live.clients import CloseCode, LiveClient
 from apps.console.live.fragments import PageURL
-from apps.console.live.readers import CloseCode, LiveClient
 
 logger = logging.getLogger(__name__)
 

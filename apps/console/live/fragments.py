@@ -18,9 +18,9 @@ from django.db import connection
 from django.http import Http404, HttpRequest, HttpResponseBase
 from django.urls import resolve
 
+from apps.console.components.readings import Readings
+from apps.console.components.rendering import LIVE_HEADER, PageResponse
 from apps.console.live.audience import Audience
-from apps.console.readings import Readings
-from apps.console.rendering import LIVE_HEADER, PageResponse
 
 
 class PageURL(NamedTuple):

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 from django import db
 
+from apps.console.components.readings import Readings
 from apps.console.live import budget, fragments, sessions
+from apps.console.live.clients import CloseCode, LiveClient
 from apps.console.live.fragments import PageURL
-from apps.console.live.readers import CloseCode, LiveClient
-from apps.console.readings import Readings
-from apps.core import background
-from apps.core.events import PgNotification
-from apps.core.listening import CONNECTED
+from apps.core.events.event_log import PgNotification
+from apps.core.events.pg_listener import CONNECTED
+from apps.core.system import background
 
 logger = logging.getLogger(__name__)
 

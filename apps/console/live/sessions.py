@@ -12,7 +12,7 @@ from django.contrib.sessions.models import Session
 from django.db.models.functions import Now
 from django.http import HttpRequest
 
-from apps.policies import access
+from apps.policies import permissions
 
 
 class SessionLogin(NamedTuple):
@@ -40,7 +40,7 @@ def check_access(logins: Collection[SessionLogin]) -> dict[SessionLogin, AccessC
     sessions = Session.objects.filter(pk__in={it.session_key for it in logins}, expire_date__gt=Now())
     seen_at = dict(sessions.values_list("pk", Now()))
     users = User.objects.filter(pk__in={it.user_id for it in logins}).prefetch_related("grants")
-    allowed = {(user.pk, user.password): user for user in users if access.can_view(user)}
+    allowed = {(user.pk, user.password): user for user in users if permissions.can_view(user)}
     return {
         login: AccessCheck(user, seen_at[login.session_key])
         for login in logins

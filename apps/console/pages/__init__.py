@@ -1,1 +1,1 @@
-"""A module for each part of the sidebar."""
+"""The console's pages, with a package for each area."""

@@ -8,11 +8,11 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 
-from apps.configuration.readiness import checklist, policy
+from apps.configuration.readiness import checklist, policy_checks
 from apps.configuration.readiness.findings import CheckStatus, Finding, Fix, FixRole
-from apps.console import cells
-from apps.console.rendering import get_user, render
-from apps.console.sections import Button
+from apps.console.components import cells
+from apps.console.components.rendering import get_user, render
+from apps.console.components.sections import Button
 from apps.policies.models import WorkloadClass
 
 
@@ -87,5 +87,5 @@ def readiness_view(request: HttpRequest) -> HttpResponse:
 
 
 def keep_boundary_view(request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
-    policy.keep_boundary(get_user(request), workload_class)
+    policy_checks.keep_boundary(get_user(request), workload_class)
     return redirect("admin:readiness")

@@ -1,0 +1,1 @@
+"""Base classes for management commands, and the token commands."""

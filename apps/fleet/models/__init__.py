@@ -1,5 +1,6 @@
-from apps.fleet.models.limits import Breach, Level, Limit, LimitBasis, MarginAction, Peak, Restraint
-from apps.fleet.models.running import (
+"""Models for hosts, groups, reservations, limits and restraints."""
+
+from apps.fleet.models.hosts import (
     GROUP_LIFECYCLE,
     HEARTBEAT_TIMEOUT,
     HOST_LIFECYCLE,
@@ -12,6 +13,7 @@ from apps.fleet.models.running import (
     ReservationState,
     Shortage,
 )
+from apps.fleet.models.limits import Breach, Level, Limit, LimitBasis, MarginAction, Peak, Restraint
 
 __all__ = [
     "GROUP_LIFECYCLE",

@@ -2,7 +2,7 @@ from django.db import models
 from django.db.models.functions import Now
 
 from apps.core.states import Colour, State
-from apps.fleet.models.running import Host
+from apps.fleet.models.hosts import Host
 from apps.policies.models import Region, Release, WorkloadClass
 
 

@@ -1,0 +1,1 @@
+"""The `loadline incident` and `loadline why` commands."""

@@ -1,5 +1,16 @@
-from apps.incidents.models.signals import Reading, Scope, Total, Watch
-from apps.incidents.models.trouble import INCIDENT, Alert, AlertKind, AlertState, Cause, Incident, IncidentState, Round
+"""Models for readings and counters, and for alerts and incidents."""
+
+from apps.incidents.models.incidents import (
+    INCIDENT,
+    Alert,
+    AlertKind,
+    AlertState,
+    Cause,
+    Incident,
+    IncidentState,
+    Round,
+)
+from apps.incidents.models.readings import Reading, Scope, Total, Watch
 
 __all__ = [
     "INCIDENT",

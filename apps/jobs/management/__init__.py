@@ -1,0 +1,1 @@
+"""The commands that pause, resume, drain, retire and retry."""

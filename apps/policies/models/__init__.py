@@ -1,3 +1,5 @@
+"""Models for classes, routes, profiles, releases and roles."""
+
 from apps.policies.models.classes import Boundary, ClassRoute, IsolationPolicy, QueuedInIncident, Storage, WorkloadClass
 from apps.policies.models.grants import Grant, ProviderGroup, Role
 from apps.policies.models.profiles import Profile, ProfileApproval

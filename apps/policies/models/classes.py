@@ -1,9 +1,9 @@
 from django.conf import settings
 from django.db import models
 
-from apps.browser.order import JobLimits
 from apps.core.fields import EncryptedJSONField, name_field
 from apps.core.states import Mode
+from apps.jobspec.attempt import JobLimits
 
 MAX_JOB_TIMEOUT_S = 3600
 

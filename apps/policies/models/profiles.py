@@ -4,8 +4,8 @@ from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
 
-from apps.browser.order import DeviceProfile
 from apps.core.fields import name_field
+from apps.jobspec.attempt import DeviceProfile
 
 
 class Profile(models.Model):

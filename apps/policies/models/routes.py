@@ -1,8 +1,8 @@
 from django.db import models
 
-from apps.browser.destinations import RouteRules
 from apps.core import encryption
 from apps.core.fields import name_field
+from apps.egress.route_rules import RouteRules
 
 
 class Region(models.Model):

@@ -2,8 +2,8 @@
 
 from django.core.management.base import CommandParser
 
-from apps.core.management.showing import add_subcommand
-from apps.rollouts.threshold import Threshold
+from apps.core.management.output import add_subcommand
+from apps.rollouts.promotion.canary_threshold import Threshold
 
 
 def add_arguments(parser: CommandParser) -> None:

@@ -3,13 +3,14 @@ from typing import Any
 from django import db
 from django.core.management.base import BaseCommand, CommandParser
 
-from apps.browser.builds import find_or_install_browser
-from apps.runner import inventory
-from controlplane.launcher import membership, schema, usher
-from controlplane.launcher.addresses import ListenAddress
+from apps.machine.browser_builds import find_or_install_browser
+from apps.runner.agent import inventory
+from controlplane.config.data_folder import DataFolder
+from controlplane.config.listen_address import ListenAddress
+from controlplane.launcher import schema, startup_process
+from controlplane.launcher.banner import Banner
 from controlplane.launcher.credentials import BannerCredentials
-from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.greeting import Banner
+from controlplane.web import startup_checks
 
 
 class Command(BaseCommand):
@@ -20,7 +21,7 @@ class Command(BaseCommand):
         parser.add_argument("bind")
 
     def handle(self, *args: Any, bind: str, **options: Any) -> None:
-        usher.exit_with_launcher()
+        startup_process.exit_with_launcher()
         if (
             not _has_browser_copy()
         ):  # the system's browser may have been removed, and the copy of the active release still runs
@@ -29,9 +30,9 @@ class Command(BaseCommand):
         folder = DataFolder.current()
         credentials = BannerCredentials(folder)
         credentials.ensure_password()
-        membership.check_before_serving()  # so that a refusal is one line, and not one from each part
-        usher.report_step()
-        Banner(folder, ListenAddress.parse(bind, "bind"), credentials).run(started=usher.report_step)
+        startup_checks.check_before_serving()  # so that a refusal is one line, and not one from each part
+        startup_process.report_step()
+        Banner(folder, ListenAddress.parse(bind, "bind"), credentials).run(started=startup_process.report_step)
 
 
 def _has_browser_copy() -> bool:

@@ -3,10 +3,10 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.core import marker
-from apps.core.commands import ActingCommand
-from apps.fleet import keys
-from apps.policies import access
+from apps.core.management.base import ActingCommand
+from apps.core.storage import marker as storage_marker
+from apps.fleet import encryption_keys
+from apps.policies import permissions
 
 
 class Command(ActingCommand):
@@ -16,11 +16,11 @@ class Command(ActingCommand):
         parser.add_argument("what", choices=["storage", "keys"])
 
     def act(self, actor: User, **options: Any) -> None:
-        access.require(access.is_admin(actor), "Only an admin changes the fleet's storage or keys.")
+        permissions.require(permissions.is_admin(actor), "Only an admin changes the fleet's storage or keys.")
         if options["what"] == "storage":
-            marker.adopt(actor)
+            storage_marker.adopt(actor)
             self.stdout.write("This storage is now the fleet's. No artifact was copied to it.")
-        elif keys.adopt(actor):
+        elif encryption_keys.adopt(actor):
             self.stdout.write("These keys are now the fleet's.")
         else:
             self.stdout.write(

@@ -7,16 +7,16 @@ from typing import Any
 from django import db
 from django.core.management.base import CommandParser
 
-from apps.configuration.backups import archive, history, making, passphrases
+from apps.configuration.backups import archive, create_backup, history, passphrases
 from apps.configuration.backups.history import KeySource
-from apps.core.commands import get_acting_user
 from apps.core.errors import Invalid, NotFound, Refusal
-from apps.core.wording import pluralize
+from apps.core.management.base import get_acting_user
+from apps.core.rendering.formats import pluralize
+from controlplane.config.data_folder import DataFolder
 from controlplane.launcher import schema
-from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import ensure_database
+from controlplane.launcher.embedded_postgres import ensure_database
 from controlplane.management import passphrase_input
-from controlplane.management.backing_up import BackupCommand, CommandResult, open_output
+from controlplane.management.base import BackupCommand, CommandResult, open_output
 
 EXIT_KEYS_UNCONFIRMED = 3
 
@@ -56,7 +56,7 @@ class Command(BackupCommand):
             if options["overwrite"] and passphrase is None and _would_lose_a_restorable_backup(name):
                 name += ".unconfirmed"
             with open_output(name, overwrite=options["overwrite"]) as out:
-                made = making.write(
+                made = create_backup.write(
                     actor,
                     out,
                     folder.key_locations(),
@@ -66,7 +66,7 @@ class Command(BackupCommand):
                 )
             lines = list(_format_result(name, made))
             try:
-                making.log(actor, made)
+                create_backup.log(actor, made)
             except db.Error:
                 lines.insert(1, "The file is complete, but a database error kept it from being logged.")
         document = {key: value for key, value in dataclasses.asdict(made).items() if key != "header"} | {
@@ -109,7 +109,7 @@ def _would_lose_a_restorable_backup(name: str) -> bool:
     return history.has_safe_keys(header)
 
 
-def _format_result(name: str, made: making.BackupResult) -> Iterator[str]:
+def _format_result(name: str, made: create_backup.BackupResult) -> Iterator[str]:
     held = f"{pluralize(made.rows, 'row')} and {pluralize(made.files, 'file')}"
     yield f"Wrote {'the backup' if name == '-' else name}: {held}, {made.bytes / 10**6:,.1f} MB."
     if made.missing_files:

@@ -5,7 +5,7 @@ from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
 from apps.configuration.backups import history
-from apps.core.commands import ActingCommand
+from apps.core.management.base import ActingCommand
 
 
 class Command(ActingCommand):

@@ -9,8 +9,8 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core.errors import Refusal
 from controlplane.demo.chapters import CHAPTERS
-from controlplane.demo.stage import ChapterResult, Tour, start_tour
 from controlplane.demo.system import Stopped
+from controlplane.demo.tour import ChapterResult, Tour, start_tour
 from controlplane.launcher.supervisor import print_status
 
 

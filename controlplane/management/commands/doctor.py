@@ -14,13 +14,13 @@ from django.conf import settings
 from django.core.management.base import BaseCommand, CommandParser
 from playwright.async_api import Error as PlaywrightError
 
-from apps.browser import builds, fonts, sandbox
-from apps.browser.chromium import LAUNCH_S, Chromium, LaunchFailed
-from apps.browser.order import MB
-from apps.browser.resources import read_resources
+from apps.browser.chromium.launch import LAUNCH_S, Chromium, LaunchFailed
 from apps.core.errors import Refusal
-from apps.fleet import pressure
-from controlplane.launcher.datafolder import DataFolder
+from apps.fleet import start_pacing
+from apps.jobspec.attempt import MB
+from apps.machine import browser_builds, fonts, sandbox
+from apps.machine.resources import read_resources
+from controlplane.config.data_folder import DataFolder
 
 _MIN_PYTHON = (3, 11)
 _MIN_MEMORY = 1024 * MB
@@ -79,8 +79,8 @@ def _check_browser() -> Iterator[Check]:
         yield Check("sandbox", "failed", str(refusal), "Correct the value, or unset it.")
         return
     try:
-        path = builds.find_browser()
-        chromium = asyncio.run(_launch_and_screenshot(builds.store_build(path).path))
+        path = browser_builds.find_browser()
+        chromium = asyncio.run(_launch_and_screenshot(browser_builds.store_build(path).path))
     except (Refusal, LaunchFailed, PlaywrightError, TimeoutError) as error:
         if isinstance(required := error.__cause__, sandbox.SandboxRequired):
             found = f"LOADLINE_SANDBOX is required, so no browser runs. {required.problem.cause}"
@@ -90,10 +90,10 @@ def _check_browser() -> Iterator[Check]:
         fix = "Set LOADLINE_BROWSER to a working Chrome or Chromium, or unset it and `loadline up` installs one."
         yield Check("browser", "failed", found, fix)
         return
-    if builds.can_copy(path):
+    if browser_builds.can_copy(path):
         yield Check("browser", "ok", f"{chromium.version} at {path}")
     else:
-        yield Check("browser", "warning", f"{chromium.version} at {path}", builds.build_wrapper_warning(path))
+        yield Check("browser", "warning", f"{chromium.version} at {path}", browser_builds.build_wrapper_warning(path))
     if problem := chromium.sandbox.problem:
         yield Check("sandbox", "warning", f"It is off. {chromium.sandbox.consequence} {problem.cause}", problem.fix)
     else:
@@ -124,7 +124,7 @@ def _check_memory() -> Check:
     more = f"Give the machine or its container {_ADVISED_MEMORY // MB} MB or more."
     if host.memory_bytes < _MIN_MEMORY:
         return Check("memory", "failed", found, more)
-    if pressure.memory_share(host) < settings.EMERGENCY_MEMORY:
+    if start_pacing.memory_share(host) < settings.EMERGENCY_MEMORY:
         fix = f"Free some: no job starts with less than {settings.EMERGENCY_MEMORY:.0%} available."
         return Check("memory", "failed", found, fix)
     if host.memory_bytes < _ADVISED_MEMORY:
@@ -147,9 +147,9 @@ def _check_processes() -> Check:
 def _check_disk() -> Check:
     free, folder = min((shutil.disk_usage(_nearest_existing(it)).free, it) for it in settings.WATCHED_FOLDERS)
     found = f"{free // MB} MB free for {folder}"
-    if free < pressure.MIN_FREE_DISK:
+    if free < start_pacing.MIN_FREE_DISK:
         return Check(
-            "disk", "failed", found, f"Free some: no job starts with less than {pressure.MIN_FREE_DISK // MB} MB."
+            "disk", "failed", found, f"Free some: no job starts with less than {start_pacing.MIN_FREE_DISK // MB} MB."
         )
     return Check("disk", "ok", found)
 

@@ -6,9 +6,9 @@ from django.db import connection
 
 from apps.core.errors import Conflict
 from apps.core.models import Installation
-from apps.fleet import keys
+from apps.fleet import encryption_keys
 from controlplane.launcher import schema
-from controlplane.management import serving
+from controlplane.web import server as web_server
 
 
 class Command(migrate.Command):
@@ -20,7 +20,7 @@ class Command(migrate.Command):
         if (
             not dry_run
             and settings.DATA.embedded
-            and serving.find_running(settings.DATA)
+            and web_server.find_running(settings.DATA)
             and schema.has_pending_migrations()
         ):
             raise Conflict(
@@ -30,7 +30,7 @@ class Command(migrate.Command):
         # Migrations encrypt data and drop the plain copy, so with another system's key they would destroy it.
         if Installation._meta.db_table in connection.introspection.table_names():
             try:
-                keys.register_before_migrating(dry_run=dry_run)
+                encryption_keys.register_before_migrating(dry_run=dry_run)
             except Conflict as conflict:
                 raise Conflict(
                     f"{conflict} The database was not upgraded, so run `adopt keys` with the previous version."

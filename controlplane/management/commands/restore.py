@@ -6,16 +6,16 @@ from typing import Any
 from django.conf import settings
 from django.core.management.base import CommandParser
 
-from apps.configuration.backups import restoring
+from apps.configuration.backups import restore_backup
 from apps.configuration.backups.archive import ArchiveReader, EntryType, SystemKeys
-from apps.configuration.backups.restoring import OpenedBackup, RestoreResult
+from apps.configuration.backups.restore_backup import OpenedBackup, RestoreResult
 from apps.core.errors import Conflict, Invalid
-from apps.core.wording import pluralize
+from apps.core.rendering.formats import pluralize
+from controlplane.config.data_folder import DataFolder
 from controlplane.launcher import schema
-from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import ensure_database
+from controlplane.launcher.embedded_postgres import ensure_database
 from controlplane.management import passphrase_input
-from controlplane.management.backing_up import BackupCommand, CommandResult, open_input
+from controlplane.management.base import BackupCommand, CommandResult, open_input
 from controlplane.management.restore_keys import KeyFinder, Passphrase
 
 
@@ -75,7 +75,7 @@ class Command(BackupCommand):
             folder.create(with_key=False)
             settings.SECRET_KEY = keys.secret  # it was read before the folder had one, and a migration may unseal
             with ensure_database(folder), schema.migration_lock():
-                done = restoring.restore(
+                done = restore_backup.restore(
                     backup,
                     options["actor"],
                     takes_over=options["take_over"],

@@ -4,12 +4,12 @@ from typing import Any
 
 from django.contrib.auth.models import User
 
-from apps.configuration import resealing
-from apps.core.commands import ActingCommand
+from apps.configuration import key_rotation
 from apps.core.encryption import CannotDecrypt
 from apps.core.errors import Conflict
-from controlplane.launcher import files
-from controlplane.launcher.datafolder import DataFolder
+from apps.core.management.base import ActingCommand
+from controlplane import files
+from controlplane.config.data_folder import DataFolder
 
 
 class Command(ActingCommand):
@@ -19,7 +19,7 @@ class Command(ActingCommand):
     )
 
     def act(self, actor: User, **options: Any) -> None:
-        resealing.require_admin(actor)
+        key_rotation.require_admin(actor)
         folder = DataFolder.current()
         with files.lock(folder.run / "rotate-key.lock"):
             if folder.embedded and not os.environ.get("LOADLINE_ENCRYPTION_KEYS"):
@@ -31,7 +31,7 @@ class Command(ActingCommand):
                 raise Conflict(
                     "Put the new key first in LOADLINE_ENCRYPTION_KEYS on every machine, then run this again."
                 )
-            done = resealing.reencrypt_all(actor)
+            done = key_rotation.reencrypt_all(actor)
         self.stdout.write(f"Values encrypted with the newest key: {done.values}.")
         if done.unreadable:
             raise CannotDecrypt(f"No key here opens: {'; '.join(done.unreadable)}. Add their key, or replace them.")

@@ -8,14 +8,14 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core.errors import Invalid, Refusal
-from apps.core.wording import escape_unprintable
-from apps.jobs.request import parse_json
+from apps.core.rendering.formats import escape_unprintable
+from apps.jobs.admission.parsing import parse_json
 from controlplane.client import Client, LoadlineError
 from controlplane.client.client import DEFAULT_IN_FLIGHT
-from controlplane.management.submitting import many, showing, single, sources
-from controlplane.management.submitting.journal import Journal
-from controlplane.management.submitting.lists import ListedJob
-from controlplane.management.submitting.showing import print_line
+from controlplane.submit import job_list, progress, single_job, sources
+from controlplane.submit.journal import Journal
+from controlplane.submit.list_parsing import ListedJob
+from controlplane.submit.progress import print_line
 
 _NAME_OPTIONS = ("class", "region", "profile", "identity")
 _PATIENCE_S, _LIST_PATIENCE_S, _FIRST_PATIENCE_S = 60, 600, 3
@@ -102,9 +102,9 @@ class Command(BaseCommand):
         if options["assets"]:
             fields = sources.with_assets(fields, options["assets"])
         with _open_client(options, _PATIENCE_S) as client:
-            job = single.submit(client, fields)
+            job = single_job.submit(client, fields)
             self._job_id = job.id
-            outcome = single.wait_and_download(client, job, options["output"], print_line)
+            outcome = single_job.wait_and_download(client, job, options["output"], print_line)
         for warning in outcome["warnings"]:
             print_line(f"warning: {warning['message']}")
         if options["json"]:
@@ -128,28 +128,28 @@ class Command(BaseCommand):
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 with closing(Journal(folder)) as journal:
-                    run = many.ListRun(entries, folder, journal, options["retry_failed"], options["yes"])
+                    run = job_list.ListRun(entries, folder, journal, options["retry_failed"], options["yes"])
                     self._run_list(client, run, options)
             except OSError as error:
                 raise Invalid(f"Cannot write to {folder}: {error.strerror}.", "-o") from None
 
-    def _run_list(self, client: Client, run: many.ListRun, options: dict[str, Any]) -> None:
+    def _run_list(self, client: Client, run: job_list.ListRun, options: dict[str, Any]) -> None:
         tasks = run.get_remaining()
         if earlier := len(run.entries) - len(tasks):
             print_line(f"{earlier} of {len(run.entries)} ended in an earlier run, and do not run again.")
         try:
-            showing.show_progress(run.run(client, tasks, options["in_flight"]), earlier, len(run.entries))
+            progress.show_progress(run.run(client, tasks, options["in_flight"]), earlier, len(run.entries))
         except BaseException:
             print_line("Stopped. Jobs that were accepted go on, and the same command collects them and runs the rest.")
             raise
         finally:
             run.write_results()
-            counted = showing.count_results(run.rows())
+            counted = progress.count_results(run.rows())
             if options["json"]:
                 self._print(counted | {"earlier": earlier, "jobs": list(run.rows())})
             else:
                 self.stdout.write(
-                    f"{escape_unprintable(showing.format_summary(counted))}\n{run.folder / many.RESULTS_FILE}"
+                    f"{escape_unprintable(progress.format_summary(counted))}\n{run.folder / job_list.RESULTS_FILE}"
                 )
         if counted["failed"]:
             hint = "" if options["retry_failed"] else " --retry-failed runs them again."
@@ -218,12 +218,12 @@ def _get_server_url(options: dict[str, Any]) -> str | None:
 def _open_client(options: dict[str, Any], patience_s: int) -> AbstractContextManager[Client]:
     patience_s = patience_s if options["patience"] is None else options["patience"]
     if (server := _get_server_url(options)) is None:
-        local = importlib.import_module("controlplane.management.submitting.local")  # it imports models
-        return local.client_as(options["actor"] or "admin", patience_s, showing.RetryReporter())  # type: ignore[no-any-return]
+        local = importlib.import_module("controlplane.submit.local_client")  # it imports models
+        return local.client_as(options["actor"] or "admin", patience_s, progress.RetryReporter())  # type: ignore[no-any-return]
     if options["actor"]:
         raise Invalid("On a remote server (--server, LOADLINE_URL), the token says who acts.", "--as")
     if options["patience"] is None:
         # A mistyped address looks like a restart, and deserves less patience than one.
         with Client(server, patience_s=_FIRST_PATIENCE_S) as first:
             first.lookup("regions?limit=1")
-    return Client(server, patience_s=patience_s, on_retry=showing.RetryReporter())
+    return Client(server, patience_s=patience_s, on_retry=progress.RetryReporter())

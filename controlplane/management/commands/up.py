@@ -5,15 +5,15 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
 
-from apps.browser import sandbox
-from apps.browser.builds import BrowserMissing, find_browser
 from apps.core.errors import Conflict
-from controlplane.launcher import files
-from controlplane.launcher.addresses import ListenAddress
-from controlplane.launcher.datafolder import DataFolder
-from controlplane.launcher.postgres import EmbeddedPostgres
+from apps.machine import sandbox
+from apps.machine.browser_builds import BrowserMissing, find_browser
+from controlplane import files
+from controlplane.config.data_folder import DataFolder
+from controlplane.config.listen_address import ListenAddress
+from controlplane.launcher.embedded_postgres import EmbeddedPostgres
+from controlplane.launcher.startup_process import StartupProcess
 from controlplane.launcher.supervisor import Service, Supervisor
-from controlplane.launcher.usher import StartupProcess
 
 _LOADLINE = (sys.executable, "-m", "controlplane")
 

@@ -10,15 +10,15 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core.errors import Unavailable
-from controlplane.launcher import membership
-from controlplane.launcher.addresses import ListenAddress
-from controlplane.launcher.datafolder import DataFolder
-from controlplane.management import serving
+from controlplane.config.data_folder import DataFolder
+from controlplane.config.listen_address import ListenAddress
+from controlplane.web import server as web_server
+from controlplane.web import startup_checks
 
 _FORCED_EXIT_S = 15
 
 
-class _Server(serving.Server):
+class _Server(web_server.Server):
     _wake: Callable[[], object] | None = None
 
     async def main_loop(self) -> None:
@@ -53,8 +53,8 @@ class Command(BaseCommand):
             signal.signal(number, lambda *_: sys.exit(0))
         server = _Server()
         with ListenAddress.parse(bind, "--bind").listen("--bind") as listener:
-            membership.check_before_serving()
-            with serving.advertise(DataFolder.current(), listener):
+            startup_checks.check_before_serving()
+            with web_server.advertise(DataFolder.current(), listener):
                 server.run([listener])
         if not server.started:
             raise Unavailable("Web could not start.")

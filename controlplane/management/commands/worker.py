@@ -7,11 +7,11 @@ from django.core.management.base import BaseCommand, CommandParser
 from apps.core import logs
 from apps.core.errors import Invalid
 from apps.fleet.hosts import HostOptions
-from apps.runner import joining
-from apps.runner.agent import DRAIN_TIMEOUT_S, Agent
-from apps.runner.probe import HealthServer
-from controlplane import upkeep
-from controlplane.launcher.addresses import ListenAddress
+from apps.runner.agent import registration
+from apps.runner.agent.health_server import HealthServer
+from apps.runner.agent.loop import DRAIN_TIMEOUT_S, Agent
+from controlplane import periodic_tasks
+from controlplane.config.listen_address import ListenAddress
 
 
 class Command(BaseCommand):
@@ -44,9 +44,9 @@ class Command(BaseCommand):
     def _run(self, probe: HealthServer | None, options: dict[str, Any]) -> None:
         names = ("host", "region", "zone", "network_class", "dedicated_to")
         agent = Agent(
-            joining.register_host(HostOptions(*(options[name] for name in names))),
-            upkeep.TIME_CRITICAL,
-            upkeep.HOUSEKEEPING,
+            registration.register_host(HostOptions(*(options[name] for name in names))),
+            periodic_tasks.TIME_CRITICAL,
+            periodic_tasks.HOUSEKEEPING,
         )
         agent.drain_s = options["drain"]
         if probe:

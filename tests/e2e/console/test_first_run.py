@@ -10,7 +10,7 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from apps.capacity.paces import QUICK_S
+from apps.capacity.measurement.durations import QUICK_S
 from tests.e2e.console.support import faults_of, follow, section
 from tests.support.system import PATIENCE_S
 from tests.support.waiting import until

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.e2e.console.support import PASSWORD, PHONE, expect_connection, faults_of, follow, press
-from tests.support.oidc import WARNINGS, Provider
+from tests.support.servers.oidc import WARNINGS, Provider
 from tests.support.system import System
 
 pytestmark = pytest.mark.filterwarnings(WARNINGS)

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect
 
-from apps.browser.builds import find_browser
-from apps.rollouts import gate
+from apps.machine.browser_builds import find_browser
+from apps.rollouts.promotion import gate
 from tests.e2e.console.support import DESK, ENDLESS, PHONE, expect_connection, faults_of, follow, press, section, submit
-from tests.support.recordings import change, export, navigate, on
-from tests.support.shop import PASSWORD, Shop
+from tests.support.factories.recordings import change, export, navigate, on
+from tests.support.servers.shop import PASSWORD, Shop
 from tests.support.system import PATIENCE_S
 from tests.support.waiting import until
 

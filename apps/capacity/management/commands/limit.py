@@ -3,14 +3,17 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.capacity import report, requests, staleness, terminal
+from apps.capacity import schemas as capacity_schemas
+from apps.capacity.limits import services as limit_services
+from apps.capacity.limits import staleness
 from apps.capacity.models import LimitRequest
-from apps.core.approving import RequestState
-from apps.core.lookup import get_by_name
-from apps.core.management.showing import ReportCommand, add_subcommand, get_by_id
-from apps.core.terminal import line
+from apps.capacity.reports import terminal
+from apps.core.approval_requests import RequestState
+from apps.core.db.name_lookup import get_by_name
+from apps.core.management.output import ReportCommand, add_subcommand, get_by_id
+from apps.core.rendering.terminal import line
 from apps.fleet.models import MarginAction
-from apps.policies import access
+from apps.policies import permissions
 from apps.policies.models import WorkloadClass
 
 
@@ -46,34 +49,39 @@ class Command(ReportCommand):
         asking.add_argument("--on-margin-lost", choices=MarginAction.values, help="what happens then")
 
     def act(self, actor: User, **options: Any) -> None:
-        access.require_role(actor)
+        permissions.require_role(actor)
         match options["action"]:
             case "list":
                 self._list()
             case "lower":
                 workload_class = get_by_name(WorkloadClass.objects.all(), options["name"])
                 caps = {name: options[name] for name in ("per_host", "per_group", "ceiling", "reason")}
-                fell = [report.serialize_limit(it) for it in requests.lower_limits(actor, workload_class, **caps)]
+                fell = [
+                    capacity_schemas.serialize_limit(it)
+                    for it in limit_services.lower_limits(actor, workload_class, **caps)
+                ]
                 self.print_report({"results": fell}, (part for it in fell for part in terminal.render_limit(it)))
             case "request":
-                measurement = get_by_id(report.get_measurements(), options["id"])
+                measurement = get_by_id(capacity_schemas.get_measurements(), options["id"])
                 given = {it: options[it] for it in ("per_host", "per_group", "emergency_memory", "on_margin_lost")}
-                terms = requests.build_settings(measurement, **given)
-                self._print_request(actor, requests.request_limit(actor, measurement, terms, options["reason"]))
+                terms = limit_services.build_settings(measurement, **given)
+                self._print_request(actor, limit_services.request_limit(actor, measurement, terms, options["reason"]))
             case action:
-                request = get_by_id(report.get_limit_requests(), options["id"])
+                request = get_by_id(capacity_schemas.get_limit_requests(), options["id"])
                 if action == "withdraw":
-                    requests.withdraw(actor, request)
+                    limit_services.withdraw(actor, request)
                 else:
-                    (requests.approve if action == "approve" else requests.reject)(actor, request, options["comment"])
+                    (limit_services.approve if action == "approve" else limit_services.reject)(
+                        actor, request, options["comment"]
+                    )
                 self._print_request(actor, request)
 
     def _list(self) -> None:
         staleness.update_staleness()  # with nothing else running, nobody would
-        rows = report.get_limits().filter(ended_at=None).order_by("workload_class__name", "pk")
-        limits = [report.serialize_limit(it) for it in rows]
-        pending = report.get_limit_requests().filter(state=RequestState.PENDING).order_by("pk")
-        waiting = [report.serialize_request(it) for it in pending]
+        rows = capacity_schemas.get_limits().filter(ended_at=None).order_by("workload_class__name", "pk")
+        limits = [capacity_schemas.serialize_limit(it) for it in rows]
+        pending = capacity_schemas.get_limit_requests().filter(state=RequestState.PENDING).order_by("pk")
+        waiting = [capacity_schemas.serialize_request(it) for it in pending]
         parts = [part for it in limits for part in (*terminal.render_limit(it), line())]
         parts += [part for it in waiting for part in (*terminal.render_request(it), line())]
         others = WorkloadClass.objects.exclude(name__in={it["class"] for it in limits}).order_by("name")
@@ -82,12 +90,12 @@ class Command(ReportCommand):
         self.print_report({"limits": limits, "requests": waiting, "provisional": provisional}, parts)
 
     def _print_request(self, actor: User, request: LimitRequest) -> None:
-        document = report.serialize_request(request)
+        document = capacity_schemas.serialize_request(request)
         parts = list(terminal.render_request(document))
         if request.state == RequestState.PENDING:
             command = f"loadline limit approve {request.pk}"
-            if requests.find_approval_obstacle(actor, request):
-                others = access.get_approvers(request.measurement.workload_class).exclude(pk=actor.pk)[:5]
+            if limit_services.find_approval_obstacle(actor, request):
+                others = permissions.get_approvers(request.measurement.workload_class).exclude(pk=actor.pk)[:5]
                 parts.append(line(f"Next, one of {', '.join(map(str, others))}: {command} --as USER"))
             else:
                 parts.append(line(f"Next: {command}"))

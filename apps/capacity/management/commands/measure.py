@@ -8,14 +8,15 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.capacity import measurements, terminal
-from apps.capacity.management.showing import MeasurementCommand
+from apps.capacity.management.base import MeasurementCommand
+from apps.capacity.measurement import services as measurement_services
+from apps.capacity.measurement.request_parsing import parse_measurement_request
 from apps.capacity.models import Measurement, MeasurementState
-from apps.capacity.naming import parse_measurement_request
+from apps.capacity.reports import terminal
+from apps.core.db.outages import OutageLog
 from apps.core.errors import Conflict, Invalid, Refusal, Unavailable
-from apps.core.outages import OutageLog
 from apps.fleet import hosts
-from apps.jobs import minding
+from apps.jobs import reaper
 
 _POLL_S = 0.5
 _CLEANUP_INTERVAL_S = 5
@@ -50,18 +51,18 @@ class Command(MeasurementCommand):
         asked = parse_measurement_request(options["name"], options["with"], quick=options["quick"], **place)
         if not hosts.live().exists():
             raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
-        proposal = measurements.propose(actor, asked)
+        proposal = measurement_services.propose(actor, asked)
         for notice in proposal.notices:
             self.write_status(notice)
         if not options["yes"]:
             self.confirm("Start it?", "Nothing was measured.")
             asked = replace(asked, host=proposal.host)  # the one that was agreed to, however long the answer took
-        measurement = measurements.start(actor, asked, confirmed=True)
+        measurement = measurement_services.start(actor, asked, confirmed=True)
         try:
             self._follow(measurement)
         except (KeyboardInterrupt, SystemExit):
             with suppress(Conflict):  # it has just ended by itself
-                measurements.cancel(actor, measurement)
+                measurement_services.cancel(actor, measurement)
             self.print_measurement(measurement, html)
             raise
         self.print_measurement(measurement, html)
@@ -89,7 +90,7 @@ class Command(MeasurementCommand):
                     measurement.refresh_from_db()
                     continue
                 if time.monotonic() >= mind_at:  # with nothing else running, nobody would
-                    minding.end_overdue()
-                    measurements.end_abandoned_measurements()
+                    reaper.end_overdue()
+                    measurement_services.end_abandoned_measurements()
                     mind_at = time.monotonic() + _CLEANUP_INTERVAL_S
                 time.sleep(_POLL_S)

@@ -4,12 +4,14 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.capacity import measurements, report, terminal
-from apps.capacity.management.showing import MeasurementCommand
-from apps.core.lookup import get_by_name
-from apps.core.management.showing import add_subcommand, get_by_id
-from apps.core.terminal import line
-from apps.policies import access
+from apps.capacity import schemas as capacity_schemas
+from apps.capacity.management.base import MeasurementCommand
+from apps.capacity.measurement import services as measurement_services
+from apps.capacity.reports import terminal
+from apps.core.db.name_lookup import get_by_name
+from apps.core.management.output import add_subcommand, get_by_id
+from apps.core.rendering.terminal import line
+from apps.policies import permissions
 from apps.policies.models import WorkloadClass
 
 _MAX_LISTED = 50
@@ -28,15 +30,19 @@ class Command(MeasurementCommand):
             action.add_argument("id", type=int, metavar="MEASUREMENT")
 
     def act(self, actor: User, **options: Any) -> None:
-        access.require_role(actor)
-        rows = report.get_measurements()
+        permissions.require_role(actor)
+        rows = capacity_schemas.get_measurements()
         if options["action"] == "list":
             if options["name"] is not None:
                 rows = rows.filter(workload_class=get_by_name(WorkloadClass.objects.all(), options["name"]))
-            summaries = [report.serialize_summary(it) for it in rows.defer("document").order_by("-pk")[:_MAX_LISTED]]
+            summaries = [
+                capacity_schemas.serialize_summary(it) for it in rows.defer("document").order_by("-pk")[:_MAX_LISTED]
+            ]
             self.print_report({"results": summaries}, terminal.render_measurement_list(summaries))
         elif options["action"] == "show":
             self.print_measurement(get_by_id(rows, options["id"]), options["html"])
         else:
-            measurements.cancel(actor, measurement := get_by_id(rows, options["id"]))
-            self.print_report(report.serialize_measurement(measurement), [line(f"{measurement} is cancelled.")])
+            measurement_services.cancel(actor, measurement := get_by_id(rows, options["id"]))
+            self.print_report(
+                capacity_schemas.serialize_measurement(measurement), [line(f"{measurement} is cancelled.")]
+            )

@@ -3,8 +3,8 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.configuration import allowing
-from apps.core.commands import ActingCommand
+from apps.configuration.entries import allow_private
+from apps.core.management.base import ActingCommand
 
 
 class Command(ActingCommand):
@@ -17,5 +17,5 @@ class Command(ActingCommand):
 
     def act(self, actor: User, **options: Any) -> None:
         self.stdout.write(
-            allowing.allow_destination(actor, options["destination"], options["route"], options["reason"])
+            allow_private.allow_destination(actor, options["destination"], options["route"], options["reason"])
         )

@@ -6,13 +6,13 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.configuration import applying
-from apps.configuration.document import MAX_FILE_BYTES, PolicyFile
-from apps.configuration.editing import EntryChange
-from apps.configuration.kinds import ENTRY_KINDS
-from apps.core.commands import ActingCommand
+from apps.configuration.entries.changes import EntryChange
+from apps.configuration.entries.registry import ENTRY_KINDS
+from apps.configuration.policy_file import apply as policy_apply
+from apps.configuration.policy_file.parser import MAX_FILE_BYTES, PolicyFile
 from apps.core.errors import ErrorDetail, Refusal
-from apps.core.management import inputs
+from apps.core.management import input_files
+from apps.core.management.base import ActingCommand
 from apps.policies import audit
 
 
@@ -30,8 +30,12 @@ class Command(ActingCommand):
         path, dry_run, document = options["file"], options["dry_run"], None
         try:
             reason = audit.clean_reason(options["reason"])
-            document = PolicyFile("<stdin>" if path == "-" else path, inputs.read(path, MAX_FILE_BYTES), os.environ)
-            changes = applying.apply_policy(actor, document, dry_run=dry_run, confirmed=options["yes"], reason=reason)
+            document = PolicyFile(
+                "<stdin>" if path == "-" else path, input_files.read(path, MAX_FILE_BYTES), os.environ
+            )
+            changes = policy_apply.apply_policy(
+                actor, document, dry_run=dry_run, confirmed=options["yes"], reason=reason
+            )
         except Refusal as refusal:
             if options["json"]:
                 errors = [_fault_as_json(fault, document) for fault in refusal.faults]

@@ -3,9 +3,9 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.configuration.management.asking import prompt_new_password
-from apps.core.commands import ActingCommand
-from apps.core.lookup import get_by_name
+from apps.configuration.management.base import prompt_new_password
+from apps.core.db.name_lookup import get_by_name
+from apps.core.management.base import ActingCommand
 from apps.policies import passwords
 
 

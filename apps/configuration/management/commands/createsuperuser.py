@@ -4,9 +4,9 @@ from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 from django.db import transaction
 
-from apps.configuration.kinds import ENTRY_KINDS
-from apps.configuration.management.asking import prompt_new_password
-from apps.core.commands import ActingCommand
+from apps.configuration.entries.registry import ENTRY_KINDS
+from apps.configuration.management.base import prompt_new_password
+from apps.core.management.base import ActingCommand
 from apps.policies import grants, passwords
 
 

@@ -5,12 +5,12 @@ from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 from rich.text import Text
 
-from apps.configuration.readiness import checklist, policy
+from apps.configuration.readiness import checklist, policy_checks
 from apps.configuration.readiness.findings import CheckStatus
-from apps.core.lookup import get_by_name
-from apps.core.management.showing import ReportCommand
-from apps.core.terminal import fact, line
-from apps.policies import access
+from apps.core.db.name_lookup import get_by_name
+from apps.core.management.output import ReportCommand
+from apps.core.rendering.terminal import fact, line
+from apps.policies import permissions
 from apps.policies.models import WorkloadClass
 
 _STYLES = {CheckStatus.DONE: "green", CheckStatus.TO_DO: "bold yellow", CheckStatus.WAITING: "dim"}
@@ -41,8 +41,8 @@ class Command(ReportCommand):
         parser.add_argument("--keep-boundary", metavar="CLASS", help="record that this class's default is a choice")
 
     def act(self, actor: User, **options: Any) -> None:
-        access.require_role(actor)
+        permissions.require_role(actor)
         if (name := options["keep_boundary"]) is not None:
-            policy.keep_boundary(actor, get_by_name(WorkloadClass.objects.all(), name, "--keep-boundary"))
+            policy_checks.keep_boundary(actor, get_by_name(WorkloadClass.objects.all(), name, "--keep-boundary"))
         found = checklist.build_checklist()
         self.print_report(checklist.to_dict(found), _format_checklist(found))

@@ -4,9 +4,10 @@ from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
 from apps.configuration import fleet_status
-from apps.core.management.showing import ReportCommand
-from apps.incidents import report, terminal
-from apps.policies import access
+from apps.core.management.output import ReportCommand
+from apps.incidents import schemas as incident_schemas
+from apps.incidents import sections as incident_sections
+from apps.policies import permissions
 
 
 class Command(ReportCommand):
@@ -17,6 +18,6 @@ class Command(ReportCommand):
         parser.add_argument("--json", action="store_true", help="print it as JSON")
 
     def act(self, actor: User, **options: Any) -> None:
-        access.require_role(actor)
-        document = report.build_status_report(fleet_status.get_status())
-        self.print_report(document.as_dict(), terminal.format_status(document))
+        permissions.require_role(actor)
+        document = incident_schemas.build_status_report(fleet_status.get_status())
+        self.print_report(document.as_dict(), incident_sections.format_status(document))

@@ -4,10 +4,10 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.core import tokens
-from apps.core.commands import ActingCommand
-from apps.core.lookup import get_by_name
-from apps.core.wording import format_utc
+from apps.core.auth import tokens
+from apps.core.db.name_lookup import get_by_name
+from apps.core.management.base import ActingCommand
+from apps.core.rendering.formats import format_utc
 
 
 class Command(ActingCommand):

@@ -5,13 +5,13 @@ from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 from django.db import transaction
 
-from apps.core import tokens
+from apps.core.auth import tokens
+from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Invalid
-from apps.core.lookup import get_by_name
-from apps.core.management.showing import ReportCommand, add_subcommand, get_by_id
+from apps.core.management.output import ReportCommand, add_subcommand, get_by_id
 from apps.core.models import Token
-from apps.core.terminal import line, table
-from apps.core.wording import format_utc, pluralize
+from apps.core.rendering.formats import format_utc, pluralize
+from apps.core.rendering.terminal import line, table
 
 
 class Command(ReportCommand):

@@ -8,9 +8,9 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.core.commands import ActingCommand
-from apps.core.lookup import get_by_name
-from apps.core.management import inputs
+from apps.core.db.name_lookup import get_by_name
+from apps.core.management import input_files
+from apps.core.management.base import ActingCommand
 from apps.identities import credentials
 from apps.identities.models import Identity
 
@@ -43,7 +43,7 @@ class Command(ActingCommand):
         credentials.require_manager(actor, identity)  # before anyone is asked to type a secret
         scope = {name: options.get(name) for name in ("profile", "region")}
         if options["action"] == "import":
-            data = inputs.read(options["file"], credentials.MAX_SESSION_BYTES)
+            data = input_files.read(options["file"], credentials.MAX_SESSION_BYTES)
             done = credentials.import_session(actor, identity, data, **scope)
             self.stdout.write(
                 f"Imported the session of {identity} as {done.profile} in {done.region}. "
@@ -72,5 +72,5 @@ def _prompt_secret() -> str:
             return getpass.getpass("Value: ")
         except EOFError:
             return ""
-    text = inputs.read("-", 5 * credentials.MAX_SECRET_LENGTH).decode("utf-8-sig", "surrogateescape")
+    text = input_files.read("-", 5 * credentials.MAX_SECRET_LENGTH).decode("utf-8-sig", "surrogateescape")
     return re.sub(r"\r?\n\Z", "", text)

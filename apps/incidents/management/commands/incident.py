@@ -3,11 +3,14 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.core.management.showing import ReportCommand, add_subcommand, get_by_id
-from apps.core.terminal import line
-from apps.incidents import incidents, markdown, report, terminal
+from apps.core.management.output import ReportCommand, add_subcommand, get_by_id
+from apps.core.rendering.terminal import line
+from apps.incidents import markdown_export
+from apps.incidents import schemas as incident_schemas
+from apps.incidents import sections as incident_sections
+from apps.incidents import services as incident_services
 from apps.incidents.models import Incident
-from apps.policies import access
+from apps.policies import permissions
 
 _LIST_LIMIT = 50
 
@@ -46,43 +49,47 @@ class Command(ReportCommand):
         super().handle(*args, **options | {"json": options["json"] or options["as_json"]})
 
     def act(self, actor: User, **options: Any) -> None:
-        access.require_role(actor)
+        permissions.require_role(actor)
         if (action := options["action"]) in (None, "list"):
             self._list(is_all=options.get("all", False))
             return
         if action == "open":
-            row = incidents.declare(
-                actor, incidents.get_scope_by_name(options["class"], options["host"]), options["reason"]
+            row = incident_services.declare(
+                actor, incident_services.get_scope_by_name(options["class"], options["host"]), options["reason"]
             )
         else:
-            row = get_by_id(report.get_incidents(), options["id"])
+            row = get_by_id(incident_schemas.get_incidents(), options["id"])
         match action:
             case "note":
-                incidents.add_note(actor, row, options["text"])
+                incident_services.add_note(actor, row, options["text"])
             case "review":
-                incidents.review(actor, row, options["reason"])
+                incident_services.review(actor, row, options["reason"])
             case "authorise":
-                incidents.authorise(actor, row, options["comment"])
+                incident_services.authorise(actor, row, options["comment"])
         self._show(row, action)
 
     def _list(self, *, is_all: bool) -> None:
-        rows = report.get_incidents().order_by("-pk")
+        rows = incident_schemas.get_incidents().order_by("-pk")
         found = [
-            report.build_incident_report(it) for it in (rows[:_LIST_LIMIT] if is_all else rows.filter(closed_at=None))
+            incident_schemas.build_incident_report(it)
+            for it in (rows[:_LIST_LIMIT] if is_all else rows.filter(closed_at=None))
         ]
         nothing = line("There has been no incident." if is_all else "No incident is open.")
         self.print_report(
-            {"results": [it.as_dict() for it in found]}, terminal.format_incidents(found) if found else [nothing]
+            {"results": [it.as_dict() for it in found]},
+            incident_sections.format_incidents(found) if found else [nothing],
         )
 
     def _show(self, row: Incident, action: str) -> None:
         if action == "export" and self.as_json:
-            self.print_report({"id": row.pk, "markdown": markdown.render_incident(row)}, [])
+            self.print_report({"id": row.pk, "markdown": markdown_export.render_incident(row)}, [])
         elif action == "export":
-            self.stdout.write(markdown.render_incident(row))
+            self.stdout.write(markdown_export.render_incident(row))
         else:
-            story = report.build_incident_detail(row)
+            story = incident_schemas.build_incident_detail(row)
             self.print_report(
                 story.as_dict(),
-                terminal.format_incident_detail(row, story) if action == "show" else terminal.format_incidents([story]),
+                incident_sections.format_incident_detail(row, story)
+                if action == "show"
+                else incident_sections.format_incidents([story]),
             )

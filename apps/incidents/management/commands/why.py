@@ -3,10 +3,12 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.core.lookup import get_by_name
-from apps.core.management.showing import ReportCommand
-from apps.incidents import diagnosis, report, terminal
-from apps.policies import access
+from apps.core.db.name_lookup import get_by_name
+from apps.core.management.output import ReportCommand
+from apps.incidents import schemas as incident_schemas
+from apps.incidents import sections as incident_sections
+from apps.incidents.diagnosis import selectors as diagnosis_selectors
+from apps.policies import permissions
 from apps.policies.models import WorkloadClass
 
 
@@ -19,8 +21,8 @@ class Command(ReportCommand):
         parser.add_argument("--json", action="store_true", help="print it as JSON")
 
     def act(self, actor: User, **options: Any) -> None:
-        access.require_role(actor)
-        document = report.build_diagnosis_report(
-            diagnosis.get_diagnosis(get_by_name(WorkloadClass.objects.all(), options["name"]))
+        permissions.require_role(actor)
+        document = incident_schemas.build_diagnosis_report(
+            diagnosis_selectors.get_diagnosis(get_by_name(WorkloadClass.objects.all(), options["name"]))
         )
-        self.print_report(document.as_dict(), terminal.format_diagnosis(document))
+        self.print_report(document.as_dict(), incident_sections.format_diagnosis(document))

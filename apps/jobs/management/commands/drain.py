@@ -1,7 +1,7 @@
 from django.core.management.base import CommandParser
 
 from apps.jobs.controls import Control
-from apps.jobs.management.controlling import ControlCommand
+from apps.jobs.management.base import ControlCommand
 
 
 class Command(ControlCommand):

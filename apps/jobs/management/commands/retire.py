@@ -1,5 +1,5 @@
 from apps.jobs.controls import Control
-from apps.jobs.management.controlling import ControlCommand
+from apps.jobs.management.base import ControlCommand
 
 
 class Command(ControlCommand):

@@ -5,12 +5,12 @@ from uuid import UUID
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.core.commands import ActingCommand
+from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import ConfirmationRequired, Invalid, Refusal
-from apps.core.lookup import get_by_name
-from apps.core.wording import escape_unprintable
-from apps.jobs import rerunning
-from apps.jobs.rerunning import RetryResult
+from apps.core.management.base import ActingCommand
+from apps.core.rendering.formats import escape_unprintable
+from apps.jobs.admission import manual_retry
+from apps.jobs.admission.manual_retry import RetryResult
 from apps.policies.models import WorkloadClass
 
 
@@ -45,7 +45,7 @@ class Command(ActingCommand):
         how = {"confirmed": options["yes"], "dry_run": options["dry_run"], "reason": options["reason"]}
         told = self.stderr if options["json"] else self.stdout
         results = []
-        for it in rerunning.retry_each(actor, self._select_job_ids(actor, options), **how):
+        for it in manual_retry.retry_each(actor, self._select_job_ids(actor, options), **how):
             told.write(_format_result(it), style_func=str)
             results.append(it)
         if not results:
@@ -61,7 +61,7 @@ class Command(ActingCommand):
         if options["ids"] or options["class"] is None:
             raise Invalid("Give the ids of jobs, or --class with its --code and --since.")
         workload_class = get_by_name(WorkloadClass.objects.all(), options["class"], "--class")
-        since = None if options["since"] is None else rerunning.parse_duration(options["since"], "--since")
+        since = None if options["since"] is None else manual_retry.parse_duration(options["since"], "--since")
         return list(
-            rerunning.get_retryable_jobs(actor, workload_class, options["code"], since).values_list("pk", flat=True)
+            manual_retry.get_retryable_jobs(actor, workload_class, options["code"], since).values_list("pk", flat=True)
         )

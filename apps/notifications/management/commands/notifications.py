@@ -7,14 +7,16 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.core.commands import ActingCommand
+from apps.core.db.name_lookup import get_by_name
+from apps.core.db.outages import OutageLog
 from apps.core.errors import Invalid, NotFound, Unavailable
-from apps.core.lookup import get_by_name
-from apps.core.outages import OutageLog
-from apps.incidents import report
-from apps.notifications import catalogue, dealing, deliveries, health, signing
+from apps.core.management.base import ActingCommand
+from apps.incidents import schemas as incident_schemas
+from apps.notifications import deliveries, event_types, subscription_health
 from apps.notifications.models import Delivery, DeliveryState, Reason, Subscription
-from apps.policies import access
+from apps.notifications.queue import dispatch
+from apps.notifications.sending import signing
+from apps.policies import permissions
 
 _MAX_LISTED = 50
 _TEST_WAIT_S = 60
@@ -64,21 +66,21 @@ class Command(ActingCommand):
             )
 
     def act(self, actor: User, **options: Any) -> None:
-        access.require_role(actor)
+        permissions.require_role(actor)
         document, lines = getattr(self, f"_{options['action']}")(actor, options)
         self.stdout.write(json.dumps(document, default=str) if options["json"] else "\n".join(lines))
 
     def _events(self, actor: User, options: dict[str, Any]) -> tuple[Any, list[str]]:
-        return {"results": list(catalogue.MESSAGES)}, list(catalogue.MESSAGES)
+        return {"results": list(event_types.MESSAGES)}, list(event_types.MESSAGES)
 
     def _list(self, actor: User, options: dict[str, Any]) -> tuple[Any, list[str]]:
         results, lines = [], []
-        for it in dealing.get_subscriptions().order_by("name"):
+        for it in dispatch.get_subscriptions().order_by("name"):
             is_aside = deliveries.is_set_aside(it.receiver)
             states = deliveries.count_by_state(it.receiver)
-            failure = health.find_failure(it)
+            failure = subscription_health.find_failure(it)
             flags = {"enabled": it.enabled, "failing": failure is not None, "set_aside": is_aside}
-            details = report.build_subscription_failure(failure).as_dict() if failure else None
+            details = incident_schemas.build_subscription_failure(failure).as_dict() if failure else None
             results.append({"name": it.name, **flags, "failure": details, **states})
             labels = {"disabled": not it.enabled, "failing": failure, "set aside": is_aside}
             how = ", ".join([it.channel, *(label for label, applies in labels.items() if applies)])

@@ -7,19 +7,25 @@ from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 from django.db import transaction
 
+from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import ConfirmationRequired, Conflict, Invalid, Refusal, Unavailable
-from apps.core.lookup import get_by_name
-from apps.core.management.showing import ReportCommand, get_by_id
-from apps.core.terminal import TerminalOutput, fact, line
+from apps.core.management.output import ReportCommand, get_by_id
+from apps.core.rendering.terminal import TerminalOutput, fact, line
 from apps.fleet import hosts
-from apps.policies import access
+from apps.policies import permissions
 from apps.policies.models import Release
-from apps.rollouts import canaries, candidates, comparisons, copies, promotions, report, report_gate, standing, terminal
-from apps.rollouts.intervals import Verdict
-from apps.rollouts.management import arguments, following
+from apps.rollouts import gate_schemas
+from apps.rollouts import schemas as rollout_schemas
+from apps.rollouts import sections as rollout_sections
+from apps.rollouts.comparison import services as comparison_services
+from apps.rollouts.comparison.confidence_intervals import Verdict
+from apps.rollouts.management import arguments, polling
 from apps.rollouts.models import Canary, Comparison
-from apps.rollouts.standing import ClassRegion, get_class_and_region
-from apps.rollouts.threshold import Threshold
+from apps.rollouts.promotion import canaries
+from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.promotion.canary_threshold import Threshold
+from apps.rollouts.releases import active_release, candidates, local_builds
+from apps.rollouts.releases.active_release import ClassRegion, get_class_and_region
 
 _THRESHOLD_OPTIONS = ("failure_rise", "slowdown")
 
@@ -34,7 +40,7 @@ class Command(ReportCommand):
         self.actor, self.options = actor, options
         if options["action"] == "compare":
             self.error_defaults = {"verdict": None}
-        access.require_role(actor)
+        permissions.require_role(actor)
         self.where = get_class_and_region(options.get("class"), options.get("region"))
         getattr(self, f"_{options['action'].replace('-', '_')}")()
 
@@ -43,53 +49,61 @@ class Command(ReportCommand):
 
     def _format_next_step(self, release: Release) -> TerminalOutput:
         """Once the classes that were named are on it, the others come next."""
-        gate = report_gate.serialize_gate(self.actor, release, *self.where)
-        yield from terminal.format_next_step(
-            gate if gate["next_step"] else report_gate.serialize_gate(self.actor, release)
+        gate = gate_schemas.serialize_gate(self.actor, release, *self.where)
+        yield from rollout_sections.format_next_step(
+            gate if gate["next_step"] else gate_schemas.serialize_gate(self.actor, release)
         )
 
     def _list(self) -> None:
-        found = report.serialize_releases(Release.objects.order_by("-pk"))
-        self.print_report({"results": found}, terminal.format_releases(found))
+        found = rollout_schemas.serialize_releases(Release.objects.order_by("-pk"))
+        self.print_report({"results": found}, rollout_sections.format_releases(found))
 
     def _add(self) -> None:
         release = candidates.add(self.actor, self.options["name"], self.options["browser"], self.options["option"])
-        following.wait_for_hosts(release)
+        polling.wait_for_hosts(release)
         release.refresh_from_db()
-        document = report.serialize_release(release)
+        document = rollout_schemas.serialize_release(release)
         self.print_report(
             document,
             chain(
-                terminal.format_release(document, following.get_hosts_without(release)), self._format_next_step(release)
+                rollout_sections.format_release(document, polling.get_hosts_without(release)),
+                self._format_next_step(release),
             ),
         )
 
     def _status(self) -> None:
         release = self._get_release()
-        gate = report_gate.serialize_gate(self.actor, release, *self.where)
-        heading = terminal.format_release(report.serialize_release(release), following.get_hosts_without(release))
+        gate = gate_schemas.serialize_gate(self.actor, release, *self.where)
+        heading = rollout_sections.format_release(
+            rollout_schemas.serialize_release(release), polling.get_hosts_without(release)
+        )
         self.print_report(
-            gate, chain(heading, *map(terminal.format_checklist, gate["checklists"]), terminal.format_next_step(gate))
+            gate,
+            chain(
+                heading,
+                *map(rollout_sections.format_checklist, gate["checklists"]),
+                rollout_sections.format_next_step(gate),
+            ),
         )
 
     def _compare(self) -> None:
         release, quick = self._get_release(), self.options["quick"]
         if not hosts.live().exists():
             raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
-        proposal = comparisons.propose(self.actor, release, *self.where, quick=quick)
+        proposal = comparison_services.propose(self.actor, release, *self.where, quick=quick)
         for notice in (*proposal.notices, *(f"Skipping {it}. {why}" for it, why in proposal.skipped.items())):
             self.write_status(notice)
         if not self.options["yes"]:
             self.confirm("Start it?", "Nothing was compared.")
-        started, skipped = comparisons.start(self.actor, release, *self.where, quick=quick, confirmed=True)
+        started, skipped = comparison_services.start(self.actor, release, *self.where, quick=quick, confirmed=True)
         try:
             self.write_status("Comparing has begun. Ctrl-C cancels it.")
-            following.wait_for_comparisons(started, self.write_status)
+            polling.wait_for_comparisons(started, self.write_status)
         except (KeyboardInterrupt, SystemExit):
             with transaction.atomic():  # or the end of one would give the next its turn
                 for comparison in started:
                     with suppress(Conflict):  # it has ended by itself
-                        comparisons.cancel(self.actor, comparison)
+                        comparison_services.cancel(self.actor, comparison)
             self._show_compared(release, started, skipped)
             raise
         if (verdict := self._show_compared(release, started, skipped)) != Verdict.PASS:
@@ -98,38 +112,42 @@ class Command(ReportCommand):
     def _show_compared(self, release: Release, started: list[Comparison], skipped: dict[ClassRegion, Refusal]) -> str:
         for comparison in started:
             comparison.refresh_from_db()
-        document = report.serialize_comparison_results(self.actor, started, skipped)
+        document = rollout_schemas.serialize_comparison_results(self.actor, started, skipped)
         self.write_status("")
         self.print_report(
-            document, chain(terminal.format_comparison_results(document), self._format_next_step(release))
+            document, chain(rollout_sections.format_comparison_results(document), self._format_next_step(release))
         )
         return str(document["verdict"])
 
     def _comparison(self) -> None:
-        comparison = get_by_id(report.get_comparisons(), self.options["id"])
+        comparison = get_by_id(rollout_schemas.get_comparisons(), self.options["id"])
         if self.options["cancel"]:
-            comparisons.cancel(self.actor, comparison)
+            comparison_services.cancel(self.actor, comparison)
         self._show_comparison(comparison)
 
     def _accept(self) -> None:
-        comparison = get_by_id(report.get_comparisons(), self.options["id"])
-        promotions.accept_regression(self.actor, comparison, self.options["reason"])
+        comparison = get_by_id(rollout_schemas.get_comparisons(), self.options["id"])
+        promotion_services.accept_regression(self.actor, comparison, self.options["reason"])
         self._show_comparison(comparison)
 
     def _show_comparison(self, comparison: Comparison) -> None:
-        if standing.get_class_regions(
+        if active_release.get_class_regions(
             comparison.workload_class, comparison.region
         ):  # the class may have left the region
             self.where = comparison.workload_class, comparison.region
-        document = report.serialize_comparison(self.actor, comparison)
+        document = rollout_schemas.serialize_comparison(self.actor, comparison)
         self.print_report(
-            document, chain(terminal.format_comparison(document), self._format_next_step(comparison.release))
+            document, chain(rollout_sections.format_comparison(document), self._format_next_step(comparison.release))
         )
 
     def _approve_profiles(self) -> None:
         release = self._get_release()
-        document = report.serialize_profile_approvals(promotions.approve_profiles(self.actor, release, *self.where))
-        self.print_report(document, chain(terminal.format_profile_approvals(document), self._format_next_step(release)))
+        document = rollout_schemas.serialize_profile_approvals(
+            promotion_services.approve_profiles(self.actor, release, *self.where)
+        )
+        self.print_report(
+            document, chain(rollout_sections.format_profile_approvals(document), self._format_next_step(release))
+        )
 
     def _canary(self) -> None:
         release, options = self._get_release(), self.options
@@ -138,27 +156,27 @@ class Command(ReportCommand):
         else:
             threshold = Threshold(**{it: options[it] for it in _THRESHOLD_OPTIONS if options[it] is not None})
             how = {it: options[it] for it in ("groups", "for_evidence", "reason")}
-            outcome = promotions.start_canaries(self.actor, release, *self.where, threshold=threshold, **how)
-        document = report.serialize_canary_results(outcome)
-        self.print_report(document, chain(terminal.format_canaries(document), self._format_next_step(release)))
+            outcome = promotion_services.start_canaries(self.actor, release, *self.where, threshold=threshold, **how)
+        document = rollout_schemas.serialize_canary_results(outcome)
+        self.print_report(document, chain(rollout_sections.format_canaries(document), self._format_next_step(release)))
 
-    def _stop_canaries(self, release: Release) -> promotions.PerClassResult[Canary]:
+    def _stop_canaries(self, release: Release) -> promotion_services.PerClassResult[Canary]:
         for name in ("groups", "for_evidence", *_THRESHOLD_OPTIONS):
             if self.options[name] is not None and self.options[name] is not False:
                 raise Invalid("This is for starting a canary, so it does not go with --stop.", name)
         found = {ClassRegion(it.workload_class, it.region): it for it in canaries.get_running().filter(release=release)}
-        if not (places := [it for it in standing.get_class_regions(*self.where) if it in found]):
+        if not (places := [it for it in active_release.get_class_regions(*self.where) if it in found]):
             raise Conflict(f"No canary of {release} is running{' there' if any(self.where) else ''}.")
 
         def stop(place: ClassRegion) -> Canary:
             canaries.stop(self.actor, found[place], self.options["reason"])
             return found[place]
 
-        return promotions.apply_to_each(places, stop)
+        return promotion_services.apply_to_each(places, stop)
 
     def _promote(self) -> None:
         release = self._get_release()
-        promote = partial(promotions.promote, self.actor, release, *self.where, reason=self.options["reason"])
+        promote = partial(promotion_services.promote, self.actor, release, *self.where, reason=self.options["reason"])
         try:
             outcome = promote(confirmed=self.options["yes"])
         except ConfirmationRequired as risk:
@@ -169,28 +187,30 @@ class Command(ReportCommand):
             if refusal.code in ("evidence_missing", "evidence_stale", "gate_blocked"):
                 raise type(refusal)(f"{refusal} `loadline release status {release}` has the next step.") from None
             raise
-        document = report.serialize_promotion_results(outcome)
-        self.print_report(document, chain(terminal.format_promotions(document), self._format_next_step(release)))
+        document = rollout_schemas.serialize_promotion_results(outcome)
+        self.print_report(
+            document, chain(rollout_sections.format_promotions(document), self._format_next_step(release))
+        )
 
     def _rollback(self) -> None:
         release = None if self.options["name"] is None else self._get_release()
-        outcome = promotions.roll_back(self.actor, release, *self.where, reason=self.options["reason"])
-        document = report.serialize_promotion_results(outcome)
+        outcome = promotion_services.roll_back(self.actor, release, *self.where, reason=self.options["reason"])
+        document = rollout_schemas.serialize_promotion_results(outcome)
         again = fact("Next, to try it again on new evidence", f"loadline release status {outcome.done[0].baseline}")
-        self.print_report(document, [*terminal.format_promotions(document), again])
+        self.print_report(document, [*rollout_sections.format_promotions(document), again])
 
     def _discard(self) -> None:
         candidates.discard(self.actor, release := self._get_release(), self.options["reason"])
         told = line(f"The release “{release}” is retired, and raises no more reminders.")
-        self.print_report(report.serialize_release(release), [told, fact("Next", "loadline release list")])
+        self.print_report(rollout_schemas.serialize_release(release), [told, fact("Next", "loadline release list")])
 
     def _prune(self) -> None:
-        if (spare := copies.get_unused_builds(self.actor)) and not self.options["yes"]:
+        if (spare := local_builds.get_unused_builds(self.actor)) and not self.options["yes"]:
             for it in spare:
                 self.write_status(f"{', '.join(it.releases)}: {it.bytes / 10**6:,.0f} MB in {it.folder}")
             self.write_status("Any other data folder of this user shares these copies, and would lose them too.")
             self.confirm("Remove them?", "Nothing was removed.")
-        removed = copies.prune(self.actor, spare)
+        removed = local_builds.prune(self.actor, spare)
         names, freed = [name for it in removed for name in it.releases], sum(it.bytes for it in removed)
         told = f"Removed the browsers of {', '.join(names)}: {freed / 10**6:,.0f} MB."
         self.print_report(

@@ -1,0 +1,57 @@
+"""Requests that wait for a job. DRF's views are synchronous, so they hand the wait back to the handler."""
+
+import time
+from collections.abc import Callable
+from uuid import UUID
+
+from django import db
+from django.http import HttpResponse, HttpResponseBase
+
+from apps.api import problems
+from apps.core.errors import Refusal, Unavailable
+from apps.jobs.models import Job
+from apps.jobs.waiters import job_waiters
+
+
+class DeferredResponse(HttpResponse):
+    def __init__(
+        self,
+        job: Job,
+        wait_s: float,
+        read: Callable[[UUID], Job],
+        answer: Callable[[Job], HttpResponseBase],
+        on_hang_up: Callable[[], None] | None = None,
+    ) -> None:
+        super().__init__(status=202)
+        self._job = job
+        self._deadline = time.monotonic() + wait_s
+        self._read, self._answer, self._on_hang_up = read, answer, on_hang_up
+
+    async def wait(self) -> None:
+        """Return when the job has ended, the time is up, or web is stopping."""
+        if not self._job.has_ended:
+            await job_waiters.wait(self._job.pk, self._deadline - time.monotonic())
+
+    def respond(self) -> HttpResponseBase:
+        """Build the response from the job as it is now."""
+        try:
+            return self._answer(self._read(self._job.pk))
+        except Refusal as refusal:
+            return self.refusal_response(refusal)
+        except (db.OperationalError, db.InterfaceError):
+            away = Unavailable("The job was accepted, but the database is not answering.", retry_after_s=2)
+            return self.refusal_response(away)
+
+    def refusal_response(self, refusal: Refusal) -> HttpResponse:
+        return problems.refusal_response(refusal, job=self._job.pk)
+
+    def abandon(self) -> None:
+        if self._on_hang_up:
+            try:
+                self._on_hang_up()
+            except db.Error:
+                self.abandon_later()
+
+    def abandon_later(self) -> None:
+        if self._on_hang_up:
+            job_waiters.cancel_later(self._job.pk)

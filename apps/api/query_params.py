@@ -1,0 +1,32 @@
+"""The query parameters of requests that change something."""
+
+from drf_spectacular.utils import OpenApiParameter
+from rest_framework.request import Request
+
+from apps.core.errors import Invalid
+from apps.jobs.admission.parsing import parse_json
+
+REASON = OpenApiParameter("reason", str, description="Why, for the log.")
+
+
+def parse_query(request: Request, *known: str) -> dict[str, str]:
+    """A misspelt one is an error: without its `profile`, a request would forget every session."""
+    for name, value in request.query_params.items():
+        if name not in known:
+            raise Invalid(f"Unknown parameter. This request takes: {', '.join(known) or 'none'}.", name[:100])
+        if not value and name != "reason":
+            raise Invalid("Must not be empty.", name)
+    return request.query_params.dict()
+
+
+def require_empty_request(request: Request) -> None:
+    parse_query(request)
+    if request.body and (body := parse_json(request.body)) != {}:
+        raise Invalid("This request takes no body.", *([next(iter(body))[:100]] if isinstance(body, dict) else []))
+
+
+def pop_flag(asked: dict[str, str], name: str) -> bool:
+    """Takes it out of `asked`."""
+    if (value := asked.pop(name, "false").lower()) not in ("true", "false"):
+        raise Invalid("Must be true or false.", name)
+    return value == "true"

@@ -1,0 +1,136 @@
+"""Requests about many jobs, with an answer for each."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+from uuid import UUID
+
+from django.db.models import Q
+from django.http import JsonResponse
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from pydantic import Field
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from apps.api import problems
+from apps.api.authentication import get_user
+from apps.api.openapi import ProblemSerializer
+from apps.api.parsers import parse_body
+from apps.api.query_params import REASON, parse_query, pop_flag
+from apps.api.serializers.jobs import JobSummarySerializer
+from apps.api.views.jobs import CONFIRM, HOW_TO_CONFIRM
+from apps.core.db.name_lookup import get_by_name
+from apps.core.errors import ConfirmationRequired, Invalid, Refusal
+from apps.jobs.admission import batches, manual_retry
+from apps.jobs.admission.inline_html import parse_jobs
+from apps.jobs.models import Job
+from apps.jobspec import Model
+from apps.policies.models import WorkloadClass
+
+JobId = Annotated[UUID, Field(strict=False)]
+_IDEMPOTENCY_KEY = OpenApiParameter(
+    "Idempotency-Key", str, "header", description="Covers each job by its place in the list."
+)
+_BATCH_SCHEMA = {"type": "array", "items": {"$ref": "#/components/schemas/JobRequest"}, "maxItems": batches.MAX_JOBS}
+
+
+class BatchItemSerializer(serializers.Serializer):
+    status = serializers.IntegerField(help_text="What a request for this job alone would have been answered with.")
+    job = JobSummarySerializer(required=False)
+    error = ProblemSerializer(required=False)
+
+
+class BatchAnswerSerializer(serializers.Serializer):
+    results = BatchItemSerializer(many=True)
+
+
+class RetryItemSerializer(BatchItemSerializer):
+    retry_of = serializers.UUIDField()
+
+
+class RetryAnswerSerializer(serializers.Serializer):
+    results = RetryItemSerializer(many=True)
+    after = serializers.UUIDField(allow_null=True, help_text="If more jobs match: send it back as `after`.")
+
+
+class RetryChoice(Model):
+    """Either `ids`, or a `class` with what narrows it."""
+
+    ids: Annotated[list[JobId], Field(max_length=batches.MAX_JOBS)] | None = None
+    class_: str | None = Field(None, alias="class")
+    """Its failed and expired jobs that have not been run again, the oldest first."""
+    code: str | None = None
+    """Only those with this error code."""
+    since: str | None = None
+    """Only those that ended within this time, such as 15m, 1h or 7d."""
+    after: JobId | None = None
+    """From the answer before."""
+    dry_run: bool = False
+    """Answer as it would, and make no job."""
+
+
+def _serialize_jobs(request: Request, job_ids: Iterable[UUID | None]) -> dict[UUID | None, Any]:
+    jobs = list(JobSummarySerializer.get_queryset().defer("result").filter(pk__in=set(job_ids)))
+    shown = JobSummarySerializer(jobs, many=True, context={"request": request}).data
+    return dict(zip((job.pk for job in jobs), shown, strict=True))
+
+
+def _refusal_item(refusal: Refusal) -> dict[str, Any]:
+    wait = {} if refusal.retry_after_s is None else {"retry_after_s": refusal.retry_after_s}
+    error = problems.build_problem(refusal.status, refusal.code, str(refusal), refusal.faults)
+    return {"status": refusal.status, "error": error | wait}
+
+
+class BatchSubmitView(APIView):
+    @extend_schema(
+        request={"application/json": _BATCH_SCHEMA}, responses=BatchAnswerSerializer, parameters=[_IDEMPOTENCY_KEY]
+    )
+    def post(self, request: Request) -> JsonResponse:
+        """Submit up to 1,000 jobs. The answer is 200, with an item for each in the same order."""
+        key = request.headers.get("Idempotency-Key", "")
+        answers = batches.submit(get_user(request), parse_jobs(request.body or b"null"), idempotency_key=key)
+        shown = _serialize_jobs(request, (it.pk for it in answers if isinstance(it, Job)))
+        results = [
+            {"status": 200 if it.has_ended else 202, "job": shown[it.pk]} if isinstance(it, Job) else _refusal_item(it)
+            for it in answers
+        ]
+        return JsonResponse({"results": results})
+
+
+class BulkRetryView(APIView):
+    @extend_schema(
+        operation_id="jobs_retry_many",
+        request=RetryChoice,
+        responses=RetryAnswerSerializer,
+        parameters=[CONFIRM, REASON],
+    )
+    def post(self, request: Request) -> JsonResponse:
+        """Run up to 1,000 failed or expired jobs again. The answer is 200, with an item for each."""
+        asked, choice = parse_query(request, "confirm", "reason"), parse_body(RetryChoice, request)
+        chosen = self._chosen(choice)
+        page, confirmed, reason = chosen[: batches.MAX_JOBS], pop_flag(asked, "confirm"), asked.get("reason", "")
+        done = list(
+            manual_retry.retry_each(get_user(request), page, confirmed=confirmed, dry_run=choice.dry_run, reason=reason)
+        )
+        shown = _serialize_jobs(request, (it.job_id for it in done))
+        results = []
+        for it in done:
+            if isinstance(it.refusal, ConfirmationRequired):
+                it.refusal.faults.append(HOW_TO_CONFIRM)
+            item = _refusal_item(it.refusal) if it.refusal else {"status": 202 if it.is_new else 200}
+            results.append({"retry_of": it.original_id, **item, **({"job": shown[it.job_id]} if it.job_id else {})})
+        return JsonResponse({"results": results, "after": page[-1] if len(chosen) > len(page) else None})
+
+    def _chosen(self, choice: RetryChoice) -> list[UUID]:
+        if choice.ids is not None and not choice.get_set_fields("class_", "code", "since", "after"):
+            return choice.ids
+        if choice.ids is not None or choice.class_ is None:
+            raise Invalid("Give `ids`, or `class` with its `code` and `since`.")
+        workload_class = get_by_name(WorkloadClass.objects.all(), choice.class_, "class")
+        since = None if choice.since is None else manual_retry.parse_duration(choice.since, "since")
+        jobs = manual_retry.get_retryable_jobs(get_user(self.request), workload_class, choice.code, since)
+        if choice.after:
+            if not (at := Job.objects.filter(pk=choice.after).values_list("created_at", flat=True).first()):
+                raise Invalid("There is no such job.", "after")
+            jobs = jobs.filter(Q(created_at__gt=at) | Q(created_at=at, pk__gt=choice.after))
+        return list(jobs.values_list("pk", flat=True)[: batches.MAX_JOBS + 1])

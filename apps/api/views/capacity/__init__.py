@@ -1,0 +1,1 @@
+"""Endpoints for measurements, limits and the capacity planner."""

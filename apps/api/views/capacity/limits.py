@@ -1,0 +1,175 @@
+"""Requests for limits, the limits, and what they have done to hosts. A decision is never changed."""
+
+from typing import Annotated, Any, Literal
+
+import django_filters as filters
+from django import forms
+from drf_spectacular.utils import extend_schema
+from pydantic import Field
+from rest_framework import viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api.authentication import get_user
+from apps.api.filters import ID_REGEX, ClassFilters, ClassRegionReleaseFilters, strict_boolean_filter
+from apps.api.parsers import parse_body
+from apps.api.query_params import parse_query, require_empty_request
+from apps.api.serializers.fleet import BreachSerializer, ReservationSerializer
+from apps.capacity import schemas as capacity_schemas
+from apps.capacity.evidence import ReportModel
+from apps.capacity.limits import services as limit_services
+from apps.core.approval_requests import MAX_COMMENT_LENGTH, RequestState
+from apps.core.errors import Invalid
+from apps.fleet.models import Breach, Reservation, ReservationState
+from apps.jobspec import Model
+
+JobCount = Annotated[int, Field(le=1_000_000)]
+Comment = Annotated[str, Field(max_length=MAX_COMMENT_LENGTH)]
+
+
+class NewLimitRequest(Model):
+    """What is left out is as the measurement recommends, or else as it is now."""
+
+    measurement: Annotated[int, Field(ge=1, lt=10**18)]
+    per_host: JobCount | None = None
+    per_group: JobCount | None = None
+    emergency_memory: float | None = None
+    """The margin is lost when less than this share of memory is available."""
+    on_margin_lost: Literal["reduce", "divert", "drain"] | None = None
+    reason: Comment = ""
+
+
+class Decision(Model):
+    comment: Comment = ""
+    """A rejection needs one."""
+
+
+class Lowering(Model):
+    """Give at least one."""
+
+    per_host: JobCount | None = None
+    per_group: JobCount | None = None
+    ceiling: JobCount | None = None
+    """Jobs at once in the whole fleet."""
+
+
+class Lowered(ReportModel):
+    results: list[capacity_schemas.LimitReport]
+    """The limits that fell."""
+
+
+class IdFilter(filters.NumberFilter):
+    field_class = forms.IntegerField
+
+
+class LimitRequestFilters(filters.FilterSet):
+    state = filters.MultipleChoiceFilter(choices=RequestState.choices, distinct=False)
+    measurement = IdFilter()
+    vars()["class"] = filters.CharFilter("measurement__workload_class__name")  # a keyword in Python
+
+
+class LimitRequestViewSet(viewsets.GenericViewSet):
+    queryset = capacity_schemas.get_limit_requests()
+    filterset_class = LimitRequestFilters
+    lookup_value_regex = ID_REGEX
+
+    @extend_schema(responses=capacity_schemas.LimitRequestReport)
+    def list(self, request: Request) -> Response:
+        """Requests for limits with their decisions, the newest first."""
+        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        return self.get_paginated_response([capacity_schemas.serialize_request(it) for it in rows])
+
+    @extend_schema(responses=capacity_schemas.LimitRequestReport)
+    def retrieve(self, request: Request, pk: str) -> Response:
+        """Read a request."""
+        return Response(capacity_schemas.serialize_request(self.get_object()))
+
+    @extend_schema(request=NewLimitRequest, responses={201: capacity_schemas.LimitRequestReport})
+    def create(self, request: Request) -> Response:
+        """Ask for a limit, on a measurement. One that only lowers an approved limit is `applied` at once."""
+        parse_query(request)
+        body = parse_body(NewLimitRequest, request)
+        if (measurement := capacity_schemas.get_measurements().filter(pk=body.measurement).first()) is None:
+            raise Invalid(f"There is no measurement {body.measurement}.", "measurement")
+        terms = limit_services.build_settings(measurement, **body.model_dump(exclude={"measurement", "reason"}))
+        return Response(
+            capacity_schemas.serialize_request(
+                limit_services.request_limit(get_user(request), measurement, terms, body.reason)
+            ),
+            status=201,
+        )
+
+    def _decide(self, request: Request, decide: Any) -> Response:
+        parse_query(request)
+        decide(get_user(request), asked := self.get_object(), parse_body(Decision, request).comment)
+        return Response(capacity_schemas.serialize_request(asked))
+
+    @extend_schema(request=Decision, responses=capacity_schemas.LimitRequestReport)
+    @action(detail=True, methods=["post"], filter_backends=[])
+    def approve(self, request: Request, pk: str) -> Response:
+        """Put the limit in force. The requester cannot, while another approver exists."""
+        return self._decide(request, limit_services.approve)
+
+    @extend_schema(request=Decision, responses=capacity_schemas.LimitRequestReport)
+    @action(detail=True, methods=["post"], filter_backends=[])
+    def reject(self, request: Request, pk: str) -> Response:
+        """Turn a request down, and say why."""
+        return self._decide(request, limit_services.reject)
+
+    @extend_schema(request=None, responses=capacity_schemas.LimitRequestReport)
+    @action(detail=True, methods=["post"], filter_backends=[])
+    def withdraw(self, request: Request, pk: str) -> Response:
+        """Take your own request back."""
+        require_empty_request(request)
+        limit_services.withdraw(get_user(request), asked := self.get_object())
+        return Response(capacity_schemas.serialize_request(asked))
+
+
+class LimitFilters(ClassRegionReleaseFilters):
+    in_force = strict_boolean_filter("ended_at", "isnull", "In force", "Ended")
+
+
+class LimitViewSet(viewsets.GenericViewSet):
+    queryset = capacity_schemas.get_limits()
+    filterset_class = LimitFilters
+    lookup_value_regex = ID_REGEX
+
+    @extend_schema(responses=capacity_schemas.LimitReport)
+    def list(self, request: Request) -> Response:
+        """Limits, in force and ended, the newest first. A host has the figures that apply on it now."""
+        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        return self.get_paginated_response([capacity_schemas.serialize_limit(it) for it in rows])
+
+    @extend_schema(responses=capacity_schemas.LimitReport)
+    def retrieve(self, request: Request, pk: str) -> Response:
+        """Read a limit."""
+        return Response(capacity_schemas.serialize_limit(self.get_object()))
+
+
+class ReservationFilters(filters.FilterSet):
+    state = filters.MultipleChoiceFilter(choices=ReservationState.choices, distinct=False)
+    host = filters.CharFilter("host__name")
+
+
+class ReservationViewSet(viewsets.ReadOnlyModelViewSet):
+    """Hosts' times for trial jobs alone, the newest first."""
+
+    queryset = Reservation.objects.select_related("host", "release")
+    serializer_class = ReservationSerializer
+    filterset_class = ReservationFilters
+    lookup_value_regex = ID_REGEX
+
+
+class BreachFilters(ClassFilters):
+    open = strict_boolean_filter("ended_at", "isnull", "Open", "Ended")
+    host = filters.CharFilter("host__name")
+
+
+class BreachViewSet(viewsets.ReadOnlyModelViewSet):
+    """The times during which a host had lost a limit's margin, the newest first."""
+
+    queryset = Breach.objects.select_related("host", "workload_class")
+    serializer_class = BreachSerializer
+    filterset_class = BreachFilters
+    lookup_value_regex = ID_REGEX

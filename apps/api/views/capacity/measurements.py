@@ -1,0 +1,102 @@
+"""Load tests. Their evidence is only ever read."""
+
+from typing import Annotated
+
+import django_filters as filters
+from django.http import HttpResponse, HttpResponseBase
+from django.utils.http import content_disposition_header
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from pydantic import Field
+from rest_framework import viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.reverse import reverse
+
+from apps.api import problems
+from apps.api.authentication import get_user
+from apps.api.filters import ID_REGEX, ClassRegionReleaseFilters
+from apps.api.parsers import parse_body
+from apps.api.query_params import parse_query, pop_flag, require_empty_request
+from apps.capacity import schemas as capacity_schemas
+from apps.capacity.measurement import services as measurement_services
+from apps.capacity.measurement.request_parsing import parse_measurement_request
+from apps.capacity.models import MeasurementState
+from apps.capacity.reports import html_export
+from apps.core.errors import ConfirmationRequired
+from apps.jobspec import Model
+from apps.jobspec.base import Name
+
+CONFIRM = OpenApiParameter("confirm", bool, description="Without it, the answer is 409 with the `notices` to read.")
+
+
+class NewMeasurement(Model):
+    class_: Name = Field(alias="class")
+    quick: bool = False
+    """It takes 2 minutes at most, and says what it left out."""
+    host: Name | None = None
+    """By default, the one whose absence costs least."""
+    region: Name | None = None
+    """By default, that of the class's first route."""
+    release: Name | None = None
+    """By default, the class's active one."""
+    with_: Annotated[list[Name], Field(max_length=100)] = Field([], alias="with")
+    """Classes to confirm it together with, once each has been measured alone."""
+
+
+class MeasurementFilters(ClassRegionReleaseFilters):
+    state = filters.MultipleChoiceFilter(choices=MeasurementState.choices, distinct=False)
+    host = filters.CharFilter("host__name")
+
+
+class MeasurementViewSet(viewsets.GenericViewSet):
+    queryset = capacity_schemas.get_measurements().defer("document")
+    filterset_class = MeasurementFilters
+    lookup_value_regex = ID_REGEX
+
+    @extend_schema(responses=capacity_schemas.Summary)
+    def list(self, request: Request) -> Response:
+        """Measurements without their evidence, the newest first."""
+        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        return self.get_paginated_response([capacity_schemas.serialize_summary(it) for it in rows])
+
+    @extend_schema(responses=capacity_schemas.Report)
+    def retrieve(self, request: Request, pk: str) -> Response:
+        """Read a measurement. While it runs, it has the steps so far."""
+        return Response(capacity_schemas.serialize_measurement(self.get_object()))
+
+    @extend_schema(request=NewMeasurement, parameters=[CONFIRM], responses={202: capacity_schemas.Report})
+    def create(self, request: Request) -> HttpResponseBase:
+        """Start a measurement. Its host takes no other work until it ends."""
+        confirmed = pop_flag(parse_query(request, "confirm"), "confirm")
+        body = parse_body(NewMeasurement, request)
+        place = {"host": body.host, "region": body.region, "release": body.release}
+        asked = parse_measurement_request(body.class_, body.with_, quick=body.quick, **place)
+        if not confirmed:
+            notices = measurement_services.propose(get_user(request), asked).notices
+            refusal = ConfirmationRequired(" ".join([*notices, "Send it again with `?confirm=true`."]))
+            return problems.refusal_response(refusal, notices=notices)
+        measurement = measurement_services.start(get_user(request), asked, confirmed=True)
+        location = reverse("measurement-detail", [measurement.pk], request=request)
+        return Response(capacity_schemas.serialize_measurement(measurement), status=202, headers={"Location": location})
+
+    @extend_schema(request=None, responses=capacity_schemas.Report)
+    @action(detail=True, methods=["post"], filter_backends=[])
+    def cancel(self, request: Request, pk: str) -> Response:
+        """Stop a measurement, and return its host to service. Repeating it is harmless."""
+        require_empty_request(request)
+        measurement_services.cancel(get_user(request), measurement := self.get_object())
+        return Response(capacity_schemas.serialize_measurement(measurement))
+
+    @extend_schema(operation_id="measurements_export", responses={(200, "text/html"): OpenApiTypes.STR})
+    @action(detail=True, url_path=r"report\.html", filter_backends=[])
+    def export(self, request: Request, pk: str) -> HttpResponseBase:
+        """Download the report as one HTML file, which loads nothing else."""
+        measurement = self.get_object()
+        headers = {
+            "Content-Disposition": content_disposition_header(True, f"measurement-{measurement.pk}.html"),
+            "Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'",
+            "Cache-Control": "private, no-store",
+        }
+        return HttpResponse(html_export.render_measurement_html(measurement), headers=headers)

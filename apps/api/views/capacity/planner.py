@@ -1,0 +1,130 @@
+"""The planner: plans, scheduled peaks, and advice for an autoscaler."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import django_filters as filters
+from django.shortcuts import get_object_or_404
+from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_field
+from pydantic import BaseModel
+from rest_framework import serializers, viewsets
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from apps.api.authentication import get_user
+from apps.api.filters import ID_REGEX, ClassFilters
+from apps.api.parsers import parse_body
+from apps.api.query_params import REASON, parse_query
+from apps.api.serializers.jobs import related_name_field
+from apps.capacity.planner import autoscaling, host_removal, peaks, plans
+from apps.capacity.planner.arithmetic import CapacityPlan
+from apps.capacity.planner.peak_forecast import PeakOutlook
+from apps.core.errors import Invalid
+from apps.fleet.models import Host, Peak
+from apps.jobspec.validation import validate_model
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def _parse_numeric_body(model: type[M], request: Request) -> M:
+    try:
+        return parse_body(model, request)
+    except Invalid:
+        # A script's own arithmetic can give NaN, which JSON lacks. Only the model can say in which field.
+        with suppress(ValueError, RecursionError):
+            validate_model(model, json.loads(request.body))
+        raise
+
+
+class PlanView(APIView):
+    @extend_schema(request=plans.PlanRequest, responses=CapacityPlan)
+    def post(self, request: Request) -> Response:
+        """Plan for a peak rate, from typed figures or from a class's approved evidence. It changes nothing."""
+        return Response(plans.build_plan(_parse_numeric_body(plans.PlanRequest, request)).model_dump())
+
+
+class AutoscaleView(APIView):
+    @extend_schema(
+        parameters=[
+            OpenApiParameter("region", str, description="Required where there are several."),
+            OpenApiParameter(
+                "reserve", float, default=autoscaling.DEFAULT_RESERVE, description="A share of arrivals and peaks."
+            ),
+            OpenApiParameter("min_hosts", int, default=1),
+            OpenApiParameter("max_hosts", int),
+        ],
+        responses=autoscaling.Scaling,
+    )
+    def get(self, request: Request) -> Response:
+        """The number of hosts that a region should have now, and why."""
+        asked = validate_model(
+            autoscaling.ScalingRequest, parse_query(request, *autoscaling.ScalingRequest.model_fields)
+        )
+        return Response(autoscaling.recommend_hosts(asked).model_dump())
+
+
+class HostRemovalView(APIView):
+    @extend_schema(responses=host_removal.HostRemoval)
+    def get(self, request: Request, name: str) -> Response:
+        """Whether a host can be removed now, and what to do first."""
+        host = get_object_or_404(Host.objects.select_related("region"), name=name)
+        return Response(host_removal.assess_removal(host.region, [host])[0].model_dump())
+
+
+class PeakSerializer(serializers.ModelSerializer):
+    region = related_name_field("region")
+    lead_time_s = serializers.SerializerMethodField()
+    outlook = serializers.SerializerMethodField(allow_null=True, help_text="Null once it has ended.")
+
+    class Meta:
+        model = Peak
+        fields = ["id", "region", "rate", "warm_from", "starts_at", "ends_at", "lead_time_s", "outlook"]
+
+    def get_fields(self) -> dict[str, serializers.Field]:
+        return super().get_fields() | {"class": related_name_field("workload_class")}
+
+    def get_lead_time_s(self, peak: Peak) -> float:
+        return (peak.starts_at - peak.warm_from).total_seconds()
+
+    @extend_schema_field(PeakOutlook)  # type: ignore[arg-type]
+    def get_outlook(self, peak: Peak) -> dict[str, Any] | None:
+        if "outlooks" not in vars(self):  # once for all the rows of a list
+            shown = self.root.instance
+            vars(self)["outlooks"] = peaks.forecast_peaks(shown if isinstance(shown, Sequence) else [peak])
+        outlook: PeakOutlook | None = vars(self)["outlooks"].get(peak.pk)
+        return outlook.model_dump() if outlook else None
+
+
+class PeakFilters(ClassFilters):
+    region = filters.CharFilter("region__name")
+
+
+class PeakViewSet(viewsets.ReadOnlyModelViewSet):
+    """Times at which a class expects a high rate, the earliest first, and whether the fleet will hold each."""
+
+    queryset = Peak.objects.select_related("workload_class", "region")
+    serializer_class = PeakSerializer
+    filterset_class = PeakFilters
+    ordering = ["starts_at", "id"]
+    lookup_value_regex = ID_REGEX
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        # The list's filters would refuse `reason`.
+        return queryset if self.action == "destroy" else super().filter_queryset(queryset)
+
+    @extend_schema(request=peaks.PeakRequest, responses={201: PeakSerializer}, parameters=[REASON])
+    def create(self, request: Request) -> Response:
+        """Schedule a peak. Hosts open the class's groups one lead time before it."""
+        peak = peaks.schedule(
+            get_user(request), _parse_numeric_body(peaks.PeakRequest, request), **parse_query(request, "reason")
+        )
+        return Response(PeakSerializer(peak).data, status=201)
+
+    @extend_schema(responses={204: None}, parameters=[REASON])
+    def destroy(self, request: Request, pk: str) -> Response:
+        """Delete a peak."""
+        peaks.delete(get_user(request), self.get_object(), **parse_query(request, "reason"))
+        return Response(status=204)

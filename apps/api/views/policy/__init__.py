@@ -1,0 +1,1 @@
+"""Endpoints for the entries of a policy file, and for profile approvals."""

@@ -1,0 +1,46 @@
+import django_filters as filters
+from drf_spectacular.utils import extend_schema
+from rest_framework import viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api.authentication import get_user
+from apps.api.filters import ID_REGEX, ClassRegionReleaseFilters, strict_boolean_filter
+from apps.api.parsers import parse_body
+from apps.api.query_params import REASON, parse_query
+from apps.api.serializers.policy import ApprovalSerializer
+from apps.configuration.entries.kinds import profile_approvals
+from apps.policies import profile_approvals as policie_profile_approvals
+from apps.policies.models import ProfileApproval
+
+
+class ApprovalFilters(ClassRegionReleaseFilters):
+    in_force = strict_boolean_filter("ended_at", "isnull", "In force", "Ended")
+    profile = filters.CharFilter("profile__name")
+
+
+class ApprovalViewSet(viewsets.ReadOnlyModelViewSet):
+    """Which profiles may run where, and which once could. The newest first."""
+
+    queryset = ProfileApproval.objects.select_related(
+        "profile", "workload_class", "region", "release", "approved_by", "ended_by"
+    )
+    serializer_class = ApprovalSerializer
+    filterset_class = ApprovalFilters
+    lookup_value_regex = ID_REGEX
+
+    @extend_schema(request=profile_approvals.ApprovalRequest, responses={201: ApprovalSerializer}, parameters=[REASON])
+    def create(self, request: Request) -> Response:
+        """Approve a profile for a class, a region and one release."""
+        asked = parse_body(profile_approvals.ApprovalRequest, request)
+        approval = profile_approvals.approve_one(get_user(request), asked, **parse_query(request, "reason"))
+        return Response(ApprovalSerializer(approval).data, status=201)
+
+    @extend_schema(request=None, parameters=[REASON])
+    @action(detail=True, methods=["post"], filter_backends=[])
+    def revoke(self, request: Request, pk: str) -> Response:
+        """End an approval. Queued jobs that needed it fail when their turn comes."""
+        approval = self.get_object()
+        policie_profile_approvals.revoke(get_user(request), approval, **parse_query(request, "reason"))
+        return Response(ApprovalSerializer(approval).data)

@@ -1,0 +1,107 @@
+"""What the resources of policy share. Their bodies are the entries of a policy file."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from django.db.models import QuerySet
+from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
+from rest_framework import viewsets
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api.authentication import get_user
+from apps.api.filters import NAME_REGEX
+from apps.api.query_params import REASON, parse_query, pop_flag
+from apps.configuration.entries.changes import get_name_field
+from apps.configuration.entries.fields import as_name
+from apps.configuration.entries.registry import ENTRY_KINDS, EntryKind
+from apps.core.db.name_lookup import get_by_name
+from apps.core.errors import ConfirmationRequired, Invalid, NotFound, TooLarge
+from apps.jobs.admission.parsing import parse_json
+from apps.jobspec.attempt import MB
+
+CONFIRM = OpenApiParameter("confirm", bool, description="Confirms less isolation, or a revoked approval's return.")
+_MAX_BODY_MB = 2
+
+
+class EntryViewSet(viewsets.GenericViewSet):
+    kind: EntryKind[Any]
+    lookup_field, lookup_value_regex = "name", NAME_REGEX
+
+    @property
+    def ordering(self) -> list[str]:
+        return [get_name_field(self.kind.model)]
+
+    def get_queryset(self) -> QuerySet[Any]:
+        return self.kind.get_queryset()
+
+    def get_object(self) -> Any:
+        try:
+            return get_by_name(
+                self.kind.get_queryset(), as_name(self.kwargs["name"]), field=get_name_field(self.kind.model)
+            )
+        except Invalid as refusal:
+            raise NotFound(str(refusal)) from None
+
+    def serialize(self, row: Any) -> dict[str, Any]:
+        return self.kind.to_entry_for(get_user(self.request), row)
+
+    def parse_entry(self, request: Request, row: Any = None) -> Any:
+        return parse_json(request.body or b"{}")
+
+    def list(self, request: Request) -> Response:
+        page = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+        return self.get_paginated_response([self.serialize(row) for row in page])
+
+    def retrieve(self, request: Request, name: str) -> Response:
+        return Response(self.serialize(self.get_object()))
+
+    def create(self, request: Request) -> Response:
+        return self._write(request, 201, self.kind.create)
+
+    def partial_update(self, request: Request, name: str) -> Response:
+        return self._write(request, 200, self.kind.update, self.get_object())
+
+    def destroy(self, request: Request, name: str) -> Response:
+        self.kind.delete(get_user(request), self.get_object(), **parse_query(request, "reason"))
+        return Response(status=204)
+
+    def _write(self, request: Request, status: int, write: Callable[..., Any], *row: Any) -> Response:
+        asked = parse_query(request, "confirm", "reason")
+        confirmed = pop_flag(asked, "confirm")
+        if len(request.body) > _MAX_BODY_MB * MB:
+            raise TooLarge(f"An entry is past the limit of {_MAX_BODY_MB} MB.")
+        try:
+            saved = write(get_user(request), *row, self.parse_entry(request, *row), confirmed=confirmed, **asked)
+        except ConfirmationRequired as refusal:
+            refusal.faults += ConfirmationRequired("Send it again with `?confirm=true`.").faults
+            raise
+        return Response(self.serialize(saved), status=status)
+
+
+View = TypeVar("View", bound=type[EntryViewSet])
+
+
+def entry_viewset(key: str, shown: Any = None) -> Callable[[View], View]:
+    """Binds a view to its kind, and describes it with that kind's entry, or its answers with `shown`."""
+    entry: Any = ENTRY_KINDS[key].entry
+    shown = shown or entry
+    describe = extend_schema_view(
+        list=extend_schema(responses=shown),
+        retrieve=extend_schema(responses=shown),
+        create=extend_schema(request=entry, responses={201: shown}, parameters=[CONFIRM, REASON]),
+        partial_update=extend_schema(
+            request=entry,
+            responses=shown,
+            parameters=[CONFIRM, REASON],
+            description="A field left out keeps its value, `name` too. A null puts it back to its default.",
+        ),
+        destroy=extend_schema(responses={204: None}, parameters=[REASON]),
+    )
+
+    def bind(view: View) -> View:
+        view.kind = ENTRY_KINDS[key]
+        describe(view)
+        return view
+
+    return bind

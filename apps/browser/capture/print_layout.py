@@ -1,0 +1,185 @@
+"""Paper has no scroll bars, so for a PDF what scrolls is opened to its whole size, and put back afterwards."""
+
+from dataclasses import dataclass
+
+from apps.browser.page.tab import Tab
+
+# Ink is what an element draws, as far as the element lets it show; `text` is the part of it that is text.
+_SURVEY = """() => {
+  const none = {left: Infinity, top: Infinity, right: -Infinity, bottom: -Infinity};
+  const join = (a, b) => ({left: Math.min(a.left, b.left), top: Math.min(a.top, b.top),
+    right: Math.max(a.right, b.right), bottom: Math.max(a.bottom, b.bottom)});
+  const within = (a, b) => {
+    const it = {left: Math.max(a.left, b.left), top: Math.max(a.top, b.top),
+      right: Math.min(a.right, b.right), bottom: Math.min(a.bottom, b.bottom)};
+    return it.left < it.right && it.top < it.bottom ? it : none;
+  };
+  const html = document.documentElement, range = new Range(), drawn = new Map(), folded = [], cut = new Set();
+  const rootOverflow = getComputedStyle(html).overflow;
+  const walk = element => {
+    let ink = none, text = none;
+    const style = getComputedStyle(element);
+    if (style.opacity === "0" || style.display !== "contents" && !element.checkVisibility()) return {ink, text};
+    const whole = element.matches("img, svg, canvas, video, iframe, input, select, textarea");
+    const slotted = element.assignedNodes?.({flatten: true});
+    const children = whole ? [] : slotted?.length ? slotted : (element.shadowRoot ?? element).childNodes;
+    for (const child of children) {
+      if (child.nodeType === 1) {
+        const inner = walk(child);
+        ink = join(ink, inner.ink), text = join(text, inner.text);
+      } else if (child.nodeType === 3 && style.visibility === "visible" && child.data.trim()) {
+        range.selectNode(child);
+        const box = range.getBoundingClientRect();
+        if (box.width) text = join(text, box);
+      }
+    }
+    ink = join(ink, text);
+    const painted = whole || element.localName === "table" || !element.firstElementChild
+      && (style.backgroundColor !== "rgba(0, 0, 0, 0)" || style.backgroundImage !== "none");
+    if (painted && style.visibility === "visible") ink = join(ink, element.getBoundingClientRect());
+    drawn.set(element, {ink, text});
+    const isPage = element === html || element === document.body && rootOverflow === "visible";
+    if (style.overflow !== "visible" && !isPage && !/^(inline|contents)$/.test(style.display)) {
+      const box = element.getBoundingClientRect(), seen = box.width > 4 && box.height > 4;
+      const down = element.scrollHeight > element.clientHeight + 4;
+      const across = element.scrollWidth > element.clientWidth + 4;
+      const scrolls = element === document.body || /auto|scroll/.test(style.overflow) && element.localName !== "select";
+      const below = down && text.bottom - box.bottom > 20 && style.webkitLineClamp === "none";
+      const beside = across && Math.max(text.right - box.right, box.left - text.left) > 20;
+      if (seen && scrolls && (down || across) && ink.left < Infinity) folded.push({element, down});
+      else if (seen && (below || beside && style.textOverflow === "clip")) cut.add(element);
+      if (below && box.height > innerHeight / 2 && box.width > innerWidth / 2) drawn.get(element).hidesMuch = true;
+      ink = within(ink, box), text = within(text, box);
+    }
+    return style.position === "fixed" ? {ink: none, text: none} : {ink, text};
+  };
+  const {ink} = walk(html), width = (document.scrollingElement ?? html).clientWidth;
+  const rtl = getComputedStyle(document.body ?? html).direction === "rtl";
+  return {drawn, folded, cut, width, needed: Math.max(0, rtl ? width - ink.left - scrollX : ink.right + scrollX)};
+}"""
+# Only a listener that printing itself calls sees the page as it is laid out on the paper.
+_BEGIN = f"""() => {{
+  const survey = {_SURVEY};
+  const parent = it => it.assignedSlot ?? it.parentElement ?? it.getRootNode().host;
+  const line = it => it ? [it, ...line(parent(it))] : [];
+  const others = it => [...it.parentNode.children].filter(other => other !== it);
+  const state = globalThis.paper ??= {{undo: [], opened: new Map(), x: scrollX, y: scrollY}};
+  const set = (element, rules) => {{
+    for (const [name, value] of Object.entries(rules)) {{
+      const {{style}} = element, before = [style.getPropertyValue(name), style.getPropertyPriority(name)];
+      const had = element.hasAttribute("style");
+      state.undo.push(() => {{
+        style.setProperty(name, ...before);
+        if (!had && !element.getAttribute("style")) element.removeAttribute("style");
+      }});
+      style.setProperty(name, value, "important");
+    }}
+  }};
+  const open = ({{element, down}}) => {{
+    // A row of cards that is meant to be swiped would shrink the whole document.
+    if (state.opened.has(element) || !down && !element.matches("pre, table, :has(pre, table)")) return false;
+    const {{scrollLeft: left, scrollTop: top}} = element;
+    state.opened.set(element, {{left, top, down, window: element.clientHeight, length: element.scrollHeight}});
+    const chain = line(element).map(it => [it, it.offsetHeight, getComputedStyle(it).top]);
+    for (const [it, , top] of chain) {{
+      const {{position, display, overflow, width}} = getComputedStyle(it);
+      const around = parent(it) && getComputedStyle(parent(it));
+      set(it, {{"transition-property": "none", "overflow-x": "visible", "overflow-y": "visible", contain: "none"}});
+      if (display === "block" && overflow !== "visible") set(it, {{display: "flow-root"}});
+      if (!down) continue;
+      set(it, {{height: "auto", "max-height": "none"}});
+      if (it.localName === "textarea") set(it, {{display: "block", width, "field-sizing": "content"}});
+      if (/fixed|absolute/.test(position)) set(it, {{position: "absolute", top, bottom: "auto"}});
+      if (/flex/.test(around?.display) && /column/.test(around.flexDirection))
+        set(it, {{"flex-basis": "auto", "flex-shrink": "0"}});
+      // What is fixed would be printed on every sheet, over the content.
+      for (const other of others(it))
+        if (getComputedStyle(other).position === "fixed") set(other, {{position: "absolute"}});
+    }}
+    for (const [it, height] of chain) if (it.offsetHeight < height) set(it, {{"min-height": `${{height}}px`}});
+    return true;
+  }};
+  const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 4
+    && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 4;
+  const spoilt = (drawn, element, {{down, window, length}}) => {{
+    if (!drawn.has(element)) return false;
+    const {{ink, text}} = drawn.get(element);
+    // A list that draws only the rows in sight is mostly empty once it is opened.
+    const hollow = down && Math.min(length, Math.max(element.offsetHeight, element.scrollHeight))
+      - (ink.bottom - ink.top) > Math.max(window, 100);
+    return hollow || text.top + scrollY < -4
+      || line(element).flatMap(others).some(other => drawn.has(other) && meet(drawn.get(other).text, text));
+  }};
+  const first = survey();
+  const locked = [document.documentElement, document.body]
+    .some(it => it && /hidden|clip/.test(getComputedStyle(it).overflowX));
+  first.folded.forEach(open);
+  state.query = matchMedia(`(width: ${{innerWidth}}px) and (height: ${{innerHeight}}px)`);
+  const measure = () => {{
+    const {{drawn, folded, cut, width, needed}} = survey();
+    const hidden = folded.length > 0 || [...state.opened].some(([it, was]) => spoilt(drawn, it, was))
+      || [...cut].some(it => !first.cut.has(it) || first.drawn.get(it).hidesMuch);
+    const height = (document.scrollingElement ?? document.documentElement).clientHeight;
+    return {{folded, hidden, width, height, needed, meant: locked && first.needed > first.width + 2}};
+  }};
+  state.query.onchange = ({{matches}}) => {{ if (!matches) state.printed = measure(); }};
+  state.anchor = () => {{
+    const {{body, documentElement: html}} = document;
+    if (!body || getComputedStyle(body).direction !== "rtl") return;
+    const {{left, right}} = body.getBoundingClientRect();
+    if (Math.abs(left - (innerWidth - right)) > 1) set(body, {{"margin-left": "auto"}});
+    set(body, {{direction: "rtl"}}), set(html, {{direction: "ltr", contain: "style"}});
+  }};
+  state.judge = more => {{
+    const {{folded, ...printed}} = state.printed ?? measure();
+    state.printed = null;
+    return {{...printed, opened: more && folded.filter(open).length > 0}};
+  }};
+}}"""
+_MEASURE = "more => paper.judge(more)"
+_END = """() => {
+  const {undo, opened, query, x, y} = paper;
+  query.onchange = globalThis.paper = null;
+  undo.reverse().forEach(step => step());
+  for (const [it, {left, top}] of opened) it.scrollTo({left, top, behavior: "instant"});
+  if (opened.size) scrollTo({left: x, top: y, behavior: "instant"});
+}"""
+
+
+@dataclass(frozen=True)
+class PrintMeasurement:
+    """How the page lay on the paper."""
+
+    width: float
+    """The paper between its margins, in the page's pixels."""
+    height: float
+    needed: float
+    """How far the content reaches across."""
+    meant: bool
+    """The page hides what reaches beyond its side on a screen too."""
+    hidden: bool
+    """Something is still behind a scroll bar, cut off by an element, or covered."""
+    opened: bool
+    """Elements that scroll only at the paper's width have now been opened, so another print would have more."""
+
+    @property
+    def too_wide(self) -> bool:
+        return self.needed > self.width + 2
+
+
+async def begin(tab: Tab) -> None:
+    await tab.call(_BEGIN)
+
+
+async def prepare_to_scale(tab: Tab) -> None:
+    """Chromium shifts a wide right-to-left page off the paper as it scales it, unless the root runs left to right."""
+    await tab.call("() => paper.anchor()")
+
+
+async def measure(tab: Tab, open_more: bool = False) -> PrintMeasurement:
+    """Of the latest print."""
+    return PrintMeasurement(**await tab.call(_MEASURE, open_more))
+
+
+async def end(tab: Tab) -> None:
+    await tab.call(_END)

@@ -1,0 +1,232 @@
+"""Takes screenshots of the viewport, the whole page, an element or a rectangle."""
+
+import asyncio
+import base64
+import contextlib
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from playwright.async_api import Error as PlaywrightError
+from playwright.async_api import Locator
+
+from apps.browser.capture import iframes, stitch
+from apps.browser.capture.render_wait import RenderWaiter
+from apps.browser.capture.secret_masking import mask_secrets
+from apps.browser.chromium import memory_watchdog
+from apps.browser.failures import job_failed, limit_exceeded
+from apps.browser.outcome_builder import OutcomeBuilder
+from apps.browser.page import scrolling
+from apps.browser.page.geometry import Box, get_layout
+from apps.browser.page.tab import Tab
+from apps.jobspec.attempt import DeviceProfile, JobLimits
+from apps.jobspec.outputs import ScreenshotOptions
+
+Tiles = list[tuple[Box, bytes]]
+
+MAX_JPEG_SIDE = 65_500
+JPEG_QUALITY = 80
+
+# Past its texture size or its memory for tiles, Chromium leaves parts blank or repeats them, and reports no error.
+_MAX_TILE_SIDE = 16_000
+_MAX_TILE_PIXELS = 24_000_000
+_CAPTURE_TRIES = 4
+# Playwright's own way waits for the element to be still, which an animated one never is.
+_INTO_VIEW = """element => element.scrollIntoView({block: "nearest", inline: "nearest", behavior: "instant"})"""
+_IS_CLIPPED = """element => {
+  const box = element.getBoundingClientRect();
+  for (let it = element.parentElement; it && it !== document.documentElement; it = it.parentElement) {
+    if (it === document.body || getComputedStyle(it).overflow === "visible") continue;
+    const edge = it.getBoundingClientRect();
+    if (Math.max(edge.top - box.top, box.bottom - edge.bottom, edge.left - box.left, box.right - edge.right) > 1)
+      return true;
+  }
+  return window !== top && (box.height > innerHeight || box.width > innerWidth);
+}"""
+
+
+class Screenshotter:
+    def __init__(self, device: DeviceProfile, limits: JobLimits, report: OutcomeBuilder) -> None:
+        self._device = device
+        self._limits = limits
+        self._report = report
+
+    async def take(self, tab: Tab, options: ScreenshotOptions, element: Locator | None = None) -> bytes:
+        drawing = RenderWaiter(tab, options.animations)
+        # Most pages are whole at their load event. Such a one is taken at once, and again only if it then stirs.
+        if not (tab.calm or element or options.full_page or options.clip) and drawing.looks_rendered():
+            data = await self._capture_box(tab, options, None)
+            await tab.wait_for_redirect()
+            if drawing.looks_rendered():
+                return data
+        return await self._capture_box(tab, options, await self._prepare_box(tab, drawing, options, element))
+
+    async def _capture_box(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
+        self._check_size(*((box.width, box.height) if box else (self._device.width, self._device.height)), options)
+        if not options.omit_background:
+            return await self._capture_with_iframes(tab, options, box)
+        async with _transparent_background(tab):
+            return await self._capture_with_iframes(tab, options, box)
+
+    async def take_immediately(self, tab: Tab) -> bytes:
+        """The viewport as it is now, drawn or not."""
+        self._check_size(self._device.width, self._device.height, options := ScreenshotOptions())
+        return await self._capture_masked(tab, options, None)
+
+    async def take_transparent(
+        self, tab: Tab, box: Box, animations: str, gather: Callable[[iframes.IframeCapturer], Awaitable[Tiles]]
+    ) -> bytes:
+        """A PNG of the pieces of `box` that `gather` takes, clear where the page draws nothing."""
+        self._check_size(box.width, box.height, ScreenshotOptions())
+        async with _transparent_background(tab):
+            pieces = await gather(self._build_iframe_capturer(tab, animations))
+        size = self._scaled(box.width), self._scaled(box.height)
+        return await asyncio.to_thread(stitch.overlay_tiles, size, self._position_tiles(pieces, box), {"format": "png"})
+
+    async def _capture_with_iframes(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
+        if box is None or not (unpainted := await iframes.find_unpainted(tab, box)):
+            return await self._capture_masked(tab, options, box)
+        _, viewport = await get_layout(tab)
+        page = await self._capture_masked(tab, ScreenshotOptions(omit_background=options.omit_background), box)
+        photographer = self._build_iframe_capturer(tab, options.animations)
+        pieces = self._position_tiles(
+            [piece for it in unpainted for piece in await photographer.capture_tiles(it, box)], box
+        )
+        # What is in sight was painted, and has what is fixed in front of it.
+        in_sight = viewport.intersect(box).moved(-box.x, -box.y).scaled(self._device.scale)
+        return await asyncio.to_thread(stitch.overlay_tiles, page, pieces, _get_encoding(options), in_sight)
+
+    def _build_iframe_capturer(self, tab: Tab, animations: str) -> iframes.IframeCapturer:
+        shoot = partial(self._capture_masked, tab, ScreenshotOptions(), None)
+        return iframes.IframeCapturer(tab, animations, self._device.scale, shoot)
+
+    def _position_tiles(self, pieces: Tiles, box: Box) -> Tiles:
+        """Each with its place in the picture of `box`."""
+        return [(at.moved(-box.x, -box.y).scaled(self._device.scale), data) for at, data in pieces]
+
+    def _check_size(self, width: int, height: int, options: ScreenshotOptions) -> None:
+        width, height = self._scaled(width), self._scaled(height)
+        what = f"The screenshot would be {width} by {height} pixels"
+        if width * height > (limit := self._limits.screenshot_megapixels) * 1_000_000:
+            raise limit_exceeded("screenshot_megapixels", limit, what)
+        if options.format == "jpeg" and max(width, height) > MAX_JPEG_SIDE:
+            raise job_failed("too_large_for_jpeg", f"{what}, and JPEG's limit is {MAX_JPEG_SIDE} a side. Use PNG.")
+
+    def _scaled(self, length: float) -> int:
+        return max(1, math.floor(length * self._device.scale + 0.5))
+
+    async def _prepare_box(
+        self, tab: Tab, drawing: RenderWaiter, options: ScreenshotOptions, element: Locator | None
+    ) -> Box | None:
+        """Gets the part that is wanted drawn, and says where it is. None is the viewport."""
+        if element:
+            return await self._prepare_element_box(tab, drawing, element)
+        if not (options.full_page or options.clip):
+            await drawing.wait_for_viewport()
+            return None
+        tallest = self._limits.screenshot_megapixels * 1_000_000 // (self._device.width * self._device.scale**2)
+        clip = options.clip and Box.enclosing(**options.clip.model_dump())
+        if clip and clip == clip.intersect((await get_layout(tab))[1]):
+            await drawing.wait_for_viewport()
+            return clip
+        end = await drawing.wait_for_page(tallest)
+        page, _ = await get_layout(tab)
+        if clip:
+            return _clip_to_page(tab, clip, page, "`clip`")
+        if await scrolling.has_hidden_overflow(tab):
+            tab.watch.warn(
+                "content_clipped", "The page scrolls inside an element; a taller `viewport` shows more of it."
+            )
+        return page._replace(height=min(page.height, int(end or page.height)))
+
+    async def _prepare_element_box(self, tab: Tab, drawing: RenderWaiter, element: Locator) -> Box:
+        await element.wait_for(state="attached")
+        await drawing.wait_for_viewport()  # an animation may be what gives the element its size
+        await element.wait_for()
+        await element.evaluate(_INTO_VIEW)
+        if (size := await element.bounding_box()) and size["height"] > self._device.height:
+            await drawing.wait_for_page(math.inf)
+        else:
+            await drawing.wait_for_viewport()
+        if await scrolling.has_hidden_overflow(tab, element):
+            tab.watch.warn("content_clipped", "The element scrolls; what is behind its scroll bar is not shown.")
+        if await element.evaluate(_IS_CLIPPED):
+            tab.watch.warn("content_clipped", "Part of the element is hidden by an element or frame around it.")
+        if not (at := await element.bounding_box()):
+            raise job_failed("capture_failed", "The element was no longer visible.")
+        page, viewport = await get_layout(tab)
+        box = Box.enclosing(at["x"] + viewport.x, at["y"] + viewport.y, at["width"], at["height"])
+        return _clip_to_page(tab, box, page, "The element")
+
+    async def _capture_masked(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
+        async with mask_secrets(tab, self._report):
+            return await self._capture_in_tiles(tab, options, box)
+
+    async def _capture_in_tiles(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
+        device, encoding = self._device, _get_encoding(options)
+        if box is None and device.scale == 1 and device.width * device.height <= _MAX_TILE_PIXELS:
+            return await _capture(tab, encoding)
+        # A capture goes by the device of its own session, and leaves that in force afterwards.
+        metrics = {"width": device.width, "height": device.height, "deviceScaleFactor": device.scale, "mobile": False}
+        screen = {"screenWidth": device.width, "screenHeight": device.height}
+        await tab.session.send("Emulation.setDeviceMetricsOverride", metrics | screen)
+        _, viewport = await get_layout(tab)
+        box = box or viewport._replace(width=device.width, height=device.height)
+        beyond = {"captureBeyondViewport": box != box.intersect(viewport)}
+        rows = self._split_into_tiles(box)
+        with memory_watchdog.large_capture():
+            if rows == [[box]]:
+                return await _capture(tab, encoding | beyond | box.as_clip())
+            taken = [[await _capture(tab, beyond | piece.as_clip()) for piece in row] for row in rows]
+        return await asyncio.to_thread(stitch.stitch_grid, taken, encoding, options.omit_background)
+
+    def _split_into_tiles(self, box: Box) -> list[list[Box]]:
+        """Sides are multiples of 100, so that at the usual scales pieces meet on whole device pixels."""
+        scale = self._device.scale
+        side = int(_MAX_TILE_SIDE / scale) // 100 * 100
+        across = min(box.width, side)
+        down = min(side, int(_MAX_TILE_PIXELS / scale**2 / across) // 100 * 100)
+        return [
+            [Box(x, y, across, down).intersect(box) for x in range(box.x, box.x + box.width, across)]
+            for y in range(box.y, box.y + box.height, down)
+        ]
+
+
+@contextlib.asynccontextmanager
+async def _transparent_background(tab: Tab) -> AsyncIterator[None]:
+    await tab.session.send("Emulation.setDefaultBackgroundColorOverride", {"color": dict.fromkeys("rgba", 0)})
+    try:
+        yield
+    finally:
+        tab.watch.spawn(tab.session.send("Emulation.setDefaultBackgroundColorOverride"))
+
+
+def _get_encoding(options: ScreenshotOptions) -> dict[str, Any]:
+    if options.format == "jpeg":
+        return {"format": "jpeg", "quality": JPEG_QUALITY if options.quality is None else options.quality}
+    return {"format": "png"}
+
+
+def _clip_to_page(tab: Tab, box: Box, page: Box, what: str) -> Box:
+    shown = box.intersect(page)
+    size = f"the page, which is {page.width} by {page.height} pixels"
+    if not shown.has_area:
+        raise job_failed("capture_failed", f"{what} lies outside {size}.")
+    if shown != box:
+        tab.watch.warn("content_clipped", f"{what} reaches beyond {size}.")
+    return shown
+
+
+async def _capture(tab: Tab, parameters: dict[str, Any]) -> bytes:
+    """A few calls in a thousand find no frame to copy."""
+    for tries_left in reversed(range(_CAPTURE_TRIES)):
+        try:
+            answer = await tab.session.send("Page.captureScreenshot", {"optimizeForSpeed": True, **parameters})
+        except PlaywrightError as error:
+            if "Unable to capture" not in error.message or not tries_left:
+                raise
+        else:
+            if answer["data"]:
+                return base64.b64decode(answer["data"])
+    raise job_failed("capture_failed", "The browser gave an empty image.")

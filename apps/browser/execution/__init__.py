@@ -1,0 +1,1 @@
+"""Runs one attempt, from opening its browser context to closing it."""

@@ -1,0 +1,64 @@
+"""Whether a page is logged in, by a class's signs."""
+
+import asyncio
+import contextlib
+import time
+
+from playwright.async_api import Error as PlaywrightError
+
+from apps.browser.page.tab import Tab
+from apps.browser.steps import conditions
+from apps.core.failures import LOGIN_REQUIRED, ErrorKind, Failure, JobFailed
+from apps.jobspec import steps
+from apps.jobspec.login import Login, Sign
+
+SIGN_WAIT_S = 5
+"""A page has this long to draw the sign that it is logged in."""
+POLL_S = 0.1
+UNAUTHORIZED_STATUSES = (401, 403)
+
+
+def login_required(message: str) -> JobFailed:
+    return JobFailed(Failure(ErrorKind.APPLICATION, LOGIN_REQUIRED, message, permanent=True))
+
+
+def normalize_page_url(url: str) -> str:
+    return url.partition("#")[0].partition("?")[0].removesuffix("/")
+
+
+async def shows_sign(tab: Tab, sign: Sign | None) -> bool:
+    if sign is None:
+        return False
+    expected = steps.Expect(do="expect", **sign.model_dump(exclude_none=True))
+    with contextlib.suppress(PlaywrightError):  # it is on its way to another document
+        return await conditions.Expectation(expected).find_mismatch(tab.page.main_frame) is None
+    return False
+
+
+async def get_logged_out_reason(tab: Tab, logged_in: Sign | None, logged_out: Sign | None) -> str | None:
+    """Why the page is not logged in."""
+    until = time.monotonic() + SIGN_WAIT_S
+    while not await shows_sign(tab, logged_out):
+        if logged_in is None or await shows_sign(tab, logged_in):
+            return None
+        if time.monotonic() > until:
+            return "The page does not show `logged_in`."
+        await asyncio.sleep(POLL_S)
+    return "The page shows `logged_out`."
+
+
+async def passes_check_url(tab: Tab, login: Login) -> bool:
+    """On the class's own page for that, if it has one."""
+    if not login.check_url:
+        return True
+    await tab.goto(login.check_url, "load")
+    try:
+        await tab.settle()
+    except JobFailed as error:
+        if error.failure.status in UNAUTHORIZED_STATUSES:
+            return False
+        raise
+    is_led_to_login = (
+        normalize_page_url(tab.url) == normalize_page_url(login.page) != normalize_page_url(login.check_url)
+    )
+    return not is_led_to_login and await get_logged_out_reason(tab, login.logged_in, login.logged_out) is None

@@ -1,0 +1,125 @@
+"""One login, on a job's own page and under its lease."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from apps.browser.login import checks
+from apps.browser.outcome_builder import OutcomeBuilder
+from apps.browser.page.tab import Tab
+from apps.browser.steps.runner import StepRunner
+from apps.core.failures import ErrorKind, Failure
+from apps.jobspec import Step, steps
+from apps.jobspec.attempt import AttemptSpec, get_effective_device
+from apps.jobspec.login import Login
+from apps.jobspec.recording import RecordedChange, RecordedStep
+from apps.machine import sandbox
+
+RESPONSE_S = 10
+"""A site has this long to accept a login."""
+REFUSAL_S = 3
+"""After it has answered, this long to show that it has."""
+_QUIET_S = 0.3
+_REQUEST_TYPES = ("document", "xhr", "fetch")
+_STEP_FAILURE_CODES = ("step_failed", "step_timeout", "expectation_failed", "script_error")
+_INTERRUPTED_CODES = ("timeout", "cancelled", "page_crashed", sandbox.UNAVAILABLE)
+
+
+class _AlreadyLoggedIn(Exception):
+    pass
+
+
+class LoginFlow:
+    def __init__(self, login: Login, tab: Tab, order: AttemptSpec) -> None:
+        self._login, self._tab, self._job = login, tab, order
+        self._sent_at: float | None = None
+        self._has_typed = False
+        # With a report of its own: what a login reads is not the submitter's, and a login is safe to repeat.
+        own = replace(order, work=login.work, bundle=None, function="")
+        self.visit = StepRunner(
+            tab, own, get_effective_device(order), OutcomeBuilder(own), before_step=self._before_step
+        )
+
+    @property
+    def has_sent(self) -> bool:
+        return self._sent_at is not None
+
+    async def run(self) -> None:
+        """Sends nothing if the login page shows that the site still knows the session."""
+        self._tab.watch.is_logging_in = True
+        taking = asyncio.create_task(self._take_steps())
+        noticing = asyncio.create_task(self._wait_until_already_logged_in())
+        try:
+            done, _ = await asyncio.wait([taking, noticing], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            noticing.cancel()
+            if taking.cancel():
+                await asyncio.wait([taking])
+        if taking in done and not isinstance(taking.exception(), _AlreadyLoggedIn):
+            taking.result()
+            if not await self._is_accepted():
+                raise checks.login_required("The site did not show that it had accepted it.")
+        if self._login.recording:
+            await self._restore_viewport()
+        self._tab.watch.is_logging_in = False
+
+    async def _take_steps(self) -> None:
+        await self.visit.open()
+        await self.visit.run_steps()
+
+    async def _before_step(self, step: Step | RecordedStep) -> None:
+        if not step.acts:
+            return
+        if not self._has_typed and self._job.session and await checks.shows_sign(self._tab, self._login.logged_in):
+            raise _AlreadyLoggedIn
+        self._has_typed = True
+        if not isinstance(step, steps.Fill | RecordedChange):
+            if not self.has_sent and self._job.before_login:
+                await self._job.before_login()
+            self._sent_at = time.monotonic()
+
+    async def _wait_until_already_logged_in(self) -> None:
+        """A site leads a session that it knows away from its login page, where the first step finds nothing."""
+        login, tab, away_since = self._login, self._tab, time.monotonic()
+        while self._job.session and not self.visit.had_acted:
+            await asyncio.sleep(checks.POLL_S)
+            is_away = self._has_typed and checks.normalize_page_url(tab.url) != checks.normalize_page_url(login.page)
+            if not is_away or await checks.shows_sign(tab, login.logged_out):
+                away_since = time.monotonic()
+            elif time.monotonic() - away_since > checks.SIGN_WAIT_S or await checks.shows_sign(tab, login.logged_in):
+                self._sent_at = None
+                return
+        await asyncio.Event().wait()
+
+    async def _is_accepted(self) -> bool:
+        login, tab = self._login, self._tab
+        began = answered = time.monotonic()
+        # The page that follows a login need not be one that has the sign of `check_url`.
+        wanted = None if login.check_url and login.logged_out else login.logged_in
+        while True:
+            await tab.settle()
+            now = time.monotonic()
+            if tab.watch.pending(_REQUEST_TYPES, self._sent_at or began) and now < began + RESPONSE_S - REFUSAL_S:
+                answered = now  # an application takes its form away while it waits, which shows nothing
+            if wanted:
+                is_past = await checks.shows_sign(tab, wanted)
+            else:
+                is_past = now > answered + _QUIET_S and not await checks.shows_sign(tab, login.logged_out)
+            if is_past or now > answered + REFUSAL_S:
+                return await checks.passes_check_url(tab, login) if login.check_url else is_past
+            await asyncio.sleep(checks.POLL_S)
+
+    async def _restore_viewport(self) -> None:
+        device, tab = get_effective_device(self._job), self._tab
+        size = {"width": device.width, "height": device.height}
+        await tab.page.set_viewport_size({"width": device.width, "height": device.height})
+        metrics = {**size, "screenWidth": device.width, "screenHeight": device.height, "mobile": False}
+        await tab.session.send("Emulation.setDeviceMetricsOverride", metrics | {"deviceScaleFactor": device.scale})
+        await tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": False})
+
+    def is_rejection(self, failure: Failure) -> bool:
+        """Another try would fail too. A job that was merely cut short has had no answer."""
+        if not self.has_sent:
+            return failure.code in _STEP_FAILURE_CODES and self._has_typed
+        is_the_sites = failure.kind in (ErrorKind.APPLICATION, ErrorKind.TIMEOUT, ErrorKind.POLICY)
+        return is_the_sites and failure.code not in _INTERRUPTED_CODES

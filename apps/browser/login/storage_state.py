@@ -1,0 +1,140 @@
+"""Loads an identity's storage into a context, and reads it back.
+
+The form is Playwright's storage state, with a `sessionStorage` list of our own for each origin.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from playwright.async_api import BrowserContext, Route
+from playwright.async_api import Error as PlaywrightError
+
+from apps.browser.login import indexeddb
+from apps.browser.outcome_builder import OutcomeBuilder
+from apps.browser.page.interception import ignore_if_closed
+from apps.browser.page.tab import Tab
+
+SAVE_S = 7
+
+StoredSession = dict[str, Any]
+
+_SESSION_STORAGE = "sessionStorage"
+_WRITE = "items => items.forEach(({name, value}) => sessionStorage.setItem(name, value))"
+_READ = """() => Array.from({length: sessionStorage.length}, (_, at) => sessionStorage.key(at)).sort()
+  .map(name => ({name, value: sessionStorage.getItem(name)}))"""
+
+
+def to_playwright_state(session: StoredSession) -> Any:
+    """The part that Playwright loads."""
+    origins = [{"localStorage": [], **_without(origin, _SESSION_STORAGE)} for origin in session.get("origins", [])]
+    stored = [origin for origin in origins if origin["localStorage"] or origin.get("indexedDB")]
+    return {"cookies": session.get("cookies", []), "origins": stored}
+
+
+async def load_session(tab: Tab, session: StoredSession) -> None:
+    """Written once, ahead of the first page. A script on each navigation would bring a spent token back."""
+    if origins := [
+        origin for origin in session.get("origins", []) if origin.get(_SESSION_STORAGE) or indexeddb.is_packed(origin)
+    ]:
+        async with _serve_blank_pages(tab):
+            for origin in origins:
+                await tab.page.goto(origin["origin"])
+                await tab.page.evaluate(_WRITE, origin.get(_SESSION_STORAGE, []))
+                if indexeddb.is_packed(origin):
+                    await indexeddb.unpack(tab.page)
+            await tab.page.goto("about:blank")
+
+
+async def save_session(context: BrowserContext, tabs: list[Tab], last: StoredSession, report: OutcomeBuilder) -> None:
+    outcome = report.outcome
+    try:
+        async with asyncio.timeout(SAVE_S):
+            # Cookies come from the browser and not from the page, so they can be read when nothing else can.
+            outcome.session = {"cookies": await context.cookies(), "origins": last.get("origins", [])}
+            per_tab: dict[str, Any] = {}
+            for tab in tabs:
+                if tab is tabs[0] or not tab.page.is_closed():
+                    # A popup starts with an empty or a stale copy, so an earlier tab's stands.
+                    per_tab |= await _read_session_storage(tab, tab.origins - per_tab.keys())
+            outcome.session = _merge_session_storage(await _read_storage_state(context, tabs[0], report), per_tab)
+    except (PlaywrightError, TimeoutError):
+        kept = "Its cookies were saved over its last good storage" if outcome.session else "The last good one stays"
+        warn_not_saved(report, kept)
+
+
+def warn_not_saved(report: OutcomeBuilder, kept: str = "The last good one stays") -> None:
+    _mark_uncertain(report, f"The identity's session could not be read back. {kept}.")
+
+
+def warn_unfinished_requests(report: OutcomeBuilder, urls: list[str]) -> None:
+    for url in urls:
+        _mark_uncertain(report, f"The job ended before {url} had answered, so the site may know a newer session.")
+
+
+def _mark_uncertain(report: OutcomeBuilder, message: str) -> None:
+    report.outcome.session_uncertain = True
+    report.warn("session_not_saved", message)
+
+
+async def _read_storage_state(context: BrowserContext, tab: Tab, report: OutcomeBuilder) -> Any:
+    state, stale = await context.storage_state(indexed_db=True), False
+    if origins := [origin["origin"] for origin in state["origins"] if indexeddb.may_need_packing(origin)]:
+        async with _serve_blank_pages(tab):
+            for origin in origins:
+                await _open_origin(tab, origin)
+                changed, lost = await indexeddb.pack(tab.page)
+                stale |= changed
+                for kind in sorted(set(lost)):
+                    _mark_uncertain(
+                        report, f"An IndexedDB record of {origin} was left out: its {kind} cannot be exported."
+                    )
+    return await context.storage_state(indexed_db=True) if stale else state
+
+
+async def _read_session_storage(tab: Tab, wanted: set[str]) -> dict[str, Any]:
+    """It can be read only from a document of its origin, in its own tab."""
+    found = {}
+    if origins := sorted(wanted):
+        async with _serve_blank_pages(tab):
+            for origin in origins:
+                await _open_origin(tab, origin)
+                found[origin] = await tab.page.evaluate(_READ)
+    return found
+
+
+async def _open_origin(tab: Tab, origin: str) -> None:
+    """The site's page may be starting a navigation of its own, which interrupts ours."""
+    with contextlib.suppress(PlaywrightError):
+        await tab.page.goto(origin)
+        return
+    await tab.page.goto(origin)
+
+
+def _merge_session_storage(state: Any, per_tab: dict[str, Any]) -> StoredSession:
+    origins = {origin["origin"]: origin for origin in state["origins"]}
+    for name, items in per_tab.items():
+        if items:
+            origins.setdefault(name, {"origin": name, "localStorage": []})[_SESSION_STORAGE] = items
+    return {"cookies": state["cookies"], "origins": list(origins.values())}
+
+
+@contextlib.asynccontextmanager
+async def _serve_blank_pages(tab: Tab) -> AsyncIterator[None]:
+    """Every address gives an empty page, so that neither the site nor its service worker takes part."""
+
+    async def blank(route: Route) -> None:
+        await route.fulfill(content_type="text/html", body="")
+
+    await tab.session.send("Network.enable")
+    await tab.session.send("Network.setBypassServiceWorker", {"bypass": True})
+    await tab.page.route("**/*", ignore_if_closed(blank))
+    yield
+    await tab.page.unroute("**/*")
+    await tab.session.send("Network.setBypassServiceWorker", {"bypass": False})
+    await tab.session.send("Network.disable")
+
+
+def _without(mapping: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in mapping.items() if name != key}

@@ -1,0 +1,129 @@
+"""Collects what a run gives back: bounded, and with no secret in it."""
+
+import itertools
+import json
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from apps.browser.failures import limit_exceeded
+from apps.core.failures import FAILURE_CAPTURE, AttemptOutcome, Capture, Failure, JobWarning
+from apps.jobspec.artifact_files import ArtifactContent
+from apps.jobspec.attempt import MB, AttemptSpec
+from apps.jobspec.recording_redaction import TypedText
+from apps.jobspec.redaction import Redactor, strip_url_queries
+
+WARNINGS_PER_CODE = 10
+DIAGNOSTIC_NAMES = {"console": "console.json", "failed_requests": "failed-requests.json", "trace": "trace.zip"}
+
+_MESSAGE_CHARACTERS = 600
+_NAME_BYTES = 150
+
+
+class OutcomeBuilder:
+    def __init__(self, order: AttemptSpec) -> None:
+        self.outcome = AttemptOutcome()
+        self.redact = Redactor(order.secrets.values())
+        self.result_bytes_left = order.limits.result_mb * MB
+        self.artifact_bytes_left = order.limits.artifacts_mb * MB
+        self._limits = order.limits
+        works = (order.work, order.login.work) if order.login else (order.work,)
+        self._typed = TypedText.of(*(work.recording.to_stored_json() for work in works if work.recording))
+        self._reserved = {FAILURE_CAPTURE, *(DIAGNOSTIC_NAMES[kind] for kind in order.work.diagnostics)}
+        self._warned: Counter[str] = Counter()
+
+    def warn(self, code: str, message: str) -> None:
+        if (
+            self._warned[code] > WARNINGS_PER_CODE
+            or (notice := self._build_warning(code, message)) in self.outcome.warnings
+        ):
+            return
+        self._warned[code] += 1
+        if self._warned[code] > WARNINGS_PER_CODE:
+            notice = JobWarning(code, "There were more of these.")
+        self.outcome.warnings.append(notice)
+
+    def warn_redacted(self, where: str) -> None:
+        self.warn("secret_redacted", f"The value of one of the identity's secrets was hidden in {where}.")
+
+    def redact_and_warn(self, text: str, where: str) -> str:
+        if (redacted := self.redact(text)) != text:
+            self.warn_redacted(where)
+        return redacted
+
+    def fail(self, failure: Failure) -> None:
+        self.outcome.failure = replace(failure, message=self._build_warning(failure.code, failure.message).message)
+
+    def add_value(self, name: str, value: Any) -> None:
+        value = self._clean_value(value, self._limits.json_depth, f"the value `{name}`")
+        size = len(json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode())
+        self.check_result_size(size)
+        self.result_bytes_left -= size
+        self.outcome.result[name] = value
+
+    def check_result_size(self, size: int) -> None:
+        if size > self.result_bytes_left:
+            raise limit_exceeded("result_mb", self._limits.result_mb, "The job's result is too large")
+
+    def add_capture(self, name: str, content_type: str, data: ArtifactContent, is_output: bool = False) -> None:
+        self.check_artifact_size(len(data))
+        self.artifact_bytes_left -= len(data)
+        self.outcome.captures.append(Capture(self._make_unique_name(name), content_type, data, is_output))
+
+    def add_failure_capture(self, data: bytes) -> None:
+        if len(data) <= self.artifact_bytes_left:
+            self.outcome.captures.append(Capture(FAILURE_CAPTURE, "image/png", data))
+
+    def add_diagnostic(self, name: str, content_type: str, data: ArtifactContent) -> None:
+        """Each has a limit of its own, so that asking for one cannot take a job past `artifacts_mb`."""
+        self.outcome.captures.append(Capture(name, content_type, data, is_diagnostic=True))
+
+    def check_artifact_size(self, size: int) -> None:
+        if size > self.artifact_bytes_left:
+            raise limit_exceeded("artifacts_mb", self._limits.artifacts_mb, "The job's artifacts are too large")
+
+    def sanitize(self, text: str, most: int) -> str:
+        """A page's words with no secret, typed text or private part of a URL, cut to `most` characters."""
+        # Hidden first: what had been cut short would no longer be found.
+        text = self._typed.hide(self.redact.redact_including_partial(_to_well_formed(text[:100_000])))
+        text = strip_url_queries(text[: most * 10])
+        return text if len(text) <= most else text[:most] + "…"
+
+    def _build_warning(self, code: str, message: str) -> JobWarning:
+        return JobWarning(code, re.sub(r"[\x00-\x1f\x7f]+", " ", self.sanitize(message, _MESSAGE_CHARACTERS)))
+
+    def _clean_value(self, value: Any, depth: int, where: str) -> Any:
+        if isinstance(value, str):
+            return self.redact_and_warn(_to_well_formed(value), where)
+        if not isinstance(value, list | dict):
+            is_secret = self.redact and type(value) in (int, float) and self.redact.is_secret(str(value))
+            return self.redact_and_warn(str(value), where) if is_secret else value
+        if depth == 0:
+            raise limit_exceeded("json_depth", self._limits.json_depth, "The value is nested too deeply")
+        if isinstance(value, list):
+            return [self._clean_value(item, depth - 1, where) for item in value]
+        cleaned: dict[str, Any] = {}
+        for key, item in value.items():
+            if (shown := self.redact.key(key := _to_well_formed(key))) != key:
+                self.warn_redacted(where)
+                names = (f"{shown}-{number}" if number > 1 else shown for number in itertools.count(1))
+                shown = next(name for name in names if name not in cleaned and name not in value)
+            cleaned[shown] = self._clean_value(item, depth - 1, where)
+        return cleaned
+
+    def _make_unique_name(self, wanted: str) -> str:
+        """A site suggests names too, so this one is made safe for any file system."""
+        wanted = self.redact_and_warn(wanted, "an artifact's name")
+        name = "".join(it if it.isprintable() and it not in '/\\:*?"<>|' else "_" for it in wanted)
+        path = PurePosixPath(name.strip(". ") or "download")
+        stem, suffix = path.stem.encode()[:_NAME_BYTES].decode(errors="ignore"), path.suffix[:16]
+        taken = {*self._reserved, *(capture.name.casefold() for capture in self.outcome.captures)}
+        names = (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix for number in range(1, len(taken) + 2))
+        return next(name for name in names if name.casefold() not in taken)
+
+
+def _to_well_formed(text: str) -> str:
+    """JavaScript's strings may hold half of a surrogate pair, which UTF-8 cannot."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,0 +1,1 @@
+"""One page of a job: navigation, request monitoring, interception and script evaluation."""

@@ -1,0 +1,106 @@
+"""Runs a job's scripts, and brings their values out of the page as strict JSON."""
+
+import json
+from typing import Any
+
+from playwright.async_api import Frame, Locator
+
+from apps.browser.failures import job_failed, limit_exceeded
+from apps.browser.outcome_builder import OutcomeBuilder
+from apps.jobspec.attempt import JobLimits
+from apps.jobspec.steps import Evaluate, Extract
+
+# A value is measured in the page, so that one too large never reaches the driver or the worker.
+_PACK = """(value, room, depth) => {
+  const path = [];
+  let size = 0, problem;
+  const refuse = name => { problem = name; throw new RangeError(name); };
+  function plain(key, converted) {
+    while (path.length && path.at(-1).shown !== this) path.pop();
+    const original = Array.isArray(this[key]) ? this[key] : converted;
+    size += (Array.isArray(this) ? 0 : key.length) + (typeof original === "string" ? original.length : 1);
+    if (size + (Array.isArray(original) ? original.length : 0) > room) refuse("size");
+    if (original === undefined) return null;
+    if (typeof original === "bigint") return String(original);
+    if (typeof original !== "object" || original === null) return original;
+    if (original instanceof Node || original instanceof Window) refuse("node");
+    if (path.some(outer => outer.original === original)) refuse("cycle");
+    if (path.length >= depth) refuse("depth");
+    const shown = original instanceof Map ? Object.fromEntries(original)
+      : original instanceof Error ? {name: original.name, message: original.message}
+      : original instanceof RegExp ? String(original)
+      : !Array.isArray(original) && original[Symbol.iterator] ? [...original] : original;
+    path.push({original, shown});
+    return shown;
+  }
+  try {
+    const text = JSON.stringify(value, plain) ?? "null";
+    return text.length > room ? {problem: "size"} : {text};
+  } catch (error) {
+    if (problem) return {problem};
+    throw error;
+  }
+}"""
+# A script is read as an expression, as statements, or as either with `await` or `return`, whichever parses first.
+# The page's content security policy lets `eval` pass only until the first `await`.
+# A function is called if it is all that the source has, and not if the source only assigns or names it.
+_RUN = r"""(script, arg) => {
+  const parses = source => {
+    try { (0, eval)(`throw 0; ${source}`); } catch (thrown) { return thrown === 0; }
+  };
+  const bare = script.trimEnd().endsWith(";") ? script.trimEnd().slice(0, -1) : script;
+  const readings = [`(${bare}\n)`, script, `async arg => (${bare}\n)`, `async arg => {${script}\n}`];
+  const source = readings.find(parses) ?? script, value = (0, eval)(source);
+  if (typeof value !== "function") return value;
+  const around = source.replace(Function.prototype.toString.call(value), "");
+  return around.replace(/\/\*[^]*?\*\/|\/\/.*|[\s();]/g, "") ? value : value(arg);
+}"""
+_EVALUATE = f"""async ([script, arg, keep, room, depth]) => {{
+  const value = await ({_RUN})(script, JSON.parse(arg));
+  return keep && ({_PACK})(value, room, depth);
+}}"""
+_IS_TRUTHY = f"async script => !!await ({_RUN})(script)"
+_READ = """(element, property, attribute) => {
+  if (attribute) return element.getAttribute(attribute);
+  if (property === "html") return element.innerHTML;
+  return property === "value" ? element.value : (element.innerText ?? element.textContent).trim();
+}"""
+_EXTRACT = f"""(found, [property, attribute, room]) => {{
+  const read = element => ({_READ})(element, property, attribute);
+  return ({_PACK})(found instanceof Element ? read(found) : found.map(read), room, 2);
+}}"""
+
+
+async def evaluate(frame: Frame, step: Evaluate, report: OutcomeBuilder, limits: JobLimits) -> None:
+    arguments = [step.script, json.dumps(step.arg), bool(step.as_), report.result_bytes_left, limits.json_depth]
+    packed = await frame.evaluate(_EVALUATE, arguments)
+    if step.as_:
+        report.add_value(step.as_, _unpack(packed, report, limits))
+
+
+async def is_truthy(frame: Frame, script: str) -> bool:
+    return bool(await frame.evaluate(_IS_TRUTHY, script))
+
+
+async def extract(matches: Locator, step: Extract, report: OutcomeBuilder, limits: JobLimits) -> None:
+    read = matches.evaluate_all if step.all else matches.first.evaluate
+    packed = await read(_EXTRACT, [step.property, step.attribute, report.result_bytes_left])
+    report.add_value(step.as_, _unpack(packed, report, limits))
+
+
+def _unpack(packed: dict[str, str], report: OutcomeBuilder, limits: JobLimits) -> Any:
+    match packed.get("problem"):
+        case "size":
+            report.check_result_size(report.result_bytes_left + 1)
+        case "depth":
+            raise limit_exceeded("json_depth", limits.json_depth, "The value is nested too deeply")
+        case "cycle":
+            raise job_failed("result_invalid", "The value refers to itself, which JSON cannot express.")
+        case "node":
+            raise job_failed("result_invalid", "The value holds an element or a window. Return its text or properties.")
+    try:
+        value = json.loads(packed["text"])
+        json.dumps(value, allow_nan=False)
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise job_failed("result_invalid", "The page's own JSON.stringify did not give JSON.") from None
+    return value

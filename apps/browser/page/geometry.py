@@ -1,0 +1,54 @@
+"""Rectangles on a page."""
+
+import math
+from typing import Any, NamedTuple
+
+from apps.browser.page.tab import Tab
+
+
+class Box(NamedTuple):
+    """CSS pixels, from the document's top left corner."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+    @classmethod
+    def enclosing(cls, x: float, y: float, width: float, height: float) -> "Box":
+        left, top = math.floor(x + 0.001), math.floor(y + 0.001)
+        return cls(left, top, math.ceil(x + width - 0.001) - left, math.ceil(y + height - 0.001) - top)
+
+    @property
+    def has_area(self) -> bool:
+        return self.width > 0 and self.height > 0
+
+    def as_clip(self) -> dict[str, Any]:
+        return {"clip": {**self._asdict(), "scale": 1}}
+
+    def intersect(self, other: "Box") -> "Box":
+        left, top = max(self.x, other.x), max(self.y, other.y)
+        right = min(self.x + self.width, other.x + other.width)
+        return Box(left, top, right - left, min(self.y + self.height, other.y + other.height) - top)
+
+    def moved(self, right: int, down: int) -> "Box":
+        return self._replace(x=self.x + right, y=self.y + down)
+
+    def tiles(self, size: "Box") -> list["Box"]:
+        """Its parts, row by row, none larger than `size`."""
+        return [
+            size._replace(x=x, y=y).intersect(self)
+            for y in range(self.y, self.y + self.height, size.height)
+            for x in range(self.x, self.x + self.width, size.width)
+        ]
+
+    def scaled(self, scale: float) -> "Box":
+        return Box.enclosing(*(length * scale for length in self))
+
+
+async def get_layout(tab: Tab) -> tuple[Box, Box]:
+    """The page, and the part of it that the viewport shows."""
+    metrics = await tab.session.send("Page.getLayoutMetrics")
+    page, seen = metrics["cssContentSize"], metrics["cssLayoutViewport"]
+    viewport = Box(seen["pageX"], seen["pageY"], seen["clientWidth"], seen["clientHeight"])
+    return Box.enclosing(page["x"], page["y"], page["width"], page["height"]), viewport

@@ -1,0 +1,314 @@
+"""Listens to a context: its requests, windows, dialogs, downloads and errors.
+
+A listener must never raise: Playwright would hand the error to whichever job makes the next call.
+"""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import Awaitable, Collection
+from typing import Any
+
+from playwright.async_api import (
+    BrowserContext,
+    ConsoleMessage,
+    Dialog,
+    Download,
+    Page,
+    Request,
+    Response,
+    WebError,
+    WebSocket,
+)
+from playwright.async_api import Error as PlaywrightError
+
+from apps.browser import failures
+from apps.browser.outcome_builder import OutcomeBuilder
+from apps.browser.page.asset_server import ORIGIN, missing_asset_failure
+from apps.browser.page.idle_detection import PageSources
+from apps.core.failures import ErrorKind, Failure
+from apps.egress.gate import Gate
+from apps.jobspec.attempt import AttemptSpec
+from apps.machine import host_faults
+
+RENDERED_TYPES = ("image", "stylesheet", "font", "document")
+"""The types of request that a capture waits for."""
+
+_MAX_DOCUMENTS = 200
+_MAX_IMAGES = 2000
+_SCHEMES = ("http:", "https:", "ws:", "wss:", "blob:", "data:", "about:")
+_IGNORED_ERRORS = ("net::ERR_ABORTED", "net::ERR_BLOCKED_BY_CLIENT")
+# Chromium refuses a page more than 2,700 requests in flight, or 256 with `keepalive`, or 512 KB of the URLs and headers
+# of those. These thresholds are lower, since some requests finish before the refusal is reported.
+_MANY_REQUESTS = 2000
+_MANY_FETCHES = 200
+_MANY_FETCH_BYTES = 256 * 1024
+
+
+class NetworkMonitor:
+    def __init__(self, order: AttemptSpec, gate: Gate, report: OutcomeBuilder) -> None:
+        self.aborted: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
+        """The first thing seen that ends the job."""
+        self.next_download: asyncio.Future[Download] | None = None
+        """Set by a step that wants a download. Any other is cancelled."""
+        self.crashed = False
+        self.is_logging_in = False
+        """Meanwhile the submitter's options do not apply, and what the page does is not theirs to see."""
+        self.own_pages = 0
+        """Pages that Loadline has open for itself, which do not count against the job."""
+        self.activity = 0
+        """Rises whenever a request that a capture waits for begins or ends."""
+        self.sources = PageSources()
+        self._order = order
+        self._gate = gate
+        self._report = report
+        self._pending: dict[Request, float] = {}
+        self._statuses: dict[str, int] = {}
+        self._errors: dict[str, str] = {}
+        self._images: dict[str, bool] = {}
+        """Those that were answered, and whether each is an asset that has yet to be checked."""
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopped = False
+        self._has_exceeded_request_limits = False
+        gate.on_host_fault = self.abort
+
+    def start(self, context: BrowserContext) -> None:
+        context.on("request", self._on_request)
+        context.on("response", self._on_response)
+        context.on("requestfinished", self._on_finished)
+        context.on("requestfailed", self._on_failed)
+        context.on("page", self._on_page)
+        for page in context.pages:
+            self._on_page(page)
+        context.on("close", lambda _: self.abort(failures.BROWSER_LOST))
+        if self._order.work.dialogs == "accept":
+            context.on("dialog", self._accept_dialog)
+        if "console_error" in self._order.work.fail_on:
+            context.on("console", self._on_console)
+            context.on("weberror", self._on_page_error)
+
+    def stop(self) -> None:
+        """From here on, what fails does so because the job is over."""
+        for message in self._gate.denied.values():
+            self._report.warn("denied", message)
+        self._stopped = True
+
+    def abort(self, failure: Failure) -> None:
+        if not self.aborted.done():
+            self.aborted.set_result(failure)
+
+    def warn(self, code: str, message: str) -> None:
+        if not (self._stopped or self.is_logging_in):
+            self._report.warn(code, message)
+            if code in self._order.work.fail_on:
+                self.abort(Failure(ErrorKind.APPLICATION, code, message))
+
+    def check_denials(self) -> None:
+        if self.is_logging_in:
+            return
+        if "denied" in self._order.work.fail_on and (message := next(iter(self._gate.denied.values()), None)):
+            self.abort(Failure(ErrorKind.POLICY, "destination_denied", message, permanent=True))
+
+    def check_pages(self, count: int) -> None:
+        if count - self.own_pages > (limit := self._order.limits.pages):
+            self.abort(failures.limit_exceeded("pages", limit, "The job has too many pages open").failure)
+
+    def pending(self, types: Collection[str], since: float) -> dict[Request, float]:
+        """Unfinished requests, with the time at which each began."""
+        return {request: at for request, at in self._pending.items() if at >= since and request.resource_type in types}
+
+    def get_rendered_requests(self, page: Page, since: float) -> dict[Request, float]:
+        """The unfinished requests for what a page shows."""
+        return {
+            request: at for request, at in self.pending(RENDERED_TYPES, since).items() if _is_part_of(request, page)
+        }
+
+    def forget(self, request: Request) -> None:
+        if self._pending.pop(request, None) and request.resource_type in RENDERED_TYPES:
+            self.activity += 1
+
+    @property
+    def has_unchecked_assets(self) -> bool:
+        return any(self._images.values())
+
+    def pop_unchecked_assets(self) -> list[str]:
+        """The assets that have been served as images since the last call."""
+        urls = [url for url, unchecked in self._images.items() if unchecked]
+        self._images |= dict.fromkeys(urls, False)
+        return urls
+
+    def warn_undecodable(self, url: str) -> None:
+        """An image that was blocked or failed to load looks the same in the page, and has been dealt with."""
+        if _normalize_url(url) in self._images or url.startswith("data:"):
+            self.warn("resource_failed", f"{url} is not an image that the browser can read.")
+
+    def abort_for_local_file(self, url: str) -> None:
+        """A submitted document names a file on its author's machine."""
+        self.abort(missing_asset_failure(url))
+
+    def get_status(self, url: str) -> int:
+        return self._statuses.get(_normalize_url(url), 0)
+
+    def get_error(self, url: str) -> str | None:
+        return self._errors.get(_normalize_url(url))
+
+    def get_load_failure(self, url: str, error: str) -> Failure:
+        """Why a document did not load. Whatever the gate refuses is one and the same error to Chromium."""
+        if (status := self.get_status(url)) >= 400:
+            return failures.http_error(url, status)
+        return self._get_host_fault(url, error) or self._gate.get_failure(url) or failures.network_error(url, error)
+
+    def _get_host_fault(self, url: str, error: str) -> Failure | None:
+        if error.endswith(host_faults.INSUFFICIENT_RESOURCES):
+            self._has_exceeded_request_limits = self._has_exceeded_request_limits or _exceed_limits(self._pending)
+            if self._has_exceeded_request_limits:
+                return None
+        return host_faults.from_net_error(url, error)
+
+    def spawn(self, call: Awaitable[Any]) -> None:
+        """For a call whose page may be gone by the time that it is made."""
+
+        async def quietly() -> None:
+            with contextlib.suppress(Exception):
+                await call
+
+        task = asyncio.create_task(quietly())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _on_request(self, request: Request) -> None:
+        self._pending[request] = time.monotonic()
+        self.activity += request.resource_type in RENDERED_TYPES
+        self.sources.record_request(request.resource_type)
+
+    def _on_finished(self, request: Request) -> None:
+        self.forget(request)
+
+    def _on_response(self, response: Response) -> None:
+        request = response.request
+        self.sources.record_response(response, request.resource_type)
+        if _is_main_document(request):
+            self._errors.pop(_normalize_url(request.url), None)
+            _remember(self._statuses, request.url, response.status)
+        elif request.resource_type == "document" and response.status == 200:
+            self._forget_frame_requests(request)
+        elif request.resource_type == "image" and response.status < 400 and response.status != 204:
+            if len(self._images) < _MAX_IMAGES:
+                self._images.setdefault(_normalize_url(request.url), request.url.startswith(ORIGIN))
+            if "x-mixed-replace" in response.headers.get("content-type", ""):  # a camera's stream has no end
+                self.forget(request)
+        if response.status >= 400 and _is_resource(request):
+            self.warn("resource_failed", failures.http_error(request.url, response.status).message)
+
+    def _forget_frame_requests(self, arrived: Request) -> None:
+        """The requests of a frame's last document end with it, unannounced."""
+        with contextlib.suppress(PlaywrightError):
+            frame = arrived.frame
+            for request in self.get_rendered_requests(frame.page, 0):
+                if request is not arrived and request.frame is frame:
+                    self.forget(request)
+
+    def _on_failed(self, request: Request) -> None:
+        error = request.failure or ""
+        if fault := self._get_host_fault(request.url, error):
+            self.abort(fault)
+        self.forget(request)
+        if error.startswith(_IGNORED_ERRORS):
+            return
+        if _is_main_document(request):
+            _remember(self._errors, request.url, error)
+        elif not request.url.startswith(_SCHEMES) and _is_from_bundle(request):  # as with C:\logo.png
+            self.abort_for_local_file(request.url)
+        failure = self._gate.get_failure(request.url) or failures.network_error(request.url, error)
+        if failure.code == "destination_denied":
+            self.check_denials()
+        if _is_resource(request) and (failure.code != "destination_denied" or self._needs_every_resource):
+            named = failure.message.startswith(request.url)
+            self.warn("resource_failed", failure.message if named else f"{request.url}: {failure.message}")
+
+    @property
+    def _needs_every_resource(self) -> bool:
+        return "resource_failed" in self._order.work.fail_on
+
+    def _on_page(self, page: Page) -> None:
+        page.on("crash", self._on_crash)
+        page.on("download", self._on_download)
+        page.on("websocket", self._on_websocket)
+        self.check_pages(len(page.context.pages))
+
+    def _on_websocket(self, websocket: WebSocket) -> None:
+        def on_error(error: str) -> None:
+            # That error also means that the page has too many WebSockets open.
+            if not error.endswith(host_faults.INSUFFICIENT_RESOURCES) and (fault := self._get_host_fault(url, error)):
+                self.abort(fault)
+
+        url = websocket.url
+        websocket.on("socketerror", on_error)
+
+    def _on_crash(self, _: Page) -> None:
+        self.crashed = True
+        self.abort(failures.PAGE_CRASHED)
+
+    def _on_download(self, download: Download) -> None:
+        if self.next_download and not self.next_download.done():
+            self.next_download.set_result(download)
+        else:
+            self.spawn(download.cancel())
+            self.warn("download_ignored", f"The download of {download.url} was cancelled: no step asked for it.")
+
+    def _accept_dialog(self, dialog: Dialog) -> None:
+        self.spawn(dialog.accept(dialog.default_value))
+
+    def _on_console(self, message: ConsoleMessage) -> None:
+        # Chromium logs every failed request too, and those have a warning of their own.
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            self.warn("console_error", f"The page logged an error: {message.text}")
+
+    def _on_page_error(self, error: WebError) -> None:
+        self.warn("console_error", f"A script of the page threw an error: {error.error.message}")
+
+
+def _exceed_limits(requests: Collection[Request]) -> bool:
+    """Return true if a page with these requests in flight may have reached one of Chromium's limits on a page."""
+    fetches = [request for request in requests if request.resource_type in ("fetch", "ping")]
+    if len(requests) >= _MANY_REQUESTS or len(fetches) >= _MANY_FETCHES:
+        return True
+    return sum(len(fetch.url) + sum(map(len, fetch.headers.values())) for fetch in fetches) >= _MANY_FETCH_BYTES
+
+
+def _is_main_document(request: Request) -> bool:
+    """The request is for a window's own document."""
+    if request.resource_type != "document":
+        return False
+    with contextlib.suppress(PlaywrightError):  # a new window's first request has no frame yet
+        return request.frame.parent_frame is None
+    return True
+
+
+def _is_part_of(request: Request, page: Page) -> bool:
+    with contextlib.suppress(PlaywrightError):  # a service worker's request has no frame
+        return not _is_main_document(request) and request.frame.page is page and not request.frame.is_detached()
+    return False
+
+
+def _is_from_bundle(request: Request) -> bool:
+    with contextlib.suppress(PlaywrightError):
+        return request.frame.page.url.startswith(ORIGIN)
+    return False
+
+
+def _is_resource(request: Request) -> bool:
+    """A page is judged by its tab, and a bundle's asset where it is served."""
+    return not _is_main_document(request) and not request.url.startswith(ORIGIN)
+
+
+def _normalize_url(url: str) -> str:
+    return re.sub(r"^(\w+://)[^/]*@", r"\1", url.partition("#")[0])
+
+
+def _remember(latest: dict[str, Any], url: str, value: object) -> None:
+    latest.pop(key := _normalize_url(url), None)
+    latest[key] = value
+    if len(latest) > _MAX_DOCUMENTS:
+        del latest[next(iter(latest))]

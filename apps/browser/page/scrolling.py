@@ -1,0 +1,85 @@
+"""Pages that scroll inside an element or a frame."""
+
+import asyncio
+import contextlib
+
+from playwright.async_api import Error as PlaywrightError
+from playwright.async_api import Frame, Locator
+
+from apps.browser.failures import job_failed
+from apps.browser.page.scripts import ELEMENTS
+from apps.browser.page.tab import Tab
+from apps.jobspec.steps import Scroll
+
+_FRAME_S = 2
+# The root's overflow is the viewport's, and so is the body's unless the root has one.
+_OVERFLOW_HELPERS = """
+  const page = document.scrollingElement ?? document.documentElement;
+  const isPage = it => it === document.documentElement
+    || it === document.body && getComputedStyle(document.documentElement).overflow === "visible";
+  const scrolls = (it, axis) => !isPage(it) && (it === document.body ? /auto|scroll|hidden/ : /auto|scroll/)
+    .test(getComputedStyle(it)["overflow" + axis]);
+  const range = (it, axis) => axis === "Y" ? it.scrollHeight - it.clientHeight : it.scrollWidth - it.clientWidth;
+  const hides = (it, axis) => range(it, axis) > 4 && scrolls(it, axis)
+    && it.checkVisibility({visibilityProperty: true});
+"""
+_IS_LARGE = """
+  const isLarge = (it, root) => it.clientHeight > Math.min(innerHeight, root.offsetHeight || innerHeight) / 2
+    && it.clientWidth > Math.min(innerWidth, root.offsetWidth || innerWidth) / 2;
+"""
+_HAS_HIDDEN_OVERFLOW = f"""(root = document.documentElement) => {{
+  {ELEMENTS}{_OVERFLOW_HELPERS}{_IS_LARGE}
+  return [root, ...elements(root), ...elements(root.shadowRoot ?? document.createElement("p"))]
+    .some(it => (hides(it, "Y") || hides(it, "X")) && isLarge(it, root));
+}}"""
+_IS_LARGE_FRAME = f"""(frame, root) => {{
+  {_IS_LARGE}
+  return root ? root.contains(frame) && isLarge(frame, root) : isLarge(frame, {{}});
+}}"""
+_FRAME_SCROLLS = f"""() => {{
+  {_OVERFLOW_HELPERS}
+  return range(page, "Y") > 50 || ({_HAS_HIDDEN_OVERFLOW})();
+}}"""
+# A margin or a header around a full-height element lets the page itself move a little.
+_SCROLL = f"""(element, [to, x, y]) => {{
+  {ELEMENTS}{_OVERFLOW_HELPERS}
+  const whole = element === document.documentElement || element === document.body;
+  const move = (axis, by) => {{
+    const own = whole ? range(page, axis) > 100 : range(element, axis) > 0 && clips(element);
+    const area = it => it.clientWidth * it.clientHeight;
+    const [inner] = own ? [] : elements(element).filter(it => hides(it, axis)).sort((a, b) => area(b) - area(a));
+    const targets = whole ? [page, inner, hides(element, axis) && element] : [own ? element : inner];
+    for (const it of targets.filter(Boolean)) {{
+      if (to) it.scrollTo({{top: (to === "top" ? -1 : 1) * it.scrollHeight, behavior: "instant"}});
+      else it.scrollBy({{[axis === "Y" ? "top" : "left"]: by, behavior: "instant"}});
+    }}
+    return Boolean(whole || inner || clips(element));
+  }};
+  const clips = it => /auto|scroll|hidden/.test(getComputedStyle(it).overflow);
+  return [x ? move("X", x) : true, to || y ? move("Y", y) : true].every(Boolean);
+}}"""
+
+
+async def scroll(target: Locator, step: Scroll) -> None:
+    if not await target.evaluate(_SCROLL, [step.to, step.x, step.y]):
+        raise job_failed("step_failed", f"`{step.selector}` does not scroll, and holds nothing that does.")
+
+
+async def has_hidden_overflow(tab: Tab, element: Locator | None = None) -> bool:
+    """Most of the page, or of the element, has a scroll bar of its own with more behind it."""
+    own = await (element.evaluate(_HAS_HIDDEN_OVERFLOW) if element else tab.call(_HAS_HIDDEN_OVERFLOW))
+    return bool(own) or await has_frame_with_hidden_overflow(tab, element)
+
+
+async def has_frame_with_hidden_overflow(tab: Tab, element: Locator | None = None) -> bool:
+    frames = [frame for frame in tab.page.main_frame.child_frames if frame.url and frame not in tab.unresponsive_frames]
+    return any(await asyncio.gather(*(_frame_has_hidden_overflow(frame, element) for frame in frames)))
+
+
+async def _frame_has_hidden_overflow(frame: Frame, element: Locator | None) -> bool:
+    with contextlib.suppress(PlaywrightError, TimeoutError):  # it has gone, or the element is in another frame
+        async with asyncio.timeout(_FRAME_S):
+            root = element and await element.element_handle()
+            if await (await frame.frame_element()).evaluate(_IS_LARGE_FRAME, root):
+                return bool(await frame.evaluate(_FRAME_SCROLLS))
+    return False

@@ -1,0 +1,165 @@
+"""Does with the mouse and the keyboard what the person who made a recording did."""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Literal
+
+from playwright.async_api import ElementHandle, JSHandle
+from playwright.async_api import Error as PlaywrightError
+
+from apps.browser import failures
+from apps.browser.page.tab import Tab
+from apps.browser.recorder import field_formats, scripts
+from apps.jobspec.recording import RecordedClick, RecordedKey, RecordedStep
+from apps.jobspec.recording_redaction import NO_KEY
+
+MAX_TYPED_CHARACTERS = 200
+"""A longer text is put in at once."""
+VALUE_WAIT_S = 1
+"""How long a field gets to show what it was given."""
+
+_POLL_S = 0.05
+_PAGE_GONE_ERROR = re.compile("context was destroyed|Cannot find context|detached|has been closed")
+_BUTTONS: dict[str, Literal["left", "middle", "right"]] = {
+    "primary": "left",
+    "auxiliary": "middle",
+    "secondary": "right",
+}
+_PICKER_TYPES = ("color", "date", "datetime-local", "month", "range", "time", "week")
+_TEXT_TYPES = ("text", "email", "number", "password", "search", "tel", "url", "textarea", "editable")
+_SHORTCUTS = ("Control", "Meta", "Alt")
+_MODIFIERS = (*_SHORTCUTS, "Shift")
+_COMPOSITION_KEYS = (NO_KEY, "Dead", "Process", "Compose")
+
+
+def find_unreleased_modifiers(steps: Sequence[RecordedStep]) -> set[int]:
+    """The numbers of the steps that press a modifier which was let go in another window, as after Alt-Tab."""
+    found: set[int] = set()
+    pressed: dict[str, list[int]] = {}
+    for number, step in enumerate(steps, 1):
+        if isinstance(step, RecordedKey) and step.key.startswith(_MODIFIERS):
+            run = pressed.pop(step.key, [])
+            if step.type == "keyDown":
+                repeats = number - 1 in run[-1:]  # as a key does while it is held
+                found.update(() if repeats else run)
+                pressed[step.key] = [*run, number] if repeats else [number]
+    return found.union(*pressed.values())
+
+
+class InputActions:
+    def __init__(self) -> None:
+        self.clicked: ElementHandle | None = None
+        """What the step before this one clicked."""
+        self._held: set[str] = set()
+
+    async def click(self, tab: Tab, element: ElementHandle, step: RecordedClick) -> None:
+        await element.wait_for_element_state("stable")
+        position = await element.evaluate(scripts.GET_CLICK_POINT, [step.offset_x, step.offset_y])
+        count = 2 if step.type == "doubleClick" else 1
+        if button := _BUTTONS.get(step.button):
+            await element.click(button=button, click_count=count, delay=step.duration, position=position)
+            return
+        await element.hover()
+        if not (box := await element.bounding_box()):
+            raise failures.job_failed("step_failed", "The element was no longer visible.")
+        centre = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        for kind in ("mousePressed", "mouseReleased"):  # Playwright's mouse has no side buttons
+            event = {"type": kind, "button": step.button, "clickCount": count, **centre}
+            await tab.session.send("Input.dispatchMouseEvent", event)
+
+    async def change(self, tab: Tab, element: ElementHandle, value: str, at_once: bool) -> bool:
+        """False if a text did not arrive, and may yet when it is put in at once."""
+        kind = await element.evaluate(scripts.GET_FIELD_TYPE)
+        wanted: str | bool | None = value
+        if kind in _TEXT_TYPES:
+            await self._write(tab, element, value, at_once)
+        elif kind in _PICKER_TYPES:
+            await element.fill(value)
+        elif kind == "select":
+            await element.select_option(value=value)
+            # A click before this step has opened the list, which would take the next keys for itself.
+            await element.evaluate("it => { it.blur(), it.focus(); }")
+        elif kind in ("checkbox", "radio"):
+            await element.wait_for_element_state("enabled")
+            same_frame = self.clicked and await self.clicked.owner_frame() is await element.owner_frame()
+            wanted = await element.evaluate(scripts.SET_CHECKED, [value, self.clicked if same_frame else None])
+        elif kind == "file":
+            raise failures.job_failed("step_failed", "It chooses a file, and a recording has only the file's name.")
+        elif not await element.evaluate(scripts.SET_VALUE, value):
+            raise failures.job_failed("step_failed", "The element is not a field.")
+        if wanted is None or await _wait_for_value(element, wanted, may_format=kind not in ("password", "select")):
+            return True
+        if kind in _TEXT_TYPES and not at_once:
+            return False
+        raise failures.job_failed(
+            "step_failed", "The field did not keep the value: the page refused, cut or replaced it."
+        )
+
+    async def _write(self, tab: Tab, element: ElementHandle, text: str, at_once: bool) -> None:
+        # Pasted text is recorded while Control is down, and a line break must not become an Enter that sends the form.
+        is_pasted = any(key.startswith(_SHORTCUTS) for key in self._held)
+        await element.wait_for_element_state("editable")
+        async with _restrict_input_to(element):
+            if at_once or is_pasted or not text.isprintable() or not 0 < len(text) <= MAX_TYPED_CHARACTERS:
+                await element.fill(text)
+                return
+            await element.select_text()
+            await element.focus()
+            await tab.page.keyboard.type(text[:-1])
+            # This fails if the page has been left, which only the last key may bring about.
+            if await element.evaluate("it => it.isConnected"):
+                await tab.page.keyboard.type(text[-1])
+
+    async def press(self, tab: Tab, step: RecordedKey) -> bool:
+        """False if the key is not on the keyboard."""
+        keyboard, is_down = tab.page.keyboard, step.type == "keyDown"
+        (self._held.add if is_down else self._held.discard)(step.key)
+        if step.key in _COMPOSITION_KEYS:
+            return True
+        try:
+            await (keyboard.down if is_down else keyboard.up)(step.key)
+        except PlaywrightError as error:
+            if "Unknown key" not in error.message:
+                raise
+            if is_down and len(step.key) > 1:
+                return False
+            if is_down:
+                await keyboard.insert_text(step.key)
+        return True
+
+
+@contextlib.asynccontextmanager
+async def _restrict_input_to(field: ElementHandle) -> AsyncIterator[None]:
+    guard = await field.evaluate_handle(scripts.GUARD_INPUT)
+    try:
+        yield
+    except PlaywrightError:
+        await _remove_guard(guard)
+        raise
+    await _remove_guard(guard)  # not when time is up, since the page may be what does not answer
+
+
+async def _remove_guard(guard: JSHandle) -> None:
+    with contextlib.suppress(PlaywrightError):  # it has gone with its document
+        await guard.evaluate("it => it.abort()")
+
+
+async def _wait_for_value(field: ElementHandle, wanted: str | bool, may_format: bool) -> bool:
+    """A field that has left the page is judged by what it held then."""
+    latest = time.monotonic() + VALUE_WAIT_S
+    while True:
+        is_last = time.monotonic() > latest
+        try:
+            held, is_there = await field.evaluate(scripts.GET_VALUE)
+        except PlaywrightError as error:
+            if _PAGE_GONE_ERROR.search(error.message):  # a whole code or a choice may send its form
+                return True
+            raise
+        if held == wanted or (may_format and isinstance(wanted, str) and field_formats.is_formatted(wanted, held)):
+            return True
+        if is_last or not is_there:
+            return False
+        await asyncio.sleep(_POLL_S)

@@ -1,0 +1,265 @@
+"""Takes the steps of a recording."""
+
+import asyncio
+import contextlib
+import math
+import re
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from functools import cached_property, partial
+from typing import TypeVar, cast
+
+from playwright.async_api import ElementHandle, Frame, Locator, Page
+from playwright.async_api import Error as PlaywrightError
+
+from apps.browser import failures
+from apps.browser.capture import secret_masking
+from apps.browser.page import evaluation
+from apps.browser.page.tab import Tab
+from apps.browser.recorder import element_search, scripts, target_frames
+from apps.browser.recorder.input_actions import InputActions, find_unreleased_modifiers
+from apps.browser.recorder.windows import Windows
+from apps.core.failures import JobFailed
+from apps.jobspec import recording as recorded
+from apps.jobspec.attempt import AttemptSpec, DeviceProfile
+from apps.jobspec.recording import BLANK, MAIN, RecordedStep, Recording
+from apps.jobspec.recording_redaction import HIDDEN, TypedText, strip_query
+
+T = TypeVar("T")
+
+_POLL_S = 0.05
+_WINDOW_S = 3
+_SHOWN_CHARACTERS = 80
+_TARGET_GONE_ERROR = re.compile(
+    "context was destroyed|Cannot find context|not attached|detached|navigati|has been closed"
+    "|Could not find (object|node)|No (node|frame)|does not belong to the document|Frame with the given",
+    re.I,
+)
+_ELEMENT_REPLACED_ERROR = re.compile("not attached to the DOM")
+
+
+class Replay:
+    def __init__(self, recording: Recording, tabs: list[Tab], order: AttemptSpec, device: DeviceProfile) -> None:
+        self.windows = Windows(tabs, order, device)
+        self.awaited: str | None = None
+        """What the step is waiting for, if that is more than the page."""
+        self._recording = recording
+        self._order = order
+        self._input = InputActions()
+        self._targets = target_frames.TargetFrames(tabs[0], recording.steps)
+        self._never_released = find_unreleased_modifiers(recording.steps)
+        self._watch = tabs[0].watch
+        self._step_label = ""
+        self._began = self._last_began = time.monotonic()
+        self._navigated: set[Frame] = set()
+        self._listen(tabs[0].page)
+        tabs[0].page.context.on("page", self._listen)
+
+    @cached_property
+    def typed(self) -> TypedText:
+        return TypedText.of(self._recording.to_stored_json())
+
+    def get_timeout_s(self, step: RecordedStep) -> float | None:
+        return (step.timeout or self._recording.timeout or 0) / 1000 or None
+
+    async def run_step(self, number: int, step: RecordedStep) -> None:
+        self._step_label = f"Step {number} ({step.type})"
+        # Enter leaves the page as it goes down, and Recorder may note that on the step that lets it go.
+        if step.type != "keyUp":
+            self._last_began, self._began = self._began, time.monotonic()
+            self._navigated.clear()
+        if number in self._never_released:
+            self._watch.warn("key_skipped", f"{self._step_label}: The recording never lets this key go.")
+        elif step.type not in ("keyUp", "close") or await self._has_target(step):
+            frame = await self._dispatch(step)
+            if step.asserted_events and step.type not in ("navigate", "close"):
+                await self._wait_for_navigation(frame)
+        if step.type != "click":
+            self._input.clicked = None
+        self.awaited = None
+
+    async def _has_target(self, step: RecordedStep) -> bool:
+        """A window that has closed itself is in no need of closing, and holds no key."""
+        latest = time.monotonic() + min(_WINDOW_S, (self.get_timeout_s(step) or math.inf) / 2)
+        while True:
+            with _suppress_if_target_gone():
+                if await self._targets.find(step):
+                    return True
+            if step.target == MAIN or self._targets.latest(step.target) or time.monotonic() > latest:
+                return False
+            await asyncio.sleep(_POLL_S)
+
+    async def _dispatch(self, step: RecordedStep) -> Frame:
+        match step:
+            case recorded.RecordedElementWait():
+                frame, _ = await self._poll_frames(
+                    step, self._describe_element_wait(step), partial(element_search.is_wait_satisfied, step=step)
+                )
+                return frame
+            case recorded.RecordedExpressionWait():
+                what = "the expression to give something true"
+                frame, _ = await self._poll_frames(step, what, lambda _, it: evaluation.is_truthy(it, step.expression))
+                return frame
+            case recorded.OnElement(selectors=chains) | recorded.RecordedScroll(selectors=list(chains)):
+                return await self._run_element_step(step, chains)
+        frame, _ = await self._poll_frames(step, "the page", lambda *_: asyncio.sleep(0, True))
+        tab = self.windows.current
+        try:
+            await self._run_frame_step(step, tab, frame)
+        except PlaywrightError:
+            if not tab.page.is_closed():  # a key may close the window before its call has returned
+                raise
+        return frame
+
+    async def _run_frame_step(self, step: RecordedStep, tab: Tab, frame: Frame) -> None:
+        match step:
+            case recorded.RecordedNavigate() if step.url != BLANK:
+                await (frame.goto(step.url, wait_until=tab.until) if frame.parent_frame else tab.goto(step.url))
+            case recorded.RecordedKey():
+                if not await self._input.press(tab, step):
+                    self._watch.warn("key_skipped", f"{self._step_label}: The keyboard has no such key.")
+            case recorded.RecordedScroll():
+                await frame.evaluate(scripts.SCROLL_PAGE, [step.x, step.y])
+            case recorded.RecordedViewport():
+                await self.windows.set_viewport(step)
+            case recorded.RecordedNetwork():
+                speeds = {"downloadThroughput": step.download or -1, "uploadThroughput": step.upload or -1}
+                await tab.session.send("Network.enable", {"maxTotalBufferSize": 0, "maxResourceBufferSize": 0})
+                await tab.session.send(
+                    "Network.emulateNetworkConditions", {"offline": False, "latency": step.latency, **speeds}
+                )
+            case recorded.RecordedClose() if not frame.parent_frame:
+                await self.windows.close_current()
+
+    async def _run_element_step(self, step: RecordedStep, chains: list[list[str]]) -> Frame:
+        search = element_search.ElementSearch(
+            chains, step.acts, self._watch, self._last_began, self.get_timeout_s(step)
+        )
+        what = f"something visible to match {self._describe_selectors(chains)}"
+        what += ", with the recorded name or whole text" if search.uses_name_or_text else ""
+        is_second_try = False
+        while True:
+            frame, found = await self._poll_frames(step, what, search.find_in_frame, search.pick_best)
+            tab, used = self.windows.current, self._describe_selectors([chains[found.alternative]])
+            dead = f"Nothing matched {self._describe_selectors(chains[: found.alternative])}"
+            if found.alternative and "selector_outdated" in self._order.work.fail_on:
+                raise failures.job_failed("selector_outdated", f"{dead}, and {used} was not used in its place.")
+            self.awaited = f"{used}, which is disabled, covered or moving, or lacks what the step needs"
+            try:
+                await element_search.bring_into_view(frame)  # the search may have gone on to another
+                if not isinstance(step, recorded.RecordedChange):
+                    await self._act(step, tab, found.element)
+                elif not await self._change(step, frame, found.element, is_second_try):
+                    is_second_try = True
+                    continue
+            except PlaywrightError as error:
+                if _ELEMENT_REPLACED_ERROR.search(
+                    error.message.partition("\n")[0]
+                ):  # the page drew it anew before it was touched
+                    continue
+                if not (step.type in ("click", "doubleClick") and (tab.page.is_closed() or frame.is_detached())):
+                    raise
+            if found.alternative:
+                self._watch.warn("selector_outdated", f"{self._step_label}: {dead}, so {used} was used.")
+            return frame
+
+    async def _act(self, step: RecordedStep, tab: Tab, element: ElementHandle) -> None:
+        match step:
+            case recorded.RecordedClick():
+                await self._input.click(tab, element, step)
+                self._input.clicked = element
+            case recorded.RecordedHover():
+                await element.hover()
+            case recorded.RecordedScroll():
+                await element.evaluate(scripts.SCROLL_ELEMENT, [step.x, step.y])
+
+    async def _change(self, step: recorded.RecordedChange, frame: Frame, field: ElementHandle, at_once: bool) -> bool:
+        if step.secret and not target_frames.is_on_target_site(frame, step.target):
+            message = f"The field is at {frame.url}, another site than the step's `target`, so it got no secret."
+            raise failures.job_failed("step_failed", message)
+        if self._order.work.secret_names:
+            await secret_masking.mark_field(cast("Locator", field), is_secret=bool(step.secret))
+        value = self._order.secrets[step.secret] if step.secret else step.value or ""
+        # Key by key, a page that logs or sends what it is given would show each start of a secret.
+        return await self._input.change(self.windows.current, field, value, at_once or bool(step.secret))
+
+    async def _poll_frames(
+        self,
+        step: RecordedStep,
+        what: str,
+        look: Callable[[Tab, Frame], Awaitable[T | None]],
+        best: Callable[[dict[Frame, T]], dict[Frame, T]] = dict,
+    ) -> tuple[Frame, T]:
+        """The frames are found anew for each look, since the page may replace them."""
+        self.awaited = _describe_target(step)
+        while True:
+            with _suppress_if_target_gone():
+                roots, seen = await self._targets.find(step), {}
+                if not roots and (cause := self._watch.get_error(step.target)):
+                    raise JobFailed(self._watch.get_load_failure(step.target, cause))
+                self.awaited = what if roots else _describe_target(step)
+                for frame in roots:
+                    tab = await self.windows.get_tab(frame.page)
+                    if len(roots) == 1:
+                        self.windows.use(tab)
+                    if it := await tab.retry_on_navigation(partial(look, tab, frame)):
+                        seen[frame] = it
+                if fitting := best(seen):
+                    frame = self._pick_frame(step, {it: roots[it] for it in fitting})
+                    self.windows.use(await self.windows.get_tab(frame.page))
+                    return frame, fitting[frame]
+            await asyncio.sleep(_POLL_S)
+
+    def _pick_frame(self, step: RecordedStep, roots: dict[Frame, Frame]) -> Frame:
+        frames = list(roots)
+        if len(frames) > 1 and not getattr(step, "selectors", None):
+            if isinstance(step, recorded.RecordedKey) and len({it.page for it in frames}) == 1:
+                return frames[0]  # a key goes to whichever has the focus
+            frames = [it for it in frames if roots[it] is self._targets.latest(step.target)] or frames
+        if len(frames) > 1:
+            message = f"{len(frames)} windows or frames at {step.target} fit, and nothing in the step tells them apart."
+            raise failures.job_failed("step_failed", message)
+        self._targets.bind(step.target, roots[frames[0]])
+        return frames[0]
+
+    async def _wait_for_navigation(self, frame: Frame) -> None:
+        self.awaited = "the navigation that followed this step when it was recorded"
+        tab = self.windows.current
+        # One that has begun is enough, since it may end in a download and no document.
+        while not (
+            frame in self._navigated or frame.is_detached() or frame.page.is_closed() or tab.began > self._began
+        ):
+            await asyncio.sleep(_POLL_S)
+        self.awaited = "the frame to load"
+        if frame.parent_frame and not frame.is_detached():
+            try:
+                await frame.wait_for_load_state(tab.until)
+            except PlaywrightError:
+                if not (frame.is_detached() or frame.page.is_closed()):
+                    raise
+
+    def _listen(self, page: Page) -> None:
+        page.on("framenavigated", lambda frame: self._navigated.add(frame))
+
+    def _describe_element_wait(self, step: recorded.RecordedElementWait) -> str:
+        more = "".join(f", with the step's `{name}`" for name in ("properties", "attributes") if getattr(step, name))
+        matches = f"{step.operator} {step.count} {'' if step.visible is None else 'visible '}matches"
+        return f"there {'not ' * (step.visible is False)}to be {matches} of {self._describe_selectors(step.selectors)}{more}"
+
+    def _describe_selectors(self, chains: list[list[str]]) -> str:
+        texts = (HIDDEN if self.typed.is_in_chain(chain) else " >>> ".join(chain) for chain in chains)
+        return " or ".join(f"`{it[:_SHOWN_CHARACTERS]}{'…' * (len(it) > _SHOWN_CHARACTERS)}`" for it in texts)
+
+
+@contextlib.contextmanager
+def _suppress_if_target_gone() -> Iterator[None]:
+    try:
+        yield
+    except PlaywrightError as error:
+        if not _TARGET_GONE_ERROR.search(error.message.partition("\n")[0]):
+            raise
+
+
+def _describe_target(step: RecordedStep) -> str:
+    target = "the page" if step.target == MAIN else f"a window or frame at {strip_query(step.target)}"
+    return f"the frame {step.frame} of {target}" if step.frame else target

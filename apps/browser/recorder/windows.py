@@ -1,0 +1,74 @@
+"""The windows in which a recording's steps happen, and the device that each window stands for."""
+
+from dataclasses import replace
+from typing import Any
+
+from playwright.async_api import Page
+
+from apps.browser.page.tab import Tab
+from apps.jobspec.attempt import AttemptSpec, DeviceProfile
+from apps.jobspec.recording import RecordedViewport
+
+
+class Windows:
+    def __init__(self, tabs: list[Tab], order: AttemptSpec, device: DeviceProfile) -> None:
+        self._tabs = tabs
+        self._order = order
+        self._device = device
+        self._used = [tabs[0]]
+        self._viewports: dict[Tab, RecordedViewport] = {}
+
+    @property
+    def current(self) -> Tab:
+        return next((tab for tab in reversed(self._used) if not tab.page.is_closed()), self._tabs[0])
+
+    async def close_current(self) -> None:
+        tab = self.current
+        self._used.remove(tab)
+        if tab is not self._tabs[0]:  # the session is read in that one
+            await tab.page.close()
+
+    async def get_tab(self, page: Page) -> Tab:
+        if not (tab := next((tab for tab in self._tabs if tab.page is page), None)):
+            self._tabs.append(tab := await Tab.from_popup(page, self._order, self._tabs[0].watch))
+            if inherited := self._viewports.get(self._tabs[0]):
+                await self._emulate(tab, inherited)
+        return tab
+
+    def use(self, tab: Tab) -> None:
+        self._used = [*(it for it in self._used if it is not tab), tab]
+
+    def get_device(self, tab: Tab) -> DeviceProfile:
+        """What the job itself sets stands over what was recorded."""
+        if not (step := self._viewports.get(tab)):
+            return self._device
+        work = self._order.work
+        size = work.viewport or step
+        return replace(self._device, width=size.width, height=size.height, scale=work.scale or step.device_scale_factor)
+
+    async def set_viewport(self, step: RecordedViewport) -> None:
+        await self._emulate(self.current, step)
+
+    async def disable_mobile_layout(self) -> None:
+        """A capture lays the page out as a desktop does, and would cut one that was measured otherwise."""
+        if (step := self._viewports.get(self.current)) and step.is_mobile:
+            await self.set_viewport(step.model_copy(update={"is_mobile": False}))
+
+    async def _emulate(self, tab: Tab, step: RecordedViewport) -> None:
+        self._viewports[tab] = step
+        device = self.get_device(tab)
+        await tab.page.set_viewport_size({"width": device.width, "height": device.height})
+        # Playwright fixes all but the size when the context opens.
+        metrics: dict[str, Any] = {
+            "width": device.width,
+            "height": device.height,
+            "screenWidth": device.width,
+            "screenHeight": device.height,
+            "deviceScaleFactor": device.scale,
+            "mobile": step.is_mobile,
+        }
+        if step.is_landscape or step.is_mobile:
+            kind, angle = ("landscapePrimary", 90) if step.is_landscape else ("portraitPrimary", 0)
+            metrics["screenOrientation"] = {"type": kind, "angle": angle}
+        await tab.session.send("Emulation.setDeviceMetricsOverride", metrics)
+        await tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": step.has_touch})

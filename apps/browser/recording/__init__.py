@@ -1,1 +1,0 @@
-"""Replays what Chrome's Recorder saved. `apps.browser.spec.recording` has the format."""

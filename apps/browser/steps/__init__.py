@@ -1,0 +1,1 @@
+"""Runs a job's steps, or its class's Python function."""

@@ -1,0 +1,116 @@
+"""What `wait_for` waits for, and what `expect` expects."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Iterator
+
+from playwright.async_api import Error as PlaywrightError
+from playwright.async_api import Frame, Locator
+
+from apps.browser.page import evaluation
+from apps.egress.url_parsing import url_matches
+from apps.jobspec.steps import Condition, Expect
+
+_POLL_S = 0.05
+_QUOTED_CHARACTERS = 20_000
+_NAVIGATION_ERROR = re.compile(r"context was destroyed|Cannot find context|not attached|navigati", re.I)
+
+
+async def wait_for(frame: Frame, condition: Condition) -> None:
+    if condition.ms is not None:
+        await asyncio.sleep(condition.ms / 1000)
+    elif condition.script:
+        while not await _is_truthy(frame, condition.script):
+            await asyncio.sleep(_POLL_S)
+    elif condition.url:
+        while not url_matches(frame.url, condition.url):
+            await asyncio.sleep(_POLL_S)
+    else:
+        matches = frame.locator(condition.selector) if condition.selector else frame.get_by_text(condition.text or "")
+        state = condition.state or "visible"
+        if state in ("visible", "hidden"):
+            # Of several matches one visible is enough, and hidden means all of them.
+            matches = matches.filter(visible=True)
+        await matches.first.wait_for(state="attached" if state in ("visible", "attached") else "detached")
+
+
+async def _is_truthy(frame: Frame, script: str) -> bool:
+    with _suppress_navigation_errors():
+        return await evaluation.is_truthy(frame, script)
+    return False
+
+
+def describe_condition(condition: Condition) -> str:
+    if condition.ms is not None:
+        return f"{condition.ms} ms to pass"
+    if condition.script:
+        return "the script to give something true"
+    if condition.url:
+        return f"a URL with `{condition.url}`"
+    thing = f"`{condition.selector}`" if condition.selector else f'the text "{condition.text}"'
+    return f"{thing} to be {condition.state or 'visible'}"
+
+
+class Expectation:
+    def __init__(self, step: Expect) -> None:
+        self.last_mismatch = "The page did not answer."
+        """How the page differed at the last look."""
+        self._step = step
+
+    async def wait(self, frame: Frame) -> None:
+        while True:
+            with _suppress_navigation_errors():
+                if not (unmet := await self.find_mismatch(frame)):
+                    return
+                self.last_mismatch = unmet
+            await asyncio.sleep(_POLL_S)
+
+    async def find_mismatch(self, frame: Frame) -> str | None:
+        step = self._step
+        if step.url and not url_matches(frame.url, step.url):
+            return f"Expected a URL with `{step.url}`, but it is {frame.url}."
+        if step.title and _collapse_whitespace(step.title) not in _collapse_whitespace(title := await frame.title()):
+            return f'Expected a title with "{step.title}", but it is "{title}".'
+        if step.selector is None and step.text is None:
+            return None
+        matches, name = frame.locator(step.selector or ":root"), f"`{step.selector}`" if step.selector else "the page"
+        count = await matches.count()
+        if step.count is not None and count != step.count:
+            return f"Expected {step.count} of {name}, but found {count}."
+        state = step.state or (None if step.get_set_fields("text", "value", "count") else "visible")
+        if not count and (state not in (None, "hidden", "detached") or step.get_set_fields("text", "value")):
+            return f"Expected {name}, but nothing matches."
+        if state and not await _has_state(matches, state, count):
+            return f"Expected {name} to be {state}, but it is not."
+        if step.text:
+            texts = await (matches.filter(visible=True) if step.selector else matches).all_inner_texts()
+            if not any(_collapse_whitespace(step.text) in _collapse_whitespace(text) for text in texts):
+                shown = " ".join(texts)[:_QUOTED_CHARACTERS]
+                return f'Expected {name} to show "{step.text}", but it shows "{shown}".'
+        if step.value is not None and (value := await matches.first.input_value()) != step.value:
+            return f'Expected {name} to have the value "{step.value}", but it has "{value}".'
+        return None
+
+
+async def _has_state(matches: Locator, state: str, count: int) -> bool:
+    if state in ("attached", "detached"):
+        return bool(count) == (state == "attached")
+    if state in ("visible", "hidden"):
+        return bool(await matches.filter(visible=True).count()) == (state == "visible")
+    if state in ("enabled", "disabled"):
+        return await matches.first.is_enabled() == (state == "enabled")
+    return await matches.first.is_checked() == (state == "checked")
+
+
+@contextlib.contextmanager
+def _suppress_navigation_errors() -> Iterator[None]:
+    try:
+        yield
+    except PlaywrightError as error:
+        if not _NAVIGATION_ERROR.search(error.message.partition("\n")[0]):
+            raise
+
+
+def _collapse_whitespace(text: str) -> str:
+    return " ".join(text.split())

@@ -1,0 +1,224 @@
+"""Running a class's Python function on a job's page, and what such a function may call."""
+
+import asyncio
+import importlib
+import inspect
+import json
+import os
+import traceback
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from playwright.async_api import Error as PlaywrightError
+from playwright.async_api import Page
+
+from apps.browser import failures
+from apps.browser.outcome_builder import OutcomeBuilder
+from apps.browser.page import asset_server
+from apps.browser.steps import function_marker
+from apps.core.failures import ErrorKind, Failure, JobFailed
+from apps.jobspec.attempt import AttemptSpec
+from apps.machine import host_faults
+
+Item = TypeVar("Item")
+T = TypeVar("T")
+
+_NO_LEASE = bytes(8)
+
+
+@dataclass
+class _FunctionCall:
+    page: Page
+    order: AttemptSpec
+    report: OutcomeBuilder
+    pages: int = 1
+    has_ended: bool = False
+    threads: ThreadPoolExecutor = field(default_factory=ThreadPoolExecutor)
+    calls: set[Future[Any]] = field(default_factory=set)
+
+
+_job: ContextVar[_FunctionCall] = ContextVar("job")
+_mark: ContextVar[tuple[int, bytes] | None] = ContextVar("mark", default=None)
+
+
+class PerJobExecutor(ThreadPoolExecutor):
+    """The loop's executor. Each job's function has threads of its own, or it could take all that the worker needs."""
+
+    def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        if (job := _job.get(None)) is None:
+            return super().submit(call, *args, **kwargs)
+        job.calls.add(future := job.threads.submit(call, *args, **kwargs))
+        future.add_done_callback(job.calls.discard)
+        return future
+
+
+def _get_current_job() -> _FunctionCall:
+    if (job := _job.get(None)) is None or job.has_ended:
+        raise RuntimeError("This is for a class's function, while its job runs.")
+    return job
+
+
+def save(name: str, data: bytes | str, content_type: str | None = None) -> None:
+    """Keeps an artifact. By default its type follows from its name."""
+    report = _get_current_job().report
+    if isinstance(data, str):
+        data = report.redact_and_warn(data, "an artifact").encode()
+    if content_type and not (content_type.isascii() and content_type.isprintable() and len(content_type) < 256):
+        raise ValueError("A content type is one line of ASCII, such as text/csv.")
+    report.add_capture(name, content_type or asset_server.guess_content_type(name), bytes(data))
+
+
+def secret(name: str) -> str:
+    """One of the secrets of the job's identity."""
+    if (value := _get_current_job().order.secrets.get(name)) is None:
+        raise failures.job_failed("unknown_secret", f"The job's identity has no secret named `{name}`.")
+    return value
+
+
+async def fan_out(task: Callable[[Page, Item], Awaitable[T]], items: Iterable[Item], *, at_once: int = 4) -> list[T]:
+    """Runs `task(page, item)` for each item on a new page, a few at a time and never past the limit on pages.
+
+    Gives the results in the items' order. The first task that raises cancels the rest, and its error is raised.
+    """
+    job, waiting = _get_current_job(), enumerate(items)
+    if at_once < 1:
+        raise ValueError("`at_once` must be 1 or more.")
+    if (width := min(at_once, job.order.limits.pages - max(job.pages, len(job.page.context.pages)))) < 1:
+        raise failures.limit_exceeded("pages", job.order.limits.pages, "No page is left for a sub-task")
+    results: dict[int, T] = {}
+
+    async def work() -> None:
+        for at, item in waiting:
+            page = await job.page.context.new_page()
+            results[at] = await task(page, item)
+            await page.close()
+
+    job.pages += width
+    before = set(job.page.context.pages)
+    try:
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(width):
+                workers.create_task(_await_contained(work()))
+    except ExceptionGroup as group:
+        for page in set(job.page.context.pages) - before:  # the caller may catch the error and go on
+            with suppress(PlaywrightError):
+                await page.close()
+        raise group.exceptions[0] from None
+    finally:
+        job.pages -= width
+    return [results[at] for at in range(len(results))]
+
+
+def open_marker(folder: Path) -> int:
+    """The file in which a worker says whose function it is inside. Its agent can read that when the worker cannot."""
+    return os.open(folder / function_marker.FILE_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
+
+
+def set_marker(file: int, lease_id: int) -> None:
+    """For the calling task."""
+    _mark.set((file, lease_id.to_bytes(len(_NO_LEASE))))
+
+
+@types.coroutine
+def _await_with_marker(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+    """Awaits it, with the mark set for each stretch that it runs between two waits."""
+    mark = _mark.get()
+    resume: Callable[[Any], Any] = coroutine.send
+    given: Any = None
+    while True:
+        if mark:
+            os.pwrite(*mark, 0)
+        try:
+            waits_for = resume(given)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        finally:
+            if mark:
+                os.pwrite(mark[0], _NO_LEASE, 0)
+        try:
+            resume, given = coroutine.send, (yield waits_for)
+        except BaseException as error:
+            resume, given = coroutine.throw, error
+
+
+async def _await_contained(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        return await _await_with_marker(coroutine)
+    except (SystemExit, KeyboardInterrupt) as error:  # asyncio would let these end the worker, with all its jobs
+        raise RuntimeError(f"It raised {error!r}.").with_traceback(error.__traceback__) from None
+
+
+def _import_function(path: str) -> Callable[[Page, Any], Coroutine[Any, Any, Any]]:
+    module, _, name = path.partition(":")
+    try:
+        importlib.invalidate_caches()
+        function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+    except (Exception, SystemExit) as error:
+        if fault := host_faults.from_exception(error):
+            raise JobFailed(fault) from error
+        why = f"{type(error).__name__}: {error}"
+    else:
+        if inspect.iscoroutinefunction(function):
+            return function
+        why = "It is not an `async def`."
+    message = f"This host cannot load the function {path}. {why}"
+    raise JobFailed(Failure(ErrorKind.POLICY, "function_missing", message, permanent=True))
+
+
+async def _ignore(**_: object) -> None:
+    pass
+
+
+async def run_function(page: Page, order: AttemptSpec, report: OutcomeBuilder) -> None:
+    function = await asyncio.to_thread(_import_function, order.function)
+    within = _job.set(job := _FunctionCall(page, order, report))
+    report.outcome.acted = report.outcome.left_running = True
+    # A script often ends by closing its context, from which the session has yet to be read.
+    vars(page.context)["close"] = _ignore
+    try:
+        value = await _await_contained(_call(function, page, order.work.params))
+    except JobFailed:
+        raise
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise _to_job_failure(error) from None
+    except Exception as error:
+        raise _to_job_failure(error) from None
+    finally:
+        job.has_ended = True
+        _job.reset(within)
+        job.threads.shutdown(wait=False, cancel_futures=True)
+        report.outcome.left_running = bool(job.calls)
+    _save_result(value, report)
+
+
+async def _call(function: Callable[[Page, Any], Awaitable[Any]], page: Page, params: Any) -> Any:
+    return await function(page, params)
+
+
+def _to_job_failure(error: BaseException) -> JobFailed:
+    if fault := host_faults.from_exception(error):
+        return JobFailed(fault)
+    own = [it for it in traceback.extract_tb(error.__traceback__) if it.filename != __file__]
+    own = [it for it in own if "playwright" not in Path(it.filename).parts and "asyncio" not in Path(it.filename).parts]
+    where = f" at line {own[-1].lineno} of {Path(own[-1].filename).name}" if own else ""
+    words = failures.get_error_message(error) if isinstance(error, PlaywrightError) else str(error)
+    return failures.job_failed("function_failed", f"The function raised {type(error).__name__}{where}: {words}")
+
+
+def _save_result(value: Any, report: OutcomeBuilder) -> None:
+    try:
+        value = json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise failures.job_failed("result_invalid", f"What the function returned is not JSON: {error}.") from None
+    if value is not None:
+        for name, its in (value if isinstance(value, dict) else {"value": value}).items():
+            report.add_value(report.redact.key(name), its)

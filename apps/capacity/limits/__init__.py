@@ -1,0 +1,1 @@
+"""Requesting, approving and lowering limits, and marking those whose evidence is stale."""

@@ -1,0 +1,51 @@
+"""Marking limits whose evidence has gone stale, and telling their owners. A stale limit stays in force."""
+
+from django.db import transaction
+from django.db.models import Max, Q
+
+from apps.capacity import conditions
+from apps.capacity.models import LimitRequest, Measurement, Staleness
+from apps.core.approval_requests import RequestState
+from apps.core.db import advisory_locks
+from apps.core.events import event_log
+from apps.fleet.models import Limit, LimitBasis
+from apps.policies.models import Release
+
+
+def update_staleness() -> None:
+    """Looks at what a limit in force or a pending request rests on, and at the newest evidence for each place."""
+    places = Measurement.objects.exclude(recommended_limit=None).values("workload_class", "region", "release", "shape")
+    newest = [it["newest"] for it in places.annotate(newest=Max("pk"))]
+    cited = Limit.objects.filter(ended_at=None).values("request__measurement")
+    asked = LimitRequest.objects.filter(state=RequestState.PENDING).values("measurement")
+    watched = Measurement.objects.filter(Q(pk__in=newest) | Q(pk__in=cited) | Q(pk__in=asked))
+    told = dict(Staleness.objects.filter(measurement__in=watched).values_list("measurement", "causes"))
+    related = ("workload_class__isolation", "workload_class__profile", "workload_class__owner", "region", "release")
+    for measurement in watched.select_related(*related):
+        if (causes := sorted({it.cause for it in conditions.find_changes(measurement)})) != told.get(
+            measurement.pk, []
+        ):
+            _record_causes(measurement, causes)
+
+
+@transaction.atomic
+def _record_causes(measurement: Measurement, causes: list[str]) -> None:
+    advisory_locks.acquire(f"staleness of {measurement.pk}")  # every host reviews, and one of them tells
+    told, _ = Staleness.objects.get_or_create(measurement=measurement, defaults={"causes": []})
+    if told.causes == causes:
+        return
+    told.causes = causes
+    told.save()
+    limits = Limit.objects.filter(ended_at=None, request__measurement=measurement)
+    has_limit = bool(limits.update(basis=LimitBasis.STALE if causes else LimitBasis.APPROVED))
+    workload_class = measurement.workload_class
+    in_force = has_limit and measurement.release == Release.objects.active_for(workload_class, measurement.region)
+    data = {"class": workload_class.name, "owner": workload_class.owner.username, "limit_in_force": in_force}
+    event_log.record(
+        "measurement.stale" if causes else "measurement.current",
+        measurement.pk,
+        actor=None,
+        wake=False,
+        causes=causes,
+        **data,
+    )

@@ -1,0 +1,238 @@
+"""What the steps of a measurement show. Pure."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from apps.capacity.evidence import (
+    LOST_MARGINS,
+    Bottleneck,
+    Cause,
+    Evidence,
+    Miss,
+    Objectives,
+    Recommendation,
+    Soak,
+    Step,
+)
+from apps.capacity.measurement import concurrency_search
+from apps.capacity.measurement.concurrency_search import SearchBounds, StopReason
+from apps.jobspec.attempt import MB
+
+MAX_NOISE = 0.3
+"""Two looks at the same load that differ by more than this share make a run inconclusive."""
+_SATURATED = 0.97
+_NEARLY_SATURATED = 0.85
+_USABLE_CPU = 0.8
+_BOTTLENECK_BY_STOP = {
+    StopReason.MEMORY: (Cause.MEMORY, "A step above {at} at once would have left less than the margin of memory."),
+    StopReason.PROCESSES: (
+        Cause.PROCESSES,
+        "A step above {at} at once would have come too close to the host's limit on processes and threads, pids.max.",
+    ),
+    StopReason.ROUTE: (Cause.ROUTE, "At {at} at once, the route's own ceiling was reached."),
+    StopReason.IDENTITIES: (
+        Cause.IDENTITY,
+        "An identity runs one job at a time, and the class has {at} that can run this one.",
+    ),
+}
+
+
+def find_bottleneck(steps: Sequence[Step], stop: StopReason | None, *, has_proxy: bool) -> Bottleneck:
+    """`stop` is None if the time ran out first."""
+    ordered = sorted(steps, key=lambda it: it.concurrency)
+    top = next((it for it in ordered if it.missed), ordered[-1])
+    is_cpu_full = (
+        top.usage.cpu - top.usage.cpu_of_others / 2 >= _NEARLY_SATURATED and concurrency_search.is_levelling_off(steps)
+    )
+    if stop in _BOTTLENECK_BY_STOP and (stop in (StopReason.MEMORY, StopReason.PROCESSES) or not is_cpu_full):
+        cause, explanation = _BOTTLENECK_BY_STOP[stop]
+        return Bottleneck(cause=cause, explanation=explanation.format(at=top.concurrency))
+    if stop != StopReason.FAILED and not concurrency_search.is_levelling_off(steps):
+        return Bottleneck(cause=Cause.NONE, explanation=f"Throughput was still growing at {top.concurrency} at once.")
+    at = f"At {top.concurrency} at once"
+    if top.missed == Miss.MARGIN:
+        return Bottleneck(cause=Cause.MEMORY, explanation=f"{at}, available memory fell below the margin.")
+    if top.missed == Miss.PIDS_MARGIN:
+        explanation = f"{at}, the host came too close to its limit on processes and threads, pids.max."
+        return Bottleneck(cause=Cause.PROCESSES, explanation=explanation)
+    if top.missed == Miss.SUCCESS_RATE and (cause_of_errors := _find_cause_from_errors(top)):
+        code = max(top.error_codes, key=top.error_codes.__getitem__)
+        return Bottleneck(cause=cause_of_errors, explanation=f"{at}, jobs failed as {code}.")
+
+    # Past the knee, all of the time that a job gains is spent at the bottleneck.
+    lower = [it for it in ordered if it.concurrency < top.concurrency]
+    before = ([it for it in lower if it.concurrency <= 0.8 * top.concurrency] or lower)[-1]
+    added, outside, connect = (top.mean_s(it) - before.mean_s(it) for it in ("total", "outside", "connect"))
+    cpu = f"{top.usage.cpu:.0%} of the CPU was in use"
+    slower = f"{at}, a job took {top.mean_s():.2f} s against {before.mean_s():.2f} s at {before.concurrency}"
+    share = min(1, outside / added) if added > 0 else 0
+    # On a host with no CPU to spare, answers also wait to be read, so it takes more to blame what is outside.
+    if share >= (0.8 if top.usage.cpu >= _SATURATED else 0.5):
+        is_route = has_proxy and connect >= outside / 2
+        explanation = f"{slower}. {share:.0%} of the added time was a wait for the {'route' if is_route else 'site'}"
+        return Bottleneck(cause=Cause.ROUTE if is_route else Cause.SITE, explanation=f"{explanation}, and {cpu}.")
+    return Bottleneck(cause=Cause.CPU, explanation=f"{slower}. The added time was spent on the host, and {cpu}.")
+
+
+def _find_cause_from_errors(step: Step) -> Cause | None:
+    if not step.error_codes:
+        return None
+    code, kind = (max(counts, key=counts.__getitem__) for counts in (step.error_codes, step.failures))
+    if code.startswith("proxy_"):
+        return Cause.ROUTE
+    if code in ("page_crashed", "out_of_memory"):
+        return Cause.MEMORY
+    if code == "out_of_processes":
+        return Cause.PROCESSES
+    if code == "http_error" or kind == "network":
+        return Cause.SITE
+    if kind == "infrastructure":
+        return Cause.HOST
+    # What times out on a host with CPU to spare is waiting for something else.
+    return Cause.CPU if step.usage.cpu >= _USABLE_CPU else Cause.SITE
+
+
+def choose_layout(first: Step, other: Step) -> Step:
+    """More groups cost more memory, so they must earn their place."""
+    return (
+        other
+        if not other.missed and other.jobs_per_s * concurrency_search.ENOUGH_THROUGHPUT > first.jobs_per_s
+        else first
+    )
+
+
+def record_soak_growth(soak: Soak) -> None:
+    """Fills in what kept growing. The first round is left out, since it fills the browser's caches."""
+    rounds, residual = soak.rounds[1:], soak.residual_bytes[1:]
+    if len(rounds) < 3:
+        return
+    if _keeps_growing(residual) and residual[-1] - residual[0] > max(20 * MB, residual[0] / 20):
+        soak.residual_growth_bytes_per_job = (residual[-1] - residual[0]) / sum(it.completed for it in rounds[1:])
+    closes = [it.phases_ms["close"].p50 if "close" in it.phases_ms else 0 for it in rounds]
+    if _keeps_growing(closes) and closes[-1] > max(closes[0] * 1.5, closes[0] + 25):
+        soak.close_growth = round(closes[-1] / max(closes[0], 1), 2)
+
+
+def find_soak_miss(soak: Soak) -> Miss | None:
+    """One round may miss an objective by chance. None may lose the margin."""
+    missed = [it.missed for it in soak.rounds if it.missed]
+    return missed[-1] if len(missed) > 1 or LOST_MARGINS.keys() & missed else None
+
+
+def is_marginal(step: Step, objectives: Objectives) -> bool:
+    """It missed an objective by a few jobs, as a moment's trouble at the site would make it."""
+    if step.missed == Miss.P95:
+        return step.phases_ms["total"].p50 < 800 * (objectives.p95_s or 0)
+    return step.missed == Miss.SUCCESS_RATE and sum(step.failures.values()) < max(4, step.completed / 4)
+
+
+def _keeps_growing(values: Sequence[float]) -> bool:
+    return all(before < after for before, after in itertools.pairwise(values))
+
+
+def is_disturbed(step: Step) -> bool:
+    """The host had no CPU to spare, and much of it went to something else."""
+    return step.usage.cpu > 0.85 and step.usage.cpu_of_others > 0.4
+
+
+def describe_disturbance(steps: Sequence[Step], chosen: Step) -> str | None:
+    """It cannot have changed the choice if that is the highest step, and no step failed."""
+    disturbed = [it for it in steps if is_disturbed(it)]
+    if not disturbed or (
+        chosen.concurrency == max(it.concurrency for it in steps) and not any(it.missed for it in steps)
+    ):
+        return None
+    worst = max(disturbed, key=lambda it: it.usage.cpu_of_others)
+    return (
+        f"It was too noisy: at {worst.concurrency} at once, something else was using "
+        f"{worst.usage.cpu_of_others:.0%} of the host's CPU."
+    )
+
+
+def find_inconclusive_reason(evidence: Evidence, chosen: Step, jobs_per_group: float) -> str | None:
+    """Why the run cannot be trusted, or does not confirm its choice."""
+    soak, at = evidence.soak, f"at {chosen.concurrency} at once"
+    if chosen.spread > MAX_NOISE:
+        return f"It was too noisy: {at}, the time of a job moved by {chosen.spread:.0%} within one step."
+    if missed := find_soak_miss(soak):
+        return f"The soak {at} {describe_miss(missed)}."
+    if not all(it.cuts.released for it in soak.rounds if it.cuts):
+        return "A job that was stopped on purpose did not give back its lease or its storage."
+    for again in soak.rounds if len(soak.rounds) > 1 else ():
+        if not again.failures and abs(again.jobs_per_s - chosen.jobs_per_s) > MAX_NOISE * chosen.jobs_per_s:
+            return f"It was too noisy: {at}, it gave {chosen.jobs_per_s:.2f} jobs/s, and later {again.jobs_per_s:.2f}."
+    if soak.close_growth:
+        return f"In the soak {at}, closing a context kept getting slower, to {soak.close_growth:g} times as long."
+    if growth := soak.residual_growth_bytes_per_job:
+        room = chosen.usage.available_at_peak_bytes - evidence.margin_share * evidence.memory_bytes
+        if growth * jobs_per_group * chosen.groups > room:
+            return f"In the soak {at}, memory grew by {growth / MB:.2f} MB a job, which would use up the margin."
+    return None
+
+
+def describe_miss(missed: Miss) -> str:
+    return {
+        Miss.P95: "missed the objective for p95",
+        Miss.SUCCESS_RATE: "missed the objective for success",
+        Miss.MARGIN: "lost the margin of memory",
+        Miss.PIDS_MARGIN: "lost the margin of processes and threads",
+        Miss.DROPPED: "dropped jobs",
+        Miss.NO_GROWTH: "added too little throughput",
+    }[missed]
+
+
+def build_recommendation(evidence: Evidence, chosen: Step, bounds: SearchBounds) -> Recommendation:
+    assert evidence.bottleneck is not None
+    at, confirmed = chosen.concurrency, evidence.fixed_rate[-1]
+    assert confirmed.arrivals is not None
+    at_limit = [chosen, confirmed, *evidence.soak.rounds]
+    is_outside = evidence.bottleneck.cause.is_outside_host
+    by_cpu = int(at * _USABLE_CPU / max(chosen.usage.cpu, 0.01))
+    by_memory = concurrency_search.max_concurrency_by_memory(chosen, evidence.steps, bounds, chosen.per_group)
+    failed = min(
+        (it for it in [*evidence.steps, *evidence.fixed_rate] if it.missed and it.concurrency > at),
+        key=lambda it: it.concurrency,
+        default=None,
+    )
+    share = min(1, chosen.jobs_per_s / concurrency_search.get_best_rate(evidence.steps, bounds))
+    memory = min(it.usage.available_at_peak_bytes for it in at_limit) / evidence.memory_bytes
+    margin = f"It gives {share:.0%} of the best throughput, and leaves {memory:.0%} of memory available."
+    if failed and failed.missed:
+        below = 1 - at / failed.concurrency
+        margin += f" It is {below:.0%} below the step of {failed.concurrency}, which {describe_miss(failed.missed)}."
+    return Recommendation(
+        per_host=at,
+        per_group=chosen.per_group,
+        carried=max(at, min(by_cpu, by_memory, concurrency_search.max_concurrency_by_pids(chosen, chosen.per_group)))
+        if is_outside
+        else at,
+        ceiling=(at if failed else max(it.concurrency for it in evidence.steps)) if is_outside else None,
+        jobs_per_s=chosen.jobs_per_s,
+        confirmed_rate=confirmed.arrivals.rate,
+        mean_s=round(chosen.mean_s(), 3),
+        p95_s=round(chosen.phases_ms["total"].p95 / 1000, 3),
+        share_of_best=round(share, 3),
+        failed_at=failed.concurrency if failed else None,
+        memory_margin=round(memory, 3),
+        margin=margin,
+        slot_bytes=_estimate_slot_bytes([*evidence.steps, *evidence.soak.rounds], at),
+        rest_bytes=chosen.usage.pss_at_rest_bytes,
+        timeouts_s={
+            "job": _suggest_timeout_s(at_limit, "total"),
+            "step": _suggest_timeout_s(at_limit, "navigation", "work"),
+        },
+    )
+
+
+def _estimate_slot_bytes(steps: Sequence[Step], at: int) -> int:
+    """Each step has few samples, and one can fall between two jobs. So it is the most of any step near the limit."""
+    near = [it for it in steps if it.concurrency >= at / 2]
+    by_pss = max((it.usage.pss_at_peak_bytes - it.usage.pss_at_rest_bytes) // it.concurrency for it in near)
+    return by_pss if by_pss > 0 else int(concurrency_search.estimate_slot_bytes(steps))
+
+
+def _suggest_timeout_s(steps: Sequence[Step], *phases: str) -> int:
+    """Three times the tail, and twice the slowest that was seen."""
+    seen = [it.phases_ms[phase] for it in steps for phase in phases if phase in it.phases_ms]
+    return max(5, *(math.ceil(max(3 * it.p99, 2 * it.max) / 1000) for it in seen))

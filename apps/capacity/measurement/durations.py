@@ -1,0 +1,63 @@
+"""How long each part of a measurement lasts."""
+
+from dataclasses import dataclass
+
+from apps.capacity.loadtest.load_generator import ObservationPeriod
+
+
+@dataclass(frozen=True)
+class Durations:
+    expected_s: float
+    step: ObservationPeriod
+    idle_s: float
+    fixed_rate_s: float
+    fixed_rate_cycles: float
+    soak_rounds: int
+    soak: ObservationPeriod
+    stop_every: int
+    left_out: tuple[str, ...] = ()
+
+    def estimate_step_s(self, job_s: float) -> float:
+        """Its ramp, the jobs of the ramp, the period that is observed, and the last jobs."""
+        return 1 + 3 * job_s + max(self.step.min_s, self.step.min_cycles * job_s)
+
+    def estimate_after_steps_s(self, job_s: float) -> float:
+        """Another layout, the fixed rate, the soak and shutdown."""
+        soak_s = self.soak_rounds * (
+            1 + (3 if self.soak.warms_up else 2) * job_s + max(self.soak.min_s, self.soak.min_cycles * job_s)
+        )
+        fixed_rate_s = 1 + job_s + max(self.fixed_rate_s, self.fixed_rate_cycles * job_s)
+        return 1 + self.estimate_step_s(job_s) + fixed_rate_s + soak_s + 1
+
+
+QUICK_S = 120
+QUICK = Durations(
+    expected_s=QUICK_S,
+    step=ObservationPeriod(3, 6, stable=0.1),
+    idle_s=2,
+    fixed_rate_s=6,
+    fixed_rate_cycles=2.5,
+    soak_rounds=1,
+    soak=ObservationPeriod(2, 2, min_cycles=0.5, max_cycles=0.5, warms_up=False),
+    stop_every=3,
+    left_out=(
+        "The soak was one short round, so growth in residual memory and close time was not looked for.",
+        "Steps lasted seconds, so p99 and rare failures rest on few jobs.",
+        "The idle period was 2 s.",
+    ),
+)
+FULL = Durations(
+    expected_s=600,
+    step=ObservationPeriod(15, 45, min_cycles=3, max_cycles=6, stable=0.05),
+    idle_s=30,
+    fixed_rate_s=60,
+    fixed_rate_cycles=10,
+    soak_rounds=5,
+    soak=ObservationPeriod(40, 40, min_cycles=3, max_cycles=3),
+    stop_every=10,
+)
+
+
+def get_max_duration_s(*, quick: bool, timeout_s: float) -> float:
+    """For which a host is held."""
+    return QUICK_S if quick else min(max(1800, 150 * timeout_s), 12 * 3600)

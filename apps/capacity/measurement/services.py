@@ -1,0 +1,250 @@
+"""Starting, cancelling and concluding measurements."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.capacity import conditions
+from apps.capacity.evidence import Evidence, Recommendation
+from apps.capacity.measurement import durations, mixed_classes
+from apps.capacity.models import MEASUREMENT, OPEN_STATES, Measurement, MeasurementState
+from apps.core.db import advisory_locks
+from apps.core.errors import ConfirmationRequired, Conflict, EvidenceMissing, Invalid, NoEligibleHost
+from apps.core.events import event_log
+from apps.core.states import Mode
+from apps.fleet import hosts
+from apps.fleet.models import Host, ReservationState
+from apps.jobs.trials import reservations
+from apps.jobs.trials import services as trials
+from apps.jobs.trials.services import TrialWorkload
+from apps.policies import permissions
+from apps.policies.models import Region, Release, WorkloadClass
+from apps.runner.djangoq import broker
+
+
+@dataclass(frozen=True)
+class MeasurementRequest:
+    """What a person asks to have measured. What is left out is chosen for them."""
+
+    workload_class: WorkloadClass
+    quick: bool = False
+    host: Host | None = None
+    region: Region | None = None
+    release: Release | None = None
+    together_with: Sequence[WorkloadClass] = ()
+
+
+@dataclass(frozen=True)
+class MeasurementProposal:
+    """What a measurement would do, for a person to read before it starts."""
+
+    what: TrialWorkload
+    host: Host
+    release: Release
+    mix: dict[str, float]
+    expected_s: float
+    notices: list[str]
+
+
+def require_can_measure(user: User, workload_class: WorkloadClass) -> None:
+    message = f"Only its owner, an operator or an admin can measure the class {workload_class}."
+    permissions.require(permissions.can_run_trials(user, workload_class), message)
+
+
+def propose(actor: User, asked: MeasurementRequest) -> MeasurementProposal:
+    """Changes nothing, and refuses whatever `start` would."""
+    classes = list(dict.fromkeys([asked.workload_class, *asked.together_with]))
+    for it in classes:
+        require_can_measure(actor, it)
+    if asked.host and asked.region and asked.host.region != asked.region:
+        raise Invalid(f"The host {asked.host} is in the region {asked.host.region}.", "region")
+    what = trials.build_workload(asked.workload_class, asked.host.region if asked.host else asked.region)
+    rehearsals = [what, *(trials.build_workload(it, what.region) for it in classes[1:])]
+    release = asked.release or Release.objects.active_for(asked.workload_class, what.region)
+    assert release is not None, "a host has joined"
+    host = choose_host(rehearsals, [release], asked.host)
+    mix = mixed_classes.compute_job_shares(classes, what.region) if len(classes) > 1 else {}
+    for it in classes if mix else ():
+        get_current_recommendation(it, host, release)
+
+    pace = durations.QUICK if asked.quick else durations.FULL
+    longest_s = durations.get_max_duration_s(quick=asked.quick, timeout_s=what.timeout_s)
+    lasting = f"about {_format_minutes(pace.expected_s)}, and " if pace.expected_s < longest_s else ""
+    notices = build_notices([host], rehearsals, f"{lasting}{_format_minutes(longest_s)} at most")
+    return MeasurementProposal(what, host, release, mix, pace.expected_s, notices)
+
+
+def _format_minutes(seconds: float) -> str:
+    return f"{math.ceil(seconds / 60)} minutes"
+
+
+def build_notices(reserved: Sequence[Host], rehearsals: Sequence[TrialWorkload], lasting: str) -> list[str]:
+    notices = [f"The host {host} will take no other work for {lasting}." for host in reserved]
+    if dependent := {it.name for host in reserved for it in reservations.get_dependent_classes(host, besides=reserved)}:
+        notices.append(
+            f"No other host can run: {', '.join(sorted(dependent))}. Accepted jobs finish first, which adds to that. "
+            "Until the end, new ones are refused with 503 and the time to wait."
+        )
+    for what in rehearsals:
+        names = ", ".join(it.name for it in what.identities[:5]) + (" and more" if len(what.identities) > 5 else "")
+        logged_in = f", logged in as {names}" if names else ""
+        acts = ", and acts on the site each time" if what.submission.acts else ""
+        notices.append(f"The representative job of {what.workload_class} runs hundreds of times{logged_in}{acts}.")
+    return notices
+
+
+def choose_host(rehearsals: Sequence[TrialWorkload], releases: Sequence[Release], named: Host | None) -> Host:
+    """Of those that can run all of the jobs on all of the releases, the one whose absence costs least."""
+    everywhere = set.intersection(*({*it.hosts} for it in rehearsals))
+    reserved = dict(reservations.live().values_list("host", "purpose"))
+
+    def obstacle(host: Host) -> str | None:
+        if host not in everywhere:
+            return "may not run the class"
+        if not hosts.live().filter(pk=host.pk).exists():
+            return "is not ready"
+        if lacking := set(releases) - set(host.releases.all()):
+            return f"does not hold the release “{lacking.pop()}”"
+        if host.pk in reserved:
+            return f"is reserved for {reserved[host.pk]}"
+        return f"is short of {host.shortage}" if host.shortage else None
+
+    found = {host: obstacle(host) for host in ([named] if named else sorted(everywhere, key=lambda it: it.name))}
+    if not (able := [host for host, reason in found.items() if reason is None]):
+        reasons = "; ".join(f"{host} {reason}" for host, reason in found.items()) or "none may run all of the classes"
+        raise NoEligibleHost(f"No host can take the trial: {reasons}.", *(["host"] if named else []))
+    return min(able, key=lambda it: (len(reservations.get_dependent_classes(it)), it.mode != Mode.SERVING))
+
+
+def get_recommending_measurements(workload_class: WorkloadClass) -> QuerySet[Measurement]:
+    """The newest first."""
+    return workload_class.measurements.filter(recommended_limit__isnull=False).order_by("-pk")
+
+
+def get_current_recommendation(workload_class: WorkloadClass, host: Host, release: Release) -> Recommendation:
+    latest = (
+        get_recommending_measurements(workload_class)
+        .filter(region=host.region_id, release=release, shape=host.shape)
+        .first()
+    )
+    if latest is None or conditions.find_changes(latest) or not (found := latest.evidence.recommendation):
+        message = f"The class {workload_class} has no current measurement on the shape of the host {host}."
+        raise EvidenceMissing(f"{message} Measure it alone first.")
+    return found
+
+
+@transaction.atomic
+def start(actor: User, asked: MeasurementRequest, *, confirmed: bool) -> Measurement:
+    advisory_locks.acquire(
+        "reservations"
+    )  # or two at once would each take the other's host for one that goes on serving
+    proposal = propose(actor, asked)
+    if not confirmed:
+        raise ConfirmationRequired(" ".join([*proposal.notices, "This needs confirmation."]))
+    host, workload_class = proposal.host, asked.workload_class
+    purpose = f"a measurement of {workload_class}"
+    evidence = Evidence(
+        objectives=mixed_classes.get_objectives(workload_class),
+        identities=workload_class.identities.count(),
+        memory_bytes=host.memory_bytes,
+        emergency_memory=host.emergency_memory,
+    )
+    measurement = Measurement.objects.create(
+        workload_class=workload_class,
+        region=host.region,
+        release=proposal.release,
+        host=host,
+        reservation=reservations.reserve(actor, host, proposal.release, purpose, proposal.expected_s),
+        requested_by=actor,
+        quick=asked.quick,
+        mix=proposal.mix,
+        shape=host.shape,
+        os_image=host.os_image,
+        network_class=host.network_class,
+        conditions=conditions.get_current_conditions(workload_class, host.region),
+        progress="Waiting for the host.",
+        document=evidence.model_dump(mode="json"),
+    )
+    event_log.record("measurement.waiting", measurement.pk, actor=actor, **_build_event_data(measurement))
+    broker.enqueue_task(
+        reservations.get_task_queue_name(measurement.reservation_id),
+        "apps.capacity.tasks.run_measurement",
+        measurement.pk,
+    )
+    return measurement
+
+
+def _dump_without_recommendation(evidence: Evidence) -> dict[str, Any]:
+    return evidence.model_dump(mode="json") | {"recommendation": None}
+
+
+def _build_event_data(measurement: Measurement) -> dict[str, Any]:
+    return {
+        "class": measurement.workload_class.name,
+        "host": measurement.host.name,
+        "release": measurement.release.name,
+    }
+
+
+def mark_running(measurement: Measurement) -> bool:
+    """A message that arrives twice, or after a cancel, gets False."""
+    return MEASUREMENT.move(
+        measurement, MeasurementState.RUNNING, fields={"started_at": Now()}, **_build_event_data(measurement)
+    )
+
+
+@transaction.atomic
+def save_progress(measurement: Measurement, evidence: Evidence, progress: str) -> None:
+    still_open = Measurement.objects.filter(pk=measurement.pk, state__in=OPEN_STATES)
+    if still_open.update(progress=progress, document=_dump_without_recommendation(evidence)):
+        event_log.record("measurement.progressed", measurement.pk, steps=len(evidence.steps))
+
+
+def _end(measurement: Measurement, to: MeasurementState, actor: User | None = None, **fields: Any) -> bool:
+    data: dict[str, Any] = _build_event_data(measurement) | {"recommended_limit": fields.get("recommended_limit")}
+    ended = MEASUREMENT.move(measurement, to, fields=fields | {"finished_at": Now()}, actor=actor, **data)
+    reservations.end(measurement.reservation, to)
+    broker.NotifyBroker(list_key=reservations.get_task_queue_name(measurement.reservation_id)).purge_queue()
+    measurement.refresh_from_db()
+    return ended
+
+
+@transaction.atomic
+def conclude(measurement: Measurement, evidence: Evidence, doubt: str = "") -> None:
+    limit = evidence.recommendation.per_host if evidence.recommendation and not doubt else None
+    to = MeasurementState.INCONCLUSIVE if doubt else MeasurementState.CONCLUSIVE
+    document = _dump_without_recommendation(evidence) if doubt else evidence.model_dump(mode="json")
+    _end(measurement, to, progress=doubt, document=document, recommended_limit=limit)
+
+
+@transaction.atomic
+def interrupt(measurement: Measurement, why: str) -> None:
+    """It is inconclusive too, but has not been tried to its end."""
+    reservations.end(measurement.reservation, "cut_off")
+    _end(measurement, MeasurementState.INCONCLUSIVE, progress=why)
+
+
+def can_cancel(user: User, measurement: Measurement) -> bool:
+    return permissions.can_run_trials(user, measurement.workload_class)
+
+
+@transaction.atomic
+def cancel(actor: User, measurement: Measurement) -> None:
+    permissions.require(
+        can_cancel(actor, measurement), "Only its class's owner, an operator or an admin can cancel it."
+    )
+    ended = _end(measurement, MeasurementState.CANCELLED, actor, progress=f"{actor} cancelled it.")
+    if not ended and measurement.state != MeasurementState.CANCELLED:
+        raise Conflict(f"The measurement has ended already, as {measurement.state}.")
+
+
+def end_abandoned_measurements() -> None:
+    """Those whose hosts have gone back to work without them."""
+    for measurement in Measurement.objects.filter(state__in=OPEN_STATES, reservation__state=ReservationState.ENDED):
+        interrupt(measurement, "It was cut off: its host was stopped, or its process was lost.")

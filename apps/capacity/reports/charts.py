@@ -1,0 +1,231 @@
+"""A measurement's steps as inline SVG. It needs no script, and its colours read on light and dark. Pure."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
+
+from apps.capacity.evidence import Evidence, Step
+from apps.jobspec.attempt import MB
+
+WIDTH, HEIGHT = 480, 230
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, WIDTH - 14, 22, HEIGHT - 38
+_LABEL_WIDTH = 24
+_LETTER_WIDTH = 7.5
+_OFF_SCALE_FACTOR = 4
+"""A level this many times above every point is left off the scale, where it would flatten them."""
+_BLUE, _VIOLET, _GREEN, _AMBER, _RED = "#2f8fd0", "#a06be0", "#16a34a", "#d97706", "#ef4444"
+_GREY = "#8592a3"
+
+
+class Stroke(NamedTuple):
+    """Lines differ by more than their colour."""
+
+    name: str
+    colour: str
+    dashes: str = "none"
+
+
+class Series(NamedTuple):
+    stroke: Stroke
+    value: Callable[[Step], float | None]
+
+
+class ReferenceLine(NamedTuple):
+    """A straight line across the chart."""
+
+    stroke: Stroke
+    at: float
+    label: str = ""
+    """Stands beside it."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: SafeString
+    legend: SafeString
+
+
+def draw_measurement_charts(evidence: Evidence, change: tuple[int, int] | None = None) -> list[Chart]:
+    """`change` is the old limit and the new one of a request."""
+    steps, marks = (
+        sorted(evidence.steps, key=lambda it: it.concurrency),
+        list(_build_concurrency_marks(evidence, change)),
+    )
+    p95_s, memory = evidence.objectives.p95_s, evidence.memory_bytes / MB
+    objective = [ReferenceLine(Stroke(f"Objective for p95: {p95_s:g} s", _AMBER, "7 4"), p95_s)] if p95_s else []
+    guards = [
+        ReferenceLine(Stroke(f"{name}: {share * 100:.3g}%", colour, dashes), share * memory)
+        for name, share, colour, dashes in (
+            ("Margin", evidence.margin_share, _AMBER, "7 4"),
+            ("Emergency threshold", evidence.emergency_memory, _RED, "10 3 2 3"),
+        )
+    ]
+    latency = [
+        Series(Stroke("p95", _BLUE), _total_seconds_getter("p95")),
+        Series(Stroke("p50", _VIOLET, "4 3"), _total_seconds_getter("p50")),
+    ]
+    throughput = [Series(Stroke("Correctly completed", _BLUE), lambda it: it.jobs_per_s)]
+    return [
+        _draw_chart("Throughput", "jobs/s", steps, throughput, [], marks),
+        _draw_chart("Latency", "s", steps, latency, objective, marks),
+        _draw_chart("Available memory", "MB", steps, _build_memory_series("available"), guards, marks),
+        _draw_chart("Memory in use, as PSS", "MB", steps, _build_memory_series("pss"), [], marks),
+    ]
+
+
+def _total_seconds_getter(percentile: str) -> Callable[[Step], float | None]:
+    return lambda it: getattr(it.phases_ms["total"], percentile) / 1000 if "total" in it.phases_ms else None
+
+
+def _build_memory_series(figure: str) -> list[Series]:
+    return [
+        Series(Stroke("At peak", _BLUE), lambda it: getattr(it.usage, f"{figure}_at_peak_bytes") / MB),
+        Series(Stroke("At rest", _VIOLET, "4 3"), lambda it: getattr(it.usage, f"{figure}_at_rest_bytes") / MB),
+    ]
+
+
+def _build_concurrency_marks(evidence: Evidence, change: tuple[int, int] | None) -> Iterator[ReferenceLine]:
+    if change:
+        old, new = change
+        yield ReferenceLine(Stroke(f"Old limit: {old}", _GREY, "8 4"), old, "Old")
+        if not evidence.recommendation or new != evidence.recommendation.per_host:
+            yield ReferenceLine(Stroke(f"New limit: {new}", _GREEN, "8 4"), new, "New")
+    if recommended := evidence.recommendation:
+        yield ReferenceLine(
+            Stroke(f"Recommended limit: {recommended.per_host}", _GREEN), recommended.per_host, "Recommended"
+        )
+    lowest = min((it.concurrency for it in evidence.steps if it.missed), default=None)
+    if failed := (recommended and recommended.failed_at) or lowest:
+        yield ReferenceLine(Stroke(f"Failing step: {failed}", _RED, "2 3"), failed, "Fails")
+
+
+def compute_ticks(highest: float) -> list[float]:
+    """Round numbers, from 0 to the first that is not below `highest`."""
+    highest = highest or 1
+    power = 10.0 ** math.floor(math.log10(highest / 5))
+    gap = next(it * power for it in (1, 2, 5, 10, 20) if 5 * it * power >= highest)
+    return [number * gap for number in range(math.ceil(highest / gap) + 1)]
+
+
+def format_axis_number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+@dataclass(frozen=True)
+class _Scale:
+    max_x: float
+    max_y: float
+
+    def x(self, concurrency: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * concurrency / self.max_x, 1)
+
+    def y(self, value: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * value / self.max_y, 1)
+
+
+def _draw_chart(
+    name: str,
+    unit: str,
+    steps: Sequence[Step],
+    lines: Sequence[Series],
+    levels: Sequence[ReferenceLine],
+    marks: Sequence[ReferenceLine],
+) -> Chart:
+    points = {
+        line.stroke: [(it.concurrency, value) for it in steps if (value := line.value(it)) is not None]
+        for line in lines
+    }
+    highest = max((value for found in points.values() for _, value in found), default=0)
+    near = [it for it in levels if not highest or it.at <= _OFF_SCALE_FACTOR * highest]
+    heights = compute_ticks(1.05 * max([highest, *(it.at for it in near)]))
+    scale = _Scale(1.05 * max([1, *(it.concurrency for it in steps), *(it.at for it in marks)]), heights[-1])
+    parts = [
+        *_draw_axes(scale, heights, [it.concurrency for it in steps]),
+        *(_draw_polyline(it.stroke, [(_LEFT, scale.y(it.at)), (_RIGHT, scale.y(it.at))]) for it in near),
+        *(_draw_polyline(it.stroke, [(scale.x(it.at), _TOP), (scale.x(it.at), _BOTTOM)]) for it in marks),
+        *_draw_mark_labels(scale, marks),
+        *(part for stroke, found in reversed(points.items()) for part in _draw_series(scale, stroke, found, unit)),
+    ]
+    if not any(points.values()):
+        nothing = "No job has completed" if steps else "No step has finished"
+        parts.append(svg_text((_LEFT + _RIGHT) / 2, (_TOP + _BOTTOM) / 2 - 8, nothing))
+    told = [
+        f"{stroke.name}: {'; '.join(_describe_point(*it, unit) for it in found) or 'none'}."
+        for stroke, found in points.items()
+    ]
+    svg = format_html(
+        '<svg viewBox="0 0 {} {}" role="img" font-size="12" fill="currentColor">'
+        "<title>{} against concurrency</title><desc>{}</desc>{}</svg>",
+        WIDTH,
+        HEIGHT,
+        name,
+        " ".join([*told, *(f"{it.stroke.name}." for it in (*levels, *marks))]),
+        format_html_join("", "{}", ((it,) for it in parts)),
+    )
+    keys = [(it, it.name) for it in points] + [
+        (it.stroke, it.stroke.name + ("" if it in (*near, *marks) else ", above the chart")) for it in (*levels, *marks)
+    ]
+    legend = format_html_join(
+        " ",
+        '<span><svg width="22" height="10" aria-hidden="true">{}</svg> {}</span>',
+        ((_draw_polyline(stroke, [(0, 5), (22, 5)]), text) for stroke, text in keys),
+    )
+    return Chart(f"{name} ({unit})", svg, legend)
+
+
+def _describe_point(concurrency: int, value: float, unit: str) -> str:
+    return f"{format_axis_number(value)} {unit} at {concurrency} at once"
+
+
+def _draw_axes(scale: _Scale, heights: Sequence[float], concurrencies: Sequence[int]) -> Iterator[SafeString]:
+    for height in heights:
+        grid = '<path d="M{} {}H{}" stroke="currentColor" opacity="{}"/>'
+        yield format_html(grid, _LEFT, scale.y(height), _RIGHT, 0.15 if height else 0.5)
+        yield svg_text(_LEFT - 6, scale.y(height) + 4, format_axis_number(height), "end")
+    labelled = math.inf
+    for concurrency in reversed(concurrencies):
+        if labelled - scale.x(concurrency) >= _LABEL_WIDTH:
+            labelled = scale.x(concurrency)
+            yield svg_text(labelled, _BOTTOM + 16, str(concurrency))
+    yield svg_text((_LEFT + _RIGHT) / 2, HEIGHT - 4, "Jobs at once")
+
+
+def _draw_mark_labels(scale: _Scale, marks: Sequence[ReferenceLine]) -> Iterator[SafeString]:
+    """Above their lines, and moved aside where two would overlap. Lines at one place share a label."""
+    places = sorted({it.at for it in marks})
+    labels = [", ".join(it.label for it in marks if it.at == place).capitalize() for place in places]
+    widths = [_LETTER_WIDTH * (len(it) + 1) for it in labels]
+    free = 0.0
+    for at, place in enumerate(places):
+        start = min(max(free, scale.x(place) - widths[at] / 2), WIDTH - sum(widths[at:]))
+        free = start + widths[at]
+        yield svg_text(round(start + widths[at] / 2, 1), _TOP - 7, labels[at])
+
+
+def _draw_series(scale: _Scale, stroke: Stroke, points: Sequence[tuple[int, float]], unit: str) -> Iterator[SafeString]:
+    yield _draw_polyline(stroke, [(scale.x(at), scale.y(value)) for at, value in points])
+    for at, value in points:
+        dot = '<circle cx="{}" cy="{}" r="3.5" fill="{}"><title>{}: {}</title></circle>'
+        yield format_html(
+            dot, scale.x(at), scale.y(value), stroke.colour, stroke.name, _describe_point(at, value, unit)
+        )
+
+
+def _draw_polyline(stroke: Stroke, points: Sequence[tuple[float, float]]) -> SafeString:
+    return format_html(
+        '<polyline points="{}" fill="none" stroke="{}" stroke-width="2" stroke-dasharray="{}"><title>{}</title>'
+        "</polyline>",
+        " ".join(f"{x},{y}" for x, y in points),
+        stroke.colour,
+        stroke.dashes,
+        stroke.name,
+    )
+
+
+def svg_text(x: float, y: float, text: str, anchor: str = "middle") -> SafeString:
+    return format_html('<text x="{}" y="{}" text-anchor="{}">{}</text>', x, y, anchor, text)

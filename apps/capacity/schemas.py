@@ -1,0 +1,186 @@
+"""Measurements, requests and limits as documents, the same from a command and from the API."""
+
+from datetime import datetime
+from typing import Any
+
+from django.db.models import QuerySet
+from pydantic import Field
+
+from apps.capacity import conditions
+from apps.capacity.evidence import Evidence, ReportModel
+from apps.capacity.models import LimitRequest, Measurement, MeasurementState
+from apps.core.approval_requests import RequestState
+from apps.fleet.models import Limit, LimitBasis, MarginAction
+
+
+class Change(ReportModel):
+    cause: str
+    """One of a class's `remeasure_on`, `rollback`, `objectives`, `identities` or `age`."""
+    message: str
+
+
+class ClassScope(ReportModel):
+    id: int
+    class_: str = Field(serialization_alias="class")
+    region: str
+    release: str
+    shape: str
+    """The host shape."""
+
+
+class Summary(ClassScope):
+    state: MeasurementState
+    progress: str
+    """What it is doing, or why it recommends nothing."""
+    recommended_limit: int | None
+    """Jobs at once on one host. Only a conclusive measurement of one class has it."""
+    quick: bool
+    mix: dict[str, float]
+    """Where classes are confirmed together, each one's share of the jobs."""
+    host: str
+    os_image: str
+    network_class: str
+    requested_by: str
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class Report(Evidence, Summary):
+    """A measurement with its evidence so far."""
+
+    conditions: dict[str, str]
+    """What the `representative` job, the `profile`, the `route` and the `isolation` were."""
+    period_s: float | None
+    """From its start to its end."""
+    stale: list[Change]
+    """What has changed since. Unless this is empty, it supports no new approval."""
+
+
+class LimitTerms(ReportModel):
+    per_host: int
+    per_group: int
+    emergency_memory: float
+    """The margin is lost when less than this share of memory is available."""
+
+
+class Replaced(LimitTerms):
+    on_margin_lost: str
+    """Empty for a provisional limit."""
+    ceiling: int | None
+    basis: LimitBasis
+
+
+class LimitRequestReport(LimitTerms, ClassScope):
+    on_margin_lost: MarginAction
+    state: RequestState
+    measurement: int
+    replaces: Replaced
+    """What was in force when it was asked for."""
+    requested_by: str
+    requested_at: datetime
+    reason: str
+    decided_by: str | None
+    decided_at: datetime | None
+    comment: str
+    is_own_approval: bool
+    """The requester was the only approver."""
+    limit: int | None
+    """The limit that its approval made."""
+
+
+class LimitReport(Replaced, ClassScope):
+    """A provisional one was lowered by a person. It has no shape, request, approver or measurement."""
+
+    carried: int | None
+    """Each job takes one part in this many of a host."""
+    request: int | None
+    approved_by: str | None
+    is_own_approval: bool
+    measurement: int | None
+    stale: list[Change]
+    """What has changed since its measurement, while it is in force."""
+    created_at: datetime
+    ended_at: datetime | None
+
+
+_SCOPE_FIELDS = ("workload_class", "region", "release")
+
+
+def get_measurements() -> QuerySet[Measurement]:
+    return Measurement.objects.select_related(*_SCOPE_FIELDS, "host", "requested_by")
+
+
+def get_limit_requests() -> QuerySet[LimitRequest]:
+    related = ("requested_by", "decided_by", *(f"measurement__{it}" for it in _SCOPE_FIELDS))
+    return LimitRequest.objects.select_related(*related).defer("measurement__document")
+
+
+def get_limits() -> QuerySet[Limit]:
+    return Limit.objects.select_related(*_SCOPE_FIELDS, "request__decided_by")
+
+
+def serialize(model: type[ReportModel], row: object, **given: Any) -> dict[str, Any]:
+    """A field that is not given is the row's attribute of that name."""
+    own = {name: getattr(row, name) for name in model.model_fields if name not in given}
+    return model.model_validate(own | given).model_dump(mode="json", by_alias=True)
+
+
+def _serialize_scope(row: Measurement | Limit) -> dict[str, Any]:
+    names = {"class_": row.workload_class.name, "region": row.region.name, "release": row.release.name}
+    return names | {"shape": row.shape}
+
+
+def _serialize_names(measurement: Measurement) -> dict[str, Any]:
+    return _serialize_scope(measurement) | {
+        "host": measurement.host.name,
+        "requested_by": measurement.requested_by.username,
+    }
+
+
+def _serialize_changes(measurement: Measurement) -> list[dict[str, str]]:
+    return [it._asdict() for it in conditions.find_changes(measurement)]
+
+
+def serialize_summary(measurement: Measurement) -> dict[str, Any]:
+    return serialize(Summary, measurement, **_serialize_names(measurement))
+
+
+def serialize_measurement(measurement: Measurement) -> dict[str, Any]:
+    began, ended = measurement.started_at, measurement.finished_at
+    return serialize(
+        Report,
+        measurement,
+        **_serialize_names(measurement),
+        **dict(measurement.evidence),
+        conditions={cause: it["name"] for cause, it in measurement.conditions.items()},
+        period_s=round((ended - began).total_seconds(), 1) if began and ended else None,
+        stale=_serialize_changes(measurement),
+    )
+
+
+def serialize_request(request: LimitRequest) -> dict[str, Any]:
+    return serialize(
+        LimitRequestReport,
+        request,
+        **_serialize_scope(request.measurement),
+        measurement=request.measurement_id,
+        requested_by=request.requested_by.username,
+        decided_by=request.decided_by.username if request.decided_by else None,
+        limit=request.limit_id,
+    )
+
+
+def serialize_limit(limit: Limit) -> dict[str, Any]:
+    request: LimitRequest | None = getattr(limit, "request", None)
+    is_stale = limit.basis == LimitBasis.STALE and limit.ended_at is None
+    return serialize(
+        LimitReport,
+        limit,
+        **_serialize_scope(limit),
+        request=request.pk if request else None,
+        approved_by=request.decided_by.username if request and request.decided_by else None,
+        is_own_approval=bool(request and request.is_own_approval),
+        measurement=request.measurement_id if request else None,
+        stale=_serialize_changes(request.measurement) if request and is_stale else [],
+    )

@@ -1,0 +1,47 @@
+"""The django-q2 task that carries out a measurement, on the host that it measures."""
+
+from functools import partial
+
+from apps.capacity.evidence import Evidence
+from apps.capacity.loadtest.aborts import OVERHEAD_S, ReservationEnded, record_abort
+from apps.capacity.loadtest.harness import TrialHarness
+from apps.capacity.measurement import durations, mixed_classes
+from apps.capacity.measurement import services as measurement_services
+from apps.capacity.measurement.procedure import MeasurementProcedure, ProgressCallback
+from apps.capacity.models import Measurement
+from apps.jobs.trials import services as trials
+from apps.policies.models import WorkloadClass
+
+
+def run_measurement(measurement_id: int) -> None:
+    measurement = Measurement.objects.get(pk=measurement_id)
+    evidence = measurement.evidence
+    conclude = partial(measurement_services.conclude, measurement, evidence)
+    with record_abort(
+        measurement, on_inconclusive=conclude, on_interrupted=partial(measurement_services.interrupt, measurement)
+    ):
+        _measure(measurement, evidence, partial(measurement_services.save_progress, measurement, evidence))
+        conclude()
+
+
+def _measure(measurement: Measurement, evidence: Evidence, tell: ProgressCallback) -> None:
+    pace, region, release = (
+        durations.QUICK if measurement.quick else durations.FULL,
+        measurement.region,
+        measurement.release,
+    )
+    rig = TrialHarness(measurement.reservation, pace.expected_s)
+    what = trials.build_workload(measurement.workload_class, region)
+    rig.acquire_host(durations.get_max_duration_s(quick=measurement.quick, timeout_s=what.timeout_s) - OVERHEAD_S, tell)
+    if not measurement_services.mark_running(measurement):
+        raise ReservationEnded
+    if not measurement.mix:
+        MeasurementProcedure(rig, what, release, pace, evidence, tell).run()
+        return
+    classes = {
+        trials.build_workload(it, region): measurement_services.get_current_recommendation(
+            it, measurement.host, release
+        )
+        for it in WorkloadClass.objects.filter(name__in=measurement.mix).order_by("name")
+    }
+    mixed_classes.confirm_together(rig, classes, measurement.mix, release, pace, evidence, tell)

@@ -1,0 +1,79 @@
+"""Kept browsers. A new machine's own is seldom the same build, and no other can be promoted without the active one."""
+
+import itertools
+import logging
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from django.conf import settings
+
+from apps.configuration.backups import folders
+from apps.configuration.backups.archive import ArchiveEntry, ArchiveWriter, EntryType
+from apps.core.system import program_copies
+from apps.machine import browser_builds
+from apps.policies.models import Release
+from apps.rollouts.releases import local_builds
+
+logger = logging.getLogger(__name__)
+
+
+def get_missing_releases() -> list[str]:
+    return [it.name for it in local_builds.get_needed_releases() if not browser_builds.find_stored_build(it.digest)]
+
+
+def add_to_archive(writer: ArchiveWriter, releases: Iterable[Release]) -> list[str]:
+    """Names those that it has added: this machine has no copy of a browser that it never ran, or runs in place."""
+    added, digests = [], set()
+    for release in releases:
+        program = browser_builds.find_stored_build(release.digest)
+        if program and (folder := program_copies.find_containing_copy(program)):
+            if release.digest not in digests:
+                _add_build(writer, release.digest, folder, program)
+            added.append(release.name)
+            digests.add(release.digest)
+    return added
+
+
+def _add_build(writer: ArchiveWriter, digest: str, folder: Path, program: Path) -> None:
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        if path.is_symlink():
+            writer.add(EntryType.BROWSER, name, [], digest=digest, link=str(path.readlink()))
+        elif path.is_file():
+            folders.add_file(writer, EntryType.BROWSER, name, path, digest=digest, is_program=path == program)
+
+
+def _staging_folder() -> Path:
+    folder: Path = settings.DATA.path / "restoring.app"  # on macOS, a browser is known by that ending
+    return folder
+
+
+def install(entries: Iterable[ArchiveEntry]) -> None:
+    """Copies are named by their content and shared by all data folders, so a failed restore may leave them."""
+    for digest, its in itertools.groupby(entries, lambda entry: entry.metadata["digest"]):
+        if not browser_builds.find_stored_build(digest):
+            _install_build(its)
+
+
+def _install_build(entries: Iterable[ArchiveEntry]) -> None:
+    names = []
+
+    def noting(entry: ArchiveEntry) -> ArchiveEntry:
+        if entry.metadata.get("is_program"):
+            names.append(entry.name)
+        return entry
+
+    discard_staged()
+    folders.unpack(map(noting, entries), _staging_folder())
+    try:
+        # Where it cannot be copied, a browser is noted in place, and this place is about to go.
+        program_copies.ensure_copy(_staging_folder())
+        browser_builds.store_build(_staging_folder() / names[0])
+    except browser_builds.BrowserMissing as error:
+        logger.warning("A browser in the backup does not run on this machine. %s", error)
+    discard_staged()
+
+
+def discard_staged() -> None:
+    shutil.rmtree(_staging_folder(), ignore_errors=True)

@@ -1,0 +1,237 @@
+"""The one way that policy is written, from a file, the API or the console."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+from django.contrib.auth.models import User
+from django.db import models, transaction
+from pydantic import ValidationError
+
+from apps.configuration.entries.changes import (
+    EntryChange,
+    PolicyEdit,
+    ReferenceToRefusedEntry,
+    confirmation_error,
+    get_name_field,
+    merge_refusals,
+)
+from apps.configuration.entries.fields import FlatValues, PolicyEntry, as_name, unflatten
+from apps.core.errors import Conflict, ErrorDetail, FieldPath, Invalid, NotFound, Refusal
+from apps.jobspec.validation import list_faults
+from apps.policies import audit, permissions
+
+M = TypeVar("M", bound=models.Model)
+_MAX_NAMES_SHOWN = 5
+
+
+class EntryKind(Generic[M]):
+    key: str
+    """Its list in a policy file."""
+    subject: str
+    """Its events begin with this."""
+    model: type[M]
+    entry: type[PolicyEntry]
+    columns: ClassVar[Mapping[str, str]] = {}
+    """The paths that are stored as they are, each with its column."""
+    references: ClassVar[Mapping[str, type[models.Model]]] = {}
+    """The fields that name entries which must exist before this one is written."""
+    private: ClassVar[tuple[str, ...]] = ()
+    """The fields that only those who may change the row can read."""
+    built_in: ClassVar[tuple[str, ...]] = ()
+    changed_by = "an admin"
+
+    def can_create(self, user: User) -> bool:
+        return permissions.is_admin(user)
+
+    def can_change(self, user: User, row: M) -> bool:
+        return permissions.is_admin(user)
+
+    def can_delete(self, user: User, row: M) -> bool:
+        return permissions.is_admin(user) and str(row) not in self.built_in
+
+    def get_queryset(self) -> models.QuerySet[M]:
+        """With all that `describe` reads."""
+        return self.model._default_manager.order_by(get_name_field(self.model))
+
+    def to_entry(self, row: M) -> dict[str, Any]:
+        """The row as an entry, without secrets. Show a user `describe_for`."""
+        return unflatten({path: self.mask_value(path, value) for path, value in self.get_stored_values(row).items()})
+
+    def to_entry_for(self, user: User, row: M) -> dict[str, Any]:
+        hidden = self.private if self.private and not self.can_change(user, row) else ()
+        return {name: value for name, value in self.to_entry(row).items() if name not in hidden}
+
+    @transaction.atomic
+    def save(self, actor: User, data: Any, *, confirmed: bool = False, reason: str = "") -> M:
+        """Creates or updates by name."""
+        return self._save(PolicyEdit(actor, reason), data, confirmed, must_be_new=False)
+
+    @transaction.atomic
+    def create(self, actor: User, data: Any, *, confirmed: bool = False, reason: str = "") -> M:
+        """As `save`, but a name that is taken is a Conflict."""
+        return self._save(PolicyEdit(actor, reason), data, confirmed, must_be_new=True)
+
+    @transaction.atomic
+    def update(self, actor: User, row: M, data: Any, *, confirmed: bool = False, reason: str = "") -> M:
+        """As `save`, for a row that is at hand. The data needs no name."""
+        edit = PolicyEdit(actor, reason)
+        name = str(self._lock_row(row, no_key=True))
+        if isinstance(data, dict) and self.get_entry_name(data := {"name": name} | data) != name:
+            raise Invalid("A name never changes. Create another entry instead.", "name")
+        return self._save(edit, data, confirmed, must_be_new=False)
+
+    @transaction.atomic
+    def delete(self, actor: User, row: M, *, reason: str = "") -> None:
+        edit = PolicyEdit(actor, reason)
+        row = self._lock_row(row, no_key=False)
+        if str(row) in self.built_in and permissions.is_admin(edit.actor):
+            raise Conflict(f"{self._label(row)} is built in, and cannot be deleted.")
+        permissions.require(self.can_delete(edit.actor, row), f"{self._label(row)} is not for {actor} to delete.")
+        if uses := list(_describe_references(row)):
+            raise Conflict(f"{self._label(row)} is still used by {'; '.join(uses)}.")
+        last = EntryChange(self.key, str(row), row, True, {}, {}, self.get_stored_values(row))
+        fields = {path: {"from": it["to"], "to": None} for path, it in self._diff_for_log(last).items()}
+        audit.log(f"{self.subject}.deleted", row, edit.actor, edit.reason, changes=fields)
+        row.delete()
+
+    def _save(self, edit: PolicyEdit, data: Any, confirmed: bool, must_be_new: bool) -> M:
+        change = self.save_row(edit, data, must_be_new=must_be_new)
+        self.log_and_link(edit, change)
+        self.apply_access_changes(edit, change)
+        if change.risks and not confirmed:
+            raise confirmation_error(change.risks, "This needs confirmation.")
+        return self.get_queryset().get(pk=change.row.pk)
+
+    def save_row(self, edit: PolicyEdit, data: Any, *, must_be_new: bool = False) -> EntryChange:
+        """Writes the row. Entries of a file may name each other, so all begin before any finishes."""
+        entry = self._parse_entry(edit, data)
+        row = self.get_queryset().filter(**{get_name_field(self.model): entry.name}).first()
+        given = self.get_provided_values(entry)
+        if row is None or must_be_new:
+            permissions.require(self.can_create(edit.actor), f"{edit.actor} may not create {self.key}.", "name")
+        if row and must_be_new:
+            raise Conflict(f"{self._label(row)} exists already.", "name")
+        # Refused before it is compared, or the answer would tell whether a guess is right.
+        if row and (guessed := self.get_secret_paths(given)):
+            self._require_can_change(edit, row, guessed[0])
+        before = self.get_stored_values(row) if row else self.get_default_values(edit, entry)
+        change = EntryChange(self.key, entry.name, row, row is None, given, before, before.copy())
+        change.after |= {path: value for path, value in given.items() if path in before}
+        self.normalize(change)
+        if change.changed:
+            if row:
+                self._require_can_change(edit, row, change.changed[0])
+            self.validate(edit, change)
+            change.row = row or self.model(**{get_name_field(self.model): entry.name})
+            for path, column in self.columns.items():
+                setattr(change.row, column, change.after[path])
+            self.write(edit, change)
+            change.fields = self._diff_for_log(change)
+        return change
+
+    def log_and_link(self, edit: PolicyEdit, change: EntryChange) -> None:
+        if change.changed:
+            what = "created" if change.is_new else "changed"
+            audit.log(f"{self.subject}.{what}", change.name, edit.actor, edit.reason, changes=change.fields)
+        self.link(edit, change)
+
+    def get_entry_name(self, data: Any) -> str:
+        return as_name(data.get("name")) if isinstance(data, dict) else ""
+
+    def _parse_entry(self, edit: PolicyEdit, data: Any) -> PolicyEntry:
+        found: list[ErrorDetail] = []
+        try:
+            entry = self.entry.model_validate(data)
+        except ValidationError as error:
+            found = list_faults(error, data)
+        refusals: list[Refusal] = [Invalid.of(found)] if found else []
+        waits = False
+        for model, name, place in self._iter_references(data):
+            try:
+                if not any(fault.place == place[: len(fault.place)] for fault in found):
+                    edit.find(model, name, *place)
+            except Invalid as refusal:
+                refusals.append(refusal)
+            except ReferenceToRefusedEntry:
+                waits = True
+        if refusals or waits:
+            raise merge_refusals(refusals) if refusals else ReferenceToRefusedEntry
+        return entry
+
+    def _iter_references(self, data: Any) -> Iterator[tuple[type[models.Model], str, FieldPath]]:
+        for field, model in self.references.items():
+            if isinstance(data, dict) and isinstance(value := data.get(field), list):
+                yield from ((model, as_name(name), (field, at)) for at, name in enumerate(value))
+            elif isinstance(data, dict) and value is not None:
+                yield model, as_name(value), (field,)
+
+    def _diff_for_log(self, change: EntryChange) -> dict[str, dict[str, Any]]:
+        return {
+            path: {
+                "from": None if change.is_new else self.format_for_log(change.name, path, change.before[path]),
+                "to": self.format_for_log(change.name, path, change.after[path]),
+            }
+            for path in change.changed
+            if path != "name" and not (change.is_new and change.after[path] in (None, "", []))
+        }
+
+    def _lock_row(self, row: M, *, no_key: bool) -> M:
+        if stored := self.model._default_manager.select_for_update(no_key=no_key).filter(pk=row.pk).first():
+            return stored
+        raise NotFound(f"{self._label(row)} has been deleted.")
+
+    def _require_can_change(self, edit: PolicyEdit, row: M, path: str) -> None:
+        message = f"{self._label(row)} is for {self.changed_by} to change."
+        permissions.require(self.can_change(edit.actor, row), message, *path.split("."))
+
+    def _label(self, row: M) -> str:
+        return f"The {self.model._meta.verbose_name} {row}"
+
+    # What each kind fills in.
+
+    def get_stored_values(self, row: M) -> FlatValues:
+        """Every field, secrets too."""
+        return {"name": str(row)} | {path: getattr(row, column) for path, column in self.columns.items()}
+
+    def get_default_values(self, edit: PolicyEdit, entry: PolicyEntry) -> FlatValues:
+        return self.entry(name=entry.name).flatten()
+
+    def get_provided_values(self, entry: PolicyEntry) -> FlatValues:
+        return entry.flatten(only_given=True)
+
+    def get_secret_paths(self, given: FlatValues) -> list[str]:
+        """The given fields whose stored value not everyone may know."""
+        return [path for path in self.private if path in given]
+
+    def mask_value(self, path: str, value: Any) -> Any:
+        return value
+
+    def format_for_log(self, name: str, path: str, value: Any) -> Any:
+        return audit.fingerprint(f"{self.subject} {name}", value) if value and path in self.private else value
+
+    def normalize(self, change: EntryChange) -> None:
+        """Brings `after` to the form in which it is stored."""
+
+    def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
+        """Judges what no single field can tell."""
+
+    def write(self, edit: PolicyEdit, change: EntryChange) -> None:
+        change.row.save()
+
+    def link(self, edit: PolicyEdit, change: EntryChange) -> None:
+        """What needs every other entry to be written. It runs also if no field has changed."""
+
+    def apply_access_changes(self, edit: PolicyEdit, change: EntryChange) -> None:
+        """What the user said outright, which comes after all that other entries do by default."""
+
+
+def _describe_references(row: models.Model) -> Iterator[str]:
+    """Counts them: Django's own check would load every job of a class."""
+    for relation in row._meta.get_fields(include_hidden=True):
+        if isinstance(relation, models.ManyToOneRel) and relation.on_delete is models.PROTECT:
+            model: Any = relation.related_model
+            users = model._default_manager.filter(**{relation.field.name: row})
+            if count := users.count():
+                words = model._meta.verbose_name if count == 1 else model._meta.verbose_name_plural
+                names = ", ".join(map(str, users[:_MAX_NAMES_SHOWN])) + (", …" if count > _MAX_NAMES_SHOWN else "")
+                yield f"{count} {words} ({names})"

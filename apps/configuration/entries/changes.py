@@ -1,0 +1,85 @@
+"""One transaction's worth of changes to policy: a request, a form or a whole file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from django.contrib.auth.models import User
+from django.db.models import Model
+
+from apps.configuration.entries.fields import FlatValues
+from apps.core.db import advisory_locks
+from apps.core.db.name_lookup import get_by_name
+from apps.core.errors import ConfirmationRequired, ErrorDetail, FieldPath, Invalid, Refusal
+from apps.policies import audit, isolation_changes, permissions
+
+M = TypeVar("M", bound=Model)
+
+
+class ReferenceToRefusedEntry(Exception):
+    """The entry names another of the same file that was refused. That one's fault is the one to report."""
+
+
+def merge_refusals(refusals: Sequence[Refusal]) -> Refusal:
+    types = {type(refusal) for refusal in refusals}
+    whole = (types.pop() if len(types) == 1 else Invalid)("")
+    whole.faults = [fault for refusal in refusals for fault in refusal.faults]
+    return whole
+
+
+def prefix_faults(place: FieldPath, refusal: Refusal) -> Refusal:
+    refusal.faults = [ErrorDetail((*place, *fault.place), fault.message) for fault in refusal.faults]
+    return refusal
+
+
+def get_name_field(model: type[Model]) -> str:
+    return "username" if model is User else "name"
+
+
+class PolicyEdit:
+    """Takes the policy lock, so make it inside the transaction."""
+
+    def __init__(self, actor: User, reason: str = "") -> None:
+        advisory_locks.acquire("policy")
+        # Read again under the lock: the user may have lost a right while waiting for it.
+        self.actor = User.objects.get(pk=actor.pk)
+        permissions.require_role(self.actor)
+        self.reason = audit.clean_reason(reason)
+        self.isolation_before = isolation_changes.get_isolation_by_class()
+        self.refused: set[tuple[type[Model], str]] = set()
+
+    def find(self, model: type[M], name: str, *place: str | int) -> M:
+        try:
+            return get_by_name(model._default_manager.all(), name, *place, field=get_name_field(model))
+        except Invalid:
+            if (model, name) in self.refused:
+                raise ReferenceToRefusedEntry from None
+            raise
+
+
+@dataclass
+class EntryChange:
+    """What saving one entry does."""
+
+    key: str
+    name: str
+    row: Any
+    is_new: bool
+    provided: FlatValues = field(repr=False)
+    before: FlatValues = field(repr=False)
+    after: FlatValues = field(repr=False)
+    fields: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """`from` and `to` by path, as the log shows them."""
+    effects: list[str] = field(default_factory=list)
+    """Approvals that it begins and ends."""
+    notes: list[str] = field(default_factory=list)
+    risks: list[ErrorDetail] = field(default_factory=list)
+    """What the user must confirm."""
+
+    @property
+    def changed(self) -> list[str]:
+        return [path for path, value in self.after.items() if self.is_new or self.before[path] != value]
+
+
+def confirmation_error(risks: Sequence[ErrorDetail], how: str) -> Refusal:
+    return merge_refusals([ConfirmationRequired(f"{risk.message} {how}", *risk.place) for risk in risks])

@@ -1,0 +1,80 @@
+"""A job that is part of policy: a class's representative, or a recurring one."""
+
+import json
+from typing import Any
+from urllib.parse import urlsplit
+
+from apps.configuration.entries.changes import PolicyEdit
+from apps.configuration.entries.fields import MASK
+from apps.core.errors import Invalid, TooLarge
+from apps.egress.url_parsing import get_target
+from apps.identities.models import Identity
+from apps.jobs.admission import parsing as job_parsing
+from apps.jobspec import recording_redaction
+from apps.jobspec.attempt import MB, JobLimits
+from apps.jobspec.recording import Recording
+from apps.policies.models import Profile, WorkloadClass
+
+JobFields = dict[str, Any]
+_MAX_JOB_MB = 1
+
+
+def mask_secrets(job: JobFields) -> JobFields:
+    if recording := job.get("recording"):
+        job = job | {"recording": recording_redaction.hide_typed_text(recording)}
+    if not (headers := job.get("headers")):
+        return job
+    return job | {"headers": dict.fromkeys(headers, MASK)}
+
+
+def validate_job(job: JobFields, stored: JobFields | None, class_name: str, limits: JobLimits) -> JobFields:
+    """The job to store, with the headers and the typed values that it keeps."""
+    job = job_parsing.wrap_recorder_export(job)
+    read = job_parsing.parse_submission(
+        job_parsing.Upload(job | {"secrets": {}} if job.get("recording") else job), limits
+    ).request
+    if read.recording:
+        job = _restore_masked_recording(job, stored, limits)
+    if job.get("class", class_name) != class_name:
+        raise Invalid(f"Must be {class_name!r}, or left out.", "class")
+    if read.not_before:
+        raise Invalid("A job in policy takes no time of its own.", "not_before")
+    for place, url in read.urls:
+        if "@" in urlsplit(url).netloc:
+            raise Invalid("Export would print these credentials. Send them in an `Authorization` header.", *place)
+    if len(text := json.dumps(job)) > _MAX_JOB_MB * MB:
+        raise TooLarge(f"It is past the limit of {_MAX_JOB_MB} MB.")
+    plain: JobFields = json.loads(text)
+    for name in [name for name, value in read.headers.items() if value == MASK]:
+        if not stored or name not in stored.get("headers", {}) or not _get_origins(job) <= _get_origins(stored):
+            message = f"{MASK} keeps the stored value, and there is none for the sites of this job. Give it."
+            raise Invalid(message, "headers", name)
+        plain["headers"][name] = stored["headers"][name]
+    return plain
+
+
+def _restore_masked_recording(job: JobFields, stored: JobFields | None, limits: JobLimits) -> JobFields:
+    """What is hidden comes back before `secrets` is read, so that a stored value can be swapped too."""
+    kept = stored.get("recording") if stored and _get_origins(job) <= _get_origins(stored) else None
+    whole = job | {
+        "recording": recording_redaction.restore_typed_text(
+            Recording.model_validate(job["recording"]).to_stored_json(), kept
+        )
+    }
+    swapped = job_parsing.parse_submission(job_parsing.Upload(whole), limits).work()["recording"]
+    return {name: value for name, value in job.items() if name != "secrets"} | {"recording": swapped}
+
+
+def validate_references(edit: PolicyEdit, job: JobFields, workload_class: WorkloadClass) -> None:
+    """Comes once every entry of a file is written, since the job may name any of them."""
+    if name := job.get("profile"):
+        edit.find(Profile, name, "profile")
+    if (name := job.get("identity")) and edit.find(Identity, name, "identity").workload_class != workload_class:
+        raise Invalid(f"The identity {name} does not belong to the class {workload_class}.", "identity")
+    if (name := job.get("region")) and not workload_class.class_routes.filter(region__name=name).exists():
+        raise Invalid(f"The class {workload_class} has no route in that region.", "region")
+
+
+def _get_origins(job: JobFields) -> set[tuple[str, str]]:
+    urls = job_parsing.JobRequest.model_validate(job | {"secrets": {}}).urls
+    return {(url.partition(":")[0], str(get_target(url))) for _, url in urls}

@@ -1,0 +1,1 @@
+"""One module per kind of policy entry, with its schema and its rules for saving."""

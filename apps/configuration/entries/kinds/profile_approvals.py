@@ -1,0 +1,110 @@
+"""Approvals by name: one by itself, or the `approved` list of a profile's entry."""
+
+from contextlib import suppress
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import QuerySet
+from pydantic import Field
+
+from apps.configuration.entries.changes import (
+    EntryChange,
+    PolicyEdit,
+    ReferenceToRefusedEntry,
+    merge_refusals,
+    prefix_faults,
+)
+from apps.configuration.entries.fields import FieldGroup, Name
+from apps.core.errors import ErrorDetail, Invalid, Refusal
+from apps.policies import profile_approvals, releases
+from apps.policies.models import Profile, ProfileApproval, Region, WorkloadClass
+
+
+class ApprovalScope(FieldGroup):
+    class_: Name = Field(alias="class")
+    region: Name
+    release: Name
+    """A release's name, or a major version for those of its releases that are known now."""
+
+
+class ApprovedEntry(ApprovalScope):
+    revoke: bool = False
+    """Ends this approval instead."""
+
+
+class ApprovalRequest(ApprovalScope):
+    profile: Name
+    release: Name
+    """A release's name, or a version that only one release has."""
+
+
+@transaction.atomic
+def approve_one(actor: User, asked: ApprovalRequest, reason: str = "") -> ProfileApproval:
+    edit = PolicyEdit(actor, reason)
+    profile = edit.find(Profile, asked.profile, "profile")
+    workload_class = edit.find(WorkloadClass, asked.class_, "class")
+    region = edit.find(Region, asked.region, "region")
+    release, *others = found = releases.find_by_name_or_version(asked.release, "release")
+    if others:
+        raise Invalid(f"Name one of: {', '.join(map(str, found))}.", "release")
+    return profile_approvals.approve(edit.actor, profile, workload_class, region, release, reason=edit.reason)
+
+
+def get_approvals_in_force() -> QuerySet[ProfileApproval]:
+    related = profile_approvals.in_force().select_related("profile", "workload_class", "region", "release")
+    return related.order_by("workload_class__name", "region__name", "release__name")
+
+
+def to_entry(approval: ProfileApproval) -> dict[str, str]:
+    return {"class": approval.workload_class.name, "region": approval.region.name, "release": approval.release.name}
+
+
+def apply_approved_list(edit: PolicyEdit, change: EntryChange) -> None:
+    listed: list[ApprovedEntry] = change.provided["approved"]
+    unlisted = {approval.pk: approval for approval in get_approvals_in_force().filter(profile=change.row)}
+    refusals: list[Refusal] = []
+    for at, item in enumerate(listed):
+        try:
+            with suppress(ReferenceToRefusedEntry):
+                for approval in _apply_item(edit, change, item, at):
+                    unlisted.pop(approval.pk, None)
+        except Refusal as refusal:
+            refusals.append(prefix_faults(("approved", at), refusal))
+    if refusals:
+        raise merge_refusals(refusals)
+    for approval in unlisted.values():
+        if listed:
+            change.notes.append(f"The approval of {approval} is not listed, and stays. `revoke: true` would end it.")
+            continue
+        try:
+            _revoke(edit, change, approval)
+        except Refusal as refusal:
+            raise prefix_faults(("approved",), refusal) from None
+
+
+def _apply_item(edit: PolicyEdit, change: EntryChange, item: ApprovedEntry, at: int) -> list[ProfileApproval]:
+    """Gives the approvals that were in force for the item."""
+    workload_class = edit.find(WorkloadClass, item.class_, "class")
+    region = edit.find(Region, item.region, "region")
+    found = []
+    for release in releases.find_by_name_or_version(item.release, "release"):
+        scope = change.row.approvals.filter(workload_class=workload_class, region=region, release=release)
+        latest = scope.order_by("pk").last()
+        if latest and latest.ended_at is None:
+            found.append(latest)
+            if item.revoke:
+                _revoke(edit, change, latest)
+        elif not item.revoke:
+            approval = profile_approvals.approve(
+                edit.actor, change.row, workload_class, region, release, reason=edit.reason
+            )
+            change.effects.append(f"approves {approval}")
+            if latest and latest.end_reason == profile_approvals.REVOKED:
+                message = f"{latest.ended_by} revoked the approval of {latest} on {latest.ended_at:%Y-%m-%d}."
+                change.risks.append(ErrorDetail(("approved", at), f"{message} This approves it again."))
+    return found
+
+
+def _revoke(edit: PolicyEdit, change: EntryChange, approval: ProfileApproval) -> None:
+    profile_approvals.revoke(edit.actor, approval, reason=edit.reason)
+    change.effects.append(f"revokes the approval of {approval}")

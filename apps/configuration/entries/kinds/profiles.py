@@ -1,0 +1,131 @@
+import difflib
+import functools
+import re
+import zoneinfo
+from typing import Annotated, Any, Literal
+
+from django.db.models import Prefetch, QuerySet
+from pydantic import AfterValidator, Field
+
+from apps.configuration.entries.base import EntryKind
+from apps.configuration.entries.changes import EntryChange, PolicyEdit
+from apps.configuration.entries.fields import FieldGroup, FlatValues, PolicyEntry, SingleLine
+from apps.configuration.entries.kinds import profile_approvals
+from apps.configuration.entries.kinds.profile_approvals import ApprovedEntry
+from apps.core.errors import Invalid
+from apps.jobspec.attempt import DeviceProfile
+from apps.policies import profile_approvals as policie_profile_approvals
+from apps.policies.models import Profile
+
+_LOCALE = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-[0-9]{3})?((?:-[a-z0-9]{5,8}|-[0-9][a-z0-9]{3})*)", re.ASCII)
+
+
+def _normalize_locale(text: str) -> str:
+    if not (match := _LOCALE.fullmatch(text.lower().replace("_", "-"))):
+        raise ValueError("Must be a language tag, such as en-US, de or zh-Hant-TW.")
+    language, script, region, variants = match.groups("")
+    return language + script.title() + region.upper() + variants
+
+
+@functools.cache
+def _get_timezones() -> dict[str, str]:
+    # These files lie among the zones, and Chromium knows none of them.
+    return {name.lower(): name for name in zoneinfo.available_timezones() - {"localtime", "Factory", "posixrules"}}
+
+
+def _validate_timezone(text: str) -> str:
+    zones, typed = _get_timezones(), text.lower().replace(" ", "_")
+    if zones.get(typed) == text:
+        return text
+    close = [name for name in sorted(zones) if f"/{name}".endswith(f"/{typed}")]
+    close = close or difflib.get_close_matches(typed, zones, 1, 0.8)
+    hint = f"Did you mean {zones[close[0]]}?" if close else "Give a name such as Europe/Madrid or UTC."
+    raise ValueError(f"Unknown time zone {text!r}. {hint}")
+
+
+def _validate_user_agent(text: str) -> str:
+    if not text.isascii():
+        raise ValueError("Must be ASCII, since it is sent as a header.")
+    return text.strip()
+
+
+TimeZone = Annotated[SingleLine, Field(max_length=64), AfterValidator(_validate_timezone)]
+Pixels = Annotated[int, Field(ge=1, le=16_384)]
+
+
+class ProfileViewport(FieldGroup):
+    """The size of the window in CSS pixels."""
+
+    width: Pixels = DeviceProfile.width
+    height: Pixels = DeviceProfile.height
+
+
+class Geolocation(FieldGroup):
+    """Both or neither. Without them, a page is refused the position."""
+
+    latitude: Annotated[float, Field(ge=-90, le=90)] | None = None
+    longitude: Annotated[float, Field(ge=-180, le=180)] | None = None
+
+
+class ProfileEntry(PolicyEntry):
+    """What a page sees of the device. Changing any of it ends the profile's approvals."""
+
+    locale: Annotated[SingleLine, Field(max_length=35), AfterValidator(_normalize_locale)] = DeviceProfile.locale
+    """A language tag, such as es-ES."""
+    timezone: TimeZone = DeviceProfile.timezone
+    """An IANA name, such as Europe/Madrid."""
+    viewport: ProfileViewport = ProfileViewport()
+    scale: Annotated[float, Field(ge=0.1, le=8)] = DeviceProfile.scale
+    """Device pixels per CSS pixel."""
+    color_scheme: Literal["light", "dark", "no-preference"] = "light"
+    user_agent: Annotated[SingleLine, Field(max_length=500), AfterValidator(_validate_user_agent)] = (
+        DeviceProfile.user_agent
+    )
+    """Empty for the browser's own."""
+    geolocation: Geolocation = Geolocation()
+    approved: Annotated[list[ApprovedEntry], Field(max_length=10_000)] = []
+    """Approvals to add. Those that it leaves out stay, but an empty list revokes all."""
+
+
+class ProfileKind(EntryKind[Profile]):
+    key, subject, model, entry = "profiles", "profile", Profile, ProfileEntry
+    columns = {
+        path: path.rpartition(".")[2]
+        for path in (
+            *("locale", "timezone", "viewport.width", "viewport.height", "scale", "color_scheme", "user_agent"),
+            *("geolocation.latitude", "geolocation.longitude"),
+        )
+    }
+    built_in = (policie_profile_approvals.DEFAULT_PROFILE,)
+
+    def get_queryset(self) -> QuerySet[Profile]:
+        return (
+            super()
+            .get_queryset()
+            .prefetch_related(Prefetch("approvals", profile_approvals.get_approvals_in_force(), to_attr="in_force"))
+        )
+
+    def to_entry(self, row: Profile) -> dict[str, Any]:
+        in_force = (
+            row.in_force if hasattr(row, "in_force") else profile_approvals.get_approvals_in_force().filter(profile=row)
+        )
+        # No empty list: given back later, it would revoke what has been approved since.
+        return super().to_entry(row) | (
+            {"approved": list(map(profile_approvals.to_entry, in_force))} if in_force else {}
+        )
+
+    def get_default_values(self, edit: PolicyEdit, entry: PolicyEntry) -> FlatValues:
+        return {path: value for path, value in super().get_default_values(edit, entry).items() if path != "approved"}
+
+    def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
+        if (change.after["geolocation.latitude"] is None) != (change.after["geolocation.longitude"] is None):
+            raise Invalid("Give both `latitude` and `longitude`, or neither.", "geolocation")
+
+    def link(self, edit: PolicyEdit, change: EntryChange) -> None:
+        if change.changed:
+            ended = policie_profile_approvals.end_after_edit(edit.actor, change.row)
+            change.effects += [f"ends the approval of {approval}" for approval in ended]
+
+    def apply_access_changes(self, edit: PolicyEdit, change: EntryChange) -> None:
+        if "approved" in change.provided:
+            profile_approvals.apply_approved_list(edit, change)

@@ -1,0 +1,1 @@
+"""Parse, apply and export YAML policy files."""

@@ -1,0 +1,92 @@
+"""Applying a policy file: all of it, or none."""
+
+import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from apps.configuration.entries.changes import (
+    EntryChange,
+    PolicyEdit,
+    ReferenceToRefusedEntry,
+    confirmation_error,
+    merge_refusals,
+    prefix_faults,
+)
+from apps.configuration.entries.registry import ENTRY_KINDS, EntryKind
+from apps.configuration.policy_file.parser import PolicyFile
+from apps.core.errors import ErrorDetail, FieldPath, Invalid, Refusal
+
+
+@transaction.atomic
+def apply_policy(
+    actor: User, document: PolicyFile, *, dry_run: bool = False, confirmed: bool = False, reason: str = ""
+) -> list[EntryChange]:
+    """Gives a change for each entry. The places of faults and risks begin at the top of the file."""
+    edit = PolicyEdit(actor, reason)
+    refusals: list[Refusal] = []
+    begun: list[tuple[EntryKind[Any], FieldPath, EntryChange]] = []
+    for kind, place, data in list(_iter_entries(document.data, refusals)):
+        done = len(begun)
+        with _collect_refusal(place, refusals):
+            begun.append((kind, place, kind.save_row(edit, data)))
+        if len(begun) == done:
+            edit.refused.add((kind.model, kind.get_entry_name(data)))
+    for kind, place, change in begun:
+        with _collect_refusal(place, refusals):
+            kind.log_and_link(edit, change)
+    for kind, place, change in begun:
+        with _collect_refusal(place, refusals):
+            kind.apply_access_changes(edit, change)
+        change.risks = [ErrorDetail((*place, *risk.place), risk.message) for risk in change.risks]
+
+    if refusals or document.faults:
+        raise _merge_in_file_order(document, refusals)
+    changes = [change for _, _, change in begun]
+    if dry_run:
+        transaction.set_rollback(True)
+    elif not confirmed and (risks := [risk for change in changes for risk in change.risks]):
+        raise confirmation_error(risks, "Add --yes to confirm it.")
+    return changes
+
+
+@contextmanager
+def _collect_refusal(place: FieldPath, refusals: list[Refusal]) -> Iterator[None]:
+    try:
+        with transaction.atomic():
+            yield
+    except Refusal as refusal:
+        refusals.append(prefix_faults(place, refusal))
+    except ReferenceToRefusedEntry:
+        pass
+
+
+def _iter_entries(data: Any, refusals: list[Refusal]) -> Iterator[tuple[EntryKind[Any], FieldPath, Any]]:
+    keys = ", ".join(ENTRY_KINDS)
+    if not isinstance(data, dict):
+        raise Invalid(f"{'The file is empty. ' * (data is None)}A policy file has lists under the keys: {keys}.")
+    for key in [key for key in data if key not in ENTRY_KINDS]:
+        close = difflib.get_close_matches(key[:100].lower(), ENTRY_KINDS, 1, 0.7)
+        refusals.append(Invalid(f"Unknown key. {f'Did you mean `{close[0]}`?' if close else f'Use: {keys}.'}", key))
+    for key, kind in ENTRY_KINDS.items():
+        if not isinstance(entries := data.get(key), list | None):
+            refusals.append(Invalid("Must be a list of entries, each beginning with `- name:`.", key))
+            continue
+        firsts: dict[str, int] = {}
+        for at, entry in enumerate(entries or []):
+            if (name := kind.get_entry_name(entry)) and firsts.setdefault(name, at) != at:
+                refusals.append(Invalid(f"{key}[{firsts[name]}] has this name too.", key, at, "name"))
+            else:
+                yield kind, (key, at), entry
+
+
+def _merge_in_file_order(document: PolicyFile, refusals: list[Refusal]) -> Refusal:
+    whole = merge_refusals([*refusals, Invalid.of(document.faults)] if document.faults else refusals)
+    # A value whose variable is missing has nothing else wrong with it yet.
+    unread = {fault.place for fault in document.faults}
+    faults = [*document.faults, *(fault for fault in whole.faults if fault.place not in unread)]
+    whole.faults = sorted(faults, key=lambda fault: document.position(fault.place))
+    return whole

@@ -1,0 +1,177 @@
+"""Reading a policy file into plain data, with the line and column of every value. No error quotes the file."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLWarning
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
+
+from apps.configuration.entries.fields import NumberWithText
+from apps.configuration.policy_file import variables
+from apps.core.errors import ErrorDetail, FieldPath, Invalid, Refusal
+from apps.jobspec.attempt import MB
+
+MAX_FILE_BYTES = 5 * MB
+_MAX_VALUES = 300_000
+_MAX_DEPTH = 100
+_TAG = "tag:yaml.org,2002:"
+_NUMBER = re.compile(r"-?[0-9]{1,18}(\.[0-9]{1,18})?")
+
+
+class _IntWithText(int, NumberWithText):
+    pass
+
+
+class _FloatWithText(float, NumberWithText):
+    pass
+
+
+def _with_source_text(number: float, text: str) -> NumberWithText:
+    spelled = _IntWithText(number) if isinstance(number, int) else _FloatWithText(number)
+    spelled.text = text
+    return spelled
+
+
+class PolicyFile:
+    def __init__(self, source: str, content: bytes, environment: Mapping[str, str]) -> None:
+        self.source = source
+        self.faults: list[ErrorDetail] = []
+        """Those that still leave the rest readable."""
+        self._environment = environment
+        self._positions: dict[FieldPath, tuple[int, int]] = {(): (1, 1)}
+        self._yaml = YAML(typ="safe", pure=True)
+        self._values = self._characters = 0
+        root = self._compose(content)
+        self.data = None if root is None else self._read(root, (), 0)
+
+    def position(self, place: FieldPath) -> tuple[int, int]:
+        """Of the value, or of the nearest thing around it that the file has."""
+        while place not in self._positions:
+            place = place[:-1]
+        return self._positions[place]
+
+    def format_fault(self, fault: ErrorDetail) -> str:
+        line, column = self.position(fault.place)
+        text = f"{self.source}:{line}:{column}: {fault}"
+        return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+    def _error_at(self, line: int, column: int, message: str) -> Refusal:
+        return Invalid(f"{self.source}:{line}:{column}: {message}")
+
+    def _compose(self, content: bytes) -> Node | None:
+        if len(content) > MAX_FILE_BYTES:
+            raise self._error_at(1, 1, f"The file is past the limit of {MAX_FILE_BYTES // MB} MB.")
+        try:
+            text = content.decode("utf-8-sig")
+            with warnings.catch_warnings(action="ignore", category=YAMLWarning):  # they quote the file
+                root: Node | None = self._yaml.compose(text)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode()
+            raise self._error_at(*_end_position(before), "The file is not UTF-8 text. Save it as UTF-8.") from None
+        except ReaderError as error:
+            raise self._error_at(
+                *_end_position(text[: error.position]), "YAML does not allow this character."
+            ) from None
+        except MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            raise self._error_at(mark.line + 1, mark.column + 1, _describe_syntax_error(error, text)) from None
+        except RecursionError:
+            raise self._error_at(1, 1, f"The file is nested past the limit of {_MAX_DEPTH} levels.") from None
+        except (ValueError, OverflowError, AssertionError):
+            raise self._error_at(1, 1, "This is not valid YAML: an escape or a directive is out of range.") from None
+        return root
+
+    def _read(self, node: Node, place: FieldPath, depth: int) -> Any:
+        self._check_limits(node, depth)
+        self._positions.setdefault(place, _start_position(node))
+        match node, str(node.tag).removeprefix(_TAG):
+            case MappingNode(), "map":
+                return self._read_mapping(node, place, depth)
+            case SequenceNode(), "seq":
+                return [self._read(item, (*place, at), depth + 1) for at, item in enumerate(node.value)]
+            case ScalarNode(), "str" | "timestamp" | "value" | "merge":
+                return self._read_text(node, place)
+            case ScalarNode(value=""), "null" if len(place) > 1:
+                # Most often a slip of editing, and as null it would drop a proxy or every approval.
+                self.faults.append(ErrorDetail(place, "This has no value. Give one, remove the key, or write `null`."))
+                return None
+            case ScalarNode(), "null" | "bool" | "int" | "float" as tag:
+                try:
+                    value = self._yaml.constructor.construct_object(node)
+                except (ValueError, LookupError):
+                    raise self._error_at(
+                        *_start_position(node), "Cannot read this value. Put text in quotes."
+                    ) from None
+                return _with_source_text(value, node.value) if tag in ("int", "float") else value
+        raise self._error_at(
+            *_start_position(node), "A policy file takes no YAML tags. Put text that begins with ! in quotes."
+        )
+
+    def _check_limits(self, node: Node, depth: int) -> None:
+        """An alias counts each time it is used, since a few lines of them can stand for gigabytes."""
+        self._values += 1
+        self._characters += len(node.value) if isinstance(node, ScalarNode) else 0
+        if depth > _MAX_DEPTH:
+            raise self._error_at(*_start_position(node), f"The file is nested past the limit of {_MAX_DEPTH} levels.")
+        if self._values > _MAX_VALUES or self._characters > MAX_FILE_BYTES:
+            limit = f"{_MAX_VALUES} values or {MAX_FILE_BYTES // MB} MB"
+            raise self._error_at(
+                *_start_position(node), f"With its aliases written out, the file is past the limit of {limit}."
+            )
+
+    def _read_mapping(self, node: Node, place: FieldPath, depth: int) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        merged: list[Node] = []
+        for key, value in node.value:
+            self._check_limits(key, depth)
+            if not isinstance(key, ScalarNode):
+                raise self._error_at(*_start_position(key), "A key must be plain text.")
+            inner = (*place, key.value)
+            if str(key.tag) == f"{_TAG}merge":
+                merged += value.value if isinstance(value, SequenceNode) else [value]
+            elif key.value in found:
+                message = f"{ErrorDetail(inner, 'This key is given twice')}: first on line {self._positions[inner][0]}."
+                raise self._error_at(*_start_position(key), message)
+            else:
+                self._positions.setdefault(inner, _start_position(key))
+                found[key.value] = self._read(value, inner, depth + 1)
+        for other in merged:
+            if not isinstance(other, MappingNode):
+                raise self._error_at(*_start_position(other), "`<<` takes a mapping, or a list of them.")
+            found |= {key: it for key, it in self._read_mapping(other, place, depth + 1).items() if key not in found}
+        return found
+
+    def _read_text(self, node: ScalarNode, place: FieldPath) -> Any:
+        if not node.style and re.search("(^|^-|:)\xa0", node.value):
+            raise self._error_at(*_start_position(node), "This has a no-break space, where YAML needs an ordinary one.")
+        try:
+            text = variables.substitute(node.value, place, self._environment)
+        except ValueError as error:
+            self.faults.append(ErrorDetail(place, str(error)))
+            return node.value
+        # Also in quotes, which a variable needs inside `{...}`. A field that takes text gets it as it was spelt.
+        if text != node.value and _NUMBER.fullmatch(text) and not variables.is_in_job(place):
+            return _with_source_text(float(text) if "." in text else int(text), text)
+        return text
+
+
+def _start_position(node: Node) -> tuple[int, int]:
+    return node.start_mark.line + 1, node.start_mark.column + 1
+
+
+def _end_position(text: str) -> tuple[int, int]:
+    return text.count("\n") + 1, len(text.rpartition("\n")[2]) + 1
+
+
+def _describe_syntax_error(error: MarkedYAMLError, text: str) -> str:
+    at = (error.problem_mark or error.context_mark).index
+    hint = ""
+    if text[at : at + 1] == "\t":
+        hint = " Indent with spaces, not tabs."
+    elif text[at - 1 : at + 1] == "${" or "alias" in f"{error.problem}{error.context}":
+        hint = " Put text with `*` or `${` in quotes."
+    return f"This is not valid YAML: {', '.join(filter(None, [error.context, error.problem]))}.{hint}"

@@ -1,0 +1,56 @@
+"""What `loadline up` shows a newcomer."""
+
+from django.contrib.auth.models import User
+
+from apps.core.auth import tokens
+from apps.core.errors import Unavailable
+from apps.fleet import hosts, limits_in_force
+from apps.jobs import waiters
+from apps.jobs.admission import services as admission
+from apps.jobs.admission.parsing import DEFAULT_CLASS, Upload
+from apps.jobs.artifacts import storage as artifact_storage
+from apps.jobs.lifecycle import transitions as job_transitions
+from apps.jobs.models import ArtifactPurpose, Job, JobState
+from apps.jobs.trials.services import BUNDLED_JOB
+from apps.policies import permissions
+from apps.policies.models import WorkloadClass
+
+_TIMEOUT_S = 60
+_TIMEOUT_WITH_BACKLOG_S = 3
+
+
+def _get_admin() -> User:
+    """`admin`, unless that user has been disabled."""
+    return permissions.get_local_admins()[0]
+
+
+def run_sample_job() -> bytes:
+    """Runs the bundled page as any job runs, and gives its PNG."""
+    backlog = Job.objects.filter(state=JobState.QUEUED).exists()
+    job = admission.submit(_get_admin(), Upload(BUNDLED_JOB))
+    if not waiters.wait_for_end(job, _TIMEOUT_WITH_BACKLOG_S if backlog else _TIMEOUT_S):
+        job_transitions.cancel(_get_admin(), job)
+        raise Unavailable("Other jobs are ahead of it." if backlog else f"The job {job} did not end in time.")
+    if job.error:
+        raise Unavailable(job.error["message"])
+    with artifact_storage.open_file(job.artifacts.get(purpose=ArtifactPurpose.OUTPUT)) as picture:
+        return picture.read()
+
+
+def issue_starter_token() -> str:
+    admin = _get_admin()
+    return tokens.issue(admin, admin, days=1, label="For the curl line of loadline up")[1]
+
+
+def describe_capacity() -> str:
+    """For the class `default`."""
+    default = WorkloadClass.objects.get(name=DEFAULT_CLASS)
+    allowed = [limits_in_force.load(host.region_id).get_configured_limit(host, default.pk) for host in hosts.live()]
+    total, bases = sum(it.per_host for it in allowed), sorted({it.basis for it in allowed})
+    return f"{total} {'job' if total == 1 else 'jobs'} at once ({', '.join(bases)})"
+
+
+def describe_sandbox() -> str:
+    """Return "on", or else what jobs can open without the sandbox, the cause and the fix."""
+    host = hosts.live().filter(sandboxed=False).first()
+    return f"OFF. {host.sandbox_note}" if host else "on"

@@ -1,0 +1,188 @@
+"""Talking to the sign-on provider: OpenID Connect's code flow, through Authlib.
+
+Nothing is kept between sign-ins, so the provider may change its keys and addresses at any time, and one that is down
+is noticed before a browser is sent there.
+"""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypedDict
+
+import requests
+from authlib.common.errors import AuthlibBaseError
+from authlib.integrations.base_client.errors import InvalidIDTokenError, MismatchingIssuerError
+from authlib.integrations.django_client import OAuth
+
+from apps.core.errors import Forbidden, Refusal, Unavailable
+from apps.policies.oidc_settings import OidcProvider, is_secure_url
+from apps.policies.sso_users import ProviderClaims
+
+logger = logging.getLogger(__name__)
+
+TIMEOUT_S = 5
+_CLOCK_SKEW_S = 60
+_ENDPOINTS = ("authorization_endpoint", "token_endpoint", "jwks_uri")
+_ERROR_MESSAGES = {
+    "access_denied": "Consent was refused, or the provider does not let you use Loadline.",
+    "invalid_client": "The provider does not accept LOADLINE_OIDC_CLIENT_ID with LOADLINE_OIDC_CLIENT_SECRET.",
+    "unauthorized_client": "The provider does not accept this client. Check its id, its secret and its grant types.",
+    "invalid_scope": "The provider does not accept LOADLINE_OIDC_SCOPES.",
+    "invalid_grant": "The provider's code has expired or has been used. Try again.",
+}
+_INVALID_CLAIM_MESSAGES = {
+    "iss": "is from another issuer than LOADLINE_OIDC_ISSUER",
+    "aud": "is meant for another audience than LOADLINE_OIDC_CLIENT_ID",
+    "azp": "is meant for another audience than LOADLINE_OIDC_CLIENT_ID",
+    "exp": "has expired. If that happens again, compare the clocks of the provider and of web",
+    "iat": "is not valid yet. Compare the clocks of the provider and of web",
+    "nbf": "is not valid yet. Compare the clocks of the provider and of web",
+    "nonce": "belongs to another sign-in",
+    "sub": "names nobody",
+}
+
+
+class FlowState(TypedDict):
+    """What binds the provider's answer to the browser that asked."""
+
+    state: str
+    nonce: str
+    code_verifier: str
+    redirect_uri: str
+
+
+class BadProviderResponse(Refusal):
+    status = 502
+
+
+def build_refusal(error: object) -> Refusal:
+    """Never in the provider's own words, which come by way of the browser."""
+    code = error if isinstance(error, str) and re.fullmatch("[a-z_]{1,40}", error) else "unknown"
+    kind = Forbidden if code in ("access_denied", "invalid_grant") else BadProviderResponse
+    return kind(_ERROR_MESSAGES.get(code, f"The provider refused, with the error “{code}”."))
+
+
+def start_flow(provider: OidcProvider, redirect_uri: str) -> tuple[str, FlowState]:
+    """Gives the address to send the browser to."""
+    with _translate_errors(provider):
+        made = _build_client(provider).create_authorization_url(redirect_uri)
+    flow = FlowState(
+        state=made["state"], nonce=made["nonce"], code_verifier=made["code_verifier"], redirect_uri=redirect_uri
+    )
+    return made["url"], flow
+
+
+def finish_flow(provider: OidcProvider, flow: FlowState, code: str) -> ProviderClaims:
+    with _translate_errors(provider):
+        client = _build_client(provider)
+        token = client.fetch_access_token(flow["redirect_uri"], code=code, code_verifier=flow["code_verifier"])
+        if not (claims := client.parse_id_token(token, flow["nonce"], leeway=_CLOCK_SKEW_S)):
+            raise BadProviderResponse("The provider sent no ID token. The client must be one for OpenID Connect.")
+        if get_groups(claims, provider.groups_claim) is None and client.server_metadata.get("userinfo_endpoint"):
+            # Given the ID token's claims, Authlib sees that the answer is about the same subject.
+            claims = {**client.userinfo(token={**token, "userinfo": claims}), **claims}
+    if not (isinstance(subject := claims["sub"], str) and 0 < len(subject) <= 255 and subject.isprintable()):
+        raise BadProviderResponse(f"The provider's ID token {_INVALID_CLAIM_MESSAGES['sub']}.")
+    if problem := _explain_unreadable_groups(claims, provider.groups_claim):
+        logger.warning("A sign-in was refused because the person's groups are unknown. %s", problem)
+        raise Forbidden(f"{problem} Your roles and tokens in Loadline have not changed.")
+    texts = {name: it for name, it in claims.items() if isinstance(it, str)}
+    name = texts.get("preferred_username") or texts.get("email") or texts.get("name", "")
+    email = "" if claims.get("email_verified") in (False, "false") else texts.get("email", "")
+    return ProviderClaims(provider.issuer, subject, name, email, get_groups(claims, provider.groups_claim))
+
+
+def _get_claim(claims: Mapping[str, Any], name: str) -> Any:
+    """Return the value of a claim, or None. `name` may be a path with dots to a claim within another."""
+    found: Any = claims
+    for part in [name] if name in claims else name.split("."):
+        found = found.get(part) if isinstance(found, Mapping) else None
+    return found
+
+
+def _explain_unreadable_groups(claims: Mapping[str, Any], name: str) -> str | None:
+    """Return the cause and its fix if the claims show that the person may have groups which Loadline cannot read.
+
+    A claim that is simply absent does not count, because many providers leave out an empty list.
+    """
+    if get_groups(claims, name) is not None:
+        return None
+    if _get_claim(claims, name) is not None:
+        return (
+            f"The provider's “{name}” claim is neither a string nor a list. "
+            "An admin must set LOADLINE_OIDC_GROUPS_CLAIM to the claim that lists the groups."
+        )
+    # OpenID Connect calls these distributed or aggregated claims. `hasgroups` is Entra ID's shorter form.
+    held_elsewhere = claims.get("_claim_names")
+    is_held_elsewhere = isinstance(held_elsewhere, Mapping) and {name, name.partition(".")[0]} & held_elsewhere.keys()
+    if is_held_elsewhere or (name == "groups" and claims.get("hasgroups") in (True, "true")):
+        return (
+            f"The provider left the “{name}” claim out of the ID token, and only said that it exists. Microsoft Entra "
+            "ID does this for a person in more than 200 groups (group overage). An admin must have the provider send "
+            "only the groups that are assigned to the application, or use app roles with "
+            "LOADLINE_OIDC_GROUPS_CLAIM=roles."
+        )
+    return None
+
+
+def get_groups(claims: Mapping[str, Any], name: str) -> list[str] | None:
+    """Return the groups that the claim `name` lists, or None if there is no such list."""
+    found = _get_claim(claims, name)
+    if not isinstance(found, str | list):
+        return None
+    listed = [found] if isinstance(found, str) else found
+    texts = (str(it) for it in listed if type(it) in (str, int))
+    return sorted({unicodedata.normalize("NFC", it) for it in texts if it.isprintable()})
+
+
+def _build_client(provider: OidcProvider) -> Any:
+    client = OAuth().register(
+        "provider",
+        issuer=provider.issuer,
+        server_metadata_url=provider.discovery_url,
+        client_id=provider.client_id,
+        client_secret=provider.client_secret or None,
+        client_kwargs={"scope": provider.scopes, "code_challenge_method": "S256", "default_timeout": TIMEOUT_S},
+    )
+    metadata = client.load_server_metadata()
+    for name in _ENDPOINTS + ("userinfo_endpoint",) * bool(metadata.get("userinfo_endpoint")):
+        if not is_secure_url(metadata.get(name)):
+            raise BadProviderResponse(f"The provider's discovery document has no https:// address for {name}.")
+    methods = metadata.get("token_endpoint_auth_methods_supported") or []
+    if provider.client_secret and "client_secret_post" in methods and "client_secret_basic" not in methods:
+        client.client_kwargs["token_endpoint_auth_method"] = "client_secret_post"
+    return client
+
+
+@contextmanager
+def _translate_errors(provider: OidcProvider) -> Iterator[None]:
+    the = f"The provider at {provider.issuer}"
+    try:
+        yield
+    except requests.exceptions.SSLError:
+        raise BadProviderResponse(
+            f"{the} has no certificate that web trusts. REQUESTS_CA_BUNDLE names a private CA."
+        ) from None
+    except (requests.ConnectionError, requests.Timeout):
+        raise Unavailable(f"{the} does not answer. Try again later; a local account still works.") from None
+    except requests.HTTPError as error:
+        assert error.response is not None
+        if (status := error.response.status_code) >= 500:
+            raise Unavailable(f"{the} fails with {status}. Try again later; a local account still works.") from None
+        raise BadProviderResponse(f"{the} answered {status} for {error.response.url}.") from None
+    except MismatchingIssuerError:
+        message = f"{the} calls itself otherwise. LOADLINE_OIDC_ISSUER must be the `issuer` in {provider.discovery_url}"
+        raise BadProviderResponse(f"{message}, to the letter.") from None
+    except InvalidIDTokenError as error:
+        claim = "exp" if error.error == "expired_token" else getattr(error.__cause__, "claim", None)
+        fault = _INVALID_CLAIM_MESSAGES.get(str(claim), f"could not be verified ({error.error})")
+        raise BadProviderResponse(f"The provider's ID token {fault}.") from None
+    except AuthlibBaseError as error:
+        raise build_refusal(error.error) from None
+    except (requests.RequestException, ValueError, LookupError, TypeError, AttributeError) as error:
+        # Authlib takes the shape of each answer on trust.
+        raise BadProviderResponse(
+            f"{the} sent something that is not OpenID Connect ({type(error).__name__})."
+        ) from None

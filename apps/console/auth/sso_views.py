@@ -1,0 +1,110 @@
+"""The two addresses of a sign-in through the provider."""
+
+import hashlib
+import logging
+from datetime import timedelta
+from urllib.parse import urlencode
+
+from django.conf import settings
+from django.contrib import auth, messages
+from django.core import signing
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.shortcuts import render
+from django.urls import reverse
+from django.utils.http import url_has_allowed_host_and_scheme
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_GET
+
+from apps.console.auth import oidc
+from apps.core.errors import Invalid, NotFound, Refusal
+from apps.policies import sso_users
+from apps.policies.oidc_settings import OidcProvider
+
+logger = logging.getLogger(__name__)
+
+FLOW_MAX_AGE = timedelta(minutes=10)
+_MAX_NEXT_URL_LENGTH = 1000
+_BACKEND = "apps.console.backend.People"
+
+
+def get_start_url(next_page: str) -> str:
+    """At the public address, to which the provider returns: the flow's cookie must be set there."""
+    query = f"?{urlencode({'next': next_page})}" if next_page else ""
+    return f"{settings.PUBLIC_URL}{reverse('admin:sso_start')}{query}"
+
+
+@never_cache
+@require_GET
+def start_view(request: HttpRequest) -> HttpResponse:
+    """Each flow has a cookie of its own, so that a stranger's request stores nothing here and tabs never clash."""
+    path, wanted = reverse("admin:sso_callback"), request.GET.get("next", "")
+    back = f"{settings.PUBLIC_URL}{path}" if settings.PUBLIC_URL else request.build_absolute_uri(path)
+    try:
+        url, flow = oidc.start_flow(_get_provider(), back)
+    except Refusal as refusal:
+        return _render_refusal(request, refusal)
+    is_ours = wanted.startswith("/") and wanted.isprintable() and url_has_allowed_host_and_scheme(wanted, None)
+    next_page = wanted if is_ours and len(ascii(wanted)) <= _MAX_NEXT_URL_LENGTH else ""
+    kept = {"flow": flow, "next": next_page, "is_off_site": bool(wanted) and not is_ours}
+    response = HttpResponseRedirect(url)
+    response.set_cookie(
+        _get_cookie_name(flow["state"]),
+        signing.dumps(kept, salt=__name__),
+        max_age=FLOW_MAX_AGE,
+        path=path,
+        secure=back.startswith("https:"),
+        httponly=True,
+        samesite="Lax",
+    )
+    return response
+
+
+@never_cache
+@require_GET
+def callback_view(request: HttpRequest) -> HttpResponse:
+    state = request.GET.get("state", "")
+    try:
+        response = _sign_in(request, state)
+    except Refusal as refusal:
+        response = _render_refusal(request, refusal)
+    response.delete_cookie(_get_cookie_name(state), request.path)
+    return response
+
+
+def _sign_in(request: HttpRequest, state: str) -> HttpResponse:
+    provider = _get_provider()
+    if "error" in request.GET:  # first, since not every provider sends the state back with one
+        raise oidc.build_refusal(request.GET["error"])
+    try:
+        kept = signing.loads(request.COOKIES.get(_get_cookie_name(state), ""), salt=__name__, max_age=FLOW_MAX_AGE)
+    except signing.BadSignature:
+        kept = None
+    if not kept or kept["flow"]["state"] != state:
+        raise Invalid("This sign-in took over 10 minutes, is finished, or began in another browser. Begin again.")
+    if not (code := request.GET.get("code")):
+        raise oidc.BadProviderResponse("The provider sent no code.")
+    user = sso_users.sign_in(oidc.finish_flow(provider, kept["flow"], code), provider.groups_claim)
+    request.session.flush()
+    request.session.clear_expired()
+    auth.login(request, user, _BACKEND)
+    # A span becomes a fixed time, which using the session does not put off.
+    request.session.set_expiry(timedelta(hours=min(settings.OIDC_SESSION_HOURS, 24 * settings.OIDC_ACCESS_DAYS)))
+    if kept["is_off_site"]:
+        messages.warning(request, "The link that you followed led on to another site. Loadline did not take you there.")
+    return HttpResponseRedirect(kept["next"] or reverse("admin:index"))
+
+
+def _get_provider() -> OidcProvider:
+    if not settings.OIDC:
+        raise NotFound("Single sign-on is not set up here.")
+    return settings.OIDC
+
+
+def _get_cookie_name(state: str) -> str:
+    return f"loadline_sso_{hashlib.sha256(state.encode()).hexdigest()[:12]}"
+
+
+def _render_refusal(request: HttpRequest, refusal: Refusal) -> HttpResponse:
+    if refusal.status >= 500:
+        logger.warning("A sign-in failed. %s", refusal)
+    return render(request, "console/sign_in_refused.html", {"refusal": refusal}, status=refusal.status)

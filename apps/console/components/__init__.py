@@ -1,0 +1,1 @@
+"""What pages are built from: cells, sections, forms, list filters and charts."""

@@ -1,0 +1,173 @@
+"""Values as they appear on a page. What these give is either escaped HTML, or text that a template escapes."""
+
+import json
+from collections.abc import Iterable
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+from urllib.parse import urlencode
+
+from django.contrib.admin.templatetags.admin_urls import admin_urlname
+from django.db.models import Model
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import mark_safe
+from django.utils.text import Truncator
+
+from apps.console.components.sections import NOTHING as NOTHING
+from apps.console.components.sections import Button
+from apps.core.rendering.formats import format_duration as format_duration
+from apps.core.states import Colour, State
+from apps.jobs.models import Job
+
+_UNITS = ((86_400, "d"), (3600, "h"), (60, "min"))
+
+
+def url(model: type[Model] | Model, view: str = "changelist", *args: object) -> str:
+    return _cached_reverse(admin_urlname(model._meta, view), *map(str, args))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=4096)
+def _cached_reverse(name: str, *args: str) -> str:
+    """A live page asks for the same few hundred addresses every second."""
+    return reverse(name, args=args)
+
+
+def object_url(row: Model, view: str = "change", *args: object) -> str:
+    return url(row, view, row.pk, *args)
+
+
+def with_query(address: str, query: dict[str, object]) -> str:
+    return f"{address}?{urlencode(query)}"
+
+
+def filtered_url(model: type[Model], query: dict[str, object], view: str = "changelist") -> str:
+    return with_query(url(model, view), query)
+
+
+def anchor(address: str, text: object) -> str:
+    return format_html('<a class="ll-link" href="{}">{}</a>', address, text)
+
+
+def button(it: Button) -> str:
+    return format_html('<a class="ll-button {}" href="{}">{}</a>', it.style, it.url, it.text)
+
+
+def anchor_target(name: str, text: object) -> str:
+    """What a link to `#name` scrolls to, and lights up."""
+    return format_html('<div id="{}" class="ll-target">{}</div>', name, text)
+
+
+def link(row: Model | None, text: object = None) -> str:
+    if not row:
+        return NOTHING
+    return anchor(object_url(row), text) if text else _cached_anchor(object_url(row), str(row))
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _cached_anchor(address: str, name: str) -> str:
+    return anchor(address, name)
+
+
+def joined(parts: Iterable[object], separator: str = ", ") -> str:
+    return format_html_join(separator, "{}", ((part,) for part in parts)) or NOTHING
+
+
+def links(rows: Iterable[Model]) -> str:
+    return joined(map(link, rows))
+
+
+def label(text: object, colour: Colour = Colour.NEUTRAL) -> str:
+    return format_html('<span class="ll-label ll-{}">{}</span>', colour, text)
+
+
+@lru_cache(maxsize=None, typed=True)
+def state(member: State) -> str:
+    return label(member.label, member.colour)
+
+
+def with_note(value: object, note: object) -> str:
+    return format_html('{} <span class="ll-note">{}</span>', value, note or "")
+
+
+def pairs(named: Iterable[tuple[str, object]]) -> str:
+    return format_html_join(" ", '<span class="ll-pair"><span class="ll-note">{}</span> {}</span>', named)
+
+
+def wrapped(text: object) -> str:
+    """For a table's cell that may be long."""
+    return format_html('<div class="ll-wrap">{}</div>', text)
+
+
+def narrow(text: object) -> str:
+    """For a few words that may break when their table is short of room."""
+    return format_html('<div class="ll-narrow">{}</div>', text)
+
+
+def stacked(lines: Iterable[object]) -> str:
+    return format_html_join("", '<div class="ll-stacked">{}</div>', ((line,) for line in lines)) or NOTHING
+
+
+def strong(text: object) -> str:
+    return format_html("<strong>{}</strong>", text)
+
+
+def code(text: object) -> str:
+    return format_html("<code>{}</code>", text) if text else NOTHING
+
+
+def code_spans(text: str) -> str:
+    """A sentence in which commands stand between backticks."""
+    return joined((code(part) if at % 2 else part for at, part in enumerate(text.split("`"))), "")
+
+
+def short_id(job_id: object) -> str:
+    return code(str(job_id)[:8])
+
+
+def job_link(job_id: object) -> str:
+    return anchor(url(Job, "change", job_id), short_id(job_id))
+
+
+def timestamp(at: datetime | None) -> str:
+    if at is None:
+        return NOTHING
+    return format_html('<time datetime="{0}" title="{0}">{1}</time>', at.isoformat(), f"{at:%Y-%m-%d %H:%M:%S}")
+
+
+def age(since: datetime) -> str:
+    """How long it has been. A live page keeps it current."""
+    seconds = max(0, int((timezone.now() - since).total_seconds()))
+    text = next((f"{seconds // size} {unit}" for size, unit in _UNITS if seconds >= 2 * size), f"{seconds} s")
+    at = since.isoformat(timespec="milliseconds")
+    return mark_safe(f'<time datetime="{at}" title="{at[:10]} {at[11:19]} UTC" data-age>{text}</time>')
+
+
+def ago(at: datetime | None) -> str:
+    return mark_safe(f"{age(at)} ago") if at else NOTHING
+
+
+def meter(taken: int, limit: int) -> str:
+    bar = '<span class="ll-meter"><span style="width: {}%"></span></span>{} of {}'
+    return format_html(bar, min(100, 100 * taken // max(limit, 1)), taken, limit)
+
+
+def plain(value: Any) -> str:
+    """A value of the policy file or of the log, in a few words."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if value is None or value in ("", [], {}):
+        return NOTHING
+    if isinstance(value, list):
+        return ", ".join(map(plain, value))
+    if isinstance(value, dict):
+        return "(" + ", ".join(f"{key}: {plain(it)}" for key, it in value.items()) + ")"
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def as_json(value: Any, max_chars: int = 20_000) -> str:
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    return Truncator(text[: 2 * max_chars]).chars(
+        max_chars, truncate="\n… The rest is left out here; the API has all of it."
+    )

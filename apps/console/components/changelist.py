@@ -1,0 +1,78 @@
+"""Filters and pages of a list."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.admin import SimpleListFilter
+from django.contrib.admin.views.main import PAGE_VAR, ChangeList
+from django.db.models import Choices, Model, Q, QuerySet
+from django.http import HttpRequest
+
+from apps.console.components.rendering import LIVE_HEADER
+from apps.core.db.plan_cache import no_prepared_statements
+
+_MAX_PAGES = 200
+"""The database walks every row before a page, and a live page asks again and again."""
+
+
+def choice_filter(name: str, options: Callable[[], Iterable[tuple[str, Any]]], where: Callable[[str], Q]) -> type:
+    class Choice(SimpleListFilter):
+        title = name.replace("_", " ")
+        parameter_name = name
+
+        def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+            return []  # Django asks at once, and a live page never shows them
+
+        @cached_property
+        def offered(self) -> list[tuple[str, Any]]:
+            return list(options())
+
+        def has_output(self) -> bool:
+            return True
+
+        def queryset(self, request: HttpRequest, queryset: QuerySet) -> QuerySet:
+            if not (value := self.value()):
+                return queryset
+            return queryset.filter(where(value)) if value in dict(self.offered) else queryset.none()
+
+    return Choice
+
+
+def state_filter(states: type[Choices]) -> type:
+    return choice_filter("state", lambda: states.choices, lambda value: Q(state=value))
+
+
+def name_filter(name: str, model: type[Model], relation: str = "", field: str = "name") -> type:
+    rows = model._default_manager.order_by(field)
+    return choice_filter(
+        name,
+        lambda: rows.values_list(field, field),
+        # With the id in hand, PostgreSQL can walk an index that begins with it.
+        lambda value: Q(**{relation or name: rows.filter(**{field: value}).values_list("pk", flat=True).first()}),
+    )
+
+
+def condition_filter(name: str, conditions: dict[str, Q]) -> type:
+    return choice_filter(
+        name, lambda: [(it, it.replace("_", " ").capitalize()) for it in conditions], conditions.__getitem__
+    )
+
+
+class UncountedChangeList(ChangeList):
+    """Never counts: it reads one row more than it shows, to see whether a page follows."""
+
+    def get_ordering(self, request: HttpRequest, queryset: QuerySet) -> list[Any]:
+        return list(self.model_admin.get_ordering(request))
+
+    def get_results(self, request: HttpRequest) -> None:
+        number, size = min(max(self.page_num, 1), _MAX_PAGES), self.list_per_page
+        with no_prepared_statements():
+            rows = list(self.queryset[(number - 1) * size : number * size + 1])
+        self.result_list = rows[:size]
+        self.previous_url = number > 1 and self.get_query_string({PAGE_VAR: number - 1})
+        self.next_url = len(rows) > size and number < _MAX_PAGES and self.get_query_string({PAGE_VAR: number + 1})
+        # A live fetch shows no message, and would leave it for whichever page is opened next.
+        if len(rows) > size and not self.next_url and LIVE_HEADER not in request.headers:
+            messages.info(request, f"A list ends after {_MAX_PAGES} pages. Filter or search to reach the rest.")

@@ -1,0 +1,101 @@
+"""Forms that only read what was typed. A service judges it, and its refusal lands on the field at fault."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from django import forms
+from django.http import HttpRequest, HttpResponse
+from django.urls import reverse
+
+from apps.console.components.rendering import render
+from apps.console.components.sections import Banner
+from apps.core.errors import ErrorDetail, Refusal
+
+
+def get_next_url(request: HttpRequest) -> str:
+    """Where the link to a form asked to come back to, if that is a page of the console."""
+    asked = request.GET.get("next", "")
+    return asked if asked.startswith(reverse("admin:index")) and asked.isprintable() and len(asked) < 1000 else ""
+
+
+class ConsoleForm(forms.Form):
+    page_template = "form"
+
+    def __init__(self, request: HttpRequest, **options: Any) -> None:
+        data, files = (request.POST.copy(), request.FILES) if request.method == "POST" else (None, None)
+        super().__init__(data, files, label_suffix="", **options)
+
+    def fieldsets(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
+        yield "", self.visible_fields()
+
+    def add_refusal(self, refusal: Refusal) -> None:
+        for fault in refusal.faults:
+            self.add_error(*self._locate_fault(fault))
+
+    def _locate_fault(self, fault: ErrorDetail) -> tuple[str | None, str]:
+        for length in range(len(fault.place), 0, -1):
+            path, rest = ".".join(map(str, fault.place[:length])), fault.place[length:]
+            if name := next((it for it in self.fields if f"{it}.".startswith(f"{path}.")), None):
+                if rest and isinstance(rest[0], int):
+                    return name, f"Entry {rest[0] + 1}: {fault.message}"
+                return name, str(ErrorDetail(rest, fault.message))
+        return None, str(fault)
+
+    def clear_secrets(self) -> None:
+        """Called before the form is shown again with what was typed."""
+
+
+def reason_field() -> forms.CharField:
+    return forms.CharField(
+        label="Reason", required=False, help_text="Optional. The log keeps it, for anyone with a role."
+    )
+
+
+def secret_field(label: str, **options: Any) -> forms.CharField:
+    widget = forms.PasswordInput({"autocomplete": "new-password"})
+    return forms.CharField(label=label, strip=False, widget=widget, **options)
+
+
+class ReasonForm(ConsoleForm):
+    reason = reason_field()
+
+
+F = TypeVar("F", bound=ConsoleForm)
+
+
+def handle_form(
+    request: HttpRequest,
+    form: F,
+    act: Callable[[F], HttpResponse],
+    *,
+    title: str,
+    button: str,
+    crumbs: Sequence[tuple[str, str]],
+    notice: Banner | None = None,
+) -> HttpResponse:
+    """Shows the form, or acts on it. Only a POST binds a form, so a GET never acts."""
+    status = 400 if form.is_bound else 200
+    if form.is_valid():
+        try:
+            return act(form)
+        except Refusal as refusal:
+            form.add_refusal(refusal)
+            status = refusal.status
+    if form.is_bound:
+        form.clear_secrets()
+    return render_form(request, form, title=title, button=button, crumbs=crumbs, notice=notice, status=status)
+
+
+def render_form(
+    request: HttpRequest,
+    form: ConsoleForm,
+    *,
+    title: str,
+    button: str,
+    crumbs: Sequence[tuple[str, str]],
+    notice: Banner | None,
+    status: int,
+) -> HttpResponse:
+    return render(
+        request, form.page_template, title, status=status, form=form, verb=button, crumbs=crumbs, section=notice
+    )

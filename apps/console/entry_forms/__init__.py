@@ -1,0 +1,1 @@
+"""Forms that edit policy entries, generated from the entries' schemas."""

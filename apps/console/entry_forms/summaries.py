@@ -1,0 +1,77 @@
+"""The jobs and logins that are part of policy, for people to read."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from apps.console.components import cells
+from apps.console.entry_forms import job_fields, login_fields
+from apps.jobs.trials.services import BUNDLED_JOB
+
+_MAX_STEPS = 12
+_MAX_PARAMS_CHARS = 300
+_CHECK_PART_LABELS = {"selector": "element", "url": "address"}
+_HIDDEN_STEP_TYPES = ("setViewport", "keyUp")
+
+
+class Summary(NamedTuple):
+    facts: dict[str, object]
+    is_complete: bool
+    """Its JSON would add nothing."""
+    footer: str = ""
+
+
+def summarise_job(job: job_fields.JobData) -> Summary:
+    output, condition = job_fields.get_output_choice(job), job_fields.get_wait_condition(job)
+    facts: dict[str, object]
+    if job.get("params") is None:
+        html = "The bundled sample page" if job == BUNDLED_JOB else f"HTML of {len(job.get('html') or '')} characters"
+        output = output or ("" if job_fields.get_steps(job) else "screenshot")
+        facts = {
+            "Opens": job.get("url") or (html if job.get("html") else "What its steps open"),
+            "Waits for": cells.pairs(condition.items()) or cells.NOTHING,
+            "Steps": len(job_fields.get_steps(job)) or cells.NOTHING,
+        }
+    else:
+        facts = {"Calls the function with": cells.code(cells.as_json(job["params"])[:_MAX_PARAMS_CHARS])}
+    facts |= {
+        "Output": job_fields.OUTPUTS[output] if output else cells.NOTHING,
+        "Identity": cells.plain(job.get("identity")),
+    }
+    is_short = len(condition) <= 1 and len(cells.as_json(job.get("params"))) <= _MAX_PARAMS_CHARS
+    return Summary(facts, is_short and job.keys() <= {"url", "html", "wait_for", "output", "identity", "params"})
+
+
+def _describe_step(step: login_fields.StepData) -> str:
+    kind, where = login_fields.get_step_type(step), login_fields.get_selector(step)
+    if kind in ("fill", "change"):
+        what = ["the secret", cells.code(step["secret"])] if step.get("secret") else ["a fixed text"]
+        return cells.joined(["Types", *what, "into", cells.code(where) if where else "a field"], " ")
+    verb = {"click": "Clicks", "goto": "Opens", "navigate": "Opens", "press": "Presses", "keyDown": "Presses"}
+    target = step.get("key") or where or step.get("url")
+    return cells.joined([verb.get(kind, f"A step of {kind}"), *([cells.code(target)] if target else [])], " ")
+
+
+def summarise_login(login: login_fields.LoginData) -> Summary:
+    facts: dict[str, object] = {}
+    for name, label in login_fields.LOGIN_CHECKS.items():
+        parts = [
+            (_CHECK_PART_LABELS.get(part, part), cells.code(it))
+            for part, it in login_fields.get_check(login, name).items()
+        ]
+        facts[f"{label}, if a page has"] = cells.pairs(parts) or cells.NOTHING
+    steps = [it for it in job_fields.get_steps(login) if login_fields.get_step_type(it) not in _HIDDEN_STEP_TYPES]
+    lines = [cells.joined([at + 1, _describe_step(it)], ". ") for at, it in enumerate(steps[:_MAX_STEPS])]
+    more = [f"And {len(steps) - _MAX_STEPS} more"] if len(steps) > _MAX_STEPS else []
+    facts |= {
+        "Check page": login.get("check_url") or "The job's own",
+        "Login page": login.get("url") or "What its steps open",
+    }
+    is_plain = all(it.get("do") in ("fill", "click") and it.keys() <= {"do", "selector", "secret"} for it in steps)
+    return Summary(facts, is_plain and not more, cells.stacked([*lines, *more]))
+
+
+BY_FIELD: dict[str, Callable[[dict[str, Any]], Summary]] = {
+    "representative": summarise_job,
+    "job": summarise_job,
+    "login": summarise_login,
+}

@@ -1,0 +1,156 @@
+"""What the pages of every model have in common."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any, ClassVar
+
+from django.contrib import admin
+from django.contrib.admin.utils import label_for_field
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.db.models import Model, QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.urls import URLPattern, path
+from django.utils.text import capfirst
+from django.views.decorators.http import require_http_methods
+from unfold.admin import ModelAdmin
+
+from apps.console.components import cells
+from apps.console.components.changelist import UncountedChangeList
+from apps.console.components.rendering import View, get_user, render
+from apps.console.components.sections import Button, Row, Section, Table
+from apps.core.errors import NotFound
+
+READ_METHODS = ("GET", "HEAD")
+FORM_METHODS = ("GET", "HEAD", "POST")
+POST_ONLY = ("POST",)
+
+
+def get_admin(model: type[Model]) -> "ConsoleAdmin":
+    page = admin.site.get_model_admin(model)
+    assert isinstance(page, ConsoleAdmin)
+    return page
+
+
+class ConsoleAdmin(ModelAdmin):
+    """A list, and a page for each row. Django's add, change, delete and history views are not served."""
+
+    actions = None
+    list_per_page = 50
+    empty_message: ClassVar[str]
+    """What an empty list says to do next."""
+    watches: ClassVar[str]
+    """The types of event after which its pages fetch again."""
+
+    def get_sections(self, user: User, row: Any) -> Iterable[Section]:
+        raise NotImplementedError
+
+    def get_buttons(self, user: User, row: Any) -> Iterable[Button]:
+        return ()
+
+    def get_list_buttons(self, user: User) -> Iterable[Button]:
+        return ()
+
+    def prepare_rows(self, rows: Sequence[Any]) -> None:
+        """Adds what columns need and one query can find for all the rows."""
+
+    def get_rows(self) -> QuerySet:
+        rows: QuerySet = self.model._default_manager.all()
+        return rows
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet:
+        return self.get_rows()
+
+    def get_title(self, row: Any) -> str:
+        return str(row)
+
+    def get_watches(self, row: Any) -> str:
+        return self.watches
+
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        # Django allows any column, and `?result__contains=` would spell out what a page hides.
+        return lookup in {choice.parameter_name for choice in self.list_filter}
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[UncountedChangeList]:
+        return UncountedChangeList
+
+    def path(self, pattern: str, name: str, view: View, methods: Sequence[str]) -> URLPattern:
+        """A view whose pattern has `<pk>` is given the row in its place."""
+
+        def with_row(request: HttpRequest, **parts: Any) -> HttpResponseBase:
+            rows = [self._get_row_or_404(request, parts.pop("pk"))] if "pk" in parts else []
+            return view(request, *rows, **parts)
+
+        protected: View = self.admin_site.admin_view(require_http_methods(list(methods))(with_row))
+        return path(pattern, protected, name=f"{self.opts.app_label}_{self.opts.model_name}_{name}")
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        return []
+
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            self.path("", "changelist", self.list_view, READ_METHODS),
+            *self.get_extra_urls(),
+            self.path("<pk>/", "change", self.detail_view, READ_METHODS),
+        ]
+
+    def _get_row_or_404(self, request: HttpRequest, pk: str) -> Model:
+        try:
+            row: Model = self.get_queryset(request).get(pk=pk)
+        except (self.model.DoesNotExist, ValidationError, ValueError):
+            raise NotFound(f"There is no such {self.opts.verbose_name}.") from None
+        return row
+
+    def crumbs(self, *rows: Model) -> list[tuple[str, str]]:
+        return [
+            (capfirst(self.opts.verbose_name_plural), cells.url(self.model)),
+            *((self.get_title(row), cells.object_url(row)) for row in rows),
+        ]
+
+    def build_table(self, title: str, rows: Iterable[Model], *, empty: str = "", without: Sequence[str] = ()) -> Table:
+        """The rows in this list's columns, for any page to show."""
+        rows = list(rows)
+        self.prepare_rows(rows)
+        columns = [name for name in self.list_display if name not in without]
+        return Table(
+            title,
+            [capfirst(str(label_for_field(name, self.model, self))) for name in columns],
+            [Row(row.pk, [self._render_cell(row, name) for name in columns]) for row in rows],
+            empty or self.empty_message,
+        )
+
+    def _render_cell(self, row: Model, name: str) -> object:
+        if column := getattr(self, name, None):
+            return column(row)
+        field, value = row._meta.get_field(name), getattr(row, name)
+        if field.is_relation:
+            return cells.link(value)
+        if isinstance(value, datetime):
+            return cells.timestamp(value)
+        return cells.link(row) if name == self.list_display[0] else cells.plain(value)
+
+    def list_view(self, request: HttpRequest) -> HttpResponse:
+        listing = self.get_changelist_instance(request)
+        is_narrowed = bool(listing.query or listing.previous_url or any(it.value() for it in listing.filter_specs))
+        empty = "Nothing matches. Clear the search and the filters to see everything." if is_narrowed else ""
+        return render(
+            request,
+            "list",
+            capfirst(self.opts.verbose_name_plural),
+            listing=listing,
+            is_narrowed=is_narrowed,
+            section=self.build_table("", listing.result_list, empty=empty),
+            buttons=list(self.get_list_buttons(get_user(request))),
+            watches=self.watches,
+        )
+
+    def detail_view(self, request: HttpRequest, row: Model) -> HttpResponse:
+        return render(
+            request,
+            "detail",
+            self.get_title(row),
+            crumbs=self.crumbs(),
+            sections=list(self.get_sections(get_user(request), row)),
+            buttons=list(self.get_buttons(get_user(request), row)),
+            watches=self.get_watches(row),
+        )

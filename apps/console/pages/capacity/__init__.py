@@ -1,0 +1,1 @@
+"""Pages for measurements, limits, limit requests, the planner and peaks."""

@@ -1,0 +1,177 @@
+"""Stored limits, and the form that lowers a class's."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from django import forms as fields
+from django.contrib import admin, messages
+from django.contrib.auth.models import User
+from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+
+from apps.capacity import conditions
+from apps.capacity.limits import services as limit_services
+from apps.capacity.limits.services import LimitSettings
+from apps.capacity.models import LimitRequest, Staleness
+from apps.capacity.reports.sections import format_percent
+from apps.console.components import cells, forms
+from apps.console.components.changelist import condition_filter, name_filter
+from apps.console.components.rendering import get_user
+from apps.console.components.sections import Banner, Button, Facts, Section
+from apps.console.pages.base_admin import ConsoleAdmin, get_admin
+from apps.console.pages.capacity import sections
+from apps.core.states import Colour
+from apps.fleet.models import Limit, LimitBasis, MarginAction
+from apps.policies.models import ClassRelease, Region, Release, ReleaseState, WorkloadClass
+
+_RELEASE_LEFT = ClassRelease.objects.filter(
+    **{name: OuterRef(name) for name in ("workload_class", "region", "release")},
+    state__in=[ReleaseState.RETIRED, ReleaseState.ROLLED_BACK],
+)
+IN_USE = Q(~Exists(_RELEASE_LEFT), ended_at=None)
+"""The limits of a release that the class has left are kept for a rollback, and ask nothing of anyone."""
+STALE = IN_USE & Q(basis=LimitBasis.STALE)
+
+
+def build_limit_facts(limit: Mapping[str, Any]) -> dict[str, object]:
+    action = limit["on_margin_lost"]
+    return {
+        "Limit per host": limit["per_host"],
+        "Limit per group": limit["per_group"],
+        "Ceiling for the whole fleet": limit["ceiling"] or "none",
+        "Emergency threshold": (
+            f"{format_percent(limit['emergency_memory'])} of memory free"
+            if limit["emergency_memory"]
+            else "the host's own"
+        ),
+        "When the margin is lost": MarginAction(action).label if action else "The host starts no new job",
+    }
+
+
+def describe_limit(limit: Mapping[str, Any]) -> str:
+    ceiling = f", {limit['ceiling']} in the whole fleet" if limit["ceiling"] else ""
+    return f"{limit['per_host']} per host, {limit['per_group']} per group{ceiling}"
+
+
+def render_decider(asked: LimitRequest | None) -> str:
+    if asked is None or asked.decided_at is None:
+        return cells.NOTHING
+    own = [cells.label("Own approval")] if asked.is_own_approval else []
+    return cells.stacked(
+        [
+            cells.joined([cells.link(asked.decided_by), *own], " "),
+            cells.with_note("", cells.timestamp(asked.decided_at)),
+        ]
+    )
+
+
+def _get_request(limit: Limit) -> LimitRequest | None:
+    return getattr(limit, "request", None)
+
+
+def refresh_staleness(limit: Limit) -> list[Banner]:
+    """The stored basis follows a change some seconds later, so the row in hand is given the one that holds now."""
+    if limit.ended_at or vars(limit)["is_left"] or not (asked := _get_request(limit)):
+        return []
+    changes = conditions.find_changes(asked.measurement)
+    limit.basis = LimitBasis.STALE if changes else LimitBasis.APPROVED
+    vars(limit)["causes"] = sorted({it.cause for it in changes})
+    title = f"The limit of {limit.per_host} per host, from measurement {asked.measurement_id}, is stale"
+    return list(sections.build_stale_banner(changes, title, "It stays in force until another is approved."))
+
+
+class LowerLimitForm(forms.ConsoleForm):
+    per_host = fields.IntegerField(label="Limit per host", required=False)
+    per_group = fields.IntegerField(label="Limit per group", required=False)
+    ceiling = fields.IntegerField(label="Ceiling for the whole fleet", required=False)
+    reason = forms.reason_field()
+
+
+def lower_limit_view(request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
+    limit_services.require_can_request(get_user(request), workload_class)
+
+    def act(form: LowerLimitForm) -> HttpResponse:
+        fell = limit_services.lower_limits(get_user(request), workload_class, **form.cleaned_data)
+        messages.success(request, f"Lowered to {'; '.join(dict.fromkeys(describe_limit(vars(it)) for it in fell))}.")
+        return redirect(cells.object_url(workload_class))
+
+    in_force = limit_services.get_limits_in_force().filter(workload_class=workload_class).order_by("id")
+    notice = Banner(
+        f"Lower the limit of the class {workload_class}?",
+        "It takes effect at once, on every host, and running jobs finish. What you leave empty stays as it is.\n"
+        "Raising it again takes current evidence and an approval.",
+        Colour.WARNING,
+        f"In force now: {'; '.join(describe_limit(vars(it)) for it in in_force) or 'the provisional limit of each host'}.",
+    )
+    form, crumbs = LowerLimitForm(request), get_admin(WorkloadClass).crumbs(workload_class)
+    return forms.handle_form(request, form, act, title="Lower the limit", button="Lower", crumbs=crumbs, notice=notice)
+
+
+class LimitPage(ConsoleAdmin):
+    list_display = ["limit", "status", "workload_class", "hosts", "release", "approved"]
+    list_filter = [
+        condition_filter("state", {"in_force": Q(ended_at=None), "stale": STALE, "ended": Q(ended_at__isnull=False)}),
+        name_filter("class", WorkloadClass, "workload_class"),
+        name_filter("region", Region),
+        name_filter("release", Release),
+    ]
+    ordering = ["-id"]
+    empty_message = "No limit has been approved, so each host's provisional one applies. Measure a class on its page."
+    watches = "limit_request measurement class"
+
+    def get_rows(self) -> QuerySet[Limit]:
+        told = Staleness.objects.filter(measurement=OuterRef("request__measurement"))
+        rows = Limit.objects.select_related("workload_class", "region", "release", "request__decided_by")
+        return rows.annotate(causes=Subquery(told.values("causes")), is_left=Exists(_RELEASE_LEFT))
+
+    def limit(self, limit: Limit) -> str:
+        return cells.link(limit, describe_limit(vars(limit)))
+
+    @admin.display(description="Basis")
+    def status(self, limit: Limit) -> str:
+        if limit.ended_at:
+            return cells.label("Ended")
+        if vars(limit)["is_left"]:
+            return cells.stacked([cells.label("Not in use"), cells.with_note("", "the class has left the release")])
+        causes = ", ".join(vars(limit)["causes"] or ()).replace("_", " ")
+        note = "lowered" if limit.basis == LimitBasis.PROVISIONAL else causes and f"changed: {causes}"
+        return cells.stacked([cells.state(LimitBasis(limit.basis)), cells.with_note("", note)])
+
+    @admin.display(description="Region and shape")
+    def hosts(self, limit: Limit) -> str:
+        return cells.stacked([cells.link(limit.region), cells.with_note("", limit.shape or "any shape")])
+
+    def approved(self, limit: Limit) -> str:
+        return render_decider(_get_request(limit))
+
+    def get_list_buttons(self, user: User) -> Iterator[Button]:
+        yield Button("Choose a class to measure", cells.url(WorkloadClass))
+
+    def get_sections(self, user: User, limit: Limit) -> Iterator[Section]:
+        yield from refresh_staleness(limit)
+        asked = _get_request(limit)
+        recommended = asked.measurement.evidence.recommendation if asked else None
+        is_lowered = (
+            asked
+            and recommended
+            and (LimitSettings.of(asked), recommended.ceiling) != (LimitSettings.of(limit), limit.ceiling)
+        )
+        yield Facts(
+            "Limit",
+            {
+                "Basis": self.status(limit),
+                "Class": cells.link(limit.workload_class),
+                "Region and shape": self.hosts(limit),
+                "Release": cells.link(limit.release),
+                **build_limit_facts(vars(limit)),
+                "Share of a host, beside other classes": f"1/{limit.carried} for each job"
+                if limit.carried
+                else cells.NOTHING,
+                "Approved": self.approved(limit),
+                "Request": cells.link(asked),
+                "Evidence": cells.link(asked.measurement if asked else None),
+                "Ended": cells.timestamp(limit.ended_at),
+            },
+            "It has been lowered since it was approved. The class's history says by whom." if is_lowered else "",
+        )

@@ -1,0 +1,220 @@
+"""Measurements, and the form that starts one."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from django import forms as fields
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+from django.utils.http import content_disposition_header
+
+from apps.capacity import conditions
+from apps.capacity import schemas as capacity_schemas
+from apps.capacity.limits import services as limit_services
+from apps.capacity.measurement import services as measurement_services
+from apps.capacity.models import LimitRequest, Measurement, MeasurementState
+from apps.capacity.reports import html_export as export
+from apps.capacity.reports.sections import build_details, build_summary
+from apps.console.components import cells, forms
+from apps.console.components.changelist import name_filter, state_filter
+from apps.console.components.rendering import get_user
+from apps.console.components.sections import Banner, Button, Facts, Section
+from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin, get_admin
+from apps.console.pages.capacity import limit_request_admin, sections
+from apps.core.approval_requests import RequestState
+from apps.core.errors import NotFound, Refusal
+from apps.core.states import Colour, Mode
+from apps.fleet.models import Host
+from apps.policies.models import Release, ReleaseState, WorkloadClass
+
+
+class MeasureForm(forms.ConsoleForm):
+    length = fields.ChoiceField(
+        choices=[("full", "Full"), ("quick", "Quick: 2 minutes at most")],
+        help_text="A quick one has short steps and a short soak, and says what it left out.",
+    )
+    host = fields.ModelChoiceField(
+        Host.objects.exclude(mode=Mode.RETIRED).order_by("name"),
+        required=False,
+        to_field_name="name",
+        empty_label="The one whose absence costs least",
+    )
+    release = fields.ModelChoiceField(
+        Release.objects.order_by("-id"), required=False, to_field_name="name", empty_label="The class's active one"
+    )
+
+    def __init__(self, request: HttpRequest, workload_class: WorkloadClass) -> None:
+        super().__init__(request, initial=request.GET.dict())
+        self._class = workload_class
+        self.shown = ""
+        """Stands for the notices on the page. Nothing starts under any others."""
+        others = WorkloadClass.objects.exclude(pk=workload_class.pk).filter(representative__isnull=False)
+        if others.exists():
+            self.fields["together_with"] = fields.ModelMultipleChoiceField(
+                others.order_by("name"),
+                label="Confirm together with",
+                required=False,
+                to_field_name="name",
+                widget=fields.CheckboxSelectMultiple,
+                help_text="Runs the classes at once, in their real proportions, and recommends no limit. "
+                "Each must have been measured alone.",
+            )
+
+    def _get_linked_choices(self) -> dict[str, Any]:
+        """What the link to this form has chosen."""
+        try:
+            return {it: self.fields[it].clean(self.initial.get(it)) for it in ("host", "release")}
+        except ValidationError:
+            raise NotFound("The link names a host or a release that there is not. Choose one below.") from None
+
+    def build_request(self, host: Host | None = None) -> measurement_services.MeasurementRequest:
+        chosen = self.cleaned_data if self.is_bound else self._get_linked_choices()
+        return measurement_services.MeasurementRequest(
+            self._class,
+            quick=chosen.get("length") == "quick",
+            host=host or chosen.get("host"),
+            release=chosen.get("release"),
+            together_with=list(chosen.get("together_with", ())),
+        )
+
+    def build_notice(self, proposal: measurement_services.MeasurementProposal) -> Banner:
+        text = "\n".join(proposal.notices)
+        self.shown = hashlib.sha256(text.encode()).hexdigest()
+        title = "Nothing has started yet. This is what will happen now" if self.is_bound else "What will happen"
+        return Banner(title, text, Colour.WARNING, "If your choices change any of this, you are told before it starts.")
+
+
+def measure_view(request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
+    user, form = get_user(request), MeasureForm(request, workload_class)
+    measurement_services.require_can_measure(user, workload_class)
+    notice, status = None, 400 if form.errors else 200
+    try:
+        if not form.errors:
+            proposal = measurement_services.propose(user, form.build_request())
+            notice = form.build_notice(proposal)
+            if request.POST.get("shown") == form.shown:
+                return redirect(
+                    cells.object_url(
+                        measurement_services.start(user, form.build_request(proposal.host), confirmed=True)
+                    )
+                )
+    except Refusal as refusal:
+        if form.is_bound:
+            form.add_refusal(refusal)
+            status = refusal.status
+        else:
+            notice = Banner("It cannot be measured now", str(refusal), Colour.WARNING)
+    crumbs = get_admin(WorkloadClass).crumbs(workload_class)
+    return forms.render_form(
+        request, form, title="Measure", button="Start measuring", crumbs=crumbs, notice=notice, status=status
+    )
+
+
+def _as_attachment(response: HttpResponse, name: str) -> HttpResponse:
+    response["Content-Disposition"] = content_disposition_header(True, name) or "attachment"
+    return response
+
+
+class MeasurementPage(ConsoleAdmin):
+    list_display = ["number", "status", "workload_class", "recommends", "kind", "host", "release", "asked"]
+    list_filter = [
+        state_filter(MeasurementState),
+        name_filter("class", WorkloadClass, "workload_class"),
+        name_filter("host", Host),
+        name_filter("release", Release),
+    ]
+    ordering = ["-id"]
+    empty_message = "A measurement finds how many jobs of a class a host can run at once. Start one on a class's page."
+    watches = "measurement"
+
+    def get_rows(self) -> QuerySet[Measurement]:
+        rows = Measurement.objects.select_related("workload_class", "region", "release", "host", "requested_by")
+        return rows.defer("document")
+
+    @admin.display(description="Measurement")
+    def number(self, measurement: Measurement) -> str:
+        return cells.link(measurement)
+
+    @admin.display(description="State")
+    def status(self, measurement: Measurement) -> str:
+        return cells.state(MeasurementState(measurement.state))
+
+    def recommends(self, measurement: Measurement) -> str:
+        return f"{measurement.recommended_limit} per host" if measurement.recommended_limit else cells.NOTHING
+
+    def kind(self, measurement: Measurement) -> str:
+        return ("Quick" if measurement.quick else "Full") + (", together" if measurement.mix else "")
+
+    def asked(self, measurement: Measurement) -> str:
+        return cells.with_note(cells.link(measurement.requested_by), cells.timestamp(measurement.created_at))
+
+    def get_list_buttons(self, user: User) -> Iterator[Button]:
+        yield Button("Choose a class to measure", cells.url(WorkloadClass))
+
+    def get_watches(self, measurement: Measurement) -> str:
+        return f"measurement:{measurement.pk} limit_request class profile route isolation_policy release"
+
+    def get_sections(self, user: User, measurement: Measurement) -> Iterator[Section]:
+        state = MeasurementState(measurement.state)
+        if measurement.progress:
+            title = f"{state.label}: it recommends nothing" if measurement.has_ended else str(state.label)
+            yield Banner(title, measurement.progress, state.colour)
+        if state == MeasurementState.CONCLUSIVE:
+            yield from sections.build_stale_banner(conditions.find_changes(measurement), "This evidence is stale")
+        facts: dict[str, object] = {
+            "State": cells.with_note(self.status(measurement), self.kind(measurement)),
+            "Class": cells.link(measurement.workload_class),
+            "Host": cells.link(measurement.host),
+            "Asked": self.asked(measurement),
+        }
+        if not measurement.has_ended:
+            facts["Expected to end"] = cells.timestamp(measurement.reservation.expected_end_at)
+        if measurement.recommended_limit:
+            facts["Recommends"] = cells.strong(self.recommends(measurement))
+        yield Facts("Measurement", facts)
+        yield from sections.sections(build_summary(measurement))
+        page = get_admin(LimitRequest)
+        if citing := page.get_rows().filter(measurement=measurement).order_by("-id")[: page.list_per_page]:
+            yield page.build_table("Requests that cite it", citing, without=["for_class"])
+        yield from sections.sections(build_details(measurement))
+
+    def get_buttons(self, user: User, measurement: Measurement) -> Iterator[Button]:
+        if measurement.release.state in (ReleaseState.CANDIDATE, ReleaseState.CANARY):
+            yield Button("The release's next step", cells.object_url(measurement.release))
+        yield Button("Download JSON", cells.object_url(measurement, "json"))
+        yield Button("Download HTML", cells.object_url(measurement, "html"))
+        if not measurement.has_ended and measurement_services.can_cancel(user, measurement):
+            yield Button("Cancel measurement", cells.object_url(measurement, "cancel"), posts=True, style="danger")
+        may_ask = measurement.recommended_limit and limit_services.can_request(user, measurement.workload_class)
+        pending = measurement.requests.filter(state=RequestState.PENDING).order_by("pk").last()
+        if pending and not limit_services.is_overtaken(pending):
+            yield Button(f"See request {pending.pk}", cells.object_url(pending), style="primary")
+        elif may_ask and not conditions.find_changes(measurement):
+            yield Button("Request this limit", cells.object_url(measurement, "request"), style="primary")
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        return [
+            self.path("<pk>/cancel/", "cancel", self.cancel, POST_ONLY),
+            self.path("<pk>/request/", "request", limit_request_admin.request_limit_view, FORM_METHODS),
+            self.path("<pk>/json/", "json", self.as_json, READ_METHODS),
+            self.path("<pk>/html/", "html", self.as_html, READ_METHODS),
+        ]
+
+    def cancel(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
+        measurement_services.cancel(get_user(request), measurement)
+        return redirect(cells.object_url(measurement))
+
+    def as_json(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
+        response = JsonResponse(capacity_schemas.serialize_measurement(measurement), json_dumps_params={"indent": 2})
+        return _as_attachment(response, f"measurement-{measurement.pk}.json")
+
+    def as_html(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
+        return _as_attachment(
+            HttpResponse(export.render_measurement_html(measurement)), f"measurement-{measurement.pk}.html"
+        )

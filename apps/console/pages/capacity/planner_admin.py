@@ -1,0 +1,253 @@
+"""The planner: a plan, the hosts that are needed now, and scheduled peaks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from django.contrib import admin, messages
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+
+from apps.capacity.planner import autoscaling, host_removal, peaks, plans
+from apps.capacity.planner.arithmetic import CapacityPlan, format_number, format_roughly
+from apps.capacity.planner.peak_forecast import PeakOutlook
+from apps.console.components import cells, forms
+from apps.console.components.changelist import name_filter
+from apps.console.components.rendering import get_user, render
+from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
+from apps.console.pages import event_admin
+from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS, ConsoleAdmin
+from apps.console.pages.capacity.planner_forms import PeakForm, PlanForm, QueryForm, ScalingForm
+from apps.core.errors import Refusal
+from apps.core.models import Event
+from apps.core.rendering.formats import pluralize
+from apps.core.states import Colour, Mode
+from apps.fleet.models import Host, Peak
+from apps.policies import permissions
+from apps.policies.models import Region, WorkloadClass
+
+_VERDICT_COLOURS = {
+    "short": Colour.DANGER,
+    "no reserve": Colour.WARNING,
+    "reserve": Colour.SUCCESS,
+    "unknown": Colour.NEUTRAL,
+}
+_VERDICT_LABELS = {
+    "short": "Will not hold",
+    "no reserve": "Holds, with no reserve",
+    "reserve": "Holds",
+    "unknown": "Unknown",
+}
+QueryFormT = TypeVar("QueryFormT", bound=QueryForm)
+
+
+def _format_rate(rate: float) -> str:
+    return f"{format_number(rate)} jobs/s"
+
+
+def _format_seconds(seconds: float) -> str:
+    return f"{format_number(seconds)} s"
+
+
+def _render_query_page(
+    request: HttpRequest, form: QueryFormT, answer: Callable[[QueryFormT], Iterable[Section]], title: str
+) -> HttpResponse:
+    status, sections = 400 if form.is_bound else 200, []
+    if form.is_valid():
+        try:
+            status, sections = 200, list(answer(form))
+        except Refusal as refusal:
+            form.add_refusal(refusal)
+            status = refusal.status
+    return render(request, "planning", title, status=status, form=form, sections=sections)
+
+
+def _build_plan_facts(plan: CapacityPlan) -> Iterator[tuple[str, object]]:
+    yield "One host", _format_rate(plan.per_host_rate)
+    yield f"Nominal, on {pluralize(plan.hosts, 'host')}", _format_rate(plan.nominal_rate)
+    yield f"After losing {pluralize(plan.lose_hosts, 'host')}", _format_rate(plan.surviving_rate)
+    yield "Headroom", f"{format_number(plan.headroom_ratio)} times the peak"
+    yield (
+        "Hosts needed",
+        cells.with_note(plan.hosts_needed, plan.lose_hosts and f"({plan.hosts_for_peak} with no loss)"),
+    )
+    if domain := plan.largest_domain:
+        label = cells.label(domain.verdict.capitalize(), _VERDICT_COLOURS[domain.verdict])
+        yield (
+            f"Without {domain.name} ({pluralize(domain.hosts, 'host')})",
+            cells.joined([_format_rate(domain.surviving_rate), label], " "),
+        )
+    if plan.busy_slots is not None and plan.mean_s:
+        yield (
+            "Busy slots",
+            cells.with_note(format_number(plan.busy_slots), f"at a mean of {_format_seconds(plan.mean_s)}"),
+        )
+    if plan.memory_mb is not None and plan.memory_per_host_mb is not None:
+        each = f"{format_number(plan.memory_per_host_mb)} MB"
+        yield "Memory of each surviving host", cells.with_note(each, f"({format_number(plan.memory_mb)} MB in all)")
+    if plan.lead_time_s is not None:
+        stages = ", ".join(f"{name.replace('_', ' ')}: {_format_seconds(it)}" for name, it in plan.stages_s.items())
+        yield "Lead time", cells.with_note(_format_seconds(plan.lead_time_s), f"({stages})")
+    if plan.measurements:
+        cited = ", ".join(f"Measurement {it}" for it in plan.measurements)
+        yield "Evidence", cells.joined([cited, cells.label("Stale", Colour.WARNING) if plan.stale else ""], " ")
+
+
+def _build_plan_sections(form: PlanForm) -> Iterator[Section]:
+    plan = plans.build_plan(form.build_request(plans.PlanRequest))
+    yield Banner(plan.verdict.capitalize(), plan.summary, _VERDICT_COLOURS[plan.verdict], plan.estimate)
+    if plan.notes:
+        yield Banner("Bear in mind", "\n".join(plan.notes), Colour.WARNING if plan.stale else Colour.NEUTRAL)
+    yield Facts("Plan", dict(_build_plan_facts(plan)))
+    below, above = cells.label("Below the peak", Colour.DANGER), cells.label("Allows the peak", Colour.SUCCESS)
+    rows = [
+        Row(at, [cells.wrapped(it.what.capitalize()), _format_rate(it.rate), below if it.below_peak else above])
+        for at, it in enumerate(plan.ceilings)
+    ]
+    if rows:
+        yield Table("Shared ceilings, the lowest first", ["Ceiling", "Highest peak", "Against this peak"], rows)
+
+
+def _build_demand_row(it: autoscaling.ClassDemand) -> Row:
+    arriving = cells.with_note(
+        f"{format_roughly(it.arrival_rate)} jobs/s", it.peak_rate and f"a peak of {_format_rate(it.peak_rate)}"
+    )
+    time = cells.with_note(cells.format_duration(it.mean_s), "a guess" if it.mean_is_guessed else "")
+    slots = cells.narrow(
+        cells.with_note(format_roughly(it.slots), it.held_by and autoscaling.CONSTRAINT_MESSAGES[it.held_by])
+    )
+    return Row(it.name, [it.name, arriving, f"{it.running:,}", it.queued_in_words, time, slots])
+
+
+def _build_scaling_sections(form: ScalingForm) -> Iterator[Section]:
+    advice = autoscaling.recommend_hosts(form.build_request(autoscaling.ScalingRequest))
+    title = f"{advice.region} should have {pluralize(advice.desired_hosts, 'host')}"
+    now = f"Serving now: {advice.serving_hosts}. Starting: {advice.starting_hosts}."
+    now += (
+        f" A new host takes up to {_format_seconds(advice.lead_time_s)} to become ready." if advice.lead_time_s else ""
+    )
+    own = [
+        f"{name} should also have {pluralize(it, 'host')} of its own." for name, it in advice.dedicated_hosts.items()
+    ]
+    colour = Colour.WARNING if advice.desired_hosts > advice.serving_hosts else Colour.INFO
+    yield Banner(f"The region {title}", "\n".join([*own, now]), colour)
+    demands = [_build_demand_row(it) for it in advice.classes if it.has_work]
+    headings = ["Class", "Arriving", "Running", "Queued", "Time a job", "Slots needed"]
+    conclusion = " ".join(advice.reasons[len(demands) :])
+    yield Table("What the classes need", headings, demands, "Nothing at the moment.", footer=conclusion)
+    region = Region.objects.get(name=advice.region)
+    hosts = list(Host.objects.filter(region=region).exclude(mode=Mode.RETIRED).order_by("name"))
+    rows = [
+        Row(
+            host.pk,
+            [
+                cells.link(host),
+                cells.label("Safe", Colour.SUCCESS) if it.safe else cells.label("Not yet", Colour.WARNING),
+                cells.wrapped(cells.joined([*(obstacle.message for obstacle in it.obstacles), it.first], " ")),
+            ],
+        )
+        for host, it in zip(hosts, host_removal.assess_removal(region, hosts), strict=True)
+    ]
+    yield Table(
+        "Removing one host now", ["Host", "Removal", "Why, and what to do first"], rows, "The region has no host."
+    )
+
+
+class PeakPage(ConsoleAdmin):
+    list_display = ["peak", "workload_class", "region", "expected", "warm_from", "starts_at", "ends_at", "outlook"]
+    list_filter = [name_filter("class", WorkloadClass, "workload_class"), name_filter("region", Region)]
+    ordering = ["starts_at", "id"]
+    empty_message = "Schedule a peak, and hosts have the class's groups warm before it starts."
+    watches = "peak host class route"
+
+    def get_rows(self) -> QuerySet[Peak]:
+        return Peak.objects.select_related("workload_class", "region")
+
+    def prepare_rows(self, rows: Sequence[Peak]) -> None:
+        outlooks = peaks.forecast_peaks(rows)
+        for row in rows:
+            vars(row)["outlook"] = outlooks.get(row.pk)
+
+    def peak(self, row: Peak) -> str:
+        return cells.link(row)
+
+    @admin.display(description="Rate")
+    def expected(self, row: Peak) -> str:
+        return _format_rate(row.rate)
+
+    def outlook(self, row: Peak) -> str:
+        found: PeakOutlook | None = vars(row)["outlook"]
+        return (
+            cells.label(_VERDICT_LABELS[found.verdict], _VERDICT_COLOURS[found.verdict])
+            if found
+            else cells.label("Ended")
+        )
+
+    def get_sections(self, user: User, row: Peak) -> Iterator[Section]:
+        if found := peaks.forecast_peaks([row]).get(row.pk):
+            note = "An estimate, for the hosts that serve now. Other classes count by their scheduled peaks alone."
+            yield Banner(_VERDICT_LABELS[found.verdict], found.summary, _VERDICT_COLOURS[found.verdict], note)
+        lead_time = _format_seconds((row.starts_at - row.warm_from).total_seconds())
+        facts: dict[str, object] = {
+            "Class": cells.link(row.workload_class),
+            "Region": cells.link(row.region),
+            "Rate": _format_rate(row.rate),
+            "Lead time": lead_time,
+            "Groups are warm from": cells.timestamp(row.warm_from),
+            "Starts": cells.timestamp(row.starts_at),
+            "Ends": cells.timestamp(row.ends_at),
+        }
+        yield Facts("Peak", facts)
+        logged = Event.objects.filter(subject=row.pk, kind__startswith="peak.").order_by("-id")
+        yield event_admin.events_table("History", logged, row.pk, without=["subject"])
+
+    def get_buttons(self, user: User, row: Peak) -> Iterator[Button]:
+        asked: dict[str, object] = {"class": row.workload_class, "region": row.region, "peak_rate": row.rate}
+        yield Button("Plan for it", cells.filtered_url(Peak, asked, "plan"))
+        if peaks.can_schedule(user, row.workload_class):
+            yield Button("Delete", cells.object_url(row, "delete"), style="danger")
+
+    def get_list_buttons(self, user: User) -> Iterator[Button]:
+        if peaks.can_schedule_any(user):
+            yield Button("Schedule a peak", cells.url(Peak, "add"), style="primary")
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        return [
+            self.path("plan/", "plan", self._plan, READ_METHODS),
+            self.path("autoscale/", "autoscale", self._autoscale, READ_METHODS),
+            self.path("add/", "add", self._add, FORM_METHODS),
+            self.path("<pk>/delete/", "delete", self._delete, FORM_METHODS),
+        ]
+
+    def _plan(self, request: HttpRequest) -> HttpResponse:
+        return _render_query_page(request, PlanForm(request), _build_plan_sections, "Planner")
+
+    def _autoscale(self, request: HttpRequest) -> HttpResponse:
+        return _render_query_page(request, ScalingForm(request), _build_scaling_sections, "Hosts needed now")
+
+    def _add(self, request: HttpRequest) -> HttpResponse:
+        message = "Only a class's owner, an operator or an admin can schedule a peak."
+        permissions.require(peaks.can_schedule_any(get_user(request)), message)
+
+        def act(form: PeakForm) -> HttpResponse:
+            peak = peaks.schedule(get_user(request), form.build_request(peaks.PeakRequest), form.cleaned_data["reason"])
+            return redirect(cells.object_url(peak))
+
+        form = PeakForm(request)
+        return forms.handle_form(request, form, act, title="Schedule a peak", button="Schedule", crumbs=self.crumbs())
+
+    def _delete(self, request: HttpRequest, row: Peak) -> HttpResponse:
+        peaks.require_can_schedule(get_user(request), row.workload_class)
+
+        def act(form: forms.ReasonForm) -> HttpResponse:
+            peaks.delete(get_user(request), row, form.cleaned_data["reason"])
+            messages.success(request, f"{row} has been deleted.")
+            return redirect(cells.url(Peak))
+
+        text = f"Hosts will keep no groups warm for {_format_rate(row.rate)} of {row.workload_class}."
+        notice, form = Banner(f"Delete {row}?", text, Colour.WARNING), forms.ReasonForm(request)
+        return forms.handle_form(
+            request, form, act, title="Delete", button="Delete", crumbs=self.crumbs(row), notice=notice
+        )

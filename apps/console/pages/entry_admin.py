@@ -1,0 +1,144 @@
+"""The pages of one kind of policy. All that they write goes through the kind."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from django.contrib import messages
+from django.contrib.auth.models import User
+from django.db.models import Model, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+
+from apps.configuration.entries.changes import get_name_field
+from apps.configuration.entries.registry import EntryKind
+from apps.console.components import cells, forms
+from apps.console.components.rendering import get_user
+from apps.console.components.sections import Banner, Button, Facts, Section
+from apps.console.entry_forms import summaries
+from apps.console.entry_forms.base import EntryForm
+from apps.console.entry_forms.schema_fields import flatten_values
+from apps.console.pages.base_admin import FORM_METHODS, ConsoleAdmin
+from apps.console.pages.event_admin import history_table
+from apps.core.states import Colour
+from apps.policies import permissions
+
+
+@dataclass
+class CollapsedSection(Section):
+    template = "console/sections/folded.html"
+    values: dict[str, object]
+    code: str = ""
+
+
+class EntryAdmin(ConsoleAdmin):
+    kind: ClassVar[EntryKind[Any]]
+    layout: ClassVar[dict[str, dict[str, str]]]
+    immutable_fields: ClassVar[tuple[str, ...]] = ()
+    extra_help: ClassVar[dict[str, str]] = {}
+    folded: ClassVar[dict[str, str]] = {}
+    entry_form: ClassVar[type[EntryForm]] = EntryForm
+    search_fields = ["name"]
+    search_help_text = "Name"
+    ordering = ["name"]
+
+    @property
+    def references(self) -> Mapping[str, type[Model]]:
+        return self.kind.references
+
+    @property
+    def is_editable(self) -> bool:
+        return any(path not in self.immutable_fields for labels in self.layout.values() for path in labels)
+
+    def get_rows(self) -> QuerySet:
+        return self.kind.get_queryset()
+
+    def get_layout(self, row: Any) -> dict[str, dict[str, str]]:
+        return self.layout
+
+    def get_sections(self, user: User, row: Any) -> Iterator[Section]:
+        values = flatten_values(self.kind.entry, self.kind.to_entry_for(user, row))
+        for title, labels in self.get_layout(row).items():
+            readable = {label: path for path, label in labels.items() if path in values}
+            documents = [path for path in readable.values() if path in summaries.BY_FIELD and values[path]]
+            facts: dict[str, object] = {
+                label: self._format_value(it, values[it]) for label, it in readable.items() if it not in documents
+            }
+            for path in documents:
+                words = summaries.BY_FIELD[path](values[path])
+                yield Facts(title, words.facts | facts, words.footer)
+                if not words.is_complete:
+                    yield CollapsedSection(f"{title} as JSON", {}, cells.as_json(values[path]))
+            if facts and not documents:
+                yield (CollapsedSection if title in self.folded else Facts)(title, facts)
+        yield from self.get_related_sections(user, row)
+        yield self.get_history(row)
+
+    def _format_value(self, path: str, value: Any) -> str:
+        if not (model := self.references.get(path)):
+            return cells.plain(value)
+        names = value if isinstance(value, list) else [value]
+        rows = model._default_manager.in_bulk(names, field_name=get_name_field(model))
+        return cells.links(rows[name] for name in names if name in rows)
+
+    def get_related_sections(self, user: User, row: Any) -> Iterable[Section]:
+        return ()
+
+    def get_history(self, row: Any) -> Section:
+        return history_table(self.kind.subject, row, "History")
+
+    def get_list_buttons(self, user: User) -> Iterator[Button]:
+        if self.kind.can_create(user):
+            yield Button(f"Add {self.opts.verbose_name}", cells.url(self.model, "add"), style="primary")
+
+    def get_buttons(self, user: User, row: Any) -> Iterator[Button]:
+        if self.is_editable and self.kind.can_change(user, row):
+            yield Button("Edit", cells.object_url(row, "edit"), style="primary")
+        if self.kind.can_delete(user, row):
+            yield Button("Delete", cells.object_url(row, "delete"), style="danger")
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        return [
+            self.path("add/", "add", self.add, FORM_METHODS),
+            *([self.path("<pk>/edit/", "edit", self.edit, FORM_METHODS)] if self.is_editable else []),
+            self.path("<pk>/delete/", "delete", self.delete, FORM_METHODS),
+        ]
+
+    def get_edit_notice(self, row: Any) -> Banner | None:
+        return None
+
+    def add(self, request: HttpRequest) -> HttpResponse:
+        permissions.require(
+            self.kind.can_create(get_user(request)), f"You may not add {self.opts.verbose_name_plural}."
+        )
+        return self._save(request, None, f"Add {self.opts.verbose_name}", crumbs=self.crumbs())
+
+    def edit(self, request: HttpRequest, row: Model) -> HttpResponse:
+        permissions.require(
+            self.kind.can_change(get_user(request), row), f"This is for {self.kind.changed_by} to change."
+        )
+        return self._save(request, row, "Edit", crumbs=self.crumbs(row), notice=self.get_edit_notice(row))
+
+    def _save(self, request: HttpRequest, row: Model | None, title: str, **page: Any) -> HttpResponse:
+        def save(form: EntryForm) -> HttpResponse:
+            saved = form.save()
+            messages.success(request, f"Saved the {self.opts.verbose_name} {saved}.")
+            return redirect(form.next or cells.object_url(saved))
+
+        return forms.handle_form(request, self.entry_form(request, self, row), save, title=title, button="Save", **page)
+
+    def delete(self, request: HttpRequest, row: Model) -> HttpResponse:
+        what = f"the {self.opts.verbose_name} {row}"
+        permissions.require(self.kind.can_delete(get_user(request), row), f"You may not delete {what}.")
+
+        def delete(form: forms.ReasonForm) -> HttpResponse:
+            self.kind.delete(get_user(request), row, reason=form.cleaned_data["reason"])
+            messages.success(request, f"Deleted {what}.")
+            return redirect(cells.url(self.model))
+
+        notice = Banner(f"Delete {what}?", "This cannot be undone. Its history stays in the log.", Colour.WARNING)
+        form = forms.ReasonForm(request)
+        return forms.handle_form(
+            request, form, delete, title="Delete", button="Delete", crumbs=self.crumbs(row), notice=notice
+        )

@@ -1,0 +1,150 @@
+"""The event log, and the part of it that is one thing's history."""
+
+import re
+from collections.abc import Iterator, Sequence
+from datetime import UTC
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+from django.utils.dateparse import parse_datetime
+from django.utils.html import format_html_join
+
+from apps.console.components import cells
+from apps.console.components.changelist import condition_filter
+from apps.console.components.sections import Button, Code, Facts, Section, Table
+from apps.console.pages.base_admin import ConsoleAdmin, get_admin
+from apps.core.models import Event
+
+_MAX_EVENTS = 20
+_MAX_FIELDS = 10
+_FREE_TEXT_KEYS = ("note", "reason", "comment")
+"""What a person wrote is in no summary."""
+_JOB_ID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_DIGEST = re.compile("[0-9a-f]{32,}")
+
+
+def _humanise(name: str) -> str:
+    return re.sub("[._]", " ", name)
+
+
+def _is_seconds(name: str, value: Any) -> bool:
+    return name.endswith("_s") and not name.endswith("_per_s") and isinstance(value, int | float)
+
+
+def _field_label(name: str, *values: Any) -> str:
+    """Without its unit, if the value has that."""
+    return _humanise(name.removesuffix("_s") if any(_is_seconds(name, it) for it in values) else name)
+
+
+def _format_setting(name: str, value: Any) -> str:
+    """Never rounded, or a small change would read as none."""
+    return f"{cells.plain(value)} s" if _is_seconds(name, value) else cells.plain(value)
+
+
+def _format_value(name: str, value: Any) -> str:
+    if _is_seconds(name, value):
+        return cells.format_duration(value)
+    if isinstance(value, str):
+        if name.endswith("_at") and (at := parse_datetime(value)):
+            return cells.timestamp(at.astimezone(UTC))
+        if name not in _FREE_TEXT_KEYS and _JOB_ID.fullmatch(value):
+            return cells.job_link(value)
+        if "digest" in name and _DIGEST.fullmatch(value):
+            return cells.code(value[:12])
+    return cells.plain(value)
+
+
+def history_table(subject_type: str, subject: object, title: str = "Events") -> Table:
+    events = Event.objects.filter(subject=str(subject), kind__startswith=f"{subject_type}.").order_by("-id")
+    return events_table(title, events, subject, without=["subject"])
+
+
+def events_table(title: str, events: QuerySet[Event], subject: object, *, without: Sequence[str]) -> Table:
+    table = get_admin(Event).build_table(
+        title, events[:_MAX_EVENTS], empty="Nothing has happened to it yet.", without=without
+    )
+    if len(table.rows) == _MAX_EVENTS:
+        table.buttons = [Button("All events", cells.filtered_url(Event, {"q": subject}))]
+    return table
+
+
+class EventAdmin(ConsoleAdmin):
+    list_display = ["when", "kind", "subject", "who", "details"]
+    list_filter = [condition_filter("by", {"people": ~Q(actor=""), "loadline": Q(actor="")})]
+    search_fields = ["subject"]
+    search_help_text = "A whole name or id, or a kind such as job.failed"
+    ordering = ["-id"]
+    empty_message = "Every change of state and of policy appears here."
+    watches = "*"
+
+    def get_search_results(self, request: HttpRequest, queryset: QuerySet, search_term: str) -> tuple[QuerySet, bool]:
+        if not (term := search_term.strip()):
+            return queryset, False
+        # Only subjects have an index, and asking for either at once would leave it unused.
+        about = queryset.filter(subject=term)
+        return about if about.exists() else queryset.filter(kind=term), False
+
+    def when(self, event: Event) -> str:
+        return cells.link(event, cells.timestamp(event.at))
+
+    def who(self, event: Event) -> str:
+        return event.actor or cells.with_note("", "Loadline")
+
+    def kind(self, event: Event) -> str:
+        return _humanise(event.kind).capitalize()
+
+    def subject(self, event: Event) -> str:
+        return cells.job_link(event.subject) if event.kind.startswith("job.") else event.subject
+
+    @admin.display(description="What")
+    def details(self, event: Event) -> str:
+        data = dict(event.data)
+        changed, settings = data.pop("changes", {}), []
+        if summary := data.pop("summary", ""):
+            data = {name: it for name, it in data.items() if name in _FREE_TEXT_KEYS}
+        if event.kind.endswith((".created", ".deleted")):
+            side = "to" if event.kind.endswith(".created") else "from"
+            values = {field: it[side] for field, it in changed.items()}
+            if len(values) > _MAX_FIELDS:
+                values = {"fields": cells.link(event, f"see all {len(values)}")}
+            settings = [
+                (_field_label(field, it), _format_setting(field, it))
+                for field, it in values.items()
+                if it not in (None, "")
+            ]
+            changed = {}
+        changes = format_html_join(
+            "",
+            '<div><span class="ll-note">{}</span> <del>{}</del> → <ins>{}</ins></div>',
+            (
+                (
+                    _field_label(field, *it.values()),
+                    _format_setting(field, it["from"]),
+                    _format_setting(field, it["to"]),
+                )
+                for field, it in changed.items()
+            ),
+        )
+        facts = [(_field_label(name, it), _format_value(name, it)) for name, it in data.items() if it not in (None, "")]
+        return cells.wrapped(cells.joined([summary, changes, cells.pairs([*settings, *facts])], " "))
+
+    def get_title(self, event: Event) -> str:
+        return f"Event {event.pk}"
+
+    def get_sections(self, user: User, event: Event) -> Iterator[Section]:
+        yield Facts(
+            "Event",
+            {
+                "When": cells.timestamp(event.at),
+                "Kind": cells.with_note(self.kind(event), cells.code(event.kind)),
+                "Subject": self.subject(event),
+                "Who": self.who(event),
+            },
+        )
+        yield Code("Data", cells.as_json(event.data))
+
+    def get_watches(self, event: Event) -> str:
+        return ""

@@ -1,0 +1,1 @@
+"""Pages for hosts, groups and leases, and the fleet map."""

@@ -1,0 +1,217 @@
+"""The fleet on one page: hosts, their groups, and each group's contexts."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from typing import NamedTuple
+from uuid import UUID
+
+from django.contrib.auth.models import User
+from django.http import HttpRequest, HttpResponse
+from django.utils.html import escape
+from django.utils.safestring import mark_safe
+
+from apps.console.components import cells
+from apps.console.components.rendering import get_user, render
+from apps.console.components.sections import Button
+from apps.console.pages.fleet import host_limits
+from apps.console.pages.operator_controls import FROM_FLEET_MAP
+from apps.core.rendering.formats import pluralize
+from apps.core.states import Colour, Mode
+from apps.fleet.models import Group, GroupState, Host, HostState
+from apps.jobs import controls
+from apps.jobs.lifecycle import leases
+from apps.jobs.models import ContextState, Job
+
+MAX_DETAILED_HOSTS = 6
+"""With more hosts than this, a context is a small mark, and each group counts its contexts by class."""
+_ICON_NAMES = {
+    ContextState.PENDING: "more_horiz",
+    ContextState.STARTING: "arrow_upward",
+    ContextState.ACTIVE: "play_arrow",
+    ContextState.CLOSING: "arrow_downward",
+}
+_ICONS = {it: f'<i class="material-symbols-outlined" aria-hidden="true">{sign}</i>' for it, sign in _ICON_NAMES.items()}
+_DOTS = {it: f'<span class="ll-dot ll-{it.colour}" title="{it.label}">{_ICONS[it]}</span>' for it in _ICON_NAMES}
+_OFFLINE_STATES = (HostState.STOPPED, HostState.LOST)
+_DEFERRED_FIELDS = ("shares", "processes", "stages_s", "joined_at", "ready_at")
+_SEVERITY_ORDER = [Colour.SUCCESS, Colour.NEUTRAL, Colour.INFO, Colour.WARNING, Colour.DANGER]
+
+
+class ContextRow(NamedTuple):
+    group_id: int
+    state: ContextState
+    job_id: UUID
+    class_name: str
+    started_at: datetime
+    is_fenced: bool
+
+
+class HostTile(NamedTuple):
+    host: Host
+    colour: Colour
+    conditions: list[tuple[str, Colour]]
+
+
+def _build_tile(host: Host) -> HostTile:
+    found = list(host_limits.get_conditions(host))
+    return HostTile(host, max((colour for _, colour in found), key=_SEVERITY_ORDER.index), found)
+
+
+_TABS: dict[str, tuple[str, Callable[[HostTile], bool]]] = {
+    "": ("All in service", lambda it: it.host.mode != Mode.RETIRED),
+    "trouble": ("Worth a look", lambda it: it.host.mode != Mode.RETIRED and it.colour != Colour.SUCCESS),
+    "retired": ("Retired", lambda it: it.host.mode == Mode.RETIRED),
+}
+
+
+class _MapRenderer:
+    """It writes its HTML itself: with a thousand contexts, a template would take ten times as long."""
+
+    def __init__(self, user: User, hosts: Sequence[Host]) -> None:
+        self._user, self.is_detailed = user, len(hosts) <= MAX_DETAILED_HOSTS
+        self._offered: dict[tuple[type, str, str], list[controls.Control]] = {}
+        self.groups: dict[int, list[Group]] = defaultdict(list)
+        self.contexts: dict[int, list[ContextRow]] = defaultdict(list)
+        open_groups = Group.objects.filter(host__in=hosts).exclude(state=GroupState.CLOSED).select_related("release")
+        shown = "host", "state", "mode", "reason", "pool", "limit", "created_at", "release__name"
+        for group in open_groups.only(*shown).order_by("id"):
+            self.groups[group.host_id].append(group)
+        slots = leases.holding_slots().filter(group__host__in=hosts).exclude(context=ContextState.CLOSED)
+        columns = "group", "context", "job", "job__workload_class__name", "attempt__started_at", "fenced"
+        for row in slots.order_by("id").values_list(*columns):
+            self.contexts[row[0]].append(ContextRow(row[0], ContextState(row[1]), *row[2:]))
+
+    def _render_controls(self, target: Host | Group) -> str:
+        # Each answer costs a query for the user's rights, and is the same for all that stand alike.
+        if (alike := (type(target), target.state, target.mode)) not in self._offered:
+            self._offered[alike] = controls.get_available(self._user, target)
+        name = escape(controls.describe(target))
+        links = "".join(
+            f'<a href="{cells.object_url(target, it)}?{FROM_FLEET_MAP}" aria-label="{it.capitalize()} {name}">'
+            f"{it.capitalize()}</a>"
+            for it in self._offered[alike]
+        )
+        return f'<span class="ll-controls">{links}</span>' if links else ""
+
+    def _render_context(self, it: ContextRow) -> str:
+        state, colour = ("Fenced", Colour.DANGER) if it.is_fenced else (it.state.label, it.state.colour)
+        return (
+            f'<a class="ll-context ll-{colour}" data-key="{it.job_id}" href="{cells.url(Job)}{it.job_id}/">'
+            f"<b>{escape(it.class_name)}</b><span>{_ICONS[it.state]}{state} {cells.age(it.started_at)}</span></a>"
+        )
+
+    def _render_contexts(self, group: Group) -> str:
+        contexts = self.contexts[group.pk]
+        if not contexts:
+            return '<div class="ll-dots ll-note">No job is running.</div>'
+        if self.is_detailed:
+            return f'<div class="ll-contexts">{"".join(map(self._render_context, contexts))}</div>'
+        states = ", ".join(f"{count} {state}" for state, count in Counter(it.state for it in contexts).items())
+        marks = "".join(_DOTS[it.state] for it in contexts)
+        classes = ", ".join(f"{count} {name}" for name, count in Counter(it.class_name for it in contexts).items())
+        return (
+            f'<div class="ll-dots"><span role="img" aria-label="Contexts: {states}">{marks}</span> '
+            f'<span class="ll-note">{escape(classes)} · {cells.age(contexts[0].started_at)}</span></div>'
+        )
+
+    def _render_group(self, group: Group) -> str:
+        state = Mode.PAUSED if controls.get_mode(group) == Mode.PAUSED else GroupState(group.state)
+        reason = escape(group.reason.replace("_", " "))
+        facts = [escape(group.release.name), f"up {cells.age(group.created_at)}"]
+        if self.is_detailed:
+            facts.append(f"pool {escape(group.pool)}" if group.pool else "one job only")
+        if reason:
+            facts.append(f"retiring: {reason}" if group.state == GroupState.ACTIVE else f"reason: {reason}")
+        return (
+            f'<div class="ll-group ll-{state.colour}" data-key="group {group.pk}"><div class="ll-line">'
+            f'<a class="ll-link" href="{cells.object_url(group)}">{group}</a> <b>{state.label}</b> '
+            f'<span class="ll-note">{" · ".join(facts)}</span> {self._render_controls(group) if self.is_detailed else ""}'
+            f"</div>{self._render_contexts(group)}</div>"
+        )
+
+    def render_host(self, tile: HostTile) -> str:
+        host = tile.host
+        labels = " ".join(cells.label(*it) for it in tile.conditions)
+        notes = "".join(f"<p>{it}</p>" for it in _host_notes(host))
+        groups = "".join(map(self._render_group, self.groups[host.pk])) or '<p class="ll-note">No browser is open.</p>'
+        is_heard = host.state not in _OFFLINE_STATES
+        title, memory = f"<h3>{cells.link(host)}</h3> {labels}", _memory_gauge(host) if is_heard else ""
+        if self.is_detailed:
+            where = escape(" · ".join(filter(None, [host.zone, host.shape])))
+            meters = host_limits.meters(host) if is_heard else ""
+            body = (
+                f'<div class="ll-line">{title} {self._render_controls(host)}</div>{notes}<div class="ll-figures">'
+                f'<div>{meters}</div><div>{memory}<p class="ll-note">{where}</p></div></div>{groups}'
+            )
+        else:
+            body = (
+                f'<div class="ll-line">{title} <span class="ll-note">{escape(host.zone)}</span></div>{notes}{groups}'
+                f'<div class="ll-line ll-foot">{memory}{self._render_controls(host)}</div>'
+            )
+        start = f'<section class="ll-card ll-host ll-{tile.colour}" data-key="host {host.pk}">'
+        return mark_safe(f"{start}{body}</section>")
+
+
+def _host_notes(host: Host) -> Iterator[str]:
+    if host.state in _OFFLINE_STATES:
+        yield f"Last heard {cells.ago(host.heartbeat_at)}."
+    if host.note:
+        yield escape(host.note)
+    if host.dedicated_to:
+        yield f"Dedicated to {cells.link(host.dedicated_to)}."
+    if incidents := host_limits.incident_links(host):
+        yield f"Held back by {incidents}."
+
+
+def _memory_gauge(host: Host) -> str:
+    """The line is where starts stop, and the margin is the gap before it."""
+    free, kept = host.memory_share, host_limits.get_emergency_memory(host)
+    margin = f"{(free - kept) * host.memory_bytes / 2**30:.1f} GB" if free > kept else "No"
+    return (
+        f'<div class="ll-memory ll-{Colour.NEUTRAL if free > kept else Colour.DANGER}" '
+        f'title="{free:.0%} of its memory is free. Starts stop below {kept:.0%}.">'
+        f'<span class="ll-gauge"><span style="width: {1 - free:.0%}"></span><i style="right: {kept:.0%}"></i></span>'
+        f"{margin} memory margin</div>"
+    )
+
+
+def _natural_sort_key(host: Host) -> tuple[str, str]:
+    """`worker-2` comes before `worker-10`."""
+    return host.region.name, re.sub("[0-9]+", lambda number: number[0].zfill(20), host.name)
+
+
+def fleet_map_view(request: HttpRequest) -> HttpResponse:
+    hosts = sorted(
+        Host.objects.select_related("region", "dedicated_to").defer(*_DEFERRED_FIELDS), key=_natural_sort_key
+    )
+    host_limits.prepare(hosts)
+    query, view = request.GET.get("q", "").strip(), request.GET.get("show", "")
+    view = view if view in _TABS else ""
+    found = [_build_tile(it) for it in hosts if query.lower() in f"{it.name} {it.zone} {it.region}".lower()]
+    tiles = list(filter(_TABS[view][1], found))
+    drawing = _MapRenderer(get_user(request), [it.host for it in tiles])
+    regions = defaultdict(list)
+    for tile in tiles:
+        regions[tile.host.region.name].append(drawing.render_host(tile))
+    totals = [
+        pluralize(len(tiles), "host"),
+        pluralize(sum(map(len, drawing.groups.values())), "group"),
+        pluralize(sum(map(len, drawing.contexts.values())), "context"),
+    ]
+    return render(
+        request,
+        "fleet",
+        "Fleet",
+        has_hosts=bool(hosts),
+        query=query,
+        view=view,
+        views=[(name, title, sum(map(keeps, found))) for name, (title, keeps) in _TABS.items()],
+        totals=" · ".join(totals),
+        legend=[(mark_safe(mark), it.label) for it, mark in _DOTS.items()],
+        regions=list(regions.items()),
+        is_detailed=drawing.is_detailed,
+        buttons=[Button("As a table", cells.url(Host))],
+        watches="clock host group job lease class measurement incident",
+    )

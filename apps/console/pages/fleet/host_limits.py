@@ -1,0 +1,187 @@
+"""What each class runs on a host, against what it may run there now."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from django.db.models import Count
+
+from apps.capacity.models import Measurement
+from apps.console.components import cells
+from apps.console.components.sections import Banner, Row, Table
+from apps.console.pages.capacity.limit_admin import describe_limit
+from apps.core.states import Colour, Mode, State
+from apps.fleet import eligibility, limits, limits_in_force
+from apps.fleet.limits import EffectiveLimit
+from apps.fleet.limits_in_force import ActiveRestraint, LimitsInForce, LiveReservation
+from apps.fleet.models import Host, HostState, Level, Limit, LimitBasis, MarginAction, ReservationState
+from apps.incidents.models import Incident
+from apps.jobs.lifecycle import leases
+from apps.policies.models import ClassRoute, WorkloadClass
+
+_MAX_NAMED_CLASSES = 3
+
+
+class ClassUsage(NamedTuple):
+    workload_class: WorkloadClass
+    running: int
+    allowed: EffectiveLimit
+    breach: MarginAction | None
+
+    def meter(self) -> str:
+        return _meter(self.running, self.allowed)
+
+
+@dataclass(frozen=True)
+class HostUsage:
+    uses: list[ClassUsage]
+    reserved: LiveReservation | None
+    restraints: list[ActiveRestraint]
+
+    @property
+    def is_held(self) -> bool:
+        return self.reserved is not None and self.reserved.is_held
+
+
+def _meter(running: int, allowed: EffectiveLimit) -> str:
+    return cells.joined([cells.meter(running, allowed.per_host), cells.state(LimitBasis(allowed.basis))], " ")
+
+
+def prepare(hosts: Sequence[Host]) -> None:
+    in_force = {region: limits_in_force.load(region) for region in {it.region_id for it in hosts}}
+    routed = ClassRoute.objects.filter(region__in=in_force).select_related("workload_class__isolation")
+    needed = ("name", "isolation__boundary", "isolation__require_sandbox")
+    lines = routed.only("region", *(f"workload_class__{it}" for it in needed)).order_by("workload_class__name")
+    slots = leases.holding_slots().filter(group__host__in=hosts).values_list("group__host", "job__workload_class")
+    running = {(host, class_id): count for host, class_id, count in slots.order_by().annotate(count=Count("*"))}
+    for host in hosts:
+        here = in_force[host.region_id]
+        classes = [it.workload_class for it in lines if it.region_id == host.region_id]
+        uses = [
+            _build_class_usage(host, it, running.get((host.pk, it.pk), 0), here)
+            for it in classes
+            if eligibility.may_run(host, it) or (host.pk, it.pk) in running
+        ]
+        its_restraints = [it for it in here.restraints if it.host_id == host.pk]
+        vars(host)["standing"] = HostUsage(uses, here.reservations.get(host.pk), its_restraints)
+
+
+def _build_class_usage(host: Host, workload_class: WorkloadClass, running: int, in_force: LimitsInForce) -> ClassUsage:
+    allowed = in_force.get_current_limit(host, workload_class.pk)
+    if (reserved := in_force.reservations.get(host.pk)) and reserved.is_held:
+        allowed = reserved.get_limits_by_release(workload_class.pk).get(
+            reserved.release_id, EffectiveLimit(0, 0, 0, LimitBasis.TRIAL)
+        )
+    breach = in_force.breaches.get((host.pk, workload_class.pk))
+    return ClassUsage(workload_class, running, allowed, MarginAction(breach[0]) if breach else None)
+
+
+def _standing(host: Host) -> HostUsage:
+    standing: HostUsage = vars(host)["standing"]
+    return standing
+
+
+def get_conditions(host: Host) -> Iterator[tuple[str, Colour]]:
+    """Its state, and then whatever else holds it back."""
+    standing = _standing(host)
+    states: list[State] = [HostState(host.state)]
+    if host.mode != Mode.SERVING:
+        states.append(Mode(host.mode))
+    states += dict.fromkeys(Level(it.level) for it in standing.restraints)
+    if standing.reserved:
+        states.append(ReservationState(standing.reserved.state))
+    yield from ((it.label, it.colour) for it in states)
+    if host.shortage:
+        yield f"Short of {host.shortage}", Colour.DANGER
+    if any(it.breach for it in standing.uses):
+        yield "Margin lost", Colour.DANGER
+
+
+def incident_links(host: Host) -> str:
+    """Those that hold it back, or nothing."""
+    found = [Incident(pk=it.incident_id) for it in _standing(host).restraints]
+    return cells.links(found) if found else ""
+
+
+def get_emergency_memory(host: Host) -> float:
+    """The first threshold that it would meet: its own, or that of a limit."""
+    return max([host.emergency_memory, *(it.allowed.emergency_memory for it in _standing(host).uses)])
+
+
+def meters(host: Host) -> str:
+    """Classes with no limit of their own share the provisional one, and so they share a line."""
+    standing, provisional = _standing(host), limits.build_provisional(host.provisional_limit)
+    uses = [it for it in standing.uses if it.allowed.per_host or it.running or not standing.is_held]
+    lines = [cells.joined([_class_names([it]), it.meter()], " ") for it in uses if it.allowed != provisional]
+    if rest := [it for it in uses if it.allowed == provisional]:
+        meter = _meter(sum(it.running for it in rest), provisional)
+        lines.append(cells.joined([_class_names(rest) if lines else "", meter], " "))
+    return cells.stacked(lines)
+
+
+def _class_names(uses: Sequence[ClassUsage]) -> str:
+    more = f" and {len(uses) - _MAX_NAMED_CLASSES} more" if len(uses) > _MAX_NAMED_CLASSES else ""
+    return cells.narrow(
+        cells.with_note("", ", ".join(it.workload_class.name for it in uses[:_MAX_NAMED_CLASSES]) + more)
+    )
+
+
+def get_banners(host: Host) -> Iterator[Banner]:
+    standing = _standing(host)
+    for restraint in standing.restraints:
+        level, incident = Level(restraint.level), Incident(pk=restraint.incident_id)
+        text = cells.joined(
+            [cells.link(incident), "holds it back until it has recovered. Resume does not end that."], " "
+        )
+        yield Banner(level.label, text, level.colour)
+    if reserved := standing.reserved:
+        doing = "It runs only trial jobs." if reserved.is_held else "It is finishing the work that it had accepted."
+        measurement = Measurement.objects.filter(reservation=reserved.id).only("pk").first()
+        text = cells.joined([doing, *([cells.link(measurement, "See the measurement.")] if measurement else [])], " ")
+        note = f"It should return to service in about {cells.format_duration(max(1, round(reserved.remaining_s)))}."
+        yield Banner(f"It is reserved for {reserved.purpose}", text, Colour.INFO, note)
+    for use in standing.uses:
+        if use.breach:
+            text = f"Available memory fell below the emergency threshold of its limit. In effect: {use.breach.label}."
+            yield Banner(f"The class {use.workload_class} has lost its margin here", text, Colour.DANGER)
+
+
+def host_limits_table(host: Host) -> Table:
+    rows = []
+    for use in _standing(host).uses:
+        allowed = use.allowed
+        part = f"1/{allowed.carried}" if allowed.carried else cells.NOTHING
+        figures = [use.meter(), allowed.per_group, cells.plain(allowed.ceiling), part]
+        rows.append(Row(use.workload_class.pk, [cells.link(use.workload_class), *figures]))
+    headings = [
+        "Class",
+        "Running, of its limit",
+        "Per group",
+        "Ceiling for the whole fleet",
+        "A job's part of the host",
+    ]
+    footer = "The parts of all running jobs add up to one host at most." if rows else ""
+    return Table("Limits", headings, rows, "No class may run here.", footer=footer)
+
+
+def class_limits_table(workload_class: WorkloadClass, looked_at: Sequence[Limit]) -> Table:
+    """Hosts on which the same limit applies share a row. The bases of `looked_at` are newer than the stored ones."""
+    bases = {(it.region_id, it.release_id, it.shape): it.basis for it in looked_at}
+    regions = workload_class.class_routes.values("region")
+    hosts = [
+        it
+        for it in Host.objects.filter(region__in=regions).exclude(mode=Mode.RETIRED).order_by("name")
+        if eligibility.may_run(it, workload_class)
+    ]
+    in_force = {region: limits_in_force.load(region) for region in {it.region_id for it in hosts}}
+    alike: dict[tuple[str, EffectiveLimit], list[Host]] = {}
+    for host in hosts:
+        here = in_force[host.region_id]
+        allowed = here.get_configured_limit(host, workload_class.pk)
+        basis = bases.get((host.region_id, here.get_active_release_id(workload_class.pk), host.shape), allowed.basis)
+        alike.setdefault((host.shape, replace(allowed, basis=LimitBasis(basis))), []).append(host)
+    rows = []
+    for (shape, it), its_hosts in alike.items():
+        limit = cells.joined([describe_limit(vars(it)), cells.state(LimitBasis(it.basis))], " ")
+        rows.append(Row(its_hosts[0].pk, [limit, shape, cells.wrapped(cells.links(its_hosts))]))
+    return Table("Limits in force", ["Limit", "Host shape", "Hosts"], rows, "No host may run this class yet.")

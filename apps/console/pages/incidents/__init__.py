@@ -1,0 +1,1 @@
+"""Pages for incidents and alerts, and the signal sections of classes and hosts."""

@@ -1,0 +1,166 @@
+"""Alerts: the signal that raised each, and the way to its action."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from apps.console.components import cells, signal_charts
+from apps.console.components.changelist import choice_filter, name_filter, state_filter
+from apps.console.components.sections import Banner, Button, Charts, Code, Facts, Section
+from apps.console.components.time_charts import TimeAxis, TimeMark
+from apps.console.pages.base_admin import ConsoleAdmin
+from apps.console.pages.event_admin import history_table
+from apps.console.pages.incidents import signal_sections
+from apps.core.errors import Conflict
+from apps.fleet.models import Group, Host
+from apps.incidents import periods
+from apps.incidents.alerts import services as alert_services
+from apps.incidents.metrics import history as readings
+from apps.incidents.models import Alert, AlertKind, AlertState, Incident, Scope
+from apps.jobs import controls
+from apps.jobs.controls import Control, ControlTarget
+from apps.policies.models import Release, WorkloadClass
+from apps.rollouts.promotion import canaries
+from apps.rollouts.promotion import services as promotion_services
+
+_CHART_BY_KIND = {
+    AlertKind.QUEUE_AGE: signal_charts.QUEUE_AGE,
+    AlertKind.MONOPOLY: signal_charts.RUNNING,
+    AlertKind.TIMEOUTS: signal_charts.TIMEOUTS,
+    AlertKind.CLOSE_TIME: signal_charts.CLOSE_TIME,
+    AlertKind.RESIDUAL_MEMORY: signal_charts.RESIDUAL,
+    AlertKind.MEMORY_MARGIN: signal_charts.MEMORY,
+    AlertKind.LAUNCHES: signal_charts.FAILED_LAUNCHES,
+    AlertKind.SILENCE: signal_charts.MEMORY,
+}
+_ROLL_BACK = "roll_back"
+
+
+def _get_target(alert: Alert) -> ControlTarget:
+    target = alert.group or alert.host or alert.workload_class
+    assert target
+    return target
+
+
+def _mode_labels(target: ControlTarget) -> str:
+    levels = [] if isinstance(target, Group) else list(target.restraints.values_list("level", flat=True))
+    return signal_sections.mode_labels(controls.get_mode(target), levels)
+
+
+def _get_release_name(alert: Alert) -> str:
+    """The command has the only record of it."""
+    return alert.command.removeprefix("loadline release rollback ").partition(" ")[0]
+
+
+def _describe_action(alert: Alert) -> str:
+    if alert.action == _ROLL_BACK:
+        return f"Roll back {_get_release_name(alert)}"
+    return f"{alert.action.capitalize()} {controls.describe(_get_target(alert))}"
+
+
+def _get_action_url(user: User, alert: Alert) -> str:
+    """Nothing if the action is not the user's to take, or has been taken."""
+    if alert.action != _ROLL_BACK:
+        is_offered = Control(alert.action) in controls.get_available(user, _get_target(alert))
+        return cells.object_url(_get_target(alert), alert.action) if is_offered else ""
+    if not (release := Release.objects.filter(name=_get_release_name(alert)).first()):
+        return ""
+    try:
+        undoable = promotion_services.get_promotions_to_roll_back(release, alert.workload_class)
+    except Conflict:
+        return ""
+    if not any(canaries.can_undo(user, it.workload_class) for it in undoable):
+        return ""
+    address = cells.object_url(release, "rollback")
+    return cells.with_query(address, {"class": alert.workload_class}) if alert.workload_class else address
+
+
+def _build_charts(alert: Alert) -> Charts:
+    """Near and far, since the trend may have taken two minutes or four hours."""
+    target, signal, now = _get_target(alert), _CHART_BY_KIND[AlertKind(alert.kind)], timezone.now()
+    end = min(now, alert.cleared_at + periods.to_timedelta(periods.TREND)) if alert.cleared_at else now
+    marks = [
+        TimeMark(at.timestamp(), name)
+        for name, at in (("raised", alert.raised_at), ("cleared", alert.cleared_at))
+        if at
+    ]
+    charts = []
+    for before in (
+        periods.to_timedelta(2 * periods.TREND),
+        periods.to_timedelta(periods.SUMMARY * max(alert_services.SLOW_WINDOWS)),
+    ):
+        start = alert.raised_at - before
+        found = readings.get_readings_between(Scope(controls.get_kind(target)), controls.get_name(target), start, end)
+        period = TimeAxis(start.timestamp(), end.timestamp(), marks)
+        chart = signal.draw({alert.where: [signal_charts.to_point(it) for it in found]}, period)
+        charts.append(
+            replace(chart, title=f"{chart.title}, from {cells.format_duration(before.total_seconds())} before")
+        )
+    return Charts("The signal", charts)
+
+
+class AlertAdmin(ConsoleAdmin):
+    list_display = ["number", "status", "what", "where", "its_incident", "raised_at", "cleared_at"]
+    list_filter = [
+        state_filter(AlertState),
+        choice_filter("kind", lambda: AlertKind.choices, lambda value: Q(kind=value)),
+        name_filter("class", WorkloadClass, "workload_class"),
+        name_filter("host", Host),
+    ]
+    ordering = ["-id"]
+    empty_message = "There has been no alert. Loadline raises one when a trend leads towards trouble."
+    watches = "alert incident"
+
+    def get_rows(self) -> QuerySet[Alert]:
+        return Alert.objects.select_related("host", "group", "workload_class").defer("workload_class__representative")
+
+    @admin.display(description="Alert")
+    def number(self, alert: Alert) -> str:
+        return cells.link(alert)
+
+    @admin.display(description="State")
+    def status(self, alert: Alert) -> str:
+        return cells.state(AlertState(alert.state))
+
+    def what(self, alert: Alert) -> str:
+        return cells.narrow(AlertKind(alert.kind).label)
+
+    def where(self, alert: Alert) -> str:
+        return cells.link(_get_target(alert), alert.where)
+
+    @admin.display(description="Incident")
+    def its_incident(self, alert: Alert) -> str:
+        return cells.link(Incident(pk=alert.incident_id) if alert.incident_id else None)
+
+    def get_sections(self, user: User, alert: Alert) -> Iterator[Section]:
+        is_open, title = alert.state == AlertState.OPEN, f"{AlertKind(alert.kind).label}: {alert.where}"
+        advice = f"{_describe_action(alert)}." if is_open else ""
+        if is_open and alert.action != _ROLL_BACK:
+            advice += f" {controls.EFFECTS[type(_get_target(alert))][Control(alert.action)]}"
+        yield Banner(title, alert.summary, AlertState(alert.state).colour, "" if is_open else "It has cleared.", advice)
+        yield _build_charts(alert)
+        if is_open:
+            yield Code("The command for it", alert.command, can_copy=True)
+        yield Facts(
+            "Alert",
+            {
+                "State": self.status(alert),
+                "Where": cells.joined([self.where(alert), _mode_labels(_get_target(alert))], " "),
+                "Incident": self.its_incident(alert),
+                "Raised": cells.timestamp(alert.raised_at),
+                "Its rule last held": cells.timestamp(alert.seen_at),
+                "Cleared": cells.timestamp(alert.cleared_at),
+            },
+        )
+        yield history_table("alert", alert.pk)
+
+    def get_watches(self, alert: Alert) -> str:
+        return f"alert:{alert.pk}" + ("" if alert.cleared_at else " clock")
+
+    def get_buttons(self, user: User, alert: Alert) -> Iterator[Button]:
+        if alert.state == AlertState.OPEN and (address := _get_action_url(user, alert)):
+            yield Button(_describe_action(alert), address, style="primary")

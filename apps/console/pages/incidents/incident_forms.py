@@ -1,0 +1,201 @@
+"""Opening an incident by hand, adding a note, reviewing it and authorising its end."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from django import forms
+from django.contrib import messages
+from django.contrib.auth.models import User
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.utils import timezone
+
+from apps.console.components import cells
+from apps.console.components.forms import ConsoleForm, handle_form
+from apps.console.components.rendering import get_user, render
+from apps.console.components.sections import Banner, Button, Row, Table
+from apps.console.pages.base_admin import get_admin
+from apps.console.pages.operator_controls import describe_load
+from apps.core.approval_requests import MAX_COMMENT_LENGTH
+from apps.core.states import Colour, Mode
+from apps.fleet.models import Host, LimitBasis
+from apps.incidents import services as incident_services
+from apps.incidents.metrics.snapshot import FleetSnapshot
+from apps.incidents.models import Incident, IncidentState
+from apps.jobs import controls
+from apps.jobs.trials import reservations
+from apps.policies import permissions
+from apps.policies.models import QueuedInIncident, WorkloadClass
+
+_TIMELINE_HELP = "It goes into the timeline for good, for anyone with a role."
+_REVIEW_EFFECTS = {
+    IncidentState.HELD: "It tries again. Once the condition is gone, it recovers below its limit.",
+    IncidentState.CONTAINING: "The recovery begins: it takes jobs again, below its limit and under observation.",
+    IncidentState.RECOVERING: "The representative work is tried again. Earlier rounds no longer count.",
+}
+
+
+class _TextForm(ConsoleForm):
+    """One text, under the name that its service refuses it by."""
+
+    def __init__(self, request: HttpRequest, name: str, label: str, *, required: bool = True) -> None:
+        super().__init__(request)
+        self.fields[name] = forms.CharField(
+            label=label,
+            required=required,
+            help_text=_TIMELINE_HELP if required else f"Optional. {_TIMELINE_HELP}",
+            widget=forms.Textarea({"rows": 3, "maxlength": MAX_COMMENT_LENGTH, "class": "ll-words"}),
+        )
+
+
+def get_open_url(scope: Host | WorkloadClass) -> str:
+    return cells.filtered_url(Incident, {controls.get_kind(scope): scope.name}, "open")
+
+
+def can_open_any(user: User) -> bool:
+    return permissions.can_operate(user) or user.owned_classes.exists()
+
+
+def _choose_scope_view(request: HttpRequest) -> HttpResponse:
+    def table(title: str, scopes: Iterable[Host | WorkloadClass], empty: str) -> Table:
+        rows = [
+            Row(it.pk, [cells.link(it), cells.state(Mode(it.mode)), cells.button(Button("Choose", get_open_url(it)))])
+            for it in scopes
+        ]
+        return Table(title, ["Name", "Mode", ""], rows, empty)
+
+    user = get_user(request)
+    permissions.require(can_open_any(user), "Incidents are opened by operators, admins and the owners of classes.")
+    is_operator = permissions.can_operate(user)
+    classes = WorkloadClass.objects.all() if is_operator else user.owned_classes.all()
+    hosts = Host.objects.exclude(mode=Mode.RETIRED).order_by("name")
+    sections = [
+        Banner("Where is the trouble?", "The next page says what an incident there stops, and asks you to confirm."),
+        table("In a class", classes.defer("representative").order_by("name"), "There is no class."),
+        *([table("On a host", hosts, "No host has joined yet.")] if is_operator else []),
+    ]
+    return render(request, "detail", "Open an incident", crumbs=get_admin(Incident).crumbs(), sections=sections)
+
+
+def _describe_containment(scope: Host | WorkloadClass) -> Iterator[str]:
+    if isinstance(scope, Host):
+        classes, stranded = (
+            FleetSnapshot(timezone.now()).get_classes_on(scope),
+            list(reservations.get_dependent_classes(scope)),
+        )
+        yield "It starts no job, and closes each browser when its jobs have ended."
+        if stranded:
+            yield f"No other host can run these classes, so they refuse new jobs: {', '.join(map(str, stranded))}."
+    else:
+        classes = stranded = [scope]
+        yield "It refuses new jobs, on every host."
+    for it in classes:
+        if it.incident_finish_within_s is not None:
+            yield f"Running jobs of {it} are cancelled after {cells.format_duration(it.incident_finish_within_s)}."
+        if it.incident_queued == QueuedInIncident.CANCEL and it in stranded:
+            yield f"Queued jobs of {it} are cancelled."
+    yield "That lasts until someone reviews the incident. The normal limit returns only after a recovery."
+
+
+def open_view(request: HttpRequest) -> HttpResponse:
+    if not request.GET:
+        return _choose_scope_view(request)
+    scope = incident_services.get_scope_by_name(request.GET.get("class"), request.GET.get("host"))
+    permissions.require(
+        controls.can_control(get_user(request), scope), f"You may not open one on {controls.describe(scope)}."
+    )
+
+    def act(form: _TextForm) -> HttpResponse:
+        return redirect(
+            cells.object_url(incident_services.declare(get_user(request), scope, form.cleaned_data["reason"]))
+        )
+
+    load = describe_load(scope)
+    notice = Banner(
+        f"Open an incident on {controls.describe(scope)}?",
+        "\n".join(_describe_containment(scope)),
+        Colour.WARNING,
+        load,
+    )
+    form, crumbs = _TextForm(request, "reason", "What is wrong"), get_admin(type(scope)).crumbs(scope)
+    return handle_form(
+        request, form, act, title="Open an incident", button="Open the incident", crumbs=crumbs, notice=notice
+    )
+
+
+def note_view(request: HttpRequest, incident: Incident) -> HttpResponse:
+    """The incident's page posts here, so this form is seen only with a note that was refused."""
+    permissions.require(
+        incident_services.can_note(get_user(request), incident), f"You may not add a note to {incident}."
+    )
+
+    def act(form: _TextForm) -> HttpResponse:
+        incident_services.add_note(get_user(request), incident, form.cleaned_data["text"])
+        return redirect(f"{cells.object_url(incident)}#note")
+
+    crumbs = get_admin(Incident).crumbs(incident)
+    return handle_form(
+        request, _TextForm(request, "text", "Note"), act, title="Add a note", button="Add the note", crumbs=crumbs
+    )
+
+
+def review_view(request: HttpRequest, incident: Incident) -> HttpResponse:
+    permissions.require(incident_services.can_review(get_user(request), incident), f"You may not review {incident}.")
+
+    def act(form: _TextForm) -> HttpResponse:
+        incident_services.review(get_user(request), incident, form.cleaned_data["reason"])
+        messages.success(request, f"Reviewed {str(incident).lower()}.")
+        return redirect(cells.object_url(incident))
+
+    is_due = incident_services.needs_review(incident)
+    effect = _REVIEW_EFFECTS[IncidentState(incident.state)] if is_due else "It waits for no review now."
+    notice = Banner(incident.title, effect, Colour.INFO if is_due else Colour.WARNING, incident.summary)
+    form, crumbs = _TextForm(request, "reason", "What you found"), get_admin(Incident).crumbs(incident)
+    return handle_form(request, form, act, title="Review", button="Let it recover", crumbs=crumbs, notice=notice)
+
+
+def _describe_restored_limits(incident: Incident) -> Iterator[str]:
+    """What may run now, against what could without this incident. Another may go on holding a host back."""
+    fleet, scope = FleetSnapshot(timezone.now()), incident.scope
+    if isinstance(scope, Host):
+        places = [(it, scope) for it in fleet.get_classes_on(scope)]
+    else:
+        places = [(scope, it) for it in fleet.get_hosts_for(scope)]
+        yield f"{scope} is admitted as usual again."
+    alike = defaultdict(list)
+    for workload_class, host in places:
+        held = fleet.get_limits(host.region_id)
+        freed = replace(held, restraints=[it for it in held.restraints if it.incident_id != incident.pk])
+        now, then = (it.get_current_limit(host, workload_class.pk).per_host for it in (held, freed))
+        normal = held.get_configured_limit(host, workload_class.pk)
+        alike[workload_class, now, then, normal.per_host, LimitBasis(normal.basis)].append(host.name)
+    for (workload_class, now, then, most, basis), hosts in alike.items():
+        change = f"stays at {now}" if now == then else f"goes from {now} to {then}"
+        limit = f"its {basis.label.lower()} limit"
+        rest = f", {limit}." if then == most else f". Something else keeps it below {limit} of {most}."
+        yield f"{workload_class} on {', '.join(hosts)} {change} at once{rest}"
+
+
+def authorise_view(request: HttpRequest, incident: Incident) -> HttpResponse:
+    permissions.require(
+        incident_services.can_authorise(get_user(request), incident), f"You may not authorise the end of {incident}."
+    )
+
+    def act(form: _TextForm) -> HttpResponse:
+        incident_services.authorise(get_user(request), incident, form.cleaned_data["comment"])
+        messages.success(
+            request, f"{incident} is closed, and no longer holds {controls.describe(incident.scope)} back."
+        )
+        return redirect(cells.object_url(incident))
+
+    if incident.state == IncidentState.VERIFIED:
+        closing = f"This closes {str(incident).lower()} in your name."
+        notice = Banner(
+            "Restore the normal limit?", "\n".join(_describe_restored_limits(incident)), Colour.INFO, closing
+        )
+    else:
+        state = f"Its state is: {IncidentState(incident.state).label}."
+        notice = Banner(f"{incident} does not wait for authorisation", state, Colour.WARNING)
+    form, crumbs = _TextForm(request, "comment", "Comment", required=False), get_admin(Incident).crumbs(incident)
+    return handle_form(request, form, act, title="Authorise", button="Authorise", crumbs=crumbs, notice=notice)

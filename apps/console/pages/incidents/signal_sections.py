@@ -1,0 +1,144 @@
+"""What the pages of classes and hosts show of trouble: banners, why jobs wait, and the last hour's signals."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from django.contrib.auth.models import User
+from django.db.models import Q
+from django.utils import timezone
+
+from apps.console.components import cells, signal_charts
+from apps.console.components.sections import Banner, Button, Charts, Facts, Row, Section, Table
+from apps.console.components.signal_charts import (
+    CPU,
+    MEMORY,
+    P95,
+    QUEUE,
+    QUEUE_AGE,
+    RESIDUAL,
+    RUNNING,
+    THROUGHPUT,
+    SignalChart,
+)
+from apps.console.components.time_charts import TimeAxis
+from apps.console.pages.incidents import incident_forms
+from apps.core.states import Colour, Mode
+from apps.fleet.models import Host, Level
+from apps.incidents.alerts import services as alert_services
+from apps.incidents.diagnosis import selectors as diagnosis_selectors
+from apps.incidents.diagnosis.bottlenecks import Diagnosis
+from apps.incidents.metrics import history
+from apps.incidents.metrics.aggregates import QUANTILES, Aggregate
+from apps.incidents.models import AlertKind, IncidentState, Reading, Scope
+from apps.incidents.response import automatic as automatic_response
+from apps.jobs import controls
+from apps.policies.models import WorkloadClass
+
+WATCHES = "incident alert clock"
+_HOUR = timedelta(hours=1)
+_MIN_CHART_SPAN_S = 600
+_PHASES = {
+    "queued": "In the queue",
+    "identity_wait": "Waiting for its identity",
+    "context": "Opening its context",
+    "navigation": "Loading the page",
+    "work": "Steps and output",
+    "close": "Closing its context",
+    "identity_hold": "Holding its identity",
+    "run": "A whole attempt",
+    "total": "A job that succeeded, with queueing",
+}
+
+
+@dataclass
+class WhyJobsWait(Section):
+    template = "console/sections/why.html"
+    diagnosis: Diagnosis
+
+    def shares(self) -> list[tuple[str, str, str]]:
+        return [(f"{it.share:.0%}", it.what, cells.code_spans(it.advice)) for it in self.diagnosis.shares]
+
+
+def mode_labels(mode: Mode, levels: Collection[str]) -> str:
+    """An incident's hold is apart from the mode, which alone would say that all is well."""
+    strictest = [it for it in Level if it in levels][-1:]
+    return cells.joined([cells.state(mode), *map(cells.state, strictest)], " ")
+
+
+def incident_buttons(user: User, scope: Host | WorkloadClass) -> Iterator[Button]:
+    if scope.mode != Mode.RETIRED and controls.can_control(user, scope):
+        yield Button("Open an incident", incident_forms.get_open_url(scope))
+
+
+def incident_banners(workload_class: WorkloadClass) -> Iterator[Banner]:
+    """Its own, and those of the hosts that ran it."""
+    its = Q(workload_class=workload_class) | Q(affected=workload_class)
+    for it in automatic_response.get_open_incidents().filter(its).defer("history").distinct():
+        state = IncidentState(it.state)
+        text = cells.joined(["When it opened:", it.summary, cells.link(it, "See what to do next.")], " ")
+        yield Banner(f"{it}: {it.title}", text, state.colour, f"Now: {state.label.lower()}.")
+
+
+def alert_banners(scope: Host | WorkloadClass) -> Iterator[Banner]:
+    """An alert that has become an incident is on that one's page."""
+    its = Q(host=scope) if isinstance(scope, Host) else Q(workload_class=scope)
+    for it in alert_services.get_open_alerts().filter(its, incident=None):
+        text = cells.joined([it.summary, cells.link(it, "See what to do.")], " ")
+        yield Banner(f"{it}: {AlertKind(it.kind).label}", text, Colour.WARNING)
+
+
+def class_sections(workload_class: WorkloadClass) -> Iterator[Section]:
+    yield WhyJobsWait("Why jobs wait", diagnosis_selectors.get_diagnosis(workload_class))
+    if not (readings := _read_last_hour(Scope.CLASS, workload_class.name)):
+        yield Table("The last hour", [], [], "It has had no job in the last hour. Try a job to see its signals.")
+        return
+    yield _build_charts(workload_class.name, readings, [THROUGHPUT, P95, QUEUE, QUEUE_AGE])
+    figures = Aggregate.of(readings)
+    yield _outcome_facts(figures)
+    times = figures.get_percentiles_s()
+    rows = [
+        Row(phase, [_PHASES.get(phase, phase), *(cells.format_duration(it or 0) for it in times[phase].values())])
+        for phase in sorted(times, key=[*_PHASES, *times].index)
+    ]
+    yield Table("Phases, in the last hour", ["Phase", *QUANTILES], rows, "No attempt has ended yet.")
+
+
+def host_section(host: Host) -> Section:
+    if not (readings := _read_last_hour(Scope.HOST, host.name)):
+        return Table("The last hour", [], [], "There is no reading of the last hour. A host is read while it runs.")
+    return _build_charts(host.name, readings, [MEMORY, CPU, RESIDUAL, RUNNING])
+
+
+def _read_last_hour(scope: Scope, subject: str) -> list[Reading]:
+    now = timezone.now()
+    return history.get_readings_between(scope, subject, now - _HOUR, now)
+
+
+def _build_charts(subject: str, readings: Sequence[Reading], signals: Sequence[SignalChart]) -> Charts:
+    points = [signal_charts.to_point(it) for it in readings]
+    # In whole minutes, or every rendering would move every line.
+    end = 60 * math.ceil(timezone.now().timestamp() / 60)
+    period = TimeAxis(min(points[0]["at"], end - _MIN_CHART_SPAN_S), end)
+    minutes = round((period.end - period.start) / 60)
+    title = "The last hour" if minutes >= 59 else f"The last {minutes} minutes"
+    return Charts(title, [it.draw({subject: points}, period) for it in signals])
+
+
+def _outcome_facts(figures: Aggregate) -> Facts:
+    def by_kind(prefix: str) -> str:
+        counts = [(name, times) for name, times in figures.counts.most_common() if name.startswith(prefix)]
+        return cells.stacked(cells.with_note(f"{times:,}", name.removeprefix(prefix)) for name, times in counts)
+
+    totals = {
+        "Admitted": "admitted",
+        "Succeeded": "completed:succeeded",
+        "Retried": "retries",
+        "Cancelled": "completed:cancelled",
+    }
+    return Facts(
+        "Jobs, in the last hour",
+        {label: f"{figures.counts[name]:,}" for label, name in totals.items()}
+        | {"Failed or expired, by kind": by_kind("failed:"), "Refused, by code": by_kind("refused:")},
+    )

@@ -1,0 +1,1 @@
+"""Pages for jobs and recurring jobs, and the "Try a job" form."""

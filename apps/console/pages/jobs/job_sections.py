@@ -1,0 +1,135 @@
+"""The parts of a job's page."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from django.contrib.auth.models import User
+from django.utils import timezone
+
+from apps.console.components import cells
+from apps.console.components.sections import Banner, Code, Facts, File, Files, Row, Section, Table
+from apps.console.entry_forms import summaries
+from apps.console.pages.entry_admin import CollapsedSection
+from apps.console.pages.jobs import explanations, waterfall
+from apps.core.failures import ErrorKind
+from apps.core.rendering.formats import pluralize
+from apps.core.states import Colour
+from apps.core.storage.errors import StorageUnavailable
+from apps.jobs import permissions as job_permissions
+from apps.jobs.artifacts import storage as artifact_storage
+from apps.jobs.models import Artifact, ArtifactPurpose, Attempt, Job, JobInput, JobState
+
+PREVIEW_IMAGE_TYPES = ("image/png", "image/jpeg")
+MAX_PREVIEW_BYTES = 20_000
+_MAX_TEXT_PREVIEWS = 6
+"""Each is a read from storage."""
+
+
+def wait_banners(job: Job) -> Iterator[Banner]:
+    if reason := vars(job)["waiting_for"]:
+        what, text = explanations.WAIT_REASONS[reason]
+        times = ["It may start from", cells.timestamp(job.due_at), "until", cells.timestamp(job.start_by)]
+        yield Banner(f"Waiting for {what}", text, Colour.INFO, cells.joined(times, " "))
+
+
+def error_sections(user: User, job: Job) -> Iterator[Section]:
+    job.refresh_from_db(fields=["warnings"])
+    told = {"error": job.error, "warnings": job.warnings}
+    if not job_permissions.can_see_content(user, job):
+        told = job_permissions.redact_messages(job)
+    if (error := told["error"]) and job.state != JobState.CANCELLED:
+        facts = [f"{name} {error[name]}" for name in ("kind", "code", "step", "status") if error.get(name)]
+        kind = ErrorKind(error["kind"])
+        title, advice = (
+            explanations.get_error_title(kind, error["code"]),
+            explanations.get_error_advice(kind, error["code"]),
+        )
+        yield Banner(title, error["message"], JobState(job.state).colour, " · ".join(facts), advice)
+    if warnings := told["warnings"]:
+        rows = [
+            Row(number, [cells.code(it["code"]), cells.wrapped(it["message"])]) for number, it in enumerate(warnings)
+        ]
+        yield Table("Warnings", ["Code", "Message"], rows)
+
+
+def output_sections(job: Job) -> Iterator[Section]:
+    """For someone who may see the job's content."""
+    if job.artifacts_removed:
+        yield Banner("The result and artifacts are gone", "They were older than the class keeps them.")
+    if stored := list(job.artifacts.all()):
+        texts = _read_previews([it for it in stored if is_text(it.content_type)][:_MAX_TEXT_PREVIEWS])
+        yield Files("Artifacts", [_build_file(job, it, texts.get(it.pk, "")) for it in stored])
+    if job.result:
+        yield Code("Result", cells.as_json(job.result))
+
+
+def _build_file(job: Job, it: Artifact, text: str) -> File:
+    url = cells.object_url(job, "artifact", it.pk)
+    if it.purpose == ArtifactPurpose.DIAGNOSTIC and it.content_type == "application/zip":
+        text = f"Download it, and open it with:\nplaywright show-trace {it.name}"
+    return File(it.name, url, it.content_type, it.bytes, it.content_type in PREVIEW_IMAGE_TYPES, text)
+
+
+def is_text(content_type: str) -> bool:
+    kind = content_type.partition(";")[0]
+    return kind.startswith("text/") or kind.endswith(("json", "xml"))
+
+
+def _read_previews(files: Sequence[Artifact]) -> dict[int, str]:
+    """Without storage the rest of the page is still of use, and a download says what is wrong."""
+    texts = {}
+    with suppress(StorageUnavailable):
+        for it in files:
+            with suppress(FileNotFoundError), artifact_storage.open_file(it) as file:
+                rest = "\n… The rest is in the file." if it.bytes > MAX_PREVIEW_BYTES else ""
+                texts[it.pk] = file.read(MAX_PREVIEW_BYTES).decode(errors="replace") + rest
+    return texts
+
+
+def input_sections(job: Job) -> list[Section]:
+    """The input in a few words, and then all of it."""
+    if not (stored := JobInput.objects.defer("encrypted_html").filter(job=job).first()):
+        return [Banner("The input is gone", "It was older than the class keeps it.")]
+    work = stored.summary()
+    facts = summaries.BY_FIELD["job"](work).facts
+    del facts["Identity"]  # it is the job's, and no part of the stored input
+    if "html_bytes" in work:
+        facts["Opens"] = f"HTML of {pluralize(work['html_bytes'], 'byte')}"
+    return [Facts("Input", facts), CollapsedSection("Input as JSON", {}, cells.as_json(work))]
+
+
+def attempt_sections(job: Job, *, with_assignments: bool = False) -> Iterator[Section]:
+    attempts = list(job.attempts.select_related("host", "group", "release", "route"))
+    if attempts:
+        yield waterfall.build_waterfall(attempts, timezone.now())
+    for attempt in attempts if with_assignments else ():
+        assignment, device = attempt.assignment, attempt.assignment["device"]
+        seen_as = f"{device['locale']}, {device['timezone']}, {device['width']} by {device['height']}"
+        held_ms = attempt.timings_ms.get("identity_hold")
+        held = held_ms and f"held for {cells.format_duration(held_ms / 1000)}"
+        yield Facts(
+            f"Attempt {attempt.number}",
+            {
+                "Outcome": _outcome_label(attempt),
+                "Started": cells.timestamp(attempt.started_at),
+                "Host": cells.link(attempt.host),
+                "Group": cells.link(attempt.group),
+                "Release": cells.link(attempt.release),
+                "Boundary": attempt.boundary,
+                "Route": cells.with_note(cells.link(attempt.route), f"in {assignment['region']}"),
+                "Profile": cells.with_note(assignment["profile"], seen_as),
+                "Identity": cells.with_note(cells.plain(assignment["identity"]), held),
+                "Storage": assignment["storage"],
+                "Owner": assignment["owner"],
+            },
+        )
+
+
+def _outcome_label(attempt: Attempt) -> str:
+    if attempt.finished_at is None:
+        return cells.state(JobState.RUNNING)
+    if attempt.error_code == "cancelled":
+        return cells.state(JobState.CANCELLED)
+    return cells.with_note(
+        cells.state(JobState.FAILED if attempt.error_code else JobState.SUCCEEDED), attempt.error_code
+    )

@@ -1,0 +1,93 @@
+from collections import Counter
+from collections.abc import Iterator
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+
+from apps.configuration.entries.registry import ENTRY_KINDS
+from apps.console.components import cells
+from apps.console.components.changelist import name_filter
+from apps.console.components.sections import Facts, Row, Section, Table
+from apps.console.entry_forms.job_entry_forms import RecurringJobForm
+from apps.console.pages import event_admin
+from apps.console.pages.base_admin import get_admin
+from apps.console.pages.entry_admin import EntryAdmin
+from apps.core.models import Event
+from apps.core.states import Colour
+from apps.jobs import recurring
+from apps.jobs.models import Job, RecurringJob
+from apps.policies.models import WorkloadClass
+
+_COLOURS = {recurring.REFUSED: Colour.DANGER, recurring.SKIPPED: Colour.WARNING, recurring.QUEUED: Colour.SUCCESS}
+_MAX_JOBS = 10
+_MAX_OUTCOMES = 50
+
+
+def _outcome_detail(outcome: recurring.FiringOutcome) -> str:
+    if outcome["outcome"] == recurring.REFUSED:
+        return cells.wrapped(cells.with_note(cells.code(outcome["code"]), outcome["message"]))
+    job = cells.job_link(outcome["job"])
+    return cells.with_note(job, "had not ended yet" if outcome["outcome"] == recurring.SKIPPED else "")
+
+
+class RecurringJobAdmin(EntryAdmin):
+    kind = ENTRY_KINDS["recurring_jobs"]
+    layout = {
+        "Schedule": {
+            "class": "Class",
+            "cron": "Cron",
+            "timezone": "Time zone",
+            "each_identity": "For each identity",
+            "enabled": "Enabled",
+            "run_as": "Run as",
+        },
+        "Job": {"job": "Job"},
+    }
+    entry_form = RecurringJobForm
+    immutable_fields = ("class",)
+    list_display = ["name", "workload_class", "when", "next_firing", "last_firing"]
+    list_filter = [name_filter("class", WorkloadClass, "workload_class")]
+    empty_message = "A recurring job is submitted on a schedule. A class's owner can add one."
+    watches = "recurring_job job"
+
+    def when(self, row: RecurringJob) -> str:
+        return cells.with_note(cells.code(row.cron), row.timezone)
+
+    @admin.display(description="Next firing (UTC)")
+    def next_firing(self, row: RecurringJob) -> str:
+        return cells.timestamp(row.next_at) if row.enabled else cells.label("Disabled")
+
+    @admin.display(description="Last firing (UTC)")
+    def last_firing(self, row: RecurringJob) -> str:
+        counts = Counter(it["outcome"] for it in row.last_outcomes)
+        labels = [cells.label(f"{counts[it]} {it}", colour) for it, colour in _COLOURS.items() if counts[it]]
+        return cells.joined([cells.timestamp(row.last_at), *labels], " ")
+
+    def get_sections(self, user: User, row: RecurringJob) -> Iterator[Section]:
+        yield Facts("Firings (UTC)", {"Next": self.next_firing(row), "Last": self.last_firing(row)})
+        yield from super().get_sections(user, row)
+
+    def get_related_sections(self, user: User, row: RecurringJob) -> Iterator[Section]:
+        if not row.last_at:
+            return
+        outcomes = sorted(recurring.get_last_outcomes(user, row), key=lambda it: list(_COLOURS).index(it["outcome"]))
+        rows = []
+        for it in outcomes[:_MAX_OUTCOMES]:
+            label = cells.label(it["outcome"].capitalize(), _COLOURS[it["outcome"]])
+            rows.append(Row(it["identity"], [cells.plain(it["identity"]), label, _outcome_detail(it)]))
+        part = f": {len(rows)} of {len(outcomes)}" if len(rows) < len(outcomes) else ""
+        yield Table(f"Last firing{part}", ["Identity", "Outcome", "Detail"], rows, "It had no job to submit.")
+        jobs = get_admin(Job)
+        latest = jobs.get_rows().filter(recurring_job=row).order_by("-created_at")[:_MAX_JOBS]
+        yield jobs.build_table("Latest jobs", latest, empty="It has queued no job yet.", without=["workload_class"])
+        yield event_admin.events_table(
+            "Events", self._events(row).filter(actor=""), row.name, without=["subject", "who"]
+        )
+
+    def get_history(self, row: RecurringJob) -> Section:
+        """Apart from the firings, which would soon push every edit off the page."""
+        return event_admin.events_table("History", self._events(row).exclude(actor=""), row.name, without=["subject"])
+
+    def _events(self, row: RecurringJob) -> QuerySet[Event]:
+        return Event.objects.filter(subject=row.name, kind__startswith=f"{self.kind.subject}.").order_by("-id")

@@ -1,0 +1,229 @@
+"""Trying a job from a form, with its result beside it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from django import forms as fields
+from django.contrib.auth.models import User
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import reverse
+from django.utils.functional import SimpleLazyObject
+
+from apps.console.components import cells, forms
+from apps.console.components.rendering import get_user, render
+from apps.console.components.sections import Banner, Code, Section
+from apps.console.entry_forms import job_fields
+from apps.console.pages.base_admin import get_admin
+from apps.console.pages.jobs import curl_command, job_sections
+from apps.core.errors import Invalid, NotFound, Refusal
+from apps.core.models import Token
+from apps.identities.models import Identity
+from apps.jobs import permissions as job_access
+from apps.jobs.admission import services as admission
+from apps.jobs.admission.parsing import DEFAULT_CLASS, Upload, parse_json
+from apps.jobs.models import Job, JobInput, JobState
+from apps.jobspec.outputs import PAPER_INCHES
+from apps.policies import permissions
+from apps.policies.models import Profile, WorkloadClass
+
+_SAMPLE = '<h1 style="font: 600 64px sans-serif; margin: 80px">Hello from Loadline</h1>'
+_SOURCES = {"url": "A URL", "html": "HTML", "recording": "A recording", "params": "A function"}
+_DIAGNOSTICS = {"console": "The console", "failed_requests": "Failed requests", "trace": "A trace"}
+_OUTPUTS = {"screenshot": "Screenshot", "pdf": "PDF", "content": "Content", "": "Nothing"}
+_OUTPUT_OPTIONS = {"screenshot": ["output.full_page"], "pdf": ["output.format", "output.landscape"]}
+_ADVANCED_FIELDS = ["wait_for", "timeout_s", "viewport.width", "viewport.height", "profile", "identity", "diagnostics"]
+_MAX_HTML_BYTES = 200_000
+
+
+def _get_submittable_classes(user: User) -> list[WorkloadClass]:
+    classes = WorkloadClass.objects.only("name", "owner", "function").order_by("name")
+    return [it for it in classes if permissions.can_submit(user, it)]
+
+
+def _select_field(label: str, help_text: str = "", *, required: bool = False) -> fields.CharField:
+    """A list offers the names, and admission judges the one that is sent."""
+    return fields.CharField(label=label, required=required, widget=fields.Select, help_text=help_text)
+
+
+def _textarea_field(label: str, rows: int, placeholder: str = "", **options: Any) -> fields.CharField:
+    widget = fields.Textarea({"rows": rows, "spellcheck": "false", "placeholder": placeholder})
+    return fields.CharField(label=label, required=False, widget=widget, **options)
+
+
+class TryJobForm(forms.ConsoleForm):
+    """Each field is named by its place in the job, so that admission's refusal lands on it."""
+
+    def __init__(self, request: HttpRequest, initial: dict[str, Any]) -> None:
+        super().__init__(request, initial=initial)
+        radios = fields.RadioSelect
+        self.fields = {
+            "class": _select_field("Class", required=True),
+            "source": fields.ChoiceField(label="Open", choices=_SOURCES, widget=radios),
+            "url": fields.CharField(
+                label="URL", required=False, widget=fields.TextInput({"placeholder": "https://", "inputmode": "url"})
+            ),
+            "html": _textarea_field("HTML", 5, strip=False),
+            "recording": fields.FileField(
+                label="Recording", required=False, help_text="A JSON export from Chrome's Recorder."
+            ),
+            "params": job_fields.params_field("Params"),
+            "output.type": fields.ChoiceField(label="Capture", required=False, choices=_OUTPUTS, widget=radios),
+            "output.full_page": fields.BooleanField(label="The whole page", required=False),
+            "output.format": fields.ChoiceField(
+                label="Paper", required=False, choices={"": "The page's own, or A4"} | {it: it for it in PAPER_INCHES}
+            ),
+            "output.landscape": fields.BooleanField(label="Landscape", required=False),
+            "steps": _textarea_field(
+                "Steps",
+                3,
+                '[{"do": "evaluate", "script": "document.title", "as": "title"}]',
+                help_text="Optional, as JSON. They run before the capture.",
+            ),
+            "wait_for": fields.CharField(label="Wait for a selector", required=False),
+            "timeout_s": fields.FloatField(label="Timeout, in seconds", required=False),
+            "viewport.width": fields.IntegerField(label="Window's width", required=False),
+            "viewport.height": fields.IntegerField(label="Window's height", required=False),
+            "profile": _select_field("Profile"),
+            "identity": _select_field("Identity"),
+            "diagnostics": fields.MultipleChoiceField(
+                label="Keep for diagnosis",
+                required=False,
+                choices=_DIAGNOSTICS,
+                widget=fields.CheckboxSelectMultiple,
+                help_text="Each becomes an artifact, also if the job fails. An identity or a function gets no trace.",
+            ),
+        }
+        # Lazily, since a live page renders the result every second, and the form never.
+        self.classes: Any = SimpleLazyObject(lambda: _get_submittable_classes(get_user(request)))
+        self.fields["class"].widget.choices = lambda: [(it.name, it.name) for it in self.classes]
+        self.fields["source"].widget.choices = lambda: [
+            it for it in _SOURCES.items() if it[0] != "params" or any(one.function for one in self.classes)
+        ]
+        self.fields["profile"].widget.choices = lambda: _name_choices("The class's", Profile.objects.all())
+        self.fields["identity"].widget.choices = lambda: _name_choices(
+            "None", Identity.objects.filter(workload_class__in=list(self.classes))
+        )
+
+    def main(self) -> list[fields.BoundField]:
+        return [it for it in self if it.name not in _ADVANCED_FIELDS]
+
+    def more(self) -> list[fields.BoundField]:
+        return [self[name] for name in _ADVANCED_FIELDS]
+
+    def has_more(self) -> bool:
+        return any(it.value() or it.errors for it in self.more())
+
+    def build_job(self) -> dict[str, Any]:
+        typed, source = self.cleaned_data, self.cleaned_data["source"]
+        if source == "params":
+            typed = typed | {"params": {} if typed["params"] is None else typed["params"], "steps": "", "wait_for": ""}
+        elif not typed[source] and not (source == "url" and typed["steps"]):
+            raise Invalid("This field is required.", source)
+        output = typed["output.type"]
+        job: dict[str, Any] = {}
+        for name in ["class", source, "output.type", *_OUTPUT_OPTIONS.get(output, ()), *_ADVANCED_FIELDS]:
+            if typed[name] not in ("", None, []) and typed[name] is not False:
+                part, _, option = name.rpartition(".")
+                (job.setdefault(part, {}) if part else job)[option] = typed[name]
+        if source == "html":
+            job["html"] = job["html"].replace("\r\n", "\n")
+        if source == "recording":
+            job["recording"] = parse_json(typed["recording"].read(), "recording")
+        elif typed["steps"]:
+            job["steps"] = parse_json(typed["steps"], "steps")
+        if not (output or job.get("steps") or source in ("recording", "params")):
+            raise Invalid("A job with no steps needs something to capture.", "output")
+        for name in ("url", "steps"):
+            if name in job and "://***@" in typed[name]:
+                raise Invalid("The login in the address is hidden here. Type it again.", name)
+        return job
+
+
+def _name_choices(nothing: str, rows: Any) -> list[tuple[str, str]]:
+    return [("", nothing), *rows.order_by("name").values_list("name", "name")]
+
+
+def _rebuild_request(job: Job, stored: JobInput) -> dict[str, Any]:
+    work = {name: it for name, it in stored.summary().items() if name in stored.work}
+    return {"class": job.workload_class.name, **work, **stored.terms}
+
+
+def _to_form_values(sent: dict[str, Any], html: bytes | None) -> dict[str, Any]:
+    typed = {f"{part}.{name}": it for part in ("output", "viewport") for name, it in (sent.get(part) or {}).items()}
+    steps, opens = sent.get("steps") or [], "url" if html is None else "html"
+    return (
+        {"output.type": ""}
+        | sent
+        | typed
+        | {
+            "source": next((it for it in ("recording", "params") if sent.get(it) is not None), opens),
+            "recording": None,
+            "html": html.decode(errors="replace") if html and len(html) <= _MAX_HTML_BYTES else "",
+            "steps": "[" + ",\n ".join(map(json.dumps, steps)) + "]" if steps else "",
+            "wait_for": (sent.get("wait_for") or {}).get("selector"),
+        }
+    )
+
+
+def _curl_section(request: HttpRequest, sent: dict[str, Any], stored: JobInput, html: bytes | None) -> Code:
+    line = curl_command.build_command(request.build_absolute_uri(reverse("job-list")).removesuffix("jobs"), sent, html)
+    notes = [cells.joined(["Set", cells.code("TOKEN"), "to", cells.anchor(cells.url(Token), "an API token.")], " ")]
+    if line.files:
+        notes.append(f"Save what you sent as {' and '.join(line.files)}, since it is too long to show here.")
+    if any(sent[name] != it for name, it in stored.work.items()):
+        notes.append("Put the credentials back in place of ***.")
+    return Code("The same from a shell", line.text, cells.joined(notes, " "), can_copy=True)
+
+
+def _result_sections(user: User, job: Job) -> Iterator[Section]:
+    page = get_admin(Job)
+    page.prepare_rows([job])
+    state, link = JobState(job.state), cells.link(job, f"Open {page.get_title(job).lower()}.")
+    took = (
+        job.finished_at
+        and f"It ended after {cells.format_duration((job.finished_at - job.created_at).total_seconds())}."
+    )
+    yield Banner(state.label, cells.joined([took or "This page follows it.", link], " "), state.colour)
+    yield from job_sections.wait_banners(job)
+    yield from job_sections.error_sections(user, job)
+    yield from job_sections.output_sections(job)
+
+
+def _handle_form(request: HttpRequest, form: TryJobForm, **context: Any) -> HttpResponse:
+    status = 400 if form.is_bound else 200
+    if form.is_valid():
+        try:
+            job = admission.submit(
+                get_user(request), Upload(form.build_job(), int(request.META.get("CONTENT_LENGTH") or 0))
+            )
+        except Refusal as refusal:
+            form.add_refusal(refusal)
+            status = refusal.status
+        else:
+            return redirect(f"{cells.object_url(job, 'tried')}#sections")
+    return render(request, "trying", "Try a job", status=status, form=form, **context)
+
+
+def try_job_view(request: HttpRequest) -> HttpResponse:
+    form = TryJobForm(request, {"class": DEFAULT_CLASS, "source": "html", "html": _SAMPLE, "output.type": "screenshot"})
+    permissions.require(
+        bool(form.classes), "You may not submit to any class. Ask an admin to make you a submitter of one."
+    )
+    return _handle_form(request, form)
+
+
+def result_view(request: HttpRequest, job: Job) -> HttpResponse:
+    """The form again, filled in as the job was."""
+    job_access.require_content_access(get_user(request), job)
+    if not (stored := JobInput.objects.filter(job=job).first()):
+        raise NotFound("The class's retention has removed the job's input.")
+    sent, html = _rebuild_request(job, stored), stored.html
+    sections = [
+        *_result_sections(get_user(request), job),
+        _curl_section(request, sent, stored, html),
+        *job_sections.attempt_sections(job),
+    ]
+    form = TryJobForm(request, _to_form_values(sent, html))
+    return _handle_form(request, form, sections=sections, watches=get_admin(Job).get_watches(job))

@@ -1,0 +1,71 @@
+"""A job's time, as bars on one axis."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+from apps.console.components import cells
+from apps.console.components.sections import Section
+from apps.jobs.models import Attempt
+
+_PHASES = {
+    "context": "Opening its context",
+    "navigation": "Loading the page",
+    "work": "Steps and output",
+    "close": "Closing its context",
+}
+
+
+class Span(NamedTuple):
+    name: str
+    kind: str
+    start_s: float
+    length_s: float
+
+
+class Bar(NamedTuple):
+    name: str
+    kind: str
+    left: str
+    width: str
+    took: str
+
+
+@dataclass
+class Waterfall(Section):
+    template = "console/sections/waterfall.html"
+    attempts: list[tuple[Attempt, list[Bar]]]
+    total: str
+
+
+def _get_spans(attempt: Attempt, now: datetime) -> Iterator[Span]:
+    took = {phase: ms / 1000 for phase, ms in attempt.timings_ms.items()}
+    at, end = attempt.started_at.timestamp(), (attempt.finished_at or now).timestamp()
+    queued = took.get("queued", 0)
+    yield Span("Queued", "waiting", at - queued, queued)
+    if took.get("identity_wait"):
+        yield Span("Waiting for its identity", "waiting", at - queued, took["identity_wait"])
+    if not took.keys() & _PHASES.keys():
+        # Phases are reported at the end, and never by a worker that was lost.
+        yield Span("Until it was lost" if attempt.finished_at else "Running", "unknown", at, max(0, end - at))
+        return
+    for phase, name in _PHASES.items():
+        if took.get(phase):
+            yield Span(name, phase, at, took[phase])
+            at += took[phase]
+    if end > at:
+        yield Span("Storing, and the rest", "waiting", at, end - at)
+
+
+def build_waterfall(attempts: Sequence[Attempt], now: datetime) -> Waterfall:
+    spans = [list(_get_spans(it, now)) for it in attempts]
+    first = min(it.start_s for own in spans for it in own)
+    total = max(0.001, max(it.start_s + it.length_s for own in spans for it in own) - first)
+
+    def bar(it: Span) -> Bar:
+        left, width = (f"{100 * seconds / total:.1f}" for seconds in (it.start_s - first, it.length_s))
+        return Bar(it.name, it.kind, left, width, cells.format_duration(it.length_s))
+
+    bars = [(attempt, list(map(bar, own))) for attempt, own in zip(attempts, spans, strict=True)]
+    return Waterfall("Where the time went", bars, cells.format_duration(total))

@@ -1,0 +1,216 @@
+"""What was sent, what waits and what was given up, with the ways to send it again."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from django import forms
+from django.contrib import admin, messages
+from django.contrib.auth.models import User
+from django.db.models import Count, Max, Min, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+
+from apps.console.components import cells
+from apps.console.components.changelist import choice_filter, name_filter, state_filter
+from apps.console.components.forms import ConsoleForm, handle_form
+from apps.console.components.rendering import get_user, render
+from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
+from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin
+from apps.console.pages.entry_admin import CollapsedSection
+from apps.core.rendering.formats import pluralize
+from apps.core.states import Colour
+from apps.notifications import deliveries, subscription_health
+from apps.notifications.models import Delivery, DeliveryState, Reason, Receiver, Subscription
+from apps.notifications.queue import backlog
+from apps.policies import permissions
+
+_JOB_WEBHOOKS_LABEL = "Jobs' own webhooks"
+_ADVICE = {
+    Reason.DENIED: "Ask an admin to allow the destination on the route, and send it again.",
+    Reason.REFUSED: "Check the URL and the signing secret with the receiver, and send it again.",
+    Reason.TOO_OLD: "When the receiver answers again, send it again.",
+    Reason.BACKLOG_FULL: "When the receiver has caught up, send it again.",
+    Reason.DISABLED: "Ask an admin to enable the subscription, and send it again.",
+    Reason.RESTORED: "The system that was backed up may have sent it since. If it has not, send it again.",
+}
+
+
+def _receiver_link(subscription_id: int | None, name: str | None) -> str:
+    return (
+        cells.anchor(cells.url(Subscription, "change", subscription_id), name)
+        if subscription_id
+        else _JOB_WEBHOOKS_LABEL
+    )
+
+
+def given_up_table(user: User, where: Q) -> Table:
+    """By subscription and reason."""
+    lost = Delivery.objects.filter(where, state=DeliveryState.GIVEN_UP, ended_at__isnull=False)
+    groups = lost.values_list("receiver__subscription", "receiver__subscription__name", "reason")
+    can_resend, rows = permissions.can_operate(user), []
+    for pk, name, reason, count, last in groups.annotate(count=Count("*"), last=Max("ended_at")).order_by("-last"):
+        chosen = {"subscription": name or "", "reason": reason}
+        again = cells.button(Button("Send again", cells.filtered_url(Delivery, chosen, "resend_all")))
+        listed = cells.anchor(cells.filtered_url(Delivery, chosen), f"{count:,}")
+        why = cells.wrapped(cells.stacked([Reason(reason).label, cells.with_note("", _ADVICE[Reason(reason)])]))
+        offered = again if can_resend and pk else cells.NOTHING
+        rows.append(Row(f"{pk} {reason}", [_receiver_link(pk, name), listed, why, cells.ago(last), offered]))
+    return Table("Given up", ["To", "Deliveries", "Why", "Last", ""], rows, "Nothing has been given up.")
+
+
+def _failing_table() -> Table:
+    """List the failing receivers. Jobs' own webhooks share a row, since their origins are part of the jobs' content."""
+    counted_waiting = backlog.get_waiting().values_list("receiver__subscription").annotate(Count("pk"))
+    waiting = dict(counted_waiting.filter(Q(job=None) | Q(receiver__failing_since__isnull=False)))
+
+    def row(pk: int | None, name: str, why: str, since: datetime | None) -> Row:
+        queue = cells.filtered_url(Delivery, {"subscription": name, "state": DeliveryState.WAITING})
+        count = cells.anchor(queue, f"{waiting.get(pk, 0):,}")
+        return Row(
+            pk, [_receiver_link(pk, name), cells.wrapped(why), cells.ago(since) if since else cells.NOTHING, count]
+        )
+
+    rows = [
+        row(failure.id, failure.name, failure.summary, failure.since)
+        for failure in subscription_health.find_failing_subscriptions()
+    ]
+    of_jobs = Receiver.objects.filter(subscription=None).aggregate(
+        count=Count("failing_since"), since=Min("failing_since")
+    )
+    if of_jobs["count"]:
+        why = f"{pluralize(of_jobs['count'], 'origin')} failing. This does not affect the fleet's status."
+        rows.append(row(None, "", why, of_jobs["since"]))
+    footer = "A receiver leaves this list when a delivery or a test succeeds." if rows else ""
+    headings = ["Receiver", "Why", "Began", "Deliveries that wait"]
+    return Table("Failing", headings, rows, "No receiver is failing.", footer=footer)
+
+
+class _ResendForm(ConsoleForm):
+    subscription = forms.ModelChoiceField(
+        Subscription.objects.order_by("name"),
+        to_field_name="name",
+        required=False,
+        empty_label="Any, and jobs' own webhooks",
+    )
+    reason = forms.ChoiceField(label="Given up because", choices=[("", "Any reason"), *Reason.choices], required=False)
+
+
+class DeliveryAdmin(ConsoleAdmin):
+    list_display = ["number", "status", "to", "event", "attempts", "queued_at", "why"]
+    list_filter = [
+        state_filter(DeliveryState),
+        name_filter("subscription", Subscription, "receiver__subscription"),
+        name_filter("submitter", User, "job__submitter", "username"),
+        choice_filter("reason", lambda: Reason.choices, lambda value: Q(state=DeliveryState.GIVEN_UP, reason=value)),
+    ]
+    search_fields = ["^kind", "^subject"]
+    search_help_text = "The start of a kind of event, or of a subject"
+    ordering = ["-id"]
+    empty_message = "Nothing has been sent lately. An admin can add a subscription, and a job can name its own webhook."
+    watches = "delivery subscription clock"
+
+    def get_rows(self) -> QuerySet[Delivery]:
+        return Delivery.objects.select_related("receiver__subscription").defer("payload")
+
+    @admin.display(description="Delivery")
+    def number(self, delivery: Delivery) -> str:
+        return cells.link(delivery, delivery.pk)
+
+    @admin.display(description="State")
+    def status(self, delivery: Delivery) -> str:
+        return cells.state(DeliveryState(delivery.state))
+
+    def to(self, delivery: Delivery) -> str:
+        if delivery.job_id:
+            job = cells.job_link(delivery.job_id)
+            return cells.joined(["webhook of", job], " ")
+        return cells.link(delivery.receiver.subscription)
+
+    def event(self, delivery: Delivery) -> str:
+        about, _, what = delivery.kind.replace("_", " ").partition(".")
+        return f"{about.capitalize()} {delivery.subject[:8] if about == 'job' else delivery.subject}: {what}"
+
+    @admin.display(description="What went wrong")
+    def why(self, delivery: Delivery) -> str:
+        """A job's own error is on the delivery's page, for those who may read it."""
+        error = delivery.error if delivery.state != DeliveryState.DELIVERED and not delivery.job_id else ""
+        reason = f"{Reason(delivery.reason).label}." if delivery.reason else ""
+        return cells.wrapped(cells.with_note(reason, error)) if reason or error else cells.NOTHING
+
+    def get_sections(self, user: User, delivery: Delivery) -> Iterator[Section]:
+        error, is_waiting = deliveries.get_visible_error(user, delivery), delivery.state == DeliveryState.WAITING
+        if delivery.state == DeliveryState.GIVEN_UP:
+            reason = Reason(delivery.reason)
+            yield Banner(f"Given up. {reason.label}", error, Colour.DANGER, advice=_ADVICE[reason])
+        elif is_waiting and error:
+            yield Banner("It will be tried again", error, Colour.WARNING)
+        yield Banner("Message", delivery.payload["text"])
+        due_at = max(delivery.due_at, delivery.receiver.aside_until)
+        yield Facts(
+            "Delivery",
+            {
+                "State": self.status(delivery),
+                "To": cells.with_note(self.to(delivery), deliveries.get_visible_destination(user, delivery)),
+                "Event": self.event(delivery),
+                "Attempts": delivery.attempts,
+                "Queued": cells.timestamp(delivery.queued_at),
+                **(
+                    {"Next try": cells.timestamp(due_at)}
+                    if is_waiting
+                    else {"Ended": cells.timestamp(delivery.ended_at)}
+                ),
+                "Id, the same in every repeat": cells.code(delivery.message_id),
+            },
+        )
+        yield CollapsedSection("Message as JSON", {}, cells.as_json(delivery.payload))
+
+    def get_watches(self, delivery: Delivery) -> str:
+        return self.watches if delivery.state == DeliveryState.WAITING else "delivery"
+
+    def get_list_buttons(self, user: User) -> Iterator[Button]:
+        yield Button("What is undelivered", cells.url(Delivery, "undelivered"))
+
+    def get_buttons(self, user: User, delivery: Delivery) -> Iterator[Button]:
+        if delivery.state == DeliveryState.GIVEN_UP and deliveries.can_resend(user, delivery):
+            yield Button("Send again", cells.object_url(delivery, "resend"), posts=True, style="primary")
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        return [
+            self.path("undelivered/", "undelivered", self.undelivered_view, READ_METHODS),
+            self.path("undelivered/resend/", "resend_all", self.resend_all, FORM_METHODS),
+            self.path("<pk>/resend/", "resend", self.resend, POST_ONLY),
+        ]
+
+    def undelivered_view(self, request: HttpRequest) -> HttpResponse:
+        lost = given_up_table(get_user(request), Q())
+        again = Button("Send all again", cells.url(Delivery, "resend_all"), style="primary")
+        buttons = [again] if lost.rows and permissions.can_operate(get_user(request)) else []
+        sections = [_failing_table(), lost]
+        return render(request, "detail", "Undelivered", sections=sections, buttons=buttons, watches=self.watches)
+
+    def resend(self, request: HttpRequest, delivery: Delivery) -> HttpResponse:
+        deliveries.resend(get_user(request), delivery.pk)
+        messages.success(request, "It is queued again, with the same id.")
+        return redirect(cells.object_url(delivery))
+
+    def resend_all(self, request: HttpRequest) -> HttpResponse:
+        permissions.require(
+            permissions.can_operate(get_user(request)), "Only an operator or an admin sends many again here."
+        )
+        back = cells.url(Delivery, "undelivered")
+
+        def act(form: _ResendForm) -> HttpResponse:
+            resent, left = deliveries.resend_all(get_user(request), **form.cleaned_data)
+            rest = f" Left, as the backlog is full or their subscription is disabled: {left:,}." if left else ""
+            messages.add_message(
+                request, messages.WARNING if left else messages.SUCCESS, f"Queued again: {resent:,}.{rest}"
+            )
+            return redirect(back)
+
+        effect = (
+            "Each keeps its id, so a receiver that has had one can tell. The oldest go first, as far as there is room."
+        )
+        notice = Banner("Send what was given up again?", effect, Colour.INFO)
+        form, crumbs = _ResendForm(request, initial=request.GET.dict()), [("Undelivered", back)]
+        return handle_form(request, form, act, title="Send again", button="Send again", crumbs=crumbs, notice=notice)

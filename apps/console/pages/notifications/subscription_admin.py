@@ -1,0 +1,193 @@
+"""Who is told of which events."""
+
+from collections.abc import Iterator
+
+from django.contrib import admin, messages
+from django.contrib.auth.models import User
+from django.db.models import Q
+from django.forms import BooleanField
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+
+from apps.configuration.entries.registry import ENTRY_KINDS
+from apps.console.components import cells, forms
+from apps.console.components.changelist import choice_filter
+from apps.console.components.rendering import get_user, render
+from apps.console.components.sections import Banner, Button, Code, Facts, Section
+from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, get_admin
+from apps.console.pages.entry_admin import EntryAdmin
+from apps.console.pages.notifications.delivery_admin import given_up_table
+from apps.console.pages.notifications.subscription_forms import SubscriptionForm
+from apps.core.states import Colour
+from apps.notifications import deliveries, subscription_health
+from apps.notifications.models import Channel, Delivery, DeliveryState, Subscription
+from apps.notifications.sending import signing
+from apps.policies import permissions
+
+_MAX_DELIVERIES = 10
+
+
+class _ReplaceSecretForm(forms.ConsoleForm):
+    revoke_previous = BooleanField(
+        label="Stop signing with the previous secret now",
+        required=False,
+        help_text="For a secret that has leaked. The receiver then refuses every message until it has the new one.",
+    )
+
+
+class SubscriptionAdmin(EntryAdmin):
+    kind = ENTRY_KINDS["subscriptions"]
+    entry_form = SubscriptionForm
+    layout = {
+        "Destination": {
+            "webhook": "Webhook URL",
+            "slack": "Slack URL",
+            "email": "E-mail address",
+            "route": "Route",
+            "enabled": "Enabled",
+        },
+        "What it is told": {"events": "Events", "classes": "Classes"},
+    }
+    list_display = ["name", "status", "destination", "its_events", "its_classes"]
+    list_filter = [choice_filter("kind", lambda: Channel.choices, lambda value: Q(channel=value))]
+    empty_message = (
+        "Nobody is told of alerts or incidents yet. An admin can add a webhook, a Slack channel or an address."
+    )
+    watches = "subscription"
+
+    @admin.display(description="State")
+    def status(self, subscription: Subscription) -> str:
+        if subscription_health.find_failure(subscription):
+            return cells.label("Failing" if subscription.enabled else "Disabled by a restore", Colour.DANGER)
+        if not subscription.enabled:
+            return cells.label("Disabled")
+        return cells.label("Enabled", Colour.SUCCESS)
+
+    def destination(self, subscription: Subscription) -> str:
+        """Without an e-mail address, which is for admins."""
+        origin = "" if subscription.channel == Channel.EMAIL else subscription.address
+        return cells.with_note(Channel(subscription.channel).label, origin)
+
+    @admin.display(description="Events")
+    def its_events(self, subscription: Subscription) -> str:
+        return cells.wrapped(cells.joined(map(cells.code, subscription.events)))
+
+    @admin.display(description="Classes")
+    def its_classes(self, subscription: Subscription) -> str:
+        classes = [it.workload_class for it in subscription.choices.all()]
+        return cells.narrow(cells.links(classes)) if classes else "All"
+
+    def get_sections(self, user: User, subscription: Subscription) -> Iterator[Section]:
+        receiver, channel = subscription.receiver, Channel(subscription.channel)
+        if failure := subscription_health.find_failure(subscription):
+            since = cells.joined(["Since", cells.timestamp(failure.since)], " ") if failure.since else ""
+            summary, advice = cells.code_spans(failure.summary), cells.code_spans(failure.advice)
+            yield Banner("This subscription is failing", summary, Colour.DANGER, since, advice)
+        if subscription.enabled and deliveries.is_set_aside(receiver):
+            text = (
+                f"It has failed {receiver.failures} times in a row. Its deliveries wait, and one is tried now and then."
+            )
+            yield Banner("It is set aside", text, Colour.WARNING)
+        address = self.kind.to_entry_for(user, subscription).get(channel)
+        yield Facts(
+            "Subscription",
+            {
+                "State": self.status(subscription),
+                self.layout["Destination"][channel]: address or cells.with_note("", "Only admins see it."),
+                **({} if channel == Channel.EMAIL else {"Route": cells.link(subscription.route)}),
+                "Events": cells.joined(map(cells.code, subscription.events)),
+                "Classes": self.its_classes(subscription),
+            },
+        )
+        if expires_at := signing.get_previous_expiry(subscription):
+            text = cells.joined(["Messages carry a signature for each secret until", cells.timestamp(expires_at)], " ")
+            yield Banner("The previous secret still signs", text, Colour.INFO)
+        if (lost := given_up_table(user, Q(receiver=receiver))).rows:
+            yield lost
+        page = get_admin(Delivery)
+        latest = page.get_rows().filter(receiver=receiver).order_by("-id")[:_MAX_DELIVERIES]
+        empty = "Nothing has been sent to it lately. An operator or an admin can send a test."
+        table = page.build_table("Latest deliveries", latest, empty=empty, without=["to"])
+        table.buttons = [
+            Button(text, cells.filtered_url(Delivery, {"subscription": subscription, "state": state}))
+            for text, state in (("Those that wait", DeliveryState.WAITING), ("All its deliveries", ""))
+        ]
+        yield table
+        yield self.get_history(subscription)
+
+    def get_watches(self, subscription: Subscription) -> str:
+        return f"{self.watches} delivery clock"
+
+    def get_buttons(self, user: User, subscription: Subscription) -> Iterator[Button]:
+        if permissions.can_operate(user):
+            yield Button("Send a test", cells.object_url(subscription, "test"), posts=True)
+        if subscription.channel == Channel.WEBHOOK and permissions.is_admin(user):
+            yield Button("Show the signing secret", cells.object_url(subscription, "secret"), posts=True)
+            if signing.get_previous_expiry(subscription):
+                yield Button("Revoke the previous secret", cells.object_url(subscription, "revoke_previous"))
+        yield from super().get_buttons(user, subscription)
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        return [
+            *super().get_extra_urls(),
+            self.path("<pk>/test/", "test", self.send_test, POST_ONLY),
+            self.path("<pk>/secret/", "secret", self.show_secret, POST_ONLY),
+            self.path("<pk>/replace-secret/", "replace_secret", self.replace_secret, FORM_METHODS),
+            self.path("<pk>/revoke-previous-secret/", "revoke_previous", self.revoke_previous, FORM_METHODS),
+        ]
+
+    def send_test(self, request: HttpRequest, subscription: Subscription) -> HttpResponse:
+        delivery = deliveries.send_test(get_user(request), subscription)
+        messages.success(request, f"A test is on its way to {subscription}. This page shows how it goes.")
+        return redirect(cells.object_url(delivery))
+
+    def show_secret(self, request: HttpRequest, subscription: Subscription, **changes: bool) -> HttpResponse:
+        """Only a POST gets here, and the page is not live, so no socket and no cache ever holds the secret."""
+        secret, expires_at = signing.get_subscription_secret(get_user(request), subscription, **changes)
+        footer = "Give it to the receiver, which checks each message with a Standard Webhooks library."
+        if expires_at:
+            footer += f" The previous secret also signs until {expires_at:%Y-%m-%d %H:%M} UTC."
+        return render(
+            request,
+            "detail",
+            "New signing secret" if changes else "Signing secret",
+            crumbs=self.crumbs(subscription),
+            sections=[Code(f"The secret of {subscription}", secret, footer, can_copy=True)],
+            buttons=[Button("Replace it", cells.object_url(subscription, "replace_secret"), style="danger")],
+        )
+
+    def replace_secret(self, request: HttpRequest, subscription: Subscription) -> HttpResponse:
+        permissions.require(permissions.is_admin(get_user(request)), "A subscription's secret is for admins.")
+        effect = (
+            f"For {signing.OVERLAP_HOURS} hours, messages are signed with both the new and the previous secret. "
+            "Give the receiver the new one in that time."
+        )
+        return forms.handle_form(
+            request,
+            _ReplaceSecretForm(request),
+            lambda form: self.show_secret(request, subscription, replace=True, **form.cleaned_data),
+            title="Replace the signing secret",
+            button="Replace",
+            crumbs=self.crumbs(subscription),
+            notice=Banner(f"Replace the secret of {subscription}?", effect, Colour.WARNING),
+        )
+
+    def revoke_previous(self, request: HttpRequest, subscription: Subscription) -> HttpResponse:
+        permissions.require(permissions.is_admin(get_user(request)), "A subscription's secret is for admins.")
+
+        def act(form: forms.ConsoleForm) -> HttpResponse:
+            signing.get_subscription_secret(get_user(request), subscription, revoke_previous=True)
+            messages.success(request, "Only the current secret signs from now on.")
+            return redirect(cells.object_url(subscription))
+
+        effect = "A receiver that does not have the current secret yet will refuse every message."
+        return forms.handle_form(
+            request,
+            forms.ConsoleForm(request),
+            act,
+            title="Revoke the previous secret",
+            button="Revoke",
+            crumbs=self.crumbs(subscription),
+            notice=Banner(f"Stop signing with the previous secret of {subscription}?", effect, Colour.WARNING),
+        )

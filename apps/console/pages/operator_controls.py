@@ -1,0 +1,70 @@
+"""Operators' controls, on the pages of classes, hosts and groups."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from django.contrib import messages
+from django.contrib.auth.models import User
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+
+from apps.console.components import cells, forms
+from apps.console.components.rendering import get_user
+from apps.console.components.sections import Banner, Button
+from apps.console.pages.base_admin import FORM_METHODS, ConsoleAdmin
+from apps.core.states import Colour, Mode
+from apps.fleet.models import Host
+from apps.jobs import controls
+from apps.jobs.controls import Control, ControlTarget
+from apps.jobs.trials import reservations
+
+FROM_FLEET_MAP = "from=fleet"
+"""As a form's query, it leads back to the fleet's page afterwards."""
+_CONTROL_BY_MODE = {Mode.PAUSED: Control.PAUSE, Mode.DRAINING: Control.DRAIN, Mode.RETIRED: Control.RETIRE}
+
+
+def get_buttons(user: User, target: ControlTarget) -> Iterator[Button]:
+    for control in controls.get_available(user, target):
+        yield Button(control.capitalize(), cells.object_url(target, control))
+
+
+def get_urls(page: ConsoleAdmin) -> list[URLPattern]:
+    return [
+        page.path(f"<pk>/{it}/", it, partial(_confirm_view, page, it), FORM_METHODS)
+        for it in controls.EFFECTS[page.model]
+    ]
+
+
+def mode_banners(target: ControlTarget) -> Iterator[Banner]:
+    if control := _CONTROL_BY_MODE.get(controls.get_mode(target)):
+        title = f"This {controls.get_kind(target)} is {controls.get_mode(target)}"
+        yield Banner(title, controls.EFFECTS[type(target)][control], Colour.WARNING)
+
+
+def describe_load(target: ControlTarget) -> str:
+    return " ".join(f"{name.replace('_', ' ').capitalize()}: {it}." for name, it in controls.count_load(target).items())
+
+
+def _confirm_view(page: ConsoleAdmin, control: Control, request: HttpRequest, target: ControlTarget) -> HttpResponse:
+    controls.require_permission(get_user(request), target, control)
+    is_from_the_map = request.GET.urlencode() == FROM_FLEET_MAP
+    crumbs = [("Fleet", cells.url(Host, "map"))] if is_from_the_map else page.crumbs(target)
+
+    def act(form: forms.ReasonForm) -> HttpResponse:
+        controls.apply(get_user(request), target, control, form.cleaned_data["reason"])
+        messages.success(request, f"Done: {controls.describe(target)} is {controls.get_mode(target)}.")
+        return redirect(crumbs[-1][1])
+
+    verb = control.capitalize()
+    effect = controls.EFFECTS[type(target)][control]
+    load = describe_load(target)
+    if control == Control.RESUME:
+        notice = Banner(f"Resume {controls.describe(target)}?", effect, Colour.INFO, load)
+    else:
+        text = f"{effect} Running jobs finish."
+        if isinstance(target, Host) and (alone := reservations.get_dependent_classes(target)):
+            text += f"\nNo other host can run the jobs of: {', '.join(map(str, alone))}."
+        notice = Banner(f"{verb} {controls.describe(target)}?", text, Colour.WARNING, load)
+    form = forms.ReasonForm(request)
+    return forms.handle_form(request, form, act, title=verb, button=verb, crumbs=crumbs, notice=notice)

@@ -1,0 +1,1 @@
+"""The overview, which is the console's home page."""

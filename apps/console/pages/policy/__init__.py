@@ -1,0 +1,1 @@
+"""Pages for classes, isolation policies, profiles, regions, routes and identities."""

@@ -1,0 +1,209 @@
+"""Identities. Sessions and secrets go in through these pages, and never come out."""
+
+from collections.abc import Iterator
+
+from django import forms as fields
+from django.contrib import admin, messages
+from django.contrib.auth.models import User
+from django.db.models import Exists, OuterRef, Prefetch, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+
+from apps.configuration import identity_status
+from apps.configuration.entries.registry import ENTRY_KINDS
+from apps.console.components import cells, forms
+from apps.console.components.changelist import condition_filter, name_filter
+from apps.console.components.rendering import get_user, render
+from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
+from apps.console.entry_forms.schema_fields import get_name_choices
+from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY
+from apps.console.pages.entry_admin import EntryAdmin
+from apps.core.errors import NotFound
+from apps.core.states import Colour
+from apps.identities import credentials
+from apps.identities.models import Identity, SessionState, StoredSession
+from apps.jobs.models import Job, Lease
+from apps.policies.models import Profile, Region, WorkloadClass
+
+
+class SessionForm(forms.ConsoleForm):
+    file = fields.FileField(help_text="Playwright's storage state, a cookie extension's JSON, or cookies.txt.")
+    profile = fields.ChoiceField(choices=lambda: [("", "The class's own"), *get_name_choices(Profile)], required=False)
+    region = fields.ChoiceField(choices=lambda: [("", "The class's first"), *get_name_choices(Region)], required=False)
+
+
+class SecretForm(forms.ConsoleForm):
+    key = fields.CharField(label="Name", help_text="Steps ask for it by this name. One that exists is replaced.")
+    value = forms.secret_field("Value", help_text="Stored encrypted, and never shown.")
+
+
+def _format_times(times: identity_status.DurationStats | None) -> str:
+    if times is None:
+        return cells.NOTHING
+    return cells.with_note(
+        cells.format_duration(times.median_ms / 1000), f"at most {cells.format_duration(times.max_ms / 1000)}"
+    )
+
+
+class IdentityAdmin(EntryAdmin):
+    kind = ENTRY_KINDS["identities"]
+    layout = {"Identity": {"class": "Class"}}
+    immutable_fields = ("class",)
+    list_display = ["name", "workload_class", "use", "stored", "overruns"]
+    list_filter = [
+        name_filter("class", WorkloadClass, "workload_class"),
+        condition_filter("state", {"needs_login": Q(needs_login=True)}),
+    ]
+    empty_message = (
+        "An identity keeps one account's login between jobs. A class's owner can add one, and import its session."
+    )
+    watches = "identity job"
+
+    def get_rows(self) -> QuerySet[Identity]:
+        kept = StoredSession.objects.defer("sealed")
+        held = Exists(Lease.objects.filter(identity=OuterRef("pk"), ended_at=None))
+        rows: QuerySet[Identity] = super().get_rows().annotate(is_held=held)
+        return rows.prefetch_related(Prefetch("sessions", kept, to_attr="kept"))
+
+    @admin.display(description="State")
+    def use(self, identity: Identity) -> str:
+        if identity.needs_login:
+            return cells.label("Needs a login", Colour.DANGER)
+        return cells.label("In use", Colour.INFO) if vars(identity)["is_held"] else cells.label("Free")
+
+    @admin.display(description="Sessions")
+    def stored(self, identity: Identity) -> str:
+        return cells.joined((cells.state(SessionState(it.state)) for it in vars(identity)["kept"]), " ")
+
+    def get_sections(self, user: User, identity: Identity) -> Iterator[Section]:
+        status, manages = identity_status.get_status(identity), self.kind.can_change(user, identity)
+        holder = status.holder and cells.job_link(status.holder.job_id)
+        if identity.needs_login:
+            text = "Its jobs fail at once, without trying another, so that the site does not lock the account."
+            fix = "Set its secret again or import a session. If the fault was elsewhere, choose Allow a login."
+            advice = fix if manages else f"Ask the class's owner, {identity.workload_class.owner}."
+            failed = cells.filtered_url(Job, {"identity": identity, "q": "login_required"})
+            yield Banner("A login has failed", text, Colour.DANGER, cells.anchor(failed, "See the jobs"), advice)
+        yield Facts(
+            "Identity",
+            {
+                "Class": cells.link(identity.workload_class),
+                "State": cells.with_note(self.use(identity), holder),
+                "Jobs waiting": cells.anchor(
+                    cells.filtered_url(Job, {"identity": identity, "state": "queued"}), status.waiting_jobs
+                ),
+                "Overruns": status.overruns,
+                "Median wait, lately": _format_times(status.wait),
+                "Median hold, lately": _format_times(status.hold),
+            },
+        )
+
+        def offer(text: str, view: str, part: object) -> str:
+            return cells.anchor(cells.object_url(identity, view, part), text) if manages else ""
+
+        sessions = []
+        for it in status.sessions:
+            stored = [cells.link(it.profile), cells.link(it.region), cells.state(SessionState(it.state))]
+            sessions.append(Row(it.pk, [*stored, cells.timestamp(it.saved_at), offer("Forget", "forget", it.pk)]))
+        yield Table(
+            "Sessions",
+            ["Profile", "Region", "State", "Saved", ""],
+            sessions,
+            "None yet. Import one, or run a job that signs in.",
+            [Button("Import a session", cells.object_url(identity, "import"))] if manages else [],
+        )
+        yield Table(
+            "Secrets",
+            ["Name", "Set", ""],
+            [
+                Row(it.pk, [it.key, cells.timestamp(it.set_at), offer("Delete", "delete_secret", it.key)])
+                for it in status.secrets
+            ],
+            "None yet. A step can fill in a secret by its name.",
+            [Button("Set a secret", cells.object_url(identity, "set_secret"))] if manages else [],
+        )
+        yield self.get_history(identity)
+
+    def get_buttons(self, user: User, identity: Identity) -> Iterator[Button]:
+        if identity.needs_login and self.kind.can_change(user, identity):
+            yield Button("Allow a login", cells.object_url(identity, "allow_login"), posts=True, style="primary")
+        yield from super().get_buttons(user, identity)
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        return [
+            *super().get_extra_urls(),
+            self.path("<pk>/allow-login/", "allow_login", self.allow_login, POST_ONLY),
+            self.path("<pk>/import/", "import", self.import_session, FORM_METHODS),
+            self.path("<pk>/sessions/<int:number>/forget/", "forget", self.forget, FORM_METHODS),
+            self.path("<pk>/secrets/", "set_secret", self.set_secret, FORM_METHODS),
+            self.path("<pk>/secrets/<key>/delete/", "delete_secret", self.delete_secret, FORM_METHODS),
+        ]
+
+    def allow_login(self, request: HttpRequest, identity: Identity) -> HttpResponse:
+        credentials.allow_login(get_user(request), identity)
+        messages.success(request, f"The next job of {identity} may try a login.")
+        return redirect(cells.object_url(identity))
+
+    def import_session(self, request: HttpRequest, identity: Identity) -> HttpResponse:
+        credentials.require_manager(get_user(request), identity)
+        crumbs = self.crumbs(identity)
+
+        def store(form: SessionForm) -> HttpResponse:
+            data = form.cleaned_data.pop("file").read(credentials.MAX_SESSION_BYTES + 1)
+            done = credentials.import_session(get_user(request), identity, data, **form.cleaned_data)
+            kept = f"Cookies kept: {done.cookies}. Origins with storage: {done.origins}."
+            sections: list[Section] = [Banner(f"Imported as {done.profile} in {done.region}", kept, Colour.SUCCESS)]
+            if rows := [Row(at, [it.name, cells.wrapped(it.reason)]) for at, it in enumerate(done.dropped)]:
+                sections.append(Table("Dropped, as a browser would", ["Name", "Why"], rows))
+            buttons = [Button("Done", cells.object_url(identity), style="primary")]
+            return render(request, "detail", "Imported", crumbs=crumbs, sections=sections, buttons=buttons)
+
+        notice = Banner("It replaces the stored session", "There is one for each profile and region.")
+        form = SessionForm(request)
+        return forms.handle_form(
+            request, form, store, title="Import a session", button="Import", crumbs=crumbs, notice=notice
+        )
+
+    def forget(self, request: HttpRequest, identity: Identity, number: int) -> HttpResponse:
+        credentials.require_manager(get_user(request), identity)
+        if not (session := identity.sessions.defer("sealed").filter(pk=number).first()):
+            raise NotFound("The identity has no such session.")
+
+        def forget(form: forms.ConsoleForm) -> HttpResponse:
+            credentials.forget_sessions(
+                get_user(request), identity, profile=session.profile.name, region=session.region.name
+            )
+            return redirect(cells.object_url(identity))
+
+        notice = Banner(f"Forget the session of {session}?", "The next job starts signed out.", Colour.WARNING)
+        form, crumbs = forms.ConsoleForm(request), self.crumbs(identity)
+        return forms.handle_form(
+            request, form, forget, title="Forget a session", button="Forget", crumbs=crumbs, notice=notice
+        )
+
+    def set_secret(self, request: HttpRequest, identity: Identity) -> HttpResponse:
+        credentials.require_manager(get_user(request), identity)
+
+        def store(form: SecretForm) -> HttpResponse:
+            credentials.set_secret(get_user(request), identity, **form.cleaned_data)
+            messages.success(request, f"Set the secret {form.cleaned_data['key']}.")
+            return redirect(cells.object_url(identity))
+
+        form = SecretForm(request)
+        return forms.handle_form(
+            request, form, store, title="Set a secret", button="Save", crumbs=self.crumbs(identity)
+        )
+
+    def delete_secret(self, request: HttpRequest, identity: Identity, key: str) -> HttpResponse:
+        credentials.require_manager(get_user(request), identity)
+
+        def delete(form: forms.ConsoleForm) -> HttpResponse:
+            credentials.delete_secret(get_user(request), identity, key)
+            return redirect(cells.object_url(identity))
+
+        notice = Banner(f"Delete the secret {key}?", "Jobs that ask for it will fail.", Colour.WARNING)
+        form, crumbs = forms.ConsoleForm(request), self.crumbs(identity)
+        return forms.handle_form(
+            request, form, delete, title="Delete a secret", button="Delete", crumbs=crumbs, notice=notice
+        )

@@ -1,0 +1,202 @@
+"""Profiles, and their approvals."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from django import forms as fields
+from django.contrib import admin, messages
+from django.contrib.auth.models import User
+from django.db.models import Model, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+
+from apps.configuration.entries.registry import ENTRY_KINDS
+from apps.console.components import cells, forms
+from apps.console.components.changelist import condition_filter, name_filter
+from apps.console.components.rendering import get_user, render
+from apps.console.components.sections import Banner, Button, Facts, Section
+from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS, ConsoleAdmin, get_admin
+from apps.console.pages.entry_admin import EntryAdmin
+from apps.console.pages.policy import approval_matrix
+from apps.core.states import Colour
+from apps.policies import permissions, profile_approvals
+from apps.policies.models import ClassRoute, Profile, ProfileApproval, Region, Release, WorkloadClass
+
+
+def _can_approve_any(user: User) -> bool:
+    # Whoever may approve for a class of someone else's may do so for all, so one class of each sort decides it.
+    classes = WorkloadClass.objects.only("owner")
+    sample = classes.filter(owner=user).first() or classes.first()
+    return sample is not None and permissions.can_approve(user, sample)
+
+
+class ProfileAdmin(EntryAdmin):
+    kind = ENTRY_KINDS["profiles"]
+    layout = {
+        "Profile": {"locale": "Locale", "timezone": "Time zone", "color_scheme": "Colour scheme"},
+        "Device": {
+            "viewport.width": "Width (CSS pixels)",
+            "viewport.height": "Height (CSS pixels)",
+            "scale": "Scale",
+            "user_agent": "User agent",
+            "geolocation.latitude": "Latitude",
+            "geolocation.longitude": "Longitude",
+        },
+    }
+    extra_help = {"geolocation.latitude": "With the longitude. Without them, a page is refused the position."}
+    list_display = ["name", "locale", "zone", "viewport", "approved_for"]
+    empty_message = "A profile is what a page sees of the device. An admin can add one."
+    watches = "profile"
+
+    @admin.display(description="Time zone")
+    def zone(self, profile: Profile) -> str:
+        return profile.timezone
+
+    def viewport(self, profile: Profile) -> str:
+        return f"{profile.width} by {profile.height}"
+
+    def approved_for(self, profile: Profile) -> str:
+        return cells.wrapped(cells.links(dict.fromkeys(it.workload_class for it in vars(profile)["in_force"])))
+
+    def get_related_sections(self, user: User, profile: Profile) -> Iterator[Section]:
+        page = get_admin(ProfileApproval)
+        in_force = page.get_rows().filter(ended_at=None, profile=profile).order_by("-id")
+        empty = "None, so its jobs are refused. A class's owner or an approver can approve a profile."
+        table = page.build_table("Approvals in force", in_force, empty=empty)
+        if _can_approve_any(user):
+            table.buttons = [Button("Approve", cells.filtered_url(ProfileApproval, {"profile": profile}, "add"))]
+        yield table
+
+    def get_edit_notice(self, profile: Profile) -> Banner | None:
+        if not (in_force := vars(profile)["in_force"]):
+            return None
+        text = "Its jobs, queued ones too, are refused until it is approved again."
+        return Banner("Any change ends this profile's approvals", text, Colour.WARNING, "; ".join(map(str, in_force)))
+
+
+def _name_choice_field(model: type[Model], label: str) -> fields.ModelChoiceField:
+    rows = model._default_manager.order_by("name")
+    return fields.ModelChoiceField(rows, label=label, to_field_name="name", empty_label="Choose one")
+
+
+class ApprovalForm(forms.ConsoleForm):
+    profile = _name_choice_field(Profile, "Profile")
+    workload_class = _name_choice_field(WorkloadClass, "Class")
+    region = _name_choice_field(Region, "Region")
+    release = _name_choice_field(Release, "Release")
+    reason = forms.reason_field()
+
+
+def _get_initial_release(linked: Mapping[str, Any]) -> Release | None:
+    """The active one of the class that the link names: in the region that it names, or else in the class's first."""
+    routes = ClassRoute.objects.filter(workload_class__name=linked.get("workload_class", "").replace("\0", ""))
+    found = list(routes.select_related("region").order_by("position"))
+    route = next((it for it in found if it.region.name == linked.get("region")), next(iter(found), None))
+    return Release.objects.active_for(route.workload_class_id, route.region) if route else Release.objects.default()
+
+
+class ProfileApprovalAdmin(ConsoleAdmin):
+    list_display = ["status", "profile", "for_class", "region", "release", "approved_by", "approved_at"]
+    list_filter = [
+        condition_filter("state", {"in_force": Q(ended_at=None), "ended": Q(ended_at__isnull=False)}),
+        name_filter("profile", Profile),
+        name_filter("class", WorkloadClass, "workload_class"),
+        name_filter("region", Region),
+        name_filter("release", Release),
+    ]
+    ordering = ["-id"]
+    empty_message = "A job runs only under a profile that its class's owner or an approver has approved."
+    watches = "profile"
+
+    def get_rows(self) -> QuerySet[ProfileApproval]:
+        return ProfileApproval.objects.select_related("profile", "workload_class", "region", "release", "approved_by")
+
+    @admin.display(description="Approval")
+    def status(self, approval: ProfileApproval) -> str:
+        if approval.ended_at is None:
+            return cells.link(approval, cells.label("In force", Colour.SUCCESS))
+        return cells.with_note(cells.link(approval, cells.label("Ended")), approval.end_reason.replace("_", " "))
+
+    @admin.display(description="Class")
+    def for_class(self, approval: ProfileApproval) -> str:
+        return cells.link(approval.workload_class)
+
+    def get_sections(self, user: User, approval: ProfileApproval) -> Iterator[Section]:
+        yield Facts(
+            "Approval",
+            {
+                "Profile": cells.link(approval.profile),
+                "Class": cells.link(approval.workload_class),
+                "Region": cells.link(approval.region),
+                "Release": cells.link(approval.release),
+                "State": self.status(approval),
+                "Approved by": cells.with_note(cells.link(approval.approved_by), cells.timestamp(approval.approved_at)),
+                "Ended by": cells.with_note(
+                    cells.link(approval.ended_by), approval.ended_at and cells.timestamp(approval.ended_at)
+                ),
+            },
+        )
+
+    def list_view(self, request: HttpRequest) -> HttpResponse:
+        """The matrix of one class: the one that is named, or else the reader's own."""
+        user, name = get_user(request), request.GET.get("class")
+        classes = list(WorkloadClass.objects.select_related("owner").defer("representative").order_by("name"))
+        chosen = min(classes, key=lambda it: (it.name != name, it.owner != user))
+        back = cells.filtered_url(ProfileApproval, {"class": chosen})
+        return render(
+            request,
+            "approvals",
+            "Profile approvals",
+            classes=classes,
+            section=approval_matrix.build_matrix(user, chosen, f"Profiles that {chosen} may use", back),
+            buttons=[Button("Every decision", cells.url(ProfileApproval, "decisions"))],
+            watches="profile class release",
+        )
+
+    def get_list_buttons(self, user: User) -> Iterator[Button]:
+        yield Button("The matrix", cells.url(ProfileApproval))
+        if _can_approve_any(user):
+            yield Button("Approve a profile", cells.url(ProfileApproval, "add"), style="primary")
+
+    def get_buttons(self, user: User, approval: ProfileApproval) -> Iterator[Button]:
+        if approval.ended_at is None and permissions.can_approve(user, approval.workload_class):
+            yield Button("Revoke", cells.object_url(approval, "revoke"), style="danger")
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        return [
+            self.path("decisions/", "decisions", super().list_view, READ_METHODS),
+            self.path("add/", "add", self.approve, FORM_METHODS),
+            self.path("<pk>/revoke/", "revoke", self.revoke, FORM_METHODS),
+        ]
+
+    def approve(self, request: HttpRequest) -> HttpResponse:
+        permissions.require(
+            _can_approve_any(get_user(request)), "Only a class's owner or an approver approves profiles."
+        )
+
+        def approve(form: ApprovalForm) -> HttpResponse:
+            approval = profile_approvals.approve(get_user(request), **form.cleaned_data)
+            if back := forms.get_next_url(request):
+                return redirect(back)
+            messages.success(request, f"Approved {approval}.")
+            return redirect(cells.object_url(approval))
+
+        form = ApprovalForm(request, initial={"release": _get_initial_release(request.GET), **request.GET.dict()})
+        return forms.handle_form(
+            request, form, approve, title="Approve a profile", button="Approve", crumbs=self.crumbs()
+        )
+
+    def revoke(self, request: HttpRequest, approval: ProfileApproval) -> HttpResponse:
+        allowed = permissions.can_approve(get_user(request), approval.workload_class)
+        permissions.require(allowed, "Only the class's owner or an approver revokes an approval.")
+
+        def revoke(form: forms.ReasonForm) -> HttpResponse:
+            profile_approvals.revoke(get_user(request), approval, **form.cleaned_data)
+            return redirect(forms.get_next_url(request) or cells.object_url(approval))
+
+        notice = Banner(
+            "Revoke this approval?", "New jobs that need it are refused, and queued ones fail.", Colour.WARNING
+        )
+        form, crumbs = forms.ReasonForm(request), self.crumbs(approval)
+        return forms.handle_form(request, form, revoke, title="Revoke", button="Revoke", crumbs=crumbs, notice=notice)

@@ -1,0 +1,1 @@
+"""Pages for releases, comparisons, canaries and promotions."""

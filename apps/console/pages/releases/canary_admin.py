@@ -1,0 +1,121 @@
+"""Canaries, with their live figures beside the active release's."""
+
+from collections.abc import Iterator
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+
+from apps.capacity.reports.sections import format_percent
+from apps.console.components import cells, forms
+from apps.console.components.changelist import state_filter
+from apps.console.components.rendering import get_user
+from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
+from apps.console.pages.base_admin import FORM_METHODS
+from apps.console.pages.event_admin import history_table
+from apps.console.pages.releases.gate_steps import lazy_empty_message
+from apps.console.pages.releases.rollout_base import FILTERS, RolloutAdmin, describe_threshold, get_place
+from apps.core.states import Colour
+from apps.rollouts.evidence import LiveFigures, Traffic
+from apps.rollouts.models import Canary, CanaryState
+from apps.rollouts.promotion import canaries, canary_metrics, gate
+
+
+def _traffic_column(traffic: Traffic) -> list[object]:
+    failed = cells.with_note(
+        traffic.failed, f"({format_percent(traffic.failed / traffic.jobs)})" if traffic.jobs else ""
+    )
+    times = (cells.NOTHING if it is None else cells.format_duration(it) for it in (traffic.p50_s, traffic.p95_s))
+    return [traffic.jobs, failed, *times]
+
+
+def _figures_table(canary: Canary, figures: LiveFigures) -> Table:
+    allowed = [
+        "",
+        f"{canary.failure_rise * 100:g} points more",
+        "",
+        cells.with_note(f"{format_percent(canary.slowdown)} longer", f"(jobs past that: {figures.slow})"),
+    ]
+    lines = zip(
+        ["Jobs", "Failed", "p50", "p95"],
+        *map(_traffic_column, (figures.baseline, figures.candidate)),
+        allowed,
+        strict=True,
+    )
+    headings = ["", f"Baseline: {canary.baseline}", f"Canary: {canary.release}", "Rollback threshold"]
+    title = "Live figures" if canary.state == CanaryState.RUNNING else "Figures when it ended"
+    footer = f"Of each release's latest {canary_metrics.WINDOW_JOBS} jobs. It is rolled back only for more than chance explains."
+    return Table(title, headings, [Row(it[0], it) for it in lines], footer=footer)
+
+
+def _status_banner(canary: Canary, figures: LiveFigures) -> Banner:
+    if (state := CanaryState(canary.state)) != CanaryState.RUNNING:
+        return Banner(str(state.label), canary.why, state.colour)
+    if figures.crossed:
+        return Banner("It is past its threshold, and is about to be drained", figures.crossed, Colour.DANGER)
+    if not figures.candidate.jobs:
+        return Banner("Running", "No live job has ended on it yet.", Colour.INFO)
+    if figures.is_within:
+        return Banner("Running", "Its figures are within the threshold.", Colour.SUCCESS)
+    return Banner("Running", "Its figures are beyond the threshold, but that could still be chance.", Colour.WARNING)
+
+
+class CanaryAdmin(RolloutAdmin):
+    list_display = ["number", "status", "place", "change", "started"]
+    list_filter = [state_filter(CanaryState), *FILTERS]
+    empty_message = lazy_empty_message("A canary gives a candidate a few groups beside the active release.")
+    watches = "canary"
+
+    @admin.display(description="State")
+    def status(self, canary: Canary) -> str:
+        return cells.with_note(cells.state(CanaryState(canary.state)), "for evidence" * canary.for_evidence)
+
+    def get_watches(self, canary: Canary) -> str:
+        return f"canary:{canary.pk}" + " job" * (canary.state == CanaryState.RUNNING)
+
+    def get_sections(self, user: User, canary: Canary) -> Iterator[Section]:
+        figures = canary_metrics.get_figures(canary)
+        yield _status_banner(canary, figures)
+        facts: dict[str, object] = {
+            "State": self.status(canary),
+            "Class": self.place(canary),
+            "Baseline → release": self.change(canary),
+            "Hosts, with one group each": cells.links(canary.hosts.order_by("name")),
+            "Rollback threshold": describe_threshold(canary.threshold),
+            "Started": self.started(canary),
+            "Reason": cells.plain(canary.reason),
+            "Ended": cells.timestamp(canary.finished_at),
+        }
+        if canary.for_evidence:
+            facts["Live jobs as evidence"] = cells.stacked(
+                cells.with_note(cells.meter(done, gate.MIN_LIVE_JOBS), shape)
+                for shape, done in figures.jobs_by_shape.items()
+            )
+        yield Facts("Canary", facts)
+        yield _figures_table(canary, figures)
+        yield history_table("canary", canary.pk)
+
+    def get_buttons(self, user: User, canary: Canary) -> Iterator[Button]:
+        if canary.state == CanaryState.RUNNING and canaries.can_undo(user, canary.workload_class):
+            yield Button("Stop the canary", cells.object_url(canary, "stop"), style="danger")
+        yield Button("The release's next step", cells.object_url(canary.release))
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        return [self.path("<pk>/stop/", "stop", self.stop, FORM_METHODS)]
+
+    def stop(self, request: HttpRequest, canary: Canary) -> HttpResponse:
+        canaries.require_can_stop(get_user(request), canary)
+
+        def act(form: forms.ReasonForm) -> HttpResponse:
+            canaries.stop(get_user(request), canary, **form.cleaned_data)
+            return redirect(cells.object_url(canary))
+
+        text = f"Its groups finish their jobs, and all new jobs of {get_place(canary)} run on “{canary.baseline}”."
+        note = "Its live jobs no longer count as evidence." if canary.for_evidence else "The evidence stays as it is."
+        notice = Banner(f"Stop the canary of “{canary.release}”?", text, Colour.WARNING, note)
+        form, crumbs = forms.ReasonForm(request), self.crumbs(canary)
+        return forms.handle_form(
+            request, form, act, title="Stop", button="Stop the canary", crumbs=crumbs, notice=notice
+        )

@@ -1,0 +1,205 @@
+"""Comparisons, and the forms that cancel one and accept its regression."""
+
+from collections.abc import Iterator
+
+from django import forms as fields
+from django.contrib import admin, messages
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+from django.utils.text import capfirst
+
+from apps.console.components import cells, forms
+from apps.console.components.changelist import state_filter
+from apps.console.components.rendering import get_user
+from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
+from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS
+from apps.console.pages.capacity import limit_admin
+from apps.console.pages.releases import comparison_outputs
+from apps.console.pages.releases.gate_steps import lazy_empty_message
+from apps.console.pages.releases.rollout_base import FILTERS, STALE_EVIDENCE_EVENTS, RolloutAdmin, get_place
+from apps.core.states import Colour
+from apps.rollouts.comparison import interval_chart, verdicts
+from apps.rollouts.comparison import services as comparison_services
+from apps.rollouts.comparison.interval_chart import format_number
+from apps.rollouts.evidence import Findings
+from apps.rollouts.models import Acceptance, Comparison, ComparisonState
+from apps.rollouts.promotion import gate
+from apps.rollouts.promotion import services as promotion_services
+
+_VERDICTS = (ComparisonState.PASS, ComparisonState.BLOCKED)
+_NEEDS_LIMIT_NOTE = "Its class's owner can accept it, once a limit is approved on the candidate's own measurement."
+
+
+class AcceptForm(forms.ConsoleForm):
+    reason = fields.CharField(help_text="Why the regression is worth it. Anyone with a role can read this.")
+
+
+def _measure_label(measure: str) -> str:
+    return measure if measure == "p95" else capfirst(measure)
+
+
+def _figures_table(findings: Findings, *, has_ended: bool) -> Table:
+    rows = []
+    for it in findings.figures:
+        verdict = ComparisonState(it.verdict)
+        shown = [
+            cells.with_note(_measure_label(it.name), f"({it.unit})"),
+            format_number(it.baseline),
+            format_number(it.candidate),
+            interval_chart.format_change(it.worse_by),
+            interval_chart.format_interval(it.low, it.high),
+            format_number(it.tolerated),
+            interval_chart.render_interval(it),
+            cells.state(verdict) if has_ended or verdict in _VERDICTS else cells.label("Not clear yet"),
+        ]
+        rows.append(Row(it.name, shown))
+    headings = ["Figure", "Baseline", "Candidate", "Change", "Interval", "Tolerated", "Against the tolerance", ""]
+    empty = "It ended before it had figures." if has_ended else "The figures appear after the first few rounds."
+    footer = (
+        "The solid line is no change, and worse is to its right. "
+        "A figure passes when its whole interval is short of the shaded part, and blocks when it is all inside."
+    )
+    return Table("Figures", headings, rows, empty, footer=footer if rows else "")
+
+
+def build_summary_table(comparison: Comparison, *, is_folded: bool) -> Table:
+    """For the page of its release, below the checklist that it counts in. One that has passed is folded."""
+    findings, state = comparison.findings, ComparisonState(comparison.state)
+    table = _figures_table(findings, has_ended=comparison.has_ended)
+    if findings.output is not None:
+        aspects = ", ".join(dict.fromkeys(it.aspect for it in findings.output if it.differs))
+        verdict = cells.label("Differs", Colour.DANGER) if aspects else cells.label("No fault seen", Colour.SUCCESS)
+        shown = cells.link(comparison, f"See the {aspects} side by side") if aspects else cells.NOTHING
+        table.rows = [
+            *table.rows,
+            Row("output", ["Output", *[cells.NOTHING] * (len(table.headings) - 3), shown, verdict]),
+        ]
+    table.title = f"{comparison}, of {get_place(comparison)}: {state.label.lower()}"
+    table.is_folded = is_folded or state == ComparisonState.PASS
+    return table
+
+
+def _rounds_table(findings: Findings, *, has_ended: bool) -> Table:
+    rows = [
+        Row(at, [at, capfirst(it.side), it.step.completed, *(format_number(one.read(it)) for one in verdicts.METRICS)])
+        for at, it in enumerate(findings.blocks, 1)
+    ]
+    headings = ["Round", "Side", "Jobs", *(f"{_measure_label(it.name)} ({it.unit})" for it in verdicts.METRICS)]
+    return Table("Rounds of runs", headings, rows[::-1], "No round has finished.", is_folded=has_ended)
+
+
+def _get_acceptance(comparison: Comparison) -> Acceptance | None:
+    return getattr(comparison, "acceptance", None)
+
+
+class ComparisonAdmin(RolloutAdmin):
+    list_display = ["number", "status", "place", "change", "host", "started"]
+    list_filter = [state_filter(ComparisonState), *FILTERS]
+    empty_message = lazy_empty_message("A comparison runs a candidate against the active release.")
+    watches = "comparison class"
+
+    def get_rows(self) -> QuerySet[Comparison]:
+        return super().get_rows().select_related("host", "acceptance").defer("document")
+
+    @admin.display(description="State")
+    def status(self, comparison: Comparison) -> str:
+        return cells.with_note(
+            cells.state(ComparisonState(comparison.state)), _get_acceptance(comparison) and "accepted"
+        )
+
+    def get_watches(self, comparison: Comparison) -> str:
+        return f"comparison:{comparison.pk} limit_request {STALE_EVIDENCE_EVENTS}"
+
+    def get_sections(self, user: User, comparison: Comparison) -> Iterator[Section]:
+        findings = comparison.findings
+        yield from self._banners(comparison)
+        load = f"{findings.concurrency} jobs at once, {findings.per_group} per group"
+        to_come = f"Not yet. It samples for up to {comparison_services.get_timeout_s(comparison) // 60} minutes."
+        yield Facts(
+            "Comparison",
+            {
+                "Class": self.place(comparison),
+                "Baseline → release": self.change(comparison),
+                "Host": cells.links(dict.fromkeys([comparison.baseline_host, comparison.host])),
+                "Host shape": comparison.shape,
+                "OS image": cells.plain(comparison.os_image),
+                "Load": load if findings.concurrency else cells.NOTHING,
+                "Started": self.started(comparison),
+                "Ended": cells.timestamp(comparison.finished_at) if comparison.has_ended else to_come,
+            },
+        )
+        figures = _figures_table(findings, has_ended=comparison.has_ended)
+        outputs = comparison_outputs.get_sections(user, comparison, findings.output)
+        yield from (*outputs, figures) if any(it.differs for it in findings.output or ()) else (figures, *outputs)
+        yield _rounds_table(findings, has_ended=comparison.has_ended)
+
+    def _banners(self, comparison: Comparison) -> Iterator[Banner]:
+        state, accepted = ComparisonState(comparison.state), _get_acceptance(comparison)
+        notes = {
+            ComparisonState.INCONCLUSIVE: "It is no pass.",
+            ComparisonState.BLOCKED: _NEEDS_LIMIT_NOTE * (not accepted),
+        }
+        yield Banner(str(state.label), comparison.progress, state.colour, notes.get(state, ""))
+        if accepted:
+            limit = cells.joined(
+                ["With", cells.link(accepted.limit, limit_admin.describe_limit(vars(accepted.limit)))], " "
+            )
+            yield Banner(f"{accepted.owner} accepted this regression", accepted.reason, Colour.WARNING, limit)
+        if state in _VERDICTS and (changes := gate.get_stale_reasons(comparison)):
+            yield Banner("This evidence is stale", "\n".join(changes), Colour.WARNING, "The gate does not count it.")
+
+    def get_buttons(self, user: User, comparison: Comparison) -> Iterator[Button]:
+        if not comparison.has_ended and comparison_services.can_cancel(user, comparison):
+            yield Button("Cancel comparison", cells.object_url(comparison, "cancel"), style="danger")
+        is_open = comparison.state == ComparisonState.BLOCKED and not _get_acceptance(comparison)
+        is_theirs = is_open and user == comparison.workload_class.owner
+        if is_theirs and gate.get_candidate_limit(comparison) and not gate.get_stale_reasons(comparison):
+            yield Button("Accept the regression", cells.object_url(comparison, "accept"), style="danger")
+        style = "primary" if comparison.has_ended else ""
+        yield Button("The release's next step", cells.object_url(comparison.release), style=style)
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        return [
+            self.path("<pk>/cancel/", "cancel", self.cancel, FORM_METHODS),
+            self.path("<pk>/accept/", "accept", self.accept, FORM_METHODS),
+            self.path("<pk>/files/<int:number>/", "file", comparison_outputs.download_view, READ_METHODS),
+        ]
+
+    def cancel(self, request: HttpRequest, comparison: Comparison) -> HttpResponse:
+        comparison_services.require_can_cancel(get_user(request), comparison)
+
+        def act(form: forms.ConsoleForm) -> HttpResponse:
+            comparison_services.cancel(get_user(request), comparison)
+            return redirect(cells.object_url(comparison))
+
+        text = f"It ends with no verdict for {get_place(comparison)}, and gives up the host {comparison.host}."
+        notice, crumbs = Banner("Cancel this comparison?", text, Colour.WARNING), self.crumbs(comparison)
+        form = forms.ConsoleForm(request)
+        return forms.handle_form(
+            request, form, act, title="Cancel", button="Cancel comparison", crumbs=crumbs, notice=notice
+        )
+
+    def accept(self, request: HttpRequest, comparison: Comparison) -> HttpResponse:
+        promotion_services.require_can_accept(get_user(request), comparison.workload_class)
+
+        def act(form: AcceptForm) -> HttpResponse:
+            promotion_services.accept_regression(get_user(request), comparison, **form.cleaned_data)
+            messages.success(request, "The regression is accepted.")
+            return redirect(cells.object_url(comparison.release))
+
+        limit = gate.get_candidate_limit(comparison)
+        effect = (
+            limit
+            and f"It will no longer hold “{comparison.release}” back, at {limit_admin.describe_limit(vars(limit))}."
+        )
+        notice = Banner(
+            f"Accept this regression for {get_place(comparison)}?",
+            f"{comparison.progress}\n{effect or _NEEDS_LIMIT_NOTE}",
+            Colour.WARNING,
+            "Your name and your reason stay in the record. No job moves yet.",
+        )
+        form, crumbs = AcceptForm(request), self.crumbs(comparison)
+        return forms.handle_form(request, form, act, title="Accept", button="Accept", crumbs=crumbs, notice=notice)

@@ -1,0 +1,222 @@
+"""A release's page, which takes a person through the gate, and what other pages say of releases."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db.models import Model, Subquery
+from django.urls import URLPattern
+
+from apps.console.components import cells
+from apps.console.components.changelist import state_filter
+from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
+from apps.console.pages.base_admin import FORM_METHODS, ConsoleAdmin, get_admin
+from apps.console.pages.event_admin import history_table
+from apps.console.pages.releases import comparison_admin, release_forms
+from apps.console.pages.releases.gate_steps import ADD_CANDIDATE_HELP, GateSteps, StepAction
+from apps.console.pages.releases.rollout_base import STALE_EVIDENCE_EVENTS, form_url, place_links
+from apps.core.states import Colour
+from apps.fleet import hosts, limits_in_force
+from apps.fleet.models import Host, HostState
+from apps.policies import permissions
+from apps.policies.models import Release, ReleaseState, WorkloadClass
+from apps.rollouts import gate_schemas
+from apps.rollouts import schemas as rollout_schemas
+from apps.rollouts.models import Canary, Comparison, Promotion
+from apps.rollouts.promotion import canaries, gate
+from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.releases import active_release, candidates
+from apps.rollouts.releases.active_release import ClassRegion
+
+_MAX_ROWS = 5
+_DIGEST_CHARS = 12
+_NOT_DUE = cells.with_note("", "None. To take it up, unfold its gate below.")
+_BULK_ACTIONS = {
+    "compare": "Compare all",
+    "profiles": "Approve all profiles",
+    "canary": "Start all canaries",
+    "promote": "Promote all",
+    "rollback": "Roll back all",
+}
+_ROLLOUT_MESSAGES = {
+    ReleaseState.CANDIDATE: ("is waiting", "Upgrades are mostly security fixes. No class runs on it yet."),
+    ReleaseState.CANARY: ("is being rolled out", "It runs as a canary, and no class has been promoted to it."),
+    ReleaseState.ACTIVE: ("is being rolled out", "Some classes run on it, and others do not yet."),
+}
+
+
+def _add_command(release: Release) -> str:
+    return cells.code(gate_schemas.build_add_command(release.name, release.options))
+
+
+def _rollout_banner(release: Release) -> Banner:
+    next_step = cells.link(release, "See its next step.")
+    if blocking := gate.get_blocking_comparisons(release):
+        classes = ", ".join(dict.fromkeys(it.workload_class.name for it in blocking))
+        text = cells.joined([cells.links(blocking), " found a regression. ", next_step], "")
+        return Banner(f"Release “{release}” is blocked for {classes}", text, Colour.WARNING)
+    what, text = _ROLLOUT_MESSAGES[ReleaseState(release.state)]
+    return Banner(f"Release “{release}” {what}", cells.joined([text, next_step], " "), Colour.INFO)
+
+
+def rollout_sections() -> Iterator[Section]:
+    """For the overview."""
+    default = Release.objects.filter(is_default=True).values("pk")
+    for release in Release.objects.filter(state__in=_ROLLOUT_MESSAGES, pk__gt=Subquery(default)).order_by("-pk")[
+        :_MAX_ROWS
+    ]:
+        yield _rollout_banner(release)
+    for title, page in (("Comparisons under way", get_admin(Comparison)), ("Running canaries", get_admin(Canary))):
+        # There is seldom any, and only to build the list's query would be a tenth of the overview's cost.
+        if ids := list(page.model._default_manager.filter(finished_at=None).values_list("pk", flat=True)):
+            yield page.build_table(title, page.get_rows().filter(pk__in=ids).order_by("id")[: page.list_per_page])
+
+
+def class_releases_table(workload_class: WorkloadClass) -> Table:
+    running = canaries.get_running().filter(workload_class=workload_class).select_related("release")
+    beside = {it.region_id: cells.joined([cells.link(it), cells.link(it.release)], ", of ") for it in running}
+    rows = [
+        Row(
+            it.region.pk,
+            [cells.link(it.region), cells.link(it.get_active_release()), beside.get(it.region.pk, cells.NOTHING)],
+        )
+        for it in active_release.get_class_regions(workload_class)
+    ]
+    return Table("Releases", ["Region", "Active release", "Canary"], rows, "It has no route in any region.")
+
+
+def missing_release_banners(host: Host) -> Iterator[Banner]:
+    if host.state != HostState.STANDBY:
+        return
+    in_force, classes = limits_in_force.load(host.region_id), hosts.get_eligible_classes(host)
+    active = Release.objects.filter(pk__in=[in_force.get_active_release_id(it.pk) for it in classes])
+    for release in active.exclude(hosts=host).order_by("pk"):
+        its_classes = cells.links(it for it in classes if in_force.get_active_release_id(it.pk) == release.pk)
+        text = cells.joined([cells.link(release), " is active for ", its_classes, ". To add it, run "], "")
+        yield Banner(
+            f"It is standby: it lacks the release “{release}”",
+            cells.joined([text, _add_command(release), " on its machine."], ""),
+            Colour.WARNING,
+            "It is not ready, so a rolling deploy halts. It can still run trials and canaries of what it holds.",
+        )
+
+
+class _ReleaseProgress:
+    """Where each class stands with a release, for one person."""
+
+    def __init__(self, user: User, release: Release) -> None:
+        self._user, self._release = user, release
+        self._rows: list[Row] = []
+        self._gates: list[tuple[GateSteps, bool]] = []
+        """Each with whether it is due."""
+        self._offered: set[str] = set()
+        waiting = candidates.get_pending_class_regions(release)
+        self._places = active_release.get_class_regions()
+        for place, stands in zip(
+            self._places, rollout_schemas.get_release_states([release], self._places)[release], strict=True
+        ):
+            if (active := place.get_active_release()) == release:
+                self._add_row(place, ReleaseState.ACTIVE, cells.NOTHING, self._rollback_cell(place))
+                continue
+            is_due = place in waiting or stands.state == ReleaseState.CANARY
+            flow = GateSteps(user, gate.build_checklist(place, release, active))
+            self._add_row(place, stands.state, flow.gate_summary(), flow.next_step_summary() if is_due else _NOT_DUE)
+            self._gates.append((flow, is_due))
+            if is_due:
+                self._offered |= {it.url for step in flow.steps for it in step.actions if it.is_allowed}
+
+    def _add_row(self, place: ClassRegion, state: ReleaseState, its_gate: str, next_step: str) -> None:
+        self._rows.append(Row(str(place), [place_links(place), cells.state(state), its_gate, next_step]))
+
+    def _rollback_cell(self, place: ClassRegion) -> str:
+        if not (promotion := promotion_services.get_undoable_promotion(place)):
+            return cells.NOTHING
+        done = cells.with_note("Done.", cells.link(promotion))
+        if not canaries.can_undo(self._user, place.workload_class):
+            return done
+        offer = StepAction(f"Roll back to {promotion.baseline}", form_url(self._release, "rollback", place))
+        self._offered.add(offer.url)
+        return cells.joined([done, offer.render()], " ")
+
+    def get_sections(self) -> Iterator[Section]:
+        buttons = [
+            Button(text, cells.object_url(self._release, view))
+            for view, text in _BULK_ACTIONS.items()
+            if len(self._places) > 1 and any(form_url(self._release, view, it) in self._offered for it in self._places)
+        ]
+        yield Table(
+            "Classes", ["Class", "Stands as", "Gate", "Next step"], self._rows, "No class has a route.", buttons
+        )
+        compared = Comparison.objects.select_related("workload_class", "region")
+        cited = compared.in_bulk([pk for flow, is_due in self._gates if is_due for pk in flow.get_comparison_ids()])
+        for at, (flow, is_due) in enumerate(sorted(self._gates, key=lambda it: (not it[1], not it[0].is_blocked))):
+            yield flow.build_table(is_folded=at > 0 or not is_due)
+            if is_due:
+                yield from (
+                    comparison_admin.build_summary_table(cited[pk], is_folded=at > 0)
+                    for pk in flow.get_comparison_ids()
+                )
+
+
+class ReleaseAdmin(ConsoleAdmin):
+    list_display = ["name", "status", "version", "os_image", "created_at"]
+    list_filter = [state_filter(ReleaseState)]
+    search_fields = ["name", "version"]
+    search_help_text = "Name or version"
+    ordering = ["-id"]
+    empty_message = "The first host to join records its browser as the active release."
+    watches = "release class"
+
+    @admin.display(description="State")
+    def status(self, release: Release) -> str:
+        return cells.with_note(cells.state(ReleaseState(release.state)), "the default" * release.is_default)
+
+    def build_table(self, title: str, rows: Iterable[Model], *, empty: str = "", without: Sequence[str] = ()) -> Table:
+        table = super().build_table(title, rows, empty=empty, without=without)
+        table.footer = ADD_CANDIDATE_HELP if table.rows else ""
+        return table
+
+    def get_watches(self, release: Release) -> str:
+        return f"comparison canary measurement limit_request {STALE_EVIDENCE_EVENTS}"
+
+    def get_sections(self, user: User, release: Release) -> Iterator[Section]:
+        yield Facts(
+            "Release",
+            {
+                "State": cells.state(ReleaseState(release.state)),
+                "Version": release.version,
+                "Launch options": cells.code(" ".join(release.options)),
+                "Default for a new class": cells.plain(release.is_default),
+                "OS image": release.os_image,
+                "First seen": cells.timestamp(release.created_at),
+                "Hosts that hold it": cells.links(release.hosts.order_by("name")),
+                "Digest": cells.code(release.digest[:_DIGEST_CHARS]),
+            },
+            footer=cells.anchor_target(
+                "hosts", cells.joined(["To add it to a host, run this on its machine:", _add_command(release)], " ")
+            ),
+        )
+        yield from _ReleaseProgress(user, release).get_sections()
+        for model in (Comparison, Canary, Promotion):
+            page, name = get_admin(model), model._meta.verbose_name_plural
+            if rows := page.get_rows().filter(release=release).order_by("-id")[:_MAX_ROWS]:
+                table = page.build_table(f"Latest {name}", rows)
+                table.buttons = [Button("See all", cells.filtered_url(model, {"release": release}))]
+                yield table
+        yield history_table("release", release.name)
+
+    def get_buttons(self, user: User, release: Release) -> Iterator[Button]:
+        if release.state == ReleaseState.CANDIDATE and permissions.is_admin(user):
+            yield Button("Discard", cells.object_url(release, "discard"), style="danger")
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        views = {
+            "compare": release_forms.compare_view,
+            "profiles": release_forms.approve_profiles_view,
+            "canary": release_forms.canary_view,
+            "evidence": release_forms.evidence_canary_view,
+            "promote": release_forms.promote_view,
+            "rollback": release_forms.rollback_view,
+            "discard": release_forms.discard_view,
+        }
+        return [self.path(f"<pk>/{name}/", name, view, FORM_METHODS) for name, view in views.items()]

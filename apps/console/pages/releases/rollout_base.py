@@ -1,0 +1,63 @@
+"""What the pages of comparisons, canaries and promotions have in common."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import QuerySet
+
+from apps.capacity.reports.sections import format_percent
+from apps.console.components import cells
+from apps.console.components.changelist import name_filter
+from apps.console.pages.base_admin import ConsoleAdmin
+from apps.policies.models import Region, Release, WorkloadClass
+from apps.rollouts.models import ReleaseRecord
+from apps.rollouts.promotion.canary_threshold import Threshold
+from apps.rollouts.releases.active_release import ClassRegion
+
+FILTERS = [
+    name_filter("class", WorkloadClass, "workload_class"),
+    name_filter("region", Region),
+    name_filter("release", Release),
+]
+STALE_EVIDENCE_EVENTS = "class profile route isolation_policy release host"
+"""The types of event that can make evidence stale."""
+
+
+def get_place(row: ReleaseRecord) -> ClassRegion:
+    return ClassRegion(row.workload_class, row.region)
+
+
+def place_links(place: ClassRegion) -> str:
+    return cells.joined([cells.link(place.workload_class), "in", cells.link(place.region)], " ")
+
+
+def form_url(release: Release, view: str, place: ClassRegion) -> str:
+    """Without a place, these forms are for every class."""
+    return cells.with_query(cells.object_url(release, view), {"class": place.workload_class, "region": place.region})
+
+
+def describe_threshold(threshold: Threshold) -> str:
+    return (
+        f"{threshold.failure_rise * 100:g} points more failures, or a p95 {format_percent(threshold.slowdown)} longer"
+    )
+
+
+class RolloutAdmin(ConsoleAdmin):
+    ordering = ["-id"]
+
+    def get_rows(self) -> QuerySet[Any]:
+        return super().get_rows().select_related("workload_class", "region", "release", "baseline", "actor")
+
+    def number(self, row: ReleaseRecord) -> str:
+        return cells.link(row)
+
+    @admin.display(description="Class")
+    def place(self, row: ReleaseRecord) -> str:
+        return place_links(get_place(row))
+
+    @admin.display(description="Baseline → release")
+    def change(self, row: ReleaseRecord) -> str:
+        return cells.joined([cells.link(row.baseline), cells.link(row.release)], " → ")
+
+    def started(self, row: ReleaseRecord) -> str:
+        return cells.with_note(cells.link(row.actor), cells.timestamp(row.created_at))

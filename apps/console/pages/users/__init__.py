@@ -1,0 +1,1 @@
+"""Pages for users, API tokens and single sign-on groups."""

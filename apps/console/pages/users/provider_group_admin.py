@@ -1,0 +1,48 @@
+"""The roles that groups at the sign-on provider give."""
+
+from collections.abc import Iterator, Mapping
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db.models import Model
+
+from apps.configuration.entries.registry import ENTRY_KINDS
+from apps.console.components import cells
+from apps.console.components.sections import Banner, Facts, Section
+from apps.console.pages.entry_admin import EntryAdmin
+from apps.console.pages.users.user_admin import ROLES_HELP
+from apps.core.states import Colour
+from apps.policies import sso_users
+from apps.policies.models import ProviderGroup, WorkloadClass
+
+
+class ProviderGroupAdmin(EntryAdmin):
+    kind = ENTRY_KINDS["provider_groups"]
+    layout = {"Provider group": {"value": "At the provider", "roles": "Roles", "submits_to": "Submits to"}}
+    extra_help = {"roles": ROLES_HELP}
+    list_display = ["name", "at_provider", "gives", "classes"]
+    empty_message = "Nobody gets in by single sign-on until an admin gives one of their groups a role."
+    watches = "provider_group user class"
+
+    @property
+    def references(self) -> Mapping[str, type[Model]]:
+        return {"submits_to": WorkloadClass}
+
+    @admin.display(description="At the provider")
+    def at_provider(self, group: ProviderGroup) -> str:
+        return cells.code(group.value)
+
+    @admin.display(description="Roles")
+    def gives(self, group: ProviderGroup) -> str:
+        return cells.plain(group.roles)
+
+    @admin.display(description="Submits to")
+    def classes(self, group: ProviderGroup) -> str:
+        return cells.links(group.submits_to.all())
+
+    def get_related_sections(self, user: User, group: ProviderGroup) -> Iterator[Section]:
+        yield Facts("People", {"At their last sign-in": cells.links(sso_users.get_members(group))})
+
+    def get_edit_notice(self, group: ProviderGroup) -> Banner:
+        text = "Anyone who is left with no role loses their sessions and their tokens."
+        return Banner("A change reaches its people at once", text, Colour.WARNING)

@@ -1,0 +1,1 @@
+"""Kinds of user account, and API tokens."""

@@ -1,0 +1,1 @@
+"""PostgreSQL connections, outages, advisory locks and helpers for raw SQL."""

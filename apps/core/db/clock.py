@@ -1,0 +1,10 @@
+"""The database's clock, which every host shares."""
+
+from datetime import datetime
+
+from apps.core.db import raw_sql
+
+
+def now() -> datetime:
+    at: datetime = raw_sql.fetch_all("SELECT statement_timestamp()", [])[0][0]
+    return at

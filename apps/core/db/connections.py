@@ -1,0 +1,200 @@
+"""PostgreSQL connections that reach only a writable server, and give up on a silent one.
+
+Keepalives find a dead machine. They do not find a frozen server, or one lost behind a proxy that goes on acknowledging.
+
+A query checks that the server is writable. libpq's `target_session_attrs` cannot: PgBouncer caches what a server
+reported at first, and goes on calling it a standby after its promotion.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+import psycopg
+from psycopg import errors
+from psycopg.conninfo import conninfo_attempts, conninfo_attempts_async, conninfo_to_dict, timeout_from_conninfo
+
+from apps.core.db.session_options import SessionOptions
+
+WEB_POOL_SIZE = 8
+"""The most that a web holds for its requests."""
+_LISTEN_WAKE_S = 60
+"""psycopg would wake ten times a second to look for signals, which interrupt a wait anyway."""
+_READ_ONLY_MESSAGE = "The database server is read-only: it is a standby, or default_transaction_read_only is on."
+_READ_ONLY_MEMORY_S = 2
+_SET_UP_SESSION = """
+    SELECT current_setting('transaction_read_only')::boolean, count(set_config(name, value, false))
+    FROM unnest(%s::text[], %s::text[]) AS setting (name, value)
+"""
+
+_read_only_until = -math.inf
+
+
+class ReadOnlyServer(psycopg.OperationalError):
+    """The server refuses writes. It is an OperationalError, so every caller treats it as an unavailable database."""
+
+    def __init__(self, message: str = _READ_ONLY_MESSAGE) -> None:
+        super().__init__(message)
+
+
+def found_read_only_server() -> bool:
+    """Return true if this process has just tried to connect, and the only server that answered was read-only."""
+    return time.monotonic() < _read_only_until
+
+
+def unavailable_reason(error: BaseException) -> str:
+    """Say why the database is unavailable, in a sentence that names no address and so suits any HTTP client."""
+    cause = error.__cause__ or error  # Django wraps psycopg's exceptions in its own
+    return _READ_ONLY_MESSAGE if isinstance(cause, ReadOnlyServer) else "The database is not answering."
+
+
+def _reports_read_only(connection: psycopg.BaseConnection[Any]) -> bool:
+    """PostgreSQL reports a change of this setting with its next result, so reading it takes no round trip."""
+    return not connection.closed and connection.pgconn.parameter_status(b"default_transaction_read_only") == b"on"
+
+
+def _close_if_turned_read_only(connection: "Connection | AsyncConnection") -> None:
+    """A connection that only reads or listens would otherwise stay on a former primary for ever."""
+    if connection.was_reported_writable and _reports_read_only(connection):
+        connection.pgconn.finish()
+        raise ReadOnlyServer
+
+
+@contextlib.contextmanager
+def _closing_if_unusable(connection: psycopg.BaseConnection[Any], patience_s: float | None) -> Iterator[None]:
+    try:
+        yield
+    except errors._WaitTimeout:
+        connection.pgconn.finish()
+        raise psycopg.OperationalError(f"no answer in {patience_s:g} s") from None
+    except errors.ReadOnlySqlTransaction:
+        connection.pgconn.finish()
+        raise ReadOnlyServer from None
+    except errors.IdleInTransactionSessionTimeout as error:
+        # To its caller this is a lost connection like any other, but psycopg files it under internal errors.
+        raise psycopg.OperationalError(str(error)) from None
+
+
+class _ConnectState:
+    """The state of one call to `connect`, which tries each host until one is writable."""
+
+    def __init__(self, conninfo: str, parameters: dict[str, Any]) -> None:
+        given = conninfo_to_dict(conninfo) | parameters
+        options = SessionOptions.parse(str(given.get("options") or ""))
+        self.autocommit = bool(given.get("autocommit"))
+        # Even when empty, `options` keeps libpq from sending PGOPTIONS.
+        self.parameters: Any = given | {"options": options.startup, "autocommit": True}
+        self.settings = [list(options.settings), list(options.settings.values())]
+        self._failures: list[psycopg.OperationalError] = []
+
+    @contextlib.contextmanager
+    def try_host(self) -> Iterator[None]:
+        """Record the failure of one host, so that the next can be tried."""
+        global _read_only_until
+        try:
+            yield
+        except psycopg.OperationalError as error:
+            self._failures.append(error)
+        else:
+            _read_only_until = -math.inf
+
+    @contextlib.contextmanager
+    def setting_up(self, connection: "Connection | AsyncConnection") -> Iterator[None]:
+        """Apply `connect_timeout` to the first statement, and close the connection if that statement fails."""
+        connection.query_timeout_s = timeout_from_conninfo(self.parameters)
+        try:
+            yield
+        except BaseException as error:
+            is_lost = connection.closed
+            connection.pgconn.finish()
+            if isinstance(error, ReadOnlyServer) or not isinstance(error, psycopg.Error):
+                raise
+            if is_lost:
+                advice = "If this is PgBouncer, check that it reaches PostgreSQL, and raise its default_pool_size."
+                cause = str(error).partition("\n")[0]
+                raise psycopg.OperationalError(f"the login succeeded, but no query did ({cause}). {advice}") from None
+            raise psycopg.OperationalError(f"a setting in `options` or PGOPTIONS was refused: {error}") from None
+        finally:
+            del connection.query_timeout_s
+        connection.was_reported_writable = not _reports_read_only(connection)
+
+    def build_error(self) -> psycopg.OperationalError:
+        """Return the error to raise once every host has failed."""
+        global _read_only_until
+        others = [str(error) for error in self._failures if not isinstance(error, ReadOnlyServer)]
+        if len(others) == len(self._failures):
+            return psycopg.OperationalError("\n".join(others))
+        _read_only_until = time.monotonic() + _READ_ONLY_MEMORY_S
+        return ReadOnlyServer(" At another host: ".join([_READ_ONLY_MESSAGE, *others]))
+
+
+class Connection(psycopg.Connection[Any]):
+    query_timeout_s: float | None = 15
+    """For each statement. Longer than a frozen process can hold a lock."""
+    was_reported_writable = False
+    """False after connecting only if PgBouncer has replayed an outdated report."""
+
+    @classmethod
+    def connect(cls, conninfo: str = "", **parameters: Any) -> Self:
+        """Connect to the first writable host, and apply the settings in `options` there. That takes one statement."""
+        connecting = _ConnectState(conninfo, parameters)
+        for host in conninfo_attempts(connecting.parameters):
+            with connecting.try_host():
+                connection = super().connect(**host)  # type: ignore[arg-type]
+                with connecting.setting_up(connection):
+                    [(is_read_only, _)] = connection.execute(_SET_UP_SESSION, connecting.settings, prepare=False)
+                    if is_read_only:
+                        # PgBouncer drops a server connection that is left in a transaction, and does not reuse it.
+                        connection.execute("BEGIN")
+                        raise ReadOnlyServer
+                connection.autocommit = connecting.autocommit
+                return connection
+        raise connecting.build_error()
+
+    def wait(self, gen: Any, **options: Any) -> Any:  # type: ignore[override]
+        _close_if_turned_read_only(self)
+        if "timeout" in options:  # a wait for notifications, in which silence is normal
+            return super().wait(gen, interval=_LISTEN_WAKE_S, **options)
+        with _closing_if_unusable(self, self.query_timeout_s):
+            return super().wait(gen, timeout=self.query_timeout_s, **options)
+
+
+class AsyncConnection(psycopg.AsyncConnection[Any]):
+    query_timeout_s = Connection.query_timeout_s
+    was_reported_writable = False
+
+    @classmethod
+    async def connect(cls, conninfo: str = "", **parameters: Any) -> Self:
+        """Do what `Connection.connect` does, on an event loop."""
+        connecting = _ConnectState(conninfo, parameters)
+        for host in await conninfo_attempts_async(connecting.parameters):
+            with connecting.try_host():
+                connection = await super().connect(**host)  # type: ignore[arg-type]
+                with connecting.setting_up(connection):
+                    cursor = await connection.execute(_SET_UP_SESSION, connecting.settings, prepare=False)
+                    [(is_read_only, _)] = await cursor.fetchall()
+                    if is_read_only:
+                        await connection.execute("BEGIN")
+                        raise ReadOnlyServer
+                await connection.set_autocommit(connecting.autocommit)
+                return connection
+        raise connecting.build_error()
+
+    async def wait(self, gen: Any, **options: Any) -> Any:  # type: ignore[override]
+        _close_if_turned_read_only(self)
+        if "timeout" in options:
+            return await super().wait(gen, interval=_LISTEN_WAKE_S, **options)
+        with _closing_if_unusable(self, self.query_timeout_s):
+            return await super().wait(gen, timeout=self.query_timeout_s, **options)
+
+
+@contextlib.contextmanager
+def no_query_timeout() -> Iterator[None]:
+    """For a process that does nothing else meanwhile, and whose statements may rightly take long: migrations."""
+    usual, Connection.query_timeout_s = Connection.query_timeout_s, None
+    try:
+        yield
+    finally:
+        Connection.query_timeout_s = usual

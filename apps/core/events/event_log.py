@@ -1,0 +1,96 @@
+"""The event log, and the notifications that leave with its commits."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from django.contrib.auth.models import User
+from django.db import connection
+
+from apps.core.db import raw_sql
+from apps.core.models import Event, EventReader
+
+EVENTS_CHANNEL = "loadline_events"
+"""Carries every event, to web."""
+WORK_CHANNEL = "loadline_work"
+"""Carries only what a host must react to."""
+_READERS_BY_KIND: dict[str, list[str]] = {"job.queued": [EventReader.SIGNALS], "job.running": []}
+"""Every job logs these, and not every reader has a use for them."""
+_LOG = """
+    logged AS (
+        INSERT INTO core_event (kind, subject, actor, data)
+        SELECT %(event_kind)s, %(event_subject)s, %(event_actor)s, %(event_data)s FROM changed RETURNING id
+    ), unread AS (
+        INSERT INTO core_unread (event_id, reader) SELECT * FROM logged, unnest(%(event_readers)s::text[])
+    )
+    SELECT changed.*, pg_notify(%(event_channel)s, %(event_hint)s),
+           CASE WHEN %(event_wakes)s THEN pg_notify(%(event_work_channel)s, %(event_hint)s) END
+    FROM changed
+"""
+_TAKE = """
+    WITH taken AS (
+        DELETE FROM core_unread WHERE (reader, event_id) IN (
+            SELECT reader, event_id FROM core_unread WHERE reader = %s
+            ORDER BY event_id LIMIT %s FOR UPDATE SKIP LOCKED)
+        RETURNING event_id)
+    SELECT core_event.* FROM core_event JOIN taken ON id = event_id ORDER BY id
+"""
+
+
+class PgNotification(NamedTuple):
+    """A notification: it says what changed, and the listener reads the rest from the tables."""
+
+    kind: str
+    subject: str
+
+    @classmethod
+    def parse(cls, payload: str) -> "PgNotification":
+        kind, _, subject = payload.partition(" ")
+        return cls(kind, subject)
+
+
+def record(kind: str, subject: object, /, *, actor: User | None = None, wake: bool = False, **data: Any) -> None:
+    """Records a change, in the transaction that makes it. With `wake`, hosts hear of it too."""
+    assert connection.in_atomic_block, "a change and its event are one transaction"
+    record_with_change("changed AS (SELECT)", {}, kind, subject, data, actor=actor, wake=wake)
+
+
+def record_with_change(
+    change: str,
+    params: Mapping[str, Any],
+    kind: str,
+    subject: object,
+    data: Mapping[str, Any],
+    *,
+    actor: User | None = None,
+    wake: bool = False,
+) -> tuple[Any, ...] | None:
+    """Makes a change and records it, in one statement.
+
+    `change` is the list of a WITH clause, in which `changed` gives one row. That is the answer. If it gives none,
+    nothing is logged.
+    """
+    event = {
+        "event_kind": kind,
+        "event_subject": str(subject),
+        "event_actor": actor.username if actor else "",
+        "event_data": json.dumps(data, default=str),
+        "event_readers": "{" + ",".join(_READERS_BY_KIND.get(kind, EventReader)) + "}",
+        "event_hint": f"{kind} {subject}",
+        "event_channel": EVENTS_CHANNEL,
+        "event_work_channel": WORK_CHANNEL,
+        "event_wakes": wake,
+    }
+    rows = raw_sql.fetch_all(f"WITH {change}, {_LOG}", {**params, **event})
+    return rows[0][:-2] if rows else None
+
+
+def take_unread(reader: EventReader, limit: int) -> list[Event]:
+    """Events that the reader has not had. They come again if the caller's transaction does not commit."""
+    assert connection.in_atomic_block
+    return list(Event.objects.raw(_TAKE, [reader.value, limit]))
+
+
+def notify_hosts(kind: str, subject: object) -> None:
+    """Tells hosts to look again, when no state has changed that the log should keep."""
+    raw_sql.execute("SELECT pg_notify(%s, %s)", [WORK_CHANNEL, f"{kind} {subject}"])

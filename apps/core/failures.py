@@ -1,0 +1,106 @@
+"""What one run in a browser context gives back."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from apps.jobspec.artifact_files import ArtifactContent
+
+FAILURE_CAPTURE = "failure.png"
+LOGIN_REQUIRED = "login_required"
+
+
+class ErrorKind(StrEnum):
+    APPLICATION = "application"
+    TIMEOUT = "timeout"
+    NETWORK = "network"
+    POLICY = "policy"
+    CAPACITY = "capacity"
+    INFRASTRUCTURE = "infrastructure"
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: ErrorKind
+    code: str
+    message: str
+    step: int | None = None
+    """The failed step, counted from 1."""
+    status: int | None = None
+    """The HTTP status behind an `http_error`."""
+    permanent: bool = False
+    """Another attempt would meet the same end, as with a bad certificate or a redirect loop."""
+
+
+TRACE_REFUSED = Failure(
+    ErrorKind.POLICY,
+    "trace_refused",
+    "A job with an identity cannot have a `trace`, which would hold its cookies and secrets. "
+    "Ask for `console` and `failed_requests`.",
+    permanent=True,
+)
+
+
+class JobFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+@dataclass(frozen=True)
+class JobWarning:
+    """A warning on a job."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Capture:
+    name: str
+    """Unique within the job, and never a path."""
+    content_type: str
+    data: ArtifactContent
+    """A large download or trace is in a file. `open_content` reads either kind."""
+    is_output: bool = False
+    """This is what the job's `output` asked for, and not the product of a step or a failure."""
+    is_diagnostic: bool = False
+    """The job's `diagnostics` asked for it."""
+
+
+@dataclass
+class Traffic:
+    """What a job's gate counted."""
+
+    connected: int = 0
+    failed: int = 0
+    denied: int = 0
+    connect_ms: float = 0
+    """Summed over the connections that were made."""
+    waited_ms: float = 0
+    """The silences on all of its connections that ended with something from outside: time spent on route and site."""
+
+
+@dataclass
+class AttemptOutcome:
+    failure: Failure | None = None
+    result: dict[str, Any] = field(default_factory=dict)
+    """Values by their `as`, in strict JSON: no NaN, no infinity, no dates."""
+    warnings: list[JobWarning] = field(default_factory=list)
+    captures: list[Capture] = field(default_factory=list)
+    timings_ms: dict[str, float] = field(default_factory=dict)
+    """`context`, `navigation`, `work` and `close`."""
+    traffic: Traffic = field(default_factory=Traffic)
+    acted: bool = False
+    """A step that can change something at the site had begun."""
+    closed: bool = True
+    """The context is known to be closed. If not, its slot stays taken until the browser is dead."""
+    session: dict[str, Any] | None = None
+    """The storage to keep for the job's identity; None if there is no identity or it could not be read."""
+    logged_in: bool = False
+    """It took the class's steps to log in, and the site accepted them."""
+    login_failed: bool = False
+    left_running: bool = False
+    """Its function, or a thread of it, has outlived the job."""
+    session_uncertain: bool = False
+    """The site may have changed the session, and it could not be read back."""

@@ -1,0 +1,1 @@
+"""Output for people: one model of report sections, its HTML, terminal and Markdown renderers, and text formats."""

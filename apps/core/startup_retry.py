@@ -1,0 +1,43 @@
+"""Waiting, at a worker's start, for what may well be there in a moment."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from django import db
+
+from apps.core.db.outages import UNAVAILABLE
+from apps.core.errors import Unavailable
+from apps.core.storage.errors import StorageUnavailable
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_RETRY_DELAY_S = 1
+
+
+class DatabaseNotSetUp(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("The database has not been set up yet. `loadline web` does that at its first start.")
+
+
+def describe_database_error(error: Exception) -> str:
+    return f"Cannot reach the database: {(str(error).splitlines() or [''])[0]}"
+
+
+def retry_until_available(step: Callable[[], T]) -> T:
+    """Repeats the step until the database and the storage let it through, with one line for each that it waits for."""
+    told: set[str] = set()
+    while True:
+        try:
+            return step()
+        except UNAVAILABLE as error:
+            kind, reason = "database", describe_database_error(error)
+        except (DatabaseNotSetUp, StorageUnavailable) as refusal:
+            kind, reason = type(refusal).__name__, str(refusal)
+        if kind not in told:
+            told.add(kind)
+            logger.warning("Waiting to join. %s", reason)
+        db.connection.close()
+        time.sleep(_RETRY_DELAY_S)

@@ -1,0 +1,1 @@
+"""Operating system helpers: processes, threads, memory, open files and copies of programs."""

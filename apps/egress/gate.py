@@ -1,0 +1,285 @@
+"""The gate: a SOCKS5 proxy on loopback that all of one context's traffic passes."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+
+import h11
+
+from apps.core.failures import ErrorKind, Failure, JobFailed, Traffic
+from apps.core.local_lease import LEASE_LAPSED, LocalLease
+from apps.egress import socks
+from apps.egress.dialer import Dialer, Resolver, system_resolver
+from apps.egress.guarded_socket import Guard, GuardedSocket, cancel_tasks, relay, wait_readable
+from apps.egress.http_forwarder import HttpForwarder
+from apps.egress.ip_ranges import Address
+from apps.egress.listed_destinations import DestinationUnlisted, check_listed
+from apps.egress.route_rules import (
+    SUBMITTED_HOST,
+    DestinationDenied,
+    RouteRules,
+    build_allow_command,
+    check_addresses,
+    check_target,
+    parse_proxy,
+)
+from apps.egress.upstream_proxy import TunnelRefused, UpstreamProxy
+from apps.egress.url_parsing import Target, get_target, parse_host, parse_port
+from apps.machine import host_faults, sandbox
+
+logger = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 512
+MAX_DENIED = 100
+MAX_FAILURES = 1000
+GREETING_TIMEOUT_S = 30.0
+WATCH_INTERVAL_S = 0.25
+_TLS_HANDSHAKE = b"\x16"
+
+
+class _GateShut(Exception):
+    """Not an OSError, so that nothing mistakes it for a fault of the site or the proxy."""
+
+
+class _WaitTimer:
+    """Needs no look inside TLS: whoever breaks a silence is who was being waited for."""
+
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self._since = time.monotonic()
+
+    def end(self, *, from_outside: bool) -> None:
+        now = time.monotonic()
+        if from_outside:
+            self._traffic.waited_ms += (now - self._since) * 1000
+        self._since = now
+
+
+class _BrowserSocket(GuardedSocket):
+    def __init__(self, sock: socket.socket, guard: Guard, silence: _WaitTimer) -> None:
+        super().__init__(sock, guard)
+        self._silence = silence
+        self._is_behind = False
+
+    def receive(self) -> bytes:
+        if data := super().receive():
+            self._silence.end(from_outside=False)
+        return data
+
+    def send(self, data: bytes | memoryview) -> memoryview:
+        self._silence.end(from_outside=not self._is_behind)  # a browser that reads slowly is not the site's doing
+        rest = super().send(data)
+        self._is_behind = bool(rest)
+        return rest
+
+
+class Gate:
+    """It refuses every connection until `admit`, and again from `shut`."""
+
+    def __init__(self, rules: RouteRules, resolve: Resolver = system_resolver, *, listed_only: bool = False) -> None:
+        """With `listed_only`, for a browser without the sandbox, a destination that is not listed ends the job."""
+        self.traffic = Traffic()
+        self.denied: dict[str, str] = {}
+        """Why, by "host:port", for the first MAX_DENIED destinations. `traffic.denied` counts every connection."""
+        self.on_host_fault: Callable[[Failure], None] = lambda _: None
+        """Called when a connection fails because the host lacks a resource or the sandbox. The page is incomplete."""
+        self._rules = rules
+        self._listed_only = listed_only
+        self._permit: LocalLease | None = None
+        self._dialer = Dialer(resolve, self._guard)
+        self._upstream = UpstreamProxy(rules.name, parse_proxy(rules.proxy), self._dialer) if rules.proxy else None
+        self._resolves_names = not (rules.proxy and rules.proxy_resolves)
+        self._failures: dict[Target, Failure] = {}
+        self._connections: set[asyncio.Task[None]] = set()
+        self._is_shut = False
+        self._silence = _WaitTimer(self.traffic)
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_CONNECTIONS)
+        self._listener.setblocking(False)
+        self.proxy_url = f"socks5://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._background_tasks = [asyncio.create_task(self._accept())]
+
+    @classmethod
+    async def open(cls, rules: RouteRules, permit: LocalLease, resolve: Resolver = system_resolver) -> "Gate":
+        gate = cls(rules, resolve)
+        gate.admit(permit)
+        return gate
+
+    def admit(self, permit: LocalLease) -> None:
+        assert self._permit is None
+        self._permit = permit
+        self._silence = _WaitTimer(self.traffic)
+        self._background_tasks.append(asyncio.create_task(self._watch_lease(permit)))
+
+    def shut(self) -> None:
+        """Cuts every connection and refuses new ones. The port stays bound, or another job's gate could inherit it."""
+        if not self._is_shut:
+            self._is_shut = True
+            for connection in self._connections:
+                connection.cancel()
+
+    async def close(self) -> None:
+        """Frees the port. Call it only once the context is gone."""
+        self.shut()
+        try:
+            await cancel_tasks(*self._background_tasks)
+        finally:
+            self._listener.close()
+        await asyncio.gather(*self._connections, self._dialer.close(), return_exceptions=True)
+
+    def get_failure(self, url: str) -> Failure | None:
+        """Why the last connection to this URL's host and port was not made. The browser is never told."""
+        if self._permit and self._permit.lapsed:
+            return LEASE_LAPSED
+        try:
+            return self._failures.get(get_target(url))
+        except ValueError:
+            return None
+
+    def _guard(self) -> None:
+        if self._permit is None or self._permit.lapsed:
+            self.shut()
+        if self._is_shut:
+            raise _GateShut
+
+    async def _watch_lease(self, permit: LocalLease) -> None:
+        """Cuts idle connections too. Busy ones meet `_guard` first."""
+        while not permit.lapsed:
+            await asyncio.sleep(WATCH_INTERVAL_S)
+        self.shut()
+
+    async def _accept(self) -> None:
+        while True:
+            await wait_readable(self._listener)
+            try:
+                browser = _BrowserSocket(self._listener.accept()[0], self._guard, self._silence)
+            except (BlockingIOError, ConnectionError):
+                continue
+            except OSError as error:
+                logger.warning("The gate cannot accept a connection: %s", error)
+                if fault := host_faults.from_exception(error):
+                    self.on_host_fault(fault)
+                await asyncio.sleep(WATCH_INTERVAL_S)  # out of descriptors, the listener stays readable
+                continue
+            if self._is_shut or self._permit is None or len(self._connections) >= MAX_CONNECTIONS:
+                browser.abort()
+                continue
+            connection = asyncio.create_task(self._serve(browser))
+            self._connections.add(connection)
+            connection.add_done_callback(partial(self._on_connection_done, browser))
+
+    def _on_connection_done(self, browser: GuardedSocket, connection: asyncio.Task[None]) -> None:
+        """A callback, since a task that is cancelled before its first step runs no `finally`."""
+        self._connections.discard(connection)
+        browser.abort()
+        if not connection.cancelled() and (error := connection.exception()):
+            if fault := error.failure if isinstance(error, JobFailed) else host_faults.from_exception(error):
+                self.on_host_fault(fault)
+            else:
+                logger.error("A connection through the gate failed", exc_info=error)
+
+    async def _serve(self, browser: GuardedSocket) -> None:
+        with suppress(OSError, _GateShut, socks.ProtocolError, h11.ProtocolError):
+            async with asyncio.timeout(GREETING_TIMEOUT_S):
+                host, port = await socks.read_request(browser)
+            try:
+                target = Target(parse_host(host), parse_port(str(port)))
+            except ValueError:
+                self.traffic.failed += 1
+                await socks.send_reply(browser, socks.Reply.FAILED)
+            else:
+                await self._proxy_connection(browser, target)
+            browser.close()
+
+    async def _proxy_connection(self, browser: GuardedSocket, target: Target) -> None:
+        began = time.monotonic()
+        try:
+            site = await self._connect(target)
+        except DestinationDenied as denied:
+            self._record_denial(target, str(denied))
+            await socks.send_reply(browser, socks.Reply.NOT_ALLOWED)
+        except DestinationUnlisted:
+            self._fail_job_for_unlisted(target)
+            await socks.send_reply(browser, socks.Reply.NOT_ALLOWED)
+        except TunnelRefused as refused:
+            await self._forward(browser, target, refused, time.monotonic() - began)
+        except JobFailed as error:
+            self._record_failure(target, error.failure)
+            await socks.send_reply(browser, socks.Reply.FAILED)
+        else:
+            self._record_success(target, time.monotonic() - began)
+            try:
+                await socks.send_reply(browser, socks.Reply.SUCCEEDED)
+                await relay(browser, site)
+            finally:
+                site.abort()
+
+    async def _connect(self, target: Target) -> GuardedSocket:
+        self._guard()
+        addresses = self._check_listed(target, check_target(self._rules, target))
+        if not addresses and self._resolves_names:
+            addresses = self._check_addresses(target, await self._dialer.get_addresses(target))
+        if self._upstream:
+            return await self._upstream.tunnel(target, addresses)
+        return await self._dialer.connect(target, addresses)
+
+    async def _forward(self, browser: GuardedSocket, target: Target, refused: TunnelRefused, waited_s: float) -> None:
+        """SOCKS does not say what a connection is for. Only its first byte tells plain HTTP from TLS."""
+        assert self._upstream is not None
+        await socks.send_reply(browser, socks.Reply.SUCCEEDED)
+        if (await browser.peek()).startswith(_TLS_HANDSHAKE):
+            self._record_failure(target, refused.failure)
+            return
+        count_once = cache(partial(self._record_success, target, waited_s))
+        try:
+            if self._resolves_names or target.fixed_addresses:
+                # The proxy gets the name and picks the address, so one permitted address is not enough.
+                for address in await self._dialer.get_addresses(target):
+                    self._check_addresses(target, [address])
+            await HttpForwarder(browser, self._upstream, target, count_once).run()
+        except DestinationDenied as denied:
+            self._record_denial(target, str(denied))
+        except DestinationUnlisted:
+            self._fail_job_for_unlisted(target)
+        except JobFailed as error:
+            self._record_failure(target, error.failure)
+
+    def _check_addresses(self, target: Target, addresses: list[Address]) -> list[Address]:
+        return self._check_listed(target, check_addresses(self._rules, target, addresses))
+
+    def _check_listed(self, target: Target, addresses: list[Address]) -> list[Address]:
+        return check_listed(self._rules, target, addresses) if self._listed_only else addresses
+
+    def _fail_job_for_unlisted(self, target: Target) -> None:
+        """Fail the job even for a subresource, which a host with the sandbox would have loaded."""
+        failure = sandbox.unlisted_failure(self._rules.name, target, build_allow_command(self._rules, target))
+        self.traffic.denied += 1
+        self._remember(target, failure)
+        self.on_host_fault(failure)
+
+    def _record_success(self, target: Target, waited_s: float) -> None:
+        self.traffic.connected += 1
+        self.traffic.connect_ms += waited_s * 1000
+        self._failures.pop(target, None)
+
+    def _record_denial(self, target: Target, message: str) -> None:
+        self.traffic.denied += 1
+        # The full build connects to a submitted document's host by itself, and the job must not be warned of that.
+        if len(self.denied) < MAX_DENIED and target.host != SUBMITTED_HOST:
+            self.denied[str(target)] = message
+        self._remember(target, Failure(ErrorKind.POLICY, "destination_denied", message, permanent=True))
+
+    def _record_failure(self, target: Target, failure: Failure) -> None:
+        self.traffic.failed += 1
+        self._remember(target, failure)
+        if failure.kind is ErrorKind.INFRASTRUCTURE:
+            self.on_host_fault(failure)
+
+    def _remember(self, target: Target, failure: Failure) -> None:
+        self._failures.pop(target, None)
+        self._failures[target] = failure
+        if len(self._failures) > MAX_FAILURES:
+            del self._failures[next(iter(self._failures))]

@@ -1,0 +1,129 @@
+"""The releases, limits, reservations and restraints in a region, read in one statement since every claim needs them."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from apps.core.db import raw_sql
+from apps.fleet import limits
+from apps.fleet.limits import EffectiveLimit, StoredLimit
+from apps.fleet.models import Host, Level, LimitBasis, ReservationState
+from apps.policies.models import WorkloadClass
+
+_IN_FORCE = """
+    SELECT (SELECT id FROM policies_release WHERE is_default),
+           (SELECT json_agg(json_build_array(workload_class_id, release_id, state, canary_hosts))
+            FROM policies_classrelease WHERE region_id = %(region)s AND state IN ('active', 'canary')),
+           (SELECT json_agg(json_build_array(
+                       workload_class_id, region_id, release_id,
+                       coalesce(standing.state IN ('active', 'retired'), release.is_default), shape, basis,
+                       per_host, per_group, carried, ceiling, emergency_memory, on_margin_lost))
+            FROM fleet_limit JOIN policies_release release ON release.id = release_id
+            LEFT JOIN policies_classrelease standing USING (workload_class_id, region_id, release_id)
+            WHERE ended_at IS NULL),
+           (SELECT json_agg(json_build_array(host_id, workload_class_id, action, is_diverted))
+            FROM fleet_breach WHERE ended_at IS NULL),
+           (SELECT json_agg(json_build_array(
+                       host_id, id, state, purpose, release_id, limits,
+                       extract(epoch FROM expected_end_at - statement_timestamp())))
+            FROM fleet_reservation WHERE state <> 'ended'),
+           (SELECT json_agg(json_build_array(incident_id, host_id, workload_class_id, level)) FROM fleet_restraint)
+"""
+
+
+class LiveReservation(NamedTuple):
+    id: int
+    state: str
+    purpose: str
+    release_id: int
+    limits: dict[str, list[int]]
+    remaining_s: float
+
+    @property
+    def is_held(self) -> bool:
+        return self.state == ReservationState.HELD
+
+    def get_limits_by_release(self, class_id: int) -> dict[int, EffectiveLimit]:
+        if not self.is_held or str(class_id) not in self.limits:
+            return {}
+        per_host, per_group, carried = self.limits[str(class_id)]
+        return {self.release_id: EffectiveLimit(per_host, per_group, carried, LimitBasis.TRIAL)}
+
+
+class ActiveRestraint(NamedTuple):
+    incident_id: int
+    host_id: int | None
+    class_id: int | None
+    level: str
+
+
+@dataclass(frozen=True)
+class LimitsInForce:
+    default_release_id: int
+    active: dict[int, int]
+    canaries: dict[int, tuple[int, list[int]]]
+    limits: dict[int, list[StoredLimit]]
+    breaches: dict[tuple[int, int], tuple[str, bool]]
+    reservations: dict[int, LiveReservation]
+    """By the host's id."""
+    restraints: list[ActiveRestraint]
+
+    def get_host_incident(self, host_id: int, *levels: Level) -> int | None:
+        """The incident that holds the host at one of the levels, if one does."""
+        return next((it.incident_id for it in self.restraints if it.host_id == host_id and it.level in levels), None)
+
+    def get_class_incident(self, class_id: int, *levels: Level) -> int | None:
+        return next((it.incident_id for it in self.restraints if it.class_id == class_id and it.level in levels), None)
+
+    def get_stopping_incident(self, host_id: int) -> int | None:
+        return self.get_host_incident(host_id, Level.STOPPED, Level.OUT)
+
+    def get_active_release_id(self, class_id: int) -> int:
+        return self.active.get(class_id, self.default_release_id)
+
+    def get_configured_limit(self, host: Host, class_id: int, release_id: int | None = None) -> EffectiveLimit:
+        """As it was set, whatever the state of the host. By default, on the class's active release."""
+        place = host.region_id, release_id or self.get_active_release_id(class_id), host.shape
+        return limits.resolve(self.limits.get(class_id, ()), *place, host.provisional_limit)
+
+    def get_restrained_limit(self, host: Host, class_id: int, release_id: int | None = None) -> EffectiveLimit:
+        """Halved while an incident's recovery is under observation."""
+        limit = self.get_configured_limit(host, class_id, release_id)
+        if self.get_host_incident(host.pk, Level.REDUCED):
+            return replace(limits.halve(limit), carried=max(1, limit.carried // 2))
+        return limits.halve(limit) if self.get_class_incident(class_id, Level.REDUCED) else limit
+
+    def get_current_limit(self, host: Host, class_id: int, release_id: int | None = None) -> EffectiveLimit:
+        action, is_diverted = self.breaches.get((host.pk, class_id), (None, False))
+        limit = self.get_restrained_limit(host, class_id, release_id)
+        if self.get_stopping_incident(host.pk):
+            return replace(limit, per_host=0)
+        return limits.apply_memory_pressure(limit, host.memory_share, action, is_diverted=is_diverted)
+
+    def get_limits_by_release(self, host: Host, workload_class: WorkloadClass) -> dict[int, EffectiveLimit]:
+        """What the class's own jobs may start in: the active release first, and a canary's one group beside it."""
+        class_id = workload_class.pk
+        found = {self.get_active_release_id(class_id): self.get_current_limit(host, class_id)}
+        release_id, hosts = self.canaries.get(class_id, (0, []))
+        if host.pk in hosts:
+            allowed = self.get_current_limit(host, class_id, release_id)
+            in_one_group = allowed.per_group if workload_class.pool else 1
+            found[release_id] = replace(allowed, per_host=min(allowed.per_host, in_one_group))
+        return found
+
+
+def load(region_id: int) -> LimitsInForce:
+    [(default, *lists)] = raw_sql.fetch_all(_IN_FORCE, {"region": region_id})
+    releases, limit_rows, breaches, reservations, restraints = (rows or [] for rows in lists)
+    by_class = defaultdict(list)
+    for class_id, *row in limit_rows:
+        by_class[class_id].append(StoredLimit(*row))
+    return LimitsInForce(
+        default,
+        {class_id: release_id for class_id, release_id, state, _ in releases if state == "active"},
+        {class_id: (release_id, hosts) for class_id, release_id, state, hosts in releases if state == "canary"},
+        dict(by_class),
+        {(host_id, class_id): (action, is_diverted) for host_id, class_id, action, is_diverted in breaches},
+        {host_id: LiveReservation(*row) for host_id, *row in reservations},
+        [ActiveRestraint(*row) for row in restraints],
+    )

@@ -1,0 +1,207 @@
+from datetime import timedelta
+
+from django.db import models
+from django.db.models.functions import Now
+
+from apps.core.fields import name_field
+from apps.core.states import Colour, Mode, State
+from apps.core.system.processes import ProcessRef
+from apps.core.transitions import StateMachine
+from apps.machine.resources import Pids
+from apps.policies.models import Region, Release, WorkloadClass
+
+HEARTBEAT_TIMEOUT = timedelta(seconds=15)
+"""A host or a group that has not been heard from for this long is taken for lost."""
+
+
+class HostState(State):
+    STARTING = "starting", Colour.INFO, "Starting"
+    READY = "ready", Colour.SUCCESS, "Ready"
+    STANDBY = "standby", Colour.WARNING, "Lacks an active release"
+    STOPPING = "stopping", Colour.WARNING, "Stopping"
+    STOPPED = "stopped", Colour.NEUTRAL, "Stopped"
+    LOST = "lost", Colour.DANGER, "Lost"
+
+
+OPERATIONAL_STATES = (HostState.READY, HostState.STANDBY)
+"""It has completed a job, and runs those of the releases that it holds."""
+
+HOST_LIFECYCLE = StateMachine(
+    "host",
+    {
+        HostState.STARTING: {HostState.STOPPED, HostState.LOST},
+        HostState.READY: {HostState.STARTING, HostState.STANDBY, HostState.LOST},
+        HostState.STANDBY: {HostState.STARTING, HostState.READY, HostState.LOST},
+        HostState.STOPPING: {HostState.STARTING, *OPERATIONAL_STATES, HostState.LOST},
+        HostState.STOPPED: set(HostState) - {HostState.STOPPED},
+        HostState.LOST: {HostState.STARTING, *OPERATIONAL_STATES, HostState.STOPPING},
+    },
+)
+
+
+class Shortage(models.TextChoices):
+    """What has stopped a host's starts."""
+
+    MEMORY = "memory"
+    DISK = "disk"
+    PROCESSES = "processes"
+
+
+class Host(models.Model):
+    name = name_field()
+    region = models.ForeignKey(Region, models.PROTECT, related_name="hosts")
+    zone = models.CharField(max_length=253, blank=True)
+    network_class = models.CharField(max_length=63, blank=True)
+    dedicated_to = models.ForeignKey(WorkloadClass, models.PROTECT, null=True, blank=True, related_name="hosts")
+    machine = models.CharField(max_length=255, help_text="Where the agent runs. Process ids mean something only there.")
+    state = models.CharField(max_length=16, choices=HostState, default=HostState.STOPPED)
+    mode = models.CharField(max_length=16, choices=Mode, default=Mode.SERVING)
+    note = models.TextField(blank=True, help_text="Why it cannot run jobs.")
+    releases = models.ManyToManyField(Release, related_name="hosts")
+
+    cpus = models.FloatField("CPUs")
+    memory_bytes = models.PositiveBigIntegerField()
+    memory_available_bytes = models.PositiveBigIntegerField()
+    graphics = models.CharField(max_length=16, default="software")
+    os_image = models.CharField("OS image", max_length=200, blank=True)
+    provisional_limit = models.PositiveIntegerField(help_text="Jobs at once, of classes that have no approved limit.")
+    disk_free_bytes = models.PositiveBigIntegerField(null=True)
+    pids_max = models.PositiveIntegerField(
+        null=True, help_text="Its cgroup's limit on processes and threads. Null if it has none."
+    )
+    pids_available = models.PositiveIntegerField(null=True, help_text="How many more processes and threads can start.")
+    emergency_memory = models.FloatField(default=0.1, help_text="Starts stop when less than this share is available.")
+    shortage = models.CharField(max_length=16, choices=Shortage, blank=True)
+    short_since = models.DateTimeField(null=True, blank=True, help_text="Set while it is past an emergency threshold.")
+    cpu_busy = models.FloatField("CPU in use", null=True, help_text="A share, over the last seconds.")
+    cpu_pressure = models.FloatField(
+        "CPU pressure", null=True, help_text="The share of time that work waited for a CPU."
+    )
+    start_interval_s = models.FloatField(default=0, help_text="The least time between two starts.")
+    shares = models.JSONField(default=dict, help_text="What classes have had of its slots while they competed.")
+    sandboxed = models.BooleanField(null=True, help_text="Unknown until a browser has started.")
+    sandbox_note = models.TextField(blank=True, help_text="Why the sandbox is off.")
+
+    processes = models.JSONField(default=list, help_text="The agent's and its cluster's, each as id and start time.")
+    joined_at = models.DateTimeField(db_default=Now())
+    ready_at = models.DateTimeField(null=True, blank=True)
+    stages_s = models.JSONField(default=dict, help_text="How long each stage of becoming ready took.")
+    heartbeat_at = models.DateTimeField(db_default=Now())
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def queue(self) -> str:
+        return f"groups:{self.name}"
+
+    @property
+    def shape(self) -> str:
+        # Rounded, since machines of one type differ by the few megabytes that their kernels keep.
+        gigabytes = float(f"{self.memory_bytes / 2**30:.2g}")
+        network = f", {self.network_class} network" if self.network_class else ""
+        return f"{self.cpus:g} CPUs, {gigabytes:g} GB, {self.graphics} graphics{network}"
+
+    @property
+    def pids(self) -> Pids | None:
+        return None if self.pids_max is None else Pids(self.pids_max, self.pids_available or 0)
+
+    @property
+    def memory_share(self) -> float:
+        return self.memory_available_bytes / self.memory_bytes
+
+    @property
+    def failure_domain(self) -> str:
+        return f"zone {self.zone}" if self.zone else f"machine {self.machine.split()[0]}"
+
+
+class ReservationState(State):
+    WAITING = "waiting", Colour.INFO, "Finishing its work"
+    HELD = "held", Colour.WARNING, "Reserved"
+    ENDED = "ended", Colour.NEUTRAL, "Ended"
+
+
+class Reservation(models.Model):
+    """A host's time for trial jobs alone. It lapses unless its owner renews it."""
+
+    host = models.ForeignKey(Host, models.PROTECT, related_name="reservations")
+    purpose = models.CharField(max_length=100, help_text="As in `a measurement of reports`.")
+    state = models.CharField(max_length=16, choices=ReservationState, default=ReservationState.WAITING)
+    release = models.ForeignKey(Release, models.PROTECT, related_name="+", help_text="What its groups run now.")
+    limits = models.JSONField(default=dict, help_text="The trial limit of each class, by the class's id.")
+    created_at = models.DateTimeField(db_default=Now())
+    expected_end_at = models.DateTimeField()
+    lapses_at = models.DateTimeField()
+    ended_at = models.DateTimeField(null=True, blank=True)
+    why = models.CharField(max_length=32, blank=True, help_text="How it ended.")
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["host"], condition=~models.Q(state="ended"), name="one_reservation")
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.host} for {self.purpose}"
+
+
+class GroupState(State):
+    PENDING = "pending", Colour.NEUTRAL, "Pending"
+    STARTING = "starting", Colour.INFO, "Starting"
+    ACTIVE = "active", Colour.SUCCESS, "Active"
+    DRAINING = "draining", Colour.WARNING, "Draining"
+    CLOSING = "closing", Colour.WARNING, "Closing"
+    CLOSED = "closed", Colour.NEUTRAL, "Closed"
+
+
+GROUP_LIFECYCLE = StateMachine(
+    "group",
+    {
+        GroupState.STARTING: {GroupState.PENDING},
+        GroupState.ACTIVE: {GroupState.STARTING},
+        GroupState.DRAINING: {GroupState.STARTING, GroupState.ACTIVE},
+        GroupState.CLOSING: {GroupState.STARTING, GroupState.ACTIVE, GroupState.DRAINING},
+        GroupState.CLOSED: set(GroupState) - {GroupState.CLOSED},
+    },
+)
+
+
+class Group(models.Model):
+    """One browser process. It is `closed` only once that process is known dead."""
+
+    host = models.ForeignKey(Host, models.PROTECT, related_name="groups")
+    release = models.ForeignKey(Release, models.PROTECT, related_name="groups")
+    reservation = models.ForeignKey(Reservation, models.PROTECT, null=True, blank=True, related_name="groups")
+    pool = models.CharField(max_length=80, blank=True, help_text="Empty for a browser that runs one job and closes.")
+    state = models.CharField(max_length=16, choices=GroupState, default=GroupState.PENDING)
+    mode = models.CharField(max_length=16, choices=Mode, default=Mode.SERVING)
+    reason = models.CharField(max_length=32, blank=True, help_text="Why it is retiring, drains or has closed.")
+    detail = models.TextField(blank=True, help_text="What a failed launch said.")
+    limit = models.PositiveIntegerField(help_text="The most jobs at once that any class of its pool may have in it.")
+    sandboxed = models.BooleanField(null=True)
+    start_latency_s = models.FloatField(default=0, help_text="How long its contexts have lately taken to open.")
+    residual_bytes = models.PositiveBigIntegerField(null=True, help_text="The memory that belongs to no job.")
+
+    processes = models.JSONField(default=list, help_text="Worker, driver and browser, each as id and start time.")
+    folder = models.CharField(max_length=255, help_text="Its temporary files.")
+    created_at = models.DateTimeField(db_default=Now())
+    heartbeat_at = models.DateTimeField(db_default=Now())
+    started_at = models.DateTimeField(null=True, blank=True)
+    ready_at = models.DateTimeField(null=True, blank=True)
+    closed_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["host"], condition=~models.Q(state="closed"), name="group_open")]
+        constraints = [
+            models.CheckConstraint(condition=~models.Q(pool="") | models.Q(limit=1), name="own_browser_runs_one_job")
+        ]
+
+    def __str__(self) -> str:
+        return f"Group {self.pk}"
+
+    @property
+    def process_refs(self) -> list[ProcessRef]:
+        return [ProcessRef(*recorded) for recorded in self.processes]
+
+    @property
+    def pids(self) -> dict[str, int]:
+        return {role: ref.pid for role, ref in zip(("worker", "driver", "browser"), self.process_refs, strict=False)}

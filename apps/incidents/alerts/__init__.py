@@ -1,0 +1,1 @@
+"""Alert rules, and raising, repeating and clearing alerts."""

@@ -1,0 +1,1 @@
+"""Finding the bottleneck behind a class's backlog."""

@@ -1,0 +1,1 @@
+"""Collecting counters, gauges and histograms, and storing them as readings."""

@@ -1,0 +1,144 @@
+"""What has happened since the last reading, from the event log. Trial jobs count for nothing."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from apps.core.db import raw_sql
+from apps.core.events import event_log
+from apps.core.models import Event, EventReader
+from apps.fleet.models import Group
+from apps.identities.models import Identity
+from apps.incidents.metrics.aggregates import Aggregate, AggregatesBySubject
+from apps.incidents.models import Scope
+from apps.jobs.admission import refusal_counts
+from apps.jobs.models import Attempt, Job
+
+BATCH_SIZE = 1000
+_MAX_BATCHES = 20
+_JOB_END_EVENTS = ("job.succeeded", "job.failed", "job.cancelled", "job.expired")
+NORMAL_CLOSE_REASONS = ("", "idle", "used", "unused", "made_way", "host_stopping", "trial_ended", "never_started")
+_ADD = """
+    INSERT INTO incidents_total (scope, subject, name, value, unread)
+    SELECT *, value * %s
+    FROM unnest(%s::text[], %s::text[], %s::text[], %s::float[]) AS it (scope, subject, name, value)
+    ON CONFLICT (scope, subject, name)
+    DO UPDATE SET value = incidents_total.value + excluded.value, unread = incidents_total.unread + excluded.unread
+"""
+_TAKE_UNREAD = """
+    UPDATE incidents_total total SET unread = 0
+    FROM (SELECT * FROM incidents_total WHERE unread > 0 FOR UPDATE SKIP LOCKED) was
+    WHERE (total.scope, total.subject, total.name) = (was.scope, was.subject, was.name)
+    RETURNING was.scope, was.subject, was.name, was.unread
+"""
+
+Increments = Mapping[tuple[str, str, str], float]
+
+
+def _add_to_totals(increments: Increments, *, is_unread: bool) -> None:
+    # In one order, so that two processes cannot each wait for a row that the other has.
+    if rows := sorted((*map(str, key), float(value)) for key, value in increments.items()):
+        raw_sql.execute(_ADD, [int(is_unread), *map(list, zip(*rows, strict=True))])
+
+
+def flush_refusal_counts() -> None:
+    """Every process that admits jobs does this for itself."""
+    with refusal_counts.take_counts() as counts:
+        _add_to_totals(
+            {(Scope.CLASS, name, f"refused:{code}"): it for (name, code), it in counts.items()}, is_unread=True
+        )
+
+
+class _EventCounts:
+    def __init__(self) -> None:
+        self.subjects: AggregatesBySubject = defaultdict(Aggregate)
+        self.totals: dict[tuple[str, str, str], float] = defaultdict(float)
+
+    def count(self, scope: Scope, subject: object, name: str, times: int = 1) -> None:
+        if times:
+            self.subjects[scope, str(subject)].counts[name] += times
+            if scope != Scope.GROUP:  # groups come and go without end
+                self.totals[scope, str(subject), name] += times
+
+    def add_duration(self, scope: Scope, subject: object, phase: str, ms: float) -> None:
+        self.subjects[scope, str(subject)].add_duration(phase, ms)
+        self.totals[scope, str(subject), f"phase_count:{phase}"] += 1
+        self.totals[scope, str(subject), f"phase_s:{phase}"] += ms / 1000
+
+
+def consume_events() -> AggregatesBySubject:
+    """Adds to the totals too. The caller has a transaction, so each event counts once."""
+    tally = _EventCounts()
+    for _ in range(_MAX_BATCHES):
+        batch = event_log.take_unread(EventReader.SIGNALS, BATCH_SIZE)
+        if not batch:
+            break
+        _count_jobs(tally, [it for it in batch if it.kind in ("job.queued", *_JOB_END_EVENTS)])
+        _count_groups(tally, [it for it in batch if it.kind in ("group.active", "group.closed")])
+        _count_overruns(tally, [it.subject for it in batch if it.kind == "identity.overrun"])
+        if len(batch) < BATCH_SIZE:
+            break
+    _add_to_totals(tally.totals, is_unread=False)
+    for scope, subject, name, times in raw_sql.fetch_all(_TAKE_UNREAD):
+        tally.subjects[scope, subject].counts[name] += int(times)
+    return tally.subjects
+
+
+def _count_jobs(tally: _EventCounts, happened: Sequence[Event]) -> None:
+    own = Job.objects.filter(pk__in={it.subject for it in happened}, trial_host=None)
+    jobs = {str(pk): (name, at) for pk, name, at in own.values_list("pk", "workload_class__name", "queued_at")}
+    ended = set()
+    for event in (it for it in happened if it.subject in jobs):
+        name, queued_at = jobs[event.subject]
+        if "attempt" in event.data:
+            ended.add((event.subject, event.data["attempt"]))
+        if event.kind == "job.queued":
+            tally.count(Scope.CLASS, name, "retries" if "attempt" in event.data else "admitted")
+            continue
+        tally.count(Scope.CLASS, name, f"completed:{event.kind.removeprefix('job.')}")
+        if event.kind == "job.succeeded":
+            tally.add_duration(Scope.CLASS, name, "total", (event.at - queued_at).total_seconds() * 1000)
+        elif event.kind != "job.cancelled":
+            tally.count(Scope.CLASS, name, f"failed:{event.data['error_kind']}")
+    attempts = Attempt.objects.filter(job__in={job for job, _ in ended}, finished_at__isnull=False)
+    columns = ("job", "number", "group", "group__pool", "host__name", "route__name", "started_at", "finished_at")
+    for it in attempts.values(*columns, "timings_ms", "traffic", "error_kind", "error_code"):
+        if (str(it["job"]), it["number"]) in ended:
+            _count_attempt(tally, jobs[str(it["job"])][0], it)
+
+
+def _count_attempt(tally: _EventCounts, class_name: str, attempt: Mapping) -> None:
+    host, route, traffic = attempt["host__name"], attempt["route__name"], attempt["traffic"]
+    outcome = "cancelled" if attempt["error_code"] == "cancelled" else attempt["error_kind"] or "succeeded"
+    for scope, subject in ((Scope.CLASS, class_name), (Scope.HOST, host), (Scope.ROUTE, route)):
+        tally.count(scope, subject, f"attempts:{outcome}")
+    if attempt["group__pool"]:  # or the history would grow with every job that has a browser of its own
+        tally.count(Scope.GROUP, attempt["group"], f"attempts:{outcome}")
+    timings = attempt["timings_ms"] | {"run": (attempt["finished_at"] - attempt["started_at"]).total_seconds() * 1000}
+    for phase, ms in timings.items():
+        tally.add_duration(Scope.CLASS, class_name, phase, ms)
+        if phase in ("context", "close"):
+            tally.add_duration(Scope.HOST, host, phase, ms)
+    for result in ("connected", "failed", "denied"):
+        tally.count(Scope.ROUTE, route, f"connections:{result}", traffic.get(result, 0))
+    if traffic.get("connected"):
+        tally.add_duration(Scope.ROUTE, route, "connect", traffic["connect_ms"] / traffic["connected"])
+
+
+def _count_groups(tally: _EventCounts, happened: Sequence[Event]) -> None:
+    groups = Group.objects.filter(reservation=None).select_related("host").in_bulk({it.subject for it in happened})
+    for event in happened:
+        if not (group := groups.get(int(event.subject))) or not group.started_at:
+            continue
+        if event.kind == "group.active" and group.ready_at:
+            tally.count(Scope.HOST, group.host, "launches:succeeded")
+            tally.add_duration(
+                Scope.HOST, group.host, "launch", (group.ready_at - group.started_at).total_seconds() * 1000
+            )
+        elif group.reason not in NORMAL_CLOSE_REASONS:
+            tally.count(Scope.HOST, group.host, f"replaced:{group.reason}" if group.ready_at else "launches:failed")
+
+
+def _count_overruns(tally: _EventCounts, identities: Sequence[str]) -> None:
+    classes = dict(Identity.objects.filter(name__in=identities).values_list("name", "workload_class__name"))
+    for name in filter(None, map(classes.get, identities)):
+        tally.count(Scope.CLASS, name, "overruns")

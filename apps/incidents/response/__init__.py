@@ -1,0 +1,1 @@
+"""Opening, containing, recovering from and closing incidents."""

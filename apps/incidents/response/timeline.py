@@ -1,0 +1,231 @@
+"""An incident's story, read from the event log. What it shows holds no page data, and outlives every job."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from django.db.models import Q
+
+from apps.capacity.models import Measurement
+from apps.core.models import Event
+from apps.core.rendering.formats import format_duration, pluralize
+from apps.fleet.models import Group, Level
+from apps.incidents import periods
+from apps.incidents.metrics.counters import NORMAL_CLOSE_REASONS
+from apps.incidents.models import Alert, Incident
+from apps.incidents.response import selectors
+from apps.jobspec.attempt import MB
+from apps.rollouts.models import Canary
+
+MAX_EVENTS_PER_KIND = 200
+"""A host that flutters must not bury the story. The event log has the rest."""
+_IGNORED_KINDS = ("class.retention_applied", "measurement.progressed", "measurement.waiting", "host.releases_changed")
+_SENTENCES = {
+    "host.starting": "is starting, with {shape}.",
+    "host.ready": "is ready.",
+    "host.lost": "has gone silent.",
+    "host.reserved": "is reserved for {purpose}.",
+    "host.held": "takes no other work during {purpose}.",
+    "host.returned": "is back from {purpose}.",
+    "host.starts_resumed": "is no longer short of {shortage}.",
+    "host.margin_lost": "has lost its memory margin for {class}. The action is: {action}.",
+    "host.margin_restored": "has its memory margin for {class} again.",
+    "host.os_image_changed": "now runs on {os_image}.",
+    "profile.approved": "is approved for {class} in {region}, on the release {release}.",
+    "class.release_promoted": "was promoted in {region}, from {baseline} to {release}.",
+    "class.release_rolled_back": "was rolled back in {region}, from {baseline} to {release}.",
+    "measurement.running": "has begun.",
+    "measurement.conclusive": "recommends a limit of {recommended_limit} for {class}.",
+}
+_OMITTED_KEYS = ("changes", "stages_s")
+
+
+class TimelineEvent(NamedTuple):
+    event: int
+    at: datetime
+    kind: str
+    part: str
+    """`change`, `alert`, `response`, `recovery`, `note` or `fleet`."""
+    actor: str
+    text: str
+    figures: dict[str, Any]
+
+
+class BeforeAfterRun(NamedTuple):
+    workload_class: str
+    when: str
+    """`before` or `after`."""
+    what: str
+    figures: dict[str, float]
+
+
+def build_timeline(incident: Incident) -> list[TimelineEvent]:
+    start, classes = incident.opened_at - periods.to_timedelta(periods.RECENT), incident.affected.all()
+    within = Q(at__gte=start) & (Q(at__lte=incident.closed_at) if incident.closed_at else Q())
+    groups = Group.objects.filter(Q(closed_at=None) | Q(closed_at__gte=start), host=incident.host_id or 0)
+    troubled = groups.exclude(reason__in=NORMAL_CLOSE_REASONS).order_by("pk").values_list("pk", flat=True)[:1000]
+    nearby = Q(host=incident.host_id or 0) | Q(workload_class__in=classes)
+    around = incident.figures["subjects"] | {
+        # A group's reason can change as it closes, and what the timeline has shown of it must stay.
+        "group": [*troubled, *(incident.figures["groups"] if incident.host_id else ())],
+        "alert": Alert.objects.filter(nearby, Q(cleared_at=None) | Q(cleared_at__gte=start)).values_list(
+            "pk", flat=True
+        ),
+        "measurement": Measurement.objects.filter(workload_class__in=classes).values_list("pk", flat=True),
+        "canary": Canary.objects.filter(workload_class__in=classes).values_list("pk", flat=True),
+    }
+    others = selectors.get_events_about(around).filter(within).exclude(kind__in=_IGNORED_KINDS)
+    others = others.exclude(Q(kind__startswith="group.") & ~Q(kind__in=["group.draining", "group.closed"]))
+    own = {family: [incident.pk] for family in ("incident", "response", "recovery")}
+    alerts = list(incident.alerts.values_list("pk", flat=True))
+    holds = selectors.get_events_about(incident.figures["subjects"]).filter(data__incident=incident.pk)
+    seen: dict[str, int] = {}
+    entries = []
+    for event in (selectors.get_events_about(own | {"alert": alerts}) | holds | others).order_by("at", "pk").iterator():
+        seen[event.kind] = seen.get(event.kind, 0) + 1
+        if seen[event.kind] <= MAX_EVENTS_PER_KIND or event.actor:
+            figures = event.data.get("figures") or {}
+            entries.append(
+                TimelineEvent(
+                    event.pk, event.at, event.kind, _get_category(event), event.actor, _describe_event(event), figures
+                )
+            )
+    return entries
+
+
+def _get_category(event: Event) -> str:
+    family = event.kind.partition(".")[0]
+    if event.kind == "incident.noted":
+        return "note"
+    if family == "recovery" or event.kind in ("incident.recovering", "incident.verified", "incident.closed"):
+        return "recovery"
+    if family in ("incident", "response") or "incident" in (event.data.get("reason"), *event.data):
+        return "response"
+    if selectors.is_cost_change(event) or event.kind.endswith((".changed", ".created")) or family == "canary":
+        return "change"
+    return "alert" if family == "alert" else "fleet"
+
+
+def _describe_event(event: Event) -> str:
+    data, (family, _, what) = event.data, event.kind.partition(".")
+    it = f"{family.replace('_', ' ').capitalize()} {event.subject}"
+    match event.kind:
+        case "incident.opened":
+            return f"Opened. {data['summary']}"
+        case "incident.noted":
+            return str(data["note"])
+        case "alert.raised" | "alert.repeated":
+            return f"{it} {what}, on {data['where']}. {data['summary']} Advised: `{data['command']}`."
+        case "alert.cleared":
+            return f"{it} cleared."
+        case "host.restrained" | "class.restrained":
+            return f"{it}: {Level(data['level']).label.lower()}, for incident {data['incident']}."
+        case "host.released" | "class.released":
+            return f"{it}: no longer held back by incident {data['incident']}."
+        case "response.cancelled_jobs":
+            return f"Cancelled by policy: {data['running']} running and {data['queued']} queued."
+        case "response.host_kept":
+            return (
+                f"Stopping has not helped. {data['host']} stays in rotation, as the last host that can serve a class."
+            )
+        case "recovery.retried":
+            return f"The recovery begins again. {data['why']}"
+        case "recovery.checked":
+            work = "representative job" if data["representative"] else "own jobs"
+            verdict = f"did not pass. {' '.join(data['faults'])}" if data["faults"] else "passed."
+            return f"The {work} of {data['class']} on {data['host']} {verdict}"
+    if sentence := _SENTENCES.get(event.kind):
+        return f"{it} {sentence.format_map(defaultdict(str, {name: _format_value(own) for name, own in data.items()}))}"
+    if family == "incident":
+        return f"{what.capitalize()}. {data['why']}"
+    details = [
+        f"{path} from {_format_value(to['from'])} to {_format_value(to['to'])}"
+        for path, to in data.get("changes", {}).items()
+    ]
+    details = [] if what == "created" else details
+    details += [_format_detail(name, it) for name, it in data.items() if name not in _OMITTED_KEYS]
+    return f"{it}: {what.replace('_', ' ')}" + (f" ({'; '.join(details)})." if details else ".")
+
+
+def _format_detail(name: str, value: Any) -> str:
+    if name.endswith("_bytes") and value is not None:
+        name, value = name.removesuffix("_bytes"), f"{value / MB:,.0f} MB"
+    return f"{name.replace('_', ' ')} {_format_value(value)}"
+
+
+def _format_value(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_format_value, value)) or "none"
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_format_value(it)}" for name, it in value.items())
+    return "none" if value in (None, "") else str(value)
+
+
+_FIGURE_FORMATS = {
+    "attempts": "{:.0f} attempts",
+    "succeeded": "{:.0f} succeeded",
+    "running": "{:.0f} running",
+    "queued": "{:.0f} queued",
+    "queue_age_s": "oldest {}",
+    "p50_s": "p50 {}",
+    "p95_s": "p95 {}",
+    "close_p95_s": "close p95 {}",
+    "memory_share": "memory free {:.0%}",
+    "cpu_busy": "CPU {:.0%}",
+    "recommended_limit": "limit {:.0f}",
+}
+
+
+def format_figures(figures: Mapping[str, float]) -> str:
+    shown = {
+        name: figures[name] for name in _FIGURE_FORMATS if name in figures and (figures[name] or name != "queue_age_s")
+    }
+    return ", ".join(
+        _FIGURE_FORMATS[name].format(format_duration(it) if name.endswith("_s") else it) for name, it in shown.items()
+    )
+
+
+def get_before_after_runs(incident: Incident) -> list[BeforeAfterRun]:
+    """For each class: its own jobs and its measurement from before, and the recovery's from after."""
+    found = []
+    for workload_class in incident.affected.order_by("name"):
+        name = workload_class.name
+        before = incident.figures["before"][name]
+        if before["jobs"]:
+            found.append(BeforeAfterRun(name, "before", "its own jobs", before["jobs"]))
+        passed = incident.rounds.filter(workload_class=workload_class, finished_at__isnull=False, faults=[])
+        if last := passed.order_by("pk").last():
+            found.append(
+                BeforeAfterRun(name, "after", "its representative job" if last.jobs else "its own jobs", last.figures)
+            )
+        if own := incident.figures.get("after", {}).get(name):
+            found.append(BeforeAfterRun(name, "after", "its own jobs, while recovering", own))
+        measured = workload_class.measurements.filter(recommended_limit__isnull=False).order_by("pk")
+        after = measured.filter(started_at__gt=incident.opened_at).first()
+        for when, it in (("before", measured.filter(pk=before["measurement"]).first()), ("after", after)):
+            if it and it.recommended_limit:
+                found.append(BeforeAfterRun(name, when, str(it).lower(), {"recommended_limit": it.recommended_limit}))
+    return sorted(found, key=lambda it: (it.workload_class, it.when != "before"))
+
+
+def get_facts(incident: Incident) -> dict[str, str]:
+    figures, times = incident.figures, {"Opened": incident.opened_at, "Closed": incident.closed_at}
+    found = {
+        "State": incident.get_state_display(),
+        "Where": incident.where,
+        **{name: f"{at:%Y-%m-%d %H:%M:%S} UTC" for name, at in times.items() if at},
+        "Lasted": format_duration((incident.closed_at - incident.opened_at).total_seconds())
+        if incident.closed_at
+        else "",
+        "Opened by": str(incident.opened_by or ""),
+        "Authorised by": str(incident.authorised_by or ""),
+        "Returned": pluralize(incident.returns, "time") if incident.returns else "",
+        "Classes": ", ".join(sorted(it.name for it in incident.affected.all())),
+        "Followed a change of": ", ".join(incident.changed),
+        "Release": ", ".join(figures["releases"]),
+        "OS image": "; ".join(figures["images"]),
+        "Host shape": "; ".join(figures["shapes"]),
+        "Groups": ", ".join(map(str, figures["groups"])),
+    }
+    return {name: value for name, value in found.items() if value}

@@ -1,0 +1,165 @@
+"""What people do with an incident."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from apps.core.approval_requests import clean_comment
+from apps.core.auth import accounts
+from apps.core.db import clock
+from apps.core.db.name_lookup import get_by_name
+from apps.core.errors import Conflict, Invalid
+from apps.core.events import event_log
+from apps.core.states import Mode
+from apps.fleet.models import Host
+from apps.incidents import monitor
+from apps.incidents.metrics.snapshot import FleetSnapshot
+from apps.incidents.models import Cause, Incident, IncidentState
+from apps.incidents.response import automatic as automatic_response
+from apps.incidents.response import recovery
+from apps.incidents.response import transitions as incident_transitions
+from apps.jobs import controls
+from apps.policies import permissions
+from apps.policies.models import WorkloadClass
+
+
+class RecoveryNotShown(Conflict):
+    code = "recovery_not_shown"
+
+
+def can_review(user: User, incident: Incident) -> bool:
+    return controls.can_control(user, incident.scope) and not accounts.is_service_account(user)
+
+
+def can_authorise(user: User, incident: Incident) -> bool:
+    if accounts.is_service_account(user):
+        return False
+    classes = incident.affected.all()
+    return permissions.can_operate(user) or (bool(classes) and all(permissions.can_approve(user, it) for it in classes))
+
+
+def can_note(user: User, incident: Incident) -> bool:
+    return permissions.can_operate(user) or any(permissions.can_approve(user, it) for it in incident.affected.all())
+
+
+def needs_review(incident: Incident) -> bool:
+    if incident.state == IncidentState.RECOVERING:
+        return any(recovery.are_rounds_exhausted(recovery.get_rounds(incident, it)) for it in incident.affected.all())
+    is_declared = incident.state == IncidentState.CONTAINING and incident.cause == Cause.DECLARED
+    return incident.state == IncidentState.HELD or is_declared
+
+
+def is_waiting_for(user: User, incident: Incident) -> bool:
+    if incident.state == IncidentState.VERIFIED:
+        return can_authorise(user, incident)
+    return needs_review(incident) and can_review(user, incident)
+
+
+def get_recovery_checklist(incident: Incident) -> list[recovery.CheckResult]:
+    """Empty unless a recovery is under way."""
+    return recovery.build_checklist(FleetSnapshot(clock.now()), incident) if recovery.is_under_way(incident) else []
+
+
+def _require_text(text: str, field: str, request: str) -> str:
+    if not (text := clean_comment(text, field)):
+        raise Invalid(request, field)
+    return text
+
+
+def get_scope_by_name(class_name: str | None, host_name: str | None) -> Host | WorkloadClass:
+    if class_name is not None and host_name is None:
+        return get_by_name(WorkloadClass.objects.all(), class_name, "class")
+    if host_name is not None and class_name is None:
+        return get_by_name(Host.objects.all(), host_name, "host")
+    raise Invalid("Give exactly one of `class` and `host`.", "class")
+
+
+def declare(actor: User, scope: Host | WorkloadClass, reason: str) -> Incident:
+    """It stops the scope's admission until someone reviews it."""
+    who = "an operator" if isinstance(scope, Host) else "its owner, an operator"
+    permissions.require(
+        controls.can_control(actor, scope), f"Only {who} or an admin opens one on {controls.describe(scope)}."
+    )
+    reason = _require_text(reason, "reason", "Say what is wrong.")
+    with monitor.lock() as fleet:
+        scope = type(scope)._default_manager.get(pk=scope.pk)
+        if scope.mode == Mode.RETIRED:
+            raise Conflict(f"The host {scope} is retired.")
+        if other := next(
+            (it for it in automatic_response.get_open_incidents().filter(cause=Cause.DECLARED) if it.scope == scope),
+            None,
+        ):
+            raise Conflict(f"{other} is open on {controls.describe(scope)} already. Add a note to it.")
+        incident = incident_transitions.open_incident(fleet, Cause.DECLARED, scope, reason, actor)
+        automatic_response.advance(fleet, incident)
+    return incident
+
+
+@transaction.atomic
+def add_note(actor: User, incident: Incident, text: str) -> None:
+    """Also after it has closed."""
+    permissions.require(can_note(actor, incident), "Notes are for operators, approvers and the owners of its classes.")
+    text = _require_text(text, "text", "Must not be empty.")
+    event_log.record(
+        "incident.noted",
+        incident.pk,
+        actor=actor,
+        wake=False,
+        note=text,
+        **incident_transitions.get_event_data(incident),
+    )
+
+
+@contextmanager
+def _lock_open_incident(incident: Incident) -> Iterator[FleetSnapshot]:
+    with monitor.lock() as fleet:
+        incident.refresh_from_db()
+        if incident.closed_at:
+            raise Conflict(f"{incident} is closed.")
+        yield fleet
+
+
+def review(actor: User, incident: Incident, reason: str) -> None:
+    """Lets a held host, or what was opened by hand, begin its recovery; or gives a recovery more rounds."""
+    accounts.require_person(actor, "review an incident")
+    permissions.require(
+        can_review(actor, incident), f"{actor} may not review an incident of {controls.describe(incident.scope)}."
+    )
+    reason = _require_text(reason, "reason", "Say what you found.")
+    with _lock_open_incident(incident) as fleet:
+        if not needs_review(incident):
+            raise Conflict(
+                f"{incident} is {incident.state}, and waits for no review. {incident_transitions.describe_next_step(incident)}"
+            )
+        if incident.state == IncidentState.RECOVERING:
+            recovery.stop_rounds(fleet, incident)
+            incident_transitions.update_fields(incident, recovery_began_at=fleet.at)
+            event_log.record("recovery.retried", incident.pk, actor=actor, wake=False, why=reason)
+        else:
+            to = IncidentState.CONTAINING if incident.state == IncidentState.HELD else IncidentState.RECOVERING
+            incident_transitions.transition(fleet, incident, to, reason, actor, present_at=fleet.at)
+        automatic_response.advance(fleet, incident)
+
+
+def authorise(actor: User, incident: Incident, comment: str = "") -> None:
+    """Restores the normal limit, and closes it."""
+    accounts.require_person(actor, "authorise the normal limit")
+    permissions.require(
+        can_authorise(actor, incident), "That is for an operator, or an approver of all of its classes."
+    )
+    comment = clean_comment(comment, "comment")
+    with _lock_open_incident(incident) as fleet:
+        if not recovery.is_under_way(incident):
+            raise RecoveryNotShown(
+                f"{incident} is {incident.state}, and has not begun to recover. {incident_transitions.describe_next_step(incident)}"
+            )
+        unmet = [it.detail for it in recovery.build_checklist(fleet, incident) if not it.is_met]
+        if automatic_response.is_condition_present(fleet, incident):
+            unmet.insert(0, "The condition is there now.")
+        if unmet:
+            raise RecoveryNotShown(f"{incident} has not shown its recovery. {' '.join(unmet)}")
+        incident_transitions.close(
+            fleet, incident, f"{actor} authorised the normal limit. {comment}".strip(), actor, actor
+        )

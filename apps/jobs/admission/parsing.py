@@ -1,0 +1,286 @@
+"""Reading a job as it was sent. Nothing here touches the database."""
+
+import base64
+import hashlib
+import itertools
+import json
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field, ValidationError
+
+from apps.core.errors import ErrorDetail, Invalid, TooLarge
+from apps.core.failures import TRACE_REFUSED
+from apps.egress.url_parsing import parse_url
+from apps.jobspec import Pdf, Screenshot, Work, recording_redaction
+from apps.jobspec.attempt import MB, HtmlBundle, JobLimits
+from apps.jobspec.base import Name as SecretName
+from apps.jobspec.recording import RecordedViewport, Recording
+from apps.jobspec.validation import list_faults
+
+DEFAULT_CLASS = "default"
+_MAX_WAIT_S = 366 * 24 * 3600
+_MAX_ASSETS = 1000
+_MAX_JSON_VALUES = 1_000_000
+"""In one document. A value of three bytes, such as `[],`, takes over twenty times that in memory."""
+_STRING_OR_SEPARATOR = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
+_NOT_WITH_PARAMS = ("url", "steps", "recording", "secrets", "wait_for", "headers")
+_MAX_RECORDING_MB = 2
+_RECORDER_EXPORT_FIELDS = ("title", "steps", "timeout", "selectorAttribute")
+_SCRIPT = re.compile(rb"<(script|iframe|object|embed)\b|[\s\"']on[a-z]{3,30}\s{0,9}=", re.IGNORECASE)
+_ABSOLUTE_URL = re.compile(rb"//(?<=[:\"'`=]//)(?!www\.w3\.org/)")
+
+Name = Annotated[str, Field(min_length=1, max_length=63)]
+
+
+def _reject_numeric_time(value: Any) -> Any:
+    # Pydantic would take a number for seconds or milliseconds since 1970, by its size.
+    if isinstance(value, int | float) or (isinstance(value, str) and ":" not in value):
+        raise ValueError("Must be a time with its zone, such as 2027-01-01T09:00:00Z.")
+    return value
+
+
+def _stringify_keys(value: Any) -> Any:
+    """YAML reads a step's number as a number."""
+    return {str(key): name for key, name in value.items()} if isinstance(value, dict) else value
+
+
+class JobRequest(Work):
+    """A job. It needs only `url`, `html`, `steps` or `recording`."""
+
+    class_: Name = Field(DEFAULT_CLASS, alias="class")
+    """The workload class whose policy it runs under."""
+    region: Name | None = None
+    """By default, the region of the class's first route."""
+    profile: Name | None = None
+    """By default, the class's profile."""
+    identity: Name | None = None
+    """The account whose session and secrets it uses."""
+    secrets: Annotated[dict[str, SecretName], Field(max_length=100), BeforeValidator(_stringify_keys)] = {}
+    """For a `recording`: the number or a selector of a `change` step, and the identity's secret to type there."""
+    html: Annotated[str, Field(min_length=1)] | None = None
+    """A document to open in place of `url`."""
+    assets: dict[str, str] = {}
+    """The files that `html` refers to: a relative name, and the content in base64."""
+    timeout_s: Annotated[float, Field(gt=0)] | None = None
+    """How long it may run once it has started. By default, the class's."""
+    start_within_s: Annotated[float, Field(gt=0, le=_MAX_WAIT_S)] | None = None
+    """It expires if it has not started by then. By default and at most, the age that the class's queue allows."""
+    not_before: Annotated[AwareDatetime, Field(strict=False), BeforeValidator(_reject_numeric_time)] | None = None
+    """It waits until this time."""
+    repeatable: bool = False
+    """It is safe to run again after an attempt that may have acted on the site."""
+    webhook: Annotated[str, Field(max_length=4096), AfterValidator(parse_url)] | None = None
+    """Is told when the job has ended, signed with its submitter's secret. The class's route must allow it."""
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A job as it arrived: its fields, and any files that came beside them."""
+
+    fields: Any
+    size: int = 0
+    html: bytes | None = None
+    assets: Mapping[str, bytes] = field(default_factory=dict)
+
+    @property
+    def class_name(self) -> str:
+        if not isinstance(self.fields, dict):
+            raise Invalid('A job is a JSON object, such as {"url": "https://example.com"}.')
+        if not isinstance(name := self.fields.get("class", DEFAULT_CLASS), str):
+            raise Invalid("Must be text.", "class")
+        return name
+
+
+@dataclass(frozen=True)
+class Submission:
+    request: JobRequest
+    bundle: HtmlBundle | None
+
+    @property
+    def acts(self) -> bool:
+        return self.request.acts or (self.bundle is not None and can_act(self.bundle))
+
+    def work(self) -> dict[str, Any]:
+        """The browser's part, as it is stored."""
+        return self.request.model_dump(mode="json", by_alias=True, exclude_unset=True, include=set(Work.model_fields))
+
+    def digest(self) -> str:
+        """The same for the same job, however its fields were ordered or its files were sent."""
+        fields = self.request.model_dump(mode="json", exclude_defaults=True, exclude={"html", "assets"})
+        files = {"": self.bundle.html, **self.bundle.assets} if self.bundle else {}
+        hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+        return hashlib.sha256(json.dumps([fields, hashes], sort_keys=True).encode()).hexdigest()
+
+
+def can_act(bundle: HtmlBundle) -> bool:
+    """A submitted document is the submitter's own code. With a script and an address in it, it can post to a site."""
+    # Without the zero bytes, UTF-16 reads like the rest.
+    files = (data.replace(b"\0", b"") for data in (bundle.html, *bundle.assets.values()))
+    return bool(_SCRIPT.search(bundle.html.replace(b"\0", b""))) and any(map(_ABSOLUTE_URL.search, files))
+
+
+def parse_json(text: bytes | str, *place: str) -> Any:
+    if isinstance(text, bytes) and len(text) > _MAX_JSON_VALUES:
+        separators = (match for match in _STRING_OR_SEPARATOR.finditer(text) if match.lastindex)
+        if next(itertools.islice(separators, _MAX_JSON_VALUES, None), None):
+            raise TooLarge(f"The JSON is past the limit of {_MAX_JSON_VALUES:,} values.", *place)
+    try:
+        return json.loads(text, object_pairs_hook=_reject_duplicate_keys, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise TooLarge(f"The JSON is nested past the limit of {JobLimits.json_depth} levels.", *place) from None
+    except ValueError as error:
+        raise Invalid(f"This is not valid JSON: {error}.", *place) from None
+
+
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key[:100]!r} appears twice in one object")
+        found[key] = value
+    return found
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number")
+
+
+def with_output(fields: dict[str, Any], wanted: Mapping[str, str]) -> dict[str, Any]:
+    """The job with the output that its endpoint or file name asks for. Its own options for that output stay."""
+    output = fields.get("output") or {}
+    if isinstance(output, str):
+        output = {"type": output}
+    if not isinstance(output, dict):
+        return fields  # validation says what is wrong with it
+    for key, value in wanted.items():
+        if output.get(key, value) != value:
+            raise Invalid(f"Must be {value!r} here, or left out.", "output", key)
+    return fields | {"output": output | dict(wanted)}
+
+
+def wrap_recorder_export(fields: dict[str, Any]) -> dict[str, Any]:
+    """A bare export of Chrome's Recorder becomes the job that has it as its `recording`. Fields beside it stay."""
+    steps = fields.get("steps")
+    if "title" not in fields or "recording" in fields or not isinstance(steps, list):
+        return fields
+    if steps and not any(isinstance(step, dict) and "type" in step and "do" not in step for step in steps[:100]):
+        return fields
+    export = {name: fields[name] for name in _RECORDER_EXPORT_FIELDS if name in fields}
+    return {name: value for name, value in fields.items() if name not in export} | {"recording": export}
+
+
+def parse_submission(upload: Upload, limits: JobLimits) -> Submission:
+    fields = wrap_recorder_export(upload.fields)
+    _check_limits(replace(upload, fields=fields), limits)
+    if "output" not in fields and not (fields.get("steps") or fields.get("recording") or "params" in fields):
+        fields = fields | {"output": "screenshot"}
+    try:
+        request = JobRequest.model_validate(fields)
+    except ValidationError as error:
+        raise Invalid.of([_with_output_hint(fault) for fault in list_faults(error, fields)]) from None
+    bundle = _build_bundle(request, upload)
+    if bundle and request.url:
+        raise Invalid("Give `url` or `html`, not both.", "html")
+    if request.identity and "trace" in request.diagnostics:
+        raise Invalid(TRACE_REFUSED.message, "diagnostics")
+    if request.params is not None and "trace" in request.diagnostics:
+        raise Invalid("A trace would show what the class's function types and sends, so it has none.", "diagnostics")
+    if request.params is not None:
+        if bundle or any(getattr(request, name) for name in _NOT_WITH_PARAMS):
+            raise Invalid("A function opens its own pages, so the job takes no page, steps or headers.", "params")
+        return Submission(request, None)
+    if not (bundle or request.url or request.all_steps):
+        raise Invalid("A job needs `url`, `html` or `steps`, a `recording`, or `params` for a function.", "url")
+    if request.recording and not (bundle or request.urls):
+        raise Invalid("No page is ever opened. It needs a `navigate` step, or the job a `url`.", "recording")
+    if not (bundle or request.urls):
+        raise Invalid("No page is ever opened. Give `url` or `html`, or begin with a `goto` step.", "steps")
+    _check_viewports(request, limits)
+    return Submission(_with_secrets(request), bundle)
+
+
+def _check_viewports(request: JobRequest, limits: JobLimits) -> None:
+    for at, step in enumerate(request.all_steps):
+        if isinstance(step, RecordedViewport) and not request.viewport:
+            pixels = step.width * step.height * (request.scale or step.device_scale_factor) ** 2
+            if pixels > (most := limits.screenshot_megapixels) * 1_000_000:
+                message = f"Step {at + 1} ({step.type}): The window is past the limit of {most} megapixels."
+                raise TooLarge(message, "recording", "steps", at)
+
+
+def _with_secrets(request: JobRequest) -> JobRequest:
+    if not request.secrets:
+        return request
+    if not request.recording:
+        raise Invalid("It belongs to a `recording`. A `fill` step names its own `secret`.", "secrets")
+    swapped = recording_redaction.substitute_secrets(request.recording.to_stored_json(), request.secrets)
+    return request.model_copy(update={"recording": Recording.model_validate(swapped), "secrets": {}})
+
+
+def _with_output_hint(fault: ErrorDetail) -> ErrorDetail:
+    name = fault.place[0] if len(fault.place) == 1 else None
+    if name not in JobRequest.model_fields and (name in Screenshot.model_fields or name in Pdf.model_fields):
+        return ErrorDetail(fault.place, f"Unknown field. It is an option of the output: `output.{name}`.")
+    return fault
+
+
+def _check_limits(upload: Upload, limits: JobLimits) -> None:
+    """Comes before validation, whose cost grows with what it is given."""
+    if upload.size > limits.request_mb * MB:
+        raise TooLarge(f"The request is past the limit of {limits.request_mb} MB.")
+    for holder, place in ((upload.fields, ()), (upload.fields.get("recording"), ("recording",))):
+        steps = holder.get("steps") if isinstance(holder, dict) else None
+        if isinstance(steps, list) and len(steps) > limits.steps:
+            raise TooLarge(f"{len(steps)} steps are past the limit of {limits.steps}.", *place, "steps")
+    assets = upload.fields.get("assets")
+    if len(upload.assets) + (len(assets) if isinstance(assets, dict) else 0) > _MAX_ASSETS:
+        raise TooLarge(f"There are more than the limit of {_MAX_ASSETS} assets.", "assets")
+    level = [upload.fields]
+    for _ in range(limits.json_depth):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(inner, dict | list)
+        ]
+    if level:
+        raise TooLarge(f"The JSON is nested past the limit of {limits.json_depth} levels.")
+    if len(json.dumps(upload.fields.get("recording"), default=str, skipkeys=True)) > _MAX_RECORDING_MB * MB:
+        raise TooLarge(f"It is past the limit of {_MAX_RECORDING_MB} MB.", "recording")
+
+
+def _build_bundle(request: JobRequest, upload: Upload) -> HtmlBundle | None:
+    if request.html is not None and upload.html is not None:
+        raise Invalid("It is given twice: as a field and as a file.", "html")
+    html = upload.html if request.html is None else request.html.encode()
+    files = [*((name, _decode_asset(name, text)) for name, text in request.assets.items()), *upload.assets.items()]
+    if html is None:
+        if files:
+            raise Invalid("Assets belong to `html`, and there is none.", "assets", files[0][0][:100])
+        return None
+    if not html:
+        raise Invalid("Must not be empty.", "html")
+    assets: dict[str, bytes] = {}
+    for name, data in files:
+        if assets.setdefault(_normalize_asset_name(name), data) != data:
+            raise Invalid("Two different assets have this name.", "assets", name[:100])
+    return HtmlBundle(html, assets)
+
+
+def _decode_asset(name: str, text: str) -> bytes:
+    try:
+        # The `base64` command and MIME encoders wrap their lines.
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise Invalid("Must be the file's content in base64.", "assets", name[:100]) from None
+
+
+def _normalize_asset_name(name: str) -> str:
+    path = posixpath.normpath(name.replace("\\", "/")).lstrip("/")
+    if path.partition("/")[0] in ("", ".", "..") or len(path) > 1024 or re.search("[\0-\x1f\ud800-\udfff]", path):
+        raise Invalid("An asset's name is a relative path without `..`, such as img/logo.png.", "assets", name[:100])
+    return path

@@ -1,0 +1,323 @@
+"""The one way in for a job."""
+
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from django.contrib.auth.models import User
+from django.db import IntegrityError, transaction
+from django.utils import timezone
+
+from apps.core.db import name_lookup, raw_sql
+from apps.core.encryption import DataKey
+from apps.core.errors import (
+    DestinationDenied,
+    IdempotencyConflict,
+    Invalid,
+    NoEligibleHost,
+    Overloaded,
+    ProfileNotApproved,
+)
+from apps.core.events import event_log
+from apps.egress import route_rules
+from apps.fleet import eligibility, hosts
+from apps.fleet.models import Host
+from apps.identities.models import Identity
+from apps.jobs import inputs
+from apps.jobs.admission import backpressure, refusal_cache, refusal_counts
+from apps.jobs.admission import parsing as job_request
+from apps.jobs.admission.parsing import JobRequest, Submission, Upload
+from apps.jobs.models import Asset, Job, JobInput, RecurringJob
+from apps.jobs.queue import backlog, claimable
+from apps.jobspec.attempt import JobLimits
+from apps.policies import permissions, profile_approvals
+from apps.policies.models import IsolationPolicy, Profile, Region, Release, Route, WorkloadClass
+
+_MAX_KEY_LENGTH = 255
+_PROFILE_HEADERS = re.compile("user-agent|accept-language|sec-ch-ua.*", re.IGNORECASE)
+_SCHEDULING_FIELDS = {"region", "profile", "identity", "timeout_s", "start_within_s", "repeatable"}
+_REFUSAL_CACHE_FIELDS = ("region", "identity", "start_within_s", "not_before")
+_MAX_SCHEDULE_AHEAD = timedelta(days=366)
+
+_CLASS = raw_sql.ModelColumns(
+    WorkloadClass,
+    "class",
+    only=[
+        *("id", "name", "owner", "isolation", "profile", "mode", "weight", "function"),
+        *("timeout_s", "max_timeout_s", "changed_limits", "queue_max_jobs", "queue_max_age_s"),
+    ],
+)
+_ISOLATION = raw_sql.ModelColumns(IsolationPolicy, "isolation")
+_PROFILE = raw_sql.ModelColumns(Profile, "profile", only=["id", "name"])
+_REGION = raw_sql.ModelColumns(Region, "region")
+_ROUTE = raw_sql.ModelColumns(Route, "route")
+_APPROVED = profile_approvals.profiles_sql("class.id", "region.id", Release.objects.active_sql("class.id", "region.id"))
+_POLICY = f"""
+    SELECT {_REGION}, {_ROUTE}, ARRAY({_APPROVED}), {_CLASS}, {_ISOLATION}, {_PROFILE}
+    FROM policies_workloadclass class
+    JOIN policies_isolationpolicy isolation ON isolation.id = class.isolation_id
+    JOIN policies_profile profile ON profile.id = class.profile_id
+    LEFT JOIN policies_classroute class_route ON class_route.workload_class_id = class.id
+    LEFT JOIN policies_region region ON region.id = class_route.region_id
+    LEFT JOIN policies_route route ON route.id = class_route.route_id
+    WHERE class.name = %s ORDER BY class_route.position
+"""
+_JOB = raw_sql.ModelColumns(Job, "job", without=["result"])
+_EARLIER = f"SELECT {_JOB} FROM jobs_job job WHERE submitter_id = %s AND idempotency_key = %s AND idempotency_key <> ''"
+_ENQUEUE = f"""
+    changed AS (
+        INSERT INTO jobs_job AS job (
+            id, workload_class_id, region_id, profile_id, identity_id, submitter_id, idempotency_key, request_digest,
+            retry_of_id, recurring_job_id, timeout_s, repeatable, is_behind, queued_at, due_at, start_by,
+            state, attempt_count, is_proof, warnings, error_code, artifacts_removed, diagnostics_removed, input_removed)
+        SELECT %(id)s, %(class)s, %(region)s, %(profile)s, %(identity)s, %(submitter)s, %(key)s, %(digest)s,
+            %(retry_of)s, %(recurring_job)s, %(timeout_s)s, %(repeatable)s, %(is_behind)s, due, due, due + %(patience)s,
+            'queued', 0, false, '[]', '', false, false, false
+        FROM greatest(statement_timestamp(), %(not_before)s::timestamptz) AS due
+        WHERE {backlog.QUEUED} < %(max_jobs)s
+        RETURNING id, created_at, queued_at, due_at, start_by
+    ), input AS (
+        INSERT INTO jobs_jobinput (
+            job_id, wrapped_key, encrypted_work, encrypted_html, encrypted_webhook, html_bytes, terms, acts)
+        SELECT id, %(wrapped_key)b, %(encrypted_work)b, %(encrypted_html)b, %(encrypted_webhook)b, %(html_bytes)s,
+            %(terms)s, %(acts)s
+        FROM changed
+    )
+"""
+
+
+class RegionRoute(NamedTuple):
+    """A class's way out in one region."""
+
+    region: Region
+    route: Route
+    approved_profile_ids: list[int]
+    """The profiles that are approved there on the active release."""
+
+
+def _load_policy(class_name: str) -> tuple[WorkloadClass, list[RegionRoute]]:
+    found = raw_sql.fetch_all(_POLICY, [class_name]) if name_lookup.is_storable(class_name) else []
+    if not found:
+        raise name_lookup.build_unknown_name_error(WorkloadClass.objects.all(), class_name, "class")
+    rows = [iter(it) for it in found]
+    ways = [RegionRoute(_REGION.read(row), _ROUTE.read(row), next(row)) for row in rows]
+    workload_class = _CLASS.read(rows[0])
+    workload_class.isolation, workload_class.profile = _ISOLATION.read(rows[0]), _PROFILE.read(rows[0])
+    return workload_class, [it for it in ways if it.route.pk]
+
+
+def get_max_request_mb() -> int:
+    """The most that any class takes. A body is read before its class is known."""
+    changed = WorkloadClass.objects.values_list("changed_limits", flat=True)
+    return max([JobLimits.request_mb, *(JobLimits(**limits).request_mb for limits in changed)])
+
+
+def validate_idempotency_key(key: str) -> None:
+    if len(key) > _MAX_KEY_LENGTH or not key.isprintable():
+        raise Invalid(f"Must be at most {_MAX_KEY_LENGTH} printable characters.", "Idempotency-Key")
+
+
+def submit(
+    actor: User,
+    upload: Upload,
+    *,
+    idempotency_key: str = "",
+    batch_index: int | None = None,
+    retry_of: Job | None = None,
+    recurring_job: RecurringJob | None = None,
+) -> Job:
+    """Queues the job, or refuses it. With a key that it has seen before, gives the job that it queued then."""
+    workload_class, ways = _load_policy(upload.class_name)
+    permissions.require(
+        permissions.can_submit(actor, workload_class), f"{actor} may not submit to the class {workload_class}.", "class"
+    )
+    submission = job_request.parse_submission(upload, workload_class.limits)
+    validate_idempotency_key(idempotency_key)
+    if idempotency_key and batch_index is not None:
+        idempotency_key += f"\t{batch_index}"  # no key that is sent can have a tab
+    digest = submission.digest() if idempotency_key else ""
+    if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, digest)):
+        return earlier
+
+    try:
+        with nullcontext() if retry_of else refusal_counts.count_refusals(workload_class.name):
+            with refusal_cache.cache_refusals(
+                (workload_class.pk, *(getattr(submission.request, name) for name in _REFUSAL_CACHE_FIELDS))
+            ):
+                job = _admit(submission.request, workload_class, ways, recurring_job)
+            job.submitter, job.idempotency_key = actor, idempotency_key
+            job.request_digest = digest and inputs.keyed_digest(digest)
+            job.retry_of_id = retry_of.pk if retry_of else None
+            _enqueue(job, submission)
+    except (IntegrityError, Overloaded):
+        # The same key, sent at the same moment, got in first.
+        if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, digest)):
+            return earlier
+        raise
+    return job
+
+
+def _find_by_idempotency_key(actor: User, key: str, digest: str) -> Job | None:
+    job = next((_JOB.read(iter(row)) for row in raw_sql.fetch_all(_EARLIER, [actor.pk, key])), None)
+    if job and not inputs.digest_matches(job.request_digest, digest):
+        raise IdempotencyConflict(f"This key belongs to the job {job}, which differs from this one.", "Idempotency-Key")
+    return job
+
+
+class ResolvedRequest(NamedTuple):
+    region_route: RegionRoute
+    profile: Profile
+    identity: Identity | None
+    hosts: list[Host]
+
+
+def check_policy(request: JobRequest, workload_class: WorkloadClass) -> ResolvedRequest:
+    """What policy makes of a request. What is missing is refused, never replaced."""
+    return _check_policy(request, workload_class, _load_policy(workload_class.name)[1])
+
+
+def _check_policy(request: JobRequest, workload_class: WorkloadClass, ways: Sequence[RegionRoute]) -> ResolvedRequest:
+    if request.timeout_s and request.timeout_s > workload_class.max_timeout_s:
+        raise Invalid(f"The limit for a job of this class is {workload_class.max_timeout_s:g} s.", "timeout_s")
+    if request.not_before and request.not_before > timezone.now() + _MAX_SCHEDULE_AHEAD:
+        raise Invalid(f"The limit is {_MAX_SCHEDULE_AHEAD.days} days from now.", "not_before")
+    if mismatch := workload_class.get_function_mismatch(has_params=request.params is not None):
+        raise Invalid(mismatch, "params")
+    way = _select_route(request, workload_class, ways)
+    region, profile = way.region, workload_class.profile
+    if request.profile not in (None, profile.name):
+        profile = name_lookup.get_by_name(Profile.objects.all(), str(request.profile), "profile")
+    identity = _resolve_identity(request, workload_class)
+
+    for header in filter(_PROFILE_HEADERS.fullmatch, request.headers):
+        message = "This header is the profile's to set. Name a profile that has it and is approved for the class."
+        raise ProfileNotApproved(message, "headers", header)
+    rules = way.route.rules()
+    for place, url in request.urls:
+        if reason := route_rules.get_denial_reason(rules, url):
+            raise DestinationDenied(reason, *place)
+    if not (eligible := hosts.get_eligible(region, workload_class)):
+        raise NoEligibleHost(eligibility.format_no_host_message(workload_class, region.name))
+    if profile.pk not in way.approved_profile_ids:
+        raise ProfileNotApproved(profile_approvals.format_not_approved(profile, workload_class, region), "profile")
+    return ResolvedRequest(way, profile, identity, eligible)
+
+
+def _admit(
+    request: JobRequest, workload_class: WorkloadClass, ways: Sequence[RegionRoute], recurring_job: RecurringJob | None
+) -> Job:
+    way, profile, identity, eligible = _check_policy(request, workload_class, ways)
+    if request.webhook and (reason := route_rules.get_denial_reason(way.route.rules(), request.webhook)):
+        raise DestinationDenied(reason, "webhook")
+    job = Job(
+        workload_class=workload_class,
+        region=way.region,
+        profile=profile,
+        identity=identity,
+        recurring_job=recurring_job,
+        timeout_s=request.timeout_s or workload_class.timeout_s,
+        repeatable=request.repeatable,
+    )
+    due_in_s = max(0, (request.not_before - timezone.now()).total_seconds()) if request.not_before else 0
+    backpressure.check_capacity(job, way.route, eligible, _get_max_wait_s(request, workload_class), due_in_s)
+    return job
+
+
+def _get_max_wait_s(request: JobRequest, workload_class: WorkloadClass) -> float:
+    return min(request.start_within_s or workload_class.queue_max_age_s, workload_class.queue_max_age_s)
+
+
+def _select_route(request: JobRequest, workload_class: WorkloadClass, ways: Sequence[RegionRoute]) -> RegionRoute:
+    for way in ways:
+        if request.region in (None, way.region.name):
+            return way
+    regions = ", ".join(way.region.name for way in ways)
+    raise Invalid(f"The class {workload_class} has no route in that region. It runs in: {regions}.", "region")
+
+
+def _resolve_identity(request: JobRequest, workload_class: WorkloadClass) -> Identity | None:
+    if request.identity is None:
+        if request.secret_names:
+            raise Invalid("A step fills in a secret, so the job needs the identity that has it.", "identity")
+        return None
+    identity = name_lookup.get_by_name(Identity.objects.all(), request.identity, "identity")
+    permissions.require(
+        identity.workload_class_id == workload_class.pk,
+        f"The identity {identity} does not belong to the class {workload_class}.",
+        "identity",
+    )
+    if request.secret_names and (missing := request.secret_names - {secret.key for secret in identity.secrets.all()}):
+        raise Invalid(
+            f"The identity {identity} has no secret named {min(missing)!r}.",
+            "recording" if request.recording else "steps",
+        )
+    return identity
+
+
+def _enqueue(job: Job, submission: Submission) -> None:
+    request, encrypted = submission.request, _encrypt(submission)
+    values = {
+        "id": job.pk,
+        "class": job.workload_class_id,
+        "region": job.region_id,
+        "profile": job.profile_id,
+        "identity": job.identity_id,
+        "submitter": job.submitter_id,
+        "key": job.idempotency_key,
+        "digest": job.request_digest,
+        "retry_of": job.retry_of_id,
+        "recurring_job": job.recurring_job_id,
+        "timeout_s": job.timeout_s,
+        "repeatable": job.repeatable,
+        "not_before": request.not_before,
+        "patience": timedelta(seconds=_get_max_wait_s(request, job.workload_class)),
+        **encrypted.columns,
+        "terms": raw_sql.to_db_value(JobInput, "terms", encrypted.columns["terms"]),
+    }
+    told = {"submitter": job.submitter.username, "class": job.workload_class.name}
+    with transaction.atomic():
+        # The lock makes the count exact, and makes the order of `queued_at` the order of the commits.
+        locked = backpressure.lock_class(job.workload_class_id)
+        job.is_behind = claimable.is_behind(job.identity_id, request.not_before)
+        values |= {"max_jobs": locked.queue_max_jobs, "is_behind": job.is_behind}
+        # Under the lock, which a key rotation waits for, so that it misses no input that has the previous key.
+        values["wrapped_key"] = encrypted.key.wrap(inputs.KEY)
+        if not (queued := event_log.record_with_change(_ENQUEUE, values, "job.queued", job.pk, told, wake=True)):
+            raise backpressure.build_queue_full_error(locked, 1)
+        _store_assets([job], encrypted)
+    _, job.created_at, job.queued_at, job.due_at, job.start_by = queued
+    job._state.adding = False
+
+
+class _EncryptedInput(NamedTuple):
+    key: DataKey
+    columns: dict[str, Any]
+    """The values for a JobInput, apart from its wrapped key."""
+    assets: list[dict[str, Any]]
+
+
+def _encrypt(submission: Submission) -> _EncryptedInput:
+    request, bundle = submission.request, submission.bundle
+    plain = inputs.PlainInput(submission.work(), bundle.html if bundle else None, request.webhook)
+    terms = request.model_dump(exclude_unset=True, include=_SCHEDULING_FIELDS)
+    assets = [inputs.asset_columns(plain.key, name, data) for name, data in bundle.assets.items()] if bundle else []
+    return _EncryptedInput(plain.key, plain.columns() | {"terms": terms, "acts": submission.acts}, assets)
+
+
+def _store_assets(jobs: Sequence[Job], encrypted: _EncryptedInput) -> None:
+    if encrypted.assets:
+        Asset.objects.bulk_create(Asset(input_id=job.pk, **asset) for job in jobs for asset in encrypted.assets)
+
+
+def store_inputs(jobs: Sequence[Job], submission: Submission) -> None:
+    """Give each of these trial jobs, all of one class, the same input. The caller is in a transaction."""
+    if not jobs:
+        return
+    encrypted = _encrypt(submission)
+    # A key rotation waits for this lock. The jobs' foreign key would take it anyway, at the commit.
+    raw_sql.execute("SELECT FROM policies_workloadclass WHERE id = %s FOR KEY SHARE", [jobs[0].workload_class_id])
+    wrapped_key = encrypted.key.wrap(inputs.KEY)
+    JobInput.objects.bulk_create(JobInput(job=job, wrapped_key=wrapped_key, **encrypted.columns) for job in jobs)
+    _store_assets(jobs, encrypted)

@@ -1,0 +1,1 @@
+"""Storing the files that jobs produce, and serving them as downloads."""

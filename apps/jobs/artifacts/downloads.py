@@ -1,0 +1,60 @@
+"""Artifacts as responses, for the API and the console alike."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO
+
+from django.db import close_old_connections, connection
+from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
+from django.utils.http import content_disposition_header
+
+from apps.core.errors import NotFound
+from apps.jobs.artifacts import storage
+from apps.jobs.models import Artifact
+
+MAX_UNSTREAMED_BYTES = 1024 * 1024
+_CHUNK_BYTES = 256 * 1024
+# Not the event loop's default executor, which a storage that is away would fill.
+_read_executor = ThreadPoolExecutor(8, "artifact reads")
+
+
+def build_response(artifact: Artifact) -> HttpResponseBase:
+    """The bytes came from a site, so no browser may take them for a page of ours."""
+    if not connection.in_atomic_block:
+        close_old_connections()  # neither a slow storage nor a slow reader may keep one from the pool
+    try:
+        file = storage.open_file(artifact)
+    except FileNotFoundError:
+        raise NotFound("The artifact's file is no longer in storage.") from None
+    response: HttpResponseBase
+    if artifact.bytes <= MAX_UNSTREAMED_BYTES:
+        with file:
+            response = HttpResponse(file.read())
+    else:
+        response = StreamingHttpResponse(_FileChunks(file))
+    is_plain = re.fullmatch(r"[ -~]+/[ -~]+", artifact.content_type)
+    response["Content-Type"] = artifact.content_type if is_plain else "application/octet-stream"
+    response["Content-Length"] = str(artifact.bytes)
+    response["Content-Disposition"] = content_disposition_header(True, artifact.name) or "attachment"
+    response["Content-Security-Policy"] = "sandbox; default-src 'none'"
+    response["Cross-Origin-Resource-Policy"] = "same-origin"
+    response["X-Content-Type-Options"] = "nosniff"
+    response["Cache-Control"] = "private, no-store"
+    return response
+
+
+class _FileChunks:
+    """Reads a file in threads. Under ASGI, Django would read a synchronous iterator to its end before sending any."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while chunk := await asyncio.get_running_loop().run_in_executor(_read_executor, self._file.read, _CHUNK_BYTES):
+            yield chunk
+
+    def close(self) -> None:
+        # In a thread too, because closing waits for a read that is in progress.
+        _read_executor.submit(self._file.close)

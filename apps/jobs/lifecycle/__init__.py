@@ -1,0 +1,1 @@
+"""Starting, finishing, retrying and cancelling jobs, and the leases of their attempts."""

@@ -1,0 +1,153 @@
+"""The end of an attempt: reported by the holder of its lease, or decided without them."""
+
+import dataclasses
+import json
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.core.db import raw_sql
+from apps.core.events import event_log
+from apps.core.failures import AttemptOutcome, ErrorKind, Failure
+from apps.core.local_lease import LEASE_LAPSED
+from apps.fleet.models import GROUP_LIFECYCLE, Group, GroupState
+from apps.identities import sessions
+from apps.identities.sessions import SessionKey
+from apps.jobs.admission import parsing as job_parsing
+from apps.jobs.lifecycle import leases, transitions
+from apps.jobs.lifecycle.attempt_start import Claim
+from apps.jobs.models import Artifact, ContextState, Lease
+from apps.policies.models import Storage
+
+_CLOSE_ATTEMPT = """
+    WITH files AS (
+        INSERT INTO jobs_artifact (job_id, name, purpose, content_type, bytes, key)
+        SELECT %(job)s, * FROM json_to_recordset(%(files)s)
+            AS file (name text, purpose text, content_type text, bytes bigint, key text))
+    UPDATE jobs_attempt
+    SET finished_at = statement_timestamp(), has_stray_files = %(has_stray_files)s, timings_ms = %(timings)s,
+        traffic = %(traffic)s, error_kind = %(error_kind)s, error_code = %(error_code)s
+    WHERE id = %(attempt)s
+"""
+_ARTIFACT_FIELDS = ("name", "purpose", "content_type", "bytes", "key")
+
+
+@transaction.atomic
+def finish(claim: Claim, outcome: AttemptOutcome, files: Sequence[Artifact]) -> bool:
+    """Records what the run gave. False, with nothing written, if the lease was lost."""
+    lease, failure = claim.lease, outcome.failure
+    if not (ended := leases.end(lease, context_closed=outcome.closed)):
+        return False
+    if claim.session and lease.attempt.assignment["storage"] == Storage.SAVE:
+        if outcome.session is not None:
+            sessions.check_in(claim.session, outcome.session, uncertain=outcome.session_uncertain)
+        elif outcome.session_uncertain:
+            sessions.mark_uncertain(claim.session.key)
+    if lease.job.identity and claim.order.login:
+        verdict = {"is_accepted": outcome.logged_in, "is_refused": outcome.login_failed}
+        sessions.record_login_result(lease.job.identity, lease.job_id, lease.attempt.started_at, **verdict)
+    if lease.job.identity and failure and failure.code == "timeout" and not lease.job.trial_host_id:
+        sessions.record_overrun(lease.job.identity, lease.job_id)
+
+    warnings = [dataclasses.asdict(notice) for notice in [*claim.warnings, *outcome.warnings]]
+    if failure is None:
+        transitions.succeed(lease.job, outcome.result, warnings, wake=claim.blocks_other_groups)
+    elif not transitions.retry_or_fail(
+        lease.job_id, failure, may_have_acted=_may_have_acted(claim, outcome), result=outcome.result, warnings=warnings
+    ):
+        files = []
+    _close_attempt(lease, ended.at, failure, outcome, files)
+    # A group that goes on serving looks for its next job by itself, and calls another if the slot is theirs.
+    if not ended.is_group_serving:
+        event_log.notify_hosts("slot.freed", lease.attempt.host_id)
+    return True
+
+
+@transaction.atomic
+def record_login_attempt(claim: Claim) -> bool:
+    """False, with nothing written, if the lease was lost."""
+    held = Lease.objects.filter(pk=claim.lease.pk, ended_at=None, expires_at__gt=Now()).select_for_update(no_key=True)
+    if is_held := bool(held.values_list("pk")):
+        assert claim.lease.identity_id
+        sessions.record_login_attempt(claim.lease.identity_id)
+    return is_held
+
+
+def _may_have_acted(claim: Claim, outcome: AttemptOutcome) -> bool:
+    bundle = claim.order.bundle
+    return outcome.acted or (bundle is not None and outcome.traffic.connected > 0 and job_parsing.can_act(bundle))
+
+
+def _close_attempt(
+    lease: Lease, ended_at: datetime, failure: Failure | None, outcome: AttemptOutcome | None, files: Sequence[Artifact]
+) -> None:
+    timings = lease.attempt.timings_ms | (outcome.timings_ms if outcome else {})
+    if lease.identity_id:
+        timings["identity_hold"] = (ended_at - lease.attempt.started_at).total_seconds() * 1000
+    params: dict[str, Any] = {
+        "job": lease.job_id,
+        "attempt": lease.attempt_id,
+        "files": json.dumps([{name: getattr(file, name) for name in _ARTIFACT_FIELDS} for file in files]),
+        "has_stray_files": outcome is None or bool(outcome.captures and not files),
+        "timings": json.dumps({phase: round(ms, 1) for phase, ms in timings.items()}),
+        "traffic": json.dumps(dataclasses.asdict(outcome.traffic) if outcome else {}),
+        "error_kind": str(failure.kind) if failure else "",
+        "error_code": failure.code if failure else "",
+    }
+    raw_sql.execute(_CLOSE_ATTEMPT, params)
+
+
+@transaction.atomic
+def _fence(lease_id: int, among: QuerySet[Lease], failure: Failure) -> None:
+    """Takes the job and its identity from a holder that cannot be asked. The slot stays taken."""
+    # Judged again in the update, since the holder may have renewed or finished after the lease was listed.
+    if not among.filter(pk=lease_id).update(ended_at=Now(), fenced=True):
+        return
+    lease = Lease.objects.select_related("attempt", "job__input", "identity").get(pk=lease_id)
+    job = lease.job
+    event_log.record("lease.fenced", lease.pk, job=job.pk, group=lease.group_id, error_code=failure.code)
+    assert lease.ended_at
+    _close_attempt(lease, lease.ended_at, failure, None, [])
+    if lease.identity:
+        sessions.record_login_result(
+            lease.identity, job.pk, lease.attempt.started_at, is_accepted=False, is_refused=False
+        )
+        if not job.trial_host_id:
+            sessions.record_overrun(lease.identity, job.pk)
+        if lease.attempt.assignment["storage"] == Storage.SAVE:
+            sessions.mark_uncertain(SessionKey(lease.identity.pk, job.profile_id, job.region_id))
+    transitions.retry_or_fail(job.pk, failure, may_have_acted=job.input.acts)
+
+
+def fence_expired_leases() -> None:
+    for lease_id in leases.expired().values_list("pk", flat=True):
+        _fence(lease_id, leases.expired(), LEASE_LAPSED)
+
+
+def release_slots(group: Group, open_contexts: Collection[int]) -> None:
+    """Returns the slots of the group's ended leases, but for those whose contexts may still be open."""
+    for lease_id, job_id in leases.get_ended_holding_slots(group).items():
+        if lease_id in open_contexts:
+            continue
+        with transaction.atomic():
+            if leases.holding_slots().filter(pk=lease_id).update(released_at=Now(), context=ContextState.CLOSED):
+                event_log.record("lease.released", lease_id, wake=True, job=job_id, group=group.pk)
+
+
+def close_group(
+    group: Group, reason: str | None = None, detail: str = "", failures_by_lease: Mapping[int, Failure] | None = None
+) -> None:
+    """Only for a group whose browser is known dead. `blamed` has the leases whose own jobs brought that about."""
+    lost = Failure(ErrorKind.INFRASTRUCTURE, "worker_lost", "The worker that ran the job was lost.")
+    held = Lease.objects.filter(group=group, ended_at=None)
+    for lease_id in held.values_list("pk", flat=True):
+        _fence(lease_id, held, (failures_by_lease or {}).get(lease_id, lost))
+    release_slots(group, ())
+    why: dict[str, Any] = {"reason": reason} if reason else {}
+    GROUP_LIFECYCLE.move(
+        group, GroupState.CLOSED, fields={"closed_at": Now(), "detail": detail, **why}, wake=True, **why
+    )

@@ -1,0 +1,177 @@
+"""The ways that a job reaches its final state, or goes back to the queue."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import cache
+from typing import Any
+from uuid import UUID
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import OuterRef, Subquery
+from django.db.models.functions import Coalesce, Now
+
+from apps.core.db import raw_sql
+from apps.core.errors import NoEligibleHost, ProfileNotApproved
+from apps.core.events import event_log
+from apps.core.failures import ErrorKind, Failure
+from apps.fleet import eligibility, hosts, limits_in_force
+from apps.jobs import permissions as job_access
+from apps.jobs.lifecycle import retries
+from apps.jobs.models import JOB_LIFECYCLE, Attempt, Job, JobState
+from apps.jobs.queue import claimable
+from apps.machine import sandbox
+from apps.policies import permissions, profile_approvals
+from apps.policies.models import Profile, Region, WorkloadClass
+
+CANCELLED = Failure(ErrorKind.APPLICATION, "cancelled", "The job was cancelled.")
+_EXPIRED = Failure(ErrorKind.CAPACITY, "expired", "The job could not start within the time that it had.")
+_EXPIRY_BATCH_SIZE = 500
+_SUCCEED = """
+    changed AS (
+        UPDATE jobs_job
+        SET state = 'succeeded', finished_at = statement_timestamp(), result = %(result)s, warnings = %(warnings)s
+        WHERE id = %(job)s AND finished_at IS NULL RETURNING id)
+"""
+
+
+def _move_to_final_state(
+    job: Job, state: JobState, failure: Failure | None, actor: User | None = None, **fields: Any
+) -> None:
+    data: dict[str, Any] = {}
+    if failure:
+        error = {"kind": failure.kind, "code": failure.code, "message": failure.message}
+        fields |= {"error": error | {"step": failure.step, "status": failure.status}, "error_code": failure.code}
+        data = {"error_kind": failure.kind, "error_code": failure.code}
+    if job.state == JobState.RUNNING:
+        data["attempt"] = job.attempt_count
+    was_queued = job.state == JobState.QUEUED
+    # Hosts hear of it because a slot, an identity or a route may be free now.
+    if (
+        JOB_LIFECYCLE.move(job, state, fields=fields | {"finished_at": Now()}, actor=actor, wake=True, **data)
+        and was_queued
+    ):
+        claimable.advance_identity_queue(job)
+
+
+def succeed(job: Job, result: Any, warnings: list[dict[str, Any]], *, wake: bool) -> None:
+    """The caller has just ended its lease."""
+    content = {
+        "result": raw_sql.to_db_value(Job, "result", result),
+        "warnings": raw_sql.to_db_value(Job, "warnings", warnings),
+    }
+    data = {"attempt": job.attempt_count}
+    if event_log.record_with_change(_SUCCEED, {"job": job.pk, **content}, "job.succeeded", job.pk, data, wake=wake):
+        job.state = JobState.SUCCEEDED
+
+
+def fail_queued(job: Job, failure: Failure) -> None:
+    _move_to_final_state(job, JobState.FAILED, failure)
+
+
+def retry_or_fail(job_id: UUID, failure: Failure, *, may_have_acted: bool, **fields: Any) -> bool:
+    """Ends the job and gives True, or queues it again. The caller has just ended its lease."""
+    first_failure = Attempt.objects.filter(job=OuterRef("pk"), number=1).values("finished_at")
+    job = (
+        Job.objects.select_for_update(no_key=True, of=["self"])
+        .select_related("workload_class")
+        .annotate(now=Now(), failing_since=Coalesce(Subquery(first_failure), Now()))
+        .get(pk=job_id)
+    )
+    workload_class = job.workload_class
+    due = job.now + timedelta(seconds=retries.get_backoff_s(workload_class.retry_backoff_s, job.attempt_count))
+    last_chance = job.failing_since + timedelta(seconds=workload_class.retry_max_age_s)
+    # A trial's owner wants to hear of a failure at once, and tries again by itself.
+    may_retry = due < last_chance and job.trial_host_id is None
+    rules = retries.RetryRules(workload_class.attempts if may_retry else 0, workload_class.retry_on, job.repeatable)
+    if failure.code == sandbox.UNAVAILABLE and _has_sandboxed_host(job):
+        # The queue offers the next attempt only to browsers that have the sandbox.
+        failure, rules = replace(failure, permanent=False), replace(rules, retry_on=[failure.kind])
+    if job.cancel_requested_at:
+        _move_to_final_state(job, JobState.CANCELLED, CANCELLED, **fields)
+    elif final := retries.get_final_failure(
+        failure, attempt=job.attempt_count, may_have_acted=may_have_acted, rules=rules
+    ):
+        _move_to_final_state(job, JobState.FAILED, final, **fields)
+    else:
+        times = {"due_at": due, "start_by": min(last_chance, due + timedelta(seconds=workload_class.queue_max_age_s))}
+        why = {"error_kind": failure.kind, "error_code": failure.code}
+        JOB_LIFECYCLE.move(job, JobState.QUEUED, fields=times, actor=None, wake=True, attempt=job.attempt_count, **why)
+    return job.has_ended
+
+
+def _has_sandboxed_host(job: Job) -> bool:
+    serving = hosts.get_serving(job.region_id, job.workload_class, limits_in_force.load(job.region_id))
+    return any(host.sandboxed for host in serving)
+
+
+def cancel(actor: User, job: Job) -> None:
+    """Ends a queued job at once, and asks a running one to stop. A job that has ended stays as it is."""
+    permissions.require(
+        job_access.can_cancel(actor, job), "Only a job's submitter, its class's owner or an operator can cancel it."
+    )
+    request_cancellation(job.pk, actor)
+
+
+@transaction.atomic
+def request_cancellation(job_id: UUID, actor: User | None = None) -> None:
+    job = Job.objects.select_for_update(no_key=True).get(pk=job_id)
+    if job.state == JobState.QUEUED:
+        _move_to_final_state(job, JobState.CANCELLED, CANCELLED, actor, cancel_requested_at=Now())
+    elif job.state == JobState.RUNNING and not job.cancel_requested_at:
+        Job.objects.filter(pk=job.pk).update(cancel_requested_at=Now())
+        event_log.record("job.cancel_requested", job.pk, actor=actor, wake=True)
+
+
+@transaction.atomic
+def cancel_queued(job_ids: Sequence[UUID]) -> None:
+    """Cancels those of the jobs that have not started."""
+    # In the queue's order, since a claim locks its job and then the next of its identity.
+    queued = Job.objects.filter(pk__in=job_ids, state=JobState.QUEUED).order_by("queued_at", "created_at")
+    for job in queued.select_for_update(no_key=True):
+        _move_to_final_state(job, JobState.CANCELLED, CANCELLED, cancel_requested_at=Now())
+
+
+def expire_overdue() -> None:
+    in_the_way = cache(_find_policy_failure)
+    overdue = Job.objects.filter(state=JobState.QUEUED, start_by__lte=Now())
+    overdue = overdue.select_for_update(no_key=True, skip_locked=True)
+    in_lines = []
+    with transaction.atomic():
+        for job in overdue[:_EXPIRY_BATCH_SIZE]:
+            if job.identity_id:
+                in_lines.append(job.pk)
+            else:
+                _expire(job, in_the_way)
+    # Each of these waits for the next of its identity. Holding others meanwhile, two sweeps would deadlock.
+    for job_id in in_lines:
+        with transaction.atomic():
+            for job in overdue.filter(pk=job_id):
+                _expire(job, in_the_way)
+
+
+def _expire(job: Job, in_the_way: Callable[[int, int, int], Failure | None]) -> None:
+    if job.cancel_requested_at:  # by a web that had no time to cancel it
+        _move_to_final_state(job, JobState.CANCELLED, CANCELLED)
+    elif job.attempt_count:  # `expired` tells a producer that the job never ran
+        last = job.attempts.latest("number")
+        message = f"Attempt {last.number} failed as {last.error_code}, and the next could not start in time."
+        _move_to_final_state(job, JobState.FAILED, Failure(ErrorKind(last.error_kind), last.error_code, message))
+    elif obstacle := in_the_way(job.workload_class_id, job.region_id, job.profile_id):
+        _move_to_final_state(job, JobState.FAILED, obstacle)
+    else:
+        _move_to_final_state(job, JobState.EXPIRED, _EXPIRED)
+
+
+def _find_policy_failure(class_id: int, region_id: int, profile_id: int) -> Failure | None:
+    """What more capacity would not have mended."""
+    workload_class, region = WorkloadClass.objects.get(pk=class_id), Region.objects.get(pk=region_id)
+    if not hosts.get_eligible(region, workload_class):
+        return Failure(
+            ErrorKind.POLICY, NoEligibleHost.code, eligibility.format_no_host_message(workload_class, region.name)
+        )
+    profile = Profile.objects.get(pk=profile_id)
+    if reason := profile_approvals.check_approved(profile, workload_class, region):
+        return Failure(ErrorKind.POLICY, ProfileNotApproved.code, reason)
+    return None

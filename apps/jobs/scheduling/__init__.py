@@ -1,0 +1,1 @@
+"""Choosing the next job for a group, and claiming it."""

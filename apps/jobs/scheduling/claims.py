@@ -1,0 +1,215 @@
+"""Giving a group its next job: snapshot, decide, commit."""
+
+import math
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import datetime
+from typing import NamedTuple
+
+from django.contrib.auth.models import User
+from django.db import IntegrityError, transaction
+
+from apps.core.db import advisory_locks, raw_sql
+from apps.core.events import event_log
+from apps.core.failures import ErrorKind, Failure, JobFailed
+from apps.core.states import Mode
+from apps.fleet import groups, limits_in_force
+from apps.fleet.models import HEARTBEAT_TIMEOUT, OPERATIONAL_STATES, Group, Host
+from apps.jobs.lifecycle import attempt_start
+from apps.jobs.lifecycle import transitions as job_transitions
+from apps.jobs.lifecycle.attempt_start import Claim
+from apps.jobs.models import Job
+from apps.jobs.queue import ceilings, claimable
+from apps.jobs.queue.claimable import JobQueue
+from apps.jobs.scheduling import placement
+from apps.jobs.scheduling.claim_limits import ClaimLimits
+from apps.policies.models import ClassRoute, IsolationPolicy, Region, Route, WorkloadClass
+
+_NO_ROUTE = Failure(ErrorKind.POLICY, "route_missing", "The job's class no longer has a route in the job's region.")
+
+
+class _StaleSnapshot(Exception):
+    """The snapshot is out of date. What the claim has written so far stands."""
+
+
+class StartTooSoon(Exception):
+    """A job could start, but the host's last start was too recent."""
+
+    def __init__(self, wait_s: float) -> None:
+        self.wait_s = wait_s
+
+
+def claim_job(group: Group, *, is_crowded: bool = False) -> Claim | None:
+    """Starts an attempt in the group, if the host's next slot is for it. `group` comes with its host."""
+    source = claimable.for_region(group.host.region_id, lacks_sandbox=group.sandboxed is False)
+    return _claim_from(source, group, is_trial=False, is_crowded=is_crowded)
+
+
+def claim_trial_job(group: Group) -> Claim | None:
+    """Starts one of the host's trial jobs. They ignore pauses and ceilings, but never a shortage."""
+    return _claim_from(claimable.for_trials(group.host_id, group.reservation_id), group, is_trial=True)
+
+
+def _claim_from(source: JobQueue, group: Group, *, is_trial: bool, is_crowded: bool = False) -> Claim | None:
+    while heads := source.get_waiting_since():
+        asked_at = time.monotonic()
+        try:
+            # No exception may leave the transaction: a rollback makes psycopg forget its prepared statements.
+            with transaction.atomic():
+                try:
+                    return _claim_one(source, group, heads, asked_at, is_trial=is_trial, is_crowded=is_crowded)
+                except _StaleSnapshot:
+                    continue
+                except StartTooSoon as early:
+                    wait_s = early.wait_s
+            raise StartTooSoon(wait_s)
+        except IntegrityError as error:
+            # Another host leased the identity, for a job that fell due between its look and ours.
+            if "one_lease_per_identity" not in str(error):
+                raise
+    return None
+
+
+class _RunningJob(NamedTuple):
+    group_id: int
+    class_id: int
+    release_id: int
+    age_s: float
+
+
+_HOST = raw_sql.ModelColumns(Host, "host")
+_LOCK_HOST = f"SELECT {_HOST}, statement_timestamp() FROM fleet_host host WHERE id = %s FOR NO KEY UPDATE"
+# A group that has missed heartbeats is passed over well before it is given up, or it would hold up the others.
+_GROUPS = """
+    SELECT id, release_id, pool, coalesce(sandboxed, false),
+           coalesce(reservation_id, 0) = %(held)s AND state = 'active' AND mode = 'serving'
+               AND heartbeat_at > statement_timestamp() - make_interval(secs => %(silence_s)s),
+           (SELECT json_agg(json_build_array(
+                       (SELECT workload_class_id FROM jobs_job WHERE id = lease.job_id),
+                       (SELECT extract(epoch FROM statement_timestamp() - started_at)
+                        FROM jobs_attempt WHERE id = lease.attempt_id)))
+            FROM jobs_lease lease WHERE group_id = fleet_group.id AND released_at IS NULL)
+    FROM fleet_group WHERE host_id = %(host)s AND state <> 'closed' ORDER BY id
+"""
+_CLASS_ROUTE = raw_sql.ModelColumns(ClassRoute, "class_route")
+_ROUTE = raw_sql.ModelColumns(Route, "route")
+_REGION = raw_sql.ModelColumns(Region, "region")
+_CLASS = raw_sql.ModelColumns(WorkloadClass, "class", without=["representative"])
+_ISOLATION = raw_sql.ModelColumns(IsolationPolicy, "isolation")
+_OWNER = raw_sql.ModelColumns(User, "owner", only=["id", "username"])
+_CLASS_ROUTES = f"""
+    SELECT {_CLASS_ROUTE}, {_ROUTE}, {_REGION}, {_CLASS}, {_ISOLATION}, {_OWNER}
+    FROM policies_classroute class_route
+    JOIN policies_route route ON route.id = class_route.route_id
+    JOIN policies_region region ON region.id = class_route.region_id
+    JOIN policies_workloadclass class ON class.id = class_route.workload_class_id
+    JOIN policies_isolationpolicy isolation ON isolation.id = class.isolation_id
+    JOIN auth_user owner ON owner.id = class.owner_id
+    WHERE class_route.region_id = %s AND class_route.workload_class_id = ANY(%s::bigint[])
+"""
+
+
+def _lock_host(group: Group) -> tuple[Host, datetime]:
+    """Every claim on a host passes this lock, so its slots stay as they are until the commit."""
+    (row,) = map(iter, raw_sql.fetch_all(_LOCK_HOST, [group.host_id]))
+    return _HOST.read(row), next(row)
+
+
+def _load_groups(asking: Group) -> tuple[list[_RunningJob], list[placement.AvailableGroup]]:
+    params = {
+        "host": asking.host_id,
+        "held": asking.reservation_id or 0,
+        "silence_s": HEARTBEAT_TIMEOUT.total_seconds() / 3,
+    }
+    slots, openings = [], []
+    for group_id, release_id, pool, sandboxed, is_answering, taken in raw_sql.fetch_all(_GROUPS, params):
+        slots += [_RunningJob(group_id, class_id, release_id, age_s) for class_id, age_s in taken or ()]
+        if is_answering:
+            openings.append(placement.AvailableGroup(group_id, release_id, pool, sandboxed))
+    return slots, openings
+
+
+def _load_class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassRoute]:
+    found = {}
+    for row in map(iter, raw_sql.fetch_all(_CLASS_ROUTES, [host.region_id, list(class_ids)])):
+        class_route = _CLASS_ROUTE.read(row)
+        class_route.route, class_route.region = _ROUTE.read(row), _REGION.read(row)
+        class_route.workload_class = _CLASS.read(row)
+        class_route.workload_class.isolation, class_route.workload_class.owner = _ISOLATION.read(row), _OWNER.read(row)
+        found[class_route.workload_class_id] = class_route
+    return found
+
+
+def _claim_one(
+    source: JobQueue, group: Group, heads: Mapping[int, datetime], asked_at: float, *, is_trial: bool, is_crowded: bool
+) -> Claim | None:
+    host, now = _lock_host(group)
+    if host.shortage or not (is_trial or (host.state in OPERATIONAL_STATES and host.mode == Mode.SERVING)):
+        return None
+    # Many hosts see each job, and those that come second can stop here. It hides a job for a moment that this host
+    # may not take after all, which is harmless only while the others poll.
+    if is_crowded and not any(map(source.lock_next, heads)):
+        return None
+    slots, openings = _load_groups(group)
+    terms = ClaimLimits(host, group, limits_in_force.load(host.region_id), is_trial)
+    taken = [terms.build_used_slot(slot.class_id, slot.release_id, slot.group_id) for slot in slots]
+    if placement.is_full(taken):
+        return None
+    since_last_s = min((max(0, slot.age_s) for slot in slots), default=math.inf)
+    if since_last_s < host.start_interval_s:
+        raise StartTooSoon(host.start_interval_s - since_last_s)
+    class_routes = _load_class_routes(heads, host)
+    for class_id in heads.keys() - class_routes.keys():
+        if job := source.lock_next(class_id):
+            job_transitions.fail_queued(job, _NO_ROUTE)
+            raise _StaleSnapshot
+
+    contenders = {
+        class_id: contender
+        for class_id, class_route in class_routes.items()
+        if (contender := terms.build_waiting_class(class_route, heads[class_id]))
+    }
+    if all(it.is_at_ceiling for it in contenders.values()):
+        return None
+    size, rivals = host.provisional_limit, list(contenders.values())
+    shares = placement.FairShares.from_json(host.shares).advance_to(
+        now.timestamp(), rivals, placement.count_slots_by_class(taken, size)
+    )
+    for class_id, group_id in placement.rank(rivals, openings, taken, shares, size, claiming_group_id=group.pk):
+        if group_id != group.pk:
+            event_log.notify_hosts("group.wanted", group_id)
+            return None
+        if job := source.lock_next(class_id):
+            if terms.should_canary_skip(job):
+                continue
+            claimed = _start_within_ceilings(job, group, class_routes[class_id], contenders[class_id].ceiling, asked_at)
+            if len(rivals) > 1 or host.shares:
+                taken.append(terms.build_used_slot(class_id, group.release_id, group.pk))
+                after = replace(shares, running=placement.count_slots_by_class(taken, size))
+                Host.objects.filter(pk=host.pk).update(shares=after.to_json() if len(rivals) > 1 else {})
+            return claimed
+    return None
+
+
+def _start_within_ceilings(
+    job: Job, group: Group, class_route: ClassRoute, ceiling: int | None, asked_at: float
+) -> Claim:
+    job.workload_class, job.region = class_route.workload_class, class_route.region
+    route = class_route.route
+    # Other hosts count against the same ceilings. A claim locks one class and then one route, so none can deadlock.
+    if ceiling:
+        advisory_locks.acquire(f"ceiling of class {job.workload_class_id}")
+        if ceilings.is_class_at_ceiling(job.workload_class_id, ceiling):
+            raise _StaleSnapshot
+    is_counted = route.has_ceiling and not job.trial_host_id
+    if is_counted and ceilings.is_route_at_ceiling(Route.objects.select_for_update(no_key=True).get(pk=route.pk)):
+        raise _StaleSnapshot
+    try:
+        claimed = attempt_start.start(job, group, route, asked_at, has_ceiling=bool(ceiling) or is_counted)
+    except JobFailed as refused:
+        job_transitions.fail_queued(job, refused.failure)
+        raise _StaleSnapshot from None
+    if not group.pool:
+        groups.drain(group, "used")
+    return claimed

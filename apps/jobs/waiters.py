@@ -1,0 +1,124 @@
+"""Waiting for a job to end, without polling it and without holding a connection from the pool."""
+
+import asyncio
+import time
+from collections import OrderedDict, defaultdict
+from contextlib import closing, suppress
+from uuid import UUID
+
+from django import db
+
+from apps.core.db import raw_sql
+from apps.core.db.outages import OutageLog
+from apps.core.events import event_log
+from apps.core.events.event_log import PgNotification
+from apps.core.events.pg_listener import CONNECTED, PgListener
+from apps.jobs import reaper
+from apps.jobs.models import OPEN_STATES, Job, JobState
+
+POLL_INTERVAL_S = 5
+_FINAL_EVENTS = {f"job.{state}" for state in JobState if state not in OPEN_STATES}
+_MAX_RECENTLY_ENDED = 10_000
+_STILL_OPEN = "SELECT id::text FROM jobs_job WHERE id = ANY(%s::uuid[]) AND finished_at IS NULL"
+# No host claims a job that is past its `start_by`, and the sweep of overdue jobs then ends it as cancelled.
+# The rows are locked in the queue's order, as claims lock them.
+_REQUEST_CANCELLATION = """
+    UPDATE jobs_job SET cancel_requested_at = statement_timestamp(), start_by = least(start_by, statement_timestamp())
+    WHERE id IN (
+        SELECT id FROM jobs_job WHERE id = ANY(%s) AND finished_at IS NULL AND cancel_requested_at IS NULL
+        ORDER BY queued_at, created_at FOR NO KEY UPDATE)
+"""
+
+
+def wait_for_end(job: Job, timeout_s: float) -> bool:
+    """For commands. Brings the job up to date, and says whether it has ended."""
+    deadline = time.monotonic() + timeout_s
+    outage = OutageLog("Waiting for the job")
+    with closing(PgListener(event_log.EVENTS_CHANNEL)) as doorbell:
+        while not job.has_ended and (left := deadline - time.monotonic()) > 0:
+            with outage.retrying():
+                hints = doorbell.wait(min(left, POLL_INTERVAL_S))
+                if not any(hint == CONNECTED or hint.subject == str(job.pk) for hint in hints):
+                    reaper.end_overdue()  # with nothing else running, nobody would
+                job.refresh_from_db()
+    return job.has_ended
+
+
+class JobWaiters:
+    """For web, where one listener serves every request that waits."""
+
+    def __init__(self) -> None:
+        self._closing = False
+        self._abandoned: list[UUID] = []
+        self._reconnected = asyncio.Event()
+        self._waiting: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
+        # A job can end between a request's look at it and the start of its wait.
+        self._ended: OrderedDict[str, None] = OrderedDict()
+
+    def on_notification(self, hint: PgNotification) -> None:
+        if hint == CONNECTED:
+            self._reconnected.set()
+        elif hint.kind in _FINAL_EVENTS:
+            self._ended[hint.subject] = None
+            if len(self._ended) > _MAX_RECENTLY_ENDED:
+                self._ended.popitem(last=False)
+            self._wake(hint.subject)
+
+    def close(self) -> None:
+        """Web is stopping: every request gets the answer that it would get if its time were up."""
+        self._closing = True
+        for subject in self._waiting:
+            self._wake(subject)
+
+    async def poll(self) -> None:
+        """Find the jobs whose notification was missed, with one query every few seconds for all waiting requests."""
+        self._reconnected = asyncio.Event()  # an event belongs to one event loop
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._reconnected.wait(), POLL_INTERVAL_S)
+            self._reconnected.clear()
+            if self._waiting:
+                for subject in await asyncio.to_thread(_find_ended, list(self._waiting)):
+                    self._wake(subject)
+
+    def cancel_later(self, job_id: UUID) -> None:
+        """Remember a job whose request has ended, and which could not be cancelled at that time."""
+        self._abandoned.append(job_id)
+
+    def cancel_abandoned(self) -> None:
+        """Ask for all the remembered jobs to be cancelled, in one statement."""
+        if job_ids := self._abandoned[:]:
+            with closing(db.connection):
+                raw_sql.execute(_REQUEST_CANCELLATION, [job_ids])
+            del self._abandoned[: len(job_ids)]
+
+    def _wake(self, subject: str) -> None:
+        for event in self._waiting.get(subject, ()):
+            event.set()
+
+    async def wait(self, job_id: UUID, timeout_s: float) -> None:
+        """Return when the job has ended, the time is up, or web is stopping."""
+        subject, event = str(job_id), asyncio.Event()
+        if subject in self._ended or self._closing:
+            return
+        self._waiting[subject].add(event)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await event.wait()
+        finally:
+            self._waiting[subject].remove(event)
+            if not self._waiting[subject]:
+                del self._waiting[subject]
+
+
+def _find_ended(job_ids: list[str]) -> set[str]:
+    """Return the ids of the jobs that have ended or been deleted, or none if the database cannot tell."""
+    try:
+        with closing(db.connection):
+            return set(job_ids) - {job_id for (job_id,) in raw_sql.fetch_all(_STILL_OPEN, [job_ids])}
+    except (db.OperationalError, db.InterfaceError):
+        return set()
+
+
+job_waiters = JobWaiters()

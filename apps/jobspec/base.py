@@ -1,0 +1,48 @@
+"""The rules and the small types that every part of a job shares."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from apps.egress.route_rules import parse_url
+
+
+class Model(BaseModel):
+    """Strict, so a field that is read from text, such as a date, needs `Field(strict=False)`."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, hide_input_in_errors=True, use_attribute_docstrings=True
+    )
+
+    def get_set_fields(self, *names: str) -> list[str]:
+        return [name for name in names if (value := getattr(self, name)) is not None and value is not False]
+
+    def require_one(self, *names: str) -> None:
+        if len(self.get_set_fields(*names)) != 1:
+            raise ValueError(f"Give exactly one of {format_field_names(names)}.")
+
+    def allow_one(self, *names: str) -> None:
+        if len(given := self.get_set_fields(*names)) > 1:
+            raise ValueError(f"Give only one of {format_field_names(given)}.")
+
+
+def format_field_names(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _validate_file_name(name: str) -> str:
+    if name.startswith(".") or not name.isprintable() or "/" in name or "\\" in name:
+        raise ValueError("Must be a plain file name: no slash, no control character and no leading dot.")
+    return name
+
+
+Url = Annotated[str, Field(min_length=1, max_length=32_768), AfterValidator(parse_url)]
+Selector = Annotated[str, Field(min_length=1, max_length=4096)]
+Script = Annotated[str, Field(min_length=1, max_length=1_000_000)]
+Text = Annotated[str, Field(max_length=1_000_000)]
+Phrase = Annotated[str, Field(min_length=1, max_length=4096)]
+Name = Annotated[str, Field(min_length=1, max_length=100)]
+FileName = Annotated[Name, AfterValidator(_validate_file_name)]
+Pixels = Annotated[float, Field(ge=0, le=10_000_000)]
+LoadState = Literal["domcontentloaded", "load", "networkidle"]

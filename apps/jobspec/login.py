@@ -1,0 +1,70 @@
+"""How to tell that a session is logged in, and how to log in."""
+
+from functools import cached_property
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from apps.jobspec.base import Model, Phrase, Selector, Url, format_field_names
+from apps.jobspec.recording import Recording
+from apps.jobspec.steps import Step
+from apps.jobspec.work import Work, expand_selector
+
+DEFAULT_STEP_TIMEOUT_S = 15
+"""For a step that sets no time of its own: a form that is not there is a failed login, and not a slow job."""
+
+
+class Sign(Model):
+    """Something that a page shows. All that is given must hold."""
+
+    selector: Selector | None = None
+    """An element that is visible."""
+    text: Phrase | None = None
+    """Text in that element, or without `selector` in the page."""
+    url: Phrase | None = None
+    """Part of the page's URL. With `*` for any characters, it must match to the end."""
+    title: Phrase | None = None
+    """Part of the page's title."""
+
+    @model_validator(mode="after")
+    def _require_condition(self) -> Self:
+        if not self.get_set_fields(*(names := ("selector", "text", "url", "title"))):
+            raise ValueError(f"Give one of {format_field_names(names)}.")
+        return self
+
+
+GivenSign = Annotated[Sign, BeforeValidator(expand_selector, json_schema_input_type=Selector | Sign)]
+
+
+class Login(Model):
+    logged_in: GivenSign | None = None
+    """What every page shows while the session is logged in; with `check_url`, what that page shows."""
+    logged_out: GivenSign | None = None
+    """What a page shows once the session has lapsed, such as the login form."""
+    check_url: Url | None = None
+    """A page on which to tell, before the job's own."""
+    url: Url | None = None
+    """The login page."""
+    steps: list[Step] = []
+    """What to do there."""
+    recording: Recording | None = None
+    """In place of `steps`."""
+
+    @model_validator(mode="after")
+    def _require_sign_and_steps(self) -> Self:
+        if not self.get_set_fields("logged_in", "logged_out"):
+            raise ValueError("Give `logged_in` or `logged_out`, or both.")
+        if bool(self.steps) == bool(self.recording):
+            raise ValueError("Give the `steps` that log in, or a `recording` of them.")
+        if not self.work.urls:
+            raise ValueError("No page is ever opened. Give the login page's `url`.")
+        return self
+
+    @property
+    def page(self) -> str:
+        return self.work.urls[0][1]
+
+    @cached_property
+    def work(self) -> Work:
+        steps = [it.model_copy(update={"timeout_s": it.timeout_s or DEFAULT_STEP_TIMEOUT_S}) for it in self.steps]
+        return Work.model_construct(url=self.url, steps=steps, recording=self.recording)

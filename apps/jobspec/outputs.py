@@ -1,0 +1,211 @@
+"""What a job can capture: a screenshot, a PDF or the page's HTML."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+
+from apps.jobspec.base import Model, Pixels, Selector, Text
+
+PAPER_INCHES = {
+    "Letter": (8.5, 11.0),
+    "Legal": (8.5, 14.0),
+    "Tabloid": (11.0, 17.0),
+    "Ledger": (17.0, 11.0),
+    "A0": (841 / 25.4, 1189 / 25.4),
+    "A1": (594 / 25.4, 841 / 25.4),
+    "A2": (420 / 25.4, 594 / 25.4),
+    "A3": (297 / 25.4, 420 / 25.4),
+    "A4": (210 / 25.4, 297 / 25.4),
+    "A5": (148 / 25.4, 210 / 25.4),
+    "A6": (105 / 25.4, 148 / 25.4),
+}
+_PER_INCH = {"px": 96, "pt": 72, "in": 1, "cm": 2.54, "mm": 25.4}
+_LENGTH = re.compile(r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+) ?(px|pt|in|cm|mm)?")
+_MAX_INCHES = 200
+
+
+def to_inches(length: float | str) -> float:
+    if not isinstance(length, str):
+        return length / _PER_INCH["px"]
+    if not (match := _LENGTH.fullmatch(length.strip().lower())):
+        raise ValueError('Must be a length such as "2cm", in px, pt, in, cm or mm.')
+    return float(match[1]) / _PER_INCH[match[2] or "px"]
+
+
+def orient_paper(paper: tuple[float, float], landscape: bool | None) -> tuple[float, float]:
+    if landscape is None:
+        return paper
+    return (max(paper), min(paper)) if landscape else (min(paper), max(paper))
+
+
+def get_margin_error(margins: dict[str, float], paper: tuple[float, float]) -> str | None:
+    """Chromium silently drops margins that leave no room."""
+    for (one, other), length, way in zip((("left", "right"), ("top", "bottom")), paper, ("wide", "high"), strict=True):
+        if (taken := margins.get(one, 0) + margins.get(other, 0)) > length - 0.02:
+            return (
+                f"`margin` leaves no room: {one} and {other} take {taken * 25.4:.0f} mm, "
+                f"and the paper is {length * 25.4:.0f} mm {way}."
+            )
+    return None
+
+
+def _validate_length(value: Any) -> float | str:
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        raise ValueError('Must be a number of pixels, or a length such as "2cm".')
+    if not (0 <= to_inches(value) <= _MAX_INCHES if isinstance(value, str) else 0 <= value <= _MAX_INCHES * 96):
+        raise ValueError(f"Must be between 0 and {_MAX_INCHES} inches.")
+    return value
+
+
+def _validate_side(value: float | str) -> float | str:
+    if to_inches(value) < 0.1:
+        raise ValueError("Must be at least a tenth of an inch.")
+    return value
+
+
+def _normalize_paper(value: Any) -> Any:
+    return value.capitalize() if isinstance(value, str) else value
+
+
+def _validate_page_ranges(text: str) -> str:
+    for part in text.split(","):
+        match = re.fullmatch(r" *([1-9][0-9]{0,5})(?: *- *([1-9][0-9]{0,5})?)? *", part)
+        if not match or (match[2] and int(match[2]) < int(match[1])):
+            raise ValueError('Must be pages and rising ranges, counted from 1, such as "1-3, 5, 8-".')
+    return text
+
+
+Animations = Literal["disabled", "allow"]
+Length = Annotated[Any, PlainValidator(_validate_length, json_schema_input_type=float | str)]
+Side = Annotated[Length, AfterValidator(_validate_side)]
+Paper = Annotated[
+    Literal["Letter", "Legal", "Tabloid", "Ledger", "A0", "A1", "A2", "A3", "A4", "A5", "A6"],
+    BeforeValidator(_normalize_paper),
+]
+
+
+class Clip(Model):
+    """A rectangle of the page in CSS pixels, from the top left corner of the document."""
+
+    x: Pixels = 0
+    y: Pixels = 0
+    width: Annotated[Pixels, Field(ge=1)]
+    height: Annotated[Pixels, Field(ge=1)]
+
+
+class ScreenshotOptions(Model):
+    full_page: bool = False
+    """Capture the whole page, and not only the viewport. Lazy images are loaded first."""
+    selector: Selector | None = None
+    """Capture the first element that matches."""
+    clip: Clip | None = None
+    """Capture this rectangle."""
+    format: Literal["png", "jpeg"] = "png"
+    """The image's format."""
+    quality: Annotated[int, Field(ge=0, le=100)] | None = None
+    """For JPEG only; 80 by default."""
+    omit_background: bool = False
+    """For PNG only: leave transparent what the page does not paint."""
+    animations: Animations = "disabled"
+    """Animations and transitions that have an end are taken to it first; "allow" captures them as they are."""
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        self.allow_one("full_page", "selector")
+        self.allow_one("clip", "selector")
+        if self.quality is not None and self.format != "jpeg":
+            raise ValueError('`quality` needs `format` to be "jpeg".')
+        if self.omit_background and self.format != "png":
+            raise ValueError('`omit_background` needs `format` to be "png".')
+        return self
+
+
+class Margin(Model):
+    """Each side is a number of pixels, or a length such as "2cm"."""
+
+    top: Length | None = None
+    right: Length | None = None
+    bottom: Length | None = None
+    left: Length | None = None
+
+
+def _expand_margin(value: Any) -> Any:
+    return value if isinstance(value, dict | Margin) else dict.fromkeys(Margin.model_fields, _validate_length(value))
+
+
+class PdfOptions(Model):
+    format: Paper | None = None
+    """The paper. By default the page's CSS `@page` size, or else A4."""
+    width: Side | None = None
+    """The paper's width, with `height` and in place of `format`."""
+    height: Side | None = None
+    """The paper's height."""
+    landscape: bool | None = None
+    """Whether the paper's long side is its width. By default as the page's CSS has it, or else portrait."""
+    margin: Annotated[Margin, BeforeValidator(_expand_margin, json_schema_input_type=Margin | float | str)] | None = (
+        None
+    )
+    """One length for all sides, or one for each. By default the page's CSS `@page` margin, or else none."""
+    header_template: Text | None = None
+    """HTML for the top of each page. Elements of class pageNumber, totalPages, title, url and date are filled in."""
+    footer_template: Text | None = None
+    """The same for the bottom of each page."""
+    print_background: bool = True
+    """Print background colours and images."""
+    scale: Annotated[float, Field(ge=0.1, le=2)] | None = None
+    """The scale of the content on the paper. By default 1, or less if the content is wider than the paper."""
+    page_ranges: Annotated[str, Field(max_length=1000), AfterValidator(_validate_page_ranges)] | None = None
+    """The pages to keep, such as "1-3, 5"."""
+    animations: Animations = "disabled"
+    """Animations and transitions that have an end are taken to it first; "allow" captures them as they are."""
+
+    @model_validator(mode="after")
+    def _check_paper(self) -> Self:
+        if (self.width is None) != (self.height is None):
+            raise ValueError("Give both `width` and `height`, or neither.")
+        self.allow_one("format", "width")
+        if self.paper and (fault := get_margin_error(self.margins, self.paper)):
+            raise ValueError(fault)
+        return self
+
+    @property
+    def paper(self) -> tuple[float, float] | None:
+        """Its width and height in inches, if the job chooses it."""
+        if self.width is not None and self.height is not None:
+            return orient_paper((to_inches(self.width), to_inches(self.height)), self.landscape)
+        return orient_paper(PAPER_INCHES[self.format], self.landscape) if self.format else None
+
+    @property
+    def margins(self) -> dict[str, float]:
+        """In inches, for the sides that the job sets."""
+        return {side: to_inches(length) for side, length in self.margin or Margin() if length is not None}
+
+
+class Screenshot(ScreenshotOptions):
+    """An image of the page."""
+
+    type: Literal["screenshot"]
+
+
+class Pdf(PdfOptions):
+    """The page as printed."""
+
+    type: Literal["pdf"]
+
+
+class Content(Model):
+    """The page's HTML, after its scripts have run."""
+
+    type: Literal["content"]
+
+
+def _expand_output_name(value: Any) -> Any:
+    return {"type": value} if isinstance(value, str) else value
+
+
+_Output = Annotated[Screenshot | Pdf | Content, Field(discriminator="type")]
+Output = Annotated[
+    _Output,
+    BeforeValidator(_expand_output_name, json_schema_input_type=Literal["screenshot", "pdf", "content"] | _Output),
+]

@@ -1,0 +1,1 @@
+"""What this machine has: CPU, memory, fonts, Chromium builds and the sandbox. No Django or Playwright."""

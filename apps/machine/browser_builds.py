@@ -1,0 +1,270 @@
+"""Finding a Chromium, getting one, and keeping the exact build that a release names."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from apps.core.errors import Unavailable
+from apps.core.system import program_copies
+
+log = logging.getLogger(__name__)
+
+_SHELLS = ("chromium-headless-shell", "chrome-headless-shell", "headless_shell")
+_FULL_BROWSERS = ("chromium", "chromium-browser", "google-chrome-stable", "google-chrome")
+_MAC_APPS = ("Chromium", "Google Chrome")
+_WRAPPED_EXECUTABLES = {
+    Path("/usr/bin/chromium-headless-shell"): Path("/usr/lib/chromium/chromium-headless-shell"),
+    Path("/usr/bin/chromium"): Path("/usr/lib/chromium/chromium"),
+    Path("/opt/google/chrome/google-chrome"): Path("/opt/google/chrome/chrome"),
+}
+_DEBIAN_PACKAGES = (
+    "chromium-headless-shell",
+    "fontconfig",
+    "fonts-liberation",
+    "fonts-noto-core",
+    "fonts-noto-cjk",
+    "fonts-noto-color-emoji",
+)
+_RUNS_CONFINED = re.compile(rb"^[^#\n]*(/snap/bin/chrom|\b(snap|flatpak) run )", re.MULTILINE)
+_CONFINED_MESSAGE = (
+    "starts a snap or a Flatpak. Loadline cannot use one: it has a private /tmp, where downloads would be lost, "
+    "and no copy of it can be kept for a release."
+)
+_PLAYWRIGHT = (sys.executable, "-m", "playwright")
+
+
+class BrowserMissing(Unavailable):
+    pass
+
+
+@dataclass(frozen=True)
+class Build:
+    path: Path
+    version: str
+    digest: str
+
+
+def find_browser() -> Path:
+    """The browser that LOADLINE_BROWSER names, or else the best one on this machine."""
+    if setting := os.environ.get("LOADLINE_BROWSER"):
+        return resolve_browser(setting, "LOADLINE_BROWSER")
+    candidates = [_unwrap(candidate) for candidate in _list_candidates()]
+    confined = [path for path in candidates if _is_confined(path)]
+    for path in sorted(candidates, key=lambda path: not can_copy(path)):
+        if path not in confined and is_runnable(path):  # a download may lack system libraries
+            return path
+    found = f"{confined[0]} {_CONFINED_MESSAGE}" if confined else "No working Chromium was found."
+    raise BrowserMissing(f"{found} {_build_install_hint()}")
+
+
+def resolve_browser(path: str, what: str) -> Path:
+    if not (found := shutil.which(os.path.expanduser(path))):  # noqa: PTH111 (Path would drop a leading "./")
+        raise BrowserMissing(f"{what} is {path!r}, which is not an executable file.")
+    if _is_confined(binary := _unwrap(Path(found))):
+        raise BrowserMissing(f"{what} is {path!r}, which {_CONFINED_MESSAGE} {_build_install_hint()}")
+    _read_version(binary)
+    return binary
+
+
+def can_copy(path: Path) -> bool:
+    """Return true for a browser's own executable in its own folder, and false for a wrapper script or a snap."""
+    return _get_build_folder(path) is not None
+
+
+def build_wrapper_warning(path: Path) -> str:
+    return (
+        f"{path} is a wrapper script or a launcher, so Loadline cannot keep a copy of the browser. "
+        f"When the browser is upgraded, this release is lost and cannot be rolled back to. {_build_install_hint()}"
+    )
+
+
+def get_install_signature() -> list[tuple[Path, int, int]]:
+    """Changes when a browser is installed, upgraded or removed. It runs none, and reads none."""
+    setting = os.environ.get("LOADLINE_BROWSER")
+    found = []
+    for path in [Path(shutil.which(setting) or setting).expanduser()] if setting else _list_candidates():
+        with contextlib.suppress(OSError):
+            stat = (binary := _unwrap(path)).stat()
+            found.append((binary, stat.st_size, stat.st_ctime_ns))
+    return found
+
+
+def find_or_install_browser() -> Path:
+    """Find a browser, and try to install one if there is none that can be copied."""
+    if not os.environ.get("LOADLINE_BROWSER"):
+        for install in (_download, _install_package):
+            with contextlib.suppress(BrowserMissing):
+                if can_copy(path := find_browser()):
+                    return path
+            install()
+    return find_browser()
+
+
+def store_build(path: Path) -> Build:
+    """Identifies the build, and gives a copy of it that stays as it is. One that cannot be copied runs in place."""
+    path = _unwrap(path)
+    version = _read_version(path)
+    if folder := _get_build_folder(path):
+        try:
+            copy = program_copies.ensure_copy(folder)
+        except OSError as error:
+            log.warning("The browser runs in place, where an upgrade can change it: %s", error)
+        else:
+            inside = path.relative_to(folder)
+            # One folder can hold two builds: the full browser and the headless shell.
+            digest = hashlib.sha256(os.fsencode(program_copies.get_digest(copy) / inside)).hexdigest()
+            return _record_build(Build(copy / inside, version, digest), original=path)
+    else:
+        log.warning("%s", build_wrapper_warning(path))
+    return _record_build(Build(path, version, _digest_in_place(path, version)))
+
+
+def find_stored_build(digest: str) -> Path | None:
+    """Where the build with this digest is, if this machine still has it."""
+    if not (noted := program_copies.read_note(digest)):
+        return None
+    path = Path(json.loads(noted))
+    if noted_copy := program_copies.find_containing_copy(path):
+        copy = program_copies.find_copy(program_copies.get_digest(noted_copy))
+        return path if copy and (path := copy / path.relative_to(noted_copy)).exists() else None
+    with contextlib.suppress(BrowserMissing):
+        if _digest_in_place(path, _read_version(path)) == digest:
+            return path
+    return None
+
+
+def find_original(executable: Path) -> Path | None:
+    """Return the installed executable that a copy was made from, as long as it is still the same build."""
+    copy, noted = program_copies.find_containing_copy(executable), program_copies.read_note(f"original of {executable}")
+    if copy and noted and (folder := _get_build_folder(original := Path(json.loads(noted)))):
+        return original if program_copies.is_unchanged(folder, copy) else None
+    return None
+
+
+def is_runnable(path: Path) -> bool:
+    with contextlib.suppress(BrowserMissing):
+        return bool(_read_version(path))
+    return False
+
+
+def _record_build(build: Build, original: Path | None = None) -> Build:
+    try:
+        program_copies.write_note(build.digest, json.dumps(str(build.path)))
+        if original and not program_copies.find_containing_copy(original):
+            program_copies.write_note(f"original of {build.path}", json.dumps(str(original)))
+    except OSError as error:
+        raise Unavailable(
+            f"Cannot record the browser's build in {program_copies.get_root()}: {error.strerror}."
+        ) from error
+    return build
+
+
+def _list_candidates() -> Iterator[Path]:
+    yield from (Path(found) for name in (*_SHELLS, *_FULL_BROWSERS) if (found := shutil.which(name)))
+    for applications in (Path("/Applications"), Path.home() / "Applications"):
+        yield from (path for app in _MAC_APPS for path in applications.glob(f"{app}.app/Contents/MacOS/{app}"))
+    downloads = Path(os.environ.get("PLAYWRIGHT_BROWSERS_PATH") or platformdirs.user_cache_path("ms-playwright"))
+    complete = [marker.parent for marker in downloads.glob("chromium_headless_shell-*/INSTALLATION_COMPLETE")]
+    for download in sorted(complete, key=lambda folder: int(folder.name.rpartition("-")[2]), reverse=True):
+        yield from (path for name in _SHELLS for path in download.glob(f"*/{name}"))
+
+
+def _unwrap(path: Path) -> Path:
+    binary = _WRAPPED_EXECUTABLES.get(path.resolve(), path.resolve())
+    # Anything else keeps the name it was called by: every snap is a link to one program, which looks at that name.
+    return binary if _get_build_folder(binary) else path.absolute()
+
+
+def _is_confined(path: Path) -> bool:
+    """Return true if the path starts a snap or a Flatpak, directly or as Ubuntu's chromium-browser script does."""
+    if path.resolve().name == "snap":
+        return True
+    try:
+        with path.open("rb") as program:
+            start = program.read(65536)
+    except OSError:
+        return False
+    return start.startswith(b"#!") and bool(_RUNS_CONFINED.search(start))
+
+
+def _build_install_hint() -> str:
+    dependencies = "" if sys.platform == "darwin" else " --with-deps"
+    return (
+        f"Run `{' '.join(_PLAYWRIGHT)} install{dependencies} --only-shell chromium`, install Debian's "
+        "chromium-headless-shell, or set LOADLINE_BROWSER to the executable in a Chrome or Chromium's own folder."
+    )
+
+
+def _get_build_folder(path: Path) -> Path | None:
+    """The folder that holds this build and nothing else, if it has one."""
+    if not path.is_file() or path.is_relative_to("/snap"):
+        return None
+    with path.open("rb") as program:
+        if program.read(2) == b"#!":
+            return None
+    if path.match("*.app/Contents/MacOS/*"):
+        return path.parents[2]
+    return path.parent if (path.parent / "icudtl.dat").exists() else None
+
+
+def _read_version(path: Path) -> str:
+    try:
+        answer = subprocess.run(
+            [path, "--version"], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BrowserMissing(f"The browser {path} does not run: {error}") from error
+    if version := re.search(r"\b\d+\.\d+\.\d+\.\d+\b", answer.stdout):
+        return version[0]
+    said = (answer.stderr.strip() or answer.stdout.strip() or "nothing").splitlines()[0]
+    raise BrowserMissing(f"{path} is not a working Chromium. Asked for its version, it said: {said}")
+
+
+def _digest_in_place(path: Path, version: str) -> str:
+    with path.open("rb") as program:
+        return hashlib.file_digest(program, lambda: hashlib.sha256(version.encode())).hexdigest()
+
+
+def _download() -> None:
+    print("No suitable Chromium was found. Trying Playwright's download.", file=sys.stderr)
+    # Playwright tries five times, and by default waits 30 s each time on a network that drops packets.
+    environment = {"PLAYWRIGHT_DOWNLOAD_CONNECTION_TIMEOUT": "4000", **os.environ}
+    _run_installer([*_PLAYWRIGHT, "install", "--only-shell", "chromium"], environment)
+
+
+def _install_package() -> None:
+    install_packages(_DEBIAN_PACKAGES, "chromium-headless-shell, with fonts")
+
+
+def install_packages(packages: Sequence[str], what: str) -> None:
+    """Does nothing unless this is root, or has sudo without a password, on a system with apt."""
+    sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
+    apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-o", "DPkg::Lock::Timeout=120"]
+    apt += ["-o", "Acquire::http::Timeout=15", "-o", "Acquire::Retries=1"]
+    if not shutil.which("apt-get") or not shutil.which(apt[0]):
+        return
+    if subprocess.run([*apt, "--version"], capture_output=True).returncode == 0:
+        print(f"Installing Debian's {what}.", file=sys.stderr)
+        _run_installer([*apt, "update"])
+        _run_installer([*apt, "install", "--yes", "--no-install-recommends", *packages])
+
+
+def _run_installer(command: list[str], environment: dict[str, str] | None = None) -> None:
+    done = subprocess.run(
+        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        lines = (done.stderr + done.stdout).splitlines()
+        cause = next((line for line in lines if line.startswith(("E:", "Error:"))), f"status {done.returncode}")
+        print(f"That failed: {cause}", file=sys.stderr)

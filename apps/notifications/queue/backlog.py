@@ -1,0 +1,125 @@
+"""Keeping deliveries bounded in number and in age."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import NamedTuple
+
+from django.db import transaction
+from django.db.models import Count, Exists, Min, OuterRef, QuerySet
+from django.db.models.functions import Greatest, Now
+
+from apps.core.db import advisory_locks
+from apps.core.events import event_log
+from apps.notifications import subscription_health
+from apps.notifications.models import Delivery, DeliveryState, FailureReason, Reason, Receiver
+
+
+class BacklogLimits(NamedTuple):
+    each: int
+    overall: int
+
+
+LIMITS = {False: BacklogLimits(10_000, 100_000), True: BacklogLimits(1000, 10_000)}
+"""By urgency, so that no flood of other events pushes an alert out."""
+MAX_AGE = timedelta(days=1)
+MAX_DELAY = timedelta(minutes=10)
+RETENTION = {DeliveryState.DELIVERED: timedelta(days=3), DeliveryState.GIVEN_UP: timedelta(days=14)}
+MAX_RETAINED = 100_000
+_BATCH_SIZE = 5000
+
+
+def lock() -> None:
+    """For every change to deliveries, receivers and lanes that takes more than one statement."""
+    advisory_locks.acquire("deliveries")
+
+
+def get_waiting() -> QuerySet[Delivery]:
+    return Delivery.objects.filter(state=DeliveryState.WAITING)
+
+
+def count_by_receiver(is_urgent: bool) -> dict[int, int]:
+    """By receiver."""
+    return dict(get_waiting().filter(is_urgent=is_urgent).values_list("receiver").annotate(size=Count("*")))
+
+
+def compute_excess(backlogs: Mapping[int, int], bounds: BacklogLimits) -> dict[int, int]:
+    """What each receiver must lose. The longest backlogs pay, so dead receivers cost a live one nothing."""
+    room, over = bounds.overall, {}
+    for at, (receiver, size) in enumerate(sorted(backlogs.items(), key=lambda it: it[1])):
+        kept = min(size, bounds.each, room // (len(backlogs) - at))
+        room -= kept
+        if kept < size:
+            over[receiver] = size - kept
+    return over
+
+
+def trim(is_urgent: bool) -> None:
+    for receiver, count in compute_excess(count_by_receiver(is_urgent), LIMITS[is_urgent]).items():
+        oldest = get_waiting().filter(receiver=receiver, is_urgent=is_urgent).order_by("queued_at", "pk")[:count]
+        give_up(Delivery.objects.filter(pk__in=oldest.values("pk")), Reason.BACKLOG_FULL)
+
+
+def give_up(deliveries: QuerySet[Delivery], reason: Reason, error: str = "") -> None:
+    """The caller holds the lock."""
+    doomed = deliveries.filter(state=DeliveryState.WAITING)
+    by_receiver = defaultdict(list)
+    for receiver_id, pk in doomed.values_list("receiver", "pk"):
+        by_receiver[receiver_id].append(pk)
+    counts: Counter[str] = Counter()
+    for receiver in Receiver.objects.filter(pk__in=by_receiver).select_related("subscription"):
+        its = Delivery.objects.filter(pk__in=by_receiver[receiver.pk], state=DeliveryState.WAITING)
+        counts[str(receiver)] += its.update(state=DeliveryState.GIVEN_UP, reason=reason, ended_at=Now())
+        if reason not in (Reason.DISABLED, Reason.RESTORED):  # which say nothing about the receiver
+            subscription_health.record_failure(receiver.pk, FailureReason(reason), error)
+    for name, count in counts.items():
+        event_log.record("delivery.given_up", name, reason=reason, deliveries=count)
+
+
+@transaction.atomic
+def check_receivers() -> None:
+    """Find the failures that no attempt reports: faults in the configuration, and deliveries that only wait."""
+    lock()
+    of_receiver, cutoff = Delivery.objects.filter(receiver=OuterRef("pk")), Now() - MAX_DELAY
+    delayed = Receiver.objects.filter(
+        Exists(of_receiver.filter(state=DeliveryState.WAITING, queued_at__lt=cutoff)),
+        ~Exists(of_receiver.filter(state=DeliveryState.DELIVERED, ended_at__gt=cutoff)),
+        failing_since=None,
+    )
+    for receiver_id in delayed.values_list("pk", flat=True):
+        subscription_health.record_failure(receiver_id, FailureReason.DELAYED)
+    subscription_health.announce_changes()
+
+
+def delete_old_deliveries() -> bool:
+    """Gives up what is too old, and removes what ended long ago. Says whether more is due."""
+    if not Receiver.objects.exists():
+        return False
+    with transaction.atomic():
+        lock()
+        old = list(get_waiting().filter(queued_at__lt=Now() - MAX_AGE).values_list("pk", flat=True)[:_BATCH_SIZE])
+        give_up(Delivery.objects.filter(pk__in=old), Reason.TOO_OLD)
+        removed = [len(old)]
+        for state, kept in RETENTION.items():
+            ended = Delivery.objects.filter(state=state, ended_at__isnull=False).values("pk")
+            surplus = ended.filter(is_urgent=False).order_by("-ended_at")[MAX_RETAINED : MAX_RETAINED + _BATCH_SIZE]
+            for gone in (ended.filter(ended_at__lt=Now() - kept)[:_BATCH_SIZE], surplus):
+                removed.append(Delivery.objects.filter(pk__in=gone).delete()[0])
+        unused = Receiver.objects.filter(~Exists(Delivery.objects.filter(receiver=OuterRef("pk"))), subscription=None)
+        Receiver.objects.filter(pk__in=unused.values("pk")[:_BATCH_SIZE]).delete()
+    return _BATCH_SIZE in removed
+
+
+@dataclass(frozen=True)
+class BacklogStats:
+    by_state: dict[str, int]
+    """The deliveries that are kept."""
+    oldest_due_s: float
+    """How long the oldest has waited for its lane. Back-off, and its receiver's time aside, do not count."""
+
+
+def get_stats() -> BacklogStats:
+    counts = dict(Delivery.objects.values_list("state").annotate(count=Count("*")))
+    age = get_waiting().aggregate(age=Now() - Min(Greatest("due_at", "receiver__aside_until")))["age"] or timedelta()
+    return BacklogStats({state: counts.get(state, 0) for state in DeliveryState.values}, max(0, age.total_seconds()))

@@ -1,0 +1,164 @@
+"""Turning events into deliveries, and dealing those to the lanes."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+from uuid import UUID
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from apps.core.db import raw_sql
+from apps.core.encryption import CannotDecrypt
+from apps.core.events import event_log
+from apps.core.models import Event, EventReader
+from apps.egress.url_parsing import get_target
+from apps.identities.models import Identity
+from apps.jobs.models import Job, JobInput
+from apps.notifications import event_types, subscription_health
+from apps.notifications.models import Delivery, Receiver, Subscription, Term
+from apps.notifications.queue import backlog, lanes
+
+logger = logging.getLogger(__name__)
+
+BATCH_SIZE = 500
+_HEARERS = """
+    SELECT ARRAY(SELECT jsonb_array_elements_text(events) FROM notifications_subscription WHERE enabled),
+           EXISTS (SELECT FROM jobs_jobinput WHERE job_id = ANY (%s::uuid[]) AND encrypted_webhook IS NOT NULL)
+"""
+_JOB_FIELDS = {
+    "class": "workload_class__name",
+    "region": "region__name",
+    "state": "state",
+    "attempts": "attempt_count",
+    "identity": "identity__name",
+    "submitter": "submitter__username",
+    "recurring_job": "recurring_job__name",
+    "retry_of": "retry_of",
+}
+
+
+def get_origin(url: str) -> str:
+    scheme = url.partition(":")[0]
+    return f"{scheme}://{get_target(url)}".removesuffix(":443" if scheme == "https" else ":80")
+
+
+def get_subscriptions() -> QuerySet[Subscription]:
+    return Subscription.objects.select_related("route", "receiver").prefetch_related("choices__workload_class")
+
+
+@transaction.atomic
+def dispatch_events() -> bool:
+    """Deals with one batch, and says whether there may be more."""
+    backlog.lock()
+    taken = event_log.take_unread(EventReader.NOTIFICATIONS, BATCH_SIZE)
+    offered = [event for event in taken if event.kind in event_types.MESSAGES]
+    if offered and _has_receivers(offered):
+        enqueue(list(_build_deliveries(offered)))
+    return len(taken) == BATCH_SIZE
+
+
+def _has_receivers(offered: Sequence[Event]) -> bool:
+    """Most events are the ends of jobs that nobody has asked about."""
+    [(patterns, has_webhook)] = raw_sql.fetch_all(
+        _HEARERS, [[it.subject for it in offered if it.kind.startswith("job.")]]
+    )
+    if patterns and any(event.kind == event_types.FAILING for event in offered):
+        return True
+    return has_webhook or any(event_types.is_wanted(patterns, kind) for kind in {it.kind for it in offered})
+
+
+def _build_deliveries(offered: Sequence[Event]) -> Iterator[Delivery]:
+    chosen = [(it, set(it.class_names)) for it in get_subscriptions().filter(enabled=True).order_by("pk")]
+    wanted = {
+        kind for kind in {it.kind for it in offered} if any(event_types.matches(s.events, kind) for s, _ in chosen)
+    }
+    jobs = _load_jobs(offered, wanted)
+    identities = [it.subject for it in offered if it.kind.startswith("identity.") and it.kind in wanted]
+    class_of = dict(Identity.objects.filter(name__in=identities).values_list("name", "workload_class__name"))
+    origins: dict[str, Receiver] = {}
+    for event in offered:
+        data, url = event.data, None
+        if event.kind.startswith("job."):
+            if event.subject not in jobs:
+                continue
+            facts, url = jobs[event.subject]
+            data = data | facts
+        elif event.kind.startswith("class."):
+            data = data | {"class": event.subject}
+        elif event.kind.startswith("identity."):
+            # One that has been deleted has its class only in the event.
+            data = data | {"class": class_of.get(event.subject) or data.get("changes", {}).get("class", {}).get("from")}
+        about = set(data.get("classes") or filter(None, [data.get("class")]))
+        for subscription, classes in chosen:
+            is_in_scope = not about or not classes or about & classes
+            if is_in_scope and subscription_health.should_receive(subscription, event.kind, event.subject):
+                yield build_delivery(subscription.receiver, event, data)
+        if url:
+            # Apart for each class, since teams that use one service share its origin and not its rate limits.
+            if (origin := f"{get_origin(url)} {data['class']}") not in origins:
+                origins[origin], _ = Receiver.objects.get_or_create(subscription=None, origin=origin)
+            yield build_delivery(origins[origin], event, data, job_id=event.subject, url=url)
+
+
+def _load_jobs(offered: Sequence[Event], wanted: set[str]) -> dict[str, tuple[dict[str, Any], str | None]]:
+    """What to say of each job that anyone is to hear of, and its own webhook."""
+    ended = [event for event in offered if event.kind.startswith("job.")]
+    jobs = Job.objects.filter(pk__in=[event.subject for event in ended], trial_host=None)
+    if not any(event.kind in wanted for event in ended):
+        jobs = jobs.filter(input__encrypted_webhook__isnull=False)
+    found, webhooks = {}, dict(_load_webhook_urls(jobs))
+    for pk, *values in jobs.values_list("pk", *_JOB_FIELDS.values()):
+        facts = dict(zip(_JOB_FIELDS, values, strict=True))
+        found[str(pk)] = (
+            facts | {"id": str(pk), "retry_of": facts["retry_of"] and str(facts["retry_of"])},
+            webhooks.get(pk),
+        )
+    return found
+
+
+def _load_webhook_urls(jobs: QuerySet[Job]) -> Iterator[tuple[UUID, str | None]]:
+    with_webhook = JobInput.objects.filter(job__in=jobs, encrypted_webhook__isnull=False)
+    for stored in with_webhook.only("wrapped_key", "encrypted_webhook"):
+        try:
+            yield stored.pk, stored.webhook
+        except CannotDecrypt as error:  # the other jobs' events must still be delivered
+            logger.error("Cannot call the webhook of job %s. %s", stored.pk, error)
+
+
+def build_delivery(receiver: Receiver, event: Event, data: dict[str, Any], **fields: Any) -> Delivery:
+    kind, subject = event.kind, event.subject
+    payload = {
+        "type": kind,
+        "timestamp": event.at.isoformat(),
+        "subject": subject,
+        "actor": event.actor or None,
+        "text": event_types.format_message(kind, subject, data),
+        "data": data,
+    }
+    is_urgent = event_types.is_urgent(kind)
+    return Delivery(receiver=receiver, kind=kind, subject=subject, payload=payload, is_urgent=is_urgent, **fields)
+
+
+def get_lane_count() -> int:
+    return Term.objects.values_list("lanes", flat=True).first() or settings.NOTIFICATION_LANES
+
+
+def enqueue(deliveries: Sequence[Delivery]) -> None:
+    """The caller holds the lock."""
+    if not deliveries:
+        return
+    count = get_lane_count()
+    for it in deliveries:
+        # Each receiver goes round by itself. With one counter, four subscriptions would each keep to one of four lanes.
+        it.lane = (it.receiver.pk + it.receiver.dealt) % count
+        it.receiver.dealt += 1
+    receivers = {it.receiver for it in deliveries}
+    Receiver.objects.bulk_update(receivers, ["dealt"])
+    Delivery.objects.bulk_create(deliveries, batch_size=1000)
+    for is_urgent in {it.is_urgent for it in deliveries}:
+        backlog.trim(is_urgent)
+    if Receiver.objects.filter(pk__in=[it.pk for it in receivers], aside_until__lte=Now()).exists():
+        lanes.wake_or_start()

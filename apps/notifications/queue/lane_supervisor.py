@@ -1,0 +1,129 @@
+"""Running the lanes' django-q2 cluster on one machine of the fleet, and only while there is work for it."""
+
+import logging
+import time
+from datetime import timedelta
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import F, Max, Min
+from django.db.models.functions import Now
+from django_q.models import OrmQ
+
+from apps.core.db import raw_sql
+from apps.core.db.compiled import ExistsQuery
+from apps.core.models import EventReader, Unread
+from apps.notifications.models import Lane, Term
+from apps.notifications.queue import backlog, dispatch, lanes
+from apps.runner.djangoq import broker
+from apps.runner.djangoq.cluster import Cluster
+
+logger = logging.getLogger(__name__)
+
+TERM_LEASE = timedelta(seconds=8)
+HEARTBEAT_TIMEOUT = lanes.LEASE + timedelta(seconds=1)
+START_TIMEOUT = timedelta(seconds=30)
+IDLE_TIMEOUT = timedelta(minutes=5)
+_QUEUE_PREFIX = "lanes:"
+_TASK_MODULE = "apps.notifications.tasks"
+_LOOK = """
+    SELECT
+        EXISTS (SELECT FROM core_unread WHERE reader = 'notifications'),
+        EXISTS (
+            SELECT FROM notifications_receiver receiver, LATERAL (
+                SELECT FROM notifications_delivery
+                WHERE state = 'waiting' AND receiver_id = receiver.id AND due_at <= statement_timestamp()
+                LIMIT 1) delivery
+            WHERE aside_until <= statement_timestamp()),
+        EXISTS (SELECT FROM notifications_term WHERE lapses_at > statement_timestamp())
+"""
+MAY_HAVE_WORK = ExistsQuery(
+    Unread.objects.filter(reader=EventReader.NOTIFICATIONS), backlog.get_waiting(), Term.objects.all()
+)
+"""No, in a fleet that has never had anything to send."""
+
+
+class LaneSupervisor:
+    """Every agent and every web has one. The lanes' leases keep sends apart, so a second cluster only costs memory."""
+
+    def __init__(self, *, start_delay_s: float = 0) -> None:
+        """`defers_s`: how long it leaves due deliveries for another keeper to see to."""
+        self._start_delay_s = start_delay_s
+        self._needed_since: float | None = None
+        self._term = 0
+        self._cluster: Cluster | None = None
+        self._stopping: dict[Cluster, float] = {}
+        """Each with the time by which its last sends are over."""
+
+    def keep_lanes(self) -> bool:
+        """Says whether there is more to do at once."""
+        for cluster in [it for it, over_at in self._stopping.items() if over_at < time.monotonic()]:
+            del self._stopping[cluster]
+            cluster.kill()
+        [(has_unread, has_due, is_held)] = raw_sql.fetch_all(_LOOK)
+        if self._cluster:
+            self._check_cluster(has_due)
+        elif has_due and not is_held:
+            self._needed_since = self._needed_since or time.monotonic()
+            if time.monotonic() - self._needed_since >= self._start_delay_s:
+                self._start_cluster()
+        else:
+            self._needed_since = None
+        return has_unread and dispatch.dispatch_events()
+
+    def _check_cluster(self, has_due: bool) -> None:
+        ours = Term.objects.filter(number=self._term)
+        if not ours.update(lapses_at=Now() + TERM_LEASE):
+            self._stop_cluster()
+            return
+        seen = Lane.objects.filter(term=self._term).aggregate(
+            silent=Now() - Min("heard_at"), idle=Now() - Max("leased_until")
+        )
+        if seen["silent"] is None:  # the term was taken over since it was renewed
+            return
+        if seen["silent"] > HEARTBEAT_TIMEOUT:
+            # One remedy for a worker that is dead or frozen, and for a cluster that takes no tasks.
+            logger.warning("A notification lane has gone silent, and the lanes' cluster is being replaced.")
+            self._stop_cluster()
+            self._start_cluster()
+        elif has_due:
+            lanes.notify_lanes()  # nothing else announces that a back-off is over
+        elif seen["idle"] > IDLE_TIMEOUT:
+            self._stop_cluster()
+
+    def _start_cluster(self) -> None:
+        self._needed_since = None
+        if term := acquire_term(count := settings.NOTIFICATION_LANES):
+            self._term, self._cluster = (
+                term,
+                Cluster(f"{_QUEUE_PREFIX}{term}", count, preload=[_TASK_MODULE], dies_with_parent=True),
+            )
+
+    def _stop_cluster(self) -> None:
+        assert self._cluster
+        Term.objects.filter(number=self._term).update(lapses_at=Now())
+        with transaction.atomic():
+            backlog.lock()
+            Lane.objects.filter(term=self._term).update(term=0)
+        self._stopping[self._cluster] = time.monotonic() + lanes.LEASE.total_seconds()
+        self._cluster = None
+
+
+@transaction.atomic
+def acquire_term(count: int) -> int | None:
+    """Gives its number, with a task queued for each lane, unless another keeper holds one."""
+    backlog.lock()
+    Term.objects.get_or_create(defaults={"lanes": count})
+    if not Term.objects.filter(lapses_at__lte=Now()).update(
+        number=F("number") + 1, lanes=count, lapses_at=Now() + TERM_LEASE
+    ):
+        return None
+    term = Term.objects.get().number
+    Lane.objects.bulk_create((Lane(number=number) for number in range(count)), ignore_conflicts=True)
+    Lane.objects.filter(number__lt=count).update(term=term, heard_at=Now() + START_TIMEOUT)
+    Lane.objects.filter(number__gte=count).update(term=0)
+    backlog.get_waiting().filter(lane__gte=count).update(lane=F("pk") % count)
+    OrmQ.objects.filter(key__startswith=_QUEUE_PREFIX).delete()
+    for number in range(count):
+        broker.enqueue_task(f"{_QUEUE_PREFIX}{term}", f"{_TASK_MODULE}.run_lane", number, term)
+    return term

@@ -1,0 +1,185 @@
+"""A lane's turns at the database: taking its next delivery under a lease, and recording how that went.
+
+Each send has a lease, and not a lock. A worker's death would free a lock while the receiver is still busy with the
+request, and a frozen worker would hold it for ever.
+"""
+
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from django.db import transaction
+from django.db.models.functions import Greatest, Now
+
+from apps.core.db import raw_sql
+from apps.core.events import event_log
+from apps.notifications import event_types, subscription_health
+from apps.notifications.models import Delivery, FailureReason, Lane, Reason, Receiver, Term
+from apps.notifications.queue import backlog
+from apps.notifications.sending import retries
+from apps.notifications.sending.retries import SendOutcome, SendResult
+
+CHANNEL = "loadline_lanes"
+LEASE = timedelta(seconds=retries.SEND_TIMEOUT_S + 2)
+SLOW_RESPONSE = timedelta(seconds=2)
+"""A receiver that has kept one lane waiting this long gets no other meanwhile."""
+
+# Receivers take turns, downwards, so that a round ends however many new ones there are.
+_TAKE = """
+    WITH me AS (
+        SELECT * FROM notifications_lane WHERE number = %(lane)s AND term = %(term)s FOR UPDATE
+    ), due AS (
+        SELECT delivery.id, receiver.id AS receiver_id, receiver.is_answering
+        FROM me, notifications_receiver receiver, LATERAL (
+            SELECT id, is_urgent FROM notifications_delivery
+            WHERE state = 'waiting' AND receiver_id = receiver.id AND lane = me.number
+                AND due_at <= statement_timestamp()
+            ORDER BY is_urgent DESC, due_at, id LIMIT 1) delivery
+        WHERE me.leased_until <= statement_timestamp() AND receiver.aside_until <= statement_timestamp()
+            AND NOT EXISTS (
+                SELECT FROM notifications_lane other
+                WHERE other.last_receiver = receiver.id AND other.leased_until > statement_timestamp()
+                    AND (NOT receiver.is_answering
+                        OR other.leased_until - %(lease)s + %(slow)s < statement_timestamp()))
+        ORDER BY delivery.is_urgent DESC, receiver.id >= me.last_receiver, receiver.id DESC LIMIT 1
+    ), next AS (
+        SELECT * FROM due WHERE is_answering OR %(may_probe)s
+    ), counted AS (
+        UPDATE notifications_delivery SET attempts = attempts + 1 WHERE id = (SELECT id FROM next)
+    )
+    UPDATE notifications_lane lane SET
+        heard_at = statement_timestamp(),
+        sends = lane.sends + (next.id IS NOT NULL)::int,
+        last_receiver = coalesce(next.receiver_id, lane.last_receiver),
+        leased_until = CASE WHEN next.id IS NULL THEN lane.leased_until ELSE statement_timestamp() + %(lease)s END
+    FROM me LEFT JOIN next ON true WHERE lane.number = me.number
+    RETURNING lane.sends, next.id, EXISTS (SELECT FROM due)
+"""
+_DELIVERED = """
+    WITH freed AS (
+        UPDATE notifications_lane SET leased_until = statement_timestamp() WHERE number = %s AND sends = %s
+        RETURNING number)
+    UPDATE notifications_delivery
+    SET state = 'delivered', ended_at = statement_timestamp(), reason = '', error = '', sealed_url = NULL
+    FROM freed WHERE id = %s
+"""
+
+
+class TermEnded(Exception):
+    """The lane's term is over."""
+
+
+@dataclass(frozen=True)
+class LeasedDelivery:
+    lane: int
+    token: int
+    delivery: Delivery
+    began: float
+
+    @property
+    def deadline(self) -> float:
+        """On the monotonic clock, and before the lease lapses. Nothing may leave after it."""
+        return self.began + retries.SEND_TIMEOUT_S
+
+
+def notify_lanes() -> None:
+    raw_sql.execute("SELECT pg_notify(%s, '')", [CHANNEL])
+
+
+def wake_or_start() -> None:
+    """Wakes the lanes, or a host to start them."""
+    if Term.objects.filter(lapses_at__gt=Now()).exists():
+        notify_lanes()
+    else:
+        event_log.notify_hosts("chore.due", "keep_lanes")
+
+
+def _claim(lane: int, term: int, *, may_probe: bool) -> tuple[float, int, int | None, bool]:
+    values: dict[str, Any] = {"lane": lane, "term": term, "may_probe": may_probe, "lease": LEASE, "slow": SLOW_RESPONSE}
+    began = time.monotonic()
+    if not (rows := raw_sql.fetch_all(_TAKE, values)):
+        raise TermEnded
+    [(token, delivery_id, is_any_due)] = rows
+    return began, token, delivery_id, is_any_due
+
+
+def claim_next(lane: int, term: int) -> LeasedDelivery | None:
+    began, token, delivery_id, is_any_due = _claim(lane, term, may_probe=False)
+    if is_any_due and delivery_id is None:
+        with transaction.atomic():
+            backlog.lock()  # or every lane would find the receiver free at the same moment
+            began, token, delivery_id, _ = _claim(lane, term, may_probe=True)
+    if delivery_id is None:
+        return None
+    # Gone only if its subscription was deleted just now. The lease then lapses by itself.
+    delivery = Delivery.objects.select_related("receiver__subscription__route").filter(pk=delivery_id).first()
+    return LeasedDelivery(lane, token, delivery, began) if delivery else None
+
+
+def record_outcome(send: LeasedDelivery, outcome: SendOutcome) -> None:
+    """Frees the lane. Once it has gone on to another send, this writes nothing."""
+    receiver = send.delivery.receiver
+    was_answering, was_failing = receiver.is_answering, receiver.failing_since or receiver.failure_announced
+    if outcome.result == SendResult.DELIVERED and was_answering and not was_failing:
+        _mark_delivered(send)  # the usual case changes no receiver, and needs no lock
+    else:
+        _record_under_lock(send, outcome)
+    if not was_answering or time.monotonic() - send.began > SLOW_RESPONSE.total_seconds():
+        notify_lanes()  # other lanes may have been passing the receiver over
+
+
+def _mark_delivered(send: LeasedDelivery) -> None:
+    raw_sql.execute(_DELIVERED, [send.lane, send.token, send.delivery.pk])
+
+
+@transaction.atomic
+def _record_under_lock(send: LeasedDelivery, outcome: SendOutcome) -> None:
+    backlog.lock()
+    if not Lane.objects.filter(number=send.lane, sends=send.token).update(leased_until=Now()):
+        return
+    delivery = send.delivery
+    stored = Delivery.objects.filter(pk=delivery.pk)
+    if outcome.result == SendResult.DELIVERED:
+        _mark_delivered(send)
+        subscription_health.record_success(delivery.receiver_id)
+    else:
+        wait = timedelta(seconds=retries.compute_backoff_s(outcome, delivery.attempts))
+        stored.update(error=outcome.error, due_at=Now() + wait)
+        is_hopeless = outcome.result == SendResult.REJECTED and delivery.attempts >= retries.MAX_REJECTIONS
+        if outcome.result == SendResult.DENIED:
+            backlog.give_up(stored, Reason.DENIED, outcome.error)
+        elif outcome.result == SendResult.REFUSED or is_hopeless:
+            backlog.give_up(stored, Reason.REFUSED, outcome.error)
+        elif (
+            delivery.attempts >= retries.FAILING_AFTER or delivery.kind == event_types.TEST or wait > backlog.MAX_DELAY
+        ):
+            subscription_health.record_failure(delivery.receiver_id, FailureReason.RETRYING, outcome.error)
+
+    receiver = Receiver.objects.filter(pk=delivery.receiver_id)
+    if outcome.is_receiver_failure:
+        _record_receiver_failure(receiver.first(), outcome, is_first_attempt=delivery.attempts == 1)
+    elif outcome.result != SendResult.DENIED:
+        _record_receiver_response(receiver.filter(is_answering=False).first())
+
+
+def _record_receiver_failure(receiver: Receiver | None, outcome: SendOutcome, *, is_first_attempt: bool) -> None:
+    """One delivery that fails again and again says no more of its receiver than it did the first time."""
+    if receiver is None:
+        return
+    failures = retries.count_failures(outcome, receiver.failures, is_first_attempt=is_first_attempt)
+    until = Greatest("aside_until", Now() + timedelta(seconds=retries.compute_set_aside_s(outcome, failures)))
+    Receiver.objects.filter(pk=receiver.pk).update(is_answering=False, failures=failures, aside_until=until)
+    if receiver.subscription and receiver.failures < retries.SET_ASIDE_AFTER <= failures:
+        event_log.record("subscription.set_aside", receiver.subscription.name)
+    if failures >= retries.SET_ASIDE_AFTER:
+        subscription_health.record_failure(receiver.pk, FailureReason.RETRYING, outcome.error)
+
+
+def _record_receiver_response(receiver: Receiver | None) -> None:
+    """Leaves `aside_until`: this answer may have crossed another lane's `Retry-After`."""
+    if receiver is None:
+        return
+    Receiver.objects.filter(pk=receiver.pk).update(is_answering=True, failures=0)
+    if receiver.subscription and receiver.failures >= retries.SET_ASIDE_AFTER:
+        event_log.record("subscription.answering", receiver.subscription.name)

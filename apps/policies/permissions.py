@@ -1,0 +1,96 @@
+"""Who may do what. The API, the console, its socket and commands all ask here."""
+
+from django.contrib.auth.models import AnonymousUser, User
+from django.db.models import Q, QuerySet
+
+from apps.core.auth import accounts
+from apps.core.db import raw_sql
+from apps.core.errors import Forbidden
+from apps.policies.models import Role, WorkloadClass
+
+# Every request of a producer asks these.
+_GRANT = "SELECT 1 FROM policies_grant WHERE user_id = %s AND role = %s AND workload_class_id IS NOT DISTINCT FROM %s"
+_ANY_ROLE = """
+    SELECT 1 WHERE EXISTS (SELECT FROM policies_grant WHERE user_id = %(user)s)
+        OR EXISTS (SELECT FROM policies_workloadclass WHERE owner_id = %(user)s)
+"""
+
+
+def is_admin(user: User) -> bool:
+    return user.is_active and user.is_superuser
+
+
+def get_local_admins() -> QuerySet[User]:
+    """The admins who are people and need no provider, the oldest first. There is always one."""
+    admins = User.objects.filter(is_active=True, is_superuser=True)
+    return admins.filter(service_account=None, provider_account=None).order_by("pk")
+
+
+def _has_grant(user: User, role: Role, workload_class: WorkloadClass | None = None) -> bool:
+    if type(user) is not User:  # a live page's stand-in, which must see what is asked of it
+        return user.is_active and user.grants.filter(role=role, workload_class=workload_class).exists()
+    return user.is_active and bool(
+        raw_sql.fetch_all(_GRANT, [user.pk, role.value, workload_class and workload_class.pk])
+    )
+
+
+def can_view(user: User | AnonymousUser) -> bool:
+    """Any role sees policy, the fleet, the log and the lifecycles of jobs."""
+    if not isinstance(user, User) or not user.is_active:
+        return False
+    return user.is_superuser or bool(raw_sql.fetch_all(_ANY_ROLE, {"user": int(user.pk)}))
+
+
+def can_manage(user: User, workload_class: WorkloadClass) -> bool:
+    """The class's own settings, its identities, and the content of its jobs."""
+    return is_admin(user) or (user.is_active and workload_class.owner_id == user.pk)
+
+
+def can_submit(user: User, workload_class: WorkloadClass) -> bool:
+    return can_manage(user, workload_class) or _has_grant(user, Role.SUBMITTER, workload_class)
+
+
+def can_approve(user: User, workload_class: WorkloadClass) -> bool:
+    if not (can_manage(user, workload_class) or _has_grant(user, Role.APPROVER)) or accounts.is_service_account(user):
+        return False
+    # A live page's stand-in has a session, and no session outlasts its user's access.
+    return type(user) is not User or not accounts.has_expired(user)
+
+
+def can_run_trials(user: User, workload_class: WorkloadClass) -> bool:
+    """Reserve a host, and run the class's representative job on it."""
+    return can_manage(user, workload_class) or can_operate(user)
+
+
+def get_approvers(workload_class: WorkloadClass) -> QuerySet[User]:
+    """Everyone of whom `can_approve` holds."""
+    return _with_approver_role(workload_class).exclude(accounts.EXPIRED)
+
+
+def get_expired_approvers(workload_class: WorkloadClass) -> QuerySet[User]:
+    """Return the people who would be approvers if they signed in again."""
+    return _with_approver_role(workload_class).filter(accounts.EXPIRED)
+
+
+def _with_approver_role(workload_class: WorkloadClass) -> QuerySet[User]:
+    may = Q(is_superuser=True) | Q(pk=workload_class.owner_id) | Q(grants__role=Role.APPROVER)
+    return User.objects.filter(may, is_active=True, service_account=None).distinct().order_by("username")
+
+
+def can_operate(user: User) -> bool:
+    return is_admin(user) or _has_grant(user, Role.OPERATOR)
+
+
+def require(allowed: bool, message: str, *place: str | int) -> None:
+    if not allowed:
+        raise Forbidden(message, *place)
+
+
+def require_role(user: User) -> None:
+    require(can_view(user), f"The user {user} has no role. An admin can grant one.")
+
+
+def require_owner(user: User, workload_class: WorkloadClass, to: str) -> None:
+    """For what not even an admin may do in the owner's place."""
+    message = f"Only the owner of the class {workload_class}, {workload_class.owner}, can {to}."
+    require(user.is_active and user == workload_class.owner, message)

@@ -1,0 +1,1 @@
+"""Comparing a candidate release with the active one, by performance and by job output."""

@@ -1,0 +1,170 @@
+"""The guided flow: each class's checklist for a release, with the command for whatever is missing."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from django.contrib.auth.models import User
+
+from apps.capacity.limits import services as limit_services
+from apps.capacity.models import LimitRequest
+from apps.core.rendering import formats
+from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
+from apps.rollouts import schemas
+from apps.rollouts.promotion import gate, next_step
+from apps.rollouts.promotion.gate import Checklist, Fix, Item, Status
+from apps.rollouts.promotion.next_step import DESPITE_REGRESSION, NextAction, Recommendation
+from apps.rollouts.releases import active_release
+from apps.rollouts.releases.active_release import ClassRegion
+from apps.rollouts.schemas import CanaryReport, RolloutSchema, Standing
+
+
+class NextStep(RolloutSchema):
+    what: str
+    command: str
+
+
+class Remedy(NextStep):
+    fix: Fix
+
+
+class Need(RolloutSchema):
+    need: str
+    """`host`, `comparison`, `measurement`, `profiles`, `limit`, `live_jobs` or `canary`."""
+    status: Status
+    message: str
+    shape: str
+    """Empty if it is about every host shape."""
+    rests_on: dict[str, int]
+    """The ids of the records behind it, by their kind."""
+    fixes: list[Remedy]
+    """Any one of them will do."""
+
+
+class ChecklistReport(Standing):
+    passes: bool
+    """Nothing is missing, stale or blocked."""
+    items: list[Need]
+    """In the order in which to meet them. Empty where the release is active."""
+    canary: CanaryReport | None
+    """While it runs."""
+    next_step: NextStep | None
+
+
+class GateReport(RolloutSchema):
+    release: str
+    checklists: list[ChecklistReport]
+    next_step: NextStep | None
+    """That of the first class that can move on, or else of one that waits or is blocked."""
+
+
+@dataclass(frozen=True)
+class _CommandBuilder:
+    user: User
+    checklist: Checklist
+
+    @cached_property
+    def _region_option(self) -> list[str]:
+        place = self.checklist.place
+        return ["--region", place.region.name] if place.workload_class.class_routes.count() > 1 else []
+
+    def build_command(self, action: str, *more: str) -> str:
+        where = ["--class", self.checklist.place.workload_class.name, *self._region_option]
+        return formats.format_command("release", action, self.checklist.release.name, *where, *more)
+
+    def build_remedy(self, item: Item, fix: Fix) -> Remedy:
+        release, workload_class = self.checklist.release, self.checklist.place.workload_class
+        as_owner = [] if (owner := workload_class.owner.username) == "admin" else ["--as", owner]
+        what = str(fix.label)
+        match fix:
+            case Fix.ADD:
+                what, command = f"{what}, on its machine", build_add_command(release.name, release.options)
+            case Fix.COMPARE:
+                command = self.build_command("compare")
+            case Fix.MEASURE:
+                host = next(it for it in self.checklist.hosts if it.shape == item.shape)
+                where = ["--release", release.name, "--host", host.name, *self._region_option]
+                command = formats.format_command("measure", workload_class.name, *where)
+            case Fix.PROFILES:
+                command = self.build_command("approve-profiles")
+            case Fix.REQUEST:
+                command = formats.format_command("limit", "request", item.rests_on["measurement"])
+            case Fix.APPROVE:
+                request = LimitRequest.objects.get(pk=item.rests_on["request"])
+                command = formats.format_command("limit", "approve", request.pk)
+                if obstacle := limit_services.find_approval_obstacle(self.user, request):
+                    what, command = obstacle.removesuffix("."), f"{command} --as USER"
+            case Fix.ACCEPT:
+                what = f"{what}, as the owner, on an approved limit"
+                command = formats.format_command(
+                    "release", "accept", item.rests_on["comparison"], "--reason", "WHY", *as_owner
+                )
+            case Fix.LIVE:
+                command = self.build_command("canary", "--for-evidence", *as_owner)
+                if self.checklist.canary:
+                    command = f"{self.build_command('canary', '--stop')} && {command}"
+        return Remedy(fix=fix, what=what, command=command)
+
+    def build_needs(self) -> list[Need]:
+        return [
+            Need(**asdict(it) | {"fixes": [self.build_remedy(it, fix) for fix in it.fixes]})
+            for it in self.checklist.items
+        ]
+
+    def build_next_step(self, step: Recommendation) -> NextStep:
+        status = self.build_command("status")
+        match step.action:
+            case NextAction.ROLL_BACK:
+                where = ["--class", self.checklist.place.workload_class.name, *self._region_option]
+                what, command = "Only to go back to it", formats.format_command("release", "rollback", *where)
+            case NextAction.PROMOTE:
+                what, command = "Promote, once the canary has run enough", self.build_command("promote")
+            case NextAction.START_CANARY:
+                what, command = "Start a canary", self.build_command("canary")
+            case NextAction.STOP_CANARY:
+                what, command = "Stop the canary", self.build_command("canary", "--stop")
+            case NextAction.WATCH:
+                what, command = f"Wait for {str(step.running).lower()}", status
+            case NextAction.AWAIT_LIVE_JOBS:
+                what, command = "Wait for the canary's live jobs", status
+            case NextAction.FIX:
+                assert step.item is not None
+                remedy = self.build_remedy(step.item, step.item.fixes[0])
+                is_detour = step.regression and remedy.fix != Fix.ACCEPT
+                what, command = f"{DESPITE_REGRESSION} {remedy.what}" if is_detour else remedy.what, remedy.command
+        return NextStep(what=what, command=command)
+
+
+def build_add_command(name: str, options: list[str]) -> str:
+    """What gives one more machine the release."""
+    return formats.format_command("release", "add", name, "BROWSER_PATH", *(f"--option={it}" for it in options))
+
+
+def _build_checklist_report(
+    user: User, release: Release, place: ClassRegion, stands: Standing
+) -> tuple[bool, ChecklistReport]:
+    if stands.state == ReleaseState.ACTIVE:
+        return True, ChecklistReport(**dict(stands), passes=True, items=[], canary=None, next_step=None)
+    guide = _CommandBuilder(user, checklist := gate.build_checklist(place, release))
+    step = next_step.recommend(checklist, next_step.get_running_trials(checklist))
+    canary = schemas.serialize_canary(checklist.canary) if checklist.canary else None
+    canary = canary and canary | schemas.get_scope_fields(place)
+    found = {
+        "passes": not checklist.unmet,
+        "items": guide.build_needs(),
+        "canary": canary,
+        "next_step": guide.build_next_step(step),
+    }
+    return step.is_held_up, ChecklistReport.model_validate(dict(stands) | found)
+
+
+def serialize_gate(
+    user: User, release: Release, workload_class: WorkloadClass | None = None, region: Region | None = None
+) -> dict[str, Any]:
+    """It says so where `user` cannot be the one to approve a limit."""
+    places = active_release.require_class_regions(workload_class, region)
+    stands = schemas.get_release_states([release], places)[release]
+    found = [_build_checklist_report(user, release, *it) for it in zip(places, stands, strict=True)]
+    steps = (it.next_step for _, it in sorted(found, key=lambda pair: pair[0]) if it.next_step)
+    made = GateReport(release=release.name, checklists=[it for _, it in found], next_step=next(steps, None))
+    return made.model_dump(mode="json", by_alias=True)

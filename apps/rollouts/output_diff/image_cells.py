@@ -1,0 +1,140 @@
+"""Finds the cells in which one picture differs from a reference, also where its content has moved up or down."""
+
+import io
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+from PIL import Image, ImageChops, ImageFilter, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from apps.rollouts.output_diff.samples import OutputFile
+
+Cell = tuple[int, int]
+Cells = frozenset[Cell]
+
+CELL_SIZE = 16
+# Image.open would warn of a picture that is smaller than the largest screenshot.
+FORMATS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
+    "image/png": PngImagePlugin.PngImageFile,
+    "image/jpeg": JpegImagePlugin.JpegImageFile,
+    "image/webp": WebPImagePlugin.WebPImageFile,
+}
+_MAX_PIXELS = 125_000_000
+_WORKING_PIXELS = 4_000_000
+# Shows through where a picture is transparent, so it is no colour that a page is likely to paint.
+_BACKDROP = (200, 170, 210)
+# Out of 255. Once blurred, an edge that has moved by half a pixel stays under both.
+_EDGE_THRESHOLD, _TINT_THRESHOLD = 44, 12
+_EDGE_PIXELS = 4
+_VERTICAL_BANDS = 4
+_MAX_SHIFTS = 4
+_MIN_VOTES = 8
+
+
+def get_image_size(file: OutputFile) -> tuple[int, int] | None:
+    try:
+        width, height = FORMATS[file.content_type](io.BytesIO(file.data)).size
+    except Exception:  # a damaged file can make Pillow raise anything
+        return None
+    return (width, height) if width * height <= _MAX_PIXELS else None
+
+
+def get_reduction_factor(size: tuple[int, int]) -> int:
+    return math.ceil(math.sqrt(size[0] * size[1] / _WORKING_PIXELS))
+
+
+def decode(file: OutputFile, frame: tuple[int, int]) -> Image.Image | None:
+    """The part of the picture that lies in the frame, reduced as the frame's size demands."""
+    factor = get_reduction_factor(frame)
+    try:
+        whole = FORMATS[file.content_type](io.BytesIO(file.data))
+        width, height = min(whole.width, frame[0]), min(whole.height, frame[1])
+        picture = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)), _BACKDROP)
+        step = factor * max(1, _WORKING_PIXELS // (width * factor))
+        for top in range(0, height, step):  # in strips, so that a huge picture is in memory only once
+            strip = whole.crop((0, top, width, min(top + step, height)))
+            strip = strip.convert("RGBA" if whole.has_transparency_data else "RGB").reduce(factor)
+            picture.paste(strip, (0, top // factor), strip if strip.mode == "RGBA" else None)
+    except Exception:
+        return None
+    return picture
+
+
+@dataclass(frozen=True)
+class ChangedCells:
+    in_place: Cells
+    anywhere: Cells
+    """The cells that are not found higher or lower either."""
+    has_shifted: bool
+    is_blank: bool
+
+
+class ReferenceImage:
+    def __init__(self, picture: Image.Image) -> None:
+        self.picture = picture
+        self.columns, self.rows = math.ceil(picture.width / CELL_SIZE), math.ceil(picture.height / CELL_SIZE)
+        self.unchanged = ChangedCells(frozenset(), frozenset(), False, _is_blank(picture))
+        self._blurred = _blur(picture)
+        self._landmarks = _landmarks(picture)
+
+    def find_changes(self, picture: Image.Image, strictness: int) -> ChangedCells:
+        blurred = _blur(picture)
+        in_place = anywhere = self._find_differing_cells(blurred, 0, strictness)
+        for shift in self._find_vertical_shifts(picture) if in_place else ():
+            anywhere &= self._find_differing_cells(blurred, shift, strictness)
+        return ChangedCells(in_place, anywhere, anywhere != in_place, _is_blank(picture))
+
+    def _find_vertical_shifts(self, picture: Image.Image) -> list[int]:
+        votes = Counter(
+            row - self._landmarks[key] for key, row in _landmarks(picture).items() if key in self._landmarks
+        )
+        del votes[0]
+        best = votes.most_common(_MAX_SHIFTS)
+        return [shift for shift, count in best if count >= max(_MIN_VOTES, best[0][1] / 8)]
+
+    def _find_differing_cells(self, blurred: Image.Image, shift: int, strictness: int) -> Cells:
+        # What the picture does not cover counts as equal: it has moved out of view, or the dimensions tell of it.
+        moved = self._blurred.copy()
+        moved.paste(blurred, (0, -shift))
+        edges = (
+            _get_max_channel_difference(self._blurred, moved)
+            .point(_build_threshold_table(_EDGE_THRESHOLD // strictness))
+            .reduce(CELL_SIZE)
+        )
+        tints = _get_max_channel_difference(self._blurred.reduce(CELL_SIZE), moved.reduce(CELL_SIZE))
+        flags = ImageChops.lighter(
+            edges.point(_build_threshold_table(_EDGE_PIXELS - 1)),
+            tints.point(_build_threshold_table(_TINT_THRESHOLD // strictness)),
+        )
+        return frozenset((at % self.columns, at // self.columns) for at, flag in enumerate(flags.tobytes()) if flag)
+
+
+def _build_threshold_table(level: int) -> list[int]:
+    return [0] * (level + 1) + [255] * (255 - level)
+
+
+def _get_max_channel_difference(one: Image.Image, other: Image.Image) -> Image.Image:
+    return reduce(ImageChops.lighter, ImageChops.difference(one, other).split())
+
+
+def _blur(picture: Image.Image) -> Image.Image:
+    return picture.filter(ImageFilter.BoxBlur(1))
+
+
+def _is_blank(picture: Image.Image) -> bool:
+    low, high = picture.convert("L").getextrema()
+    return bool(high - low <= _TINT_THRESHOLD)  # type: ignore[operator]  # one band gives two numbers
+
+
+def _landmarks(picture: Image.Image) -> dict[tuple[int, bytes], int]:
+    """The first row at which each coarse pattern of three rows is seen, in each of a few upright slabs."""
+    found: dict[tuple[int, bytes], int] = {}
+    coarse = picture.convert("L").resize((_VERTICAL_BANDS * 8, picture.height), Image.Resampling.BOX)
+    coarse = coarse.point([level // 16 for level in range(256)])
+    for slab in range(_VERTICAL_BANDS):
+        rows = coarse.crop((slab * 8, 0, slab * 8 + 8, coarse.height)).tobytes()
+        for row in range(coarse.height - 2):
+            found.setdefault((slab, rows[row * 8 : row * 8 + 24]), row)
+    return found

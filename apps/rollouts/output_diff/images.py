@@ -1,0 +1,161 @@
+"""Compares pictures outside the cells that vary between baseline runs."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from PIL import Image, ImageDraw
+
+from apps.rollouts.output_diff.image_cells import (
+    CELL_SIZE,
+    Cell,
+    Cells,
+    ChangedCells,
+    ReferenceImage,
+    decode,
+    get_image_size,
+    get_reduction_factor,
+)
+from apps.rollouts.output_diff.samples import OutputFile
+from apps.rollouts.output_diff.variation import (
+    MIN_DIFFERING_RUNS,
+    AspectResult,
+    compare_by_count,
+    count_leave_one_out_faults,
+    find_outliers,
+    format_range,
+    is_beyond_chance,
+)
+
+_TOLERATED_CELLS = 2
+_MAX_VARYING_SHARE = 0.9
+# Baseline runs are held to finer thresholds, so that a slow fade is masked before it can count against a candidate.
+_BASELINE_STRICTNESS = 2
+
+
+@dataclass(frozen=True)
+class ComparedImage:
+    size: tuple[int, int]
+    changes: ChangedCells
+
+
+def read_images(
+    baseline: Sequence[OutputFile], candidate: Sequence[OutputFile]
+) -> tuple[ReferenceImage | None, dict[OutputFile, ComparedImage | None]]:
+    """Each distinct file against the shortest baseline. None stands for a file that cannot be read."""
+    reference, frame = None, (0, 0)
+    sizes = {file: get_image_size(file) for file in (*baseline, *candidate)}
+    pictures: dict[OutputFile, ComparedImage | None] = dict.fromkeys(sizes)
+    for file in [*sorted(dict.fromkeys(baseline), key=lambda file: (sizes[file] or frame)[1]), *candidate]:
+        if not (size := sizes.pop(file, None)):
+            continue
+        if reference:
+            if image := decode(file, frame):
+                pictures[file] = ComparedImage(
+                    size, reference.find_changes(image, _BASELINE_STRICTNESS if file in baseline else 1)
+                )
+        elif file in baseline and (image := decode(file, size)):
+            reference, frame = ReferenceImage(image), size
+            pictures[file] = ComparedImage(size, reference.unchanged)
+    return reference, pictures
+
+
+class ImageComparison:
+    def __init__(
+        self, reference: ReferenceImage, baseline: Sequence[ComparedImage], candidate: Sequence[ComparedImage]
+    ) -> None:
+        self.reference, self.baseline, self.candidate = reference, baseline, candidate
+        self._baseline_shifts = any(picture.changes.has_shifted for picture in baseline)
+        self._varying = [picture.changes.anywhere for picture in baseline]
+        self._mask = _build_mask(self._varying)
+        self._faults = [_subtract_mask(self._get_changed_cells(picture.changes), self._mask) for picture in candidate]
+
+    def compare(self) -> list[AspectResult]:
+        was_blank = any(picture.changes.is_blank for picture in self.baseline)
+        blank = [picture.changes.is_blank and not was_blank for picture in self.candidate]
+        return [self._compare_dimensions(), compare_by_count("blank", blank, "Turned blank"), self._compare_pixels()]
+
+    def get_distance(self, baseline: ComparedImage, candidate: ComparedImage) -> float:
+        return self._get_area_share(baseline.changes.in_place ^ candidate.changes.in_place)
+
+    def draw_differences(self, candidate: ComparedImage | None) -> OutputFile:
+        """On the reference, since the cells are its own."""
+        picture = Image.blend(self.reference.picture, Image.new("RGB", self.reference.picture.size, "white"), 0.5)
+        draw = ImageDraw.Draw(picture, "RGBA")
+        faults = self._faults[self.candidate.index(candidate)] if candidate else frozenset()
+        for cells, colour in ((self._mask, (60, 120, 255, 40)), (faults, (230, 0, 40, 150))):
+            for x, y in cells:
+                draw.rectangle((x * CELL_SIZE, y * CELL_SIZE, (x + 1) * CELL_SIZE - 1, (y + 1) * CELL_SIZE - 1), colour)
+        picture.save(data := io.BytesIO(), "png", compress_level=3)
+        return OutputFile("image/png", data.getvalue())
+
+    def _get_changed_cells(self, changes: ChangedCells) -> Cells:
+        if self._baseline_shifts:
+            return changes.anywhere
+        if changes.has_shifted and not all(picture.changes.has_shifted for picture in self.candidate):
+            # Varying text may wrap in just these runs, and push down what comes right after it.
+            top = min(y for _, y in changes.in_place - changes.anywhere)
+            if any(-1 <= top - y <= 2 for _, y in self._mask):
+                return changes.anywhere
+        return changes.in_place
+
+    def _get_area_share(self, cells: Cells) -> float:
+        columns, rows = self.reference.columns, self.reference.rows
+        return sum(0 <= x < columns and 0 <= y < rows for x, y in cells) / (columns * rows)
+
+    def _compare_dimensions(self) -> AspectResult:
+        before = list(zip(*(picture.size for picture in self.baseline), strict=True))
+        after = list(zip(*(picture.size for picture in self.candidate), strict=True))
+        # Where content varies, its size can too, although no baseline run happened to show it.
+        floor = 4 * CELL_SIZE if self._mask else 2
+        wrong = list(map(max, find_outliers(before[0], after[0], floor), find_outliers(before[1], after[1], floor)))
+        summary = (
+            f"{format_range(after[0])} by {format_range(after[1])} pixels in candidate runs, "
+            f"{format_range(before[0])} by {format_range(before[1])} in baseline runs."
+        )
+        return AspectResult("dimensions", sum(wrong) >= MIN_DIFFERING_RUNS, summary, wrong)
+
+    def _compare_pixels(self) -> AspectResult:
+        by_chance = count_leave_one_out_faults(
+            self._varying, lambda others, run: _subtract_mask(run, _build_mask(others))
+        )
+        differs = is_beyond_chance(self._faults, by_chance, _TOLERATED_CELLS)
+        shares, varies = [self._get_area_share(faults) for faults in self._faults], self._get_area_share(self._mask)
+        factor = get_reduction_factor(min((picture.size for picture in self.baseline), key=lambda size: size[1]))
+        note = f" (compared at 1/{factor} of its size)" if factor > 1 else ""
+        if varies > _MAX_VARYING_SHARE and not differs:
+            summary = f"Nothing can be told: {varies:.0%} of the picture varies between baseline runs{note}."
+        else:
+            chance = ", which can be chance" if max(shares) and not differs else ""
+            summary = (
+                f"{max(shares):.1%} of the picture differs{chance}; {varies:.1%} varies between baseline runs{note}."
+            )
+        return AspectResult("pixels", differs, summary, shares)
+
+
+def _build_mask(varying: Iterable[Cells]) -> Cells:
+    wide = {(x + step, y) for x, y in frozenset().union(*varying) for step in (-1, 0, 1)}
+    return frozenset((x, y + step) for x, y in wide for step in (-1, 0, 1))
+
+
+def _find_horizontal_runs(mask: Cells) -> Iterator[tuple[Cell, Cell]]:
+    """The first and last cell of each unbroken stretch of a row."""
+    for x, y in mask:
+        if (x - 1, y) not in mask:
+            end = x
+            while (end + 1, y) in mask:
+                end += 1
+            yield (x, y), (end, y)
+
+
+def _subtract_mask(changed: Cells, mask: Cells) -> Cells:
+    """A varying line can be longer or shorter than in any baseline run, so the mask follows it for some way."""
+    faults = set(changed - mask)
+    for first, last in _find_horizontal_runs(mask) if faults else ():
+        reach = 4 * (last[0] - first[0] + 1)
+        for (x, y), step in ((first, -1), (last, 1)):
+            for at in range(x + step, x + step * reach, step):
+                if (at, y) not in changed and (at + step, y) not in changed:
+                    break
+                faults.discard((at, y))
+    return frozenset(faults)

@@ -1,0 +1,100 @@
+"""Adding candidates, reminding people of them, and discarding them."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.db.models.functions import Now
+
+from apps.core.db import advisory_locks
+from apps.core.errors import Conflict, Invalid
+from apps.core.events import event_log
+from apps.core.fields import validate_name
+from apps.core.models import Event
+from apps.machine import browser_builds, release_options
+from apps.policies import audit, permissions
+from apps.policies.models import ClassRelease, Release, ReleaseState
+from apps.rollouts.releases import active_release
+from apps.rollouts.releases.active_release import ClassRegion
+from apps.runner.agent import inventory
+
+REMINDER_INTERVAL = timedelta(days=1)
+
+
+def add(actor: User, name: str, browser: str, launch_options: Sequence[str] = ()) -> Release:
+    """Keeps a copy of the build on this machine. With a name that it has already, only the same build is taken."""
+    permissions.require(permissions.is_admin(actor), "Only an admin can add a release.")
+    try:
+        validate_name(name)
+    except ValidationError as error:
+        raise Invalid(error.messages[0], "NAME") from None
+    if name == "rollback":
+        raise Invalid("That name is taken by the API.", "NAME")
+    launch_options = release_options.validate_options(launch_options)
+    if not Release.objects.exists():
+        raise Conflict("There is no active release to be a candidate beside. Start a host first.")
+    return _get_or_create_release(
+        actor, name, browser_builds.store_build(browser_builds.resolve_browser(browser, "BROWSER_PATH")), launch_options
+    )
+
+
+@transaction.atomic
+def _get_or_create_release(actor: User, name: str, build: browser_builds.Build, launch_options: list[str]) -> Release:
+    advisory_locks.acquire("policy")
+    facts = {"version": build.version, "os_image": inventory.get_os_image(), "state": ReleaseState.CANDIDATE}
+    release, is_new = Release.objects.get_or_create(
+        name=name, defaults={"digest": build.digest, "options": launch_options, **facts}
+    )
+    if (release.digest, release.options) != (build.digest, launch_options):
+        raise Conflict(
+            f"The release “{name}” is another build, or has other options, and never changes. Choose another name."
+        )
+    if is_new:
+        audit.log("release.candidate", name, actor, version=build.version, digest=build.digest)
+    event_log.notify_hosts("release.kept", name)
+    return release
+
+
+def require_can_discard(actor: User) -> None:
+    permissions.require(permissions.is_admin(actor), "Only an admin can discard a release.")
+
+
+@transaction.atomic
+def discard(actor: User, release: Release, reason: str = "") -> None:
+    """Ends its reminders. It can still be compared and promoted."""
+    require_can_discard(actor)
+    advisory_locks.acquire("policy")
+    if not Release.objects.filter(pk=release.pk, state=ReleaseState.CANDIDATE).update(state=ReleaseState.RETIRED):
+        release.refresh_from_db()
+        raise Conflict(f"The release “{release}” is {release.state}, and only a candidate can be discarded.")
+    audit.log("release.retired", release.name, actor, reason, version=release.version)
+    release.refresh_from_db()
+
+
+def get_pending_class_regions(release: Release) -> list[ClassRegion]:
+    """The classes that are on an earlier release, and have not turned this one down."""
+    if release.state in (ReleaseState.RETIRED, ReleaseState.ROLLED_BACK):
+        return []
+    past = ClassRelease.objects.filter(release=release, state__in=[ReleaseState.RETIRED, ReleaseState.ROLLED_BACK])
+    done = set(past.values_list("workload_class", "region"))
+    return [
+        it
+        for it in active_release.get_class_regions_with_hosts()
+        if it.get_active_release().pk < release.pk and (it.workload_class.pk, it.region.pk) not in done
+    ]
+
+
+def send_upgrade_reminders() -> None:
+    """Upgrades are mostly security fixes, so one that waits says so every day."""
+    for release in Release.objects.filter(created_at__lt=Now() - REMINDER_INTERVAL, is_default=False):
+        if waiting := get_pending_class_regions(release):
+            with transaction.atomic():
+                advisory_locks.acquire(f"reminder of {release.pk}")
+                told = Event.objects.filter(
+                    subject=release.name, kind="release.waiting", at__gt=Now() - REMINDER_INTERVAL
+                )
+                if not told.exists():
+                    classes = sorted({it.workload_class.name for it in waiting})
+                    event_log.record("release.waiting", release.name, version=release.version, classes=classes)

@@ -1,0 +1,81 @@
+"""This machine's copies of releases' browsers: those that the fleet needs, and removing the rest."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import Q
+
+from apps.core.db import advisory_locks
+from apps.core.errors import Unavailable
+from apps.core.events import event_log
+from apps.core.system import program_copies
+from apps.fleet.models import Group, GroupState
+from apps.jobs.trials import reservations
+from apps.machine import browser_builds
+from apps.policies import audit, permissions
+from apps.policies.models import ClassRelease, Release, ReleaseState
+from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.releases import active_release
+
+
+class UnusedBuild(NamedTuple):
+    folder: Path
+    releases: list[str]
+    bytes: int
+
+
+def get_needed_releases() -> list[Release]:
+    """Those that jobs run on, and those that a rollback would go to."""
+    running = ClassRelease.objects.filter(state__in=[ReleaseState.ACTIVE, ReleaseState.CANARY])
+    last = filter(None, map(promotion_services.get_undoable_promotion, active_release.get_class_regions()))
+    found = {Release.objects.default(), *(it.release for it in running), *(it.baseline for it in last)}
+    return sorted(filter(None, found), key=lambda it: it.pk)
+
+
+def get_unused_builds(actor: User) -> list[UnusedBuild]:
+    return [
+        UnusedBuild(folder, names, program_copies.get_size(folder))
+        for folder, names in _get_unused_folders(actor).items()
+    ]
+
+
+def _get_unused_folders(actor: User) -> dict[Path, list[str]]:
+    """Those that only releases of the past have. One folder can serve several, as with other launch options."""
+    permissions.require(permissions.is_admin(actor), "Only an admin can remove the copies of browsers.")
+    is_past = Q(state__in=[ReleaseState.RETIRED, ReleaseState.ROLLED_BACK])
+    is_running = Q(pk__in=Group.objects.exclude(state=GroupState.CLOSED).values("release"))
+    is_on_trial = Q(pk__in=reservations.live().values("release"))
+    staying = {*get_needed_releases(), *Release.objects.filter(~is_past | is_running | is_on_trial)}
+    users: dict[Path, list[Release]] = defaultdict(list)
+    for release in Release.objects.order_by("pk"):
+        if (program := browser_builds.find_stored_build(release.digest)) and (
+            folder := program_copies.find_containing_copy(program)
+        ):
+            users[folder].append(release)
+    return {folder: [it.name for it in its] for folder, its in users.items() if staying.isdisjoint(its)}
+
+
+def prune(actor: User, chosen: Iterable[UnusedBuild]) -> list[UnusedBuild]:
+    """Removes those that are still spare."""
+    try:
+        removed = [it for it in chosen if _move_to_trash(actor, it)]
+        program_copies.empty_trash()
+    except OSError as error:
+        raise Unavailable(f"Cannot remove {error.filename}: {error.strerror}.") from error
+    return removed
+
+
+@transaction.atomic
+def _move_to_trash(actor: User, copy: UnusedBuild) -> bool:
+    advisory_locks.acquire("policy")  # so that it is not promoted meanwhile
+    if copy.folder not in _get_unused_folders(actor):
+        return False
+    for name in copy.releases:
+        audit.log("release.pruned", name, actor)
+        event_log.notify_hosts("release.kept", name)
+    program_copies.move_to_trash(copy.folder)
+    return True

@@ -1,0 +1,300 @@
+"""Releases, comparisons, canaries and promotions as documents, the same from a command and from the API."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from pydantic import Field
+
+from apps.capacity.evidence import ReportModel
+from apps.capacity.schemas import serialize
+from apps.core.errors import Refusal
+from apps.fleet import hosts
+from apps.policies.models import ClassRelease, ProfileApproval, Release, ReleaseState
+from apps.rollouts.comparison import output_samples
+from apps.rollouts.comparison import services as comparison_services
+from apps.rollouts.comparison.confidence_intervals import Verdict
+from apps.rollouts.evidence import Findings, LiveFigures
+from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState, Promotion, ReleaseRecord
+from apps.rollouts.promotion import canary_metrics, gate
+from apps.rollouts.promotion.services import PerClassResult
+from apps.rollouts.releases import active_release
+from apps.rollouts.releases.active_release import ClassRegion
+
+
+class RolloutSchema(ReportModel):
+    pass
+
+
+class ClassRegionSchema(RolloutSchema):
+    class_: str = Field(serialization_alias="class")
+    region: str
+
+
+class Standing(ClassRegionSchema):
+    state: ReleaseState
+    """What the release is to this class, in this region."""
+    active: str
+    """The release that the class is on."""
+
+
+class ReleaseReport(RolloutSchema):
+    name: str
+    state: ReleaseState
+    """The furthest that any class is with it."""
+    version: str
+    digest: str
+    options: list[str]
+    """What its browser is launched with."""
+    os_image: str
+    """Where the build was first seen."""
+    is_default: bool
+    """A new class begins on it."""
+    created_at: datetime
+    hosts: list[str]
+    """The live hosts that hold it."""
+    classes: list[Standing]
+
+
+class ReleaseChangeSchema(ClassRegionSchema):
+    id: int
+    release: str
+    baseline: str
+    """The release that was active."""
+    actor: str
+    created_at: datetime
+
+
+class ComparisonSummary(ReleaseChangeSchema):
+    state: ComparisonState
+    progress: str
+    """What it is doing, or the reason for its verdict."""
+    quick: bool
+    host: str
+    baseline_host: str
+    shape: str
+    os_image: str
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class Accepted(RolloutSchema):
+    owner: str
+    reason: str
+    limit: int
+    created_at: datetime
+
+
+class ShownFile(RolloutSchema):
+    id: int
+    side: str
+    """`baseline`, `candidate`, or `marked` for where they differ."""
+    name: str
+    """Empty for the job's values, as JSON."""
+    content_type: str
+    bytes: int
+
+
+class ComparisonReport(Findings, ComparisonSummary):
+    """With its findings so far. Only the class's owner and admins get `files`, and the names in `output`."""
+
+    stale: list[str]
+    """What has changed since. Unless this is empty, the gate does not count it."""
+    acceptance: Accepted | None
+    files: list[ShownFile]
+
+
+class Held(ClassRegionSchema):
+    """A class that was refused, which holds up no other."""
+
+    code: str
+    message: str
+
+
+class Compared(RolloutSchema):
+    verdict: Verdict | None
+    """The worst of them, once all have ended. A class that was skipped is `inconclusive`."""
+    results: list[ComparisonReport]
+    skipped: list[Held]
+
+
+class ThresholdSchema(ReleaseChangeSchema):
+    reason: str
+    failure_rise: float
+    """The rollback threshold: how much larger a share of jobs may fail."""
+    slowdown: float
+    """The rollback threshold: how much longer the p95 may be, as a share."""
+
+
+class CanaryReport(ThresholdSchema):
+    state: CanaryState
+    why: str
+    """Why it ended."""
+    hosts: list[str]
+    """Each gives it one group."""
+    for_evidence: bool
+    figures: LiveFigures
+    """Now, or as they were when it ended."""
+    finished_at: datetime | None
+
+
+class PromotionReport(ThresholdSchema):
+    """Its `actor` is the reviewer."""
+
+    undoes: int | None
+    """On a rollback, the promotion that it took back."""
+    evidence: list[gate.Item]
+    """The gate's checklist as it was."""
+    limits: list[dict[str, Any]]
+    """Those that came into force with it."""
+
+
+class ProfileApproved(ClassRegionSchema):
+    id: int
+    profile: str
+
+
+class Canaries(RolloutSchema):
+    results: list[CanaryReport]
+    held: list[Held]
+
+
+class Promotions(RolloutSchema):
+    results: list[PromotionReport]
+    held: list[Held]
+
+
+class ProfilesApproved(RolloutSchema):
+    results: list[ProfileApproved]
+    """Those that were not approved yet."""
+    held: list[Held]
+
+
+_RELATED_FIELDS = ("workload_class", "region", "release", "baseline", "actor")
+
+
+def get_comparisons() -> QuerySet[Comparison]:
+    return Comparison.objects.select_related(*_RELATED_FIELDS, "host", "baseline_host")
+
+
+def get_canaries() -> QuerySet[Canary]:
+    return Canary.objects.select_related(*_RELATED_FIELDS).prefetch_related("hosts")
+
+
+def get_promotions() -> QuerySet[Promotion]:
+    return Promotion.objects.select_related(*_RELATED_FIELDS)
+
+
+def get_scope_fields(it: ClassRegion | ReleaseRecord | ProfileApproval) -> dict[str, Any]:
+    return {"class_": it.workload_class.name, "region": it.region.name}
+
+
+def _get_change_fields(row: ReleaseRecord) -> dict[str, Any]:
+    return get_scope_fields(row) | {
+        "release": row.release.name,
+        "baseline": row.baseline.name,
+        "actor": row.actor.username,
+    }
+
+
+def get_release_states(releases: Iterable[Release], places: list[ClassRegion]) -> dict[Release, list[Standing]]:
+    """In the same few queries, however many there are."""
+    rows = list(ClassRelease.objects.select_related("release"))
+    states = {(it.workload_class_id, it.region_id, it.release_id): it.state for it in rows}
+    actives = {(it.workload_class_id, it.region_id): it.release for it in rows if it.state == ReleaseState.ACTIVE}
+    default = Release.objects.default()
+
+    def one(release: Release, place: ClassRegion) -> Standing:
+        key = place.workload_class.pk, place.region.pk
+        active = actives.get(key) or default
+        assert active is not None, "there is a release, so there is a default"
+        is_past = release.pk < active.pk or release.state == ReleaseState.RETIRED
+        otherwise = ReleaseState.RETIRED if is_past else ReleaseState.CANDIDATE
+        state = ReleaseState.ACTIVE if active == release else ReleaseState(states.get((*key, release.pk), otherwise))
+        return Standing(**get_scope_fields(place), state=state, active=active.name)
+
+    return {release: [one(release, it) for it in places] for release in releases}
+
+
+def serialize_releases(releases: Iterable[Release]) -> list[dict[str, Any]]:
+    held = list(hosts.live().order_by("name").values_list("releases", "name"))
+    return [
+        serialize(ReleaseReport, it, hosts=[name for pk, name in held if pk == it.pk], classes=classes)
+        for it, classes in get_release_states(releases, active_release.get_class_regions()).items()
+    ]
+
+
+def serialize_release(release: Release) -> dict[str, Any]:
+    return serialize_releases([release])[0]
+
+
+def _get_host_fields(comparison: Comparison) -> dict[str, Any]:
+    return {"host": comparison.host.name, "baseline_host": comparison.baseline_host.name}
+
+
+def serialize_comparison_summary(comparison: Comparison) -> dict[str, Any]:
+    return serialize(ComparisonSummary, comparison, **_get_change_fields(comparison), **_get_host_fields(comparison))
+
+
+def serialize_comparison(user: User, comparison: Comparison) -> dict[str, Any]:
+    findings, can_see = comparison.findings, output_samples.can_view_outputs(user, comparison)
+    if findings.output and not can_see:  # a site chooses the name of what it sends
+        findings.output = [it.model_copy(update={"name": ""}) for it in findings.output]
+    accepted = Acceptance.objects.filter(comparison=comparison).first()
+    return serialize(
+        ComparisonReport,
+        comparison,
+        **_get_change_fields(comparison),
+        **_get_host_fields(comparison),
+        **dict(findings),
+        stale=gate.get_stale_reasons(comparison),
+        acceptance=accepted and serialize(Accepted, accepted, owner=accepted.owner.username, limit=accepted.limit_id),
+        files=[serialize(ShownFile, it) for it in output_samples.get_shown_files(user, comparison)] if can_see else [],
+    )
+
+
+def _serialize_refusals(held: Mapping[ClassRegion, Refusal]) -> list[dict[str, Any]]:
+    return [serialize(Held, why, **get_scope_fields(place), message=str(why)) for place, why in held.items()]
+
+
+def serialize_comparison_results(
+    user: User, started: list[Comparison], skipped: dict[ClassRegion, Refusal]
+) -> dict[str, Any]:
+    verdict = (
+        comparison_services.get_overall_verdict(started, skipped).value if all(it.has_ended for it in started) else None
+    )
+    return {
+        "verdict": verdict,
+        "results": [serialize_comparison(user, it) for it in started],
+        "skipped": _serialize_refusals(skipped),
+    }
+
+
+def serialize_canary(canary: Canary) -> dict[str, Any]:
+    on = sorted(it.name for it in canary.hosts.all())
+    return serialize(
+        CanaryReport, canary, **_get_change_fields(canary), hosts=on, figures=canary_metrics.get_figures(canary)
+    )
+
+
+def serialize_promotion(promotion: Promotion) -> dict[str, Any]:
+    return serialize(PromotionReport, promotion, **_get_change_fields(promotion), undoes=promotion.undoes_id)
+
+
+def serialize_canary_results(outcome: PerClassResult[Canary]) -> dict[str, Any]:
+    return {"results": [serialize_canary(it) for it in outcome.done], "held": _serialize_refusals(outcome.refused)}
+
+
+def serialize_promotion_results(outcome: PerClassResult[Promotion]) -> dict[str, Any]:
+    return {"results": [serialize_promotion(it) for it in outcome.done], "held": _serialize_refusals(outcome.refused)}
+
+
+def serialize_profile_approvals(outcome: PerClassResult[list[ProfileApproval]]) -> dict[str, Any]:
+    results = [
+        serialize(ProfileApproved, it, **get_scope_fields(it), profile=it.profile.name)
+        for its in outcome.done
+        for it in its
+    ]
+    return {"results": results, "held": _serialize_refusals(outcome.refused)}

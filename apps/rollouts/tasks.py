@@ -1,0 +1,173 @@
+"""The django-q2 task that runs a comparison's blocks. With two hosts each has one, and they take turns."""
+
+import math
+import statistics
+import time
+from collections.abc import Collection
+from functools import partial
+
+from apps.capacity.evidence import LOST_MARGINS, compute_margin_share
+from apps.capacity.loadtest.aborts import OVERHEAD_S, BrowserLaunchFailed, Interrupted, JobExceedsMargin, record_abort
+from apps.capacity.loadtest.harness import TrialHarness
+from apps.capacity.loadtest.load_generator import LoadGenerator, ObservationPeriod
+from apps.capacity.measurement import mixed_classes
+from apps.fleet import limits_in_force
+from apps.fleet.limits import EffectiveLimit
+from apps.fleet.models import Reservation, ReservationState
+from apps.jobs.trials import services as trials
+from apps.rollouts.comparison import confidence_intervals, output_samples, output_verdict, verdicts
+from apps.rollouts.comparison import services as comparison_services
+from apps.rollouts.comparison.confidence_intervals import Verdict
+from apps.rollouts.evidence import Block, Findings, Side
+from apps.rollouts.models import Comparison, ComparisonState
+
+BLOCK_PERIOD = ObservationPeriod(3, 3, min_cycles=1, max_cycles=1)
+_USUAL_BACKGROUND_CPU = _MAX_EXTRA_BACKGROUND_CPU = 0.12
+"""Shares of the CPU: what the database takes on one machine, and how much more than usual spoils a block."""
+
+
+class CandidateFailed(Exception):
+    """The candidate has failed in a way that needs no interval."""
+
+
+def run_on_host(comparison_id: int) -> None:
+    comparison = Comparison.objects.get(pk=comparison_id)
+    is_alone = comparison.host_id == comparison.baseline_host_id
+    _run(comparison, comparison.reservation, list(Side) if is_alone else [Side.CANDIDATE])
+
+
+def run_on_baseline_host(comparison_id: int) -> None:
+    comparison = Comparison.objects.get(pk=comparison_id)
+    _run(comparison, comparison.baseline_reservation, [Side.BASELINE])
+
+
+def _run(comparison: Comparison, reservation: Reservation | None, sides: Collection[Side]) -> None:
+    assert reservation is not None
+    inconclusive = partial(comparison_services.conclude, comparison, Verdict.INCONCLUSIVE)
+    with record_abort(
+        comparison, on_inconclusive=inconclusive, on_interrupted=partial(comparison_services.abort, comparison)
+    ):
+        try:
+            ComparisonRunner(comparison, TrialHarness(reservation, comparison_services.QUICK_TIMEOUT_S), sides).run()
+        except CandidateFailed as reason:
+            comparison_services.conclude(comparison, Verdict.BLOCKED, str(reason))
+
+
+class ComparisonRunner:
+    def __init__(self, comparison: Comparison, rig: TrialHarness, sides: Collection[Side]) -> None:
+        self._comparison, self._harness, self._sides = comparison, rig, sides
+        self._workload = trials.build_workload(comparison.workload_class, comparison.region)
+        self._started_at = 0.0
+
+    def run(self) -> None:
+        comparison, rig = self._comparison, self._harness
+        rig.acquire_host(
+            comparison_services.get_timeout_s(comparison),
+            lambda progress: comparison_services.report_progress(comparison, progress),
+        )
+        rig.longest_s = math.inf  # until the other host is free too
+        both = Reservation.objects.filter(pk__in=[comparison.reservation_id, comparison.baseline_reservation_id])
+        while both.exclude(state=ReservationState.HELD).exists():
+            rig.tick()
+        comparison_services.mark_running(comparison)
+        self._started_at = time.monotonic()
+        rig.longest_s = rig.elapsed_s + comparison_services.get_timeout_s(comparison) - OVERHEAD_S / 2
+        while comparison.state == ComparisonState.RUNNING:
+            findings = comparison.findings
+            if (side := verdicts.get_side(len(findings.blocks))) in self._sides:
+                block = self._run_block(side, findings)
+                if self._needs_rerun(block, findings):
+                    block = self._run_block(side, findings)
+                if block.step.missed in LOST_MARGINS:
+                    resource = LOST_MARGINS[block.step.missed]
+                    lost = f"Twice, at {block.step.concurrency} at once, the {side} used up the margin of {resource}."
+                    raise CandidateFailed(lost) if side == Side.CANDIDATE else Interrupted(lost)
+                findings.blocks.append(block)
+                self._conclude_or_report_progress(findings)
+            else:
+                rig.tick(0.2)
+            comparison.refresh_from_db(fields=["state", "document"])
+
+    @staticmethod
+    def _needs_rerun(block: Block, findings: Findings) -> bool:
+        """By the state of the host, and never by the block's speed, so that running it again favours neither side."""
+        usage = block.step.usage
+        usual = statistics.median([it.step.usage.cpu_of_others for it in findings.blocks] or [_USUAL_BACKGROUND_CPU])
+        return block.step.missed in LOST_MARGINS or (
+            usage.cpu > 0.85 and usage.cpu_of_others > usual + _MAX_EXTRA_BACKGROUND_CPU
+        )
+
+    def _require_one_job(self, loads: LoadGenerator) -> None:
+        """A candidate on which the job only times out would take many minutes of blocks to show it."""
+        codes: list[str] = []
+        while len(codes) < 2 and not (run := loads.run_one_job(self._workload)).succeeded:
+            codes.append(run.error_code)
+        if len(codes) == 2 and run.error_kind in ("application", "timeout", "infrastructure"):
+            raise CandidateFailed(
+                f"The job completes on the baseline, and failed twice on the candidate, as {codes[-1]}."
+            )
+
+    def _get_limit(self, findings: Findings) -> EffectiveLimit:
+        """The class's limit in force, as far as its route and its identities can fill it."""
+        if not findings.concurrency:
+            host, what = self._comparison.baseline_host, self._workload
+            limit = limits_in_force.load(host.region_id).get_configured_limit(host, what.workload_class.pk)
+            caps = (limit.per_host, limit.ceiling, what.route.max_jobs, len(what.identities))
+            findings.concurrency = min(filter(None, caps))
+            is_shared = what.workload_class.pool
+            findings.per_group = min(findings.concurrency, limit.per_group) if is_shared else 1
+        return EffectiveLimit(findings.concurrency, findings.per_group, findings.concurrency)
+
+    def _run_block(self, side: Side, findings: Findings) -> Block:
+        """A fresh browser each time, since two launches of one build differ too, and that belongs in the interval."""
+        comparison, rig, what = self._comparison, self._harness, self._workload
+        is_candidate = side == Side.CANDIDATE
+        release, allowed = comparison.release if is_candidate else comparison.baseline, self._get_limit(findings)
+        loads = LoadGenerator(rig, release, compute_margin_share(rig.host.emergency_memory) * rig.host.memory_bytes)
+        try:
+            if len(findings.blocks) == 1:
+                self._require_one_job(loads)
+            rig.set_trial_limits(release, {})
+            groups = rig.set_trial_limits(release, {what: allowed})
+        except (BrowserLaunchFailed, JobExceedsMargin) as reason:
+            raise (CandidateFailed(str(reason)) if is_candidate else reason) from None
+        earlier = [it.step.mean_s() for it in findings.blocks if it.side == Side.BASELINE]
+        step = loads.run_saturated(
+            what,
+            allowed,
+            earlier[-1] if earlier else 0.5,
+            BLOCK_PERIOD,
+            mixed_classes.get_objectives(what.workload_class),
+        )
+        if step.missed not in LOST_MARGINS and (step.failures.get("policy") or not (is_candidate or step.completed)):
+            raise Interrupted(f"The representative job failed on the {side}, as {', '.join(sorted(step.error_codes))}.")
+        if findings.output is None:
+            rig.run_while_renewing(lambda: output_samples.collect_samples(comparison, side, rig.reservation))
+        rig.delete_trial_jobs()
+        rig.set_trial_limits(release, {})
+        launch_s = min((it.ready_at - it.started_at).total_seconds() for it in groups if it.ready_at and it.started_at)
+        return Block(side=side, launch_s=round(launch_s, 3), step=step)
+
+    def _conclude_or_report_progress(self, findings: Findings) -> None:
+        """Only at the planned numbers of pairs, and when time is up: each look spends a part of the risk."""
+        comparison, (pairs, is_half) = self._comparison, divmod(len(findings.blocks), 2)
+        elapsed_s = time.monotonic() - self._started_at
+        next_pair_s = 1.25 * elapsed_s / max(1, pairs)
+        is_last = elapsed_s + next_pair_s > comparison_services.get_timeout_s(comparison) - OVERHEAD_S
+        is_last = not is_half and (is_last or pairs == confidence_intervals.CHECKPOINTS[-1])
+        if is_last or (not is_half and pairs in confidence_intervals.CHECKPOINTS):
+            findings.figures = verdicts.compare_metrics(findings.blocks, findings.tolerances)
+            if findings.output is None:
+                findings.output = self._harness.run_while_renewing(
+                    lambda: output_verdict.compare_outputs(comparison, is_last=is_last)
+                )
+            verdict, why = verdicts.get_verdict(findings)
+            if is_last or verdict != Verdict.INCONCLUSIVE:
+                comparison_services.conclude(comparison, verdict, why, findings)
+                return
+        self._harness.expected_s = min(
+            self._harness.longest_s, max(self._harness.expected_s, 1.5 * self._harness.elapsed_s)
+        )
+        comparison_services.report_progress(
+            comparison, f"Round {len(findings.blocks) + 1}: the {verdicts.get_side(len(findings.blocks))}.", findings
+        )

@@ -1,0 +1,95 @@
+"""What a host's groups are needed for now: its queued and running jobs, a coming peak, or a trial."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from django.db.models.functions import Now
+
+from apps.core.db.compiled import Compiled
+from apps.core.states import Mode
+from apps.fleet import group_planning, hosts
+from apps.fleet.group_planning import ClassDemand, GroupKind
+from apps.fleet.limits import EffectiveLimit
+from apps.fleet.limits_in_force import LimitsInForce
+from apps.fleet.models import Host, Peak
+from apps.jobs.lifecycle import leases
+from apps.jobs.queue import claimable
+from apps.policies.models import WorkloadClass
+
+
+@dataclass(frozen=True)
+class GroupDemand:
+    groups: dict[GroupKind, int]
+    """Every kind that the host may serve, the longest wait first."""
+    limits: dict[GroupKind, int]
+    """Jobs at once in one group."""
+    most: int
+    """Groups that may be open at once."""
+    lacks_release: bool
+    """Some class's active release is not on this host."""
+
+
+@cache
+def _at_peak(region_id: int) -> Compiled[int]:
+    peaks = Peak.objects.filter(region=region_id, warm_from__lte=Now(), ends_at__gt=Now())
+    return Compiled(peaks.values_list("workload_class", flat=True))
+
+
+@cache
+def _running(host_id: int) -> Compiled[int]:
+    return Compiled(leases.holding_slots().filter(group__host=host_id).values_list("job__workload_class", flat=True))
+
+
+def calculate(
+    host: Host, classes: Sequence[WorkloadClass], in_force: LimitsInForce, proof: GroupKind | None
+) -> GroupDemand:
+    stock = hosts.get_releases(host, classes, in_force)
+    reserved = in_force.reservations.get(host.pk)
+    if reserved and reserved.is_held:
+        reservation_id, source = reserved.id, claimable.for_trials(host.pk, reserved.id)
+        allowed = {it.pk: reserved.get_limits_by_release(it.pk) for it in classes}
+        # A trial's groups stay as they are while it rests, or its layout would not be the one that it asked for.
+        at_full = set(allowed)
+    else:
+        reservation_id, source = None, claimable.for_region(host.region_id, lacks_sandbox=host.sandboxed is False)
+        allowed = {
+            it.pk: {
+                release: own
+                for release, own in in_force.get_limits_by_release(host, it).items()
+                if release in stock.installed
+            }
+            for it in classes
+        }
+        at_full = set(_at_peak(host.region_id)()) if host.mode == Mode.SERVING else set()
+
+    largest = max((own.per_host for by_release in allowed.values() for own in by_release.values()), default=0)
+    heads = source.count_waiting(largest) if reservation_id or host.mode == Mode.SERVING else {}
+    if in_force.restraints and not reservation_id:  # a recovery's trial jobs run in the groups of the class's own
+        heads = claimable.for_trials(host.pk, None).count_waiting(largest) | heads
+    running = Counter(_running(host.pk)())
+    pools = {it.pk: it.pool for it in classes}
+    demands: dict[GroupKind, list[ClassDemand]] = defaultdict(list)
+    for class_id in [it for it in dict.fromkeys([*heads, *pools]) if it in pools]:
+        pool = pools[class_id]
+        # A browser of one job is leaving once it has its job, so only those that wait need one.
+        jobs = (heads[class_id][1] if class_id in heads else 0) + (running[class_id] if pool else 0)
+        for release_id, own in allowed[class_id].items():
+            is_full = class_id in at_full and bool(pool or not reservation_id)
+            demand = ClassDemand(own.per_host if is_full else jobs, own if pool else replace(own, per_group=1))
+            demands[GroupKind(release_id, pool, reservation_id)].append(demand)
+
+    groups = {kind: group_planning.count_groups_needed(its) for kind, its in demands.items()}
+    limits = {kind: max(it.limit.per_group for it in its) for kind, its in demands.items()}
+    if proof:
+        groups = {proof: 0} | groups | {proof: max(1, groups.get(proof, 0))}
+        limits.setdefault(proof, 1)
+    fullest = max((_count_groups_at_limit(it.limit) for its in demands.values() for it in its), default=0)
+    return GroupDemand(
+        groups, limits, group_planning.get_max_groups(host.provisional_limit, fullest), bool(stock.missing)
+    )
+
+
+def _count_groups_at_limit(allowed: EffectiveLimit) -> int:
+    return group_planning.count_groups_needed([ClassDemand(allowed.per_host, allowed)])

@@ -1,0 +1,180 @@
+"""Keeping a host's groups right: asking for them, retiring them, and mending the cluster that runs them."""
+
+import logging
+import time
+from collections.abc import Collection, Sequence
+
+from django.conf import settings
+from django.db import transaction
+
+from apps.core.events import event_log
+from apps.core.states import Mode
+from apps.core.system.processes import ProcessRef
+from apps.fleet import group_planning, group_retirement, groups, hosts, limits_in_force, memory_margins
+from apps.fleet.group_planning import GroupKind, GroupLoad, GroupPhase
+from apps.fleet.limits_in_force import LiveReservation
+from apps.fleet.models import OPERATIONAL_STATES, Group, GroupState, Host, HostState, Level
+from apps.jobs.trials import reservations
+from apps.runner.agent import group_demand, resource_usage
+from apps.runner.agent.idle import Rest
+from apps.runner.agent.reconciliation import GroupSnapshot
+from apps.runner.djangoq import broker
+from apps.runner.djangoq.cluster import Cluster
+
+logger = logging.getLogger(__name__)
+
+PICKUP_TIMEOUT_S = 4
+"""A group that no worker has taken by then shows that the cluster is wedged."""
+CLUSTER_START_TIMEOUT_S = 30
+MAX_BACKOFF_S = 30
+MEMORY_CHECK_INTERVAL_S = 3 * settings.READING_PERIOD_S
+_TASKS = "apps.runner.worker.loop"
+_DOES_NOT_START = "Its browser does not start."
+
+
+def _get_kind(group: Group) -> GroupKind:
+    return GroupKind(group.release_id, group.pool, group.reservation_id)
+
+
+def _get_phase(group: Group) -> GroupPhase:
+    if group.state in (GroupState.PENDING, GroupState.STARTING):
+        return GroupPhase.STARTING
+    if group.state != GroupState.ACTIVE:
+        return GroupPhase.LEAVING
+    if group.mode == Mode.PAUSED:
+        return GroupPhase.PAUSED
+    return GroupPhase.RETIRING if group.reason else GroupPhase.SERVING
+
+
+class GroupScaler:
+    def __init__(self, host: Host) -> None:
+        self._cluster = Cluster(host.queue, group_planning.get_max_groups(host.provisional_limit), preload=[_TASKS])
+        self._trial_clusters: dict[int, Cluster] = {}
+        """By the reservation whose owner it runs. It exists only meanwhile, since a cluster costs 100 MB."""
+        self._host = host
+        self._cluster_has_worked = False
+        self._launch_backoffs: dict[int, tuple[int, float]] = {}
+        """By release: its launches that have failed in a row, and when the next may be."""
+        self._launching: set[int] = set()
+        self._memory_check_at = time.monotonic() + MEMORY_CHECK_INTERVAL_S
+        self._memory_sampler = resource_usage.MemorySampler()
+        self.rest = Rest()
+
+    @property
+    def clusters(self) -> list[Cluster]:
+        return [self._cluster, *self._trial_clusters.values()]
+
+    def processes(self) -> list[ProcessRef]:
+        return [ref for cluster in self.clusters for ref in cluster.members()]
+
+    def scale(self, seen: Sequence[GroupSnapshot], proof: GroupKind | None, *, had_time: bool) -> None:
+        """`had_time`: the database has been there long enough for a worker to have taken a task."""
+        host = self._host
+        if self.rest.goes_on(host, seen) and not self._cluster.has_exited:
+            return
+        classes, in_force = hosts.get_eligible_classes(host), limits_in_force.load(host.region_id)
+        memory_margins.update_breaches(host, classes, in_force)
+        self._sync_trial_cluster(reserved := in_force.reservations.get(host.pk))
+        self._track_launches({in_force.get_active_release_id(it.pk) for it in classes})
+        if self._replace_cluster_if_stuck(seen, had_time):
+            return
+        if (
+            host.mode in (Mode.DRAINING, Mode.RETIRED) or in_force.get_host_incident(host.pk, Level.OUT)
+        ) and not reserved:
+            for it in seen:
+                groups.close_if_pending(it.group, "host_drained")
+                groups.drain(it.group, "host_drained")
+            return
+        need = group_demand.calculate(host, classes, in_force, proof)
+        hosts.update_standby(host, is_missing_release=need.lacks_release)
+        if need.most > self._cluster.workers:  # a limit has risen, and a cluster's size is fixed
+            self._replace_cluster(seen, need.most)
+            return
+        self._retire_old_groups(seen)
+        loads = [GroupLoad(it.group.pk, _get_kind(it.group), _get_phase(it.group), it.busy, it.age_s) for it in seen]
+        plan = group_planning.plan_groups(need.groups, loads, need.most, may_launch=not host.shortage)
+        for group in (it.group for it in seen):
+            if group.pk in plan.drain:
+                groups.close_if_pending(group, plan.drain[group.pk])
+                groups.drain(group, plan.drain[group.pk] or group.reason)
+            elif _get_kind(group) in need.limits:
+                groups.resize(group, need.limits[_get_kind(group)])
+        for kind in plan.open:
+            failures, launch_at = self._launch_backoffs.get(kind.release_id, (0, 0))
+            # A launch takes a core to itself, and those that run at once all end late.
+            if time.monotonic() >= launch_at and len(self._launching) < (1 if failures else max(1, int(host.cpus))):
+                self._launching.add(self._open_group(kind, need.limits[kind]).pk)
+        is_unsettled = reserved or in_force.breaches or in_force.restraints or self._cluster.is_any_frozen
+        if host.state in OPERATIONAL_STATES and not (plan.open or plan.drain or self._launching or is_unsettled):
+            self.rest.begin(
+                memory_margins.get_emergency_threshold(host, classes, in_force), until=self._memory_check_at
+            )
+
+    @transaction.atomic
+    def _open_group(self, kind: GroupKind, limit: int) -> Group:
+        group = groups.create_pending(self._host, kind, limit)
+        broker.enqueue_task(self._host.queue, f"{_TASKS}.run_group", group.pk)
+        return group
+
+    def _sync_trial_cluster(self, reserved: LiveReservation | None) -> None:
+        for ended in self._trial_clusters.keys() - {reserved and reserved.id}:
+            self._trial_clusters.pop(ended).kill()
+        if reserved and not self._trial_clusters:
+            self._trial_clusters[reserved.id] = Cluster(reservations.get_task_queue_name(reserved.id), 1)
+            event_log.notify_hosts("cluster.added", self._host.name)  # it begins with the next heartbeat
+
+    def _retire_old_groups(self, seen: Sequence[GroupSnapshot]) -> None:
+        if weigh := time.monotonic() >= self._memory_check_at:
+            self._memory_check_at = time.monotonic() + MEMORY_CHECK_INTERVAL_S
+            self._memory_sampler.keep_only({it.group.pk for it in seen})
+        for it in seen:
+            group = it.group
+            if _get_phase(group) != GroupPhase.SERVING or group.reservation_id:  # a soak looks for just this wear
+                continue
+            if weigh:
+                group.residual_bytes = self._memory_sampler.residual_bytes(group, is_idle=not it.busy)
+                group.save(update_fields=["residual_bytes"])
+            if reason := group_retirement.get_reason(it.age_s, it.jobs, group.residual_bytes):
+                groups.retire(group, reason)
+
+    def _track_launches(self, active: Collection[int]) -> None:
+        """Backs off while a release's browsers fail to start. A candidate's failures are not the host's."""
+        if not self._launching:
+            return
+        for group in self._host.groups.filter(pk__in=self._launching):
+            self._cluster_has_worked |= group.started_at is not None
+            failures, _ = self._launch_backoffs.get(group.release_id, (0, 0))
+            if group.ready_at:
+                self._launch_backoffs.pop(group.release_id, None)
+                if group.release_id in active and self._host.note.startswith(_DOES_NOT_START):
+                    hosts.set_note(self._host, "")
+            elif not group.closed_at:
+                continue
+            elif group.started_at:
+                wait_s = min(MAX_BACKOFF_S, 2 ** min(failures + 1, 10) / 4)
+                self._launch_backoffs[group.release_id] = failures + 1, time.monotonic() + wait_s
+                if group.release_id in active or self._host.state == HostState.STARTING:
+                    hosts.set_note(self._host, f"{_DOES_NOT_START} {group.detail}".strip())
+            self._launching.remove(group.pk)
+
+    def _replace_cluster_if_stuck(self, seen: Sequence[GroupSnapshot], had_time: bool) -> bool:
+        """Killing the idle worker that reads the queue wedges a cluster for good. Groups that run are left running."""
+        pending = [it for it in seen if it.group.state == GroupState.PENDING]
+        is_up = self._cluster_has_worked or time.monotonic() - self._cluster.started > CLUSTER_START_TIMEOUT_S
+        is_wedged = had_time and is_up and any(it.age_s > PICKUP_TIMEOUT_S for it in pending)
+        is_frozen = (
+            self._cluster.frozen_s(exclude={ref for it in seen for ref in it.group.process_refs}) > PICKUP_TIMEOUT_S
+        )
+        if not (is_wedged or is_frozen or self._cluster.has_exited):
+            return False
+        logger.warning("The django-q2 cluster has stopped taking tasks, and is being replaced.")
+        self._replace_cluster(seen, self._cluster.workers)
+        return True
+
+    def _replace_cluster(self, seen: Sequence[GroupSnapshot], workers: int) -> None:
+        for it in seen:
+            groups.close_if_pending(it.group, "never_started")
+        self._cluster.kill(sparing=[ref for group in groups.open_on(self._host) for ref in group.process_refs])
+        self._cluster, self._cluster_has_worked = Cluster(self._host.queue, workers, preload=[_TASKS]), False
+        self._launching.clear()
+        event_log.notify_hosts("cluster.replaced", self._host.name)  # it begins with the next heartbeat

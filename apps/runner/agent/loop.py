@@ -1,0 +1,181 @@
+"""The agent: a thin loop that keeps a host's groups right, and watches them from outside."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import psycopg
+from django import db
+from django.conf import settings
+
+from apps.core.db.outages import OutageLog
+from apps.core.errors import Conflict
+from apps.core.events import event_log
+from apps.core.events.event_log import PgNotification
+from apps.core.events.pg_listener import PgListener
+from apps.core.system import processes
+from apps.core.system.processes import ProcessRef
+from apps.fleet import groups, hosts, start_pacing
+from apps.fleet.models import Host, HostState
+from apps.jobs import reaper
+from apps.jobs.trials import reservations
+from apps.runner.agent import blocked_functions, inventory, reconciliation, resource_usage
+from apps.runner.agent.group_scaler import GroupScaler
+from apps.runner.agent.oom_guard import OomGuard
+from apps.runner.agent.reconciliation import GroupSnapshot
+from apps.runner.agent.startup_check import StartupCheck
+from apps.runner.periodic import Every, PeriodicRunner, Schedule
+
+logger = logging.getLogger(__name__)
+
+TICK_S = 1
+DOZE_TICKS = 3
+"""While there is no work anywhere, the agent looks at its own machine this many times for each word to the database."""
+DRAIN_TIMEOUT_S = 30
+STOP_JOBS_TIMEOUT_S = 8
+_GROUP_CHANGE_EVENTS = ("group.active", "group.draining", "group.closed", "canary.", "class.release_", "class.limit_")
+
+
+class Agent:
+    def __init__(self, host: Host, punctual: Schedule, slow: Schedule) -> None:
+        """The timetables have the chores of the apps that this one cannot import."""
+        self.stop_requests = 0
+        self.drain_s: float = DRAIN_TIMEOUT_S
+        self.last_tick_at = time.monotonic()
+        self._host = host
+        self._process = ProcessRef.of(os.getpid())
+        self._sampler = resource_usage.HostSampler()
+        self._startup_check = StartupCheck(host)
+        self._scaler = GroupScaler(host)
+        self._inventory = inventory.Inventory(host)
+        self._periodic = PeriodicRunner(punctual, slow | {self._inventory.refresh: Every(inventory.REFRESH_INTERVAL_S)})
+        self._listener = PgListener(event_log.WORK_CHANNEL, may_poll=True)
+        self._contact = reaper.DatabaseContact()
+        self._outage = OutageLog("The agent")
+        self._snapshots: Sequence[GroupSnapshot] = []
+        self._oom_guard = OomGuard(settings.EMERGENCY_MEMORY, self._group_processes)
+
+    def run(self) -> None:
+        try:
+            hosts.mark_starting(self._host)
+            self._periodic.start()
+            self._oom_guard.start_if_needed()
+            while not self.stop_requests:
+                self._tick(serving=True)
+            self._drain()
+        finally:
+            self._shut_down()
+
+    def _group_processes(self) -> list[ProcessRef]:
+        return [ref for seen in self._snapshots for ref in seen.group.process_refs]
+
+    def _tick(self, *, serving: bool) -> None:
+        self.last_tick_at = time.monotonic()
+        if self._process.pid == 1:
+            processes.reap_orphans({cluster.pid for cluster in self._scaler.clusters})
+        try:
+            self._reconcile()
+            if serving:
+                if hosts.revive(self._host):
+                    reconciliation.clean_up_written_off(self._host, since=self._host.joined_at)
+                self._scaler.scale(self._snapshots, self._startup_check.advance(), had_time=self._contact.is_stable)
+                if reaper.reap(self._contact) and self._scaler.rest.is_on:
+                    self._doze()
+                    self._outage.recovered()
+                    return
+            elif not self._snapshots:
+                return
+            any(self._is_urgent(hint) for hint in self._listener.wait(TICK_S))
+            self._outage.recovered()
+        except (db.Error, psycopg.Error) as error:
+            self._outage.failed(error)
+            self._contact.is_lost = True
+            db.connection.close()
+            time.sleep(TICK_S)
+
+    def _doze(self) -> None:
+        for left in reversed(range(DOZE_TICKS)):
+            for hint in self._listener.wait(TICK_S):
+                self._trigger_periodic_task(hint)
+                return
+            if not left or self.stop_requests or self._has_stirred():
+                return
+
+    def _has_stirred(self) -> bool:
+        sample = self._sampler.sample(seen.group for seen in self._snapshots)
+        return (
+            bool(start_pacing.compute_pace(sample, self._host.emergency_memory, self._host.shortage).shortage)
+            or start_pacing.memory_share(sample.resources) < self._scaler.rest.least_memory
+            or any(reconciliation.get_kill_reason(seen, had_time_to_renew=False) for seen in self._snapshots)
+        )
+
+    def _trigger_periodic_task(self, hint: PgNotification) -> None:
+        if hint.kind == "release.kept":
+            self._periodic.run_now(self._inventory.refresh.__name__)
+        if hint.kind == "chore.due":
+            self._periodic.run_now(hint.subject)
+
+    def _is_urgent(self, hint: PgNotification) -> bool:
+        self._trigger_periodic_task(hint)
+        if hint.kind.startswith(_GROUP_CHANGE_EVENTS):
+            return True
+        return hint.subject == self._host.name or (
+            hint.kind == "job.succeeded" and self._host.state == HostState.STARTING
+        )
+
+    def _heartbeat(self, recorded: Sequence[ProcessRef]) -> bool:
+        sample = self._sampler.sample(seen.group for seen in self._snapshots)
+        pace = start_pacing.compute_pace(sample, self._host.emergency_memory, self._host.shortage)
+        if pace.shortage and pace.shortage != self._host.shortage:
+            logger.warning("The host %s is short of %s, and starts nothing until that ends.", self._host, pace.shortage)
+        return hosts.heartbeat(self._host, sample, pace, recorded)
+
+    def _reconcile(self) -> None:
+        if not self._heartbeat([self._process, *self._scaler.processes()]):
+            raise Conflict(f"Another agent has taken the name {self._host} while this one was silent.")
+        for cluster in self._scaler.clusters:
+            cluster.begin()
+        self._snapshots = reconciliation.take_snapshots(self._host)
+        self._contact.record_success()
+        for seen in self._snapshots:
+            reason = reconciliation.get_kill_reason(seen, had_time_to_renew=self._contact.is_stable)
+            blamed = None
+            if reason != "worker_died" and self._contact.is_stable:
+                blamed = blocked_functions.find_blocking_leases(seen.group, seen.silent_s)
+                reason = reason if blamed is None else blocked_functions.REASON
+            # Read again: a worker that closed its group and left since the look is no fault.
+            if reason and (group := groups.open_on(self._host).filter(pk=seen.group.pk).first()):
+                logger.warning("%s is being swept: %s.", group, reason)
+                reconciliation.clean_up_group(group, reason, blamed=blamed)
+
+    def _drain(self) -> None:
+        """Lets running jobs finish. Those that take too long are stopped, and queued again by the retry rules."""
+        for step, patience_s, requests in (
+            (groups.drain, self.drain_s, 1),
+            (groups.begin_closing, STOP_JOBS_TIMEOUT_S, 2),
+        ):
+            deadline = time.monotonic() + patience_s
+            with suppress(db.Error):
+                hosts.mark_stopping(self._host)
+                reservations.end_on_host(self._host, "host_stopped")
+                for group in groups.open_on(self._host):
+                    groups.close_if_pending(group, "host_stopping")
+                    step(group, "host_stopping")
+            self._tick(serving=False)
+            while self._snapshots and time.monotonic() < deadline and self.stop_requests <= requests:
+                self._tick(serving=False)
+
+    def _shut_down(self) -> None:
+        self._periodic.stopping.set()
+        self._oom_guard.stop()
+        for cluster in self._scaler.clusters:
+            cluster.kill()
+        processes.kill(self._group_processes())
+        self._listener.close()
+        with suppress(db.Error):  # the next start finishes the job
+            if self._heartbeat([self._process]):
+                for group in groups.open_on(self._host):
+                    reconciliation.clean_up_group(group, "host_stopping")
+                hosts.mark_stopped(self._host)

@@ -1,0 +1,77 @@
+"""Finding the groups that cannot close themselves, and cleaning up after them."""
+
+import logging
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from typing import Any
+
+from django.db.models import Count, F
+from django.db.models.functions import Now
+
+from apps.core.db.compiled import Compiled
+from apps.core.failures import Failure
+from apps.core.system import processes
+from apps.fleet import groups
+from apps.fleet.models import HEARTBEAT_TIMEOUT, Group, GroupState, Host
+from apps.jobs import controls
+from apps.jobs.lifecycle import attempt_finish, leases
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class GroupSnapshot:
+    group: Group
+    age_s: float
+    silent_s: float
+    busy: int
+    jobs: int
+    """All that it has started."""
+
+
+@cache
+def _open_groups(host_id: int) -> Compiled[Any]:
+    rows = groups.open_on(host_id).annotate(
+        age=Now() - F("created_at"),
+        silent=Now() - F("heartbeat_at"),
+        busy=leases.count_slots("group"),
+        jobs=Count("attempts"),
+    )
+    return Compiled(rows.order_by("pk"))
+
+
+def take_snapshots(host: Host) -> list[GroupSnapshot]:
+    rows = _open_groups(host.pk)()
+    return [GroupSnapshot(it, it.age.total_seconds(), it.silent.total_seconds(), it.busy, it.jobs) for it in rows]
+
+
+def get_kill_reason(seen: GroupSnapshot, *, had_time_to_renew: bool) -> str | None:
+    """Why a group that has a worker must be killed, if it must."""
+    if seen.group.state == GroupState.PENDING:
+        return None
+    if not seen.group.process_refs[0].status():
+        return "worker_died"
+    if had_time_to_renew and seen.silent_s > HEARTBEAT_TIMEOUT.total_seconds():
+        return "worker_silent"
+    return None
+
+
+def clean_up_group(
+    group: Group, reason: str, *, kill: bool = True, blamed: Mapping[int, Failure] | None = None
+) -> None:
+    """Kills a group's processes, removes its files, and only then returns its slots."""
+    if kill and not processes.kill(group.process_refs):
+        logger.error("%s has processes that do not die. Its slots stay taken.", group)
+        return
+    shutil.rmtree(group.folder, ignore_errors=True)
+    attempt_finish.close_group(group, reason, failures_by_lease=blamed)
+
+
+def clean_up_written_off(host: Host, *, since: datetime | None, kill: bool = True) -> None:
+    """Groups that were closed on record when the host was retired in its absence. Only the host can clean up."""
+    written_off = host.groups.filter(state=GroupState.CLOSED, reason=controls.HOST_RETIRED_REASON)
+    for group in written_off.filter(closed_at__gte=since) if since else written_off:
+        clean_up_group(group, group.reason, kill=kill)

@@ -1,0 +1,105 @@
+"""What a host does once, before it takes work."""
+
+import logging
+import os
+import socket
+import time
+from pathlib import Path
+
+import psutil
+from django.conf import settings
+from django.db import transaction
+
+from apps.core.startup_retry import retry_until_available
+from apps.core.storage import marker as storage_marker
+from apps.core.system.processes import ProcessRef
+from apps.fleet import encryption_keys, groups, hosts
+from apps.fleet.hosts import HostOptions, MachineInfo
+from apps.fleet.models import HEARTBEAT_TIMEOUT, Host
+from apps.jobs.trials import reservations
+from apps.machine import browser_builds, sandbox
+from apps.machine.resources import read_resources
+from apps.policies import releases
+from apps.policies.models import Release, ReleaseState
+from apps.runner.agent import inventory, reconciliation
+from apps.runner.djangoq import cluster
+from apps.runner.djangoq.broker import NotifyBroker
+
+logger = logging.getLogger(__name__)
+
+
+def register_host(declared: HostOptions) -> Host:
+    sandbox.SandboxMode.from_environment()  # a wrong value stops the worker here, and not at each launch
+    retry_until_available(lambda: _verify_keys_and_storage(declared.name))
+    build = inventory.copy_installed_browser()
+    if build is None and not retry_until_available(inventory.get_runnable_releases):
+        build = browser_builds.store_build(browser_builds.find_browser())  # which says what is wrong
+    machine = _get_machine_id()
+    host, before = retry_until_available(lambda: _enrol_with_retry(declared, machine))
+    return retry_until_available(
+        lambda: _prepare_host(host, before if before and before.machine == machine else None, build)
+    )
+
+
+def _verify_keys_and_storage(name: str) -> None:
+    encryption_keys.require_compatible(name)
+    storage_marker.verify(may_be_first=settings.ONE_MACHINE)
+
+
+def _prepare_host(host: Host, before: Host | None, build: browser_builds.Build | None) -> Host:
+    _clean_up_after_previous_agent(host, before)
+    reservations.end_on_host(host, "host_stopped")
+    NotifyBroker(list_key=host.queue).purge_queue()
+
+    found = releases.register(build.version, build.digest, host.os_image) if build else None
+    host.releases.set(held := inventory.get_runnable_releases())
+    if (default := Release.objects.default()) not in held:
+        logger.warning(
+            "This machine lacks the release %s. It is not ready, and runs only trials and canaries, "
+            "until what it holds is promoted.",
+            default,
+        )
+    elif found and found.state == ReleaseState.CANDIDATE:
+        logger.warning("The installed browser, %s, is a candidate. Jobs stay on the release %s.", found, default)
+    return host
+
+
+def _clean_up_after_previous_agent(host: Host, before: Host | None) -> None:
+    """Groups that outlived the last agent on this machine finish their jobs. All else that it left is swept."""
+    survivors = []
+    for group in groups.open_on(host):
+        groups.close_if_pending(group, "agent_restarted")
+        group.refresh_from_db()  # a worker that the last agent left may just have taken it
+        if before and group.processes and group.process_refs[0].find():
+            groups.drain(group, "agent_restarted")
+            survivors += group.process_refs
+        else:
+            reconciliation.clean_up_group(group, "agent_restarted", kill=before is not None)
+    reconciliation.clean_up_written_off(host, since=before.joined_at if before else None, kill=before is not None)
+    if before:
+        cluster.kill([ProcessRef(*recorded) for recorded in before.processes], sparing=survivors)
+
+
+def _enrol_with_retry(declared: HostOptions, machine: str) -> tuple[Host, Host | None]:
+    # After a reboot or in a new container, the last agent's heartbeat may be too recent to tell that it is gone.
+    deadline = time.monotonic() + HEARTBEAT_TIMEOUT.total_seconds() + 1
+    graphics = "hardware" if any(Path("/dev/dri").glob("renderD*")) else "software"
+    found = MachineInfo(machine, read_resources(), graphics, inventory.get_os_image())
+    while True:
+        try:
+            with transaction.atomic():
+                enrolled = hosts.register(declared, found, ProcessRef.of(os.getpid()))
+                encryption_keys.register(declared.name)
+                return enrolled
+        except hosts.HostNameInUse:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(1)
+
+
+def _get_machine_id() -> str:
+    """Names the space in which a process id and start time mean one process."""
+    if psutil.LINUX:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').stat().st_ino}"
+    return socket.gethostname()

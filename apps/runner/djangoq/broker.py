@@ -1,0 +1,56 @@
+"""django-q2's queue, woken by NOTIFY instead of polling."""
+
+import psycopg
+from django import db
+from django.db.models import QuerySet
+from django_q.brokers.orm import ORM
+from django_q.models import OrmQ
+from django_q.tasks import async_task
+
+from apps.core.db import raw_sql
+from apps.core.db.outages import OutageLog
+from apps.core.events.pg_listener import PgListener
+
+_CHANNEL = "loadline_tasks"
+_POLL_INTERVAL_S = 5
+_TAKE = """
+    DELETE FROM django_q_ormq
+    WHERE id = (SELECT id FROM django_q_ormq WHERE key = %s ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED)
+    RETURNING id, payload
+"""
+
+
+def enqueue_task(queue: str, task: str, *ids: int) -> None:
+    """The message leaves with the caller's commit, and carries only ids."""
+    async_task(task, *ids, broker=NotifyBroker(list_key=queue))
+
+
+class NotifyBroker(ORM):
+    """Delivers a message at most once. Our tables say what should be running, and the agent asks again if it is not."""
+
+    _listener: PgListener | None = None
+    _outage = OutageLog("The task queue")
+
+    @staticmethod
+    def get_connection(list_key: str | None = None) -> QuerySet:
+        """django-q2's own connects at once, so a cluster that started while the database was away would crash."""
+        messages: QuerySet = OrmQ.objects.all()
+        return messages
+
+    def enqueue(self, task: str) -> int:
+        message_id: int = super().enqueue(task)
+        raw_sql.execute("SELECT pg_notify(%s, %s)", [_CHANNEL, f"task {self.list_key}"])
+        return message_id
+
+    def dequeue(self) -> list[tuple[int, str]]:
+        # Made here, since the broker is built before the cluster forks and a connection must not be shared.
+        self._listener = self._listener or PgListener(_CHANNEL, may_poll=True)
+        # Raising would make django-q2 wait 10 s.
+        with self._outage.retrying((db.Error, psycopg.Error)):
+            if taken := raw_sql.fetch_all(_TAKE, [self.list_key]):
+                return taken
+            next(self._listener.wait(_POLL_INTERVAL_S), None)
+        return []
+
+    def acknowledge(self, task_id: int) -> None:
+        """The message was removed when it was taken."""

@@ -1,0 +1,22 @@
+"""A cluster's first process. What it loads before django-q2 forks, every worker shares and none has to import."""
+
+import gc
+import importlib
+import sys
+
+import django
+from django.core.management import call_command
+
+
+def main(preload: list[str]) -> None:
+    gc.disable()  # a collection leaves holes in pages, which each worker would then fill, and so copy
+    django.setup()
+    for module in (*preload, "django_q.cluster", "apps.runner.djangoq.broker"):
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    call_command("qcluster", skip_checks=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""The worker process, which owns one browser and runs jobs in it."""

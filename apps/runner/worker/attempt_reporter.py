@@ -1,0 +1,75 @@
+"""The end of an attempt in a worker: store what it made, and report it under its lease."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from apps.core.failures import AttemptOutcome, Capture, ErrorKind, Failure
+from apps.core.local_lease import LocalLease
+from apps.core.storage.errors import StorageUnavailable
+from apps.jobs.artifacts import storage as artifact_storage
+from apps.jobs.lifecycle import attempt_finish
+from apps.jobs.lifecycle.attempt_start import Claim
+from apps.jobs.models import Artifact
+from apps.jobspec.artifact_files import ArtifactFile
+from apps.runner.worker.db_thread import RETRY_DELAY_S, DatabaseThread, DatabaseUnavailable
+
+logger = logging.getLogger(__name__)
+
+STORAGE_TIMEOUT_S = 20
+_NOT_STORED = Failure(
+    ErrorKind.INFRASTRUCTURE, "storage_failed", "The job's artifacts could not be stored. The worker's log says why."
+)
+
+
+class _StoreResult(NamedTuple):
+    files: Sequence[Artifact]
+    failure: Failure | None = None
+
+
+class AttemptReporter:
+    def __init__(self, claim: Claim, permit: LocalLease, database: DatabaseThread) -> None:
+        self._claim, self._lease, self._database = claim, permit, database
+        self._storing: asyncio.Task[_StoreResult] | None = None
+        self._captures: list[Capture] = []
+
+    def start_storing(self, outcome: AttemptOutcome) -> None:
+        """Writes a success's files while its context closes."""
+        self._captures = list(outcome.captures)
+        self._storing = asyncio.create_task(_store_artifacts(self._claim, outcome, self._lease))
+
+    async def report(self, outcome: AttemptOutcome) -> None:
+        """If the end cannot be reported, the lease lapses and is fenced."""
+        stored = await (self._storing or _store_artifacts(self._claim, outcome, self._lease))
+        for capture in (*self._captures, *outcome.captures):
+            if isinstance(capture.data, ArtifactFile):
+                capture.data.close()
+        if self._storing and outcome.failure:  # it failed as it closed. Files without rows are removed as strays
+            outcome, stored = dataclasses.replace(outcome, captures=self._captures), _StoreResult([])
+        outcome = dataclasses.replace(outcome, failure=outcome.failure or stored.failure)
+        while not self._lease.lapsed:
+            try:
+                await self._database(attempt_finish.finish, self._claim, outcome, stored.files)
+                break
+            except DatabaseUnavailable:
+                await asyncio.sleep(RETRY_DELAY_S)
+
+
+async def _store_artifacts(claim: Claim, outcome: AttemptOutcome, permit: LocalLease) -> _StoreResult:
+    """Keeps the slot while storage is away, or the whole queue would be run and thrown away."""
+    attempt, patience = claim.lease.attempt, time.monotonic() + STORAGE_TIMEOUT_S
+    failure = _NOT_STORED
+    while not permit.lapsed:
+        try:
+            return _StoreResult(await asyncio.to_thread(artifact_storage.save_files, attempt, outcome))
+        except Exception as error:  # whatever it is, the group's other jobs go on
+            if isinstance(error, StorageUnavailable):
+                failure = dataclasses.replace(_NOT_STORED, message=str(error))
+            if time.monotonic() > patience:
+                logger.error("The artifacts of job %s could not be stored: %s", attempt.job_id, error)
+                break
+            await asyncio.sleep(1)
+    return _StoreResult([], failure)

@@ -1,0 +1,347 @@
+"""The django-q2 task. It is the life of one group: launch a browser, run jobs in it, drain, close."""
+
+import asyncio
+import gc
+import logging
+import os
+import shutil
+import statistics
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+
+from django.conf import settings
+from django.db import connection
+
+from apps.browser.chromium.launch import Chromium, LaunchFailed
+from apps.browser.execution.attempt import run_attempt
+from apps.browser.execution.context_pool import ContextPool
+from apps.browser.failures import BROWSER_LOST
+from apps.browser.steps import python_functions
+from apps.core import logs
+from apps.core.db.compiled import affirmed
+from apps.core.events import event_log, pg_listener
+from apps.core.failures import ErrorKind, Failure
+from apps.core.local_lease import LEASE_LAPSED, LocalLease
+from apps.core.system.processes import ProcessRef
+from apps.fleet import groups, start_pacing
+from apps.fleet.models import OPERATIONAL_STATES, Group, GroupState
+from apps.jobs.lifecycle import attempt_finish, leases
+from apps.jobs.lifecycle import transitions as job_transitions
+from apps.jobs.lifecycle.attempt_start import Claim
+from apps.jobs.models import ContextState
+from apps.jobs.reaper import IS_ANY_QUEUED
+from apps.jobs.scheduling import claims
+from apps.machine import browser_builds, host_faults
+from apps.machine.resources import Resources, count_refused_forks, read_resources
+from apps.policies.models.classes import MAX_JOB_TIMEOUT_S
+from apps.runner.worker.attempt_reporter import AttemptReporter
+from apps.runner.worker.db_thread import RETRY_DELAY_S, DatabaseThread, DatabaseUnavailable
+from apps.runner.worker.leak_detector import ContextLeakDetector
+from apps.runner.worker.memory_release import MemoryRelease
+from apps.runner.worker.wakeup import ClaimWakeup
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_S = 2
+POLL_INTERVAL_S = 1
+"""Nothing announces that a job's time has come, or that a route's minute has passed."""
+IDLE_POLL_INTERVAL_S = 10
+"""While no job is queued at all. Every new one is announced."""
+REPLACEMENT_GRACE_S = 30
+"""What the other jobs of a browser get, once it has to be replaced."""
+LATENCY_WINDOW_S = 5
+EXIT_TIMEOUT_S = 2
+RESOURCES_CACHE_S = 0.2
+PREWARM_MIN_HEADROOM = 2
+"""Contexts are made ahead only while the host has this many times its emergency margin."""
+_BROWSER_FAILURE_CODES = (BROWSER_LOST.code, "context_failed")
+"""A browser can answer every heartbeat and still open no context, and would then fail the whole queue."""
+_STOPPING = Failure(ErrorKind.INFRASTRUCTURE, "host_stopped", "The job's host was stopped before it had finished.")
+_REPLACED = Failure(ErrorKind.INFRASTRUCTURE, "browser_replaced", "The job's browser had to be replaced.")
+
+
+def run_group(group_id: int) -> None:
+    group = Group.objects.select_related("host", "release").get(pk=group_id)
+    logs.set_process_fields(host=group.host.name, group=group.pk)
+    is_ours = groups.start(group, ProcessRef.of(os.getpid()))
+    connection.close()
+    if is_ours:
+        sys.path.append(str(settings.FUNCTIONS))
+        gc.freeze()  # a full collection would walk all of Django, and copy the pages that it shares with the cluster
+        gc.set_threshold(10_000)  # most of a job's objects live until its context closes
+        asyncio.run(Worker(group).run())
+
+
+class Worker:
+    _context_pool: ContextPool
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._database = DatabaseThread()
+        self._memory = MemoryRelease(self._database)
+        self._running: dict[int, tuple[Claim, LocalLease]] = {}
+        self._unclosed: set[int] = set()
+        """Leases whose contexts did not close. Their slots return when the browser is dead."""
+        self._recent: deque[LocalLease] = deque(maxlen=16)
+        self._is_accepting = True
+        self._may_have_trial = group.host.state not in OPERATIONAL_STATES
+        self._is_in_incident = False
+        self._function_marker: int | None = None
+        """Set once it has run a function."""
+        self._drain_reason: str | None = None
+        self._wakeup = ClaimWakeup(group)
+        self._heartbeat_due = asyncio.Event()
+
+    async def run(self) -> None:
+        asyncio.get_running_loop().set_default_executor(python_functions.PerJobExecutor())
+        reason, detail, refused_forks = None, "", count_refused_forks()
+        try:
+            async with asyncio.TaskGroup() as chores:
+                endless = [
+                    chores.create_task(chore)
+                    for chore in (
+                        self._listen(),
+                        self._send_heartbeats(),
+                        self._wakeup.refresh_rank(self._database),
+                        self._memory.run(),
+                    )
+                ]
+                try:
+                    await self._run_browser()
+                except LaunchFailed as error:
+                    reason, detail = "launch_failed", str(error)
+                    if count_refused_forks() > refused_forks:
+                        detail = f"{host_faults.OUT_OF_PROCESSES.message} {detail}"
+                    logger.error("%s could not start its browser: %s", self._group, detail)
+                for task in endless:
+                    task.cancel()
+            shutil.rmtree(self._group.folder, ignore_errors=True)
+            with suppress(DatabaseUnavailable):  # the agent closes the group of a worker that has gone
+                await self._database(attempt_finish.close_group, self._group, reason or self._drain_reason, detail)
+        finally:
+            self._database.close()
+        if self._function_marker:  # a task or a thread that a function has left would keep the worker for ever
+            last_resort = threading.Timer(EXIT_TIMEOUT_S, os._exit, [0])
+            last_resort.daemon = True
+            last_resort.start()
+
+    async def _run_browser(self) -> None:
+        executable = browser_builds.find_stored_build(self._group.release.digest)
+        if executable is None:
+            raise LaunchFailed(f"This host no longer has the build of the release {self._group.release}.")
+        folder, options = Path(self._group.folder), self._group.release.options
+        chromium = await Chromium.launch(executable, folder, options, margin=settings.EMERGENCY_MEMORY)
+        self._context_pool = ContextPool(chromium, partial(self._start_draining, "context_stuck"))
+        try:
+            await self._activate(chromium)
+            async with asyncio.TaskGroup() as attempts:
+                watch = attempts.create_task(self._monitor_browser(chromium))
+                await self._dispatch(chromium, attempts)
+                watch.cancel()
+            with suppress(DatabaseUnavailable):
+                await self._database(groups.begin_closing, self._group)
+        finally:
+            await chromium.close()
+
+    async def _activate(self, chromium: Chromium) -> None:
+        ours = [ProcessRef.of(os.getpid()), *chromium.processes]
+        while True:
+            try:
+                return await self._database(
+                    groups.activate, self._group, ours, sandboxed=chromium.sandboxed, sandbox_note=chromium.sandbox_note
+                )
+            except DatabaseUnavailable:
+                await asyncio.sleep(RETRY_DELAY_S)
+
+    async def _dispatch(self, chromium: Chromium, attempts: asyncio.TaskGroup) -> None:
+        while self._is_accepting or self._running:
+            self._wakeup.clear()
+            try:
+                while self._has_room() and (claim := await self._claim(chromium)):
+                    permit = LocalLease(claim.valid_until)
+                    self._running[claim.lease.pk] = claim, permit
+                    self._recent.append(permit)
+                    attempts.create_task(self._run_attempt(chromium, claim, permit))
+                    self._is_accepting = self._is_accepting and bool(self._group.pool)
+            except claims.StartTooSoon as early:
+                await asyncio.sleep(early.wait_s)
+            else:
+                await _wait_for_event(
+                    self._wakeup, IDLE_POLL_INTERVAL_S if await self._is_fleet_idle() else POLL_INTERVAL_S
+                )
+
+    async def _is_fleet_idle(self) -> bool:
+        if self._running or self._wakeup.is_set():
+            return False
+        with suppress(DatabaseUnavailable):
+            return not await self._database(affirmed, [IS_ANY_QUEUED])
+        return False
+
+    def _has_room(self) -> bool:
+        return self._is_accepting and len(self._running) < self._group.limit
+
+    async def _claim(self, chromium: Chromium) -> Claim | None:
+        # A dead browser fails a job in a millisecond, and would use up the attempts of the whole queue.
+        if not chromium.connected:
+            self._start_draining("browser_lost")
+            return None
+        if _get_headroom() < 1:
+            return None
+        with suppress(DatabaseUnavailable):
+            return await self._database(self._claim_trial_or_job)
+        return None
+
+    def _claim_trial_or_job(self) -> Claim | None:
+        """One call, so that the report of a lost browser cannot come between the two."""
+        if self._group.reservation_id:
+            return claims.claim_trial_job(self._group)
+        trial = claims.claim_trial_job(self._group) if self._may_have_trial or self._is_in_incident else None
+        return trial or claims.claim_job(self._group, is_crowded=self._wakeup.is_polling)
+
+    async def _run_attempt(self, chromium: Chromium, claim: Claim, permit: LocalLease) -> None:
+        logs.set_task_fields(job=claim.lease.job_id, context=claim.lease.pk)
+        if claim.order.function:
+            self._function_marker = self._function_marker or python_functions.open_marker(Path(self._group.folder))
+            python_functions.set_marker(self._function_marker, claim.lease.pk)
+        reporter, note_login = (
+            AttemptReporter(claim, permit, self._database),
+            partial(self._record_login_attempt, claim, permit),
+        )
+        order = replace(claim.order, before_login=note_login, before_close=reporter.start_storing)
+        outcome = await run_attempt(chromium, order, permit, self._context_pool)
+        logger.info("The attempt ended as %s.", outcome.failure.code if outcome.failure else "a success")
+        # Before the report queues the job again, or the browser that failed it could take its next attempt too.
+        if outcome.failure and outcome.failure.code in _BROWSER_FAILURE_CODES:
+            self._start_draining(outcome.failure.code)
+        # The limit on open files is per process, so the next attempt gets a new worker and browser.
+        if outcome.failure and outcome.failure.code == host_faults.OUT_OF_SOCKETS:
+            self._start_draining(outcome.failure.code, grace_s=MAX_JOB_TIMEOUT_S)
+        if outcome.left_running:
+            self._start_draining("function_overran", grace_s=MAX_JOB_TIMEOUT_S)
+        if not outcome.closed:
+            self._unclosed.add(claim.lease.pk)
+            self._start_draining("context_stuck")
+        await reporter.report(outcome)
+        del self._running[claim.lease.pk]
+        self._memory.job_ended(claim)
+        self._wakeup.set()
+        if self._may_prewarm():
+            self._context_pool.prepare_for(order)
+
+    def _may_prewarm(self) -> bool:
+        return self._is_accepting and _get_headroom() >= PREWARM_MIN_HEADROOM
+
+    async def _record_login_attempt(self, claim: Claim, permit: LocalLease) -> None:
+        while True:
+            with suppress(DatabaseUnavailable):
+                if await self._database(attempt_finish.record_login_attempt, claim):
+                    return
+                permit.stop(LEASE_LAPSED)
+            await asyncio.sleep(RETRY_DELAY_S)
+
+    def _start_draining(self, reason: str, grace_s: float = REPLACEMENT_GRACE_S) -> None:
+        """Takes no more jobs. The agent starts a successor as soon as it hears."""
+        if self._drain_reason is None:
+            logger.warning("%s is being replaced: %s.", self._group, reason)
+            self._drain_reason = reason
+            asyncio.get_running_loop().call_later(grace_s, self._stop_jobs, _REPLACED)
+        self._is_accepting = False
+        self._wakeup.set()
+        self._heartbeat_due.set()
+
+    def _stop_jobs(self, reason: Failure) -> None:
+        for _, permit in self._running.values():
+            permit.stop(reason)
+
+    async def _monitor_browser(self, chromium: Chromium) -> None:
+        """Asks the browser for its contexts: that is its heartbeat, and they are compared with ours."""
+        census, missed = ContextLeakDetector(), 0
+        while missed < 2:  # one missed answer may be a very large capture
+            ours = set(chromium.gates)
+            contexts = await chromium.list_context_ids()
+            missed = missed + 1 if contexts is None else 0
+            if contexts is not None:
+                if census.has_leak(contexts, ours | chromium.gates):
+                    self._start_draining("stray_context")
+                if len(self._context_pool) > 0 and not self._may_prewarm():
+                    self._context_pool.clear()
+                await asyncio.sleep(HEARTBEAT_S)
+        self._start_draining("browser_lost")
+        self._stop_jobs(BROWSER_LOST)
+
+    async def _listen(self) -> None:
+        # A trial is timed, and must not wait for a poll.
+        async for hint in pg_listener.listen(event_log.WORK_CHANNEL, may_poll=not self._group.reservation_id):
+            if hint.kind == "job.cancel_requested":
+                if any(str(claim.lease.job_id) == hint.subject for claim, _ in self._running.values()):
+                    self._heartbeat_due.set()
+            elif hint.kind in ("group.draining", "group.closing", "group.resized"):
+                if hint.subject == str(self._group.pk):
+                    self._heartbeat_due.set()
+            elif hint.kind in ("host.ready", "host.standby") and hint.subject == self._group.host.name:
+                self._may_have_trial = False
+                self._wakeup.set()
+            else:
+                self._wakeup.handle_notification(hint)
+
+    async def _send_heartbeats(self) -> None:
+        while True:
+            self._heartbeat_due.clear()
+            with suppress(DatabaseUnavailable):
+                await self._heartbeat()
+            await _wait_for_event(self._heartbeat_due, HEARTBEAT_S)
+
+    async def _heartbeat(self) -> None:
+        permits = {lease_id: permit for lease_id, (_, permit) in self._running.items()}
+        asked_at = time.monotonic()
+        # A lease whose permit has lapsed is left to lapse too: its job can no longer be reported.
+        contexts = {it: ContextState[permit.phase.name] for it, permit in permits.items() if not permit.lapsed}
+        renewals = await self._database(leases.renew, contexts) if contexts else {}
+        for lease_id, permit in permits.items():
+            if renewal := renewals.get(lease_id):
+                permit.extend(asked_at + renewal.remaining_s - leases.SAFETY_MARGIN_S)
+                if renewal.cancel_requested:
+                    permit.stop(job_transitions.CANCELLED)
+            else:
+                permit.stop(LEASE_LAPSED)
+
+        if self._drain_reason:
+            await self._database(groups.drain, self._group, self._drain_reason)
+        latencies = [took for permit in self._recent if (took := permit.opening_s(LATENCY_WINDOW_S)) is not None]
+        limit = self._group.limit
+        heard = await self._database(groups.heartbeat, self._group, statistics.median(latencies or [0]))
+        state, self._is_in_incident = heard
+        if self._group.limit > limit:
+            self._wakeup.set()
+        if state not in (GroupState.STARTING, GroupState.ACTIVE):
+            self._is_accepting = False
+            self._wakeup.set()
+        if state in (GroupState.CLOSING, GroupState.CLOSED):
+            self._stop_jobs(_STOPPING)
+        await self._database(attempt_finish.release_slots, self._group, {*self._running, *self._unclosed})
+
+
+def _get_headroom() -> float:
+    """Return the available memory or pids as a multiple of its emergency threshold, whichever is less."""
+    resources = _read_cached_resources(int(time.monotonic() / RESOURCES_CACHE_S))
+    return min(
+        start_pacing.memory_share(resources) / float(settings.EMERGENCY_MEMORY), start_pacing.pids_headroom(resources)
+    )
+
+
+@lru_cache(maxsize=1)
+def _read_cached_resources(moment: int) -> Resources:
+    """The agent's sample is up to a second old, and a burst of pages can take a host's memory in less."""
+    return read_resources()
+
+
+async def _wait_for_event(event: asyncio.Event, timeout_s: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()

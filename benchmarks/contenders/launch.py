@@ -1,0 +1,85 @@
+"""What Loadline is compared with. Each is a program of its own, on the same browser binary and sandbox setting.
+
+A program is given the browser's path and `true` or `false` for the sandbox. For each line of JSON that it reads, with
+`url`, `jobs`, `at_once` and `pause_s`, it takes that many screenshots and writes a line with the fields of a Batch.
+"""
+
+import json
+import os
+import pwd
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from apps.core.system import processes
+from apps.core.system.processes import ProcessRef
+from apps.machine import browser_builds
+from benchmarks.support.closed_loop import Batch
+
+BARE_LOOP, BROWSER_PER_JOB = "bare_loop", "browser_per_job"
+_HERE = Path(__file__).parent
+# Chromium has no sandbox as root, so there it runs as nobody, as Loadline's does.
+_AS_NOBODY = """#!/bin/sh
+for it; do case $it in --user-data-dir=*) chown -R {uid} "${{it#*=}}";; esac; done
+HOME={home} TMPDIR={home} exec setpriv --reuid={uid} --regid={gid} --clear-groups {browser} "$@"
+"""
+
+
+def installed() -> dict[str, list[str]]:
+    """The command of each. Peers are looked for in the folder PEERS: its `node_modules`, and its Python `venv`."""
+    loop = [sys.executable, "-m", "benchmarks.contenders.playwright_loop"]
+    commands = {BARE_LOOP: [*loop, "warm"], BROWSER_PER_JOB: [*loop, "each"]}
+    if peers := os.environ.get("PEERS") and Path(os.environ["PEERS"]).resolve():
+        if (peers / "node_modules/puppeteer-cluster").is_dir():
+            commands["puppeteer_cluster"] = ["node", str(_HERE / "puppeteer_cluster.cjs"), str(peers)]
+        if any(peers.glob("venv/lib/*/site-packages/crawlee")):
+            commands["crawlee"] = [str(peers / "venv/bin/python"), str(_HERE / "crawlee_crawler.py")]
+    return commands
+
+
+class Contender:
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self.pid = process.pid
+        self._process = process
+
+    def shoot(self, url: str, jobs: int, at_once: int, pause_s: float = 0) -> Batch:
+        order = {"url": url, "jobs": jobs, "at_once": at_once, "pause_s": pause_s}
+        print(json.dumps(order), file=self._process.stdin, flush=True)
+        return Batch(**json.loads(self._process.stdout.readline()))
+
+
+@contextmanager
+def started(command: list[str], *, sandboxed: bool) -> Iterator[Contender]:
+    folder = Path(tempfile.mkdtemp(prefix="ll-bench-", dir="/tmp"))
+    process = subprocess.Popen(
+        [*command, str(_browser(folder)), json.dumps(sandboxed)],
+        cwd=_HERE.parents[1],
+        env=os.environ | {"TMPDIR": str(folder)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    try:
+        yield Contender(process)
+    finally:
+        processes.kill([ProcessRef.of(process.pid)])
+        process.communicate()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _browser(folder: Path) -> Path:
+    browser = browser_builds.store_build(browser_builds.find_browser()).path
+    if os.geteuid():
+        return browser
+    user, home, script = pwd.getpwnam("nobody"), folder / "home", folder / "browser"
+    folder.chmod(0o755)
+    home.mkdir()
+    os.chown(home, user.pw_uid, user.pw_gid)
+    script.write_text(_AS_NOBODY.format(uid=user.pw_uid, gid=user.pw_gid, home=home, browser=shlex.quote(str(browser))))
+    script.chmod(0o755)
+    return script

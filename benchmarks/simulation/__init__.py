@@ -1,0 +1,1 @@
+"""The fleet with simulated browsers that the `growth` benchmarks measure."""

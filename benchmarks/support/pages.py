@@ -1,0 +1,70 @@
+"""Pages for the benchmarks."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.servers.sites import Reply, Site, Visit
+
+# For when only the number of jobs matters.
+NOTE = "<!doctype html><title>Note</title><h1>Cargo by voyage</h1><script>document.title = Date.now()</script>"
+
+# It costs the browser CPU and nothing else: a script builds, sorts and lays out a table.
+TABLE = """<!doctype html><title>Cargo</title><link rel="icon" href="data:,">
+<style>
+  body { font: 14px sans-serif }
+  table { border-collapse: collapse; width: 100% }
+  td { border: 1px solid #bbb; padding: 3px 8px }
+  tr:nth-child(even) { background: #eef }
+</style>
+<h1>Cargo by voyage</h1><table></table>
+<script>
+  const ports = ["Antwerp", "Busan", "Callao", "Durban", "Esbjerg", "Fremantle", "Genoa"];
+  const voyages = Array.from({length: 600}, (_, n) => ({n, port: ports[n % 7], tonnes: (n * 7919) % 50021}));
+  for (const {n, port, tonnes} of voyages.sort((a, b) => b.tonnes - a.tonnes)) {
+    const row = document.querySelector("table").insertRow();
+    for (const text of [`V-${n}`, port, tonnes, (tonnes / 4100).toFixed(2), (tonnes * 13.7).toFixed(0)])
+      row.insertCell().textContent = text;
+  }
+</script>"""
+
+_LINES = "".join(f"<tr><td>{n}</td><td>Crate {n}</td><td>{n * 3.7:.2f}</td></tr>" for n in range(200))
+_REPORT = f"""<!doctype html><title>Manifest</title><link rel=stylesheet href=/report.css>
+<h1>Manifest</h1><table>{_LINES}</table><script src=/report.js></script>"""
+
+
+def _after_a_second(_: Visit) -> Reply:
+    time.sleep(1)
+    return Reply("document.title = 'Stowed'", content_type="text/javascript")
+
+
+def _serve() -> None:
+    """`/report` is bound by CPU. `/app` is the same, but its load event waits a second for the server.
+
+    `/lively` is `/report` with a callback, so Loadline waits to see whether it redirects.
+    """
+    with Site() as site:
+        site.add("/report", _REPORT)
+        site.add("/app", f"{_REPORT}<script src=/app.js></script>")
+        site.add("/lively", f"{_REPORT}<script>onresize = () => 0</script>")
+        style = "body { font-family: sans-serif } td { border: 1px solid #ccc; padding: 4px }"
+        site.add("/report.css", Reply(style, content_type="text/css"))
+        site.add("/report.js", Reply("document.querySelector('h1').append(' checked')", content_type="text/javascript"))
+        site.add("/app.js", _after_a_second)
+        print(site.address, flush=True)
+        sys.stdin.read()
+
+
+@contextmanager
+def served() -> Iterator[str]:
+    """The pages' address, in a process of their own so that they hold up no client."""
+    command, checkout = [sys.executable, "-m", __name__], Path(__file__).parents[1]
+    with subprocess.Popen(command, cwd=checkout, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        yield server.stdout.readline().strip()
+
+
+if __name__ == "__main__":
+    _serve()

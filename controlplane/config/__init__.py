@@ -1,0 +1,1 @@
+"""Reading the LOADLINE_* variables and the data folder, before Django is set up."""

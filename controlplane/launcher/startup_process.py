@@ -1,0 +1,63 @@
+"""The part of `loadline up` that needs Django. It has a process of its own, whose 80 MB return once it has greeted."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+from apps.core.errors import Unavailable
+from apps.core.system import processes
+from apps.core.system.processes import ProcessRef
+from controlplane.launcher.supervisor import ROOT
+
+_STOP_S = 10
+
+
+class StartupProcess:
+    """The launcher's side. The usher sends a byte when the parts may start, and another when they have."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._line, theirs = socket.socketpair()
+        with theirs:
+            self._child = subprocess.Popen(command, cwd=ROOT, stdin=theirs.fileno(), start_new_session=True)
+
+    def wait_until_prepared(self) -> None:
+        if self._line.recv(1):
+            return
+        if (status := self._child.wait()) < 0:
+            raise Unavailable(
+                f"Could not start: the process that prepares the database was killed by signal {-status}."
+            )
+        sys.exit(status or 1)  # it has said why
+
+    def starting(self) -> bool:
+        return not select.select([self._line], [], [], 0)[0]
+
+    def close(self) -> None:
+        family = processes.get_process_tree([ProcessRef.of(self._child.pid)]) if self._child.poll() is None else []
+        self._line.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(_STOP_S)
+        processes.kill(family)  # it may have been installing a browser
+
+
+def exit_with_launcher() -> None:
+    """For the usher: it stops when the launcher hangs up, or dies."""
+
+    def wait() -> None:
+        with contextlib.suppress(OSError):
+            os.read(sys.stdin.fileno(), 1)
+        signal.pthread_kill(main, signal.SIGTERM)
+
+    main = threading.get_ident()
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def report_step() -> None:
+    with contextlib.suppress(OSError):
+        os.write(sys.stdin.fileno(), b".")

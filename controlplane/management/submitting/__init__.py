@@ -1,1 +1,0 @@
-"""The parts of `loadline submit`. Only `local` needs Django set up."""

@@ -1,0 +1,1 @@
+"""The implementation of `loadline submit`. Only `local_client` needs Django set up."""

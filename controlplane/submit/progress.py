@@ -1,0 +1,79 @@
+"""What a person sees of a run, on standard error."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from apps.core.rendering.formats import escape_unprintable
+from controlplane.client import LoadlineError
+
+_REPEAT_S = 30
+
+
+def print_line(text: str) -> None:
+    # One write, since threads tell too. A progress bar replaces sys.stderr, to keep what is written above itself.
+    sys.stderr.write(f"{escape_unprintable(text)}\n")
+
+
+class RetryReporter:
+    """Says why nothing is happening, though not for each job in flight."""
+
+    def __init__(self) -> None:
+        self._reported_at: dict[str, float] = {}
+
+    def __call__(self, error: LoadlineError, delay_s: float) -> None:
+        if error.code not in self._reported_at or time.monotonic() - self._reported_at[error.code] > _REPEAT_S:
+            self._reported_at[error.code] = time.monotonic()
+            print_line(f"Waiting to try again. {error}")
+
+
+def show_progress(rows: Iterator[dict[str, Any]], done: int, total: int) -> None:
+    """A bar on a terminal, and elsewhere a line for each job."""
+    is_terminal = sys.stderr.isatty()
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    task, failed = bar.add_task("", total=total, completed=done), 0
+    if is_terminal:
+        bar.start()
+    try:
+        for count, row in enumerate(rows, done + 1):
+            failed += bool(row["error"])
+            bar.update(task, completed=count, description=f"{failed} failed" if failed else "")
+            prefix = f"line {row['line']}" if is_terminal else f"[{count}/{total}] line {row['line']}"
+            for warning in row["warnings"]:
+                print_line(f"{prefix}: warning: {warning['message']}")
+            if row["error"]:
+                print_line(f"{prefix}: {row['error']['code']}: {row['error']['message']}")
+            elif not is_terminal:
+                print_line(f"{prefix}: {', '.join(row['files']) or 'succeeded'}")
+    finally:
+        if is_terminal:
+            bar.stop()
+
+
+def count_results(rows: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    total, succeeded, errors = 0, 0, Counter[str]()
+    for row in rows:
+        total += 1
+        if row["error"]:
+            errors[row["error"]["code"]] += 1
+        elif row["state"]:
+            succeeded += 1
+    failed = errors.total()
+    left = total - succeeded - failed
+    return {"total": total, "succeeded": succeeded, "failed": failed, "left": left, "errors": dict(errors)}
+
+
+def format_summary(counted: dict[str, Any]) -> str:
+    causes = ", ".join(f"{count} {code}" for code, count in Counter(counted["errors"]).most_common())
+    parts = [
+        f"{counted['succeeded']} of {counted['total']} succeeded",
+        counted["failed"] and f"{counted['failed']} failed ({causes})",
+        counted["left"] and f"{counted['left']} left",
+    ]
+    return f"{', '.join(filter(None, parts))}."

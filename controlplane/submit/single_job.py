@@ -1,0 +1,47 @@
+"""One job, followed to its end."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from apps.core.errors import TooLarge
+from apps.jobs.admission.parsing import DEFAULT_CLASS
+from apps.jobspec.attempt import MB, JobLimits
+from controlplane.client import Artifact, Client, Job, LoadlineError
+from controlplane.submit import results
+
+_SHORT_WAIT_REASONS = (None, "slot")
+
+
+def submit(client: Client, fields: dict[str, Any]) -> Job:
+    assets = fields.get("assets")
+    files = [fields.get("html"), *(assets.values() if isinstance(assets, dict) else ())]
+    size = sum(it.stat().st_size for it in files if isinstance(it, Path))
+    # `--assets` may name a folder of any size, which must be refused before it is read.
+    if size > JobLimits.request_mb * MB:
+        limits = client.lookup(f"classes/{quote(str(fields.get('class', DEFAULT_CLASS)), safe='')}")["limits"]
+        if size > (most := limits["request_mb"]) * MB:
+            raise TooLarge(f"The files are past the limit of {most} MB.")
+    return client.submit(fields)
+
+
+def wait_and_download(client: Client, job: Job, target: Path | None, tell: Callable[[str], None]) -> dict[str, Any]:
+    """The output goes to `target`, and the other files beside it, named after the job so that they replace nothing."""
+
+    def place(artifact: Artifact) -> Path:
+        if target and artifact.purpose == "output":
+            return target
+        return (target.parent if target else Path()) / results.safe_file_name(f"{job.id[:8]}-{artifact.name}")
+
+    try:
+        if job.waiting_for not in _SHORT_WAIT_REASONS:
+            tell(f"The job {job.id} is queued, and waits for: {job.waiting_for}.")
+        job = client.wait(job)
+    except (KeyboardInterrupt, SystemExit):
+        with suppress(LoadlineError):
+            client.cancel(job)
+        raise
+    results.download_artifacts(client, job, place)
+    return results.serialize_result(job, [str(place(it)) for it in job.artifacts])

@@ -1,0 +1,98 @@
+"""The job, or the list of jobs, that a command line means."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from apps.core.errors import Invalid, Refusal, TooLarge
+from apps.jobs.admission.parsing import parse_json, with_output
+from controlplane.submit import list_parsing
+from controlplane.submit.list_parsing import ListedJob
+
+OUTPUTS: dict[str, dict[str, str]] = {
+    "png": {"type": "screenshot", "format": "png"},
+    "jpg": {"type": "screenshot", "format": "jpeg"},
+    "jpeg": {"type": "screenshot", "format": "jpeg"},
+    "pdf": {"type": "pdf"},
+    "html": {"type": "content"},
+    "htm": {"type": "content"},
+}
+_HTML_SUFFIXES = (".html", ".htm", ".xhtml")
+_LIST_PARSERS = {
+    ".txt": list_parsing.parse_text,
+    ".csv": list_parsing.parse_csv,
+    ".jsonl": list_parsing.parse_json_lines,
+    ".ndjson": list_parsing.parse_json_lines,
+}
+_SUFFIXES = (*_HTML_SUFFIXES, ".json", *_LIST_PARSERS)
+_MAX_ASSETS = 1000
+
+
+def read(source: str) -> dict[str, Any] | list[ListedJob]:
+    if source == "-":
+        return list_parsing.parse_text(sys.stdin.buffer.read(), "standard input")
+    path = Path(source)
+    suffix = path.suffix.lower()
+    if not os.path.isfile(source):  # noqa: PTH113 (Path.is_file raises on an address too long for a file name)
+        # `page.html` would pass for a host name, while `example.com/page.html` is an address.
+        looks_local = source.startswith((".", "/", "~")) or "." not in path.parent.as_posix().strip(".")
+        if suffix in _SUFFIXES and ":" not in source and looks_local:
+            raise Invalid(f"There is no file {source}.")
+        return {"url": source}
+    if suffix not in _SUFFIXES:
+        raise Invalid(f"{source} is none of {', '.join(_SUFFIXES)}. A list under another name can go to `submit -`.")
+    if suffix in _HTML_SUFFIXES:
+        return {"html": path}
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise Invalid(f"Cannot read {source}: {error.strerror}.") from None
+    if suffix in _LIST_PARSERS:
+        return _LIST_PARSERS[suffix](data, source)
+    value = parse_json(data, source)
+    return list_parsing.parse_json_list(value, source) if isinstance(value, list) else list_parsing.parse_job(value)
+
+
+def get_extension(path: Path) -> str:
+    return path.suffix.lower().removeprefix(".")
+
+
+def apply_options(job: dict[str, Any], chosen: dict[str, Any], output_type: str | None) -> dict[str, Any]:
+    """What the command line chooses wins over what the file says."""
+    job = job | chosen
+    return with_output(job, OUTPUTS[output_type]) if output_type else job
+
+
+def apply_options_to_list(
+    entries: list[ListedJob], chosen: dict[str, Any], output_type: str | None
+) -> Iterator[ListedJob]:
+    for line, job in entries:
+        try:
+            yield ListedJob(line, apply_options(job, chosen, output_type))
+        except Refusal as refusal:
+            raise Invalid(str(refusal), f"line {line}") from None
+
+
+def with_assets(job: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise Invalid(f"There is no folder {folder}.", "--assets")
+    found = {
+        it.relative_to(folder).as_posix(): it for it in itertools.islice(_list_visible_files(folder), _MAX_ASSETS + 1)
+    }
+    if len(found) > _MAX_ASSETS:
+        raise TooLarge(f"There are more than the limit of {_MAX_ASSETS} assets.", "--assets")
+    if not isinstance(own := job.get("assets", {}), dict):
+        return job  # the server says what is wrong with it
+    if twice := own.keys() & found.keys():
+        raise Invalid(f"The job has an asset named {min(twice)!r} too.", "--assets")
+    return job | {"assets": own | found}
+
+
+def _list_visible_files(folder: Path) -> Iterator[Path]:
+    """Hidden files stay behind: the folder is often a project, with its `.git` and `.env`."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from filter(Path.is_file, (Path(parent, name) for name in names if not name.startswith(".")))

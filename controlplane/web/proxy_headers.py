@@ -1,0 +1,46 @@
+"""Requests as they were before a proxy passed them on."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from django.http.request import split_domain_port
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
+
+from controlplane.config.public_url import get_hostname
+from controlplane.web.request_body import Message, Receive, Send
+
+logger = logging.getLogger(__name__)
+
+
+class PublicUrlMiddleware:
+    """A request for the public name came by the public URL, unless a trusted proxy gives another scheme.
+
+    So links, cookies and origins are right behind any proxy, and only the client's address depends on trusting it.
+    """
+
+    def __init__(self, application: Callable[..., Awaitable[None]], public_url: str, proxies: Sequence[str]) -> None:
+        self._application: Any = ProxyHeadersMiddleware(application, list(proxies))
+        self._scheme, _, self._host = public_url.partition("://")
+        self._name = get_hostname(public_url)
+        self._has_warned = False
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if self._name and scope["type"] != "lifespan":
+            headers = dict(scope["headers"])
+            if split_domain_port(headers.get(b"host", b"").decode("latin-1"))[0] == self._name:
+                scope["scheme"] = self._scheme.replace("http", "ws") if scope["type"] == "websocket" else self._scheme
+                # Proxies often drop the port.
+                scope["headers"] = [(b"host", self._host.encode()), *(h for h in scope["headers"] if h[0] != b"host")]
+                if b"x-forwarded-for" in headers and scope.get("client"):
+                    self._warn_unless_trusted(scope["client"][0])
+        await self._application(scope, receive, send)
+
+    def _warn_unless_trusted(self, peer: str) -> None:
+        if not self._has_warned and peer not in self._application.trusted_hosts:
+            self._has_warned = True
+            logger.warning(
+                "%s forwards requests, and is not in LOADLINE_TRUSTED_PROXIES. "
+                "All of its clients count as one, and can lock each other out of signing in.",
+                peer,
+            )

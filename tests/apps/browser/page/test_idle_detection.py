@@ -1,0 +1,71 @@
+"""Which pages are spared the wait for a late redirect. The wait is made long, so that a missed one shows."""
+
+import asyncio
+
+import pytest
+from playwright.async_api import Response
+
+from apps.browser.page import tab
+from apps.jobspec.attempt import HtmlBundle
+from tests.apps.browser.support import output, script_reply
+
+GO = "location.replace('/next')"
+BOUND = "location.replace.bind(location, '/next')"
+
+
+@pytest.mark.parametrize(
+    "html",
+    [
+        "<h1>Plain</h1>",
+        "<h1>Plain</h1><script>document.title = 6 * 7</script>",
+        "<h1>Plain</h1><script src=/small.js></script><link rel=stylesheet href='data:text/css,p{}'>",
+    ],
+)
+async def test_a_page_whose_scripts_cannot_run_again_is_not_waited_for(job, site, monkeypatch, html):
+    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3_600_000)
+    site.add("/small.js", script_reply("document.querySelector('h1').append('!')"))
+    assert b"Plain" in output(await job(html, output="content"))
+
+
+async def test_nor_is_a_submitted_document(job, monkeypatch):
+    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3_600_000)
+    assert b"Plain" in output(await job(bundle=HtmlBundle(b"<h1>Plain</h1>"), output="content", timeout_s=20))
+
+
+LATE = [
+    f'setTimeout("{GO}", 400)',
+    f"window['set' + 'Timeout'](`{GO}`, 400)",
+    f"scheduler.postTask({BOUND}, {{delay: 400}})",
+    f"AbortSignal.timeout(400).onabort = {{go() {{ {GO} }}}}.go",
+    f"(async () => {{ await fetch('/slow'); {GO} }})()",
+    f"requestAnimationFrame({{go(at) {{ at > 400 ? {GO} : requestAnimationFrame(arguments.callee) }}}}.go)",
+    f"app = {{go() {{ performance.now() > 900 ? {GO} : requestIdleCallback(app.go) }}}}; requestIdleCallback(app.go)",
+]
+
+
+@pytest.mark.parametrize(
+    "html",
+    [
+        *(f"<script>{script}</script>" for script in LATE),
+        "<script src=/late.js></script>",
+        f"<script>new Worker('/spin.js'); scheduler.postTask({BOUND}, {{delay: 400}})</script>",
+        f"<script>setTimeout(`{GO}`, 400); document.currentScript.remove()</script>",
+        f"<script>scheduler.postTask({BOUND}, {{delay: 400}}); document.currentScript.remove()</script>",
+        f'<script src="data:,scheduler.postTask({BOUND}, {{delay: 400}})"></script>',
+        f'<body onload="scheduler.postTask({BOUND}, {{delay: 400}})">',
+        f'<iframe srcdoc="<script>setTimeout(`top.{GO}`, 400)</script>"></iframe>',
+    ],
+)
+async def test_any_other_is(job, site, monkeypatch, html):
+    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 2000)
+    site.add("/late.js", script_reply(LATE[2]))
+    site.add("/spin.js", script_reply("for (;;);"))
+    site.add("/slow", lambda visit: site.closing.wait(0.4) or "")
+    site.add("/next", "Arrived")
+    assert b"Arrived" in output(await job(html, output="content"))
+
+
+async def test_a_script_that_cannot_be_read_costs_only_the_wait(job, site, monkeypatch):
+    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 1000)
+    monkeypatch.setattr(Response, "body", lambda _: asyncio.Event().wait())
+    assert b"Plain" in output(await job("<h1>Plain</h1>", output="content"))

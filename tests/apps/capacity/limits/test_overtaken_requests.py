@@ -1,0 +1,34 @@
+"""Nothing sends a person to approve a request that a lowering has overtaken."""
+
+from apps.capacity.limits import services as limit_services
+from apps.configuration.readiness import checklist
+from apps.rollouts.promotion import gate
+from tests.support.factories.evidence import measured, requested
+from tests.support.factories.records import add_class
+from tests.support.factories.rollouts import candidate, place_of
+
+
+def test_the_gate_asks_for_a_new_request(admin, host):
+    shop, new = add_class("shop"), candidate("157.0.1", host)
+
+    def fixes():
+        return next(it.fixes for it in gate.build_checklist(place_of(shop), new).items if it.need == "limit")
+
+    requested(measured(shop, host, release=new))
+    assert fixes() == ("approve",)
+    limit_services.lower_limits(admin, shop, per_host=2)
+    assert fixes() == ("request",)
+
+
+def test_readiness_asks_for_a_new_request(admin, host):
+    def fix():
+        capacity = next(it for it in checklist.build_checklist().items if it.key == "capacity")
+        return next(it.fixes[0].what for it in capacity.findings if it.workload_class == shop)
+
+    measurement = measured(shop := add_class("shop"), host)
+    requested(measurement)
+    assert fix() == "Decide on the limit"
+    limit_services.lower_limits(admin, shop, per_host=2)
+    assert fix() == "Request the limit"
+    requested(measurement)
+    assert fix() == "Decide on the limit"

@@ -1,0 +1,52 @@
+"""A backup that a release has made must restore for ever. Each version leaves one here, which is never replaced."""
+
+import importlib.metadata
+from pathlib import Path
+
+import pytest
+
+from apps.identities import secrets
+from apps.identities.models import Identity
+from apps.jobs.models import Artifact, Job
+from apps.jobs.scheduling.claims import claim_job
+from tests.apps.configuration.backups.support import (
+    add_identity,
+    back_up,
+    finish_job_with_artifact,
+    read_stored_file,
+    restore,
+)
+from tests.apps.notifications.support import subscribe
+from tests.support.factories import evidence
+from tests.support.factories.records import add_group, add_host, submit
+
+SAMPLES = Path(__file__).with_name("released")
+
+
+@pytest.fixture(autouse=True)
+def _keys(settings):
+    settings.SECRET_KEY, settings.ENCRYPTION_KEYS = "the key of the samples", list
+
+
+def test_this_version_has_left_a_sample(move_to, admin, host):
+    sample = SAMPLES / f"{importlib.metadata.version('loadline-control-plane')}.backup"
+    if not sample.exists():
+        identity = add_identity(admin, "shop")
+        evidence.approved(identity.workload_class, host)
+        subscribe()
+        finish_job_with_artifact(add_group(host))
+        submit(identity="shop")
+        SAMPLES.mkdir(exist_ok=True)
+        sample.write_bytes(back_up()[0])
+        pytest.fail(f"There was no {sample}. It has been written: commit it with the release.")
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*.backup")), ids=lambda it: it.stem)
+def test_a_released_backup_restores_and_its_queue_goes_on(move_to, sample):
+    move_to("new")
+    restore(sample.read_bytes(), takes_over=True)
+    assert secrets.get_values(Identity.objects.get().pk) == {"password": "password of shop"}
+    assert [len(read_stored_file(it.key)) for it in Artifact.objects.filter(job__trial_host=None)] == [100]
+    assert Job.objects.get(state="succeeded", trial_host=None).result == {"text": "tab\t line\n nul\0 \\. 日本語"}
+    Job.objects.filter(state="queued").update(start_by="3000-01-01T00:00Z")
+    assert claim_job(add_group(add_host("new")))

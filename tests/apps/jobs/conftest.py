@@ -1,0 +1,8 @@
+import pytest
+
+from tests.support.factories.records import add_group
+
+
+@pytest.fixture
+def group(host):
+    return add_group(host)

@@ -1,0 +1,50 @@
+import pytest
+from django.contrib.auth.models import User
+
+from apps.fleet import limits_in_force
+from apps.policies.models import Profile, Region, Release, Route, WorkloadClass
+from apps.rollouts.promotion import gate
+from apps.rollouts.promotion import services as promotion_services
+from tests.support.factories.records import add_host
+
+OLD = "156.0.1"
+
+
+def old():
+    return Release.objects.get(name=OLD)
+
+
+def unmet(place, release):
+    """Each item's status and fixes, by what it needs."""
+    return {it.need: (it.status, *it.fixes) for it in gate.build_checklist(place.reload(), release).unmet}
+
+
+def edit(workload_class, **fields):
+    WorkloadClass.objects.filter(pk=workload_class.pk).update(**fields)
+    workload_class.refresh_from_db()
+
+
+def add_region(name):
+    """With a route and a host of the same name. Gives the host."""
+    Route.objects.create(name=name, region=Region.objects.create(name=name))
+    return add_host(name, region=name)
+
+
+def add_profile(name):
+    return Profile.objects.create(name=name)
+
+
+def running_on(host, workload_class):
+    """The release and the limit that a claim would find."""
+    in_force = limits_in_force.load(host.region_id)
+    limit = in_force.get_configured_limit(host, workload_class.pk)
+    return Release.objects.get(pk=in_force.get_active_release_id(workload_class.pk)).name, limit.per_host, limit.basis
+
+
+def refused(kind, place, release):
+    """The words with which an admin's promotion is refused."""
+    before = place.active()
+    with pytest.raises(kind) as refusal:
+        promotion_services.promote(User.objects.get(username="admin"), release, place.workload_class, place.region)
+    assert place.active() == before
+    return str(refusal.value)

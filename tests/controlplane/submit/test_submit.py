@@ -1,0 +1,167 @@
+"""What `loadline submit` makes of files and options, and what its output folder remembers."""
+
+import json
+import re
+from contextlib import closing, nullcontext
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from apps.core.errors import Conflict, Invalid, Refusal
+from controlplane.client import Artifact
+from controlplane.management.commands import submit
+from controlplane.submit import journal, sources
+from controlplane.submit.job_list import ListItem
+from tests.support.commands import command
+
+A, B = "https://a.example/x?q=1#top", "https://b.example/"
+EXPORT = {"title": "Checkout", "steps": [{"type": "navigate", "url": A}]}
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def saved_as(name, text, encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return sources.read(name)
+
+    return saved_as
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("urls.txt", ["# pages", f" \t{A}\u00a0", "", "\ufeffb.example\u200b  # the other", " "]),
+        ("urls.TXT", ["URL", A, "", B]),
+        ("urls.csv", ["Landing page", f'"{A}"', '""', "b.example"]),
+        ("urls.csv", ["url,,", f"{A},,", ",,", f'"{B}","",""']),
+        ("urls.csv", ["sep=;", f"{A};", '"# one, two"', f" {B} ;"]),
+        ("jobs.jsonl", ["", json.dumps({"url": A}), "# the other", f' "{B}" ', ""]),
+    ],
+)
+def test_a_list_reads_the_same_however_it_was_saved(read, name, lines, ending, encoding):
+    assert read(name, ending.join(lines), encoding) == [(2, {"url": A}), (4, {"url": B})]
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "words"),
+    [
+        ("urls.txt", f"{A} {B}", "not one URL"),
+        ("urls.txt", "Pricing", "not a URL"),
+        ("urls.txt", "3.5", "not a URL"),
+        ("urls.txt", "sales@a.example", "not a URL"),
+        ("urls.txt", "ftp://a.example", "Only http"),
+        ("urls.txt", "https://a.example/é", "not UTF-8"),
+        ("urls.csv", f"{A},Home", "not one column"),
+        ("urls.csv", f"{A};Home", "not one column"),
+        ("urls.csv", f'"{A}";"Home"', "not one column"),
+        ("urls.csv", f"{A}\tHome", "not one column"),
+    ],
+)
+def test_a_doubtful_line_is_named(read, name, line, words):
+    with pytest.raises(Invalid, match=f"^{name}, line 3: .*{words}"):
+        read(name, f"{B}\r\n\r\n{line}\r\n", "cp1252")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("urls.csv", f"htps:/a.example\n{B}", "line 1"),
+        ("urls.txt", "# nothing\n", "no URL or job"),
+        ("jobs.jsonl", '{"url": "a"}\n{"url": \n7', "line 2: This is not valid JSON.*line 3: A job is"),
+        ("jobs.json", '[{"url": "a"}, null]', "item 2: A job is"),
+        ("jobs.json", '[\n{"url": "a"}\n{}]', "line 3"),
+        ("urls.xlsx", "PK", "none of"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_where(read, name, text, words):
+    with pytest.raises(Invalid, match=words):
+        read(name, text)
+
+
+def test_a_quoted_cell_keeps_its_commas_and_an_export_becomes_a_recording(read):
+    assert read("urls.csv", '"https://a.example/@1,2;3"') == [(1, {"url": "https://a.example/@1,2;3"})]
+    assert read("jobs.json", json.dumps([B, EXPORT])) == [(1, {"url": B}), (2, {"recording": EXPORT})]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "job"),
+    [
+        (["--params", '{"n": 1}', "--class", "py"], {"params": {"n": 1}, "class": "py"}),
+        (
+            ["export.json", "--secret", "[name=pin]=pin", "--secret", "7=password", "-o", "a.pdf"],
+            {"recording": EXPORT, "secrets": {"[name=pin]": "pin", "7": "password"}, "output": {"type": "pdf"}},
+        ),
+        (
+            [B, "--fields", '{"output": {"full_page": true}}', "--type", "JPG"],
+            {"url": B, "output": {"type": "screenshot", "format": "jpeg", "full_page": True}},
+        ),
+    ],
+)
+def test_options_become_fields_of_the_job(read, monkeypatch, arguments, job):
+    read("export.json", json.dumps(EXPORT), "utf-8-sig")
+    client = mock.Mock(**{"submit.side_effect": InterruptedError})
+    monkeypatch.setattr(submit, "_open_client", lambda *_: nullcontext(client))
+    with pytest.raises(InterruptedError):
+        command("submit", *arguments)
+    client.submit.assert_called_once_with(job)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "Give a URL"),
+        (["absent.html"], "There is no file"),
+        (["absent.txt"], "There is no file"),
+        (["page.html", "-o", "page.html"], "overwrite the input"),
+        ([B, "-o", "page.gif"], "extension chooses"),
+        ([B, "-o", "page.png", "--type", "pdf"], "differs"),
+        ([B, "--params", "{"], "--params: This is not valid JSON"),
+        ([B, "--secret", "password"], "--secret"),
+        (["urls.txt", "-o", "page.pdf"], "it is a folder"),
+        (["urls.txt", "--in-flight", "0"], "--in-flight"),
+        ([B, "--server", ""], "must be like https://"),
+        ([B, "--server", "{site}"], "LOADLINE_TOKEN"),
+        ([B, "--server", "{site}", "--as", "app"], "the token says who acts"),
+    ],
+)
+def test_a_command_that_cannot_work_is_refused_before_anything_is_sent(read, site, monkeypatch, arguments, words):
+    monkeypatch.delenv("LOADLINE_TOKEN", raising=False)
+    read("urls.txt", B)
+    read("page.html", "<p>")
+    with pytest.raises(Refusal, match=words):
+        command("submit", *(it.replace("{site}", site.url()) for it in arguments))
+    assert site.connections == 0
+
+
+@given(st.text(), st.text(), st.sampled_from(["output", "step"]))
+def test_a_files_name_stays_in_its_folder_and_has_no_password_or_query(path, name, purpose):
+    task = ListItem(7, {"url": f"https://me:HUNTER2@a.example/{path * 50}?key=HUNTER2"}, "abcdef0123")
+    file = task.get_file_name(Artifact("1", f"../{name * 50}", "", 0, purpose))
+    assert re.fullmatch(r"0007-a-example[^/\\\0]*", file) and len(file.encode()) <= 255
+    assert "hunter2" not in file.lower()
+
+
+def test_the_journal_keeps_its_keys_and_records_through_a_torn_line(tmp_path):
+    with closing(journal.Journal(tmp_path)) as first:
+        key = first.key("a")
+        first.put("a", {"id": "1"})
+    with (tmp_path / journal.FILE_NAME).open("a") as file:
+        file.write('{"mark": "b", "rec')
+    (tmp_path / ".loadline-00.part").touch()
+    with closing(journal.Journal(tmp_path)) as second:
+        second.put("c", {"id": "3"})
+    with closing(journal.Journal(tmp_path)) as third:
+        assert (third.key("a"), *map(third.get, "abc")) == (key, {"id": "1"}, None, {"id": "3"})
+    assert [file.name for file in tmp_path.iterdir()] == [journal.FILE_NAME]
+
+
+def test_a_damaged_journal_is_not_taken_for_a_fresh_start(tmp_path):
+    (tmp_path / journal.FILE_NAME).write_text("notes\n")
+    with pytest.raises(Conflict, match="Line 1"):
+        journal.Journal(tmp_path)

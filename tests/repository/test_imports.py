@@ -1,0 +1,37 @@
+"""A library that a process loads costs it memory for as long as it runs, and a command the time to load it."""
+
+import os
+import subprocess
+import sys
+
+from apps.browser.execution import attempt
+from apps.jobspec import attempt as jobspec_attempt
+from tests.support.system import CHECKOUT
+
+_SCRIPT = """
+import importlib, sys, django
+for step in sys.argv[1:]:
+    for name in step.split():
+        django.setup() if name == "setup" else importlib.import_module(name)
+    print(*sys.modules)
+"""
+ONLY_FOR_JOBS = {"playwright", "PIL", "pypdf", "boto3", "httpx"}
+ONLY_FOR_WEB = {"rest_framework.views", "drf_spectacular.views", "apps.console.pages", "uvicorn"}
+
+
+def test_each_process_loads_only_what_it_uses(tmp_path):
+    steps = (
+        "controlplane.cli controlplane.management.commands.up",
+        "setup controlplane.launcher.schema controlplane.management.commands.worker",
+        "controlplane.asgi apps.api.urls apps.console.urls",
+    )
+    env = os.environ | {"LOADLINE_DATA": str(tmp_path), "DJANGO_SETTINGS_MODULE": "controlplane.settings"}
+    said = subprocess.check_output([sys.executable, "-c", _SCRIPT, *steps], env=env, cwd=CHECKOUT, text=True)
+    launcher, agent, web = (set(line.split()) for line in said.splitlines())
+    assert launcher & {"django.db.models", "pydantic"} == set()
+    assert agent & (ONLY_FOR_JOBS | ONLY_FOR_WEB) == set()
+    assert web & {"playwright", "pypdf", "boto3"} == set()
+
+
+def test_the_grace_that_others_allow_a_run_covers_its_ending():
+    assert attempt.MAX_CLEANUP_S <= jobspec_attempt.GRACE_S
