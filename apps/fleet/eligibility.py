@@ -1,11 +1,11 @@
-"""Where a class may run. Admission, the agent and placement all judge by these rules."""
+"""Which hosts a class may run on. Admission, the agent and claims all use these rules."""
 
 from apps.fleet.models import Host
 from apps.policies.models import Boundary, WorkloadClass
 
 
 def may_run(host: Host, workload_class: WorkloadClass) -> bool:
-    """Judges dedication and the sandbox; the region is the job's, and is judged apart."""
+    """Return true if the host meets the class's dedication and sandbox rules. The caller checks the region."""
     policy = workload_class.isolation
     if policy.require_sandbox and host.sandboxed is False:
         return False
@@ -15,7 +15,7 @@ def may_run(host: Host, workload_class: WorkloadClass) -> bool:
 
 
 def describe_missing_host(workload_class: WorkloadClass, region: str) -> tuple[str, str]:
-    """The host that a class is missing, as a sentence, and the command that starts one."""
+    """Return a sentence that describes the host that the class needs, and the command that starts one."""
     policy = workload_class.isolation
     command = f"loadline worker --host NAME --region {region}"
     wanted = f"a host in the region {region}"

@@ -1,4 +1,4 @@
-"""Keeping a fleet on keys with which each machine opens what any other seals. Only fingerprints are stored."""
+"""Checking that every machine in the fleet can decrypt what any other encrypts. Only key fingerprints are stored."""
 
 import hmac
 import logging
@@ -15,7 +15,7 @@ from apps.fleet.models import Host, HostState
 logger = logging.getLogger(__name__)
 
 WEB_HOLDER = "loadline web"
-"""The holder that stands for every web process. No host can have this name."""
+"""The keyring holder that stands for all web processes. No host can have this name."""
 
 
 def fingerprint(key: str) -> str:
@@ -23,7 +23,7 @@ def fingerprint(key: str) -> str:
 
 
 def _get_own_fingerprints() -> list[str]:
-    """The first one seals."""
+    """Return the fingerprints of this process's keys. The first key is the one that it encrypts with."""
     return [fingerprint(key) for key in [*settings.ENCRYPTION_KEYS(), settings.SECRET_KEY]]
 
 
@@ -37,7 +37,7 @@ def _lock_installation() -> Installation:
 
 
 def create_installation() -> None:
-    """The keys of the first start are the fleet's."""
+    """Record this process's keys as the fleet's, at the first start."""
     Installation.objects.create(secret_key=fingerprint(settings.SECRET_KEY), keys_in_use=_get_own_fingerprints()[:1])
 
 
@@ -47,12 +47,12 @@ def has_secret_key() -> bool:
 
 
 def require_compatible(holder: str = "") -> None:
-    """Raises Conflict unless this process opens all that the fleet seals, and the fleet all that it would seal."""
+    """Raise Conflict unless this process can decrypt the fleet's data, and the fleet can decrypt this process's."""
     installation = Installation.objects.get()
     require_can_decrypt(installation)
     if _get_own_fingerprints()[0] not in installation.keys_in_use:
         hosts = {name: keys for name, keys in _get_running_hosts_keys().items() if name != holder}
-        # Web's own last start counts against it too, since that may have been another web, which still runs.
+        # Web is checked against its own last start too, since that may have been another web process that still runs.
         _require_others_can_decrypt(
             hosts | dict(Keyring.objects.filter(holder=WEB_HOLDER).values_list("holder", "keys"))
         )
@@ -60,7 +60,10 @@ def require_compatible(holder: str = "") -> None:
 
 @transaction.atomic
 def register(holder: str = "") -> None:
-    """For a process that is about to seal. A holder is one that stays, and whose keys others must reckon with."""
+    """Check this process's keys and record the one that it encrypts with.
+
+    A long-running process passes a `holder` name, so that other processes are checked against its keys.
+    """
     installation = _lock_installation()
     require_compatible(holder)
     _set_keys_in_use(installation, {*installation.keys_in_use, _get_own_fingerprints()[0]})
@@ -102,7 +105,7 @@ def begin_rotation() -> None:
 
 @transaction.atomic
 def end_rotation() -> list[str]:
-    """Lets the older keys go. Gives the hosts that still seal with one, which then stays in use."""
+    """Stop requiring the older keys. Return the hosts that still encrypt with one, which keeps that key in use."""
     installation, newest = _lock_installation(), _get_own_fingerprints()[0]
     hosts = {} if settings.ONE_MACHINE else _get_running_hosts_keys()
     _set_keys_in_use(installation, {newest, *(keys[0] for keys in hosts.values())})
@@ -111,13 +114,13 @@ def end_rotation() -> list[str]:
 
 @transaction.atomic
 def adopt(actor: User) -> bool:
-    """Makes this process's keys the fleet's. False if that gives up a key that was in use."""
+    """Make this process's keys the fleet's. Return false if that drops a key that was in use."""
     installation, held = _lock_installation(), _get_own_fingerprints()
-    is_whole = set(installation.keys_in_use) <= set(held)
+    has_all_keys = set(installation.keys_in_use) <= set(held)
     Installation.objects.update(secret_key=fingerprint(settings.SECRET_KEY))
     _set_keys_in_use(installation, {held[0], *(key for key in installation.keys_in_use if key in held)})
-    event_log.record("system.keys_adopted", "loadline", actor=actor, lost_a_key=not is_whole)
-    return is_whole
+    event_log.record("system.keys_adopted", "loadline", actor=actor, lost_a_key=not has_all_keys)
+    return has_all_keys
 
 
 def _set_keys_in_use(installation: Installation, keys: set[str]) -> None:
@@ -142,7 +145,7 @@ def require_can_decrypt(installation: Installation) -> None:
 
 def _require_others_can_decrypt(keyrings: dict[str, list[str]]) -> None:
     lacking = sorted(holder for holder, keys in keyrings.items() if _get_own_fingerprints()[0] not in keys)
-    # On one machine every process reads the same file of keys, each time that it needs one.
+    # On a single machine, every process rereads the same key file whenever it needs a key.
     if lacking and not settings.ONE_MACHINE:
         raise Conflict(
             f"This machine would seal with an encryption key that others lack: {', '.join(lacking)}. "

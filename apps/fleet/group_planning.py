@@ -1,4 +1,4 @@
-"""Which groups a host should have. Pure: the agent takes the snapshot and acts on the answer."""
+"""Deciding which groups a host should open and drain. No database access: the agent supplies the data and acts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,15 +9,15 @@ from typing import NamedTuple
 from apps.fleet.limits import EffectiveLimit
 
 MAX_WARM_GROUPS = 4
-"""Pools that keep a browser while they have no work."""
+"""The maximum number of pools that keep a browser open while they have no work."""
 MIN_IDLE_GROUP_AGE_S = 60
-"""A group that is not needed stays until it is this old, so that bursts do not each pay for a launch."""
+"""A group that is not needed stays open until it is this old, so that each burst does not pay for a launch."""
 TIME_SLICE_S = 10
-"""When there are more pools with work than workers, a group makes way once it has had this long."""
+"""When more pools have work than there are workers, a group gives up its worker after this long."""
 
 
 class GroupKind(NamedTuple):
-    """Groups of one kind can stand in for each other."""
+    """Groups of one kind are interchangeable."""
 
     release_id: int
     pool: str
@@ -35,7 +35,7 @@ class GroupPhase(Enum):
     STARTING = auto()
     SERVING = auto()
     RETIRING = auto()
-    """It serves until a successor does."""
+    """Serving until its successor is ready."""
     PAUSED = auto()
     LEAVING = auto()
 
@@ -54,28 +54,35 @@ class GroupPlan:
     open: list[GroupKind] = field(default_factory=list)
     """The groups to start."""
     drain: dict[int, str] = field(default_factory=dict)
-    """Groups, with the reason; none for a retiring group, which has its own."""
+    """The reason for draining, by group id. It is empty for a retiring group, which already has one."""
 
 
 def count_groups_needed(demands: Sequence[ClassDemand]) -> int:
-    jobs = [(min(it.jobs, it.limit.per_host, it.limit.ceiling or it.jobs), it.limit) for it in demands]
-    of_host = sum(count / allowed.carried for count, allowed in jobs)
-    return math.ceil(round(sum(count / allowed.per_group for count, allowed in jobs) / max(1, of_host), 6))
+    jobs = [
+        (min(demand.jobs, demand.limit.per_host, demand.limit.ceiling or demand.jobs), demand.limit)
+        for demand in demands
+    ]
+    host_share = sum(count / limit.carried for count, limit in jobs)
+    return math.ceil(round(sum(count / limit.per_group for count, limit in jobs) / max(1, host_share), 6))
 
 
 def get_max_groups(provisional_limit: int, needed: int = 0) -> int:
-    """Every provisional slot can have a browser of its own, with warm ones beside them."""
+    """Return enough groups for every provisional slot to have its own browser, plus the warm ones."""
     return max(provisional_limit, needed) + MAX_WARM_GROUPS
 
 
 def plan_groups(
     needed: Mapping[GroupKind, int], groups: Sequence[GroupLoad], most: int, *, may_launch: bool = True
 ) -> GroupPlan:
-    """`needed` has every kind that the host may serve, with the groups that its work needs, the longest wait first."""
+    """Decide which groups to open and which to drain.
+
+    `needed` gives the number of groups that each kind needs, for every kind that the host may serve, longest wait
+    first.
+    """
     staying = [group for group in groups if group.phase in (GroupPhase.STARTING, GroupPhase.SERVING)]
     retiring = [group for group in groups if group.phase == GroupPhase.RETIRING]
     serving = {kind: [group for group in staying if group.kind == kind] for kind in needed}
-    # Spares for browsers of one job first, since each of those jobs would otherwise pay for a launch.
+    # Single-job browsers get a warm spare first, since each of their jobs would otherwise wait for a launch.
     idle = sorted((kind for kind in needed if not needed[kind]), key=lambda kind: (kind.pool != "", not serving[kind]))
     wanted = {**needed, **dict.fromkeys(idle[:MAX_WARM_GROUPS], 1)}
 
@@ -85,12 +92,12 @@ def plan_groups(
     room = max(0, most - len(groups)) if may_launch else 0
     result = GroupPlan([*starving, *growing, *warming][:room])
 
-    for kind, its_groups in serving.items():
-        spare = [group for group in its_groups if not group.busy and group.age_s >= MIN_IDLE_GROUP_AGE_S]
-        result.drain |= {group.id: "idle" for group in spare[: max(0, len(its_groups) - wanted[kind])]}
+    for kind, kind_groups in serving.items():
+        spare = [group for group in kind_groups if not group.busy and group.age_s >= MIN_IDLE_GROUP_AGE_S]
+        result.drain |= {group.id: "idle" for group in spare[: max(0, len(kind_groups) - wanted[kind])]}
     for group in retiring:
         successors = serving.get(group.kind, [])
-        if group.kind not in result.open and all(it.phase == GroupPhase.SERVING for it in successors):
+        if group.kind not in result.open and all(successor.phase == GroupPhase.SERVING for successor in successors):
             result.drain[group.id] = ""
     result.drain |= {group.id: "unused" for group in staying if group.kind not in needed}
 

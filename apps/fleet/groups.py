@@ -1,4 +1,4 @@
-"""The steps in a group's life. Each is harmless when repeated."""
+"""Moving a group through its states. Repeating a call does no harm."""
 
 import secrets
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from apps.core.system.processes import ProcessRef
 from apps.fleet.group_planning import GroupKind
 from apps.fleet.models import GROUP_LIFECYCLE, Group, GroupState, Host, HostState
 
-# Not TMPDIR: a browser makes sockets in here, whose paths have about 100 bytes, and may run as another user.
+# Not TMPDIR: the browser creates sockets here, whose paths are limited to about 100 bytes, and may run as another user.
 _FOLDER_PREFIX = "/tmp/loadline-group-"
 _HEARTBEAT = """
     UPDATE fleet_group own SET heartbeat_at = statement_timestamp(), start_latency_s = %s
@@ -43,7 +43,7 @@ def create_pending(host: Host, kind: GroupKind, limit: int) -> Group:
 
 
 def start(group: Group, worker: ProcessRef) -> bool:
-    """Makes the worker the group's one owner. A message that arrives twice gets False."""
+    """Make the worker the group's only owner. Return false if it has one, as when a task is delivered twice."""
     return GROUP_LIFECYCLE.move(
         group, GroupState.STARTING, fields={"processes": [worker], "heartbeat_at": Now(), "started_at": Now()}
     )
@@ -59,7 +59,7 @@ def activate(group: Group, processes: Iterable[ProcessRef], *, sandboxed: bool, 
 
 @transaction.atomic
 def close_if_pending(group: Group, reason: str) -> None:
-    """Closes a group that no worker has taken. One that has an owner is left to it."""
+    """Close the group if no worker has taken it yet."""
     if Group.objects.select_for_update(no_key=True).filter(pk=group.pk, state=GroupState.PENDING).first():
         GROUP_LIFECYCLE.move(group, GroupState.CLOSED, fields={"reason": reason, "closed_at": Now()}, reason=reason)
 
@@ -72,35 +72,35 @@ def resize(group: Group, limit: int) -> None:
 
 class GroupHeartbeat(NamedTuple):
     state: GroupState
-    """The one that the group should be in."""
+    """The state that the group should be in."""
     is_in_incident: bool
-    """A recovery may have trial jobs for its host."""
+    """If true, an incident's recovery may have queued trial jobs for its host."""
 
 
 def heartbeat(group: Group, start_latency_s: float) -> GroupHeartbeat:
-    """Also brings the group's limit up to date."""
+    """Record a heartbeat, refresh `group.limit`, and return the group's stored state."""
     [(state, host_state, group.limit, is_in_incident)] = raw_sql.fetch_all(
         _HEARTBEAT, [float(start_latency_s), group.pk]
     )
     if state == GroupState.ACTIVE and host_state == HostState.LOST:
-        drain(group, "agent_lost")  # nobody is left to watch it
+        drain(group, "agent_lost")  # no agent is left to supervise it
         state = GroupState.DRAINING
     return GroupHeartbeat(GroupState(state), is_in_incident)
 
 
 @transaction.atomic
 def retire(group: Group, reason: str) -> None:
-    """It goes on taking jobs until its successor is warm."""
+    """Mark the group for replacement. It keeps taking jobs until its successor is ready."""
     if Group.objects.filter(pk=group.pk, state=GroupState.ACTIVE, reason="").update(reason=reason):
         event_log.record("group.retiring", group.pk, reason=reason)
         group.reason = reason
 
 
 def drain(group: Group, reason: str) -> None:
-    """It takes no more jobs, and closes when those that it has are done."""
+    """Stop the group from taking jobs. It closes when its running jobs have ended."""
     GROUP_LIFECYCLE.move(group, GroupState.DRAINING, fields={"reason": reason}, wake=True, reason=reason)
 
 
 def begin_closing(group: Group, reason: str | None = None) -> None:
-    """Its jobs stop now."""
+    """Tell the group to stop its running jobs now and close."""
     GROUP_LIFECYCLE.move(group, GroupState.CLOSING, fields={"reason": reason} if reason else {}, wake=True)

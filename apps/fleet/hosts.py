@@ -1,4 +1,4 @@
-"""Hosts joining, being heard from, and leaving."""
+"""Registering hosts, recording their heartbeats and states, and finding the hosts that can run a class."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -39,7 +39,7 @@ _HEARTBEAT = f"""
 
 @dataclass(frozen=True)
 class HostOptions:
-    """What an operator says of a host when starting it."""
+    """The options that an operator gives when starting a host."""
 
     name: str
     region: str = "local"
@@ -50,7 +50,7 @@ class HostOptions:
 
 @dataclass(frozen=True)
 class MachineInfo:
-    """What an agent finds where it runs."""
+    """What an agent detects about the machine that it runs on."""
 
     name: str
     resources: Resources
@@ -60,10 +60,10 @@ class MachineInfo:
 
 @dataclass(frozen=True)
 class HostReleases:
-    """A host's releases, by id."""
+    """The ids of the releases that a host needs, and of those that it has installed."""
 
     needed: set[int]
-    """Active for a class that it may run."""
+    """The releases that are active for a class that the host may run."""
     installed: set[int]
 
     @property
@@ -112,17 +112,17 @@ def _read(statement: str, region_id: int, last_column: str) -> list[Host]:
 
 
 def get_live(region_id: int) -> list[Host]:
-    """Without those that are retired. Each has its `release_ids`."""
+    """Return the region's live hosts that are not retired, each with its `release_ids`."""
     return _read(_LIVE_IN_REGION, region_id, "release_ids")
 
 
 def get_eligible(region: Region | int, workload_class: WorkloadClass) -> list[Host]:
-    """Those that the class may run on, now or once they are back. Each says whether it `is_live` for the class."""
+    """Return the hosts that the class may run on, live or not. `is_live` is true for those that can run it now."""
     hosts = _read(_IN_REGION, region.pk if isinstance(region, Region) else region, "is_live")
-    # One that is ready holds every release that it needs, so admission seldom pays for this.
-    if unsure := [host for host in hosts if host.state == HostState.STANDBY]:
-        holding = Host.objects.filter(releases=Release.objects.active_for(workload_class, region))
-        for host in set(unsure) - set(holding):
+    # A ready host has every release that it needs, so admission rarely runs this query.
+    if on_standby := [host for host in hosts if host.state == HostState.STANDBY]:
+        with_release = Host.objects.filter(releases=Release.objects.active_for(workload_class, region))
+        for host in set(on_standby) - set(with_release):
             vars(host)["is_live"] = False
     return [host for host in hosts if eligibility.may_run(host, workload_class)]
 
@@ -134,14 +134,20 @@ def _classes_in(region_id: int) -> Compiled[WorkloadClass]:
 
 
 def get_eligible_classes(host: Host) -> list[WorkloadClass]:
-    return [it for it in _classes_in(host.region_id)() if eligibility.may_run(host, it)]
+    return [
+        workload_class for workload_class in _classes_in(host.region_id)() if eligibility.may_run(host, workload_class)
+    ]
 
 
 def get_serving(region_id: int, workload_class: WorkloadClass, in_force: LimitsInForce) -> list[Host]:
-    """Those that are there to take the class's jobs."""
-    eligible = (it for it in get_eligible(region_id, workload_class) if vars(it)["is_live"])
-    free = (it for it in eligible if it.pk not in in_force.reservations and not in_force.get_stopping_incident(it.pk))
-    return [it for it in free if it.mode == Mode.SERVING]
+    """Return the hosts that are taking the class's jobs: live, serving, and neither reserved nor stopped."""
+    eligible = (host for host in get_eligible(region_id, workload_class) if vars(host)["is_live"])
+    free = (
+        host
+        for host in eligible
+        if host.pk not in in_force.reservations and not in_force.get_stopping_incident(host.pk)
+    )
+    return [host for host in free if host.mode == Mode.SERVING]
 
 
 # A Kubernetes node's name serves as a zone, and is a DNS name of up to 253 characters.
@@ -151,9 +157,9 @@ _validate_zone = RegexValidator(
 )
 
 
-def _validate_names(declared: HostOptions) -> None:
-    optional = {"--zone": declared.zone, "--network-class": declared.network_class}
-    for option, value in ({"--host": declared.name} | {key: it for key, it in optional.items() if it}).items():
+def _validate_names(options: HostOptions) -> None:
+    optional = {"--zone": options.zone, "--network-class": options.network_class}
+    for option, value in ({"--host": options.name} | {key: text for key, text in optional.items() if text}).items():
         try:
             (_validate_zone if option == "--zone" else validate_name)(value)
         except ValidationError as error:
@@ -161,32 +167,32 @@ def _validate_names(declared: HostOptions) -> None:
 
 
 @transaction.atomic
-def register(declared: HostOptions, found: MachineInfo, agent: ProcessRef) -> tuple[Host, Host | None]:
-    """Takes the host's name for this agent. Also gives the host as its last agent left it, if it had one."""
-    _validate_names(declared)
-    machine, resources = found.name, found.resources
-    advisory_locks.acquire(f"host {declared.name}")
-    before = Host.objects.filter(name=declared.name).first()
-    if before and before.processes:
-        _require_previous_agent_stopped(before, machine)
-    dedicated_to = declared.dedicated_to and get_by_name(
-        WorkloadClass.objects.all(), declared.dedicated_to, "--dedicated-to"
+def register(options: HostOptions, machine_info: MachineInfo, agent: ProcessRef) -> tuple[Host, Host | None]:
+    """Register this agent under the host's name. Return the host, and its row as the previous agent left it, if any."""
+    _validate_names(options)
+    machine, resources = machine_info.name, machine_info.resources
+    advisory_locks.acquire(f"host {options.name}")
+    previous = Host.objects.filter(name=options.name).first()
+    if previous and previous.processes:
+        _require_previous_agent_stopped(previous, machine)
+    dedicated_to = options.dedicated_to and get_by_name(
+        WorkloadClass.objects.all(), options.dedicated_to, "--dedicated-to"
     )
     host, _ = Host.objects.update_or_create(
-        name=declared.name,
+        name=options.name,
         defaults={
-            "region": get_by_name(Region.objects.all(), declared.region, "--region"),
-            "zone": declared.zone,
-            "network_class": declared.network_class,
+            "region": get_by_name(Region.objects.all(), options.region, "--region"),
+            "zone": options.zone,
+            "network_class": options.network_class,
             "dedicated_to": dedicated_to or None,
             "machine": machine,
-            # The last agent's groups may still live, and must claim nothing under the new declaration.
+            # The previous agent's groups may still be running, and must claim nothing under the new options.
             "state": HostState.STOPPED,
             "cpus": resources.cpus,
             "memory_bytes": resources.memory_bytes,
             "memory_available_bytes": resources.memory_available_bytes,
-            "graphics": found.graphics,
-            "os_image": found.os_image,
+            "graphics": machine_info.graphics,
+            "os_image": machine_info.os_image,
             "provisional_limit": limits.provisional_limit(resources.cpus, resources.memory_available_bytes),
             "emergency_memory": settings.EMERGENCY_MEMORY,
             "short_since": None,
@@ -194,14 +200,14 @@ def register(declared: HostOptions, found: MachineInfo, agent: ProcessRef) -> tu
             "stages_s": {},
             "sandboxed": None,
             "sandbox_note": "",
-            # What the last agent left stays on record until it is known dead.
-            "processes": [agent, *(before.processes if before and before.machine == machine else [])],
+            # The previous agent's processes stay recorded until they are known to be dead.
+            "processes": [agent, *(previous.processes if previous and previous.machine == machine else [])],
             "joined_at": Now(),
             "heartbeat_at": Now(),
         },
     )
     host.refresh_from_db()
-    return host, before
+    return host, previous
 
 
 def _require_previous_agent_stopped(host: Host, machine: str) -> None:
@@ -230,10 +236,11 @@ def _held_by(host_id: int) -> Compiled[int]:
 def get_releases(
     host: Host, classes: Iterable[WorkloadClass] | None = None, in_force: LimitsInForce | None = None
 ) -> HostReleases:
-    """What the caller has not read already is read here."""
+    """Return the releases that the host needs and has. Pass `classes` and `in_force` if they are already loaded."""
     in_force = in_force or limits_in_force.load(host.region_id)
     needed = {
-        in_force.get_active_release_id(it.pk) for it in (get_eligible_classes(host) if classes is None else classes)
+        in_force.get_active_release_id(workload_class.pk)
+        for workload_class in (get_eligible_classes(host) if classes is None else classes)
     }
     return HostReleases(needed, set(_held_by(host.pk)()))
 
@@ -243,7 +250,10 @@ def _get_ready_state(host: Host) -> HostState:
 
 
 def update_standby(host: Host, *, is_missing_release: bool) -> None:
-    """A host that lacks an active release is not ready, so a rolling deploy halts with the old hosts serving."""
+    """Put a host that lacks an active release on standby, or back to ready.
+
+    A rolling deploy then halts with the old hosts still serving.
+    """
     if host.state in OPERATIONAL_STATES and is_missing_release != (host.state == HostState.STANDBY):
         HOST_LIFECYCLE.move(host, HostState.STANDBY if is_missing_release else HostState.READY, wake=True)
 
@@ -263,17 +273,17 @@ def mark_stopped(host: Host) -> None:
 
 
 def heartbeat(host: Host, sample: HostSample, pace: StartPace, processes: Iterable[ProcessRef]) -> bool:
-    """Also brings `host` up to date. False if another agent has taken the name while this one was silent."""
+    """Record a heartbeat and refresh `host`. Return false if another agent has taken its name in the meantime."""
     memory, disk = sample.resources.memory_available_bytes, sample.disk_free_bytes
     figures = memory, disk, sample.cpu_busy, sample.cpu_pressure, str(pace.shortage), pace.interval_s
     pids = sample.resources.pids
     pids_max, pids_available = (pids.limit, pids.available) if pids else (None, None)
-    is_news = pace.shortage != host.shortage
-    with transaction.atomic() if is_news else nullcontext():
-        ours = raw_sql.fetch_all(
+    has_shortage_changed = pace.shortage != host.shortage
+    with transaction.atomic() if has_shortage_changed else nullcontext():
+        rows = raw_sql.fetch_all(
             _HEARTBEAT, [*figures, pids_max, pids_available, json.dumps(list(processes)), host.pk, host.joined_at]
         )
-        if ours and is_news:
+        if rows and has_shortage_changed:
             event_log.record(
                 "host.starts_stopped" if pace.shortage else "host.starts_resumed",
                 host.name,
@@ -283,14 +293,14 @@ def heartbeat(host: Host, sample: HostSample, pace: StartPace, processes: Iterab
                 disk_free_bytes=disk,
                 pids_available=pids_available,
             )
-    for stored in (_WHOLE_HOST.read(iter(row)) for row in ours):
+    for stored in (_WHOLE_HOST.read(iter(row)) for row in rows):
         for field in Host._meta.concrete_fields:
             setattr(host, field.attname, getattr(stored, field.attname))
-    return bool(ours)
+    return bool(rows)
 
 
 def revive(host: Host) -> bool:
-    """For a host that was taken for lost, and is heard from again."""
+    """Return a host that was marked lost to service, now that its heartbeats have resumed."""
     if host.state != HostState.LOST:
         return False
     return HOST_LIFECYCLE.move(host, _get_ready_state(host) if host.ready_at else HostState.STARTING, wake=True)

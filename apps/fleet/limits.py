@@ -1,4 +1,4 @@
-"""What a class may run on one host. Pure."""
+"""Computing how many jobs of a class may run on one host. No database access."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,9 +12,9 @@ MEMORY_PER_CONTEXT = 256 * MB
 MEMORY_KEPT_FREE = 512 * MB
 """For the browser itself, its driver, and a margin."""
 MAX_PER_GROUP = 8
-"""The jobs that one browser's death can take with it, until a person approves more."""
+"""Until a person approves more, this is the most jobs that one browser crash can lose."""
 MAX_MEASURED_PER_GROUP = 16
-"""Each further group costs a worker, a driver and a browser: as much memory as several pages."""
+"""Each further group costs a worker, a driver and a browser, which use as much memory as several pages."""
 
 
 def provisional_limit(cpus: float, memory_available_bytes: int) -> int:
@@ -24,14 +24,19 @@ def provisional_limit(cpus: float, memory_available_bytes: int) -> int:
 
 @dataclass(frozen=True)
 class EffectiveLimit:
+    """The limit of one class on one host and release."""
+
     per_host: int
     """0 while the class is kept off the host."""
     per_group: int
     carried: int
-    """Each job takes one part in this many of the host, and the parts of all classes add up to one host at most."""
+    """How many of the class's jobs would fill the host.
+
+    Each job takes 1/carried of it, and all jobs together at most 1.
+    """
     basis: str = LimitBasis.PROVISIONAL
     ceiling: int | None = None
-    """For the whole fleet."""
+    """The maximum of running jobs in the whole fleet."""
     emergency_memory: float = 0
     on_margin_lost: str = ""
 
@@ -41,12 +46,11 @@ def build_provisional(limit: int) -> EffectiveLimit:
 
 
 class StoredLimit(NamedTuple):
-    """A limit in force."""
+    """A Limit row that is in force."""
 
     region_id: int
     release_id: int
-    is_proven: bool
-    """Its release is, or has been, active."""
+    was_release_active: bool
     shape: str
     basis: str
     per_host: int
@@ -60,38 +64,43 @@ class StoredLimit(NamedTuple):
 def resolve(
     limits: Sequence[StoredLimit], region_id: int, release_id: int, shape: str, unmeasured: int
 ) -> EffectiveLimit:
-    """`limits` are one class's. Where none was approved for this place, the lowest of them caps the provisional."""
-    own = [it for it in limits if it.release_id == release_id]
-    inherited = [it for it in limits if it.is_proven and (not own or not it.shape) and it not in own]
-    ceiling = min((it.ceiling for it in [*own, *inherited] if it.ceiling), default=None)
-    for it in own:
-        if (it.region_id, it.shape) == (region_id, shape):
-            figures = it.per_host, it.per_group, it.carried or it.per_host
-            return EffectiveLimit(*figures, it.basis, ceiling, it.emergency_memory, it.on_margin_lost)
+    """Return the limit for a region, release and host shape, given all the stored limits of one class.
+
+    If none was approved for exactly that combination, the lowest of them caps the provisional limit.
+    """
+    own = [limit for limit in limits if limit.release_id == release_id]
+    inherited = [
+        limit for limit in limits if limit.was_release_active and (not own or not limit.shape) and limit not in own
+    ]
+    ceiling = min((limit.ceiling for limit in [*own, *inherited] if limit.ceiling), default=None)
+    for limit in own:
+        if (limit.region_id, limit.shape) == (region_id, shape):
+            figures = limit.per_host, limit.per_group, limit.carried or limit.per_host
+            return EffectiveLimit(*figures, limit.basis, ceiling, limit.emergency_memory, limit.on_margin_lost)
     limits = [*own, *inherited]
-    per_host = min([unmeasured, *(it.per_host for it in limits)])
-    strictest = max(limits, key=lambda it: it.emergency_memory, default=None)
+    per_host = min([unmeasured, *(limit.per_host for limit in limits)])
+    strictest = max(limits, key=lambda limit: limit.emergency_memory, default=None)
     return EffectiveLimit(
         per_host,
-        per_group=min([per_host, MAX_PER_GROUP, *(it.per_group for it in limits)]),
-        carried=min([unmeasured, *(it.carried for it in limits if it.carried)]),
+        per_group=min([per_host, MAX_PER_GROUP, *(limit.per_group for limit in limits)]),
+        carried=min([unmeasured, *(limit.carried for limit in limits if limit.carried)]),
         ceiling=ceiling,
         emergency_memory=strictest.emergency_memory if strictest else 0,
         on_margin_lost=strictest.on_margin_lost if strictest else "",
     )
 
 
-def halve(allowed: EffectiveLimit) -> EffectiveLimit:
-    ceiling = allowed.ceiling and max(1, allowed.ceiling // 2)
-    return replace(allowed, per_host=max(1, allowed.per_host // 2), ceiling=ceiling)
+def halve(limit: EffectiveLimit) -> EffectiveLimit:
+    ceiling = limit.ceiling and max(1, limit.ceiling // 2)
+    return replace(limit, per_host=max(1, limit.per_host // 2), ceiling=ceiling)
 
 
 def apply_memory_pressure(
-    allowed: EffectiveLimit, memory_share: float, action: str | None, *, is_diverted: bool
+    limit: EffectiveLimit, memory_share: float, action: str | None, *, is_diverted: bool
 ) -> EffectiveLimit:
-    """`action` is that of the class's open breach on the host, if it has one."""
-    if memory_share < allowed.emergency_memory or (action == MarginAction.DIVERT and is_diverted):
-        return replace(allowed, per_host=0)
+    """Lower the limit for memory pressure. `action` is that of the class's open breach on the host, if any."""
+    if memory_share < limit.emergency_memory or (action == MarginAction.DIVERT and is_diverted):
+        return replace(limit, per_host=0)
     if action in (MarginAction.REDUCE, MarginAction.DIVERT):
-        return replace(allowed, per_host=max(1, allowed.per_host // 2))
-    return allowed
+        return replace(limit, per_host=max(1, limit.per_host // 2))
+    return limit

@@ -1,4 +1,4 @@
-"""The releases, limits, reservations and restraints in a region, read in one statement since every claim needs them."""
+"""A region's releases, limits, breaches, reservations and restraints, loaded in one statement for every claim."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -65,15 +65,29 @@ class LimitsInForce:
     limits: dict[int, list[StoredLimit]]
     breaches: dict[tuple[int, int], tuple[str, bool]]
     reservations: dict[int, LiveReservation]
-    """By the host's id."""
+    """By host id."""
     restraints: list[ActiveRestraint]
 
     def get_host_incident(self, host_id: int, *levels: Level) -> int | None:
-        """The incident that holds the host at one of the levels, if one does."""
-        return next((it.incident_id for it in self.restraints if it.host_id == host_id and it.level in levels), None)
+        """Return the id of the incident that restrains the host at one of these levels, or None."""
+        return next(
+            (
+                restraint.incident_id
+                for restraint in self.restraints
+                if restraint.host_id == host_id and restraint.level in levels
+            ),
+            None,
+        )
 
     def get_class_incident(self, class_id: int, *levels: Level) -> int | None:
-        return next((it.incident_id for it in self.restraints if it.class_id == class_id and it.level in levels), None)
+        return next(
+            (
+                restraint.incident_id
+                for restraint in self.restraints
+                if restraint.class_id == class_id and restraint.level in levels
+            ),
+            None,
+        )
 
     def get_stopping_incident(self, host_id: int) -> int | None:
         return self.get_host_incident(host_id, Level.STOPPED, Level.OUT)
@@ -82,18 +96,19 @@ class LimitsInForce:
         return self.active.get(class_id, self.default_release_id)
 
     def get_configured_limit(self, host: Host, class_id: int, release_id: int | None = None) -> EffectiveLimit:
-        """As it was set, whatever the state of the host. By default, on the class's active release."""
+        """Return the limit as it was set, ignoring the host's state. The release defaults to the class's active one."""
         place = host.region_id, release_id or self.get_active_release_id(class_id), host.shape
         return limits.resolve(self.limits.get(class_id, ()), *place, host.provisional_limit)
 
     def get_restrained_limit(self, host: Host, class_id: int, release_id: int | None = None) -> EffectiveLimit:
-        """Halved while an incident's recovery is under observation."""
+        """Return the configured limit, halved while an incident's recovery is being observed."""
         limit = self.get_configured_limit(host, class_id, release_id)
         if self.get_host_incident(host.pk, Level.REDUCED):
             return replace(limits.halve(limit), carried=max(1, limit.carried // 2))
         return limits.halve(limit) if self.get_class_incident(class_id, Level.REDUCED) else limit
 
     def get_current_limit(self, host: Host, class_id: int, release_id: int | None = None) -> EffectiveLimit:
+        """Return the limit that applies now, after incidents and memory pressure."""
         action, is_diverted = self.breaches.get((host.pk, class_id), (None, False))
         limit = self.get_restrained_limit(host, class_id, release_id)
         if self.get_stopping_incident(host.pk):
@@ -101,15 +116,15 @@ class LimitsInForce:
         return limits.apply_memory_pressure(limit, host.memory_share, action, is_diverted=is_diverted)
 
     def get_limits_by_release(self, host: Host, workload_class: WorkloadClass) -> dict[int, EffectiveLimit]:
-        """What the class's own jobs may start in: the active release first, and a canary's one group beside it."""
+        """Return the current limit by release id: the active release first, then one group's worth for a canary."""
         class_id = workload_class.pk
-        found = {self.get_active_release_id(class_id): self.get_current_limit(host, class_id)}
+        by_release = {self.get_active_release_id(class_id): self.get_current_limit(host, class_id)}
         release_id, hosts = self.canaries.get(class_id, (0, []))
         if host.pk in hosts:
-            allowed = self.get_current_limit(host, class_id, release_id)
-            in_one_group = allowed.per_group if workload_class.pool else 1
-            found[release_id] = replace(allowed, per_host=min(allowed.per_host, in_one_group))
-        return found
+            limit = self.get_current_limit(host, class_id, release_id)
+            in_one_group = limit.per_group if workload_class.pool else 1
+            by_release[release_id] = replace(limit, per_host=min(limit.per_host, in_one_group))
+        return by_release
 
 
 def load(region_id: int) -> LimitsInForce:

@@ -1,4 +1,4 @@
-"""Firing a limit's action when a host loses its margin, and ending it when the margin has stayed."""
+"""Applying a limit's action when a host's available memory falls below its threshold, and ending it on recovery."""
 
 from collections.abc import Iterable
 from datetime import timedelta
@@ -19,7 +19,7 @@ RECOVERY_TIME = timedelta(seconds=60)
 
 
 def update_breaches(host: Host, classes: Iterable[WorkloadClass], in_force: LimitsInForce) -> None:
-    """`host` has its latest sample."""
+    """Open, update or close each class's breach on the host. `host` must have its latest memory sample."""
     is_any_short = bool(host.shortage) and not _is_on_trial(host, in_force)
     for workload_class in classes:
         limit = in_force.get_configured_limit(host, workload_class.pk)
@@ -34,14 +34,20 @@ def update_breaches(host: Host, classes: Iterable[WorkloadClass], in_force: Limi
 
 
 def get_emergency_threshold(host: Host, classes: Iterable[WorkloadClass], in_force: LimitsInForce) -> float:
-    """The highest emergency threshold that applies on the host."""
+    """Return the highest emergency memory threshold that applies on the host."""
     return max(
-        [host.emergency_memory, *(in_force.get_configured_limit(host, it.pk).emergency_memory for it in classes)]
+        [
+            host.emergency_memory,
+            *(in_force.get_configured_limit(host, served.pk).emergency_memory for served in classes),
+        ]
     )
 
 
 def _is_on_trial(host: Host, in_force: LimitsInForce) -> bool:
-    """A trial uses up memory on purpose, and answers to the host's own threshold. Its browsers outlast it a little."""
+    """Return true if the host is running a trial, or its last sample still includes a trial's browsers.
+
+    A trial uses up memory on purpose, so only the host's own threshold applies to it.
+    """
     reserved = in_force.reservations.get(host.pk)
     in_sample = host.groups.filter(Q(closed_at=None) | Q(closed_at__gt=host.heartbeat_at), reservation__isnull=False)
     return bool(reserved and reserved.is_held) or in_sample.exists()

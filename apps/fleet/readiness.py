@@ -1,4 +1,4 @@
-"""Whether a job could run now."""
+"""Readiness probes: whether the fleet, or one host, could run a job now."""
 
 from django.db.models.functions import Now
 
@@ -17,7 +17,7 @@ from apps.fleet.models import (
 
 
 def get_fleet_problem() -> str | None:
-    """It is told to anyone who asks, so it names nothing."""
+    """Return why no job could run now, or None. The message is public, so it names no host or class."""
     live = list(hosts.live())
     if live and all(host.state == HostState.STANDBY and not hosts.get_releases(host).serving for host in live):
         return "No host holds an active release."
@@ -33,20 +33,20 @@ def get_fleet_problem() -> str | None:
         return f"Every host is short of {' or '.join(sorted({host.shortage for host in serving}))}."
     if not (starting := [host for host in starting if host.pk not in stopped]):
         return "An incident has stopped every host."
-    answering = Group.objects.filter(host__in=starting, mode=Mode.SERVING, heartbeat_at__gt=Now() - HEARTBEAT_TIMEOUT)
-    if answering.filter(state__in=[GroupState.ACTIVE, GroupState.DRAINING], ready_at__isnull=False).exists():
+    responsive = Group.objects.filter(host__in=starting, mode=Mode.SERVING, heartbeat_at__gt=Now() - HEARTBEAT_TIMEOUT)
+    if responsive.filter(state__in=[GroupState.ACTIVE, GroupState.DRAINING], ready_at__isnull=False).exists():
         return None
     return "No host has a browser ready."
 
 
 def get_host_problem(name: str) -> str | None:
-    """For a rolling deploy, which must not stop an old host for one that cannot take its work."""
+    """Return why the host is not ready, or None, so that a rolling deploy stops no old host for one that is not."""
     host = hosts.live().filter(name=name).first() if name.isprintable() else None
     if host is None:
         return "That host is not ready."
     if host.state == HostState.READY:
         return None
-    stock = hosts.get_releases(host)
-    # An old host that some class still needs is ready. Were it not, a deploy would remove it first.
-    is_old = bool(stock.serving) and all(it > max(stock.installed) for it in stock.missing)
+    releases = hosts.get_releases(host)
+    # An old host that some class still needs counts as ready. Otherwise a deploy would remove it first.
+    is_old = bool(releases.serving) and all(release_id > max(releases.installed) for release_id in releases.missing)
     return None if is_old else "That host lacks an active release."

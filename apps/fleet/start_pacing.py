@@ -1,4 +1,7 @@
-"""How fast a host may start jobs. Pure, and it only ever slows or stops: the limit in force is not its to change."""
+"""Slowing or stopping a host's job starts when it is short of memory, disk, processes or CPU.
+
+This module has no database access, and never changes a limit.
+"""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ SLOW_OPENING_S = 0.5
 MAX_INTERVAL_S = 2
 MIN_FREE_DISK = 512 * MB
 _HYSTERESIS = 1.2
-"""Starts resume only this far above a threshold, so that they do not flutter around it."""
+"""Starts resume only at this multiple of a threshold, so that they do not flap around it."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class HostSample:
 @dataclass(frozen=True)
 class StartPace:
     shortage: str
-    """If there is one, nothing starts."""
+    """The resource that has run short, or empty. No job starts while there is one."""
     interval_s: float
 
 
@@ -43,17 +46,18 @@ def pids_headroom(resources: Resources) -> float:
 def compute_pace(sample: HostSample, emergency_memory: float, shortage_before: str) -> StartPace:
     share, cpus = memory_share(sample.resources), sample.resources.cpus
     shortage = ""
-    for kind, left, least in (
+    for kind, available, minimum in (
         (Shortage.DISK, sample.disk_free_bytes, MIN_FREE_DISK),
         (Shortage.MEMORY, share, emergency_memory),
         (Shortage.PROCESSES, pids_headroom(sample.resources), 1),
     ):
-        if left < least * (_HYSTERESIS if shortage_before == kind else 1):
+        if available < minimum * (_HYSTERESIS if shortage_before == kind else 1):
             shortage = shortage or kind
 
-    # A page takes its memory and threads after it starts. From twice a threshold down, each start gets longer to show
-    # its cost.
+    # A page takes its memory and threads after it starts. Below twice a threshold, wait longer between starts so that
+    # each one's cost shows up before the next.
     by_headroom = MAX_INTERVAL_S * (2 - min(share / emergency_memory, pids_headroom(sample.resources)))
-    # It grows from nothing. A jump to one opening per core would halve the throughput of a host that is merely full.
+    # This grows gradually from zero. Jumping to one start per core would halve the throughput of a host that is only
+    # busy.
     by_latency = (sample.start_latency_s - SLOW_OPENING_S) / cpus
     return StartPace(shortage, min(MAX_INTERVAL_S, max(CPU_BETWEEN_STARTS_S / cpus, by_headroom, by_latency)))

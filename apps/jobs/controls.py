@@ -54,7 +54,7 @@ EFFECTS: dict[type[ControlTarget], dict[Control, str]] = {
         Control.DRAIN: "It starts no job, and closes when its jobs have ended. This cannot be undone.",
     },
 }
-"""The controls that each kind of target has."""
+"""The controls that each kind of target supports, with the description that users see."""
 _SHUTDOWN_STATES = (GroupState.DRAINING, GroupState.CLOSING, GroupState.CLOSED)
 _HOST_IS_DOWN = Q(host__state__in=[HostState.STOPPED, HostState.LOST])
 HOST_RETIRED_REASON = "host_retired"
@@ -99,16 +99,20 @@ def _is_applied(target: ControlTarget, control: Control) -> bool:
 
 
 def get_available(user: User, target: ControlTarget) -> list[Control]:
-    """Those that the user may use, and that would change something."""
-    useful = [it for it in EFFECTS[type(target)] if not _get_conflict(target, it) and not _is_applied(target, it)]
+    """Return the controls that the user may apply and that would change something."""
+    useful = [
+        control
+        for control in EFFECTS[type(target)]
+        if not _get_conflict(target, control) and not _is_applied(target, control)
+    ]
     return useful if useful and can_control(user, target) else []
 
 
 def apply(actor: User, target: ControlTarget, control: Control, reason: str = "") -> bool:
-    """Brings `target` up to date. False if it was so already."""
+    """Apply the control and refresh `target`. Return false if it was already in that mode."""
     changed = _change_mode(actor, target, control, reason)
     if isinstance(target, Host) and control == Control.RETIRE:
-        # The fleet's last host has nobody left to take it for lost.
+        # Check the heartbeat too: if this was the last host, no other process may have marked it lost.
         _close_orphaned_groups(
             groups.open_on(target).filter(_HOST_IS_DOWN | Q(host__heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT))
         )
@@ -121,14 +125,14 @@ def _change_mode(actor: User, target: ControlTarget, control: Control, reason: s
     if isinstance(target, WorkloadClass):
         advisory_locks.acquire(
             "policy"
-        )  # a save of policy writes the whole row, and would put back the mode that it had read
+        )  # saving policy writes the whole row, and would restore the mode that it had read
     stored: QuerySet = type(target)._default_manager.filter(pk=target.pk)
     if (row := stored.select_for_update(no_key=True).first()) is None:
         raise NotFound(f"Cannot {control} {describe(target)}: it has been deleted.")
     require_permission(actor, row, control)
     reason = audit.clean_reason(reason)
-    if obstacle := _get_conflict(row, control):
-        raise Conflict(obstacle)
+    if conflict := _get_conflict(row, control):
+        raise Conflict(conflict)
     if _is_applied(row, control):
         return False
     if isinstance(row, Group) and control == Control.DRAIN:
@@ -137,22 +141,22 @@ def _change_mode(actor: User, target: ControlTarget, control: Control, reason: s
         groups.drain(row, "operator")
     else:
         stored.update(mode=_RESULTING_MODE[control])
-        what = "resumed" if control == Control.RESUME else _RESULTING_MODE[control]
-        audit.log(f"{get_kind(row)}.{what}", get_name(row), actor, reason, was=row.mode)
+        event = "resumed" if control == Control.RESUME else _RESULTING_MODE[control]
+        audit.log(f"{get_kind(row)}.{event}", get_name(row), actor, reason, was=row.mode)
     return True
 
 
 def close_groups_of_retired_hosts() -> None:
-    """For hosts that were lost after they had been retired."""
+    """Close the groups of hosts that were retired first and lost afterwards."""
     _close_orphaned_groups(
         Group.objects.exclude(state=GroupState.CLOSED).filter(_HOST_IS_DOWN, host__mode=Mode.RETIRED)
     )
 
 
-def _close_orphaned_groups(unwatched: QuerySet[Group]) -> None:
-    """Closes groups that no agent will close. A worker that has outlived its agent is left to finish its jobs."""
+def _close_orphaned_groups(orphans: QuerySet[Group]) -> None:
+    """Close groups that have no agent. A worker that has outlived its agent is left to finish its jobs."""
     held = Lease.objects.filter(ended_at=None, expires_at__gt=Now())
-    for group in unwatched.filter(heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT).exclude(pk__in=held.values("group")):
+    for group in orphans.filter(heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT).exclude(pk__in=held.values("group")):
         attempt_finish.close_group(group, HOST_RETIRED_REASON)
 
 
@@ -166,7 +170,7 @@ def _get_running_leases(target: ControlTarget) -> QuerySet[Lease]:
 
 
 def count_load(target: ControlTarget) -> dict[str, int]:
-    """What a control affects."""
+    """Count the jobs and groups that a control on this target affects."""
     load = {"running_jobs": _get_running_leases(target).count()}
     if isinstance(target, WorkloadClass):
         load["queued_jobs"] = _jobs_of(target).filter(state=JobState.QUEUED).count()
@@ -180,10 +184,13 @@ def is_empty(target: ControlTarget) -> bool:
         # One statement, or a job that moves between the queue and a slot could be missed in both.
         queued = _jobs_of(target).filter(state=JobState.QUEUED).values("pk")[:1]
         return not queued.union(_get_running_leases(target).values("job")[:1], all=True).exists()
-    its = groups.open_on(target) if isinstance(target, Host) else groups.open_on(target.host).filter(pk=target.pk)
-    # The groups of a host that is gone stay open on record, and waiting would never end.
+    open_groups = (
+        groups.open_on(target) if isinstance(target, Host) else groups.open_on(target.host).filter(pk=target.pk)
+    )
+    # A dead host's groups stay open in the database, so waiting for them would never end.
     return not (
-        _get_running_leases(target).exists() or its.filter(host__heartbeat_at__gt=Now() - HEARTBEAT_TIMEOUT).exists()
+        _get_running_leases(target).exists()
+        or open_groups.filter(host__heartbeat_at__gt=Now() - HEARTBEAT_TIMEOUT).exists()
     )
 
 
@@ -196,5 +203,5 @@ def wait_until_empty(target: ControlTarget) -> None:
             if not _is_applied(target, Control.DRAIN):
                 raise Conflict(f"Someone has ended the drain: {describe(target)} is {target.mode} now.")
             time.sleep(_POLL_INTERVAL_S)
-            reaper.end_overdue()  # with nothing else running, nobody would
+            reaper.end_overdue()  # no agent or web may be running to do it
             target.refresh_from_db()

@@ -1,4 +1,4 @@
-"""When a cron expression is next due. Pure."""
+"""Validating cron expressions and computing their next time. No database access."""
 
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
@@ -23,6 +23,6 @@ def validate(expression: str) -> str:
 
 
 def get_next_time(expression: str, timezone: str, moment: datetime) -> datetime | None:
-    times = (it.astimezone(UTC) for it in CronSim(expression, moment.astimezone(ZoneInfo(timezone))))
-    # Asked during the second pass of a repeated hour, the library offers a time of the first, which has been.
-    return next((it for it in times if it > moment), None)
+    times = (time.astimezone(UTC) for time in CronSim(expression, moment.astimezone(ZoneInfo(timezone))))
+    # In the second pass of an hour that daylight saving repeats, the library returns a time from the first pass.
+    return next((time for time in times if time > moment), None)

@@ -1,4 +1,7 @@
-"""How a job's input is encrypted for the database, and how it is shown without its credentials."""
+"""Encrypting a job's input for the database, and masking its credentials for display.
+
+Migration 0004 imports this module, so its path and the names that it uses must stay.
+"""
 
 import json
 import re
@@ -62,15 +65,15 @@ def digest_matches(stored: str, digest: str) -> bool:
 
 def mask_credentials(work: Mapping[str, Any]) -> dict[str, Any]:
     """Return the work with *** in place of header values, URLs' credentials and what a recording types."""
-    shown = _mask_url_credentials(work)
-    if "steps" in shown:
-        shown["steps"] = [_mask_url_credentials(step) for step in shown["steps"]]
-    if shown.get("recording"):
-        recording = recording_redaction.hide_typed_text(shown["recording"])
-        shown["recording"] = recording | {"steps": [_mask_url_credentials(step) for step in recording["steps"]]}
-    if "headers" in shown:
-        shown["headers"] = dict.fromkeys(shown["headers"], "***")
-    return shown
+    masked = _mask_url_credentials(work)
+    if "steps" in masked:
+        masked["steps"] = [_mask_url_credentials(step) for step in masked["steps"]]
+    if masked.get("recording"):
+        recording = recording_redaction.hide_typed_text(masked["recording"])
+        masked["recording"] = recording | {"steps": [_mask_url_credentials(step) for step in recording["steps"]]}
+    if "headers" in masked:
+        masked["headers"] = dict.fromkeys(masked["headers"], "***")
+    return masked
 
 
 def _mask_url_credentials(part: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,12 +28,12 @@ class RewrapCounts:
 def rewrap_all() -> RewrapCounts:
     """Rewrap the key of every stored input. Call it once the new key is first, outside a transaction."""
     _wait_for_submissions()
-    done = RewrapCounts()
+    counts = RewrapCounts()
     for job_ids in _iter_batches():
         # Retention deletes inputs in another order, so to wait for one row while holding others could deadlock.
-        for locked in _rewrap(job_ids, done, skip_locked=True):
-            _rewrap([locked], done, skip_locked=False)
-    return done
+        for locked in _rewrap(job_ids, counts, skip_locked=True):
+            _rewrap([locked], counts, skip_locked=False)
+    return counts
 
 
 def _wait_for_submissions() -> None:
@@ -44,14 +44,14 @@ def _wait_for_submissions() -> None:
 
 
 def _iter_batches() -> Iterator[list[UUID]]:
-    remaining = every = JobInput.objects.order_by("pk").values_list("pk", flat=True)
+    remaining = all_ids = JobInput.objects.order_by("pk").values_list("pk", flat=True)
     while job_ids := list(remaining[:BATCH_SIZE]):
         yield job_ids
-        remaining = every.filter(pk__gt=job_ids[-1])
+        remaining = all_ids.filter(pk__gt=job_ids[-1])
 
 
 @transaction.atomic
-def _rewrap(job_ids: list[UUID], done: RewrapCounts, *, skip_locked: bool) -> set[UUID]:
+def _rewrap(job_ids: list[UUID], counts: RewrapCounts, *, skip_locked: bool) -> set[UUID]:
     """Return the ids that were skipped."""
     rows = JobInput.objects.select_for_update(no_key=True, skip_locked=skip_locked).filter(pk__in=job_ids)
     skipped, keys = set(job_ids), {}
@@ -60,6 +60,6 @@ def _rewrap(job_ids: list[UUID], done: RewrapCounts, *, skip_locked: bool) -> se
         try:
             keys[row.pk] = row.key.wrap(inputs.KEY)
         except CannotDecrypt:
-            done.undecryptable += 1
-    done.count += raw_sql.execute(_UPDATE, [list(keys), list(keys.values())])
+            counts.undecryptable += 1
+    counts.count += raw_sql.execute(_UPDATE, [list(keys), list(keys.values())])
     return skipped

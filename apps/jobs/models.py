@@ -1,3 +1,5 @@
+"""Models for jobs, their inputs, attempts, leases and artifacts, and for recurring jobs."""
+
 import json
 import uuid
 from functools import cached_property
@@ -29,7 +31,7 @@ class JobState(State):
 
 OPEN_STATES = [JobState.QUEUED, JobState.RUNNING]
 _IS_QUEUED = Q(finished_at=None) & ~Q(state="running")
-"""For the indexes of `queue`, which says why."""
+"""Equivalent to `state="queued"`, but matched only by claims. See `sql.IS_QUEUED_FOR_CLAIMS` for the reason."""
 
 JOB_LIFECYCLE = StateMachine(
     "job",
@@ -77,7 +79,7 @@ class Job(models.Model):
     idempotency_key = models.TextField(blank=True)
     request_digest = models.CharField(max_length=64, blank=True)
     trial_host = models.ForeignKey(Host, models.PROTECT, null=True, blank=True, related_name="trials", db_index=False)
-    """Set on a trial job: one of Loadline's own, which runs there alone, ignores pauses and feeds no figure."""
+    """Set on a trial job, which runs only on that host, ignores pauses, and is left out of statistics."""
     reservation = models.ForeignKey(
         Reservation, models.PROTECT, null=True, blank=True, related_name="jobs", db_index=False
     )
@@ -99,7 +101,7 @@ class Job(models.Model):
     state = models.CharField(max_length=16, choices=JobState, default=JobState.QUEUED)
     attempt_count = models.PositiveSmallIntegerField(default=0)
     is_behind = models.BooleanField(default=False, db_default=False)
-    """An earlier job of its identity is queued, so claims need not look at it. `queue` keeps it."""
+    """An earlier job of its identity is queued, so claims can skip this one. `queue.claimable` maintains it."""
 
     created_at = models.DateTimeField(db_default=Now())
     queued_at = models.DateTimeField(help_text="Its place in the queue, which a retry keeps.")
@@ -203,9 +205,9 @@ class Job(models.Model):
 
 
 class Tally(models.Model):
-    """A part of the number of queued jobs, trials aside. The rows of a class, region and identity add up to theirs.
+    """A partial count of queued jobs, without trial jobs. The rows of one class, region and identity sum to its count.
 
-    Triggers keep it, as the database keeps an index: in the transaction of whatever statement changes a job.
+    Database triggers maintain it like an index, in the transaction of whichever statement changes a job.
     """
 
     class_id = models.BigIntegerField()
@@ -221,7 +223,7 @@ class Tally(models.Model):
 
 
 class JobInput(models.Model):
-    """What was submitted, apart from the row that the queue reads and rewrites.
+    """The submitted content of a job, kept out of the row that the queue reads and rewrites.
 
     Reading `work`, `html`, `webhook` or the assets decrypts them, and raises CannotDecrypt if the key is lost.
     """
@@ -291,7 +293,7 @@ class Attempt(models.Model):
     job = models.ForeignKey(Job, models.CASCADE, related_name="attempts", db_index=False)
     number = models.PositiveSmallIntegerField()
     counts_for = models.ForeignKey(WorkloadClass, models.PROTECT, null=True, related_name="+", db_index=False)
-    """The class whose drain rate it feeds; none for a trial job."""
+    """The class whose statistics and ceilings include this attempt. It is null for a trial job."""
     host = models.ForeignKey(Host, models.PROTECT, related_name="attempts", db_index=False)
     group = models.ForeignKey(Group, models.PROTECT, related_name="attempts")
     release = models.ForeignKey(Release, models.PROTECT, related_name="+", db_index=False)
@@ -326,7 +328,7 @@ class Attempt(models.Model):
 
 
 class ContextState(State):
-    """In order: a context only moves forward."""
+    """The states of a browser context, in order. A context never goes back."""
 
     PENDING = "pending", Colour.NEUTRAL, "Pending"
     STARTING = "starting", Colour.INFO, "Starting"
@@ -336,12 +338,12 @@ class ContextState(State):
 
 
 class Lease(models.Model):
-    """Two rights that end apart: the job and its identity at `ended_at`, the slot at `released_at`."""
+    """An attempt's hold on its job and identity until `ended_at`, and on its slot until `released_at`."""
 
     attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="lease")
     job = models.ForeignKey(Job, models.CASCADE, related_name="leases")
     identity = models.ForeignKey(Identity, models.PROTECT, null=True, blank=True, related_name="leases", db_index=False)
-    # The attempt's key guards the group. One here would need an index, for retention to delete a group.
+    # No constraint: the attempt's foreign key already protects the group, and one here would need an index for deletes.
     group = models.ForeignKey(Group, models.DO_NOTHING, related_name="leases", db_index=False, db_constraint=False)
 
     context = models.CharField(max_length=16, choices=ContextState, default=ContextState.PENDING)

@@ -1,4 +1,4 @@
-"""Who may do what with a job. Anyone with a role sees its lifecycle."""
+"""Who may read a job's content or cancel it. Any user with a role can see a job's state and history."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ CONTENT_HIDDEN_MESSAGE = "A job's content is for its submitter, its class's owne
 
 
 def can_see_content(user: User, job: Job) -> bool:
-    """Its input, result, artifacts, warnings and the words of its error, which may all quote the page."""
+    """Return true if the user may see the input, result, artifacts and messages, which can all quote the page."""
     return job.submitter_id == user.pk or permissions.can_manage(user, job.workload_class)
 
 
@@ -24,7 +24,7 @@ def require_content_access(user: User, job: Job) -> None:
 
 
 def redact_messages(job: Job, note: str = CONTENT_HIDDEN_MESSAGE) -> dict[str, Any]:
-    """The job's `error` and `warnings` with their codes, and a note in place of their words."""
+    """Return the job's `error` and `warnings` with each message replaced by `note`. The codes are kept."""
     return {
         "error": job.error and job.error | {"message": note},
         "warnings": [warning | {"message": note} for warning in job.warnings],

@@ -1,4 +1,7 @@
-"""Acting on the fleet's deadlines. Every agent and every web does it, so it goes on while any of them is left."""
+"""Enforcing deadlines: fencing expired leases, ending overdue jobs and reservations, and marking silent hosts lost.
+
+Every agent and every web process does this, so it continues while any of them is running.
+"""
 
 import time
 from collections.abc import Callable, Set
@@ -31,39 +34,40 @@ _CHECKS = [*_DEADLINE_HANDLERS, _IS_ANY_SILENT, IS_ANY_QUEUED, _IS_DEADLINE_NEAR
 
 
 class DatabaseContact:
-    """This process's own touch with the database. Nobody could send a heartbeat while that was away."""
+    """Tracks how long the database has been reachable, since no host can send a heartbeat during an outage."""
 
     def __init__(self) -> None:
         self.is_lost = False
         self._last_success_at = self._reachable_since = time.monotonic()
 
     def record_success(self) -> None:
-        # A database that hangs gives no error, only a gap.
+        # A database that hangs raises no error, so a long gap also counts as an outage.
         if self.is_lost or time.monotonic() - self._last_success_at > _MAX_GAP_S:
             self._reachable_since = time.monotonic()
         self._last_success_at, self.is_lost = time.monotonic(), False
 
     @property
     def is_stable(self) -> bool:
-        """Only then does their silence mean anything."""
+        """Return true once the database has been reachable long enough for a missed heartbeat to count."""
         now = time.monotonic()
         return now - self._last_success_at < _MAX_GAP_S and now - self._reachable_since > _GRACE_S
 
 
 def end_overdue() -> None:
+    """Handle every expired lease, overdue job and expired reservation once."""
     _run_handlers(affirmed(_CHECKS))
 
 
 def reap(contact: DatabaseContact) -> bool:
-    """Says whether the fleet is calm: no deadline can come in the next seconds, unless a job is announced first."""
-    _run_handlers(yes := affirmed(_CHECKS))
+    """Handle every deadline that has passed. Return true if none can come in the next seconds unless a job arrives."""
+    _run_handlers(matched := affirmed(_CHECKS))
     contact.record_success()
-    if _IS_ANY_SILENT in yes and contact.is_stable:
+    if _IS_ANY_SILENT in matched and contact.is_stable:
         hosts.mark_silent_as_lost()
-    return not yes
+    return not matched
 
 
-def _run_handlers(yes: Set[ExistsQuery]) -> None:
-    for question, end in _DEADLINE_HANDLERS.items():
-        if question in yes:
-            end()
+def _run_handlers(matched: Set[ExistsQuery]) -> None:
+    for check, handle in _DEADLINE_HANDLERS.items():
+        if check in matched:
+            handle()

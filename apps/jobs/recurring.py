@@ -1,4 +1,4 @@
-"""Firing recurring jobs. Every host tries, and each time is fired by one."""
+"""Submitting recurring jobs when they are due. Every host tries, and exactly one fires each occurrence."""
 
 import json
 from collections import Counter
@@ -24,7 +24,7 @@ FiringOutcome = dict[str, Any]
 
 
 def get_next_time(recurring: RecurringJob) -> datetime | None:
-    """Counted from now, so the times that were missed while no host ran come to one firing."""
+    """Return the next time after now, so that all the times missed while no host was running fire only once."""
     return cron.get_next_time(recurring.cron, recurring.timezone, clock.now()) if recurring.enabled else None
 
 
@@ -34,12 +34,12 @@ def get_submitter(recurring: RecurringJob) -> User:
 
 
 def fire_due() -> bool:
-    """Fires the one that has been due longest, and says whether there was one."""
+    """Fire the recurring job that has been due longest. Return false if none is due."""
     due = RecurringJob.objects.filter(next_at__lte=Now()).order_by("next_at")
     if not due.exists():
         return False
     with transaction.atomic():
-        # A save of policy writes whole rows, and locks the class before the schedule where this does the reverse.
+        # Saving policy writes whole rows, and locks the class before the recurring job, while this does the reverse.
         advisory_locks.acquire("policy")
         if recurring := due.select_for_update(no_key=True).first():
             _fire(recurring)
@@ -54,15 +54,17 @@ def _fire(recurring: RecurringJob) -> None:
     elif not recurring.each_identity:
         outcomes = [_submit(recurring, recurring.job.get("identity"), next(iter(unfinished.values()), None))]
     elif names := list(recurring.workload_class.identities.order_by("name").values_list("name", flat=True)):
-        # Those that were refused last time go first, or a full queue would always drop the same ones.
-        turns = {it["identity"]: (it["outcome"] != REFUSED, at) for at, it in enumerate(recurring.last_outcomes)}
-        names.sort(key=lambda name: turns.get(name, (False, -1)))
+        # The identities that were refused last time go first, or a full queue would always refuse the same ones.
+        priorities = {
+            last["identity"]: (last["outcome"] != REFUSED, index) for index, last in enumerate(recurring.last_outcomes)
+        }
+        names.sort(key=lambda name: priorities.get(name, (False, -1)))
         outcomes = [_submit(recurring, name, unfinished.get(name)) for name in names]
     else:
         outcomes = [
             _record_refusal(recurring, None, "no_identities", "It runs once for each identity, and there is none.")
         ]
-    counts: dict[str, Any] = Counter(it["outcome"] for it in outcomes)
+    counts: dict[str, Any] = Counter(outcome["outcome"] for outcome in outcomes)
     event_log.record("recurring_job.fired", recurring.name, due_at=recurring.next_at, **counts)
     stored = RecurringJob.objects.filter(pk=recurring.pk)
     stored.update(next_at=get_next_time(recurring), last_at=Now(), last_outcomes=outcomes)
@@ -90,6 +92,6 @@ def _record_refusal(recurring: RecurringJob, identity: str | None, code: str, me
 
 
 def get_last_outcomes(user: User, recurring: RecurringJob) -> list[FiringOutcome]:
-    """What its last firing did, for each identity."""
+    """Return the outcome of the last firing for each identity, without messages unless the user manages the class."""
     hidden = {} if permissions.can_manage(user, recurring.workload_class) else {"message": None}
-    return [it | hidden for it in recurring.last_outcomes]
+    return [outcome | hidden for outcome in recurring.last_outcomes]

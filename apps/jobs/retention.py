@@ -1,4 +1,4 @@
-"""Removing what a class no longer keeps: a job's parts, each at its time, and at last the job."""
+"""Deleting a job's artifacts, input and diagnostics, and finally the job itself, as its class's retention expires."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -21,13 +21,13 @@ BATCH_SIZE = 200
 REMOVED_MESSAGE = "The class's retention has removed the details."
 TRIAL_RETENTION = timedelta(days=7)
 MAX_SWEEPERS = 4
-"""Every host offers to. After a retention is shortened they would all be at it, and crowd out the queue."""
+"""Every host runs the sweep. After a retention is shortened, all of them at once would slow the queue down."""
 _ROUTINE_EVENT_KINDS = (
     *("identity.logged_in", "identity.overrun", "identity.session_uncertain"),
     *("recurring_job.fired", "recurring_job.skipped", "recurring_job.refused"),
     *("class.retention_applied", "delivery.given_up"),
 )
-"""Events that come with jobs, though their subject is none."""
+"""Events that accumulate with jobs but have another subject, so deleting a job does not delete them."""
 # With a plain `=`, PostgreSQL may walk the whole log by id in search of a rare kind.
 _REMOVE_ROUTINE = """
     DELETE FROM core_event WHERE id = ANY(ARRAY(
@@ -56,14 +56,14 @@ def _remove_input(job_ids: Sequence[UUID]) -> None:
 
 
 def _remove_diagnostics(job_ids: Sequence[UUID]) -> None:
-    """The failure screenshot, and the messages that may quote a page. Codes stay."""
+    """Delete the failure screenshot and the messages, which may quote a page. Error codes are kept."""
     _delete_files(Artifact.objects.filter(job__in=job_ids, purpose=ArtifactPurpose.DIAGNOSTIC))
     for job in Job.objects.filter(pk__in=job_ids).exclude(error=None, warnings=[]).only("error", "warnings"):
         Job.objects.filter(pk=job.pk).update(**permissions.redact_messages(job, REMOVED_MESSAGE))
 
 
 def _remove_jobs(job_ids: Sequence[UUID]) -> None:
-    """With their attempts, leases, keys and events, and the groups that ran them alone."""
+    """Delete the jobs with their attempts, leases, files and events, and any group that ran only one of them."""
     _delete_files(Artifact.objects.filter(job__in=job_ids))
     lease_ids = list(Lease.objects.filter(job__in=job_ids).values_list("pk", flat=True))
     used = Q(group__pool="", group__state=GroupState.CLOSED, group__reason="used", group__alerts=None)
@@ -75,7 +75,7 @@ def _remove_jobs(job_ids: Sequence[UUID]) -> None:
 
 
 def discard_trials(reservation: Reservation | None = None) -> bool:
-    """Removes what the trial jobs of one reservation stored, or of any that has ended. Says whether more is due."""
+    """Delete the files and inputs of one reservation's trial jobs, or of any ended one. Return true if more remain."""
     jobs = reservation.jobs.all() if reservation else Job.objects.filter(reservation__state=ReservationState.ENDED)
     due = jobs.filter(finished_at__isnull=False, input_removed=False)
     locked = due.select_for_update(no_key=True, skip_locked=True, of=["self"])
@@ -91,7 +91,7 @@ def discard_trials(reservation: Reservation | None = None) -> bool:
 
 
 def sweep() -> bool:
-    """Removes one batch of each part for each class, and says whether more is due."""
+    """Delete one batch of each expired part for each class. Return true if more remain."""
     more, classes = False, list(WorkloadClass.objects.defer("representative"))
     for workload_class in classes:
         more |= _sweep_jobs(workload_class)
@@ -103,30 +103,34 @@ def sweep() -> bool:
     return _sweep_routine_events(max(map(_get_job_retention, classes), default=TRIAL_RETENTION)) or more
 
 
-def _get_job_retention(it: WorkloadClass) -> timedelta:
-    """A job stays for as long as any of its parts."""
-    parts = it.retain_artifacts_days, it.retain_inputs_days, it.retain_diagnostics_days
-    return timedelta(days=max(it.retain_jobs_days, *parts))
+def _get_job_retention(workload_class: WorkloadClass) -> timedelta:
+    """Return how long a job is kept, which is at least as long as any of its parts."""
+    parts = (
+        workload_class.retain_artifacts_days,
+        workload_class.retain_inputs_days,
+        workload_class.retain_diagnostics_days,
+    )
+    return timedelta(days=max(workload_class.retain_jobs_days, *parts))
 
 
 def _lock_batch(due: QuerySet[Job]) -> list[UUID]:
     job_ids = due.select_for_update(no_key=True, skip_locked=True, of=["self"]).values_list("pk", flat=True)
-    has_turn = any(advisory_locks.try_acquire(f"retention {number}") for number in range(MAX_SWEEPERS))
-    return list(job_ids[:BATCH_SIZE]) if has_turn and backup_lock.may_delete_files() else []
+    is_sweeper = any(advisory_locks.try_acquire(f"retention {number}") for number in range(MAX_SWEEPERS))
+    return list(job_ids[:BATCH_SIZE]) if is_sweeper and backup_lock.may_delete_files() else []
 
 
 def _exclude_pending_webhooks(jobs: QuerySet[Job]) -> QuerySet[Job]:
-    """Those whose ends have been dealt to their webhooks, which their inputs hold."""
-    untold = (
+    """Exclude jobs whose webhook delivery may not have been queued yet, since the webhook's URL is in their input."""
+    pending = (
         Unread.objects.filter(reader=EventReader.NOTIFICATIONS).order_by("event_id").values_list("event__at", flat=True)
     )
-    return jobs.filter(finished_at__lt=since - timedelta(minutes=1)) if (since := untold.first()) else jobs
+    return jobs.filter(finished_at__lt=since - timedelta(minutes=1)) if (since := pending.first()) else jobs
 
 
 def _exclude_unreleased(jobs: QuerySet[Job]) -> QuerySet[Job]:
-    """Without those whose rows still stand for a slot or for stray files."""
-    unsettled = Attempt.objects.filter(Q(has_stray_files=True) | Q(lease__released_at=None), job=OuterRef("pk"))
-    return jobs.exclude(Exists(unsettled))
+    """Exclude jobs that still hold a slot or may have stray files."""
+    unreleased = Attempt.objects.filter(Q(has_stray_files=True) | Q(lease__released_at=None), job=OuterRef("pk"))
+    return jobs.exclude(Exists(unreleased))
 
 
 @transaction.atomic

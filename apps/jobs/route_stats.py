@@ -1,4 +1,4 @@
-"""How each route has fared lately."""
+"""Recent attempt and connection statistics for each route."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ class RouteStats:
 
 
 def get_by_route(window: timedelta, routes: Iterable[Route]) -> dict[int, RouteStats]:
-    """By the route's id, in one query."""
+    """Return the statistics of each route by its id, in one query."""
     stats = {route.pk: RouteStats() for route in routes}
     connect_ms = dict.fromkeys(stats, 0.0)
     ended = Attempt.objects.filter(route__in=stats, started_at__gte=Now() - window, finished_at__isnull=False)
@@ -53,5 +53,5 @@ def get_by_route(window: timedelta, routes: Iterable[Route]) -> dict[int, RouteS
 
 
 def get_by_window(route: Route) -> dict[str, RouteStats]:
-    """By the window's name."""
+    """Return the route's statistics for each window, by the window's name."""
     return {name: get_by_route(window, [route])[route.pk] for name, window in WINDOWS.items()}

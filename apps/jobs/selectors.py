@@ -1,4 +1,4 @@
-"""Reading one job back, for the requests that every job makes."""
+"""Reading one job with few statements, for the API requests that clients make for every job."""
 
 from uuid import UUID
 
@@ -53,7 +53,7 @@ _NOT_FOUND_MESSAGE = "There is nothing at this address."
 
 
 def get_job_detail(job_id: UUID) -> Job:
-    """With the names of what it refers to, and `retried_as`, `all_attempts` and `all_artifacts`."""
+    """Return a job with its related rows' names, plus `retried_as`, `all_attempts` and `all_artifacts`."""
     if not (rows := raw_sql.fetch_all(_WHOLE, [job_id])):
         raise NotFound(_NOT_FOUND_MESSAGE)
     row = iter(rows[0])
@@ -65,8 +65,8 @@ def get_job_detail(job_id: UUID) -> Job:
     artifacts = raw_sql.fetch_all(_ARTIFACTS, [job_id]) if job.has_ended else []
     vars(job).update(
         retried_as=next(row),
-        all_attempts=[_read_attempt(it) for it in attempts],
-        all_artifacts=[_ARTIFACT.read(iter(it)) for it in artifacts],
+        all_attempts=[_read_attempt(values) for values in attempts],
+        all_artifacts=[_ARTIFACT.read(iter(values)) for values in artifacts],
     )
     return job
 
@@ -79,7 +79,7 @@ def _read_attempt(values: tuple[object, ...]) -> Attempt:
 
 
 def get_job_with_output(job_id: UUID) -> Job:
-    """How it ended, and its `output`, which is an artifact or None."""
+    """Return a job's state, error and warnings, with its output artifact (or None) as `output`."""
     if not (rows := raw_sql.fetch_all(_WITH_OUTPUT, [job_id])):
         raise NotFound(_NOT_FOUND_MESSAGE)
     row = iter(rows[0])

@@ -1,4 +1,4 @@
-"""Waiting for a job to end, without polling it and without holding a connection from the pool."""
+"""Waiting for a job to end through LISTEN, without holding a connection from the pool."""
 
 import asyncio
 import time
@@ -31,41 +31,43 @@ _REQUEST_CANCELLATION = """
 
 
 def wait_for_end(job: Job, timeout_s: float) -> bool:
-    """For commands. Brings the job up to date, and says whether it has ended."""
+    """Block until the job ends or the time is up, refresh it, and return true if it has ended. For commands."""
     deadline = time.monotonic() + timeout_s
     outage = OutageLog("Waiting for the job")
-    with closing(PgListener(event_log.EVENTS_CHANNEL)) as doorbell:
-        while not job.has_ended and (left := deadline - time.monotonic()) > 0:
+    with closing(PgListener(event_log.EVENTS_CHANNEL)) as listener:
+        while not job.has_ended and (remaining_s := deadline - time.monotonic()) > 0:
             with outage.retrying():
-                hints = doorbell.wait(min(left, POLL_INTERVAL_S))
-                if not any(hint == CONNECTED or hint.subject == str(job.pk) for hint in hints):
-                    reaper.end_overdue()  # with nothing else running, nobody would
+                notifications = listener.wait(min(remaining_s, POLL_INTERVAL_S))
+                if not any(
+                    notification == CONNECTED or notification.subject == str(job.pk) for notification in notifications
+                ):
+                    reaper.end_overdue()  # no agent or web may be running to do it
                 job.refresh_from_db()
     return job.has_ended
 
 
 class JobWaiters:
-    """For web, where one listener serves every request that waits."""
+    """The web requests that are waiting for jobs to end. One listener serves them all."""
 
     def __init__(self) -> None:
         self._closing = False
         self._abandoned: list[UUID] = []
         self._reconnected = asyncio.Event()
         self._waiting: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
-        # A job can end between a request's look at it and the start of its wait.
+        # Recently ended jobs. A job can end after a request has read it and before the request starts to wait.
         self._ended: OrderedDict[str, None] = OrderedDict()
 
-    def on_notification(self, hint: PgNotification) -> None:
-        if hint == CONNECTED:
+    def on_notification(self, notification: PgNotification) -> None:
+        if notification == CONNECTED:
             self._reconnected.set()
-        elif hint.kind in _FINAL_EVENTS:
-            self._ended[hint.subject] = None
+        elif notification.kind in _FINAL_EVENTS:
+            self._ended[notification.subject] = None
             if len(self._ended) > _MAX_RECENTLY_ENDED:
                 self._ended.popitem(last=False)
-            self._wake(hint.subject)
+            self._wake(notification.subject)
 
     def close(self) -> None:
-        """Web is stopping: every request gets the answer that it would get if its time were up."""
+        """Wake every request as if its time were up, because web is stopping."""
         self._closing = True
         for subject in self._waiting:
             self._wake(subject)

@@ -1,4 +1,4 @@
-"""Who changed policy, from what to what, and why."""
+"""The audit log of policy changes: who changed what, and why."""
 
 import json
 from typing import Any
@@ -23,17 +23,17 @@ def clean_reason(text: str) -> str:
 
 
 def log(kind: str, subject: object, actor: User, reason: str = "", /, **data: Any) -> None:
-    why = {"reason": reason} if (reason := clean_reason(reason)) else {}
-    event_log.record(kind, subject, actor=actor, wake=True, **data, **why)
+    reason_field = {"reason": reason} if (reason := clean_reason(reason)) else {}
+    event_log.record(kind, subject, actor=actor, wake=True, **data, **reason_field)
 
 
 def fingerprint(place: str, value: Any) -> str:
-    """Shows that a private value has changed. Keyed and bound to its place, so that it confirms no guess."""
+    """Return a short hash that shows that a private value changed. It is keyed, so it cannot confirm a guess."""
     return "#" + salted_hmac(place, json.dumps(value, sort_keys=True), algorithm="sha256").hexdigest()[:8]
 
 
 def get_class_history(workload_class: WorkloadClass) -> QuerySet[Event]:
-    """What people decided about the class and its approvals, the newest first."""
+    """Return the events in which a user changed the class or its profile approvals, newest first."""
     own = Q(kind__startswith="class.", subject=workload_class.name)
     approvals = Q(kind__startswith="profile.approv", data__contains={"class": workload_class.name})
     return Event.objects.exclude(actor="").filter(own | approvals).order_by("-id")

@@ -11,30 +11,30 @@ ADMIN = "admin"
 
 
 class UserRoles(NamedTuple):
-    """Each sorted, as in a policy file."""
+    """A user's roles and the classes that they may submit to, each sorted as in a policy file."""
 
     roles: list[str]
     submits_to: list[str]
 
 
 def prefetch_grants() -> Prefetch:
-    """What `of` reads."""
+    """Return the Prefetch that lets `get_roles` run without queries."""
     return Prefetch("grants", Grant.objects.select_related("workload_class"))
 
 
 def get_roles(user: User) -> UserRoles:
     held = user.grants.all()
-    roles = [it.role for it in held if not it.workload_class] + [ADMIN] * user.is_superuser
-    return UserRoles(sorted(roles), sorted(it.workload_class.name for it in held if it.workload_class))
+    roles = [grant.role for grant in held if not grant.workload_class] + [ADMIN] * user.is_superuser
+    return UserRoles(sorted(roles), sorted(grant.workload_class.name for grant in held if grant.workload_class))
 
 
-def set_roles(user: User, given: UserRoles) -> None:
-    """In place of those that the user had."""
-    user.is_superuser = user.is_staff = ADMIN in given.roles
+def set_roles(user: User, new_roles: UserRoles) -> None:
+    """Replace the user's roles."""
+    user.is_superuser = user.is_staff = ADMIN in new_roles.roles
     user.save(update_fields=["is_superuser", "is_staff"])
     Grant.objects.filter(user=user).delete()
-    classes = WorkloadClass.objects.filter(name__in=given.submits_to)
+    classes = WorkloadClass.objects.filter(name__in=new_roles.submits_to)
     Grant.objects.bulk_create(
-        [Grant(user=user, role=role) for role in given.roles if role != ADMIN]
-        + [Grant(user=user, role=Role.SUBMITTER, workload_class=it) for it in classes]
+        [Grant(user=user, role=role) for role in new_roles.roles if role != ADMIN]
+        + [Grant(user=user, role=Role.SUBMITTER, workload_class=workload_class) for workload_class in classes]
     )

@@ -1,4 +1,4 @@
-"""Whether a change leaves a class less isolated than it was."""
+"""Detecting policy changes that leave a class less isolated than it was."""
 
 from collections.abc import Iterator, Mapping
 
@@ -9,11 +9,13 @@ IsolationByClass = Mapping[str, IsolationPolicy]
 
 
 def get_isolation_by_class() -> IsolationByClass:
-    return {it.name: it.isolation for it in WorkloadClass.objects.select_related("isolation").only("name", "isolation")}
+    return {
+        row.name: row.isolation for row in WorkloadClass.objects.select_related("isolation").only("name", "isolation")
+    }
 
 
 def find_downgrades(before: IsolationPolicy, after: IsolationPolicy) -> Iterator[tuple[str, str]]:
-    """Each as the field at fault and the end of a sentence."""
+    """Yield the field and a description, to follow the class's name, of each way in which `after` is weaker."""
     if Boundary.values.index(after.boundary) < Boundary.values.index(before.boundary):
         yield "boundary", f"would have its boundary lowered from {before.boundary} to {after.boundary}"
     if before.require_sandbox and not after.require_sandbox:
@@ -21,10 +23,10 @@ def find_downgrades(before: IsolationPolicy, after: IsolationPolicy) -> Iterator
 
 
 def describe_new_sharing(name: str, before: IsolationByClass, after: IsolationByClass) -> str | None:
-    """The end of a sentence, if the class has moved to a pool with classes that it was apart from."""
+    """Describe the classes that this class would start to share browsers with, or return None."""
     was, now = before[name].shared_pool, after[name].shared_pool
     if not now or now == was:
         return None
     others = [other for other in before if other != name and after[other].shared_pool == now]
-    strangers = sorted(other for other in others if not was or before[other].shared_pool != was)
-    return f"would begin to share browsers with: {', '.join(strangers)}" if strangers else None
+    newcomers = sorted(other for other in others if not was or before[other].shared_pool != was)
+    return f"would begin to share browsers with: {', '.join(newcomers)}" if newcomers else None

@@ -1,4 +1,4 @@
-"""The LOADLINE_OIDC_* variables. Settings import this, so it imports no model and no client."""
+"""Parsing the LOADLINE_OIDC_* variables. The settings import this module, so it must import no model or client."""
 
 import ipaddress
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class OidcProvider:
 
 
 def is_secure_url(url: object) -> bool:
-    """Whether what is sent to it is safe from the network."""
+    """Return true for an https URL, or an http URL on loopback."""
     with suppress(ValueError):
         parts = urlsplit(url if isinstance(url, str) else "")
         if parts.scheme == "http":

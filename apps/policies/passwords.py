@@ -1,3 +1,5 @@
+"""Setting the password of a local user."""
+
 from django.contrib.auth import password_validation
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
@@ -23,7 +25,7 @@ def require_settable(actor: User, user: User) -> None:
 
 @transaction.atomic
 def set_password(actor: User, user: User, password: str) -> None:
-    """Ends the user's logins to the console. Tokens stay."""
+    """Set the password, which ends the user's console sessions. Their tokens stay valid."""
     require_settable(actor, user)
     if len(password) > _MAX_LENGTH or not password.isprintable():
         raise Invalid(f"Must be at most {_MAX_LENGTH} printable characters.", "password")
@@ -31,7 +33,7 @@ def set_password(actor: User, user: User, password: str) -> None:
         password_validation.validate_password(password, user)
     except ValidationError as error:
         raise Invalid.of([ErrorDetail(("password",), message) for message in error.messages]) from None
-    # Before the user's row, which is the order in which an expiry locks the two.
+    # Delete this before saving the user: expiry locks the two rows in the same order.
     if TemporaryPassword.objects.filter(user=user).delete()[0] and user.check_password(password):
         raise Invalid("This is the generated password, which may have been logged. Choose another.", "password")
     user.set_password(password)

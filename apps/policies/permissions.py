@@ -1,4 +1,4 @@
-"""Who may do what. The API, the console, its socket and commands all ask here."""
+"""Permission checks by role, shared by the API, the console, its WebSocket and the commands."""
 
 from django.contrib.auth.models import AnonymousUser, User
 from django.db.models import Q, QuerySet
@@ -21,7 +21,7 @@ def is_admin(user: User) -> bool:
 
 
 def get_local_admins() -> QuerySet[User]:
-    """The admins who are people and need no provider, the oldest first. There is always one."""
+    """Return the admins who are neither service accounts nor single sign-on users, oldest first. One always exists."""
     admins = User.objects.filter(is_active=True, is_superuser=True)
     return admins.filter(service_account=None, provider_account=None).order_by("pk")
 
@@ -35,14 +35,14 @@ def _has_grant(user: User, role: Role, workload_class: WorkloadClass | None = No
 
 
 def can_view(user: User | AnonymousUser) -> bool:
-    """Any role sees policy, the fleet, the log and the lifecycles of jobs."""
+    """Return true if the user has any role, which lets them see policy, the fleet, the log and the states of jobs."""
     if not isinstance(user, User) or not user.is_active:
         return False
     return user.is_superuser or bool(raw_sql.fetch_all(_ANY_ROLE, {"user": int(user.pk)}))
 
 
 def can_manage(user: User, workload_class: WorkloadClass) -> bool:
-    """The class's own settings, its identities, and the content of its jobs."""
+    """Return true if the user may change the class and its identities, and see the content of its jobs."""
     return is_admin(user) or (user.is_active and workload_class.owner_id == user.pk)
 
 
@@ -58,12 +58,12 @@ def can_approve(user: User, workload_class: WorkloadClass) -> bool:
 
 
 def can_run_trials(user: User, workload_class: WorkloadClass) -> bool:
-    """Reserve a host, and run the class's representative job on it."""
+    """Return true if the user may reserve a host and run the class's representative job on it."""
     return can_manage(user, workload_class) or can_operate(user)
 
 
 def get_approvers(workload_class: WorkloadClass) -> QuerySet[User]:
-    """Everyone of whom `can_approve` holds."""
+    """Return every user for whom `can_approve` is true."""
     return _with_approver_role(workload_class).exclude(accounts.EXPIRED)
 
 
@@ -73,8 +73,8 @@ def get_expired_approvers(workload_class: WorkloadClass) -> QuerySet[User]:
 
 
 def _with_approver_role(workload_class: WorkloadClass) -> QuerySet[User]:
-    may = Q(is_superuser=True) | Q(pk=workload_class.owner_id) | Q(grants__role=Role.APPROVER)
-    return User.objects.filter(may, is_active=True, service_account=None).distinct().order_by("username")
+    has_role = Q(is_superuser=True) | Q(pk=workload_class.owner_id) | Q(grants__role=Role.APPROVER)
+    return User.objects.filter(has_role, is_active=True, service_account=None).distinct().order_by("username")
 
 
 def can_operate(user: User) -> bool:
@@ -91,6 +91,6 @@ def require_role(user: User) -> None:
 
 
 def require_owner(user: User, workload_class: WorkloadClass, to: str) -> None:
-    """For what not even an admin may do in the owner's place."""
+    """Raise Forbidden unless the user owns the class. Being an admin is not enough."""
     message = f"Only the owner of the class {workload_class}, {workload_class.owner}, can {to}."
     require(user.is_active and user == workload_class.owner, message)

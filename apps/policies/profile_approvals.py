@@ -1,4 +1,4 @@
-"""Which profiles may run where."""
+"""Approving and revoking profiles for a class, a region and a release."""
 
 from django.contrib.auth.models import User
 from django.db import transaction
@@ -28,7 +28,7 @@ def profiles_sql(workload_class: str, region: str, *releases: str) -> str:
 
 
 def check_approved(profile: Profile, workload_class: WorkloadClass, region: Region) -> str | None:
-    """Says so, if the profile has no approval on the active release."""
+    """Return an error message if the profile is not approved on the active release, or else None."""
     scope = in_force().filter(profile=profile, workload_class=workload_class, region=region)
     is_approved = scope.filter(release=Release.objects.active_id(workload_class, region)).exists()
     return None if is_approved else format_not_approved(profile, workload_class, region)
@@ -48,9 +48,9 @@ def _require_approver(actor: User, workload_class: WorkloadClass) -> None:
     )
 
 
-def _log(what: str, actor: User, approval: ProfileApproval, reason: str, **data: str) -> None:
+def _log(event: str, actor: User, approval: ProfileApproval, reason: str, **data: str) -> None:
     scope = {"class": approval.workload_class.name, "region": approval.region.name, "release": approval.release.name}
-    audit.log(f"profile.{what}", approval.profile.name, actor, reason, **scope, **data)
+    audit.log(f"profile.{event}", approval.profile.name, actor, reason, **scope, **data)
 
 
 @transaction.atomic
@@ -59,7 +59,8 @@ def approve(
 ) -> ProfileApproval:
     accounts.require_person(actor, "approve a profile")
     _require_approver(actor, workload_class)
-    # Otherwise an edit of the profile could miss this approval, and leave it in force for settings nobody saw.
+    # Without the lock, a concurrent edit of the profile could miss this approval and leave it in force for new
+    # settings.
     advisory_locks.acquire("policy")
     approval, is_new = in_force().get_or_create(
         profile=profile, workload_class=workload_class, region=region, release=release, defaults={"approved_by": actor}
@@ -70,7 +71,7 @@ def approve(
 
 
 def approve_default(actor: User, workload_class: WorkloadClass) -> list[ProfileApproval]:
-    """Approves the default profile on the active release, in each region where nobody has decided on it yet."""
+    """Approve the default profile on the active release, in each region that has no decision on it yet."""
     profile = Profile.objects.get(name=DEFAULT_PROFILE)
     decided = workload_class.approvals.filter(profile=profile).values("region")
     return [
@@ -94,7 +95,7 @@ def revoke(actor: User, approval: ProfileApproval, *, reason: str = "") -> None:
 
 
 def copy_revocations(actor: User, workload_class: WorkloadClass, region: Region, left: Release, to: Release) -> None:
-    """A profile that was revoked on the release that a class leaves does not come back with the earlier one."""
+    """Revoke on the release `to` the profiles that were revoked on `left`, so that a rollback does not restore them."""
     on_left = ProfileApproval.objects.filter(workload_class=workload_class, region=region, release=left)
     revoked = on_left.filter(end_reason=REVOKED).exclude(profile__in=on_left.filter(ended_at=None).values("profile"))
     scope = {"workload_class": workload_class, "region": region, "release": to}

@@ -1,4 +1,4 @@
-"""The record of browser builds."""
+"""Registering and looking up browser releases."""
 
 from django.contrib.auth.models import User
 from django.db import transaction
@@ -13,18 +13,20 @@ from apps.policies.models import Release, ReleaseState, WorkloadClass
 
 
 def find_by_name_or_version(text: str, *place: str | int) -> list[Release]:
-    """The release of that name, or else those whose version begins so."""
+    """Return the release with that name, or else the releases whose version starts with it."""
     known = list(Release.objects.order_by("pk"))
-    found = [it for it in known if it.name == text] or [it for it in known if f"{it.version}.".startswith(f"{text}.")]
-    if not found:
+    matches = [release for release in known if release.name == text] or [
+        release for release in known if f"{release.version}.".startswith(f"{text}.")
+    ]
+    if not matches:
         hint = f"The newest are: {', '.join(map(str, known[-5:]))}." if known else "The first host to join adds one."
         raise Invalid(f"There is no release with the name or the version {text!r}. {hint}", *place)
-    return found
+    return matches
 
 
 @transaction.atomic
 def register(version: str, digest: str, os_image: str) -> Release:
-    """Records a build. The first on a new system is the unmeasured baseline; any later one is only a candidate."""
+    """Record a browser build. The first on a new system becomes active without evidence; later ones are candidates."""
     advisory_locks.acquire("policy")
     if known := Release.objects.filter(digest=digest).order_by("pk").first():
         return known
@@ -39,7 +41,7 @@ def register(version: str, digest: str, os_image: str) -> Release:
     )
     event_log.record(f"release.{release.state}", release.name, version=version, digest=digest)
     if is_first:
-        # Classes made before any host joined had no release to approve their default profile on.
+        # Classes that were created before any host joined had no release to approve their default profile on.
         waiting = WorkloadClass.objects.filter(profile__name=profile_approvals.DEFAULT_PROFILE, owner__is_active=True)
         waiting = waiting.exclude(owner__in=User.objects.filter(accounts.EXPIRED))
         services = User.objects.filter(service_account__isnull=False).values("username")

@@ -1,4 +1,4 @@
-"""People from the provider: who they are here, and the roles that their groups give them."""
+"""Single sign-on users: creating them at sign-in, and giving them the roles that their provider's groups map to."""
 
 import hashlib
 import re
@@ -27,19 +27,19 @@ from apps.policies.grants import UserRoles
 from apps.policies.models import ProviderGroup
 
 USERNAME_SUFFIX = "@sso"
-"""Ends each name that a sign-in makes, and no local one, so that nobody can choose a name that policy may mean."""
+"""Every single sign-on username ends with this and no local one may, so nobody can take a name that policy uses."""
 
 
 @dataclass(frozen=True)
 class ProviderClaims:
-    """What the provider says of a person. Only the first two say who it is."""
+    """What the provider says about a person. Only `issuer` and `subject` identify them."""
 
     issuer: str
     subject: str
     name: str
     email: str
     groups: list[str] | None
-    """None if the claim is missing, which is also how some providers say that there are none."""
+    """None if the claim is missing, which is also how some providers report no groups."""
 
 
 class RoleChange(NamedTuple):
@@ -53,13 +53,13 @@ def get_provider_groups() -> QuerySet[ProviderGroup]:
 
 
 def get_roles_for_groups(groups: Collection[str], mapped: Iterable[ProviderGroup]) -> UserRoles:
-    own = [it for it in mapped if it.value in groups]
-    classes = {workload_class.name for it in own for workload_class in it.submits_to.all()}
-    return UserRoles(sorted({role for it in own for role in it.roles}), sorted(classes))
+    matching = [group for group in mapped if group.value in groups]
+    classes = {workload_class.name for group in matching for workload_class in group.submits_to.all()}
+    return UserRoles(sorted({role for group in matching for role in group.roles}), sorted(classes))
 
 
 def get_members(group: ProviderGroup) -> QuerySet[User]:
-    """As of each one's last sign-in."""
+    """Return the users who were in the group at their last sign-in."""
     return User.objects.filter(provider_account__groups__contains=[group.value]).order_by("username")
 
 
@@ -68,7 +68,7 @@ def get_users_without_role() -> QuerySet[User]:
 
 
 def sync_roles(actor: User | None, people: QuerySet[User]) -> list[RoleChange]:
-    """Gives people the roles that their groups map to now. The caller holds the policy lock."""
+    """Give the users the roles that their groups map to, and return the changes. Call it under the policy lock."""
     mapped, changed = list(get_provider_groups()), []
     known = people.filter(provider_account__isnull=False).select_related("provider_account")
     for user in known.prefetch_related(grants.prefetch_grants()).order_by("username"):
@@ -86,7 +86,10 @@ def sync_roles(actor: User | None, people: QuerySet[User]) -> list[RoleChange]:
 
 
 def sign_in(person: ProviderClaims, groups_claim: str) -> User:
-    """What the provider said is kept even if the person is refused, since it may take their roles away."""
+    """Return the user for these claims, creating one if needed, or raise Forbidden.
+
+    The groups are stored even if the sign-in is refused, because they may take roles away.
+    """
     with transaction.atomic():
         advisory_locks.acquire("policy")
         has_role = any(get_roles_for_groups(person.groups or [], get_provider_groups()))
@@ -143,7 +146,7 @@ def _pick_username(person: ProviderClaims) -> str:
     stem = re.sub(r"[^\w.-]+", "-", wanted)[:60].strip("_.-") or "person"
     digest = hashlib.sha256(f"{person.issuer} {person.subject}".encode()).hexdigest()
     names = (f"{stem}{tail}{USERNAME_SUFFIX}" for tail in ("", f"-{digest[:6]}", f"-{digest}"))
-    return next(it for it in names if not User.objects.filter(username__iexact=it).exists())
+    return next(name for name in names if not User.objects.filter(username__iexact=name).exists())
 
 
 def _clean_email(person: ProviderClaims) -> str:

@@ -1,3 +1,5 @@
+"""Models for hosts, their reservations and their groups."""
+
 from datetime import timedelta
 
 from django.db import models
@@ -11,7 +13,7 @@ from apps.machine.resources import Pids
 from apps.policies.models import Region, Release, WorkloadClass
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=15)
-"""A host or a group that has not been heard from for this long is taken for lost."""
+"""A host or a group that has sent no heartbeat for this long is considered lost."""
 
 
 class HostState(State):
@@ -24,7 +26,7 @@ class HostState(State):
 
 
 OPERATIONAL_STATES = (HostState.READY, HostState.STANDBY)
-"""It has completed a job, and runs those of the releases that it holds."""
+"""The states of a host that has passed its startup job, and runs jobs on the releases that it has."""
 
 HOST_LIFECYCLE = StateMachine(
     "host",
@@ -97,7 +99,7 @@ class Host(models.Model):
 
     @property
     def shape(self) -> str:
-        # Rounded, since machines of one type differ by the few megabytes that their kernels keep.
+        # Rounded, because machines of one type differ by the few megabytes that their kernels reserve.
         gigabytes = float(f"{self.memory_bytes / 2**30:.2g}")
         network = f", {self.network_class} network" if self.network_class else ""
         return f"{self.cpus:g} CPUs, {gigabytes:g} GB, {self.graphics} graphics{network}"
@@ -122,7 +124,7 @@ class ReservationState(State):
 
 
 class Reservation(models.Model):
-    """A host's time for trial jobs alone. It lapses unless its owner renews it."""
+    """A period in which a host runs only trial jobs. It expires unless its owner renews it."""
 
     host = models.ForeignKey(Host, models.PROTECT, related_name="reservations")
     purpose = models.CharField(max_length=100, help_text="As in `a measurement of reports`.")

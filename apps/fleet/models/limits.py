@@ -1,3 +1,5 @@
+"""Models for limits, and for the breaches, restraints and peaks that change what a host runs."""
+
 from django.db import models
 from django.db.models.functions import Now
 
@@ -22,7 +24,7 @@ class MarginAction(models.TextChoices):
 
 
 class Limit(models.Model):
-    """What a class may run on hosts of one shape. Its figures only ever fall: a higher one is a new row."""
+    """How many jobs of a class may run on hosts of one shape. A row can only be lowered; a raise is a new row."""
 
     workload_class = models.ForeignKey(WorkloadClass, models.PROTECT, related_name="limit_rows", verbose_name="class")
     region = models.ForeignKey(Region, models.PROTECT, related_name="+")
@@ -57,7 +59,7 @@ class Limit(models.Model):
 
 
 class Breach(models.Model):
-    """A time during which a limit's action is in effect on a host."""
+    """A period in which a host is below a limit's memory threshold, and the limit's action applies."""
 
     host = models.ForeignKey(Host, models.PROTECT, related_name="breaches")
     workload_class = models.ForeignKey(WorkloadClass, models.PROTECT, related_name="+")
@@ -89,7 +91,7 @@ class Level(State):
 
 
 class Restraint(models.Model):
-    """An incident's hold on a host or on a class. It is apart from their modes, so `resume` does not lift it."""
+    """An incident's restriction on a host or a class. It is separate from their modes, so `resume` does not lift it."""
 
     incident_id = models.BigIntegerField(primary_key=True)
     host = models.ForeignKey(Host, models.CASCADE, null=True, related_name="restraints")

@@ -1,4 +1,4 @@
-"""Refusing what the fleet cannot take, at once and with the time after which it could."""
+"""Refusing jobs that the fleet cannot start in time, with an estimate of when to retry."""
 
 import math
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from apps.jobs.queue.forecast import ClassCapacity
 from apps.policies.models import Route, WorkloadClass
 
 OPERATOR_RETRY_AFTER_S = 30
-"""The wait to ask for when only a person can end the cause."""
+"""The Retry-After value when only an operator can remove the cause."""
 DEFAULT_RETRY_AFTER_S = 5
 MIN_ATTEMPTS_TO_FORECAST = 4
 MAX_WAIT_SHARE = 0.9
-"""A job is accepted if its forecast wait is within this part of its deadline."""
+"""A job is accepted if its estimated wait is within this share of the time that it may wait."""
 RATIONED_WAIT_SHARE = 1 / 8
-"""While a class recovers from a backlog, a job must be able to start within this part of its queue's age."""
+"""While a class recovers from a backlog, a job may wait only this share of the queue's maximum age."""
 
 _CLASS = raw_sql.ModelColumns(WorkloadClass, "class", only=["id", "name", "mode", "queue_max_jobs"])
 _LOCK = f"SELECT {_CLASS} FROM policies_workloadclass class WHERE id = %s FOR NO KEY UPDATE"
@@ -47,8 +47,8 @@ _SUPPLY = """
 """
 
 
-def check_capacity(job: Job, route: Route, eligible: Sequence[Host], patience_s: float, due_in_s: float) -> None:
-    """Takes no lock, so refusals never wait for each other."""
+def check_capacity(job: Job, route: Route, eligible: Sequence[Host], max_wait_s: float, due_in_s: float) -> None:
+    """Raise a Refusal if the job cannot be queued now. This takes no lock, so refusals never wait for each other."""
     workload_class = job.workload_class
     _require_serving(workload_class)
     live = [host for host in eligible if vars(host)["is_live"]]
@@ -59,29 +59,29 @@ def check_capacity(job: Job, route: Route, eligible: Sequence[Host], patience_s:
     _require_unreserved_host(job, serving, in_force, due_in_s)
     _require_not_stopped(job, serving, in_force)
     if in_force.get_class_incident(workload_class.pk, Level.RATIONED):
-        patience_s = min(patience_s, workload_class.queue_max_age_s * RATIONED_WAIT_SHARE)
+        max_wait_s = min(max_wait_s, workload_class.queue_max_age_s * RATIONED_WAIT_SHARE)
     queued, ahead = backlog.get_upper_bound(job)
     if not queued:
         return
-    supply = _estimate_capacity(
-        workload_class, route, [it for it in serving if it.pk not in in_force.reservations], in_force
+    capacity = _estimate_capacity(
+        workload_class, route, [host for host in serving if host.pk not in in_force.reservations], in_force
     )
     excess = queued - workload_class.queue_max_jobs + 1
     if excess <= 0 and (
-        due_in_s or not supply or forecast.estimate_wait_s(ahead, supply) <= patience_s * MAX_WAIT_SHARE
+        due_in_s or not capacity or forecast.estimate_wait_s(ahead, capacity) <= max_wait_s * MAX_WAIT_SHARE
     ):
         return
-    wait_s = forecast.estimate_wait_s(backlog.count_due(job), supply) if supply else 0
+    wait_s = forecast.estimate_wait_s(backlog.count_due(job), capacity) if capacity else 0
 
     refusal: Overloaded
     if excess > 0:
-        draining_s = excess / forecast.estimate_jobs_per_s(supply) if supply else DEFAULT_RETRY_AFTER_S
+        draining_s = excess / forecast.estimate_jobs_per_s(capacity) if capacity else DEFAULT_RETRY_AFTER_S
         first_due_s = backlog.get_first_due_in_s(workload_class.pk)
         refusal = build_queue_full_error(workload_class, first_due_s + min(draining_s, workload_class.queue_max_age_s))
-    elif wait_s > patience_s * MAX_WAIT_SHARE:
+    elif wait_s > max_wait_s * MAX_WAIT_SHARE:
         refusal = CannotStartInTime(
-            f"The job would wait about {wait_s:.1f} s to start, and may wait {patience_s:g} s.",
-            retry_after_s=math.ceil(min(wait_s - patience_s * MAX_WAIT_SHARE, workload_class.queue_max_age_s)),
+            f"The job would wait about {wait_s:.1f} s to start, and may wait {max_wait_s:g} s.",
+            retry_after_s=math.ceil(min(wait_s - max_wait_s * MAX_WAIT_SHARE, workload_class.queue_max_age_s)),
         )
     else:
         return
@@ -90,10 +90,10 @@ def check_capacity(job: Job, route: Route, eligible: Sequence[Host], patience_s:
 
 
 def _require_unreserved_host(job: Job, serving: Sequence[Host], in_force: LimitsInForce, due_in_s: float) -> None:
-    """A recurring job has nobody to send it again, so it waits in the queue instead."""
+    """Refuse the job if every host is reserved. A recurring job is queued anyway, since nobody would resubmit it."""
     if job.recurring_job or not serving or any(host.pk not in in_force.reservations for host in serving):
         return
-    first = min((in_force.reservations[host.pk] for host in serving), key=lambda it: it.remaining_s)
+    first = min((in_force.reservations[host.pk] for host in serving), key=lambda reservation: reservation.remaining_s)
     if due_in_s <= max(0, first.remaining_s):
         wait_s = max(DEFAULT_RETRY_AFTER_S, math.ceil(first.remaining_s))
         message = f"Every host that could run the job is reserved, for about {wait_s} s more, for {first.purpose}."
@@ -113,47 +113,47 @@ def _require_not_stopped(job: Job, serving: Sequence[Host], in_force: LimitsInFo
 def _estimate_capacity(
     workload_class: WorkloadClass, route: Route, hosts: Sequence[Host], in_force: LimitsInForce
 ) -> ClassCapacity | None:
-    """No host, or too few attempts to go by, means unknown."""
+    """Estimate the class's capacity. Return None if it has no host, or too few recent attempts to go by."""
     allowed = {
-        it: own
-        for it in hosts
-        if not it.shortage and (own := in_force.get_current_limit(it, workload_class.pk)).per_host
+        host: limit
+        for host in hosts
+        if not host.shortage and (limit := in_force.get_current_limit(host, workload_class.pk)).per_host
     }
     hosts = list(allowed)
-    slots = sum(it.per_host for it in allowed.values())
+    slots = sum(limit.per_host for limit in allowed.values())
     scope = {"class": workload_class.pk, "hosts": [host.pk for host in hosts], "fewest": MIN_ATTEMPTS_TO_FORECAST}
     [(hold_s, holders)] = raw_sql.fetch_all(_SUPPLY.format(recent=40 + 2 * slots), scope)
     if not hosts or not hold_s:
         return None
-    by_id, own_slots, rival_slots, rival_weights = {host.pk: host for host in hosts}, 0, 0.0, {}
+    by_id, own_slots, other_slots, other_weights = {host.pk: host for host in hosts}, 0, 0.0, {}
     for class_id, weight, host_id, count in holders or []:
         if class_id == workload_class.pk:
             own_slots += count
-        else:  # in slots of this class's size
-            rival_slots += (
+        else:  # converted to slots of this class's size
+            other_slots += (
                 count
                 * allowed[by_id[host_id]].carried
                 / in_force.get_configured_limit(by_id[host_id], class_id).carried
             )
-            rival_weights[class_id] = weight
-    size = sum(it.carried for it in allowed.values())
-    most = min(slots, route.max_jobs or math.inf, *(it.ceiling or math.inf for it in allowed.values()))
+            other_weights[class_id] = weight
+    size = sum(limit.carried for limit in allowed.values())
+    max_slots = min(slots, route.max_jobs or math.inf, *(limit.ceiling or math.inf for limit in allowed.values()))
     return ClassCapacity(
         hold_s=hold_s,
         slots=size,
-        free_slots=max(0, min(size - rival_slots, most) - own_slots),
+        free_slots=max(0, min(size - other_slots, max_slots) - own_slots),
         weight=workload_class.weight,
-        other_slots=rival_slots,
-        other_weight=sum(rival_weights.values()),
+        other_slots=other_slots,
+        other_weight=sum(other_weights.values()),
         starts_per_s=sum(1 / host.start_interval_s if host.start_interval_s else math.inf for host in hosts),
-        max_slots=most,
+        max_slots=max_slots,
         route_starts_per_s=(route.max_starts_per_minute or math.inf) / 60,
         route_starts_left=ceilings.count_starts_left(route),
     )
 
 
 def lock_class(class_id: int) -> WorkloadClass:
-    """Until the commit, so that nobody else submits to it. Refuses if it has been paused since the check."""
+    """Lock the class against other submissions until the commit. Refuse if it was paused since the first check."""
     workload_class = _CLASS.read(iter(raw_sql.fetch_all(_LOCK, [class_id])[0]))
     _require_serving(workload_class)
     return workload_class

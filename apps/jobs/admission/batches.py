@@ -1,4 +1,4 @@
-"""Many jobs in one request. Each is accepted or refused by itself, in order."""
+"""Submitting many jobs in one request. Each is accepted or refused separately, in order."""
 
 import json
 from typing import Any
@@ -20,15 +20,15 @@ def submit(actor: User, jobs: Any, *, idempotency_key: str = "") -> list[Job | R
     if len(jobs) > MAX_JOBS:
         raise TooLarge(f"{len(jobs)} jobs are past the limit of {MAX_JOBS} in a batch.")
     services.validate_idempotency_key(idempotency_key)
-    answers: list[Job | Refusal] = []
+    results: list[Job | Refusal] = []
     for index, job in enumerate(jobs):
         try:
             fields, html = split_html(job)
             upload = Upload(fields, _get_json_size(fields) + len(html or b""), html)
-            answers.append(services.submit(actor, upload, idempotency_key=idempotency_key, batch_index=index))
+            results.append(services.submit(actor, upload, idempotency_key=idempotency_key, batch_index=index))
         except Refusal as refusal:
-            answers.append(refusal)
-    return answers
+            results.append(refusal)
+    return results
 
 
 def _get_json_size(fields: Any) -> int:

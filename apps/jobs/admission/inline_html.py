@@ -26,7 +26,8 @@ _STRING_CHUNK = re.compile(
 def parse_jobs(data: bytes) -> Any:
     """Parse a job or a list of jobs as `parse_json` does, except that a job's `html` may be bytes."""
     if len(data) > MB:
-        with suppress(ValueError, Invalid):  # the usual way then gives the error, with its true position
+        # on an error, parse the original so that the message has the right position
+        with suppress(ValueError, Invalid):
             return _parse_with_placeholders(data)
     return parse_json(data)
 
@@ -58,6 +59,6 @@ def _parse_with_placeholders(data: bytes) -> Any:
 
 def _unescape(data: bytes, start: int, end: int) -> bytes:
     html = io.BytesIO()
-    for piece in _STRING_CHUNK.finditer(data, start, end):
-        html.write(json.loads(f'"{piece[0].decode()}"').encode())
+    for chunk in _STRING_CHUNK.finditer(data, start, end):
+        html.write(json.loads(f'"{chunk[0].decode()}"').encode())
     return html.getvalue()

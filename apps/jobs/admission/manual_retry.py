@@ -1,4 +1,4 @@
-"""Running a failed job again. A final state is never left, so the retry is a new job that names the old one."""
+"""Retrying a failed or expired job on a user's request. A final state never changes, so the retry is a new job."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -35,7 +35,7 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 class RetryResult:
     original_id: UUID
     job_id: UUID | None = None
-    """None after a refusal, and for a job that a dry run would have made."""
+    """None after a refusal or a dry run."""
     is_new: bool = False
     refusal: Refusal | None = None
 
@@ -46,6 +46,7 @@ def require_permission(user: User, job: Job) -> None:
 
 
 def get_conflict(job: Job) -> str | None:
+    """Return the reason why the job cannot be retried, or None."""
     if job.trial_host_id:
         return "A trial job is Loadline's own, and its host repeats it."
     if job.state not in _RETRYABLE_STATES:
@@ -56,7 +57,7 @@ def get_conflict(job: Job) -> str | None:
 
 
 def get_confirmation_warning(job: Job) -> str | None:
-    """What a person must confirm. For a job without an obstacle."""
+    """Return the warning that a user must confirm before the job is retried, or None. The job must be retryable."""
     may_have_acted = job.attempt_count and not job.repeatable and job.input.acts
     if may_have_acted or job.error_code == "outcome_unknown":
         return "The job may already have acted on the site, and is not `repeatable`. Look at the site first."
@@ -67,7 +68,7 @@ def get_confirmation_warning(job: Job) -> str | None:
 def retry(
     actor: User, job_id: UUID, *, confirmed: bool = False, dry_run: bool = False, reason: str = ""
 ) -> RetryResult:
-    """A job that has been run again already gives that retry."""
+    """Submit the job again as a new job. If it was already retried, return that earlier retry."""
     # The lock also keeps retention from removing the input while it is being read.
     locked = Job.objects.select_for_update(no_key=True, of=["self"]).select_related("workload_class", "submitter")
     if (job := locked.defer("result").filter(pk=job_id).first()) is None:
@@ -75,21 +76,21 @@ def retry(
     require_permission(actor, job)
     if earlier := job.retries.values_list("pk", flat=True).first():
         return RetryResult(job.pk, earlier)
-    if why := get_conflict(job):
-        raise Conflict(why)
-    if not confirmed and (why := get_confirmation_warning(job)):
-        raise ConfirmationRequired(why)
+    if message := get_conflict(job):
+        raise Conflict(message)
+    if not confirmed and (message := get_confirmation_warning(job)):
+        raise ConfirmationRequired(message)
     try:
-        again = services.submit(job.submitter, _rebuild_upload(job, job.input), retry_of=job)
+        new_job = services.submit(job.submitter, _rebuild_upload(job, job.input), retry_of=job)
     except (Invalid, DestinationDenied, TooLarge) as refusal:
         if job_access.can_see_content(actor, job):
             raise
-        # These quote the job's addresses and steps.
+        # These errors quote the job's URLs and steps.
         raise type(refusal)(f"Policy now refuses the job's input. {job_access.CONTENT_HIDDEN_MESSAGE}") from None
-    audit.log("job.retried", job.pk, actor, reason, retried_as=again.pk)
+    audit.log("job.retried", job.pk, actor, reason, retried_as=new_job.pk)
     if dry_run:
         transaction.set_rollback(True)
-    return RetryResult(job.pk, None if dry_run else again.pk, is_new=True)
+    return RetryResult(job.pk, None if dry_run else new_job.pk, is_new=True)
 
 
 def _rebuild_upload(job: Job, stored: JobInput) -> Upload:
@@ -120,7 +121,7 @@ def parse_duration(text: str, *place: str) -> timedelta:
 def get_retryable_jobs(
     actor: User, workload_class: WorkloadClass, code: str | None, since: timedelta | None
 ) -> QuerySet[Job]:
-    """The class's failed and expired jobs that have no retry, the oldest first. A submitter gets only their own."""
+    """Return the class's failed and expired jobs that have no retry, oldest first. A submitter gets only their own."""
     jobs = workload_class.jobs.filter(~Exists(Job.objects.filter(retry_of=OuterRef("pk"))))
     jobs = jobs.filter(state__in=_RETRYABLE_STATES, trial_host=None)
     if not (permissions.can_operate(actor) or permissions.can_manage(actor, workload_class)):

@@ -1,4 +1,4 @@
-"""Reading a job as it was sent. Nothing here touches the database."""
+"""Parsing and validating a submitted job. No database access."""
 
 import base64
 import hashlib
@@ -25,7 +25,7 @@ DEFAULT_CLASS = "default"
 _MAX_WAIT_S = 366 * 24 * 3600
 _MAX_ASSETS = 1000
 _MAX_JSON_VALUES = 1_000_000
-"""In one document. A value of three bytes, such as `[],`, takes over twenty times that in memory."""
+"""Per document. A value of three bytes, such as `[],`, takes over twenty times that in memory."""
 _STRING_OR_SEPARATOR = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
 _NOT_WITH_PARAMS = ("url", "steps", "recording", "secrets", "wait_for", "headers")
 _MAX_RECORDING_MB = 2
@@ -37,14 +37,14 @@ Name = Annotated[str, Field(min_length=1, max_length=63)]
 
 
 def _reject_numeric_time(value: Any) -> Any:
-    # Pydantic would take a number for seconds or milliseconds since 1970, by its size.
+    # Pydantic would read a number as seconds or milliseconds since 1970, depending on its size.
     if isinstance(value, int | float) or (isinstance(value, str) and ":" not in value):
         raise ValueError("Must be a time with its zone, such as 2027-01-01T09:00:00Z.")
     return value
 
 
 def _stringify_keys(value: Any) -> Any:
-    """YAML reads a step's number as a number."""
+    """Convert a mapping's keys to strings, because YAML parses a step's number as an integer."""
     return {str(key): name for key, name in value.items()} if isinstance(value, dict) else value
 
 
@@ -79,7 +79,7 @@ class JobRequest(Work):
 
 @dataclass(frozen=True)
 class Upload:
-    """A job as it arrived: its fields, and any files that came beside them."""
+    """A job before validation: its fields, and any files that were sent with them."""
 
     fields: Any
     size: int = 0
@@ -97,6 +97,8 @@ class Upload:
 
 @dataclass(frozen=True)
 class Submission:
+    """A validated job, with its HTML and assets if it has them."""
+
     request: JobRequest
     bundle: HtmlBundle | None
 
@@ -105,11 +107,11 @@ class Submission:
         return self.request.acts or (self.bundle is not None and can_act(self.bundle))
 
     def work(self) -> dict[str, Any]:
-        """The browser's part, as it is stored."""
+        """Return the fields that the browser needs, as they are stored."""
         return self.request.model_dump(mode="json", by_alias=True, exclude_unset=True, include=set(Work.model_fields))
 
     def digest(self) -> str:
-        """The same for the same job, however its fields were ordered or its files were sent."""
+        """Return a hash of the job that does not depend on the order of its fields or on how its files were sent."""
         fields = self.request.model_dump(mode="json", exclude_defaults=True, exclude={"html", "assets"})
         files = {"": self.bundle.html, **self.bundle.assets} if self.bundle else {}
         hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
@@ -117,8 +119,8 @@ class Submission:
 
 
 def can_act(bundle: HtmlBundle) -> bool:
-    """A submitted document is the submitter's own code. With a script and an address in it, it can post to a site."""
-    # Without the zero bytes, UTF-16 reads like the rest.
+    """Return true if a submitted document has both a script and an absolute URL, so that it could post to a site."""
+    # Removing zero bytes lets the patterns match UTF-16 too.
     files = (data.replace(b"\0", b"") for data in (bundle.html, *bundle.assets.values()))
     return bool(_SCRIPT.search(bundle.html.replace(b"\0", b""))) and any(map(_ABSOLUTE_URL.search, files))
 
@@ -137,12 +139,12 @@ def parse_json(text: bytes | str, *place: str) -> Any:
 
 
 def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    members: dict[str, Any] = {}
     for key, value in pairs:
-        if key in found:
+        if key in members:
             raise ValueError(f"the key {key[:100]!r} appears twice in one object")
-        found[key] = value
-    return found
+        members[key] = value
+    return members
 
 
 def _refuse_constant(name: str) -> None:
@@ -150,12 +152,12 @@ def _refuse_constant(name: str) -> None:
 
 
 def with_output(fields: dict[str, Any], wanted: Mapping[str, str]) -> dict[str, Any]:
-    """The job with the output that its endpoint or file name asks for. Its own options for that output stay."""
+    """Return the fields with the output that an endpoint or a file name implies, keeping the job's own options."""
     output = fields.get("output") or {}
     if isinstance(output, str):
         output = {"type": output}
     if not isinstance(output, dict):
-        return fields  # validation says what is wrong with it
+        return fields  # validation will report it
     for key, value in wanted.items():
         if output.get(key, value) != value:
             raise Invalid(f"Must be {value!r} here, or left out.", "output", key)
@@ -163,7 +165,7 @@ def with_output(fields: dict[str, Any], wanted: Mapping[str, str]) -> dict[str, 
 
 
 def wrap_recorder_export(fields: dict[str, Any]) -> dict[str, Any]:
-    """A bare export of Chrome's Recorder becomes the job that has it as its `recording`. Fields beside it stay."""
+    """Turn a bare export of Chrome's Recorder into a job with a `recording` field, keeping any other fields."""
     steps = fields.get("steps")
     if "title" not in fields or "recording" in fields or not isinstance(steps, list):
         return fields
@@ -174,6 +176,7 @@ def wrap_recorder_export(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse_submission(upload: Upload, limits: JobLimits) -> Submission:
+    """Validate an upload against the class's limits and the job schema. Raise Invalid or TooLarge if it fails."""
     fields = wrap_recorder_export(upload.fields)
     _check_limits(replace(upload, fields=fields), limits)
     if "output" not in fields and not (fields.get("steps") or fields.get("recording") or "params" in fields):
@@ -204,12 +207,14 @@ def parse_submission(upload: Upload, limits: JobLimits) -> Submission:
 
 
 def _check_viewports(request: JobRequest, limits: JobLimits) -> None:
-    for at, step in enumerate(request.all_steps):
+    for index, step in enumerate(request.all_steps):
         if isinstance(step, RecordedViewport) and not request.viewport:
             pixels = step.width * step.height * (request.scale or step.device_scale_factor) ** 2
-            if pixels > (most := limits.screenshot_megapixels) * 1_000_000:
-                message = f"Step {at + 1} ({step.type}): The window is past the limit of {most} megapixels."
-                raise TooLarge(message, "recording", "steps", at)
+            if pixels > (max_megapixels := limits.screenshot_megapixels) * 1_000_000:
+                message = (
+                    f"Step {index + 1} ({step.type}): The window is past the limit of {max_megapixels} megapixels."
+                )
+                raise TooLarge(message, "recording", "steps", index)
 
 
 def _with_secrets(request: JobRequest) -> JobRequest:
@@ -229,7 +234,7 @@ def _with_output_hint(fault: ErrorDetail) -> ErrorDetail:
 
 
 def _check_limits(upload: Upload, limits: JobLimits) -> None:
-    """Comes before validation, whose cost grows with what it is given."""
+    """Check the size limits. This runs before validation, whose cost grows with the input."""
     if upload.size > limits.request_mb * MB:
         raise TooLarge(f"The request is past the limit of {limits.request_mb} MB.")
     for holder, place in ((upload.fields, ()), (upload.fields.get("recording"), ("recording",))):

@@ -1,4 +1,4 @@
-"""Repeating a refusal for a moment, so that under overload the host's CPU goes to jobs and not to saying no."""
+"""Caching an overload refusal briefly, so that the host's CPU goes to running jobs and not to refusing them."""
 
 import time
 from collections.abc import Hashable, Iterator
@@ -8,9 +8,9 @@ from typing import NamedTuple
 from apps.core.errors import Overloaded
 
 MIN_STREAK = 5
-"""So many refusals in quick succession are overload. Fewer are each judged afresh."""
+"""A refusal is cached only after this many in quick succession."""
 MAX_TTL_S = 0.5
-"""Less than any `Retry-After`, so a caller who waits as told never meets a repeat of their own refusal."""
+"""Shorter than any `Retry-After`, so a client that honours it never gets its own cached refusal."""
 _STREAK_GAP_S = 1
 _MAX_ENTRIES = 1000
 
@@ -28,9 +28,12 @@ _cache: dict[Hashable, _CachedRefusal] = {}
 
 
 @contextmanager
-def cache_refusals(alike: Hashable) -> Iterator[None]:
-    """`alike` is the same for jobs that would get the same answer."""
-    last, now = _cache.get(alike), time.monotonic()
+def cache_refusals(key: Hashable) -> Iterator[None]:
+    """Raise the cached refusal for this key, or else run the block and cache the Overloaded that it raises.
+
+    The key must be equal for jobs that would get the same response.
+    """
+    last, now = _cache.get(key), time.monotonic()
     if last and last.streak >= MIN_STREAK and now < last.at + last.ttl_s:
         raise last.refusal(last.message, retry_after_s=last.retry_after_s)
     try:
@@ -39,7 +42,7 @@ def cache_refusals(alike: Hashable) -> Iterator[None]:
         if len(_cache) >= _MAX_ENTRIES:
             _cache.clear()
         streak = last.streak + 1 if last and now < last.at + _STREAK_GAP_S else 1
-        # Only for a small part of what is queued, so that no slot goes idle behind a stale refusal.
-        stands_s = min(MAX_TTL_S, refusal.backlog_s / 4)
-        _cache[alike] = _CachedRefusal(now, streak, type(refusal), str(refusal), refusal.retry_after_s, stands_s)
+        # Cache for only a fraction of the backlog, so that a stale refusal never leaves a slot idle.
+        ttl_s = min(MAX_TTL_S, refusal.backlog_s / 4)
+        _cache[key] = _CachedRefusal(now, streak, type(refusal), str(refusal), refusal.retry_after_s, ttl_s)
         raise

@@ -1,4 +1,4 @@
-"""Counting refusals in memory. Under overload there are too many to write each one down."""
+"""Counting refused submissions in memory. Under overload there are too many to store each one."""
 
 import threading
 from collections import Counter
@@ -23,7 +23,7 @@ def count_refusals(class_name: str) -> Iterator[None]:
 
 @contextmanager
 def take_counts() -> Iterator[Counter[tuple[str, str]]]:
-    """This process's counts, by class and code. They come back if the caller fails to store them."""
+    """Yield and reset this process's counts, by class and error code. They are restored if the caller raises."""
     with _lock:
         taken = _counts.copy()
         _counts.clear()

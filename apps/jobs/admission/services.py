@@ -1,4 +1,4 @@
-"""The one way in for a job."""
+"""Submitting a job: check permissions, policy and capacity, then insert it into the queue."""
 
 import re
 from collections.abc import Sequence
@@ -89,27 +89,27 @@ _ENQUEUE = f"""
 
 
 class RegionRoute(NamedTuple):
-    """A class's way out in one region."""
+    """A class's route in one region."""
 
     region: Region
     route: Route
     approved_profile_ids: list[int]
-    """The profiles that are approved there on the active release."""
+    """The profiles that are approved in that region on the active release."""
 
 
 def _load_policy(class_name: str) -> tuple[WorkloadClass, list[RegionRoute]]:
-    found = raw_sql.fetch_all(_POLICY, [class_name]) if name_lookup.is_storable(class_name) else []
-    if not found:
+    records = raw_sql.fetch_all(_POLICY, [class_name]) if name_lookup.is_storable(class_name) else []
+    if not records:
         raise name_lookup.build_unknown_name_error(WorkloadClass.objects.all(), class_name, "class")
-    rows = [iter(it) for it in found]
-    ways = [RegionRoute(_REGION.read(row), _ROUTE.read(row), next(row)) for row in rows]
+    rows = [iter(record) for record in records]
+    routes = [RegionRoute(_REGION.read(row), _ROUTE.read(row), next(row)) for row in rows]
     workload_class = _CLASS.read(rows[0])
     workload_class.isolation, workload_class.profile = _ISOLATION.read(rows[0]), _PROFILE.read(rows[0])
-    return workload_class, [it for it in ways if it.route.pk]
+    return workload_class, [region_route for region_route in routes if region_route.route.pk]
 
 
 def get_max_request_mb() -> int:
-    """The most that any class takes. A body is read before its class is known."""
+    """Return the largest request size that any class allows, since a body is read before its class is known."""
     changed = WorkloadClass.objects.values_list("changed_limits", flat=True)
     return max([JobLimits.request_mb, *(JobLimits(**limits).request_mb for limits in changed)])
 
@@ -128,15 +128,15 @@ def submit(
     retry_of: Job | None = None,
     recurring_job: RecurringJob | None = None,
 ) -> Job:
-    """Queues the job, or refuses it. With a key that it has seen before, gives the job that it queued then."""
-    workload_class, ways = _load_policy(upload.class_name)
+    """Queue a job, or raise a Refusal. If the idempotency key was used before, return the job that it queued."""
+    workload_class, routes = _load_policy(upload.class_name)
     permissions.require(
         permissions.can_submit(actor, workload_class), f"{actor} may not submit to the class {workload_class}.", "class"
     )
     submission = job_request.parse_submission(upload, workload_class.limits)
     validate_idempotency_key(idempotency_key)
     if idempotency_key and batch_index is not None:
-        idempotency_key += f"\t{batch_index}"  # no key that is sent can have a tab
+        idempotency_key += f"\t{batch_index}"  # a client's own key cannot contain a tab
     digest = submission.digest() if idempotency_key else ""
     if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, digest)):
         return earlier
@@ -146,13 +146,13 @@ def submit(
             with refusal_cache.cache_refusals(
                 (workload_class.pk, *(getattr(submission.request, name) for name in _REFUSAL_CACHE_FIELDS))
             ):
-                job = _admit(submission.request, workload_class, ways, recurring_job)
+                job = _admit(submission.request, workload_class, routes, recurring_job)
             job.submitter, job.idempotency_key = actor, idempotency_key
             job.request_digest = digest and inputs.keyed_digest(digest)
             job.retry_of_id = retry_of.pk if retry_of else None
             _enqueue(job, submission)
     except (IntegrityError, Overloaded):
-        # The same key, sent at the same moment, got in first.
+        # A concurrent request with the same idempotency key may have committed first.
         if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, digest)):
             return earlier
         raise
@@ -167,6 +167,8 @@ def _find_by_idempotency_key(actor: User, key: str, digest: str) -> Job | None:
 
 
 class ResolvedRequest(NamedTuple):
+    """The route, profile, identity and eligible hosts that policy gives a request."""
+
     region_route: RegionRoute
     profile: Profile
     identity: Identity | None
@@ -174,19 +176,19 @@ class ResolvedRequest(NamedTuple):
 
 
 def check_policy(request: JobRequest, workload_class: WorkloadClass) -> ResolvedRequest:
-    """What policy makes of a request. What is missing is refused, never replaced."""
+    """Resolve a request against its class's policy. Anything missing raises a Refusal and is never substituted."""
     return _check_policy(request, workload_class, _load_policy(workload_class.name)[1])
 
 
-def _check_policy(request: JobRequest, workload_class: WorkloadClass, ways: Sequence[RegionRoute]) -> ResolvedRequest:
+def _check_policy(request: JobRequest, workload_class: WorkloadClass, routes: Sequence[RegionRoute]) -> ResolvedRequest:
     if request.timeout_s and request.timeout_s > workload_class.max_timeout_s:
         raise Invalid(f"The limit for a job of this class is {workload_class.max_timeout_s:g} s.", "timeout_s")
     if request.not_before and request.not_before > timezone.now() + _MAX_SCHEDULE_AHEAD:
         raise Invalid(f"The limit is {_MAX_SCHEDULE_AHEAD.days} days from now.", "not_before")
     if mismatch := workload_class.get_function_mismatch(has_params=request.params is not None):
         raise Invalid(mismatch, "params")
-    way = _select_route(request, workload_class, ways)
-    region, profile = way.region, workload_class.profile
+    region_route = _select_route(request, workload_class, routes)
+    region, profile = region_route.region, workload_class.profile
     if request.profile not in (None, profile.name):
         profile = name_lookup.get_by_name(Profile.objects.all(), str(request.profile), "profile")
     identity = _resolve_identity(request, workload_class)
@@ -194,26 +196,29 @@ def _check_policy(request: JobRequest, workload_class: WorkloadClass, ways: Sequ
     for header in filter(_PROFILE_HEADERS.fullmatch, request.headers):
         message = "This header is the profile's to set. Name a profile that has it and is approved for the class."
         raise ProfileNotApproved(message, "headers", header)
-    rules = way.route.rules()
+    rules = region_route.route.rules()
     for place, url in request.urls:
         if reason := route_rules.get_denial_reason(rules, url):
             raise DestinationDenied(reason, *place)
     if not (eligible := hosts.get_eligible(region, workload_class)):
         raise NoEligibleHost(eligibility.format_no_host_message(workload_class, region.name))
-    if profile.pk not in way.approved_profile_ids:
+    if profile.pk not in region_route.approved_profile_ids:
         raise ProfileNotApproved(profile_approvals.format_not_approved(profile, workload_class, region), "profile")
-    return ResolvedRequest(way, profile, identity, eligible)
+    return ResolvedRequest(region_route, profile, identity, eligible)
 
 
 def _admit(
-    request: JobRequest, workload_class: WorkloadClass, ways: Sequence[RegionRoute], recurring_job: RecurringJob | None
+    request: JobRequest,
+    workload_class: WorkloadClass,
+    routes: Sequence[RegionRoute],
+    recurring_job: RecurringJob | None,
 ) -> Job:
-    way, profile, identity, eligible = _check_policy(request, workload_class, ways)
-    if request.webhook and (reason := route_rules.get_denial_reason(way.route.rules(), request.webhook)):
+    region_route, profile, identity, eligible = _check_policy(request, workload_class, routes)
+    if request.webhook and (reason := route_rules.get_denial_reason(region_route.route.rules(), request.webhook)):
         raise DestinationDenied(reason, "webhook")
     job = Job(
         workload_class=workload_class,
-        region=way.region,
+        region=region_route.region,
         profile=profile,
         identity=identity,
         recurring_job=recurring_job,
@@ -221,7 +226,7 @@ def _admit(
         repeatable=request.repeatable,
     )
     due_in_s = max(0, (request.not_before - timezone.now()).total_seconds()) if request.not_before else 0
-    backpressure.check_capacity(job, way.route, eligible, _get_max_wait_s(request, workload_class), due_in_s)
+    backpressure.check_capacity(job, region_route.route, eligible, _get_max_wait_s(request, workload_class), due_in_s)
     return job
 
 
@@ -229,11 +234,11 @@ def _get_max_wait_s(request: JobRequest, workload_class: WorkloadClass) -> float
     return min(request.start_within_s or workload_class.queue_max_age_s, workload_class.queue_max_age_s)
 
 
-def _select_route(request: JobRequest, workload_class: WorkloadClass, ways: Sequence[RegionRoute]) -> RegionRoute:
-    for way in ways:
-        if request.region in (None, way.region.name):
-            return way
-    regions = ", ".join(way.region.name for way in ways)
+def _select_route(request: JobRequest, workload_class: WorkloadClass, routes: Sequence[RegionRoute]) -> RegionRoute:
+    for region_route in routes:
+        if request.region in (None, region_route.region.name):
+            return region_route
+    regions = ", ".join(way.region.name for way in routes)
     raise Invalid(f"The class {workload_class} has no route in that region. It runs in: {regions}.", "region")
 
 
@@ -276,15 +281,15 @@ def _enqueue(job: Job, submission: Submission) -> None:
         **encrypted.columns,
         "terms": raw_sql.to_db_value(JobInput, "terms", encrypted.columns["terms"]),
     }
-    told = {"submitter": job.submitter.username, "class": job.workload_class.name}
+    event_data = {"submitter": job.submitter.username, "class": job.workload_class.name}
     with transaction.atomic():
-        # The lock makes the count exact, and makes the order of `queued_at` the order of the commits.
+        # The class's lock makes the count of queued jobs exact, and makes `queued_at` follow the commit order.
         locked = backpressure.lock_class(job.workload_class_id)
         job.is_behind = claimable.is_behind(job.identity_id, request.not_before)
         values |= {"max_jobs": locked.queue_max_jobs, "is_behind": job.is_behind}
-        # Under the lock, which a key rotation waits for, so that it misses no input that has the previous key.
+        # Wrap the key under the lock. A key rotation waits for that lock, so it misses no input with the old key.
         values["wrapped_key"] = encrypted.key.wrap(inputs.KEY)
-        if not (queued := event_log.record_with_change(_ENQUEUE, values, "job.queued", job.pk, told, wake=True)):
+        if not (queued := event_log.record_with_change(_ENQUEUE, values, "job.queued", job.pk, event_data, wake=True)):
             raise backpressure.build_queue_full_error(locked, 1)
         _store_assets([job], encrypted)
     _, job.created_at, job.queued_at, job.due_at, job.start_by = queued

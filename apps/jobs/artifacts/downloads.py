@@ -1,4 +1,4 @@
-"""Artifacts as responses, for the API and the console alike."""
+"""Serving artifacts as HTTP responses, for the API and the console."""
 
 import asyncio
 import re
@@ -16,14 +16,14 @@ from apps.jobs.models import Artifact
 
 MAX_UNSTREAMED_BYTES = 1024 * 1024
 _CHUNK_BYTES = 256 * 1024
-# Not the event loop's default executor, which a storage that is away would fill.
+# Not the event loop's default executor, which reads from unavailable storage would fill.
 _read_executor = ThreadPoolExecutor(8, "artifact reads")
 
 
 def build_response(artifact: Artifact) -> HttpResponseBase:
-    """The bytes came from a site, so no browser may take them for a page of ours."""
+    """Return the artifact as a download. Its bytes came from a site, so browsers must never render it in our origin."""
     if not connection.in_atomic_block:
-        close_old_connections()  # neither a slow storage nor a slow reader may keep one from the pool
+        close_old_connections()  # return the connection to the pool, in case the storage or the client is slow
     try:
         file = storage.open_file(artifact)
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Artifacts' files. They are written before the rows that name them, so a row never points at nothing."""
+"""Artifact files in storage. A file is written before its row, so a row never points at a missing file."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _BATCH_SIZE = 200
 
 
 def _build_key(attempt: Attempt, index: int) -> str:
-    """Follows from the attempt alone, so the files of a worker that died before its commit can be found."""
+    """Build a storage key from the attempt alone, so that files left by a worker that died can be found."""
     job = attempt.job_id.hex
     return f"{job[:2]}/{job}-{attempt.number}-{index}"
 
@@ -30,7 +30,7 @@ def _get_purpose(capture: Capture) -> ArtifactPurpose:
 
 
 def save_files(attempt: Attempt, outcome: AttemptOutcome) -> Sequence[Artifact]:
-    """Writes the files, and gives their rows, unsaved."""
+    """Write the outcome's files to storage, and return their unsaved rows."""
     return [
         Artifact(
             job_id=attempt.job_id,
@@ -45,8 +45,8 @@ def save_files(attempt: Attempt, outcome: AttemptOutcome) -> Sequence[Artifact]:
 
 
 def delete_stray_files() -> bool:
-    """Removes the files of attempts that were lost or repeated, and says whether more are left."""
-    # Until its slot is back, the attempt's worker may still be writing.
+    """Delete the files of attempts that were lost or retried. Return true if more are left."""
+    # Until its slot is released, the attempt's worker may still be writing.
     due = list(Attempt.objects.filter(has_stray_files=True, lease__released_at__isnull=False)[:_BATCH_SIZE])
     for attempt in due:
         keys = (_build_key(attempt, index) for index in itertools.count())

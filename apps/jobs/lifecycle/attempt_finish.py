@@ -1,4 +1,4 @@
-"""The end of an attempt: reported by the holder of its lease, or decided without them."""
+"""Finishing an attempt: storing the outcome that its worker reports, or fencing the lease of a worker that is gone."""
 
 import dataclasses
 import json
@@ -38,7 +38,7 @@ _ARTIFACT_FIELDS = ("name", "purpose", "content_type", "bytes", "key")
 
 @transaction.atomic
 def finish(claim: Claim, outcome: AttemptOutcome, files: Sequence[Artifact]) -> bool:
-    """Records what the run gave. False, with nothing written, if the lease was lost."""
+    """Store the attempt's outcome. If the lease was lost, write nothing and return false."""
     lease, failure = claim.lease, outcome.failure
     if not (ended := leases.end(lease, context_closed=outcome.closed)):
         return False
@@ -61,7 +61,7 @@ def finish(claim: Claim, outcome: AttemptOutcome, files: Sequence[Artifact]) -> 
     ):
         files = []
     _close_attempt(lease, ended.at, failure, outcome, files)
-    # A group that goes on serving looks for its next job by itself, and calls another if the slot is theirs.
+    # A group that is still serving claims its next job itself, and wakes another group if the slot goes there.
     if not ended.is_group_serving:
         event_log.notify_hosts("slot.freed", lease.attempt.host_id)
     return True
@@ -69,7 +69,7 @@ def finish(claim: Claim, outcome: AttemptOutcome, files: Sequence[Artifact]) -> 
 
 @transaction.atomic
 def record_login_attempt(claim: Claim) -> bool:
-    """False, with nothing written, if the lease was lost."""
+    """Record that the job is about to log in. If the lease was lost, write nothing and return false."""
     held = Lease.objects.filter(pk=claim.lease.pk, ended_at=None, expires_at__gt=Now()).select_for_update(no_key=True)
     if is_held := bool(held.values_list("pk")):
         assert claim.lease.identity_id
@@ -102,10 +102,10 @@ def _close_attempt(
 
 
 @transaction.atomic
-def _fence(lease_id: int, among: QuerySet[Lease], failure: Failure) -> None:
-    """Takes the job and its identity from a holder that cannot be asked. The slot stays taken."""
-    # Judged again in the update, since the holder may have renewed or finished after the lease was listed.
-    if not among.filter(pk=lease_id).update(ended_at=Now(), fenced=True):
+def _fence(lease_id: int, candidates: QuerySet[Lease], failure: Failure) -> None:
+    """End the lease of an unreachable worker, which frees the job and its identity. The slot stays taken."""
+    # Filter again in the UPDATE, because the worker may have renewed or finished since the lease was listed.
+    if not candidates.filter(pk=lease_id).update(ended_at=Now(), fenced=True):
         return
     lease = Lease.objects.select_related("attempt", "job__input", "identity").get(pk=lease_id)
     job = lease.job
@@ -129,7 +129,7 @@ def fence_expired_leases() -> None:
 
 
 def release_slots(group: Group, open_contexts: Collection[int]) -> None:
-    """Returns the slots of the group's ended leases, but for those whose contexts may still be open."""
+    """Release the slots of the group's ended leases, except those whose contexts may still be open."""
     for lease_id, job_id in leases.get_ended_holding_slots(group).items():
         if lease_id in open_contexts:
             continue
@@ -141,13 +141,20 @@ def release_slots(group: Group, open_contexts: Collection[int]) -> None:
 def close_group(
     group: Group, reason: str | None = None, detail: str = "", failures_by_lease: Mapping[int, Failure] | None = None
 ) -> None:
-    """Only for a group whose browser is known dead. `blamed` has the leases whose own jobs brought that about."""
+    """Close a group whose browser is known to be dead, and fence its leases.
+
+    `failures_by_lease` gives the failure of each job that caused the browser's death. The others fail as `worker_lost`.
+    """
     lost = Failure(ErrorKind.INFRASTRUCTURE, "worker_lost", "The worker that ran the job was lost.")
     held = Lease.objects.filter(group=group, ended_at=None)
     for lease_id in held.values_list("pk", flat=True):
         _fence(lease_id, held, (failures_by_lease or {}).get(lease_id, lost))
     release_slots(group, ())
-    why: dict[str, Any] = {"reason": reason} if reason else {}
+    reason_field: dict[str, Any] = {"reason": reason} if reason else {}
     GROUP_LIFECYCLE.move(
-        group, GroupState.CLOSED, fields={"closed_at": Now(), "detail": detail, **why}, wake=True, **why
+        group,
+        GroupState.CLOSED,
+        fields={"closed_at": Now(), "detail": detail, **reason_field},
+        wake=True,
+        **reason_field,
     )

@@ -1,4 +1,4 @@
-"""Turning a queued job into an attempt: policy is checked again, the assignment is bound, the lease begins."""
+"""Starting an attempt: check policy again, bind the assignment, and create the lease."""
 
 import dataclasses
 import json
@@ -63,19 +63,21 @@ _START = f"""
 
 @dataclass(frozen=True)
 class Claim:
+    """Everything that a worker needs to run an attempt."""
+
     lease: Lease
-    """With its attempt and job."""
+    """Its attempt and job are loaded."""
     order: AttemptSpec
     session: CheckedOutSession | None
     warnings: list[JobWarning]
     valid_until: float
-    """On the monotonic clock, a time at which the lease certainly has not lapsed."""
+    """A time on the monotonic clock before which the lease cannot expire."""
     blocks_other_groups: bool
-    """Its end may let a job start that its own group will not look for."""
+    """When the job ends, a job that its own group would not claim may be able to start."""
 
 
-def start(job: Job, group: Group, route: Route, asked_at: float, *, has_ceiling: bool) -> Claim:
-    """`job` is locked. Raises JobFailed, with nothing written, if it may no longer run."""
+def start(job: Job, group: Group, route: Route, began_at: float, *, has_ceiling: bool) -> Claim:
+    """Start an attempt of a job that the caller has locked. Raise JobFailed, writing nothing, if it may not run."""
     now = _load_and_check_parts(job, group)
     if not job.trial_host_id and not permissions.can_submit(job.submitter, job.workload_class):
         message = f"{job.submitter} may no longer submit to the class {job.workload_class}."
@@ -93,9 +95,9 @@ def start(job: Job, group: Group, route: Route, asked_at: float, *, has_ceiling:
         job, group, route, _build_assignment(job, route, get_effective_device(order)), _get_wait_timings(job, now)
     )
     claimable.advance_identity_queue(job)
-    until = asked_at + leases.DURATION.total_seconds() - leases.SAFETY_MARGIN_S
-    holds_up_others = has_ceiling or bool(job.identity_id or job.trial_host_id)
-    return Claim(lease, order, session, _get_session_warnings(job, session), until, holds_up_others)
+    valid_until = began_at + leases.DURATION.total_seconds() - leases.SAFETY_MARGIN_S
+    blocks_other_groups = has_ceiling or bool(job.identity_id or job.trial_host_id)
+    return Claim(lease, order, session, _get_session_warnings(job, session), valid_until, blocks_other_groups)
 
 
 def _insert_attempt(job: Job, group: Group, route: Route, assignment: dict[str, Any], waits: dict[str, float]) -> Lease:
@@ -129,8 +131,11 @@ def _build_login_failure(identity: Identity) -> Failure:
 
 
 def _load_and_check_parts(job: Job, group: Group) -> datetime:
-    """Gives the job its profile, submitter and input, if the profile is approved. Answers with the time."""
-    # A trial is how a candidate earns its approvals, so there those of the active release will do.
+    """Load the job's profile, submitter and input, and return the database's time.
+
+    Raise JobFailed if the profile is not approved or the submitter's access has expired.
+    """
+    # A candidate release earns its approvals through trials, so a trial may use the active release's approvals.
     active = Release.objects.active_for(job.workload_class_id, job.region_id) if job.reservation_id else None
     params = {
         "job": job.pk,
@@ -165,9 +170,9 @@ def _build_assignment(job: Job, route: Route, device: DeviceProfile) -> dict[str
     if not job.attempt_count:
         return assignment
     first: dict[str, Any] = job.attempts.get(number=1).assignment
-    for key, what in (("route", "route"), ("device", "profile")):
+    for key, label in (("route", "route"), ("device", "profile")):
         if first[key] != assignment[key]:
-            message = f"The {what} has changed since the job's first attempt, and a retry never takes another."
+            message = f"The {label} has changed since the job's first attempt, and a retry never takes another."
             raise JobFailed(Failure(ErrorKind.POLICY, "assignment_changed", message))
     return first
 
@@ -204,7 +209,7 @@ def _get_wait_timings(job: Job, now: datetime) -> dict[str, float]:
 
 
 def _get_session_warnings(job: Job, session: CheckedOutSession | None) -> list[JobWarning]:
-    if job.workload_class.login:  # it logs in, so neither matters
+    if job.workload_class.login:  # the job can log in, so the session's state does not matter
         return []
     if session and session.is_uncertain:
         message = "An earlier job could not save this identity's session, so the site may know a newer one."

@@ -1,4 +1,4 @@
-"""Keeping, ending and releasing leases."""
+"""Renewing, ending and querying leases."""
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
@@ -14,9 +14,9 @@ from apps.jobs.models import ContextState, Lease
 
 DURATION = timedelta(seconds=15)
 SAFETY_MARGIN_S = 2
-"""A worker gives up a job this long before the database would, so the two never both think that they have it."""
+"""A worker gives up its lease this long before it expires, so that two workers never both think they hold a job."""
 CLEANUP_TIME = timedelta(seconds=60)
-"""Past a job's timeout: for its failure screenshot, its session, closing its context and storing its artifacts."""
+"""Allowed after a job's timeout, to take a failure screenshot, save the session, close the context and store files."""
 
 _RENEW = """
     UPDATE jobs_lease lease
@@ -52,7 +52,7 @@ def holding_slots() -> QuerySet[Lease]:
 
 
 def count_slots(holder: str) -> Subquery:
-    """The slots taken, to annotate groups (`group`) or hosts (`group__host`) with."""
+    """Return a subquery that counts used slots, to annotate groups (`holder="group"`) or hosts (`"group__host"`)."""
     taken = holding_slots().filter(**{holder: OuterRef("pk")})
     return Subquery(taken.values(count=Func("pk", function="count", output_field=IntegerField())))
 
@@ -62,25 +62,25 @@ def expired() -> QuerySet[Lease]:
 
 
 def renew(contexts: Mapping[int, ContextState]) -> dict[int, Renewal]:
-    """Renews leases, and notes how far their contexts have come. Nothing brings back one that has lapsed or ended."""
+    """Extend the leases and store the state of their contexts. An expired or ended lease is left out of the result."""
     rows = raw_sql.fetch_all(
         _RENEW, [DURATION.total_seconds(), list(contexts), [state.value for state in contexts.values()]]
     )
-    return {lease_id: Renewal(left.total_seconds(), cancelled) for lease_id, left, cancelled in rows}
+    return {lease_id: Renewal(remaining.total_seconds(), cancelled) for lease_id, remaining, cancelled in rows}
 
 
 def end(lease: Lease, *, context_closed: bool) -> EndedLease | None:
-    """The holder presents its lease to finish. None if it is no longer theirs, and then nothing may be written."""
+    """End the lease for its holder. Return None if it was lost, in which case the caller must write nothing."""
     rows = raw_sql.fetch_all(_END, {"lease": lease.pk, "is_closed": context_closed})
     return EndedLease(*rows[0]) if rows else None
 
 
 def get_ended_holding_slots(group: Group) -> dict[int, UUID]:
-    """The group's leases that have ended and still hold a slot, each with its job."""
+    """Return the job id, by lease id, of the group's leases that have ended and still hold a slot."""
     return dict(raw_sql.fetch_all(_ENDED_IN_SLOTS, [group.pk]))
 
 
 def get_function_leases(group: Group) -> dict[int, bool]:
-    """The group's live leases that run Python, each with whether its job is past its timeout."""
+    """Return whether the job is past its timeout, by lease id, for the group's running Python jobs."""
     live = Lease.objects.filter(group=group, ended_at=None).exclude(job__workload_class__function="")
     return dict(live.annotate(is_late=Q(deadline_at__lte=Now() + CLEANUP_TIME)).values_list("pk", "is_late"))

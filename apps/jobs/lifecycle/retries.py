@@ -1,4 +1,4 @@
-"""Whether a failed attempt gets another. Pure."""
+"""Deciding whether a failed attempt is retried automatically, and after what backoff. No database access."""
 
 import random
 from collections.abc import Collection
@@ -17,7 +17,7 @@ class RetryRules:
 
 
 def get_final_failure(failure: Failure, *, attempt: int, may_have_acted: bool, rules: RetryRules) -> Failure | None:
-    """What the job ends with, or None if it runs again."""
+    """Return the failure that the job ends with, or None if it should be retried."""
     retryable = failure.kind in rules.retry_on and not failure.permanent and attempt < rules.attempts
     if may_have_acted and not rules.repeatable and (retryable or failure.kind == ErrorKind.INFRASTRUCTURE):
         message = f"{failure.message} The job may already have acted on the site, and is not `repeatable`."

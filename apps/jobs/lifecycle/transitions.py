@@ -1,4 +1,4 @@
-"""The ways that a job reaches its final state, or goes back to the queue."""
+"""Moving a job to a final state (succeeded, failed, cancelled or expired), or back to the queue for a retry."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -47,7 +47,7 @@ def _move_to_final_state(
     if job.state == JobState.RUNNING:
         data["attempt"] = job.attempt_count
     was_queued = job.state == JobState.QUEUED
-    # Hosts hear of it because a slot, an identity or a route may be free now.
+    # Wake the hosts, because a slot, an identity or a route may be free now.
     if (
         JOB_LIFECYCLE.move(job, state, fields=fields | {"finished_at": Now()}, actor=actor, wake=True, **data)
         and was_queued
@@ -56,7 +56,7 @@ def _move_to_final_state(
 
 
 def succeed(job: Job, result: Any, warnings: list[dict[str, Any]], *, wake: bool) -> None:
-    """The caller has just ended its lease."""
+    """Mark the job succeeded. The caller has just ended its lease."""
     content = {
         "result": raw_sql.to_db_value(Job, "result", result),
         "warnings": raw_sql.to_db_value(Job, "warnings", warnings),
@@ -71,7 +71,7 @@ def fail_queued(job: Job, failure: Failure) -> None:
 
 
 def retry_or_fail(job_id: UUID, failure: Failure, *, may_have_acted: bool, **fields: Any) -> bool:
-    """Ends the job and gives True, or queues it again. The caller has just ended its lease."""
+    """Queue the job for another attempt, or end it and return true. The caller has just ended its lease."""
     first_failure = Attempt.objects.filter(job=OuterRef("pk"), number=1).values("finished_at")
     job = (
         Job.objects.select_for_update(no_key=True, of=["self"])
@@ -81,9 +81,9 @@ def retry_or_fail(job_id: UUID, failure: Failure, *, may_have_acted: bool, **fie
     )
     workload_class = job.workload_class
     due = job.now + timedelta(seconds=retries.get_backoff_s(workload_class.retry_backoff_s, job.attempt_count))
-    last_chance = job.failing_since + timedelta(seconds=workload_class.retry_max_age_s)
-    # A trial's owner wants to hear of a failure at once, and tries again by itself.
-    may_retry = due < last_chance and job.trial_host_id is None
+    retry_deadline = job.failing_since + timedelta(seconds=workload_class.retry_max_age_s)
+    # A trial job is never retried here: its owner needs the failure at once, and decides whether to resubmit.
+    may_retry = due < retry_deadline and job.trial_host_id is None
     rules = retries.RetryRules(workload_class.attempts if may_retry else 0, workload_class.retry_on, job.repeatable)
     if failure.code == sandbox.UNAVAILABLE and _has_sandboxed_host(job):
         # The queue offers the next attempt only to browsers that have the sandbox.
@@ -95,9 +95,14 @@ def retry_or_fail(job_id: UUID, failure: Failure, *, may_have_acted: bool, **fie
     ):
         _move_to_final_state(job, JobState.FAILED, final, **fields)
     else:
-        times = {"due_at": due, "start_by": min(last_chance, due + timedelta(seconds=workload_class.queue_max_age_s))}
-        why = {"error_kind": failure.kind, "error_code": failure.code}
-        JOB_LIFECYCLE.move(job, JobState.QUEUED, fields=times, actor=None, wake=True, attempt=job.attempt_count, **why)
+        times = {
+            "due_at": due,
+            "start_by": min(retry_deadline, due + timedelta(seconds=workload_class.queue_max_age_s)),
+        }
+        event_data = {"error_kind": failure.kind, "error_code": failure.code}
+        JOB_LIFECYCLE.move(
+            job, JobState.QUEUED, fields=times, actor=None, wake=True, attempt=job.attempt_count, **event_data
+        )
     return job.has_ended
 
 
@@ -107,7 +112,7 @@ def _has_sandboxed_host(job: Job) -> bool:
 
 
 def cancel(actor: User, job: Job) -> None:
-    """Ends a queued job at once, and asks a running one to stop. A job that has ended stays as it is."""
+    """Check the actor's permission, then cancel the job. A job that has already ended is left unchanged."""
     permissions.require(
         job_access.can_cancel(actor, job), "Only a job's submitter, its class's owner or an operator can cancel it."
     )
@@ -116,6 +121,7 @@ def cancel(actor: User, job: Job) -> None:
 
 @transaction.atomic
 def request_cancellation(job_id: UUID, actor: User | None = None) -> None:
+    """Cancel a queued job at once, or ask a running job's worker to stop it."""
     job = Job.objects.select_for_update(no_key=True).get(pk=job_id)
     if job.state == JobState.QUEUED:
         _move_to_final_state(job, JobState.CANCELLED, CANCELLED, actor, cancel_requested_at=Now())
@@ -126,46 +132,47 @@ def request_cancellation(job_id: UUID, actor: User | None = None) -> None:
 
 @transaction.atomic
 def cancel_queued(job_ids: Sequence[UUID]) -> None:
-    """Cancels those of the jobs that have not started."""
-    # In the queue's order, since a claim locks its job and then the next of its identity.
+    """Cancel those of the jobs that have not started."""
+    # Lock in queue order, because a claim locks its job and then the next job of the same identity.
     queued = Job.objects.filter(pk__in=job_ids, state=JobState.QUEUED).order_by("queued_at", "created_at")
     for job in queued.select_for_update(no_key=True):
         _move_to_final_state(job, JobState.CANCELLED, CANCELLED, cancel_requested_at=Now())
 
 
 def expire_overdue() -> None:
-    in_the_way = cache(_find_policy_failure)
+    """End the queued jobs that are past their `start_by` time."""
+    find_policy_failure = cache(_find_policy_failure)
     overdue = Job.objects.filter(state=JobState.QUEUED, start_by__lte=Now())
     overdue = overdue.select_for_update(no_key=True, skip_locked=True)
-    in_lines = []
+    identity_job_ids = []
     with transaction.atomic():
         for job in overdue[:_EXPIRY_BATCH_SIZE]:
             if job.identity_id:
-                in_lines.append(job.pk)
+                identity_job_ids.append(job.pk)
             else:
-                _expire(job, in_the_way)
-    # Each of these waits for the next of its identity. Holding others meanwhile, two sweeps would deadlock.
-    for job_id in in_lines:
+                _expire(job, find_policy_failure)
+    # Ending one of these also locks its identity's next job. Two sweeps that held other rows meanwhile would deadlock.
+    for job_id in identity_job_ids:
         with transaction.atomic():
             for job in overdue.filter(pk=job_id):
-                _expire(job, in_the_way)
+                _expire(job, find_policy_failure)
 
 
-def _expire(job: Job, in_the_way: Callable[[int, int, int], Failure | None]) -> None:
-    if job.cancel_requested_at:  # by a web that had no time to cancel it
+def _expire(job: Job, find_policy_failure: Callable[[int, int, int], Failure | None]) -> None:
+    if job.cancel_requested_at:  # web only marked it, because it could not cancel it at the time
         _move_to_final_state(job, JobState.CANCELLED, CANCELLED)
-    elif job.attempt_count:  # `expired` tells a producer that the job never ran
+    elif job.attempt_count:  # not `expired`, which tells the client that the job never ran
         last = job.attempts.latest("number")
         message = f"Attempt {last.number} failed as {last.error_code}, and the next could not start in time."
         _move_to_final_state(job, JobState.FAILED, Failure(ErrorKind(last.error_kind), last.error_code, message))
-    elif obstacle := in_the_way(job.workload_class_id, job.region_id, job.profile_id):
-        _move_to_final_state(job, JobState.FAILED, obstacle)
+    elif failure := find_policy_failure(job.workload_class_id, job.region_id, job.profile_id):
+        _move_to_final_state(job, JobState.FAILED, failure)
     else:
         _move_to_final_state(job, JobState.EXPIRED, _EXPIRED)
 
 
 def _find_policy_failure(class_id: int, region_id: int, profile_id: int) -> Failure | None:
-    """What more capacity would not have mended."""
+    """Return the policy failure that kept such jobs from starting, or None if only capacity was lacking."""
     workload_class, region = WorkloadClass.objects.get(pk=class_id), Region.objects.get(pk=region_id)
     if not hosts.get_eligible(region, workload_class):
         return Failure(

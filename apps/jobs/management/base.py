@@ -1,4 +1,4 @@
-"""What the commands that pause, resume, drain and retire share."""
+"""The base class of the pause, resume, drain and retire commands."""
 
 import json
 from typing import Any
@@ -40,15 +40,15 @@ class ControlCommand(ActingCommand):
     def act(self, actor: User, **options: Any) -> None:
         target = _get_target(options)
         changed = controls.apply(actor, target, self.control, options["reason"])
-        told = self.stderr if options["json"] else self.stdout
-        it = f"The {controls.get_kind(target)} {controls.get_name(target)}"
+        output = self.stderr if options["json"] else self.stdout
+        label = f"The {controls.get_kind(target)} {controls.get_name(target)}"
         effect = controls.EFFECTS[type(target)][self.control]
         mode = controls.get_mode(target)
-        told.write(f"{it} is {mode}. {effect}" if changed else f"{it} was {mode} already.", style_func=str)
+        output.write(f"{label} is {mode}. {effect}" if changed else f"{label} was {mode} already.", style_func=str)
         if options.get("wait"):
-            told.flush()
+            output.flush()
             controls.wait_until_empty(target)
-            told.write(f"{it} has nothing left to run.", style_func=str)
+            output.write(f"{label} has nothing left to run.", style_func=str)
         if options["json"]:
-            which = {controls.get_kind(target): target.pk if isinstance(target, Group) else target.name}
-            self.stdout.write(json.dumps(which | {"mode": mode, "changed": changed} | controls.count_load(target)))
+            identifier = {controls.get_kind(target): target.pk if isinstance(target, Group) else target.name}
+            self.stdout.write(json.dumps(identifier | {"mode": mode, "changed": changed} | controls.count_load(target)))

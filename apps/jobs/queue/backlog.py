@@ -1,11 +1,11 @@
-"""What a class has queued, read from its tally, so that a long queue costs no more than a short one."""
+"""Counting a class's queued jobs from the Tally table, so that a long queue costs no more than a short one."""
 
 from apps.core.db import raw_sql
 from apps.jobs.models import Job
 from apps.jobs.queue.forecast import Backlog
 
 MAX_SCHEDULED = 1000
-"""With this many jobs that are not due yet, those that are due are counted instead."""
+"""From this many jobs that are not due yet, count the due jobs instead of subtracting from the tally."""
 
 QUEUED = "(SELECT coalesce(sum(jobs), 0) FROM jobs_tally WHERE class_id = %(class)s)"
 """In every region, due or not, trials aside. For use inside a statement."""
@@ -54,12 +54,13 @@ def _build_params(job: Job) -> dict[str, int | None]:
 
 
 def get_upper_bound(job: Job) -> tuple[int, Backlog]:
-    """For a new job: its class's queued jobs, and what would be ahead of it if all of them were due."""
+    """Return the number of queued jobs in a new job's class, and its backlog if all of them were due."""
     [(queued, *ahead)] = raw_sql.fetch_all(_IF_ALL_WERE_DUE, _build_params(job))
     return queued, Backlog(*ahead)
 
 
 def count_due(job: Job) -> Backlog:
+    """Return the backlog ahead of a new job, without the jobs that are scheduled for later."""
     [(scheduled, *ahead)] = raw_sql.fetch_all(_LESS_THE_SCHEDULED, _build_params(job))
     return (
         Backlog(*ahead) if scheduled < MAX_SCHEDULED else Backlog(*raw_sql.fetch_all(_COUNTED, _build_params(job))[0])
@@ -67,5 +68,5 @@ def count_due(job: Job) -> Backlog:
 
 
 def get_first_due_in_s(class_id: int) -> float:
-    [(in_s,)] = raw_sql.fetch_all(_FIRST_DUE, {"class": class_id})
-    return max(0.0, float(in_s or 0))
+    [(due_in_s,)] = raw_sql.fetch_all(_FIRST_DUE, {"class": class_id})
+    return max(0.0, float(due_in_s or 0))

@@ -1,4 +1,4 @@
-"""The fleet-wide ceilings of routes and of classes."""
+"""Ceilings: the fleet-wide maximums of running jobs for a route or a class, and of a route's starts per minute."""
 
 import math
 from datetime import timedelta
@@ -10,7 +10,7 @@ from apps.policies.models import Route
 
 
 def is_route_at_ceiling(route: Route) -> bool:
-    """Exact only while the route's row is locked."""
+    """Return true if the route may start no more jobs. This is exact only while its row is locked."""
     if (
         route.max_jobs is not None
         and Lease.objects.filter(ended_at=None, attempt__route=route).exclude(attempt__counts_for=None).count()
@@ -21,7 +21,7 @@ def is_route_at_ceiling(route: Route) -> bool:
 
 
 def is_class_at_ceiling(class_id: int, ceiling: int | None) -> bool:
-    """Exact only under the lock on the class's ceiling."""
+    """Return true if the class may start no more jobs. This is exact only under the class's advisory lock."""
     return ceiling is not None and Lease.objects.filter(ended_at=None, attempt__counts_for=class_id).count() >= ceiling
 
 

@@ -1,4 +1,4 @@
-"""Which queued jobs could start now, as far as their own times and identities go."""
+"""Finding and locking the queued jobs that could start now, given their own times and their identities."""
 
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -82,16 +82,19 @@ class JobQueue:
         self._statements, self._scope = statements, scope
 
     def get_waiting_since(self) -> dict[int, datetime]:
-        """By class, the longest wait first: since when its first job has waited."""
+        """Return the time at which each class's first claimable job was queued, the oldest first."""
         return {class_id: since for class_id, since, _ in raw_sql.fetch_all(self._statements.firsts, self._scope)}
 
     def count_waiting(self, most: int) -> dict[int, tuple[datetime, int]]:
-        """The same, and its jobs, up to `most`. PostgreSQL plans this anew each time, since the limit varies."""
+        """Return that time and the number of claimable jobs, up to a maximum, for each class.
+
+        PostgreSQL plans this statement on every call, because its LIMIT is a parameter.
+        """
         rows = raw_sql.fetch_all(self._statements.heads, self._scope | {"most": most})
         return {class_id: (since, count) for class_id, since, count in rows}
 
     def lock_next(self, class_id: int) -> Job | None:
-        """Locks the class's first job that no other host is taking."""
+        """Lock and return the class's first claimable job that no other host has locked."""
         rows = raw_sql.fetch_all(self._statements.take, self._scope | {"class": class_id})
         return _JOB.read(iter(rows[0])) if rows else None
 
@@ -106,11 +109,11 @@ def for_trials(host_id: int, reservation_id: int | None) -> JobQueue:
 
 
 def is_behind(identity_id: int | None, not_before: datetime | None) -> bool:
-    """For a job that is about to be queued, in the same transaction."""
+    """Return true if a new job will wait behind another of its identity. Call it in the transaction that queues it."""
     return identity_id is not None and raw_sql.fetch_all(_FIRST_IN_LINE, [not_before, identity_id]) == [(True,)]
 
 
 def advance_identity_queue(job: Job) -> None:
-    """The job has left the queue, in this transaction."""
+    """Clear `is_behind` on the identity's next job. Call it in the transaction that takes `job` out of the queue."""
     if job.identity_id and not job.trial_host_id:
         raw_sql.fetch_all(_MOVE_UP, [job.pk])

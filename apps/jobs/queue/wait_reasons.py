@@ -1,4 +1,4 @@
-"""What queued jobs wait for. It is worked out when asked, so it is never stale and costs the queue no writes."""
+"""Working out what each queued job is waiting for. This is computed on demand, so the queue never stores it."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -47,7 +47,7 @@ _STANDING = f"""
 
 
 def get_wait_reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
-    """For those of the jobs that are queued."""
+    """Return the reason for each of the jobs that is queued, by job id."""
     queued = [job.pk for job in jobs if job.state == JobState.QUEUED]
     if not queued:
         return {}
@@ -60,26 +60,32 @@ def get_wait_reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
         class_id, workload_class.isolation = workload_class.pk, _ISOLATION.read(policy)
         rules = in_force(region_id)
         eligible = [
-            it
-            for it in live_in(region_id)
-            if eligibility.may_run(it, workload_class)
-            and rules.get_active_release_id(class_id) in vars(it)["release_ids"]
+            host
+            for host in live_in(region_id)
+            if eligibility.may_run(host, workload_class)
+            and rules.get_active_release_id(class_id) in vars(host)["release_ids"]
         ]
         held = {host_id for host_id, reserved in rules.reservations.items() if reserved.is_held}
         modes = {Mode.PAUSED if host.pk in held else host.mode for host in eligible}
         if workload_class.mode == Mode.PAUSED or (modes and Mode.SERVING not in modes):
             return WaitingFor.PAUSE
-        able = [it for it in eligible if it.mode == Mode.SERVING and not (it.shortage or it.note or it.pk in held)]
-        if not (allowed := [own for it in able if (own := rules.get_current_limit(it, class_id)).per_host]):
+        startable = [
+            host
+            for host in eligible
+            if host.mode == Mode.SERVING and not (host.shortage or host.note or host.pk in held)
+        ]
+        if not (
+            allowed := [limit for host in startable if (limit := rules.get_current_limit(host, class_id)).per_host]
+        ):
             return WaitingFor.HOST
         if ceilings.is_route_at_ceiling(route):
             return WaitingFor.ROUTE
         return WaitingFor.CEILING if ceilings.is_class_at_ceiling(class_id, allowed[0].ceiling) else WaitingFor.SLOT
 
-    found, of_class = {}, {}
-    for job_id, class_id, region_id, early, behind, *policy in raw_sql.fetch_all(_STANDING, [queued]):
-        if not early and (class_id, region_id) not in of_class:
-            of_class[class_id, region_id] = for_class(region_id, iter(policy))
-        reason = WaitingFor.SCHEDULE if early else of_class[class_id, region_id]
-        found[job_id] = WaitingFor.IDENTITY if behind and reason in _CAPACITY_REASONS else reason
-    return found
+    reasons, class_reasons = {}, {}
+    for job_id, class_id, region_id, is_scheduled, is_behind, *policy in raw_sql.fetch_all(_STANDING, [queued]):
+        if not is_scheduled and (class_id, region_id) not in class_reasons:
+            class_reasons[class_id, region_id] = for_class(region_id, iter(policy))
+        reason = WaitingFor.SCHEDULE if is_scheduled else class_reasons[class_id, region_id]
+        reasons[job_id] = WaitingFor.IDENTITY if is_behind and reason in _CAPACITY_REASONS else reason
+    return reasons

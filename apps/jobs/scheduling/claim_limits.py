@@ -1,4 +1,4 @@
-"""What applies to one claim: the limits in force, or those of a trial."""
+"""The limits that apply to one claim: the limits in force, or a reservation's trial limits."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,7 +19,7 @@ from apps.policies.models import ClassRoute, WorkloadClass
 class ClaimLimits:
     host: Host
     group: Group
-    """The one that is asking."""
+    """The group that is claiming."""
     in_force: LimitsInForce
     is_trial: bool
 
@@ -31,7 +31,7 @@ class ClaimLimits:
             return {}
         if self.is_trial and host.state not in OPERATIONAL_STATES:
             return {self.group.release_id: limits.build_provisional(host.provisional_limit)}
-        if self.is_trial:  # a recovery's, which run beside the class's own jobs and under the same limit
+        if self.is_trial:  # an incident recovery's trial jobs run beside the class's own, under the same limit
             active = self.in_force.get_active_release_id(workload_class.pk)
             return (
                 {}
@@ -40,7 +40,7 @@ class ClaimLimits:
             )
         if workload_class.mode == Mode.PAUSED or not eligibility.may_run(host, workload_class):
             return {}
-        # On its way to a trial, a host still takes the work that no other host could.
+        # While it waits to be reserved, a host still takes the jobs that no other host could run.
         if reserved and (reserved.is_held or hosts.get_serving(host.region_id, workload_class, self.in_force)):
             return {}
         return self.in_force.get_limits_by_release(host, workload_class)
@@ -50,8 +50,8 @@ class ClaimLimits:
         if not (allowed := self._get_limits_by_release(workload_class)):
             return None
         policy = workload_class.isolation
-        ceiling = min((it.ceiling for it in allowed.values() if it.ceiling), default=None)
-        is_held_back = not self.is_trial and (
+        ceiling = min((limit.ceiling for limit in allowed.values() if limit.ceiling), default=None)
+        is_at_ceiling = not self.is_trial and (
             ceilings.is_route_at_ceiling(class_route.route) or ceilings.is_class_at_ceiling(workload_class.pk, ceiling)
         )
         return placement.WaitingClass(
@@ -61,12 +61,15 @@ class ClaimLimits:
             workload_class.weight,
             waiting_since,
             allowed,
-            is_held_back,
+            is_at_ceiling,
             ceiling,
         )
 
     def should_canary_skip(self, job: Job) -> bool:
-        """A canary leaves to the active release a job whose profile is not approved on it, and which it would fail."""
+        """Return true if this is a canary's group and the job's profile is not approved on the canary's release.
+
+        The job would fail there, so it is left for the active release.
+        """
         release_id = self.group.release_id
         if self.is_trial or release_id == self.in_force.get_active_release_id(job.workload_class_id):
             return False

@@ -1,4 +1,4 @@
-"""Giving a group its next job: snapshot, decide, commit."""
+"""Claiming a group's next job: lock the host, read a snapshot, rank the classes, and start an attempt."""
 
 import math
 import time
@@ -30,7 +30,7 @@ _NO_ROUTE = Failure(ErrorKind.POLICY, "route_missing", "The job's class no longe
 
 
 class _StaleSnapshot(Exception):
-    """The snapshot is out of date. What the claim has written so far stands."""
+    """The claim must start again from a new snapshot. What it has written so far is committed."""
 
 
 class StartTooSoon(Exception):
@@ -41,31 +41,33 @@ class StartTooSoon(Exception):
 
 
 def claim_job(group: Group, *, is_crowded: bool = False) -> Claim | None:
-    """Starts an attempt in the group, if the host's next slot is for it. `group` comes with its host."""
-    source = claimable.for_region(group.host.region_id, lacks_sandbox=group.sandboxed is False)
-    return _claim_from(source, group, is_trial=False, is_crowded=is_crowded)
+    """Start an attempt in the group, if the host's next slot goes to that group. `group.host` must be loaded."""
+    job_queue = claimable.for_region(group.host.region_id, lacks_sandbox=group.sandboxed is False)
+    return _claim_from(job_queue, group, is_trial=False, is_crowded=is_crowded)
 
 
 def claim_trial_job(group: Group) -> Claim | None:
-    """Starts one of the host's trial jobs. They ignore pauses and ceilings, but never a shortage."""
+    """Start one of the host's trial jobs. These ignore pauses and ceilings, but not a shortage on the host."""
     return _claim_from(claimable.for_trials(group.host_id, group.reservation_id), group, is_trial=True)
 
 
-def _claim_from(source: JobQueue, group: Group, *, is_trial: bool, is_crowded: bool = False) -> Claim | None:
-    while heads := source.get_waiting_since():
-        asked_at = time.monotonic()
+def _claim_from(job_queue: JobQueue, group: Group, *, is_trial: bool, is_crowded: bool = False) -> Claim | None:
+    while waiting_since := job_queue.get_waiting_since():
+        began_at = time.monotonic()
         try:
             # No exception may leave the transaction: a rollback makes psycopg forget its prepared statements.
             with transaction.atomic():
                 try:
-                    return _claim_one(source, group, heads, asked_at, is_trial=is_trial, is_crowded=is_crowded)
+                    return _claim_one(
+                        job_queue, group, waiting_since, began_at, is_trial=is_trial, is_crowded=is_crowded
+                    )
                 except _StaleSnapshot:
                     continue
-                except StartTooSoon as early:
-                    wait_s = early.wait_s
+                except StartTooSoon as too_soon:
+                    wait_s = too_soon.wait_s
             raise StartTooSoon(wait_s)
         except IntegrityError as error:
-            # Another host leased the identity, for a job that fell due between its look and ours.
+            # Another host leased the identity first, for a job that became due between its snapshot and ours.
             if "one_lease_per_identity" not in str(error):
                 raise
     return None
@@ -111,89 +113,99 @@ _CLASS_ROUTES = f"""
 
 
 def _lock_host(group: Group) -> tuple[Host, datetime]:
-    """Every claim on a host passes this lock, so its slots stay as they are until the commit."""
+    """Lock the host's row, which every claim does, so that its slots cannot change until the commit."""
     (row,) = map(iter, raw_sql.fetch_all(_LOCK_HOST, [group.host_id]))
     return _HOST.read(row), next(row)
 
 
-def _load_groups(asking: Group) -> tuple[list[_RunningJob], list[placement.AvailableGroup]]:
+def _load_groups(claiming_group: Group) -> tuple[list[_RunningJob], list[placement.AvailableGroup]]:
     params = {
-        "host": asking.host_id,
-        "held": asking.reservation_id or 0,
+        "host": claiming_group.host_id,
+        "held": claiming_group.reservation_id or 0,
         "silence_s": HEARTBEAT_TIMEOUT.total_seconds() / 3,
     }
-    slots, openings = [], []
-    for group_id, release_id, pool, sandboxed, is_answering, taken in raw_sql.fetch_all(_GROUPS, params):
-        slots += [_RunningJob(group_id, class_id, release_id, age_s) for class_id, age_s in taken or ()]
-        if is_answering:
-            openings.append(placement.AvailableGroup(group_id, release_id, pool, sandboxed))
-    return slots, openings
+    running, available = [], []
+    for group_id, release_id, pool, sandboxed, is_available, leases in raw_sql.fetch_all(_GROUPS, params):
+        running += [_RunningJob(group_id, class_id, release_id, age_s) for class_id, age_s in leases or ()]
+        if is_available:
+            available.append(placement.AvailableGroup(group_id, release_id, pool, sandboxed))
+    return running, available
 
 
 def _load_class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassRoute]:
-    found = {}
+    class_routes = {}
     for row in map(iter, raw_sql.fetch_all(_CLASS_ROUTES, [host.region_id, list(class_ids)])):
         class_route = _CLASS_ROUTE.read(row)
         class_route.route, class_route.region = _ROUTE.read(row), _REGION.read(row)
         class_route.workload_class = _CLASS.read(row)
         class_route.workload_class.isolation, class_route.workload_class.owner = _ISOLATION.read(row), _OWNER.read(row)
-        found[class_route.workload_class_id] = class_route
-    return found
+        class_routes[class_route.workload_class_id] = class_route
+    return class_routes
 
 
 def _claim_one(
-    source: JobQueue, group: Group, heads: Mapping[int, datetime], asked_at: float, *, is_trial: bool, is_crowded: bool
+    job_queue: JobQueue,
+    group: Group,
+    waiting_since: Mapping[int, datetime],
+    began_at: float,
+    *,
+    is_trial: bool,
+    is_crowded: bool,
 ) -> Claim | None:
     host, now = _lock_host(group)
     if host.shortage or not (is_trial or (host.state in OPERATIONAL_STATES and host.mode == Mode.SERVING)):
         return None
-    # Many hosts see each job, and those that come second can stop here. It hides a job for a moment that this host
-    # may not take after all, which is harmless only while the others poll.
-    if is_crowded and not any(map(source.lock_next, heads)):
+    # Many hosts see each job, and all but the first can stop here. The row lock briefly hides a job that this host may
+    # not take after all, which is harmless only while the other hosts poll.
+    if is_crowded and not any(map(job_queue.lock_next, waiting_since)):
         return None
-    slots, openings = _load_groups(group)
-    terms = ClaimLimits(host, group, limits_in_force.load(host.region_id), is_trial)
-    taken = [terms.build_used_slot(slot.class_id, slot.release_id, slot.group_id) for slot in slots]
-    if placement.is_full(taken):
+    running, available = _load_groups(group)
+    limits = ClaimLimits(host, group, limits_in_force.load(host.region_id), is_trial)
+    used_slots = [limits.build_used_slot(slot.class_id, slot.release_id, slot.group_id) for slot in running]
+    if placement.is_full(used_slots):
         return None
-    since_last_s = min((max(0, slot.age_s) for slot in slots), default=math.inf)
+    since_last_s = min((max(0, slot.age_s) for slot in running), default=math.inf)
     if since_last_s < host.start_interval_s:
         raise StartTooSoon(host.start_interval_s - since_last_s)
-    class_routes = _load_class_routes(heads, host)
-    for class_id in heads.keys() - class_routes.keys():
-        if job := source.lock_next(class_id):
+    class_routes = _load_class_routes(waiting_since, host)
+    for class_id in waiting_since.keys() - class_routes.keys():
+        if job := job_queue.lock_next(class_id):
             job_transitions.fail_queued(job, _NO_ROUTE)
             raise _StaleSnapshot
 
-    contenders = {
-        class_id: contender
+    waiting_classes = {
+        class_id: waiting_class
         for class_id, class_route in class_routes.items()
-        if (contender := terms.build_waiting_class(class_route, heads[class_id]))
+        if (waiting_class := limits.build_waiting_class(class_route, waiting_since[class_id]))
     }
-    if all(it.is_at_ceiling for it in contenders.values()):
+    if all(waiting.is_at_ceiling for waiting in waiting_classes.values()):
         return None
-    size, rivals = host.provisional_limit, list(contenders.values())
+    size, candidates = host.provisional_limit, list(waiting_classes.values())
     shares = placement.FairShares.from_json(host.shares).advance_to(
-        now.timestamp(), rivals, placement.count_slots_by_class(taken, size)
+        now.timestamp(), candidates, placement.count_slots_by_class(used_slots, size)
     )
-    for class_id, group_id in placement.rank(rivals, openings, taken, shares, size, claiming_group_id=group.pk):
+    for class_id, group_id in placement.rank(
+        candidates, available, used_slots, shares, size, claiming_group_id=group.pk
+    ):
         if group_id != group.pk:
             event_log.notify_hosts("group.wanted", group_id)
             return None
-        if job := source.lock_next(class_id):
-            if terms.should_canary_skip(job):
+        if job := job_queue.lock_next(class_id):
+            if limits.should_canary_skip(job):
                 continue
-            claimed = _start_within_ceilings(job, group, class_routes[class_id], contenders[class_id].ceiling, asked_at)
-            if len(rivals) > 1 or host.shares:
-                taken.append(terms.build_used_slot(class_id, group.release_id, group.pk))
-                after = replace(shares, running=placement.count_slots_by_class(taken, size))
-                Host.objects.filter(pk=host.pk).update(shares=after.to_json() if len(rivals) > 1 else {})
+            claimed = _start_within_ceilings(
+                job, group, class_routes[class_id], waiting_classes[class_id].ceiling, began_at
+            )
+            if len(candidates) > 1 or host.shares:
+                used_slots.append(limits.build_used_slot(class_id, group.release_id, group.pk))
+                after = replace(shares, running=placement.count_slots_by_class(used_slots, size))
+                Host.objects.filter(pk=host.pk).update(shares=after.to_json() if len(candidates) > 1 else {})
             return claimed
     return None
 
 
 def _start_within_ceilings(
-    job: Job, group: Group, class_route: ClassRoute, ceiling: int | None, asked_at: float
+    job: Job, group: Group, class_route: ClassRoute, ceiling: int | None, began_at: float
 ) -> Claim:
     job.workload_class, job.region = class_route.workload_class, class_route.region
     route = class_route.route
@@ -206,9 +218,9 @@ def _start_within_ceilings(
     if is_counted and ceilings.is_route_at_ceiling(Route.objects.select_for_update(no_key=True).get(pk=route.pk)):
         raise _StaleSnapshot
     try:
-        claimed = attempt_start.start(job, group, route, asked_at, has_ceiling=bool(ceiling) or is_counted)
-    except JobFailed as refused:
-        job_transitions.fail_queued(job, refused.failure)
+        claimed = attempt_start.start(job, group, route, began_at, has_ceiling=bool(ceiling) or is_counted)
+    except JobFailed as error:
+        job_transitions.fail_queued(job, error.failure)
         raise _StaleSnapshot from None
     if not group.pool:
         groups.drain(group, "used")

@@ -1,4 +1,4 @@
-"""Which class gets a host's next slot, and in which group. Pure: `claiming` takes the snapshot and commits."""
+"""Weighted fair sharing: which class gets a host's next slot, and in which group. No database access."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,9 +10,9 @@ from apps.fleet.limits import EffectiveLimit
 
 _ROUNDING = 1e-9
 MAX_DEBT_S = 30
-"""One very long job costs its class no more than this much of the others' turn, so no class waits for ever."""
+"""The most slot time that a class can owe the others, so that one very long job does not starve its class."""
 SLACK_S = 3
-"""A lead of this much slot time does not count as being ahead."""
+"""A class that has used up to this much more slot time than the others still counts as level with them."""
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,15 @@ class WaitingClass:
     weight: int
     waiting_since: datetime
     limits_by_release: Mapping[int, EffectiveLimit]
-    """By the id of each release that it may start on."""
+    """The class's limit, by the id of each release that it may start on."""
     is_at_ceiling: bool = False
-    """By a ceiling. It keeps its account meanwhile."""
+    """A class that is at a ceiling starts nothing, but keeps its record of used slot time."""
     ceiling: int | None = None
 
 
 @dataclass(frozen=True)
 class UsedSlot:
-    """A slot that is in use, with the parts of its host and of its group that it takes."""
+    """A slot that is in use, with the shares of its host and of its group that it takes."""
 
     class_id: int
     release_id: int
@@ -44,37 +44,37 @@ class UsedSlot:
 
 @dataclass(frozen=True)
 class AvailableGroup:
-    """A group that is answering."""
+    """A group that is active, serving, and sending heartbeats."""
 
     group_id: int
     release_id: int
     pool: str
     sandboxed: bool
 
-    def can_run(self, contender: WaitingClass) -> bool:
-        is_safe = self.sandboxed or not contender.needs_sandbox
-        return self.pool == contender.pool and self.release_id in contender.limits_by_release and is_safe
+    def can_run(self, waiting: WaitingClass) -> bool:
+        is_safe = self.sandboxed or not waiting.needs_sandbox
+        return self.pool == waiting.pool and self.release_id in waiting.limits_by_release and is_safe
 
 
-def is_full(taken: Sequence[UsedSlot]) -> bool:
-    return sum(it.host_share for it in taken) >= 1 - _ROUNDING
+def is_full(used_slots: Sequence[UsedSlot]) -> bool:
+    return sum(slot.host_share for slot in used_slots) >= 1 - _ROUNDING
 
 
-def count_slots_by_class(taken: Sequence[UsedSlot], size: int) -> dict[int, float]:
-    """In slots of a host that has `size` of them, so that a job which takes more of the host counts for more."""
+def count_slots_by_class(used_slots: Sequence[UsedSlot], size: int) -> dict[int, float]:
+    """Return each class's use in slots of a host that has `size` of them, so that a larger job counts for more."""
     slots: dict[int, float] = {}
-    for it in taken:
-        slots[it.class_id] = slots.get(it.class_id, 0) + it.host_share * size
+    for slot in used_slots:
+        slots[slot.class_id] = slots.get(slot.class_id, 0) + slot.host_share * size
     return slots
 
 
 @dataclass(frozen=True)
 class FairShares:
-    """What the classes that compete for a host have had: seconds of a slot, divided by their weight."""
+    """The slot time that each class competing for a host has used, in seconds divided by its weight."""
 
     used: Mapping[int, float]
     running: Mapping[int, float]
-    """Since `at`."""
+    """The slots that each class has held since the time `at`."""
     at: float
 
     @classmethod
@@ -84,65 +84,74 @@ class FairShares:
     def to_json(self) -> dict[str, Any]:
         return {"used": list(self.used.items()), "running": list(self.running.items()), "at": self.at}
 
-    def advance_to(self, now: float, contenders: Sequence[WaitingClass], running: Mapping[int, float]) -> "FairShares":
-        """A class that had nothing waiting starts level with the others: idleness earns no credit."""
+    def advance_to(self, now: float, classes: Sequence[WaitingClass], running: Mapping[int, float]) -> "FairShares":
+        """Add the slot time used since `at`. A class that was idle starts level with the others, with no credit."""
         used = {
-            it.class_id: self.used[it.class_id] + self.running.get(it.class_id, 0) * (now - self.at) / it.weight
-            for it in contenders
-            if it.class_id in self.used
+            waiting.class_id: self.used[waiting.class_id]
+            + self.running.get(waiting.class_id, 0) * (now - self.at) / waiting.weight
+            for waiting in classes
+            if waiting.class_id in self.used
         }
         least = min(used.values(), default=0)
-        most = MAX_DEBT_S / max(it.weight for it in contenders)
+        max_debt = MAX_DEBT_S / max(waiting.weight for waiting in classes)
         return FairShares(
-            {it.class_id: min(used.get(it.class_id, least) - least, most) for it in contenders}, running, now
+            {waiting.class_id: min(used.get(waiting.class_id, least) - least, max_debt) for waiting in classes},
+            running,
+            now,
         )
 
 
 def rank(
-    contenders: Sequence[WaitingClass],
-    openings: Sequence[AvailableGroup],
-    taken: Sequence[UsedSlot],
+    classes: Sequence[WaitingClass],
+    groups: Sequence[AvailableGroup],
+    used_slots: Sequence[UsedSlot],
     shares: FairShares,
     size: int,
     claiming_group_id: int,
 ) -> list[tuple[int, int]]:
-    """Class and group, best first. A class that is at its own limit, or that no group suits, is left out.
+    """Return (class id, group id) pairs, best first. A class at its own limit, or with no suitable group, is left out.
 
-    First come the classes that hold fewer whole slots than their weight gives them, and otherwise whoever has had the
-    least time. Under a ceiling or slow pacing a class may never get those slots, so its claim ends once it is ahead.
-    A class whose turn it is, and whose job is too large for the room that is free, has that room kept for it: small
-    jobs would otherwise take each piece as it came.
+    Classes that hold fewer whole slots than their weight entitles them to come first, then those that have used the
+    least slot time. A ceiling or slow pacing may keep a class from ever filling its slots, so it loses that priority
+    once it has used more time than the others.
+
+    If the next class's job is too large for the free room, that room is kept for it. Otherwise small jobs would take
+    each piece as it became free.
     """
-    weights = sum(it.weight for it in contenders)
-    slack = SLACK_S / max((it.weight for it in contenders), default=1)
+    weights = sum(waiting.weight for waiting in classes)
+    slack = SLACK_S / max((waiting.weight for waiting in classes), default=1)
 
-    def order(it: WaitingClass) -> tuple[bool, float, float, datetime]:
-        running, used = shares.running.get(it.class_id, 0), shares.used[it.class_id]
-        one_more = size / max(allowed.carried for allowed in it.limits_by_release.values())
-        is_owed = running + one_more <= size * it.weight / weights + _ROUNDING and used <= slack
-        return not is_owed, running / it.weight if is_owed else 0, used, it.waiting_since
+    def order(waiting: WaitingClass) -> tuple[bool, float, float, datetime]:
+        running, used = shares.running.get(waiting.class_id, 0), shares.used[waiting.class_id]
+        one_more = size / max(limit.carried for limit in waiting.limits_by_release.values())
+        is_owed = running + one_more <= size * waiting.weight / weights + _ROUNDING and used <= slack
+        return not is_owed, running / waiting.weight if is_owed else 0, used, waiting.waiting_since
 
-    of_class, of_release = Counter(it.class_id for it in taken), Counter((it.class_id, it.release_id) for it in taken)
-    host_room = 1 + _ROUNDING - sum(it.host_share for it in taken)
-    room = {it.group_id: 1 + _ROUNDING for it in openings}
-    for slot in taken:
+    jobs_by_class, jobs_by_release = (
+        Counter(slot.class_id for slot in used_slots),
+        Counter((slot.class_id, slot.release_id) for slot in used_slots),
+    )
+    host_room = 1 + _ROUNDING - sum(slot.host_share for slot in used_slots)
+    room = {group.group_id: 1 + _ROUNDING for group in groups}
+    for slot in used_slots:
         room[slot.group_id] = room.get(slot.group_id, 0) - slot.group_share
 
     ranked = []
-    for contender in sorted(contenders, key=order):
-        class_id, allowances = contender.class_id, contender.limits_by_release
-        if contender.is_at_ceiling or of_class[class_id] >= max(it.per_host for it in allowances.values()):
+    for waiting in sorted(classes, key=order):
+        class_id, limits = waiting.class_id, waiting.limits_by_release
+        if waiting.is_at_ceiling or jobs_by_class[class_id] >= max(limit.per_host for limit in limits.values()):
             continue
         suited = {
-            it.group_id: allowances[it.release_id]
-            for it in openings
-            if it.can_run(contender) and of_release[class_id, it.release_id] < allowances[it.release_id].per_host
+            group.group_id: limits[group.release_id]
+            for group in groups
+            if group.can_run(waiting)
+            and jobs_by_release[class_id, group.release_id] < limits[group.release_id].per_host
         }
         if not suited:
             continue
-        if not (on_host := {group_id: it for group_id, it in suited.items() if 1 / it.carried <= host_room}):
+        if not (on_host := {group_id: limit for group_id, limit in suited.items() if 1 / limit.carried <= host_room}):
             break
-        if fitting := [group_id for group_id, it in on_host.items() if 1 / it.per_group <= room[group_id]]:
+        if fitting := [group_id for group_id, limit in on_host.items() if 1 / limit.per_group <= room[group_id]]:
             ranked.append((class_id, claiming_group_id if claiming_group_id in fitting else fitting[0]))
         else:
             room[max(on_host, key=room.__getitem__)] = 0

@@ -1,4 +1,4 @@
-"""Giving a host to trial jobs alone, and making sure that it comes back."""
+"""Reserving a host for trial jobs, and returning it to service when the reservation ends or expires."""
 
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -20,7 +20,7 @@ from apps.jobs.models import OPEN_STATES, Job, JobState
 from apps.policies.models import Release, WorkloadClass
 
 INITIAL_DURATION = timedelta(seconds=60)
-"""For its owner's process to start."""
+"""Long enough for the process that owns the reservation to start and renew it."""
 
 
 def live() -> QuerySet[Reservation]:
@@ -28,13 +28,16 @@ def live() -> QuerySet[Reservation]:
 
 
 def get_task_queue_name(reservation_id: int) -> str:
-    """For its owner's task. A cluster reads ahead, so one that is being killed would take the next owner's along."""
+    """Return the name of the django-q2 queue for the reservation's task.
+
+    Each reservation has its own, because a cluster prefetches: one that is being killed would lose the next task.
+    """
     return f"trials:{reservation_id}"
 
 
 @transaction.atomic
 def reserve(actor: User, host: Host, release: Release, purpose: str, expected_s: float) -> Reservation:
-    Host.objects.select_for_update(no_key=True).get(pk=host.pk)  # after which every claim sees the reservation
+    Host.objects.select_for_update(no_key=True).get(pk=host.pk)  # every later claim will see the reservation
     if other := live().filter(host=host).first():
         raise Conflict(f"The host {host} is reserved already, for {other.purpose}.", "host")
     reservation = Reservation.objects.create(
@@ -49,24 +52,24 @@ def reserve(actor: User, host: Host, release: Release, purpose: str, expected_s:
 
 
 def renew(reservation: Reservation, expected_s: float) -> bool:
-    """False once it has lapsed or ended."""
+    """Extend the reservation. Return false if it has expired or ended."""
     times = {"lapses_at": Now() + leases.DURATION, "expected_end_at": Now() + timedelta(seconds=expected_s)}
     return bool(live().filter(pk=reservation.pk, lapses_at__gt=Now()).update(**times))
 
 
 def get_dependent_classes(host: Host, besides: Iterable[Host] = ()) -> list[WorkloadClass]:
-    """Those that would have no host while this one, and those `besides`, are reserved."""
+    """Return the classes that would have no host while this host and those in `besides` are reserved."""
     in_force = limits_in_force.load(host.region_id)
     return [
-        it
-        for it in (hosts.get_eligible_classes(host) if host.mode == Mode.SERVING else [])
-        if not set(hosts.get_serving(host.region_id, it, in_force)) - {host, *besides}
+        workload_class
+        for workload_class in (hosts.get_eligible_classes(host) if host.mode == Mode.SERVING else [])
+        if not set(hosts.get_serving(host.region_id, workload_class, in_force)) - {host, *besides}
     ]
 
 
 def count_remaining_jobs(host: Host, within_s: float) -> int:
-    """The jobs that run on it, and those that only it could run and that are due or would expire `within_s`."""
-    classes = [it for it in get_dependent_classes(host) if it.mode != Mode.PAUSED]
+    """Count the host's running jobs, plus queued jobs that only it can run and that are due or expire in `within_s`."""
+    classes = [dependent for dependent in get_dependent_classes(host) if dependent.mode != Mode.PAUSED]
     queued = Job.objects.filter(
         Q(queued_at__lte=Now()) | Q(start_by__lte=Now() + timedelta(seconds=within_s)),
         state=JobState.QUEUED,
@@ -80,25 +83,25 @@ def count_remaining_jobs(host: Host, within_s: float) -> int:
 
 @transaction.atomic
 def hold_when_idle(reservation: Reservation, expected_s: float) -> int:
-    """Takes the host once it has finished its work. Gives the number of jobs that it is still waiting for."""
+    """Give the host to the reservation if it has finished its work. Return the number of jobs that remain."""
     host = Host.objects.select_for_update(no_key=True).get(pk=reservation.host_id)
-    if left := count_remaining_jobs(host, expected_s):
-        return left
+    if remaining := count_remaining_jobs(host, expected_s):
+        return remaining
     if live().filter(pk=reservation.pk, state=ReservationState.WAITING).update(state=ReservationState.HELD):
         event_log.record("host.held", host.name, wake=True, purpose=reservation.purpose)
     return 0
 
 
 def set_trial_limits(reservation: Reservation, release: Release, limits: Mapping[int, EffectiveLimit]) -> None:
-    """Sets the trial limits, by the id of the class. The agent opens and closes groups to match."""
-    stored = {class_id: [it.per_host, it.per_group, it.carried] for class_id, it in limits.items()}
+    """Set the trial limits, by class id. The agent then opens and closes groups to match."""
+    stored = {class_id: [limit.per_host, limit.per_group, limit.carried] for class_id, limit in limits.items()}
     live().filter(pk=reservation.pk).update(release=release, limits=stored)
     event_log.notify_hosts("host.trial_limit", reservation.host.name)
 
 
 @transaction.atomic
 def end(reservation: Reservation, why: str) -> None:
-    """Returns the host to service. Harmless when repeated."""
+    """End the reservation and return the host to service. Repeated calls do nothing."""
     if not live().filter(pk=reservation.pk).update(state=ReservationState.ENDED, ended_at=Now(), why=why):
         return
     event_log.record("host.returned", reservation.host.name, wake=True, purpose=reservation.purpose, why=why)
@@ -115,7 +118,7 @@ def end_on_host(host: Host, why: str) -> None:
 
 def cancel_jobs(reservation: Reservation) -> None:
     unfinished = reservation.jobs.filter(state__in=OPEN_STATES, input_removed=False)
-    # The queued ones first, or they would take the slots of those that are stopped.
+    # Queued jobs first, or they would start in the slots that the running ones free.
     for job_id in unfinished.order_by("state").values_list("pk", flat=True):
         job_transitions.request_cancellation(job_id)
 

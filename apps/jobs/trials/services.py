@@ -1,4 +1,4 @@
-"""Loadline's own jobs, which take the real path on one host: to prove it, or to rehearse a class's work."""
+"""Submitting trial jobs to one host: the bundled page that checks a new host, or a class's representative job."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ _STARTUP_JOB_TIMEOUT = timedelta(seconds=60)
 
 @transaction.atomic
 def submit_startup_job(host: Host, workload_class: WorkloadClass) -> Job:
-    """Queues the bundled page for the host, in the kind of browser that the class runs in."""
+    """Queue the bundled page on the host, in the kind of browser that the class uses."""
     job = Job.objects.create(
         trial_host=host,
         is_proof=True,
@@ -59,7 +59,7 @@ class CannotRunTrial(Conflict):
 
 @dataclass(frozen=True, eq=False)
 class TrialWorkload:
-    """A class's representative job, as policy would admit it."""
+    """A class's representative job, resolved against its policy."""
 
     workload_class: WorkloadClass
     submission: job_parsing.Submission
@@ -67,7 +67,8 @@ class TrialWorkload:
     route: Route
     profile: Profile
     identities: Sequence[Identity]
-    """If the job names an identity, all of the class's that have its secrets: one alone would run one job at a time."""
+    """If the job names an identity, all the class's identities that have its secrets, so that jobs can run in parallel.
+    """
     hosts: Sequence[Host]
 
     @property
@@ -85,7 +86,7 @@ def build_workload(workload_class: WorkloadClass, region: Region | None = None) 
         submission = job_parsing.parse_submission(job_parsing.Upload(fields), workload_class.limits)
         class_route, profile, identity, eligible = admission.check_policy(submission.request, workload_class)
     except Refusal as refusal:
-        # Its words may quote the job, which is for the class's owner to see.
+        # The refusal's message may quote the job, which only the class's owner may see.
         message = f"The representative job of the class {workload_class} would be refused, as {refusal.code}."
         raise CannotRunTrial(f"{message} Submitting it shows why.") from refusal
     if submission.acts and not workload_class.safe_to_rehearse:
@@ -93,13 +94,17 @@ def build_workload(workload_class: WorkloadClass, region: Region | None = None) 
             f"The representative job of the class {workload_class} acts on the site, and would run many times. "
             f"Its owner, {workload_class.owner}, can allow that with `safe_to_rehearse: true`."
         )
-    accounts = workload_class.identities.prefetch_related("secrets").order_by("name") if identity else []
-    able = [it for it in accounts if submission.request.secret_names <= {secret.key for secret in it.secrets.all()}]
-    return TrialWorkload(workload_class, submission, class_route.region, class_route.route, profile, able, eligible)
+    identities = workload_class.identities.prefetch_related("secrets").order_by("name") if identity else []
+    usable = [
+        candidate
+        for candidate in identities
+        if submission.request.secret_names <= {secret.key for secret in candidate.secrets.all()}
+    ]
+    return TrialWorkload(workload_class, submission, class_route.region, class_route.route, profile, usable, eligible)
 
 
 def describe_job(job: Mapping[str, Any]) -> str:
-    """What kind of job it is, with nothing of its content."""
+    """Describe the kind of job without revealing its content."""
     if not job:
         return "none"
     if "params" in job:
@@ -116,7 +121,7 @@ def describe_job(job: Mapping[str, Any]) -> str:
 
 
 class TrialJobSpec(NamedTuple):
-    """One trial job of a rehearsal."""
+    """The timing and identity of one trial job."""
 
     due_at: datetime
     start_within_s: float
@@ -125,10 +130,11 @@ class TrialJobSpec(NamedTuple):
 
 
 @transaction.atomic
-def submit_reserved(reservation: Reservation, what: TrialWorkload, turns: Sequence[TrialJobSpec]) -> list[Job]:
-    # Its owner may not have heard yet that it has ended, and nobody would then take these jobs out of the queue.
+def submit_reserved(reservation: Reservation, workload: TrialWorkload, specs: Sequence[TrialJobSpec]) -> list[Job]:
+    """Queue trial jobs under a reservation, and cancel them at once if it has already ended."""
+    # The caller may not know yet that the reservation has ended, and nothing else would cancel these jobs.
     state = Reservation.objects.select_for_update(no_key=True).values_list("state", flat=True).get(pk=reservation.pk)
-    jobs = submit_to_host(reservation.host, what, turns, reservation)
+    jobs = submit_to_host(reservation.host, workload, specs, reservation)
     if state == ReservationState.ENDED:
         job_transitions.cancel_queued([job.pk for job in jobs])
     return jobs
@@ -136,33 +142,33 @@ def submit_reserved(reservation: Reservation, what: TrialWorkload, turns: Sequen
 
 @transaction.atomic
 def submit_to_host(
-    host: Host, what: TrialWorkload, turns: Sequence[TrialJobSpec], reservation: Reservation | None = None
+    host: Host, workload: TrialWorkload, specs: Sequence[TrialJobSpec], reservation: Reservation | None = None
 ) -> list[Job]:
-    """Without a reservation they run beside the host's other work, and only while an incident is open."""
+    """Queue trial jobs on a host. Without a reservation they run beside other jobs, and only during an incident."""
     jobs = Job.objects.bulk_create(
         Job(
             trial_host=host,
             reservation=reservation,
-            workload_class=what.workload_class,
-            region=what.region,
-            profile=what.profile,
-            identity=turn.identity,
-            submitter_id=what.workload_class.owner_id,  # a submitter sees a job's content, and an operator may not
-            timeout_s=turn.timeout_s,
-            queued_at=turn.due_at,
-            due_at=turn.due_at,
-            start_by=turn.due_at + timedelta(seconds=turn.start_within_s),
+            workload_class=workload.workload_class,
+            region=workload.region,
+            profile=workload.profile,
+            identity=spec.identity,
+            submitter_id=workload.workload_class.owner_id,  # not the operator, who may not see the job's content
+            timeout_s=spec.timeout_s,
+            queued_at=spec.due_at,
+            due_at=spec.due_at,
+            start_by=spec.due_at + timedelta(seconds=spec.start_within_s),
         )
-        for turn in turns
+        for spec in specs
     )
-    admission.store_inputs(jobs, what.submission)
+    admission.store_inputs(jobs, workload.submission)
     for job in jobs:
         event_log.record("job.queued", job.pk, wake=True, trial_host=host.name)
     return jobs
 
 
 def have_cleaned_up(job_ids: Sequence[UUID]) -> bool:
-    """Whether each of the jobs closed its own context, returned its lease, and left no output or stray file."""
+    """Return true if every job closed its own context, released its lease, and left no output or stray file."""
     clean = Lease.objects.filter(
         job__in=job_ids, released_at__isnull=False, fenced=False, attempt__has_stray_files=False
     )

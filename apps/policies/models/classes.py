@@ -1,3 +1,5 @@
+"""Models for workload classes, their isolation policies and their routes."""
+
 from django.conf import settings
 from django.db import models
 
@@ -111,12 +113,12 @@ class WorkloadClass(models.Model):
 
     @property
     def pool(self) -> str:
-        """Whose browsers its jobs share; empty if each has its own. Python shares its worker with no other class."""
+        """Return the pool whose browsers its jobs share, or "". A class with a Python function has its own pool."""
         shared = self.isolation.shared_pool
         return f"class:{self.name}" if shared and self.function else shared
 
     def get_function_mismatch(self, *, has_params: bool) -> str | None:
-        """Why it does not take a job of that kind."""
+        """Return an error message if a job has `params` and the class has no function, or the reverse."""
         if has_params == bool(self.function):
             return None
         if has_params:

@@ -1,3 +1,5 @@
+"""Models for the roles of users and of single sign-on groups."""
+
 from django.conf import settings
 from django.db import models
 
@@ -36,7 +38,7 @@ class Grant(models.Model):
 
 
 class ProviderGroup(models.Model):
-    """The roles that a group at the sign-on provider gives. Its people hold them as ordinary grants."""
+    """The roles that a single sign-on group gives. Its members get them as ordinary grants."""
 
     name = name_field()
     value = models.CharField(max_length=1000, help_text="The group as the provider sends it.")

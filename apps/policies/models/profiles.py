@@ -1,3 +1,5 @@
+"""Models for device profiles and their approvals."""
+
 import dataclasses
 
 from django.conf import settings
@@ -28,7 +30,7 @@ class Profile(models.Model):
 
 
 class ProfileApproval(models.Model):
-    """In force until `ended_at`. An ended approval stays as a record, and is never revived."""
+    """An approval that is in force until `ended_at`. An ended one is kept as a record, and never reactivated."""
 
     profile = models.ForeignKey(Profile, models.CASCADE, related_name="approvals")
     workload_class = models.ForeignKey("policies.WorkloadClass", models.CASCADE, related_name="approvals")

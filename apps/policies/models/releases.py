@@ -1,3 +1,5 @@
+"""Models for browser releases, and for the state of each release for a class in a region."""
+
 from typing import Any
 
 from django.db import models
@@ -20,7 +22,7 @@ class ReleaseManager(models.Manager["Release"]):
         return self.filter(is_default=True).first()
 
     def active_id(self, workload_class: Any, region: Any) -> Coalesce:
-        """For use inside a query."""
+        """Return an expression for the id of the class's active release in the region, or else the default's."""
         own = ClassRelease.objects.filter(workload_class=workload_class, region=region, state=ReleaseState.ACTIVE)
         return Coalesce(own.values("release")[:1], self.filter(is_default=True).values("pk")[:1])
 
@@ -59,7 +61,7 @@ class Release(models.Model):
 
 
 class ClassRelease(models.Model):
-    """Where one class, in one region, stands with one release. With none that is active, it is on the default."""
+    """The state of one release for one class in one region. A class with no active row uses the default release."""
 
     workload_class = models.ForeignKey("policies.WorkloadClass", models.CASCADE, related_name="releases")
     region = models.ForeignKey("policies.Region", models.CASCADE, related_name="+")

@@ -1,3 +1,5 @@
+"""Models for regions and their outbound routes."""
+
 from django.db import models
 
 from apps.core import encryption
@@ -13,7 +15,7 @@ class Region(models.Model):
 
 
 class Route(models.Model):
-    """A region's way out. Its region never changes, since sessions and approvals are bound to that."""
+    """How jobs reach the network from a region. Its region never changes, since sessions and approvals depend on it."""
 
     name = name_field()
     region = models.ForeignKey(Region, models.PROTECT, related_name="routes")

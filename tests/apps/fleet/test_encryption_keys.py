@@ -1,4 +1,4 @@
-"""Which keys a machine may join a fleet with."""
+"""Which encryption keys a machine may join a fleet with."""
 
 import pytest
 from django.core.management import call_command

@@ -1,3 +1,5 @@
+"""Computing a class's limit on a host."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,7 +12,7 @@ HERE = {"region_id": 1, "release_id": 1, "shape": "small"}
 def stored(per_host, per_group, **fields):
     figures = {"per_host": per_host, "per_group": per_group, "carried": per_host, "ceiling": None}
     guard = {"emergency_memory": 0.1, "on_margin_lost": "reduce"}
-    return StoredLimit(**HERE | {"is_proven": True, "basis": "approved"} | figures | guard | fields)
+    return StoredLimit(**HERE | {"was_release_active": True, "basis": "approved"} | figures | guard | fields)
 
 
 def here(*rows, provisional=10):
@@ -32,7 +34,7 @@ def test_an_unmeasured_place_takes_the_strictest_of_each_figure():
 
 
 def test_a_limit_on_a_candidate_changes_nothing_on_the_active_release():
-    assert here(stored(2, 2, release_id=2, is_proven=False, ceiling=2)) == here()
+    assert here(stored(2, 2, release_id=2, was_release_active=False, ceiling=2)) == here()
     assert here(stored(2, 2, release_id=2)).per_host == 2
 
 
@@ -51,13 +53,13 @@ _ROWS = st.builds(
 
 @given(st.lists(_ROWS, max_size=4), st.integers(1, 50))
 def test_nothing_approved_elsewhere_raises_a_provisional_limit(rows, provisional):
-    found = here(*rows, provisional=provisional)
-    assert 1 <= found.per_group <= found.per_host <= found.carried <= provisional
+    limit = here(*rows, provisional=provisional)
+    assert 1 <= limit.per_group <= limit.per_host <= limit.carried <= provisional
 
 
 @given(st.integers(1, 50), st.floats(0, 1), st.sampled_from([None, "reduce", "divert", "drain"]), st.booleans())
 def test_pressure_never_raises_a_limit_and_stops_starts_only_for_a_cause(limit, share, action, is_diverted):
     allowed = EffectiveLimit(limit, 1, limit, emergency_memory=0.3)
-    found = limits.apply_memory_pressure(allowed, share, action, is_diverted=is_diverted)
-    assert found.per_host <= limit
-    assert (found.per_host == 0) == (share < 0.3 or (action == "divert" and is_diverted))
+    lowered = limits.apply_memory_pressure(allowed, share, action, is_diverted=is_diverted)
+    assert lowered.per_host <= limit
+    assert (lowered.per_host == 0) == (share < 0.3 or (action == "divert" and is_diverted))

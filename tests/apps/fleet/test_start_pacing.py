@@ -1,3 +1,5 @@
+"""Slowing and stopping job starts under resource pressure, and retiring groups."""
+
 import time
 
 import pytest
@@ -25,7 +27,7 @@ def test_a_healthy_host_spaces_its_starts_but_is_not_slowed():
 def test_starts_slow_down_before_they_stop():
     assert [round(pace(share).interval_s, 2) for share in (0.19, 0.15, 0.11)] == [0.2, 1, 1.8]
     assert [pace(share).shortage for share in (0.11, 0.09)] == ["", "memory"]
-    assert [pace(latency_s=it).interval_s for it in (0.75, 1, 3)] == [0.125, 0.25, 1.25]
+    assert [pace(latency_s=latency_s).interval_s for latency_s in (0.75, 1, 3)] == [0.125, 0.25, 1.25]
 
 
 def test_a_shortage_ends_only_with_some_room_to_spare():
@@ -89,5 +91,5 @@ def test_a_context_is_stray_only_if_it_outlasts_every_lease_that_could_own_it():
 )
 def test_starts_slow_and_then_stop_near_pids_max(limit, available, before, expected):
     resources = Resources(2, 8000 * MB, 8000 * MB, Pids(limit, available))
-    found = start_pacing.compute_pace(start_pacing.HostSample(resources, 10_000 * MB), 0.1, before)
-    assert (found.shortage, round(found.interval_s, 2)) == expected
+    result = start_pacing.compute_pace(start_pacing.HostSample(resources, 10_000 * MB), 0.1, before)
+    assert (result.shortage, round(result.interval_s, 2)) == expected

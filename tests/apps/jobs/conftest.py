@@ -1,3 +1,5 @@
+"""Fixtures for the tests of jobs."""
+
 import pytest
 
 from tests.support.factories.records import add_group

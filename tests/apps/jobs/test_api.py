@@ -1,4 +1,4 @@
-"""The API for jobs, as far as it needs no worker."""
+"""The jobs API, as far as it can be tested without a worker."""
 
 import json
 
@@ -50,8 +50,12 @@ def test_a_job_is_accepted_read_and_cancelled(api):
 def test_cancelling_a_running_job_answers_202(api, group):
     job = submit()
     claim_job(group)
-    answer = api.call("POST", f"jobs/{job.pk}/cancel")
-    assert (answer.status_code, answer.json()["state"], answer.json()["cancel_requested"]) == (202, "running", True)
+    response = api.call("POST", f"jobs/{job.pk}/cancel")
+    assert (response.status_code, response.json()["state"], response.json()["cancel_requested"]) == (
+        202,
+        "running",
+        True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,9 +83,9 @@ def test_a_refusal_is_a_problem_that_names_the_field(api, path, body, headers, e
 
 def test_a_full_queue_says_when_to_come_back(api):
     submit(add_class("small", queue_max_jobs=1).name)
-    answer = api.call("POST", "jobs", {"url": PAGE, "class": "small"})
-    assert problem(answer) == (429, "queue_full", None)
-    assert int(answer["Retry-After"]) > 0
+    response = api.call("POST", "jobs", {"url": PAGE, "class": "small"})
+    assert problem(response) == (429, "queue_full", None)
+    assert int(response["Retry-After"]) > 0
 
 
 def test_an_idempotency_key(api):
@@ -92,8 +96,8 @@ def test_an_idempotency_key(api):
 
 
 def test_curl_without_a_content_type_works(api):
-    answer = api.post("/api/v1/jobs", json.dumps({"url": PAGE}), content_type="application/x-www-form-urlencoded")
-    assert answer.status_code == 202
+    response = api.post("/api/v1/jobs", json.dumps({"url": PAGE}), content_type="application/x-www-form-urlencoded")
+    assert response.status_code == 202
 
 
 def test_multipart_keeps_the_documents_bytes_and_the_assets_folders(api, group):
@@ -203,7 +207,9 @@ def test_the_fleet_reads_back_with_its_limit_called_provisional(api, group):
     claimed = claim_job(group)
     (host,), (shown,) = (api.call("GET", listing).json()["results"] for listing in ("hosts", "groups"))
     assert (host["running"], host["reserved_for"]) == (1, None)
-    assert [(it["class"], it["per_host"], it["basis"]) for it in host["limits"]] == [("default", 4, "provisional")]
+    assert [(limit["class"], limit["per_host"], limit["basis"]) for limit in host["limits"]] == [
+        ("default", 4, "provisional")
+    ]
     assert (shown["running"], shown["limit"]) == (1, 4)
     assert [lease["job"] for lease in api.call("GET", "leases?live=true").json()["results"]] == [str(job.pk)]
     finish(claimed)
@@ -236,8 +242,8 @@ def test_a_token_cannot_make_one_that_outlives_it(api):
 
 def test_a_console_session_is_no_key_to_the_api(admin, client):
     client.force_login(admin, "apps.console.backend.People")
-    answer = client.get("/api/v1/jobs")
-    assert (problem(answer)[:2], answer["WWW-Authenticate"]) == ((401, "unauthenticated"), "Bearer")
+    response = client.get("/api/v1/jobs")
+    assert (problem(response)[:2], response["WWW-Authenticate"]) == ((401, "unauthenticated"), "Bearer")
 
 
 def test_the_openapi_document_is_valid_and_has_no_gaps(db, client, tmp_path):

@@ -1,3 +1,5 @@
+"""Pausing, resuming, draining and retiring."""
+
 import json
 from datetime import timedelta
 from functools import partial
@@ -137,10 +139,10 @@ def test_a_lost_host_that_is_not_retired_keeps_its_slots(group):
 def test_of_many_at_once_one_changes_and_logs(admin, host, group, default):
     for target in (default, host, group):
         copies = [type(target).objects.get(pk=target.pk) for _ in range(4)]
-        changed = race(*(partial(controls.apply, admin, it, Control.PAUSE, "an outage") for it in copies))
+        changed = race(*(partial(controls.apply, admin, copy, Control.PAUSE, "an outage") for copy in copies))
         assert sorted(changed) == [False, False, False, True]
     logged = Event.objects.filter(kind__endswith=".paused").order_by("pk")
-    assert [(it.kind, it.subject, it.actor, it.data["reason"]) for it in logged] == [
+    assert [(event.kind, event.subject, event.actor, event.data["reason"]) for event in logged] == [
         ("class.paused", "default", "admin", "an outage"),
         ("host.paused", "one", "admin", "an outage"),
         ("group.paused", str(group.pk), "admin", "an outage"),
@@ -182,8 +184,8 @@ def test_rest_answers_with_the_row(admin, group):
 
 def test_commands_say_what_they_did(admin, group):
     submit()
-    told = {"class": "default", "mode": "paused", "changed": True, "running_jobs": 0, "queued_jobs": 1}
-    assert json.loads(command("pause", "--class", "default", "--json")) == told
+    expected = {"class": "default", "mode": "paused", "changed": True, "running_jobs": 0, "queued_jobs": 1}
+    assert json.loads(command("pause", "--class", "default", "--json")) == expected
     assert command("pause", "--class", "default") == "The class default was paused already.\n"
     assert json.loads(command("pause", "--group", group.pk, "--json"))["group"] == group.pk
     for wrong in (["--group", 10**30], ["--host", "won"], ["--class", ""], ["--host", "one", "--reason", "x" * 501]):
@@ -204,5 +206,5 @@ def test_waiting_ends_with_the_last_job_or_with_the_drain(admin, default, group)
     submit()
     ended, _ = race(wait, partial(once_draining, partial(controls.apply, admin, default, Control.RESUME)))
     assert isinstance(ended, Conflict)
-    told, _ = race(wait, partial(once_draining, lambda: finish(claim_job(group))))
-    assert json.loads(told).items() >= {"running_jobs": 0, "queued_jobs": 0}.items()
+    output, _ = race(wait, partial(once_draining, lambda: finish(claim_job(group))))
+    assert json.loads(output).items() >= {"running_jobs": 0, "queued_jobs": 0}.items()

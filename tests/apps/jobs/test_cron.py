@@ -1,3 +1,5 @@
+"""Cron expressions, across daylight saving changes too."""
+
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -9,11 +11,11 @@ from apps.jobs import cron
 
 
 def firings(expression, start, count, zone="Europe/Madrid"):
-    moment, found = datetime.fromisoformat(f"{start}Z"), []
+    moment, times = datetime.fromisoformat(f"{start}Z"), []
     for _ in range(count):
         moment = cron.get_next_time(expression, zone, moment)
-        found.append(f"{moment:%d %H:%M}")
-    return found
+        times.append(f"{moment:%d %H:%M}")
+    return times
 
 
 # In 2027 Madrid skips 02:00 to 03:00 at 01:00 UTC on 28 March, and repeats it from 01:00 UTC on 31 October.

@@ -30,7 +30,7 @@ def execute(statement):
 
 
 def multiply(job, count):
-    columns = {it.column: it.column for it in Job._meta.concrete_fields} | {"id": "gen_random_uuid()"}
+    columns = {field.column: field.column for field in Job._meta.concrete_fields} | {"id": "gen_random_uuid()"}
     execute(
         f"INSERT INTO jobs_job ({', '.join(columns)}) SELECT {', '.join(columns.values())} "
         f"FROM jobs_job, generate_series(1, {count}) WHERE id = '{job.pk}'"
@@ -50,7 +50,9 @@ def tomorrow():
 def assert_tally_is_right():
     queued = Job.objects.filter(state="queued", trial_host=None).values_list("workload_class", "identity")
     tallied = Tally.objects.values_list("class_id", "identity_id").annotate(Sum("jobs"))
-    assert {it[:2]: it[2] for it in tallied if it[2]} == Counter((of, identity or 0) for of, identity in queued)
+    assert {row[:2]: row[2] for row in tallied if row[2]} == Counter(
+        (class_id, identity or 0) for class_id, identity in queued
+    )
 
 
 @pytest.fixture
@@ -90,8 +92,8 @@ def test_a_submission_reads_few_rows_of_a_long_queue(admin, shop, plans, on_iden
     monkeypatch.setattr(connection.connection, "prepare_threshold", 0)
 
     def answered(status, **fields):
-        answer = api.call("POST", "jobs", {"url": PAGE, **fields}, **{"Idempotency-Key": str(timezone.now())})
-        assert answer.status_code == status
+        response = api.call("POST", "jobs", {"url": PAGE, **fields}, **{"Idempotency-Key": str(timezone.now())})
+        assert response.status_code == status
 
     def submit_each_kind():
         WorkloadClass.objects.update(queue_max_jobs=10 * MANY)

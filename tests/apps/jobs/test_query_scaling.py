@@ -24,7 +24,7 @@ _READ = """
 def copy(table, source, count, **values):
     with connection.cursor() as cursor:
         described = connection.introspection.get_table_description(cursor, table)
-        columns = {it.name: it.name for it in described if it.name != "id"} | values
+        columns = {column.name: column.name for column in described if column.name != "id"} | values
         cursor.execute(
             f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(columns.values())} "
             f"FROM {table}, generate_series(1, {count}) AS n WHERE {source}"
@@ -120,5 +120,6 @@ def test_a_claim_that_comes_too_soon_keeps_the_prepared_statements(group):
         with pytest.raises(StartTooSoon):
             claim_job(group)
     assert any(
-        "fleet_host host" in it for (it,) in raw_sql.fetch_all("SELECT statement FROM pg_prepared_statements", [])
+        "fleet_host host" in statement
+        for (statement,) in raw_sql.fetch_all("SELECT statement FROM pg_prepared_statements", [])
     )

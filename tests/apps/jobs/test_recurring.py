@@ -1,3 +1,5 @@
+"""Firing recurring jobs."""
+
 import json
 from datetime import timedelta
 from functools import partial
@@ -40,7 +42,10 @@ def make_due(ago=timedelta(seconds=1)):
 def fire():
     make_due()
     assert fire_due()
-    return [(it["identity"], it["outcome"], it["code"]) for it in RecurringJob.objects.get().last_outcomes]
+    return [
+        (outcome["identity"], outcome["outcome"], outcome["code"])
+        for outcome in RecurringJob.objects.get().last_outcomes
+    ]
 
 
 def test_it_fires_when_due_in_the_name_of_the_owner_and_missed_times_come_to_one(admin, owner):
@@ -102,8 +107,8 @@ def test_only_the_owner_sees_the_job_and_the_words_of_its_refusal(owner, setting
     assert fire() == [(None, "refused", "destination_denied")]
     for user, sees in ((owner, True), (add_user("viewer", "viewer"), False)):
         api, page = Api(user), page_text(ConsoleClient(user).open(row))
-        told = [api.call("GET", f"recurring-jobs{it}").text for it in ("", "/report", "/report/status")]
-        for text in (page, *told, json.dumps(policy_export.get_policy(user))):
+        bodies = [api.call("GET", f"recurring-jobs{suffix}").text for suffix in ("", "/report", "/report/status")]
+        for text in (page, *bodies, json.dumps(policy_export.get_policy(user))):
             assert ("10.9.8.7" in text, "hunter2" in text) == (sees, False)
         assert "destination_denied" in page
     assert "10.9.8.7" not in json.dumps(list(Event.objects.values_list("data")))
@@ -121,11 +126,15 @@ def test_only_a_change_of_its_times_moves_the_next_firing(owner):
 def test_its_export_applies_without_a_change_and_deleting_it_keeps_its_jobs(admin, owner):
     job = {"url": PAGE, "headers": {"X-Key": "hunter2"}, "steps": [{"do": "evaluate", "script": "`${1}`"}]}
     schedule(owner, cron="*/5  * * * *", job=job)
-    assert not [it for it in apply(admin, policy_export.to_yaml(policy_export.get_policy(admin))) if it.changed]
+    assert not [
+        change for change in apply(admin, policy_export.to_yaml(policy_export.get_policy(admin))) if change.changed
+    ]
     fire()
     assert Job.objects.get().input.work["headers"] == job["headers"]
     api = Api(owner)
-    assert [it["recurring_job"] for it in api.call("GET", "jobs?recurring_job=report").json()["results"]] == ["report"]
+    assert [listed["recurring_job"] for listed in api.call("GET", "jobs?recurring_job=report").json()["results"]] == [
+        "report"
+    ]
     assert api.call("DELETE", "recurring-jobs/report").status_code == 204
     assert Job.objects.get().recurring_job is None
 

@@ -1,3 +1,5 @@
+"""Deleting jobs and their parts as retention expires."""
+
 from datetime import timedelta
 
 from django.apps import apps
@@ -82,13 +84,13 @@ def test_an_input_stays_until_its_webhook_has_been_dealt(admin, group):
 
 
 def rows():
-    """Of every table that has any, but for the outboxes, which their readers empty, and the tally."""
-    counts = {it._meta.label: it.objects.count() for it in apps.get_models() if it not in (Unread, Tally)}
+    """Count the rows of each table that has any, except the outboxes, which their readers empty, and the tally."""
+    counts = {model._meta.label: model.objects.count() for model in apps.get_models() if model not in (Unread, Tally)}
     return {label: count for label, count in counts.items() if count}
 
 
 def age(days):
-    """Everything so far happened that long ago, and has been told."""
+    """Queue the pending notifications, then make everything so far that many days old."""
     dispatch.dispatch_events()
     then = Now() - timedelta(days=days)
     Job.objects.exclude(finished_at=None).update(created_at=then, finished_at=then)

@@ -63,7 +63,11 @@ def test_a_small_output_leaves_in_one_piece_and_a_large_one_is_streamed(token, g
         await end(group, b"x" * size)
         await call.handled
         start, *body = call.sent
-        assert (start["status"], len(body), sum(len(it.get("body", b"")) for it in body)) == (200, pieces, size)
+        assert (start["status"], len(body), sum(len(message.get("body", b"")) for message in body)) == (
+            200,
+            pieces,
+            size,
+        )
 
     run(story())
 

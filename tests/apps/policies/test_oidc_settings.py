@@ -1,11 +1,13 @@
+"""Parsing the LOADLINE_OIDC_* variables."""
+
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
 from apps.policies import oidc_settings
 
 
-def read(**given):
-    return oidc_settings.read_provider({f"LOADLINE_OIDC_{name.upper()}": value for name, value in given.items()})
+def read(**variables):
+    return oidc_settings.read_provider({f"LOADLINE_OIDC_{name.upper()}": value for name, value in variables.items()})
 
 
 def test_two_variables_are_enough():

@@ -1,3 +1,5 @@
+"""The `loadline drain` command."""
+
 from django.core.management.base import CommandParser
 
 from apps.jobs.controls import Control

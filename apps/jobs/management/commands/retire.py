@@ -1,3 +1,5 @@
+"""The `loadline retire` command."""
+
 from apps.jobs.controls import Control
 from apps.jobs.management.base import ControlCommand
 

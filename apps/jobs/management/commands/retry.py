@@ -1,3 +1,5 @@
+"""The `loadline retry` command."""
+
 import json
 from typing import Any
 from uuid import UUID
@@ -14,18 +16,18 @@ from apps.jobs.admission.manual_retry import RetryResult
 from apps.policies.models import WorkloadClass
 
 
-def _format_result(it: RetryResult) -> str:
-    if it.refusal:
-        how = " Add --yes to confirm it." if isinstance(it.refusal, ConfirmationRequired) else ""
-        return f"{it.original_id} refused, {it.refusal.code}: {escape_unprintable(str(it.refusal))}{how}"
-    if it.job_id is None:
-        return f"{it.original_id} would run again"
-    return f"{it.original_id} {'runs again' if it.is_new else 'was run again already,'} as {it.job_id}"
+def _format_result(result: RetryResult) -> str:
+    if result.refusal:
+        hint = " Add --yes to confirm it." if isinstance(result.refusal, ConfirmationRequired) else ""
+        return f"{result.original_id} refused, {result.refusal.code}: {escape_unprintable(str(result.refusal))}{hint}"
+    if result.job_id is None:
+        return f"{result.original_id} would run again"
+    return f"{result.original_id} {'runs again' if result.is_new else 'was run again already,'} as {result.job_id}"
 
 
-def _serialize_result(it: RetryResult) -> dict[str, Any]:
-    error = it.refusal and {"code": it.refusal.code, "detail": str(it.refusal)}
-    return {"retry_of": it.original_id, "id": it.job_id, "is_new": it.is_new, "error": error}
+def _serialize_result(result: RetryResult) -> dict[str, Any]:
+    error = result.refusal and {"code": result.refusal.code, "detail": str(result.refusal)}
+    return {"retry_of": result.original_id, "id": result.job_id, "is_new": result.is_new, "error": error}
 
 
 class Command(ActingCommand):
@@ -42,17 +44,17 @@ class Command(ActingCommand):
         parser.add_argument("--json", action="store_true", help="print the outcome as JSON")
 
     def act(self, actor: User, **options: Any) -> None:
-        how = {"confirmed": options["yes"], "dry_run": options["dry_run"], "reason": options["reason"]}
-        told = self.stderr if options["json"] else self.stdout
+        flags = {"confirmed": options["yes"], "dry_run": options["dry_run"], "reason": options["reason"]}
+        output = self.stderr if options["json"] else self.stdout
         results = []
-        for it in manual_retry.retry_each(actor, self._select_job_ids(actor, options), **how):
-            told.write(_format_result(it), style_func=str)
-            results.append(it)
+        for result in manual_retry.retry_each(actor, self._select_job_ids(actor, options), **flags):
+            output.write(_format_result(result), style_func=str)
+            results.append(result)
         if not results:
-            told.write("No failed or expired job matches that has not been run again.", style_func=str)
+            output.write("No failed or expired job matches that has not been run again.", style_func=str)
         if options["json"]:
-            self.stdout.write(json.dumps({"results": [_serialize_result(it) for it in results]}, default=str))
-        if refused := sum(it.refusal is not None for it in results):
+            self.stdout.write(json.dumps({"results": [_serialize_result(result) for result in results]}, default=str))
+        if refused := sum(result.refusal is not None for result in results):
             raise Refusal(f"Refused: {refused} of {len(results)}.")
 
     def _select_job_ids(self, actor: User, options: dict[str, Any]) -> list[UUID]:

@@ -21,7 +21,7 @@ from tests.support.factories.records import Api, add_class, add_group, add_host,
 
 
 def measured(group, seconds, workload_class="default"):
-    """Ten jobs that each held a slot for that long."""
+    """Run ten jobs, and record that each held its slot for that many seconds."""
     for _ in range(10):
         submit(workload_class)
         finish(claim_job(group))
@@ -134,8 +134,8 @@ def test_a_full_queue_asks_for_as_long_as_a_place_takes_to_come_free(group):
 def test_a_class_that_is_not_serving_takes_no_new_job(admin, group, mode, starts):
     job = submit(key="k")
     WorkloadClass.objects.update(mode=mode)
-    answer = Api(admin).call("POST", "jobs", {"html": "<p>"})
-    assert (answer.status_code, answer.json()["code"], answer["Retry-After"]) == (503, "admission_paused", "30")
+    response = Api(admin).call("POST", "jobs", {"html": "<p>"})
+    assert (response.status_code, response.json()["code"], response["Retry-After"]) == (503, "admission_paused", "30")
     assert (submit(key="k"), waits_for(job)) == (job, "slot" if starts else "pause")
     assert bool(claim_job(group)) == starts
 
@@ -187,9 +187,9 @@ def test_starts_are_spaced_across_a_hosts_groups(host, group):
 def test_a_trial_job_runs_on_its_own_host_through_pauses_but_not_through_a_shortage(admin, host, group):
     elsewhere = add_group(add_host("two"))
     trial = trials.submit_startup_job(host, WorkloadClass.objects.get())
-    assert [take(it) for take, it in ((claim_job, group), (claim_job, elsewhere), (claim_trial_job, elsewhere))] == [
-        None
-    ] * 3
+    assert [
+        take(claimer) for take, claimer in ((claim_job, group), (claim_job, elsewhere), (claim_trial_job, elsewhere))
+    ] == [None] * 3
     WorkloadClass.objects.update(mode="paused")
     Host.objects.update(mode="paused", state="starting", shortage="memory")
     assert claim_trial_job(group) is None

@@ -1,3 +1,5 @@
+"""Submitting many jobs in one request."""
+
 from functools import partial
 
 import pytest
@@ -22,14 +24,17 @@ def send(admin, host):
 def test_each_job_gets_its_own_answer_in_order(send):
     add_class("small", queue_max_jobs=2)
     small = JOB | {"class": "small"}
-    answer = send([small, {"ulr": PAGE}, 7, small, small, {"url": "http://10.0.0.1/"}, JOB])
-    results = answer.json()["results"]
-    assert (answer.status_code, [it["status"] for it in results]) == (200, [202, 400, 400, 202, 429, 403, 202])
-    assert all(("job" in it) != ("error" in it) for it in results)
+    response = send([small, {"ulr": PAGE}, 7, small, small, {"url": "http://10.0.0.1/"}, JOB])
+    results = response.json()["results"]
+    assert (response.status_code, [result["status"] for result in results]) == (
+        200,
+        [202, 400, 400, 202, 429, 403, 202],
+    )
+    assert all(("job" in result) != ("error" in result) for result in results)
     assert results[1]["error"]["field"] == "ulr"
     assert (results[4]["error"]["code"], results[4]["error"]["retry_after_s"] > 0) == ("queue_full", True)
     queued = [str(job.pk) for job in Job.objects.order_by("queued_at")]
-    assert [it["job"]["id"] for it in results if "job" in it] == queued
+    assert [result["job"]["id"] for result in results if "job" in result] == queued
 
 
 def test_a_batch_sent_again_adds_only_what_was_refused(send):
@@ -51,15 +56,15 @@ def test_its_keys_are_apart_from_plain_ones(send):
 
 @pytest.mark.django_db(transaction=True)
 def test_the_same_batch_at_the_same_moment_is_queued_once(admin, host):
-    answers = race(*[partial(batches.submit, admin, [JOB] * 10, idempotency_key="k")] * 3)
-    assert answers[0] == answers[1] == answers[2]
+    results = race(*[partial(batches.submit, admin, [JOB] * 10, idempotency_key="k")] * 3)
+    assert results[0] == results[1] == results[2]
     assert Job.objects.count() == 10
 
 
 def test_the_limit_on_size_is_each_jobs_own(send):
     add_class("small", changed_limits={"request_mb": 1})
     jobs = [{"class": "small", "html": "x" * int(share * MB)} for share in (0.7, 0.7, 1.1)]
-    assert [it["status"] for it in send(jobs).json()["results"]] == [202, 202, 413]
+    assert [result["status"] for result in send(jobs).json()["results"]] == [202, 202, 413]
 
 
 def test_what_is_no_batch_is_refused_whole(send):

@@ -1,3 +1,5 @@
+"""Retrying a failed or expired job on a user's request."""
+
 import base64
 import io
 import json
@@ -47,9 +49,9 @@ def test_a_retry_has_the_same_input_and_submitter_under_todays_policy(admin, fai
     save(admin, "classes", "default", timeout_s=90)
 
     api = Api(operator)
-    answer = api.call("POST", f"jobs/{job.pk}/retry?reason=fixed")
-    again = Job.objects.get(pk=answer.json()["id"])
-    assert (answer.status_code, answer.json()["retry_of"]) == (202, str(job.pk))
+    response = api.call("POST", f"jobs/{job.pk}/retry?reason=fixed")
+    again = Job.objects.get(pk=response.json()["id"])
+    assert (response.status_code, response.json()["retry_of"]) == (202, str(job.pk))
     assert (again.submitter, again.identity.name, again.repeatable, again.timeout_s) == (author, "shop", True, 90)
     assert (again.input.work, bytes(again.input.html)) == (job.input.work, "<p>é".encode())
     assert again.input.read_assets() == {"img/a.png": b"\0\xff"}
@@ -66,7 +68,11 @@ def test_a_retry_has_the_same_input_and_submitter_under_todays_policy(admin, fai
 @pytest.mark.django_db(transaction=True)
 def test_many_at_once_make_one_retry(admin, failed):
     done = race(*[partial(retry, admin, failed().pk)] * 5)
-    assert (len({it.job_id for it in done}), sum(it.is_new for it in done), Job.objects.count()) == (1, 1, 2)
+    assert (len({result.job_id for result in done}), sum(result.is_new for result in done), Job.objects.count()) == (
+        1,
+        1,
+        2,
+    )
 
 
 def test_what_may_have_acted_needs_confirmation(admin, failed):
@@ -123,16 +129,16 @@ def test_the_command_has_a_line_for_each_job_that_it_chose(failed):
     old, other, plain, risky = failed(), failed(LOST, acted=True), failed(), failed(steps=CLICK)
     Job.objects.filter(pk=old.pk).update(finished_at=Now() - timedelta(hours=2))
     chosen = ("retry", "--class", "default", "--code", "http_error", "--since", "1h")
-    for flags, said, made in ((["--dry-run"], "would run again", 0), ([], "runs again as", 1)):
+    for flags, message, made in ((["--dry-run"], "would run again", 0), ([], "runs again as", 1)):
         out = io.StringIO()
         with pytest.raises(Refusal, match="1 of 2"):
             command(*chosen, *flags, out=out)
         first, second = out.getvalue().splitlines()
-        assert first.startswith(f"{plain.pk} {said}")
+        assert first.startswith(f"{plain.pk} {message}")
         assert second.startswith(f"{risky.pk} refused, confirmation_required")
         assert Job.objects.count() - 4 == Event.objects.filter(kind="job.retried").count() == made
     results = json.loads(command("retry", "--class", "default", "--yes", "--json"))["results"]
-    assert [it["retry_of"] for it in results] == [str(it.pk) for it in (old, other, risky)]
+    assert [result["retry_of"] for result in results] == [str(job.pk) for job in (old, other, risky)]
     assert "already" in command("retry", plain.pk)
     assert command(*chosen).startswith("No failed")
     for wrong in ([], [plain.pk, "--class", "default"], ["--class", "default", "--since", "5"], ["--code", "x"]):
@@ -151,12 +157,12 @@ def test_many_over_rest_page_past_refusals_and_are_only_the_callers_own(failed, 
     first = send({"class": "default"}).json()
     second = send({"class": "default", "after": first["after"]}).json()
     results = first["results"] + second["results"]
-    assert [(it["retry_of"], it["status"]) for it in results] == [
+    assert [(result["retry_of"], result["status"]) for result in results] == [
         (str(job.pk), status) for job, status in zip(own, (409, 202, 202), strict=True)
     ]
     assert (results[1]["job"]["retry_of"], second["after"]) == (str(own[1].pk), None)
-    by_id = send({"ids": [str(it) for it in (others.pk, own[1].pk)]}).json()["results"]
-    assert [it["status"] for it in by_id] == [403, 200]
+    by_id = send({"ids": [str(job_id) for job_id in (others.pk, own[1].pk)]}).json()["results"]
+    assert [result["status"] for result in by_id] == [403, 200]
     assert send({"ids": [str(uuid4())]}).json()["results"][0]["status"] == 404
     for wrong in ({}, {"ids": ["x"]}, {"ids": [], "class": "default"}, {"class": "default", "code": "\0"}):
         assert send(wrong).status_code == 400

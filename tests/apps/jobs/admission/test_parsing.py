@@ -1,3 +1,5 @@
+"""Parsing and validating a submitted job."""
+
 import base64
 
 import pytest

@@ -1,3 +1,5 @@
+"""Submitting an export of Chrome's Recorder as a job."""
+
 import json
 
 from django.db.models.functions import Now

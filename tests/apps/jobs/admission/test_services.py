@@ -1,3 +1,5 @@
+"""Submitting a job: policy checks, idempotency keys and the queue's bound."""
+
 from datetime import timedelta
 
 import pytest
@@ -122,6 +124,6 @@ def test_one_key_sent_many_times_at_once_is_one_job():
 @pytest.mark.django_db(transaction=True)
 def test_a_queue_keeps_its_bound_under_concurrent_submissions():
     add_class("small", queue_max_jobs=3)
-    answers = race(*[lambda: submit("small")] * 10)
-    assert sorted(type(answer).__name__ for answer in answers) == ["Job"] * 3 + ["QueueFull"] * 7
+    results = race(*[lambda: submit("small")] * 10)
+    assert sorted(type(result).__name__ for result in results) == ["Job"] * 3 + ["QueueFull"] * 7
     assert Job.objects.count() == 3

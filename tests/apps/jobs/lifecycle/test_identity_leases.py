@@ -63,9 +63,9 @@ def test_a_job_that_waits_for_its_retry_keeps_its_place(group, shop):
 
 @pytest.mark.django_db(transaction=True)
 def test_hosts_that_race_lease_an_identity_once_and_in_order(host, shop):
-    racers = [add_group(it) for it in (host, *(add_host(f"host-{at}") for at in range(5)))]
+    racers = [add_group(member) for member in (host, *(add_host(f"host-{at}") for at in range(5)))]
     for job in [submit(identity="shop") for _ in range(5)]:
-        (claimed,) = filter(None, race(*(partial(claim_job, it) for it in racers)))
+        (claimed,) = filter(None, race(*(partial(claim_job, racer) for racer in racers)))
         assert finish(claimed) == job
 
 
@@ -182,8 +182,8 @@ def test_no_job_is_left_behind_while_others_arrive_start_and_are_cancelled(group
     for _ in range(15):
         line = [submit(identity="shop") for _ in range(2)]
         cancels = (partial(job_transitions.request_cancellation, job.pk) for job in line)
-        answers = race(run, *cancels, partial(submit, identity="shop"))
-        assert not [it for it in answers if isinstance(it, Exception)]
+        results = race(run, *cancels, partial(submit, identity="shop"))
+        assert not [result for result in results if isinstance(result, Exception)]
         while run():
             pass
         assert not Job.objects.filter(state="queued").exists()

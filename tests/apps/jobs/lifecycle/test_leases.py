@@ -167,7 +167,7 @@ def test_attempts_are_bounded_and_only_the_last_leaves_files(group):
     artifact_storage.delete_stray_files()
     assert (state_of(job), job.attempts.count()) == (("failed", "browser_lost"), 3)
     folder, _, name = job.artifacts.get(purpose="diagnostic").key.partition("/")
-    assert [it for it in default_storage.listdir(folder)[1] if job.pk.hex in it] == [name]
+    assert [file for file in default_storage.listdir(folder)[1] if job.pk.hex in file] == [name]
 
 
 def test_retries_are_bounded_by_age_and_a_job_that_ran_is_never_called_expired(group):

@@ -37,10 +37,10 @@ class Jobs(RuleBasedStateMachine):
         self.transaction.__enter__()
         self.admin, self.groups = admin, [add_group(host) for host in hosts]
         self.jobs = {}
-        """By id, in the order submitted: the state that each should be in."""
+        """The expected state of each job, by id, in the order of submission."""
         self.facts = {}
         self.claims = []
-        """All that were ever made, as a worker that is slow to notice would still have them."""
+        """Every claim ever made, including stale ones that a slow worker could still present."""
         self.live, self.lapsed, self.slots = set(), set(), set()
 
     def teardown(self):
@@ -57,7 +57,10 @@ class Jobs(RuleBasedStateMachine):
     def claim(self, which):
         group = pick(self.groups, which)
         claimed = claim_job(group)
-        is_full = sum(it.lease.pk in self.slots and it.lease.group_id == group.pk for it in self.claims) >= LIMIT
+        is_full = (
+            sum(earlier.lease.pk in self.slots and earlier.lease.group_id == group.pk for earlier in self.claims)
+            >= LIMIT
+        )
         assert (claimed and claimed.lease.job_id) == (None if is_full else self.next_to_start())
         if claimed:
             self.claims.append(claimed)
@@ -153,7 +156,9 @@ class Jobs(RuleBasedStateMachine):
     @invariant()
     def each_final_state_is_logged_once(self):
         logged = Event.objects.filter(kind__in=[f"job.{state}" for state in FINAL]).values_list("subject", "kind")
-        assert Counter(logged) == Counter((str(job), f"job.{it}") for job, it in self.jobs.items() if it in FINAL)
+        assert Counter(logged) == Counter(
+            (str(job), f"job.{state}") for job, state in self.jobs.items() if state in FINAL
+        )
 
 
 @pytest.mark.parametrize("examples", [30, pytest.param(200, marks=pytest.mark.acceptance)])

@@ -1,4 +1,4 @@
-"""What goes on while a host is in the middle of claiming the first job of an identity."""
+"""Admission and cancellation while a host is claiming the first job of an identity."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -63,10 +63,10 @@ def test_a_group_keeps_its_own_limit(admin):
 @pytest.mark.parametrize("is_crowded", [False, True])
 def test_groups_that_race_keep_each_hosts_limit_and_share_no_job(host, is_crowded):
     one = partial(claim_job, is_crowded=is_crowded)
-    racers = [add_group(it) for it in (host, add_host("two")) for _ in range(4)]
+    racers = [add_group(member) for member in (host, add_host("two")) for _ in range(4)]
     for _ in range(20):
         submit()
-    claims = [claimed for taken in race(*(partial(claim_all, it, one) for it in racers)) for claimed in taken]
+    claims = [claimed for taken in race(*(partial(claim_all, racer, one) for racer in racers)) for claimed in taken]
     assert len({claimed.lease.job_id for claimed in claims}) == 8
     assert Counter(Lease.objects.values_list("group__host__name", flat=True)) == {"one": 4, "two": 4}
 
@@ -104,7 +104,7 @@ def test_a_draining_silent_or_candidate_group_takes_nothing_and_holds_up_no_othe
     Group.objects.filter(pk=silent.pk).update(heartbeat_at=timezone.now() - timedelta(seconds=10))
     Group.objects.filter(pk=candidate.pk).update(release=releases.register("157", "digest-of-157", ""))
     submit()
-    assert [claim_job(it) for it in (draining, silent, candidate)] == [None] * 3
+    assert [claim_job(member) for member in (draining, silent, candidate)] == [None] * 3
     assert claim_job(good)
 
 
@@ -135,7 +135,7 @@ def test_a_full_dedicated_host_sends_nothing_elsewhere_and_runs_nothing_else(hos
     submit("vault")
     waiting_job = submit("vault")
     assert classes_of(claim_all(add_group(dedicated, ""))) == ["vault"]
-    assert [claim_job(add_group(it, "")) for it in (dedicated, host)] == [None, None]
+    assert [claim_job(add_group(candidate, "")) for candidate in (dedicated, host)] == [None, None]
     assert [claimed.lease.job for claimed in claim_all(group)] == [ordinary]
     assert waits_for(waiting_job) == "slot"
 
@@ -287,10 +287,10 @@ def test_a_retry_fails_before_it_takes_another_route_or_profile(group, changed):
 def test_a_routes_ceiling_holds_across_hosts_and_holds_up_no_other_route(host, ceiling):
     Route.objects.create(name="narrow", region=host.region, **{ceiling: 2})
     add_class("narrow", routes=["narrow"])
-    racers = [add_group(it) for it in (host, *(add_host(f"host-{at}") for at in range(5)))]
+    racers = [add_group(member) for member in (host, *(add_host(f"host-{at}") for at in range(5)))]
     jobs = [submit("narrow") for _ in range(10)]
     submit()
-    claims = [claimed for taken in race(*(partial(claim_all, it) for it in racers)) for claimed in taken]
+    claims = [claimed for taken in race(*(partial(claim_all, racer) for racer in racers)) for claimed in taken]
     assert sorted(classes_of(claims)) == ["default", "narrow", "narrow"]
     assert waits_for(jobs[-1]) == "route"
 

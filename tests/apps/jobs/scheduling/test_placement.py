@@ -1,3 +1,5 @@
+"""Fair sharing of a host, group planning and the retry rules, without a database."""
+
 import heapq
 import itertools
 import json
@@ -45,7 +47,7 @@ def contender(class_id, pool="a", *, weight=1, waited_s=0, needs_sandbox=False, 
 
 
 def simulate(limit, classes, seconds, reachable=None, allowed=None, groups=1):
-    """Each class, as (weight, seconds a job), always has work. Gives each one's slot time and its longest wait."""
+    """Simulate classes, as (weight, seconds per job), that always have work. Return slot times and longest waits."""
     allowed = allowed or [build_provisional(limit)] * len(classes)
     contenders = [contender(at, weight=weight, allowed=allowed[at]) for at, (weight, _) in enumerate(classes)]
     openings = [AvailableGroup(at, RELEASE, "a", True) for at in range(groups)]
@@ -59,12 +61,12 @@ def simulate(limit, classes, seconds, reachable=None, allowed=None, groups=1):
             if not (ranked := rank(contenders, openings, taken, shares, limit, 0)):
                 break
             (chosen, group), own = ranked[0], allowed[ranked[0][0]]
-            if all(it.class_id != chosen for it in taken):
+            if all(slot.class_id != chosen for slot in taken):
                 longest_wait[chosen] = max(longest_wait[chosen], now - last_start[chosen])
             taken.append(UsedSlot(chosen, RELEASE, group, 1 / own.carried, 1 / own.per_group))
-            assert sum(it.host_share for it in taken) <= 1 + 1e-6
-            assert sum(it.group_share for it in taken if it.group_id == group) <= 1 + 1e-6
-            assert sum(it.class_id == chosen for it in taken) <= own.per_host
+            assert sum(slot.host_share for slot in taken) <= 1 + 1e-6
+            assert sum(slot.group_share for slot in taken if slot.group_id == group) <= 1 + 1e-6
+            assert sum(slot.class_id == chosen for slot in taken) <= own.per_host
             shares = replace(shares, running=count_slots_by_class(taken, limit))
             heapq.heappush(running, (now + classes[chosen][1], next(order), taken[-1]))
             time[chosen] += classes[chosen][1]
@@ -74,13 +76,13 @@ def simulate(limit, classes, seconds, reachable=None, allowed=None, groups=1):
 
 
 def plan(waiting, groups, limit, **options):
-    """For pools of classes at the provisional limit."""
+    """Plan groups for pools whose classes have the provisional limit."""
     needed = {}
     for pool, jobs in waiting.items():
         allowed = build_provisional(limit) if pool else EffectiveLimit(limit, 1, limit)
-        running = sum(it.busy for it in groups if pool and it.kind == pool)
+        running = sum(group.busy for group in groups if pool and group.kind == pool)
         needed[GroupKind(RELEASE, pool)] = count_groups_needed([ClassDemand(jobs + running, allowed)])
-    loads = [replace(it, kind=GroupKind(RELEASE, it.kind)) for it in groups]
+    loads = [replace(group, kind=GroupKind(RELEASE, group.kind)) for group in groups]
     decided = group_planning.plan_groups(needed, loads, group_planning.get_max_groups(limit), **options)
     return group_planning.GroupPlan([kind.pool for kind in decided.open], decided.drain)
 
@@ -116,7 +118,7 @@ def test_a_heavy_class_and_a_stream_of_light_jobs_do_not_starve_each_other(limit
 def test_classes_of_any_size_share_a_host_by_fractions_and_none_starves(sizes):
     allowed = [EffectiveLimit(carried, min(carried, per_group), carried) for carried, per_group, _ in sizes]
     time, longest_wait = simulate(4, [(1, job_s) for *_, job_s in sizes], 300, allowed=allowed, groups=12)
-    of_host = [time[at] / it.carried for at, it in enumerate(allowed)]
+    of_host = [time[at] / limit.carried for at, limit in enumerate(allowed)]
     assert min(of_host) / sum(of_host) > 0.5 / len(sizes)
     assert max(longest_wait.values()) < 20
 
@@ -205,9 +207,13 @@ def test_every_pool_with_work_gets_a_group_and_no_plan_outgrows_the_workers(wait
     for turn in range(1, 30):
         unserved -= {group.kind for group in groups}
         # Those that have gone longest without a group have waited longest.
-        decided = plan(dict(sorted(waiting.items(), key=lambda it: it[0] not in unserved)), groups, limit)
+        decided = plan(dict(sorted(waiting.items(), key=lambda item: item[0] not in unserved)), groups, limit)
         assert len(groups) + len(decided.open) <= group_planning.get_max_groups(limit)
-        groups = [GroupLoad(it.id, it.kind, SERVING, 0, it.age_s + 5) for it in groups if it.id not in decided.drain]
+        groups = [
+            GroupLoad(group.id, group.kind, SERVING, 0, group.age_s + 5)
+            for group in groups
+            if group.id not in decided.drain
+        ]
         groups += [GroupLoad(turn * 100 + at, pool, SERVING, 0, 0) for at, pool in enumerate(decided.open)]
     assert not unserved
 
