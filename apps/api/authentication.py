@@ -1,3 +1,5 @@
+"""Bearer token authentication, and the permission that every API request needs."""
+
 from django.contrib.auth.models import User
 from django.core.exceptions import DisallowedHost
 from django.http import Http404
@@ -13,17 +15,17 @@ from apps.policies import permissions
 
 
 class BearerAuthentication(BaseAuthentication):
-    """Tokens only. The API takes no cookie, so no other site can make a browser call it."""
+    """Authenticate by token only. The API accepts no cookies, so it is not open to cross-site requests."""
 
     def authenticate(self, request: Request) -> tuple[User, Token]:
         try:
-            if request.path != "/metrics":  # Prometheus asks by web's own address, and gets no URL
-                request.get_host()  # answers carry absolute URLs, and must not fail once the work is done
+            if request.path != "/metrics":  # Prometheus scrapes by IP address, and the response has no URLs
+                request.get_host()  # responses contain absolute URLs, so fail now and not after the work is done
         except DisallowedHost:
             raise Invalid(
                 "This name for the server is not in LOADLINE_PUBLIC_URL or LOADLINE_ALLOWED_HOSTS.", "Host"
             ) from None
-        if "\0" in request.path:  # PostgreSQL takes no NUL, and no name has one
+        if "\0" in request.path:  # PostgreSQL rejects NUL, and no name contains one
             raise Http404
         scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer":
@@ -34,7 +36,7 @@ class BearerAuthentication(BaseAuthentication):
 
 
 class HasRole(BasePermission):
-    """The floor for every request. Services judge the rest."""
+    """Require the user to have any role. The services check the specific permissions."""
 
     message = "This user has no role. An admin can grant one."
 

@@ -1,4 +1,4 @@
-"""Requests that wait for a job. DRF's views are synchronous, so they hand the wait back to the handler."""
+"""A response that waits for a job. DRF's views are synchronous, so they return this and the ASGI handler waits."""
 
 import time
 from collections.abc import Callable
@@ -28,19 +28,19 @@ class DeferredResponse(HttpResponse):
         self._read, self._answer, self._on_hang_up = read, answer, on_hang_up
 
     async def wait(self) -> None:
-        """Return when the job has ended, the time is up, or web is stopping."""
+        """Wait until the job ends, the timeout passes, or web starts to shut down."""
         if not self._job.has_ended:
             await job_waiters.wait(self._job.pk, self._deadline - time.monotonic())
 
     def respond(self) -> HttpResponseBase:
-        """Build the response from the job as it is now."""
+        """Build the response from the job's current state."""
         try:
             return self._answer(self._read(self._job.pk))
         except Refusal as refusal:
             return self.refusal_response(refusal)
         except (db.OperationalError, db.InterfaceError):
-            away = Unavailable("The job was accepted, but the database is not answering.", retry_after_s=2)
-            return self.refusal_response(away)
+            unavailable = Unavailable("The job was accepted, but the database is not answering.", retry_after_s=2)
+            return self.refusal_response(unavailable)
 
     def refusal_response(self, refusal: Refusal) -> HttpResponse:
         return problems.refusal_response(refusal, job=self._job.pk)

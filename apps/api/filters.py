@@ -1,14 +1,14 @@
-"""The filters and the patterns of lookups that resources share."""
+"""Query filters and URL lookup patterns that several resources share."""
 
 import django_filters as filters
 
 NAME_REGEX = "[^/]+"
-"""DRF's own pattern for a lookup stops at a dot."""
+"""DRF's default lookup pattern stops at a dot, which names may contain."""
 ID_REGEX = "[0-9]{1,18}"
 
 
 def strict_boolean_filter(field: str, lookup: str, true: str, false: str) -> filters.Filter:
-    """The stock boolean filter ignores what it cannot read, and would answer with everything."""
+    """Return a filter that rejects anything but `true` and `false`. BooleanFilter ignores invalid values."""
     choices = [("true", true), ("false", false)]
     return filters.TypedChoiceFilter(field, lookup, choices=choices, coerce=lambda text: text == "true")
 

@@ -1,4 +1,4 @@
-"""What the OpenAPI document needs beyond what drf-spectacular works out."""
+"""drf-spectacular extensions for the OpenAPI schema: error responses, bearer tokens and pydantic models."""
 
 from typing import Any, Literal
 
@@ -34,12 +34,15 @@ class ProblemSerializer(serializers.Serializer):
 
 
 class SchemaWithProblems(AutoSchema):
-    """Every operation can answer with a problem."""
+    """Add the problem responses (4XX and 5XX) to every operation."""
 
     def _get_response_bodies(self, direction: Literal["request", "response"] = "response") -> dict[str, Any]:
         content = {problems.CONTENT_TYPE: {"schema": self.resolve_serializer(ProblemSerializer(), "response").ref}}
-        wait = {"description": "With 429 and 503: the seconds to wait.", "schema": {"type": "integer", "minimum": 0}}
-        problem = {"content": content, "headers": {"Retry-After": wait}}
+        retry_after = {
+            "description": "With 429 and 503: the seconds to wait.",
+            "schema": {"type": "integer", "minimum": 0},
+        }
+        problem = {"content": content, "headers": {"Retry-After": retry_after}}
         errors = {
             "4XX": {"description": "A refusal, or a job that failed.", **problem},
             "5XX": {"description": "Loadline is unavailable, or the job ran out of time.", **problem},
@@ -47,14 +50,14 @@ class SchemaWithProblems(AutoSchema):
         return {**super()._get_response_bodies(direction), **errors}
 
     def _get_request_for_media_type(self, serializer: Any, direction: str = "request") -> tuple[Any, bool]:
-        """The stock method marks a PATCH's model as partial, and for a class that mark would last."""
+        """Build a separate PATCH component. drf-spectacular would permanently mark the pydantic class as partial."""
         if self.method != "PATCH" or not (isinstance(serializer, type) and issubclass(serializer, BaseModel)):
             return super()._get_request_for_media_type(serializer, direction)  # type: ignore[no-any-return]
-        whole = self.resolve_serializer(serializer, "request")  # type: ignore[arg-type]
+        component = self.resolve_serializer(serializer, "request")  # type: ignore[arg-type]
         # A field that is left out keeps its value, so none is required and none has a default.
-        fields = {name: _without(it, "default") for name, it in whole.schema["properties"].items()}
-        schema = _without(whole.schema, "required") | {"properties": fields}
-        return _register_component(self, f"Patched{whole.name}", schema).ref, False
+        fields = {name: _without(field, "default") for name, field in component.schema["properties"].items()}
+        schema = _without(component.schema, "required") | {"properties": fields}
+        return _register_component(self, f"Patched{component.name}", schema).ref, False
 
 
 def _without(schema: dict[str, Any], keyword: str) -> dict[str, Any]:
@@ -76,7 +79,7 @@ class BearerScheme(OpenApiAuthenticationExtension):
 
 
 class PydanticRequestExtension(OpenApiSerializerExtension):
-    """Pydantic models as they are read. The stock extension describes them as they are dumped, without shorthands."""
+    """Describe pydantic models in validation mode. The default extension omits the shorthands that they accept."""
 
     target_class = "pydantic.BaseModel"
     match_subclasses = True
@@ -90,20 +93,20 @@ class PydanticRequestExtension(OpenApiSerializerExtension):
     def map_serializer(self, auto_schema: AutoSchema, direction: str) -> dict[str, Any]:
         template = f"#/components/schemas/{self.prefix}{{model}}"
         schema: dict[str, Any] = self.target.model_json_schema(ref_template=template, mode=self.mode)
-        for model, part in schema.pop("$defs", {}).items():
-            _register_component(auto_schema, self.prefix + model, part)
+        for model, definition in schema.pop("$defs", {}).items():
+            _register_component(auto_schema, self.prefix + model, definition)
         return schema
 
 
 class CapacityReportExtension(PydanticRequestExtension):
-    """Components are known by name alone, and evidence shares names, such as Objectives, with policy."""
+    """Prefix the names of capacity components. Some, such as Objectives, would clash with policy components."""
 
     target_class = "apps.capacity.evidence.ReportModel"
     priority = 2
     prefix, mode = "Capacity", "serialization"
 
     def get_identity(self, auto_schema: AutoSchema, direction: str) -> ComponentIdentity:
-        """As it is when it is registered as a part of another."""
+        """Return the identity that the model has when it is nested in another, so that the two do not conflict."""
         return ComponentIdentity(self.get_name(auto_schema, direction))
 
 

@@ -1,4 +1,4 @@
-"""Filters and cursor pages, the same for every list."""
+"""Cursor pagination for every list endpoint."""
 
 from typing import Any
 
@@ -24,10 +24,10 @@ class ListPagination(CursorPagination):
         return tuple(getattr(view, "ordering", ["-id"]))
 
     def get_page_size(self, request: Request) -> int:
-        asked = request.query_params.get("limit", str(self.page_size))
-        if not (asked.isdecimal() and len(asked) < 10 and 1 <= int(asked) <= self.max_page_size):
+        limit = request.query_params.get("limit", str(self.page_size))
+        if not (limit.isdecimal() and len(limit) < 10 and 1 <= int(limit) <= self.max_page_size):
             raise Invalid(f"Must be a whole number from 1 to {self.max_page_size}.", "limit")
-        return int(asked)
+        return int(limit)
 
     def paginate_queryset(self, queryset: QuerySet, request: Request, view: Any = None) -> list[Any] | None:
         try:
@@ -40,12 +40,12 @@ class ListPagination(CursorPagination):
         return Response({"results": data, "next": self.get_next_link()})
 
     def get_paginated_response_schema(self, schema: dict[str, Any]) -> dict[str, Any]:
-        following = {"type": ["string", "null"], "format": "uri"}
-        return {"type": "object", "required": ["results", "next"], "properties": {"results": schema, "next": following}}
+        next_url = {"type": ["string", "null"], "format": "uri"}
+        return {"type": "object", "required": ["results", "next"], "properties": {"results": schema, "next": next_url}}
 
 
 class StrictFilterBackend(DjangoFilterBackend):
-    """A misspelt filter is an error, since ignoring it would answer with everything."""
+    """Reject unknown query parameters. Ignoring a misspelt filter would return every row."""
 
     def filter_queryset(self, request: Request, queryset: QuerySet, view: Any) -> Any:
         filterset = self.get_filterset_class(view, queryset)

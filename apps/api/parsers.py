@@ -1,4 +1,4 @@
-"""Request bodies."""
+"""Parse JSON and multipart request bodies."""
 
 import io
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ from apps.jobspec.validation import validate_model
 Body = TypeVar("Body", bound=BaseModel)
 _NON_ASSET_PARTS = ("job", "html")
 _RAW_ENCODING = "latin-1"
-"""Gives a text part's bytes back unchanged, where Django would replace those that are not UTF-8."""
+"""Round-trips any bytes. With UTF-8, Django would replace the invalid bytes in a text part."""
 
 
 class JsonParser(BaseParser):
@@ -33,7 +33,7 @@ class JsonParser(BaseParser):
 
 
 class SingleFormatNegotiation(BaseContentNegotiation):
-    """Each endpoint speaks one format, so `curl -d` needs no Content-Type and any Accept will do."""
+    """Ignore Content-Type and Accept. Each endpoint has one format, so `curl -d` works without headers."""
 
     def select_parser(self, request: Request, parsers: Iterable[BaseParser]) -> BaseParser:
         return next(iter(parsers))
@@ -50,7 +50,7 @@ def parse_body(model: type[Body], request: Request) -> Body:
 
 
 class _InMemoryUploadHandler(FileUploadHandler):
-    """Collects each file under the name that it was sent with. No name is ever used as a path."""
+    """Collect each uploaded file in memory under its original name. Names are never used as paths."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ def read_upload(request: Request) -> Upload:
 def _read_multipart(content_type: str, body: bytes) -> Upload:
     parts = _InMemoryUploadHandler()
     try:
-        # A chunked request has no length, and Django reads nothing from a body without one.
+        # A chunked request has no Content-Length, and Django reads nothing from a body without one.
         meta = {"CONTENT_TYPE": content_type, "CONTENT_LENGTH": len(body)}
         texts, complete = _PathPreservingParser(meta, io.BytesIO(body), [parts], _RAW_ENCODING).parse()
     except multipartparser.MultiPartParserError as error:
@@ -118,7 +118,7 @@ def _read_multipart(content_type: str, body: bytes) -> Upload:
 
 
 def _parse_field(name: str, data: bytes) -> Any:
-    """A part such as `timeout_s=10` or `output=pdf`. A name stays text, even if it reads as a number."""
+    """Parse a form field such as `timeout_s=10` or `output=pdf`. Names stay strings even if they look like numbers."""
     text = _decode_utf8(data, name[:100])
     with suppress(Invalid):
         return text if name in ("class", "region", "profile", "identity") else parse_json(text)
@@ -132,7 +132,7 @@ def _decode_utf8(data: bytes, *place: str) -> str:
         raise Invalid("A multipart body's names and fields must be UTF-8.", *place) from None
 
 
-def _set_once(found: dict[str, Any], name: str, value: Any) -> None:
-    if name in found:
+def _set_once(target: dict[str, Any], name: str, value: Any) -> None:
+    if name in target:
         raise Invalid("It is given twice.", name[:100])
-    found[name] = value
+    target[name] = value

@@ -1,4 +1,4 @@
-"""Errors, as RFC 9457 problem documents."""
+"""Convert errors to RFC 9457 problem responses."""
 
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
@@ -16,10 +16,10 @@ CONTENT_TYPE = "application/problem+json"
 
 
 def build_problem(status: int, code: str, detail: str, faults: Sequence[ErrorDetail]) -> dict[str, Any]:
-    told = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "code": code, "detail": detail}
-    if placed := [{"field": fault.field, "message": fault.message} for fault in faults if fault.place]:
-        told |= {"field": placed[0]["field"], "errors": placed}
-    return told
+    body = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "code": code, "detail": detail}
+    if field_errors := [{"field": fault.field, "message": fault.message} for fault in faults if fault.place]:
+        body |= {"field": field_errors[0]["field"], "errors": field_errors}
+    return body
 
 
 def problem_response(
@@ -41,7 +41,7 @@ def refusal_response(refusal: Refusal, **extra: Any) -> HttpResponse:
 
 
 def handle_exception(error: Exception, context: object = None) -> HttpResponse | None:
-    """None for an error that is our own fault."""
+    """Return the response for an expected exception. Return None for any other, which becomes a 500."""
     match error:
         case Refusal():
             return refusal_response(error)

@@ -1,4 +1,4 @@
-"""The query parameters of requests that change something."""
+"""Validate the query parameters of endpoints that have no filter set."""
 
 from drf_spectacular.utils import OpenApiParameter
 from rest_framework.request import Request
@@ -10,7 +10,7 @@ REASON = OpenApiParameter("reason", str, description="Why, for the log.")
 
 
 def parse_query(request: Request, *known: str) -> dict[str, str]:
-    """A misspelt one is an error: without its `profile`, a request would forget every session."""
+    """Return the query parameters, and reject unknown ones: ignoring a misspelt `profile` deletes every session."""
     for name, value in request.query_params.items():
         if name not in known:
             raise Invalid(f"Unknown parameter. This request takes: {', '.join(known) or 'none'}.", name[:100])
@@ -25,8 +25,8 @@ def require_empty_request(request: Request) -> None:
         raise Invalid("This request takes no body.", *([next(iter(body))[:100]] if isinstance(body, dict) else []))
 
 
-def pop_flag(asked: dict[str, str], name: str) -> bool:
-    """Takes it out of `asked`."""
-    if (value := asked.pop(name, "false").lower()) not in ("true", "false"):
+def pop_flag(params: dict[str, str], name: str) -> bool:
+    """Remove a boolean parameter from `params` and return its value."""
+    if (value := params.pop(name, "false").lower()) not in ("true", "false"):
         raise Invalid("Must be true or false.", name)
     return value == "true"

@@ -1,3 +1,5 @@
+"""The API's URL configuration."""
+
 from django.urls import include, path
 from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 from rest_framework.routers import SimpleRouter

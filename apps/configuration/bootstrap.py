@@ -1,4 +1,4 @@
-"""What a new system starts with."""
+"""Create the records that a new system starts with."""
 
 from django.contrib.auth.models import User
 from django.db import transaction
@@ -22,7 +22,9 @@ def bootstrap() -> None:
 def _create_first_records() -> None:
     admin = User.objects.create_superuser(admin_password.USERNAME)
     region = Region.objects.create(name="local")
-    policies = {it: IsolationPolicy.objects.create(name=it.value, boundary=it) for it in Boundary}
+    policies = {
+        boundary: IsolationPolicy.objects.create(name=boundary.value, boundary=boundary) for boundary in Boundary
+    }
     workload_class = WorkloadClass.objects.create(
         name="default",
         owner=admin,

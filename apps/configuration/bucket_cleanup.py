@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 STALE_UPLOAD_AGE = timedelta(days=1)
 TIME_BUDGET_S = 10
-"""After this long, the scan of versions gives way to the host's other periodic work."""
+"""After this long, the scan of versions pauses, so that the host's other periodic tasks can run."""
 _CLAIM_TIMEOUT = timedelta(minutes=10)
 """A task whose host died, or whose storage was unreachable, runs again after this long."""
 _RETRY_AFTER_DENIAL = timedelta(hours=1)
@@ -44,7 +44,7 @@ def _continue_on_error(name: str, progress: BucketCleanup) -> Iterator[None]:
     except PermissionMissing as denied:
         progress.missing_permission = denied.permission
     except StorageUnavailable as error:
-        logger.warning("The bucket cleanup skips %s until its next run. %s", name, str(error))
+        logger.warning("Bucket cleanup skipped %s until its next run. %s", name, str(error))
 
 
 def _rewrite_marker(bucket: "BucketStorage", progress: BucketCleanup) -> None:

@@ -1,4 +1,4 @@
-"""An identity as it is now: what it has stored, and who holds it or waits for it. No value is in it."""
+"""Read an identity's status: what it has stored, and which jobs hold or wait for it. No secret values are read."""
 
 import statistics
 from dataclasses import dataclass
@@ -40,8 +40,8 @@ def get_status(identity: Identity) -> IdentityStatus:
         holder=identity.leases.filter(ended_at=None).select_related("attempt", "group__host").first(),
         waiting_jobs=identity.jobs.filter(state=JobState.QUEUED).count(),
         recent_attempts=len(timings),
-        wait=_summarize([it["identity_wait"] for it in timings if "identity_wait" in it]),
-        hold=_summarize([it["identity_hold"] for it in timings if "identity_hold" in it]),
+        wait=_summarize([timing["identity_wait"] for timing in timings if "identity_wait" in timing]),
+        hold=_summarize([timing["identity_hold"] for timing in timings if "identity_hold" in timing]),
     )
 
 

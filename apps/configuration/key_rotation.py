@@ -1,4 +1,4 @@
-"""Encrypting everything again with the newest key, while the system runs."""
+"""Re-encrypt every stored value with the newest key, while the system is running."""
 
 from dataclasses import dataclass, field
 
@@ -24,9 +24,9 @@ from apps.policies.models import Route, WorkloadClass
 class RotationResult:
     values: int = 0
     unreadable: list[str] = field(default_factory=list)
-    """What no key here opens. It is left as it was."""
+    """Descriptions of the values that no key decrypts. They are left unchanged."""
     outdated_hosts: list[str] = field(default_factory=list)
-    """Hosts that go on sealing with an older key."""
+    """Hosts that still encrypt with an older key."""
 
 
 def require_admin(actor: User) -> None:
@@ -34,54 +34,54 @@ def require_admin(actor: User) -> None:
 
 
 def reencrypt_all(actor: User) -> RotationResult:
-    """Call it once the new key is first. Stopped at any point, it leaves every value readable.
+    """Re-encrypt everything. Call it once the new key is first. If it is interrupted, every value stays readable.
 
-    A writer seals under the same locks. So one that still had the old key commits before its value is read here.
+    Writers encrypt under the same locks, so one that still has the old key commits before its value is read here.
     """
     require_admin(actor)
     encryption_keys.begin_rotation()
-    done = RotationResult()
+    result = RotationResult()
     with transaction.atomic():
         advisory_locks.acquire("policy")
         for route in Route.objects.exclude(sealed_proxy=None):
-            _reseal(route, "sealed_proxy", f"the proxy of the route {route}", done)
+            _reseal(route, "sealed_proxy", f"the proxy of the route {route}", result)
         for subscription in Subscription.objects.exclude(sealed_url=None):
-            _reseal(subscription, "sealed_url", f"the URL of the subscription {subscription}", done)
+            _reseal(subscription, "sealed_url", f"the URL of the subscription {subscription}", result)
             if subscription.sealed_secret:
-                _reseal(subscription, "sealed_secret", f"the secret of the subscription {subscription}", done)
+                _reseal(subscription, "sealed_secret", f"the secret of the subscription {subscription}", result)
         for own in SubmitterSecret.objects.select_related("user"):
-            _reseal(own, "sealed", f"the webhook secret of {own.user}", done)
+            _reseal(own, "sealed", f"the webhook secret of {own.user}", result)
         for previous in PreviousSecret.objects.select_related("subscription", "submitter"):
-            _reseal(previous, "sealed", f"a {previous}", done)
+            _reseal(previous, "sealed", f"a {previous}", result)
         for workload_class in WorkloadClass.objects.all():
             _encrypt_again(
-                workload_class, "representative", f"the representative job of the class {workload_class}", done
+                workload_class, "representative", f"the representative job of the class {workload_class}", result
             )
-            _encrypt_again(workload_class, "login", f"the login of the class {workload_class}", done)
+            _encrypt_again(workload_class, "login", f"the login of the class {workload_class}", result)
         for recurring in RecurringJob.objects.all():
-            _encrypt_again(recurring, "job", f"the recurring job {recurring}", done)
+            _encrypt_again(recurring, "job", f"the recurring job {recurring}", result)
         identities = list(Identity.objects.values_list("pk", flat=True))
     for pk in identities:
         with transaction.atomic():
             if identity := Identity.objects.select_for_update(no_key=True).filter(pk=pk).first():
                 for session in identity.sessions.all():
-                    _reseal(session, "sealed", f"the session of {session}", done)
+                    _reseal(session, "sealed", f"the session of {session}", result)
                 for secret in identity.secrets.all():
-                    _reseal(secret, "sealed", f"the secret {secret} of {identity}", done)
+                    _reseal(secret, "sealed", f"the secret {secret} of {identity}", result)
     job_inputs = key_rotation.rewrap_all()
-    done.values += job_inputs.count
+    result.values += job_inputs.count
     if job_inputs.undecryptable:
-        done.unreadable.append(f"the input of {pluralize(job_inputs.undecryptable, 'job')}")
+        result.unreadable.append(f"the input of {pluralize(job_inputs.undecryptable, 'job')}")
     urls, undecryptable_urls = reencrypt_urls()
-    done.values += urls
+    result.values += urls
     if undecryptable_urls:
-        done.unreadable.append(f"{pluralize(undecryptable_urls, 'webhook URL')} of undelivered notifications")
+        result.unreadable.append(f"{pluralize(undecryptable_urls, 'webhook URL')} of undelivered notifications")
     with transaction.atomic():
-        done.outdated_hosts = encryption_keys.end_rotation()
+        result.outdated_hosts = encryption_keys.end_rotation()
         event_log.record(
-            "system.key_rotated", "loadline", actor=actor, values=done.values, unreadable=len(done.unreadable)
+            "system.key_rotated", "loadline", actor=actor, values=result.values, unreadable=len(result.unreadable)
         )
-    return done
+    return result
 
 
 def _encrypt_again(row: WorkloadClass | RecurringJob, field: str, what: str, done: RotationResult) -> None:

@@ -1,4 +1,4 @@
-"""What `loadline up` shows a newcomer."""
+"""The sample job, token and summaries for the banner that `loadline up` prints."""
 
 from django.contrib.auth.models import User
 
@@ -20,12 +20,12 @@ _TIMEOUT_WITH_BACKLOG_S = 3
 
 
 def _get_admin() -> User:
-    """`admin`, unless that user has been disabled."""
+    """Return the first active local admin, which is `admin` unless that user has been disabled."""
     return permissions.get_local_admins()[0]
 
 
 def run_sample_job() -> bytes:
-    """Runs the bundled page as any job runs, and gives its PNG."""
+    """Submit the bundled sample page as an ordinary job, and return its PNG."""
     backlog = Job.objects.filter(state=JobState.QUEUED).exists()
     job = admission.submit(_get_admin(), Upload(BUNDLED_JOB))
     if not waiters.wait_for_end(job, _TIMEOUT_WITH_BACKLOG_S if backlog else _TIMEOUT_S):
@@ -43,10 +43,10 @@ def issue_starter_token() -> str:
 
 
 def describe_capacity() -> str:
-    """For the class `default`."""
+    """Describe how many jobs of the class `default` the fleet runs at once."""
     default = WorkloadClass.objects.get(name=DEFAULT_CLASS)
-    allowed = [limits_in_force.load(host.region_id).get_configured_limit(host, default.pk) for host in hosts.live()]
-    total, bases = sum(it.per_host for it in allowed), sorted({it.basis for it in allowed})
+    host_limits = [limits_in_force.load(host.region_id).get_configured_limit(host, default.pk) for host in hosts.live()]
+    total, bases = sum(limit.per_host for limit in host_limits), sorted({limit.basis for limit in host_limits})
     return f"{total} {'job' if total == 1 else 'jobs'} at once ({', '.join(bases)})"
 
 

@@ -1,4 +1,7 @@
-"""Chromium's rules for cookies. It loses some without a word, and one bad cookie keeps a whole context from opening."""
+"""Validate cookies by Chromium's rules.
+
+Chromium drops some invalid cookies silently, and others stop the whole context from opening.
+"""
 
 import re
 from dataclasses import dataclass
@@ -21,7 +24,7 @@ _PREFIXES = ("__secure-", "__host-", "__http-")
 
 
 class InvalidCookie(Exception):
-    """Why Chromium would not hold a cookie. It never quotes the value."""
+    """Chromium would not store the cookie. The message never quotes its value."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,12 @@ class Cookie:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """A later cookie with the same key replaces an earlier one."""
+        """Return the cookie's identity. A later cookie with the same key replaces an earlier one."""
         return self.name, self.domain, self.path, self.partition, self.cross_site_ancestor
 
     @property
     def site(self) -> str:
-        """What Chromium counts cookies by."""
+        """Return the registrable domain, by which Chromium limits the number of cookies."""
         host = self.domain.lstrip(".")
         return (isinstance(parse_host(host), str) and _get_public_suffixes().privatesuffix(host)) or host
 
@@ -65,12 +68,12 @@ class Cookie:
 
 
 def parse_cookie(fields: dict[str, Any], now: float) -> Cookie:
-    """Takes the fields as Playwright or a browser extension names them."""
+    """Parse a cookie in Playwright's or a browser extension's format. Raise InvalidCookie if Chromium would drop it."""
     partition, cross_site_ancestor = _parse_partition(fields)
     if fields.get("value") is None:
         raise InvalidCookie("It has no `value`.")
     cookie = Cookie(
-        # A browser trims these in a Set-Cookie header, but chokes on them untrimmed from anywhere else.
+        # Chromium trims these in a Set-Cookie header, but rejects untrimmed ones from any other source.
         name=_get_text(fields, "name").strip(" \t"),
         value=_get_text(fields, "value").strip(" \t"),
         domain=_parse_domain(fields),
@@ -140,12 +143,12 @@ def _parse_domain(fields: dict[str, Any]) -> str:
 
 
 def _parse_expiry(fields: dict[str, Any]) -> float:
-    given = next((fields[key] for key in ("expires", "expirationDate", "expiry") if fields.get(key) is not None), "")
-    if _get_flag(fields, "session") or given == "":
+    expiry = next((fields[key] for key in ("expires", "expirationDate", "expiry") if fields.get(key) is not None), "")
+    if _get_flag(fields, "session") or expiry == "":
         return SESSION_EXPIRY
-    if not re.fullmatch(r"-?[0-9]+(\.[0-9]*)?(e\+[0-9]+)?", str(given)):
+    if not re.fullmatch(r"-?[0-9]+(\.[0-9]*)?(e\+[0-9]+)?", str(expiry)):
         raise InvalidCookie("Its expiry is not a number of seconds since 1970.")
-    seconds = float(str(given))
+    seconds = float(str(expiry))
     if seconds in (0, SESSION_EXPIRY):
         return SESSION_EXPIRY
     # Thirteen digits are milliseconds.

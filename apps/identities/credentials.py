@@ -1,4 +1,4 @@
-"""What people do to an identity's sessions and secrets. Nothing here gives a value back."""
+"""Import and forget an identity's sessions, and set and delete its secrets. No function returns a stored value."""
 
 import re
 import unicodedata
@@ -39,7 +39,7 @@ def require_manager(actor: User, identity: Identity, *place: str) -> None:
 
 
 def _lock_identity(actor: User, identity: Identity) -> Identity:
-    """Comes before any sealing, so that a rotation of the key waits for the value and then sees it."""
+    """Lock the identity and check permission. Call it before encrypting, so that a key rotation waits for the value."""
     advisory_locks.acquire("policy")
     if not (locked := Identity.objects.select_for_update(no_key=True).filter(pk=identity.pk).first()):
         raise NotFound(f"The identity {identity} has been deleted.")
@@ -51,55 +51,55 @@ def _lock_identity(actor: User, identity: Identity) -> Identity:
 def import_session(
     actor: User, identity: Identity, data: bytes, *, profile: str | None = None, region: str | None = None
 ) -> ImportResult:
-    """Replaces the session under one profile and region: by default, those of a job that names neither."""
+    """Replace the session for one profile and region, by default the class's profile and first region."""
     require_manager(actor, identity)
     if len(data) > MAX_SESSION_BYTES:
         raise TooLarge(f"The session is past the limit of {MAX_SESSION_BYTES // MB} MB.")
-    read = importers.parse_session(data)
-    if not (read.state["cookies"] or read.state["origins"]):
-        why = "".join(f" {dropped.name!r}: {dropped.reason}" for dropped in read.dropped[:20])
-        raise Invalid(f"The file has no cookie or storage that a browser would keep, so nothing was replaced.{why}")
+    parsed = importers.parse_session(data)
+    if not (parsed.state["cookies"] or parsed.state["origins"]):
+        reasons = "".join(f" {dropped.name!r}: {dropped.reason}" for dropped in parsed.dropped[:20])
+        raise Invalid(f"The file has no cookie or storage that a browser would keep, so nothing was replaced.{reasons}")
     workload_class = _lock_identity(actor, identity).workload_class
     as_profile = get_by_name(Profile.objects.all(), profile, "profile") if profile else workload_class.profile
     regions = [class_route.region for class_route in workload_class.class_routes.all()]
     in_region = get_by_name(Region.objects.all(), region, "region") if region else regions[0]
     if in_region not in regions:
         raise Invalid(f"The class {workload_class} has no route in the region {in_region}.", "region")
-    sessions.replace(sessions.SessionKey(identity.pk, as_profile.pk, in_region.pk), read.state)
-    done = ImportResult(
-        as_profile.name, in_region.name, len(read.state["cookies"]), len(read.state["origins"]), read.dropped
+    sessions.replace(sessions.SessionKey(identity.pk, as_profile.pk, in_region.pk), parsed.state)
+    result = ImportResult(
+        as_profile.name, in_region.name, len(parsed.state["cookies"]), len(parsed.state["origins"]), parsed.dropped
     )
-    audit.log("identity.session_imported", identity, actor, **vars(done) | {"dropped": len(done.dropped)})
+    audit.log("identity.session_imported", identity, actor, **vars(result) | {"dropped": len(result.dropped)})
     _allow_login(actor, identity)
-    return done
+    return result
 
 
 @transaction.atomic
 def forget_sessions(actor: User, identity: Identity, *, profile: str | None = None, region: str | None = None) -> int:
-    """All of them, or those of a profile or a region. Gives how many there were."""
-    kept = _lock_identity(actor, identity).sessions.all()
+    """Delete all sessions, or those of a profile or a region, and return their number."""
+    matching = _lock_identity(actor, identity).sessions.all()
     if profile:
-        kept = kept.filter(profile=get_by_name(Profile.objects.all(), profile, "profile"))
+        matching = matching.filter(profile=get_by_name(Profile.objects.all(), profile, "profile"))
     if region:
-        kept = kept.filter(region=get_by_name(Region.objects.all(), region, "region"))
+        matching = matching.filter(region=get_by_name(Region.objects.all(), region, "region"))
     Identity.objects.filter(pk=identity.pk).update(generation=F("generation") + 1)
-    for stored in (found := list(kept)):
+    for stored in (deleted := list(matching)):
         stored.delete()
         audit.log("identity.session_forgotten", identity, actor, profile=stored.profile.name, region=stored.region.name)
-    return len(found)
+    return len(deleted)
 
 
 @transaction.atomic
 def allow_login(actor: User, identity: Identity) -> bool:
-    """After a failed login, lets the next job try one. False if nothing had stopped it."""
+    """Let the next job try to log in after a failed login. Return False if logins were not blocked."""
     return _allow_login(actor, _lock_identity(actor, identity))
 
 
 def _allow_login(actor: User, identity: Identity) -> bool:
     Identity.objects.filter(pk=identity.pk).update(open_logins=0)
-    if was_stopped := bool(Identity.objects.filter(pk=identity.pk, needs_login=True).update(needs_login=False)):
+    if was_blocked := bool(Identity.objects.filter(pk=identity.pk, needs_login=True).update(needs_login=False)):
         audit.log("identity.login_allowed", identity, actor)
-    return was_stopped
+    return was_blocked
 
 
 def _validate_key(text: str) -> str:

@@ -1,6 +1,6 @@
-"""Reads a saved session: Playwright's storage state, a cookie extension's JSON, or cookies.txt.
+"""Parse a saved session: Playwright's storage state, a cookie extension's JSON, or cookies.txt.
 
-The file is a credential, so no error and no report quotes a value from it.
+The file is a credential, so errors and reports never quote a value from it.
 """
 
 import json
@@ -78,7 +78,7 @@ def parse_session(data: bytes) -> ImportedSession:
     dropped: list[DroppedItem] = []
     cookies = _filter_cookies(state.cookies, dropped)
     origins = list(_filter_origins(state.origins, dropped))
-    return ImportedSession({"cookies": [each.to_playwright() for each in cookies], "origins": origins}, dropped)
+    return ImportedSession({"cookies": [cookie.to_playwright() for cookie in cookies], "origins": origins}, dropped)
 
 
 def _parse_json(text: str) -> _StorageState:
@@ -134,20 +134,20 @@ def _parse_cookies_txt(text: str) -> _StorageState:
     return _StorageState(cookies=cookies)
 
 
-def _filter_cookies(given: list[dict[str, Any]], dropped: list[DroppedItem]) -> list[Cookie]:
+def _filter_cookies(raw_cookies: list[dict[str, Any]], dropped: list[DroppedItem]) -> list[Cookie]:
     now = time.time()
     latest: dict[object, tuple[str, Cookie]] = {}
-    for number, fields in enumerate(given, 1):
+    for number, fields in enumerate(raw_cookies, 1):
         label = _safe_label(fields.get("name"), f"cookie {number}")
         try:
             cookie = parse_cookie(fields, now)
-        except InvalidCookie as unusable:
-            dropped.append(DroppedItem(label, str(unusable)))
+        except InvalidCookie as error:
+            dropped.append(DroppedItem(label, str(error)))
             continue
         if cookie.key in latest and latest[cookie.key][1].value != cookie.value:
             dropped.append(DroppedItem(label, "A later cookie with the same name, domain and path replaces it."))
         latest[cookie.key] = label, cookie
-    # Past either limit Chromium would evict a whole batch, of its own choosing.
+    # Past either limit, Chromium would evict a whole batch of cookies that it chooses itself.
     kept: list[Cookie] = []
     per_site: Counter[tuple[str, str]] = Counter()
     for label, cookie in latest.values():
@@ -162,8 +162,8 @@ def _filter_cookies(given: list[dict[str, Any]], dropped: list[DroppedItem]) -> 
     return kept
 
 
-def _filter_origins(given: list[_OriginStorage], dropped: list[DroppedItem]) -> Iterator[dict[str, Any]]:
-    for number, storage in enumerate(given, 1):
+def _filter_origins(origins: list[_OriginStorage], dropped: list[DroppedItem]) -> Iterator[dict[str, Any]]:
+    for number, storage in enumerate(origins, 1):
         try:
             origin = get_origin(storage.origin)
         except ValueError:
@@ -176,7 +176,7 @@ def _filter_origins(given: list[_OriginStorage], dropped: list[DroppedItem]) -> 
             yield {"localStorage": [], **storage.model_dump(by_alias=True, exclude_unset=True), "origin": origin}
 
 
-def _safe_label(name: object, otherwise: str) -> str:
-    """A name that is safe to show. In a broken one, what follows an equals sign or a tab may be the value."""
-    shown = re.split(r"[=;\t]", name.strip())[0][:100] if isinstance(name, str) else ""
-    return "".join(letter if letter.isprintable() else "\ufffd" for letter in shown) or otherwise
+def _safe_label(name: object, default: str) -> str:
+    """Return a name that is safe to show. In a malformed name, the text after `=`, `;` or a tab may be the value."""
+    label = re.split(r"[=;\t]", name.strip())[0][:100] if isinstance(name, str) else ""
+    return "".join(letter if letter.isprintable() else "\ufffd" for letter in label) or default

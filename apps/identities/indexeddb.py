@@ -1,4 +1,4 @@
-"""An IndexedDB database in a saved session, checked by the rules that the browser applies when it is loaded."""
+"""Validate the IndexedDB databases in an imported session, by the rules that the browser applies when it loads them."""
 
 import base64
 import re
@@ -16,13 +16,13 @@ _ABSENT = object()
 
 
 class StorageModel(BaseModel):
-    """What Playwright and the browser insist on when a context opens. It is checked now, and not at every job."""
+    """A part of Playwright's storage state. It is validated on import, so that it cannot fail each job's context."""
 
     model_config = ConfigDict(strict=True, alias_generator=to_camel)
 
 
 def require_distinct(items: Iterable[Hashable], message: str) -> None:
-    if len(listed := list(items)) != len(set(listed)):
+    if len(values := list(items)) != len(set(values)):
         raise ValueError(message)
 
 
@@ -54,8 +54,10 @@ class _Index(_WithKeyPath):
         return self
 
     def get_keys(self, value: Any) -> set[Hashable]:
-        found = _resolve_key_path(value, self.path or "")
-        return {_to_key(each) for each in (found if self.multi_entry and isinstance(found, list) else [found])} - {None}
+        resolved = _resolve_key_path(value, self.path or "")
+        return {
+            _to_key(item) for item in (resolved if self.multi_entry and isinstance(resolved, list) else [resolved])
+        } - {None}
 
 
 class _ObjectStore(_WithKeyPath):
@@ -78,15 +80,15 @@ class _ObjectStore(_WithKeyPath):
         return self
 
     def _get_record_key(self, record: dict[str, Any], value: Any) -> Hashable:
-        """None if the browser will make one."""
-        given = _get_field(record, "key")
+        """Return the record's key, or None if the browser will generate one."""
+        raw_key = _get_field(record, "key")
         if self.path is not None:
-            if given is not _ABSENT:
+            if raw_key is not _ABSENT:
                 raise ValueError("A record has a `key`, though the store has a key path.")
-            given = _resolve_key_path(value, self.path)
-        if given is _ABSENT and self.auto_increment and (self.path is None or isinstance(value, dict)):
+            raw_key = _resolve_key_path(value, self.path)
+        if raw_key is _ABSENT and self.auto_increment and (self.path is None or isinstance(value, dict)):
             return None
-        if (key := _to_key(given)) is None:
+        if (key := _to_key(raw_key)) is None:
             raise ValueError("A record has no key that is a number, text, a date, bytes or a list of those.")
         return key
 
@@ -112,13 +114,13 @@ def _get_field(record: dict[str, Any], name: str) -> Any:
 
 
 def _decode(value: Any, seen: list[Any]) -> Any:
-    """Reads as much of Playwright's encoding as keys need. Its older versions write containers as objects."""
+    """Decode as much of Playwright's value encoding as keys need. Older versions encode containers as objects."""
     match value:
         case ["a", *items] | {"a": [*items]}:
-            listed: list[Any] = []
-            seen.append(listed)
-            listed.extend(_decode(item, seen) for item in items)
-            return listed
+            elements: list[Any] = []
+            seen.append(elements)
+            elements.extend(_decode(item, seen) for item in items)
+            return elements
         case ["o", *items]:
             fields: dict[str, Any] = {}
             seen.append(fields)
@@ -156,7 +158,7 @@ def _decode(value: Any, seen: list[Any]) -> Any:
 
 def _resolve_key_path(value: Any, path: str | list[str]) -> Any:
     if isinstance(path, list):
-        return [_resolve_key_path(value, each) for each in path]
+        return [_resolve_key_path(value, item) for item in path]
     for name in filter(None, path.split(".")):
         if name == "length" and isinstance(value, str | list):
             value = len(value)
@@ -165,9 +167,9 @@ def _resolve_key_path(value: Any, path: str | list[str]) -> Any:
     return value
 
 
-def _to_key(value: Any, within: tuple[int, ...] = ()) -> Hashable:
-    """Something true, and equal for equal keys. None if the value cannot be a key."""
-    if isinstance(value, list) and id(value) not in within and len(within) < 100:
-        parts = [_to_key(item, (*within, id(value))) for item in value]
+def _to_key(value: Any, parent_ids: tuple[int, ...] = ()) -> Hashable:
+    """Return a truthy, hashable form of an IndexedDB key, or None if the value is not a valid key."""
+    if isinstance(value, list) and id(value) not in parent_ids and len(parent_ids) < 100:
+        parts = [_to_key(item, (*parent_ids, id(value))) for item in value]
         return ("list", *parts) if all(parts) else None
     return ("one", value) if type(value) in (int, float, str, bytes, datetime) else None

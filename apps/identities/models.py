@@ -1,3 +1,5 @@
+"""Identities, and their encrypted sessions and secrets."""
+
 from django.db import models
 from django.db.models.functions import Now
 

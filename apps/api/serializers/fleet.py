@@ -1,3 +1,5 @@
+"""Serializers for hosts, groups, leases, reservations and breaches."""
+
 from functools import cached_property
 from typing import Any
 
@@ -44,7 +46,7 @@ class HostSerializer(serializers.ModelSerializer):
 
     @cached_property
     def _region_cache(self) -> dict[int, tuple[LimitsInForce, list[WorkloadClass]]]:
-        """One serializer shows all the hosts of a page."""
+        """Cache by region id. One serializer instance handles all the hosts on a page."""
         return {}
 
     def _get_region_policy(self, host: Host) -> tuple[LimitsInForce, list[WorkloadClass]]:
@@ -57,21 +59,22 @@ class HostSerializer(serializers.ModelSerializer):
     @extend_schema_field(HostLimitSerializer(many=True))
     def get_limits(self, host: Host) -> list[dict[str, Any]]:
         in_force, classes = self._get_region_policy(host)
-        return [
-            {
-                "class": it.name,
-                "basis": now.basis,
-                "per_host": now.per_host,
-                "per_group": min(now.per_group, now.per_host),
-                "ceiling": now.ceiling,
-                "emergency_memory": max(now.emergency_memory, host.emergency_memory),
-                "on_margin_lost": now.on_margin_lost or None,
-                "is_margin_lost": (host.pk, it.pk) in in_force.breaches or host.memory_share < now.emergency_memory,
-            }
-            for it, now in (
-                (it, in_force.get_current_limit(host, it.pk)) for it in classes if eligibility.may_run(host, it)
-            )
-        ]
+        eligible = (workload_class for workload_class in classes if eligibility.may_run(host, workload_class))
+        return [self._serialize_limit(host, workload_class, in_force) for workload_class in eligible]
+
+    def _serialize_limit(self, host: Host, workload_class: WorkloadClass, in_force: LimitsInForce) -> dict[str, Any]:
+        limit = in_force.get_current_limit(host, workload_class.pk)
+        has_breach = (host.pk, workload_class.pk) in in_force.breaches
+        return {
+            "class": workload_class.name,
+            "basis": limit.basis,
+            "per_host": limit.per_host,
+            "per_group": min(limit.per_group, limit.per_host),
+            "ceiling": limit.ceiling,
+            "emergency_memory": max(limit.emergency_memory, host.emergency_memory),
+            "on_margin_lost": limit.on_margin_lost or None,
+            "is_margin_lost": has_breach or host.memory_share < limit.emergency_memory,
+        }
 
     def get_reserved_for(self, host: Host) -> str | None:
         in_force, _ = self._get_region_policy(host)

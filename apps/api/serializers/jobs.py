@@ -1,4 +1,4 @@
-"""A job as it reads back."""
+"""Serializers for jobs, with their attempts and artifacts."""
 
 import threading
 from typing import Any
@@ -116,13 +116,13 @@ class JobSummarySerializer(serializers.ModelSerializer):
         return job.cancel_requested_at is not None
 
     def to_representation(self, job: Job) -> dict[str, Any]:
-        shown = super().to_representation(job)
+        data = super().to_representation(job)
         if job_permissions.can_see_content(self.context["request"].user, job):
-            return shown
-        return shown | {
+            return data
+        return data | {
             "artifacts": [],
             **job_permissions.redact_messages(job),
-            **({"result": None} if "result" in shown else {}),
+            **({"result": None} if "result" in data else {}),
         }
 
 
@@ -136,7 +136,7 @@ class JobSerializer(JobSummarySerializer):
 
 
 class _ThreadLocalSerializer(threading.local):
-    """Building a serializer's fields takes many times as long as using them."""
+    """One JobSerializer per thread. Building its fields takes many times as long as serializing a job."""
 
     def __init__(self) -> None:
         self.serializer = JobSerializer(context={})

@@ -1,4 +1,4 @@
-"""What is read about policy besides its entries."""
+"""Serializers for profile approvals, route statistics and the status of identities."""
 
 from rest_framework import serializers
 

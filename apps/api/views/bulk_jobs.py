@@ -1,4 +1,4 @@
-"""Requests about many jobs, with an answer for each."""
+"""Endpoints that submit or retry many jobs in one request, with a result for each job."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -71,14 +71,14 @@ class RetryChoice(Model):
 
 def _serialize_jobs(request: Request, job_ids: Iterable[UUID | None]) -> dict[UUID | None, Any]:
     jobs = list(JobSummarySerializer.get_queryset().defer("result").filter(pk__in=set(job_ids)))
-    shown = JobSummarySerializer(jobs, many=True, context={"request": request}).data
-    return dict(zip((job.pk for job in jobs), shown, strict=True))
+    serialized = JobSummarySerializer(jobs, many=True, context={"request": request}).data
+    return dict(zip((job.pk for job in jobs), serialized, strict=True))
 
 
 def _refusal_item(refusal: Refusal) -> dict[str, Any]:
-    wait = {} if refusal.retry_after_s is None else {"retry_after_s": refusal.retry_after_s}
+    retry_after = {} if refusal.retry_after_s is None else {"retry_after_s": refusal.retry_after_s}
     error = problems.build_problem(refusal.status, refusal.code, str(refusal), refusal.faults)
-    return {"status": refusal.status, "error": error | wait}
+    return {"status": refusal.status, "error": error | retry_after}
 
 
 class BatchSubmitView(APIView):
@@ -88,11 +88,13 @@ class BatchSubmitView(APIView):
     def post(self, request: Request) -> JsonResponse:
         """Submit up to 1,000 jobs. The answer is 200, with an item for each in the same order."""
         key = request.headers.get("Idempotency-Key", "")
-        answers = batches.submit(get_user(request), parse_jobs(request.body or b"null"), idempotency_key=key)
-        shown = _serialize_jobs(request, (it.pk for it in answers if isinstance(it, Job)))
+        outcomes = batches.submit(get_user(request), parse_jobs(request.body or b"null"), idempotency_key=key)
+        serialized = _serialize_jobs(request, (job.pk for job in outcomes if isinstance(job, Job)))
         results = [
-            {"status": 200 if it.has_ended else 202, "job": shown[it.pk]} if isinstance(it, Job) else _refusal_item(it)
-            for it in answers
+            {"status": 200 if outcome.has_ended else 202, "job": serialized[outcome.pk]}
+            if isinstance(outcome, Job)
+            else _refusal_item(outcome)
+            for outcome in outcomes
         ]
         return JsonResponse({"results": results})
 
@@ -106,20 +108,22 @@ class BulkRetryView(APIView):
     )
     def post(self, request: Request) -> JsonResponse:
         """Run up to 1,000 failed or expired jobs again. The answer is 200, with an item for each."""
-        asked, choice = parse_query(request, "confirm", "reason"), parse_body(RetryChoice, request)
-        chosen = self._chosen(choice)
-        page, confirmed, reason = chosen[: batches.MAX_JOBS], pop_flag(asked, "confirm"), asked.get("reason", "")
-        done = list(
+        params, choice = parse_query(request, "confirm", "reason"), parse_body(RetryChoice, request)
+        job_ids = self._chosen(choice)
+        page, confirmed, reason = job_ids[: batches.MAX_JOBS], pop_flag(params, "confirm"), params.get("reason", "")
+        retries = list(
             manual_retry.retry_each(get_user(request), page, confirmed=confirmed, dry_run=choice.dry_run, reason=reason)
         )
-        shown = _serialize_jobs(request, (it.job_id for it in done))
+        serialized = _serialize_jobs(request, (retry.job_id for retry in retries))
         results = []
-        for it in done:
-            if isinstance(it.refusal, ConfirmationRequired):
-                it.refusal.faults.append(HOW_TO_CONFIRM)
-            item = _refusal_item(it.refusal) if it.refusal else {"status": 202 if it.is_new else 200}
-            results.append({"retry_of": it.original_id, **item, **({"job": shown[it.job_id]} if it.job_id else {})})
-        return JsonResponse({"results": results, "after": page[-1] if len(chosen) > len(page) else None})
+        for retry in retries:
+            if isinstance(retry.refusal, ConfirmationRequired):
+                retry.refusal.faults.append(HOW_TO_CONFIRM)
+            item = _refusal_item(retry.refusal) if retry.refusal else {"status": 202 if retry.is_new else 200}
+            results.append(
+                {"retry_of": retry.original_id, **item, **({"job": serialized[retry.job_id]} if retry.job_id else {})}
+            )
+        return JsonResponse({"results": results, "after": page[-1] if len(job_ids) > len(page) else None})
 
     def _chosen(self, choice: RetryChoice) -> list[UUID]:
         if choice.ids is not None and not choice.get_set_fields("class_", "code", "since", "after"):

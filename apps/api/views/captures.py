@@ -1,4 +1,4 @@
-"""The three routes that answer with the bytes. Each is an ordinary job that the request waits for."""
+"""The screenshot, PDF and content endpoints. Each submits an ordinary job, waits for it and returns its output."""
 
 import dataclasses
 import math
@@ -37,7 +37,7 @@ class CaptureView(APIView):
             upload = dataclasses.replace(upload, fields=with_output(upload.fields, {"type": self.output_type}))
         key = request.headers.get("Idempotency-Key", "")
         job = admission.submit(user, upload, idempotency_key=key)
-        # A caller with a key means to ask again, and should then find the job done.
+        # A caller with an idempotency key may repeat the request, so a disconnect does not cancel the job.
         owner = None if key else user
         on_hang_up = partial(job_transitions.cancel, owner, job) if owner else None
         return DeferredResponse(

@@ -1,4 +1,4 @@
-"""Operators' controls, as actions of the resources that have them."""
+"""Build the pause, resume, drain and retire actions of hosts, groups and classes."""
 
 from typing import Any
 
@@ -15,8 +15,8 @@ from apps.jobs.admission.parsing import parse_json
 from apps.jobs.controls import Control, ControlTarget
 
 
-def control_action(model: type[ControlTarget], control: Control, shown: Any) -> Any:
-    """Assign it to the control's name in a view. It answers as a GET of the row does."""
+def control_action(model: type[ControlTarget], control: Control, response_schema: Any) -> Any:
+    """Return a viewset action that applies the control and responds like a GET. Assign it to the control's name."""
 
     def act(view: Any, request: Request, **lookup: str) -> Response:
         if request.body and parse_json(request.body) != {}:
@@ -26,6 +26,6 @@ def control_action(model: type[ControlTarget], control: Control, shown: Any) -> 
         return response
 
     act.__name__, act.__doc__ = control.value, f"{controls.EFFECTS[model][control]} Repeating it is harmless."
-    # Without the list's filters, which would refuse `reason`.
-    served = action(detail=True, methods=["post"], filter_backends=[])(act)
-    return extend_schema(request=None, responses=shown, parameters=[REASON])(served)
+    # The list's filter backend would reject `reason`.
+    view_action = action(detail=True, methods=["post"], filter_backends=[])(act)
+    return extend_schema(request=None, responses=response_schema, parameters=[REASON])(view_action)

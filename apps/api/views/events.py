@@ -1,3 +1,5 @@
+"""Endpoints that read the event log."""
+
 import django_filters as filters
 from rest_framework import serializers, viewsets
 

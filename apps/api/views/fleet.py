@@ -1,4 +1,4 @@
-"""What is running. Processes write these; the API reads them, and has the operators' controls."""
+"""Endpoints that read hosts, groups and leases, and that pause, resume, drain or retire them."""
 
 import django_filters as filters
 from rest_framework import viewsets

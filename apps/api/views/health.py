@@ -1,4 +1,4 @@
-"""For load balancers and supervisors. No token, and no check of the Host header."""
+"""Health checks for load balancers and supervisors. They need no token, and do not validate the Host header."""
 
 from django import db
 from django.http import HttpRequest, HttpResponse, JsonResponse

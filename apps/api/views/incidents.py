@@ -1,4 +1,4 @@
-"""For the person on call: status, signals, alerts and incidents."""
+"""On-call endpoints: status, diagnosis, Prometheus metrics, readings, alerts and incidents."""
 
 from typing import Annotated, Any
 
@@ -65,12 +65,12 @@ class DiagnosisView(APIView):
 
 class _MetricsCollector(Collector):
     def collect(self) -> list[Metric]:
-        now, deliveries = fleet_status.get_status(), backlog.get_stats()
-        failing = {failure.name for failure in now.failing_subscriptions}
+        status, deliveries = fleet_status.get_status(), backlog.get_stats()
+        failing = {failure.name for failure in status.failing_subscriptions}
         names = Subscription.objects.order_by("name").values_list("name", flat=True)
         by_state: dict[tuple, float | None] = {(state,): count for state, count in deliveries.by_state.items()}
         return [
-            *prometheus.collect(now),
+            *prometheus.collect(status),
             prometheus.build_gauge(
                 "subscription_failing",
                 "1 while the subscription's deliveries are lost or stuck.",
@@ -112,7 +112,7 @@ class _Listing(viewsets.GenericViewSet):
 
     def page(self, as_document: Any) -> Response:
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([as_document(it).as_dict() for it in rows])
+        return self.get_paginated_response([as_document(row).as_dict() for row in rows])
 
 
 class ReadingFilters(filters.FilterSet):

@@ -1,4 +1,4 @@
-"""The durable form: jobs that outlive the request."""
+"""Endpoints that submit, list, read, cancel and retry jobs, and download their artifacts."""
 
 import re
 from typing import Any
@@ -53,19 +53,19 @@ JOB_BODY = {
     },
 }
 DOWNLOAD_RESPONSES = {(200, "*/*"): OpenApiTypes.BINARY, (200, "application/json"): {"type": ["object", "array"]}}
-"""A file is sent with its own type, and a client reads one that is JSON as JSON."""
+"""A file is served with its own content type, so generated clients must also expect JSON."""
 
 
 class _RelatedNameFilter(filters.CharFilter):
-    """Looks the name up first. Behind a join PostgreSQL cannot tell a rare one, and walks every job for it."""
+    """Filter by the id of a named row. With a join, PostgreSQL cannot tell that a name is rare, and scans every job."""
 
     def filter(self, jobs: QuerySet[Job], name: str) -> QuerySet[Job]:
         if not name:
             return jobs
         relation, _, field = self.field_name.partition("__")
         model: Any = Job._meta.get_field(relation).related_model
-        found = model.objects.filter(**{field: name}).values_list("pk", flat=True).first()
-        return jobs.filter(**{relation: found}) if found else jobs.none()
+        related_id = model.objects.filter(**{field: name}).values_list("pk", flat=True).first()
+        return jobs.filter(**{relation: related_id}) if related_id else jobs.none()
 
 
 class JobFilters(filters.FilterSet):
@@ -82,12 +82,12 @@ class JobFilters(filters.FilterSet):
 
 
 def _parse_prefer_wait(request: Request) -> float:
-    found = re.search(r'(?:^|,)\s*wait\s*=\s*"?([^,;"]*)', request.headers.get("Prefer", ""), re.I)
-    if not found:
+    match = re.search(r'(?:^|,)\s*wait\s*=\s*"?([^,;"]*)', request.headers.get("Prefer", ""), re.I)
+    if not match:
         return 0
-    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", found[1].strip()):
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", match[1].strip()):
         raise Invalid("`wait` takes a number of seconds, as in `Prefer: wait=30`.", "Prefer")
-    return min(float(found[1]), MAX_WAIT_S)
+    return min(float(match[1]), MAX_WAIT_S)
 
 
 class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
@@ -104,7 +104,7 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
         return get_object_or_404(Job.objects.defer("result"), pk=self.kwargs["pk"])
 
     def _job_response(self, job: Job, status_while_open: int) -> HttpResponseBase:
-        """`job` is whole."""
+        """Serialize a job that was loaded with all its details."""
         status = 200 if job.has_ended else status_while_open
         location = reverse("job-detail", [job.pk], request=self.request)
         return JsonResponse(serialize_job(job, self.request), status=status, headers={"Location": location})
@@ -127,7 +127,7 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
         if wait_s or job.has_ended:
             return self._job_response_after_wait(wait_s, job, 202)
         response = self._job_response_after_wait(0, job, 202)
-        response.status_code = 202  # also if it ended in the moment since
+        response.status_code = 202  # even if the job has ended since it was submitted
         return response
 
     @extend_schema(parameters=[PREFER], responses=JobSerializer)
@@ -159,18 +159,18 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     @action(detail=True, methods=["post"])
     def retry(self, request: Request, pk: str) -> HttpResponseBase:
         """Run a failed or expired job again. The answer is the new job, and the same one when this is repeated."""
-        wait_s, asked = _parse_prefer_wait(request), parse_query(request, "confirm", "reason")
+        wait_s, params = _parse_prefer_wait(request), parse_query(request, "confirm", "reason")
         try:
-            done = manual_retry.retry(
+            retry = manual_retry.retry(
                 get_user(request),
                 self._get_job().pk,
-                confirmed=pop_flag(asked, "confirm"),
-                reason=asked.get("reason", ""),
+                confirmed=pop_flag(params, "confirm"),
+                reason=params.get("reason", ""),
             )
         except ConfirmationRequired as refusal:
             refusal.faults.append(HOW_TO_CONFIRM)
             raise
-        return self._job_response_after_wait(wait_s, Job.objects.defer("result").get(retry_of=done.original_id), 202)
+        return self._job_response_after_wait(wait_s, Job.objects.defer("result").get(retry_of=retry.original_id), 202)
 
     @extend_schema(responses=OpenApiTypes.OBJECT)
     @action(detail=True)

@@ -1,3 +1,5 @@
+"""Endpoints for subscriptions, deliveries and webhook signing secrets."""
+
 from typing import Literal
 
 import django_filters as filters
@@ -186,8 +188,8 @@ class DeliveryViewSet(viewsets.ReadOnlyModelViewSet):
     def resend_all(self, request: Request) -> Response:
         """Send again all that were given up, as far as the caller may and the backlog has room."""
         parse_query(request)
-        asked = parse_body(ResendRequest, request)
-        name = asked.subscription
+        body = parse_body(ResendRequest, request)
+        name = body.subscription
         subscription = None if name is None else get_by_name(Subscription.objects.all(), name, "subscription")
-        resent, left = deliveries.resend_all(get_user(request), subscription, asked.reason)
+        resent, left = deliveries.resend_all(get_user(request), subscription, body.reason)
         return Response({"resent": resent, "left": left})

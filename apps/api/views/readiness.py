@@ -1,3 +1,5 @@
+"""The endpoint for the readiness checklist."""
+
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -11,7 +13,7 @@ from apps.configuration.readiness.findings import CheckStatus, FixRole
 
 class ReadinessFixSerializer(serializers.Serializer):
     what = serializers.CharField()
-    who = serializers.ChoiceField([it.value for it in FixRole])
+    who = serializers.ChoiceField([role.value for role in FixRole])
     how = serializers.CharField(help_text="A command, or what to put in the policy file.")
 
 

@@ -1,4 +1,7 @@
-"""Releases and their way through the gate. None is added or edited here: a browser's path would run a program."""
+"""Endpoints that compare, canary, promote and roll back releases.
+
+The API cannot add or edit a release, because a browser's path would let the caller run any program.
+"""
 
 from typing import Annotated, Any
 
@@ -100,21 +103,21 @@ class ReleaseViewSet(viewsets.GenericViewSet):
     @action(detail=True, filter_backends=[])
     def gate(self, request: Request, name: str) -> Response:
         """Each class's checklist, with the fix for whatever is missing."""
-        only = parse_query(request, "class", "region")
-        where = get_class_and_region(only.get("class"), only.get("region"))
-        return Response(gate_schemas.serialize_gate(get_user(request), self.get_object(), *where))
+        params = parse_query(request, "class", "region")
+        scope = get_class_and_region(params.get("class"), params.get("region"))
+        return Response(gate_schemas.serialize_gate(get_user(request), self.get_object(), *scope))
 
     @extend_schema(request=NewComparison, parameters=[CONFIRM], responses={202: rollout_schemas.Compared})
     @post_action()
     def compare(self, request: Request, name: str) -> HttpResponseBase:
         """Compare it with the active release. A host takes no other work until its comparisons end."""
         confirmed, body = pop_flag(parse_query(request, "confirm"), "confirm"), parse_body(NewComparison, request)
-        user, release, where = get_user(request), self.get_object(), body.get_scope()
+        user, release, scope = get_user(request), self.get_object(), body.get_scope()
         if not confirmed:
-            notices = comparison_services.propose(user, release, *where, quick=body.quick).notices
+            notices = comparison_services.propose(user, release, *scope, quick=body.quick).notices
             refusal = ConfirmationRequired(" ".join([*notices, HOW_TO_CONFIRM.message]))
             return problems.refusal_response(refusal, notices=notices)
-        started, skipped = comparison_services.start(user, release, *where, quick=body.quick, confirmed=True)
+        started, skipped = comparison_services.start(user, release, *scope, quick=body.quick, confirmed=True)
         return Response(rollout_schemas.serialize_comparison_results(user, started, skipped), status=202)
 
     @extend_schema(request=ForClasses, responses=rollout_schemas.ProfilesApproved)
@@ -122,10 +125,10 @@ class ReleaseViewSet(viewsets.GenericViewSet):
     def approve_profiles(self, request: Request, name: str) -> Response:
         """Approve on it each profile that is approved on the active release."""
         parse_query(request)
-        where = parse_body(ForClasses, request).get_scope()
+        scope = parse_body(ForClasses, request).get_scope()
         return Response(
             rollout_schemas.serialize_profile_approvals(
-                promotion_services.approve_profiles(get_user(request), self.get_object(), *where)
+                promotion_services.approve_profiles(get_user(request), self.get_object(), *scope)
             )
         )
 
@@ -135,9 +138,9 @@ class ReleaseViewSet(viewsets.GenericViewSet):
         """Give it a few groups beside the active release. It passes the same gate as a promotion."""
         parse_query(request)
         body = parse_body(NewCanary, request)
-        how = body.model_dump(include={"groups", "for_evidence", "reason"})
-        how["threshold"] = Threshold(body.failure_rise, body.slowdown)
-        outcome = promotion_services.start_canaries(get_user(request), self.get_object(), *body.get_scope(), **how)
+        options = body.model_dump(include={"groups", "for_evidence", "reason"})
+        options["threshold"] = Threshold(body.failure_rise, body.slowdown)
+        outcome = promotion_services.start_canaries(get_user(request), self.get_object(), *body.get_scope(), **options)
         return Response(rollout_schemas.serialize_canary_results(outcome), status=201)
 
     @extend_schema(request=ReleaseChange, parameters=[CONFIRM_FEWER_HOSTS], responses=rollout_schemas.Promotions)

@@ -1,4 +1,4 @@
-"""Comparisons, canaries and promotions. A release's own routes start them, and none is ever edited."""
+"""Endpoints for comparisons, canaries and promotions. The release endpoints create them, and none can be edited."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ class ComparisonViewSet(viewsets.GenericViewSet):
     def list(self, request: Request) -> Response:
         """Comparisons without their findings, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([rollout_schemas.serialize_comparison_summary(it) for it in rows])
+        return self.get_paginated_response([rollout_schemas.serialize_comparison_summary(row) for row in rows])
 
     @extend_schema(responses=rollout_schemas.ComparisonReport)
     def retrieve(self, request: Request, pk: str) -> Response:
@@ -92,7 +92,7 @@ class CanaryViewSet(viewsets.GenericViewSet):
     def list(self, request: Request) -> Response:
         """Canaries, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([rollout_schemas.serialize_canary(it) for it in rows])
+        return self.get_paginated_response([rollout_schemas.serialize_canary(row) for row in rows])
 
     @extend_schema(responses=rollout_schemas.CanaryReport)
     def retrieve(self, request: Request, pk: str) -> Response:
@@ -117,7 +117,7 @@ class PromotionViewSet(viewsets.GenericViewSet):
     def list(self, request: Request) -> Response:
         """Promotions and rollbacks, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([rollout_schemas.serialize_promotion(it) for it in rows])
+        return self.get_paginated_response([rollout_schemas.serialize_promotion(row) for row in rows])
 
     @extend_schema(responses=rollout_schemas.PromotionReport)
     def retrieve(self, request: Request, pk: str) -> Response:

@@ -1,3 +1,5 @@
+"""Endpoints that list, issue and revoke API tokens."""
+
 from typing import Annotated
 
 import django_filters as filters
@@ -66,21 +68,19 @@ class TokenViewSet(viewsets.ReadOnlyModelViewSet):
     @extend_schema(request=TokenRequest, responses={201: NewTokenSerializer})
     def create(self, request: Request) -> Response:
         """Make a token. It expires no later than the token that asks for it."""
-        asked = parse_body(TokenRequest, request)
-        user = (
-            get_by_name(User.objects.all(), asked.user, "user", field="username") if asked.user else get_user(request)
-        )
+        body = parse_body(TokenRequest, request)
+        user = get_by_name(User.objects.all(), body.user, "user", field="username") if body.user else get_user(request)
         assert isinstance(request.auth, Token)
         token, secret = tokens.issue(
             get_user(request),
             user,
-            days=asked.expires_days,
-            permanent=asked.permanent,
-            label=asked.label,
+            days=body.expires_days,
+            permanent=body.permanent,
+            label=body.label,
             not_after=request.auth.expires_at,
         )
         warning = None
-        if token.expires_at and asked.expires_days is None and accounts.is_service_account(user):
+        if token.expires_at and body.expires_days is None and accounts.is_service_account(user):
             warning = (
                 f"This token expires on {format_utc(token.expires_at)}, together with the token that asked for it. "
                 f"The console or `loadline token {user}` makes a permanent one."

@@ -1,4 +1,7 @@
-"""The file: two plain lines, then sealed frames. Whatever a release has written, every later one must read."""
+"""The backup file format: two plain-text lines, then encrypted frames.
+
+Every later version of Loadline must be able to read what a released version wrote.
+"""
 
 import dataclasses
 import hashlib
@@ -44,7 +47,7 @@ class KeysMissing(Conflict):
 
 
 class EntryType(Enum):
-    """What an entry is, in the order in which they come."""
+    """The types of archive entry, in the order in which they are written."""
 
     MANIFEST = "manifest"
     TABLE = "table"
@@ -68,13 +71,13 @@ class SystemKeys:
 
 
 class BackupHeader(BaseModel):
-    """Anyone can read it. Keys appear as fingerprints."""
+    """The file's second line, which is not encrypted. Keys appear only as fingerprints."""
 
     loadline: str
     created_at: AwareDatetime
     secret_key: str
     encryption_keys: list[str] = Field(min_length=1)
-    """The first seals the file, with the secret key. Stored values may be sealed with any."""
+    """The first one and the secret key encrypt the file. Stored values may be encrypted with any of them."""
     keys_were_in: list[str]
     salt: str = Field(default_factory=lambda: os.urandom(32).hex())
     encrypted_keys: EncryptedKeys | None = None
@@ -92,9 +95,9 @@ class BackupHeader(BaseModel):
 def _derive_cipher(head: bytes, header: BackupHeader, keys: SystemKeys) -> AESGCM:
     if missing := header.find_missing_key(keys):
         raise _keys_missing_error(missing, header)
-    held = {fingerprint(key): key for key in [*keys.encryption, keys.secret]}
-    material = b"\0".join(key.encode() for key in (keys.secret, held[header.encryption_keys[0]]))
-    # With the plain lines as its salt, each file has a key of its own, and a change to them opens no frame.
+    by_fingerprint = {fingerprint(key): key for key in [*keys.encryption, keys.secret]}
+    material = b"\0".join(key.encode() for key in (keys.secret, by_fingerprint[header.encryption_keys[0]]))
+    # The salt is a hash of the plain-text lines, so each file has its own key, and editing them makes decryption fail.
     return AESGCM(HKDF(hashes.SHA256(), 32, hashlib.sha256(head).digest(), b"loadline backup").derive(material))
 
 
@@ -124,20 +127,20 @@ class ArchiveWriter:
         out.write(head)
         self.bytes = len(head)
 
-    def add(self, part: EntryType, name: str, content: Iterable[bytes], **about: Any) -> None:
-        self._write_frame("entry", json.dumps({"part": part.value, "name": name, **about}).encode())
+    def add(self, entry_type: EntryType, name: str, content: Iterable[bytes], **metadata: Any) -> None:
+        self._write_frame("entry", json.dumps({"part": entry_type.value, "name": name, **metadata}).encode())
         for data in content:
-            for at in range(0, len(data), CHUNK_BYTES):
-                self._write_frame("data", data[at : at + CHUNK_BYTES])
+            for offset in range(0, len(data), CHUNK_BYTES):
+                self._write_frame("data", data[offset : offset + CHUNK_BYTES])
 
     def finish(self) -> None:
         self._write_frame("end", b"")
         self._out.flush()
 
     def _write_frame(self, kind: str, payload: bytes) -> None:
-        sealed = self._cipher.encrypt(next(self._numbers).to_bytes(12), _FRAME_TYPES[kind] + payload, None)
-        self._out.write(len(sealed).to_bytes(4) + sealed)
-        self.bytes += 4 + len(sealed)
+        encrypted = self._cipher.encrypt(next(self._numbers).to_bytes(12), _FRAME_TYPES[kind] + payload, None)
+        self._out.write(len(encrypted).to_bytes(4) + encrypted)
+        self.bytes += 4 + len(encrypted)
 
 
 @dataclass(frozen=True)
@@ -146,20 +149,20 @@ class ArchiveEntry:
     name: str
     metadata: dict[str, Any]
     content: Iterator[bytes]
-    """Read it before asking for the next entry, or not at all."""
+    """Read it before requesting the next entry, which skips whatever is left."""
 
 
 def read_header(source: IO[bytes]) -> tuple[BackupHeader, bytes]:
     """Read the two plain lines. Return the header, which is not yet authenticated, and the lines' bytes."""
     first = source.readline(100)
-    if not (known := re.match(rb"Loadline backup, format (\d+)", first)):
+    if not (match := re.match(rb"Loadline backup, format (\d+)", first)):
         raise Invalid(
             f"This is not a backup that `loadline backup` wrote{'' if first else ': it is empty'}. "
             "If it has been compressed or encoded since, undo that first."
         )
-    if int(known[1]) > FORMAT:
+    if int(match[1]) > FORMAT:
         raise BackupTooNew(
-            f"The backup has format {int(known[1])}, and this Loadline reads up to {FORMAT}. Upgrade Loadline."
+            f"The backup has format {int(match[1])}, and this Loadline reads up to {FORMAT}. Upgrade Loadline."
         )
     second = source.readline(_MAX_HEADER_BYTES)
     try:
@@ -169,27 +172,27 @@ def read_header(source: IO[bytes]) -> tuple[BackupHeader, bytes]:
 
 
 class ArchiveReader:
-    """Gives out nothing that it has not checked. That the file is whole is known only once `entries` has ended."""
+    """Read an archive, authenticating each frame. The file is known to be complete only once `entries` is exhausted."""
 
     def __init__(self, source: IO[bytes], keys: SystemKeys | Callable[[BackupHeader], SystemKeys]) -> None:
         """`keys` may be a function that finds them from the header, because a pipe can be read only once."""
         self.header, head = read_header(source)
         self.keys = keys(self.header) if callable(keys) else keys
         self._source, self._cipher = source, _derive_cipher(head, self.header, self.keys)
-        self._numbers, self._at = itertools.count(), len(head)
+        self._numbers, self._offset = itertools.count(), len(head)
         self._read_frame()
 
     def entries(self) -> Iterator[ArchiveEntry]:
         while self._frame_type == _FRAME_TYPES["entry"]:
-            about = json.loads(self._payload)
+            metadata = json.loads(self._payload)
             self._read_frame()
             try:
-                part = EntryType(about.pop("part"))
+                entry_type = EntryType(metadata.pop("part"))
             except ValueError:
                 raise BackupTooNew(
                     "The backup holds something that this Loadline does not know. Upgrade Loadline."
                 ) from None
-            yield ArchiveEntry(part, validate_entry_name(about.pop("name")), about, self._iter_content())
+            yield ArchiveEntry(entry_type, validate_entry_name(metadata.pop("name")), metadata, self._iter_content())
             while self._frame_type == _FRAME_TYPES["data"]:
                 self._read_frame()
         if self._frame_type != _FRAME_TYPES["end"] or self._source.read(1):
@@ -202,7 +205,7 @@ class ArchiveReader:
             yield payload
 
     def _read_frame(self) -> None:
-        altered = BackupDamaged(f"it has been altered near byte {self._at:,}")
+        altered = BackupDamaged(f"it has been altered near byte {self._offset:,}")
         if (length := int.from_bytes(self._read(4))) > _MAX_FRAME_BYTES:
             raise altered
         try:
@@ -213,14 +216,14 @@ class ArchiveReader:
 
     def _read(self, count: int) -> bytes:
         data = self._source.read(count)
-        self._at += len(data)
+        self._offset += len(data)
         if len(data) < count:
-            raise BackupDamaged(f"it is cut short, after {self._at:,} bytes")
+            raise BackupDamaged(f"it is cut short, after {self._offset:,} bytes")
         return data
 
 
 def validate_entry_name(name: str) -> str:
-    """Names become paths."""
+    """Return the name, or raise Invalid if it could escape its folder when used as a path."""
     if {"", ".", ".."} & set(name.replace("\\", "/").split("/")) or "\0" in name:
         raise Invalid(f"A backup cannot hold {name[:200]!r}, which is not a path inside its folder.")
     return name

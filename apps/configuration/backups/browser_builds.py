@@ -1,4 +1,7 @@
-"""Kept browsers. A new machine's own is seldom the same build, and no other can be promoted without the active one."""
+"""Back up and restore this machine's copies of browser builds.
+
+A new machine seldom has the same build, and no other release can be promoted without the active one.
+"""
 
 import itertools
 import logging
@@ -19,11 +22,15 @@ logger = logging.getLogger(__name__)
 
 
 def get_missing_releases() -> list[str]:
-    return [it.name for it in local_builds.get_needed_releases() if not browser_builds.find_stored_build(it.digest)]
+    return [
+        release.name
+        for release in local_builds.get_needed_releases()
+        if not browser_builds.find_stored_build(release.digest)
+    ]
 
 
 def add_to_archive(writer: ArchiveWriter, releases: Iterable[Release]) -> list[str]:
-    """Names those that it has added: this machine has no copy of a browser that it never ran, or runs in place."""
+    """Add the releases' builds, and return the names of those added. A build with no local copy is skipped."""
     added, digests = [], set()
     for release in releases:
         program = browser_builds.find_stored_build(release.digest)
@@ -45,33 +52,36 @@ def _add_build(writer: ArchiveWriter, digest: str, folder: Path, program: Path) 
 
 
 def _staging_folder() -> Path:
-    folder: Path = settings.DATA.path / "restoring.app"  # on macOS, a browser is known by that ending
+    folder: Path = settings.DATA.path / "restoring.app"  # macOS recognizes a browser by the .app suffix
     return folder
 
 
 def install(entries: Iterable[ArchiveEntry]) -> None:
-    """Copies are named by their content and shared by all data folders, so a failed restore may leave them."""
-    for digest, its in itertools.groupby(entries, lambda entry: entry.metadata["digest"]):
+    """Install the missing builds.
+
+    A failed restore may leave them: they are content-addressed and shared by data folders.
+    """
+    for digest, build_entries in itertools.groupby(entries, lambda entry: entry.metadata["digest"]):
         if not browser_builds.find_stored_build(digest):
-            _install_build(its)
+            _install_build(build_entries)
 
 
 def _install_build(entries: Iterable[ArchiveEntry]) -> None:
-    names = []
+    executables = []
 
     def noting(entry: ArchiveEntry) -> ArchiveEntry:
         if entry.metadata.get("is_program"):
-            names.append(entry.name)
+            executables.append(entry.name)
         return entry
 
     discard_staged()
     folders.unpack(map(noting, entries), _staging_folder())
     try:
-        # Where it cannot be copied, a browser is noted in place, and this place is about to go.
+        # Copy first, so that a failure raises. Otherwise the build could be registered in the staging folder.
         program_copies.ensure_copy(_staging_folder())
-        browser_builds.store_build(_staging_folder() / names[0])
+        browser_builds.store_build(_staging_folder() / executables[0])
     except browser_builds.BrowserMissing as error:
-        logger.warning("A browser in the backup does not run on this machine. %s", error)
+        logger.warning("A browser build in the backup cannot run on this machine. %s", error)
     discard_staged()
 
 

@@ -1,4 +1,4 @@
-"""Writing a backup of a system that goes on working."""
+"""Write a backup while the system keeps running."""
 
 import contextlib
 import importlib.metadata
@@ -29,7 +29,7 @@ class Manifest(BaseModel):
     migrations: list[tables.Migration]
     tables: dict[str, tables.TableSchema]
     admins: list[str]
-    """So that a restore as anyone else is refused before it has begun."""
+    """Lets a restore by anyone else be refused before it writes anything."""
 
 
 @dataclass
@@ -41,10 +41,10 @@ class BackupResult:
     rows: int = 0
     files: int = 0
     missing_files: int = 0
-    """Rows name them, and the storage had lost them before the backup."""
+    """Files that rows refer to, but that the storage had already lost."""
     functions: int = 0
     releases: list[str] = field(default_factory=list)
-    """Whose browsers it holds."""
+    """The releases whose browser builds are in the backup."""
     releases_left_out: list[str] = field(default_factory=list)
     bytes: int = 0
 
@@ -67,73 +67,74 @@ def write(
     passphrase: str | None = None,
 ) -> BackupResult:
     require_admin(actor)
-    storage_marker.verify(may_be_first=settings.ONE_MACHINE)  # in another storage, every file would seem to be missing
+    # with the wrong storage, every file would seem to be missing
+    storage_marker.verify(may_be_first=settings.ONE_MACHINE)
     with connections.no_query_timeout(), contextlib.ExitStack() as stack:
         tables.configure_session()
         stack.enter_context(backup_lock.block_deletions())
         with tables.snapshot():
-            writer, made = _start_archive(out, key_locations, passphrase)
-            described = {name: tables.describe(name) for name in tables.get_table_names()}
-            admins = [it.username for it in User.objects.filter(is_superuser=True) if permissions.is_admin(it)]
-            manifest = Manifest(migrations=tables.get_applied_migrations(), tables=described, admins=admins)
+            writer, result = _start_archive(out, key_locations, passphrase)
+            schemas = {name: tables.describe(name) for name in tables.get_table_names()}
+            admins = [user.username for user in User.objects.filter(is_superuser=True) if permissions.is_admin(user)]
+            manifest = Manifest(migrations=tables.get_applied_migrations(), tables=schemas, admins=admins)
             writer.add(EntryType.MANIFEST, "manifest", [manifest.model_dump_json().encode()])
-            for name, table in described.items():
+            for name, table in schemas.items():
                 dump = tables.TableDump(name, table)
                 # Closed here, since a COPY that is left open would block the rollback.
                 with contextlib.closing(dump.content()) as content:
                     writer.add(EntryType.TABLE, name, content)
-                made.rows += dump.rows
-            listed, releases = stored_files.list_keys(), local_builds.get_needed_releases()
-        report_progress(f"Copied {pluralize(made.rows, 'row')}. Copying the files.")
-        for key, copy in stored_files.fetch(stack.enter_context(contextlib.closing(listed))):
+                result.rows += dump.rows
+            file_keys, releases = stored_files.list_keys(), local_builds.get_needed_releases()
+        report_progress(f"Copied {pluralize(result.rows, 'row')}. Copying the files.")
+        for key, copy in stored_files.fetch(stack.enter_context(contextlib.closing(file_keys))):
             if copy is None:
-                made.missing_files += 1
+                result.missing_files += 1
                 continue
             with copy:
                 writer.add(EntryType.FILE, validate_entry_name(key), read_chunks(copy))
-            made.files += 1
-        tables.run("SELECT")  # had the connection been lost, retention would have been free to take files
-    made.functions = python_functions.add_to_archive(writer)
-    made.releases = browser_builds.add_to_archive(writer, releases if with_browsers else [])
-    made.releases_left_out = [it.name for it in releases if it.name not in made.releases]
+            result.files += 1
+        tables.run("SELECT")  # fails if the connection was lost, and with it the lock that stops retention
+    result.functions = python_functions.add_to_archive(writer)
+    result.releases = browser_builds.add_to_archive(writer, releases if with_browsers else [])
+    result.releases_left_out = [release.name for release in releases if release.name not in result.releases]
     writer.finish()
-    made.bytes = writer.bytes
-    return made
+    result.bytes = writer.bytes
+    return result
 
 
 def _start_archive(
     out: IO[bytes], keys_are_in: list[str], passphrase: str | None
 ) -> tuple[ArchiveWriter, BackupResult]:
     encryption_keys.require_can_decrypt(installation := Installation.objects.get())
-    held = history.get_current_keys()
-    newest = encryption_keys.fingerprint([*held.encryption, held.secret][0])
+    system_keys = history.get_current_keys()
+    newest = encryption_keys.fingerprint([*system_keys.encryption, system_keys.secret][0])
     header = BackupHeader(
         loadline=importlib.metadata.version("loadline-control-plane"),
         created_at=clock.now(),
         secret_key=installation.secret_key,
         encryption_keys=list(dict.fromkeys([newest, *installation.keys_in_use])),
         keys_were_in=keys_are_in,
-        encrypted_keys=None if passphrase is None else held.encrypt(passphrase),
+        encrypted_keys=None if passphrase is None else system_keys.encrypt(passphrase),
     )
     key_source = KeySource.PASSPHRASE if header.encrypted_keys else history.get_current_key_source()
-    fingerprints = history.get_fingerprints(held)
-    return ArchiveWriter(out, header, held), BackupResult(
+    fingerprints = history.get_fingerprints(system_keys)
+    return ArchiveWriter(out, header, system_keys), BackupResult(
         header, key_source, fingerprints, history.are_confirmed(fingerprints)
     )
 
 
 @transaction.atomic
-def log(actor: User, made: BackupResult) -> None:
-    """Log the backup, once the file is in its place."""
+def log(actor: User, result: BackupResult) -> None:
+    """Log the backup's event. Call it once the file has its final name."""
     event_log.record(
-        history.BACKED_UP if made.is_success else history.UNCONFIRMED,
+        history.BACKED_UP if result.is_success else history.UNCONFIRMED,
         "loadline",
         actor=actor,
-        as_of=made.header.created_at,
-        rows=made.rows,
-        files=made.files,
-        missing_files=made.missing_files,
-        bytes=made.bytes,
-        key_source=made.key_source,
-        key_fingerprints=made.key_fingerprints,
+        as_of=result.header.created_at,
+        rows=result.rows,
+        files=result.files,
+        missing_files=result.missing_files,
+        bytes=result.bytes,
+        key_source=result.key_source,
+        key_fingerprints=result.key_fingerprints,
     )

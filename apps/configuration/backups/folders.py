@@ -1,4 +1,4 @@
-"""A folder of this machine as entries, and back."""
+"""Add local files to an archive, and unpack archive entries into a folder."""
 
 import os
 from collections.abc import Iterable
@@ -9,15 +9,19 @@ from apps.configuration.backups.archive import ArchiveEntry, ArchiveWriter, Entr
 from apps.core.errors import Invalid
 
 
-def add_file(writer: ArchiveWriter, part: EntryType, name: str, path: Path, **about: Any) -> None:
+def add_file(writer: ArchiveWriter, entry_type: EntryType, name: str, path: Path, **metadata: Any) -> None:
     with path.open("rb") as file:
         writer.add(
-            part, validate_entry_name(name), read_chunks(file), executable=bool(path.stat().st_mode & 0o100), **about
+            entry_type,
+            validate_entry_name(name),
+            read_chunks(file),
+            executable=bool(path.stat().st_mode & 0o100),
+            **metadata,
         )
 
 
 def unpack(entries: Iterable[ArchiveEntry], folder: Path) -> int:
-    """Into a new, private folder. Gives the number of entries."""
+    """Write the entries into a new, private folder, and return their number."""
     count, links = 0, {}
     for entry in entries:
         count += 1
@@ -25,7 +29,7 @@ def unpack(entries: Iterable[ArchiveEntry], folder: Path) -> int:
         folder.mkdir(0o700, exist_ok=True)
         path.parent.mkdir(parents=True, exist_ok=True)
         if "link" in entry.metadata:
-            links[path] = entry.metadata["link"]  # made last, so that nothing is written through one
+            links[path] = entry.metadata["link"]  # created last, so that no file is written through a link
             continue
         path.touch(0o700 if entry.metadata["executable"] else 0o600, exist_ok=False)
         with path.open("wb") as file:

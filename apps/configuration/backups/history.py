@@ -21,7 +21,7 @@ UNCONFIRMED = "system.backup_unconfirmed"
 _CONFIRMED = "system.keys_confirmed"
 _FINGERPRINT_LENGTH = 16
 _KEY_CHANGES = ("system.key_rotated", "system.keys_adopted")
-# With a plain `=`, PostgreSQL may walk the whole log by id in search of a rare kind.
+# With a plain `=`, PostgreSQL may scan the whole log by id in search of a rare kind.
 _RECENT_EVENTS = """
     SELECT recent.*, extract(epoch FROM statement_timestamp() - (data ->> 'as_of')::timestamptz)::float AS age_s
     FROM unnest(%s::text[]) AS wanted (kind), LATERAL (

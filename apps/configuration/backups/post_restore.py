@@ -1,4 +1,4 @@
-"""Parting a restored system from the one that was backed up, which may have run on, and may be running still."""
+"""Clean up after a restore: end the work that belongs to the original system, which may still be running."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -43,9 +43,9 @@ _LEFT_TO_ORIGINAL = Failure(
 @dataclass
 class CleanupResult:
     running_jobs: int = 0
-    """At the time of the backup."""
+    """When the backup was made."""
     queued_jobs: int = 0
-    """Now."""
+    """After the cleanup."""
     outcome_unknown_jobs: int = 0
     ended_jobs: int = 0
     skipped_recurring_jobs: list[str] = field(default_factory=list)
@@ -58,32 +58,33 @@ def clean_up(actor: User, *, takes_over: bool) -> CleanupResult:
     last_event = Event.objects.aggregate(last=Max("pk", default=0))["last"]
     queued = Job.objects.filter(state=JobState.QUEUED)
     unknown = Job.objects.filter(error_code=_MAY_HAVE_RUN.code)
-    settled = CleanupResult(running_jobs=Job.objects.filter(state=JobState.RUNNING, trial_host=None).count())
+    result = CleanupResult(running_jobs=Job.objects.filter(state=JobState.RUNNING, trial_host=None).count())
     unknown_before = unknown.count()
     _stop_old_fleet()
     for job_id in queued.exclude(trial_host=None).values_list("pk", flat=True):
         job_transitions.request_cancellation(job_id)
     while retention.discard_trials():
         pass
-    while not takes_over and dispatch.dispatch_events():  # so that what is owed can be sent again
+    # creates the pending deliveries, so that they can be resent later
+    while not takes_over and dispatch.dispatch_events():
         pass
     _fail_queued_jobs(queued.filter(repeatable=False, input__acts=True, due_at__lte=Now()), _MAY_HAVE_RUN)
     if takes_over:
-        settled.skipped_recurring_jobs = _skip_missed_recurring_jobs(actor)
+        result.skipped_recurring_jobs = _skip_missed_recurring_jobs(actor)
     else:
-        # A pause would not do: a paused job expires, and its webhook then contradicts the system that ran it.
-        settled.ended_jobs = _fail_queued_jobs(queued, _LEFT_TO_ORIGINAL)
-        _disable_recurring_jobs_and_notifications(actor, settled)
-    # These endings say nothing of the fleet's health, and would open an incident.
+        # Pausing is not enough: a paused job expires, and its webhook would then contradict the original system's.
+        result.ended_jobs = _fail_queued_jobs(queued, _LEFT_TO_ORIGINAL)
+        _disable_recurring_jobs_and_notifications(actor, result)
+    # These failures say nothing about the fleet's health, and would open an incident.
     Unread.objects.filter(reader=EventReader.SIGNALS, event_id__gt=last_event).delete()
-    settled.queued_jobs, settled.outcome_unknown_jobs = queued.count(), unknown.count() - unknown_before
-    return settled
+    result.queued_jobs, result.outcome_unknown_jobs = queued.count(), unknown.count() - unknown_before
+    return result
 
 
 def _fail_queued_jobs(jobs: QuerySet[Job], failure: Failure) -> int:
-    """In batches: each ending updates the queue's tally, whose old versions pile up until the commit."""
-    count, listed = 0, jobs.values_list("pk", flat=True).iterator()
-    while job_ids := list(itertools.islice(listed, _BATCH_SIZE)):
+    """Fail the jobs in batches. Each one updates the queue's tally, whose dead rows pile up until the commit."""
+    count, remaining_ids = 0, jobs.values_list("pk", flat=True).iterator()
+    while job_ids := list(itertools.islice(remaining_ids, _BATCH_SIZE)):
         with transaction.atomic():
             for job in Job.objects.filter(pk__in=job_ids):
                 job_transitions.fail_queued(job, failure)
@@ -93,26 +94,27 @@ def _fail_queued_jobs(jobs: QuerySet[Job], failure: Failure) -> int:
 
 @transaction.atomic
 def _skip_missed_recurring_jobs(actor: User) -> list[str]:
-    """The old system may have fired at a time that has passed since the backup."""
+    """Skip overdue recurring jobs that must not run twice, since the original system may have fired them."""
     due = RecurringJob.objects.filter(next_at__lte=Now()).select_related("workload_class").order_by("name")
     skipped = list(filter(_must_not_repeat, due))
-    for it in skipped:
-        event_log.record("recurring_job.skipped", it.name, actor=actor, due_at=it.next_at, code=_REASON)
-        RecurringJob.objects.filter(pk=it.pk).update(next_at=recurring.get_next_time(it))
-    return [it.name for it in skipped]
+    for schedule in skipped:
+        event_log.record("recurring_job.skipped", schedule.name, actor=actor, due_at=schedule.next_at, code=_REASON)
+        RecurringJob.objects.filter(pk=schedule.pk).update(next_at=recurring.get_next_time(schedule))
+    return [schedule.name for schedule in skipped]
 
 
-def _must_not_repeat(it: RecurringJob) -> bool:
+def _must_not_repeat(schedule: RecurringJob) -> bool:
     try:
-        submission = job_parsing.parse_submission(job_parsing.Upload(it.job), it.workload_class.limits)
-    except Refusal:  # so will admission
+        submission = job_parsing.parse_submission(job_parsing.Upload(schedule.job), schedule.workload_class.limits)
+    except Refusal:  # admission will refuse it too
         return False
     return submission.acts and not submission.request.repeatable
 
 
 @transaction.atomic
 def _stop_old_fleet() -> None:
-    # Of closed groups too: an agent kills and sweeps by these, and on the same machine they are another system's.
+    # Clear closed groups too. An agent kills these processes and deletes these folders, which on the same machine
+    # belong to the original system.
     Group.objects.update(processes=[], folder="")
     Host.objects.update(processes=[])
     for group in Group.objects.exclude(state=GroupState.CLOSED).iterator():
@@ -128,16 +130,16 @@ def _stop_old_fleet() -> None:
 
 
 @transaction.atomic
-def _disable_recurring_jobs_and_notifications(actor: User, settled: CleanupResult) -> None:
-    settled.disabled_recurring_jobs = sorted(RecurringJob.objects.filter(enabled=True).values_list("name", flat=True))
-    settled.disabled_subscriptions = sorted(Subscription.objects.filter(enabled=True).values_list("name", flat=True))
+def _disable_recurring_jobs_and_notifications(actor: User, result: CleanupResult) -> None:
+    result.disabled_recurring_jobs = sorted(RecurringJob.objects.filter(enabled=True).values_list("name", flat=True))
+    result.disabled_subscriptions = sorted(Subscription.objects.filter(enabled=True).values_list("name", flat=True))
     RecurringJob.objects.update(enabled=False, next_at=None)
     Subscription.objects.filter(enabled=True).update(enabled=False, disabled_by_restore=True)
     changes = {"enabled": {"from": True, "to": False}}
-    for name in settled.disabled_recurring_jobs:
+    for name in result.disabled_recurring_jobs:
         audit.log("recurring_job.changed", name, actor, _REASON, changes=changes)
-    for name in settled.disabled_subscriptions:
+    for name in result.disabled_subscriptions:
         audit.log("subscription.changed", name, actor, _REASON, changes=changes)
-    settled.given_up_deliveries = backlog.get_waiting().count()
+    result.given_up_deliveries = backlog.get_waiting().count()
     backlog.give_up(backlog.get_waiting(), Reason.RESTORED)
     Unread.objects.filter(reader=EventReader.NOTIFICATIONS).delete()

@@ -1,4 +1,4 @@
-"""The Python of classes, from the data folder of the machine that makes the backup."""
+"""Back up and restore the classes' Python functions, from the data folder of the machine that makes the backup."""
 
 import os
 import shutil
@@ -16,8 +16,8 @@ def _raise(error: OSError) -> None:
 
 
 def _list_files() -> Iterator[Path]:
-    for folder, inner, names in os.walk(settings.FUNCTIONS, onerror=_raise, followlinks=True):
-        inner[:] = sorted(it for it in inner if it != "__pycache__" and not it.startswith("."))
+    for folder, subfolders, names in os.walk(settings.FUNCTIONS, onerror=_raise, followlinks=True):
+        subfolders[:] = sorted(name for name in subfolders if name != "__pycache__" and not name.startswith("."))
         yield from filter(Path.is_file, (Path(folder, name) for name in sorted(names)))
 
 
@@ -38,7 +38,7 @@ def stage(entries: Iterable[ArchiveEntry]) -> int:
 
 
 def install_staged() -> Path | None:
-    """A machine that has been given functions already keeps them. Gives where the backup's are, if it had any."""
+    """Move the staged functions into place, or beside any existing ones. Return their folder, if there were any."""
     if not _staging_folder().exists():
         return None
     folder: Path = settings.FUNCTIONS

@@ -1,4 +1,4 @@
-"""Filling an empty system from a backup: its own schema first, then its rows and files, then every later migration."""
+"""Restore a backup into an empty system: build its schema, load its rows and files, then apply later migrations."""
 
 import itertools
 import logging
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class OpenedBackup:
-    """Opening one checks its format, the keys and its migrations, and needs no database."""
+    """A backup that is open for reading. Opening checks its format, keys and migrations, and needs no database."""
 
     def __init__(self, source: IO[bytes], keys: SystemKeys | Callable[[BackupHeader], SystemKeys]) -> None:
         reader = ArchiveReader(source, keys)
@@ -50,7 +50,7 @@ class OpenedBackup:
             raise Forbidden(f"Only an admin of the backed-up system restores it. Add --as with one of: {admins}.")
 
     def verify(self) -> Counter[EntryType]:
-        """Reads it to its end, and counts its entries."""
+        """Read and authenticate the rest of the file, and return the number of entries of each type."""
         return Counter(entry.type for entry in self.entries)
 
 
@@ -72,59 +72,62 @@ def restore(
     report_progress: Callable[[str], None],
     save_keys: Callable[[], list[Path]],
 ) -> RestoreResult:
-    """The caller holds the lock on the schema. `keep_keys` gives the files that it has created."""
+    """Restore the backup, or undo everything on failure.
+
+    The caller holds the schema lock. `save_keys` returns the files that it creates.
+    """
     with connections.no_query_timeout():
         tables.configure_session()
         restore_journal.undo()
         key_files = []
         try:
             mark = restore_journal.begin()
-            # Now, or after a crash the next command would give the data folder a key of its own.
+            # Save the keys first. Otherwise, after a crash, the next command would generate new ones.
             key_files = save_keys()
-            done = _load(backup, report_progress)
+            result = _load(backup, report_progress)
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
             actor = get_by_name(User.objects.all(), actor_name, "--as", field="username")
             create_backup.require_admin(actor)
-            done.settled = post_restore.clean_up(actor, takes_over=takes_over)
+            result.settled = post_restore.clean_up(actor, takes_over=takes_over)
             with transaction.atomic():
                 storage_marker.adopt(actor, mark)
-                about = {"as_of": backup.header.created_at, "version": backup.header.loadline, "took_over": takes_over}
-                event_log.record("system.restored", "loadline", actor=actor, wake=False, files=done.files, **about)
-                done.lacking_releases = browser_builds.get_missing_releases()
-                done.functions_in = python_functions.install_staged()
+                data = {"as_of": backup.header.created_at, "version": backup.header.loadline, "took_over": takes_over}
+                event_log.record("system.restored", "loadline", actor=actor, wake=False, files=result.files, **data)
+                result.lacking_releases = browser_builds.get_missing_releases()
+                result.functions_in = python_functions.install_staged()
                 restore_journal.close()
         except BaseException:
             _undo(key_files)
             raise
-    return done
+    return result
 
 
-def _load(backup: OpenedBackup, tell: Callable[[str], None]) -> RestoreResult:
-    done, to_load = RestoreResult(), dict(backup.manifest.tables)
+def _load(backup: OpenedBackup, report_progress: Callable[[str], None]) -> RestoreResult:
+    result, to_load = RestoreResult(), dict(backup.manifest.tables)
     tables.build_schema(backup.manifest.migrations)
-    for part, entries in itertools.groupby(backup.entries, lambda entry: entry.type):
-        if part == EntryType.TABLE:
+    for entry_type, entries in itertools.groupby(backup.entries, lambda entry: entry.type):
+        if entry_type == EntryType.TABLE:
             with tables.bulk_load(to_load):
-                done.rows += sum(tables.load(it.name, to_load.pop(it.name), it.content) for it in entries)
-            tell(f"Loaded {pluralize(done.rows, 'row')}.")
-        elif part == EntryType.FILE:
-            done.files += stored_files.store(entries, restore_journal.record_keys)
-        elif part == EntryType.FUNCTION:
-            done.functions += python_functions.stage(entries)
-        elif part == EntryType.BROWSER:
+                result.rows += sum(tables.load(entry.name, to_load.pop(entry.name), entry.content) for entry in entries)
+            report_progress(f"Loaded {pluralize(result.rows, 'row')}.")
+        elif entry_type == EntryType.FILE:
+            result.files += stored_files.store(entries, restore_journal.record_keys)
+        elif entry_type == EntryType.FUNCTION:
+            result.functions += python_functions.stage(entries)
+        elif entry_type == EntryType.BROWSER:
             browser_builds.install(entries)
     if to_load:
         raise BackupDamaged(f"it lacks the table {min(to_load)}")
-    return done
+    return result
 
 
 def _undo(key_files: list[Path]) -> None:
     try:
         connection.close()  # it may be in the middle of a statement
         tables.configure_session()
-        if unfinished_restore.exists():  # or else the last commit went through after all, and the system needs its keys
+        if unfinished_restore.exists():  # otherwise the last commit succeeded, and the system needs its keys
             restore_journal.undo()
             for file in key_files:
                 file.unlink()
     except Exception as error:
-        logger.warning("What the restore wrote could not be removed (%s). The next restore removes it.", error)
+        logger.warning("Could not undo the failed restore (%s). The next restore will undo it.", error)

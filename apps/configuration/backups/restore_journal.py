@@ -1,6 +1,7 @@
-"""What an unfinished restore has written, kept in a table that is dropped by the commit that finishes it.
+"""Record what a restore writes, so that an unfinished one can be undone.
 
-A restore is not one transaction, since files are outside any, and a migration may have to be.
+A restore is not one transaction: files are not transactional, and a migration may be non-atomic. The journal is a
+table, which the restore's last commit drops.
 """
 
 import uuid
@@ -25,9 +26,9 @@ _OBJECTS = """
 
 
 def begin() -> uuid.UUID:
-    """Refuses a system that is not empty. Gives the storage's new mark."""
-    there = run(_OBJECTS)
-    if table := next((name for kind, name in there if kind == "table"), None):
+    """Create the journal, and return the storage's new marker. Raise Conflict if the system is not empty."""
+    objects = run(_OBJECTS)
+    if table := next((name for kind, name in objects if kind == "table"), None):
         raise Conflict(
             f"Restore goes only into an empty system, and this database has the table {table}. Name a new data folder "
             "in LOADLINE_DATA, or a new database in LOADLINE_DATABASE_URL, and restore before any other command."
@@ -40,7 +41,7 @@ def begin() -> uuid.UUID:
     mark = uuid.uuid4()
     with transaction.atomic():
         run(f"CREATE TABLE {TABLE} (id serial PRIMARY KEY, mark uuid, there_before text[], keys text[])")
-        run(f"INSERT INTO {TABLE} (mark, there_before) VALUES (%s, %s)", mark, [" ".join(it) for it in there])
+        run(f"INSERT INTO {TABLE} (mark, there_before) VALUES (%s, %s)", mark, [" ".join(row) for row in objects])
     storage_marker.write(mark)
     return mark
 
@@ -54,26 +55,26 @@ def close() -> None:
 
 
 def _iter_recorded_keys() -> Iterator[str]:
-    last = 0
-    while rows := run(f"SELECT id, keys FROM {TABLE} WHERE id > %s AND mark IS NULL ORDER BY id LIMIT 100", last):
+    last_id = 0
+    while rows := run(f"SELECT id, keys FROM {TABLE} WHERE id > %s AND mark IS NULL ORDER BY id LIMIT 100", last_id):
         yield from (key for _, keys in rows for key in keys)
-        last = rows[-1][0]
+        last_id = rows[-1][0]
 
 
 def undo() -> None:
-    """Removes what an unfinished restore wrote, and nothing else. It can be interrupted too."""
+    """Remove what an unfinished restore wrote, and nothing else. This can safely be interrupted and repeated."""
     if not unfinished_restore.exists():
         return
-    [(mark, there_before)] = run(f"SELECT mark, there_before FROM {TABLE} WHERE mark IS NOT NULL")
-    found = storage_marker.read()
-    # By now the setting may name another storage, even that of the system which has the same files in use.
-    if found == mark.hex.encode():
+    [(mark, existing)] = run(f"SELECT mark, there_before FROM {TABLE} WHERE mark IS NOT NULL")
+    current_mark = storage_marker.read()
+    # The setting may name another storage by now, even that of the original system, which uses the same keys.
+    if current_mark == mark.hex.encode():
         stored_files.delete(_iter_recorded_keys())
-    if found in (mark.hex.encode(), b""):  # a full disk leaves an empty one
+    if current_mark in (mark.hex.encode(), b""):  # a full disk leaves the marker empty
         default_storage.delete(storage_marker.NAME)
     python_functions.discard_staged()
     browser_builds.discard_staged()
     with transaction.atomic():
         for kind, name in run(_OBJECTS):
-            if f"{kind} {name}" not in there_before:
+            if f"{kind} {name}" not in existing:
                 run(f"DROP {kind} IF EXISTS {name} CASCADE")

@@ -1,4 +1,4 @@
-"""The files that rows name, out of one storage and into another, several at a time."""
+"""Copy the stored files that database rows refer to into and out of a backup, several at a time."""
 
 import contextlib
 import shutil
@@ -19,12 +19,12 @@ from apps.jobs.models import Artifact
 from apps.rollouts.models import ComparisonFile
 
 KEY_QUERYSETS = (
-    # A measurement discards its trial jobs' files as it goes, and so does a restore.
+    # The files of trial jobs are left out: both a measurement and a restore delete them.
     Artifact.objects.filter(job__reservation=None).values_list("key"),
     ComparisonFile.objects.values_list("key"),
 )
 RETRY_DELAYS_S = (1, 3, 10)
-"""Between tries. One bad moment of the storage must not cost hours of copying."""
+"""A brief storage outage must not abort hours of copying."""
 _THREADS = 8
 _BATCH_FILES, _BATCH_BYTES = 64, 32 * CHUNK_BYTES
 
@@ -33,11 +33,16 @@ R = TypeVar("R")
 
 
 def list_keys() -> Generator[str, None, None]:
-    """Call it in the snapshot. The list outlives that, so copying files keeps no dead row from being vacuumed."""
-    statements = [it.order_by().query.sql_with_params() for it in KEY_QUERYSETS]
+    """Return the keys of all files. Call it inside the snapshot.
+
+    The cursor is WITH HOLD, so the snapshot can end before the files are copied, and does not block vacuum.
+    """
+    statements = [keys_query.order_by().query.sql_with_params() for keys_query in KEY_QUERYSETS]
     cursor = connection.connection.cursor("backup_files", withhold=True, scrollable=False)
     cursor.itersize = 2000
-    cursor.execute(" UNION ALL ".join(text for text, _ in statements), [it for _, its in statements for it in its])
+    cursor.execute(
+        " UNION ALL ".join(text for text, _ in statements), [param for _, params in statements for param in params]
+    )
 
     def keys() -> Generator[str, None, None]:
         with cursor:
@@ -47,24 +52,24 @@ def list_keys() -> Generator[str, None, None]:
 
 
 def _call_with_retries(step: Callable[[T], R], item: T) -> R:
-    for pause_s in RETRY_DELAYS_S:
+    for delay_s in RETRY_DELAYS_S:
         with contextlib.suppress(StorageUnavailable):
             return step(item)
-        time.sleep(pause_s)
+        time.sleep(delay_s)
     return step(item)
 
 
 def _map_in_threads(step: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """In order, and never far ahead of the caller. No step is still running once this has ended."""
+    """Yield the results in order, with a bounded number in flight. No call is still running when this returns."""
     pool = ThreadPoolExecutor(_THREADS)
-    begun: deque[Future[R]] = deque()
+    futures: deque[Future[R]] = deque()
     try:
         for item in items:
-            begun.append(pool.submit(_call_with_retries, step, item))
-            if len(begun) >= 2 * _THREADS:
-                yield begun.popleft().result()
-        while begun:
-            yield begun.popleft().result()
+            futures.append(pool.submit(_call_with_retries, step, item))
+            if len(futures) >= 2 * _THREADS:
+                yield futures.popleft().result()
+        while futures:
+            yield futures.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -74,32 +79,32 @@ def _fetch(key: str) -> tuple[str, IO[bytes] | None]:
         stored = default_storage.open(key)
     except FileNotFoundError:
         return key, None
-    with stored, contextlib.ExitStack() as unless_whole:
-        copy = unless_whole.enter_context(SpooledTemporaryFile(CHUNK_BYTES))
+    with stored, contextlib.ExitStack() as close_on_error:
+        copy = close_on_error.enter_context(SpooledTemporaryFile(CHUNK_BYTES))
         shutil.copyfileobj(stored, copy)
-        unless_whole.pop_all()
+        close_on_error.pop_all()
     copy.seek(0)
     return key, copy
 
 
 def fetch(keys: Iterable[str]) -> Iterator[tuple[str, IO[bytes] | None]]:
-    """None for a file that the storage does not have."""
+    """Yield each key with a temporary copy of its file, or with None if the file is missing."""
     return _map_in_threads(_fetch, keys)
 
 
 class _NonClosingFile(File):
     def close(self) -> None:
-        """boto3 closes what it has sent, and a second try needs it again."""
+        """Do nothing. boto3 closes a file after sending it, and a retry needs it open."""
 
 
-def _save(named: tuple[str, IO[bytes]]) -> None:
-    key, copy = named
+def _save(item: tuple[str, IO[bytes]]) -> None:
+    key, copy = item
     copy.seek(0)
     default_storage.save(key, _NonClosingFile(copy))
 
 
-def store(entries: Iterable[ArchiveEntry], announce: Callable[[list[str]], None]) -> int:
-    """Announces each key before its file is written. Gives the number of files."""
+def store(entries: Iterable[ArchiveEntry], record_keys: Callable[[list[str]], None]) -> int:
+    """Save the files and return their number. `record_keys` gets each batch's keys before its files are written."""
     count, entries = 0, iter(entries)
     while True:
         with contextlib.ExitStack() as stack:
@@ -111,7 +116,7 @@ def store(entries: Iterable[ArchiveEntry], announce: Callable[[list[str]], None]
                 batch.append((entry.name, copy))
             if not batch:
                 return count
-            announce([key for key, _ in batch])
+            record_keys([key for key, _ in batch])
             count += len(list(_map_in_threads(_save, batch)))
 
 
@@ -120,11 +125,13 @@ def delete(keys: Iterable[str]) -> None:
 
 
 def find_any_file(folder: str = "") -> str | None:
-    """The name of some file in the storage. What a file system keeps at the top of a mount does not count."""
+    """Return the key of any file in the storage, ignoring hidden files and `lost+found`."""
     try:
         folders, names = default_storage.listdir(folder)
     except FileNotFoundError:
         return None
-    found = (folder + name for name in names if name and not name.startswith("."))
-    deeper = (find_any_file(f"{folder}{it}/") for it in folders if it != "lost+found" and not it.startswith("."))
-    return next(found, None) or next(filter(None, deeper), None)
+    keys = (folder + name for name in names if name and not name.startswith("."))
+    nested_keys = (
+        find_any_file(f"{folder}{sub}/") for sub in folders if sub != "lost+found" and not sub.startswith(".")
+    )
+    return next(keys, None) or next(filter(None, nested_keys), None)

@@ -1,4 +1,4 @@
-"""Rows out of one database and into another, as COPY's text, which every version of PostgreSQL reads."""
+"""Dump and load tables in COPY's text format, which every version of PostgreSQL reads."""
 
 import contextlib
 import zlib
@@ -17,13 +17,13 @@ Migration = tuple[str, str]
 _TIMEOUTS = ("statement", "lock", "transaction", "idle_session", "idle_in_transaction_session")
 _SESSION_SETTINGS = {
     **{f"{name}_timeout": "0" for name in _TIMEOUTS},
-    # The text of a value must not depend on how either server is set up.
+    # The text of a value must not depend on either server's configuration.
     "DateStyle": "ISO",
     "IntervalStyle": "postgres",
     "extra_float_digits": "3",
     "bytea_output": "hex",
     "row_security": "off",
-    # With no timeout left, these are what frees the locks of a machine that has died.
+    # With timeouts off, only keepalives release the locks of a client that has died.
     "tcp_keepalives_idle": "30",
     "tcp_keepalives_interval": "10",
 }
@@ -43,7 +43,7 @@ _FOREIGN_KEYS = """
 class TableSchema(BaseModel):
     columns: list[str]
     sequences: dict[str, int]
-    """The last value given out, by column."""
+    """The last value of each column's sequence."""
 
 
 def run(statement: str | sql.Composed, *values: object) -> list[tuple]:
@@ -57,7 +57,7 @@ def _about(template: str, *tables: str) -> sql.Composed:
 
 
 def configure_session() -> None:
-    """For this connection. A server that is too old for a setting does not list it."""
+    """Turn off this connection's timeouts and fix its output formats. Settings that the server lacks are skipped."""
     run(
         "SELECT set_config(name, value, false) FROM unnest(%s::text[], %s::text[]) AS wanted (name, value) "
         "JOIN pg_settings USING (name)",
@@ -67,7 +67,7 @@ def configure_session() -> None:
 
 
 def get_table_names() -> list[str]:
-    """Those of every installed model. The record of migrations is made anew, by applying them."""
+    """Return the tables of all installed models. `django_migrations` is left out: migrating rebuilds it."""
     return sorted(connection.introspection.django_table_names(only_existing=True, include_views=False))
 
 
@@ -76,13 +76,15 @@ def snapshot() -> Iterator[None]:
     lock = _about("LOCK TABLE {} IN ACCESS SHARE MODE", *get_table_names())
     with transaction.atomic():
         run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
-        run(lock)  # no write waits for it. A table that a migration rewrote meanwhile would read as empty
+        run(lock)  # blocks no writes. Without it, a table that a migration rewrote meanwhile would read as empty
         yield
 
 
 def describe(name: str) -> TableSchema:
-    found = run(_COLUMNS, name)
-    return TableSchema(columns=[it for it, _ in found], sequences={it: last for it, last in found if last is not None})
+    rows = run(_COLUMNS, name)
+    return TableSchema(
+        columns=[column for column, _ in rows], sequences={column: last for column, last in rows if last is not None}
+    )
 
 
 def get_applied_migrations() -> list[Migration]:
@@ -90,7 +92,7 @@ def get_applied_migrations() -> list[Migration]:
 
 
 class TableDump:
-    """A table's rows, compressed."""
+    """A table's rows as compressed COPY text."""
 
     def __init__(self, name: str, table: TableSchema) -> None:
         columns = sql.SQL(", ").join(map(sql.Identifier, table.columns))
@@ -98,16 +100,16 @@ class TableDump:
         self.rows = 0
 
     def content(self) -> Generator[bytes, None, None]:
-        packer, text = zlib.compressobj(1), bytearray()
+        compressor, text = zlib.compressobj(1), bytearray()
         with connection.connection.cursor() as cursor:
             with cursor.copy(self._statement) as copy:
                 for row in copy:
                     text += row
                     if len(text) >= CHUNK_BYTES:
-                        yield packer.compress(text)
+                        yield compressor.compress(text)
                         text.clear()
             self.rows = cursor.rowcount
-        yield packer.compress(text) + packer.flush()
+        yield compressor.compress(text) + compressor.flush()
 
 
 def require_known_migrations(applied: Iterable[Migration], version: str) -> None:
@@ -120,30 +122,33 @@ def require_known_migrations(applied: Iterable[Migration], version: str) -> None
 
 
 def build_schema(applied: Iterable[Migration]) -> None:
-    """Gives an empty database the schema that those migrations made, and no later one."""
+    """Apply exactly the given migrations to an empty database."""
     executor, wanted = MigrationExecutor(connection), set(applied)
     loader = executor.loader
     for key, squashed in loader.replacements.items():
         if wanted >= set(squashed.replaces):
             wanted = wanted - set(squashed.replaces) | {key}
-    if not wanted <= loader.graph.nodes.keys():  # it stopped among migrations that have been squashed since
+    if not wanted <= loader.graph.nodes.keys():  # the backup has only some of the migrations that were later squashed
         loader.replace_migrations = False  # type: ignore[attr-defined]
         loader.build_graph()
         for key, squashed in loader.replacements.items():
             if key in wanted and set(squashed.replaces) <= loader.graph.nodes.keys():
                 wanted = wanted - {key} | set(squashed.replaces)
-    everything = executor.migration_plan(loader.graph.leaf_nodes(), clean_start=True)
-    executor.migrate(sorted(wanted), [step for step in everything if (step[0].app_label, step[0].name) in wanted])
+    full_plan = executor.migration_plan(loader.graph.leaf_nodes(), clean_start=True)
+    executor.migrate(sorted(wanted), [step for step in full_plan if (step[0].app_label, step[0].name) in wanted])
 
 
 @contextlib.contextmanager
 def bulk_load(tables: Iterable[str]) -> Iterator[None]:
-    """Foreign keys are checked once, at the end, where deferring them would keep a note of every row in memory."""
+    """Empty the tables, and turn off their foreign keys and triggers while they are loaded.
+
+    Foreign keys are dropped and added again, because deferring them would queue a check for every row in memory.
+    """
     tables = list(tables)
-    foreign_keys = [it for table in tables for it in run(_FOREIGN_KEYS, table)]
+    foreign_keys = [statements for table in tables for statements in run(_FOREIGN_KEYS, table)]
     for drop, _ in foreign_keys:
         run(drop)
-    run(_about("TRUNCATE {}", *tables))  # of what migrations put there, which the backup has too
+    run(_about("TRUNCATE {}", *tables))  # removes rows that migrations inserted, which the backup also has
     for table in tables:
         run(_about("ALTER TABLE {} DISABLE TRIGGER USER", table))
     yield
@@ -155,18 +160,18 @@ def bulk_load(tables: Iterable[str]) -> Iterator[None]:
 
 
 def load(name: str, table: TableSchema, content: Iterable[bytes]) -> int:
-    """Gives the number of rows."""
+    """Load a table's rows and sequences, and return the number of rows."""
     columns = sql.SQL(", ").join(map(sql.Identifier, table.columns))
-    unpacker = zlib.decompressobj()
+    decompressor = zlib.decompressobj()
     with connection.connection.cursor() as cursor:
         with cursor.copy(sql.SQL("COPY {} ({}) FROM STDIN").format(sql.Identifier(name), columns)) as copy:
-            for packed in content:
-                while text := unpacker.decompress(packed, CHUNK_BYTES):
+            for compressed in content:
+                while text := decompressor.decompress(compressed, CHUNK_BYTES):
                     copy.write(text)
-                    packed = unpacker.unconsumed_tail
+                    compressed = decompressor.unconsumed_tail
                     _wait_until_sent()
         rows: int = cursor.rowcount
-    if not unpacker.eof:
+    if not decompressor.eof:
         raise BackupDamaged(f"the rows of {name} are not whole")
     for column, last in table.sequences.items():
         run("SELECT setval(pg_get_serial_sequence(quote_ident(%s), %s), %s)", name, column, last)
@@ -174,6 +179,6 @@ def load(name: str, table: TableSchema, content: Iterable[bytes]) -> int:
 
 
 def _wait_until_sent() -> None:
-    """libpq's buffer grows without bound while the server is the slower."""
+    """Flush libpq's buffer, which grows without bound while the server is slower than the client."""
     raw = connection.connection
     raw.wait(generators.send(raw.pgconn))

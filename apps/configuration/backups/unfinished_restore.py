@@ -1,4 +1,4 @@
-"""The sign of a restore that has not ended. Every command looks for it, so this imports nothing heavy."""
+"""Detect an unfinished restore. Every command checks for one, so this module imports nothing heavy."""
 
 from apps.core.db import raw_sql
 

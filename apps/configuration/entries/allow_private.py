@@ -1,4 +1,4 @@
-"""Opening one private destination on a route."""
+"""Add a private destination to a route, for `loadline allow`."""
 
 from django.contrib.auth.models import User
 from django.db import transaction
@@ -14,7 +14,7 @@ from apps.policies.models import Route
 
 @transaction.atomic
 def allow_destination(actor: User, text: str, route_name: str, reason: str = "") -> str:
-    """Gives a sentence that says what came of it."""
+    """Add the destination to the route's `allow_private`, and return a message for the user."""
     try:
         destination = parse_rule_entry(text)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The one way that policy is written, from a file, the API or the console."""
+"""The base class that validates, authorises, saves and logs policy entries, for files, the API and the console."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
@@ -25,18 +25,24 @@ _MAX_NAMES_SHOWN = 5
 
 
 class EntryKind(Generic[M]):
+    """A kind of policy entry, such as routes or classes.
+
+    Saving has three phases: `save_row`, `log_and_link` and `apply_access_changes`. The entries of a file may refer to
+    each other, so each phase runs for all of them before the next begins.
+    """
+
     key: str
-    """Its list in a policy file."""
+    """The key of its list in a policy file."""
     subject: str
-    """Its events begin with this."""
+    """The prefix of its events' kinds."""
     model: type[M]
     entry: type[PolicyEntry]
     columns: ClassVar[Mapping[str, str]] = {}
-    """The paths that are stored as they are, each with its column."""
+    """The model field for each path whose value is stored unchanged."""
     references: ClassVar[Mapping[str, type[models.Model]]] = {}
-    """The fields that name entries which must exist before this one is written."""
+    """The fields that refer to entries which must exist before this one is written."""
     private: ClassVar[tuple[str, ...]] = ()
-    """The fields that only those who may change the row can read."""
+    """The fields that only users who may change the row can read."""
     built_in: ClassVar[tuple[str, ...]] = ()
     changed_by = "an admin"
 
@@ -50,11 +56,11 @@ class EntryKind(Generic[M]):
         return permissions.is_admin(user) and str(row) not in self.built_in
 
     def get_queryset(self) -> models.QuerySet[M]:
-        """With all that `describe` reads."""
+        """Return the rows, with the relations that `to_entry` reads."""
         return self.model._default_manager.order_by(get_name_field(self.model))
 
     def to_entry(self, row: M) -> dict[str, Any]:
-        """The row as an entry, without secrets. Show a user `describe_for`."""
+        """Return the row as an entry, with secrets masked. Use `to_entry_for` for anything that a user sees."""
         return unflatten({path: self.mask_value(path, value) for path, value in self.get_stored_values(row).items()})
 
     def to_entry_for(self, user: User, row: M) -> dict[str, Any]:
@@ -63,17 +69,17 @@ class EntryKind(Generic[M]):
 
     @transaction.atomic
     def save(self, actor: User, data: Any, *, confirmed: bool = False, reason: str = "") -> M:
-        """Creates or updates by name."""
+        """Create or update the entry with that name."""
         return self._save(PolicyEdit(actor, reason), data, confirmed, must_be_new=False)
 
     @transaction.atomic
     def create(self, actor: User, data: Any, *, confirmed: bool = False, reason: str = "") -> M:
-        """As `save`, but a name that is taken is a Conflict."""
+        """Create the entry. Raise Conflict if the name is taken."""
         return self._save(PolicyEdit(actor, reason), data, confirmed, must_be_new=True)
 
     @transaction.atomic
     def update(self, actor: User, row: M, data: Any, *, confirmed: bool = False, reason: str = "") -> M:
-        """As `save`, for a row that is at hand. The data needs no name."""
+        """Update an existing row. The data may omit the name."""
         edit = PolicyEdit(actor, reason)
         name = str(self._lock_row(row, no_key=True))
         if isinstance(data, dict) and self.get_entry_name(data := {"name": name} | data) != name:
@@ -89,8 +95,8 @@ class EntryKind(Generic[M]):
         permissions.require(self.can_delete(edit.actor, row), f"{self._label(row)} is not for {actor} to delete.")
         if uses := list(_describe_references(row)):
             raise Conflict(f"{self._label(row)} is still used by {'; '.join(uses)}.")
-        last = EntryChange(self.key, str(row), row, True, {}, {}, self.get_stored_values(row))
-        fields = {path: {"from": it["to"], "to": None} for path, it in self._diff_for_log(last).items()}
+        as_created = EntryChange(self.key, str(row), row, True, {}, {}, self.get_stored_values(row))
+        fields = {path: {"from": diff["to"], "to": None} for path, diff in self._diff_for_log(as_created).items()}
         audit.log(f"{self.subject}.deleted", row, edit.actor, edit.reason, changes=fields)
         row.delete()
 
@@ -103,20 +109,20 @@ class EntryKind(Generic[M]):
         return self.get_queryset().get(pk=change.row.pk)
 
     def save_row(self, edit: PolicyEdit, data: Any, *, must_be_new: bool = False) -> EntryChange:
-        """Writes the row. Entries of a file may name each other, so all begin before any finishes."""
+        """Validate the entry, check the user's permissions and write the row."""
         entry = self._parse_entry(edit, data)
         row = self.get_queryset().filter(**{get_name_field(self.model): entry.name}).first()
-        given = self.get_provided_values(entry)
+        provided = self.get_provided_values(entry)
         if row is None or must_be_new:
             permissions.require(self.can_create(edit.actor), f"{edit.actor} may not create {self.key}.", "name")
         if row and must_be_new:
             raise Conflict(f"{self._label(row)} exists already.", "name")
-        # Refused before it is compared, or the answer would tell whether a guess is right.
-        if row and (guessed := self.get_secret_paths(given)):
-            self._require_can_change(edit, row, guessed[0])
+        # Check permission before comparing values, or the response would reveal whether a guessed secret is right.
+        if row and (secret_paths := self.get_secret_paths(provided)):
+            self._require_can_change(edit, row, secret_paths[0])
         before = self.get_stored_values(row) if row else self.get_default_values(edit, entry)
-        change = EntryChange(self.key, entry.name, row, row is None, given, before, before.copy())
-        change.after |= {path: value for path, value in given.items() if path in before}
+        change = EntryChange(self.key, entry.name, row, row is None, provided, before, before.copy())
+        change.after |= {path: value for path, value in provided.items() if path in before}
         self.normalize(change)
         if change.changed:
             if row:
@@ -131,37 +137,37 @@ class EntryKind(Generic[M]):
 
     def log_and_link(self, edit: PolicyEdit, change: EntryChange) -> None:
         if change.changed:
-            what = "created" if change.is_new else "changed"
-            audit.log(f"{self.subject}.{what}", change.name, edit.actor, edit.reason, changes=change.fields)
+            action = "created" if change.is_new else "changed"
+            audit.log(f"{self.subject}.{action}", change.name, edit.actor, edit.reason, changes=change.fields)
         self.link(edit, change)
 
     def get_entry_name(self, data: Any) -> str:
         return as_name(data.get("name")) if isinstance(data, dict) else ""
 
     def _parse_entry(self, edit: PolicyEdit, data: Any) -> PolicyEntry:
-        found: list[ErrorDetail] = []
+        field_faults: list[ErrorDetail] = []
         try:
             entry = self.entry.model_validate(data)
         except ValidationError as error:
-            found = list_faults(error, data)
-        refusals: list[Refusal] = [Invalid.of(found)] if found else []
-        waits = False
+            field_faults = list_faults(error, data)
+        refusals: list[Refusal] = [Invalid.of(field_faults)] if field_faults else []
+        refers_to_refused = False
         for model, name, place in self._iter_references(data):
             try:
-                if not any(fault.place == place[: len(fault.place)] for fault in found):
+                if not any(fault.place == place[: len(fault.place)] for fault in field_faults):
                     edit.find(model, name, *place)
             except Invalid as refusal:
                 refusals.append(refusal)
             except ReferenceToRefusedEntry:
-                waits = True
-        if refusals or waits:
+                refers_to_refused = True
+        if refusals or refers_to_refused:
             raise merge_refusals(refusals) if refusals else ReferenceToRefusedEntry
         return entry
 
     def _iter_references(self, data: Any) -> Iterator[tuple[type[models.Model], str, FieldPath]]:
         for field, model in self.references.items():
             if isinstance(data, dict) and isinstance(value := data.get(field), list):
-                yield from ((model, as_name(name), (field, at)) for at, name in enumerate(value))
+                yield from ((model, as_name(name), (field, index)) for index, name in enumerate(value))
             elif isinstance(data, dict) and value is not None:
                 yield model, as_name(value), (field,)
 
@@ -187,10 +193,10 @@ class EntryKind(Generic[M]):
     def _label(self, row: M) -> str:
         return f"The {self.model._meta.verbose_name} {row}"
 
-    # What each kind fills in.
+    # Hooks for subclasses.
 
     def get_stored_values(self, row: M) -> FlatValues:
-        """Every field, secrets too."""
+        """Return every field of the row, including secrets."""
         return {"name": str(row)} | {path: getattr(row, column) for path, column in self.columns.items()}
 
     def get_default_values(self, edit: PolicyEdit, entry: PolicyEntry) -> FlatValues:
@@ -199,9 +205,9 @@ class EntryKind(Generic[M]):
     def get_provided_values(self, entry: PolicyEntry) -> FlatValues:
         return entry.flatten(only_given=True)
 
-    def get_secret_paths(self, given: FlatValues) -> list[str]:
-        """The given fields whose stored value not everyone may know."""
-        return [path for path in self.private if path in given]
+    def get_secret_paths(self, provided: FlatValues) -> list[str]:
+        """Return the provided fields whose stored values not everyone may know."""
+        return [path for path in self.private if path in provided]
 
     def mask_value(self, path: str, value: Any) -> Any:
         return value
@@ -210,28 +216,28 @@ class EntryKind(Generic[M]):
         return audit.fingerprint(f"{self.subject} {name}", value) if value and path in self.private else value
 
     def normalize(self, change: EntryChange) -> None:
-        """Brings `after` to the form in which it is stored."""
+        """Convert `change.after` to the form in which it is stored."""
 
     def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
-        """Judges what no single field can tell."""
+        """Check the rules that involve several fields, or the user."""
 
     def write(self, edit: PolicyEdit, change: EntryChange) -> None:
         change.row.save()
 
     def link(self, edit: PolicyEdit, change: EntryChange) -> None:
-        """What needs every other entry to be written. It runs also if no field has changed."""
+        """Do the work that needs every other entry to be written. This runs even if no field has changed."""
 
     def apply_access_changes(self, edit: PolicyEdit, change: EntryChange) -> None:
-        """What the user said outright, which comes after all that other entries do by default."""
+        """Apply explicit approvals and roles. This runs last, so that they override the other entries' defaults."""
 
 
 def _describe_references(row: models.Model) -> Iterator[str]:
-    """Counts them: Django's own check would load every job of a class."""
+    """Describe the rows that prevent a deletion. Django's own check would load every job of a class."""
     for relation in row._meta.get_fields(include_hidden=True):
         if isinstance(relation, models.ManyToOneRel) and relation.on_delete is models.PROTECT:
             model: Any = relation.related_model
-            users = model._default_manager.filter(**{relation.field.name: row})
-            if count := users.count():
-                words = model._meta.verbose_name if count == 1 else model._meta.verbose_name_plural
-                names = ", ".join(map(str, users[:_MAX_NAMES_SHOWN])) + (", …" if count > _MAX_NAMES_SHOWN else "")
-                yield f"{count} {words} ({names})"
+            referrers = model._default_manager.filter(**{relation.field.name: row})
+            if count := referrers.count():
+                noun = model._meta.verbose_name if count == 1 else model._meta.verbose_name_plural
+                names = ", ".join(map(str, referrers[:_MAX_NAMES_SHOWN])) + (", …" if count > _MAX_NAMES_SHOWN else "")
+                yield f"{count} {noun} ({names})"

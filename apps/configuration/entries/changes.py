@@ -1,4 +1,4 @@
-"""One transaction's worth of changes to policy: a request, a form or a whole file."""
+"""The state of one policy transaction (a request, a form or a file), and the change that it makes to each entry."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,14 +17,14 @@ M = TypeVar("M", bound=Model)
 
 
 class ReferenceToRefusedEntry(Exception):
-    """The entry names another of the same file that was refused. That one's fault is the one to report."""
+    """The entry refers to a refused entry in the same file. Only that entry's fault is reported."""
 
 
 def merge_refusals(refusals: Sequence[Refusal]) -> Refusal:
     types = {type(refusal) for refusal in refusals}
-    whole = (types.pop() if len(types) == 1 else Invalid)("")
-    whole.faults = [fault for refusal in refusals for fault in refusal.faults]
-    return whole
+    merged = (types.pop() if len(types) == 1 else Invalid)("")
+    merged.faults = [fault for refusal in refusals for fault in refusal.faults]
+    return merged
 
 
 def prefix_faults(place: FieldPath, refusal: Refusal) -> Refusal:
@@ -37,11 +37,11 @@ def get_name_field(model: type[Model]) -> str:
 
 
 class PolicyEdit:
-    """Takes the policy lock, so make it inside the transaction."""
+    """One transaction that changes policy. It takes the policy lock, so create it inside the transaction."""
 
     def __init__(self, actor: User, reason: str = "") -> None:
         advisory_locks.acquire("policy")
-        # Read again under the lock: the user may have lost a right while waiting for it.
+        # Reload the user under the lock: they may have lost a permission while waiting for it.
         self.actor = User.objects.get(pk=actor.pk)
         permissions.require_role(self.actor)
         self.reason = audit.clean_reason(reason)
@@ -59,7 +59,7 @@ class PolicyEdit:
 
 @dataclass
 class EntryChange:
-    """What saving one entry does."""
+    """The result of saving one entry."""
 
     key: str
     name: str
@@ -69,17 +69,17 @@ class EntryChange:
     before: FlatValues = field(repr=False)
     after: FlatValues = field(repr=False)
     fields: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """`from` and `to` by path, as the log shows them."""
+    """`from` and `to` by path, as they appear in the event log."""
     effects: list[str] = field(default_factory=list)
-    """Approvals that it begins and ends."""
+    """Descriptions of the approvals that it grants and ends."""
     notes: list[str] = field(default_factory=list)
     risks: list[ErrorDetail] = field(default_factory=list)
-    """What the user must confirm."""
+    """The consequences that the user must confirm."""
 
     @property
     def changed(self) -> list[str]:
         return [path for path, value in self.after.items() if self.is_new or self.before[path] != value]
 
 
-def confirmation_error(risks: Sequence[ErrorDetail], how: str) -> Refusal:
-    return merge_refusals([ConfirmationRequired(f"{risk.message} {how}", *risk.place) for risk in risks])
+def confirmation_error(risks: Sequence[ErrorDetail], instruction: str) -> Refusal:
+    return merge_refusals([ConfirmationRequired(f"{risk.message} {instruction}", *risk.place) for risk in risks])

@@ -1,4 +1,4 @@
-"""A job that is part of policy: a class's representative, or a recurring one."""
+"""Validate and mask the jobs that policy entries contain: representative jobs, logins and recurring jobs."""
 
 import json
 from typing import Any
@@ -28,45 +28,45 @@ def mask_secrets(job: JobFields) -> JobFields:
 
 
 def validate_job(job: JobFields, stored: JobFields | None, class_name: str, limits: JobLimits) -> JobFields:
-    """The job to store, with the headers and the typed values that it keeps."""
+    """Return the job to store, with masked headers and recorded values replaced by the stored ones."""
     job = job_parsing.wrap_recorder_export(job)
-    read = job_parsing.parse_submission(
+    parsed = job_parsing.parse_submission(
         job_parsing.Upload(job | {"secrets": {}} if job.get("recording") else job), limits
     ).request
-    if read.recording:
+    if parsed.recording:
         job = _restore_masked_recording(job, stored, limits)
     if job.get("class", class_name) != class_name:
         raise Invalid(f"Must be {class_name!r}, or left out.", "class")
-    if read.not_before:
+    if parsed.not_before:
         raise Invalid("A job in policy takes no time of its own.", "not_before")
-    for place, url in read.urls:
+    for place, url in parsed.urls:
         if "@" in urlsplit(url).netloc:
             raise Invalid("Export would print these credentials. Send them in an `Authorization` header.", *place)
     if len(text := json.dumps(job)) > _MAX_JOB_MB * MB:
         raise TooLarge(f"It is past the limit of {_MAX_JOB_MB} MB.")
-    plain: JobFields = json.loads(text)
-    for name in [name for name, value in read.headers.items() if value == MASK]:
+    result: JobFields = json.loads(text)
+    for name in [name for name, value in parsed.headers.items() if value == MASK]:
         if not stored or name not in stored.get("headers", {}) or not _get_origins(job) <= _get_origins(stored):
             message = f"{MASK} keeps the stored value, and there is none for the sites of this job. Give it."
             raise Invalid(message, "headers", name)
-        plain["headers"][name] = stored["headers"][name]
-    return plain
+        result["headers"][name] = stored["headers"][name]
+    return result
 
 
 def _restore_masked_recording(job: JobFields, stored: JobFields | None, limits: JobLimits) -> JobFields:
-    """What is hidden comes back before `secrets` is read, so that a stored value can be swapped too."""
-    kept = stored.get("recording") if stored and _get_origins(job) <= _get_origins(stored) else None
-    whole = job | {
+    """Restore masked values before `secrets` is applied, so that a stored value can also be replaced with a secret."""
+    stored_recording = stored.get("recording") if stored and _get_origins(job) <= _get_origins(stored) else None
+    unmasked = job | {
         "recording": recording_redaction.restore_typed_text(
-            Recording.model_validate(job["recording"]).to_stored_json(), kept
+            Recording.model_validate(job["recording"]).to_stored_json(), stored_recording
         )
     }
-    swapped = job_parsing.parse_submission(job_parsing.Upload(whole), limits).work()["recording"]
-    return {name: value for name, value in job.items() if name != "secrets"} | {"recording": swapped}
+    recording = job_parsing.parse_submission(job_parsing.Upload(unmasked), limits).work()["recording"]
+    return {name: value for name, value in job.items() if name != "secrets"} | {"recording": recording}
 
 
 def validate_references(edit: PolicyEdit, job: JobFields, workload_class: WorkloadClass) -> None:
-    """Comes once every entry of a file is written, since the job may name any of them."""
+    """Check the job's profile, identity and region. Call it once every entry of a file has been written."""
     if name := job.get("profile"):
         edit.find(Profile, name, "profile")
     if (name := job.get("identity")) and edit.find(Identity, name, "identity").workload_class != workload_class:

@@ -1,4 +1,4 @@
-"""What all entries share: names, text, nulls, and the flat form in which they are compared."""
+"""Field types and base models for policy entries, and the flat form in which entries are compared."""
 
 import re
 import unicodedata
@@ -14,11 +14,11 @@ FlatValues = dict[str, Any]
 """An entry's fields by their paths, such as `queue.max_jobs`."""
 
 MASK = "***"
-"""Is shown in place of a credential, and means the stored one when it is given back."""
+"""Shown in place of a credential. When it is sent back, the stored value is kept."""
 
 
 class NumberWithText:
-    """A number from a file, which remembers how it was typed: as a name, 156.10 is not 156.1."""
+    """A number from a policy file, with its source text. As a name, 156.10 differs from 156.1."""
 
     text: str
 
@@ -62,10 +62,10 @@ def deduplicate(items: list[str]) -> list[str]:
 
 
 class FieldGroup(Model):
-    """An entry, or a group of fields in one. A null puts a field back to its default."""
+    """An entry, or a nested group of its fields. A null resets a field to its default."""
 
     never_null: ClassVar[set[str]] = set()
-    """Fields that name another entry: a slip must not swap that for the default one."""
+    """Fields that refer to another entry, which an accidental null must not replace with the default one."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""Every kind of policy, by its key in a file. `Kind` in entries/kind.py has what each offers."""
+"""Every kind of policy entry, by its key in a policy file."""
 
 from typing import Any
 
@@ -30,4 +30,4 @@ ENTRY_KINDS: dict[str, EntryKind[Any]] = {
         SubscriptionKind(),
     )
 }
-"""In the order in which they are written: a kind's `references` come before it."""
+"""In the order in which they are written: each kind comes after those in its `references`."""

@@ -1,3 +1,5 @@
+"""The password prompt that `changepassword` and `createsuperuser` share."""
+
 import getpass
 import sys
 
@@ -7,11 +9,11 @@ from apps.core.errors import Invalid
 
 
 def prompt_new_password(user: User | str) -> str:
-    """Typed twice at a terminal, or else the first line of standard input."""
+    """Prompt for the password twice at a terminal, or else read the first line of standard input."""
     if not sys.stdin.isatty():
         return sys.stdin.readline().rstrip("\r\n")
     try:
-        password, again = (getpass.getpass(it) for it in (f"New password for {user}: ", "Again: "))
+        password, again = (getpass.getpass(prompt) for prompt in (f"New password for {user}: ", "Again: "))
     except EOFError:
         raise Invalid("No password was given.") from None
     if password != again:

@@ -1,4 +1,4 @@
-"""Applying a policy file: all of it, or none."""
+"""Apply a policy file in one transaction: either all of its entries are saved, or none."""
 
 import difflib
 from collections.abc import Iterator
@@ -25,27 +25,27 @@ from apps.core.errors import ErrorDetail, FieldPath, Invalid, Refusal
 def apply_policy(
     actor: User, document: PolicyFile, *, dry_run: bool = False, confirmed: bool = False, reason: str = ""
 ) -> list[EntryChange]:
-    """Gives a change for each entry. The places of faults and risks begin at the top of the file."""
+    """Save every entry, and return a change for each. The paths of faults and risks start at the top of the file."""
     edit = PolicyEdit(actor, reason)
     refusals: list[Refusal] = []
-    begun: list[tuple[EntryKind[Any], FieldPath, EntryChange]] = []
+    saved: list[tuple[EntryKind[Any], FieldPath, EntryChange]] = []
     for kind, place, data in list(_iter_entries(document.data, refusals)):
-        done = len(begun)
+        saved_before = len(saved)
         with _collect_refusal(place, refusals):
-            begun.append((kind, place, kind.save_row(edit, data)))
-        if len(begun) == done:
+            saved.append((kind, place, kind.save_row(edit, data)))
+        if len(saved) == saved_before:
             edit.refused.add((kind.model, kind.get_entry_name(data)))
-    for kind, place, change in begun:
+    for kind, place, change in saved:
         with _collect_refusal(place, refusals):
             kind.log_and_link(edit, change)
-    for kind, place, change in begun:
+    for kind, place, change in saved:
         with _collect_refusal(place, refusals):
             kind.apply_access_changes(edit, change)
         change.risks = [ErrorDetail((*place, *risk.place), risk.message) for risk in change.risks]
 
     if refusals or document.faults:
         raise _merge_in_file_order(document, refusals)
-    changes = [change for _, _, change in begun]
+    changes = [change for _, _, change in saved]
     if dry_run:
         transaction.set_rollback(True)
     elif not confirmed and (risks := [risk for change in changes for risk in change.risks]):
@@ -75,18 +75,18 @@ def _iter_entries(data: Any, refusals: list[Refusal]) -> Iterator[tuple[EntryKin
         if not isinstance(entries := data.get(key), list | None):
             refusals.append(Invalid("Must be a list of entries, each beginning with `- name:`.", key))
             continue
-        firsts: dict[str, int] = {}
-        for at, entry in enumerate(entries or []):
-            if (name := kind.get_entry_name(entry)) and firsts.setdefault(name, at) != at:
-                refusals.append(Invalid(f"{key}[{firsts[name]}] has this name too.", key, at, "name"))
+        first_index: dict[str, int] = {}
+        for index, entry in enumerate(entries or []):
+            if (name := kind.get_entry_name(entry)) and first_index.setdefault(name, index) != index:
+                refusals.append(Invalid(f"{key}[{first_index[name]}] has this name too.", key, index, "name"))
             else:
-                yield kind, (key, at), entry
+                yield kind, (key, index), entry
 
 
 def _merge_in_file_order(document: PolicyFile, refusals: list[Refusal]) -> Refusal:
-    whole = merge_refusals([*refusals, Invalid.of(document.faults)] if document.faults else refusals)
-    # A value whose variable is missing has nothing else wrong with it yet.
-    unread = {fault.place for fault in document.faults}
-    faults = [*document.faults, *(fault for fault in whole.faults if fault.place not in unread)]
-    whole.faults = sorted(faults, key=lambda fault: document.position(fault.place))
-    return whole
+    merged = merge_refusals([*refusals, Invalid.of(document.faults)] if document.faults else refusals)
+    # For a value whose variable is missing, report only that: its other faults follow from it.
+    unresolved = {fault.place for fault in document.faults}
+    faults = [*document.faults, *(fault for fault in merged.faults if fault.place not in unresolved)]
+    merged.faults = sorted(faults, key=lambda fault: document.position(fault.place))
+    return merged

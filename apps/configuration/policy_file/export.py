@@ -1,4 +1,4 @@
-"""Policy as a file that applies without changing anything."""
+"""Export policy as a YAML file. Applying that file changes nothing."""
 
 import io
 import re
@@ -22,7 +22,7 @@ _BLOCK_SCALAR = re.compile(r"[!-~][ -~]*(\n+[ -~]*[!-~])+\n?")
 
 @transaction.atomic
 def get_policy(actor: User) -> dict[str, list[dict[str, Any]]]:
-    """What the user may see, as of one moment."""
+    """Return a consistent snapshot of the entries that the user may see."""
     actor = PolicyEdit(actor).actor
     return {key: [kind.to_entry_for(actor, row) for row in kind.get_queryset()] for key, kind in ENTRY_KINDS.items()}
 
@@ -42,15 +42,15 @@ def _apply_style(value: Any, place: FieldPath) -> Any:
         styled = CommentedMap(
             (_quote_if_needed(key), _apply_style(inner, (*place, key))) for key, inner in value.items()
         )
-        inners = list(styled.values())
+        children = list(styled.values())
     elif isinstance(value, list):
-        styled = inners = CommentedSeq(_apply_style(inner, (*place, at)) for at, inner in enumerate(value))
+        styled = children = CommentedSeq(_apply_style(inner, (*place, index)) for index, inner in enumerate(value))
     elif isinstance(value, str):
         text = variables.escape(value, place)
         return LiteralScalarString(text) if _BLOCK_SCALAR.fullmatch(text) else _quote_if_needed(text)
     else:
         return int(value) if isinstance(value, float) and value.is_integer() else value
-    if len(place) > 2 and not any(isinstance(inner, dict | list | LiteralScalarString) for inner in inners):
+    if len(place) > 2 and not any(isinstance(inner, dict | list | LiteralScalarString) for inner in children):
         styled.fa.set_flow_style()
     return styled
 

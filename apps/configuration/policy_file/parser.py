@@ -1,4 +1,4 @@
-"""Reading a policy file into plain data, with the line and column of every value. No error quotes the file."""
+"""Parse a policy file into plain data, with the line and column of every value. Errors never quote the file."""
 
 import re
 import warnings
@@ -31,16 +31,16 @@ class _FloatWithText(float, NumberWithText):
 
 
 def _with_source_text(number: float, text: str) -> NumberWithText:
-    spelled = _IntWithText(number) if isinstance(number, int) else _FloatWithText(number)
-    spelled.text = text
-    return spelled
+    result = _IntWithText(number) if isinstance(number, int) else _FloatWithText(number)
+    result.text = text
+    return result
 
 
 class PolicyFile:
     def __init__(self, source: str, content: bytes, environment: Mapping[str, str]) -> None:
         self.source = source
         self.faults: list[ErrorDetail] = []
-        """Those that still leave the rest readable."""
+        """The faults that do not stop the rest of the file from being parsed."""
         self._environment = environment
         self._positions: dict[FieldPath, tuple[int, int]] = {(): (1, 1)}
         self._yaml = YAML(typ="safe", pure=True)
@@ -49,7 +49,7 @@ class PolicyFile:
         self.data = None if root is None else self._read(root, (), 0)
 
     def position(self, place: FieldPath) -> tuple[int, int]:
-        """Of the value, or of the nearest thing around it that the file has."""
+        """Return the line and column of the value, or of its nearest parent that is in the file."""
         while place not in self._positions:
             place = place[:-1]
         return self._positions[place]
@@ -92,11 +92,11 @@ class PolicyFile:
             case MappingNode(), "map":
                 return self._read_mapping(node, place, depth)
             case SequenceNode(), "seq":
-                return [self._read(item, (*place, at), depth + 1) for at, item in enumerate(node.value)]
+                return [self._read(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
             case ScalarNode(), "str" | "timestamp" | "value" | "merge":
                 return self._read_text(node, place)
             case ScalarNode(value=""), "null" if len(place) > 1:
-                # Most often a slip of editing, and as null it would drop a proxy or every approval.
+                # An empty value is usually an editing mistake, and as null it would remove a proxy or every approval.
                 self.faults.append(ErrorDetail(place, "This has no value. Give one, remove the key, or write `null`."))
                 return None
             case ScalarNode(), "null" | "bool" | "int" | "float" as tag:
@@ -112,7 +112,7 @@ class PolicyFile:
         )
 
     def _check_limits(self, node: Node, depth: int) -> None:
-        """An alias counts each time it is used, since a few lines of them can stand for gigabytes."""
+        """Enforce the size limits. An alias counts each time it is used, since a few lines can expand to gigabytes."""
         self._values += 1
         self._characters += len(node.value) if isinstance(node, ScalarNode) else 0
         if depth > _MAX_DEPTH:
@@ -124,26 +124,29 @@ class PolicyFile:
             )
 
     def _read_mapping(self, node: Node, place: FieldPath, depth: int) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        mapping: dict[str, Any] = {}
         merged: list[Node] = []
         for key, value in node.value:
             self._check_limits(key, depth)
             if not isinstance(key, ScalarNode):
                 raise self._error_at(*_start_position(key), "A key must be plain text.")
-            inner = (*place, key.value)
+            key_place = (*place, key.value)
             if str(key.tag) == f"{_TAG}merge":
                 merged += value.value if isinstance(value, SequenceNode) else [value]
-            elif key.value in found:
-                message = f"{ErrorDetail(inner, 'This key is given twice')}: first on line {self._positions[inner][0]}."
+            elif key.value in mapping:
+                first_line = self._positions[key_place][0]
+                message = str(ErrorDetail(key_place, f"This key is given twice: first on line {first_line}."))
                 raise self._error_at(*_start_position(key), message)
             else:
-                self._positions.setdefault(inner, _start_position(key))
-                found[key.value] = self._read(value, inner, depth + 1)
+                self._positions.setdefault(key_place, _start_position(key))
+                mapping[key.value] = self._read(value, key_place, depth + 1)
         for other in merged:
             if not isinstance(other, MappingNode):
                 raise self._error_at(*_start_position(other), "`<<` takes a mapping, or a list of them.")
-            found |= {key: it for key, it in self._read_mapping(other, place, depth + 1).items() if key not in found}
-        return found
+            mapping |= {
+                key: item for key, item in self._read_mapping(other, place, depth + 1).items() if key not in mapping
+            }
+        return mapping
 
     def _read_text(self, node: ScalarNode, place: FieldPath) -> Any:
         if not node.style and re.search("(^|^-|:)\xa0", node.value):
@@ -153,7 +156,7 @@ class PolicyFile:
         except ValueError as error:
             self.faults.append(ErrorDetail(place, str(error)))
             return node.value
-        # Also in quotes, which a variable needs inside `{...}`. A field that takes text gets it as it was spelt.
+        # Convert quoted numbers too, since a variable inside `{...}` needs quotes. Text fields get the original text.
         if text != node.value and _NUMBER.fullmatch(text) and not variables.is_in_job(place):
             return _with_source_text(float(text) if "." in text else int(text), text)
         return text
@@ -168,10 +171,10 @@ def _end_position(text: str) -> tuple[int, int]:
 
 
 def _describe_syntax_error(error: MarkedYAMLError, text: str) -> str:
-    at = (error.problem_mark or error.context_mark).index
+    index = (error.problem_mark or error.context_mark).index
     hint = ""
-    if text[at : at + 1] == "\t":
+    if text[index : index + 1] == "\t":
         hint = " Indent with spaces, not tabs."
-    elif text[at - 1 : at + 1] == "${" or "alias" in f"{error.problem}{error.context}":
+    elif text[index - 1 : index + 1] == "${" or "alias" in f"{error.problem}{error.context}":
         hint = " Put text with `*` or `${` in quotes."
     return f"This is not valid YAML: {', '.join(filter(None, [error.context, error.problem]))}.{hint}"

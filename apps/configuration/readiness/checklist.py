@@ -1,4 +1,4 @@
-"""Whether the system is fit for production, worked out from its configuration each time that someone asks."""
+"""Build the readiness checklist. It is computed from the current configuration on every request."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from apps.configuration.readiness.fleet_checks import FleetSnapshot
 WATCHED_EVENT_TYPES = (
     "class user route profile isolation_policy host release measurement limit_request subscription system token"
 )
-"""The types of event that can change it."""
+"""The types of event that can change the checklist."""
 
 
 class Check(NamedTuple):
@@ -20,7 +20,7 @@ class Check(NamedTuple):
     rule: str
 
 
-# What makes a measurement stale comes before capacity, and what is judged by one comes after it.
+# Settings that make a measurement stale come before "capacity", and checks that need a measurement come after it.
 CHECKS = {
     "representative": Check(
         "Every class has a representative job",
@@ -58,7 +58,8 @@ CHECKS = {
     "retries": Check(
         "Retries are bounded",
         "Retries multiply the load just when a site or the fleet is in trouble.",
-        f"At most {policy_checks.MAX_ATTEMPTS} attempts, with a back-off, and none later than a day after the first failure.",
+        f"At most {policy_checks.MAX_ATTEMPTS} attempts, with a back-off, "
+        "and none later than a day after the first failure.",
     ),
     "rollback": Check(
         "A rollback target exists",
@@ -93,7 +94,7 @@ class ChecklistItem:
 
     @property
     def status(self) -> CheckStatus:
-        return next(status for status in CheckStatus if any(it.status == status for it in self.findings))
+        return next(status for status in CheckStatus if any(finding.status == status for finding in self.findings))
 
 
 class NextStep(NamedTuple):
@@ -102,19 +103,19 @@ class NextStep(NamedTuple):
     fix: Fix
 
     def __str__(self) -> str:
-        of = self.finding.workload_class
-        return f"{self.fix.what} (class {of})" if of else self.fix.what
+        workload_class = self.finding.workload_class
+        return f"{self.fix.what} (class {workload_class})" if workload_class else self.fix.what
 
 
 @dataclass(frozen=True)
 class Checklist:
     items: list[ChecklistItem]
     left_out: str
-    """Says so, if the built-in class is not judged."""
+    """A note, if the built-in class is not checked."""
 
     @property
     def done(self) -> int:
-        return sum(it.status == CheckStatus.DONE for it in self.items)
+        return sum(item.status == CheckStatus.DONE for item in self.items)
 
     @property
     def is_ready(self) -> bool:
@@ -122,28 +123,33 @@ class Checklist:
 
     @property
     def next_step(self) -> NextStep | None:
-        """What a person can do comes before what they can only watch."""
-        steps = [NextStep(item, it, it.fixes[0]) for item in self.items for it in item.findings if it.fixes]
-        return min(steps, key=lambda it: it.finding.status != CheckStatus.TO_DO, default=None)
+        """Return the first fix that a person can act on, or else the first one that they can only wait for."""
+        steps = [
+            NextStep(item, finding, finding.fixes[0])
+            for item in self.items
+            for finding in item.findings
+            if finding.fixes
+        ]
+        return min(steps, key=lambda step: step.finding.status != CheckStatus.TO_DO, default=None)
 
 
 def build_checklist() -> Checklist:
-    """It takes the same few queries however large the system is."""
+    """Run every check. The number of queries does not depend on the size of the system."""
     (classes, left_out), fleet = load_classes(), FleetSnapshot()
-    jobs = [policy_checks.check_representative(it) for it in classes]
-    found: dict[str, Iterable[Finding]] = {
+    jobs = [policy_checks.check_representative(checked) for checked in classes]
+    findings: dict[str, Iterable[Finding]] = {
         "representative": jobs,
         "completion": map(policy_checks.check_completion, classes),
         "boundary": [*policy_checks.check_boundaries(classes), *fleet.check_sandboxes()],
         "owner": map(policy_checks.check_owner, classes),
         "capacity": (
             finding
-            for it, job in zip(classes, jobs, strict=True)
-            for finding in fleet.check_capacity(it, can_measure=job.status == CheckStatus.DONE)
+            for checked, job in zip(classes, jobs, strict=True)
+            for finding in fleet.check_capacity(checked, can_measure=job.status == CheckStatus.DONE)
         ),
-        "queue": (policy_checks.check_queue(it, fleet.get_max_jobs_per_s(it)) for it in classes),
+        "queue": (policy_checks.check_queue(checked, fleet.get_max_jobs_per_s(checked)) for checked in classes),
         "retries": map(policy_checks.check_retries, classes),
-        "rollback": (finding for it in classes for finding in fleet.check_rollback(it)),
+        "rollback": (finding for checked in classes for finding in fleet.check_rollback(checked)),
         "credentials": credential_checks.check_credentials(),
         "alerts": policy_checks.check_alerts(),
         "backup": [backup_checks.check_latest_backup()],
@@ -152,7 +158,9 @@ def build_checklist() -> Checklist:
         f"The built-in class {left_out} is left out: it still has the bundled job, and has had fewer than "
         f"{IN_USE_JOBS} jobs in {IN_USE_WITHIN.days} days."
     )
-    return Checklist([ChecklistItem(key, it, list(found[key])) for key, it in CHECKS.items()], note if left_out else "")
+    return Checklist(
+        [ChecklistItem(key, check, list(findings[key])) for key, check in CHECKS.items()], note if left_out else ""
+    )
 
 
 def _finding_to_dict(finding: Finding) -> dict[str, Any]:
@@ -160,7 +168,7 @@ def _finding_to_dict(finding: Finding) -> dict[str, Any]:
         "class": finding.workload_class.name if finding.workload_class else None,
         "status": finding.status.value,
         "message": finding.message,
-        "fixes": [{"what": it.what, "who": it.who.value, "how": it.how} for it in finding.fixes],
+        "fixes": [{"what": fix.what, "who": fix.who.value, "how": fix.how} for fix in finding.fixes],
     }
 
 
@@ -174,11 +182,11 @@ def to_dict(checklist: Checklist) -> dict[str, Any]:
         "left_out": checklist.left_out or None,
         "items": [
             {
-                "key": it.key,
-                **it.check._asdict(),
-                "status": it.status.value,
-                "findings": [*map(_finding_to_dict, it.findings)],
+                "key": item.key,
+                **item.check._asdict(),
+                "status": item.status.value,
+                "findings": [*map(_finding_to_dict, item.findings)],
             }
-            for it in checklist.items
+            for item in checklist.items
         ],
     }

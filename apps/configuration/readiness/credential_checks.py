@@ -11,14 +11,16 @@ from apps.notifications import access_expiry
 
 def check_credentials() -> list[Finding]:
     """Return a finding for each expiry that needs an admin, and one for people's permanent tokens."""
-    found = [*map(_expiry_finding, access_expiry.find_expiries_stopping_work())]
+    findings = [*map(_expiry_finding, access_expiry.find_expiries_stopping_work())]
     if counts := dict(tokens.get_permanent_personal().values_list("user__username").annotate(Count("pk"))):
         owners = ", ".join(f"{name} has {pluralize(count, 'token')}" for name, count in sorted(counts.items()))
-        how = format_command("tokens", "revoke", "--permanent")
-        fix = Fix("Revoke permanent tokens", FixRole.ADMIN, how, Token, "changelist", {"lifetime": "permanent"})
+        revoke_command = format_command("tokens", "revoke", "--permanent")
+        fix = Fix(
+            "Revoke permanent tokens", FixRole.ADMIN, revoke_command, Token, "changelist", {"lifetime": "permanent"}
+        )
         message = f"Some people's tokens never expire: {owners}. First move any program to a service account."
-        found.append(Finding(CheckStatus.TO_DO, message, fixes=(fix,)))
-    return found or [
+        findings.append(Finding(CheckStatus.TO_DO, message, fixes=(fix,)))
+    return findings or [
         Finding(CheckStatus.DONE, "No person has a permanent token, and nothing in use is about to expire.")
     ]
 

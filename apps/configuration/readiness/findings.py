@@ -1,4 +1,4 @@
-"""What a check of readiness finds, and what it looks at."""
+"""The results of readiness checks, and the data about each class that the checks share."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,13 +20,13 @@ from apps.policies import permissions, profile_approvals, sso_users
 from apps.policies.models import ClassRoute, Release, WorkloadClass
 
 IN_USE_JOBS, IN_USE_WITHIN = 20, timedelta(days=7)
-"""Fewer are what starting the system and trying it out leave behind."""
+"""Starting the system and trying it out creates fewer jobs than this."""
 
 
 class CheckStatus(State):
     TO_DO = "to_do", Colour.WARNING, "To do"
     WAITING = "waiting", Colour.NEUTRAL, "Waiting"
-    """For another item, or for something under way."""
+    """Waiting for another item, or for work in progress."""
     DONE = "done", Colour.SUCCESS, "Done"
 
 
@@ -62,20 +62,20 @@ class Fix:
     how: str
     """A command, or what to put in the policy file."""
     target: Model | type[Model] | None = None
-    """What it is done to. Nothing, if it can only be done at a terminal."""
+    """The row or model that the fix changes. None if it can only be done in a terminal."""
     action: str = "change"
     initial: Mapping[str, object] = field(default_factory=dict)
-    """What the action starts with, such as the `field` to change."""
+    """Initial values for the action's form, such as the `field` to change."""
 
 
 @dataclass(frozen=True)
 class Finding:
     status: CheckStatus
     message: str
-    """For anyone with a role, so it holds nothing of a job's content."""
+    """Shown to anyone with a role, so it must not contain any of a job's content."""
     workload_class: WorkloadClass | None = None
     fixes: tuple[Fix, ...] = ()
-    """Any one of them will do."""
+    """Alternatives: any one of them is enough."""
 
 
 def policy_fix(what: str, row: Model, path: str, who: FixRole = FixRole.OWNER) -> Fix:
@@ -85,16 +85,16 @@ def policy_fix(what: str, row: Model, path: str, who: FixRole = FixRole.OWNER) -
 
 @dataclass(frozen=True)
 class CheckedClass:
-    """A class, with what more than one check needs of it."""
+    """A workload class, with the data that several checks need."""
 
     row: WorkloadClass
     routes: list[ClassRoute]
     active_releases: dict[int, Release]
-    """By the region's id. Empty until a host has joined."""
+    """By region id. Empty until a host has joined."""
     approved: set[tuple[str, int, int]]
-    """A profile's name, and the ids of a region and a release."""
+    """The approvals in force, as (profile name, region id, release id)."""
     job: job_parsing.Submission | None
-    """Its representative job, if it has one of its own that can be read."""
+    """Its representative job, unless that is missing, unreadable or the bundled sample."""
     owner_has_no_role: bool
     """The owner is from the provider, and in no group that has a role."""
     owner_has_expired: bool
@@ -117,8 +117,8 @@ def _parse_representative(row: WorkloadClass) -> job_parsing.Submission | None:
 
 
 def load_classes() -> tuple[list[CheckedClass], WorkloadClass | None]:
-    """In the same few queries, however many classes there are. Also gives the built-in class, if it is left out."""
-    related = ("route", "region", *(f"workload_class__{it}" for it in ("owner", "isolation", "profile")))
+    """Return the classes to check, and the built-in class if it is left out. The number of queries is constant."""
+    related = ("route", "region", *(f"workload_class__{name}" for name in ("owner", "isolation", "profile")))
     active_id = Release.objects.active_id(OuterRef("workload_class"), OuterRef("region"))
     class_routes = ClassRoute.objects.select_related(*related).annotate(
         active_id=ExpressionWrapper(active_id, IntegerField()),
@@ -130,21 +130,27 @@ def load_classes() -> tuple[list[CheckedClass], WorkloadClass | None]:
     in_force = profile_approvals.in_force().values_list("workload_class", "profile__name", "region", "release")
     for class_id, profile, region_id, release_id in in_force:
         approved[class_id].add((profile, region_id, release_id))
-    found: dict[int, CheckedClass] = {}
-    for it in class_routes.order_by("workload_class__name", "position"):
-        row = it.workload_class
-        if row.pk not in found:
-            found[row.pk] = CheckedClass(
-                row, [], {}, approved[row.pk], _parse_representative(row), it.owner_is_shut_out, it.owner_has_expired
+    classes: dict[int, CheckedClass] = {}
+    for class_route in class_routes.order_by("workload_class__name", "position"):
+        row = class_route.workload_class
+        if row.pk not in classes:
+            classes[row.pk] = CheckedClass(
+                row,
+                [],
+                {},
+                approved[row.pk],
+                _parse_representative(row),
+                class_route.owner_is_shut_out,
+                class_route.owner_has_expired,
             )
-        found[row.pk].routes.append(it)
-        if it.active_id:
-            found[row.pk].active_releases[it.region_id] = releases[it.active_id]
-    default = next(it.row for it in found.values() if it.row.name == job_parsing.DEFAULT_CLASS)
+        classes[row.pk].routes.append(class_route)
+        if class_route.active_id:
+            classes[row.pk].active_releases[class_route.region_id] = releases[class_route.active_id]
+    default = next(checked.row for checked in classes.values() if checked.row.name == job_parsing.DEFAULT_CLASS)
     recent = Job.objects.filter(workload_class=default, trial_host=None, created_at__gt=Now() - IN_USE_WITHIN)
     is_in_use = bool(recent.order_by("-created_at").values("pk")[IN_USE_JOBS - 1 : IN_USE_JOBS])
-    # It cannot be deleted, and would keep a system that never uses it from being ready.
-    if len(found) > 1 and default.representative == BUNDLED_JOB and not is_in_use:
-        del found[default.pk]
-        return list(found.values()), default
-    return list(found.values()), None
+    # The built-in class cannot be deleted, and would keep a system that never uses it from being ready.
+    if len(classes) > 1 and default.representative == BUNDLED_JOB and not is_in_use:
+        del classes[default.pk]
+        return list(classes.values()), default
+    return list(classes.values()), None

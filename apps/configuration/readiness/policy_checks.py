@@ -1,4 +1,4 @@
-"""The checks of readiness that judge policy alone."""
+"""The readiness checks that depend only on policy."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,71 +30,81 @@ _TRIVIAL_SELECTORS = {"html", "body", "head", ":root", "*"}
 _MAX_NAMES_SHOWN = 5
 
 
-def check_owner(it: CheckedClass) -> Finding:
-    user = it.row.owner
-    another = policy_fix("Choose another owner", it.row, "owner", FixRole.ADMIN)
+def check_owner(checked: CheckedClass) -> Finding:
+    user = checked.row.owner
+    another = policy_fix("Choose another owner", checked.row, "owner", FixRole.ADMIN)
     if not user.is_active:
-        return it.finding(CheckStatus.TO_DO, f"Its owner, {user}, is disabled.", another)
-    if it.owner_has_no_role:
-        return it.finding(
+        return checked.finding(CheckStatus.TO_DO, f"Its owner, {user}, is disabled.", another)
+    if checked.owner_has_no_role:
+        return checked.finding(
             CheckStatus.TO_DO, f"Its owner, {user}, has not signed in with a group that has a role.", another
         )
-    if it.owner_has_expired:
-        return it.finding(
+    if checked.owner_has_expired:
+        return checked.finding(
             CheckStatus.TO_DO, f"The access of its owner, {user}, has expired until they sign in.", another
         )
     if not user.email:
         address = policy_fix(f"Give {user} an address", user, "email", FixRole.ADMIN)
-        return it.finding(
+        return checked.finding(
             CheckStatus.TO_DO, f"Its owner, {user}, has no e-mail address to be reached at.", address, another
         )
-    return it.finding(CheckStatus.DONE, f"{user} owns it, and has an e-mail address.")
+    return checked.finding(CheckStatus.DONE, f"{user} owns it, and has an e-mail address.")
 
 
 def _find_blocking_list(rules: route_rules.RouteRules, work: Work) -> str | None:
-    for path, some in (
+    for path, partial_rules in (
         ("allow_private", replace(rules, allow=(), deny=())),
         ("allow", replace(rules, deny=())),
         ("deny", rules),
     ):
-        if any(route_rules.get_denial_reason(some, url) for _, url in work.urls):
+        if any(route_rules.get_denial_reason(partial_rules, url) for _, url in work.urls):
             return path
     return None
 
 
-def check_representative(it: CheckedClass) -> Finding:
-    row = it.row
-    if it.job is None:
+def check_representative(checked: CheckedClass) -> Finding:
+    row = checked.row
+    if checked.job is None:
         message = "Its representative job can no longer be read." if row.representative else "It has none."
         if row.representative == trials.BUNDLED_JOB:
             message = "It still has the bundled sample page, which says nothing of your own work."
-        return it.finding(CheckStatus.TO_DO, message, policy_fix("Set a representative job", row, "representative"))
-    if it.job.acts and not row.safe_to_rehearse:
+        return checked.finding(
+            CheckStatus.TO_DO, message, policy_fix("Set a representative job", row, "representative")
+        )
+    if checked.job.acts and not row.safe_to_rehearse:
         message = "Its job acts on the site, and nobody has said that it may run thousands of times."
         allow = policy_fix("Mark the job safe to rehearse", row, "safe_to_rehearse")
-        return it.finding(CheckStatus.TO_DO, message, allow, policy_fix("Choose another job", row, "representative"))
-    profile = it.job.request.profile or row.profile.name
-    for class_route in it.routes:
+        return checked.finding(
+            CheckStatus.TO_DO, message, allow, policy_fix("Choose another job", row, "representative")
+        )
+    profile = checked.job.request.profile or row.profile.name
+    for class_route in checked.routes:
         route, region = class_route.route, class_route.region
-        if path := _find_blocking_list(route.rules(), it.job.request):
-            what = "a private address" if path == "allow_private" else "an address"
-            message = f"The route {route} does not allow {what} that its job opens."
+        if path := _find_blocking_list(route.rules(), checked.job.request):
+            address = "a private address" if path == "allow_private" else "an address"
+            message = f"The route {route} does not allow {address} that its job opens."
             allow = policy_fix("Allow the address on the route", route, path, FixRole.ADMIN)
-            return it.finding(
+            return checked.finding(
                 CheckStatus.TO_DO, message, allow, policy_fix("Choose another job", row, "representative")
             )
-        if (release := it.active_releases.get(region.pk)) and (profile, region.pk, release.pk) not in it.approved:
-            message = f"The profile of its job is not approved{it.region_suffix(class_route)} on the release {release}."
+        if (release := checked.active_releases.get(region.pk)) and (
+            profile,
+            region.pk,
+            release.pk,
+        ) not in checked.approved:
+            message = (
+                f"The profile of its job is not approved{checked.region_suffix(class_route)} on the release {release}."
+            )
             how = "List the class under the profile's `approved` in a policy file, and `loadline apply` it."
             approve = Fix(
                 "Approve the profile", FixRole.OWNER_OR_APPROVER, how, ProfileApproval, "changelist", {"class": row}
             )
-            return it.finding(CheckStatus.TO_DO, message, approve)
-    return it.finding(CheckStatus.DONE, f"It has one: {trials.describe_job(row.representative or {})}.")
+            return checked.finding(CheckStatus.TO_DO, message, approve)
+    return checked.finding(CheckStatus.DONE, f"It has one: {trials.describe_job(row.representative or {})}.")
 
 
-def _proves_completion(step: Step | RecordedStep | Condition | None, opened: str) -> bool:
-    """What an empty page would meet proves nothing: that an element is absent, or the address that was opened."""
+def _proves_completion(step: Step | RecordedStep | Condition | None, opened_url: str) -> bool:
+    """Return whether the step fails on an empty page. Checks for an absent element or for the opened URL do not."""
     if isinstance(step, Download | RecordedExpressionWait):
         return True
     if isinstance(step, RecordedElementWait):
@@ -105,82 +115,86 @@ def _proves_completion(step: Step | RecordedStep | Condition | None, opened: str
         return not step.all and step.selector.strip() not in _TRIVIAL_SELECTORS
     if not isinstance(step, Condition | Expect):
         return False
-    has_moved_on = step.url is not None and not url_matches(opened, step.url)
-    if has_moved_on or step.get_set_fields("script" if isinstance(step, Condition) else "title"):
+    expects_other_url = step.url is not None and not url_matches(opened_url, step.url)
+    if expects_other_url or step.get_set_fields("script" if isinstance(step, Condition) else "title"):
         return True
     if step.state in ("hidden", "detached") or (isinstance(step, Expect) and step.count == 0):
         return False
-    named = step.get_set_fields("text", *(["value"] if isinstance(step, Expect) else []))
-    return bool(named) or (step.selector is not None and step.selector.strip() not in _TRIVIAL_SELECTORS)
+    expects_content = step.get_set_fields("text", *(["value"] if isinstance(step, Expect) else []))
+    return bool(expects_content) or (step.selector is not None and step.selector.strip() not in _TRIVIAL_SELECTORS)
 
 
 def has_completion_condition(work: Work) -> bool:
-    """Something of the page must be there after the job last opened or touched it. A pause shows nothing."""
-    gone_to = [it.url for it in work.all_steps if isinstance(it, Goto | RecordedNavigate)]
-    opened = gone_to[-1] if gone_to else work.url or ""
+    """Return whether the job checks the page's content after its last navigation or action. A pause does not count."""
+    visited_urls = [step.url for step in work.all_steps if isinstance(step, Goto | RecordedNavigate)]
+    opened_url = visited_urls[-1] if visited_urls else work.url or ""
     for step in reversed(work.all_steps):
-        if _proves_completion(step, opened):
+        if _proves_completion(step, opened_url):
             return True
-        # A script is taken for one that reads a result, which is what most at the end of a job do.
+        # Assume that a script only reads a result, as most scripts at the end of a job do.
         if isinstance(step, Goto | RecordedNavigate) or (step.acts and not isinstance(step, Evaluate)):
             return False
-    return _proves_completion(work.wait_for, opened)
+    return _proves_completion(work.wait_for, opened_url)
 
 
-def check_completion(it: CheckedClass) -> Finding:
-    if it.job is None:
-        return it.finding(CheckStatus.WAITING, "It needs a representative job first.")
-    if it.job.request.params is not None:
-        return it.finding(CheckStatus.DONE, "Its function decides when the work is done.")
-    if has_completion_condition(it.job.request):
-        return it.finding(CheckStatus.DONE, "Its job ends only once the page shows what it waits for.")
-    if it.job.request.all_steps:
+def check_completion(checked: CheckedClass) -> Finding:
+    if checked.job is None:
+        return checked.finding(CheckStatus.WAITING, "It needs a representative job first.")
+    if checked.job.request.params is not None:
+        return checked.finding(CheckStatus.DONE, "Its function decides when the work is done.")
+    if has_completion_condition(checked.job.request):
+        return checked.finding(CheckStatus.DONE, "Its job ends only once the page shows what it waits for.")
+    if checked.job.request.all_steps:
         message = "Its job checks nothing after its last action, so one that had no effect counts as a success."
-        return it.finding(CheckStatus.TO_DO, message, policy_fix("Say what to expect", it.row, "representative.steps"))
+        return checked.finding(
+            CheckStatus.TO_DO, message, policy_fix("Say what to expect", checked.row, "representative.steps")
+        )
     message = "Its job only loads the page, so an empty or a half-drawn one counts as a success."
-    return it.finding(CheckStatus.TO_DO, message, policy_fix("Say what to wait for", it.row, "representative.wait_for"))
+    return checked.finding(
+        CheckStatus.TO_DO, message, policy_fix("Say what to wait for", checked.row, "representative.wait_for")
+    )
 
 
 def _get_isolation_choosers(names: Sequence[str]) -> dict[str, str]:
-    """Who last chose each class's isolation. Creation logs the default too, so there it shows no choice."""
+    """Return who last chose each class's isolation. `class.created` also logs the default, so it is not a choice."""
     chose = Q(kind=BOUNDARY_KEPT) | Q(kind="class.changed", data__changes__has_key="isolation")
     events = Event.objects.filter(chose | Q(kind="class.created"), subject__in=names).exclude(actor="")
     latest = events.order_by("subject", "-id").distinct("subject").values_list("subject", "kind", "actor")
     return {name: actor for name, kind, actor in latest if kind != "class.created"}
 
 
-def check_boundaries(subjects: Sequence[CheckedClass]) -> Iterator[Finding]:
-    decided = _get_isolation_choosers([it.row.name for it in subjects])
-    for it in subjects:
-        row, policy = it.row, it.row.isolation
-        others = [other.row.name for other in subjects if other.row.pool == row.pool]
+def check_boundaries(classes: Sequence[CheckedClass]) -> Iterator[Finding]:
+    choosers = _get_isolation_choosers([checked.row.name for checked in classes])
+    for checked in classes:
+        row, policy = checked.row, checked.row.isolation
+        others = [other.row.name for other in classes if other.row.pool == row.pool]
         others.remove(row.name)
         more = " and more" if len(others) > _MAX_NAMES_SHOWN else ""
-        company = f"those of {', '.join(others[:_MAX_NAMES_SHOWN])}{more}" if others else "each other"
-        means = {
-            Boundary.CONTEXT: f"its jobs have their own cookies and storage, but share a browser with {company}",
+        shared_with = f"those of {', '.join(others[:_MAX_NAMES_SHOWN])}{more}" if others else "each other"
+        meaning = {
+            Boundary.CONTEXT: f"its jobs have their own cookies and storage, but share a browser with {shared_with}",
             Boundary.INSTANCE: "each job has a browser of its own",
             Boundary.HOST: "each job has a browser of its own, on hosts that run nothing else",
         }[Boundary(policy.boundary)]
-        if policy.name != Boundary.CONTEXT or row.name in decided:
-            by = f", chosen by {decided[row.name]}" if row.name in decided else ""
-            yield it.finding(CheckStatus.DONE, f"Its isolation is “{policy}”{by}: {means}.")
+        if policy.name != Boundary.CONTEXT or row.name in choosers:
+            by = f", chosen by {choosers[row.name]}" if row.name in choosers else ""
+            yield checked.finding(CheckStatus.DONE, f"Its isolation is “{policy}”{by}: {meaning}.")
             continue
         message = (
-            f"Its isolation is the default, “{policy}”, and nobody has confirmed that: {means}. "
+            f"Its isolation is the default, “{policy}”, and nobody has confirmed that: {meaning}. "
             "A page that crashes the browser, or breaks out of it, reaches them all."
         )
         keep = Fix(
             "Keep the default", FixRole.ADMIN, format_command("readiness", "--keep-boundary", row), row, "keep_boundary"
         )
-        yield it.finding(
+        yield checked.finding(
             CheckStatus.TO_DO, message, policy_fix("Choose a boundary", row, "isolation", FixRole.ADMIN), keep
         )
 
 
 @transaction.atomic
 def keep_boundary(actor: User, workload_class: WorkloadClass) -> None:
-    """Records the default as a choice. It changes no setting, so nothing else would."""
+    """Log that an admin chose the default isolation. No setting changes, so no other event would record it."""
     permissions.require(permissions.is_admin(actor), "Only an admin chooses a class's isolation.")
     advisory_locks.acquire("policy")
     workload_class.refresh_from_db()
@@ -189,44 +203,48 @@ def keep_boundary(actor: User, workload_class: WorkloadClass) -> None:
     audit.log(BOUNDARY_KEPT, workload_class.name, actor, isolation=policy.name)
 
 
-def check_queue(it: CheckedClass, jobs_per_s: float | None) -> Finding:
-    """`jobs_per_s` is the most that its approved limits give, if it has them everywhere."""
-    most, age_s = it.row.queue_max_jobs, it.row.queue_max_age_s
-    bounds = f"{most} jobs, for {format_duration(age_s)} each"
+def check_queue(checked: CheckedClass, jobs_per_s: float | None) -> Finding:
+    """Check the queue's bounds. `jobs_per_s` is the throughput at the approved limits, or None if a host has none."""
+    max_jobs, age_s = checked.row.queue_max_jobs, checked.row.queue_max_age_s
+    bounds = f"{max_jobs} jobs, for {format_duration(age_s)} each"
     if age_s > DAY_S:
         message = (
             f"A job may wait {format_duration(age_s)}, so after an outage it would run long after its caller gave up."
         )
-        return it.finding(CheckStatus.TO_DO, message, policy_fix("Shorten the wait", it.row, "queue.max_age_s"))
-    if jobs_per_s is None:
-        return it.finding(CheckStatus.DONE, f"It holds {bounds}. The size is judged once the class has been measured.")
-    if most > (reachable := max(1, int(jobs_per_s * age_s))):
-        message = f"It holds {bounds}, but at the measured {jobs_per_s:.3g} jobs/s only {reachable} start in that time."
-        return it.finding(
-            CheckStatus.TO_DO, message, policy_fix(f"Queue at most {reachable} jobs", it.row, "queue.max_jobs")
+        return checked.finding(
+            CheckStatus.TO_DO, message, policy_fix("Shorten the wait", checked.row, "queue.max_age_s")
         )
-    return it.finding(
-        CheckStatus.DONE, f"It holds {bounds}. A full one runs in {format_duration(most / jobs_per_s)} at best."
+    if jobs_per_s is None:
+        return checked.finding(
+            CheckStatus.DONE, f"It holds {bounds}. The size is judged once the class has been measured."
+        )
+    if max_jobs > (reachable := max(1, int(jobs_per_s * age_s))):
+        message = f"It holds {bounds}, but at the measured {jobs_per_s:.3g} jobs/s only {reachable} start in that time."
+        return checked.finding(
+            CheckStatus.TO_DO, message, policy_fix(f"Queue at most {reachable} jobs", checked.row, "queue.max_jobs")
+        )
+    return checked.finding(
+        CheckStatus.DONE, f"It holds {bounds}. A full one runs in {format_duration(max_jobs / jobs_per_s)} at best."
     )
 
 
-def check_retries(it: CheckedClass) -> Finding:
-    row = it.row
+def check_retries(checked: CheckedClass) -> Finding:
+    row = checked.row
     if row.attempts == 1 or not row.retry_on:
-        return it.finding(CheckStatus.DONE, "It never tries a job again.")
+        return checked.finding(CheckStatus.DONE, "It never tries a job again.")
     if row.attempts > MAX_ATTEMPTS:
         message = f"With {row.attempts} attempts, a site that is failing gets {row.attempts} times the load."
-        return it.finding(
+        return checked.finding(
             CheckStatus.TO_DO, message, policy_fix(f"Allow at most {MAX_ATTEMPTS} attempts", row, "attempts")
         )
     if not row.retry_backoff_s:
         message = "It tries again at once, so a short fault uses up every attempt."
-        return it.finding(CheckStatus.TO_DO, message, policy_fix("Set a back-off", row, "retry.backoff_s"))
+        return checked.finding(CheckStatus.TO_DO, message, policy_fix("Set a back-off", row, "retry.backoff_s"))
     window = format_duration(row.retry_max_age_s)
     if row.retry_max_age_s > DAY_S:
         message = f"An attempt may start {window} after the first one failed."
-        return it.finding(CheckStatus.TO_DO, message, policy_fix("Stop retrying sooner", row, "retry.max_age_s"))
-    return it.finding(
+        return checked.finding(CheckStatus.TO_DO, message, policy_fix("Stop retrying sooner", row, "retry.max_age_s"))
+    return checked.finding(
         CheckStatus.DONE, f"{row.attempts} attempts within {window}, first after {row.retry_backoff_s:g} s."
     )
 

@@ -1,3 +1,5 @@
+"""Fixtures for the tests that send generated requests to the API."""
+
 import logging
 import socket
 from functools import partial
@@ -14,7 +16,7 @@ from tests.apps.incidents.test_api import TABLE as ON_CALL
 
 @pytest.fixture
 def no_traffic(monkeypatch):
-    """The database is reached through libpq, which this leaves alone."""
+    """Fail the test if Python opens a connection. The database is unaffected, since libpq has its own sockets."""
     tried = []
 
     def refuse(*arguments, **options):
@@ -29,7 +31,7 @@ def no_traffic(monkeypatch):
 
 @pytest.fixture
 def generated(world, admin, settings, caplog, no_traffic):  # noqa: F811
-    """Runs Schemathesis on the document that the API serves."""
+    """Return a function that runs Schemathesis on the schema that the API serves."""
     settings.MIDDLEWARE, settings.ROOT_URLCONF = [], API_URLS  # as web serves the API
     caplog.set_level(logging.ERROR)
     clients, ids = world

@@ -1,7 +1,7 @@
-"""The API on a database with rows of every kind, for requests that are generated.
+"""A WSGI application that serves generated requests, on a database with rows of every kind.
 
-Such requests name any address, and none may be contacted. So no worker and no lane runs, and each request is rolled
-back: nothing is left to run or to send, and no request locks the others out or deletes what they need.
+Generated requests can name any address, and none may be contacted. So no worker or notification lane runs, and each
+request is rolled back. That also stops one request from locking out the others or deleting their rows.
 """
 
 from django.db import connections, transaction
@@ -26,7 +26,7 @@ _CAPTURES = {
 
 
 def add_incidents(admin):
-    """Gives the ids that the on-call table names."""
+    """Create incidents and an alert, and return the ids that the on-call table refers to."""
     go_silent(add_host("five"))
     run_cycles()
     return {
@@ -37,7 +37,7 @@ def add_incidents(admin):
 
 
 class RollbackApplication:
-    """A WSGI application that works in the test's transaction, from whichever thread calls it."""
+    """Serve each request inside the test's transaction, on any thread, and roll it back."""
 
     def __init__(self, group_id):
         self.connection = connections["default"]
@@ -59,7 +59,7 @@ class RollbackApplication:
         return [body]
 
     def _end_jobs(self, capture):
-        """What a request waits for, with no browser."""
+        """End the jobs that a request waits for, without a browser."""
         while claim := claims.claim_job(Group.objects.select_related("host").get(pk=self._group_id)):
             finish(claim, captures=[capture] if capture else [])
         for job in Job.objects.filter(state="queued"):

@@ -1,4 +1,4 @@
-"""Schemathesis, steered by the roles' tables, which have a request that succeeds for every operation."""
+"""Run Schemathesis, guided by the tables of the role tests, which have a valid request for every operation."""
 
 import random
 import re
@@ -16,7 +16,7 @@ CHECKS = (
     "response_headers_conformance",
     "response_schema_conformance",
 )
-# Chance never hits on a name that exists, or on an address that a route allows.
+# Random data never matches an existing name, or an address that a route allows.
 _NAME_FIELDS = {
     "class",
     "region",
@@ -46,17 +46,17 @@ class FuzzResult:
     faults: dict = field(default_factory=dict)
 
     def count(self, statuses=range(600)):
-        return sum(counted[it] for counted in self.statuses.values() for it in counted if it in statuses)
+        return sum(counts[status] for counts in self.statuses.values() for status in counts if status in statuses)
 
 
 def known_requests(document, table, ids):
-    """The first row for each operation, as the admin wherever an admin may."""
+    """Return the first request in the table for each operation, sent as the admin if an admin is allowed to."""
     known = {}
     for path, operations in document["paths"].items():
         pattern = re.sub(r"\{(\w+)\}", r"(?P<\1>[^/?]+)", path.removeprefix("/api/v1/"))
         for method in map(str.upper, operations):
             matches = ((re.fullmatch(rf"{method} {pattern}(?:\?(.*))?", row[0]), row) for row in table)
-            match, (_, body, allowed) = next(it for it in matches if it[0])
+            match, (_, body, allowed) = next(pair for pair in matches if pair[0])
             known[f"{method} {path}"] = KnownRequest(
                 {name: value.format(**ids) for name, value in match.groupdict().items()},
                 dict(parse_qsl(match.groups()[-1] or "")),
@@ -69,9 +69,9 @@ def known_requests(document, table, ids):
 def _add_examples(document, known):
     for label, request in known.items():
         method, path = label.split()
-        operation, given = document["paths"][path][method.lower()], request.path | request.query | {"limit": "20"}
+        operation, values = document["paths"][path][method.lower()], request.path | request.query | {"limit": "20"}
         for parameter in operation.get("parameters", ()):
-            if (value := given.get(parameter["name"])) is not None:
+            if (value := values.get(parameter["name"])) is not None:
                 read = {"integer": int, "boolean": "true".__eq__}.get(parameter["schema"]["type"], str)
                 parameter["example"] = read(value)
         if "requestBody" in operation:
@@ -80,7 +80,7 @@ def _add_examples(document, known):
 
 
 def _steer(case, request, chance):
-    """Most requests get past the first refusal: they name rows that exist, and only some of the rest is generated."""
+    """Mix in the known request, so that most cases refer to existing rows and pass the first validation."""
     if chance.random() < 0.8:
         case.path_parameters = dict(request.path)
     if chance.random() < 0.5 and isinstance(case.body, dict) and case.media_type == "application/json":
@@ -93,8 +93,8 @@ def _steer(case, request, chance):
 def generate(document, application, known, tokens, *, phases, examples, seed, only=""):
     """`examples` is the number of requests to each operation in the fuzzing phase."""
     _add_examples(document, known)
-    # What it learns from answers has random ids in it, and would make each run another.
-    alone = {"extra-data-sources": {"responses": False}}
+    # Data from responses contains random ids, which would make runs differ.
+    no_response_data = {"extra-data-sources": {"responses": False}}
     generation = {"mode": "all", "max-examples": examples, "no-shrink": True, "database": "none"}
     config = {
         "seed": seed,
@@ -105,7 +105,7 @@ def generate(document, application, known, tokens, *, phases, examples, seed, on
         "checks": {"enabled": False} | {name: {"enabled": True} for name in CHECKS},
         "generation": generation | {"with-security-parameters": False},
         "phases": {"stateful": {"enabled": False}}
-        | {name: alone | {"enabled": name in phases} for name in ("examples", "coverage", "fuzzing")},
+        | {name: no_response_data | {"enabled": name in phases} for name in ("examples", "coverage", "fuzzing")},
     }
     schema = schemathesis.openapi.from_dict(document, config=schemathesis.Config.from_dict(config))
     # With a base URL, it would send its probes there instead of to the application.
@@ -135,6 +135,6 @@ def _record(event, run):
         for case_id, interaction in recorder.interactions.items():
             if interaction.response:
                 run.statuses[event.label][interaction.response.status_code] += 1
-            for found in filter(None, (it.failure_info for it in recorder.checks.get(case_id, ()))):
-                told = f"{found.failure.message[:600]}\n{found.code_sample[:1000]}"
-                run.faults.setdefault((event.label, found.failure.title), told)
+            for failure in filter(None, (check.failure_info for check in recorder.checks.get(case_id, ()))):
+                report = f"{failure.failure.message[:600]}\n{failure.code_sample[:1000]}"
+                run.faults.setdefault((event.label, failure.failure.title), report)

@@ -1,4 +1,4 @@
-"""No generated request gets a server error, or an answer that the OpenAPI document does not allow."""
+"""No generated request gets a server error, or a response that the OpenAPI schema does not allow."""
 
 import pytest
 from drf_spectacular.generators import SchemaGenerator
@@ -7,10 +7,12 @@ SUCCESSES = range(200, 300)
 
 
 def assert_clean(run):
-    assert not run.faults, "\n\n".join(f"{label}: {title}\n{told}" for (label, title), told in run.faults.items())
+    assert not run.faults, "\n\n".join(f"{label}: {title}\n{report}" for (label, title), report in run.faults.items())
     paths = SchemaGenerator().get_schema(public=True)["paths"]
     operations = {f"{method.upper()} {path}" for path in paths for method in paths[path]}
-    assert {label for label, counted in run.statuses.items() if any(it in SUCCESSES for it in counted)} == operations
+    assert {
+        label for label, counts in run.statuses.items() if any(status in SUCCESSES for status in counts)
+    } == operations
     assert run.count(SUCCESSES) > run.count() / 4
 
 

@@ -1,3 +1,5 @@
+"""Tests that the OpenAPI schema describes real requests and responses."""
+
 import pytest
 from drf_spectacular.generators import SchemaGenerator
 from jsonschema import Draft202012Validator
@@ -19,7 +21,7 @@ def operation(document, label):
 
 def schema_errors(document, part, value):
     schema = part["content"]["application/json"]["schema"] | {"components": document["components"]}
-    return [it.message for it in Draft202012Validator(schema).iter_errors(value)]
+    return [error.message for error in Draft202012Validator(schema).iter_errors(value)]
 
 
 def test_it_is_the_same_each_time(document):
@@ -43,19 +45,21 @@ def test_a_field_of_a_job_is_described(document, name):
 def test_a_file_that_is_json_is_described_as_json(document, admin, host):
     submit()
     job = finish(claim_job(add_group(host)), captures=[Capture("rows.json", "application/json", b'[{"a": 1}]')])
-    answer = Api(admin).call("GET", f"jobs/{job.pk}/artifacts/rows.json")
+    response = Api(admin).call("GET", f"jobs/{job.pk}/artifacts/rows.json")
     for label in ("GET jobs/{id}/artifacts/{name}", "GET comparisons/{id}/files/{file}"):
-        assert schema_errors(document, operation(document, label)["responses"]["200"], answer.json()) == []
+        assert schema_errors(document, operation(document, label)["responses"]["200"], response.json()) == []
 
 
 def test_readiness_is_described_down_to_its_fixes(document, admin):
     described = operation(document, "GET readiness")["responses"]["200"]
-    answer = Api(admin).call("GET", "readiness").json()
-    assert schema_errors(document, described, answer) == []
-    del next(fix for it in answer["items"] for found in it["findings"] for fix in found["fixes"])["how"]
-    assert schema_errors(document, described, answer) == ["'how' is a required property"]
+    body = Api(admin).call("GET", "readiness").json()
+    assert schema_errors(document, described, body) == []
+    del next(fix for item in body["items"] for finding in item["findings"] for fix in finding["fixes"])["how"]
+    assert schema_errors(document, described, body) == ["'how' is a required property"]
 
 
 def test_a_refusal_may_say_how_long_to_wait(document):
     responses = operation(document, "POST jobs")["responses"]
-    assert [responses[it]["headers"]["Retry-After"]["schema"]["type"] for it in ("4XX", "5XX")] == ["integer"] * 2
+    assert [responses[status]["headers"]["Retry-After"]["schema"]["type"] for status in ("4XX", "5XX")] == [
+        "integer"
+    ] * 2

@@ -1,4 +1,4 @@
-"""Every role against every operation of the API."""
+"""Test every role against every operation of the API."""
 
 import re
 
@@ -92,9 +92,9 @@ TABLE = [
     ("PATCH recurring-jobs/nightly", {"job": JOB}, MANAGERS),  # also as a right guess
     ("DELETE recurring-jobs/nightly", None, MANAGERS),
     ("GET recurring-jobs/nightly/status", None, WITH_A_ROLE),
-    *((f"POST classes/reports/{it}", None, MANAGERS | OPERATORS) for it in CONTROLS),
-    *((f"POST hosts/one/{it}", None, OPERATORS) for it in (*CONTROLS, "retire")),
-    *((f"POST groups/{{group}}/{it}", None, OPERATORS) for it in CONTROLS),
+    *((f"POST classes/reports/{control}", None, MANAGERS | OPERATORS) for control in CONTROLS),
+    *((f"POST hosts/one/{control}", None, OPERATORS) for control in (*CONTROLS, "retire")),
+    *((f"POST groups/{{group}}/{control}", None, OPERATORS) for control in CONTROLS),
     ("POST measurements?confirm=true", {"class": "reports"}, MANAGERS | OPERATORS),
     ("POST measurements/{running}/cancel", None, MANAGERS | OPERATORS),
     ("GET measurements/{measurement}/report.html", None, WITH_A_ROLE),
@@ -106,8 +106,8 @@ TABLE = [
     ("GET releases/157/gate", None, WITH_A_ROLE),
     ("POST releases/157/compare?confirm=true", {"class": "reports"}, MANAGERS | OPERATORS),
     *(
-        (f"POST releases/157/{it}", {"class": "reports"}, APPROVERS)
-        for it in ("approve-profiles", "canary", "promote?confirm=true")
+        (f"POST releases/157/{action}", {"class": "reports"}, APPROVERS)
+        for action in ("approve-profiles", "canary", "promote?confirm=true")
     ),
     ("POST releases/157/rollback", None, APPROVERS | OPERATORS),
     ("POST releases/rollback", None, APPROVERS | OPERATORS),
@@ -255,24 +255,24 @@ def world(admin, host, monkeypatch):
 
 def test_each_role_has_exactly_its_access(world):
     clients, ids = world
-    found, intended = {}, {}
+    actual, intended = {}, {}
     for operation, body, allowed in TABLE:
         method, path = operation.format(**ids).split()
         cites = {"measurement": ids["measurement"]} if body and "measurement" in body else None
         for name, client in clients.items():
             with transaction.atomic():
                 events = Event.objects.count()
-                answer = client.call(method, path, body | cites if cites else body)
-                status = answer.status_code
+                response = client.call(method, path, body | cites if cites else body)
+                status = response.status_code
                 if path == "jobs/batch" and status == 200:
-                    status = answer.json()["results"][0]["status"]
+                    status = response.json()["results"][0]["status"]
                 assert status < 300 or Event.objects.count() == events, f"{name} was refused {operation} too late"
                 transaction.set_rollback(True)
-            found[operation, str(body), name] = "allowed" if status < 300 else status
+            actual[operation, str(body), name] = "allowed" if status < 300 else status
             hidden = path.startswith("tokens/") and name in WITH_A_ROLE
             refusal = 401 if name in ("anonymous", "disabled") else 404 if hidden else 403
             intended[operation, str(body), name] = "allowed" if name in allowed else refusal
-    assert found == intended
+    assert actual == intended
 
 
 def test_a_service_account_does_all_that_an_admin_does_but_what_needs_a_person(world, admin):
@@ -283,15 +283,15 @@ def test_a_service_account_does_all_that_an_admin_does_but_what_needs_a_person(w
         method, path = operation.format(**ids).split()
         cites = {"measurement": ids["measurement"]} if body and "measurement" in body else None
         with transaction.atomic():
-            answer = client.call(method, path, body | cites if cites else body)
+            response = client.call(method, path, body | cites if cites else body)
             transaction.set_rollback(True)
-        if answer.status_code >= 300 and "robot is a service account" in answer.text:
+        if response.status_code >= 300 and "robot is a service account" in response.text:
             refused.add(operation)
         else:
-            assert (answer.status_code < 300) == ("admin" in allowed), operation
+            assert (response.status_code < 300) == ("admin" in allowed), operation
     assert refused == {
-        *(f"POST limit-requests/{{request}}/{it}" for it in ("approve", "reject")),
-        *(f"POST releases/157/{it}" for it in ("approve-profiles", "canary", "promote?confirm=true")),
+        *(f"POST limit-requests/{{request}}/{action}" for action in ("approve", "reject")),
+        *(f"POST releases/157/{action}" for action in ("approve-profiles", "canary", "promote?confirm=true")),
         "POST comparisons/{blocked}/accept",
         "POST approvals",
         "PATCH profiles/spare",  # with `approved`
@@ -301,7 +301,7 @@ def test_a_service_account_does_all_that_an_admin_does_but_what_needs_a_person(w
         "POST users",
         "PATCH users/viewer",
         "POST provider-groups",
-        *(f"{it} provider-groups/spare" for it in ("PATCH", "DELETE")),
+        *(f"{verb} provider-groups/spare" for verb in ("PATCH", "DELETE")),
     }
 
 

@@ -1,3 +1,5 @@
+"""Helpers that apply policy files and save entries."""
+
 import textwrap
 
 import pytest
@@ -18,7 +20,7 @@ def apply(actor, text, environment=None, **options):
 
 
 def faults(actor, text, expected=Refusal, environment=None):
-    """The lines of the refusal. Nothing may have been logged."""
+    """Apply the file, assert that it is refused and logs no event, and return the formatted faults."""
     document, logged = read(text, **environment or {}), Event.objects.count()
     with pytest.raises(expected) as refused:
         policy_apply.apply_policy(actor, document)

@@ -1,3 +1,5 @@
+"""Tests of identities' sessions and secrets, and of re-encrypting them."""
+
 import io
 import json
 import threading

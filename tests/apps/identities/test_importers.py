@@ -1,3 +1,5 @@
+"""Tests of parsing and validating imported sessions."""
+
 import json
 
 import pytest
@@ -159,9 +161,10 @@ def test_a_database_that_the_browser_would_refuse_is_refused(databases, cause):
 
 def test_an_older_playwrights_encoding_is_read():
     value = {"o": [{"k": "id", "v": {"a": [1, {"d": "2026-01-01T00:00:00.000Z"}], "id": 2}}], "id": 1}
-    given = [database(keyPath="id", records=[{"valueEncoded": value}])]
+    databases = [database(keyPath="id", records=[{"valueEncoded": value}])]
     assert (
-        read({"origins": [{"origin": "https://a.test", "indexedDB": given}]}).state["origins"][0]["indexedDB"] == given
+        read({"origins": [{"origin": "https://a.test", "indexedDB": databases}]}).state["origins"][0]["indexedDB"]
+        == databases
     )
 
 

@@ -1,3 +1,5 @@
+"""Tests that the importers keep exactly the cookies that a real Chromium accepts."""
+
 import json
 
 import pytest

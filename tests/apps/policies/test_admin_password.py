@@ -1,3 +1,5 @@
+"""Tests of how the first admin gets a password, and how a generated one expires."""
+
 import os
 import pty
 from datetime import timedelta

@@ -1,4 +1,4 @@
-"""What stops when a person from the provider no longer signs in, and who is warned."""
+"""Tests of what stops when a single sign-on user's access expires, and who is warned."""
 
 from datetime import timedelta
 from importlib import import_module
@@ -125,12 +125,12 @@ def test_a_person_who_is_named_but_never_signs_in_also_expires(admin, host):
 
 def test_an_admin_hands_a_recurring_job_to_a_service_account(admin, ada, shop):
     app = save(admin, "users", "app", service=True)
-    for actor, name, refusal, said in [
+    for actor, name, refusal, message in [
         (ada, "app", Forbidden, "Only an admin"),
         (admin, "admin", Invalid, "is a person"),
         (admin, "app", Invalid, "submits_to"),
     ]:
-        with pytest.raises(refusal, match=said):
+        with pytest.raises(refusal, match=message):
             schedule(actor, run_as=name)
     save(admin, "users", "app", submits_to=["shop"])
     assert ConsoleClient(admin).fill(RecurringJob.objects.get(), "edit", run_as="app").status_code == 302

@@ -1,4 +1,4 @@
-"""Requests for limits, the limits, and what they have done to hosts. A decision is never changed."""
+"""Endpoints for limit requests, limits, reservations and breaches. Decisions cannot be edited."""
 
 from typing import Annotated, Any, Literal
 
@@ -78,7 +78,7 @@ class LimitRequestViewSet(viewsets.GenericViewSet):
     def list(self, request: Request) -> Response:
         """Requests for limits with their decisions, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([capacity_schemas.serialize_request(it) for it in rows])
+        return self.get_paginated_response([capacity_schemas.serialize_request(row) for row in rows])
 
     @extend_schema(responses=capacity_schemas.LimitRequestReport)
     def retrieve(self, request: Request, pk: str) -> Response:
@@ -102,8 +102,8 @@ class LimitRequestViewSet(viewsets.GenericViewSet):
 
     def _decide(self, request: Request, decide: Any) -> Response:
         parse_query(request)
-        decide(get_user(request), asked := self.get_object(), parse_body(Decision, request).comment)
-        return Response(capacity_schemas.serialize_request(asked))
+        decide(get_user(request), limit_request := self.get_object(), parse_body(Decision, request).comment)
+        return Response(capacity_schemas.serialize_request(limit_request))
 
     @extend_schema(request=Decision, responses=capacity_schemas.LimitRequestReport)
     @action(detail=True, methods=["post"], filter_backends=[])
@@ -122,8 +122,8 @@ class LimitRequestViewSet(viewsets.GenericViewSet):
     def withdraw(self, request: Request, pk: str) -> Response:
         """Take your own request back."""
         require_empty_request(request)
-        limit_services.withdraw(get_user(request), asked := self.get_object())
-        return Response(capacity_schemas.serialize_request(asked))
+        limit_services.withdraw(get_user(request), limit_request := self.get_object())
+        return Response(capacity_schemas.serialize_request(limit_request))
 
 
 class LimitFilters(ClassRegionReleaseFilters):
@@ -139,7 +139,7 @@ class LimitViewSet(viewsets.GenericViewSet):
     def list(self, request: Request) -> Response:
         """Limits, in force and ended, the newest first. A host has the figures that apply on it now."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([capacity_schemas.serialize_limit(it) for it in rows])
+        return self.get_paginated_response([capacity_schemas.serialize_limit(row) for row in rows])
 
     @extend_schema(responses=capacity_schemas.LimitReport)
     def retrieve(self, request: Request, pk: str) -> Response:

@@ -1,4 +1,4 @@
-"""Load tests. Their evidence is only ever read."""
+"""Endpoints that start, read, cancel and export measurements. Their evidence is read-only."""
 
 from typing import Annotated
 
@@ -59,7 +59,7 @@ class MeasurementViewSet(viewsets.GenericViewSet):
     def list(self, request: Request) -> Response:
         """Measurements without their evidence, the newest first."""
         rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([capacity_schemas.serialize_summary(it) for it in rows])
+        return self.get_paginated_response([capacity_schemas.serialize_summary(row) for row in rows])
 
     @extend_schema(responses=capacity_schemas.Report)
     def retrieve(self, request: Request, pk: str) -> Response:
@@ -71,13 +71,13 @@ class MeasurementViewSet(viewsets.GenericViewSet):
         """Start a measurement. Its host takes no other work until it ends."""
         confirmed = pop_flag(parse_query(request, "confirm"), "confirm")
         body = parse_body(NewMeasurement, request)
-        place = {"host": body.host, "region": body.region, "release": body.release}
-        asked = parse_measurement_request(body.class_, body.with_, quick=body.quick, **place)
+        scope = {"host": body.host, "region": body.region, "release": body.release}
+        options = parse_measurement_request(body.class_, body.with_, quick=body.quick, **scope)
         if not confirmed:
-            notices = measurement_services.propose(get_user(request), asked).notices
+            notices = measurement_services.propose(get_user(request), options).notices
             refusal = ConfirmationRequired(" ".join([*notices, "Send it again with `?confirm=true`."]))
             return problems.refusal_response(refusal, notices=notices)
-        measurement = measurement_services.start(get_user(request), asked, confirmed=True)
+        measurement = measurement_services.start(get_user(request), options, confirmed=True)
         location = reverse("measurement-detail", [measurement.pk], request=request)
         return Response(capacity_schemas.serialize_measurement(measurement), status=202, headers={"Location": location})
 

@@ -1,4 +1,4 @@
-"""The planner: plans, scheduled peaks, and advice for an autoscaler."""
+"""Endpoints for capacity plans, scheduled peaks and autoscaling advice."""
 
 import json
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def _parse_numeric_body(model: type[M], request: Request) -> M:
     try:
         return parse_body(model, request)
     except Invalid:
-        # A script's own arithmetic can give NaN, which JSON lacks. Only the model can say in which field.
+        # A script may send NaN, which is not valid JSON. Parse it leniently, so that the error names the field.
         with suppress(ValueError, RecursionError):
             validate_model(model, json.loads(request.body))
         raise
@@ -60,10 +60,10 @@ class AutoscaleView(APIView):
     )
     def get(self, request: Request) -> Response:
         """The number of hosts that a region should have now, and why."""
-        asked = validate_model(
+        options = validate_model(
             autoscaling.ScalingRequest, parse_query(request, *autoscaling.ScalingRequest.model_fields)
         )
-        return Response(autoscaling.recommend_hosts(asked).model_dump())
+        return Response(autoscaling.recommend_hosts(options).model_dump())
 
 
 class HostRemovalView(APIView):
@@ -112,7 +112,7 @@ class PeakViewSet(viewsets.ReadOnlyModelViewSet):
     lookup_value_regex = ID_REGEX
 
     def filter_queryset(self, queryset: Any) -> Any:
-        # The list's filters would refuse `reason`.
+        # The list's filter backend would reject `reason`.
         return queryset if self.action == "destroy" else super().filter_queryset(queryset)
 
     @extend_schema(request=peaks.PeakRequest, responses={201: PeakSerializer}, parameters=[REASON])

@@ -1,3 +1,5 @@
+"""Endpoints that list, grant and revoke profile approvals."""
+
 import django_filters as filters
 from drf_spectacular.utils import extend_schema
 from rest_framework import viewsets
@@ -33,8 +35,8 @@ class ApprovalViewSet(viewsets.ReadOnlyModelViewSet):
     @extend_schema(request=profile_approvals.ApprovalRequest, responses={201: ApprovalSerializer}, parameters=[REASON])
     def create(self, request: Request) -> Response:
         """Approve a profile for a class, a region and one release."""
-        asked = parse_body(profile_approvals.ApprovalRequest, request)
-        approval = profile_approvals.approve_one(get_user(request), asked, **parse_query(request, "reason"))
+        body = parse_body(profile_approvals.ApprovalRequest, request)
+        approval = profile_approvals.approve_one(get_user(request), body, **parse_query(request, "reason"))
         return Response(ApprovalSerializer(approval).data, status=201)
 
     @extend_schema(request=None, parameters=[REASON])

@@ -1,4 +1,4 @@
-"""What the resources of policy share. Their bodies are the entries of a policy file."""
+"""The base viewset for policy resources. Their request and response bodies are the entries of a policy file."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -67,12 +67,12 @@ class EntryViewSet(viewsets.GenericViewSet):
         return Response(status=204)
 
     def _write(self, request: Request, status: int, write: Callable[..., Any], *row: Any) -> Response:
-        asked = parse_query(request, "confirm", "reason")
-        confirmed = pop_flag(asked, "confirm")
+        params = parse_query(request, "confirm", "reason")
+        confirmed = pop_flag(params, "confirm")
         if len(request.body) > _MAX_BODY_MB * MB:
             raise TooLarge(f"An entry is past the limit of {_MAX_BODY_MB} MB.")
         try:
-            saved = write(get_user(request), *row, self.parse_entry(request, *row), confirmed=confirmed, **asked)
+            saved = write(get_user(request), *row, self.parse_entry(request, *row), confirmed=confirmed, **params)
         except ConfirmationRequired as refusal:
             refusal.faults += ConfirmationRequired("Send it again with `?confirm=true`.").faults
             raise
@@ -82,17 +82,17 @@ class EntryViewSet(viewsets.GenericViewSet):
 View = TypeVar("View", bound=type[EntryViewSet])
 
 
-def entry_viewset(key: str, shown: Any = None) -> Callable[[View], View]:
-    """Binds a view to its kind, and describes it with that kind's entry, or its answers with `shown`."""
+def entry_viewset(key: str, response_schema: Any = None) -> Callable[[View], View]:
+    """Return a decorator that sets a viewset's entry kind and OpenAPI schema. Responses are entries by default."""
     entry: Any = ENTRY_KINDS[key].entry
-    shown = shown or entry
+    response_schema = response_schema or entry
     describe = extend_schema_view(
-        list=extend_schema(responses=shown),
-        retrieve=extend_schema(responses=shown),
-        create=extend_schema(request=entry, responses={201: shown}, parameters=[CONFIRM, REASON]),
+        list=extend_schema(responses=response_schema),
+        retrieve=extend_schema(responses=response_schema),
+        create=extend_schema(request=entry, responses={201: response_schema}, parameters=[CONFIRM, REASON]),
         partial_update=extend_schema(
             request=entry,
-            responses=shown,
+            responses=response_schema,
             parameters=[CONFIRM, REASON],
             description="A field left out keeps its value, `name` too. A null puts it back to its default.",
         ),

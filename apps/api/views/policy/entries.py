@@ -1,3 +1,5 @@
+"""Endpoints for regions, routes, isolation policies, profiles, classes, provider groups and users."""
+
 from typing import Any, Literal
 
 from drf_spectacular.utils import extend_schema
@@ -73,7 +75,7 @@ class ClassViewSet(EntryViewSet):
         return super().serialize(row) | {"mode": row.mode}
 
     def parse_entry(self, request: Request, row: WorkloadClass | None = None) -> Any:
-        """A class that was read can be sent back as it is."""
+        """Drop an unchanged `mode`, so that a client can send back the class that it read."""
         entry, mode = super().parse_entry(request), row.mode if row else Mode.SERVING
         if isinstance(entry, dict) and entry.pop("mode", mode) != mode:
             raise Invalid("It is not policy. POST to the class's `pause`, `drain` or `resume`.", "mode")
@@ -84,8 +86,8 @@ class ClassViewSet(EntryViewSet):
     def lower_limit(self, request: Request, name: str) -> Response:
         """Cap every limit of the class at once, with no approval. Only an approval raises one again."""
         caps, reason = parse_body(Lowering, request).model_dump(), parse_query(request, "reason").get("reason", "")
-        fell = limit_services.lower_limits(get_user(request), self.get_object(), reason=reason, **caps)
-        return Response({"results": [capacity_schemas.serialize_limit(it) for it in fell]})
+        lowered = limit_services.lower_limits(get_user(request), self.get_object(), reason=reason, **caps)
+        return Response({"results": [capacity_schemas.serialize_limit(limit) for limit in lowered]})
 
     @extend_schema(responses=EventSerializer(many=True))
     @action(detail=True)

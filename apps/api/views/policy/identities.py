@@ -1,3 +1,5 @@
+"""Endpoints for identities, with their sessions and secrets."""
+
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework.decorators import action

@@ -1,3 +1,5 @@
+"""Endpoints for recurring jobs."""
+
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.decorators import action

@@ -1,4 +1,4 @@
-"""A class's way of logging in, as policy stores it."""
+"""Validate the `login` field of a class."""
 
 from typing import Any
 
@@ -17,7 +17,11 @@ def _get_job_fields(login: dict[str, Any] | None) -> dict[str, Any]:
 def validate_login(
     login: dict[str, Any], stored: dict[str, Any] | None, class_name: str, limits: JobLimits
 ) -> dict[str, Any]:
-    """Its steps are read as a job's are, so a recording's typed values can be kept, or swapped for secrets."""
-    own = {name: value for name, value in login.items() if name not in _JOB_FIELDS}
-    validate_model(Login, own | {name: value for name, value in _get_job_fields(login).items() if name != "secrets"})
-    return own | embedded_jobs.validate_job(_get_job_fields(login), _get_job_fields(stored) or None, class_name, limits)
+    """Return the login to store. It is validated as a job, so recorded values can be kept or replaced with secrets."""
+    login_fields = {name: value for name, value in login.items() if name not in _JOB_FIELDS}
+    validate_model(
+        Login, login_fields | {name: value for name, value in _get_job_fields(login).items() if name != "secrets"}
+    )
+    return login_fields | embedded_jobs.validate_job(
+        _get_job_fields(login), _get_job_fields(stored) or None, class_name, limits
+    )

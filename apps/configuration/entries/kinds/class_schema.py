@@ -1,4 +1,4 @@
-"""The entry of a workload class."""
+"""The schema of a workload class's entry."""
 
 from typing import Annotated, Any, Literal
 
@@ -61,7 +61,7 @@ class Retention(FieldGroup):
     artifacts_days: Days = 30
     inputs_days: Days = 30
     diagnostics_days: Days = 7
-    # A webhook is tried for a day, and goes with its job.
+    # A webhook is retried for a day, and is deleted with its job.
     jobs_days: Annotated[float, Field(ge=2, le=36_500)] = 90
 
 

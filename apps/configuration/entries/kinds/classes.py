@@ -1,3 +1,5 @@
+"""Validate and save workload classes."""
+
 import dataclasses
 from typing import Any
 
@@ -17,9 +19,9 @@ from apps.policies import audit, isolation_changes, permissions, profile_approva
 from apps.policies.models import Boundary, ClassRoute, IsolationPolicy, Profile, Route, WorkloadClass
 
 ADMIN_ONLY_FIELDS = ("owner", "isolation", "routes")
-"""What a class's owner cannot change."""
+"""A class's owner cannot change these."""
 BOUNDARY_KEPT = "class.boundary_kept"
-"""The event by which the default isolation counts as a choice."""
+"""The event which records that an admin chose the default isolation."""
 _DEFAULT_LIMITS = dataclasses.asdict(JobLimits())
 
 
@@ -73,10 +75,10 @@ class ClassKind(EntryKind[WorkloadClass]):
         return values
 
     def get_provided_values(self, entry: PolicyEntry) -> FlatValues:
-        given = super().get_provided_values(entry)
-        if "route" in given and "routes" in given:
+        provided = super().get_provided_values(entry)
+        if "route" in provided and "routes" in provided:
             raise Invalid("Give `route` or `routes`, not both.", "route")
-        return given | {"routes": [given["route"]]} if "route" in given else given
+        return provided | {"routes": [provided["route"]]} if "route" in provided else provided
 
     def mask_value(self, path: str, value: Any) -> Any:
         return embedded_jobs.mask_secrets(value) if path in self.private and value else value
@@ -84,10 +86,12 @@ class ClassKind(EntryKind[WorkloadClass]):
     def normalize(self, change: EntryChange) -> None:
         if (job := change.provided.get("representative")) is not None:
             change.after["representative"] = self._validate_representative(change, job)
-        if (given := change.provided.get("login")) is not None:
+        if (new_login := change.provided.get("login")) is not None:
             try:
                 limits = JobLimits(**_get_limits(change.after))
-                change.after["login"] = class_login.validate_login(given, change.before["login"], change.name, limits)
+                change.after["login"] = class_login.validate_login(
+                    new_login, change.before["login"], change.name, limits
+                )
             except Refusal as refusal:
                 raise prefix_faults(("login",), refusal) from None
         if {"representative", "function"} & set(change.changed) and "safe_to_rehearse" not in change.provided:
@@ -109,10 +113,10 @@ class ClassKind(EntryKind[WorkloadClass]):
                 )
         self._check_people(edit, change)
         self._check_function(edit, change)
-        if change.after["timeout_s"] > (most := change.after["limits.max_timeout_s"]):
-            raise Invalid(f"Must be at most `limits.max_timeout_s`, which is {most:g}.", "timeout_s")
+        if change.after["timeout_s"] > (maximum := change.after["limits.max_timeout_s"]):
+            raise Invalid(f"Must be at most `limits.max_timeout_s`, which is {maximum:g}.", "timeout_s")
         if change.after["representative"] and "representative" not in change.provided:
-            self._validate_representative(change, change.after["representative"])  # the limits may have fallen below it
+            self._validate_representative(change, change.after["representative"])  # the limits may have been lowered
 
     def _check_people(self, edit: PolicyEdit, change: EntryChange) -> None:
         if "owner" in change.changed:
@@ -129,8 +133,10 @@ class ClassKind(EntryKind[WorkloadClass]):
 
     def _check_function(self, edit: PolicyEdit, change: EntryChange) -> None:
         after = change.after
-        if change.row and change.changed[0] == "function":  # which is all that an operator was let in for
-            others = [it for it in change.changed if it != "function" and (it != "safe_to_rehearse" or after[it])]
+        if change.row and change.changed[0] == "function":  # an operator has permission for this field only
+            others = [
+                name for name in change.changed if name != "function" and (name != "safe_to_rehearse" or after[name])
+            ]
             for path in others[:1]:
                 self._require_can_change(edit, change.row, path)
         if "function" in change.changed and (after["function"] or not change.is_new):
@@ -142,8 +148,8 @@ class ClassKind(EntryKind[WorkloadClass]):
                 "A function is not started again after a login, so give a page to tell on.", "login", "check_url"
             )
         if "representative" in change.changed and (job := after["representative"]):
-            as_it_will_be = WorkloadClass(name=change.name, function=after["function"] or "")
-            if mismatch := as_it_will_be.get_function_mismatch(has_params=job.get("params") is not None):
+            updated = WorkloadClass(name=change.name, function=after["function"] or "")
+            if mismatch := updated.get_function_mismatch(has_params=job.get("params") is not None):
                 raise Invalid(mismatch, "representative", "params")
 
     def write(self, edit: PolicyEdit, change: EntryChange) -> None:
@@ -159,12 +165,14 @@ class ClassKind(EntryKind[WorkloadClass]):
         if "routes" not in change.changed:
             return
         by_region: dict[int, ClassRoute] = {}
-        for at, name in enumerate(after["routes"]):
-            route = edit.find(Route, name, "routes", at)
+        for index, name in enumerate(after["routes"]):
+            route = edit.find(Route, name, "routes", index)
             if other := by_region.get(route.region_id):
                 message = f"A class has one route in a region, and {other.route} is in {route.region} too."
-                raise Invalid(message, "routes", at)
-            by_region[route.region_id] = ClassRoute(workload_class=row, region=route.region, route=route, position=at)
+                raise Invalid(message, "routes", index)
+            by_region[route.region_id] = ClassRoute(
+                workload_class=row, region=route.region, route=route, position=index
+            )
         ClassRoute.objects.filter(workload_class=row).delete()
         ClassRoute.objects.bulk_create(by_region.values())
 
@@ -178,18 +186,22 @@ class ClassKind(EntryKind[WorkloadClass]):
             if accounts.is_service_account(edit.actor):
                 change.notes.append("A service account approves nothing: a person approves the default profile for it.")
             else:
-                change.effects += [f"approves {it}" for it in profile_approvals.approve_default(edit.actor, change.row)]
+                change.effects += [
+                    f"approves {approval}" for approval in profile_approvals.approve_default(edit.actor, change.row)
+                ]
         if change.is_new and change.provided.get("isolation") == Boundary.CONTEXT:
             audit.log(BOUNDARY_KEPT, change.name, edit.actor, edit.reason, isolation=change.after["isolation"])
         if "isolation" in change.changed and not change.is_new:
-            now = isolation_changes.get_isolation_by_class()
+            isolation_after = isolation_changes.get_isolation_by_class()
             losses = [
                 loss
-                for _, loss in isolation_changes.find_downgrades(edit.isolation_before[change.name], now[change.name])
+                for _, loss in isolation_changes.find_downgrades(
+                    edit.isolation_before[change.name], isolation_after[change.name]
+                )
             ]
             if not losses and (
-                company := isolation_changes.describe_new_sharing(change.name, edit.isolation_before, now)
+                sharing := isolation_changes.describe_new_sharing(change.name, edit.isolation_before, isolation_after)
             ):
-                losses = [company]
+                losses = [sharing]
             for loss in losses:
                 change.risks.append(ErrorDetail(("isolation",), f"The class {change.name} {loss}."))

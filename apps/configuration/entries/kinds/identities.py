@@ -1,3 +1,5 @@
+"""Validate and save identities."""
+
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 from pydantic import Field

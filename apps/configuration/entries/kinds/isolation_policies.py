@@ -1,3 +1,5 @@
+"""Validate and save isolation policies."""
+
 from typing import Literal
 
 from apps.configuration.entries.base import EntryKind
@@ -38,14 +40,14 @@ class IsolationPolicyKind(EntryKind[IsolationPolicy]):
     def link(self, edit: PolicyEdit, change: EntryChange) -> None:
         if change.is_new or not change.changed:
             return
-        was = IsolationPolicy(**change.before)
-        for field, loss in isolation_changes.find_downgrades(was, change.row):
+        previous = IsolationPolicy(**change.before)
+        for field, loss in isolation_changes.find_downgrades(previous, change.row):
             change.risks.append(ErrorDetail((field,), f"The isolation policy {change.name} {loss}."))
         if change.risks:
             return
-        now = isolation_changes.get_isolation_by_class()
-        for name, policy in now.items():
+        isolation_after = isolation_changes.get_isolation_by_class()
+        for name, policy in isolation_after.items():
             if policy == change.row == edit.isolation_before.get(name) and (
-                company := isolation_changes.describe_new_sharing(name, edit.isolation_before, now)
+                sharing := isolation_changes.describe_new_sharing(name, edit.isolation_before, isolation_after)
             ):
-                change.risks.append(ErrorDetail(("pool",), f"The class {name} {company}."))
+                change.risks.append(ErrorDetail(("pool",), f"The class {name} {sharing}."))

@@ -1,4 +1,4 @@
-"""Approvals by name: one by itself, or the `approved` list of a profile's entry."""
+"""Grant and revoke profile approvals by name, singly or from the `approved` list of a profile's entry."""
 
 from contextlib import suppress
 
@@ -39,14 +39,14 @@ class ApprovalRequest(ApprovalScope):
 
 
 @transaction.atomic
-def approve_one(actor: User, asked: ApprovalRequest, reason: str = "") -> ProfileApproval:
+def approve_one(actor: User, request: ApprovalRequest, reason: str = "") -> ProfileApproval:
     edit = PolicyEdit(actor, reason)
-    profile = edit.find(Profile, asked.profile, "profile")
-    workload_class = edit.find(WorkloadClass, asked.class_, "class")
-    region = edit.find(Region, asked.region, "region")
-    release, *others = found = releases.find_by_name_or_version(asked.release, "release")
+    profile = edit.find(Profile, request.profile, "profile")
+    workload_class = edit.find(WorkloadClass, request.class_, "class")
+    region = edit.find(Region, request.region, "region")
+    release, *others = matches = releases.find_by_name_or_version(request.release, "release")
     if others:
-        raise Invalid(f"Name one of: {', '.join(map(str, found))}.", "release")
+        raise Invalid(f"Name one of: {', '.join(map(str, matches))}.", "release")
     return profile_approvals.approve(edit.actor, profile, workload_class, region, release, reason=edit.reason)
 
 
@@ -63,13 +63,13 @@ def apply_approved_list(edit: PolicyEdit, change: EntryChange) -> None:
     listed: list[ApprovedEntry] = change.provided["approved"]
     unlisted = {approval.pk: approval for approval in get_approvals_in_force().filter(profile=change.row)}
     refusals: list[Refusal] = []
-    for at, item in enumerate(listed):
+    for index, item in enumerate(listed):
         try:
             with suppress(ReferenceToRefusedEntry):
-                for approval in _apply_item(edit, change, item, at):
+                for approval in _apply_item(edit, change, item, index):
                     unlisted.pop(approval.pk, None)
         except Refusal as refusal:
-            refusals.append(prefix_faults(("approved", at), refusal))
+            refusals.append(prefix_faults(("approved", index), refusal))
     if refusals:
         raise merge_refusals(refusals)
     for approval in unlisted.values():
@@ -82,16 +82,16 @@ def apply_approved_list(edit: PolicyEdit, change: EntryChange) -> None:
             raise prefix_faults(("approved",), refusal) from None
 
 
-def _apply_item(edit: PolicyEdit, change: EntryChange, item: ApprovedEntry, at: int) -> list[ProfileApproval]:
-    """Gives the approvals that were in force for the item."""
+def _apply_item(edit: PolicyEdit, change: EntryChange, item: ApprovedEntry, index: int) -> list[ProfileApproval]:
+    """Apply one item of the list, and return its approvals that were already in force."""
     workload_class = edit.find(WorkloadClass, item.class_, "class")
     region = edit.find(Region, item.region, "region")
-    found = []
+    existing = []
     for release in releases.find_by_name_or_version(item.release, "release"):
         scope = change.row.approvals.filter(workload_class=workload_class, region=region, release=release)
         latest = scope.order_by("pk").last()
         if latest and latest.ended_at is None:
-            found.append(latest)
+            existing.append(latest)
             if item.revoke:
                 _revoke(edit, change, latest)
         elif not item.revoke:
@@ -101,8 +101,8 @@ def _apply_item(edit: PolicyEdit, change: EntryChange, item: ApprovedEntry, at: 
             change.effects.append(f"approves {approval}")
             if latest and latest.end_reason == profile_approvals.REVOKED:
                 message = f"{latest.ended_by} revoked the approval of {latest} on {latest.ended_at:%Y-%m-%d}."
-                change.risks.append(ErrorDetail(("approved", at), f"{message} This approves it again."))
-    return found
+                change.risks.append(ErrorDetail(("approved", index), f"{message} This approves it again."))
+    return existing
 
 
 def _revoke(edit: PolicyEdit, change: EntryChange, approval: ProfileApproval) -> None:

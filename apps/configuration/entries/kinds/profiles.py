@@ -1,3 +1,5 @@
+"""Validate and save profiles."""
+
 import difflib
 import functools
 import re
@@ -29,7 +31,7 @@ def _normalize_locale(text: str) -> str:
 
 @functools.cache
 def _get_timezones() -> dict[str, str]:
-    # These files lie among the zones, and Chromium knows none of them.
+    # The time zone database also has these files, which Chromium does not accept.
     return {name.lower(): name for name in zoneinfo.available_timezones() - {"localtime", "Factory", "posixrules"}}
 
 
@@ -109,7 +111,7 @@ class ProfileKind(EntryKind[Profile]):
         in_force = (
             row.in_force if hasattr(row, "in_force") else profile_approvals.get_approvals_in_force().filter(profile=row)
         )
-        # No empty list: given back later, it would revoke what has been approved since.
+        # Omit an empty list: if it were applied later, it would revoke every approval granted since.
         return super().to_entry(row) | (
             {"approved": list(map(profile_approvals.to_entry, in_force))} if in_force else {}
         )

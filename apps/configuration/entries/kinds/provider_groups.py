@@ -1,3 +1,5 @@
+"""Validate and save provider groups, which map groups at the sign-on provider to roles."""
+
 from typing import Annotated
 
 from django.contrib.auth.models import User
@@ -34,7 +36,7 @@ class ProviderGroupKind(EntryKind[ProviderGroup]):
         return sso_users.get_provider_groups()
 
     def get_stored_values(self, row: ProviderGroup) -> FlatValues:
-        return super().get_stored_values(row) | {"submits_to": sorted(it.name for it in row.submits_to.all())}
+        return super().get_stored_values(row) | {"submits_to": sorted(target.name for target in row.submits_to.all())}
 
     def normalize(self, change: EntryChange) -> None:
         change.after |= {field: sorted(set(change.after[field])) for field in ("roles", "submits_to")}
@@ -48,10 +50,11 @@ class ProviderGroupKind(EntryKind[ProviderGroup]):
             change.row.submits_to.set(get_submits_to_classes(edit, change))
 
     def apply_access_changes(self, edit: PolicyEdit, change: EntryChange) -> None:
-        # Only now, or a role that a file moves to another group would be lost in between, and its tokens with it.
+        # Update users last. Otherwise a role that a file moves between groups would be lost briefly, and the user's
+        # tokens with it.
         for user, _, after in sso_users.sync_roles(edit.actor, User.objects.all()) if change.changed else ():
-            held = [*after.roles, *(f"submitter to {it}" for it in after.submits_to)]
-            change.effects.append(f"makes {user} {', '.join(held)}" if held else f"leaves {user} with no role")
+            roles = [*after.roles, *(f"submitter to {name}" for name in after.submits_to)]
+            change.effects.append(f"makes {user} {', '.join(roles)}" if roles else f"leaves {user} with no role")
 
     @transaction.atomic
     def delete(self, actor: User, row: ProviderGroup, *, reason: str = "") -> None:

@@ -1,3 +1,5 @@
+"""Validate and save recurring jobs."""
+
 from typing import Annotated, Any
 
 from django.contrib.auth.models import User
@@ -71,18 +73,20 @@ class RecurringJobKind(EntryKind[RecurringJob]):
         if missing := [name for name in ("class", "cron", "job") if not change.after[name]]:
             raise Invalid.of([ErrorDetail((name,), "This field is required.") for name in missing])
         if "job" in change.provided:
-            its = WorkloadClass.objects.get(name=change.after["class"])
+            workload_class = WorkloadClass.objects.get(name=change.after["class"])
             try:
                 change.after["job"] = embedded_jobs.validate_job(
-                    change.provided["job"], change.before["job"], its.name, its.limits
+                    change.provided["job"], change.before["job"], workload_class.name, workload_class.limits
                 )
             except Refusal as refusal:
                 raise prefix_faults(("job",), refusal) from None
 
     def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
-        its = edit.find(WorkloadClass, change.after["class"], "class")
+        workload_class = edit.find(WorkloadClass, change.after["class"], "class")
         permissions.require(
-            permissions.can_manage(edit.actor, its), f"Only its owner or an admin schedules {its}.", "class"
+            permissions.can_manage(edit.actor, workload_class),
+            f"Only its owner or an admin schedules {workload_class}.",
+            "class",
         )
         if change.after["each_identity"] and change.after["job"].get("identity"):
             raise Invalid("The job names an identity already. Give one or the other.", "each_identity")

@@ -1,3 +1,5 @@
+"""Validate and save regions and routes."""
+
 from typing import Annotated, Any
 
 from django.db.models import QuerySet
@@ -84,11 +86,11 @@ class RouteKind(EntryKind[Route]):
         except encryption.CannotDecrypt:
             proxy = _mask_credentials(
                 row.proxy_address
-            )  # so that the route can still be seen, and given new credentials
+            )  # so that the route can still be read, and given new credentials
         return {"name": row.name, "region": row.region.name} | super().get_stored_values(row) | {"proxy": proxy}
 
-    def get_secret_paths(self, given: FlatValues) -> list[str]:
-        url = given.get("proxy")
+    def get_secret_paths(self, provided: FlatValues) -> list[str]:
+        url = provided.get("proxy")
         return ["proxy"] if url and not _is_masked(url) and parse_proxy(url).username else []
 
     def mask_value(self, path: str, value: Any) -> Any:
@@ -97,8 +99,8 @@ class RouteKind(EntryKind[Route]):
         return value
 
     def format_for_log(self, name: str, path: str, value: Any) -> Any:
-        shown = self.mask_value(path, value)
-        return shown if shown == value else f"{shown} {audit.fingerprint(f'route {name}', value)}"
+        masked = self.mask_value(path, value)
+        return masked if masked == value else f"{masked} {audit.fingerprint(f'route {name}', value)}"
 
     def normalize(self, change: EntryChange) -> None:
         if _is_masked(url := change.provided.get("proxy")):

@@ -1,3 +1,5 @@
+"""Validate and save notification subscriptions."""
+
 from typing import Annotated, Any
 
 from django.conf import settings
@@ -84,7 +86,7 @@ class SubscriptionKind(EntryKind[Subscription]):
         try:
             url, secret = row.url(), row.secret() or None
         except encryption.CannotDecrypt:
-            url, secret = _mask_url(row.address), MASK  # so that it can still be seen, and given a URL again
+            url, secret = _mask_url(row.address), MASK  # so that it can still be read, and given a new URL
         return {
             "name": row.name,
             "events": row.events,
@@ -99,10 +101,10 @@ class SubscriptionKind(EntryKind[Subscription]):
     def to_entry(self, row: Subscription) -> dict[str, Any]:
         return {name: value for name, value in super().to_entry(row).items() if name != "secret"}
 
-    def get_secret_paths(self, given: FlatValues) -> list[str]:
+    def get_secret_paths(self, provided: FlatValues) -> list[str]:
         return [
-            path for path in _URL_FIELDS if given.get(path) and not _is_masked(given[path])
-        ] + super().get_secret_paths(given)
+            path for path in _URL_FIELDS if provided.get(path) and not _is_masked(provided[path])
+        ] + super().get_secret_paths(provided)
 
     def mask_value(self, path: str, value: Any) -> Any:
         return _mask_url(value) if path in _URL_FIELDS and value else value
@@ -132,9 +134,9 @@ class SubscriptionKind(EntryKind[Subscription]):
         after = change.after
         if not after["events"]:
             raise Invalid('Name at least one, as in ["alert.*", "incident.*"].', "events")
-        if len(given := [it for it in Channel.values if after[it]]) != 1:
-            how = " To change over, set the old one to null." if given and not change.is_new else ""
-            raise Invalid(f"Give exactly one of `webhook`, `slack` and `email`.{how}", (given or ["webhook"])[-1])
+        if len(channels := [name for name in Channel.values if after[name]]) != 1:
+            hint = " To change over, set the old one to null." if channels and not change.is_new else ""
+            raise Invalid(f"Give exactly one of `webhook`, `slack` and `email`.{hint}", (channels or ["webhook"])[-1])
         if "secret" in change.changed and _is_masked(after["webhook"]):
             raise Invalid("No encryption key here opens the stored URL. Give it again.", "webhook")
         if after["email"] and "email" in change.changed and settings.MAIL_SERVER is None:
@@ -142,12 +144,12 @@ class SubscriptionKind(EntryKind[Subscription]):
 
     def write(self, edit: PolicyEdit, change: EntryChange) -> None:
         row, after, changed = change.row, change.after, set(change.changed)
-        [row.channel] = [it for it in Channel.values if after[it]]
+        [row.channel] = [name for name in Channel.values if after[name]]
         row.route = edit.find(Route, after["route"], "route")
         url = after["webhook"] or after["slack"]
         has_moved = bool(changed & {*Channel.values, "route"})
-        is_news = has_moved or ("enabled" in changed and row.enabled)
-        if url and is_news and (reason := route_rules.get_denial_reason(row.route.rules(), url)):
+        needs_route_check = has_moved or ("enabled" in changed and row.enabled)
+        if url and needs_route_check and (reason := route_rules.get_denial_reason(row.route.rules(), url)):
             change.notes.append(f"Nothing can be delivered yet. {reason}")
         if changed & set(Channel.values):
             row.address = dispatch.get_origin(url) if url else after["email"]
@@ -159,11 +161,11 @@ class SubscriptionKind(EntryKind[Subscription]):
         if "classes" in changed:
             row.choices.all().delete()
             classes = WorkloadClass.objects.filter(name__in=after["classes"])
-            ClassChoice.objects.bulk_create(ClassChoice(subscription=row, workload_class=it) for it in classes)
+            ClassChoice.objects.bulk_create(ClassChoice(subscription=row, workload_class=chosen) for chosen in classes)
         deliveries.sync_with_subscription(row, address_changed=has_moved)
 
     @transaction.atomic
     def delete(self, actor: User, row: Subscription, *, reason: str = "") -> None:
-        advisory_locks.acquire("policy")  # first, as everywhere
-        backlog.lock()  # or a delivery could be dealt to it while its others are being deleted
+        advisory_locks.acquire("policy")  # always the first lock to be taken
+        backlog.lock()  # or a new delivery could be queued while the others are being deleted
         super().delete(actor, row, reason=reason)

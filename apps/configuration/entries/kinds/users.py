@@ -1,3 +1,5 @@
+"""Validate and save users and service accounts."""
+
 from typing import Annotated, Literal
 
 from django.conf import settings
@@ -31,7 +33,8 @@ def _validate_email(text: str) -> str:
 
 
 def get_submits_to_classes(edit: PolicyEdit, change: EntryChange) -> list[WorkloadClass]:
-    names = (change.after | change.provided)["submits_to"]  # in the order given, for the place of a fault
+    # in the order provided, so that a fault has the right index
+    names = (change.after | change.provided)["submits_to"]
     return [edit.find(WorkloadClass, name, "submits_to", at) for at, name in enumerate(names)]
 
 
@@ -96,8 +99,8 @@ class UserKind(EntryKind[User]):
         if not change.is_new and bool(before["subject"]) != bool(after["subject"]):
             raise Invalid("A user stays local, or the provider's. Create another user instead.", "subject")
         if not after["service"] and (change.changed != ["active"] or after["active"]):
-            act = "add a person" if change.is_new else "change a person, other than by disabling them"
-            accounts.require_person(edit.actor, act, change.changed[0])
+            action = "add a person" if change.is_new else "change a person, other than by disabling them"
+            accounts.require_person(edit.actor, action, change.changed[0])
         if after["service"] and Role.APPROVER in after["roles"]:
             raise Invalid("A service account cannot approve.", "roles")
         if after["subject"]:
@@ -116,25 +119,25 @@ class UserKind(EntryKind[User]):
         for field in UserRoles._fields:
             if after[field]:
                 raise Invalid("A person from the provider has roles only from `provider_groups`.", field)
-        same = ProviderAccount.objects.filter(issuer=after["issuer"], subject=after["subject"])
-        if other := same.exclude(user__username=change.name).first():
+        same_subject = ProviderAccount.objects.filter(issuer=after["issuer"], subject=after["subject"])
+        if other := same_subject.exclude(user__username=change.name).first():
             raise Conflict(f"That person is the user {other.user} already.", "subject")
 
     def write(self, edit: PolicyEdit, change: EntryChange) -> None:
         user, after = change.row, change.after
         if change.is_new:
             user.set_unusable_password()
-        # Not the whole row: setting a password takes no policy lock.
+        # Save only these fields: a concurrent password change does not take the policy lock.
         user.save(update_fields=None if change.is_new else ["email", "is_active"])
         if change.is_new and after["service"]:
             ServiceAccount.objects.create(user=user)
         if not after["subject"]:
-            # At once, since another entry's `link` looks for the admins that remain.
+            # Grant the roles now, since another entry's `link` counts the remaining admins.
             grants.set_roles(user, UserRoles(after["roles"], []))
         elif set(_PROVIDER_FIELDS) & set(change.changed):
-            unseen: FlatValues = {"groups": [], "confirmed_at": None}
+            not_signed_in: FlatValues = {"groups": [], "confirmed_at": None}
             ProviderAccount.objects.update_or_create(
-                user=user, defaults={it: after[it] for it in _PROVIDER_FIELDS} | unseen
+                user=user, defaults={name: after[name] for name in _PROVIDER_FIELDS} | not_signed_in
             )
 
     def link(self, edit: PolicyEdit, change: EntryChange) -> None:
@@ -143,28 +146,29 @@ class UserKind(EntryKind[User]):
         if not change.after["subject"]:
             self._require_remaining_local_admin(change)
             grants.set_roles(
-                change.row, UserRoles(change.after["roles"], [it.name for it in get_submits_to_classes(edit, change)])
+                change.row,
+                UserRoles(change.after["roles"], [target.name for target in get_submits_to_classes(edit, change)]),
             )
         if change.is_new:
             return
-        if relinked := [it for it in _PROVIDER_FIELDS if it in change.changed]:
+        if relinked := [name for name in _PROVIDER_FIELDS if name in change.changed]:
             sso_users.sync_roles(edit.actor, User.objects.filter(pk=change.row.pk))
             message = f"Whoever that is at the provider becomes {change.name}, with their jobs and their classes."
             change.risks.append(ErrorDetail((relinked[0],), message))
-        if "active" in change.changed and change.after["active"]:  # or an older file would undo a disabling unseen
+        if "active" in change.changed and change.after["active"]:  # or an old file could re-enable a user unnoticed
             change.risks.append(ErrorDetail(("active",), f"{change.name} has been disabled. This enables them again."))
         if relinked or "active" in change.changed:
             offboarding.end_access(edit.actor, change.row)
 
     def _require_remaining_local_admin(self, change: EntryChange) -> None:
-        """Someone must be able to sign in while the provider is down."""
+        """Raise Conflict if no local admin would remain. Someone must be able to sign in while the provider is down."""
         before = change.before
         if before["service"] or not (before["active"] and ADMIN in before["roles"]):
             return
-        field, left = "roles" if change.after["active"] else "active", permissions.get_local_admins()
-        if not left:
+        field, admins = "roles" if change.after["active"] else "active", permissions.get_local_admins()
+        if not admins:
             message = "is the last active admin who is a local person. Make another local person an admin first."
             raise Conflict(f"{change.name} {message}", field)
-        if change.row.has_usable_password() and not any(it.has_usable_password() for it in left):
-            message = f"is the last active admin with a password. First run `loadline changepassword {left[0]}`."
+        if change.row.has_usable_password() and not any(admin.has_usable_password() for admin in admins):
+            message = f"is the last active admin with a password. First run `loadline changepassword {admins[0]}`."
             raise Conflict(f"{change.name} {message}", field)

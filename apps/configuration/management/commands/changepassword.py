@@ -1,3 +1,5 @@
+"""`loadline changepassword`: set a local user's password."""
+
 from typing import Any
 
 from django.contrib.auth.models import User

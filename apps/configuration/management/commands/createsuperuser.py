@@ -1,3 +1,5 @@
+"""`loadline createsuperuser`: add a local admin."""
+
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -18,7 +20,7 @@ class Command(ActingCommand):
         parser.add_argument("--email", default="")
 
     def act(self, actor: User, **options: Any) -> None:
-        password = prompt_new_password(options["user"])  # first, or the policy lock would be held while someone types
+        password = prompt_new_password(options["user"])  # prompt first, so that the policy lock is not held meanwhile
         entry = {"name": options["user"], "email": options["email"], "roles": [grants.ADMIN]}
         with transaction.atomic():
             user = ENTRY_KINDS["users"].create(actor, entry)

@@ -1,3 +1,5 @@
+"""`loadline readiness`: print the production readiness checklist."""
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,19 +18,21 @@ from apps.policies.models import WorkloadClass
 _STYLES = {CheckStatus.DONE: "green", CheckStatus.TO_DO: "bold yellow", CheckStatus.WAITING: "dim"}
 
 
-def _format_checklist(found: checklist.Checklist) -> Iterator[Text]:
-    for item in found.items:
+def _format_checklist(result: checklist.Checklist) -> Iterator[Text]:
+    for item in result.items:
         yield line(f"{item.status.label:<9}", _STYLES[item.status]) + line(item.check.title, "bold")
         if item.status != CheckStatus.DONE:
             yield line(f"{'':9}{item.check.why}", "dim")
-        for it in (it for it in item.findings if it.status != CheckStatus.DONE):
-            yield line(f"{'':9}{f'{it.workload_class}: ' if it.workload_class else ''}{it.message}")
-            yield from (line(f"{'':11}{fix.what}: {fix.how}") for fix in it.fixes)
+        for finding in item.findings:
+            if finding.status != CheckStatus.DONE:
+                prefix = f"{finding.workload_class}: " if finding.workload_class else ""
+                yield line(f"{'':9}{prefix}{finding.message}")
+                yield from (line(f"{'':11}{fix.what}: {fix.how}") for fix in finding.fixes)
     yield line()
-    if found.left_out:
-        yield line(found.left_out, "dim")
-    yield line(f"{found.done} of {len(found.items)} done.", "bold")
-    if step := found.next_step:
+    if result.left_out:
+        yield line(result.left_out, "dim")
+    yield line(f"{result.done} of {len(result.items)} done.", "bold")
+    if step := result.next_step:
         yield fact("Next", f"{step}: {step.fix.how}")
 
 
@@ -44,5 +48,5 @@ class Command(ReportCommand):
         permissions.require_role(actor)
         if (name := options["keep_boundary"]) is not None:
             policy_checks.keep_boundary(actor, get_by_name(WorkloadClass.objects.all(), name, "--keep-boundary"))
-        found = checklist.build_checklist()
-        self.print_report(checklist.to_dict(found), _format_checklist(found))
+        result = checklist.build_checklist()
+        self.print_report(checklist.to_dict(result), _format_checklist(result))

@@ -1,3 +1,5 @@
+"""`loadline identity`: manage an identity's sessions and secrets."""
+
 import argparse
 import getpass
 import re
@@ -40,16 +42,16 @@ class Command(ActingCommand):
 
     def act(self, actor: User, **options: Any) -> None:
         identity = get_by_name(Identity.objects.all(), unicodedata.normalize("NFC", options["name"]))
-        credentials.require_manager(actor, identity)  # before anyone is asked to type a secret
+        credentials.require_manager(actor, identity)  # check before prompting for a secret
         scope = {name: options.get(name) for name in ("profile", "region")}
         if options["action"] == "import":
             data = input_files.read(options["file"], credentials.MAX_SESSION_BYTES)
-            done = credentials.import_session(actor, identity, data, **scope)
+            result = credentials.import_session(actor, identity, data, **scope)
             self.stdout.write(
-                f"Imported the session of {identity} as {done.profile} in {done.region}. "
-                f"Cookies: {done.cookies}. Origins with storage: {done.origins}."
+                f"Imported the session of {identity} as {result.profile} in {result.region}. "
+                f"Cookies: {result.cookies}. Origins with storage: {result.origins}."
             )
-            for dropped in done.dropped:
+            for dropped in result.dropped:
                 self.stdout.write(f"Dropped {dropped.name!r}: {dropped.reason}")
         elif options["action"] == "forget":
             self.stdout.write(

@@ -1,3 +1,5 @@
+"""Tests of API tokens' lifetimes and revocation, through the command, the API and the console."""
+
 import json
 from datetime import timedelta
 

@@ -1,3 +1,5 @@
+"""Fixtures for restoring a backup as if on another machine."""
+
 import contextlib
 import secrets
 
@@ -13,8 +15,8 @@ from controlplane.config.data_folder import DataFolder
 
 @pytest.fixture
 def move_to(transactional_db, settings, tmp_path, monkeypatch):
-    """Makes this process another machine, with an empty database, an empty storage and no browser."""
-    own, made = connection.settings_dict["NAME"], []
+    """Return a function that switches this process to an empty database, an empty storage and no browser builds."""
+    original, created = connection.settings_dict["NAME"], []
     monkeypatch.setattr(stored_files, "RETRY_DELAYS_S", (0,))
 
     def settle_in(name, storage=None):
@@ -26,7 +28,7 @@ def move_to(transactional_db, settings, tmp_path, monkeypatch):
         return folder
 
     def move_to(name, storage=None):
-        made.append(database := f"restored_{secrets.token_hex(4)}")
+        created.append(database := f"restored_{secrets.token_hex(4)}")
         run(f"CREATE DATABASE {database}")
         connection.close()
         connection.settings_dict["NAME"] = database
@@ -36,6 +38,6 @@ def move_to(transactional_db, settings, tmp_path, monkeypatch):
     yield move_to
     with contextlib.closing(connection):
         connection.close()
-        connection.settings_dict["NAME"] = own
-        for database in made:
+        connection.settings_dict["NAME"] = original
+        for database in created:
             run(f"DROP DATABASE {database} WITH (FORCE)")

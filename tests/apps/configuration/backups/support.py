@@ -1,3 +1,5 @@
+"""Helpers that make, open and restore backups, and dump a system for comparison."""
+
 import io
 import json
 import secrets
@@ -21,10 +23,10 @@ from tests.support.factories.records import finish, submit
 
 def back_up(out=None, report_progress=print):
     out = out or io.BytesIO()
-    made = create_backup.write(
+    result = create_backup.write(
         User.objects.get(username="admin"), out, ["a safe"], with_browsers=True, report_progress=report_progress
     )
-    return out.getvalue(), made
+    return out.getvalue(), result
 
 
 def open_backup(data):
@@ -54,13 +56,13 @@ def add_identity(admin, name):
 
 
 def table_names():
-    return [it for (it,) in run("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")]
+    return [name for (name,) in run("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")]
 
 
 def dump_system():
-    """Read from the database's catalogue, so that it misses nothing that a backup does."""
+    """Dump every table, sequence, constraint and file. It reads the catalog, to find what a backup omits."""
     names = set(table_names()) - {"django_migrations"}
-    rows = {it: sorted(run(f'SELECT whole::text FROM "{it}" AS whole')) for it in names}
+    rows = {name: sorted(run(f'SELECT whole::text FROM "{name}" AS whole')) for name in names}
     sequences = run("SELECT sequencename, last_value FROM pg_sequences WHERE sequencename !~ 'migrations|unfinished'")
     constraints = run(
         "SELECT conname, pg_get_constraintdef(oid) FROM pg_constraint "
@@ -71,11 +73,11 @@ def dump_system():
 
 
 def read_stored_files(folder=""):
-    inner, names = default_storage.listdir(folder)
-    found = {key: read_stored_file(key) for name in names if (key := folder + name) != storage_marker.NAME}
-    for name in inner:
-        found |= read_stored_files(f"{folder}{name}/")
-    return found
+    subfolders, names = default_storage.listdir(folder)
+    contents = {key: read_stored_file(key) for name in names if (key := folder + name) != storage_marker.NAME}
+    for name in subfolders:
+        contents |= read_stored_files(f"{folder}{name}/")
+    return contents
 
 
 def read_stored_file(key):

@@ -1,3 +1,5 @@
+"""Tests of the backup file format, and of writing the file safely."""
+
 import io
 import json
 import os
@@ -33,7 +35,7 @@ def write_archive(*entries, keys=KEYS, passphrase=None):
         loadline="0.1.0",
         created_at=datetime(2027, 1, 1, tzinfo=UTC),
         secret_key=fingerprint(keys.secret),
-        encryption_keys=[fingerprint(it) for it in keys.encryption],
+        encryption_keys=[fingerprint(key) for key in keys.encryption],
         keys_were_in=["/data/secret-key"],
         encrypted_keys=passphrase and keys.encrypt(passphrase),
     )
@@ -46,7 +48,7 @@ def write_archive(*entries, keys=KEYS, passphrase=None):
 
 
 def read(data, keys=KEYS):
-    return [(it.name, b"".join(it.content)) for it in ArchiveReader(io.BytesIO(data), keys).entries()]
+    return [(entry.name, b"".join(entry.content)) for entry in ArchiveReader(io.BytesIO(data), keys).entries()]
 
 
 def test_entries_read_back_and_show_nothing():
@@ -184,7 +186,7 @@ def test_the_file_is_private_and_replaces_another_only_when_asked_and_whole(tmp_
     with pytest.raises(KeyboardInterrupt), open_output(str(path), overwrite=True) as out:
         out.write(b"half")
         raise KeyboardInterrupt
-    assert [(it, it.read_bytes()) for it in tmp_path.iterdir()] == [(path, b"first")]
+    assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"first")]
     with open_output(str(path), overwrite=True) as out:
         out.write(b"second")
     assert path.read_bytes() == b"second"
@@ -193,7 +195,7 @@ def test_the_file_is_private_and_replaces_another_only_when_asked_and_whole(tmp_
 def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
     with pytest.raises(Conflict), open_output(str(tmp_path / "b"), overwrite=False):
         (tmp_path / "b").write_text("theirs")
-    assert [it.read_text() for it in tmp_path.iterdir()] == ["theirs"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["theirs"]
 
 
 def test_only_a_plain_file_is_replaced(tmp_path):

@@ -1,3 +1,5 @@
+"""Tests of writing a backup while the system is running."""
+
 import contextlib
 import io
 import os
@@ -47,7 +49,6 @@ def group(move_to, host):
 
 
 def on_another_connection(step):
-    """On another connection."""
 
     def closing():
         try:
@@ -60,11 +61,11 @@ def on_another_connection(step):
 
 
 def files_in(data):
-    return {it.name: b"".join(it.content) for it in open_backup(data).entries if it.part == EntryType.FILE}
+    return {entry.name: b"".join(entry.content) for entry in open_backup(data).entries if entry.part == EntryType.FILE}
 
 
 class OutputWithHook(io.BytesIO):
-    """Takes a step when the backup first writes, which is in its snapshot."""
+    """An output that calls a function at the backup's first write, which happens inside its snapshot."""
 
     def __init__(self, step):
         super().__init__()
@@ -80,12 +81,14 @@ def test_no_table_sequence_or_kind_of_file_is_left_out(db):
     assert set(tables.get_table_names()) == set(table_names()) - {"django_migrations"}
     unowned = "SELECT relname FROM pg_class WHERE relkind = 'S' AND oid NOT IN (SELECT objid FROM pg_depend WHERE %s)"
     assert tables.run(unowned % "deptype IN ('i', 'a')") == []
-    naming = {it for it in apps.get_models() if {"key", "bytes"} <= {field.name for field in it._meta.fields}}
-    assert naming == {it.model for it in stored_files.KEY_QUERYSETS}
-    sources = (it for package in ("apps", "controlplane") for it in (CHECKOUT / package).rglob("*.py"))
-    saving = {str(it.relative_to(CHECKOUT)) for it in sources if re.search(r"storage\.save\b", it.read_text())}
+    file_models = {
+        model for model in apps.get_models() if {"key", "bytes"} <= {field.name for field in model._meta.fields}
+    }
+    assert file_models == {queryset.model for queryset in stored_files.KEY_QUERYSETS}
+    sources = (path for package in ("apps", "controlplane") for path in (CHECKOUT / package).rglob("*.py"))
+    saving = {str(path.relative_to(CHECKOUT)) for path in sources if re.search(r"storage\.save\b", path.read_text())}
     known = {"jobs/artifacts", "rollouts/samples", "core/marker", "configuration/backups/files"}
-    assert saving == {f"apps/{it}.py" for it in known}, "a new kind of stored file belongs in files.NAMED_BY"
+    assert saving == {f"apps/{module}.py" for module in known}, "a new kind of stored file belongs in files.NAMED_BY"
 
 
 def test_it_is_one_moment_with_every_file_while_jobs_end_and_retention_is_due(group):
@@ -99,10 +102,10 @@ def test_it_is_one_moment_with_every_file_while_jobs_end_and_retention_is_due(gr
         retention.sweep()
         output_samples.delete_expired_files()
 
-    data, made = back_up(
+    data, result = back_up(
         OutputWithHook(lambda: on_another_connection(work)), report_progress=lambda _: on_another_connection(work)
     )
-    assert (files_in(data), made.missing_files) == (before, 0)
+    assert (files_in(data), result.missing_files) == (before, 0)
     assert Artifact.objects.count() == 3
     shown = ComparisonFile.objects.filter(is_shown=True).count()
     retention.sweep()
@@ -139,8 +142,8 @@ def test_a_second_backup_is_refused_while_one_runs(group):
 def test_a_file_that_was_lost_is_counted_and_a_storage_that_is_away_or_another_is_a_failure(group, monkeypatch):
     default_storage.delete(finish_job_with_artifact(group).artifacts.get().key)
     finish_job_with_artifact(group)
-    made = back_up()[1]
-    assert (made.files, made.missing_files) == (1, 1)
+    result = back_up()[1]
+    assert (result.files, result.missing_files) == (1, 1)
 
     def away(key):
         raise StorageUnavailable("a test")
@@ -161,12 +164,12 @@ def test_memory_does_not_grow_with_a_file_or_a_table(group, tmp_path):
     )
     with (tmp_path / "backup").open("wb") as out:
         tracemalloc.start()
-        made = create_backup.write(
+        result = create_backup.write(
             WorkloadClass.objects.get().owner, out, [], with_browsers=False, report_progress=print
         )
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert made.bytes > 40 * CHUNK_BYTES > 2 * peak
+    assert result.bytes > 40 * CHUNK_BYTES > 2 * peak
 
 
 @pytest.fixture
@@ -193,12 +196,14 @@ def test_a_pipe_that_nobody_reads_ends_it_and_lets_retention_go_on(command, grou
 
 def test_the_metrics_have_the_age_of_what_the_latest_one_holds(command, admin, tmp_path):
     def ages():
-        return [float(it) for it in re.findall(r"\nloadline_backup_age_seconds (.+)", Api(admin).get("/metrics").text)]
+        return [
+            float(age) for age in re.findall(r"\nloadline_backup_age_seconds (.+)", Api(admin).get("/metrics").text)
+        ]
 
     assert ages() == []
-    made = back_up()[1]
-    made.header = made.header.model_copy(update={"created_at": made.header.created_at - timedelta(days=3)})
-    create_backup.log(admin, made)
+    result = back_up()[1]
+    result.header = result.header.model_copy(update={"created_at": result.header.created_at - timedelta(days=3)})
+    create_backup.log(admin, result)
     assert ages() == [pytest.approx(3 * 86400, abs=600)]
     command(tmp_path / "new.backup")
     assert ages() == [pytest.approx(300, abs=300)]
@@ -220,12 +225,12 @@ def test_one_that_cannot_be_logged_is_still_reported_as_made(command, group, tmp
     monkeypatch.setattr(
         create_backup, "log", lambda *_: raw_sql.fetch_all("SELECT pg_terminate_backend(pg_backend_pid())", [])
     )
-    job, file, said = finish_job_with_artifact(group), tmp_path / "made.backup", io.StringIO()
-    command(file, stdout=said)
+    job, file, stdout = finish_job_with_artifact(group), tmp_path / "made.backup", io.StringIO()
+    command(file, stdout=stdout)
     connection.close()
     assert len(files_in(file.read_bytes())) == job.artifacts.count() > 0
-    assert f"Wrote {file}" in said.getvalue()
-    assert "a database error kept it from being logged" in said.getvalue()
+    assert f"Wrote {file}" in stdout.getvalue()
+    assert "a database error kept it from being logged" in stdout.getvalue()
 
 
 def test_it_is_for_admins(group):

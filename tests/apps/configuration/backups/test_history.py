@@ -1,4 +1,4 @@
-"""Which backups count as a success."""
+"""Tests of which backups count as a success."""
 
 import contextlib
 import io
@@ -92,7 +92,7 @@ def test_a_rotation_needs_a_new_confirmation(back_up):
     back_up()
     call_command("rotate-key")
     assert back_up()[0] == 3
-    assert [made.keys_confirmed for made in history.get_recent_backups()] == [False, True]
+    assert [logged.keys_confirmed for logged in history.get_recent_backups()] == [False, True]
     assert history.get_latest_age_s() > history.get_recent_backups()[0].age_s + 0.01
     assert check_latest_backup().status == "to_do"
     with pytest.raises(Conflict, match="not the one for the current keys"):

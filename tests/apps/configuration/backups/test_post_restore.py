@@ -1,4 +1,4 @@
-"""What a restore does to the rows once they are loaded, tried on a system that has not been through a file."""
+"""Tests of the cleanup after a restore, run directly on a live system's rows."""
 
 from datetime import timedelta
 
@@ -40,7 +40,7 @@ def jobs(admin, host):
         "running, acts": submit(**ACTING),
         "running, repeatable": submit(**ACTING, repeatable=True),
     }
-    assert len([it for group in (add_group(host), add_group(host)) for it in claim_all(group)]) == 3
+    assert len([claim for group in (add_group(host), add_group(host)) for claim in claim_all(group)]) == 3
     tomorrow = (timezone.now() + timedelta(days=1)).isoformat()
     return running | {
         "queued": submit(webhook=HOOK),
@@ -54,11 +54,11 @@ def get_outcomes(jobs):
 
 
 def test_taking_over_goes_on_with_all_that_cannot_act_twice(admin, jobs):
-    settled = post_restore.clean_up(admin, takes_over=True)
+    result = post_restore.clean_up(admin, takes_over=True)
     assert get_outcomes(jobs) == dict.fromkeys(jobs, "queued") | dict.fromkeys(
         ["running, acts", "queued, acts"], "outcome_unknown"
     )
-    assert (settled.running_jobs, settled.queued_jobs, settled.outcome_unknown_jobs) == (3, 4, 2)
+    assert (result.running_jobs, result.queued_jobs, result.outcome_unknown_jobs) == (3, 4, 2)
     assert dict(StoredSession.objects.values_list("identity__name", "state")) == {"busy": "uncertain", "idle": "saved"}
     assert backlog.get_waiting().count() == 1
     dispatch.dispatch_events()
@@ -79,11 +79,11 @@ def test_taking_over_does_not_act_again_at_a_time_that_the_old_system_may_have_f
 
 
 def test_a_copy_does_nothing_by_itself_and_loses_nothing(admin, jobs):
-    settled = post_restore.clean_up(admin, takes_over=False)
+    result = post_restore.clean_up(admin, takes_over=False)
     assert get_outcomes(jobs) == dict.fromkeys(jobs, "restored") | dict.fromkeys(
         ["running, acts", "queued, acts"], "outcome_unknown"
     )
-    assert (settled.disabled_recurring_jobs, settled.disabled_subscriptions) == (["hourly"], ["ops"])
+    assert (result.disabled_recurring_jobs, result.disabled_subscriptions) == (["hourly"], ["ops"])
     dispatch.dispatch_events()
     happen()
     assert not backlog.get_waiting().exists()
@@ -93,7 +93,7 @@ def test_a_copy_does_nothing_by_itself_and_loses_nothing(admin, jobs):
     assert manual_retry.retry(admin, jobs["queued"].pk).is_new
     assert save("recurring_jobs", "hourly", enabled=True).next_at
     save("subscriptions", "ops", enabled=True)
-    assert deliveries.resend_all(admin, Subscription.objects.get()) == (settled.given_up_deliveries, 0) != (0, 0)
+    assert deliveries.resend_all(admin, Subscription.objects.get()) == (result.given_up_deliveries, 0) != (0, 0)
 
 
 def test_nothing_of_the_old_fleet_is_live_or_can_be_killed_or_swept(admin, host, jobs):
@@ -106,7 +106,7 @@ def test_nothing_of_the_old_fleet_is_live_or_can_be_killed_or_swept(admin, host,
     assert list(Host.objects.values_list("state", "processes").distinct()) == [("stopped", [])]
     assert list(Group.objects.values_list("state", "processes", "folder").distinct()) == [("closed", [], "")]
     assert not leases.holding_slots().exists()
-    assert {it.state for it in Reservation.objects.all()} == {"ended"}
+    assert {reservation.state for reservation in Reservation.objects.all()} == {"ended"}
     for trial in (comparison, measurement):
         trial.refresh_from_db()
         assert trial.state == "inconclusive"

@@ -1,4 +1,4 @@
-"""A backup that a release has made must restore for ever. Each version leaves one here, which is never replaced."""
+"""Every released version's backup must keep restoring. Each version adds a sample file, which is never replaced."""
 
 import importlib.metadata
 from pathlib import Path
@@ -41,12 +41,12 @@ def test_this_version_has_left_a_sample(move_to, admin, host):
         pytest.fail(f"There was no {sample}. It has been written: commit it with the release.")
 
 
-@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*.backup")), ids=lambda it: it.stem)
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*.backup")), ids=lambda path: path.stem)
 def test_a_released_backup_restores_and_its_queue_goes_on(move_to, sample):
     move_to("new")
     restore(sample.read_bytes(), takes_over=True)
     assert secrets.get_values(Identity.objects.get().pk) == {"password": "password of shop"}
-    assert [len(read_stored_file(it.key)) for it in Artifact.objects.filter(job__trial_host=None)] == [100]
+    assert [len(read_stored_file(artifact.key)) for artifact in Artifact.objects.filter(job__trial_host=None)] == [100]
     assert Job.objects.get(state="succeeded", trial_host=None).result == {"text": "tab\t line\n nul\0 \\. 日本語"}
     Job.objects.filter(state="queued").update(start_by="3000-01-01T00:00Z")
     assert claim_job(add_group(add_host("new")))

@@ -1,3 +1,5 @@
+"""Tests of restoring a backup, and of undoing a restore that fails."""
+
 import errno
 import importlib
 import io
@@ -82,10 +84,10 @@ def test_every_row_sequence_constraint_and_file_comes_back_in_a_bucket(
         give_a_browser(release, tmp_path / release.name, monkeypatch)
     (settings.FUNCTIONS / "shop").mkdir(parents=True)
     (settings.FUNCTIONS / "shop" / "orders.py").write_text("ORDERS = 1")
-    data, made = back_up()
+    data, backup = back_up()
     before, mark, loaded = dump_system(), Installation.objects.get().storage_mark, []
     assert Incident.objects.exists()
-    assert len(before["files"]) == made.files > 3
+    assert len(before["files"]) == backup.files > 3
 
     def settle(*args, settle=post_restore.clean_up, **options):
         loaded.append(dump_system())
@@ -94,12 +96,12 @@ def test_every_row_sequence_constraint_and_file_comes_back_in_a_bucket(
     monkeypatch.setattr(post_restore, "clean_up", settle)
     with S3() as s3:
         move_to("new", s3.url(f"{BUCKET}/restored"))
-        done = restore(data)
+        restored = restore(data)
         assert loaded == [before]
-        assert (done.rows, done.files, done.lacking_releases) == (made.rows, made.files, [])
+        assert (restored.rows, restored.files, restored.lacking_releases) == (backup.rows, backup.files, [])
         assert secrets.get_values(Identity.objects.get().pk) == {"password": "password of shop"}
         assert (settings.FUNCTIONS / "shop" / "orders.py").read_text() == "ORDERS = 1"
-        assert [it.name for it in Release.objects.order_by("pk") if browser_builds.find_stored_build(it.digest)] == [
+        assert [row.name for row in Release.objects.order_by("pk") if browser_builds.find_stored_build(row.digest)] == [
             "156.0.1",
             "157.0.1",
         ]
@@ -113,7 +115,7 @@ def test_every_row_sequence_constraint_and_file_comes_back_in_a_bucket(
 
 
 def later_version(tmp_path, monkeypatch, settings, **migrations):
-    """This Loadline, with more migrations in `identities`."""
+    """Simulate a later version of Loadline, with more migrations in `identities`."""
     package = tmp_path / f"later_{uuid.uuid4().hex}"
     shutil.copytree(CHECKOUT / "apps" / "identities" / "migrations", package)
     for name, body in migrations.items():
@@ -152,7 +154,7 @@ def test_a_later_version_builds_the_backups_schema_and_migrates_on(
             "0902_squashed": f"""
                 from importlib import import_module
                 parts = map(import_module, [__package__ + ".{ours[-1][1]}", __package__ + ".0900_rename"])
-                first, second = (it.Migration for it in parts)
+                first, second = (module.Migration for module in parts)
                 replaces = [{ours[-1]}, ("identities", "0900_rename")]
                 dependencies, operations = first.dependencies, first.operations + second.operations""",
         },
@@ -166,7 +168,7 @@ def test_a_later_version_builds_the_backups_schema_and_migrates_on(
 
 
 class InterruptedInput(io.BytesIO):
-    """Ctrl-C, while a table is being loaded."""
+    """An input that raises KeyboardInterrupt while a table is being loaded."""
 
     def read(self, count):
         if self.tell() > len(self.getvalue()) - self.left:
@@ -186,7 +188,7 @@ def test_whatever_stops_a_restore_it_can_be_run_again(admin, group, move_to, mon
 
     def assert_empty():
         assert table_names() == []
-        assert [it for it in folder.rglob("*") if it.is_file()] == []
+        assert [path for path in folder.rglob("*") if path.is_file()] == []
 
     source = InterruptedInput(data)
     source.left = 5 * 20_000 + 3000

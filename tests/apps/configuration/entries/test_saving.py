@@ -1,3 +1,5 @@
+"""Tests of validating, authorising, saving and logging policy entries."""
+
 import pytest
 from django.contrib.auth.models import User
 
@@ -53,7 +55,7 @@ def test_the_log_says_that_private_values_changed_and_no_more(admin):
         save(admin, "classes", "c", representative={"url": f"{PAGE}?token={word}"})
         save(admin, "users", "u", email=f"{word}@example.com")
     changed = [event.data["changes"] for event in Event.objects.filter(kind__endswith=".changed")]
-    assert [it["from"] != it["to"] for fields in changed for it in fields.values()] == [True] * 3
+    assert [diff["from"] != diff["to"] for fields in changed for diff in fields.values()] == [True] * 3
     log = str(list(Event.objects.values_list("data")))
     assert "hunter" not in log and "crawler" not in log
     assert audit.fingerprint("class a", "guess") != audit.fingerprint("class b", "guess")
@@ -230,8 +232,8 @@ def test_the_last_admin_stays(admin):
 def test_two_admins_cannot_both_step_down():
     first = create_system()
     second = save(first, "users", "second", roles=["admin"])
-    answers = race(lambda: save(first, "users", "admin", roles=[]), lambda: save(second, "users", "second", roles=[]))
-    assert sorted(type(answer).__name__ for answer in answers) == ["Conflict", "User"]
+    results = race(lambda: save(first, "users", "admin", roles=[]), lambda: save(second, "users", "second", roles=[]))
+    assert sorted(type(result).__name__ for result in results) == ["Conflict", "User"]
     assert User.objects.filter(is_superuser=True).count() == 1
 
 

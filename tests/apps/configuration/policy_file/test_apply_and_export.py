@@ -1,3 +1,5 @@
+"""Tests of parsing, applying and exporting policy files."""
+
 import json
 import unicodedata
 

@@ -1,3 +1,5 @@
+"""Tests of the readiness checklist."""
+
 import json
 from datetime import timedelta
 
@@ -48,34 +50,34 @@ def shop(admin, host):
 
 
 def item(key):
-    return next(it for it in checklist.build_checklist().items if it.key == key)
+    return next(entry for entry in checklist.build_checklist().items if entry.key == key)
 
 
 def summary():
-    found = checklist.build_checklist()
-    return found.done, len(found.items), str(found.next_step or "")
+    result = checklist.build_checklist()
+    return result.done, len(result.items), str(result.next_step or "")
 
 
 def unmet():
-    """Of the classes. Each message with its first fix."""
+    """Return the message and first fix of each unmet finding about a class, by the item's key."""
     return {
-        it.key: f"{found.message} {found.fixes[0].what if found.fixes else found.status}"
-        for it in checklist.build_checklist().items
-        for found in it.findings
-        if found.status != "done" and found.workload_class
+        entry.key: f"{finding.message} {finding.fixes[0].what if finding.fixes else finding.status}"
+        for entry in checklist.build_checklist().items
+        for finding in entry.findings
+        if finding.status != "done" and finding.workload_class
     }
 
 
 def assert_only(key, *parts):
-    found = unmet()
-    assert found.keys() == {key}, found
-    assert all(it in found[key] for it in parts), found[key]
+    messages = unmet()
+    assert messages.keys() == {key}, messages
+    assert all(part in messages[key] for part in parts), messages[key]
 
 
 def test_a_new_system_begins_with_its_representative_job(host):
     assert unmet().keys() == {"representative", "completion", "boundary", "owner", "capacity"}
     assert summary()[::2] == (4, "Set a representative job (class default)")
-    assert [item(it).status for it in ("completion", "capacity")] == ["waiting", "waiting"]
+    assert [item(key).status for key in ("completion", "capacity")] == ["waiting", "waiting"]
 
 
 def test_without_a_host_it_says_how_to_start_one(admin):
@@ -139,7 +141,7 @@ def test_what_counts_as_a_completion_condition(job, has_one):
 @pytest.mark.parametrize(("path", "named"), [("allow", "other.example"), ("deny", "site.example")])
 def test_the_fix_for_a_refused_address_is_the_list_that_refuses_it(admin, shop, path, named):
     save(admin, "routes", "default", **{"deny": ["third.example"], path: [named]})
-    assert item("representative").findings[0].fixes[0].given == {"field": path}
+    assert item("representative").findings[0].fixes[0].initial == {"field": path}
 
 
 def test_an_owner_can_be_reached(admin, shop):
@@ -157,7 +159,7 @@ def test_the_default_boundary_counts_once_someone_chooses_it(admin, host):
     with pytest.raises(Forbidden):
         policy_checks.keep_boundary(add_user("approver", "approver"), shop)
     save(admin, name="other", isolation="context")
-    assert [it.status for it in item("boundary").findings] == ["done", "to_do"]
+    assert [finding.status for finding in item("boundary").findings] == ["done", "to_do"]
     assert "share a browser with those of other" in unmet()["boundary"]
     policy_checks.keep_boundary(admin, shop)
     assert item("boundary").status == "done"
@@ -165,7 +167,7 @@ def test_the_default_boundary_counts_once_someone_chooses_it(admin, host):
     save(admin)
     assert item("boundary").status == "to_do"
     save(admin, name="told", isolation="context")
-    assert [it.status for it in item("boundary").findings] == ["done", "to_do", "done"]
+    assert [finding.status for finding in item("boundary").findings] == ["done", "to_do", "done"]
 
 
 def test_capacity_leads_from_a_measurement_to_its_approval_and_opens_again(admin, shop, host):
@@ -229,11 +231,11 @@ def test_the_built_in_class_is_judged_once_it_is_used(shop):
 
 
 def test_the_command_prints_what_is_left_and_keeps_a_boundary(host):
-    shown = command("readiness")
-    assert "Keep the default: loadline readiness --keep-boundary default" in shown
-    assert "Next: Set a representative job (class default)" in shown
-    found = json.loads(command("readiness", "--keep-boundary", "default", "--json"))
-    assert (found["ready"], found["done"], found["next_step"]["item"]) == (False, 5, "representative")
+    output = command("readiness")
+    assert "Keep the default: loadline readiness --keep-boundary default" in output
+    assert "Next: Set a representative job (class default)" in output
+    result = json.loads(command("readiness", "--keep-boundary", "default", "--json"))
+    assert (result["ready"], result["done"], result["next_step"]["item"]) == (False, 5, "representative")
 
 
 def test_queries_do_not_grow_with_the_system(admin, shop):

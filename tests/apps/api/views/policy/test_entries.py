@@ -1,3 +1,5 @@
+"""Tests of the API's endpoints for policy entries and approvals."""
+
 import json
 
 import pytest
@@ -66,8 +68,8 @@ def test_a_viewer_sees_no_representative_and_no_address(admin):
     save(admin, "classes", "default", representative={"url": PAGE})
     viewer = Api(save(admin, "users", "viewer", roles=["viewer"], email="viewer@example.com"))
     for where in ("classes", "classes/default", "classes/default/history", "users", "users/viewer", "events"):
-        answer = viewer.call("GET", where)
-        assert answer.status_code == 200 and "example" not in answer.text
+        response = viewer.call("GET", where)
+        assert response.status_code == 200 and "example" not in response.text
 
 
 def test_approvals(admin):
@@ -96,8 +98,8 @@ def test_no_value_in_any_field_breaks_the_server(api, key):
         bodies += [{"representative": {"html": "x", field: odd}} for field in fields for odd in ODD]
     for body in [*({"name": "x", **required(key)} | body for body in bodies), *ODD, {"name": "x", "\ud800": 1}]:
         with transaction.atomic():
-            answer = api.generic("POST", f"/api/v1/{path(key)}", json.dumps(body))
-            assert answer.status_code in (201, 400, 413), body
+            response = api.generic("POST", f"/api/v1/{path(key)}", json.dumps(body))
+            assert response.status_code in (201, 400, 413), body
             transaction.set_rollback(True)
 
 

@@ -1,3 +1,5 @@
+"""Tests of the `login` and `function` fields of a class."""
+
 import pytest
 
 from apps.configuration.entries.registry import ENTRY_KINDS

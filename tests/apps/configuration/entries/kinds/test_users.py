@@ -1,4 +1,4 @@
-"""Service accounts, the local admin, and the end of a user's access."""
+"""Tests of service accounts, the last local admin, and disabling users."""
 
 import io
 import threading
@@ -71,13 +71,13 @@ def test_a_file_gives_a_service_account_no_way_to_a_decision(admin, robot, text)
     [fault] = faults(robot, text, Forbidden)
     assert "robot is a service account, and only a person can" in fault
     apply(admin, text, confirmed=True)
-    assert not [it for it in apply(robot, text) if it.fields or it.effects]
+    assert not [change for change in apply(robot, text) if change.fields or change.effects]
 
 
 def test_a_service_account_may_take_away(admin, robot):
     apply(admin, "users: [{name: leaver}]\nclasses: [{name: default, incidents: {unattended: true}}]")
     text = "users: [{name: leaver, active: false}]\nclasses: [{name: default, incidents: {unattended: false}}]"
-    assert all(it.fields for it in apply(robot, text))
+    assert all(change.fields for change in apply(robot, text))
 
 
 @pytest.mark.parametrize("has_release", [True, False])
@@ -89,7 +89,7 @@ def test_a_class_from_a_service_account_waits_for_a_persons_approval(db, has_rel
     [change] = apply(robot, "classes: [{name: new, owner: admin}]")
     releases.register("156.0.1", "digest", "An image")
     assert "a person approves the default profile" in change.notes[0]
-    assert [it.workload_class.name for it in profile_approvals.in_force()] == ["default"]
+    assert [approval.workload_class.name for approval in profile_approvals.in_force()] == ["default"]
 
 
 def test_a_service_account_does_not_end_an_incident(admin, robot, host):
@@ -151,7 +151,7 @@ def test_an_admin_with_a_password_remains(admin, robot):
 )
 def test_disabling_ends_sessions_and_tokens_for_good(admin, disable):
     leaver, stayer = with_password(add_user("leaver", "viewer")), add_user("stayer", "viewer")
-    consoles, clients = ([kind(it) for it in (leaver, leaver, stayer)] for kind in (ConsoleClient, Api))
+    consoles, clients = ([kind(user) for user in (leaver, leaver, stayer)] for kind in (ConsoleClient, Api))
     lent, secret = tokens.issue_temporary(leaver)
 
     disable(admin, leaver)
@@ -161,8 +161,8 @@ def test_disabling_ends_sessions_and_tokens_for_good(admin, disable):
     save(admin, "users", "leaver", confirmed=True, active=True)
     tokens.renew_temporary(lent)
 
-    assert [it.get("/admin/").status_code for it in consoles] == [302, 302, 200, 302]
-    assert [it.call("GET", "jobs").status_code for it in clients] == [401, 401, 200]
+    assert [console.get("/admin/").status_code for console in consoles] == [302, 302, 200, 302]
+    assert [client.call("GET", "jobs").status_code for client in clients] == [401, 401, 200]
     assert tokens.authenticate(secret) is None
     assert sign_in("leaver").status_code == 302
 
@@ -177,7 +177,7 @@ def test_nothing_more_starts_in_a_disabled_persons_name(admin, host):
     assert recurring.fire_due()
     assert claim_job(add_group(host)) is None
     assert list(Job.objects.values_list("state", "error_code")) == [("failed", "forbidden")]
-    assert [it["code"] for it in RecurringJob.objects.get().last_outcomes] == ["forbidden"]
+    assert [outcome["code"] for outcome in RecurringJob.objects.get().last_outcomes] == ["forbidden"]
 
 
 @pytest.mark.django_db(transaction=True)
