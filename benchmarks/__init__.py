@@ -1,1 +1,1 @@
-"""The figures in the docs, measured on real processes: `python -m benchmarks --help`."""
+"""The benchmarks behind the figures in the docs, run on real processes: `python -m benchmarks --help`."""

@@ -1,3 +1,5 @@
+"""The command line that runs the benchmarks and prints their results."""
+
 import argparse
 import contextlib
 import inspect
@@ -51,7 +53,7 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     run = _BENCHMARKS[name]
     sizes = {size: getattr(arguments, size) for size in inspect.signature(run).parameters}
     print(f"Measuring {name}.", file=sys.stderr)
-    logs = io.StringIO()  # the harness prints those of its processes as it stops
+    logs = io.StringIO()  # the test harness prints its processes' logs as it stops
     try:
         with contextlib.redirect_stdout(logs):
             return {"sizes": sizes, **run(**sizes)}
@@ -62,7 +64,7 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _cell(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {_cell(it)}" for key, it in value.items()) or "none"
+        return ", ".join(f"{key} {_cell(item)}" for key, item in value.items()) or "none"
     if isinstance(value, list):
         return ", ".join(map(_cell, value))
     return f"{value:.2f}" if isinstance(value, float) else str(value)

@@ -1,4 +1,4 @@
-"""Whether the limit that a measurement recommends is as good as any."""
+"""The `approved` benchmark: compare throughput at a measurement's recommended limit with other limits."""
 
 import asyncio
 import json
@@ -44,7 +44,7 @@ def measure_and_approve(system: System, name: str) -> dict[str, Any]:
 
 
 def force_limit(system: System, limit: int, per_group: int) -> None:
-    """No command sets a limit without evidence."""
+    """Set the limit in SQL, since no command sets one without a measurement."""
     system.sql(
         "UPDATE fleet_limit SET per_host = %s, carried = %s, per_group = %s, ceiling = NULL", [limit, limit, per_group]
     )
@@ -53,7 +53,7 @@ def force_limit(system: System, limit: int, per_group: int) -> None:
 def _sweep(system: System, name: str, job: dict[str, Any], p95_s: float, load_s: int) -> dict[str, Any]:
     report = measure_and_approve(system, name)
     approved, job_s = report["recommended_limit"], report["recommendation"]["mean_s"]
-    # The trial has left no browser open, and the jobs of a cold start stay in step for as long as they are loaded.
+    # Warm up: the measurement has left no browser open, and jobs that start cold together stay in lockstep.
     asyncio.run(_load(system, job, approved, job_s, math.ceil(2 * job_s)))
     loads = {approved: asyncio.run(_load(system, job, approved, job_s, load_s))}
     others = {max(1, round(approved * share)) for share in (0.6, 0.85, 1.15, 1.4, 2)} | {approved + 1}
@@ -73,7 +73,7 @@ def _sweep(system: System, name: str, job: dict[str, Any], p95_s: float, load_s:
 
 
 async def _load(system: System, job: dict[str, Any], limit: int, job_s: float, load_s: int) -> tuple[float, float, int]:
-    """One caller more than the limit keeps every slot busy. Gives jobs/s, the callers' p95, and the failures."""
+    """Keep every slot busy with one caller more than the limit. Return jobs/s, the callers' p95 and the failures."""
     callers, times, failures = limit + 1, [], 0
     since = time.monotonic() + _WARM_S + job_s
 

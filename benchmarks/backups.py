@@ -1,4 +1,4 @@
-"""The size, time and memory of a backup and a restore, and what jobs notice of the backup."""
+"""The `backups` benchmark: the size, time and memory of a backup and a restore, and the backup's effect on jobs."""
 
 import contextlib
 import json
@@ -35,8 +35,8 @@ def _timed(system: System, *arguments: object) -> dict[str, Any]:
             peak, cpu_s = max(peak, watched.memory_info().rss), sum(watched.cpu_times()[:2])
         time.sleep(0.05)
     assert process.returncode == 0, system.output_of(process)
-    told = json.loads(next(line for line in system.output_of(process).splitlines() if line.startswith("{")))
-    counts = {name: told[name] for name in ("rows", "files", "bytes") if name in told}
+    result = json.loads(next(line for line in system.output_of(process).splitlines() if line.startswith("{")))
+    counts = {name: result[name] for name in ("rows", "files", "bytes") if name in result}
     return {"seconds": time.monotonic() - began, "own_cpu_s": cpu_s, "peak_rss_mb": peak / 10**6, **counts}
 
 

@@ -1,4 +1,4 @@
-"""The console under load: many open pages, then many stored jobs."""
+"""The `console` benchmark: the console with many open pages, then with many stored jobs."""
 
 import json
 import time
@@ -10,11 +10,11 @@ from benchmarks.support import history, pages
 from tests.support.servers.sites import Site
 from tests.support.system import System
 
-# With the admin they are ten, of every role.
+# Ten users with the admin, covering every role.
 _USERS = [
-    *({"name": f"operator-{it}", "roles": ["operator"]} for it in (1, 2)),
-    *({"name": f"viewer-{it}", "roles": ["viewer"]} for it in (1, 2)),
-    *({"name": f"submitter-{it}", "submits_to": ["default"]} for it in (1, 2)),
+    *({"name": f"operator-{number}", "roles": ["operator"]} for number in (1, 2)),
+    *({"name": f"viewer-{number}", "roles": ["viewer"]} for number in (1, 2)),
+    *({"name": f"submitter-{number}", "submits_to": ["default"]} for number in (1, 2)),
     {"name": "approver", "roles": ["approver"]},
     {"name": "second-admin", "roles": ["admin"]},
     {"name": "owner"},

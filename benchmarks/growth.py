@@ -1,4 +1,4 @@
-"""The control plane as the fleet, the history and the queue grow. Browsers and the hosts' loops are simulated."""
+"""The `growth` benchmarks: the control plane as the fleet, the history and the queue grow, with simulated browsers."""
 
 import contextlib
 import importlib
@@ -47,7 +47,7 @@ def _probe(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Process:
-    """Runs the functions of `probes` on one system. Django's settings hold for a whole process."""
+    """A process that runs functions of `probes` on one system, since Django's settings are global to a process."""
 
     def __init__(self, system: System) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _enter, (system.env,))
@@ -65,7 +65,7 @@ class _Process:
 
 
 class _Case:
-    """A database of its own, with a history and a queue."""
+    """A separate database with a job history and a queue."""
 
     def __init__(self, system: System, probe: _Process) -> None:
         self.system, self.probe, self.on_identity = system, probe, False
@@ -99,13 +99,13 @@ def _case(stored: int, queued: int = 0, *, on_identity: bool = False) -> Iterato
 
 
 def _alternate(rounds: int, **sides: Callable[[], dict[str, list[float]]]) -> dict[str, dict[str, float]]:
-    """Each side's median milliseconds, by step. The first round only warms up."""
+    """Run the sides in turn, and return each one's median milliseconds by step. The first round only warms up."""
     took: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in sides}
     for number in range(rounds + 1):
         for name, side in sides.items():
             for step, times in side().items():
                 took[name][step] += times if number else []
-    return {name: {step: statistics.median(it) for step, it in steps.items()} for name, steps in took.items()}
+    return {name: {step: statistics.median(samples) for step, samples in steps.items()} for name, steps in took.items()}
 
 
 def _ratios(large: dict[str, float], small: dict[str, float]) -> dict[str, float]:
@@ -134,12 +134,12 @@ def flatness(history_jobs: int = 1_000_000, queued_jobs: int = 100_000, turns: i
             "small_on_identity": _case(_SMALL_HISTORY, _SMALL_QUEUE, on_identity=True),
             "long_queue_on_identity": _case(_SMALL_HISTORY, queued_jobs, on_identity=True),
         }
-        ready = {name: stack.enter_context(it) for name, it in cases.items()}
-        ms = _alternate(turns, **{name: it.time_jobs for name, it in ready.items()})
+        ready = {name: stack.enter_context(case) for name, case in cases.items()}
+        ms = _alternate(turns, **{name: case.time_jobs for name, case in ready.items()})
         [(size,)] = ready["long_history"].system.sql("SELECT pg_database_size(current_database())")
     return {
         "stored_kb_a_job": size / 1000 / history_jobs,
-        **{f"{name}_ms": it for name, it in ms.items()},
+        **{f"{name}_ms": medians for name, medians in ms.items()},
         "history_ratio": _ratios(ms["long_history"], ms["small"]),
         "queue_ratio": _ratios(ms["long_queue"], ms["small"]),
         "identity_ratio": _ratios(ms["long_queue_on_identity"], ms["small_on_identity"]),
@@ -149,7 +149,7 @@ def flatness(history_jobs: int = 1_000_000, queued_jobs: int = 100_000, turns: i
 def retention(due_jobs: int = 100_000, arrivals: int = 80, sweep_s: int = 20) -> dict[str, Any]:
     """Retention with a backlog at each of its stages: beside single jobs, then beside 50 simulated hosts."""
     with _case(2 * due_jobs + 600) as case, case.process() as sweeper:
-        # The older half is due to go, and the newer half to lose its parts.
+        # The older half is due for deletion, and the newer half for the removal of its content.
         history.restore_content(case.system, case.first_job, due_jobs)
         sweeper("shorten_retention", due_jobs / _DAY_S, 600 / _DAY_S)
 
@@ -164,7 +164,7 @@ def retention(due_jobs: int = 100_000, arrivals: int = 80, sweep_s: int = 20) ->
         ms = _alternate(5, alone=case.time_jobs, beside_retention=beside_retention)
         return {
             "browsers": "simulated",
-            **{f"{name}_ms": it for name, it in ms.items()},
+            **{f"{name}_ms": medians for name, medians in ms.items()},
             "ratio": _ratios(ms["beside_retention"], ms["alone"]),
             **_run_fleet(case, 50, sweep_s, per_s=arrivals, sweeper=sweeper),
         }
@@ -191,15 +191,17 @@ def _run_fleet(
         group_ids = follower("add_hosts", hosts)
         until = time.time() + _WARM_UP_S + seconds + 1
         running = [follower.start("follow", until)]
-        running += [it.start("produce", until, 4 * hosts, per_s and per_s / _WEBS) for it in producers]
-        running += [it.start("run_hosts", group_ids[at::_HOST_PROCESSES], until) for at, it in enumerate(workers)]
+        running += [producer.start("produce", until, 4 * hosts, per_s and per_s / _WEBS) for producer in producers]
+        running += [
+            worker.start("run_hosts", group_ids[at::_HOST_PROCESSES], until) for at, worker in enumerate(workers)
+        ]
         running += [sweeper.start("sweep", until)] if sweeper else []
 
         def reading() -> tuple[Any, dict[str, float]]:
             spent = {
                 "postgresql": _cpu_s(server, *server.children()),
-                "hosts": _cpu_s(*(it.process for it in workers)),
-                "admission": _cpu_s(*(it.process for it in producers)),
+                "hosts": _cpu_s(*(worker.process for worker in workers)),
+                "admission": _cpu_s(*(producer.process for producer in producers)),
                 "readers": _cpu_s(follower.process),
             }
             return system.sql("SELECT now(), pg_current_wal_lsn()")[0], spent
@@ -209,8 +211,8 @@ def _run_fleet(
         [(connections,)] = system.sql("SELECT count(*) - 1 FROM pg_stat_activity WHERE backend_type = 'client backend'")
         time.sleep(seconds)
         (ended, wal_after), after = reading()
-        for it in running:
-            it.result()
+        for future in running:
+            future.result()
     window = {"began": began, "ended": ended, "before": wal_before, "after": wal_after}
     [(done, hosts_used, median_ms, p95_ms, wal_bytes, others)] = system.sql(_WINDOW, window)
     took_s = (ended - began).total_seconds()

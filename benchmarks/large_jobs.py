@@ -1,4 +1,4 @@
-"""How much memory a worker and its driver need for one large job, and how much they keep afterwards."""
+"""The `large-jobs` benchmark: the memory that a worker and its driver need for one large job, and keep afterwards."""
 
 import base64
 import os

@@ -1,4 +1,4 @@
-"""Whether our own processes grow with use, on default settings."""
+"""The `memory` benchmark: whether Loadline's own processes grow with use, on default settings."""
 
 import asyncio
 from functools import partial
@@ -55,5 +55,5 @@ async def _screenshots(system: System, url: str, jobs: int) -> int:
 
 
 def _is_settled(system: System) -> bool:
-    """No group is on its way in or out."""
+    """Return true if no group is starting or closing."""
     return system.sql("SELECT DISTINCT state, reason FROM fleet_group WHERE state <> 'closed'") == [("active", "")]

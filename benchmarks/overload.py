@@ -1,4 +1,4 @@
-"""Whether work goes on at the same rate when far more is asked for."""
+"""The `overload` benchmark: whether throughput holds when far more jobs arrive than the system can run."""
 
 import asyncio
 import json
@@ -37,16 +37,16 @@ async def _measure(system: System, job: dict[str, Any], seconds: int, peak_secon
         await _peak(system, client, job, peak_seconds / 5)  # to warm up
         before = await _peak(system, client, job, peak_seconds)
         began, cpu_before = time.time(), time.process_time()
-        answers = await _open_loop(client, job | {"class": "burst"}, before * times, seconds)
+        responses = await _open_loop(client, job | {"class": "burst"}, before * times, seconds)
         cpu = (time.process_time() - cpu_before) / (time.time() - began)
-        accepted = [json.loads(answer.body)["id"] for answer, _ in answers if answer.status == 202]
+        accepted = [json.loads(response.body)["id"] for response, _ in responses if response.status == 202]
         ends = await _ends(system, accepted)
         completed = _succeeded_per_s(system, began, seconds)
         after = await _peak(system, client, job, peak_seconds)
-    refusals = [(json.loads(answer.body)["code"], took_s) for answer, took_s in answers if answer.status != 202]
+    refusals = [(json.loads(response.body)["code"], took_s) for response, took_s in responses if response.status != 202]
     return {
         "peak_jobs_per_s": {"before": before, "after": after},
-        "arrivals_per_s": len(answers) / seconds,
+        "arrivals_per_s": len(responses) / seconds,
         "completed_jobs_per_s": completed,
         "share_of_peak": {"of_mean": completed / ((before + after) / 2), "of_higher": completed / max(before, after)},
         "refused": dict(Counter(code for code, _ in refusals)),
@@ -59,11 +59,11 @@ async def _measure(system: System, job: dict[str, Any], seconds: int, peak_secon
 
 
 async def _peak(system: System, client: Client, job: dict[str, Any], seconds: float) -> float:
-    """The same job by the same route, with every slot taken and as many jobs waiting, and none refused."""
+    """Return the peak rate of the same job, with every slot taken, as many jobs waiting, and none rejected."""
 
     async def one() -> bool:
-        answer = await client.post("jobs", job, Prefer="wait=120")
-        assert json.loads(answer.body).get("state") == "succeeded", answer
+        response = await client.post("jobs", job, Prefer="wait=120")
+        assert json.loads(response.body).get("state") == "succeeded", response
         return True
 
     ((limit,),), began = system.sql("SELECT provisional_limit FROM fleet_host"), time.time()
@@ -72,13 +72,13 @@ async def _peak(system: System, client: Client, job: dict[str, Any], seconds: fl
 
 
 async def _open_loop(client: Client, job: dict[str, Any], per_s: float, seconds: int) -> list[tuple[Response, float]]:
-    """Each answer is timed from when its request was due, so a late generator hides nothing."""
+    """Submit at random times. A response is timed from when its request was due, so lateness is counted."""
 
     async def arrive(due: float) -> tuple[Response, float]:
         return await client.post("jobs", job), time.monotonic() - due
 
-    chance, began, arrivals = random.Random(0), time.monotonic(), []
-    for offset in sorted(chance.uniform(0, seconds) for _ in range(round(per_s * seconds))):
+    rng, began, arrivals = random.Random(0), time.monotonic(), []
+    for offset in sorted(rng.uniform(0, seconds) for _ in range(round(per_s * seconds))):
         await asyncio.sleep(began + offset - time.monotonic())
         arrivals.append(asyncio.create_task(arrive(began + offset)))
     return await asyncio.gather(*arrivals)

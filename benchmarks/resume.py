@@ -1,4 +1,4 @@
-"""How long interrupted jobs wait: from a `kill -9` until the site sees the last of them again."""
+"""The `resume` benchmark: the time from a `kill -9` until the site sees the last interrupted job again."""
 
 import contextlib
 import secrets
@@ -43,7 +43,7 @@ def _after_a_browser(system: System, site: Site) -> float:
         browser = ProcessRef.of(system.api.get(f"groups/{group}").json()["pids"]["browser"])
         killed_at = time.monotonic()
         browser.find().kill()
-        return _seen_again(site, [path for path, it in attempts.items() if it["group"] == group]) - killed_at
+        return _seen_again(site, [path for path, attempt in attempts.items() if attempt["group"] == group]) - killed_at
 
 
 def _after_a_host(fleet: Fleet, site: Site) -> float:
@@ -54,7 +54,7 @@ def _after_a_host(fleet: Fleet, site: Site) -> float:
         killed_at = time.monotonic()
         processes.kill(doomed)
         fleet.workers[name].power_off()
-        waited = _seen_again(site, [path for path, it in attempts.items() if it["host"] == name]) - killed_at
+        waited = _seen_again(site, [path for path, attempt in attempts.items() if attempt["host"] == name]) - killed_at
     fleet.start_worker(name)
     fleet.wait_ready(name)
     return waited
@@ -62,7 +62,7 @@ def _after_a_host(fleet: Fleet, site: Site) -> float:
 
 @contextlib.contextmanager
 def _held_jobs(system: System, site: Site) -> Iterator[dict[str, Any]]:
-    """Their attempts, by the path of their pages. The leases are new, so they take the longest to lapse."""
+    """Yield the attempts of jobs that wait at the site, by their page's path. New leases take the longest to expire."""
     release, jobs = threading.Event(), {}
     for path in (f"/{secrets.token_hex(4)}" for _ in range(_JOBS)):
         url = site.add(path, lambda _: "<h1>Done</h1>" if release.wait(PATIENCE_S) else None)

@@ -1,4 +1,4 @@
-"""Runs the demo's story, and saves the README's pictures of the console."""
+"""Run the demo's tour, and save the README's pictures of the console."""
 
 import argparse
 import io
@@ -20,7 +20,7 @@ from controlplane.launcher.supervisor import print_status
 IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
 WIDE, PHONE, LOWEST = 1440, 390, 760
 TALLEST = 1300
-"""Of a picture for the README. The rest of a longer page is left off."""
+"""The maximum height of a picture for the README. A longer page is cropped."""
 TALLEST_FOR_REVIEW = 8000
 MOST_BYTES = 250_000
 VIEWS = {"light": ("Light", WIDE), "dark": ("Dark", WIDE), "phone": ("Light", PHONE)}
@@ -38,14 +38,14 @@ class Console:
 
     def open(self, address: str) -> None:
         self._system.wait(0)  # where Ctrl-C takes effect
-        answer = self._page.goto(address)
-        if answer and not answer.ok:
-            print_status(f"{address} answers {answer.status}.")
+        response = self._page.goto(address)
+        if response and not response.ok:
+            print_status(f"{address} answers {response.status}.")
         if (connection := self._page.locator("#connection")).count():
             connection.get_by_text("Live", exact=True).wait_for()
 
     def picture(self, theme: str, width: int, tallest: int) -> bytes:
-        """The window is made as tall as the page, since the sidebar is as tall as the window."""
+        """Return a screenshot, with the window as tall as the page, since the sidebar is as tall as the window."""
         page = self._page
         page.locator(".ll-themes button", has_text=theme).dispatch_event("click")
         page.set_viewport_size({"width": width, "height": LOWEST})
@@ -54,12 +54,12 @@ class Console:
         return page.screenshot(animations="disabled")
 
     def every_page(self, folder: Path) -> None:
-        """Those of the sidebar, and from each list that of its first row."""
+        """Save every page of the sidebar, and the page of each list's first row."""
         folder.mkdir(parents=True, exist_ok=True)
         self.open(f"{self._system.url}/admin/")
         for address in self._links(".ll-menu a[href^='/admin/']"):
             self._review(address, folder)
-            if row := next((it for it in self._links("main tbody a") if _is_row_of(it, address)), None):
+            if row := next((link for link in self._links("main tbody a") if _is_row_of(link, address)), None):
                 self._review(row, folder)
 
     def _review(self, address: str, folder: Path) -> None:
@@ -83,9 +83,9 @@ def console_of(system: DemoSystem) -> Iterator[Console]:
 
 
 def shrunk(png: bytes) -> bytes:
-    """With fewer colours only if it must be."""
-    whole = Image.open(io.BytesIO(png)).convert("RGB")
-    for picture in (whole, *(whole.quantize(it, Image.Quantize.FASTOCTREE) for it in (256, 64))):
+    """Return the PNG within the size limit, with fewer colours only if necessary."""
+    original = Image.open(io.BytesIO(png)).convert("RGB")
+    for picture in (original, *(original.quantize(colours, Image.Quantize.FASTOCTREE) for colours in (256, 64))):
         picture.save(saved := io.BytesIO(), "PNG", optimize=True)
         if saved.tell() < MOST_BYTES:
             return saved.getvalue()
@@ -98,15 +98,15 @@ def _save(console: Console, address: str, path: Path) -> None:
     print_status(f"Saved {path}")
 
 
-def for_the_readme(stage: Tour, story: dict[str, ChapterResult], folder: Path) -> None:
-    system = stage.system
+def for_the_readme(tour: Tour, results: dict[str, ChapterResult], folder: Path) -> None:
+    system = tour.system
     folder.mkdir(parents=True, exist_ok=True)
     with console_of(system) as console:
-        for name, told in {"approval": story["measurement"], "incident": story["incident"]}.items():
-            if told.came_off and told.link:
-                _save(console, told.link, folder / f"{name}.png")
-        with traffic.fixed_rate_load(system, traffic.invoice_jobs(stage.site), BURST_PER_S / 2) as caller:
-            system.until(lambda: caller.rejections.total() >= 30, "The queue had not filled")
+        for name, result in {"approval": results["measurement"], "incident": results["incident"]}.items():
+            if result.came_off and result.link:
+                _save(console, result.link, folder / f"{name}.png")
+        with traffic.fixed_rate_load(system, traffic.invoice_jobs(tour.site), BURST_PER_S / 2) as submitter:
+            system.until(lambda: submitter.rejections.total() >= 30, "The queue had not filled")
             _save(console, f"{system.url}/admin/", folder / "overview.png")
 
 
@@ -120,15 +120,15 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.screenshots", description=__doc__)
     parser.add_argument("--all", type=Path, metavar="DIR", help="also every page, empty and busy, in three views")
     arguments = parser.parse_args()
-    with start_tour(None, print_status) as stage:
+    with start_tour(None, print_status) as tour:
         if arguments.all:
-            _for_review(stage.system, arguments.all / "empty")
-        story = {it.name: stage.tell(number, it) for number, it in enumerate(CHAPTERS, 1)}
-        for_the_readme(stage, story, IMAGES)
+            _for_review(tour.system, arguments.all / "empty")
+        results = {chapter.name: tour.tell(number, chapter) for number, chapter in enumerate(CHAPTERS, 1)}
+        for_the_readme(tour, results, IMAGES)
         if arguments.all:
-            _for_review(stage.system, arguments.all / "busy")
-    if missed := [name for name, told in story.items() if not told.came_off]:
-        sys.exit(f"These chapters did not come off, and their pictures are missing: {', '.join(missed)}.")
+            _for_review(tour.system, arguments.all / "busy")
+    if failed := [name for name, result in results.items() if not result.came_off]:
+        sys.exit(f"These chapters did not come off, and their pictures are missing: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

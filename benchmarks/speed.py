@@ -1,4 +1,4 @@
-"""Loadline through its HTTP API, against the scripts and libraries that a user could run instead."""
+"""The `speed` benchmark: Loadline through its HTTP API, against the scripts and libraries that could replace it."""
 
 import asyncio
 import json
@@ -38,7 +38,7 @@ _MOST_AT_ONCE = """
 """
 
 RunBatch = Callable[..., Batch]
-"""Takes the address, the number of jobs, how many at once, and perhaps a pause before each."""
+"""Takes the URL, the number of jobs, how many at once, and optionally a pause before each."""
 
 
 def run(rounds: int = 5, jobs: int = 80, idle_s: int = 40) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def _on_report(system: System, others: Mapping[str, RunBatch], url: str, rounds:
     def ours_with_its_cpu(*order: Any) -> Batch:
         before = usage.cpu_s(usage.parts(system))
         batch = ours(*order)
-        time.sleep(_SETTLE_S)  # what the jobs leave to be done is theirs, and must not fall into another's round
+        time.sleep(_SETTLE_S)  # count the work that follows the jobs, and keep it out of the next contender's round
         used = usage.cpu_s(usage.parts(system)) - before
         spent.append(Counter({part: 1000 * seconds / len(batch.times_s) for part, seconds in used.items()}))
         return batch
@@ -108,35 +108,39 @@ def _on_report(system: System, others: Mapping[str, RunBatch], url: str, rounds:
     del spent[0]  # the warm-up
     for what, page in ("alone", url), ("alone_lively", url.replace("/report", "/lively")):
         alone = _alternate({OURS: ours, BARE_LOOP: others[BARE_LOOP]}, rounds, page, _ALONE_JOBS, 1, _PAUSE_S)
-        times = {name: [1000 * statistics.median(it.times_s) for it in its] for name, its in alone.items()}
+        times = {
+            name: [1000 * statistics.median(batch.times_s) for batch in batches] for name, batches in alone.items()
+        }
         rates |= _compared(what, "ms", times)
     return rates | {
-        "cpu_ms_a_job": _spread([sum(it[part] for part in _CHARGED) for it in spent]),
-        "cpu_ms_a_job_by_part": {part: statistics.median(it[part] for it in spent) for part in sum(spent, Counter())},
+        "cpu_ms_a_job": _spread([sum(by_part[part] for part in _CHARGED) for by_part in spent]),
+        "cpu_ms_a_job_by_part": {
+            part: statistics.median(by_part[part] for by_part in spent) for part in sum(spent, Counter())
+        },
     }
 
 
 def _alternate(
-    ways: Mapping[str, RunBatch], rounds: int, url: str, jobs: int, at_once: int, pause_s: float = 0
+    contenders: Mapping[str, RunBatch], rounds: int, url: str, jobs: int, at_once: int, pause_s: float = 0
 ) -> dict[str, list[Batch]]:
-    for shoot in ways.values():
+    for shoot in contenders.values():
         shoot(url, min(jobs, max(40, 2 * at_once)), at_once)  # to warm up
-    batches: dict[str, list[Batch]] = {name: [] for name in ways}
+    batches: dict[str, list[Batch]] = {name: [] for name in contenders}
     for number in range(rounds):
-        for name in sorted(ways, reverse=bool(number % 2)):
-            batches[name].append(ways[name](url, jobs, at_once, pause_s))
+        for name in sorted(contenders, reverse=bool(number % 2)):
+            batches[name].append(contenders[name](url, jobs, at_once, pause_s))
     return batches
 
 
 def _rates(page: str, batches: Mapping[str, list[Batch]]) -> dict[str, Any]:
-    rates = {name: [it.jobs_per_s for it in its] for name, its in batches.items()}
-    failures = {name: sum(it.failures for it in its) for name, its in batches.items()}
+    rates = {name: [batch.jobs_per_s for batch in results] for name, results in batches.items()}
+    failures = {name: sum(batch.failures for batch in results) for name, results in batches.items()}
     return _compared(page, "jobs_per_s", rates) | {f"{page}_failures": failures}
 
 
 def _compared(what: str, unit: str, figures: Mapping[str, list[float]]) -> dict[str, Any]:
-    """A ratio is taken within each round."""
-    results = {f"{what}_{unit}_{name}": _spread(its) for name, its in figures.items()}
+    """Return each contender's spread, and Loadline's ratio to it. A ratio is taken within each round."""
+    results = {f"{what}_{unit}_{name}": _spread(values) for name, values in figures.items()}
     for name in sorted(figures.keys() - {OURS}):
         ratios = [ours / theirs for ours, theirs in zip(figures[OURS], figures[name], strict=True)]
         results[f"{what}_ratio_to_{name}"] = _spread(ratios)
@@ -156,7 +160,7 @@ def _idle(system: System, idle_s: int) -> dict[str, float]:
 
 
 def _peak(shoot: RunBatch, url: str, parts: Callable[[], usage.Parts]) -> Counter[str]:
-    """The middle one of a few loads' highest samples."""
+    """Run the load several times, and return the median of the runs' highest memory samples."""
     peaks = []
     with ThreadPoolExecutor(1) as thread:
         for _ in range(_PEAKS):

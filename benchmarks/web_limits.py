@@ -1,4 +1,4 @@
-"""Web's threads and memory with many waiting clients, and with many large request bodies."""
+"""The `web-limits` benchmark: web's threads and memory with many waiting clients, and with many large bodies."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -1,3 +1,5 @@
+"""Run the `loadline` command as `python -m controlplane`."""
+
 from controlplane.cli import main
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Web: the API, the console, its socket, and the one listener that feeds all three."""
+"""The ASGI application: routes requests to the API, the console and its WebSocket, and runs web's background tasks."""
 
 import asyncio
 import gc
@@ -28,13 +28,14 @@ from controlplane.web.routing import API_PREFIXES
 
 # Requests run in many threads, and without the pool each would open a connection.
 connection.settings_dict["CONN_MAX_AGE"] = 0
-connection.settings_dict["CONN_HEALTH_CHECKS"] = False  # our backend has a check that takes no round trip
+connection.settings_dict["CONN_HEALTH_CHECKS"] = False  # our backend has a health check that needs no round trip
 connection.settings_dict["OPTIONS"]["pool"] = {
     "min_size": 2,
     "max_size": WEB_POOL_SIZE,
     "timeout": 10,
     "connection_class": Connection,
-    # Its waits between tries would double for minutes, and outlast the outage. The next request tries anew instead.
+    # The pool's reconnect backoff would grow for minutes and outlast the outage. Let the next request reconnect
+    # instead.
     "reconnect_timeout": 2,
 }
 
@@ -43,9 +44,9 @@ logger = logging.getLogger(__name__)
 _POLL_S = 2
 _RELEASE_MEMORY_S = 3
 _BATCH_EVENTS_S = 0.3
-"""Events that come within this time of each other are dealt together."""
+"""Events that arrive within this time of each other are turned into notifications in one batch."""
 _RESPOND_FIRST_S = 0.02
-"""Whoever waits for a job is answered before its end is dealt, since the two would share one interpreter."""
+"""Requests that wait for a job get their response before its notifications are queued, since both need the GIL."""
 _api = ApiHandler()
 _console = ConsoleHandler()
 
@@ -82,11 +83,11 @@ async def _lifespan(receive: Receive, send: Send) -> None:
     await asyncio.to_thread(importlib.import_module, API_URLS)
     gc.freeze()  # a full collection would otherwise walk all of Django, while every request waits
     releaser.start()
-    news = asyncio.Event()
+    has_events = asyncio.Event()
     background = asyncio.gather(
-        keep_running("event listener", lambda: _listen(news)),
+        keep_running("event listener", lambda: _listen(has_events)),
         keep_running("overdue jobs", _run_periodic_tasks),
-        keep_running("notifications", lambda: _dispatch_notifications(news)),
+        keep_running("notifications", lambda: _dispatch_notifications(has_events)),
         keep_running("awaited jobs", job_waiters.poll),
         keep_running("memory release", _release_memory),
     )
@@ -101,39 +102,42 @@ async def _lifespan(receive: Receive, send: Send) -> None:
     await send({"type": "lifespan.shutdown.complete"})
 
 
-async def _listen(news: asyncio.Event) -> None:
-    async for hint in pg_listener.listen(event_log.EVENTS_CHANNEL):
-        if hint == pg_listener.CONNECTED:
+async def _listen(has_events: asyncio.Event) -> None:
+    async for notification in pg_listener.listen(event_log.EVENTS_CHANNEL):
+        if notification == pg_listener.CONNECTED:
             await asyncio.to_thread(_drain_pool)
-        job_waiters.on_notification(hint)
-        live.handle_notification(hint)
-        if hint.kind in event_types.MESSAGES:
-            news.set()
+        job_waiters.on_notification(notification)
+        live.handle_notification(notification)
+        if notification.kind in event_types.MESSAGES:
+            has_events.set()
 
 
-async def _dispatch_notifications(news: asyncio.Event) -> None:
+async def _dispatch_notifications(has_events: asyncio.Event) -> None:
+    """Queue deliveries for new events, and send them from this machine if no host is left to do it."""
+
     def once() -> bool:
         try:
             return periodic_tasks.WEB_LANE_SUPERVISOR.keep_lanes()
         except (db.OperationalError, db.InterfaceError):
             pass
         except Exception:
-            logger.exception("Events could not be dealt to the lanes, and will be tried again.")
+            logger.exception("Could not queue notification deliveries. Will retry.")
         finally:
             db.close_old_connections()
         return False
 
     while True:
         with suppress(TimeoutError):
-            await asyncio.wait_for(news.wait(), _POLL_S)
+            await asyncio.wait_for(has_events.wait(), _POLL_S)
         await asyncio.sleep(_RESPOND_FIRST_S)
-        news.clear()
+        has_events.clear()
         while await asyncio.to_thread(once):
             pass
         await asyncio.sleep(_BATCH_EVENTS_S)
 
 
 async def _run_periodic_tasks() -> None:
+    """Cancel abandoned jobs, fence expired leases, expire overdue jobs and run the fleet's periodic tasks."""
     contact = reaper.DatabaseContact()
 
     def once() -> None:
@@ -144,7 +148,7 @@ async def _run_periodic_tasks() -> None:
         except (db.OperationalError, db.InterfaceError):
             contact.is_lost = True
         except Exception:
-            logger.exception("Overdue jobs could not be ended, and will be tried again.")
+            logger.exception("Web's periodic tasks failed. Will retry.")
         finally:
             db.close_old_connections()
 
@@ -164,7 +168,7 @@ async def _release_memory() -> None:
 
 
 def _drain_pool() -> None:
-    """After an outage of the database, requests would find the pool's dead connections one by one, with a wait each."""
+    """Replace the pool's connections after an outage, or requests would find the dead ones one by one."""
     connection.pool.drain()  # type: ignore[attr-defined]
 
 

@@ -1,4 +1,4 @@
-"""`loadline`: Django's command line, with the data folder and the database made ready around the command."""
+"""The `loadline` command: Django's command line, plus preparing the data folder and the database for each command."""
 
 import contextlib
 import difflib
@@ -27,9 +27,9 @@ from controlplane.config.data_folder import DataFolder
 from controlplane.launcher.embedded_postgres import ensure_database
 
 _COMMANDS_WITHOUT_DATA = {"help", "doctor", "check", "makemigrations", "spectacular", "diffsettings", "findstatic"}
-# These must not create a system, nor its key, so they open the data folder and the database themselves.
+# These must not create a system or a secret key, so they open the data folder and the database themselves.
 _COMMANDS_OPENING_DATA = {"backup", "restore"}
-# These are how someone looks into, or mends, a schema that every other command refuses.
+# These inspect or repair a schema that every other command refuses.
 _COMMANDS_FOR_ANY_SCHEMA = {"migrate", "showmigrations", "sqlmigrate", "dbshell"}
 # These encrypt or decrypt stored values. The others, such as `pause`, also work on a machine that lacks the keys.
 _COMMANDS_NEEDING_KEYS = {
@@ -52,7 +52,7 @@ def main() -> None:
         # Only `backup` and `restore` use it. Workers, Python jobs and PostgreSQL must not inherit it.
         os.environ.pop("LOADLINE_BACKUP_PASSPHRASE", None)
     open_files.raise_limit()  # before the database, workers and browsers start, since they inherit it
-    # By default SIGTERM skips every `finally`, and a database that this command started would run on.
+    # By default SIGTERM skips every `finally`, which would leave a database that this command started running.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     try:
         _run(sys.argv[1:])
@@ -69,7 +69,7 @@ def _run(arguments: list[str]) -> None:
         print(_build_usage())
     elif arguments in (["version"], ["--version"]):
         print(importlib.metadata.version("loadline-control-plane"))
-    elif arguments[0] == "demo":  # it has a system of its own, so neither the settings nor the data folder are touched
+    elif arguments[0] == "demo":  # it starts its own system, so it must not read the settings or the data folder
         load_command_class("controlplane", "demo").run_from_argv(["loadline", *arguments])
     elif arguments[0] in _COMMANDS_WITHOUT_DATA or _asks_for_help(arguments):
         if arguments[0] == "makemigrations":
@@ -94,7 +94,7 @@ def _asks_for_help(arguments: list[str]) -> bool:
 
 
 def _submit_remotely(arguments: list[str]) -> bool:
-    """False if no server is named. With one, there may be no data folder, and the settings are never read."""
+    """Run `submit` against a remote server, without reading the settings. Return false if no server is given."""
     command: Any = load_command_class("controlplane", "submit")
     return bool(command.run_if_remote(arguments))
 
@@ -111,15 +111,18 @@ def _run_with_data(command: str, arguments: list[str]) -> None:
         load_command_class("controlplane", command).run_from_argv(["loadline", *arguments])
         return
     if command not in get_commands():
-        guesses = "".join(f" Did you mean `{name}`?" for name in difflib.get_close_matches(command, get_commands(), 1))
-        raise Invalid(f"There is no command {command!r}.{guesses} `loadline --help` lists them.")
+        suggestion = "".join(
+            f" Did you mean `{name}`?" for name in difflib.get_close_matches(command, get_commands(), 1)
+        )
+        raise Invalid(f"There is no command {command!r}.{suggestion} `loadline --help` lists them.")
     with ensure_database(folder), contextlib.ExitStack() as stack:
         if command in _COMMANDS_FOR_ANY_SCHEMA:
             stack.enter_context(connections.no_query_timeout())
             if command == "migrate":
                 importlib.import_module("apps.core.db.pooler_check").require_session_mode()
         elif command == "worker":
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # to be stopped while it waits is no failure
+            # being stopped while waiting for the database is not a failure
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
             startup_retry.retry_until_available(lambda: _prepare_schema(may_migrate=folder.embedded))
         else:
             _prepare_schema(may_migrate=folder.embedded or command == "web")
@@ -139,7 +142,7 @@ def _prepare_schema(may_migrate: bool) -> None:
 
 @contextlib.contextmanager
 def _gc_paused_for_imports() -> Iterator[None]:
-    """Modules last as long as the process. Searching them for garbage, now and at exit, is a fifth of a command."""
+    """Exempt modules from garbage collection. Scanning them would take a fifth of a command's time."""
     gc.disable()
     try:
         yield
@@ -150,13 +153,15 @@ def _gc_paused_for_imports() -> Iterator[None]:
 
 def _build_usage() -> str:
     django.setup()
-    ours = {name: app for name, app in get_commands().items() if app.partition(".")[0] in ("apps", "controlplane")}
-    summaries = {name: load_command_class(app, name).help.partition(". ")[0].rstrip(".") for name, app in ours.items()}
+    commands = {name: app for name, app in get_commands().items() if app.partition(".")[0] in ("apps", "controlplane")}
+    summaries = {
+        name: load_command_class(app, name).help.partition(". ")[0].rstrip(".") for name, app in commands.items()
+    }
     return "\n".join(
         [
             "usage: loadline COMMAND [OPTIONS]",
             "",
-            *(f"  {name:<12}{summaries[name]}" for name in sorted(ours, key=lambda name: (name != "up", name))),
+            *(f"  {name:<12}{summaries[name]}" for name in sorted(commands, key=lambda name: (name != "up", name))),
             "",
             "`loadline COMMAND --help` describes one. Django's commands work too: `loadline help --commands`.",
         ]

@@ -1,4 +1,4 @@
-"""Private files, locks and process records that survive a crash at any moment."""
+"""Private files, file locks and PID files that stay consistent through a crash."""
 
 import fcntl
 import json
@@ -11,12 +11,12 @@ from apps.core.system.processes import ProcessRef
 
 
 def write_private(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new, never a part."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as draft:
-        draft.write(content)
-        draft.flush()
-        os.fsync(draft)
-    Path(draft.name).replace(path)
+    """Atomically write a file that only its owner can read."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as temporary:
+        temporary.write(content)
+        temporary.flush()
+        os.fsync(temporary)
+    Path(temporary.name).replace(path)
     sync_folder(path.parent)
 
 
@@ -33,7 +33,7 @@ def open_private(path: Path) -> BinaryIO:
 
 
 def lock(path: Path, mode: int = fcntl.LOCK_EX) -> BinaryIO:
-    """Waits for the lock. It lasts until every process that has the file open has closed it, or died."""
+    """Wait for the lock. It is held until every process that has the file open has closed it or died."""
     file = open_private(path)
     try:
         fcntl.flock(file, mode)
@@ -57,7 +57,7 @@ def write_pid_file(path: Path, pid: int) -> ProcessRef:
 
 
 def read_pid_file(path: Path) -> ProcessRef | None:
-    """The process that the file names, if it still runs."""
+    """Return the process that the file names, if it is still running."""
     try:
         process = ProcessRef(*json.loads(path.read_bytes()))
     except FileNotFoundError:

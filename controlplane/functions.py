@@ -1,4 +1,4 @@
-"""What a class's Python function may call."""
+"""The helpers that a class's Python function may import."""
 
 from apps.browser.steps.python_functions import fan_out, save, secret
 

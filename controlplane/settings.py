@@ -33,7 +33,7 @@ def _read_number(name: str, default: float, below: float = math.inf) -> float:
 
 
 DEBUG = False
-# Before the first start there is no key, and nothing that one could sign.
+# Before the first start there is no key, and nothing to sign.
 SECRET_KEY = DATA.secret_key() or secrets.token_urlsafe(50)
 # A function, so that a running process sees a rotated key.
 ENCRYPTION_KEYS = DATA.encryption_keys
@@ -48,16 +48,18 @@ NOTIFICATION_LANES = math.ceil(_read_number("LOADLINE_NOTIFICATION_LANES", 4, be
 _EMAIL_URL = os.environ.get("LOADLINE_EMAIL_URL")
 MAIL_SERVER = email_url.parse_email_url(_EMAIL_URL) if _EMAIL_URL else None
 
-# Workers find the Python of classes here, as well as wherever Python looks.
+# Workers import classes' Python functions from here, as well as from sys.path.
 FUNCTIONS = DATA.path / "functions"
 
 ONE_MACHINE = DATA.embedded
 _STORAGE_URL = os.environ.get("LOADLINE_STORAGE_URL")
 _STORAGE = storage_url.parse(_STORAGE_URL) if _STORAGE_URL else storage_url.folder_settings(DATA.artifacts)
-# Beside artifacts/ and not in it, so that the data folder still knows itself as the storage once that is deleted.
+# Outside artifacts/, so that the data folder is still recognised as the fleet's storage after artifacts/ is deleted.
 STORAGE_MEMO = None if _STORAGE_URL else DATA.path / "storage-mark"
-# A host stops taking work when the disk under one of these is nearly full. A bucket's location is no folder.
-WATCHED_FOLDERS = [it for it in (DATA.path, _STORAGE["OPTIONS"]["location"], Path("/tmp")) if isinstance(it, Path)]
+# A host stops taking jobs when the disk under one of these is nearly full. An S3 location is a str, and is skipped.
+WATCHED_FOLDERS = [
+    path for path in (DATA.path, _STORAGE["OPTIONS"]["location"], Path("/tmp")) if isinstance(path, Path)
+]
 
 INSTALLED_APPS = [
     "apps.console",
@@ -86,7 +88,7 @@ INSTALLED_APPS = [
     "apps.configuration",
     "apps.api",
     "controlplane",
-    "django.contrib.auth",  # last, so that our commands for passwords take the place of its own
+    "django.contrib.auth",  # last, so that our password commands override Django's
 ]
 
 # For the console only: the API has a handler of its own, with no middleware (see asgi.py).
@@ -105,7 +107,7 @@ ROOT_URLCONF = "controlplane.urls"
 
 # Connections persist by default, because django-q2 forks and a pool would not survive that. Web turns the pool on.
 DATABASES: dict[str, Any] = {"default": DATA.database() | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
-# Planning the statements of a job costs PostgreSQL more than running them.
+# Use prepared statements: planning a job's statements costs PostgreSQL more than running them.
 DATABASES["default"]["OPTIONS"] |= {"server_side_binding": True, "prepare_threshold": 5}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
@@ -136,7 +138,7 @@ TEMPLATES = [
 
 TIME_ZONE = "UTC"
 USE_I18N = False
-DATA_UPLOAD_MAX_MEMORY_SIZE = None  # the size of a body is judged before Django reads it
+DATA_UPLOAD_MAX_MEMORY_SIZE = None  # web checks a body's size before Django reads it
 DATA_UPLOAD_MAX_NUMBER_FILES = 1000
 
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "apps.console.backend.People"]
@@ -179,7 +181,7 @@ REST_FRAMEWORK = {
     "DEFAULT_METADATA_CLASS": None,
     "EXCEPTION_HANDLER": "apps.api.problems.handle_exception",
     "URL_FORMAT_OVERRIDE": None,
-    # A page can hand back half of a surrogate pair, which has no UTF-8 form.
+    # A page can return half of a surrogate pair, which has no UTF-8 form.
     "UNICODE_JSON": False,
 }
 SPECTACULAR_SETTINGS = {
@@ -202,7 +204,7 @@ Q_CLUSTER = {
     # The agent gives its cluster the host's own queue and size.
     "cluster_name": os.environ.get("_LOADLINE_QUEUE", "loadline"),
     "workers": int(os.environ.get("_LOADLINE_WORKERS", 1)),
-    # A task is the life of a group. The agent, not a timeout or a redelivery, ends and replaces one.
+    # A task runs for a group's whole life. The agent ends and replaces it, not a timeout or a redelivery.
     "timeout": _YEAR_S,
     "retry": 2 * _YEAR_S,
     "recycle": 1,
@@ -228,7 +230,7 @@ LOGGING = {
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "ours"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
-        # Only ours: at `info`, httpx writes the address of each request.
+        # Only our own loggers: at `info`, httpx logs the URL of each request.
         "apps": {"level": _read_choice("LOADLINE_LOG_LEVEL", "warning", "info", "error").upper()},
         "django": {"handlers": [], "level": "ERROR"},
         "axes": {"level": "ERROR"},

@@ -1,3 +1,5 @@
+"""Fixtures and hooks for all tests."""
+
 import gc
 import os
 import signal
@@ -43,17 +45,17 @@ def pytest_configure(config):
 
 
 def pytest_xdist_auto_num_workers():
-    """Two for each CPU, since a test of a whole system waits for half of its time."""
+    """Use two workers for each CPU, since a test of a whole system waits for half of its time."""
     machine = read_resources()
     return max(1, int(min(2 * machine.cpus, machine.memory_available_bytes / _MEMORY_PER_WORKER, 8)))
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Long files first, so that the short ones fill the end of a parallel run."""
+    """Run long files first, so that the short ones fill the end of a parallel run."""
 
     def place(item):
-        return next((index for index, it in enumerate(_LONGEST_FIRST) if it in item.nodeid), len(_LONGEST_FIRST))
+        return next((index for index, part in enumerate(_LONGEST_FIRST) if part in item.nodeid), len(_LONGEST_FIRST))
 
     items.sort(key=lambda item: (place(item), item.path))
     if any("each_build" in item.fixturenames for item in items):

@@ -1,4 +1,4 @@
-"""What open pages cost a busy fleet, and how soon they show a change."""
+"""Measure what open live pages cost a busy fleet, and how soon they show a change."""
 
 import asyncio
 import gzip
@@ -23,7 +23,7 @@ from tests.support.system import System
 
 _AT_ONCE = 4
 _WARM_S = 4
-"""Long enough for pages that have just opened to spend what they start with."""
+"""Long enough for newly opened pages to use up their initial rendering budget."""
 _QUIET_S = 2.3
 _JOBS, _REGIONS = "/admin/jobs/job/", "/admin/policies/region/"
 _OF_FIFTY = {
@@ -47,12 +47,12 @@ class _Round(NamedTuple):
 
 
 def _spread(system: System, visitor: Visitor) -> Iterator[str]:
-    """Most people keep the overview, the jobs or the hosts open. The rest are on one job, or on any other page."""
+    """Yield a realistic mix of pages: mostly the overview, the jobs and the hosts, then single jobs and other pages."""
     for turn in range(max(_OF_FIFTY.values())):
         yield from (address for address, count in _OF_FIFTY.items() if turn < count)
     jobs = system.api.get("jobs").raise_for_status().json()["results"]
     yield from (f"{_JOBS}{job['id']}/" for job in jobs[:_JOB_PAGES])
-    yield from (it for it in visitor.sidebar() if it not in _OF_FIFTY and visitor.open(it).is_live)
+    yield from (address for address in visitor.sidebar() if address not in _OF_FIFTY and visitor.open(address).is_live)
 
 
 def _cpu_s(system: System) -> dict[str, float]:
@@ -65,14 +65,14 @@ def _cpu_s(system: System) -> dict[str, float]:
 
 
 def _delays_s(changes: list[tuple[str, float]], arrivals: list[Arrival], shown: str) -> list[float]:
-    """A change has arrived when the page shows it or a later one, since a list has room only for the latest."""
+    """Return each change's delay until the page showed it or a later one. A list has room only for the latest."""
     numbers = {name: number for number, (name, _) in enumerate(changes)}
     delays: list[float] = []
     for at, packed in arrivals:
         names = re.findall(shown, gzip.decompress(packed).decode())
         latest = max((numbers.get(name, -1) for name in names), default=-1)
         delays += [at - made for _, made in changes[len(delays) : latest + 1]]
-    # One that never came counts with the time that it has had.
+    # A change that never arrived counts with its age.
     return delays + [time.time() - made for _, made in changes[len(delays) :]]
 
 
@@ -88,7 +88,9 @@ async def _round(system: System, url: str, pages: list[tuple[Visitor, str]], rou
     regions: list[tuple[str, float]] = []
     async with Client(system) as client, asyncio.TaskGroup() as group:
         load = partial(closed_loop, partial(client.screenshot, url), sys.maxsize, _AT_ONCE)
-        tasks = [group.create_task(who.keep_open(at, its)) for (who, at), its in zip(pages, arrivals, strict=True)]
+        tasks = [
+            group.create_task(who.keep_open(at, received)) for (who, at), received in zip(pages, arrivals, strict=True)
+        ]
         while not all(arrivals):
             await asyncio.sleep(0.1)
         await load(_WARM_S)
@@ -104,13 +106,13 @@ async def _round(system: System, url: str, pages: list[tuple[Visitor, str]], rou
     jobs = system.sql(f"{submitted} AND trial_host_id IS NULL ORDER BY created_at", [began])
     system.sql("DELETE FROM policies_region WHERE name = ANY(%s)", [[name for name, _ in regions]])
     delays, rates = defaultdict(list), {}
-    for (_, address), its in zip(pages, arrivals, strict=True):
-        rates[address] = sum(began < it.at < ended for it in its) / (ended - began)
+    for (_, address), received in zip(pages, arrivals, strict=True):
+        rates[address] = sum(began < arrival.at < ended for arrival in received) / (ended - began)
         if address == _JOBS:
-            every = _delays_s(jobs, its, r"[0-9a-f]{8}-[0-9a-f-]{27}")
+            every = _delays_s(jobs, received, r"[0-9a-f]{8}-[0-9a-f-]{27}")
             delays["busy"] += [delay for delay, (_, made) in zip(every, jobs, strict=True) if made < ended]
         elif address == _REGIONS:
-            delays["quiet"] += _delays_s(regions, its, r"\d{4}-[0-9a-f]{8}")
+            delays["quiet"] += _delays_s(regions, received, r"\d{4}-[0-9a-f]{8}")
     return _Round(batch, {name: 1000 * (after[name] - before[name]) / (ended - began) for name in after}, delays, rates)
 
 
@@ -122,24 +124,26 @@ def measure(system: System, url: str, visitors: list[Visitor], count: int, pairs
     for number in range(pairs):
         for name in sorted(rounds, reverse=bool(number % 2)):
             rounds[name].append(asyncio.run(_round(system, url, pages if name == "open" else [], round_s)))
-    rates = {name: [it.batch.jobs_per_s for it in its] for name, its in rounds.items()}
+    rates = {name: [result.batch.jobs_per_s for result in results] for name, results in rounds.items()}
     ratios = [opened / closed for opened, closed in zip(rates["open"], rates["closed"], strict=True)]
-    delays = {kind: [delay for it in rounds["open"] for delay in it.delays_s[kind]] for kind in ("busy", "quiet")}
-    updates = {at: statistics.fmean(it.renderings_per_s[at] for it in rounds["open"]) for _, at in pages}
+    delays = {
+        kind: [delay for result in rounds["open"] for delay in result.delays_s[kind]] for kind in ("busy", "quiet")
+    }
+    updates = {at: statistics.fmean(result.renderings_per_s[at] for result in rounds["open"]) for _, at in pages}
     return {
-        **{f"{name}_jobs_per_s": its for name, its in rates.items()},
+        **{f"{name}_jobs_per_s": values for name, values in rates.items()},
         "ratio": {"median": statistics.median(ratios), "lowest": min(ratios), "highest": max(ratios)},
-        "failures": {name: sum(it.batch.failures for it in its) for name, its in rounds.items()},
+        "failures": {name: sum(result.batch.failures for result in results) for name, results in rounds.items()},
         **{
             f"{name}_cpu_ms_per_s": {
-                part: statistics.median(it.cpu_ms_per_s[part] for it in its) for part in ("web", "database")
+                part: statistics.median(result.cpu_ms_per_s[part] for result in results) for part in ("web", "database")
             }
-            for name, its in rounds.items()
+            for name, results in rounds.items()
         },
         **{
-            f"{kind}_page_delay_s": {"p50": statistics.median(its), "worst": max(its)}
-            for kind, its in delays.items()
-            if its
+            f"{kind}_page_delay_s": {"p50": statistics.median(values), "worst": max(values)}
+            for kind, values in delays.items()
+            if values
         },
         "updates_per_s": {address: rate for address, rate in updates.items() if rate},
     }

@@ -1,4 +1,4 @@
-"""How long the console's pages take to load. They are found from the sidebar, so a new one is covered."""
+"""Measure the load time of the console's pages. They are found from the sidebar, so a new page is covered."""
 
 import re
 import statistics
@@ -15,11 +15,11 @@ _SLOW_MS = 300
 
 
 def _addresses(visitor: Visitor, first: str, terms: list[str]) -> Iterator[str]:
-    """The page, each of its filters and searches, the next page, and the page of a row."""
+    """Yield the page, each of its filters and searches, its next page, and the page of one row."""
     page = visitor.open(first)
     yield first
     searches = [(page.search, term) for term in terms if page.search]
-    yield from (f"{first}?{urlencode([it])}" for it in page.choices + searches)
+    yield from (f"{first}?{urlencode([parameter])}" for parameter in page.choices + searches)
     links = [urljoin(first, link) for link in page.links]
     yield from (link for link in links if link.startswith(f"{first}?"))
     yield from [link for link in links if re.fullmatch(rf"{first}[0-9a-f-]+/", link)][:1]
@@ -32,7 +32,7 @@ def _load_ms(visitor: Visitor, address: str) -> float:
 
 
 def measure(visitor: Visitor, job_id: str) -> dict[str, Any]:
-    # What is nowhere is the dearest to look for.
+    # A search that matches nothing is the slowest.
     terms = [job_id, job_id[:4], history.ERROR_CODE, "job.failed", "nowhere"]
     times = {
         first: {
@@ -41,11 +41,11 @@ def measure(visitor: Visitor, job_id: str) -> dict[str, Any]:
         }
         for first in visitor.sidebar()
     }
-    every = {address: ms for its in times.values() for address, ms in its.items()}
+    every = {address: ms for by_address in times.values() for address, ms in by_address.items()}
     return {
         **{
-            first: {address.removeprefix(first) or "load_ms": round(ms) for address, ms in its.items()}
-            for first, its in times.items()
+            first: {address.removeprefix(first) or "load_ms": round(ms) for address, ms in by_address.items()}
+            for first, by_address in times.items()
         },
         "load_ms": {"addresses": len(every), "p50": statistics.median(every.values()), "worst": max(every.values())},
         f"over_{_SLOW_MS}_ms": {address: round(ms) for address, ms in every.items() if ms > _SLOW_MS},

@@ -1,4 +1,4 @@
-"""A person in the console, without a browser: signing in, finding pages, and keeping one open."""
+"""A console user without a browser: signs in, finds pages, and keeps one open over its WebSocket."""
 
 import time
 from html.parser import HTMLParser
@@ -14,7 +14,7 @@ PASSWORD = "a long and rare password"
 
 
 class Page(HTMLParser):
-    """Where one can go from a page."""
+    """The links, filters and search field of a console page."""
 
     def __init__(self, html: str) -> None:
         super().__init__()
@@ -28,21 +28,21 @@ class Page(HTMLParser):
         self.feed(html)
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        it = {name: value or "" for name, value in attrs}
-        if it.get("class") == "ll-sidebar":
+        attributes = {name: value or "" for name, value in attrs}
+        if attributes.get("class") == "ll-sidebar":
             self._links = self.sidebar
         elif tag == "main":
             self._links = self.links
-        elif tag == "a" and it.get("href", "").startswith(("/admin/", "?")):
-            self._links.append(it["href"])
+        elif tag == "a" and attributes.get("href", "").startswith(("/admin/", "?")):
+            self._links.append(attributes["href"])
         elif tag == "form":
-            self._in_query = it.get("role") == "search"
+            self._in_query = attributes.get("role") == "search"
         elif tag == "select":
-            self._select = it.get("name", "")
-        elif tag == "option" and self._in_query and it.get("value"):
-            self.choices.append((self._select, it["value"]))
-        elif tag == "input" and self._in_query and it.get("type") == "search":
-            self.search = it["name"]
+            self._select = attributes.get("name", "")
+        elif tag == "option" and self._in_query and attributes.get("value"):
+            self.choices.append((self._select, attributes["value"]))
+        elif tag == "input" and self._in_query and attributes.get("type") == "search":
+            self.search = attributes["name"]
 
     def handle_endtag(self, tag: str) -> None:
         if tag == ("main" if self._links is self.links else "nav"):
@@ -70,7 +70,7 @@ class Visitor:
         return list(dict.fromkeys(self.open("/admin/").sidebar))
 
     async def keep_open(self, address: str, arrivals: list[Arrival]) -> None:
-        """Does on the socket what the page's script does, but keeps each rendering instead of showing it."""
+        """Use the WebSocket as the page's script does, but record each rendering instead of showing it."""
         async with connect(
             f"ws://127.0.0.1:{self._system.port}/admin/live?{urlencode({'page': address})}",
             origin=self._system.url,

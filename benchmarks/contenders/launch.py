@@ -1,4 +1,4 @@
-"""What Loadline is compared with. Each is a program of its own, on the same browser binary and sandbox setting.
+"""Start the programs that Loadline is compared with, on the same browser binary and sandbox setting.
 
 A program is given the browser's path and `true` or `false` for the sandbox. For each line of JSON that it reads, with
 `url`, `jobs`, `at_once` and `pause_s`, it takes that many screenshots and writes a line with the fields of a Batch.
@@ -31,7 +31,7 @@ HOME={home} TMPDIR={home} exec setpriv --reuid={uid} --regid={gid} --clear-group
 
 
 def installed() -> dict[str, list[str]]:
-    """The command of each. Peers are looked for in the folder PEERS: its `node_modules`, and its Python `venv`."""
+    """Return each contender's command. Libraries are looked for in the folder PEERS: its `node_modules` and `venv`."""
     loop = [sys.executable, "-m", "benchmarks.contenders.playwright_loop"]
     commands = {BARE_LOOP: [*loop, "warm"], BROWSER_PER_JOB: [*loop, "each"]}
     if peers := os.environ.get("PEERS") and Path(os.environ["PEERS"]).resolve():

@@ -1,4 +1,4 @@
-"""What a user would write: a fresh context for each job, in one `warm` browser or in a browser for `each`."""
+"""A plain Playwright script: a fresh context for each job, in one `warm` browser or in a new browser for `each` job."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ async def _screenshot(browser: Browser, url: str) -> bool:
         return False
 
 
-async def main(way: str, executable: str, sandboxed: str) -> None:
+async def main(mode: str, executable: str, sandboxed: str) -> None:
     async with async_playwright() as playwright:
         launch = partial(playwright.chromium.launch, executable_path=executable, chromium_sandbox=json.loads(sandboxed))
 
@@ -29,7 +29,7 @@ async def main(way: str, executable: str, sandboxed: str) -> None:
             async with await launch() as browser:
                 return await _screenshot(browser, url)
 
-        job = partial(_screenshot, await launch()) if way == "warm" else in_its_own
+        job = partial(_screenshot, await launch()) if mode == "warm" else in_its_own
         while line := await asyncio.to_thread(sys.stdin.readline):
             order = json.loads(line)
             batch = await closed_loop(partial(job, order.pop("url")), **order)

@@ -1,4 +1,4 @@
-"""What the growth benchmark has done inside its systems. Each function runs in a process that has Django set up."""
+"""The functions that the `growth` benchmarks run inside their systems, in a process that has Django set up."""
 
 import asyncio
 import time
@@ -40,7 +40,7 @@ def _producer() -> User:
 
 @cache
 def _group() -> Group:
-    """The one whose claims are timed. No agent sends its heartbeats."""
+    """Return the group whose claims are timed. No agent sends its heartbeats."""
     group = simulated.add_host("probe")
     Host.objects.filter(pk=group.host_id).update(heartbeat_at=_LATER)
     Group.objects.filter(pk=group.pk).update(heartbeat_at=_LATER)
@@ -48,7 +48,7 @@ def _group() -> Group:
 
 
 def create() -> str:
-    """Gives the id of a job that has run."""
+    """Create the system, and return the id of a job that has run."""
     call_command("migrate", verbosity=0)
     simulated.create_system()
     Identity.objects.create(name=IDENTITY, workload_class=WorkloadClass.objects.get())
@@ -64,7 +64,7 @@ def submit(**fields: object) -> str:
 
 
 def occupy_identity() -> None:
-    """With a job that runs for as long as the benchmark."""
+    """Hold the identity with a job that runs for as long as the benchmark."""
     submit(identity=IDENTITY)
     Lease.objects.filter(pk=scheduling_claims.claim_job(_group()).lease.pk).update(
         expires_at=_LATER, deadline_at=_LATER
@@ -72,15 +72,15 @@ def occupy_identity() -> None:
 
 
 def time_jobs(count: int, *, on_identity: bool = False) -> dict[str, list[float]]:
-    """Milliseconds by step, for jobs that go one at a time. The rest of the queue stays as long as it was."""
+    """Return milliseconds by step, for jobs that run one at a time. The queue's length does not change."""
     took: dict[str, list[float]] = defaultdict(list)
 
     def timed(step: str, call: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         began = time.perf_counter()
-        answer = call(*args, **kwargs)
+        result = call(*args, **kwargs)
         took[step].append((time.perf_counter() - began) * 1000)
-        assert answer, step
-        return answer
+        assert result, step
+        return result
 
     for _ in range(count):
         timed("submit", submit)
@@ -92,7 +92,7 @@ def time_jobs(count: int, *, on_identity: bool = False) -> dict[str, list[float]
 
 
 def cost(count: int) -> dict[str, dict[str, float]]:
-    """CPU and statements for each step. The server's share is that of this connection's own process."""
+    """Return the CPU time and the statements of each step. PostgreSQL's share is that of this connection's backend."""
     ((pid,),) = raw_sql.fetch_all("SELECT pg_backend_pid()", [])
     server, spent = psutil.Process(pid), defaultdict(Counter)
 
@@ -103,15 +103,15 @@ def cost(count: int) -> dict[str, dict[str, float]]:
 
         python_s, server_s = time.process_time(), sum(server.cpu_times()[:2])
         with connection.execute_wrapper(count_statement):
-            answers = [call() for _ in range(simulated.SLOTS)]
+            results = [call() for _ in range(simulated.SLOTS)]
         spent[step]["python_ms"] += (time.process_time() - python_s) * 1000
         spent[step]["postgresql_ms"] += (sum(server.cpu_times()[:2]) - server_s) * 1000
-        return answers
+        return results
 
     def fill_host() -> None:
         counted("submit", submit)
         claims = counted("claim", lambda: scheduling_claims.claim_job(_group()))
-        held = {it.lease.pk: ContextState.ACTIVE for it in claims}
+        held = {claim.lease.pk: ContextState.ACTIVE for claim in claims}
         counted("renewal_of_a_full_group", lambda: leases.renew(held))
         assert all(counted("finish", lambda: simulated.finish(claims.pop())))
         assert not any(counted("empty_look", lambda: scheduling_claims.claim_job(_group())))
@@ -121,7 +121,10 @@ def cost(count: int) -> dict[str, dict[str, float]]:
     spent.clear()
     for _ in range(rounds := max(1, count // simulated.SLOTS)):
         fill_host()
-    return {step: {name: it / rounds / simulated.SLOTS for name, it in its.items()} for step, its in spent.items()}
+    return {
+        step: {name: total / rounds / simulated.SLOTS for name, total in totals.items()}
+        for step, totals in spent.items()
+    }
 
 
 def add_hosts(count: int) -> list[int]:
@@ -129,7 +132,7 @@ def add_hosts(count: int) -> list[int]:
 
 
 def run_hosts(group_ids: Sequence[int], until: float) -> None:
-    fleet = [simulated.SimulatedHost(it) for it in Group.objects.filter(pk__in=group_ids).select_related("host")]
+    fleet = [simulated.SimulatedHost(group) for group in Group.objects.filter(pk__in=group_ids).select_related("host")]
 
     async def live() -> None:
         with suppress(TimeoutError):
@@ -140,7 +143,7 @@ def run_hosts(group_ids: Sequence[int], until: float) -> None:
 
 
 def produce(until: float, backlog: int, per_s: float | None) -> None:
-    """Submits at the rate, or as fast as it can, but only while less than `backlog` is queued."""
+    """Submit at the rate, or as fast as possible, but only while fewer than `backlog` jobs are queued."""
     queued = "SELECT count(*) FROM (SELECT FROM jobs_job WHERE state = 'queued' LIMIT %s) AS queued"
 
     def keep_submitting(number: int) -> None:
@@ -160,10 +163,10 @@ def produce(until: float, backlog: int, per_s: float | None) -> None:
 
 
 def follow(until: float) -> None:
-    """Listens as a web does, and takes the turns of the log's readers."""
-    with closing(PgListener(event_log.EVENTS_CHANNEL)) as doorbell:
+    """Listen for events as web does, and run the consumers of the event log."""
+    with closing(PgListener(event_log.EVENTS_CHANNEL)) as listener:
         while time.time() < until:
-            list(doorbell.wait(1))
+            list(listener.wait(1))
             simulated.read_events()
 
 
@@ -173,6 +176,6 @@ def shorten_retention(jobs_days: float, parts_days: float) -> None:
 
 
 def sweep(until: float) -> None:
-    """As an agent does while more is due."""
+    """Apply retention continuously, as an agent does while more is due."""
     while time.time() < until:
         assert retention.sweep(), "nothing is left to remove"

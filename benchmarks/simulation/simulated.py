@@ -37,7 +37,7 @@ from apps.runner.worker.wakeup import ClaimWakeup
 
 SLOTS = 8
 JOB_S = 1
-"""What a simulated browser takes for a job, on average."""
+"""The mean time that a simulated browser takes for a job."""
 _RESOURCES = Resources(SLOTS / 2, 16_000 * MB, 16_000 * MB)
 _SAMPLE = start_pacing.HostSample(_RESOURCES, 100_000 * MB)
 _OUTCOME = AttemptOutcome(
@@ -48,7 +48,7 @@ _OUTCOME = AttemptOutcome(
 
 
 def create_system() -> None:
-    """What a first start makes, and a submitter who is no admin. The queue's bounds are out of the way."""
+    """Create a first start's records and a submitter who is not an admin, and raise the queue's limits."""
     bootstrap()
     releases.register("1.0", "simulated", "simulated")
     WorkloadClass.objects.update(queue_max_jobs=1_000_000, queue_max_age_s=30 * 86_400)
@@ -57,7 +57,7 @@ def create_system() -> None:
 
 
 def add_host(name: str) -> Group:
-    """A host that is ready, with one group."""
+    """Add a ready host with one group, and return the group."""
     me, release = ProcessRef.of(os.getpid()), Release.objects.get()
     host, _ = hosts.register(hosts.HostOptions(name), hosts.MachineInfo(name, _RESOURCES), me)
     host.releases.add(release)
@@ -75,7 +75,7 @@ def submit(producer: User, **fields: object) -> Job:
 
 
 def finish(claim: Claim) -> bool:
-    """With the row of one artifact. Its file would be on another machine, and is not written."""
+    """Finish the attempt with one artifact row. Its file would be on another machine, and is not written."""
     job_id = claim.lease.job_id
     file = Artifact(
         job_id=job_id,
@@ -89,16 +89,16 @@ def finish(claim: Claim) -> bool:
 
 
 def read_events() -> None:
-    """The fleet's part, which one agent does for all."""
+    """Run the consumers of the event log, which one agent does for the whole fleet."""
     monitor.run_cycle_if_due()
     while dispatch.dispatch_events():
         pass
 
 
 class SimulatedHost:
-    """A worker's loop around a browser that only waits, and the agent's heartbeat and minding.
+    """A worker's loop around a browser that only sleeps, plus the agent's heartbeat and reaper.
 
-    It has three connections: one for statements, and the listeners of worker and agent.
+    It has three connections: one for statements, and the listeners of the worker and the agent.
     """
 
     def __init__(self, group: Group) -> None:
@@ -140,8 +140,8 @@ class SimulatedHost:
         self._look.set()
 
     async def _listen(self) -> None:
-        async for hint in pg_listener.listen(event_log.WORK_CHANNEL, may_poll=True):
-            self._look.handle_notification(hint)
+        async for notification in pg_listener.listen(event_log.WORK_CHANNEL, may_poll=True):
+            self._look.handle_notification(notification)
 
     async def _listen_as_agent(self) -> None:
         async for _ in pg_listener.listen(event_log.WORK_CHANNEL, may_poll=True):
@@ -164,7 +164,7 @@ class SimulatedHost:
 
 
 def _beats(every_s: float) -> Iterator[float]:
-    """The waits between them. Hosts did not all start in the same instant."""
+    """Yield the waits between heartbeats. The first is random, since hosts do not all start together."""
     yield random.uniform(0, every_s)
     while True:
         yield every_s

@@ -1,4 +1,4 @@
-"""Load that leaves the CPUs to what it measures: one thread, kept connections, and no more HTTP than h11."""
+"""An HTTP client that uses little CPU: one thread, keep-alive connections and plain h11."""
 
 import asyncio
 import json
@@ -36,7 +36,7 @@ class Client:
         request = h11.Request(method="POST", target=f"/api/v1/{path}", headers=list(headers.items()))
         async with asyncio.timeout(_TIMEOUT_S):
             reader, writer, http = await self._connection()
-            writer.write(b"".join(http.send(it) for it in (request, h11.Data(body), h11.EndOfMessage())))
+            writer.write(b"".join(http.send(part) for part in (request, h11.Data(body), h11.EndOfMessage())))
             status, parts = 0, []
             while not isinstance(event := http.next_event(), h11.EndOfMessage):
                 if event is h11.NEED_DATA:
@@ -53,8 +53,8 @@ class Client:
         return Response(status, b"".join(parts))
 
     async def screenshot(self, url: str, workload_class: str = "default") -> bool:
-        answer = await self.post("screenshot", {"url": url, "class": workload_class})
-        return answer.status == 200 and answer.body.startswith(_PNG)
+        response = await self.post("screenshot", {"url": url, "class": workload_class})
+        return response.status == 200 and response.body.startswith(_PNG)
 
     async def _connection(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, h11.Connection]:
         while self._idle:

@@ -1,4 +1,4 @@
-"""The one loop that loads Loadline and the scripts alike."""
+"""The closed-loop load generator, used for both Loadline and the scripts that it is compared with."""
 
 import asyncio
 import time
@@ -15,17 +15,17 @@ class Batch(NamedTuple):
 async def closed_loop(
     job: Callable[[], Awaitable[bool]], jobs: int, at_once: int, longest_s: float = 3600, pause_s: float = 0
 ) -> Batch:
-    """Starts a job whenever one ends, until there have been `jobs` or the time is up. Only successes make the rate."""
+    """Start a job whenever one ends, until `jobs` have run or the time is up. The rate counts only successes."""
     left, times_s, failures, began = iter(range(jobs)), [], 0, time.monotonic()
 
     async def lane() -> None:
         nonlocal failures
         for _ in left:
             await asyncio.sleep(pause_s)
-            if (asked := time.monotonic()) - began > longest_s:
+            if (started := time.monotonic()) - began > longest_s:
                 return
             if await job():
-                times_s.append(time.monotonic() - asked)
+                times_s.append(time.monotonic() - started)
             else:
                 failures += 1
 

@@ -1,4 +1,4 @@
-"""What the figures were measured on."""
+"""Describe the machine and the browser that a benchmark runs on."""
 
 import os
 import platform

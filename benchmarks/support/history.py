@@ -1,11 +1,11 @@
-"""Fills a system with finished jobs, by copying the rows of one that really ran."""
+"""Fill a system with finished or queued jobs, by copying the rows of one real job."""
 
 from tests.support.system import System
 
 _BATCH = 100_000
 _JOBS_A_GROUP = 1000
 ERROR_CODE = "http_error"
-"""Of one job in fifty."""
+"""The error of one job in fifty."""
 
 # In order, and spread over the whole range as random ids are. Random ones would take several times as long to index.
 _ID = "(lpad(to_hex(n * (4294967295 / {total})), 8, '0') || substr(md5(n::text), 9))::uuid"
@@ -13,7 +13,7 @@ _FAILS = "n % 50 = 0"
 
 
 def _copy(system: System, table: str, source: str, first: int, last: int, **values: str) -> None:
-    """A row for each `n`, like the one that `source` picks, so a new column needs no change here."""
+    """Insert a copy of the row that `source` selects for each `n`. A new column needs no change here."""
     described = "SELECT column_name FROM information_schema.columns WHERE table_name = %s AND is_generated = 'NEVER'"
     columns = {name: f'it."{name}"' for (name,) in system.sql(described, [table]) if name != "id"} | values
     names = ", ".join(f'"{name}"' for name in columns)
@@ -28,7 +28,7 @@ def _copy(system: System, table: str, source: str, first: int, last: int, **valu
 
 
 def fill(system: System, like: str, total: int) -> None:
-    """One job a second until now, each with an attempt, a lease and three events. Their content has expired."""
+    """Insert one job a second up to now, each with an attempt, a lease and three events. Their content has expired."""
     [(now, attempt, group)] = system.sql("SELECT now(), id, group_id FROM jobs_attempt WHERE job_id = %s", [like])
     job_id, groups = _ID.format(total=total), total // _JOBS_A_GROUP + 1
     began = f"'{now}'::timestamptz - ({total} - n + 1) * interval '1 s'"
@@ -78,7 +78,7 @@ def fill(system: System, like: str, total: int) -> None:
 
 
 def queue(system: System, like: str, count: int, *, is_behind: bool = False) -> None:
-    """More queued jobs, right after one that was really submitted."""
+    """Insert more queued jobs, right after one that was really submitted."""
     job_id = f"md5('{like}' || n)::uuid"
     times = {name: f"it.{name} + n * interval '1 microsecond'" for name in ("created_at", "queued_at", "due_at")}
     own = {"id": job_id, "idempotency_key": f"{job_id}::text", "is_behind": str(is_behind)}
@@ -88,7 +88,7 @@ def queue(system: System, like: str, count: int, *, is_behind: bool = False) -> 
 
 
 def restore_content(system: System, like: str, count: int) -> None:
-    """Gives the newest of the history an input and an artifact again, with a file."""
+    """Give the newest jobs of the history an input and an artifact again, with a file."""
     newest = f"SELECT id FROM jobs_job WHERE input_removed ORDER BY created_at DESC LIMIT {count}"
     system.sql(
         f"""
@@ -110,6 +110,6 @@ def restore_content(system: System, like: str, count: int) -> None:
 
 
 def _reserve(system: System, table: str, count: int) -> int:
-    """Takes the `count` ids after the one that it gives."""
+    """Reserve `count` ids from the table's sequence, and return the id before the first."""
     sequence = f"pg_get_serial_sequence('{table}', 'id')"
     return int(system.sql(f"SELECT setval({sequence}, nextval({sequence}) + {count})")[0][0]) - count

@@ -1,4 +1,4 @@
-"""Pages for the benchmarks."""
+"""The web pages that the benchmarks load."""
 
 import subprocess
 import sys
@@ -42,7 +42,7 @@ def _after_a_second(_: Visit) -> Reply:
 
 
 def _serve() -> None:
-    """`/report` is bound by CPU. `/app` is the same, but its load event waits a second for the server.
+    """Serve the pages. `/report` is CPU-bound. `/app` is the same, but its load event waits a second for the server.
 
     `/lively` is `/report` with a callback, so Loadline waits to see whether it redirects.
     """
@@ -60,7 +60,7 @@ def _serve() -> None:
 
 @contextmanager
 def served() -> Iterator[str]:
-    """The pages' address, in a process of their own so that they hold up no client."""
+    """Serve the pages from a separate process, so that they slow down no client, and yield its address."""
     command, checkout = [sys.executable, "-m", __name__], Path(__file__).parents[1]
     with subprocess.Popen(command, cwd=checkout, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
         yield server.stdout.readline().strip()

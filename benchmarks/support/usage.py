@@ -1,4 +1,4 @@
-"""The memory and CPU time of a system's parts. Needs Linux."""
+"""Read the memory and CPU time of a system's processes, by role. Needs Linux."""
 
 import contextlib
 from collections import Counter
@@ -14,30 +14,30 @@ Parts = Mapping[ProcessRef, str]
 
 
 def parts(system: System) -> Parts:
-    eldest = [("launcher", system.launcher.pid)]
-    eldest += [(part, system.part(name).pid) for part, name in (("database", "postgres"), ("web", "web"))]
-    eldest += [("agent", (agent := system.part("worker")).pid), *(("cluster", it.pid) for it in agent.children())]
+    roots = [("launcher", system.launcher.pid)]
+    roots += [(part, system.part(name).pid) for part, name in (("database", "postgres"), ("web", "web"))]
+    roots += [("agent", (agent := system.part("worker")).pid), *(("cluster", child.pid) for child in agent.children())]
     for (recorded,) in system.sql("SELECT processes FROM fleet_group WHERE state <> 'closed'"):
-        eldest += zip(("workers", "drivers", "browsers"), (pid for pid, _ in recorded), strict=False)
-    return group_descendants(eldest)
+        roots += zip(("workers", "drivers", "browsers"), (pid for pid, _ in recorded), strict=False)
+    return group_descendants(roots)
 
 
-def group_descendants(eldest: list[tuple[str, int]]) -> Parts:
-    """Each comes after its ancestors, and takes its own descendants from them."""
-    found = {}
-    for part, pid in eldest:
+def group_descendants(roots: list[tuple[str, int]]) -> Parts:
+    """Map each root's descendants to its role. A later root takes its descendants from an earlier one."""
+    roles = {}
+    for part, pid in roots:
         with contextlib.suppress(psutil.NoSuchProcess):
-            found |= dict.fromkeys(processes.get_process_tree([ProcessRef.of(pid)]), part)
-    return found
+            roles |= dict.fromkeys(processes.get_process_tree([ProcessRef.of(pid)]), part)
+    return roles
 
 
 def megabytes(of: Parts) -> Counter[str]:
-    """PSS."""
+    """Return the PSS of each role."""
     return _summed(of, lambda process: process.memory_full_info().pss / 2**20)
 
 
 def cpu_s(of: Parts) -> Counter[str]:
-    """With that of their children that have ended, which counts for the part that waited for them."""
+    """Return the CPU time of each role, including that of the exited children that it has reaped."""
     return _summed(of, lambda process: sum(process.cpu_times()[:4]))
 
 

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Write a file atomically, so that a reader never sees part of it."""
 
 import os
 import secrets
@@ -9,13 +9,13 @@ TEMPORARY_FILE_PATTERN = ".loadline-*.part"
 
 
 def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
-    path = path.resolve()  # a link is written through, not replaced
-    draft = path.with_name(TEMPORARY_FILE_PATTERN.replace("*", secrets.token_hex(8)))
+    path = path.resolve()  # write through a symbolic link instead of replacing it
+    temporary = path.with_name(TEMPORARY_FILE_PATTERN.replace("*", secrets.token_hex(8)))
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             file.writelines(chunks)
             file.flush()
             os.fsync(file)
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Submitting jobs, waiting for them and fetching their files."""
+"""The Client class: submit jobs, wait for them and download their files."""
 
 import math
 import os
@@ -23,27 +23,27 @@ T = TypeVar("T")
 
 DEFAULT_IN_FLIGHT = 16
 _POLL_S = 25
-"""Under the 30 s after which some proxies cut a silent request."""
+"""Below the 30 s after which some proxies close an idle request."""
 _MIN_POLL_S = 0.5
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one of `map`'s jobs."""
+    """The result of one of the jobs given to `Client.map`."""
 
     index: int
     request: Request = field(repr=False)
     job: Job | None
-    """None if it was not accepted."""
+    """None if the job was not accepted."""
     error: LoadlineError | None
-    """None if it succeeded."""
+    """None if the job succeeded."""
 
 
 class Client:
-    """One server's API. Threads may share it.
+    """A thread-safe client for one Loadline server.
 
-    `url` and `token` default to LOADLINE_URL and LOADLINE_TOKEN. A request that meets a busy or absent server is sent
-    again for up to `patience_s`, and `on_retry` hears of each wait, with its cause and its seconds.
+    `url` and `token` default to LOADLINE_URL and LOADLINE_TOKEN. While the server is busy or unreachable, a request is
+    retried for up to `patience_s`. Before each retry, `on_retry` is called with the error and the delay in seconds.
     """
 
     def __init__(
@@ -76,42 +76,42 @@ class Client:
         self._connection.close()
 
     def submit(self, job: Request, *, key: str | None = None) -> Job:
-        """Queues the job. With a `key` that was used before, gives the job that was queued then."""
-        # Escaped, so that any text makes a header.
+        """Queue the job. If `key` was used before, return the job that was queued then."""
+        # Percent-encoded, so that any text is a valid header value.
         headers = {"Idempotency-Key": quote(key) if key else str(uuid.uuid4())}
         return self._request_json("POST", "jobs", Job.of, headers, **build_body(job))
 
     def wait(self, job: Job | str, timeout_s: float = math.inf) -> Job:
-        """The job once it has ended, however it ended."""
+        """Wait until the job has ended, in any state, and return it. Raise NotEnded after `timeout_s`."""
         deadline = time.monotonic() + timeout_s
         while not (isinstance(job, Job) and job.has_ended):
-            asked_at = time.monotonic()
-            wait_s = max(0, min(_POLL_S, deadline - asked_at))
+            requested_at = time.monotonic()
+            wait_s = max(0, min(_POLL_S, deadline - requested_at))
             job = self._request_json("GET", _job_path(job), Job.of, {"Prefer": f"wait={wait_s:.3f}"})
             if job.has_ended:
                 break
             if time.monotonic() >= deadline:
-                late = NotEnded("not_ended", f"The job {job.id} is still {job.state} after {timeout_s:g} s.")
-                late.job = job
-                raise late
-            # A web that is stopping answers at once, and so does one behind a proxy that drops `Prefer`.
-            time.sleep(max(0, min(asked_at + _MIN_POLL_S, deadline) - time.monotonic()))
+                error = NotEnded("not_ended", f"The job {job.id} is still {job.state} after {timeout_s:g} s.")
+                error.job = job
+                raise error
+            # A server that is stopping responds at once, and so does one behind a proxy that drops `Prefer`.
+            time.sleep(max(0, min(requested_at + _MIN_POLL_S, deadline) - time.monotonic()))
         return job
 
     def get(self, job: Job | str) -> Job:
-        """The job as it stands."""
+        """Return the job's current state."""
         return self._request_json("GET", _job_path(job), Job.of, {})
 
     def cancel(self, job: Job | str) -> Job:
-        """A running job takes a moment to stop, and may still succeed. `wait` tells."""
+        """Cancel the job. A running job takes a moment to stop and may still succeed, so `wait` for the result."""
         return self._request_json("POST", f"{_job_path(job)}/cancel", Job.of, {})
 
     def retry(self, job: Job | str, *, confirm: bool = False) -> Job:
-        """The new job that runs a failed or expired one again. `confirm` it if that may have acted on the site."""
+        """Run a failed or expired job again, as a new job. Pass `confirm` if it may have acted on the site."""
         return self._request_json("POST", f"{_job_path(job)}/retry{'?confirm=true' if confirm else ''}", Job.of, {})
 
     def run(self, job: Request, *, key: str | None = None) -> Job:
-        """Submits and waits. Raises JobFailed unless the job succeeds."""
+        """Submit the job and wait for it. Raise JobFailed unless it succeeds."""
         ended = self.wait(self.submit(job, key=key))
         if ended.error:
             raise JobFailed.of(ended, ended.error)
@@ -127,25 +127,25 @@ class Client:
         return self._capture("content", job, {})
 
     def read(self, source: Job | Artifact) -> bytes:
-        """An artifact's bytes, or those of a job's output."""
+        """Return the content of an artifact, or of a job's output."""
         return self._connection.send("GET", _artifact_path(source), httpx.Response.read, {})
 
     def download(self, source: Job | Artifact, path: str | os.PathLike[str]) -> Path:
-        """Saves an artifact, or a job's output. What was at `path` stays until all of it has arrived."""
+        """Save an artifact, or a job's output. An existing file is replaced only once the download is complete."""
         target = Path(path)
         self._connection.send(
-            "GET", _artifact_path(source), lambda answer: write_atomically(target, answer.iter_bytes()), {}
+            "GET", _artifact_path(source), lambda response: write_atomically(target, response.iter_bytes()), {}
         )
         return target
 
     def lookup(self, path: str) -> dict[str, Any]:
-        """Any other document of the API, such as `classes/reports` or `jobs?state=failed`."""
+        """GET any other path of the API, such as `classes/reports` or `jobs?state=failed`, and return its JSON."""
         return self._request_json("GET", path.lstrip("/"), dict, {})
 
     def map(
         self, jobs: Iterable[Request], *, in_flight: int = DEFAULT_IN_FLIGHT, key: str | None = None
     ) -> Iterator[Outcome]:
-        """Runs the jobs, taking each from `jobs` only when there is room, and gives their outcomes as they end.
+        """Run the jobs, at most `in_flight` at a time, and yield their outcomes as they end. `jobs` is read lazily.
 
         With a `key`, the same jobs in the same order run only once, however often this is called.
         """
@@ -153,15 +153,16 @@ class Client:
             raise LoadlineError("invalid", "At least one job must be in flight.", "in_flight")
         if isinstance(jobs, str | Mapping):
             raise LoadlineError("invalid", "`map` takes many jobs. For one, use `run`.", "jobs")
-        landed = run_concurrently(
+        results = run_concurrently(
             enumerate(jobs),
-            send=lambda it: self.submit(it[1], key=key and f"{key}\t{it[0]}"),
+            send=lambda item: self.submit(item[1], key=key and f"{key}\t{item[0]}"),
             collect=lambda _, job: self.wait(job),
-            get_identity=lambda it: isinstance(it[1], Mapping) and it[1].get("identity"),
+            get_identity=lambda item: isinstance(item[1], Mapping) and item[1].get("identity"),
             in_flight=in_flight,
         )
         return (
-            Outcome(*it, job, JobFailed.of(job, job.error) if job and job.error else error) for it, job, error in landed
+            Outcome(*item, job, JobFailed.of(job, job.error) if job and job.error else error)
+            for item, job, error in results
         )
 
     def _capture(self, kind: str, job: Request, options: dict[str, Any]) -> bytes:
@@ -175,10 +176,10 @@ class Client:
     def _request_json(
         self, method: str, path: str, build: Callable[[Any], T], headers: Mapping[str, str], **body: Any
     ) -> T:
-        def read(answer: httpx.Response) -> T:
-            answer.read()
+        def read(response: httpx.Response) -> T:
+            response.read()
             try:
-                return build(answer.json())
+                return build(response.json())
             except (ValueError, LookupError, TypeError):
                 message = f"{self._connection.url} answers, but not as Loadline would."
                 raise LoadlineError("unexpected_answer", message) from None
@@ -191,7 +192,7 @@ def _job_path(job: Job | str) -> str:
 
 
 def _artifact_path(source: Job | Artifact) -> str:
-    """Never the artifact's own `url`. Behind a proxy it may be plain http or another host, and get the token."""
+    """Return the artifact's API path. Behind a proxy, its `url` could send the token over HTTP or elsewhere."""
     if isinstance(source, Job):
         if source.error:
             raise JobFailed.of(source, source.error)

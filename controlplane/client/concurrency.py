@@ -1,4 +1,4 @@
-"""Many jobs at once, with a bound on those in flight."""
+"""Run many jobs concurrently, with a limit on how many are in flight."""
 
 import queue
 import threading
@@ -18,7 +18,7 @@ class _Submission(Generic[Item]):
     item: Item
     identity: object
     job: Job | None = None
-    """As last seen. None if it was not accepted."""
+    """The job as last seen, or None if it was not accepted."""
     error: Exception | None = None
     sent: threading.Event = field(default_factory=threading.Event)
 
@@ -30,48 +30,54 @@ def run_concurrently(
     get_identity: Callable[[Item], object],
     in_flight: int,
 ) -> Iterator[tuple[Item, Job | None, LoadlineError | None]]:
-    """Gives each item as it ends. What all the rest would meet too is raised, once those in flight have been given."""
-    landed: queue.SimpleQueue[_Submission[Item]] = queue.SimpleQueue()
-    flying: set[_Submission[Item]] = set()
-    fatal: Exception | None = None
-    waiting = iter(items)
+    """Yield each item with its job and error, as it ends.
 
-    def follow(flight: _Submission[Item], ahead: list[threading.Event]) -> None:
+    An error that every remaining item would also get is raised, after those in flight have been yielded.
+    """
+    finished: queue.SimpleQueue[_Submission[Item]] = queue.SimpleQueue()
+    active: set[_Submission[Item]] = set()
+    fatal: Exception | None = None
+    remaining = iter(items)
+
+    def follow(submission: _Submission[Item], predecessors: list[threading.Event]) -> None:
         try:
-            for sent in ahead:
+            for sent in predecessors:
                 sent.wait()
-            flight.job = send(flight.item)
-            flight.sent.set()
-            flight.job = collect(flight.item, flight.job)
+            submission.job = send(submission.item)
+            submission.sent.set()
+            submission.job = collect(submission.item, submission.job)
         except Exception as error:
-            flight.error = error
+            submission.error = error
         finally:
-            flight.sent.set()
-            landed.put(flight)
+            submission.sent.set()
+            finished.put(submission)
 
     while True:
-        while not fatal and len(flying) < in_flight:
+        while not fatal and len(active) < in_flight:
             try:
-                item = next(waiting)
-                flight = _Submission(item, get_identity(item))
+                item = next(remaining)
+                submission = _Submission(item, get_identity(item))
             except StopIteration:
                 break
             except Exception as error:
                 fatal = error
                 break
-            # An identity's jobs run in the order that the server gets them, and one may depend on the last.
-            ahead = [it.sent for it in flying if flight.identity and it.identity == flight.identity]
-            flying.add(flight)
-            # A daemon, or Ctrl-C would wait for every long poll.
-            threading.Thread(target=follow, args=(flight, ahead), daemon=True).start()
-        if not flying:
+            # An identity's jobs run in the order in which the server receives them, and one may depend on the one
+            # before.
+            earlier = [other.sent for other in active if submission.identity and other.identity == submission.identity]
+            active.add(submission)
+            # A daemon thread, or Ctrl-C would wait for every long poll.
+            threading.Thread(target=follow, args=(submission, earlier), daemon=True).start()
+        if not active:
             break
-        flying.remove(flight := landed.get())
-        if flight.error is None or isinstance(flight.error, LoadlineError):
-            if flight.error and (isinstance(flight.error, Unreachable) or flight.error.code in _FATAL_ERROR_CODES):
-                fatal = fatal or flight.error
-            yield flight.item, flight.job, flight.error
+        active.remove(submission := finished.get())
+        if submission.error is None or isinstance(submission.error, LoadlineError):
+            if submission.error and (
+                isinstance(submission.error, Unreachable) or submission.error.code in _FATAL_ERROR_CODES
+            ):
+                fatal = fatal or submission.error
+            yield submission.item, submission.job, submission.error
         else:
-            fatal = fatal or flight.error
+            fatal = fatal or submission.error
     if fatal:
         raise fatal

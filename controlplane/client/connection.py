@@ -1,4 +1,4 @@
-"""Requests to one server, sent again while it is busy or away. Each of them is safe to repeat."""
+"""HTTP requests to one server, retried while it is busy or unreachable. Every request of the client is idempotent."""
 
 import email.utils
 import random
@@ -36,7 +36,7 @@ class Connection:
             headers=headers,
             timeout=httpx.Timeout(60, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-            # A proxy named by the environment only tunnels https, but would read the token in plain http.
+            # A proxy from the environment only tunnels HTTPS, but could read the token in plain HTTP.
             trust_env=self.url.startswith("https:"),
         )
 
@@ -47,7 +47,7 @@ class Connection:
     def send(
         self, method: str, path: str, read: Callable[[httpx.Response], T], headers: Mapping[str, str], **body: Any
     ) -> T:
-        """`read` gets the answer as a stream, and is called anew if that breaks off."""
+        """Send the request with retries. `read` gets the streamed response, and runs again if the stream breaks."""
         give_up_at, failures = None, 0
         while True:
             try:
@@ -69,42 +69,44 @@ class Connection:
         secret = self._secret()
         headers = {**headers, "Authorization": f"Bearer {secret}"}
         try:
-            with self._http.stream(method, f"{self.url}/api/v1/{path}", headers=headers, **body) as answer:
-                if answer.is_success:
-                    return read(answer)
-                answer.read()
-                failure = self._build_error(answer)
+            with self._http.stream(method, f"{self.url}/api/v1/{path}", headers=headers, **body) as response:
+                if response.is_success:
+                    return read(response)
+                response.read()
+                failure = self._build_error(response)
         except httpx.RequestError as error:
             code = "bad_certificate" if _is_certificate_error(error) else "unreachable"
             failure = Unreachable(code, f"{self.url} does not answer: {str(error) or type(error).__name__}")
-        # Raised out here, so that it holds no httpx error, and through that no request with its headers.
+        # Raised outside the `except`, so that it does not chain the httpx error, which holds the request's headers.
         failure.message = failure.message.replace(secret, "[token]")
         failure.args = (failure.code, failure.message)
         raise failure
 
     def _secret(self) -> str:
         secret = self._token().strip()
-        # An error of httpx's would quote a value that no header can hold.
+        # httpx's own error for an invalid header value would quote the token.
         if not re.fullmatch(r"[!-~]+", secret):
             raise LoadlineError("invalid", "Set LOADLINE_TOKEN to what `loadline token USER` prints.", "token")
         return secret
 
-    def _build_error(self, answer: httpx.Response) -> LoadlineError:
+    def _build_error(self, response: httpx.Response) -> LoadlineError:
         problem: dict[str, Any] = {}
         with suppress(ValueError):
-            if isinstance(said := answer.json(), dict) and {"code", "detail"} <= set(said):
-                problem = said
-        status = f"{self.url} answers {answer.status_code} {answer.reason_phrase}"
+            if isinstance(body := response.json(), dict) and {"code", "detail"} <= set(body):
+                problem = body
+        status = f"{self.url} answers {response.status_code} {response.reason_phrase}"
         if problem:
             refused = Refused(str(problem["code"]), str(problem["detail"]), problem.get("field"))
-        elif answer.status_code in _GATEWAY_STATUSES and "Retry-After" not in answer.headers:
+        elif response.status_code in _GATEWAY_STATUSES and "Retry-After" not in response.headers:
             return Unreachable("unreachable", f"{status}.")
-        elif answer.has_redirect_location:
-            refused = Refused("redirected", f"{status}, to {answer.headers['Location']}. The token is not sent there.")
+        elif response.has_redirect_location:
+            refused = Refused(
+                "redirected", f"{status}, to {response.headers['Location']}. The token is not sent there."
+            )
         else:
             refused = Refused("unexpected_answer", f"{status}, and not as Loadline would.")
-        refused.status, refused.errors = answer.status_code, problem.get("errors", ())
-        refused.retry_after_s = _parse_retry_after(answer.headers.get("Retry-After", ""))
+        refused.status, refused.errors = response.status_code, problem.get("errors", ())
+        refused.retry_after_s = _parse_retry_after(response.headers.get("Retry-After", ""))
         return refused
 
 
@@ -114,13 +116,13 @@ def _parse_base_url(url: str) -> str:
         is_plain = not (parts.userinfo or parts.query or parts.fragment) and (parts.port or 0) < 65536
         if parts.scheme in ("http", "https") and parts.host and is_plain:
             return str(parts).rstrip("/").removesuffix("/api/v1")
-    # Not quoted, since it may hold a password or be the token.
+    # The URL is not quoted, since it may hold a password or be the token.
     message = "The server (LOADLINE_URL) must be like https://loadline.example, with no password or query."
     raise LoadlineError("invalid", message, "url")
 
 
 def _retry_delay_s(error: LoadlineError, failures: int) -> float | None:
-    """None if it is no use trying again. The jitter keeps those who were refused together from returning together."""
+    """Return the delay before a retry, or None if retrying is useless. Jitter spreads out clients rejected together."""
     if isinstance(error, Refused):
         if error.status not in (429, *_GATEWAY_STATUSES):
             return None

@@ -1,4 +1,4 @@
-"""What the client raises."""
+"""The exceptions that the client raises."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,7 +17,7 @@ class LoadlineError(Exception):
 
 
 class Refused(LoadlineError):
-    """The server said no. `errors` has every `field` at fault, each with its `message`."""
+    """The server rejected the request. `errors` lists each invalid `field` with its `message`."""
 
     status: int
     errors: Sequence[Mapping[str, str]] = ()
@@ -25,7 +25,7 @@ class Refused(LoadlineError):
 
 
 class Unreachable(LoadlineError):
-    """Loadline did not answer within the patience. A job that was being sent may have been accepted."""
+    """The server did not respond within `patience_s`. A job that was being submitted may have been accepted."""
 
 
 class JobFailed(LoadlineError):
@@ -41,6 +41,6 @@ class JobFailed(LoadlineError):
 
 
 class NotEnded(LoadlineError):
-    """The time to wait is up, and the job goes on."""
+    """The wait timed out, and the job is still queued or running."""
 
     job: Job

@@ -1,4 +1,4 @@
-"""A job as it reads back."""
+"""The client's read-only views of a job, its error, its warnings and its artifacts."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -40,7 +40,7 @@ class Job:
     warnings: tuple[JobWarning, ...]
     artifacts: tuple[Artifact, ...]
     document: dict[str, Any] = field(repr=False)
-    """All that the API said, with `attempts` and the other fields that have no attribute."""
+    """The API's whole response, including `attempts` and the other fields that have no attribute."""
 
     @classmethod
     def of(cls, document: dict[str, Any]) -> "Job":
@@ -51,10 +51,10 @@ class Job:
             waiting_for=document["waiting_for"],
             result=document["result"] or {},
             error=error and JobError(error["kind"], error["code"], error["message"], error["step"], error["status"]),
-            warnings=tuple(JobWarning(it["code"], it["message"]) for it in document["warnings"]),
+            warnings=tuple(JobWarning(warning["code"], warning["message"]) for warning in document["warnings"]),
             artifacts=tuple(
-                Artifact(document["id"], it["name"], it["content_type"], it["bytes"], it["purpose"])
-                for it in document["artifacts"]
+                Artifact(document["id"], file["name"], file["content_type"], file["bytes"], file["purpose"])
+                for file in document["artifacts"]
             ),
             document=document,
         )
@@ -65,4 +65,4 @@ class Job:
 
     @property
     def output(self) -> Artifact | None:
-        return next((it for it in self.artifacts if it.purpose == "output"), None)
+        return next((artifact for artifact in self.artifacts if artifact.purpose == "output"), None)

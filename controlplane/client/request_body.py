@@ -1,4 +1,4 @@
-"""A job as the body of a request."""
+"""Encode a job as the body of an HTTP request."""
 
 import base64
 import json
@@ -22,7 +22,7 @@ def to_fields(request: Request) -> dict[str, Any]:
 
 
 def build_body(request: Request) -> dict[str, Any]:
-    """Arguments for httpx. Files go as multipart, since base64 would take a third of the limit on a request."""
+    """Return the body as httpx arguments. Files go as multipart, since base64 would use a third of the size limit."""
     fields = to_fields(request)
     files: list[tuple[str, tuple[str, bytes]]] = []
     if isinstance(fields.get("html"), bytes | Path):

@@ -1,4 +1,7 @@
-"""The folder that holds everything one Loadline stores. Only `create()` and `keep_keys()` change the disk."""
+"""The data folder (LOADLINE_DATA): its paths, its keys and the database settings.
+
+Only `create()` and `save_missing_keys()` write to the disk.
+"""
 
 import hashlib
 import os
@@ -15,9 +18,10 @@ from controlplane import files
 from controlplane.config import libpq
 
 FORMAT = 1
-"""It includes the embedded PostgreSQL's major version, 18, since no other opens its files."""
+"""The folder's format. It implies the embedded PostgreSQL's major version, 18, since no other can open its files."""
 _KEEPALIVES = {"keepalives_idle": 4, "keepalives_interval": 2, "keepalives_count": 3, "tcp_user_timeout": 10_000}
-# A process that freezes or is cut off in a transaction would hold a host's or a class's row, and stall all the others.
+# A process that freezes or is cut off in a transaction would keep a host's or a class's row locked, and block all
+# others.
 _SESSION_OPTIONS = "-c idle_in_transaction_session_timeout=10s"
 
 
@@ -28,7 +32,7 @@ class DataFolder:
     @classmethod
     def current(cls) -> "DataFolder":
         path = Path(os.environ.get("LOADLINE_DATA") or platformdirs.user_data_path("loadline")).expanduser().resolve()
-        # A child may have another working folder or another home, and must still mean this folder.
+        # Export the absolute path, since a child process may have another working folder or home.
         os.environ["LOADLINE_DATA"] = str(path)
         folder = cls(path)
         libpq.clear_environment(embedded=folder.embedded)
@@ -40,7 +44,7 @@ class DataFolder:
 
     @property
     def run(self) -> Path:
-        """Process records and locks."""
+        """The folder of PID files and locks."""
         return self.path / "run"
 
     @property
@@ -53,7 +57,7 @@ class DataFolder:
 
     @property
     def sockets(self) -> Path:
-        """Outside the folder, as a socket's path has 103 bytes at most. Not in TMPDIR, which differs between shells."""
+        """The folder of PostgreSQL's socket. In /tmp, since its path has at most 103 bytes and TMPDIR may vary."""
         return Path("/tmp") / f"loadline-db-{hashlib.sha256(bytes(self.path)).hexdigest()[:20]}"
 
     @property
@@ -64,36 +68,36 @@ class DataFolder:
         return os.environ.get("LOADLINE_SECRET_KEY") or _read_or_empty(self.secret_file)
 
     def encryption_keys(self) -> list[str]:
-        """Newest first."""
+        """Return the encryption keys, newest first."""
         setting = os.environ.get("LOADLINE_ENCRYPTION_KEYS")
         return _strip_keys(setting.split(",") if setting else _read_or_empty(self.keys_file).splitlines())
 
     def database(self) -> dict[str, Any]:
-        """An entry for Django's DATABASES."""
+        """Return the entry for Django's DATABASES."""
         entry = self._embedded_database() if self.embedded else _parse_database_url(os.environ["LOADLINE_DATABASE_URL"])
-        chosen = entry.get("OPTIONS", {})
+        configured = entry.get("OPTIONS", {})
         defaults = {
             "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT") or (10 if self.embedded else 5),
             # On macOS, looking for Kerberos credentials crashes a process that has forked.
             "gssencmode": os.environ.get("PGGSSENCMODE") or "disable",
             **({} if self.embedded else _KEEPALIVES),
         }
-        # Of two values for one of the server's settings, the later wins. Our connections apply them after login.
-        session = f"{_SESSION_OPTIONS} {chosen.get('options', os.environ.get('PGOPTIONS', ''))}".strip()
-        return entry | {"ENGINE": "controlplane.database", "OPTIONS": defaults | chosen | {"options": session}}
+        # If a server setting occurs twice, the later value wins. Our connections apply these after login.
+        session = f"{_SESSION_OPTIONS} {configured.get('options', os.environ.get('PGOPTIONS', ''))}".strip()
+        return entry | {"ENGINE": "controlplane.database", "OPTIONS": defaults | configured | {"options": session}}
 
     def stored_keys(self) -> tuple[str, list[str]]:
-        """The secret key and the encryption keys in its files, whatever the environment says."""
+        """Return the secret key and the encryption keys in the folder's files, ignoring the environment."""
         return _read_or_empty(self.secret_file), _strip_keys(_read_or_empty(self.keys_file).splitlines())
 
     def key_locations(self) -> list[str]:
-        """Each variable or file that a key comes from."""
-        places = {"LOADLINE_SECRET_KEY": self.secret_file, "LOADLINE_ENCRYPTION_KEYS": self.keys_file}
-        chosen = [name if os.environ.get(name) else str(file) for name, file in places.items()]
-        return chosen if self.encryption_keys() else chosen[:1]
+        """Return the name of each variable or file that a key comes from."""
+        files_by_variable = {"LOADLINE_SECRET_KEY": self.secret_file, "LOADLINE_ENCRYPTION_KEYS": self.keys_file}
+        locations = [name if os.environ.get(name) else str(file) for name, file in files_by_variable.items()]
+        return locations if self.encryption_keys() else locations[:1]
 
     def save_missing_keys(self, secret_key: str, encryption_keys: list[str]) -> list[Path]:
-        """Replaces no key. Gives the files that it has written."""
+        """Write the keys that the folder does not have yet, and return the files written."""
         written = []
         for file, keys in ((self.secret_file, _strip_keys([secret_key])), (self.keys_file, encryption_keys)):
             if keys and not _read_or_empty(file):
@@ -103,12 +107,13 @@ class DataFolder:
 
     def create(self, *, with_key: bool = True) -> None:
         self.check()
-        # A fleet's only key would be made here, where it goes with the container.
+        # Otherwise a fleet's only key would be generated here, and lost with the container.
         if with_key and not (self.embedded or self.secret_key()) and "LOADLINE_SECRET_KEY" in os.environ:
             raise Invalid("LOADLINE_SECRET_KEY is empty. Give every machine the same, as from `openssl rand -hex 32`.")
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
-            # A folder with other things in it, such as a home, keeps its mode. All that we put there is private anyway.
+            # A folder that is not empty, such as a home, keeps its mode. Everything that we put in it is private
+            # anyway.
             if self.path.stat().st_uid == os.geteuid() and not any(self.path.iterdir()):
                 self.path.chmod(0o700)
             self.run.mkdir(0o700, exist_ok=True)
@@ -131,9 +136,9 @@ class DataFolder:
             raise _unusable_folder_error(self.path, error) from error
         if owner != os.geteuid():
             raise Conflict(f"The data folder {self.path} belongs to the user with id {owner}. Run this as that user.")
-        if (found := _read_or_empty(marker)) != str(FORMAT):
+        if (version := _read_or_empty(marker)) != str(FORMAT):
             raise Conflict(
-                f"The data folder {self.path} has format {found[:20]!r}, and this Loadline reads format {FORMAT}. "
+                f"The data folder {self.path} has format {version[:20]!r}, and this Loadline reads format {FORMAT}. "
                 "Upgrade Loadline, or set LOADLINE_DATA to another folder."
             )
 
@@ -158,7 +163,7 @@ def _parse_database_url(url: str) -> dict[str, Any]:
         entry: dict[str, Any] = environ.Env.db_url_config(url)
     except ValueError:
         raise refusal from None
-    # A socket's folder in the host's place is read as part of the name, and libpq would go to its default server.
+    # A socket folder in place of the host is parsed as part of the name, and libpq would then use its default server.
     if not entry.get("NAME") or "/" in entry["NAME"]:
         raise refusal
     return entry

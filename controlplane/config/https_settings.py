@@ -1,4 +1,4 @@
-"""The settings that say how people reach web. Behind a proxy, all follow from LOADLINE_PUBLIC_URL."""
+"""Django's settings for host names, trusted proxies and HTTPS. Behind a proxy, they follow from LOADLINE_PUBLIC_URL."""
 
 import os
 from urllib.parse import urlsplit
@@ -18,6 +18,6 @@ if PUBLIC_URL.startswith("https:"):
     # Only the console has middleware, so probes, /metrics and the API still answer plain HTTP at web's own address.
     SECURE_SSL_REDIRECT = True
     SECURE_SSL_HOST = urlsplit(PUBLIC_URL).netloc
-    # HSTS ignores ports, and whoever tries this on their own machine has other things on localhost.
+    # HSTS ignores ports, so a long max-age on localhost would affect a developer's other servers.
     SECURE_HSTS_SECONDS = 60 if urlsplit(PUBLIC_URL).hostname == "localhost" else 365 * 24 * 3600
     SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True

@@ -1,4 +1,4 @@
-"""libpq fills in a connection from PG* variables, which a shell may hold for the sake of another database."""
+"""Remove libpq's PG* environment variables, which a shell may have set for another database."""
 
 import os
 
@@ -6,8 +6,8 @@ _HARMLESS = {"PGCONNECT_TIMEOUT"}
 
 
 def clear_environment(*, embedded: bool) -> None:
-    """For this process and its children, since no option of a connection can undo PGSERVICE."""
-    os.environ.pop("PGHOSTADDR", None)  # it outranks a connection's own host, even a socket
+    """Remove them for this process and its children, since no connection option can override PGSERVICE."""
+    os.environ.pop("PGHOSTADDR", None)  # it overrides a connection's host, even a socket
     if embedded:
         for name in [name for name in os.environ if name.startswith("PG") and name not in _HARMLESS]:
             del os.environ[name]

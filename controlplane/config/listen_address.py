@@ -1,4 +1,4 @@
-"""The address that web listens on."""
+"""Parse and bind a HOST:PORT address, as given to --bind, --port and --probe."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""Reading LOADLINE_PUBLIC_URL, and the settings that go with it."""
+"""Parse LOADLINE_PUBLIC_URL, LOADLINE_ALLOWED_HOSTS and LOADLINE_TRUSTED_PROXIES."""
 
 import ipaddress
 import re
@@ -11,7 +11,7 @@ _DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
 def parse(text: str) -> str:
-    """As a browser writes it in `Origin`. Empty if there is none."""
+    """Return the URL as a browser writes it in `Origin`, or an empty string if it is not set."""
     if not (text := text.strip().lower()):
         return ""
     if not (match := _ORIGIN.fullmatch(text)) or int(match[3] or 0) > 65535:
@@ -32,7 +32,7 @@ def parse_allowed_hosts(text: str, url: str) -> list[str]:
 
 
 def parse_trusted_proxies(text: str) -> list[str]:
-    """As networks. A misspelt one is refused, since it would quietly match nothing."""
+    """Return the proxies as networks. An invalid entry is an error, since it would silently match nothing."""
     networks = []
     for entry in _split_commas(text):
         try:
@@ -48,4 +48,4 @@ def parse_trusted_proxies(text: str) -> list[str]:
 
 
 def _split_commas(text: str) -> list[str]:
-    return [entry for it in text.split(",") if (entry := it.strip())]
+    return [entry for part in text.split(",") if (entry := part.strip())]

@@ -1,4 +1,4 @@
-"""LOADLINE_STORAGE_URL, as an entry for Django's STORAGES. The URL may hold a secret, so no message quotes it."""
+"""Parse LOADLINE_STORAGE_URL into an entry for Django's STORAGES. The URL may hold a secret, so no error quotes it."""
 
 import re
 from pathlib import Path
@@ -23,9 +23,9 @@ def parse(url: str) -> dict[str, Any]:
         raise Invalid(f"LOADLINE_STORAGE_URL must look like {_FORMS}, with a valid address in it.") from None
 
 
-def _require(holds: object, complaint: str) -> None:
-    if not holds:
-        raise Invalid(f"LOADLINE_STORAGE_URL {complaint}.")
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise Invalid(f"LOADLINE_STORAGE_URL {message}.")
 
 
 def _parse_file_url(parts: SplitResult) -> dict[str, Any]:
@@ -60,6 +60,6 @@ def _parse_s3_url(parts: SplitResult) -> dict[str, Any]:
     if at:
         key, _, secret = map(unquote, credentials.partition(":"))
         _require(key and secret and re.fullmatch(r"[ -~]+", key), "needs both parts of KEY:SECRET, or neither")
-        # Or a token or profile in the environment would be mixed with them.
+        # Otherwise boto3 would combine them with a token or a profile from the environment.
         options |= {"access_key": key, "secret_key": secret, "security_token": None, "session_profile": None}
     return {"BACKEND": "apps.core.storage.s3.BucketStorage", "OPTIONS": options}

@@ -1,4 +1,4 @@
-"""The story. Each chapter acts through the API and the commands, and says only what their answers show."""
+"""The chapters of the demo. Each acts through the API and the commands, and reports only what their responses show."""
 
 from importlib import resources
 from string import Template
@@ -14,9 +14,9 @@ CANDIDATE = "next"
 
 _REJECTIONS_TO_WAIT_FOR = 60
 _TRIAL_TIMEOUT_S = 900
-"""A measurement and a comparison end by themselves, well within this."""
+"""A measurement and a comparison both finish well within this."""
 _SHORT_JOB_TIMEOUT_S = 1
-"""The alert needs eight timeouts in 12 s, also from a host with few slots."""
+"""The alert needs eight timeouts in 12 s, even from a host with few slots."""
 
 
 def _get_results(system: DemoSystem, path: str) -> list[dict[str, Any]]:
@@ -31,116 +31,116 @@ def _wait_until_finished(system: DemoSystem, path: str) -> dict[str, Any]:
     return system.until(finished, "It had not ended", _TRIAL_TIMEOUT_S)
 
 
-def show_classes(stage: Tour, told: ChapterResult) -> None:
-    system, site = stage.system, stage.site
+def show_classes(tour: Tour, result: ChapterResult) -> None:
+    system, site = tour.system, tour.site
     policy = Template((resources.files("controlplane.demo") / "policy.yaml").read_text(encoding="utf-8"))
     system.command("apply", "-", given=policy.substitute(site=site.address))
     for depot, account in site.accounts.items():
         for key, value in account._asdict().items():
             system.ask("PUT", f"identities/{depot}/secrets/{key}", {"value": value})
-    stage.cleanup.enter_context(traffic.light_load(system, site))
-    stage.say(told, "Screenshots of a catalogue, invoices as PDF and reports behind a login are now coming in.", "")
+    tour.cleanup.enter_context(traffic.light_load(system, site))
+    tour.say(result, "Screenshots of a catalogue, invoices as PDF and reports behind a login are now coming in.", "")
 
-    def first_job(of: str) -> str:
-        found = system.until(
-            lambda: _get_results(system, f"jobs?state=succeeded&{of}"), f"No job with {of} had succeeded"
+    def first_job(query: str) -> str:
+        succeeded = system.until(
+            lambda: _get_results(system, f"jobs?state=succeeded&{query}"), f"No job with {query} had succeeded"
         )
-        return str(found[-1]["id"])
+        return str(succeeded[-1]["id"])
 
     jobs = {name: first_job(f"class={name}") for name in ("screenshots", "invoices")}
     jobs |= {depot: first_job(f"identity={depot}") for depot in DEPOTS}
-    told.facts = {"jobs": jobs, "logins": len(site.sessions)}
-    words = f"The identities {', '.join(DEPOTS)} have each logged in, and keep their sessions. This is one's report:"
-    stage.say(told, words, f"jobs/job/{jobs[DEPOTS[0]]}/")
+    result.facts = {"jobs": jobs, "logins": len(site.sessions)}
+    text = f"The identities {', '.join(DEPOTS)} have each logged in, and keep their sessions. This is one's report:"
+    tour.say(result, text, f"jobs/job/{jobs[DEPOTS[0]]}/")
 
 
-def show_burst(stage: Tour, told: ChapterResult) -> None:
-    system = stage.system
-    words = f"Invoices are asked for at {BURST_PER_S} a second, of a site that makes {INVOICES_AT_ONCE} at a time."
-    stage.say(told, words, "")
-    with traffic.fixed_rate_load(system, traffic.invoice_jobs(stage.site), BURST_PER_S) as caller:
+def show_burst(tour: Tour, result: ChapterResult) -> None:
+    system = tour.system
+    text = f"Invoices are asked for at {BURST_PER_S} a second, of a site that makes {INVOICES_AT_ONCE} at a time."
+    tour.say(result, text, "")
+    with traffic.fixed_rate_load(system, traffic.invoice_jobs(tour.site), BURST_PER_S) as caller:
         system.until(lambda: caller.rejections.total() >= _REJECTIONS_TO_WAIT_FOR, "The queue had not filled")
         why = system.ask("GET", "classes/invoices/why")
-    told.facts = {"accepted": caller.accepted, "refused": dict(caller.rejections), "why": why["cause"]}
+    result.facts = {"accepted": caller.accepted, "refused": dict(caller.rejections), "why": why["cause"]}
     refused = " and ".join(f"{count} got 429 {code}" for code, count in caller.rejections.items())
-    stage.say(told, f"{caller.accepted} were accepted, and {refused}, with the time to wait.")
-    stage.say(told, f"`loadline why invoices`: {why['headline']} {why['advice']}")
+    tour.say(result, f"{caller.accepted} were accepted, and {refused}, with the time to wait.")
+    tour.say(result, f"`loadline why invoices`: {why['headline']} {why['advice']}")
 
 
-def show_measurement(stage: Tour, told: ChapterResult) -> None:
-    system = stage.system
+def show_measurement(tour: Tour, result: ChapterResult) -> None:
+    system = tour.system
     owner = system.ask("POST", "tokens", {"user": "billing"})["token"]
-    for words in (
+    for text in (
         "The user billing, who owns invoices, measures it. The host takes no other work for up to 2 minutes.",
         "It is measured once more.",
     ):
-        begun = system.ask("POST", "measurements?confirm=true", {"class": "invoices", "quick": True}, token=owner)
-        stage.say(told, words, f"capacity/measurement/{begun['id']}/")
-        report = _wait_until_finished(system, f"measurements/{begun['id']}")
-        told.facts = {"measurement": report["id"], "state": report["state"]}
+        started = system.ask("POST", "measurements?confirm=true", {"class": "invoices", "quick": True}, token=owner)
+        tour.say(result, text, f"capacity/measurement/{started['id']}/")
+        report = _wait_until_finished(system, f"measurements/{started['id']}")
+        result.facts = {"measurement": report["id"], "state": report["state"]}
         if report["state"] != "inconclusive":
             break
-        stage.say(told, f"That was inconclusive. {report['progress']}")
+        tour.say(result, f"That was inconclusive. {report['progress']}")
     if report["state"] != "conclusive":
         raise ChapterFailed(f"The measurement was {report['state']}, so there is no limit to ask for.")
     limit, bottleneck = report["recommended_limit"], report["bottleneck"]
-    stage.say(told, f"It recommends {limit} at once. {bottleneck['explanation']}")
-    asked = {"measurement": report["id"], "reason": "Invoices run at a limit that nobody has measured."}
-    request = system.ask("POST", "limit-requests", asked, token=owner)
-    told.facts |= {"recommended_limit": limit, "bottleneck": bottleneck["cause"], "request": request["id"]}
-    words = "billing has asked for that limit, and cannot approve it. You can:"
-    stage.say(told, words, f"capacity/limitrequest/{request['id']}/")
+    tour.say(result, f"It recommends {limit} at once. {bottleneck['explanation']}")
+    body = {"measurement": report["id"], "reason": "Invoices run at a limit that nobody has measured."}
+    request = system.ask("POST", "limit-requests", body, token=owner)
+    result.facts |= {"recommended_limit": limit, "bottleneck": bottleneck["cause"], "request": request["id"]}
+    text = "billing has asked for that limit, and cannot approve it. You can:"
+    tour.say(result, text, f"capacity/limitrequest/{request['id']}/")
 
 
-def show_release(stage: Tour, told: ChapterResult) -> None:
-    system = stage.system
+def show_release(tour: Tour, result: ChapterResult) -> None:
+    system = tour.system
     system.command("release", "add", CANDIDATE, str(system.browser), "--option=--disable-remote-fonts")
     system.until(lambda: system.ask("GET", f"releases/{CANDIDATE}")["hosts"], "No host held the candidate")
     compared = system.ask("POST", f"releases/{CANDIDATE}/compare?confirm=true", {"class": "screenshots"})
     number = compared["results"][0]["id"]
-    words = f"The candidate `{CANDIDATE}` is this browser without web fonts. It takes turns with the active release."
-    stage.say(told, words, f"rollouts/comparison/{number}/")
+    text = f"The candidate `{CANDIDATE}` is this browser without web fonts. It takes turns with the active release."
+    tour.say(result, text, f"rollouts/comparison/{number}/")
     report = _wait_until_finished(system, f"comparisons/{number}")
-    told.facts = {"comparison": number, "state": report["state"], "why": report["progress"]}
+    result.facts = {"comparison": number, "state": report["state"], "why": report["progress"]}
     if report["state"] != "blocked":
         raise ChapterFailed(f"The comparison ended as {report['state']}. {report['progress']}")
-    stage.say(told, f"It is blocked, and cannot be promoted. {report['progress']}")
+    tour.say(result, f"It is blocked, and cannot be promoted. {report['progress']}")
 
 
-def show_incident(stage: Tour, told: ChapterResult) -> None:
-    system, site = stage.system, stage.site
-    stage.say(told, f"In a moment the catalogue hangs, under callers who give a job {_SHORT_JOB_TIMEOUT_S} s.", "")
+def show_incident(tour: Tour, result: ChapterResult) -> None:
+    system, site = tour.system, tour.site
+    tour.say(result, f"In a moment the catalogue hangs, under callers who give a job {_SHORT_JOB_TIMEOUT_S} s.", "")
     with traffic.fixed_rate_load(system, traffic.screenshot_jobs(site), 1):
         system.wait(10)  # the incident's charts begin with this
-    impatient = (it | {"timeout_s": _SHORT_JOB_TIMEOUT_S} for it in traffic.screenshot_jobs(site))
+    impatient = (job | {"timeout_s": _SHORT_JOB_TIMEOUT_S} for job in traffic.screenshot_jobs(site))
     with site.hanging(), traffic.fixed_rate_load(system, impatient, 3):
         alerts = system.until(
             lambda: _get_results(system, "alerts?class=screenshots&kind=timeouts"), "There was no alert"
         )
-        stage.say(told, f"An alert is raised. {alerts[0]['summary']}")
+        tour.say(result, f"An alert is raised. {alerts[0]['summary']}")
         opened = system.until(
             lambda: _get_results(system, "incidents?class=screenshots&cause=timeouts"), "Nothing had opened"
         )
     number = opened[0]["id"]
-    told.facts = {"alert": alerts[0]["id"], "incident": number}
-    words = "The alert stood, so an incident has stopped the class's admission. Now the site mends."
-    stage.say(told, words, f"incidents/incident/{number}/")
-    story: dict[str, Any] = {}
+    result.facts = {"alert": alerts[0]["id"], "incident": number}
+    text = "The alert stood, so an incident has stopped the class's admission. Now the site mends."
+    tour.say(result, text, f"incidents/incident/{number}/")
+    incident: dict[str, Any] = {}
 
     def has_recovered() -> bool:
-        story.update(system.ask("GET", f"incidents/{number}"))
-        told.facts["state"] = story["state"]
-        return story["state"] in ("verified", "closed")  # the visitor may be quicker than the next look
+        incident.update(system.ask("GET", f"incidents/{number}"))
+        result.facts["state"] = incident["state"]
+        return incident["state"] in ("verified", "closed")  # the user may authorise it before the next poll
 
     try:
         system.until(has_recovered, "The recovery had not passed")
-    except ChapterFailed as missed:
+    except ChapterFailed as failure:
         raise ChapterFailed(
-            " ".join([str(missed), *(it["detail"] for it in story["checks"] if not it["is_met"])])
+            " ".join([str(failure), *(check["detail"] for check in incident["checks"] if not check["is_met"])])
         ) from None
-    stage.say(told, "The recovery has passed its checks. The class runs at a reduced limit until it is authorised.")
-    told.facts["delivered"] = delivered = len(_get_results(system, "deliveries?subscription=pager&state=delivered"))
-    stage.say(told, f"Along the way, the subscription `pager` has delivered {delivered} webhooks.")
+    tour.say(result, "The recovery has passed its checks. The class runs at a reduced limit until it is authorised.")
+    result.facts["delivered"] = delivered = len(_get_results(system, "deliveries?subscription=pager&state=delivered"))
+    tour.say(result, f"Along the way, the subscription `pager` has delivered {delivered} webhooks.")
 
 
 CHAPTERS = [

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl
 
 INVOICES_AT_ONCE = 2
-"""So few that this, and not a busy machine, is the capacity of the class, and three steps find it."""
+"""Low enough that the site, not a busy machine, limits the class, and that a measurement finds it in three steps."""
 INVOICE_S = 0.8
 LAST_INVOICE = 9999
 DEPOTS = ("north", "south", "west")
@@ -32,7 +32,7 @@ _PRICES = {"Stock anchor": 184, "Lifebuoy": 62.5, "Steering compass": 129, "Ridi
 
 
 class Account(NamedTuple):
-    """Its fields are the keys of an identity's secrets."""
+    """A login. The field names are the names of an identity's secrets."""
 
     account: str
     password: str
@@ -44,7 +44,7 @@ class DemoSite(ThreadingHTTPServer):
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _RequestHandler)
         self.address = f"127.0.0.1:{self.server_port}"
-        self.accounts = {it: Account(f"{it}@harbour.example", secrets.token_urlsafe(12)) for it in DEPOTS}
+        self.accounts = {depot: Account(f"{depot}@harbour.example", secrets.token_urlsafe(12)) for depot in DEPOTS}
         self.sessions: dict[str, str] = {}
         self.invoicing = threading.Semaphore(INVOICES_AT_ONCE)
         self.is_responding = threading.Event()
@@ -63,7 +63,7 @@ class DemoSite(ThreadingHTTPServer):
 
     @contextmanager
     def hanging(self) -> Iterator[None]:
-        """Meanwhile the catalogue takes requests, and answers none."""
+        """Make the catalogue accept requests and not respond to them, until the block ends."""
         self.is_responding.clear()
         try:
             yield
@@ -71,7 +71,7 @@ class DemoSite(ThreadingHTTPServer):
             self.is_responding.set()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), ConnectionError):  # a job that ends hangs up
+        if not isinstance(sys.exception(), ConnectionError):  # a job that ends closes its connections
             super().handle_error(request, client_address)
 
 
@@ -109,14 +109,14 @@ class _RequestHandler(BaseHTTPRequestHandler):
         form = dict(parse_qsl(body.decode(errors="replace")))
         if self.path == "/pager":
             self._respond(HTTPStatus.OK, {})
-        elif depot := next((name for name, it in self.server.accounts.items() if it._asdict() == form), None):
+        elif depot := next((name for name, login in self.server.accounts.items() if login._asdict() == form), None):
             self.server.sessions[session := secrets.token_hex(16)] = depot
             self._respond(HTTPStatus.SEE_OTHER, {"Location": "/report", "Set-Cookie": f"harbour={session}; HttpOnly"})
         else:
             self._send_page("Sign in", _render("login"), HTTPStatus.FORBIDDEN)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """The terminal is for the story."""
+        """Log nothing, since the tour is printed on the terminal."""
 
     def _get_signed_in_depot(self) -> str | None:
         cookie = SimpleCookie(self.headers.get("Cookie", "")).get("harbour")
@@ -139,19 +139,19 @@ def _parse_number(text: str) -> int:
 
 
 def _render(page: str, **values: object) -> str:
-    """No value is text from a request, so none is escaped."""
+    """Render a page's template. No value comes from a request, so none is escaped."""
     return Template((_PAGES / f"{page}.html").read_text(encoding="utf-8")).substitute(values)
 
 
 def _render_invoice(number: int) -> str:
-    chance = random.Random(number)
-    bought = [(name, chance.randint(1, 9), price) for name, price in _PRICES.items()]
+    rng = random.Random(number)
+    bought = [(name, rng.randint(1, 9), price) for name, price in _PRICES.items()]
     lines = (f"<tr><td>{name}<td>{count}<td>€{price:.2f}<td>€{count * price:,.2f}" for name, count, price in bought)
     total = sum(count * price for _, count, price in bought)
-    return _render("invoice", number=number, berth=chance.randint(1, 40), lines="".join(lines), total=f"€{total:,.2f}")
+    return _render("invoice", number=number, berth=rng.randint(1, 40), lines="".join(lines), total=f"€{total:,.2f}")
 
 
 def _render_report(depot: str) -> str:
     weeks = random.Random(depot).choices(range(30, 100), k=12)
-    bars = "".join(f'<li style="height: {it}%">{it}' for it in weeks)
+    bars = "".join(f'<li style="height: {orders}%">{orders}' for orders in weeks)
     return _render("report", depot=f"{depot.title()} depot", orders=sum(weeks), bars=bars)

@@ -1,4 +1,4 @@
-"""A `loadline up` of the demo's own, used as a user would use it, and removed afterwards."""
+"""The demo's own `loadline up` process, used through its API and commands, and removed afterwards."""
 
 import os
 import secrets
@@ -27,11 +27,10 @@ from controlplane.launcher.supervisor import ROOT
 T = TypeVar("T")
 
 READING_PERIOD_S = 0.5
-"""A tenth of the usual, so that an incident takes one minute and not ten."""
+"""A tenth of the default, so that an incident takes one minute instead of ten."""
 DEFAULT_TIMEOUT_S = 180
-"""For what takes seconds on a machine with nothing else to do."""
+"""For things that take seconds on an idle machine."""
 
-# Commands start here, so that `-m` finds this Loadline and not some `apps` in the folder that the user is in.
 _TICK_S = 0.1
 _POLL_S = 0.5
 _STOP_S = 90
@@ -42,11 +41,11 @@ class Stopped(BaseException):
 
 
 class ChapterFailed(Exception):
-    """Something did not go as the story has it."""
+    """A chapter did not go as expected."""
 
 
 def build_environment(inherited: Mapping[str, str], data: Path, browser: Path, password: str) -> dict[str, str]:
-    """Nothing that could name a real system is passed on. libpq's PGHOSTADDR would outrank the database's socket."""
+    """Return the environment without any variable that could point to a real system, such as libpq's PGHOSTADDR."""
     return {name: value for name, value in inherited.items() if not name.startswith(("LOADLINE_", "PG"))} | {
         "LOADLINE_DATA": str(data),
         "LOADLINE_BROWSER": str(browser),
@@ -58,7 +57,7 @@ def build_environment(inherited: Mapping[str, str], data: Path, browser: Path, p
 
 
 class DemoSystem:
-    """A signal only sets a flag, which the next wait raises as Stopped. So none can cut a start or a removal short."""
+    """The demo's system. A signal only makes the next wait raise Stopped, so it never interrupts start or cleanup."""
 
     def __init__(self, port: str | None) -> None:
         wanted = ListenAddress("127.0.0.1", 0) if port is None else ListenAddress.parse(f"127.0.0.1:{port}", "--port")
@@ -71,7 +70,7 @@ class DemoSystem:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """It is started, and `wait_until_ready` tells when it can be used."""
+        """Start the system, and remove it on exit. Call `wait_until_ready` before using it."""
         with ExitStack() as stack:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -88,13 +87,16 @@ class DemoSystem:
         try:
             self.until(self._is_ready, "Loadline was not ready")
             self.token = self.command("token", "admin").splitlines()[-1]
-        except ChapterFailed as missed:
-            raise Unavailable(f"{missed}{self._read_log_tail()}") from None
-        # If `up` is killed, nothing links its parts to it any more.
+        except ChapterFailed as failure:
+            raise Unavailable(f"{failure}{self._read_log_tail()}") from None
+        # Record its child processes now: if `up` is killed, they can no longer be found through it.
         self._family = processes.get_process_tree(self._family)
 
     def ask(self, method: str, path: str, body: object = None, *, token: str | None = None) -> Any:
-        """The API's answer, by default to the admin. It is sent once, since not every request is safe to repeat."""
+        """Send an API request, by default as the admin, and return its JSON.
+
+        Not retried, since it may not be idempotent.
+        """
         connection = Connection(self.url, token or self.token, 0, {}, None)
         try:
             return connection.send(method, path, _parse_json_response, {}, json=body)
@@ -102,7 +104,7 @@ class DemoSystem:
             connection.close()
 
     def command(self, *arguments: str, given: str = "") -> str:
-        """Runs `loadline` with that standard input, and gives what it printed."""
+        """Run a `loadline` command with the given standard input, and return its output."""
         with tempfile.TemporaryFile(dir=self.data) as source, tempfile.TemporaryFile(dir=self.data) as output:
             source.write(given.encode())
             source.seek(0)
@@ -112,18 +114,18 @@ class DemoSystem:
                 finally:
                     process.terminate()
             output.seek(0)
-            said = output.read().decode(errors="replace")
+            printed = output.read().decode(errors="replace")
         if process.returncode:
-            raise ChapterFailed(f"`loadline {arguments[0]}` failed: {said.strip()}")
-        return said
+            raise ChapterFailed(f"`loadline {arguments[0]}` failed: {printed.strip()}")
+        return printed
 
-    def until(self, find: Callable[[], T | None], failing: str, within_s: float = DEFAULT_TIMEOUT_S) -> T:
+    def until(self, find: Callable[[], T | None], failure_message: str, within_s: float = DEFAULT_TIMEOUT_S) -> T:
         deadline = time.monotonic() + within_s
-        while not (found := find()):
+        while not (value := find()):
             if time.monotonic() > deadline:
-                raise ChapterFailed(f"{failing} after {within_s:g} s.")
+                raise ChapterFailed(f"{failure_message} after {within_s:g} s.")
             self.wait(_POLL_S)
-        return found
+        return value
 
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -139,7 +141,7 @@ class DemoSystem:
         self._is_stopped = True
 
     def _spawn(self, *arguments: str, stdin: int | IO[bytes], output: IO[bytes]) -> subprocess.Popen[bytes]:
-        """In a session of its own, so that Ctrl-C reaches only the demo."""
+        """Start a command in its own session, so that Ctrl-C reaches only the demo."""
         return subprocess.Popen(
             [sys.executable, "-m", "controlplane", *arguments],
             cwd=ROOT,
@@ -156,8 +158,8 @@ class DemoSystem:
         return False
 
     def _read_log_tail(self) -> str:
-        """The log goes with the folder."""
-        return "".join(f"\n  {it}" for it in self.log.read_text(errors="replace").splitlines()[-8:])
+        """Return the end of the log for an error message, since the log is deleted with the data folder."""
+        return "".join(f"\n  {line}" for line in self.log.read_text(errors="replace").splitlines()[-8:])
 
     def _stop(self) -> None:
         family = processes.get_process_tree(self._family)
@@ -169,5 +171,5 @@ class DemoSystem:
         shutil.rmtree(DataFolder(self.data).sockets, ignore_errors=True)
 
 
-def _parse_json_response(answer: httpx.Response) -> Any:
-    return answer.json() if answer.read() else None
+def _parse_json_response(response: httpx.Response) -> Any:
+    return response.json() if response.read() else None

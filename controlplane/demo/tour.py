@@ -1,4 +1,4 @@
-"""What the chapters are played on, and how one is told."""
+"""Start the demo's system and site, run a chapter on them, and print and record what it reports."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,16 +14,16 @@ from controlplane.demo.system import ChapterFailed, DemoSystem
 
 @dataclass
 class ChapterResult:
-    """What happened in a chapter."""
+    """What happened in a chapter. `loadline demo --json` prints these fields."""
 
     name: str
     came_off: bool = False
     seconds: float = 0
     said: list[str] = field(default_factory=list)
     link: str | None = None
-    """The last page of the console that it pointed to."""
+    """The last console page that the chapter linked to."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """From the API's answers."""
+    """Values from the API's responses."""
 
 
 class Chapter(NamedTuple):
@@ -31,7 +31,7 @@ class Chapter(NamedTuple):
     title: str
     play: Callable[["Tour", ChapterResult], None]
     next_step: str = ""
-    """What the visitor can do afterwards, at its link."""
+    """What the user can do afterwards, at the chapter's link."""
 
 
 @dataclass
@@ -39,34 +39,34 @@ class Tour:
     system: DemoSystem
     site: DemoSite
     cleanup: ExitStack
-    """For what goes on after the chapter that began it."""
+    """For background load that continues after the chapter that started it."""
     write: Callable[[str], None]
 
-    def say(self, told: ChapterResult, words: str, page: str | None = None) -> None:
-        told.said.append(words)
-        self.write(f"   {escape_unprintable(words)}")
+    def say(self, result: ChapterResult, text: str, page: str | None = None) -> None:
+        result.said.append(text)
+        self.write(f"   {escape_unprintable(text)}")
         if page is not None:
-            told.link = f"{self.system.url}/admin/{page}"
-            self.write(f"   {told.link}")
+            result.link = f"{self.system.url}/admin/{page}"
+            self.write(f"   {result.link}")
 
     def tell(self, number: int, chapter: Chapter) -> ChapterResult:
         self.write(f"\n{number}. {chapter.title}")
-        told, began = ChapterResult(chapter.name), time.monotonic()
+        result, began = ChapterResult(chapter.name), time.monotonic()
         try:
-            chapter.play(self, told)
-            told.came_off = True
-        except (ChapterFailed, LoadlineError) as why:
-            self.say(told, f"This chapter did not come off. {why}")
-        told.seconds = round(time.monotonic() - began, 1)
-        return told
+            chapter.play(self, result)
+            result.came_off = True
+        except (ChapterFailed, LoadlineError) as error:
+            self.say(result, f"This chapter did not come off. {error}")
+        result.seconds = round(time.monotonic() - began, 1)
+        return result
 
 
 @contextmanager
 def start_tour(port: str | None, write: Callable[[str], None]) -> Iterator[Tour]:
-    """A system that is ready and has done nothing yet."""
+    """Start a temporary system and its site, and yield once the system is ready."""
     system = DemoSystem(port)
-    # The site outlasts the system, whose last jobs would otherwise fail and be tried again.
-    with DemoSite() as site, system.running(), ExitStack() as until_the_end:
+    # The site stops after the system, whose last jobs would otherwise fail and be retried.
+    with DemoSite() as site, system.running(), ExitStack() as cleanup:
         rows = {
             "Console": f"{system.url}/admin/",
             "User": "admin",
@@ -77,4 +77,4 @@ def start_tour(port: str | None, write: Callable[[str], None]) -> Iterator[Tour]
         write("A throwaway Loadline is starting, and will answer in a few seconds. Ctrl-C removes all of it.\n")
         write("\n".join(f"  {label + ':':<10}{value}" for label, value in rows.items()))
         system.wait_until_ready()
-        yield Tour(system, site, until_the_end, write)
+        yield Tour(system, site, cleanup, write)

@@ -1,4 +1,4 @@
-"""The callers of the demo's system, and the jobs that they send."""
+"""The demo's load: the jobs, and the threads that submit them."""
 
 import itertools
 import random
@@ -27,7 +27,7 @@ def screenshot_jobs(site: DemoSite) -> Jobs:
 
 
 def invoice_jobs(site: DemoSite) -> Jobs:
-    """One in forty does not exist, so that there is a failed job to look at."""
+    """Yield invoice jobs. One in forty is for a missing invoice, so that there is a failed job to look at."""
     for count in itertools.count(1):
         number = LAST_INVOICE + 1 if count % 40 == 5 else random.randint(1, LAST_INVOICE)
         yield {"class": "invoices", "url": site.url(f"/invoice?number={number}"), "output": "pdf"}
@@ -40,13 +40,13 @@ def report_jobs(site: DemoSite) -> Jobs:
 
 
 class Submitter(threading.Thread):
-    """Sends a job about every `pause_s`, and none a second time."""
+    """Submits a job about every `pause_s`, without retries."""
 
     def __init__(self, system: DemoSystem, jobs: Jobs, pause_s: float, *, waits: bool) -> None:
         super().__init__()
         self.accepted = 0
         self.rejections: Counter[str] = Counter()
-        """By code, the answers with status 429."""
+        """The number of 429 responses, by error code."""
         self._client = Client(system.url, system.token, patience_s=0)
         self._jobs, self._pause_s, self._waits = jobs, pause_s, waits
         self.leaving = threading.Event()
@@ -54,7 +54,7 @@ class Submitter(threading.Thread):
     def run(self) -> None:
         with self._client:
             for job in self._jobs:
-                # The story pauses admission, and so may the visitor. The console counts what was refused.
+                # The tour pauses admission, and so may the user. The console counts the rejected jobs.
                 with suppress(LoadlineError):
                     self._send(job)
                 if self.leaving.wait(self._pause_s * random.uniform(0.5, 1.5)):
@@ -65,7 +65,8 @@ class Submitter(threading.Thread):
             sent = self._client.submit(job)
         except Refused as refused:
             if refused.status == 429:
-                self.rejections = self.rejections + Counter([refused.code])  # a new one, as another thread reads it
+                # a new object, since another thread reads it
+                self.rejections = self.rejections + Counter([refused.code])
             return
         self.accepted += 1
         if self._waits:
@@ -78,28 +79,28 @@ class Submitter(threading.Thread):
 
 
 @contextmanager
-def _running(*callers: Submitter) -> Iterator[None]:
-    for caller in callers:
-        caller.start()
+def _running(*submitters: Submitter) -> Iterator[None]:
+    for submitter in submitters:
+        submitter.start()
     try:
         yield
     finally:
-        for caller in callers:
-            caller.leaving.set()
-        for caller in callers:
-            caller.join()
+        for submitter in submitters:
+            submitter.leaving.set()
+        for submitter in submitters:
+            submitter.join()
 
 
 @contextmanager
 def light_load(system: DemoSystem, site: DemoSite) -> Iterator[None]:
-    """Each caller waits for its job, so a slow machine is sent fewer."""
-    paces = [(screenshot_jobs(site), 1.5), (invoice_jobs(site), 1.5), (report_jobs(site), 2.5)]
-    with _running(*(Submitter(system, jobs, pause_s, waits=True) for jobs, pause_s in paces)):
+    """Submit a few jobs of each class. Each submitter waits for its job, so a slow machine gets fewer."""
+    loads = [(screenshot_jobs(site), 1.5), (invoice_jobs(site), 1.5), (report_jobs(site), 2.5)]
+    with _running(*(Submitter(system, jobs, pause_s, waits=True) for jobs, pause_s in loads)):
         yield
 
 
 @contextmanager
 def fixed_rate_load(system: DemoSystem, jobs: Jobs, per_s: float) -> Iterator[Submitter]:
-    """Jobs come at that rate, whatever has become of the ones before."""
-    with _running(caller := Submitter(system, jobs, 1 / per_s, waits=False)):
-        yield caller
+    """Submit jobs at a fixed rate, without waiting for earlier ones."""
+    with _running(submitter := Submitter(system, jobs, 1 / per_s, waits=False)):
+        yield submitter

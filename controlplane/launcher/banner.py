@@ -1,4 +1,4 @@
-"""What `loadline up` does once its parts are started: waits until ready, runs a first job, and prints the banner."""
+"""The end of the start of `loadline up`: wait until it is ready, run a first job, and print the banner."""
 
 import contextlib
 import http.client
@@ -29,10 +29,10 @@ class Banner:
         self._credentials = credentials
 
     def run(self, started: Callable[[], None]) -> None:
-        """Calls `started` once Loadline is ready, or has had its time to be."""
+        """Print the banner once Loadline is ready. Call `started` then, or when the first wait times out."""
         try:
             if reason := self._wait_until_ready(_READY_TIMEOUT_S, every_s=0.1):
-                # A system that is paused or short of disk is not ready, and its console is where that gets mended.
+                # A system that is paused or short of disk is not ready, and the user needs the console to fix that.
                 print_status(f"Not ready yet: {reason}\nThe console is at http://{self._address}/admin/")
                 print(_format_rows(self._credentials.sign_in_rows()), flush=True)
             started()
@@ -40,11 +40,11 @@ class Banner:
                 self._wait_until_ready(math.inf, every_s=1)
             self._print(self._run_first_job(), self._build_curl_command(), startup_banner.describe_capacity())
         except Exception:
-            log.exception("Loadline is running at http://%s, but could not greet you.", self._address)
+            log.exception("Loadline is running at http://%s, but could not print its banner.", self._address)
 
-    def _wait_until_ready(self, patience_s: float, every_s: float) -> str | None:
-        """Gives the reason, if it is still not."""
-        deadline = time.monotonic() + patience_s
+    def _wait_until_ready(self, timeout_s: float, every_s: float) -> str | None:
+        """Return None once ready, or after the timeout the reason why not."""
+        deadline = time.monotonic() + timeout_s
         while (reason := self._get_unready_reason()) and time.monotonic() < deadline:
             time.sleep(every_s)
         return reason
@@ -54,11 +54,11 @@ class Banner:
         with contextlib.closing(http.client.HTTPConnection(*self._address, timeout=10)) as web:
             try:
                 web.request("GET", "/readyz")
-                answer = web.getresponse()
-                body = answer.read(500).decode(errors="replace").strip()
+                response = web.getresponse()
+                body = response.read(500).decode(errors="replace").strip()
             except (OSError, http.client.HTTPException):
                 return "web does not answer."
-        return None if answer.status == 200 else f"/readyz answers {answer.status} {body}"
+        return None if response.status == 200 else f"/readyz answers {response.status} {body}"
 
     def _run_first_job(self) -> str:
         picture = self._folder.path / "first-job.png"

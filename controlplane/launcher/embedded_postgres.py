@@ -1,4 +1,4 @@
-"""The embedded PostgreSQL: started by the first process that needs it, and stopped by the last to leave."""
+"""The embedded PostgreSQL server. The first process that needs it starts it, and the last one to exit stops it."""
 
 import contextlib
 import fcntl
@@ -50,10 +50,10 @@ _POLL_S = 0.02
 
 
 class EmbeddedPostgres:
-    """Three locks in the data folder, all of which the kernel releases when their holders die.
+    """Starts and stops a data folder's server, using three file locks that the kernel releases when their holders die.
 
-    `users` is shared by the processes that need the server. `control` is held to start or stop it.
-    `alive` is inherited by every process of the server, so it is free only when the last of them is gone.
+    `users` is shared by the processes that need the server. `control` is held to start or stop it. `alive` is inherited
+    by every process of the server, so it is free only when the last of them has exited.
     """
 
     def __init__(self, folder: DataFolder) -> None:
@@ -62,21 +62,21 @@ class EmbeddedPostgres:
         self._log = folder.path / "postgres.log"
         self._record = folder.run / "postgres.json"
         self._child: subprocess.Popen[bytes] | None = None
-        # PostgreSQL refuses to run as root. Not `nobody`: that is the browser, which must not reach the socket.
+        # PostgreSQL refuses to run as root. Not `nobody`: the browser runs as that, and must not reach the socket.
         self._account = pwd.getpwnam("daemon") if os.geteuid() == 0 else None
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         with self._lock_control():
-            use = files.lock(self._folder.run / "postgres-users.lock", fcntl.LOCK_SH)
+            shared_lock = files.lock(self._folder.run / "postgres-users.lock", fcntl.LOCK_SH)
         try:
             self.ensure_running()
             yield
         finally:
             with self._lock_control():
-                use.close()
-                if last := files.try_lock(self._folder.run / "postgres-users.lock"):
-                    with last:
+                shared_lock.close()
+                if exclusive_lock := files.try_lock(self._folder.run / "postgres-users.lock"):
+                    with exclusive_lock:
                         self._stop()
 
     def process(self) -> ProcessRef | None:
@@ -93,7 +93,7 @@ class EmbeddedPostgres:
         return files.lock(self._folder.run / "postgres-control.lock")
 
     def _wait_until_accepting(self, server: ProcessRef | None) -> bool:
-        """Waits while the server is starting, recovering or stopping."""
+        """Return whether the server accepts connections, after waiting while it starts, recovers or stops."""
         entry = self._folder.database()
         address = make_conninfo(
             host=entry["HOST"], port=entry["PORT"], user=entry["USER"], dbname=entry["NAME"], **entry["OPTIONS"]
@@ -113,7 +113,7 @@ class EmbeddedPostgres:
         return False
 
     def _state(self) -> str:
-        """The eighth line of the server's own lock file, which is what pg_ctl waits on."""
+        """Return the status line of postmaster.pid, which is also what pg_ctl waits on."""
         with contextlib.suppress(FileNotFoundError, IndexError):
             return (self._cluster / "postmaster.pid").read_bytes().splitlines()[7].strip().decode()
         return ""
@@ -124,7 +124,7 @@ class EmbeddedPostgres:
             if not self._cluster.exists():
                 self._initialise(binaries, alive)
             self._chown_to_server(self._cluster)
-            # The id in it may be a zombie's or another program's by now, and the server would refuse to start.
+            # Its PID may now be a zombie's or another program's, and the server would refuse to start.
             (self._cluster / "postmaster.pid").unlink(missing_ok=True)
             self._create_socket_folder()
             settings = _SETTINGS | {
@@ -138,7 +138,7 @@ class EmbeddedPostgres:
     def _acquire_alive_lock(self) -> BinaryIO:
         deadline = time.monotonic() + _STOP_S
         while not (alive := files.try_lock(self._folder.run / "postgres-alive.lock")):
-            # A server whose starter was killed before it could record it, or the busy backends of a killed server.
+            # Kill a server whose starter died before writing its PID file, or the busy backends of a killed server.
             processes.kill(self._find_cluster_processes())
             if time.monotonic() > deadline:
                 raise Unavailable(f"The database in {self._cluster} is in use by another machine or container.")
@@ -146,12 +146,12 @@ class EmbeddedPostgres:
         return alive
 
     def _find_cluster_processes(self) -> Iterator[ProcessRef]:
-        """The processes that hold this folder's `alive` lock and work in its cluster, which only the server's do."""
-        held = str(self._folder.run / "postgres-alive.lock")
+        """Yield the server's processes, which hold the `alive` lock and have the cluster as their working folder."""
+        lock_path = str(self._folder.run / "postgres-alive.lock")
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 inside = process.cwd() == str(self._cluster.resolve()) and process.pid != os.getpid()
-                if inside and any(file.path == held for file in process.open_files()):
+                if inside and any(file.path == lock_path for file in process.open_files()):
                     yield ProcessRef.of(process.pid)
 
     def _binaries(self) -> Path:
@@ -168,12 +168,12 @@ class EmbeddedPostgres:
             ) from error
 
     def _initialise(self, binaries: Path, alive: BinaryIO) -> None:
-        """Builds the cluster under another name, so that an interrupted first start leaves no half of one."""
+        """Run initdb under a temporary name, so that an interrupted first start leaves no partial cluster."""
         draft = self._folder.path / "postgres.new"
         shutil.rmtree(draft.resolve(), ignore_errors=True)
         draft.unlink(missing_ok=True)
         if self._account and sys.platform != "linux":
-            # Without /proc the server needs a path that it may walk, and the data folder is private.
+            # Without /proc the server needs a path that it can traverse, and the data folder is private.
             program_copies.make_public_folder(program_copies.SYSTEM_FOLDER)
             draft.symlink_to(tempfile.mkdtemp(prefix="postgres-", dir=program_copies.SYSTEM_FOLDER))
         else:
@@ -200,7 +200,8 @@ class EmbeddedPostgres:
         if self._account:
             identity = {"user": self._account.pw_uid, "group": self._account.pw_gid, "extra_groups": []}
             if sys.platform == "linux":
-                # Popen enters the folder while it is still root. This name then skips the private folders above it.
+                # Popen changes to the folder while it is still root. This path then bypasses the private folders above
+                # it.
                 address = Path("/proc/self/cwd")
         with files.open_private(self._log) as log:
             return subprocess.Popen(
@@ -216,7 +217,7 @@ class EmbeddedPostgres:
             )
 
     def _chown_to_server(self, folder: Path) -> None:
-        """Gives the folder to the server's user. A copied data folder has lost its owners and often its modes."""
+        """Make the server's user own the folder. A copied data folder has lost its owners, and often its modes."""
         if self._account and folder.stat().st_uid != self._account.pw_uid:
             for path in (*folder.rglob("*"), folder.resolve()):
                 os.lchown(path, self._account.pw_uid, self._account.pw_gid)
@@ -238,21 +239,21 @@ class EmbeddedPostgres:
             raise Unavailable(f"{self._folder.sockets} is not a private folder of this user. Remove it and try again.")
 
     def _owns_socket_folder(self) -> bool:
-        """Anyone can create a name in /tmp first, and would then be the database that we talk to."""
+        """Return whether the socket folder is ours and private. Anyone could create it and pose as the database."""
         try:
-            found = self._folder.sockets.lstat()
+            status = self._folder.sockets.lstat()
         except FileNotFoundError:
             return False
         owners = (0, self._account.pw_uid) if self._account else (os.geteuid(),)
-        return stat.S_ISDIR(found.st_mode) and found.st_uid in owners and not found.st_mode & 0o077
+        return stat.S_ISDIR(status.st_mode) and status.st_uid in owners and not status.st_mode & 0o077
 
     def _stop(self) -> None:
         if server := self.process():
-            everyone = processes.get_process_tree([server])
+            family = processes.get_process_tree([server])
             with contextlib.suppress(ProcessLookupError):
                 os.kill(server.pid, signal.SIGINT)  # "fast": ends the sessions and writes a checkpoint
-            if not processes.wait_for_exit(everyone, _STOP_S):
-                processes.kill(everyone)
+            if not processes.wait_for_exit(family, _STOP_S):
+                processes.kill(family)
         if self._child:
             self._child.poll()
         self._record.unlink(missing_ok=True)
@@ -267,5 +268,5 @@ class EmbeddedPostgres:
 
 
 def ensure_database(folder: DataFolder) -> contextlib.AbstractContextManager[None]:
-    """Keeps the folder's database available, if that is ours to do."""
+    """Return a context manager that keeps the embedded database running, or does nothing for an external one."""
     return EmbeddedPostgres(folder).in_use() if folder.embedded else contextlib.nullcontext()

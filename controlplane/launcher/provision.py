@@ -1,4 +1,4 @@
-"""The last step of `make setup`: sees that this machine has a browser, and fonts for it."""
+"""The last step of `make setup`: install a browser and fonts if this machine has none."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Bringing a database up to this version of Loadline, or refusing to work on it."""
+"""Migrate the database to this version of Loadline, or check that it is already at this version."""
 
 import contextlib
 import sys
@@ -31,9 +31,10 @@ def prepare() -> None:
 
 
 def require_current() -> None:
+    """Raise an error unless the database is set up, fully migrated and not in the middle of a restore."""
     pooler_check.require_session_mode()
     try:
-        # Without the lock, which a host that is cut off at this moment would keep from every other.
+        # Try without the lock first: a host that is cut off while holding it would block every other host.
         if not has_pending_migrations() and Installation.objects.exists() and not unfinished_restore.exists():
             return
     finally:
@@ -68,8 +69,9 @@ def has_pending_migrations() -> bool:
 
 @contextlib.contextmanager
 def migration_lock() -> Iterator[None]:
+    """Hold the advisory lock that serialises migrations and restores."""
     pooler_check.require_session_mode()
-    # The lock has a connection of its own, so it holds whatever a migration does to Django's.
+    # The lock has its own connection, so it is held whatever a migration does to Django's.
     with connections.Connection.connect(**connection.get_connection_params(), autocommit=True) as holder:
         holder.query_timeout_s = None  # another process may hold the lock for a long migration
         holder.execute("SET idle_session_timeout = 0")

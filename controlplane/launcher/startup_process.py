@@ -1,4 +1,7 @@
-"""The part of `loadline up` that needs Django. It has a process of its own, whose 80 MB return once it has greeted."""
+"""The child process of `loadline up` that migrates the database and prints the banner.
+
+Only that work needs Django set up, so doing it in a child frees 80 MB once the banner is printed.
+"""
 
 import contextlib
 import os
@@ -19,12 +22,12 @@ _STOP_S = 10
 
 
 class StartupProcess:
-    """The launcher's side. The usher sends a byte when the parts may start, and another when they have."""
+    """The launcher's handle on the child, which sends a byte when the services may start and another when they have."""
 
     def __init__(self, command: Sequence[str]) -> None:
-        self._line, theirs = socket.socketpair()
-        with theirs:
-            self._child = subprocess.Popen(command, cwd=ROOT, stdin=theirs.fileno(), start_new_session=True)
+        self._line, child_end = socket.socketpair()
+        with child_end:
+            self._child = subprocess.Popen(command, cwd=ROOT, stdin=child_end.fileno(), start_new_session=True)
 
     def wait_until_prepared(self) -> None:
         if self._line.recv(1):
@@ -33,7 +36,7 @@ class StartupProcess:
             raise Unavailable(
                 f"Could not start: the process that prepares the database was killed by signal {-status}."
             )
-        sys.exit(status or 1)  # it has said why
+        sys.exit(status or 1)  # the child has printed the error
 
     def starting(self) -> bool:
         return not select.select([self._line], [], [], 0)[0]
@@ -47,7 +50,7 @@ class StartupProcess:
 
 
 def exit_with_launcher() -> None:
-    """For the usher: it stops when the launcher hangs up, or dies."""
+    """Make the child stop when the launcher closes its socket or dies."""
 
     def wait() -> None:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Keeps the parts of `loadline up` running, and stops them in order."""
+"""The process supervisor of `loadline up`: starts web and the worker, restarts them, and stops them in order."""
 
 import contextlib
 import select
@@ -20,7 +20,7 @@ from apps.core.system.processes import ProcessRef
 from controlplane import files
 from controlplane.launcher.embedded_postgres import EmbeddedPostgres
 
-# Children start here, so that `-m` finds this Loadline and not some `apps` in the folder that the user is in.
+# Children start in this folder, so that `-m` finds this Loadline and not an `apps` in the user's working folder.
 ROOT = Path(__file__).resolve().parents[2]
 _TICK_S = 0.05
 _CHECK_S = 5
@@ -35,7 +35,7 @@ def print_status(message: str) -> None:
 
 @dataclass
 class Backoff:
-    """Waits longer after each failure, and forgets them after a minute without one."""
+    """Exponential backoff, which resets after a minute without a failure."""
 
     delay_s: float = 0
     due: float = 0
@@ -47,7 +47,7 @@ class Backoff:
 
 @dataclass
 class Service:
-    """A Loadline command in a session of its own, so that Ctrl-C reaches only the supervisor."""
+    """A supervised `loadline` command. It runs in its own session, so that Ctrl-C reaches only the supervisor."""
 
     name: str
     command: Sequence[str]
@@ -55,7 +55,7 @@ class Service:
     stop_s: float
     child: subprocess.Popen[bytes] | None = None
     backoff: Backoff = field(default_factory=Backoff)
-    # What it started is remembered, because after its death nothing links those processes to it.
+    # Its descendants are tracked, because they can no longer be found through it once it has died.
     family: processes.ProcessTree = field(default_factory=processes.ProcessTree)
 
     def start(self) -> None:
@@ -72,7 +72,7 @@ class Service:
         self.stop()
 
     def stop(self, hurry: Callable[[], bool] = lambda: False) -> None:
-        """Also stops the one that a killed supervisor recorded."""
+        """Stop the process in the PID file, which may be one that a killed supervisor left."""
         if process := files.read_pid_file(self.record):
             self.family.add(process)
             self.family.refresh()
@@ -91,17 +91,20 @@ class Service:
 
 
 class Supervisor:
-    """Parts are given in the order in which they stop."""
+    """Keeps the services and the embedded database running. Services stop in the order given."""
 
-    def __init__(self, parts: Sequence[Service], database: EmbeddedPostgres | None) -> None:
-        self._parts = parts
+    def __init__(self, services: Sequence[Service], database: EmbeddedPostgres | None) -> None:
+        self._parts = services
         self._database = database
         self._database_backoff = Backoff()
         self._stop_requested_at: float | None = None
         self._hurry = False
 
     def run(self, starting: Callable[[], bool]) -> None:
-        """Until a signal. While `starting()` a part's death is a failure to start; after that it is restarted."""
+        """Run until a stop signal.
+
+        A service that dies is restarted, except while `starting()`, when it fails the start.
+        """
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
@@ -110,33 +113,33 @@ class Supervisor:
             with _signal_socket() as signals:
                 while self._stop_requested_at is None:
                     fatal = starting()
-                    for part in self._parts:
-                        self._keep_running(part, fatal)
+                    for service in self._parts:
+                        self._keep_running(service, fatal)
                     self._check_processes()
                     self._sleep(signals)
             print_status("Stopping. Running jobs get up to 30 s to finish; Ctrl-C again stops sooner.")
         finally:
-            for part in self._parts:
-                part.stop(lambda: self._hurry)
+            for service in self._parts:
+                service.stop(lambda: self._hurry)
 
     def _on_signal(self, _number: int, _frame: FrameType | None) -> None:
-        # One request can arrive twice: sent to the process group, and passed on by make or timeout.
+        # One signal can arrive twice: sent to the process group, and forwarded by make or timeout.
         if self._stop_requested_at is None:
             self._stop_requested_at = time.monotonic()
         elif time.monotonic() - self._stop_requested_at > _DUPLICATE_SIGNAL_S:
             self._hurry = True
 
-    def _keep_running(self, part: Service, fatal: bool) -> None:
-        if part.child is None:
-            if time.monotonic() >= part.backoff.due and self._ensure_database():
-                part.start()
-        elif (status := part.child.poll()) is not None:
+    def _keep_running(self, service: Service, fatal: bool) -> None:
+        if service.child is None:
+            if time.monotonic() >= service.backoff.due and self._ensure_database():
+                service.start()
+        elif (status := service.child.poll()) is not None:
             how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             if fatal:
-                raise Unavailable(f"Could not start: {part.name} {how}.")
-            part.child = None
-            part.backoff.failed(time.monotonic())
-            print_status(f"loadline: {part.name} {how}. Restarting it in {part.backoff.delay_s:g} s.")
+                raise Unavailable(f"Could not start: {service.name} {how}.")
+            service.child = None
+            service.backoff.failed(time.monotonic())
+            print_status(f"loadline: {service.name} {how}. Restarting it in {service.backoff.delay_s:g} s.")
 
     def _ensure_database(self) -> bool:
         if self._database is None or self._database.process():
@@ -152,34 +155,34 @@ class Supervisor:
 
     def _check_processes(self) -> None:
         self._ensure_database()
-        for part in self._parts:
-            part.family.refresh()
+        for service in self._parts:
+            service.family.refresh()
 
     def _sleep(self, signals: socket.socket) -> None:
-        """Until a signal, which a child's death is too, or until something is due."""
-        is_waiting = any(part.child is None for part in self._parts)
+        """Sleep until a signal arrives, including SIGCHLD, or until the next check is due."""
+        is_waiting = any(service.child is None for service in self._parts)
         if select.select([signals], [], [], _TICK_S if is_waiting else _CHECK_S)[0] and signal.SIGCHLD in signals.recv(
             4096
         ):
-            children = [part.child for part in self._parts]
+            children = [service.child for service in self._parts]
             processes.reap_orphans({child.pid for child in children if child})
 
 
 @contextlib.contextmanager
 def _signal_socket() -> Iterator[socket.socket]:
-    """A socket that receives the number of each signal."""
-    heard, told = socket.socketpair()
-    with heard, told:
-        told.setblocking(False)
+    """Yield a socket that receives the number of each signal."""
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        writer.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False)
+        signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         try:
-            yield heard
+            yield reader
         finally:
             signal.set_wakeup_fd(-1)
 
 
 def _send_signal(process: ProcessRef, number: int) -> None:
-    if found := process.find():
+    if running := process.find():
         with contextlib.suppress(psutil.Error):
-            found.send_signal(number)
+            running.send_signal(number)

@@ -1,4 +1,4 @@
-"""What `backup` and `restore` share. Each opens the database itself, since neither may create a system."""
+"""The base class and the file handling of `backup` and `restore`. Both open the database without creating a system."""
 
 import contextlib
 import io
@@ -24,12 +24,12 @@ STALLED_S = 600
 
 
 class CommandResult(NamedTuple):
-    """A command's outcome, as JSON and as lines."""
+    """A command's result, as a JSON document and as lines of text."""
 
     document: dict[str, Any]
     lines: Iterable[str]
     error: str = ""
-    """Why the command fails although it did its work. It goes to standard error, after the outcome."""
+    """Why the command fails although it did its work. It is written to standard error, after the result."""
     exit_status: int = 0
 
 
@@ -90,7 +90,7 @@ def open_input(name: str) -> Iterator[IO[bytes]]:
 
 
 class _PipeWithTimeout(io.FileIO):
-    """A backup that waited for ever would keep its snapshot, and so hold back vacuum, retention and the next backup."""
+    """A pipe whose writes time out. A stalled backup's snapshot would block vacuum, retention and the next backup."""
 
     def write(self, data: Any) -> int:
         left = memoryview(data)
@@ -103,7 +103,7 @@ class _PipeWithTimeout(io.FileIO):
 
 @contextlib.contextmanager
 def open_output(name: str, *, overwrite: bool) -> Iterator[IO[bytes]]:
-    """The file is private, and has its name only once it is whole and on the disk."""
+    """Open a private file that gets its name only once it is complete and synced, or standard output for `-`."""
     if name == "-":
         if sys.stdout.isatty():
             raise Invalid("Standard output is a terminal. Pipe the backup somewhere, or name a file.")
@@ -125,7 +125,7 @@ def open_output(name: str, *, overwrite: bool) -> Iterator[IO[bytes]]:
             yield out
             out.flush()
             os.fsync(out)
-        if path.exists() and not overwrite:  # it has appeared meanwhile
+        if path.exists() and not overwrite:  # it was created during the backup
             raise exists
         Path(temporary).replace(path)
         files.sync_folder(path.parent)

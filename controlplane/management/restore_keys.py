@@ -17,7 +17,7 @@ class Passphrase:
 
     from_environment: str | None = field(repr=False)
     is_piped: bool
-    """Whether the backup comes on standard input, which then cannot show that someone is at a terminal."""
+    """Whether the backup comes on standard input, so that only standard error can show that there is a terminal."""
 
     @property
     def can_prompt(self) -> bool:

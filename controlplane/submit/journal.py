@@ -1,7 +1,7 @@
-"""What an output folder remembers, so that the same command can go on where it stopped.
+"""The journal in an output folder, which lets the same command resume where it stopped.
 
-A job is known by what it asks for, and never by its line. Its idempotency key is made from that and the journal's
-random first line, so the server knows a job that was accepted, even if this process died before hearing of it.
+A job is identified by a fingerprint of its fields, not by its line. Its idempotency key is that fingerprint plus the
+journal's random first line, so the server recognises an accepted job even if this process died before the response.
 """
 
 import fcntl
@@ -22,7 +22,7 @@ FILE_NAME = "loadline-journal.jsonl"
 
 
 def fingerprint_jobs(jobs: Iterable[dict[str, Any]]) -> Iterator[str]:
-    """A job that is listed twice runs twice, so each has a mark of its own."""
+    """Yield a fingerprint for each job. A job that is listed twice runs twice, so its two fingerprints differ."""
     seen: Counter[str] = Counter()
     for job in jobs:
         text = json.dumps(job, sort_keys=True)
@@ -35,31 +35,31 @@ class Journal:
         self._path = folder / FILE_NAME
         self._file = self._path.open("a+b")
         self._offsets: dict[str, int] = {}
-        """Not the records themselves, whose results may be megabytes each."""
+        """Where each record is in the file. Results may be megabytes each, so records are not kept in memory."""
         try:
             self._lock()
             self._run = self._load() or self._begin()
         except BaseException:
             self.close()
             raise
-        for draft in folder.glob(TEMPORARY_FILE_PATTERN):
-            draft.unlink()
+        for temporary in folder.glob(TEMPORARY_FILE_PATTERN):
+            temporary.unlink()
 
     def close(self) -> None:
         self._file.close()
 
-    def key(self, mark: str) -> str:
-        return f"{self._run}-{mark}"
+    def key(self, fingerprint: str) -> str:
+        return f"{self._run}-{fingerprint}"
 
-    def get(self, mark: str) -> dict[str, Any] | None:
-        if mark not in self._offsets:
+    def get(self, fingerprint: str) -> dict[str, Any] | None:
+        if fingerprint not in self._offsets:
             return None
-        self._file.seek(self._offsets[mark])
+        self._file.seek(self._offsets[fingerprint])
         return dict(json.loads(self._file.readline())["record"])
 
-    def put(self, mark: str, record: dict[str, Any]) -> None:
-        """Needs no sync: a record that is lost is fetched from the server again."""
-        self._offsets[mark] = self._append({"mark": mark, "record": record})
+    def put(self, fingerprint: str, record: dict[str, Any]) -> None:
+        """Append a record. It needs no fsync, since a lost record is fetched from the server again."""
+        self._offsets[fingerprint] = self._append({"mark": fingerprint, "record": record})
 
     def _append(self, line: dict[str, Any]) -> int:
         offset = self._file.seek(0, os.SEEK_END)
@@ -93,7 +93,7 @@ class Journal:
     def _begin(self) -> str:
         run = uuid.uuid4().hex
         self._append({"run": run})
-        # Without this line the keys are lost, so it is on the disk before any job is sent.
+        # The idempotency keys depend on this line, so it must be on the disk before any job is sent.
         os.fsync(self._file)
         files.sync_folder(self._path.parent)
         return run

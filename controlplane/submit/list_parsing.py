@@ -1,4 +1,4 @@
-"""Lists of URLs and files of jobs, as people save them."""
+"""Parse lists of URLs or jobs from text, CSV, JSON and JSON Lines files."""
 
 import csv
 import json
@@ -12,21 +12,21 @@ from apps.jobs.admission.parsing import parse_json, wrap_recorder_export
 
 _MAX_ERRORS = 10
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
-# Besides spaces: the zero-width ones that pasting brings, the marks of files that were joined, and DOS's end of file.
+# Whitespace, plus zero-width characters from pasting, byte order marks of concatenated files, and DOS's end of file.
 _PADDING = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u200e\u200f\u2060\ufeff\x1a"
 _HEADING = re.compile(r"((page|site|web) ?)?(url|link|address|page|site|website|domain)(s|es)?:?", re.IGNORECASE)
-# An address bar would take any word for a host, and any number for an IPv4 address.
+# Stricter than an address bar, which takes any word for a host and any number for an IPv4 address.
 _HOST = re.compile(r"(localhost|[^/@]+\.[^\W\d][\w-]+\.?|\d+(\.\d+){3}|\[.+\]|[^/@]+:\d+)([/?#]|$)", re.IGNORECASE)
 
 
 class ListedJob(NamedTuple):
     line: int
-    """From 1. In a JSON list, its position."""
+    """Counted from 1. In a JSON list, the item's position."""
     job: dict[str, Any]
 
 
 def parse_job(value: Any) -> dict[str, Any]:
-    """A job, or an export of Chrome's Recorder as the job that plays it."""
+    """Return the job for a JSON value, which may also be an export of Chrome's Recorder."""
     if not isinstance(value, dict):
         raise Invalid('A job is a JSON object, such as {"url": "https://example.com"}.')
     return wrap_recorder_export(value)
@@ -53,7 +53,7 @@ def parse_csv(data: bytes, name: str) -> list[ListedJob]:
     # A spreadsheet pads each row to the widest that it ever had, and may name its separator on the first line.
     rows = [(number, row) for number, line in _read_lines(data, name) if (row := _without_empty_cells(line))]
     rows = [(number, row) for number, row in rows if row != "sep=" and not row.lstrip('"').startswith("#")]
-    # A heading has none of an address's marks, so that a mistyped first URL is not passed over as one.
+    # A heading must have no URL punctuation, so that a mistyped first URL is not skipped as a heading.
     if rows and re.fullmatch(r"[^\W\d][\w ()-]*", heading := rows[0][1].strip('"')) and not _HOST.match(heading):
         del rows[0]
     return _parse_all(rows, lambda row: _parse_url_job(_parse_single_cell(row)), name, "line")
@@ -98,28 +98,28 @@ def _parse_url_job(text: str) -> dict[str, Any]:
     if re.search(r"\s", url):
         raise Invalid("This is not one URL. Write a space in a URL as %20, and begin a comment with #.")
     try:
-        read = parse_url(url)
+        parsed = parse_url(url)
     except ValueError as error:
         raise Invalid(str(error)) from None
     if not (re.match("https?://", url, re.IGNORECASE) or _HOST.match(url)):
         raise Invalid("This is not a URL. Begin one with https://, and a comment with #.")
-    return {"url": read}
+    return {"url": parsed}
 
 
 def _parse_all(
-    numbered: Iterable[tuple[int, Any]], read: Callable[[Any], dict[str, Any]], name: str, unit: str
+    numbered: Iterable[tuple[int, Any]], parse: Callable[[Any], dict[str, Any]], name: str, unit: str
 ) -> list[ListedJob]:
-    """All are read before any runs, so that a fault on the last line does not come as a surprise at the end."""
-    entries, faults = [], []
+    """Parse every item before any job runs, and report the invalid ones together."""
+    entries, errors = [], []
     for number, value in numbered:
         try:
-            entries.append(ListedJob(number, read(value)))
+            entries.append(ListedJob(number, parse(value)))
         except Refusal as refusal:
-            faults.append(ErrorDetail((f"{name}, {unit} {number}",), str(refusal)))
-            if len(faults) == _MAX_ERRORS:
+            errors.append(ErrorDetail((f"{name}, {unit} {number}",), str(refusal)))
+            if len(errors) == _MAX_ERRORS:
                 break
-    if faults:
-        raise Invalid.of(faults)
+    if errors:
+        raise Invalid.of(errors)
     if not entries:
         raise Invalid(f"There is no URL or job in {name}.")
     return entries

@@ -1,4 +1,4 @@
-"""The way in to the system that LOADLINE_DATA names."""
+"""Open an API client for the local system, the one in LOADLINE_DATA, with a temporary token."""
 
 import contextlib
 import threading
@@ -22,7 +22,7 @@ _AWAY = (db.OperationalError, db.InterfaceError)
 
 
 class TemporaryToken:
-    """A token that is renewed as it is used, so that it soon lapses if this process is killed."""
+    """A short-lived token that is renewed as it is used, so that it soon expires if this process is killed."""
 
     def __init__(self, user: User) -> None:
         self._user = user
@@ -33,10 +33,10 @@ class TemporaryToken:
         self._lock = threading.Lock()
 
     def secret(self) -> str:
-        # While the database is away, web asks for patience, and each new try comes here again.
+        # While the database is unavailable web responds 503, and the client calls this again for each retry.
         with self._lock, contextlib.suppress(*_AWAY):
             if self._is_open and abs(time.time() - self._renewed_at) > _RENEW_S:
-                with contextlib.closing(db.connection):  # it is this thread's own
+                with contextlib.closing(db.connection):  # close this thread's own connection
                     if not tokens.renew_temporary(self._token):
                         self._token, self._secret = tokens.issue_temporary(self._user)
                 self._renewed_at = time.time()
@@ -55,7 +55,9 @@ def open_client(actor: str, patience_s: float, on_retry: OnRetry) -> Iterator[Cl
         raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
     with contextlib.ExitStack() as stack:
         web = web_server.find_running(DataFolder.current()) or stack.enter_context(web_server.run_in_process())
-        loan = stack.enter_context(contextlib.closing(TemporaryToken(user)))
-        db.connection.close()  # it would not outlast a restart of the database
-        with Client(web.url, loan.secret, patience_s=patience_s, headers={"Host": web.name}, on_retry=on_retry) as it:
-            yield it
+        token = stack.enter_context(contextlib.closing(TemporaryToken(user)))
+        db.connection.close()  # it would not survive a restart of the database
+        with Client(
+            web.url, token.secret, patience_s=patience_s, headers={"Host": web.name}, on_retry=on_retry
+        ) as client:
+            yield client

@@ -1,4 +1,4 @@
-"""What a person sees of a run, on standard error."""
+"""The progress bar, status lines and summary of `loadline submit`."""
 
 import sys
 import time
@@ -16,12 +16,12 @@ _REPEAT_S = 30
 
 
 def print_line(text: str) -> None:
-    # One write, since threads tell too. A progress bar replaces sys.stderr, to keep what is written above itself.
+    # One write, since several threads print. The progress bar replaces sys.stderr, to keep these lines above itself.
     sys.stderr.write(f"{escape_unprintable(text)}\n")
 
 
 class RetryReporter:
-    """Says why nothing is happening, though not for each job in flight."""
+    """Prints why the client is waiting to retry, at most once in 30 s for each error code."""
 
     def __init__(self) -> None:
         self._reported_at: dict[str, float] = {}
@@ -33,7 +33,7 @@ class RetryReporter:
 
 
 def show_progress(rows: Iterator[dict[str, Any]], done: int, total: int) -> None:
-    """A bar on a terminal, and elsewhere a line for each job."""
+    """Consume the results, showing a progress bar on a terminal and otherwise a line for each job."""
     is_terminal = sys.stderr.isatty()
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
@@ -69,11 +69,11 @@ def count_results(rows: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return {"total": total, "succeeded": succeeded, "failed": failed, "left": left, "errors": dict(errors)}
 
 
-def format_summary(counted: dict[str, Any]) -> str:
-    causes = ", ".join(f"{count} {code}" for code, count in Counter(counted["errors"]).most_common())
+def format_summary(counts: dict[str, Any]) -> str:
+    causes = ", ".join(f"{count} {code}" for code, count in Counter(counts["errors"]).most_common())
     parts = [
-        f"{counted['succeeded']} of {counted['total']} succeeded",
-        counted["failed"] and f"{counted['failed']} failed ({causes})",
-        counted["left"] and f"{counted['left']} left",
+        f"{counts['succeeded']} of {counts['total']} succeeded",
+        counts["failed"] and f"{counts['failed']} failed ({causes})",
+        counts["left"] and f"{counts['left']} left",
     ]
     return f"{', '.join(filter(None, parts))}."

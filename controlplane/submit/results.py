@@ -1,4 +1,4 @@
-"""A job's files and outcome on this machine."""
+"""Download a job's artifacts, and serialise its result for the output and the journal."""
 
 import re
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _MAX_NAME_BYTES = 150
 
 
 def safe_file_name(name: str) -> str:
-    """The name comes from another machine, and must not choose the folder. Its end has the extension."""
+    """Make a name from the server safe to use as a file name. A long one keeps its end, which has the extension."""
     return (
         re.sub(r'[\0-\x1f\x7f/\\:*?"<>|]', "_", name)
         .encode(errors="replace")[-_MAX_NAME_BYTES:]
@@ -20,18 +20,18 @@ def safe_file_name(name: str) -> str:
     )
 
 
-def download_artifacts(client: Client, job: Job, place: Callable[[Artifact], Path]) -> None:
+def download_artifacts(client: Client, job: Job, get_path: Callable[[Artifact], Path]) -> None:
     for artifact in job.artifacts:
         try:
-            client.download(artifact, place(artifact))
+            client.download(artifact, get_path(artifact))
         except OSError as error:
-            message = f"The job {job.id} has ended, but {place(artifact)} could not be saved: {error.strerror}."
+            message = f"The job {job.id} has ended, but {get_path(artifact)} could not be saved: {error.strerror}."
             raise Invalid(message) from None
 
 
 def serialize_result(job: Job | None, files: list[str], error: LoadlineError | None = None) -> dict[str, Any]:
-    told = job.document if job else {"warnings": []}
-    shown = {name: told.get(name) for name in ("id", "state", "result", "warnings", "error")} | {"files": files}
+    document = job.document if job else {"warnings": []}
+    result = {name: document.get(name) for name in ("id", "state", "result", "warnings", "error")} | {"files": files}
     if error:
-        shown["error"] = {"code": error.code, "message": error.message, "field": error.field}
-    return shown
+        result["error"] = {"code": error.code, "message": error.message, "field": error.field}
+    return result

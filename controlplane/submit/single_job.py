@@ -1,4 +1,4 @@
-"""One job, followed to its end."""
+"""Submit one job, wait for it and download its files."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,17 +18,17 @@ _SHORT_WAIT_REASONS = (None, "slot")
 def submit(client: Client, fields: dict[str, Any]) -> Job:
     assets = fields.get("assets")
     files = [fields.get("html"), *(assets.values() if isinstance(assets, dict) else ())]
-    size = sum(it.stat().st_size for it in files if isinstance(it, Path))
+    size = sum(file.stat().st_size for file in files if isinstance(file, Path))
     # `--assets` may name a folder of any size, which must be refused before it is read.
     if size > JobLimits.request_mb * MB:
         limits = client.lookup(f"classes/{quote(str(fields.get('class', DEFAULT_CLASS)), safe='')}")["limits"]
-        if size > (most := limits["request_mb"]) * MB:
-            raise TooLarge(f"The files are past the limit of {most} MB.")
+        if size > (limit_mb := limits["request_mb"]) * MB:
+            raise TooLarge(f"The files are past the limit of {limit_mb} MB.")
     return client.submit(fields)
 
 
 def wait_and_download(client: Client, job: Job, target: Path | None, tell: Callable[[str], None]) -> dict[str, Any]:
-    """The output goes to `target`, and the other files beside it, named after the job so that they replace nothing."""
+    """Wait for the job, and save its output to `target`. Other files go beside it, prefixed with the job's id."""
 
     def place(artifact: Artifact) -> Path:
         if target and artifact.purpose == "output":
@@ -44,4 +44,4 @@ def wait_and_download(client: Client, job: Job, target: Path | None, tell: Calla
             client.cancel(job)
         raise
     results.download_artifacts(client, job, place)
-    return results.serialize_result(job, [str(place(it)) for it in job.artifacts])
+    return results.serialize_result(job, [str(place(artifact)) for artifact in job.artifacts])

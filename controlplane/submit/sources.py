@@ -1,4 +1,4 @@
-"""The job, or the list of jobs, that a command line means."""
+"""Turn the URL or file and the options of `loadline submit` into a job or a list of jobs."""
 
 import itertools
 import os
@@ -60,18 +60,18 @@ def get_extension(path: Path) -> str:
     return path.suffix.lower().removeprefix(".")
 
 
-def apply_options(job: dict[str, Any], chosen: dict[str, Any], output_type: str | None) -> dict[str, Any]:
-    """What the command line chooses wins over what the file says."""
-    job = job | chosen
+def apply_options(job: dict[str, Any], overrides: dict[str, Any], output_type: str | None) -> dict[str, Any]:
+    """Return the job with the command line's options applied. They override the file's fields."""
+    job = job | overrides
     return with_output(job, OUTPUTS[output_type]) if output_type else job
 
 
 def apply_options_to_list(
-    entries: list[ListedJob], chosen: dict[str, Any], output_type: str | None
+    entries: list[ListedJob], overrides: dict[str, Any], output_type: str | None
 ) -> Iterator[ListedJob]:
     for line, job in entries:
         try:
-            yield ListedJob(line, apply_options(job, chosen, output_type))
+            yield ListedJob(line, apply_options(job, overrides, output_type))
         except Refusal as refusal:
             raise Invalid(str(refusal), f"line {line}") from None
 
@@ -79,20 +79,21 @@ def apply_options_to_list(
 def with_assets(job: dict[str, Any], folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise Invalid(f"There is no folder {folder}.", "--assets")
-    found = {
-        it.relative_to(folder).as_posix(): it for it in itertools.islice(_list_visible_files(folder), _MAX_ASSETS + 1)
+    assets = {
+        file.relative_to(folder).as_posix(): file
+        for file in itertools.islice(_list_visible_files(folder), _MAX_ASSETS + 1)
     }
-    if len(found) > _MAX_ASSETS:
+    if len(assets) > _MAX_ASSETS:
         raise TooLarge(f"There are more than the limit of {_MAX_ASSETS} assets.", "--assets")
     if not isinstance(own := job.get("assets", {}), dict):
-        return job  # the server says what is wrong with it
-    if twice := own.keys() & found.keys():
-        raise Invalid(f"The job has an asset named {min(twice)!r} too.", "--assets")
-    return job | {"assets": own | found}
+        return job  # the server reports the invalid field
+    if duplicates := own.keys() & assets.keys():
+        raise Invalid(f"The job has an asset named {min(duplicates)!r} too.", "--assets")
+    return job | {"assets": own | assets}
 
 
 def _list_visible_files(folder: Path) -> Iterator[Path]:
-    """Hidden files stay behind: the folder is often a project, with its `.git` and `.env`."""
+    """Yield the folder's files, except hidden ones: it is often a project, with its `.git` and `.env`."""
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         yield from filter(Path.is_file, (Path(parent, name) for name in names if not name.startswith(".")))

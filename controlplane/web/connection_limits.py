@@ -1,4 +1,4 @@
-"""How many connections and requests web takes, given its limit on open files."""
+"""How many connections and requests web accepts, given its limit on open files."""
 
 from typing import NamedTuple, Self
 

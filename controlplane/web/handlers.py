@@ -212,7 +212,7 @@ async def _abandon(pending: DeferredResponse) -> None:
 
 
 async def _cancel_on_disconnect(work: Awaitable[T], receive: Callable[[], Awaitable[Any]]) -> T:
-    """The body has been read, so the only message left is that the caller has gone."""
+    """Await `work`, and raise RequestAborted if the client disconnects first. The body must have been read."""
     task = asyncio.current_task()
     assert task
 

@@ -1,4 +1,4 @@
-"""Returning memory to the operating system after large requests."""
+"""Return memory to the operating system after large requests."""
 
 import ctypes
 

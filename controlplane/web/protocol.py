@@ -29,7 +29,7 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._receiving_since: float | None = time.monotonic()
-        """When the request began, or its body last made progress. None while the client owes nothing."""
+        """When the request began, or its body last made progress. None while no request is being received."""
         self._sending_since = time.monotonic()
         self._body_bytes = self._header_bytes = self._unsent_bytes = 0
         self._timer = self.loop.call_later(_CHECK_S, self._check_progress)

@@ -1,4 +1,4 @@
-"""Requests as they were before a proxy passed them on."""
+"""ASGI middleware that restores the scheme, host and client address of a request that came through a reverse proxy."""
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,9 +14,10 @@ logger = logging.getLogger(__name__)
 
 
 class PublicUrlMiddleware:
-    """A request for the public name came by the public URL, unless a trusted proxy gives another scheme.
+    """Gives requests for the public host name the public URL's scheme and port. A trusted proxy may override the
+    scheme.
 
-    So links, cookies and origins are right behind any proxy, and only the client's address depends on trusting it.
+    So links, cookies and origins are right behind any proxy. Only the client's address requires trusting the proxy.
     """
 
     def __init__(self, application: Callable[..., Awaitable[None]], public_url: str, proxies: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Receiving request bodies within limits on memory and disk."""
+"""Receive request bodies within limits on memory and disk."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -44,7 +44,7 @@ class RequestBody:
         self.size = 0
 
     async def receive(self, authenticate: Callable[[], Awaitable[None]]) -> None:
-        """Fill `file`. A Content-Length is judged before any of the body is read, and a chunked body as it grows."""
+        """Fill `file`. A Content-Length is checked before any of the body is read, and a chunked body as it grows."""
         await self._receive_up_to(SMALL_BYTES)
         if self._exceeds(SMALL_BYTES):
             await self._check_size()

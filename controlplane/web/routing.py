@@ -1,4 +1,4 @@
-"""Which thread pool and which limits a request gets. This is decided from its path, before any view runs."""
+"""Choose a request's thread pool and limits from its path, before any view runs."""
 
 import re
 

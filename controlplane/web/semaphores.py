@@ -50,7 +50,7 @@ class Semaphore:
     async def acquire(self, amount: int = 1) -> Permit:
         """Wait for the amount, or raise Unavailable after `timeout_s` in which no permit was released promptly.
 
-        So a burst is served however long its queue is, while nothing piles up behind a database that is away.
+        So a burst is served however long its queue is, while nothing piles up behind an unavailable database.
         """
         if permit := self.try_acquire(amount):
             return permit

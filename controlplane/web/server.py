@@ -1,4 +1,4 @@
-"""Web as a server, and how commands on the same data folder find it."""
+"""The uvicorn server, and how a command on the same data folder finds a running web or starts its own."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from controlplane.web.protocol import HttpProtocol
 
 _GRACE_S = 5
 _REFUSE_AFTER_S = 3
-"""Thousands of requests cannot all get a thread within the grace, after which uvicorn would answer them with 500."""
+"""When a stopping server sends 503 to requests that wait for a thread. After the grace, uvicorn would send 500."""
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -38,7 +38,7 @@ class Server(uvicorn.Server):
             access_log=False,
             log_config=None,
             server_header=False,
-            proxy_headers=False,  # forwarding.py reads them
+            proxy_headers=False,  # PublicUrlMiddleware reads them
             timeout_graceful_shutdown=_GRACE_S,
             # Longer than clients and load balancers keep an idle connection, so that they close it and never race us.
             timeout_keep_alive=75,
@@ -54,7 +54,7 @@ class Server(uvicorn.Server):
 class WebAddress(NamedTuple):
     url: str
     name: str
-    """One that it answers to. Its address may not be among LOADLINE_ALLOWED_HOSTS."""
+    """A Host header that web accepts. Its IP address may not be in LOADLINE_ALLOWED_HOSTS."""
 
     @classmethod
     def on(cls, listener: socket.socket) -> "WebAddress":
@@ -65,6 +65,7 @@ class WebAddress(NamedTuple):
 
 @contextlib.contextmanager
 def advertise(folder: DataFolder, listener: socket.socket) -> Iterator[None]:
+    """Keep a file in the data folder that tells commands this web's address."""
     host, port = listener.getsockname()[:2]
     record = folder.run / f"web-{host}-{port}.json"
     files.write_private(record, json.dumps([ProcessRef.of(os.getpid()), WebAddress.on(listener)]).encode())
@@ -78,7 +79,7 @@ def find_running(folder: DataFolder) -> WebAddress | None:
     for record in sorted(folder.run.glob("web-*.json")):
         with contextlib.suppress(FileNotFoundError):
             process, web = json.loads(record.read_bytes())
-            # The port of a web that was killed may be a stranger's by now, who must not get a token.
+            # If that web was killed, another program may have its port now, and must not be sent a token.
             if ProcessRef(*process).find():
                 return WebAddress(*web)
     return None
@@ -86,7 +87,7 @@ def find_running(folder: DataFolder) -> WebAddress | None:
 
 @contextlib.contextmanager
 def run_in_process() -> Iterator[WebAddress]:
-    """A web inside this process, on loopback, for a machine that has the database but runs none."""
+    """Run web in a thread of this process, on loopback, for a machine that has database access but runs no web."""
     connection.close()  # web turns on the pool
     server = Server()
     server.config.load()

@@ -1,4 +1,4 @@
-"""What web shows before it serves a fleet: that it has the same keys and storage."""
+"""The checks before web starts serving: it must have the fleet's keys and storage."""
 
 import logging
 
@@ -35,8 +35,8 @@ def _warn_if_no_admin_password() -> None:
 def _require_storage() -> None:
     try:
         storage_marker.verify(may_be_first=True)
-    except StorageUnavailable as away:
+    except StorageUnavailable as error:
         if not Installation.objects.get().storage_is_marked:
             raise
-        # Web only reads artifacts, and everything else that it does should outlast the storage.
-        logger.warning("%s Web starts without having checked that it is the fleet's.", away)
+        # Web only reads artifacts, and its other work should continue through an outage of the storage.
+        logger.warning("%s Web starts without having checked that it is the fleet's.", error)

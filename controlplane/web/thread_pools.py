@@ -46,7 +46,7 @@ class ThreadPool:
 
 
 def refuse_queued() -> None:
-    """Answer 503 to every request that waits for a thread, because web is about to stop."""
+    """Send 503 to every request that waits for a thread, because web is about to stop."""
     for semaphore in _semaphores:
         semaphore.refuse_queued("The server is stopping. Send the request again.")
 

@@ -1,4 +1,4 @@
-"""The whole of the demo's story. Its measurement needs a machine with CPU to spare."""
+"""The demo's whole tour. Its measurement needs a machine with CPU to spare."""
 
 import json
 
@@ -13,10 +13,10 @@ pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(0)]
 def test_every_chapter_comes_off_and_leaves_the_visitor_something_to_do(capsys):
     with System(up=False) as machine:
         done = machine.cli("demo", "--exit", "--json", check=False, timeout=1800)
-    chapters = {it["name"]: it for it in json.loads(done.stdout)["chapters"]}
+    chapters = {chapter["name"]: chapter for chapter in json.loads(done.stdout)["chapters"]}
     with capsys.disabled():
-        print(done.stderr, {name: it["seconds"] for name, it in chapters.items()})
-    facts = {name: it["facts"] for name, it in chapters.items()}
+        print(done.stderr, {name: chapter["seconds"] for name, chapter in chapters.items()})
+    facts = {name: chapter["facts"] for name, chapter in chapters.items()}
 
     assert facts["classes"]["logins"] == 3
     assert facts["burst"]["refused"]["queue_full"]

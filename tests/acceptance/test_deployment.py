@@ -1,4 +1,4 @@
-"""docs/deployment.md, followed: two hosts behind nginx, a person from the provider, a backup under load, a restore.
+"""Follow docs/deployment.md: two hosts behind nginx, single sign-on, a backup under load, and a restore.
 
 The settings, the units' commands, nginx's files and the page's commands are the shipped ones, with this machine's names
 and ports. It needs nginx and openssl.
@@ -103,8 +103,8 @@ def run(api, **job):
 
 
 def digests(api):
-    """Of every artifact, fetched by the links that the API gives."""
-    found, page = {}, "/api/v1/jobs?state=succeeded"
+    """Return the SHA-256 of every artifact, fetched by the links that the API gives."""
+    hashes, page = {}, "/api/v1/jobs?state=succeeded"
     while page:
         listed = api.get(page).raise_for_status().json()
         for job in listed["results"]:
@@ -112,13 +112,13 @@ def digests(api):
                 assert artifact["url"].startswith(f"{api.base_url}/")
                 content = api.get(artifact["url"]).raise_for_status().content
                 assert len(content) == artifact["bytes"] > 0
-                found[job["id"], artifact["name"]] = hashlib.sha256(content).hexdigest()
+                hashes[job["id"], artifact["name"]] = hashlib.sha256(content).hexdigest()
         page = listed["next"]
-    return found
+    return hashes
 
 
 async def watch_a_job_arrive(system, api, browser_path):
-    """As a person, in a browser. Gives the cookies that they got."""
+    """Sign in with a browser and watch a job arrive on a live page. Return the browser's cookies."""
     system.provider.add("id-1", preferred_username="person", groups=["platform"])
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=browser_path)
@@ -152,7 +152,7 @@ def check_the_front_door(system, api):
     assert httpx.get(f"http://localhost:{nginx.plain_port}/a", trust_env=False).next_request.url.scheme == "https"
     by_address = monitor | {"Host": "10.1.2.3:8000"}
     with httpx.Client(base_url=f"http://127.0.0.1:{nginx.web_port}", trust_env=False, timeout=PATIENCE_S) as web:
-        assert {web.get(it, headers=by_address).status_code for it in ("/healthz", "/readyz", "/metrics")} == {200}
+        assert {web.get(path, headers=by_address).status_code for path in ("/healthz", "/readyz", "/metrics")} == {200}
         assert web.get("/admin/").headers["Location"] == f"{nginx.url}/admin/"
 
     for number in range(5):
@@ -202,7 +202,7 @@ def test_from_nothing_into_service_and_back_from_a_backup(site, chromium_path, t
             later = (datetime.now(UTC) + timedelta(seconds=65)).isoformat()
             long_poll = pool.submit(run, api, html="<p>Later", not_before=later)
             cookies = pool.submit(asyncio.run, watch_a_job_arrive(old, api, chromium_path)).result()
-            assert {"loadline_session", "loadline_csrf"} <= {it["name"] for it in cookies if it["secure"]}
+            assert {"loadline_session", "loadline_csrf"} <= {cookie["name"] for cookie in cookies if cookie["secure"]}
             check_the_front_door(old, api)
             for name in IDENTITIES:
                 old.shell(f"loadline identity secret {name} password", input=PASSWORD)
@@ -221,18 +221,18 @@ def test_from_nothing_into_service_and_back_from_a_backup(site, chromium_path, t
                 while not enough.is_set():
                     ended.append(run(api, **job))
 
-            jobs = [account | {"identity": it} for it in IDENTITIES]
-            jobs += [{"html": f"<h1>{it}</h1>", "output": it} for it in ("screenshot", "pdf", "content")]
+            jobs = [account | {"identity": name} for name in IDENTITIES]
+            jobs += [{"html": f"<h1>{output}</h1>", "output": output} for output in ("screenshot", "pdf", "content")]
             loads = [pool.submit(load, **job) for job in jobs]
             try:
-                until(lambda: len(ended) > 60 or any(it.done() for it in loads), 3 * PATIENCE_S)
+                until(lambda: len(ended) > 60 or any(future.done() for future in loads), 3 * PATIENCE_S)
                 before = {job["id"] for job in ended}
                 old.shell(documented_commands("loadline backup"), folder=tmp_path)
                 assert len(ended) > len(before)
             finally:
                 enough.set()
-                for it in loads:
-                    it.result()
+                for future in loads:
+                    future.result()
             assert {job["attempts"][0]["host"] for job in ended} == {"one", "two"}
             originals = digests(api)
             check_a_drain(old, api, site)

@@ -76,17 +76,17 @@ def approve_measured(system, *options):
 
 @contextmanager
 def arriving(system, job, rate):
-    """On a timetable, whatever becomes of the earlier ones. Gives the answers."""
-    answers, stopping, began = [], threading.Event(), time.monotonic()
+    """Submit the job at a fixed rate, without waiting for earlier ones. Yield the list of status codes."""
+    statuses, stopping, began = [], threading.Event(), time.monotonic()
 
     def send():
-        while not stopping.wait(began + len(answers) / rate - time.monotonic()):
-            answers.append(system.api.post("jobs", json=job).status_code)
+        while not stopping.wait(began + len(statuses) / rate - time.monotonic()):
+            statuses.append(system.api.post("jobs", json=job).status_code)
 
     with ThreadPoolExecutor(1) as thread:
         sending = thread.submit(send)
         try:
-            yield answers
+            yield statuses
         finally:
             stopping.set()
         sending.result()
@@ -108,13 +108,13 @@ def test_two_versions_go_through_canary_promotion_and_rollback_under_load_and_lo
         return Counter(version for (version,) in system.sql(query, [count]))
 
     def act(action):
-        answer = system.api.post(f"releases/other/{action}", json={"class": "reports"})
-        assert answer.is_success, answer.text
+        response = system.api.post(f"releases/other/{action}", json={"class": "reports"})
+        assert response.is_success, response.text
 
-    with arriving(system, {"class": "reports", "url": site.url("/table")}, 0.7 * capacity) as answers:
+    with arriving(system, {"class": "reports", "url": site.url("/table")}, 0.7 * capacity) as statuses:
         until(lambda: latest(50) == {baseline: 50}, 120)
         act("canary")
-        until(lambda: min(latest(200)[it] for it in (baseline, other)) >= 40, 120)
+        until(lambda: min(latest(200)[version] for version in (baseline, other)) >= 40, 120)
         act("promote")
         until(lambda: latest(60) == {other: 60}, 120)
         act("rollback")
@@ -126,7 +126,9 @@ def test_two_versions_go_through_canary_promotion_and_rollback_under_load_and_lo
     ((longest_s,),) = system.sql(f"SELECT date_part('epoch', max(finished_at - created_at)) {ours}")
     with capsys.disabled():
         print(
-            f"\n  {baseline} to {other}: {len(answers)} jobs at {0.7 * capacity:.1f}/s, the longest {longest_s:.1f} s"
+            f"\n  {baseline} to {other}: {len(statuses)} jobs at {0.7 * capacity:.1f}/s, the longest {longest_s:.1f} s"
         )
-    assert set(answers) == {202}
-    assert system.sql(f"SELECT state, attempt_count, count(*) {ours} GROUP BY 1, 2") == [("succeeded", 1, len(answers))]
+    assert set(statuses) == {202}
+    assert system.sql(f"SELECT state, attempt_count, count(*) {ours} GROUP BY 1, 2") == [
+        ("succeeded", 1, len(statuses))
+    ]

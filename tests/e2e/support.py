@@ -1,4 +1,4 @@
-"""What the stories on a running system have in common."""
+"""Helpers for the tests that use a running system."""
 
 import threading
 
@@ -22,19 +22,19 @@ def approve(system, name, per_host, per_group, threshold=0.1, action="reduce"):
 
 
 def submit(system, url, **fields):
-    answer = system.api.post("jobs", json={"url": url, "output": "content", **fields})
-    assert answer.status_code == 202, answer.text
-    return answer.json()["id"]
+    response = system.api.post("jobs", json={"url": url, "output": "content", **fields})
+    assert response.status_code == 202, response.text
+    return response.json()["id"]
 
 
 def succeeded(system, job_id):
-    """Gives its attempts."""
+    """Wait for the job to succeed, and return its attempts."""
     job = system.api.get(f"jobs/{job_id}", headers={"Prefer": "wait=110"}).json()
     assert (job["state"], job["error"]) == ("succeeded", None)
     return job["attempts"]
 
 
 def held_page(site, path, page="<p>Answered"):
-    """It answers once the event is set."""
-    answer = threading.Event()
-    return site.add(path, lambda visit: answer.wait(200) and page), answer
+    """Add a page that responds only once an event is set. Return its URL and the event."""
+    release = threading.Event()
+    return site.add(path, lambda visit: release.wait(200) and page), release

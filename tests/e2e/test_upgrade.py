@@ -74,9 +74,9 @@ def policy_for(site, shop):
 
 
 def submit(api, job, **headers):
-    answer = api.post("jobs", json=job, headers=headers)
-    assert answer.is_success, answer.text
-    return answer.json()["id"]
+    response = api.post("jobs", json=job, headers=headers)
+    assert response.is_success, response.text
+    return response.json()["id"]
 
 
 def ended(api, job_id):
@@ -215,8 +215,8 @@ def assert_work_goes_on(stored, system):
         [visit] = site.visits_to("/page")
         assert (visit.target, visit.headers["X-Key"]) == (f"/page?key={PRIVATE}", PRIVATE)
         [hook] = until(lambda: site.visits_to(f"/hook/{PRIVATE}"), PATIENCE_S)
-        told = standardwebhooks.Webhook(stored.webhook_secret).verify(hook.body, dict(hook.headers))
-        assert told["subject"] == stored.queued["visit"]
+        payload = standardwebhooks.Webhook(stored.webhook_secret).verify(hook.body, dict(hook.headers))
+        assert payload["subject"] == stored.queued["visit"]
 
         [page] = pypdf.PdfReader(io.BytesIO(output_of(api, stored.queued["document"]))).pages
         assert "".join(page.extract_text().split()) == "InvoicefürZoëstyled"

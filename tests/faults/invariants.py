@@ -1,4 +1,4 @@
-"""The checker. Pure: each rule reads a record, and yields a sentence for each time that it was broken."""
+"""The invariants of the fault tests. Each rule is a pure function of a Record, and yields a message per violation."""
 
 import itertools
 import math
@@ -12,9 +12,12 @@ _GROUP_LOST = ("browser_lost", "browser_replaced", "context_failed", "worker_los
 
 
 def broken(record, *, at_rest=False):
-    """By the rule's name, and only those that were broken. Some hold only once the load has stopped and drained."""
+    """Return the violations by rule name.
+
+    With `at_rest`, also check the rules that hold only once the load has drained.
+    """
     rules = (*_ALWAYS, *(_AT_REST if at_rest else ()))
-    return {rule.__name__: found for rule in rules if (found := list(rule(record)))}
+    return {rule.__name__: violations for rule in rules if (violations := list(rule(record)))}
 
 
 def _by(rows, name):
@@ -25,34 +28,36 @@ def _by(rows, name):
 
 
 def _states(record):
-    """Each job's states in order, as the log tells them."""
-    told = defaultdict(list)
+    """Return each job's states in order, according to the event log."""
+    states = defaultdict(list)
     for event in record.events:
         subject_type, _, state = event.kind.partition(".")
         if subject_type == "job" and state in ("queued", "running", *FINAL):
-            told[event.subject].append(state)
-    return told
+            states[event.subject].append(state)
+    return states
 
 
 @dataclass
 class _Run:
     requests: list[Request]
     lease: Lease | None
-    """The one in force when its first request arrived."""
+    """The lease in force when the run's first request arrived."""
 
 
 def _runs(record):
     ids, leases = {job.key: job.id for job in record.jobs}, _by(record.leases, "job")
     for requests in _by(record.requests, "run").values():
         first = requests[0]
-        held = (it for it in leases[ids.get(first.key)] if it.started <= first.at <= it.right_ends)
+        held = (lease for lease in leases[ids.get(first.key)] if lease.started <= first.at <= lease.right_ends)
         yield _Run(requests, next(held, None))
 
 
 def lost(record):
     stored = {(job.key, job.id) for job in record.jobs}
     yield from (
-        f"{it.key} was accepted, and is gone" for it in record.sent if it.job and (it.key, it.job) not in stored
+        f"{sent.key} was accepted, and is gone"
+        for sent in record.sent
+        if sent.job and (sent.key, sent.job) not in stored
     )
 
 
@@ -73,9 +78,9 @@ def finished_twice(record):
 
 
 def log_differs(record):
-    told, leases = _states(record), _by(record.leases, "job")
+    logged, leases = _states(record), _by(record.leases, "job")
     for job in record.jobs:
-        states, live = told[job.id], sum(it.ended is None for it in leases[job.id])
+        states, live = logged[job.id], sum(lease.ended is None for lease in leases[job.id])
         if states[-1:] != [job.state] or states.count("running") != len(leases[job.id]):
             yield f"{job.id} is {job.state} after {len(leases[job.id])} attempts, and its log says {states}"
         if live != (job.state == "running"):
@@ -104,9 +109,9 @@ def lapsed_lease_wrote(record):
 
 
 def lost_group_took_work(record):
-    """So the loss of one group costs a job one attempt at most."""
+    """A group takes no job after it is lost, so its loss costs a job at most one attempt."""
     for group, leases in _by(record.leases, "group").items():
-        lost_at = min((it.ended for it in leases if it.error_code in _GROUP_LOST), default=math.inf)
+        lost_at = min((lease.ended for lease in leases if lease.error_code in _GROUP_LOST), default=math.inf)
         for lease in leases:
             if lease.started > lost_at:
                 yield f"lease {lease.id} began {lease.started - lost_at:.3f} s after the loss of group {group}"
@@ -117,13 +122,13 @@ def over_limit(record):
         for name, leases in _by(record.leases, holder).items():
             slots = []
             for lease in leases:
-                slots = [it for it in slots if (it.released or math.inf) > lease.started] + [lease]
+                slots = [other for other in slots if (other.released or math.inf) > lease.started] + [lease]
                 if len(slots) > getattr(lease, f"{holder}_limit"):
-                    yield f"the {holder} {name} held the leases {[it.id for it in slots]} at once"
+                    yield f"the {holder} {name} held the leases {[other.id for other in slots]} at once"
 
 
 def boundary_lowered(record):
-    alone, groups = {it.job for it in record.sent if it.kind == "instance"}, _by(record.leases, "group")
+    alone, groups = {sent.job for sent in record.sent if sent.kind == "instance"}, _by(record.leases, "group")
     for lease in record.leases:
         if lease.job in alone and (lease.pool or len(groups[lease.group]) > 1):
             yield f"{lease.job} shared the browser of group {lease.group}"
@@ -131,11 +136,11 @@ def boundary_lowered(record):
 
 def assignment_changed(record):
     for job, (first, *retries) in _by(record.leases, "job").items():
-        yield from (f"attempt {it.number} of {job}" for it in retries if it.assignment != first.assignment)
+        yield from (f"attempt {retry.number} of {job}" for retry in retries if retry.assignment != first.assignment)
 
 
 def request_without_lease(record):
-    """So also any from a job that expired or was cancelled before it started: it never had one."""
+    """No request comes without a lease, which also covers jobs that expired or were cancelled before they started."""
     for run in _runs(record):
         last = run.requests[-1]
         if run.lease is None:
@@ -171,7 +176,9 @@ def session_lost_silently(record):
         if shown == earlier.requests[0].token_given:
             continue
         between = [
-            it for it in leases[later.lease.identity] if earlier.lease.started < it.started < later.lease.started
+            lease
+            for lease in leases[later.lease.identity]
+            if earlier.lease.started < lease.started < later.lease.started
         ]
         # A job keeps the warnings of its last attempt only.
         had_to_be_told = shown and not between and later.lease.ended and not later.lease.error_code
@@ -189,7 +196,7 @@ def acted_twice(record):
 
 
 def outcome_untrue(record):
-    requests, kinds = _by(record.requests, "key"), {it.key: it.kind for it in record.sent}
+    requests, kinds = _by(record.requests, "key"), {sent.key: sent.kind for sent in record.sent}
     for job in record.jobs:
         seen = {request.what for request in requests[job.key]}
         if "act" in seen and job.error_kind == "infrastructure" and job.error_code != "outcome_unknown":
@@ -204,7 +211,7 @@ def unfinished(record):
 
 
 def slots_leaked(record):
-    yield from (f"lease {it.id} of group {it.group}" for it in record.leases if it.released is None)
+    yield from (f"lease {lease.id} of group {lease.group}" for lease in record.leases if lease.released is None)
 
 
 _ALWAYS = (

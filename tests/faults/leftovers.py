@@ -1,4 +1,4 @@
-"""What must not be left on a machine or in storage. Each function yields a sentence for each thing that is."""
+"""Find processes, folders and files that should have been cleaned up. Each function yields a message for each."""
 
 import contextlib
 import io
@@ -12,11 +12,11 @@ from apps.core.system.processes import ProcessRef
 
 
 def refs(recorded):
-    return [ProcessRef(*it) for it in recorded]
+    return [ProcessRef(*process) for process in recorded]
 
 
 def of_closed_groups(system):
-    """Holds at any moment. A group's own worker closes it just before it exits, so that one is not judged here."""
+    """Yield what closed groups have left. A worker closes its group just before it exits, so it is not checked."""
     for group, recorded, folder in system.sql("SELECT id, processes, folder FROM fleet_group WHERE state = 'closed'"):
         yield from (f"process {ref.pid} of the closed group {group}" for ref in refs(recorded)[1:] if ref.find())
         if Path(folder).exists():
@@ -24,7 +24,7 @@ def of_closed_groups(system):
 
 
 def on_machine(machine, eldest):
-    """At rest, all that runs is an open group, or descends from `eldest` and is no driver or browser."""
+    """Yield leftovers of a machine at rest. Only open groups and non-browser descendants of `eldest` may run."""
     running = machine.processes()
     groups = machine.sql("SELECT processes FROM fleet_group WHERE state <> 'closed'")
     of_groups = set(processes.get_process_tree(ref for (recorded,) in groups for ref in refs(recorded)))
@@ -39,7 +39,7 @@ def on_machine(machine, eldest):
                 yield f"the orphan {name}"
             if process.status() == psutil.STATUS_STOPPED:
                 yield f"the frozen process {name}"
-            yield from (f"a zombie of {name}" for it in process.children() if it.status() == psutil.STATUS_ZOMBIE)
+            yield from (f"a zombie of {name}" for child in process.children() if child.status() == psutil.STATUS_ZOMBIE)
     yield from (f"the temporary file {path}" for path in machine.tmp.iterdir())
 
 
@@ -50,12 +50,12 @@ def in_storage(system, stored_keys):
 
 
 def unreadable(api, job, name, size):
-    """Downloads an artifact as its submitter would. Every one of the load's is a picture."""
-    answer = api.get(f"jobs/{job}/artifacts/{name}")
+    """Download an artifact as its submitter would, and check that it is a complete picture."""
+    response = api.get(f"jobs/{job}/artifacts/{name}")
     try:
-        Image.open(io.BytesIO(answer.content)).load()
+        Image.open(io.BytesIO(response.content)).load()
     except OSError as error:
-        yield f"{name} of {job} does not open, with status {answer.status_code}: {error}"
+        yield f"{name} of {job} does not open, with status {response.status_code}: {error}"
     else:
-        if len(answer.content) != size:
-            yield f"{name} of {job} has {len(answer.content)} bytes, and not {size}"
+        if len(response.content) != size:
+            yield f"{name} of {job} has {len(response.content)} bytes, and not {size}"

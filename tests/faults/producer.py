@@ -1,4 +1,4 @@
-"""A steady mix of jobs. Each is sent again under its key until the answer is certain, so none is in doubt."""
+"""Submit a steady mix of jobs. Each is resent with its idempotency key until the response is definite."""
 
 import random
 import threading
@@ -38,7 +38,7 @@ class Producer:
     def __init__(self, api, shop, seed):
         self.sent = []
         self.answers = Counter()
-        """By status, and for a 503 by its words."""
+        """Counts by status, and for a 503 by its detail."""
         self._api, self._shop, self._random = api, shop, random.Random(seed)
 
     @contextmanager
@@ -66,10 +66,10 @@ class Producer:
     def _submit(self):
         (kind,) = self._random.choices(list(_MIX), list(_MIX.values()))
         sent = Sent(f"{kind}-{len(self.sent)}", kind)
-        answer = self._until_answered("jobs", json=self._job(sent), headers={"Idempotency-Key": sent.key})
-        if answer.status_code != 429:
-            sent.job = answer.raise_for_status().json()["id"]
-            _note_state(sent, answer)
+        response = self._until_answered("jobs", json=self._job(sent), headers={"Idempotency-Key": sent.key})
+        if response.status_code != 429:
+            sent.job = response.raise_for_status().json()["id"]
+            _note_state(sent, response)
         self.sent.append(sent)
         return sent
 
@@ -100,14 +100,14 @@ class Producer:
         deadline = time.monotonic() + _UNANSWERED_S
         while time.monotonic() < deadline:
             with suppress(httpx.NetworkError, httpx.RemoteProtocolError):
-                answer = self._api.post(path, **request)
-                self.answers[answer.json()["detail"] if answer.status_code == 503 else answer.status_code] += 1
-                if answer.status_code != 503:
-                    return answer
+                response = self._api.post(path, **request)
+                self.answers[response.json()["detail"] if response.status_code == 503 else response.status_code] += 1
+                if response.status_code != 503:
+                    return response
             time.sleep(_AGAIN_S)
         raise AssertionError(f"POST {path} had no certain answer in {_UNANSWERED_S} s")
 
 
-def _note_state(sent, answer):
-    if (state := answer.json()["state"]) in FINAL:
+def _note_state(sent, response):
+    if (state := response.json()["state"]) in FINAL:
         sent.reported = state

@@ -1,4 +1,4 @@
-"""What happened, by three witnesses: the producer, the database and the site. Times are seconds since the epoch."""
+"""What the producer, the database and the site each recorded. Times are seconds since the epoch."""
 
 from dataclasses import dataclass, field
 
@@ -16,7 +16,7 @@ class Sent:
     """The id that it was accepted with; None if it was refused."""
     cancelled: bool = False
     reported: str | None = None
-    """A final state that an answer has told the producer."""
+    """A final state that a response has reported to the producer."""
 
 
 @dataclass
@@ -106,13 +106,13 @@ _QUERIES = {
 
 
 def read(system, sent, requests):
-    """The database last and in one snapshot, so that it knows of all that the other two do."""
-    known, requests = [Sent(**vars(it)) for it in list(sent)], list(requests)
+    """Build the Record. The database is read last and in one snapshot, so it includes all that the other two saw."""
+    known, requests = [Sent(**vars(submission)) for submission in list(sent)], list(requests)
     tables = _tables(system)
-    # But for the wish to cancel, which the producer notes before the database hears of it.
+    # Except for cancellation, which the producer records before the database does.
     for copy, original in zip(known, sent, strict=False):
         copy.cancelled = original.cancelled
-    return Record(known, sorted(requests, key=lambda it: it.at), *tables)
+    return Record(known, sorted(requests, key=lambda request: request.at), *tables)
 
 
 def _tables(system):

@@ -1,4 +1,4 @@
-"""The site that the load visits, and its own record of what reached it."""
+"""The site that the fault tests' jobs visit, which records every request."""
 
 import secrets
 import socket
@@ -12,7 +12,7 @@ from tests.support.servers.sites import Reply, Site
 
 _SO_TIMESTAMP = 29
 _TIMEVAL = struct.Struct("ll")
-# It calls home for as long as it lives, so a context that outlasts its lease shows in the record.
+# The page sends requests for as long as it lives, so a context that outlasts its lease shows in the record.
 _PAGE = """<!doctype html><link rel="icon" href="data:,"><h1>%(key)s</h1>
 <button onclick="call('act').then(() => show('acted'))">Buy</button>
 <script>
@@ -34,7 +34,7 @@ class Shop(Site):
         self.pages = {"/page": self._page, "/beat": self._call, "/act": self._call}
 
     def finish_request(self, request, client_address):
-        """The kernel says when a request arrived. This thread may run much later, after the lease has rightly ended."""
+        """Take the arrival time from the kernel. This thread may run much later, after the lease has rightly ended."""
         data, stamps, *_ = request.recvmsg(1, socket.CMSG_SPACE(_TIMEVAL.size), socket.MSG_PEEK)
         if data:
             seconds, microseconds = _TIMEVAL.unpack(stamps[0][2])

@@ -1,4 +1,4 @@
-"""Seeded faults on a fleet of two hosts under load, with the checker after each."""
+"""Inject seeded random faults into a fleet of two hosts under load, and check the invariants after each."""
 
 import contextlib
 import random
@@ -35,22 +35,22 @@ class Fault:
     hosts: list[str]
     """In the order in which they are tried."""
     lasts_s: float
-    """Until what an init system or an operator would mend is mended."""
+    """The time until the repair that an init system or an operator would make."""
     then_s: float
 
 
 def plan(seed, count, kinds, apart_s=1):
     """Each kind once, if the count allows, and the rest at random."""
-    chance = random.Random(seed)
-    chosen = [*chance.sample(kinds, len(kinds)), *chance.choices(kinds, k=count)][:count]
-    chance.shuffle(chosen)
+    rng = random.Random(seed)
+    chosen = [*rng.sample(kinds, len(kinds)), *rng.choices(kinds, k=count)][:count]
+    rng.shuffle(chosen)
     past_the_term = DURATION.total_seconds() + 3
     return [
         Fault(
             *kind,
-            hosts=chance.sample(HOSTS, len(HOSTS)),
-            lasts_s=chance.uniform(0, 4) + (past_the_term if chance.random() < 0.3 else 0.5),
-            then_s=chance.uniform(0.5, 1.5) * apart_s,
+            hosts=rng.sample(HOSTS, len(HOSTS)),
+            lasts_s=rng.uniform(0, 4) + (past_the_term if rng.random() < 0.3 else 0.5),
+            then_s=rng.uniform(0.5, 1.5) * apart_s,
         )
         for kind in chosen
     ]
@@ -81,7 +81,7 @@ class Storm:
         self.producer = Producer(fleet.api, shop, seed)
         self._fleet, self._shop, self._disk, self._random = fleet, shop, small_disk, random.Random(seed)
         self._down = {}
-        """For "web" or a host, when it is to be mended and how."""
+        """For "web" or a host, when to repair it and how."""
         self._opened = set()
 
     def inject(self, faults):
@@ -127,7 +127,7 @@ class Storm:
         return self._fleet.web if name == "web" else self._fleet.workers[name].process
 
     def _strike(self, fault):
-        """Says where it struck, or None if it has no victim yet."""
+        """Inject the fault and return where, or None if it has no victim yet."""
         if fault.what == "database":
             self._fleet.restart_database()
             return "for all"
@@ -137,9 +137,9 @@ class Storm:
             if name in self._down:
                 continue
             if fault.what in victims.ROLES:
-                if found := victims.find(self._fleet, name, fault.what):
+                if candidates := victims.find(self._fleet, name, fault.what):
                     with contextlib.suppress(psutil.NoSuchProcess):
-                        (victim := self._random.choice(found)).send_signal(_SIGNALS[fault.how])
+                        (victim := self._random.choice(candidates)).send_signal(_SIGNALS[fault.how])
                         return f"process {victim.pid} of {name}"
             # An agent is fair game while it starts, but a host with no work would prove little.
             elif fault.what != "host" or victims.find(self._fleet, name, "busy worker"):
@@ -149,7 +149,7 @@ class Storm:
         return None
 
     def _take_down(self, name, fault):
-        """Gives what mends it."""
+        """Take web or a host down, and return the function that repairs it."""
         fleet, process, machine = self._fleet, self._process(name), self._fleet.workers.get(name)
         if fault.how == "partition":
             machine.relay.partition()
@@ -185,7 +185,9 @@ class Storm:
             time.sleep(1)
         assert not left, "\n".join(map(str, left))
         artifacts = set(self._fleet.sql("SELECT job_id, name, bytes FROM jobs_artifact"))
-        assert [fault for it in artifacts - self._opened for fault in leftovers.unreadable(self._fleet.api, *it)] == []
+        assert [
+            fault for artifact in artifacts - self._opened for fault in leftovers.unreadable(self._fleet.api, *artifact)
+        ] == []
         self._opened = artifacts
         print(f"{time.strftime('%X')} at rest, with nothing left over", flush=True)
 
@@ -197,5 +199,9 @@ class Storm:
             *leftovers.of_closed_groups(fleet),
             *leftovers.in_storage(fleet, fleet.stored_keys()),
             *leftovers.on_machine(fleet.front, fleet.web),
-            *(it for machine in fleet.workers.values() for it in leftovers.on_machine(machine, machine.process)),
+            *(
+                leftover
+                for machine in fleet.workers.values()
+                for leftover in leftovers.on_machine(machine, machine.process)
+            ),
         ]

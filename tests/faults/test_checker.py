@@ -129,7 +129,7 @@ def test_a_group_may_work_again_after_a_lapsed_lease():
 def test_a_plan_follows_from_its_seed_and_has_every_kind():
     faults = plan(7, len(KINDS), KINDS)
     assert faults == plan(7, len(KINDS), KINDS) != plan(8, len(KINDS), KINDS)
-    assert {(it.how, it.what) for it in faults} == set(KINDS)
+    assert {(fault.how, fault.what) for fault in faults} == set(KINDS)
 
 
 @contextlib.contextmanager
@@ -144,12 +144,14 @@ def python(code):
 def test_an_orphan_a_zombie_a_frozen_process_and_a_folder_are_found(tmp_path):
     with python("os.fork() or os._exit(0)") as eldest, python("pass") as orphan:
         ours = [ProcessRef.of(eldest.pid), ProcessRef.of(orphan.pid)]
-        until(lambda: [it for it in psutil.Process(eldest.pid).children() if it.status() == psutil.STATUS_ZOMBIE])
+        until(
+            lambda: [child for child in psutil.Process(eldest.pid).children() if child.status() == psutil.STATUS_ZOMBIE]
+        )
         orphan.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, orphan.pid, os.WSTOPPED)
         (tmp_path / "left").mkdir()
         machine = SimpleNamespace(processes=lambda: ours, sql=lambda _: [], tmp=tmp_path)
-        found = [" ".join(it.split()[:2]) for it in leftovers.on_machine(machine, eldest)]
+        found = [" ".join(message.split()[:2]) for message in leftovers.on_machine(machine, eldest)]
         assert found == ["a zombie", "the orphan", "the frozen", "the temporary"]
 
         closed = SimpleNamespace(sql=lambda _: [(7, ours, tmp_path)])

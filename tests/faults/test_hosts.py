@@ -134,7 +134,7 @@ def test_killed_five_times_it_leaves_nothing_and_loses_no_job(system, site):
 
 @contextlib.contextmanager
 def in_a_container(command):
-    """Gives the system to ask, and the container's pid 1."""
+    """Yield the system that serves the API, and the container's PID 1."""
     if (tried := subprocess.run([*AS_PID_1, "true"], capture_output=True, text=True)).returncode:
         pytest.skip(f"This user cannot make a PID namespace: {tried.stderr.strip()}")
     with contextlib.ExitStack() as stack:
@@ -153,7 +153,7 @@ def in_a_container(command):
 
 
 def pids_of(process):
-    """In each namespace that it is in, from ours inwards."""
+    """Return the process's PID in each of its namespaces, from ours inwards."""
     with contextlib.suppress(OSError):
         status = Path(f"/proc/{process.pid}/status").read_text()
         return [int(pid) for pid in re.search("NSpid:(.+)", status)[1].split()]
@@ -161,10 +161,10 @@ def pids_of(process):
 
 
 def kill_and_wait(system, first, role):
-    """Gives the folder that the victim's group had."""
+    """Kill the process with this role, wait until its group has closed, and return the group's folder."""
     group, recorded = serving_group(system)
     inner, pid = len(pids_of(first)) - 1, recorded[("worker", "driver", "browser").index(role)].pid
-    (victim,) = (it for it in first.children(recursive=True) if pids_of(it)[inner : inner + 1] == [pid])
+    (victim,) = (child for child in first.children(recursive=True) if pids_of(child)[inner : inner + 1] == [pid])
     victim.kill()
     query = "SELECT folder FROM fleet_group WHERE id = %s AND state = 'closed'"
     return Path(until(lambda: system.sql(query, [group]), 60)[0][0])
@@ -178,7 +178,7 @@ def test_as_pid_1_it_collects_every_orphan(command):
 
         def zombies():
             with contextlib.suppress(psutil.NoSuchProcess):
-                return [it for it in first.children(recursive=True) if it.status() == psutil.STATUS_ZOMBIE]
+                return [child for child in first.children(recursive=True) if child.status() == psutil.STATUS_ZOMBIE]
             return ["a process ended during the count"]
 
         assert_empties(zombies)

@@ -11,11 +11,11 @@ from tests.faults.producer import ATTEMPTS
 from tests.faults.storm import fleet_in_a_storm, plan
 
 SHORT_SEED = 138
-"""With it, a frozen host and a partition each outlast the lease term, and the rest are mended soon."""
+"""With this seed, a frozen host and a partition each outlast the lease term, and the other faults are short."""
 
 
 def repeatable_jobs(record):
-    """Those that nothing excuses: their producer neither cancelled them nor gave them a short deadline."""
+    """Return the jobs that must succeed: those that the producer neither cancelled nor gave a short deadline."""
     keys = {sent.key for sent in record.sent if sent.kind in ("plain", "identity", "instance")}
     return [job for job in record.jobs if job.key in keys]
 
@@ -38,7 +38,7 @@ def given_up_early(record):
 
 def figures(storm):
     record = storm.record()
-    broken = Counter({rule: len(found) for rule, found in invariants.broken(record, at_rest=True).items()})
+    broken = Counter({rule: len(violations) for rule, violations in invariants.broken(record, at_rest=True).items()})
     accepted = [job for job in record.jobs if job.key]
     return {
         "faults": f"{storm.done.total()} of {len(storm.done)} kinds. {storm.left_out}",

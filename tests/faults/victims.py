@@ -1,4 +1,4 @@
-"""Finding a process of a host to harm. All come from what the fleet's own database records, by id and start time."""
+"""Find a host's process to inject a fault into. All come from the fleet's own database, by PID and start time."""
 
 import contextlib
 from pathlib import Path
@@ -17,17 +17,17 @@ def find(system, host, role):
     """The processes that have the role now, and are not frozen already."""
     with contextlib.suppress(psutil.Error, OSError):
         if role in ("idle worker", "queue reader"):
-            found = _idle_workers(system, host)[role]
+            candidates = _idle_workers(system, host)[role]
         else:
-            found = [it for group in _busy_groups(system, host) for it in _of_group(group, role)]
-        return [it for it in found if it.status() != psutil.STATUS_STOPPED]
+            candidates = [process for group in _busy_groups(system, host) for process in _of_group(group, role)]
+        return [process for process in candidates if process.status() != psutil.STATUS_STOPPED]
     return []
 
 
 def helpers(browser, kind):
     """The browser's child processes of one `--type`."""
     family = filter(None, map(ProcessRef.find, processes.get_process_tree([browser])))
-    return [it for it in family if f"--type={kind}" in " ".join(it.cmdline())]
+    return [process for process in family if f"--type={kind}" in " ".join(process.cmdline())]
 
 
 def _busy_groups(system, host):
@@ -57,11 +57,13 @@ def _idle_workers(system, host):
     """One idle worker holds the queue's lock and reads its pipe. The others wait for that lock."""
     ((recorded,),) = system.sql("SELECT processes FROM fleet_host WHERE name = %s", [host])
     clusters = filter(None, map(ProcessRef.find, refs(recorded)[1:2]))
-    members = [it for cluster in clusters for sentinel in cluster.children() for it in sentinel.children()]
-    waits = {it: _proc(it, "wchan") for it in members if it.num_threads() == 1 and not it.children()}
+    members = [member for cluster in clusters for sentinel in cluster.children() for member in sentinel.children()]
+    waits = {
+        member: _proc(member, "wchan") for member in members if member.num_threads() == 1 and not member.children()
+    }
     # django-q2's monitor reads a pipe too: that of the results, which was made later and has the higher descriptor.
-    readers = sorted((it for it in waits if "pipe" in waits[it]), key=_descriptor)
-    return {"idle worker": [it for it in waits if "futex" in waits[it]], "queue reader": readers[:-1]}
+    readers = sorted((member for member in waits if "pipe" in waits[member]), key=_descriptor)
+    return {"idle worker": [member for member in waits if "futex" in waits[member]], "queue reader": readers[:-1]}
 
 
 def _proc(process, name):

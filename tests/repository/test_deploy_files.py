@@ -24,27 +24,35 @@ def read(path):
 
 
 def test_every_alert_is_tested_and_asks_for_metrics_and_labels_that_there_are(admin, host):
-    rules, given = read("prometheus/alerts.yml")["groups"][0]["rules"], Api(admin).get("/metrics").text
-    tested = {it["alertname"] for case in read("prometheus/alerts.test.yml")["tests"] for it in case["alert_rule_test"]}
+    rules, metrics = read("prometheus/alerts.yml")["groups"][0]["rules"], Api(admin).get("/metrics").text
+    tested = {
+        test["alertname"] for case in read("prometheus/alerts.test.yml")["tests"] for test in case["alert_rule_test"]
+    }
     assert tested == {rule["alert"] for rule in rules}
-    asked = " ".join(rule["expr"] for rule in rules)
-    assert set(re.findall(r"loadline_\w+", asked)) - set(re.findall(r"# TYPE (\w+)", given)) == set()
-    states = re.findall(r'(loadline_\w+)\{state=~?"([^"]+)"', asked)
-    assert states and all(f'{name}{{state="{it}"}}' in given for name, some in states for it in some.split("|"))
+    expressions = " ".join(rule["expr"] for rule in rules)
+    assert set(re.findall(r"loadline_\w+", expressions)) - set(re.findall(r"# TYPE (\w+)", metrics)) == set()
+    states = re.findall(r'(loadline_\w+)\{state=~?"([^"]+)"', expressions)
+    assert states and all(f'{name}{{state="{state}"}}' in metrics for name, some in states for state in some.split("|"))
 
 
 def test_prometheus_may_ask_by_any_address_and_the_rest_of_the_api_may_not(admin, settings):
     settings.MIDDLEWARE = []  # as web runs the API
     api, by_address = Api(admin), {"headers": {"Host": "10.1.2.3:8000"}}
-    assert [api.get(it, **by_address).status_code for it in ("/metrics", "/healthz", "/api/v1/jobs")] == [200, 200, 400]
+    assert [api.get(path, **by_address).status_code for path in ("/metrics", "/healthz", "/api/v1/jobs")] == [
+        200,
+        200,
+        400,
+    ]
 
 
 def test_the_autoscaler_finds_its_figure_as_a_viewer(admin, host):
-    (trigger,) = (it["metadata"] for it in read("kubernetes/autoscaling.yaml")["spec"]["triggers"])
+    (trigger,) = (entry["metadata"] for entry in read("kubernetes/autoscaling.yaml")["spec"]["triggers"])
     url = urlsplit(trigger["url"])
     assert Api(add_user("monitor", "viewer")).get(f"{url.path}?{url.query}").json()[trigger["valueLocation"]] == 2
     (web,) = read("kubernetes/web.yaml")["spec"]["template"]["spec"]["containers"]
-    assert url.hostname in {it["name"]: it["value"] for it in web["env"]}["LOADLINE_ALLOWED_HOSTS"].split(",")
+    assert url.hostname in {variable["name"]: variable["value"] for variable in web["env"]}[
+        "LOADLINE_ALLOWED_HOSTS"
+    ].split(",")
 
 
 def test_the_gateway_reaches_web_and_its_timeouts_suit_web():
@@ -88,8 +96,8 @@ def workers():
 
 @pytest.mark.parametrize(("arguments", "grace_s"), list(workers()), ids=["kubernetes", "compose", "systemd"])
 def test_a_worker_is_probed_and_has_time_to_drain(arguments, grace_s):
-    name, *given = arguments
-    options = load_command_class("controlplane", name).create_parser("loadline", name).parse_args(given)
+    name, *flags = arguments
+    options = load_command_class("controlplane", name).create_parser("loadline", name).parse_args(flags)
     assert options.probe and int(grace_s) >= options.drain + STOP_JOBS_TIMEOUT_S + 15
 
 

@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted(
-    [*ROOT.glob("*.md"), *(it for top in ("docs", "deploy", "examples") for it in (ROOT / top).rglob("*.md"))]
+    [*ROOT.glob("*.md"), *(page for top in ("docs", "deploy", "examples") for page in (ROOT / top).rglob("*.md"))]
 )
 
 
@@ -19,7 +19,7 @@ def prose(page):
 def anchors(page):
     """As GitHub makes them from headings."""
     headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings}
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def links(page):
@@ -33,7 +33,7 @@ def broken(page):
     return [(file, at) for file, at in links(page) if not file.exists() or (at and at not in anchors(file))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda it: str(it.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_to_a_file_and_a_heading(page):
     assert not broken(page)
 
@@ -49,7 +49,7 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_the_pages_that_comments_name_exist():
-    files = [it for top in ("deploy", "examples") for it in (ROOT / top).rglob("*") if it.is_file()]
-    named = {name for it in files for name in re.findall(rb"docs/[\w-]+\.md", it.read_bytes())}
+    files = [path for top in ("deploy", "examples") for path in (ROOT / top).rglob("*") if path.is_file()]
+    named = {name for file in files for name in re.findall(rb"docs/[\w-]+\.md", file.read_bytes())}
     assert named
-    assert not [it for it in named if not (ROOT / it.decode()).exists()]
+    assert not [name for name in named if not (ROOT / name.decode()).exists()]

@@ -1,4 +1,4 @@
-"""A library that a process loads costs it memory for as long as it runs, and a command the time to load it."""
+"""Each process imports only the libraries that it uses, since they cost memory and start-up time."""
 
 import os
 import subprocess
@@ -26,8 +26,8 @@ def test_each_process_loads_only_what_it_uses(tmp_path):
         "controlplane.asgi apps.api.urls apps.console.urls",
     )
     env = os.environ | {"LOADLINE_DATA": str(tmp_path), "DJANGO_SETTINGS_MODULE": "controlplane.settings"}
-    said = subprocess.check_output([sys.executable, "-c", _SCRIPT, *steps], env=env, cwd=CHECKOUT, text=True)
-    launcher, agent, web = (set(line.split()) for line in said.splitlines())
+    output = subprocess.check_output([sys.executable, "-c", _SCRIPT, *steps], env=env, cwd=CHECKOUT, text=True)
+    launcher, agent, web = (set(line.split()) for line in output.splitlines())
     assert launcher & {"django.db.models", "pydantic"} == set()
     assert agent & (ONLY_FOR_JOBS | ONLY_FOR_WEB) == set()
     assert web & {"playwright", "pypdf", "boto3"} == set()

@@ -24,7 +24,7 @@ _MIGRATED = {"django_content_type", "auth_permission"}
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config):
-    # The browser's path is a fact about the machine. Every other setting could lead to the developer's own system.
+    # LOADLINE_BROWSER describes the machine. Every other setting could point to the developer's own system.
     for name in [name for name in os.environ if name.startswith("LOADLINE_") and name != "LOADLINE_BROWSER"]:
         del os.environ[name]
     folder = Path(tempfile.mkdtemp(prefix="loadline-test-"))
@@ -62,7 +62,7 @@ def django_db_setup(django_test_environment, django_db_blocker):
 
 
 def _delete_rows(_test):
-    """In place of Django's flush, which makes new files for every table and index, and then every permission anew."""
+    """Delete all rows, in place of Django's flush, which recreates every table's files and then every permission."""
     tables = set(connection.introspection.django_table_names(only_existing=True, include_views=False)) - _MIGRATED
     with transaction.atomic(), connection.cursor() as cursor:
         cursor.execute("SET LOCAL session_replication_role = replica")  # so that foreign keys impose no order

@@ -1,4 +1,4 @@
-"""A migrated database with no rows of ours, made once in a run of the tests and copied for whatever needs one."""
+"""A migrated, empty PostgreSQL cluster, created once in a test run and copied for each system that needs one."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ FOLDER_VARIABLE = "_LOADLINE_TEST_TEMPLATE"
 
 
 def copy_to(folder: DataFolder):
-    """Saves the folder's first start its `initdb` and its migrations."""
+    """Copy the cluster into the data folder, so that its first start needs no `initdb` and no migrations."""
     # Under root on another system the cluster has to be outside the folder, where only a first start puts it.
     if FOLDER_VARIABLE in os.environ and (sys.platform == "linux" or os.geteuid()):
         folder.create()

@@ -1,4 +1,4 @@
-"""What deploy/ and docs/deployment.md say, for tests to follow, and nginx with that configuration."""
+"""Read deploy/ and the commands in docs/deployment.md, and run nginx with the shipped configuration."""
 
 import contextlib
 import re
@@ -19,7 +19,7 @@ DEPLOY = CHECKOUT / "deploy"
 
 
 def replaced(text, ours):
-    """Each must be there, so that a test cannot drift from what it follows."""
+    """Apply the replacements. Each must match, so that a test cannot drift from the file that it follows."""
     for theirs, own in ours.items():
         assert theirs in text, theirs
         text = text.replace(theirs, str(own))
@@ -27,9 +27,9 @@ def replaced(text, ours):
 
 
 def documented_commands(beginning):
-    """The one block of commands that begins so."""
+    """Return the one code block of docs/deployment.md that starts with this text."""
     blocks = re.findall(r"^```\w+\n(.*?)^```", (CHECKOUT / "docs/deployment.md").read_text(), re.DOTALL | re.MULTILINE)
-    (block,) = (it for it in blocks if it.startswith(beginning))
+    (block,) = (code for code in blocks if code.startswith(beginning))
     return block
 
 
@@ -39,9 +39,9 @@ def settings(ours):
 
 
 def unit(part, ours):
-    """The arguments and the settings that systemd gives `loadline`."""
+    """Return the arguments and the environment that the systemd unit gives `loadline`."""
     text = replaced((DEPLOY / f"systemd/loadline-{part}.service").read_text(), ours)
-    env = dict(it.split("=") for it in re.search(r"^Environment=(.*)", text, re.MULTILINE)[1].split())
+    env = dict(pair.split("=") for pair in re.search(r"^Environment=(.*)", text, re.MULTILINE)[1].split())
     line = re.sub(r"\$\{?(\w+)}?", lambda name: env[name[1]], re.search(r"^ExecStart=(.*)", text, re.MULTILINE)[1])
     return shlex.split(line)[1:], env
 
@@ -94,8 +94,8 @@ class Nginx:
             "/etc/loadline/tls": folder,
             "127.0.0.1:8000": f"127.0.0.1:{self.web_port}",
         }
-        shipped = replaced("".join(it.read_text() for it in DEPLOY.glob("nginx/*.conf")), ours)
-        spools = "".join(f"{it}_temp_path {it};" for it in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+        shipped = replaced("".join(file.read_text() for file in DEPLOY.glob("nginx/*.conf")), ours)
+        spools = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
         (folder / "nginx.conf").write_text(
             f"daemon off; pid pid; error_log stderr; events {{}} http {{ access_log off; {spools}\n{shipped}}}"
         )

@@ -20,7 +20,7 @@ from tests.support.waiting import until
 
 
 class Machine(System):
-    """Has a data folder and a temporary folder of its own, and its own way to the database: `relay`."""
+    """A machine with its own data folder, temporary folder, and `relay` to the database."""
 
     def __init__(self, database, env):
         self.relay = Relay(database.sockets / ".s.PGSQL.5432")
@@ -47,7 +47,7 @@ class Machine(System):
             self.relay.close()
 
     def signal_all(self, number):
-        """Every process of this machine, orphans too: SIGSTOP freezes it, and SIGCONT thaws it."""
+        """Signal every process of this machine, including orphans. SIGSTOP freezes it, and SIGCONT thaws it."""
         for ref in self.processes():
             with contextlib.suppress(psutil.Error):
                 if process := ref.find():
@@ -101,7 +101,7 @@ class Fleet:
         self._stack.__exit__(*failure)
 
     def _repair(self):
-        """Nothing that they need for a clean stop is left broken."""
+        """Restore the storage and the database, which the machines need for a clean stop."""
         self.storage.relay.heal()
         self.postgres.ensure_running()
 
@@ -110,11 +110,11 @@ class Fleet:
         return self.front.api
 
     def machine(self, env=None):
-        """Another machine with the fleet's settings, on which nothing runs yet."""
+        """Return another machine with the fleet's settings, on which nothing runs yet."""
         return self._machines.enter_context(Machine(self._database, self.env | (env or {})))
 
     def start_web(self):
-        """Waits until it answers. It has the same port every time."""
+        """Start web, always on the same port, and wait until it responds."""
         self.web = self.front.spawn("web", "--bind", f"127.0.0.1:{self.front.port}")
         until(lambda: self.web.poll() is not None or self.health() == 200, PATIENCE_S)
         assert self.web.poll() is None, self.front.output_of(self.web)
@@ -124,7 +124,7 @@ class Fleet:
         return status_of(f"{self.url}/healthz")
 
     def start_worker(self, name, *flags, env=None):
-        """Does not wait. A name that was used before starts again on its machine, with `env` for this start only."""
+        """Start a worker without waiting. A known name restarts on its machine. `env` is for this start."""
         if name not in self.workers:
             self.workers[name] = self.machine()
         worker = self.workers[name]
@@ -132,15 +132,15 @@ class Fleet:
         return worker
 
     def wait_ready(self, *names):
-        """Until each host's latest agent has joined and completed its first job."""
+        """Wait until each host's latest agent has registered and completed its first job."""
         for name in names:
             until(lambda name=name: self._is_ready(name), PATIENCE_S)
 
     def _is_ready(self, name):
         worker = self.workers[name]
         assert worker.process.poll() is None, worker.output
-        found = self.sql("SELECT processes FROM fleet_host WHERE name = %s AND state = 'ready'", [name])
-        return any(pid == worker.process.pid for (recorded,) in found for pid, *_ in recorded)
+        rows = self.sql("SELECT processes FROM fleet_host WHERE name = %s AND state = 'ready'", [name])
+        return any(pid == worker.process.pid for (recorded,) in rows for pid, *_ in recorded)
 
     def start_database(self):
         self._database_in_use.enter_context(self.postgres.in_use())

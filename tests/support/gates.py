@@ -13,7 +13,7 @@ from apps.egress.route_rules import RouteRules
 
 
 class Names:
-    """A resolver that knows only what it is given: for each name, one list of addresses for each look-up in turn."""
+    """A fake DNS resolver. For each name it has one list of addresses for each lookup in turn."""
 
     def __init__(self, answers=None):
         self.answers = answers or {}

@@ -1,3 +1,5 @@
+"""Run database calls concurrently, to test for races."""
+
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,7 +7,7 @@ from django.db import connection
 
 
 def race(*calls):
-    """Runs the calls at once, each on a connection of its own. Gives what each returned or raised."""
+    """Run the calls at once, each on its own connection. Return what each returned or raised."""
     start = threading.Barrier(len(calls))
 
     def run(call):

@@ -1,4 +1,4 @@
-"""A whole Loadline, started and used the way a user does: as processes, over HTTP and from the command line."""
+"""Start a whole Loadline and use it as a user does: as processes, over HTTP and from the command line."""
 
 import atexit
 import contextlib
@@ -31,9 +31,9 @@ PATIENCE_S = 120
 
 
 def free_port():
-    """Below the range that the kernel hands to outgoing connections, so that none takes it during a restart.
+    """Return a port below the kernel's ephemeral range, so that no outgoing connection takes it during a restart.
 
-    Until this process ends it holds the UDP port of that number, which keeps every other test from choosing it too.
+    This process holds the UDP port of that number until it exits, which keeps other tests from choosing it too.
     """
     while True:
         address = "127.0.0.1", 15000 + secrets.randbelow(15000)
@@ -45,7 +45,7 @@ def free_port():
 
 
 def status_of(url):
-    """None if nothing listens."""
+    """Return the status of a GET, or None if nothing listens."""
     with contextlib.suppress(httpx.TransportError):
         # There is no TLS, and loading the authorities' certificates would cost more than the request.
         return httpx.get(url, timeout=PATIENCE_S, trust_env=False, verify=False).status_code
@@ -222,7 +222,7 @@ class System:
         assert not DataFolder(self.data).sockets.exists()
 
     def _track_processes(self):
-        # An orphan is known by this system's own random folder, which its environment or working folder is in.
+        # An orphan is recognised by this system's random folder, which is its TMPDIR or its working folder.
         for process in set(psutil.process_iter()) - self._others:
             with contextlib.suppress(psutil.Error, OSError):
                 places = (process.environ().get("TMPDIR", "/"), process.cwd())

@@ -1,11 +1,13 @@
+"""Poll for a condition."""
+
 import time
 
 
 def until(condition, timeout=30):
-    """Waits for the condition to give something true, and returns that."""
+    """Poll until the condition returns a true value, and return that value."""
     began = time.monotonic()
     while not (value := condition()):
         waited = time.monotonic() - began
         assert waited < timeout, f"still false after {timeout} s"
-        time.sleep(min(0.02 + waited / 10, 0.2))  # asking takes CPU from what is waited for
+        time.sleep(min(0.02 + waited / 10, 0.2))  # polling takes CPU from what is awaited
     return value

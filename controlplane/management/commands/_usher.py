@@ -1,3 +1,5 @@
+"""The internal command that `loadline up` runs as its startup process."""
+
 from typing import Any
 
 from django import db
@@ -24,13 +26,13 @@ class Command(BaseCommand):
         startup_process.exit_with_launcher()
         if (
             not _has_browser_copy()
-        ):  # the system's browser may have been removed, and the copy of the active release still runs
+        ):  # the system's browser may have been removed, while our copy of the active release still works
             find_or_install_browser()
         schema.prepare()
         folder = DataFolder.current()
         credentials = BannerCredentials(folder)
         credentials.ensure_password()
-        startup_checks.check_before_serving()  # so that a refusal is one line, and not one from each part
+        startup_checks.check_before_serving()  # here too, so that a failure is reported once and not by each service
         startup_process.report_step()
         Banner(folder, ListenAddress.parse(bind, "bind"), credentials).run(started=startup_process.report_step)
 
@@ -38,5 +40,5 @@ class Command(BaseCommand):
 def _has_browser_copy() -> bool:
     try:
         return bool(inventory.get_runnable_releases())
-    except db.ProgrammingError:  # the tables are not there yet, or not as this version has them
+    except db.ProgrammingError:  # the tables do not exist yet, or have not been migrated
         return False

@@ -1,3 +1,5 @@
+"""`loadline backup`: write all stored data to one encrypted file."""
+
 import dataclasses
 import sys
 from collections.abc import Iterator
@@ -45,7 +47,7 @@ class Command(BackupCommand):
         if name == "-" and options["json"]:
             raise Invalid("The backup and --json cannot both go to standard output. Name a file.")
         folder.check()
-        # Or a scheduled backup that lacks its settings would succeed every night, on a new and empty system.
+        # Otherwise a scheduled backup that lacks its settings would back up a new, empty system every night.
         if folder.embedded and not (folder.path / "postgres").exists():
             raise NotFound(f"There is no system in {folder.path}. Set LOADLINE_DATA, or LOADLINE_DATABASE_URL.")
         passphrase = None if options["without_passphrase"] else _get_passphrase(from_environment)
@@ -56,7 +58,7 @@ class Command(BackupCommand):
             if options["overwrite"] and passphrase is None and _would_lose_a_restorable_backup(name):
                 name += ".unconfirmed"
             with open_output(name, overwrite=options["overwrite"]) as out:
-                made = create_backup.write(
+                backup = create_backup.write(
                     actor,
                     out,
                     folder.key_locations(),
@@ -64,24 +66,24 @@ class Command(BackupCommand):
                     report_progress=self.tell,
                     passphrase=passphrase,
                 )
-            lines = list(_format_result(name, made))
+            lines = list(_format_result(name, backup))
             try:
-                create_backup.log(actor, made)
+                create_backup.log(actor, backup)
             except db.Error:
                 lines.insert(1, "The file is complete, but a database error kept it from being logged.")
-        document = {key: value for key, value in dataclasses.asdict(made).items() if key != "header"} | {
+        document = {key: value for key, value in dataclasses.asdict(backup).items() if key != "header"} | {
             "file": name,
             "format": archive.FORMAT,
-            "as_of": made.header.created_at.isoformat(),
-            "success": made.is_success,
-            "keep_also": [] if made.key_source == KeySource.PASSPHRASE else made.header.keys_were_in,
+            "as_of": backup.header.created_at.isoformat(),
+            "success": backup.is_success,
+            "keep_also": [] if backup.key_source == KeySource.PASSPHRASE else backup.header.keys_were_in,
         }
-        if made.is_success:
+        if backup.is_success:
             return CommandResult(document, lines)
         message = (
             "The backup was written, but does not count as a success: its keys are only in the data folder. "
             f"Set {passphrase_input.VARIABLE} and back up again, or copy the keys off this machine and run "
-            f"`{history.confirmation_command(made.key_fingerprints)}`."
+            f"`{history.confirmation_command(backup.key_fingerprints)}`."
         )
         if name != options["file"]:
             message += f" It is in {name}, and has not replaced {options['file']}, which can be restored elsewhere."
@@ -109,23 +111,23 @@ def _would_lose_a_restorable_backup(name: str) -> bool:
     return history.has_safe_keys(header)
 
 
-def _format_result(name: str, made: create_backup.BackupResult) -> Iterator[str]:
-    held = f"{pluralize(made.rows, 'row')} and {pluralize(made.files, 'file')}"
-    yield f"Wrote {'the backup' if name == '-' else name}: {held}, {made.bytes / 10**6:,.1f} MB."
-    if made.missing_files:
-        yield f"The storage had already lost {pluralize(made.missing_files, 'file')}, which the backup lacks too."
-    if made.releases_left_out:
-        names = ", ".join(made.releases_left_out)
+def _format_result(name: str, backup: create_backup.BackupResult) -> Iterator[str]:
+    contents = f"{pluralize(backup.rows, 'row')} and {pluralize(backup.files, 'file')}"
+    yield f"Wrote {'the backup' if name == '-' else name}: {contents}, {backup.bytes / 10**6:,.1f} MB."
+    if backup.missing_files:
+        yield f"The storage had already lost {pluralize(backup.missing_files, 'file')}, which the backup lacks too."
+    if backup.releases_left_out:
+        names = ", ".join(backup.releases_left_out)
         yield f"It holds no browser for these releases, so keep the image or package of each: {names}."
     yield ""
-    if made.key_source == KeySource.PASSPHRASE:
+    if backup.key_source == KeySource.PASSPHRASE:
         yield "The file and its passphrase are all that a restore needs. Keep both off this machine, and apart."
         return
     yield "The backup is encrypted, and CANNOT BE RESTORED WITHOUT THESE KEYS, which are not in it:"
-    yield from (f"  {place}" for place in made.header.keys_were_in)
-    if made.keys_confirmed:
+    yield from (f"  {location}" for location in backup.header.keys_were_in)
+    if backup.keys_confirmed:
         yield "An admin has confirmed that a copy of them is kept off this machine."
     else:
         yield "Keep a copy of them off this machine and apart from the backup, such as in a password manager."
-    if made.is_success and not made.keys_confirmed:  # otherwise the error gives this command
-        yield f"Then confirm it: {history.confirmation_command(made.key_fingerprints)}"
+    if backup.is_success and not backup.keys_confirmed:  # otherwise the error gives this command
+        yield f"Then confirm it: {history.confirmation_command(backup.key_fingerprints)}"

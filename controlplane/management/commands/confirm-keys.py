@@ -1,3 +1,5 @@
+"""`loadline confirm-keys`: record that a copy of the keys is kept off this machine."""
+
 from typing import Any
 
 from django.conf import settings
@@ -22,8 +24,8 @@ class Command(ActingCommand):
             return
         fingerprints = history.get_fingerprints(history.get_current_keys())
         self.stdout.write("A backup without a passphrase can be restored only with these keys:")
-        for place in settings.DATA.key_locations():
-            self.stdout.write(f"  {place}")
+        for location in settings.DATA.key_locations():
+            self.stdout.write(f"  {location}")
         if history.are_confirmed(fingerprints):
             self.stdout.write("A copy of them has been confirmed.")
         else:

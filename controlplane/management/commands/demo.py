@@ -1,3 +1,5 @@
+"""`loadline demo`: run the tour on a temporary system."""
+
 import dataclasses
 import json
 import math
@@ -23,37 +25,39 @@ class Command(BaseCommand):
         parser.add_argument("--json", action="store_true", help="as --exit, and print what happened as JSON")
 
     def run_from_argv(self, argv: list[str]) -> None:
-        """Django's own would read the settings, which are those of the user's real system."""
+        """Run without reading the settings, which belong to the user's real system."""
         self._called_from_command_line = True
         self.handle(**vars(self.create_parser("loadline", "demo").parse_args(argv[2:])))
 
     def handle(self, *args: Any, **options: Any) -> None:
-        ends = options["exit"] or options["json"]
-        story: list[ChapterResult] = []
+        exits = options["exit"] or options["json"]
+        results: list[ChapterResult] = []
         try:
-            with suppress(Stopped), start_tour(options["port"], print_status if options["json"] else _print) as stage:
+            with suppress(Stopped), start_tour(options["port"], print_status if options["json"] else _print) as tour:
                 try:
-                    story.extend(stage.tell(number, it) for number, it in enumerate(CHAPTERS, 1))
-                    if not ends:
-                        _show_next_steps(stage, story)
+                    results.extend(tour.tell(number, chapter) for number, chapter in enumerate(CHAPTERS, 1))
+                    if not exits:
+                        _show_next_steps(tour, results)
                 finally:
                     print_status("\nStopping the demo, and removing its data.")
         finally:
-            came_off = {it.name for it in story if it.came_off}
-            missed = [it.name for it in CHAPTERS if it.name not in came_off]
+            succeeded = {result.name for result in results if result.came_off}
+            failed = [chapter.name for chapter in CHAPTERS if chapter.name not in succeeded]
             if options["json"]:
-                chapters = [dataclasses.asdict(it) for it in story]
-                _print(json.dumps({"came_off": not missed, "chapters": chapters}, indent=2))
-        if ends and missed:
-            raise Refusal(f"These chapters did not come off: {', '.join(missed)}.")
+                chapters = [dataclasses.asdict(result) for result in results]
+                _print(json.dumps({"came_off": not failed, "chapters": chapters}, indent=2))
+        if exits and failed:
+            raise Refusal(f"These chapters did not come off: {', '.join(failed)}.")
 
 
-def _show_next_steps(stage: Tour, story: Sequence[ChapterResult]) -> None:
-    left = {chapter.next_step: told.link for chapter, told in zip(CHAPTERS, story, strict=True) if told.came_off}
-    left |= {"Try a job of your own": f"{stage.system.url}/admin/jobs/job/try/"}
-    stage.write(f"\nThat is the story. A light load goes on until Ctrl-C. As admin ({stage.system.password}):\n")
-    stage.write("\n".join(f"  {what + ':':<31}{link}" for what, link in left.items() if what))
-    stage.system.wait(math.inf)
+def _show_next_steps(tour: Tour, results: Sequence[ChapterResult]) -> None:
+    links = {
+        chapter.next_step: result.link for chapter, result in zip(CHAPTERS, results, strict=True) if result.came_off
+    }
+    links |= {"Try a job of your own": f"{tour.system.url}/admin/jobs/job/try/"}
+    tour.write(f"\nThat is the story. A light load goes on until Ctrl-C. As admin ({tour.system.password}):\n")
+    tour.write("\n".join(f"  {what + ':':<31}{link}" for what, link in links.items() if what))
+    tour.system.wait(math.inf)
 
 
 def _print(text: str) -> None:

@@ -1,3 +1,5 @@
+"""`loadline doctor`: check that this machine can run Loadline."""
+
 import asyncio
 import dataclasses
 import json
@@ -145,7 +147,7 @@ def _check_processes() -> Check:
 
 
 def _check_disk() -> Check:
-    free, folder = min((shutil.disk_usage(_nearest_existing(it)).free, it) for it in settings.WATCHED_FOLDERS)
+    free, folder = min((shutil.disk_usage(_nearest_existing(path)).free, path) for path in settings.WATCHED_FOLDERS)
     found = f"{free // MB} MB free for {folder}"
     if free < start_pacing.MIN_FREE_DISK:
         return Check(
@@ -170,5 +172,5 @@ def _check_data_folder() -> Check:
 
 
 def _nearest_existing(path: Path) -> Path:
-    """The path itself, or the closest above it that exists."""
-    return next(it for it in (path, *path.parents) if os.path.exists(it))  # noqa: PTH110 (Path may raise)
+    """Return the path, or its closest ancestor that exists."""
+    return next(candidate for candidate in (path, *path.parents) if os.path.exists(candidate))  # noqa: PTH110 (Path may raise)

@@ -1,3 +1,5 @@
+"""`loadline migrate`: Django's command, with checks for a running older version and for the wrong keys."""
+
 from typing import Any
 
 from django.conf import settings

@@ -1,3 +1,5 @@
+"""`loadline restore`: fill an empty system from a backup."""
+
 import dataclasses
 import shlex
 from collections.abc import Iterator
@@ -54,43 +56,44 @@ class Command(BackupCommand):
         with open_input(options["file"]) as source:
             start = source.tell() if source.seekable() else None
             backup = OpenedBackup(source, finder.find)
-            keys, given = backup.keys, finder.given
+            keys, new_keys = backup.keys, finder.given
             backup.require_admin(options["actor"])
-            at = backup.header.created_at
-            about = {"restored": not dry_run, "as_of": at.isoformat(), "version": backup.header.loadline}
-            which = f"the backup of {at:%Y-%m-%d %H:%M:%S} UTC"
+            created_at = backup.header.created_at
+            summary = {"restored": not dry_run, "as_of": created_at.isoformat(), "version": backup.header.loadline}
+            description = f"the backup of {created_at:%Y-%m-%d %H:%M:%S} UTC"
             if dry_run:
                 files = backup.verify()[EntryType.FILE]
                 opened_by = "the passphrase opens" if finder.used_passphrase else "these keys open"
-                lines = [f"Dry run: {which} is whole, and {opened_by} it."]
+                lines = [f"Dry run: {description} is whole, and {opened_by} it."]
                 if backup.header.encrypted_keys and not finder.used_passphrase:
                     lines.append(f"To check its passphrase too, set {passphrase_input.VARIABLE} and leave out --keys.")
-                return CommandResult(about | {"files": files}, lines)
-            _require_no_other_keys(folder, given)
+                return CommandResult(summary | {"files": files}, lines)
+            _require_no_other_keys(folder, new_keys)
             if start is not None:
                 self.tell("Checking the backup.")
                 backup.verify()
                 source.seek(start)
                 backup = OpenedBackup(source, keys)
             folder.create(with_key=False)
-            settings.SECRET_KEY = keys.secret  # it was read before the folder had one, and a migration may unseal
+            # it was read before the folder had a key, and a migration may decrypt data
+            settings.SECRET_KEY = keys.secret
             with ensure_database(folder), schema.migration_lock():
-                done = restore_backup.restore(
+                restored = restore_backup.restore(
                     backup,
                     options["actor"],
                     takes_over=options["take_over"],
                     report_progress=self.tell,
-                    save_keys=lambda: folder.save_missing_keys(given.secret, given.encryption),
+                    save_keys=lambda: folder.save_missing_keys(new_keys.secret, new_keys.encryption),
                 )
-        counts = dataclasses.asdict(done)
+        counts = dataclasses.asdict(restored)
         counts |= counts.pop("settled") | {"took_over": options["take_over"]}
-        lines = list(_format_result(which, done, options["take_over"]))
-        if finder.used_passphrase and not folder.embedded and (given.secret or given.encryption):
+        lines = list(_format_result(description, restored, options["take_over"]))
+        if finder.used_passphrase and not folder.embedded and (new_keys.secret or new_keys.encryption):
             lines.append(
                 f"The keys are now in {folder.path}, and every other machine or container needs them too. "
                 "Run this command again with --print-keys, and put its output in their environment."
             )
-        return CommandResult(about | counts, lines)
+        return CommandResult(summary | counts, lines)
 
     def _print_keys(self, passphrase: Passphrase, options: dict[str, Any]) -> CommandResult:
         if options["json"] or options["keys"] or options["take_over"] or options["dry_run"]:
@@ -103,8 +106,8 @@ class Command(BackupCommand):
         return CommandResult({}, [])
 
 
-def _require_no_other_keys(folder: DataFolder, given: SystemKeys) -> None:
-    for stored, new in zip(folder.stored_keys(), (given.secret, given.encryption), strict=True):
+def _require_no_other_keys(folder: DataFolder, new_keys: SystemKeys) -> None:
+    for stored, new in zip(folder.stored_keys(), (new_keys.secret, new_keys.encryption), strict=True):
         if stored and new and stored != new:
             raise Conflict(
                 f"Restore goes only into an empty system, and the data folder {folder.path} has keys of its own. "
@@ -112,30 +115,31 @@ def _require_no_other_keys(folder: DataFolder, given: SystemKeys) -> None:
             )
 
 
-def _format_result(which: str, done: RestoreResult, took_over: bool) -> Iterator[str]:
-    settled = done.settled
-    yield f"Restored {which}: {pluralize(done.rows, 'row')} and {pluralize(done.files, 'file')}."
-    if done.functions_in and done.functions_in != settings.FUNCTIONS:
-        yield f"This machine keeps its own functions. The backup's are in {done.functions_in}."
-    if done.lacking_releases:
-        names = ", ".join(done.lacking_releases)
+def _format_result(description: str, restored: RestoreResult, took_over: bool) -> Iterator[str]:
+    settled = restored.settled
+    yield f"Restored {description}: {pluralize(restored.rows, 'row')} and {pluralize(restored.files, 'file')}."
+    if restored.functions_in and restored.functions_in != settings.FUNCTIONS:
+        yield f"This machine keeps its own functions. The backup's are in {restored.functions_in}."
+    if restored.lacking_releases:
+        names = ", ".join(restored.lacking_releases)
         yield f"This machine has no browser for these releases: {names}. Each host needs the same build as before."
     if settled.outcome_unknown_jobs:
-        yield f"{pluralize(settled.outcome_unknown_jobs, 'job')} may have acted on a site, and failed as outcome_unknown."
+        jobs = pluralize(settled.outcome_unknown_jobs, "job")
+        yield f"{jobs} may have acted on a site, and failed as outcome_unknown."
     if settled.skipped_recurring_jobs:
         names = ", ".join(settled.skipped_recurring_jobs)
         yield f"These recurring jobs may have acted on a site since the backup, and wait for their next time: {names}."
     if took_over:
         yield f"It goes on with {pluralize(settled.queued_jobs, 'queued job')}. Never start the old system again."
-    elif stopped := list(_format_stopped_work(done)):
+    elif stopped := list(_format_stopped_work(restored)):
         yield "The old system may still be running, so this copy does not go on with its work:"
         yield from (f"  {line}" for line in stopped)
         yield "If the old system is gone for good, restore into an empty system again, with --take-over."
     yield "Start it with `loadline up`, or with `web` and `worker`. Passwords and tokens are as they were."
 
 
-def _format_stopped_work(done: RestoreResult) -> Iterator[str]:
-    settled = done.settled
+def _format_stopped_work(restored: RestoreResult) -> Iterator[str]:
+    settled = restored.settled
     if settled.ended_jobs:
         yield f"failed {pluralize(settled.ended_jobs, 'unfinished job')} as `restored`, which `loadline retry` can run"
     if settled.disabled_recurring_jobs:

@@ -1,3 +1,5 @@
+"""`loadline rotate-key`: encrypt stored data again with a new key."""
+
 import os
 import secrets
 from typing import Any
@@ -23,7 +25,7 @@ class Command(ActingCommand):
         folder = DataFolder.current()
         with files.lock(folder.run / "rotate-key.lock"):
             if folder.embedded and not os.environ.get("LOADLINE_ENCRYPTION_KEYS"):
-                # The old keys stay behind it, for values not yet reached, and for backups.
+                # The old keys stay after the new one, for values not yet encrypted again and for backups.
                 keys = [secrets.token_urlsafe(48), *folder.encryption_keys()]
                 files.write_private(folder.keys_file, "".join(f"{key}\n" for key in keys).encode())
                 self.stdout.write(f"The new key is the first line of {folder.keys_file}.")
@@ -31,12 +33,12 @@ class Command(ActingCommand):
                 raise Conflict(
                     "Put the new key first in LOADLINE_ENCRYPTION_KEYS on every machine, then run this again."
                 )
-            done = key_rotation.reencrypt_all(actor)
-        self.stdout.write(f"Values encrypted with the newest key: {done.values}.")
-        if done.unreadable:
-            raise CannotDecrypt(f"No key here opens: {'; '.join(done.unreadable)}. Add their key, or replace them.")
-        if done.outdated_hosts:
+            result = key_rotation.reencrypt_all(actor)
+        self.stdout.write(f"Values encrypted with the newest key: {result.values}.")
+        if result.unreadable:
+            raise CannotDecrypt(f"No key here opens: {'; '.join(result.unreadable)}. Add their key, or replace them.")
+        if result.outdated_hosts:
             raise Conflict(
-                f"These hosts still seal with an older key: {', '.join(done.outdated_hosts)}. "
+                f"These hosts still seal with an older key: {', '.join(result.outdated_hosts)}. "
                 "Restart them with the new key first, then run this again."
             )

@@ -1,3 +1,5 @@
+"""`loadline submit`: its options and its output. `controlplane.submit` does the work."""
+
 import importlib
 import json
 import os
@@ -20,11 +22,11 @@ from controlplane.submit.progress import print_line
 _NAME_OPTIONS = ("class", "region", "profile", "identity")
 _PATIENCE_S, _LIST_PATIENCE_S, _FIRST_PATIENCE_S = 60, 600, 3
 _MAX_IN_FLIGHT = 200
-"""Each has a socket, and macOS gives a process 256 files."""
+"""Each job in flight has a socket, and macOS allows a process 256 open files."""
 
 
 class Command(BaseCommand):
-    """Not an ActingCommand: with a server's address it runs without Django set up, so it can import no model."""
+    """Not an ActingCommand: with a remote server it runs without Django set up, so it cannot import models."""
 
     help = "Submit a job or a list of jobs, wait, and save the output."
     requires_system_checks: list[str] = []
@@ -46,15 +48,15 @@ class Command(BaseCommand):
         add("--assets", type=Path, metavar="DIR", help="the files that the HTML refers to")
         for name in _NAME_OPTIONS:
             add(f"--{name}", metavar="NAME")
-        swap = "type the identity's secret NAME in a recording's step, given by its number or a selector"
-        add("--secret", action="append", default=[], metavar="STEP=NAME", help=swap)
+        secret_help = "type the identity's secret NAME in a recording's step, given by its number or a selector"
+        add("--secret", action="append", default=[], metavar="STEP=NAME", help=secret_help)
         add("--params", metavar="JSON", help="for the class's Python function")
         add("--fields", metavar="JSON", help='other fields of the job, such as {"wait_for": "#chart"}')
         add("--json", action="store_true", help="print the outcome as JSON")
         add("--as", dest="actor", metavar="USER", help="act as this user (admin)")
         add("--server", metavar="URL", help="a remote Loadline (LOADLINE_URL), with the token in LOADLINE_TOKEN")
-        patience = f"for a busy or absent server ({_PATIENCE_S}; for a list, {_LIST_PATIENCE_S})"
-        add("--patience", type=int, metavar="SECONDS", help=patience)
+        patience_help = f"for a busy or absent server ({_PATIENCE_S}; for a list, {_LIST_PATIENCE_S})"
+        add("--patience", type=int, metavar="SECONDS", help=patience_help)
         add = parser.add_argument_group("for a list").add_argument
         add(
             "--in-flight",
@@ -84,21 +86,21 @@ class Command(BaseCommand):
             raise Refusal(escape_unprintable(_serialize_error(error)["message"])) from None
 
     def _submit(self, options: dict[str, Any]) -> None:
-        chosen = _parse_field_options(options)
+        overrides = _parse_field_options(options)
         if options["source"] is None and options["params"] is None and options["fields"] is None:
             raise Invalid("Give a URL or a file, or --params for a class's Python function.")
         if (options["patience"] or 0) < 0:
             raise Invalid("Must be 0 or more.", "--patience")
         source = {} if options["source"] is None else sources.read(options["source"])
         if isinstance(source, list):
-            self._submit_list(list(sources.apply_options_to_list(source, chosen, options["type"])), options)
+            self._submit_list(list(sources.apply_options_to_list(source, overrides, options["type"])), options)
         else:
-            self._submit_one(source, chosen, options)
+            self._submit_one(source, overrides, options)
 
-    def _submit_one(self, fields: dict[str, Any], chosen: dict[str, Any], options: dict[str, Any]) -> None:
+    def _submit_one(self, fields: dict[str, Any], overrides: dict[str, Any], options: dict[str, Any]) -> None:
         if options["retry_failed"]:
             raise Invalid("It is for a list. One job runs each time that it is submitted.", "--retry-failed")
-        fields = sources.apply_options(fields, chosen, _get_output_type(options))
+        fields = sources.apply_options(fields, overrides, _get_output_type(options))
         if options["assets"]:
             fields = sources.with_assets(fields, options["assets"])
         with _open_client(options, _PATIENCE_S) as client:
@@ -134,26 +136,26 @@ class Command(BaseCommand):
                 raise Invalid(f"Cannot write to {folder}: {error.strerror}.", "-o") from None
 
     def _run_list(self, client: Client, run: job_list.ListRun, options: dict[str, Any]) -> None:
-        tasks = run.get_remaining()
-        if earlier := len(run.entries) - len(tasks):
+        remaining = run.get_remaining()
+        if earlier := len(run.entries) - len(remaining):
             print_line(f"{earlier} of {len(run.entries)} ended in an earlier run, and do not run again.")
         try:
-            progress.show_progress(run.run(client, tasks, options["in_flight"]), earlier, len(run.entries))
+            progress.show_progress(run.run(client, remaining, options["in_flight"]), earlier, len(run.entries))
         except BaseException:
             print_line("Stopped. Jobs that were accepted go on, and the same command collects them and runs the rest.")
             raise
         finally:
             run.write_results()
-            counted = progress.count_results(run.rows())
+            counts = progress.count_results(run.rows())
             if options["json"]:
-                self._print(counted | {"earlier": earlier, "jobs": list(run.rows())})
+                self._print(counts | {"earlier": earlier, "jobs": list(run.rows())})
             else:
                 self.stdout.write(
-                    f"{escape_unprintable(progress.format_summary(counted))}\n{run.folder / job_list.RESULTS_FILE}"
+                    f"{escape_unprintable(progress.format_summary(counts))}\n{run.folder / job_list.RESULTS_FILE}"
                 )
-        if counted["failed"]:
+        if counts["failed"]:
             hint = "" if options["retry_failed"] else " --retry-failed runs them again."
-            raise Refusal(f"{counted['failed']} of {counted['total']} failed.{hint}")
+            raise Refusal(f"{counts['failed']} of {counts['total']} failed.{hint}")
 
     def _print(self, document: dict[str, Any]) -> None:
         self._has_printed = True
@@ -178,7 +180,7 @@ def _parse_field_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse_secret_option(text: str) -> tuple[str, str]:
-    step, _, name = text.rpartition("=")  # a selector may have one too
+    step, _, name = text.rpartition("=")  # the selector may contain one too
     if not (step and name):
         raise Invalid("Must be a step's number or selector and a secret's name, as in 7=password.", "--secret")
     return step, name
@@ -186,9 +188,9 @@ def _parse_secret_option(text: str) -> tuple[str, str]:
 
 def _get_output_type(options: dict[str, Any]) -> str | None:
     target: Path | None = options["output"]
-    asked: str | None = options["type"]
+    requested_type: str | None = options["type"]
     if target is None:
-        return asked
+        return requested_type
     if os.path.isdir(target) or not os.path.isdir(target.absolute().parent):  # noqa: PTH112 (Path.is_dir can raise)
         raise Invalid(f"Cannot write {target}: it is a folder, or its folder does not exist.", "-o")
     with suppress(OSError):  # the target is new, or the source is an address
@@ -196,7 +198,7 @@ def _get_output_type(options: dict[str, Any]) -> str | None:
             raise Invalid("The output would overwrite the input.", "-o")
     if (extension := sources.get_extension(target)) not in sources.OUTPUTS:
         raise Invalid(f"The file's extension chooses the output. Use one of .{', .'.join(sources.OUTPUTS)}.", "-o")
-    if asked and sources.OUTPUTS[asked] != sources.OUTPUTS[extension]:
+    if requested_type and sources.OUTPUTS[requested_type] != sources.OUTPUTS[extension]:
         raise Invalid(f"It differs from the extension of {target}.", "--type")
     return extension
 
@@ -211,7 +213,7 @@ def _get_output_folder(options: dict[str, Any]) -> Path:
 
 
 def _get_server_url(options: dict[str, Any]) -> str | None:
-    # An empty --server is a script's unset variable, and must not mean this machine's system and its admin.
+    # An empty --server is usually an unset shell variable, and must not fall back to the local system's admin.
     return os.environ.get("LOADLINE_URL") or None if options["server"] is None else str(options["server"])
 
 
@@ -223,7 +225,7 @@ def _open_client(options: dict[str, Any], patience_s: int) -> AbstractContextMan
     if options["actor"]:
         raise Invalid("On a remote server (--server, LOADLINE_URL), the token says who acts.", "--as")
     if options["patience"] is None:
-        # A mistyped address looks like a restart, and deserves less patience than one.
+        # A mistyped URL looks like a server that is restarting, so the first request gives up sooner.
         with Client(server, patience_s=_FIRST_PATIENCE_S) as first:
             first.lookup("regions?limit=1")
     return Client(server, patience_s=patience_s, on_retry=progress.RetryReporter())

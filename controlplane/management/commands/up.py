@@ -1,3 +1,5 @@
+"""`loadline up`: run the database, web and a worker on this machine."""
+
 import contextlib
 import os
 import sys
@@ -29,28 +31,28 @@ class Command(BaseCommand):
         address = ListenAddress.parse(f"127.0.0.1:{port}", "--port")
         sandbox.SandboxMode.from_environment()  # refuse a wrong value before anything starts
         folder = DataFolder.current()
-        # The worker stops first: callers that wait for a running job still get their answer from web.
-        parts = [
+        # The worker stops first, so that callers who wait for a running job still get their response from web.
+        services = [
             Service("the worker", [*_LOADLINE, "worker", "--host", "local"], folder.run / "up-worker.json", stop_s=50),
             Service("web", [*_LOADLINE, "web", "--bind", str(address)], folder.run / "up-web.json", stop_s=20),
         ]
-        if not (only_one := files.try_lock(folder.run / "up.lock")):
+        if not (lock := files.try_lock(folder.run / "up.lock")):
             raise _already_running_error(folder)
         database = EmbeddedPostgres(folder) if folder.embedded else None
-        with only_one, contextlib.ExitStack() as stack:
+        with lock, contextlib.ExitStack() as stack:
             files.write_pid_file(folder.run / "up.json", os.getpid())
-            # Before anything can fail, so that leaving also stops a database that a killed launcher left.
+            # Before anything can fail, so that exiting also stops a database that a killed launcher left running.
             if database:
                 stack.enter_context(database.in_use())
-            for leftover in parts:
+            for leftover in services:
                 leftover.stop_leftover()
             address.listen("--port").close()
             if os.environ.get("LOADLINE_BROWSER"):
-                with contextlib.suppress(BrowserMissing):  # the usher says so, if it matters
-                    os.environ["LOADLINE_BROWSER"] = str(find_browser())  # the parts have another working folder
-            usher = stack.enter_context(contextlib.closing(StartupProcess([*_LOADLINE, "_usher", str(address)])))
-            usher.wait_until_prepared()
-            Supervisor(parts, database).run(usher.starting)
+                with contextlib.suppress(BrowserMissing):  # the startup process reports it, if it matters
+                    os.environ["LOADLINE_BROWSER"] = str(find_browser())  # the services have another working folder
+            startup = stack.enter_context(contextlib.closing(StartupProcess([*_LOADLINE, "_usher", str(address)])))
+            startup.wait_until_prepared()
+            Supervisor(services, database).run(startup.starting)
 
 
 def _already_running_error(folder: DataFolder) -> Conflict:

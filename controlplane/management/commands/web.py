@@ -1,3 +1,5 @@
+"""`loadline web`: serve the API and the console."""
+
 import asyncio
 import signal
 import sys
@@ -22,7 +24,7 @@ class _Server(web_server.Server):
     _wake: Callable[[], object] | None = None
 
     async def main_loop(self) -> None:
-        """uvicorn's own looks for a signal ten times a second. Its tick 0 renews the Date header."""
+        """Tick once a second, which renews the Date header. uvicorn's loop polls for a signal ten times a second."""
         signalled = asyncio.Event()
         self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, signalled.set)
         while not await self.on_tick(0):
@@ -48,7 +50,7 @@ class Command(BaseCommand):
         parser.add_argument("--bind", default="127.0.0.1:8000", metavar="ADDRESS", help="HOST:PORT (127.0.0.1:8000)")
 
     def handle(self, *args: Any, bind: str, **options: Any) -> None:
-        # uvicorn raises the signal again once it has stopped, and a stop that was asked for is no failure.
+        # uvicorn raises the signal again once it has stopped, and a requested stop is not a failure.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: sys.exit(0))
         server = _Server()

@@ -1,3 +1,5 @@
+"""`loadline worker`: run this machine as a host."""
+
 import contextlib
 import signal
 from typing import Any

@@ -43,8 +43,8 @@ def cut_short(visit):
 
 @pytest.fixture
 def client(site):
-    with Client(site.url(), TOKEN) as it:
-        yield it
+    with Client(site.url(), TOKEN) as client:
+        yield client
 
 
 def test_importing_it_loads_neither_django_nor_an_app():

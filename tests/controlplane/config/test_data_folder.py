@@ -1,3 +1,5 @@
+"""The data folder's keys, format and database settings; listen addresses; and the supervisor's backoff."""
+
 import os
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,3 +1,5 @@
+"""LOADLINE_PUBLIC_URL, trusted proxies, and requests that come through a proxy."""
+
 import os
 import secrets
 import subprocess

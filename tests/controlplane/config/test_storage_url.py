@@ -1,3 +1,5 @@
+"""Parsing LOADLINE_STORAGE_URL, and the options of LOADLINE_DATABASE_URL."""
+
 import os
 import subprocess
 import sys
@@ -71,8 +73,8 @@ def test_only_a_folder_is_watched_and_starting_imports_no_boto3(url, watched):
         "print(*(it.name for it in settings.WATCHED_FOLDERS[1:]), 'boto3' in sys.modules)"
     )
     command = [sys.executable, "-c", f"import django; django.setup(); {script}"]
-    said = subprocess.check_output(command, env=os.environ | {"LOADLINE_STORAGE_URL": url}, text=True)
-    assert said == f"{watched} False\n"
+    output = subprocess.check_output(command, env=os.environ | {"LOADLINE_STORAGE_URL": url}, text=True)
+    assert output == f"{watched} False\n"
 
 
 def test_the_users_database_options_win_over_the_defaults(monkeypatch):

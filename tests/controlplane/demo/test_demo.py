@@ -1,3 +1,5 @@
+"""The demo's environment, and how it reports a failed chapter."""
+
 from pathlib import Path
 
 import pytest
@@ -17,10 +19,10 @@ def test_no_variable_that_could_name_a_real_system_is_passed_on():
 
 @pytest.mark.parametrize("why", [ChapterFailed("No alert came."), Refused("conflict", "No alert came.")])
 def test_a_chapter_that_does_not_come_off_says_why_and_ends_only_itself(why):
-    def play(stage, told):
+    def play(tour, result):
         raise why
 
     lines = []
-    told = Tour(None, None, None, lines.append).tell(5, Chapter("incident", "An incident", play))
-    assert not told.came_off
+    result = Tour(None, None, None, lines.append).tell(5, Chapter("incident", "An incident", play))
+    assert not result.came_off
     assert lines == ["\n5. An incident", f"   This chapter did not come off. {why}"]

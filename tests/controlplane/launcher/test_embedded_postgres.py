@@ -1,3 +1,5 @@
+"""Starting, sharing, stopping and recovering the embedded PostgreSQL."""
+
 import os
 import shutil
 import subprocess
@@ -45,7 +47,7 @@ def folder(tmp_path_factory):
 
 def test_another_major_version_is_another_format_of_the_data_folder(folder):
     """And then the earlier one needs a migration, since PostgreSQL opens no other version's files."""
-    assert [(folder.path / it).read_text() for it in ("format", "postgres/PG_VERSION")] == ["1\n", "18\n"]
+    assert [(folder.path / name).read_text() for name in ("format", "postgres/PG_VERSION")] == ["1\n", "18\n"]
 
 
 def test_it_is_durable_private_and_speaks_unicode(folder):
@@ -59,7 +61,7 @@ def test_it_is_durable_private_and_speaks_unicode(folder):
 
 def test_the_folders_format_stands_for_one_major_version_of_postgresql(folder):
     """No server opens another major's files, and only the old one can back them up. A new major needs a way across."""
-    assert [(folder.path / it).read_text() for it in ("format", "postgres/PG_VERSION")] == ["1\n", "18\n"]
+    assert [(folder.path / name).read_text() for name in ("format", "postgres/PG_VERSION")] == ["1\n", "18\n"]
 
 
 def test_the_last_user_to_leave_stops_it_whoever_started_it(folder):

@@ -1,3 +1,5 @@
+"""The temporary token with which `loadline submit` calls the local web."""
+
 from contextlib import closing
 
 import pytest

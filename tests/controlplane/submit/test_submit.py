@@ -1,4 +1,4 @@
-"""What `loadline submit` makes of files and options, and what its output folder remembers."""
+"""How `loadline submit` parses files and options, and its output folder's journal."""
 
 import json
 import re
@@ -135,7 +135,7 @@ def test_a_command_that_cannot_work_is_refused_before_anything_is_sent(read, sit
     read("urls.txt", B)
     read("page.html", "<p>")
     with pytest.raises(Refusal, match=words):
-        command("submit", *(it.replace("{site}", site.url()) for it in arguments))
+        command("submit", *(argument.replace("{site}", site.url()) for argument in arguments))
     assert site.connections == 0
 
 

@@ -1,3 +1,5 @@
+"""Web's weighted semaphore and its connection limits."""
+
 import asyncio
 
 import pytest

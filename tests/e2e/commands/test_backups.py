@@ -1,3 +1,5 @@
+"""`loadline backup` and `loadline restore`, on running systems and fleets."""
+
 import contextlib
 import hashlib
 import json
@@ -50,8 +52,8 @@ def busy(api, done):
 
 
 def files_of(api, jobs):
-    artifacts = (it for job in jobs for it in api.get(f"jobs/{job['id']}").json()["artifacts"])
-    return [api.get(api.base_url.join(it["url"])).raise_for_status().content for it in artifacts]
+    artifacts = (artifact for job in jobs for artifact in api.get(f"jobs/{job['id']}").json()["artifacts"])
+    return [api.get(api.base_url.join(artifact["url"])).raise_for_status().content for artifact in artifacts]
 
 
 def contents(folder):
@@ -176,8 +178,8 @@ def test_a_busy_system_moves_to_a_fleet_beside_it_and_back(site):
             unconfirmed = old.cli("backup", file, check=False)
         assert unconfirmed.returncode == 3
         old.cli(*unconfirmed.stderr.split("`")[1].split()[1:])
-        told = unconfirmed.stdout
-        assert f"{old.data}/secret-key\n  {old.data}/encryption-keys" in told
+        printed = unconfirmed.stdout
+        assert f"{old.data}/secret-key\n  {old.data}/encryption-keys" in printed
         groups = old.sql("SELECT id, processes, folder FROM fleet_group WHERE state = 'active'")
 
         refused = fleet.cli("restore", file, "--json", check=False)
@@ -205,7 +207,7 @@ def test_a_busy_system_moves_to_a_fleet_beside_it_and_back(site):
             subprocess.run(arguments, env=back.env, stdin=backing_up.stdout, check=True, timeout=2 * PATIENCE_S)
         assert backing_up.returncode == 0
         kept = {path.read_bytes() for path in (back.data / "artifacts").glob("*/*")}
-        assert any(b"Your account" in it for it in kept)
+        assert any(b"Your account" in content for content in kept)
         assert len(kept) > len(earlier)
 
 

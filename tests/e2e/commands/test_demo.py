@@ -1,4 +1,4 @@
-"""`loadline demo`, as far as its first chapters. tests/acceptance has the whole story."""
+"""The first chapters of `loadline demo`. tests/acceptance has the whole tour."""
 
 import json
 import re
@@ -21,8 +21,8 @@ def wait_for(machine, demo, words):
     return machine.output_of(demo)
 
 
-def shown(said, label):
-    return re.search(rf"^  {label}: +(.+)$", said, re.MULTILINE)[1]
+def shown(output, label):
+    return re.search(rf"^  {label}: +(.+)$", output, re.MULTILINE)[1]
 
 
 @pytest.mark.timeout(4 * PATIENCE_S)
@@ -37,30 +37,30 @@ def test_its_first_chapters_are_real_and_it_touches_and_leaves_nothing(site, tmp
     }
     with System(up=False) as machine:
         demo = machine.spawn("demo", env=real)
-        said = wait_for(machine, demo, "3. A limit is measured")
-        assert "did not come off" not in said
-        url, data = shown(said, "Console").removesuffix("/admin/"), shown(said, "Data")
+        output = wait_for(machine, demo, "3. A limit is measured")
+        assert "did not come off" not in output
+        url, data = shown(output, "Console").removesuffix("/admin/"), shown(output, "Data")
 
         with httpx.Client(base_url=url, timeout=PATIENCE_S, trust_env=False) as visitor:
             csrf = visitor.get("/admin/login/").cookies["loadline_demo_csrf"]
-            typed = {"username": "admin", "password": shown(said, "Password"), "csrfmiddlewaretoken": csrf}
+            typed = {"username": "admin", "password": shown(output, "Password"), "csrfmiddlewaretoken": csrf}
             assert visitor.post("/admin/login/", data=typed).is_redirect
             assert not {"loadline_session", "loadline_csrf"} & set(visitor.cookies)
-            for link in set(re.findall(r"^   (http://\S+)$", said, re.MULTILINE)):
+            for link in set(re.findall(r"^   (http://\S+)$", output, re.MULTILINE)):
                 assert visitor.get(link).status_code == 200, link
 
             token = machine.cli("token", "admin", env={"LOADLINE_DATA": data}).stdout.strip()
             visitor.headers["Authorization"] = f"Bearer {token}"
 
             def first_job(of):
-                found = visitor.get(f"/api/v1/jobs?state=succeeded&limit=500&{of}").json()["results"]
-                return visitor.get(f"/api/v1/jobs/{found[-1]['id']}").json()
+                jobs = visitor.get(f"/api/v1/jobs?state=succeeded&limit=500&{of}").json()["results"]
+                return visitor.get(f"/api/v1/jobs/{jobs[-1]['id']}").json()
 
             for name, magic in {"screenshots": b"\x89PNG", "invoices": b"%PDF"}.items():
                 assert visitor.get(first_job(f"class={name}")["artifacts"][0]["url"]).content.startswith(magic)
-            orders = {first_job(f"identity={it}")["result"]["orders"] for it in ("north", "south", "west")}
+            orders = {first_job(f"identity={depot}")["result"]["orders"] for depot in ("north", "south", "west")}
             assert len(orders) == 3
-            accepted = int(re.search(r"(\d+) were accepted, and \d+ got 429 queue_full", said)[1])
+            accepted = int(re.search(r"(\d+) were accepted, and \d+ got 429 queue_full", output)[1])
             assert len(visitor.get("/api/v1/jobs?class=invoices&limit=500").json()["results"]) > accepted >= 20
 
         assert machine.processes()
@@ -98,4 +98,4 @@ def test_a_port_that_is_taken_is_refused_before_anything_starts():
 def test_the_wheel_carries_the_site_and_the_policy(tmp_path):
     files = [*CHECKOUT.glob("controlplane/demo/pages/*"), CHECKOUT / "controlplane/demo/policy.yaml"]
     with zipfile.ZipFile(wheel(CHECKOUT, tmp_path)) as built:
-        assert {str(it.relative_to(CHECKOUT)) for it in files} <= set(built.namelist())
+        assert {str(file.relative_to(CHECKOUT)) for file in files} <= set(built.namelist())

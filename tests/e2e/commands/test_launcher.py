@@ -1,3 +1,5 @@
+"""`loadline up`: its banner, restarts of its services, stops, and commands that run without it."""
+
 import os
 import pty
 import re
@@ -47,9 +49,9 @@ def refusal(done):
 
 
 def accept(system, **job):
-    answer = system.api.post("jobs", json={"html": "<h1>Kept</h1>", "output": "screenshot", **job})
-    assert answer.status_code == 202, answer.text
-    return answer.json()["id"]
+    response = system.api.post("jobs", json={"html": "<h1>Kept</h1>", "output": "screenshot", **job})
+    assert response.status_code == 202, response.text
+    return response.json()["id"]
 
 
 def state(system, job):
@@ -176,9 +178,9 @@ def test_mistakes_get_one_line(stopped):
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         away = {"LOADLINE_DATABASE_URL": f"postgres://me:hunter2@127.0.0.1:{refusing.getsockname()[1]}/x"}
-        said = refusal(stopped.cli("token", "admin", env=away, check=False))
-    assert "Cannot reach the database" in said
-    assert "hunter2" not in said
+        error = refusal(stopped.cli("token", "admin", env=away, check=False))
+    assert "Cannot reach the database" in error
+    assert "hunter2" not in error
     stopped.assert_nothing_left()
 
 

@@ -50,7 +50,7 @@ def token(system):
 
 @pytest.fixture
 def remote(system, token):
-    """The settings of a machine on which neither a data folder nor Django's settings could be had."""
+    """The environment of a remote client, in which neither a data folder nor Django's settings would work."""
     unusable = {"LOADLINE_DATA": "/dev/null/data", "LOADLINE_DATABASE_URL": "none"}
     return {"LOADLINE_URL": system.url, "LOADLINE_TOKEN": token, **unusable}
 
@@ -138,11 +138,11 @@ def test_a_list_goes_on_after_kill_9_and_an_edit_and_runs_nothing_twice(system, 
     def again(*more, status):
         done = system.cli(*arguments, *more, env=remote, check=False)
         assert done.returncode == status, done.stderr
-        told = json.loads(done.stdout)
-        assert told["jobs"] == list(map(json.loads, (folder / "loadline-results.jsonl").read_text().splitlines()))
-        files = [(row["line"], system.root / file) for row in told["jobs"] for file in row["files"]]
+        result = json.loads(done.stdout)
+        assert result["jobs"] == list(map(json.loads, (folder / "loadline-results.jsonl").read_text().splitlines()))
+        files = [(row["line"], system.root / file) for row in result["jobs"] for file in row["files"]]
         assert all(file.name.startswith(f"{line:04}-") for line, file in files)
-        return told, {line: heading_in(file) for line, file in files if file.suffix == ".html"}
+        return result, {line: heading_in(file) for line, file in files if file.suffix == ".html"}
 
     save(f" {one} ", two, flaky, "", held.url, three)
     killed = system.spawn(*arguments, "--in-flight", 1, env=remote)
@@ -154,13 +154,13 @@ def test_a_list_goes_on_after_kill_9_and_an_edit_and_runs_nothing_twice(system, 
 
     save("# edited", new, two, one, flaky, held.url, three, one)
     next(folder.glob("0002-*")).unlink()
-    told, headings = again(status=1)
+    result, headings = again(status=1)
     assert headings == {2: "new", 3: "two", 4: "one", 6: "held", 7: "three", 8: "one"}
-    assert (told["succeeded"], told["errors"], told["earlier"]) == (6, {"http_error": 1}, 2)
+    assert (result["succeeded"], result["errors"], result["earlier"]) == (6, {"http_error": 1}, 2)
 
     is_mended.set()
-    told, headings = again("--retry-failed", status=0)
-    assert (headings[5], told["earlier"], len(list(folder.iterdir()))) == ("mended", 6, 7 + 2)
+    result, headings = again("--retry-failed", status=0)
+    assert (headings[5], result["earlier"], len(list(folder.iterdir()))) == ("mended", 6, 7 + 2)
     seen = Counter(site.url(visit.target) for visit in site.visits)
     assert [seen[url] for url in (one, two, three, new, held.url, flaky)] == [2, 1, 1, 1, 1, 2]
 
@@ -170,13 +170,15 @@ def test_on_a_terminal_it_draws_a_bar_and_repeats_a_job_that_acted_only_when_tol
     (system.root / "jobs.jsonl").write_text(f"{json.dumps(acts)}\n{json.dumps({'url': other_site.url()})}\n")
     ours, theirs = pty.openpty()
     environment = system.env | remote | {"TERM": "xterm"}
-    with subprocess.Popen([*LOADLINE, "submit", "jobs.jsonl"], env=environment, cwd=system.root, stderr=theirs) as it:
+    with subprocess.Popen(
+        [*LOADLINE, "submit", "jobs.jsonl"], env=environment, cwd=system.root, stderr=theirs
+    ) as process:
         os.close(theirs)
         screen = b""
         with os.fdopen(ours, "rb", buffering=0) as terminal, suppress(OSError):
             while drawn := terminal.read(4096):
                 screen += drawn
-    assert it.returncode == 1
+    assert process.returncode == 1
     assert ["━" in screen.decode(), b"2/2" in screen, b"[/b]" in screen, b"\x1b[41m" in screen] == [True] * 3 + [False]
 
     for more, code, visits in [([], "confirmation_required", 1), (["--yes"], "script_error", 2)]:
@@ -221,7 +223,7 @@ def test_the_client_gets_bytes_maps_and_cancels(system, site, other_site, token,
 
         jobs = [site.url("/absent"), other_site.url(), {"url": site.url("/say?mapped"), "output": "content"}]
         for _ in range(2):
-            failed, denied, good = sorted(client.map(jobs, key="nightly é"), key=lambda it: it.index)
+            failed, denied, good = sorted(client.map(jobs, key="nightly é"), key=lambda outcome: outcome.index)
         assert isinstance(failed.error, JobFailed) and failed.job.error.status == 404
         assert (denied.error.code, denied.job, good.error) == ("destination_denied", None, None)
         assert b"<h1>mapped</h1>" in client.read(good.job)

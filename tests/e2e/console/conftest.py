@@ -11,7 +11,7 @@ from tests.e2e.console.support import PASSWORD, Visits
 from tests.support.system import PATIENCE_S, System
 
 _THREAD = ThreadPoolExecutor(1)
-"""All that touches Playwright runs here, because its event loop would break the ORM in pytest's thread for good."""
+"""All Playwright calls run in this thread, because its event loop would permanently break the ORM in pytest's."""
 
 
 def _call(function, *args, **kwargs):

@@ -1,3 +1,5 @@
+"""Helpers for using the console in a real browser."""
+
 import re
 
 from axe_playwright_python.sync_playwright import Axe
@@ -15,7 +17,7 @@ ENDLESS = {
 
 
 class Visits:
-    """Each user signs in once, since checking a password takes a second."""
+    """Opens console pages as different users. Each signs in only once, since checking a password takes a second."""
 
     def __init__(self, system, browser):
         self._system, self._browser, self._sessions, self._faults = system, browser, {}, []
@@ -39,7 +41,7 @@ class Visits:
         return page
 
     def stranger(self, viewport):
-        """A page that has not signed in, and may go to other addresses."""
+        """Return a page that has not signed in, and may go to other addresses."""
         page = self._browser.new_page(base_url=self._system.url, viewport=viewport)
         page.set_default_timeout(PATIENCE_S * 1000)
         return page
@@ -49,7 +51,7 @@ class Visits:
             self._faults.append(request.url)
 
     def end(self):
-        """Closes the pages, and gives their scripts' errors and the addresses that were not the console's."""
+        """Close the pages, and return their scripts' errors and any requested URL outside the console."""
         for context in self._browser.contexts:
             context.close()
         faults, self._faults = self._faults, []
@@ -77,7 +79,11 @@ def submit(system, **job):
 
 
 def faults_of(page):
-    """What axe finds serious, and whether the page scrolls sideways."""
-    found = Axe().run(page).response["violations"]
-    faults = [(it["id"], it["nodes"][0]["html"]) for it in found if it["impact"] in ("serious", "critical")]
+    """Return axe's serious accessibility violations, and "too wide" if the page scrolls sideways."""
+    violations = Axe().run(page).response["violations"]
+    faults = [
+        (violation["id"], violation["nodes"][0]["html"])
+        for violation in violations
+        if violation["impact"] in ("serious", "critical")
+    ]
     return faults + ["too wide"] * page.evaluate("document.documentElement.scrollWidth > innerWidth")

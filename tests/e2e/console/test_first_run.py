@@ -159,6 +159,6 @@ def _real_jobs_keep_to_the_limit(system, site, page, limit):
     until(lambda: real.now >= limit, PATIENCE_S)
     expect(page.get_by_role("main")).to_contain_text(f"reports {limit} of {limit} Approved")
     real.open.set()
-    for it in jobs:
-        assert system.api.get(f"jobs/{it}", headers={"Prefer": "wait=30"}).json()["state"] == "succeeded"
+    for job_id in jobs:
+        assert system.api.get(f"jobs/{job_id}", headers={"Prefer": "wait=30"}).json()["state"] == "succeeded"
     assert real.most == limit

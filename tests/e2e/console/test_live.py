@@ -1,4 +1,4 @@
-"""Pages that follow a running system."""
+"""Live pages, which update as a running system changes."""
 
 import gzip
 import json
@@ -82,7 +82,7 @@ def _wait_until_shown(socket, text):
 
 
 def _idle_sockets_leave_the_pool_alone(system, page):
-    cookies = "; ".join(f"{it['name']}={it['value']}" for it in page.context.cookies())
+    cookies = "; ".join(f"{cookie['name']}={cookie['value']}" for cookie in page.context.cookies())
     options = {
         "origin": system.url,
         "additional_headers": {"Cookie": cookies},
@@ -125,9 +125,11 @@ def _a_button_that_came_over_the_socket_works(system, page):
 
 
 def _with_a_socket_of_ours(system, page):
-    """Gives a function that sends a message as web would, and waits for the page's answer."""
+    """Mock the page's WebSocket. Return a function that sends a message as web would, and waits for the reply."""
     sockets, answers = [], []
-    page.route_web_socket(re.compile("/admin/live"), lambda it: (sockets.append(it), it.on_message(answers.append)))
+    page.route_web_socket(
+        re.compile("/admin/live"), lambda socket: (sockets.append(socket), socket.on_message(answers.append))
+    )
     page.goto(system.url + JOBS)
 
     def wait_for(items):
@@ -150,8 +152,12 @@ def _what_the_reader_did_outlives_any_change(system, page):
         rows = "\n".join(
             f'<tr data-key="{n}"><td><a href="#{n}">row {n}</a></td><td>{default}</td></tr>' for n in order
         )
-        options = "".join(f"<option{' selected' * (it == default)}>{it}</option>" for it in sorted({*"bcd", default}))
-        radios = "".join(f'<input type="radio" name="one" value="{it}"{" checked" * (it == default)}>' for it in "abc")
+        options = "".join(
+            f"<option{' selected' * (value == default)}>{value}</option>" for value in sorted({*"bcd", default})
+        )
+        radios = "".join(
+            f'<input type="radio" name="one" value="{value}"{" checked" * (value == default)}>' for value in "abc"
+        )
         controls = f"""
             <input name="typed" value="{default}"><input name="untouched" value="{default}">{radios}
             <textarea name="long">{default}</textarea><select name="chosen">{options}</select>
@@ -172,21 +178,21 @@ def _what_the_reader_did_outlives_any_change(system, page):
     page.keyboard.type("ed")
     values = {"typed": "half-typed", "untouched": "a", "long": "two\nlines", "chosen": "d"}
     assert {name: page.locator(f"[name={name}]").input_value() for name in values} == values
-    assert page.locator("#sections input:checked").evaluate_all("its => its.map(it => it.value)") == ["c"]
-    assert page.locator("#sections details").evaluate("it => [it.open, it.lastChild.data]") == [True, "a"]
+    assert page.locator("#sections input:checked").evaluate_all("inputs => inputs.map(input => input.value)") == ["c"]
+    assert page.locator("#sections details").evaluate("fold => [fold.open, fold.lastChild.data]") == [True, "a"]
 
     rows = page.locator("#sections tr")
-    rows.evaluate_all("rows => rows.forEach(it => it.was = it.dataset.key)")
+    rows.evaluate_all("rows => rows.forEach(row => row.was = row.dataset.key)")
     steady = page.get_by_text("row 32")
-    steady.evaluate("it => it.scrollIntoView({block: 'center', behavior: 'instant'})")
+    steady.evaluate("row => row.scrollIntoView({block: 'center', behavior: 'instant'})")
     place = steady.bounding_box()["y"]
-    page.get_by_text("row 30").evaluate("it => it.focus({preventScroll: true})")
-    page.get_by_text("row 31").evaluate("it => getSelection().selectAllChildren(it)")
+    page.get_by_text("row 30").evaluate("link => link.focus({preventScroll: true})")
+    page.get_by_text("row 31").evaluate("link => getSelection().selectAllChildren(link)")
     # Some leave from the top of the view to the end of the table, and some arrive at its start.
     moved = [61, 60, *range(24), 27, 28, 29, 31, 30, *range(32, 60), 24, 25, 26]
     for order in (moved, moved[::-1]):
         show(order, "a")
-        assert rows.evaluate_all("rows => rows.map(it => it.was)") == [str(n) if n < 60 else None for n in order]
+        assert rows.evaluate_all("rows => rows.map(row => row.was)") == [str(n) if n < 60 else None for n in order]
         assert page.evaluate("[document.activeElement.textContent, `${getSelection()}`]") == ["row 30", "row 31"]
         assert order != moved or steady.bounding_box()["y"] == pytest.approx(place, abs=2)
 
@@ -197,8 +203,8 @@ def _ages_follow_the_fleets_clock(system, page):
     page.clock.pause_at(now - timedelta(hours=4))
     send = _with_a_socket_of_ours(system, page)
     send(json.dumps({"now": now.isoformat(timespec="milliseconds")}))
-    ago = [now - timedelta(seconds=it) for it in (-60, 12.5, 115.5, 200, 3 * 3600, 9 * 86400)]
-    times = "".join(f'<time datetime="{it.isoformat()}" data-age>?</time>' for it in ago)
+    ago = [now - timedelta(seconds=seconds) for seconds in (-60, 12.5, 115.5, 200, 3 * 3600, 9 * 86400)]
+    times = "".join(f'<time datetime="{moment.isoformat()}" data-age>?</time>' for moment in ago)
     send(gzip.compress(f'<div id="sections" data-live>{times}<time datetime="{now}">as it is</time></div>'.encode()))
     expect(page.locator("#sections time")).to_have_text(["0 s", "12 s", "115 s", "3 min", "3 h", "9 d", "as it is"])
     page.clock.run_for(10_000)

@@ -1,4 +1,4 @@
-"""One person's way in and out, through a provider."""
+"""Signing in and out through an OpenID provider."""
 
 import pytest
 from playwright.sync_api import expect
@@ -21,7 +21,7 @@ def system(provider):
     with System(env=provider.environment) as running:
         yield running
         assert "Internal Server Error" not in running.output
-        assert not [it for it in provider.issued if it in running.output]
+        assert not [secret for secret in provider.issued if secret in running.output]
 
 
 @pytest.mark.acceptance

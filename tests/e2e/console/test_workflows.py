@@ -263,8 +263,8 @@ def test_an_incident_is_opened_noted_reviewed_and_authorised(system, page):
 
 @pytest.mark.acceptance
 def test_a_subscription_from_the_form_is_told_of_its_events(system, site, page):
-    told = []
-    site.add("/hook", lambda visit: told.append(visit.body.decode()) or "Thanks")
+    bodies = []
+    site.add("/hook", lambda visit: bodies.append(visit.body.decode()) or "Thanks")
     add(system, "routes", name="hooks", allow_private=[site.address])
     go(page, "Subscriptions")
     follow(page, "Add subscription")
@@ -276,7 +276,7 @@ def test_a_subscription_from_the_form_is_told_of_its_events(system, site, page):
     press(page, "Save")
     expect(page.get_by_text("Saved the subscription ops.")).to_be_visible()
     job = submit(system)
-    until(lambda: any(job in it for it in told), PATIENCE_S)
+    until(lambda: any(job in body for body in bodies), PATIENCE_S)
     system.api.patch("subscriptions/ops", json={"enabled": False}).raise_for_status()
 
 
@@ -292,14 +292,14 @@ def test_every_page_of_the_sidebar_suits_everyone(system, site, page):
     add(system, "routes", name="listed", allow_private=[site.address])
     add(system, "subscriptions", name="listed", events=["incident.*"], route="listed", webhook=site.add("/", "Thanks"))
     add(system, "incidents", reason="The site is slow.", **{"class": "listed"})
-    addresses = page.locator('.ll-menu a[href^="/admin/"]').evaluate_all("its => its.map(it => it.pathname)")
+    addresses = page.locator('.ll-menu a[href^="/admin/"]').evaluate_all("links => links.map(link => link.pathname)")
     assert len(addresses) > 25
-    found = {}
+    violations = {}
     for address in addresses:
         assert page.goto(address).status == 200
         for theme, size in (("Dark", DESK), ("Light", PHONE)):
             page.set_viewport_size(size)
             page.locator(".ll-themes").get_by_text(theme).dispatch_event("click")
             expect(page.locator("html")).to_contain_class(theme.lower())
-            found[address, theme] = faults_of(page)
-    assert {where: faults for where, faults in found.items() if faults} == {}
+            violations[address, theme] = faults_of(page)
+    assert {where: faults for where, faults in violations.items() if faults} == {}

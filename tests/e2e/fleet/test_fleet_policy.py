@@ -58,9 +58,9 @@ def groups(system, host, pool):
 
 
 def submit(system, workload_class, url, **fields):
-    answer = system.api.post("jobs", json={"class": workload_class, "url": url, "output": "content", **fields})
-    assert answer.status_code == 202, answer.text
-    return answer.json()["id"]
+    response = system.api.post("jobs", json={"class": workload_class, "url": url, "output": "content", **fields})
+    assert response.status_code == 202, response.text
+    return response.json()["id"]
 
 
 def ended(system, job_ids):
@@ -103,7 +103,7 @@ def test_thirty_jobs_of_three_identities_never_overlap_within_one_and_run_side_b
     ]
     jobs = ended(system, job_ids)
 
-    in_turn = [(way, number) for number in range(10) for way in ("in", "out")]
+    in_turn = [(direction, number) for number in range(10) for direction in ("in", "out")]
     assert record == dict.fromkeys(ACCOUNTS, in_turn)
     assert {job["attempts"][0]["host"] for job in jobs} == {"local", "second"}
     assert jobs[9]["attempts"][0]["timings_ms"]["identity_wait"] > 0

@@ -22,7 +22,7 @@ def fleet():
 
 
 def refusal(fleet, command, env=None):
-    """What a new machine says in its one line, having changed nothing."""
+    """Run the command on a new machine, assert that it fails and changes nothing, and return its one line of error."""
 
     def state():
         return [fleet.sql(f"SELECT * FROM {table}") for table in STATE], fleet.storage.keys()
@@ -48,14 +48,14 @@ def refusal(fleet, command, env=None):
 def test_a_machine_that_differs_is_refused(fleet, part, name, value, reason):
     value = fleet.storage.url(f"{BUCKET}/other") if value == "another prefix" else value
     command = WORKER if part == "worker" else ("web", "--bind", f"127.0.0.1:{free_port()}")
-    said = refusal(fleet, command, {name: value})
-    assert reason in said
-    assert f"Set {name}" in said
+    error = refusal(fleet, command, {name: value})
+    assert reason in error
+    assert f"Set {name}" in error
 
 
 def test_a_command_does_not_seal_with_another_key(fleet):
-    said = refusal(fleet, ("identity", "secret", "shop", "pin"), {"LOADLINE_SECRET_KEY": "another"})
-    assert "secret key is not the fleet's" in said
+    error = refusal(fleet, ("identity", "secret", "shop", "pin"), {"LOADLINE_SECRET_KEY": "another"})
+    assert "secret key is not the fleet's" in error
 
 
 def test_a_bad_storage_url_is_one_line(fleet):
@@ -96,8 +96,8 @@ def test_one_machine_may_delete_its_artifacts_and_moves_only_on_purpose():
         assert system.start().shown("First job").endswith(".png")
         assert system.stop() == 0
         system.env["LOADLINE_STORAGE_URL"] = (system.root / "shared").as_uri()
-        (said,) = system.cli("up", "--port", system.port, check=False).stderr.splitlines()
-        assert "run `loadline adopt storage`" in said
+        (error,) = system.cli("up", "--port", system.port, check=False).stderr.splitlines()
+        assert "run `loadline adopt storage`" in error
         system.cli("adopt", "storage")
         assert system.start().shown("First job").endswith(".png")
         assert list(system.root.glob("shared/*/*"))

@@ -1,4 +1,4 @@
-"""Groups and hosts looking after themselves, with real browsers."""
+"""How groups are retired and replaced, and how hosts recover, with real browsers."""
 
 import contextlib
 import shlex
@@ -60,14 +60,16 @@ def test_a_frozen_browser_is_replaced_and_its_slots_return_only_once_it_is_dead(
     system.cli("allow", site.address)
     jobs = [system.api.post("jobs", json={"url": url, "timeout_s": 100}).json()["id"] for _ in range(2)]
     until(lambda: len(site.visits_to("/held")) == 2, 60)
-    until(lambda: {it["context"] for it in system.api.get("leases?live=true").json()["results"]} == {"active"})
+    until(lambda: {lease["context"] for lease in system.api.get("leases?live=true").json()["results"]} == {"active"})
     (frozen,) = groups(system, state="active")
     browser = psutil.Process(frozen["pids"]["browser"])
     browser.send_signal(signal.SIGSTOP)
     release.set()
 
     def slots_returned():
-        held = [it for it in system.api.get("leases?live=true").json()["results"] if it["group"] == frozen["id"]]
+        held = [
+            lease for lease in system.api.get("leases?live=true").json()["results"] if lease["group"] == frozen["id"]
+        ]
         assert len(held) == 2 or not browser.is_running() or browser.status() == psutil.STATUS_ZOMBIE
         return not held
 
@@ -93,7 +95,7 @@ def test_a_browser_that_fails_its_first_launches_is_tried_again_with_back_off(ch
     with system:
         system.start()
         first, second, third = groups(system)
-        assert [(it["reason"], "out of order" in it["detail"]) for it in (first, second)] == [
+        assert [(group["reason"], "out of order" in group["detail"]) for group in (first, second)] == [
             ("launch_failed", True)
         ] * 2
         assert third["state"] == "active"

@@ -62,7 +62,7 @@ def test_a_higher_limit_is_used_at_once_and_costs_no_running_job(system, site):
     # The provisional limit of a small machine, since browsers of their own for a large one's would be too many.
     workers = the_host(system)["provisional_limit"] + 4
     system.sql("UPDATE fleet_host SET provisional_limit = 2")
-    url, answer = held_page(site, "/shared")
+    url, release = held_page(site, "/shared")
     jobs = [submit(system, url) for _ in range(7)]
     until(lambda: len(site.visits_to("/shared")) == 2, PATIENCE_S)
     approve(system, "default", 6, 2)
@@ -73,15 +73,15 @@ def test_a_higher_limit_is_used_at_once_and_costs_no_running_job(system, site):
     before = cluster_of(system)
     approve(system, "alone", workers + 1, 1)
     until(lambda: not before.find(), PATIENCE_S)
-    answer.set()
+    release.set()
     for job in jobs:
         only_attempt(system, job)
 
     at_once = min(workers + 1, 9)
-    url, answer = held_page(site, "/alone")
+    url, release = held_page(site, "/alone")
     jobs = [submit(system, url, **{"class": "alone"}) for _ in range(at_once)]
     until(lambda: len(site.visits_to("/alone")) == at_once, PATIENCE_S)
-    answer.set()
+    release.set()
     assert len({only_attempt(system, job)["group"] for job in jobs}) == at_once
 
 
@@ -91,14 +91,14 @@ def cluster_of(system):
 
 
 def test_an_action_fires_from_the_agents_own_sample(system, site):
-    url, answer = held_page(site, "/running")
+    url, release = held_page(site, "/running")
     running = submit(system, url)
     until(lambda: site.visits_to("/running"), PATIENCE_S)
     approve(system, "default", 2, 2, threshold=1, action="drain")  # no host has all of its memory available
     until(lambda: the_host(system)["mode"] == "draining")
     [(event,)] = system.sql("SELECT data FROM core_event WHERE kind = 'host.margin_lost'")
     assert (event["action"], 0 < event["memory_share"] < 1) == ("drain", True)
-    answer.set()
+    release.set()
     only_attempt(system, running)
     until(lambda: not count(system, "fleet_group", "state <> 'closed'"), PATIENCE_S)
     system.sql("UPDATE fleet_limit SET ended_at = now()")
@@ -107,8 +107,8 @@ def test_an_action_fires_from_the_agents_own_sample(system, site):
 
 
 def trial_processes(system):
-    found = (process for ref in system.processes() if (process := ref.find()))
-    return [it for it in found if _queue_of(it).startswith("trials:")]
+    running = (process for ref in system.processes() if (process := ref.find()))
+    return [process for process in running if _queue_of(process).startswith("trials:")]
 
 
 def _queue_of(process):

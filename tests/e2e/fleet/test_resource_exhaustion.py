@@ -27,8 +27,8 @@ def system():
 
 def finished(system, job_id):
     def job():
-        found = system.api.get(f"jobs/{job_id}", headers={"Prefer": "wait=30"}).json()
-        return found["finished_at"] and found
+        current = system.api.get(f"jobs/{job_id}", headers={"Prefer": "wait=30"}).json()
+        return current["finished_at"] and current
 
     return until(job, PATIENCE_S)
 

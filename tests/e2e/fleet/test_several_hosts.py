@@ -33,13 +33,13 @@ def fleet(site):
             running.start_worker(name)
         running.wait_ready("a", "b")
         yield running
-        assert not [it for it in (KEY, SECRET, "Traceback", "traceback") if it in running.output], running.output
+        assert not [text for text in (KEY, SECRET, "Traceback", "traceback") if text in running.output], running.output
 
 
 def submit(fleet, **job):
-    answer = fleet.api.post("jobs", json={"timeout_s": 100, "output": "content", **job})
-    assert answer.status_code == 202, answer.text
-    return answer.json()["id"]
+    response = fleet.api.post("jobs", json={"timeout_s": 100, "output": "content", **job})
+    assert response.status_code == 202, response.text
+    return response.json()["id"]
 
 
 def succeeded(fleet, job_id):
@@ -63,11 +63,11 @@ def run_on_both(fleet, site):
         ids.append(submit(fleet, url=url))
     until(lambda: fleet.sql(running) == [(2,)], PATIENCE_S)
     release.set()
-    return [succeeded(fleet, it) for it in ids]
+    return [succeeded(fleet, job_id) for job_id in ids]
 
 
 class Undisturbed:
-    """On leaving, once every agent has had time to judge the others: no host was lost, and no group has ended."""
+    """Asserts on exit, once every agent has had time to check the others, that no host was lost and no group closed."""
 
     def __init__(self, fleet):
         self._fleet = fleet
@@ -81,7 +81,7 @@ class Undisturbed:
             heard = "SELECT bool_and(heartbeat_at > %s) FROM fleet_host"
             until(lambda: self._fleet.sql(heard, [back + HEARTBEAT_TIMEOUT * 2 / 3])[0][0], PATIENCE_S)
             harm = "SELECT kind, subject, data FROM core_event WHERE id > %s AND kind IN ('host.lost', 'group.closed')"
-            assert [it for it in self._fleet.sql(harm, [self._since]) if it[2].get("reason") != "idle"] == []
+            assert [event for event in self._fleet.sql(harm, [self._since]) if event[2].get("reason") != "idle"] == []
 
 
 def test_both_hosts_run_jobs_and_web_serves_their_artifacts_from_s3(fleet, site):
@@ -89,7 +89,7 @@ def test_both_hosts_run_jobs_and_web_serves_their_artifacts_from_s3(fleet, site)
     assert {job["attempts"][0]["host"] for job in jobs} == {"a", "b"}
     assert all("<h1>Held</h1>" in download(fleet, job).text for job in jobs)
     assert fleet.stored_keys() == {key for (key,) in fleet.sql("SELECT key FROM jobs_artifact")}
-    assert not [it for machine in (fleet.front, *fleet.workers.values()) for it in machine.data.glob("artifacts/*")]
+    assert not [path for machine in (fleet.front, *fleet.workers.values()) for path in machine.data.glob("artifacts/*")]
 
 
 def test_a_large_artifact_arrives_whole_and_a_missing_one_is_not_found(fleet, site):
@@ -108,8 +108,8 @@ def test_storage_going_away_harms_no_host_and_loses_no_job(fleet, site):
         try:
             during = submit(fleet, html="<p>During")
             for _ in range(2):  # each waits for the storage's timeouts, and together they outlast SILENCE
-                answer = download(fleet, earlier)
-                assert (answer.status_code, answer.json()["code"]) == (503, "unavailable")
+                response = download(fleet, earlier)
+                assert (response.status_code, response.json()["code"]) == (503, "unavailable")
             assert fleet.health() == 200
         finally:
             fleet.storage.relay.heal()
@@ -184,8 +184,8 @@ def test_a_partitioned_worker_can_still_be_stopped(fleet):
 
 def test_a_frozen_web_does_not_hold_a_classs_row_for_ever(fleet):
     lock = "SELECT 1 FROM policies_workloadclass FOR NO KEY UPDATE"
-    answers = []
-    request = threading.Thread(target=lambda: answers.append(fleet.api.post("jobs", json={"html": "<p>"})))
+    responses = []
+    request = threading.Thread(target=lambda: responses.append(fleet.api.post("jobs", json={"html": "<p>"})))
     with psycopg.connect(host=str(fleet.front.database.sockets), user="loadline", dbname="postgres") as other:
         other.execute(lock)
         request.start()
@@ -199,4 +199,4 @@ def test_a_frozen_web_does_not_hold_a_classs_row_for_ever(fleet):
     finally:
         fleet.web.send_signal(signal.SIGCONT)
         request.join()
-    assert answers[0].json()["code"] == "unavailable"
+    assert responses[0].json()["code"] == "unavailable"

@@ -23,7 +23,7 @@ def system():
     with System() as running:
         port = str(free_port())
         examples = shutil.copytree(CHECKOUT / "examples", running.root / "examples")
-        for file in filter(lambda it: it.is_file(), examples.iterdir()):
+        for file in filter(lambda path: path.is_file(), examples.iterdir()):
             file.write_text(file.read_text().replace("8901", port))
         with subprocess.Popen([sys.executable, examples / "shop.py"], stdout=subprocess.PIPE) as shop:
             try:

@@ -40,9 +40,9 @@ def system(shop):
 
 
 def start(system, **job):
-    answer = system.api.post("jobs", json=job)
-    assert answer.status_code == 202, answer.text
-    return answer.json()["id"]
+    response = system.api.post("jobs", json=job)
+    assert response.status_code == 202, response.text
+    return response.json()["id"]
 
 
 def end_of(system, job_id):

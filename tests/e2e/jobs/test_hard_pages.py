@@ -179,14 +179,16 @@ def profile_cases(site):
     steps = [evaluate(SEEN, "page"), evaluate(asking, "worker"), evaluate(f"open().eval(`{SEEN}`)", "popup")]
     job = {"url": site.add("/profile", "hi"), "wait_for": all_here, "steps": steps, "repeatable": True}
     return {
-        f"{name} {n}": Case(job | {"profile": name}, shows=lambda it, name=name: list(it.values()) == [own[name]] * 3)
+        f"{name} {n}": Case(
+            job | {"profile": name}, shows=lambda result, name=name: list(result.values()) == [own[name]] * 3
+        )
         for n, name in enumerate(profiles)
     }
 
 
 def have_met(first, second):
-    began = max(datetime.fromisoformat(it["started_at"]) for it in (first, second))
-    ended = min(datetime.fromisoformat(it["finished_at"]) for it in (first, second))
+    began = max(datetime.fromisoformat(attempt["started_at"]) for attempt in (first, second))
+    ended = min(datetime.fromisoformat(attempt["finished_at"]) for attempt in (first, second))
     return first["group"] == second["group"] and began < ended
 
 
@@ -216,7 +218,7 @@ def faults(api, name, case, job):
     if any("/" in artifact["name"] for artifact in job["artifacts"]):
         yield "has a path for an artifact's name"
     if case.shows and not error:
-        made = [api.get(f"jobs/{job['id']}/artifacts/{it['name']}").content for it in job["artifacts"]]
+        made = [api.get(f"jobs/{job['id']}/artifacts/{artifact['name']}").content for artifact in job["artifacts"]]
         if not case.shows(made[0] if made else job["result"]):
             yield "shows the wrong thing"
 
@@ -243,12 +245,14 @@ def test_each_hard_page_has_its_outcome_and_every_ordinary_job_succeeds(system, 
         random.Random(7).shuffle(cases)
         cases = [*profile_cases(site).items(), *cases]
         accepted = [system.api.post("jobs", json=case.job) for _, case in cases]
-        assert [answer.text for answer in accepted if answer.status_code != 202] == []
+        assert [response.text for response in accepted if response.status_code != 202] == []
         wait = {"Prefer": f"wait={PATIENCE_S - 10}"}
-        jobs = [system.api.get(f"jobs/{answer.json()['id']}", headers=wait).json() for answer in accepted]
+        jobs = [system.api.get(f"jobs/{response.json()['id']}", headers=wait).json() for response in accepted]
 
-    found = [(name, list(faults(system.api, name, case, job))) for (name, case), job in zip(cases, jobs, strict=True)]
-    assert {name: wrong for name, wrong in found if wrong} == {}
+    problems = [
+        (name, list(faults(system.api, name, case, job))) for (name, case), job in zip(cases, jobs, strict=True)
+    ]
+    assert {name: wrong for name, wrong in problems if wrong} == {}
     tokyo, berlin = (
         [job["attempts"][-1] for (_, case), job in zip(cases, jobs, strict=True) if case.job.get("profile") == name]
         for name in ("tokyo", "berlin")
@@ -263,7 +267,7 @@ def test_each_hard_page_has_its_outcome_and_every_ordinary_job_succeeds(system, 
     until(lambda: system.api.get("leases?live=true").json()["results"] == [], PATIENCE_S)
     assert system.sql("SELECT reason FROM fleet_group WHERE reason IN ('browser_lost', 'context_stuck')") == []
     until(lambda: not system.sql("SELECT id FROM jobs_attempt WHERE has_stray_files"), PATIENCE_S)
-    stored = {str(it.relative_to(system.database.artifacts)) for it in system.database.artifacts.glob("*/*")}
+    stored = {str(path.relative_to(system.database.artifacts)) for path in system.database.artifacts.glob("*/*")}
     assert list(leftovers.in_storage(system, stored)) == []
     assert list(leftovers.of_closed_groups(system)) == []
     for (folder,) in system.sql("SELECT folder FROM fleet_group WHERE state = 'active'"):

@@ -84,10 +84,10 @@ def test_the_three_routes_answer_with_the_bytes(api, site):
 
 def test_a_route_that_returns_bytes_gives_the_output_and_keeps_the_diagnostics(api, site):
     url = site.add("/logs", "<body style='background:blue'><script>console.log('hello')</script>")
-    answer = api.post("screenshot", json={"url": url, "diagnostics": ["console", "failed_requests", "trace"]})
-    assert picture(answer.content).getpixel((9, 9)) == BLUE
-    job = f"jobs/{answer.headers['Loadline-Job']}"
-    assert {it["name"]: it["purpose"] for it in api.get(job).json()["artifacts"]} == {
+    response = api.post("screenshot", json={"url": url, "diagnostics": ["console", "failed_requests", "trace"]})
+    assert picture(response.content).getpixel((9, 9)) == BLUE
+    job = f"jobs/{response.headers['Loadline-Job']}"
+    assert {artifact["name"]: artifact["purpose"] for artifact in api.get(job).json()["artifacts"]} == {
         "screenshot.png": "output",
         **dict.fromkeys(("console.json", "failed-requests.json", "trace.zip"), "diagnostic"),
     }
@@ -100,7 +100,7 @@ def test_html_comes_with_its_assets_as_json_or_multipart_and_a_missing_one_fails
         "screenshot", json={"html": html, "assets": {"img/logo.png": base64.b64encode(png(BLUE)).decode()}}
     )
     as_files = api.post("screenshot", files={"html": ("a.html", html), "assets": ("img/logo.png", png(BLUE))})
-    assert [picture(answer.content).getpixel((50, 50)) for answer in (as_json, as_files)] == [BLUE, BLUE]
+    assert [picture(response.content).getpixel((50, 50)) for response in (as_json, as_files)] == [BLUE, BLUE]
     missing = api.post("screenshot", json={"html": html})
     assert (missing.status_code, "img/logo.png" in missing.json()["detail"]) == (422, True)
 

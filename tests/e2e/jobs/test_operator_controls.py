@@ -45,13 +45,13 @@ def system(fleet):
 
 
 def first_host(system):
-    return next(it["name"] for it in system.api.get("hosts").json()["results"] if it["name"] != "second")
+    return next(host["name"] for host in system.api.get("hosts").json()["results"] if host["name"] != "second")
 
 
 def post(system, path, body=None):
-    answer = system.api.post(path, json=body)
-    assert answer.is_success, answer.text
-    return answer.json()
+    response = system.api.post(path, json=body)
+    assert response.is_success, response.text
+    return response.json()
 
 
 def read(system, job_id):
@@ -64,11 +64,11 @@ def last_attempt(system, job_id):
 
 def open_groups(system, host):
     groups = system.api.get("groups", params={"host": host}).json()["results"]
-    return {it["id"] for it in groups if it["state"] != "closed"}
+    return {group["id"] for group in groups if group["state"] != "closed"}
 
 
 def held(system, site, path):
-    """A job that is at the site, and stays there until the event is set."""
+    """Submit a job that waits at the site until an event is set. Return its id and the event."""
     url, go = held_page(site, path)
     job_id = submit(system, url)
     until(lambda: site.visits_to(path), PATIENCE_S)
@@ -132,7 +132,7 @@ def test_another_group_serves_for_one_that_is_paused(system, site):
 
 def test_a_failed_job_of_a_batch_succeeds_when_it_is_run_again(system, site):
     jobs = [{"url": url, "output": "content"} for url in (site.url(), site.add("/broken", Reply("down", 500)))]
-    good, bad = (it["job"]["id"] for it in post(system, "jobs/batch", jobs)["results"])
+    good, bad = (result["job"]["id"] for result in post(system, "jobs/batch", jobs)["results"])
     succeeded(system, good)
     assert system.api.get(f"jobs/{bad}", headers=WAIT).json()["error"]["code"] == "http_error"
     site.add("/broken", "<p>Mended")

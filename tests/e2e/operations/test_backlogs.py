@@ -73,8 +73,8 @@ def test_a_staged_backlog_gets_its_diagnosis(running, site, cause, words):
         "site": {"url": site.url("/slow")},
     }[cause]
     [(limit,)] = system.sql("SELECT provisional_limit FROM fleet_host")
-    answers = system.api.post("jobs/batch", json=[job | {"class": cause, "output": "content"}] * 12 * limit).json()
-    assert {it["status"] for it in answers["results"]} == {202}
+    response = system.api.post("jobs/batch", json=[job | {"class": cause, "output": "content"}] * 12 * limit).json()
+    assert {result["status"] for result in response["results"]} == {202}
     own = f"FROM jobs_job WHERE workload_class_id = (SELECT id FROM policies_workloadclass WHERE name = '{cause}')"
     try:
         enough = 1 if cause in ("identity", "route") else limit

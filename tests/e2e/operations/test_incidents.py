@@ -1,4 +1,4 @@
-"""Real trouble on one running system, which takes its readings ten times as often as usual."""
+"""Real incidents on one running system, which takes its readings ten times as often as usual."""
 
 import json
 import shlex
@@ -59,7 +59,7 @@ def test_memory_pressure_is_walked_from_its_opening_to_the_authorised_return(run
     def authorise():
         return system.api.post(f"incidents/{number}/authorise", json={}).json()
 
-    url, answer = held_page(site, "/running", f"<p>{PRIVATE}")
+    url, release = held_page(site, "/running", f"<p>{PRIVATE}")
     _, let_rehearse = held_page(site, "/rehearsed", f"<p>{PRIVATE}")
     job = submit(system, url=f"{url}?token={PRIVATE}").json()["id"]
     until(lambda: site.visits_to("/running"), PATIENCE_S)
@@ -73,7 +73,7 @@ def test_memory_pressure_is_walked_from_its_opening_to_the_authorised_return(run
         assert (refusal.status_code, f"Incident {number} has stopped" in refusal.text) == (503, True)
         assert authorise()["code"] == "recovery_not_shown"
         assert system.api.get(f"groups/{group}").json()["state"] == "draining"
-        answer.set()
+        release.set()
         assert system.api.get(f"jobs/{job}", headers={"Prefer": "wait=110"}).json()["state"] == "succeeded"
         wait_for(system, "SELECT 1 FROM core_event WHERE kind = 'response.host_kept'")
         assert system.sql("SELECT reason FROM fleet_group WHERE id = %s AND state = 'closed'", [group]) == [
@@ -89,12 +89,12 @@ def test_memory_pressure_is_walked_from_its_opening_to_the_authorised_return(run
     assert story_once("verified")["restraint"] == "reduced"
     system.cli("incident", "authorise", number, "--comment", "The ballast has gone.")
 
-    url, answer = held_page(site, "/after", f"<p>{PRIVATE}")
+    url, release = held_page(site, "/after", f"<p>{PRIVATE}")
     jobs = [submit(system, url=url).json()["id"] for _ in range(4)]
     until(lambda: len(site.visits_to("/after")) == 4, PATIENCE_S)
-    answer.set()
-    for it in jobs:
-        assert system.api.get(f"jobs/{it}", headers={"Prefer": "wait=110"}).json()["state"] == "succeeded"
+    release.set()
+    for job_id in jobs:
+        assert system.api.get(f"jobs/{job_id}", headers={"Prefer": "wait=110"}).json()["state"] == "succeeded"
 
     exported = rest = system.api.get(f"incidents/{number}/export.md").text
     print(exported)
@@ -108,7 +108,7 @@ def test_memory_pressure_is_walked_from_its_opening_to_the_authorised_return(run
         assert words in rest, words
         rest = rest.partition(words)[2]
     assert PRIVATE not in exported + system.output
-    [line] = (json.loads(it[it.index("{") :]) for it in system.output.splitlines() if f'"job": "{job}"' in it)
+    [line] = (json.loads(text[text.index("{") :]) for text in system.output.splitlines() if f'"job": "{job}"' in text)
     assert (line["group"], line["host"], line["context"] > 0) == (group, story["host"], True)
 
 
@@ -117,10 +117,10 @@ def test_a_slow_leak_is_raised_and_its_command_ends_it(running):
     system, _ = running
     job = submit(system, html=LEAKING, wait_for="#never").json()["id"]
     (group,) = wait_for(system, f"SELECT group_id FROM jobs_lease WHERE job_id = '{job}'")
-    its = f"FROM incidents_alert WHERE kind = 'residual_memory' AND group_id = {group}"
-    (command,) = wait_for(system, f"SELECT command {its}")
+    alert_rows = f"FROM incidents_alert WHERE kind = 'residual_memory' AND group_id = {group}"
+    (command,) = wait_for(system, f"SELECT command {alert_rows}")
     assert command == f"loadline drain --group {group}"
     system.api.post(f"jobs/{job}/cancel")
     system.cli(*shlex.split(command)[1:])
-    wait_for(system, f"SELECT 1 {its} AND state = 'cleared'")
+    wait_for(system, f"SELECT 1 {alert_rows} AND state = 'cleared'")
     assert system.api.post("screenshot", json={"html": "<p>Well again"}).status_code == 200

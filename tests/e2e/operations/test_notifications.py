@@ -65,12 +65,12 @@ def subscribe(system, name, event, **to):
 
 
 def lane_processes(system):
-    found = []
+    lanes = []
     for ref in system.processes():
         with suppress(psutil.Error):
             if (process := ref.find()) and process.environ().get("_LOADLINE_QUEUE", "").startswith("lanes:"):
-                found.append(process)
-    return found
+                lanes.append(process)
+    return lanes
 
 
 def test_a_job_is_told_to_its_webhook_and_by_mail(system, site, mailbox):
@@ -152,7 +152,7 @@ def test_a_burst_arrives_evenly_past_a_killed_worker_and_a_hanging_receiver(syst
 
     victim = until(lambda: receivers.victim, PATIENCE_S)
     port = victim.handler.client_address[1]
-    [sender] = [it for it in workers if port in [each.laddr.port for each in it.net_connections()]]
+    [sender] = [worker for worker in workers if port in [each.laddr.port for each in worker.net_connections()]]
     sender.kill()
     receivers.may_go_on.set()
 
@@ -162,12 +162,15 @@ def test_a_burst_arrives_evenly_past_a_killed_worker_and_a_hanging_receiver(syst
     for name in names:
         webhook = Webhook(system.api.get(f"subscriptions/{name}/secret").json()["secret"])
         visits = site.visits_to(f"/{name}")
-        arrived = {(it.headers["webhook-id"], webhook.verify(it.body, dict(it.headers))["subject"]) for it in visits}
+        arrived = {
+            (visit.headers["webhook-id"], webhook.verify(visit.body, dict(visit.headers))["subject"])
+            for visit in visits
+        }
         # Each is also told that `hanging` is failing.
         assert sorted(int(subject) for _, subject in arrived if subject != "hanging") == list(range(1000))
-    assert Counter(it.headers["webhook-id"] for it in site.visits)[victim.headers["webhook-id"]] == 2
+    assert Counter(visit.headers["webhook-id"] for visit in site.visits)[victim.headers["webhook-id"]] == 2
     assert 1 < receivers.most <= LANES
-    status = until(lambda: (it := system.api.get("subscriptions/hanging/status").json())["set_aside"] and it)
+    status = until(lambda: (body := system.api.get("subscriptions/hanging/status").json())["set_aside"] and body)
     assert status["failing"] and status["deliveries"]["waiting"] == 1000 and len(site.visits_to("/hanging")) < 15
     system.api.delete("subscriptions/hanging").raise_for_status()
 
@@ -177,9 +180,11 @@ def test_web_tells_of_the_death_of_the_only_host(system, site):
     on_the_host = warm_lanes(system, site, "before-the-death")
     rest = processes.get_process_tree([processes.ProcessRef.of(system.agent.pid)])
     system.agent.send_signal(signal.SIGKILL)
-    until(lambda: not set(on_the_host) & set(lane_processes(system)))  # they die with their keeper
+    until(lambda: not set(on_the_host) & set(lane_processes(system)))  # they die with the agent that started them
     processes.kill(rest)
-    told = until(lambda: [it for it in site.visits_to("/slack") if b"retire --host one" in it.body], PATIENCE_S)
-    assert json.loads(told[0].body)["text"].startswith("Alert for host one: ")
+    alerts = until(
+        lambda: [visit for visit in site.visits_to("/slack") if b"retire --host one" in visit.body], PATIENCE_S
+    )
+    assert json.loads(alerts[0].body)["text"].startswith("Alert for host one: ")
     system.start_worker("one")  # which sweeps what the last one left
     until(lambda: answers(system, "readyz"), PATIENCE_S)

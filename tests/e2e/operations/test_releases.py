@@ -51,14 +51,14 @@ def test_a_release_goes_through_canary_promotion_and_rollback_and_no_job_fails(s
     def keep_submitting():
         while not is_over.is_set():
             job = {"class": "orders", "html": "<p>An order", "output": "content"}
-            since = ran_on  # of the time when it is sent: a job that is under way may end after later ones
-            answer = system.api.post("jobs", json=job, headers={"Prefer": "wait=110"}).json()
-            assert answer.get("state") == "succeeded", answer
-            (attempt,) = answer["attempts"]
+            since = ran_on  # the list as of submission: a running job may end after later ones
+            finished = system.api.post("jobs", json=job, headers={"Prefer": "wait=110"}).json()
+            assert finished.get("state") == "succeeded", finished
+            (attempt,) = finished["attempts"]
             since.append(attempt["release"])
 
     def wait_for(condition):
-        until(lambda: condition() or any(it.done() and it.result() for it in clients), 2 * PATIENCE_S)
+        until(lambda: condition() or any(future.done() and future.result() for future in clients), 2 * PATIENCE_S)
 
     def only_on(release):
         nonlocal ran_on
@@ -112,7 +112,7 @@ def test_a_host_with_only_the_candidate_is_not_ready_and_is_compared_with_its_li
         fleet.wait_ready("old")
         start_from_image(fleet, "new", chromium_path)
         until(lambda: fleet.api.get("hosts/new").json().get("state") == "standby", PATIENCE_S)
-        assert [fleet.api.get(f"{fleet.url}/readyz?host={it}").status_code for it in ("old", "new")] == [200, 503]
+        assert [fleet.api.get(f"{fleet.url}/readyz?host={host}").status_code for host in ("old", "new")] == [200, 503]
 
         (candidate,) = fleet.api.get("hosts/new").json()["releases"]
         comparing = fleet.front.spawn("release", "compare", candidate, "--yes")

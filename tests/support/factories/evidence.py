@@ -1,4 +1,4 @@
-"""Stored measurements and approved limits, made through the services but with no browser."""
+"""Factories for stored measurements and approved limits. They use the services, and no browser."""
 
 import math
 
@@ -43,7 +43,7 @@ def distribution(mean_ms):
 
 
 def step(at, jobs_per_s, *, per_group=None, memory_bytes=64_000 * MB, cpu=0.5, **fields):
-    """With every slot busy. At 0 jobs a second, no job completed."""
+    """Return a step with every slot busy. At 0 jobs a second, no job completed."""
     per_group = per_group or math.ceil(at / math.ceil(at / MAX_PER_GROUP))
     groups = math.ceil(at / per_group)
     rest, working = groups * 220 * MB, at * 60 * MB
@@ -81,9 +81,9 @@ def step(at, jobs_per_s, *, per_group=None, memory_bytes=64_000 * MB, cpu=0.5, *
 def _offered(at, rate, **options):
     count = round(15 * rate)
     arrivals = Arrivals(rate=rate, offered=count, started=count, completed=count, dropped=0)
-    found = step(at, rate / procedure.FIXED_RATE_SHARE, arrivals=arrivals, **options)
-    phases = found.phases_ms | {"response": distribution(found.phases_ms["total"].mean * 1.01)}
-    return found.model_copy(update={"jobs_per_s": rate, "completed": count, "phases_ms": phases})
+    base = step(at, rate / procedure.FIXED_RATE_SHARE, arrivals=arrivals, **options)
+    phases = base.phases_ms | {"response": distribution(base.phases_ms["total"].mean * 1.01)}
+    return base.model_copy(update={"jobs_per_s": rate, "completed": count, "phases_ms": phases})
 
 
 def evidence(limit=6, *, rate=None, bottleneck="cpu", per_group=None, quick=False, begun=None):
@@ -94,26 +94,26 @@ def evidence(limit=6, *, rate=None, bottleneck="cpu", per_group=None, quick=Fals
     begun = begun or Evidence(
         objectives=Objectives(p95_s=2, success_rate=0.99), memory_bytes=4096 * MB, emergency_memory=0.1
     )
-    found, cause = begun.model_copy(deep=True), Cause(bottleneck)
+    result, cause = begun.model_copy(deep=True), Cause(bottleneck)
     rate = rate or round(procedure.FIXED_RATE_SHARE * 2 * limit, 3)
     best, top_cpu = rate / procedure.FIXED_RATE_SHARE, 0.9 if cause == Cause.CPU else 0.2
-    host = {"memory_bytes": found.memory_bytes}
+    host = {"memory_bytes": result.memory_bytes}
     own = host | {"per_group": per_group, "cpu": top_cpu}
     for at in sorted({1, math.ceil(limit / 3), math.ceil(limit * 2 / 3)} - {limit}):
         share = (at / limit) ** 0.85
-        found.steps.append(step(at, best * share, cpu=round(top_cpu * share, 3), **host))
+        result.steps.append(step(at, best * share, cpu=round(top_cpu * share, 3), **host))
     chosen = step(limit, best, **own)
-    found.steps += [chosen, step(math.ceil(limit * 1.5), best * 1.02, cpu=top_cpu, missed=Miss.NO_GROWTH, **host)]
-    found.layouts = [chosen]
+    result.steps += [chosen, step(math.ceil(limit * 1.5), best * 1.02, cpu=top_cpu, missed=Miss.NO_GROWTH, **host)]
+    result.layouts = [chosen]
     if chosen.per_group > 1:
-        found.layouts.append(step(limit, best * 0.97, **own | {"per_group": math.ceil(chosen.per_group / 2)}))
-    found.fixed_rate = [_offered(limit, rate, **own)]
+        result.layouts.append(step(limit, best * 0.97, **own | {"per_group": math.ceil(chosen.per_group / 2)}))
+    result.fixed_rate = [_offered(limit, rate, **own)]
     pace = durations.QUICK if quick else durations.FULL
     cuts = Cuts(cancelled=4, timed_out=3, close_ms=distribution(40), released=True)
     rounds = [step(limit, best * 0.99, cuts=cuts, **own) for _ in range(pace.soak_rounds)]
-    found.soak = Soak(rounds=rounds, residual_bytes=[it.usage.pss_at_rest_bytes for it in rounds])
-    job_s = round(found.steps[0].mean_s(), 3)
-    found.lifecycle = Lifecycle(
+    result.soak = Soak(rounds=rounds, residual_bytes=[soak_round.usage.pss_at_rest_bytes for soak_round in rounds])
+    job_s = round(result.steps[0].mean_s(), 3)
+    result.lifecycle = Lifecycle(
         launch_s=1.4,
         cold_job_s=2 * job_s,
         warm_job_s=job_s,
@@ -122,12 +122,12 @@ def evidence(limit=6, *, rate=None, bottleneck="cpu", per_group=None, quick=Fals
         job_after_idle_s=job_s,
         shutdown_s=0.6,
     )
-    explanation = f"At {found.steps[-1].concurrency} at once, the added time was spent on the {cause}."
-    found.bottleneck = Bottleneck(cause=cause, explanation=explanation)
-    found.left_out = list(pace.left_out)
-    bounds = SearchBounds(margin_bytes=found.margin_share * found.memory_bytes)
-    found.recommendation = analysis.build_recommendation(found, chosen, bounds)
-    return found
+    explanation = f"At {result.steps[-1].concurrency} at once, the added time was spent on the {cause}."
+    result.bottleneck = Bottleneck(cause=cause, explanation=explanation)
+    result.left_out = list(pace.left_out)
+    bounds = SearchBounds(margin_bytes=result.margin_share * result.memory_bytes)
+    result.recommendation = analysis.build_recommendation(result, chosen, bounds)
+    return result
 
 
 def begun(workload_class, host, *, by=None, **asked):
@@ -145,21 +145,24 @@ def begun(workload_class, host, *, by=None, **asked):
 def measured(workload_class, host, *, limit=6, by=None, release=None, quick=False, inconclusive="", **options):
     """A finished measurement. `inconclusive` is why it recommends nothing, and `options` are those of `evidence`."""
     measurement = begun(workload_class, host, by=by, release=release, quick=quick)
-    found = evidence(limit, quick=quick, begun=measurement.evidence, **options)
+    result = evidence(limit, quick=quick, begun=measurement.evidence, **options)
     if inconclusive:
-        found.recommendation = None
-    measurement_services.conclude(measurement, found, inconclusive)
+        result.recommendation = None
+    measurement_services.conclude(measurement, result, inconclusive)
     return measurement
 
 
 def measured_together(classes, host, *, by=None):
-    """Each of the classes has been measured alone."""
+    """Return a finished measurement of the classes together. Each must have been measured alone."""
     measurement = begun(classes[0], host, by=by, together_with=classes[1:])
-    alone = {it.name: measurement_services.get_current_recommendation(it, host, measurement.release) for it in classes}
-    found = measurement.evidence
+    alone = {
+        member.name: measurement_services.get_current_recommendation(member, host, measurement.release)
+        for member in classes
+    }
+    result = measurement.evidence
     for name, rate in mixed_classes.compute_arrival_rates(measurement.mix, alone).items():
-        found.together[name] = _offered(alone[name].per_host, round(rate, 3), memory_bytes=host.memory_bytes)
-    measurement_services.conclude(measurement, found)
+        result.together[name] = _offered(alone[name].per_host, round(rate, 3), memory_bytes=host.memory_bytes)
+    measurement_services.conclude(measurement, result)
     return measurement
 
 

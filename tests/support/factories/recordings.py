@@ -13,7 +13,7 @@ def on(kind, *selectors, **more):
     return {
         "type": kind,
         "target": "main",
-        "selectors": [it if isinstance(it, list) else [it] for it in selectors],
+        "selectors": [selector if isinstance(selector, list) else [selector] for selector in selectors],
         **more,
     }
 

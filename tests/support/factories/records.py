@@ -1,4 +1,4 @@
-"""A system's rows without its processes, made through the same services that the processes call."""
+"""Factories for a system's rows, without its processes. They call the same services as the processes."""
 
 import os
 from datetime import timedelta
@@ -32,7 +32,7 @@ PAGE = "https://site.example/page"
 
 
 def create_system():
-    """What a first start makes, with an active release. Gives the admin."""
+    """Create the records of a first start, with an active release, and return the admin."""
     bootstrap()
     releases.register("156.0.1", "digest-of-156", "A test image")
     return User.objects.get(username="admin")
@@ -50,7 +50,7 @@ def host(admin):
 
 
 def _keep_answering(row):
-    """No process sends its heartbeats, and a test must not depend on ending before they are missed."""
+    """Set the heartbeat in the future. No process sends one, and a test must not depend on finishing in time."""
     type(row).objects.filter(pk=row.pk).update(heartbeat_at=Now() + timedelta(days=1))
 
 
@@ -120,7 +120,7 @@ def waits_for(job):
 
 
 def finish(claim, **outcome):
-    """Reports an attempt as a worker does. Gives the job as it is then."""
+    """Finish an attempt as a worker does, and return the refreshed job."""
     outcome = AttemptOutcome(**outcome)
     assert attempt_finish.finish(claim, outcome, artifact_storage.save_files(claim.lease.attempt, outcome))
     claim.lease.job.refresh_from_db()

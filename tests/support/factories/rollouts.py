@@ -1,4 +1,4 @@
-"""Candidates, comparisons and live jobs, made through the services but with no browser."""
+"""Factories for candidate releases, comparisons and live jobs. They use the services, and no browser."""
 
 import io
 import json
@@ -43,13 +43,13 @@ def place_of(workload_class, region=None):
 
 def blocks(pairs=4, *, slowdown=0.0, noise=0.005):
     """The candidate's jobs take longer by the share `slowdown`."""
-    found = []
+    result = []
     for index in range(2 * pairs):
         side, wobble = verdicts.get_side(index), 1 + noise * _WOBBLE[index % len(_WOBBLE)]
         rate = 8 * wobble / (1 + slowdown * (side == Side.CANDIDATE))
         step = evidence.step(4, rate, memory_bytes=4096 * MB, seconds=6, completed=round(6 * rate))
-        found.append(Block(side=side, launch_s=round(0.9 * wobble, 3), step=step))
-    return found
+        result.append(Block(side=side, launch_s=round(0.9 * wobble, 3), step=step))
+    return result
 
 
 def picture(heading="black"):
@@ -63,7 +63,7 @@ def picture(heading="black"):
 
 
 def store_samples(comparison, *, differs=False):
-    """As few as can be judged, in the default storage."""
+    """Store the fewest samples that a verdict needs, in the default storage."""
     for side in Side:
         png = picture("orange" if differs and side == Side.CANDIDATE else "black")
         files = {"": ("application/json", json.dumps({"title": "Prices"}).encode()), PICTURE: ("image/png", png)}
@@ -76,7 +76,7 @@ def store_samples(comparison, *, differs=False):
 
 
 def comparing(release, workload_class, *, region=None, by=None, quick=False):
-    """One for each shape of host, still waiting. A class without a representative job is given one."""
+    """Start a comparison for each host shape, and return them. A class without a representative job is given one."""
     if workload_class.representative is None:
         workload_class.representative = {"url": PAGE}
         workload_class.save(update_fields=["representative"])
@@ -115,7 +115,7 @@ def compared(release, workload_class, verdict="pass", *, differs=False, files=Fa
 
 
 def evidenced(release, workload_class, host, *, limit=6):
-    """All that the gate needs in the host's region, if its hosts have one shape. Gives the comparison."""
+    """Create all that the release gate needs in the host's region, for one host shape. Return the comparison."""
     comparison = compared(release, workload_class, region=host.region)
     evidence.approved(workload_class, host, release=release, limit=limit)
     promotion_services.approve_profiles(workload_class.owner, release, workload_class, host.region)

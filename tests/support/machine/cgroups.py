@@ -1,4 +1,4 @@
-"""A memory or pids cgroup of the test's own. It is inside the test's, whose limits go on holding."""
+"""Create a memory or pids cgroup for one test. It is nested in the test process's cgroup, whose limits still apply."""
 
 import contextlib
 import re
@@ -23,7 +23,7 @@ class Cgroup:
         self._folder = folder
 
     def around(self, command):
-        """The command, which enters the cgroup before it starts."""
+        """Return the command, wrapped so that it enters the cgroup before it starts."""
         return ("/bin/sh", "-c", 'echo $$ > "$0" && exec "$@"', str(self._folder / "cgroup.procs"), *command)
 
     def set_pids_max(self, pids_max):

@@ -1,4 +1,4 @@
-"""Real memory pressure: a process that takes the memory of a test's own cgroup, and of nothing larger."""
+"""Create real memory pressure, with a process that fills a test's own cgroup and nothing larger."""
 
 import contextlib
 import os
@@ -19,13 +19,13 @@ _LEFT = 0.2
 
 
 def _on_two_cpus():
-    """The few jobs that fit in its memory could not keep more of them busy."""
+    """Return a command prefix for two CPUs. The few jobs that fit in the cgroup could not keep more busy."""
     return "taskset", "--cpu-list", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
 
 
 @contextlib.contextmanager
 def small_system(env):
-    """Gives it and its cgroup, which is None where this user cannot make one."""
+    """Yield a system in a small memory cgroup, and the cgroup. That is None where this user cannot create one."""
     with contextlib.ExitStack() as stack:
         cgroup = None
         with contextlib.suppress(cgroups.NoCgroup):
@@ -37,7 +37,7 @@ def small_system(env):
 
 @contextlib.contextmanager
 def pressure_in(cgroup, seconds=600):
-    """Keeps it past the threshold until the block ends, or for so long. Gives the process."""
+    """Keep the cgroup's free memory below the threshold until the block ends, or for `seconds`. Yield the process."""
     if cgroup is None:
         pytest.skip("Memory pressure needs a memory cgroup, and this user cannot make one.")
     with subprocess.Popen(cgroup.enclosing([sys.executable, "-m", __name__, str(seconds)]), cwd=CHECKOUT) as process:

@@ -1,3 +1,5 @@
+"""Dummy AWS credentials for the tests' S3 server."""
+
 import os
 
 KEY, SECRET = "dummy-key-id", "dummy-secret-value"

@@ -124,15 +124,15 @@ class Provider:
         elif request.path == "/.well-known/openid-configuration":
             return flask.jsonify(response.json | self.discovery)
         elif request.path == "/oauth2/token" and response.status_code == 200:
-            answer = response.json
+            tokens = response.json
             if self.claims or self.signing_key:
-                answer["id_token"] = self._altered(answer["id_token"])
-            self.issued += [answer[it] for it in ("id_token", "access_token", "refresh_token")]
-            return flask.jsonify(answer)
+                tokens["id_token"] = self._altered(tokens["id_token"])
+            self.issued += [tokens[name] for name in ("id_token", "access_token", "refresh_token")]
+            return flask.jsonify(tokens)
         return response
 
     def _altered(self, id_token):
         key = _published_key()
         token = jwt.decode(id_token, key)
-        claims = {name: it for name, it in (token.claims | self.claims).items() if it is not None}
+        claims = {name: value for name, value in (token.claims | self.claims).items() if value is not None}
         return jwt.encode(token.header, claims, self.signing_key or key)

@@ -1,4 +1,4 @@
-"""A TCP relay on loopback, which stands for the network between two machines."""
+"""A TCP relay on loopback that simulates the network between two machines."""
 
 import contextlib
 import socket
