@@ -1,4 +1,4 @@
-"""An incident as a Markdown document."""
+"""Export an incident as a Markdown document."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,9 +13,9 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|&~#!$@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
 
 
 def _escape(words: object) -> str:
-    """People's words stay words: no markup, link, HTML or end of a cell. Commands stay code."""
+    """Escape Markdown, HTML, autolinks and cell separators. Only `loadline` commands stay formatted as code."""
     parts = _COMMAND.split(" ".join(str(words).split()))
-    parts[::2] = [_MARKUP.sub(r"\\\g<0>", it) for it in parts[::2]]
+    parts[::2] = [_MARKUP.sub(r"\\\g<0>", part) for part in parts[::2]]
     return "".join(parts)
 
 
@@ -33,12 +33,17 @@ def render_incident(incident: Incident) -> str:
     if next_step := incident_transitions.describe_next_step(incident):
         lines += [f"**Next.** {_escape(next_step)}", ""]
     if checks := services.get_recovery_checklist(incident):
-        lines += ["## Recovery", "", *(f"- [{'x' if it.is_met else ' '}] {_escape(it.detail)}" for it in checks), ""]
+        lines += [
+            "## Recovery",
+            "",
+            *(f"- [{'x' if check.is_met else ' '}] {_escape(check.detail)}" for check in checks),
+            "",
+        ]
     entries = [
-        [f"{it.at:%Y-%m-%d %H:%M:%S}", it.part, it.actor, it.text, timeline.format_figures(it.figures)]
-        for it in timeline.build_timeline(incident)
+        [f"{entry.at:%Y-%m-%d %H:%M:%S}", entry.part, entry.actor, entry.text, timeline.format_figures(entry.figures)]
+        for entry in timeline.build_timeline(incident)
     ]
     lines += ["## Timeline", "", *_table(["UTC", "part", "who", "what", "figures"], entries)]
-    if runs := [[*it[:3], timeline.format_figures(it.figures)] for it in timeline.get_before_after_runs(incident)]:
+    if runs := [[*run[:3], timeline.format_figures(run.figures)] for run in timeline.get_before_after_runs(incident)]:
         lines += ["## Before and after", "", *_table(["class", "when", "what", "figures"], runs)]
     return "\n".join(lines)

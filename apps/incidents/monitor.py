@@ -1,4 +1,7 @@
-"""The watch over the fleet. Every agent and every web offers to take each turn, so it goes on while any is left."""
+"""The monitoring cycle: store readings, update alerts and advance incidents.
+
+Every agent and web process polls it. Whichever locks the `Watch` row runs the cycle, so it continues while any is up.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,13 +33,13 @@ _BEGIN = (
 
 
 def create_watch_row() -> None:
-    """Part of a first start."""
+    """Create the single `Watch` row, on first start."""
     raw_sql.execute(_BEGIN)
 
 
 @contextmanager
 def lock() -> Iterator[FleetSnapshot]:
-    """For people's actions, which take turns with the automatic ones."""
+    """Lock the `Watch` row, so that a user's action does not run at the same time as a monitoring cycle."""
     with transaction.atomic():
         Watch.objects.select_for_update().get()
         yield FleetSnapshot(clock.now())

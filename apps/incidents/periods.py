@@ -1,22 +1,22 @@
-"""Every span of time here is a number of readings, so one setting makes alerts and recoveries quicker or calmer."""
+"""Monitoring periods, counted in readings, so that `READING_PERIOD_S` scales all alerts and recoveries together."""
 
 from datetime import timedelta
 
 from django.conf import settings
 
 EMERGENCY = 2
-"""Past an emergency threshold for this long, a host has an incident."""
+"""A host that is past an emergency threshold for this long gets an incident."""
 SUMMARY = 12
 OBSERVATION = 12
-"""A recovery is watched for at least this long. A response that has not helped in this time is not helping."""
+"""A recovery is observed for at least this long. A response that has not helped by then is escalated."""
 CLEARING = 18
-"""An alert clears when its rule has not held for this long. It is more than the time between two summaries."""
+"""An alert clears when its rule has not matched for this long. It exceeds the time between two summaries."""
 TREND = 24
 SUSTAINED = 36
-"""An alert that has stood this long opens an incident."""
+"""An alert that has been open this long opens an incident."""
 REPEAT = 180
 RECENT = 720
-"""How long readings are kept, a change counts as recent, and a condition that comes again counts as having returned."""
+"""How long readings are kept, a change counts as recent, and a repeated condition counts as a recurrence."""
 
 
 def to_seconds(readings: float) -> float:

@@ -1,4 +1,4 @@
-"""Signals for Prometheus. All come from the database, so every web gives the same answer. No label names a job."""
+"""Prometheus metrics. All come from the database, so every web process returns the same. No label names a job."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -36,45 +36,50 @@ _COUNTERS = {
 _SUMMARIES = {Scope.CLASS: "phase_seconds", Scope.HOST: "host_phase_seconds", Scope.ROUTE: "route_phase_seconds"}
 
 
-def collect(now: status.FleetStatus) -> Iterator[Metric]:
+def collect(fleet_status: status.FleetStatus) -> Iterator[Metric]:
     totals = list(Total.objects.order_by("scope", "subject", "name"))
     fleet = FleetSnapshot(clock.now())
-    yield from _collect_counters(totals, [it.workload_class.name for it in now.classes])
+    yield from _collect_counters(totals, [class_status.workload_class.name for class_status in fleet_status.classes])
     yield from _collect_summaries(totals, fleet)
-    yield from _collect_class_gauges(now)
-    yield from _collect_host_gauges(now, fleet)
+    yield from _collect_class_gauges(fleet_status)
+    yield from _collect_host_gauges(fleet_status, fleet)
     yield from _collect_group_gauges(fleet)
-    alerts, incidents = Counter(it.kind for it in now.alerts), Counter(it.state for it in now.incidents)
-    yield build_gauge("alerts_open", "Open alerts.", ["kind"], {(it,): alerts[it] for it in AlertKind.values})
-    open_states = [it for it in IncidentState.values if it != IncidentState.CLOSED]
-    yield build_gauge("incidents_open", "Open incidents.", ["state"], {(it,): incidents[it] for it in open_states})
+    alerts, incidents = (
+        Counter(alert.kind for alert in fleet_status.alerts),
+        Counter(incident.state for incident in fleet_status.incidents),
+    )
+    yield build_gauge("alerts_open", "Open alerts.", ["kind"], {(kind,): alerts[kind] for kind in AlertKind.values})
+    open_states = [state for state in IncidentState.values if state != IncidentState.CLOSED]
+    yield build_gauge(
+        "incidents_open", "Open incidents.", ["state"], {(state,): incidents[state] for state in open_states}
+    )
     age_s = (fleet.at - Watch.objects.get().read_at).total_seconds()
     yield build_gauge("reading_age_seconds", "Time since the counters were brought up to date.", [], {(): age_s})
 
 
 def build_gauge(name: str, text: str, labels: list[str], values: dict[tuple, float | None]) -> Metric:
-    """What is unknown is left out, never shown as 0."""
+    """Build a gauge, omitting unknown values instead of reporting 0."""
     family = GaugeMetricFamily(f"loadline_{name}", text, labels=labels)
     for key, value in values.items():
         if value is not None:
-            family.add_metric([str(it) for it in key], value)
+            family.add_metric([str(label) for label in key], value)
     return family
 
 
 def _collect_counters(totals: list[Total], classes: list[str]) -> Iterator[Metric]:
     values: dict[tuple[str, str], dict[tuple[str, ...], float]] = defaultdict(dict)
-    # A counter that first appears at 1 hides that rise from `rate()`.
+    # Start counters at 0: if one first appears at 1, `rate()` misses that increase.
     for name in classes:
-        for what in ("admitted", "retries", "overruns"):
-            values[Scope.CLASS, what][name,] = 0
+        for counter in ("admitted", "retries", "overruns"):
+            values[Scope.CLASS, counter][name,] = 0
         for state in ("succeeded", "failed", "cancelled", "expired"):
             values[Scope.CLASS, "completed"][name, state] = 0
-    for it in totals:
-        what, _, label = it.name.partition(":")
-        values[it.scope, what][(it.subject, label) if label else (it.subject,)] = it.value
-    for (scope, what), (name, label, text) in _COUNTERS.items():
+    for total in totals:
+        counter, _, label = total.name.partition(":")
+        values[total.scope, counter][(total.subject, label) if label else (total.subject,)] = total.value
+    for (scope, counter), (name, label, text) in _COUNTERS.items():
         family = CounterMetricFamily(f"loadline_{name}", text, labels=[scope.value, *filter(None, [label])])
-        for key, value in values[scope, what].items():
+        for key, value in values[scope, counter].items():
             family.add_metric(key, value)
         yield family
 
@@ -82,21 +87,21 @@ def _collect_counters(totals: list[Total], classes: list[str]) -> Iterator[Metri
 def _collect_summaries(totals: list[Total], fleet: FleetSnapshot) -> Iterator[Metric]:
     series = history.get_series_since(fleet.at - periods.to_timedelta(QUANTILE_READINGS), *_SUMMARIES)
     recent = defaultdict(Aggregate, {key: Aggregate.of(readings) for key, readings in series.items()})
-    sums = {(it.scope, it.subject, it.name): it.value for it in totals}
+    sums = {(total.scope, total.subject, total.name): total.value for total in totals}
     for scope, name in _SUMMARIES.items():
         family = Metric(f"loadline_{name}", "Time in each phase. Quantiles are of the last minutes.", "summary")
-        for it in (it for it in totals if it.scope == scope and it.name.startswith("phase_count:")):
-            phase = it.name.removeprefix("phase_count:")
-            labels = {scope.value: it.subject, "phase": phase}
+        for total in (total for total in totals if total.scope == scope and total.name.startswith("phase_count:")):
+            phase = total.name.removeprefix("phase_count:")
+            labels = {scope.value: total.subject, "phase": phase}
             for share in QUANTILES.values():
-                if (seconds := recent[scope, it.subject].get_percentile_s(phase, share)) is not None:
+                if (seconds := recent[scope, total.subject].get_percentile_s(phase, share)) is not None:
                     family.add_sample(family.name, labels | {"quantile": str(share)}, seconds)
-            family.add_sample(f"{family.name}_count", labels, it.value)
-            family.add_sample(f"{family.name}_sum", labels, sums[scope, it.subject, f"phase_s:{phase}"])
+            family.add_sample(f"{family.name}_count", labels, total.value)
+            family.add_sample(f"{family.name}_sum", labels, sums[scope, total.subject, f"phase_s:{phase}"])
         yield family
 
 
-def _collect_class_gauges(now: status.FleetStatus) -> Iterator[Metric]:
+def _collect_class_gauges(fleet_status: status.FleetStatus) -> Iterator[Metric]:
     for name, text, field in (
         ("queue_depth", "Jobs that are due and wait.", "queued"),
         ("jobs_scheduled", "Jobs whose time has not come.", "scheduled"),
@@ -104,26 +109,41 @@ def _collect_class_gauges(now: status.FleetStatus) -> Iterator[Metric]:
         ("jobs_active", "Slots that the class holds.", "running"),
         ("limit", "Jobs at once that the hosts would start now.", "limit"),
     ):
-        yield build_gauge(name, text, ["class"], {(it.workload_class,): getattr(it, field) for it in now.classes})
+        yield build_gauge(
+            name,
+            text,
+            ["class"],
+            {(class_status.workload_class,): getattr(class_status, field) for class_status in fleet_status.classes},
+        )
     causes: dict[tuple, float | None] = defaultdict(float)
-    for it in now.classes:
-        for share in it.why.shares:
-            causes[it.workload_class, share.cause] = (causes[it.workload_class, share.cause] or 0) + share.share
+    for class_status in fleet_status.classes:
+        for share in class_status.why.shares:
+            causes[class_status.workload_class, share.cause] = (
+                causes[class_status.workload_class, share.cause] or 0
+            ) + share.share
     yield build_gauge("wait_share", "The part of a backlog's wait that has this cause.", ["class", "cause"], causes)
 
 
-def _collect_host_gauges(now: status.FleetStatus, fleet: FleetSnapshot) -> Iterator[Metric]:
-    heard = [it for it in now.hosts if it.is_reporting]
-    regions = sorted({it.region.name for it in fleet.class_routes} | {it.host.region.name for it in now.hosts})
-    available = Counter(it.host.region.name for it in now.hosts if it.is_available)
-    states = Counter(it.host.state for it in now.hosts)
-    yield build_gauge("hosts", "Hosts by state.", ["state"], {(it,): states[it] for it in HostState.values})
-    yield build_gauge(
-        "hosts_available", "Hosts that could start a job.", ["region"], {(it,): available[it] for it in regions}
+def _collect_host_gauges(fleet_status: status.FleetStatus, fleet: FleetSnapshot) -> Iterator[Metric]:
+    reporting = [row for row in fleet_status.hosts if row.is_reporting]
+    regions = sorted(
+        {class_route.region.name for class_route in fleet.class_routes}
+        | {row.host.region.name for row in fleet_status.hosts}
     )
-    yield build_gauge("host_jobs_active", "Slots that are taken.", ["host"], {(it.host,): it.running for it in heard})
+    available = Counter(row.host.region.name for row in fleet_status.hosts if row.is_available)
+    states = Counter(row.host.state for row in fleet_status.hosts)
+    yield build_gauge("hosts", "Hosts by state.", ["state"], {(state,): states[state] for state in HostState.values})
+    yield build_gauge(
+        "hosts_available",
+        "Hosts that could start a job.",
+        ["region"],
+        {(region,): available[region] for region in regions},
+    )
+    yield build_gauge(
+        "host_jobs_active", "Slots that are taken.", ["host"], {(row.host,): row.running for row in reporting}
+    )
     margins: dict[tuple, float | None] = {
-        (it.host,): it.host.memory_share - fleet.get_memory_threshold(it.host) for it in heard
+        (row.host,): row.host.memory_share - fleet.get_memory_threshold(row.host) for row in reporting
     }
     yield build_gauge("host_memory_margin_ratio", "Available memory, less the emergency threshold.", ["host"], margins)
     for name, text, field in (
@@ -135,26 +155,29 @@ def _collect_host_gauges(now: status.FleetStatus, fleet: FleetSnapshot) -> Itera
         ("host_cpu_busy_ratio", "CPU in use.", "cpu_busy"),
         ("host_cpu_pressure_ratio", "The share of time in which work waited for a CPU.", "cpu_pressure"),
     ):
-        yield build_gauge(name, text, ["host"], {(it.host,): getattr(it.host, field) for it in heard})
+        yield build_gauge(name, text, ["host"], {(row.host,): getattr(row.host, field) for row in reporting})
 
 
 def _collect_group_gauges(fleet: FleetSnapshot) -> Iterator[Metric]:
-    hosts = {it.pk: it for it in fleet.hosts if fleet.is_reporting(it)}
-    groups = [it for it in fleet.groups if it.host_id in hosts]
-    in_state, running = Counter((it.host_id, it.state) for it in groups), fleet.count_running("group_id")
+    hosts = {host.pk: host for host in fleet.hosts if fleet.is_reporting(host)}
+    groups = [group for group in fleet.groups if group.host_id in hosts]
+    in_state, running = Counter((group.host_id, group.state) for group in groups), fleet.count_running("group_id")
     contexts: Counter[tuple[int, str]] = Counter()
-    for it in fleet.slots:
-        contexts[it.host_id, it.context] += it.taken
+    for slots in fleet.slots:
+        contexts[slots.host_id, slots.context] += slots.taken
     for name, states, counts in (("groups", GroupState, in_state), ("contexts", ContextState, contexts)):
         keys = [(pk, state) for pk in hosts for state in states.values if state != "closed"]
         yield build_gauge(
-            name, f"Open {name} by state.", ["host", "state"], {(hosts[pk], it): counts[pk, it] for pk, it in keys}
+            name,
+            f"Open {name} by state.",
+            ["host", "state"],
+            {(hosts[pk], state): counts[pk, state] for pk, state in keys},
         )
-    # A browser of one job lives for a second, so a label for it would be one for its job.
-    shared = {(hosts[it.host_id], it.pk): it for it in groups if it.pool}
+    # A browser for a single job lives for a second, so labelling it would create a series for every job.
+    shared = {(hosts[group.host_id], group.pk): group for group in groups if group.pool}
     labels = ["host", "group"]
     yield build_gauge(
-        "group_jobs_active", "Slots that are taken.", labels, {key: running[it.pk] for key, it in shared.items()}
+        "group_jobs_active", "Slots that are taken.", labels, {key: running[group.pk] for key, group in shared.items()}
     )
-    residual: dict[tuple, float | None] = {key: it.residual_bytes for key, it in shared.items()}
+    residual: dict[tuple, float | None] = {key: group.residual_bytes for key, group in shared.items()}
     yield build_gauge("group_residual_bytes", "Memory that belongs to no job.", labels, residual)

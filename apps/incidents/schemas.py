@@ -1,4 +1,4 @@
-"""Status, diagnoses, alerts and incidents as documents, the same for the API and for `--json`."""
+"""The fleet's status, diagnoses, alerts and incidents as documents for the API and `--json`."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -187,13 +187,13 @@ def _str_or_none(row: object) -> str | None:
     return None if row is None else str(row)
 
 
-def _get_shared_fields(row: object, document: type[OnCallSchema], *, exclude: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The fields that the row has under the same names."""
-    return {name: getattr(row, name) for name in document.model_fields if name not in exclude and hasattr(row, name)}
+def _get_shared_fields(row: object, schema: type[OnCallSchema], *, exclude: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Return the row's attributes that have the same names as the schema's fields."""
+    return {name: getattr(row, name) for name in schema.model_fields if name not in exclude and hasattr(row, name)}
 
 
 def build_diagnosis_report(diagnosis: Diagnosis) -> Why:
-    shares = [WaitShare(**vars(it)) for it in diagnosis.shares]
+    shares = [WaitShare(**vars(share)) for share in diagnosis.shares]
     return Why(**_get_shared_fields(diagnosis, Why, exclude=("shares",)), shares=shares)
 
 
@@ -215,11 +215,11 @@ def get_incidents() -> QuerySet[Incident]:
 
 def build_incident_report(row: Incident) -> IncidentReport:
     names = {name: _str_or_none(getattr(row, name)) for name in ("host", "opened_by", "authorised_by")}
-    told = {
+    event_fields = {
         name: value for name, value in incident_transitions.get_event_data(row).items() if name in ("classes", "next")
     }
     return IncidentReport(
-        **_get_shared_fields(row, IncidentReport) | names | told, class_=_str_or_none(row.workload_class)
+        **_get_shared_fields(row, IncidentReport) | names | event_fields, class_=_str_or_none(row.workload_class)
     )
 
 
@@ -228,42 +228,44 @@ def build_incident_detail(row: Incident) -> Story:
         **dict(build_incident_report(row)),
         **{name: row.figures[name] for name in ("releases", "images", "groups")},
         restraint=next(map(Level, Restraint.objects.filter(pk=row.pk).values_list("level", flat=True)), None),
-        checks=[RecoveryCheck(**it._asdict()) for it in services.get_recovery_checklist(row)],
-        timeline=[TimelineEntry(**it._asdict()) for it in timeline.build_timeline(row)],
+        checks=[RecoveryCheck(**check._asdict()) for check in services.get_recovery_checklist(row)],
+        timeline=[TimelineEntry(**entry._asdict()) for entry in timeline.build_timeline(row)],
         comparable_runs=[
-            ComparableRun(**_get_shared_fields(it, ComparableRun), class_=it.workload_class)
-            for it in timeline.get_before_after_runs(row)
+            ComparableRun(**_get_shared_fields(run, ComparableRun), class_=run.workload_class)
+            for run in timeline.get_before_after_runs(row)
         ],
     )
 
 
-def _build_class_report(it: status.ClassStatus) -> ClassStanding:
+def _build_class_report(class_status: status.ClassStatus) -> ClassStanding:
     return ClassStanding(
-        **_get_shared_fields(it.workload_class, ClassStanding)
-        | _get_shared_fields(it, ClassStanding)
-        | {"why": build_diagnosis_report(it.why)}
+        **_get_shared_fields(class_status.workload_class, ClassStanding)
+        | _get_shared_fields(class_status, ClassStanding)
+        | {"why": build_diagnosis_report(class_status.why)}
     )
 
 
-def _build_host_report(it: status.HostStatus) -> HostStanding:
-    unknown = {} if it.is_reporting else {"memory_share": None, "cpu_busy": None}
-    return HostStanding(**_get_shared_fields(it.host, HostStanding) | _get_shared_fields(it, HostStanding) | unknown)
+def _build_host_report(host_status: status.HostStatus) -> HostStanding:
+    unknown = {} if host_status.is_reporting else {"memory_share": None, "cpu_busy": None}
+    return HostStanding(
+        **_get_shared_fields(host_status.host, HostStanding) | _get_shared_fields(host_status, HostStanding) | unknown
+    )
 
 
 def build_subscription_failure(failure: status.FailingSubscription) -> SubscriptionFailure:
     return SubscriptionFailure(**_get_shared_fields(failure, SubscriptionFailure))
 
 
-def build_status_report(now: status.FleetStatus) -> StatusReport:
+def build_status_report(fleet_status: status.FleetStatus) -> StatusReport:
     return StatusReport(
-        health=now.health,
-        summary=now.summary,
-        window_s=now.window_s,
-        classes=[_build_class_report(it) for it in now.classes],
-        hosts=[_build_host_report(it) for it in now.hosts],
-        alerts=[build_alert_report(it) for it in now.alerts],
-        incidents=[build_incident_report(it) for it in now.incidents],
-        failing_subscriptions=[build_subscription_failure(failure) for failure in now.failing_subscriptions],
+        health=fleet_status.health,
+        summary=fleet_status.summary,
+        window_s=fleet_status.window_s,
+        classes=[_build_class_report(class_status) for class_status in fleet_status.classes],
+        hosts=[_build_host_report(host_status) for host_status in fleet_status.hosts],
+        alerts=[build_alert_report(alert) for alert in fleet_status.alerts],
+        incidents=[build_incident_report(incident) for incident in fleet_status.incidents],
+        failing_subscriptions=[build_subscription_failure(failure) for failure in fleet_status.failing_subscriptions],
     )
 
 

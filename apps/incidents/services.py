@@ -1,4 +1,4 @@
-"""What people do with an incident."""
+"""What users do with incidents: declare one, add a note, review it and authorise its closing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,16 +37,23 @@ def can_authorise(user: User, incident: Incident) -> bool:
     if accounts.is_service_account(user):
         return False
     classes = incident.affected.all()
-    return permissions.can_operate(user) or (bool(classes) and all(permissions.can_approve(user, it) for it in classes))
+    return permissions.can_operate(user) or (
+        bool(classes) and all(permissions.can_approve(user, workload_class) for workload_class in classes)
+    )
 
 
 def can_note(user: User, incident: Incident) -> bool:
-    return permissions.can_operate(user) or any(permissions.can_approve(user, it) for it in incident.affected.all())
+    return permissions.can_operate(user) or any(
+        permissions.can_approve(user, workload_class) for workload_class in incident.affected.all()
+    )
 
 
 def needs_review(incident: Incident) -> bool:
     if incident.state == IncidentState.RECOVERING:
-        return any(recovery.are_rounds_exhausted(recovery.get_rounds(incident, it)) for it in incident.affected.all())
+        return any(
+            recovery.are_rounds_exhausted(recovery.get_rounds(incident, workload_class))
+            for workload_class in incident.affected.all()
+        )
     is_declared = incident.state == IncidentState.CONTAINING and incident.cause == Cause.DECLARED
     return incident.state == IncidentState.HELD or is_declared
 
@@ -58,13 +65,13 @@ def is_waiting_for(user: User, incident: Incident) -> bool:
 
 
 def get_recovery_checklist(incident: Incident) -> list[recovery.CheckResult]:
-    """Empty unless a recovery is under way."""
+    """Return the recovery's checks, or an empty list if no recovery is under way."""
     return recovery.build_checklist(FleetSnapshot(clock.now()), incident) if recovery.is_under_way(incident) else []
 
 
-def _require_text(text: str, field: str, request: str) -> str:
+def _require_text(text: str, field: str, message: str) -> str:
     if not (text := clean_comment(text, field)):
-        raise Invalid(request, field)
+        raise Invalid(message, field)
     return text
 
 
@@ -77,7 +84,7 @@ def get_scope_by_name(class_name: str | None, host_name: str | None) -> Host | W
 
 
 def declare(actor: User, scope: Host | WorkloadClass, reason: str) -> Incident:
-    """It stops the scope's admission until someone reviews it."""
+    """Open an incident manually. It stops admission for the host or class until someone reviews it."""
     who = "an operator" if isinstance(scope, Host) else "its owner, an operator"
     permissions.require(
         controls.can_control(actor, scope), f"Only {who} or an admin opens one on {controls.describe(scope)}."
@@ -88,7 +95,11 @@ def declare(actor: User, scope: Host | WorkloadClass, reason: str) -> Incident:
         if scope.mode == Mode.RETIRED:
             raise Conflict(f"The host {scope} is retired.")
         if other := next(
-            (it for it in automatic_response.get_open_incidents().filter(cause=Cause.DECLARED) if it.scope == scope),
+            (
+                other
+                for other in automatic_response.get_open_incidents().filter(cause=Cause.DECLARED)
+                if other.scope == scope
+            ),
             None,
         ):
             raise Conflict(f"{other} is open on {controls.describe(scope)} already. Add a note to it.")
@@ -99,7 +110,7 @@ def declare(actor: User, scope: Host | WorkloadClass, reason: str) -> Incident:
 
 @transaction.atomic
 def add_note(actor: User, incident: Incident, text: str) -> None:
-    """Also after it has closed."""
+    """Add a note to the timeline, even if the incident is closed."""
     permissions.require(can_note(actor, incident), "Notes are for operators, approvers and the owners of its classes.")
     text = _require_text(text, "text", "Must not be empty.")
     event_log.record(
@@ -122,7 +133,7 @@ def _lock_open_incident(incident: Incident) -> Iterator[FleetSnapshot]:
 
 
 def review(actor: User, incident: Incident, reason: str) -> None:
-    """Lets a held host, or what was opened by hand, begin its recovery; or gives a recovery more rounds."""
+    """Let a held or declared incident begin its recovery, or give an exhausted recovery more rounds."""
     accounts.require_person(actor, "review an incident")
     permissions.require(
         can_review(actor, incident), f"{actor} may not review an incident of {controls.describe(incident.scope)}."
@@ -130,9 +141,8 @@ def review(actor: User, incident: Incident, reason: str) -> None:
     reason = _require_text(reason, "reason", "Say what you found.")
     with _lock_open_incident(incident) as fleet:
         if not needs_review(incident):
-            raise Conflict(
-                f"{incident} is {incident.state}, and waits for no review. {incident_transitions.describe_next_step(incident)}"
-            )
+            next_step = incident_transitions.describe_next_step(incident)
+            raise Conflict(f"{incident} is {incident.state}, and waits for no review. {next_step}")
         if incident.state == IncidentState.RECOVERING:
             recovery.stop_rounds(fleet, incident)
             incident_transitions.update_fields(incident, recovery_began_at=fleet.at)
@@ -144,7 +154,7 @@ def review(actor: User, incident: Incident, reason: str) -> None:
 
 
 def authorise(actor: User, incident: Incident, comment: str = "") -> None:
-    """Restores the normal limit, and closes it."""
+    """Restore the normal limit and close the incident."""
     accounts.require_person(actor, "authorise the normal limit")
     permissions.require(
         can_authorise(actor, incident), "That is for an operator, or an approver of all of its classes."
@@ -152,10 +162,9 @@ def authorise(actor: User, incident: Incident, comment: str = "") -> None:
     comment = clean_comment(comment, "comment")
     with _lock_open_incident(incident) as fleet:
         if not recovery.is_under_way(incident):
-            raise RecoveryNotShown(
-                f"{incident} is {incident.state}, and has not begun to recover. {incident_transitions.describe_next_step(incident)}"
-            )
-        unmet = [it.detail for it in recovery.build_checklist(fleet, incident) if not it.is_met]
+            next_step = incident_transitions.describe_next_step(incident)
+            raise RecoveryNotShown(f"{incident} is {incident.state}, and has not begun to recover. {next_step}")
+        unmet = [check.detail for check in recovery.build_checklist(fleet, incident) if not check.is_met]
         if automatic_response.is_condition_present(fleet, incident):
             unmet.insert(0, "The condition is there now.")
         if unmet:

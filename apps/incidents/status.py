@@ -1,4 +1,4 @@
-"""The fleet at a glance, for the person on call."""
+"""The fleet's overall health, with the status of each class and host."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from apps.incidents.response import automatic as automatic_response
 from apps.policies.models import WorkloadClass
 
 MIN_DIAGNOSIS_AGE_S = 1
-"""A queue that is younger than this is jobs on their way, and gets no diagnosis."""
+"""A younger queue is normal, and is not diagnosed."""
 
 
 class Health(State):
@@ -37,23 +37,23 @@ class ClassStatus:
     workload_class: WorkloadClass
     running: int
     limit: int
-    """Jobs at once that the hosts which are there would start now."""
+    """The jobs that the available hosts would run at once now."""
     normal_limit: int
-    """The same, with no pressure, pause or incident."""
+    """The same, without any pressure, pause or incident."""
     basis: LimitBasis
-    """The weakest among its hosts."""
+    """The weakest basis among its hosts."""
     restraint: Level | None
     queued: int
     scheduled: int
     queue_age_s: float
     jobs_per_s: float
     p95_s: float | None
-    """From a job's time in the queue to its success."""
+    """From entering the queue to success."""
     failed: int
     refused: int
     why: Diagnosis
     readings: list[Reading]
-    """Those that the rates, `failed` and `refused` come from. While it had no work, it has none."""
+    """The source of the rates, `failed` and `refused`. A class has no readings for the time when it was idle."""
 
 
 @dataclass(frozen=True)
@@ -105,15 +105,23 @@ def get_status(failing_subscriptions: Sequence[FailingSubscription] = ()) -> Fle
             fleet.is_reporting(host),
             fleet.is_available(host),
             running[host.pk],
-            sum(it.host_id == host.pk for it in fleet.groups),
+            sum(group.host_id == host.pk for group in fleet.groups),
             next(
-                (it for it in _STRICTEST_FIRST if fleet.get_limits(host.region_id).get_host_incident(host.pk, it)), None
+                (
+                    level
+                    for level in _STRICTEST_FIRST
+                    if fleet.get_limits(host.region_id).get_host_incident(host.pk, level)
+                ),
+                None,
             ),
         )
         for host in fleet.hosts
         if host.mode != Mode.RETIRED or fleet.is_reporting(host)
     ]
-    classes = [_get_class_status(fleet, it, series.get((Scope.CLASS, it.name), [])) for it in fleet.classes]
+    classes = [
+        _get_class_status(fleet, workload_class, series.get((Scope.CLASS, workload_class.name), []))
+        for workload_class in fleet.classes
+    ]
     alerts, incidents = list(alert_services.get_open_alerts()), list(automatic_response.get_open_incidents())
     health, summary = _get_health(fleet, hosts, classes, alerts, incidents, failing_subscriptions)
     return FleetStatus(
@@ -124,17 +132,28 @@ def get_status(failing_subscriptions: Sequence[FailingSubscription] = ()) -> Fle
 def _get_class_status(fleet: FleetSnapshot, workload_class: WorkloadClass, readings: list[Reading]) -> ClassStatus:
     class_id, queue, figures = workload_class.pk, fleet.queues[workload_class.pk], Aggregate.of(readings)
     hosts = [
-        it for it in fleet.get_hosts_for(workload_class) if fleet.is_reporting(it) and it.state in OPERATIONAL_STATES
+        host
+        for host in fleet.get_hosts_for(workload_class)
+        if fleet.is_reporting(host) and host.state in OPERATIONAL_STATES
     ]
-    normal = [fleet.get_limits(it.region_id).get_configured_limit(it, class_id) for it in hosts]
-    now = [fleet.get_limits(it.region_id).get_current_limit(it, class_id) for it in hosts if fleet.is_available(it)]
+    normal = [fleet.get_limits(host.region_id).get_configured_limit(host, class_id) for host in hosts]
+    now = [
+        fleet.get_limits(host.region_id).get_current_limit(host, class_id) for host in hosts if fleet.is_available(host)
+    ]
     limit, normal_limit = (
-        min([sum(it.per_host for it in allowed), *(it.ceiling for it in allowed if it.ceiling)])
+        min(
+            [
+                sum(allowance.per_host for allowance in allowed),
+                *(allowance.ceiling for allowance in allowed if allowance.ceiling),
+            ]
+        )
         for allowed in (now, normal)
     )
-    bases = {it.basis for it in normal} or {LimitBasis.PROVISIONAL}
-    in_force = fleet.get_limits(next(it.region_id for it in fleet.class_routes if it.workload_class_id == class_id))
-    # Work that began a moment ago is not averaged over the quiet minutes before it.
+    bases = {allowance.basis for allowance in normal} or {LimitBasis.PROVISIONAL}
+    in_force = fleet.get_limits(
+        next(class_route.region_id for class_route in fleet.class_routes if class_route.workload_class_id == class_id)
+    )
+    # Work that has just begun is not averaged over the idle minutes before it.
     worked_s = (readings[-1].at - readings[0].at).total_seconds() + readings[0].span_s if readings else 0
     idle_s = max(0, (fleet.at - readings[-1].at).total_seconds() - periods.to_seconds(1)) if readings else 1
     return ClassStatus(
@@ -142,8 +161,10 @@ def _get_class_status(fleet: FleetSnapshot, workload_class: WorkloadClass, readi
         running=fleet.count_running("class_id")[class_id],
         limit=0 if workload_class.mode == Mode.PAUSED else limit,
         normal_limit=normal_limit,
-        basis=next(it for it in (LimitBasis.PROVISIONAL, LimitBasis.STALE, LimitBasis.APPROVED) if it in bases),
-        restraint=next((it for it in _STRICTEST_FIRST if in_force.get_class_incident(class_id, it)), None),
+        basis=next(
+            basis for basis in (LimitBasis.PROVISIONAL, LimitBasis.STALE, LimitBasis.APPROVED) if basis in bases
+        ),
+        restraint=next((level for level in _STRICTEST_FIRST if in_force.get_class_incident(class_id, level)), None),
         queued=queue.due,
         scheduled=queue.queued - queue.due,
         queue_age_s=queue.age_s,
@@ -169,13 +190,13 @@ def _get_health(
     if obstacle := readiness.get_fleet_problem():
         return Health.DOWN, obstacle
     concerns = [
-        f"{pluralize(len(its), noun)} open" for noun, its in (("incident", incidents), ("alert", alerts)) if its
+        f"{pluralize(len(items), noun)} open" for noun, items in (("incident", incidents), ("alert", alerts)) if items
     ]
-    if short := [it for it in hosts if it.is_reporting and it.host.shortage]:
+    if short := [status for status in hosts if status.is_reporting and status.host.shortage]:
         concerns.append(f"{pluralize(len(short), 'host')} short of {short[0].host.shortage}")
-    if silent := [it for it in hosts if not it.is_reporting and it.host.state != HostState.STOPPED]:
+    if silent := [status for status in hosts if not status.is_reporting and status.host.state != HostState.STOPPED]:
         concerns.append(f"{pluralize(len(silent), 'host')} not heard from")
-    if stuck := [it.workload_class.name for it in classes if it.queued and not it.limit]:
+    if stuck := [status.workload_class.name for status in classes if status.queued and not status.limit]:
         concerns.append(f"jobs of {', '.join(stuck[:3])} cannot start")
     if failing_subscriptions:
         concerns.append(f"{pluralize(len(failing_subscriptions), 'subscription')} failing")
@@ -185,5 +206,5 @@ def _get_health(
         return Health.DEGRADED, f"{text[0].upper()}{text[1:]}."
     if not Watch.objects.filter(read_at__gt=fleet.at - periods.to_timedelta(periods.SUMMARY)).exists():
         return Health.UNKNOWN, "Signals are not being read, so no alert could be raised. The logs say why."
-    available = sum(it.is_available for it in hosts)
+    available = sum(status.is_available for status in hosts)
     return Health.HEALTHY, f"{pluralize(available, 'host')} available, with no alert and no incident."

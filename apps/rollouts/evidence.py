@@ -1,4 +1,4 @@
-"""What a comparison and a canary store. Stored documents must keep opening, so a new field needs a default."""
+"""The JSON that comparisons and canaries store. Old documents must still load, so a new field needs a default."""
 
 from enum import StrEnum
 

@@ -1,4 +1,4 @@
-"""The guided flow: each class's checklist for a release, with the command for whatever is missing."""
+"""The gate's checklists as documents for the API and `--json`, with the command that fixes each unmet item."""
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -82,7 +82,7 @@ class _CommandBuilder:
             case Fix.COMPARE:
                 command = self.build_command("compare")
             case Fix.MEASURE:
-                host = next(it for it in self.checklist.hosts if it.shape == item.shape)
+                host = next(host for host in self.checklist.hosts if host.shape == item.shape)
                 where = ["--release", release.name, "--host", host.name, *self._region_option]
                 command = formats.format_command("measure", workload_class.name, *where)
             case Fix.PROFILES:
@@ -107,8 +107,8 @@ class _CommandBuilder:
 
     def build_needs(self) -> list[Need]:
         return [
-            Need(**asdict(it) | {"fixes": [self.build_remedy(it, fix) for fix in it.fixes]})
-            for it in self.checklist.items
+            Need(**asdict(item) | {"fixes": [self.build_remedy(item, fix) for fix in item.fixes]})
+            for item in self.checklist.items
         ]
 
     def build_next_step(self, step: Recommendation) -> NextStep:
@@ -136,35 +136,38 @@ class _CommandBuilder:
 
 
 def build_add_command(name: str, options: list[str]) -> str:
-    """What gives one more machine the release."""
-    return formats.format_command("release", "add", name, "BROWSER_PATH", *(f"--option={it}" for it in options))
+    """Return the command that adds the release on another machine."""
+    return formats.format_command("release", "add", name, "BROWSER_PATH", *(f"--option={option}" for option in options))
 
 
 def _build_checklist_report(
-    user: User, release: Release, place: ClassRegion, stands: Standing
+    user: User, release: Release, place: ClassRegion, standing: Standing
 ) -> tuple[bool, ChecklistReport]:
-    if stands.state == ReleaseState.ACTIVE:
-        return True, ChecklistReport(**dict(stands), passes=True, items=[], canary=None, next_step=None)
-    guide = _CommandBuilder(user, checklist := gate.build_checklist(place, release))
+    """Return whether the class is waiting or blocked, and its checklist."""
+    if standing.state == ReleaseState.ACTIVE:
+        return True, ChecklistReport(**dict(standing), passes=True, items=[], canary=None, next_step=None)
+    builder = _CommandBuilder(user, checklist := gate.build_checklist(place, release))
     step = next_step.recommend(checklist, next_step.get_running_trials(checklist))
     canary = schemas.serialize_canary(checklist.canary) if checklist.canary else None
     canary = canary and canary | schemas.get_scope_fields(place)
-    found = {
+    fields = {
         "passes": not checklist.unmet,
-        "items": guide.build_needs(),
+        "items": builder.build_needs(),
         "canary": canary,
-        "next_step": guide.build_next_step(step),
+        "next_step": builder.build_next_step(step),
     }
-    return step.is_held_up, ChecklistReport.model_validate(dict(stands) | found)
+    return step.is_held_up, ChecklistReport.model_validate(dict(standing) | fields)
 
 
 def serialize_gate(
     user: User, release: Release, workload_class: WorkloadClass | None = None, region: Region | None = None
 ) -> dict[str, Any]:
-    """It says so where `user` cannot be the one to approve a limit."""
+    """Return each class's checklist and the next step. Steps say so if `user` may not approve a limit."""
     places = active_release.require_class_regions(workload_class, region)
-    stands = schemas.get_release_states([release], places)[release]
-    found = [_build_checklist_report(user, release, *it) for it in zip(places, stands, strict=True)]
-    steps = (it.next_step for _, it in sorted(found, key=lambda pair: pair[0]) if it.next_step)
-    made = GateReport(release=release.name, checklists=[it for _, it in found], next_step=next(steps, None))
-    return made.model_dump(mode="json", by_alias=True)
+    standings = schemas.get_release_states([release], places)[release]
+    checklists = [_build_checklist_report(user, release, *pair) for pair in zip(places, standings, strict=True)]
+    steps = (report.next_step for _, report in sorted(checklists, key=lambda pair: pair[0]) if report.next_step)
+    document = GateReport(
+        release=release.name, checklists=[report for _, report in checklists], next_step=next(steps, None)
+    )
+    return document.model_dump(mode="json", by_alias=True)

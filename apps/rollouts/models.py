@@ -1,3 +1,5 @@
+"""Models for comparisons, accepted regressions, canaries and promotions."""
+
 from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
@@ -13,7 +15,7 @@ from apps.rollouts.promotion.canary_threshold import Threshold
 
 
 class ReleaseRecord(ImmutableRecord):
-    """About one class, in one region, moving from its baseline to a release."""
+    """A record of one class, in one region, moving from its baseline to another release."""
 
     workload_class = models.ForeignKey(WorkloadClass, models.PROTECT, related_name="+", verbose_name="class")
     region = models.ForeignKey(Region, models.PROTECT, related_name="+")
@@ -30,9 +32,9 @@ class ReleaseRecord(ImmutableRecord):
 
     @property
     def event_data(self) -> dict[str, str]:
-        """For its events."""
+        """The fields that every event about this record carries."""
         names = {"class": self.workload_class, "region": self.region, "release": self.release}
-        return {key: str(it) for key, it in (names | {"baseline": self.baseline}).items()}
+        return {key: str(value) for key, value in (names | {"baseline": self.baseline}).items()}
 
 
 class ComparisonState(State):
@@ -85,7 +87,7 @@ class Comparison(ReleaseRecord):
 
 
 class ComparisonFile(models.Model):
-    """A job's output, so it is for the class's owner and admins, and goes with the class's other artifacts."""
+    """A copy of a job's output. It is visible to the class's owner and admins, and retained like an artifact."""
 
     comparison = models.ForeignKey(Comparison, models.PROTECT, related_name="files")
     side = models.CharField(max_length=16, help_text="`baseline`, `candidate`, or `marked` for where they differ.")
@@ -107,12 +109,12 @@ class ComparisonFile(models.Model):
         return f"{self.side}-{self.name or 'values.json'}"
 
     def as_artifact(self) -> Artifact:
-        """Unsaved, for a download. It is a copy of a job's artifact, and no more to be trusted."""
+        """Return an unsaved Artifact, so that a download is treated as untrusted like any job's artifact."""
         return Artifact(name=self.download_name, content_type=self.content_type, bytes=self.bytes, key=self.key)
 
 
 class Acceptance(ImmutableRecord):
-    """A class's owner takes a measured regression."""
+    """A class owner's acceptance of a measured regression."""
 
     comparison = models.OneToOneField(Comparison, models.PROTECT, related_name="acceptance")
     owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
@@ -144,7 +146,7 @@ class CanaryState(State):
     ROLLED_BACK = "rolled_back", Colour.DANGER, "Rolled back"
 
 
-CANARY = StateMachine("canary", {it: {CanaryState.RUNNING} for it in CanaryState if it != CanaryState.RUNNING})
+CANARY = StateMachine("canary", {state: {CanaryState.RUNNING} for state in CanaryState if state != CanaryState.RUNNING})
 
 
 class Canary(ThresholdRecord):

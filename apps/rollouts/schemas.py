@@ -1,4 +1,4 @@
-"""Releases, comparisons, canaries and promotions as documents, the same from a command and from the API."""
+"""Releases, comparisons, canaries and promotions as documents for the API and `--json`."""
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -187,8 +187,8 @@ def get_promotions() -> QuerySet[Promotion]:
     return Promotion.objects.select_related(*_RELATED_FIELDS)
 
 
-def get_scope_fields(it: ClassRegion | ReleaseRecord | ProfileApproval) -> dict[str, Any]:
-    return {"class_": it.workload_class.name, "region": it.region.name}
+def get_scope_fields(row: ClassRegion | ReleaseRecord | ProfileApproval) -> dict[str, Any]:
+    return {"class_": row.workload_class.name, "region": row.region.name}
 
 
 def _get_change_fields(row: ReleaseRecord) -> dict[str, Any]:
@@ -200,10 +200,10 @@ def _get_change_fields(row: ReleaseRecord) -> dict[str, Any]:
 
 
 def get_release_states(releases: Iterable[Release], places: list[ClassRegion]) -> dict[Release, list[Standing]]:
-    """In the same few queries, however many there are."""
+    """Return each release's state for each class and region, in a constant number of queries."""
     rows = list(ClassRelease.objects.select_related("release"))
-    states = {(it.workload_class_id, it.region_id, it.release_id): it.state for it in rows}
-    actives = {(it.workload_class_id, it.region_id): it.release for it in rows if it.state == ReleaseState.ACTIVE}
+    states = {(row.workload_class_id, row.region_id, row.release_id): row.state for row in rows}
+    actives = {(row.workload_class_id, row.region_id): row.release for row in rows if row.state == ReleaseState.ACTIVE}
     default = Release.objects.default()
 
     def one(release: Release, place: ClassRegion) -> Standing:
@@ -215,14 +215,14 @@ def get_release_states(releases: Iterable[Release], places: list[ClassRegion]) -
         state = ReleaseState.ACTIVE if active == release else ReleaseState(states.get((*key, release.pk), otherwise))
         return Standing(**get_scope_fields(place), state=state, active=active.name)
 
-    return {release: [one(release, it) for it in places] for release in releases}
+    return {release: [one(release, place) for place in places] for release in releases}
 
 
 def serialize_releases(releases: Iterable[Release]) -> list[dict[str, Any]]:
-    held = list(hosts.live().order_by("name").values_list("releases", "name"))
+    holders = list(hosts.live().order_by("name").values_list("releases", "name"))
     return [
-        serialize(ReleaseReport, it, hosts=[name for pk, name in held if pk == it.pk], classes=classes)
-        for it, classes in get_release_states(releases, active_release.get_class_regions()).items()
+        serialize(ReleaseReport, release, hosts=[name for pk, name in holders if pk == release.pk], classes=classes)
+        for release, classes in get_release_states(releases, active_release.get_class_regions()).items()
     ]
 
 
@@ -240,8 +240,8 @@ def serialize_comparison_summary(comparison: Comparison) -> dict[str, Any]:
 
 def serialize_comparison(user: User, comparison: Comparison) -> dict[str, Any]:
     findings, can_see = comparison.findings, output_samples.can_view_outputs(user, comparison)
-    if findings.output and not can_see:  # a site chooses the name of what it sends
-        findings.output = [it.model_copy(update={"name": ""}) for it in findings.output]
+    if findings.output and not can_see:  # a site can choose the name of a download
+        findings.output = [difference.model_copy(update={"name": ""}) for difference in findings.output]
     accepted = Acceptance.objects.filter(comparison=comparison).first()
     return serialize(
         ComparisonReport,
@@ -251,31 +251,37 @@ def serialize_comparison(user: User, comparison: Comparison) -> dict[str, Any]:
         **dict(findings),
         stale=gate.get_stale_reasons(comparison),
         acceptance=accepted and serialize(Accepted, accepted, owner=accepted.owner.username, limit=accepted.limit_id),
-        files=[serialize(ShownFile, it) for it in output_samples.get_shown_files(user, comparison)] if can_see else [],
+        files=[serialize(ShownFile, file) for file in output_samples.get_shown_files(user, comparison)]
+        if can_see
+        else [],
     )
 
 
-def _serialize_refusals(held: Mapping[ClassRegion, Refusal]) -> list[dict[str, Any]]:
-    return [serialize(Held, why, **get_scope_fields(place), message=str(why)) for place, why in held.items()]
+def _serialize_refusals(refusals: Mapping[ClassRegion, Refusal]) -> list[dict[str, Any]]:
+    return [
+        serialize(Held, refusal, **get_scope_fields(place), message=str(refusal)) for place, refusal in refusals.items()
+    ]
 
 
 def serialize_comparison_results(
     user: User, started: list[Comparison], skipped: dict[ClassRegion, Refusal]
 ) -> dict[str, Any]:
     verdict = (
-        comparison_services.get_overall_verdict(started, skipped).value if all(it.has_ended for it in started) else None
+        comparison_services.get_overall_verdict(started, skipped).value
+        if all(comparison.has_ended for comparison in started)
+        else None
     )
     return {
         "verdict": verdict,
-        "results": [serialize_comparison(user, it) for it in started],
+        "results": [serialize_comparison(user, comparison) for comparison in started],
         "skipped": _serialize_refusals(skipped),
     }
 
 
 def serialize_canary(canary: Canary) -> dict[str, Any]:
-    on = sorted(it.name for it in canary.hosts.all())
+    host_names = sorted(host.name for host in canary.hosts.all())
     return serialize(
-        CanaryReport, canary, **_get_change_fields(canary), hosts=on, figures=canary_metrics.get_figures(canary)
+        CanaryReport, canary, **_get_change_fields(canary), hosts=host_names, figures=canary_metrics.get_figures(canary)
     )
 
 
@@ -284,17 +290,23 @@ def serialize_promotion(promotion: Promotion) -> dict[str, Any]:
 
 
 def serialize_canary_results(outcome: PerClassResult[Canary]) -> dict[str, Any]:
-    return {"results": [serialize_canary(it) for it in outcome.done], "held": _serialize_refusals(outcome.refused)}
+    return {
+        "results": [serialize_canary(canary) for canary in outcome.done],
+        "held": _serialize_refusals(outcome.refused),
+    }
 
 
 def serialize_promotion_results(outcome: PerClassResult[Promotion]) -> dict[str, Any]:
-    return {"results": [serialize_promotion(it) for it in outcome.done], "held": _serialize_refusals(outcome.refused)}
+    return {
+        "results": [serialize_promotion(promotion) for promotion in outcome.done],
+        "held": _serialize_refusals(outcome.refused),
+    }
 
 
 def serialize_profile_approvals(outcome: PerClassResult[list[ProfileApproval]]) -> dict[str, Any]:
     results = [
-        serialize(ProfileApproved, it, **get_scope_fields(it), profile=it.profile.name)
-        for its in outcome.done
-        for it in its
+        serialize(ProfileApproved, approval, **get_scope_fields(approval), profile=approval.profile.name)
+        for approvals in outcome.done
+        for approval in approvals
     ]
     return {"results": results, "held": _serialize_refusals(outcome.refused)}

@@ -1,4 +1,4 @@
-"""Releases, their checklists, comparisons, canaries and promotions for a person at a terminal."""
+"""Terminal output for releases, gate checklists, comparisons, canaries and promotions."""
 
 from collections.abc import Sequence
 
@@ -28,8 +28,8 @@ def _format_state(state: str, width: int = 0) -> Text:
     return line(state.replace("_", " ").ljust(width), _STYLES.get(state, ""))
 
 
-def _format_scope(it: JsonDocument) -> str:
-    return f"{it['class']} in {it['region']}"
+def _format_scope(record: JsonDocument) -> str:
+    return f"{record['class']} in {record['region']}"
 
 
 def _format_number(value: float, sign: str = "") -> str:
@@ -44,9 +44,9 @@ def format_next_step(gate: JsonDocument) -> TerminalOutput:
         yield fact("Next", f"Nothing: {gate['release']} is active. `loadline release list` shows the others.")
 
 
-def format_releases(found: Sequence[JsonDocument]) -> TerminalOutput:
+def format_releases(releases: Sequence[JsonDocument]) -> TerminalOutput:
     def on(release: JsonDocument, state: str) -> str:
-        places = [_format_scope(it) for it in release["classes"] if it["state"] == state]
+        places = [_format_scope(standing) for standing in release["classes"] if standing["state"] == state]
         return "every class" if len(places) == len(release["classes"]) > 1 else ", ".join(places) or "-"
 
     yield from table(
@@ -54,18 +54,22 @@ def format_releases(found: Sequence[JsonDocument]) -> TerminalOutput:
         ["Name", "Version", "State", ">Hosts", "Active for", "Canary for"],
         (
             [
-                it["name"],
-                it["version"],
-                _format_state(it["state"]),
-                len(it["hosts"]),
-                on(it, "active"),
-                on(it, "canary"),
+                release["name"],
+                release["version"],
+                _format_state(release["state"]),
+                len(release["hosts"]),
+                on(release, "active"),
+                on(release, "canary"),
             ]
-            for it in found
+            for release in releases
         ),
     )
-    waiting = [it for it in found if any(its["state"] in ("candidate", "canary") for its in it["classes"])]
-    if not found:
+    waiting = [
+        release
+        for release in releases
+        if any(standing["state"] in ("candidate", "canary") for standing in release["classes"])
+    ]
+    if not releases:
         yield fact("Next", "loadline up, whose browser becomes the first release")
     elif waiting:
         yield fact("Next", f"loadline release status {waiting[0]['name']}")
@@ -73,15 +77,15 @@ def format_releases(found: Sequence[JsonDocument]) -> TerminalOutput:
         yield fact("Next, for another browser", "loadline release add NAME BROWSER_PATH")
 
 
-def format_release(it: JsonDocument, lacking: Sequence[str]) -> TerminalOutput:
-    """`lacking` are the live hosts that do not hold it."""
-    yield line(f"Release {it['name']}: ", "bold") + _format_state(it["state"])
-    yield fact("Browser", " ".join([it["version"], f"({it['digest'][:12]})", *it["options"]]))
-    yield fact("Held by", ", ".join(it["hosts"]) or "no live host")
-    if lacking:
-        yield fact("Not held by", ", ".join(lacking), "yellow")
+def format_release(release: JsonDocument, missing_hosts: Sequence[str]) -> TerminalOutput:
+    """Describe a release. `missing_hosts` names the live hosts that do not have its build."""
+    yield line(f"Release {release['name']}: ", "bold") + _format_state(release["state"])
+    yield fact("Browser", " ".join([release["version"], f"({release['digest'][:12]})", *release["options"]]))
+    yield fact("Held by", ", ".join(release["hosts"]) or "no live host")
+    if missing_hosts:
+        yield fact("Not held by", ", ".join(missing_hosts), "yellow")
         yield line("  To give it to one, run this on its machine, as its worker's user, with the same build:")
-        yield line(f"  {gate_schemas.build_add_command(it['name'], it['options'])}")
+        yield line(f"  {gate_schemas.build_add_command(release['name'], release['options'])}")
     yield line()
 
 
@@ -89,22 +93,24 @@ def _format_checklist_row(step: str, status: str, message: str) -> Text:
     return line(f"  {step:<11}") + _format_state(status, 9) + line(message)
 
 
-def format_checklist(it: JsonDocument) -> TerminalOutput:
-    on = "" if it["state"] == "active" else f", while {it['active']} is active"
-    yield line(f"{_format_scope(it)}: ", "bold") + _format_state(it["state"]) + line(on)
-    has_shapes = len({item["shape"] for item in it["items"]} - {""}) > 1
-    for item in it["items"]:
+def format_checklist(checklist: JsonDocument) -> TerminalOutput:
+    on = "" if checklist["state"] == "active" else f", while {checklist['active']} is active"
+    yield line(f"{_format_scope(checklist)}: ", "bold") + _format_state(checklist["state"]) + line(on)
+    has_shapes = len({item["shape"] for item in checklist["items"]} - {""}) > 1
+    for item in checklist["items"]:
         shape = f"On {item['shape']}: " if has_shapes and item["shape"] else ""
         yield _format_checklist_row(_NEED_LABELS[item["need"]], item["status"], shape + item["message"])
         for number, fix in enumerate(item["fixes"]):
             yield line(f"{_INDENT}{'or ' if number else ''}{fix['command']}", "cyan")
-    if running := it["canary"]:
+    if running := checklist["canary"]:
         yield _format_checklist_row("Canary", "running", f"Canary {running['id']}, on {', '.join(running['hosts'])}.")
         yield from (line(_INDENT + text) for text in _format_live_figures(running))
-    elif it["items"]:
-        yield _format_checklist_row("Canary", *(("ready", "It can start.") if it["passes"] else ("later", "")))
-    if it["items"]:
-        yield _format_checklist_row("Promote", *(("ready", "The gate passes.") if it["passes"] else ("later", "")))
+    elif checklist["items"]:
+        yield _format_checklist_row("Canary", *(("ready", "It can start.") if checklist["passes"] else ("later", "")))
+    if checklist["items"]:
+        yield _format_checklist_row(
+            "Promote", *(("ready", "The gate passes.") if checklist["passes"] else ("later", ""))
+        )
     yield line()
 
 
@@ -116,88 +122,105 @@ def _format_live_figures(canary: JsonDocument) -> list[str]:
     return lines
 
 
-def _format_threshold(it: JsonDocument) -> str:
-    return f"failures rise by {it['failure_rise'] * 100:g}% of jobs, or p95 by {it['slowdown'] * 100:g}%"
+def _format_threshold(canary: JsonDocument) -> str:
+    return f"failures rise by {canary['failure_rise'] * 100:g}% of jobs, or p95 by {canary['slowdown'] * 100:g}%"
 
 
-def _format_figure_row(it: JsonDocument) -> list[object]:
-    interval = f"{_format_number(it['low'], '+')} to {_format_number(it['high'], '+')}"
+def _format_figure_row(figure: JsonDocument) -> list[object]:
+    interval = f"{_format_number(figure['low'], '+')} to {_format_number(figure['high'], '+')}"
     numbers = [
-        _format_number(it["baseline"]),
-        _format_number(it["candidate"]),
-        _format_number(it["worse_by"], "+"),
+        _format_number(figure["baseline"]),
+        _format_number(figure["candidate"]),
+        _format_number(figure["worse_by"], "+"),
         interval,
     ]
-    label = f"{it['name']} {it['unit'].removeprefix('jobs')}"  # to fit in 80 columns
-    return [label, *numbers, _format_number(it["tolerated"]), _format_state(it["verdict"])]
+    label = f"{figure['name']} {figure['unit'].removeprefix('jobs')}"  # to fit in 80 columns
+    return [label, *numbers, _format_number(figure["tolerated"]), _format_state(figure["verdict"])]
 
 
-def format_comparison(it: JsonDocument) -> TerminalOutput:
-    quick = " (quick)" if it["quick"] else ""
-    title = f"Comparison {it['id']}{quick}, {it['release']} against {it['baseline']} for {_format_scope(it)}: "
-    yield line(title, "bold") + _format_state(it["state"])
-    yield line(it["progress"])
-    on = " and ".join(dict.fromkeys([it["host"], it["baseline_host"]]))
-    ran = f"; {len(it['blocks'])} blocks, {it['concurrency']} at once" if it["blocks"] else ""
-    yield fact("Host", f"{on} ({it['shape']}){ran}")
-    yield from (fact("Stale", change, "yellow") for change in it["stale"])
-    if accepted := it["acceptance"]:
+def format_comparison(comparison: JsonDocument) -> TerminalOutput:
+    quick = " (quick)" if comparison["quick"] else ""
+    sides = f"{comparison['release']} against {comparison['baseline']}"
+    title = f"Comparison {comparison['id']}{quick}, {sides} for {_format_scope(comparison)}: "
+    yield line(title, "bold") + _format_state(comparison["state"])
+    yield line(comparison["progress"])
+    on = " and ".join(dict.fromkeys([comparison["host"], comparison["baseline_host"]]))
+    ran = f"; {len(comparison['blocks'])} blocks, {comparison['concurrency']} at once" if comparison["blocks"] else ""
+    yield fact("Host", f"{on} ({comparison['shape']}){ran}")
+    yield from (fact("Stale", change, "yellow") for change in comparison["stale"])
+    if accepted := comparison["acceptance"]:
         yield fact(f"Accepted by {accepted['owner']}", accepted["reason"])
     yield line()
     yield from table(
         "Figures. One passes when all of its interval is below what is tolerated",
         ["", ">Baseline", ">Candidate", ">Worse by", ">Interval", ">Tolerated", ""],
-        map(_format_figure_row, it["figures"]),
+        map(_format_figure_row, comparison["figures"]),
     )
     yield from table(
         "Output",
         ["Name", "Aspect", "", ""],
         (
-            [one["name"] or "-", one["aspect"], _format_state("differs" if one["differs"] else "same"), one["summary"]]
-            for one in it["output"] or ()
+            [
+                difference["name"] or "-",
+                difference["aspect"],
+                _format_state("differs" if difference["differs"] else "same"),
+                difference["summary"],
+            ]
+            for difference in comparison["output"] or ()
         ),
     )
-    if it["files"] and any(one["differs"] for one in it["output"] or ()):
-        yield from (line(f"The console shows the outputs side by side, on the page of comparison {it['id']}."), line())
+    if comparison["files"] and any(difference["differs"] for difference in comparison["output"] or ()):
+        yield from (
+            line(f"The console shows the outputs side by side, on the page of comparison {comparison['id']}."),
+            line(),
+        )
 
 
-def _format_refusals(title: str, held: Sequence[JsonDocument]) -> TerminalOutput:
-    for it in held:
-        yield fact(f"{title}, {_format_scope(it)}", it["message"].removeprefix(f"For {_format_scope(it)}: "), "yellow")
+def _format_refusals(title: str, refusals: Sequence[JsonDocument]) -> TerminalOutput:
+    for refusal in refusals:
+        yield fact(
+            f"{title}, {_format_scope(refusal)}",
+            refusal["message"].removeprefix(f"For {_format_scope(refusal)}: "),
+            "yellow",
+        )
 
 
-def format_comparison_results(it: JsonDocument) -> TerminalOutput:
-    for one in it["results"]:
-        yield from format_comparison(one)
-    yield from _format_refusals("Skipped", it["skipped"])
-    yield line("Verdict: ", "bold") + _format_state(it["verdict"])
+def format_comparison_results(results: JsonDocument) -> TerminalOutput:
+    for comparison in results["results"]:
+        yield from format_comparison(comparison)
+    yield from _format_refusals("Skipped", results["skipped"])
+    yield line("Verdict: ", "bold") + _format_state(results["verdict"])
 
 
 def format_canaries(outcome: JsonDocument) -> TerminalOutput:
-    for it in outcome["results"]:
-        title = f"Canary {it['id']} of {it['release']}, for {_format_scope(it)}"
-        if it["state"] == "running":
-            yield fact(title, f"running, with one group on {', '.join(it['hosts'])}")
-            yield line(f"  It is drained by itself if {_format_threshold(it)}.")
-            yield line(f"  `loadline release status {it['release']}` shows its live figures.")
+    for canary in outcome["results"]:
+        title = f"Canary {canary['id']} of {canary['release']}, for {_format_scope(canary)}"
+        if canary["state"] == "running":
+            yield fact(title, f"running, with one group on {', '.join(canary['hosts'])}")
+            yield line(f"  It is drained by itself if {_format_threshold(canary)}.")
+            yield line(f"  `loadline release status {canary['release']}` shows its live figures.")
         else:
-            yield fact(title, it["why"])
-            yield from (line(f"  {text}") for text in _format_live_figures(it))
+            yield fact(title, canary["why"])
+            yield from (line(f"  {text}") for text in _format_live_figures(canary))
     yield from _format_refusals("Held", outcome["held"])
 
 
 def format_promotions(outcome: JsonDocument) -> TerminalOutput:
-    for it in outcome["results"]:
-        title = "Rolled back" if it["undoes"] else "Promoted"
+    for promotion in outcome["results"]:
+        title = "Rolled back" if promotion["undoes"] else "Promoted"
         yield fact(
-            f"{title}, {_format_scope(it)}", f"{it['release']} is active, in place of {it['baseline']}.", "green"
+            f"{title}, {_format_scope(promotion)}",
+            f"{promotion['release']} is active, in place of {promotion['baseline']}.",
+            "green",
         )
-        for limit in it["limits"]:
+        for limit in promotion["limits"]:
             terms = f"{limit['per_host']} per host, {limit['per_group']} per group"
             yield line(f"  Limit {limit['id']}: {terms}, on {limit['shape'] or 'any host shape'}")
-        if not it["limits"]:
+        if not promotion["limits"]:
             yield line("  It runs at each host's provisional limit.")
-        yield from (fact("  To do", item["message"], "yellow") for item in it["evidence"] if item["status"] != "met")
+        yield from (
+            fact("  To do", item["message"], "yellow") for item in promotion["evidence"] if item["status"] != "met"
+        )
     yield from _format_refusals("Held", outcome["held"])
     first = outcome["results"][0]
     undo = "" if first["undoes"] else f" `loadline release rollback {first['release']}` takes it back."
@@ -205,7 +228,10 @@ def format_promotions(outcome: JsonDocument) -> TerminalOutput:
 
 
 def format_profile_approvals(outcome: JsonDocument) -> TerminalOutput:
-    yield from (fact(f"Approved, {_format_scope(it)}", f"the profile {it['profile']}") for it in outcome["results"])
+    yield from (
+        fact(f"Approved, {_format_scope(approval)}", f"the profile {approval['profile']}")
+        for approval in outcome["results"]
+    )
     if not outcome["results"]:
         yield line("No profile was left to approve.")
     yield from _format_refusals("Held", outcome["held"])

@@ -1,4 +1,4 @@
-"""The django-q2 task that runs a comparison's blocks. With two hosts each has one, and they take turns."""
+"""The django-q2 tasks that run a comparison. With two hosts, each runs one task and they alternate blocks."""
 
 import math
 import statistics
@@ -23,11 +23,11 @@ from apps.rollouts.models import Comparison, ComparisonState
 
 BLOCK_PERIOD = ObservationPeriod(3, 3, min_cycles=1, max_cycles=1)
 _USUAL_BACKGROUND_CPU = _MAX_EXTRA_BACKGROUND_CPU = 0.12
-"""Shares of the CPU: what the database takes on one machine, and how much more than usual spoils a block."""
+"""Shares of the CPU: what the database uses on a single machine, and how much more than that invalidates a block."""
 
 
 class CandidateFailed(Exception):
-    """The candidate has failed in a way that needs no interval."""
+    """The candidate failed outright, so it is blocked without waiting for confidence intervals."""
 
 
 def run_on_host(comparison_id: int) -> None:
@@ -54,24 +54,26 @@ def _run(comparison: Comparison, reservation: Reservation | None, sides: Collect
 
 
 class ComparisonRunner:
-    def __init__(self, comparison: Comparison, rig: TrialHarness, sides: Collection[Side]) -> None:
-        self._comparison, self._harness, self._sides = comparison, rig, sides
+    """Runs this host's blocks of a comparison until there is a verdict."""
+
+    def __init__(self, comparison: Comparison, harness: TrialHarness, sides: Collection[Side]) -> None:
+        self._comparison, self._harness, self._sides = comparison, harness, sides
         self._workload = trials.build_workload(comparison.workload_class, comparison.region)
         self._started_at = 0.0
 
     def run(self) -> None:
-        comparison, rig = self._comparison, self._harness
-        rig.acquire_host(
+        comparison, harness = self._comparison, self._harness
+        harness.acquire_host(
             comparison_services.get_timeout_s(comparison),
             lambda progress: comparison_services.report_progress(comparison, progress),
         )
-        rig.longest_s = math.inf  # until the other host is free too
+        harness.longest_s = math.inf  # no timeout while waiting for the other host
         both = Reservation.objects.filter(pk__in=[comparison.reservation_id, comparison.baseline_reservation_id])
         while both.exclude(state=ReservationState.HELD).exists():
-            rig.tick()
+            harness.tick()
         comparison_services.mark_running(comparison)
         self._started_at = time.monotonic()
-        rig.longest_s = rig.elapsed_s + comparison_services.get_timeout_s(comparison) - OVERHEAD_S / 2
+        harness.longest_s = harness.elapsed_s + comparison_services.get_timeout_s(comparison) - OVERHEAD_S / 2
         while comparison.state == ComparisonState.RUNNING:
             findings = comparison.findings
             if (side := verdicts.get_side(len(findings.blocks))) in self._sides:
@@ -85,20 +87,22 @@ class ComparisonRunner:
                 findings.blocks.append(block)
                 self._conclude_or_report_progress(findings)
             else:
-                rig.tick(0.2)
+                harness.tick(0.2)
             comparison.refresh_from_db(fields=["state", "document"])
 
     @staticmethod
     def _needs_rerun(block: Block, findings: Findings) -> bool:
-        """By the state of the host, and never by the block's speed, so that running it again favours neither side."""
+        """Return true if the host was disturbed or lost a margin. Speed is ignored, to favour neither side."""
         usage = block.step.usage
-        usual = statistics.median([it.step.usage.cpu_of_others for it in findings.blocks] or [_USUAL_BACKGROUND_CPU])
+        usual = statistics.median(
+            [earlier_block.step.usage.cpu_of_others for earlier_block in findings.blocks] or [_USUAL_BACKGROUND_CPU]
+        )
         return block.step.missed in LOST_MARGINS or (
             usage.cpu > 0.85 and usage.cpu_of_others > usual + _MAX_EXTRA_BACKGROUND_CPU
         )
 
     def _require_one_job(self, loads: LoadGenerator) -> None:
-        """A candidate on which the job only times out would take many minutes of blocks to show it."""
+        """Block a candidate that cannot complete one job. Blocks of timeouts would take many minutes to show it."""
         codes: list[str] = []
         while len(codes) < 2 and not (run := loads.run_one_job(self._workload)).succeeded:
             codes.append(run.error_code)
@@ -108,54 +112,60 @@ class ComparisonRunner:
             )
 
     def _get_limit(self, findings: Findings) -> EffectiveLimit:
-        """The class's limit in force, as far as its route and its identities can fill it."""
+        """Return the class's current limit, capped by its route and by its number of identities."""
         if not findings.concurrency:
-            host, what = self._comparison.baseline_host, self._workload
-            limit = limits_in_force.load(host.region_id).get_configured_limit(host, what.workload_class.pk)
-            caps = (limit.per_host, limit.ceiling, what.route.max_jobs, len(what.identities))
+            host, workload = self._comparison.baseline_host, self._workload
+            limit = limits_in_force.load(host.region_id).get_configured_limit(host, workload.workload_class.pk)
+            caps = (limit.per_host, limit.ceiling, workload.route.max_jobs, len(workload.identities))
             findings.concurrency = min(filter(None, caps))
-            is_shared = what.workload_class.pool
+            is_shared = workload.workload_class.pool
             findings.per_group = min(findings.concurrency, limit.per_group) if is_shared else 1
         return EffectiveLimit(findings.concurrency, findings.per_group, findings.concurrency)
 
     def _run_block(self, side: Side, findings: Findings) -> Block:
-        """A fresh browser each time, since two launches of one build differ too, and that belongs in the interval."""
-        comparison, rig, what = self._comparison, self._harness, self._workload
+        """Run one block in a fresh browser, so that the intervals include the variation between launches."""
+        comparison, harness, workload = self._comparison, self._harness, self._workload
         is_candidate = side == Side.CANDIDATE
         release, allowed = comparison.release if is_candidate else comparison.baseline, self._get_limit(findings)
-        loads = LoadGenerator(rig, release, compute_margin_share(rig.host.emergency_memory) * rig.host.memory_bytes)
+        loads = LoadGenerator(
+            harness, release, compute_margin_share(harness.host.emergency_memory) * harness.host.memory_bytes
+        )
         try:
             if len(findings.blocks) == 1:
                 self._require_one_job(loads)
-            rig.set_trial_limits(release, {})
-            groups = rig.set_trial_limits(release, {what: allowed})
+            harness.set_trial_limits(release, {})
+            groups = harness.set_trial_limits(release, {workload: allowed})
         except (BrowserLaunchFailed, JobExceedsMargin) as reason:
             raise (CandidateFailed(str(reason)) if is_candidate else reason) from None
-        earlier = [it.step.mean_s() for it in findings.blocks if it.side == Side.BASELINE]
+        earlier = [block.step.mean_s() for block in findings.blocks if block.side == Side.BASELINE]
         step = loads.run_saturated(
-            what,
+            workload,
             allowed,
             earlier[-1] if earlier else 0.5,
             BLOCK_PERIOD,
-            mixed_classes.get_objectives(what.workload_class),
+            mixed_classes.get_objectives(workload.workload_class),
         )
         if step.missed not in LOST_MARGINS and (step.failures.get("policy") or not (is_candidate or step.completed)):
             raise Interrupted(f"The representative job failed on the {side}, as {', '.join(sorted(step.error_codes))}.")
         if findings.output is None:
-            rig.run_while_renewing(lambda: output_samples.collect_samples(comparison, side, rig.reservation))
-        rig.delete_trial_jobs()
-        rig.set_trial_limits(release, {})
-        launch_s = min((it.ready_at - it.started_at).total_seconds() for it in groups if it.ready_at and it.started_at)
+            harness.run_while_renewing(lambda: output_samples.collect_samples(comparison, side, harness.reservation))
+        harness.delete_trial_jobs()
+        harness.set_trial_limits(release, {})
+        launch_s = min(
+            (group.ready_at - group.started_at).total_seconds()
+            for group in groups
+            if group.ready_at and group.started_at
+        )
         return Block(side=side, launch_s=round(launch_s, 3), step=step)
 
     def _conclude_or_report_progress(self, findings: Findings) -> None:
-        """Only at the planned numbers of pairs, and when time is up: each look spends a part of the risk."""
-        comparison, (pairs, is_half) = self._comparison, divmod(len(findings.blocks), 2)
+        """Look for a verdict, but only at checkpoints and on timeout: each look raises the risk of a false pass."""
+        comparison, (pairs, is_mid_pair) = self._comparison, divmod(len(findings.blocks), 2)
         elapsed_s = time.monotonic() - self._started_at
         next_pair_s = 1.25 * elapsed_s / max(1, pairs)
         is_last = elapsed_s + next_pair_s > comparison_services.get_timeout_s(comparison) - OVERHEAD_S
-        is_last = not is_half and (is_last or pairs == confidence_intervals.CHECKPOINTS[-1])
-        if is_last or (not is_half and pairs in confidence_intervals.CHECKPOINTS):
+        is_last = not is_mid_pair and (is_last or pairs == confidence_intervals.CHECKPOINTS[-1])
+        if is_last or (not is_mid_pair and pairs in confidence_intervals.CHECKPOINTS):
             findings.figures = verdicts.compare_metrics(findings.blocks, findings.tolerances)
             if findings.output is None:
                 findings.output = self._harness.run_while_renewing(

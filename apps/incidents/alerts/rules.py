@@ -1,4 +1,4 @@
-"""The rules of alerts. Pure. Each looks at the four quarters of a window, so no spike or step can satisfy it."""
+"""Alert rules, as pure functions. Each looks at all four quarters of a window, so a spike or a step triggers none."""
 
 import itertools
 import math
@@ -13,13 +13,13 @@ from apps.incidents.models import Reading
 from apps.jobspec.attempt import MB
 
 QUEUE_AGE_FLOOR = 1 / 4
-"""Of the age at which the class's jobs expire. Below it a queue is doing its job."""
+"""As a share of the age at which the class's jobs expire. A younger queue is normal."""
 MIN_CLOSE_RISE_S = 0.5
 MIN_LEAK_BYTES = 128 * MB
 MIN_MEMORY_FALL = 0.05
 MIN_ATTEMPTS = 8
 _MIN_STEP_SHARE = 0.1
-"""Of the whole rise, in each quarter."""
+"""The share of the total rise that each quarter must contribute."""
 _MIN_TAU = 0.6
 _MIN_DEVIATIONS = 3.3
 _FRESH_SPANS = 3
@@ -30,23 +30,27 @@ ValueGetter = Callable[[Reading], float | None]
 @dataclass(frozen=True)
 class Window:
     readings: Sequence[Reading]
-    """One subject's, the oldest first. There may be older ones than the window holds."""
+    """One subject's readings, the oldest first. They may begin before the window does."""
     end: datetime
     length: timedelta
 
     def quarters(self) -> list[list[Reading]]:
-        edges = [self.end - self.length * (4 - at) / 4 for at in range(5)]
-        usable = [it for it in self.readings if not it.levels.keys() & {"on_trial", "told_to_wait"}]
-        return [[it for it in usable if start < it.at <= end] for start, end in itertools.pairwise(edges)]
+        edges = [self.end - self.length * (4 - index) / 4 for index in range(5)]
+        usable = [reading for reading in self.readings if not reading.levels.keys() & {"on_trial", "told_to_wait"}]
+        return [
+            [reading for reading in usable if start < reading.at <= end] for start, end in itertools.pairwise(edges)
+        ]
 
     def values(self, value: ValueGetter) -> list[list[float]]:
-        return [[found for it in quarter if (found := value(it)) is not None] for quarter in self.quarters()]
+        return [
+            [number for reading in quarter if (number := value(reading)) is not None] for quarter in self.quarters()
+        ]
 
     def medians(self, value: ValueGetter) -> list[float] | None:
-        """Of each quarter, and last the newest value. None if a quarter has too few, or the values have ceased."""
+        """Return each quarter's median and then the newest value, or None if values are too few or have stopped."""
         if min(map(len, values := self.values(value))) < 2:
             return None
-        newest = next(it for it in reversed(self.quarters()[-1]) if value(it) is not None)
+        newest = next(reading for reading in reversed(self.quarters()[-1]) if value(reading) is not None)
         if (self.end - newest.at).total_seconds() > _FRESH_SPANS * newest.span_s:
             return None
         return [*map(statistics.median, values), values[-1][-1]]
@@ -64,16 +68,16 @@ def _build_median_getter(phase: str) -> ValueGetter:
 
 
 def _has_more_running_jobs(window: Window) -> bool:
-    """What runs more at once takes more memory, and that is no leak."""
+    """Return true if concurrency has risen, which raises memory use without a leak."""
     running = window.medians(_build_gauge_getter("running"))
     return running is not None and running[3] > max(running[0] * 1.5, running[0] + 1)
 
 
 def get_growth(window: Window, value: ValueGetter, least: float) -> tuple[float, float] | None:
-    """From what to what it has grown, if it has in every quarter, and has not fallen back since."""
-    if not (found := window.medians(value)):
+    """Return the first and last quarter's medians, if the value rose in every quarter and has not fallen back."""
+    if not (values := window.medians(value)):
         return None
-    *medians, newest = found
+    *medians, newest = values
     rise = medians[-1] - medians[0]
     is_steady = all(after - before >= rise * _MIN_STEP_SHARE for before, after in itertools.pairwise(medians))
     if rise < least or not is_steady or newest < medians[-2]:
@@ -82,7 +86,7 @@ def get_growth(window: Window, value: ValueGetter, least: float) -> tuple[float,
 
 
 def _is_significant_trend(values: Sequence[float]) -> bool:
-    """The Mann-Kendall test. Four medians of mere noise rise in turn every few minutes."""
+    """Apply the Mann-Kendall trend test. Pure noise produces four rising medians every few minutes."""
     count = len(values)
     score = sum((after > before) - (after < before) for before, after in itertools.combinations(values, 2))
     deviation = math.sqrt(count * (count - 1) * (2 * count + 5) / 18)
@@ -97,7 +101,10 @@ def _is_mostly_set(window: Window, name: str) -> bool:
 def check_queue_age(
     window: Window, max_age_s: float, count_started: Callable[[float], int] = lambda _: 0
 ) -> str | None:
-    """`started_in` gives the jobs that have run in so many seconds up to now."""
+    """Alert if the queue keeps ageing and will not drain in time.
+
+    `count_started(s)` counts starts in the last s seconds.
+    """
     grown = get_growth(window, _build_gauge_getter("queue_age_s"), least=window.length.total_seconds() / 50)
     if (
         not grown
@@ -105,10 +112,10 @@ def check_queue_age(
         or not (depths := window.medians(_build_gauge_getter("queued")))
     ):
         return None
-    # A burst grows older all the while that it is worked off, and long jobs leave it a few at a time.
+    # A burst keeps ageing while it is being worked off, and long jobs leave the queue only a few at a time.
     quarter_s = window.length.total_seconds() / 4
-    falling_per_s = max((depths[at] - depths[3]) / (3 - at) / quarter_s for at in range(3))
-    if depths[3] <= depths[0]:  # of jobs that are longer than the window, none may have ended in it
+    falling_per_s = max((depths[index] - depths[3]) / (3 - index) / quarter_s for index in range(3))
+    if depths[3] <= depths[0]:  # jobs longer than the window may not have ended within it
         falling_per_s = max(falling_per_s, count_started(grown[1]) / grown[1])
     if falling_per_s > 0 and grown[1] + depths[3] / falling_per_s < max_age_s:
         return None
@@ -125,30 +132,30 @@ def check_monopoly(window: Window) -> str | None:
 
 
 def _count_timeouts(readings: Sequence[Reading]) -> tuple[int, int]:
-    counts = histograms.merge(it.counts for it in readings)
+    counts = histograms.merge(reading.counts for reading in readings)
     ended = sum(times for name, times in counts.items() if name.startswith("attempts:"))
     return counts["attempts:timeout"], ended - counts["attempts:cancelled"]
 
 
 def is_mostly_timeouts(readings: Sequence[Reading]) -> bool:
-    late, ended = _count_timeouts(readings)
-    return late > 0 and late >= ended / 2
+    timed_out, ended = _count_timeouts(readings)
+    return timed_out > 0 and timed_out >= ended / 2
 
 
 def check_timeouts(window: Window) -> str | None:
-    quarters = [_count_timeouts(it) for it in window.quarters()]
-    late, ended = map(sum, zip(*quarters, strict=True))
-    busy = [its_late / its_ended for its_late, its_ended in quarters if its_ended]
+    quarters = [_count_timeouts(quarter) for quarter in window.quarters()]
+    timed_out, ended = map(sum, zip(*quarters, strict=True))
+    busy = [quarter_timed_out / quarter_ended for quarter_timed_out, quarter_ended in quarters if quarter_ended]
     if ended < MIN_ATTEMPTS or len(busy) < 3 or not quarters[-1][1] or min(busy) < 1 / 2:
         return None
-    return f"{late} of {ended} attempts in {window} ended in a timeout."
+    return f"{timed_out} of {ended} attempts in {window} ended in a timeout."
 
 
 def check_close_time(window: Window) -> str | None:
     grown = get_growth(window, _build_median_getter("close"), MIN_CLOSE_RISE_S)
     if not grown:
         return None
-    # On a host that grows busier, opening a context slows as closing one does.
+    # On a host that is only getting busier, opening a context slows down as much as closing one.
     opening = window.medians(_build_median_getter("context"))
     if grown[1] >= 2 * grown[0] * (max(1, opening[3] / opening[0]) if opening else 1):
         return (
@@ -170,7 +177,9 @@ def check_residual_memory(window: Window) -> str | None:
 def check_memory_margin(window: Window) -> str | None:
     if _is_mostly_set(window, "is_short"):
         return f"For most of {window} it has been past its emergency threshold."
-    used = get_growth(window, lambda it: 1 - it.levels["memory_share"] if it.levels else None, MIN_MEMORY_FALL)
+    used = get_growth(
+        window, lambda reading: 1 - reading.levels["memory_share"] if reading.levels else None, MIN_MEMORY_FALL
+    )
     if used and (thresholds := window.medians(_build_gauge_getter("emergency_memory"))):
         before, left, threshold = 1 - used[0], 1 - used[1], thresholds[-1]
         fall = f"Available memory has fallen from {before:.0%} to {left:.0%} in {window}"

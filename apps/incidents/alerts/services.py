@@ -1,4 +1,4 @@
-"""Raising, repeating and clearing alerts. `trends` has the rules."""
+"""Raise, repeat and clear alerts."""
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
@@ -28,9 +28,9 @@ from apps.rollouts.releases.active_release import ClassRegion
 
 MIN_FAILED_LAUNCHES = 3
 SLOW_WINDOWS = (12, 48, 240)
-"""In summaries."""
+"""The lengths of the windows that catch slow trends, in summaries."""
 NEW_RELEASE = 24 * periods.RECENT
-"""A release that was promoted this lately is the first suspect."""
+"""A release that was promoted this recently is the first suspect."""
 
 CAUSES = {
     AlertKind.QUEUE_AGE: Cause.BACKLOG,
@@ -74,15 +74,15 @@ _OPEN: Compiled[Any] = Compiled(get_open_alerts().annotate(incident_closed_at=F(
 
 
 def update_alerts(fleet: FleetSnapshot, *, with_summaries: bool) -> list[Alert]:
-    """Gives those that are open. The caller holds the watch."""
-    found = dict([*_evaluate_trend_rules(fleet, with_summaries), *_evaluate_host_rules(fleet)])
-    standing = []
+    """Raise, repeat and clear alerts, and return those that are open. The caller holds the monitor's lock."""
+    matches = dict([*_evaluate_trend_rules(fleet, with_summaries), *_evaluate_host_rules(fleet)])
+    open_alerts = []
     for alert in _OPEN():
-        # One that outlasts the incident which explained it is raised anew, and can then open one of its own.
+        # An alert that outlasts the incident which explained it is raised again, and can then open its own incident.
         is_outlasting = alert.incident_closed_at is not None
         key = AlertKey(alert.kind, alert.host_id, alert.group_id, alert.workload_class_id)
-        if key in found and not is_outlasting:
-            alert.summary, alert.seen_at = found.pop(key), fleet.at
+        if key in matches and not is_outlasting:
+            alert.summary, alert.seen_at = matches.pop(key), fleet.at
         elif is_outlasting or _should_clear(alert, fleet):
             _ALERT.move(alert, AlertState.CLEARED, fields={"cleared_at": fleet.at}, **_get_event_data(alert, fleet))
             continue
@@ -90,15 +90,15 @@ def update_alerts(fleet: FleetSnapshot, *, with_summaries: bool) -> list[Alert]:
             _announce(alert, "alert.repeated", fleet)
         else:
             alert.save(update_fields=["summary", "seen_at"])
-        standing.append(alert)
-    for key, summary in found.items():
-        standing.append(alert := Alert(**key._asdict(), summary=summary, raised_at=fleet.at, seen_at=fleet.at))
+        open_alerts.append(alert)
+    for key, summary in matches.items():
+        open_alerts.append(alert := Alert(**key._asdict(), summary=summary, raised_at=fleet.at, seen_at=fleet.at))
         _announce(alert, "alert.raised", fleet)
-    return standing
+    return open_alerts
 
 
 def _should_clear(alert: Alert, fleet: FleetSnapshot) -> bool:
-    is_gone = alert.group_id is not None and all(it.pk != alert.group_id for it in fleet.groups)
+    is_gone = alert.group_id is not None and all(group.pk != alert.group_id for group in fleet.groups)
     return is_gone or alert.kind in _INSTANT_KINDS or fleet.at - alert.seen_at >= periods.to_timedelta(periods.CLEARING)
 
 
@@ -111,21 +111,27 @@ def _announce(alert: Alert, kind: str, fleet: FleetSnapshot) -> None:
 
 def _get_affected_classes(alert: Alert, fleet: FleetSnapshot) -> Sequence[WorkloadClass]:
     return (
-        fleet.get_classes_on(alert.host) if alert.host else [it for it in fleet.classes if it == alert.workload_class]
+        fleet.get_classes_on(alert.host)
+        if alert.host
+        else [workload_class for workload_class in fleet.classes if workload_class == alert.workload_class]
     )
 
 
 def _get_event_data(alert: Alert, fleet: FleetSnapshot) -> dict[str, Any]:
-    own = {name: getattr(alert, name) for name in ("kind", "where", "summary", "action", "command")}
-    return own | {"classes": [it.name for it in _get_affected_classes(alert, fleet)]}
+    fields = {name: getattr(alert, name) for name in ("kind", "where", "summary", "action", "command")}
+    return fields | {"classes": [workload_class.name for workload_class in _get_affected_classes(alert, fleet)]}
 
 
 def _recommend_action(alert: Alert, fleet: FleetSnapshot) -> tuple[str, str]:
     if alert.kind in _KINDS_CAUSED_BY_RELEASES:
         classes = _get_affected_classes(alert, fleet)
-        for it in fleet.class_routes:
-            if it.workload_class in classes and (not alert.host or it.region_id == alert.host.region_id):
-                promotion = promotion_services.get_undoable_promotion(ClassRegion(it.workload_class, it.region))
+        for class_route in fleet.class_routes:
+            if class_route.workload_class in classes and (
+                not alert.host or class_route.region_id == alert.host.region_id
+            ):
+                promotion = promotion_services.get_undoable_promotion(
+                    ClassRegion(class_route.workload_class, class_route.region)
+                )
                 if promotion and fleet.at - promotion.created_at < periods.to_timedelta(NEW_RELEASE):
                     only = f" --class {alert.workload_class}" if alert.workload_class else ""
                     return "roll_back", f"loadline release rollback {promotion.release}{only}"
@@ -140,16 +146,16 @@ def _count_started(fleet: FleetSnapshot, workload_class: WorkloadClass, span_s: 
 
 
 def _get_rules(fleet: FleetSnapshot) -> Iterator[tuple[AlertKey, tuple[str, str], Callable[[Window], str | None]]]:
-    for it in fleet.classes:
-        subject, key = (Scope.CLASS, it.name), partial(AlertKey, workload_class_id=it.pk)
-        if not fleet.is_suspended(it):
+    for workload_class in fleet.classes:
+        subject, key = (Scope.CLASS, workload_class.name), partial(AlertKey, workload_class_id=workload_class.pk)
+        if not fleet.is_suspended(workload_class):
             yield (
                 key(AlertKind.QUEUE_AGE),
                 subject,
                 partial(
                     rules.check_queue_age,
-                    max_age_s=it.queue_max_age_s,
-                    count_started=partial(_count_started, fleet, it),
+                    max_age_s=workload_class.queue_max_age_s,
+                    count_started=partial(_count_started, fleet, workload_class),
                 ),
             )
         yield key(AlertKind.MONOPOLY), subject, rules.check_monopoly
@@ -167,26 +173,28 @@ def _get_rules(fleet: FleetSnapshot) -> Iterator[tuple[AlertKey, tuple[str, str]
 
 
 def _evaluate_trend_rules(fleet: FleetSnapshot, with_summaries: bool) -> Iterator[tuple[AlertKey, str]]:
-    """The shortest window comes last, and has the last word."""
+    """Yield each matching rule's summary. The shortest window comes last, so that its summary is the one kept."""
     scopes = (Scope.CLASS, Scope.HOST, Scope.GROUP)
-    slow = [periods.to_timedelta(periods.SUMMARY * it) for it in reversed(SLOW_WINDOWS)] if with_summaries else []
+    slow = (
+        [periods.to_timedelta(periods.SUMMARY * length) for length in reversed(SLOW_WINDOWS)] if with_summaries else []
+    )
     summaries = history.get_series_since(fleet.at - slow[0], *scopes, summaries=True) if slow else {}
     quick = periods.to_timedelta(periods.TREND)
     readings = history.get_series_since(fleet.at - quick, *scopes)
     recoveries = _get_recovery_start_times()
     for key, subject, rule in _get_rules(fleet):
         began = recoveries.get((CAUSES[AlertKind(key.kind)], key.host_id, key.workload_class_id))
-        # A share that held an hour ago says nothing of now, as a trend that is still going on does.
+        # Long windows suit trends that are still going on. A share from an hour ago says nothing about now.
         lengths = slow[-1:] if key.kind in (AlertKind.TIMEOUTS, AlertKind.MONOPOLY) else slow
-        for series, length in [*((summaries, it) for it in lengths), (readings, quick)]:
-            # The trouble from before a recovery is still in the window, and would be taken for its return.
-            its = [it for it in series.get(subject, ()) if key.group_id or not began or it.at > began]
-            if its and (summary := rule(Window(its, fleet.at, length))):
+        for series, length in [*((summaries, length) for length in lengths), (readings, quick)]:
+            # Ignore readings from before a recovery, which would look like a recurrence.
+            recent = [reading for reading in series.get(subject, ()) if key.group_id or not began or reading.at > began]
+            if recent and (summary := rule(Window(recent, fleet.at, length))):
                 yield key, summary
 
 
 def _get_recovery_start_times() -> dict[tuple[str, int | None, int | None], datetime]:
-    """When the latest began, by cause, host and class."""
+    """Return when the latest recovery began, by cause, host and class."""
     found = _recovered_within(periods.to_timedelta(periods.SUMMARY * max(SLOW_WINDOWS)))()
     return {(cause, host_id, class_id): began for cause, host_id, class_id, began in found}
 
@@ -199,7 +207,7 @@ def _recovered_within(span: timedelta) -> Compiled[Any]:
 
 
 def _evaluate_host_rules(fleet: FleetSnapshot) -> Iterator[tuple[AlertKey, str]]:
-    for host in (it for it in fleet.hosts if it.mode != Mode.RETIRED):
+    for host in (host for host in fleet.hosts if host.mode != Mode.RETIRED):
         if host.state == HostState.LOST:
             silent_s = (fleet.at - host.heartbeat_at).total_seconds()
             summary = f"It has not been heard from for {format_duration(silent_s)}."
@@ -212,10 +220,13 @@ def _evaluate_host_rules(fleet: FleetSnapshot) -> Iterator[tuple[AlertKey, str]]
 
 
 def get_failed_launches(host: Host) -> list[Group]:
-    """Since the last that succeeded, the newest first. The agent writes a note when one of the active release fails."""
+    """Return the groups that failed to launch since the last success, the newest first.
+
+    The agent sets the host's note when a launch of the active release fails, so a host without a note has none.
+    """
     if not host.note:
         return []
-    own = host.groups.filter(reservation=None, started_at__isnull=False).order_by("-pk")
-    last_good = own.filter(ready_at__isnull=False).values_list("pk", flat=True).first() or 0
-    failed = own.filter(pk__gt=last_good, closed_at__isnull=False).exclude(reason__in=NORMAL_CLOSE_REASONS)
+    launched = host.groups.filter(reservation=None, started_at__isnull=False).order_by("-pk")
+    last_good = launched.filter(ready_at__isnull=False).values_list("pk", flat=True).first() or 0
+    failed = launched.filter(pk__gt=last_good, closed_at__isnull=False).exclude(reason__in=NORMAL_CLOSE_REASONS)
     return list(failed.only("created_at", "host"))

@@ -1,4 +1,4 @@
-"""Where a backlog's time goes, and whether more hosts would help. Pure: `diagnosis` gathers the evidence."""
+"""Attribute a backlog's wait to bottlenecks, and say whether more hosts would help. No database access."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import NamedTuple
 CPU_SATURATED = 0.85
 SLOW_CLOSE_S = 0.5
 SLOW_OPENING_S = 1
-"""Under these, closing and opening a context are ordinary work, however large a part of a quick job they are."""
+"""Below these times, closing and opening a context are normal, however large a part of a quick job they are."""
 
 
 class Bottleneck(StrEnum):
@@ -34,32 +34,32 @@ class WaitCause(NamedTuple):
 
 
 class SlotTime(NamedTuple):
-    """The mean of recent attempts, in seconds."""
+    """How recent attempts spent their time in a slot: means, in seconds."""
 
     held: float
     opening: float
     connecting: float
-    """Through a route's proxy."""
+    """Connecting through the route's proxy."""
     outside: float
-    """Waiting for the network, `connecting` included."""
+    """Waiting for the network, including `connecting`."""
     closing: float
     unanswered: float = 0
-    """Loading a page that never came."""
+    """Loading a page whose server never responded."""
 
 
 @dataclass(frozen=True)
 class BacklogEvidence:
-    """Of one class in one region."""
+    """What is known about one class's backlog in one region."""
 
     waits_s: Mapping[WaitCause | None, float]
-    """What its jobs have waited so far. None: for nothing of their own."""
+    """The total wait so far, by cause. The key None is for waits that have no cause specific to the job."""
     blocked_by: WaitCause | None = None
-    """What keeps any job from starting."""
+    """What prevents any job from starting."""
     ceiling: WaitCause | None = None
-    """What holds starts back before the hosts' slots do."""
+    """What limits starts before the hosts' slots run out."""
     route: str = ""
     rival: str = ""
-    """The class that holds most of the slots, if it is another."""
+    """The other class that holds most of the slots, if there is one."""
     slot_time: SlotTime | None = None
     cpu_busy: float | None = None
 
@@ -70,7 +70,7 @@ class BottleneckShare:
     subject: str
     share: float
     what: str
-    """It completes "the wait is for"."""
+    """Completes the sentence "The wait is for ..."."""
     more_hosts_help: bool
     advice: str
 
@@ -78,7 +78,7 @@ class BottleneckShare:
 @dataclass(frozen=True)
 class Diagnosis:
     shares: list[BottleneckShare] = field(default_factory=list)
-    """The largest first; none if nothing waits."""
+    """The largest first. Empty if no job is waiting."""
 
     @property
     def cause(self) -> Bottleneck | None:
@@ -86,7 +86,7 @@ class Diagnosis:
 
     @property
     def more_hosts_help(self) -> bool:
-        return sum(it.share for it in self.shares if it.more_hosts_help) > 1 / 2
+        return sum(share.share for share in self.shares if share.more_hosts_help) > 1 / 2
 
     @property
     def headline(self) -> str:
@@ -94,7 +94,7 @@ class Diagnosis:
             return "No job is waiting."
         first, verdict = self.shares[0], "would help" if self.more_hosts_help else "would not help"
         if first.more_hosts_help != self.more_hosts_help:
-            helped = sum(it.share for it in self.shares if it.more_hosts_help)
+            helped = sum(share.share for share in self.shares if share.more_hosts_help)
             verdict = f"would help with {helped:.0%} of it"
         return f"{first.share:.0%} of the wait is for {first.what}; more hosts {verdict}."
 
@@ -148,47 +148,60 @@ _DESCRIPTIONS = {
 
 
 def _split_slot_wait(evidence: BacklogEvidence) -> Mapping[WaitCause, float]:
-    """A wait for a slot is a wait for whatever the slots' holders are waiting for."""
+    """Split a wait for a slot between the things that the running jobs spend their time on."""
     is_saturated = evidence.cpu_busy is not None and evidence.cpu_busy >= CPU_SATURATED
     rest = WaitCause(Bottleneck.CPU) if is_saturated else WaitCause(Bottleneck.SLOTS, evidence.rival)
-    if evidence.rival or not (it := evidence.slot_time):
+    if evidence.rival or not (slot_time := evidence.slot_time):
         return {rest: 1}
     parts = {
-        WaitCause(Bottleneck.ROUTE, evidence.route): min(it.connecting, it.outside),
+        WaitCause(Bottleneck.ROUTE, evidence.route): min(slot_time.connecting, slot_time.outside),
         # With no CPU to spare, everything that a browser does is slow.
-        WaitCause(Bottleneck.SITE): max(0, it.outside - it.connecting) + (0 if is_saturated else it.unanswered),
-        WaitCause(Bottleneck.LAUNCH): it.opening if it.opening > SLOW_OPENING_S and not is_saturated else 0,
-        WaitCause(Bottleneck.CLEANUP): it.closing if it.closing > max(SLOW_CLOSE_S, it.opening * is_saturated) else 0,
+        WaitCause(Bottleneck.SITE): max(0, slot_time.outside - slot_time.connecting)
+        + (0 if is_saturated else slot_time.unanswered),
+        WaitCause(Bottleneck.LAUNCH): slot_time.opening
+        if slot_time.opening > SLOW_OPENING_S and not is_saturated
+        else 0,
+        WaitCause(Bottleneck.CLEANUP): slot_time.closing
+        if slot_time.closing > max(SLOW_CLOSE_S, slot_time.opening * is_saturated)
+        else 0,
     }
-    parts[rest] = max(0, it.held - sum(parts.values()))
-    whole = sum(parts.values())
-    return {reason: seconds / whole for reason, seconds in parts.items()} if whole else {rest: 1}
+    parts[rest] = max(0, slot_time.held - sum(parts.values()))
+    total_s = sum(parts.values())
+    return {reason: seconds / total_s for reason, seconds in parts.items()} if total_s else {rest: 1}
 
 
 def diagnose(class_name: str, regions: list[BacklogEvidence]) -> Diagnosis:
     waits: Counter[WaitCause] = Counter()
     for evidence in regions:
-        for own, seconds in evidence.waits_s.items():
-            reason = evidence.blocked_by or own or evidence.ceiling
+        for job_cause, seconds in evidence.waits_s.items():
+            reason = evidence.blocked_by or job_cause or evidence.ceiling
             for part, share in ({reason: 1} if reason else _split_slot_wait(evidence)).items():
                 waits[part] += seconds * share  # type: ignore[assignment]
-    whole = waits.total()
+    total_s = waits.total()
     waits = _merge_identities(waits)
     return Diagnosis(
-        [_build_share(class_name, it, seconds / whole) for it, seconds in waits.most_common() if seconds > whole / 200]
+        [
+            _build_share(class_name, cause, seconds / total_s)
+            for cause, seconds in waits.most_common()
+            if seconds > total_s / 200
+        ]
     )
 
 
 def _merge_identities(waits: Counter[WaitCause]) -> Counter[WaitCause]:
-    """Twenty busy identities are one cause. Only one that has most of their wait is named alone."""
-    each = Counter({it: seconds for it, seconds in waits.items() if it.cause == Bottleneck.IDENTITY})
-    if len(each) < 2:
+    """Merge the waits for several identities into one cause. One that has most of the total wait stays separate."""
+    by_identity = Counter({cause: seconds for cause, seconds in waits.items() if cause.cause == Bottleneck.IDENTITY})
+    if len(by_identity) < 2:
         return waits
-    (first, most), *_ = each.most_common(1)
+    (first, most), *_ = by_identity.most_common(1)
     apart = {first: most} if most > waits.total() / 2 else {}
-    others = [it.subject for it, _ in each.most_common() if it not in apart]
+    others = [cause.subject for cause, _ in by_identity.most_common() if cause not in apart]
     name = others[0] if len(others) == 1 else f"{others[0]} and {len(others) - 1} more"
-    return waits - each + Counter({**apart, WaitCause(Bottleneck.IDENTITY, name): each.total() - sum(apart.values())})
+    return (
+        waits
+        - by_identity
+        + Counter({**apart, WaitCause(Bottleneck.IDENTITY, name): by_identity.total() - sum(apart.values())})
+    )
 
 
 def _build_share(class_name: str, reason: WaitCause, share: float) -> BottleneckShare:

@@ -1,4 +1,4 @@
-"""Gathers the evidence on a class's backlog."""
+"""Query the evidence from which a class's backlog is diagnosed."""
 
 import statistics
 from collections import Counter
@@ -15,10 +15,10 @@ from apps.jobs.queue import ceilings
 from apps.policies.models import ClassRoute, WorkloadClass
 
 MAX_QUEUED_JOBS = 5000
-"""Of a deeper queue, only so many are looked at."""
+"""Only the oldest jobs of a longer queue are examined."""
 _RECENT_ATTEMPTS = 40
 _IDENTITY_WINDOW_S = 30
-# An identity's jobs wait for it as far as it has lately been held. For the rest, it was itself waiting for a slot.
+# A job waits for its identity in proportion to how long that was recently leased. The rest is a wait for a slot.
 _WAITS = """
     SELECT identity.name, total_s, coalesce(extract(epoch FROM held) / nullif(span_s, 0), 0)::float
     FROM (
@@ -49,9 +49,12 @@ _ATTEMPTS = """
 
 def get_diagnosis(workload_class: WorkloadClass, fleet: FleetSnapshot | None = None) -> Diagnosis:
     fleet = fleet or FleetSnapshot(clock.now())
-    class_routes = [it for it in fleet.class_routes if it.workload_class_id == workload_class.pk]
+    class_routes = [
+        class_route for class_route in fleet.class_routes if class_route.workload_class_id == workload_class.pk
+    ]
     return bottlenecks.diagnose(
-        workload_class.name, [found for it in class_routes if (found := _collect_evidence(fleet, it))]
+        workload_class.name,
+        [evidence for class_route in class_routes if (evidence := _collect_evidence(fleet, class_route))],
     )
 
 
@@ -74,40 +77,45 @@ def _collect_evidence(fleet: FleetSnapshot, class_route: ClassRoute) -> BacklogE
     if not (waits := _get_waits(class_route)):
         return None
     workload_class, in_force = class_route.workload_class, fleet.get_limits(class_route.region_id)
-    there = [
-        it
-        for it in fleet.get_hosts_for(workload_class)
-        if it.region_id == class_route.region_id and fleet.is_reporting(it)
+    hosts = [
+        host
+        for host in fleet.get_hosts_for(workload_class)
+        if host.region_id == class_route.region_id and fleet.is_reporting(host)
     ]
-    there = [it for it in there if it.state != HostState.STOPPING and fleet.has_release(it, workload_class)]
-    able = [it for it in there if fleet.is_available(it) and in_force.get_current_limit(it, workload_class.pk).per_host]
-    if blocked_by := _find_blocker(fleet, class_route, there, able):
+    hosts = [host for host in hosts if host.state != HostState.STOPPING and fleet.has_release(host, workload_class)]
+    available = [
+        host
+        for host in hosts
+        if fleet.is_available(host) and in_force.get_current_limit(host, workload_class.pk).per_host
+    ]
+    if blocked_by := _find_blocker(fleet, class_route, hosts, available):
         return BacklogEvidence(waits, blocked_by)
     holders: Counter[int | None] = Counter()
-    for slots in (it for it in fleet.slots if any(it.host_id == host.pk for host in able)):
-        holders[slots.class_id] += slots.taken
-    rivals = (it for it in fleet.classes if it != workload_class and holders[it.pk] > holders.total() / 2)
-    busy = [it.cpu_busy for it in able if it.cpu_busy is not None]
+    for slots in fleet.slots:
+        if any(slots.host_id == host.pk for host in available):
+            holders[slots.class_id] += slots.taken
+    rivals = (other for other in fleet.classes if other != workload_class and holders[other.pk] > holders.total() / 2)
+    busy = [host.cpu_busy for host in available if host.cpu_busy is not None]
     return BacklogEvidence(
         waits,
-        ceiling=_find_ceiling(fleet, class_route, able, holders.total()),
+        ceiling=_find_ceiling(fleet, class_route, available, holders.total()),
         route=class_route.route.name,
-        rival=next((it.name for it in rivals), ""),
+        rival=next((rival.name for rival in rivals), ""),
         slot_time=_get_mean_slot_time(class_route),
         cpu_busy=statistics.fmean(busy) if busy else None,
     )
 
 
 def _find_blocker(
-    fleet: FleetSnapshot, class_route: ClassRoute, there: Sequence[Host], able: Sequence[Host]
+    fleet: FleetSnapshot, class_route: ClassRoute, hosts: Sequence[Host], available: Sequence[Host]
 ) -> WaitCause | None:
     in_force, class_id = fleet.get_limits(class_route.region_id), class_route.workload_class_id
     if class_route.workload_class.mode == Mode.PAUSED:
         return WaitCause(Bottleneck.PAUSE, "the class's pause")
-    if able:
+    if available:
         return None
-    serving = [it for it in there if it.mode == Mode.SERVING]
-    if there and not serving:
+    serving = [host for host in hosts if host.mode == Mode.SERVING]
+    if hosts and not serving:
         return WaitCause(Bottleneck.PAUSE, "the hosts' pause or drain")
     for host in serving:
         if reserved := in_force.reservations.get(host.pk):
@@ -126,31 +134,37 @@ def _find_blocker(
     return WaitCause(Bottleneck.HOSTS)
 
 
-def _find_ceiling(fleet: FleetSnapshot, class_route: ClassRoute, able: Sequence[Host], taken: int) -> WaitCause | None:
+def _find_ceiling(
+    fleet: FleetSnapshot, class_route: ClassRoute, available: Sequence[Host], taken: int
+) -> WaitCause | None:
     workload_class, route = class_route.workload_class, class_route.route
     in_force = fleet.get_limits(class_route.region_id)
     class_id, running = workload_class.pk, fleet.count_running("class_id")[workload_class.pk]
-    allowed = [in_force.get_current_limit(it, class_id) for it in able]
-    room = sum(it.per_host for it in allowed)
-    # Between one job's end and the next one's start a ceiling is not reached, and is the bottleneck all the same.
+    allowed = [in_force.get_current_limit(host, class_id) for host in available]
+    room = sum(allowance.per_host for allowance in allowed)
+    # A ceiling is briefly not reached between one job's end and the next one's start, but is still the bottleneck.
     if ceilings.is_route_at_ceiling(route) or (route.max_jobs is not None and route.max_jobs < room and taken < room):
         return WaitCause(Bottleneck.ROUTE, route.name)
-    reduced = [in_force.get_host_incident(it.pk, Level.REDUCED) for it in able]
+    reduced = [in_force.get_host_incident(host.pk, Level.REDUCED) for host in available]
     if incident := in_force.get_class_incident(class_id, Level.REDUCED) or (all(reduced) and reduced[0]):
         return WaitCause(Bottleneck.INCIDENT, str(incident))
     if (ceiling := allowed[0].ceiling) and ceiling < room and running >= ceiling - 1:
-        return WaitCause(Bottleneck.SITE)  # a measurement found that more at once gains nothing
-    # From twice its threshold down, a host spaces its starts.
-    is_tight = [(it.pk, class_id) in in_force.breaches or it.memory_share < 2 * it.emergency_memory for it in able]
-    has_free_slots = taken < sum(in_force.get_configured_limit(it, class_id).per_host for it in able)
+        return WaitCause(Bottleneck.SITE)  # a measurement showed that more concurrency gains nothing
+    # Below twice its emergency threshold, a host spaces out its starts.
+    is_tight = [
+        (host.pk, class_id) in in_force.breaches or host.memory_share < 2 * host.emergency_memory for host in available
+    ]
+    has_free_slots = taken < sum(in_force.get_configured_limit(host, class_id).per_host for host in available)
     if all(is_tight) and has_free_slots:
         return WaitCause(Bottleneck.MEMORY)
-    if has_free_slots and all(host.pids and host.pids.headroom < 2 for host in able):
+    if has_free_slots and all(host.pids and host.pids.headroom < 2 for host in available):
         return WaitCause(Bottleneck.PROCESSES)
-    pool, hosts = workload_class.pool, {it.pk for it in able}
-    groups = [it for it in fleet.groups if it.host_id in hosts and it.pool == pool and not it.reservation_id]
-    is_launching = any(it.state in (GroupState.PENDING, GroupState.STARTING) for it in groups)
-    places = sum(it.limit for it in groups if it.state == GroupState.ACTIVE) + (0 if pool else running)
+    pool, hosts = workload_class.pool, {host.pk for host in available}
+    groups = [
+        group for group in fleet.groups if group.host_id in hosts and group.pool == pool and not group.reservation_id
+    ]
+    is_launching = any(group.state in (GroupState.PENDING, GroupState.STARTING) for group in groups)
+    places = sum(group.limit for group in groups if group.state == GroupState.ACTIVE) + (0 if pool else running)
     if taken < room and (not places or (is_launching and places <= running)):
         return WaitCause(Bottleneck.LAUNCH)
     return None
@@ -159,7 +173,7 @@ def _find_ceiling(fleet: FleetSnapshot, class_route: ClassRoute, able: Sequence[
 def _get_slot_time(held_s: float, timings: dict, traffic: dict, error_kind: str, *, has_proxy: bool) -> SlotTime:
     connecting_s = traffic["connect_ms"] / max(1, traffic["connected"]) / 1000 if has_proxy else 0
     outside_s, unanswered_s = traffic["waited_ms"] / 1000, 0
-    # The gate counts a silence when it ends, so it has nothing on a site or a proxy that never answered.
+    # The gate records a wait only when it ends, so it has no figure for a site or proxy that never responded.
     if error_kind in (ErrorKind.TIMEOUT, ErrorKind.NETWORK) and not timings.get("work"):
         loading_s = timings.get("navigation", 0) / 1000
         if has_proxy and not traffic["connected"]:

@@ -1,4 +1,4 @@
-"""Readings taken together. Pure."""
+"""Combine several readings into one set of gauges, counts and histograms."""
 
 import statistics
 from collections import Counter
@@ -20,15 +20,18 @@ class Aggregate:
 
     @classmethod
     def of(cls, readings: Sequence[Reading]) -> Self:
-        names = {name for it in readings for name in it.levels}
-        levels = {name: statistics.median(it.levels[name] for it in readings if name in it.levels) for name in names}
+        names = {name for reading in readings for name in reading.levels}
+        levels = {
+            name: statistics.median(reading.levels[name] for reading in readings if name in reading.levels)
+            for name in names
+        }
         if "on_trial" in names:
             levels["on_trial"] = 1
-        phases = {name for it in readings for name in it.phases}
+        phases = {name for reading in readings for name in reading.phases}
         return cls(
             levels,
-            histograms.merge(it.counts for it in readings),
-            {name: histograms.merge(it.phases.get(name, {}) for it in readings) for name in phases},
+            histograms.merge(reading.counts for reading in readings),
+            {name: histograms.merge(reading.phases.get(name, {}) for reading in readings) for name in phases},
         )
 
     def add_duration(self, phase: str, ms: float) -> None:
@@ -45,4 +48,3 @@ class Aggregate:
 
 
 AggregatesBySubject = dict[tuple[str, str], Aggregate]
-"""By scope and subject."""

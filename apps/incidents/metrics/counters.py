@@ -1,4 +1,4 @@
-"""What has happened since the last reading, from the event log. Trial jobs count for nothing."""
+"""Count what has happened since the last reading, from the event log. Trial jobs are not counted."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -35,16 +35,16 @@ Increments = Mapping[tuple[str, str, str], float]
 
 
 def _add_to_totals(increments: Increments, *, is_unread: bool) -> None:
-    # In one order, so that two processes cannot each wait for a row that the other has.
+    # Sort the rows, so that two processes lock them in the same order and cannot deadlock.
     if rows := sorted((*map(str, key), float(value)) for key, value in increments.items()):
         raw_sql.execute(_ADD, [int(is_unread), *map(list, zip(*rows, strict=True))])
 
 
 def flush_refusal_counts() -> None:
-    """Every process that admits jobs does this for itself."""
+    """Add this process's admission refusals to the stored totals. Every process that admits jobs calls this."""
     with refusal_counts.take_counts() as counts:
         _add_to_totals(
-            {(Scope.CLASS, name, f"refused:{code}"): it for (name, code), it in counts.items()}, is_unread=True
+            {(Scope.CLASS, name, f"refused:{code}"): count for (name, code), count in counts.items()}, is_unread=True
         )
 
 
@@ -56,7 +56,7 @@ class _EventCounts:
     def count(self, scope: Scope, subject: object, name: str, times: int = 1) -> None:
         if times:
             self.subjects[scope, str(subject)].counts[name] += times
-            if scope != Scope.GROUP:  # groups come and go without end
+            if scope != Scope.GROUP:  # groups are short-lived, so their totals would pile up
                 self.totals[scope, str(subject), name] += times
 
     def add_duration(self, scope: Scope, subject: object, phase: str, ms: float) -> None:
@@ -66,79 +66,81 @@ class _EventCounts:
 
 
 def consume_events() -> AggregatesBySubject:
-    """Adds to the totals too. The caller has a transaction, so each event counts once."""
-    tally = _EventCounts()
+    """Count the new events and add them to the totals. The caller's transaction ensures that each counts once."""
+    counts = _EventCounts()
     for _ in range(_MAX_BATCHES):
         batch = event_log.take_unread(EventReader.SIGNALS, BATCH_SIZE)
         if not batch:
             break
-        _count_jobs(tally, [it for it in batch if it.kind in ("job.queued", *_JOB_END_EVENTS)])
-        _count_groups(tally, [it for it in batch if it.kind in ("group.active", "group.closed")])
-        _count_overruns(tally, [it.subject for it in batch if it.kind == "identity.overrun"])
+        _count_jobs(counts, [event for event in batch if event.kind in ("job.queued", *_JOB_END_EVENTS)])
+        _count_groups(counts, [event for event in batch if event.kind in ("group.active", "group.closed")])
+        _count_overruns(counts, [event.subject for event in batch if event.kind == "identity.overrun"])
         if len(batch) < BATCH_SIZE:
             break
-    _add_to_totals(tally.totals, is_unread=False)
+    _add_to_totals(counts.totals, is_unread=False)
     for scope, subject, name, times in raw_sql.fetch_all(_TAKE_UNREAD):
-        tally.subjects[scope, subject].counts[name] += int(times)
-    return tally.subjects
+        counts.subjects[scope, subject].counts[name] += int(times)
+    return counts.subjects
 
 
-def _count_jobs(tally: _EventCounts, happened: Sequence[Event]) -> None:
-    own = Job.objects.filter(pk__in={it.subject for it in happened}, trial_host=None)
-    jobs = {str(pk): (name, at) for pk, name, at in own.values_list("pk", "workload_class__name", "queued_at")}
+def _count_jobs(counts: _EventCounts, job_events: Sequence[Event]) -> None:
+    live_jobs = Job.objects.filter(pk__in={event.subject for event in job_events}, trial_host=None)
+    jobs = {str(pk): (name, at) for pk, name, at in live_jobs.values_list("pk", "workload_class__name", "queued_at")}
     ended = set()
-    for event in (it for it in happened if it.subject in jobs):
+    for event in (event for event in job_events if event.subject in jobs):
         name, queued_at = jobs[event.subject]
         if "attempt" in event.data:
             ended.add((event.subject, event.data["attempt"]))
         if event.kind == "job.queued":
-            tally.count(Scope.CLASS, name, "retries" if "attempt" in event.data else "admitted")
+            counts.count(Scope.CLASS, name, "retries" if "attempt" in event.data else "admitted")
             continue
-        tally.count(Scope.CLASS, name, f"completed:{event.kind.removeprefix('job.')}")
+        counts.count(Scope.CLASS, name, f"completed:{event.kind.removeprefix('job.')}")
         if event.kind == "job.succeeded":
-            tally.add_duration(Scope.CLASS, name, "total", (event.at - queued_at).total_seconds() * 1000)
+            counts.add_duration(Scope.CLASS, name, "total", (event.at - queued_at).total_seconds() * 1000)
         elif event.kind != "job.cancelled":
-            tally.count(Scope.CLASS, name, f"failed:{event.data['error_kind']}")
+            counts.count(Scope.CLASS, name, f"failed:{event.data['error_kind']}")
     attempts = Attempt.objects.filter(job__in={job for job, _ in ended}, finished_at__isnull=False)
     columns = ("job", "number", "group", "group__pool", "host__name", "route__name", "started_at", "finished_at")
-    for it in attempts.values(*columns, "timings_ms", "traffic", "error_kind", "error_code"):
-        if (str(it["job"]), it["number"]) in ended:
-            _count_attempt(tally, jobs[str(it["job"])][0], it)
+    for attempt in attempts.values(*columns, "timings_ms", "traffic", "error_kind", "error_code"):
+        if (str(attempt["job"]), attempt["number"]) in ended:
+            _count_attempt(counts, jobs[str(attempt["job"])][0], attempt)
 
 
-def _count_attempt(tally: _EventCounts, class_name: str, attempt: Mapping) -> None:
+def _count_attempt(counts: _EventCounts, class_name: str, attempt: Mapping) -> None:
     host, route, traffic = attempt["host__name"], attempt["route__name"], attempt["traffic"]
     outcome = "cancelled" if attempt["error_code"] == "cancelled" else attempt["error_kind"] or "succeeded"
     for scope, subject in ((Scope.CLASS, class_name), (Scope.HOST, host), (Scope.ROUTE, route)):
-        tally.count(scope, subject, f"attempts:{outcome}")
-    if attempt["group__pool"]:  # or the history would grow with every job that has a browser of its own
-        tally.count(Scope.GROUP, attempt["group"], f"attempts:{outcome}")
+        counts.count(scope, subject, f"attempts:{outcome}")
+    if attempt["group__pool"]:  # otherwise the history would grow with every job that has its own browser
+        counts.count(Scope.GROUP, attempt["group"], f"attempts:{outcome}")
     timings = attempt["timings_ms"] | {"run": (attempt["finished_at"] - attempt["started_at"]).total_seconds() * 1000}
     for phase, ms in timings.items():
-        tally.add_duration(Scope.CLASS, class_name, phase, ms)
+        counts.add_duration(Scope.CLASS, class_name, phase, ms)
         if phase in ("context", "close"):
-            tally.add_duration(Scope.HOST, host, phase, ms)
+            counts.add_duration(Scope.HOST, host, phase, ms)
     for result in ("connected", "failed", "denied"):
-        tally.count(Scope.ROUTE, route, f"connections:{result}", traffic.get(result, 0))
+        counts.count(Scope.ROUTE, route, f"connections:{result}", traffic.get(result, 0))
     if traffic.get("connected"):
-        tally.add_duration(Scope.ROUTE, route, "connect", traffic["connect_ms"] / traffic["connected"])
+        counts.add_duration(Scope.ROUTE, route, "connect", traffic["connect_ms"] / traffic["connected"])
 
 
-def _count_groups(tally: _EventCounts, happened: Sequence[Event]) -> None:
-    groups = Group.objects.filter(reservation=None).select_related("host").in_bulk({it.subject for it in happened})
-    for event in happened:
+def _count_groups(counts: _EventCounts, group_events: Sequence[Event]) -> None:
+    groups = (
+        Group.objects.filter(reservation=None).select_related("host").in_bulk({event.subject for event in group_events})
+    )
+    for event in group_events:
         if not (group := groups.get(int(event.subject))) or not group.started_at:
             continue
         if event.kind == "group.active" and group.ready_at:
-            tally.count(Scope.HOST, group.host, "launches:succeeded")
-            tally.add_duration(
+            counts.count(Scope.HOST, group.host, "launches:succeeded")
+            counts.add_duration(
                 Scope.HOST, group.host, "launch", (group.ready_at - group.started_at).total_seconds() * 1000
             )
         elif group.reason not in NORMAL_CLOSE_REASONS:
-            tally.count(Scope.HOST, group.host, f"replaced:{group.reason}" if group.ready_at else "launches:failed")
+            counts.count(Scope.HOST, group.host, f"replaced:{group.reason}" if group.ready_at else "launches:failed")
 
 
-def _count_overruns(tally: _EventCounts, identities: Sequence[str]) -> None:
+def _count_overruns(counts: _EventCounts, identities: Sequence[str]) -> None:
     classes = dict(Identity.objects.filter(name__in=identities).values_list("name", "workload_class__name"))
     for name in filter(None, map(classes.get, identities)):
-        tally.count(Scope.CLASS, name, "overruns")
+        counts.count(Scope.CLASS, name, "overruns")

@@ -1,11 +1,11 @@
-"""Durations as counts in buckets that each grow by a tenth, so that any of them can be added up. Pure."""
+"""Mergeable histograms of durations. Each bucket is 10% wider than the one before."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 _GROWTH = 1.1
-"""A percentile is off by 5.5% at most, with its rounding, above 1 ms."""
+"""Above 1 ms, a percentile is within 5.5% of the true value, including its rounding."""
 
 Histogram = Mapping[str, int]
 
@@ -14,16 +14,16 @@ def get_bucket(ms: float) -> str:
     return str(round(math.log(max(ms, 1), _GROWTH)))
 
 
-def merge(sketches: Iterable[Histogram]) -> Counter[str]:
+def merge(histograms: Iterable[Histogram]) -> Counter[str]:
     total: Counter[str] = Counter()
-    for sketch in sketches:
-        total.update(sketch)
+    for histogram in histograms:
+        total.update(histogram)
     return total
 
 
-def get_percentile_s(sketch: Histogram, share: float) -> float | None:
-    left = max(1, math.ceil(share * sum(sketch.values())))
-    for name in sorted(sketch, key=int):
-        if (left := left - sketch[name]) <= 0:
+def get_percentile_s(histogram: Histogram, share: float) -> float | None:
+    remaining = max(1, math.ceil(share * sum(histogram.values())))
+    for name in sorted(histogram, key=int):
+        if (remaining := remaining - histogram[name]) <= 0:
             return float(f"{_GROWTH ** int(name) / 1000:.3g}")
     return None

@@ -1,4 +1,4 @@
-"""The bounded history of signals: readings for an hour, and a summary of each minute for a week."""
+"""Store and query the history of metrics: readings for an hour, and a summary of each minute for a week."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ GROUP_SUMMARY_RETENTION = timedelta(days=1)
 MAX_POINTS = 240
 
 Series = dict[tuple[str, str], list[Reading]]
-"""By scope and subject, the oldest first."""
+"""Keyed by scope and subject, with the oldest reading first."""
 
 
 def _store(
@@ -32,15 +32,20 @@ def _store(
 
 def store_readings(fleet: FleetSnapshot, since: datetime) -> None:
     subjects = counters.consume_events()
-    for key, its in snapshot.read_gauges(fleet).items():
-        subjects[key].levels = its
+    for key, gauges in snapshot.read_gauges(fleet).items():
+        subjects[key].levels = gauges
     _store(subjects.items(), fleet.at, (fleet.at - since).total_seconds(), is_summary=False)
 
 
 def store_summaries(since: datetime, until: datetime) -> None:
-    """Also drops what is too old."""
+    """Store a summary of each subject's readings in the interval, and delete expired readings."""
     series = group_by_subject(Reading.objects.filter(is_summary=False, at__gt=since, at__lte=until))
-    _store(((key, Aggregate.of(its)) for key, its in series.items()), until, (until - since).total_seconds(), True)
+    _store(
+        ((key, Aggregate.of(readings)) for key, readings in series.items()),
+        until,
+        (until - since).total_seconds(),
+        True,
+    )
     Reading.objects.filter(is_summary=False, at__lt=until - periods.to_timedelta(periods.RECENT)).delete()
     Reading.objects.filter(is_summary=True, at__lt=until - SUMMARY_RETENTION).delete()
     Reading.objects.filter(is_summary=True, scope=Scope.GROUP, at__lt=until - GROUP_SUMMARY_RETENTION).delete()
@@ -48,8 +53,8 @@ def store_summaries(since: datetime, until: datetime) -> None:
 
 def group_by_subject(readings: QuerySet[Reading]) -> Series:
     series: Series = defaultdict(list)
-    for it in readings.order_by("at"):
-        series[it.scope, it.subject].append(it)
+    for reading in readings.order_by("at"):
+        series[reading.scope, reading.subject].append(reading)
     return series
 
 
@@ -58,20 +63,26 @@ def get_series_since(at: datetime, *scopes: Scope, summaries: bool = False) -> S
 
 
 def get_readings_between(scope: str, subject: str, start: datetime, end: datetime) -> list[Reading]:
-    """As finely as it is still kept, in MOST_POINTS readings at most."""
-    its = Reading.objects.filter(scope=scope, subject=subject, at__gt=start, at__lte=end)
+    """Return a subject's readings at the finest resolution still stored, merged to at most MAX_POINTS."""
+    stored = Reading.objects.filter(scope=scope, subject=subject, at__gt=start, at__lte=end)
     is_fine = start >= clock.now() - periods.to_timedelta(periods.RECENT - periods.SUMMARY)
-    # What is newer than the last summary is only in readings.
-    newest = None if is_fine else its.filter(is_summary=True).order_by("at").values_list("at", flat=True).last()
-    readings = list(its.filter(Q(is_summary=not is_fine) | Q(is_summary=False, at__gt=newest or start)).order_by("at"))
+    # The time since the last summary is covered only by readings.
+    newest = None if is_fine else stored.filter(is_summary=True).order_by("at").values_list("at", flat=True).last()
+    readings = list(
+        stored.filter(Q(is_summary=not is_fine) | Q(is_summary=False, at__gt=newest or start)).order_by("at")
+    )
     if scope == Scope.CLASS:
         readings = list(_fill_idle_gaps(readings))
     size = -(-len(readings) // MAX_POINTS)
-    return [_merge_readings(readings[at : at + size]) for at in range(0, len(readings), size)] if size > 1 else readings
+    return (
+        [_merge_readings(readings[index : index + size]) for index in range(0, len(readings), size)]
+        if size > 1
+        else readings
+    )
 
 
 def _fill_idle_gaps(readings: Sequence[Reading]) -> Iterator[Reading]:
-    """A class has no reading while it has no work. Time in which nobody watched is within the next one's span."""
+    """Insert empty readings where a class was idle. A gap in monitoring is already within the next reading's span."""
     for before, after in zip([None, *readings], readings, strict=False):
         began = after.at - timedelta(seconds=after.span_s)
         if before and (idle_s := (began - before.at).total_seconds()) > periods.to_seconds(1 / 2):
@@ -83,18 +94,18 @@ def _fill_idle_gaps(readings: Sequence[Reading]) -> Iterator[Reading]:
 
 def _merge_readings(readings: Sequence[Reading]) -> Reading:
     last = readings[-1]
-    span_s = sum(it.span_s for it in readings)
+    span_s = sum(reading.span_s for reading in readings)
     figures = vars(Aggregate.of(readings))
     return Reading(scope=last.scope, subject=last.subject, at=last.at, span_s=span_s, is_summary=True, **figures)
 
 
 def to_chart_point(reading: Reading) -> dict[str, float]:
-    """What charts draw: its levels, with rates and percentiles worked out."""
+    """Return the values that charts plot: the reading's gauges, rates and percentiles."""
     counts, values = reading.counts, {**reading.levels, "span_s": reading.span_s}
     if reading.scope == Scope.CLASS:
         values = dict.fromkeys(("running", "queued", "queue_age_s"), 0) | values
     for name, prefix in (("attempts_per_s", "attempts:"), ("refused_per_s", "refused:"), ("failed_per_s", "failed:")):
-        values[name] = sum(times for what, times in counts.items() if what.startswith(prefix)) / reading.span_s
+        values[name] = sum(times for counter, times in counts.items() if counter.startswith(prefix)) / reading.span_s
     values["jobs_per_s"] = counts.get("completed:succeeded", 0) / reading.span_s
     for phase in reading.phases.keys() & {"total", "close"}:
         values[f"{phase}_p95_s"] = histograms.get_percentile_s(reading.phases[phase], 0.95)

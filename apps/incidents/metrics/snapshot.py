@@ -1,4 +1,4 @@
-"""How things stand now. A host that is not heard from has no levels: no sample means unknown."""
+"""A snapshot of the fleet's current state, and the gauges read from it. A host that is not reporting has no gauges."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from apps.jobs.queue import wait_reasons
 from apps.jobs.queue.wait_reasons import WaitingFor
 from apps.policies.models import ClassRoute, WorkloadClass
 
-# From `due_at`: a job that waits out the back-off of its retry is not waiting for the fleet.
+# Age counts from `due_at`, because a job in its retry backoff is not waiting for the fleet.
 _QUEUES = """
     SELECT workload_class_id, count(*) FILTER (WHERE due_at <= statement_timestamp()), count(*),
            greatest(0, extract(epoch FROM statement_timestamp() - min(due_at)))::float
@@ -44,7 +44,7 @@ _CLASS_ROUTES = Compiled(
 class QueueStats(NamedTuple):
     due: int = 0
     queued: int = 0
-    """With those whose time has not come."""
+    """Includes jobs that are not due yet."""
     age_s: float = 0
 
 
@@ -59,7 +59,7 @@ class SlotCount(NamedTuple):
 
 @dataclass
 class FleetSnapshot:
-    """Each part is read when it is first needed, and once."""
+    """The fleet's state at one time. Each part is queried when it is first used, and then cached."""
 
     at: datetime
 
@@ -77,7 +77,7 @@ class FleetSnapshot:
 
     @cached_property
     def classes(self) -> list[WorkloadClass]:
-        return list(dict.fromkeys(it.workload_class for it in self.class_routes))
+        return list(dict.fromkeys(class_route.workload_class for class_route in self.class_routes))
 
     @cached_property
     def queues(self) -> dict[int, QueueStats]:
@@ -101,17 +101,17 @@ class FleetSnapshot:
         return self._limits_by_region[region_id]
 
     def count_running(self, by: str) -> Counter[int]:
-        """By `class_id`, `host_id` or `group_id`."""
+        """Count the slots in use, grouped by `class_id`, `host_id` or `group_id`."""
         running: Counter[int] = Counter()
-        for it in self.slots:
-            running[getattr(it, by)] += it.taken
+        for slots in self.slots:
+            running[getattr(slots, by)] += slots.taken
         return running
 
     def is_reporting(self, host: Host) -> bool:
         return host.state not in (HostState.STOPPED, HostState.LOST) and self.at - host.heartbeat_at < HEARTBEAT_TIMEOUT
 
     def is_available(self, host: Host) -> bool:
-        """It could start a job now."""
+        """Return true if the host could start a job now."""
         in_force = self.get_limits(host.region_id)
         is_serving = self.is_reporting(host) and host.state in OPERATIONAL_STATES and host.mode == Mode.SERVING
         return is_serving and not (
@@ -122,51 +122,59 @@ class FleetSnapshot:
         return (host.pk, self.get_limits(host.region_id).get_active_release_id(workload_class.pk)) in self._releases
 
     def is_suspended(self, workload_class: WorkloadClass) -> bool:
-        """Someone has paused it, or paused, drained or reserved all of its hosts."""
+        """Return true if someone has paused the class, or paused, drained or reserved all of its hosts."""
         hosts = list(filter(self.is_reporting, self.get_hosts_for(workload_class)))
-        is_taken = [it.mode != Mode.SERVING or it.pk in self.get_limits(it.region_id).reservations for it in hosts]
+        is_taken = [
+            host.mode != Mode.SERVING or host.pk in self.get_limits(host.region_id).reservations for host in hosts
+        ]
         return workload_class.mode == Mode.PAUSED or (bool(hosts) and all(is_taken))
 
     def is_on_trial(self, host: Host) -> bool:
-        has_groups = any(it.host_id == host.pk and it.reservation_id for it in self.groups)
+        has_groups = any(group.host_id == host.pk and group.reservation_id for group in self.groups)
         return has_groups or host.pk in self.get_limits(host.region_id).reservations
 
     def get_classes_on(self, host: Host) -> list[WorkloadClass]:
-        here = (it.workload_class for it in self.class_routes if it.region_id == host.region_id)
-        return [it for it in here if eligibility.may_run(host, it)]
+        here = (
+            class_route.workload_class for class_route in self.class_routes if class_route.region_id == host.region_id
+        )
+        return [workload_class for workload_class in here if eligibility.may_run(host, workload_class)]
 
     def get_hosts_for(self, workload_class: WorkloadClass) -> list[Host]:
-        regions = {it.region_id for it in self.class_routes if it.workload_class_id == workload_class.pk}
-        there = (it for it in self.hosts if it.region_id in regions and it.mode != Mode.RETIRED)
-        return [it for it in there if eligibility.may_run(it, workload_class)]
+        regions = {
+            class_route.region_id
+            for class_route in self.class_routes
+            if class_route.workload_class_id == workload_class.pk
+        }
+        in_regions = (host for host in self.hosts if host.region_id in regions and host.mode != Mode.RETIRED)
+        return [host for host in in_regions if eligibility.may_run(host, workload_class)]
 
     def get_memory_threshold(self, host: Host) -> float:
         return memory_margins.get_emergency_threshold(host, self.get_classes_on(host), self.get_limits(host.region_id))
 
 
 def read_gauges(fleet: FleetSnapshot) -> dict[tuple[str, str], dict[str, float]]:
-    """By scope and subject. A class with no work has none."""
-    found: dict[tuple[str, str], dict[str, float]] = {}
-    running, hogs = fleet.count_running("class_id"), _count_starved_classes(fleet)
-    for it in fleet.classes:
-        if (queue := fleet.queues[it.pk]).queued or running[it.pk]:
-            found[Scope.CLASS, it.name] = {
+    """Return the gauges by scope and subject. An idle class has none."""
+    gauges: dict[tuple[str, str], dict[str, float]] = {}
+    running, starved_counts = fleet.count_running("class_id"), _count_starved_classes(fleet)
+    for workload_class in fleet.classes:
+        if (queue := fleet.queues[workload_class.pk]).queued or running[workload_class.pk]:
+            gauges[Scope.CLASS, workload_class.name] = {
                 "queued": queue.due,
                 "scheduled": queue.queued - queue.due,
                 "queue_age_s": round(queue.age_s, 1),
-                "running": running[it.pk],
-                "keeps_out": hogs[it.pk],
-                **({"told_to_wait": 1} if fleet.is_suspended(it) else {}),
+                "running": running[workload_class.pk],
+                "keeps_out": starved_counts[workload_class.pk],
+                **({"told_to_wait": 1} if fleet.is_suspended(workload_class) else {}),
             }
     on_host, in_group = fleet.count_running("host_id"), fleet.count_running("group_id")
     for host in filter(fleet.is_reporting, fleet.hosts):
-        groups = [it for it in fleet.groups if it.host_id == host.pk and not it.reservation_id]
-        found[Scope.HOST, host.name] = _read_host_gauges(fleet, host, groups, on_host[host.pk])
+        groups = [group for group in fleet.groups if group.host_id == host.pk and not group.reservation_id]
+        gauges[Scope.HOST, host.name] = _read_host_gauges(fleet, host, groups, on_host[host.pk])
         for group in groups:
             if group.pool and group.residual_bytes is not None:
                 levels = {"residual_bytes": group.residual_bytes, "running": in_group[group.pk]}
-                found[Scope.GROUP, str(group.pk)] = dict(levels)
-    return found
+                gauges[Scope.GROUP, str(group.pk)] = dict(levels)
+    return gauges
 
 
 def _read_host_gauges(fleet: FleetSnapshot, host: Host, groups: Sequence[Group], running: int) -> dict[str, float]:
@@ -177,7 +185,7 @@ def _read_host_gauges(fleet: FleetSnapshot, host: Host, groups: Sequence[Group],
         "running": running,
         "memory_share": host.memory_share,
         "emergency_memory": fleet.get_memory_threshold(host),
-        "residual_bytes": sum(it.residual_bytes or 0 for it in groups),
+        "residual_bytes": sum(group.residual_bytes or 0 for group in groups),
         "cpu_busy": host.cpu_busy,
         "cpu_pressure": host.cpu_pressure,
     }
@@ -185,15 +193,17 @@ def _read_host_gauges(fleet: FleetSnapshot, host: Host, groups: Sequence[Group],
 
 
 def _count_starved_classes(fleet: FleetSnapshot) -> Counter[int]:
-    """For each class, how many others wait for a slot on hosts where it has every one."""
-    hogs: Counter[int] = Counter()
+    """Count, for each class, the other classes that wait for a slot on hosts where it holds every slot."""
+    starved_counts: Counter[int] = Counter()
     running = fleet.count_running("class_id")
     for starved in fleet.classes:
         if running[starved.pk] or fleet.queues[starved.pk].age_s < periods.to_seconds(2):
             continue
-        its_hosts = {it.pk for it in fleet.get_hosts_for(starved)}
-        holders = {it.class_id for it in fleet.slots if it.host_id in its_hosts}
+        host_ids = {host.pk for host in fleet.get_hosts_for(starved)}
+        holders = {slots.class_id for slots in fleet.slots if slots.host_id in host_ids}
         if len(holders) == 1 and (holder := holders.pop()):
             queued = Job.objects.filter(workload_class=starved, state=JobState.QUEUED, trial_host=None)
-            hogs[holder] += WaitingFor.SLOT in wait_reasons.get_wait_reasons(queued.order_by("due_at")[:1]).values()
-    return hogs
+            starved_counts[holder] += (
+                WaitingFor.SLOT in wait_reasons.get_wait_reasons(queued.order_by("due_at")[:1]).values()
+            )
+    return starved_counts

@@ -1,3 +1,5 @@
+"""Models for alerts, incidents and their recovery rounds."""
+
 from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
@@ -44,7 +46,7 @@ INCIDENT = StateMachine(
 
 
 class Incident(ImmutableRecord):
-    """One cause on one host, or in one class. Its story is in the event log."""
+    """One cause of trouble on one host or in one class. Its timeline is in the event log."""
 
     cause = models.CharField(max_length=16, choices=Cause)
     host = models.ForeignKey(Host, models.PROTECT, null=True, blank=True, related_name="incidents")
@@ -101,7 +103,7 @@ class Incident(ImmutableRecord):
 
 
 class Round(models.Model):
-    """One try at a class's representative work, during a recovery."""
+    """One run of a class's representative work during a recovery."""
 
     incident = models.ForeignKey(Incident, models.PROTECT, related_name="rounds")
     workload_class = models.ForeignKey(WorkloadClass, models.PROTECT, related_name="+", verbose_name="class")

@@ -1,8 +1,10 @@
+"""Models for stored metrics: readings, running totals and the monitor's lock row."""
+
 from django.db import models
 
 
 class Watch(models.Model):
-    """The one row that says when the fleet was last read. Whoever holds its lock does the next reading."""
+    """The single row that records when the fleet was last read. Whoever locks it runs the next monitoring cycle."""
 
     id = models.BooleanField(primary_key=True, default=True)
     read_at = models.DateTimeField()
@@ -24,7 +26,7 @@ class Scope(models.TextChoices):
 
 
 class Reading(models.Model):
-    """The signals of one class, host, group or route, over a few seconds or summed up over a minute."""
+    """The metrics of one class, host, group or route over a few seconds, or their summary over a minute."""
 
     scope = models.CharField(max_length=8, choices=Scope)
     subject = models.CharField(max_length=63, help_text="Its name; a group's number.")
@@ -46,7 +48,7 @@ class Reading(models.Model):
 
 
 class Total(models.Model):
-    """A count that only rises, for the whole fleet, so that every web gives Prometheus the same figure."""
+    """A fleet-wide counter. It is stored so that every web process gives Prometheus the same value."""
 
     pk = models.CompositePrimaryKey("scope", "subject", "name")
     scope = models.CharField(max_length=8, choices=Scope)

@@ -1,4 +1,4 @@
-"""The automatic response: noticing, containing and recovering. Every step is bounded, and safe to repeat."""
+"""Open, contain and recover from incidents automatically. Each step is bounded and idempotent."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -49,14 +49,14 @@ def get_open_incidents() -> QuerySet[Incident]:
 
 @contextmanager
 def _isolate_errors() -> Iterator[None]:
-    """A fault in one response must stop neither the others, nor the alerts by which anyone would hear of it."""
+    """Log an error and roll back its savepoint, so that one failed response stops neither the others nor the alerts."""
     try:
         with transaction.atomic():
             yield
     except (db.OperationalError, db.InterfaceError):
         raise
     except Exception:
-        logger.exception("The response to an incident failed, and will be tried again.")
+        logger.exception("Automatic incident response failed. It will be retried in the next cycle.")
 
 
 _OPEN = Compiled(get_open_incidents())
@@ -66,32 +66,34 @@ _UNPROVEN = Compiled(
     .exclude(host__mode=Mode.RETIRED)
     .values_list("pk", "host", "cause")
 )
-"""Closed by retiring a host that has since been resumed."""
+"""Incidents that were closed by retiring a host which has since been resumed."""
 
 
 def respond(fleet: FleetSnapshot, alerts: Sequence[Alert]) -> None:
-    """The caller holds the watch."""
-    for trouble in _find_symptoms(fleet, alerts):
+    """Open incidents for new symptoms, and advance the open ones. The caller holds the monitor's lock."""
+    for symptom in _find_symptoms(fleet, alerts):
         with _isolate_errors():
-            _handle_symptom(fleet, trouble)
+            _handle_symptom(fleet, symptom)
     for incident in _OPEN():
         with _isolate_errors():
             advance(fleet, incident)
 
 
-def _handle_symptom(fleet: FleetSnapshot, trouble: Symptom) -> None:
-    incidents, alert = list(get_open_incidents()), trouble.alert
-    incident = next((it for it in incidents if (it.cause, it.scope) == (trouble.cause, trouble.scope)), None)
-    is_grave = not alert or _is_serious(fleet, alert)
+def _handle_symptom(fleet: FleetSnapshot, symptom: Symptom) -> None:
+    incidents, alert = list(get_open_incidents()), symptom.alert
+    incident = next(
+        (other for other in incidents if (other.cause, other.scope) == (symptom.cause, symptom.scope)), None
+    )
+    is_serious = not alert or _is_serious(fleet, alert)
     if incident and recovery.is_under_way(incident):
-        if is_grave:
-            _record_recurrence(fleet, incident, trouble)
+        if is_serious:
+            _record_recurrence(fleet, incident, symptom)
         else:
             incident = None
-    incident = incident or _find_explaining_incident(fleet, trouble, incidents)
+    incident = incident or _find_explaining_incident(fleet, symptom, incidents)
     is_sustained = not alert or alert.seen_at - alert.raised_at >= periods.to_timedelta(periods.SUSTAINED)
-    if not incident and is_sustained and is_grave:
-        incident = transitions.open_incident(fleet, trouble.cause, trouble.scope, trouble.summary)
+    if not incident and is_sustained and is_serious:
+        incident = transitions.open_incident(fleet, symptom.cause, symptom.scope, symptom.summary)
     elif not incident and is_sustained and alert and alert.group:
         groups.retire(alert.group, "residual_memory")
     if incident and alert:
@@ -99,19 +101,19 @@ def _handle_symptom(fleet: FleetSnapshot, trouble: Symptom) -> None:
 
 
 def _is_serious(fleet: FleetSnapshot, alert: Alert) -> bool:
-    """Memory that grows is worth an alert long before it is worth holding a host back."""
+    """Return true if the alert justifies an incident. Growing memory raises an alert long before it does."""
     if alert.host is None or alert.kind not in (AlertKind.MEMORY_MARGIN, AlertKind.RESIDUAL_MEMORY):
         return True
     is_tight = alert.host.memory_share < 2 * fleet.get_memory_threshold(alert.host)
     if is_tight or alert.group is None:
         return is_tight
-    # Browsers grow with use, and are retired for it. This one is far ahead of that.
+    # Browsers grow with use and are routinely replaced. It is serious only if one grows much faster than that.
     is_young = (fleet.at - alert.group.created_at).total_seconds() < settings.GROUP_MAX_AGE_S / 4
     return is_young and (alert.group.residual_bytes or 0) >= settings.GROUP_MAX_RESIDUAL_MB * MB / 2
 
 
 def _get_shortage(fleet: FleetSnapshot, host: Host) -> Cause | None:
-    # A heartbeat comes before the agent's verdict on it, and an agent that is stopping gives none.
+    # The heartbeat is stored before the agent sets `shortage`, and an agent that is stopping never sets it.
     if host.short_since is None or not (host.shortage or host.memory_share < fleet.get_memory_threshold(host)):
         return None
     return Cause(host.shortage or Shortage.MEMORY)
@@ -128,11 +130,15 @@ def _describe_shortage(fleet: FleetSnapshot, host: Host, cause: Cause) -> str:
 
 
 def _find_symptoms(fleet: FleetSnapshot, alerts: Sequence[Alert]) -> Iterator[Symptom]:
-    heard = {it.pk: it for it in fleet.hosts if fleet.is_reporting(it) and it.mode != Mode.RETIRED}
-    for number, host_id, its_cause in _UNPROVEN():
-        if host_id in heard:
-            yield Symptom(Cause(its_cause), heard[host_id], f"It was retired in incident {number}, before a recovery.")
-    for host in heard.values():
+    reporting = {host.pk: host for host in fleet.hosts if fleet.is_reporting(host) and host.mode != Mode.RETIRED}
+    for incident_id, host_id, previous_cause in _UNPROVEN():
+        if host_id in reporting:
+            yield Symptom(
+                Cause(previous_cause),
+                reporting[host_id],
+                f"It was retired in incident {incident_id}, before a recovery.",
+            )
+    for host in reporting.values():
         cause = _get_shortage(fleet, host)
         if (
             cause
@@ -140,41 +146,43 @@ def _find_symptoms(fleet: FleetSnapshot, alerts: Sequence[Alert]) -> Iterator[Sy
             and host.heartbeat_at - host.short_since >= periods.to_timedelta(periods.EMERGENCY)
         ):
             yield Symptom(cause, host, _describe_shortage(fleet, host, cause))
-    # Hosts first: a class's trouble may be only their symptom.
-    for alert in sorted((it for it in alerts if not it.incident_id), key=lambda it: it.host_id is None):
+    # Hosts first, because a class's problem may be only a symptom of a host's.
+    for alert in sorted((alert for alert in alerts if not alert.incident_id), key=lambda alert: alert.host_id is None):
         if (scope := alert.host or alert.workload_class) and alert.seen_at == fleet.at:
             yield Symptom(alert_services.CAUSES[AlertKind(alert.kind)], scope, alert.summary, alert)
 
 
-def _find_explaining_incident(fleet: FleetSnapshot, trouble: Symptom, incidents: Sequence[Incident]) -> Incident | None:
-    """A backlog behind a host that is in trouble, or behind another class, has that for its cause."""
-    if trouble.cause != Cause.BACKLOG or not isinstance(trouble.scope, WorkloadClass):
+def _find_explaining_incident(fleet: FleetSnapshot, symptom: Symptom, incidents: Sequence[Incident]) -> Incident | None:
+    """Return the incident that explains a class's backlog: one on its hosts, or another class's monopoly."""
+    if symptom.cause != Cause.BACKLOG or not isinstance(symptom.scope, WorkloadClass):
         return None
-    hosts = set(fleet.get_hosts_for(trouble.scope))
+    hosts = set(fleet.get_hosts_for(symptom.scope))
     for incident in incidents:
-        hog = incident.workload_class if incident.cause == Cause.MONOPOLY else None
-        if incident.scope in (trouble.scope, *hosts) or (hog and hosts & set(fleet.get_hosts_for(hog))):
+        monopolist = incident.workload_class if incident.cause == Cause.MONOPOLY else None
+        if incident.scope in (symptom.scope, *hosts) or (monopolist and hosts & set(fleet.get_hosts_for(monopolist))):
             return incident
     return None
 
 
-def _record_recurrence(fleet: FleetSnapshot, incident: Incident, trouble: Symptom) -> None:
-    why = f"The condition has returned. {trouble.summary}"
+def _record_recurrence(fleet: FleetSnapshot, incident: Incident, symptom: Symptom) -> None:
+    why = f"The condition has returned. {symptom.summary}"
     transitions.transition(fleet, incident, IncidentState.HELD, why, returns=incident.returns + 1, present_at=fleet.at)
 
 
 def _get_groups_to_drain(fleet: FleetSnapshot, incident: Incident) -> list[Group]:
-    its = [it for it in fleet.groups if it.host_id == incident.host_id and not it.reservation_id]
+    host_groups = [group for group in fleet.groups if group.host_id == incident.host_id and not group.reservation_id]
     if incident.cause == Cause.LEAK:
         leaking = set(incident.alerts.values_list("group", flat=True))
-        return [it for it in its if it.pk in leaking]
+        return [group for group in host_groups if group.pk in leaking]
     return (
-        [it for it in its if it.created_at <= incident.contained_at] if incident.cause in _CAUSES_THAT_DRAIN_ALL else []
+        [group for group in host_groups if group.created_at <= incident.contained_at]
+        if incident.cause in _CAUSES_THAT_DRAIN_ALL
+        else []
     )
 
 
 def _get_affected_leases(incident: Incident, draining: Sequence[Group]) -> QuerySet[Lease]:
-    """The work that was under way in its scope when it was contained."""
+    """Return the leases that were running in the incident's scope when it was contained."""
     leases = Lease.objects.filter(ended_at=None).select_related("attempt", "job__workload_class")
     if incident.host:
         return leases.filter(group__in=draining)
@@ -182,7 +190,7 @@ def _get_affected_leases(incident: Incident, draining: Sequence[Group]) -> Query
 
 
 def is_condition_present(fleet: FleetSnapshot, incident: Incident) -> bool:
-    """The condition as it is now, where an alert looks back over minutes."""
+    """Return true if the incident's condition holds right now. An alert, by contrast, looks back over minutes."""
     host = incident.host
     if host is None:
         assert incident.workload_class
@@ -195,10 +203,10 @@ def is_condition_present(fleet: FleetSnapshot, incident: Incident) -> bool:
 def _is_present_in_class(fleet: FleetSnapshot, workload_class: WorkloadClass, cause: str) -> bool:
     if cause == Cause.BACKLOG:
         return fleet.queues[workload_class.pk].age_s >= workload_class.queue_max_age_s * alert_rules.QUEUE_AGE_FLOOR
-    its = Reading.objects.filter(scope=Scope.CLASS, subject=workload_class.name, is_summary=False)
+    readings = Reading.objects.filter(scope=Scope.CLASS, subject=workload_class.name, is_summary=False)
     if cause == Cause.MONOPOLY:
-        return its.filter(at=fleet.at, levels__keeps_out__gt=0).exists()
-    last_quarter = its.filter(at__gt=fleet.at - periods.to_timedelta(periods.TREND / 4))
+        return readings.filter(at=fleet.at, levels__keeps_out__gt=0).exists()
+    last_quarter = readings.filter(at__gt=fleet.at - periods.to_timedelta(periods.TREND / 4))
     return cause == Cause.TIMEOUTS and alert_rules.is_mostly_timeouts(list(last_quarter))
 
 
@@ -208,7 +216,7 @@ def advance(fleet: FleetSnapshot, incident: Incident) -> None:
         return
     if is_condition_present(fleet, incident):
         transitions.update_fields(incident, present_at=fleet.at)
-    # What was running goes on beside the recovery, so one long job does not keep a host that is well again stopped.
+    # Running jobs may continue during the recovery, so that one long job does not keep a healthy host stopped.
     _cancel_running(fleet, incident, _get_affected_leases(incident, _get_groups_to_drain(fleet, incident)))
     if recovery.is_under_way(incident):
         _advance_recovery(fleet, incident)
@@ -219,11 +227,13 @@ def advance(fleet: FleetSnapshot, incident: Incident) -> None:
 
 def _contain(fleet: FleetSnapshot, incident: Incident) -> None:
     draining = _get_groups_to_drain(fleet, incident)
-    for group in (it for it in draining if it.state not in (GroupState.DRAINING, GroupState.CLOSING)):
+    for group in (group for group in draining if group.state not in (GroupState.DRAINING, GroupState.CLOSING)):
         groups.close_if_pending(group, "incident")
         groups.drain(group, "incident")
-    if incident.cause == Cause.LAUNCH:  # a stopped host that has a browser would never try another
-        for group in (it for it in fleet.groups if it.host_id == incident.host_id and not it.reservation_id):
+    if incident.cause == Cause.LAUNCH:  # a stopped host that has a browser would never launch another
+        for group in (
+            group for group in fleet.groups if group.host_id == incident.host_id and not group.reservation_id
+        ):
             if group.ready_at and group.ready_at <= incident.since:
                 groups.retire(group, "incident")
     if incident.host or incident.state == IncidentState.CONTAINING:
@@ -258,7 +268,11 @@ def _cancel_queued(fleet: FleetSnapshot, incident: Incident) -> None:
             workload_class=workload_class, state=JobState.QUEUED, trial_host=None, queued_at__lte=incident.since
         )
         if host := incident.host:
-            others = [it for it in fleet.get_hosts_for(workload_class) if it != host and it.region_id == host.region_id]
+            others = [
+                other
+                for other in fleet.get_hosts_for(workload_class)
+                if other != host and other.region_id == host.region_id
+            ]
             is_stranded = fleet.get_limits(host.region_id).get_stopping_incident(host.pk) and not any(
                 map(fleet.is_available, others)
             )
@@ -289,7 +303,7 @@ def _escalate(fleet: FleetSnapshot, incident: Incident, *, is_drained: bool) -> 
 def _advance_recovery(fleet: FleetSnapshot, incident: Incident) -> None:
     if incident.state == IncidentState.RECOVERING:
         recovery.advance_rounds(fleet, incident)
-    if unmet := [it.detail for it in recovery.build_checklist(fleet, incident) if not it.is_met]:
+    if unmet := [check.detail for check in recovery.build_checklist(fleet, incident) if not check.is_met]:
         if incident.state == IncidentState.VERIFIED:
             why = f"A check is no longer met. {unmet[0]}"
             transitions.transition(
@@ -299,14 +313,17 @@ def _advance_recovery(fleet: FleetSnapshot, incident: Incident) -> None:
     if incident.state == IncidentState.RECOVERING:
         transitions.transition(fleet, incident, IncidentState.VERIFIED, "The recovery has passed its checks.")
     if owners := _get_preauthorised_classes(incident):
-        names = ", ".join(sorted({it.owner.username for it in owners}))
+        names = ", ".join(sorted({workload_class.owner.username for workload_class in owners}))
         transitions.close(fleet, incident, f"{names} authorised the normal limit beforehand.", owners[0].owner)
 
 
 def _get_preauthorised_classes(incident: Incident) -> list[WorkloadClass]:
-    """Not for what a person opened, or what has come back."""
+    """Return the classes if all their owners allow unattended closing. Declared and recurring incidents never do."""
     classes = list(incident.affected.select_related("owner").order_by("name"))
-    is_given = all(
-        it.incident_unattended and it.owner.is_active and not accounts.has_expired(it.owner) for it in classes
+    is_allowed = all(
+        workload_class.incident_unattended
+        and workload_class.owner.is_active
+        and not accounts.has_expired(workload_class.owner)
+        for workload_class in classes
     )
-    return classes if is_given and not incident.returns and incident.cause != Cause.DECLARED else []
+    return classes if is_allowed and not incident.returns and incident.cause != Cause.DECLARED else []

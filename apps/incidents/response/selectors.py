@@ -1,4 +1,4 @@
-"""What surrounds an incident: the classes that it affects, the changes before it, and the figures of the moment."""
+"""Query an incident's circumstances: the classes that it affects, the changes before it, and its figures."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -21,23 +21,25 @@ _CLASS_CHANGE_EVENTS = ("class.release_promoted", "class.release_rolled_back", "
 
 
 def get_affected_classes(fleet: FleetSnapshot, host: Host) -> list[WorkloadClass]:
-    """Those that ran there in its last minutes, or else in its last hour; failing that, one that could."""
+    """Return the classes that ran on the host in its last minutes, or else its last hour, or else one that could."""
     classes = fleet.get_classes_on(host)
     for readings in (periods.TREND + periods.SUSTAINED, periods.RECENT):
         since = min(fleet.at, host.heartbeat_at) - periods.to_timedelta(readings)
         groups = host.groups.filter(Q(closed_at=None) | Q(closed_at__gt=since))
         attempts = Attempt.objects.filter(Q(finished_at=None) | Q(finished_at__gt=since), group__in=groups)
         ran = set(attempts.order_by().values_list("counts_for", flat=True).distinct())
-        if found := [it for it in classes if it.pk in ran]:
-            return found
-    return sorted(classes, key=lambda it: it.pk)[:1]
+        if affected := [workload_class for workload_class in classes if workload_class.pk in ran]:
+            return affected
+    return sorted(classes, key=lambda workload_class: workload_class.pk)[:1]
 
 
 def get_policy_subjects(fleet: FleetSnapshot, workload_class: WorkloadClass) -> dict[str, list[str]]:
-    """By the type of their events, the names of what the class rests on."""
+    """Return the names of the class and of the policy objects that it uses, keyed by their events' prefix."""
     return {
         "class": [workload_class.name],
-        "route": [it.route.name for it in fleet.class_routes if it.workload_class == workload_class],
+        "route": [
+            class_route.route.name for class_route in fleet.class_routes if class_route.workload_class == workload_class
+        ],
         "profile": [workload_class.profile.name],
         "isolation_policy": [workload_class.isolation.name],
     }
@@ -46,34 +48,34 @@ def get_policy_subjects(fleet: FleetSnapshot, workload_class: WorkloadClass) -> 
 def get_events_about(subjects: Mapping[str, Sequence[object]]) -> QuerySet[Event]:
     matches = Q(pk=None)
     for kind, names in subjects.items():
-        matches |= Q(kind__startswith=f"{kind}.", subject__in=[str(it) for it in names])
+        matches |= Q(kind__startswith=f"{kind}.", subject__in=[str(name) for name in names])
     return Event.objects.filter(matches)
 
 
 def is_cost_change(event: Event) -> bool:
-    """It may have changed what a job costs, so that a limit from before it is in doubt."""
+    """Return true if the event may have changed a job's cost, which puts an earlier limit in doubt."""
     if event.kind == "class.changed":
         return any(path.partition(".")[0] in _COST_FIELDS for path in event.data["changes"])
-    if event.kind == "route.changed":  # opening a destination is not one
+    if event.kind == "route.changed":  # allowing a new destination does not count
         return any(path.startswith(("proxy", "max_")) for path in event.data["changes"])
     return event.kind in (*_CLASS_CHANGE_EVENTS, "profile.changed", "isolation_policy.changed", "host.os_image_changed")
 
 
 def was_recently_changed(fleet: FleetSnapshot, workload_class: WorkloadClass, host: Host | None) -> bool:
     hosts = [host] if host else fleet.get_hosts_for(workload_class)
-    subjects = get_policy_subjects(fleet, workload_class) | {"host": [it.name for it in hosts]}
+    subjects = get_policy_subjects(fleet, workload_class) | {"host": [host.name for host in hosts]}
     return any(
         map(is_cost_change, get_events_about(subjects).filter(at__gt=fleet.at - periods.to_timedelta(periods.RECENT)))
     )
 
 
 def get_current_figures(fleet: FleetSnapshot, incident: Incident, classes: Sequence[WorkloadClass]) -> dict[str, Any]:
-    """Goes into the event of each step."""
-    running, queues = fleet.count_running("class_id"), [fleet.queues[it.pk] for it in classes]
+    """Return the figures that are logged with each of the incident's transitions."""
+    running, queues = fleet.count_running("class_id"), [fleet.queues[workload_class.pk] for workload_class in classes]
     figures: dict[str, Any] = {
-        "running": sum(running[it.pk] for it in classes),
-        "queued": sum(it.due for it in queues),
-        "queue_age_s": round(max((it.age_s for it in queues), default=0), 1),
+        "running": sum(running[workload_class.pk] for workload_class in classes),
+        "queued": sum(queue.due for queue in queues),
+        "queue_age_s": round(max((queue.age_s for queue in queues), default=0), 1),
     }
     if incident.host and fleet.is_reporting(incident.host):
         figures |= {
@@ -86,20 +88,31 @@ def get_current_figures(fleet: FleetSnapshot, incident: Incident, classes: Seque
 
 
 def get_environment(fleet: FleetSnapshot, host: Host | None, classes: Sequence[WorkloadClass]) -> dict[str, Any]:
-    """What was running when it opened."""
-    hosts = [host] if host else list(dict.fromkeys(it for own in classes for it in fleet.get_hosts_for(own)))
-    groups = [it for it in fleet.groups if any(it.host_id == own.pk for own in hosts)]
-    active = {fleet.get_limits(it.region_id).get_active_release_id(own.pk) for it in hosts for own in classes}
-    releases = Release.objects.filter(pk__in=active | {it.release_id for it in groups})
-    subjects: dict[str, set[str]] = {"host": {it.name for it in hosts}}
+    """Return the releases, OS images, host shapes, groups and policy objects in use when an incident opens."""
+    hosts = (
+        [host]
+        if host
+        else list(dict.fromkeys(host for workload_class in classes for host in fleet.get_hosts_for(workload_class)))
+    )
+    groups = [group for group in fleet.groups if any(group.host_id == host.pk for host in hosts)]
+    active = {
+        fleet.get_limits(host.region_id).get_active_release_id(workload_class.pk)
+        for host in hosts
+        for workload_class in classes
+    }
+    releases = Release.objects.filter(pk__in=active | {group.release_id for group in groups})
+    subjects: dict[str, set[str]] = {"host": {host.name for host in hosts}}
     for workload_class in classes:
         for kind, names in get_policy_subjects(fleet, workload_class).items():
             subjects.setdefault(kind, set()).update(names)
     return {
-        "releases": sorted(it.name if it.name == it.version else f"{it.name} ({it.version})" for it in releases),
-        "images": sorted({it.os_image for it in hosts if it.os_image}),
-        "shapes": sorted({it.shape for it in hosts}),
-        "groups": [it.pk for it in groups],
+        "releases": sorted(
+            release.name if release.name == release.version else f"{release.name} ({release.version})"
+            for release in releases
+        ),
+        "images": sorted({host.os_image for host in hosts if host.os_image}),
+        "shapes": sorted({host.shape for host in hosts}),
+        "groups": [group.pk for group in groups],
         "subjects": {kind: sorted(names) for kind, names in subjects.items()},
     }
 
@@ -107,22 +120,24 @@ def get_environment(fleet: FleetSnapshot, host: Host | None, classes: Sequence[W
 def get_live_attempts(
     workload_class: WorkloadClass, host: Host | None, start: datetime, end: datetime
 ) -> list[Attempt]:
-    """The class's last that began and ended in that time, the oldest first."""
+    """Return the class's latest attempts that began and ended within the interval, the oldest first."""
     attempts = Attempt.objects.filter(counts_for=workload_class, started_at__gt=start, finished_at__lte=end)
     attempts = attempts.filter(host=host) if host else attempts
     return list(attempts.select_related("lease").order_by("-started_at")[:MAX_COMPARED_ATTEMPTS])[::-1]
 
 
 def get_attempt_figures(attempts: Sequence[Attempt]) -> dict[str, float]:
-    """The same figures before and after, so that they can be compared."""
-    held = [(it.finished_at - it.started_at).total_seconds() for it in attempts if it.finished_at]
-    if not held:
+    """Summarise attempts in the same way before and after an incident, so that the two can be compared."""
+    durations = [
+        (attempt.finished_at - attempt.started_at).total_seconds() for attempt in attempts if attempt.finished_at
+    ]
+    if not durations:
         return {}
-    closing = [it.timings_ms.get("close", 0) / 1000 for it in attempts]
+    closing = [attempt.timings_ms.get("close", 0) / 1000 for attempt in attempts]
     return {
         "attempts": len(attempts),
-        "succeeded": sum(not it.error_kind for it in attempts),
-        "p50_s": round(percentile(held, 0.5), 3),
-        "p95_s": round(percentile(held, 0.95), 3),
+        "succeeded": sum(not attempt.error_kind for attempt in attempts),
+        "p50_s": round(percentile(durations, 0.5), 3),
+        "p95_s": round(percentile(durations, 0.95), 3),
         "close_p95_s": round(percentile(closing, 0.95), 3),
     }

@@ -1,4 +1,4 @@
-"""An incident's story, read from the event log. What it shows holds no page data, and outlives every job."""
+"""Build an incident's timeline and summary from the event log. They hold no page data, and outlive job retention."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from apps.jobspec.attempt import MB
 from apps.rollouts.models import Canary
 
 MAX_EVENTS_PER_KIND = 200
-"""A host that flutters must not bury the story. The event log has the rest."""
+"""So that a flapping host does not flood the timeline. The event log keeps the rest."""
 _IGNORED_KINDS = ("class.retention_applied", "measurement.progressed", "measurement.waiting", "host.releases_changed")
 _SENTENCES = {
     "host.starting": "is starting, with {shape}.",
@@ -66,8 +66,8 @@ def build_timeline(incident: Incident) -> list[TimelineEvent]:
     groups = Group.objects.filter(Q(closed_at=None) | Q(closed_at__gte=start), host=incident.host_id or 0)
     troubled = groups.exclude(reason__in=NORMAL_CLOSE_REASONS).order_by("pk").values_list("pk", flat=True)[:1000]
     nearby = Q(host=incident.host_id or 0) | Q(workload_class__in=classes)
-    around = incident.figures["subjects"] | {
-        # A group's reason can change as it closes, and what the timeline has shown of it must stay.
+    related_subjects = incident.figures["subjects"] | {
+        # A group's reason can change when it closes, and its events must not then vanish from the timeline.
         "group": [*troubled, *(incident.figures["groups"] if incident.host_id else ())],
         "alert": Alert.objects.filter(nearby, Q(cleared_at=None) | Q(cleared_at__gte=start)).values_list(
             "pk", flat=True
@@ -75,14 +75,18 @@ def build_timeline(incident: Incident) -> list[TimelineEvent]:
         "measurement": Measurement.objects.filter(workload_class__in=classes).values_list("pk", flat=True),
         "canary": Canary.objects.filter(workload_class__in=classes).values_list("pk", flat=True),
     }
-    others = selectors.get_events_about(around).filter(within).exclude(kind__in=_IGNORED_KINDS)
+    others = selectors.get_events_about(related_subjects).filter(within).exclude(kind__in=_IGNORED_KINDS)
     others = others.exclude(Q(kind__startswith="group.") & ~Q(kind__in=["group.draining", "group.closed"]))
-    own = {family: [incident.pk] for family in ("incident", "response", "recovery")}
+    incident_subjects = {family: [incident.pk] for family in ("incident", "response", "recovery")}
     alerts = list(incident.alerts.values_list("pk", flat=True))
-    holds = selectors.get_events_about(incident.figures["subjects"]).filter(data__incident=incident.pk)
+    restraint_events = selectors.get_events_about(incident.figures["subjects"]).filter(data__incident=incident.pk)
     seen: dict[str, int] = {}
     entries = []
-    for event in (selectors.get_events_about(own | {"alert": alerts}) | holds | others).order_by("at", "pk").iterator():
+    for event in (
+        (selectors.get_events_about(incident_subjects | {"alert": alerts}) | restraint_events | others)
+        .order_by("at", "pk")
+        .iterator()
+    ):
         seen[event.kind] = seen.get(event.kind, 0) + 1
         if seen[event.kind] <= MAX_EVENTS_PER_KIND or event.actor:
             figures = event.data.get("figures") or {}
@@ -108,21 +112,21 @@ def _get_category(event: Event) -> str:
 
 
 def _describe_event(event: Event) -> str:
-    data, (family, _, what) = event.data, event.kind.partition(".")
-    it = f"{family.replace('_', ' ').capitalize()} {event.subject}"
+    data, (family, _, action) = event.data, event.kind.partition(".")
+    subject = f"{family.replace('_', ' ').capitalize()} {event.subject}"
     match event.kind:
         case "incident.opened":
             return f"Opened. {data['summary']}"
         case "incident.noted":
             return str(data["note"])
         case "alert.raised" | "alert.repeated":
-            return f"{it} {what}, on {data['where']}. {data['summary']} Advised: `{data['command']}`."
+            return f"{subject} {action}, on {data['where']}. {data['summary']} Advised: `{data['command']}`."
         case "alert.cleared":
-            return f"{it} cleared."
+            return f"{subject} cleared."
         case "host.restrained" | "class.restrained":
-            return f"{it}: {Level(data['level']).label.lower()}, for incident {data['incident']}."
+            return f"{subject}: {Level(data['level']).label.lower()}, for incident {data['incident']}."
         case "host.released" | "class.released":
-            return f"{it}: no longer held back by incident {data['incident']}."
+            return f"{subject}: no longer held back by incident {data['incident']}."
         case "response.cancelled_jobs":
             return f"Cancelled by policy: {data['running']} running and {data['queued']} queued."
         case "response.host_kept":
@@ -136,16 +140,17 @@ def _describe_event(event: Event) -> str:
             verdict = f"did not pass. {' '.join(data['faults'])}" if data["faults"] else "passed."
             return f"The {work} of {data['class']} on {data['host']} {verdict}"
     if sentence := _SENTENCES.get(event.kind):
-        return f"{it} {sentence.format_map(defaultdict(str, {name: _format_value(own) for name, own in data.items()}))}"
+        values = defaultdict(str, {name: _format_value(value) for name, value in data.items()})
+        return f"{subject} {sentence.format_map(values)}"
     if family == "incident":
-        return f"{what.capitalize()}. {data['why']}"
+        return f"{action.capitalize()}. {data['why']}"
     details = [
         f"{path} from {_format_value(to['from'])} to {_format_value(to['to'])}"
         for path, to in data.get("changes", {}).items()
     ]
-    details = [] if what == "created" else details
-    details += [_format_detail(name, it) for name, it in data.items() if name not in _OMITTED_KEYS]
-    return f"{it}: {what.replace('_', ' ')}" + (f" ({'; '.join(details)})." if details else ".")
+    details = [] if action == "created" else details
+    details += [_format_detail(name, value) for name, value in data.items() if name not in _OMITTED_KEYS]
+    return f"{subject}: {action.replace('_', ' ')}" + (f" ({'; '.join(details)})." if details else ".")
 
 
 def _format_detail(name: str, value: Any) -> str:
@@ -158,7 +163,7 @@ def _format_value(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_format_value, value)) or "none"
     if isinstance(value, dict):
-        return ", ".join(f"{name} {_format_value(it)}" for name, it in value.items())
+        return ", ".join(f"{name} {_format_value(item)}" for name, item in value.items())
     return "none" if value in (None, "") else str(value)
 
 
@@ -182,36 +187,41 @@ def format_figures(figures: Mapping[str, float]) -> str:
         name: figures[name] for name in _FIGURE_FORMATS if name in figures and (figures[name] or name != "queue_age_s")
     }
     return ", ".join(
-        _FIGURE_FORMATS[name].format(format_duration(it) if name.endswith("_s") else it) for name, it in shown.items()
+        _FIGURE_FORMATS[name].format(format_duration(value) if name.endswith("_s") else value)
+        for name, value in shown.items()
     )
 
 
 def get_before_after_runs(incident: Incident) -> list[BeforeAfterRun]:
-    """For each class: its own jobs and its measurement from before, and the recovery's from after."""
-    found = []
+    """Return, for each class, the figures of its jobs and measurements from before and after the incident."""
+    runs = []
     for workload_class in incident.affected.order_by("name"):
         name = workload_class.name
         before = incident.figures["before"][name]
         if before["jobs"]:
-            found.append(BeforeAfterRun(name, "before", "its own jobs", before["jobs"]))
+            runs.append(BeforeAfterRun(name, "before", "its own jobs", before["jobs"]))
         passed = incident.rounds.filter(workload_class=workload_class, finished_at__isnull=False, faults=[])
         if last := passed.order_by("pk").last():
-            found.append(
+            runs.append(
                 BeforeAfterRun(name, "after", "its representative job" if last.jobs else "its own jobs", last.figures)
             )
-        if own := incident.figures.get("after", {}).get(name):
-            found.append(BeforeAfterRun(name, "after", "its own jobs, while recovering", own))
+        if live_figures := incident.figures.get("after", {}).get(name):
+            runs.append(BeforeAfterRun(name, "after", "its own jobs, while recovering", live_figures))
         measured = workload_class.measurements.filter(recommended_limit__isnull=False).order_by("pk")
         after = measured.filter(started_at__gt=incident.opened_at).first()
-        for when, it in (("before", measured.filter(pk=before["measurement"]).first()), ("after", after)):
-            if it and it.recommended_limit:
-                found.append(BeforeAfterRun(name, when, str(it).lower(), {"recommended_limit": it.recommended_limit}))
-    return sorted(found, key=lambda it: (it.workload_class, it.when != "before"))
+        for when, measurement in (("before", measured.filter(pk=before["measurement"]).first()), ("after", after)):
+            if measurement and measurement.recommended_limit:
+                runs.append(
+                    BeforeAfterRun(
+                        name, when, str(measurement).lower(), {"recommended_limit": measurement.recommended_limit}
+                    )
+                )
+    return sorted(runs, key=lambda run: (run.workload_class, run.when != "before"))
 
 
 def get_facts(incident: Incident) -> dict[str, str]:
     figures, times = incident.figures, {"Opened": incident.opened_at, "Closed": incident.closed_at}
-    found = {
+    facts = {
         "State": incident.get_state_display(),
         "Where": incident.where,
         **{name: f"{at:%Y-%m-%d %H:%M:%S} UTC" for name, at in times.items() if at},
@@ -221,11 +231,11 @@ def get_facts(incident: Incident) -> dict[str, str]:
         "Opened by": str(incident.opened_by or ""),
         "Authorised by": str(incident.authorised_by or ""),
         "Returned": pluralize(incident.returns, "time") if incident.returns else "",
-        "Classes": ", ".join(sorted(it.name for it in incident.affected.all())),
+        "Classes": ", ".join(sorted(workload_class.name for workload_class in incident.affected.all())),
         "Followed a change of": ", ".join(incident.changed),
         "Release": ", ".join(figures["releases"]),
         "OS image": "; ".join(figures["images"]),
         "Host shape": "; ".join(figures["shapes"]),
         "Groups": ", ".join(map(str, figures["groups"])),
     }
-    return {name: value for name, value in found.items() if value}
+    return {name: value for name, value in facts.items() if value}

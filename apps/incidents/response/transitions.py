@@ -1,4 +1,4 @@
-"""Opening an incident, moving it on and closing it. Callers hold the watch."""
+"""Open an incident, change its state and close it. Callers hold the monitor's lock."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from apps.policies.models import WorkloadClass
 
 
 def describe_next_step(incident: Incident) -> str:
-    """What a person should do."""
+    """Return what a person should do next."""
     number = incident.pk
     match incident.state:
         case IncidentState.CONTAINING if incident.cause == Cause.DECLARED:
@@ -42,8 +42,8 @@ def describe_next_step(incident: Incident) -> str:
 
 
 def get_event_data(incident: Incident) -> dict[str, Any]:
-    """For its events."""
-    classes = sorted(it.name for it in incident.affected.all())
+    """Return the fields that every event about the incident carries."""
+    classes = sorted(workload_class.name for workload_class in incident.affected.all())
     return {
         "title": incident.title,
         "summary": incident.summary,
@@ -58,11 +58,13 @@ def open_incident(
     host = scope if isinstance(scope, Host) else None
     classes = selectors.get_affected_classes(fleet, scope) if isinstance(scope, Host) else [scope]
     where = {"cause": cause, "host": host, "workload_class": None if host else scope}
-    lately = fleet.at - periods.to_timedelta(periods.RECENT)
-    earlier = Incident.objects.filter(**where, closed_at__gt=lately).order_by("pk").last() if actor is None else None
+    recent = fleet.at - periods.to_timedelta(periods.RECENT)
+    earlier = Incident.objects.filter(**where, closed_at__gt=recent).order_by("pk").last() if actor is None else None
     incident = Incident(**where, summary=summary, opened_by=actor, returns=earlier.returns + 1 if earlier else 0)
     incident.opened_at = incident.since = incident.present_at = incident.contained_at = fleet.at
-    incident.changed = [it.name for it in classes if selectors.was_recently_changed(fleet, it, host)]
+    incident.changed = [
+        workload_class.name for workload_class in classes if selectors.was_recently_changed(fleet, workload_class, host)
+    ]
     figures = selectors.get_current_figures(fleet, incident, classes)
     incident.figures = (
         figures
@@ -80,19 +82,21 @@ def open_incident(
 
 
 def _get_baseline_figures(fleet: FleetSnapshot, host: Host | None, classes: Sequence[WorkloadClass]) -> dict[str, Any]:
-    """From before the trouble could have shown in an alert, if the class ran then."""
-    start, calm = (
-        fleet.at - periods.to_timedelta(it)
-        for it in (24 * periods.RECENT, periods.TREND + periods.SUSTAINED + periods.SUMMARY)
+    """Return each class's figures from before the problem could have begun, if the class ran then."""
+    start, end = (
+        fleet.at - periods.to_timedelta(readings)
+        for readings in (24 * periods.RECENT, periods.TREND + periods.SUSTAINED + periods.SUMMARY)
     )
-    found = {}
-    for it in classes:
-        attempts = selectors.get_live_attempts(it, host, start, calm)
+    figures = {}
+    for workload_class in classes:
+        attempts = selectors.get_live_attempts(workload_class, host, start, end)
         if not attempts and host and host.short_since:
-            attempts = selectors.get_live_attempts(it, host, start, host.short_since)
-        measured = measurement_services.get_recommending_measurements(it).values_list("pk", flat=True).first()
-        found[it.name] = {"jobs": selectors.get_attempt_figures(attempts), "measurement": measured}
-    return found
+            attempts = selectors.get_live_attempts(workload_class, host, start, host.short_since)
+        measured = (
+            measurement_services.get_recommending_measurements(workload_class).values_list("pk", flat=True).first()
+        )
+        figures[workload_class.name] = {"jobs": selectors.get_attempt_figures(attempts), "measurement": measured}
+    return figures
 
 
 def transition(
@@ -122,10 +126,10 @@ def close(
 ) -> None:
     fields = {"closed_at": fleet.at, "authorised_by_id": authorised_by and authorised_by.pk}
     after = {
-        it.name: selectors.get_attempt_figures(
-            selectors.get_live_attempts(it, incident.host, incident.recovery_began_at, fleet.at)
+        workload_class.name: selectors.get_attempt_figures(
+            selectors.get_live_attempts(workload_class, incident.host, incident.recovery_began_at, fleet.at)
         )
-        for it in (incident.affected.all() if recovery.is_under_way(incident) else [])
+        for workload_class in (incident.affected.all() if recovery.is_under_way(incident) else [])
     }
     kept = {"history": get_chart_series(fleet, incident), "figures": incident.figures | {"after": after}}
     transition(fleet, incident, IncidentState.CLOSED, why, actor, **kept, **fields)
@@ -133,42 +137,53 @@ def close(
 
 
 def get_chart_series(fleet: FleetSnapshot, incident: Incident) -> dict[str, list[dict[str, float]]]:
-    """By `host NAME` and `class NAME`, from a while before it opened. A closed incident keeps its own."""
+    """Return chart points keyed by `host NAME` and `class NAME`. A closed incident has its own stored copy."""
     if incident.history:
         return dict(incident.history)
     start = incident.opened_at - periods.to_timedelta(2 * (periods.TREND + periods.SUSTAINED))
     subjects = [(Scope.HOST, incident.host.name)] if incident.host else []
-    subjects += [(Scope.CLASS, it.name) for it in incident.affected.order_by("name")]
+    subjects += [(Scope.CLASS, workload_class.name) for workload_class in incident.affected.order_by("name")]
     return {
         f"{scope} {name}": [
-            history.to_chart_point(it) for it in history.get_readings_between(scope, name, start, fleet.at)
+            history.to_chart_point(reading) for reading in history.get_readings_between(scope, name, start, fleet.at)
         ]
         for scope, name in subjects
     }
 
 
 def is_last_host(fleet: FleetSnapshot, host: Host) -> bool:
-    """Some class has no other host in rotation. Restraints are read afresh, or two hosts could go out together."""
+    """Return true if some class has no other host in rotation.
+
+    Restraints are read again here. Otherwise two hosts could be taken out in the same cycle, each relying on the other.
+    """
     stopped = set(Restraint.objects.filter(level__in=[Level.STOPPED, Level.OUT]).values_list("host", flat=True))
     others = [
-        it
-        for it in fleet.hosts
-        if it != host and it.region_id == host.region_id and it.pk not in stopped and it.mode == Mode.SERVING
+        other
+        for other in fleet.hosts
+        if other != host
+        and other.region_id == host.region_id
+        and other.pk not in stopped
+        and other.mode == Mode.SERVING
     ]
-    in_force = fleet.get_limits(host.region_id)
+    limits = fleet.get_limits(host.region_id)
     others = [
-        it
-        for it in others
-        if fleet.is_reporting(it) and it.state in OPERATIONAL_STATES and it.pk not in in_force.reservations
+        other
+        for other in others
+        if fleet.is_reporting(other) and other.state in OPERATIONAL_STATES and other.pk not in limits.reservations
     ]
     return not all(
-        any(own in fleet.get_classes_on(it) and fleet.has_release(it, own) and not it.note for it in others)
-        for own in fleet.get_classes_on(host)
+        any(
+            workload_class in fleet.get_classes_on(other)
+            and fleet.has_release(other, workload_class)
+            and not other.note
+            for other in others
+        )
+        for workload_class in fleet.get_classes_on(host)
     )
 
 
 def sync_restraint(fleet: FleetSnapshot, incident: Incident) -> None:
-    """Brings its hold on the host or the class into line with its state. Harmless when repeated."""
+    """Update the restraint on the incident's host or class to match its state. Idempotent."""
     host = incident.host
     level = rules.get_restraint_level(
         incident.cause,
@@ -177,10 +192,10 @@ def sync_restraint(fleet: FleetSnapshot, incident: Incident) -> None:
         is_present=incident.present_at == fleet.at,
         is_last=host is not None and incident.state == IncidentState.HELD and is_last_host(fleet, host),
     )
-    held = Restraint.objects.filter(pk=incident.pk)
-    if level == held.values_list("level", flat=True).first():
+    restraint = Restraint.objects.filter(pk=incident.pk)
+    if level == restraint.values_list("level", flat=True).first():
         return
-    held.delete()
+    restraint.delete()
     if level:
         Restraint.objects.create(pk=incident.pk, host=host, workload_class=incident.workload_class, level=level)
     kind = "host" if host else "class"

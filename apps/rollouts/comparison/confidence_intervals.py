@@ -1,4 +1,4 @@
-"""Confidence intervals, and what they allow one to say. Pure."""
+"""Student's t confidence intervals, and the verdicts that they support."""
 
 import math
 import statistics
@@ -8,9 +8,9 @@ from functools import cache
 from typing import NamedTuple
 
 CHECKPOINTS = (4, 6, 9, 13, 19, 28, 42, 63)
-"""The numbers of pairs of blocks at which a comparison looks at its figures. It looks once more when time is up."""
+"""The numbers of block pairs after which a comparison checks its figures. It checks once more on timeout."""
 FALSE_PASS_RISK = 0.05
-"""That a figure which is worse by just its tolerance passes, over all of those looks together."""
+"""The probability, over all checkpoints together, that a figure which is worse by exactly its tolerance passes."""
 
 
 class Verdict(StrEnum):
@@ -22,7 +22,7 @@ class Verdict(StrEnum):
 
 
 def get_worst_verdict(verdicts: Sequence[Verdict]) -> Verdict:
-    """Having nothing to judge is no pass."""
+    """Return the worst verdict, or `inconclusive` if there are none."""
     return max(verdicts, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
 
 
@@ -33,7 +33,7 @@ class Interval(NamedTuple):
 
 
 def _get_t_probability(t: float, freedom: int) -> float:
-    """The chance that Student's t is within that far of 0, by the finite series for whole degrees of freedom."""
+    """Return P(|T| < t) for Student's t, by the finite series for integer degrees of freedom."""
     angle = math.atan(t / math.sqrt(freedom))
     is_odd, cosine = freedom % 2, math.cos(angle)
     term, total = cosine if is_odd else 1.0, 0.0
@@ -45,7 +45,7 @@ def _get_t_probability(t: float, freedom: int) -> float:
 
 @cache
 def get_t_critical_value(chance: float, freedom: int) -> float:
-    """The value that Student's t exceeds with that chance."""
+    """Return the value that Student's t exceeds with the given probability."""
     low, high = 0.0, 1e4
     for _ in range(60):
         middle = (low + high) / 2
@@ -54,7 +54,10 @@ def get_t_critical_value(chance: float, freedom: int) -> float:
 
 
 def get_mean_interval(differences: Sequence[float]) -> Interval:
-    """Each look gets an equal part of the risk. A pass needs every figure, so more figures need no correction."""
+    """Return the confidence interval of the mean, with the risk split equally between the checkpoints.
+
+    A pass needs every figure to pass, so the number of figures needs no correction.
+    """
     mean, count = statistics.fmean(differences), len(differences)
     half = (
         get_t_critical_value(FALSE_PASS_RISK / (len(CHECKPOINTS) + 1), count - 1)

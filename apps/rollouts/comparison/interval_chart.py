@@ -1,4 +1,4 @@
-"""A figure's interval against its tolerance, as inline SVG. Pure."""
+"""Draw a figure's confidence interval against its tolerance, as inline SVG."""
 
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
@@ -9,7 +9,7 @@ from apps.rollouts.evidence import Figure
 WIDTH, HEIGHT = 250, 24
 _PADDING, _MIDDLE = 8, HEIGHT // 2
 _SCALE_MIN, _SCALE_MAX = -2, 3
-"""In tolerances, so that the lines of all figures stand one above the other."""
+"""In multiples of the tolerance, so that the lines of all figures align vertically."""
 _COLOURS = {Verdict.PASS: "#16a34a", Verdict.INCONCLUSIVE: "#d97706", Verdict.BLOCKED: "#ef4444"}
 
 
@@ -23,7 +23,7 @@ def format_change(worse_by: float) -> str:
 
 
 def format_interval(low: float, high: float) -> str:
-    """An interval of how much worse a figure is."""
+    """Describe an interval of how much worse a figure is."""
     if low < 0 < high:
         return f"{format_change(low)} to {format_change(high)}"
     least, most = sorted((low, high), key=abs)
@@ -31,7 +31,7 @@ def format_interval(low: float, high: float) -> str:
 
 
 def render_interval(figure: Figure) -> SafeString:
-    """Worse is to the right. An end that is off the scale has an arrow."""
+    """Return the SVG. Worse is to the right, and an end that is off the scale gets an arrow."""
     unit = figure.tolerated or max(abs(figure.low), abs(figure.high)) or 1
 
     def x(value: float) -> float:
@@ -41,9 +41,10 @@ def render_interval(figure: Figure) -> SafeString:
     arrows = [(x(figure.low), -8)] * (figure.low < _SCALE_MIN * unit) + [(x(figure.high), 8)] * (
         figure.high > _SCALE_MAX * unit
     )
+    interval = format_interval(figure.low, figure.high)
     return format_html(
         '<svg width="{width}" height="{height}" viewBox="0 0 {width} {height}" role="img" fill="{colour}">'
-        "<title>{said}</title>"
+        "<title>{title}</title>"
         '<path d="M{tolerated} 0H{width}V{height}H{tolerated}z" fill="#ef4444" opacity="0.12"/>'
         '<path d="M{tolerated} 0V{height}" stroke="#ef4444" stroke-dasharray="3 2"/>'
         '<path d="M{zero} 0V{height}" stroke="currentColor" opacity="0.5"/>'
@@ -53,7 +54,7 @@ def render_interval(figure: Figure) -> SafeString:
         height=HEIGHT,
         middle=_MIDDLE,
         colour=_COLOURS[figure.verdict],
-        said=f"In {figure.unit}: {format_interval(figure.low, figure.high)}. {format_number(figure.tolerated)} is tolerated.",
+        title=f"In {figure.unit}: {interval}. {format_number(figure.tolerated)} is tolerated.",
         zero=x(0),
         tolerated=x(figure.tolerated),
         low=x(figure.low),

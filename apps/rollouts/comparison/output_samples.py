@@ -1,4 +1,4 @@
-"""The outputs that a comparison judges. They pass through storage, since its two sides may be on two hosts."""
+"""Store the job outputs that a comparison samples. They go through storage, because the sides may be on two hosts."""
 
 import io
 import json
@@ -25,9 +25,9 @@ from apps.rollouts.output_diff import OutputFile
 
 MIN_SAMPLES = 4
 SAMPLES_PER_SET = 8
-"""Of each side. A difference that few of them show is looked for again in a second set."""
+"""For each side. A difference that only a few samples show must be confirmed by a second set."""
 _LARGE_OUTPUT_BYTES = 100 * MB
-"""Past this on one side, a block gives one sample and not two."""
+"""Once a side has stored this much, each block contributes one sample instead of two."""
 MARKED_SIDE = "marked"
 
 
@@ -48,22 +48,22 @@ def store_file(
 
 
 def _save(comparison: Comparison, stream: IO[bytes], **fields: object) -> None:
-    # The row first, so that a process which dies in between leaves no file that nothing names.
+    # Create the row first, so that a crash in between leaves no orphaned file.
     row = comparison.files.create(key=f"comparisons/{comparison.pk}-{secrets.token_hex(8)}", **fields)
     default_storage.save(row.key, files.File(stream))
 
 
 def collect_samples(comparison: Comparison, side: Side, reservation: Reservation) -> None:
-    """From the block that has just run: its last job, and its first."""
-    so_far = comparison.files.filter(side=side).aggregate(
+    """Store the outputs of the last and the first job of the block that has just run."""
+    totals = comparison.files.filter(side=side).aggregate(
         count=Count("sample", distinct=True), size=Sum("bytes", default=0)
     )
-    done = list(reservation.jobs.filter(state=JobState.SUCCEEDED, input_removed=False).order_by("-finished_at"))
-    is_large = so_far["size"] > _LARGE_OUTPUT_BYTES
+    jobs = list(reservation.jobs.filter(state=JobState.SUCCEEDED, input_removed=False).order_by("-finished_at"))
+    is_large = totals["size"] > _LARGE_OUTPUT_BYTES
     wanted = max(
-        0, min(1, MIN_SAMPLES - so_far["count"]) if is_large else min(2, 2 * SAMPLES_PER_SET - so_far["count"])
+        0, min(1, MIN_SAMPLES - totals["count"]) if is_large else min(2, 2 * SAMPLES_PER_SET - totals["count"])
     )
-    for number, job in enumerate(list(dict.fromkeys(done[:1] + done[-1:]))[:wanted], so_far["count"]):
+    for number, job in enumerate(list(dict.fromkeys(jobs[:1] + jobs[-1:]))[:wanted], totals["count"]):
         store_file(comparison, side, number, "", OutputFile("application/json", json.dumps(job.result or {}).encode()))
         for artifact in job.artifacts.all():
             with artifact_storage.open_file(artifact) as stored:
@@ -79,7 +79,7 @@ def collect_samples(comparison: Comparison, side: Side, reservation: Reservation
 
 
 def can_view_outputs(user: User, comparison: Comparison) -> bool:
-    """Its files, and the names of its outputs, which a site may have chosen."""
+    """Return true if the user may see the comparison's files and output names, which a site may have chosen."""
     return permissions.can_manage(user, comparison.workload_class)
 
 
@@ -95,7 +95,7 @@ def open_file(row: ComparisonFile) -> IO[bytes]:
 
 
 def delete_expired_files() -> bool:
-    """Removes what is not shown, and what the class no longer keeps. Says whether more is due."""
+    """Delete a batch of files that are not shown or are past the class's retention. Return true if more are due."""
     kept = F("comparison__workload_class__retain_artifacts_days") * Value(timedelta(days=1))
     ended = ComparisonFile.objects.exclude(comparison__state__in=OPEN_STATES)
     due = list(ended.filter(Q(is_shown=False) | Q(comparison__finished_at__lt=Now() - kept))[:200])

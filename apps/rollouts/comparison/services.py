@@ -1,4 +1,4 @@
-"""Starting, cancelling and concluding comparisons. One runs on a host at a time, and the others wait their turn."""
+"""Start, cancel and conclude comparisons. A host runs one at a time, and the others are queued."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ class PlannedComparison:
 class ComparisonProposal:
     planned: list[PlannedComparison] = field(default_factory=list)
     skipped: dict[ClassRegion, Refusal] = field(default_factory=dict)
-    """Those that cannot be compared now. They are no pass."""
+    """The classes that cannot be compared now. They count as inconclusive."""
     notices: list[str] = field(default_factory=list)
 
 
@@ -64,9 +64,9 @@ def get_affected_class_regions(
     release: Release, workload_class: WorkloadClass | None, region: Region | None
 ) -> list[ClassRegion]:
     chosen = active_release.require_class_regions(workload_class, region)
-    if not (found := [it for it in chosen if it.get_active_release() != release]):
+    if not (affected := [place for place in chosen if place.get_active_release() != release]):
         raise Conflict(f"The release “{release}” is active already for {', '.join(map(str, chosen))}.")
-    return found
+    return affected
 
 
 def propose(
@@ -77,7 +77,7 @@ def propose(
     *,
     quick: bool = False,
 ) -> ComparisonProposal:
-    """Changes nothing. By default it is for every class that is not on the release, on each shape of host."""
+    """Plan comparisons without starting them: by default, on each host shape for every class not on the release."""
     proposal = ComparisonProposal()
     for place in get_affected_class_regions(release, workload_class, region):
         try:
@@ -88,34 +88,40 @@ def propose(
             proposal.skipped[place] = refusal
     if not proposal.planned:
         raise next(iter(proposal.skipped.values()))
-    reserved = list(dict.fromkeys(host for it in proposal.planned for host in (it.host, it.baseline_host)))
+    reserved = list(
+        dict.fromkeys(host for planned in proposal.planned for host in (planned.host, planned.baseline_host))
+    )
     lasting = f"up to {(QUICK_TIMEOUT_S if quick else TIMEOUT_S) // 60} minutes"
     lasting += f" for each of {len(proposal.planned)} comparisons" if len(proposal.planned) > 1 else ""
     proposal.notices = list(
-        dict.fromkeys(measurement_services.build_notices(reserved, [it.workload for it in proposal.planned], lasting))
+        dict.fromkeys(
+            measurement_services.build_notices(reserved, [planned.workload for planned in proposal.planned], lasting)
+        )
     )
     return proposal
 
 
 def _plan(place: ClassRegion, release: Release) -> Iterator[PlannedComparison]:
-    what, baseline = trials.build_workload(place.workload_class, place.region), place.get_active_release()
+    workload, baseline = trials.build_workload(place.workload_class, place.region), place.get_active_release()
     same = {"release": release, "state__in": OPEN_STATES}
     if other := Comparison.objects.filter(**place.lookup, **same).first():
         raise Conflict(f"{other} is comparing the same, and has not ended.")
     by_shape = defaultdict(list)
-    for host in hosts.live().filter(pk__in=[it.pk for it in what.hosts]).prefetch_related("releases").order_by("name"):
+    for host in (
+        hosts.live().filter(pk__in=[host.pk for host in workload.hosts]).prefetch_related("releases").order_by("name")
+    ):
         by_shape[host.shape].append(host)
-    found = False
-    for alike in by_shape.values():
-        alike.sort(key=lambda it: len(reservations.get_dependent_classes(it)))
+    has_hosts = False
+    for same_shape in by_shape.values():
+        same_shape.sort(key=lambda host: len(reservations.get_dependent_classes(host)))
         with_candidate, with_baseline = (
-            [it for it in alike if one in it.releases.all()] for one in (release, baseline)
+            [host for host in same_shape if build in host.releases.all()] for build in (release, baseline)
         )
-        both = [it for it in with_candidate if it in with_baseline]
+        both = [host for host in with_candidate if host in with_baseline]
         if with_candidate and with_baseline:
-            found = True
-            yield PlannedComparison(what, baseline, (both or with_candidate)[0], (both or with_baseline)[0])
-    if not found:
+            has_hosts = True
+            yield PlannedComparison(workload, baseline, (both or with_candidate)[0], (both or with_baseline)[0])
+    if not has_hosts:
         raise NoEligibleHost(
             f"Comparing for {place} takes a ready host that holds both {release} and {baseline}, or two of one shape. "
             f"`loadline release add {release} BROWSER_PATH` gives a host the candidate."
@@ -132,27 +138,27 @@ def start(
     quick: bool = False,
     confirmed: bool,
 ) -> tuple[list[Comparison], dict[ClassRegion, Refusal]]:
-    """Also gives those that were skipped."""
+    """Queue the planned comparisons. Return them, and the classes that were skipped."""
     advisory_locks.acquire("reservations")
     proposal = propose(actor, release, workload_class, region, quick=quick)
     if not confirmed:
         raise ConfirmationRequired(" ".join([*proposal.notices, "This needs confirmation."]))
     started = []
-    for it in proposal.planned:
+    for planned in proposal.planned:
         comparison = Comparison.objects.create(
-            workload_class=it.workload.workload_class,
-            region=it.workload.region,
+            workload_class=planned.workload.workload_class,
+            region=planned.workload.region,
             release=release,
-            baseline=it.baseline,
+            baseline=planned.baseline,
             actor=actor,
-            host=it.host,
-            baseline_host=it.baseline_host,
+            host=planned.host,
+            baseline_host=planned.baseline_host,
             quick=quick,
-            shape=it.host.shape,
-            os_image=it.host.os_image,
-            conditions=conditions.get_current_conditions(it.workload.workload_class, it.workload.region),
+            shape=planned.host.shape,
+            os_image=planned.host.os_image,
+            conditions=conditions.get_current_conditions(planned.workload.workload_class, planned.workload.region),
             progress="Waiting for the host.",
-            document=Findings(tolerances=get_tolerances(it.workload.workload_class)).model_dump(mode="json"),
+            document=Findings(tolerances=get_tolerances(planned.workload.workload_class)).model_dump(mode="json"),
         )
         event_log.record("comparison.waiting", comparison.pk, actor=actor, wake=False, **comparison.event_data)
         _start_if_hosts_free(comparison)
@@ -161,7 +167,10 @@ def start(
 
 
 def get_overall_verdict(compared: list[Comparison], skipped: dict[ClassRegion, Refusal]) -> Verdict:
-    verdicts = [Verdict(it.state) if it.state in list(Verdict) else Verdict.INCONCLUSIVE for it in compared]
+    verdicts = [
+        Verdict(comparison.state) if comparison.state in list(Verdict) else Verdict.INCONCLUSIVE
+        for comparison in compared
+    ]
     return confidence_intervals.get_worst_verdict(verdicts + [Verdict.INCONCLUSIVE] * len(skipped))
 
 
@@ -170,7 +179,7 @@ def get_timeout_s(comparison: Comparison) -> int:
 
 
 def _start_if_hosts_free(comparison: Comparison) -> None:
-    """Under the lock on reservations."""
+    """Reserve the comparison's hosts, if they are free, and send its tasks. The caller holds the reservations lock."""
     wanted = {comparison.host, comparison.baseline_host}
     if gone := wanted - set(hosts.live()):
         abort(comparison, f"The host {gone.pop()} was not ready when its turn came.")
@@ -178,18 +187,19 @@ def _start_if_hosts_free(comparison: Comparison) -> None:
     if reservations.live().filter(host__in=wanted).exists():
         return
     purpose = f"a comparison of {comparison.workload_class}"
-    held = {
-        it: reservations.reserve(comparison.actor, it, comparison.release, purpose, QUICK_TIMEOUT_S) for it in wanted
+    reserved = {
+        host: reservations.reserve(comparison.actor, host, comparison.release, purpose, QUICK_TIMEOUT_S)
+        for host in wanted
     }
     Comparison.objects.filter(pk=comparison.pk).update(
-        reservation=held[comparison.host], baseline_reservation=held[comparison.baseline_host]
+        reservation=reserved[comparison.host], baseline_reservation=reserved[comparison.baseline_host]
     )
     broker.enqueue_task(
-        reservations.get_task_queue_name(held[comparison.host].pk), f"{_TASK_PREFIX}run_on_host", comparison.pk
+        reservations.get_task_queue_name(reserved[comparison.host].pk), f"{_TASK_PREFIX}run_on_host", comparison.pk
     )
     if len(wanted) > 1:
         broker.enqueue_task(
-            reservations.get_task_queue_name(held[comparison.baseline_host].pk),
+            reservations.get_task_queue_name(reserved[comparison.baseline_host].pk),
             f"{_TASK_PREFIX}run_on_baseline_host",
             comparison.pk,
         )
@@ -197,7 +207,7 @@ def _start_if_hosts_free(comparison: Comparison) -> None:
 
 
 def advance_queue() -> None:
-    """Ends those whose hosts have gone back to work without them, and starts those whose turn has come."""
+    """Abort the comparisons whose reservations have ended, and start those whose hosts are now free."""
     unfinished = Comparison.objects.filter(state__in=OPEN_STATES)
     ended = Q(reservation__state=ReservationState.ENDED) | Q(baseline_reservation__state=ReservationState.ENDED)
     if not unfinished.filter(ended | Q(reservation=None)).exists():
@@ -247,7 +257,7 @@ def conclude(comparison: Comparison, verdict: Verdict, why: str, findings: Findi
 
 @transaction.atomic
 def abort(comparison: Comparison, why: str) -> None:
-    """It is inconclusive too, but has not been tried to its end."""
+    """End a comparison as inconclusive, recording that it did not run to completion."""
     for reservation in filter(None, (comparison.reservation, comparison.baseline_reservation)):
         reservations.end(reservation, "cut_off")
     _end(comparison, ComparisonState.INCONCLUSIVE, why)
@@ -264,7 +274,7 @@ def require_can_cancel(user: User, comparison: Comparison) -> None:
 @transaction.atomic
 def cancel(actor: User, comparison: Comparison) -> None:
     require_can_cancel(actor, comparison)
-    advisory_locks.acquire("reservations")  # or its turn could come between the cancel and the look at its reservations
+    advisory_locks.acquire("reservations")  # otherwise it could reserve its hosts just after their release
     ended = _end(comparison, ComparisonState.CANCELLED, f"{actor} cancelled it.", actor)
     if not ended and comparison.state != ComparisonState.CANCELLED:
         raise Conflict(f"The comparison has ended already, as {comparison.state}.")

@@ -1,4 +1,4 @@
-"""From the blocks of a comparison to its verdict. Pure."""
+"""Compute a comparison's figures and verdict from its blocks. No database access."""
 
 import math
 import statistics
@@ -11,9 +11,9 @@ from apps.rollouts.comparison.confidence_intervals import Verdict
 from apps.rollouts.evidence import Block, Figure, Findings, Side, Tolerances
 
 MIN_COMPLETION_TOLERANCE = 0.05
-"""Tolerated even under a stricter objective: it takes 70 jobs to rule out this much, and 350 for one point."""
+"""Applies even under a stricter objective: ruling out a drop of 5 points takes 70 jobs, and of 1 point 350."""
 _UNSEEN_FAILURES = 3.5
-"""So many can be due in a run of jobs, and by a chance of 3% not one of them come."""
+"""When this many failures are expected in a run of jobs, there is still a 3% chance that none occurs."""
 
 
 class Metric(NamedTuple):
@@ -22,7 +22,7 @@ class Metric(NamedTuple):
     read: Callable[[Block], float]
     tolerance: str
     floor: float
-    """A change smaller than this is tolerated, however small the figure."""
+    """A change smaller than this is always tolerated."""
     more_is_better: bool = False
 
 
@@ -31,7 +31,7 @@ def _build_phase_reader(name: str, rank: str) -> Callable[[Block], float]:
 
 
 def _count_jobs(block: Block) -> int:
-    """Whether a job completes is told by all that the block ran, warm or not."""
+    """Count every job that the block ran, including its warm-up."""
     return block.step.completed + sum(block.step.failures.values()) + block.step.unobserved_jobs
 
 
@@ -55,47 +55,52 @@ METRICS = (
 
 
 def get_side(index: int) -> Side:
-    """Baseline, candidate, candidate, baseline: a steady drift then favours neither."""
+    """Return the side that runs a block. The order is baseline, candidate, candidate, baseline, to cancel out drift."""
     return Side.BASELINE if index % 4 in (0, 3) else Side.CANDIDATE
 
 
 def compare_metrics(blocks: Sequence[Block], tolerances: Tolerances) -> list[Figure]:
-    """Each block is paired with its neighbour. It takes two pairs."""
-    whole = blocks[: len(blocks) // 2 * 2]
-    baseline, candidate = ([it for it in whole if it.side == side] for side in Side)
-    return [compare_metric(it, baseline, candidate, tolerances) for it in METRICS] if len(baseline) > 1 else []
+    """Return a figure for each metric, pairing neighbouring blocks. At least two pairs are needed."""
+    paired = blocks[: len(blocks) // 2 * 2]
+    baseline, candidate = ([block for block in paired if block.side == side] for side in Side)
+    return [compare_metric(metric, baseline, candidate, tolerances) for metric in METRICS] if len(baseline) > 1 else []
 
 
 def compare_metric(
-    measure: Metric, baseline: Sequence[Block], candidate: Sequence[Block], tolerances: Tolerances
+    metric: Metric, baseline: Sequence[Block], candidate: Sequence[Block], tolerances: Tolerances
 ) -> Figure:
-    before, after = ([measure.read(block) for block in side] for side in (baseline, candidate))
-    sign = -1 if measure.more_is_better else 1
+    before, after = ([metric.read(block) for block in side] for side in (baseline, candidate))
+    sign = -1 if metric.more_is_better else 1
     worse_by = confidence_intervals.get_mean_interval(
         [sign * (new - old) for old, new in zip(before, after, strict=True)]
     )
-    if measure.name == "completion":
-        # Blocks without a failure do not vary at all, so their interval has no width however few their jobs are.
+    if metric.name == "completion":
+        # Blocks without failures have no variance, so their interval would have no width however few jobs they ran.
         failed = sum(map(_count_failures, candidate))
         unseen = 100 * (_UNSEEN_FAILURES + 2 * math.sqrt(failed)) / max(1, sum(map(_count_jobs, candidate)))
         worse_by = worse_by._replace(high=max(worse_by.high, worse_by.mean + unseen))
-    tolerated = max(measure.floor, getattr(tolerances, measure.tolerance) * statistics.fmean(before))
+    tolerated = max(metric.floor, getattr(tolerances, metric.tolerance) * statistics.fmean(before))
     numbers = {"baseline": statistics.fmean(before), "candidate": statistics.fmean(after), "tolerated": tolerated}
     numbers |= {"worse_by": worse_by.mean, "low": worse_by.low, "high": worse_by.high}
     return Figure(
-        name=measure.name,
-        unit=measure.unit,
+        name=metric.name,
+        unit=metric.unit,
         verdict=confidence_intervals.get_verdict(worse_by, tolerated, len(before)),
         **{name: round(value, 3) for name, value in numbers.items()},
     )
 
 
 def get_verdict(findings: Findings) -> tuple[Verdict, str]:
-    """With the reason, which holds nothing of the pages."""
-    by_verdict = {it: [one for one in findings.figures if one.verdict == it] for it in Verdict}
-    reasons = [_describe_regression(it) for it in by_verdict[Verdict.BLOCKED]]
-    if by_aspect := {it.aspect: it.summary for it in reversed(findings.output or ()) if it.differs}:
-        reasons += ["Its output differs.", *(f"{it.capitalize()}: {by_aspect[it]}" for it in sorted(by_aspect))]
+    """Return the verdict and its reason, which contains no page content."""
+    by_verdict = {verdict: [one for one in findings.figures if one.verdict == verdict] for verdict in Verdict}
+    reasons = [_describe_regression(figure) for figure in by_verdict[Verdict.BLOCKED]]
+    if by_aspect := {
+        difference.aspect: difference.summary for difference in reversed(findings.output or ()) if difference.differs
+    }:
+        reasons += [
+            "Its output differs.",
+            *(f"{aspect.capitalize()}: {by_aspect[aspect]}" for aspect in sorted(by_aspect)),
+        ]
     if reasons:
         return Verdict.BLOCKED, " ".join(reasons)
     if (
@@ -104,7 +109,7 @@ def get_verdict(findings: Findings) -> tuple[Verdict, str]:
         or findings.output is None
     ):
         return Verdict.INCONCLUSIVE, "There were too few blocks, or too few outputs, to judge by."
-    if unsure := [it.name for it in by_verdict[Verdict.INCONCLUSIVE]]:
+    if unsure := [figure.name for figure in by_verdict[Verdict.INCONCLUSIVE]]:
         return Verdict.INCONCLUSIVE, f"A regression beyond the tolerance is not ruled out for: {', '.join(unsure)}."
     return Verdict.PASS, "No figure is worse by more than its tolerance, and the output is the same."
 

@@ -1,4 +1,4 @@
-"""The command line of `loadline release`."""
+"""The subcommands and options of `loadline release`."""
 
 from django.core.management.base import CommandParser
 

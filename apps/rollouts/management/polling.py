@@ -1,4 +1,4 @@
-"""Waiting for hosts, from a command. It polls: on a host that compares, a listener would wake for every trial job."""
+"""Wait for hosts and comparisons from a command. It polls, because LISTEN would wake it for every trial job."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -20,30 +20,32 @@ def get_hosts_without(release: Release) -> list[str]:
 
 
 def wait_for_hosts(release: Release) -> None:
-    """Not for long, since a host on another machine has no copy to report."""
+    """Wait briefly for live hosts to report the build. Hosts on other machines have no copy to report."""
     until = time.monotonic() + _HOST_WAIT_S
     while get_hosts_without(release) and time.monotonic() < until:
         time.sleep(_POLL_INTERVAL_S)
 
 
-def wait_for_comparisons(started: Sequence[Comparison], tell: Callable[[str], None]) -> None:
-    """Until all have ended."""
-    labels = {it.pk: f"{it}, {it.workload_class} in {it.region}" for it in started}
-    light = Comparison.objects.filter(pk__in=labels).order_by("pk").values_list("pk", "state", "progress")
-    told: dict[int, str] = {}
-    mind_at = 0.0
-    outage = OutageLog("Following the comparisons")
+def wait_for_comparisons(started: Sequence[Comparison], write: Callable[[str], None]) -> None:
+    """Report the progress of the comparisons until all have ended."""
+    labels = {
+        comparison.pk: f"{comparison}, {comparison.workload_class} in {comparison.region}" for comparison in started
+    }
+    progress_rows = Comparison.objects.filter(pk__in=labels).order_by("pk").values_list("pk", "state", "progress")
+    last_written: dict[int, str] = {}
+    cleanup_at = 0.0
+    outage = OutageLog("Polling the comparisons")
     while True:
         with outage.retrying():
-            if time.monotonic() >= mind_at:  # with nothing else running, nobody would
+            if time.monotonic() >= cleanup_at:  # no other process may be running to do this
                 reaper.end_overdue()
                 comparison_services.advance_queue()
-                mind_at = time.monotonic() + _CLEANUP_INTERVAL_S
-            rows = list(light.all())
+                cleanup_at = time.monotonic() + _CLEANUP_INTERVAL_S
+            rows = list(progress_rows.all())
             for pk, state, progress in rows:
-                if told.get(pk) != (text := progress if state in OPEN_STATES else state):
-                    told[pk] = text
-                    tell(f"{labels[pk]}: {text}")
+                if last_written.get(pk) != (text := progress if state in OPEN_STATES else state):
+                    last_written[pk] = text
+                    write(f"{labels[pk]}: {text}")
             if not any(state in OPEN_STATES for _, state, _ in rows):
                 return
             time.sleep(_POLL_INTERVAL_S)

@@ -1,4 +1,4 @@
-"""Judges every artifact and value of a candidate's samples against the baseline's."""
+"""Compare every artifact and result value of the candidate's samples with the baseline's."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -21,7 +21,7 @@ from apps.rollouts.output_diff.variation import (
 
 T = TypeVar("T")
 Runs = dict[int, T]
-"""By the sample's place on its side; a sample that lacks the thing is left out."""
+"""Keyed by the sample's index on its side. A sample that lacks the file or value is left out."""
 
 _SIZE_SHARE, _SIZE_BYTES = 0.3, 1024
 
@@ -33,107 +33,110 @@ class _DiffCollector:
     pictures: dict[str, tuple[ImageComparison, Runs[ComparedImage], Runs[ComparedImage]]] = field(default_factory=dict)
 
     def add(self, name: str, runs: Iterable[int], *findings: AspectResult) -> None:
-        for found in findings:
+        for finding in findings:
             self.differences.append(
-                Difference(name=name, aspect=found.aspect, differs=found.differs, summary=found.summary)
+                Difference(name=name, aspect=finding.aspect, differs=finding.differs, summary=finding.summary)
             )
-            for run, distance in zip(runs, found.distances, strict=False):
-                # The pair on show must be one that has the reported difference, however small it is.
-                self.distances[run] += distance * (1 if found.differs else 1e-6)
+            for run, distance in zip(runs, finding.distances, strict=False):
+                # The pair that is shown must have the reported difference, however small it is.
+                self.distances[run] += distance * (1 if finding.differs else 1e-6)
 
 
 def compare_samples(baseline: Sequence[OutputSample], candidate: Sequence[OutputSample]) -> OutputDiff:
     if min(len(baseline), len(candidate)) < MIN_DIFFERING_RUNS:
         raise ValueError(f"Comparing output needs at least {MIN_DIFFERING_RUNS} samples on each side.")
-    tally = _DiffCollector([0.0] * len(candidate))
-    lasting = set(baseline[0].files).intersection(*(one.files for one in baseline))
-    files = ([_normalise_file_names(one.files, lasting) for one in side] for side in (baseline, candidate))
-    for name, before, after in _match_by_name(tally, *files):
-        _compare_file(tally, name, before, after)
+    collector = _DiffCollector([0.0] * len(candidate))
+    stable_names = set(baseline[0].files).intersection(*(one.files for one in baseline))
+    files = ([_normalise_file_names(one.files, stable_names) for one in side] for side in (baseline, candidate))
+    for name, before, after in _match_by_name(collector, *files):
+        _compare_file(collector, name, before, after)
     for name, before, after in _match_by_name(
-        tally, [one.values for one in baseline], [one.values for one in candidate]
+        collector, [one.values for one in baseline], [one.values for one in candidate]
     ):
-        tally.add(name, after, *compare_values(list(before.values()), list(after.values())))
-    worst = tally.distances.index(max(tally.distances))
+        collector.add(name, after, *compare_values(list(before.values()), list(after.values())))
+    worst = collector.distances.index(max(collector.distances))
 
     def distance(run: int) -> float:
         one, other = baseline[run], candidate[worst]
         return sum(one.values.get(name) != value for name, value in other.values.items()) / 1000 + sum(
             pictures.get_distance(before[run], after[worst]) if run in before else 1
-            for pictures, before, after in tally.pictures.values()
+            for pictures, before, after in collector.pictures.values()
             if worst in after
         )
 
     marked = {
-        name: pictures.draw_differences(after.get(worst)) for name, (pictures, _, after) in tally.pictures.items()
+        name: pictures.draw_differences(after.get(worst)) for name, (pictures, _, after) in collector.pictures.items()
     }
-    return OutputDiff(tally.differences, baseline[min(range(len(baseline)), key=distance)], candidate[worst], marked)
+    return OutputDiff(
+        collector.differences, baseline[min(range(len(baseline)), key=distance)], candidate[worst], marked
+    )
 
 
-def _normalise_file_names(files: Mapping[str, OutputFile], lasting: Set[str]) -> dict[str, OutputFile]:
-    """A download's name can hold the time, or a random id. Such files are matched by their order."""
+def _normalise_file_names(files: Mapping[str, OutputFile], stable_names: Set[str]) -> dict[str, OutputFile]:
+    """Rename files whose names vary, such as downloads with a timestamp or a random id, to match them by order."""
     numbers = itertools.count(1)
-    return {name if name in lasting else f"download {next(numbers)}": file for name, file in files.items()}
+    return {name if name in stable_names else f"download {next(numbers)}": file for name, file in files.items()}
 
 
 def _match_by_name(
-    tally: _DiffCollector, baseline: Sequence[Mapping[str, Any]], candidate: Sequence[Mapping[str, Any]]
+    collector: _DiffCollector, baseline: Sequence[Mapping[str, Any]], candidate: Sequence[Mapping[str, Any]]
 ) -> Iterable[tuple[str, Runs[Any], Runs[Any]]]:
-    """Only what every baseline run has."""
+    """Yield each name that every baseline run has, with its baseline and candidate runs. Record those missing."""
     for name in baseline[0]:
         if all(name in run for run in baseline):
             missing = [name not in run for run in candidate]
             if any(missing):
-                tally.add(name, range(len(candidate)), compare_by_count("missing", missing, "Missing"))
+                collector.add(name, range(len(candidate)), compare_by_count("missing", missing, "Missing"))
             if after := {at: run[name] for at, run in enumerate(candidate) if name in run}:
                 yield name, {at: run[name] for at, run in enumerate(baseline)}, after
 
 
 def read_file(content_type: str, size: int, stream: IO[bytes]) -> OutputFile:
-    """Read as much of a stored file as `judge` looks at."""
+    """Read as much of a stored file as `compare_samples` needs."""
     is_decoded = OutputFile(content_type, b"").media_type in (*FORMATS, "application/pdf")
     data = stream.read() if is_decoded else stream.read(MAX_TEXT_LENGTH)
     return OutputFile(content_type, data, unread_bytes=size - len(data))
 
 
-def _compare_file(tally: _DiffCollector, name: str, before: Runs[OutputFile], after: Runs[OutputFile]) -> None:
+def _compare_file(collector: _DiffCollector, name: str, before: Runs[OutputFile], after: Runs[OutputFile]) -> None:
     before, after = (
         {at: replace(one, content_type=one.media_type) for at, one in side.items()} for side in (before, after)
     )
     types = {file.content_type for file in before.values()}
     retyped = [file.content_type not in types for file in after.values()]
     if any(retyped):
-        tally.add(name, after, compare_by_count("type", retyped, "Of another type"))
+        collector.add(name, after, compare_by_count("type", retyped, "Of another type"))
     old, new = ([file.size for file in side.values()] for side in (before, after))
     if types <= FORMATS.keys():
-        summary = f"Bytes: {format_range(new)} in candidate runs, {format_range(old)} in baseline runs; that is up to the encoder."
-        tally.add(name, after, AspectResult("size", False, summary))
-        _compare_images(tally, name, before, after)
+        sizes = f"{format_range(new)} in candidate runs, {format_range(old)} in baseline runs"
+        summary = f"Bytes: {sizes}; that is up to the encoder."
+        collector.add(name, after, AspectResult("size", False, summary))
+        _compare_images(collector, name, before, after)
         return
-    tally.add(
+    collector.add(
         name, after, compare_numbers("size", "Bytes", old, new, _SIZE_SHARE * min(old) + min(_SIZE_BYTES, min(old) / 2))
     )
     if types == {"application/pdf"}:
         pdfs = _parse_distinct_files(read_pdf, before, after)
-        old_pdfs, new_pdfs = _keep_readable(tally, name, pdfs, before, after)
+        old_pdfs, new_pdfs = _keep_readable(collector, name, pdfs, before, after)
         if old_pdfs and new_pdfs:
-            tally.add(name, new_pdfs, *compare_pdfs(list(old_pdfs.values()), list(new_pdfs.values())))
+            collector.add(name, new_pdfs, *compare_pdfs(list(old_pdfs.values()), list(new_pdfs.values())))
     elif all(kind.startswith("text/") or kind.endswith(("json", "xml")) for kind in types):
         words = _parse_distinct_files(
             lambda data: count_words(data[:MAX_TEXT_LENGTH].decode(errors="replace")), before, after
         )
         note = " (only the start of a long text is read)" if max(*old, *new) > MAX_TEXT_LENGTH else ""
         old_words, new_words = ([words[file] for file in side.values()] for side in (before, after))
-        tally.add(name, after, compare_words(old_words, new_words, note))
+        collector.add(name, after, compare_words(old_words, new_words, note))
 
 
-def _compare_images(tally: _DiffCollector, name: str, before: Runs[OutputFile], after: Runs[OutputFile]) -> None:
+def _compare_images(collector: _DiffCollector, name: str, before: Runs[OutputFile], after: Runs[OutputFile]) -> None:
     reference, read = read_images(list(before.values()), list(after.values()))
-    old, new = _keep_readable(tally, name, read, before, after)
+    old, new = _keep_readable(collector, name, read, before, after)
     if reference and old and new:
         pictures = ImageComparison(reference, list(old.values()), list(new.values()))
-        tally.add(name, new, *pictures.compare())
-        tally.pictures[name] = pictures, old, new
+        collector.add(name, new, *pictures.compare())
+        collector.pictures[name] = pictures, old, new
 
 
 def _parse_distinct_files(
@@ -143,7 +146,7 @@ def _parse_distinct_files(
 
 
 def _keep_readable(
-    tally: _DiffCollector,
+    collector: _DiffCollector,
     name: str,
     read: Mapping[OutputFile, T | None],
     before: Runs[OutputFile],
@@ -152,12 +155,14 @@ def _keep_readable(
     old, new = ({at: one for at, file in side.items() if (one := read[file]) is not None} for side in (before, after))
     if len(old) < MIN_DIFFERING_RUNS:
         summary = f"Nothing can be told: it is damaged or too large in {len(before) - len(old)} baseline runs."
-        tally.add(name, after, AspectResult("unreadable", False, summary))
+        collector.add(name, after, AspectResult("unreadable", False, summary))
         return {}, {}
     if len(new) < len(after):
-        found = compare_by_count("unreadable", [at not in new for at in after], "Damaged or too large")
+        finding = compare_by_count("unreadable", [at not in new for at in after], "Damaged or too large")
         excused = len(old) < len(before)
-        tally.add(
-            name, after, AspectResult(found.aspect, found.differs and not excused, found.summary, found.distances)
+        collector.add(
+            name,
+            after,
+            AspectResult(finding.aspect, finding.differs and not excused, finding.summary, finding.distances),
         )
     return old, new

@@ -1,4 +1,4 @@
-"""Finds the cells in which one picture differs from a reference, also where its content has moved up or down."""
+"""Find the cells in which an image differs from a reference, allowing for content that has moved up or down."""
 
 import io
 import math
@@ -15,7 +15,7 @@ Cell = tuple[int, int]
 Cells = frozenset[Cell]
 
 CELL_SIZE = 16
-# Image.open would warn of a picture that is smaller than the largest screenshot.
+# Image.open would emit a DecompressionBombWarning for images smaller than the largest screenshot.
 FORMATS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
     "image/png": PngImagePlugin.PngImageFile,
     "image/jpeg": JpegImagePlugin.JpegImageFile,
@@ -23,7 +23,7 @@ FORMATS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
 }
 _MAX_PIXELS = 125_000_000
 _WORKING_PIXELS = 4_000_000
-# Shows through where a picture is transparent, so it is no colour that a page is likely to paint.
+# Fills transparent areas, so it is a colour that a page is unlikely to use.
 _BACKDROP = (200, 170, 210)
 # Out of 255. Once blurred, an edge that has moved by half a pixel stays under both.
 _EDGE_THRESHOLD, _TINT_THRESHOLD = 44, 12
@@ -46,16 +46,16 @@ def get_reduction_factor(size: tuple[int, int]) -> int:
 
 
 def decode(file: OutputFile, frame: tuple[int, int]) -> Image.Image | None:
-    """The part of the picture that lies in the frame, reduced as the frame's size demands."""
+    """Decode the part of the image that lies within `frame`, scaled down if the frame is large."""
     factor = get_reduction_factor(frame)
     try:
-        whole = FORMATS[file.content_type](io.BytesIO(file.data))
-        width, height = min(whole.width, frame[0]), min(whole.height, frame[1])
+        source = FORMATS[file.content_type](io.BytesIO(file.data))
+        width, height = min(source.width, frame[0]), min(source.height, frame[1])
         picture = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)), _BACKDROP)
         step = factor * max(1, _WORKING_PIXELS // (width * factor))
         for top in range(0, height, step):  # in strips, so that a huge picture is in memory only once
-            strip = whole.crop((0, top, width, min(top + step, height)))
-            strip = strip.convert("RGBA" if whole.has_transparency_data else "RGB").reduce(factor)
+            strip = source.crop((0, top, width, min(top + step, height)))
+            strip = strip.convert("RGBA" if source.has_transparency_data else "RGB").reduce(factor)
             picture.paste(strip, (0, top // factor), strip if strip.mode == "RGBA" else None)
     except Exception:
         return None
@@ -66,7 +66,7 @@ def decode(file: OutputFile, frame: tuple[int, int]) -> Image.Image | None:
 class ChangedCells:
     in_place: Cells
     anywhere: Cells
-    """The cells that are not found higher or lower either."""
+    """The cells that still differ after every vertical shift has been tried."""
     has_shifted: bool
     is_blank: bool
 
@@ -95,7 +95,7 @@ class ReferenceImage:
         return [shift for shift, count in best if count >= max(_MIN_VOTES, best[0][1] / 8)]
 
     def _find_differing_cells(self, blurred: Image.Image, shift: int, strictness: int) -> Cells:
-        # What the picture does not cover counts as equal: it has moved out of view, or the dimensions tell of it.
+        # Areas that the image does not cover count as equal: they moved out of view, or the size check reports them.
         moved = self._blurred.copy()
         moved.paste(blurred, (0, -shift))
         edges = (
@@ -108,7 +108,9 @@ class ReferenceImage:
             edges.point(_build_threshold_table(_EDGE_PIXELS - 1)),
             tints.point(_build_threshold_table(_TINT_THRESHOLD // strictness)),
         )
-        return frozenset((at % self.columns, at // self.columns) for at, flag in enumerate(flags.tobytes()) if flag)
+        return frozenset(
+            (index % self.columns, index // self.columns) for index, flag in enumerate(flags.tobytes()) if flag
+        )
 
 
 def _build_threshold_table(level: int) -> list[int]:
@@ -129,12 +131,12 @@ def _is_blank(picture: Image.Image) -> bool:
 
 
 def _landmarks(picture: Image.Image) -> dict[tuple[int, bytes], int]:
-    """The first row at which each coarse pattern of three rows is seen, in each of a few upright slabs."""
-    found: dict[tuple[int, bytes], int] = {}
+    """Return the first row at which each coarse three-row pattern occurs, in each of a few vertical bands."""
+    first_rows: dict[tuple[int, bytes], int] = {}
     coarse = picture.convert("L").resize((_VERTICAL_BANDS * 8, picture.height), Image.Resampling.BOX)
     coarse = coarse.point([level // 16 for level in range(256)])
-    for slab in range(_VERTICAL_BANDS):
-        rows = coarse.crop((slab * 8, 0, slab * 8 + 8, coarse.height)).tobytes()
+    for band in range(_VERTICAL_BANDS):
+        rows = coarse.crop((band * 8, 0, band * 8 + 8, coarse.height)).tobytes()
         for row in range(coarse.height - 2):
-            found.setdefault((slab, rows[row * 8 : row * 8 + 24]), row)
-    return found
+            first_rows.setdefault((band, rows[row * 8 : row * 8 + 24]), row)
+    return first_rows

@@ -1,4 +1,4 @@
-"""Compares pictures outside the cells that vary between baseline runs."""
+"""Compare images, ignoring the cells that vary between baseline runs."""
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,7 +29,7 @@ from apps.rollouts.output_diff.variation import (
 
 _TOLERATED_CELLS = 2
 _MAX_VARYING_SHARE = 0.9
-# Baseline runs are held to finer thresholds, so that a slow fade is masked before it can count against a candidate.
+# Baseline runs use lower thresholds, so that a slow fade is masked before it can count against a candidate.
 _BASELINE_STRICTNESS = 2
 
 
@@ -42,7 +42,7 @@ class ComparedImage:
 def read_images(
     baseline: Sequence[OutputFile], candidate: Sequence[OutputFile]
 ) -> tuple[ReferenceImage | None, dict[OutputFile, ComparedImage | None]]:
-    """Each distinct file against the shortest baseline. None stands for a file that cannot be read."""
+    """Compare each distinct file with the shortest baseline image. An unreadable file maps to None."""
     reference, frame = None, (0, 0)
     sizes = {file: get_image_size(file) for file in (*baseline, *candidate)}
     pictures: dict[OutputFile, ComparedImage | None] = dict.fromkeys(sizes)
@@ -79,7 +79,7 @@ class ImageComparison:
         return self._get_area_share(baseline.changes.in_place ^ candidate.changes.in_place)
 
     def draw_differences(self, candidate: ComparedImage | None) -> OutputFile:
-        """On the reference, since the cells are its own."""
+        """Return a PNG of the reference image, with the differing cells in red and the masked cells in blue."""
         picture = Image.blend(self.reference.picture, Image.new("RGB", self.reference.picture.size, "white"), 0.5)
         draw = ImageDraw.Draw(picture, "RGBA")
         faults = self._faults[self.candidate.index(candidate)] if candidate else frozenset()
@@ -93,7 +93,7 @@ class ImageComparison:
         if self._baseline_shifts:
             return changes.anywhere
         if changes.has_shifted and not all(picture.changes.has_shifted for picture in self.candidate):
-            # Varying text may wrap in just these runs, and push down what comes right after it.
+            # Varying text may wrap in only these runs, and push down what follows it.
             top = min(y for _, y in changes.in_place - changes.anywhere)
             if any(-1 <= top - y <= 2 for _, y in self._mask):
                 return changes.anywhere
@@ -106,7 +106,7 @@ class ImageComparison:
     def _compare_dimensions(self) -> AspectResult:
         before = list(zip(*(picture.size for picture in self.baseline), strict=True))
         after = list(zip(*(picture.size for picture in self.candidate), strict=True))
-        # Where content varies, its size can too, although no baseline run happened to show it.
+        # Where content varies its size can vary too, even if no baseline run showed that.
         floor = 4 * CELL_SIZE if self._mask else 2
         wrong = list(map(max, find_outliers(before[0], after[0], floor), find_outliers(before[1], after[1], floor)))
         summary = (
@@ -139,7 +139,7 @@ def _build_mask(varying: Iterable[Cells]) -> Cells:
 
 
 def _find_horizontal_runs(mask: Cells) -> Iterator[tuple[Cell, Cell]]:
-    """The first and last cell of each unbroken stretch of a row."""
+    """Yield the first and last cell of each unbroken horizontal run."""
     for x, y in mask:
         if (x - 1, y) not in mask:
             end = x
@@ -149,13 +149,13 @@ def _find_horizontal_runs(mask: Cells) -> Iterator[tuple[Cell, Cell]]:
 
 
 def _subtract_mask(changed: Cells, mask: Cells) -> Cells:
-    """A varying line can be longer or shorter than in any baseline run, so the mask follows it for some way."""
+    """Return the changed cells outside the mask, which extends sideways because a varying line can be longer."""
     faults = set(changed - mask)
     for first, last in _find_horizontal_runs(mask) if faults else ():
         reach = 4 * (last[0] - first[0] + 1)
         for (x, y), step in ((first, -1), (last, 1)):
-            for at in range(x + step, x + step * reach, step):
-                if (at, y) not in changed and (at + step, y) not in changed:
+            for column in range(x + step, x + step * reach, step):
+                if (column, y) not in changed and (column + step, y) not in changed:
                     break
-                faults.discard((at, y))
+                faults.discard((column, y))
     return frozenset(faults)

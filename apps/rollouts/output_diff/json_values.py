@@ -1,4 +1,4 @@
-"""Compares a job's values: what is constant must stay so, and what varies must keep its type."""
+"""Compare the JSON values that jobs return: constant parts must stay equal, and varying parts must keep their type."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -47,12 +47,12 @@ def _is_empty(value: Any) -> bool:
 
 
 def _has_content(value: Any) -> bool:
-    """A list of one or two items may well have none the next time."""
+    """Return true if the value is not expected ever to be empty, as a list of one or two items may be."""
     return isinstance(value, str | list | dict) and len(value) > (2 if isinstance(value, list) else 0)
 
 
 def _get_json_type(value: Any) -> type:
-    # JSON has one kind of number, and a random one is sometimes whole.
+    # JSON has one number type, and a random number is sometimes whole.
     return float if type(value) is int else type(value)
 
 
@@ -94,10 +94,10 @@ def _walk_list(baseline: Sequence[list[Any]], value: list[Any], path: JsonPath) 
     if len({len(other) for other in baseline}) == 1:
         if len(value) != len(baseline[0]):
             yield path
-        for at, item in enumerate(value[: min(len(baseline[0]), _MAX_CHILDREN)]):
-            yield from _walk([other[at] for other in baseline], item, (*path, at))
+        for index, item in enumerate(value[: min(len(baseline[0]), _MAX_CHILDREN)]):
+            yield from _walk([other[index] for other in baseline], item, (*path, index))
     else:
-        # Places mean nothing in lists of varying length, so an item is held to what all items share.
+        # Positions mean nothing in lists of varying length, so compare each item with what all items have in common.
         items = [item for other in baseline for item in other[:10]]
         if len(items) >= len(baseline):
             for item in value[:10]:

@@ -1,4 +1,4 @@
-"""Compares PDFs by their pages, text, fonts, images and amount of drawing, and never by their metadata."""
+"""Compare PDFs by their pages, text, fonts, images and amount of drawing. Metadata is ignored."""
 
 import io
 from collections import Counter
@@ -19,7 +19,7 @@ _MAX_OBJECTS = 2000
 
 
 class _OperatorLimitError(BaseException):
-    """Not an Exception, because pypdf swallows those inside a form."""
+    """Stops text extraction. It is not an Exception, because pypdf swallows those inside a form XObject."""
 
 
 @dataclass
@@ -64,12 +64,12 @@ def _read_words(pdf: PdfSummary, page: PageObject) -> None:
 
 
 def _take_unseen_objects(resources: Any, kind: str, seen: set[int]) -> list[Any]:
-    found = []
+    objects = []
     for reference in resources[kind].values() if kind in resources else ():
         if len(seen) < _MAX_OBJECTS and id(item := reference.get_object()) not in seen:
             seen.add(id(item))
-            found.append(item)
-    return found
+            objects.append(item)
+    return objects
 
 
 def _read_resources(pdf: PdfSummary, owner: Any, seen: set[int]) -> None:
@@ -77,7 +77,7 @@ def _read_resources(pdf: PdfSummary, owner: Any, seen: set[int]) -> None:
         return
     for font in _take_unseen_objects(owner["/Resources"], "/Font", seen):
         name = font["/FontDescriptor"].get("/FontName") if "/FontDescriptor" in font else font.get("/BaseFont")
-        pdf.fonts.add(str(name).rpartition("+")[2].lstrip("/"))  # before the plus is the subset's arbitrary tag
+        pdf.fonts.add(str(name).rpartition("+")[2].lstrip("/"))  # the part before the plus is a random subset tag
     for item in _take_unseen_objects(owner["/Resources"], "/XObject", seen):
         if item.get("/Subtype") == "/Image":
             pdf.images += 1
@@ -92,14 +92,14 @@ def compare_pdfs(baseline: Sequence[PdfSummary], candidate: Sequence[PdfSummary]
         return [getattr(pdf, attribute) for pdf in baseline], [getattr(pdf, attribute) for pdf in candidate]
 
     note = " (only the start of a long PDF is read)" if any(pdf.is_partial for pdf in (*baseline, *candidate)) else ""
-    # Text of varying length may spill onto another page in just the candidate's runs.
+    # Text of varying length may spill onto another page in only the candidate's runs.
     spill = len({pdf.words.total() for pdf in baseline}) > 1
     papers = (
         find_outliers([pdf.paper[side] for pdf in baseline], [pdf.paper[side] for pdf in candidate], 2)
         for side in (0, 1)
     )
     fonts = set.intersection(*(pdf.fonts for pdf in baseline))
-    # An image that fails to load is replaced by an icon, so that their number alone would not tell.
+    # An image that fails to load is replaced by an icon, so the number of images alone would not show it.
     before, after = both("image_pixels")
     images = map(max, find_outliers(*both("images"), 0), find_outliers(before, after, 0.2 * min(before)))
     return [

@@ -1,4 +1,4 @@
-"""What goes into a comparison of output, and what comes out."""
+"""The inputs and the result of an output comparison."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ class OutputFile:
     content_type: str
     data: bytes
     unread_bytes: int = 0
-    """How much of the file follows `data`. Only images and PDFs are read to their end."""
+    """The size of the rest of the file, after `data`. Only images and PDFs are read in full."""
 
     @property
     def media_type(self) -> str:
@@ -25,7 +25,7 @@ class OutputFile:
 
 @dataclass(frozen=True)
 class OutputSample:
-    """What one successful job gave: its artifacts and its result, by name."""
+    """The artifacts and result values of one successful job, by name."""
 
     files: Mapping[str, OutputFile]
     values: Mapping[str, Any]
@@ -43,10 +43,10 @@ class Difference(BaseModel):
 @dataclass(frozen=True)
 class OutputDiff:
     differences: list[Difference]
-    """Every aspect that was looked at, differing or not."""
+    """Every aspect that was compared, whether or not it differs."""
     baseline: OutputSample
     """The baseline sample nearest to `candidate`."""
     candidate: OutputSample
     """The most different candidate sample."""
     marked: Mapping[str, OutputFile]
-    """For each picture, a PNG that shows where it differs and, fainter, what varies anyway."""
+    """For each image, a PNG that marks where it differs and, more faintly, what varies between baseline runs."""

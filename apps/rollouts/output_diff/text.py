@@ -1,4 +1,4 @@
-"""Compares texts by the words that every baseline run has."""
+"""Compare texts by the words that every baseline run has."""
 
 import re
 from collections import Counter
@@ -9,7 +9,7 @@ from apps.rollouts.output_diff.variation import AspectResult, count_leave_one_ou
 MAX_TEXT_LENGTH = 500_000
 _WORD = re.compile(r"[^\s<>,\"]+")
 _DIGIT = re.compile(r"\d")
-# Different sentences have a few words in common by chance.
+# Unrelated sentences share a few words by chance.
 _COMMON_WORDS = 4
 
 
@@ -18,7 +18,7 @@ def count_words(text: str) -> Counter[str]:
 
 
 def find_missing_words(baseline: Sequence[Counter[str]], run: Counter[str]) -> set[str]:
-    """Words of every baseline run that this one lacks, or has fewer of when their number is constant."""
+    """Return the words of every baseline run that this run lacks, or has fewer of when their count is constant."""
     return {
         word
         for word, count in baseline[0].items()

@@ -1,4 +1,4 @@
-"""How far candidate runs may stray, given how far baseline runs stray from each other."""
+"""Tests of whether candidate runs differ from baseline runs by more than baseline runs differ from each other."""
 
 from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# One odd run proves nothing: the last of all may be the only one to see a new minute, or a new day.
+# One differing run proves nothing: the last run may be the only one to see a new minute or a new day.
 MIN_DIFFERING_RUNS = 2
-# Few runs show only a part of the range that a figure has.
+# A few runs show only part of a number's true range.
 _RANGE_MULTIPLIER = 4
 
 
@@ -22,9 +22,12 @@ class AspectResult:
     """For each candidate run, how different it is, from 0 to 1."""
 
 
-def compare_by_count(aspect: str, wrong: Sequence[bool], what: str) -> AspectResult:
+def compare_by_count(aspect: str, wrong: Sequence[bool], description: str) -> AspectResult:
     return AspectResult(
-        aspect, sum(wrong) >= MIN_DIFFERING_RUNS, f"{what} in {sum(wrong)} of {len(wrong)} candidate runs.", wrong
+        aspect,
+        sum(wrong) >= MIN_DIFFERING_RUNS,
+        f"{description} in {sum(wrong)} of {len(wrong)} candidate runs.",
+        wrong,
     )
 
 
@@ -48,14 +51,14 @@ def compare_numbers(
 
 
 def count_leave_one_out_faults(runs: Sequence[T], faults: Callable[[list[T], T], Set[Hashable]]) -> list[int]:
-    """How many faults each baseline run would have, were it the candidate."""
+    """Return how many faults each baseline run has when it is compared with the other baseline runs."""
     if len(runs) < 2:
         return [0]
-    return [len(faults([*runs[:at], *runs[at + 1 :]], run)) for at, run in enumerate(runs)]
+    return [len(faults([*runs[:index], *runs[index + 1 :]], run)) for index, run in enumerate(runs)]
 
 
 def is_beyond_chance(faults: Sequence[Set[Hashable]], by_chance: Sequence[int], floor: float) -> bool:
-    """Chance puts each run's faults in another place, and a release puts them in the same one."""
+    """Return true if candidate runs share their faults. Random faults fall in different places in each run."""
     if len(faults) < MIN_DIFFERING_RUNS:
         return False
     in_all = set(faults[0]).intersection(*faults[1:])

@@ -1,4 +1,4 @@
-"""Giving a candidate a few groups beside the active release, and taking them back."""
+"""Start and stop canaries, which run a few groups on a candidate release beside the active one."""
 
 import math
 from collections.abc import Sequence
@@ -52,19 +52,19 @@ def _require_gate(actor: User, checklist: Checklist, *, for_evidence: bool) -> N
             raise refusal
         return
     require_owner_for_evidence(actor, workload_class)
-    excused = {it.shape for it in checklist.unmet if Fix.LIVE in it.fixes}
-    in_the_way = [it for it in checklist.unmet if it.shape not in excused or it.status == Status.BLOCKED]
-    if refusal := replace(checklist, items=in_the_way).get_refusal():
+    excused = {item.shape for item in checklist.unmet if Fix.LIVE in item.fixes}
+    blocking = [item for item in checklist.unmet if item.shape not in excused or item.status == Status.BLOCKED]
+    if refusal := replace(checklist, items=blocking).get_refusal():
         raise refusal
     if not excused:
         raise Conflict(f"{checklist.place} has its evidence already. Start an ordinary canary.")
 
 
 def _choose_hosts(checklist: Checklist, groups: int | None) -> list[Host]:
-    """One of each shape first."""
-    able = [it for it in checklist.hosts if it.mode == Mode.SERVING]
-    firsts = list({it.shape: it for it in reversed(able)}.values())
-    ordered = [*firsts, *(it for it in able if it not in firsts)]
+    """Choose the canary's hosts, taking one of each shape first."""
+    serving = [host for host in checklist.hosts if host.mode == Mode.SERVING]
+    firsts = list({host.shape: host for host in reversed(serving)}.values())
+    ordered = [*firsts, *(host for host in serving if host not in firsts)]
     if not ordered:
         raise NoEligibleHost(f"No serving host holds the release “{checklist.release}” for {checklist.place}.")
     if groups is not None and not 1 <= groups <= len(ordered):
@@ -73,7 +73,7 @@ def _choose_hosts(checklist: Checklist, groups: int | None) -> list[Host]:
 
 
 def end_stale_limits(actor: User, checklist: Checklist) -> None:
-    """Live jobs earn the provisional limit. A higher one on stale evidence must not come into force with them."""
+    """End limits above the provisional one whose measurement is stale. Live jobs justify only the provisional limit."""
     place, release = checklist.place, checklist.release
     for host in checklist.hosts:
         higher = limit_services.get_limits_in_force().filter(
@@ -96,7 +96,7 @@ def start(
     for_evidence: bool = False,
     reason: str = "",
 ) -> Canary:
-    """It passes the same gate as a promotion, unless it is how the class is to earn its evidence."""
+    """Start a canary. It must pass the gate like a promotion, unless its live jobs are to be the evidence."""
     validate_threshold(threshold := threshold or Threshold())
     reason = approval_requests.clean_comment(reason, "reason")
     advisory_locks.acquire("policy")
@@ -108,7 +108,7 @@ def start(
     checklist = gate.build_checklist(place, release)
     _require_gate(actor, checklist, for_evidence=for_evidence)
     blocked = Comparison.objects.filter(**place.lookup, release=release, state=ComparisonState.BLOCKED).last()
-    # Editing the class makes a block stale, and must not be a silent way around it.
+    # Editing the class makes a blocked comparison stale, which must not silently bypass it.
     if for_evidence and blocked and not reason:
         raise Invalid(f"{blocked} was blocked. Say why live jobs should run on this release all the same.", "reason")
     chosen: Sequence[Host] = _choose_hosts(checklist, groups)
@@ -122,12 +122,12 @@ def start(
         for_evidence=for_evidence,
         failure_rise=threshold.failure_rise,
         slowdown=threshold.slowdown,
-        images={it.shape: it.os_image for it in chosen},
+        images={host.shape: host.os_image for host in chosen},
         conditions=conditions.get_current_conditions(place.workload_class, place.region),
     )
     canary.hosts.set(chosen)
-    active_release.mark_canary_started(place, release, [it.pk for it in chosen])
-    names = [it.name for it in chosen]
+    active_release.mark_canary_started(place, release, [host.pk for host in chosen])
+    names = [host.name for host in chosen]
     event_log.record(
         "canary.running", canary.pk, actor=actor, wake=True, hosts=names, for_evidence=for_evidence, **canary.event_data
     )
@@ -136,9 +136,9 @@ def start(
 
 
 def end(canary: Canary, to: CanaryState, why: str, actor: User | None) -> bool:
-    """Under the lock on policy. Its groups finish the jobs that they have."""
+    """End a canary, letting its groups finish their jobs. The caller holds the policy lock."""
     figures = canary_metrics.get_figures(canary)
-    if to == CanaryState.STOPPED and figures.crossed:  # or stopping it ahead of the watch would keep its evidence good
+    if to == CanaryState.STOPPED and figures.crossed:  # or an early stop would keep its evidence valid
         to, why = CanaryState.ROLLED_BACK, figures.crossed
     fields = {"why": why, "figures": figures.model_dump(mode="json"), "finished_at": Now()}
     if ended := CANARY.move(canary, to, fields=fields, actor=actor, wake=True, why=why, **canary.event_data):
@@ -149,7 +149,7 @@ def end(canary: Canary, to: CanaryState, why: str, actor: User | None) -> bool:
 
 
 def can_undo(user: User, workload_class: WorkloadClass) -> bool:
-    """Stop a canary, or roll back."""
+    """Return true if the user may stop the class's canary or roll back its release."""
     return permissions.can_operate(user) or gate.can_review(user, workload_class)
 
 
@@ -168,7 +168,7 @@ def stop(actor: User, canary: Canary, reason: str = "") -> None:
 
 
 def roll_back_failing_canaries() -> None:
-    """Drains each canary that has crossed its threshold."""
+    """End each canary that has crossed its rollback threshold."""
     for canary in get_running():
         if crossed := canary_metrics.get_figures(canary).crossed:
             with transaction.atomic():

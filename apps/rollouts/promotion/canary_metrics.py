@@ -1,4 +1,4 @@
-"""A canary's live jobs, beside those of the active release."""
+"""Measure a canary's live jobs against those of the active release."""
 
 from collections import defaultdict
 from datetime import datetime, timedelta
@@ -16,9 +16,9 @@ from apps.rollouts.promotion import canary_threshold
 from apps.rollouts.promotion.canary_threshold import LiveAttempt
 
 WINDOW_JOBS = 200
-"""Of each release's jobs. A window, so that a canary which goes bad late is not excused by its good start.
+"""Only each release's latest jobs count, so that a good start does not hide a canary that fails later.
 
-Each shape's jobs are counted up to this too, which is more than the gate asks for.
+The count of jobs for each host shape has the same cap, which is more than the gate needs.
 """
 _MIN_CONCURRENT_JOBS = 20
 _MAX_LOOKBACK = timedelta(days=7)
@@ -26,15 +26,16 @@ _MAX_LOOKBACK = timedelta(days=7)
 
 def _read_latest(attempts: QuerySet[Attempt]) -> list[tuple[datetime, LiveAttempt]]:
     rows = attempts.values_list("started_at", F("finished_at") - F("started_at"), "error_kind")[:WINDOW_JOBS]
-    return [(at, LiveAttempt(held.total_seconds(), bool(kind))) for at, held, kind in rows]
+    return [(at, LiveAttempt(duration.total_seconds(), bool(kind))) for at, duration, kind in rows]
 
 
 def _get_finished_attempts(
     canary: Canary, release_id: int, since: datetime | Combinable, **where: list[Host]
 ) -> QuerySet[Attempt]:
-    """The latest first. No index has a release's attempts, so they are reached through its groups.
+    """Return a release's finished attempts for the canary's class, the latest first.
 
-    Otherwise the search for a few of them would read all of the class's, back to `since`.
+    Attempts have no index by release, so they are filtered by the release's groups and the time when those were open.
+    Otherwise finding a few would scan all of the class's attempts back to `since`.
     """
     groups = Group.objects.filter(release=release_id, host__region=canary.region_id, **where)
     groups = groups.filter(Q(closed_at=None) | Q(closed_at__gte=since))
@@ -42,7 +43,7 @@ def _get_finished_attempts(
     until = Case(When(is_open, then=Now()), default=Subquery(groups.order_by("-closed_at").values("closed_at")[:1]))
     ended = Attempt.objects.filter(counts_for=canary.workload_class_id, group__in=groups)
     ended = ended.filter(started_at__gte=since, started_at__lte=until)
-    # What a person or a rule stopped says nothing of the browser.
+    # Jobs that were cancelled or stopped by policy say nothing about the browser.
     ended = ended.exclude(finished_at=None).exclude(error_code="cancelled").exclude(error_kind="policy")
     return ended.order_by("-started_at")
 
@@ -50,27 +51,27 @@ def _get_finished_attempts(
 def get_figures(canary: Canary) -> LiveFigures:
     if canary.state != CanaryState.RUNNING:
         return LiveFigures.model_validate(canary.figures)
-    of_ours = partial(_get_finished_attempts, canary, canary.release_id, canary.created_at)
-    ours, theirs = (
-        _read_latest(of_ours()),
+    get_candidate_attempts = partial(_get_finished_attempts, canary, canary.release_id, canary.created_at)
+    candidate_attempts, baseline_attempts = (
+        _read_latest(get_candidate_attempts()),
         _read_latest(_get_finished_attempts(canary, canary.baseline_id, Now() - _MAX_LOOKBACK)),
     )
-    since = ours[-1][0] if ours else canary.created_at
-    # Of the same time where there are enough, so that a site's bad hour hits both alike.
-    beside = [it for at, it in theirs if at >= since]
-    baseline = beside if len(beside) >= _MIN_CONCURRENT_JOBS else [it for _, it in theirs]
-    found = canary_threshold.evaluate(baseline, [it for _, it in ours], canary.threshold)
+    since = candidate_attempts[-1][0] if candidate_attempts else canary.created_at
+    # Use baseline jobs from the same period if there are enough, so that a site's bad hour affects both alike.
+    concurrent = [attempt for at, attempt in baseline_attempts if at >= since]
+    baseline = concurrent if len(concurrent) >= _MIN_CONCURRENT_JOBS else [attempt for _, attempt in baseline_attempts]
+    figures = canary_threshold.evaluate(baseline, [attempt for _, attempt in candidate_attempts], canary.threshold)
     by_shape = defaultdict(list)
     for host in canary.hosts.all():
         by_shape[host.shape].append(host)
-        if host.shortage == Shortage.MEMORY and of_ours(host__in=[host])[:1]:
-            found.crossed = found.crossed or f"Its host {host} ran short of memory."
+        if host.shortage == Shortage.MEMORY and get_candidate_attempts(host__in=[host])[:1]:
+            figures.crossed = figures.crossed or f"Its host {host} ran short of memory."
     for shape, hosts in by_shape.items():
-        # Jobs that failed on both releases alike, as when the site is down, show nothing of the candidate.
-        done = of_ours(host__in=hosts).filter(error_kind="")
-        found.jobs_by_shape[shape] = len(done.values_list("pk")[:WINDOW_JOBS])
+        # Only successes count. Jobs that fail on both releases, as when the site is down, are no evidence.
+        succeeded = get_candidate_attempts(host__in=hosts).filter(error_kind="")
+        figures.jobs_by_shape[shape] = len(succeeded.values_list("pk")[:WINDOW_JOBS])
     groups = Group.objects.filter(host__in=canary.hosts.all(), release=canary.release_id, reservation=None)
     latest = groups.filter(created_at__gte=canary.created_at).exclude(started_at=None).order_by("-pk")[:2]
-    if [it.reason for it in latest] == ["launch_failed"] * 2:
-        found.crossed = f"Its browser does not start. {latest[0].detail}".strip()
-    return found
+    if [group.reason for group in latest] == ["launch_failed"] * 2:
+        figures.crossed = f"Its browser does not start. {latest[0].detail}".strip()
+    return figures

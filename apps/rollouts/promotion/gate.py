@@ -1,4 +1,4 @@
-"""What a release needs before a class may run on it. Every way to a canary or a promotion asks here."""
+"""The release gate: the evidence that a class needs before a canary or a promotion. Both always check it here."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -26,11 +26,11 @@ from apps.rollouts.promotion import canary_metrics
 from apps.rollouts.releases.active_release import ClassRegion
 
 _NEED_ORDER = ("host", "comparison", "measurement", "profiles", "limit", "live_jobs", "canary")
-"""In the order in which a person meets them."""
+"""The order in which a person works through them."""
 STALENESS_RELATIONS = ("workload_class__isolation", "workload_class__profile", "region", "release")
-"""The rows that judging a comparison's or a measurement's staleness reads."""
+"""The related rows that are read to decide whether a comparison or a measurement is stale."""
 MIN_LIVE_JOBS = 30
-"""That succeeded, on each shape of host, for a canary to count as evidence."""
+"""The successful jobs that a canary needs on each host shape to count as evidence."""
 
 
 class Status(State):
@@ -70,79 +70,79 @@ class Checklist:
     baseline: Release
     items: list[Item]
     hosts: list[Host]
-    """Those that are live, may run the class, and hold the release."""
+    """The live hosts that may run the class and have the release."""
     canary: Canary | None
 
     @property
     def unmet(self) -> list[Item]:
-        return [it for it in self.items if it.status != Status.MET]
+        return [item for item in self.items if item.status != Status.MET]
 
     def get_refusal(self) -> Refusal | None:
-        """A regression outranks stale evidence, and that outranks missing evidence."""
+        """Return the error to raise, if any. A regression outranks stale evidence, which outranks missing evidence."""
         kinds = {Status.BLOCKED: GateBlocked, Status.STALE: EvidenceStale, Status.MISSING: EvidenceMissing}
-        kind = next((kind for status, kind in kinds.items() if any(it.status == status for it in self.unmet)), None)
-        return kind and kind(f"For {self.place}: {' '.join(it.message for it in self.unmet)}")
+        kind = next((kind for status, kind in kinds.items() if any(item.status == status for item in self.unmet)), None)
+        return kind and kind(f"For {self.place}: {' '.join(item.message for item in self.unmet)}")
 
 
 def can_review(user: User, workload_class: WorkloadClass) -> bool:
-    """The reviewer is whoever promotes, and is recorded so."""
+    """Return true if the user may promote a release for the class, and so be recorded as its reviewer."""
     return permissions.can_approve(user, workload_class)
 
 
 def build_checklist(place: ClassRegion, release: Release, active: Release | None = None) -> Checklist:
-    """A caller that has just read the class's active release may give it."""
+    """Check every item of the gate. A caller that has already read the active release may pass it as `active`."""
     in_use = conditions.get_hosts_in_use(place.workload_class, place.region)
-    holders = list(hosts.live().filter(pk__in=[it.pk for it in in_use], releases=release).order_by("name"))
+    holders = list(hosts.live().filter(pk__in=[host.pk for host in in_use], releases=release).order_by("name"))
     running = Canary.objects.filter(**place.lookup, release=release, state=CanaryState.RUNNING)
     canary = running.select_related("baseline").first()
-    case = _ChecklistBuilder(place, release, active or place.get_active_release(), canary, in_use)
+    builder = _ChecklistBuilder(place, release, active or place.get_active_release(), canary, in_use)
     items = []
-    for shape in sorted({it.shape for it in in_use}) or [""]:
-        if any(it.shape == shape for it in holders):
-            items += case.check_evidence(shape)
+    for shape in sorted({host.shape for host in in_use}) or [""]:
+        if any(host.shape == shape for host in holders):
+            items += builder.check_evidence(shape)
         else:
             message = f"No ready host{f' of the shape {shape}' if shape else ''} holds the release “{release}”."
             items.append(Item("host", Status.MISSING, message, shape, (Fix.ADD,)))
-    items.append(case.check_profiles())
+    items.append(builder.check_profiles())
     if canary and (crossed := canary_metrics.get_figures(canary).crossed):
         items.append(Item("canary", Status.BLOCKED, f"Its canary is past the rollback threshold. {crossed}"))
-    items.sort(key=lambda it: _NEED_ORDER.index(it.need))
-    return Checklist(place, release, case.baseline, items, holders, canary)
+    items.sort(key=lambda item: _NEED_ORDER.index(item.need))
+    return Checklist(place, release, builder.baseline, items, holders, canary)
 
 
 def get_blocking_comparisons(release: Release) -> list[Comparison]:
-    """For every class in one query. The newest verdict counts, and an accepted regression holds nothing back."""
+    """Return, in one query, each class's newest comparison if it is blocked and its regression is not accepted."""
     place = ("workload_class", "region")
     decided = Comparison.objects.filter(release=release, state__in=[ComparisonState.PASS, ComparisonState.BLOCKED])
-    newest = decided.order_by(*(f"{it}_id" for it in place), "shape", "-pk").distinct(*place, "shape").values("pk")
-    uses = ClassRelease.objects.filter(release=release, **{it: OuterRef(it) for it in place})
+    newest = decided.order_by(*(f"{name}_id" for name in place), "shape", "-pk").distinct(*place, "shape").values("pk")
+    uses = ClassRelease.objects.filter(release=release, **{name: OuterRef(name) for name in place})
     blocked = decided.filter(pk__in=newest, state=ComparisonState.BLOCKED, acceptance=None)
-    held = blocked.exclude(Exists(uses.filter(state=ReleaseState.ACTIVE)))
-    return list(held.select_related("workload_class").defer("document").order_by("pk"))
+    blocking = blocked.exclude(Exists(uses.filter(state=ReleaseState.ACTIVE)))
+    return list(blocking.select_related("workload_class").defer("document").order_by("pk"))
 
 
 def get_profiles_to_approve(place: ClassRegion, release: Release) -> QuerySet[Profile]:
-    """Whatever a job may name today: each would be refused after the promotion."""
+    """Return the profiles that are approved on the active release but not on this one."""
     approved, active = profile_approvals.in_force().filter(**place.lookup), Release.objects.active_id(**place.lookup)
     in_use = Profile.objects.filter(pk__in=approved.filter(release=active).values("profile"))
     return in_use.exclude(pk__in=approved.filter(release=release).values("profile")).order_by("name")
 
 
 def get_stale_reasons(comparison: Comparison, active: Release | None = None) -> list[str]:
-    """It is stale while this is not empty."""
+    """Return the reasons why the comparison is stale: none if it is current."""
     workload_class = comparison.workload_class
-    found = [it.message for it in conditions.find_changes(comparison)]
+    reasons = [change.message for change in conditions.find_changes(comparison)]
     active = active or Release.objects.active_for(workload_class, comparison.region)
     if active not in (comparison.baseline, comparison.release):
-        found.append(f"Its baseline was {comparison.baseline}, and {active} is active now.")
+        reasons.append(f"Its baseline was {comparison.baseline}, and {active} is active now.")
     then, now = comparison.findings.tolerances, comparison_services.get_tolerances(workload_class)
     if comparison.state == ComparisonState.PASS and any(value < getattr(then, name) for name, value in now):
-        found.append("The tolerances are tighter than those that it was judged by.")
-    return found
+        reasons.append("The tolerances are tighter than those that it was judged by.")
+    return reasons
 
 
 def get_candidate_limit(comparison: Comparison) -> Limit | None:
-    """One that rests on a current measurement of the candidate itself."""
+    """Return the approved limit that is based on a current measurement of the candidate, if there is one."""
     scope = {name: getattr(comparison, name) for name in ("workload_class", "region", "release", "shape")}
     limit = limit_services.get_limits_in_force().filter(**scope).first()
     return limit if limit and not conditions.find_changes(limit.request.measurement) else None
@@ -172,10 +172,10 @@ class _ChecklistBuilder:
 
     def check_evidence(self, shape: str) -> list[Item]:
         comparison = self._check_comparison(shape)
-        # A class that cannot be measured may well be compared, and one does not excuse the other.
+        # The comparison and the measurement are checked separately: one does not replace the other.
         by_trial = [comparison, *self._check_measurement_and_limit(shape, is_compared=comparison.status == Status.MET)]
-        # Live jobs stand in for evidence that cannot be had. They never excuse a regression that was measured.
-        if comparison.status == Status.BLOCKED or all(it.status == Status.MET for it in by_trial):
+        # Live jobs replace trial evidence that cannot be obtained. They never override a measured regression.
+        if comparison.status == Status.BLOCKED or all(item.status == Status.MET for item in by_trial):
             return by_trial
         if self.canary and self.canary.for_evidence:
             return [self._check_live_jobs(self.canary, shape)]
@@ -191,7 +191,7 @@ class _ChecklistBuilder:
         return None
 
     def _check_comparison(self, shape: str) -> Item:
-        """The newest verdict counts. A run that could not tell undoes neither a pass nor a block."""
+        """Check the newest pass or block. A later inconclusive comparison overrides neither."""
         ended = (
             Comparison.objects.filter(**self._get_lookup(shape))
             .select_related(*STALENESS_RELATIONS, "baseline")
@@ -220,7 +220,7 @@ class _ChecklistBuilder:
         )
 
     def _has_baseline_on(self, shape: str) -> bool:
-        return any(it.shape == shape and vars(it)["is_live"] for it in self.in_use)
+        return any(host.shape == shape and vars(host)["is_live"] for host in self.in_use)
 
     def _check_verdict(self, comparison: Comparison) -> Item:
         shape, rests_on = comparison.shape, {"comparison": comparison.pk}
@@ -234,7 +234,7 @@ class _ChecklistBuilder:
 
     def _check_measurement_and_limit(self, shape: str, *, is_compared: bool) -> Iterator[Item]:
         scope = self._get_lookup(shape)
-        related = ("request__decided_by", *(f"request__measurement__{it}" for it in STALENESS_RELATIONS))
+        related = ("request__decided_by", *(f"request__measurement__{name}" for name in STALENESS_RELATIONS))
         limit = limit_services.get_limits_in_force().filter(**scope).select_related(*related).first()
         cited = limit.request.measurement if limit else None
         is_current = cited is not None and not conditions.find_changes(cited)
@@ -265,12 +265,12 @@ class _ChecklistBuilder:
     ) -> Item:
         tried = Measurement.objects.filter(**self._get_lookup(shape), state=MeasurementState.INCONCLUSIVE, mix={})
         if unsure := tried.filter(pk__gt=stale.pk if stale else 0).last():
-            has_stayed_so = is_compared and _ran_to_completion(unsure) and not conditions.find_changes(unsure)
-            fixes = (Fix.MEASURE, Fix.LIVE) if has_stayed_so else (Fix.MEASURE,)
+            is_persistent = is_compared and _ran_to_completion(unsure) and not conditions.find_changes(unsure)
+            fixes = (Fix.MEASURE, Fix.LIVE) if is_persistent else (Fix.MEASURE,)
             message = f"{unsure} was inconclusive. {unsure.progress}"
             return Item("measurement", Status.MISSING, message, shape, fixes, {"measurement": unsure.pk})
         if stale:
-            message = f"{stale} is stale. {' '.join(it.message for it in changes)}"
+            message = f"{stale} is stale. {' '.join(change.message for change in changes)}"
             return Item("measurement", Status.STALE, message, shape, (Fix.MEASURE,), {"measurement": stale.pk})
         return Item(
             "measurement", Status.MISSING, f"It has not been measured on {self.release}.", shape, (Fix.MEASURE,)
@@ -284,7 +284,7 @@ class _ChecklistBuilder:
             )
         facts = canary.workload_class, canary.region, canary.release, shape, canary.images[shape], canary.conditions
         if changes := conditions.find_changes(_LiveEvidence(*facts, canary.created_at)):
-            message = f"{canary} is stale. {' '.join(it.message for it in changes)}"
+            message = f"{canary} is stale. {' '.join(change.message for change in changes)}"
             return Item("live_jobs", Status.STALE, message, shape, (Fix.LIVE,), rests_on)
         figures = canary_metrics.get_figures(canary)
         done = figures.jobs_by_shape.get(shape, 0)
@@ -306,10 +306,10 @@ class _ChecklistBuilder:
 
 def _get_approvable_request(measurement: Measurement) -> LimitRequest | None:
     pending = measurement.requests.filter(state=RequestState.PENDING).order_by("-pk")
-    return next((it for it in pending if not limit_services.is_overtaken(it)), None)
+    return next((request for request in pending if not limit_services.is_overtaken(request)), None)
 
 
 def _ran_to_completion(evidence: Comparison | Measurement) -> bool:
-    """It had its full time. One that was quick, or was cut off, has not stayed inconclusive."""
+    """Return true if the trial ended inconclusive after its full time: it was neither quick nor aborted."""
     reservation = evidence.reservation
     return bool(evidence.started_at and reservation and reservation.why == "inconclusive") and not evidence.quick

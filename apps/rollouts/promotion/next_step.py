@@ -1,4 +1,4 @@
-"""What comes next for a class on its way to a release. The console, the API and the commands all show this one."""
+"""Recommend the next step in a class's rollout. The console, the API and the commands all show this recommendation."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -17,14 +17,14 @@ _FIX_ORDER = (Fix.ADD, Fix.COMPARE, Fix.MEASURE, Fix.PROFILES, Fix.REQUEST, Fix.
 
 class NextAction(Enum):
     FIX = auto()
-    """Take the first of the item's fixes."""
+    """Apply the first of the item's fixes."""
     WATCH = auto()
     AWAIT_LIVE_JOBS = auto()
     START_CANARY = auto()
     STOP_CANARY = auto()
     PROMOTE = auto()
     ROLL_BACK = auto()
-    """It is the release that the class has left."""
+    """The release is the one that the class was on before its latest promotion."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Recommendation:
     item: Item | None = None
     running: Comparison | Measurement | None = None
     regression: Item | None = None
-    """The move is only for someone who wants to go on despite this."""
+    """A blocking regression. The action is only for someone who wants to go on despite it."""
 
     @property
     def is_held_up(self) -> bool:
@@ -45,36 +45,38 @@ class Recommendation:
 
 
 def get_running_trials(checklist: Checklist) -> dict[Item, Comparison | Measurement]:
-    """By the unmet item that each may meet."""
+    """Return the running comparison or measurement that may satisfy each unmet item."""
     scope = {**checklist.place.lookup, "release": checklist.release}
-    found: dict[Item, Comparison | Measurement] = {}
+    by_item: dict[Item, Comparison | Measurement] = {}
     trials: dict[str, QuerySet] = {
         "comparison": Comparison.objects.filter(**scope, state__in=OPEN_STATES),
         "measurement": Measurement.objects.filter(**scope, finished_at=None, mix={}),
     }
     for item in checklist.unmet:
         if item.need in trials and (running := trials[item.need].filter(shape=item.shape).defer("document").last()):
-            found[item] = running
-    return found
+            by_item[item] = running
+    return by_item
 
 
 def recommend(checklist: Checklist, running: dict[Item, Comparison | Measurement]) -> Recommendation:
-    """`running` is as `under_way` gives it."""
+    """Return the next step. `running` is the result of `get_running_trials`."""
     unmet = checklist.unmet
     if (latest := services.get_undoable_promotion(checklist.place)) and latest.baseline_id == checklist.release.pk:
         return Recommendation(NextAction.ROLL_BACK)
     if not unmet:
         return Recommendation(NextAction.PROMOTE if checklist.canary else NextAction.START_CANARY)
-    if failing := next((it for it in unmet if it.need == "canary"), None):
+    if failing := next((item for item in unmet if item.need == "canary"), None):
         return Recommendation(NextAction.STOP_CANARY, failing)
     if running:
         return Recommendation(NextAction.WATCH, *next(iter(running.items())))
     # Where only live jobs can be the evidence, a measurement would not open the gate.
-    by_live = {it.shape for it in unmet if it.fixes == (Fix.LIVE,)}
-    fixable = [it for it in unmet if it.fixes and not (it.shape in by_live and it.need in ("measurement", "limit"))]
+    by_live = {item.shape for item in unmet if item.fixes == (Fix.LIVE,)}
+    fixable = [
+        item for item in unmet if item.fixes and not (item.shape in by_live and item.need in ("measurement", "limit"))
+    ]
     if not fixable:
         return Recommendation(NextAction.AWAIT_LIVE_JOBS, unmet[0])
-    first = min(fixable, key=lambda it: _FIX_ORDER.index(it.fixes[0]))
+    first = min(fixable, key=lambda item: _FIX_ORDER.index(item.fixes[0]))
     return Recommendation(
-        NextAction.FIX, first, regression=next((it for it in unmet if it.status == Status.BLOCKED), None)
+        NextAction.FIX, first, regression=next((item for item in unmet if item.status == Status.BLOCKED), None)
     )

@@ -1,4 +1,4 @@
-"""Making a release active for a class, and taking that back."""
+"""Promote a release for a class and roll it back, and the other changes that apply to several classes at once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -42,7 +42,7 @@ class PerClassResult(Generic[T]):
 
 
 def apply_to_each(places: Sequence[ClassRegion], act: Callable[[ClassRegion], T]) -> PerClassResult[T]:
-    """One class that is refused holds up no other. If all are, so is the whole."""
+    """Apply `act` to each class and region, collecting refusals. Raise the most severe if all were refused."""
     outcome: PerClassResult[T] = PerClassResult()
     for place in places:
         try:
@@ -54,39 +54,48 @@ def apply_to_each(places: Sequence[ClassRegion], act: Callable[[ClassRegion], T]
             outcome.refused[place] = refusal
     if outcome.done:
         return outcome
-    gravest = next(it for kind in _REFUSALS_BY_SEVERITY for it in outcome.refused.values() if isinstance(it, kind))
-    raise type(gravest)(" ".join(map(str, outcome.refused.values())))
+    most_severe = next(
+        refusal for kind in _REFUSALS_BY_SEVERITY for refusal in outcome.refused.values() if isinstance(refusal, kind)
+    )
+    raise type(most_severe)(" ".join(map(str, outcome.refused.values())))
 
 
 @transaction.atomic
 def start_canaries(
-    actor: User, release: Release, workload_class: WorkloadClass | None = None, region: Region | None = None, **how: Any
+    actor: User,
+    release: Release,
+    workload_class: WorkloadClass | None = None,
+    region: Region | None = None,
+    **options: Any,
 ) -> PerClassResult[Canary]:
-    """`how` is as for `canaries.start`."""
+    """Start a canary for each affected class. `options` are passed to `canaries.start`."""
     advisory_locks.acquire("policy")
     places = comparison_services.get_affected_class_regions(release, workload_class, region)
-    return apply_to_each(places, lambda place: canaries.start(actor, place, release, **how))
+    return apply_to_each(places, lambda place: canaries.start(actor, place, release, **options))
 
 
 @transaction.atomic
 def approve_profiles(
     actor: User, release: Release, workload_class: WorkloadClass | None = None, region: Region | None = None
 ) -> PerClassResult[list[ProfileApproval]]:
-    """Approves on the release each profile that is approved on the active one."""
+    """Approve on the release each profile that is approved on the active one."""
     accounts.require_person(actor, "approve a profile")
     advisory_locks.acquire("policy")
 
     def approve(place: ClassRegion) -> list[ProfileApproval]:
         require_can_review(actor, place)
         missing = gate.get_profiles_to_approve(place, release)
-        return [profile_approvals.approve(actor, it, place.workload_class, place.region, release) for it in missing]
+        return [
+            profile_approvals.approve(actor, profile, place.workload_class, place.region, release)
+            for profile in missing
+        ]
 
     return apply_to_each(comparison_services.get_affected_class_regions(release, workload_class, region), approve)
 
 
 @transaction.atomic
 def accept_regression(actor: User, comparison: Comparison, reason: str) -> Acceptance:
-    """A regression can be accepted. Missing evidence cannot."""
+    """Record the owner's acceptance of a measured regression. Missing evidence cannot be accepted."""
     accounts.require_person(actor, "accept a regression")
     advisory_locks.acquire("policy")
     comparison = Comparison.objects.get(pk=comparison.pk)
@@ -136,7 +145,7 @@ def promote(
 ) -> PerClassResult[Promotion]:
     accounts.require_person(actor, "promote a release")
     reason = approval_requests.clean_comment(reason, "reason")
-    advisory_locks.acquire("policy")  # which every change of policy, limits and approvals takes too
+    advisory_locks.acquire("policy")  # every change of policy, limits or approvals takes this lock too
 
     def one(place: ClassRegion) -> Promotion:
         require_can_review(actor, place)
@@ -152,12 +161,15 @@ def promote(
 
 
 def get_host_loss_warning(place: ClassRegion, release: Release) -> str | None:
-    """Says so, if fewer hosts would serve the class than do now."""
-    eligible = hosts.live().filter(pk__in=[it.pk for it in hosts.get_eligible(place.region, place.workload_class)])
-    now, then = (eligible.filter(releases=it).count() for it in (place.get_active_release(), release))
-    if then >= now:
+    """Return a warning if fewer hosts would serve the class after the promotion."""
+    eligible = hosts.live().filter(pk__in=[host.pk for host in hosts.get_eligible(place.region, place.workload_class)])
+    serving_now, serving_after = (
+        eligible.filter(releases=build).count() for build in (place.get_active_release(), release)
+    )
+    if serving_after >= serving_now:
         return None
-    return f"{now} hosts serve {place}, and {then} of its hosts hold{'s' if then == 1 else ''} {release}."
+    verb = "holds" if serving_after == 1 else "hold"
+    return f"{serving_now} hosts serve {place}, and {serving_after} of its hosts {verb} {release}."
 
 
 def _record_promotion(
@@ -168,7 +180,7 @@ def _record_promotion(
     checklist: Checklist | None,
     undoes: Promotion | None = None,
 ) -> Promotion:
-    before, evidence = place.get_active_release(), [asdict(it) for it in checklist.items] if checklist else []
+    before, evidence = place.get_active_release(), [asdict(item) for item in checklist.items] if checklist else []
     if lost := gate.get_profiles_to_approve(place, to):
         message = f"Jobs are refused until these profiles are approved on {to}: {', '.join(map(str, lost))}."
         evidence.append(asdict(gate.Item("profiles", gate.Status.MISSING, message, fixes=(gate.Fix.PROFILES,))))
@@ -183,7 +195,7 @@ def _record_promotion(
         else:
             canaries.end(canary, CanaryState.STOPPED, f"Its baseline was replaced by {to}.", actor)
     active_release.activate(place, to, is_rollback=undoes is not None)
-    figures = ("id", "shape", "per_host", "per_group", "ceiling", "emergency_memory", "on_margin_lost")
+    limit_fields = ("id", "shape", "per_host", "per_group", "ceiling", "emergency_memory", "on_margin_lost")
     promotion = Promotion.objects.create(
         **place.lookup,
         **asdict(threshold),
@@ -193,17 +205,17 @@ def _record_promotion(
         reason=reason,
         undoes=undoes,
         evidence=evidence,
-        limits=list(limit_services.get_limits_in_force().filter(**place.lookup, release=to).values(*figures)),
+        limits=list(limit_services.get_limits_in_force().filter(**place.lookup, release=to).values(*limit_fields)),
     )
     data = {name: value for name, value in promotion.event_data.items() if name != "class"}
-    what = "rolled_back" if undoes else "promoted"
-    audit.log(f"class.release_{what}", place.workload_class.name, actor, promotion=promotion.pk, **data)
+    verb = "rolled_back" if undoes else "promoted"
+    audit.log(f"class.release_{verb}", place.workload_class.name, actor, promotion=promotion.pk, **data)
     promotion.refresh_from_db()
     return promotion
 
 
 def get_undoable_promotion(place: ClassRegion) -> Promotion | None:
-    """Its latest promotion, unless that has been rolled back: going back twice is not going to the previous release."""
+    """Return the latest promotion, unless it is a rollback: a second rollback would not reach the previous release."""
     latest = Promotion.objects.filter(**place.lookup).order_by("pk").last()
     return latest if latest and latest.undoes_id is None else None
 
@@ -211,17 +223,20 @@ def get_undoable_promotion(place: ClassRegion) -> Promotion | None:
 def get_promotions_to_roll_back(
     release: Release | None = None, workload_class: WorkloadClass | None = None, region: Region | None = None
 ) -> list[Promotion]:
-    """With no release named, those of the release that was promoted last."""
+    """Return the promotions that a rollback would undo: by default, those of the release promoted last."""
     places = active_release.get_class_regions(workload_class, region)
-    found = [it for it in map(get_undoable_promotion, places) if it]
+    promotions = [promotion for promotion in map(get_undoable_promotion, places) if promotion]
     if release is None:
-        scope = {"workload_class__in": [it.workload_class for it in places], "region__in": [it.region for it in places]}
+        scope = {
+            "workload_class__in": [place.workload_class for place in places],
+            "region__in": [place.region for place in places],
+        }
         last = Promotion.objects.filter(**scope, undoes=None).order_by("pk").last()
         release = last.release if last else None
-    if not (found := [it for it in found if it.release == release]):
+    if not (promotions := [promotion for promotion in promotions if promotion.release == release]):
         hint = " To end a canary, stop it." if canaries.get_running().exists() else ""
         raise Conflict(f"There is no promotion to roll back.{hint}")
-    return found
+    return promotions
 
 
 @transaction.atomic
@@ -233,18 +248,18 @@ def roll_back(
     *,
     reason: str = "",
 ) -> PerClassResult[Promotion]:
-    """The one change of release that needs no evidence."""
+    """Restore the previous release. This is the only change of release that needs no evidence."""
     reason = approval_requests.clean_comment(reason, "reason")
     advisory_locks.acquire("policy")
-    found = {
-        ClassRegion(it.workload_class, it.region): it
-        for it in get_promotions_to_roll_back(release, workload_class, region)
+    promotions = {
+        ClassRegion(promotion.workload_class, promotion.region): promotion
+        for promotion in get_promotions_to_roll_back(release, workload_class, region)
     }
 
     def one(place: ClassRegion) -> Promotion:
-        promotion = found[place]
+        promotion = promotions[place]
         require_can_roll_back(actor, place)
-        eligible = [it.pk for it in hosts.get_eligible(place.region, place.workload_class)]
+        eligible = [host.pk for host in hosts.get_eligible(place.region, place.workload_class)]
         if not hosts.live().filter(pk__in=eligible, releases=promotion.baseline).exists():
             raise Conflict(
                 f"No ready host holds {promotion.baseline} for {place}. Start one that does, then roll back."
@@ -254,11 +269,11 @@ def roll_back(
         )
         return _record_promotion(actor, place, promotion.baseline, reason, None, undoes=promotion)
 
-    outcome = apply_to_each(list(found), one)
-    left = outcome.done[0].baseline
+    outcome = apply_to_each(list(promotions), one)
+    undone, restored = outcome.done[0].baseline, outcome.done[0].release
     for place in active_release.get_class_regions(workload_class, region):
-        if place not in found and place.get_active_release() == left:
+        if place not in promotions and place.get_active_release() == undone:
             outcome.refused[place] = Conflict(
-                f"{place} stays on {left}, as it has no promotion to undo. The gate leads to {outcome.done[0].release}."
+                f"{place} stays on {undone}, as it has no promotion to undo. The gate leads to {restored}."
             )
     return outcome

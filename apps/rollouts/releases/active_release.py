@@ -1,4 +1,4 @@
-"""The only writer of which release a class is on. Callers hold the lock on policy."""
+"""Read and change which release each class runs on. This is the only writer, and callers hold the policy lock."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from apps.policies.models import ClassRelease, ClassRoute, Region, Release, Rele
 
 @dataclass(frozen=True)
 class ClassRegion:
-    """A class in a region: what a release is active for."""
+    """A class in one region, which is the unit that has an active release."""
 
     workload_class: WorkloadClass
     region: Region
@@ -25,13 +25,14 @@ class ClassRegion:
 
     @property
     def lookup(self) -> dict[str, Any]:
+        """The keyword arguments that select or create a row for this class and region."""
         return {"workload_class": self.workload_class, "region": self.region}
 
     def reload(self) -> "ClassRegion":
-        """As it is now, for a caller that has just taken the lock."""
-        if not (found := get_class_regions(self.workload_class, self.region)):
+        """Return a copy read from the database, for a caller that has just taken the policy lock."""
+        if not (current := get_class_regions(self.workload_class, self.region)):
             raise Conflict(f"The class {self.workload_class} has no route in the region {self.region}.")
-        return found[0]
+        return current[0]
 
     def get_active_release(self) -> Release:
         release = Release.objects.active_for(self.workload_class, self.region)
@@ -41,18 +42,18 @@ class ClassRegion:
 
 def get_class_regions(workload_class: WorkloadClass | None = None, region: Region | None = None) -> list[ClassRegion]:
     related = ("region", "workload_class__owner", "workload_class__isolation", "workload_class__profile")
-    chosen = {name: it for name, it in {"workload_class": workload_class, "region": region}.items() if it}
+    chosen = {name: value for name, value in {"workload_class": workload_class, "region": region}.items() if value}
     class_routes = ClassRoute.objects.filter(**chosen).select_related(*related)
     return [
-        ClassRegion(it.workload_class, it.region)
-        for it in class_routes.order_by("workload_class__name", "region__name")
+        ClassRegion(class_route.workload_class, class_route.region)
+        for class_route in class_routes.order_by("workload_class__name", "region__name")
     ]
 
 
 def require_class_regions(workload_class: WorkloadClass | None, region: Region | None) -> list[ClassRegion]:
-    if not (found := get_class_regions(workload_class, region)):
+    if not (class_regions := get_class_regions(workload_class, region)):
         raise Conflict(f"No class{f' named {workload_class}' if workload_class else ''} runs in the region {region}.")
-    return found
+    return class_regions
 
 
 def get_class_and_region(name: str | None, region: str | None) -> tuple[WorkloadClass | None, Region | None]:
@@ -63,8 +64,12 @@ def get_class_and_region(name: str | None, region: str | None) -> tuple[Workload
 
 
 def get_class_regions_with_hosts() -> list[ClassRegion]:
-    """A class that no host runs cannot be promoted, and must not keep the others' old release the default."""
-    return [it for it in get_class_regions() if conditions.get_hosts_in_use(it.workload_class, it.region)]
+    """Return those that some host runs. The others cannot be promoted, so they must not hold back the default."""
+    return [
+        class_region
+        for class_region in get_class_regions()
+        if conditions.get_hosts_in_use(class_region.workload_class, class_region.region)
+    ]
 
 
 def _set_state(place: ClassRegion, release: Release, state: ReleaseState, hosts: Sequence[int] = ()) -> None:
@@ -84,18 +89,18 @@ def mark_canary_ended(place: ClassRegion, release: Release, *, has_failed: bool)
 
 
 def activate(place: ClassRegion, to: Release, *, is_rollback: bool) -> None:
-    """Limits are by release, so this one row changes them too."""
-    # Every class is written down as it stands, so that a change of the default moves none of them.
-    for it in get_class_regions():
-        if not ClassRelease.objects.filter(**it.lookup, state=ReleaseState.ACTIVE).exists():
-            _set_state(it, it.get_active_release(), ReleaseState.ACTIVE)
+    """Make a release active for a class. Limits are stored by release, so the class's limits change with it."""
+    # First record every class's current release, so that changing the default release moves none of them.
+    for other in get_class_regions():
+        if not ClassRelease.objects.filter(**other.lookup, state=ReleaseState.ACTIVE).exists():
+            _set_state(other, other.get_active_release(), ReleaseState.ACTIVE)
     before = place.get_active_release()
     _set_state(place, before, ReleaseState.ROLLED_BACK if is_rollback else ReleaseState.RETIRED)
     _set_state(place, to, ReleaseState.ACTIVE)
     if (
         Release.objects.default() == before
         if is_rollback
-        else all(it.get_active_release() == to for it in get_class_regions_with_hosts())
+        else all(other.get_active_release() == to for other in get_class_regions_with_hosts())
     ):
         default = Release.objects.default()
         Release.objects.filter(is_default=True).update(is_default=False)
@@ -105,11 +110,12 @@ def activate(place: ClassRegion, to: Release, *, is_rollback: bool) -> None:
 
 
 def _update_overall_states(releases: Iterable[Release]) -> None:
+    """Set each release's own state to the most advanced state that it has for any class."""
     order = (ReleaseState.ACTIVE, ReleaseState.CANARY, ReleaseState.ROLLED_BACK, ReleaseState.CANDIDATE)
     for release in releases:
         release.refresh_from_db()
         states = {*release.uses.values_list("state", flat=True), *([ReleaseState.ACTIVE] if release.is_default else [])}
-        state = next((it for it in order if it in states), ReleaseState.RETIRED)
+        state = next((state for state in order if state in states), ReleaseState.RETIRED)
         if state != release.state:
             release.state = state
             release.save(update_fields=["state"])

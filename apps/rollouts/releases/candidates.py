@@ -1,4 +1,4 @@
-"""Adding candidates, reminding people of them, and discarding them."""
+"""Add candidate releases, send reminders about them, and discard them."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -24,7 +24,7 @@ REMINDER_INTERVAL = timedelta(days=1)
 
 
 def add(actor: User, name: str, browser: str, launch_options: Sequence[str] = ()) -> Release:
-    """Keeps a copy of the build on this machine. With a name that it has already, only the same build is taken."""
+    """Register a release and copy its build to this machine. An existing name is accepted only for the same build."""
     permissions.require(permissions.is_admin(actor), "Only an admin can add a release.")
     try:
         validate_name(name)
@@ -63,7 +63,7 @@ def require_can_discard(actor: User) -> None:
 
 @transaction.atomic
 def discard(actor: User, release: Release, reason: str = "") -> None:
-    """Ends its reminders. It can still be compared and promoted."""
+    """Retire a candidate, which stops its reminders. It can still be compared and promoted."""
     require_can_discard(actor)
     advisory_locks.acquire("policy")
     if not Release.objects.filter(pk=release.pk, state=ReleaseState.CANDIDATE).update(state=ReleaseState.RETIRED):
@@ -74,27 +74,27 @@ def discard(actor: User, release: Release, reason: str = "") -> None:
 
 
 def get_pending_class_regions(release: Release) -> list[ClassRegion]:
-    """The classes that are on an earlier release, and have not turned this one down."""
+    """Return the classes that are on an earlier release and have not retired or rolled back this one."""
     if release.state in (ReleaseState.RETIRED, ReleaseState.ROLLED_BACK):
         return []
     past = ClassRelease.objects.filter(release=release, state__in=[ReleaseState.RETIRED, ReleaseState.ROLLED_BACK])
-    done = set(past.values_list("workload_class", "region"))
+    declined = set(past.values_list("workload_class", "region"))
     return [
-        it
-        for it in active_release.get_class_regions_with_hosts()
-        if it.get_active_release().pk < release.pk and (it.workload_class.pk, it.region.pk) not in done
+        place
+        for place in active_release.get_class_regions_with_hosts()
+        if place.get_active_release().pk < release.pk and (place.workload_class.pk, place.region.pk) not in declined
     ]
 
 
 def send_upgrade_reminders() -> None:
-    """Upgrades are mostly security fixes, so one that waits says so every day."""
+    """Log a daily reminder for each release that awaits promotion, because most upgrades are security fixes."""
     for release in Release.objects.filter(created_at__lt=Now() - REMINDER_INTERVAL, is_default=False):
         if waiting := get_pending_class_regions(release):
             with transaction.atomic():
                 advisory_locks.acquire(f"reminder of {release.pk}")
-                told = Event.objects.filter(
+                recent_reminders = Event.objects.filter(
                     subject=release.name, kind="release.waiting", at__gt=Now() - REMINDER_INTERVAL
                 )
-                if not told.exists():
-                    classes = sorted({it.workload_class.name for it in waiting})
+                if not recent_reminders.exists():
+                    classes = sorted({place.workload_class.name for place in waiting})
                     event_log.record("release.waiting", release.name, version=release.version, classes=classes)

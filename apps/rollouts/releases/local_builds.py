@@ -1,4 +1,4 @@
-"""This machine's copies of releases' browsers: those that the fleet needs, and removing the rest."""
+"""Find the browser builds on this machine that the fleet still needs, and delete the rest."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -29,11 +29,15 @@ class UnusedBuild(NamedTuple):
 
 
 def get_needed_releases() -> list[Release]:
-    """Those that jobs run on, and those that a rollback would go to."""
+    """Return the releases that jobs run on, and those that a rollback would restore."""
     running = ClassRelease.objects.filter(state__in=[ReleaseState.ACTIVE, ReleaseState.CANARY])
     last = filter(None, map(promotion_services.get_undoable_promotion, active_release.get_class_regions()))
-    found = {Release.objects.default(), *(it.release for it in running), *(it.baseline for it in last)}
-    return sorted(filter(None, found), key=lambda it: it.pk)
+    needed = {
+        Release.objects.default(),
+        *(class_release.release for class_release in running),
+        *(promotion.baseline for promotion in last),
+    }
+    return sorted(filter(None, needed), key=lambda release: release.pk)
 
 
 def get_unused_builds(actor: User) -> list[UnusedBuild]:
@@ -44,7 +48,7 @@ def get_unused_builds(actor: User) -> list[UnusedBuild]:
 
 
 def _get_unused_folders(actor: User) -> dict[Path, list[str]]:
-    """Those that only releases of the past have. One folder can serve several, as with other launch options."""
+    """Return the folders that only past releases use. Releases that differ only in launch options share a folder."""
     permissions.require(permissions.is_admin(actor), "Only an admin can remove the copies of browsers.")
     is_past = Q(state__in=[ReleaseState.RETIRED, ReleaseState.ROLLED_BACK])
     is_running = Q(pk__in=Group.objects.exclude(state=GroupState.CLOSED).values("release"))
@@ -56,13 +60,17 @@ def _get_unused_folders(actor: User) -> dict[Path, list[str]]:
             folder := program_copies.find_containing_copy(program)
         ):
             users[folder].append(release)
-    return {folder: [it.name for it in its] for folder, its in users.items() if staying.isdisjoint(its)}
+    return {
+        folder: [release.name for release in releases]
+        for folder, releases in users.items()
+        if staying.isdisjoint(releases)
+    }
 
 
 def prune(actor: User, chosen: Iterable[UnusedBuild]) -> list[UnusedBuild]:
-    """Removes those that are still spare."""
+    """Delete the chosen builds that are still unused, and return them."""
     try:
-        removed = [it for it in chosen if _move_to_trash(actor, it)]
+        removed = [build for build in chosen if _move_to_trash(actor, build)]
         program_copies.empty_trash()
     except OSError as error:
         raise Unavailable(f"Cannot remove {error.filename}: {error.strerror}.") from error
@@ -70,12 +78,12 @@ def prune(actor: User, chosen: Iterable[UnusedBuild]) -> list[UnusedBuild]:
 
 
 @transaction.atomic
-def _move_to_trash(actor: User, copy: UnusedBuild) -> bool:
-    advisory_locks.acquire("policy")  # so that it is not promoted meanwhile
-    if copy.folder not in _get_unused_folders(actor):
+def _move_to_trash(actor: User, build: UnusedBuild) -> bool:
+    advisory_locks.acquire("policy")  # so that the release is not promoted meanwhile
+    if build.folder not in _get_unused_folders(actor):
         return False
-    for name in copy.releases:
+    for name in build.releases:
         audit.log("release.pruned", name, actor)
         event_log.notify_hosts("release.kept", name)
-    program_copies.move_to_trash(copy.folder)
+    program_copies.move_to_trash(build.folder)
     return True

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of monitoring and incidents."""
+
 import logging
 
 import pytest
@@ -7,9 +9,13 @@ from apps.jobs.admission import refusal_counts
 
 @pytest.fixture(autouse=True)
 def fail_on_logged_errors(caplog):
-    """Refusals are counted in the process, and a response that fails is only logged."""
+    """Reset this process's refusal counts, and fail if a response logged an error instead of raising it."""
     with refusal_counts.take_counts():
         pass
     yield
-    failed = [it for it in caplog.get_records("call") if it.name.startswith("apps.") and it.levelno >= logging.ERROR]
+    failed = [
+        record
+        for record in caplog.get_records("call")
+        if record.name.startswith("apps.") and record.levelno >= logging.ERROR
+    ]
     assert failed == [], caplog.text

@@ -1,4 +1,4 @@
-"""The watch, turn by turn. Time passes by moving what is stored into the past."""
+"""Helpers that run monitoring cycles. They simulate time by moving stored timestamps into the past."""
 
 import re
 import shlex
@@ -42,7 +42,7 @@ _TIMES = {
     "rollouts_promotion": "created_at",
 }
 _AGE = ";".join(
-    f"UPDATE {table} SET " + ", ".join(f"{it} = {it} - interval '{{0:f}} s'" for it in columns.split())
+    f"UPDATE {table} SET " + ", ".join(f"{column} = {column} - interval '{{0:f}} s'" for column in columns.split())
     for table, columns in _TIMES.items()
 )
 
@@ -53,7 +53,7 @@ def move_time_back(seconds):
 
 
 def run_cycles(times=1, *, readings=1, before=None):
-    """Each comes so many readings after the last, however long the test has taken. `before` is given its number."""
+    """Run cycles that are `readings` periods apart, however slow the test is. `before` gets each cycle's index."""
     running = Host.objects.exclude(state__in=["lost", "stopped"])
     for number in range(times):
         if before:
@@ -68,13 +68,13 @@ def run_cycles(times=1, *, readings=1, before=None):
 
 
 def report_resources(host, share, disk_mb=10_000, pids=None):
-    """As the host's agent reports it."""
+    """Report a host's resources as its agent does."""
     host.refresh_from_db()
-    found = start_pacing.HostSample(
+    resources = start_pacing.HostSample(
         Resources(host.cpus, host.memory_bytes, int(host.memory_bytes * share), pids), disk_mb * MB
     )
-    shortage = start_pacing.compute_pace(found, host.emergency_memory, host.shortage).shortage
-    hosts.heartbeat(host, found, start_pacing.StartPace(shortage, 0), host.processes)
+    shortage = start_pacing.compute_pace(resources, host.emergency_memory, host.shortage).shortage
+    hosts.heartbeat(host, resources, start_pacing.StartPace(shortage, 0), host.processes)
     memory_margins.update_breaches(host, hosts.get_eligible_classes(host), limits_in_force.load(host.region_id))
     Host.objects.filter(pk=host.pk).update(heartbeat_at=Now() + timedelta(days=1))
 
@@ -99,10 +99,10 @@ def group_on(host):
 
 
 def run_trials(host, **outcome):
-    """Gives the number that ran."""
+    """Run the host's trial jobs, and return how many ran."""
     ran = 0
     while claims := claim_all(group_on(host), scheduling_claims.claim_trial_job):
-        ran += len([finish(it, **outcome) for it in claims])
+        ran += len([finish(claim, **outcome) for claim in claims])
     return ran
 
 
@@ -112,7 +112,7 @@ def state(incident):
 
 
 def get_restraints():
-    return {str(it.host or it.workload_class): it.level for it in Restraint.objects.all()}
+    return {str(restraint.host or restraint.workload_class): restraint.level for restraint in Restraint.objects.all()}
 
 
 def open_alerts():
@@ -123,12 +123,12 @@ def sustain():
     Alert.objects.update(raised_at=F("raised_at") - periods.to_timedelta(periods.SUSTAINED))
 
 
-def short_of_memory(*its):
-    """Gives the first host's incident."""
-    for host in its:
+def short_of_memory(*short_hosts):
+    """Make the hosts short of memory, and return the first host's incident."""
+    for host in short_hosts:
         report_resources(host, SHORT)
     run_cycles(readings=periods.EMERGENCY + 1)
-    return Incident.objects.get(host=its[0], closed_at=None)
+    return Incident.objects.get(host=short_hosts[0], closed_at=None)
 
 
 def relieve(host):
@@ -158,11 +158,11 @@ def verified(host):
 
 
 def parse_command(command):
-    """Fails unless the command that they name accepts them."""
+    """Split a `loadline` command line, and fail unless its command accepts the arguments."""
     program, name, *arguments = shlex.split(command)
     load_command_class(get_commands()[name], name).create_parser(program, name).parse_args(arguments)
     return [name, *arguments]
 
 
 def find_commands(text):
-    return [parse_command(it) for it in re.findall("`(loadline [^`]+)`", text)]
+    return [parse_command(line) for line in re.findall("`(loadline [^`]+)`", text)]

@@ -1,4 +1,4 @@
-"""The API and the commands of the person on call, and who may use each."""
+"""The on-call API and commands, and who may use each."""
 
 import io
 import json
@@ -30,7 +30,10 @@ WITH_A_ROLE = OPERATORS | {"viewer", "submitter", "approver", "owner", "other_ow
 OF_THE_CLASS = OPERATORS | {"owner", "approver"}
 READABLE = ("status", "readiness", "classes/reports/why", "readings", "alerts", "alerts/{alert}", "incidents")
 TABLE = [
-    *((f"GET {it}", None, WITH_A_ROLE) for it in (*READABLE, "incidents/{on_host}", "incidents/{on_host}/export.md")),
+    *(
+        (f"GET {path}", None, WITH_A_ROLE)
+        for path in (*READABLE, "incidents/{on_host}", "incidents/{on_host}/export.md")
+    ),
     ("GET /metrics", None, WITH_A_ROLE),
     ("POST incidents", {"class": "other", "reason": "Slow."}, OPERATORS | {"other_owner"}),
     ("POST incidents", {"host": "one", "reason": "Slow."}, OPERATORS),
@@ -59,7 +62,7 @@ def test_each_role_has_exactly_its_access(admin, host):
     }
     clients = {name: Api(user) for name, user in users.items()} | {"anonymous": Api(admin)}
     clients["anonymous"].defaults.clear()
-    found, intended, events = {}, {}, Event.objects.count()
+    actual, intended, events = {}, {}, Event.objects.count()
     for operation, body, allowed in TABLE:
         method, path = operation.format(**ids).split()
         for name, client in clients.items():
@@ -67,25 +70,25 @@ def test_each_role_has_exactly_its_access(admin, host):
                 status = (client.get(path) if path == "/metrics" else client.call(method, path, body)).status_code
                 assert status < 300 or Event.objects.count() == events, f"{name} was refused {operation} too late"
                 transaction.set_rollback(True)
-            found[operation, str(body), name] = "allowed" if status < 300 else status
+            actual[operation, str(body), name] = "allowed" if status < 300 else status
             refusal = 401 if name == "anonymous" else 403
             intended[operation, str(body), name] = "allowed" if name in allowed else refusal
-    assert found == intended
+    assert actual == intended
 
 
 def test_an_incident_by_rest(admin, host):
     api = Api(admin)
     opened = api.call("POST", "incidents", {"host": "one", "reason": "Smoke."})
     assert (opened.status_code, opened.json()["restraint"], opened.json()["opened_by"]) == (201, "stopped", "admin")
-    it = f"incidents/{opened.json()['id']}"
-    assert api.call("POST", f"{it}/authorise", {}).json()["code"] == "recovery_not_shown"
-    assert api.call("POST", f"{it}/notes", {"text": "Looking."}).json()["timeline"][-1]["text"] == "Looking."
-    assert api.call("POST", f"{it}/review", {"reason": "Toast."}).json()["state"] == "recovering"
-    assert api.call("POST", f"{it}/review", {"reason": "Toast."}).status_code == 409
+    path = f"incidents/{opened.json()['id']}"
+    assert api.call("POST", f"{path}/authorise", {}).json()["code"] == "recovery_not_shown"
+    assert api.call("POST", f"{path}/notes", {"text": "Looking."}).json()["timeline"][-1]["text"] == "Looking."
+    assert api.call("POST", f"{path}/review", {"reason": "Toast."}).json()["state"] == "recovering"
+    assert api.call("POST", f"{path}/review", {"reason": "Toast."}).status_code == 409
     show_recovery(host)
-    closed = api.call("POST", f"{it}/authorise").json()
+    closed = api.call("POST", f"{path}/authorise").json()
     assert (closed["state"], closed["authorised_by"], closed["restraint"]) == ("closed", "admin", None)
-    exported = api.call("GET", f"{it}/export.md", Accept="text/markdown")
+    exported = api.call("GET", f"{path}/export.md", Accept="text/markdown")
     assert (exported["Content-Type"], "| Authorised by | admin |" in exported.text) == (
         "text/markdown; charset=utf-8",
         True,
@@ -105,7 +108,7 @@ def test_listings_filter(admin, host):
         "readings?scope=host&subject=one&is_summary=false": 2,
         "readings?is_summary=true&after=2020-01-01T00:00:00Z": 1,
     }
-    assert {it: len(Api(admin).call("GET", it).json()["results"]) for it in expected} == expected
+    assert {path: len(Api(admin).call("GET", path).json()["results"]) for path in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -161,10 +164,10 @@ def test_status_and_why_say_what_a_backlog_waits_for(admin, host):
     claim_all(group_on(host))
     run_cycles()
     move_time_back(2)
-    [own] = Api(admin).call("GET", "status").json()["classes"]
-    assert [own[it] for it in ("running", "limit", "queued", "basis")] == [4, 4, 2, "provisional"]
-    assert own["why"] == json.loads(command("why", "default", "--json"))
-    assert own["why"] == Api(admin).call("GET", "classes/default/why").json()
+    [class_status] = Api(admin).call("GET", "status").json()["classes"]
+    assert [class_status[field] for field in ("running", "limit", "queued", "basis")] == [4, 4, 2, "provisional"]
+    assert class_status["why"] == json.loads(command("why", "default", "--json"))
+    assert class_status["why"] == Api(admin).call("GET", "classes/default/why").json()
     headline = "100% of the wait is for a slot; more hosts would help."
     assert headline in command("status") and headline in command("why", "default")
 
@@ -175,7 +178,7 @@ def test_an_incident_by_commands(admin, host):
     command("incident", "note", number, "[/red] stays")
     assert f"Incident {number}" in command("incident", "list")
     command("incident", "review", number, "--reason", "Mended.")
-    assert all(it in command("incident", "show", number) for it in ("[bold]Slow", "[/red] stays", "not yet"))
+    assert all(text in command("incident", "show", number) for text in ("[bold]Slow", "[/red] stays", "not yet"))
     show_recovery(host)
     add_user("on-call", "operator")
     command("incident", "authorise", number, "--as", "on-call", "--comment", "Fine.")

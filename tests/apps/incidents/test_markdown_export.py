@@ -1,3 +1,5 @@
+"""Escaping text in the Markdown export."""
+
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -10,7 +12,7 @@ markup = st.lists(st.sampled_from([*"\\`*_[]()<>|&~#!-:;=\n a", "amp", "http://a
 
 def cells(words):
     tokens = PARSER.parse("\n".join(markdown_export._table(["what", "end"], [[words, "last"]])))
-    return [[(it.type, it.content) for it in token.children] for token in tokens if token.type == "inline"][2:]
+    return [[(child.type, child.content) for child in token.children] for token in tokens if token.type == "inline"][2:]
 
 
 @given(markup.map("a{}a".format))

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of rollouts."""
+
 import pytest
 
 from tests.apps.capacity.support import default_class

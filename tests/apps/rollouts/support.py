@@ -1,3 +1,5 @@
+"""Helpers for the tests of rollouts."""
+
 import pytest
 from django.contrib.auth.models import User
 
@@ -15,8 +17,8 @@ def old():
 
 
 def unmet(place, release):
-    """Each item's status and fixes, by what it needs."""
-    return {it.need: (it.status, *it.fixes) for it in gate.build_checklist(place.reload(), release).unmet}
+    """Return the status and fixes of each unmet gate item, keyed by its need."""
+    return {item.need: (item.status, *item.fixes) for item in gate.build_checklist(place.reload(), release).unmet}
 
 
 def edit(workload_class, **fields):
@@ -25,7 +27,7 @@ def edit(workload_class, **fields):
 
 
 def add_region(name):
-    """With a route and a host of the same name. Gives the host."""
+    """Add a region with a route and a host of the same name, and return the host."""
     Route.objects.create(name=name, region=Region.objects.create(name=name))
     return add_host(name, region=name)
 
@@ -35,16 +37,16 @@ def add_profile(name):
 
 
 def running_on(host, workload_class):
-    """The release and the limit that a claim would find."""
+    """Return the release and the limit that a claim would use."""
     in_force = limits_in_force.load(host.region_id)
     limit = in_force.get_configured_limit(host, workload_class.pk)
     return Release.objects.get(pk=in_force.get_active_release_id(workload_class.pk)).name, limit.per_host, limit.basis
 
 
 def refused(kind, place, release):
-    """The words with which an admin's promotion is refused."""
-    before = place.active()
+    """Assert that an admin's promotion is refused, and return the message."""
+    before = place.get_active_release()
     with pytest.raises(kind) as refusal:
         promotion_services.promote(User.objects.get(username="admin"), release, place.workload_class, place.region)
-    assert place.active() == before
+    assert place.get_active_release() == before
     return str(refusal.value)

@@ -37,7 +37,9 @@ def answer(api, request, body=None, status=200):
 def test_a_release_goes_through_canary_promotion_and_rollback_with_empty_bodies(api, default, host, new):
     comparison = compared(new, default)
     approved(default, host, release=new, limit=5)
-    assert [it["profile"] for it in answer(api, "POST releases/157.0.1/approve-profiles")["results"]] == ["default"]
+    assert [approval["profile"] for approval in answer(api, "POST releases/157.0.1/approve-profiles")["results"]] == [
+        "default"
+    ]
 
     (canary,) = answer(api, "POST releases/157.0.1/canary", status=201)["results"]
     ran(new, default, host, 12, failed=1)
@@ -82,8 +84,8 @@ def test_a_class_without_evidence_is_held_and_leaving_hosts_behind_needs_confirm
     add_host("two")
     assert "?confirm=true" in answer(api, "POST releases/157.0.1/promote", status=409)["detail"]
     outcome = answer(api, "POST releases/157.0.1/promote?confirm=true", {"reason": "A fix."})
-    assert [(it["class"], it["reason"]) for it in outcome["results"]] == [("reports", "A fix.")]
-    assert [(it["class"], it["code"]) for it in outcome["held"]] == [("default", "evidence_missing")]
+    assert [(promotion["class"], promotion["reason"]) for promotion in outcome["results"]] == [("reports", "A fix.")]
+    assert [(refusal["class"], refusal["code"]) for refusal in outcome["held"]] == [("default", "evidence_missing")]
 
 
 def test_a_comparison_starts_once_confirmed_and_can_be_cancelled(api, default, new):
@@ -93,14 +95,18 @@ def test_a_comparison_starts_once_confirmed_and_can_be_cancelled(api, default, n
     started = answer(api, "POST releases/157.0.1/compare?confirm=true", {"quick": True}, 202)
     (comparison,) = started["results"]
     assert (started["verdict"], comparison["state"], comparison["quick"]) == (None, "waiting", True)
-    assert [(it["class"], it["code"]) for it in started["skipped"]] == [("unrehearsed", "cannot_rehearse")]
+    assert [(refusal["class"], refusal["code"]) for refusal in started["skipped"]] == [
+        ("unrehearsed", "cannot_rehearse")
+    ]
     assert answer(api, f"POST comparisons/{comparison['id']}/cancel")["state"] == "cancelled"
-    assert [it["id"] for it in answer(api, "GET comparisons?state=cancelled")["results"]] == [comparison["id"]]
+    assert [row["id"] for row in answer(api, "GET comparisons?state=cancelled")["results"]] == [comparison["id"]]
 
 
 def test_outputs_and_their_names_are_only_for_those_who_manage_the_class(api, default, new):
     path = f"comparisons/{compared(new, default, 'blocked', differs=True, files=True).pk}"
-    file = next(it for it in answer(api, f"GET {path}")["files"] if (it["side"], it["name"]) == ("candidate", PICTURE))
+    file = next(
+        file for file in answer(api, f"GET {path}")["files"] if (file["side"], file["name"]) == ("candidate", PICTURE)
+    )
     download = api.call("GET", f"{path}/files/{file['id']}")
     assert download.content == picture("orange")
     assert download["Content-Disposition"] == 'attachment; filename="candidate-screenshot.png"'
@@ -108,7 +114,7 @@ def test_outputs_and_their_names_are_only_for_those_who_manage_the_class(api, de
     answer(api, f"GET {path}/files/{Comparison.objects.get().files.filter(is_shown=False).first().pk}", status=404)
 
     seen = answer(Api(add_user("viewer", "viewer")), f"GET {path}")
-    assert any(it["differs"] for it in seen["output"])
+    assert any(difference["differs"] for difference in seen["output"])
     assert PICTURE not in str(seen)
 
 
@@ -126,14 +132,18 @@ def test_the_owner_accepts_a_regression_and_a_canary_keeps_its_threshold_and_sto
 def test_bad_input_names_its_field(api, default, host, new):
     evidenced(new, default, host)
     for action, field, value in [
-        *((it, "class", "nope") for it in ("compare", "canary", "approve-profiles", "promote", "rollback")),
-        *((it, "reason", text) for it in ("canary", "promote", "rollback", "discard") for text in ("\0", "x" * 9999)),
+        *((action, "class", "nope") for action in ("compare", "canary", "approve-profiles", "promote", "rollback")),
+        *(
+            (action, "reason", text)
+            for action in ("canary", "promote", "rollback", "discard")
+            for text in ("\0", "x" * 9999)
+        ),
         ("promote", "region", "\0"),
         ("promote", "class", "\ud800"),
         ("promote", "force", True),
         ("compare", "quick", "yes"),
-        *(("canary", "groups", it) for it in (0, 2, 10**30, "1")),
-        *(("canary", name, it) for name in ("slowdown", "failure_rise") for it in (0, -1, 99, 10**400, None)),
+        *(("canary", "groups", value) for value in (0, 2, 10**30, "1")),
+        *(("canary", name, value) for name in ("slowdown", "failure_rise") for value in (0, -1, 99, 10**400, None)),
     ]:
         assert answer(api, f"POST releases/157.0.1/{action}", {field: value}, 400)["field"] == field
     for query in ("class=nope", "class=", "region=%00", "clas=default"):
@@ -146,7 +156,7 @@ def test_bad_input_names_its_field(api, default, host, new):
 
 
 def test_a_release_cannot_be_added_or_edited(api, new):
-    for request in ("POST releases", *(f"{it} releases/157.0.1" for it in ("PUT", "PATCH", "DELETE"))):
+    for request in ("POST releases", *(f"{method} releases/157.0.1" for method in ("PUT", "PATCH", "DELETE"))):
         answer(api, request, {"name": "other", "state": "active"}, 405)
     assert list(Release.objects.order_by("pk").values_list("state", flat=True)) == ["active", "candidate"]
 

@@ -1,3 +1,5 @@
+"""`loadline incident`: list, show, export, open, annotate, review and authorise incidents."""
+
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -29,7 +31,7 @@ class Command(ReportCommand):
         scope.add_argument("--class", metavar="NAME")
         scope.add_argument("--host", metavar="NAME")
         opening.add_argument("--reason", required=True, help="what is wrong")
-        of_one = {
+        single_actions = {
             name: add_subcommand(actions, name, summary)
             for name, summary in {
                 "show": "its timeline, and what it needs",
@@ -39,11 +41,11 @@ class Command(ReportCommand):
                 "authorise": "restore the normal limit, and close it",
             }.items()
         }
-        for action in of_one.values():
+        for action in single_actions.values():
             action.add_argument("id", type=int, metavar="INCIDENT")
-        of_one["note"].add_argument("text", metavar="TEXT")
-        of_one["review"].add_argument("--reason", required=True, help="what you found")
-        of_one["authorise"].add_argument("--comment", default="", help="for the record")
+        single_actions["note"].add_argument("text", metavar="TEXT")
+        single_actions["review"].add_argument("--reason", required=True, help="what you found")
+        single_actions["authorise"].add_argument("--comment", default="", help="for the record")
 
     def handle(self, *args: Any, **options: Any) -> None:
         super().handle(*args, **options | {"json": options["json"] or options["as_json"]})
@@ -70,14 +72,14 @@ class Command(ReportCommand):
 
     def _list(self, *, is_all: bool) -> None:
         rows = incident_schemas.get_incidents().order_by("-pk")
-        found = [
-            incident_schemas.build_incident_report(it)
-            for it in (rows[:_LIST_LIMIT] if is_all else rows.filter(closed_at=None))
+        reports = [
+            incident_schemas.build_incident_report(row)
+            for row in (rows[:_LIST_LIMIT] if is_all else rows.filter(closed_at=None))
         ]
         nothing = line("There has been no incident." if is_all else "No incident is open.")
         self.print_report(
-            {"results": [it.as_dict() for it in found]},
-            incident_sections.format_incidents(found) if found else [nothing],
+            {"results": [report.as_dict() for report in reports]},
+            incident_sections.format_incidents(reports) if reports else [nothing],
         )
 
     def _show(self, row: Incident, action: str) -> None:

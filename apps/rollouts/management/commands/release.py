@@ -1,3 +1,5 @@
+"""`loadline release`: take a browser upgrade through comparison, canary and promotion."""
+
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -48,15 +50,15 @@ class Command(ReportCommand):
         return get_by_name(Release.objects.all(), self.options["name"])
 
     def _format_next_step(self, release: Release) -> TerminalOutput:
-        """Once the classes that were named are on it, the others come next."""
+        """Show the next step for the named classes, or for all classes once the named ones are on the release."""
         gate = gate_schemas.serialize_gate(self.actor, release, *self.where)
         yield from rollout_sections.format_next_step(
             gate if gate["next_step"] else gate_schemas.serialize_gate(self.actor, release)
         )
 
     def _list(self) -> None:
-        found = rollout_schemas.serialize_releases(Release.objects.order_by("-pk"))
-        self.print_report({"results": found}, rollout_sections.format_releases(found))
+        releases = rollout_schemas.serialize_releases(Release.objects.order_by("-pk"))
+        self.print_report({"results": releases}, rollout_sections.format_releases(releases))
 
     def _add(self) -> None:
         release = candidates.add(self.actor, self.options["name"], self.options["browser"], self.options["option"])
@@ -91,7 +93,7 @@ class Command(ReportCommand):
         if not hosts.live().exists():
             raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
         proposal = comparison_services.propose(self.actor, release, *self.where, quick=quick)
-        for notice in (*proposal.notices, *(f"Skipping {it}. {why}" for it, why in proposal.skipped.items())):
+        for notice in (*proposal.notices, *(f"Skipping {place}. {why}" for place, why in proposal.skipped.items())):
             self.write_status(notice)
         if not self.options["yes"]:
             self.confirm("Start it?", "Nothing was compared.")
@@ -100,9 +102,9 @@ class Command(ReportCommand):
             self.write_status("Comparing has begun. Ctrl-C cancels it.")
             polling.wait_for_comparisons(started, self.write_status)
         except (KeyboardInterrupt, SystemExit):
-            with transaction.atomic():  # or the end of one would give the next its turn
+            with transaction.atomic():  # otherwise cancelling one would start the next
                 for comparison in started:
-                    with suppress(Conflict):  # it has ended by itself
+                    with suppress(Conflict):  # it has already ended
                         comparison_services.cancel(self.actor, comparison)
             self._show_compared(release, started, skipped)
             raise
@@ -154,9 +156,11 @@ class Command(ReportCommand):
         if options["stop"]:
             outcome = self._stop_canaries(release)
         else:
-            threshold = Threshold(**{it: options[it] for it in _THRESHOLD_OPTIONS if options[it] is not None})
-            how = {it: options[it] for it in ("groups", "for_evidence", "reason")}
-            outcome = promotion_services.start_canaries(self.actor, release, *self.where, threshold=threshold, **how)
+            threshold = Threshold(**{name: options[name] for name in _THRESHOLD_OPTIONS if options[name] is not None})
+            arguments_given = {name: options[name] for name in ("groups", "for_evidence", "reason")}
+            outcome = promotion_services.start_canaries(
+                self.actor, release, *self.where, threshold=threshold, **arguments_given
+            )
         document = rollout_schemas.serialize_canary_results(outcome)
         self.print_report(document, chain(rollout_sections.format_canaries(document), self._format_next_step(release)))
 
@@ -164,13 +168,16 @@ class Command(ReportCommand):
         for name in ("groups", "for_evidence", *_THRESHOLD_OPTIONS):
             if self.options[name] is not None and self.options[name] is not False:
                 raise Invalid("This is for starting a canary, so it does not go with --stop.", name)
-        found = {ClassRegion(it.workload_class, it.region): it for it in canaries.get_running().filter(release=release)}
-        if not (places := [it for it in active_release.get_class_regions(*self.where) if it in found]):
+        running = {
+            ClassRegion(canary.workload_class, canary.region): canary
+            for canary in canaries.get_running().filter(release=release)
+        }
+        if not (places := [place for place in active_release.get_class_regions(*self.where) if place in running]):
             raise Conflict(f"No canary of {release} is running{' there' if any(self.where) else ''}.")
 
         def stop(place: ClassRegion) -> Canary:
-            canaries.stop(self.actor, found[place], self.options["reason"])
-            return found[place]
+            canaries.stop(self.actor, running[place], self.options["reason"])
+            return running[place]
 
         return promotion_services.apply_to_each(places, stop)
 
@@ -201,18 +208,18 @@ class Command(ReportCommand):
 
     def _discard(self) -> None:
         candidates.discard(self.actor, release := self._get_release(), self.options["reason"])
-        told = line(f"The release “{release}” is retired, and raises no more reminders.")
-        self.print_report(rollout_schemas.serialize_release(release), [told, fact("Next", "loadline release list")])
+        message = line(f"The release “{release}” is retired, and raises no more reminders.")
+        self.print_report(rollout_schemas.serialize_release(release), [message, fact("Next", "loadline release list")])
 
     def _prune(self) -> None:
-        if (spare := local_builds.get_unused_builds(self.actor)) and not self.options["yes"]:
-            for it in spare:
-                self.write_status(f"{', '.join(it.releases)}: {it.bytes / 10**6:,.0f} MB in {it.folder}")
+        if (unused := local_builds.get_unused_builds(self.actor)) and not self.options["yes"]:
+            for build in unused:
+                self.write_status(f"{', '.join(build.releases)}: {build.bytes / 10**6:,.0f} MB in {build.folder}")
             self.write_status("Any other data folder of this user shares these copies, and would lose them too.")
             self.confirm("Remove them?", "Nothing was removed.")
-        removed = local_builds.prune(self.actor, spare)
-        names, freed = [name for it in removed for name in it.releases], sum(it.bytes for it in removed)
-        told = f"Removed the browsers of {', '.join(names)}: {freed / 10**6:,.0f} MB."
+        removed = local_builds.prune(self.actor, unused)
+        names, freed = [name for build in removed for name in build.releases], sum(build.bytes for build in removed)
+        message = f"Removed the browsers of {', '.join(names)}: {freed / 10**6:,.0f} MB."
         self.print_report(
-            {"releases": names, "bytes": freed}, [line(told if names else "This machine has no spare copy.")]
+            {"releases": names, "bytes": freed}, [line(message if names else "This machine has no spare copy.")]
         )

@@ -1,4 +1,4 @@
-"""The rules of alerts, on readings that are 5 s apart."""
+"""Alert rules, on readings that are 5 s apart."""
 
 import math
 import random
@@ -48,11 +48,14 @@ def reading(at, trouble=0.0, *, counts=None, **levels):
 
 def summaries_of(readings):
     minutes = (readings[at : at + periods.SUMMARY] for at in range(0, len(readings), periods.SUMMARY))
-    return [Reading(at=it[-1].at, span_s=periods.to_seconds(len(it)), **vars(Aggregate.of(it))) for it in minutes]
+    return [
+        Reading(at=minute[-1].at, span_s=periods.to_seconds(len(minute)), **vars(Aggregate.of(minute)))
+        for minute in minutes
+    ]
 
 
 def raised_in(readings, size, rules=RULES):
-    """The rules that hold at any time, in a window of so many."""
+    """Return the rules that match at any time, with a window of `size` readings."""
     length = timedelta(seconds=size * readings[0].span_s)
     ends = range(size // 2, len(readings))
     windows = [alert_rules.Window(readings[max(0, end - size) : end + 1], readings[end].at, length) for end in ends]
@@ -99,7 +102,7 @@ def test_what_keeps_getting_worse_is_raised_before_it_is_at_its_worst():
 
 
 def leak(mb_per_minute, readings, seed=0):
-    """As the agent sees it: weighed at every third reading, and never twice the same."""
+    """Simulate a leak as the agent sees it: measured at every third reading, with noise."""
     chance = random.Random(seed)
     weights = [200 + mb_per_minute * at / 4 + chance.uniform(-10, 10) for at in range(readings // 3 + 1)]
     return [reading(at, residual_bytes=weights[at // 3] * MB) for at in range(readings)]
@@ -128,8 +131,8 @@ def test_a_trial_is_no_trend():
 def test_a_trend_whose_values_have_ceased_is_over():
     readings = [reading(at, at / 30) for at in range(24)]
     now, later = (
-        alert_rules.Window(readings, readings[-1].at + periods.to_timedelta(it), periods.to_timedelta(24))
-        for it in (0, 4)
+        alert_rules.Window(readings, readings[-1].at + periods.to_timedelta(gap), periods.to_timedelta(24))
+        for gap in (0, 4)
     )
     assert [(bool(rule(now)), rule(later)) for rule in GROWING.values()] == [(True, None)] * 4
 
@@ -138,7 +141,9 @@ def burst(jobs, lasts_s, at_once):
     """All queued at one moment. They start `at_once` at a time."""
     job_s = lasts_s / math.ceil(jobs / at_once)
     left = [max(0, jobs - at_once * int(periods.to_seconds(at) / job_s)) for at in range(int(MAX_AGE_S / 5))]
-    return [reading(at, queued=it, queue_age_s=periods.to_seconds(at) * bool(it)) for at, it in enumerate(left)]
+    return [
+        reading(at, queued=queued, queue_age_s=periods.to_seconds(at) * bool(queued)) for at, queued in enumerate(left)
+    ]
 
 
 @settings(max_examples=25)
@@ -154,8 +159,8 @@ def test_a_burst_that_will_not_is_raised_long_before_its_jobs_expire():
 @settings(max_examples=15)
 @given(st.lists(st.integers(0, 10_000), min_size=26, max_size=26), st.sampled_from(["application", "policy"]))
 def test_application_failures_raise_nothing(failures, kind):
-    counts = [{f"attempts:{kind}": it, f"failed:{kind}": it, "completed:failed": it} for it in failures]
-    assert quick([reading(at, counts=it) for at, it in enumerate(counts)]) == set()
+    counts = [{f"attempts:{kind}": count, f"failed:{kind}": count, "completed:failed": count} for count in failures]
+    assert quick([reading(at, counts=attempts) for at, attempts in enumerate(counts)]) == set()
 
 
 @pytest.mark.parametrize(("late", "in_time", "raised"), [(1, 0, {"timeouts"}), (6, 4, {"timeouts"}), (4, 6, set())])

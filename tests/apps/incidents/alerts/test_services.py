@@ -1,4 +1,4 @@
-"""Alerts from raising to clearing, and the incidents of those that last."""
+"""Alerts from raising to clearing, and the incidents that lasting alerts open."""
 
 import pytest
 from django.db.models.functions import Now
@@ -46,7 +46,7 @@ from tests.support.factories.rollouts import candidate, evidenced, place_of
 
 
 def for_a_window(before=None):
-    """Half as many readings as there would be, which is enough to go by."""
+    """Run cycles for one trend window, with half the usual number of readings."""
     run_cycles(periods.TREND // 2, readings=2, before=before)
 
 
@@ -112,7 +112,9 @@ TROUBLES = [
 ]
 
 
-@pytest.mark.parametrize(("stage", "kind", "advice", "cause", "held"), TROUBLES, ids=[it[1] for it in TROUBLES])
+@pytest.mark.parametrize(
+    ("stage", "kind", "advice", "cause", "held"), TROUBLES, ids=[trouble[1] for trouble in TROUBLES]
+)
 def test_each_alert_names_a_command_that_works_and_opens_one_incident_if_it_lasts(
     host, stage, kind, advice, cause, held
 ):
@@ -124,7 +126,7 @@ def test_each_alert_names_a_command_that_works_and_opens_one_incident_if_it_last
     run_cycles(2, readings=1 / 2)
     alert.refresh_from_db()
     assert (Incident.objects.get(), alert.incident.cause, get_restraints()) == (alert.incident, cause, held)
-    assert [it["command"] for it in logged("alert.raised")] == [alert.command]
+    assert [event["command"] for event in logged("alert.raised")] == [alert.command]
     command(*parse_command(alert.command))
 
 
@@ -135,7 +137,7 @@ def test_an_alert_repeats_while_it_is_open_and_then_clears(host):
     run_cycles(2, readings=periods.REPEAT)
     come_back(host)
     run_cycles(2, readings=periods.REPEAT)
-    assert [it["command"] for it in logged("alert.repeated")] == ["loadline retire --host one"] * 2
+    assert [event["command"] for event in logged("alert.repeated")] == ["loadline retire --host one"] * 2
     assert (len(logged("alert.cleared")), open_alerts()) == (1, [])
 
 
@@ -203,7 +205,7 @@ def test_after_a_promotion_the_advice_is_to_roll_back(admin, host, stage, only):
     [alert] = open_alerts()
     assert (alert.action, alert.command) == ("roll_back", f"loadline release rollback 157.0.1{only}")
     command(*parse_command(alert.command))
-    assert place_of(default_class()).active().name == "156.0.1"
+    assert place_of(default_class()).get_active_release().name == "156.0.1"
 
 
 def test_failing_launches_are_tried_again_beside_the_browser_that_still_works(host):
@@ -245,12 +247,12 @@ def test_a_backlog_behind_a_host_in_trouble_has_no_incident_until_it_outlasts_th
     old_queue(host)
     sustain()
     run_cycles()
-    assert ([it.incident for it in open_alerts()], Incident.objects.count()) == ([incident], 1)
+    assert ([alert.incident for alert in open_alerts()], Incident.objects.count()) == ([incident], 1)
     incident_services.authorise(admin, incident)
     run_cycles()
     sustain()
     run_cycles()
-    assert [it.incident.cause for it in open_alerts()] == ["backlog"]
+    assert [alert.incident.cause for alert in open_alerts()] == ["backlog"]
 
 
 def test_a_queue_that_merely_moves_closes_nothing(admin, host):
@@ -276,7 +278,7 @@ def test_a_queue_that_merely_moves_closes_nothing(admin, host):
     move_time_back(200)
     show_recovery(host)
     assert state(incident) == "recovering"
-    [unmet] = [it.detail for it in incident_services.get_recovery_checklist(incident) if not it.is_met]
+    [unmet] = [check.detail for check in incident_services.get_recovery_checklist(incident) if not check.is_met]
     assert unmet.startswith("The condition has been seen again.")
     Job.objects.filter(state="queued").update(start_by=Now())
     job_transitions.expire_overdue()

@@ -1,3 +1,5 @@
+"""Attributing a backlog's wait to bottlenecks."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -36,18 +38,20 @@ def holding(**parts):
     ],
 )
 def test_each_bottleneck_is_told_apart(evidence, cause, more_hosts_help):
-    found = diagnose("reports", [evidence])
-    assert (found.cause, found.more_hosts_help) == (cause, more_hosts_help)
+    diagnosis = diagnose("reports", [evidence])
+    assert (diagnosis.cause, diagnosis.more_hosts_help) == (cause, more_hosts_help)
 
 
 def test_the_headline_names_the_share_and_the_identity():
-    found = diagnose("reports", [BacklogEvidence({identity("shop-1"): 82, None: 18})])
-    assert found.headline == "82% of the wait is for identity shop-1; more hosts would not help."
+    diagnosis = diagnose("reports", [BacklogEvidence({identity("shop-1"): 82, None: 18})])
+    assert diagnosis.headline == "82% of the wait is for identity shop-1; more hosts would not help."
 
 
 def test_many_identities_are_one_cause():
-    found = diagnose("reports", [BacklogEvidence({identity(f"shop-{it}"): 4 for it in range(20)} | {None: 20})])
-    assert found.headline == "80% of the wait is for identity shop-0 and 19 more; more hosts would not help."
+    diagnosis = diagnose(
+        "reports", [BacklogEvidence({identity(f"shop-{number}"): 4 for number in range(20)} | {None: 20})]
+    )
+    assert diagnosis.headline == "80% of the wait is for identity shop-0 and 19 more; more hosts would not help."
 
 
 def test_the_verdict_is_on_the_whole_wait():
@@ -56,8 +60,8 @@ def test_the_verdict_is_on_the_whole_wait():
 
 
 def test_no_backlog_has_no_cause():
-    found = diagnose("reports", [])
-    assert (found.cause, found.headline, found.more_hosts_help) == (None, "No job is waiting.", False)
+    diagnosis = diagnose("reports", [])
+    assert (diagnosis.cause, diagnosis.headline, diagnosis.more_hosts_help) == (None, "No job is waiting.", False)
 
 
 seconds = st.floats(0.001, 10_000)
@@ -75,8 +79,8 @@ evidence = st.builds(
 
 @given(st.lists(evidence, min_size=1, max_size=3))
 def test_shares_add_up_and_come_largest_first(regions):
-    found = diagnose("reports", regions).shares
-    shares = [it.share for it in found]
+    parts = diagnose("reports", regions).shares
+    shares = [part.share for part in parts]
     assert sum(shares) == pytest.approx(1, abs=0.03)  # those under half a per cent are left out
     assert shares == sorted(shares, reverse=True)
-    assert len({(it.cause, it.subject) for it in found}) == len(found)
+    assert len({(part.cause, part.subject) for part in parts}) == len(parts)

@@ -1,4 +1,4 @@
-"""Backlogs staged as records. The end-to-end tests stage them with browsers."""
+"""Diagnosing backlogs that are staged as database rows. The end-to-end tests stage them with browsers."""
 
 import pytest
 
@@ -23,7 +23,9 @@ def why():
 
 
 def with_identities(count, jobs_each):
-    names = [Identity.objects.create(name=f"shop-{it}", workload_class=default_class()).name for it in range(count)]
+    names = [
+        Identity.objects.create(name=f"shop-{number}", workload_class=default_class()).name for number in range(count)
+    ]
     for name in names * jobs_each:
         submit(identity=name)
 
@@ -67,8 +69,8 @@ def test_an_identity_is_the_cause_also_between_two_of_its_jobs(host):
 def test_identities_that_outnumber_the_slots_are_not_the_cause(host):
     with_identities(16, 3)
     claim_all(add_group(host))
-    found = why()
-    assert (found.cause, found.more_hosts_help) == ("slots", True)
+    result = why()
+    assert (result.cause, result.more_hosts_help) == ("slots", True)
 
 
 @pytest.mark.parametrize("ceiling", [{"max_jobs": 1}, {"max_starts_per_minute": 2}])

@@ -1,3 +1,5 @@
+"""Histograms of durations."""
+
 import math
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""Counting, the history, and /metrics."""
+"""Counters, the history of readings, and /metrics."""
 
 import itertools
 import subprocess
@@ -43,12 +43,12 @@ REFUSE_ELSEWHERE = """
 import django; django.setup()
 from contextlib import suppress
 from apps.core.errors import QueueFull
-from apps.incidents import counting
-from apps.jobs import refusals
+from apps.incidents.metrics import counters
+from apps.jobs.admission import refusal_counts
 for _ in range(50):
-    with suppress(QueueFull), refusals.counted("default"):
+    with suppress(QueueFull), refusal_counts.count_refusals("default"):
         raise QueueFull("Full.")
-    counting.hand_in_refusals()
+    counters.flush_refusal_counts()
 """
 
 
@@ -68,7 +68,7 @@ def refuse():
 
 @pytest.fixture
 def worked(admin, host):
-    """One of everything has happened."""
+    """Cause one of each kind of counted event, and return the group."""
     group = add_group(host)
     Identity.objects.create(name="shop", workload_class=default_class())
     WorkloadClass.objects.update(retry_backoff_s=0, retry_on=["network"])
@@ -147,11 +147,11 @@ def test_refusals_of_several_processes_add_up_while_watchers_race(host):
 
     others = [subprocess.Popen([sys.executable, "-c", REFUSE_ELSEWHERE], cwd=CHECKOUT) for _ in range(2)]
     turns = 0
-    while turns < 2 or any(it.poll() is None for it in others):
+    while turns < 2 or any(process.poll() is None for process in others):
         watch_twice_at_once()
         turns += 1
     watch_twice_at_once()
-    assert [it.returncode for it in others] == [0, 0]
+    assert [process.returncode for process in others] == [0, 0]
     assert totals() == in_readings() == {"admitted": turns + 1, "refused:queue_full": 100 + turns + 1}
     spans_s = Reading.objects.filter(scope="host", is_summary=False).values_list("span_s", flat=True)
     assert min(spans_s) > periods.to_seconds(1 / 2)
@@ -166,7 +166,9 @@ def test_the_history_is_bounded(host):
         run_cycles(readings=periods.SUMMARY)
         return set(Reading.objects.filter(at__lt=Now() - time).values_list("scope", "is_summary"))
 
-    assert kept_after(timedelta(minutes=50)) == {(scope, it) for scope in ("host", "group") for it in (True, False)}
+    assert kept_after(timedelta(minutes=50)) == {
+        (scope, is_summary) for scope in ("host", "group") for is_summary in (True, False)
+    }
     assert kept_after(timedelta(hours=1)) == {("host", True), ("group", True)}
     assert kept_after(timedelta(days=1)) == {("host", True)}
     assert kept_after(timedelta(days=7)) == set()
@@ -183,19 +185,21 @@ def test_browsers_of_one_job_leave_no_readings(host):
 
 
 def test_a_long_span_is_drawn_from_few_points_that_lose_no_count(admin):
-    now, own = clock.now(), {"scope": "class", "subject": "default", "span_s": 5, "counts": {"admitted": 1}}
-    Reading.objects.bulk_create(Reading(at=now - periods.to_timedelta(it), **own) for it in range(600))
+    now, fields = clock.now(), {"scope": "class", "subject": "default", "span_s": 5, "counts": {"admitted": 1}}
+    Reading.objects.bulk_create(Reading(at=now - periods.to_timedelta(index), **fields) for index in range(600))
     points = history.get_readings_between("class", "default", now - periods.to_timedelta(650), now)
-    assert (len(points) <= history.MAX_POINTS, sum(it.counts["admitted"] for it in points)) == (True, 600)
+    assert (len(points) <= history.MAX_POINTS, sum(point.counts["admitted"] for point in points)) == (True, 600)
 
 
 def scrape(user, accept="text/plain"):
-    answer = Api(user).get("/metrics", headers={"Accept": accept})
-    assert (answer.status_code, answer["Content-Type"].split(";")[0]) == (200, "text/plain")
-    samples = [it for family in text_string_to_metric_families(answer.text) for it in family.samples]
-    found = {(it.name.removeprefix("loadline_"), *sorted(it.labels.values())): it.value for it in samples}
-    assert len(found) == len(samples)
-    return found, {name for it in samples for name in it.labels}, answer.text
+    response = Api(user).get("/metrics", headers={"Accept": accept})
+    assert (response.status_code, response["Content-Type"].split(";")[0]) == (200, "text/plain")
+    samples = [sample for family in text_string_to_metric_families(response.text) for sample in family.samples]
+    values = {
+        (sample.name.removeprefix("loadline_"), *sorted(sample.labels.values())): sample.value for sample in samples
+    }
+    assert len(values) == len(samples)
+    return values, {name for sample in samples for name in sample.labels}, response.text
 
 
 def test_metrics_need_a_token(admin):
@@ -208,7 +212,7 @@ def test_metrics_have_every_signal_and_name_no_job(admin, worked):
     Host.objects.update(cpu_busy=0.5, cpu_pressure=0.25, memory_available_bytes=32_000 * MB)
     Group.objects.update(residual_bytes=200 * MB)
     run_cycles()
-    found, labels, text = scrape(admin, "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5")
+    values, labels, text = scrape(admin, "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5")
     exact = {
         ("queue_depth", "default"): 2,
         ("jobs_admitted_total", "default"): 11,
@@ -232,11 +236,11 @@ def test_metrics_have_every_signal_and_name_no_job(admin, worked):
         ("hosts_available", "local"): 1,
         ("groups", "active", "one"): 1,
     }
-    assert {key: found.get(key) for key in exact} == pytest.approx(exact)
-    assert found["queue_age_seconds", "default"] > 0
+    assert {key: values.get(key) for key in exact} == pytest.approx(exact)
+    assert values["queue_age_seconds", "default"] > 0
     for quantile in ("0.5", "0.95", "0.99"):
-        assert found["phase_seconds", quantile, "default", "navigation"] == pytest.approx(2, rel=0.055)
-        assert all(("phase_seconds", quantile, *sorted(["default", it])) in found for it in ("queued", *TIMINGS))
+        assert values["phase_seconds", quantile, "default", "navigation"] == pytest.approx(2, rel=0.055)
+        assert all(("phase_seconds", quantile, *sorted(["default", phase])) in values for phase in ("queued", *TIMINGS))
     assert labels == {
         *[
             "class",
@@ -254,18 +258,18 @@ def test_metrics_have_every_signal_and_name_no_job(admin, worked):
             "cause",
         ]
     }
-    assert not [it for it in Job.objects.values_list("pk", flat=True) if str(it) in text]
+    assert not [job_id for job_id in Job.objects.values_list("pk", flat=True) if str(job_id) in text]
     manual = (CHECKOUT / "docs/on-call.md").read_text()
-    assert not [it.name for it in text_string_to_metric_families(text) if f"`{it.name[9:]}" not in manual]
+    assert not [family.name for family in text_string_to_metric_families(text) if f"`{family.name[9:]}" not in manual]
 
 
 def test_a_silent_host_has_no_figures(admin, host):
     go_silent(add_host("two"))
     Watch.objects.update(read_at=Now() - timedelta(minutes=5))
-    found = scrape(admin)[0]
-    assert [key for key in found if "two" in key] == []
-    assert (found["hosts", "lost"], found["hosts_available", "local"]) == (1, 1)
-    assert found["reading_age_seconds",] >= 300
+    values = scrape(admin)[0]
+    assert [key for key in values if "two" in key] == []
+    assert (values["hosts", "lost"], values["hosts_available", "local"]) == (1, 1)
+    assert values["reading_age_seconds",] >= 300
 
 
 def test_a_class_that_is_idle_between_two_jobs_reads_as_zero_and_not_as_unknown(host):
@@ -276,8 +280,8 @@ def test_a_class_that_is_idle_between_two_jobs_reads_as_zero_and_not_as_unknown(
         run_cycles(5)
     now = clock.now()
     points = [
-        history.to_chart_point(it)
-        for it in history.get_readings_between("class", "default", now - periods.to_timedelta(60), now)
+        history.to_chart_point(reading)
+        for reading in history.get_readings_between("class", "default", now - periods.to_timedelta(60), now)
     ]
-    assert [it["queued"] for it in points] == [1, 0, 0, 0, 1, 0]
+    assert [point["queued"] for point in points] == [1, 0, 0, 0, 1, 0]
     assert all(after["at"] - before["at"] < 1.5 * after["span_s"] for before, after in itertools.pairwise(points))

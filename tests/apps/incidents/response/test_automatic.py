@@ -236,12 +236,12 @@ def test_two_hosts_are_not_taken_out_for_each_other(host):
     short_of_memory(*both)
     run_cycles(2, readings=periods.OBSERVATION + 1)
     assert get_restraints() == {"one": "stopped", "two": "stopped"}
-    for it in both:
-        relieve(it)
+    for member in both:
+        relieve(member)
     short_of_memory(*both)
-    assert [it.state for it in Incident.objects.all()] == ["held", "held"]
-    for it in both:
-        report_resources(it, PLENTY)
+    assert [incident.state for incident in Incident.objects.all()] == ["held", "held"]
+    for member in both:
+        report_resources(member, PLENTY)
     run_cycles(2)
     assert sorted(get_restraints().values()) == ["out", "reduced"]
 

@@ -1,4 +1,4 @@
-"""What a healthy system does every day must not get it held back."""
+"""Normal operation of a healthy system must not open an incident or restrain it."""
 
 from apps.fleet.models import Group
 from apps.incidents import periods
@@ -41,8 +41,8 @@ def test_a_queue_of_jobs_that_are_longer_than_a_window_raises_nothing(host):
     running = claim_all(group := group_on(host))
     for wave in range(5):
         move_time_back(300) if wave < 3 else run_cycles(20, readings=3)
-        for it in running:
-            finish(it)
+        for claimed in running:
+            finish(claimed)
         running = claim_all(group)
     assert not Alert.objects.exists()
 
@@ -63,7 +63,7 @@ def test_a_browser_that_leaks_slowly_is_told_of_and_replaced_without_an_incident
     for minute in range(18):
         group.update(residual_bytes=(150 + 16 * minute) * MB)
         run_cycles(readings=periods.SUMMARY)
-    assert [it.kind for it in open_alerts()] == ["residual_memory"]
+    assert [alert.kind for alert in open_alerts()] == ["residual_memory"]
     assert (group.get().reason, get_restraints()) == ("residual_memory", {})
 
 
@@ -79,4 +79,4 @@ def test_a_quiet_hosts_incident_is_about_the_class_that_last_ran_there(host):
     submit("reports")
     finish(claim_job(group_on(host)))
     run_cycles(readings=periods.RECENT / 2)
-    assert [it.name for it in short_of_memory(host).affected.all()] == ["reports"]
+    assert [workload_class.name for workload_class in short_of_memory(host).affected.all()] == ["reports"]

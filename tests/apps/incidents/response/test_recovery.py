@@ -1,4 +1,4 @@
-"""What it takes to close an incident, and that there is always a way."""
+"""What closing an incident requires, and that every incident can be closed."""
 
 import pytest
 
@@ -42,7 +42,9 @@ from tests.support.factories.records import PAGE, add_class, add_host, add_user,
 
 def unmet(incident):
     incident.refresh_from_db()
-    return {it.name: it.detail for it in incident_services.get_recovery_checklist(incident) if not it.is_met}
+    return {
+        check.name: check.detail for check in incident_services.get_recovery_checklist(incident) if not check.is_met
+    }
 
 
 def run_own(host, count, workload_class="default", **outcome):
@@ -121,7 +123,10 @@ def test_every_class_that_ran_there_must_show_it(host):
     show_recovery(host)
     assert state(incident) == "recovering"
     show_recovery(host)
-    assert (state(incident), [it["class"] for it in logged("recovery.checked")]) == ("verified", ["default", "ran"])
+    assert (state(incident), [event["class"] for event in logged("recovery.checked")]) == (
+        "verified",
+        ["default", "ran"],
+    )
 
 
 def test_a_check_that_no_longer_holds_takes_the_verdict_back(admin, host):

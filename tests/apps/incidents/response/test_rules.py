@@ -1,3 +1,5 @@
+"""The rules for restraints and recovery rounds."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st

@@ -1,3 +1,5 @@
+"""An incident's timeline and its Markdown export."""
+
 import dataclasses
 import itertools
 import json
@@ -73,14 +75,14 @@ def story(admin, host):
     ):
         step()
         incident.refresh_from_db()
-        seen.append([(it.event, it.text) for it in timeline.build_timeline(incident)])
+        seen.append([(entry.event, entry.text) for entry in timeline.build_timeline(incident)])
     return incident, seen
 
 
 def test_it_has_the_whole_story_in_order_and_only_ever_grows(story):
     incident, seen = story
     assert all(after[: len(before)] == before for before, after in itertools.pairwise(seen))
-    entries = iter((it.part, it.kind) for it in timeline.build_timeline(incident))
+    entries = iter((entry.part, entry.kind) for entry in timeline.build_timeline(incident))
     for expected in [
         ("change", "class.changed"),
         ("change", "route.changed"),
@@ -99,15 +101,20 @@ def test_it_has_the_whole_story_in_order_and_only_ever_grows(story):
         ("note", "incident.noted"),
     ]:
         assert expected in entries, expected
-    told = incident_schemas.build_incident_detail(incident)
-    assert (told.releases, told.classes, len(told.groups), told.authorised_by) == (["156.0.1"], ["default"], 1, "admin")
-    opened = next(it for it in told.timeline if it.kind == "incident.opened")
+    detail = incident_schemas.build_incident_detail(incident)
+    assert (detail.releases, detail.classes, len(detail.groups), detail.authorised_by) == (
+        ["156.0.1"],
+        ["default"],
+        1,
+        "admin",
+    )
+    opened = next(entry for entry in detail.timeline if entry.kind == "incident.opened")
     assert opened.figures == {"running": 0, "queued": 0, "queue_age_s": 0, "memory_share": 0.08, "threshold": 0.1}
-    assert [(it.when, it.what.split()[1]) for it in told.comparable_runs if "job" in it.what] == [
+    assert [(run.when, run.what.split()[1]) for run in detail.comparable_runs if "job" in run.what] == [
         ("before", "own"),
         ("after", "representative"),
     ]
-    assert [it.when for it in told.comparable_runs if "measurement" in it.what] == ["before", "after"]
+    assert [run.when for run in detail.comparable_runs if "measurement" in run.what] == ["before", "after"]
 
 
 def test_it_holds_no_page_data_and_outlives_retention(story):
@@ -122,21 +129,22 @@ def test_it_holds_no_page_data_and_outlives_retention(story):
     assert find_commands(document) == [["drain", "--host", "one"]]
     rendered = MarkdownIt("commonmark").enable("table").render(document)
     assert "<td>See &lt;b&gt;this&lt;/b&gt; | [that](http://a.example) # too</td>" in rendered
-    assert min(it["memory_share"] for it in series["host one"]) == 0.08
+    assert min(point["memory_share"] for point in series["host one"]) == 0.08
 
     before = (
-        [it._replace(at=None) for it in timeline.build_timeline(incident)],
+        [entry._replace(at=None) for entry in timeline.build_timeline(incident)],
         timeline.get_before_after_runs(incident),
     )
     move_time_back(400 * 86_400)
     WorkloadClass.objects.update(retain_inputs_days=0)
-    event_log.take_unread(EventReader.NOTIFICATIONS, 10_000)  # inputs stay until their jobs' ends have been told
+    # inputs are kept until their jobs' notifications are queued
+    event_log.take_unread(EventReader.NOTIFICATIONS, 10_000)
     retention.sweep()
     run_cycles(readings=periods.SUMMARY)
     assert (JobInput.objects.count(), Reading.objects.filter(scope="class").count()) == (0, 0)
     incident.refresh_from_db()
     assert (
-        [it._replace(at=None) for it in timeline.build_timeline(incident)],
+        [entry._replace(at=None) for entry in timeline.build_timeline(incident)],
         timeline.get_before_after_runs(incident),
     ) == before
     assert incident_transitions.get_chart_series(FleetSnapshot(clock.now()), incident) == series

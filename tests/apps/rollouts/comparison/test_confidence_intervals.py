@@ -1,3 +1,5 @@
+"""Confidence intervals and their verdicts."""
+
 import math
 
 import pytest
@@ -20,8 +22,8 @@ TABLE = {
 
 @pytest.mark.parametrize("freedom", TABLE)
 def test_students_t_is_that_of_the_tables(freedom):
-    found = [confidence_intervals.get_t_critical_value(chance, freedom) for chance in (0.05, 0.025, 0.005)]
-    assert found == pytest.approx(TABLE[freedom], abs=0.001)
+    values = [confidence_intervals.get_t_critical_value(chance, freedom) for chance in (0.05, 0.025, 0.005)]
+    assert values == pytest.approx(TABLE[freedom], abs=0.001)
 
 
 def test_an_interval_spends_one_looks_part_of_the_risk():

@@ -1,3 +1,5 @@
+"""Starting, queueing and cancelling comparisons, and keeping their sample files."""
+
 from datetime import timedelta
 
 import pytest
@@ -18,7 +20,7 @@ from tests.support.factories.rollouts import PICTURE, candidate, compared, compa
 
 @pytest.fixture
 def three(admin, new):
-    """On one host."""
+    """Start three comparisons on one host."""
     for name in ("reports", "shop"):
         add_class(name, representative={"url": PAGE})
     return comparison_services.start(admin, new, confirmed=True)[0]
@@ -43,7 +45,9 @@ def test_it_takes_a_role_and_a_confirmation(admin, new):
 def test_a_class_that_cannot_be_rehearsed_holds_up_no_other_and_is_no_pass(admin, new):
     add_class("orders")
     (comparison,), skipped = comparison_services.start(admin, new, confirmed=True)
-    assert [(str(it), refusal.code) for it, refusal in skipped.items()] == [("orders in local", "cannot_rehearse")]
+    assert [(str(place), refusal.code) for place, refusal in skipped.items()] == [
+        ("orders in local", "cannot_rehearse")
+    ]
     conclude(comparison)
     assert (
         comparison_services.get_overall_verdict([comparison], {}),
@@ -78,7 +82,7 @@ def test_none_waits_for_a_host_that_is_gone(host, three):
     reservations.end_on_host(host, "host_stopped")
     hosts.mark_stopped(host)
     assert with_the_host() == []
-    assert {it.state for it in Comparison.objects.all()} == {"inconclusive"}
+    assert {comparison.state for comparison in Comparison.objects.all()} == {"inconclusive"}
 
 
 def test_a_host_that_holds_both_is_preferred_and_else_two_of_one_shape_are_taken(admin, host, place):
@@ -103,8 +107,8 @@ def test_the_pair_to_show_is_kept_for_the_owner_as_long_as_artifacts_are(admin, 
     store_samples(unfinished)
     assert not output_samples.delete_expired_files()
     shown = output_samples.get_shown_files(admin, comparison)
-    assert {it.side for it in shown if it.name == PICTURE} == {"baseline", "candidate", "marked"}
-    assert set(filter(default_storage.exists, keys)) == {it.key for it in shown}
+    assert {file.side for file in shown if file.name == PICTURE} == {"baseline", "candidate", "marked"}
+    assert set(filter(default_storage.exists, keys)) == {file.key for file in shown}
     with pytest.raises(Forbidden):
         output_samples.get_shown_files(add_user("on-call", "operator"), comparison)
 

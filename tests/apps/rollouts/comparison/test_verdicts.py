@@ -1,3 +1,5 @@
+"""Comparison verdicts, including simulations of their error rates."""
+
 import math
 import random
 from collections import Counter
@@ -13,20 +15,22 @@ from tests.support.factories.rollouts import blocks
 TOLERANCES = Tolerances(throughput=0.1, p95=0.2, memory=0.15, completion=0.02)
 SAME = [Difference(name="page.png", aspect="pixels", differs=False, summary="")]
 USUAL = {"throughput": 8, "p95": 900, "memory": 600, "launch": 4000, "creation": 400, "cleanup": 300}
-TIMED = [it for it in verdicts.METRICS if it.name in USUAL]
+TIMED = [metric for metric in verdicts.METRICS if metric.name in USUAL]
 COMPLETION = verdicts.METRICS[0]
 
 
-def judged(its, output=SAME):
-    figures = verdicts.compare_metrics(its, TOLERANCES)
-    return verdicts.get_verdict(Findings(tolerances=TOLERANCES, blocks=its, figures=figures, output=output))
+def judged(all_blocks, output=SAME):
+    figures = verdicts.compare_metrics(all_blocks, TOLERANCES)
+    return verdicts.get_verdict(Findings(tolerances=TOLERANCES, blocks=all_blocks, figures=figures, output=output))
 
 
-def changed(its, **fields):
-    """On the candidate's side."""
+def changed(all_blocks, **fields):
+    """Return the blocks with these fields changed on the candidate's side."""
     return [
-        it.model_copy(update={"step": it.step.model_copy(update=fields)}) if it.side == Side.CANDIDATE else it
-        for it in its
+        block.model_copy(update={"step": block.step.model_copy(update=fields)})
+        if block.side == Side.CANDIDATE
+        else block
+        for block in all_blocks
     ]
 
 
@@ -41,15 +45,15 @@ def test_a_like_or_a_faster_candidate_passes():
 def test_a_block_names_the_figures_and_the_output():
     verdict, why = judged(blocks(slowdown=0.6), [SAME[0].model_copy(update={"differs": True, "summary": "7% of it."})])
     assert verdict == "blocked"
-    assert all(it in why for it in ("Its throughput is 5", "Its p95 is", "Its output differs. Pixels: 7% of it."))
+    assert all(text in why for text in ("Its throughput is 5", "Its p95 is", "Its output differs. Pixels: 7% of it."))
     assert "page.png" not in why
     assert judged(changed(blocks(), completed=30, failures={"timeout": 18}))[1].startswith("Its completion is 62.5 %")
 
 
 def test_too_little_or_too_noisy_is_inconclusive():
     unjudged = Findings(tolerances=TOLERANCES, blocks=blocks(), output=SAME)
-    found = [judged(blocks(1)), judged(blocks(3)), judged(blocks(), None), judged(blocks(noise=0.2))]
-    assert {it for it, _ in [*found, verdicts.get_verdict(unjudged)]} == {"inconclusive"}
+    results = [judged(blocks(1)), judged(blocks(3)), judged(blocks(), None), judged(blocks(noise=0.2))]
+    assert {verdict for verdict, _ in [*results, verdicts.get_verdict(unjudged)]} == {"inconclusive"}
 
 
 def test_a_few_jobs_without_a_failure_do_not_show_that_jobs_complete():
@@ -58,7 +62,7 @@ def test_a_few_jobs_without_a_failure_do_not_show_that_jobs_complete():
 
 
 def test_a_tiny_figure_may_change_by_its_floor():
-    figures = {it.name: it for it in verdicts.compare_metrics(blocks(slowdown=0.6), TOLERANCES)}
+    figures = {figure.name: figure for figure in verdicts.compare_metrics(blocks(slowdown=0.6), TOLERANCES)}
     assert figures["cleanup"].candidate > 1.5 * figures["cleanup"].baseline
     assert (figures["cleanup"].tolerated, figures["cleanup"].verdict) == (50, "pass")
 
@@ -68,9 +72,9 @@ def test_a_block_without_its_pair_is_left_out():
 
 
 def sequentially(measure, draw, last):
-    """One figure's verdict, looked at as a comparison does when its time is up after `last` pairs."""
+    """Return one figure's verdict, checked at each checkpoint until time runs out after `last` pairs."""
     sides = {side: [] for side in Side}
-    for pairs in [*(it for it in confidence_intervals.CHECKPOINTS if it < last), last]:
+    for pairs in [*(checkpoint for checkpoint in confidence_intervals.CHECKPOINTS if checkpoint < last), last]:
         for index in range(2 * len(sides[Side.BASELINE]), 2 * pairs):
             side = verdicts.get_side(index)
             sides[side].append(draw(index, side == Side.CANDIDATE))
@@ -96,7 +100,7 @@ def timed_trials(measure, tolerances_worse, count):
     return {verdict: verdicts[verdict] / count for verdict in confidence_intervals.Verdict}
 
 
-@pytest.mark.parametrize("measure", TIMED, ids=lambda it: it.name)
+@pytest.mark.parametrize("measure", TIMED, ids=lambda metric: metric.name)
 def test_simulated_regressions_seldom_pass_and_a_like_candidate_is_never_blocked(measure):
     twice, just, like = (timed_trials(measure, worse, count) for worse, count in ((2, 500), (1, 250), (0, 250)))
     assert twice["pass"] < 0.01
@@ -120,7 +124,7 @@ def completion_trials(jobs, usual, worse, count):
 
 @pytest.mark.parametrize(("jobs", "usual"), [(6, 0), (24, 0), (24, 0.005)])
 def test_simulated_failures_seldom_pass_however_few_jobs_a_block_has(jobs, usual):
-    twice, just, like = (completion_trials(jobs, usual, *it) for it in ((0.04, 400), (0.02, 300), (0, 100)))
+    twice, just, like = (completion_trials(jobs, usual, *case) for case in ((0.04, 400), (0.02, 300), (0, 100)))
     assert twice["pass"] < 0.01
     assert just["pass"] <= 0.06
     assert like["blocked"] == 0

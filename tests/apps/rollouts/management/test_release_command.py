@@ -33,7 +33,7 @@ def new(host):
 
 @pytest.fixture
 def while_waiting(monkeypatch):
-    """Each time that the command sleeps, the next of the given functions is called. Its clock runs fast."""
+    """Call the next of the given functions each time the command sleeps, and speed up its clock."""
 
     def script(*turns):
         left = iter(turns)
@@ -44,8 +44,8 @@ def while_waiting(monkeypatch):
     return script
 
 
-def ends(verdict, **how):
-    return lambda: conclude(Comparison.objects.filter(state__in=OPEN_STATES).earliest("pk"), verdict, **how)
+def ends(verdict, **options):
+    return lambda: conclude(Comparison.objects.filter(state__in=OPEN_STATES).earliest("pk"), verdict, **options)
 
 
 def next_command(*more):
@@ -110,7 +110,10 @@ def test_compare_follows_each_in_turn_and_prints_one_document(default, new, whil
     out, err = io.StringIO(), io.StringIO()
     call_command("release", "compare", "157", "--yes", "--json", stdout=out, stderr=err)
     document = json.loads(out.getvalue())
-    assert (document["verdict"], [it["class"] for it in document["results"]]) == ("pass", ["default", "reports"])
+    assert (document["verdict"], [result["class"] for result in document["results"]]) == (
+        "pass",
+        ["default", "reports"],
+    )
     assert err.getvalue().startswith("The host one will take no other work")
     assert "reports in local: Waiting for the host.\n" in err.getvalue()
 
@@ -121,7 +124,7 @@ def test_only_a_pass_for_every_class_succeeds(default, new, while_waiting, endin
     while_waiting(ends(ending))
     with pytest.raises(Refusal, match=f"The verdict on 157 is {verdict}"):
         command("release", "compare", "157", "--yes", out=(out := io.StringIO()))
-    assert all(it in out.getvalue() for it in ("Tolerated", "Skipped, orders in local: ", f"Verdict: {verdict}"))
+    assert all(text in out.getvalue() for text in ("Tolerated", "Skipped, orders in local: ", f"Verdict: {verdict}"))
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, SystemExit])
@@ -133,7 +136,7 @@ def test_stopping_the_command_cancels_them_all(default, new, while_waiting, stop
     while_waiting(interrupt)
     with pytest.raises(stop):
         command("release", "compare", "157", "--yes", "--json", out=(out := io.StringIO()))
-    assert [it["state"] for it in json.loads(out.getvalue())["results"]] == ["cancelled"] * 2
+    assert [result["state"] for result in json.loads(out.getvalue())["results"]] == ["cancelled"] * 2
     assert not reservations.live().exists()
 
 
@@ -160,10 +163,10 @@ def test_promote_says_which_classes_are_held_and_why(host, new, monkeypatch):
     with pytest.raises(ConfirmationRequired, match="Add --yes"):
         command("release", "promote", "157")
     assert not Promotion.objects.exists()
-    told = command("release", "promote", "157", "--yes")
-    assert "Promoted, reports in local: 157 is active" in told
-    assert "Held, default in local: It has not been compared" in told
-    assert told.endswith("  loadline release compare 157 --class default\n")
+    output = command("release", "promote", "157", "--yes")
+    assert "Promoted, reports in local: 157 is active" in output
+    assert "Held, default in local: It has not been compared" in output
+    assert output.endswith("  loadline release compare 157 --class default\n")
 
 
 def test_a_canary_takes_its_threshold_and_stops(default, host, new):
@@ -177,10 +180,10 @@ def test_a_canary_takes_its_threshold_and_stops(default, host, new):
 def test_add_says_which_hosts_hold_it_and_how_to_give_it_to_the_others(host, chromium_path, while_waiting):
     add_host("two")
     while_waiting(lambda: host.releases.add(Release.objects.get(name="next")))
-    told = command("release", "add", "next", chromium_path, "--option=--disable-gpu")
-    assert "Held by: one\nNot held by: two\n" in told
-    assert "  loadline release add next BROWSER_PATH --option=--disable-gpu\n" in told
-    assert told.endswith("  loadline release compare next --class default\n")
+    output = command("release", "add", "next", chromium_path, "--option=--disable-gpu")
+    assert "Held by: one\nNot held by: two\n" in output
+    assert "  loadline release add next BROWSER_PATH --option=--disable-gpu\n" in output
+    assert output.endswith("  loadline release compare next --class default\n")
 
 
 def test_bad_input_names_what_was_typed(default, new):

@@ -1,3 +1,5 @@
+"""Comparing images, PDFs, downloads and JSON values."""
+
 import functools
 import io
 import random
@@ -254,7 +256,7 @@ def test_a_rare_variant_of_a_page_is_not_taken_for_the_candidate_s_doing(share, 
         judged = compare_with_confirmation(before[:8], after[:8], is_last=False) or compare_with_confirmation(
             before, after, is_last=False
         )
-        count += any(it.differs for it in judged.differences)
+        count += any(difference.differs for difference in judged.differences)
     assert count / 1000 == pytest.approx(blocked, abs=0.02)
 
 

@@ -1,3 +1,5 @@
+"""Starting, stopping and rolling back canaries, and using their live jobs as evidence."""
+
 import math
 
 import pytest
@@ -79,10 +81,14 @@ def test_it_leaves_a_job_whose_profile_is_not_approved_on_it(admin, host, new, p
 def test_its_hosts_and_threshold_are_checked(admin, host, new, place):
     evidenced(new, place.workload_class, host)
     add_host("two").releases.add(new)
-    bad = [{"groups": 0}, {"groups": 3}, *({"threshold": Threshold(*it)} for it in ((0, 1), (1, 1), (0.1, math.nan)))]
-    for how in bad:
+    bad = [
+        {"groups": 0},
+        {"groups": 3},
+        *({"threshold": Threshold(*values)} for values in ((0, 1), (1, 1), (0.1, math.nan))),
+    ]
+    for options in bad:
         with pytest.raises(Invalid):
-            canaries.start(admin, place, new, **how)
+            canaries.start(admin, place, new, **options)
     assert canaries.start(admin, place, new, groups=2).hosts.count() == 2
     with pytest.raises(Conflict, match="has a canary already"):
         canaries.start(admin, place, new)
@@ -119,7 +125,7 @@ def test_crossing_the_threshold_drains_it_and_records_why(host, new, place, cana
     assert canary.state == new.state == "rolled_back"
     assert why in canary.why
     assert (
-        [it["why"] for it in logged("canary.rolled_back")]
+        [event["why"] for event in logged("canary.rolled_back")]
         == [canary_metrics.get_figures(canary).crossed]
         == [canary.why]
     )
@@ -209,8 +215,10 @@ def blocked_and_then_unsafe(workload_class, host, release):
 
 NO_EXCUSES = {
     "was cut off": cut_off,
-    "was quick": lambda it, _, release: compared(release, it, "inconclusive", quick=True),
-    "was never compared": lambda it, host, release: evidence.measured(it, host, release=release, inconclusive="Noisy."),
+    "was quick": lambda workload_class, _, release: compared(release, workload_class, "inconclusive", quick=True),
+    "was never compared": lambda workload_class, host, release: evidence.measured(
+        workload_class, host, release=release, inconclusive="Noisy."
+    ),
     "was blocked": blocked_and_then_unsafe,
 }
 
@@ -268,7 +276,7 @@ def test_live_jobs_bring_no_higher_limit_on_stale_evidence_into_force(admin, hos
     ran(new, default, host, 30)
     promotion_services.promote(admin, new)
     assert running_on(host, default) == ("157.0.1", 4, "provisional")
-    assert [it["limit"] for it in logged("class.limit_ended")] == [measurement.requests.get().limit_id]
+    assert [event["limit"] for event in logged("class.limit_ended")] == [measurement.requests.get().limit_id]
 
 
 def test_removing_the_job_that_was_blocked_opens_no_silent_way_around_the_block(admin, new, place):

@@ -1,3 +1,5 @@
+"""Counting a canary's live jobs."""
+
 from apps.rollouts.promotion import canary_metrics, gate
 from tests.apps.rollouts.promotion.test_canaries import canary  # noqa: F401 (a fixture)
 from tests.support.factories.records import add_group

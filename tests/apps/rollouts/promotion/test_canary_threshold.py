@@ -1,3 +1,5 @@
+"""The canary's rollback threshold, including simulations of its error rates."""
+
 import random
 
 import pytest
@@ -21,8 +23,8 @@ def test_failures_cross_it_only_beyond_those_of_the_active_release():
 
 
 def test_one_failure_does_not_cross_it_and_is_not_within_it():
-    found = judge(tries(100), tries(1, failed=1))
-    assert (found.crossed, found.is_within) == (None, False)
+    figures = judge(tries(100), tries(1, failed=1))
+    assert (figures.crossed, figures.is_within) == (None, False)
 
 
 def test_failures_cross_it_with_nothing_to_compare_them_with():
@@ -44,7 +46,7 @@ TIMES = {
 
 
 def jobs_until_crossed(rng, times, *, share, usual=0.0, failing=0.0, slower=1.0, jobs=400):
-    """The canary gets `share` of the jobs, and is looked at again and again. None if it never crosses."""
+    """Return how many jobs a canary with `share` of the traffic runs before it crosses, or None if it never does."""
     baseline, candidate = [LiveAttempt(TIMES[times](rng), rng.random() < usual) for _ in range(20)], []
     while len(candidate) < jobs:
         if rng.random() >= share:

@@ -64,7 +64,7 @@ def test_each_region_needs_its_own(admin, host, new):
     reports = add_class("reports", routes=("default", "far"))
     evidenced(new, reports, host)
     outcome = promotion_services.promote(admin, new, reports)
-    assert [str(it) for it in outcome.refused] == ["reports in far"]
+    assert [str(place) for place in outcome.refused] == ["reports in far"]
     assert (running_on(host, reports)[0], running_on(far, reports)[0]) == ("157.0.1", "156.0.1")
 
 
@@ -73,12 +73,12 @@ def test_each_shape_needs_its_own(admin, host, new, place):
     large = add_host("large", limit=16)
     assert f"No ready host of the shape {large.shape}" in refused(EvidenceMissing, place, new)
     large.releases.add(new)
-    assert {it.shape for it in gate.build_checklist(place, new).unmet} == {large.shape}
+    assert {item.shape for item in gate.build_checklist(place, new).unmet} == {large.shape}
     compared(new, place.workload_class)
     refused(EvidenceMissing, place, new)
     evidence.approved(place.workload_class, large, release=new, limit=20)
     promotion_services.promote(admin, new)
-    assert [running_on(it, place.workload_class)[1] for it in (host, large)] == [6, 20]
+    assert [running_on(member, place.workload_class)[1] for member in (host, large)] == [6, 20]
 
 
 def test_every_profile_that_a_job_may_name_is_needed(admin, host, new, place):
@@ -99,10 +99,10 @@ def test_it_takes_a_reviewer(host, new, place, role):
 
 
 CHANGES = {
-    "representative job": lambda it: edit(it, representative={"url": f"{PAGE}/other"}),
-    "OS image": lambda it: Host.objects.update(os_image="A patched image"),
-    "tolerances": lambda it: edit(it, tolerance_p95=0.05),
-    "days old": lambda it: Comparison.objects.update(finished_at=Now() - timedelta(days=4000)),
+    "representative job": lambda workload_class: edit(workload_class, representative={"url": f"{PAGE}/other"}),
+    "OS image": lambda _: Host.objects.update(os_image="A patched image"),
+    "tolerances": lambda workload_class: edit(workload_class, tolerance_p95=0.05),
+    "days old": lambda _: Comparison.objects.update(finished_at=Now() - timedelta(days=4000)),
 }
 
 

@@ -1,4 +1,4 @@
-"""Nothing but the gate, and one rollback, changes the release that a class is on."""
+"""Only passing the gate, or one rollback, changes a class's active release."""
 
 import threading
 from functools import partial
@@ -25,7 +25,7 @@ ACTIVE = {"state": "active", "is_default": True, "release": "157.0.1"}
 
 
 def assert_nothing_moved():
-    assert {it.get_active_release().name for it in active_release.get_class_regions()} == {OLD}
+    assert {place.get_active_release().name for place in active_release.get_class_regions()} == {OLD}
     assert list(Release.objects.exclude(state="candidate").values_list("name", "is_default")) == [(OLD, True)]
     assert not ClassRelease.objects.exists()
 
@@ -92,7 +92,7 @@ def test_a_new_class_or_route_begins_on_the_release_that_all_have(admin, host, n
     promotion_services.promote(admin, new, reports)
     far = add_region("far")
     apply(admin, "classes: [{name: reports, routes: [default, far]}, {name: later, owner: admin}]")
-    assert {str(it): it.get_active_release().name for it in active_release.get_class_regions()} == {
+    assert {str(place): place.get_active_release().name for place in active_release.get_class_regions()} == {
         "default in local": OLD,
         "later in local": OLD,
         "reports in far": OLD,
@@ -111,7 +111,10 @@ def test_leaving_a_region_while_the_others_move_on(admin, host, new, place):
     promotion_services.promote(admin, new)
     save(admin, "classes", "reports", routes=["default", "far"])
     assert Release.objects.default() == new
-    assert [it.get_active_release().name for it in active_release.get_class_regions(reports)] == [OLD, "157.0.1"]
+    assert [class_region.get_active_release().name for class_region in active_release.get_class_regions(reports)] == [
+        OLD,
+        "157.0.1",
+    ]
 
 
 def test_a_rollback_goes_one_step_back_and_never_forward(admin, host, new, place):
@@ -124,7 +127,7 @@ def test_a_rollback_goes_one_step_back_and_never_forward(admin, host, new, place
     for release in (None, new, later):
         with pytest.raises(Conflict):
             promotion_services.roll_back(admin, release)
-    assert place.active() == new
+    assert place.get_active_release() == new
     assert "has been rolled back since" in refused(EvidenceStale, place, later)
     refused(EvidenceMissing, place, Release.objects.get(name=OLD))
 
@@ -134,12 +137,17 @@ def test_of_promotions_or_rollbacks_that_race_one_counts(admin, host, new, place
     later = candidate("158.0.1", host)
     for release in (new, later):
         evidenced(release, place.workload_class, host)
-    outcomes = race(*(partial(promotion_services.promote, admin, it) for it in (new, later, new, later)))
-    assert sorted(type(it).__name__ for it in outcomes) == ["Conflict", "EvidenceStale", "EvidenceStale", "Outcome"]
-    assert Promotion.objects.get().release == place.active()
+    outcomes = race(*(partial(promotion_services.promote, admin, release) for release in (new, later, new, later)))
+    assert sorted(type(outcome).__name__ for outcome in outcomes) == [
+        "Conflict",
+        "EvidenceStale",
+        "EvidenceStale",
+        "PerClassResult",
+    ]
+    assert Promotion.objects.get().release == place.get_active_release()
     outcomes = race(*[partial(promotion_services.roll_back, admin)] * 3)
-    assert sorted(type(it).__name__ for it in outcomes) == ["Conflict", "Conflict", "Outcome"]
-    assert place.active().name == OLD
+    assert sorted(type(outcome).__name__ for outcome in outcomes) == ["Conflict", "Conflict", "PerClassResult"]
+    assert place.get_active_release().name == OLD
 
 
 def _is_waited_for():
@@ -163,5 +171,5 @@ def test_a_promotion_sees_an_edit_that_it_had_to_wait_for(admin, host, new, plac
         assert is_edited.wait(60)
         return promotion_services.promote(admin, new, place.workload_class)
 
-    assert [type(it) for it in race(edit, promote)] == [type(None), EvidenceStale]
+    assert [type(outcome) for outcome in race(edit, promote)] == [type(None), EvidenceStale]
     assert_nothing_moved()

@@ -1,3 +1,5 @@
+"""Promotion, rollback and reminders about candidates."""
+
 from datetime import timedelta
 
 import pytest
@@ -30,10 +32,10 @@ def test_the_record_keeps_the_evidence_reviewer_limits_and_threshold(admin, host
     canary = canaries.start(admin, place, new, threshold=Threshold(0.1, 1))
     (promotion,) = promotion_services.promote(judge := add_user("judge", "approver"), new, reason="A fix").done
     assert (promotion.actor, promotion.baseline, promotion.threshold) == (judge, old(), Threshold(0.1, 1))
-    rests_on = {it["need"]: it["rests_on"] for it in promotion.evidence}
+    rests_on = {item["need"]: item["rests_on"] for item in promotion.evidence}
     assert rests_on.keys() == {"comparison", "measurement", "limit", "profiles", "canary"}
     assert (rests_on["comparison"], rests_on["canary"]) == ({"comparison": comparison.pk}, {"canary": canary.pk})
-    assert [(it["shape"], it["per_host"]) for it in promotion.limits] == [(host.shape, 6)]
+    assert [(limit["shape"], limit["per_host"]) for limit in promotion.limits] == [(host.shape, 6)]
     assert Event.objects.get(kind="class.release_promoted").actor == "judge"
     canary.refresh_from_db()
     assert canary.state == "promoted"
@@ -79,8 +81,8 @@ def test_one_class_holds_up_no_other_and_the_default_waits_for_all(admin, host, 
         evidenced(new, workload_class, host)
     compared(new, slow, "blocked")
     outcome = promotion_services.promote(admin, new)
-    assert [it.workload_class for it in outcome.done] == [reports]
-    held = {it.workload_class.name: refusal.code for it, refusal in outcome.refused.items()}
+    assert [promotion.workload_class for promotion in outcome.done] == [reports]
+    held = {refused_place.workload_class.name: refusal.code for refused_place, refusal in outcome.refused.items()}
     assert held == {"default": "evidence_missing", "slow": "gate_blocked"}
     assert (states(), Release.objects.default()) == (["active", "active"], old())
     with pytest.raises(GateBlocked):
@@ -89,11 +91,11 @@ def test_one_class_holds_up_no_other_and_the_default_waits_for_all(admin, host, 
     compared(new, slow)
     evidenced(new, place.workload_class, host)
     promotion_services.promote(admin, new)
-    assert (states(), place_of(add_class("later")).active()) == (["retired", "active"], new)
+    assert (states(), place_of(add_class("later")).get_active_release()) == (["retired", "active"], new)
 
     promotion_services.roll_back(admin, workload_class=slow)
     assert (states(), Release.objects.default()) == (["active", "active"], old())
-    assert [running_on(host, it)[0] for it in (slow, reports)] == [OLD, "157.0.1"]
+    assert [running_on(host, workload_class)[0] for workload_class in (slow, reports)] == [OLD, "157.0.1"]
 
 
 def test_a_release_goes_through_its_states(admin, host, new, place):
@@ -106,8 +108,8 @@ def test_a_release_goes_through_its_states(admin, host, new, place):
     assert states() == ["retired", "active"]
     promotion_services.roll_back(admin)
     assert (states(), Release.objects.default()) == (["active", "rolled_back"], old())
-    told = Event.objects.filter(subject=new.name, kind__startswith="release.").order_by("pk")
-    assert [it.kind[8:] for it in told] == ["candidate", "canary", "candidate", "active", "rolled_back"]
+    logged_events = Event.objects.filter(subject=new.name, kind__startswith="release.").order_by("pk")
+    assert [event.kind[8:] for event in logged_events] == ["candidate", "canary", "candidate", "active", "rolled_back"]
 
 
 def test_leaving_hosts_behind_needs_confirmation(admin, host, new, place):
@@ -157,7 +159,7 @@ def a_day_passes():
 
 def reminded():
     candidates.send_upgrade_reminders()
-    return [it["classes"] for it in logged("release.waiting")]
+    return [event["classes"] for event in logged("release.waiting")]
 
 
 def test_a_waiting_candidate_is_brought_up_once_a_day_for_the_classes_that_wait(admin, host, new, place):
@@ -191,8 +193,8 @@ def test_a_rollback_says_which_classes_and_profiles_it_cannot_take_back(admin, h
     newcomer = add_class("newcomer")
     profile_approvals.approve(admin, add_profile("madrid"), place.workload_class, place.region, new)
     outcome = promotion_services.roll_back(admin)
-    assert [it.workload_class for it in outcome.refused] == [newcomer]
-    assert [it["message"].rpartition(": ")[2] for it in outcome.done[0].evidence] == ["madrid."]
+    assert [refused_place.workload_class for refused_place in outcome.refused] == [newcomer]
+    assert [item["message"].rpartition(": ")[2] for item in outcome.done[0].evidence] == ["madrid."]
 
 
 def test_a_class_that_no_host_runs_does_not_hold_back_the_default(admin, host, new, place):

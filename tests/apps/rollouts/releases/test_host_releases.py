@@ -1,4 +1,4 @@
-"""What a host holds, when its browser, its OS or its image changes."""
+"""Which releases a host has when its browser, its OS or its image changes."""
 
 import shutil
 
@@ -23,7 +23,7 @@ from tests.support.factories.rollouts import evidenced
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Puts a stand-in for a browser of that version where the package manager keeps it."""
+    """Return a function that installs a fake browser of a given version."""
     monkeypatch.setattr(program_copies, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setenv("LOADLINE_BROWSER", str(binary := tmp_path / "chromium" / "chrome"))
 
@@ -34,20 +34,20 @@ def install(tmp_path, monkeypatch):
         binary.chmod(0o755)
         return binary
 
-    # A script could answer for itself, but is never copied.
+    # A script could print its own version, but scripts are never copied.
     monkeypatch.setattr(browser_builds, "_read_version", lambda path: path.read_text().split()[1])
     return install
 
 
 @pytest.fixture
 def look(host, install):
-    """Of a host whose active release is the installed browser."""
+    """Return a function that refreshes the inventory of a host whose active release is the installed browser."""
     Release.objects.update(digest=browser_builds.store_build(install("156.0.1.0")).digest)
     watching = inventory.Inventory(host)
 
     def look():
         watching.refresh()
-        return sorted(it.name for it in host.releases.all())
+        return sorted(release.name for release in host.releases.all())
 
     return look
 
@@ -57,7 +57,7 @@ def test_an_upgrade_is_a_candidate_once_it_has_settled_and_the_active_release_st
     assert look() == [OLD]
     assert look() == look() == [OLD, "157.0.1.0"]
     assert Release.objects.get(name="157.0.1.0").state == "candidate"
-    assert browser_builds.find_stored_build(place.active().digest).read_text() == "Chromium 156.0.1.0"
+    assert browser_builds.find_stored_build(place.get_active_release().digest).read_text() == "Chromium 156.0.1.0"
     assert logged("host.releases_changed") == [{"releases": [OLD, "157.0.1.0"]}]
 
 
@@ -87,7 +87,7 @@ def test_only_options_for_drawing_are_taken(admin, install):
     binary = str(install("157.0.1.0"))
     others = ["--no-sandbox", "--no-proxy-server", "--disable-features=SitePerProcess", "--disable-gpu-sandbox", ""]
     smuggled = ["--use-gl=egl --no-sandbox", "--use-gl=../lib", "--disable-gpu\n", "-disable-gpu", "--use-gl="]
-    for options in (*([it] for it in others + smuggled), ["--use-gl=egl", "--use-gl=angle"]):
+    for options in (*([option] for option in others + smuggled), ["--use-gl=egl", "--use-gl=angle"]):
         with pytest.raises(Invalid):
             candidates.add(admin, "next", binary, options)
     assert Release.objects.count() == 1
@@ -97,7 +97,7 @@ def test_the_os_image_follows_libraries_and_fonts_and_no_other_package(tmp_path)
     def image(**versions):
         status = tmp_path / "-".join(versions.values())
         entry = "Package: {}\nStatus: install ok installed\nVersion: {}\n\n"
-        status.write_text("".join(entry.format(*it) for it in versions.items()))
+        status.write_text("".join(entry.format(*package) for package in versions.items()))
         return inventory._get_patch_level(status, 1)
 
     before = image(curl="1", fontconfig="1", libnss3="1")
@@ -118,15 +118,15 @@ def test_an_os_patch_makes_evidence_stale_and_stops_no_work(host, new, place, mo
     assert claims.claim_job(add_group(host)).lease.job == job
 
 
-def follow(*its):
-    """As each agent does. Gives their states."""
-    for host in its:
+def follow(*members):
+    """Update the hosts' states as their agents do, and return the states."""
+    for host in members:
         need = group_demand.calculate(
             host, hosts.get_eligible_classes(host), limits_in_force.load(host.region_id), None
         )
         hosts.update_standby(host, is_missing_release=need.lacks_release)
         host.refresh_from_db()
-    return [it.state for it in its]
+    return [host.state for host in members]
 
 
 def test_a_host_with_only_the_candidate_is_not_ready_until_that_is_promoted(admin, client, host, new, place):
@@ -135,7 +135,7 @@ def test_a_host_with_only_the_candidate_is_not_ready_until_that_is_promoted(admi
     assert follow(host, fresh) == ["ready", "standby"]
     add_group(host)
     asked = ("", "?host=one", "?host=fresh", "?host=nobody", "?host=", "?host=%00")
-    assert [client.get(f"/readyz{it}").status_code for it in asked] == [200, 200, 503, 503, 503, 503]
+    assert [client.get(f"/readyz{query}").status_code for query in asked] == [200, 200, 503, 503, 503, 503]
     job, group = submit(), add_group(fresh, release=new)
     assert claims.claim_job(group) is None
 
@@ -144,7 +144,7 @@ def test_a_host_with_only_the_candidate_is_not_ready_until_that_is_promoted(admi
     assert claims.claim_job(group).lease.job == job
     promotion_services.promote(admin, new)
     assert follow(host, fresh) == ["standby", "ready"]
-    assert [client.get(f"/readyz?host={it}").status_code for it in ("one", "fresh")] == [503, 200]
+    assert [client.get(f"/readyz?host={name}").status_code for name in ("one", "fresh")] == [503, 200]
     promotion_services.roll_back(admin)
     assert follow(host, fresh) == ["ready", "standby"]
 
@@ -167,7 +167,7 @@ def test_an_old_host_that_a_class_still_needs_stays_ready_for_a_deploy(admin, cl
     evidenced(new, reports := add_class("reports"), fresh)
     promotion_services.promote(admin, new, reports)
     assert follow(host, fresh) == ["standby", "standby"]
-    assert [client.get(f"/readyz?host={it}").status_code for it in ("one", "fresh")] == [200, 503]
+    assert [client.get(f"/readyz?host={name}").status_code for name in ("one", "fresh")] == [200, 503]
 
 
 def test_a_copy_that_no_longer_runs_is_not_held_by_a_host_that_joins(look, monkeypatch):

@@ -1,3 +1,5 @@
+"""Pruning unused browser builds."""
+
 import json
 
 import pytest
@@ -17,7 +19,7 @@ from tests.support.factories.rollouts import evidenced
 
 @pytest.fixture
 def kept(admin, host, tmp_path, monkeypatch):
-    """Adds a release with a folder of its own. The machine's real copies are out of reach."""
+    """Return a function that adds a release with its own folder, away from the machine's real builds."""
     monkeypatch.setattr(program_copies, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setattr(browser_builds, "_read_version", lambda path: path.read_text())
 
@@ -37,7 +39,7 @@ def pruned():
 
 
 def held():
-    return sorted(it.name for it in inventory.get_runnable_releases())
+    return sorted(release.name for release in inventory.get_runnable_releases())
 
 
 def test_the_active_release_its_way_back_and_candidates_stay(admin, host, place, kept):
@@ -47,7 +49,7 @@ def test_the_active_release_its_way_back_and_candidates_stay(admin, host, place,
     kept("v160", "160.0.0.1")
     assert json.loads(command("release", "prune", "--yes", "--json")) == {"releases": ["v157"], "bytes": 1009}
     assert held() == ["v158", "v159", "v160"]
-    assert len([it for it in program_copies.get_root().iterdir() if (it / "chromium").exists()]) == 3
+    assert len([folder for folder in program_copies.get_root().iterdir() if (folder / "chromium").exists()]) == 3
     assert "no spare copy" in command("release", "prune")
     kept("v157", "157.0.0.1")
     assert "v157" in held()
