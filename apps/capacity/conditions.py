@@ -1,4 +1,4 @@
-"""What evidence was gathered under, and what has changed since."""
+"""Record the conditions under which evidence was gathered, and find what has changed since."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ class ConditionChange(NamedTuple):
 
 
 class TrialEvidence(Protocol):
-    """A measurement, or any other evidence from trial jobs."""
+    """A measurement or a comparison."""
 
     @property
     def workload_class(self) -> WorkloadClass: ...
@@ -50,16 +50,19 @@ class TrialEvidence(Protocol):
 
 
 def get_current_conditions(workload_class: WorkloadClass, region: Region) -> dict[str, dict[str, str]]:
-    """Descriptions are for anyone with a role, so that of the job holds nothing of its content."""
+    """Return a name and a digest for the class's representative job, profile, route and isolation.
+
+    Every role can read the names, so the job's name includes none of its content.
+    """
     job, policy = workload_class.representative or {}, workload_class.isolation
     profile = Profile.objects.filter(name=job.get("profile") or workload_class.profile.name).first()
     class_route = workload_class.class_routes.select_related("route").filter(region=region).first()
     route = class_route.route if class_route else None
-    way = route and [route.proxy_address, route.proxy_resolves, route.allow, route.deny, route.allow_private]
+    route_rules = route and [route.proxy_address, route.proxy_resolves, route.allow, route.deny, route.allow_private]
     facts: dict[str, tuple[object, Any]] = {
         "representative": (trials.describe_job(job), [job, workload_class.function, workload_class.login]),
         "profile": (profile, profile and [profile.name, dataclasses.asdict(profile.device())]),
-        "route": (route, route and [route.name, way, route.max_jobs, route.max_starts_per_minute]),
+        "route": (route, route and [route.name, route_rules, route.max_jobs, route.max_starts_per_minute]),
         "isolation": (policy, [policy.boundary, workload_class.pool, policy.require_sandbox]),
     }
     return {
@@ -69,41 +72,48 @@ def get_current_conditions(workload_class: WorkloadClass, region: Region) -> dic
 
 
 def find_changes(evidence: TrialEvidence) -> list[ConditionChange]:
-    """Evidence is stale while this is not empty."""
+    """Return the changes that make the evidence stale. The list is empty while it is current."""
     workload_class = evidence.workload_class
     causes = {*workload_class.remeasure_on, "rollback"}
-    found = [it for it in (*_find_fleet_changes(evidence), *_find_policy_changes(evidence)) if it.cause in causes]
+    changes = [
+        change for change in (*_find_fleet_changes(evidence), *_find_policy_changes(evidence)) if change.cause in causes
+    ]
     if isinstance(evidence, Measurement):
-        found += _find_measurement_changes(evidence)
+        changes += _find_measurement_changes(evidence)
     days = workload_class.remeasure_after_days
     if evidence.finished_at and timezone.now() - evidence.finished_at > timedelta(days=days):
-        found.append(ConditionChange("age", f"It is more than {days:g} days old."))
-    return found
+        changes.append(ConditionChange("age", f"It is more than {days:g} days old."))
+    return changes
 
 
 def get_hosts_in_use(workload_class: WorkloadClass, region: Region) -> list[Host]:
-    """A host that was replaced by one of another name is seldom retired, and must not vouch for the fleet."""
+    """Return the eligible hosts, without those whose last heartbeat is long before the newest.
+
+    A host that was replaced under another name is seldom retired, and must not keep old evidence current.
+    """
     eligible = hosts.get_eligible(region, workload_class)
-    last = max((it.heartbeat_at for it in eligible), default=None)
-    return [it for it in eligible if last and last - it.heartbeat_at < _ABANDONED_AFTER]
+    last = max((host.heartbeat_at for host in eligible), default=None)
+    return [host for host in eligible if last and last - host.heartbeat_at < _ABANDONED_AFTER]
 
 
 def _find_fleet_changes(evidence: TrialEvidence) -> Iterator[ConditionChange]:
     release, region = evidence.release, evidence.region
     active = Release.objects.active_for(evidence.workload_class, region)
-    own = ClassRelease.objects.filter(workload_class=evidence.workload_class, region=region, release=release).first()
-    if own and evidence.finished_at:
-        if own.rolled_back_at and evidence.finished_at < own.rolled_back_at:
+    class_release = ClassRelease.objects.filter(
+        workload_class=evidence.workload_class, region=region, release=release
+    ).first()
+    if class_release and evidence.finished_at:
+        if class_release.rolled_back_at and evidence.finished_at < class_release.rolled_back_at:
             yield ConditionChange("rollback", f"The release “{release}” has been rolled back since.")
-        elif own.state == ReleaseState.RETIRED and evidence.finished_at < own.since:
+        elif class_release.state == ReleaseState.RETIRED and evidence.finished_at < class_release.since:
             yield ConditionChange("release", f"The class has moved from the release “{release}” to “{active}”.")
     present = get_hosts_in_use(evidence.workload_class, region)
-    if not (alike := [it for it in present if it.shape == evidence.shape]):
-        shapes = "; ".join(sorted({it.shape for it in present})) or "none"
+    if not (alike := [host for host in present if host.shape == evidence.shape]):
+        shapes = "; ".join(sorted({host.shape for host in present})) or "none"
         yield ConditionChange(
             "host_shape", f"No host has the measured shape ({evidence.shape}). The class has: {shapes}."
         )
-    elif evidence.os_image not in (images := {it.os_image for it in alike}):
+    elif evidence.os_image not in (images := {host.os_image for host in alike}):
         yield ConditionChange(
             "release", f"The OS image has changed from {evidence.os_image} to {'; '.join(sorted(images))}."
         )

@@ -1,4 +1,4 @@
-"""What a measurement stores. Stored documents must keep opening, so a new field needs a default."""
+"""The JSON document that a measurement stores. Old documents must stay valid, so a new field needs a default."""
 
 from enum import StrEnum
 
@@ -63,7 +63,7 @@ class Miss(StrEnum):
 
 
 LOST_MARGINS = {Miss.MARGIN: "memory", Miss.PIDS_MARGIN: "processes and threads"}
-"""The misses that stop a step at once, and what the host was short of."""
+"""The misses that stop a step immediately, each with the resource that ran short."""
 
 
 class Arrivals(ReportModel):
@@ -115,7 +115,7 @@ class Step(ReportModel):
 
     @property
     def slot_cycle_s(self) -> float:
-        """From one job's start to the next one's in the same slot. It is more than a job takes if slots stand empty."""
+        """The time between two starts in one slot. It exceeds a job's time if slots are idle."""
         return max(self.mean_s(), self.concurrency / self.jobs_per_s if self.jobs_per_s else 0)
 
     def mean_s(self, phase: str = "total") -> float:
@@ -229,5 +229,5 @@ class Evidence(ReportModel):
 
 
 def compute_margin_share(emergency_memory: float) -> float:
-    """A step fails below this share of available memory, which is where a host begins to slow its starts."""
+    """Return the share of available memory below which a step fails. A host begins to slow its starts there."""
     return emergency_memory + min(emergency_memory, 0.1)

@@ -1,3 +1,5 @@
+"""Measurements, their staleness, and requests for limits."""
+
 from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
@@ -79,7 +81,7 @@ class Measurement(ImmutableRecord):
 
 
 class Staleness(models.Model):
-    """What the owner was last told has changed since a measurement. Kept apart, since evidence never changes."""
+    """The causes of staleness last reported for a measurement. It is a separate row because evidence is immutable."""
 
     measurement = models.OneToOneField(Measurement, models.PROTECT, primary_key=True, related_name="+")
     causes = models.JSONField()

@@ -1,4 +1,4 @@
-"""Measurements, requests and limits as documents, the same from a command and from the API."""
+"""The JSON documents of measurements, limit requests and limits, for both the API and `--json`."""
 
 from datetime import datetime
 from typing import Any
@@ -112,7 +112,7 @@ def get_measurements() -> QuerySet[Measurement]:
 
 
 def get_limit_requests() -> QuerySet[LimitRequest]:
-    related = ("requested_by", "decided_by", *(f"measurement__{it}" for it in _SCOPE_FIELDS))
+    related = ("requested_by", "decided_by", *(f"measurement__{field}" for field in _SCOPE_FIELDS))
     return LimitRequest.objects.select_related(*related).defer("measurement__document")
 
 
@@ -120,10 +120,10 @@ def get_limits() -> QuerySet[Limit]:
     return Limit.objects.select_related(*_SCOPE_FIELDS, "request__decided_by")
 
 
-def serialize(model: type[ReportModel], row: object, **given: Any) -> dict[str, Any]:
-    """A field that is not given is the row's attribute of that name."""
-    own = {name: getattr(row, name) for name in model.model_fields if name not in given}
-    return model.model_validate(own | given).model_dump(mode="json", by_alias=True)
+def serialize(model: type[ReportModel], row: object, **overrides: Any) -> dict[str, Any]:
+    """Validate a row against the model, and return it as JSON data. Keyword arguments override its attributes."""
+    attributes = {name: getattr(row, name) for name in model.model_fields if name not in overrides}
+    return model.model_validate(attributes | overrides).model_dump(mode="json", by_alias=True)
 
 
 def _serialize_scope(row: Measurement | Limit) -> dict[str, Any]:
@@ -139,7 +139,7 @@ def _serialize_names(measurement: Measurement) -> dict[str, Any]:
 
 
 def _serialize_changes(measurement: Measurement) -> list[dict[str, str]]:
-    return [it._asdict() for it in conditions.find_changes(measurement)]
+    return [change._asdict() for change in conditions.find_changes(measurement)]
 
 
 def serialize_summary(measurement: Measurement) -> dict[str, Any]:
@@ -153,7 +153,7 @@ def serialize_measurement(measurement: Measurement) -> dict[str, Any]:
         measurement,
         **_serialize_names(measurement),
         **dict(measurement.evidence),
-        conditions={cause: it["name"] for cause, it in measurement.conditions.items()},
+        conditions={cause: condition["name"] for cause, condition in measurement.conditions.items()},
         period_s=round((ended - began).total_seconds(), 1) if began and ended else None,
         stale=_serialize_changes(measurement),
     )

@@ -1,4 +1,4 @@
-"""The django-q2 task that carries out a measurement, on the host that it measures."""
+"""The django-q2 task that runs a measurement, on the host that it measures."""
 
 from functools import partial
 
@@ -24,24 +24,26 @@ def run_measurement(measurement_id: int) -> None:
         conclude()
 
 
-def _measure(measurement: Measurement, evidence: Evidence, tell: ProgressCallback) -> None:
-    pace, region, release = (
+def _measure(measurement: Measurement, evidence: Evidence, report_progress: ProgressCallback) -> None:
+    lengths, region, release = (
         durations.QUICK if measurement.quick else durations.FULL,
         measurement.region,
         measurement.release,
     )
-    rig = TrialHarness(measurement.reservation, pace.expected_s)
-    what = trials.build_workload(measurement.workload_class, region)
-    rig.acquire_host(durations.get_max_duration_s(quick=measurement.quick, timeout_s=what.timeout_s) - OVERHEAD_S, tell)
+    harness = TrialHarness(measurement.reservation, lengths.expected_s)
+    trial = trials.build_workload(measurement.workload_class, region)
+    harness.acquire_host(
+        durations.get_max_duration_s(quick=measurement.quick, timeout_s=trial.timeout_s) - OVERHEAD_S, report_progress
+    )
     if not measurement_services.mark_running(measurement):
         raise ReservationEnded
     if not measurement.mix:
-        MeasurementProcedure(rig, what, release, pace, evidence, tell).run()
+        MeasurementProcedure(harness, trial, release, lengths, evidence, report_progress).run()
         return
     classes = {
-        trials.build_workload(it, region): measurement_services.get_current_recommendation(
-            it, measurement.host, release
+        trials.build_workload(member, region): measurement_services.get_current_recommendation(
+            member, measurement.host, release
         )
-        for it in WorkloadClass.objects.filter(name__in=measurement.mix).order_by("name")
+        for member in WorkloadClass.objects.filter(name__in=measurement.mix).order_by("name")
     }
-    mixed_classes.confirm_together(rig, classes, measurement.mix, release, pace, evidence, tell)
+    mixed_classes.confirm_together(harness, classes, measurement.mix, release, lengths, evidence, report_progress)

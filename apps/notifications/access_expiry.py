@@ -1,4 +1,4 @@
-"""Finds the access that will soon expire, or has expired, and that someone must act on.
+"""Find the passwords, tokens and single sign-on access that expire soon or have expired.
 
 Reminders, the readiness checklist and the overview all use this list.
 """
@@ -109,9 +109,9 @@ def _find_sign_on_expiries() -> Iterator[Expiry]:
         has_expired=Q(expires_at__lte=Now()),
         is_approver=Exists(Grant.objects.filter(user=OuterRef("user"), role=Role.APPROVER)),
     )
-    found = list(due.filter(warn_from__lte=Now(), user__is_active=True).select_related("user"))
-    work = _describe_affected_work([account.user for account in found]) if found else {}
-    for account in found:
+    due_accounts = list(due.filter(warn_from__lte=Now(), user__is_active=True).select_related("user"))
+    work = _describe_affected_work([account.user for account in due_accounts]) if due_accounts else {}
+    for account in due_accounts:
         user, ends = account.user, "expired" if account.has_expired else "expires"
         if affected := work.get(user.pk):
             family, effect = "user.access", " ".join(affected)

@@ -1,4 +1,4 @@
-"""What people see of deliveries, and do with them."""
+"""List, count, test and resend deliveries, for the API, the console and commands."""
 
 from datetime import timedelta
 from typing import Any
@@ -21,13 +21,13 @@ from apps.policies.models import WorkloadClass
 
 
 def get_deliveries() -> QuerySet[Delivery]:
-    """With all that `destination_for` and `error_for` read."""
+    """Return deliveries with the related rows that `get_visible_destination` and `get_visible_error` read."""
     joined = Delivery.objects.select_related("receiver__subscription", "job__workload_class")
     return joined.defer("job__result", "job__warnings", "job__error", "job__workload_class__representative")
 
 
 def get_visible_destination(user: User, delivery: Delivery) -> str | None:
-    """The origin of a job's own webhook, which is part of its content."""
+    """Return the origin of a job's own webhook, if the user may see that job's content."""
     return (
         delivery.receiver.origin.partition(" ")[0]
         if delivery.job and job_access.can_see_content(user, delivery.job)
@@ -36,7 +36,7 @@ def get_visible_destination(user: User, delivery: Delivery) -> str | None:
 
 
 def get_visible_error(user: User, delivery: Delivery) -> str:
-    """It may name the host of a job's own webhook."""
+    """Return the delivery's error if the user may see it. It can name the host of a job's own webhook."""
     is_hidden = delivery.error and delivery.job and not job_access.can_see_content(user, delivery.job)
     return job_access.CONTENT_HIDDEN_MESSAGE if is_hidden else delivery.error
 
@@ -46,7 +46,6 @@ def is_set_aside(receiver: Receiver) -> bool:
 
 
 def count_by_state(receiver: Receiver) -> dict[str, int]:
-    """Of its deliveries, by state."""
     counted = receiver.deliveries.values_list("state").annotate(count=Count("*"))
     return dict.fromkeys(DeliveryState.values, 0) | dict(counted)
 
@@ -58,34 +57,35 @@ def count_recently_given_up() -> dict[int, int]:
 
 
 def are_all_alerts_subscribed() -> bool:
-    """Whether the alerts of every class go to a subscription that is not failing."""
+    """Return true if every class's alerts go to a subscription that is not failing."""
     enabled = dispatch.get_subscriptions().filter(enabled=True)
-    told = [
-        it
-        for it in enabled
-        if event_types.matches(it.events, "alert.raised") and not subscription_health.find_failure(it)
+    working = [
+        subscription
+        for subscription in enabled
+        if event_types.matches(subscription.events, "alert.raised")
+        and not subscription_health.find_failure(subscription)
     ]
-    if any(not it.class_names for it in told):
+    if any(not subscription.class_names for subscription in working):
         return True
-    covered = [name for it in told for name in it.class_names]
-    return bool(told) and not WorkloadClass.objects.exclude(name__in=covered).exists()
+    covered = [name for subscription in working for name in subscription.class_names]
+    return bool(working) and not WorkloadClass.objects.exclude(name__in=covered).exists()
 
 
 def sync_with_subscription(subscription: Subscription, *, address_changed: bool) -> None:
-    """Brings a subscription's deliveries in line with what has just been saved."""
+    """Update a subscription's receiver and waiting deliveries after the subscription is saved."""
     backlog.lock()
     receiver, _ = Receiver.objects.get_or_create(subscription=subscription)
-    its = backlog.get_waiting().filter(receiver=receiver)
+    waiting = backlog.get_waiting().filter(receiver=receiver)
     if not subscription.enabled:
-        backlog.give_up(its, Reason.DISABLED)
+        backlog.give_up(waiting, Reason.DISABLED)
     if address_changed:
         Receiver.objects.filter(pk=receiver.pk).update(is_answering=False, failures=0, aside_until=Now())
-        its.filter(due_at__gt=Now()).update(due_at=Now())
+        waiting.filter(due_at__gt=Now()).update(due_at=Now())
 
 
 @transaction.atomic
 def send_test(actor: User, subscription: Subscription) -> Delivery:
-    """It goes through the lanes like any other, and at once even if the receiver is set aside."""
+    """Queue a test delivery. It uses the lanes like any other, but is not delayed if the receiver is set aside."""
     permissions.require(permissions.can_operate(actor), "Only an operator or an admin tests a subscription.")
     backlog.lock()
     if (receiver := Receiver.objects.filter(subscription=subscription).first()) is None:
@@ -98,7 +98,7 @@ def send_test(actor: User, subscription: Subscription) -> Delivery:
 
 
 def _get_resendable(actor: User) -> QuerySet[Delivery]:
-    """Those that the user may send again."""
+    """Return the deliveries that the user may resend."""
     permissions.require_role(actor)
     if permissions.can_operate(actor):
         return Delivery.objects.all()
@@ -111,7 +111,7 @@ def can_resend(user: User, delivery: Delivery) -> bool:
 
 @transaction.atomic
 def resend(actor: User, *delivery_ids: int) -> int:
-    """All of them, or none."""
+    """Resend all of the deliveries, or raise and resend none."""
     backlog.lock()
     for delivery_id in delivery_ids:
         _resend(actor, delivery_id)
@@ -134,7 +134,7 @@ def _resend(actor: User, delivery_id: int) -> None:
 
 @transaction.atomic
 def resend_all(actor: User, subscription: Subscription | None = None, reason: str | None = None) -> tuple[int, int]:
-    """How many were queued again, and how many are left: for want of room, or as their subscription is disabled."""
+    """Resend given-up deliveries. Return how many were queued, and how many were not (backlog full, or disabled)."""
     backlog.lock()
     chosen = _get_resendable(actor).filter(state=DeliveryState.GIVEN_UP)
     if subscription:
@@ -148,7 +148,7 @@ def resend_all(actor: User, subscription: Subscription | None = None, reason: st
 
 
 def _requeue(actor: User, given_up: QuerySet[Delivery]) -> int:
-    """Only as many as there is room for, or these would push others out."""
+    """Queue as many of the deliveries as the backlog has room for, so that they displace no others."""
     fresh: dict[str, Any] = {"state": DeliveryState.WAITING, "reason": "", "attempts": 0, "ended_at": None, "error": ""}
     fresh |= {"queued_at": Now(), "due_at": Now(), "lane": F("lane") % dispatch.get_lane_count()}
     total = 0
@@ -156,8 +156,8 @@ def _requeue(actor: User, given_up: QuerySet[Delivery]) -> int:
         sizes, tier = backlog.count_by_receiver(is_urgent), given_up.filter(is_urgent=is_urgent)
         room = bounds.overall - sum(sizes.values())
         for receiver in Receiver.objects.filter(pk__in=tier.values("receiver")).select_related("subscription"):
-            most = max(0, min(room, bounds.each - sizes.get(receiver.pk, 0)))
-            oldest = tier.filter(receiver=receiver).order_by("pk").values("pk")[:most]
+            maximum = max(0, min(room, bounds.per_receiver - sizes.get(receiver.pk, 0)))
+            oldest = tier.filter(receiver=receiver).order_by("pk").values("pk")[:maximum]
             if count := Delivery.objects.filter(pk__in=oldest).update(**fresh):
                 Receiver.objects.filter(pk=receiver.pk).update(aside_until=Now())
                 audit.log("delivery.resent", str(receiver), actor, deliveries=count)

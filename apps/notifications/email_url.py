@@ -1,4 +1,4 @@
-"""Reading LOADLINE_EMAIL_URL. The settings import this."""
+"""Parse LOADLINE_EMAIL_URL. The settings import this module, so it must not import models."""
 
 import re
 from contextlib import suppress
@@ -23,7 +23,7 @@ class MailServer:
 
     @property
     def starts_tls(self) -> bool:
-        """A password never travels in the clear."""
+        """True for smtp+tls, and for smtp with a login, so that a password is never sent unencrypted."""
         return self.scheme == "smtp+tls" or (self.scheme == "smtp" and bool(self.user))
 
 
@@ -36,14 +36,14 @@ def validate_address(text: str) -> str:
 
 
 def parse_email_url(text: str) -> MailServer:
-    """The error quotes no part of the text: in a mistyped URL, any part may be the password."""
+    """Parse the URL. The error never quotes it, since any part of a mistyped URL may be the password."""
     with suppress(ValueError):
         url = urlsplit(text.strip())
         options = dict(parse_qsl(url.query.replace("+", "%2B"), strict_parsing=True))
         user, password = unquote(url.username or ""), unquote(url.password or "")
         sender = validate_address(options.pop("from", user if "@" in user else "loadline@localhost"))
-        is_whole = url.path in ("", "/") and not url.fragment and not options and (user + password).isascii()
-        if url.scheme in _PORTS and url.hostname and is_whole:
+        is_well_formed = url.path in ("", "/") and not url.fragment and not options and (user + password).isascii()
+        if url.scheme in _PORTS and url.hostname and is_well_formed:
             return MailServer(url.scheme, url.hostname, url.port or _PORTS[url.scheme], sender, user, password)
     raise ImproperlyConfigured(
         "LOADLINE_EMAIL_URL must look like smtp+tls://USER:PASSWORD@HOST:587?from=loadline@example.com, and begin "

@@ -1,4 +1,4 @@
-"""The events that can be subscribed to, and the sentence that tells of each."""
+"""The event types that can be subscribed to, and the message for each."""
 
 import difflib
 from collections import defaultdict
@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 TEST = "subscription.test"
-"""Goes to the one subscription that is being tried, whatever it has chosen."""
+"""Sent only to the subscription being tested, whichever events it has chosen."""
 FAILING = "subscription.failing"
-"""Goes to the other subscriptions, whichever events they have chosen."""
+"""Sent to all other subscriptions, whichever events they have chosen."""
 RECOVERED = "subscription.recovered"
 _ALSO_FOR_ALERT_RECEIVERS = {
     *("user.access_expiring", "user.access_expired", "user.password_expiring", "token.expiring"),
@@ -114,7 +114,7 @@ _TEST_MESSAGE = "This is a test of the subscription {subject}."
 
 
 def matches(patterns: Iterable[str], kind: str) -> bool:
-    return any(kind.startswith(it[:-1]) if it.endswith("*") else kind == it for it in patterns)
+    return any(kind.startswith(pattern[:-1]) if pattern.endswith("*") else kind == pattern for pattern in patterns)
 
 
 def is_wanted(patterns: Collection[str], kind: str) -> bool:
@@ -132,12 +132,12 @@ def validate_pattern(pattern: str) -> str:
 
 
 def is_urgent(kind: str) -> bool:
-    """These go first, and have a backlog of their own."""
+    """Return true for events that are sent first and have a separate backlog."""
     return kind.startswith(("alert.", "incident.")) or kind in (TEST, FAILING)
 
 
 def format_message(kind: str, subject: str, data: Mapping[str, Any]) -> str:
-    """One printable line, whatever people have typed into the data."""
+    """Return the event's message as one printable line, whatever its data contains."""
     words = defaultdict(str, {key: _format_value(value) for key, value in data.items()}, subject=subject)
     words["title"] = words["title"].rstrip(".")
     if len(words["action"].split()) == 1 and kind.startswith("alert."):

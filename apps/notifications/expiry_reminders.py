@@ -1,4 +1,4 @@
-"""Warns of access that is about to expire: a week before, a day before, and for a person also when it has expired.
+"""Warn of expiring access: a week before, a day before, and for a person also when it has expired.
 
 Each warning is an event, which subscriptions receive. It is also e-mailed to the person and to the admins, who need no
 subscription for that. The event log records what has been sent, so a restart repeats nothing.

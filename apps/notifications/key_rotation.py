@@ -1,4 +1,4 @@
-"""Encrypts the webhook URLs that deliveries hold with the system's newest key, while deliveries are being sent."""
+"""Re-encrypt deliveries' webhook URLs with the newest key, while deliveries are being sent."""
 
 from django.db import transaction
 

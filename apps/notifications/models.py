@@ -1,3 +1,5 @@
+"""Subscriptions, signing secrets, receivers, deliveries and lanes."""
+
 import uuid
 
 from django.conf import settings
@@ -38,7 +40,7 @@ class Subscription(models.Model):
 
     @property
     def class_names(self) -> list[str]:
-        return sorted(it.workload_class.name for it in self.choices.all())
+        return sorted(choice.workload_class.name for choice in self.choices.all())
 
     def url(self) -> str:
         return encryption.decrypt(self.sealed_url, self.seal_place) if self.sealed_url else ""
@@ -48,7 +50,7 @@ class Subscription(models.Model):
 
 
 class ClassChoice(models.Model):
-    """It protects its class: a subscription that lost its last one would hear of them all."""
+    """A class that a subscription is limited to. The class is protected, since no choices means every class."""
 
     subscription = models.ForeignKey(Subscription, models.CASCADE, related_name="choices")
     workload_class = models.ForeignKey(WorkloadClass, models.PROTECT, related_name="+")
@@ -61,7 +63,7 @@ class ClassChoice(models.Model):
 
 
 class SubmitterSecret(models.Model):
-    """Signs what is sent to the webhooks of one user's jobs."""
+    """The secret that signs deliveries to the webhooks of one user's jobs."""
 
     user = models.OneToOneField(settings.AUTH_USER_MODEL, models.CASCADE, primary_key=True, related_name="+")
     sealed = models.BinaryField()
@@ -116,7 +118,7 @@ class FailureReason(models.TextChoices):
 
 
 class Receiver(models.Model):
-    """What fails, and is set aside, as one: a subscription, or one class's job webhooks at one origin."""
+    """The unit whose failures are tracked: a subscription, or one class's job webhooks at one origin."""
 
     subscription = models.OneToOneField(Subscription, models.CASCADE, null=True, related_name="receiver")
     origin = models.TextField(blank=True, help_text="With the class's name after it.")
@@ -133,7 +135,7 @@ class Receiver(models.Model):
         constraints = [models.UniqueConstraint(fields=["origin"], condition=Q(subscription=None), name="one_origin")]
 
     def __str__(self) -> str:
-        """Without the origin, which is part of a job's content."""
+        """Omit the origin, which is part of a job's content."""
         return self.subscription.name if self.subscription else "job webhooks"
 
 
@@ -227,7 +229,7 @@ class Lane(models.Model):
 
 
 class Term(models.Model):
-    """The one row that says whose cluster runs the lanes."""
+    """The single row that holds the lease on running the lanes' cluster."""
 
     id = models.BooleanField(primary_key=True, default=True)
     number = models.PositiveBigIntegerField(default=0)

@@ -1,6 +1,6 @@
-"""Decides whether a subscription is failing, and tells the other subscriptions when one starts to.
+"""Decide whether a subscription is failing, and notify the other subscriptions when one starts to.
 
-The evidence is stored on the receiver's row, so it outlasts the deliveries that retention removes. Only a later
+The failure is stored on the receiver's row, so it outlasts the deliveries that retention removes. Only a later
 successful delivery clears it. Callers of the functions that write hold `backlog.lock`.
 """
 

@@ -1,4 +1,4 @@
-"""The django-q2 task that is the life of one lane, for one term."""
+"""The django-q2 task that runs one lane for one term."""
 
 from contextlib import closing, suppress
 
@@ -15,15 +15,16 @@ _POLL_S = 5
 def run_lane(number: int, term: int) -> None:
     unrecorded: tuple[LeasedDelivery, SendOutcome] | None = None
     outage = OutageLog(f"Notification lane {number}")
-    with closing(PgListener(lanes.CHANNEL)) as doorbell, suppress(lanes.TermEnded):
+    with closing(PgListener(lanes.CHANNEL)) as listener, suppress(lanes.TermEnded):
         while True:
             with outage.retrying():
                 if unrecorded:
                     lanes.record_outcome(*unrecorded)
                     unrecorded = None
-                # Before the look, so that no ring is missed, and none piles up in the database while the lane is busy.
-                list(doorbell.wait(0))
+                # Drain notifications before claiming, so that none is missed and none accumulates while the lane is
+                # busy.
+                list(listener.wait(0))
                 if send := lanes.claim_next(number, term):
                     unrecorded = send, sender.send_delivery(send.delivery, send.deadline)
                 else:
-                    next(doorbell.wait(_POLL_S), None)
+                    next(listener.wait(_POLL_S), None)

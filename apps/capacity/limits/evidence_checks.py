@@ -1,4 +1,4 @@
-"""Which limits a measurement supports."""
+"""Check whether a measurement supports a requested limit."""
 
 import math
 
@@ -10,21 +10,21 @@ from apps.core.errors import AboveEvidence, EvidenceMissing, EvidenceStale, Refu
 
 
 def require_recommendation(measurement: Measurement) -> Recommendation:
-    if measurement.recommended_limit is None or not (found := measurement.evidence.recommendation):
+    if measurement.recommended_limit is None or not (recommendation := measurement.evidence.recommendation):
         what = "confirms classes together" if measurement.mix else f"is {measurement.state}"
         raise EvidenceMissing(f"{measurement} {what}, and recommends no limit.", "measurement")
-    return found
+    return recommendation
 
 
 def find_refusal(measurement: Measurement, per_host: int, per_group: int) -> Refusal | None:
     recommended = require_recommendation(measurement)
     if changes := conditions.find_changes(measurement):
-        why = " ".join(it.message for it in changes)
+        why = " ".join(change.message for change in changes)
         return EvidenceStale(f"{measurement} is stale. {why} Measure again.", "measurement")
     if per_host > recommended.per_host:
         return AboveEvidence(f"The evidence supports {recommended.per_host} per host at most.", "per_host")
     layouts = measurement.evidence.layouts
-    tried = [it.per_group for it in layouts if not it.missed and it.concurrency == recommended.per_host]
+    tried = [layout.per_group for layout in layouts if not layout.missed and layout.concurrency == recommended.per_host]
     most, least = max([recommended.per_group, *tried]), min([recommended.per_group, *tried])
     if per_group > most:
         return AboveEvidence(f"The evidence supports {most} per group at most.", "per_group")
@@ -35,16 +35,16 @@ def find_refusal(measurement: Measurement, per_host: int, per_group: int) -> Ref
 
 
 def _find_newer_evidence_refusal(measurement: Measurement, per_host: int) -> Refusal | None:
-    """Or a limit could rest on the best of several runs."""
+    """Return a refusal if a newer measurement supports less, so that nobody can cite the best of several runs."""
     alike = measurement_services.get_recommending_measurements(measurement.workload_class).filter(
         region=measurement.region_id, release=measurement.release_id, shape=measurement.shape, pk__gt=measurement.pk
     )
-    if not (newer := next((it for it in alike if not conditions.find_changes(it)), None)):
+    if not (newer := next((other for other in alike if not conditions.find_changes(other)), None)):
         return None
-    found = require_recommendation(newer)
-    if found.per_host < per_host:
-        return AboveEvidence(f"{newer} is newer, and supports {found.per_host} per host at most.", "per_host")
-    if found.ceiling and found.ceiling < (require_recommendation(measurement).ceiling or math.inf):
-        message = f"{newer} is newer, and found a ceiling of {found.ceiling} for the whole fleet. Cite that one."
+    recommended = require_recommendation(newer)
+    if recommended.per_host < per_host:
+        return AboveEvidence(f"{newer} is newer, and supports {recommended.per_host} per host at most.", "per_host")
+    if recommended.ceiling and recommended.ceiling < (require_recommendation(measurement).ceiling or math.inf):
+        message = f"{newer} is newer, and found a ceiling of {recommended.ceiling} for the whole fleet. Cite that one."
         return AboveEvidence(message, "measurement")
     return None

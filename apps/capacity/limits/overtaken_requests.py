@@ -1,4 +1,4 @@
-"""Finding overtaken requests among many. Judging one takes several queries, so only those in doubt are judged."""
+"""Find the pending requests that a later lowering has overtaken, without several queries for each request."""
 
 from django.db.models import Exists, OuterRef
 
@@ -13,7 +13,7 @@ MAY_BE_OVERTAKEN = Exists(
         at__gte=OuterRef("requested_at"),
     )
 )
-"""For a queryset of requests: a limit of its class has changed since it was made."""
+"""An annotation for limit requests: true if a limit of the class has changed since the request was made."""
 
 
 def is_overtaken(request_id: int, *, may_be_overtaken: bool) -> bool:

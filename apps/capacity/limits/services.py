@@ -1,4 +1,4 @@
-"""Asking for a limit, deciding on it, and lowering one. Nothing else writes a limit's figures."""
+"""Request, approve, reject and lower limits. No other module writes a limit's values."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -35,11 +35,11 @@ class LimitSettings:
     on_margin_lost: str
 
     @classmethod
-    def of(cls, row: Limit | LimitRequest) -> "LimitSettings":
+    def from_row(cls, row: Limit | LimitRequest) -> "LimitSettings":
         return cls(row.per_host, row.per_group, row.emergency_memory, row.on_margin_lost)
 
     def is_lower_than(self, other: "LimitSettings") -> bool:
-        """In some respect, and higher in none."""
+        """Return true if these settings are stricter in some respect and looser in none."""
         jobs = self.per_host <= other.per_host and self.per_group <= other.per_group
         guard = self.emergency_memory >= other.emergency_memory and self.on_margin_lost == other.on_margin_lost
         return jobs and guard and self != other
@@ -54,58 +54,61 @@ def _get_scope(measurement: Measurement) -> dict[str, Any]:
 
 
 def get_limit_to_replace(measurement: Measurement) -> Limit | None:
-    """The approved limit that a request on this evidence would replace."""
+    """Return the approved limit that a request on this measurement would replace."""
     return get_limits_in_force().filter(**_get_scope(measurement)).first()
 
 
 def get_settings_in_force(measurement: Measurement) -> dict[str, Any]:
-    """The figures that apply now where it was measured, provisional ones too."""
+    """Return the settings now in force for the measurement's class and host, which may be provisional."""
     if limit := get_limit_to_replace(measurement):
-        return asdict(LimitSettings.of(limit)) | {"ceiling": limit.ceiling, "basis": limit.basis}
+        return asdict(LimitSettings.from_row(limit)) | {"ceiling": limit.ceiling, "basis": limit.basis}
     host = measurement.host
-    own = limits_in_force.load(host.region_id).get_configured_limit(
+    host_limit = limits_in_force.load(host.region_id).get_configured_limit(
         host, measurement.workload_class_id, measurement.release_id
     )
-    terms = LimitSettings(
-        own.per_host, own.per_group, max(own.emergency_memory, host.emergency_memory), own.on_margin_lost
+    settings = LimitSettings(
+        host_limit.per_host,
+        host_limit.per_group,
+        max(host_limit.emergency_memory, host.emergency_memory),
+        host_limit.on_margin_lost,
     )
-    return asdict(terms) | {"ceiling": own.ceiling, "basis": LimitBasis.PROVISIONAL}
+    return asdict(settings) | {"ceiling": host_limit.ceiling, "basis": LimitBasis.PROVISIONAL}
 
 
-def build_settings(measurement: Measurement, **given: Any) -> LimitSettings:
-    """What is not given is as recommended, or else as it is now."""
-    recommended, now = evidence_checks.require_recommendation(measurement), get_limit_to_replace(measurement)
-    given = {name: value for name, value in given.items() if value is not None}
+def build_settings(measurement: Measurement, **overrides: Any) -> LimitSettings:
+    """Return the settings for a request. Those not given come from the recommendation or the current limit."""
+    recommended, current = evidence_checks.require_recommendation(measurement), get_limit_to_replace(measurement)
+    overrides = {name: value for name, value in overrides.items() if value is not None}
     defaults = {
         "per_host": recommended.per_host,
-        "per_group": min(recommended.per_group, given.get("per_host", recommended.per_host)),
-        "emergency_memory": max(measurement.evidence.emergency_memory, now.emergency_memory if now else 0),
-        "on_margin_lost": now.on_margin_lost if now else MarginAction.REDUCE.value,
+        "per_group": min(recommended.per_group, overrides.get("per_host", recommended.per_host)),
+        "emergency_memory": max(measurement.evidence.emergency_memory, current.emergency_memory if current else 0),
+        "on_margin_lost": current.on_margin_lost if current else MarginAction.REDUCE.value,
     }
-    return LimitSettings(**defaults | given)
+    return LimitSettings(**defaults | overrides)
 
 
-def _validate_settings(terms: LimitSettings, measurement: Measurement) -> None:
+def _validate_settings(settings: LimitSettings, measurement: Measurement) -> None:
     for name in ("per_host", "per_group"):
-        if getattr(terms, name) < 1:
+        if getattr(settings, name) < 1:
             raise Invalid("Must be at least 1. To run nothing, pause the class.", name)
-    if terms.per_group > terms.per_host:
+    if settings.per_group > settings.per_host:
         raise Invalid("Must be at most `per_host`.", "per_group")
-    if terms.on_margin_lost not in MarginAction.values:
+    if settings.on_margin_lost not in MarginAction.values:
         raise Invalid(f"Must be one of: {', '.join(MarginAction.values)}.", "on_margin_lost")
-    least, most = (
+    minimum, maximum = (
         measurement.evidence.emergency_memory,
         evidence_checks.require_recommendation(measurement).memory_margin,
     )
-    if not terms.emergency_memory >= least:
-        raise Invalid(f"Must be at least the host's own threshold, which is {least:g}.", "emergency_memory")
-    if terms.emergency_memory >= most:
-        message = f"Must be below {most:g}, the share of memory that was available at the measured limit."
+    if not settings.emergency_memory >= minimum:
+        raise Invalid(f"Must be at least the host's own threshold, which is {minimum:g}.", "emergency_memory")
+    if settings.emergency_memory >= maximum:
+        message = f"Must be below {maximum:g}, the share of memory that was available at the measured limit."
         raise Invalid(message, "emergency_memory")
 
 
 def can_request(user: User, workload_class: WorkloadClass) -> bool:
-    """Or lower."""
+    """Return true if the user may request or lower a limit of the class."""
     return permissions.can_run_trials(user, workload_class) or permissions.can_approve(user, workload_class)
 
 
@@ -124,23 +127,27 @@ def _build_event_data(request: LimitRequest) -> dict[str, Any]:
     return {
         "class": measurement.workload_class.name,
         "measurement": measurement.pk,
-        **asdict(LimitSettings.of(request)),
+        **asdict(LimitSettings.from_row(request)),
     }
 
 
 @transaction.atomic
-def request_limit(actor: User, measurement: Measurement, terms: LimitSettings, reason: str = "") -> LimitRequest:
-    """Terms that only lower an approved limit take effect at once. Putting it on new evidence still needs approval."""
+def request_limit(actor: User, measurement: Measurement, settings: LimitSettings, reason: str = "") -> LimitRequest:
+    """Create a limit request.
+
+    Settings that only lower an approved limit apply immediately. Moving that limit to new evidence still needs
+    approval.
+    """
     require_can_request(actor, measurement.workload_class)
     advisory_locks.acquire("policy")
-    _validate_settings(terms, measurement)
-    now = get_limit_to_replace(measurement)
-    lowers = now if now and terms.is_lower_than(LimitSettings.of(now)) else None
-    refusal = evidence_checks.find_refusal(measurement, terms.per_host, terms.per_group)
-    if not lowers:
+    _validate_settings(settings, measurement)
+    current = get_limit_to_replace(measurement)
+    limit_to_lower = current if current and settings.is_lower_than(LimitSettings.from_row(current)) else None
+    refusal = evidence_checks.find_refusal(measurement, settings.per_host, settings.per_group)
+    if not limit_to_lower:
         if refusal:
             raise refusal
-        for pending in measurement.requests.filter(state=RequestState.PENDING, **asdict(terms)):
+        for pending in measurement.requests.filter(state=RequestState.PENDING, **asdict(settings)):
             if not is_overtaken(pending):
                 raise Conflict(f"{pending} asks for the same, and is waiting for approval.")
     request = LimitRequest.objects.create(
@@ -148,22 +155,24 @@ def request_limit(actor: User, measurement: Measurement, terms: LimitSettings, r
         requested_by=actor,
         reason=approval_requests.clean_comment(reason, "reason"),
         replaces=get_settings_in_force(measurement),
-        **asdict(terms),
+        **asdict(settings),
     )
     event_log.record(f"{_EVENT_PREFIX}.pending", request.pk, actor=actor, **_build_event_data(request))
-    if lowers:
-        if refusal or not LimitRequest.objects.filter(limit=lowers, measurement__lt=measurement.pk).exists():
+    if limit_to_lower:
+        if refusal or not LimitRequest.objects.filter(limit=limit_to_lower, measurement__lt=measurement.pk).exists():
             _decide(request, RequestState.APPLIED, actor, "")
-        _apply_lowering(actor, lowers, asdict(terms), "")
+        _apply_lowering(actor, limit_to_lower, asdict(settings), "")
     request.refresh_from_db()
     return request
 
 
 def is_overtaken(request: LimitRequest) -> bool:
-    """Whether approving it would undo a lowering that its requester could not have known of."""
+    """Return true if approving the request would undo a lowering that happened after it was made."""
     measurement = request.measurement
-    asked = asdict(LimitSettings.of(request)) | {"ceiling": evidence_checks.require_recommendation(measurement).ceiling}
-    wanted, then, now = map(_get_permissiveness, (asked, request.replaces, get_settings_in_force(measurement)))
+    requested = asdict(LimitSettings.from_row(request)) | {
+        "ceiling": evidence_checks.require_recommendation(measurement).ceiling
+    }
+    wanted, then, now = map(_get_permissiveness, (requested, request.replaces, get_settings_in_force(measurement)))
     return any(left < min(before, after) for left, before, after in zip(now, then, wanted, strict=True))
 
 
@@ -179,7 +188,7 @@ def _decide(request: LimitRequest, to: RequestState, actor: User, comment: str, 
 
 
 def find_approval_obstacle(user: User, request: LimitRequest) -> str | None:
-    """Why this person may not approve it, whatever its evidence."""
+    """Return why the user may not approve the request, apart from its evidence, or None if they may."""
     workload_class = request.measurement.workload_class
     if not permissions.can_approve(user, workload_class):
         return f"Only an approver, an admin or the owner of the class {workload_class} decides on its limits."
@@ -201,13 +210,14 @@ def get_own_approval_warning(user: User, request: LimitRequest) -> str:
 @transaction.atomic
 def approve(actor: User, request: LimitRequest, comment: str = "") -> None:
     accounts.require_person(actor, "approve a limit")
-    advisory_locks.acquire("policy")  # so that nothing makes the evidence stale between the look and the commit
+    # so that no policy change makes the evidence stale between the check and the commit
+    advisory_locks.acquire("policy")
     request.refresh_from_db()
     obstacle = find_approval_obstacle(actor, request)
     permissions.require(obstacle is None, obstacle or "")
     approval_requests.require_pending(request)
-    measurement, terms = Measurement.objects.get(pk=request.measurement_id), LimitSettings.of(request)
-    if refusal := evidence_checks.find_refusal(measurement, terms.per_host, terms.per_group):
+    measurement, settings = Measurement.objects.get(pk=request.measurement_id), LimitSettings.from_row(request)
+    if refusal := evidence_checks.find_refusal(measurement, settings.per_host, settings.per_group):
         raise refusal
     if is_overtaken(request):
         raise Conflict("The limit in force has been lowered since this was asked for. To raise it, ask again.")
@@ -215,7 +225,7 @@ def approve(actor: User, request: LimitRequest, comment: str = "") -> None:
     ended = _end_replaced_limits(measurement)
     limit = Limit.objects.create(
         **_get_scope(measurement),
-        **asdict(terms),
+        **asdict(settings),
         basis=LimitBasis.APPROVED,
         carried=recommended.carried,
         ceiling=recommended.ceiling,
@@ -227,13 +237,17 @@ def approve(actor: User, request: LimitRequest, comment: str = "") -> None:
             f"{_EVENT_PREFIX}.approved_alone", request.pk, actor=actor, summary=warning, **_build_event_data(request)
         )
     place = {"region": measurement.region.name, "release": measurement.release.name, "shape": measurement.shape}
-    figures = asdict(terms) | {"ceiling": limit.ceiling, "ended_limits": ended}
+    figures = asdict(settings) | {"ceiling": limit.ceiling, "ended_limits": ended}
     audit.log("class.limit_approved", measurement.workload_class.name, actor, request=request.pk, **place, **figures)
 
 
 def _end_replaced_limits(measurement: Measurement) -> list[int]:
-    """Also a lowered provisional limit, and a ceiling found on a shape that is gone: nothing else would lift it."""
-    in_use = {it.shape for it in conditions.get_hosts_in_use(measurement.workload_class, measurement.region)}
+    """End the limits that an approval replaces, and return their ids.
+
+    That includes a lowered provisional limit, and a ceiling measured on a shape that is gone, since nothing else ends
+    those.
+    """
+    in_use = {host.shape for host in conditions.get_hosts_in_use(measurement.workload_class, measurement.region)}
     place = _get_scope(measurement)
     replaced = Q(shape__in=[place.pop("shape"), ""]) | (Q(ceiling__isnull=False) & ~Q(shape__in=in_use))
     ended = list(get_limits_in_force().filter(replaced, **place).values_list("pk", flat=True))
@@ -264,16 +278,16 @@ def lower_limits(
     ceiling: int | None = None,
     reason: str = "",
 ) -> list[Limit]:
-    """Caps every limit of the class, at once. Gives those that fell. Only an approval raises one again."""
+    """Cap every limit of the class immediately, and return those that changed. Only an approval raises one again."""
     require_can_request(actor, workload_class)
-    given = {"per_host": per_host, "per_group": per_group, "ceiling": ceiling}
-    if not (caps := {name: value for name, value in given.items() if value is not None}):
+    requested = {"per_host": per_host, "per_group": per_group, "ceiling": ceiling}
+    if not (caps := {name: value for name, value in requested.items() if value is not None}):
         raise Invalid("Give `per_host`, `per_group` or `ceiling`.")
     for name, value in caps.items():
         if not 1 <= value <= 1_000_000:
             raise Invalid("Must be from 1 to 1000000. To run nothing, pause the class.", name)
     advisory_locks.acquire("policy")
-    fell = []
+    lowered = []
     for limit in [
         *get_limits_in_force().filter(workload_class=workload_class),
         *_build_provisional_limits(workload_class),
@@ -281,16 +295,16 @@ def lower_limits(
         figures = {name: min(value, getattr(limit, name) or value) for name, value in caps.items()}
         figures["per_group"] = min(figures.get("per_group", limit.per_group), figures.get("per_host", limit.per_host))
         if _apply_lowering(actor, limit, figures, reason):
-            fell.append(limit)
-    if not fell:
+            lowered.append(limit)
+    if not lowered:
         raise Conflict(f"No limit of the class {workload_class} is above that. Raising one takes a measurement.")
-    return fell
+    return lowered
 
 
 def _build_provisional_limits(workload_class: WorkloadClass) -> list[Limit]:
-    """Unsaved, for each region in which the class's active release has no limit to lower."""
+    """Return an unsaved provisional limit for each region where the class's active release has no limit."""
     places, allowed = [], []
-    for region in (it.region for it in workload_class.class_routes.all()):
+    for region in (class_route.region for class_route in workload_class.class_routes.all()):
         release = Release.objects.active_for(workload_class, region)
         place = {"workload_class": workload_class, "region": region, "release": release}
         if (eligible := hosts.get_eligible(region, workload_class)) and not get_limits_in_force().filter(
@@ -298,12 +312,14 @@ def _build_provisional_limits(workload_class: WorkloadClass) -> list[Limit]:
         ).exists():
             in_force = limits_in_force.load(region.pk)
             places.append(place)
-            allowed += [in_force.get_configured_limit(it, workload_class.pk) for it in eligible]
-    # Each row caps the other regions too, so none may begin at the figures of a small host.
-    if not (now := max(allowed, key=lambda it: it.per_host, default=None)):
+            allowed += [in_force.get_configured_limit(host, workload_class.pk) for host in eligible]
+    # Each row also caps the other regions, so all start from the limit of the largest host.
+    if not (largest := max(allowed, key=lambda host_limit: host_limit.per_host, default=None)):
         return []
-    terms = LimitSettings(now.per_host, now.per_group, now.emergency_memory, now.on_margin_lost)
-    return [Limit(**place, **asdict(terms), ceiling=now.ceiling, basis=LimitBasis.PROVISIONAL) for place in places]
+    settings = LimitSettings(largest.per_host, largest.per_group, largest.emergency_memory, largest.on_margin_lost)
+    return [
+        Limit(**place, **asdict(settings), ceiling=largest.ceiling, basis=LimitBasis.PROVISIONAL) for place in places
+    ]
 
 
 def _apply_lowering(actor: User, limit: Limit, figures: dict[str, Any], reason: str) -> bool:

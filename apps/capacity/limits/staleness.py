@@ -1,4 +1,4 @@
-"""Marking limits whose evidence has gone stale, and telling their owners. A stale limit stays in force."""
+"""Mark limits whose evidence is stale, and log an event for their owners. A stale limit stays in force."""
 
 from django.db import transaction
 from django.db.models import Max, Q
@@ -13,16 +13,16 @@ from apps.policies.models import Release
 
 
 def update_staleness() -> None:
-    """Looks at what a limit in force or a pending request rests on, and at the newest evidence for each place."""
+    """Check the measurements behind limits in force and pending requests, and the newest for each scope."""
     places = Measurement.objects.exclude(recommended_limit=None).values("workload_class", "region", "release", "shape")
-    newest = [it["newest"] for it in places.annotate(newest=Max("pk"))]
+    newest = [row["newest"] for row in places.annotate(newest=Max("pk"))]
     cited = Limit.objects.filter(ended_at=None).values("request__measurement")
-    asked = LimitRequest.objects.filter(state=RequestState.PENDING).values("measurement")
-    watched = Measurement.objects.filter(Q(pk__in=newest) | Q(pk__in=cited) | Q(pk__in=asked))
-    told = dict(Staleness.objects.filter(measurement__in=watched).values_list("measurement", "causes"))
+    requested = LimitRequest.objects.filter(state=RequestState.PENDING).values("measurement")
+    watched = Measurement.objects.filter(Q(pk__in=newest) | Q(pk__in=cited) | Q(pk__in=requested))
+    recorded_causes = dict(Staleness.objects.filter(measurement__in=watched).values_list("measurement", "causes"))
     related = ("workload_class__isolation", "workload_class__profile", "workload_class__owner", "region", "release")
     for measurement in watched.select_related(*related):
-        if (causes := sorted({it.cause for it in conditions.find_changes(measurement)})) != told.get(
+        if (causes := sorted({change.cause for change in conditions.find_changes(measurement)})) != recorded_causes.get(
             measurement.pk, []
         ):
             _record_causes(measurement, causes)
@@ -30,12 +30,13 @@ def update_staleness() -> None:
 
 @transaction.atomic
 def _record_causes(measurement: Measurement, causes: list[str]) -> None:
-    advisory_locks.acquire(f"staleness of {measurement.pk}")  # every host reviews, and one of them tells
-    told, _ = Staleness.objects.get_or_create(measurement=measurement, defaults={"causes": []})
-    if told.causes == causes:
+    # several hosts may find the change, and only one must log it
+    advisory_locks.acquire(f"staleness of {measurement.pk}")
+    record, _ = Staleness.objects.get_or_create(measurement=measurement, defaults={"causes": []})
+    if record.causes == causes:
         return
-    told.causes = causes
-    told.save()
+    record.causes = causes
+    record.save()
     limits = Limit.objects.filter(ended_at=None, request__measurement=measurement)
     has_limit = bool(limits.update(basis=LimitBasis.STALE if causes else LimitBasis.APPROVED))
     workload_class = measurement.workload_class

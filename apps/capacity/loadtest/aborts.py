@@ -1,4 +1,4 @@
-"""The ways that a task which owns a reservation ends without a result."""
+"""The exceptions that end a measurement or a comparison early, and the handler that records them."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -11,15 +11,15 @@ from apps.core.errors import Refusal
 logger = logging.getLogger(__name__)
 
 OVERHEAD_S = 8
-"""Of the time that a run may take, what goes to starting its task and to the command that follows it."""
+"""The part of a run's time limit that is set aside for starting its task and for the command that follows it."""
 
 
 class Inconclusive(Exception):
-    """Its text is for the report."""
+    """The run has no result. The message appears in the report."""
 
 
 class Interrupted(Inconclusive):
-    """By something that had nothing to do with the work."""
+    """The run was stopped by something unrelated to the job."""
 
 
 class BrowserLaunchFailed(Inconclusive):
@@ -31,14 +31,14 @@ class JobExceedsMargin(Inconclusive):
 
 
 class ReservationEnded(Exception):
-    """The reservation is gone, and whoever ended it has said why."""
+    """The reservation has ended, and whatever ended it has already recorded why."""
 
 
 @contextmanager
 def record_abort(
-    what: object, *, on_inconclusive: Callable[[str], None], on_interrupted: Callable[[str], None]
+    run: object, *, on_inconclusive: Callable[[str], None], on_interrupted: Callable[[str], None]
 ) -> Iterator[None]:
-    """Each of the two gives the host back."""
+    """Catch whatever ends a run early, and pass the reason to a callback. Both callbacks must release the host."""
     try:
         yield
     except ReservationEnded:
@@ -48,8 +48,8 @@ def record_abort(
     except Inconclusive as reason:
         on_inconclusive(str(reason))
     except (db.OperationalError, db.InterfaceError):
-        db.connection.close()  # if the database is still away, the reservation lapses
+        db.connection.close()  # if the database is still unavailable, the reservation expires
         on_interrupted("The database did not answer.")
     except Exception:
-        logger.exception("%s failed.", what)
+        logger.exception("%s failed.", run)
         on_interrupted("Loadline failed; the worker's log has the cause.")

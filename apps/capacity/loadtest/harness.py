@@ -1,4 +1,4 @@
-"""A reserved host, in the hands of the task that owns it: its groups, its trial jobs, and the clock."""
+"""Control a reserved host from the task that owns the reservation: open groups, and submit and poll trial jobs."""
 
 import itertools
 import math
@@ -46,10 +46,10 @@ class TrialHarness:
         self.reservation = reservation
         self.host = reservation.host
         self.expected_s = expected_s
-        """How long the host is expected to be held, as new work is told."""
+        """How long the host is expected to be held. Rejected submissions are told to retry after that."""
         self.longest_s = math.inf
         self.now = 0.0
-        """On the database's clock, at the last tick."""
+        """The database's time at the last tick."""
         self._mode = self.host.mode
         self._unfinished: list[TrialRun] = []
         self._held_at: float | None = None
@@ -57,27 +57,27 @@ class TrialHarness:
         self._before_hold_s = 0.0
         self._uses_by_identity: Counter[int] = Counter()
         self._next_start: dict[int, float] = {}
-        """By route."""
+        """The earliest time of the next start, by route id."""
 
     @property
     def elapsed_s(self) -> float:
         return 0 if self._held_at is None else time.monotonic() - self._held_at
 
-    def acquire_host(self, longest_s: float, tell: Callable[[str], None]) -> None:
-        """Waits for the host to finish the work that it has accepted. It is then held for `longest_s` at most."""
-        began, first, told = time.monotonic(), 0, 0.0
+    def acquire_host(self, longest_s: float, report_progress: Callable[[str], None]) -> None:
+        """Wait for the host to finish its accepted jobs, and then hold it for at most `longest_s`."""
+        began, first, reported_at = time.monotonic(), 0, 0.0
         while left := reservations.hold_when_idle(self.reservation, longest_s):
             first = max(first, left)
             self._before_hold_s = left * (time.monotonic() - began) / max(1, first - left)
-            if time.monotonic() - told > 5:
-                told = time.monotonic()
-                tell(f"Waiting for {pluralize(left, 'accepted job')} to finish.")
+            if time.monotonic() - reported_at > 5:
+                reported_at = time.monotonic()
+                report_progress(f"Waiting for {pluralize(left, 'accepted job')} to finish.")
             self.tick(0.5)
         self.tick(0)
         self._held_at, self._before_hold_s, self.longest_s = time.monotonic(), 0, longest_s
 
     def tick(self, wait_s: float = TICK_S) -> None:
-        """Lets time pass, keeps the reservation, and brings the open runs up to date."""
+        """Sleep, renew the reservation if that is due, and refresh the unfinished runs."""
         time.sleep(wait_s)
         if time.monotonic() >= self._renew_at:
             self._renew_at = time.monotonic() + _RENEW_S
@@ -92,7 +92,7 @@ class TrialHarness:
             run.timings_ms, run.traffic = timings or {}, traffic or {}
         self._unfinished = [run for run in self._unfinished if run.state in OPEN_STATES]
         if any(before < run.due <= self.now and not run.started for run in self._unfinished):
-            event_log.notify_hosts("job.due", self.reservation.pk)  # nothing else announces that a job's time has come
+            event_log.notify_hosts("job.due", self.reservation.pk)  # no event is logged when a job becomes due
 
     def _renew(self) -> None:
         if not reservations.renew(self.reservation, self._before_hold_s + max(5, self.expected_s - self.elapsed_s)):
@@ -109,37 +109,41 @@ class TrialHarness:
             self.tick(min(left, 0.5))
 
     def get_groups(self) -> list[Group]:
-        """One that an operator has paused stays open, and idle."""
+        """Return the host's open groups, except paused ones, which stay open and idle."""
         return list(groups.open_on(self.host).exclude(mode=Mode.PAUSED, state=GroupState.ACTIVE).order_by("pk"))
 
     def set_trial_limits(self, release: Release, limits: Mapping[TrialWorkload, EffectiveLimit]) -> list[Group]:
-        """Sets the trial limits, and waits until the host has exactly the groups that they call for."""
+        """Set the trial limits, and wait until the host has exactly the groups that they need."""
         reservations.set_trial_limits(
-            self.reservation, release, {it.workload_class.pk: own for it, own in limits.items()}
+            self.reservation, release, {trial.workload_class.pk: own for trial, own in limits.items()}
         )
         demands: dict[str, list[ClassDemand]] = {}
-        for what, own in limits.items():
-            demands.setdefault(what.workload_class.pool, []).append(ClassDemand(own.per_host, own))
-        wanted = {pool: group_planning.count_groups_needed(its) if pool else 1 for pool, its in demands.items()}
+        for trial, limit in limits.items():
+            demands.setdefault(trial.workload_class.pool, []).append(ClassDemand(limit.per_host, limit))
+        wanted = {pool: group_planning.count_groups_needed(members) if pool else 1 for pool, members in demands.items()}
         began, deadline = self.now, time.monotonic() + _LAUNCH_TIMEOUT_S + 5 * sum(wanted.values())
         while True:
-            found = self.get_groups()
-            ours = [it for it in found if (it.reservation_id, it.release_id) == (self.reservation.pk, release.pk)]
-            ready = sorted((it for it in ours if it.state == GroupState.ACTIVE), key=lambda it: it.pool)
-            if len(ready) == len(found) and Counter(it.pool for it in ready) == wanted:
+            open_groups = self.get_groups()
+            ours = [
+                group
+                for group in open_groups
+                if (group.reservation_id, group.release_id) == (self.reservation.pk, release.pk)
+            ]
+            ready = sorted((group for group in ours if group.state == GroupState.ACTIVE), key=lambda group: group.pool)
+            if len(ready) == len(open_groups) and Counter(group.pool for group in ready) == wanted:
                 return ready
-            for pool, its in itertools.groupby(ready, lambda it: it.pool):
+            for pool, its in itertools.groupby(ready, lambda group: group.pool):
                 for surplus in list(its)[wanted.get(pool, 0) :]:
                     groups.drain(surplus, "idle")
             failed = self.reservation.groups.filter(reason="launch_failed", closed_at__gt=_to_datetime(began))
             if len(failed) > 1 or time.monotonic() > deadline:
-                said = failed[0].detail if failed else ""
-                raise BrowserLaunchFailed(f"The browsers of the release “{release}” did not start. {said}".strip())
+                detail = failed[0].detail if failed else ""
+                raise BrowserLaunchFailed(f"The browsers of the release “{release}” did not start. {detail}".strip())
             self.tick()
 
     def submit_jobs(
         self,
-        what: TrialWorkload,
+        trial: TrialWorkload,
         due: Sequence[float],
         *,
         start_within_s: float = _DEFAULT_START_WITHIN_S,
@@ -148,23 +152,27 @@ class TrialHarness:
     ) -> list[TrialRun]:
         load = Counter(run.identity_id for run in self._unfinished)
         turns = []
-        due = [self._apply_route_rate_limit(what.route, at) for at in due]
+        due = [self._apply_route_rate_limit(trial.route, at) for at in due]
         for at in due:
-            identity = min(what.identities, key=lambda it: (load[it.pk], self._uses_by_identity[it.pk]), default=None)
+            identity = min(
+                trial.identities,
+                key=lambda candidate: (load[candidate.pk], self._uses_by_identity[candidate.pk]),
+                default=None,
+            )
             if identity:
                 load[identity.pk] += 1
                 self._uses_by_identity[identity.pk] += 1
-            turns.append(TrialJobSpec(_to_datetime(at), start_within_s, timeout_s or what.timeout_s, identity))
-        jobs = trials.submit_reserved(self.reservation, what, turns) if turns else []
+            turns.append(TrialJobSpec(_to_datetime(at), start_within_s, timeout_s or trial.timeout_s, identity))
+        jobs = trials.submit_reserved(self.reservation, trial, turns) if turns else []
         runs = [
-            TrialRun(job.pk, what.workload_class.pk, at, job.identity_id, stop_reason)
+            TrialRun(job.pk, trial.workload_class.pk, at, job.identity_id, stop_reason)
             for job, at in zip(jobs, due, strict=True)
         ]
         self._unfinished += runs
         return runs
 
     def _apply_route_rate_limit(self, route: Route, at: float) -> float:
-        """A route's ceiling is a promise to whoever is at its other end, so a trial keeps it too."""
+        """Delay a start time as needed to keep to the route's starts per minute, which applies to trials too."""
         if route.max_starts_per_minute:
             at = max(at, self._next_start.get(route.pk, 0))
             self._next_start[route.pk] = at + 60 / route.max_starts_per_minute
@@ -175,7 +183,7 @@ class TrialHarness:
         return self._unfinished
 
     def drain_jobs(self, watch: Callable[[], object] = lambda: None) -> None:
-        """Takes back the jobs that wait, and lets the running ones end."""
+        """Withdraw the queued jobs, and wait for the running ones to finish."""
         job_transitions.cancel_queued([run.id for run in self._unfinished])
         if waiting := [run.due for run in self._unfinished if run.due > self.now]:
             self._next_start = {route: min(at, *waiting) for route, at in self._next_start.items()}
@@ -191,7 +199,7 @@ class TrialHarness:
             pass
 
     def run_while_renewing(self, work: Callable[[], T]) -> T:
-        """For what may take longer than a reservation lasts without renewal."""
+        """Run `work` in a thread while this one keeps renewing the reservation."""
         with ThreadPoolExecutor(1) as thread:
             done = thread.submit(work)
             thread.submit(connections.close_all)

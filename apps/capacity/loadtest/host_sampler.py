@@ -1,4 +1,4 @@
-"""Reading the host that a trial runs on, from inside it."""
+"""Sample the memory, CPU, disk and network use of the local host during a load."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -17,7 +17,7 @@ from apps.runner.agent.resource_usage import ProcessUsage
 
 
 class HostSampler:
-    """For one step. It is made with the host at rest."""
+    """Samples the host during one step. Create it while the host is idle."""
 
     def __init__(self, host: Host, thread: ThreadPoolExecutor) -> None:
         self._host = host
@@ -43,7 +43,7 @@ class HostSampler:
             self.pids.available_at_peak = min(self.pids.available_at_peak, resources.pids.available)
 
     def sample_process_memory(self) -> None:
-        """On a thread, since it walks every process's pages, and the margin must stay watched meanwhile."""
+        """Sample the groups' PSS in a thread, since that is slow and the margin must still be checked meanwhile."""
         if not self._memory_samples or self._memory_samples[-1].done():
             self._memory_samples.append(
                 self._thread.submit(resource_usage.measure_groups, list(groups.open_on(self._host)))
@@ -54,15 +54,17 @@ class HostSampler:
         return len(self._memory_samples)
 
     def start_counters(self) -> None:
-        """Rates are counted from here."""
+        """Start the period over which rates are computed."""
         self._start_counters = self._read_counters()
 
     def _read_counters(self) -> tuple[Counters, float]:
-        """Also the CPU time of the agent's whole family. That of a process which has ended is with its parent."""
+        """Return the host's counters, and the CPU time of the agent and its descendants, including exited ones."""
         ours_s = 0.0
-        # A replaced cluster leaves the workers of its groups without their parent.
-        roots = [*self._host.processes, *(ref for it in groups.open_on(self._host) for ref in it.processes)]
-        for process in filter(None, map(ProcessRef.find, processes.get_process_tree(ProcessRef(*it) for it in roots))):
+        # After the cluster is replaced, its groups' workers are no longer descendants of the agent.
+        roots = [*self._host.processes, *(ref for group in groups.open_on(self._host) for ref in group.processes)]
+        for process in filter(
+            None, map(ProcessRef.find, processes.get_process_tree(ProcessRef(*root) for root in roots))
+        ):
             with suppress(psutil.Error):
                 ours_s += sum(process.cpu_times()[:4])
         return read_counters(), ours_s
@@ -75,17 +77,17 @@ class HostSampler:
         def rate(first: float | None, last: float | None) -> float | None:
             return None if first is None or last is None else round((last - first) / (now.at - before.at), 3)
 
-        weights = [self.at_rest, *(it.result() for it in self._memory_samples)]
+        samples = [self.at_rest, *(future.result() for future in self._memory_samples)]
         return Usage(
             available_at_rest_bytes=self._available_at_rest,
             available_at_peak_bytes=self.min_available_bytes,
             pss_at_rest_bytes=self.at_rest.pss_bytes,
-            pss_at_peak_bytes=max(it.pss_bytes for it in weights),
+            pss_at_peak_bytes=max(sample.pss_bytes for sample in samples),
             cpu=round(cpu, 3),
-            # Only Linux tells the CPU time of children that have ended, as every renderer has.
+            # Only Linux reports the CPU time of exited children, which all finished renderers are.
             cpu_of_others=round(min(cpu, max(0, cpu - ours)), 3) if psutil.LINUX else 0,
             cpu_pressure=rate(before.cpu_stall_s, now.cpu_stall_s),
-            open_files=max(it.open_files for it in weights),
+            open_files=max(sample.open_files for sample in samples),
             disk_free_bytes=resource_usage.get_disk_free_bytes(),
             disk_bytes_per_s=rate(before.disk_bytes, now.disk_bytes),
             network_bytes_per_s=rate(before.network_bytes, now.network_bytes) or 0,

@@ -1,4 +1,4 @@
-"""The loads that a measurement puts on its host: every slot kept busy, or jobs arriving at a fixed rate."""
+"""Put load on a reserved host: keep every slot busy, or submit jobs at a fixed arrival rate."""
 
 import math
 import statistics
@@ -23,81 +23,86 @@ from apps.policies.models import Release
 _MEMORY_SAMPLE_INTERVAL_S = 2.5
 _SINGLE_JOB_START_S = 60
 _QUEUE_AHEAD_S = 2
-"""Arrivals are queued this long before they are due, so that nothing on the host can make one late."""
+"""Jobs are queued this long before they are due, so that a busy host cannot delay their arrival."""
 _REST_S = 0.3
-"""For the renderers of closed contexts to exit."""
+"""Time for the renderers of closed contexts to exit."""
 _STOP_REASONS = ("cancelled", "timeout")
 
 
 @dataclass(frozen=True)
 class ObservationPeriod:
-    """How long a load is observed once it is warm: at least the first, and then until it is stable, or the second."""
+    """How long a warm load is observed: for the minimum, and then until it is stable or reaches the maximum."""
 
     min_s: float
     max_s: float
     min_cycles: float = 1
-    """Times that every slot has ended a job."""
+    """A cycle is one finished job for each slot."""
     max_cycles: float = 2
-    stable: float = math.inf
+    max_spread: float = math.inf
     warms_up: bool = True
 
     def is_over(self, sample: Sequence[TrialRun], seconds: float, concurrency: int) -> bool:
-        turns = len(sample) / concurrency
-        if seconds < self.min_s or turns < self.min_cycles or len(sample) < 2:
+        cycles = len(sample) / concurrency
+        if seconds < self.min_s or cycles < self.min_cycles or len(sample) < 2:
             return False
-        if seconds >= self.max_s and turns >= self.max_cycles:
+        if seconds >= self.max_s and cycles >= self.max_cycles:
             return True
-        # A single failure is not yet a rate, so it is worth waiting for another.
-        return step_statistics.compute_spread(sample) <= self.stable and sum(not it.succeeded for it in sample) != 1
+        # A single failure does not give a failure rate, so keep observing.
+        return (
+            step_statistics.compute_spread(sample) <= self.max_spread and sum(not run.succeeded for run in sample) != 1
+        )
 
 
 class LoadGenerator:
-    def __init__(self, rig: TrialHarness, release: Release, margin_bytes: float) -> None:
-        self._harness, self._release, self._margin_bytes = rig, release, margin_bytes
-        self._thread = ThreadPoolExecutor(1, "probe")
+    def __init__(self, harness: TrialHarness, release: Release, margin_bytes: float) -> None:
+        self._harness, self._release, self._margin_bytes = harness, release, margin_bytes
+        self._thread = ThreadPoolExecutor(1, "host-sampler")
         self._next_memory_sample_at = 0.0
         self._lost_margin: Miss | None = None
 
     def prepare_idle_host(self, limits: Mapping[TrialWorkload, EffectiveLimit]) -> tuple[HostSampler, int]:
-        """Also gives the number of groups. What the last load's jobs stored is there until this."""
+        """Delete the last load's jobs and open the groups. Return a sampler, and the number of groups."""
         self._harness.delete_trial_jobs()
         groups = self._harness.set_trial_limits(self._release, limits)
         self._harness.tick(_REST_S)
         self._lost_margin, self._next_memory_sample_at = None, math.inf
         return HostSampler(self._harness.host, self._thread), len(groups)
 
-    def _check_margin(self, probe: HostSampler) -> bool:
-        """False once the margin is lost. Every job is then stopped, well before the host is in danger."""
-        probe.sample_available()
-        if not self._lost_margin and (lost := self._find_lost_margin(probe)):
+    def _check_margin(self, sampler: HostSampler) -> bool:
+        """Sample the host, and return false once a margin is lost.
+
+        All jobs are then stopped, before the host is at risk.
+        """
+        sampler.sample_available()
+        if not self._lost_margin and (lost := self._find_lost_margin(sampler)):
             self._lost_margin = lost
             self._harness.stop_jobs()
         if time.monotonic() >= self._next_memory_sample_at:
-            # Less often as it goes on, since it takes CPU from what it measures.
+            # Sample less often as time passes, since sampling uses the CPU that is being measured.
             self._next_memory_sample_at = time.monotonic() + _MEMORY_SAMPLE_INTERVAL_S * min(
-                4, 1 + probe.memory_sample_count
+                4, 1 + sampler.memory_sample_count
             )
-            probe.sample_process_memory()
+            sampler.sample_process_memory()
         return not self._lost_margin
 
-    def _find_lost_margin(self, probe: HostSampler) -> Miss | None:
-        if probe.min_available_bytes < self._margin_bytes:
+    def _find_lost_margin(self, sampler: HostSampler) -> Miss | None:
+        if sampler.min_available_bytes < self._margin_bytes:
             return Miss.MARGIN
-        return Miss.PIDS_MARGIN if probe.pids and probe.pids.available_at_peak < probe.pids.margin else None
+        return Miss.PIDS_MARGIN if sampler.pids and sampler.pids.available_at_peak < sampler.pids.margin else None
 
-    def _start_observing(self, probe: HostSampler, job_s: float) -> float:
-        probe.start_counters()
+    def _start_observing(self, sampler: HostSampler, job_s: float) -> float:
+        sampler.start_counters()
         self._next_memory_sample_at = time.monotonic() + min(job_s / 2, 1)
         return self._harness.now
 
-    def run_one_job(self, what: TrialWorkload) -> TrialRun:
-        probe, _ = self.prepare_idle_host({what: EffectiveLimit(1, 1, 1)})
+    def run_one_job(self, trial: TrialWorkload) -> TrialRun:
+        sampler, _ = self.prepare_idle_host({trial: EffectiveLimit(1, 1, 1)})
         [run] = self._harness.submit_jobs(
-            what, [self._harness.now], start_within_s=_SINGLE_JOB_START_S + what.timeout_s
+            trial, [self._harness.now], start_within_s=_SINGLE_JOB_START_S + trial.timeout_s
         )
         while self._harness.unfinished_runs:
             self._harness.tick()
-            self._check_margin(probe)
+            self._check_margin(sampler)
         if self._lost_margin:
             raise JobExceedsMargin(
                 f"One job alone leaves the host less than its margin of {LOST_MARGINS[self._lost_margin]}."
@@ -106,68 +111,80 @@ class LoadGenerator:
 
     def run_saturated(
         self,
-        what: TrialWorkload,
+        trial: TrialWorkload,
         allowed: EffectiveLimit,
         job_s: float,
         period: ObservationPeriod,
         objectives: Objectives,
-        cut_every: int = 0,
+        stop_every: int = 0,
     ) -> Step:
-        """Keeps every slot busy. `job_s` is what a job is expected to take."""
-        rig, at = self._harness, allowed.per_host
-        probe, groups = self.prepare_idle_host({what: allowed})
+        """Keep every slot busy for the period, and return the step. `job_s` is a job's expected duration."""
+        harness, concurrency = self._harness, allowed.per_host
+        sampler, groups = self.prepare_idle_host({trial: allowed})
         runs: list[TrialRun] = []
-        probe.start_counters()  # in case the step is stopped before it is warm
-        began, full_at, since = rig.now, math.inf, math.inf
-        # Jobs that all start together stay in step, and would meet at every peak of CPU and memory.
-        ramp_s = job_s * (at - 1) / at * (1 if period.warms_up else 0.5)
-        backlog = max(2, math.ceil(4 * TICK_S * at / job_s), min(at, len(what.identities)))
-        while self._check_margin(probe):
-            if rig.now >= began + ramp_s:
-                full_at = min(full_at, rig.now)
-            wanted = at + backlog if rig.now >= full_at else 1 + int((at - 1) * (rig.now - began) / ramp_s)
-            runs += self._submit_more(what, wanted - len(rig.unfinished_runs), len(runs), cut_every, job_s)
-            rig.tick()
+        sampler.start_counters()  # in case the step is stopped before it is warm
+        began, full_at, since = harness.now, math.inf, math.inf
+        # Ramp up: jobs that start together stay synchronised, so their peaks of CPU and memory would coincide.
+        ramp_s = job_s * (concurrency - 1) / concurrency * (1 if period.warms_up else 0.5)
+        backlog = max(2, math.ceil(4 * TICK_S * concurrency / job_s), min(concurrency, len(trial.identities)))
+        while self._check_margin(sampler):
+            if harness.now >= began + ramp_s:
+                full_at = min(full_at, harness.now)
+            wanted = (
+                concurrency + backlog
+                if harness.now >= full_at
+                else 1 + int((concurrency - 1) * (harness.now - began) / ramp_s)
+            )
+            runs += self._submit_more(trial, wanted - len(harness.unfinished_runs), len(runs), stop_every, job_s)
+            harness.tick()
             self._cancel_due(job_s)
-            # The jobs of the ramp have had a lighter host than the step's.
-            is_warm = not period.warms_up or sum((it.finished or 0) > full_at for it in runs) >= at - 1
-            if since == math.inf and rig.now > full_at and is_warm:
-                since = self._start_observing(probe, job_s)
-            has_cut = not cut_every or _has_both_stop_reasons(runs) or rig.now - since > 3 * max(period.max_s, job_s)
-            if has_cut and period.is_over(step_statistics.select_observed(runs, since, rig.now), rig.now - since, at):
+            # Jobs from the ramp ran under a lighter load, so wait until they have finished.
+            is_warm = not period.warms_up or sum((run.finished or 0) > full_at for run in runs) >= concurrency - 1
+            if since == math.inf and harness.now > full_at and is_warm:
+                since = self._start_observing(sampler, job_s)
+            has_stopped_enough = (
+                not stop_every or _has_both_stop_reasons(runs) or harness.now - since > 3 * max(period.max_s, job_s)
+            )
+            if has_stopped_enough and period.is_over(
+                step_statistics.select_observed(runs, since, harness.now), harness.now - since, concurrency
+            ):
                 break
-        until, usage = rig.now, probe.get_usage()
-        rig.drain_jobs(lambda: self._check_margin(probe))
-        usage.available_at_peak_bytes = probe.min_available_bytes
+        until, usage = harness.now, sampler.get_usage()
+        harness.drain_jobs(lambda: self._check_margin(sampler))
+        usage.available_at_peak_bytes = sampler.min_available_bytes
         step = step_statistics.build_step(runs, began if since == math.inf else since, until, allowed, groups, usage)
-        step.cuts = self._summarise_stopped_jobs(runs) if cut_every else None
+        step.cuts = self._summarise_stopped_jobs(runs) if stop_every else None
         return self._record_miss(step, objectives)
 
-    def _submit_more(self, what: TrialWorkload, count: int, sent: int, cut_every: int, job_s: float) -> list[TrialRun]:
+    def _submit_more(
+        self, trial: TrialWorkload, count: int, sent: int, stop_every: int, job_s: float
+    ) -> list[TrialRun]:
         numbers = range(sent + 1, sent + 1 + count)
-        cuts = [_STOP_REASONS[it // cut_every % 2] for it in numbers if cut_every and it % cut_every == 0]
+        stop_reasons = [
+            _STOP_REASONS[number // stop_every % 2] for number in numbers if stop_every and number % stop_every == 0
+        ]
         now, runs = self._harness.now, []
-        for cut in cuts:
+        for reason in stop_reasons:
             runs += self._harness.submit_jobs(
-                what, [now], stop_reason=cut, timeout_s=job_s / 2 if cut == "timeout" else None
+                trial, [now], stop_reason=reason, timeout_s=job_s / 2 if reason == "timeout" else None
             )
-        return runs + self._harness.submit_jobs(what, [now] * (count - len(cuts)))
+        return runs + self._harness.submit_jobs(trial, [now] * (count - len(stop_reasons)))
 
     def _cancel_due(self, job_s: float) -> None:
         for run in self._harness.unfinished_runs:
-            if run.cut == "cancelled" and run.started and self._harness.now - run.started >= job_s / 2 - TICK_S:
+            if run.stop_reason == "cancelled" and run.started and self._harness.now - run.started >= job_s / 2 - TICK_S:
                 job_transitions.request_cancellation(run.id)
 
     def _summarise_stopped_jobs(self, runs: Sequence[TrialRun]) -> Cuts:
-        cut = _select_stopped(runs)
+        stopped = _select_stopped(runs)
         while self._harness.run_while_renewing(artifact_storage.delete_stray_files):
             pass
-        closes = [it.timings_ms["close"] for it in cut if "close" in it.timings_ms]
+        closes = [run.timings_ms["close"] for run in stopped if "close" in run.timings_ms]
         return Cuts(
-            cancelled=sum(it.cut == "cancelled" for it in cut),
-            timed_out=sum(it.cut == "timeout" for it in cut),
+            cancelled=sum(run.stop_reason == "cancelled" for run in stopped),
+            timed_out=sum(run.stop_reason == "timeout" for run in stopped),
             close_ms=step_statistics.compute_distribution(closes) if closes else None,
-            released=trials.have_cleaned_up([it.id for it in cut]),
+            released=trials.have_cleaned_up([run.id for run in stopped]),
         )
 
     def _record_miss(self, step: Step, objectives: Objectives) -> Step:
@@ -180,28 +197,30 @@ class LoadGenerator:
         return step
 
     def run_fixed_rate(self, streams: Sequence["ArrivalStream"], seconds: float) -> list[Step]:
-        """Offers each stream's rate for that long, whatever becomes of the jobs."""
-        rig = self._harness
-        probe, groups = self.prepare_idle_host({it.what: it.allowed for it in streams})
-        since = self._start_observing(probe, 2) + TICK_S
-        times = [[since + at / it.rate for at in range(max(3, round(seconds * it.rate)))] for it in streams]
+        """Submit jobs at each stream's rate for `seconds`, whether or not earlier jobs have finished."""
+        harness = self._harness
+        sampler, groups = self.prepare_idle_host({stream.trial: stream.allowed for stream in streams})
+        since = self._start_observing(sampler, 2) + TICK_S
+        times = [[since + at / stream.rate for at in range(max(3, round(seconds * stream.rate)))] for stream in streams]
         runs: list[list[TrialRun]] = [[] for _ in streams]
         usage = None
-        while self._check_margin(probe) and (rig.unfinished_runs or any(times)):
+        while self._check_margin(sampler) and (harness.unfinished_runs or any(times)):
             for stream, coming, sent in zip(streams, times, runs, strict=True):
-                if coming and coming[0] < rig.now + _QUEUE_AHEAD_S / 2:
-                    batch = [at for at in coming if at < rig.now + _QUEUE_AHEAD_S]
+                if coming and coming[0] < harness.now + _QUEUE_AHEAD_S / 2:
+                    batch = [at for at in coming if at < harness.now + _QUEUE_AHEAD_S]
                     del coming[: len(batch)]
-                    sent += rig.submit_jobs(stream.what, batch, start_within_s=stream.start_within_s)
-            rig.tick(min([TICK_S, *(it.due - rig.now for it in rig.unfinished_runs if it.due > rig.now)]))
-            if usage is None and rig.now >= since + seconds:
-                usage = probe.get_usage()
-        usage = usage or probe.get_usage()
-        rig.drain_jobs()
-        usage.available_at_peak_bytes = probe.min_available_bytes
+                    sent += harness.submit_jobs(stream.trial, batch, start_within_s=stream.start_within_s)
+            harness.tick(
+                min([TICK_S, *(run.due - harness.now for run in harness.unfinished_runs if run.due > harness.now)])
+            )
+            if usage is None and harness.now >= since + seconds:
+                usage = sampler.get_usage()
+        usage = usage or sampler.get_usage()
+        harness.drain_jobs()
+        usage.available_at_peak_bytes = sampler.min_available_bytes
         steps = []
         for stream, sent in zip(streams, runs, strict=True):
-            step = step_statistics.build_step(sent, since, rig.now, stream.allowed, groups, usage)
+            step = step_statistics.build_step(sent, since, harness.now, stream.allowed, groups, usage)
             steps.append(
                 require_no_policy_failures(
                     self._record_miss(_add_arrival_figures(stream, sent, step), stream.objectives)
@@ -212,7 +231,7 @@ class LoadGenerator:
 
 @dataclass(frozen=True)
 class ArrivalStream:
-    what: TrialWorkload
+    trial: TrialWorkload
     allowed: EffectiveLimit
     rate: float
     start_within_s: float
@@ -220,7 +239,7 @@ class ArrivalStream:
 
 
 def _add_arrival_figures(stream: ArrivalStream, runs: Sequence[TrialRun], step: Step) -> Step:
-    started = [it for it in runs if it.has_run]
+    started = [run for run in runs if run.has_run]
     step.arrivals = Arrivals(
         rate=round(stream.rate, 3),
         offered=len(runs),
@@ -230,10 +249,12 @@ def _add_arrival_figures(stream: ArrivalStream, runs: Sequence[TrialRun], step: 
     )
     if started:
         step.phases_ms["response"] = step_statistics.compute_distribution(
-            [((it.finished or 0) - it.due) * 1000 for it in started]
+            [((run.finished or 0) - run.due) * 1000 for run in started]
         )
-        # From the first arrival to the last end, less the one job's time by which any system lags its arrivals.
-        span_s = max(it.finished or 0 for it in started) - runs[0].due - statistics.fmean(it.held_s for it in started)
+        # From the first arrival to the last finish, minus one job's duration, by which finishes always lag arrivals.
+        span_s = (
+            max(run.finished or 0 for run in started) - runs[0].due - statistics.fmean(run.held_s for run in started)
+        )
         step.jobs_per_s = round(step.completed / max(span_s, len(runs) / stream.rate), 3)
     return step
 
@@ -246,9 +267,9 @@ def require_no_policy_failures(step: Step) -> Step:
 
 
 def _select_stopped(runs: Sequence[TrialRun]) -> list[TrialRun]:
-    """Some end by themselves first."""
-    return [it for it in runs if it.has_run and it.cut and it.error_code == it.cut]
+    """Return the runs that were stopped on purpose. Some of those meant to be stopped finish first."""
+    return [run for run in runs if run.has_run and run.stop_reason and run.error_code == run.stop_reason]
 
 
 def _has_both_stop_reasons(runs: Sequence[TrialRun]) -> bool:
-    return {it.cut for it in _select_stopped(runs)} == set(_STOP_REASONS)
+    return {run.stop_reason for run in _select_stopped(runs)} == set(_STOP_REASONS)

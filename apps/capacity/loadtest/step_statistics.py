@@ -1,4 +1,4 @@
-"""From trial jobs to the figures of a step. Pure."""
+"""Compute a step's statistics from its trial jobs."""
 
 import math
 import statistics
@@ -19,8 +19,8 @@ class TrialRun:
     class_id: int
     due: float
     identity_id: int | None = None
-    cut: str = ""
-    """How it is to be stopped on purpose: `cancelled` or `timeout`."""
+    stop_reason: str = ""
+    """How the job is to be stopped on purpose: `cancelled`, `timeout`, or empty if it is not."""
     started: float | None = None
     finished: float | None = None
     state: str = "queued"
@@ -44,7 +44,7 @@ class TrialRun:
 
 
 def percentile(values: Sequence[float], share: float) -> float:
-    """By nearest rank, so it is always a value that was seen."""
+    """Return the nearest-rank percentile, which is always one of the values."""
     return sorted(values)[max(0, math.ceil(share * len(values)) - 1)]
 
 
@@ -55,20 +55,24 @@ def compute_distribution(values_ms: Sequence[float]) -> Distribution:
 
 
 def select_observed(runs: Sequence[TrialRun], since: float, until: float) -> list[TrialRun]:
-    """Those that ended by themselves in the period, in order. Choosing by the start would favour the short ones."""
-    ended = (it for it in runs if it.has_run and not it.cut and it.state != "cancelled")
-    return sorted((it for it in ended if since < (it.finished or 0) <= until), key=lambda it: it.finished or 0)
+    """Return the runs that finished in the period without being stopped, in order of finishing.
+
+    Selecting by start time would favour short jobs.
+    """
+    ended = (run for run in runs if run.has_run and not run.stop_reason and run.state != "cancelled")
+    return sorted((run for run in ended if since < (run.finished or 0) <= until), key=lambda run: run.finished or 0)
 
 
 def compute_busy_slots(runs: Sequence[TrialRun], since: float, until: float) -> float:
-    spans = (min(it.finished or until, until) - max(it.started, since) for it in runs if it.started is not None)
+    spans = (min(run.finished or until, until) - max(run.started, since) for run in runs if run.started is not None)
     return sum(max(0, span) for span in spans) / (until - since) if until > since else 0
 
 
 def compute_spread(sample: Sequence[TrialRun]) -> float:
+    """Return the relative difference in mean job time between the first and the second half of the sample."""
     if (half := len(sample) // 2) == 0:
         return 1
-    first, second = (statistics.fmean(it.held_s for it in part) for part in (sample[:half], sample[half:]))
+    first, second = (statistics.fmean(run.held_s for run in part) for part in (sample[:half], sample[half:]))
     return abs(first - second) / ((first + second) / 2)
 
 
@@ -85,7 +89,7 @@ def build_step(
     runs: Sequence[TrialRun], since: float, until: float, allowed: EffectiveLimit, groups: int, usage: Usage
 ) -> Step:
     sample = select_observed(runs, since, until)
-    failed = [it for it in sample if not it.succeeded]
+    failed = [run for run in sample if not run.succeeded]
     others = select_observed(runs, 0, since) + select_observed(runs, until, math.inf)
     completed, slots = len(sample) - len(failed), compute_busy_slots(runs, since, until)
     return Step(
@@ -95,12 +99,12 @@ def build_step(
         seconds=round(until - since, 2),
         busy=round(slots, 2),
         completed=completed,
-        # By Little's law. Counting ends would jump by a whole wave of jobs as the period's edge passed it.
-        jobs_per_s=round(slots * completed / sum(it.held_s for it in sample), 3) if completed else 0,
-        failures=Counter(it.error_kind for it in failed),
-        error_codes=Counter(it.error_code for it in failed),
+        # Little's law. A count of finished jobs would jump whenever the period's edge crossed a wave of jobs.
+        jobs_per_s=round(slots * completed / sum(run.held_s for run in sample), 3) if completed else 0,
+        failures=Counter(run.error_kind for run in failed),
+        error_codes=Counter(run.error_code for run in failed),
         unobserved_jobs=len(others),
-        unobserved_failures=sum(not it.succeeded for it in others),
+        unobserved_failures=sum(not run.succeeded for run in others),
         phases_ms=_compute_phase_times(sample),
         usage=usage,
         spread=round(compute_spread(sample), 3),
@@ -108,7 +112,7 @@ def build_step(
 
 
 def wilson_lower_bound(hits: int, total: int, deviations: float) -> float:
-    """Wilson's lower bound on the share of which `hits` in `total` are a sample."""
+    """Return the lower bound of the Wilson score interval for `hits` out of `total`."""
     if not total:
         return 0
     share, weight = hits / total, deviations**2 / total
@@ -116,12 +120,12 @@ def wilson_lower_bound(hits: int, total: int, deviations: float) -> float:
     return (share + weight / 2 - reach) / (1 + weight)
 
 
-def find_missed_objective(it: Step, objectives: Objectives) -> Miss | None:
-    failed = sum(it.failures.values())
-    # A step is a small sample, in which a job that keeps its objective still has a failure or two.
-    if not it.completed or (
-        failed > 1 and wilson_lower_bound(failed, it.completed + failed, 1) > 1 - objectives.success_rate
+def find_missed_objective(step: Step, objectives: Objectives) -> Miss | None:
+    failed = sum(step.failures.values())
+    # A step is a small sample, so one or two failures do not show that the objective is missed.
+    if not step.completed or (
+        failed > 1 and wilson_lower_bound(failed, step.completed + failed, 1) > 1 - objectives.success_rate
     ):
         return Miss.SUCCESS_RATE
-    latency = it.phases_ms.get("response") or it.phases_ms["total"]
+    latency = step.phases_ms.get("response") or step.phases_ms["total"]
     return Miss.P95 if objectives.p95_s and latency.p95 > objectives.p95_s * 1000 else None

@@ -1,4 +1,4 @@
-"""What the commands that show a measurement share."""
+"""The base class of the commands that print a measurement."""
 
 from pathlib import Path
 

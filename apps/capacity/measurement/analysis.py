@@ -1,4 +1,4 @@
-"""What the steps of a measurement show. Pure."""
+"""Draw conclusions from a measurement's steps: the bottleneck, the recommendation, or why there is none."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ from apps.capacity.measurement.concurrency_search import SearchBounds, StopReaso
 from apps.jobspec.attempt import MB
 
 MAX_NOISE = 0.3
-"""Two looks at the same load that differ by more than this share make a run inconclusive."""
+"""A run is inconclusive if two observations of the same load differ by more than this share."""
 _SATURATED = 0.97
 _NEARLY_SATURATED = 0.85
 _USABLE_CPU = 0.8
@@ -39,9 +39,9 @@ _BOTTLENECK_BY_STOP = {
 
 
 def find_bottleneck(steps: Sequence[Step], stop: StopReason | None, *, has_proxy: bool) -> Bottleneck:
-    """`stop` is None if the time ran out first."""
-    ordered = sorted(steps, key=lambda it: it.concurrency)
-    top = next((it for it in ordered if it.missed), ordered[-1])
+    """Return what limited throughput. `stop` is None if the time ran out before the search ended."""
+    ordered = sorted(steps, key=lambda step: step.concurrency)
+    top = next((step for step in ordered if step.missed), ordered[-1])
     is_cpu_full = (
         top.usage.cpu - top.usage.cpu_of_others / 2 >= _NEARLY_SATURATED and concurrency_search.is_levelling_off(steps)
     )
@@ -60,14 +60,14 @@ def find_bottleneck(steps: Sequence[Step], stop: StopReason | None, *, has_proxy
         code = max(top.error_codes, key=top.error_codes.__getitem__)
         return Bottleneck(cause=cause_of_errors, explanation=f"{at}, jobs failed as {code}.")
 
-    # Past the knee, all of the time that a job gains is spent at the bottleneck.
-    lower = [it for it in ordered if it.concurrency < top.concurrency]
-    before = ([it for it in lower if it.concurrency <= 0.8 * top.concurrency] or lower)[-1]
-    added, outside, connect = (top.mean_s(it) - before.mean_s(it) for it in ("total", "outside", "connect"))
+    # Once throughput has levelled off, all of a job's added time is spent at the bottleneck.
+    lower = [step for step in ordered if step.concurrency < top.concurrency]
+    before = ([step for step in lower if step.concurrency <= 0.8 * top.concurrency] or lower)[-1]
+    added, outside, connect = (top.mean_s(phase) - before.mean_s(phase) for phase in ("total", "outside", "connect"))
     cpu = f"{top.usage.cpu:.0%} of the CPU was in use"
     slower = f"{at}, a job took {top.mean_s():.2f} s against {before.mean_s():.2f} s at {before.concurrency}"
     share = min(1, outside / added) if added > 0 else 0
-    # On a host with no CPU to spare, answers also wait to be read, so it takes more to blame what is outside.
+    # On a saturated host, responses also wait to be read, so blaming the site or route takes a higher share.
     if share >= (0.8 if top.usage.cpu >= _SATURATED else 0.5):
         is_route = has_proxy and connect >= outside / 2
         explanation = f"{slower}. {share:.0%} of the added time was a wait for the {'route' if is_route else 'site'}"
@@ -89,12 +89,12 @@ def _find_cause_from_errors(step: Step) -> Cause | None:
         return Cause.SITE
     if kind == "infrastructure":
         return Cause.HOST
-    # What times out on a host with CPU to spare is waiting for something else.
+    # A job that times out on a host with spare CPU is waiting for something outside the host.
     return Cause.CPU if step.usage.cpu >= _USABLE_CPU else Cause.SITE
 
 
 def choose_layout(first: Step, other: Step) -> Step:
-    """More groups cost more memory, so they must earn their place."""
+    """Return `other` only if it is clearly faster, since its additional groups use more memory."""
     return (
         other
         if not other.missed and other.jobs_per_s * concurrency_search.ENOUGH_THROUGHPUT > first.jobs_per_s
@@ -103,25 +103,25 @@ def choose_layout(first: Step, other: Step) -> Step:
 
 
 def record_soak_growth(soak: Soak) -> None:
-    """Fills in what kept growing. The first round is left out, since it fills the browser's caches."""
+    """Record any steady growth in residual memory or close time. Skip the first round, which fills the caches."""
     rounds, residual = soak.rounds[1:], soak.residual_bytes[1:]
     if len(rounds) < 3:
         return
     if _keeps_growing(residual) and residual[-1] - residual[0] > max(20 * MB, residual[0] / 20):
-        soak.residual_growth_bytes_per_job = (residual[-1] - residual[0]) / sum(it.completed for it in rounds[1:])
-    closes = [it.phases_ms["close"].p50 if "close" in it.phases_ms else 0 for it in rounds]
+        soak.residual_growth_bytes_per_job = (residual[-1] - residual[0]) / sum(step.completed for step in rounds[1:])
+    closes = [step.phases_ms["close"].p50 if "close" in step.phases_ms else 0 for step in rounds]
     if _keeps_growing(closes) and closes[-1] > max(closes[0] * 1.5, closes[0] + 25):
         soak.close_growth = round(closes[-1] / max(closes[0], 1), 2)
 
 
 def find_soak_miss(soak: Soak) -> Miss | None:
-    """One round may miss an objective by chance. None may lose the margin."""
-    missed = [it.missed for it in soak.rounds if it.missed]
+    """Return why the soak failed: two rounds missed an objective, or any round lost a margin."""
+    missed = [step.missed for step in soak.rounds if step.missed]
     return missed[-1] if len(missed) > 1 or LOST_MARGINS.keys() & missed else None
 
 
 def is_marginal(step: Step, objectives: Objectives) -> bool:
-    """It missed an objective by a few jobs, as a moment's trouble at the site would make it."""
+    """Return true if the step missed an objective by only a few jobs, as after a brief problem at the site."""
     if step.missed == Miss.P95:
         return step.phases_ms["total"].p50 < 800 * (objectives.p95_s or 0)
     return step.missed == Miss.SUCCESS_RATE and sum(step.failures.values()) < max(4, step.completed / 4)
@@ -132,18 +132,21 @@ def _keeps_growing(values: Sequence[float]) -> bool:
 
 
 def is_disturbed(step: Step) -> bool:
-    """The host had no CPU to spare, and much of it went to something else."""
+    """Return true if the host's CPU was saturated and other programs used much of it."""
     return step.usage.cpu > 0.85 and step.usage.cpu_of_others > 0.4
 
 
 def describe_disturbance(steps: Sequence[Step], chosen: Step) -> str | None:
-    """It cannot have changed the choice if that is the highest step, and no step failed."""
-    disturbed = [it for it in steps if is_disturbed(it)]
+    """Return a message if other programs' CPU use may have changed the chosen step.
+
+    It cannot have if the highest step was chosen and none failed.
+    """
+    disturbed = [step for step in steps if is_disturbed(step)]
     if not disturbed or (
-        chosen.concurrency == max(it.concurrency for it in steps) and not any(it.missed for it in steps)
+        chosen.concurrency == max(step.concurrency for step in steps) and not any(step.missed for step in steps)
     ):
         return None
-    worst = max(disturbed, key=lambda it: it.usage.cpu_of_others)
+    worst = max(disturbed, key=lambda step: step.usage.cpu_of_others)
     return (
         f"It was too noisy: at {worst.concurrency} at once, something else was using "
         f"{worst.usage.cpu_of_others:.0%} of the host's CPU."
@@ -151,17 +154,17 @@ def describe_disturbance(steps: Sequence[Step], chosen: Step) -> str | None:
 
 
 def find_inconclusive_reason(evidence: Evidence, chosen: Step, jobs_per_group: float) -> str | None:
-    """Why the run cannot be trusted, or does not confirm its choice."""
+    """Return why the run is unreliable or does not confirm the chosen step, or None if it is conclusive."""
     soak, at = evidence.soak, f"at {chosen.concurrency} at once"
     if chosen.spread > MAX_NOISE:
         return f"It was too noisy: {at}, the time of a job moved by {chosen.spread:.0%} within one step."
     if missed := find_soak_miss(soak):
         return f"The soak {at} {describe_miss(missed)}."
-    if not all(it.cuts.released for it in soak.rounds if it.cuts):
+    if not all(step.cuts.released for step in soak.rounds if step.cuts):
         return "A job that was stopped on purpose did not give back its lease or its storage."
-    for again in soak.rounds if len(soak.rounds) > 1 else ():
-        if not again.failures and abs(again.jobs_per_s - chosen.jobs_per_s) > MAX_NOISE * chosen.jobs_per_s:
-            return f"It was too noisy: {at}, it gave {chosen.jobs_per_s:.2f} jobs/s, and later {again.jobs_per_s:.2f}."
+    for later in soak.rounds if len(soak.rounds) > 1 else ():
+        if not later.failures and abs(later.jobs_per_s - chosen.jobs_per_s) > MAX_NOISE * chosen.jobs_per_s:
+            return f"It was too noisy: {at}, it gave {chosen.jobs_per_s:.2f} jobs/s, and later {later.jobs_per_s:.2f}."
     if soak.close_growth:
         return f"In the soak {at}, closing a context kept getting slower, to {soak.close_growth:g} times as long."
     if growth := soak.residual_growth_bytes_per_job:
@@ -184,30 +187,32 @@ def describe_miss(missed: Miss) -> str:
 
 def build_recommendation(evidence: Evidence, chosen: Step, bounds: SearchBounds) -> Recommendation:
     assert evidence.bottleneck is not None
-    at, confirmed = chosen.concurrency, evidence.fixed_rate[-1]
+    concurrency, confirmed = chosen.concurrency, evidence.fixed_rate[-1]
     assert confirmed.arrivals is not None
     at_limit = [chosen, confirmed, *evidence.soak.rounds]
     is_outside = evidence.bottleneck.cause.is_outside_host
-    by_cpu = int(at * _USABLE_CPU / max(chosen.usage.cpu, 0.01))
+    by_cpu = int(concurrency * _USABLE_CPU / max(chosen.usage.cpu, 0.01))
     by_memory = concurrency_search.max_concurrency_by_memory(chosen, evidence.steps, bounds, chosen.per_group)
     failed = min(
-        (it for it in [*evidence.steps, *evidence.fixed_rate] if it.missed and it.concurrency > at),
-        key=lambda it: it.concurrency,
+        (step for step in [*evidence.steps, *evidence.fixed_rate] if step.missed and step.concurrency > concurrency),
+        key=lambda step: step.concurrency,
         default=None,
     )
     share = min(1, chosen.jobs_per_s / concurrency_search.get_best_rate(evidence.steps, bounds))
-    memory = min(it.usage.available_at_peak_bytes for it in at_limit) / evidence.memory_bytes
+    memory = min(step.usage.available_at_peak_bytes for step in at_limit) / evidence.memory_bytes
     margin = f"It gives {share:.0%} of the best throughput, and leaves {memory:.0%} of memory available."
     if failed and failed.missed:
-        below = 1 - at / failed.concurrency
+        below = 1 - concurrency / failed.concurrency
         margin += f" It is {below:.0%} below the step of {failed.concurrency}, which {describe_miss(failed.missed)}."
     return Recommendation(
-        per_host=at,
+        per_host=concurrency,
         per_group=chosen.per_group,
-        carried=max(at, min(by_cpu, by_memory, concurrency_search.max_concurrency_by_pids(chosen, chosen.per_group)))
+        carried=max(
+            concurrency, min(by_cpu, by_memory, concurrency_search.max_concurrency_by_pids(chosen, chosen.per_group))
+        )
         if is_outside
-        else at,
-        ceiling=(at if failed else max(it.concurrency for it in evidence.steps)) if is_outside else None,
+        else concurrency,
+        ceiling=(concurrency if failed else max(step.concurrency for step in evidence.steps)) if is_outside else None,
         jobs_per_s=chosen.jobs_per_s,
         confirmed_rate=confirmed.arrivals.rate,
         mean_s=round(chosen.mean_s(), 3),
@@ -216,7 +221,7 @@ def build_recommendation(evidence: Evidence, chosen: Step, bounds: SearchBounds)
         failed_at=failed.concurrency if failed else None,
         memory_margin=round(memory, 3),
         margin=margin,
-        slot_bytes=_estimate_slot_bytes([*evidence.steps, *evidence.soak.rounds], at),
+        slot_bytes=_estimate_slot_bytes([*evidence.steps, *evidence.soak.rounds], concurrency),
         rest_bytes=chosen.usage.pss_at_rest_bytes,
         timeouts_s={
             "job": _suggest_timeout_s(at_limit, "total"),
@@ -225,14 +230,17 @@ def build_recommendation(evidence: Evidence, chosen: Step, bounds: SearchBounds)
     )
 
 
-def _estimate_slot_bytes(steps: Sequence[Step], at: int) -> int:
-    """Each step has few samples, and one can fall between two jobs. So it is the most of any step near the limit."""
-    near = [it for it in steps if it.concurrency >= at / 2]
-    by_pss = max((it.usage.pss_at_peak_bytes - it.usage.pss_at_rest_bytes) // it.concurrency for it in near)
+def _estimate_slot_bytes(steps: Sequence[Step], concurrency: int) -> int:
+    """Return the most memory per job in any step near the limit.
+
+    One step is not enough: it has few samples, and a sample can fall between two jobs.
+    """
+    near = [step for step in steps if step.concurrency >= concurrency / 2]
+    by_pss = max((step.usage.pss_at_peak_bytes - step.usage.pss_at_rest_bytes) // step.concurrency for step in near)
     return by_pss if by_pss > 0 else int(concurrency_search.estimate_slot_bytes(steps))
 
 
 def _suggest_timeout_s(steps: Sequence[Step], *phases: str) -> int:
-    """Three times the tail, and twice the slowest that was seen."""
-    seen = [it.phases_ms[phase] for it in steps for phase in phases if phase in it.phases_ms]
-    return max(5, *(math.ceil(max(3 * it.p99, 2 * it.max) / 1000) for it in seen))
+    """Return three times the p99 or twice the maximum, whichever is more, and at least 5 s."""
+    seen = [step.phases_ms[phase] for step in steps for phase in phases if phase in step.phases_ms]
+    return max(5, *(math.ceil(max(3 * times.p99, 2 * times.max) / 1000) for times in seen))

@@ -1,4 +1,4 @@
-"""Which concurrency to try next, and which to recommend. Pure."""
+"""Decide which concurrency to try next, and which to recommend."""
 
 import math
 from collections.abc import Sequence
@@ -8,26 +8,26 @@ from enum import Enum, auto
 from apps.capacity.evidence import Miss, Step
 
 ENOUGH_THROUGHPUT = 0.94
-"""Of the best throughput. A step that adds less than the rest of it has not made throughput grow."""
+"""The share of the best throughput that the recommended step must reach. A smaller gain does not count as growth."""
 MAX_CONCURRENCY = 512
 GROUP_PIDS = 100
 """About how many processes and threads a worker, its driver and its browser have."""
 RENDERER_PIDS = 10
-"""The least that a job adds. A step can show fewer, since contexts made ahead already have their renderers."""
+"""The fewest processes and threads that a job adds. A step can show fewer, as pooled contexts have renderers."""
 _MIN_GAP = 0.12
-"""A gap between two steps that is not worth another step, as a share of the higher."""
+"""A gap between two steps below this share of the higher one is not worth another step."""
 
 
 class StopReason(Enum):
     FAILED = auto()
-    """The highest step says why."""
+    """A step failed. Its `missed` says why."""
     MEMORY = auto()
-    """One more job would have used up the margin."""
+    """One more job would use up the memory margin."""
     PROCESSES = auto()
-    """The same for the margin under `pids.max`."""
+    """One more job would use up the margin under `pids.max`."""
     ROUTE = auto()
     IDENTITIES = auto()
-    MOST = auto()
+    MAX_CONCURRENCY = auto()
 
 
 @dataclass(frozen=True)
@@ -39,34 +39,36 @@ class SearchBounds:
 
 
 def select_passing(steps: Sequence[Step]) -> list[Step]:
-    """Those within the objectives and the margin, and below any that was not. The lowest first."""
-    wall = min((it.concurrency for it in steps if it.missed not in (None, Miss.NO_GROWTH)), default=math.inf)
-    return sorted((it for it in steps if it.concurrency < wall), key=lambda it: it.concurrency)
+    """Return the steps below the lowest that missed an objective or a margin, in ascending order."""
+    lowest_failure = min(
+        (step.concurrency for step in steps if step.missed not in (None, Miss.NO_GROWTH)), default=math.inf
+    )
+    return sorted((step for step in steps if step.concurrency < lowest_failure), key=lambda step: step.concurrency)
 
 
 def get_best_rate(steps: Sequence[Step], bounds: SearchBounds) -> float:
-    return min(bounds.route_rate, max(it.jobs_per_s for it in select_passing(steps)))
+    return min(bounds.route_rate, max(step.jobs_per_s for step in select_passing(steps)))
 
 
 def add_step(step: Step, steps: list[Step]) -> None:
-    """The highest step fails unless it adds throughput to the one below: more for a long stride, less for a short."""
+    """Append the step, and mark the highest as failed if it gained too little for its increase in concurrency."""
     steps.append(step)
-    if len(steps) > 1 and not any(it.missed for it in steps):
+    if len(steps) > 1 and not any(other.missed for other in steps):
         gain, stride = _compute_last_rise(steps)
         if gain <= max(stride / 12, min(1 / ENOUGH_THROUGHPUT - 1, stride / 5)):
             select_passing(steps)[-1].missed = Miss.NO_GROWTH
 
 
 def _compute_last_rise(steps: Sequence[Step]) -> tuple[float, float]:
-    """By what shares the highest step exceeds the one below, in throughput and in concurrency."""
+    """Return the relative gains in throughput and in concurrency of the highest step over the one below."""
     below, top = select_passing(steps)[-2:]
     return top.jobs_per_s / below.jobs_per_s - 1, top.concurrency / below.concurrency - 1
 
 
 def choose_step(steps: Sequence[Step], bounds: SearchBounds) -> Step:
-    """The least concurrency that gives nearly all of the throughput, or else the most below the step that failed."""
-    good = [it for it in select_passing(steps) if not it.missed]
-    return next((it for it in good if _is_enough(it, steps, bounds)), good[-1])
+    """Return the lowest step with nearly the best throughput, or else the highest that did not fail."""
+    good = [step for step in select_passing(steps) if not step.missed]
+    return next((step for step in good if _is_enough(step, steps, bounds)), good[-1])
 
 
 def _is_enough(step: Step, steps: Sequence[Step], bounds: SearchBounds) -> bool:
@@ -74,33 +76,34 @@ def _is_enough(step: Step, steps: Sequence[Step], bounds: SearchBounds) -> bool:
 
 
 def estimate_slot_bytes(steps: Sequence[Step]) -> float:
-    """The most that a job has been seen to take, by either measure."""
+    """Return the most memory per job in any step, by either available memory or PSS."""
     return max(
         max(
-            it.usage.available_at_rest_bytes - it.usage.available_at_peak_bytes,
-            it.usage.pss_at_peak_bytes - it.usage.pss_at_rest_bytes,
+            step.usage.available_at_rest_bytes - step.usage.available_at_peak_bytes,
+            step.usage.pss_at_peak_bytes - step.usage.pss_at_rest_bytes,
             1,
         )
-        / it.concurrency
-        for it in steps
+        / step.concurrency
+        for step in steps
     )
 
 
-def max_concurrency_by_memory(step: Step, steps: Sequence[Step], bounds: SearchBounds, most_per_group: int) -> int:
-    """The highest concurrency that should keep the margin, with the groups that it would add."""
+def max_concurrency_by_memory(step: Step, steps: Sequence[Step], bounds: SearchBounds, max_per_group: int) -> int:
+    """Return the highest concurrency that should keep the memory margin, counting added groups."""
     room, each = step.usage.available_at_peak_bytes - bounds.margin_bytes, estimate_slot_bytes(steps)
     group_bytes = step.usage.pss_at_rest_bytes / max(1, step.groups)
 
     def cost(concurrency: int) -> float:
-        groups = math.ceil(concurrency / most_per_group) - math.ceil(step.concurrency / most_per_group)
+        groups = math.ceil(concurrency / max_per_group) - math.ceil(step.concurrency / max_per_group)
         return (concurrency - step.concurrency) * each + groups * group_bytes
 
     return max(
-        (it for it in range(step.concurrency, MAX_CONCURRENCY + 1) if cost(it) <= room), default=step.concurrency
+        (count for count in range(step.concurrency, MAX_CONCURRENCY + 1) if cost(count) <= room),
+        default=step.concurrency,
     )
 
 
-def max_concurrency_by_pids(step: Step, most_per_group: int) -> int:
+def max_concurrency_by_pids(step: Step, max_per_group: int) -> int:
     """Return the highest concurrency that should keep the margin under `pids.max`, counting added groups."""
     if not (pids := step.usage.pids):
         return MAX_CONCURRENCY
@@ -108,95 +111,99 @@ def max_concurrency_by_pids(step: Step, most_per_group: int) -> int:
     each = max(RENDERER_PIDS, (pids.available_at_rest - pids.available_at_peak) / step.concurrency)
 
     def cost(concurrency: int) -> float:
-        groups = math.ceil(concurrency / most_per_group) - math.ceil(step.concurrency / most_per_group)
+        groups = math.ceil(concurrency / max_per_group) - math.ceil(step.concurrency / max_per_group)
         return (concurrency - step.concurrency) * each + groups * GROUP_PIDS
 
     return max(
-        (at for at in range(step.concurrency, MAX_CONCURRENCY + 1) if cost(at) <= room), default=step.concurrency
+        (count for count in range(step.concurrency, MAX_CONCURRENCY + 1) if cost(count) <= room),
+        default=step.concurrency,
     )
 
 
 def is_levelling_off(steps: Sequence[Step]) -> bool:
-    """At the highest step, each job adds less throughput than it did at the one before."""
-    top, *below = sorted(steps, key=lambda it: -it.concurrency)
-    return any(top.jobs_per_s / top.concurrency < 0.9 * it.jobs_per_s / it.concurrency for it in below[:1])
+    """Return true if throughput per slot is clearly lower at the highest step than at the one before."""
+    top, *below = sorted(steps, key=lambda step: -step.concurrency)
+    return any(top.jobs_per_s / top.concurrency < 0.9 * step.jobs_per_s / step.concurrency for step in below[:1])
 
 
-def estimate_job_s(steps: Sequence[Step], at: int) -> float:
-    """As at the nearest step below, unless throughput is not going to grow with the slots."""
+def estimate_job_s(steps: Sequence[Step], concurrency: int) -> float:
+    """Estimate a job's duration at a concurrency: as in the nearest lower step, or longer if throughput is capped."""
     good = select_passing(steps)
-    nearest_s = [it for it in good if it.concurrency <= at][-1].mean_s()
-    is_capped = is_levelling_off(good) or at < good[-1].concurrency
-    return max(nearest_s, at / max(it.jobs_per_s for it in good) if is_capped else 0)
+    nearest_s = [step for step in good if step.concurrency <= concurrency][-1].mean_s()
+    is_capped = is_levelling_off(good) or concurrency < good[-1].concurrency
+    return max(nearest_s, concurrency / max(step.jobs_per_s for step in good) if is_capped else 0)
 
 
-def next_higher_concurrency(steps: Sequence[Step], bounds: SearchBounds, most_per_group: int) -> int | StopReason:
-    """The next step of the rise, or why there is none."""
-    if any(it.missed for it in steps):
+def next_higher_concurrency(steps: Sequence[Step], bounds: SearchBounds, max_per_group: int) -> int | StopReason:
+    """Return the next concurrency to try on the way up, or the reason to stop."""
+    if any(step.missed for step in steps):
         return StopReason.FAILED
-    top = max(steps, key=lambda it: it.concurrency)
-    at = top.concurrency
+    top = max(steps, key=lambda step: step.concurrency)
+    concurrency = top.concurrency
     if top.jobs_per_s >= ENOUGH_THROUGHPUT * bounds.route_rate:
         return StopReason.ROUTE
-    # A long stride that fell well short has passed the knee. A step inside it may show that nothing higher is needed.
+    # A large increase that gained little has passed the saturation point. A step in between may end the search.
     gain, stride = _compute_last_rise(steps) if len(steps) > 1 else (0, 0)
     if stride >= 0.8 and gain < 0.65 * stride and (inside := next_intermediate_concurrency(steps, bounds)):
         return inside
-    walls = {
+    caps = {
         StopReason.IDENTITIES: bounds.identities,
         StopReason.ROUTE: bounds.route_jobs,
-        StopReason.MOST: MAX_CONCURRENCY,
-        StopReason.MEMORY: max_concurrency_by_memory(top, steps, bounds, most_per_group),
-        StopReason.PROCESSES: max_concurrency_by_pids(top, most_per_group),
+        StopReason.MAX_CONCURRENCY: MAX_CONCURRENCY,
+        StopReason.MEMORY: max_concurrency_by_memory(top, steps, bounds, max_per_group),
+        StopReason.PROCESSES: max_concurrency_by_pids(top, max_per_group),
     }
-    nearest = min(walls, key=walls.__getitem__)
-    if walls[nearest] <= at or (
-        nearest in (StopReason.MEMORY, StopReason.PROCESSES) and walls[nearest] * ENOUGH_THROUGHPUT < at
+    nearest = min(caps, key=caps.__getitem__)
+    if caps[nearest] <= concurrency or (
+        nearest in (StopReason.MEMORY, StopReason.PROCESSES) and caps[nearest] * ENOUGH_THROUGHPUT < concurrency
     ):
         return nearest
-    # Every job past the knee only waits, at the site's expense or the host's, so the steps shorten near it.
-    furthest = at * 1.5 if is_levelling_off(steps) else max(4, at * 3)
-    wanted = max(at * 4 / 3, min(furthest, 1.1 * at / max(top.usage.cpu - top.usage.cpu_of_others, 0.01)))
-    return int(min(math.ceil(wanted), walls[nearest]))
+    # Past saturation, added jobs only wait and burden the site or the host, so take smaller steps near it.
+    furthest = concurrency * 1.5 if is_levelling_off(steps) else max(4, concurrency * 3)
+    wanted = max(
+        concurrency * 4 / 3, min(furthest, 1.1 * concurrency / max(top.usage.cpu - top.usage.cpu_of_others, 0.01))
+    )
+    return int(min(math.ceil(wanted), caps[nearest]))
 
 
 def _min_concurrency_for_enough(below: Step, steps: Sequence[Step], bounds: SearchBounds) -> int:
-    """Throughput grows no faster than concurrency, so nothing under this can give nearly all of it."""
+    """Return the lowest concurrency that could give enough throughput, which grows at most linearly."""
     return math.ceil(below.concurrency * ENOUGH_THROUGHPUT * get_best_rate(steps, bounds) / below.jobs_per_s)
 
 
 def has_converged(steps: Sequence[Step], bounds: SearchBounds, *, is_ceiling: bool) -> bool:
-    """Whether the choice would be nearly the same however many more steps were run.
+    """Return true if more steps would hardly change the choice.
 
-    A limit somewhat past the knee costs a host a little latency. A ceiling past it overloads someone's site.
+    A fleet-wide ceiling must be more exact than a host's limit: too high a limit adds a little latency, but too high a
+    ceiling overloads someone's site.
     """
     chosen, good = choose_step(steps, bounds), select_passing(steps)
-    wall = min((it.concurrency for it in steps if it not in good), default=0)
-    lower = [it for it in good if it.concurrency < chosen.concurrency]
+    lowest_failure = min((step.concurrency for step in steps if step not in good), default=0)
+    lower = [step for step in good if step.concurrency < chosen.concurrency]
     least = _min_concurrency_for_enough(lower[-1], steps, bounds) if lower else chosen.concurrency
     is_short = chosen.jobs_per_s < 0.9 * get_best_rate(steps, bounds) or (
-        chosen is good[-1] and wall > 1.5 * chosen.concurrency + 1
+        chosen is good[-1] and lowest_failure > 1.5 * chosen.concurrency + 1
     )
     return not is_short and chosen.concurrency <= max(least + 1, (1.25 if is_ceiling else 1.6) * least)
 
 
 def next_intermediate_concurrency(steps: Sequence[Step], bounds: SearchBounds) -> int | None:
-    """A step between two others that could change the choice."""
+    """Return a concurrency between two steps that could change the choice, or None if there is none."""
     good = select_passing(steps)
-    enough = next(it for it in good if _is_enough(it, steps, bounds))
-    walls = [it.concurrency for it in steps if it.missed not in (None, Miss.NO_GROWTH)]
-    # Throughput was still growing when something else failed: the best may lie just below that.
-    if walls and enough is good[-1] and enough.jobs_per_s < ENOUGH_THROUGHPUT * bounds.route_rate:
-        low, high = enough.concurrency, min(walls)
+    enough = next(step for step in good if _is_enough(step, steps, bounds))
+    failures = [step.concurrency for step in steps if step.missed not in (None, Miss.NO_GROWTH)]
+    # Throughput was still growing when a step failed for another reason, so the best may be just below that.
+    if failures and enough is good[-1] and enough.jobs_per_s < ENOUGH_THROUGHPUT * bounds.route_rate:
+        low, high = enough.concurrency, min(failures)
         if high - low > max(1, high * _MIN_GAP / 2):
             return (low + high) // 2
-    # Past a full CPU, throughput can fall again. A step at which jobs had not yet slowed may then be short of the top.
-    above = next((it for it in good if it.concurrency > enough.concurrency), None)
+    # Throughput can fall once the CPU is saturated, so a step whose jobs had not yet slowed may be below the best.
+    above = next((step for step in good if step.concurrency > enough.concurrency), None)
     if above and above.missed and above.usage.cpu > 0.95 and enough.mean_s() < 1.1 * good[0].mean_s():
         higher = math.ceil(enough.concurrency * (1 + _MIN_GAP))
         if higher < above.concurrency:
             return higher
-    if not (lower := [it for it in good if it.concurrency < enough.concurrency]):
+    if not (lower := [step for step in good if step.concurrency < enough.concurrency]):
         return None
     below, high = lower[-1], enough.concurrency
     least = _min_concurrency_for_enough(below, steps, bounds)

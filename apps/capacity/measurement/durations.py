@@ -1,4 +1,4 @@
-"""How long each part of a measurement lasts."""
+"""How long each part of a quick or a full measurement lasts."""
 
 from dataclasses import dataclass
 
@@ -18,11 +18,11 @@ class Durations:
     left_out: tuple[str, ...] = ()
 
     def estimate_step_s(self, job_s: float) -> float:
-        """Its ramp, the jobs of the ramp, the period that is observed, and the last jobs."""
+        """Estimate one step: the ramp, the ramp's jobs, the observation period and the last jobs."""
         return 1 + 3 * job_s + max(self.step.min_s, self.step.min_cycles * job_s)
 
     def estimate_after_steps_s(self, job_s: float) -> float:
-        """Another layout, the fixed rate, the soak and shutdown."""
+        """Estimate what follows the search: another layout, the fixed rate, the soak and the shutdown."""
         soak_s = self.soak_rounds * (
             1 + (3 if self.soak.warms_up else 2) * job_s + max(self.soak.min_s, self.soak.min_cycles * job_s)
         )
@@ -33,7 +33,7 @@ class Durations:
 QUICK_S = 120
 QUICK = Durations(
     expected_s=QUICK_S,
-    step=ObservationPeriod(3, 6, stable=0.1),
+    step=ObservationPeriod(3, 6, max_spread=0.1),
     idle_s=2,
     fixed_rate_s=6,
     fixed_rate_cycles=2.5,
@@ -48,7 +48,7 @@ QUICK = Durations(
 )
 FULL = Durations(
     expected_s=600,
-    step=ObservationPeriod(15, 45, min_cycles=3, max_cycles=6, stable=0.05),
+    step=ObservationPeriod(15, 45, min_cycles=3, max_cycles=6, max_spread=0.05),
     idle_s=30,
     fixed_rate_s=60,
     fixed_rate_cycles=10,
@@ -59,5 +59,5 @@ FULL = Durations(
 
 
 def get_max_duration_s(*, quick: bool, timeout_s: float) -> float:
-    """For which a host is held."""
+    """Return the longest time for which a measurement holds its host."""
     return QUICK_S if quick else min(max(1800, 150 * timeout_s), 12 * 3600)

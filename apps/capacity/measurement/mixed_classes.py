@@ -1,4 +1,4 @@
-"""Confirming that classes which share a host keep their objectives together, in their real proportions."""
+"""Confirm that classes which share a host meet their objectives together, in their real proportions."""
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -26,17 +26,20 @@ def get_objectives(workload_class: WorkloadClass) -> Objectives:
 
 
 def compute_job_shares(classes: Sequence[WorkloadClass], region: Region) -> dict[str, float]:
-    """By their jobs of the last week; by their weights, unless each has had some."""
+    """Return each class's share of last week's jobs. If any class had none, use their weights."""
     recent = Attempt.objects.filter(counts_for__in=classes, host__region=region, started_at__gt=Now() - RECENT_PERIOD)
     counts = dict(recent.order_by().values_list("counts_for").annotate(Count("pk")))
-    parts = {it.name: counts[it.pk] if len(counts) == len(classes) else it.weight for it in classes}
+    parts = {member.name: counts[member.pk] if len(counts) == len(classes) else member.weight for member in classes}
     return {name: part / sum(parts.values()) for name, part in parts.items()}
 
 
 def compute_arrival_rates(shares: Mapping[str, float], alone: Mapping[str, Recommendation]) -> dict[str, float]:
-    """What fills one host by fractions, with no class above the rate that it was confirmed at."""
-    of_host = sum(share * it.per_host / (it.confirmed_rate * it.carried) for share, it in _pairs(shares, alone))
-    total = min(1 / of_host, *(it.confirmed_rate / share for share, it in _pairs(shares, alone)))
+    """Return the arrival rates that together fill one host, with no class above its confirmed rate."""
+    of_host = sum(
+        share * measured.per_host / (measured.confirmed_rate * measured.carried)
+        for share, measured in _pairs(shares, alone)
+    )
+    total = min(1 / of_host, *(measured.confirmed_rate / share for share, measured in _pairs(shares, alone)))
     return {name: total * share for name, share in shares.items()}
 
 
@@ -45,34 +48,38 @@ def _pairs(shares: Mapping[str, float], alone: Mapping[str, Recommendation]) -> 
 
 
 def confirm_together(
-    rig: TrialHarness,
+    harness: TrialHarness,
     classes: Mapping[TrialWorkload, Recommendation],
     shares: Mapping[str, float],
     release: Release,
-    pace: Durations,
+    durations: Durations,
     evidence: Evidence,
-    tell: ProgressCallback,
+    report_progress: ProgressCallback,
 ) -> None:
-    offered = compute_arrival_rates(shares, {what.workload_class.name: it for what, it in classes.items()})
-    slowest_s = max(it.p95_s for it in classes.values())
+    offered = compute_arrival_rates(
+        shares, {trial.workload_class.name: measured for trial, measured in classes.items()}
+    )
+    slowest_s = max(measured.p95_s for measured in classes.values())
     streams = [
         ArrivalStream(
             what,
-            EffectiveLimit(it.per_host, it.per_group, it.carried),
+            EffectiveLimit(measured.per_host, measured.per_group, measured.carried),
             offered[what.workload_class.name],
             procedure.get_start_deadline_s(slowest_s),
             get_objectives(what.workload_class),
         )
-        for what, it in classes.items()
+        for what, measured in classes.items()
     ]
-    loads = LoadGenerator(rig, release, evidence.margin_share * evidence.memory_bytes)
-    seconds = 3 * max(pace.fixed_rate_s, pace.fixed_rate_cycles * slowest_s)
-    seconds = min(seconds, max(slowest_s, rig.longest_s - rig.elapsed_s - 3 * slowest_s - 15))
-    if pace.left_out:
+    generator = LoadGenerator(harness, release, evidence.margin_share * evidence.memory_bytes)
+    seconds = 3 * max(durations.fixed_rate_s, durations.fixed_rate_cycles * slowest_s)
+    seconds = min(seconds, max(slowest_s, harness.longest_s - harness.elapsed_s - 3 * slowest_s - 15))
+    if durations.left_out:
         evidence.left_out.append(f"The load lasted {seconds:.0f} s, so p99 and rare failures rest on few jobs.")
-    rig.expected_s = seconds + 2 * slowest_s + 10
-    tell("Offering " + ", ".join(f"{rate:.2f} jobs/s of {name}" for name, rate in offered.items()) + ".")
-    steps = loads.run_fixed_rate(streams, seconds)
-    evidence.together = {it.what.workload_class.name: step for it, step in zip(streams, steps, strict=True)}
-    if missed := [f"{name} {analysis.describe_miss(it.missed)}" for name, it in evidence.together.items() if it.missed]:
+    harness.expected_s = seconds + 2 * slowest_s + 10
+    report_progress("Offering " + ", ".join(f"{rate:.2f} jobs/s of {name}" for name, rate in offered.items()) + ".")
+    steps = generator.run_fixed_rate(streams, seconds)
+    evidence.together = {stream.trial.workload_class.name: step for stream, step in zip(streams, steps, strict=True)}
+    if missed := [
+        f"{name} {analysis.describe_miss(step.missed)}" for name, step in evidence.together.items() if step.missed
+    ]:
         raise Inconclusive(f"The classes do not hold together: {'; '.join(missed)}.")

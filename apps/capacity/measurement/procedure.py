@@ -1,4 +1,4 @@
-"""The order of a measurement: cold start, steps, layouts, a fixed rate, a soak, an idle period and shutdown."""
+"""Run a measurement's parts in order: cold start, steps, layouts, fixed rate, soak, idle period and shutdown."""
 
 import math
 import time
@@ -26,12 +26,12 @@ from apps.machine.counters import read_counters
 from apps.policies.models import Release
 
 FIXED_RATE_SHARE = 0.8
-"""The fixed arrival rate, as a share of the throughput with every slot busy. At all of it, a queue never empties."""
+"""The fixed arrival rate, as a share of the throughput with every slot busy. At 100%, the queue would never empty."""
 _BACK_OFF = 0.85
 _SHUTDOWN_S = 4
 
 ProgressCallback = Callable[[str], None]
-"""Stores the evidence so far, with what comes next."""
+"""Saves the evidence so far, with a message that says what runs next."""
 
 
 def get_start_deadline_s(p95_s: float) -> float:
@@ -41,27 +41,27 @@ def get_start_deadline_s(p95_s: float) -> float:
 class MeasurementProcedure:
     def __init__(
         self,
-        rig: TrialHarness,
-        what: TrialWorkload,
+        harness: TrialHarness,
+        trial: TrialWorkload,
         release: Release,
-        pace: Durations,
+        lengths: Durations,
         evidence: Evidence,
-        tell: ProgressCallback,
+        report_progress: ProgressCallback,
     ) -> None:
-        self._harness, self._trial, self._release, self._durations = rig, what, release, pace
-        self._evidence, self._report_progress = evidence, tell
-        self._max_per_group = limits.MAX_MEASURED_PER_GROUP if what.workload_class.pool else 1
+        self._harness, self._trial, self._release, self._durations = harness, trial, release, lengths
+        self._evidence, self._report_progress = evidence, report_progress
+        self._max_per_group = limits.MAX_MEASURED_PER_GROUP if trial.workload_class.pool else 1
         self._bounds = SearchBounds(
             margin_bytes=evidence.margin_share * evidence.memory_bytes,
-            route_jobs=what.route.max_jobs or math.inf,
-            route_rate=(what.route.max_starts_per_minute or math.inf) / 60,
-            identities=len(what.identities) or math.inf,
+            route_jobs=trial.route.max_jobs or math.inf,
+            route_rate=(trial.route.max_starts_per_minute or math.inf) / 60,
+            identities=len(trial.identities) or math.inf,
         )
-        self._generator = LoadGenerator(rig, release, self._bounds.margin_bytes)
+        self._generator = LoadGenerator(harness, release, self._bounds.margin_bytes)
         self._repeats_left = 3
 
     def run(self) -> None:
-        """Leaves a recommendation in the evidence, or raises Inconclusive."""
+        """Run every part and store a recommendation in the evidence, or raise Inconclusive."""
         evidence = self._evidence
         chosen = self._search(self._run_cold_start())
         self._harness.expected_s = (
@@ -73,13 +73,13 @@ class MeasurementProcedure:
         self._soak(chosen)
         self._idle_and_shut_down()
         evidence.left_out += self._durations.left_out
-        if doubt := analysis.find_inconclusive_reason(evidence, chosen, settings.GROUP_MAX_JOBS):
+        if reason := analysis.find_inconclusive_reason(evidence, chosen, settings.GROUP_MAX_JOBS):
             evidence.bottleneck = None
-            raise Inconclusive(doubt)
+            raise Inconclusive(reason)
         evidence.recommendation = analysis.build_recommendation(evidence, chosen, self._bounds)
 
     def _run_cold_start(self) -> float:
-        """Gives the time of the first job."""
+        """Launch a browser and run one job. Return the job's duration."""
         self._report_progress("Starting a browser from cold.")
         self._harness.set_trial_limits(self._release, {})
         [group] = self._harness.set_trial_limits(self._release, {self._trial: EffectiveLimit(1, 1, 1)})
@@ -92,43 +92,48 @@ class MeasurementProcedure:
         return run.held_s
 
     def _run_saturated(
-        self, at: int, per_group: int, job_s: float, period: ObservationPeriod, cut_every: int = 0
+        self, concurrency: int, per_group: int, job_s: float, period: ObservationPeriod, stop_every: int = 0
     ) -> Step:
-        allowed = EffectiveLimit(at, per_group, at)
+        allowed = EffectiveLimit(concurrency, per_group, concurrency)
         return require_no_policy_failures(
-            self._generator.run_saturated(self._trial, allowed, job_s, period, self._evidence.objectives, cut_every)
+            self._generator.run_saturated(self._trial, allowed, job_s, period, self._evidence.objectives, stop_every)
         )
 
-    def _run_step(self, at: int, job_s: float) -> Step:
-        self._report_progress(f"Running {at} at once.")
-        per_group = math.ceil(at / math.ceil(at / self._max_per_group))
+    def _run_step(self, concurrency: int, job_s: float) -> Step:
+        self._report_progress(f"Running {concurrency} at once.")
+        per_group = math.ceil(concurrency / math.ceil(concurrency / self._max_per_group))
         steps = self._evidence.steps
-        step = self._run_saturated(at, per_group, job_s, self._durations.step)
+        step = self._run_saturated(concurrency, per_group, job_s, self._durations.step)
         is_doubtful = analysis.is_disturbed(step) or analysis.is_marginal(step, self._evidence.objectives)
-        if is_doubtful and self._repeats_left and (not steps or self._has_time_for_step(at)):
+        if is_doubtful and self._repeats_left and (not steps or self._has_time_for_step(concurrency)):
             self._repeats_left -= 1
-            self._report_progress(f"Running {at} at once again, in case that was a moment's trouble.")
-            step = self._run_saturated(at, per_group, job_s, self._durations.step)
-        if self._trial.identities and not step.missed and step.busy < 0.7 * at and not self._is_slow_to_start():
+            self._report_progress(f"Running {concurrency} at once again, in case that was a moment's trouble.")
+            step = self._run_saturated(concurrency, per_group, job_s, self._durations.step)
+        if (
+            self._trial.identities
+            and not step.missed
+            and step.busy < 0.7 * concurrency
+            and not self._is_slow_to_start()
+        ):
             raise Inconclusive(
-                f"Only {step.busy:.1f} of {at} slots were in use: jobs on other hosts hold the class's identities. "
-                "Pause the class while it is measured."
+                f"Only {step.busy:.1f} of {concurrency} slots were in use: jobs on other hosts hold the class's "
+                "identities. Pause the class while it is measured."
             )
         concurrency_search.add_step(step, steps)
         return step
 
     def _is_slow_to_start(self) -> bool:
-        """Slots stand empty anyway while a route is waited for, or a browser for each job."""
+        """Return true if idle slots are expected, because the route limits starts or each job launches a browser."""
         return self._bounds.route_rate < math.inf or self._max_per_group == 1
 
     def _has_time(self, needed_s: float) -> bool:
         return self._harness.elapsed_s + needed_s < self._harness.longest_s
 
-    def _has_time_for_step(self, at: int) -> bool:
-        steps, pace = self._evidence.steps, self._durations
-        turn_s = max(concurrency_search.estimate_job_s(steps, at), at / self._bounds.route_rate)
-        after_s = pace.estimate_after_steps_s(1.1 * concurrency_search.choose_step(steps, self._bounds).slot_cycle_s)
-        return self._has_time(pace.estimate_step_s(1.1 * turn_s) + after_s)
+    def _has_time_for_step(self, concurrency: int) -> bool:
+        steps, lengths = self._evidence.steps, self._durations
+        cycle_s = max(concurrency_search.estimate_job_s(steps, concurrency), concurrency / self._bounds.route_rate)
+        after_s = lengths.estimate_after_steps_s(1.1 * concurrency_search.choose_step(steps, self._bounds).slot_cycle_s)
+        return self._has_time(lengths.estimate_step_s(1.1 * cycle_s) + after_s)
 
     def _search(self, cold_job_s: float) -> Step:
         evidence, steps, bounds = self._evidence, self._evidence.steps, self._bounds
@@ -137,23 +142,23 @@ class MeasurementProcedure:
             raise Inconclusive(f"Running alone, the representative job {analysis.describe_miss(alone.missed)}.")
         evidence.lifecycle.warm_job_s = round(alone.mean_s(), 3)
         while not isinstance(
-            up := concurrency_search.next_higher_concurrency(steps, bounds, self._max_per_group), StopReason
-        ) and self._has_time_for_step(up):
-            self._run_step(up, concurrency_search.estimate_job_s(steps, up))
+            higher := concurrency_search.next_higher_concurrency(steps, bounds, self._max_per_group), StopReason
+        ) and self._has_time_for_step(higher):
+            self._run_step(higher, concurrency_search.estimate_job_s(steps, higher))
         while (between := concurrency_search.next_intermediate_concurrency(steps, bounds)) and self._has_time_for_step(
             between
         ):
             self._run_step(between, concurrency_search.estimate_job_s(steps, between))
-        stop, chosen = up if isinstance(up, StopReason) else None, concurrency_search.choose_step(steps, bounds)
+        stop, chosen = higher if isinstance(higher, StopReason) else None, concurrency_search.choose_step(steps, bounds)
         if noise := analysis.describe_disturbance(steps, chosen):
             raise Inconclusive(noise)
-        found = analysis.find_bottleneck(steps, stop, has_proxy=bool(self._trial.route.proxy_address))
+        bottleneck = analysis.find_bottleneck(steps, stop, has_proxy=bool(self._trial.route.proxy_address))
         is_wide = between and not concurrency_search.has_converged(
-            steps, bounds, is_ceiling=found.cause.is_outside_host
+            steps, bounds, is_ceiling=bottleneck.cause.is_outside_host
         )
         if is_wide or (stop is None and len(steps) == 1):
             raise Inconclusive("The time ran out before the limit was narrowed down: the job is too slow for this run.")
-        evidence.bottleneck = found
+        evidence.bottleneck = bottleneck
         if stop is None:
             evidence.left_out.append("The time ran out before any step failed, so a higher limit may hold.")
         elif between:
@@ -163,7 +168,7 @@ class MeasurementProcedure:
         return chosen
 
     def _try_layouts(self, chosen: Step) -> Step:
-        evidence, at = self._evidence, chosen.concurrency
+        evidence, concurrency = self._evidence, chosen.concurrency
         evidence.layouts.append(chosen)
         per_group = math.ceil(chosen.per_group / 2)
         if per_group == chosen.per_group:
@@ -172,88 +177,92 @@ class MeasurementProcedure:
         if not self._has_time(self._durations.estimate_after_steps_s(chosen.slot_cycle_s)):
             evidence.left_out.append(f"The time ran out before a layout of {per_group} per group was tried.")
             return chosen
-        added_groups, pids = math.ceil(at / per_group) - chosen.groups, chosen.usage.pids
+        added_groups, pids = math.ceil(concurrency / per_group) - chosen.groups, chosen.usage.pids
         lacks_pids = pids and pids.available_at_peak - added_groups * concurrency_search.GROUP_PIDS < pids.margin
         added_bytes = added_groups * chosen.usage.pss_at_rest_bytes / chosen.groups
-        # Between the margin and the emergency threshold there is room to find out that it does not fit.
+        # The trial may dip into the margin, halfway to the emergency threshold, to find out whether the layout fits.
         floor = (evidence.margin_share + evidence.emergency_memory) / 2 * evidence.memory_bytes
         if chosen.usage.available_at_rest_bytes - added_bytes < floor or lacks_pids:
             evidence.left_out.append(f"A layout of {per_group} per group was not tried: its browsers would not fit.")
             return chosen
-        self._report_progress(f"Running {at} at once, {per_group} per group.")
-        evidence.layouts.append(other := self._run_saturated(at, per_group, chosen.mean_s(), self._durations.step))
+        self._report_progress(f"Running {concurrency} at once, {per_group} per group.")
+        evidence.layouts.append(
+            other := self._run_saturated(concurrency, per_group, chosen.mean_s(), self._durations.step)
+        )
         return analysis.choose_layout(chosen, other)
 
     def _confirm_at_fixed_rate(self, chosen: Step) -> Step:
-        """If the choice does not hold, lower ones are tried."""
-        evidence, pace = self._evidence, self._durations
+        """Confirm the chosen step at a fixed arrival rate, or else a lower one. Return the step that passed."""
+        evidence, lengths = self._evidence, self._durations
         while True:
-            at, rate = chosen.concurrency, FIXED_RATE_SHARE * min(chosen.jobs_per_s, self._bounds.route_rate)
-            self._report_progress(f"Offering {rate:.2f} jobs/s at a limit of {at}.")
-            patience_s = get_start_deadline_s(chosen.phases_ms["total"].p95 / 1000)
+            limit, rate = chosen.concurrency, FIXED_RATE_SHARE * min(chosen.jobs_per_s, self._bounds.route_rate)
+            self._report_progress(f"Offering {rate:.2f} jobs/s at a limit of {limit}.")
+            deadline_s = get_start_deadline_s(chosen.phases_ms["total"].p95 / 1000)
             stream = ArrivalStream(
-                self._trial, EffectiveLimit(at, chosen.per_group, at), rate, patience_s, evidence.objectives
+                self._trial, EffectiveLimit(limit, chosen.per_group, limit), rate, deadline_s, evidence.objectives
             )
             [offered] = self._generator.run_fixed_rate(
-                [stream], max(pace.fixed_rate_s, pace.fixed_rate_cycles * chosen.mean_s())
+                [stream], max(lengths.fixed_rate_s, lengths.fixed_rate_cycles * chosen.mean_s())
             )
             evidence.fixed_rate.append(offered)
             if not offered.missed:
                 return chosen
-            lower = int(at * _BACK_OFF)
+            lower = int(limit * _BACK_OFF)
             can_go_on = (
                 lower
                 and len(evidence.fixed_rate) < 4
-                and self._has_time(pace.estimate_after_steps_s(chosen.slot_cycle_s))
+                and self._has_time(lengths.estimate_after_steps_s(chosen.slot_cycle_s))
             )
-            known = next((it for it in evidence.steps if it.concurrency == lower), None)
+            known = next((step for step in evidence.steps if step.concurrency == lower), None)
             if not can_go_on or (chosen := known or self._run_step(lower, chosen.mean_s())).missed:
                 raise Inconclusive(
-                    f"At a fixed arrival rate, the limit of {at} {analysis.describe_miss(offered.missed)}."
+                    f"At a fixed arrival rate, the limit of {limit} {analysis.describe_miss(offered.missed)}."
                 )
 
     def _soak(self, chosen: Step) -> None:
-        soak, pace, at = self._evidence.soak, self._durations, chosen.concurrency
+        soak, lengths, limit = self._evidence.soak, self._durations, chosen.concurrency
         bottleneck = self._evidence.bottleneck
-        for number in range(1, pace.soak_rounds + 1):
+        for number in range(1, lengths.soak_rounds + 1):
             self._report_progress(
-                f"Soaking at {at} at once, with jobs stopped on purpose: round {number} of {pace.soak_rounds}."
+                f"Soaking at {limit} at once, with jobs stopped on purpose: round {number} of {lengths.soak_rounds}."
             )
             soak.rounds.append(
-                step := self._run_saturated(at, chosen.per_group, chosen.mean_s(), pace.soak, pace.stop_every)
+                step := self._run_saturated(limit, chosen.per_group, chosen.mean_s(), lengths.soak, lengths.stop_every)
             )
-            # A site goes on serving a job that was stopped, so one that is at its own limit is then past it.
+            # A site keeps serving a job that was stopped, which overloads a site that is already at its limit.
             if step.missed not in LOST_MARGINS and step.completed and bottleneck and bottleneck.cause == Cause.SITE:
                 step.missed = None
             if analysis.find_soak_miss(soak):
                 return
-            probe, _ = self._generator.prepare_idle_host({self._trial: EffectiveLimit(at, chosen.per_group, at)})
-            soak.residual_bytes.append(probe.at_rest.pss_bytes)
+            sampler, _ = self._generator.prepare_idle_host(
+                {self._trial: EffectiveLimit(limit, chosen.per_group, limit)}
+            )
+            soak.residual_bytes.append(sampler.at_rest.pss_bytes)
         analysis.record_soak_growth(soak)
         if growth := soak.residual_growth_bytes_per_job:
             self._evidence.notes.append(f"Residual memory kept growing, by {growth / MB:.2f} MB a job.")
-        cuts = [it.cuts for it in soak.rounds if it.cuts]
-        if not (any(it.cancelled for it in cuts) and any(it.timed_out for it in cuts)):
+        cuts = [soak_round.cuts for soak_round in soak.rounds if soak_round.cuts]
+        if not (any(stopped.cancelled for stopped in cuts) and any(stopped.timed_out for stopped in cuts)):
             self._evidence.left_out.append("The job ended too soon to be both cancelled and timed out on purpose.")
 
     def _idle_and_shut_down(self) -> None:
-        lifecycle, rig = self._evidence.lifecycle, self._harness
+        lifecycle, harness = self._evidence.lifecycle, self._harness
         assert lifecycle.cold_job_s is not None
         if self._has_time(self._durations.idle_s + lifecycle.cold_job_s + 1 / self._bounds.route_rate + 2):
             self._idle()
         else:
             self._evidence.left_out.append("The time ran out before the idle period.")
         self._report_progress("Shutting the browser down.")
-        began, rig.longest_s = time.monotonic(), rig.longest_s + _SHUTDOWN_S  # nothing is left to give up for it
-        rig.set_trial_limits(self._release, {})
+        began, harness.longest_s = time.monotonic(), harness.longest_s + _SHUTDOWN_S  # the shutdown cannot be skipped
+        harness.set_trial_limits(self._release, {})
         lifecycle.shutdown_s = round(time.monotonic() - began, 3)
 
     def _idle(self) -> None:
-        lifecycle, rig = self._evidence.lifecycle, self._harness
+        lifecycle, harness = self._evidence.lifecycle, self._harness
         self._report_progress("Leaving the browser idle.")
-        rig.set_trial_limits(self._release, {self._trial: EffectiveLimit(1, 1, 1)})
+        harness.set_trial_limits(self._release, {self._trial: EffectiveLimit(1, 1, 1)})
         before = read_counters()
-        rig.wait(self._durations.idle_s)
+        harness.wait(self._durations.idle_s)
         lifecycle.idle_s, lifecycle.cpu_when_idle = self._durations.idle_s, round(read_counters().cpu_since(before), 3)
         if (run := self._generator.run_one_job(self._trial)).succeeded:
             lifecycle.job_after_idle_s = round(run.held_s, 3)

@@ -1,4 +1,4 @@
-"""What to measure, from the names that a person typed."""
+"""Build a measurement request from the names that a user gave to the API or a command."""
 
 from collections.abc import Sequence
 
@@ -18,5 +18,5 @@ def parse_measurement_request(
         host=None if host is None else get_by_name(Host.objects.all(), host, "host"),
         region=None if region is None else get_by_name(Region.objects.all(), region, "region"),
         release=None if release is None else get_by_name(Release.objects.all(), release, "release"),
-        together_with=[get_by_name(classes, it, "with") for it in others],
+        together_with=[get_by_name(classes, other, "with") for other in others],
     )

@@ -1,4 +1,4 @@
-"""Starting, cancelling and concluding measurements."""
+"""Start, cancel and conclude measurements."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ from apps.runner.djangoq import broker
 
 @dataclass(frozen=True)
 class MeasurementRequest:
-    """What a person asks to have measured. What is left out is chosen for them."""
+    """What a user asks to measure. `propose` chooses the host, the region and the release if they are None."""
 
     workload_class: WorkloadClass
     quick: bool = False
@@ -42,9 +42,9 @@ class MeasurementRequest:
 
 @dataclass(frozen=True)
 class MeasurementProposal:
-    """What a measurement would do, for a person to read before it starts."""
+    """What a measurement would do, for the user to confirm."""
 
-    what: TrialWorkload
+    trial: TrialWorkload
     host: Host
     release: Release
     mix: dict[str, float]
@@ -57,51 +57,57 @@ def require_can_measure(user: User, workload_class: WorkloadClass) -> None:
     permissions.require(permissions.can_run_trials(user, workload_class), message)
 
 
-def propose(actor: User, asked: MeasurementRequest) -> MeasurementProposal:
-    """Changes nothing, and refuses whatever `start` would."""
-    classes = list(dict.fromkeys([asked.workload_class, *asked.together_with]))
-    for it in classes:
-        require_can_measure(actor, it)
-    if asked.host and asked.region and asked.host.region != asked.region:
-        raise Invalid(f"The host {asked.host} is in the region {asked.host.region}.", "region")
-    what = trials.build_workload(asked.workload_class, asked.host.region if asked.host else asked.region)
-    rehearsals = [what, *(trials.build_workload(it, what.region) for it in classes[1:])]
-    release = asked.release or Release.objects.active_for(asked.workload_class, what.region)
+def propose(actor: User, request: MeasurementRequest) -> MeasurementProposal:
+    """Validate the request as `start` does, and return what it would do. Nothing is written."""
+    classes = list(dict.fromkeys([request.workload_class, *request.together_with]))
+    for workload_class in classes:
+        require_can_measure(actor, workload_class)
+    if request.host and request.region and request.host.region != request.region:
+        raise Invalid(f"The host {request.host} is in the region {request.host.region}.", "region")
+    trial = trials.build_workload(request.workload_class, request.host.region if request.host else request.region)
+    workloads = [trial, *(trials.build_workload(other, trial.region) for other in classes[1:])]
+    release = request.release or Release.objects.active_for(request.workload_class, trial.region)
     assert release is not None, "a host has joined"
-    host = choose_host(rehearsals, [release], asked.host)
-    mix = mixed_classes.compute_job_shares(classes, what.region) if len(classes) > 1 else {}
-    for it in classes if mix else ():
-        get_current_recommendation(it, host, release)
+    host = choose_host(workloads, [release], request.host)
+    mix = mixed_classes.compute_job_shares(classes, trial.region) if len(classes) > 1 else {}
+    for workload_class in classes if mix else ():
+        get_current_recommendation(workload_class, host, release)
 
-    pace = durations.QUICK if asked.quick else durations.FULL
-    longest_s = durations.get_max_duration_s(quick=asked.quick, timeout_s=what.timeout_s)
-    lasting = f"about {_format_minutes(pace.expected_s)}, and " if pace.expected_s < longest_s else ""
-    notices = build_notices([host], rehearsals, f"{lasting}{_format_minutes(longest_s)} at most")
-    return MeasurementProposal(what, host, release, mix, pace.expected_s, notices)
+    lengths = durations.QUICK if request.quick else durations.FULL
+    longest_s = durations.get_max_duration_s(quick=request.quick, timeout_s=trial.timeout_s)
+    lasting = f"about {_format_minutes(lengths.expected_s)}, and " if lengths.expected_s < longest_s else ""
+    notices = build_notices([host], workloads, f"{lasting}{_format_minutes(longest_s)} at most")
+    return MeasurementProposal(trial, host, release, mix, lengths.expected_s, notices)
 
 
 def _format_minutes(seconds: float) -> str:
     return f"{math.ceil(seconds / 60)} minutes"
 
 
-def build_notices(reserved: Sequence[Host], rehearsals: Sequence[TrialWorkload], lasting: str) -> list[str]:
+def build_notices(reserved: Sequence[Host], workloads: Sequence[TrialWorkload], lasting: str) -> list[str]:
     notices = [f"The host {host} will take no other work for {lasting}." for host in reserved]
-    if dependent := {it.name for host in reserved for it in reservations.get_dependent_classes(host, besides=reserved)}:
+    if dependent := {
+        workload_class.name
+        for host in reserved
+        for workload_class in reservations.get_dependent_classes(host, besides=reserved)
+    }:
         notices.append(
             f"No other host can run: {', '.join(sorted(dependent))}. Accepted jobs finish first, which adds to that. "
             "Until the end, new ones are refused with 503 and the time to wait."
         )
-    for what in rehearsals:
-        names = ", ".join(it.name for it in what.identities[:5]) + (" and more" if len(what.identities) > 5 else "")
+    for trial in workloads:
+        names = ", ".join(identity.name for identity in trial.identities[:5]) + (
+            " and more" if len(trial.identities) > 5 else ""
+        )
         logged_in = f", logged in as {names}" if names else ""
-        acts = ", and acts on the site each time" if what.submission.acts else ""
-        notices.append(f"The representative job of {what.workload_class} runs hundreds of times{logged_in}{acts}.")
+        acts = ", and acts on the site each time" if trial.submission.acts else ""
+        notices.append(f"The representative job of {trial.workload_class} runs hundreds of times{logged_in}{acts}.")
     return notices
 
 
-def choose_host(rehearsals: Sequence[TrialWorkload], releases: Sequence[Release], named: Host | None) -> Host:
-    """Of those that can run all of the jobs on all of the releases, the one whose absence costs least."""
-    everywhere = set.intersection(*({*it.hosts} for it in rehearsals))
+def choose_host(workloads: Sequence[TrialWorkload], releases: Sequence[Release], named: Host | None) -> Host:
+    """Return the host that can run all the jobs on all the releases, and on which the fewest classes depend."""
+    everywhere = set.intersection(*({*trial.hosts} for trial in workloads))
     reserved = dict(reservations.live().values_list("host", "purpose"))
 
     def obstacle(host: Host) -> str | None:
@@ -115,15 +121,19 @@ def choose_host(rehearsals: Sequence[TrialWorkload], releases: Sequence[Release]
             return f"is reserved for {reserved[host.pk]}"
         return f"is short of {host.shortage}" if host.shortage else None
 
-    found = {host: obstacle(host) for host in ([named] if named else sorted(everywhere, key=lambda it: it.name))}
-    if not (able := [host for host, reason in found.items() if reason is None]):
-        reasons = "; ".join(f"{host} {reason}" for host, reason in found.items()) or "none may run all of the classes"
+    obstacles = {
+        host: obstacle(host) for host in ([named] if named else sorted(everywhere, key=lambda host: host.name))
+    }
+    if not (able := [host for host, reason in obstacles.items() if reason is None]):
+        reasons = (
+            "; ".join(f"{host} {reason}" for host, reason in obstacles.items()) or "none may run all of the classes"
+        )
         raise NoEligibleHost(f"No host can take the trial: {reasons}.", *(["host"] if named else []))
-    return min(able, key=lambda it: (len(reservations.get_dependent_classes(it)), it.mode != Mode.SERVING))
+    return min(able, key=lambda host: (len(reservations.get_dependent_classes(host)), host.mode != Mode.SERVING))
 
 
 def get_recommending_measurements(workload_class: WorkloadClass) -> QuerySet[Measurement]:
-    """The newest first."""
+    """Return the class's measurements that recommend a limit, newest first."""
     return workload_class.measurements.filter(recommended_limit__isnull=False).order_by("-pk")
 
 
@@ -133,21 +143,21 @@ def get_current_recommendation(workload_class: WorkloadClass, host: Host, releas
         .filter(region=host.region_id, release=release, shape=host.shape)
         .first()
     )
-    if latest is None or conditions.find_changes(latest) or not (found := latest.evidence.recommendation):
+    if latest is None or conditions.find_changes(latest) or not (recommendation := latest.evidence.recommendation):
         message = f"The class {workload_class} has no current measurement on the shape of the host {host}."
         raise EvidenceMissing(f"{message} Measure it alone first.")
-    return found
+    return recommendation
 
 
 @transaction.atomic
-def start(actor: User, asked: MeasurementRequest, *, confirmed: bool) -> Measurement:
+def start(actor: User, request: MeasurementRequest, *, confirmed: bool) -> Measurement:
     advisory_locks.acquire(
         "reservations"
-    )  # or two at once would each take the other's host for one that goes on serving
-    proposal = propose(actor, asked)
+    )  # otherwise two concurrent starts would each assume that the other's host stays in service
+    proposal = propose(actor, request)
     if not confirmed:
         raise ConfirmationRequired(" ".join([*proposal.notices, "This needs confirmation."]))
-    host, workload_class = proposal.host, asked.workload_class
+    host, workload_class = proposal.host, request.workload_class
     purpose = f"a measurement of {workload_class}"
     evidence = Evidence(
         objectives=mixed_classes.get_objectives(workload_class),
@@ -162,7 +172,7 @@ def start(actor: User, asked: MeasurementRequest, *, confirmed: bool) -> Measure
         host=host,
         reservation=reservations.reserve(actor, host, proposal.release, purpose, proposal.expected_s),
         requested_by=actor,
-        quick=asked.quick,
+        quick=request.quick,
         mix=proposal.mix,
         shape=host.shape,
         os_image=host.os_image,
@@ -193,7 +203,7 @@ def _build_event_data(measurement: Measurement) -> dict[str, Any]:
 
 
 def mark_running(measurement: Measurement) -> bool:
-    """A message that arrives twice, or after a cancel, gets False."""
+    """Move the measurement to `running`. Return false for a duplicate task, or one that arrives after a cancel."""
     return MEASUREMENT.move(
         measurement, MeasurementState.RUNNING, fields={"started_at": Now()}, **_build_event_data(measurement)
     )
@@ -216,16 +226,16 @@ def _end(measurement: Measurement, to: MeasurementState, actor: User | None = No
 
 
 @transaction.atomic
-def conclude(measurement: Measurement, evidence: Evidence, doubt: str = "") -> None:
-    limit = evidence.recommendation.per_host if evidence.recommendation and not doubt else None
-    to = MeasurementState.INCONCLUSIVE if doubt else MeasurementState.CONCLUSIVE
-    document = _dump_without_recommendation(evidence) if doubt else evidence.model_dump(mode="json")
-    _end(measurement, to, progress=doubt, document=document, recommended_limit=limit)
+def conclude(measurement: Measurement, evidence: Evidence, inconclusive_reason: str = "") -> None:
+    limit = evidence.recommendation.per_host if evidence.recommendation and not inconclusive_reason else None
+    to = MeasurementState.INCONCLUSIVE if inconclusive_reason else MeasurementState.CONCLUSIVE
+    document = _dump_without_recommendation(evidence) if inconclusive_reason else evidence.model_dump(mode="json")
+    _end(measurement, to, progress=inconclusive_reason, document=document, recommended_limit=limit)
 
 
 @transaction.atomic
 def interrupt(measurement: Measurement, why: str) -> None:
-    """It is inconclusive too, but has not been tried to its end."""
+    """End the measurement as inconclusive, and record on its reservation that it was interrupted."""
     reservations.end(measurement.reservation, "cut_off")
     _end(measurement, MeasurementState.INCONCLUSIVE, progress=why)
 
@@ -245,6 +255,6 @@ def cancel(actor: User, measurement: Measurement) -> None:
 
 
 def end_abandoned_measurements() -> None:
-    """Those whose hosts have gone back to work without them."""
+    """End the open measurements whose reservations have ended."""
     for measurement in Measurement.objects.filter(state__in=OPEN_STATES, reservation__state=ReservationState.ENDED):
         interrupt(measurement, "It was cut off: its host was stopped, or its process was lost.")

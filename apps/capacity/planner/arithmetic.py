@@ -1,4 +1,4 @@
-"""From figures to a plan. Pure."""
+"""Compute a capacity plan from numbers, without the database."""
 
 import math
 from bisect import bisect_left
@@ -22,7 +22,7 @@ _MORE_HOSTS_THAN_ANY_PLAN = 10**18
 
 
 def round_off(value: float) -> float:
-    """Without the error of binary fractions, by which three hosts of 0.7 would be short of 2.1."""
+    """Round away floating-point error, by which three hosts of 0.7 would fall short of 2.1."""
     return float(f"{value:.12g}")
 
 
@@ -35,7 +35,7 @@ def format_number(value: float) -> str:
 
 
 def format_roughly(value: float) -> str:
-    """For a figure that is observed, of which more than two digits would be noise."""
+    """Format an observed value with about two significant digits, since more would be noise."""
     if 0 < value < 0.1:
         return "under 0.1"
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
@@ -50,12 +50,12 @@ def get_verdict(ratio: float) -> Verdict:
 
 
 def compute_busy_slots(rate: float, mean_s: float) -> float:
-    """Little's law, which holds for the mean and for no percentile."""
+    """Apply Little's law, which holds for the mean time and not for a percentile."""
     return round_off(rate * mean_s)
 
 
 def get_slowest_stages(measured: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """The longest that each stage took, on whichever host."""
+    """Return the longest time that each stage took on any host."""
     names = dict.fromkeys(name for stages in measured for name in stages)
     return {name: max(stages.get(name, 0) for stages in measured) for name in names}
 
@@ -65,14 +65,12 @@ def compute_lead_time_s(stages_s: Mapping[str, float]) -> float:
 
 
 class ExistingHost(NamedTuple):
-    """A host that exists."""
-
     rate: float
     domain: str
 
 
 class SharedLimit(NamedTuple):
-    """Something that all hosts share. It allows either a rate or a number of hosts."""
+    """A limit that all hosts share, expressed as either a rate or a number of hosts."""
 
     name: CeilingName
     what: str
@@ -84,10 +82,10 @@ class SharedLimit(NamedTuple):
 class PlanInputs:
     peak_rate: float
     per_host_rate: float
-    """Of each host beyond `members`."""
+    """The rate of each host that is not in `members`."""
     lose_hosts: int
     hosts: int | None = None
-    """By default, as many as are needed."""
+    """None means as many as are needed."""
     members: Sequence[ExistingHost] = ()
     hosts_per_domain: int | None = None
     mean_s: float | None = None
@@ -153,14 +151,17 @@ class CapacityPlan(ReportModel):
     notes: list[str] = []
 
 
-def _get_fastest_hosts(figures: PlanInputs, hosts: int) -> list[ExistingHost]:
-    return sorted(figures.members, reverse=True)[:hosts]
+def _get_fastest_hosts(inputs: PlanInputs, hosts: int) -> list[ExistingHost]:
+    return sorted(inputs.members, reverse=True)[:hosts]
 
 
-def compute_fleet_rate(figures: PlanInputs, hosts: int, lost: int) -> float:
-    """A fleet of that size, without its fastest `lost`. It is never listed, since a plan may need millions."""
-    kept = _get_fastest_hosts(figures, hosts)
-    tiers = [(figures.per_host_rate, hosts - len(kept)), *((it.rate, 1) for it in kept)]
+def compute_fleet_rate(inputs: PlanInputs, hosts: int, lost: int) -> float:
+    """Return the total rate of `hosts` hosts, without the fastest `lost`.
+
+    Hosts are counted in tiers and never listed, since a plan may need millions.
+    """
+    kept = _get_fastest_hosts(inputs, hosts)
+    tiers = [(inputs.per_host_rate, hosts - len(kept)), *((member.rate, 1) for member in kept)]
     total = 0.0
     for rate, count in sorted(tiers, reverse=True):
         total += rate * max(0, count - lost)
@@ -168,40 +169,38 @@ def compute_fleet_rate(figures: PlanInputs, hosts: int, lost: int) -> float:
     return round_off(total)
 
 
-def _count_hosts_needed(figures: PlanInputs, lost: int) -> int:
+def _count_hosts_needed(inputs: PlanInputs, lost: int) -> int:
     sizes = range(_MORE_HOSTS_THAN_ANY_PLAN)
-    return bisect_left(sizes, round_off(figures.peak_rate), key=lambda hosts: compute_fleet_rate(figures, hosts, lost))
+    return bisect_left(sizes, round_off(inputs.peak_rate), key=lambda hosts: compute_fleet_rate(inputs, hosts, lost))
 
 
-def _compute_domain_loss(figures: PlanInputs, hosts: int, most_rate: float) -> DomainLoss | None:
-    if figures.hosts_per_domain:
-        name, lost = "the largest failure domain", min(hosts, figures.hosts_per_domain)
-        left = compute_fleet_rate(figures, hosts, lost)
-    elif kept := _get_fastest_hosts(figures, hosts):
+def _compute_domain_loss(inputs: PlanInputs, hosts: int, max_rate: float) -> DomainLoss | None:
+    if inputs.hosts_per_domain:
+        name, lost = "the largest failure domain", min(hosts, inputs.hosts_per_domain)
+        left = compute_fleet_rate(inputs, hosts, lost)
+    elif kept := _get_fastest_hosts(inputs, hosts):
         domains = defaultdict(list)
         for member in kept:
             domains[member.domain].append(member.rate)
-        name = max(domains, key=lambda it: sum(domains[it]))
+        name = max(domains, key=lambda domain: sum(domains[domain]))
         lost = len(domains.pop(name))
-        left = round_off(sum(map(sum, domains.values())) + (hosts - len(kept)) * figures.per_host_rate)
+        left = round_off(sum(map(sum, domains.values())) + (hosts - len(kept)) * inputs.per_host_rate)
     else:
         return None
-    left = min(left, most_rate)
-    ratio = compute_headroom(left, figures.peak_rate)
+    left = min(left, max_rate)
+    ratio = compute_headroom(left, inputs.peak_rate)
     return DomainLoss(name=name, hosts=lost, surviving_rate=left, headroom_ratio=ratio, verdict=get_verdict(ratio))
 
 
-def _build_ceiling(figures: PlanInputs, bound: SharedLimit) -> SharedCeiling:
+def _build_ceiling(inputs: PlanInputs, bound: SharedLimit) -> SharedCeiling:
     rate = (
-        compute_fleet_rate(figures, bound.hosts or 0, figures.lose_hosts)
-        if bound.rate is None
-        else round_off(bound.rate)
+        compute_fleet_rate(inputs, bound.hosts or 0, inputs.lose_hosts) if bound.rate is None else round_off(bound.rate)
     )
-    return SharedCeiling(name=bound.name, what=bound.what, rate=rate, below_peak=rate < round_off(figures.peak_rate))
+    return SharedCeiling(name=bound.name, what=bound.what, rate=rate, below_peak=rate < round_off(inputs.peak_rate))
 
 
-def _summarise(figures: PlanInputs, hosts: int, left: float, needed: int, first: SharedCeiling | None) -> str:
-    fleet, lost, ratio = pluralize(hosts, "host"), figures.lose_hosts, compute_headroom(left, figures.peak_rate)
+def _summarise(inputs: PlanInputs, hosts: int, left: float, needed: int, first: SharedCeiling | None) -> str:
+    fleet, lost, ratio = pluralize(hosts, "host"), inputs.lose_hosts, compute_headroom(left, inputs.peak_rate)
     text = f"Losing {lost} of {fleet} leaves" if lost else f"With {fleet} and no loss there are"
     judged = {
         "short": "short of",
@@ -209,7 +208,7 @@ def _summarise(figures: PlanInputs, hosts: int, left: float, needed: int, first:
         "reserve": f"{format_number(round(ratio, 2))} times",
     }
     text += (
-        f" {format_number(left)} jobs/s: {judged[get_verdict(ratio)]} the peak of {format_number(figures.peak_rate)}."
+        f" {format_number(left)} jobs/s: {judged[get_verdict(ratio)]} the peak of {format_number(inputs.peak_rate)}."
     )
     if first and first.below_peak:
         return f"{text} More hosts do not help, because of {first.what}."
@@ -217,40 +216,40 @@ def _summarise(figures: PlanInputs, hosts: int, left: float, needed: int, first:
     return f"{text} The first shared ceiling is {first.what}, at {format_number(first.rate)} jobs/s." if first else text
 
 
-def compute_plan(figures: PlanInputs) -> CapacityPlan:
-    lost, needed = figures.lose_hosts, _count_hosts_needed(figures, figures.lose_hosts)
-    hosts = needed if figures.hosts is None else figures.hosts
-    ceilings = sorted((_build_ceiling(figures, it) for it in figures.bounds), key=lambda it: it.rate)
+def compute_plan(inputs: PlanInputs) -> CapacityPlan:
+    lost, needed = inputs.lose_hosts, _count_hosts_needed(inputs, inputs.lose_hosts)
+    hosts = needed if inputs.hosts is None else inputs.hosts
+    ceilings = sorted((_build_ceiling(inputs, bound) for bound in inputs.bounds), key=lambda ceiling: ceiling.rate)
     first = ceilings[0] if ceilings else None
-    most_rate = first.rate if first else math.inf
-    left = min(compute_fleet_rate(figures, hosts, lost), most_rate)
-    ratio = compute_headroom(left, figures.peak_rate)
-    slots = compute_busy_slots(figures.peak_rate, figures.mean_s) if figures.mean_s else None
+    max_rate = first.rate if first else math.inf
+    left = min(compute_fleet_rate(inputs, hosts, lost), max_rate)
+    ratio = compute_headroom(left, inputs.peak_rate)
+    slots = compute_busy_slots(inputs.peak_rate, inputs.mean_s) if inputs.mean_s else None
     memory, survivors = None, max(1, hosts - lost)
-    if slots is not None and figures.slot_memory_mb is not None:
-        memory = round_off(slots * figures.slot_memory_mb + survivors * figures.shared_memory_mb)
-    summary, domain = _summarise(figures, hosts, left, needed, first), _compute_domain_loss(figures, hosts, most_rate)
+    if slots is not None and inputs.slot_memory_mb is not None:
+        memory = round_off(slots * inputs.slot_memory_mb + survivors * inputs.shared_memory_mb)
+    summary, domain = _summarise(inputs, hosts, left, needed, first), _compute_domain_loss(inputs, hosts, max_rate)
     if domain and domain.verdict == "short" and ratio >= 1:
         summary += f" Losing {domain.name} would leave it short, at {format_number(domain.surviving_rate)} jobs/s."
     return CapacityPlan(
         verdict=get_verdict(ratio),
         summary=summary,
-        peak_rate=figures.peak_rate,
-        per_host_rate=round_off(figures.per_host_rate),
+        peak_rate=inputs.peak_rate,
+        per_host_rate=round_off(inputs.per_host_rate),
         hosts=hosts,
         lose_hosts=lost,
-        nominal_rate=compute_fleet_rate(figures, hosts, 0),
+        nominal_rate=compute_fleet_rate(inputs, hosts, 0),
         surviving_rate=left,
         headroom_ratio=ratio,
-        hosts_for_peak=_count_hosts_needed(figures, 0),
+        hosts_for_peak=_count_hosts_needed(inputs, 0),
         hosts_needed=needed,
         largest_domain=domain,
         ceilings=ceilings,
         first_ceiling=first.name if first else None,
-        mean_s=figures.mean_s,
+        mean_s=inputs.mean_s,
         busy_slots=slots,
         memory_mb=memory,
         memory_per_host_mb=None if memory is None else round_off(memory / survivors),
-        stages_s=dict(figures.stages_s),
-        lead_time_s=compute_lead_time_s(figures.stages_s) if figures.stages_s else None,
+        stages_s=dict(inputs.stages_s),
+        lead_time_s=compute_lead_time_s(inputs.stages_s) if inputs.stages_s else None,
     )

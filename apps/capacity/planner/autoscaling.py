@@ -1,4 +1,4 @@
-"""How many hosts a region should have now."""
+"""Recommend how many hosts a region should have now."""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ from apps.policies.models import Boundary, Region
 
 DEFAULT_RESERVE = 0.2
 GUESSED_JOB_S = 5
-"""For a job of a class that has no evidence and has run none."""
+"""The assumed duration of a job whose class has no evidence and no history."""
 _MAX_BACKLOG_CLEAR_S = 300
 CONSTRAINT_MESSAGES: dict[Constraint, str] = {
     "pause": "It is paused, and needs no host.",
@@ -91,26 +91,28 @@ class ClassNeed(NamedTuple):
 
 
 def compute_needs(fleet: RegionSupply, reserve: float, peak_rates: Mapping[int, float]) -> list[ClassNeed]:
-    activity, works = recent_activity.get_class_activity(fleet.region.pk, list(fleet.classes)), []
-    for class_id, footing in fleet.classes.items():
-        own, (traffic, elsewhere) = footing.workload_class, activity[class_id]
-        if own.mode == Mode.DRAINING:
-            traffic = {identity: it._replace(rate=0) for identity, it in traffic.items()}
-        works.append(
+    activity, workloads = recent_activity.get_class_activity(fleet.region.pk, list(fleet.classes)), []
+    for class_id, class_supply in fleet.classes.items():
+        workload_class, (traffic, elsewhere) = class_supply.workload_class, activity[class_id]
+        if workload_class.mode == Mode.DRAINING:
+            traffic = {identity: counts._replace(rate=0) for identity, counts in traffic.items()}
+        workloads.append(
             ClassWorkload(
-                mean_s=footing.observed_s or footing.mean_s or GUESSED_JOB_S,
-                clear_s=min(own.queue_max_age_s / 2, _MAX_BACKLOG_CLEAR_S),
-                route=footing.route_limits,
+                mean_s=class_supply.observed_s or class_supply.mean_s or GUESSED_JOB_S,
+                clear_s=min(workload_class.queue_max_age_s / 2, _MAX_BACKLOG_CLEAR_S),
+                route=class_supply.route_limits,
                 traffic=traffic,
-                peak_rate=peak_rates.get(class_id, 0) if own.mode == Mode.SERVING else 0,
-                identity_slots=footing.identity_slots,
-                ceiling=max(0, (footing.ceiling or math.inf) - elsewhere),
-                is_paused=own.mode == Mode.PAUSED,
+                peak_rate=peak_rates.get(class_id, 0) if workload_class.mode == Mode.SERVING else 0,
+                identity_slots=class_supply.identity_slots,
+                ceiling=max(0, (class_supply.ceiling or math.inf) - elsewhere),
+                is_paused=workload_class.mode == Mode.PAUSED,
             )
         )
     return [
-        ClassNeed(*it)
-        for it in zip(fleet.classes.values(), works, demand.compute_slot_demands(works, reserve), strict=True)
+        ClassNeed(*fields)
+        for fields in zip(
+            fleet.classes.values(), workloads, demand.compute_slot_demands(workloads, reserve), strict=True
+        )
     ]
 
 
@@ -118,9 +120,9 @@ def _build_class_demand(need: ClassNeed) -> ClassDemand:
     traffic = need.work.traffic.values()
     return ClassDemand(
         name=need.supply.workload_class.name,
-        arrival_rate=round_off(sum(it.rate for it in traffic)),
-        queued=sum(it.queued for it in traffic),
-        running=sum(it.running for it in traffic),
+        arrival_rate=round_off(sum(counts.rate for counts in traffic)),
+        queued=sum(counts.queued for counts in traffic),
+        running=sum(counts.running for counts in traffic),
         peak_rate=need.work.peak_rate,
         mean_s=round(need.work.mean_s, 3),
         mean_is_guessed=need.supply.mean_s is None,
@@ -133,31 +135,40 @@ def _format_rough_count(value: float, noun: str) -> str:
     return f"{format_roughly(value)} {noun}{'' if format_roughly(value) == '1' else 's'}"
 
 
-def _describe_demand(it: ClassDemand) -> str:
-    peak = f", a peak of {format_number(it.peak_rate)} jobs/s" if it.peak_rate else ""
-    guess = " (a guess)" if it.mean_is_guessed else ""
+def _describe_demand(row: ClassDemand) -> str:
+    peak = f", a peak of {format_number(row.peak_rate)} jobs/s" if row.peak_rate else ""
+    guess = " (a guess)" if row.mean_is_guessed else ""
     return (
-        f"{it.name}: {_format_rough_count(it.arrival_rate, 'job')}/s arriving, {it.running:,} running, "
-        f"{it.queued_in_words} queued{peak}, at {format_roughly(it.mean_s)} s each{guess}. "
-        f"It can use {_format_rough_count(it.slots, 'slot')}. {CONSTRAINT_MESSAGES[it.held_by] if it.held_by else ''}"
+        f"{row.name}: {_format_rough_count(row.arrival_rate, 'job')}/s arriving, {row.running:,} running, "
+        f"{row.queued_in_words} queued{peak}, at {format_roughly(row.mean_s)} s each{guess}. "
+        f"It can use {_format_rough_count(row.slots, 'slot')}. "
+        f"{CONSTRAINT_MESSAGES[row.held_by] if row.held_by else ''}"
     ).strip()
 
 
-def _get_typical_limits(fleet: RegionSupply, footing: ClassSupply, dedicated_to: int | None) -> list[EffectiveLimit]:
-    """The class's limits on hosts of the kind that would be added: those that serve, or else the last to join."""
-    own = footing.workload_class
-    if serving := [it for host, it in footing.allowed.items() if host.dedicated_to_id == dedicated_to]:
+def _get_typical_limits(
+    fleet: RegionSupply, class_supply: ClassSupply, dedicated_to: int | None
+) -> list[EffectiveLimit]:
+    """Return the class's limits on hosts like one that would be added: those serving, or else the last to join."""
+    workload_class = class_supply.workload_class
+    if serving := [limit for host, limit in class_supply.allowed.items() if host.dedicated_to_id == dedicated_to]:
         return serving
     last = Host.objects.filter(region=fleet.region, dedicated_to=dedicated_to).order_by("-joined_at").first()
-    return [fleet.in_force.get_configured_limit(last, own.pk)] if last and eligibility.may_run(last, own) else []
+    return (
+        [fleet.in_force.get_configured_limit(last, workload_class.pk)]
+        if last and eligibility.may_run(last, workload_class)
+        else []
+    )
 
 
 def _count_hosts_needed(fleet: RegionSupply, wanted: list[tuple[ClassSupply, float]], dedicated_to: int | None) -> int:
     loads = []
-    for footing, slots in wanted:
-        # With no host to go by, one is asked for, and the next answer knows its size.
-        alike = _get_typical_limits(fleet, footing, dedicated_to) or [limits.build_provisional(math.ceil(slots))]
-        loads.append((slots, HostCapacity(fmean(it.per_host for it in alike), fmean(it.carried for it in alike))))
+    for class_supply, slots in wanted:
+        # With no host to compare with, ask for one. The next recommendation will know its size.
+        alike = _get_typical_limits(fleet, class_supply, dedicated_to) or [limits.build_provisional(math.ceil(slots))]
+        loads.append(
+            (slots, HostCapacity(fmean(limit.per_host for limit in alike), fmean(limit.carried for limit in alike)))
+        )
     return host_sharing.count_hosts_needed(loads)
 
 
@@ -165,9 +176,9 @@ def _count_hosts_database_allows(
     fleet: RegionSupply, shared: list[Host], wanted: list[tuple[ClassSupply, float]]
 ) -> int:
     each = [
-        database_connections.count_per_host(fleet, it, own)
-        for it, _ in wanted
-        for own in _get_typical_limits(fleet, it, None)
+        database_connections.count_per_host(fleet, class_supply, limit)
+        for class_supply, _ in wanted
+        for limit in _get_typical_limits(fleet, class_supply, None)
     ]
     return database_connections.count_available(shared) // max(
         each, default=database_connections.PER_HOST + database_connections.PER_GROUP
@@ -182,33 +193,41 @@ def _get_region(name: str | None) -> Region:
     return regions[0]
 
 
-def recommend_hosts(asked: ScalingRequest) -> Scaling:
-    if asked.max_hosts is not None and asked.max_hosts < asked.min_hosts:
+def recommend_hosts(request: ScalingRequest) -> Scaling:
+    if request.max_hosts is not None and request.max_hosts < request.min_hosts:
         raise Invalid("Must be at least `min_hosts`.", "max_hosts")
-    fleet = supply.load_supply(_get_region(asked.region))
+    fleet = supply.load_supply(_get_region(request.region))
     warm = peaks.get_upcoming().filter(region=fleet.region, warm_from__lte=Now())
-    found = compute_needs(fleet, asked.reserve, dict(warm.values_list("workload_class").annotate(Max("rate"))))
-    classes = [_build_class_demand(it) for it in found]
-    reasons = [_describe_demand(it) for it in classes if it.has_work] or ["No class has work, or a peak within reach."]
+    class_needs = compute_needs(fleet, request.reserve, dict(warm.values_list("workload_class").annotate(Max("rate"))))
+    classes = [_build_class_demand(need) for need in class_needs]
+    reasons = [_describe_demand(class_demand) for class_demand in classes if class_demand.has_work] or [
+        "No class has work, or a peak within reach."
+    ]
 
     dedicated, wanted = {}, []
-    for footing, _, (slots, _) in found:
-        own = footing.workload_class
-        if own.isolation.boundary == Boundary.HOST:
-            dedicated[own.name] = _count_hosts_needed(fleet, [(footing, slots)], own.pk) if slots else 0
-        elif (rest := slots - sum(it.per_host for host, it in footing.allowed.items() if host.dedicated_to_id)) > 0:
-            wanted.append((footing, rest))
-    shared = [it for it in fleet.serving if not it.dedicated_to_id]
+    for class_supply, _, (slots, _) in class_needs:
+        workload_class = class_supply.workload_class
+        if workload_class.isolation.boundary == Boundary.HOST:
+            dedicated[workload_class.name] = (
+                _count_hosts_needed(fleet, [(class_supply, slots)], workload_class.pk) if slots else 0
+            )
+        elif (
+            rest := slots - sum(limit.per_host for host, limit in class_supply.allowed.items() if host.dedicated_to_id)
+        ) > 0:
+            wanted.append((class_supply, rest))
+    shared = [host for host in fleet.serving if not host.dedicated_to_id]
     desired = _count_hosts_needed(fleet, wanted, None)
-    reasons.append(f"With a reserve of {asked.reserve:.0%}, the classes' fractions take {pluralize(desired, 'host')}.")
-    if desired > (most := max(len(shared), _count_hosts_database_allows(fleet, shared, wanted))):
-        desired = most
-        reasons.append(f"The database has connections for no more than {pluralize(most, 'host')}.")
-    if desired < asked.min_hosts:
-        desired = asked.min_hosts
+    reasons.append(
+        f"With a reserve of {request.reserve:.0%}, the classes' fractions take {pluralize(desired, 'host')}."
+    )
+    if desired > (maximum := max(len(shared), _count_hosts_database_allows(fleet, shared, wanted))):
+        desired = maximum
+        reasons.append(f"The database has connections for no more than {pluralize(maximum, 'host')}.")
+    if desired < request.min_hosts:
+        desired = request.min_hosts
         reasons.append(f"The minimum is {pluralize(desired, 'host')}.")
-    if asked.max_hosts is not None and desired > asked.max_hosts:
-        desired = asked.max_hosts
+    if request.max_hosts is not None and desired > request.max_hosts:
+        desired = request.max_hosts
         reasons.append(f"The maximum is {pluralize(desired, 'host')}.")
     starting = Host.objects.filter(region=fleet.region, state=HostState.STARTING, mode=Mode.SERVING, dedicated_to=None)
     return Scaling(

@@ -1,4 +1,4 @@
-"""The slots that classes could use now, if hosts were no obstacle. Pure."""
+"""Compute how many slots each class could use now, given unlimited hosts."""
 
 import math
 from collections import defaultdict
@@ -8,11 +8,10 @@ from typing import Literal, NamedTuple
 
 Constraint = Literal["pause", "identity", "route", "ceiling"]
 ARRIVAL_WINDOW_S = 300
-"""Arrivals are counted over this long."""
 
 
 class JobCounts(NamedTuple):
-    """The jobs of one identity, or all those that have none."""
+    """The jobs of one identity, or all the jobs that have no identity."""
 
     rate: float = 0
     queued: int = 0
@@ -29,13 +28,13 @@ class RouteLimits(NamedTuple):
 class ClassWorkload:
     mean_s: float
     clear_s: float
-    """The time in which its backlog should be gone."""
+    """The time within which the backlog should be cleared."""
     route: RouteLimits
     traffic: Mapping[int | None, JobCounts] = field(default_factory=dict)
-    """By the identity's id."""
+    """Keyed by identity id."""
     peak_rate: float = 0
     identity_slots: float = math.inf
-    """What its identities allow at a peak."""
+    """The concurrency that the class's identities allow during a peak."""
     ceiling: float = math.inf
     is_paused: bool = False
 
@@ -50,10 +49,10 @@ def _compute_class_demand(work: ClassWorkload, reserve: float) -> SlotDemand:
     if work.is_paused:
         return SlotDemand(0, "pause")
     wished = usable = 0.0
-    for identity, it in work.traffic.items():
-        # Jobs that outlast the window are counted where they run: one arrival in it is not a steady stream.
-        steady = max(it.rate * min(work.mean_s, ARRIVAL_WINDOW_S) * (1 + reserve), it.running)
-        slots = steady + it.queued * min(1, work.mean_s / work.clear_s)
+    for identity, counts in work.traffic.items():
+        # Jobs longer than the window are counted as running jobs: one arrival in the window is not a steady rate.
+        steady = max(counts.rate * min(work.mean_s, ARRIVAL_WINDOW_S) * (1 + reserve), counts.running)
+        slots = steady + counts.queued * min(1, work.mean_s / work.clear_s)
         wished += slots
         usable += slots if identity is None else min(1, slots)
     peak = work.peak_rate * work.mean_s * (1 + reserve)
@@ -63,12 +62,15 @@ def _compute_class_demand(work: ClassWorkload, reserve: float) -> SlotDemand:
     return SlotDemand(usable, "identity" if usable < wished else None)
 
 
-def compute_slot_demands(works: Sequence[ClassWorkload], reserve: float) -> list[SlotDemand]:
-    """The reserve is added before the ceilings, or it would ask for a host that no job could use."""
-    own = [_compute_class_demand(it, reserve) for it in works]
+def compute_slot_demands(workloads: Sequence[ClassWorkload], reserve: float) -> list[SlotDemand]:
+    """Return each class's demand for slots.
+
+    The reserve is added before ceilings are applied. Otherwise it would ask for hosts that no job could use.
+    """
+    demands = [_compute_class_demand(workload, reserve) for workload in workloads]
     slots: dict[RouteLimits, float] = defaultdict(float)
     starts: dict[RouteLimits, float] = defaultdict(float)
-    for work, want in zip(works, own, strict=True):
+    for work, want in zip(workloads, demands, strict=True):
         slots[work.route] += want.slots
         starts[work.route] += want.slots / work.mean_s
 
@@ -76,4 +78,4 @@ def compute_slot_demands(works: Sequence[ClassWorkload], reserve: float) -> list
         share = min(route.max_jobs / slots[route], route.starts_per_s / starts[route]) if want.slots else 1
         return SlotDemand(want.slots * share, "route") if share < 1 else want
 
-    return [within(work.route, want) for work, want in zip(works, own, strict=True)]
+    return [within(work.route, want) for work, want in zip(workloads, demands, strict=True)]

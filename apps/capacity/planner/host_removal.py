@@ -1,4 +1,4 @@
-"""Whether a host can go now without loss. Each is judged as if it were the only one to go."""
+"""Decide whether a host can be removed now. Each host is assessed as if it were the only one to be removed."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from apps.jobs.lifecycle import leases
 from apps.policies.models import Region
 
 NEAR_PEAK_WINDOW = timedelta(hours=1)
-"""A peak that hosts warm for within this time keeps those that it needs. For a later one, a host can be added again."""
+"""A peak that starts warming within this time blocks the removal of hosts that it needs. A later peak does not."""
 
 
 class RemovalObstacle(ReportModel):
@@ -46,24 +46,31 @@ def _find_capacity_obstacles(
 ) -> Iterator[RemovalObstacle]:
     add = f"Add a host in {fleet.region}, and wait until it is ready."
     loads = {
-        it.supply.workload_class: ClassLoad(it.demand.slots, it.supply.get_slot_capacities()).without(host.name)
-        for it in needs
+        need.supply.workload_class: ClassLoad(need.demand.slots, need.supply.get_slot_capacities()).without(host.name)
+        for need in needs
     }
-    served = [it for it in loads if eligibility.may_run(host, it) and supply.holds_release(host, it.pk, fleet.in_force)]
-    if alone := [it.name for it in served if not loads[it].capacities.keys() - _get_reserved_host_names(fleet)]:
+    served = [
+        workload_class
+        for workload_class in loads
+        if eligibility.may_run(host, workload_class) and supply.holds_release(host, workload_class.pk, fleet.in_force)
+    ]
+    if alone := [
+        workload_class.name
+        for workload_class in served
+        if not loads[workload_class].capacities.keys() - _get_reserved_host_names(fleet)
+    ]:
         message = f"No other host is there to run the jobs of {', '.join(alone)}."
         yield RemovalObstacle(code="last_host", message=message, first=add)
-    served = [it for it in served if it.name not in alone]
-    for own in (it for it in served if loads[it].amount):
+    served = [workload_class for workload_class in served if workload_class.name not in alone]
+    for served_class in (candidate for candidate in served if loads[candidate].amount):
         left = host_sharing.compute_spare_capacity(
-            loads[own].capacities, (it for other, it in loads.items() if other != own)
+            loads[served_class].capacities, (load for other, load in loads.items() if other != served_class)
         )
-        if left < round_off(loads[own].amount):
-            message = (
-                f"The class {own} needs {format_number(loads[own].amount)} slots, and would have {format_number(left)}."
-            )
+        if left < round_off(loads[served_class].amount):
+            needed = format_number(loads[served_class].amount)
+            message = f"The class {served_class} needs {needed} slots, and would have {format_number(left)}."
             yield RemovalObstacle(code="demand", message=message, first=f"{add} Or wait until demand falls.")
-    for peak in (it for it in near if vars(it)["is_near"] and it.workload_class in served):
+    for peak in (candidate for candidate in near if vars(candidate)["is_near"] and candidate.workload_class in served):
         after = peak_forecast.forecast_peak(fleet, peak, near, without=host.name)
         if after.holds is None or (not after.holds and _peak_needs_host(fleet, host, peak, near, after.available_rate)):
             message = f"{peak}, of {peak.workload_class}, may not be held without it. {after.summary}"
@@ -73,12 +80,12 @@ def _find_capacity_obstacles(
 def _peak_needs_host(
     fleet: RegionSupply, host: Host, peak: Peak, near: Sequence[Peak], rate_without: float | None
 ) -> bool:
-    """A peak that its route holds back is no worse off for the loss of a host that it cannot use."""
+    """Return false if the peak's available rate is the same without the host, as when its route is the limit."""
     return host not in fleet.serving or peak_forecast.forecast_peak(fleet, peak, near).available_rate != rate_without
 
 
 def _get_reserved_host_names(fleet: RegionSupply) -> set[str]:
-    return {it.name for it in fleet.serving if it.pk in fleet.in_force.reservations}
+    return {host.name for host in fleet.serving if host.pk in fleet.in_force.reservations}
 
 
 def _find_work_obstacles(fleet: RegionSupply, host: Host, running: int) -> Iterator[RemovalObstacle]:
@@ -94,23 +101,24 @@ def _find_work_obstacles(fleet: RegionSupply, host: Host, running: int) -> Itera
         yield RemovalObstacle(code="running_jobs", message=f"It is running {pluralize(running, 'job')}.", first=first)
 
 
-def assess_removal(region: Region, asked: Sequence[Host]) -> list[HostRemoval]:
+def assess_removal(region: Region, candidates: Sequence[Host]) -> list[HostRemoval]:
     fleet = supply.load_supply(region)
     needs = autoscaling.compute_needs(fleet, autoscaling.DEFAULT_RESERVE, {})
     scheduled = peaks.get_upcoming().filter(region=region).select_related("workload_class")
     near = list(scheduled.annotate(is_near=Q(warm_from__lte=Now() + NEAR_PEAK_WINDOW)).order_by("starts_at"))
-    # A fenced job has gone elsewhere, so a lost host is not kept for the slots that it never gave back.
-    held = leases.holding_slots().filter(ended_at=None, group__host__in=asked)
+    # Fenced leases do not count: their jobs have moved on, even if a lost host never released the slots.
+    held = leases.holding_slots().filter(ended_at=None, group__host__in=candidates)
     running = Counter(held.values_list("group__host", flat=True))
-    # A paused or draining host counts: it can be resumed, and one that has been removed cannot.
-    of_use = {
-        it.pk: it for it in hosts.live().filter(region=region).exclude(mode=Mode.RETIRED).prefetch_related("releases")
+    # A paused or draining host counts as capacity, since it can be resumed.
+    usable = {
+        host.pk: host
+        for host in hosts.live().filter(region=region).exclude(mode=Mode.RETIRED).prefetch_related("releases")
     }
-    found = []
-    for host in asked:
-        obstacles = list(_find_capacity_obstacles(fleet, of_use[host.pk], needs, near)) if host.pk in of_use else []
+    assessments = []
+    for host in candidates:
+        obstacles = list(_find_capacity_obstacles(fleet, usable[host.pk], needs, near)) if host.pk in usable else []
         obstacles += _find_work_obstacles(fleet, host, running[host.pk])
         ready = "Remove it." if host.mode == Mode.RETIRED else "Retire it, so that it takes no job, and remove it."
         first = obstacles[0].first if obstacles else ready
-        found.append(HostRemoval(host=host.name, safe=not obstacles, first=first, obstacles=obstacles))
-    return found
+        assessments.append(HostRemoval(host=host.name, safe=not obstacles, first=first, obstacles=obstacles))
+    return assessments

@@ -1,4 +1,4 @@
-"""Whether the hosts that serve now will hold a scheduled peak."""
+"""Forecast whether the hosts that are serving now can handle a scheduled peak."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -36,14 +36,16 @@ class PeakOutlook(ReportModel):
     """The classes whose peaks overlap it, on its hosts or its route."""
 
 
-def _get_rate_ceilings(footing: ClassSupply, rivals: Sequence[tuple[ClassSupply, float]] = ()) -> dict[Limiter, float]:
-    route, mean_s = footing.route_limits, footing.mean_s or math.inf
-    beside = [(rate, it.mean_s or 0) for it, rate in rivals if it.route == footing.route]
-    by_jobs = (route.max_jobs - sum(rate * its_s for rate, its_s in beside)) / mean_s
+def _get_rate_ceilings(
+    class_supply: ClassSupply, rivals: Sequence[tuple[ClassSupply, float]] = ()
+) -> dict[Limiter, float]:
+    route, mean_s = class_supply.route_limits, class_supply.mean_s or math.inf
+    beside = [(rate, rival.mean_s or 0) for rival, rate in rivals if rival.route == class_supply.route]
+    by_jobs = (route.max_jobs - sum(rate * rival_mean_s for rate, rival_mean_s in beside)) / mean_s
     return {
         "route": max(0, min(by_jobs, route.starts_per_s - sum(rate for rate, _ in beside))),
-        "identities": footing.identity_slots / mean_s,
-        "class": (footing.ceiling or math.inf) * footing.slot_rate(),
+        "identities": class_supply.identity_slots / mean_s,
+        "class": (class_supply.ceiling or math.inf) * class_supply.slot_rate(),
     }
 
 
@@ -52,72 +54,87 @@ def _competes(one: ClassSupply, other: ClassSupply) -> bool:
 
 
 def _get_competing_rates(peak: Peak, others: Sequence[Peak]) -> Iterator[dict[int, float]]:
-    """The other classes' rates, each time that they rise. A peak's rate is all of its class's, so two do not add up."""
-    for moment in {peak.starts_at, *(max(it.starts_at, peak.starts_at) for it in others)}:
-        on = sorted((it for it in others if it.starts_at <= moment < it.ends_at), key=lambda it: it.rate)
-        yield {it.workload_class_id: it.rate for it in on}
+    """Yield the other classes' rates at each time that one rises during the peak.
+
+    A peak's rate is its class's total, so two peaks of one class do not add up.
+    """
+    for moment in {peak.starts_at, *(max(other.starts_at, peak.starts_at) for other in others)}:
+        active = sorted(
+            (other for other in others if other.starts_at <= moment < other.ends_at), key=lambda other: other.rate
+        )
+        yield {other.workload_class_id: other.rate for other in active}
 
 
 def _compute_available_rate(
-    fleet: RegionSupply, own: ClassSupply, rates: dict[int, float], without: str
+    fleet: RegionSupply, class_supply: ClassSupply, rates: dict[int, float], without: str
 ) -> tuple[float, Limiter]:
     rivals = [
-        (fleet.classes[it], min(rate, *_get_rate_ceilings(fleet.classes[it]).values())) for it, rate in rates.items()
+        (fleet.classes[class_id], min(rate, *_get_rate_ceilings(fleet.classes[class_id]).values()))
+        for class_id, rate in rates.items()
     ]
-    loads = [ClassLoad(rate, it.get_rate_capacities()).without(without) for it, rate in rivals]
-    found: dict[Limiter, float] = {
+    loads = [ClassLoad(rate, rival.get_rate_capacities()).without(without) for rival, rate in rivals]
+    rates_by_limiter: dict[Limiter, float] = {
         "hosts": host_sharing.compute_spare_capacity(
-            ClassLoad(0, own.get_rate_capacities()).without(without).capacities, loads
+            ClassLoad(0, class_supply.get_rate_capacities()).without(without).capacities, loads
         )
     }
-    found |= _get_rate_ceilings(own, rivals)
-    limiter = min(found, key=found.__getitem__)
-    return round_off(found[limiter]), limiter
+    rates_by_limiter |= _get_rate_ceilings(class_supply, rivals)
+    limiter = min(rates_by_limiter, key=rates_by_limiter.__getitem__)
+    return round_off(rates_by_limiter[limiter]), limiter
 
 
-def _describe_basis(fleet: RegionSupply, own: ClassSupply) -> str:
-    if not own.approved:
+def _describe_basis(fleet: RegionSupply, class_supply: ClassSupply) -> str:
+    if not class_supply.approved:
         return " The class has no approved evidence, so this rests on its provisional limit and observed times."
-    is_stale = any(it.basis == LimitBasis.STALE for it in fleet.in_force.limits.get(own.workload_class.pk, ()))
+    is_stale = any(
+        limit.basis == LimitBasis.STALE for limit in fleet.in_force.limits.get(class_supply.workload_class.pk, ())
+    )
     return " The class's evidence is stale." if is_stale else ""
 
 
 def forecast_peak(fleet: RegionSupply, peak: Peak, scheduled: Sequence[Peak], *, without: str = "") -> PeakOutlook:
-    """`scheduled` are the region's peaks, and `without` is the name of a host to leave out."""
-    if (own := fleet.classes.get(peak.workload_class_id)) is None:
+    """Return the peak's outlook. `scheduled` is the region's peaks, and `without` names a host to leave out."""
+    if (class_supply := fleet.classes.get(peak.workload_class_id)) is None:
         return PeakOutlook(holds=False, verdict="short", summary=f"The class has no route in {fleet.region} now.")
-    rivals = {class_id: it for class_id, it in fleet.classes.items() if it is not own and _competes(own, it)}
+    rivals = {
+        class_id: rival
+        for class_id, rival in fleet.classes.items()
+        if rival is not class_supply and _competes(class_supply, rival)
+    }
     others = [
-        it
-        for it in scheduled
-        if it.workload_class_id in rivals and it.starts_at < peak.ends_at and peak.starts_at < it.ends_at
+        other
+        for other in scheduled
+        if other.workload_class_id in rivals and other.starts_at < peak.ends_at and peak.starts_at < other.ends_at
     ]
-    beside = [it for class_id, it in rivals.items() if any(other.workload_class_id == class_id for other in others)]
-    names = [it.workload_class.name for it in beside]
-    if unknown := [it.workload_class.name for it in [own, *beside] if it.mean_s is None]:
+    beside = [
+        rival for class_id, rival in rivals.items() if any(other.workload_class_id == class_id for other in others)
+    ]
+    names = [rival.workload_class.name for rival in beside]
+    if unknown := [involved.workload_class.name for involved in [class_supply, *beside] if involved.mean_s is None]:
         summary = f"The class {unknown[0]} has no approved evidence and has run no job. Measure it."
         return PeakOutlook(holds=None, verdict="unknown", summary=summary, shares_with=names)
 
-    moments = [dict(it) for it in {frozenset(rates.items()) for rates in _get_competing_rates(peak, others)}]
-    rate, limiter = min(_compute_available_rate(fleet, own, it, without) for it in moments)
-    offers = own.get_rate_capacities()
+    moments = [dict(pairs) for pairs in {frozenset(rates.items()) for rates in _get_competing_rates(peak, others)}]
+    rate, limiter = min(_compute_available_rate(fleet, class_supply, rates, without) for rates in moments)
+    offers = class_supply.get_rate_capacities()
     fastest = max(offers, key=offers.__getitem__, default="")
     survives = (
         None
         if without
-        else min(_compute_available_rate(fleet, own, it, fastest) for it in moments)[0] >= round_off(peak.rate)
+        else min(_compute_available_rate(fleet, class_supply, rates, fastest) for rates in moments)[0]
+        >= round_off(peak.rate)
     )
     ratio = arithmetic.compute_headroom(rate, peak.rate)
     summary = f"{_LIMITER_PHRASES[limiter]} about {format_number(rate)} jobs/s"
     summary += f" beside the peaks of {', '.join(names)}" if names else ""
     summary += f", against {format_number(peak.rate)}."
     summary += " It would not survive the loss of a host." if ratio >= 1 and survives is False else ""
-    if (mode := own.workload_class.mode) != Mode.SERVING:
+    if (mode := class_supply.workload_class.mode) != Mode.SERVING:
         summary += f" The class is {mode}, and takes no job until it is resumed."
     return PeakOutlook(
         holds=ratio >= 1,
         verdict=arithmetic.get_verdict(ratio),
-        summary=summary + _describe_basis(fleet, own),
+        summary=summary + _describe_basis(fleet, class_supply),
         available_rate=rate,
         headroom_ratio=ratio,
         limited_by=limiter,

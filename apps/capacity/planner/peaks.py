@@ -1,4 +1,4 @@
-"""Scheduling peaks, and keeping the time from which hosts are warm for them."""
+"""Schedule and delete peaks, and update the time from which hosts keep groups warm for them."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -24,7 +24,7 @@ from apps.policies import audit, permissions
 from apps.policies.models import Region, WorkloadClass
 
 RETENTION = timedelta(days=7)
-"""After its end."""
+"""How long a peak is kept after it ends."""
 MAX_LENGTH = timedelta(days=31)
 MAX_TIME_AHEAD = timedelta(days=731)
 MAX_PER_CLASS = 100
@@ -58,7 +58,7 @@ def require_can_schedule(user: User, workload_class: WorkloadClass) -> None:
 
 
 def get_upcoming() -> QuerySet[Peak]:
-    """Those that have not ended."""
+    """Return the peaks that have not ended."""
     return Peak.objects.filter(ends_at__gt=Now())
 
 
@@ -67,12 +67,12 @@ def _build_event_data(peak: Peak) -> dict[str, Any]:
     return {"class": peak.workload_class.name, "region": peak.region.name, "rate": peak.rate, **times}
 
 
-def _check_times(asked: PeakRequest, now: datetime) -> None:
-    if not now - MAX_LENGTH <= asked.starts_at <= now + MAX_TIME_AHEAD:
+def _check_times(request: PeakRequest, now: datetime) -> None:
+    if not now - MAX_LENGTH <= request.starts_at <= now + MAX_TIME_AHEAD:
         raise Invalid(f"Must be from {MAX_LENGTH.days} days ago to {MAX_TIME_AHEAD.days} days ahead.", "starts_at")
-    if not asked.starts_at < asked.ends_at <= asked.starts_at + MAX_LENGTH:
+    if not request.starts_at < request.ends_at <= request.starts_at + MAX_LENGTH:
         raise Invalid(f"Must be after the start, by {MAX_LENGTH.days} days at most.", "ends_at")
-    if asked.ends_at <= now:
+    if request.ends_at <= now:
         raise Invalid("Must be in the future.", "ends_at")
 
 
@@ -81,26 +81,29 @@ def _compute_lead_time(stages_s: dict[str, float], provisioning_s: float) -> tim
 
 
 @transaction.atomic
-def schedule(actor: User, asked: PeakRequest, reason: str = "") -> Peak:
+def schedule(actor: User, request: PeakRequest, reason: str = "") -> Peak:
     advisory_locks.acquire(
         "policy"
-    )  # so that the class is not deleted meanwhile, and its peaks are counted by one at a time
-    workload_class = get_by_name(WorkloadClass.objects.annotate(now=Now()), asked.workload_class, "class")
+    )  # so that the class is not deleted meanwhile, and concurrent requests cannot exceed MAX_PER_CLASS
+    workload_class = get_by_name(WorkloadClass.objects.annotate(now=Now()), request.workload_class, "class")
     require_can_schedule(actor, workload_class)
-    region = supply.get_class_region(workload_class, asked.region)
-    _check_times(asked, vars(workload_class)["now"])
+    region = supply.get_class_region(workload_class, request.region)
+    _check_times(request, vars(workload_class)["now"])
     if get_upcoming().filter(workload_class=workload_class).count() >= MAX_PER_CLASS:
         raise Conflict(f"The class {workload_class} has its limit of {MAX_PER_CLASS} coming peaks.", "class")
     peak = Peak.objects.create(
         workload_class=workload_class,
         region=region,
-        rate=asked.rate,
-        provisioning_s=asked.provisioning_s,
-        warm_from=asked.starts_at - _compute_lead_time(supply.get_readiness_stages_s(region.pk), asked.provisioning_s),
-        starts_at=asked.starts_at,
-        ends_at=asked.ends_at,
+        rate=request.rate,
+        provisioning_s=request.provisioning_s,
+        warm_from=request.starts_at
+        - _compute_lead_time(supply.get_readiness_stages_s(region.pk), request.provisioning_s),
+        starts_at=request.starts_at,
+        ends_at=request.ends_at,
     )
-    audit.log("peak.scheduled", peak.pk, actor, reason, **_build_event_data(peak), provisioning_s=asked.provisioning_s)
+    audit.log(
+        "peak.scheduled", peak.pk, actor, reason, **_build_event_data(peak), provisioning_s=request.provisioning_s
+    )
     return peak
 
 
@@ -114,12 +117,12 @@ def delete(actor: User, peak: Peak, reason: str = "") -> None:
 
 @transaction.atomic
 def refresh_peaks() -> None:
-    """A chore: follows the measured lead time, and removes peaks that are long past."""
+    """Delete old peaks, and update `warm_from` from the measured lead time. This is a periodic task."""
     unclaimed = Peak.objects.select_for_update(of=["self"], skip_locked=True)  # every host runs it
     for peak in unclaimed.filter(ends_at__lt=Now() - RETENTION).select_related("workload_class", "region"):
         event_log.record("peak.removed", peak.pk, **_build_event_data(peak))
         peak.delete()
-    # One that is warm stays warm, or a faster host joining for it would close the groups that were opened.
+    # Skip peaks that are already warm: a faster host that joined for one would otherwise close its groups.
     waiting = list(unclaimed.filter(warm_from__gt=Now()).annotate(lead=F("starts_at") - F("warm_from")))
     readiness_s = cache(supply.get_readiness_stages_s)
     for peak in waiting:
@@ -129,10 +132,12 @@ def refresh_peaks() -> None:
 
 
 def forecast_peaks(peaks: Iterable[Peak]) -> dict[int, PeakOutlook]:
-    """By id, for those that have not ended."""
-    wanted = {it.pk for it in peaks}
-    found: dict[int, PeakOutlook] = {}
+    """Return the outlook of each peak that has not ended, by id."""
+    wanted = {peak.pk for peak in peaks}
+    forecasts: dict[int, PeakOutlook] = {}
     for region in Region.objects.filter(pk__in=get_upcoming().filter(pk__in=wanted).values("region")):
         fleet, scheduled = supply.load_supply(region), list(get_upcoming().filter(region=region))
-        found |= {it.pk: peak_forecast.forecast_peak(fleet, it, scheduled) for it in scheduled if it.pk in wanted}
-    return found
+        forecasts |= {
+            peak.pk: peak_forecast.forecast_peak(fleet, peak, scheduled) for peak in scheduled if peak.pk in wanted
+        }
+    return forecasts

@@ -1,4 +1,4 @@
-"""A plan from typed figures, from a class's approved evidence and the real fleet, or from both."""
+"""Build a capacity plan from the request's figures, from a class's approved evidence and fleet, or from both."""
 
 import math
 from collections.abc import Iterator
@@ -67,10 +67,10 @@ class PlanRequest(Model):
 
 @dataclass
 class _ClassDefaults:
-    """What evidence and the fleet say."""
+    """The inputs that come from a class's evidence and its fleet."""
 
     figures: dict[str, Any] = field(default_factory=dict)
-    """By the names of the request's fields."""
+    """Keyed by the field names of PlanRequest."""
     members: list[ExistingHost] = field(default_factory=list)
     stages_s: dict[str, float] = field(default_factory=dict)
     slot_rate: float | None = None
@@ -78,119 +78,139 @@ class _ClassDefaults:
     notes: list[str] = field(default_factory=list)
 
 
-def _build_fleet_notes(fleet: RegionSupply, footing: ClassSupply) -> Iterator[str]:
-    if not footing.allowed:
-        yield f"No host serves the class {footing.workload_class} in {fleet.region} now."
+def _build_fleet_notes(fleet: RegionSupply, class_supply: ClassSupply) -> Iterator[str]:
+    if not class_supply.allowed:
+        yield f"No host serves the class {class_supply.workload_class} in {fleet.region} now."
     unmeasured, lowered = set(), set()
-    for host, allowed in footing.allowed.items():
-        measurement, found = footing.get_evidence_for(host)
+    for host, allowed in class_supply.allowed.items():
+        measurement, recommendation = class_supply.get_evidence_for(host)
         if measurement.shape != host.shape:
             unmeasured.add(f"Hosts of {host.shape} are unmeasured, and count at their limit of {allowed.per_host}.")
-        elif allowed.per_host < found.per_host:
+        elif allowed.per_host < recommendation.per_host:
             lowered.add(
-                f"On {host.shape} the limit is {allowed.per_host}, below the measured {found.per_host}, "
+                f"On {host.shape} the limit is {allowed.per_host}, below the measured {recommendation.per_host}, "
                 "and the rate is cut in proportion."
             )
     yield from sorted(unmeasured | lowered)
-    if any(it is not footing and it.allowed.keys() & footing.allowed.keys() for it in fleet.classes.values()):
+    if any(
+        other is not class_supply and other.allowed.keys() & class_supply.allowed.keys()
+        for other in fleet.classes.values()
+    ):
         yield "Other classes share these hosts, and this plan leaves them nothing."
 
 
-def _load_class_defaults(asked: PlanRequest) -> _ClassDefaults:
-    if asked.workload_class is None:
-        if asked.region:
+def _load_class_defaults(request: PlanRequest) -> _ClassDefaults:
+    if request.workload_class is None:
+        if request.region:
             raise Invalid("Goes with `class`.", "region")
         return _ClassDefaults()
-    workload_class = get_by_name(WorkloadClass.objects.all(), asked.workload_class, "class")
-    fleet = supply.load_supply(supply.get_class_region(workload_class, asked.region))
-    footing = fleet.classes[workload_class.pk]
-    if not footing.approved:
+    workload_class = get_by_name(WorkloadClass.objects.all(), request.workload_class, "class")
+    fleet = supply.load_supply(supply.get_class_region(workload_class, request.region))
+    class_supply = fleet.classes[workload_class.pk]
+    if not class_supply.approved:
         message = f"The class {workload_class} has no approved evidence in {fleet.region}."
         raise EvidenceMissing(f"{message} Measure it and approve a limit, or plan without a class.", "class")
-    best = footing.approved[0]
+    best = class_supply.approved[0]
     limit = best.measurement.requests.get(limit__isnull=False, limit__ended_at=None).limit
     assert limit is not None
     added = EffectiveLimit(limit.per_host, limit.per_group, limit.per_host)
-    rates = {name: offer.most for name, offer in footing.get_rate_capacities().items()}
+    rates = {name: capacity.limit for name, capacity in class_supply.get_rate_capacities().items()}
     figures = {
         "per_host_rate": best.slot_rate * limit.per_host,
-        "hosts": len(footing.allowed),
-        "mean_s": footing.mean_s,
-        "slot_memory_mb": best.found.slot_bytes / MB,
-        "shared_memory_mb": best.found.rest_bytes / MB,
-        "route_max_jobs": footing.route.max_jobs,
-        "route_max_starts_per_minute": footing.route.max_starts_per_minute,
-        "identities": None if math.isinf(footing.identity_slots) else footing.identity_slots,
-        "class_ceiling": footing.ceiling,
-        "database_connections": database_connections.count_available(footing.allowed),
+        "hosts": len(class_supply.allowed),
+        "mean_s": class_supply.mean_s,
+        "slot_memory_mb": best.recommendation.slot_bytes / MB,
+        "shared_memory_mb": best.recommendation.rest_bytes / MB,
+        "route_max_jobs": class_supply.route.max_jobs,
+        "route_max_starts_per_minute": class_supply.route.max_starts_per_minute,
+        "identities": None if math.isinf(class_supply.identity_slots) else class_supply.identity_slots,
+        "class_ceiling": class_supply.ceiling,
+        "database_connections": database_connections.count_available(class_supply.allowed),
         "connections_per_host": max(
-            database_connections.count_per_host(fleet, footing, it) for it in [added, *footing.allowed.values()]
+            database_connections.count_per_host(fleet, class_supply, host_limit)
+            for host_limit in [added, *class_supply.allowed.values()]
         ),
     }
     return _ClassDefaults(
         figures,
-        [ExistingHost(asked.per_host_rate or rates[it.name], it.failure_domain) for it in footing.allowed],
+        [ExistingHost(request.per_host_rate or rates[host.name], host.failure_domain) for host in class_supply.allowed],
         supply.get_readiness_stages_s(fleet.region.pk),
-        None if asked.mean_s else best.slot_rate,
-        list(dict.fromkeys([best.measurement, *(footing.get_evidence_for(it).measurement for it in footing.allowed)])),
-        list(_build_fleet_notes(fleet, footing)),
+        None if request.mean_s else best.slot_rate,
+        list(
+            dict.fromkeys(
+                [best.measurement, *(class_supply.get_evidence_for(host).measurement for host in class_supply.allowed)]
+            )
+        ),
+        list(_build_fleet_notes(fleet, class_supply)),
     )
 
 
-def _build_shared_limits(given: dict[str, Any], slot_rate: float | None) -> Iterator[SharedLimit]:
-    if most := given.get("route_max_jobs"):
-        yield SharedLimit("route", f"the route's {pluralize(most, 'job')} at once", most / given["mean_s"])
-    if most := given.get("route_max_starts_per_minute"):
-        yield SharedLimit("route", f"the route's {pluralize(most, 'start')} a minute", most / 60)
-    if most := given.get("identities"):
+def _build_shared_limits(values: dict[str, Any], slot_rate: float | None) -> Iterator[SharedLimit]:
+    if maximum := values.get("route_max_jobs"):
+        yield SharedLimit("route", f"the route's {pluralize(maximum, 'job')} at once", maximum / values["mean_s"])
+    if maximum := values.get("route_max_starts_per_minute"):
+        yield SharedLimit("route", f"the route's {pluralize(maximum, 'start')} a minute", maximum / 60)
+    if maximum := values.get("identities"):
         yield SharedLimit(
-            "identities", f"the identities, which allow {format_number(most)} at once", most / given["mean_s"]
+            "identities", f"the identities, which allow {format_number(maximum)} at once", maximum / values["mean_s"]
         )
-    if most := given.get("class_ceiling"):
-        # Where the site is the bottleneck, what one host was confirmed to hold is all that the fleet will.
-        rate = most * slot_rate if slot_rate else most / given["mean_s"]
-        yield SharedLimit("class", f"the class's fleet-wide ceiling of {pluralize(most, 'job')} at once", rate)
-    if (most := given.get("database_connections")) is not None:
-        each = given.get("connections_per_host", database_connections.PER_HOST + database_connections.PER_GROUP)
-        what = f"the database's {pluralize(most, 'free connection')} ({pluralize(most // each, 'host')} at {each} each)"
-        yield SharedLimit("database", what, hosts=most // each)
-    if most := given.get("max_hosts"):
-        yield SharedLimit("max_hosts", f"the stated maximum of {pluralize(most, 'host')}", hosts=most)
+    if maximum := values.get("class_ceiling"):
+        # If the site is the bottleneck, the whole fleet can do no more than the rate confirmed on one host.
+        rate = maximum * slot_rate if slot_rate else maximum / values["mean_s"]
+        yield SharedLimit("class", f"the class's fleet-wide ceiling of {pluralize(maximum, 'job')} at once", rate)
+    if (maximum := values.get("database_connections")) is not None:
+        each = values.get("connections_per_host", database_connections.PER_HOST + database_connections.PER_GROUP)
+        free, hosts = pluralize(maximum, "free connection"), maximum // each
+        yield SharedLimit("database", f"the database's {free} ({pluralize(hosts, 'host')} at {each} each)", hosts=hosts)
+    if maximum := values.get("max_hosts"):
+        yield SharedLimit("max_hosts", f"the stated maximum of {pluralize(maximum, 'host')}", hosts=maximum)
 
 
-def _validate(given: dict[str, Any]) -> None:
-    if "per_host_rate" not in given:
+def _validate(values: dict[str, Any]) -> None:
+    if "per_host_rate" not in values:
         raise Invalid("This field is required, unless `class` is given.", "per_host_rate")
-    if given.get("lose_hosts", 0) > given.get("hosts", math.inf):
-        raise Invalid(f"Must be at most the number of hosts, which is {given['hosts']}.", "lose_hosts")
+    if values.get("lose_hosts", 0) > values.get("hosts", math.inf):
+        raise Invalid(f"Must be at most the number of hosts, which is {values['hosts']}.", "lose_hosts")
     needs = dict.fromkeys(_FIELDS_NEEDING_MEAN, "mean_s")
     needs |= {"shared_memory_mb": "slot_memory_mb", "connections_per_host": "database_connections"}
     for name, needed in needs.items():
-        if name in given and needed not in given:
+        if name in values and needed not in values:
             raise Invalid(f"This field is required with `{name}`.", needed)
 
 
-def build_plan(asked: PlanRequest) -> CapacityPlan:
-    known = _load_class_defaults(asked)
-    given = {name: it for name, it in known.figures.items() if it is not None} | asked.model_dump(exclude_none=True)
-    _validate(given)
-    stages_s = {f"stage {at}": it for at, it in enumerate(asked.stages_s or [], 1)} or known.stages_s
-    figures = PlanInputs(
-        peak_rate=asked.peak_rate,
-        per_host_rate=given["per_host_rate"],
-        hosts=given.get("hosts"),
-        lose_hosts=given.get("lose_hosts", min(1, given.get("hosts", 1))),
-        members=known.members,
-        hosts_per_domain=asked.hosts_per_domain,
-        mean_s=given.get("mean_s"),
-        slot_memory_mb=given.get("slot_memory_mb"),
-        shared_memory_mb=given.get("shared_memory_mb", 0),
-        stages_s=({"provisioning": asked.provisioning_s} if asked.provisioning_s else {}) | stages_s,
-        bounds=list(_build_shared_limits(given, known.slot_rate)),
+def build_plan(request: PlanRequest) -> CapacityPlan:
+    defaults = _load_class_defaults(request)
+    values = {name: value for name, value in defaults.figures.items() if value is not None} | request.model_dump(
+        exclude_none=True
     )
-    stale = [f"{it} is stale. {change.message}" for it in known.measurements for change in conditions.find_changes(it)]
-    notes = [*stale, *known.notes]
-    if known.members and given["hosts"] > len(known.members) and not asked.hosts_per_domain:
+    _validate(values)
+    stages_s = {
+        f"stage {number}": seconds for number, seconds in enumerate(request.stages_s or [], 1)
+    } or defaults.stages_s
+    inputs = PlanInputs(
+        peak_rate=request.peak_rate,
+        per_host_rate=values["per_host_rate"],
+        hosts=values.get("hosts"),
+        lose_hosts=values.get("lose_hosts", min(1, values.get("hosts", 1))),
+        members=defaults.members,
+        hosts_per_domain=request.hosts_per_domain,
+        mean_s=values.get("mean_s"),
+        slot_memory_mb=values.get("slot_memory_mb"),
+        shared_memory_mb=values.get("shared_memory_mb", 0),
+        stages_s=({"provisioning": request.provisioning_s} if request.provisioning_s else {}) | stages_s,
+        bounds=list(_build_shared_limits(values, defaults.slot_rate)),
+    )
+    stale = [
+        f"{measurement} is stale. {change.message}"
+        for measurement in defaults.measurements
+        for change in conditions.find_changes(measurement)
+    ]
+    notes = [*stale, *defaults.notes]
+    if defaults.members and values["hosts"] > len(defaults.members) and not request.hosts_per_domain:
         notes.append("Added hosts are taken to be of the measured shape, and outside today's largest failure domain.")
-    about = {"measurements": [it.pk for it in known.measurements], "stale": bool(stale), "notes": notes}
-    return arithmetic.compute_plan(figures).model_copy(update=about)
+    about = {
+        "measurements": [measurement.pk for measurement in defaults.measurements],
+        "stale": bool(stale),
+        "notes": notes,
+    }
+    return arithmetic.compute_plan(inputs).model_copy(update=about)

@@ -1,4 +1,4 @@
-"""What a region's classes have lately been asked to do. Each statement reads a bounded part of an index."""
+"""Read the recent arrivals, queues and job times of a region's classes. Each query reads a bounded number of rows."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from apps.capacity.planner.demand import ARRIVAL_WINDOW_S, JobCounts
 from apps.core.db import raw_sql
 
 MAX_QUEUED_COUNTED = 10_000
-"""Of a class's queued jobs."""
+"""The count of a class's queued jobs stops here."""
 _SAMPLE_SIZE = 1000
 
 # Attempts that still run count with their time so far, or a class of long jobs would have no time until one ended.
@@ -59,14 +59,14 @@ _RUNNING = """
 class ClassHistory(NamedTuple):
     mean_s: float | None
     identity_share: float | None
-    """Of its latest jobs, those that named an identity."""
+    """The share of the class's latest jobs that named an identity."""
     identities: int
 
 
 class ClassActivity(NamedTuple):
     traffic: dict[int | None, JobCounts]
     running_elsewhere: int
-    """In other regions, under the same fleet-wide ceiling."""
+    """Jobs in other regions, which count against the same fleet-wide ceiling."""
 
 
 def get_class_history(class_ids: list[int]) -> dict[int, ClassHistory]:
@@ -87,4 +87,4 @@ def get_class_activity(region_id: int, class_ids: list[int]) -> dict[int, ClassA
             traffic[class_id][identity] = traffic[class_id][identity]._replace(running=count)
         else:
             elsewhere[class_id] += count
-    return {it: ClassActivity(dict(traffic[it]), elsewhere[it]) for it in class_ids}
+    return {class_id: ClassActivity(dict(traffic[class_id]), elsewhere[class_id]) for class_id in class_ids}

@@ -1,4 +1,4 @@
-"""A region's hosts, and what each can do for each class. It is read once, and the rest of the planner asks it."""
+"""Load a region's hosts and their capacity for each class, once, for the rest of the planner."""
 
 import math
 from collections import defaultdict
@@ -25,29 +25,31 @@ _MIN_JOB_S = 0.001
 
 class ApprovedEvidence(NamedTuple):
     measurement: Measurement
-    found: Recommendation
+    recommendation: Recommendation
 
     @property
     def slot_rate(self) -> float:
-        """A limit that was lowered since keeps this rate for each slot, which errs low: fewer jobs each run faster."""
-        return self.found.confirmed_rate / self.found.per_host
+        """The confirmed rate per slot. For a lowered limit this is conservative, since fewer jobs each run faster."""
+        return self.recommendation.confirmed_rate / self.recommendation.per_host
 
 
 @dataclass(frozen=True)
 class ClassSupply:
-    """One class in one region."""
+    """One class's route, limits and evidence in one region."""
 
     workload_class: WorkloadClass
     route: Route
     allowed: dict[Host, EffectiveLimit]
-    """On the hosts that serve it. A reserved one counts, since it comes back."""
+    """The limit on each host that serves the class. Reserved hosts count, since they return to service."""
     approved: list[ApprovedEvidence]
-    """The best first: of the active release, of a shape that is in use, the newest."""
+    """Ordered by preference: the active release, then a host shape that is in use, then the newest."""
     ceiling: int | None
     history: recent_activity.ClassHistory
 
     def get_evidence_for(self, host: Host) -> ApprovedEvidence:
-        return next((it for it in self.approved if it.measurement.shape == host.shape), self.approved[0])
+        return next(
+            (approved for approved in self.approved if approved.measurement.shape == host.shape), self.approved[0]
+        )
 
     @property
     def observed_s(self) -> float | None:
@@ -55,12 +57,12 @@ class ClassSupply:
 
     @property
     def mean_s(self) -> float | None:
-        """As approved, or else as observed."""
-        return max(_MIN_JOB_S, self.approved[0].found.mean_s) if self.approved else self.observed_s
+        """The mean job time from approved evidence, or else the observed one."""
+        return max(_MIN_JOB_S, self.approved[0].recommendation.mean_s) if self.approved else self.observed_s
 
     @property
     def identity_slots(self) -> float:
-        """The jobs at once that its identities allow. With no job to go by, each is taken to need one."""
+        """The concurrency that the identities allow. With no history, every job is assumed to need one."""
         share = 1 if self.history.identity_share is None else self.history.identity_share
         return self.history.identities / share if self.history.identities and share else math.inf
 
@@ -70,7 +72,7 @@ class ClassSupply:
         return RouteLimits(route.name, route.max_jobs or math.inf, (route.max_starts_per_minute or math.inf) / 60)
 
     def get_slot_capacities(self) -> dict[str, HostCapacity]:
-        return {host.name: HostCapacity(it.per_host, it.carried) for host, it in self.allowed.items()}
+        return {host.name: HostCapacity(limit.per_host, limit.carried) for host, limit in self.allowed.items()}
 
     def slot_rate(self, host: Host | None = None) -> float:
         if self.approved:
@@ -80,8 +82,8 @@ class ClassSupply:
 
     def get_rate_capacities(self) -> dict[str, HostCapacity]:
         return {
-            host.name: HostCapacity(it.per_host * self.slot_rate(host), it.carried * self.slot_rate(host))
-            for host, it in self.allowed.items()
+            host.name: HostCapacity(limit.per_host * self.slot_rate(host), limit.carried * self.slot_rate(host))
+            for host, limit in self.allowed.items()
         }
 
 
@@ -94,8 +96,8 @@ class RegionSupply:
 
 
 def get_class_region(workload_class: WorkloadClass, name: str | None) -> Region:
-    """By default, where its jobs go when they name none."""
-    regions = [it.region for it in workload_class.class_routes.select_related("region")]
+    """Return the named region, or else the class's default one. The class must have a route there."""
+    regions = [class_route.region for class_route in workload_class.class_routes.select_related("region")]
     region = get_by_name(Region.objects.all(), name, "region") if name else next(iter(regions), None)
     if region is None or region not in regions:
         raise Invalid(f"The class {workload_class} has no route in {region or 'any region'}.", "region")
@@ -103,7 +105,7 @@ def get_class_region(workload_class: WorkloadClass, name: str | None) -> Region:
 
 
 def get_readiness_stages_s(region_id: int) -> dict[str, float]:
-    """The slow case of each stage, among the hosts that became ready last. Those that have left count too."""
+    """Return the longest time of each readiness stage among the latest hosts, including those that have left."""
     ready = Host.objects.filter(region=region_id).exclude(ready_at=None).order_by("-ready_at")
     return arithmetic.get_slowest_stages(list(ready.values_list("stages_s", flat=True)[:_READINESS_SAMPLE_SIZE]))
 
@@ -113,21 +115,21 @@ def _load_approved_evidence(
 ) -> dict[int, list[ApprovedEvidence]]:
     cited = Measurement.objects.filter(region=region, requests__limit__isnull=False, requests__limit__ended_at=None)
     by_class = defaultdict(list)
-    for it in sorted(
+    for measurement in sorted(
         cited,
-        key=lambda it: (
-            it.release_id != in_force.get_active_release_id(it.workload_class_id),
-            it.shape not in shapes,
-            -it.pk,
+        key=lambda row: (
+            row.release_id != in_force.get_active_release_id(row.workload_class_id),
+            row.shape not in shapes,
+            -row.pk,
         ),
     ):
-        if found := it.evidence.recommendation:
-            by_class[it.workload_class_id].append(ApprovedEvidence(it, found))
+        if recommendation := measurement.evidence.recommendation:
+            by_class[measurement.workload_class_id].append(ApprovedEvidence(measurement, recommendation))
     return by_class
 
 
 def holds_release(host: Host, class_id: int, in_force: LimitsInForce) -> bool:
-    return any(it.pk == in_force.get_active_release_id(class_id) for it in host.releases.all())
+    return any(release.pk == in_force.get_active_release_id(class_id) for release in host.releases.all())
 
 
 def load_supply(region: Region) -> RegionSupply:
@@ -139,17 +141,21 @@ def load_supply(region: Region) -> RegionSupply:
         .defer("workload_class__representative")
         .order_by("workload_class__name")
     )
-    approved = _load_approved_evidence(region, in_force, {it.shape for it in serving})
-    habits = recent_activity.get_class_history([it.workload_class_id for it in class_routes])
+    approved = _load_approved_evidence(region, in_force, {host.shape for host in serving})
+    habits = recent_activity.get_class_history([class_route.workload_class_id for class_route in class_routes])
     classes = {}
     for class_route in class_routes:
-        own, class_id = class_route.workload_class, class_route.workload_class_id
-        able = [it for it in serving if eligibility.may_run(it, own) and holds_release(it, class_id, in_force)]
+        workload_class, class_id = class_route.workload_class, class_route.workload_class_id
+        able = [
+            host
+            for host in serving
+            if eligibility.may_run(host, workload_class) and holds_release(host, class_id, in_force)
+        ]
         anywhere = limits.resolve(
             in_force.limits.get(class_id, ()), region.pk, in_force.get_active_release_id(class_id), "", 1
         )
-        allowed = {it: in_force.get_configured_limit(it, class_id) for it in able}
+        allowed = {host: in_force.get_configured_limit(host, class_id) for host in able}
         classes[class_id] = ClassSupply(
-            own, class_route.route, allowed, approved.get(class_id, []), anywhere.ceiling, habits[class_id]
+            workload_class, class_route.route, allowed, approved.get(class_id, []), anywhere.ceiling, habits[class_id]
         )
     return RegionSupply(region, serving, in_force, classes)

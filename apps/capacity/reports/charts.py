@@ -1,4 +1,4 @@
-"""A measurement's steps as inline SVG. It needs no script, and its colours read on light and dark. Pure."""
+"""Draw a measurement's steps as inline SVG charts, which need no script and suit light and dark themes."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,13 +16,13 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 52, WIDTH - 14, 22, HEIGHT - 38
 _LABEL_WIDTH = 24
 _LETTER_WIDTH = 7.5
 _OFF_SCALE_FACTOR = 4
-"""A level this many times above every point is left off the scale, where it would flatten them."""
+"""A reference line more than this many times the highest point is not drawn, since it would flatten the data."""
 _BLUE, _VIOLET, _GREEN, _AMBER, _RED = "#2f8fd0", "#a06be0", "#16a34a", "#d97706", "#ef4444"
 _GREY = "#8592a3"
 
 
 class Stroke(NamedTuple):
-    """Lines differ by more than their colour."""
+    """A line's name and style. Lines differ in their dashes as well as their colour."""
 
     name: str
     colour: str
@@ -35,12 +35,11 @@ class Series(NamedTuple):
 
 
 class ReferenceLine(NamedTuple):
-    """A straight line across the chart."""
+    """A horizontal or vertical line across the chart."""
 
     stroke: Stroke
     at: float
     label: str = ""
-    """Stands beside it."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,9 @@ class Chart:
 
 
 def draw_measurement_charts(evidence: Evidence, change: tuple[int, int] | None = None) -> list[Chart]:
-    """`change` is the old limit and the new one of a request."""
+    """Return the four charts. `change` is the old and the new limit of a request, to mark on them."""
     steps, marks = (
-        sorted(evidence.steps, key=lambda it: it.concurrency),
+        sorted(evidence.steps, key=lambda step: step.concurrency),
         list(_build_concurrency_marks(evidence, change)),
     )
     p95_s, memory = evidence.objectives.p95_s, evidence.memory_bytes / MB
@@ -69,7 +68,7 @@ def draw_measurement_charts(evidence: Evidence, change: tuple[int, int] | None =
         Series(Stroke("p95", _BLUE), _total_seconds_getter("p95")),
         Series(Stroke("p50", _VIOLET, "4 3"), _total_seconds_getter("p50")),
     ]
-    throughput = [Series(Stroke("Correctly completed", _BLUE), lambda it: it.jobs_per_s)]
+    throughput = [Series(Stroke("Correctly completed", _BLUE), lambda step: step.jobs_per_s)]
     return [
         _draw_chart("Throughput", "jobs/s", steps, throughput, [], marks),
         _draw_chart("Latency", "s", steps, latency, objective, marks),
@@ -79,13 +78,13 @@ def draw_measurement_charts(evidence: Evidence, change: tuple[int, int] | None =
 
 
 def _total_seconds_getter(percentile: str) -> Callable[[Step], float | None]:
-    return lambda it: getattr(it.phases_ms["total"], percentile) / 1000 if "total" in it.phases_ms else None
+    return lambda step: getattr(step.phases_ms["total"], percentile) / 1000 if "total" in step.phases_ms else None
 
 
 def _build_memory_series(figure: str) -> list[Series]:
     return [
-        Series(Stroke("At peak", _BLUE), lambda it: getattr(it.usage, f"{figure}_at_peak_bytes") / MB),
-        Series(Stroke("At rest", _VIOLET, "4 3"), lambda it: getattr(it.usage, f"{figure}_at_rest_bytes") / MB),
+        Series(Stroke("At peak", _BLUE), lambda step: getattr(step.usage, f"{figure}_at_peak_bytes") / MB),
+        Series(Stroke("At rest", _VIOLET, "4 3"), lambda step: getattr(step.usage, f"{figure}_at_rest_bytes") / MB),
     ]
 
 
@@ -99,16 +98,16 @@ def _build_concurrency_marks(evidence: Evidence, change: tuple[int, int] | None)
         yield ReferenceLine(
             Stroke(f"Recommended limit: {recommended.per_host}", _GREEN), recommended.per_host, "Recommended"
         )
-    lowest = min((it.concurrency for it in evidence.steps if it.missed), default=None)
+    lowest = min((step.concurrency for step in evidence.steps if step.missed), default=None)
     if failed := (recommended and recommended.failed_at) or lowest:
         yield ReferenceLine(Stroke(f"Failing step: {failed}", _RED, "2 3"), failed, "Fails")
 
 
 def compute_ticks(highest: float) -> list[float]:
-    """Round numbers, from 0 to the first that is not below `highest`."""
+    """Return round axis values, from 0 to the first that is not below `highest`."""
     highest = highest or 1
     power = 10.0 ** math.floor(math.log10(highest / 5))
-    gap = next(it * power for it in (1, 2, 5, 10, 20) if 5 * it * power >= highest)
+    gap = next(factor * power for factor in (1, 2, 5, 10, 20) if 5 * factor * power >= highest)
     return [number * gap for number in range(math.ceil(highest / gap) + 1)]
 
 
@@ -137,25 +136,28 @@ def _draw_chart(
     marks: Sequence[ReferenceLine],
 ) -> Chart:
     points = {
-        line.stroke: [(it.concurrency, value) for it in steps if (value := line.value(it)) is not None]
+        line.stroke: [(step.concurrency, value) for step in steps if (value := line.value(step)) is not None]
         for line in lines
     }
-    highest = max((value for found in points.values() for _, value in found), default=0)
-    near = [it for it in levels if not highest or it.at <= _OFF_SCALE_FACTOR * highest]
-    heights = compute_ticks(1.05 * max([highest, *(it.at for it in near)]))
-    scale = _Scale(1.05 * max([1, *(it.concurrency for it in steps), *(it.at for it in marks)]), heights[-1])
+    highest = max((value for series_points in points.values() for _, value in series_points), default=0)
+    visible_levels = [level for level in levels if not highest or level.at <= _OFF_SCALE_FACTOR * highest]
+    heights = compute_ticks(1.05 * max([highest, *(level.at for level in visible_levels)]))
+    scale = _Scale(1.05 * max([1, *(step.concurrency for step in steps), *(mark.at for mark in marks)]), heights[-1])
     parts = [
-        *_draw_axes(scale, heights, [it.concurrency for it in steps]),
-        *(_draw_polyline(it.stroke, [(_LEFT, scale.y(it.at)), (_RIGHT, scale.y(it.at))]) for it in near),
-        *(_draw_polyline(it.stroke, [(scale.x(it.at), _TOP), (scale.x(it.at), _BOTTOM)]) for it in marks),
+        *_draw_axes(scale, heights, [step.concurrency for step in steps]),
+        *(
+            _draw_polyline(level.stroke, [(_LEFT, scale.y(level.at)), (_RIGHT, scale.y(level.at))])
+            for level in visible_levels
+        ),
+        *(_draw_polyline(mark.stroke, [(scale.x(mark.at), _TOP), (scale.x(mark.at), _BOTTOM)]) for mark in marks),
         *_draw_mark_labels(scale, marks),
         *(part for stroke, found in reversed(points.items()) for part in _draw_series(scale, stroke, found, unit)),
     ]
     if not any(points.values()):
         nothing = "No job has completed" if steps else "No step has finished"
         parts.append(svg_text((_LEFT + _RIGHT) / 2, (_TOP + _BOTTOM) / 2 - 8, nothing))
-    told = [
-        f"{stroke.name}: {'; '.join(_describe_point(*it, unit) for it in found) or 'none'}."
+    descriptions = [
+        f"{stroke.name}: {'; '.join(_describe_point(*point, unit) for point in found) or 'none'}."
         for stroke, found in points.items()
     ]
     svg = format_html(
@@ -164,11 +166,15 @@ def _draw_chart(
         WIDTH,
         HEIGHT,
         name,
-        " ".join([*told, *(f"{it.stroke.name}." for it in (*levels, *marks))]),
-        format_html_join("", "{}", ((it,) for it in parts)),
+        " ".join([*descriptions, *(f"{reference.stroke.name}." for reference in (*levels, *marks))]),
+        format_html_join("", "{}", ((part,) for part in parts)),
     )
-    keys = [(it, it.name) for it in points] + [
-        (it.stroke, it.stroke.name + ("" if it in (*near, *marks) else ", above the chart")) for it in (*levels, *marks)
+    keys = [(stroke, stroke.name) for stroke in points] + [
+        (
+            reference.stroke,
+            reference.stroke.name + ("" if reference in (*visible_levels, *marks) else ", above the chart"),
+        )
+        for reference in (*levels, *marks)
     ]
     legend = format_html_join(
         " ",
@@ -196,19 +202,19 @@ def _draw_axes(scale: _Scale, heights: Sequence[float], concurrencies: Sequence[
 
 
 def _draw_mark_labels(scale: _Scale, marks: Sequence[ReferenceLine]) -> Iterator[SafeString]:
-    """Above their lines, and moved aside where two would overlap. Lines at one place share a label."""
-    places = sorted({it.at for it in marks})
-    labels = [", ".join(it.label for it in marks if it.at == place).capitalize() for place in places]
-    widths = [_LETTER_WIDTH * (len(it) + 1) for it in labels]
+    """Draw each mark's label above its line, shifted to avoid overlaps. Marks at one position share a label."""
+    places = sorted({mark.at for mark in marks})
+    labels = [", ".join(mark.label for mark in marks if mark.at == place).capitalize() for place in places]
+    widths = [_LETTER_WIDTH * (len(label) + 1) for label in labels]
     free = 0.0
-    for at, place in enumerate(places):
-        start = min(max(free, scale.x(place) - widths[at] / 2), WIDTH - sum(widths[at:]))
-        free = start + widths[at]
-        yield svg_text(round(start + widths[at] / 2, 1), _TOP - 7, labels[at])
+    for index, place in enumerate(places):
+        start = min(max(free, scale.x(place) - widths[index] / 2), WIDTH - sum(widths[index:]))
+        free = start + widths[index]
+        yield svg_text(round(start + widths[index] / 2, 1), _TOP - 7, labels[index])
 
 
 def _draw_series(scale: _Scale, stroke: Stroke, points: Sequence[tuple[int, float]], unit: str) -> Iterator[SafeString]:
-    yield _draw_polyline(stroke, [(scale.x(at), scale.y(value)) for at, value in points])
+    yield _draw_polyline(stroke, [(scale.x(concurrency), scale.y(value)) for concurrency, value in points])
     for at, value in points:
         dot = '<circle cx="{}" cy="{}" r="3.5" fill="{}"><title>{}: {}</title></circle>'
         yield format_html(

@@ -1,4 +1,4 @@
-"""The base of commands that show a document, as text or as JSON."""
+"""The base class and helpers of commands that print a report, as text or as JSON."""
 
 import argparse
 import json
@@ -20,18 +20,18 @@ M = TypeVar("M", bound=Model)
 
 
 class ReportCommand(ActingCommand):
-    """With `--json`, its standard output is one document, also when it is refused."""
+    """A command whose standard output with `--json` is exactly one JSON document, even when it fails."""
 
     as_json = has_printed = False
     error_defaults: dict[str, None] = {"id": None}
-    """The fields that a script looks at first."""
+    """The fields of an error document besides `error`: those that a script reads first."""
 
     def handle(self, *args: Any, **options: Any) -> None:
         self.as_json = options["json"]
         try:
             super().handle(*args, **options)
         except Refusal as refusal:
-            refusal.faults = [_name_option_in_fault(it, options) for it in refusal.faults]
+            refusal.faults = [_name_option_in_fault(fault, options) for fault in refusal.faults]
             if not self.has_printed:
                 self.print_report({**self.error_defaults, "error": {"code": refusal.code, "message": str(refusal)}}, [])
             raise
@@ -59,7 +59,7 @@ class ReportCommand(ActingCommand):
 
 
 def _name_option_in_fault(fault: ErrorDetail, options: dict[str, Any]) -> ErrorDetail:
-    """Services name the API's field, where the person typed an option."""
+    """Return the fault with the API's field name replaced by the command-line option that the user typed."""
     if fault.field not in options:
         return fault if fault.field.startswith("--") else ErrorDetail((), fault.message)
     return ErrorDetail(("--" + fault.field.replace("_", "-"),), fault.message)
@@ -73,6 +73,6 @@ def add_subcommand(actions: "argparse._SubParsersAction[CommandParser]", name: s
 
 
 def get_by_id(rows: QuerySet[M], number: int) -> M:
-    if (found := rows.filter(pk=number).first()) is None:
+    if (row := rows.filter(pk=number).first()) is None:
         raise NotFound(f"There is no {rows.model._meta.verbose_name} {number}.")
-    return found
+    return row

@@ -1,4 +1,4 @@
-"""Parts of the sentences that people read. Pure."""
+"""Format counts, lists, durations, times and commands for messages."""
 
 import shlex
 from collections.abc import Sequence
@@ -17,10 +17,10 @@ def join_truncated(names: Sequence[str], limit: int = 5) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """In the largest unit that it has two of."""
+    """Format a duration in the largest unit of which it has at least two, as in `119 s` or `2.5 min`."""
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
-    size, unit = next((it for it in _UNITS if seconds >= 2 * it[0]), (1, "s"))
+    size, unit = next((pair for pair in _UNITS if seconds >= 2 * pair[0]), (1, "s"))
     return f"{round(seconds / size, 1 if size == 1 or seconds < 10 * size else 0):g} {unit}"
 
 
@@ -34,5 +34,5 @@ def format_command(*words: object) -> str:
 
 
 def escape_unprintable(text: str) -> str:
-    """A page's words, with no escape sequence for the terminal to obey."""
+    """Replace control characters with their escaped form, so that a terminal does not interpret them."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

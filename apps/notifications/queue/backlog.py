@@ -1,4 +1,4 @@
-"""Keeping deliveries bounded in number and in age."""
+"""Limit the number and the age of waiting deliveries, and delete old ones."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -17,12 +17,12 @@ from apps.notifications.models import Delivery, DeliveryState, FailureReason, Re
 
 
 class BacklogLimits(NamedTuple):
-    each: int
+    per_receiver: int
     overall: int
 
 
 LIMITS = {False: BacklogLimits(10_000, 100_000), True: BacklogLimits(1000, 10_000)}
-"""By urgency, so that no flood of other events pushes an alert out."""
+"""Keyed by whether deliveries are urgent, so that a flood of other events cannot displace an alert."""
 MAX_AGE = timedelta(days=1)
 MAX_DELAY = timedelta(minutes=10)
 RETENTION = {DeliveryState.DELIVERED: timedelta(days=3), DeliveryState.GIVEN_UP: timedelta(days=14)}
@@ -31,7 +31,7 @@ _BATCH_SIZE = 5000
 
 
 def lock() -> None:
-    """For every change to deliveries, receivers and lanes that takes more than one statement."""
+    """Take the lock that guards every multi-statement change to deliveries, receivers and lanes."""
     advisory_locks.acquire("deliveries")
 
 
@@ -40,15 +40,15 @@ def get_waiting() -> QuerySet[Delivery]:
 
 
 def count_by_receiver(is_urgent: bool) -> dict[int, int]:
-    """By receiver."""
+    """Return the number of waiting deliveries by receiver id."""
     return dict(get_waiting().filter(is_urgent=is_urgent).values_list("receiver").annotate(size=Count("*")))
 
 
 def compute_excess(backlogs: Mapping[int, int], bounds: BacklogLimits) -> dict[int, int]:
-    """What each receiver must lose. The longest backlogs pay, so dead receivers cost a live one nothing."""
+    """Return how many deliveries to drop for each receiver. The longest backlogs are cut first."""
     room, over = bounds.overall, {}
-    for at, (receiver, size) in enumerate(sorted(backlogs.items(), key=lambda it: it[1])):
-        kept = min(size, bounds.each, room // (len(backlogs) - at))
+    for index, (receiver, size) in enumerate(sorted(backlogs.items(), key=lambda item: item[1])):
+        kept = min(size, bounds.per_receiver, room // (len(backlogs) - index))
         room -= kept
         if kept < size:
             over[receiver] = size - kept
@@ -62,16 +62,16 @@ def trim(is_urgent: bool) -> None:
 
 
 def give_up(deliveries: QuerySet[Delivery], reason: Reason, error: str = "") -> None:
-    """The caller holds the lock."""
+    """Mark the waiting deliveries as given up, and record the failure. The caller holds the lock."""
     doomed = deliveries.filter(state=DeliveryState.WAITING)
     by_receiver = defaultdict(list)
     for receiver_id, pk in doomed.values_list("receiver", "pk"):
         by_receiver[receiver_id].append(pk)
     counts: Counter[str] = Counter()
     for receiver in Receiver.objects.filter(pk__in=by_receiver).select_related("subscription"):
-        its = Delivery.objects.filter(pk__in=by_receiver[receiver.pk], state=DeliveryState.WAITING)
-        counts[str(receiver)] += its.update(state=DeliveryState.GIVEN_UP, reason=reason, ended_at=Now())
-        if reason not in (Reason.DISABLED, Reason.RESTORED):  # which say nothing about the receiver
+        of_receiver = Delivery.objects.filter(pk__in=by_receiver[receiver.pk], state=DeliveryState.WAITING)
+        counts[str(receiver)] += of_receiver.update(state=DeliveryState.GIVEN_UP, reason=reason, ended_at=Now())
+        if reason not in (Reason.DISABLED, Reason.RESTORED):  # these are not the receiver's failures
             subscription_health.record_failure(receiver.pk, FailureReason(reason), error)
     for name, count in counts.items():
         event_log.record("delivery.given_up", name, reason=reason, deliveries=count)
@@ -93,7 +93,7 @@ def check_receivers() -> None:
 
 
 def delete_old_deliveries() -> bool:
-    """Gives up what is too old, and removes what ended long ago. Says whether more is due."""
+    """Give up deliveries that waited too long, and delete those past retention. Return true if more remain."""
     if not Receiver.objects.exists():
         return False
     with transaction.atomic():
@@ -114,9 +114,9 @@ def delete_old_deliveries() -> bool:
 @dataclass(frozen=True)
 class BacklogStats:
     by_state: dict[str, int]
-    """The deliveries that are kept."""
+    """The number of stored deliveries in each state."""
     oldest_due_s: float
-    """How long the oldest has waited for its lane. Back-off, and its receiver's time aside, do not count."""
+    """How long the oldest due delivery has waited for its lane, not counting back-off or time set aside."""
 
 
 def get_stats() -> BacklogStats:

@@ -1,4 +1,4 @@
-"""Turning events into deliveries, and dealing those to the lanes."""
+"""Create deliveries from the events in the outbox, and assign them to lanes."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -51,32 +51,34 @@ def get_subscriptions() -> QuerySet[Subscription]:
 
 @transaction.atomic
 def dispatch_events() -> bool:
-    """Deals with one batch, and says whether there may be more."""
+    """Create the deliveries for one batch of events. Return true if there may be more."""
     backlog.lock()
     taken = event_log.take_unread(EventReader.NOTIFICATIONS, BATCH_SIZE)
-    offered = [event for event in taken if event.kind in event_types.MESSAGES]
-    if offered and _has_receivers(offered):
-        enqueue(list(_build_deliveries(offered)))
+    subscribable = [event for event in taken if event.kind in event_types.MESSAGES]
+    if subscribable and _has_receivers(subscribable):
+        enqueue(list(_build_deliveries(subscribable)))
     return len(taken) == BATCH_SIZE
 
 
 def _has_receivers(offered: Sequence[Event]) -> bool:
-    """Most events are the ends of jobs that nobody has asked about."""
+    """Return true if any subscription or job webhook may want these events. Most events have no receiver."""
     [(patterns, has_webhook)] = raw_sql.fetch_all(
-        _HEARERS, [[it.subject for it in offered if it.kind.startswith("job.")]]
+        _HEARERS, [[event.subject for event in offered if event.kind.startswith("job.")]]
     )
     if patterns and any(event.kind == event_types.FAILING for event in offered):
         return True
-    return has_webhook or any(event_types.is_wanted(patterns, kind) for kind in {it.kind for it in offered})
+    return has_webhook or any(event_types.is_wanted(patterns, kind) for kind in {event.kind for event in offered})
 
 
 def _build_deliveries(offered: Sequence[Event]) -> Iterator[Delivery]:
-    chosen = [(it, set(it.class_names)) for it in get_subscriptions().filter(enabled=True).order_by("pk")]
+    chosen = [(row, set(row.class_names)) for row in get_subscriptions().filter(enabled=True).order_by("pk")]
     wanted = {
-        kind for kind in {it.kind for it in offered} if any(event_types.matches(s.events, kind) for s, _ in chosen)
+        kind
+        for kind in {event.kind for event in offered}
+        if any(event_types.matches(s.events, kind) for s, _ in chosen)
     }
     jobs = _load_jobs(offered, wanted)
-    identities = [it.subject for it in offered if it.kind.startswith("identity.") and it.kind in wanted]
+    identities = [event.subject for event in offered if event.kind.startswith("identity.") and event.kind in wanted]
     class_of = dict(Identity.objects.filter(name__in=identities).values_list("name", "workload_class__name"))
     origins: dict[str, Receiver] = {}
     for event in offered:
@@ -89,7 +91,7 @@ def _build_deliveries(offered: Sequence[Event]) -> Iterator[Delivery]:
         elif event.kind.startswith("class."):
             data = data | {"class": event.subject}
         elif event.kind.startswith("identity."):
-            # One that has been deleted has its class only in the event.
+            # A deleted identity's class is only in the event.
             data = data | {"class": class_of.get(event.subject) or data.get("changes", {}).get("class", {}).get("from")}
         about = set(data.get("classes") or filter(None, [data.get("class")]))
         for subscription, classes in chosen:
@@ -97,26 +99,26 @@ def _build_deliveries(offered: Sequence[Event]) -> Iterator[Delivery]:
             if is_in_scope and subscription_health.should_receive(subscription, event.kind, event.subject):
                 yield build_delivery(subscription.receiver, event, data)
         if url:
-            # Apart for each class, since teams that use one service share its origin and not its rate limits.
+            # One receiver per class, since teams that use the same service share its origin but not its rate limits.
             if (origin := f"{get_origin(url)} {data['class']}") not in origins:
                 origins[origin], _ = Receiver.objects.get_or_create(subscription=None, origin=origin)
             yield build_delivery(origins[origin], event, data, job_id=event.subject, url=url)
 
 
 def _load_jobs(offered: Sequence[Event], wanted: set[str]) -> dict[str, tuple[dict[str, Any], str | None]]:
-    """What to say of each job that anyone is to hear of, and its own webhook."""
+    """Return the payload data and the webhook URL of each job that has a receiver, by id."""
     ended = [event for event in offered if event.kind.startswith("job.")]
     jobs = Job.objects.filter(pk__in=[event.subject for event in ended], trial_host=None)
     if not any(event.kind in wanted for event in ended):
         jobs = jobs.filter(input__encrypted_webhook__isnull=False)
-    found, webhooks = {}, dict(_load_webhook_urls(jobs))
+    by_id, webhooks = {}, dict(_load_webhook_urls(jobs))
     for pk, *values in jobs.values_list("pk", *_JOB_FIELDS.values()):
         facts = dict(zip(_JOB_FIELDS, values, strict=True))
-        found[str(pk)] = (
+        by_id[str(pk)] = (
             facts | {"id": str(pk), "retry_of": facts["retry_of"] and str(facts["retry_of"])},
             webhooks.get(pk),
         )
-    return found
+    return by_id
 
 
 def _load_webhook_urls(jobs: QuerySet[Job]) -> Iterator[tuple[UUID, str | None]]:
@@ -147,18 +149,18 @@ def get_lane_count() -> int:
 
 
 def enqueue(deliveries: Sequence[Delivery]) -> None:
-    """The caller holds the lock."""
+    """Assign the deliveries to lanes, save them, and wake the lanes. The caller holds the lock."""
     if not deliveries:
         return
     count = get_lane_count()
-    for it in deliveries:
-        # Each receiver goes round by itself. With one counter, four subscriptions would each keep to one of four lanes.
-        it.lane = (it.receiver.pk + it.receiver.dealt) % count
-        it.receiver.dealt += 1
-    receivers = {it.receiver for it in deliveries}
+    for delivery in deliveries:
+        # Round-robin per receiver. With one shared counter, four subscriptions would each always get the same lane.
+        delivery.lane = (delivery.receiver.pk + delivery.receiver.dealt) % count
+        delivery.receiver.dealt += 1
+    receivers = {delivery.receiver for delivery in deliveries}
     Receiver.objects.bulk_update(receivers, ["dealt"])
     Delivery.objects.bulk_create(deliveries, batch_size=1000)
-    for is_urgent in {it.is_urgent for it in deliveries}:
+    for is_urgent in {delivery.is_urgent for delivery in deliveries}:
         backlog.trim(is_urgent)
-    if Receiver.objects.filter(pk__in=[it.pk for it in receivers], aside_until__lte=Now()).exists():
+    if Receiver.objects.filter(pk__in=[receiver.pk for receiver in receivers], aside_until__lte=Now()).exists():
         lanes.wake_or_start()

@@ -1,4 +1,7 @@
-"""Running the lanes' django-q2 cluster on one machine of the fleet, and only while there is work for it."""
+"""Run the lanes' django-q2 cluster on one machine of the fleet, and only while there are deliveries.
+
+A term is one supervisor's lease on running the lanes. Its number fences the workers of earlier terms.
+"""
 
 import logging
 import time
@@ -40,24 +43,27 @@ _LOOK = """
 MAY_HAVE_WORK = ExistsQuery(
     Unread.objects.filter(reader=EventReader.NOTIFICATIONS), backlog.get_waiting(), Term.objects.all()
 )
-"""No, in a fleet that has never had anything to send."""
+"""False in a fleet that has never had anything to send."""
 
 
 class LaneSupervisor:
-    """Every agent and every web has one. The lanes' leases keep sends apart, so a second cluster only costs memory."""
+    """Starts and stops the lanes' cluster. Every agent and every web process has one.
+
+    Each send has a lease, so a second cluster wastes memory but sends nothing twice.
+    """
 
     def __init__(self, *, start_delay_s: float = 0) -> None:
-        """`defers_s`: how long it leaves due deliveries for another keeper to see to."""
+        """`start_delay_s` is how long to wait for another supervisor to start a cluster for due deliveries."""
         self._start_delay_s = start_delay_s
         self._needed_since: float | None = None
         self._term = 0
         self._cluster: Cluster | None = None
         self._stopping: dict[Cluster, float] = {}
-        """Each with the time by which its last sends are over."""
+        """Clusters to kill, each with the time by which its last sends have ended."""
 
     def keep_lanes(self) -> bool:
-        """Says whether there is more to do at once."""
-        for cluster in [it for it, over_at in self._stopping.items() if over_at < time.monotonic()]:
+        """Start, check or stop the cluster, and dispatch one batch of events. Return true if more are waiting."""
+        for cluster in [stopping for stopping, over_at in self._stopping.items() if over_at < time.monotonic()]:
             del self._stopping[cluster]
             cluster.kill()
         [(has_unread, has_due, is_held)] = raw_sql.fetch_all(_LOOK)
@@ -82,12 +88,12 @@ class LaneSupervisor:
         if seen["silent"] is None:  # the term was taken over since it was renewed
             return
         if seen["silent"] > HEARTBEAT_TIMEOUT:
-            # One remedy for a worker that is dead or frozen, and for a cluster that takes no tasks.
-            logger.warning("A notification lane has gone silent, and the lanes' cluster is being replaced.")
+            # Replacing the cluster covers a dead worker, a frozen worker, and a cluster that takes no tasks.
+            logger.warning("A notification lane missed its heartbeat. Replacing the lanes' cluster.")
             self._stop_cluster()
             self._start_cluster()
         elif has_due:
-            lanes.notify_lanes()  # nothing else announces that a back-off is over
+            lanes.notify_lanes()  # no NOTIFY is sent when a back-off ends
         elif seen["idle"] > IDLE_TIMEOUT:
             self._stop_cluster()
 
@@ -111,7 +117,7 @@ class LaneSupervisor:
 
 @transaction.atomic
 def acquire_term(count: int) -> int | None:
-    """Gives its number, with a task queued for each lane, unless another keeper holds one."""
+    """Start a new term, queue a task for each lane, and return its number. Return None if a term is still held."""
     backlog.lock()
     Term.objects.get_or_create(defaults={"lanes": count})
     if not Term.objects.filter(lapses_at__lte=Now()).update(

@@ -1,7 +1,7 @@
-"""A lane's turns at the database: taking its next delivery under a lease, and recording how that went.
+"""Claim a lane's next delivery under a lease, and record the outcome of sending it.
 
-Each send has a lease, and not a lock. A worker's death would free a lock while the receiver is still busy with the
-request, and a frozen worker would hold it for ever.
+A send holds a lease, not a lock. A lock would be released when a worker dies while the receiver is still handling the
+request, and a frozen worker would hold it forever.
 """
 
 import time
@@ -23,9 +23,9 @@ from apps.notifications.sending.retries import SendOutcome, SendResult
 CHANNEL = "loadline_lanes"
 LEASE = timedelta(seconds=retries.SEND_TIMEOUT_S + 2)
 SLOW_RESPONSE = timedelta(seconds=2)
-"""A receiver that has kept one lane waiting this long gets no other meanwhile."""
+"""While a receiver has kept one lane waiting this long, no other lane sends to it."""
 
-# Receivers take turns, downwards, so that a round ends however many new ones there are.
+# Receivers take turns in descending order of id, so that a round ends however many new ones are added.
 _TAKE = """
     WITH me AS (
         SELECT * FROM notifications_lane WHERE number = %(lane)s AND term = %(term)s FOR UPDATE
@@ -67,7 +67,7 @@ _DELIVERED = """
 
 
 class TermEnded(Exception):
-    """The lane's term is over."""
+    """The lane now belongs to another term, or to none."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,12 @@ class LeasedDelivery:
     lane: int
     token: int
     delivery: Delivery
-    began: float
+    started_at: float
 
     @property
     def deadline(self) -> float:
-        """On the monotonic clock, and before the lease lapses. Nothing may leave after it."""
-        return self.began + retries.SEND_TIMEOUT_S
+        """The monotonic time after which nothing may be sent. It is before the lease expires."""
+        return self.started_at + retries.SEND_TIMEOUT_S
 
 
 def notify_lanes() -> None:
@@ -88,7 +88,7 @@ def notify_lanes() -> None:
 
 
 def wake_or_start() -> None:
-    """Wakes the lanes, or a host to start them."""
+    """Wake the lanes if they are running, or else wake a host to start them."""
     if Term.objects.filter(lapses_at__gt=Now()).exists():
         notify_lanes()
     else:
@@ -97,36 +97,36 @@ def wake_or_start() -> None:
 
 def _claim(lane: int, term: int, *, may_probe: bool) -> tuple[float, int, int | None, bool]:
     values: dict[str, Any] = {"lane": lane, "term": term, "may_probe": may_probe, "lease": LEASE, "slow": SLOW_RESPONSE}
-    began = time.monotonic()
+    started_at = time.monotonic()
     if not (rows := raw_sql.fetch_all(_TAKE, values)):
         raise TermEnded
     [(token, delivery_id, is_any_due)] = rows
-    return began, token, delivery_id, is_any_due
+    return started_at, token, delivery_id, is_any_due
 
 
 def claim_next(lane: int, term: int) -> LeasedDelivery | None:
-    began, token, delivery_id, is_any_due = _claim(lane, term, may_probe=False)
+    started_at, token, delivery_id, is_any_due = _claim(lane, term, may_probe=False)
     if is_any_due and delivery_id is None:
         with transaction.atomic():
-            backlog.lock()  # or every lane would find the receiver free at the same moment
-            began, token, delivery_id, _ = _claim(lane, term, may_probe=True)
+            backlog.lock()  # otherwise every lane could probe the same receiver at once
+            started_at, token, delivery_id, _ = _claim(lane, term, may_probe=True)
     if delivery_id is None:
         return None
-    # Gone only if its subscription was deleted just now. The lease then lapses by itself.
+    # The delivery is missing only if its subscription was just deleted. The lease then expires.
     delivery = Delivery.objects.select_related("receiver__subscription__route").filter(pk=delivery_id).first()
-    return LeasedDelivery(lane, token, delivery, began) if delivery else None
+    return LeasedDelivery(lane, token, delivery, started_at) if delivery else None
 
 
 def record_outcome(send: LeasedDelivery, outcome: SendOutcome) -> None:
-    """Frees the lane. Once it has gone on to another send, this writes nothing."""
+    """Record the outcome and release the lane's lease. Nothing is written if the lane has begun another send."""
     receiver = send.delivery.receiver
     was_answering, was_failing = receiver.is_answering, receiver.failing_since or receiver.failure_announced
     if outcome.result == SendResult.DELIVERED and was_answering and not was_failing:
         _mark_delivered(send)  # the usual case changes no receiver, and needs no lock
     else:
         _record_under_lock(send, outcome)
-    if not was_answering or time.monotonic() - send.began > SLOW_RESPONSE.total_seconds():
-        notify_lanes()  # other lanes may have been passing the receiver over
+    if not was_answering or time.monotonic() - send.started_at > SLOW_RESPONSE.total_seconds():
+        notify_lanes()  # other lanes may have been skipping this receiver
 
 
 def _mark_delivered(send: LeasedDelivery) -> None:
@@ -164,7 +164,10 @@ def _record_under_lock(send: LeasedDelivery, outcome: SendOutcome) -> None:
 
 
 def _record_receiver_failure(receiver: Receiver | None, outcome: SendOutcome, *, is_first_attempt: bool) -> None:
-    """One delivery that fails again and again says no more of its receiver than it did the first time."""
+    """Count a failure against the receiver, and set it aside if needed.
+
+    Retries of one delivery do not add to the count.
+    """
     if receiver is None:
         return
     failures = retries.count_failures(outcome, receiver.failures, is_first_attempt=is_first_attempt)
@@ -177,7 +180,7 @@ def _record_receiver_failure(receiver: Receiver | None, outcome: SendOutcome, *,
 
 
 def _record_receiver_response(receiver: Receiver | None) -> None:
-    """Leaves `aside_until`: this answer may have crossed another lane's `Retry-After`."""
+    """Reset the receiver's failures. Keep `aside_until`, which another lane may just have set from `Retry-After`."""
     if receiver is None:
         return
     Receiver.objects.filter(pk=receiver.pk).update(is_answering=True, failures=0)

@@ -1,4 +1,4 @@
-"""Where the console shows what an event is about."""
+"""Build the console URL of an event's subject."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ _BY_NAME: dict[str, Any] = {
 
 
 def get_console_url(kind: str, subject: str) -> str | None:
-    """None without a public URL, and for what has been deleted."""
+    """Return the URL, or None if no public URL is set or the subject has been deleted."""
     if not settings.PUBLIC_URL:
         return None
     family = kind.partition(".")[0]
@@ -45,5 +45,5 @@ def get_console_url(kind: str, subject: str) -> str | None:
         pk = model.objects.filter(**{name_field: subject}).values_list("pk", flat=True).first()
     else:
         model, pk = _BY_ID[family], subject
-    # Spelt out, since a worker does not load the console.
+    # Built without reverse(), since a worker does not load the console.
     return pk and f"{settings.PUBLIC_URL}/admin/{model._meta.app_label}/{model._meta.model_name}/{pk}/"

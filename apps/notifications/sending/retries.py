@@ -1,4 +1,4 @@
-"""What follows from the outcome of a send. Nothing here touches the database."""
+"""Classify the outcome of a send, and compute when to retry. Nothing here uses the database."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from email.utils import parsedate_to_datetime
 from enum import Enum, auto
 
 SEND_TIMEOUT_S = 10
-"""For the whole exchange."""
+"""The deadline for a whole request and its response."""
 SET_ASIDE_AFTER = 3
 FAILING_AFTER = 3
 """A receiver is failing once one delivery has failed this many times."""
@@ -18,16 +18,16 @@ MAX_BACKOFF_S = 600
 MAX_SET_ASIDE_S = 300
 MAX_RETRY_AFTER_S = 3600
 _FAILURES_PER_TIMEOUT = 5
-"""One hang weighs as much as this many quick failures, since it has held a lane."""
+"""One timeout counts as this many quick failures, since it has blocked a lane."""
 _SLACK_ERROR_CODE = re.compile(r"[a-z]{1,15}(_[a-z]{1,15}){1,5}")
 
 
 class SendResult(Enum):
     DELIVERED = auto()
     REJECTED = auto()
-    """The receiver works, and would not take this one. A deploy or a wrong secret may be behind it."""
+    """The receiver is up but rejected this delivery, perhaps during a deploy or for a wrong secret. It is retried."""
     REFUSED = auto()
-    """Asking again cannot help."""
+    """A permanent failure, which is not retried."""
     DENIED = auto()
     FAILED = auto()
     HUNG = auto()
@@ -37,7 +37,7 @@ class SendResult(Enum):
 class SendOutcome:
     result: SendResult
     error: str = ""
-    """In our own words. A library's may quote the URL, and a receiver's anything."""
+    """Written by Loadline. A library's message may quote the URL, and a receiver's may contain anything."""
     retry_after_s: float = 0
 
     @property
@@ -75,14 +75,14 @@ def with_slack_error(outcome: SendOutcome, body: bytes) -> SendOutcome:
 
 
 def parse_retry_after(header: str, now: datetime) -> float:
-    asked = 0.0
+    seconds = 0.0
     with suppress(ValueError, OverflowError):
         if header.isdecimal():
-            asked = float(header)
+            seconds = float(header)
         else:
             at = parsedate_to_datetime(header)
-            asked = (at.replace(tzinfo=at.tzinfo or UTC) - now).total_seconds()
-    return min(max(asked, 0), MAX_RETRY_AFTER_S)
+            seconds = (at.replace(tzinfo=at.tzinfo or UTC) - now).total_seconds()
+    return min(max(seconds, 0), MAX_RETRY_AFTER_S)
 
 
 def compute_backoff_s(outcome: SendOutcome, attempts: int) -> float:
@@ -97,5 +97,5 @@ def count_failures(outcome: SendOutcome, failures: int, *, is_first_attempt: boo
 
 
 def compute_set_aside_s(outcome: SendOutcome, failures: int) -> float:
-    """How long the receiver gets nothing at all."""
+    """Return how long to send nothing at all to the receiver."""
     return max(outcome.retry_after_s, min(MAX_SET_ASIDE_S, 1 << min(failures, 20)) * (failures >= SET_ASIDE_AFTER))

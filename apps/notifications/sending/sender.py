@@ -1,4 +1,4 @@
-"""One try at one delivery."""
+"""Make one attempt to send a delivery, by webhook, Slack or e-mail."""
 
 import asyncio
 import json
@@ -34,22 +34,22 @@ _MAX_RESPONSE_BYTES = 64 * 1024
 _RESPONSE_BODY_TIMEOUT_S = 1
 
 
-def send_delivery(delivery: Delivery, until: float) -> SendOutcome:
-    """Nothing leaves after `until`, on the monotonic clock, even if the process was frozen meanwhile."""
+def send_delivery(delivery: Delivery, deadline: float) -> SendOutcome:
+    """Send the delivery. Nothing is sent after the monotonic `deadline`, even if the process was frozen."""
     try:
-        return _send(delivery, until)
+        return _send(delivery, deadline)
     except CannotDecrypt as error:
         return SendOutcome(SendResult.FAILED, str(error))
     except db.Error:
         raise
     except Exception as error:
-        # Without its message, which may quote the URL.
+        # Omit the exception's message, which may quote the URL.
         where = "".join(traceback.format_tb(error.__traceback__))
         logger.error("%s could not be sent: %s\n%s", delivery, type(error).__name__, where)
         return SendOutcome(SendResult.REJECTED, f"Loadline could not send it ({type(error).__name__}).")
 
 
-def _send(delivery: Delivery, until: float) -> SendOutcome:
+def _send(delivery: Delivery, deadline: float) -> SendOutcome:
     subscription = delivery.receiver.subscription
     owner: signing.SecretOwner
     if subscription is None:
@@ -61,7 +61,7 @@ def _send(delivery: Delivery, until: float) -> SendOutcome:
     elif access_expiry.is_for_expired_person(subscription):
         return SendOutcome(SendResult.FAILED, f"{FailureReason.ACCESS_EXPIRED.label}.")
     elif subscription.channel == Channel.EMAIL:
-        return smtp.send(delivery, subscription.address, until)
+        return smtp.send(delivery, subscription.address, deadline)
     else:
         route, url, owner = subscription.route, subscription.url(), subscription
 
@@ -71,12 +71,12 @@ def _send(delivery: Delivery, until: float) -> SendOutcome:
     headers = {}
     if not is_slack:
         headers = signing.build_headers(signing.get_active_secrets(owner), delivery.message_id, int(time.time()), body)
-    return asyncio.run(post(route.rules(), url, headers, body, until, is_slack=is_slack))
+    return asyncio.run(post(route.rules(), url, headers, body, deadline, is_slack=is_slack))
 
 
 def build_slack_payload(text: str, link: str | None = None) -> dict[str, Any]:
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    # Mattermost and Discord take a bare @channel or @everyone for a mention.
+    # Mattermost and Discord treat a bare @channel or @everyone as a mention.
     text = re.sub(r"(?<![^\W_])@", "@\N{WORD JOINER}", text)
     return {"text": f"{text} {link}" if link else text, "mrkdwn": False, "unfurl_links": False}
 
@@ -87,24 +87,24 @@ def _get_ssl_context() -> ssl.SSLContext:
 
 
 async def post(
-    rules: RouteRules, url: str, headers: dict[str, str], body: bytes, until: float, *, is_slack: bool = False
+    rules: RouteRules, url: str, headers: dict[str, str], body: bytes, deadline: float, *, is_slack: bool = False
 ) -> SendOutcome:
     target = httpx.URL(url)
     headers = headers | {"Content-Type": "application/json", "User-Agent": "Loadline", "Connection": "close"}
     if target.userinfo:
         headers["Authorization"] = "Basic " + b64encode(f"{target.username}:{target.password}".encode()).decode()
-    gate = await Gate.open(rules, permit := LocalLease(until))
+    gate = await Gate.open(rules, lease := LocalLease(deadline))
     try:
         # A bare transport follows no redirect, reads no proxy variable, and logs no URL.
         async with httpx.AsyncHTTPTransport(proxy=gate.proxy_url, verify=_get_ssl_context()) as transport:
-            async with asyncio.timeout(until - time.monotonic()):
+            async with asyncio.timeout(deadline - time.monotonic()):
                 request = httpx.Request("POST", target, headers=headers, content=body)
                 response = await transport.handle_async_request(request)
             response_body = await _read_body(response)
         outcome = retries.classify_status(response.status_code, response.headers.get("Retry-After", ""), timezone.now())
         return retries.with_slack_error(outcome, response_body) if is_slack else outcome
-    except Exception as error:  # httpx passes on those of the libraries below it, too
-        if permit.lapsed or isinstance(error, TimeoutError):
+    except Exception as error:  # httpx also lets through the exceptions of the libraries that it uses
+        if lease.lapsed or isinstance(error, TimeoutError):
             return retries.HUNG
         if failure := gate.get_failure(url):
             return SendOutcome(

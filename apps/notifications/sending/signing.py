@@ -1,4 +1,4 @@
-"""Signatures as the Standard Webhooks specification has them, and the secrets that make them."""
+"""Sign webhooks as the Standard Webhooks specification describes, and manage the signing secrets."""
 
 import base64
 import hmac
@@ -58,7 +58,7 @@ def build_headers(signing_secrets: Sequence[str], message_id: str, timestamp: in
 
 
 def _lock_for_encryption() -> None:
-    advisory_locks.acquire("policy")  # under which a rotation of the key reads the values
+    advisory_locks.acquire("policy")  # key rotation reads the encrypted values under this lock
     encryption_keys.register()
 
 

@@ -1,4 +1,4 @@
-"""Delivery by e-mail. The server is the operator's own setting, so no route governs it."""
+"""Send deliveries by e-mail. The operator configures the mail server, so no route's rules apply to it."""
 
 import smtplib
 import socket
@@ -23,16 +23,18 @@ _MAX_SUBJECT_LENGTH = 150
 
 
 class _DeadlineSMTP(smtplib.SMTP):
-    def __init__(self, server: MailServer, until: float) -> None:
-        super().__init__(local_hostname=server.sender.partition("@")[2], timeout=max(0.001, until - time.monotonic()))
-        self._host, self._is_tls, self._deadline = server.host, server.scheme == "smtps", until
+    def __init__(self, server: MailServer, deadline: float) -> None:
+        super().__init__(
+            local_hostname=server.sender.partition("@")[2], timeout=max(0.001, deadline - time.monotonic())
+        )
+        self._host, self._is_tls, self._deadline = server.host, server.scheme == "smtps", deadline
 
     def _get_socket(self, host: str, port: int, timeout: float) -> socket.socket:
         plain = socket.create_connection((host, port), timeout)
         return ssl.create_default_context().wrap_socket(plain, server_hostname=host) if self._is_tls else plain
 
     def send(self, s: Any) -> None:
-        if time.monotonic() >= self._deadline:  # a process that was frozen gets here before its timer fires
+        if time.monotonic() >= self._deadline:  # a process that was frozen can get here before its timer fires
             raise TimeoutError
         super().send(s)
 
@@ -47,7 +49,7 @@ def build_message(delivery: Delivery, sender: str, to: str) -> EmailMessage:
     text = payload["text"]
     mail = EmailMessage()
     mail["From"], mail["To"] = f"Loadline <{sender}>", to
-    # The library would decode an encoded word, and that may hold a line break.
+    # The email package would decode an RFC 2047 encoded word, which can contain a line break.
     mail["Subject"] = textwrap.shorten(f"[Loadline] {text}".replace("=?", "= ?"), _MAX_SUBJECT_LENGTH, placeholder="…")
     mail["Date"] = datetime.fromisoformat(payload["timestamp"])
     mail["Message-ID"] = f"<{delivery.message_id}@{sender.partition('@')[2]}>"
@@ -59,18 +61,18 @@ def build_message(delivery: Delivery, sender: str, to: str) -> EmailMessage:
     return mail
 
 
-def send(delivery: Delivery, to: str, until: float) -> SendOutcome:
+def send(delivery: Delivery, to: str, deadline: float) -> SendOutcome:
     server: MailServer | None = settings.MAIL_SERVER
     if server is None:
         return SendOutcome(SendResult.FAILED, NO_SERVER)
-    with closing(_DeadlineSMTP(server, until)) as client:
-        # The socket's timeout is for one read, and a server can drip.
-        timer = threading.Timer(until - time.monotonic(), client.abort)
+    with closing(_DeadlineSMTP(server, deadline)) as client:
+        # The socket's timeout applies to each read, so it does not stop a server that responds slowly.
+        timer = threading.Timer(deadline - time.monotonic(), client.abort)
         timer.start()
         try:
             _transmit(client, server, build_message(delivery, server.sender, to), to)
         except OSError as error:
-            return retries.HUNG if time.monotonic() >= until else _classify_error(error, to)
+            return retries.HUNG if time.monotonic() >= deadline else _classify_error(error, to)
         finally:
             timer.cancel()
     return SendOutcome(SendResult.DELIVERED)
@@ -83,7 +85,7 @@ def _transmit(client: _DeadlineSMTP, server: MailServer, mail: EmailMessage, to:
     if server.user:
         client.login(server.user, server.password)
     client.send_message(mail, server.sender, [to])
-    with suppress(OSError):  # it has the message
+    with suppress(OSError):  # the server has already accepted the message
         client.quit()
 
 

@@ -22,8 +22,8 @@ def default(host):
     return WorkloadClass.objects.get(name="default")
 
 
-def problem(answer):
-    return answer.status_code, answer.json()["code"], answer.json().get("field")
+def problem(response):
+    return response.status_code, response.json()["code"], response.json().get("field")
 
 
 def listed(api, path):
@@ -31,8 +31,8 @@ def listed(api, path):
 
 
 def limit_on_host(api):
-    (it,) = api.call("GET", "hosts/one").json()["limits"]
-    return it["per_host"], it["basis"]
+    (limit,) = api.call("GET", "hosts/one").json()["limits"]
+    return limit["per_host"], limit["basis"]
 
 
 def test_a_measurement_starts_once_it_is_confirmed_and_cancelling_returns_its_host(api):
@@ -42,15 +42,15 @@ def test_a_measurement_starts_once_it_is_confirmed_and_cancelling_returns_its_ho
     assert not Measurement.objects.exists()
 
     started = api.call("POST", "measurements?confirm=true", {"class": "default", "quick": True})
-    it = started.json()
-    assert (started.status_code, it["state"], it["quick"], it["steps"]) == (202, "waiting", True, [])
-    assert api.get(started["Location"]).json() == it
+    document = started.json()
+    assert (started.status_code, document["state"], document["quick"], document["steps"]) == (202, "waiting", True, [])
+    assert api.get(started["Location"]).json() == document
     assert api.call("GET", "hosts/one").json()["reserved_for"] == "a measurement of default"
     assert [row["host"] for row in listed(api, "reservations?state=waiting")] == ["one"]
     assert problem(api.call("POST", "measurements?confirm=true", {"class": "default"}))[1] == "no_eligible_host"
 
     for _ in range(2):
-        assert api.call("POST", f"measurements/{it['id']}/cancel").json()["state"] == "cancelled"
+        assert api.call("POST", f"measurements/{document['id']}/cancel").json()["state"] == "cancelled"
     assert api.call("GET", "hosts/one").json()["reserved_for"] is None
 
 
@@ -65,14 +65,19 @@ def test_classes_are_confirmed_together_only_after_each_was_measured(api, defaul
 def test_a_report_has_its_evidence_and_conditions_but_nothing_of_the_jobs_content(api, host):
     reports = add_class("reports", representative={"url": f"{PAGE}?key=private"})
     measurement = measured(reports, host, limit=6)
-    answer = Api(add_user("viewer", "viewer")).call("GET", f"measurements/{measurement.pk}")
-    it = answer.json()
-    assert (it["class"], it["release"], it["shape"], it["recommended_limit"]) == ("reports", "156.0.1", host.shape, 6)
-    assert {name: it[name] for name in measurement.document} == measurement.document
-    assert (it["conditions"]["representative"], it["stale"]) == ("a page, screenshot", [])
-    assert "private" not in answer.text
+    response = Api(add_user("viewer", "viewer")).call("GET", f"measurements/{measurement.pk}")
+    document = response.json()
+    assert (document["class"], document["release"], document["shape"], document["recommended_limit"]) == (
+        "reports",
+        "156.0.1",
+        host.shape,
+        6,
+    )
+    assert {name: document[name] for name in measurement.document} == measurement.document
+    assert (document["conditions"]["representative"], document["stale"]) == ("a page, screenshot", [])
+    assert "private" not in response.text
     (summary,) = listed(api, "measurements?class=reports&state=conclusive")
-    assert "steps" not in summary and summary.items() < it.items()
+    assert "steps" not in summary and summary.items() < document.items()
     assert listed(api, "measurements?class=default") == []
 
 
@@ -116,30 +121,30 @@ def test_a_lowered_provisional_limit_cites_nothing_and_an_approval_ends_it(api, 
     assert (fell["basis"], fell["request"], fell["approved_by"]) == ("provisional", None, None)
     assert limit_on_host(api) == (1, "provisional")
     request = approved(default, host)
-    assert [it["id"] for it in listed(api, "limits?in_force=false")] == [fell["id"]]
-    assert [(it["id"], it["is_own_approval"]) for it in listed(api, "limits?in_force=true")] == [
+    assert [limit["id"] for limit in listed(api, "limits?in_force=false")] == [fell["id"]]
+    assert [(limit["id"], limit["is_own_approval"]) for limit in listed(api, "limits?in_force=true")] == [
         (request.limit_id, True)
     ]
 
 
 def test_a_decision_is_made_once_and_nothing_rewrites_it(api, default, host):
     measurement = measured(default, host)
-    rejected, withdrawn = (f"limit-requests/{requested(measurement, per_host=it).pk}" for it in (5, 6))
+    rejected, withdrawn = (f"limit-requests/{requested(measurement, per_host=count).pk}" for count in (5, 6))
     assert problem(api.call("POST", f"{rejected}/reject")) == (400, "invalid", "comment")
     assert api.call("POST", f"{rejected}/reject", {"comment": "Not yet."}).json()["state"] == "rejected"
     assert api.call("POST", f"{withdrawn}/withdraw").json()["state"] == "withdrawn"
-    assert {problem(api.call("POST", f"{it}/approve"))[1] for it in (rejected, withdrawn)} == {"conflict"}
+    assert {problem(api.call("POST", f"{url}/approve"))[1] for url in (rejected, withdrawn)} == {"conflict"}
     paths = [rejected, f"measurements/{measurement.pk}", f"limits/{approved(default, host).limit_id}"]
-    assert {api.call(how, it, {}).status_code for it in paths for how in ("PUT", "PATCH", "DELETE")} == {405}
+    assert {api.call(how, url, {}).status_code for url in paths for how in ("PUT", "PATCH", "DELETE")} == {405}
 
 
 def test_a_host_shows_the_figures_of_now_for_the_classes_that_may_run_on_it(api, default, host):
     add_class("apart", isolation="host")
     approved(default, host, limit=6)
     Breach.objects.create(host=host, workload_class=default, action="reduce")
-    (it,) = api.call("GET", "hosts/one").json()["limits"]
-    assert (it["class"], it["per_host"], it["is_margin_lost"]) == ("default", 3, True)
-    assert [(it["host"], it["class"]) for it in listed(api, "breaches?open=true")] == [("one", "default")]
+    (limit,) = api.call("GET", "hosts/one").json()["limits"]
+    assert (limit["class"], limit["per_host"], limit["is_margin_lost"]) == ("default", 3, True)
+    assert [(breach["host"], breach["class"]) for breach in listed(api, "breaches?open=true")] == [("one", "default")]
 
 
 @pytest.mark.parametrize("is_short", [False, True])
@@ -147,8 +152,8 @@ def test_a_host_that_an_incident_stops_has_lost_its_margin_only_if_memory_is_sho
     approved(default, host, limit=6)
     Restraint.objects.create(incident_id=1, host=host, level=Level.STOPPED)
     Host.objects.update(memory_available_bytes=1 if is_short else host.memory_bytes)
-    (it,) = api.call("GET", "hosts/one").json()["limits"]
-    assert (it["per_host"], it["is_margin_lost"]) == (0, is_short)
+    (limit,) = api.call("GET", "hosts/one").json()["limits"]
+    assert (limit["per_host"], limit["is_margin_lost"]) == (0, is_short)
 
 
 def test_lists_take_no_more_queries_as_they_grow(api, default, host):
@@ -186,7 +191,7 @@ def test_bad_input_names_its_field_and_changes_nothing(api, default, host):
     for path, good, bad in cases:
         for field, values in (bad | {"unknown": ["1"]}).items():
             for value in values:
-                body = "{" + ",".join(f'"{name}":{it}' for name, it in (good | {field: value}).items()) + "}"
+                body = "{" + ",".join(f'"{name}":{text}' for name, text in (good | {field: value}).items()) + "}"
                 assert problem(api.call("POST", path, body)) == (400, "invalid", field), (path, body[:100])
         for body in ("[]", "null", "{", '{"per_host": NaN}'):
             assert problem(api.call("POST", path, body))[:2] == (400, "invalid"), (path, body)

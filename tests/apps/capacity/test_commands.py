@@ -1,4 +1,4 @@
-"""`measure`, `measurement` and `limit`. Where a command waits, the test does what the host would."""
+"""The commands `measure`, `measurement` and `limit`. Where a command waits, the test acts as the host."""
 
 import io
 import json
@@ -41,24 +41,24 @@ def while_waiting(monkeypatch, default):
     return script
 
 
-def first_step(it):
-    measurement_services.mark_running(it)
-    found = it.evidence
-    found.steps.append(step(1, 2.5))
-    measurement_services.save_progress(it, found, "Running 2 at once.")
+def first_step(measurement):
+    measurement_services.mark_running(measurement)
+    so_far = measurement.evidence
+    so_far.steps.append(step(1, 2.5))
+    measurement_services.save_progress(measurement, so_far, "Running 2 at once.")
 
 
-def conclude(it):
-    measurement_services.conclude(it, evidence(6, begun=it.evidence.model_copy(update={"steps": []})))
+def conclude(measurement):
+    measurement_services.conclude(measurement, evidence(6, begun=measurement.evidence.model_copy(update={"steps": []})))
 
 
 def test_measure_tells_each_step_as_it_lands_and_prints_one_document(while_waiting, tmp_path):
     out, err = io.StringIO(), io.StringIO()
 
-    def look_and_conclude(it):
+    def look_and_conclude(measurement):
         assert "  1 at once: 2.50 jobs/s" in err.getvalue()
         assert (err.getvalue().splitlines()[-1], out.getvalue()) == ("Running 2 at once.", "")
-        conclude(it)
+        conclude(measurement)
 
     while_waiting(first_step, look_and_conclude)
     html = tmp_path / "report.html"
@@ -147,7 +147,7 @@ def test_earlier_measurements_are_listed_shown_and_cancelled(default, host):
     running = begun(default, host)
     assert json.loads(command("measurement", "cancel", running.pk, "--json"))["state"] == "cancelled"
     listed = json.loads(command("measurement", "list", "default", "--json"))["results"]
-    assert [it["id"] for it in listed] == [running.pk, ids[2], ids[0]]
+    assert [row["id"] for row in listed] == [running.pk, ids[2], ids[0]]
     assert command("measurement", "list").count("conclusive") == 3
     with pytest.raises(NotFound, match="There is no measurement"):
         command("measurement", "show", 10**30)
@@ -171,8 +171,8 @@ def test_a_limit_is_requested_decided_on_and_lowered(default, host):
     assert f"Next, one of approver: loadline limit approve {asked['id']} --as USER" in text
     assert "The limit is in force." in command("limit", "approve", asked["id"], "--as", "approver")
     assert "6 per host, 6 per group; divert below 10% of memory" in command("limit", "list")
-    assert [it["per_host"] for it in limit("lower", "default", "--per-host", 2)["results"]] == [2]
+    assert [row["per_host"] for row in limit("lower", "default", "--per-host", 2)["results"]] == [2]
 
     WorkloadClass.objects.update(representative={"html": "<p>"})
     (stale,) = limit("list")["limits"]
-    assert (stale["basis"], [it["cause"] for it in stale["stale"]]) == ("stale", ["representative"])
+    assert (stale["basis"], [change["cause"] for change in stale["stale"]]) == ("stale", ["representative"])

@@ -11,7 +11,7 @@ from apps.notifications.queue import dispatch, lane_supervisor, lanes
 from apps.notifications.sending import sender
 
 HOOK = "https://hooks.example/in/telltale"
-"""For what is never sent."""
+"""A URL for deliveries that are never sent."""
 HELD_BACK = timedelta(hours=2)
 ALERT = {"kind": "silence", "where": "host one", "summary": "It is silent.", "action": "retire", "classes": []}
 
@@ -21,14 +21,14 @@ def save(key, name, **fields):
 
 
 def subscribe(name="ops", events=("alert.*",), **fields):
-    """It hears only of what happens from now on."""
+    """Create a subscription that receives only later events."""
     dispatch.dispatch_events()
     to = {} if {"webhook", "slack", "email"} & fields.keys() else {"webhook": HOOK}
     return save("subscriptions", name, events=list(events), **to, **fields)
 
 
 def allow(*sites):
-    save("routes", "default", allow_private=[it.address for it in sites])
+    save("routes", "default", allow_private=[site.address for site in sites])
 
 
 def happen(kind="alert.raised", times=1, subject=1, **data):
@@ -44,7 +44,7 @@ def begin_term(count=4):
 
 
 def send_due():
-    """Runs each lane in turn, in this process, until none has anything to send."""
+    """Run each lane in turn, in this process, until none has anything to send."""
     dispatch.dispatch_events()
     term = begin_term()
     while send := next(filter(None, (lanes.claim_next(number, term) for number in range(4))), None):

@@ -30,7 +30,9 @@ def test_the_catalogue_has_every_state_and_the_manual_every_event():
         "comparison": set(rollouts.ComparisonState) - set(rollouts.OPEN_STATES),
         "measurement": set(capacity.MeasurementState) - set(capacity.OPEN_STATES),
     }
-    assert {f"{family}.{state}" for family, its in states.items() for state in its} <= event_types.MESSAGES.keys()
+    assert {
+        f"{family}.{state}" for family, members in states.items() for state in members
+    } <= event_types.MESSAGES.keys()
     rows = (CHECKOUT / "docs" / "notifications.md").read_text().splitlines()
     for family, _, name in (kind.partition(".") for kind in event_types.MESSAGES):
         assert any(row.startswith(f"| `{family}.`") and f"`{name}`" in row for row in rows), name
@@ -59,8 +61,10 @@ def test_retry_after(header, seconds):
 
 
 def test_statuses():
-    found = {status: retries.classify_status(status, "", NOW).result for status in (204, 301, 404, 408, 410, 429, 500)}
-    assert found == {
+    results = {
+        status: retries.classify_status(status, "", NOW).result for status in (204, 301, 404, 408, 410, 429, 500)
+    }
+    assert results == {
         204: SendResult.DELIVERED,
         **dict.fromkeys((301, 410), SendResult.REFUSED),
         404: SendResult.REJECTED,
@@ -76,7 +80,7 @@ def test_waits_double_up_to_their_bounds():
 
 @given(st.lists(st.integers(1, 30), max_size=12))
 def test_the_longest_backlogs_pay_and_no_more_than_they_must(sizes):
-    over = backlog.compute_excess(dict(enumerate(sizes)), backlog.BacklogLimits(each=20, overall=50))
+    over = backlog.compute_excess(dict(enumerate(sizes)), backlog.BacklogLimits(per_receiver=20, overall=50))
     kept = [size - over.get(at, 0) for at, size in enumerate(sizes)]
     assert sum(kept) == min(50, sum(min(20, size) for size in sizes))
     assert all(max(kept) - 1 <= kept[at] <= 20 for at in over)

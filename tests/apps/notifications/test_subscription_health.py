@@ -192,7 +192,7 @@ def test_deliveries_that_only_wait_make_it_fail_and_retention_does_not_clear_tha
 
 
 def test_a_full_backlog_makes_it_fail_but_not_while_an_admin_has_disabled_it(monkeypatch):
-    monkeypatch.setitem(backlog.LIMITS, True, BacklogLimits(each=1, overall=100))
+    monkeypatch.setitem(backlog.LIMITS, True, BacklogLimits(per_receiver=1, overall=100))
     subscribe()
     happen(times=2)
     save("subscriptions", "ops", enabled=False)

@@ -31,9 +31,12 @@ def test_urls_and_secrets_are_sealed_and_never_read_back(admin):
     exported = policy_export.to_yaml(policy_export.get_policy(admin))
     shown = [exported, Api(admin).call("GET", "subscriptions").text, str(list(Event.objects.values()))]
     stored = str(
-        [[bytes(it) if isinstance(it, memoryview) else it for it in row] for row in Subscription.objects.values_list()]
+        [
+            [bytes(value) if isinstance(value, memoryview) else value for value in row]
+            for row in Subscription.objects.values_list()
+        ]
     )
-    assert not [it for it in (*shown, stored) if "telltale" in it or "whsec_" in it]
+    assert not [output for output in (*shown, stored) if "telltale" in output or "whsec_" in output]
     assert "https://hooks.example/***" in exported
     assert "oncall" in exported and "oncall" not in str(policy_export.get_policy(viewer)) + shown[2]
     assert not [change for change in apply(admin, exported) if change.fields]
@@ -93,11 +96,11 @@ def test_disabling_gives_up_what_waits_and_deleting_removes_it(admin):
 
 
 def test_secrets_can_be_given_read_and_replaced(admin):
-    given = signing.generate_secret()
-    subscribe(secret=given)
-    assert command("notifications", "secret", "ops") == f"{given}\n"
+    supplied = signing.generate_secret()
+    subscribe(secret=supplied)
+    assert command("notifications", "secret", "ops") == f"{supplied}\n"
     replaced = json.loads(command("notifications", "secret", "ops", "--replace", "--json"))["secret"]
-    assert given != replaced == Api(admin).call("GET", "subscriptions/ops/secret").json()["secret"]
+    assert supplied != replaced == Api(admin).call("GET", "subscriptions/ops/secret").json()["secret"]
     app = add_user("app", submits_to=["default"])
     own = Api(app).call("GET", "webhook-secret").json()["secret"]
     assert command("notifications", "secret", "--as", "app").strip() == own != signing.get_own_secret(admin).secret

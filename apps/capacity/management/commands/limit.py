@@ -1,3 +1,5 @@
+"""`loadline limit`: list, request, approve, reject, withdraw and lower limits."""
+
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -56,16 +58,22 @@ class Command(ReportCommand):
             case "lower":
                 workload_class = get_by_name(WorkloadClass.objects.all(), options["name"])
                 caps = {name: options[name] for name in ("per_host", "per_group", "ceiling", "reason")}
-                fell = [
-                    capacity_schemas.serialize_limit(it)
-                    for it in limit_services.lower_limits(actor, workload_class, **caps)
+                lowered = [
+                    capacity_schemas.serialize_limit(limit)
+                    for limit in limit_services.lower_limits(actor, workload_class, **caps)
                 ]
-                self.print_report({"results": fell}, (part for it in fell for part in terminal.render_limit(it)))
+                self.print_report(
+                    {"results": lowered}, (part for limit in lowered for part in terminal.render_limit(limit))
+                )
             case "request":
                 measurement = get_by_id(capacity_schemas.get_measurements(), options["id"])
-                given = {it: options[it] for it in ("per_host", "per_group", "emergency_memory", "on_margin_lost")}
-                terms = limit_services.build_settings(measurement, **given)
-                self._print_request(actor, limit_services.request_limit(actor, measurement, terms, options["reason"]))
+                overrides = {
+                    name: options[name] for name in ("per_host", "per_group", "emergency_memory", "on_margin_lost")
+                }
+                settings = limit_services.build_settings(measurement, **overrides)
+                self._print_request(
+                    actor, limit_services.request_limit(actor, measurement, settings, options["reason"])
+                )
             case action:
                 request = get_by_id(capacity_schemas.get_limit_requests(), options["id"])
                 if action == "withdraw":
@@ -77,14 +85,14 @@ class Command(ReportCommand):
                 self._print_request(actor, request)
 
     def _list(self) -> None:
-        staleness.update_staleness()  # with nothing else running, nobody would
+        staleness.update_staleness()  # the periodic task does this only while a host is running
         rows = capacity_schemas.get_limits().filter(ended_at=None).order_by("workload_class__name", "pk")
-        limits = [capacity_schemas.serialize_limit(it) for it in rows]
+        limits = [capacity_schemas.serialize_limit(limit) for limit in rows]
         pending = capacity_schemas.get_limit_requests().filter(state=RequestState.PENDING).order_by("pk")
-        waiting = [capacity_schemas.serialize_request(it) for it in pending]
-        parts = [part for it in limits for part in (*terminal.render_limit(it), line())]
-        parts += [part for it in waiting for part in (*terminal.render_request(it), line())]
-        others = WorkloadClass.objects.exclude(name__in={it["class"] for it in limits}).order_by("name")
+        waiting = [capacity_schemas.serialize_request(request) for request in pending]
+        parts = [part for limit in limits for part in (*terminal.render_limit(limit), line())]
+        parts += [part for request in waiting for part in (*terminal.render_request(request), line())]
+        others = WorkloadClass.objects.exclude(name__in={limit["class"] for limit in limits}).order_by("name")
         if provisional := list(others.values_list("name", flat=True)):
             parts.append(line(f"At each host's provisional limit: {', '.join(provisional)}."))
         self.print_report({"limits": limits, "requests": waiting, "provisional": provisional}, parts)

@@ -1,3 +1,5 @@
+"""`loadline measure`: start a measurement, print its progress, and then its report."""
+
 import os
 import time
 from contextlib import suppress
@@ -44,24 +46,25 @@ class Command(MeasurementCommand):
 
     def act(self, actor: User, **options: Any) -> None:
         html: Path | None = options["html"]
-        # Not pathlib's test, which raises on a name that is too long.
+        # Path.is_dir() raises on a name that is too long.
         if html and (os.path.isdir(html) or not os.path.isdir(html.parent)):  # noqa: PTH112
             raise Invalid(f"Cannot write {html}: it is a folder, or its folder does not exist.", "html")
         place = {name: options[name] for name in ("host", "region", "release")}
-        asked = parse_measurement_request(options["name"], options["with"], quick=options["quick"], **place)
+        request = parse_measurement_request(options["name"], options["with"], quick=options["quick"], **place)
         if not hosts.live().exists():
             raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
-        proposal = measurement_services.propose(actor, asked)
+        proposal = measurement_services.propose(actor, request)
         for notice in proposal.notices:
             self.write_status(notice)
         if not options["yes"]:
             self.confirm("Start it?", "Nothing was measured.")
-            asked = replace(asked, host=proposal.host)  # the one that was agreed to, however long the answer took
-        measurement = measurement_services.start(actor, asked, confirmed=True)
+            # keep the host that the user agreed to, even if another is now better
+            request = replace(request, host=proposal.host)
+        measurement = measurement_services.start(actor, request, confirmed=True)
         try:
             self._follow(measurement)
         except (KeyboardInterrupt, SystemExit):
-            with suppress(Conflict):  # it has just ended by itself
+            with suppress(Conflict):  # it has just ended
                 measurement_services.cancel(actor, measurement)
             self.print_measurement(measurement, html)
             raise
@@ -70,27 +73,30 @@ class Command(MeasurementCommand):
             raise Refusal(f"{measurement} ended as {measurement.state}.")
 
     def _follow(self, measurement: Measurement) -> None:
-        """It polls. This may be the measured host, and a listener would wake for each event of each trial job."""
+        """Print progress until the measurement ends.
+
+        This polls, because it may run on the measured host, where LISTEN would wake it for every trial job's events.
+        """
         self.write_status(f"{measurement} has begun. Ctrl-C cancels it.")
-        light = Measurement.objects.filter(pk=measurement.pk).values_list("state", "progress")
-        told_steps, told, mind_at = 0, "", 0.0
+        status_query = Measurement.objects.filter(pk=measurement.pk).values_list("state", "progress")
+        printed_steps, printed_progress, cleanup_at = 0, "", 0.0
         outage = OutageLog("Following the measurement")
         while True:
             lines = terminal.describe_finished_steps(measurement.evidence)
-            for line in lines[told_steps:]:
+            for line in lines[printed_steps:]:
                 self.write_status(line)
-            told_steps = len(lines)
+            printed_steps = len(lines)
             if measurement.has_ended:
                 self.write_status("")
                 return
-            if measurement.progress != told:
-                self.write_status(told := measurement.progress)
+            if measurement.progress != printed_progress:
+                self.write_status(printed_progress := measurement.progress)
             with outage.retrying():
-                if light.get() != (measurement.state, measurement.progress):
+                if status_query.get() != (measurement.state, measurement.progress):
                     measurement.refresh_from_db()
                     continue
-                if time.monotonic() >= mind_at:  # with nothing else running, nobody would
+                if time.monotonic() >= cleanup_at:  # no agent or web process may be running to do this
                     reaper.end_overdue()
                     measurement_services.end_abandoned_measurements()
-                    mind_at = time.monotonic() + _CLEANUP_INTERVAL_S
+                    cleanup_at = time.monotonic() + _CLEANUP_INTERVAL_S
                 time.sleep(_POLL_S)

@@ -1,3 +1,5 @@
+"""`loadline measurement`: list, show, export and cancel measurements."""
+
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +38,7 @@ class Command(MeasurementCommand):
             if options["name"] is not None:
                 rows = rows.filter(workload_class=get_by_name(WorkloadClass.objects.all(), options["name"]))
             summaries = [
-                capacity_schemas.serialize_summary(it) for it in rows.defer("document").order_by("-pk")[:_MAX_LISTED]
+                capacity_schemas.serialize_summary(row) for row in rows.defer("document").order_by("-pk")[:_MAX_LISTED]
             ]
             self.print_report({"results": summaries}, terminal.render_measurement_list(summaries))
         elif options["action"] == "show":

@@ -1,4 +1,4 @@
-"""Stored limits, and the form that lowers a class's."""
+"""The pages of stored limits, and the form that lowers a class's limits."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -30,7 +30,7 @@ _RELEASE_LEFT = ClassRelease.objects.filter(
     state__in=[ReleaseState.RETIRED, ReleaseState.ROLLED_BACK],
 )
 IN_USE = Q(~Exists(_RELEASE_LEFT), ended_at=None)
-"""The limits of a release that the class has left are kept for a rollback, and ask nothing of anyone."""
+"""Excludes the limits of a release that the class has left. Those are kept for a rollback, and need no action."""
 STALE = IN_USE & Q(basis=LimitBasis.STALE)
 
 
@@ -54,14 +54,14 @@ def describe_limit(limit: Mapping[str, Any]) -> str:
     return f"{limit['per_host']} per host, {limit['per_group']} per group{ceiling}"
 
 
-def render_decider(asked: LimitRequest | None) -> str:
-    if asked is None or asked.decided_at is None:
+def render_decider(limit_request: LimitRequest | None) -> str:
+    if limit_request is None or limit_request.decided_at is None:
         return cells.NOTHING
-    own = [cells.label("Own approval")] if asked.is_own_approval else []
+    own = [cells.label("Own approval")] if limit_request.is_own_approval else []
     return cells.stacked(
         [
-            cells.joined([cells.link(asked.decided_by), *own], " "),
-            cells.with_note("", cells.timestamp(asked.decided_at)),
+            cells.joined([cells.link(limit_request.decided_by), *own], " "),
+            cells.with_note("", cells.timestamp(limit_request.decided_at)),
         ]
     )
 
@@ -71,13 +71,16 @@ def _get_request(limit: Limit) -> LimitRequest | None:
 
 
 def refresh_staleness(limit: Limit) -> list[Banner]:
-    """The stored basis follows a change some seconds later, so the row in hand is given the one that holds now."""
-    if limit.ended_at or vars(limit)["is_left"] or not (asked := _get_request(limit)):
+    """Check the limit's evidence again, update the instance in memory, and return a banner if it is stale.
+
+    The stored basis lags a change by some seconds.
+    """
+    if limit.ended_at or vars(limit)["is_left"] or not (limit_request := _get_request(limit)):
         return []
-    changes = conditions.find_changes(asked.measurement)
+    changes = conditions.find_changes(limit_request.measurement)
     limit.basis = LimitBasis.STALE if changes else LimitBasis.APPROVED
-    vars(limit)["causes"] = sorted({it.cause for it in changes})
-    title = f"The limit of {limit.per_host} per host, from measurement {asked.measurement_id}, is stale"
+    vars(limit)["causes"] = sorted({change.cause for change in changes})
+    title = f"The limit of {limit.per_host} per host, from measurement {limit_request.measurement_id}, is stale"
     return list(sections.build_stale_banner(changes, title, "It stays in force until another is approved."))
 
 
@@ -92,17 +95,20 @@ def lower_limit_view(request: HttpRequest, workload_class: WorkloadClass) -> Htt
     limit_services.require_can_request(get_user(request), workload_class)
 
     def act(form: LowerLimitForm) -> HttpResponse:
-        fell = limit_services.lower_limits(get_user(request), workload_class, **form.cleaned_data)
-        messages.success(request, f"Lowered to {'; '.join(dict.fromkeys(describe_limit(vars(it)) for it in fell))}.")
+        lowered = limit_services.lower_limits(get_user(request), workload_class, **form.cleaned_data)
+        messages.success(
+            request, f"Lowered to {'; '.join(dict.fromkeys(describe_limit(vars(limit)) for limit in lowered))}."
+        )
         return redirect(cells.object_url(workload_class))
 
     in_force = limit_services.get_limits_in_force().filter(workload_class=workload_class).order_by("id")
+    described = "; ".join(describe_limit(vars(limit)) for limit in in_force)
     notice = Banner(
         f"Lower the limit of the class {workload_class}?",
         "It takes effect at once, on every host, and running jobs finish. What you leave empty stays as it is.\n"
         "Raising it again takes current evidence and an approval.",
         Colour.WARNING,
-        f"In force now: {'; '.join(describe_limit(vars(it)) for it in in_force) or 'the provisional limit of each host'}.",
+        f"In force now: {described or 'the provisional limit of each host'}.",
     )
     form, crumbs = LowerLimitForm(request), get_admin(WorkloadClass).crumbs(workload_class)
     return forms.handle_form(request, form, act, title="Lower the limit", button="Lower", crumbs=crumbs, notice=notice)
@@ -121,9 +127,9 @@ class LimitPage(ConsoleAdmin):
     watches = "limit_request measurement class"
 
     def get_rows(self) -> QuerySet[Limit]:
-        told = Staleness.objects.filter(measurement=OuterRef("request__measurement"))
+        staleness = Staleness.objects.filter(measurement=OuterRef("request__measurement"))
         rows = Limit.objects.select_related("workload_class", "region", "release", "request__decided_by")
-        return rows.annotate(causes=Subquery(told.values("causes")), is_left=Exists(_RELEASE_LEFT))
+        return rows.annotate(causes=Subquery(staleness.values("causes")), is_left=Exists(_RELEASE_LEFT))
 
     def limit(self, limit: Limit) -> str:
         return cells.link(limit, describe_limit(vars(limit)))
@@ -150,12 +156,13 @@ class LimitPage(ConsoleAdmin):
 
     def get_sections(self, user: User, limit: Limit) -> Iterator[Section]:
         yield from refresh_staleness(limit)
-        asked = _get_request(limit)
-        recommended = asked.measurement.evidence.recommendation if asked else None
+        limit_request = _get_request(limit)
+        recommended = limit_request.measurement.evidence.recommendation if limit_request else None
         is_lowered = (
-            asked
+            limit_request
             and recommended
-            and (LimitSettings.of(asked), recommended.ceiling) != (LimitSettings.of(limit), limit.ceiling)
+            and (LimitSettings.from_row(limit_request), recommended.ceiling)
+            != (LimitSettings.from_row(limit), limit.ceiling)
         )
         yield Facts(
             "Limit",
@@ -169,8 +176,8 @@ class LimitPage(ConsoleAdmin):
                 if limit.carried
                 else cells.NOTHING,
                 "Approved": self.approved(limit),
-                "Request": cells.link(asked),
-                "Evidence": cells.link(asked.measurement if asked else None),
+                "Request": cells.link(limit_request),
+                "Evidence": cells.link(limit_request.measurement if limit_request else None),
                 "Ended": cells.timestamp(limit.ended_at),
             },
             "It has been lowered since it was approved. The class's history says by whom." if is_lowered else "",

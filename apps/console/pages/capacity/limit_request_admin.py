@@ -1,4 +1,4 @@
-"""Asking for a limit, and deciding on it."""
+"""The pages for requesting a limit, and for approving, rejecting or withdrawing a request."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -61,11 +61,11 @@ def request_limit_view(request: HttpRequest, measurement: Measurement) -> HttpRe
             )
         )
 
-    recommended, now = measurement.evidence.recommendation, limit_services.get_settings_in_force(measurement)
+    recommended, in_force = measurement.evidence.recommendation, limit_services.get_settings_in_force(measurement)
     assert recommended is not None
     notice = Banner(
         f"The evidence supports {limit_admin.describe_limit(dict(recommended))}",
-        f"{recommended.margin}\nIn force now: {limit_admin.describe_limit(now)} ({now['basis']}).",
+        f"{recommended.margin}\nIn force now: {limit_admin.describe_limit(in_force)} ({in_force['basis']}).",
         Colour.INFO,
         "An approver decides. A request that only lowers an approved limit takes effect at once.",
     )
@@ -75,24 +75,27 @@ def request_limit_view(request: HttpRequest, measurement: Measurement) -> HttpRe
     )
 
 
-def _get_old_and_new_limits(asked: LimitRequest) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    """While it waits, the old limit is the one that an approval would replace now."""
+def _get_old_and_new_limits(limit_request: LimitRequest) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """Return the old and the new limit. For a pending request, the old one is what an approval would replace now."""
     old = (
-        limit_services.get_settings_in_force(asked.measurement)
-        if asked.state == RequestState.PENDING
-        else asked.replaces
+        limit_services.get_settings_in_force(limit_request.measurement)
+        if limit_request.state == RequestState.PENDING
+        else limit_request.replaces
     )
-    recommended = asked.measurement.evidence.recommendation
+    recommended = limit_request.measurement.evidence.recommendation
     assert recommended is not None
-    ceiling = old["ceiling"] if asked.state == RequestState.APPLIED else recommended.ceiling
-    return old, asdict(LimitSettings.of(asked)) | {"ceiling": ceiling}
+    ceiling = old["ceiling"] if limit_request.state == RequestState.APPLIED else recommended.ceiling
+    return old, asdict(LimitSettings.from_row(limit_request)) | {"ceiling": ceiling}
 
 
-def _build_change_table(asked: LimitRequest, old: Mapping[str, Any], new: Mapping[str, Any]) -> Table:
-    was, wanted = limit_admin.build_limit_facts(old), limit_admin.build_limit_facts(new)
-    rows = [Row(name, [name, was[name], it if it == was[name] else cells.strong(it)]) for name, it in wanted.items()]
+def _build_change_table(limit_request: LimitRequest, old: Mapping[str, Any], new: Mapping[str, Any]) -> Table:
+    old_facts, new_facts = limit_admin.build_limit_facts(old), limit_admin.build_limit_facts(new)
+    rows = [
+        Row(name, [name, old_facts[name], value if value == old_facts[name] else cells.strong(value)])
+        for name, value in new_facts.items()
+    ]
     headings = ["", cells.joined(["Old limit", cells.state(LimitBasis(old["basis"]))], " "), "New limit"]
-    measurement = asked.measurement
+    measurement = limit_request.measurement
     footer = f"For the release “{measurement.release}” in {measurement.region}, on hosts with {measurement.shape}."
     return Table("The change", headings, rows, footer=footer)
 
@@ -111,73 +114,80 @@ class LimitRequestPage(ConsoleAdmin):
         return rows.defer("measurement__document")
 
     @admin.display(description="Request")
-    def number(self, asked: LimitRequest) -> str:
-        return cells.link(asked)
+    def number(self, limit_request: LimitRequest) -> str:
+        return cells.link(limit_request)
 
     @admin.display(description="State")
-    def status(self, asked: LimitRequest) -> str:
-        return cells.state(RequestState(asked.state))
+    def status(self, limit_request: LimitRequest) -> str:
+        return cells.state(RequestState(limit_request.state))
 
     @admin.display(description="Class")
-    def for_class(self, asked: LimitRequest) -> str:
-        return cells.link(asked.measurement.workload_class)
+    def for_class(self, limit_request: LimitRequest) -> str:
+        return cells.link(limit_request.measurement.workload_class)
 
     @admin.display(description="Per host")
-    def change(self, asked: LimitRequest) -> str:
-        return f"{asked.replaces['per_host']} → {asked.per_host}"
+    def change(self, limit_request: LimitRequest) -> str:
+        return f"{limit_request.replaces['per_host']} → {limit_request.per_host}"
 
-    def asked(self, asked: LimitRequest) -> str:
-        return cells.with_note(cells.link(asked.requested_by), cells.timestamp(asked.requested_at))
+    def asked(self, limit_request: LimitRequest) -> str:
+        return cells.with_note(cells.link(limit_request.requested_by), cells.timestamp(limit_request.requested_at))
 
-    def decided(self, asked: LimitRequest) -> str:
-        return limit_admin.render_decider(asked)
+    def decided(self, limit_request: LimitRequest) -> str:
+        return limit_admin.render_decider(limit_request)
 
     def get_list_buttons(self, user: User) -> Iterator[Button]:
         yield Button("Choose a class to measure", cells.url(WorkloadClass))
 
-    def get_watches(self, asked: LimitRequest) -> str:
-        return f"limit_request measurement:{asked.measurement_id} class profile route isolation_policy release user"
+    def get_watches(self, limit_request: LimitRequest) -> str:
+        evidence = f"measurement:{limit_request.measurement_id}"
+        return f"limit_request {evidence} class profile route isolation_policy release user"
 
-    def get_sections(self, user: User, asked: LimitRequest) -> Iterator[Section]:
-        measurement = asked.measurement
-        if asked.state == RequestState.PENDING:
-            if obstacle := limit_services.find_approval_obstacle(user, asked):
+    def get_sections(self, user: User, limit_request: LimitRequest) -> Iterator[Section]:
+        measurement = limit_request.measurement
+        if limit_request.state == RequestState.PENDING:
+            if obstacle := limit_services.find_approval_obstacle(user, limit_request):
                 yield Banner("You cannot approve this", obstacle, Colour.INFO)
             yield from sections.build_stale_banner(
                 conditions.find_changes(measurement), "Nobody can approve this: its evidence is stale"
             )
-            if limit_services.is_overtaken(asked):
+            if limit_services.is_overtaken(limit_request):
                 yield Banner("Nobody can approve this: it has been overtaken", _OVERTAKEN, Colour.WARNING)
-        if asked.is_own_approval:
-            yield Banner("An own approval", f"{asked.decided_by} asked for this, and was the only approver.")
+        if limit_request.is_own_approval:
+            yield Banner("An own approval", f"{limit_request.decided_by} asked for this, and was the only approver.")
         facts: dict[str, object] = {
-            "State": self.status(asked),
-            "Class": self.for_class(asked),
+            "State": self.status(limit_request),
+            "Class": self.for_class(limit_request),
             "Evidence": cells.with_note(cells.link(measurement), "quick" if measurement.quick else "full"),
-            "Asked": self.asked(asked),
-            "Reason": cells.plain(asked.reason),
+            "Asked": self.asked(limit_request),
+            "Reason": cells.plain(limit_request.reason),
         }
-        if asked.decided_at:
-            facts |= {"Decided": self.decided(asked), "Comment": cells.plain(asked.comment)}
-        if asked.limit:
-            facts["Limit"] = cells.with_note(cells.link(asked.limit), "ended" if asked.limit.ended_at else "in force")
+        if limit_request.decided_at:
+            facts |= {"Decided": self.decided(limit_request), "Comment": cells.plain(limit_request.comment)}
+        if limit_request.limit:
+            facts["Limit"] = cells.with_note(
+                cells.link(limit_request.limit), "ended" if limit_request.limit.ended_at else "in force"
+            )
         yield Facts("Request", facts)
-        old, new = _get_old_and_new_limits(asked)
-        yield _build_change_table(asked, old, new)
+        old, new = _get_old_and_new_limits(limit_request)
+        yield _build_change_table(limit_request, old, new)
         yield from sections.sections(build_summary(measurement, (old["per_host"], new["per_host"])))
 
-    def get_buttons(self, user: User, asked: LimitRequest) -> Iterator[Button]:
-        if (release := asked.measurement.release).state in (ReleaseState.CANDIDATE, ReleaseState.CANARY):
+    def get_buttons(self, user: User, limit_request: LimitRequest) -> Iterator[Button]:
+        if (release := limit_request.measurement.release).state in (ReleaseState.CANDIDATE, ReleaseState.CANARY):
             yield Button("The release's next step", cells.object_url(release))
-        if asked.state != RequestState.PENDING:
+        if limit_request.state != RequestState.PENDING:
             return
-        if user == asked.requested_by:
-            yield Button("Withdraw", cells.object_url(asked, "withdraw"), posts=True)
-        if permissions.can_approve(user, asked.measurement.workload_class):
-            yield Button("Reject", cells.object_url(asked, "reject"), style="danger")
-        is_theirs = not limit_services.find_approval_obstacle(user, asked)
-        if is_theirs and not conditions.find_changes(asked.measurement) and not limit_services.is_overtaken(asked):
-            yield Button("Approve", cells.object_url(asked, "approve"), style="primary")
+        if user == limit_request.requested_by:
+            yield Button("Withdraw", cells.object_url(limit_request, "withdraw"), posts=True)
+        if permissions.can_approve(user, limit_request.measurement.workload_class):
+            yield Button("Reject", cells.object_url(limit_request, "reject"), style="danger")
+        may_approve = not limit_services.find_approval_obstacle(user, limit_request)
+        if (
+            may_approve
+            and not conditions.find_changes(limit_request.measurement)
+            and not limit_services.is_overtaken(limit_request)
+        ):
+            yield Button("Approve", cells.object_url(limit_request, "approve"), style="primary")
 
     def get_extra_urls(self) -> list[URLPattern]:
         return [
@@ -186,44 +196,46 @@ class LimitRequestPage(ConsoleAdmin):
             self.path("<pk>/withdraw/", "withdraw", self.withdraw, POST_ONLY),
         ]
 
-    def approve(self, request: HttpRequest, asked: LimitRequest) -> HttpResponse:
-        obstacle = limit_services.find_approval_obstacle(get_user(request), asked)
+    def approve(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
+        obstacle = limit_services.find_approval_obstacle(get_user(request), limit_request)
         permissions.require(obstacle is None, obstacle or "")
-        approval_requests.require_pending(asked)
-        if request.method != "POST" and limit_services.is_overtaken(asked):
+        approval_requests.require_pending(limit_request)
+        if request.method != "POST" and limit_services.is_overtaken(limit_request):
             raise Conflict(_OVERTAKEN)
 
         def approve(form: CommentForm) -> HttpResponse:
-            limit_services.approve(get_user(request), asked, **form.cleaned_data)
+            limit_services.approve(get_user(request), limit_request, **form.cleaned_data)
             messages.success(request, "Approved. The limit is in force.")
-            return redirect(cells.object_url(asked))
+            return redirect(cells.object_url(limit_request))
 
-        old, new = map(limit_admin.describe_limit, _get_old_and_new_limits(asked))
-        is_own = get_user(request) == asked.requested_by
-        own = "You asked for it and are the only approver, so it is recorded as your own approval."
+        old, new = map(limit_admin.describe_limit, _get_old_and_new_limits(limit_request))
+        is_own = get_user(request) == limit_request.requested_by
+        own_approval_note = "You asked for it and are the only approver, so it is recorded as your own approval."
         notice = Banner(
-            f"Approve this limit for the class {asked.measurement.workload_class}?",
+            f"Approve this limit for the class {limit_request.measurement.workload_class}?",
             f"Old limit: {old}.\nNew limit: {new}. It takes effect at once.",
             Colour.WARNING if is_own else Colour.INFO,
-            f"{own} {limit_services.get_own_approval_warning(get_user(request), asked)}".strip() if is_own else "",
+            f"{own_approval_note} {limit_services.get_own_approval_warning(get_user(request), limit_request)}".strip()
+            if is_own
+            else "",
         )
-        form, crumbs = CommentForm(request), self.crumbs(asked)
+        form, crumbs = CommentForm(request), self.crumbs(limit_request)
         return forms.handle_form(
             request, form, approve, title="Approve", button="Approve", crumbs=crumbs, notice=notice
         )
 
-    def reject(self, request: HttpRequest, asked: LimitRequest) -> HttpResponse:
-        limit_services.require_can_decide(get_user(request), asked.measurement.workload_class)
-        approval_requests.require_pending(asked)
+    def reject(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
+        limit_services.require_can_decide(get_user(request), limit_request.measurement.workload_class)
+        approval_requests.require_pending(limit_request)
 
         def reject(form: CommentForm) -> HttpResponse:
-            limit_services.reject(get_user(request), asked, **form.cleaned_data)
-            return redirect(cells.object_url(asked))
+            limit_services.reject(get_user(request), limit_request, **form.cleaned_data)
+            return redirect(cells.object_url(limit_request))
 
         notice = Banner("Reject this request?", "The limit in force stays as it is.", Colour.WARNING)
-        form, crumbs = CommentForm(request), self.crumbs(asked)
+        form, crumbs = CommentForm(request), self.crumbs(limit_request)
         return forms.handle_form(request, form, reject, title="Reject", button="Reject", crumbs=crumbs, notice=notice)
 
-    def withdraw(self, request: HttpRequest, asked: LimitRequest) -> HttpResponse:
-        limit_services.withdraw(get_user(request), asked)
-        return redirect(cells.object_url(asked))
+    def withdraw(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
+        limit_services.withdraw(get_user(request), limit_request)
+        return redirect(cells.object_url(limit_request))

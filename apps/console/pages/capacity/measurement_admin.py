@@ -1,4 +1,4 @@
-"""Measurements, and the form that starts one."""
+"""The pages of measurements, and the form that starts one."""
 
 import hashlib
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ class MeasureForm(forms.ConsoleForm):
         super().__init__(request, initial=request.GET.dict())
         self._class = workload_class
         self.shown = ""
-        """Stands for the notices on the page. Nothing starts under any others."""
+        """A digest of the notices on the page. A measurement starts only if the submitted digest matches."""
         others = WorkloadClass.objects.exclude(pk=workload_class.pk).filter(representative__isnull=False)
         if others.exists():
             self.fields["together_with"] = fields.ModelMultipleChoiceField(
@@ -67,9 +67,9 @@ class MeasureForm(forms.ConsoleForm):
             )
 
     def _get_linked_choices(self) -> dict[str, Any]:
-        """What the link to this form has chosen."""
+        """Return the host and the release that the URL's query string selects."""
         try:
-            return {it: self.fields[it].clean(self.initial.get(it)) for it in ("host", "release")}
+            return {name: self.fields[name].clean(self.initial.get(name)) for name in ("host", "release")}
         except ValidationError:
             raise NotFound("The link names a host or a release that there is not. Choose one below.") from None
 

@@ -1,4 +1,4 @@
-"""The planner: a plan, the hosts that are needed now, and scheduled peaks."""
+"""The planner's pages: a capacity plan, the hosts that are needed now, and scheduled peaks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -52,12 +52,12 @@ def _format_seconds(seconds: float) -> str:
 
 
 def _render_query_page(
-    request: HttpRequest, form: QueryFormT, answer: Callable[[QueryFormT], Iterable[Section]], title: str
+    request: HttpRequest, form: QueryFormT, build_sections: Callable[[QueryFormT], Iterable[Section]], title: str
 ) -> HttpResponse:
     status, sections = 400 if form.is_bound else 200, []
     if form.is_valid():
         try:
-            status, sections = 200, list(answer(form))
+            status, sections = 200, list(build_sections(form))
         except Refusal as refusal:
             form.add_refusal(refusal)
             status = refusal.status
@@ -88,10 +88,12 @@ def _build_plan_facts(plan: CapacityPlan) -> Iterator[tuple[str, object]]:
         each = f"{format_number(plan.memory_per_host_mb)} MB"
         yield "Memory of each surviving host", cells.with_note(each, f"({format_number(plan.memory_mb)} MB in all)")
     if plan.lead_time_s is not None:
-        stages = ", ".join(f"{name.replace('_', ' ')}: {_format_seconds(it)}" for name, it in plan.stages_s.items())
+        stages = ", ".join(
+            f"{name.replace('_', ' ')}: {_format_seconds(seconds)}" for name, seconds in plan.stages_s.items()
+        )
         yield "Lead time", cells.with_note(_format_seconds(plan.lead_time_s), f"({stages})")
     if plan.measurements:
-        cited = ", ".join(f"Measurement {it}" for it in plan.measurements)
+        cited = ", ".join(f"Measurement {pk}" for pk in plan.measurements)
         yield "Evidence", cells.joined([cited, cells.label("Stale", Colour.WARNING) if plan.stale else ""], " ")
 
 
@@ -103,22 +105,32 @@ def _build_plan_sections(form: PlanForm) -> Iterator[Section]:
     yield Facts("Plan", dict(_build_plan_facts(plan)))
     below, above = cells.label("Below the peak", Colour.DANGER), cells.label("Allows the peak", Colour.SUCCESS)
     rows = [
-        Row(at, [cells.wrapped(it.what.capitalize()), _format_rate(it.rate), below if it.below_peak else above])
-        for at, it in enumerate(plan.ceilings)
+        Row(
+            index,
+            [
+                cells.wrapped(ceiling.what.capitalize()),
+                _format_rate(ceiling.rate),
+                below if ceiling.below_peak else above,
+            ],
+        )
+        for index, ceiling in enumerate(plan.ceilings)
     ]
     if rows:
         yield Table("Shared ceilings, the lowest first", ["Ceiling", "Highest peak", "Against this peak"], rows)
 
 
-def _build_demand_row(it: autoscaling.ClassDemand) -> Row:
+def _build_demand_row(demand: autoscaling.ClassDemand) -> Row:
     arriving = cells.with_note(
-        f"{format_roughly(it.arrival_rate)} jobs/s", it.peak_rate and f"a peak of {_format_rate(it.peak_rate)}"
+        f"{format_roughly(demand.arrival_rate)} jobs/s",
+        demand.peak_rate and f"a peak of {_format_rate(demand.peak_rate)}",
     )
-    time = cells.with_note(cells.format_duration(it.mean_s), "a guess" if it.mean_is_guessed else "")
+    time = cells.with_note(cells.format_duration(demand.mean_s), "a guess" if demand.mean_is_guessed else "")
     slots = cells.narrow(
-        cells.with_note(format_roughly(it.slots), it.held_by and autoscaling.CONSTRAINT_MESSAGES[it.held_by])
+        cells.with_note(
+            format_roughly(demand.slots), demand.held_by and autoscaling.CONSTRAINT_MESSAGES[demand.held_by]
+        )
     )
-    return Row(it.name, [it.name, arriving, f"{it.running:,}", it.queued_in_words, time, slots])
+    return Row(demand.name, [demand.name, arriving, f"{demand.running:,}", demand.queued_in_words, time, slots])
 
 
 def _build_scaling_sections(form: ScalingForm) -> Iterator[Section]:
@@ -128,12 +140,13 @@ def _build_scaling_sections(form: ScalingForm) -> Iterator[Section]:
     now += (
         f" A new host takes up to {_format_seconds(advice.lead_time_s)} to become ready." if advice.lead_time_s else ""
     )
-    own = [
-        f"{name} should also have {pluralize(it, 'host')} of its own." for name, it in advice.dedicated_hosts.items()
+    dedicated = [
+        f"{name} should also have {pluralize(count, 'host')} of its own."
+        for name, count in advice.dedicated_hosts.items()
     ]
     colour = Colour.WARNING if advice.desired_hosts > advice.serving_hosts else Colour.INFO
-    yield Banner(f"The region {title}", "\n".join([*own, now]), colour)
-    demands = [_build_demand_row(it) for it in advice.classes if it.has_work]
+    yield Banner(f"The region {title}", "\n".join([*dedicated, now]), colour)
+    demands = [_build_demand_row(demand) for demand in advice.classes if demand.has_work]
     headings = ["Class", "Arriving", "Running", "Queued", "Time a job", "Slots needed"]
     conclusion = " ".join(advice.reasons[len(demands) :])
     yield Table("What the classes need", headings, demands, "Nothing at the moment.", footer=conclusion)
@@ -144,11 +157,13 @@ def _build_scaling_sections(form: ScalingForm) -> Iterator[Section]:
             host.pk,
             [
                 cells.link(host),
-                cells.label("Safe", Colour.SUCCESS) if it.safe else cells.label("Not yet", Colour.WARNING),
-                cells.wrapped(cells.joined([*(obstacle.message for obstacle in it.obstacles), it.first], " ")),
+                cells.label("Safe", Colour.SUCCESS) if assessment.safe else cells.label("Not yet", Colour.WARNING),
+                cells.wrapped(
+                    cells.joined([*(obstacle.message for obstacle in assessment.obstacles), assessment.first], " ")
+                ),
             ],
         )
-        for host, it in zip(hosts, host_removal.assess_removal(region, hosts), strict=True)
+        for host, assessment in zip(hosts, host_removal.assess_removal(region, hosts), strict=True)
     ]
     yield Table(
         "Removing one host now", ["Host", "Removal", "Why, and what to do first"], rows, "The region has no host."
@@ -178,17 +193,17 @@ class PeakPage(ConsoleAdmin):
         return _format_rate(row.rate)
 
     def outlook(self, row: Peak) -> str:
-        found: PeakOutlook | None = vars(row)["outlook"]
+        forecast: PeakOutlook | None = vars(row)["outlook"]
         return (
-            cells.label(_VERDICT_LABELS[found.verdict], _VERDICT_COLOURS[found.verdict])
-            if found
+            cells.label(_VERDICT_LABELS[forecast.verdict], _VERDICT_COLOURS[forecast.verdict])
+            if forecast
             else cells.label("Ended")
         )
 
     def get_sections(self, user: User, row: Peak) -> Iterator[Section]:
-        if found := peaks.forecast_peaks([row]).get(row.pk):
+        if forecast := peaks.forecast_peaks([row]).get(row.pk):
             note = "An estimate, for the hosts that serve now. Other classes count by their scheduled peaks alone."
-            yield Banner(_VERDICT_LABELS[found.verdict], found.summary, _VERDICT_COLOURS[found.verdict], note)
+            yield Banner(_VERDICT_LABELS[forecast.verdict], forecast.summary, _VERDICT_COLOURS[forecast.verdict], note)
         lead_time = _format_seconds((row.starts_at - row.warm_from).total_seconds())
         facts: dict[str, object] = {
             "Class": cells.link(row.workload_class),
@@ -204,8 +219,8 @@ class PeakPage(ConsoleAdmin):
         yield event_admin.events_table("History", logged, row.pk, without=["subject"])
 
     def get_buttons(self, user: User, row: Peak) -> Iterator[Button]:
-        asked: dict[str, object] = {"class": row.workload_class, "region": row.region, "peak_rate": row.rate}
-        yield Button("Plan for it", cells.filtered_url(Peak, asked, "plan"))
+        query: dict[str, object] = {"class": row.workload_class, "region": row.region, "peak_rate": row.rate}
+        yield Button("Plan for it", cells.filtered_url(Peak, query, "plan"))
         if peaks.can_schedule(user, row.workload_class):
             yield Button("Delete", cells.object_url(row, "delete"), style="danger")
 

@@ -1,4 +1,4 @@
-"""The planner's forms. Their fields have the names of the API's, and the same models judge both."""
+"""The planner's forms. Their fields have the API's names, and the API's pydantic models validate them."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
@@ -29,7 +29,7 @@ def _datetime_field(label: str) -> forms.DateTimeField:
 
 
 def _choice_field(label: str, names: list[str], blank: str = "", help_text: str = "") -> forms.ChoiceField:
-    choices = [*([("", blank)] if blank else []), *((it, it) for it in names)]
+    choices = [*([("", blank)] if blank else []), *((name, name) for name in names)]
     return forms.ChoiceField(label=label, choices=choices, required=not blank, help_text=help_text)
 
 
@@ -39,17 +39,19 @@ def _get_region_names() -> list[str]:
 
 class _StagesField(forms.CharField):
     def clean(self, value: Any) -> list[float] | None:
-        return [forms.FloatField().clean(it) for it in super().clean(value).replace(",", " ").split()] or None
+        return [forms.FloatField().clean(number) for number in super().clean(value).replace(",", " ").split()] or None
 
 
 class _PlannerForm(ConsoleForm):
     def build_request(self, model: type[M]) -> M:
-        given = {name: it for name, it in self.cleaned_data.items() if it not in (None, "") and name != "reason"}
-        return validate_model(model, given)
+        values = {
+            name: value for name, value in self.cleaned_data.items() if value not in (None, "") and name != "reason"
+        }
+        return validate_model(model, values)
 
 
 class QueryForm(_PlannerForm):
-    """It changes nothing, so it is sent by GET and its answer has an address."""
+    """A form that changes nothing. It is submitted with GET, so that its result has a URL."""
 
     def __init__(self, request: HttpRequest, defaults: dict[str, Any] | None = None) -> None:
         super().__init__(request)
@@ -90,11 +92,11 @@ class PlanForm(QueryForm):
         self.fields["region"] = _choice_field("Region", _get_region_names(), "The class's first")
 
     def fieldsets(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
-        yield "Peak and hosts", [self[it] for it in self._MAIN]
+        yield "Peak and hosts", [self[name] for name in self._MAIN]
         for heading, names in self._MORE.items():
-            yield f"{heading} (optional)", [self[it] for it in names]
-        shown = {*self._MAIN, *(it for names in self._MORE.values() for it in names)}
-        yield "Shared ceilings (optional)", [it for it in self if it.name not in shown]
+            yield f"{heading} (optional)", [self[name] for name in names]
+        shown = {*self._MAIN, *(name for names in self._MORE.values() for name in names)}
+        yield "Shared ceilings (optional)", [field for field in self if field.name not in shown]
 
 
 class ScalingForm(QueryForm):
@@ -121,9 +123,15 @@ class PeakForm(_PlannerForm):
 
     def __init__(self, request: HttpRequest) -> None:
         super().__init__(request)
-        own = [it.name for it in WorkloadClass.objects.order_by("name") if peaks.can_schedule(get_user(request), it)]
-        # Text, so that the service refuses another's class, with its reason.
-        workload_class = forms.CharField(label="Class", widget=forms.Select(choices=[(it, it) for it in own]))
+        class_names = [
+            candidate.name
+            for candidate in WorkloadClass.objects.order_by("name")
+            if peaks.can_schedule(get_user(request), candidate)
+        ]
+        # A CharField, so that the service rejects another user's class and gives its reason.
+        workload_class = forms.CharField(
+            label="Class", widget=forms.Select(choices=[(name, name) for name in class_names])
+        )
         self.fields = {
             "class": workload_class,
             "region": _choice_field("Region", _get_region_names(), "The class's first"),

@@ -1,3 +1,5 @@
+"""`loadline notifications`: list subscriptions and failures, resend, test, and read signing secrets."""
+
 import argparse
 import json
 import time
@@ -75,17 +77,17 @@ class Command(ActingCommand):
 
     def _list(self, actor: User, options: dict[str, Any]) -> tuple[Any, list[str]]:
         results, lines = [], []
-        for it in dispatch.get_subscriptions().order_by("name"):
-            is_aside = deliveries.is_set_aside(it.receiver)
-            states = deliveries.count_by_state(it.receiver)
-            failure = subscription_health.find_failure(it)
-            flags = {"enabled": it.enabled, "failing": failure is not None, "set_aside": is_aside}
+        for subscription in dispatch.get_subscriptions().order_by("name"):
+            is_aside = deliveries.is_set_aside(subscription.receiver)
+            states = deliveries.count_by_state(subscription.receiver)
+            failure = subscription_health.find_failure(subscription)
+            flags = {"enabled": subscription.enabled, "failing": failure is not None, "set_aside": is_aside}
             details = incident_schemas.build_subscription_failure(failure).as_dict() if failure else None
-            results.append({"name": it.name, **flags, "failure": details, **states})
-            labels = {"disabled": not it.enabled, "failing": failure, "set aside": is_aside}
-            how = ", ".join([it.channel, *(label for label, applies in labels.items() if applies)])
+            results.append({"name": subscription.name, **flags, "failure": details, **states})
+            labels = {"disabled": not subscription.enabled, "failing": failure, "set aside": is_aside}
+            how = ", ".join([subscription.channel, *(label for label, applies in labels.items() if applies)])
             figures = ", ".join(f"{count} {state.replace('_', ' ')}" for state, count in states.items())
-            lines.append(f"{it.name} ({how}): {figures}")
+            lines.append(f"{subscription.name} ({how}): {figures}")
             lines += [f"  {failure.summary}", f"  {failure.advice}"] if failure else []
         return {"results": results}, lines or ["There is no subscription. Add one with `loadline apply`."]
 
@@ -96,15 +98,15 @@ class Command(ActingCommand):
         if options["why"]:
             failing = failing.filter(reason=options["why"])
         results, lines, total = [], [], failing.count()
-        for it in failing[:_MAX_LISTED]:
+        for delivery in failing[:_MAX_LISTED]:
             to, error = (
-                deliveries.get_visible_destination(actor, it) or str(it.receiver),
-                deliveries.get_visible_error(actor, it),
+                deliveries.get_visible_destination(actor, delivery) or str(delivery.receiver),
+                deliveries.get_visible_error(actor, delivery),
             )
-            facts = {name: getattr(it, name) for name in ("id", "kind", "subject", "state", "reason", "attempts")}
+            facts = {name: getattr(delivery, name) for name in ("id", "kind", "subject", "state", "reason", "attempts")}
             results.append(facts | {"receiver": to, "error": error})
-            how = f"given up, {it.reason}" if it.reason else f"waiting after attempt {it.attempts}"
-            lines.append(f"{it.pk}  {it.kind} {it.subject} to {to}: {how}. {error}".strip())
+            how = f"given up, {delivery.reason}" if delivery.reason else f"waiting after attempt {delivery.attempts}"
+            lines.append(f"{delivery.pk}  {delivery.kind} {delivery.subject} to {to}: {how}. {error}".strip())
         lines += [f"And {total - _MAX_LISTED} older."] * (total > _MAX_LISTED)
         return {"total": total, "results": results}, lines or ["No delivery is failing, or was given up."]
 

@@ -64,16 +64,16 @@ def test_a_large_job_has_room_kept_for_it_among_small_ones(host):
         finish(claimed)
         assert claim_job(group) is None
     finish(running[3])
-    assert [it.lease.job for it in claim_all(group)] == [heavy]
+    assert [claimed.lease.job for claimed in claim_all(group)] == [heavy]
 
 
 @pytest.mark.django_db(transaction=True)
 def test_a_ceiling_holds_across_hosts_that_race(host):
     approved(default_class(), host, limit=3, bottleneck="site")
-    racers = [add_group(it) for it in (host, *(add_host(f"other-{at}") for at in range(5)))]
+    racers = [add_group(member) for member in (host, *(add_host(f"other-{at}") for at in range(5)))]
     jobs = queue_jobs(16)
     for _ in range(4):
-        claims = [claimed for taken in race(*(partial(claim_all, it) for it in racers)) for claimed in taken]
+        claims = [claimed for taken in race(*(partial(claim_all, racer) for racer in racers)) for claimed in taken]
         assert len(claims) == Lease.objects.filter(ended_at=None).count() == 3
         assert waits_for(jobs[-1]) == "ceiling"
         for claimed in claims:
@@ -135,7 +135,7 @@ def test_a_ceiling_can_be_set_without_a_measurement_and_only_approval_lifts_it(a
     other = add_host("other")
     limit_services.lower_limits(admin, default_class(), ceiling=5)
     queue_jobs(9)
-    assert [len(claim_all(add_group(it))) for it in (host, other)] == [4, 1]
+    assert [len(claim_all(add_group(member))) for member in (host, other)] == [4, 1]
     with pytest.raises(errors.Conflict, match="takes a measurement"):
         limit_services.lower_limits(admin, default_class(), ceiling=6)
     approved(default_class(), host, limit=4)
@@ -146,7 +146,10 @@ def test_lowering_one_figure_does_not_pull_a_region_down_to_a_smaller_one(admin,
     Route.objects.create(name="far", region=Region.objects.create(name="far"))
     large, both = add_host("large", limit=32, region="far"), add_class("both", routes=("default", "far"))
     limit_services.lower_limits(admin, both, per_group=2)
-    assert [(it.per_host, it.per_group) for it in (in_force(host, both), in_force(large, both))] == [(4, 2), (32, 2)]
+    assert [(limit.per_host, limit.per_group) for limit in (in_force(host, both), in_force(large, both))] == [
+        (4, 2),
+        (32, 2),
+    ]
 
 
 @pytest.mark.parametrize("figures", [{}, {"per_host": 0}, {"per_group": -1}, {"ceiling": 2**40}])
@@ -180,8 +183,8 @@ def test_the_forecast_counts_the_slots_that_the_limit_gives(host, bottleneck, sl
         finish(claim_job(groups[0]))
     if is_busy:
         queue_jobs(slots)
-        assert sum(len(claim_all(it)) for it in groups) == slots
-    # The running ones too, or the mean would depend on this machine's speed.
+        assert sum(len(claim_all(group)) for group in groups) == slots
+    # Include the running jobs, or the mean would depend on this machine's speed.
     Attempt.objects.update(finished_at=F("started_at") + timedelta(seconds=2))
     # 90% of five seconds drains 2.25 jobs a slot, and the last to be accepted waits for those.
     assert accepted_within(5) == (0 if is_busy else slots) + int(2.25 * slots) + 1

@@ -34,7 +34,7 @@ def let_pass(time):
 
 
 def room(host, workload_class="default"):
-    """How many jobs it starts at once. They all end."""
+    """Return how many jobs the host starts at once, and finish them."""
     queue_jobs(6, workload_class)
     claims = claim_all(add_group(host))
     for claimed in claims:
@@ -51,7 +51,7 @@ def test_reduce_starts_nothing_while_short_then_half_until_the_margin_has_stayed
         {"class": "default", "action": "reduce", "diverted": False, "memory_share": SHORT, "threshold": 0.3}
     ]
     let_pass(memory_margins.RECOVERY_TIME)
-    sample(host, SHORT)  # the calm begins again
+    sample(host, SHORT)  # the recovery period restarts
     sample(host, PLENTY)
     assert (room(host), logged("host.margin_restored")) == (3, [])
     let_pass(memory_margins.RECOVERY_TIME)
@@ -96,9 +96,9 @@ def test_two_hosts_do_not_divert_to_each_other(host):
     guard(host, "divert")
     both = [host, add_host("other")]
     for share in (SHORT, PLENTY):
-        for it in both:
-            sample(it, share)
-    assert [room(it) for it in both] == [3, 3]
+        for member in both:
+            sample(member, share)
+    assert [room(member) for member in both] == [3, 3]
 
 
 def test_drain_lets_jobs_finish_and_lasts_until_someone_resumes(admin, host):
@@ -137,4 +137,4 @@ def test_the_memory_of_a_trial_fires_nothing_until_its_browsers_are_gone(admin, 
     assert logged("host.margin_lost") == []
     Host.objects.update(heartbeat_at=Now())
     sample(host, SHORT)
-    assert [it["action"] for it in logged("host.margin_lost")] == [action]
+    assert [data["action"] for data in logged("host.margin_lost")] == [action]

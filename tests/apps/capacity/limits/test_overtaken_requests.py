@@ -1,4 +1,4 @@
-"""Nothing sends a person to approve a request that a lowering has overtaken."""
+"""No page or checklist suggests approving a request that a lowering has overtaken."""
 
 from apps.capacity.limits import services as limit_services
 from apps.configuration.readiness import checklist
@@ -12,7 +12,7 @@ def test_the_gate_asks_for_a_new_request(admin, host):
     shop, new = add_class("shop"), candidate("157.0.1", host)
 
     def fixes():
-        return next(it.fixes for it in gate.build_checklist(place_of(shop), new).items if it.need == "limit")
+        return next(item.fixes for item in gate.build_checklist(place_of(shop), new).items if item.need == "limit")
 
     requested(measured(shop, host, release=new))
     assert fixes() == ("approve",)
@@ -22,8 +22,8 @@ def test_the_gate_asks_for_a_new_request(admin, host):
 
 def test_readiness_asks_for_a_new_request(admin, host):
     def fix():
-        capacity = next(it for it in checklist.build_checklist().items if it.key == "capacity")
-        return next(it.fixes[0].what for it in capacity.findings if it.workload_class == shop)
+        capacity = next(item for item in checklist.build_checklist().items if item.key == "capacity")
+        return next(finding.fixes[0].what for finding in capacity.findings if finding.workload_class == shop)
 
     measurement = measured(shop := add_class("shop"), host)
     requested(measurement)

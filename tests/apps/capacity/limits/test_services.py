@@ -25,7 +25,7 @@ def judge(host):
 
 @pytest.fixture
 def measurement(host):
-    """It supports 12 on a host, in groups of 3 to 6."""
+    """A measurement that supports 12 jobs on a host, in groups of 3 to 6."""
     return measured(default_class(), host, limit=12, per_group=6)
 
 
@@ -125,7 +125,7 @@ def test_of_decisions_that_race_one_counts(admin, judge, measurement):
             partial(limit_services.reject, other, copies[2], "No"),
             partial(limit_services.withdraw, admin, copies[3]),
         )
-        assert sorted(type(it).__name__ for it in outcomes) == ["Conflict"] * 3 + ["NoneType"]
+        assert sorted(type(outcome).__name__ for outcome in outcomes) == ["Conflict"] * 3 + ["NoneType"]
         request.refresh_from_db()
         assert limit_services.get_limits_in_force().filter(per_host=per_host).exists() == (request.state == "approved")
     assert limit_services.get_limits_in_force().count() == min(1, Limit.objects.count())

@@ -1,3 +1,5 @@
+"""What makes evidence stale, and what that does to limits and requests."""
+
 from datetime import timedelta
 
 import pytest
@@ -45,7 +47,7 @@ CHANGES = {
 
 
 def causes(measurement):
-    return [it.cause for it in conditions.find_changes(Measurement.objects.get(pk=measurement.pk))]
+    return [change.cause for change in conditions.find_changes(Measurement.objects.get(pk=measurement.pk))]
 
 
 @pytest.mark.parametrize("message", CHANGES)

@@ -1,4 +1,4 @@
-"""A host's way to a trial and back, and the trial jobs that it runs meanwhile."""
+"""Reserving a host, running trial jobs on it, and returning it to service."""
 
 from datetime import timedelta
 from functools import partial
@@ -44,7 +44,7 @@ def reserve(host, expected_s=120):
 
 
 def held(host, at_once=6, release=None):
-    """Gives a group of the trial."""
+    """Reserve and hold the host, and return one of the trial's groups."""
     reservation = reserve(host)
     assert reservations.hold_when_idle(reservation, 120) == 0
     limits = {default_class().pk: EffectiveLimit(at_once, at_once, at_once)}
@@ -104,7 +104,7 @@ def test_it_still_takes_the_class_that_the_other_host_cannot_run(host):
     group = add_group(host)
     special, plain = submit("special"), submit()
     reserve(host)
-    assert [it.lease.job for it in claim_all(group)] == [plain]
+    assert [claimed.lease.job for claimed in claim_all(group)] == [plain]
     assert (waits_for(special), submit("special").state) == ("slot", "queued")
     with pytest.raises(errors.AdmissionPaused):
         submit()
@@ -139,7 +139,7 @@ def test_a_recurring_job_waits_out_the_trial_and_runs_in_no_group_meanwhile(admi
 def test_trial_jobs_run_only_in_the_trials_groups_and_within_its_limit(host):
     group, elsewhere, of_trial = add_group(host), add_group(add_host("other")), held(host, at_once=6)
     rehearse(of_trial, 8)
-    assert [take(it) for it in (group, elsewhere) for take in (claim_job, claim_trial_job)] == [None] * 4
+    assert [take(candidate) for candidate in (group, elsewhere) for take in (claim_job, claim_trial_job)] == [None] * 4
     assert len(claim_all(of_trial, claim_trial_job)) == 6
 
 
@@ -175,7 +175,7 @@ def test_jobs_that_are_sent_after_the_end_do_not_stay_queued(host):
 @pytest.mark.django_db(transaction=True)
 def test_of_two_reservations_that_race_one_is_refused(host):
     outcomes = race(partial(reserve, host), partial(reserve, host))
-    assert sorted(type(it).__name__ for it in outcomes) == ["Conflict", "Reservation"]
+    assert sorted(type(outcome).__name__ for outcome in outcomes) == ["Conflict", "Reservation"]
 
 
 def test_trial_jobs_ignore_pauses_and_ceilings_but_not_a_shortage(admin, host):
@@ -236,7 +236,7 @@ def test_what_trial_jobs_stored_is_removed_once_the_trial_has_ended(host):
     of_trial = held(host)
     rehearse(of_trial)
     job = finish(claim_trial_job(of_trial), captures=picture, result={"text": "private"})
-    keys = [it.artifacts.get().key for it in (kept, job)]
+    keys = [stored.artifacts.get().key for stored in (kept, job)]
     retention.discard_trials()
     assert [default_storage.exists(key) for key in keys] == [True, True]
     reservations.end(of_trial.reservation, "done")

@@ -51,7 +51,7 @@ def searched(system, bounds=ROOMY, p95_s=None, noise=None):
     steps = []
 
     def run(at):
-        assert at not in [it.concurrency for it in steps]
+        assert at not in [step.concurrency for step in steps]
         step = system(at)
         step.jobs_per_s *= noise.gauss(1, 0.01) if noise else 1
         step.missed = step.missed or step_statistics.find_missed_objective(
@@ -78,7 +78,7 @@ def test_a_site_s_own_limit_is_found_and_the_site_is_blamed(at_once, served_s, s
     chosen, cause, steps = searched(site_of(at_once, served_s), noise=random.Random(seed))
     assert cause == Cause.SITE
     assert chosen.concurrency == pytest.approx(at_once, abs=max(1, at_once / 4))
-    assert chosen.concurrency < min(it.concurrency for it in steps if it.missed)
+    assert chosen.concurrency < min(step.concurrency for step in steps if step.missed)
 
 
 @settings(max_examples=60)
@@ -88,9 +88,9 @@ def test_the_choice_keeps_the_objective_and_nine_tenths_of_what_any_limit_gives_
     p95_s = slack and slack * system(1).phases_ms["total"].p95 / 1000
     chosen, cause, _ = searched(system, SearchBounds(MEMORY / 5), p95_s)
     every = (system(at) for at in range(1, min(concurrency_search.MAX_CONCURRENCY, 4 * chosen.concurrency)))
-    within = [it for it in every if not p95_s or it.phases_ms["total"].p95 <= 1000 * p95_s]
-    assert chosen.concurrency in [it.concurrency for it in within]
-    assert chosen.jobs_per_s >= 0.9 * max(it.jobs_per_s for it in within)
+    within = [step for step in every if not p95_s or step.phases_ms["total"].p95 <= 1000 * p95_s]
+    assert chosen.concurrency in [step.concurrency for step in within]
+    assert chosen.jobs_per_s >= 0.9 * max(step.jobs_per_s for step in within)
     assert cause == Cause.CPU
 
 
@@ -99,8 +99,8 @@ def test_no_step_is_tried_that_would_use_up_the_margin(memory_mb):
     bounds = SearchBounds(memory_mb * MB / 5)
     chosen, cause, steps = searched(lambda at: simulated(at, at / 2, cpu=0.001, memory_bytes=memory_mb * MB), bounds)
     assert cause == Cause.MEMORY
-    assert min(it.usage.available_at_peak_bytes for it in steps) >= bounds.margin_bytes
-    assert chosen.concurrency >= 0.85 * max(it.concurrency for it in steps)
+    assert min(step.usage.available_at_peak_bytes for step in steps) >= bounds.margin_bytes
+    assert chosen.concurrency >= 0.85 * max(step.concurrency for step in steps)
 
 
 @given(st.integers(500, 3000))
@@ -122,9 +122,9 @@ def test_no_step_is_tried_that_would_come_near_pids_max(limit):
     [({"identities": 5}, 5, Cause.IDENTITY), ({"route_jobs": 7}, 7, Cause.ROUTE), ({"route_rate": 3}, 6, Cause.ROUTE)],
 )
 def test_the_search_ends_at_a_ceiling_outside_the_host(wall, most, cause):
-    chosen, found, steps = searched(lambda at: simulated(at, at / 2, cpu=0.01), SearchBounds(0, **wall))
-    assert (chosen.concurrency, found) == (most, cause)
-    assert "route_rate" in wall or max(it.concurrency for it in steps) == most
+    chosen, bottleneck, steps = searched(lambda at: simulated(at, at / 2, cpu=0.01), SearchBounds(0, **wall))
+    assert (chosen.concurrency, bottleneck) == (most, cause)
+    assert "route_rate" in wall or max(step.concurrency for step in steps) == most
 
 
 def test_a_site_that_refuses_past_its_limit_gives_the_last_step_that_it_served_whole():
@@ -173,7 +173,7 @@ def test_throughput_does_not_depend_on_where_the_period_cuts_a_wave_of_jobs(sinc
 
 def test_only_correct_jobs_count_and_those_stopped_on_purpose_count_neither_way():
     failed = {"state": "failed", "error_kind": "network", "error_code": "connection_refused"}
-    runs = [run(0, 1), run(1, 1, **failed), run(2, 1, "failed", cut="timeout"), run(3, 1, **failed), run(4, 1)]
+    runs = [run(0, 1), run(1, 1, **failed), run(2, 1, "failed", stop_reason="timeout"), run(3, 1, **failed), run(4, 1)]
     step = step_statistics.build_step(runs, 0, 5, EffectiveLimit(1, 1, 1), 1, evidence.step(1, 1).usage)
     assert (step.completed, step.jobs_per_s, step.failures) == (2, 0.5, {"network": 2})
     assert step_statistics.find_missed_objective(step, Objectives(p95_s=None, success_rate=0.9)) == Miss.SUCCESS_RATE
@@ -182,12 +182,12 @@ def test_only_correct_jobs_count_and_those_stopped_on_purpose_count_neither_way(
 
 
 def test_a_distribution_is_of_values_that_were_seen():
-    found = step_statistics.compute_distribution(list(range(200, 0, -1)))
-    assert (found.p50, found.p95, found.p99, found.max, found.mean) == (100, 190, 198, 200, 100.5)
+    times = step_statistics.compute_distribution(list(range(200, 0, -1)))
+    assert (times.p50, times.p95, times.p99, times.max, times.mean) == (100, 190, 198, 200, 100.5)
 
 
 def test_a_step_is_held_until_its_halves_agree_or_its_time_is_up():
-    period = ObservationPeriod(3, 6, stable=0.1)
+    period = ObservationPeriod(3, 6, max_spread=0.1)
     steady, slowing = [run(at, 1) for at in range(8)], [run(at, 1 + at / 4) for at in range(8)]
     assert [period.is_over(steady, seconds, 2) for seconds in (2, 3)] == [False, True]
     assert [period.is_over(slowing, seconds, 2) for seconds in (5, 6)] == [False, True]
@@ -195,12 +195,12 @@ def test_a_step_is_held_until_its_halves_agree_or_its_time_is_up():
 
 
 def soaked(residual_mb, close_ms):
-    found = evidence.evidence(6)
-    found.soak = Soak(rounds=found.soak.rounds, residual_bytes=[it * MB for it in residual_mb])
-    for step, ms in zip(found.soak.rounds, close_ms, strict=True):
+    result = evidence.evidence(6)
+    result.soak = Soak(rounds=result.soak.rounds, residual_bytes=[size * MB for size in residual_mb])
+    for step, ms in zip(result.soak.rounds, close_ms, strict=True):
         step.phases_ms["close"] = evidence.distribution(ms)
-    analysis.record_soak_growth(found.soak)
-    return analysis.find_inconclusive_reason(found, found.layouts[0], jobs_per_group=1000), found.soak
+    analysis.record_soak_growth(result.soak)
+    return analysis.find_inconclusive_reason(result, result.layouts[0], jobs_per_group=1000), result.soak
 
 
 def test_a_soak_confirms_unless_something_keeps_growing():
@@ -214,15 +214,15 @@ def test_a_soak_confirms_unless_something_keeps_growing():
 @pytest.mark.parametrize(
     ("spoil", "said"),
     [
-        (lambda it: setattr(it.layouts[0], "spread", 0.5), "noisy"),
-        (lambda it: setattr(it.soak.rounds[2], "jobs_per_s", 6), "noisy"),
-        (lambda it: setattr(it.soak.rounds[2], "missed", Miss.MARGIN), "lost the margin"),
-        (lambda it: setattr(it.soak.rounds[0].cuts, "released", False), "did not give back"),
+        (lambda result: setattr(result.layouts[0], "spread", 0.5), "noisy"),
+        (lambda result: setattr(result.soak.rounds[2], "jobs_per_s", 6), "noisy"),
+        (lambda result: setattr(result.soak.rounds[2], "missed", Miss.MARGIN), "lost the margin"),
+        (lambda result: setattr(result.soak.rounds[0].cuts, "released", False), "did not give back"),
     ],
 )
 def test_a_noisy_or_failed_run_is_doubted(spoil, said):
-    spoil(found := evidence.evidence(6))
-    assert said in analysis.find_inconclusive_reason(found, found.layouts[0], 1000)
+    spoil(result := evidence.evidence(6))
+    assert said in analysis.find_inconclusive_reason(result, result.layouts[0], 1000)
 
 
 def test_another_program_s_load_spoils_a_search_that_it_could_have_misled():
@@ -233,7 +233,7 @@ def test_another_program_s_load_spoils_a_search_that_it_could_have_misled():
 
 
 def test_a_bottleneck_outside_is_a_ceiling_and_does_not_make_the_job_look_expensive():
-    inside, outside = (evidence.evidence(3, bottleneck=it).recommendation for it in ("cpu", "site"))
+    inside, outside = (evidence.evidence(3, bottleneck=cause).recommendation for cause in ("cpu", "site"))
     assert (inside.ceiling, inside.carried) == (None, 3)
     assert (outside.ceiling, outside.per_host, outside.carried) == (3, 3, 12)
     assert outside.failed_at == 5

@@ -17,7 +17,7 @@ NOON = datetime(2027, 1, 1, 12, tzinfo=UTC)
 
 
 class Simulation:
-    """Stands in for both the rig and its loads. A load takes the time that it would."""
+    """Replaces both the harness and the load generator. Each load advances a simulated clock."""
 
     def __init__(self, system, longest_s, holds_at):
         self._system, self._holds_at = system, holds_at
@@ -28,26 +28,26 @@ class Simulation:
         if self.elapsed_s > self.longest_s:
             raise Inconclusive("The time ran out.")
 
-    def arrange(self, release, limits):
+    def set_trial_limits(self, release, limits):
         self.wait(0.5)
         return [SimpleNamespace(ready_at=NOON, created_at=NOON)]
 
-    def at_rest(self, limits):
+    def prepare_idle_host(self, limits):
         return SimpleNamespace(at_rest=SimpleNamespace(pss_bytes=200 * MB)), 1
 
-    def one_job(self, what):
+    def run_one_job(self, trial):
         self.wait(held_s := self._system(1).mean_s())
         return SimpleNamespace(succeeded=True, held_s=held_s)
 
-    def full(self, what, allowed, job_s, period, objectives, cut_every):
+    def run_saturated(self, trial, allowed, job_s, period, objectives, stop_every):
         step = self._system(allowed.per_host)
         warm_s = job_s + step.mean_s() if period.warms_up and allowed.per_host > 1 else job_s / 2
         self.wait(0.5 + warm_s + max(period.min_s, period.min_cycles * step.mean_s()) + step.mean_s())
         step.per_group, step.missed = allowed.per_group, find_missed_objective(step, objectives)
-        step.cuts = Cuts(cancelled=1, timed_out=1, close_ms=None, released=True) if cut_every else None
+        step.cuts = Cuts(cancelled=1, timed_out=1, close_ms=None, released=True) if stop_every else None
         return step
 
-    def arriving(self, streams, seconds):
+    def run_fixed_rate(self, streams, seconds):
         (stream,) = streams
         step = self._system(stream.allowed.per_host)
         self.wait(0.5 + seconds + step.mean_s())
@@ -56,7 +56,7 @@ class Simulation:
         return [step]
 
 
-class Rehearsal:
+class FakeWorkload:
     workload_class = SimpleNamespace(pool="context")
     route = SimpleNamespace(max_jobs=None, max_starts_per_minute=None, proxy_address="")
 
@@ -67,13 +67,15 @@ class Rehearsal:
 @pytest.fixture
 def measure(monkeypatch):
     def run(system, *, quick=True, identities=0, holds_at=math.inf):
-        rig = Simulation(system, durations.get_max_duration_s(quick=quick, timeout_s=30) - 8, holds_at)
-        monkeypatch.setattr(procedure, "LoadGenerator", lambda *_: rig)
+        simulation = Simulation(system, durations.get_max_duration_s(quick=quick, timeout_s=30) - 8, holds_at)
+        monkeypatch.setattr(procedure, "LoadGenerator", lambda *_: simulation)
         objectives = Objectives(p95_s=None, success_rate=0.99)
-        found = Evidence(objectives=objectives, memory_bytes=MEMORY, emergency_memory=0.1)
-        pace = durations.QUICK if quick else durations.FULL
-        procedure.MeasurementProcedure(rig, Rehearsal(identities), None, pace, found, lambda _: None).run()
-        return found
+        result = Evidence(objectives=objectives, memory_bytes=MEMORY, emergency_memory=0.1)
+        lengths = durations.QUICK if quick else durations.FULL
+        procedure.MeasurementProcedure(
+            simulation, FakeWorkload(identities), None, lengths, result, lambda _: None
+        ).run()
+        return result
 
     return run
 
@@ -81,11 +83,11 @@ def measure(monkeypatch):
 @pytest.mark.parametrize("served_s", [1, 1.5, 2])
 @pytest.mark.parametrize("at_once", [3, 8])
 def test_a_quick_run_finds_a_small_site_s_limit_in_its_time_and_never_floods_it(measure, at_once, served_s):
-    found = measure(site_of(at_once, served_s))
-    assert found.recommendation.per_host == pytest.approx(at_once, abs=max(1, at_once / 4))
-    assert (found.bottleneck.cause, found.recommendation.ceiling) == (Cause.SITE, found.recommendation.per_host)
-    assert max(it.concurrency for it in found.steps) <= 4 * at_once
-    assert len(found.layouts) == 2
+    result = measure(site_of(at_once, served_s))
+    assert result.recommendation.per_host == pytest.approx(at_once, abs=max(1, at_once / 4))
+    assert (result.bottleneck.cause, result.recommendation.ceiling) == (Cause.SITE, result.recommendation.per_host)
+    assert max(tried.concurrency for tried in result.steps) <= 4 * at_once
+    assert len(result.layouts) == 2
 
 
 @pytest.mark.parametrize("served_s", [2.5, 3, 4, 6, 9, 20])
@@ -93,28 +95,28 @@ def test_a_quick_run_finds_a_small_site_s_limit_in_its_time_and_never_floods_it(
 def test_a_quick_run_of_a_slow_job_is_right_or_says_that_it_is_not_done(measure, at_once, served_s):
     system = site_of(at_once, served_s)
     try:
-        found = measure(system)
+        result = measure(system)
     except Inconclusive as reason:
         assert "time ran out" in str(reason)
-        found = measure(system, quick=False)
-    if found.bottleneck.cause == Cause.NONE:
-        assert found.recommendation.per_host <= at_once + 1
-        assert any("a higher limit may hold" in it for it in found.left_out)
+        result = measure(system, quick=False)
+    if result.bottleneck.cause == Cause.NONE:
+        assert result.recommendation.per_host <= at_once + 1
+        assert any("a higher limit may hold" in note for note in result.left_out)
     else:
-        assert found.recommendation.per_host == pytest.approx(at_once, abs=max(1, at_once / 3))
+        assert result.recommendation.per_host == pytest.approx(at_once, abs=max(1, at_once / 3))
 
 
 @pytest.mark.parametrize("wait_s", [1, 2, 2.3, 3])
 @pytest.mark.parametrize("cpu_s", [0.2, 0.28, 0.35])
 def test_a_quick_run_of_a_page_that_mostly_waits_ends_with_a_limit(measure, cpu_s, wait_s):
-    found = measure(host_of(2, cpu_s, wait_s))
-    assert found.recommendation.per_host >= 8
+    result = measure(host_of(2, cpu_s, wait_s))
+    assert result.recommendation.per_host >= 8
 
 
 def test_a_large_host_is_climbed_within_a_quick_run(measure):
-    found = measure(host_of(64, 0.25, 0.1))
-    assert found.bottleneck.cause == Cause.CPU
-    assert found.recommendation.jobs_per_s >= 0.9 * 64 / 0.25
+    result = measure(host_of(64, 0.25, 0.1))
+    assert result.bottleneck.cause == Cause.CPU
+    assert result.recommendation.jobs_per_s >= 0.9 * 64 / 0.25
 
 
 def test_a_moment_s_trouble_at_the_site_is_no_ceiling(measure):
@@ -123,9 +125,9 @@ def test_a_moment_s_trouble_at_the_site_is_no_ceiling(measure):
     def troubled(at):
         return system(at).model_copy(update=troubles.pop() if at == 4 and troubles else {})
 
-    found = measure(troubled, quick=False)
-    assert (troubles, found.recommendation.ceiling) == ([], None)
-    assert found.recommendation.per_host == measure(system, quick=False).recommendation.per_host
+    result = measure(troubled, quick=False)
+    assert (troubles, result.recommendation.ceiling) == ([], None)
+    assert result.recommendation.per_host == measure(system, quick=False).recommendation.per_host
 
 
 def test_identities_that_other_hosts_hold_are_not_taken_for_a_full_cpu(measure):
@@ -134,16 +136,16 @@ def test_identities_that_other_hosts_hold_are_not_taken_for_a_full_cpu(measure):
 
 
 def test_a_limit_that_fails_at_a_fixed_rate_gives_way_to_a_lower_one(measure):
-    found = measure(site_of(12, 1), quick=False, holds_at=10)
-    assert [bool(it.missed) for it in found.fixed_rate][-2:] == [True, False]
-    assert 8 <= found.recommendation.per_host <= 10 < found.recommendation.failed_at
+    result = measure(site_of(12, 1), quick=False, holds_at=10)
+    assert [bool(tried.missed) for tried in result.fixed_rate][-2:] == [True, False]
+    assert 8 <= result.recommendation.per_host <= 10 < result.recommendation.failed_at
     with pytest.raises(Inconclusive, match="At a fixed arrival rate"):
         measure(site_of(12, 1), quick=False, holds_at=0)
 
 
 def test_a_limit_above_the_provisional_group_s_size_is_tried_in_one_browser_first(measure):
-    found = measure(site_of(12, 1))
-    limit = found.recommendation.per_host
+    result = measure(site_of(12, 1))
+    limit = result.recommendation.per_host
     assert 8 < limit <= 16
-    assert [it.per_group for it in found.layouts] == [limit, (limit + 1) // 2]
-    assert found.recommendation.per_group == limit
+    assert [layout.per_group for layout in result.layouts] == [limit, (limit + 1) // 2]
+    assert result.recommendation.per_group == limit

@@ -1,4 +1,4 @@
-"""Starting and ending a measurement, without the task that carries it out."""
+"""Starting and ending a measurement, without the task that runs it."""
 
 import pytest
 from django.db.models.functions import Now
@@ -77,7 +77,7 @@ def test_cancelling_returns_the_host_and_is_final(admin, host):
     measurement_services.conclude(measurement, evidence())
     assert (measurement.state, measurement.progress) == ("cancelled", "admin cancelled it.")
     assert (measurement.recommended_limit, measurement.evidence.recommendation) == (None, None)
-    assert ([it["why"] for it in logged("host.returned")], submit().state) == (["cancelled"], "queued")
+    assert ([data["why"] for data in logged("host.returned")], submit().state) == (["cancelled"], "queued")
 
 
 def test_one_that_has_ended_cannot_be_cancelled(admin, host):

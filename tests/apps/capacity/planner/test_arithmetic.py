@@ -27,24 +27,29 @@ def plan(**typed):
     ],
 )
 def test_losing_one_host(hosts, left, ratio, verdict, said):
-    it = plan(hosts=hosts, lose_hosts=1)
-    assert (it.nominal_rate, it.surviving_rate, it.headroom_ratio, it.verdict) == (hosts * 220, left, ratio, verdict)
-    assert (it.hosts_for_peak, it.hosts_needed) == (2, 3)
-    assert said in it.summary
-    assert "estimate" in it.estimate
+    result = plan(hosts=hosts, lose_hosts=1)
+    assert (result.nominal_rate, result.surviving_rate, result.headroom_ratio, result.verdict) == (
+        hosts * 220,
+        left,
+        ratio,
+        verdict,
+    )
+    assert (result.hosts_for_peak, result.hosts_needed) == (2, 3)
+    assert said in result.summary
+    assert "estimate" in result.estimate
 
 
 def test_binary_fractions_cost_no_host():
-    it = plan(per_host_rate=0.7, peak_rate=2.1, lose_hosts=0)
-    assert (it.hosts, it.headroom_ratio, it.verdict) == (3, 1, "no reserve")
+    result = plan(per_host_rate=0.7, peak_rate=2.1, lose_hosts=0)
+    assert (result.hosts, result.headroom_ratio, result.verdict) == (3, 1, "no reserve")
 
 
 def test_slots_memory_and_lead_time():
     memory = {"slot_memory_mb": 100, "shared_memory_mb": 500}
-    it = plan(peak_rate=200, mean_s=0.15, hosts=1, lose_hosts=0, stages_s=[60, 90, 30, 30], **memory)
-    assert (it.busy_slots, it.memory_mb, it.lead_time_s) == (30, 3500, 210)
-    it = plan(peak_rate=200, mean_s=0.15, hosts=3, stages_s=[60, 90], provisioning_s=40, **memory)
-    assert (it.memory_per_host_mb, it.memory_mb, it.lead_time_s) == (2000, 4000, 190)
+    result = plan(peak_rate=200, mean_s=0.15, hosts=1, lose_hosts=0, stages_s=[60, 90, 30, 30], **memory)
+    assert (result.busy_slots, result.memory_mb, result.lead_time_s) == (30, 3500, 210)
+    result = plan(peak_rate=200, mean_s=0.15, hosts=3, stages_s=[60, 90], provisioning_s=40, **memory)
+    assert (result.memory_per_host_mb, result.memory_mb, result.lead_time_s) == (2000, 4000, 190)
 
 
 def test_the_slow_case_is_each_stages_own():
@@ -56,8 +61,8 @@ def test_the_slow_case_is_each_stages_own():
 
 def test_the_largest_domain_is_the_one_that_carries_most():
     members = [ExistingHost(10, "a"), ExistingHost(10, "a"), ExistingHost(50, "b")]
-    it = arithmetic.compute_plan(PlanInputs(20, 10, 1, 3, members))
-    assert (it.surviving_rate, it.largest_domain.name, it.largest_domain.surviving_rate) == (20, "b", 20)
+    result = arithmetic.compute_plan(PlanInputs(20, 10, 1, 3, members))
+    assert (result.surviving_rate, result.largest_domain.name, result.largest_domain.surviving_rate) == (20, "b", 20)
     typed = plan(hosts=4, hosts_per_domain=3).largest_domain
     assert (typed.surviving_rate, typed.verdict) == (220, "short")
 
@@ -74,9 +79,14 @@ def test_the_largest_domain_is_the_one_that_carries_most():
     ],
 )
 def test_the_lowest_ceiling_comes_first_and_caps_what_survives(typed, first, rate):
-    it = plan(**{"hosts": 4, "mean_s": 0.5, "identities": 5000, "max_hosts": 90} | typed)
-    assert (it.first_ceiling, it.surviving_rate, it.nominal_rate, it.verdict) == (first, rate, 880, "short")
-    assert "More hosts do not help" in it.summary
+    result = plan(**{"hosts": 4, "mean_s": 0.5, "identities": 5000, "max_hosts": 90} | typed)
+    assert (result.first_ceiling, result.surviving_rate, result.nominal_rate, result.verdict) == (
+        first,
+        rate,
+        880,
+        "short",
+    )
+    assert "More hosts do not help" in result.summary
 
 
 @given(RATES, RATES, st.integers(0, 1000), MEMBERS)
@@ -89,8 +99,8 @@ def test_the_hosts_needed_are_enough_and_one_fewer_is_not(peak, rate, lost, memb
 
 @given(MEMBERS, st.integers(0, 8))
 def test_no_loss_is_worse_than_the_one_planned_for(members, lost):
-    it = arithmetic.compute_plan(PlanInputs(100, 10, lost, len(members), members))
-    assert it.surviving_rate <= sum(member.rate for member in members[lost:]) <= it.nominal_rate
+    result = arithmetic.compute_plan(PlanInputs(100, 10, lost, len(members), members))
+    assert result.surviving_rate <= sum(member.rate for member in members[lost:]) <= result.nominal_rate
 
 
 def test_classes_share_hosts_by_fractions():
@@ -142,8 +152,8 @@ def test_what_a_class_can_use(changes, slots, held_by):
 )
 def test_classes_on_one_route_never_want_more_than_it_allows(classes, most, reserve):
     route = RouteLimits("r", most, math.inf)
-    works = [replace(WORK, route=route, traffic={None: JobCounts(*it)}) for it in classes]
-    assert sum(it.slots for it in demand.compute_slot_demands(works, reserve)) <= most + 1e-9
+    works = [replace(WORK, route=route, traffic={None: JobCounts(*counts)}) for counts in classes]
+    assert sum(wanted.slots for wanted in demand.compute_slot_demands(works, reserve)) <= most + 1e-9
 
 
 def test_an_observed_figure_has_two_digits():

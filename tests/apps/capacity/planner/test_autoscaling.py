@@ -38,9 +38,9 @@ def advice(api, query=""):
 
 
 def removal(api, name="one"):
-    it = api.call("GET", f"capacity/hosts/{name}/removal").json()
-    assert it["safe"] == (not it["obstacles"])
-    return [obstacle["code"] for obstacle in it["obstacles"]]
+    result = api.call("GET", f"capacity/hosts/{name}/removal").json()
+    assert result["safe"] == (not result["obstacles"])
+    return [obstacle["code"] for obstacle in result["obstacles"]]
 
 
 def copy(job, times):
@@ -61,8 +61,8 @@ def busy(host, **job):
 def test_an_unmeasured_class_scales_by_its_provisional_limit_and_observed_time(api, host):
     assert (advice(api)["desired_hosts"], advice(api, "min_hosts=0")["desired_hosts"]) == (1, 0)
     busy(host)
-    it = advice(api)
-    assert (it["desired_hosts"], it["serving_hosts"], it["classes"][0]["slots"]) == (6, 1, 21.9)
+    result = advice(api)
+    assert (result["desired_hosts"], result["serving_hosts"], result["classes"][0]["slots"]) == (6, 1, 21.9)
     assert advice(api, "reserve=0")["desired_hosts"] == 5
     assert advice(api, "max_hosts=3&region=local")["desired_hosts"] == 3
     assert "connections" in advice(api, "reserve=10")["reasons"][-1]
@@ -77,8 +77,8 @@ def test_no_host_is_asked_for_that_would_not_help(api, admin, host, default, cau
         limit_services.lower_limits(admin, default, ceiling=4)
     if cause == "pause":
         controls.apply(admin, default, Control.PAUSE)
-    it = advice(api)
-    assert (it["desired_hosts"], it["classes"][0]["held_by"]) == (1, "route" if cause == "starts" else cause)
+    result = advice(api)
+    assert (result["desired_hosts"], result["classes"][0]["held_by"]) == (1, "route" if cause == "starts" else cause)
 
 
 def test_trial_jobs_and_those_for_later_do_not_count(api, host, default):
@@ -90,16 +90,16 @@ def test_trial_jobs_and_those_for_later_do_not_count(api, host, default):
 def test_a_region_whose_hosts_have_gone_asks_for_them_again(api, admin, host):
     busy(host)
     controls.apply(admin, host, Control.RETIRE)
-    it = advice(api, "min_hosts=0")
-    assert (it["desired_hosts"], it["serving_hosts"]) == (6, 0)
+    result = advice(api, "min_hosts=0")
+    assert (result["desired_hosts"], result["serving_hosts"]) == (6, 0)
 
 
 def test_a_class_with_hosts_of_its_own_is_counted_apart(api, host):
     add_class("payments", isolation="host")
     add_host("own", dedicated_to="payments")
     copy(submit("payments"), 149)
-    it = advice(api)
-    assert (it["desired_hosts"], it["serving_hosts"], it["dedicated_hosts"]) == (1, 1, {"payments": 2})
+    result = advice(api)
+    assert (result["desired_hosts"], result["serving_hosts"], result["dedicated_hosts"]) == (1, 1, {"payments": 2})
 
 
 def test_a_peak_counts_once_it_is_within_its_lead_time(api, host, default):

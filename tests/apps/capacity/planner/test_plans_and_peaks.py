@@ -27,7 +27,7 @@ def api(admin):
 
 @pytest.fixture
 def reports(host):
-    """One host holds 12 jobs a second of it, 6 at once."""
+    """A class of which one host runs 12 jobs a second, 6 at once."""
     workload_class = add_class("reports")
     approved(workload_class, host, limit=6, rate=12, per_group=2)
     return workload_class
@@ -52,22 +52,28 @@ def schedule(api, *figures, **more):
 
 
 def outlook(api, peak):
-    return next(it["outlook"] for it in api.call("GET", "capacity/peaks").json()["results"] if it["id"] == peak["id"])
+    return next(
+        row["outlook"] for row in api.call("GET", "capacity/peaks").json()["results"] if row["id"] == peak["id"]
+    )
 
 
 def test_typed_figures_need_no_fleet(api):
-    it = api.call("POST", "capacity/plan", TYPED).json()
-    assert (it["nominal_rate"], it["surviving_rate"], it["headroom_ratio"]) == (880, 660, 1.5)
+    result = api.call("POST", "capacity/plan", TYPED).json()
+    assert (result["nominal_rate"], result["surviving_rate"], result["headroom_ratio"]) == (880, 660, 1.5)
 
 
 def test_bad_figures_are_refused_by_name(api):
-    bad = [({name: it}, name) for name in ("per_host_rate", "peak_rate", "hosts") for it in (0, -1, 1e308, "2", True)]
-    bad += [({"lose_hosts": it}, "lose_hosts") for it in (5, -1, 0.5)]
-    bad += [({"peak_rate": float(it)}, "peak_rate") for it in ("nan", "inf", "1e-320")]
+    bad = [
+        ({name: value}, name) for name in ("per_host_rate", "peak_rate", "hosts") for value in (0, -1, 1e308, "2", True)
+    ]
+    bad += [({"lose_hosts": value}, "lose_hosts") for value in (5, -1, 0.5)]
+    bad += [({"peak_rate": float(text)}, "peak_rate") for text in ("nan", "inf", "1e-320")]
     bad += [({"p95_s": 1}, "p95_s"), ({"identities": 3}, "mean_s"), ({"per_host_rate": None}, "per_host_rate")]
     bad += [({"stages_s": [1, -1]}, "stages_s[1]"), ({"class": "no\0such"}, "class"), ({"region": "local"}, "region")]
-    answers = [api.call("POST", "capacity/plan", TYPED | typed) for typed, _ in bad]
-    assert [(it.status_code, it.json().get("field")) for it in answers] == [(400, field) for _, field in bad]
+    responses = [api.call("POST", "capacity/plan", TYPED | typed) for typed, _ in bad]
+    assert [(response.status_code, response.json().get("field")) for response in responses] == [
+        (400, field) for _, field in bad
+    ]
 
 
 def test_a_class_without_approved_evidence_has_no_plan(api, host):
@@ -80,12 +86,12 @@ def test_a_class_is_planned_on_its_real_fleet(api, admin, host, reports):
     add_host("small", limit=2, zone="a")
     Host.objects.filter(name="one").update(stages_s={"join": 60, "browser": 30})
     Host.objects.filter(name="two").update(stages_s={"join": 5, "browser": 90})
-    it = plan(api)
-    assert (it["hosts"], it["nominal_rate"], it["surviving_rate"], it["hosts_needed"]) == (3, 28, 16, 4)
-    assert (it["largest_domain"]["name"], it["largest_domain"]["surviving_rate"]) == ("zone a", 12)
-    assert (it["lead_time_s"], it["stale"]) == (150, False)
-    assert it["busy_slots"] == pytest.approx(20 * it["mean_s"])
-    assert "unmeasured" in it["notes"][0]
+    result = plan(api)
+    assert (result["hosts"], result["nominal_rate"], result["surviving_rate"], result["hosts_needed"]) == (3, 28, 16, 4)
+    assert (result["largest_domain"]["name"], result["largest_domain"]["surviving_rate"]) == ("zone a", 12)
+    assert (result["lead_time_s"], result["stale"]) == (150, False)
+    assert result["busy_slots"] == pytest.approx(20 * result["mean_s"])
+    assert "unmeasured" in result["notes"][0]
     assert plan(api, hosts=5)["nominal_rate"] == 52
     assert plan(api, per_host_rate=10)["nominal_rate"] == 30
 
@@ -103,15 +109,15 @@ def test_real_ceilings_and_stale_evidence(api, reports):
     assert plan(api)["first_ceiling"] == "database"  # its jobs turn out to need none
 
     Route.objects.update(max_starts_per_minute=60)
-    it = plan(api, lose_hosts=0)
-    assert (it["first_ceiling"], it["surviving_rate"], it["stale"]) == ("route", 1, True)
-    assert "route has been edited" in it["notes"][0]
+    result = plan(api, lose_hosts=0)
+    assert (result["first_ceiling"], result["surviving_rate"], result["stale"]) == ("route", 1, True)
+    assert "route has been edited" in result["notes"][0]
 
 
 def test_a_site_that_is_the_bottleneck_gains_nothing_from_hosts(api, host):
     approved(add_class("reports"), host, limit=3, rate=5, bottleneck="site")
-    it = plan(api, hosts=10)
-    assert (it["first_ceiling"], it["surviving_rate"], it["verdict"]) == ("class", 5, "short")
+    result = plan(api, hosts=10)
+    assert (result["first_ceiling"], result["surviving_rate"], result["verdict"]) == ("class", 5, "short")
 
 
 def test_groups_are_asked_for_from_one_lead_time_before_the_peak(api, host, reports):
@@ -124,19 +130,26 @@ def test_groups_are_asked_for_from_one_lead_time_before_the_peak(api, host, repo
     Host.objects.update(stages_s={"join": 60, "workers": 90, "browser": 30, "first_job": 30})
     assert schedule(api, "reports", 5, in_s=3600, provisioning_s=1000)["lead_time_s"] == 1210
     assert groups() == 0
-    Peak.objects.update(**{it: F(it) - timedelta(seconds=3600 - 1210) for it in ("warm_from", "starts_at", "ends_at")})
+    Peak.objects.update(
+        **{field: F(field) - timedelta(seconds=3600 - 1210) for field in ("warm_from", "starts_at", "ends_at")}
+    )
     assert groups() == 3
     Peak.objects.update(ends_at=timezone.now())
     assert groups() == 0
 
 
 def test_the_chore_follows_the_lead_time_and_removes_old_peaks(api, reports):
-    later, warm, old = (schedule(api, "reports", 5, in_s=it, provisioning_s=100)["id"] for it in (7200, 50, 60))
+    later, warm, old = (
+        schedule(api, "reports", 5, in_s=seconds, provisioning_s=100)["id"] for seconds in (7200, 50, 60)
+    )
     Peak.objects.filter(pk=old).update(ends_at=timezone.now() - peaks.RETENTION)
     Host.objects.update(stages_s={"join": 20})
     for _ in range(2):
         peaks.refresh_peaks()
-    assert {it.pk: (it.starts_at - it.warm_from).seconds for it in Peak.objects.all()} == {later: 120, warm: 100}
+    assert {peak.pk: (peak.starts_at - peak.warm_from).seconds for peak in Peak.objects.all()} == {
+        later: 120,
+        warm: 100,
+    }
     logged = Event.objects.filter(kind__startswith="peak.", actor="").values_list("kind", flat=True)
     assert sorted(logged) == ["peak.lead_time_changed", "peak.removed"]
 
@@ -149,8 +162,8 @@ def test_overlapping_peaks_share_the_hosts_by_fractions(api, host, reports):
     assert outlook(api, peak)["verdict"] == "reserve"
 
     rival = schedule(api, "heavy", 0.5, in_s=7500)
-    it = outlook(api, peak)
-    assert (it["holds"], it["available_rate"], it["shares_with"]) == (False, 6, ["heavy"])
+    forecast = outlook(api, peak)
+    assert (forecast["holds"], forecast["available_rate"], forecast["shares_with"]) == (False, 6, ["heavy"])
     assert api.call("DELETE", f"capacity/peaks/{rival['id']}?reason=moved").status_code == 204
     assert Event.objects.get(kind="peak.deleted").data["reason"] == "moved"
     assert outlook(api, peak)["holds"]
@@ -174,5 +187,7 @@ def test_bad_peaks_are_refused_by_name(api):
         (peak_of("default", 1, provisioning_s=1e308), "provisioning_s"),
         (peak_of("default", 1, region="moon"), "region"),
     ]
-    answers = [api.call("POST", "capacity/peaks", peak) for peak, _ in bad]
-    assert [(it.status_code, it.json().get("field")) for it in answers] == [(400, field) for _, field in bad]
+    responses = [api.call("POST", "capacity/peaks", peak) for peak, _ in bad]
+    assert [(response.status_code, response.json().get("field")) for response in responses] == [
+        (400, field) for _, field in bad
+    ]

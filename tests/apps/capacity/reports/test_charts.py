@@ -9,8 +9,8 @@ from apps.capacity.reports import charts
 from tests.support.factories.evidence import evidence, step
 
 
-def drawn(found):
-    return [ElementTree.fromstring(it.svg) for it in charts.draw_measurement_charts(found)]
+def drawn(measured):
+    return [ElementTree.fromstring(chart.svg) for chart in charts.draw_measurement_charts(measured)]
 
 
 def with_steps(*steps):
@@ -19,17 +19,17 @@ def with_steps(*steps):
 
 def lines(svg):
     return {
-        it.findtext("title"): [tuple(map(float, point.split(","))) for point in it.get("points").split()]
-        for it in svg.iter("polyline")
+        polyline.findtext("title"): [tuple(map(float, point.split(","))) for point in polyline.get("points").split()]
+        for polyline in svg.iter("polyline")
     }
 
 
 def test_the_limit_and_the_failing_step_are_marked_at_their_steps():
     for svg in drawn(evidence(6)):
-        found = lines(svg)
-        *_, (at_limit, _), (at_failure, _) = found.get("At peak") or found.get("p95") or found["Correctly completed"]
-        assert {x for x, _ in found["Recommended limit: 6"]} == {at_limit}
-        assert {x for x, _ in found["Failing step: 9"]} == {at_failure}
+        points = lines(svg)
+        *_, (at_limit, _), (at_failure, _) = points.get("At peak") or points.get("p95") or points["Correctly completed"]
+        assert {x for x, _ in points["Recommended limit: 6"]} == {at_limit}
+        assert {x for x, _ in points["Failing step: 9"]} == {at_failure}
         assert svg.findtext("title").endswith("against concurrency")
 
 
@@ -56,7 +56,7 @@ def test_a_far_objective_does_not_flatten_the_latency():
 
 
 def test_without_steps_or_completed_jobs_it_says_so():
-    assert all("No step has finished" in it.svg for it in charts.draw_measurement_charts(with_steps()))
+    assert all("No step has finished" in chart.svg for chart in charts.draw_measurement_charts(with_steps()))
     throughput, latency, *_ = charts.draw_measurement_charts(with_steps(step(1, 0, missed=Miss.SUCCESS_RATE)))
     assert "0 jobs/s at 1 at once" in throughput.svg
     assert "No job has completed" in latency.svg
@@ -66,4 +66,6 @@ def test_without_steps_or_completed_jobs_it_says_so():
 @given(st.dictionaries(st.integers(1, 512), st.just(0) | st.floats(0.001, 5000), max_size=20))
 def test_everything_is_drawn_inside_the_chart(rates):
     for svg in drawn(with_steps(*(step(at, rate) for at, rate in rates.items()))):
-        assert all(0 <= x <= charts.WIDTH and 0 <= y <= charts.HEIGHT for it in lines(svg).values() for x, y in it)
+        assert all(
+            0 <= x <= charts.WIDTH and 0 <= y <= charts.HEIGHT for points in lines(svg).values() for x, y in points
+        )

@@ -1,3 +1,5 @@
+"""Creating deliveries from events, assigning them to lanes, and bounding the backlog."""
+
 from collections import Counter
 from datetime import timedelta
 
@@ -159,13 +161,13 @@ def test_alerts_go_first_and_receivers_take_turns():
 
 
 def test_a_flood_loses_its_own_oldest_and_no_alert(admin, monkeypatch):
-    monkeypatch.setitem(backlog.LIMITS, False, BacklogLimits(each=3, overall=100))
+    monkeypatch.setitem(backlog.LIMITS, False, BacklogLimits(per_receiver=3, overall=100))
     subscribe(events=["host.*", "alert.*"])
     happen("alert.raised")
     for number in range(5):
         happen("host.lost", subject=number)
     lost = Delivery.objects.filter(state="given_up", reason="backlog_full").order_by("pk")
-    assert [(it.kind, it.subject) for it in lost] == [("host.lost", "0"), ("host.lost", "1")]
+    assert [(delivery.kind, delivery.subject) for delivery in lost] == [("host.lost", "0"), ("host.lost", "1")]
     assert Event.objects.filter(kind="delivery.given_up", subject="ops", data__reason="backlog_full").count() == 2
     with pytest.raises(Conflict, match="backlog is full"):
         deliveries.resend(admin, lost[0].pk)

@@ -35,6 +35,6 @@ def test_each_channel_carries_the_link(site, host, settings):
         happen("host.lost", subject=host.name)
         send_due()
     link = f"{PUBLIC}/admin/fleet/host/{host.pk}/"
-    webhook, slack = (json.loads(it.body) for it in sorted(site.visits, key=lambda it: it.path))
+    webhook, slack = (json.loads(visit.body) for visit in sorted(site.visits, key=lambda visit: visit.path))
     assert webhook["url"] == link and slack["text"].endswith(f". {link}")
     assert f"Link: {link}" in mailbox.messages[0].get_content()

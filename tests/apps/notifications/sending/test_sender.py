@@ -50,10 +50,10 @@ def test_a_webhook_is_signed_and_a_repeat_has_the_same_id(site, other_site, monk
     site.add("/hook", Reply(b"x" * 5_000_000))
     let_time_pass()
     send_due()
-    first, second = (Webhook(secret).verify(it.body, dict(it.headers)) for it in site.visits)
+    first, second = (Webhook(secret).verify(visit.body, dict(visit.headers)) for visit in site.visits)
     assert first == second and (first["type"], first["data"]["action"]) == ("alert.raised", "retire")
     delivery = Delivery.objects.get(state="delivered", attempts=2, error="")
-    assert {it.headers["webhook-id"] for it in site.visits} == {delivery.message_id}
+    assert {visit.headers["webhook-id"] for visit in site.visits} == {delivery.message_id}
     assert site.visits[0].headers["Authorization"] == f"Basic {b64encode(b'bob:p@ss').decode()}"
     assert other_site.connections == 0
 
@@ -93,7 +93,9 @@ def test_the_route_is_obeyed_at_delivery_and_no_redirect_is_followed(site, other
     assert json.loads(command("notifications", "resend", "--why", "destination_denied", "--json"))["resent"] == 1
     send_due()
     # The alert, the job's end, and the message that `bounced` is failing.
-    assert len(other_site.visits) == 3 and denied.message_id in [it.headers["webhook-id"] for it in other_site.visits]
+    assert len(other_site.visits) == 3 and denied.message_id in [
+        visit.headers["webhook-id"] for visit in other_site.visits
+    ]
 
 
 def test_retry_after_holds_back_all_of_the_receivers_deliveries(admin, site):
@@ -153,7 +155,9 @@ def test_a_worker_that_wakes_after_its_time_sends_nothing(site, mailbox):
     subscribe("hook", webhook=site.add("/hook", ""))
     subscribe("mail", email="oncall@ops.example")
     happen()
-    assert [sender.send_delivery(it, time.monotonic() - 1) for it in Delivery.objects.all()] == [retries.HUNG] * 2
+    assert [sender.send_delivery(delivery, time.monotonic() - 1) for delivery in Delivery.objects.all()] == [
+        retries.HUNG
+    ] * 2
     assert (site.connections, mailbox.messages) == (0, [])
 
 

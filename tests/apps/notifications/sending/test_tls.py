@@ -18,7 +18,7 @@ from tests.support.servers.sites import Site
 
 @pytest.fixture
 def tls(admin, tmp_path):
-    """For a server on 127.0.0.1, with a certificate that it has signed itself."""
+    """An SSL context for a server on 127.0.0.1, with a self-signed certificate."""
     key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=receiver")
     now, day = datetime.now(UTC), timedelta(days=1)
     unsigned = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)

@@ -106,8 +106,8 @@ def test_an_inconclusive_measurement_recommends_nothing(console, shop, host):
 
 def test_classes_confirmed_together_each_have_a_row(console, shop, host):
     classes = [shop, add_class("other", weight=3)]
-    for it in classes:
-        measured(it, host)
+    for workload_class in classes:
+        measured(workload_class, host)
     together = measured_together(classes, host)
     for page in (console.open(together), console.open(together, "html")):
         assert_shows(page, "shop 25% 6", "other 75% 6")

@@ -30,7 +30,7 @@ def test_a_fault_is_shown_beside_its_field(console):
 
 def test_a_peak_is_scheduled_judged_planned_for_and_deleted(console, host):
     approved(add_class("reports"), host, limit=6, rate=12)
-    starts, ends = (f"{timezone.now() + timedelta(hours=it):%Y-%m-%dT%H:%M}" for it in (2, 3))
+    starts, ends = (f"{timezone.now() + timedelta(hours=hours):%Y-%m-%dT%H:%M}" for hours in (2, 3))
     typed = {"class": "reports", "rate": 20, "starts_at": starts, "provisioning_s": 210}
     assert list(field_errors(console.fill(Peak, "add", typed, ends_at=starts))) == ["ends_at"]
     page = console.get(console.fill(Peak, "add", typed, ends_at=ends).url)
@@ -46,11 +46,11 @@ def test_a_peak_is_scheduled_judged_planned_for_and_deleted(console, host):
 def test_each_class_with_work_has_a_row_of_what_it_needs(console, host):
     add_class("idle")
     submit()
-    said = page_text(console.open(Peak, "autoscale"))
-    assert "Slots needed default under 0.1 jobs/s 0 1 5 s a guess under 0.1 With a reserve of 20%" in said
+    text = page_text(console.open(Peak, "autoscale"))
+    assert "Slots needed default under 0.1 jobs/s 0 1 5 s a guess under 0.1 With a reserve of 20%" in text
 
 
 def test_the_hosts_that_are_needed_now(console, host):
-    said = page_text(console.open(Peak, "autoscale"))
-    assert "The region local should have 1 host" in said
-    assert "one Not yet No other host is there to run the jobs of default. Add a host" in said
+    text = page_text(console.open(Peak, "autoscale"))
+    assert "The region local should have 1 host" in text
+    assert "one Not yet No other host is there to run the jobs of default. Add a host" in text
