@@ -1,7 +1,9 @@
+"""The configuration of django.contrib.admin."""
+
 from django.contrib.admin.apps import SimpleAdminConfig
 
 
 class ConsoleAdminConfig(SimpleAdminConfig):
-    """Without autodiscovery: only web loads the pages, and no dependency adds one of its own."""
+    """Use the console's site, without autodiscovery: only web loads the pages, and no dependency can add its own."""
 
     default_site = "apps.console.site.ConsoleSite"

@@ -1,3 +1,5 @@
+"""The authentication backend. Every session stores its dotted path, so moving or renaming it signs everyone out."""
+
 from typing import Any
 
 from django.contrib.auth.backends import ModelBackend
@@ -9,7 +11,7 @@ from apps.policies import admin_password
 
 
 class People(ModelBackend):
-    """Only a local person signs in with a password, and only a person has a session."""
+    """Allow passwords only for local users, and sessions only for users who are not service accounts."""
 
     def authenticate(
         self, request: HttpRequest | None, username: str | None = None, password: str | None = None, **kwargs: Any

@@ -1,6 +1,6 @@
-"""Unfold's settings."""
+"""Settings for django-unfold, which provides the page skeleton, CSS reset, fonts, icons and theme switch."""
 
-_SEA = {
+_PRIMARY_COLOURS = {
     "50": "#eff8fd",
     "100": "#dbeefa",
     "200": "#bae0f5",
@@ -18,8 +18,10 @@ UNFOLD = {
     "SITE_TITLE": "Loadline",
     "SITE_URL": None,
     "SITE_FAVICONS": [{"rel": "icon", "type": "image/svg+xml", "href": "/static/console/icon.svg"}],
-    "STYLES": [f"/static/console/{it}.css" for it in ("console", "frame", "overview", "fleet", "jobs", "incidents")],
-    "COLORS": {"primary": _SEA},
-    # Unfold's own sidebar and its menus cannot be worked by keyboard.
+    "STYLES": [
+        f"/static/console/{name}.css" for name in ("console", "frame", "overview", "fleet", "jobs", "incidents")
+    ],
+    "COLORS": {"primary": _PRIMARY_COLOURS},
+    # Unfold's own sidebar and its menus cannot be used with a keyboard.
     "GLOBAL_CALLBACK": "apps.console.sidebar.get_context",
 }

@@ -1,4 +1,4 @@
-"""The sidebar: the daily pages first, and the rest in folds."""
+"""The sidebar's links: the most used pages first, and the rest in collapsible groups."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,9 +10,9 @@ from django.urls import reverse
 class SidebarLink(NamedTuple):
     title: str
     name: str
-    """Of its address, in the admin's namespace."""
+    """The URL name, in the admin namespace."""
     about: str = ""
-    """What its page says under the title, for someone who does not know the word."""
+    """A sentence that the page shows under its title, for someone who does not know the term."""
     icon: str = ""
 
     @property
@@ -111,8 +111,10 @@ def _cached_reverse(name: str) -> str:
 
 
 def get_context(request: HttpRequest) -> dict[str, Any]:
-    """Addresses nest, so the page belongs to the entry with the longest one that begins its own."""
-    entries = [*MAIN_LINKS, *(it for fold in LINK_GROUPS.values() for it in fold)]
-    current = max((it for it in entries if request.path.startswith(it.url)), key=lambda it: len(it.url), default=None)
+    """Return the sidebar's template context. URLs nest, so the current link is the longest prefix of the path."""
+    links = [*MAIN_LINKS, *(link for group in LINK_GROUPS.values() for link in group)]
+    current = max(
+        (link for link in links if request.path.startswith(link.url)), key=lambda link: len(link.url), default=None
+    )
     about = current.about if current and current.url == request.path else ""
     return {"sidebar": {"daily": MAIN_LINKS, "folds": LINK_GROUPS.items(), "current": current, "about": about}}

@@ -1,4 +1,4 @@
-"""The admin site: who gets in, and which addresses there are."""
+"""The admin site: who may use it, and its URLs."""
 
 from functools import wraps
 from typing import Any
@@ -63,11 +63,11 @@ class ConsoleSite(UnfoldAdminSite):
         return protected
 
     def get_app_list(self, request: HttpRequest, app_label: str | None = None) -> list[Any]:
-        """The sidebar has its own order, which is not that of the apps."""
+        """Return no apps, because the sidebar has its own list of links."""
         return []
 
     def get_urls(self) -> list[Any]:
-        """Only these: Django's own set has views that would write past the services."""
+        """Return only the console's URLs. Django's default views would write to models without the services."""
         return [
             path("", self.admin_view(require_safe(overview_views.overview_view)), name="index"),
             path("readiness/", self.admin_view(require_safe(readiness.readiness_view)), name="readiness"),

@@ -1,4 +1,4 @@
-"""Pages are registered here, so that only a process that serves them imports them."""
+"""Register the model admins and define the console's URLs. Only a process that serves the console imports this."""
 
 from django.contrib import admin
 from django.contrib.auth.models import User

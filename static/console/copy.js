@@ -1,4 +1,4 @@
-// A button marked data-copy copies the code of its card. Over plain HTTP there is no clipboard, so it selects it.
+// A button with data-copy copies the code in its card. Over plain HTTP there is no Clipboard API, so it only selects it.
 document.addEventListener("click", async ({ target }) => {
   if (!target.matches("[data-copy]")) return;
   const code = target.closest(".ll-card").querySelector("pre");

@@ -1,4 +1,4 @@
-// Unfold hides the page until its own scripts have run, and by then a browser may have given up on `autofocus`.
+// Applies `autofocus` after load. Unfold hides the page until its scripts have run, and a browser skips hidden fields.
 addEventListener("load", () => {
   if (document.activeElement === document.body) document.querySelector("[autofocus]")?.focus();
 });

@@ -1,15 +1,15 @@
-// Keeps the parts marked data-live current. Web renders the page again when it changes, and sends it over the socket.
+// Keeps the elements with data-live up to date. Web re-renders the page when it changes, and sends it over a WebSocket.
 (() => {
-  const SILENCE_MS = 15000; // web speaks at least every five seconds
-  const FIRST_RETRY_MS = 500, LAST_RETRY_MS = 5000;
+  const HEARTBEAT_TIMEOUT_MS = 15000; // web sends a message at least every five seconds
+  const FIRST_RETRY_MS = 500, MAX_RETRY_MS = 5000;
   const NOT_LIVE = 4404;
   const CSRF_COOKIE = document.currentScript.dataset.csrfCookie;
 
-  // Changing the page in place
+  // Patching the DOM
 
   const isElement = (node) => node.nodeType === Node.ELEMENT_NODE;
 
-  // What makes a node the same one in the next rendering. Those that have nothing are paired in order.
+  // Returns the key that matches a node with its counterpart in the next rendering. Equal keys are matched in order.
   function keyOf(node) {
     if (!isElement(node)) return node.nodeName;
     const own = ["data-key", "id", "name", "href", "action"].map((name) => node.getAttribute(name)).find(Boolean);
@@ -17,7 +17,7 @@
     return `${node.nodeName} ${own ?? node.querySelector("[name]:not([type=hidden])")?.getAttribute("name")} ${choice}`;
   }
 
-  // An element that is moved loses its focus, so the others move around it.
+  // Puts the children in order. Moving an element removes its focus, so the focused one stays and the others move.
   function arrange(parent, children) {
     const kept = new Set(children);
     for (const child of [...parent.childNodes]) if (!kept.has(child)) child.remove();
@@ -35,9 +35,9 @@
     }
   }
 
-  // Touches only what differs, so that selection, focus and scroll positions stay.
+  // Changes only what differs, which preserves the selection, focus and scroll positions.
   function morph(old, fresh) {
-    if (["DETAILS", "DIALOG"].includes(old.nodeName)) fresh.open = old.open; // the reader's choice
+    if (["DETAILS", "DIALOG"].includes(old.nodeName)) fresh.open = old.open; // keep what the user opened or closed
     if (old.isEqualNode(fresh)) return old;
     if (!isElement(old)) return Object.assign(old, { nodeValue: fresh.nodeValue });
     for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
@@ -50,20 +50,20 @@
     return old;
   }
 
-  // Rows arrive above what is being read. A browser's own anchoring does not look into a table that can scroll.
-  function keepingPlace(change) {
+  // Keeps the visible rows in place when rows are added above. Native scroll anchoring ignores scrollable tables.
+  function preserveScroll(change) {
     const topOf = (element) => element.getBoundingClientRect().top;
     const rows = scrollY > 0 ? [...document.querySelectorAll("[data-key]")] : [];
     const inView = rows.map((row) => [row, topOf(row)]).filter(([, top]) => top > 0 && top < innerHeight);
     change();
     const shifts = inView.filter(([row]) => row.isConnected).map(([row, top]) => topOf(row) - top);
-    // The median, so that the view does not follow one row that has changed its place.
+    // Use the median, so that the viewport does not follow a single row that has moved.
     const shift = shifts.sort((a, b) => a - b)[(shifts.length - 1) >> 1];
     if (shift) scrollBy({ top: shift, behavior: "instant" });
   }
 
-  // A selection does not follow an element that is moved.
-  function keepingSelection(change) {
+  // Restores the text selection, which is lost when its element is moved.
+  function preserveSelection(change) {
     const selection = getSelection();
     const { anchorNode, anchorOffset, focusNode, focusOffset, isCollapsed } = selection;
     change();
@@ -74,13 +74,13 @@
     }
   }
 
-  // Typed text outranks a new default by itself. A choice does not: another option that becomes the default takes it.
+  // Browsers keep typed text when an input's default changes, but not a chosen option, so those are restored here.
   const touched = new WeakSet();
   document.addEventListener("input", ({ target }) => touched.add(target));
 
-  function keepingChoices(change) {
-    const controls = [...document.querySelectorAll("select, input:checked")].filter((it) => touched.has(it));
-    const chosen = new Set(controls.flatMap((it) => [...(it.selectedOptions ?? [it])]));
+  function preserveChoices(change) {
+    const controls = [...document.querySelectorAll("select, input:checked")].filter((input) => touched.has(input));
+    const chosen = new Set(controls.flatMap((control) => [...(control.selectedOptions ?? [control])]));
     change();
     for (const control of controls) {
       if (!control.options) control.checked = true;
@@ -92,30 +92,30 @@
     const fresh = new DOMParser().parseFromString(html, "text/html");
     const token = document.cookie.match(`(?:^|; )${CSRF_COOKIE}=([^;]*)`)?.[1] ?? "";
     for (const input of fresh.querySelectorAll("input[name=csrfmiddlewaretoken]")) input.value = token;
-    showAges(fresh);
-    keepingPlace(() => keepingSelection(() => keepingChoices(() => {
-      // A part that the rendering lacks is emptied: a refusal has none of a page's own.
+    updateAges(fresh);
+    preserveScroll(() => preserveSelection(() => preserveChoices(() => {
+      // An element that the new HTML lacks is emptied, as when an error page replaces the content.
       for (const part of document.querySelectorAll("[data-live]:not([data-live] *)")) {
         morph(part, fresh.getElementById(part.id) ?? part.cloneNode());
       }
     })));
   }
 
-  // Ages
+  // Elapsed times
 
-  let clockOffMs = null; // how far the fleet's clock is ahead of the reader's
+  let clockOffsetMs = null; // how far the database's clock is ahead of the browser's
 
-  function age(seconds) {
+  function formatAge(seconds) {
     const units = [[172800, 86400, "d"], [7200, 3600, "h"], [120, 60, "min"], [0, 1, "s"]];
     const [, size, unit] = units.find(([from]) => seconds >= from);
     return `${Math.floor(seconds / size)} ${unit}`;
   }
 
-  function showAges(page) {
-    if (clockOffMs === null) return;
+  function updateAges(page) {
+    if (clockOffsetMs === null) return;
     for (const time of page.querySelectorAll("time[data-age]")) {
-      const seconds = (Date.now() + clockOffMs - Date.parse(time.dateTime)) / 1000;
-      const text = Number.isNaN(seconds) ? time.textContent : age(Math.max(0, seconds));
+      const seconds = (Date.now() + clockOffsetMs - Date.parse(time.dateTime)) / 1000;
+      const text = Number.isNaN(seconds) ? time.textContent : formatAge(Math.max(0, seconds));
       if (time.textContent !== text) time.textContent = text;
     }
   }
@@ -123,7 +123,7 @@
   // The connection
 
   const status = document.getElementById("connection");
-  const here = () => location.pathname + location.search;
+  const currentUrl = () => location.pathname + location.search;
   let connection = null, timer, retryMs = FIRST_RETRY_MS;
 
   function showStatus(text, colour = "") {
@@ -131,53 +131,54 @@
     status.className = `ll-label ${colour}`;
   }
 
-  function after(ms, step) {
+  function schedule(ms, step) {
     clearTimeout(timer);
     timer = setTimeout(step, ms);
   }
 
-  function hangUp() {
+  function disconnect() {
     clearTimeout(timer);
     connection?.abort();
     connection = null;
   }
 
-  // A refused socket does not say why. This finds out whether access has ended, and serves where no socket gets through.
+  // Fetches the page over HTTP. This detects a sign-out, which a refused WebSocket does not report, and is also the
+  // fallback where WebSockets are blocked.
   async function fetchAgain(signal) {
-    const response = await fetch(here(), { headers: { "Loadline-Live": "1" }, signal });
+    const response = await fetch(currentUrl(), { headers: { "Loadline-Live": "1" }, signal });
     if (response.redirected) location.reload(); // to the sign-in page
     else if ([200, 403, 404].includes(response.status)) show(await response.text());
   }
 
   async function retry(event) {
-    hangUp();
+    disconnect();
     const { signal } = (connection = new AbortController());
     if (event?.code === NOT_LIVE) {
       showStatus("Not live", "ll-warning");
-      return fetchAgain(signal).catch(() => {}); // the socket did not carry the change that ended it
+      return fetchAgain(signal).catch(() => {}); // get the page's final state, which the socket did not send
     }
     showStatus("Disconnected, trying again", "ll-danger");
-    after(SILENCE_MS, connect);
+    schedule(HEARTBEAT_TIMEOUT_MS, connect);
     await fetchAgain(signal).catch(() => {});
     if (signal.aborted) return;
-    // Unevenly, so that the pages of a restarted web do not all return at once.
-    after(retryMs * (0.5 + Math.random() / 2), connect);
-    retryMs = Math.min(retryMs * 2, LAST_RETRY_MS);
+    // Add jitter, so that pages do not all reconnect at once after web restarts.
+    schedule(retryMs * (0.5 + Math.random() / 2), connect);
+    retryMs = Math.min(retryMs * 2, MAX_RETRY_MS);
   }
 
   function connect() {
-    hangUp();
+    disconnect();
     if (document.hidden) return;
-    const page = here();
+    const page = currentUrl();
     const socket = new WebSocket(`${location.origin.replace("http", "ws")}/admin/live?${new URLSearchParams({ page })}`);
     const { signal } = (connection = new AbortController());
     signal.onabort = () => socket.close();
     socket.addEventListener("close", retry, { signal });
     socket.addEventListener("message", async ({ data }) => {
-      after(SILENCE_MS, retry);
-      if (page !== here()) return connect(); // a script has changed the address
+      schedule(HEARTBEAT_TIMEOUT_MS, retry);
+      if (page !== currentUrl()) return connect(); // a script has changed the URL
       if (typeof data === "string") {
-        clockOffMs = Date.parse(JSON.parse(data).now) - Date.now();
+        clockOffsetMs = Date.parse(JSON.parse(data).now) - Date.now();
       } else {
         const html = await new Response(data.stream().pipeThrough(new DecompressionStream("gzip"))).text();
         if (signal.aborted) return;
@@ -185,9 +186,9 @@
         showStatus("Live", "ll-success");
         retryMs = FIRST_RETRY_MS;
       }
-      socket.send(""); // web sends nothing more until it has this
+      socket.send(""); // acknowledge: web sends nothing more until it receives this
     }, { signal });
-    after(SILENCE_MS, retry);
+    schedule(HEARTBEAT_TIMEOUT_MS, retry);
   }
 
   // A hidden tab has no socket, and catches up when it is shown.
@@ -195,6 +196,6 @@
     showStatus("Connecting");
     connect();
   });
-  setInterval(() => document.hidden || showAges(document), 1000);
+  setInterval(() => document.hidden || updateAges(document), 1000);
   connect();
 })();

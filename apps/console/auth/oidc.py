@@ -1,7 +1,7 @@
-"""Talking to the sign-on provider: OpenID Connect's code flow, through Authlib.
+"""The OpenID Connect client: the authorisation code flow, through Authlib.
 
-Nothing is kept between sign-ins, so the provider may change its keys and addresses at any time, and one that is down
-is noticed before a browser is sent there.
+Nothing is cached between sign-ins, so the provider may change its keys and endpoints at any time, and an outage is
+noticed before the browser is redirected.
 """
 
 import logging
@@ -45,7 +45,7 @@ _INVALID_CLAIM_MESSAGES = {
 
 
 class FlowState(TypedDict):
-    """What binds the provider's answer to the browser that asked."""
+    """The values that bind the provider's response to the browser that started the sign-in."""
 
     state: str
     nonce: str
@@ -58,37 +58,41 @@ class BadProviderResponse(Refusal):
 
 
 def build_refusal(error: object) -> Refusal:
-    """Never in the provider's own words, which come by way of the browser."""
+    """Return the refusal for an OAuth error code. The provider's own text is untrusted, and never shown."""
     code = error if isinstance(error, str) and re.fullmatch("[a-z_]{1,40}", error) else "unknown"
     kind = Forbidden if code in ("access_denied", "invalid_grant") else BadProviderResponse
     return kind(_ERROR_MESSAGES.get(code, f"The provider refused, with the error “{code}”."))
 
 
 def start_flow(provider: OidcProvider, redirect_uri: str) -> tuple[str, FlowState]:
-    """Gives the address to send the browser to."""
+    """Return the authorisation URL to redirect to, and the state to keep until the callback."""
     with _translate_errors(provider):
-        made = _build_client(provider).create_authorization_url(redirect_uri)
+        request = _build_client(provider).create_authorization_url(redirect_uri)
     flow = FlowState(
-        state=made["state"], nonce=made["nonce"], code_verifier=made["code_verifier"], redirect_uri=redirect_uri
+        state=request["state"],
+        nonce=request["nonce"],
+        code_verifier=request["code_verifier"],
+        redirect_uri=redirect_uri,
     )
-    return made["url"], flow
+    return request["url"], flow
 
 
 def finish_flow(provider: OidcProvider, flow: FlowState, code: str) -> ProviderClaims:
+    """Exchange the authorisation code for an ID token, and return the user that it identifies."""
     with _translate_errors(provider):
         client = _build_client(provider)
         token = client.fetch_access_token(flow["redirect_uri"], code=code, code_verifier=flow["code_verifier"])
         if not (claims := client.parse_id_token(token, flow["nonce"], leeway=_CLOCK_SKEW_S)):
             raise BadProviderResponse("The provider sent no ID token. The client must be one for OpenID Connect.")
         if get_groups(claims, provider.groups_claim) is None and client.server_metadata.get("userinfo_endpoint"):
-            # Given the ID token's claims, Authlib sees that the answer is about the same subject.
+            # Given the ID token's claims, Authlib checks that the response is about the same subject.
             claims = {**client.userinfo(token={**token, "userinfo": claims}), **claims}
     if not (isinstance(subject := claims["sub"], str) and 0 < len(subject) <= 255 and subject.isprintable()):
         raise BadProviderResponse(f"The provider's ID token {_INVALID_CLAIM_MESSAGES['sub']}.")
     if problem := _explain_unreadable_groups(claims, provider.groups_claim):
         logger.warning("A sign-in was refused because the person's groups are unknown. %s", problem)
         raise Forbidden(f"{problem} Your roles and tokens in Loadline have not changed.")
-    texts = {name: it for name, it in claims.items() if isinstance(it, str)}
+    texts = {name: value for name, value in claims.items() if isinstance(value, str)}
     name = texts.get("preferred_username") or texts.get("email") or texts.get("name", "")
     email = "" if claims.get("email_verified") in (False, "false") else texts.get("email", "")
     return ProviderClaims(provider.issuer, subject, name, email, get_groups(claims, provider.groups_claim))
@@ -96,10 +100,10 @@ def finish_flow(provider: OidcProvider, flow: FlowState, code: str) -> ProviderC
 
 def _get_claim(claims: Mapping[str, Any], name: str) -> Any:
     """Return the value of a claim, or None. `name` may be a path with dots to a claim within another."""
-    found: Any = claims
+    value: Any = claims
     for part in [name] if name in claims else name.split("."):
-        found = found.get(part) if isinstance(found, Mapping) else None
-    return found
+        value = value.get(part) if isinstance(value, Mapping) else None
+    return value
 
 
 def _explain_unreadable_groups(claims: Mapping[str, Any], name: str) -> str | None:
@@ -129,12 +133,12 @@ def _explain_unreadable_groups(claims: Mapping[str, Any], name: str) -> str | No
 
 def get_groups(claims: Mapping[str, Any], name: str) -> list[str] | None:
     """Return the groups that the claim `name` lists, or None if there is no such list."""
-    found = _get_claim(claims, name)
-    if not isinstance(found, str | list):
+    claim = _get_claim(claims, name)
+    if not isinstance(claim, str | list):
         return None
-    listed = [found] if isinstance(found, str) else found
-    texts = (str(it) for it in listed if type(it) in (str, int))
-    return sorted({unicodedata.normalize("NFC", it) for it in texts if it.isprintable()})
+    listed = [claim] if isinstance(claim, str) else claim
+    texts = (str(group) for group in listed if type(group) in (str, int))
+    return sorted({unicodedata.normalize("NFC", text) for text in texts if text.isprintable()})
 
 
 def _build_client(provider: OidcProvider) -> Any:
@@ -158,22 +162,25 @@ def _build_client(provider: OidcProvider) -> Any:
 
 @contextmanager
 def _translate_errors(provider: OidcProvider) -> Iterator[None]:
-    the = f"The provider at {provider.issuer}"
+    """Turn the errors of requests and Authlib into refusals that say what to fix."""
+    prefix = f"The provider at {provider.issuer}"
     try:
         yield
     except requests.exceptions.SSLError:
         raise BadProviderResponse(
-            f"{the} has no certificate that web trusts. REQUESTS_CA_BUNDLE names a private CA."
+            f"{prefix} has no certificate that web trusts. REQUESTS_CA_BUNDLE names a private CA."
         ) from None
     except (requests.ConnectionError, requests.Timeout):
-        raise Unavailable(f"{the} does not answer. Try again later; a local account still works.") from None
+        raise Unavailable(f"{prefix} does not answer. Try again later; a local account still works.") from None
     except requests.HTTPError as error:
         assert error.response is not None
         if (status := error.response.status_code) >= 500:
-            raise Unavailable(f"{the} fails with {status}. Try again later; a local account still works.") from None
-        raise BadProviderResponse(f"{the} answered {status} for {error.response.url}.") from None
+            raise Unavailable(f"{prefix} fails with {status}. Try again later; a local account still works.") from None
+        raise BadProviderResponse(f"{prefix} answered {status} for {error.response.url}.") from None
     except MismatchingIssuerError:
-        message = f"{the} calls itself otherwise. LOADLINE_OIDC_ISSUER must be the `issuer` in {provider.discovery_url}"
+        message = (
+            f"{prefix} calls itself otherwise. LOADLINE_OIDC_ISSUER must be the `issuer` in {provider.discovery_url}"
+        )
         raise BadProviderResponse(f"{message}, to the letter.") from None
     except InvalidIDTokenError as error:
         claim = "exp" if error.error == "expired_token" else getattr(error.__cause__, "claim", None)
@@ -182,7 +189,7 @@ def _translate_errors(provider: OidcProvider) -> Iterator[None]:
     except AuthlibBaseError as error:
         raise build_refusal(error.error) from None
     except (requests.RequestException, ValueError, LookupError, TypeError, AttributeError) as error:
-        # Authlib takes the shape of each answer on trust.
+        # Authlib does not validate the structure of a response.
         raise BadProviderResponse(
-            f"{the} sent something that is not OpenID Connect ({type(error).__name__})."
+            f"{prefix} sent something that is not OpenID Connect ({type(error).__name__})."
         ) from None

@@ -1,4 +1,4 @@
-"""The two addresses of a sign-in through the provider."""
+"""The start and callback views of single sign-on."""
 
 import hashlib
 import logging
@@ -24,11 +24,13 @@ logger = logging.getLogger(__name__)
 
 FLOW_MAX_AGE = timedelta(minutes=10)
 _MAX_NEXT_URL_LENGTH = 1000
+_COOKIE_SALT = "apps.console.single_sign_on"
+"""Not a module path. Changing it invalidates the sign-ins in progress."""
 _BACKEND = "apps.console.backend.People"
 
 
 def get_start_url(next_page: str) -> str:
-    """At the public address, to which the provider returns: the flow's cookie must be set there."""
+    """Return the start URL on the public origin, so that the flow's cookie is set where the provider returns to."""
     query = f"?{urlencode({'next': next_page})}" if next_page else ""
     return f"{settings.PUBLIC_URL}{reverse('admin:sso_start')}{query}"
 
@@ -36,23 +38,31 @@ def get_start_url(next_page: str) -> str:
 @never_cache
 @require_GET
 def start_view(request: HttpRequest) -> HttpResponse:
-    """Each flow has a cookie of its own, so that a stranger's request stores nothing here and tabs never clash."""
-    path, wanted = reverse("admin:sso_callback"), request.GET.get("next", "")
-    back = f"{settings.PUBLIC_URL}{path}" if settings.PUBLIC_URL else request.build_absolute_uri(path)
+    """Redirect to the provider.
+
+    Each flow's state is in its own signed cookie, so an anonymous request stores nothing on the server, and tabs do not
+    conflict.
+    """
+    path, requested_next = reverse("admin:sso_callback"), request.GET.get("next", "")
+    redirect_uri = f"{settings.PUBLIC_URL}{path}" if settings.PUBLIC_URL else request.build_absolute_uri(path)
     try:
-        url, flow = oidc.start_flow(_get_provider(), back)
+        url, flow = oidc.start_flow(_get_provider(), redirect_uri)
     except Refusal as refusal:
         return _render_refusal(request, refusal)
-    is_ours = wanted.startswith("/") and wanted.isprintable() and url_has_allowed_host_and_scheme(wanted, None)
-    next_page = wanted if is_ours and len(ascii(wanted)) <= _MAX_NEXT_URL_LENGTH else ""
-    kept = {"flow": flow, "next": next_page, "is_off_site": bool(wanted) and not is_ours}
+    is_local = (
+        requested_next.startswith("/")
+        and requested_next.isprintable()
+        and url_has_allowed_host_and_scheme(requested_next, None)
+    )
+    next_page = requested_next if is_local and len(ascii(requested_next)) <= _MAX_NEXT_URL_LENGTH else ""
+    cookie_data = {"flow": flow, "next": next_page, "is_off_site": bool(requested_next) and not is_local}
     response = HttpResponseRedirect(url)
     response.set_cookie(
         _get_cookie_name(flow["state"]),
-        signing.dumps(kept, salt=__name__),
+        signing.dumps(cookie_data, salt=_COOKIE_SALT),
         max_age=FLOW_MAX_AGE,
         path=path,
-        secure=back.startswith("https:"),
+        secure=redirect_uri.startswith("https:"),
         httponly=True,
         samesite="Lax",
     )
@@ -73,25 +83,27 @@ def callback_view(request: HttpRequest) -> HttpResponse:
 
 def _sign_in(request: HttpRequest, state: str) -> HttpResponse:
     provider = _get_provider()
-    if "error" in request.GET:  # first, since not every provider sends the state back with one
+    if "error" in request.GET:  # checked first, since not every provider returns the state with an error
         raise oidc.build_refusal(request.GET["error"])
     try:
-        kept = signing.loads(request.COOKIES.get(_get_cookie_name(state), ""), salt=__name__, max_age=FLOW_MAX_AGE)
+        cookie_data = signing.loads(
+            request.COOKIES.get(_get_cookie_name(state), ""), salt=_COOKIE_SALT, max_age=FLOW_MAX_AGE
+        )
     except signing.BadSignature:
-        kept = None
-    if not kept or kept["flow"]["state"] != state:
+        cookie_data = None
+    if not cookie_data or cookie_data["flow"]["state"] != state:
         raise Invalid("This sign-in took over 10 minutes, is finished, or began in another browser. Begin again.")
     if not (code := request.GET.get("code")):
         raise oidc.BadProviderResponse("The provider sent no code.")
-    user = sso_users.sign_in(oidc.finish_flow(provider, kept["flow"], code), provider.groups_claim)
+    user = sso_users.sign_in(oidc.finish_flow(provider, cookie_data["flow"], code), provider.groups_claim)
     request.session.flush()
     request.session.clear_expired()
     auth.login(request, user, _BACKEND)
-    # A span becomes a fixed time, which using the session does not put off.
+    # A timedelta is stored as a fixed time, so using the session does not extend it.
     request.session.set_expiry(timedelta(hours=min(settings.OIDC_SESSION_HOURS, 24 * settings.OIDC_ACCESS_DAYS)))
-    if kept["is_off_site"]:
+    if cookie_data["is_off_site"]:
         messages.warning(request, "The link that you followed led on to another site. Loadline did not take you there.")
-    return HttpResponseRedirect(kept["next"] or reverse("admin:index"))
+    return HttpResponseRedirect(cookie_data["next"] or reverse("admin:index"))
 
 
 def _get_provider() -> OidcProvider:

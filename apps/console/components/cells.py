@@ -1,4 +1,4 @@
-"""Values as they appear on a page. What these give is either escaped HTML, or text that a template escapes."""
+"""Format values for display. Each function returns either escaped HTML or plain text that a template escapes."""
 
 import json
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ def url(model: type[Model] | Model, view: str = "changelist", *args: object) -> 
 
 @lru_cache(maxsize=4096)
 def _cached_reverse(name: str, *args: str) -> str:
-    """A live page asks for the same few hundred addresses every second."""
+    """Cache `reverse`, because a live page needs the same few hundred URLs every second."""
     return reverse(name, args=args)
 
 
@@ -38,24 +38,24 @@ def object_url(row: Model, view: str = "change", *args: object) -> str:
     return url(row, view, row.pk, *args)
 
 
-def with_query(address: str, query: dict[str, object]) -> str:
-    return f"{address}?{urlencode(query)}"
+def with_query(base_url: str, query: dict[str, object]) -> str:
+    return f"{base_url}?{urlencode(query)}"
 
 
 def filtered_url(model: type[Model], query: dict[str, object], view: str = "changelist") -> str:
     return with_query(url(model, view), query)
 
 
-def anchor(address: str, text: object) -> str:
-    return format_html('<a class="ll-link" href="{}">{}</a>', address, text)
+def anchor(href: str, text: object) -> str:
+    return format_html('<a class="ll-link" href="{}">{}</a>', href, text)
 
 
-def button(it: Button) -> str:
-    return format_html('<a class="ll-button {}" href="{}">{}</a>', it.style, it.url, it.text)
+def button(spec: Button) -> str:
+    return format_html('<a class="ll-button {}" href="{}">{}</a>', spec.style, spec.url, spec.text)
 
 
 def anchor_target(name: str, text: object) -> str:
-    """What a link to `#name` scrolls to, and lights up."""
+    """Wrap text in an element that a link to `#name` scrolls to and highlights."""
     return format_html('<div id="{}" class="ll-target">{}</div>', name, text)
 
 
@@ -66,8 +66,8 @@ def link(row: Model | None, text: object = None) -> str:
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _cached_anchor(address: str, name: str) -> str:
-    return anchor(address, name)
+def _cached_anchor(href: str, name: str) -> str:
+    return anchor(href, name)
 
 
 def joined(parts: Iterable[object], separator: str = ", ") -> str:
@@ -88,20 +88,21 @@ def state(member: State) -> str:
 
 
 def with_note(value: object, note: object) -> str:
+    """Return a value followed by a muted note."""
     return format_html('{} <span class="ll-note">{}</span>', value, note or "")
 
 
-def pairs(named: Iterable[tuple[str, object]]) -> str:
-    return format_html_join(" ", '<span class="ll-pair"><span class="ll-note">{}</span> {}</span>', named)
+def pairs(labelled_values: Iterable[tuple[str, object]]) -> str:
+    return format_html_join(" ", '<span class="ll-pair"><span class="ll-note">{}</span> {}</span>', labelled_values)
 
 
 def wrapped(text: object) -> str:
-    """For a table's cell that may be long."""
+    """Let long text in a table cell wrap."""
     return format_html('<div class="ll-wrap">{}</div>', text)
 
 
 def narrow(text: object) -> str:
-    """For a few words that may break when their table is short of room."""
+    """Let a few words wrap when their table is short of room."""
     return format_html('<div class="ll-narrow">{}</div>', text)
 
 
@@ -118,8 +119,8 @@ def code(text: object) -> str:
 
 
 def code_spans(text: str) -> str:
-    """A sentence in which commands stand between backticks."""
-    return joined((code(part) if at % 2 else part for at, part in enumerate(text.split("`"))), "")
+    """Render the parts of a sentence that are between backticks as code."""
+    return joined((code(part) if index % 2 else part for index, part in enumerate(text.split("`"))), "")
 
 
 def short_id(job_id: object) -> str:
@@ -137,7 +138,7 @@ def timestamp(at: datetime | None) -> str:
 
 
 def age(since: datetime) -> str:
-    """How long it has been. A live page keeps it current."""
+    """Return the time elapsed since a moment, in an element that live.js keeps up to date."""
     seconds = max(0, int((timezone.now() - since).total_seconds()))
     text = next((f"{seconds // size} {unit}" for size, unit in _UNITS if seconds >= 2 * size), f"{seconds} s")
     at = since.isoformat(timespec="milliseconds")
@@ -154,7 +155,7 @@ def meter(taken: int, limit: int) -> str:
 
 
 def plain(value: Any) -> str:
-    """A value of the policy file or of the log, in a few words."""
+    """Format a JSON value from the policy file or the event log as short text."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if value is None or value in ("", [], {}):
@@ -162,7 +163,7 @@ def plain(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(plain, value))
     if isinstance(value, dict):
-        return "(" + ", ".join(f"{key}: {plain(it)}" for key, it in value.items()) + ")"
+        return "(" + ", ".join(f"{key}: {plain(item)}" for key, item in value.items()) + ")"
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 

@@ -1,4 +1,4 @@
-"""Filters and pages of a list."""
+"""Filters and pagination for list pages."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -14,7 +14,7 @@ from apps.console.components.rendering import LIVE_HEADER
 from apps.core.db.plan_cache import no_prepared_statements
 
 _MAX_PAGES = 200
-"""The database walks every row before a page, and a live page asks again and again."""
+"""PostgreSQL reads every row before an OFFSET, and a live page repeats its query."""
 
 
 def choice_filter(name: str, options: Callable[[], Iterable[tuple[str, Any]]], where: Callable[[str], Q]) -> type:
@@ -23,7 +23,7 @@ def choice_filter(name: str, options: Callable[[], Iterable[tuple[str, Any]]], w
         parameter_name = name
 
         def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-            return []  # Django asks at once, and a live page never shows them
+            return []  # Django calls this eagerly, and a live page never shows the choices
 
         @cached_property
         def offered(self) -> list[tuple[str, Any]]:
@@ -49,19 +49,19 @@ def name_filter(name: str, model: type[Model], relation: str = "", field: str = 
     return choice_filter(
         name,
         lambda: rows.values_list(field, field),
-        # With the id in hand, PostgreSQL can walk an index that begins with it.
+        # Filtering by id, not by a join, lets PostgreSQL use an index that begins with the id.
         lambda value: Q(**{relation or name: rows.filter(**{field: value}).values_list("pk", flat=True).first()}),
     )
 
 
 def condition_filter(name: str, conditions: dict[str, Q]) -> type:
     return choice_filter(
-        name, lambda: [(it, it.replace("_", " ").capitalize()) for it in conditions], conditions.__getitem__
+        name, lambda: [(key, key.replace("_", " ").capitalize()) for key in conditions], conditions.__getitem__
     )
 
 
 class UncountedChangeList(ChangeList):
-    """Never counts: it reads one row more than it shows, to see whether a page follows."""
+    """A ChangeList that never runs COUNT. It reads one extra row to find out whether there is a next page."""
 
     def get_ordering(self, request: HttpRequest, queryset: QuerySet) -> list[Any]:
         return list(self.model_admin.get_ordering(request))
@@ -73,6 +73,6 @@ class UncountedChangeList(ChangeList):
         self.result_list = rows[:size]
         self.previous_url = number > 1 and self.get_query_string({PAGE_VAR: number - 1})
         self.next_url = len(rows) > size and number < _MAX_PAGES and self.get_query_string({PAGE_VAR: number + 1})
-        # A live fetch shows no message, and would leave it for whichever page is opened next.
+        # A live fragment shows no messages, so the message would appear on whichever page is opened next.
         if len(rows) > size and not self.next_url and LIVE_HEADER not in request.headers:
             messages.info(request, f"A list ends after {_MAX_PAGES} pages. Filter or search to reach the rest.")

@@ -1,4 +1,7 @@
-"""Forms that only read what was typed. A service judges it, and its refusal lands on the field at fault."""
+"""The base form, and the view logic that shows and submits a form.
+
+Forms only parse input. A service validates it, and its `Refusal` is shown beside the field at fault.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -13,9 +16,9 @@ from apps.core.errors import ErrorDetail, Refusal
 
 
 def get_next_url(request: HttpRequest) -> str:
-    """Where the link to a form asked to come back to, if that is a page of the console."""
-    asked = request.GET.get("next", "")
-    return asked if asked.startswith(reverse("admin:index")) and asked.isprintable() and len(asked) < 1000 else ""
+    """Return the `next` query parameter if it is a console URL, and otherwise an empty string."""
+    url = request.GET.get("next", "")
+    return url if url.startswith(reverse("admin:index")) and url.isprintable() and len(url) < 1000 else ""
 
 
 class ConsoleForm(forms.Form):
@@ -33,16 +36,17 @@ class ConsoleForm(forms.Form):
             self.add_error(*self._locate_fault(fault))
 
     def _locate_fault(self, fault: ErrorDetail) -> tuple[str | None, str]:
+        """Return the name of the field that a fault belongs to, or None, and the message to show."""
         for length in range(len(fault.place), 0, -1):
             path, rest = ".".join(map(str, fault.place[:length])), fault.place[length:]
-            if name := next((it for it in self.fields if f"{it}.".startswith(f"{path}.")), None):
+            if name := next((field for field in self.fields if f"{field}.".startswith(f"{path}.")), None):
                 if rest and isinstance(rest[0], int):
                     return name, f"Entry {rest[0] + 1}: {fault.message}"
                 return name, str(ErrorDetail(rest, fault.message))
         return None, str(fault)
 
     def clear_secrets(self) -> None:
-        """Called before the form is shown again with what was typed."""
+        """Remove secrets from the submitted data before the form is rendered again."""
 
 
 def reason_field() -> forms.CharField:
@@ -73,7 +77,7 @@ def handle_form(
     crumbs: Sequence[tuple[str, str]],
     notice: Banner | None = None,
 ) -> HttpResponse:
-    """Shows the form, or acts on it. Only a POST binds a form, so a GET never acts."""
+    """Call `act` with a valid form, and otherwise render the form. Only a POST binds a form, so a GET never acts."""
     status = 400 if form.is_bound else 200
     if form.is_valid():
         try:

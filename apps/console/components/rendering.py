@@ -1,3 +1,5 @@
+"""Render a console template as a full page, or as the fragment that a live page fetches."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +16,9 @@ LIVE_HEADER = "Loadline-Live"
 
 class PageResponse(HttpResponse):
     watches: frozenset[str]
-    """Types of event (`job`), single subjects (`job:ID`), any event (`*`), or the passing of time (`clock`)."""
+    """What makes the page render again: event types (`job`), single subjects (`job:ID`), any event (`*`) or time
+    (`clock`).
+    """
 
 
 def get_user(request: HttpRequest) -> User:
@@ -24,14 +28,14 @@ def get_user(request: HttpRequest) -> User:
 
 def render(request: HttpRequest, template: str, title: str, *, status: int = 200, **context: Any) -> HttpResponse:
     if LIVE_HEADER in request.headers:
-        # Without the frame, which would also use up a message that is meant for the next page. Without a token too,
-        # since several sessions may get this rendering: the script gives each form its reader's own.
+        # Leave out the layout, which would also consume a message meant for the next page. Leave out the CSRF token
+        # too: several sessions may get this HTML, so live.js fills in the token from the cookie.
         context |= {"layout": "console/fragment.html", "csrf_token": "unset"}
     else:
         frame = {"layout": "console/layout.html", "csrf_cookie": settings.CSRF_COOKIE_NAME}
         context = admin.site.each_context(request) | frame | context
     page = render_to_string(f"console/{template}.html", context | {"title": title}, request)
-    # A site can hand back half of a surrogate pair, which has no UTF-8 form.
+    # A site can return a lone surrogate, which has no UTF-8 encoding.
     response = PageResponse(page.encode(errors="backslashreplace"), status=status)
     response.watches = frozenset(context.get("watches", "").split())
     return response

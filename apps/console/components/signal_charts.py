@@ -1,4 +1,4 @@
-"""Which chart shows which signal, for incidents, alerts, classes and hosts alike."""
+"""The chart of each signal, shared by the pages of incidents, alerts, classes and hosts."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -23,15 +23,15 @@ class SignalChart(NamedTuple):
     factor: float = 1
     threshold: str = ""
 
-    def draw(self, subjects: Mapping[str, Sequence[Point]], period: TimeAxis) -> Chart:
-        """A line for each subject."""
+    def draw(self, subjects: Mapping[str, Sequence[Point]], axis: TimeAxis) -> Chart:
+        """Draw a chart with a line for each subject."""
         lines = [
-            Series(Stroke(subject, *look), points, self.name, self.factor)
-            for (subject, points), look in zip(subjects.items(), _LINE_STYLES, strict=False)
+            Series(Stroke(subject, *style), points, self.name, self.factor)
+            for (subject, points), style in zip(subjects.items(), _LINE_STYLES, strict=False)
         ]
         if self.threshold:
             lines.append(Series(_THRESHOLD_STROKE, lines[0].points, self.threshold, self.factor))
-        return time_charts.draw(self.title, self.unit, lines, period, self.min_y_max)
+        return time_charts.draw(self.title, self.unit, lines, axis, self.min_y_max)
 
 
 MEMORY = SignalChart("Available memory", "%", "memory_share", 100, 100, "emergency_memory")
@@ -48,8 +48,8 @@ FAILED_LAUNCHES = SignalChart("Failed launches", "launches", "failed_launches", 
 
 
 def to_point(reading: Reading) -> Point:
-    """With what only alerts are drawn from."""
-    found = history.to_chart_point(reading)
+    """Return a reading's signals, with the two extra ones that only alerts chart."""
+    point = history.to_chart_point(reading)
     if ended := sum(times for name, times in reading.counts.items() if name.startswith("attempts:")):
-        found["timeout_share"] = reading.counts.get("attempts:timeout", 0) / ended
-    return found | {"failed_launches": reading.counts.get("launches:failed", 0)}
+        point["timeout_share"] = reading.counts.get("attempts:timeout", 0) / ended
+    return point | {"failed_launches": reading.counts.get("launches:failed", 0)}

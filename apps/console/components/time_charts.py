@@ -1,4 +1,4 @@
-"""Signals against time, as inline SVG. Where there is no reading there is no line. Pure."""
+"""Draw signals against time as inline SVG. A line has a gap wherever a reading is missing."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,10 +18,10 @@ _TICK_INTERVALS_S = (5, 10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14_400
 _MAX_TIME_TICKS = 6
 _LETTER_WIDTH = 7
 _MAX_LETTER_WIDTH = 9
-"""On a phone, where the letters are larger."""
+"""The width on a phone, where letters are larger."""
 
 Point = Mapping[str, float]
-"""Signals by name, over the `span_s` seconds that end `at`."""
+"""Signal values by name, for the `span_s` seconds that end at the time `at`."""
 
 
 class Series(NamedTuple):
@@ -29,16 +29,16 @@ class Series(NamedTuple):
     points: Sequence[Point]
     signal: str
     factor: float = 1
-    """Brings the signal to the chart's unit."""
+    """Converts the signal to the chart's unit."""
 
     def segments(self) -> list[list[tuple[float, float]]]:
-        """Times and values, broken wherever a reading is missing or lacks the signal."""
-        runs: list[list[tuple[float, float]]] = []
-        for it in (it for it in self.points if self.signal in it):
-            if not runs or it["at"] - runs[-1][-1][0] > 1.5 * it["span_s"]:
-                runs.append([])
-            runs[-1].append((it["at"], it[self.signal] * self.factor))
-        return runs
+        """Return (time, value) pairs, split wherever a reading is missing or lacks the signal."""
+        segments: list[list[tuple[float, float]]] = []
+        for point in (point for point in self.points if self.signal in point):
+            if not segments or point["at"] - segments[-1][-1][0] > 1.5 * point["span_s"]:
+                segments.append([])
+            segments[-1].append((point["at"], point[self.signal] * self.factor))
+        return segments
 
 
 class TimeMark(NamedTuple):
@@ -48,7 +48,7 @@ class TimeMark(NamedTuple):
 
 @dataclass(frozen=True)
 class TimeAxis:
-    """The axis that charts share, so that a moment is in the same place on each."""
+    """The x axis. Charts share one, so that a time is in the same position on each."""
 
     start: float
     end: float
@@ -63,23 +63,25 @@ class TimeAxis:
 
     def _draw_ticks(self) -> Iterator[str]:
         least_s = (self.end - self.start) / _MAX_TIME_TICKS
-        gap = next((it for it in _TICK_INTERVALS_S if it >= least_s), 86_400 * math.ceil(least_s / 86_400))
-        form = "%H:%M:%S" if gap < 60 else "%H:%M" if gap < 43_200 else "%m-%d %H:%M"
-        for at in range(math.ceil(self.start / gap) * gap, int(self.end) + 1, gap):
+        step_s = next(
+            (interval for interval in _TICK_INTERVALS_S if interval >= least_s), 86_400 * math.ceil(least_s / 86_400)
+        )
+        time_format = "%H:%M:%S" if step_s < 60 else "%H:%M" if step_s < 43_200 else "%m-%d %H:%M"
+        for at in range(math.ceil(self.start / step_s) * step_s, int(self.end) + 1, step_s):
             yield f'<path d="M{self.x(at)} {_BOTTOM}v4" stroke="currentColor" opacity="0.5"/>'
-            yield _label(self.x(at), HEIGHT - 3, f"{datetime.fromtimestamp(at, UTC):{form}}")
+            yield _label(self.x(at), HEIGHT - 3, f"{datetime.fromtimestamp(at, UTC):{time_format}}")
 
     def _draw_marks(self) -> Iterator[str]:
-        """Those that would be written over one another share a label."""
-        crowds: list[list[TimeMark]] = []
-        for it in (it for it in self.marks if self.start <= it.at <= self.end):
-            yield f'<path class="ll-mark" d="M{self.x(it.at)} {_TOP - 4}V{_BOTTOM}"/>'
-            last = crowds[-1] if crowds else []
-            if last and self.x(it.at) - self.x(last[-1].at) < _LETTER_WIDTH * (len(it.label) + 1):
-                last.append(it)
+        """Draw the marks. Those whose labels would overlap share one label."""
+        clusters: list[list[TimeMark]] = []
+        for mark in (mark for mark in self.marks if self.start <= mark.at <= self.end):
+            yield f'<path class="ll-mark" d="M{self.x(mark.at)} {_TOP - 4}V{_BOTTOM}"/>'
+            last = clusters[-1] if clusters else []
+            if last and self.x(mark.at) - self.x(last[-1].at) < _LETTER_WIDTH * (len(mark.label) + 1):
+                last.append(mark)
             else:
-                crowds.append([it])
-        for first, *rest in crowds:
+                clusters.append([mark])
+        for first, *rest in clusters:
             last_one = rest[-1] if rest else first
             label = f"{first.label}\N{EN DASH}{last_one.label}" if rest else first.label
             x = self.x((first.at + last_one.at) / 2)
@@ -87,12 +89,12 @@ class TimeAxis:
 
 
 def _label(x: float, y: float, text: str) -> SafeString:
-    """Centred on `x`, unless the right edge would cut it."""
+    """Draw a label centred on `x`, or right-aligned if the edge would cut it off."""
     return svg_text(WIDTH, y, text, "end") if x + _MAX_LETTER_WIDTH * len(text) / 2 > WIDTH else svg_text(x, y, text)
 
 
-def _path(stroke: Stroke, way: str) -> SafeString:
-    return format_html('<path class="ll-line" d="{}" stroke="{}" stroke-dasharray="{}"/>', way, *stroke[1:])
+def _path(stroke: Stroke, commands: str) -> SafeString:
+    return format_html('<path class="ll-line" d="{}" stroke="{}" stroke-dasharray="{}"/>', commands, *stroke[1:])
 
 
 def _describe_series(name: str, values: Sequence[float], unit: str) -> str:
@@ -102,24 +104,24 @@ def _describe_series(name: str, values: Sequence[float], unit: str) -> str:
     return f"{name}: between {least} and {most} {unit}, last {last}."
 
 
-def draw(title: str, unit: str, lines: Sequence[Series], period: TimeAxis, least_top: float) -> Chart:
-    """From zero, and up to `least_top` at least, so that a tiny signal looks so."""
+def draw(title: str, unit: str, lines: Sequence[Series], axis: TimeAxis, min_y_max: float) -> Chart:
+    """Draw a chart whose y axis goes from zero to at least `min_y_max`, so that a small signal looks small."""
     runs = {line.stroke: line.segments() for line in lines}
-    values = {stroke: [value for run in its for _, value in run] for stroke, its in runs.items()}
-    heights = compute_ticks(max([least_top, *(value for its in values.values() for value in its)]))
+    values = {stroke: [value for run in line_data for _, value in run] for stroke, line_data in runs.items()}
+    heights = compute_ticks(max([min_y_max, *(value for its in values.values() for value in its)]))
 
     def y(value: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * value / heights[-1], 1)
 
-    parts = [period.svg]
+    parts = [axis.svg]
     for height in heights:
         parts.append(f'<path d="M{_LEFT} {y(height)}H{_RIGHT}" stroke="currentColor" opacity="0.15"/>')
         parts.append(svg_text(_LEFT - 6, y(height) + 4, format_axis_number(height), "end"))
     for stroke, its in reversed(runs.items()):
-        places = [[f"{period.x(at)} {y(value)}" for at, value in run] for run in its]
-        parts.append(_path(stroke, "".join(f"M{'L'.join(run)}" for run in places if len(run) > 1)))
-        if alone := "".join(f"M{run[0]}h0" for run in places if len(run) == 1):
-            parts.append(format_html('<path class="ll-dots" d="{}" stroke="{}"/>', alone, stroke.colour))
+        coordinates = [[f"{axis.x(at)} {y(value)}" for at, value in run] for run in its]
+        parts.append(_path(stroke, "".join(f"M{'L'.join(run)}" for run in coordinates if len(run) > 1)))
+        if dots := "".join(f"M{run[0]}h0" for run in coordinates if len(run) == 1):
+            parts.append(format_html('<path class="ll-dots" d="{}" stroke="{}"/>', dots, stroke.colour))
     if not any(values.values()):
         parts.append(svg_text((_LEFT + _RIGHT) / 2, (_TOP + _BOTTOM) / 2 - 4, "No reading in this time"))
     svg = format_html(

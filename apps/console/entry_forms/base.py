@@ -1,4 +1,4 @@
-"""The form that creates or changes one entry of policy."""
+"""The form that creates or changes one policy entry."""
 
 import hashlib
 import json
@@ -22,23 +22,23 @@ from apps.egress.route_rules import parse_proxy
 
 
 class EntryFormConfig(Protocol):
-    """What a page says of its form."""
+    """The attributes of an `EntryAdmin` that configure its form."""
 
     kind: ClassVar[EntryKind[Any]]
     layout: ClassVar[dict[str, dict[str, str]]]
-    """Groups of fields, each with its label: for the form and for the row's page alike."""
+    """Field labels by path, grouped under titles. The form and the detail page both use it."""
     immutable_fields: ClassVar[tuple[str, ...]]
-    """Fields that are chosen once."""
+    """Fields that can be set only when the entry is created."""
     extra_help: ClassVar[dict[str, str]]
-    """Follows what the entry says of a field."""
+    """Help text to append to the schema's description, by field path."""
     folded: ClassVar[dict[str, str]]
-    """The groups that most people leave as they are, each with what it is about."""
+    """The groups that start collapsed, each with a short description."""
 
     @property
     def references(self) -> Mapping[str, type[Model]]: ...
 
     def get_layout(self, row: Any) -> dict[str, dict[str, str]]:
-        """The part of `layout` that applies to a row."""
+        """Return the part of `layout` that applies to a row."""
 
 
 class FieldGroup(NamedTuple):
@@ -49,7 +49,7 @@ class FieldGroup(NamedTuple):
 
 
 class EntryForm(ConsoleForm):
-    """Carries the values that it first showed, and submits only the fields that differ from those."""
+    """A form that carries its initial values in a signed field, and saves only the fields that differ from them."""
 
     page_template = "entry_form"
 
@@ -58,7 +58,7 @@ class EntryForm(ConsoleForm):
         self.risks: list[str] = []
         self.next, self.folded = get_next_url(request), dict(page.folded)
         self.linked = request.GET.get("field", "")
-        """The field that a link has come for."""
+        """The field to focus, from the `field` query parameter."""
         self.current = (
             flatten_values(page.kind.entry, page.kind.to_entry_for(self.user, row)) if row else self.get_defaults()
         )
@@ -66,7 +66,7 @@ class EntryForm(ConsoleForm):
         self.initial = self._load_signed_initial() if self.is_bound else self.current
         layout = page.get_layout(row) if row else page.layout
         self.layout = {title: list(labels) for title, labels in layout.items()}
-        for path, label in (it for labels in layout.values() for it in labels.items()):
+        for path, label in (item for labels in layout.values() for item in labels.items()):
             schema = get_field_schemas(page.kind.entry)[path]
             description = f"{schema.get('description', '')} {page.extra_help.get(path, '')}".strip()
             self.fields[path] = build_field(schema | {"description": description}, label, page.references.get(path))
@@ -91,7 +91,10 @@ class EntryForm(ConsoleForm):
         return values
 
     def groups(self) -> Iterator[FieldGroup]:
-        """A link to one field unfolds only that field's group. Nothing that was typed or refused is folded away."""
+        """Yield the groups of fields, each marked as open or collapsed.
+
+        A link to one field opens only that field's group. A group with a changed or invalid field is always open.
+        """
         if linked := self.fields.get(self.linked):
             widget = linked.widget
             (widget.widgets[0] if isinstance(widget, forms.MultiWidget) else widget).attrs[
@@ -104,7 +107,7 @@ class EntryForm(ConsoleForm):
             yield FieldGroup(title, self.folded.get(title, ""), [self[path] for path in paths], is_open)
 
     def get_changes(self) -> FlatValues:
-        # To an entry, a null means the field's default.
+        # In an entry, null means the field's default.
         edited = {
             path: self.cleaned_data[path]
             for path in self.changed_data
@@ -116,7 +119,7 @@ class EntryForm(ConsoleForm):
         changes = self.get_changes()
         if self.row:
             self._check_concurrent_edit(changes)
-        # The confirmation is of these changes, and does not cover others that are typed after it was asked for.
+        # A confirmation covers exactly these changes, and not others that are typed after it was requested.
         self.confirmation = hashlib.sha256(json.dumps(changes).encode()).hexdigest()
         options = {"confirmed": self.data.get("confirmed") == self.confirmation, "reason": self.cleaned_data["reason"]}
         if self.row:
@@ -125,10 +128,10 @@ class EntryForm(ConsoleForm):
 
     def _check_concurrent_edit(self, changes: FlatValues) -> None:
         for path, value in changes.items():
-            # A value that never reads back, such as a subscription's secret, has nothing to be compared with.
-            if (now := self.current.get(path, value)) not in (self.initial.get(path), value):
-                self.initial[path] = now
-                message = f"Someone has changed this to {cells.plain(now)} meanwhile. Save again to replace that."
+            # A write-only value, such as a subscription's secret, cannot be compared.
+            if (stored := self.current.get(path, value)) not in (self.initial.get(path), value):
+                self.initial[path] = stored
+                message = f"Someone has changed this to {cells.plain(stored)} meanwhile. Save again to replace that."
                 raise Invalid(message, *path.split("."))
 
     def add_refusal(self, refusal: Refusal) -> None:
@@ -138,7 +141,7 @@ class EntryForm(ConsoleForm):
 
 
 class RouteForm(EntryForm):
-    """Takes the proxy's credentials apart from its address, so that a password needs no escaping."""
+    """A route's form, with separate fields for the proxy's credentials so that a password needs no URL escaping."""
 
     def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
         super().__init__(request, page, row)
@@ -166,7 +169,8 @@ class RouteForm(EntryForm):
         try:
             proxy = parse_proxy(typed)
         except ValueError:
-            # A password could be anywhere in it. Left empty, the next save would make the route a direct one.
+            # An unparsable URL may contain a password anywhere. Keep a stub, because saving an empty one would make the
+            # route direct.
             data["proxy"] = "http://"
             return
         if proxy.password:

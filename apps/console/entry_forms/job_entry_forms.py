@@ -1,4 +1,4 @@
-"""The forms of the entries that hold a job: a class, and a recurring job."""
+"""Forms for the entries that contain a job: classes and recurring jobs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from apps.policies.models import Route, WorkloadClass
 
 
 class NestedDocument(NamedTuple):
-    """A job or a login: one field of an entry, and many of its form."""
+    """A job or a login: one JSON field of an entry, which the form spreads over several fields."""
 
     noun: str
     json_help: str
@@ -32,7 +32,7 @@ class NestedDocument(NamedTuple):
 
 
 def _without_bundled_job(stored: Any) -> Any:
-    """Nothing of the sample is carried over: a page of one's own would wait in vain for its element."""
+    """Treat the bundled sample job as empty, since no other page has the element that it waits for."""
     return {} if stored == BUNDLED_JOB else stored or {}
 
 
@@ -48,7 +48,10 @@ def _build_job_document(stored: Any, identities: QuerySet[Identity], **kinds: bo
 
 
 class JobEntryForm(EntryForm):
-    """For an entry that holds documents. Each gets fields of its own, and its JSON for all that those leave out."""
+    """A form for an entry with nested documents.
+
+    Each gets fields for its common options, and a JSON field for the rest.
+    """
 
     def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
         super().__init__(request, page, row)
@@ -64,7 +67,7 @@ class JobEntryForm(EntryForm):
         self.layout = dict(self._expand_layout(self.layout))
 
     def get_documents(self) -> dict[str, NestedDocument]:
-        """By their paths in the entry."""
+        """Return the nested documents by their paths in the entry."""
         raise NotImplementedError
 
     def _get_field_paths(self, path: str) -> list[str]:
@@ -72,18 +75,18 @@ class JobEntryForm(EntryForm):
 
     def _expand_layout(self, layout: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
         for title, paths in layout.items():
-            if not (path := next((it for it in paths if it in self._documents), None)):
+            if not (path := next((candidate for candidate in paths if candidate in self._documents), None)):
                 yield title, paths
                 continue
             if self.initial.get(path):
                 self.folded.pop(title, None)
-            yield title, [*self._get_field_paths(path), *(it for it in paths if it != path)]
+            yield title, [*self._get_field_paths(path), *(other for other in paths if other != path)]
             self.folded[as_json := f"{title} as JSON"] = self._documents[path].json_help
             yield as_json, [path]
 
     def _get_changed_values(self, path: str) -> dict[str, Any]:
-        changed = (it for it in self._get_field_paths(path) if it in self.changed_data)
-        return {it.removeprefix(f"{path}."): self.cleaned_data[it] for it in changed}
+        changed = (name for name in self._get_field_paths(path) if name in self.changed_data)
+        return {name.removeprefix(f"{path}."): self.cleaned_data[name] for name in changed}
 
     def get_changes(self) -> FlatValues:
         changes = super().get_changes()
@@ -100,14 +103,14 @@ class JobEntryForm(EntryForm):
 
     def _check_concurrent_edit(self, changes: FlatValues) -> None:
         for path, document in self._documents.items():
-            now = self.current[path]
-            if path in changes and path not in self.changed_data and now != self.initial.get(path):
-                # The fields that were left alone move on to the other person's, or saving again would undo that.
+            stored = self.current[path]
+            if path in changes and path not in self.changed_data and stored != self.initial.get(path):
+                # Update the untouched fields to the other user's values, or saving again would undo their change.
                 data: Any = self.data
-                values = document.to_form_values(_without_bundled_job(now))
+                values = document.to_form_values(_without_bundled_job(stored))
                 for name in values.keys() - self._get_changed_values(path).keys():
                     data[f"{path}.{name}"] = values[name]
-                data[path], self.initial[path] = self.fields[path].prepare_value(now) or "", now
+                data[path], self.initial[path] = self.fields[path].prepare_value(stored) or "", stored
                 message = f"Someone has changed this {document.noun} meanwhile. Here it is, with your changes."
                 raise Invalid(f"{message} Save again.", path)
         super()._check_concurrent_edit(changes)
@@ -166,7 +169,7 @@ class RoutesWidget(forms.MultiWidget):
 
 
 class RoutesField(forms.MultiValueField):
-    """A class's routes, of which the first has a meaning of its own."""
+    """A class's routes. The first is chosen separately, because jobs that name no region use it."""
 
     def __init__(self, label: str) -> None:
         names = get_name_choices(Route)

@@ -1,4 +1,4 @@
-"""A job that is part of policy, as fields of a form. What no field speaks of stays exactly as it is."""
+"""Convert between a job in a policy entry and form fields. Options that have no field are preserved unchanged."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -31,7 +31,7 @@ OUTPUTS = {
 
 class _SingleLineField(forms.CharField):
     def has_changed(self, initial: Any, data: Any) -> bool:
-        # A browser takes the line breaks out of a one-line field, which is no edit.
+        # A browser strips line breaks from a single-line input, which is not an edit.
         return re.sub("[\r\n]", "", initial or "").strip() != re.sub("[\r\n]", "", data or "").strip()
 
 
@@ -39,7 +39,7 @@ class _HtmlField(forms.Field):
     widget = forms.Textarea({"rows": 3, "spellcheck": "false"})
 
     def to_python(self, value: str | None) -> str:
-        """As it is after the way through a browser, which sends every line break as CRLF and cannot hold a NUL."""
+        """Normalise the text, because a browser submits every line break as CRLF and replaces NUL."""
         text = re.sub("\r\n?", "\n", value or "").replace("\0", "\ufffd")
         return text if text.strip() else ""
 
@@ -71,7 +71,7 @@ def _build_expect_step(job: JobData, text: str) -> dict[str, Any]:
 
 
 def _get_expected_text(job: JobData) -> str:
-    """The text, if the last step is just what `_expecting` makes."""
+    """Return the expected text if the last step is exactly what `_build_expect_step` builds."""
     match get_steps(job)[-1:]:
         case [{"text": str(text)} as step] | [{"selectors": [[str(text)]]} as step]:
             text = text.removeprefix("text/") if job.get("recording") else text
@@ -80,7 +80,7 @@ def _get_expected_text(job: JobData) -> str:
 
 
 def to_form_values(job: JobData) -> dict[str, Any]:
-    """By the names of `fields`."""
+    """Return the job's values, keyed like `build_fields`."""
     condition = get_wait_condition(job)
     return {
         **{name: job.get(name) or "" for name in ("url", "html", "identity")},
@@ -112,13 +112,13 @@ def params_field(label: str) -> forms.Field:
 def build_fields(
     job: JobData, identities: Iterable[str], *, for_pages: bool, for_functions: bool
 ) -> dict[str, forms.Field]:
-    """Each is named as the place of the job at which a refusal of it would be."""
+    """Build the form fields, each named by the path in the job at which a validation error is reported."""
     names = dict.fromkeys([*identities, *filter(None, [job.get("identity")])])
     count = len(get_steps(job))
     has_steps = f"It has {pluralize(count, 'step')}, which only another file or the JSON replaces." * bool(count)
-    other = next((it for it in _CONDITIONS[2:] if it in get_wait_condition(job)), None)
+    other = next((key for key in _CONDITIONS[2:] if key in get_wait_condition(job)), None)
     replaces = f" It replaces the wait for <code>{other}</code> that the job has now." if other else ""
-    every = {
+    all_fields = {
         "url": line_field("Address", "The page that it opens.", "https://shop.example/orders"),
         "html": _HtmlField(label="Or HTML", help_text="A document to open in place of an address.", required=False),
         "recording": recording_field("Steps, from Chrome's Recorder", f"{has_steps} {_RECORDING_HELP}"),
@@ -143,7 +143,9 @@ def build_fields(
     }
     unused = [*(() if for_pages else _PAGE_JOB_FIELDS), *(() if for_functions else ["params"])]
     values = to_form_values(job)
-    return {name: it for name, it in every.items() if name not in unused or values.get(name) not in (None, "")}
+    return {
+        name: field for name, field in all_fields.items() if name not in unused or values.get(name) not in (None, "")
+    }
 
 
 def json_field(what: str) -> JsonField:
@@ -155,14 +157,14 @@ def json_field(what: str) -> JsonField:
 def read_recording(upload: UploadedFile) -> JobData:
     if len(data := upload.read(_MAX_RECORDING_MB * MB + 1)) > _MAX_RECORDING_MB * MB:
         raise TooLarge(f"It is past the limit of {_MAX_RECORDING_MB} MB.", "recording")
-    found = parse_json(data, "recording")
-    if not isinstance(found, dict) or not isinstance(export := found.get("recording", found), dict):
+    parsed = parse_json(data, "recording")
+    if not isinstance(parsed, dict) or not isinstance(export := parsed.get("recording", parsed), dict):
         raise Invalid("This is not an export of Chrome's Recorder. Export the recording as JSON.", "recording")
     return export
 
 
 def apply_changes(job: JobData, changed: Mapping[str, Any]) -> JobData:
-    """`changed` has the fields that the person changed, and no others."""
+    """Return a copy of the job with `changed` applied, which holds only the fields that the user changed."""
     values, job = to_form_values(job) | dict(changed), dict(job)
     if "params" in changed or any(map(changed.get, ("url", "html", "recording"))):
         _drop(job, "params")
@@ -192,7 +194,7 @@ def apply_changes(job: JobData, changed: Mapping[str, Any]) -> JobData:
             job["recording"] = job["recording"] | {"steps": steps}
         else:
             if steps and not job.get("steps"):
-                job.setdefault("output", "screenshot")  # the default, which a first step would otherwise end
+                job.setdefault("output", "screenshot")  # keep the default output, which a job with steps does not get
             set_or_drop(job, "steps", steps)
     return job
 

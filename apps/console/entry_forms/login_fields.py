@@ -1,4 +1,4 @@
-"""A class's login, as fields of a form. What no field speaks of stays exactly as it is."""
+"""Convert between a class's login and form fields. Options that have no field are preserved unchanged."""
 
 import re
 from collections.abc import Mapping
@@ -22,16 +22,27 @@ _MAX_LISTED_STEPS = 10
 
 
 def get_check(login: LoginData, name: str) -> dict[str, Any]:
-    sign = login.get(name)
-    return {"selector": sign} if isinstance(sign, str) else dict(sign) if isinstance(sign, dict) else {}
+    """Return a `logged_in` or `logged_out` check as a dict."""
+    check = login.get(name)
+    return {"selector": check} if isinstance(check, str) else dict(check) if isinstance(check, dict) else {}
 
 
 def _get_selectors(step: StepData) -> list[str]:
-    """Without those that find a recorded field by its words, which may be the ones that were typed."""
+    """Return a step's selectors, without recorded text selectors, which may contain what was typed."""
     chains = step.get("selectors")
-    ends = [it[-1] if it and isinstance(it, list) else it for it in chains] if isinstance(chains, list) else []
-    found = [it for it in (step.get("selector"), *ends) if isinstance(it, str) and it != HIDDEN]
-    return found[:1] if "do" in step else [it for it in found if not it.startswith(_TEXT_SELECTOR_PREFIXES)]
+    ends = (
+        [chain[-1] if chain and isinstance(chain, list) else chain for chain in chains]
+        if isinstance(chains, list)
+        else []
+    )
+    selectors = [
+        selector for selector in (step.get("selector"), *ends) if isinstance(selector, str) and selector != HIDDEN
+    ]
+    return (
+        selectors[:1]
+        if "do" in step
+        else [selector for selector in selectors if not selector.startswith(_TEXT_SELECTOR_PREFIXES)]
+    )
 
 
 def get_selector(step: StepData) -> str:
@@ -43,7 +54,7 @@ def get_step_type(step: Any) -> Any:
 
 
 def _find_typing_steps(steps: list[Any]) -> list[int]:
-    return [at for at, step in enumerate(steps) if get_step_type(step) in ("fill", "change")]
+    return [index for index, step in enumerate(steps) if get_step_type(step) in ("fill", "change")]
 
 
 def _is_password_step(step: StepData) -> bool:
@@ -51,23 +62,23 @@ def _is_password_step(step: StepData) -> bool:
 
 
 def _find_step_roles(steps: list[Any]) -> dict[str, int]:
-    """Which steps are the usual three."""
+    """Return the indexes of the steps that fill in the user, fill in the password and click the button."""
     typing = _find_typing_steps(steps)
-    secret = [at for at in typing if steps[at].get("secret")]
-    if not (found := [at for at in secret if _is_password_step(steps[at])] or secret[-1:]):
+    secret = [index for index in typing if steps[index].get("secret")]
+    if not (password_steps := [at for at in secret if _is_password_step(steps[at])] or secret[-1:]):
         return {}
-    password = found[0]
+    password = password_steps[0]
     users = [at for at in typing if at < password and get_selector(steps[at]) != get_selector(steps[password])]
     buttons = [at for at in range(password, len(steps)) if get_step_type(steps[at]) == "click" and "do" in steps[at]]
-    # One that types a secret is likelier to be the user's name than, say, a company's code.
+    # A step that types a secret is more likely to be the username than, say, a company code.
     users = [at for at in users if at in secret] or users
     return {"password": password} | ({"user": users[-1]} if users else {}) | ({"button": buttons[0]} if buttons else {})
 
 
 def to_form_values(login: LoginData) -> dict[str, Any]:
-    """By the names of `fields`."""
+    """Return the login's values, keyed like `build_fields`."""
     steps = get_steps(login)
-    usual = {role: steps[at] for role, at in _find_step_roles(steps).items()}
+    usual = {role: steps[index] for role, index in _find_step_roles(steps).items()}
     values = {
         "by": "recording" if login.get("recording") else "steps" if login else "",
         **{name: login.get(name) or "" for name in ("url", "check_url")},
@@ -77,8 +88,10 @@ def to_form_values(login: LoginData) -> dict[str, Any]:
         },
     }
     for name in LOGIN_CHECKS:
-        sign = get_check(login, name)
-        values |= {name: sign.get("selector") or ""} | {f"{name}.{it}": sign.get(it) or "" for it in ("text", "url")}
+        check = get_check(login, name)
+        values |= {name: check.get("selector") or ""} | {
+            f"{name}.{part}": check.get(part) or "" for part in ("text", "url")
+        }
     return values
 
 
@@ -118,7 +131,7 @@ def build_fields(login: LoginData) -> dict[str, forms.Field]:
 
 
 def apply_changes(login: LoginData, changed: Mapping[str, Any]) -> LoginData:
-    """`changed` has the fields that the person changed, and no others."""
+    """Return a copy of the login with `changed` applied, which holds only the fields that the user changed."""
     values, login = to_form_values(login) | dict(changed), dict(login)
     if not values["by"]:
         return {}
@@ -127,8 +140,8 @@ def apply_changes(login: LoginData, changed: Mapping[str, Any]) -> LoginData:
     for name in LOGIN_CHECKS:
         parts = {"selector": name, "text": f"{name}.text", "url": f"{name}.url"}
         if typed := {part: changed[field] for part, field in parts.items() if field in changed}:
-            sign = {part: it for part, it in (get_check(login, name) | typed).items() if it}
-            set_or_drop(login, name, sign["selector"] if sign.keys() == {"selector"} else sign)
+            check = {part: value for part, value in (get_check(login, name) | typed).items() if value}
+            set_or_drop(login, name, check["selector"] if check.keys() == {"selector"} else check)
     if not any(name.partition(".")[0] in ("by", "recording", "button", *_CREDENTIAL_ROLES) for name in changed):
         return login
     if values["by"] == "steps":
@@ -148,11 +161,13 @@ def _update_steps(steps: list[Any], values: Mapping[str, Any]) -> list[Any]:
         raise Invalid("Say which field takes the password.", "password")
     if steps and not roles:
         raise Invalid("None of the steps types a secret, so these fields do not fit them. Edit the JSON.", "password")
-    for at, name in _rename_secrets(steps, {at: role for role, at in roles.items() if values[role]}, values).items():
-        steps[at] = steps[at] | {"secret": name}
+    for index, name in _rename_secrets(
+        steps, {index: role for role, index in roles.items() if values[role]}, values
+    ).items():
+        steps[index] = steps[index] | {"secret": name}
     password = roles.get("password", 0)
     new = {"button": password + 1, "password": password, "user": password}
-    # From the last to the first, so that a step which comes or goes moves none that is still to be found.
+    # Work backwards, so that inserting or removing a step does not shift the steps that are still to be updated.
     for role in new if roles else ("password", "button", "user"):
         old = steps.pop(roles[role]) if role in roles else {"do": "click" if role == "button" else "fill"}
         if values[role]:
@@ -161,9 +176,11 @@ def _update_steps(steps: list[Any], values: Mapping[str, Any]) -> list[Any]:
 
 
 def _rename_secrets(steps: list[Any], roles: Mapping[int, str], values: Mapping[str, Any]) -> dict[int, str]:
-    """A secret that is typed again, as into a field that confirms it, has its new name there too."""
+    """Return new secret names by step index, also for steps that type the same secret again, as in a confirmation."""
     names = {
-        str(old): _require_secret_name(role, values) for at, role in roles.items() if (old := steps[at].get("secret"))
+        str(old): _require_secret_name(role, values)
+        for index, role in roles.items()
+        if (old := steps[index].get("secret"))
     }
     return {at: names[old] for at in _find_typing_steps(steps) if (old := str(steps[at].get("secret"))) in names}
 
@@ -183,34 +200,37 @@ def _require_secret_name(role: str, values: Mapping[str, Any]) -> str:
 
 
 def _guess_password_steps(steps: list[Any]) -> list[int]:
-    """Only one field, and the last to be typed into: the one before it may be called `#passwordless-email`."""
+    """Guess which steps type the password.
+
+    They must be for one field, the last that is typed into: an earlier one may be called `#passwordless-email`.
+    """
     typing = _find_typing_steps(steps)
-    likely = [at for at in typing if _is_password_step(steps[at])]
+    likely = [index for index in typing if _is_password_step(steps[index])]
     return likely if likely and len({get_selector(steps[at]) for at in typing if at >= likely[0]}) == 1 else []
 
 
 def _map_steps_to_secrets(steps: list[Any], values: Mapping[str, Any], changed: Mapping[str, Any]) -> dict[str, str]:
-    """By step number.
+    """Return the name of the secret that each typing step of a recording uses, by step number.
 
-    A recording whose password is not found is refused, or the password would be stored. So is one whose user is not,
-    or each identity would try its own password on the recorded account.
+    Refuse a recording whose password step is not found, or the password would be stored. Also refuse one whose user
+    step is not found, or each identity would try its own password on the recorded account.
     """
     typing = _find_typing_steps(steps)
     roles: dict[int, str] = {}
     for role in ("password", "user"):
-        found = [at for at in typing if values[role] in (str(at + 1), *_get_selectors(steps[at]))]
-        # What an earlier login left in the field need not fit a new recording.
+        matches = [index for index in typing if values[role] in (str(index + 1), *_get_selectors(steps[index]))]
+        # A selector that is left over from an earlier login need not match a new recording.
         is_named = bool(changed.get(role))
-        if role == "password" and not found and not is_named:
-            found = _guess_password_steps(steps)
-        is_swapped = role == "password" or values["user.secret"] or any(steps[at].get("secret") for at in found)
+        if role == "password" and not matches and not is_named:
+            matches = _guess_password_steps(steps)
+        is_swapped = role == "password" or values["user.secret"] or any(steps[at].get("secret") for at in matches)
         fixed = [at for at in typing if at not in roles and (role == "password" or not steps[at].get("secret"))]
-        if not found and (is_named or (is_swapped and fixed)):
+        if not matches and (is_named or (is_swapped and fixed)):
             named = ", ".join(f"{at + 1} {get_selector(steps[at])}".strip() for at in typing[:_MAX_LISTED_STEPS])
             keep = " To keep the recorded user for every identity, empty its secret." * (role == "user")
             raise Invalid(f"Say which step types the {role}. Those that type are: {named or 'none'}.{keep}", role)
         if is_swapped:
-            roles = dict.fromkeys(found, role) | roles
+            roles = dict.fromkeys(matches, role) | roles
     names = _rename_secrets(steps, roles, values) | {
         at: _require_secret_name(role, values) for at, role in roles.items()
     }

@@ -1,4 +1,4 @@
-"""Form fields made from an entry's schema, so that types, defaults and help are written once."""
+"""Build form fields from a policy entry's JSON schema, so that types, defaults and help are written once."""
 
 import functools
 import json
@@ -17,19 +17,20 @@ Schema = dict[str, Any]
 
 @functools.cache
 def get_field_schemas(entry: type[PolicyEntry]) -> dict[str, Schema]:
-    """By each field's path, such as `queue.max_jobs`."""
-    whole = entry.model_json_schema()
-    found: dict[str, Schema] = {}
-    for name, schema in whole["properties"].items():
+    """Return the schema of each field by its dotted path, such as `queue.max_jobs`."""
+    entry_schema = entry.model_json_schema()
+    by_path: dict[str, Schema] = {}
+    for name, schema in entry_schema["properties"].items():
         if "$ref" in schema:
-            group = whole["$defs"][schema["$ref"].rpartition("/")[2]]
-            found |= {f"{name}.{inner}": it for inner, it in group["properties"].items()}
+            group = entry_schema["$defs"][schema["$ref"].rpartition("/")[2]]
+            by_path |= {f"{name}.{inner}": inner_schema for inner, inner_schema in group["properties"].items()}
         else:
-            found[name] = schema
-    return {path: schema.get("anyOf", [{}])[0] | schema for path, schema in found.items()}
+            by_path[name] = schema
+    return {path: schema.get("anyOf", [{}])[0] | schema for path, schema in by_path.items()}
 
 
 def flatten_values(entry: type[PolicyEntry], described: dict[str, Any]) -> FlatValues:
+    """Return an entry's nested values by their dotted paths."""
     values = {}
     for path in get_field_schemas(entry):
         name, _, inner = path.partition(".")
@@ -71,14 +72,18 @@ class JsonField(forms.Field):
         return json.dumps(value, indent=2, ensure_ascii=False) if isinstance(value, dict) else value
 
 
-def build_field(schema: Schema, label: str, names: type[Model] | None) -> forms.Field:
-    """`names` is the model whose rows the field chooses from."""
+def build_field(schema: Schema, label: str, choices_from: type[Model] | None) -> forms.Field:
+    """Build the form field for a schema. With `choices_from`, its choices are the names of that model's rows."""
     help_text = re.sub("`(.+?)`", r"<code>\1</code>", escape(schema.get("description", "")))
     options: dict[str, Any] = {"label": label, "help_text": help_text, "required": False}
-    choices = get_name_choices(names) if names else [(it, it) for it in schema.get("items", schema).get("enum", [])]
-    if (names or choices) and schema["type"] == "array":
+    choices = (
+        get_name_choices(choices_from)
+        if choices_from
+        else [(value, value) for value in schema.get("items", schema).get("enum", [])]
+    )
+    if (choices_from or choices) and schema["type"] == "array":
         return forms.MultipleChoiceField(choices=choices, widget=forms.CheckboxSelectMultiple, **options)
-    if names or choices:
+    if choices_from or choices:
         blank = [] if "default" in schema else [("", "Choose one")]
         return forms.ChoiceField(choices=blank + choices, label=label, help_text=help_text)
     types: dict[str, type[forms.Field]] = {

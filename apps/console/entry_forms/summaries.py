@@ -1,4 +1,4 @@
-"""The jobs and logins that are part of policy, for people to read."""
+"""Readable summaries of the jobs and logins that policy entries contain."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ _HIDDEN_STEP_TYPES = ("setViewport", "keyUp")
 class Summary(NamedTuple):
     facts: dict[str, object]
     is_complete: bool
-    """Its JSON would add nothing."""
+    """True if the JSON would add nothing to the summary."""
     footer: str = ""
 
 
@@ -42,12 +42,12 @@ def summarise_job(job: job_fields.JobData) -> Summary:
 
 
 def _describe_step(step: login_fields.StepData) -> str:
-    kind, where = login_fields.get_step_type(step), login_fields.get_selector(step)
+    kind, selector = login_fields.get_step_type(step), login_fields.get_selector(step)
     if kind in ("fill", "change"):
         what = ["the secret", cells.code(step["secret"])] if step.get("secret") else ["a fixed text"]
-        return cells.joined(["Types", *what, "into", cells.code(where) if where else "a field"], " ")
+        return cells.joined(["Types", *what, "into", cells.code(selector) if selector else "a field"], " ")
     verb = {"click": "Clicks", "goto": "Opens", "navigate": "Opens", "press": "Presses", "keyDown": "Presses"}
-    target = step.get("key") or where or step.get("url")
+    target = step.get("key") or selector or step.get("url")
     return cells.joined([verb.get(kind, f"A step of {kind}"), *([cells.code(target)] if target else [])], " ")
 
 
@@ -55,18 +55,20 @@ def summarise_login(login: login_fields.LoginData) -> Summary:
     facts: dict[str, object] = {}
     for name, label in login_fields.LOGIN_CHECKS.items():
         parts = [
-            (_CHECK_PART_LABELS.get(part, part), cells.code(it))
-            for part, it in login_fields.get_check(login, name).items()
+            (_CHECK_PART_LABELS.get(part, part), cells.code(value))
+            for part, value in login_fields.get_check(login, name).items()
         ]
         facts[f"{label}, if a page has"] = cells.pairs(parts) or cells.NOTHING
-    steps = [it for it in job_fields.get_steps(login) if login_fields.get_step_type(it) not in _HIDDEN_STEP_TYPES]
-    lines = [cells.joined([at + 1, _describe_step(it)], ". ") for at, it in enumerate(steps[:_MAX_STEPS])]
+    steps = [step for step in job_fields.get_steps(login) if login_fields.get_step_type(step) not in _HIDDEN_STEP_TYPES]
+    lines = [cells.joined([index + 1, _describe_step(step)], ". ") for index, step in enumerate(steps[:_MAX_STEPS])]
     more = [f"And {len(steps) - _MAX_STEPS} more"] if len(steps) > _MAX_STEPS else []
     facts |= {
         "Check page": login.get("check_url") or "The job's own",
         "Login page": login.get("url") or "What its steps open",
     }
-    is_plain = all(it.get("do") in ("fill", "click") and it.keys() <= {"do", "selector", "secret"} for it in steps)
+    is_plain = all(
+        step.get("do") in ("fill", "click") and step.keys() <= {"do", "selector", "secret"} for step in steps
+    )
     return Summary(facts, is_plain and not more, cells.stacked([*lines, *more]))
 
 

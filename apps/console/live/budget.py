@@ -28,13 +28,13 @@ class PageBudget:
     def charge(self, cpu_s: float, waits_s: Mapping[str, float]) -> None:
         """A statement costs the least that it has lately taken. On a busy machine the rest was a wait for a CPU."""
         self._waits_s.append(waits_s)
-        self.credit_s -= cpu_s + sum(min(it[sql] for it in self._waits_s if sql in it) for sql in waits_s)
+        self.credit_s -= cpu_s + sum(min(waits[sql] for waits in self._waits_s if sql in waits) for sql in waits_s)
 
 
 def distribute_credit(elapsed_s: float, accounts: Iterable[PageBudget]) -> None:
     """In proportion to weight. What one has no room for goes to the rest."""
-    fullest_first = sorted(accounts, key=lambda it: (MAX_CREDIT_S - it.credit_s) / it.weight)
-    left_s, weights = RATE * elapsed_s, sum(it.weight for it in fullest_first)
+    fullest_first = sorted(accounts, key=lambda budget: (MAX_CREDIT_S - budget.credit_s) / budget.weight)
+    left_s, weights = RATE * elapsed_s, sum(budget.weight for budget in fullest_first)
     for account in fullest_first:
         given_s = min(MAX_CREDIT_S - account.credit_s, left_s * account.weight / weights)
         left_s, weights = left_s - given_s, weights - account.weight

@@ -75,10 +75,12 @@ class _Feed:
         if self.rendering or now - self._rendered_at < MIN_RENDER_INTERVAL_S:
             return False
         # A page that has just been opened, or has come back, catches up on credit.
-        return any(it.is_new or self.account.credit_s > 0 for it in self._waiting())
+        return any(client.is_new or self.account.credit_s > 0 for client in self._waiting())
 
     def _waiting(self) -> list[LiveClient]:
-        return [it for it in self.readers if it.is_behind and not it.is_busy and not it.closing.done()]
+        return [
+            client for client in self.readers if client.is_behind and not client.is_busy and not client.closing.done()
+        ]
 
     async def render(self) -> None:
         self._rendered_at, waiting = time.monotonic(), self._waiting()
@@ -91,14 +93,14 @@ class _Feed:
                 fragment = await run_in_thread(fragments.render, self.address, user, readings, threads=_render_threads)
                 self.account.charge(fragment.cpu_s, fragment.waits_s)
                 watches |= fragment.watches
-                sharing = {it for it in waiting if fragment.audience.includes(it.user)}
+                sharing = {client for client in waiting if fragment.audience.includes(client.user)}
                 for reader in sharing:
                     reader.is_behind = reader.is_new = False
                     if fragment.gzipped_html:
                         reader.show(fragment.gzipped_html)
                     else:
                         reader.close(CloseCode.TRY_LATER if fragment.status >= 500 else CloseCode.NOT_LIVE)
-                waiting = [it for it in waiting if it not in sharing and not it.closing.done()]
+                waiting = [client for client in waiting if client not in sharing and not client.closing.done()]
         except Exception:
             logger.exception("A live page could not be rendered.")
             for reader in waiting:

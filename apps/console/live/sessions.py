@@ -37,9 +37,9 @@ def get_login(request: HttpRequest) -> SessionLogin | None:
 
 def check_access(logins: Collection[SessionLogin]) -> dict[SessionLogin, AccessCheck]:
     """Of those that have access. They are read together, since every open page is checked every few seconds."""
-    sessions = Session.objects.filter(pk__in={it.session_key for it in logins}, expire_date__gt=Now())
+    sessions = Session.objects.filter(pk__in={login.session_key for login in logins}, expire_date__gt=Now())
     seen_at = dict(sessions.values_list("pk", Now()))
-    users = User.objects.filter(pk__in={it.user_id for it in logins}).prefetch_related("grants")
+    users = User.objects.filter(pk__in={login.user_id for login in logins}).prefetch_related("grants")
     allowed = {(user.pk, user.password): user for user in users if permissions.can_view(user)}
     return {
         login: AccessCheck(user, seen_at[login.session_key])

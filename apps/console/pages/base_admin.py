@@ -1,4 +1,4 @@
-"""What the pages of every model have in common."""
+"""The base class of the console's model admins."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -33,14 +33,14 @@ def get_admin(model: type[Model]) -> "ConsoleAdmin":
 
 
 class ConsoleAdmin(ModelAdmin):
-    """A list, and a page for each row. Django's add, change, delete and history views are not served."""
+    """A list page and a detail page for a model. Django's add, change, delete and history views are not served."""
 
     actions = None
     list_per_page = 50
     empty_message: ClassVar[str]
-    """What an empty list says to do next."""
+    """Shown for an empty list. It says what to do next."""
     watches: ClassVar[str]
-    """The types of event after which its pages fetch again."""
+    """The event types, separated by spaces, after which live pages of this model are rendered again."""
 
     def get_sections(self, user: User, row: Any) -> Iterable[Section]:
         raise NotImplementedError
@@ -52,7 +52,7 @@ class ConsoleAdmin(ModelAdmin):
         return ()
 
     def prepare_rows(self, rows: Sequence[Any]) -> None:
-        """Adds what columns need and one query can find for all the rows."""
+        """Attach data that the columns need, fetched for all the rows at once."""
 
     def get_rows(self) -> QuerySet:
         rows: QuerySet = self.model._default_manager.all()
@@ -68,14 +68,14 @@ class ConsoleAdmin(ModelAdmin):
         return self.watches
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
-        # Django allows any column, and `?result__contains=` would spell out what a page hides.
+        # Django allows a lookup on any column, and `?result__contains=` would reveal what a page hides.
         return lookup in {choice.parameter_name for choice in self.list_filter}
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[UncountedChangeList]:
         return UncountedChangeList
 
     def path(self, pattern: str, name: str, view: View, methods: Sequence[str]) -> URLPattern:
-        """A view whose pattern has `<pk>` is given the row in its place."""
+        """Return a URL pattern for a view. If the pattern has `<pk>`, the view receives that row instead of the key."""
 
         def with_row(request: HttpRequest, **parts: Any) -> HttpResponseBase:
             rows = [self._get_row_or_404(request, parts.pop("pk"))] if "pk" in parts else []
@@ -108,7 +108,7 @@ class ConsoleAdmin(ModelAdmin):
         ]
 
     def build_table(self, title: str, rows: Iterable[Model], *, empty: str = "", without: Sequence[str] = ()) -> Table:
-        """The rows in this list's columns, for any page to show."""
+        """Return a table of rows with this admin's list columns, for use on any page."""
         rows = list(rows)
         self.prepare_rows(rows)
         columns = [name for name in self.list_display if name not in without]
@@ -131,7 +131,7 @@ class ConsoleAdmin(ModelAdmin):
 
     def list_view(self, request: HttpRequest) -> HttpResponse:
         listing = self.get_changelist_instance(request)
-        is_narrowed = bool(listing.query or listing.previous_url or any(it.value() for it in listing.filter_specs))
+        is_narrowed = bool(listing.query or listing.previous_url or any(spec.value() for spec in listing.filter_specs))
         empty = "Nothing matches. Clear the search and the filters to see everything." if is_narrowed else ""
         return render(
             request,

@@ -1,4 +1,4 @@
-"""The pages of one kind of policy. All that they write goes through the kind."""
+"""The base admin for a kind of policy entry. All its writes go through the entry's `Kind`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -63,12 +63,14 @@ class EntryAdmin(ConsoleAdmin):
             readable = {label: path for path, label in labels.items() if path in values}
             documents = [path for path in readable.values() if path in summaries.BY_FIELD and values[path]]
             facts: dict[str, object] = {
-                label: self._format_value(it, values[it]) for label, it in readable.items() if it not in documents
+                label: self._format_value(path, values[path])
+                for label, path in readable.items()
+                if path not in documents
             }
             for path in documents:
-                words = summaries.BY_FIELD[path](values[path])
-                yield Facts(title, words.facts | facts, words.footer)
-                if not words.is_complete:
+                summary = summaries.BY_FIELD[path](values[path])
+                yield Facts(title, summary.facts | facts, summary.footer)
+                if not summary.is_complete:
                     yield CollapsedSection(f"{title} as JSON", {}, cells.as_json(values[path]))
             if facts and not documents:
                 yield (CollapsedSection if title in self.folded else Facts)(title, facts)

@@ -1,4 +1,4 @@
-"""The event log, and the part of it that is one thing's history."""
+"""The event log's pages, and the history table that other detail pages show."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from apps.core.models import Event
 _MAX_EVENTS = 20
 _MAX_FIELDS = 10
 _FREE_TEXT_KEYS = ("note", "reason", "comment")
-"""What a person wrote is in no summary."""
+"""Text that a user wrote is never part of an event's summary, so it is shown beside it."""
 _JOB_ID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _DIGEST = re.compile("[0-9a-f]{32,}")
 
@@ -35,12 +35,12 @@ def _is_seconds(name: str, value: Any) -> bool:
 
 
 def _field_label(name: str, *values: Any) -> str:
-    """Without its unit, if the value has that."""
-    return _humanise(name.removesuffix("_s") if any(_is_seconds(name, it) for it in values) else name)
+    """Return a field's label, without the `_s` suffix if the value is shown with its unit."""
+    return _humanise(name.removesuffix("_s") if any(_is_seconds(name, value) for value in values) else name)
 
 
 def _format_setting(name: str, value: Any) -> str:
-    """Never rounded, or a small change would read as none."""
+    """Format a setting without rounding, which could hide a small change."""
     return f"{cells.plain(value)} s" if _is_seconds(name, value) else cells.plain(value)
 
 
@@ -83,9 +83,9 @@ class EventAdmin(ConsoleAdmin):
     def get_search_results(self, request: HttpRequest, queryset: QuerySet, search_term: str) -> tuple[QuerySet, bool]:
         if not (term := search_term.strip()):
             return queryset, False
-        # Only subjects have an index, and asking for either at once would leave it unused.
-        about = queryset.filter(subject=term)
-        return about if about.exists() else queryset.filter(kind=term), False
+        # Only `subject` has an index, and one query for subject or kind would not use it.
+        by_subject = queryset.filter(subject=term)
+        return by_subject if by_subject.exists() else queryset.filter(kind=term), False
 
     def when(self, event: Event) -> str:
         return cells.link(event, cells.timestamp(event.at))
@@ -104,16 +104,16 @@ class EventAdmin(ConsoleAdmin):
         data = dict(event.data)
         changed, settings = data.pop("changes", {}), []
         if summary := data.pop("summary", ""):
-            data = {name: it for name, it in data.items() if name in _FREE_TEXT_KEYS}
+            data = {name: value for name, value in data.items() if name in _FREE_TEXT_KEYS}
         if event.kind.endswith((".created", ".deleted")):
             side = "to" if event.kind.endswith(".created") else "from"
-            values = {field: it[side] for field, it in changed.items()}
+            values = {field: change[side] for field, change in changed.items()}
             if len(values) > _MAX_FIELDS:
                 values = {"fields": cells.link(event, f"see all {len(values)}")}
             settings = [
-                (_field_label(field, it), _format_setting(field, it))
-                for field, it in values.items()
-                if it not in (None, "")
+                (_field_label(field, value), _format_setting(field, value))
+                for field, value in values.items()
+                if value not in (None, "")
             ]
             changed = {}
         changes = format_html_join(
@@ -121,14 +121,18 @@ class EventAdmin(ConsoleAdmin):
             '<div><span class="ll-note">{}</span> <del>{}</del> → <ins>{}</ins></div>',
             (
                 (
-                    _field_label(field, *it.values()),
-                    _format_setting(field, it["from"]),
-                    _format_setting(field, it["to"]),
+                    _field_label(field, *change.values()),
+                    _format_setting(field, change["from"]),
+                    _format_setting(field, change["to"]),
                 )
-                for field, it in changed.items()
+                for field, change in changed.items()
             ),
         )
-        facts = [(_field_label(name, it), _format_value(name, it)) for name, it in data.items() if it not in (None, "")]
+        facts = [
+            (_field_label(name, value), _format_value(name, value))
+            for name, value in data.items()
+            if value not in (None, "")
+        ]
         return cells.wrapped(cells.joined([summary, changes, cells.pairs([*settings, *facts])], " "))
 
     def get_title(self, event: Event) -> str:

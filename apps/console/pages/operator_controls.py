@@ -1,4 +1,4 @@
-"""Operators' controls, on the pages of classes, hosts and groups."""
+"""The pause, drain, resume and retire controls on the pages of classes, hosts and groups."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -20,7 +20,7 @@ from apps.jobs.controls import Control, ControlTarget
 from apps.jobs.trials import reservations
 
 FROM_FLEET_MAP = "from=fleet"
-"""As a form's query, it leads back to the fleet's page afterwards."""
+"""The query string that makes a control's form return to the fleet map."""
 _CONTROL_BY_MODE = {Mode.PAUSED: Control.PAUSE, Mode.DRAINING: Control.DRAIN, Mode.RETIRED: Control.RETIRE}
 
 
@@ -31,8 +31,8 @@ def get_buttons(user: User, target: ControlTarget) -> Iterator[Button]:
 
 def get_urls(page: ConsoleAdmin) -> list[URLPattern]:
     return [
-        page.path(f"<pk>/{it}/", it, partial(_confirm_view, page, it), FORM_METHODS)
-        for it in controls.EFFECTS[page.model]
+        page.path(f"<pk>/{control}/", control, partial(_confirm_view, page, control), FORM_METHODS)
+        for control in controls.EFFECTS[page.model]
     ]
 
 
@@ -43,7 +43,9 @@ def mode_banners(target: ControlTarget) -> Iterator[Banner]:
 
 
 def describe_load(target: ControlTarget) -> str:
-    return " ".join(f"{name.replace('_', ' ').capitalize()}: {it}." for name, it in controls.count_load(target).items())
+    return " ".join(
+        f"{name.replace('_', ' ').capitalize()}: {count}." for name, count in controls.count_load(target).items()
+    )
 
 
 def _confirm_view(page: ConsoleAdmin, control: Control, request: HttpRequest, target: ControlTarget) -> HttpResponse:
@@ -63,8 +65,8 @@ def _confirm_view(page: ConsoleAdmin, control: Control, request: HttpRequest, ta
         notice = Banner(f"Resume {controls.describe(target)}?", effect, Colour.INFO, load)
     else:
         text = f"{effect} Running jobs finish."
-        if isinstance(target, Host) and (alone := reservations.get_dependent_classes(target)):
-            text += f"\nNo other host can run the jobs of: {', '.join(map(str, alone))}."
+        if isinstance(target, Host) and (stranded := reservations.get_dependent_classes(target)):
+            text += f"\nNo other host can run the jobs of: {', '.join(map(str, stranded))}."
         notice = Banner(f"{verb} {controls.describe(target)}?", text, Colour.WARNING, load)
     form = forms.ReasonForm(request)
     return forms.handle_form(request, form, act, title=verb, button=verb, crumbs=crumbs, notice=notice)

@@ -1,4 +1,4 @@
-"""The checklist of readiness, with a link to each fix. On a new system it is the guided first run."""
+"""The readiness checklist, with a link to each fix. On a new system it guides the first steps."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from apps.policies.models import WorkloadClass
 
 
 class OfferedFix(NamedTuple):
-    """A fix as one person is offered it."""
+    """A fix, with its button if the user may apply it in the console."""
 
     fix: Fix
     button: Button | None
@@ -39,7 +39,7 @@ class _RowBuilder:
         self._may: dict[tuple[FixRole, bool], bool] = {}
 
     def _may_fix(self, who: FixRole, workload_class: WorkloadClass | None) -> bool:
-        # Other rights than the owner's hold for every class, so one question answers for all.
+        # Apart from ownership, permissions are the same for every class, so one check covers all classes.
         key = who, workload_class is not None and workload_class.owner_id == self.user.pk
         if key not in self._may:
             self._may[key] = who.includes(self.user, workload_class)
@@ -49,19 +49,20 @@ class _RowBuilder:
         is_theirs = self._may_fix(fix.who, finding.workload_class)
         if fix.target is None or not is_theirs:
             return OfferedFix(fix, None, is_theirs)
-        address = (
+        url = (
             cells.url(fix.target, fix.action)
             if isinstance(fix.target, type)
             else cells.object_url(fix.target, fix.action)
         )
         back = {"next": reverse("admin:readiness")} if fix.action == "edit" else {}
         if query := {**fix.initial, **back}:
-            address = cells.with_query(address, query)
-        return OfferedFix(fix, Button(fix.what, address, posts=fix.action == "keep_boundary", style=style), is_theirs)
+            url = cells.with_query(url, query)
+        return OfferedFix(fix, Button(fix.what, url, posts=fix.action == "keep_boundary", style=style), is_theirs)
 
     def build_row(self, finding: Finding, *, is_next: bool = False) -> FindingRow:
         ways = [
-            self.offer_fix(finding, it, "primary" if is_next and not at else "") for at, it in enumerate(finding.fixes)
+            self.offer_fix(finding, fix, "primary" if is_next and not index else "")
+            for index, fix in enumerate(finding.fixes)
         ]
         of = cells.link(finding.workload_class) if finding.workload_class else ""
         return FindingRow(of, cells.state(finding.status), finding.message, ways)
@@ -71,8 +72,11 @@ def readiness_view(request: HttpRequest) -> HttpResponse:
     found, reader = checklist.build_checklist(), _RowBuilder(get_user(request))
     order, step = list(CheckStatus), found.next_step
     items = [
-        (it, [reader.build_row(found) for found in sorted(it.findings, key=lambda found: order.index(found.status))])
-        for it in found.items
+        (
+            item,
+            [reader.build_row(found) for found in sorted(item.findings, key=lambda found: order.index(found.status))],
+        )
+        for item in found.items
     ]
     return render(
         request,

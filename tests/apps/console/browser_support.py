@@ -1,4 +1,4 @@
-"""Pages in a real browser, served from inside the test's transaction."""
+"""Open console pages in a real browser, served from inside the test's transaction."""
 
 from contextlib import asynccontextmanager
 
@@ -10,21 +10,21 @@ ORIGIN = "http://localhost"
 
 @asynccontextmanager
 async def open_browser_page(console, chromium_path):
-    """Call it under `async_to_sync`, which runs the views on the test's own thread. Nothing is live here."""
+    """Yield a Playwright page without live updates. Use `async_to_sync`, which runs the views on the test's thread."""
 
-    def fetch(address):
-        response = console.get(address)
+    def fetch(url):
+        response = console.get(url)
         return {"status": response.status_code, "content_type": response["Content-Type"], "body": response.getvalue()}
 
     async def serve(route):
-        address = route.request.url
-        if not address.startswith(f"{ORIGIN}/"):
-            faults.append(address)
+        url = route.request.url
+        if not url.startswith(f"{ORIGIN}/"):
+            faults.append(url)
             await route.abort()
-        elif address.endswith("/live.js"):
+        elif url.endswith("/live.js"):
             await route.fulfill(body="")
         else:
-            await route.fulfill(**await sync_to_async(fetch)(address.removeprefix(ORIGIN)))
+            await route.fulfill(**await sync_to_async(fetch)(url.removeprefix(ORIGIN)))
 
     faults = []
     async with async_playwright() as playwright:

@@ -5,5 +5,5 @@ from tests.apps.console.support import ConsoleClient
 
 @pytest.fixture
 def console(admin):
-    """The console as the admin sees it."""
+    """A test client that is signed in as the admin."""
     return ConsoleClient(admin)

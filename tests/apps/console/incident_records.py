@@ -1,4 +1,4 @@
-"""Trouble, as its records."""
+"""Create incidents, alerts and readings directly in the database."""
 
 from django.utils import timezone
 
@@ -8,7 +8,7 @@ from apps.incidents.models import Alert, Incident, Reading
 
 
 def add_incident(host, level=Level.OUT, **fields):
-    """With its restraint."""
+    """Create an incident on a host, with its restraint."""
     fields["figures"] = {"subjects": {}, "releases": [], "images": [], "shapes": [], "groups": []}
     incident = Incident.objects.create(cause="memory", host=host, summary="8% of its memory is free.", **fields)
     Restraint.objects.create(incident_id=incident.pk, host=host, level=level)
@@ -28,10 +28,12 @@ def add_alert(workload_class):
 
 
 def add_readings(scope, subject, count, figures, *, without=()):
-    """The last ends now. `figures` gives the fields of each from its number."""
+    """Create readings that end now. `figures` returns the fields of each from its index."""
     now, period = timezone.now(), periods.to_timedelta(1)
     Reading.objects.bulk_create(
-        Reading(scope=scope, subject=subject, at=now - (count - 1 - it) * period, span_s=period.seconds, **figures(it))
-        for it in range(count)
-        if it not in without
+        Reading(
+            scope=scope, subject=subject, at=now - (count - 1 - index) * period, span_s=period.seconds, **figures(index)
+        )
+        for index in range(count)
+        if index not in without
     )

@@ -1,4 +1,4 @@
-"""Reading the console's pages, and filling in its forms as a browser would."""
+"""A test client that reads the console's pages and submits its forms as a browser would."""
 
 import html
 import re
@@ -17,7 +17,7 @@ PNG = Capture("page.png", "image/png", b"\x89PNG", is_output=True)
 
 
 class FormValueParser(HTMLParser):
-    """What a browser would send for the controls of a page."""
+    """Collects the values that a browser would submit for a page's form controls."""
 
     def __init__(self, page):
         super().__init__()
@@ -25,17 +25,17 @@ class FormValueParser(HTMLParser):
         self.feed(page)
 
     def handle_starttag(self, tag, attributes):
-        it = dict(attributes)
+        attrs = dict(attributes)
         if tag in ("select", "textarea"):
-            self._name, self._in_textarea = None if "disabled" in it else it["name"], tag == "textarea"
-        elif tag == "option" and self._name and ("selected" in it or self._name not in self.sent):
-            self.sent[self._name] = it["value"]
-        elif tag == "input" and "disabled" not in it and it["type"] == "checkbox" and "checked" in it:
-            self.sent.setdefault(it["name"], []).append(it.get("value", "on"))
-        elif tag == "input" and it["type"] == "radio" and "checked" not in it:
+            self._name, self._in_textarea = None if "disabled" in attrs else attrs["name"], tag == "textarea"
+        elif tag == "option" and self._name and ("selected" in attrs or self._name not in self.sent):
+            self.sent[self._name] = attrs["value"]
+        elif tag == "input" and "disabled" not in attrs and attrs["type"] == "checkbox" and "checked" in attrs:
+            self.sent.setdefault(attrs["name"], []).append(attrs.get("value", "on"))
+        elif tag == "input" and attrs["type"] == "radio" and "checked" not in attrs:
             pass
-        elif tag == "input" and "disabled" not in it and it["type"] not in ("checkbox", "file"):
-            self.sent[it["name"]] = it.get("value", "")
+        elif tag == "input" and "disabled" not in attrs and attrs["type"] not in ("checkbox", "file"):
+            self.sent[attrs["name"]] = attrs.get("value", "")
 
     def handle_data(self, data):
         if self._in_textarea and self._name:
@@ -55,9 +55,9 @@ def page_text(response):
 
 
 def field_errors(response):
-    """The messages shown, by the field that they are beside."""
-    found = re.findall(r'<ul class="errorlist" id="id_([^"]+)_error">(.*?)</ul>', response.text, re.DOTALL)
-    return {name: html.unescape(strip_tags(messages)) for name, messages in found}
+    """Return the error messages by field name."""
+    matches = re.findall(r'<ul class="errorlist" id="id_([^"]+)_error">(.*?)</ul>', response.text, re.DOTALL)
+    return {name: html.unescape(strip_tags(messages)) for name, messages in matches}
 
 
 class ConsoleClient(Client):
@@ -67,13 +67,13 @@ class ConsoleClient(Client):
             self.force_login(user, BACKEND)
 
     def open(self, target, view=None, *parts, **query):
-        """A model's list, a row's page, or another view of either."""
+        """Get a model's list page, a row's detail page, or another view of either."""
         if isinstance(target, type):
             return self.get(cells.url(target, view or "changelist"), query)
         return self.get(cells.object_url(target, view or "change", *parts), query)
 
     def send(self, page, typed=None, **more):
-        """Submits the form of a page that is open, with some of its fields changed."""
+        """Submit the form of an open page, with some of its fields changed."""
         assert "<form" in page.text
         return self.post(page.wsgi_request.get_full_path(), form_values(page) | (typed or {}) | more)
 

@@ -1,4 +1,4 @@
-"""The daily pages in a real browser: offline, by keyboard, on a phone, and as axe sees them."""
+"""Accessibility of the main pages in a real browser: offline, by keyboard, on a phone, and checked by axe."""
 
 from asgiref.sync import async_to_sync
 from axe_playwright_python.async_playwright import Axe
@@ -19,8 +19,10 @@ PHONE, DESKTOP = {"width": 390, "height": 844}, {"width": 1400, "height": 900}
 
 
 async def find_accessibility_faults(page):
-    found = (await Axe().run(page)).response["violations"]
-    faults = [(it["id"], it["nodes"][0]["html"]) for it in found if it["impact"] in ("serious", "critical")]
+    violations = (await Axe().run(page)).response["violations"]
+    faults = [
+        (rule["id"], rule["nodes"][0]["html"]) for rule in violations if rule["impact"] in ("serious", "critical")
+    ]
     return faults + ["too wide"] * await page.evaluate("document.documentElement.scrollWidth > innerWidth")
 
 

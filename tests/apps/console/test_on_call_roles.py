@@ -1,4 +1,4 @@
-"""Every role against the addresses of incidents and notifications."""
+"""Each role's access to the URLs of incidents and notifications."""
 
 import pytest
 from django.db import transaction
@@ -27,7 +27,7 @@ from tests.apps.notifications.support import HOOK, happen, subscribe
 from tests.support.factories.records import claim_all, finish, submit
 
 READS = {
-    # address: its row, and who gets it
+    # URL name: its row, and the roles that may read it
     "incidents_incident_markdown": ("declared", ANY_ROLE),
     "notifications_subscription_changelist": (None, ANY_ROLE),
     "notifications_subscription_change": ("subscription", ANY_ROLE),
@@ -36,7 +36,7 @@ READS = {
     "notifications_delivery_change": ("delivery", ANY_ROLE),
 }
 ACTIONS = {
-    # address: its row, what is typed, and who succeeds
+    # URL name: its row, the form data, and the roles that succeed
     "incidents_incident_open": (None, {"reason": "It smokes."}, OPERATORS),
     "incidents_incident_note": ("declared", {"text": "Seen."}, APPROVERS | OPERATORS),
     "incidents_incident_review": ("declared", {"reason": "It is over."}, MANAGERS | OPERATORS),
@@ -58,11 +58,11 @@ ONLY_SHOWS, AFTER_THE_SECRET = "notifications_subscription_secret", "notificatio
 def rows(admin, shop, host):  # noqa: F811
     submit("shop")
     finish(*claim_all(group_on(host)))
-    found = {"verified": verified(host), "subscription": subscribe()}
-    signing.get_subscription_secret(admin, found["subscription"], replace=True)
+    created = {"verified": verified(host), "subscription": subscribe()}
+    signing.get_subscription_secret(admin, created["subscription"], replace=True)
     happen()
     backlog.give_up(Delivery.objects.all(), Reason.TOO_OLD)
-    return found | {
+    return created | {
         "delivery": Delivery.objects.get(),
         "declared": incident_services.declare(admin, shop, "It smokes."),
     }
@@ -84,7 +84,7 @@ def test_each_role_gets_and_is_offered_exactly_its_access(rows, shop, host):  # 
                 assert_refused(response, role, name)
             assert (response.status_code == 200) == (role in allowed)
             pages += response.text
-        pages += "".join(console.open(it).text for it in (rows["declared"], rows["verified"], host))
+        pages += "".join(console.open(row).text for row in (rows["declared"], rows["verified"], host))
         for name, (row, _, allowed) in ACTIONS.items():
             url = url_of(rows, name, row)
             assert (f'"{url}"' in pages) == (role in allowed and name != AFTER_THE_SECRET), (role, name)
@@ -100,10 +100,10 @@ def test_each_role_gets_and_is_offered_exactly_its_access(rows, shop, host):  # 
 
 
 def test_an_owner_is_offered_only_its_own_classes(shop, host):  # noqa: F811
-    of_shop, of_host = (f'{cells.url(Incident, "open")}?{it}"' for it in ("class=shop", "host=one"))
+    of_shop, of_host = (f'{cells.url(Incident, "open")}?{query}"' for query in ("class=shop", "host=one"))
     for role, expected in (("owner", [True, False]), ("operator", [True, True]), ("viewer", [False, False])):
         page = console_of(role).open(Incident, "open").text
-        assert [it in page for it in (of_shop, of_host)] == expected
+        assert [link in page for link in (of_shop, of_host)] == expected
         assert (cells.url(Incident, "open") in console_of(role).open(Incident).text) == any(expected)
 
 

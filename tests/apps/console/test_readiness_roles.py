@@ -1,4 +1,4 @@
-"""Every role against the addresses of readiness and of the matrix of approvals."""
+"""Each role's access to the URLs of the readiness checklist and the approval matrix."""
 
 import html
 import re

@@ -1,4 +1,4 @@
-"""Every role against the addresses of releases. Each action needs the release at another step."""
+"""Each role's access to the URLs of releases. Each action needs the release at a different step."""
 
 import html
 
@@ -57,7 +57,7 @@ def in_canary(release, shop, host):
 
 
 ACTIONS = {
-    # address: what makes its row, and who succeeds
+    # URL name: the function that creates its row, and the roles that succeed
     "policies_release_compare": (untouched, MANAGERS | OPERATORS),
     "policies_release_profiles": (untouched, APPROVERS),
     "policies_release_canary": (ready, APPROVERS),
@@ -71,8 +71,8 @@ ACTIONS = {
 }
 READS = {
     **{
-        f"rollouts_{it}_{view}": ANY_ROLE
-        for it in ("comparison", "canary", "promotion")
+        f"rollouts_{model}_{view}": ANY_ROLE
+        for model in ("comparison", "canary", "promotion")
         for view in ("changelist", "change")
     },
     "rollouts_comparison_file": MANAGERS,

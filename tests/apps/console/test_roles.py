@@ -1,6 +1,6 @@
-"""Every role against every address of the console.
+"""Each role's access to every URL of the console.
 
-An address is in the READS or the ACTIONS of exactly one `test_*roles.py` of this folder.
+Every URL name is in the READS or the ACTIONS of exactly one `test_*roles.py` in this folder.
 """
 
 import copy
@@ -72,28 +72,28 @@ PAGES = {
     "policies_providergroup": "provider_group",
 }
 READS = {
-    # address: its arguments, and who gets it
+    # URL name: its arguments, and the roles that may read it
     "index": ([], ANY_ROLE),
     "fleet_host_map": ([], ANY_ROLE),
     **{f"{page}_changelist": ([], ANY_ROLE) for page in [*PAGES, "core_token"]},
     **{f"{page}_change": ([row], ANY_ROLE) for page, row in PAGES.items()},
     "core_token_change": (["token"], ADMIN | {"its_submitter"}),
-    **{f"capacity_measurement_{it}": (["measurement"], ANY_ROLE) for it in ("json", "html")},
-    **{f"fleet_peak_{it}": ([], ANY_ROLE) for it in ("plan", "autoscale")},
+    **{f"capacity_measurement_{view}": (["measurement"], ANY_ROLE) for view in ("json", "html")},
+    **{f"fleet_peak_{view}": ([], ANY_ROLE) for view in ("plan", "autoscale")},
     "jobs_job_artifact": (["job", "artifact"], READERS),
 }
 ACTIONS = {
-    # address: its arguments, what is typed, and who succeeds
+    # URL name: its arguments, the form data, and the roles that succeed
     "jobs_job_cancel": (["queued"], {}, READERS | {"operator"}),
     "jobs_job_retry": (["failed"], {}, READERS | {"operator"}),
     "jobs_recurringjob_add": ([], RECURRING | {"name": "new", "job": json.dumps(RECURRING["job"])}, MANAGERS),
     "jobs_recurringjob_edit": (["recurring"], {"cron": "0 4 * * *"}, MANAGERS),
     "jobs_recurringjob_delete": (["recurring"], {}, MANAGERS),
-    **{f"policies_workloadclass_{it}": (["workload_class"], {}, MANAGERS | OPERATORS) for it in ("pause", "drain")},
+    **{f"policies_workloadclass_{view}": (["workload_class"], {}, MANAGERS | OPERATORS) for view in ("pause", "drain")},
     "policies_workloadclass_resume": (["paused_class"], {}, MANAGERS | OPERATORS),
-    **{f"fleet_host_{it}": (["host"], {}, OPERATORS) for it in ("pause", "drain", "retire")},
+    **{f"fleet_host_{view}": (["host"], {}, OPERATORS) for view in ("pause", "drain", "retire")},
     "fleet_host_resume": (["paused_host"], {}, OPERATORS),
-    **{f"fleet_group_{it}": (["group"], {}, OPERATORS) for it in ("pause", "drain")},
+    **{f"fleet_group_{view}": (["group"], {}, OPERATORS) for view in ("pause", "drain")},
     "fleet_group_resume": (["paused_group"], {}, OPERATORS),
     "policies_workloadclass_measure": (["workload_class"], {}, MANAGERS | OPERATORS),
     "policies_workloadclass_lower": (["workload_class"], {"per_host": 1}, APPROVERS | OPERATORS),
@@ -167,7 +167,7 @@ TESTED_WITH_SIGNING_IN = {"login", "logout", "not_found", "sso_start", "sso_call
 
 @pytest.fixture
 def url_of(admin, host):
-    """Makes a user for each role and a row for each page, and gives the addresses of those rows."""
+    """Create a user for each role and a row for each page, and return a function that builds their URLs."""
     add_user("owner")
     add_user("other_owner")
     shop = add_class("shop", owner="owner")
@@ -179,7 +179,7 @@ def url_of(admin, host):
     its_submitter = add_user("its_submitter", submits_to=["shop"])
     its_submitter.set_password(PASSWORD)
     its_submitter.save()
-    # Django's own flags give nothing.
+    # Django's `is_staff` and `is_superuser` alone give no access.
     User.objects.create_user("no_role", is_staff=True)
     User.objects.create_superuser("disabled", is_active=False)
 
@@ -225,7 +225,7 @@ def url_of(admin, host):
         apply(admin, target, Control.PAUSE)
         rows[f"paused_{name}"] = target
     keys = {name: row.pk for name, row in rows.items()} | {"secret": "password"}
-    return lambda name, arguments: reverse(f"admin:{name}", args=[keys[it] for it in arguments])
+    return lambda name, arguments: reverse(f"admin:{name}", args=[keys[argument] for argument in arguments])
 
 
 def console_of(role):
@@ -252,11 +252,11 @@ def assert_refused(response, role, name):
 
 def test_the_tables_have_every_address():
     def names(patterns):
-        for it in patterns:
-            yield from names(it.url_patterns) if isinstance(it, URLResolver) else [it.name]
+        for pattern in patterns:
+            yield from names(pattern.url_patterns) if isinstance(pattern, URLResolver) else [pattern.name]
 
-    files = [import_module(f"{__package__}.{it.stem}") for it in Path(__file__).parent.glob("test_*roles.py")]
-    tested = [name for it in files for name in (*it.READS, *it.ACTIONS)]
+    files = [import_module(f"{__package__}.{file.stem}") for file in Path(__file__).parent.glob("test_*roles.py")]
+    tested = [name for module in files for name in (*module.READS, *module.ACTIONS)]
     assert sorted(names(django_admin.site.get_urls())) == sorted([*tested, *TESTED_WITH_SIGNING_IN])
 
 
@@ -272,7 +272,7 @@ def test_each_role_reads_exactly_its_pages(url_of):
 
 
 def test_each_role_takes_exactly_its_actions(url_of):
-    """With its own form. A role that gets none tries with the admin's."""
+    """Each role submits its own form. A role that gets no form submits the admin's."""
     consoles = {role: console_of(role) for role in sorted(ANY_ROLE | OUTSIDERS)}
     logged = Event.objects.count()
     for name, (arguments, typed, allowed) in ACTIONS.items():
@@ -287,7 +287,7 @@ def test_each_role_takes_exactly_its_actions(url_of):
                 done_by = list(Event.objects.order_by("id")[logged:].values_list("actor", flat=True))
                 if role in allowed:
                     assert response.status_code in (200, 302), (role, name)
-                    assert set(done_by) - {""} == {role}, (role, name)  # what follows from it is in nobody's name
+                    assert set(done_by) - {""} == {role}, (role, name)  # follow-up events have no actor
                 else:
                     assert_refused(response, role, name)
                     assert not done_by, (role, name)

@@ -1,4 +1,4 @@
-"""Every role against the form that tries a job."""
+"""Each role's access to the "Try a job" form."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from tests.apps.console.test_roles import ANY_ROLE, OUTSIDERS, READERS, assert_r
 
 READS = {}
 ACTIONS = {
-    # address: its arguments, who gets the form, and who submits to the class `shop` with it
+    # URL name: its arguments, the roles that get the form, and those that can submit to the class `shop` with it
     "jobs_job_try": ([], READERS | {"submitter", "other_submitter", "other_owner"}, READERS | {"submitter"}),
     "jobs_job_tried": (["job"], READERS, READERS),
 }
@@ -32,4 +32,4 @@ def test_each_role_submits_only_where_it_may(url_of, name):  # noqa: F811
             assert (response.url, job.submitter.username) == (f"{cells.object_url(job, 'tried')}#sections", role)
         else:
             assert_refused(response, role, name)
-    assert sorted(it.submitter.username for it in set(Job.objects.all()) - before) == sorted(allowed)
+    assert sorted(job.submitter.username for job in set(Job.objects.all()) - before) == sorted(allowed)

@@ -1,4 +1,4 @@
-"""What is running. Processes write these; the pages read them, and have the operators' controls."""
+"""Pages for hosts, groups and leases. They are read-only, apart from the operators' controls."""
 
 from collections.abc import Iterator, Sequence
 
@@ -79,7 +79,7 @@ class HostAdmin(ControllableAdmin):
 
     @admin.display(description="State")
     def status(self, host: Host) -> str:
-        return cells.stacked(cells.label(*it) for it in host_limits.get_conditions(host))
+        return cells.stacked(cells.label(*condition) for condition in host_limits.get_conditions(host))
 
     @admin.display(description="Running, of its limit")
     def running(self, host: Host) -> str:
@@ -114,9 +114,9 @@ class HostAdmin(ControllableAdmin):
         if host.shortage:
             yield Banner(f"It is short of {host.shortage}", "It starts no job until it has more.", Colour.DANGER)
         stages = [
-            (name, cells.format_duration(host.stages_s[it]))
-            for it, name in _STARTUP_STAGES.items()
-            if it in host.stages_s
+            (name, cells.format_duration(host.stages_s[key]))
+            for key, name in _STARTUP_STAGES.items()
+            if key in host.stages_s
         ]
         yield Facts(
             "Host",

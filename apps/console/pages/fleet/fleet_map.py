@@ -1,4 +1,4 @@
-"""The fleet on one page: hosts, their groups, and each group's contexts."""
+"""The fleet map: hosts, their groups and each group's contexts on one page."""
 
 import re
 from collections import Counter, defaultdict
@@ -25,15 +25,20 @@ from apps.jobs.lifecycle import leases
 from apps.jobs.models import ContextState, Job
 
 MAX_DETAILED_HOSTS = 6
-"""With more hosts than this, a context is a small mark, and each group counts its contexts by class."""
+"""With more hosts than this, each context is only a dot, and each group counts its contexts by class."""
 _ICON_NAMES = {
     ContextState.PENDING: "more_horiz",
     ContextState.STARTING: "arrow_upward",
     ContextState.ACTIVE: "play_arrow",
     ContextState.CLOSING: "arrow_downward",
 }
-_ICONS = {it: f'<i class="material-symbols-outlined" aria-hidden="true">{sign}</i>' for it, sign in _ICON_NAMES.items()}
-_DOTS = {it: f'<span class="ll-dot ll-{it.colour}" title="{it.label}">{_ICONS[it]}</span>' for it in _ICON_NAMES}
+_ICONS = {
+    state: f'<i class="material-symbols-outlined" aria-hidden="true">{name}</i>' for state, name in _ICON_NAMES.items()
+}
+_DOTS = {
+    state: f'<span class="ll-dot ll-{state.colour}" title="{state.label}">{_ICONS[state]}</span>'
+    for state in _ICON_NAMES
+}
 _OFFLINE_STATES = (HostState.STOPPED, HostState.LOST)
 _DEFERRED_FIELDS = ("shares", "processes", "stages_s", "joined_at", "ready_at")
 _SEVERITY_ORDER = [Colour.SUCCESS, Colour.NEUTRAL, Colour.INFO, Colour.WARNING, Colour.DANGER]
@@ -55,19 +60,19 @@ class HostTile(NamedTuple):
 
 
 def _build_tile(host: Host) -> HostTile:
-    found = list(host_limits.get_conditions(host))
-    return HostTile(host, max((colour for _, colour in found), key=_SEVERITY_ORDER.index), found)
+    conditions = list(host_limits.get_conditions(host))
+    return HostTile(host, max((colour for _, colour in conditions), key=_SEVERITY_ORDER.index), conditions)
 
 
 _TABS: dict[str, tuple[str, Callable[[HostTile], bool]]] = {
-    "": ("All in service", lambda it: it.host.mode != Mode.RETIRED),
-    "trouble": ("Worth a look", lambda it: it.host.mode != Mode.RETIRED and it.colour != Colour.SUCCESS),
-    "retired": ("Retired", lambda it: it.host.mode == Mode.RETIRED),
+    "": ("All in service", lambda tile: tile.host.mode != Mode.RETIRED),
+    "trouble": ("Worth a look", lambda tile: tile.host.mode != Mode.RETIRED and tile.colour != Colour.SUCCESS),
+    "retired": ("Retired", lambda tile: tile.host.mode == Mode.RETIRED),
 }
 
 
 class _MapRenderer:
-    """It writes its HTML itself: with a thousand contexts, a template would take ten times as long."""
+    """Builds the map's HTML as strings, because with a thousand contexts a template takes ten times as long."""
 
     def __init__(self, user: User, hosts: Sequence[Host]) -> None:
         self._user, self.is_detailed = user, len(hosts) <= MAX_DETAILED_HOSTS
@@ -75,8 +80,8 @@ class _MapRenderer:
         self.groups: dict[int, list[Group]] = defaultdict(list)
         self.contexts: dict[int, list[ContextRow]] = defaultdict(list)
         open_groups = Group.objects.filter(host__in=hosts).exclude(state=GroupState.CLOSED).select_related("release")
-        shown = "host", "state", "mode", "reason", "pool", "limit", "created_at", "release__name"
-        for group in open_groups.only(*shown).order_by("id"):
+        fields = "host", "state", "mode", "reason", "pool", "limit", "created_at", "release__name"
+        for group in open_groups.only(*fields).order_by("id"):
             self.groups[group.host_id].append(group)
         slots = leases.holding_slots().filter(group__host__in=hosts).exclude(context=ContextState.CLOSED)
         columns = "group", "context", "job", "job__workload_class__name", "attempt__started_at", "fenced"
@@ -84,22 +89,23 @@ class _MapRenderer:
             self.contexts[row[0]].append(ContextRow(row[0], ContextState(row[1]), *row[2:]))
 
     def _render_controls(self, target: Host | Group) -> str:
-        # Each answer costs a query for the user's rights, and is the same for all that stand alike.
-        if (alike := (type(target), target.state, target.mode)) not in self._offered:
-            self._offered[alike] = controls.get_available(self._user, target)
+        # The permission check costs a query, and gives the same result for targets of the same type, state and mode.
+        if (key := (type(target), target.state, target.mode)) not in self._offered:
+            self._offered[key] = controls.get_available(self._user, target)
         name = escape(controls.describe(target))
         links = "".join(
-            f'<a href="{cells.object_url(target, it)}?{FROM_FLEET_MAP}" aria-label="{it.capitalize()} {name}">'
-            f"{it.capitalize()}</a>"
-            for it in self._offered[alike]
+            f'<a href="{cells.object_url(target, control)}?{FROM_FLEET_MAP}" '
+            f'aria-label="{control.capitalize()} {name}">{control.capitalize()}</a>'
+            for control in self._offered[key]
         )
         return f'<span class="ll-controls">{links}</span>' if links else ""
 
-    def _render_context(self, it: ContextRow) -> str:
-        state, colour = ("Fenced", Colour.DANGER) if it.is_fenced else (it.state.label, it.state.colour)
+    def _render_context(self, context: ContextRow) -> str:
+        state, colour = ("Fenced", Colour.DANGER) if context.is_fenced else (context.state.label, context.state.colour)
         return (
-            f'<a class="ll-context ll-{colour}" data-key="{it.job_id}" href="{cells.url(Job)}{it.job_id}/">'
-            f"<b>{escape(it.class_name)}</b><span>{_ICONS[it.state]}{state} {cells.age(it.started_at)}</span></a>"
+            f'<a class="ll-context ll-{colour}" data-key="{context.job_id}" href="{cells.url(Job)}{context.job_id}/">'
+            f"<b>{escape(context.class_name)}</b>"
+            f"<span>{_ICONS[context.state]}{state} {cells.age(context.started_at)}</span></a>"
         )
 
     def _render_contexts(self, group: Group) -> str:
@@ -108,9 +114,13 @@ class _MapRenderer:
             return '<div class="ll-dots ll-note">No job is running.</div>'
         if self.is_detailed:
             return f'<div class="ll-contexts">{"".join(map(self._render_context, contexts))}</div>'
-        states = ", ".join(f"{count} {state}" for state, count in Counter(it.state for it in contexts).items())
-        marks = "".join(_DOTS[it.state] for it in contexts)
-        classes = ", ".join(f"{count} {name}" for name, count in Counter(it.class_name for it in contexts).items())
+        states = ", ".join(
+            f"{count} {state}" for state, count in Counter(context.state for context in contexts).items()
+        )
+        marks = "".join(_DOTS[context.state] for context in contexts)
+        classes = ", ".join(
+            f"{count} {name}" for name, count in Counter(context.class_name for context in contexts).items()
+        )
         return (
             f'<div class="ll-dots"><span role="img" aria-label="Contexts: {states}">{marks}</span> '
             f'<span class="ll-note">{escape(classes)} · {cells.age(contexts[0].started_at)}</span></div>'
@@ -124,23 +134,24 @@ class _MapRenderer:
             facts.append(f"pool {escape(group.pool)}" if group.pool else "one job only")
         if reason:
             facts.append(f"retiring: {reason}" if group.state == GroupState.ACTIVE else f"reason: {reason}")
+        buttons = self._render_controls(group) if self.is_detailed else ""
         return (
             f'<div class="ll-group ll-{state.colour}" data-key="group {group.pk}"><div class="ll-line">'
             f'<a class="ll-link" href="{cells.object_url(group)}">{group}</a> <b>{state.label}</b> '
-            f'<span class="ll-note">{" · ".join(facts)}</span> {self._render_controls(group) if self.is_detailed else ""}'
+            f'<span class="ll-note">{" · ".join(facts)}</span> {buttons}'
             f"</div>{self._render_contexts(group)}</div>"
         )
 
     def render_host(self, tile: HostTile) -> str:
         host = tile.host
-        labels = " ".join(cells.label(*it) for it in tile.conditions)
-        notes = "".join(f"<p>{it}</p>" for it in _host_notes(host))
+        labels = " ".join(cells.label(*condition) for condition in tile.conditions)
+        notes = "".join(f"<p>{note}</p>" for note in _host_notes(host))
         groups = "".join(map(self._render_group, self.groups[host.pk])) or '<p class="ll-note">No browser is open.</p>'
-        is_heard = host.state not in _OFFLINE_STATES
-        title, memory = f"<h3>{cells.link(host)}</h3> {labels}", _memory_gauge(host) if is_heard else ""
+        is_online = host.state not in _OFFLINE_STATES
+        title, memory = f"<h3>{cells.link(host)}</h3> {labels}", _memory_gauge(host) if is_online else ""
         if self.is_detailed:
             where = escape(" · ".join(filter(None, [host.zone, host.shape])))
-            meters = host_limits.meters(host) if is_heard else ""
+            meters = host_limits.meters(host) if is_online else ""
             body = (
                 f'<div class="ll-line">{title} {self._render_controls(host)}</div>{notes}<div class="ll-figures">'
                 f'<div>{meters}</div><div>{memory}<p class="ll-note">{where}</p></div></div>{groups}'
@@ -166,19 +177,20 @@ def _host_notes(host: Host) -> Iterator[str]:
 
 
 def _memory_gauge(host: Host) -> str:
-    """The line is where starts stop, and the margin is the gap before it."""
-    free, kept = host.memory_share, host_limits.get_emergency_memory(host)
-    margin = f"{(free - kept) * host.memory_bytes / 2**30:.1f} GB" if free > kept else "No"
+    """Draw the memory in use. The line marks the emergency threshold, and the gap before it is the margin."""
+    free, threshold = host.memory_share, host_limits.get_emergency_memory(host)
+    margin = f"{(free - threshold) * host.memory_bytes / 2**30:.1f} GB" if free > threshold else "No"
     return (
-        f'<div class="ll-memory ll-{Colour.NEUTRAL if free > kept else Colour.DANGER}" '
-        f'title="{free:.0%} of its memory is free. Starts stop below {kept:.0%}.">'
-        f'<span class="ll-gauge"><span style="width: {1 - free:.0%}"></span><i style="right: {kept:.0%}"></i></span>'
+        f'<div class="ll-memory ll-{Colour.NEUTRAL if free > threshold else Colour.DANGER}" '
+        f'title="{free:.0%} of its memory is free. Starts stop below {threshold:.0%}.">'
+        f'<span class="ll-gauge"><span style="width: {1 - free:.0%}"></span>'
+        f'<i style="right: {threshold:.0%}"></i></span>'
         f"{margin} memory margin</div>"
     )
 
 
 def _natural_sort_key(host: Host) -> tuple[str, str]:
-    """`worker-2` comes before `worker-10`."""
+    """Sort by region and name, with `worker-2` before `worker-10`."""
     return host.region.name, re.sub("[0-9]+", lambda number: number[0].zfill(20), host.name)
 
 
@@ -189,9 +201,9 @@ def fleet_map_view(request: HttpRequest) -> HttpResponse:
     host_limits.prepare(hosts)
     query, view = request.GET.get("q", "").strip(), request.GET.get("show", "")
     view = view if view in _TABS else ""
-    found = [_build_tile(it) for it in hosts if query.lower() in f"{it.name} {it.zone} {it.region}".lower()]
-    tiles = list(filter(_TABS[view][1], found))
-    drawing = _MapRenderer(get_user(request), [it.host for it in tiles])
+    matches = [_build_tile(host) for host in hosts if query.lower() in f"{host.name} {host.zone} {host.region}".lower()]
+    tiles = list(filter(_TABS[view][1], matches))
+    drawing = _MapRenderer(get_user(request), [tile.host for tile in tiles])
     regions = defaultdict(list)
     for tile in tiles:
         regions[tile.host.region.name].append(drawing.render_host(tile))
@@ -207,9 +219,9 @@ def fleet_map_view(request: HttpRequest) -> HttpResponse:
         has_hosts=bool(hosts),
         query=query,
         view=view,
-        views=[(name, title, sum(map(keeps, found))) for name, (title, keeps) in _TABS.items()],
+        views=[(name, title, sum(map(includes, matches))) for name, (title, includes) in _TABS.items()],
         totals=" · ".join(totals),
-        legend=[(mark_safe(mark), it.label) for it, mark in _DOTS.items()],
+        legend=[(mark_safe(mark), state.label) for state, mark in _DOTS.items()],
         regions=list(regions.items()),
         is_detailed=drawing.is_detailed,
         buttons=[Button("As a table", cells.url(Host))],

@@ -1,4 +1,4 @@
-"""What each class runs on a host, against what it may run there now."""
+"""Each class's running jobs on a host, against the limit in force there."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -48,22 +48,24 @@ def _meter(running: int, allowed: EffectiveLimit) -> str:
 
 
 def prepare(hosts: Sequence[Host]) -> None:
-    in_force = {region: limits_in_force.load(region) for region in {it.region_id for it in hosts}}
+    in_force = {region: limits_in_force.load(region) for region in {host.region_id for host in hosts}}
     routed = ClassRoute.objects.filter(region__in=in_force).select_related("workload_class__isolation")
     needed = ("name", "isolation__boundary", "isolation__require_sandbox")
-    lines = routed.only("region", *(f"workload_class__{it}" for it in needed)).order_by("workload_class__name")
+    class_routes = routed.only("region", *(f"workload_class__{field}" for field in needed)).order_by(
+        "workload_class__name"
+    )
     slots = leases.holding_slots().filter(group__host__in=hosts).values_list("group__host", "job__workload_class")
     running = {(host, class_id): count for host, class_id, count in slots.order_by().annotate(count=Count("*"))}
     for host in hosts:
         here = in_force[host.region_id]
-        classes = [it.workload_class for it in lines if it.region_id == host.region_id]
+        classes = [route.workload_class for route in class_routes if route.region_id == host.region_id]
         uses = [
-            _build_class_usage(host, it, running.get((host.pk, it.pk), 0), here)
-            for it in classes
-            if eligibility.may_run(host, it) or (host.pk, it.pk) in running
+            _build_class_usage(host, workload_class, running.get((host.pk, workload_class.pk), 0), here)
+            for workload_class in classes
+            if eligibility.may_run(host, workload_class) or (host.pk, workload_class.pk) in running
         ]
-        its_restraints = [it for it in here.restraints if it.host_id == host.pk]
-        vars(host)["standing"] = HostUsage(uses, here.reservations.get(host.pk), its_restraints)
+        restraints = [restraint for restraint in here.restraints if restraint.host_id == host.pk]
+        vars(host)["standing"] = HostUsage(uses, here.reservations.get(host.pk), restraints)
 
 
 def _build_class_usage(host: Host, workload_class: WorkloadClass, running: int, in_force: LimitsInForce) -> ClassUsage:
@@ -82,39 +84,39 @@ def _standing(host: Host) -> HostUsage:
 
 
 def get_conditions(host: Host) -> Iterator[tuple[str, Colour]]:
-    """Its state, and then whatever else holds it back."""
+    """Yield a label and colour for the host's state, and for everything else that restricts it."""
     standing = _standing(host)
     states: list[State] = [HostState(host.state)]
     if host.mode != Mode.SERVING:
         states.append(Mode(host.mode))
-    states += dict.fromkeys(Level(it.level) for it in standing.restraints)
+    states += dict.fromkeys(Level(restraint.level) for restraint in standing.restraints)
     if standing.reserved:
         states.append(ReservationState(standing.reserved.state))
-    yield from ((it.label, it.colour) for it in states)
+    yield from ((state.label, state.colour) for state in states)
     if host.shortage:
         yield f"Short of {host.shortage}", Colour.DANGER
-    if any(it.breach for it in standing.uses):
+    if any(use.breach for use in standing.uses):
         yield "Margin lost", Colour.DANGER
 
 
 def incident_links(host: Host) -> str:
-    """Those that hold it back, or nothing."""
-    found = [Incident(pk=it.incident_id) for it in _standing(host).restraints]
-    return cells.links(found) if found else ""
+    """Return links to the incidents that restrict the host, or an empty string."""
+    incidents = [Incident(pk=restraint.incident_id) for restraint in _standing(host).restraints]
+    return cells.links(incidents) if incidents else ""
 
 
 def get_emergency_memory(host: Host) -> float:
-    """The first threshold that it would meet: its own, or that of a limit."""
-    return max([host.emergency_memory, *(it.allowed.emergency_memory for it in _standing(host).uses)])
+    """Return the highest emergency threshold that applies: the host's own, or that of a class's limit."""
+    return max([host.emergency_memory, *(use.allowed.emergency_memory for use in _standing(host).uses)])
 
 
 def meters(host: Host) -> str:
-    """Classes with no limit of their own share the provisional one, and so they share a line."""
+    """Return a meter for each class. Classes without their own limit share the provisional one, and so one meter."""
     standing, provisional = _standing(host), limits.build_provisional(host.provisional_limit)
-    uses = [it for it in standing.uses if it.allowed.per_host or it.running or not standing.is_held]
-    lines = [cells.joined([_class_names([it]), it.meter()], " ") for it in uses if it.allowed != provisional]
-    if rest := [it for it in uses if it.allowed == provisional]:
-        meter = _meter(sum(it.running for it in rest), provisional)
+    uses = [use for use in standing.uses if use.allowed.per_host or use.running or not standing.is_held]
+    lines = [cells.joined([_class_names([use]), use.meter()], " ") for use in uses if use.allowed != provisional]
+    if rest := [use for use in uses if use.allowed == provisional]:
+        meter = _meter(sum(use.running for use in rest), provisional)
         lines.append(cells.joined([_class_names(rest) if lines else "", meter], " "))
     return cells.stacked(lines)
 
@@ -122,7 +124,7 @@ def meters(host: Host) -> str:
 def _class_names(uses: Sequence[ClassUsage]) -> str:
     more = f" and {len(uses) - _MAX_NAMED_CLASSES} more" if len(uses) > _MAX_NAMED_CLASSES else ""
     return cells.narrow(
-        cells.with_note("", ", ".join(it.workload_class.name for it in uses[:_MAX_NAMED_CLASSES]) + more)
+        cells.with_note("", ", ".join(use.workload_class.name for use in uses[:_MAX_NAMED_CLASSES]) + more)
     )
 
 
@@ -164,24 +166,27 @@ def host_limits_table(host: Host) -> Table:
     return Table("Limits", headings, rows, "No class may run here.", footer=footer)
 
 
-def class_limits_table(workload_class: WorkloadClass, looked_at: Sequence[Limit]) -> Table:
-    """Hosts on which the same limit applies share a row. The bases of `looked_at` are newer than the stored ones."""
-    bases = {(it.region_id, it.release_id, it.shape): it.basis for it in looked_at}
+def class_limits_table(workload_class: WorkloadClass, refreshed: Sequence[Limit]) -> Table:
+    """Return a table of a class's limits, with one row for all hosts that have the same limit and shape.
+
+    The `basis` of each of `refreshed` is newer than the stored one, and replaces it.
+    """
+    bases = {(row.region_id, row.release_id, row.shape): row.basis for row in refreshed}
     regions = workload_class.class_routes.values("region")
     hosts = [
-        it
-        for it in Host.objects.filter(region__in=regions).exclude(mode=Mode.RETIRED).order_by("name")
-        if eligibility.may_run(it, workload_class)
+        host
+        for host in Host.objects.filter(region__in=regions).exclude(mode=Mode.RETIRED).order_by("name")
+        if eligibility.may_run(host, workload_class)
     ]
-    in_force = {region: limits_in_force.load(region) for region in {it.region_id for it in hosts}}
-    alike: dict[tuple[str, EffectiveLimit], list[Host]] = {}
+    in_force = {region: limits_in_force.load(region) for region in {host.region_id for host in hosts}}
+    hosts_by_limit: dict[tuple[str, EffectiveLimit], list[Host]] = {}
     for host in hosts:
         here = in_force[host.region_id]
         allowed = here.get_configured_limit(host, workload_class.pk)
         basis = bases.get((host.region_id, here.get_active_release_id(workload_class.pk), host.shape), allowed.basis)
-        alike.setdefault((host.shape, replace(allowed, basis=LimitBasis(basis))), []).append(host)
+        hosts_by_limit.setdefault((host.shape, replace(allowed, basis=LimitBasis(basis))), []).append(host)
     rows = []
-    for (shape, it), its_hosts in alike.items():
-        limit = cells.joined([describe_limit(vars(it)), cells.state(LimitBasis(it.basis))], " ")
-        rows.append(Row(its_hosts[0].pk, [limit, shape, cells.wrapped(cells.links(its_hosts))]))
+    for (shape, applied), matching in hosts_by_limit.items():
+        limit = cells.joined([describe_limit(vars(applied)), cells.state(LimitBasis(applied.basis))], " ")
+        rows.append(Row(matching[0].pk, [limit, shape, cells.wrapped(cells.links(matching))]))
     return Table("Limits in force", ["Limit", "Host shape", "Hosts"], rows, "No host may run this class yet.")

@@ -1,4 +1,4 @@
-"""Alerts: the signal that raised each, and the way to its action."""
+"""Alert pages: the signal that raised each alert, and a link to the recommended action."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -52,7 +52,7 @@ def _mode_labels(target: ControlTarget) -> str:
 
 
 def _get_release_name(alert: Alert) -> str:
-    """The command has the only record of it."""
+    """Parse the release's name out of the alert's command, which is the only place that stores it."""
     return alert.command.removeprefix("loadline release rollback ").partition(" ")[0]
 
 
@@ -63,7 +63,7 @@ def _describe_action(alert: Alert) -> str:
 
 
 def _get_action_url(user: User, alert: Alert) -> str:
-    """Nothing if the action is not the user's to take, or has been taken."""
+    """Return the URL of the recommended action, or "" if the user may not take it or it has been taken."""
     if alert.action != _ROLL_BACK:
         is_offered = Control(alert.action) in controls.get_available(user, _get_target(alert))
         return cells.object_url(_get_target(alert), alert.action) if is_offered else ""
@@ -73,14 +73,14 @@ def _get_action_url(user: User, alert: Alert) -> str:
         undoable = promotion_services.get_promotions_to_roll_back(release, alert.workload_class)
     except Conflict:
         return ""
-    if not any(canaries.can_undo(user, it.workload_class) for it in undoable):
+    if not any(canaries.can_undo(user, promotion.workload_class) for promotion in undoable):
         return ""
-    address = cells.object_url(release, "rollback")
-    return cells.with_query(address, {"class": alert.workload_class}) if alert.workload_class else address
+    url = cells.object_url(release, "rollback")
+    return cells.with_query(url, {"class": alert.workload_class}) if alert.workload_class else url
 
 
 def _build_charts(alert: Alert) -> Charts:
-    """Near and far, since the trend may have taken two minutes or four hours."""
+    """Chart the signal over a short and a long period, since the trend may have taken two minutes or four hours."""
     target, signal, now = _get_target(alert), _CHART_BY_KIND[AlertKind(alert.kind)], timezone.now()
     end = min(now, alert.cleared_at + periods.to_timedelta(periods.TREND)) if alert.cleared_at else now
     marks = [
@@ -94,9 +94,9 @@ def _build_charts(alert: Alert) -> Charts:
         periods.to_timedelta(periods.SUMMARY * max(alert_services.SLOW_WINDOWS)),
     ):
         start = alert.raised_at - before
-        found = readings.get_readings_between(Scope(controls.get_kind(target)), controls.get_name(target), start, end)
-        period = TimeAxis(start.timestamp(), end.timestamp(), marks)
-        chart = signal.draw({alert.where: [signal_charts.to_point(it) for it in found]}, period)
+        stored = readings.get_readings_between(Scope(controls.get_kind(target)), controls.get_name(target), start, end)
+        axis = TimeAxis(start.timestamp(), end.timestamp(), marks)
+        chart = signal.draw({alert.where: [signal_charts.to_point(reading) for reading in stored]}, axis)
         charts.append(
             replace(chart, title=f"{chart.title}, from {cells.format_duration(before.total_seconds())} before")
         )
@@ -162,5 +162,5 @@ class AlertAdmin(ConsoleAdmin):
         return f"alert:{alert.pk}" + ("" if alert.cleared_at else " clock")
 
     def get_buttons(self, user: User, alert: Alert) -> Iterator[Button]:
-        if alert.state == AlertState.OPEN and (address := _get_action_url(user, alert)):
-            yield Button(_describe_action(alert), address, style="primary")
+        if alert.state == AlertState.OPEN and (url := _get_action_url(user, alert)):
+            yield Button(_describe_action(alert), url, style="primary")

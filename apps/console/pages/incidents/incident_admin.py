@@ -1,4 +1,4 @@
-"""Incidents: what to do next, and the whole story."""
+"""Incident pages: the next step, the recovery's checklist and the timeline."""
 
 from collections.abc import Iterator, Sequence
 
@@ -45,14 +45,18 @@ _COMPARED_TIMES = {"p50_s": "p50", "p95_s": "p95", "close_p95_s": "Close time, p
 
 
 def _get_next_step(user: User, incident: Incident) -> tuple[str, list[Button]]:
-    """`steps.next_step` names commands. Where a button does the same, the page has words of its own."""
+    """Return advice and buttons for the next step. Where a button replaces a command, the console has its own text."""
     state, host = IncidentState(incident.state), incident.host
     if state == IncidentState.CLOSED:
         return "", []
     if state == IncidentState.VERIFIED:
-        advice, view, whose = _NEXT_STEP_ADVICE[state], "authorise", "an operator, or an approver of all of its classes"
+        advice, view, who_may = (
+            _NEXT_STEP_ADVICE[state],
+            "authorise",
+            "an operator, or an approver of all of its classes",
+        )
     elif incident_services.needs_review(incident):
-        advice, view, whose = _REVIEW_ADVICE[state], "review", "an operator" if host else "its owner or an operator"
+        advice, view, who_may = _REVIEW_ADVICE[state], "review", "an operator" if host else "its owner or an operator"
     elif host and state == IncidentState.CONTAINING:
         can_retire = controls.Control.RETIRE in controls.get_available(user, host)
         retire = [Button("Retire the host", cells.object_url(host, "retire"))] if can_retire else []
@@ -65,28 +69,31 @@ def _get_next_step(user: User, incident: Incident) -> tuple[str, list[Button]]:
         return _NEXT_STEP_ADVICE[state], []
     if incident_services.is_waiting_for(user, incident):
         return advice, [Button(view.capitalize(), cells.object_url(incident, view), style="primary")]
-    return f"{advice} That is for {whose}.", []
+    return f"{advice} That is for {who_may}.", []
 
 
 def _checklist_table(checks: Sequence[CheckResult]) -> Table:
     marks = {True: cells.label("Passed", Colour.SUCCESS), False: cells.label("Not yet", Colour.WARNING)}
     rows = [
-        Row(at, [_CHECK_LABELS[it.name], marks[it.is_met], cells.wrapped(cells.code_spans(it.detail))])
-        for at, it in enumerate(checks)
+        Row(index, [_CHECK_LABELS[check.name], marks[check.is_met], cells.wrapped(cells.code_spans(check.detail))])
+        for index, check in enumerate(checks)
     ]
     return Table("What the recovery must show", ["Check", "State", "Detail"], rows)
 
 
 def _before_and_after_table(incident: Incident) -> Table:
     rows = []
-    for at, it in enumerate(timeline.get_before_after_runs(incident)):
-        figures = it.figures
+    for index, run in enumerate(timeline.get_before_after_runs(incident)):
+        figures = run.figures
         outcome = f"{figures['succeeded']:.0f} of {figures['attempts']:.0f}" if "attempts" in figures else cells.NOTHING
         times = [cells.format_duration(figures[name]) if name in figures else cells.NOTHING for name in _COMPARED_TIMES]
         rest = timeline.format_figures({name: figures[name] for name in figures.keys() & {"recommended_limit"}})
         memory = f"{figures['memory_share']:.0%}" if "memory_share" in figures else cells.NOTHING
         rows.append(
-            Row(at, [it.workload_class, it.when.capitalize(), cells.with_note(it.what, rest), outcome, *times, memory])
+            Row(
+                index,
+                [run.workload_class, run.when.capitalize(), cells.with_note(run.what, rest), outcome, *times, memory],
+            )
         )
     headings = ["Class", "When", "What", "Succeeded", *_COMPARED_TIMES.values(), "Least memory free"]
     return Table("Before and after", headings, rows, "Nothing ran before it opened, and nothing has been tried since.")
@@ -159,8 +166,8 @@ class IncidentAdmin(ConsoleAdmin):
         yield incident_sections.build_timeline(incident, entries, can_note=incident_services.can_note(user, incident))
         yield _before_and_after_table(incident)
         alerts = get_admin(Alert)
-        if its := alerts.get_rows().filter(incident=incident).order_by("id"):
-            yield alerts.build_table("Its alerts", its, without=["its_incident"])
+        if related := alerts.get_rows().filter(incident=incident).order_by("id"):
+            yield alerts.build_table("Its alerts", related, without=["its_incident"])
         links = {"Where": self.where(incident), "Classes": cells.links(incident.affected.all())}
         yield Facts("Circumstances", {**timeline.get_facts(incident), **links})
 

@@ -1,4 +1,4 @@
-"""Opening an incident by hand, adding a note, reviewing it and authorising its end."""
+"""Forms that open an incident, add a note to it, review it and authorise its end."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -37,7 +37,7 @@ _REVIEW_EFFECTS = {
 
 
 class _TextForm(ConsoleForm):
-    """One text, under the name that its service refuses it by."""
+    """A form with one text area, named as its service names it in validation errors."""
 
     def __init__(self, request: HttpRequest, name: str, label: str, *, required: bool = True) -> None:
         super().__init__(request)
@@ -60,8 +60,11 @@ def can_open_any(user: User) -> bool:
 def _choose_scope_view(request: HttpRequest) -> HttpResponse:
     def table(title: str, scopes: Iterable[Host | WorkloadClass], empty: str) -> Table:
         rows = [
-            Row(it.pk, [cells.link(it), cells.state(Mode(it.mode)), cells.button(Button("Choose", get_open_url(it)))])
-            for it in scopes
+            Row(
+                scope.pk,
+                [cells.link(scope), cells.state(Mode(scope.mode)), cells.button(Button("Choose", get_open_url(scope)))],
+            )
+            for scope in scopes
         ]
         return Table(title, ["Name", "Mode", ""], rows, empty)
 
@@ -90,11 +93,11 @@ def _describe_containment(scope: Host | WorkloadClass) -> Iterator[str]:
     else:
         classes = stranded = [scope]
         yield "It refuses new jobs, on every host."
-    for it in classes:
-        if it.incident_finish_within_s is not None:
-            yield f"Running jobs of {it} are cancelled after {cells.format_duration(it.incident_finish_within_s)}."
-        if it.incident_queued == QueuedInIncident.CANCEL and it in stranded:
-            yield f"Queued jobs of {it} are cancelled."
+    for workload_class in classes:
+        if (grace_s := workload_class.incident_finish_within_s) is not None:
+            yield f"Running jobs of {workload_class} are cancelled after {cells.format_duration(grace_s)}."
+        if workload_class.incident_queued == QueuedInIncident.CANCEL and workload_class in stranded:
+            yield f"Queued jobs of {workload_class} are cancelled."
     yield "That lasts until someone reviews the incident. The normal limit returns only after a recovery."
 
 
@@ -125,7 +128,7 @@ def open_view(request: HttpRequest) -> HttpResponse:
 
 
 def note_view(request: HttpRequest, incident: Incident) -> HttpResponse:
-    """The incident's page posts here, so this form is seen only with a note that was refused."""
+    """Add a note. The incident's page posts here, so this form is rendered only when a note is refused."""
     permissions.require(
         incident_services.can_note(get_user(request), incident), f"You may not add a note to {incident}."
     )
@@ -156,24 +159,26 @@ def review_view(request: HttpRequest, incident: Incident) -> HttpResponse:
 
 
 def _describe_restored_limits(incident: Incident) -> Iterator[str]:
-    """What may run now, against what could without this incident. Another may go on holding a host back."""
+    """Describe how each limit changes when the incident ends. Another incident may still restrict a host."""
     fleet, scope = FleetSnapshot(timezone.now()), incident.scope
     if isinstance(scope, Host):
-        places = [(it, scope) for it in fleet.get_classes_on(scope)]
+        places = [(workload_class, scope) for workload_class in fleet.get_classes_on(scope)]
     else:
-        places = [(scope, it) for it in fleet.get_hosts_for(scope)]
+        places = [(scope, host) for host in fleet.get_hosts_for(scope)]
         yield f"{scope} is admitted as usual again."
-    alike = defaultdict(list)
+    hosts_by_change = defaultdict(list)
     for workload_class, host in places:
         held = fleet.get_limits(host.region_id)
-        freed = replace(held, restraints=[it for it in held.restraints if it.incident_id != incident.pk])
-        now, then = (it.get_current_limit(host, workload_class.pk).per_host for it in (held, freed))
+        freed = replace(
+            held, restraints=[restraint for restraint in held.restraints if restraint.incident_id != incident.pk]
+        )
+        before, after = (in_force.get_current_limit(host, workload_class.pk).per_host for in_force in (held, freed))
         normal = held.get_configured_limit(host, workload_class.pk)
-        alike[workload_class, now, then, normal.per_host, LimitBasis(normal.basis)].append(host.name)
-    for (workload_class, now, then, most, basis), hosts in alike.items():
-        change = f"stays at {now}" if now == then else f"goes from {now} to {then}"
+        hosts_by_change[workload_class, before, after, normal.per_host, LimitBasis(normal.basis)].append(host.name)
+    for (workload_class, before, after, normal_limit, basis), hosts in hosts_by_change.items():
+        change = f"stays at {before}" if before == after else f"goes from {before} to {after}"
         limit = f"its {basis.label.lower()} limit"
-        rest = f", {limit}." if then == most else f". Something else keeps it below {limit} of {most}."
+        rest = f", {limit}." if after == normal_limit else f". Something else keeps it below {limit} of {normal_limit}."
         yield f"{workload_class} on {', '.join(hosts)} {change} at once{rest}"
 
 

@@ -1,4 +1,4 @@
-"""An incident's stages, and its timeline beside its charts. A stage has the same number in all three."""
+"""An incident's stages, timeline and charts. A stage has the same number in all three."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,10 @@ from apps.incidents.response import timeline
 from apps.incidents.response import transitions as incident_transitions
 from apps.incidents.response.timeline import TimelineEvent
 
-_STATE_BY_EVENT = {"incident.opened": IncidentState.CONTAINING, **{f"incident.{it}": it for it in IncidentState}}
+_STATE_BY_EVENT = {
+    "incident.opened": IncidentState.CONTAINING,
+    **{f"incident.{state}": state for state in IncidentState},
+}
 _USUAL_STATES = [IncidentState.CONTAINING, IncidentState.RECOVERING, IncidentState.VERIFIED, IncidentState.CLOSED]
 _COLOURS = {"change": Colour.INFO, "alert": Colour.WARNING, "response": Colour.DANGER, "recovery": Colour.SUCCESS}
 _ENTRIES_BEFORE_OPENING = 5
@@ -39,7 +42,7 @@ _ENTRIES_BEFORE_OPENING = 5
 class Stage(NamedTuple):
     state: IncidentState
     entry: TimelineEvent | None
-    """None if it has yet to come."""
+    """None if the stage has not been reached."""
 
 
 @dataclass
@@ -57,7 +60,7 @@ class IncidentProgress(Section):
 
     @property
     def reached(self) -> int:
-        return sum(it.entry is not None for it in self.stages)
+        return sum(stage.entry is not None for stage in self.stages)
 
 
 @dataclass
@@ -74,18 +77,18 @@ class IncidentTimeline(Section):
 def get_stages(incident: Incident, entries: Sequence[TimelineEvent]) -> list[Stage]:
     state = IncidentState(incident.state)
     ahead = _USUAL_STATES[_USUAL_STATES.index(state) + 1 if state in _USUAL_STATES else 1 :]
-    return [Stage(_STATE_BY_EVENT[it.kind], it) for it in entries if it.kind in _STATE_BY_EVENT] + [
-        Stage(it, None) for it in ahead
+    return [Stage(_STATE_BY_EVENT[entry.kind], entry) for entry in entries if entry.kind in _STATE_BY_EVENT] + [
+        Stage(later, None) for later in ahead
     ]
 
 
 def build_timeline(incident: Incident, entries: Sequence[TimelineEvent], *, can_note: bool) -> IncidentTimeline:
-    entered = [it for it in entries if it.kind in _STATE_BY_EVENT]
-    numbers = {it.event: str(number) for number, it in enumerate(entered, 1)}
+    entered = [entry for entry in entries if entry.kind in _STATE_BY_EVENT]
+    numbers = {entry.event: str(number) for number, entry in enumerate(entered, 1)}
     opening = entries.index(entered[0]) if entered else 0
     folded = opening - _ENTRIES_BEFORE_OPENING if opening > _ENTRIES_BEFORE_OPENING + 1 else 0
-    charts, about = _build_charts(incident, [TimeMark(it.at.timestamp(), numbers[it.event]) for it in entered])
-    earlier, rest = (list(_render_entries(it, numbers)) for it in (entries[:folded], entries[folded:]))
+    charts, about = _build_charts(incident, [TimeMark(entry.at.timestamp(), numbers[entry.event]) for entry in entered])
+    earlier, rest = (list(_render_entries(part, numbers)) for part in (entries[:folded], entries[folded:]))
     return IncidentTimeline(
         "Timeline", earlier, rest, charts, about, cells.object_url(incident, "note") if can_note else ""
     )
@@ -93,25 +96,27 @@ def build_timeline(incident: Incident, entries: Sequence[TimelineEvent], *, can_
 
 def _render_entries(entries: Sequence[TimelineEvent], numbers: dict[int, str]) -> Iterator[str]:
     day = None
-    for it in entries:
-        # A person's backticks are part of what they wrote.
-        text = it.text if it.actor else cells.code_spans(it.text)
+    for entry in entries:
+        # Backticks in a user's own text are not markup.
+        text = entry.text if entry.actor else cells.code_spans(entry.text)
         yield format_html(
             '<li data-key="{}" class="ll-{} ll-of-{}"><time datetime="{}">{}<small>{}</small></time><i>{}</i>'
             "<div><b>{}</b> {}<p>{}</p>{}</div></li>",
-            it.event,
-            _COLOURS.get(it.part, Colour.NEUTRAL),
-            it.part,
-            it.at.isoformat(timespec="seconds"),
-            f"{it.at:%H:%M:%S}",
-            "" if it.at.date() == day else f"{it.at:%Y-%m-%d}",
-            numbers.get(it.event, ""),
-            it.part.capitalize(),
-            format_html('<span class="ll-note">by {}</span>', it.actor) if it.actor else "",
+            entry.event,
+            _COLOURS.get(entry.part, Colour.NEUTRAL),
+            entry.part,
+            entry.at.isoformat(timespec="seconds"),
+            f"{entry.at:%H:%M:%S}",
+            "" if entry.at.date() == day else f"{entry.at:%Y-%m-%d}",
+            numbers.get(entry.event, ""),
+            entry.part.capitalize(),
+            format_html('<span class="ll-note">by {}</span>', entry.actor) if entry.actor else "",
             text,
-            format_html_join("", "<small>{}</small>", [(timeline.format_figures(it.figures),)] if it.figures else []),
+            format_html_join(
+                "", "<small>{}</small>", [(timeline.format_figures(entry.figures),)] if entry.figures else []
+            ),
         )
-        day = it.at.date()
+        day = entry.at.date()
 
 
 def _build_charts(incident: Incident, marks: Sequence[TimeMark]) -> tuple[list[Chart], str]:
@@ -119,18 +124,18 @@ def _build_charts(incident: Incident, marks: Sequence[TimeMark]) -> tuple[list[C
     series = incident_transitions.get_chart_series(FleetSnapshot(end), incident)
     if not any(series.values()):
         return [], "There is no reading from its time."
-    host = {name: it for name, it in series.items() if name.startswith("host ")}
-    classes = {name.removeprefix("class "): it for name, it in series.items() if name not in host}
-    busiest = dict(sorted(classes.items(), key=lambda it: -len(it[1]))[: signal_charts.MAX_SUBJECTS])
-    shown = {name: it for name, it in classes.items() if name in busiest}
+    host = {name: points for name, points in series.items() if name.startswith("host ")}
+    classes = {name.removeprefix("class "): points for name, points in series.items() if name not in host}
+    busiest = dict(sorted(classes.items(), key=lambda item: -len(item[1]))[: signal_charts.MAX_SUBJECTS])
+    shown = {name: points for name, points in classes.items() if name in busiest}
     opened = incident.opened_at.timestamp() - periods.to_seconds(periods.EMERGENCY)
-    period = TimeAxis(min(opened, *(it[0]["at"] for it in series.values() if it)), end.timestamp(), marks)
+    axis = TimeAxis(min(opened, *(points[0]["at"] for points in series.values() if points)), end.timestamp(), marks)
     of_host = [MEMORY, *([RESIDUAL] if incident.cause in (Cause.LEAK, Cause.MEMORY) else [])] if host else []
     charts = [
-        *(it.draw(host, period) for it in of_host),
-        RUNNING.draw(host or shown, period),
-        *(it.draw(shown, period) for it in (QUEUE, QUEUE_AGE, THROUGHPUT, P95)),
-        CLOSE_TIME.draw(host or shown, period),
+        *(signal.draw(host, axis) for signal in of_host),
+        RUNNING.draw(host or shown, axis),
+        *(signal.draw(shown, axis) for signal in (QUEUE, QUEUE_AGE, THROUGHPUT, P95)),
+        CLOSE_TIME.draw(host or shown, axis),
     ]
     about = "Numbers mark its stages. A gap is a time with no reading: a class had no job, or a host was silent."
     if host:

@@ -1,4 +1,4 @@
-"""What the pages of classes and hosts show of trouble: banners, why jobs wait, and the last hour's signals."""
+"""Sections for class and host pages: incident and alert banners, why jobs wait, and the last hour's signals."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -58,12 +58,12 @@ class WhyJobsWait(Section):
     diagnosis: Diagnosis
 
     def shares(self) -> list[tuple[str, str, str]]:
-        return [(f"{it.share:.0%}", it.what, cells.code_spans(it.advice)) for it in self.diagnosis.shares]
+        return [(f"{share.share:.0%}", share.what, cells.code_spans(share.advice)) for share in self.diagnosis.shares]
 
 
 def mode_labels(mode: Mode, levels: Collection[str]) -> str:
-    """An incident's hold is apart from the mode, which alone would say that all is well."""
-    strictest = [it for it in Level if it in levels][-1:]
+    """Return labels for the mode and the strictest incident restraint, since the mode alone may look healthy."""
+    strictest = [level for level in Level if level in levels][-1:]
     return cells.joined([cells.state(mode), *map(cells.state, strictest)], " ")
 
 
@@ -73,20 +73,20 @@ def incident_buttons(user: User, scope: Host | WorkloadClass) -> Iterator[Button
 
 
 def incident_banners(workload_class: WorkloadClass) -> Iterator[Banner]:
-    """Its own, and those of the hosts that ran it."""
-    its = Q(workload_class=workload_class) | Q(affected=workload_class)
-    for it in automatic_response.get_open_incidents().filter(its).defer("history").distinct():
-        state = IncidentState(it.state)
-        text = cells.joined(["When it opened:", it.summary, cells.link(it, "See what to do next.")], " ")
-        yield Banner(f"{it}: {it.title}", text, state.colour, f"Now: {state.label.lower()}.")
+    """Yield a banner for each open incident of the class, or of a host that ran it."""
+    related = Q(workload_class=workload_class) | Q(affected=workload_class)
+    for incident in automatic_response.get_open_incidents().filter(related).defer("history").distinct():
+        state = IncidentState(incident.state)
+        text = cells.joined(["When it opened:", incident.summary, cells.link(incident, "See what to do next.")], " ")
+        yield Banner(f"{incident}: {incident.title}", text, state.colour, f"Now: {state.label.lower()}.")
 
 
 def alert_banners(scope: Host | WorkloadClass) -> Iterator[Banner]:
-    """An alert that has become an incident is on that one's page."""
-    its = Q(host=scope) if isinstance(scope, Host) else Q(workload_class=scope)
-    for it in alert_services.get_open_alerts().filter(its, incident=None):
-        text = cells.joined([it.summary, cells.link(it, "See what to do.")], " ")
-        yield Banner(f"{it}: {AlertKind(it.kind).label}", text, Colour.WARNING)
+    """Yield a banner for each open alert that is not part of an incident."""
+    related = Q(host=scope) if isinstance(scope, Host) else Q(workload_class=scope)
+    for alert in alert_services.get_open_alerts().filter(related, incident=None):
+        text = cells.joined([alert.summary, cells.link(alert, "See what to do.")], " ")
+        yield Banner(f"{alert}: {AlertKind(alert.kind).label}", text, Colour.WARNING)
 
 
 def class_sections(workload_class: WorkloadClass) -> Iterator[Section]:
@@ -99,7 +99,10 @@ def class_sections(workload_class: WorkloadClass) -> Iterator[Section]:
     yield _outcome_facts(figures)
     times = figures.get_percentiles_s()
     rows = [
-        Row(phase, [_PHASES.get(phase, phase), *(cells.format_duration(it or 0) for it in times[phase].values())])
+        Row(
+            phase,
+            [_PHASES.get(phase, phase), *(cells.format_duration(seconds or 0) for seconds in times[phase].values())],
+        )
         for phase in sorted(times, key=[*_PHASES, *times].index)
     ]
     yield Table("Phases, in the last hour", ["Phase", *QUANTILES], rows, "No attempt has ended yet.")
@@ -117,13 +120,13 @@ def _read_last_hour(scope: Scope, subject: str) -> list[Reading]:
 
 
 def _build_charts(subject: str, readings: Sequence[Reading], signals: Sequence[SignalChart]) -> Charts:
-    points = [signal_charts.to_point(it) for it in readings]
-    # In whole minutes, or every rendering would move every line.
+    points = [signal_charts.to_point(reading) for reading in readings]
+    # Round to whole minutes, or every rendering would move every line.
     end = 60 * math.ceil(timezone.now().timestamp() / 60)
-    period = TimeAxis(min(points[0]["at"], end - _MIN_CHART_SPAN_S), end)
-    minutes = round((period.end - period.start) / 60)
+    axis = TimeAxis(min(points[0]["at"], end - _MIN_CHART_SPAN_S), end)
+    minutes = round((axis.end - axis.start) / 60)
     title = "The last hour" if minutes >= 59 else f"The last {minutes} minutes"
-    return Charts(title, [it.draw({subject: points}, period) for it in signals])
+    return Charts(title, [signal.draw({subject: points}, axis) for signal in signals])
 
 
 def _outcome_facts(figures: Aggregate) -> Facts:

@@ -1,4 +1,4 @@
-"""The shell line that submits a job. Pure."""
+"""Build the curl command that submits a job."""
 
 import json
 import shlex
@@ -12,16 +12,19 @@ _WAIT_S = 60
 class CurlCommand(NamedTuple):
     text: str
     files: list[str]
-    """What it reads from the current folder."""
+    """The files that the command reads from the current folder."""
 
 
-def build_command(api: str, job: dict[str, Any], html: bytes | None) -> CurlCommand:
-    """The token is the shell's `$TOKEN`. JSON in ASCII has no character that a terminal would act on or hide."""
+def build_command(api_url: str, job: dict[str, Any], html: bytes | None) -> CurlCommand:
+    """Build a command that takes the API token from `$TOKEN`.
+
+    The JSON is ASCII, so it has no character that a terminal would interpret or hide.
+    """
     output = job.get("output") or {}
     output = {"type": output} if isinstance(output, str) else output
     is_capture = bool(output) and not job.keys() & {"steps", "recording", "params", "diagnostics"}
     endpoint = output["type"] if is_capture else "jobs"
-    parts = [f"curl --fail-with-body {shlex.quote(api + endpoint)}", '-H "Authorization: Bearer $TOKEN"']
+    parts = [f"curl --fail-with-body {shlex.quote(api_url + endpoint)}", '-H "Authorization: Bearer $TOKEN"']
     if not is_capture:
         parts.append(f"-H 'Prefer: wait={_WAIT_S}'")
     files = []

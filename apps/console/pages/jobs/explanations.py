@@ -1,4 +1,4 @@
-"""Why a job waits or has failed, and what to do about it, in plain words."""
+"""Explanations of why a job waits or has failed, with advice for each error code."""
 
 from apps.core.failures import ErrorKind
 from apps.jobs.queue.wait_reasons import WaitingFor

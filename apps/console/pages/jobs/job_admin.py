@@ -1,3 +1,5 @@
+"""Job pages: the list, the detail page, cancelling, running again and downloading artifacts."""
+
 import re
 from collections.abc import Iterator, Sequence
 from uuid import UUID
@@ -65,7 +67,7 @@ class JobAdmin(ConsoleAdmin):
     ordering = ["-created_at"]
     empty_message = "No job yet. Choose Try a job, or run: loadline submit https://example.com -o page.png"
     watches = "job host class route response"
-    """Why a job waits changes with all of these."""
+    """Any of these events can change why a job waits."""
 
     def get_rows(self) -> QuerySet[Job]:
         jobs = Job.objects.select_related("workload_class", "identity", "submitter")
@@ -75,7 +77,7 @@ class JobAdmin(ConsoleAdmin):
         queryset = queryset.filter(trial_host=None).only(*_LIST_FIELDS)
         term = search_term.strip().lower()
         if re.fullmatch("[0-9a-f]{1,32}", digits := term.replace("-", "")):
-            # A range is answered by the primary key's index, and a pattern is not.
+            # A range can use the primary key's index, and LIKE cannot.
             return queryset.filter(pk__range=(UUID(digits.ljust(32, "0")), UUID(digits.ljust(32, "f")))), False
         return queryset.filter(error_code=term) if term else queryset, False
 
@@ -150,14 +152,14 @@ class JobAdmin(ConsoleAdmin):
                 "Ended after": self.took(job),
                 "Timeout": cells.format_duration(job.timeout_s),
                 "Repeatable": cells.plain(job.repeatable),
-                **{name: it for name, it in related.items() if it},
+                **{name: value for name, value in related.items() if value},
             },
             footer=cells.pairs([("Id", cells.code(job.pk))]),
         )
         folded: list[Section] = []
         if job_permissions.can_see_content(user, job):
-            in_short, *folded = job_sections.input_sections(job)
-            yield in_short
+            summary, *folded = job_sections.input_sections(job)
+            yield summary
             yield from job_sections.output_sections(job)
         else:
             yield Banner("Input, result and artifacts are hidden", job_permissions.CONTENT_HIDDEN_MESSAGE)

@@ -1,4 +1,4 @@
-"""The parts of a job's page."""
+"""The sections of a job's detail page."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ from apps.jobs.models import Artifact, ArtifactPurpose, Attempt, Job, JobInput, 
 PREVIEW_IMAGE_TYPES = ("image/png", "image/jpeg")
 MAX_PREVIEW_BYTES = 20_000
 _MAX_TEXT_PREVIEWS = 6
-"""Each is a read from storage."""
+"""Each preview costs a read from storage."""
 
 
 def wait_banners(job: Job) -> Iterator[Banner]:
@@ -34,10 +34,10 @@ def wait_banners(job: Job) -> Iterator[Banner]:
 
 def error_sections(user: User, job: Job) -> Iterator[Section]:
     job.refresh_from_db(fields=["warnings"])
-    told = {"error": job.error, "warnings": job.warnings}
+    details = {"error": job.error, "warnings": job.warnings}
     if not job_permissions.can_see_content(user, job):
-        told = job_permissions.redact_messages(job)
-    if (error := told["error"]) and job.state != JobState.CANCELLED:
+        details = job_permissions.redact_messages(job)
+    if (error := details["error"]) and job.state != JobState.CANCELLED:
         facts = [f"{name} {error[name]}" for name in ("kind", "code", "step", "status") if error.get(name)]
         kind = ErrorKind(error["kind"])
         title, advice = (
@@ -45,29 +45,32 @@ def error_sections(user: User, job: Job) -> Iterator[Section]:
             explanations.get_error_advice(kind, error["code"]),
         )
         yield Banner(title, error["message"], JobState(job.state).colour, " · ".join(facts), advice)
-    if warnings := told["warnings"]:
+    if warnings := details["warnings"]:
         rows = [
-            Row(number, [cells.code(it["code"]), cells.wrapped(it["message"])]) for number, it in enumerate(warnings)
+            Row(number, [cells.code(warning["code"]), cells.wrapped(warning["message"])])
+            for number, warning in enumerate(warnings)
         ]
         yield Table("Warnings", ["Code", "Message"], rows)
 
 
 def output_sections(job: Job) -> Iterator[Section]:
-    """For someone who may see the job's content."""
+    """Yield the artifacts and the result. The caller must check that the user may see the job's content."""
     if job.artifacts_removed:
         yield Banner("The result and artifacts are gone", "They were older than the class keeps them.")
     if stored := list(job.artifacts.all()):
-        texts = _read_previews([it for it in stored if is_text(it.content_type)][:_MAX_TEXT_PREVIEWS])
-        yield Files("Artifacts", [_build_file(job, it, texts.get(it.pk, "")) for it in stored])
+        texts = _read_previews([artifact for artifact in stored if is_text(artifact.content_type)][:_MAX_TEXT_PREVIEWS])
+        yield Files("Artifacts", [_build_file(job, artifact, texts.get(artifact.pk, "")) for artifact in stored])
     if job.result:
         yield Code("Result", cells.as_json(job.result))
 
 
-def _build_file(job: Job, it: Artifact, text: str) -> File:
-    url = cells.object_url(job, "artifact", it.pk)
-    if it.purpose == ArtifactPurpose.DIAGNOSTIC and it.content_type == "application/zip":
-        text = f"Download it, and open it with:\nplaywright show-trace {it.name}"
-    return File(it.name, url, it.content_type, it.bytes, it.content_type in PREVIEW_IMAGE_TYPES, text)
+def _build_file(job: Job, artifact: Artifact, text: str) -> File:
+    url = cells.object_url(job, "artifact", artifact.pk)
+    if artifact.purpose == ArtifactPurpose.DIAGNOSTIC and artifact.content_type == "application/zip":
+        text = f"Download it, and open it with:\nplaywright show-trace {artifact.name}"
+    return File(
+        artifact.name, url, artifact.content_type, artifact.bytes, artifact.content_type in PREVIEW_IMAGE_TYPES, text
+    )
 
 
 def is_text(content_type: str) -> bool:
@@ -76,23 +79,26 @@ def is_text(content_type: str) -> bool:
 
 
 def _read_previews(files: Sequence[Artifact]) -> dict[int, str]:
-    """Without storage the rest of the page is still of use, and a download says what is wrong."""
+    """Return the start of each file by id.
+
+    Ignore a storage outage: the page is still useful, and a download reports it.
+    """
     texts = {}
     with suppress(StorageUnavailable):
-        for it in files:
-            with suppress(FileNotFoundError), artifact_storage.open_file(it) as file:
-                rest = "\n… The rest is in the file." if it.bytes > MAX_PREVIEW_BYTES else ""
-                texts[it.pk] = file.read(MAX_PREVIEW_BYTES).decode(errors="replace") + rest
+        for artifact in files:
+            with suppress(FileNotFoundError), artifact_storage.open_file(artifact) as file:
+                rest = "\n… The rest is in the file." if artifact.bytes > MAX_PREVIEW_BYTES else ""
+                texts[artifact.pk] = file.read(MAX_PREVIEW_BYTES).decode(errors="replace") + rest
     return texts
 
 
 def input_sections(job: Job) -> list[Section]:
-    """The input in a few words, and then all of it."""
+    """Return a summary of the job's input, followed by its JSON."""
     if not (stored := JobInput.objects.defer("encrypted_html").filter(job=job).first()):
         return [Banner("The input is gone", "It was older than the class keeps it.")]
     work = stored.summary()
     facts = summaries.BY_FIELD["job"](work).facts
-    del facts["Identity"]  # it is the job's, and no part of the stored input
+    del facts["Identity"]  # stored on the job, not in its input
     if "html_bytes" in work:
         facts["Opens"] = f"HTML of {pluralize(work['html_bytes'], 'byte')}"
     return [Facts("Input", facts), CollapsedSection("Input as JSON", {}, cells.as_json(work))]

@@ -1,3 +1,5 @@
+"""Pages for recurring jobs, with the outcomes of the last firing."""
+
 from collections import Counter
 from collections.abc import Iterator
 
@@ -60,8 +62,8 @@ class RecurringJobAdmin(EntryAdmin):
 
     @admin.display(description="Last firing (UTC)")
     def last_firing(self, row: RecurringJob) -> str:
-        counts = Counter(it["outcome"] for it in row.last_outcomes)
-        labels = [cells.label(f"{counts[it]} {it}", colour) for it, colour in _COLOURS.items() if counts[it]]
+        counts = Counter(outcome["outcome"] for outcome in row.last_outcomes)
+        labels = [cells.label(f"{counts[name]} {name}", colour) for name, colour in _COLOURS.items() if counts[name]]
         return cells.joined([cells.timestamp(row.last_at), *labels], " ")
 
     def get_sections(self, user: User, row: RecurringJob) -> Iterator[Section]:
@@ -71,11 +73,13 @@ class RecurringJobAdmin(EntryAdmin):
     def get_related_sections(self, user: User, row: RecurringJob) -> Iterator[Section]:
         if not row.last_at:
             return
-        outcomes = sorted(recurring.get_last_outcomes(user, row), key=lambda it: list(_COLOURS).index(it["outcome"]))
+        outcomes = sorted(
+            recurring.get_last_outcomes(user, row), key=lambda outcome: list(_COLOURS).index(outcome["outcome"])
+        )
         rows = []
-        for it in outcomes[:_MAX_OUTCOMES]:
-            label = cells.label(it["outcome"].capitalize(), _COLOURS[it["outcome"]])
-            rows.append(Row(it["identity"], [cells.plain(it["identity"]), label, _outcome_detail(it)]))
+        for outcome in outcomes[:_MAX_OUTCOMES]:
+            label = cells.label(outcome["outcome"].capitalize(), _COLOURS[outcome["outcome"]])
+            rows.append(Row(outcome["identity"], [cells.plain(outcome["identity"]), label, _outcome_detail(outcome)]))
         part = f": {len(rows)} of {len(outcomes)}" if len(rows) < len(outcomes) else ""
         yield Table(f"Last firing{part}", ["Identity", "Outcome", "Detail"], rows, "It had no job to submit.")
         jobs = get_admin(Job)
@@ -86,7 +90,7 @@ class RecurringJobAdmin(EntryAdmin):
         )
 
     def get_history(self, row: RecurringJob) -> Section:
-        """Apart from the firings, which would soon push every edit off the page."""
+        """Return the edits only, because the firings' events would soon push them off the page."""
         return event_admin.events_table("History", self._events(row).exclude(actor=""), row.name, without=["subject"])
 
     def _events(self, row: RecurringJob) -> QuerySet[Event]:

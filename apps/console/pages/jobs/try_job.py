@@ -1,4 +1,4 @@
-"""Trying a job from a form, with its result beside it."""
+"""The "Try a job" page: a form that submits a job, with the result beside it."""
 
 import json
 from collections.abc import Iterator
@@ -39,11 +39,11 @@ _MAX_HTML_BYTES = 200_000
 
 def _get_submittable_classes(user: User) -> list[WorkloadClass]:
     classes = WorkloadClass.objects.only("name", "owner", "function").order_by("name")
-    return [it for it in classes if permissions.can_submit(user, it)]
+    return [row for row in classes if permissions.can_submit(user, row)]
 
 
 def _select_field(label: str, help_text: str = "", *, required: bool = False) -> fields.CharField:
-    """A list offers the names, and admission judges the one that is sent."""
+    """Return a select whose value the form does not validate, because admission does."""
     return fields.CharField(label=label, required=required, widget=fields.Select, help_text=help_text)
 
 
@@ -53,7 +53,7 @@ def _textarea_field(label: str, rows: int, placeholder: str = "", **options: Any
 
 
 class TryJobForm(forms.ConsoleForm):
-    """Each field is named by its place in the job, so that admission's refusal lands on it."""
+    """Each field is named by its path in the job, so that admission's errors appear beside the right field."""
 
     def __init__(self, request: HttpRequest, initial: dict[str, Any]) -> None:
         super().__init__(request, initial=initial)
@@ -72,7 +72,9 @@ class TryJobForm(forms.ConsoleForm):
             "output.type": fields.ChoiceField(label="Capture", required=False, choices=_OUTPUTS, widget=radios),
             "output.full_page": fields.BooleanField(label="The whole page", required=False),
             "output.format": fields.ChoiceField(
-                label="Paper", required=False, choices={"": "The page's own, or A4"} | {it: it for it in PAPER_INCHES}
+                label="Paper",
+                required=False,
+                choices={"": "The page's own, or A4"} | {paper: paper for paper in PAPER_INCHES},
             ),
             "output.landscape": fields.BooleanField(label="Landscape", required=False),
             "steps": _textarea_field(
@@ -95,11 +97,11 @@ class TryJobForm(forms.ConsoleForm):
                 help_text="Each becomes an artifact, also if the job fails. An identity or a function gets no trace.",
             ),
         }
-        # Lazily, since a live page renders the result every second, and the form never.
+        # Choices are lazy, because a live page renders the result every second and never renders the form.
         self.classes: Any = SimpleLazyObject(lambda: _get_submittable_classes(get_user(request)))
-        self.fields["class"].widget.choices = lambda: [(it.name, it.name) for it in self.classes]
+        self.fields["class"].widget.choices = lambda: [(row.name, row.name) for row in self.classes]
         self.fields["source"].widget.choices = lambda: [
-            it for it in _SOURCES.items() if it[0] != "params" or any(one.function for one in self.classes)
+            choice for choice in _SOURCES.items() if choice[0] != "params" or any(row.function for row in self.classes)
         ]
         self.fields["profile"].widget.choices = lambda: _name_choices("The class's", Profile.objects.all())
         self.fields["identity"].widget.choices = lambda: _name_choices(
@@ -107,13 +109,13 @@ class TryJobForm(forms.ConsoleForm):
         )
 
     def main(self) -> list[fields.BoundField]:
-        return [it for it in self if it.name not in _ADVANCED_FIELDS]
+        return [field for field in self if field.name not in _ADVANCED_FIELDS]
 
     def more(self) -> list[fields.BoundField]:
         return [self[name] for name in _ADVANCED_FIELDS]
 
     def has_more(self) -> bool:
-        return any(it.value() or it.errors for it in self.more())
+        return any(field.value() or field.errors for field in self.more())
 
     def build_job(self) -> dict[str, Any]:
         typed, source = self.cleaned_data, self.cleaned_data["source"]
@@ -141,24 +143,26 @@ class TryJobForm(forms.ConsoleForm):
         return job
 
 
-def _name_choices(nothing: str, rows: Any) -> list[tuple[str, str]]:
-    return [("", nothing), *rows.order_by("name").values_list("name", "name")]
+def _name_choices(blank_label: str, rows: Any) -> list[tuple[str, str]]:
+    return [("", blank_label), *rows.order_by("name").values_list("name", "name")]
 
 
 def _rebuild_request(job: Job, stored: JobInput) -> dict[str, Any]:
-    work = {name: it for name, it in stored.summary().items() if name in stored.work}
+    work = {name: value for name, value in stored.summary().items() if name in stored.work}
     return {"class": job.workload_class.name, **work, **stored.terms}
 
 
 def _to_form_values(sent: dict[str, Any], html: bytes | None) -> dict[str, Any]:
-    typed = {f"{part}.{name}": it for part in ("output", "viewport") for name, it in (sent.get(part) or {}).items()}
+    typed = {
+        f"{part}.{name}": value for part in ("output", "viewport") for name, value in (sent.get(part) or {}).items()
+    }
     steps, opens = sent.get("steps") or [], "url" if html is None else "html"
     return (
         {"output.type": ""}
         | sent
         | typed
         | {
-            "source": next((it for it in ("recording", "params") if sent.get(it) is not None), opens),
+            "source": next((source for source in ("recording", "params") if sent.get(source) is not None), opens),
             "recording": None,
             "html": html.decode(errors="replace") if html and len(html) <= _MAX_HTML_BYTES else "",
             "steps": "[" + ",\n ".join(map(json.dumps, steps)) + "]" if steps else "",
@@ -168,13 +172,15 @@ def _to_form_values(sent: dict[str, Any], html: bytes | None) -> dict[str, Any]:
 
 
 def _curl_section(request: HttpRequest, sent: dict[str, Any], stored: JobInput, html: bytes | None) -> Code:
-    line = curl_command.build_command(request.build_absolute_uri(reverse("job-list")).removesuffix("jobs"), sent, html)
+    command = curl_command.build_command(
+        request.build_absolute_uri(reverse("job-list")).removesuffix("jobs"), sent, html
+    )
     notes = [cells.joined(["Set", cells.code("TOKEN"), "to", cells.anchor(cells.url(Token), "an API token.")], " ")]
-    if line.files:
-        notes.append(f"Save what you sent as {' and '.join(line.files)}, since it is too long to show here.")
-    if any(sent[name] != it for name, it in stored.work.items()):
+    if command.files:
+        notes.append(f"Save what you sent as {' and '.join(command.files)}, since it is too long to show here.")
+    if any(sent[name] != value for name, value in stored.work.items()):
         notes.append("Put the credentials back in place of ***.")
-    return Code("The same from a shell", line.text, cells.joined(notes, " "), can_copy=True)
+    return Code("The same from a shell", command.text, cells.joined(notes, " "), can_copy=True)
 
 
 def _result_sections(user: User, job: Job) -> Iterator[Section]:
@@ -215,7 +221,7 @@ def try_job_view(request: HttpRequest) -> HttpResponse:
 
 
 def result_view(request: HttpRequest, job: Job) -> HttpResponse:
-    """The form again, filled in as the job was."""
+    """Show a job's result, beside the form filled in with its input."""
     job_access.require_content_access(get_user(request), job)
     if not (stored := JobInput.objects.filter(job=job).first()):
         raise NotFound("The class's retention has removed the job's input.")

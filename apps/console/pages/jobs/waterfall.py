@@ -1,4 +1,4 @@
-"""A job's time, as bars on one axis."""
+"""The waterfall chart of a job's attempts and their phases."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ def _get_spans(attempt: Attempt, now: datetime) -> Iterator[Span]:
     if took.get("identity_wait"):
         yield Span("Waiting for its identity", "waiting", at - queued, took["identity_wait"])
     if not took.keys() & _PHASES.keys():
-        # Phases are reported at the end, and never by a worker that was lost.
+        # Phase timings are reported when an attempt ends, and never by a worker that was lost.
         yield Span("Until it was lost" if attempt.finished_at else "Running", "unknown", at, max(0, end - at))
         return
     for phase, name in _PHASES.items():
@@ -59,13 +59,13 @@ def _get_spans(attempt: Attempt, now: datetime) -> Iterator[Span]:
 
 
 def build_waterfall(attempts: Sequence[Attempt], now: datetime) -> Waterfall:
-    spans = [list(_get_spans(it, now)) for it in attempts]
-    first = min(it.start_s for own in spans for it in own)
-    total = max(0.001, max(it.start_s + it.length_s for own in spans for it in own) - first)
+    spans = [list(_get_spans(attempt, now)) for attempt in attempts]
+    first = min(span.start_s for attempt_spans in spans for span in attempt_spans)
+    total = max(0.001, max(span.start_s + span.length_s for own in spans for span in own) - first)
 
-    def bar(it: Span) -> Bar:
-        left, width = (f"{100 * seconds / total:.1f}" for seconds in (it.start_s - first, it.length_s))
-        return Bar(it.name, it.kind, left, width, cells.format_duration(it.length_s))
+    def bar(span: Span) -> Bar:
+        left, width = (f"{100 * seconds / total:.1f}" for seconds in (span.start_s - first, span.length_s))
+        return Bar(span.name, span.kind, left, width, cells.format_duration(span.length_s))
 
     bars = [(attempt, list(map(bar, own))) for attempt, own in zip(attempts, spans, strict=True)]
     return Waterfall("Where the time went", bars, cells.format_duration(total))

@@ -1,4 +1,4 @@
-"""What was sent, what waits and what was given up, with the ways to send it again."""
+"""Delivery pages: what was sent, what waits and what was given up, and the forms that resend it."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -45,16 +45,16 @@ def _receiver_link(subscription_id: int | None, name: str | None) -> str:
 
 
 def given_up_table(user: User, where: Q) -> Table:
-    """By subscription and reason."""
+    """Return a table of the deliveries that were given up, counted by subscription and reason."""
     lost = Delivery.objects.filter(where, state=DeliveryState.GIVEN_UP, ended_at__isnull=False)
     groups = lost.values_list("receiver__subscription", "receiver__subscription__name", "reason")
     can_resend, rows = permissions.can_operate(user), []
     for pk, name, reason, count, last in groups.annotate(count=Count("*"), last=Max("ended_at")).order_by("-last"):
         chosen = {"subscription": name or "", "reason": reason}
-        again = cells.button(Button("Send again", cells.filtered_url(Delivery, chosen, "resend_all")))
+        resend_button = cells.button(Button("Send again", cells.filtered_url(Delivery, chosen, "resend_all")))
         listed = cells.anchor(cells.filtered_url(Delivery, chosen), f"{count:,}")
         why = cells.wrapped(cells.stacked([Reason(reason).label, cells.with_note("", _ADVICE[Reason(reason)])]))
-        offered = again if can_resend and pk else cells.NOTHING
+        offered = resend_button if can_resend and pk else cells.NOTHING
         rows.append(Row(f"{pk} {reason}", [_receiver_link(pk, name), listed, why, cells.ago(last), offered]))
     return Table("Given up", ["To", "Deliveries", "Why", "Last", ""], rows, "Nothing has been given up.")
 
@@ -133,7 +133,10 @@ class DeliveryAdmin(ConsoleAdmin):
 
     @admin.display(description="What went wrong")
     def why(self, delivery: Delivery) -> str:
-        """A job's own error is on the delivery's page, for those who may read it."""
+        """Return why a delivery failed.
+
+        The error of a job's own webhook is only on the detail page, which checks access.
+        """
         error = delivery.error if delivery.state != DeliveryState.DELIVERED and not delivery.job_id else ""
         reason = f"{Reason(delivery.reason).label}." if delivery.reason else ""
         return cells.wrapped(cells.with_note(reason, error)) if reason or error else cells.NOTHING
@@ -184,8 +187,8 @@ class DeliveryAdmin(ConsoleAdmin):
 
     def undelivered_view(self, request: HttpRequest) -> HttpResponse:
         lost = given_up_table(get_user(request), Q())
-        again = Button("Send all again", cells.url(Delivery, "resend_all"), style="primary")
-        buttons = [again] if lost.rows and permissions.can_operate(get_user(request)) else []
+        resend_button = Button("Send all again", cells.url(Delivery, "resend_all"), style="primary")
+        buttons = [resend_button] if lost.rows and permissions.can_operate(get_user(request)) else []
         sections = [_failing_table(), lost]
         return render(request, "detail", "Undelivered", sections=sections, buttons=buttons, watches=self.watches)
 

@@ -1,4 +1,4 @@
-"""Who is told of which events."""
+"""Subscription pages, with test deliveries and signing secrets."""
 
 from collections.abc import Iterator
 
@@ -65,7 +65,7 @@ class SubscriptionAdmin(EntryAdmin):
         return cells.label("Enabled", Colour.SUCCESS)
 
     def destination(self, subscription: Subscription) -> str:
-        """Without an e-mail address, which is for admins."""
+        """Return the channel and origin. An e-mail address is left out, because only admins may see it."""
         origin = "" if subscription.channel == Channel.EMAIL else subscription.address
         return cells.with_note(Channel(subscription.channel).label, origin)
 
@@ -75,7 +75,7 @@ class SubscriptionAdmin(EntryAdmin):
 
     @admin.display(description="Classes")
     def its_classes(self, subscription: Subscription) -> str:
-        classes = [it.workload_class for it in subscription.choices.all()]
+        classes = [choice.workload_class for choice in subscription.choices.all()]
         return cells.narrow(cells.links(classes)) if classes else "All"
 
     def get_sections(self, user: User, subscription: Subscription) -> Iterator[Section]:
@@ -143,7 +143,7 @@ class SubscriptionAdmin(EntryAdmin):
         return redirect(cells.object_url(delivery))
 
     def show_secret(self, request: HttpRequest, subscription: Subscription, **changes: bool) -> HttpResponse:
-        """Only a POST gets here, and the page is not live, so no socket and no cache ever holds the secret."""
+        """Show the signing secret. This needs a POST and is not live, so no WebSocket or cache ever holds it."""
         secret, expires_at = signing.get_subscription_secret(get_user(request), subscription, **changes)
         footer = "Give it to the receiver, which checks each message with a Standard Webhooks library."
         if expires_at:

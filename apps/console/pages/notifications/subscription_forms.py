@@ -1,4 +1,4 @@
-"""The form of a subscription: its events as checkboxes, and one destination of a chosen kind."""
+"""The subscription form: events as checkboxes, and one destination of a chosen kind."""
 
 from collections import defaultdict
 from typing import Any
@@ -37,21 +37,21 @@ class _EventsWidget(forms.CheckboxSelectMultiple):
         context = super().get_context(name, value, attrs)
         families = context["widget"]["optgroups"]
         context["families"] = [
-            (whole, kinds, sum(it["selected"] for it in kinds)) for _, (whole, *kinds), _ in families
+            (whole, kinds, sum(option["selected"] for option in kinds)) for _, (whole, *kinds), _ in families
         ]
         return context
 
 
 def _build_event_choices(stored: list[str]) -> list[tuple[str, list[tuple[str, str]]]]:
-    """By family, the whole family first. Other patterns may have come from a policy file, and must not be lost."""
+    """Return event patterns by family, the wildcard first. Keep other stored patterns, which a policy file may set."""
     families: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for kind in event_types.MESSAGES:
         family, _, what = kind.partition(".")
         if family not in families:
             families[family].append((f"{family}.*", f"All {family.replace('_', ' ')} events"))
         families[family].append((kind, what.replace("_", " ")))
-    known = {pattern for its in families.values() for pattern, _ in its}
-    return [*families.items(), *((it, [(it, it)]) for it in stored if it not in known)]
+    known = {pattern for choices in families.values() for pattern, _ in choices}
+    return [*families.items(), *((pattern, [(pattern, pattern)]) for pattern in stored if pattern not in known)]
 
 
 class SubscriptionForm(EntryForm):
@@ -67,7 +67,7 @@ class SubscriptionForm(EntryForm):
             label="Deliver by",
             choices=Channel.choices,
             widget=forms.RadioSelect,
-            initial=next((it for it in Channel.values if self.initial.get(it)), Channel.WEBHOOK),
+            initial=next((channel for channel in Channel.values if self.initial.get(channel)), Channel.WEBHOOK),
         )
         self.fields["secret"] = secret_field(
             "Signing secret",
@@ -86,13 +86,13 @@ class SubscriptionForm(EntryForm):
         return super().get_defaults() | {"events": ["alert.*", "incident.*"]}
 
     def get_changes(self) -> FlatValues:
-        """Whatever is left in the fields of another kind of destination is not meant."""
+        """Return the changes, ignoring the fields of the channels that were not chosen."""
         channel, changes = self.cleaned_data["channel"], super().get_changes()
         if not self.cleaned_data[channel]:
             raise Invalid("This field is required.", channel)
         if channel != Channel.WEBHOOK:
             changes.pop("secret", None)
-        for other in (it for it in Channel.values if it != channel):
+        for other in (name for name in Channel.values if name != channel):
             changes.pop(other, None)
             if self.initial.get(other):
                 changes[other] = None

@@ -1,4 +1,4 @@
-"""The first page: whether the fleet is healthy, what waits for this person, and how each class is doing."""
+"""The overview: the fleet's health, the actions that wait for the user, and the state of each class."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -65,59 +65,59 @@ class ItemList(Section):
 
 
 def _get_approvable_requests() -> list[LimitRequest]:
-    """Without those that nobody can approve: on stale evidence, or overtaken."""
+    """Return the pending limit requests, except those that are superseded or rest on stale evidence."""
     stale = Staleness.objects.exclude(causes=[]).values("measurement")
     pending = LimitRequest.objects.filter(state=RequestState.PENDING).exclude(measurement__in=stale).order_by("id")
     related = ("requested_by", "measurement__workload_class", "measurement__release")
-    shown = ("per_host", "replaces", "requested_at", "requested_by__username", "measurement__release__state")
-    of_class = ("measurement__workload_class__name", "measurement__workload_class__owner")
+    own_fields = ("per_host", "replaces", "requested_at", "requested_by__username", "measurement__release__state")
+    class_fields = ("measurement__workload_class__name", "measurement__workload_class__owner")
     rows = (
         pending.select_related(*related)
-        .only(*shown, *of_class)
+        .only(*own_fields, *class_fields)
         .annotate(is_in_doubt=overtaken_requests.MAY_BE_OVERTAKEN)
     )
-    return [it for it in rows if not overtaken_requests.is_overtaken(it.pk, may_be_overtaken=it.is_in_doubt)]
+    return [row for row in rows if not overtaken_requests.is_overtaken(row.pk, may_be_overtaken=row.is_in_doubt)]
 
 
 def _limit_request_items(user: User, pending: list[LimitRequest]) -> Iterator[OverviewItem]:
     obstacles: dict[tuple[int, bool], str | None] = {}
-    for it in pending:
-        workload_class = it.measurement.workload_class
-        # Each answer costs queries, and depends only on who owns the class and on who asked.
-        if (alike := (workload_class.owner_id, it.requested_by == user)) not in obstacles:
-            obstacles[alike] = limit_services.find_approval_obstacle(user, it)
-        if not obstacles[alike]:
-            title = f"{it}: {workload_class}, {it.replaces['per_host']} → {it.per_host} per host"
-            text = cells.joined([f"Asked by {it.requested_by}", cells.ago(it.requested_at)], ", ")
-            yield OverviewItem(cells.label("Decide", Colour.INFO), title, cells.object_url(it), text)
+    for limit_request in pending:
+        workload_class = limit_request.measurement.workload_class
+        # The check costs queries, and its result depends only on the class's owner and on who made the request.
+        if (key := (workload_class.owner_id, limit_request.requested_by == user)) not in obstacles:
+            obstacles[key] = limit_services.find_approval_obstacle(user, limit_request)
+        if not obstacles[key]:
+            change = f"{limit_request.replaces['per_host']} → {limit_request.per_host} per host"
+            title = f"{limit_request}: {workload_class}, {change}"
+            text = cells.joined([f"Asked by {limit_request.requested_by}", cells.ago(limit_request.requested_at)], ", ")
+            yield OverviewItem(cells.label("Decide", Colour.INFO), title, cells.object_url(limit_request), text)
 
 
-def _login_items(user: User, now: FleetStatus) -> Iterator[OverviewItem]:
-    """One for each class, since a change at the site stops all of its identities."""
+def _login_items(user: User, status: FleetStatus) -> Iterator[OverviewItem]:
+    """Yield one item for each class whose identities need a login, since a change at the site affects them all."""
     stopped = Identity.objects.filter(needs_login=True).values_list("workload_class")
     by_class = {row[0]: row[1:] for row in stopped.annotate(Count("pk"), Min("pk"), Min("name"))}
-    for own in (it.workload_class for it in now.classes if it.workload_class.pk in by_class):
-        if permissions.can_manage(user, own):
-            count, pk, name = by_class[own.pk]
+    for workload_class in (usage.workload_class for usage in status.classes if usage.workload_class.pk in by_class):
+        if permissions.can_manage(user, workload_class):
+            count, pk, name = by_class[workload_class.pk]
             title, url = f"The identity {name} needs a login", cells.url(Identity, "change", pk)
             if count > 1:
-                title = f"{count:,} identities of {own} need a login"
-                url = cells.filtered_url(Identity, {"class": own, "state": "needs_login"})
+                title = f"{count:,} identities of {workload_class} need a login"
+                url = cells.filtered_url(Identity, {"class": workload_class, "state": "needs_login"})
             yield OverviewItem(
                 cells.label("Log in", Colour.INFO), title, url, "A login has failed, and no job tries another."
             )
 
 
 def _undelivered_webhook_items(user: User, counts: dict[int, int]) -> Iterator[OverviewItem]:
-    # Compared and not looked up, so that users without any can share one rendering of the page.
     if count := next((count for submitter_id, count in counts.items() if user.pk == submitter_id), 0):
         url = cells.filtered_url(Delivery, {"submitter": user.username, "state": DeliveryState.GIVEN_UP})
         title = f"{pluralize(count, 'webhook')} of your jobs could not be delivered"
         yield OverviewItem(cells.label("Resend", Colour.INFO), title, url, "Given up in the last day. Each says why.")
 
 
-def _failing_subscription_items(now: FleetStatus) -> Iterator[OverviewItem]:
-    for failure in now.failing_subscriptions:
+def _failing_subscription_items(status: FleetStatus) -> Iterator[OverviewItem]:
+    for failure in status.failing_subscriptions:
         url = cells.url(Subscription, "change", failure.id)
         text = cells.joined(["Began ", cells.ago(failure.since), ". ", failure.summary], "") if failure.since else None
         yield OverviewItem(
@@ -130,66 +130,72 @@ def _expiry_item(expiry: access_expiry.Expiry) -> OverviewItem:
     return OverviewItem(cells.label("Renew", Colour.WARNING), expiry.title, cells.object_url(expiry.record), text)
 
 
-def _action_items(user: User, now: FleetStatus, pending: list[LimitRequest]) -> Iterator[OverviewItem]:
-    prefetch_related_objects(now.incidents, "affected")
-    for it in now.incidents:
-        if incident_services.is_waiting_for(user, it):
-            verb = "Authorise" if it.state == IncidentState.VERIFIED else "Review"
-            text = cells.joined([it, "has waited", cells.age(it.since)], " ")
-            yield OverviewItem(cells.label(verb, Colour.INFO), it.title, cells.object_url(it), text)
-    yield from _login_items(user, now)
+def _action_items(user: User, status: FleetStatus, pending: list[LimitRequest]) -> Iterator[OverviewItem]:
+    prefetch_related_objects(status.incidents, "affected")
+    for incident in status.incidents:
+        if incident_services.is_waiting_for(user, incident):
+            verb = "Authorise" if incident.state == IncidentState.VERIFIED else "Review"
+            text = cells.joined([incident, "has waited", cells.age(incident.since)], " ")
+            yield OverviewItem(cells.label(verb, Colour.INFO), incident.title, cells.object_url(incident), text)
+    yield from _login_items(user, status)
     yield from _limit_request_items(user, pending)
-    for own in (it.workload_class for it in now.classes if it.basis == LimitBasis.STALE):
-        if permissions.can_manage(user, own):
+    for workload_class in (usage.workload_class for usage in status.classes if usage.basis == LimitBasis.STALE):
+        if permissions.can_manage(user, workload_class):
             text = "Something has changed since it was measured. It stays in force meanwhile."
-            stale = cells.filtered_url(Limit, {"class": own, "state": "stale"})
-            yield OverviewItem(cells.label("Measure", Colour.INFO), f"The limit of {own} is stale", stale, text)
+            stale = cells.filtered_url(Limit, {"class": workload_class, "state": "stale"})
+            yield OverviewItem(
+                cells.label("Measure", Colour.INFO), f"The limit of {workload_class} is stale", stale, text
+            )
 
 
-def _incident_and_alert_items(now: FleetStatus) -> Iterator[OverviewItem]:
-    for it in now.incidents:
-        state = IncidentState(it.state)
-        text = cells.joined([state.label, cells.joined(["opened", cells.ago(it.opened_at)], " ")])
+def _incident_and_alert_items(status: FleetStatus) -> Iterator[OverviewItem]:
+    for incident in status.incidents:
+        state = IncidentState(incident.state)
+        text = cells.joined([state.label, cells.joined(["opened", cells.ago(incident.opened_at)], " ")])
         yield OverviewItem(
             cells.label("Incident", state.colour),
-            it.title,
-            cells.object_url(it),
-            cells.joined([text, it.summary], ". "),
+            incident.title,
+            cells.object_url(incident),
+            cells.joined([text, incident.summary], ". "),
         )
-    for alert in now.alerts:
+    for alert in status.alerts:
         title = f"{AlertKind(alert.kind).label}: {alert.where}"
         text = cells.joined(["Raised ", cells.ago(alert.raised_at), ". ", alert.summary], "")
         yield OverviewItem(cells.label("Alert", Colour.WARNING), title, cells.object_url(alert), text)
 
 
-def _totals(now: FleetStatus) -> list[tuple[str, str, str]]:
-    available = sum(it.is_available for it in now.hosts)
+def _totals(status: FleetStatus) -> list[tuple[str, str, str]]:
+    available = sum(host.is_available for host in status.hosts)
     return [
-        (f"{available} of {len(now.hosts)}", "hosts available", cells.url(Host, "map")),
-        (f"{sum(it.running for it in now.classes):,}", "running", cells.filtered_url(Job, {"state": "running"})),
-        (f"{sum(it.queued for it in now.classes):,}", "queued", cells.filtered_url(Job, {"state": "queued"})),
-        (class_table.format_rate(sum(it.jobs_per_s for it in now.classes)), "jobs/s", cells.url(Job)),
+        (f"{available} of {len(status.hosts)}", "hosts available", cells.url(Host, "map")),
+        (
+            f"{sum(usage.running for usage in status.classes):,}",
+            "running",
+            cells.filtered_url(Job, {"state": "running"}),
+        ),
+        (f"{sum(usage.queued for usage in status.classes):,}", "queued", cells.filtered_url(Job, {"state": "queued"})),
+        (class_table.format_rate(sum(usage.jobs_per_s for usage in status.classes)), "jobs/s", cells.url(Job)),
     ]
 
 
 def overview_view(request: HttpRequest) -> HttpResponse:
-    now, pending = shared(request, fleet_status.get_status), shared(request, _get_approvable_requests)
-    mine = list(_action_items(get_user(request), now, pending))
+    status, pending = shared(request, fleet_status.get_status), shared(request, _get_approvable_requests)
+    actions = list(_action_items(get_user(request), status, pending))
     if permissions.is_admin(get_user(request)):
-        mine += map(_expiry_item, shared(request, access_expiry.find_expiries_stopping_work))
-    mine += _undelivered_webhook_items(get_user(request), shared(request, deliveries.count_recently_given_up))
+        actions += map(_expiry_item, shared(request, access_expiry.find_expiries_stopping_work))
+    actions += _undelivered_webhook_items(get_user(request), shared(request, deliveries.count_recently_given_up))
     lists = [
         ItemList(
-            "Waiting for you", mine, [Button("Limit requests", cells.url(LimitRequest))] * (len(mine) > MAX_ITEMS)
+            "Waiting for you", actions, [Button("Limit requests", cells.url(LimitRequest))] * (len(actions) > MAX_ITEMS)
         ),
         ItemList(
             "Open incidents and alerts",
-            list(_incident_and_alert_items(now)),
+            list(_incident_and_alert_items(status)),
             [Button("Incidents", cells.url(Incident)), Button("Alerts", cells.url(Alert))],
         ),
         ItemList(
             "Failing subscriptions",
-            list(_failing_subscription_items(now)),
+            list(_failing_subscription_items(status)),
             [Button("Undelivered", cells.url(Delivery, "undelivered"))],
         ),
     ]
@@ -197,13 +203,13 @@ def overview_view(request: HttpRequest) -> HttpResponse:
         request,
         "home",
         "Overview",
-        now=now,
-        sign=_HEALTH_ICONS[now.health],
-        mine=len(mine),
-        totals=_totals(now),
-        is_new=all(it.basis == LimitBasis.PROVISIONAL for it in now.classes),
-        lists=[it for it in lists if it.items],
-        classes=class_table.build_table(now, pending),
+        now=status,
+        sign=_HEALTH_ICONS[status.health],
+        mine=len(actions),
+        totals=_totals(status),
+        is_new=all(usage.basis == LimitBasis.PROVISIONAL for usage in status.classes),
+        lists=[item_list for item_list in lists if item_list.items],
+        classes=class_table.build_table(status, pending),
         sections=list(release_admin.rollout_sections()),
         watches=_WATCHES,
     )

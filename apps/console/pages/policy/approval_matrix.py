@@ -1,4 +1,4 @@
-"""Which profiles a class may use, by region and release, with each decision in its cell."""
+"""The matrix of the profiles that a class may use, by region and release."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class MatrixCell(NamedTuple):
     column: MatrixColumn
     latest: ProfileApproval | None
     is_needed: bool
-    """Jobs that name no profile run here."""
+    """True if jobs that name no profile need this approval."""
 
     @property
     def is_approved(self) -> bool:
@@ -47,39 +47,41 @@ class ApprovalMatrix(Section):
     rows: Sequence[tuple[Profile, list[MatrixCell]]]
     can_decide: bool
     next: str
-    """The page to come back to after a decision."""
+    """The URL to return to after a decision."""
 
 
 def _get_columns(workload_class: WorkloadClass) -> Iterator[MatrixColumn]:
-    """The releases that the class runs on, may move to, or would roll back to."""
+    """Yield a column for each release that the class runs on, may move to or would roll back to, by region."""
     latest = Promotion.objects.filter(workload_class=workload_class).order_by("region", "-pk").distinct("region")
     left = Promotion.objects.filter(pk__in=latest.values("pk"), baseline=OuterRef("pk"), undoes=None)
     if not (releases := list(Release.objects.annotate(left_in=ArraySubquery(left.values("region"))).order_by("pk"))):
         return
     places = active_release.get_class_regions(workload_class)
-    stands = rollout_schemas.get_release_states(releases, places)
-    for at, place in enumerate(places):
+    states = rollout_schemas.get_release_states(releases, places)
+    for index, place in enumerate(places):
         for release in releases:
-            state = stands[release][at].state
+            state = states[release][index].state
             if place.region.pk in release.left_in:
                 yield MatrixColumn(place.region, release, None)
             elif state in (ReleaseState.ACTIVE, ReleaseState.CANARY, ReleaseState.CANDIDATE):
                 yield MatrixColumn(place.region, release, state)
 
 
-def build_matrix(user: User, workload_class: WorkloadClass, title: str, back: str) -> ApprovalMatrix:
+def build_matrix(user: User, workload_class: WorkloadClass, title: str, next_url: str) -> ApprovalMatrix:
     columns, scope = list(_get_columns(workload_class)), ("profile_id", "region_id", "release_id")
-    decided = workload_class.approvals.filter(release__in=[it.release for it in columns])
+    decided = workload_class.approvals.filter(release__in=[column.release for column in columns])
     newest = decided.order_by(*scope, "-pk").distinct(*scope).select_related("approved_by", "ended_by")
-    latest = {(it.profile_id, it.region_id, it.release_id): it for it in newest}
+    latest = {(approval.profile_id, approval.region_id, approval.release_id): approval for approval in newest}
     rows = []
-    for profile in sorted(Profile.objects.order_by("name"), key=lambda it: it.pk != workload_class.profile_id):
+    for profile in sorted(Profile.objects.order_by("name"), key=lambda other: other.pk != workload_class.profile_id):
         is_own = profile.pk == workload_class.profile_id
-        found = [
+        row_cells = [
             MatrixCell(
-                it, latest.get((profile.pk, it.region.pk, it.release.pk)), is_own and it.state == ReleaseState.ACTIVE
+                column,
+                latest.get((profile.pk, column.region.pk, column.release.pk)),
+                is_own and column.state == ReleaseState.ACTIVE,
             )
-            for it in columns
+            for column in columns
         ]
-        rows.append((profile, found))
-    return ApprovalMatrix(title, workload_class, columns, rows, permissions.can_approve(user, workload_class), back)
+        rows.append((profile, row_cells))
+    return ApprovalMatrix(title, workload_class, columns, rows, permissions.can_approve(user, workload_class), next_url)

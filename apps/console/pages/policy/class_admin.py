@@ -1,3 +1,5 @@
+"""Pages for classes and isolation policies."""
+
 from collections.abc import Iterator
 
 from django import forms as fields
@@ -114,8 +116,8 @@ class WorkloadClassAdmin(EntryAdmin):
         "objectives.success_rate": "The share of its jobs that should succeed. 0.99 is 99%.",
         "objectives.p95_s": "The time within which 95% of its jobs should end.",
         **{
-            f"tolerances.{it}": "A release that is worse by more is blocked. 0.1 is 10%."
-            for it in ("throughput", "p95", "memory")
+            f"tolerances.{measure}": "A release that is worse by more is blocked. 0.1 is 10%."
+            for measure in ("throughput", "p95", "memory")
         },
     }
     list_display = ["name", "status", "owner", "isolation", "profile", "its_routes", "weight", "queue"]
@@ -134,7 +136,7 @@ class WorkloadClassAdmin(EntryAdmin):
 
     @admin.display(description="Routes")
     def its_routes(self, workload_class: WorkloadClass) -> str:
-        return cells.links(it.route for it in workload_class.class_routes.all())
+        return cells.links(class_route.route for class_route in workload_class.class_routes.all())
 
     @admin.display(description="Queue bounds")
     def queue(self, workload_class: WorkloadClass) -> str:
@@ -153,10 +155,12 @@ class WorkloadClassAdmin(EntryAdmin):
         yield from rest
 
     def _get_capacity_sections(self, workload_class: WorkloadClass) -> Iterator[Section]:
-        stored, asked, measured = get_admin(Limit), get_admin(LimitRequest), get_admin(Measurement)
+        stored, request_admin, measurement_admin = get_admin(Limit), get_admin(LimitRequest), get_admin(Measurement)
         in_use = stored.get_rows().filter(limit_admin.IN_USE, workload_class=workload_class)
         in_force = list(
-            in_use.select_related(*(f"request__measurement__{it}" for it in gate.STALENESS_RELATIONS)).order_by("id")
+            in_use.select_related(
+                *(f"request__measurement__{relation}" for relation in gate.STALENESS_RELATIONS)
+            ).order_by("id")
         )
         for limit in in_force:
             yield from limit_admin.refresh_staleness(limit)
@@ -164,12 +168,14 @@ class WorkloadClassAdmin(EntryAdmin):
         if in_force:
             table.buttons = [Button("All its limits", cells.filtered_url(Limit, {"class": workload_class}))]
         yield table
-        waiting = asked.get_rows().filter(measurement__workload_class=workload_class, state=RequestState.PENDING)
+        waiting = request_admin.get_rows().filter(
+            measurement__workload_class=workload_class, state=RequestState.PENDING
+        )
         if rows := waiting.order_by("id"):
-            yield asked.build_table("Requests that wait", rows, without=["for_class", "decided"])
-        latest = measured.get_rows().filter(workload_class=workload_class).order_by("-id")[:_MAX_MEASUREMENTS]
+            yield request_admin.build_table("Requests that wait", rows, without=["for_class", "decided"])
+        latest = measurement_admin.get_rows().filter(workload_class=workload_class).order_by("-id")[:_MAX_MEASUREMENTS]
         empty = "It has not been measured. Its owner or an operator can measure it."
-        table = measured.build_table("Latest measurements", latest, empty=empty, without=["workload_class"])
+        table = measurement_admin.build_table("Latest measurements", latest, empty=empty, without=["workload_class"])
         if len(table.rows) == _MAX_MEASUREMENTS:
             table.buttons = [Button("All its measurements", cells.filtered_url(Measurement, {"class": workload_class}))]
         yield table
@@ -209,7 +215,7 @@ class WorkloadClassAdmin(EntryAdmin):
         ]
 
     def register_function(self, request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
-        """For an operator, who may change this one field of any class."""
+        """Set the class's Python function. An operator may change this one field of any class."""
         permissions.require(
             permissions.can_operate(get_user(request)), "Only an operator or an admin registers Python."
         )

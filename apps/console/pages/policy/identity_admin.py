@@ -1,4 +1,4 @@
-"""Identities. Sessions and secrets go in through these pages, and never come out."""
+"""Identity pages. Sessions and secrets can be set here, but are never shown."""
 
 from collections.abc import Iterator
 
@@ -74,7 +74,7 @@ class IdentityAdmin(EntryAdmin):
 
     @admin.display(description="Sessions")
     def stored(self, identity: Identity) -> str:
-        return cells.joined((cells.state(SessionState(it.state)) for it in vars(identity)["kept"]), " ")
+        return cells.joined((cells.state(SessionState(session.state)) for session in vars(identity)["kept"]), " ")
 
     def get_sections(self, user: User, identity: Identity) -> Iterator[Section]:
         status, manages = identity_status.get_status(identity), self.kind.can_change(user, identity)
@@ -103,9 +103,11 @@ class IdentityAdmin(EntryAdmin):
             return cells.anchor(cells.object_url(identity, view, part), text) if manages else ""
 
         sessions = []
-        for it in status.sessions:
-            stored = [cells.link(it.profile), cells.link(it.region), cells.state(SessionState(it.state))]
-            sessions.append(Row(it.pk, [*stored, cells.timestamp(it.saved_at), offer("Forget", "forget", it.pk)]))
+        for session in status.sessions:
+            stored = [cells.link(session.profile), cells.link(session.region), cells.state(SessionState(session.state))]
+            sessions.append(
+                Row(session.pk, [*stored, cells.timestamp(session.saved_at), offer("Forget", "forget", session.pk)])
+            )
         yield Table(
             "Sessions",
             ["Profile", "Region", "State", "Saved", ""],
@@ -117,8 +119,11 @@ class IdentityAdmin(EntryAdmin):
             "Secrets",
             ["Name", "Set", ""],
             [
-                Row(it.pk, [it.key, cells.timestamp(it.set_at), offer("Delete", "delete_secret", it.key)])
-                for it in status.secrets
+                Row(
+                    secret.pk,
+                    [secret.key, cells.timestamp(secret.set_at), offer("Delete", "delete_secret", secret.key)],
+                )
+                for secret in status.secrets
             ],
             "None yet. A step can fill in a secret by its name.",
             [Button("Set a secret", cells.object_url(identity, "set_secret"))] if manages else [],
@@ -151,10 +156,14 @@ class IdentityAdmin(EntryAdmin):
 
         def store(form: SessionForm) -> HttpResponse:
             data = form.cleaned_data.pop("file").read(credentials.MAX_SESSION_BYTES + 1)
-            done = credentials.import_session(get_user(request), identity, data, **form.cleaned_data)
-            kept = f"Cookies kept: {done.cookies}. Origins with storage: {done.origins}."
-            sections: list[Section] = [Banner(f"Imported as {done.profile} in {done.region}", kept, Colour.SUCCESS)]
-            if rows := [Row(at, [it.name, cells.wrapped(it.reason)]) for at, it in enumerate(done.dropped)]:
+            imported = credentials.import_session(get_user(request), identity, data, **form.cleaned_data)
+            kept = f"Cookies kept: {imported.cookies}. Origins with storage: {imported.origins}."
+            sections: list[Section] = [
+                Banner(f"Imported as {imported.profile} in {imported.region}", kept, Colour.SUCCESS)
+            ]
+            if rows := [
+                Row(index, [cookie.name, cells.wrapped(cookie.reason)]) for index, cookie in enumerate(imported.dropped)
+            ]:
                 sections.append(Table("Dropped, as a browser would", ["Name", "Why"], rows))
             buttons = [Button("Done", cells.object_url(identity), style="primary")]
             return render(request, "detail", "Imported", crumbs=crumbs, sections=sections, buttons=buttons)

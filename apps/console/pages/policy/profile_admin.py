@@ -1,4 +1,4 @@
-"""Profiles, and their approvals."""
+"""Pages for profiles and profile approvals."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,7 +25,7 @@ from apps.policies.models import ClassRoute, Profile, ProfileApproval, Region, R
 
 
 def _can_approve_any(user: User) -> bool:
-    # Whoever may approve for a class of someone else's may do so for all, so one class of each sort decides it.
+    # A user who may approve for someone else's class may approve for all, so checking one class is enough.
     classes = WorkloadClass.objects.only("owner")
     sample = classes.filter(owner=user).first() or classes.first()
     return sample is not None and permissions.can_approve(user, sample)
@@ -57,7 +57,9 @@ class ProfileAdmin(EntryAdmin):
         return f"{profile.width} by {profile.height}"
 
     def approved_for(self, profile: Profile) -> str:
-        return cells.wrapped(cells.links(dict.fromkeys(it.workload_class for it in vars(profile)["in_force"])))
+        return cells.wrapped(
+            cells.links(dict.fromkeys(approval.workload_class for approval in vars(profile)["in_force"]))
+        )
 
     def get_related_sections(self, user: User, profile: Profile) -> Iterator[Section]:
         page = get_admin(ProfileApproval)
@@ -88,11 +90,13 @@ class ApprovalForm(forms.ConsoleForm):
     reason = forms.reason_field()
 
 
-def _get_initial_release(linked: Mapping[str, Any]) -> Release | None:
-    """The active one of the class that the link names: in the region that it names, or else in the class's first."""
-    routes = ClassRoute.objects.filter(workload_class__name=linked.get("workload_class", "").replace("\0", ""))
-    found = list(routes.select_related("region").order_by("position"))
-    route = next((it for it in found if it.region.name == linked.get("region")), next(iter(found), None))
+def _get_initial_release(query: Mapping[str, Any]) -> Release | None:
+    """Return the active release of the class in the query, in the query's region or else in the class's first."""
+    routes = ClassRoute.objects.filter(workload_class__name=query.get("workload_class", "").replace("\0", ""))
+    class_routes = list(routes.select_related("region").order_by("position"))
+    route = next(
+        (line for line in class_routes if line.region.name == query.get("region")), next(iter(class_routes), None)
+    )
     return Release.objects.active_for(route.workload_class_id, route.region) if route else Release.objects.default()
 
 
@@ -139,10 +143,10 @@ class ProfileApprovalAdmin(ConsoleAdmin):
         )
 
     def list_view(self, request: HttpRequest) -> HttpResponse:
-        """The matrix of one class: the one that is named, or else the reader's own."""
+        """Show the approval matrix of the class in the query, or else of one that the user owns."""
         user, name = get_user(request), request.GET.get("class")
         classes = list(WorkloadClass.objects.select_related("owner").defer("representative").order_by("name"))
-        chosen = min(classes, key=lambda it: (it.name != name, it.owner != user))
+        chosen = min(classes, key=lambda row: (row.name != name, row.owner != user))
         back = cells.filtered_url(ProfileApproval, {"class": chosen})
         return render(
             request,

@@ -1,3 +1,5 @@
+"""Pages for regions and routes, with each route's recent outcomes."""
+
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -36,7 +38,7 @@ def _format_connect_time(stats: RouteStats) -> str:
 
 
 def _clamp_window(route: Route, window: timedelta) -> timedelta:
-    """The window, or as much of it as holds `_MOST_ATTEMPTS`: a busy route's day is too many rows for a page."""
+    """Shorten a window to the latest `_MAX_ATTEMPTS` attempts, because a busy route's day is too many rows to read."""
     reach: timedelta | None = vars(route)["reach"]
     return min(window, reach) if reach else window
 
@@ -85,7 +87,7 @@ class RouteAdmin(EntryAdmin):
     list_filter = [name_filter("region", Region)]
     empty_message = "A route is a region's way out. An admin can add one."
     watches = "route clock"
-    """Its figures read thousands of attempts, which is too much to do after every job."""
+    """Not `job`: the statistics read thousands of attempts, which is too slow to repeat after every job."""
 
     def _format_value(self, path: str, value: Any) -> str:
         return _UNSET_LABELS[path] if path in _UNSET_LABELS and not value else super()._format_value(path, value)
@@ -98,10 +100,10 @@ class RouteAdmin(EntryAdmin):
 
     def prepare_rows(self, routes: Sequence[Route]) -> None:
         hour = route_stats.WINDOWS["hour"]
-        for span in {_clamp_window(it, hour) for it in routes}:
-            alike = [it for it in routes if _clamp_window(it, hour) == span]
-            stats = route_stats.get_by_route(span, alike)
-            for route in alike:
+        for span in {_clamp_window(route, hour) for route in routes}:
+            same_span = [route for route in routes if _clamp_window(route, hour) == span]
+            stats = route_stats.get_by_route(span, same_span)
+            for route in same_span:
                 vars(route).update(stats=stats[route.pk], part=_clamped_note(span, hour))
 
     def way_out(self, route: Route) -> str:
@@ -125,8 +127,13 @@ class RouteAdmin(EntryAdmin):
         headings = ["Last", "Attempts", "Succeeded", "Errors", "Connections", "Failed", "Denied", "Mean connect time"]
         rows = []
         for name, window in route_stats.WINDOWS.items():
-            it = route_stats.get_by_route(span := _clamp_window(route, window), [route])[route.pk]
-            attempts = [it.attempts, it.succeeded, cells.pairs(it.errors.items()) or cells.NOTHING]
-            connections = [it.connections, it.connections_failed, it.connections_denied, _format_connect_time(it)]
+            stats = route_stats.get_by_route(span := _clamp_window(route, window), [route])[route.pk]
+            attempts = [stats.attempts, stats.succeeded, cells.pairs(stats.errors.items()) or cells.NOTHING]
+            connections = [
+                stats.connections,
+                stats.connections_failed,
+                stats.connections_denied,
+                _format_connect_time(stats),
+            ]
             rows.append(Row(name, [cells.with_note(name, _clamped_note(span, window)), *attempts, *connections]))
         yield Table("Outcomes", headings, rows)

@@ -1,4 +1,4 @@
-"""Canaries, with their live figures beside the active release's."""
+"""Canary pages, with the canary's live metrics beside those of the active release."""
 
 from collections.abc import Iterator
 
@@ -27,7 +27,10 @@ def _traffic_column(traffic: Traffic) -> list[object]:
     failed = cells.with_note(
         traffic.failed, f"({format_percent(traffic.failed / traffic.jobs)})" if traffic.jobs else ""
     )
-    times = (cells.NOTHING if it is None else cells.format_duration(it) for it in (traffic.p50_s, traffic.p95_s))
+    times = (
+        cells.NOTHING if seconds is None else cells.format_duration(seconds)
+        for seconds in (traffic.p50_s, traffic.p95_s)
+    )
     return [traffic.jobs, failed, *times]
 
 
@@ -46,8 +49,9 @@ def _figures_table(canary: Canary, figures: LiveFigures) -> Table:
     )
     headings = ["", f"Baseline: {canary.baseline}", f"Canary: {canary.release}", "Rollback threshold"]
     title = "Live figures" if canary.state == CanaryState.RUNNING else "Figures when it ended"
-    footer = f"Of each release's latest {canary_metrics.WINDOW_JOBS} jobs. It is rolled back only for more than chance explains."
-    return Table(title, headings, [Row(it[0], it) for it in lines], footer=footer)
+    window = canary_metrics.WINDOW_JOBS
+    footer = f"Of each release's latest {window} jobs. It is rolled back only for more than chance explains."
+    return Table(title, headings, [Row(line[0], line) for line in lines], footer=footer)
 
 
 def _status_banner(canary: Canary, figures: LiveFigures) -> Banner:

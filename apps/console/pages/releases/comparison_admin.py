@@ -1,4 +1,4 @@
-"""Comparisons, and the forms that cancel one and accept its regression."""
+"""Comparison pages, and the forms that cancel a comparison and accept its regression."""
 
 from collections.abc import Iterator
 
@@ -43,19 +43,19 @@ def _measure_label(measure: str) -> str:
 
 def _figures_table(findings: Findings, *, has_ended: bool) -> Table:
     rows = []
-    for it in findings.figures:
-        verdict = ComparisonState(it.verdict)
-        shown = [
-            cells.with_note(_measure_label(it.name), f"({it.unit})"),
-            format_number(it.baseline),
-            format_number(it.candidate),
-            interval_chart.format_change(it.worse_by),
-            interval_chart.format_interval(it.low, it.high),
-            format_number(it.tolerated),
-            interval_chart.render_interval(it),
+    for figure in findings.figures:
+        verdict = ComparisonState(figure.verdict)
+        values = [
+            cells.with_note(_measure_label(figure.name), f"({figure.unit})"),
+            format_number(figure.baseline),
+            format_number(figure.candidate),
+            interval_chart.format_change(figure.worse_by),
+            interval_chart.format_interval(figure.low, figure.high),
+            format_number(figure.tolerated),
+            interval_chart.render_interval(figure),
             cells.state(verdict) if has_ended or verdict in _VERDICTS else cells.label("Not clear yet"),
         ]
-        rows.append(Row(it.name, shown))
+        rows.append(Row(figure.name, values))
     headings = ["Figure", "Baseline", "Candidate", "Change", "Interval", "Tolerated", "Against the tolerance", ""]
     empty = "It ended before it had figures." if has_ended else "The figures appear after the first few rounds."
     footer = (
@@ -66,16 +66,16 @@ def _figures_table(findings: Findings, *, has_ended: bool) -> Table:
 
 
 def build_summary_table(comparison: Comparison, *, is_folded: bool) -> Table:
-    """For the page of its release, below the checklist that it counts in. One that has passed is folded."""
+    """Return a comparison's results for its release's page. The table is collapsed if the comparison passed."""
     findings, state = comparison.findings, ComparisonState(comparison.state)
     table = _figures_table(findings, has_ended=comparison.has_ended)
     if findings.output is not None:
-        aspects = ", ".join(dict.fromkeys(it.aspect for it in findings.output if it.differs))
+        aspects = ", ".join(dict.fromkeys(difference.aspect for difference in findings.output if difference.differs))
         verdict = cells.label("Differs", Colour.DANGER) if aspects else cells.label("No fault seen", Colour.SUCCESS)
-        shown = cells.link(comparison, f"See the {aspects} side by side") if aspects else cells.NOTHING
+        link = cells.link(comparison, f"See the {aspects} side by side") if aspects else cells.NOTHING
         table.rows = [
             *table.rows,
-            Row("output", ["Output", *[cells.NOTHING] * (len(table.headings) - 3), shown, verdict]),
+            Row("output", ["Output", *[cells.NOTHING] * (len(table.headings) - 3), link, verdict]),
         ]
     table.title = f"{comparison}, of {get_place(comparison)}: {state.label.lower()}"
     table.is_folded = is_folded or state == ComparisonState.PASS
@@ -84,10 +84,23 @@ def build_summary_table(comparison: Comparison, *, is_folded: bool) -> Table:
 
 def _rounds_table(findings: Findings, *, has_ended: bool) -> Table:
     rows = [
-        Row(at, [at, capfirst(it.side), it.step.completed, *(format_number(one.read(it)) for one in verdicts.METRICS)])
-        for at, it in enumerate(findings.blocks, 1)
+        Row(
+            position,
+            [
+                position,
+                capfirst(block.side),
+                block.step.completed,
+                *(format_number(measure.read(block)) for measure in verdicts.METRICS),
+            ],
+        )
+        for position, block in enumerate(findings.blocks, 1)
     ]
-    headings = ["Round", "Side", "Jobs", *(f"{_measure_label(it.name)} ({it.unit})" for it in verdicts.METRICS)]
+    headings = [
+        "Round",
+        "Side",
+        "Jobs",
+        *(f"{_measure_label(measure.name)} ({measure.unit})" for measure in verdicts.METRICS),
+    ]
     return Table("Rounds of runs", headings, rows[::-1], "No round has finished.", is_folded=has_ended)
 
 
@@ -133,7 +146,11 @@ class ComparisonAdmin(RolloutAdmin):
         )
         figures = _figures_table(findings, has_ended=comparison.has_ended)
         outputs = comparison_outputs.get_sections(user, comparison, findings.output)
-        yield from (*outputs, figures) if any(it.differs for it in findings.output or ()) else (figures, *outputs)
+        yield from (
+            (*outputs, figures)
+            if any(difference.differs for difference in findings.output or ())
+            else (figures, *outputs)
+        )
         yield _rounds_table(findings, has_ended=comparison.has_ended)
 
     def _banners(self, comparison: Comparison) -> Iterator[Banner]:
@@ -155,8 +172,8 @@ class ComparisonAdmin(RolloutAdmin):
         if not comparison.has_ended and comparison_services.can_cancel(user, comparison):
             yield Button("Cancel comparison", cells.object_url(comparison, "cancel"), style="danger")
         is_open = comparison.state == ComparisonState.BLOCKED and not _get_acceptance(comparison)
-        is_theirs = is_open and user == comparison.workload_class.owner
-        if is_theirs and gate.get_candidate_limit(comparison) and not gate.get_stale_reasons(comparison):
+        is_owner = is_open and user == comparison.workload_class.owner
+        if is_owner and gate.get_candidate_limit(comparison) and not gate.get_stale_reasons(comparison):
             yield Button("Accept the regression", cells.object_url(comparison, "accept"), style="danger")
         style = "primary" if comparison.has_ended else ""
         yield Button("The release's next step", cells.object_url(comparison.release), style=style)

@@ -1,4 +1,4 @@
-"""What a comparison's jobs gave. Files and their names are content."""
+"""The outputs of a comparison's jobs, side by side. Files and their names are shown only to the owner and admins."""
 
 import json
 from collections import defaultdict
@@ -22,10 +22,10 @@ from apps.rollouts.output_diff import Difference
 _MAX_ROWS = 100
 
 
-def get_sections(user: User, comparison: Comparison, found: list[Difference] | None) -> Iterator[Section]:
+def get_sections(user: User, comparison: Comparison, differences: list[Difference] | None) -> Iterator[Section]:
     can_see = output_samples.can_view_outputs(user, comparison)
-    yield _differences_table(comparison, found, can_see=can_see)
-    if not found:
+    yield _differences_table(comparison, differences, can_see=can_see)
+    if not differences:
         return
     if not can_see:
         yield Banner("The outputs are hidden", "They and their names are for the class's owner and admins.")
@@ -35,11 +35,11 @@ def get_sections(user: User, comparison: Comparison, found: list[Difference] | N
         by_name[row.name][row.side] = row
     if not by_name:
         yield Banner("The outputs are no longer kept", "They go with the class's other artifacts.")
-    differing = {it.name for it in found if it.differs}
-    for name, rows in sorted(by_name.items(), key=lambda it: (it[0] not in differing, not it[0])):
+    differing = {difference.name for difference in differences if difference.differs}
+    for name, rows in sorted(by_name.items(), key=lambda item: (item[0] not in differing, not item[0])):
         titles = {Side.BASELINE: f"Baseline: {comparison.baseline}", Side.CANDIDATE: f"Candidate: {comparison.release}"}
         panes = [_build_pane(comparison, title, rows.get(side)) for side, title in titles.items()]
-        if not name and all(it.text == "{}" for it in panes):
+        if not name and all(pane.text == "{}" for pane in panes):
             continue
         if marked := rows.get(output_samples.MARKED_SIDE):
             panes.append(_build_pane(comparison, "Where they differ", marked))
@@ -48,17 +48,26 @@ def get_sections(user: User, comparison: Comparison, found: list[Difference] | N
         )
 
 
-def _differences_table(comparison: Comparison, found: list[Difference] | None, *, can_see: bool) -> Table:
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(it.name for it in found or ()), 1)}
+def _differences_table(comparison: Comparison, differences: list[Difference] | None, *, can_see: bool) -> Table:
+    numbers = {
+        name: number
+        for number, name in enumerate(dict.fromkeys(difference.name for difference in differences or ()), 1)
+    }
     rows = []
-    for key, it in enumerate(sorted(found or (), key=lambda it: not it.differs)[:_MAX_ROWS]):
-        name = it.name if can_see else f"Output {numbers[it.name]}"
-        result = cells.label("Differs", Colour.DANGER) if it.differs else cells.label("No fault seen", Colour.SUCCESS)
-        rows.append(Row(key, [name, it.aspect, result, cells.wrapped(it.summary)]))
+    for key, difference in enumerate(sorted(differences or (), key=lambda other: not other.differs)[:_MAX_ROWS]):
+        name = difference.name if can_see else f"Output {numbers[difference.name]}"
+        result = (
+            cells.label("Differs", Colour.DANGER)
+            if difference.differs
+            else cells.label("No fault seen", Colour.SUCCESS)
+        )
+        rows.append(Row(key, [name, difference.aspect, result, cells.wrapped(difference.summary)]))
     waiting = "There were too few outputs to compare." if comparison.has_ended else "It is still gathering outputs."
-    empty = waiting if found is None else "The jobs gave nothing to compare."
+    empty = waiting if differences is None else "The jobs gave nothing to compare."
     footer = (
-        f"The first {_MAX_ROWS} of {len(found)}, with those that differ first." if found and found[_MAX_ROWS:] else ""
+        f"The first {_MAX_ROWS} of {len(differences)}, with those that differ first."
+        if differences and differences[_MAX_ROWS:]
+        else ""
     )
     return Table("Output", ["Output", "Aspect", "Result", ""], rows, empty, footer=footer)
 

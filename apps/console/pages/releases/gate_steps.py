@@ -1,4 +1,4 @@
-"""The gate's checklist for one class and region, as steps with a way to take each."""
+"""A release's gate for one class and region, as a table of steps with the actions that complete each."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ def _build_empty_message(text: str) -> str:
 
 
 lazy_empty_message = lazy(_build_empty_message, SafeString)
-"""For an empty list. Lazy, since no address is known while the pages are being defined."""
+"""The message for an empty list. It is lazy because URLs cannot be reversed while the admins are being defined."""
 
 
 class StepAction(NamedTuple):
@@ -59,7 +59,7 @@ class StepAction(NamedTuple):
     url: str
     is_allowed: bool = True
     who: str = ""
-    """Who can take it, for those who cannot."""
+    """Who may take the action. Shown to a user who may not."""
 
     def render(self, *, is_next: bool = False) -> str:
         if not self.is_allowed:
@@ -77,9 +77,9 @@ class GateStep:
 
 
 def with_evidence_links(message: str, rests_on: Mapping[str, int]) -> str:
-    """With links to what it rests on."""
+    """Return a message followed by links to its evidence."""
     cited = [(_EVIDENCE_MODELS[kind], pk) for kind, pk in rests_on.items() if kind in _EVIDENCE_MODELS]
-    links = [cells.anchor(cells.url(it, "change", pk), f"{it._meta.verbose_name} {pk}") for it, pk in cited]
+    links = [cells.anchor(cells.url(model, "change", pk), f"{model._meta.verbose_name} {pk}") for model, pk in cited]
     return cells.joined(
         [message, *([cells.with_note("", cells.joined(["See", cells.joined(links)], " "))] * bool(links))], " "
     )
@@ -96,21 +96,21 @@ class GateSteps:
         )
         self._running = next_step.get_running_trials(checklist)
         self._next = next_step.recommend(checklist, self._running)
-        self._step_by_item = {it: self._build_step(it) for it in checklist.items}
+        self._step_by_item = {item: self._build_step(item) for item in checklist.items}
         last = self._build_final_steps()
         self.steps = [*self._step_by_item.values(), *last.values()]
         self.next = self._step_by_item[self._next.item] if self._next.item else last.get(self._next.action)
-        """None for a release that the class has left."""
+        """None for a release that the class no longer uses."""
 
     def get_comparison_ids(self) -> list[int]:
-        """The ids of those that its checklist rests on, or waits for."""
-        items = (it for it in self._checklist.items if it.need == "comparison")
-        found = (self._running[it].pk if it in self._running else it.rests_on.get("comparison") for it in items)
-        return [it for it in found if it]
+        """Return the ids of the comparisons that the checklist relies on or waits for."""
+        items = (item for item in self._checklist.items if item.need == "comparison")
+        ids = (self._running[item].pk if item in self._running else item.rests_on.get("comparison") for item in items)
+        return [pk for pk in ids if pk]
 
     @property
     def is_blocked(self) -> bool:
-        return any(it.status == Status.BLOCKED for it in self._checklist.unmet)
+        return any(item.status == Status.BLOCKED for item in self._checklist.unmet)
 
     def gate_summary(self) -> str:
         items, unmet = self._checklist.items, self._checklist.unmet
@@ -131,7 +131,7 @@ class GateSteps:
     def _get_next_action(self) -> StepAction | None:
         if self.next is None:
             return None
-        # A regression's first offer is only to look at it.
+        # The first action of a regression only links to the comparison.
         offers = (
             self.next.actions[1:]
             if self._next.regression and self._next.regression == self._next.item
@@ -140,19 +140,26 @@ class GateSteps:
         return next(iter(offers), None)
 
     def build_table(self, *, is_folded: bool) -> Table:
-        shapes = {it.shape for it in self.steps if it.shape}
+        shapes = {step.shape for step in self.steps if step.shape}
         regression = self._next.regression
-        put_forward, rows = self._step_by_item[regression].actions[0] if regression else self._get_next_action(), []
+        primary_action, rows = self._step_by_item[regression].actions[0] if regression else self._get_next_action(), []
         for step in self.steps:
             is_next = step is self.next
             name = cells.joined(
                 [cells.strong(step.name), cells.label("Next, if you accept it" if regression else "Next", Colour.INFO)],
                 " ",
             )
-            says = cells.stacked([step.message, cells.with_note("", step.shape)]) if len(shapes) > 1 else step.message
-            offers = [it.render(is_next=it is put_forward) for it in step.actions]
-            shown = [name if is_next else step.name, step.status, cells.wrapped(says), offers and cells.stacked(offers)]
-            rows.append(Row(f"{step.name} {step.shape}", [it or "" for it in shown]))
+            message = (
+                cells.stacked([step.message, cells.with_note("", step.shape)]) if len(shapes) > 1 else step.message
+            )
+            actions = [action.render(is_next=action is primary_action) for action in step.actions]
+            values = [
+                name if is_next else step.name,
+                step.status,
+                cells.wrapped(message),
+                actions and cells.stacked(actions),
+            ]
+            rows.append(Row(f"{step.name} {step.shape}", [value or "" for value in values]))
         title = f"The gate for {self._place}, from {self._checklist.baseline}"
         footer = f"On hosts with {shapes.pop()}." if len(shapes) == 1 else ""
         return Table(title, ["Step", "State", "", ""], rows, footer=footer, is_folded=is_folded)
@@ -165,15 +172,15 @@ class GateSteps:
         if running := self._running.get(item):
             watch = StepAction(f"Watch {str(running).lower()}", cells.object_url(running))
             return GateStep(name, cells.label("Under way", Colour.INFO), running.progress, [watch], shape=item.shape)
-        offers = [self._build_action(item, it) for it in item.fixes]
+        actions = [self._build_action(item, fix) for fix in item.fixes]
         if item.need == "comparison" and item.status == Status.BLOCKED:
-            offers.insert(
+            actions.insert(
                 0, StepAction("See what is worse", cells.url(Comparison, "change", item.rests_on["comparison"]))
             )
         if item.need == "canary":
-            offers = self._canary_actions()[::-1]
+            actions = self._canary_actions()[::-1]
         return GateStep(
-            name, cells.state(item.status), with_evidence_links(item.message, item.rests_on), offers, item.shape
+            name, cells.state(item.status), with_evidence_links(item.message, item.rests_on), actions, item.shape
         )
 
     def _build_action(self, item: Item, fix: Fix) -> StepAction:
@@ -190,7 +197,7 @@ class GateSteps:
                     return StepAction(text, "", False, "once its limit is approved")
                 return StepAction(text, cells.object_url(comparison, "accept"), is_owner, "its owner")
             case Fix.MEASURE:
-                host = next(it for it in self._checklist.hosts if it.shape == item.shape)
+                host = next(candidate for candidate in self._checklist.hosts if candidate.shape == item.shape)
                 url = cells.with_query(
                     cells.object_url(self._class, "measure"), {"release": self._release, "host": host}
                 )
@@ -209,12 +216,12 @@ class GateSteps:
 
     def _build_final_steps(self) -> dict[NextAction, GateStep]:
         is_open, steps = not self._checklist.unmet, {}
-        if not any(it.need == "canary" for it in self._checklist.items):
+        if not any(item.need == "canary" for item in self._checklist.items):
             steps[NextAction.START_CANARY] = self._build_canary_step(is_open=is_open)
         if is_open:
             promote = StepAction("Promote", self._form_url("promote"), self._can_review, _WHO_CAN_REVIEW)
-            says = "The gate is open. Whoever promotes is recorded as the reviewer."
-            steps[NextAction.PROMOTE] = GateStep("Promote", cells.label("Ready", Colour.INFO), says, [promote])
+            message = "The gate is open. Whoever promotes is recorded as the reviewer."
+            steps[NextAction.PROMOTE] = GateStep("Promote", cells.label("Ready", Colour.INFO), message, [promote])
         else:
             steps[NextAction.PROMOTE] = GateStep(
                 "Promote", cells.label("Later"), "The gate is shut until the steps above are met."
@@ -231,20 +238,23 @@ class GateSteps:
 
     def _build_canary_step(self, *, is_open: bool) -> GateStep:
         if canary := self._checklist.canary:
-            says = f"{canary} runs live jobs beside “{canary.baseline}”, and has not crossed its threshold."
-            return GateStep("Canary", cells.state(CanaryState.RUNNING), says, self._canary_actions())
-        # The one that runs is the newest, so one query finds either.
-        ours = Q(state=CanaryState.RUNNING) | Q(release=self._release)
-        last = Canary.objects.filter(ours, **self._place.lookup).select_related("release").order_by("pk").last()
+            message = f"{canary} runs live jobs beside “{canary.baseline}”, and has not crossed its threshold."
+            return GateStep("Canary", cells.state(CanaryState.RUNNING), message, self._canary_actions())
+        # A running canary is always the newest, so one query finds either.
+        relevant = Q(state=CanaryState.RUNNING) | Q(release=self._release)
+        last = Canary.objects.filter(relevant, **self._place.lookup).select_related("release").order_by("pk").last()
         if last and last.state == CanaryState.RUNNING:
-            says = f"{last} is running, of “{last.release}”, and a class has one at a time."
+            message = f"{last} is running, of “{last.release}”, and a class has one at a time."
             return GateStep(
-                "Canary", cells.label("Later"), says, [StepAction(f"See {str(last).lower()}", cells.object_url(last))]
+                "Canary",
+                cells.label("Later"),
+                message,
+                [StepAction(f"See {str(last).lower()}", cells.object_url(last))],
             )
-        says = "A few groups run live jobs first. The gate does not demand it."
+        message = "A few groups run live jobs first. The gate does not demand it."
         if last:
-            says = with_evidence_links(f"The last one has ended. {last.why}", {"canary": last.pk})
+            message = with_evidence_links(f"The last one has ended. {last.why}", {"canary": last.pk})
         if not is_open:
-            return GateStep("Canary", cells.label("Later"), says)
+            return GateStep("Canary", cells.label("Later"), message)
         start = StepAction("Start a canary", self._form_url("canary"), self._can_review, _WHO_CAN_REVIEW)
-        return GateStep("Canary", cells.label("Ready", Colour.INFO), says, [start])
+        return GateStep("Canary", cells.label("Ready", Colour.INFO), message, [start])

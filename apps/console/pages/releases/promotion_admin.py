@@ -1,4 +1,4 @@
-"""The record of each change of a class's release."""
+"""Promotion pages: the record of each change of a class's active release."""
 
 from collections.abc import Iterator
 
@@ -20,13 +20,17 @@ from apps.rollouts.promotion import services as promotion_services
 
 
 def _evidence_table(promotion: Promotion) -> Table:
-    items = sorted(promotion.evidence, key=lambda it: list(STEP_LABELS).index(it["need"]))
+    items = sorted(promotion.evidence, key=lambda item: list(STEP_LABELS).index(item["need"]))
     rows = [
         Row(
             key,
-            [STEP_LABELS[it["need"]], cells.wrapped(with_evidence_links(it["message"], it["rests_on"])), it["shape"]],
+            [
+                STEP_LABELS[item["need"]],
+                cells.wrapped(with_evidence_links(item["message"], item["rests_on"])),
+                item["shape"],
+            ],
         )
-        for key, it in enumerate(items)
+        for key, item in enumerate(items)
     ]
     return Table("Evidence, as it was", ["Step", "", "Host shape"], rows, "A rollback needs none.")
 
@@ -34,10 +38,13 @@ def _evidence_table(promotion: Promotion) -> Table:
 def _limits_table(promotion: Promotion) -> Table:
     rows = [
         Row(
-            it["id"],
-            [cells.anchor(cells.url(Limit, "change", it["id"]), limit_admin.describe_limit(it)), it["shape"] or "any"],
+            limit["id"],
+            [
+                cells.anchor(cells.url(Limit, "change", limit["id"]), limit_admin.describe_limit(limit)),
+                limit["shape"] or "any",
+            ],
         )
-        for it in promotion.limits
+        for limit in promotion.limits
     ]
     empty = "None was approved, so each host's provisional one applied."
     return Table("Limits that came into force", ["Limit", "Host shape"], rows, empty)

@@ -1,4 +1,4 @@
-"""A release's page, which takes a person through the gate, and what other pages say of releases."""
+"""Release pages, which guide a user through the gate, and the sections about releases on other pages."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -52,7 +52,7 @@ def _add_command(release: Release) -> str:
 def _rollout_banner(release: Release) -> Banner:
     next_step = cells.link(release, "See its next step.")
     if blocking := gate.get_blocking_comparisons(release):
-        classes = ", ".join(dict.fromkeys(it.workload_class.name for it in blocking))
+        classes = ", ".join(dict.fromkeys(comparison.workload_class.name for comparison in blocking))
         text = cells.joined([cells.links(blocking), " found a regression. ", next_step], "")
         return Banner(f"Release “{release}” is blocked for {classes}", text, Colour.WARNING)
     what, text = _ROLLOUT_MESSAGES[ReleaseState(release.state)]
@@ -60,27 +60,33 @@ def _rollout_banner(release: Release) -> Banner:
 
 
 def rollout_sections() -> Iterator[Section]:
-    """For the overview."""
+    """Yield the overview's sections about releases, comparisons and canaries in progress."""
     default = Release.objects.filter(is_default=True).values("pk")
     for release in Release.objects.filter(state__in=_ROLLOUT_MESSAGES, pk__gt=Subquery(default)).order_by("-pk")[
         :_MAX_ROWS
     ]:
         yield _rollout_banner(release)
     for title, page in (("Comparisons under way", get_admin(Comparison)), ("Running canaries", get_admin(Canary))):
-        # There is seldom any, and only to build the list's query would be a tenth of the overview's cost.
+        # Usually none is running, and just building the list's queryset would cost a tenth of the overview's time.
         if ids := list(page.model._default_manager.filter(finished_at=None).values_list("pk", flat=True)):
             yield page.build_table(title, page.get_rows().filter(pk__in=ids).order_by("id")[: page.list_per_page])
 
 
 def class_releases_table(workload_class: WorkloadClass) -> Table:
     running = canaries.get_running().filter(workload_class=workload_class).select_related("release")
-    beside = {it.region_id: cells.joined([cells.link(it), cells.link(it.release)], ", of ") for it in running}
+    beside = {
+        canary.region_id: cells.joined([cells.link(canary), cells.link(canary.release)], ", of ") for canary in running
+    }
     rows = [
         Row(
-            it.region.pk,
-            [cells.link(it.region), cells.link(it.get_active_release()), beside.get(it.region.pk, cells.NOTHING)],
+            place.region.pk,
+            [
+                cells.link(place.region),
+                cells.link(place.get_active_release()),
+                beside.get(place.region.pk, cells.NOTHING),
+            ],
         )
-        for it in active_release.get_class_regions(workload_class)
+        for place in active_release.get_class_regions(workload_class)
     ]
     return Table("Releases", ["Region", "Active release", "Canary"], rows, "It has no route in any region.")
 
@@ -89,10 +95,10 @@ def missing_release_banners(host: Host) -> Iterator[Banner]:
     if host.state != HostState.STANDBY:
         return
     in_force, classes = limits_in_force.load(host.region_id), hosts.get_eligible_classes(host)
-    active = Release.objects.filter(pk__in=[in_force.get_active_release_id(it.pk) for it in classes])
+    active = Release.objects.filter(pk__in=[in_force.get_active_release_id(row.pk) for row in classes])
     for release in active.exclude(hosts=host).order_by("pk"):
-        its_classes = cells.links(it for it in classes if in_force.get_active_release_id(it.pk) == release.pk)
-        text = cells.joined([cells.link(release), " is active for ", its_classes, ". To add it, run "], "")
+        class_links = cells.links(row for row in classes if in_force.get_active_release_id(row.pk) == release.pk)
+        text = cells.joined([cells.link(release), " is active for ", class_links, ". To add it, run "], "")
         yield Banner(
             f"It is standby: it lacks the release “{release}”",
             cells.joined([text, _add_command(release), " on its machine."], ""),
@@ -102,31 +108,33 @@ def missing_release_banners(host: Host) -> Iterator[Banner]:
 
 
 class _ReleaseProgress:
-    """Where each class stands with a release, for one person."""
+    """Each class's progress through a release's gate, with the actions that one user may take."""
 
     def __init__(self, user: User, release: Release) -> None:
         self._user, self._release = user, release
         self._rows: list[Row] = []
         self._gates: list[tuple[GateSteps, bool]] = []
-        """Each with whether it is due."""
+        """Each gate, and whether its class is waiting for this release or has a canary of it."""
         self._offered: set[str] = set()
         waiting = candidates.get_pending_class_regions(release)
         self._places = active_release.get_class_regions()
-        for place, stands in zip(
+        for place, class_state in zip(
             self._places, rollout_schemas.get_release_states([release], self._places)[release], strict=True
         ):
             if (active := place.get_active_release()) == release:
                 self._add_row(place, ReleaseState.ACTIVE, cells.NOTHING, self._rollback_cell(place))
                 continue
-            is_due = place in waiting or stands.state == ReleaseState.CANARY
-            flow = GateSteps(user, gate.build_checklist(place, release, active))
-            self._add_row(place, stands.state, flow.gate_summary(), flow.next_step_summary() if is_due else _NOT_DUE)
-            self._gates.append((flow, is_due))
+            is_due = place in waiting or class_state.state == ReleaseState.CANARY
+            steps = GateSteps(user, gate.build_checklist(place, release, active))
+            self._add_row(
+                place, class_state.state, steps.gate_summary(), steps.next_step_summary() if is_due else _NOT_DUE
+            )
+            self._gates.append((steps, is_due))
             if is_due:
-                self._offered |= {it.url for step in flow.steps for it in step.actions if it.is_allowed}
+                self._offered |= {action.url for step in steps.steps for action in step.actions if action.is_allowed}
 
-    def _add_row(self, place: ClassRegion, state: ReleaseState, its_gate: str, next_step: str) -> None:
-        self._rows.append(Row(str(place), [place_links(place), cells.state(state), its_gate, next_step]))
+    def _add_row(self, place: ClassRegion, state: ReleaseState, gate_summary: str, next_step: str) -> None:
+        self._rows.append(Row(str(place), [place_links(place), cells.state(state), gate_summary, next_step]))
 
     def _rollback_cell(self, place: ClassRegion) -> str:
         if not (promotion := promotion_services.get_undoable_promotion(place)):
@@ -142,18 +150,21 @@ class _ReleaseProgress:
         buttons = [
             Button(text, cells.object_url(self._release, view))
             for view, text in _BULK_ACTIONS.items()
-            if len(self._places) > 1 and any(form_url(self._release, view, it) in self._offered for it in self._places)
+            if len(self._places) > 1
+            and any(form_url(self._release, view, place) in self._offered for place in self._places)
         ]
         yield Table(
             "Classes", ["Class", "Stands as", "Gate", "Next step"], self._rows, "No class has a route.", buttons
         )
         compared = Comparison.objects.select_related("workload_class", "region")
-        cited = compared.in_bulk([pk for flow, is_due in self._gates if is_due for pk in flow.get_comparison_ids()])
-        for at, (flow, is_due) in enumerate(sorted(self._gates, key=lambda it: (not it[1], not it[0].is_blocked))):
-            yield flow.build_table(is_folded=at > 0 or not is_due)
+        cited = compared.in_bulk([pk for steps, is_due in self._gates if is_due for pk in steps.get_comparison_ids()])
+        for index, (flow, is_due) in enumerate(
+            sorted(self._gates, key=lambda pair: (not pair[1], not pair[0].is_blocked))
+        ):
+            yield flow.build_table(is_folded=index > 0 or not is_due)
             if is_due:
                 yield from (
-                    comparison_admin.build_summary_table(cited[pk], is_folded=at > 0)
+                    comparison_admin.build_summary_table(cited[pk], is_folded=index > 0)
                     for pk in flow.get_comparison_ids()
                 )
 

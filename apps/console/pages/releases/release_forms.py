@@ -1,4 +1,7 @@
-"""The forms of a release. Each says which classes go ahead and which are held, and acts only on what it has said."""
+"""Forms that compare, canary, promote, roll back and discard a release.
+
+Each previews which classes proceed and which are held, and acts only if that preview is still current.
+"""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -33,7 +36,7 @@ M = TypeVar("M", bound=Model)
 
 class ConfirmationForm(forms.ConsoleForm):
     shown = ""
-    """Stands for the effects on the page. Nothing is done under any others."""
+    """A hash of the effects that the page showed. The action runs only if they are still the same."""
     held: Table | None = None
 
 
@@ -96,15 +99,15 @@ def _confirm_and_apply(
 ) -> HttpResponse:
     crumbs = get_admin(Release).crumbs(release)
     try:
-        foreseen = effects()
+        preview = effects()
     except Forbidden:
         raise
     except Refusal as refusal:
         sections = [Banner("This cannot be done now", str(refusal), Colour.WARNING, "Nothing was changed.")]
         return render(request, "detail", verb, status=refusal.status, crumbs=crumbs, sections=sections)
-    form.shown = hashlib.sha256("\n".join(foreseen.done).encode()).hexdigest()
-    is_seen, status = request.POST.get("shown") == form.shown, 400 if form.errors else 200
-    if form.is_valid() and is_seen:
+    form.shown = hashlib.sha256("\n".join(preview.done).encode()).hexdigest()
+    is_current, status = request.POST.get("shown") == form.shown, 400 if form.errors else 200
+    if form.is_valid() and is_current:
         try:
             outcome = act()
         except Refusal as refusal:
@@ -116,11 +119,11 @@ def _confirm_and_apply(
                 messages.warning(request, f"Held: {place}. {why}")
             only = outcome.done[0] if len(outcome.done) == 1 else None
             return redirect(cells.object_url(only if isinstance(only, Model) else release))
-    is_news = form.is_bound and not is_seen
-    title = "Nothing is done yet. This is what will happen now" if is_news else "What will happen"
-    notice = Banner(title, "\n".join(foreseen.done), Colour.WARNING, note)
+    has_changed = form.is_bound and not is_current
+    title = "Nothing is done yet. This is what will happen now" if has_changed else "What will happen"
+    notice = Banner(title, "\n".join(preview.done), Colour.WARNING, note)
     if rows := [
-        Row(str(place), [place_links(place), cells.wrapped(why)]) for place, why in _held_reasons(foreseen.refused)
+        Row(str(place), [place_links(place), cells.wrapped(why)]) for place, why in _held_reasons(preview.refused)
     ]:
         form.held = Table("Held: these stay as they are", ["Class", "Why"], rows)
     return forms.render_form(request, form, title=verb, button=verb, crumbs=crumbs, notice=notice, status=status)
@@ -145,22 +148,23 @@ def _require_open_gate(place: ClassRegion, release: Release) -> None:
 
 def _describe_limits(place: ClassRegion, release: Release) -> str:
     in_force = limit_services.get_limits_in_force().filter(**place.lookup, release=release).order_by("id")
-    return "; ".join(limit_admin.describe_limit(vars(it)) for it in in_force) or "the provisional limit"
+    return "; ".join(limit_admin.describe_limit(vars(limit)) for limit in in_force) or "the provisional limit"
 
 
 def compare_view(request: HttpRequest, release: Release) -> HttpResponse:
-    form, asked = CompareForm(request), (get_user(request), release, *_get_scope(request))
+    form, arguments = CompareForm(request), (get_user(request), release, *_get_scope(request))
 
     def effects() -> PerClassResult[str]:
-        proposal = comparison_services.propose(*asked, quick=form.is_quick)
+        proposal = comparison_services.propose(*arguments, quick=form.is_quick)
         planned = [
-            f"{it.workload.workload_class} in {it.workload.region}: {release} against {it.baseline}, on the host {it.host}."
-            for it in proposal.planned
+            f"{plan.workload.workload_class} in {plan.workload.region}: "
+            f"{release} against {plan.baseline}, on the host {plan.host}."
+            for plan in proposal.planned
         ]
         return PerClassResult([*planned, *proposal.notices], proposal.skipped)
 
     def act() -> PerClassResult[Any]:
-        return PerClassResult(*comparison_services.start(*asked, quick=form.is_quick, confirmed=True))
+        return PerClassResult(*comparison_services.start(*arguments, quick=form.is_quick, confirmed=True))
 
     note = "If your choices change any of this, you are told before it starts."
     return _confirm_and_apply(request, release, form, "Compare", effects, act, done="Comparing has begun.", note=note)
@@ -264,8 +268,8 @@ def rollback_view(request: HttpRequest, release: Release) -> HttpResponse:
 
     def effects() -> PerClassResult[str]:
         earlier = {
-            get_place(it): it.baseline
-            for it in promotion_services.get_promotions_to_roll_back(release, *_get_scope(request))
+            get_place(promotion): promotion.baseline
+            for promotion in promotion_services.get_promotions_to_roll_back(release, *_get_scope(request))
         }
 
         def effect(place: ClassRegion) -> str:

@@ -1,4 +1,4 @@
-"""What the pages of comparisons, canaries and promotions have in common."""
+"""The base admin and helpers for comparisons, canaries and promotions."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ FILTERS = [
     name_filter("release", Release),
 ]
 STALE_EVIDENCE_EVENTS = "class profile route isolation_policy release host"
-"""The types of event that can make evidence stale."""
+"""The event types that can make evidence stale."""
 
 
 def get_place(row: ReleaseRecord) -> ClassRegion:
@@ -32,7 +32,7 @@ def place_links(place: ClassRegion) -> str:
 
 
 def form_url(release: Release, view: str, place: ClassRegion) -> str:
-    """Without a place, these forms are for every class."""
+    """Return the URL of a release's form for one class and region. Without the query, it acts on every class."""
     return cells.with_query(cells.object_url(release, view), {"class": place.workload_class, "region": place.region})
 
 

@@ -1,4 +1,4 @@
-"""The roles that groups at the sign-on provider give."""
+"""Pages for provider groups, which map groups at the single sign-on provider to roles."""
 
 from collections.abc import Iterator, Mapping
 

@@ -1,4 +1,4 @@
-"""Users, their passwords and their tokens."""
+"""Pages for users, passwords and API tokens."""
 
 from collections.abc import Iterator, Mapping
 
@@ -90,7 +90,7 @@ class UserAdmin(EntryAdmin):
 
     def get_layout(self, row: User) -> dict[str, dict[str, str]]:
         if accounts.get_provider_account(row):
-            return self.layout | {"User": {it: self.layout["User"][it] for it in ("email", "active")}}
+            return self.layout | {"User": {path: self.layout["User"][path] for path in ("email", "active")}}
         return {"User": self.layout["User"]}
 
     def get_related_sections(self, user: User, row: User) -> Iterator[Section]:
@@ -127,7 +127,7 @@ class UserAdmin(EntryAdmin):
 
         def store(form: PasswordForm) -> HttpResponse:
             typed = form.cleaned_data
-            # Through the backends, so that guesses here count against the same limit as those at signing in.
+            # Use the authentication backends, so that guesses here count towards the same lockout as those at sign-in.
             if is_own and not auth.authenticate(request, username=user.username, password=typed["current"]):
                 raise Invalid("This is not your password.", "current")
             if typed["password"] != typed["again"]:
@@ -218,7 +218,7 @@ class TokenAdmin(ConsoleAdmin):
                 label=typed["label"],
             )
             ends = f"It expires on {format_utc(token.expires_at)}." if token.expires_at else "It never expires."
-            # In this answer and not after a redirect, for which it would have to be kept somewhere.
+            # Show the secret in this response, because a redirect would require storing it.
             sections = [
                 Banner("Copy it now", f"It is shown only this once. {ends}", Colour.WARNING),
                 Code("Token", secret),

@@ -1,3 +1,5 @@
+"""Signing in with a password, the lockout, and changing a password."""
+
 from datetime import timedelta
 
 import pytest

@@ -1,3 +1,5 @@
+"""Single sign-on against a test OpenID Connect provider."""
+
 import re
 import socket
 import subprocess
@@ -83,11 +85,11 @@ def test_a_person_signs_in_with_the_roles_of_their_groups(provider):
     assert is_signed_in(console)
     assert (user.username, user.email, grants.get_roles(user)) == ("one@sso", "one@example.com", (["operator"], []))
     log = Event.objects.filter(subject="one@sso").order_by("pk")
-    assert [it.kind for it in log] == ["user.joined", "user.roles_followed", "user.signed_in"]
+    assert [event.kind for event in log] == ["user.joined", "user.roles_followed", "user.signed_in"]
     assert log[1].data == {"changes": {"roles": {"from": [], "to": ["operator"]}}}
     stored = str([list(Event.objects.values()), list(ProviderAccount.objects.values()), dict(console.session)])
     assert len(provider.issued) == 4
-    assert not [it for it in [*provider.issued, provider.client_secret] if it in stored]
+    assert not [secret for secret in [*provider.issued, provider.client_secret] if secret in stored]
 
 
 def test_without_a_public_address_the_provider_returns_to_the_one_in_use(provider, settings):
@@ -98,7 +100,7 @@ def test_without_a_public_address_the_provider_returns_to_the_one_in_use(provide
 
 def test_without_a_provider_there_is_only_the_password(admin):
     assert "single sign-on" not in page_text(ConsoleClient().get("/admin/login/"))
-    assert [ConsoleClient().get(f"/admin/sso/{it}/").status_code for it in ("start", "callback")] == [404, 404]
+    assert [ConsoleClient().get(f"/admin/sso/{view}/").status_code for view in ("start", "callback")] == [404, 404]
 
 
 @pytest.mark.parametrize("name", ["admin", "robot", "one", "ONE@elsewhere.example", "../<b>\0", "", "x" * 500])
@@ -247,7 +249,7 @@ def test_the_mapping_and_its_people_are_exported_and_shown(provider, admin):
     sign_in(provider)
     policy = policy_export.get_policy(admin)
     assert {"name": "ops", "value": "ops", "roles": ["operator"], "submits_to": []} in policy["provider_groups"]
-    assert not [it for it in apply(admin, policy_export.to_yaml(policy)) if it.fields or it.effects]
+    assert not [change for change in apply(admin, policy_export.to_yaml(policy)) if change.fields or change.effects]
     assert "id-1" not in str(policy_export.get_policy(person()))
     shown = Api(admin).call("GET", "users/one@sso").json()
     assert (shown["subject"], shown["from_groups"]["roles"]) == ("id-1", ["operator"])
@@ -355,7 +357,7 @@ def test_a_faulty_id_token_is_refused(provider, caplog, claims, said):
     refused = sign_in(provider)
     assert said in page_text(refused) and said in caplog.text
     assert (refused.status_code, User.objects.count(), Session.objects.count()) == (502, 1, 0)
-    assert not [it for it in provider.issued if it in refused.text + caplog.text]
+    assert not [secret for secret in provider.issued if secret in refused.text + caplog.text]
 
 
 def test_an_id_token_signed_with_another_key_is_refused(provider):
@@ -379,7 +381,7 @@ def test_an_answer_is_good_once_and_only_in_the_browser_that_asked(provider, mon
     assert "code has expired" in page_text(other.get(code.sub(code.search(first_tab)[0], others)))
     assert not is_signed_in(other)
 
-    assert [console.get(it).status_code for it in (first_tab, second_tab, first_tab)] == [302, 302, 400]
+    assert [console.get(url).status_code for url in (first_tab, second_tab, first_tab)] == [302, 302, 400]
     monkeypatch.setattr(sso_views, "FLOW_MAX_AGE", timedelta(0))
     assert console.get(late).status_code == 400
 
@@ -429,7 +431,8 @@ def test_the_local_admin_signs_in_while_the_provider_is_down(provider, admin, se
 
 
 def test_only_web_imports_the_library():
-    loads = "import django, sys; django.setup(); import apps.configuration.kinds, apps.runner.group; "
+    modules = "apps.configuration.entries.registry, apps.runner.worker.loop"
+    loads = f"import django, sys; django.setup(); import {modules}; "
     check = "sys.exit('authlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", loads + check]).returncode == 0
     assert subprocess.run([sys.executable, "-c", f"{loads}import controlplane.urls; {check}"]).returncode == 1

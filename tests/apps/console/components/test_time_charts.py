@@ -13,7 +13,7 @@ def times(points):
 
 
 def at_each(*moments, **more):
-    return [{"at": it, "running": 2, **more} for it in moments]
+    return [{"at": moment, "running": 2, **more} for moment in moments]
 
 
 def test_a_line_breaks_at_a_missing_reading_and_at_a_missing_signal():
@@ -28,8 +28,8 @@ def test_summaries_and_the_readings_after_them_are_one_line():
 def test_a_chart_draws_runs_apart_and_a_lone_reading_as_a_dot():
     line = Series(BLUE, at_each(5, 10, 40, 45, 80, span_s=5), "running")
     chart = time_charts.draw("Running", "jobs", [line], TimeAxis(0, 100), 4)
-    ways = {it.get("class"): it.get("d") for it in ElementTree.fromstring(chart.svg).iter("path")}
-    assert (re.sub("[^A-Z]", "", ways["ll-line"]), ways["ll-dots"].count("M")) == ("MLML", 1)
+    paths = {path.get("class"): path.get("d") for path in ElementTree.fromstring(chart.svg).iter("path")}
+    assert (re.sub("[^A-Z]", "", paths["ll-line"]), paths["ll-dots"].count("M")) == ("MLML", 1)
     assert "<one>" not in chart.svg + chart.legend
     assert "No reading in this time" in time_charts.draw("Running", "jobs", [], TimeAxis(0, 100), 4).svg
 

@@ -1,4 +1,4 @@
-"""The job of a class or of a recurring job, through its own fields."""
+"""Editing the job of a class or a recurring job through form fields."""
 
 import io
 import json
@@ -25,7 +25,7 @@ INTRICATE = {
 
 def job_after(console, job, typed):
     row = save_entry("classes", representative=job)
-    response = console.fill(row, "edit", {f"representative.{name}": it for name, it in typed.items()}, weight="2")
+    response = console.fill(row, "edit", {f"representative.{name}": value for name, value in typed.items()}, weight="2")
     assert response.status_code == 302, field_errors(response)
     return get_stored("classes")["representative"]
 
@@ -51,7 +51,7 @@ def unfolded(page):
     ids=str,
 )
 def test_a_field_changes_its_own_part_and_nothing_else(console, typed, differences):
-    wanted = {name: it for name, it in (INTRICATE | differences).items() if it is not None}
+    wanted = {name: value for name, value in (INTRICATE | differences).items() if value is not None}
     assert job_after(console, INTRICATE, typed) == wanted
 
 
@@ -96,11 +96,14 @@ def test_a_recurring_job_is_made_without_json(console):
         ({".recording": b"[]"}, ".recording", "not an export"),
         ({".recording": b" " * 1_100_000}, ".recording", "limit of 1 MB"),
     ],
-    ids=lambda it: str(it)[:30],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_refusal_is_beside_what_was_typed_and_is_unfolded(console, typed, field, message):
     row = save_entry("classes", representative={"url": PAGE})
-    sent = {f"representative{name}": io.BytesIO(it) if isinstance(it, bytes) else it for name, it in typed.items()}
+    sent = {
+        f"representative{name}": io.BytesIO(value) if isinstance(value, bytes) else value
+        for name, value in typed.items()
+    }
     page = console.fill(row, "edit", sent)
     assert message in field_errors(page)[f"representative{field}"]
     assert ("Representative job as JSON" in unfolded(page)) == ("" in typed)

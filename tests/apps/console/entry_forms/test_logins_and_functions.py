@@ -1,4 +1,4 @@
-"""A class's login and its Python function, in the console."""
+"""Editing a class's login and its Python function."""
 
 import io
 import json
@@ -37,11 +37,15 @@ def recorded(field="#Password"):
 
 
 def edit(console, typed, login=None):
-    return console.fill(save_entry("classes", login=login), "edit", {f"login.{name}": it for name, it in typed.items()})
+    return console.fill(
+        save_entry("classes", login=login), "edit", {f"login.{name}": value for name, value in typed.items()}
+    )
 
 
 def secrets_typed():
-    return [it.get("secret") for it in get_stored("classes")["login"]["recording"]["steps"] if it["type"] == "change"]
+    return [
+        step.get("secret") for step in get_stored("classes")["login"]["recording"]["steps"] if step["type"] == "change"
+    ]
 
 
 def test_the_usual_login_needs_no_json_and_reads_back_in_words(console):
@@ -82,7 +86,7 @@ def test_a_field_changes_its_own_part_of_a_login(console, typed, differences):
 def test_a_renamed_secret_is_renamed_in_every_step_that_types_it(console):
     again = PASSWORD | {"selector": "#again"}
     edit(console, {"password.secret": "pin"}, LOGIN | {"steps": [PASSWORD, again, CODE]})
-    assert [it["secret"] for it in get_stored("classes")["login"]["steps"]] == ["pin", "pin", "code"]
+    assert [step["secret"] for step in get_stored("classes")["login"]["steps"]] == ["pin", "pin", "code"]
 
 
 def test_steps_come_around_the_password_and_a_login_can_be_taken_away(console):
@@ -101,7 +105,7 @@ def test_a_recordings_password_is_swapped_for_a_secret(console):
     assert console.fill(row, "edit", {"login.user.secret": "mail", "login.password.secret": "pin"}).status_code == 302
     assert secrets_typed() == ["mail", "pin", "pin"]
     console.fill(row, "edit", {"login.by": "steps"})
-    assert [it["selector"] for it in get_stored("classes")["login"]["steps"]] == ["#name", "#Password"]
+    assert [step["selector"] for step in get_stored("classes")["login"]["steps"]] == ["#name", "#Password"]
 
 
 def test_a_recording_whose_password_is_not_found_is_not_stored(console):
@@ -149,7 +153,7 @@ def test_a_field_before_the_password_is_not_taken_for_it(console):
             "login.recording",
         ),
     ],
-    ids=lambda it: str(it)[:30],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_refusal_of_a_login_lands_on_its_field(console, typed, field):
     assert field_errors(edit(console, USUAL | typed)).keys() == {field}
@@ -203,7 +207,7 @@ def test_a_function_is_tried_with_params_and_diagnostics(console, host):
 def test_an_identity_that_needs_a_login_waits_for_its_owner(console, host):
     owner, viewer = ConsoleClient(add_user("owner")), ConsoleClient(add_user("viewer", "viewer"))
     shop = add_class("shop", owner="owner")
-    first, _, _ = (Identity.objects.create(name=it, workload_class=shop, needs_login=it != "c") for it in "abc")
+    first, _, _ = (Identity.objects.create(name=name, workload_class=shop, needs_login=name != "c") for name in "abc")
     failure = Failure(ErrorKind.APPLICATION, "login_required", "It showed the form.")
     job = run_job(add_group(host), "shop", outcome={"failure": failure})
     assert "Its identity is not logged in It showed the form. What to do: Open the job's" in page_text(

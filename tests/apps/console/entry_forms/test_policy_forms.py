@@ -1,3 +1,5 @@
+"""The forms that create, edit and delete policy entries."""
+
 import io
 import json
 import re
@@ -114,7 +116,7 @@ def test_a_refusal_is_shown_beside_its_field(console, key, typed, field, message
     page = console.fill(row, "edit", typed)
     assert page.status_code == 400
     assert message in field_errors(page)[field]
-    assert form_values(page).items() >= {name: it for name, it in typed.items() if it != "on"}.items()
+    assert form_values(page).items() >= {name: value for name, value in typed.items() if value != "on"}.items()
     assert get_stored(key) == before
 
 
@@ -123,7 +125,7 @@ def test_a_stale_form_keeps_what_someone_else_changed(console):
     save_entry("classes", weight=5, isolation="instance")
     refused = console.send(page, attempts="0")
     assert console.send(refused, attempts="2").status_code == 302
-    assert [get_stored("classes")[it] for it in ("weight", "isolation", "attempts")] == [5, "instance", 2]
+    assert [get_stored("classes")[field] for field in ("weight", "isolation", "attempts")] == [5, "instance", 2]
 
 
 def test_a_stale_form_asks_before_it_replaces_the_same_field(console):
@@ -157,7 +159,7 @@ def test_an_owner_changes_the_class_but_not_its_boundary(admin):
     owner = add_user("owner")
     row = add_class("it", owner="owner", isolation="instance")
     assert ConsoleClient(owner).fill(row, "edit", weight="3", isolation="context", routes_0="other").status_code == 302
-    assert [get_stored("classes")[it] for it in ("weight", "isolation", "routes")] == [3, "instance", ["default"]]
+    assert [get_stored("classes")[field] for field in ("weight", "isolation", "routes")] == [3, "instance", ["default"]]
 
 
 def test_the_first_route_of_a_class_is_the_one_chosen(console):

@@ -9,18 +9,18 @@ accounts = st.lists(st.builds(PageBudget, st.floats(-5, MAX_CREDIT_S), st.floats
 
 @given(accounts, st.floats(0, 100))
 def test_the_whole_rate_is_given_and_no_more(accounts, elapsed_s):
-    before = [it.credit_s for it in accounts]
+    before = [budget.credit_s for budget in accounts]
     distribute_credit(elapsed_s, accounts)
-    given_s = [it.credit_s - had for it, had in zip(accounts, before, strict=True)]
+    given_s = [budget.credit_s - had for budget, had in zip(accounts, before, strict=True)]
     assert sum(given_s) == pytest.approx(min(RATE * elapsed_s, sum(MAX_CREDIT_S - had for had in before)), abs=1e-9)
-    assert all(it >= -1e-9 for it in given_s)
-    assert all(it.credit_s <= MAX_CREDIT_S + 1e-9 for it in accounts)
+    assert all(seconds >= -1e-9 for seconds in given_s)
+    assert all(budget.credit_s <= MAX_CREDIT_S + 1e-9 for budget in accounts)
 
 
 def test_shares_follow_weight_and_not_debt():
-    dear, popular, quiet = PageBudget(-100, 1), PageBudget(-1, 3), PageBudget(MAX_CREDIT_S, 50)
-    distribute_credit(1, [dear, popular, quiet])
-    assert [dear.credit_s, popular.credit_s] == pytest.approx([-100 + RATE / 4, -1 + 3 * RATE / 4])
+    expensive, popular, quiet = PageBudget(-100, 1), PageBudget(-1, 3), PageBudget(MAX_CREDIT_S, 50)
+    distribute_credit(1, [expensive, popular, quiet])
+    assert [expensive.credit_s, popular.credit_s] == pytest.approx([-100 + RATE / 4, -1 + 3 * RATE / 4])
     assert quiet.credit_s == MAX_CREDIT_S
 
 

@@ -1,3 +1,5 @@
+"""The WebSocket of a live page: who may connect, when pages are rendered, and when it closes."""
+
 import asyncio
 import gzip
 import json
@@ -53,7 +55,7 @@ def sessions(admin, host):
 
 @pytest.fixture
 def rendered(monkeypatch):
-    """The address of each rendering so far."""
+    """The URL of each rendering so far."""
     addresses, render = [], fragments.render
 
     def noting(address, *rest):
@@ -84,7 +86,7 @@ async def acknowledge(page):
 
 
 async def receive_update(page, *, answering=True):
-    """The next message that is more than a sign of life: the HTML, or the code that the socket closed with."""
+    """Skip heartbeats, and return the next HTML or the socket's close code."""
     async with asyncio.timeout(TIMEOUT_S):
         while "text" in (message := await page.receive_output(TIMEOUT_S)):
             await acknowledge(page)
@@ -102,7 +104,7 @@ async def wait_until(condition):
 
 
 async def wait_for_acknowledgements():
-    await wait_until(lambda: not any(it.is_busy for feed in hub._hub.feeds.values() for it in feed.readers))
+    await wait_until(lambda: not any(client.is_busy for feed in hub._hub.feeds.values() for client in feed.readers))
 
 
 async def add_region(name):
@@ -136,8 +138,8 @@ async def test_it_begins_with_the_time_and_the_page_as_it_is_now(sessions):
     before = datetime.now(UTC).replace(microsecond=0)
     await Region.objects.acreate(name="before-the-socket")
     async with socket(sessions["viewer"], f"{REGIONS}?q=before") as page:
-        told = json.loads((await page.receive_output(TIMEOUT_S))["text"])
-        assert before <= datetime.fromisoformat(told["now"]) <= datetime.now(UTC)
+        heartbeat = json.loads((await page.receive_output(TIMEOUT_S))["text"])
+        assert before <= datetime.fromisoformat(heartbeat["now"]) <= datetime.now(UTC)
         await acknowledge(page)
         html = await receive_update(page)
         assert "before-the-socket" in html
@@ -173,7 +175,7 @@ async def test_content_and_buttons_reach_only_those_with_the_right_and_leave_wit
     async with socket(sessions["admin"], address) as allowed, socket(sessions["viewer"], address) as other:
         hidden = ["site.example/private", cells.object_url(job, "cancel")]
         full, bare = await receive_update(allowed), await receive_update(other)
-        assert all(it in full and it not in bare for it in hidden)
+        assert all(text in full and text not in bare for text in hidden)
         assert 'name="csrfmiddlewaretoken" value="unset"' in full
         for is_admin in (True, False):
             await User.objects.filter(username="viewer").aupdate(is_superuser=is_admin)
@@ -190,7 +192,7 @@ async def test_a_page_is_rendered_for_what_it_watches_and_sent_if_it_differs(ses
         await wait_for_acknowledgements()
         live.handle_notification(PgNotification("region.changed", "local"))
         await wait_until(
-            lambda: rendered.count(REGIONS) == 2 and not any(it.rendering for it in hub._hub.feeds.values())
+            lambda: rendered.count(REGIONS) == 2 and not any(feed.rendering for feed in hub._hub.feeds.values())
         )
         await add_region("atlantis")
         assert "atlantis" in await receive_update(page)
@@ -240,14 +242,14 @@ async def test_a_page_that_has_spent_its_share_waits_and_a_quiet_one_does_not(se
     render, costs = fragments.render, {REGIONS: {"cpu_s": 0, "waits_s": {}}, OTHER_REGIONS: {"cpu_s": 1000}}
     monkeypatch.setattr(fragments, "render", lambda at, *rest: render(at, *rest)._replace(**costs[at.target]))
     monkeypatch.setattr(budget, "RATE", 0)
-    async with socket(sessions["viewer"], OTHER_REGIONS) as dear, socket(sessions["viewer"]) as quiet:
-        await receive_update(dear), await receive_update(quiet)
+    async with socket(sessions["viewer"], OTHER_REGIONS) as expensive, socket(sessions["viewer"]) as quiet:
+        await receive_update(expensive), await receive_update(quiet)
         for name in ("first", "second"):
             await add_region(name)
             assert name in await receive_update(quiet)
         assert rendered.count(OTHER_REGIONS) == 1
         monkeypatch.setattr(budget, "RATE", 1e6)
-        assert "second" in await receive_update(dear)
+        assert "second" in await receive_update(expensive)
 
 
 async def test_a_change_during_a_slow_rendering_shows_there_afterwards_and_elsewhere_at_once(sessions, monkeypatch):

@@ -105,7 +105,8 @@ def test_a_shared_rendering_is_what_each_of_its_users_would_fetch(users):
         cells.object_url(job.submitter),
     ):
         own = {
-            name: _timeless(it.get(address, headers={"Loadline-Live": "1"}).content) for name, it in consoles.items()
+            name: _timeless(client.get(address, headers={"Loadline-Live": "1"}).content)
+            for name, client in consoles.items()
         }
         assert len(set(own.values())) > 1
         for user in users.values():
@@ -122,9 +123,9 @@ def test_a_shared_rendering_is_what_each_of_its_users_would_fetch(users):
 @pytest.mark.django_db(transaction=True)
 def test_every_live_page_renders_for_a_socket_and_the_busy_ones_are_shared(users, console):
     submit("reports")
-    live = [it for it in Page(console.get("/admin/").text).sidebar if Page(console.get(it).text).is_live]
+    live = [url for url in Page(console.get("/admin/").text).sidebar if Page(console.get(url).text).is_live]
     rendered = {address: _render(address, users["viewer"]) for address in live}
-    assert all(it.packed for it in rendered.values())
+    assert all(fragment.packed for fragment in rendered.values())
     for address in ("/admin/", cells.url(Job), cells.url(Host)):
         assert "other_viewer" in sharing(rendered[address].audience, users), address
 
@@ -136,5 +137,5 @@ def test_the_overview_is_read_once_for_users_who_each_get_their_own(users):
     for name in ("admin", "viewer"):
         with CaptureQueriesContext(connection) as queries:
             assert b"reports" in gzip.decompress(fragments.render(address, users[name], readings).gzipped_html)
-        read_the_slots.append(any("jobs_lease" in it["sql"] for it in queries))
+        read_the_slots.append(any("jobs_lease" in query["sql"] for query in queries))
     assert read_the_slots == [True, False]

@@ -1,3 +1,5 @@
+"""List and detail pages: job content, filters, pagination, events and query counts."""
+
 import re
 from datetime import timedelta
 
@@ -37,7 +39,7 @@ def group(host):
 
 @pytest.fixture
 def failed(group):
-    """A job with a different telling word in each part of its content."""
+    """A failed job with a distinct marker in each part of its content."""
     outcome = {
         "failure": Failure(ErrorKind.APPLICATION, "step_failed", f"error-words {MARKUP} \ud83d", step=2),
         "warnings": [JobWarning("console_error", f"warning-words {MARKUP}")],
@@ -101,7 +103,7 @@ def test_a_sites_text_stays_text(console, failed):
 
 
 def test_an_image_is_previewed_and_html_is_only_text_or_a_download(console, failed):
-    image, captured = (cells.object_url(failed, "artifact", it.pk) for it in failed.artifacts.all())
+    image, captured = (cells.object_url(failed, "artifact", artifact.pk) for artifact in failed.artifacts.all())
     page = console.open(failed).text
     assert f'<img src="{image}"' in page
     assert f'src="{captured}"' not in page
@@ -324,7 +326,7 @@ def test_queries_do_not_grow_with_the_rows(console, admin):
     for _ in range(20):
         submit()
     assert len(queries(cells.url(Job))) <= 11
-    for statement in (it for model in (Job, Event, Lease) for it in queries(cells.url(model))):
+    for statement in (sql for model in (Job, Event, Lease) for sql in queries(cells.url(model))):
         assert '"result"' not in statement
         assert not statement.startswith("SELECT COUNT(")
 
@@ -335,4 +337,4 @@ def test_a_list_is_planned_for_its_own_filter_however_often_it_is_read(console):
     with connection.cursor() as cursor:
         prepared = [text for (text,) in cursor.execute("SELECT statement FROM pg_prepared_statements")]
     assert prepared
-    assert [it for it in prepared if 'ORDER BY "jobs_job"."created_at" DESC LIMIT 51' in it] == []
+    assert [sql for sql in prepared if 'ORDER BY "jobs_job"."created_at" DESC LIMIT 51' in sql] == []

@@ -1,3 +1,5 @@
+"""The readiness checklist's finding about a host without the sandbox."""
+
 from django.urls import reverse
 
 from apps.configuration.readiness import checklist

@@ -1,3 +1,5 @@
+"""Pages for hosts, groups and leases, the fleet map and the operators' controls."""
+
 import re
 
 from django.db import connection

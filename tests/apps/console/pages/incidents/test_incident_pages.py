@@ -1,4 +1,4 @@
-"""Incidents, alerts, and what classes and hosts show of them."""
+"""Pages for incidents and alerts, and their sections on class and host pages."""
 
 import re
 
@@ -89,9 +89,9 @@ def test_one_is_opened_by_hand_and_reviewed(console, host):
     assert "is open on the class reports already" in page_text(console.send(form, reason="Again."))
 
     incident = Incident.objects.get()
-    for it in (page, console.open(reports)):
-        assert MARKUP in page_text(it)
-        assert "<img src=x" not in it.text
+    for response in (page, console.open(reports)):
+        assert MARKUP in page_text(response)
+        assert "<img src=x" not in response.text
     assert "That is for its owner or an operator." in page_text(
         ConsoleClient(add_user("viewer", "viewer")).open(incident)
     )
@@ -117,11 +117,11 @@ def test_a_note_stays_text_and_one_that_is_refused_is_not_lost(console, host):
 def test_a_longer_story_takes_no_more_queries(console, admin, host):
     incident = verified(host)
     rows = [incident, add_alert(default()), host, default()]
-    few = [queries(console, it) for it in rows]
+    few = [queries(console, row) for row in rows]
     for _ in range(3):
         incident_services.add_note(admin, incident, "More.")
         run_cycles()
-    assert [queries(console, it) for it in rows] == few
+    assert [queries(console, row) for row in rows] == few
     assert few[0] <= 32
     assert few[1] <= 10
 
@@ -132,12 +132,12 @@ def test_an_open_incidents_page_is_shared_by_those_with_the_same_rights(host):
     audience, incident = Audience(first), page.get_rows().get(pk=pk)
     list(page.get_sections(audience.stand_in(), incident))
     assert "clock" in page.get_watches(incident)
-    assert [audience.includes(it) for it in (second, viewer)] == [True, False]
+    assert [audience.includes(user) for user in (second, viewer)] == [True, False]
 
 
 def test_an_alert_leads_to_its_action_until_that_is_taken(console, admin, host):
     alert = add_alert(default())
-    add_readings("class", "default", 20, lambda it: {"levels": {"queue_age_s": 5 * it}})
+    add_readings("class", "default", 20, lambda index: {"levels": {"queue_age_s": 5 * index}})
     page = console.open(alert)
     assert "between 0 and 95 s" in page.text
     assert alert.command in page_text(page)
@@ -198,6 +198,9 @@ def test_the_pages_for_on_call_suit_everyone(console, admin, host, chromium_path
                     await page.evaluate("theme => document.documentElement.className = theme", theme)
                     assert await find_accessibility_faults(page) == [], (address, theme)
             await page.get_by_role("radio", name="Webhook").press("ArrowRight")
-            assert [await page.get_by_label(it).is_visible() for it in ("Webhook URL", "Slack URL")] == [False, True]
+            assert [await page.get_by_label(label).is_visible() for label in ("Webhook URL", "Slack URL")] == [
+                False,
+                True,
+            ]
 
     async_to_sync(look)()

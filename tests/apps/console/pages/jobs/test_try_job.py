@@ -1,3 +1,5 @@
+"""The "Try a job" page and its curl command."""
+
 import html
 import io
 import json
@@ -25,7 +27,7 @@ def tried(console, typed):
 
 
 def curl_arguments(page):
-    """What a real shell makes of the line."""
+    """Return the arguments that a real shell passes to curl."""
     line = html.unescape(re.search(r"<pre[^>]*>(curl .*?)</pre>", page.text, re.DOTALL)[1])
     script = f"curl() {{ printf '%s\\0' \"$@\"; }}\n{line}"
     done = subprocess.run(["/bin/sh", "-c", script], env={"TOKEN": "mine"}, capture_output=True, text=True, check=True)
@@ -73,7 +75,7 @@ def test_the_form_comes_back_as_it_was_filled_in(console):
         "viewport": {"width": 390, "height": 800},
     }
     assert console.send(page).status_code == 302
-    first, second = (it.input for it in Job.objects.all())
+    first, second = (job.input for job in Job.objects.all())
     assert (first.work, first.terms) == (second.work, second.terms)
 
 

@@ -1,4 +1,4 @@
-"""Subscriptions and deliveries."""
+"""Pages for subscriptions and deliveries."""
 
 import html
 import re
@@ -49,7 +49,9 @@ def test_secrets_are_on_no_page_but_the_one_that_is_posted_for(console):
     refused = console.fill(Subscription, "add", name="no good", webhook=HOOK, secret=typed)
     assert field_errors(refused).keys() == {"name", "webhook", "secret"}
     pages = [refused, console.open(Subscription), console.open(subscription), console.open(subscription, "edit")]
-    assert not [it for page in pages for it in ("telltale", subscription.secret(), typed) if it in page.text]
+    assert not [
+        secret for page in pages for secret in ("telltale", subscription.secret(), typed) if secret in page.text
+    ]
 
     shown = console.post(cells.object_url(subscription, "secret"), form_values(pages[2]))
     assert subscription.secret() in shown.text
@@ -88,7 +90,7 @@ def test_what_was_given_up_is_explained_and_sent_again(console):
     assert "It is set aside" in page_text(console.open(ops))
     sent = console.send(console.open(Delivery, "resend_all", subscription="ops", reason="too_old"))
     assert "Queued again: 2." in console.get(sent.url).text
-    assert {str(it.receiver) for it in Delivery.objects.filter(state="given_up")} == {"chat"}
+    assert {str(delivery.receiver) for delivery in Delivery.objects.filter(state="given_up")} == {"chat"}
 
 
 def test_every_reason_for_giving_up_has_its_pages(console):
@@ -98,7 +100,7 @@ def test_every_reason_for_giving_up_has_its_pages(console):
         backlog.give_up(Delivery.objects.filter(pk=delivery.pk), reason)
         assert f"Given up. {reason.label}" in page_text(console.open(delivery))
     for page in (console.open(Delivery, "undelivered"), console.open(ops)):
-        assert all(it.label in page_text(page) for it in Reason)
+        assert all(reason.label in page_text(page) for reason in Reason)
 
 
 def test_a_jobs_own_webhook_is_only_for_those_who_may_see_the_job(console, host):
@@ -111,7 +113,7 @@ def test_a_jobs_own_webhook_is_only_for_those_who_may_see_the_job(console, host)
     delivery, operator = Delivery.objects.get(), ConsoleClient(add_user("operator", "operator"))
     assert console.open(delivery).text.count("telltale") == 2
     pages = [operator.open(delivery), operator.open(Delivery), operator.open(Delivery, "undelivered")]
-    assert "telltale" not in "".join(it.text for it in pages)
+    assert "telltale" not in "".join(page.text for page in pages)
     assert "Jobs' own webhooks 1 origin" in page_text(pages[2])
 
 

@@ -1,3 +1,5 @@
+"""The overview page."""
+
 from datetime import timedelta
 
 from django.contrib.auth.models import User
@@ -65,7 +67,7 @@ def test_nobody_is_asked_to_decide_on_stale_evidence(admin, host):
     shop.save()
     new = requested(measured(shop, host))
     staleness.update_staleness()
-    assert [f"Decide {it}:" in overview(admin) for it in (old, new)] == [False, True]
+    assert [f"Decide {request}:" in overview(admin) for request in (old, new)] == [False, True]
 
 
 def test_nobody_is_asked_to_decide_on_an_overtaken_request(admin, host):
@@ -90,7 +92,7 @@ def test_each_person_is_asked_only_for_what_they_can_decide(admin, host):
         shown = overview(User.objects.get(username=name))
         assert "Needs attention 2 incidents open; 1 alert open." in shown
         assert "Alert Queue age keeps growing: class shop" in shown
-        return [it for it in ("Review Short", "Authorise Short", "Decide Request") if it in shown]
+        return [text for text in ("Review Short", "Authorise Short", "Decide Request") if text in shown]
 
     assert asked("viewer") == []
     assert asked("owner") == ["Authorise Short"]

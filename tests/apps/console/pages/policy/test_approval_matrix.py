@@ -1,3 +1,5 @@
+"""The matrix of profile approvals."""
+
 import html
 import re
 
@@ -40,13 +42,13 @@ def test_a_cell_approves_and_revokes_its_own_place_alone(shop, host):
     candidate("157.0.1", host)
     console = ConsoleClient(shop.owner)
     page = decide(console, console.open(ProfileApproval), "madrid", "eu 157.0.1")
-    assert [str(it) for it in shop.approvals.filter(profile__name="madrid")] == ["madrid for shop in eu on 157.0.1"]
+    assert [str(row) for row in shop.approvals.filter(profile__name="madrid")] == ["madrid for shop in eu on 157.0.1"]
     assert "by owner" in cell(page, "madrid", "eu 157.0.1")
     assert page.text.count("✓ Approved") == 3
 
     page = decide(console, console.open(shop), "default", "local 156.0.1", reason="Wrong locale")
     assert page.wsgi_request.path.endswith(f"/workloadclass/{shop.pk}/")
-    assert all(it in cell(page, "default", "local 156.0.1") for it in ("Its jobs are refused", "Revoked by owner"))
+    assert all(text in cell(page, "default", "local 156.0.1") for text in ("Its jobs are refused", "Revoked by owner"))
     assert "Wrong locale" in page_text(page)
 
 

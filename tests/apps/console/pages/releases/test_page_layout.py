@@ -1,4 +1,4 @@
-"""What the pages of an upgrade put first, and where they lead."""
+"""The order of sections on release and comparison pages, and their links."""
 
 import re
 
@@ -56,14 +56,14 @@ def test_a_new_system_says_how_to_add_a_candidate(console, host):
 def test_only_the_blocked_gate_is_unfolded(console, shop, release):
     compared(release, shop, "blocked")
     page = console.open(release)
-    assert [it for it in unfolded(page) if "gate" in it] == ["The gate for shop in local, from 156.0.1"]
+    assert [title for title in unfolded(page) if "gate" in title] == ["The gate for shop in local, from 156.0.1"]
     assert page_text(page).index("The gate for shop") < page_text(page).index("The gate for default")
 
 
 @pytest.mark.parametrize(("differs", "order"), [(True, ["Output", "Figures"]), (False, ["Figures", "Output"])])
 def test_outputs_come_first_when_they_differ(console, shop, release, differs, order):
     page = console.open(compared(release, shop, "blocked", differs=differs))
-    assert [it for it in unfolded(page) if it in order] == order
+    assert [title for title in unfolded(page) if title in order] == order
     assert ("Its output differs. Pixels: 7.5% of the picture differs." in page_text(page)) == differs
 
 
@@ -76,6 +76,10 @@ def test_values_are_left_out_when_neither_side_has_any(console, shop, release):
 
 
 def test_a_change_is_better_or_worse_and_never_negative():
-    assert [interval_chart.format_change(it) for it in (-137, 11.8, -0.001)] == ["137 better", "11.8 worse", "0"]
-    spans = [interval_chart.format_interval(*it) for it in ((-150, -120), (-5, 11), (0, 4))]
+    assert [interval_chart.format_change(change) for change in (-137, 11.8, -0.001)] == [
+        "137 better",
+        "11.8 worse",
+        "0",
+    ]
+    spans = [interval_chart.format_interval(*interval) for interval in ((-150, -120), (-5, 11), (0, 4))]
     assert spans == ["120 to 150 better", "5 better to 11 worse", "0 to 4 worse"]

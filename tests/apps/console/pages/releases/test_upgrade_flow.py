@@ -1,3 +1,5 @@
+"""Taking a release from candidate to promotion and rollback in the console."""
+
 import html
 import re
 
@@ -52,7 +54,7 @@ def release(host):
 
 
 def take_next(console, release, text):
-    """Follows the one button that the page puts forward for the class shop."""
+    """Follow the primary button that the release's page shows for the class shop."""
     row = re.search('<tr data-key="shop in local">.*?</tr>', console.open(release).text)[0]
     [(url, shown)] = re.findall('<a class="ll-button primary" href="(.*?)">(.*?)</a>', row)
     assert shown.startswith(text)
@@ -132,7 +134,7 @@ def test_classes_with_evidence_go_ahead_and_the_others_are_named(console, shop, 
     form = console.open(release, "promote")
     assert_shows(form, "shop in local moves", "stay as they are Class Why default in local It has not been compared")
     assert held in html.unescape(console.get(console.send(form).url).text)
-    assert [it.workload_class for it in Promotion.objects.all()] == [shop]
+    assert [promotion.workload_class for promotion in Promotion.objects.all()] == [shop]
 
 
 def test_a_reason_for_holding_a_class_stays_text(console, shop, host, release):
@@ -239,9 +241,9 @@ def test_outputs_are_side_by_side_for_the_owner_and_never_a_page_of_ours(console
     page = console.open(comparison)
     pictures = comparison.files.filter(name=PICTURE, is_shown=True)
     assert re.findall('<img src="(/admin/[^"]*)"', page.text) == [
-        cells.object_url(comparison, "file", it.pk) for it in pictures
+        cells.object_url(comparison, "file", picture.pk) for picture in pictures
     ]
-    assert [it.side for it in pictures] == ["baseline", "candidate", "marked"]
+    assert [picture.side for picture in pictures] == ["baseline", "candidate", "marked"]
     assert page_text(page).count('"title": "Prices"') == 2
     assert_shows(page, f"{PICTURE} pixels Differs", f"156.0.1 {MARKUP}", "This job gave no such file.")
     assert MARKUP not in page.text
@@ -253,7 +255,7 @@ def test_outputs_are_side_by_side_for_the_owner_and_never_a_page_of_ours(console
 
     hidden = ConsoleClient(add_user("approver", "approver")).open(comparison)
     assert_shows(hidden, "Output 1 pixels Differs")
-    assert [it for it in (PICTURE, "Prices", "onerror", "/files/") if it in hidden.text] == []
+    assert [text for text in (PICTURE, "Prices", "onerror", "/files/") if text in hidden.text] == []
 
 
 def test_a_canary_for_evidence_shows_its_figures_and_why_it_ended(console, shop, host, release):
