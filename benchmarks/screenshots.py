@@ -69,7 +69,7 @@ class Console:
             (folder / f"{name}.{view}.png").write_bytes(self.picture(theme, width, TALLEST_FOR_REVIEW))
 
     def _links(self, selector: str) -> list[str]:
-        return list(self._page.locator(selector).evaluate_all("links => links.map(it => it.href)"))
+        return list(self._page.locator(selector).evaluate_all("links => links.map(link => link.href)"))
 
 
 def _is_row_of(link: str, address: str) -> bool:

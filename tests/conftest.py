@@ -19,15 +19,17 @@ from tests.support.servers.sites import Site
 
 _MEMORY_PER_WORKER = 2000 * MB
 _LONGEST_FIRST = (
-    "e2e/test_releases.py",
+    "e2e/operations/test_releases.py",
     "acceptance/test_deployment.py",
-    "e2e/test_several_hosts.py",
+    "e2e/fleet/test_several_hosts.py",
     "tests/faults/",
     "tests/e2e/",
-    "integration/openapi/",
-    "integration/test_",
-    "integration/browser/",
-    "tests/integration/",
+    "tests/apps/api/",
+    "tests/apps/runner/",
+    "tests/apps/browser/",
+    "tests/apps/core/",
+    "tests/controlplane/",
+    "tests/apps/",
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

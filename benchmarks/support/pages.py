@@ -61,7 +61,7 @@ def _serve() -> None:
 @contextmanager
 def served() -> Iterator[str]:
     """Serve the pages from a separate process, so that they slow down no client, and yield its address."""
-    command, checkout = [sys.executable, "-m", __name__], Path(__file__).parents[1]
+    command, checkout = [sys.executable, "-m", __name__], Path(__file__).parents[2]
     with subprocess.Popen(command, cwd=checkout, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
         yield server.stdout.readline().strip()
 

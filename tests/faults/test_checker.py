@@ -151,8 +151,8 @@ def test_an_orphan_a_zombie_a_frozen_process_and_a_folder_are_found(tmp_path):
         os.waitid(os.P_PID, orphan.pid, os.WSTOPPED)
         (tmp_path / "left").mkdir()
         machine = SimpleNamespace(processes=lambda: ours, sql=lambda _: [], tmp=tmp_path)
-        found = [" ".join(message.split()[:2]) for message in leftovers.on_machine(machine, eldest)]
-        assert found == ["a zombie", "the orphan", "the frozen", "the temporary"]
+        messages = [" ".join(message.split()[:2]) for message in leftovers.on_machine(machine, eldest)]
+        assert messages == ["a zombie", "the orphan", "the frozen", "the temporary"]
 
         closed = SimpleNamespace(sql=lambda _: [(7, ours, tmp_path)])
         assert list(leftovers.of_closed_groups(closed)) == [

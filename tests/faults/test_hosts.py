@@ -96,7 +96,7 @@ def test_a_browser_whose_contexts_fail_to_open_is_replaced(system):
 
 def test_a_cluster_whose_agent_dies_before_recording_it_does_not_run_on(system):
     agent = (
-        "import django, os; django.setup(); from apps.runner.cluster import Cluster;"
+        "import django, os; django.setup(); from apps.runner.djangoq.cluster import Cluster;"
         "print(*Cluster('unrecorded', 1).members()[0], flush=True); os._exit(1)"
     )
     env = system.env | {"DJANGO_SETTINGS_MODULE": "controlplane.settings"}

@@ -70,7 +70,7 @@ def test_a_bad_url_is_refused_in_one_line_without_quoting_it(url):
 def test_only_a_folder_is_watched_and_starting_imports_no_boto3(url, watched):
     script = (
         "import sys, controlplane.asgi, apps.runner.agent.loop; from django.conf import settings;"
-        "print(*(it.name for it in settings.WATCHED_FOLDERS[1:]), 'boto3' in sys.modules)"
+        "print(*(path.name for path in settings.WATCHED_FOLDERS[1:]), 'boto3' in sys.modules)"
     )
     command = [sys.executable, "-c", f"import django; django.setup(); {script}"]
     output = subprocess.check_output(command, env=os.environ | {"LOADLINE_STORAGE_URL": url}, text=True)

@@ -77,8 +77,8 @@ def test_the_last_user_to_leave_stops_it_whoever_started_it(folder):
 
 def test_a_killed_user_does_not_keep_it_running(folder):
     code = (
-        "import os; from controlplane.launcher.postgres import *\n"
-        "with Postgres(DataFolder.current()).in_use(): os.kill(os.getpid(), 9)"
+        "import os; from controlplane.launcher.embedded_postgres import *\n"
+        "with EmbeddedPostgres(DataFolder.current()).in_use(): os.kill(os.getpid(), 9)"
     )
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"LOADLINE_DATA": str(folder.path)})
     orphan = EmbeddedPostgres(folder).process()

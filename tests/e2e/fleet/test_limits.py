@@ -19,12 +19,13 @@ classes:
   - {name: alone, timeout_s: 200, isolation: instance}
 """
 MEASURE = """
-from apps.capacity import measurements
-measurements.start(User.objects.get(), measurements.Asked(WorkloadClass.objects.get(name="default")), confirmed=True)
+from apps.capacity.measurement import services
+request = services.MeasurementRequest(WorkloadClass.objects.get(name="default"))
+services.start(User.objects.get(), request, confirmed=True)
 """
 CANCEL = """
-from apps.capacity import measurements
-measurements.cancel(User.objects.get(), Measurement.objects.latest("pk"))
+from apps.capacity.measurement import services
+services.cancel(User.objects.get(), Measurement.objects.latest("pk"))
 """
 
 

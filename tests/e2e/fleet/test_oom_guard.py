@@ -19,7 +19,7 @@ PAGES = 6
 WITH_OOM_GROUP = f"""
 import sys
 sys.path.insert(0, {str(CHECKOUT)!r})
-from apps.runner import oom_guard
+from apps.runner.agent import oom_guard
 from controlplane.cli import main
 oom_guard.kernel_kills_whole_cgroup = lambda: True
 main()

@@ -65,7 +65,10 @@ def test_a_5_s_spike_of_memory_stops_starts_meanwhile_and_raises_nothing(running
 )
 def test_a_staged_backlog_gets_its_diagnosis(running, site, cause, words):
     system, _ = running
-    lingering = {"url": site.url(), "steps": [{"do": "evaluate", "script": "new Promise(it => setTimeout(it, 2000))"}]}
+    lingering = {
+        "url": site.url(),
+        "steps": [{"do": "evaluate", "script": "new Promise(done => setTimeout(done, 2000))"}],
+    }
     job = {
         "identity": lingering | {"identity": "shop-1"},
         "route": lingering,

@@ -25,10 +25,10 @@ pytestmark = pytest.mark.acceptance
 LANES = 4
 BURST = """
 from django.db import transaction
-from apps.core import events
+from apps.core.events import event_log
 with transaction.atomic():
     for number in range(1000):
-        events.log("identity.needs_login", number)
+        event_log.record("identity.needs_login", number)
 """
 
 
