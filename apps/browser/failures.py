@@ -1,4 +1,4 @@
-"""Chromium's and Playwright's errors in a job's terms."""
+"""Converts Chromium's and Playwright's errors into a job's failures."""
 
 import re
 from http import HTTPStatus
@@ -14,7 +14,7 @@ RENDERER_KILLED = Failure(
 )
 PAGE_CLOSED = Failure(ErrorKind.APPLICATION, "page_closed", "The page closed its own window.")
 
-# Chromium's name, our code, what happened, and whether another attempt would meet the same end.
+# Chromium's error name, our code, the message, and whether the failure is permanent.
 _NETWORK_ERRORS = (
     ("CERT_|CERTIFICATE_", "bad_certificate", "has a certificate that is not trusted", True),
     ("SSL_|BAD_SSL_", "tls_failed", "did not complete a TLS handshake", True),
@@ -50,7 +50,7 @@ def network_error(url: str, error: str) -> Failure:
 
 
 def get_error_message(error: PlaywrightError) -> str:
-    """The error's own words, without the name of Playwright's method, its call log or a stack."""
+    """Return the error's message without the name of Playwright's method, its call log or a stack trace."""
     text = re.split(r"\n\s*(?:Call log:|Browser logs:|at )", error.message)[0]
     text = re.sub(r"^\w+\.\w+: (Protocol error \([\w.]+\): )?(Error: )?", "", text)
     if several := re.match(r"strict mode violation: .*? resolved to (\d+) elements", text, re.S):

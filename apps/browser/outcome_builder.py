@@ -1,4 +1,4 @@
-"""Collects what a run gives back: bounded, and with no secret in it."""
+"""Builds an attempt's outcome, enforcing the size limits and redacting secrets."""
 
 import itertools
 import json
@@ -23,27 +23,27 @@ _NAME_BYTES = 150
 
 
 class OutcomeBuilder:
-    def __init__(self, order: AttemptSpec) -> None:
+    def __init__(self, spec: AttemptSpec) -> None:
         self.outcome = AttemptOutcome()
-        self.redact = Redactor(order.secrets.values())
-        self.result_bytes_left = order.limits.result_mb * MB
-        self.artifact_bytes_left = order.limits.artifacts_mb * MB
-        self._limits = order.limits
-        works = (order.work, order.login.work) if order.login else (order.work,)
-        self._typed = TypedText.of(*(work.recording.to_stored_json() for work in works if work.recording))
-        self._reserved = {FAILURE_CAPTURE, *(DIAGNOSTIC_NAMES[kind] for kind in order.work.diagnostics)}
+        self.redact = Redactor(spec.secrets.values())
+        self.result_bytes_left = spec.limits.result_mb * MB
+        self.artifact_bytes_left = spec.limits.artifacts_mb * MB
+        self._limits = spec.limits
+        works = (spec.work, spec.login.work) if spec.login else (spec.work,)
+        self._typed = TypedText.from_recordings(*(work.recording.to_stored_json() for work in works if work.recording))
+        self._reserved = {FAILURE_CAPTURE, *(DIAGNOSTIC_NAMES[kind] for kind in spec.work.diagnostics)}
         self._warned: Counter[str] = Counter()
 
     def warn(self, code: str, message: str) -> None:
         if (
             self._warned[code] > WARNINGS_PER_CODE
-            or (notice := self._build_warning(code, message)) in self.outcome.warnings
+            or (warning := self._build_warning(code, message)) in self.outcome.warnings
         ):
             return
         self._warned[code] += 1
         if self._warned[code] > WARNINGS_PER_CODE:
-            notice = JobWarning(code, "There were more of these.")
-        self.outcome.warnings.append(notice)
+            warning = JobWarning(code, "There were more of these.")
+        self.outcome.warnings.append(warning)
 
     def warn_redacted(self, where: str) -> None:
         self.warn("secret_redacted", f"The value of one of the identity's secrets was hidden in {where}.")
@@ -77,19 +77,19 @@ class OutcomeBuilder:
             self.outcome.captures.append(Capture(FAILURE_CAPTURE, "image/png", data))
 
     def add_diagnostic(self, name: str, content_type: str, data: ArtifactContent) -> None:
-        """Each has a limit of its own, so that asking for one cannot take a job past `artifacts_mb`."""
+        """Add a diagnostic. Each has its own limit, so that asking for one cannot take a job over `artifacts_mb`."""
         self.outcome.captures.append(Capture(name, content_type, data, is_diagnostic=True))
 
     def check_artifact_size(self, size: int) -> None:
         if size > self.artifact_bytes_left:
             raise limit_exceeded("artifacts_mb", self._limits.artifacts_mb, "The job's artifacts are too large")
 
-    def sanitize(self, text: str, most: int) -> str:
-        """A page's words with no secret, typed text or private part of a URL, cut to `most` characters."""
-        # Hidden first: what had been cut short would no longer be found.
+    def sanitize(self, text: str, max_length: int) -> str:
+        """Remove secrets, typed text and URL queries from a page's text, and truncate it."""
+        # Redact before truncating, since a truncated secret would no longer match.
         text = self._typed.hide(self.redact.redact_including_partial(_to_well_formed(text[:100_000])))
-        text = strip_url_queries(text[: most * 10])
-        return text if len(text) <= most else text[:most] + "…"
+        text = strip_url_queries(text[: max_length * 10])
+        return text if len(text) <= max_length else text[:max_length] + "…"
 
     def _build_warning(self, code: str, message: str) -> JobWarning:
         return JobWarning(code, re.sub(r"[\x00-\x1f\x7f]+", " ", self.sanitize(message, _MESSAGE_CHARACTERS)))
@@ -114,9 +114,11 @@ class OutcomeBuilder:
         return cleaned
 
     def _make_unique_name(self, wanted: str) -> str:
-        """A site suggests names too, so this one is made safe for any file system."""
+        """Return a unique name that is safe on any file system, since sites suggest names too."""
         wanted = self.redact_and_warn(wanted, "an artifact's name")
-        name = "".join(it if it.isprintable() and it not in '/\\:*?"<>|' else "_" for it in wanted)
+        name = "".join(
+            character if character.isprintable() and character not in '/\\:*?"<>|' else "_" for character in wanted
+        )
         path = PurePosixPath(name.strip(". ") or "download")
         stem, suffix = path.stem.encode()[:_NAME_BYTES].decode(errors="ignore"), path.suffix[:16]
         taken = {*self._reserved, *(capture.name.casefold() for capture in self.outcome.captures)}
@@ -125,5 +127,5 @@ class OutcomeBuilder:
 
 
 def _to_well_formed(text: str) -> str:
-    """JavaScript's strings may hold half of a surrogate pair, which UTF-8 cannot."""
+    """Replace lone surrogates, which JavaScript's strings allow and UTF-8 does not."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,4 +1,4 @@
-"""What one run in a browser context gives back."""
+"""Why an attempt failed: the kind, code and message of a job's error."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -29,7 +29,7 @@ class Failure:
     status: int | None = None
     """The HTTP status behind an `http_error`."""
     permanent: bool = False
-    """Another attempt would meet the same end, as with a bad certificate or a redirect loop."""
+    """Another attempt would fail in the same way, as with a bad certificate or a redirect loop."""
 
 
 TRACE_REFUSED = Failure(
@@ -49,8 +49,6 @@ class JobFailed(Exception):
 
 @dataclass(frozen=True)
 class JobWarning:
-    """A warning on a job."""
-
     code: str
     message: str
 
@@ -63,14 +61,14 @@ class Capture:
     data: ArtifactContent
     """A large download or trace is in a file. `open_content` reads either kind."""
     is_output: bool = False
-    """This is what the job's `output` asked for, and not the product of a step or a failure."""
+    """This is the job's `output`, and not the product of a step or a failure."""
     is_diagnostic: bool = False
     """The job's `diagnostics` asked for it."""
 
 
 @dataclass
 class Traffic:
-    """What a job's gate counted."""
+    """The counters of a job's gate."""
 
     connected: int = 0
     failed: int = 0
@@ -78,7 +76,7 @@ class Traffic:
     connect_ms: float = 0
     """Summed over the connections that were made."""
     waited_ms: float = 0
-    """The silences on all of its connections that ended with something from outside: time spent on route and site."""
+    """Time spent waiting for the route and the site: the idle periods that incoming data ended."""
 
 
 @dataclass
@@ -98,9 +96,9 @@ class AttemptOutcome:
     session: dict[str, Any] | None = None
     """The storage to keep for the job's identity; None if there is no identity or it could not be read."""
     logged_in: bool = False
-    """It took the class's steps to log in, and the site accepted them."""
+    """The class's login steps were run, and the site accepted them."""
     login_failed: bool = False
     left_running: bool = False
-    """Its function, or a thread of it, has outlived the job."""
+    """The class's function, or one of its threads, has outlived the job."""
     session_uncertain: bool = False
     """The site may have changed the session, and it could not be read back."""

@@ -1,4 +1,4 @@
-"""A lease as the worker's own process knows it."""
+"""The worker's in-memory copy of an attempt's lease."""
 
 import asyncio
 import time
@@ -10,8 +10,6 @@ LEASE_LAPSED = Failure(ErrorKind.INFRASTRUCTURE, "lease_lapsed", "The worker cou
 
 
 class ContextPhase(IntEnum):
-    """Of the job's context."""
-
     PENDING = auto()
     STARTING = auto()
     ACTIVE = auto()
@@ -19,7 +17,7 @@ class ContextPhase(IntEnum):
 
 
 class LocalLease:
-    """The right to keep running, until a time on the monotonic clock. Once lost it never comes back."""
+    """The right to keep running until a deadline on the monotonic clock. Once lapsed, it cannot be extended."""
 
     def __init__(self, until: float) -> None:
         self._until = until
@@ -35,7 +33,7 @@ class LocalLease:
         self._entered.setdefault(phase, time.monotonic())
 
     def opening_s(self, within_s: float) -> float | None:
-        """How long the context took to open, or has taken so far. None if that was longer ago than `within_s`."""
+        """Return how long the context took to open, or has taken so far. None if it opened over `within_s` ago."""
         now = time.monotonic()
         opened = min((at for phase, at in self._entered.items() if phase > ContextPhase.STARTING), default=now)
         if ContextPhase.STARTING not in self._entered or now - opened > within_s:
@@ -44,7 +42,7 @@ class LocalLease:
 
     @property
     def lapsed(self) -> bool:
-        """Reads the clock, so that a process that was frozen knows at once, before any timer fires."""
+        """Check the clock, so that a process that was frozen notices at once, before any timer fires."""
         return time.monotonic() >= self._until
 
     def extend(self, until: float) -> None:
@@ -52,14 +50,14 @@ class LocalLease:
             self._until = until
 
     def stop(self, reason: Failure) -> None:
-        """Asks the job to end now, as on a cancel. The first reason stands."""
+        """Ask the job to end now, as on a cancel. Only the first reason is kept."""
         if reason is LEASE_LAPSED:  # the lease is gone, whatever the clock says
             self._until = min(self._until, time.monotonic())
         self._stop_reason = self._stop_reason or reason
         self._stopped.set()
 
     async def ended(self) -> Failure:
-        """Waits until the job is stopped or the permit lapses, and says which."""
+        """Wait until the job is stopped or the lease lapses, and return the reason."""
         while self._stop_reason is None:
             if self.lapsed:
                 return LEASE_LAPSED

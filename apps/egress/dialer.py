@@ -1,4 +1,4 @@
-"""Looks names up and opens connections for one gate."""
+"""Resolves names and opens TCP connections for one gate."""
 
 import asyncio
 import errno
@@ -21,17 +21,17 @@ MAX_NAMES = 1000
 MAX_CONCURRENT_LOOKUPS = 8
 
 Resolver = Callable[[str], Awaitable[Sequence[str]]]
-"""Gives a name's addresses, best first, or raises OSError."""
+"""Returns a name's addresses, best first, or raises OSError."""
 
-# A look-up cannot be interrupted. In the loop's own few threads, one page's slow names would hold up every job.
+# A lookup cannot be interrupted. In the event loop's small executor, one page's slow names would delay every job.
 _lookup_threads = ThreadPoolExecutor(64, thread_name_prefix="lookup")
 
 
 async def system_resolver(name: str) -> list[str]:
-    answers = await asyncio.get_running_loop().run_in_executor(
+    records = await asyncio.get_running_loop().run_in_executor(
         _lookup_threads, socket.getaddrinfo, name, None, socket.AF_UNSPEC, socket.SOCK_STREAM
     )
-    return [str(answer[4][0]) for answer in answers]
+    return [str(record[4][0]) for record in records]
 
 
 def network_failure(code: str, message: str, *, permanent: bool = False) -> JobFailed:
@@ -46,7 +46,7 @@ class Dialer:
         self._lookup_slots = asyncio.Semaphore(MAX_CONCURRENT_LOOKUPS)
 
     async def get_addresses(self, target: Target) -> list[Address]:
-        """A name is looked up once, however many connections want it. One that failed is asked for again."""
+        """Resolve the target. Connections share one lookup for each name, and a failed lookup is repeated."""
         if target.fixed_addresses:
             return list(target.fixed_addresses)
         name = str(target.host)
@@ -97,7 +97,7 @@ class Dialer:
             raise
 
     async def _race_connections(self, addresses: list[Address], port: int) -> GuardedSocket:
-        """Starts on the next address as soon as one fails or is slow, so that a dead family costs a moment at most."""
+        """Try the next address as soon as one fails or is slow, and return the first that connects (Happy Eyeballs)."""
         if len(addresses) == 1:
             return await self._connect_to(addresses[0], port)
         tries: list[asyncio.Task[GuardedSocket]] = []
@@ -108,17 +108,18 @@ class Dialer:
                 if addresses:
                     tries.append(asyncio.create_task(self._connect_to(addresses.pop(0), port)))
                     pending.add(tries[-1])
-                patience = NEXT_ADDRESS_AFTER_S if addresses else None
-                done, pending = await asyncio.wait(pending, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-                winner = next((each for each in done if not each.exception()), None)
+                timeout = NEXT_ADDRESS_AFTER_S if addresses else None
+                done, pending = await asyncio.wait(pending, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+                winner = next((task for task in done if not task.exception()), None)
         finally:
             for loser in tries:
                 if loser is not winner:
                     loser.cancel()
                     loser.add_done_callback(_close_if_connected)
-        # A host fault comes first, since that address may work. A refusal says more than the other family's "no route".
+        # Report a host fault first, since that address may work. A refusal says more than the other family's "no
+        # route".
         causes = (JobFailed, ConnectionRefusedError)
-        failed = (each for cause in causes for each in tries if isinstance(each.exception(), cause))
+        failed = (task for cause in causes for task in tries if isinstance(task.exception(), cause))
         return (winner or next(failed, tries[0])).result()
 
 
@@ -136,7 +137,7 @@ def _has_source_address(address: Address, port: int) -> bool:
 
 
 def interleave_families(addresses: Sequence[Address]) -> list[Address]:
-    """The addresses worth trying, with the two families taking turns."""
+    """Return the addresses to try, alternating between IPv4 and IPv6."""
     first = [address for address in addresses if address.version == addresses[0].version]
     second = [address for address in addresses if address.version != addresses[0].version]
     return [address for pair in zip_longest(first, second) for address in pair if address is not None][:MAX_ADDRESSES]

@@ -1,4 +1,4 @@
-"""The gate: a SOCKS5 proxy on loopback that all of one context's traffic passes."""
+"""The gate: a SOCKS5 proxy on loopback that applies a route's rules to all of one context's traffic."""
 
 import asyncio
 import logging
@@ -42,11 +42,11 @@ _TLS_HANDSHAKE = b"\x16"
 
 
 class _GateShut(Exception):
-    """Not an OSError, so that nothing mistakes it for a fault of the site or the proxy."""
+    """Not an OSError, so that no handler mistakes it for a fault of the site or the proxy."""
 
 
 class _WaitTimer:
-    """Needs no look inside TLS: whoever breaks a silence is who was being waited for."""
+    """Measures time spent waiting for the site, without reading TLS: idle time counts if incoming data ends it."""
 
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
@@ -60,69 +60,70 @@ class _WaitTimer:
 
 
 class _BrowserSocket(GuardedSocket):
-    def __init__(self, sock: socket.socket, guard: Guard, silence: _WaitTimer) -> None:
+    def __init__(self, sock: socket.socket, guard: Guard, wait_timer: _WaitTimer) -> None:
         super().__init__(sock, guard)
-        self._silence = silence
+        self._wait_timer = wait_timer
         self._is_behind = False
 
     def receive(self) -> bytes:
         if data := super().receive():
-            self._silence.end(from_outside=False)
+            self._wait_timer.end(from_outside=False)
         return data
 
     def send(self, data: bytes | memoryview) -> memoryview:
-        self._silence.end(from_outside=not self._is_behind)  # a browser that reads slowly is not the site's doing
+        self._wait_timer.end(from_outside=not self._is_behind)  # a browser that reads slowly is not the site's delay
         rest = super().send(data)
         self._is_behind = bool(rest)
         return rest
 
 
 class Gate:
-    """It refuses every connection until `admit`, and again from `shut`."""
+    """Refuses every connection until `admit` is called, and again after `shut`."""
 
     def __init__(self, rules: RouteRules, resolve: Resolver = system_resolver, *, listed_only: bool = False) -> None:
         """With `listed_only`, for a browser without the sandbox, a destination that is not listed ends the job."""
         self.traffic = Traffic()
         self.denied: dict[str, str] = {}
-        """Why, by "host:port", for the first MAX_DENIED destinations. `traffic.denied` counts every connection."""
+        """The reason by "host:port", for the first MAX_DENIED destinations. `traffic.denied` counts every connection.
+        """
         self.on_host_fault: Callable[[Failure], None] = lambda _: None
         """Called when a connection fails because the host lacks a resource or the sandbox. The page is incomplete."""
         self._rules = rules
         self._listed_only = listed_only
-        self._permit: LocalLease | None = None
+        self._lease: LocalLease | None = None
         self._dialer = Dialer(resolve, self._guard)
         self._upstream = UpstreamProxy(rules.name, parse_proxy(rules.proxy), self._dialer) if rules.proxy else None
         self._resolves_names = not (rules.proxy and rules.proxy_resolves)
         self._failures: dict[Target, Failure] = {}
         self._connections: set[asyncio.Task[None]] = set()
         self._is_shut = False
-        self._silence = _WaitTimer(self.traffic)
+        self._wait_timer = _WaitTimer(self.traffic)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_CONNECTIONS)
         self._listener.setblocking(False)
         self.proxy_url = f"socks5://127.0.0.1:{self._listener.getsockname()[1]}"
         self._background_tasks = [asyncio.create_task(self._accept())]
 
     @classmethod
-    async def open(cls, rules: RouteRules, permit: LocalLease, resolve: Resolver = system_resolver) -> "Gate":
+    async def open(cls, rules: RouteRules, lease: LocalLease, resolve: Resolver = system_resolver) -> "Gate":
         gate = cls(rules, resolve)
-        gate.admit(permit)
+        gate.admit(lease)
         return gate
 
-    def admit(self, permit: LocalLease) -> None:
-        assert self._permit is None
-        self._permit = permit
-        self._silence = _WaitTimer(self.traffic)
-        self._background_tasks.append(asyncio.create_task(self._watch_lease(permit)))
+    def admit(self, lease: LocalLease) -> None:
+        assert self._lease is None
+        self._lease = lease
+        self._wait_timer = _WaitTimer(self.traffic)
+        self._background_tasks.append(asyncio.create_task(self._watch_lease(lease)))
 
     def shut(self) -> None:
-        """Cuts every connection and refuses new ones. The port stays bound, or another job's gate could inherit it."""
+        """Cut every connection and refuse new ones. The port stays bound, so that no other job's gate inherits it."""
         if not self._is_shut:
             self._is_shut = True
             for connection in self._connections:
                 connection.cancel()
 
     async def close(self) -> None:
-        """Frees the port. Call it only once the context is gone."""
+        """Free the port. Call this only after the context is gone."""
         self.shut()
         try:
             await cancel_tasks(*self._background_tasks)
@@ -131,8 +132,8 @@ class Gate:
         await asyncio.gather(*self._connections, self._dialer.close(), return_exceptions=True)
 
     def get_failure(self, url: str) -> Failure | None:
-        """Why the last connection to this URL's host and port was not made. The browser is never told."""
-        if self._permit and self._permit.lapsed:
+        """Return why the last connection to this URL's host and port failed. The browser is never told."""
+        if self._lease and self._lease.lapsed:
             return LEASE_LAPSED
         try:
             return self._failures.get(get_target(url))
@@ -140,14 +141,14 @@ class Gate:
             return None
 
     def _guard(self) -> None:
-        if self._permit is None or self._permit.lapsed:
+        if self._lease is None or self._lease.lapsed:
             self.shut()
         if self._is_shut:
             raise _GateShut
 
-    async def _watch_lease(self, permit: LocalLease) -> None:
-        """Cuts idle connections too. Busy ones meet `_guard` first."""
-        while not permit.lapsed:
+    async def _watch_lease(self, lease: LocalLease) -> None:
+        """Shut the gate when the lease lapses, to cut idle connections too. Busy ones are stopped by `_guard`."""
+        while not lease.lapsed:
             await asyncio.sleep(WATCH_INTERVAL_S)
         self.shut()
 
@@ -155,16 +156,16 @@ class Gate:
         while True:
             await wait_readable(self._listener)
             try:
-                browser = _BrowserSocket(self._listener.accept()[0], self._guard, self._silence)
+                browser = _BrowserSocket(self._listener.accept()[0], self._guard, self._wait_timer)
             except (BlockingIOError, ConnectionError):
                 continue
             except OSError as error:
-                logger.warning("The gate cannot accept a connection: %s", error)
+                logger.warning("The gate could not accept a connection: %s", error)
                 if fault := host_faults.from_exception(error):
                     self.on_host_fault(fault)
                 await asyncio.sleep(WATCH_INTERVAL_S)  # out of descriptors, the listener stays readable
                 continue
-            if self._is_shut or self._permit is None or len(self._connections) >= MAX_CONNECTIONS:
+            if self._is_shut or self._lease is None or len(self._connections) >= MAX_CONNECTIONS:
                 browser.abort()
                 continue
             connection = asyncio.create_task(self._serve(browser))
@@ -172,7 +173,7 @@ class Gate:
             connection.add_done_callback(partial(self._on_connection_done, browser))
 
     def _on_connection_done(self, browser: GuardedSocket, connection: asyncio.Task[None]) -> None:
-        """A callback, since a task that is cancelled before its first step runs no `finally`."""
+        """Clean up in a callback, since a task that is cancelled before it starts runs no `finally`."""
         self._connections.discard(connection)
         browser.abort()
         if not connection.cancelled() and (error := connection.exception()):
@@ -227,7 +228,7 @@ class Gate:
         return await self._dialer.connect(target, addresses)
 
     async def _forward(self, browser: GuardedSocket, target: Target, refused: TunnelRefused, waited_s: float) -> None:
-        """SOCKS does not say what a connection is for. Only its first byte tells plain HTTP from TLS."""
+        """Forward plain HTTP after a refused CONNECT. SOCKS does not name the protocol, so the first byte decides."""
         assert self._upstream is not None
         await socks.send_reply(browser, socks.Reply.SUCCEEDED)
         if (await browser.peek()).startswith(_TLS_HANDSHAKE):

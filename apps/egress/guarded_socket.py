@@ -1,7 +1,7 @@
-"""Sockets that ask before every write.
+"""Non-blocking sockets that check a guard, the job's lease, before every write.
 
-An asyncio transport would flush its buffer on its own when a frozen process wakes, before anyone could look at the
-clock. These hold no such buffer: a relay has one chunk in hand, and reads the next only once that is written.
+An asyncio transport would flush its buffer as soon as a frozen process wakes, before the lease could be checked. These
+sockets have no such buffer: a relay holds one chunk, and reads the next only after writing it.
 """
 
 import asyncio
@@ -33,21 +33,21 @@ class GuardedSocket:
     @classmethod
     async def connect(cls, address: Address, port: int, guard: Guard) -> "GuardedSocket":
         guard()
-        wire = cls(socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6), guard)
+        sock = cls(socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6), guard)
         try:
-            await asyncio.get_running_loop().sock_connect(wire._socket, (str(address), port))
+            await asyncio.get_running_loop().sock_connect(sock._socket, (str(address), port))
         except BaseException:
-            wire.close()
+            sock.close()
             raise
-        return wire
+        return sock
 
     async def read(self) -> bytes:
-        """Empty once the peer has finished."""
+        """Read a chunk. Return b"" at the end of the stream."""
         if self._unread:
             data, self._unread = self._unread, b""
             return data
         while True:
-            # Waiting first, even with data at hand, keeps a fast download from starving the loop.
+            # Waiting first, even when data is ready, keeps a fast download from starving the event loop.
             await wait_readable(self._socket)
             with suppress(BlockingIOError):
                 return self.receive()
@@ -78,7 +78,7 @@ class GuardedSocket:
 
     @property
     def is_idle(self) -> bool:
-        """Still open, with nothing to read."""
+        """Return true if the connection is still open and has nothing to read."""
         try:
             self._socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
@@ -91,7 +91,7 @@ class GuardedSocket:
             await _wait_ready(self._socket, loop.add_writer, loop.remove_writer)
 
     def send(self, data: bytes | memoryview) -> memoryview:
-        """Gives what the kernel had no room for."""
+        """Send without blocking, and return the bytes that did not fit in the kernel's buffer."""
         self._guard()
         try:
             return memoryview(data)[self._socket.send(data) :]
@@ -102,14 +102,14 @@ class GuardedSocket:
             raise
 
     async def copy_to(self, sink: "GuardedSocket") -> None:
-        """Until the peer has finished."""
+        """Copy to `sink` until the end of the stream."""
         unread, self._unread = self._unread, b""
         await sink.write(unread)
         while rest := await self._copy_until_blocked(sink):
             await sink.write(rest)
 
     async def _copy_until_blocked(self, sink: "GuardedSocket") -> bytes | memoryview:
-        """No task wakes while the sink takes each chunk whole. Gives the rest of the first that it does not."""
+        """Copy in a reader callback, without waking a task, until `sink` is full. Return the unsent bytes."""
         loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
         ended: asyncio.Future[bytes | memoryview] = loop.create_future()
 
@@ -133,14 +133,14 @@ class GuardedSocket:
             loop.remove_reader(descriptor)
 
     def finish(self) -> None:
-        """Tells the peer that no more will be written."""
+        """Shut down the writing half of the connection."""
         self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self._socket.close()
 
     def abort(self) -> None:
-        """Resets the connection: the kernel drops what it has not sent, and the peer cannot take a part for a whole."""
+        """Reset the connection. The kernel drops unsent data, and the peer cannot mistake it for a normal end."""
         with suppress(OSError):
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.close()
@@ -153,7 +153,7 @@ def _raise_host_fault(error: OSError) -> None:
 
 
 async def relay(browser: GuardedSocket, site: GuardedSocket) -> None:
-    """Copies both ways until the browser hangs up, then closes `site`. A browser never closes just its own half."""
+    """Copy in both directions until the browser disconnects, then close `site`. A browser never half-closes."""
 
     async def download() -> None:
         await site.copy_to(browser)
@@ -161,7 +161,7 @@ async def relay(browser: GuardedSocket, site: GuardedSocket) -> None:
         await wait_forever()
 
     async def upload() -> None:
-        # A site may answer and hang up before it has read a whole upload. Its answer must still arrive.
+        # A site may respond and disconnect before it has read a whole upload. Its response must still arrive.
         with suppress(BrokenPipeError, ConnectionResetError):
             await browser.copy_to(site)
         while await browser.read():
@@ -172,8 +172,8 @@ async def relay(browser: GuardedSocket, site: GuardedSocket) -> None:
 
 
 async def run_until_first_ends(*work: Coroutine[Any, Any, None]) -> None:
-    """Runs side by side until one ends or fails. None is left waiting on a socket that the caller will close."""
-    tasks = [asyncio.create_task(each) for each in work]
+    """Run coroutines until one ends or fails. Cancel the rest, so that none waits on a socket that is then closed."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -197,11 +197,11 @@ async def wait_readable(sock: socket.socket) -> None:
     await _wait_ready(sock, loop.add_reader, loop.remove_reader)
 
 
-async def _wait_ready(sock: socket.socket, watch: Callable[..., None], unwatch: Callable[[int], bool]) -> None:
+async def _wait_ready(sock: socket.socket, add: Callable[..., None], remove: Callable[[int], bool]) -> None:
     ready = asyncio.Event()
     descriptor = sock.fileno()
-    watch(descriptor, ready.set)
+    add(descriptor, ready.set)
     try:
         await ready.wait()
     finally:
-        unwatch(descriptor)
+        remove(descriptor)

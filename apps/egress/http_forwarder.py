@@ -1,4 +1,4 @@
-"""Plain HTTP through a proxy that will not tunnel it: each request is passed on with its whole URL."""
+"""Forwards plain HTTP through a proxy that refuses CONNECT, by sending each request with an absolute URL."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,19 +14,19 @@ class HttpForwarder:
     """Serves one of the browser's connections, over one connection to the proxy at a time."""
 
     def __init__(
-        self, browser: GuardedSocket, upstream: UpstreamProxy, target: Target, on_answer: Callable[[], None]
+        self, browser: GuardedSocket, upstream: UpstreamProxy, target: Target, on_response: Callable[[], None]
     ) -> None:
         self._browser = HttpConnection(h11.SERVER, browser)
         self._upstream = upstream
         self._target = target
-        self._on_answer = on_answer
+        self._on_response = on_response
 
     async def run(self) -> None:
         proxy: HttpConnection | None = None
         try:
             while isinstance(request := await self._browser.receive(), h11.Request):
-                if proxy and not (proxy.start_next_cycle() and proxy.wire.is_idle):
-                    proxy.wire.close()
+                if proxy and not (proxy.start_next_cycle() and proxy.sock.is_idle):
+                    proxy.sock.close()
                     proxy = None
                 proxy = proxy or HttpConnection(h11.CLIENT, await self._upstream.dial())
                 await run_until_first_ends(self._send_request(request, proxy), self._relay_response(proxy))
@@ -36,20 +36,21 @@ class HttpForwarder:
                     return
         finally:
             if proxy:
-                proxy.wire.abort()
+                proxy.sock.abort()
 
     async def _send_request(self, request: h11.Request, proxy: HttpConnection) -> None:
-        """Sends the request, then lasts until the browser gives up on it."""
+        """Send the request to the proxy, then wait until the browser disconnects."""
         event: h11.Event = self._build_proxy_request(request)
         while True:
-            # A proxy may answer and hang up before it has read a whole upload. `_answer` says what became of it.
+            # A proxy may respond and disconnect before it has read a whole upload. `_relay_response` reports the
+            # result.
             if proxy.state.our_state is not h11.ERROR:
                 with suppress(OSError):
                     await proxy.send(event)
             if isinstance(event, h11.EndOfMessage):
                 break
             event = await self._browser.receive()
-        if await self._browser.wire.peek():
+        if await self._browser.sock.peek():
             await wait_forever()
 
     async def _relay_response(self, proxy: HttpConnection) -> None:
@@ -63,7 +64,7 @@ class HttpForwarder:
             if isinstance(head, h11.Response) and is_proxy_error(head):
                 # The page must not see this: Squid's error pages quote the request, credentials and all.
                 raise self._upstream.failure_from_response(head, self._target)
-            self._on_answer()
+            self._on_response()
             headers = [pair for pair in head.headers.raw_items() if not pair[0].lower().startswith(b"proxy-")]
             await self._browser.send(type(head)(status_code=head.status_code, reason=head.reason, headers=headers))
             if head.status_code == 101:
@@ -75,9 +76,10 @@ class HttpForwarder:
         await self._browser.send(h11.EndOfMessage())
 
     def _build_proxy_request(self, request: h11.Request) -> h11.Request:
-        """The URL names the checked host, whatever the request says.
+        """Build the request for the proxy. Its URL names the checked host, whatever the browser's request says.
 
-        It cannot name the checked address: a proxy replaces `Host` with the URL's, and the site would not know itself.
+        It cannot name the checked address: a proxy replaces `Host` with the URL's, and the site needs its own name
+        there.
         """
         if not request.target.startswith(b"/"):
             raise h11.RemoteProtocolError("the request's target is not a path")

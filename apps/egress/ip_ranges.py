@@ -1,4 +1,7 @@
-"""What kind of place an IP address is. The tables are ours, since `ipaddress` changes its own between versions."""
+"""Classifies IP addresses as public, private or special.
+
+The ranges are listed here because those of `ipaddress` change between Python versions.
+"""
 
 from collections.abc import Iterable
 from enum import Enum, auto
@@ -56,11 +59,11 @@ class Scope(Enum):
     PUBLIC = auto()
     PRIVATE = auto()
     SPECIAL = auto()
-    """No site lives here. A name that points here is a mistake or an attack, so listing the name does not open it."""
+    """No site is hosted here. A name that resolves here is a mistake or an attack, so listing it does not allow it."""
 
 
 def parse_address(text: str) -> Address:
-    """An IPv4-mapped address is returned as the IPv4 address that a socket would reach."""
+    """Parse an IP address. An IPv4-mapped address is returned as the IPv4 address that a socket would reach."""
     address = ip_address(text.partition("%")[0])
     return _last_32_bits(address) if address in MAPPED else address
 
@@ -77,7 +80,7 @@ def get_scope(address: Address) -> Scope:
 
 
 def get_effective_address(address: Address) -> Address:
-    """Where a connection ends up: the IPv4 address inside a translated or tunnelled one, loopback for all zeros."""
+    """Return where a connection really goes: the IPv4 address in a NAT64 or tunnel address, or loopback for zeros."""
     if int(address) == 0:
         return LOOPBACKS[address.version == 6]
     if isinstance(address, IPv4Address):

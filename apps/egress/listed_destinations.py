@@ -1,7 +1,7 @@
 """Which destinations a route lists explicitly. A browser without the sandbox may open only these.
 
 An entry that covers sites of unrelated owners, such as `*.com` or `0.0.0.0/0`, amounts to the open internet and does
-not count. Nothing here looks a name up or connects.
+not count. Nothing here resolves a name or connects.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A route's proxy, as written in its URL."""
+"""Parses the URL of a route's proxy."""
 
 import re
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class Proxy:
 
     @property
     def address(self) -> str:
-        """Safe to show."""
+        """Return the URL without credentials, which is safe to show."""
         return f"{self.scheme}://{bracket_ipv6(self.host)}:{self.port}"
 
     @property
@@ -34,7 +34,7 @@ class Proxy:
 
 
 def parse_proxy(text: str) -> Proxy:
-    """Errors quote no part of the text: in a mistyped URL, any part may be the password."""
+    """Parse a proxy's URL. Errors quote none of it, since any part of a mistyped URL may be the password."""
     scheme, _, rest = text.strip().partition("://")
     scheme = scheme.lower()
     if scheme == "socks5h":

@@ -1,4 +1,4 @@
-"""Which destinations a route reaches. Nothing here looks a name up or connects."""
+"""A route's rules, and which destinations they allow. Nothing here resolves a name or connects."""
 
 import shlex
 from collections.abc import Sequence
@@ -26,25 +26,25 @@ __all__ = [
 ]
 
 SUBMITTED_HOST = "submitted.localhost"
-"""The made-up host of a submitted document. What it has is served inside the browser."""
+"""The made-up host of a submitted document. Its requests are served inside the browser."""
 
 
 @dataclass(frozen=True)
 class RouteRules:
     name: str = "default"
     allow_private: tuple[str, ...] = ()
-    """The only way to an address that is not public."""
+    """The only list that can allow an address that is not public."""
     allow: tuple[str, ...] = ()
     """If not empty, the route reaches only these and `allow_private`."""
     deny: tuple[str, ...] = ()
-    """Wins over both."""
+    """Overrides both other lists."""
     proxy: str = field(default="", repr=False)
     """The whole URL, with its credentials."""
     proxy_resolves: bool = False
 
 
 class DestinationDenied(Exception):
-    """The route does not reach a destination. The message is for the job's submitter."""
+    """The route does not allow a destination. The message is for the job's submitter."""
 
 
 def parse_destination(text: str) -> str:
@@ -52,7 +52,7 @@ def parse_destination(text: str) -> str:
 
 
 def get_denial_reason(rules: RouteRules, url: str) -> str | None:
-    """Why the route cannot reach a URL from `parse_url`, if that is known without a look-up."""
+    """Return why the route denies a URL from `parse_url`, if that is known without a DNS lookup."""
     try:
         check_target(rules, get_target(url))
     except DestinationDenied as denied:
@@ -69,7 +69,10 @@ def build_allow_command(rules: RouteRules, target: Target) -> str:
 
 
 def check_target(rules: RouteRules, target: Target) -> list[Address]:
-    """Raises Denied if no look-up could help. Returns the addresses to use, or none if the name is yet to resolve."""
+    """Return the target's allowed addresses, or an empty list if its name must be resolved first.
+
+    Raise DestinationDenied if the route denies it whatever the name resolves to.
+    """
     if target.host == SUBMITTED_HOST:
         raise DestinationDenied(f"{SUBMITTED_HOST} is not a site: it only names a submitted document and its assets.")
     if any(entry.has_name(target.host) for entry in get_entries(rules.deny, target)):
@@ -90,15 +93,15 @@ def check_target(rules: RouteRules, target: Target) -> list[Address]:
 
 
 def check_addresses(rules: RouteRules, target: Target, addresses: Sequence[Address]) -> list[Address]:
-    """Those of a target's addresses that the route reaches. Raises Denied if there are none."""
+    """Return those of the addresses that the route allows. Raise DestinationDenied if there are none."""
     # One denied address denies the name, or a site denied by its IPv4 address would load over IPv6.
     for entry in get_entries(rules.deny, target):
         if any(
             entry.has_address(address) or entry.has_address(get_effective_address(address)) for address in addresses
         ):
             raise _on_deny_list(rules, target)
-    if reached := [address for address in addresses if _is_allowed(rules, target, address)]:
-        return reached
+    if allowed := [address for address in addresses if _is_allowed(rules, target, address)]:
+        return allowed
     if any(get_scope(address) is Scope.PUBLIC for address in addresses):
         raise _not_on_allow_list(rules, target)
     raise _not_public(rules, target, addresses)
@@ -106,18 +109,18 @@ def check_addresses(rules: RouteRules, target: Target, addresses: Sequence[Addre
 
 def _is_allowed(rules: RouteRules, target: Target, address: Address) -> bool:
     scope = get_scope(address)
-    opened = get_entries(rules.allow_private, target)
-    if any(entry.has_address(address) for entry in opened):
+    private = get_entries(rules.allow_private, target)
+    if any(entry.has_address(address) for entry in private):
         return True
     if scope is Scope.PUBLIC:
-        listed = opened + get_entries(rules.allow, target)
+        listed = private + get_entries(rules.allow, target)
         return not rules.allow or any(
             entry.has_name(target.host)
             or entry.has_address(address)
             or entry.has_address(get_effective_address(address))
             for entry in listed
         )
-    return scope is Scope.PRIVATE and any(entry.has_name(target.host) for entry in opened)
+    return scope is Scope.PRIVATE and any(entry.has_name(target.host) for entry in private)
 
 
 def get_entries(texts: tuple[str, ...], target: Target) -> list[RuleEntry]:

@@ -1,4 +1,4 @@
-"""One entry of a route's `allow_private`, `allow` or `deny` list."""
+"""Parses and matches one entry of a route's `allow_private`, `allow` or `deny` list."""
 
 import re
 from dataclasses import dataclass
@@ -19,14 +19,14 @@ class RuleEntry:
     port: int | None = None
 
     def __str__(self) -> str:
-        where = self.name
-        if not where:
+        host = self.name
+        if not host:
             [network] = self.networks
             first = network.network_address
-            where = bracket_ipv6(first) if self.port else str(first)
+            host = bracket_ipv6(first) if self.port else str(first)
             if network.num_addresses > 1:
-                where += f"/{network.prefixlen}"
-        return f"{where}:{self.port}" if self.port else where
+                host += f"/{network.prefixlen}"
+        return f"{host}:{self.port}" if self.port else host
 
     def has_name(self, host: Host) -> bool:
         if not isinstance(host, str):

@@ -1,4 +1,4 @@
-"""SOCKS5 (RFC 1928 and 1929), from both sides: the gate serves it to the browser, and speaks it to a route's proxy."""
+"""SOCKS5 (RFC 1928 and 1929): the server side for the browser, and the client side for a route's proxy."""
 
 from enum import IntEnum
 from ipaddress import ip_address
@@ -31,7 +31,7 @@ class AuthenticationFailed(Exception):
 
 
 async def read_request(browser: GuardedSocket) -> tuple[str, int]:
-    """Greets a client, and returns the host and port that it asks for."""
+    """Do the server's handshake, and return the host and port that the client requests."""
     methods = await browser.read_exactly(await _read_after_version(browser))
     if _NO_LOGIN not in methods:
         await browser.write(bytes([_VERSION, _NO_METHOD]))
@@ -49,45 +49,45 @@ async def send_reply(browser: GuardedSocket, reply: Reply) -> None:
     await browser.write(bytes([_VERSION, reply, 0, _IPV4]) + bytes(6))
 
 
-async def request_connection(wire: GuardedSocket, proxy: Proxy, target: Target) -> int:
-    """Logs in to a proxy and asks it for a connection. Returns its reply."""
+async def request_connection(sock: GuardedSocket, proxy: Proxy, target: Target) -> int:
+    """Authenticate with a proxy and request a connection. Return the proxy's reply code."""
     methods = [_NO_LOGIN, _PASSWORD] if proxy.username else [_NO_LOGIN]
-    await wire.write(bytes([_VERSION, len(methods), *methods]))
-    method = await _read_after_version(wire)
+    await sock.write(bytes([_VERSION, len(methods), *methods]))
+    method = await _read_after_version(sock)
     if method not in methods:
         raise AuthenticationFailed
     if method == _PASSWORD:
-        await wire.write(b"\x01" + _length_prefixed(proxy.username) + _length_prefixed(proxy.password))
-        if (await wire.read_exactly(2))[1]:
+        await sock.write(b"\x01" + _length_prefixed(proxy.username) + _length_prefixed(proxy.password))
+        if (await sock.read_exactly(2))[1]:
             raise AuthenticationFailed
     if isinstance(target.host, str):
         host = bytes([_NAME]) + _length_prefixed(target.host)
     else:
         host = bytes([_IPV4 if target.host.version == 4 else _IPV6]) + target.host.packed
-    await wire.write(bytes([_VERSION, _CONNECT, 0]) + host + target.port.to_bytes(2))
-    reply = await _read_after_version(wire)
+    await sock.write(bytes([_VERSION, _CONNECT, 0]) + host + target.port.to_bytes(2))
+    reply = await _read_after_version(sock)
     if reply == Reply.SUCCEEDED:
-        await _read_host_and_port(wire)
+        await _read_host_and_port(sock)
     return reply
 
 
-async def _read_after_version(wire: GuardedSocket) -> int:
-    version, value = await wire.read_exactly(2)
+async def _read_after_version(sock: GuardedSocket) -> int:
+    version, value = await sock.read_exactly(2)
     if version != _VERSION:
         raise ProtocolError
     return value
 
 
-async def _read_host_and_port(wire: GuardedSocket) -> tuple[str, int]:
-    _, kind = await wire.read_exactly(2)
+async def _read_host_and_port(sock: GuardedSocket) -> tuple[str, int]:
+    _, kind = await sock.read_exactly(2)
     if kind == _NAME:
-        [size] = await wire.read_exactly(1)
-        host = (await wire.read_exactly(size)).decode(errors="replace")
+        [size] = await sock.read_exactly(1)
+        host = (await sock.read_exactly(size)).decode(errors="replace")
     elif kind in (_IPV4, _IPV6):
-        host = str(ip_address(await wire.read_exactly(4 if kind == _IPV4 else 16)))
+        host = str(ip_address(await sock.read_exactly(4 if kind == _IPV4 else 16)))
     else:
         raise ProtocolError
-    return host, int.from_bytes(await wire.read_exactly(2))
+    return host, int.from_bytes(await sock.read_exactly(2))
 
 
 def _length_prefixed(text: str) -> bytes:

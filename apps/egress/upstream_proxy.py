@@ -1,6 +1,6 @@
-"""Tunnels through a route's proxy, and says whose fault it is when there is none.
+"""Opens tunnels through a route's proxy, and classifies its errors.
 
-Messages are made of our own words and status numbers. A proxy's text may echo the credentials that it was sent.
+Messages hold only our own text and status codes, since a proxy's text may echo the credentials that it was sent.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ _SOCKS_CODES: dict[int, str] = {
     socks.Reply.TIMED_OUT: "connection_timed_out",
 }
 _PROXY_FAILURE_CODES = ("proxy_unreachable", "proxy_auth_failed", "proxy_error")
-# How Squid, tinyproxy and those that follow RFC 9209 sign an error of their own.
+# The headers by which Squid, tinyproxy and proxies that follow RFC 9209 mark their own errors.
 _ERROR_HEADERS = {
     b"x-squid-error": re.compile(rb"ERR_"),
     b"server": re.compile(rb"^tinyproxy"),
@@ -61,7 +61,7 @@ class UpstreamProxy:
         return [(b"Proxy-Authorization", b"Basic " + login)] if self._proxy.username else []
 
     async def dial(self) -> GuardedSocket:
-        """Connects to the proxy itself, which the route's lists do not govern."""
+        """Connect to the proxy itself, to which the route's lists do not apply."""
         proxy = Target(parse_host(self._proxy.host), self._proxy.port)
         try:
             return await self._dialer.connect(proxy, await self._dialer.get_addresses(proxy))
@@ -72,13 +72,13 @@ class UpstreamProxy:
             raise network_failure("proxy_unreachable", message) from None
 
     async def tunnel(self, target: Target, addresses: Sequence[Address]) -> GuardedSocket:
-        """Asks for the checked addresses in turn, or for the name if the proxy is to resolve it."""
+        """Request a tunnel to each checked address in turn, or to the name if the proxy resolves it."""
         # IPv4 first: our own preference says nothing about the proxy's network.
         hosts = interleave_families(sorted(addresses, key=lambda address: address.version))
         errors: list[JobFailed] = []
-        for asked in [Target(host, target.port) for host in hosts] or [target]:
+        for requested in [Target(host, target.port) for host in hosts] or [target]:
             try:
-                return await self._tunnel_to(asked, target)
+                return await self._tunnel_to(requested, target)
             except JobFailed as error:
                 if error.failure.code in _PROXY_FAILURE_CODES or error.failure.kind is ErrorKind.INFRASTRUCTURE:
                     raise
@@ -92,7 +92,7 @@ class UpstreamProxy:
         return network_failure(code, message, permanent=permanent)
 
     def failure_from_response(self, response: h11.Response, target: Target) -> JobFailed:
-        """Reads an HTTP proxy's own error."""
+        """Convert an HTTP proxy's error response into a failure."""
         status = response.status_code
         detail = b" ".join(value for name, value in response.headers if name in _ERROR_HEADERS).lower()
         if status in (401, 407):  # tinyproxy answers a wrong password with 401
@@ -107,13 +107,13 @@ class UpstreamProxy:
             code = "connection_timed_out" if status == 504 else "address_unreachable"
         return self.failure(code, target, status)
 
-    async def _tunnel_to(self, asked: Target, target: Target) -> GuardedSocket:
-        wire = await self.dial()
+    async def _tunnel_to(self, requested: Target, target: Target) -> GuardedSocket:
+        sock = await self.dial()
         handshake = self._socks_handshake if self._proxy.scheme == "socks5" else self._http_handshake
         try:
             try:
                 async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-                    await handshake(wire, asked, target)
+                    await handshake(sock, requested, target)
             except TimeoutError:
                 raise self.failure("connection_timed_out", target) from None
             except socks.AuthenticationFailed:
@@ -121,18 +121,18 @@ class UpstreamProxy:
             except (OSError, socks.ProtocolError, h11.RemoteProtocolError):
                 raise self.failure("proxy_error", target) from None
         except BaseException:
-            wire.close()
+            sock.close()
             raise
-        return wire
+        return sock
 
-    async def _socks_handshake(self, wire: GuardedSocket, asked: Target, target: Target) -> None:
-        if reply := await socks.request_connection(wire, self._proxy, asked):
+    async def _socks_handshake(self, sock: GuardedSocket, requested: Target, target: Target) -> None:
+        if reply := await socks.request_connection(sock, self._proxy, requested):
             raise self.failure(_SOCKS_CODES.get(reply, "address_unreachable"), target)
 
-    async def _http_handshake(self, wire: GuardedSocket, asked: Target, target: Target) -> None:
-        http = HttpConnection(h11.CLIENT, wire)
-        headers = [(b"Host", str(asked).encode()), *self.auth_headers]
-        await http.send(h11.Request(method="CONNECT", target=str(asked), headers=headers))
+    async def _http_handshake(self, sock: GuardedSocket, requested: Target, target: Target) -> None:
+        http = HttpConnection(h11.CLIENT, sock)
+        headers = [(b"Host", str(requested).encode()), *self.auth_headers]
+        await http.send(h11.Request(method="CONNECT", target=str(requested), headers=headers))
         await http.send(h11.EndOfMessage())
         while not isinstance(response := await http.receive(), h11.Response):
             pass
@@ -146,7 +146,7 @@ class UpstreamProxy:
 
 
 def is_proxy_error(response: h11.Response) -> bool:
-    """Whether an answer to a forwarded request is the proxy's own error, and not the site's."""
+    """Return true if the response to a forwarded request is the proxy's own error, and not the site's."""
     signed = any(name in _ERROR_HEADERS and _ERROR_HEADERS[name].search(value) for name, value in response.headers)
     return response.status_code == 407 or (response.status_code >= 400 and signed)
 
@@ -154,25 +154,25 @@ def is_proxy_error(response: h11.Response) -> bool:
 class HttpConnection:
     """One side of an HTTP/1.1 connection."""
 
-    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], wire: GuardedSocket) -> None:
-        self.wire = wire
+    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], sock: GuardedSocket) -> None:
+        self.sock = sock
         self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
 
     async def send(self, event: h11.Event) -> None:
-        await self.wire.write(self.state.send(event) or b"")
+        await self.sock.write(self.state.send(event) or b"")
 
     async def receive(self) -> h11.Event:
         while not isinstance(event := self.state.next_event(), h11.Event):
-            self.state.receive_data(await self.wire.read())
+            self.state.receive_data(await self.sock.read())
         return event
 
     def detach(self) -> GuardedSocket:
-        """Hands the connection over to another protocol, with what was read past the last message."""
-        self.wire.unread(self.state.trailing_data[0])
-        return self.wire
+        """Return the socket for use by another protocol, with the bytes that were read past the last message."""
+        self.sock.unread(self.state.trailing_data[0])
+        return self.sock
 
     def start_next_cycle(self) -> bool:
-        """Gets ready for another request, if the last one allows that."""
+        """Prepare for another request. Return false if the connection cannot be reused."""
         reusable = self.state.our_state is h11.DONE and self.state.their_state is h11.DONE
         if reusable:
             self.state.start_next_cycle()

@@ -1,4 +1,4 @@
-"""Reads URLs and hosts as a browser does, so that what is checked is what is opened."""
+"""Parses URLs and hosts as a browser does, so that the URL that is checked is the one that is opened."""
 
 import fnmatch
 import glob
@@ -23,7 +23,7 @@ Host = str | Address
 
 @dataclass(frozen=True)
 class Target:
-    """Where a connection is to go."""
+    """The host and port of a connection."""
 
     host: Host
     """An address, or a name in lower-case ASCII without a final dot."""
@@ -34,7 +34,7 @@ class Target:
 
     @property
     def fixed_addresses(self) -> tuple[Address, ...]:
-        """The addresses that are known without a look-up; none for an ordinary name."""
+        """Return the addresses that are known without a DNS lookup. An ordinary name has none."""
         if not isinstance(self.host, str):
             return (self.host,)
         return LOOPBACKS if is_localhost(self.host) else ()
@@ -49,7 +49,7 @@ def bracket_ipv6(host: Host) -> str:
 
 
 def parse_host(text: str) -> Host:
-    """Every spelling of one host (case, Unicode, a final dot, octal or decimal IPv4) gives the same value."""
+    """Parse a host. Every spelling (case, Unicode, a final dot, octal or decimal IPv4) gives the same value."""
     if text.count(":") > 1 and not text.startswith("["):
         text = f"[{text}]"
     if _BARE_HOST.fullmatch(text) and (url := _try_parse(f"http://{text}/")):
@@ -68,7 +68,7 @@ def parse_port(text: str) -> int:
 
 
 def get_target(url: str) -> Target:
-    """Takes a whole http, https, ws or wss URL."""
+    """Return the host and port of an absolute http, https, ws or wss URL."""
     parsed = _try_parse(url)
     if parsed is None or parsed.protocol not in _DEFAULT_PORTS:
         raise ValueError("Only http and https URLs can be opened.")
@@ -76,8 +76,8 @@ def get_target(url: str) -> Target:
 
 
 def parse_url(text: str) -> str:
-    """Reads text as an address bar does. Errors never quote it whole, since it may hold a password or a token."""
-    # Browsers drop these wherever they stand, so "fi\nle:" is a scheme.
+    """Normalize a URL as an address bar does. Errors never quote it whole, since it may hold a password or a token."""
+    # Browsers drop these characters anywhere in a URL, so "fi\nle:" is a scheme.
     text = re.sub(r"[\t\r\n]", "", text).strip(_PADDING)
     if not text:
         raise ValueError("The URL is empty.")
@@ -114,7 +114,10 @@ def _try_parse(text: str) -> URL | None:
 
 
 def url_matches(url: str, pattern: str) -> bool:
-    """A pattern with `*` matches from the scheme, the host or the path to the end. A query counts if it names one."""
+    """Match a URL against a substring, or against a pattern with `*`.
+
+    A pattern matches from the scheme, the host or the path to the end. The query counts only if the pattern has one.
+    """
     if "*" not in pattern:
         return unquote(pattern) in unquote(url)
     address, mark, fragment = url.partition("#")

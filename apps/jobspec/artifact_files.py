@@ -6,11 +6,11 @@ import weakref
 from typing import IO, Any
 
 IN_MEMORY_BYTES = 1024 * 1024
-"""A file of up to this size is read at once, so that a job with many small downloads holds no descriptors."""
+"""A file of up to this size is read into memory, so that a job with many small downloads holds no descriptors."""
 
 
 class ArtifactFile:
-    """An open file that no longer has a name. Its disk space is freed when it is closed or the worker exits."""
+    """An open file that has been unlinked. Its disk space is freed when it is closed or the worker exits."""
 
     def __init__(self, file: IO[bytes], size: int) -> None:
         self._file = file

@@ -1,4 +1,4 @@
-"""Everything that a browser needs to run one attempt."""
+"""The input of one attempt: the work, with its route, profile, limits and identity."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from apps.jobspec.login import Login
 
 MB = 1024 * 1024
 GRACE_S = 25
-"""The most by which a run outlasts the job's own time."""
+"""The most by which an attempt may outlast the job's timeout."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class JobLimits:
 
 @dataclass(frozen=True)
 class DeviceProfile:
-    """A profile: what a page sees of the device."""
+    """What a page sees of the device."""
 
     locale: str = "en-US"
     timezone: str = "UTC"
@@ -62,16 +62,16 @@ class AttemptSpec:
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     login: Login | None = field(default=None, repr=False)
     is_session_in_doubt: bool = False
-    """It is new, or the site may know a newer one."""
+    """The session is new, or the site may have issued a newer one."""
     before_login: Callable[[], Awaitable[None]] | None = None
-    """Puts on record that a password is about to be sent, in case the worker does not live to tell."""
+    """Records that a password is about to be sent, in case the worker dies before it can report that."""
     before_close: Callable[[AttemptOutcome], None] | None = None
-    """Is given a job that has succeeded, with all its captures, while its context has yet to close."""
+    """Called with a successful outcome and all its captures, before the context closes."""
     function: str = ""
-    """The import path of the Python that does the work."""
+    """The import path of the class's Python function, if it has one."""
 
 
-def get_effective_device(order: AttemptSpec) -> DeviceProfile:
-    """The profile, with what the job sets in its place."""
-    work = order.work
-    return replace(order.device, scale=work.scale or order.device.scale, **dict(work.viewport or {}))
+def get_effective_device(spec: AttemptSpec) -> DeviceProfile:
+    """Return the profile with the job's own viewport and scale applied."""
+    work = spec.work
+    return replace(spec.device, scale=work.scale or spec.device.scale, **dict(work.viewport or {}))

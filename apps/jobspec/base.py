@@ -1,4 +1,4 @@
-"""The rules and the small types that every part of a job shares."""
+"""The base model and the field types that all parts of a job share."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal
@@ -9,7 +9,7 @@ from apps.egress.route_rules import parse_url
 
 
 class Model(BaseModel):
-    """Strict, so a field that is read from text, such as a date, needs `Field(strict=False)`."""
+    """A strict model. A field that is parsed from text, such as a date, needs `Field(strict=False)`."""
 
     model_config = ConfigDict(
         extra="forbid", strict=True, allow_inf_nan=False, hide_input_in_errors=True, use_attribute_docstrings=True
@@ -23,8 +23,8 @@ class Model(BaseModel):
             raise ValueError(f"Give exactly one of {format_field_names(names)}.")
 
     def allow_one(self, *names: str) -> None:
-        if len(given := self.get_set_fields(*names)) > 1:
-            raise ValueError(f"Give only one of {format_field_names(given)}.")
+        if len(set_fields := self.get_set_fields(*names)) > 1:
+            raise ValueError(f"Give only one of {format_field_names(set_fields)}.")
 
 
 def format_field_names(names: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""How to tell that a session is logged in, and how to log in."""
+"""A class's `login` setting: how to tell that a session is logged in, and how to log in."""
 
 from functools import cached_property
 from typing import Annotated, Self
@@ -11,7 +11,7 @@ from apps.jobspec.steps import Step
 from apps.jobspec.work import Work, expand_selector
 
 DEFAULT_STEP_TIMEOUT_S = 15
-"""For a step that sets no time of its own: a form that is not there is a failed login, and not a slow job."""
+"""For a login step without its own timeout, so that a missing form is a failed login and not a slow job."""
 
 
 class Sign(Model):
@@ -66,5 +66,5 @@ class Login(Model):
 
     @cached_property
     def work(self) -> Work:
-        steps = [it.model_copy(update={"timeout_s": it.timeout_s or DEFAULT_STEP_TIMEOUT_S}) for it in self.steps]
+        steps = [step.model_copy(update={"timeout_s": step.timeout_s or DEFAULT_STEP_TIMEOUT_S}) for step in self.steps]
         return Work.model_construct(url=self.url, steps=steps, recording=self.recording)

@@ -40,12 +40,14 @@ def orient_paper(paper: tuple[float, float], landscape: bool | None) -> tuple[fl
 
 
 def get_margin_error(margins: dict[str, float], paper: tuple[float, float]) -> str | None:
-    """Chromium silently drops margins that leave no room."""
-    for (one, other), length, way in zip((("left", "right"), ("top", "bottom")), paper, ("wide", "high"), strict=True):
+    """Return an error message if the margins leave no room. Chromium would silently drop them."""
+    for (one, other), length, dimension in zip(
+        (("left", "right"), ("top", "bottom")), paper, ("wide", "high"), strict=True
+    ):
         if (taken := margins.get(one, 0) + margins.get(other, 0)) > length - 0.02:
             return (
                 f"`margin` leaves no room: {one} and {other} take {taken * 25.4:.0f} mm, "
-                f"and the paper is {length * 25.4:.0f} mm {way}."
+                f"and the paper is {length * 25.4:.0f} mm {dimension}."
             )
     return None
 
@@ -171,14 +173,14 @@ class PdfOptions(Model):
 
     @property
     def paper(self) -> tuple[float, float] | None:
-        """Its width and height in inches, if the job chooses it."""
+        """Return the paper's width and height in inches, if the job sets them."""
         if self.width is not None and self.height is not None:
             return orient_paper((to_inches(self.width), to_inches(self.height)), self.landscape)
         return orient_paper(PAPER_INCHES[self.format], self.landscape) if self.format else None
 
     @property
     def margins(self) -> dict[str, float]:
-        """In inches, for the sides that the job sets."""
+        """Return the margins that the job sets, in inches."""
         return {side: to_inches(length) for side, length in self.margin or Margin() if length is not None}
 
 

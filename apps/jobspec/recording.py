@@ -1,4 +1,4 @@
-"""A journey as Chrome DevTools' Recorder exports it."""
+"""The format of a recording, as Chrome DevTools' Recorder exports it."""
 
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -17,7 +17,7 @@ _NEW_TAB = re.compile(r"about:blank|(chrome|edge|brave)://(newtab|new-tab-page(-
 
 
 def _parse_url_or_blank(url: str) -> str:
-    """A recording begins on whatever its window showed, which is often the browser's own start page."""
+    """Parse a URL, treating the browser's new-tab page as blank. A recording often begins there."""
     return BLANK if _NEW_TAB.fullmatch(url) else parse_url(url)
 
 

@@ -1,7 +1,7 @@
-"""Keeps what was typed during a recording out of sight. All of this works on a recording as it is stored.
+"""Hides the text that was typed during a recording, or replaces it with secrets. Works on the stored JSON.
 
-Recorder saves typed text in more places than one step's `value`: a step for each stretch of it, the keys that were
-released meanwhile, and a `text/` selector that finds the field by what it holds.
+Recorder saves typed text in more places than one step's `value`: a step for each part of it, the keys that were
+released meanwhile, and a `text/` selector that finds the field by its value.
 """
 
 import json
@@ -19,26 +19,30 @@ HIDDEN = "***"
 NO_KEY = "Unidentified"
 
 _MIN_LENGTH = 3
-"""Anything shorter turns up everywhere by chance."""
+"""A shorter text matches everywhere by chance."""
 _MIN_SUBSTRING_LENGTH = 8
-"""Anything shorter counts only as a word of its own."""
+"""A shorter text is matched only as a whole word."""
 _MAX_LENGTH = 200
-"""Of a longer text, only the start is looked for."""
+"""Only this much of the start of a longer text is matched."""
 _KEY_STEPS = ("keyDown", "keyUp")
 _TEXT_SELECTORS = ("text/", "aria/")
 
 
 class TypedText:
-    """Finds typed texts in other text, also as a URL spells them."""
+    """Finds typed values in other text, including their URL-encoded forms."""
 
     def __init__(self, values: Collection[str]) -> None:
         self._values = {value[:_MAX_LENGTH].strip() for value in values} - {""}
-        spellings = {it for value in self._values for it in (value, quote(value, safe=""), quote_plus(value))}
-        self._spellings = sorted((it for it in spellings if len(it) >= _MIN_LENGTH), key=len, reverse=True)
+        spellings = {
+            spelling for value in self._values for spelling in (value, quote(value, safe=""), quote_plus(value))
+        }
+        self._spellings = sorted(
+            (spelling for spelling in spellings if len(spelling) >= _MIN_LENGTH), key=len, reverse=True
+        )
 
     @classmethod
-    def of(cls, *recordings: StoredJson) -> "TypedText":
-        return cls([step["value"] for it in recordings for step in it["steps"] if step.get("value")])
+    def from_recordings(cls, *recordings: StoredJson) -> "TypedText":
+        return cls([step["value"] for recording in recordings for step in recording["steps"] if step.get("value")])
 
     def hide(self, text: str) -> str:
         for spelling in filter(text.__contains__, self._spellings):
@@ -61,7 +65,7 @@ class TypedText:
         return self.is_in(url.replace("#", "?").partition("?")[2])
 
     def is_in_chain(self, chain: list[str]) -> bool:
-        """A `text/` selector has as much of the start of a text as tells it from others."""
+        """Return true if a selector chain holds typed text. A `text/` selector may have only the start of it."""
         words = [part[5:] for part in chain if part.startswith(_TEXT_SELECTORS)]
         start = chain[-1][5:] if chain[-1].startswith("text/") else ""
         is_start = len(start) >= _MIN_SUBSTRING_LENGTH and any(value.startswith(start) for value in self._values)
@@ -77,8 +81,8 @@ def _iter_strings(value: Any) -> Iterator[str]:
 
 
 def hide_typed_text(recording: StoredJson) -> StoredJson:
-    """The recording for people to read."""
-    typed = TypedText.of(recording)
+    """Return the recording with its typed text hidden, for display."""
+    typed = TypedText.from_recordings(recording)
     title = {"title": typed.hide(recording["title"])} if "title" in recording else {}
     return recording | title | {"steps": [_hide_in_step(step, typed) for step in recording["steps"]]}
 
@@ -102,21 +106,27 @@ def _hide_in_step(step: StoredJson, typed: TypedText) -> StoredJson:
     return step
 
 
-def restore_typed_text(given: StoredJson, stored: StoredJson | None) -> StoredJson:
-    """Takes back from the stored recording each step that is given just as `hidden` shows it."""
+def restore_typed_text(submitted: StoredJson, stored: StoredJson | None) -> StoredJson:
+    """Undo `hide_typed_text`: replace each step that is given in its hidden form with the stored step."""
     originals: dict[str, list[StoredJson]] = defaultdict(list)
     if stored:
         for shown, original in zip(hide_typed_text(stored)["steps"], stored["steps"], strict=True):
             originals[_to_json(shown)].append(original)
     steps = []
-    for at, step in enumerate(given["steps"]):
+    for index, step in enumerate(submitted["steps"]):
         if same := originals[_to_json(step)]:
             step = same.pop(0)
         elif HIDDEN in (step.get("value"), step.get("key")) or _has_hidden_part(step):
-            raise _step_error(at, step, f"{HIDDEN} keeps what is stored, and no such step is stored. Give it in full.")
+            raise _step_error(
+                index, step, f"{HIDDEN} keeps what is stored, and no such step is stored. Give it in full."
+            )
         steps.append(step)
-    keeps_title = stored and "title" in stored and given.get("title") == TypedText.of(stored).hide(stored["title"])
-    return given | {"steps": steps} | ({"title": stored["title"]} if stored and keeps_title else {})
+    keeps_title = (
+        stored
+        and "title" in stored
+        and submitted.get("title") == TypedText.from_recordings(stored).hide(stored["title"])
+    )
+    return submitted | {"steps": steps} | ({"title": stored["title"]} if stored and keeps_title else {})
 
 
 def _has_hidden_part(step: StoredJson) -> bool:
@@ -133,48 +143,52 @@ def _to_json(step: StoredJson) -> str:
 
 
 def substitute_secrets(recording: StoredJson, secrets: Mapping[str, str]) -> StoredJson:
-    """Puts a secret's name in place of what each of the named steps typed, and leaves no trace of the text."""
+    """Replace the text that the named steps typed with a secret's name, and remove it everywhere else."""
     steps = [dict(step) for step in recording["steps"]]
-    named = {at: name for which, name in secrets.items() for at in _find_change_steps(which, steps)}
+    named = {index: name for which, name in secrets.items() for index in _find_change_steps(which, steps)}
     fields = [_get_field_keys(step) for step in steps]
-    whole: list[str] = []
-    stretches: list[str] = []
-    for at, name in named.items():
-        typing = list(_find_typing_steps(at, steps, fields))
-        values = [steps[it].pop("value", None) or "" for it in typing if steps[it]["type"] == "change"]
-        whole += values[-1:]
-        stretches += values
-        for it in typing:
-            if steps[it]["type"] == "change":
-                steps[it]["secret"] = named.get(it, name)
-            elif len(steps[it].get("key", "")) == 1:
-                steps[it]["key"] = NO_KEY
-    typed, partly = TypedText(whole), TypedText(stretches)
-    secret_fields = {mark for at in named for mark in fields[at]}
-    for at, step in enumerate(steps):
-        _remove_typed_text(at, step, typed, partly if fields[at] & secret_fields else typed)
+    final_values: list[str] = []
+    all_values: list[str] = []
+    for index, name in named.items():
+        typing = list(_find_typing_steps(index, steps, fields))
+        values = [
+            steps[position].pop("value", None) or "" for position in typing if steps[position]["type"] == "change"
+        ]
+        final_values += values[-1:]
+        all_values += values
+        for position in typing:
+            if steps[position]["type"] == "change":
+                steps[position]["secret"] = named.get(position, name)
+            elif len(steps[position].get("key", "")) == 1:
+                steps[position]["key"] = NO_KEY
+    typed, partial = TypedText(final_values), TypedText(all_values)
+    secret_fields = {mark for index in named for mark in fields[index]}
+    for index, step in enumerate(steps):
+        _remove_typed_text(index, step, typed, partial if fields[index] & secret_fields else typed)
     title = {"title": typed.hide(recording["title"])} if "title" in recording else {}
     return recording | title | {"steps": steps}
 
 
-def _find_change_steps(which: str, steps: list[StoredJson]) -> list[int]:
-    typing = [at for at, step in enumerate(steps) if step["type"] == "change"]
-    if found := [at for at in typing if which == str(at + 1) or which in (it[-1] for it in steps[at]["selectors"])]:
-        return found
-    # The key is not repeated: someone may have taken it for the place of the typed text.
-    numbers = ", ".join(str(at + 1) for at in typing[:50]) or "none"
+def _find_change_steps(key: str, steps: list[StoredJson]) -> list[int]:
+    typing = [index for index, step in enumerate(steps) if step["type"] == "change"]
+    if matching := [
+        index for index in typing if key == str(index + 1) or key in (chain[-1] for chain in steps[index]["selectors"])
+    ]:
+        return matching
+    # Do not quote the key: the user may have put the typed text there by mistake.
+    numbers = ", ".join(str(index + 1) for index in typing[:50]) or "none"
     raise Invalid(f"Each key is the number or a selector of a `change` step. Those steps are: {numbers}.", "secrets")
 
 
-def _find_typing_steps(at: int, steps: list[StoredJson], fields: list[set[str]]) -> Iterator[int]:
-    """The steps in which one field was filled in, in order. Enter sends it, so what comes after is another text."""
+def _find_typing_steps(index: int, steps: list[StoredJson], fields: list[set[str]]) -> Iterator[int]:
+    """Yield the indexes of the steps that filled in one field. Enter submits it, so later text is another value."""
 
     def goes_on(other: int) -> bool:
         if steps[other]["type"] in _KEY_STEPS:
             return (steps[other]["type"], steps[other]["key"]) != ("keyDown", "Enter")
-        return bool(fields[other] & fields[at])
+        return bool(fields[other] & fields[index])
 
-    start = end = at
+    start = end = index
     while start > 0 and goes_on(start - 1):
         start -= 1
     while end + 1 < len(steps) and goes_on(end + 1):
@@ -189,27 +203,29 @@ def _find_typing_steps(at: int, steps: list[StoredJson], fields: list[set[str]])
 
 
 def _get_field_keys(step: StoredJson) -> set[str]:
-    """What marks the step's element. Two may have one label or text, so those count only where there is no more."""
+    """Return the selectors that identify a step's element. Labels and texts may repeat, so they are a last resort."""
     chains = step.get("selectors") or []
     exact = [chain for chain in chains if not chain[-1].startswith(_TEXT_SELECTORS)]
     return {json.dumps([step.get("target", MAIN), step.get("frame", []), chain]) for chain in exact or chains}
 
 
-def _remove_typed_text(at: int, step: StoredJson, typed: TypedText, in_selectors: TypedText) -> None:
+def _remove_typed_text(index: int, step: StoredJson, typed: TypedText, in_selectors: TypedText) -> None:
     if chains := step.get("selectors"):
         step["selectors"] = [chain for chain in chains if not in_selectors.is_in_chain(chain)]
     if typed.is_in_query(step.get("target", "")):
         step["target"] = strip_query(step["target"])
-    # The secret is not typed here unasked: the recording may have had one dummy for both a name and a password.
+    # Do not substitute the secret unasked: the recording may have used one dummy for both a name and a password.
     if typed.equals_typed_value(step.get("value") or ""):
-        raise _step_error(at, step, "It types the same text as a step in `secrets`. Name it there too.")
+        raise _step_error(index, step, "It types the same text as a step in `secrets`. Name it there too.")
     needed = [step.get(name) for name in ("expression", "properties", "attributes")]
     if (chains and not step["selectors"]) or typed.is_in(needed) or typed.is_in_query(step.get("url", "")):
-        raise _step_error(at, step, "It holds the text that `secrets` replaces, which would be stored. Take that out.")
+        raise _step_error(
+            index, step, "It holds the text that `secrets` replaces, which would be stored. Take that out."
+        )
 
 
-def _step_error(at: int, step: StoredJson, why: str) -> Invalid:
-    return Invalid(f"Step {at + 1} ({step['type']}): {why}", "recording", "steps", at)
+def _step_error(index: int, step: StoredJson, why: str) -> Invalid:
+    return Invalid(f"Step {index + 1} ({step['type']}): {why}", "recording", "steps", index)
 
 
 def strip_query(url: str) -> str:

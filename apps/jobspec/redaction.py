@@ -1,4 +1,4 @@
-"""Keeps secrets, and the private parts of URLs, out of what a job gives back."""
+"""Removes secrets, and the credentials and queries of URLs, from a job's output."""
 
 import base64
 import re
@@ -7,9 +7,9 @@ from functools import cached_property, lru_cache
 
 PLACEHOLDER = "[secret]"
 MIN_SUBSTRING_LENGTH = 8
-"""A value with fewer characters turns up inside other words and numbers by chance."""
+"""A shorter secret is matched only as a whole word, since it occurs inside other words and numbers by chance."""
 MIN_PARTIAL_LENGTH = 12
-"""This much of the start or the end of a secret is there by no chance."""
+"""A prefix or suffix of a secret that is this long does not occur by chance."""
 
 _MAX_ESCAPE_LENGTH = 24
 _ESCAPES = {
@@ -33,19 +33,21 @@ _URL = re.compile(r"\b((?:https?|wss?)://)(?:[^\s/?#]*@)?([^\s?#]*)(?:[?#]\S*?(?
 
 
 def strip_url_queries(text: str) -> str:
-    """The text with no credentials, query or fragment in any URL."""
+    """Remove the credentials, query and fragment of every URL in the text."""
     return _URL.sub(r"\1\2", text)
 
 
 class Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
-        # Longest first, or a secret that starts another would leave the other's end in sight.
+        # Longest first, or a secret that is a prefix of another would leave the other's end visible.
         values = sorted({secret.strip() or secret for secret in secrets if secret}, key=len, reverse=True)
         self._values = values
         self._pattern = _compile_alternatives(
-            _word_pattern(it) if len(it) < MIN_SUBSTRING_LENGTH else _secret_pattern(it) for it in values
+            _word_pattern(value) if len(value) < MIN_SUBSTRING_LENGTH else _secret_pattern(value) for value in values
         )
-        self._long_words = _compile_alternatives(_word_pattern(it) for it in values if len(it) >= MIN_SUBSTRING_LENGTH)
+        self._long_words = _compile_alternatives(
+            _word_pattern(value) for value in values if len(value) >= MIN_SUBSTRING_LENGTH
+        )
 
     def __bool__(self) -> bool:
         return self._pattern is not None
@@ -54,15 +56,15 @@ class Redactor:
         return self._pattern.sub(PLACEHOLDER, text) if self._pattern else text
 
     def redact_including_partial(self, text: str) -> str:
-        """Also hides a long start or end of a secret: pages cut what they log, and V8 drops a long string's middle."""
+        """Also redact a long prefix or suffix of a secret: pages truncate logs, and V8 drops a long string's middle."""
         text = self(text)
-        for ends in self._partial_redactors:
-            text = ends.hide(text)
+        for partial in self._partial_redactors:
+            text = partial.hide(text)
         return text
 
     @cached_property
     def _partial_redactors(self) -> list["_PartialRedactor"]:
-        return [_PartialRedactor(it) for it in self._values if len(it) > MIN_PARTIAL_LENGTH]
+        return [_PartialRedactor(value) for value in self._values if len(value) > MIN_PARTIAL_LENGTH]
 
     def find_spans(self, text: str) -> list[tuple[int, int]]:
         return [match.span() for match in self._pattern.finditer(text)] if self._pattern else []
@@ -71,7 +73,7 @@ class Redactor:
         return bool(self._pattern and self._pattern.fullmatch(text))
 
     def key(self, text: str) -> str:
-        """Programs look values up by their keys, so one changes only if the secret cannot be there by chance."""
+        """Redact a JSON key. Programs look values up by key, so it changes only if the match cannot be chance."""
         if self.is_secret(text):
             return PLACEHOLDER
         return self._long_words.sub(PLACEHOLDER, text) if self._long_words else text
@@ -89,24 +91,28 @@ class _PartialRedactor:
         self._end, self._before_end = re.compile(_text_pattern(secret[-end:])), secret[:-end]
 
     def hide(self, text: str) -> str:
-        kept, at = [], 0
-        while found := self._start.search(text, at):
-            kept.append(text[at : found.start()])
-            at = found.end()
+        kept, position = [], 0
+        while match := self._start.search(text, position):
+            kept.append(text[position : match.start()])
+            position = match.end()
             for character in self._after_start:
-                if not (more := _compile_character(character).match(text, at)):
+                if not (more := _compile_character(character).match(text, position)):
                     break
-                at = more.end()
-        *befores, rest = self._end.split(PLACEHOLDER.join([*kept, text[at:]]))
+                position = more.end()
+        *befores, rest = self._end.split(PLACEHOLDER.join([*kept, text[position:]]))
         return PLACEHOLDER.join([*map(self._strip_rest_of_suffix, befores), rest])
 
     def _strip_rest_of_suffix(self, text: str) -> str:
-        at = len(text)
+        position = len(text)
         for character in reversed(self._before_end):
-            if not (more := _compile_character(character, r"\Z").search(text, max(0, at - _MAX_ESCAPE_LENGTH), at)):
+            if not (
+                more := _compile_character(character, r"\Z").search(
+                    text, max(0, position - _MAX_ESCAPE_LENGTH), position
+                )
+            ):
                 break
-            at = more.start()
-        return text[:at]
+            position = more.start()
+        return text[:position]
 
 
 @lru_cache(maxsize=1024)
@@ -121,13 +127,13 @@ def _compile_alternatives(patterns: Iterable[str]) -> re.Pattern[str] | None:
 def _word_pattern(secret: str) -> str:
     before = f"(?:(?<!{_LETTER})|{_AFTER_ESCAPE})" if re.match(_LETTER, secret[0]) else ""
     after = f"(?!{_LETTER})" if re.match(_LETTER, secret[-1]) else ""
-    if secret.isdecimal():  # nor is it one side of a decimal point
+    if secret.isdecimal():  # nor match one side of a decimal point
         before, after = before + r"(?<!\d\.)", after + r"(?!\.\d)"
     return f"{before}(?:{_secret_pattern(secret)}){after}"
 
 
 def _secret_pattern(secret: str) -> str:
-    """Encoders differ in which characters they escape, so each character may be written in any way."""
+    """Return a pattern for the secret in base64, or with any characters escaped. Encoders escape different ones."""
     spelled = _text_pattern(secret)
     encoded = base64.b64encode(secret.encode()).decode().rstrip("=")
     return f"{spelled}|{re.escape(encoded)}=*" if len(encoded) >= 8 else spelled
@@ -142,7 +148,7 @@ def _character_pattern(character: str) -> str:
     in_hex = [
         "".join(f"%(?:25)?{byte:02x}" for byte in character.encode()),
         f"&(?:amp;)?#(?:0*{point}|x0*{point:x});",
-        "".join(rf"\\u{units[at : at + 4]}" for at in range(0, len(units), 4)),
+        "".join(rf"\\u{units[position : position + 4]}" for position in range(0, len(units), 4)),
     ]
     forms = [f"(?i:{'|'.join(in_hex)})", *map(re.escape, (*_ESCAPES.get(character, ()), character))]
     return f"(?:{'|'.join(forms)})"

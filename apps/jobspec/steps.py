@@ -229,8 +229,8 @@ class Expect(FramedStep):
 
     @model_validator(mode="after")
     def _require_expectation(self) -> Self:
-        if self.selector is None and (given := self.get_set_fields("state", "value", "count")):
-            raise ValueError(f"`{given[0]}` needs `selector`.")
+        if self.selector is None and (set_fields := self.get_set_fields("state", "value", "count")):
+            raise ValueError(f"`{set_fields[0]}` needs `selector`.")
         if not self.get_set_fields(*(names := ("selector", "text", "url", "title"))):
             raise ValueError(f"Give one of {format_field_names(names)}.")
         return self

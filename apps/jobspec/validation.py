@@ -1,4 +1,4 @@
-"""Pydantic's errors as plain faults, at the places where the user wrote them. No input value is repeated."""
+"""Converts pydantic's errors into plain messages, located in the user's JSON. No input value is quoted."""
 
 import difflib
 import re
@@ -37,7 +37,7 @@ _MESSAGES = {
     "too_long": "Must have at most {max_length} items.",
     "value_error": "{error}",
 }
-# What other tools call things, where the spelling gives no hint.
+# Other tools' names for our fields and steps, where the spelling is too different to suggest.
 _SYNONYMS = {
     "paper": "format",
     "type": "format",
@@ -58,19 +58,19 @@ def validate_model(model: type[M], data: Any) -> M:
 
 
 def list_faults(error: ValidationError, data: Any) -> list[ErrorDetail]:
-    """What is wrong with `data`, which a model has just refused with `error`."""
+    """Convert the error that a model raised for `data` into faults."""
     details = error.errors(include_url=False)[:_MAX_FAULTS]
     return list(dict.fromkeys(_add_step_number(_build_fault(detail, data, error.title), data) for detail in details))
 
 
 def _add_step_number(fault: ErrorDetail, data: Any) -> ErrorDetail:
-    """Nobody wrote a recording's steps, so an index alone tells little of which one is meant."""
+    """Add the step's number and type for a recording. Nobody wrote its steps, so an index alone says little."""
     match fault.place:
-        case ("recording", "steps", int(at), *_):
+        case ("recording", "steps", int(index), *_):
             step = _get_at(data, fault.place[:3])
             kind = step.get("type") if isinstance(step, Mapping) else None
             named = f" ({kind})" if isinstance(kind, str) and re.fullmatch(_WORD, kind) else ""
-            return ErrorDetail(fault.place, f"Step {at + 1}{named}: {fault.message}")
+            return ErrorDetail(fault.place, f"Step {index + 1}{named}: {fault.message}")
     return fault
 
 
@@ -88,8 +88,11 @@ def _build_fault(detail: ErrorDetails, data: Any, title: str) -> ErrorDetail:
     if kind in ("too_short", "string_too_short") and context["min_length"] == 1:
         return ErrorDetail(place, "Must not be empty.")
     if kind in _MESSAGES:
-        whole = {key: int(it) if isinstance(it, float) and it.is_integer() else it for key, it in context.items()}
-        return ErrorDetail(place, _MESSAGES[kind].format(**whole))
+        values = {
+            key: int(value) if isinstance(value, float) and value.is_integer() else value
+            for key, value in context.items()
+        }
+        return ErrorDetail(place, _MESSAGES[kind].format(**values))
     return ErrorDetail(place, re.sub(r"^\w+ should", "Must", detail["msg"]).rstrip(".") + ".")
 
 
@@ -97,7 +100,9 @@ def _build_unknown_tag_fault(place: FieldPath, context: Mapping[str, Any], writt
     key, tag = context["discriminator"].strip("'"), context["tag"]
     known = re.findall(r"'([^']+)'", context["expected_tags"])
     if place[:1] == ("recording",):
-        hint = "".join(f" Did you mean `{it}`?" for it in difflib.get_close_matches(tag[:100], known, 1, 0.75))
+        hint = "".join(
+            f" Did you mean `{suggestion}`?" for suggestion in difflib.get_close_matches(tag[:100], known, 1, 0.75)
+        )
         return ErrorDetail((*place, key), f"This type of step cannot be replayed.{hint}")
     named = f" `{tag}`" if re.fullmatch(_WORD, tag) else ""
     hint = _suggest(tag, known) or f" Use one of {', '.join(known)}."
@@ -107,11 +112,11 @@ def _build_unknown_tag_fault(place: FieldPath, context: Mapping[str, Any], writt
 
 
 def _resolve_location(location: FieldPath, data: Any, missing: bool) -> FieldPath:
-    """Follows the location through the data, and drops what pydantic added: the names of a union's members."""
+    """Return an error's location in the data, without the names of union members that pydantic adds."""
     place: list[str | int] = []
     tag_passed = False
-    for at, part in enumerate(location):
-        last = at == len(location) - 1
+    for index, part in enumerate(location):
+        last = index == len(location) - 1
         if isinstance(data, Mapping) and not tag_passed and any(data.get(key) == part for key in _TAGS):
             tag_passed = True
             if not (last and part in data):
@@ -141,7 +146,7 @@ def _suggest(word: str, known: Iterable[str]) -> str:
 
 
 def _get_allowed_fields(title: str, location: FieldPath) -> set[str]:
-    """The fields that are allowed at a location. An error knows its model only by name."""
+    """Return the fields that are allowed at a location. An error has only the name of its model."""
     models = [model for model in _iter_subclasses(BaseModel) if model.__name__ == title]
     for part in location:
         fields = [

@@ -1,4 +1,4 @@
-"""The part of a job that a browser carries out."""
+"""The part of a job that a browser runs: its page, steps, output and options."""
 
 import re
 from collections import Counter
@@ -89,10 +89,12 @@ class Work(Model):
     @field_validator("steps")
     @classmethod
     def _check_unique_result_names(cls, steps: list[Step]) -> list[Step]:
-        named = [(at, step.as_) for at, step in enumerate(steps) if isinstance(step, Evaluate | Extract) and step.as_]
+        named = [
+            (index, step.as_) for index, step in enumerate(steps) if isinstance(step, Evaluate | Extract) and step.as_
+        ]
         counts = Counter(name for _, name in named)
         if repeated := next((name for name, count in counts.items() if count > 1), None):
-            first, second, *_ = (at for at, name in named if name == repeated)
+            first, second, *_ = (index for index, name in named if name == repeated)
             raise ValueError(f"steps[{first}] and steps[{second}] have the same `as`; one value would be lost.")
         return steps
 
@@ -105,24 +107,24 @@ class Work(Model):
 
     @property
     def all_steps(self) -> Sequence[Step | RecordedStep]:
-        """The steps to take, whether they were written or recorded."""
+        """Return the steps to run, whether they were written or recorded."""
         return self.recording.steps if self.recording else self.steps
 
     @property
     def acts(self) -> bool:
-        """A step may change something at the site."""
+        """Return true if the job may change something at the site."""
         return self.params is not None or any(step.acts for step in self.all_steps)
 
     @property
     def urls(self) -> list[tuple[FieldPath, str]]:
-        """Every address that the job opens, with its place in the job."""
-        found: list[tuple[FieldPath, str]] = [(("url",), self.url)] if self.url else []
-        for at, step in enumerate(self.all_steps):
+        """Return every URL that the job opens, with its location in the job's JSON."""
+        urls: list[tuple[FieldPath, str]] = [(("url",), self.url)] if self.url else []
+        for index, step in enumerate(self.all_steps):
             if isinstance(step, Goto | Download) and step.url:
-                found.append((("steps", at, "url"), step.url))
+                urls.append((("steps", index, "url"), step.url))
             elif isinstance(step, RecordedNavigate) and step.url != BLANK:
-                found.append((("recording", "steps", at, "url"), step.url))
-        return found
+                urls.append((("recording", "steps", index, "url"), step.url))
+        return urls
 
     @property
     def secret_names(self) -> set[str]:

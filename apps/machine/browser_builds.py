@@ -1,4 +1,4 @@
-"""Finding a Chromium, getting one, and keeping the exact build that a release names."""
+"""Finds or installs a Chromium, and stores a copy of the exact build that a release names."""
 
 import contextlib
 import hashlib
@@ -56,7 +56,7 @@ class Build:
 
 
 def find_browser() -> Path:
-    """The browser that LOADLINE_BROWSER names, or else the best one on this machine."""
+    """Return the browser that LOADLINE_BROWSER names, or else the best one on this machine."""
     if setting := os.environ.get("LOADLINE_BROWSER"):
         return resolve_browser(setting, "LOADLINE_BROWSER")
     candidates = [_unwrap(candidate) for candidate in _list_candidates()]
@@ -64,15 +64,15 @@ def find_browser() -> Path:
     for path in sorted(candidates, key=lambda path: not can_copy(path)):
         if path not in confined and is_runnable(path):  # a download may lack system libraries
             return path
-    found = f"{confined[0]} {_CONFINED_MESSAGE}" if confined else "No working Chromium was found."
-    raise BrowserMissing(f"{found} {_build_install_hint()}")
+    problem = f"{confined[0]} {_CONFINED_MESSAGE}" if confined else "No working Chromium was found."
+    raise BrowserMissing(f"{problem} {_build_install_hint()}")
 
 
-def resolve_browser(path: str, what: str) -> Path:
-    if not (found := shutil.which(os.path.expanduser(path))):  # noqa: PTH111 (Path would drop a leading "./")
-        raise BrowserMissing(f"{what} is {path!r}, which is not an executable file.")
-    if _is_confined(binary := _unwrap(Path(found))):
-        raise BrowserMissing(f"{what} is {path!r}, which {_CONFINED_MESSAGE} {_build_install_hint()}")
+def resolve_browser(path: str, setting_name: str) -> Path:
+    if not (executable := shutil.which(os.path.expanduser(path))):  # noqa: PTH111 (Path would drop a leading "./")
+        raise BrowserMissing(f"{setting_name} is {path!r}, which is not an executable file.")
+    if _is_confined(binary := _unwrap(Path(executable))):
+        raise BrowserMissing(f"{setting_name} is {path!r}, which {_CONFINED_MESSAGE} {_build_install_hint()}")
     _read_version(binary)
     return binary
 
@@ -90,14 +90,14 @@ def build_wrapper_warning(path: Path) -> str:
 
 
 def get_install_signature() -> list[tuple[Path, int, int]]:
-    """Changes when a browser is installed, upgraded or removed. It runs none, and reads none."""
+    """Return a value that changes when a browser is installed, upgraded or removed. It only calls `stat`."""
     setting = os.environ.get("LOADLINE_BROWSER")
-    found = []
+    signature = []
     for path in [Path(shutil.which(setting) or setting).expanduser()] if setting else _list_candidates():
         with contextlib.suppress(OSError):
             stat = (binary := _unwrap(path)).stat()
-            found.append((binary, stat.st_size, stat.st_ctime_ns))
-    return found
+            signature.append((binary, stat.st_size, stat.st_ctime_ns))
+    return signature
 
 
 def find_or_install_browser() -> Path:
@@ -112,32 +112,32 @@ def find_or_install_browser() -> Path:
 
 
 def store_build(path: Path) -> Build:
-    """Identifies the build, and gives a copy of it that stays as it is. One that cannot be copied runs in place."""
+    """Identify a build, and store a copy that upgrades do not change. A build that cannot be copied runs in place."""
     path = _unwrap(path)
     version = _read_version(path)
     if folder := _get_build_folder(path):
         try:
             copy = program_copies.ensure_copy(folder)
         except OSError as error:
-            log.warning("The browser runs in place, where an upgrade can change it: %s", error)
+            log.warning("Could not copy the browser, so it runs in place and an upgrade can change it: %s", error)
         else:
-            inside = path.relative_to(folder)
+            relative_path = path.relative_to(folder)
             # One folder can hold two builds: the full browser and the headless shell.
-            digest = hashlib.sha256(os.fsencode(program_copies.get_digest(copy) / inside)).hexdigest()
-            return _record_build(Build(copy / inside, version, digest), original=path)
+            digest = hashlib.sha256(os.fsencode(program_copies.get_digest(copy) / relative_path)).hexdigest()
+            return _record_build(Build(copy / relative_path, version, digest), original=path)
     else:
         log.warning("%s", build_wrapper_warning(path))
     return _record_build(Build(path, version, _digest_in_place(path, version)))
 
 
 def find_stored_build(digest: str) -> Path | None:
-    """Where the build with this digest is, if this machine still has it."""
-    if not (noted := program_copies.read_note(digest)):
+    """Return the path of the build with this digest, if this machine still has it."""
+    if not (recorded := program_copies.read_note(digest)):
         return None
-    path = Path(json.loads(noted))
-    if noted_copy := program_copies.find_containing_copy(path):
-        copy = program_copies.find_copy(program_copies.get_digest(noted_copy))
-        return path if copy and (path := copy / path.relative_to(noted_copy)).exists() else None
+    path = Path(json.loads(recorded))
+    if recorded_copy := program_copies.find_containing_copy(path):
+        copy = program_copies.find_copy(program_copies.get_digest(recorded_copy))
+        return path if copy and (path := copy / path.relative_to(recorded_copy)).exists() else None
     with contextlib.suppress(BrowserMissing):
         if _digest_in_place(path, _read_version(path)) == digest:
             return path
@@ -146,8 +146,11 @@ def find_stored_build(digest: str) -> Path | None:
 
 def find_original(executable: Path) -> Path | None:
     """Return the installed executable that a copy was made from, as long as it is still the same build."""
-    copy, noted = program_copies.find_containing_copy(executable), program_copies.read_note(f"original of {executable}")
-    if copy and noted and (folder := _get_build_folder(original := Path(json.loads(noted)))):
+    copy, recorded = (
+        program_copies.find_containing_copy(executable),
+        program_copies.read_note(f"original of {executable}"),
+    )
+    if copy and recorded and (folder := _get_build_folder(original := Path(json.loads(recorded)))):
         return original if program_copies.is_unchanged(folder, copy) else None
     return None
 
@@ -171,7 +174,7 @@ def _record_build(build: Build, original: Path | None = None) -> Build:
 
 
 def _list_candidates() -> Iterator[Path]:
-    yield from (Path(found) for name in (*_SHELLS, *_FULL_BROWSERS) if (found := shutil.which(name)))
+    yield from (Path(executable) for name in (*_SHELLS, *_FULL_BROWSERS) if (executable := shutil.which(name)))
     for applications in (Path("/Applications"), Path.home() / "Applications"):
         yield from (path for app in _MAC_APPS for path in applications.glob(f"{app}.app/Contents/MacOS/{app}"))
     downloads = Path(os.environ.get("PLAYWRIGHT_BROWSERS_PATH") or platformdirs.user_cache_path("ms-playwright"))
@@ -182,7 +185,7 @@ def _list_candidates() -> Iterator[Path]:
 
 def _unwrap(path: Path) -> Path:
     binary = _WRAPPED_EXECUTABLES.get(path.resolve(), path.resolve())
-    # Anything else keeps the name it was called by: every snap is a link to one program, which looks at that name.
+    # Otherwise keep the name as given: every snap is a symlink to one program, which dispatches on that name.
     return binary if _get_build_folder(binary) else path.absolute()
 
 
@@ -207,7 +210,7 @@ def _build_install_hint() -> str:
 
 
 def _get_build_folder(path: Path) -> Path | None:
-    """The folder that holds this build and nothing else, if it has one."""
+    """Return the folder that holds this build and nothing else, if there is one."""
     if not path.is_file() or path.is_relative_to("/snap"):
         return None
     with path.open("rb") as program:
@@ -220,15 +223,15 @@ def _get_build_folder(path: Path) -> Path | None:
 
 def _read_version(path: Path) -> str:
     try:
-        answer = subprocess.run(
+        result = subprocess.run(
             [path, "--version"], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=60
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BrowserMissing(f"The browser {path} does not run: {error}") from error
-    if version := re.search(r"\b\d+\.\d+\.\d+\.\d+\b", answer.stdout):
+    if version := re.search(r"\b\d+\.\d+\.\d+\.\d+\b", result.stdout):
         return version[0]
-    said = (answer.stderr.strip() or answer.stdout.strip() or "nothing").splitlines()[0]
-    raise BrowserMissing(f"{path} is not a working Chromium. Asked for its version, it said: {said}")
+    output = (result.stderr.strip() or result.stdout.strip() or "nothing").splitlines()[0]
+    raise BrowserMissing(f"{path} is not a working Chromium. Asked for its version, it said: {output}")
 
 
 def _digest_in_place(path: Path, version: str) -> str:
@@ -248,7 +251,7 @@ def _install_package() -> None:
 
 
 def install_packages(packages: Sequence[str], what: str) -> None:
-    """Does nothing unless this is root, or has sudo without a password, on a system with apt."""
+    """Install Debian packages. Do nothing unless apt is present and this user is root or has passwordless sudo."""
     sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
     apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-o", "DPkg::Lock::Timeout=120"]
     apt += ["-o", "Acquire::http::Timeout=15", "-o", "Acquire::Retries=1"]
@@ -261,10 +264,10 @@ def install_packages(packages: Sequence[str], what: str) -> None:
 
 
 def _run_installer(command: list[str], environment: dict[str, str] | None = None) -> None:
-    done = subprocess.run(
+    result = subprocess.run(
         command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
-    if done.returncode:
-        lines = (done.stderr + done.stdout).splitlines()
-        cause = next((line for line in lines if line.startswith(("E:", "Error:"))), f"status {done.returncode}")
+    if result.returncode:
+        lines = (result.stderr + result.stdout).splitlines()
+        cause = next((line for line in lines if line.startswith(("E:", "Error:"))), f"status {result.returncode}")
         print(f"That failed: {cause}", file=sys.stderr)

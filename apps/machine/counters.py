@@ -1,4 +1,4 @@
-"""What a host has used so far. The difference of two readings gives a rate."""
+"""Cumulative CPU, disk and network counters of a host. The difference between two readings gives a rate."""
 
 import os
 import re
@@ -15,16 +15,16 @@ from apps.machine.resources import get_cgroup_folders, read_cpu_quota, read_text
 class Counters:
     at: float
     cpu_s: float
-    """For which all of its CPUs would have been busy."""
+    """Busy time, averaged over the host's CPUs."""
     quota_s: float | None
-    """The same for its cgroup's quota, if it has one."""
+    """CPU time divided by the cgroup's quota, if it has one."""
     cpu_stall_s: float | None
-    """For which some process was waiting for a CPU. Only Linux tells."""
+    """Time in which some process was waiting for a CPU. Only Linux reports it."""
     disk_bytes: int | None
     network_bytes: int
 
     def cpu_since(self, before: "Counters") -> float:
-        """The share that was in use, of whichever is the tighter."""
+        """Return the fraction in use of the host's CPUs or of the cgroup's quota, whichever is higher."""
         by_quota = self.quota_s - before.quota_s if self.quota_s is not None and before.quota_s is not None else 0
         return min(1, max(self.cpu_s - before.cpu_s, by_quota) / (self.at - before.at))
 
@@ -37,9 +37,9 @@ class Counters:
 
 def read_counters(root: Path = Path("/")) -> Counters:
     times = psutil.cpu_times(percpu=True)
-    ours = [times[cpu] for cpu in os.sched_getaffinity(0) if cpu < len(times)] if psutil.LINUX else []
-    ours = ours or times  # a container may be shown only its own CPUs, numbered from 0
-    busy_s = sum(_sum_busy_s(it._asdict()) for it in ours) / len(ours)
+    usable = [times[cpu] for cpu in os.sched_getaffinity(0) if cpu < len(times)] if psutil.LINUX else []
+    usable = usable or times  # a container may be shown only its own CPUs, numbered from 0
+    busy_s = sum(_sum_busy_s(cpu_times._asdict()) for cpu_times in usable) / len(usable)
     quotas = {folder: quota for folder in get_cgroup_folders(root) if (quota := read_cpu_quota(folder))}
     quota_s, pressure = None, ""
     if quotas:
@@ -59,7 +59,7 @@ def read_counters(root: Path = Path("/")) -> Counters:
 
 
 def _sum_busy_s(times: dict[str, float]) -> float:
-    # Time that the hypervisor took is not ours to use either. A guest's is counted in `user` already.
+    # Steal time counts as busy, since we cannot use it. Guest time is already included in `user`.
     return sum(seconds for name, seconds in times.items() if name not in ("idle", "iowait", "guest", "guest_nice"))
 
 

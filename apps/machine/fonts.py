@@ -1,4 +1,4 @@
-"""Sees that this machine has fonts for the scripts that a browser would otherwise draw as empty boxes."""
+"""Checks for and installs the fonts without which a browser draws some scripts as empty boxes."""
 
 import contextlib
 import subprocess
@@ -7,7 +7,7 @@ import sys
 from apps.core.system import program_copies
 from apps.machine.browser_builds import install_packages
 
-# A character of each, and the Debian package that has it. The emoji is one that text fonts lack.
+# A sample character for each script, and the Debian package that has it. The emoji is one that text fonts lack.
 SAMPLES = {
     "Latin": ("é", "fonts-liberation"),
     "Arabic": ("ع", "fonts-noto-core"),
@@ -22,17 +22,17 @@ _TRIED = "tried to install fonts"
 
 
 def find_missing_scripts() -> list[str]:
-    """The scripts that fontconfig knows no font for. macOS comes with all of them."""
+    """Return the scripts for which fontconfig has no font. macOS comes with all of them."""
     return (
         [] if sys.platform == "darwin" else [name for name, (sample, _) in SAMPLES.items() if not _has_font_for(sample)]
     )
 
 
 def install_missing() -> str | None:
-    """Installs what is missing if it may. Returns a line that says what is left to do."""
+    """Install the missing fonts if permitted. Return a warning if some are still missing."""
     if not (scripts := find_missing_scripts()):
         return None
-    # Tried once only: with no network, it would hold up every start.
+    # Try only once: without a network, it would delay every start.
     with contextlib.suppress(OSError):
         if not program_copies.read_note(_TRIED):
             program_copies.write_note(_TRIED, "yes")
@@ -56,7 +56,7 @@ def _list_packages(scripts: list[str]) -> list[str]:
 
 def _has_font_for(character: str) -> bool:
     try:
-        found = subprocess.run(["fc-list", "--quiet", f":charset={ord(character):x}"], capture_output=True, timeout=60)
+        result = subprocess.run(["fc-list", "--quiet", f":charset={ord(character):x}"], capture_output=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired):
         return False
-    return found.returncode == 0
+    return result.returncode == 0

@@ -1,11 +1,11 @@
-"""The launch options that a release may have."""
+"""The Chromium launch options that a release may have."""
 
 import re
 from collections.abc import Sequence
 
 from apps.core.errors import Invalid
 
-# A list of what is allowed, since Chromium has hundreds of switches that go around the sandbox or the gate.
+# An allowlist, since Chromium has hundreds of switches that bypass the sandbox or the gate.
 ALLOWED = (
     "--disable-font-subpixel-positioning",
     "--disable-gpu",
@@ -29,12 +29,12 @@ ALLOWED = (
 
 
 def validate_options(options: Sequence[str]) -> list[str]:
-    """In order, so that the same options are the same release."""
+    """Validate the options and return them sorted, so that the same options make the same release."""
     for option in options:
         if option.partition("=")[0] not in ALLOWED or not re.fullmatch(r"[\w-]+(=[\w.-]{1,40})?", option, re.ASCII):
             raise Invalid(
                 f"{option[:100]!r} is not an option that a release may have: {', '.join(ALLOWED)}.", "--option"
             )
-    if len({it.partition("=")[0] for it in set(options)}) < len(set(options)):
+    if len({option.partition("=")[0] for option in set(options)}) < len(set(options)):
         raise Invalid("An option is given twice, with two values.", "--option")
     return sorted(set(options))

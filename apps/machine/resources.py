@@ -1,4 +1,4 @@
-"""The CPUs, memory and processes that this process may use: the machine's, cut down by affinity and by cgroups."""
+"""The CPUs, memory and processes that this process may use: the machine's, limited by affinity and cgroups."""
 
 import io
 import os
@@ -14,7 +14,7 @@ import psutil
 # For cgroup v2 and v1: the limit, the usage, and the prefix of the lines in memory.stat that count descendants too.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
-    ("memory.high", "memory.current", ""),  # past it the kernel stalls the processes, which is no better
+    ("memory.high", "memory.current", ""),  # above it the kernel stalls the processes, which is no better
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 _STAT = re.compile(r"^((?:total_)?(?:in)?active_file|hierarchical_memory_limit) (\d+)", re.MULTILINE)
@@ -55,13 +55,13 @@ def read_resources() -> Resources:
 
 
 def apply_cgroup_limits(machine: Resources, root: Path) -> Resources:
-    """The tightest of the machine's figures and those of every cgroup above this process, in the tree at `root`."""
+    """Return the lowest of the machine's figures and those of each cgroup above this process, in the tree at `root`."""
     cpus, memory, available = machine.cpus, machine.memory_bytes, machine.memory_available_bytes
     folders = get_cgroup_folders(root)
     for folder in folders:
         cpus = min(cpus, read_cpu_quota(folder) or cpus)
         for limit, left in _read_memory_limits(folder):
-            # Each level counts: a roomy parent may be nearly filled by our neighbours.
+            # Check each level: other processes may have nearly filled a parent with a high limit.
             memory, available = min(memory, limit), min(available, left)
     pids = min(filter(None, map(_read_pids_limit, folders)), key=lambda pids: pids.headroom, default=None)
     return Resources(float(cpus), memory, available, pids)
@@ -92,7 +92,7 @@ def read_cpu_quota(folder: Path) -> float | None:
 
 
 def _read_memory_limits(folder: Path) -> Iterator[tuple[int, int]]:
-    """Each limit of one cgroup, and what is left under it."""
+    """Yield each memory limit of one cgroup, with the bytes left under it."""
     for limit_file, usage_file, prefix in _MEMORY_FILES:
         limit = read_text_or_empty(folder, limit_file)
         if not limit.isdigit():
@@ -107,7 +107,7 @@ def _read_memory_limits(folder: Path) -> Iterator[tuple[int, int]]:
 
 
 def get_cgroup_folders(root: Path) -> tuple[Path, ...]:
-    """This process's cgroups for CPU, memory and pids, and their parents as far up as they are mounted."""
+    """Return this process's cgroups for CPU, memory and pids, and their parents as far up as they are mounted."""
     return _get_cached_folders(root, read_text_or_empty(root, "proc/self/cgroup"))
 
 
@@ -141,7 +141,7 @@ def _unescape(field: str) -> str:
 
 
 def read_text_or_empty(*path: Path | str) -> str:
-    """Empty where a controller is not enabled, or the file is hidden from us. pathlib would take most of the time."""
+    """Read a cgroup file, or return "" if it is missing or unreadable. pathlib would take most of the time."""
     try:
         with io.FileIO("/".join(map(str, path))) as file:
             return os.fsdecode(file.readall()).strip()

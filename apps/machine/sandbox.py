@@ -114,7 +114,7 @@ class SandboxStatus:
 
     @property
     def note(self) -> str:
-        """The consequence, the cause and the fix. Empty while the sandbox is on."""
+        """Return the consequence, the cause and the fix, or an empty string while the sandbox is on."""
         return f"{self.consequence} {self.problem.cause} {self.problem.fix}" if self.problem else ""
 
 
@@ -182,7 +182,7 @@ def _find_setuid_helper() -> Path | None:
     named = [Path(setting).absolute()] if (setting := os.environ.get("CHROME_DEVEL_SANDBOX")) else []
     for path in (*named, *(folder / _HELPER for folder in _HELPER_FOLDERS)):
         with suppress(OSError):
-            if (found := path.stat()).st_uid == 0 and found.st_mode & stat.S_ISUID:
+            if (info := path.stat()).st_uid == 0 and info.st_mode & stat.S_ISUID:
                 return path
     return None
 

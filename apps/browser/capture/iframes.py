@@ -1,6 +1,6 @@
-"""Frames of other origins, which Chromium leaves blank in a screenshot beyond the viewport.
+"""Captures cross-origin iframes, which Chromium leaves blank in a screenshot beyond the viewport.
 
-Such a frame is drawn only while it is in sight. So it is scrolled through, and photographed a viewport at a time.
+Such an iframe is painted only while it is in view, so it is scrolled through and captured one viewport at a time.
 """
 
 import asyncio
@@ -19,53 +19,55 @@ from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
 
 _MAX_SHOTS = 3
-_IS_SHOWN = "it => it.clientWidth > 1 && it.clientHeight > 1 && it.checkVisibility({visibilityProperty: true})"
-_INSETS = """it => {
-  const style = getComputedStyle(it), zoom = it.getBoundingClientRect().width / it.offsetWidth;
+_IS_SHOWN = "el => el.clientWidth > 1 && el.clientHeight > 1 && el.checkVisibility({visibilityProperty: true})"
+_INSETS = """element => {
+  const style = getComputedStyle(element), zoom = element.getBoundingClientRect().width / element.offsetWidth;
   return ["Left", "Top", "Right", "Bottom"]
     .map(side => zoom * (parseFloat(style[`border${side}Width`]) + parseFloat(style[`padding${side}`])));
 }"""
-_IS_FIXED = """it => {
-  while (it.offsetParent) it = it.offsetParent;
-  return window === top && getComputedStyle(it).position === "fixed";
+_IS_FIXED = """element => {
+  while (element.offsetParent) element = element.offsetParent;
+  return window === top && getComputedStyle(element).position === "fixed";
 }"""
-_IS_IN_SIGHT = """it => matchMedia("(scripting: none)").matches || new Promise(done => {
+_IS_IN_SIGHT = """element => matchMedia("(scripting: none)").matches || new Promise(done => {
   const observer = new IntersectionObserver(([seen]) => (observer.disconnect(), done(seen.intersectionRatio > 0)));
-  observer.observe(it);
+  observer.observe(element);
 })"""
-# By the third, the first has been painted.
+# By the third animation frame, the first has been painted.
 _PAINTED = """async () => {
   if (!matchMedia("(scripting: none)").matches) for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame);
 }"""
-# How much the elements around it cut off each side. An observer knows which of them clip it.
-_CLIPPED_EDGES = """it => matchMedia("(scripting: none)").matches ? [0, 0, 0, 0] : new Promise(done => {
+# How much the element's ancestors clip off each side. An IntersectionObserver knows which of them clip it.
+_CLIPPED_EDGES = """element => matchMedia("(scripting: none)").matches ? [0, 0, 0, 0] : new Promise(done => {
   const observer = new IntersectionObserver(([{boundingClientRect: all, intersectionRect: seen}]) => {
     observer.disconnect();
     done([seen.left - all.left, seen.top - all.top, all.right - seen.right, all.bottom - seen.bottom]);
   }, {rootMargin: "10000000px"});
-  observer.observe(it);
+  observer.observe(element);
 })"""
-# What follows the viewport would be in every piece. It is put back where the page's picture has it, or else hidden.
+# Fixed and sticky elements would appear in every tile. Move each back to its place in the page's screenshot, or hide
+# it.
 _PIN_FIXED_ELEMENTS = f"""frame => {{
   {ELEMENTS}
   const around = new Set(), changes = [];
-  const above = it => it.assignedSlot ?? it.parentNode ?? (it.defaultView ? it.defaultView.frameElement : it.host);
-  for (let it = frame; it; it = above(it)) around.add(it);
-  const page = [...around].findLast(it => it.nodeType === Node.DOCUMENT_NODE), view = page.defaultView;
-  const following = () => elements(page).filter(it => /fixed|sticky/.test(getComputedStyle(it).position));
-  const place = it => (({{x, y}}) => [x + view.scrollX, y + view.scrollY])(it.getBoundingClientRect());
-  const homes = new Map(following().map(it => [it, place(it)]));
-  const way = it => place(it).map((at, axis) => homes.get(it)[axis] - at);
-  const isHome = it => homes.has(it) && way(it).every(length => Math.abs(length) < 0.5);
-  const change = (it, name, value, composite) =>
-    changes.push(it.animate({{[name]: [value, value]}}, {{duration: Infinity, composite}}));
-  const cancel = () => changes.splice(0).forEach(it => it.cancel());
+  const above = node => node.assignedSlot ?? node.parentNode
+    ?? (node.defaultView ? node.defaultView.frameElement : node.host);
+  for (let node = frame; node; node = above(node)) around.add(node);
+  const page = [...around].findLast(node => node.nodeType === Node.DOCUMENT_NODE), view = page.defaultView;
+  const following = () => elements(page).filter(element => /fixed|sticky/.test(getComputedStyle(element).position));
+  const place = element => (({{x, y}}) => [x + view.scrollX, y + view.scrollY])(element.getBoundingClientRect());
+  const homes = new Map(following().map(element => [element, place(element)]));
+  const way = element => place(element).map((at, axis) => homes.get(element)[axis] - at);
+  const isHome = element => homes.has(element) && way(element).every(length => Math.abs(length) < 0.5);
+  const change = (element, name, value, composite) =>
+    changes.push(element.animate({{[name]: [value, value]}}, {{duration: Infinity, composite}}));
+  const cancel = () => changes.splice(0).forEach(element => element.cancel());
   const hold = () => {{
     cancel();
-    for (const it of following()) {{
-      if (homes.has(it) && !isHome(it) && getComputedStyle(it).position === "sticky")
-        change(it, "translate", way(it).map(length => `${{length}}px`).join(" "), "add");
-      if (!isHome(it) && !around.has(it)) change(it, "opacity", 0, "replace");
+    for (const element of following()) {{
+      if (homes.has(element) && !isHome(element) && getComputedStyle(element).position === "sticky")
+        change(element, "translate", way(element).map(length => `${{length}}px`).join(" "), "add");
+      if (!isHome(element) && !around.has(element)) change(element, "opacity", 0, "replace");
     }}
   }};
   return {{hold, cancel}};
@@ -80,50 +82,56 @@ class Iframe:
     frame: Frame
     element: ElementHandle
     box: Box
-    """Where its content is on the page."""
+    """The position of its content on the page."""
 
 
 async def find_unpainted(tab: Tab, box: Box) -> list[Iframe]:
-    """The frames that a screenshot of `box` would lack some of."""
+    """Return the iframes that would be partly blank in a screenshot of `box`."""
     if not tab.page.main_frame.child_frames:
         return []
     _, viewport = await get_layout(tab)
-    found = await find_outermost(tab.page.main_frame, _is_cross_origin, viewport)
-    return [it for it in found if (part := it.box.intersect(box)).has_area and part != part.intersect(viewport)]
+    iframes = await find_outermost(tab.page.main_frame, _is_cross_origin, viewport)
+    return [
+        iframe
+        for iframe in iframes
+        if (part := iframe.box.intersect(box)).has_area and part != part.intersect(viewport)
+    ]
 
 
 async def find_outermost(
     parent: Frame, is_wanted: Callable[[Frame, ElementHandle], Awaitable[bool]], viewport: Box
 ) -> list[Iframe]:
-    found = []
+    iframes = []
     for frame in parent.child_frames:
         with _suppress_if_detached(frame):
             if not frame.url or not await (element := await frame.frame_element()).evaluate(_IS_SHOWN):
                 continue
             if not await is_wanted(frame, element):
-                found += await find_outermost(frame, is_wanted, viewport)
-            elif at := await _get_content_box(element):
-                found.append(Iframe(frame, element, at.moved(viewport.x, viewport.y)))
-    return found
+                iframes += await find_outermost(frame, is_wanted, viewport)
+            elif position := await _get_content_box(element):
+                iframes.append(Iframe(frame, element, position.moved(viewport.x, viewport.y)))
+    return iframes
 
 
 async def _is_cross_origin(_: Frame, element: ElementHandle) -> bool:
-    return bool(await element.evaluate("it => !it.contentDocument"))
+    return bool(await element.evaluate("iframe => !iframe.contentDocument"))
 
 
 async def _get_content_box(element: ElementHandle) -> Box | None:
-    """From the viewport's corner."""
-    if not (at := await element.bounding_box()):
+    """Return the element's content box, relative to the viewport."""
+    if not (bounds := await element.bounding_box()):
         return None
     left, top, right, bottom = await element.evaluate(_INSETS)
-    return Box.enclosing(at["x"] + left, at["y"] + top, at["width"] - left - right, at["height"] - top - bottom)
+    return Box.enclosing(
+        bounds["x"] + left, bounds["y"] + top, bounds["width"] - left - right, bounds["height"] - top - bottom
+    )
 
 
-async def _get_unclipped_box(embedded: Iframe) -> Box:
-    """The part of its content that the elements around it let show."""
-    cuts = zip(await embedded.element.evaluate(_CLIPPED_EDGES), await embedded.element.evaluate(_INSETS), strict=True)
+async def _get_unclipped_box(iframe: Iframe) -> Box:
+    """Return the part of the iframe's content that its ancestors do not clip."""
+    cuts = zip(await iframe.element.evaluate(_CLIPPED_EDGES), await iframe.element.evaluate(_INSETS), strict=True)
     left, top, right, bottom = (max(0, cut - inset) for cut, inset in cuts)
-    x, y, width, height = embedded.box
+    x, y, width, height = iframe.box
     return Box.enclosing(x + left, y + top, width - left - right, height - top - bottom)
 
 
@@ -138,97 +146,97 @@ def _suppress_if_detached(frame: Frame) -> Iterator[None]:
 
 class IframeCapturer:
     def __init__(self, tab: Tab, animations: str, scale: float, shoot: Callable[[], Awaitable[bytes]]) -> None:
-        """`shoot` gives the viewport as a PNG."""
+        """`shoot` returns a PNG of the viewport."""
         self._tab = tab
         self._animations = animations
         self._scale = scale
         self._shoot = shoot
 
-    async def capture_tiles(self, embedded: Iframe, box: Box) -> list[tuple[Box, bytes]]:
-        """What the frame shows within `box`, each piece with its place on the page."""
+    async def capture_tiles(self, iframe: Iframe, box: Box) -> list[tuple[Box, bytes]]:
+        """Capture the part of the iframe that is within `box`. Return each tile with its position on the page."""
         tab = self._tab
         x, y = await tab.call("() => [scrollX, scrollY]")
         try:
-            taken = await self._scan(embedded, box)
-            if embedded.frame.is_detached():
-                taken = await self._scan_replacement(embedded, box)
+            tiles = await self._scan(iframe, box)
+            if iframe.frame.is_detached():
+                tiles = await self._scan_replacement(iframe, box)
         except BaseException:
-            tab.watch.spawn(tab.call(_SCROLL_TO, x, y))  # not awaited, since the page may be what does not answer
+            tab.monitor.spawn(tab.call(_SCROLL_TO, x, y))  # not awaited, since the page may be unresponsive
             raise
         await tab.call(_SCROLL_TO, x, y)
-        return taken
+        return tiles
 
-    async def _scan_replacement(self, gone: Iframe, box: Box) -> list[tuple[Box, bytes]]:
-        """An advertisement is often replaced as it comes into view."""
+    async def _scan_replacement(self, removed: Iframe, box: Box) -> list[tuple[Box, bytes]]:
+        """Capture a removed iframe's replacement. An advertisement is often replaced as it comes into view."""
         tab = self._tab
         await RenderWaiter(tab, self._animations).wait_for_viewport()
-        found = await find_outermost(tab.page.main_frame, _is_cross_origin, (await get_layout(tab))[1])
-        if successor := next((it for it in found if it.box == gone.box), None):
-            taken = await self._scan(successor, box)
-            if not successor.frame.is_detached():
-                return taken
-        tab.watch.warn("content_clipped", f"The frame {gone.frame.url} was removed before it could be captured.")
+        iframes = await find_outermost(tab.page.main_frame, _is_cross_origin, (await get_layout(tab))[1])
+        if replacement := next((iframe for iframe in iframes if iframe.box == removed.box), None):
+            tiles = await self._scan(replacement, box)
+            if not replacement.frame.is_detached():
+                return tiles
+        tab.monitor.warn("content_clipped", f"The frame {removed.frame.url} was removed before it could be captured.")
         return []
 
-    async def _scan(self, embedded: Iframe, box: Box) -> list[tuple[Box, bytes]]:
+    async def _scan(self, iframe: Iframe, box: Box) -> list[tuple[Box, bytes]]:
         page, viewport = await get_layout(self._tab)
-        screen, taken = viewport._replace(x=0, y=0), []
-        with _suppress_if_detached(embedded.frame):
-            reach = viewport if await embedded.element.evaluate(_IS_FIXED) else page
-            wanted = (await _get_unclipped_box(embedded)).intersect(box).intersect(reach)
+        screen, tiles = viewport._replace(x=0, y=0), []
+        with _suppress_if_detached(iframe.frame):
+            reach = viewport if await iframe.element.evaluate(_IS_FIXED) else page
+            wanted = (await _get_unclipped_box(iframe)).intersect(box).intersect(reach)
             async with undo_afterwards(
-                self._tab, [holder := await embedded.element.evaluate_handle(_PIN_FIXED_ELEMENTS)]
+                self._tab, [holder := await iframe.element.evaluate_handle(_PIN_FIXED_ELEMENTS)]
             ):
                 for part in wanted.tiles(screen):
-                    if piece := await self._capture_tile(embedded, part, screen, holder):
-                        taken.append((part, piece))
-        return taken
+                    if tile := await self._capture_tile(iframe, part, screen, holder):
+                        tiles.append((part, tile))
+        return tiles
 
-    async def _capture_tile(self, embedded: Iframe, part: Box, screen: Box, holder: JSHandle) -> bytes | None:
+    async def _capture_tile(self, iframe: Iframe, part: Box, screen: Box, holder: JSHandle) -> bytes | None:
         tab = self._tab
 
         async def on_screen() -> Box:
-            at = await _get_content_box(embedded.element) or embedded.box
-            return part.moved(at.x - embedded.box.x, at.y - embedded.box.y)
+            at = await _get_content_box(iframe.element) or iframe.box
+            return part.moved(at.x - iframe.box.x, at.y - iframe.box.y)
 
         before = await on_screen()
-        if before != (seen := before.intersect(screen)):
-            left, top = (seen.width != before.width) * before.x, (seen.height != before.height) * before.y
+        if before != (visible := before.intersect(screen)):
+            left, top = (visible.width != before.width) * before.x, (visible.height != before.height) * before.y
             await tab.call(_SCROLL_BY, left, top)
             await holder.evaluate(_APPLY_PINS)
-        is_in_sight = await self.wait_for_render(embedded)
-        await holder.evaluate(_APPLY_PINS)  # the page has heard of the scroll by now
-        at = await on_screen()
-        if embedded.frame.is_detached():
+        is_in_sight = await self.wait_for_render(iframe)
+        await holder.evaluate(_APPLY_PINS)  # the page has handled the scroll event by now
+        position = await on_screen()
+        if iframe.frame.is_detached():
             return None
-        # A page's edge is rounded up, and may be a pixel beyond the furthest that it scrolls.
-        if (seen := at.intersect(screen)).width < at.width - 1 or seen.height < at.height - 1:
-            tab.watch.warn("content_clipped", f"Part of the frame {embedded.frame.url} could not be scrolled to.")
+        # A page's size is rounded up, so its edge may be one pixel beyond the furthest scroll position.
+        if (visible := position.intersect(screen)).width < position.width - 1 or visible.height < position.height - 1:
+            tab.monitor.warn("content_clipped", f"Part of the frame {iframe.frame.url} could not be scrolled to.")
             return None
-        return await self.capture_region(seen) if is_in_sight and seen.has_area else None
+        return await self.capture_region(visible) if is_in_sight and visible.has_area else None
 
-    async def wait_for_render(self, embedded: Iframe) -> bool:
-        """Returns whether any of it is in sight."""
-        if is_in_sight := await self._wait_for_paint(embedded.frame, embedded.element):
-            await RenderWaiter(self._tab, self._animations, embedded.frame).wait_for_viewport()
+    async def wait_for_render(self, iframe: Iframe) -> bool:
+        """Wait for the iframe to be rendered. Return true if any of it is in view."""
+        if is_in_sight := await self._wait_for_paint(iframe.frame, iframe.element):
+            await RenderWaiter(self._tab, self._animations, iframe.frame).wait_for_viewport()
         return is_in_sight
 
-    async def capture_region(self, seen: Box) -> bytes:
-        """A part of the viewport."""
-        # Nothing tells when another process's picture has arrived, but one that stays the same has.
+    async def capture_region(self, region: Box) -> bytes:
+        """Capture a part of the viewport."""
+        # No event says that another process has finished painting, so capture until two images are equal.
         shot = last = b""
         for _ in range(_MAX_SHOTS):
             last, shot = shot, await self._shoot()
             if shot == last:
                 break
-        return await asyncio.to_thread(_crop, shot, seen.scaled(self._scale))
+        return await asyncio.to_thread(_crop, shot, region.scaled(self._scale))
 
     async def _wait_for_paint(self, frame: Frame, element: ElementHandle) -> bool:
-        """A frame out of sight is never painted."""
+        """Wait for the iframe to be painted. Return false if it is out of view, where it never is."""
         if not await element.evaluate(_IS_IN_SIGHT):
             return False
         if frame not in self._tab.unresponsive_frames:
-            with contextlib.suppress(PlaywrightError, TimeoutError):  # the drawing that follows warns of a silent one
+            with contextlib.suppress(PlaywrightError, TimeoutError):  # RenderWaiter warns about an unresponsive frame
                 async with asyncio.timeout(STALL_S):
                     await frame.evaluate(_PAINTED)
                     for inner in frame.child_frames:
@@ -239,15 +247,17 @@ class IframeCapturer:
 
 @contextlib.asynccontextmanager
 async def undo_afterwards(tab: Tab, changes: list[JSHandle]) -> AsyncIterator[None]:
+    """Call `cancel()` on each of the JavaScript handles when the block ends."""
+
     async def undo() -> None:
         for change in changes:
             with contextlib.suppress(PlaywrightError):  # its document has gone
-                await change.evaluate("it => it.cancel()")
+                await change.evaluate("change => change.cancel()")
 
     try:
         yield
     except BaseException:
-        tab.watch.spawn(undo())
+        tab.monitor.spawn(undo())
         raise
     await undo()
 
@@ -255,5 +265,5 @@ async def undo_afterwards(tab: Tab, changes: list[JSHandle]) -> AsyncIterator[No
 def _crop(shot: bytes, box: Box) -> bytes:
     image = Image.open(io.BytesIO(shot))
     right, bottom = min(box.x + box.width, image.width), min(box.y + box.height, image.height)
-    image.crop((box.x, box.y, right, bottom)).save(piece := io.BytesIO(), "png", compress_level=1)
-    return piece.getvalue()
+    image.crop((box.x, box.y, right, bottom)).save(tile := io.BytesIO(), "png", compress_level=1)
+    return tile.getvalue()

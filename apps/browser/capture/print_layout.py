@@ -1,18 +1,18 @@
-"""Paper has no scroll bars, so for a PDF what scrolls is opened to its whole size, and put back afterwards."""
+"""Expands scrolling elements to their full size for a PDF, measures the printed layout, and restores the page."""
 
 from dataclasses import dataclass
 
 from apps.browser.page.tab import Tab
 
-# Ink is what an element draws, as far as the element lets it show; `text` is the part of it that is text.
+# `ink` is the box of what an element visibly paints, and `text` is the box of the part that is text.
 _SURVEY = """() => {
   const none = {left: Infinity, top: Infinity, right: -Infinity, bottom: -Infinity};
   const join = (a, b) => ({left: Math.min(a.left, b.left), top: Math.min(a.top, b.top),
     right: Math.max(a.right, b.right), bottom: Math.max(a.bottom, b.bottom)});
   const within = (a, b) => {
-    const it = {left: Math.max(a.left, b.left), top: Math.max(a.top, b.top),
+    const overlap = {left: Math.max(a.left, b.left), top: Math.max(a.top, b.top),
       right: Math.min(a.right, b.right), bottom: Math.min(a.bottom, b.bottom)};
-    return it.left < it.right && it.top < it.bottom ? it : none;
+    return overlap.left < overlap.right && overlap.top < overlap.bottom ? overlap : none;
   };
   const html = document.documentElement, range = new Range(), drawn = new Map(), folded = [], cut = new Set();
   const rootOverflow = getComputedStyle(html).overflow;
@@ -57,12 +57,12 @@ _SURVEY = """() => {
   const rtl = getComputedStyle(document.body ?? html).direction === "rtl";
   return {drawn, folded, cut, width, needed: Math.max(0, rtl ? width - ink.left - scrollX : ink.right + scrollX)};
 }"""
-# Only a listener that printing itself calls sees the page as it is laid out on the paper.
+# Only a media query listener that fires during printing sees the page as it is laid out on the paper.
 _BEGIN = f"""() => {{
   const survey = {_SURVEY};
-  const parent = it => it.assignedSlot ?? it.parentElement ?? it.getRootNode().host;
-  const line = it => it ? [it, ...line(parent(it))] : [];
-  const others = it => [...it.parentNode.children].filter(other => other !== it);
+  const parent = node => node.assignedSlot ?? node.parentElement ?? node.getRootNode().host;
+  const line = node => node ? [node, ...line(parent(node))] : [];
+  const others = node => [...node.parentNode.children].filter(other => other !== node);
   const state = globalThis.paper ??= {{undo: [], opened: new Map(), x: scrollX, y: scrollY}};
   const set = (element, rules) => {{
     for (const [name, value] of Object.entries(rules)) {{
@@ -80,23 +80,23 @@ _BEGIN = f"""() => {{
     if (state.opened.has(element) || !down && !element.matches("pre, table, :has(pre, table)")) return false;
     const {{scrollLeft: left, scrollTop: top}} = element;
     state.opened.set(element, {{left, top, down, window: element.clientHeight, length: element.scrollHeight}});
-    const chain = line(element).map(it => [it, it.offsetHeight, getComputedStyle(it).top]);
-    for (const [it, , top] of chain) {{
-      const {{position, display, overflow, width}} = getComputedStyle(it);
-      const around = parent(it) && getComputedStyle(parent(it));
-      set(it, {{"transition-property": "none", "overflow-x": "visible", "overflow-y": "visible", contain: "none"}});
-      if (display === "block" && overflow !== "visible") set(it, {{display: "flow-root"}});
+    const chain = line(element).map(node => [node, node.offsetHeight, getComputedStyle(node).top]);
+    for (const [node, , top] of chain) {{
+      const {{position, display, overflow, width}} = getComputedStyle(node);
+      const around = parent(node) && getComputedStyle(parent(node));
+      set(node, {{"transition-property": "none", "overflow-x": "visible", "overflow-y": "visible", contain: "none"}});
+      if (display === "block" && overflow !== "visible") set(node, {{display: "flow-root"}});
       if (!down) continue;
-      set(it, {{height: "auto", "max-height": "none"}});
-      if (it.localName === "textarea") set(it, {{display: "block", width, "field-sizing": "content"}});
-      if (/fixed|absolute/.test(position)) set(it, {{position: "absolute", top, bottom: "auto"}});
+      set(node, {{height: "auto", "max-height": "none"}});
+      if (node.localName === "textarea") set(node, {{display: "block", width, "field-sizing": "content"}});
+      if (/fixed|absolute/.test(position)) set(node, {{position: "absolute", top, bottom: "auto"}});
       if (/flex/.test(around?.display) && /column/.test(around.flexDirection))
-        set(it, {{"flex-basis": "auto", "flex-shrink": "0"}});
+        set(node, {{"flex-basis": "auto", "flex-shrink": "0"}});
       // What is fixed would be printed on every sheet, over the content.
-      for (const other of others(it))
+      for (const other of others(node))
         if (getComputedStyle(other).position === "fixed") set(other, {{position: "absolute"}});
     }}
-    for (const [it, height] of chain) if (it.offsetHeight < height) set(it, {{"min-height": `${{height}}px`}});
+    for (const [node, height] of chain) if (node.offsetHeight < height) set(node, {{"min-height": `${{height}}px`}});
     return true;
   }};
   const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 4
@@ -112,13 +112,13 @@ _BEGIN = f"""() => {{
   }};
   const first = survey();
   const locked = [document.documentElement, document.body]
-    .some(it => it && /hidden|clip/.test(getComputedStyle(it).overflowX));
+    .some(node => node && /hidden|clip/.test(getComputedStyle(node).overflowX));
   first.folded.forEach(open);
   state.query = matchMedia(`(width: ${{innerWidth}}px) and (height: ${{innerHeight}}px)`);
   const measure = () => {{
     const {{drawn, folded, cut, width, needed}} = survey();
-    const hidden = folded.length > 0 || [...state.opened].some(([it, was]) => spoilt(drawn, it, was))
-      || [...cut].some(it => !first.cut.has(it) || first.drawn.get(it).hidesMuch);
+    const hidden = folded.length > 0 || [...state.opened].some(([node, was]) => spoilt(drawn, node, was))
+      || [...cut].some(node => !first.cut.has(node) || first.drawn.get(node).hidesMuch);
     const height = (document.scrollingElement ?? document.documentElement).clientHeight;
     return {{folded, hidden, width, height, needed, meant: locked && first.needed > first.width + 2}};
   }};
@@ -141,26 +141,26 @@ _END = """() => {
   const {undo, opened, query, x, y} = paper;
   query.onchange = globalThis.paper = null;
   undo.reverse().forEach(step => step());
-  for (const [it, {left, top}] of opened) it.scrollTo({left, top, behavior: "instant"});
+  for (const [node, {left, top}] of opened) node.scrollTo({left, top, behavior: "instant"});
   if (opened.size) scrollTo({left: x, top: y, behavior: "instant"});
 }"""
 
 
 @dataclass(frozen=True)
 class PrintMeasurement:
-    """How the page lay on the paper."""
+    """How the page was laid out on the paper."""
 
     width: float
-    """The paper between its margins, in the page's pixels."""
+    """The paper's width between its margins, in the page's pixels."""
     height: float
     needed: float
-    """How far the content reaches across."""
+    """The content's width."""
     meant: bool
-    """The page hides what reaches beyond its side on a screen too."""
+    """The page hides its horizontal overflow on a screen too, so that is intended."""
     hidden: bool
     """Something is still behind a scroll bar, cut off by an element, or covered."""
     opened: bool
-    """Elements that scroll only at the paper's width have now been opened, so another print would have more."""
+    """Elements that scroll only at the paper's width have now been expanded, so another print would show more."""
 
     @property
     def too_wide(self) -> bool:
@@ -172,12 +172,12 @@ async def begin(tab: Tab) -> None:
 
 
 async def prepare_to_scale(tab: Tab) -> None:
-    """Chromium shifts a wide right-to-left page off the paper as it scales it, unless the root runs left to right."""
+    """Make the root left-to-right. Otherwise Chromium shifts a wide right-to-left page off the paper when scaling."""
     await tab.call("() => paper.anchor()")
 
 
 async def measure(tab: Tab, open_more: bool = False) -> PrintMeasurement:
-    """Of the latest print."""
+    """Measure the latest print. With `open_more`, also expand the elements that still scroll."""
     return PrintMeasurement(**await tab.call(_MEASURE, open_more))
 
 

@@ -1,4 +1,4 @@
-"""Gets a page fully drawn before it is captured."""
+"""Waits until a page is fully rendered, with its images, fonts and animations, before it is captured."""
 
 import asyncio
 import contextlib
@@ -13,45 +13,47 @@ from apps.browser.page.scripts import ANIMATIONS, ELEMENTS, IS_BROKEN
 from apps.browser.page.tab import FONT_S, MAX_REFRESH_S, Tab
 
 MAX_SCROLL_ROUNDS = 10
-"""How often a page may grow on being scrolled to its end."""
+"""How many times a page may grow when it is scrolled to its end."""
 MAX_GROWTH_PIXELS = 30_000
-"""How much it may grow in all."""
+"""How much it may grow in total."""
 STALL_S = 5
-"""Requests are given up when none of them has ended for this long."""
+"""Stop waiting for requests when none of them has finished for this long."""
 
 _MAX_RENDER_ROUNDS = 10
-"""A stylesheet asks for an image, whose arrival starts an animation, whose end starts another."""
+"""Several are needed: a stylesheet requests an image, which starts an animation, which starts another."""
 _FOLLOW_S = 8
-"""For so long, a capture also waits for requests that began while it waited."""
+"""For this long, a capture also waits for requests that began while it was waiting."""
 _REQUESTS_S = 3
 _POLL_S = 0.03
 _CONTENT_TYPES = ("image", "xhr", "fetch", "document", "script", "stylesheet")
 _RESOURCE_LABELS = {"document": "frame"}
-# Observers hear of a position in a task that follows its frame. A frame out of sight is never asked to draw.
+# Two animation frames, since observers are notified in a task after the first. An iframe out of view gets no animation
+# frames, so only the top document waits.
 _RENDER = f"""async ({{everywhere, animations, images, assets, top}}) => {{
   {ELEMENTS}{ANIMATIONS}{IS_BROKEN}
   if (top && !matchMedia("(scripting: none)").matches)
     await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)));
-  const all = elements(), pictures = all.filter(it => it.localName === "img");
+  const all = elements(), pictures = all.filter(element => element.localName === "img");
   const inSight = image => {{
     const box = image.getBoundingClientRect();
     return box.bottom >= 0 && box.right >= 0 && box.top <= innerHeight && box.left <= innerWidth;
   }};
-  const late = pictures.filter(it => images && !it.complete && it.checkVisibility() && (everywhere || inSight(it)));
-  const woken = late.filter(it => it.loading === "lazy");
+  const late = pictures.filter(image => images && !image.complete && image.checkVisibility()
+    && (everywhere || inSight(image)));
+  const woken = late.filter(image => image.loading === "lazy");
   for (const image of woken) image.loading = "eager";
   const finished = animations ? ending(all) : [];
-  for (const it of finished) it.finish();
-  // What fades in as it is scrolled into view would stay unseen in a whole page. It may also fade out on leaving.
-  for (const it of animations && everywhere ? running(all).filter(it => it.timeline?.subject) : []) {{
-    const last = it.effect.getKeyframes().findLast(frame => "opacity" in frame);
-    if (!last || getComputedStyle(it.effect.target, it.effect.pseudoElement).opacity === "1") continue;
-    if (last.computedOffset === 1 && last.opacity < 1) it.cancel();
-    else it.timeline = document.timeline, it.effect.updateTiming({{iterations: 1}}), it.finish();
+  for (const animation of finished) animation.finish();
+  // An element that fades in on scrolling would be invisible in a full-page capture. It may also fade out again.
+  for (const animation of animations && everywhere ? running(all).filter(({{timeline}}) => timeline?.subject) : []) {{
+    const last = animation.effect.getKeyframes().findLast(frame => "opacity" in frame);
+    if (!last || getComputedStyle(animation.effect.target, animation.effect.pseudoElement).opacity === "1") continue;
+    if (last.computedOffset === 1 && last.opacity < 1) animation.cancel();
+    else animation.timeline = document.timeline, animation.effect.updateTiming({{iterations: 1}}), animation.finish();
   }}
   document.documentElement?.getBoundingClientRect();  // backgrounds and fonts are asked for as the page is laid out
-  const broken = pictures.filter(isBroken).map(it => it.currentSrc);
-  await Promise.all(assets.map(async src => {{  // a background has no element that tells of it
+  const broken = pictures.filter(isBroken).map(image => image.currentSrc);
+  await Promise.all(assets.map(async src => {{  // a background image has no element to check
     const image = Object.assign(new Image(), {{src}});
     await image.decode().catch(() => image.naturalWidth || broken.push(src));
   }}));
@@ -66,17 +68,17 @@ _RENDER = f"""async ({{everywhere, animations, images, assets, top}}) => {{
 }}"""
 _LOAD_LAZY_CONTENT = f"""async () => {{
   {ELEMENTS}
-  for (const it of elements()) {{
-    if (it.loading === "lazy" && it.checkVisibility()) it.loading = "eager";
-    if (getComputedStyle(it).contentVisibility === "auto")
-      it.style?.setProperty("content-visibility", "visible", "important");
+  for (const element of elements()) {{
+    if (element.loading === "lazy" && element.checkVisibility()) element.loading = "eager";
+    if (getComputedStyle(element).contentVisibility === "auto")
+      element.style?.setProperty("content-visibility", "visible", "important");
   }}
   const scripted = document.scripts.length + window.length > 0 && !matchMedia("(scripting: none)").matches;
   const wide = (document.scrollingElement ?? document.documentElement).scrollWidth > innerWidth;
   return {{scripted, wide, x: scrollX, y: scrollY, viewport: innerHeight}};
 }}"""
 _HEIGHT = "() => (document.scrollingElement ?? document.documentElement).scrollHeight"
-# With no `left` it goes across as well. A right-to-left page scrolls to negative positions.
+# With a null `left` it scrolls horizontally too. A right-to-left page scrolls to negative positions.
 _SCROLL = """async (left, from, to) => {
   const page = document.scrollingElement ?? document.documentElement;
   const step = getComputedStyle(document.body ?? page).direction === "rtl" ? -innerWidth : innerWidth;
@@ -93,31 +95,31 @@ _SCROLL = """async (left, from, to) => {
 
 
 class RenderWaiter:
-    """The waits of one capture."""
+    """Does the waiting for one capture."""
 
     def __init__(self, tab: Tab, animations: str, only: Frame | None = None) -> None:
-        """With `only`, no frame is drawn but that one and those in it."""
+        """With `only`, wait for no other iframe than that one and its descendants."""
         self._tab = tab
         self._only = only
         self._animations = animations == "disabled"
         self._images = tab.until != "domcontentloaded"
         self._began = time.monotonic()
-        self._activity = tab.watch.activity
+        self._activity = tab.monitor.activity
 
     def looks_rendered(self) -> bool:
-        """Nothing was under way at the tab's last look, and no request has begun or ended since. Costs no call."""
+        """Return true if the tab's last state had nothing pending, and no request has begun or ended since."""
         tab = self._tab
-        if tab.drawing or (self._animations and tab.animating) or len(tab.page.frames) > 1:
+        if tab.is_rendering or (self._animations and tab.is_animating) or len(tab.page.frames) > 1:
             return False
-        if tab.watch.has_unchecked_assets:
+        if tab.monitor.has_unchecked_assets:
             return False
-        return tab.watch.activity == self._activity and not tab.watch.get_rendered_requests(tab.page, tab.began)
+        return tab.monitor.activity == self._activity and not tab.monitor.get_rendered_requests(tab.page, tab.began)
 
     async def wait_for_viewport(self) -> None:
         await self._wait(everywhere=False)
 
     async def wait_for_page(self, tallest: float) -> float | None:
-        """Brings out what loads only when scrolled to. Returns the height at which an endless page was left."""
+        """Scroll through the page to load its lazy content. Return the height at which an endless page was cut."""
         tab = self._tab
         await tab.wait_for_redirect()
         start = await tab.call(_LOAD_LAZY_CONTENT)
@@ -131,48 +133,48 @@ class RenderWaiter:
         return end
 
     async def _wait(self, everywhere: bool) -> None:
-        tab, watch = self._tab, self._tab.watch
+        tab, monitor = self._tab, self._tab.monitor
         await tab.wait_for_redirect()
         until = time.monotonic() + _FOLLOW_S
         for _ in range(_MAX_RENDER_ROUNDS):
-            activity = watch.activity
-            stirred = await self._render(everywhere)
+            activity = monitor.activity
+            changed = await self._render(everywhere)
             if time.monotonic() > until:
                 break
-            if not (await self._wait_for_requests() or stirred or watch.activity != activity):
+            if not (await self._wait_for_requests() or changed or monitor.activity != activity):
                 return
         self._give_up(*self._get_awaited_requests())
 
     async def _render(self, everywhere: bool) -> bool:
-        """Ends animations and starts what is lazy, in every frame. Returns whether there was any of either."""
+        """Finish animations and load lazy images in every frame. Return true if there were any."""
         tab = self._tab
         options = {"everywhere": everywhere, "animations": self._animations, "images": self._images, "assets": []}
-        assets = tab.watch.pop_unchecked_assets() if tab.shows_bundle else []
-        reports = [await tab.call(_RENDER, options | {"top": True, "assets": assets})]
+        assets = tab.monitor.pop_unchecked_assets() if tab.shows_bundle else []
+        results = [await tab.call(_RENDER, options | {"top": True, "assets": assets})]
         wanted = _list_frame_tree(self._only) if self._only else tab.page.frames[1:]
-        frames = [frame for frame in wanted if frame.url]  # one without has no document to answer
-        reports += await asyncio.gather(*(self._render_frame(frame, options) for frame in frames))
-        for url in (url for report in reports if report for url in report["broken"]):
-            tab.watch.warn_undecodable(url)
-        return any(report and report["stirred"] for report in reports)
+        frames = [frame for frame in wanted if frame.url]  # a frame without a URL has no document to respond
+        results += await asyncio.gather(*(self._render_frame(frame, options) for frame in frames))
+        for url in (url for result in results if result for url in result["broken"]):
+            tab.monitor.warn_undecodable(url)
+        return any(result and result["stirred"] for result in results)
 
     async def _render_frame(self, frame: Frame, options: dict[str, Any]) -> Any:
         if frame in self._tab.unresponsive_frames:
             return None
-        report = None
+        result = None
         try:
             async with asyncio.timeout(STALL_S):
-                with contextlib.suppress(PlaywrightError):  # it has gone elsewhere, which is a request of its own
-                    url, report = frame.url, await frame.evaluate(_RENDER, options)
+                with contextlib.suppress(PlaywrightError):  # it has navigated, and that request is waited for
+                    url, result = frame.url, await frame.evaluate(_RENDER, options)
         except TimeoutError:
             self._tab.unresponsive_frames.add(frame)
-            self._tab.watch.warn("resource_failed", f"The frame {frame.url} does not respond.")
-        if report and (delay := report["leavesInS"]) is not None and delay <= MAX_REFRESH_S:
-            report["stirred"] |= await self._follow_refresh(frame, url, delay)
-        return report
+            self._tab.monitor.warn("resource_failed", f"The frame {frame.url} does not respond.")
+        if result and (delay := result["leavesInS"]) is not None and delay <= MAX_REFRESH_S:
+            result["stirred"] |= await self._follow_refresh(frame, url, delay)
+        return result
 
     async def _follow_refresh(self, frame: Frame, url: str, delay_s: float) -> bool:
-        """Waits for a frame's meta refresh. Only for one, since advertisements go round for ever."""
+        """Wait for a frame's meta refresh. Only the first is followed, since advertisements refresh forever."""
         if frame in self._tab.followed_frames:
             return False
         self._tab.followed_frames.add(frame)
@@ -182,35 +184,41 @@ class RenderWaiter:
         return True
 
     def _get_awaited_requests(self) -> dict[Request, float]:
-        pending = self._tab.watch.get_rendered_requests(self._tab.page, self._tab.began)
-        return {it: at for it, at in pending.items() if self._images or at >= self._began or it.resource_type == "font"}
+        pending = self._tab.monitor.get_rendered_requests(self._tab.page, self._tab.began)
+        return {
+            request: began
+            for request, began in pending.items()
+            if self._images or began >= self._began or request.resource_type == "font"
+        }
 
     async def _wait_for_requests(self) -> bool:
-        """Waits for the requests that are open now. Returns whether there were any."""
-        left = asked = self._get_awaited_requests()
-        heard = time.monotonic()
-        while left:
+        """Wait for the requests that are open now. Return true if there were any."""
+        remaining = awaited = self._get_awaited_requests()
+        progressed_at = time.monotonic()
+        while remaining:
             await asyncio.sleep(_POLL_S)
-            now, still = time.monotonic(), self._tab.watch.pending(RENDERED_TYPES, 0)
-            heard = heard if left.keys() <= still.keys() else now
-            left = {it: at for it, at in left.items() if it in still}
+            now, pending = time.monotonic(), self._tab.monitor.pending(RENDERED_TYPES, 0)
+            progressed_at = progressed_at if remaining.keys() <= pending.keys() else now
+            remaining = {request: began for request, began in remaining.items() if request in pending}
             late = [
-                it for it, at in left.items() if now > (at + FONT_S if it.resource_type == "font" else heard + STALL_S)
+                request
+                for request, began in remaining.items()
+                if now > (began + FONT_S if request.resource_type == "font" else progressed_at + STALL_S)
             ]
             self._give_up(*late)
-            left = {it: at for it, at in left.items() if it not in late}
-        return bool(asked)
+            remaining = {request: began for request, began in remaining.items() if request not in late}
+        return bool(awaited)
 
     def _give_up(self, *requests: Request) -> None:
         for request in requests:
-            kind = _RESOURCE_LABELS.get(request.resource_type, request.resource_type)
-            so = ", so another was used" if kind == "font" else " in time"
-            self._tab.watch.forget(request)
-            self._tab.watch.warn("resource_failed", f"The {kind} {request.url} did not arrive{so}.")
+            label = _RESOURCE_LABELS.get(request.resource_type, request.resource_type)
+            ending = ", so another was used" if label == "font" else " in time"
+            self._tab.monitor.forget(request)
+            self._tab.monitor.warn("resource_failed", f"The {label} {request.url} did not arrive{ending}.")
 
 
 def _list_frame_tree(frame: Frame) -> list[Frame]:
-    return [frame, *(it for child in frame.child_frames for it in _list_frame_tree(child))]
+    return [frame, *(descendant for child in frame.child_frames for descendant in _list_frame_tree(child))]
 
 
 async def _scroll_through(tab: Tab, height: float, bound: float) -> float | None:
@@ -218,8 +226,8 @@ async def _scroll_through(tab: Tab, height: float, bound: float) -> float | None
     for _ in range(MAX_SCROLL_ROUNDS):
         began = time.monotonic()
         await tab.call(_SCROLL, None, top, height)
-        patience = time.monotonic() + _REQUESTS_S
-        while tab.watch.pending(_CONTENT_TYPES, began) and time.monotonic() < patience:
+        deadline = time.monotonic() + _REQUESTS_S
+        while tab.monitor.pending(_CONTENT_TYPES, began) and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_S)
         await tab.call(_SCROLL, 0, height, height)
         top, height = height, await tab.call(_HEIGHT)
@@ -228,5 +236,5 @@ async def _scroll_through(tab: Tab, height: float, bound: float) -> float | None
         if height > bound:
             break
     end = min(height, bound)
-    tab.watch.warn("page_truncated", f"The page keeps growing as it is scrolled. It was followed for {end:.0f} px.")
+    tab.monitor.warn("page_truncated", f"The page keeps growing as it is scrolled. It was followed for {end:.0f} px.")
     return end

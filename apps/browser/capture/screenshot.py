@@ -32,13 +32,13 @@ JPEG_QUALITY = 80
 _MAX_TILE_SIDE = 16_000
 _MAX_TILE_PIXELS = 24_000_000
 _CAPTURE_TRIES = 4
-# Playwright's own way waits for the element to be still, which an animated one never is.
+# Playwright's own method waits for the element to be stable, which an animated one never is.
 _INTO_VIEW = """element => element.scrollIntoView({block: "nearest", inline: "nearest", behavior: "instant"})"""
 _IS_CLIPPED = """element => {
   const box = element.getBoundingClientRect();
-  for (let it = element.parentElement; it && it !== document.documentElement; it = it.parentElement) {
-    if (it === document.body || getComputedStyle(it).overflow === "visible") continue;
-    const edge = it.getBoundingClientRect();
+  for (let node = element.parentElement; node && node !== document.documentElement; node = node.parentElement) {
+    if (node === document.body || getComputedStyle(node).overflow === "visible") continue;
+    const edge = node.getBoundingClientRect();
     if (Math.max(edge.top - box.top, box.bottom - edge.bottom, edge.left - box.left, box.right - edge.right) > 1)
       return true;
   }
@@ -47,20 +47,23 @@ _IS_CLIPPED = """element => {
 
 
 class Screenshotter:
-    def __init__(self, device: DeviceProfile, limits: JobLimits, report: OutcomeBuilder) -> None:
+    def __init__(self, device: DeviceProfile, limits: JobLimits, builder: OutcomeBuilder) -> None:
         self._device = device
         self._limits = limits
-        self._report = report
+        self._builder = builder
 
     async def take(self, tab: Tab, options: ScreenshotOptions, element: Locator | None = None) -> bytes:
-        drawing = RenderWaiter(tab, options.animations)
-        # Most pages are whole at their load event. Such a one is taken at once, and again only if it then stirs.
-        if not (tab.calm or element or options.full_page or options.clip) and drawing.looks_rendered():
+        waiter = RenderWaiter(tab, options.animations)
+        # Most pages are complete at their load event, so capture at once, and again only if the page then changes.
+        if (
+            not (tab.has_waited_for_redirect or element or options.full_page or options.clip)
+            and waiter.looks_rendered()
+        ):
             data = await self._capture_box(tab, options, None)
             await tab.wait_for_redirect()
-            if drawing.looks_rendered():
+            if waiter.looks_rendered():
                 return data
-        return await self._capture_box(tab, options, await self._prepare_box(tab, drawing, options, element))
+        return await self._capture_box(tab, options, await self._prepare_box(tab, waiter, options, element))
 
     async def _capture_box(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
         self._check_size(*((box.width, box.height) if box else (self._device.width, self._device.height)), options)
@@ -70,40 +73,40 @@ class Screenshotter:
             return await self._capture_with_iframes(tab, options, box)
 
     async def take_immediately(self, tab: Tab) -> bytes:
-        """The viewport as it is now, drawn or not."""
+        """Capture the viewport as it is now, without waiting for it to render."""
         self._check_size(self._device.width, self._device.height, options := ScreenshotOptions())
         return await self._capture_masked(tab, options, None)
 
     async def take_transparent(
         self, tab: Tab, box: Box, animations: str, gather: Callable[[iframes.IframeCapturer], Awaitable[Tiles]]
     ) -> bytes:
-        """A PNG of the pieces of `box` that `gather` takes, clear where the page draws nothing."""
+        """Return a PNG of the tiles of `box` that `gather` captures, transparent where the page paints nothing."""
         self._check_size(box.width, box.height, ScreenshotOptions())
         async with _transparent_background(tab):
-            pieces = await gather(self._build_iframe_capturer(tab, animations))
+            tiles = await gather(self._build_iframe_capturer(tab, animations))
         size = self._scaled(box.width), self._scaled(box.height)
-        return await asyncio.to_thread(stitch.overlay_tiles, size, self._position_tiles(pieces, box), {"format": "png"})
+        return await asyncio.to_thread(stitch.overlay_tiles, size, self._position_tiles(tiles, box), {"format": "png"})
 
     async def _capture_with_iframes(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
         if box is None or not (unpainted := await iframes.find_unpainted(tab, box)):
             return await self._capture_masked(tab, options, box)
         _, viewport = await get_layout(tab)
         page = await self._capture_masked(tab, ScreenshotOptions(omit_background=options.omit_background), box)
-        photographer = self._build_iframe_capturer(tab, options.animations)
-        pieces = self._position_tiles(
-            [piece for it in unpainted for piece in await photographer.capture_tiles(it, box)], box
+        capturer = self._build_iframe_capturer(tab, options.animations)
+        tiles = self._position_tiles(
+            [tile for iframe in unpainted for tile in await capturer.capture_tiles(iframe, box)], box
         )
-        # What is in sight was painted, and has what is fixed in front of it.
+        # The part in the viewport was painted, and includes the fixed elements in front of the iframe.
         in_sight = viewport.intersect(box).moved(-box.x, -box.y).scaled(self._device.scale)
-        return await asyncio.to_thread(stitch.overlay_tiles, page, pieces, _get_encoding(options), in_sight)
+        return await asyncio.to_thread(stitch.overlay_tiles, page, tiles, _get_encoding(options), in_sight)
 
     def _build_iframe_capturer(self, tab: Tab, animations: str) -> iframes.IframeCapturer:
         shoot = partial(self._capture_masked, tab, ScreenshotOptions(), None)
         return iframes.IframeCapturer(tab, animations, self._device.scale, shoot)
 
-    def _position_tiles(self, pieces: Tiles, box: Box) -> Tiles:
-        """Each with its place in the picture of `box`."""
-        return [(at.moved(-box.x, -box.y).scaled(self._device.scale), data) for at, data in pieces]
+    def _position_tiles(self, tiles: Tiles, box: Box) -> Tiles:
+        """Convert each tile's position on the page to its position in the image of `box`."""
+        return [(position.moved(-box.x, -box.y).scaled(self._device.scale), data) for position, data in tiles]
 
     def _check_size(self, width: int, height: int, options: ScreenshotOptions) -> None:
         width, height = self._scaled(width), self._scaled(height)
@@ -117,57 +120,57 @@ class Screenshotter:
         return max(1, math.floor(length * self._device.scale + 0.5))
 
     async def _prepare_box(
-        self, tab: Tab, drawing: RenderWaiter, options: ScreenshotOptions, element: Locator | None
+        self, tab: Tab, waiter: RenderWaiter, options: ScreenshotOptions, element: Locator | None
     ) -> Box | None:
-        """Gets the part that is wanted drawn, and says where it is. None is the viewport."""
+        """Wait for the requested area to render, and return its box. None means the viewport."""
         if element:
-            return await self._prepare_element_box(tab, drawing, element)
+            return await self._prepare_element_box(tab, waiter, element)
         if not (options.full_page or options.clip):
-            await drawing.wait_for_viewport()
+            await waiter.wait_for_viewport()
             return None
         tallest = self._limits.screenshot_megapixels * 1_000_000 // (self._device.width * self._device.scale**2)
         clip = options.clip and Box.enclosing(**options.clip.model_dump())
         if clip and clip == clip.intersect((await get_layout(tab))[1]):
-            await drawing.wait_for_viewport()
+            await waiter.wait_for_viewport()
             return clip
-        end = await drawing.wait_for_page(tallest)
+        end = await waiter.wait_for_page(tallest)
         page, _ = await get_layout(tab)
         if clip:
             return _clip_to_page(tab, clip, page, "`clip`")
         if await scrolling.has_hidden_overflow(tab):
-            tab.watch.warn(
+            tab.monitor.warn(
                 "content_clipped", "The page scrolls inside an element; a taller `viewport` shows more of it."
             )
         return page._replace(height=min(page.height, int(end or page.height)))
 
-    async def _prepare_element_box(self, tab: Tab, drawing: RenderWaiter, element: Locator) -> Box:
+    async def _prepare_element_box(self, tab: Tab, waiter: RenderWaiter, element: Locator) -> Box:
         await element.wait_for(state="attached")
-        await drawing.wait_for_viewport()  # an animation may be what gives the element its size
+        await waiter.wait_for_viewport()  # an animation may be what gives the element its size
         await element.wait_for()
         await element.evaluate(_INTO_VIEW)
         if (size := await element.bounding_box()) and size["height"] > self._device.height:
-            await drawing.wait_for_page(math.inf)
+            await waiter.wait_for_page(math.inf)
         else:
-            await drawing.wait_for_viewport()
+            await waiter.wait_for_viewport()
         if await scrolling.has_hidden_overflow(tab, element):
-            tab.watch.warn("content_clipped", "The element scrolls; what is behind its scroll bar is not shown.")
+            tab.monitor.warn("content_clipped", "The element scrolls; what is behind its scroll bar is not shown.")
         if await element.evaluate(_IS_CLIPPED):
-            tab.watch.warn("content_clipped", "Part of the element is hidden by an element or frame around it.")
-        if not (at := await element.bounding_box()):
+            tab.monitor.warn("content_clipped", "Part of the element is hidden by an element or frame around it.")
+        if not (bounds := await element.bounding_box()):
             raise job_failed("capture_failed", "The element was no longer visible.")
         page, viewport = await get_layout(tab)
-        box = Box.enclosing(at["x"] + viewport.x, at["y"] + viewport.y, at["width"], at["height"])
+        box = Box.enclosing(bounds["x"] + viewport.x, bounds["y"] + viewport.y, bounds["width"], bounds["height"])
         return _clip_to_page(tab, box, page, "The element")
 
     async def _capture_masked(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
-        async with mask_secrets(tab, self._report):
+        async with mask_secrets(tab, self._builder):
             return await self._capture_in_tiles(tab, options, box)
 
     async def _capture_in_tiles(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
         device, encoding = self._device, _get_encoding(options)
         if box is None and device.scale == 1 and device.width * device.height <= _MAX_TILE_PIXELS:
             return await _capture(tab, encoding)
-        # A capture goes by the device of its own session, and leaves that in force afterwards.
+        # A capture uses the device metrics of its own CDP session, and leaves them in force afterwards.
         metrics = {"width": device.width, "height": device.height, "deviceScaleFactor": device.scale, "mobile": False}
         screen = {"screenWidth": device.width, "screenHeight": device.height}
         await tab.session.send("Emulation.setDeviceMetricsOverride", metrics | screen)
@@ -178,11 +181,11 @@ class Screenshotter:
         with memory_watchdog.large_capture():
             if rows == [[box]]:
                 return await _capture(tab, encoding | beyond | box.as_clip())
-            taken = [[await _capture(tab, beyond | piece.as_clip()) for piece in row] for row in rows]
-        return await asyncio.to_thread(stitch.stitch_grid, taken, encoding, options.omit_background)
+            images = [[await _capture(tab, beyond | tile.as_clip()) for tile in row] for row in rows]
+        return await asyncio.to_thread(stitch.stitch_grid, images, encoding, options.omit_background)
 
     def _split_into_tiles(self, box: Box) -> list[list[Box]]:
-        """Sides are multiples of 100, so that at the usual scales pieces meet on whole device pixels."""
+        """Split the box into a grid. Sides are multiples of 100, so tiles meet on device pixels at usual scales."""
         scale = self._device.scale
         side = int(_MAX_TILE_SIDE / scale) // 100 * 100
         across = min(box.width, side)
@@ -199,7 +202,7 @@ async def _transparent_background(tab: Tab) -> AsyncIterator[None]:
     try:
         yield
     finally:
-        tab.watch.spawn(tab.session.send("Emulation.setDefaultBackgroundColorOverride"))
+        tab.monitor.spawn(tab.session.send("Emulation.setDefaultBackgroundColorOverride"))
 
 
 def _get_encoding(options: ScreenshotOptions) -> dict[str, Any]:
@@ -214,19 +217,19 @@ def _clip_to_page(tab: Tab, box: Box, page: Box, what: str) -> Box:
     if not shown.has_area:
         raise job_failed("capture_failed", f"{what} lies outside {size}.")
     if shown != box:
-        tab.watch.warn("content_clipped", f"{what} reaches beyond {size}.")
+        tab.monitor.warn("content_clipped", f"{what} reaches beyond {size}.")
     return shown
 
 
 async def _capture(tab: Tab, parameters: dict[str, Any]) -> bytes:
-    """A few calls in a thousand find no frame to copy."""
+    """Call Page.captureScreenshot, with retries: a few calls in a thousand find no frame to copy."""
     for tries_left in reversed(range(_CAPTURE_TRIES)):
         try:
-            answer = await tab.session.send("Page.captureScreenshot", {"optimizeForSpeed": True, **parameters})
+            response = await tab.session.send("Page.captureScreenshot", {"optimizeForSpeed": True, **parameters})
         except PlaywrightError as error:
             if "Unable to capture" not in error.message or not tries_left:
                 raise
         else:
-            if answer["data"]:
-                return base64.b64decode(answer["data"])
+            if response["data"]:
+                return base64.b64decode(response["data"])
     raise job_failed("capture_failed", "The browser gave an empty image.")

@@ -1,4 +1,4 @@
-"""Shows secrets as dots for as long as a capture takes, and then puts the page back."""
+"""Replaces secrets with dots while a page is captured, and then restores the page."""
 
 import asyncio
 import contextlib
@@ -19,38 +19,38 @@ _READ = f"""links => {{
   const runs = [[]], attributes = [], fields = [], roots = [document];
   const note = (element, name, text) => text && attributes.push({{element, name, text}});
   const walk = parent => {{
-    for (const it of parent.childNodes) {{
-      if (it.nodeType === 3) runs.at(-1).push({{node: it, text: it.data}});
-      if (it.nodeType !== 1 || it.matches("script, style, title, noscript")) continue;
-      for (const name of ["placeholder", "alt"]) note(it, name, it.getAttribute(name));
-      if (it.localName === "optgroup") note(it, "label", it.label);
-      if (links && it.matches("a, area")) {{
+    for (const child of parent.childNodes) {{
+      if (child.nodeType === 3) runs.at(-1).push({{node: child, text: child.data}});
+      if (child.nodeType !== 1 || child.matches("script, style, title, noscript")) continue;
+      for (const name of ["placeholder", "alt"]) note(child, name, child.getAttribute(name));
+      if (child.localName === "optgroup") note(child, "label", child.label);
+      if (links && child.matches("a, area")) {{
         // A relative link takes on the page's own address.
-        const name = it.hasAttribute("href") ? "href" : "xlink:href", given = it.getAttribute(name);
-        note(it, name, typeof it.href === "string" && !given?.startsWith("#") ? it.href : given);
+        const name = child.hasAttribute("href") ? "href" : "xlink:href", given = child.getAttribute(name);
+        note(child, name, typeof child.href === "string" && !given?.startsWith("#") ? child.href : given);
       }}
-      if (it.localName === "option") {{ note(it, "label", it.label); continue; }}  // its text may be its value
-      if (it.matches("input, textarea")) {{
-        if (it.value && it.type !== "password") fields.push({{element: it, text: it.value}});
+      if (child.localName === "option") {{ note(child, "label", child.label); continue; }}  // its text may be its value
+      if (child.matches("input, textarea")) {{
+        if (child.value && child.type !== "password") fields.push({{element: child, text: child.value}});
         continue;
       }}
-      if (it[{_TYPED}]) fields.push({{element: it, text: it.textContent}});
-      const apart = it.localName === "br" || getComputedStyle(it).display !== "inline";
+      if (child[{_TYPED}]) fields.push({{element: child, text: child.textContent}});
+      const apart = child.localName === "br" || getComputedStyle(child).display !== "inline";
       if (apart) runs.push([]);
-      if (it.shadowRoot) roots.push(it.shadowRoot), walk(it.shadowRoot);
-      walk(it);
+      if (child.shadowRoot) roots.push(child.shadowRoot), walk(child.shadowRoot);
+      walk(child);
       if (apart) runs.push([]);
     }}
   }};
   walk(document);
-  return {{runs: runs.filter(run => run.some(it => it.text.trim())), attributes, fields, roots, undo: []}};
+  return {{runs: runs.filter(run => run.some(item => item.text.trim())), attributes, fields, roots, undo: []}};
 }}"""
 _TEXTS = f"""({{runs, attributes, fields}}) => ({{
-  runs: runs.map(run => run.map(it => it.text)),
-  attributes: attributes.map(it => it.text),
-  fields: fields.map(it => [it.text, Boolean(it.element[{_TYPED}])]),
+  runs: runs.map(run => run.map(item => item.text)),
+  attributes: attributes.map(item => item.text),
+  fields: fields.map(field => [field.text, Boolean(field.element[{_TYPED}])]),
 }})"""
-# What a person can edit is masked by style alone, or the page might save the dots at the site.
+# Editable content is masked with CSS only, or the page might save the dots to the site.
 _MASK = """({runs, attributes, fields, roots, undo}, plan) => {
   let shown = false;
   const sight = element => shown ||= Boolean((element.closest("select") ?? element).checkVisibility());
@@ -66,7 +66,7 @@ _MASK = """({runs, attributes, fields, roots, undo}, plan) => {
       if (!had && !element.getAttribute("style")) element.removeAttribute("style");
     });
   };
-  const judged = new Map(runs.flat().map(it => [it.node, it.text]));
+  const judged = new Map(runs.flat().map(item => [item.node, item.text]));
   const write = (node, masked) => {
     const before = node.data, parent = node.parentElement ?? node.parentNode?.host;
     if (!parent || masked === before) return;
@@ -89,12 +89,13 @@ _MASK = """({runs, attributes, fields, roots, undo}, plan) => {
   }
   // The page may write the text again, as a clock does. One that undoes each change must not make this endless.
   let sweeps = 500;
+  const withDots = (text, secret) => text.replaceAll(secret, "•".repeat([...secret].length));
   const sweep = () => {
     if (sweeps-- > 0) for (const root of roots) {
       const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
       for (let node; node = walker.nextNode(); )
         if (judged.get(node) !== node.data && !node.parentElement?.closest("script, style, title, option, textarea"))
-          write(node, plan.found.reduce((text, it) => text.replaceAll(it, "•".repeat([...it].length)), node.data));
+          write(node, plan.found.reduce(withDots, node.data));
     }
     observer.takeRecords();
   };
@@ -108,67 +109,70 @@ _UNMASK = "({undo}) => undo.splice(0).reverse().forEach(step => step())"
 
 
 async def mark_field(field: Locator, is_secret: bool) -> None:
-    """A page may reformat what is typed, as with a card's number, so the field is known by itself too."""
-    await field.evaluate(f"(it, isSecret) => {{ (it.control ?? it)[{_TYPED}] = isSecret; }}", is_secret)
+    """Record whether a field holds a secret.
+
+    A page may reformat typed text, such as a card number, so it may not match.
+    """
+    await field.evaluate(f"(field, isSecret) => {{ (field.control ?? field)[{_TYPED}] = isSecret; }}", is_secret)
 
 
 @contextlib.asynccontextmanager
-async def mask_secrets(tab: Tab, report: OutcomeBuilder, links: bool = False) -> AsyncIterator[None]:
-    if not report.redact:
+async def mask_secrets(tab: Tab, builder: OutcomeBuilder, links: bool = False) -> AsyncIterator[None]:
+    if not builder.redact:
         yield
         return
-    read: list[JSHandle] = []
+    handles: list[JSHandle] = []
     try:
-        shown = await _mask_frame(tab.page.main_frame, report.redact, links, read)
+        shown = await _mask_frame(tab.page.main_frame, builder.redact, links, handles)
         for frame in tab.page.frames[1:]:
             with contextlib.suppress(PlaywrightError, TimeoutError):  # it may be detached, or never have loaded
                 async with asyncio.timeout(_FRAME_S if not frame.url else None):
-                    shown |= await _mask_frame(frame, report.redact, links, read)
+                    shown |= await _mask_frame(frame, builder.redact, links, handles)
         yield
     except BaseException:
-        tab.watch.spawn(_unmask(read))  # not awaited, since the page may be what does not answer
+        tab.monitor.spawn(_unmask(handles))  # not awaited, since the page may be unresponsive
         raise
-    await _unmask(read)
+    await _unmask(handles)
     if shown:
-        report.warn_redacted("a PDF" if links else "a screenshot")
+        builder.warn_redacted("a PDF" if links else "a screenshot")
 
 
-async def _mask_frame(frame: Frame, redact: Redactor, links: bool, read: list[JSHandle]) -> bool:
-    """Texts are read out and judged here, since a frame of another site must not be handed the secrets."""
-    read.append(found := await frame.evaluate_handle(_READ, links))
-    plan = _plan_masking(await found.evaluate(_TEXTS), redact)
-    return any(plan.values()) and bool(await found.evaluate(_MASK, plan))
+async def _mask_frame(frame: Frame, redact: Redactor, links: bool, handles: list[JSHandle]) -> bool:
+    """Mask one frame. Its texts are matched in Python, since a frame of another site must not be given the secrets."""
+    handles.append(handle := await frame.evaluate_handle(_READ, links))
+    plan = _plan_masking(await handle.evaluate(_TEXTS), redact)
+    return any(plan.values()) and bool(await handle.evaluate(_MASK, plan))
 
 
-async def _unmask(read: list[JSHandle]) -> None:
-    for found in read:
+async def _unmask(handles: list[JSHandle]) -> None:
+    for handle in handles:
         with contextlib.suppress(PlaywrightError):  # its document has gone
-            await found.evaluate(_UNMASK)
-            await found.dispose()
+            await handle.evaluate(_UNMASK)
+            await handle.dispose()
 
 
 def _plan_masking(page: dict[str, Any], redact: Redactor) -> dict[str, list[Any]]:
     texts, found = [], set()
     for number, run in enumerate(page["runs"]):
-        whole, starts = "".join(run), list(itertools.accumulate(map(len, run), initial=0))
-        # A secret may be split over several elements, or stand as a word only within its own.
-        spans = redact.find_spans(whole)
+        joined, starts = "".join(run), list(itertools.accumulate(map(len, run), initial=0))
+        # A secret may be split over several elements, or be a whole word only within its own element.
+        spans = redact.find_spans(joined)
         if len(run) > 1:
             spans += [
                 (start + a, start + b)
                 for start, text in zip(starts, run, strict=False)
                 for a, b in redact.find_spans(text)
             ]
-        found |= {whole[start:end] for start, end in spans}
-        masked = _replace_with_dots(whole, spans)
+        found |= {joined[start:end] for start, end in spans}
+        masked = _replace_with_dots(joined, spans)
         parts = (masked[start:end] for start, end in itertools.pairwise(starts))
-        texts += [[number, at, part] for at, part in enumerate(parts) if part != run[at]]
-    attributes = ((at, text, redact.find_spans(text)) for at, text in enumerate(page["attributes"]))
+        texts += [[number, index, part] for index, part in enumerate(parts) if part != run[index]]
+    attributes = ((index, text, redact.find_spans(text)) for index, text in enumerate(page["attributes"]))
     return {
         "texts": texts,
         "found": sorted(found, key=len, reverse=True),
-        "attributes": [[at, _replace_with_dots(text, spans)] for at, text, spans in attributes if spans],
-        "fields": [at for at, (text, typed) in enumerate(page["fields"]) if typed or redact.find_spans(text)],
+        "attributes": [[index, _replace_with_dots(text, spans)] for index, text, spans in attributes if spans],
+        "fields": [index for index, (text, typed) in enumerate(page["fields"]) if typed or redact.find_spans(text)],
     }
 
 

@@ -1,4 +1,4 @@
-"""Puts a screenshot together from its pieces."""
+"""Stitches a screenshot together from its tiles."""
 
 import io
 import threading
@@ -14,52 +14,55 @@ from apps.browser.page.geometry import Box
 
 _STRIP_PIXELS = 250_000
 _STITCH_LOCK = threading.Lock()
-"""A joined image takes up to half a gigabyte, so there is one at a time."""
+"""A stitched image takes up to half a gigabyte, so only one is made at a time."""
 
 
 def stitch_grid(rows: list[list[bytes]], encoding: dict[str, Any], transparent: bool) -> bytes:
     """Join a grid of PNGs into one image. For a PNG, only one row of the grid is decoded at a time."""
     with _STITCH_LOCK:
-        pieces = [[Image.open(io.BytesIO(piece)) for piece in row] for row in rows]
-        size = sum(piece.width for piece in pieces[0]), sum(row[0].height for row in pieces)
+        tiles = [[Image.open(io.BytesIO(tile)) for tile in row] for row in rows]
+        size = sum(tile.width for tile in tiles[0]), sum(row[0].height for row in tiles)
         mode = "RGBA" if transparent else "RGB"
-        strips = _iter_strips(pieces, mode, size[0])
+        strips = _iter_strips(tiles, mode, size[0])
         if encoding["format"] == "png":
             return png.encode_strips(mode, size, strips)
-        whole, top = Image.new(mode, size), 0
+        image, top = Image.new(mode, size), 0
         for strip in strips:
-            whole.paste(strip, (0, top))
+            image.paste(strip, (0, top))
             top += strip.height
-        whole.save(joined := io.BytesIO(), **encoding)
+        image.save(joined := io.BytesIO(), **encoding)
         return joined.getvalue()
 
 
-def _iter_strips(pieces: list[list[ImageFile]], mode: str, width: int) -> Iterator[Image.Image]:
+def _iter_strips(tiles: list[list[ImageFile]], mode: str, width: int) -> Iterator[Image.Image]:
     """Yield the joined image in strips from the top down, closing each piece once it has been used."""
     strip_height = max(1, _STRIP_PIXELS // width)
-    for row in pieces:
+    for row in tiles:
         for top in range(0, row[0].height, strip_height):
             strip, left = Image.new(mode, (width, min(strip_height, row[0].height - top))), 0
-            for piece in row:
-                strip.paste(piece.crop((0, top, piece.width, top + strip.height)), (left, 0))
-                left += piece.width
+            for tile in row:
+                strip.paste(tile.crop((0, top, tile.width, top + strip.height)), (left, 0))
+                left += tile.width
             yield strip
-        for piece in row:
-            piece.close()
+        for tile in row:
+            tile.close()
 
 
 def overlay_tiles(
-    under: bytes | tuple[int, int], pieces: list[tuple[Box, bytes]], encoding: dict[str, Any], spared: Box | None = None
+    background: bytes | tuple[int, int],
+    tiles: list[tuple[Box, bytes]],
+    encoding: dict[str, Any],
+    spared: Box | None = None,
 ) -> bytes:
-    """Lays pieces over a PNG, or over a clear picture of a size, everywhere but in `spared`."""
+    """Paste tiles over a PNG, or over a transparent image of the given size, everywhere except in `spared`."""
     with _STITCH_LOCK:
         # Not `Image.open`, which has a limit on pixels of its own.
-        whole = PngImageFile(io.BytesIO(under)) if isinstance(under, bytes) else Image.new("RGBA", under)
+        image = PngImageFile(io.BytesIO(background)) if isinstance(background, bytes) else Image.new("RGBA", background)
         x, y, width, height = spared if spared and spared.has_area else (0, 0, 0, 0)
-        kept = whole.crop((x, y, x + width, y + height))
-        for at, piece in pieces:
-            whole.paste(Image.open(io.BytesIO(piece)), (at.x, at.y))
-        whole.paste(kept, (x, y))
-        final = whole.convert("RGB") if encoding["format"] == "jpeg" and whole.mode != "RGB" else whole
+        kept = image.crop((x, y, x + width, y + height))
+        for position, tile in tiles:
+            image.paste(Image.open(io.BytesIO(tile)), (position.x, position.y))
+        image.paste(kept, (x, y))
+        final = image.convert("RGB") if encoding["format"] == "jpeg" and image.mode != "RGB" else image
         final.save(patched := io.BytesIO(), compress_level=1, **encoding)
         return patched.getvalue()

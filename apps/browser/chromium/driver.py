@@ -1,4 +1,4 @@
-"""Playwright's driver as a process of ours. Python uses Playwright's private names in this file only."""
+"""Starts Playwright's driver as a child process. No other Python module uses Playwright's private names."""
 
 import asyncio
 import functools
@@ -32,13 +32,13 @@ def _signature(listener: Callable[..., Any]) -> Signature:
     return _signature_when_bound(listener.__func__) if isinstance(listener, MethodType) else signature(listener)
 
 
-# For every event, Playwright works out anew how many arguments its listener takes, and whether to log it.
+# Playwright recomputes, for every event, how many arguments its listener takes and whether to log it.
 vars(_impl_to_api_mapping)["signature"] = _signature
 vars(debug_logger)["is_enabled"] = functools.cache(debug_logger.is_enabled)
 
 
 class Driver:
-    """`async_playwright()` offers neither the driver's process id nor a say in its environment."""
+    """Replaces `async_playwright()`, which neither exposes the driver's process id nor lets us set its environment."""
 
     def __init__(self, folder: Path) -> None:
         self.process: ProcessRef | None = None
@@ -55,7 +55,7 @@ class Driver:
         return not transport.on_error_future.done() and not self._client._close_promise.done()
 
     async def stop(self) -> None:
-        """Returns once the driver has exited and been reaped."""
+        """Stop the driver, and wait until it has exited and been reaped."""
         if self.process:
             await asyncio.shield(self._client.stop())
         if (error := self._client._transport.on_error_future).done():
@@ -65,7 +65,7 @@ class Driver:
         transport = self._client._transport
         transport._stopped_future = asyncio.Future()
         node, script = compute_driver_executable()
-        output, its_end = os.pipe()
+        output, child_end = os.pipe()
         try:
             transport._proc = await asyncio.create_subprocess_exec(
                 node,
@@ -77,7 +77,7 @@ class Driver:
                 script,
                 "run-driver",
                 stdin=asyncio.subprocess.PIPE,
-                stdout=its_end,
+                stdout=child_end,
                 cwd="/",  # node exits if it may not look for a package.json above its working folder
                 env={
                     "PATH": os.environ.get("PATH", os.defpath),
@@ -91,7 +91,7 @@ class Driver:
             os.close(output)
             raise
         finally:
-            os.close(its_end)
+            os.close(child_end)
         self._reader = MessageReader(
             output, lambda message: None if transport._stopped else transport.on_message(message)
         )
@@ -111,5 +111,5 @@ class Driver:
 
 
 def get_download_path(download: Download) -> Path:
-    """Where the file will be. `download.path()` tells only once it is whole, too late to judge its size."""
+    """Return where a download is written. `download.path()` waits until it is complete, too late to limit its size."""
     return Path(download._impl_obj._artifact._initializer["absolutePath"])

@@ -1,11 +1,11 @@
-// Loaded into Playwright's driver, for what its API has no way to ask. The driver's private names are used here only.
+// Patches Playwright's driver where its API has no option. Only this file uses the driver's private names.
 const path = require("path");
 
 const library = path.join(path.dirname(process.argv[1]), "lib");
 require(path.join(library, "bootstrap"));
 const {Browser} = require(path.join(library, "coreBundle")).server;
 
-const UNANSWERED = -9999;  // the id whose answers Playwright ignores
+const UNANSWERED = -9999;  // Playwright ignores responses with this id
 const LOGS = new Set(["Runtime.consoleAPICalled", "Runtime.exceptionThrown", "Log.entryAdded"]);
 const LOG_CHARACTERS = 20000;
 const SNAPSHOT_MS = 1000;
@@ -37,7 +37,7 @@ function onAttached(browser, {params: {targetInfo, sessionId}}) {
   if (targetInfo.type === "shared_worker") targetInfo.type = "service_worker";
   const context = browser._contexts.get(targetInfo.browserContextId), agent = context?._options.userAgent;
   const expression = [
-    context?.initScripts.find(it => it.source.includes("function quietConsole"))?.source,
+    context?.initScripts.find(script => script.source.includes("function quietConsole"))?.source,
     // In a shared or a service worker, Chromium applies it to requests only.
     agent && `Object.defineProperty(WorkerNavigator.prototype, "userAgent", {get: () => ${JSON.stringify(agent)}})`,
   ].filter(Boolean).join(";");
@@ -52,7 +52,7 @@ function listen(browser) {
   });
 }
 
-// Playwright soon looks for an element only twice a second.
+// Playwright's backoff soon polls for an element only twice a second.
 function pollPromptly(page) {
   const frames = Object.getPrototypeOf(page.mainFrame());
   if (frames.isPrompt) return;
@@ -69,7 +69,7 @@ function containTrace(tracing) {
       tracing._precreatedTracesDir = path.join(process.env.TMPDIR, options.name);
     return start(progress, options);
   });
-  // Each action waits for a snapshot of every frame, which one that spins never gives.
+  // Each action waits for a snapshot of every frame, which a frame in an endless loop never returns.
   const asked = new WeakSet();
   wrap(tracing._snapshotter, "_captureFrameSnapshot", (capture, frame, ...rest) => {
     if (asked.has(frame)) return undefined;

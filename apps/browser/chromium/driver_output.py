@@ -1,4 +1,4 @@
-"""Reads what Playwright's driver writes. Its own reader takes three turns of the loop for each message."""
+"""Reads the messages of Playwright's driver. Playwright's own reader takes three event loop iterations for each."""
 
 import asyncio
 import json
@@ -33,24 +33,24 @@ class MessageReader:
             os.close(self._descriptor)
 
     def _on_readable(self) -> None:
-        part = self._buffer
+        buffer = self._buffer
         try:
-            part += (data := os.read(self._descriptor, _CHUNK_BYTES))
+            buffer += (data := os.read(self._descriptor, _CHUNK_BYTES))
         except BlockingIOError:
             return
-        while len(part) >= 4 and len(part) >= (end := 4 + int.from_bytes(part[:4], "little")):
-            self._messages.append(part[4:end])
-            del part[:end]
+        while len(buffer) >= 4 and len(buffer) >= (end := 4 + int.from_bytes(buffer[:4], "little")):
+            self._messages.append(buffer[4:end])
+            del buffer[:end]
         if not data:
             self._loop.remove_reader(self._descriptor)
             self._messages.append(None)
         if not self._is_waiting:
             self._dispatch(_MAX_LOOP_ITERATIONS)
 
-    def _dispatch(self, turns: int) -> None:
-        """All that a message wakes runs before the next is handed on, or a listener would be added too late."""
-        due = vars(self._loop)["_ready"]
-        while not (due and turns < _MAX_LOOP_ITERATIONS):
+    def _dispatch(self, iterations: int) -> None:
+        """Deliver messages, letting each one's callbacks run before the next, or a listener would be added too late."""
+        ready_callbacks = vars(self._loop)["_ready"]
+        while not (ready_callbacks and iterations < _MAX_LOOP_ITERATIONS):
             if not self._messages or self._ended.done():
                 self._is_waiting = False
                 return
@@ -61,6 +61,6 @@ class MessageReader:
                     self._deliver(json.loads(message.decode()))
             except Exception as error:
                 self._ended.set_exception(error)
-            turns = 0
+            iterations = 0
         self._is_waiting = True
-        self._loop.call_soon(self._dispatch, turns + 1)
+        self._loop.call_soon(self._dispatch, iterations + 1)

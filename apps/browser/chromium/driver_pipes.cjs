@@ -1,10 +1,10 @@
 // Loaded into Playwright's driver, to make its pipes to the worker cheap.
 
-// Each write wakes the worker, which costs it more than a message does. So those of one turn go together, and news that
-// nobody acts on at once waits a moment for company. The order never changes.
+// Each write wakes the worker, which costs it more than a message does. So one tick's writes are batched, and
+// events that are not urgent wait briefly for the next batch. The order never changes.
 const CAN_WAIT = /^\{"guid":"[^"]*","method":"(__(create|adopt|dispose)__|request|response|requestFinished)"/;
 const WAIT_MS = 25;
-// The browser's own session, which is the first to hear of a target, listens only for crashes.
+// The browser's own session, which is the first to get a target's events, listens only for crashes.
 const OF_A_TARGET = /^\{"guid":"([^"]*)","method":"event","params":\{"method":"Target\.target(Created|InfoChanged|Destroyed)"/;
 const write = process.stdout.write.bind(process.stdout);
 let outgoing = [];
@@ -29,7 +29,7 @@ process.stdout.write = data => {
   return true;
 };
 
-// It copies all that it has of a message again for each 64 KB that arrives.
+// The driver copies a partial message again for each 64 KB that arrives.
 // A large submitted document would hold up every job of the group for seconds, so a message's chunks wait here.
 const emit = process.stdin.emit.bind(process.stdin);
 let chunks = [];

@@ -1,4 +1,4 @@
-"""One browser process with its driver, from launch to exit."""
+"""Launches, pings and closes one Chromium process with its Playwright driver."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ class LaunchFailed(Exception):
 class Chromium:
     browser: Browser
     session: CDPSession
-    """A session with the browser itself."""
+    """A CDP session with the browser target."""
     version: str
     crashes: CrashMonitor
     sandbox: sandbox.SandboxStatus
@@ -51,15 +51,15 @@ class Chromium:
         """The driver, then the browser."""
         self.folder = folder
         self.jobs = 0
-        """How many are running in it."""
+        """The number of jobs that are running in this browser."""
         self.gates: set[Gate] = set()
-        """One for each context of ours that may be open. Its port stays bound, so that no other job inherits it."""
+        """One for each context that may still be open. A gate's port stays bound, so that no other job inherits it."""
         self._driver = Driver(folder)
         self._memory: MemoryWatchdog | None = None
 
     @classmethod
     async def launch(cls, executable: Path, folder: Path, options: Sequence[str] = (), margin: float = 0.1) -> Self:
-        """`margin` is the share of the host's memory that no page may take."""
+        """Start a browser. `margin` is the fraction of the host's memory that pages must leave free."""
         try:
             _prepare_folder(folder)
         except (OSError, KeyError) as error:
@@ -88,7 +88,7 @@ class Chromium:
 
     @property
     def connected(self) -> bool:
-        """Says nothing of a frozen process: `ping` does."""
+        """Return true while the driver and the browser are connected. Use `ping` to detect a frozen process."""
         return self._driver.connected and self.browser.is_connected()
 
     @property
@@ -104,7 +104,7 @@ class Chromium:
         return True
 
     async def list_context_ids(self) -> set[str] | None:
-        """The ids of the contexts that the browser itself has open; None if it does not say."""
+        """Return the ids of the contexts that the browser has open, or None if it does not respond."""
         try:
             async with asyncio.timeout(PING_S):
                 return set((await self.session.send("Target.getBrowserContexts"))["browserContextIds"])
@@ -112,7 +112,7 @@ class Chromium:
             return None
 
     async def close(self) -> None:
-        # Listed first: once the browser has gone, what it leaves behind is no longer its descendant.
+        # List the processes first: once the browser has exited, its orphans are no longer its descendants.
         family = await asyncio.to_thread(processes.get_process_tree, self.processes)
         try:
             with contextlib.suppress(PlaywrightError, TimeoutError):
@@ -139,8 +139,8 @@ class Chromium:
         self.browser, problem = await sandbox.start(mode, executable, launch)
         self.version = self.browser.version
         self.session = await self.browser.new_browser_cdp_session()
-        listed = (await self.session.send("SystemInfo.getProcessInfo"))["processInfo"]
-        (pid,) = (process["id"] for process in listed if process["type"] == "browser")
+        process_info = (await self.session.send("SystemInfo.getProcessInfo"))["processInfo"]
+        (pid,) = (process["id"] for process in process_info if process["type"] == "browser")
         assert self._driver.process
         self.processes = [self._driver.process, ProcessRef.of(pid)]
         self.sandbox = sandbox.get_status(mode, problem, psutil.Process(pid).cmdline())
@@ -179,7 +179,10 @@ def _get_unprivileged_user() -> pwd.struct_passwd | None:
 
 
 def _prepare_folder(folder: Path) -> None:
-    """The browser's user may write only below the folder, so it can swap nothing that root reads or removes there."""
+    """Create the browser's folders.
+
+    Its user may write only in the subfolders, so it cannot replace anything that root reads or removes.
+    """
     user = _get_unprivileged_user()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if folder.lstat().st_uid != os.geteuid():
@@ -192,9 +195,9 @@ def _prepare_folder(folder: Path) -> None:
 
 
 def _extract_stderr(error: Exception) -> str:
-    """What the browser wrote as it failed, out of Playwright's long log."""
-    written = list(dict.fromkeys(re.findall(r"\[pid=\d+\]\[err\] (.+)", str(error))))
-    return " ".join(written[-3:])[:600] or _first_line(error)
+    """Return the browser's last lines of stderr from Playwright's long error message."""
+    lines = list(dict.fromkeys(re.findall(r"\[pid=\d+\]\[err\] (.+)", str(error))))
+    return " ".join(lines[-3:])[:600] or _first_line(error)
 
 
 def _first_line(error: Exception) -> str:

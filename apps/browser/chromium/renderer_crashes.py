@@ -1,4 +1,4 @@
-"""Tells a page that brought its renderer down from one whose renderer was taken from it."""
+"""Decides whether a page crashed its own renderer, or the renderer was killed for another reason."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from apps.core.failures import Failure
 _LIST_TARGETS_S = 2
 _POLL_S = 0.05
 HOLD_S = 5
-"""The longest that the close of a context waits for a trial of another."""
+"""The longest that closing a context waits for the verdict on another context's `SuspectKill`."""
 
 
 class CrashMonitor:
@@ -26,7 +26,7 @@ class CrashMonitor:
         self._memory = memory
         self.services = ServiceTracker(browser)
         self._killed: deque[tuple[str, SuspectKill | bool]] = deque(maxlen=200)
-        """Each target whose process was killed, with what the memory watch knew of that."""
+        """The id of each target whose process was killed, with the result of `MemoryWatchdog.blame`."""
 
     async def listen(self) -> None:
         self._browser.on("Target.targetCrashed", self._on_crashed)
@@ -34,24 +34,27 @@ class CrashMonitor:
         await self._browser.send("Target.setDiscoverTargets", {"discover": True, "filter": kinds})
 
     async def find_cause(self, page: CDPSession) -> Failure | SuspectKill:
-        """Of a crash in the page's context. A trial has its verdict only after that context has closed."""
+        """Return the cause of a crash in the page's context. A `SuspectKill` gets its verdict after that closes."""
         with contextlib.suppress(PlaywrightError, TimeoutError):
             async with asyncio.timeout(_LIST_TARGETS_S):
-                own = {
+                target_ids = {
                     target["targetId"] for target in await list_context_targets(page, self._browser, "page", "iframe")
                 }
-            blames = [blame for target, blame in self._killed if target in own]
+            blames = [blame for target, blame in self._killed if target in target_ids]
             if blames and True not in blames:
-                return next((it for it in blames if isinstance(it, SuspectKill)), failures.RENDERER_KILLED)
+                return next((blame for blame in blames if isinstance(blame, SuspectKill)), failures.RENDERER_KILLED)
         return failures.PAGE_CRASHED
 
     @contextlib.asynccontextmanager
     async def closing(self, own: SuspectKill | None) -> AsyncIterator[None]:
-        """Another context's close spoils a trial. In a busy browser every trial would be spoilt, if none waited."""
-        if (trial := self._memory.pending_kill) and own is None:
+        """Wrap the closing of a context, first waiting for the verdict on any pending `SuspectKill`.
+
+        A close frees memory too, so in a busy browser every verdict would otherwise be inconclusive.
+        """
+        if (suspect_kill := self._memory.pending_kill) and own is None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HOLD_S):
-                    while not trial.ended.is_set():
+                    while not suspect_kill.ended.is_set():
                         await asyncio.sleep(_POLL_S)
         with self._memory.closing(own):
             yield
@@ -61,13 +64,13 @@ class CrashMonitor:
             self._killed.append((event["targetId"], self._memory.blame()))
 
 
-async def wait_for_verdict(trial: SuspectKill) -> Failure:
-    await asyncio.to_thread(trial.ended.wait, VERDICT_S)
-    return failures.RENDERER_KILLED if trial.was_wrong or trial.is_inconclusive else failures.PAGE_CRASHED
+async def wait_for_verdict(suspect_kill: SuspectKill) -> Failure:
+    await asyncio.to_thread(suspect_kill.ended.wait, VERDICT_S)
+    return failures.RENDERER_KILLED if suspect_kill.was_wrong or suspect_kill.is_inconclusive else failures.PAGE_CRASHED
 
 
 async def list_context_targets(page: CDPSession, browser: CDPSession, *kinds: str) -> list[dict[str, Any]]:
-    """Those of the page's context, as the browser itself lists them."""
-    own = (await page.send("Target.getTargetInfo"))["targetInfo"]["browserContextId"]
-    listed = await browser.send("Target.getTargets", {"filter": [{"type": kind} for kind in kinds]})
-    return [target for target in listed["targetInfos"] if target["browserContextId"] == own]
+    """Return the targets in the page's context, as the browser lists them."""
+    context_id = (await page.send("Target.getTargetInfo"))["targetInfo"]["browserContextId"]
+    response = await browser.send("Target.getTargets", {"filter": [{"type": kind} for kind in kinds]})
+    return [target for target in response["targetInfos"] if target["browserContextId"] == context_id]

@@ -1,4 +1,4 @@
-"""Runs between Playwright and the browser: prepares its arguments and profile, gives up root, and becomes the browser.
+"""The program that Playwright launches: prepares the arguments and the profile, drops root, and execs the browser.
 
 It is started without site packages, so it may import only the standard library.
 """
@@ -14,8 +14,11 @@ _NICE = 5
 
 
 def merge_feature_flags(arguments: list[str]) -> list[str]:
-    """Chromium reads only the last of each list of features, which would drop Playwright's."""
-    lists = {flag: [it.removeprefix(flag) for it in arguments if it.startswith(flag)] for flag in _FEATURE_FLAGS}
+    """Merge repeated feature flags. Chromium reads only the last of each, which would drop Playwright's."""
+    lists = {
+        flag: [argument.removeprefix(flag) for argument in arguments if argument.startswith(flag)]
+        for flag in _FEATURE_FLAGS
+    }
     others = [argument for argument in arguments if not argument.startswith(_FEATURE_FLAGS)]
     return [*(flag + ",".join(features) for flag, features in lists.items() if features), *others]
 
@@ -35,7 +38,7 @@ def drop_privileges(uid: int, gid: int, profile: str) -> None:
 
 
 def lower_priority() -> None:
-    """On a saturated host, heartbeats and refusals come before pages."""
+    """Lower the browser's CPU priority, so that heartbeats and API responses come first on a saturated host."""
     os.nice(_NICE)
     # Where Linux shares the CPU by session, a process's own niceness counts only within its session.
     if os.getsid(0) == os.getpid():
@@ -53,7 +56,7 @@ def main(arguments: list[str]) -> None:
         uid, gid = user.split(":")
         drop_privileges(int(uid), int(gid), profile)
     os.chdir(os.environ["HOME"])
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would hand that on
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the browser would inherit that
     try:
         os.execv(browser, [browser, *merge_feature_flags(arguments)])
     except OSError as error:

@@ -34,7 +34,7 @@ _DISABLED_FEATURES = (
 )
 _RENDERERS = (
     "--site-per-process",
-    # V8 collects garbage by this limit, and would otherwise let it pile up until the memory watch ends the page.
+    # V8 collects garbage by this limit, and would otherwise let it pile up until the memory watchdog kills the page.
     "--js-flags=--max-old-space-size=1024",
     # It would paint 4,000 px beyond the viewport in every frame, to be ready for a person who scrolls.
     "--enable-features=ExpandCompositedCullRect:pixels/512/changed_enough/256",

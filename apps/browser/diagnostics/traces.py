@@ -1,4 +1,4 @@
-"""A Playwright trace of one job, bounded in size and in time."""
+"""Records a Playwright trace of one job, limited in size and in time."""
 
 import asyncio
 import contextlib
@@ -26,9 +26,9 @@ _CREDENTIALS = re.compile(rb"""\b((?:https?|wss?)://)[^\s/?#"\\]{1,2000}@""", re
 
 
 class Trace:
-    def __init__(self, drivers_folder: Path, report: OutcomeBuilder) -> None:
-        self._folder = drivers_folder / f"job-trace-{secrets.token_hex(8)}"  # the driver's hooks go by this name
-        self._report = report
+    def __init__(self, drivers_folder: Path, builder: OutcomeBuilder) -> None:
+        self._folder = drivers_folder / f"job-trace-{secrets.token_hex(8)}"  # driver_hooks.cjs matches this name
+        self._builder = builder
         self._job_ended = asyncio.Event()
         self._recording: asyncio.Task[ArtifactContent] | None = None
 
@@ -37,14 +37,14 @@ class Trace:
             await context.tracing.start(name=self._folder.name, snapshots=True, screenshots=True)
             self._recording = asyncio.create_task(self._record(context))
 
-    async def save(self, browser_answers: bool) -> None:
+    async def save(self, is_responsive: bool) -> None:
         self._job_ended.set()
         if self._recording:
             with contextlib.suppress(PlaywrightError, TimeoutError, OSError, zipfile.BadZipFile):
-                data = await asyncio.wait_for(self._recording, SAVE_S if browser_answers else 0)
-                self._report.add_diagnostic(_NAME, "application/zip", data)
+                data = await asyncio.wait_for(self._recording, SAVE_S if is_responsive else 0)
+                self._builder.add_diagnostic(_NAME, "application/zip", data)
                 return
-        self._report.warn("diagnostics_cut", f"{_NAME} could not be saved.")
+        self._builder.warn("diagnostics_cut", f"{_NAME} could not be saved.")
 
     async def remove(self) -> None:
         if self._recording:
@@ -57,14 +57,16 @@ class Trace:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._job_ended.wait(), _POLL_S)
             is_full = await asyncio.to_thread(_get_folder_size, self._folder) > MAX_TRACE_MB * MB
-        # A trace has the document only around Playwright's own actions, and a plain capture makes none.
+        # A trace has snapshots only around Playwright's own actions, and a plain capture makes none.
         with contextlib.suppress(PlaywrightError, TimeoutError):
             async with asyncio.timeout(_LAST_SNAPSHOT_S):
                 await asyncio.gather(*(page.evaluate("'The end'") for page in context.pages), return_exceptions=True)
         await context.tracing.stop(path=self._folder / _NAME)
         data, is_cut = await asyncio.to_thread(_repack, self._folder / _NAME, MAX_TRACE_MB * MB)
         if is_full or is_cut:
-            self._report.warn("diagnostics_cut", f"{_NAME} reached its limit of {MAX_TRACE_MB} MB, and lacks the rest.")
+            self._builder.warn(
+                "diagnostics_cut", f"{_NAME} reached its limit of {MAX_TRACE_MB} MB, and lacks the rest."
+            )
         return data
 
 
@@ -77,23 +79,29 @@ def _get_folder_size(folder: Path) -> int:
 
 
 def _repack(path: Path, room: int) -> tuple[ArtifactContent, bool]:
-    """Leaves out the stacks, which tell of our own files and of other jobs' calls. Also says whether it was cut."""
+    """Rewrite the trace to fit in `room` bytes. Return it, and whether it was truncated.
+
+    The stack traces are left out, since they reveal our own files and other jobs' calls.
+    """
     packed, is_cut = path.with_name("repacked.zip"), False
-    with zipfile.ZipFile(path) as whole, zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as kept:
+    with (
+        zipfile.ZipFile(path) as original,
+        zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as repacked,
+    ):
         for name in _EVENT_FILES:
-            size = left = min(room // 2, whole.getinfo(name).file_size)
-            is_cut |= size < whole.getinfo(name).file_size
+            size = left = min(room // 2, original.getinfo(name).file_size)
+            is_cut |= size < original.getinfo(name).file_size
             room -= size
-            with whole.open(name) as source, kept.open(name, "w") as target:
+            with original.open(name) as source, repacked.open(name, "w") as target:
                 while (line := source.readline(left)).endswith(b"\n"):
                     target.write(_CREDENTIALS.sub(rb"\1", line))
                     left -= len(line)
-        for entry in sorted(whole.infolist(), key=lambda it: it.file_size):
+        for entry in sorted(original.infolist(), key=lambda info: info.file_size):
             if "/" in entry.filename:
                 room -= entry.file_size
                 if room < 0:
                     is_cut = True
                     break
-                with whole.open(entry) as source, kept.open(entry.filename, "w") as target:
+                with original.open(entry) as source, repacked.open(entry.filename, "w") as target:
                     shutil.copyfileobj(source, target)
     return take_content(packed.open("rb"), packed.stat().st_size), is_cut

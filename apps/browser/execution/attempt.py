@@ -1,4 +1,4 @@
-"""One attempt at a job, from opening its gate to closing its context."""
+"""Runs one attempt, from opening its gate to closing its context."""
 
 import asyncio
 import contextlib
@@ -42,7 +42,7 @@ MAX_CLEANUP_S = (
     + renderer_crashes.HOLD_S
     + CLOSE_S
 )
-"""It must fit in `order.GRACE_S`."""
+"""Must not exceed `apps.jobspec.attempt.GRACE_S`."""
 
 _INTERNAL_ERROR = Failure(
     ErrorKind.INFRASTRUCTURE, "internal_error", "Loadline failed; the worker's log has the cause."
@@ -51,223 +51,228 @@ _MAY_HIDE_HOST_FAULT = (ErrorKind.APPLICATION, ErrorKind.TIMEOUT, ErrorKind.NETW
 
 
 async def run_attempt(
-    chromium: Chromium, order: AttemptSpec, permit: LocalLease, ahead: ContextPool | None = None
+    chromium: Chromium, spec: AttemptSpec, lease: LocalLease, pool: ContextPool | None = None
 ) -> AttemptOutcome:
-    """Raises nothing, and returns within `order.timeout_s + GRACE_S`."""
-    report = OutcomeBuilder(order)
+    """Run an attempt. Never raises, and returns within `spec.timeout_s + GRACE_S`."""
+    builder = OutcomeBuilder(spec)
     chromium.jobs += 1
     try:
-        _check_before_start(order)
-        fresh = (ahead.take(order) if ahead is not None else None) or JobContext(
-            chromium, ContextKey.of(order), order.session
+        _check_before_start(spec)
+        job_context = (pool.take(spec) if pool is not None else None) or JobContext(
+            chromium, ContextKey.for_attempt(spec), spec.session
         )
-        await _AttemptRunner(chromium, order, fresh, report).run(permit)
+        await _AttemptRunner(chromium, spec, job_context, builder).run(lease)
     except JobFailed as error:
-        report.fail(error.failure)
+        builder.fail(error.failure)
     except Exception as error:
-        logger.exception("A job could not be run")
-        report.fail(host_faults.from_exception(error) or _INTERNAL_ERROR)
+        logger.exception("Could not run the attempt")
+        builder.fail(host_faults.from_exception(error) or _INTERNAL_ERROR)
     finally:
         chromium.jobs -= 1
-    if report.outcome.failure:
-        report.outcome.captures = [capture for capture in report.outcome.captures if not capture.is_output]
-    return report.outcome
+    if builder.outcome.failure:
+        builder.outcome.captures = [capture for capture in builder.outcome.captures if not capture.is_output]
+    return builder.outcome
 
 
-def _check_before_start(order: AttemptSpec) -> None:
-    """Found out before the first step can act on the site."""
-    if len(order.work.all_steps) > order.limits.steps:
-        raise failures.limit_exceeded("steps", order.limits.steps, f"The job has {len(order.work.all_steps)} steps")
-    needed = order.work.secret_names | (order.login.work.secret_names if order.login else set())
-    if unknown := sorted(needed - order.secrets.keys()):
+def _check_before_start(spec: AttemptSpec) -> None:
+    """Raise for the problems that can be found before any step acts on the site."""
+    if len(spec.work.all_steps) > spec.limits.steps:
+        raise failures.limit_exceeded("steps", spec.limits.steps, f"The job has {len(spec.work.all_steps)} steps")
+    needed = spec.work.secret_names | (spec.login.work.secret_names if spec.login else set())
+    if unknown := sorted(needed - spec.secrets.keys()):
         raise failures.job_failed("unknown_secret", f"The job's identity has no secret named `{unknown[0]}`.")
-    if "trace" in order.work.diagnostics and (order.session is not None or order.secrets):
+    if "trace" in spec.work.diagnostics and (spec.session is not None or spec.secrets):
         raise JobFailed(TRACE_REFUSED)
 
 
 class _AttemptRunner:
-    def __init__(self, chromium: Chromium, order: AttemptSpec, fresh: JobContext, report: OutcomeBuilder) -> None:
+    def __init__(self, chromium: Chromium, spec: AttemptSpec, job_context: JobContext, builder: OutcomeBuilder) -> None:
         self._chromium = chromium
-        self._order = order
-        self._fresh = fresh
-        self._gate = fresh.gate
-        self._report = report
-        self._watch = NetworkMonitor(order, fresh.gate, report)
-        self._diagnostics = DiagnosticsCollector(order, self._watch, report, chromium.folder)
+        self._spec = spec
+        self._job_context = job_context
+        self._gate = job_context.gate
+        self._builder = builder
+        self._monitor = NetworkMonitor(spec, job_context.gate, builder)
+        self._diagnostics = DiagnosticsCollector(spec, self._monitor, builder, chromium.folder)
         self._suspect_kill: SuspectKill | None = None
-        self._own_visit: StepRunner | None = None
+        self._job_runner: StepRunner | None = None
         self._relogin: ReloginHandler | None = None
         self._inflight: inflight_requests.InflightRequests | None = None
         self._gate_shutdown: asyncio.Task[None] | None = None
-        self._browser_answers = True
+        self._is_responsive = True
         self._services: service_crashes.RunningServices = {}
         self._refused_forks = count_refused_forks()
 
-    async def run(self, permit: LocalLease) -> None:
-        self._report.outcome.traffic = self._gate.traffic
-        self._report.outcome.timings_ms = dict.fromkeys(("context", "navigation", "work", "close"), 0)
+    async def run(self, lease: LocalLease) -> None:
+        self._builder.outcome.traffic = self._gate.traffic
+        self._builder.outcome.timings_ms = dict.fromkeys(("context", "navigation", "work", "close"), 0)
         try:
-            if failure := await self._work_until_ended(permit):
-                self._report.fail(self._relogin.classify_failure(failure) if self._relogin else failure)
-            if self._order.session is not None and self._visit:
+            if failure := await self._work_until_ended(lease):
+                self._builder.fail(self._relogin.classify_failure(failure) if self._relogin else failure)
+            if self._spec.session is not None and self._runner:
                 with self._timed("close"):
                     if self._gate_shutdown:
                         await self._gate_shutdown
-                    await self._save_session(self._visit, self._order.session)
-            await self._diagnostics.save_trace(self._browser_answers)
-            if self._order.before_close and not self._report.outcome.failure:
-                self._order.before_close(self._report.outcome)
+                    await self._save_session(self._runner, self._spec.session)
+            await self._diagnostics.save_trace(self._is_responsive)
+            if self._spec.before_close and not self._builder.outcome.failure:
+                self._spec.before_close(self._builder.outcome)
         finally:
             self._gate.shut()
             if self._inflight:
                 self._inflight.release()
-            permit.enter(ContextPhase.CLOSING)
+            lease.enter(ContextPhase.CLOSING)
             with self._timed("close"):
-                within_s = CLOSE_S if self._browser_answers else _CANCEL_S
-                self._report.outcome.closed = await self._fresh.close(within_s, self._suspect_kill)
+                within_s = CLOSE_S if self._is_responsive else _CANCEL_S
+                self._builder.outcome.closed = await self._job_context.close(within_s, self._suspect_kill)
                 await self._diagnostics.clean_up()
-        if self._suspect_kill and self._visit:
-            self._report.fail(self._visit.add_step_number(await renderer_crashes.wait_for_verdict(self._suspect_kill)))
+        if self._suspect_kill and self._runner:
+            self._builder.fail(
+                self._runner.add_step_number(await renderer_crashes.wait_for_verdict(self._suspect_kill))
+            )
 
-    async def _work_until_ended(self, permit: LocalLease) -> Failure | None:
-        ended, work = asyncio.create_task(permit.ended()), asyncio.create_task(self._work(permit))
-        aborted, polling = self._watch.aborted, asyncio.create_task(self._poll_host_faults())
+    async def _work_until_ended(self, lease: LocalLease) -> Failure | None:
+        ended, work = asyncio.create_task(lease.ended()), asyncio.create_task(self._work(lease))
+        aborted, polling = self._monitor.aborted, asyncio.create_task(self._poll_host_faults())
         try:
             done, _ = await asyncio.wait(
-                (ended, work, aborted), timeout=self._order.timeout_s, return_when=asyncio.FIRST_COMPLETED
+                (ended, work, aborted), timeout=self._spec.timeout_s, return_when=asyncio.FIRST_COMPLETED
             )
         finally:
             polling.cancel()
             ended.cancel()
             work.cancel()
-            self._watch.stop()
+            self._monitor.stop()
             self._diagnostics.stop()
-            if self._inflight and self._visit:
-                self._gate_shutdown = asyncio.create_task(self._shut_gate_after(self._inflight, permit))
+            if self._inflight and self._runner:
+                self._gate_shutdown = asyncio.create_task(self._shut_gate_after(self._inflight, lease))
             else:
                 self._gate.shut()
-        if work in done and not work.exception() and aborted not in done and not permit.lapsed:
+        if work in done and not work.exception() and aborted not in done and not lease.lapsed:
             return self._find_unreported_host_fault()
-        # Read now: what the page does once its gate is shut is not the cause.
+        # Find the cause now, before the page reacts to its gate being shut.
         overdue = asyncio.ensure_future(self._build_timeout_failure()) if not done else None
         await asyncio.wait([work], timeout=_CANCEL_S)
         error = work.exception() if work.done() and not work.cancelled() else None
         if ended in done:
             return ended.result()
-        if permit.lapsed:
-            return await permit.ended()
+        if lease.lapsed:
+            return await lease.ended()
         cause = overdue or _as_coroutine(aborted.result() if aborted in done else self._classify_error(error))
-        self._browser_answers, failure, _ = await asyncio.gather(
+        self._is_responsive, failure, _ = await asyncio.gather(
             self._chromium.ping(), cause, self._take_failure_screenshot()
         )
-        if not self._browser_answers:
+        if not self._is_responsive:
             failure = failures.BROWSER_LOST
-        elif self._watch.crashed:
+        elif self._monitor.crashed:
             failure = await self._find_crash_cause()
         if failure.kind in _MAY_HIDE_HOST_FAULT and (fault := self._find_unreported_host_fault()):
             failure, self._suspect_kill = fault, None
-            self._report.outcome.login_failed = False
-        return self._visit.add_step_number(failure) if self._visit else failure
+            self._builder.outcome.login_failed = False
+        return self._runner.add_step_number(failure) if self._runner else failure
 
     async def _poll_host_faults(self) -> None:
         """Abort the job on a host fault, or a page whose frame could not start would load until its timeout."""
         while True:
             await asyncio.sleep(_HOST_POLL_S)
             if fault := self._find_unreported_host_fault():
-                self._watch.abort(fault)
+                self._monitor.abort(fault)
 
     def _find_unreported_host_fault(self) -> Failure | None:
         """Return a host fault that no event reports. It may be why the job failed, or have left its page incomplete."""
-        # Chromium does without a frame, worker or thread that cannot start, or else its renderer crashes.
+        # Chromium continues without a frame, worker or thread that cannot start, or else its renderer crashes.
         if count_refused_forks() > self._refused_forks:
             return host_faults.OUT_OF_PROCESSES
         # A page that takes too much memory can bring a service down with it.
-        return None if self._watch.crashed else service_crashes.find_crash(self._services)
+        return None if self._monitor.crashed else service_crashes.find_crash(self._services)
 
     async def _find_crash_cause(self) -> Failure:
-        if not self._visit:  # nothing of the site's has run yet
+        if not self._runner:  # no site has run yet
             return failures.RENDERER_KILLED
-        if isinstance(cause := await self._chromium.crashes.find_cause(self._visit.tabs[0].session), Failure):
+        if isinstance(cause := await self._chromium.crashes.find_cause(self._runner.tabs[0].session), Failure):
             return cause
         self._suspect_kill = cause
         return failures.PAGE_CRASHED
 
-    async def _work(self, permit: LocalLease) -> None:
-        order, watch = self._order, self._watch
-        permit.enter(ContextPhase.STARTING)
-        self._gate.admit(permit)
+    async def _work(self, lease: LocalLease) -> None:
+        spec, monitor = self._spec, self._monitor
+        lease.enter(ContextPhase.STARTING)
+        self._gate.admit(lease)
         with self._timed("context"):
-            blank = await self._fresh.page()
+            blank = await self._job_context.page()
             context = blank.page.context
             self._services = await self._chromium.crashes.services.list_running()
-            watch.start(context)
-            if order.session is not None:
+            monitor.start(context)
+            if spec.session is not None:
                 self._inflight = inflight_requests.InflightRequests(context)
-            await interception.prepare_context(context, order, watch)
+            await interception.prepare_context(context, spec, monitor)
             await self._diagnostics.start(context)
-            tab = await Tab.from_blank(blank, order, watch)
-            await storage_state.load_session(tab, order.session or {})
-        permit.enter(ContextPhase.ACTIVE)
-        if not order.login:
+            tab = await Tab.from_blank(blank, spec, monitor)
+            await storage_state.load_session(tab, spec.session or {})
+        lease.enter(ContextPhase.ACTIVE)
+        if not spec.login:
             await self._run_steps(tab, None)
             return
         self._relogin = ReloginHandler(
-            order.login, StepRunner(tab, order, get_effective_device(order), self._report), order, self._report
+            spec.login, StepRunner(tab, spec, get_effective_device(spec), self._builder), spec, self._builder
         )
         await self._relogin.run(partial(self._run_steps, tab))
 
     @property
-    def _visit(self) -> StepRunner | None:
-        return self._relogin.visit if self._relogin else self._own_visit
+    def _runner(self) -> StepRunner | None:
+        return self._relogin.runner if self._relogin else self._job_runner
 
-    async def _run_steps(self, tab: Tab, look: PageCheck | None) -> None:
-        self._own_visit = visit = StepRunner(tab, self._order, get_effective_device(self._order), self._report, look)
+    async def _run_steps(self, tab: Tab, check_page: PageCheck | None) -> None:
+        self._job_runner = runner = StepRunner(
+            tab, self._spec, get_effective_device(self._spec), self._builder, check_page
+        )
         if self._relogin:
-            self._relogin.visit = visit
+            self._relogin.runner = runner
         with self._timed("navigation"):
-            await visit.open()
+            await runner.open()
         with self._timed("work"):
-            await visit.run_steps()
-            await visit.capture_output()
-            if any(tab.opened_windows for tab in visit.tabs):
-                await self._count_windows(visit.tab)
-            self._watch.check_denials()
+            await runner.run_steps()
+            await runner.capture_output()
+            if any(tab.opened_windows for tab in runner.tabs):
+                await self._count_windows(runner.tab)
+            self._monitor.check_denials()
 
     async def _count_windows(self, tab: Tab) -> None:
-        """Playwright tells of a window only once it has a document, which may be after the job is done."""
-        self._watch.check_pages(
+        """Check the limit on pages. Playwright reports a window only once it has a document, which may be too late."""
+        self._monitor.check_pages(
             len(await renderer_crashes.list_context_targets(tab.session, self._chromium.session, "page"))
         )
 
-    async def _shut_gate_after(self, expected: inflight_requests.InflightRequests, permit: LocalLease) -> None:
+    async def _shut_gate_after(self, inflight: inflight_requests.InflightRequests, lease: LocalLease) -> None:
         try:
-            storage_state.warn_unfinished_requests(self._report, await expected.wait(permit))
+            storage_state.warn_unfinished_requests(self._builder, await inflight.wait(lease))
         finally:
             self._gate.shut()
 
     async def _build_timeout_failure(self) -> Failure:
-        what = f"The job took more than {self._order.timeout_s:g} s"
-        if self._visit:
-            return await self._visit.build_timeout_failure("timeout", what)
+        what = f"The job took more than {self._spec.timeout_s:g} s"
+        if self._runner:
+            return await self._runner.build_timeout_failure("timeout", what)
         message = f"{what}, and its context had not opened."
-        if self._order.timeout_s < PING_S:  # too short a time to blame the browser
+        if self._spec.timeout_s < PING_S:  # too short a time to blame the browser
             return Failure(ErrorKind.TIMEOUT, "timeout", message)
         return Failure(ErrorKind.INFRASTRUCTURE, "context_failed", message)
 
     def _classify_error(self, error: BaseException | None) -> Failure:
         if fault := host_faults.from_exception(error):
             return fault
-        if isinstance(error, JobFailed) and self._order.function:  # which may have closed its page on the way out
+        # the function may have closed its page while failing
+        if isinstance(error, JobFailed) and self._spec.function:
             return error.failure
-        if isinstance(error, PlaywrightError | JobFailed) and self._visit and self._visit.tab.page.is_closed():
+        if isinstance(error, PlaywrightError | JobFailed) and self._runner and self._runner.tab.page.is_closed():
             return failures.PAGE_CLOSED
         if isinstance(error, JobFailed):
             return error.failure
         if not isinstance(error, PlaywrightError):
-            logger.error("A job failed unexpectedly", exc_info=error)
+            logger.error("The attempt failed with an unexpected error", exc_info=error)
             return _INTERNAL_ERROR
         message = failures.get_error_message(error)
-        if self._visit:
+        if self._runner:
             return Failure(ErrorKind.APPLICATION, "page_failed", message)
         if re.search("storage state|cookie|storageState|timezone|locale|geolocation", message, re.I):
             return Failure(
@@ -276,20 +281,22 @@ class _AttemptRunner:
         return Failure(ErrorKind.INFRASTRUCTURE, "context_failed", f"The job's context did not open: {message}")
 
     async def _take_failure_screenshot(self) -> None:
-        if self._visit and self._visit.tab.url.startswith("http") and not self._watch.crashed:
+        if self._runner and self._runner.tab.url.startswith("http") and not self._monitor.crashed:
             with contextlib.suppress(PlaywrightError, JobFailed, TimeoutError):
                 async with asyncio.timeout(_FAILURE_SCREENSHOT_S):
-                    self._report.add_failure_capture(await self._visit.screenshotter.take_immediately(self._visit.tab))
+                    self._builder.add_failure_capture(
+                        await self._runner.screenshotter.take_immediately(self._runner.tab)
+                    )
 
-    async def _save_session(self, visit: StepRunner, last: storage_state.StoredSession) -> None:
-        if self._browser_answers and not service_crashes.network_service_exited(self._services):
-            await storage_state.save_session(visit.tabs[0].page.context, visit.tabs, last, self._report)
+    async def _save_session(self, runner: StepRunner, last: storage_state.StoredSession) -> None:
+        if self._is_responsive and not service_crashes.network_service_exited(self._services):
+            await storage_state.save_session(runner.tabs[0].page.context, runner.tabs, last, self._builder)
         else:
-            storage_state.warn_not_saved(self._report)
+            storage_state.warn_not_saved(self._builder)
 
     @contextlib.contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
-        began, timings = time.monotonic(), self._report.outcome.timings_ms
+        began, timings = time.monotonic(), self._builder.outcome.timings_ms
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""Contexts made ahead of their jobs, so that a job begins with its navigation."""
+"""A pool of blank browser contexts, opened in advance so that a job can begin with its navigation."""
 
 import asyncio
 import time
@@ -13,11 +13,11 @@ from apps.jobspec.attempt import AttemptSpec
 MAX_CONTEXTS = 2
 WARM_AFTER_S = 0.15
 STALE_S = 30
-"""Until then a context is not given up for one of another kind, or jobs that all differ would each open two."""
+"""A younger context is not evicted for one with another key. Otherwise jobs that all differ would each open two."""
 
 
 class ContextPool:
-    """Each is for one profile and route, has had no site and no identity, and is used once."""
+    """Each context is for one profile and route, has had no site and no identity, and is used once."""
 
     def __init__(self, chromium: Chromium, on_stuck: Callable[[], None]) -> None:
         self._chromium = chromium
@@ -28,48 +28,48 @@ class ContextPool:
     def __len__(self) -> int:
         return len(self._created_at)
 
-    def take(self, order: AttemptSpec) -> JobContext | None:
+    def take(self, spec: AttemptSpec) -> JobContext | None:
         self._drop_broken()
-        kind = ContextKey.of(order) if order.session is None else None
-        if fresh := next((it for it in self._created_at if it.kind == kind), None):
-            del self._created_at[fresh]
-        return fresh
+        key = ContextKey.for_attempt(spec) if spec.session is None else None
+        if job_context := next((context for context in self._created_at if context.key == key), None):
+            del self._created_at[job_context]
+        return job_context
 
-    def prepare_for(self, order: AttemptSpec) -> None:
-        """Makes a context for another job like this one."""
-        if order.session is not None:
+    def prepare_for(self, spec: AttemptSpec) -> None:
+        """Open a context for the next job with the same profile and route."""
+        if spec.session is not None:
             return
         self._drop_broken()
         if len(self._created_at) >= MAX_CONTEXTS:
             oldest, made_at = next(iter(self._created_at.items()))
-            if time.monotonic() < made_at + STALE_S or oldest.kind == ContextKey.of(order):
+            if time.monotonic() < made_at + STALE_S or oldest.key == ContextKey.for_attempt(spec):
                 return
             self._drop(oldest)
-        with suppress(OSError):  # no socket for its gate, which must not end the jobs that run
-            # Its tasks would inherit the ids of the job that has ended, and log the next one's troubles under them.
-            self._created_at[fresh := Context().run(JobContext, self._chromium, ContextKey.of(order))] = (
+        with suppress(OSError):  # no socket for its gate; that must not end the running jobs
+            # Use empty context variables, or its tasks would log the next job's errors under the ended job's ids.
+            self._created_at[job_context := Context().run(JobContext, self._chromium, ContextKey.for_attempt(spec))] = (
                 time.monotonic()
             )
-            asyncio.get_running_loop().call_later(WARM_AFTER_S, self._warm_up, fresh)
+            asyncio.get_running_loop().call_later(WARM_AFTER_S, self._warm_up, job_context)
 
     def clear(self) -> None:
-        for fresh in list(self._created_at):
-            self._drop(fresh)
+        for job_context in list(self._created_at):
+            self._drop(job_context)
 
-    def _warm_up(self, fresh: JobContext) -> None:
-        """It costs more CPU than it saves the job, so only an idle browser does it."""
-        if fresh in self._created_at and not self._chromium.jobs:
-            fresh.warm_up()
+    def _warm_up(self, job_context: JobContext) -> None:
+        """Warm up the context only if the browser is idle, since that costs more CPU than it saves the job."""
+        if job_context in self._created_at and not self._chromium.jobs:
+            job_context.warm_up()
 
     def _drop_broken(self) -> None:
-        for fresh in [it for it in self._created_at if it.is_broken]:
-            self._drop(fresh)
+        for job_context in [context for context in self._created_at if context.is_broken]:
+            self._drop(job_context)
 
-    def _drop(self, fresh: JobContext) -> None:
-        del self._created_at[fresh]
-        self._closing.add(task := asyncio.create_task(self._close(fresh)))
+    def _drop(self, job_context: JobContext) -> None:
+        del self._created_at[job_context]
+        self._closing.add(task := asyncio.create_task(self._close(job_context)))
         task.add_done_callback(self._closing.discard)
 
-    async def _close(self, fresh: JobContext) -> None:
-        if not await fresh.close():
+    async def _close(self, job_context: JobContext) -> None:
+        if not await job_context.close():
             self._on_stuck()

@@ -1,4 +1,4 @@
-"""A fresh context with its gate and one blank page: what a job begins in."""
+"""The browser context that a job runs in, with its gate and one blank page."""
 
 import asyncio
 import contextlib
@@ -25,8 +25,8 @@ T = TypeVar("T")
 
 CLOSE_S = 7
 
-# The browser and the driver each keep what a page logs, whether or not anyone listens.
-# The driver's hooks know the script by the function's name, and run it in workers too.
+# Limits console output, since the browser and the driver each keep all that a page logs, even with no listener.
+# driver_hooks.cjs finds this script by the name `quietConsole`, and runs it in workers too.
 _QUIET_CONSOLE = """([errors, others]) => {
   const short = value => typeof value === "string" ? value.slice(0, 20000) : value;
   for (const [name, native] of Object.entries(console)) {
@@ -43,7 +43,7 @@ _QUIET_CONSOLE = """([errors, others]) => {
   });
 }"""
 _MAX_CONSOLE_ERRORS = 20
-# A new renderer loads its fonts, and the code that lays text out, on first use.
+# A new renderer loads its fonts and its text layout code on first use.
 _WARM_UP = """
   document.body.innerHTML = ["serif", "sans-serif"]
     .map(font => `<div style="font-family: ${font}"><h1>Aa</h1><table><tr><td style="border: solid">A0</table></div>`);
@@ -54,25 +54,23 @@ _WARM_UP = """
 
 @dataclass(frozen=True)
 class ContextKey:
-    """All that is fixed about a context once it is open, but for an identity's storage."""
+    """The settings that cannot change once a context is open, apart from an identity's storage."""
 
     route: RouteRules
     device: DeviceProfile
     keeps_console: bool
 
     @classmethod
-    def of(cls, order: AttemptSpec) -> Self:
-        return cls(order.route, get_effective_device(order), "console" in order.work.diagnostics)
+    def for_attempt(cls, spec: AttemptSpec) -> Self:
+        return cls(spec.route, get_effective_device(spec), "console" in spec.work.diagnostics)
 
 
 class JobContext:
-    """It begins to open at once. Its gate stays closed until a job's permit opens it."""
+    """A context that starts opening when it is created. Its gate stays closed until a job's lease opens it."""
 
-    def __init__(
-        self, chromium: Chromium, kind: ContextKey, session: storage_state.StoredSession | None = None
-    ) -> None:
-        self.kind = kind
-        self.gate = Gate(kind.route, listed_only=chromium.sandbox.listed_only)
+    def __init__(self, chromium: Chromium, key: ContextKey, session: storage_state.StoredSession | None = None) -> None:
+        self.key = key
+        self.gate = Gate(key.route, listed_only=chromium.sandbox.listed_only)
         chromium.gates.add(self.gate)
         self._chromium = chromium
         self._has_crashed = False
@@ -90,25 +88,29 @@ class JobContext:
 
     async def page(self) -> AttachedPage:
         await asyncio.wait([self._page])
-        if self._has_crashed:  # nothing of a site's has run in it
+        if self._has_crashed:  # no site has run in it, so the page is not to blame
             raise JobFailed(failures.RENDERER_KILLED)
         return self._page.result()
 
     def warm_up(self) -> None:
-        """Once it is open. A job that takes it meanwhile waits, so the script never meets a site's document."""
+        """Load the fonts, if the context is open.
+
+        A job that takes the context meanwhile waits, so the script never runs in a site's document.
+        """
         if self._page.done() and not self.is_broken:
             self._page = _create_quiet_task(_warm_up(self._page.result()))
 
-    async def close(self, within_s: float = CLOSE_S, trial: SuspectKill | None = None) -> bool:
-        """Says whether the context is known to be gone."""
+    async def close(self, within_s: float = CLOSE_S, suspect_kill: SuspectKill | None = None) -> bool:
+        """Close the context, and return true if it is known to be gone."""
         closed = False
         self._page.cancel()
         try:
             with contextlib.suppress(PlaywrightError, TimeoutError):
-                async with self._chromium.crashes.closing(trial), asyncio.timeout(within_s):
+                async with self._chromium.crashes.closing(suspect_kill), asyncio.timeout(within_s):
                     await asyncio.wait([self._context])  # one that opens after its job has ended must still be closed
                     if not self._context.exception():
-                        await BrowserContext.close(self._context.result())  # a function is given a dummy
+                        # `run_function` replaces the instance's `close`
+                        await BrowserContext.close(self._context.result())
                     # Playwright's `close` also returns when the driver has died and left the context open.
                     closed = self._chromium.connected
         finally:
@@ -118,7 +120,7 @@ class JobContext:
         return closed
 
     async def _open_context(self, session: storage_state.StoredSession | None) -> BrowserContext:
-        device = self.kind.device
+        device = self.key.device
         options: dict[str, Any] = {
             "viewport": {"width": device.width, "height": device.height},
             "device_scale_factor": device.scale,
@@ -133,21 +135,21 @@ class JobContext:
         if session:
             options["storage_state"] = storage_state.to_playwright_state(session)
         context = await self._chromium.browser.new_context(proxy={"server": self.gate.proxy_url}, **options)
-        context.set_default_timeout(0)  # every deadline is kept from outside, where a frozen driver cannot hold it up
+        context.set_default_timeout(0)  # deadlines are enforced in Python, where a frozen driver cannot delay them
         return context
 
     async def _open_page(self) -> AttachedPage:
         context = await asyncio.shield(self._context)
         self._services = await self._chromium.crashes.services.list_running()
         # Each document and worker may log only as much as the job will read.
-        most = [MAX_LOG_ENTRIES + 1] * 2 if self.kind.keeps_console else [_MAX_CONSOLE_ERRORS, 0]
-        await context.add_init_script(f"({_QUIET_CONSOLE})({most})")
+        log_limits = [MAX_LOG_ENTRIES + 1] * 2 if self.key.keeps_console else [_MAX_CONSOLE_ERRORS, 0]
+        await context.add_init_script(f"({_QUIET_CONSOLE})({log_limits})")
         context.once("page", lambda page: page.once("crash", self._on_crash))
         return await attach(await context.new_page())
 
     def _on_crash(self, _: Page) -> None:
         self._has_crashed = True
-        self._page.cancel()  # a dead renderer answers no call
+        self._page.cancel()  # a dead renderer responds to no call
 
 
 async def _warm_up(blank: AttachedPage) -> AttachedPage:
@@ -156,7 +158,7 @@ async def _warm_up(blank: AttachedPage) -> AttachedPage:
 
 
 def _create_quiet_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """It may fail when nobody waits for it, which asyncio would log."""
+    """Start a task whose exception asyncio does not log if nobody awaits it."""
     task = asyncio.create_task(work)
-    task.add_done_callback(lambda it: it.cancelled() or it.exception())
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return task

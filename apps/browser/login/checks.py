@@ -1,4 +1,4 @@
-"""Whether a page is logged in, by a class's signs."""
+"""Checks whether a page is logged in, by a class's `logged_in` and `logged_out` signs."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from apps.jobspec import steps
 from apps.jobspec.login import Login, Sign
 
 SIGN_WAIT_S = 5
-"""A page has this long to draw the sign that it is logged in."""
+"""A page has this long to show the `logged_in` sign."""
 POLL_S = 0.1
 UNAUTHORIZED_STATUSES = (401, 403)
 
@@ -30,13 +30,13 @@ async def shows_sign(tab: Tab, sign: Sign | None) -> bool:
     if sign is None:
         return False
     expected = steps.Expect(do="expect", **sign.model_dump(exclude_none=True))
-    with contextlib.suppress(PlaywrightError):  # it is on its way to another document
+    with contextlib.suppress(PlaywrightError):  # the page is navigating
         return await conditions.Expectation(expected).find_mismatch(tab.page.main_frame) is None
     return False
 
 
 async def get_logged_out_reason(tab: Tab, logged_in: Sign | None, logged_out: Sign | None) -> str | None:
-    """Why the page is not logged in."""
+    """Return why the page is not logged in, or None if it is."""
     until = time.monotonic() + SIGN_WAIT_S
     while not await shows_sign(tab, logged_out):
         if logged_in is None or await shows_sign(tab, logged_in):
@@ -48,7 +48,7 @@ async def get_logged_out_reason(tab: Tab, logged_in: Sign | None, logged_out: Si
 
 
 async def passes_check_url(tab: Tab, login: Login) -> bool:
-    """On the class's own page for that, if it has one."""
+    """Return true if the class has no `check_url`, or that page is logged in."""
     if not login.check_url:
         return True
     await tab.goto(login.check_url, "load")
@@ -58,7 +58,7 @@ async def passes_check_url(tab: Tab, login: Login) -> bool:
         if error.failure.status in UNAUTHORIZED_STATUSES:
             return False
         raise
-    is_led_to_login = (
+    was_redirected = (
         normalize_page_url(tab.url) == normalize_page_url(login.page) != normalize_page_url(login.check_url)
     )
-    return not is_led_to_login and await get_logged_out_reason(tab, login.logged_in, login.logged_out) is None
+    return not was_redirected and await get_logged_out_reason(tab, login.logged_in, login.logged_out) is None

@@ -1,6 +1,6 @@
-"""Carries the IndexedDB values that Playwright would save as `{}`.
+"""Saves and restores the IndexedDB values that Playwright would save as `{}`.
 
-Before it reads them they are packed into plain objects, in place, and after it has loaded them they are unpacked.
+They are packed into plain objects, in place, before Playwright reads them, and unpacked after it has loaded them.
 """
 
 import json
@@ -10,9 +10,10 @@ from typing import Any
 from playwright.async_api import Page
 
 _TAG = "loadline:packed"
-# Values are converted between two transactions, since one ends as soon as anything else is awaited.
+# Values are converted between two transactions, since a transaction ends as soon as anything else is awaited.
 _REWRITE = """async convert => {
-  const ask = it => new Promise((done, fail) => { it.onsuccess = () => done(it.result); it.onerror = fail; });
+  const ask = request => new Promise((done, fail) =>
+    { request.onsuccess = () => done(request.result); request.onerror = fail; });
   const report = {changed: false, lost: []};
   for (const {name} of await indexedDB.databases()) {
     const database = await ask(indexedDB.open(name));
@@ -63,17 +64,17 @@ _PACK = f"""() => ({_REWRITE})(async value => {{
   const carried = /^(Object|Map|Set|Date|RegExp|Error|ArrayBuffer|(?!Float16)\\w*Array)$/;
   if (!carried.test(kind)) throw new TypeError(kind);
 }})"""
-_UNPACK = f"""() => ({_REWRITE})(async it => {{
-  switch (it["{_TAG}"]) {{
-    case "Blob": return new Blob([it.bytes], it);
-    case "File": return new File([it.bytes], it.name, it);
-    case "CryptoKey": return crypto.subtle.importKey("jwk", it.jwk, it.algorithm, true, it.usages);
+_UNPACK = f"""() => ({_REWRITE})(async packed => {{
+  switch (packed["{_TAG}"]) {{
+    case "Blob": return new Blob([packed.bytes], packed);
+    case "File": return new File([packed.bytes], packed.name, packed);
+    case "CryptoKey": return crypto.subtle.importKey("jwk", packed.jwk, packed.algorithm, true, packed.usages);
   }}
 }})"""
 
 
 def may_need_packing(origin: Mapping[str, Any]) -> bool:
-    """Playwright encodes every value that is not plain JSON."""
+    """Return true if the origin has a value that is not plain JSON, which Playwright stores as `valueEncoded`."""
     stores = (store for database in origin.get("indexedDB", []) for store in database["stores"])
     return any("valueEncoded" in record for store in stores for record in store["records"])
 
@@ -83,12 +84,12 @@ def is_packed(origin: Mapping[str, Any]) -> bool:
 
 
 async def pack(page: Page) -> tuple[bool, list[str]]:
-    """Says whether it changed anything, and gives the type that each record was deleted for.
+    """Pack the page's values. Return whether any changed, and the types for which records had to be deleted.
 
-    A site can start afresh without a record, but not with one whose key has become `{}`.
+    A site can recover from a missing record, but not from one whose `CryptoKey` has become `{}`.
     """
-    report = await page.evaluate(_PACK)
-    return report["changed"], report["lost"]
+    result = await page.evaluate(_PACK)
+    return result["changed"], result["lost"]
 
 
 async def unpack(page: Page) -> None:

@@ -1,4 +1,4 @@
-"""Lets the answers that are on their way arrive when a job ends: one may carry the identity's next single-use token."""
+"""Waits for in-flight requests when a job ends, since a response may carry the identity's next single-use token."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,11 @@ from apps.core.local_lease import LocalLease
 
 WAIT_S = 6
 MAX_REQUEST_AGE_S = 15
-"""A request that has been open for this long is not about to be answered."""
+"""A request that has been open for longer is not waited for."""
 
 _HOLD_S = 1
 _STORE_S = 0.25
-"""For the page to store what it was sent."""
+"""Time for the page to store what it received."""
 _UNREAD_S = 1
 _POLL_S = 0.02
 _READ_BY_PAGE = ("document", "xhr", "fetch")
@@ -33,7 +33,7 @@ class _OpenRequest:
     frame: Frame | None
     began: float
     until: float | None = None
-    """When it is taken to have ended, if the browser may never say so."""
+    """When to treat the request as finished, if the browser may never report that."""
 
 
 class InflightRequests:
@@ -53,28 +53,28 @@ class InflightRequests:
         for page in context.pages:
             self._on_page(page)
 
-    async def wait(self, permit: LocalLease) -> list[str]:
-        """Lets no new request out, and waits for the others. Returns the URLs of those that are still open."""
+    async def wait(self, lease: LocalLease) -> list[str]:
+        """Block new requests and wait for the open ones. Return the URLs of those that are still open."""
         self._ending = True
         deadline = time.monotonic() + WAIT_S
-        if not permit.lapsed:
+        if not lease.lapsed:
             await self._hold_new_requests()
-        while not permit.lapsed and (now := time.monotonic()) < deadline:
+        while not lease.lapsed and (now := time.monotonic()) < deadline:
             if now >= self._stored_at and all(
-                now - it.began > MAX_REQUEST_AGE_S for it in self._get_open_requests().values()
+                now - entry.began > MAX_REQUEST_AGE_S for entry in self._get_open_requests().values()
             ):
                 break
             await asyncio.sleep(_POLL_S)
         return [request.url for request in self._get_open_requests()]
 
     def release(self) -> None:
-        """Call it once the session is saved: a page that sees its request fail may log out."""
+        """Abort the blocked requests. Call this after saving the session: a page whose request fails may log out."""
         self._released.set()
 
     async def _hold_new_requests(self) -> None:
-        """The browser holds requests at once, but a page that spins or is navigating does not confirm it."""
-        # Once routing is on, Playwright keeps quiet about a request that left just before, until its answer comes.
-        # A round trip to each page brings in the news of those first.
+        """Block new requests. That takes effect at once, but a busy or navigating page does not acknowledge it."""
+        # Once routing is on, Playwright does not report a request sent just before until its response arrives. A round
+        # trip to each page delivers those events first.
         await _wait_briefly(
             asyncio.gather(*(page.evaluate("0") for page in self._context.pages), return_exceptions=True)
         )
@@ -82,67 +82,76 @@ class InflightRequests:
 
     async def _hold(self, route: Route) -> None:
         self._open.pop(route.request, None)
-        if not route.request.is_navigation_request():  # which would keep the page from answering us
+        if not route.request.is_navigation_request():  # a held navigation would keep the page from responding to us
             await self._released.wait()
         await route.abort("aborted")
 
     def _get_open_requests(self) -> dict[Request, _OpenRequest]:
         now = time.monotonic()
         return {
-            request: it
-            for request, it in self._open.items()
-            if (it.until is None or now < it.until)
-            and not (it.frame and (it.frame.is_detached() or it.frame.page.is_closed()))
+            request: entry
+            for request, entry in self._open.items()
+            if (entry.until is None or now < entry.until)
+            and not (entry.frame and (entry.frame.is_detached() or entry.frame.page.is_closed()))
         }
 
     def _on_request(self, request: Request) -> None:
-        kind, url = request.resource_type, request.url
+        resource_type, url = request.resource_type, request.url
         if not url.startswith("http"):
             return
         host = url.split("/")[2].rpartition("@")[2]
-        if kind == "document":
+        if resource_type == "document":
             self._hosts.add(host)
         elif _LONG_POLL.search(url) or "text/event-stream" in request.headers.get("accept", ""):
             return
-        if kind in _READ_BY_PAGE or (kind in _COOKIES_ONLY and host in self._hosts):
+        if resource_type in _READ_BY_PAGE or (resource_type in _COOKIES_ONLY and host in self._hosts):
             self._open[request] = _OpenRequest(_get_frame(request), time.monotonic())
 
     def _on_response(self, response: Response) -> None:
         request, headers = response.request, response.headers
-        if not (it := self._open.get(request)):
+        if not (entry := self._open.get(request)):
             return
-        if request.resource_type == "document" and it.frame and response.status not in range(300, 400):
-            self._pending_navigations[it.frame] = request
+        if request.resource_type == "document" and entry.frame and response.status not in range(300, 400):
+            self._pending_navigations[entry.frame] = request
         if request.resource_type in _COOKIES_ONLY or _STREAM.search(headers.get("content-type", "")):
             del self._open[request]
         elif request.resource_type == "fetch" and "no-store" in headers.get("cache-control", ""):
-            it.until = time.monotonic() + _UNREAD_S  # such a fetch does not finish unless the page reads its body
+            entry.until = time.monotonic() + _UNREAD_S  # such a fetch does not finish unless the page reads its body
 
     def _on_finished(self, request: Request) -> None:
         if self._open.pop(request, None) and (self._ending or request.resource_type != "document"):
             self._stored_at = time.monotonic() + _STORE_S
 
     def _on_failed(self, request: Request) -> None:
-        if (it := self._open.pop(request, None)) and it.frame and self._pending_navigations.get(it.frame) is request:
-            del self._pending_navigations[it.frame]
+        if (
+            (entry := self._open.pop(request, None))
+            and entry.frame
+            and self._pending_navigations.get(entry.frame) is request
+        ):
+            del self._pending_navigations[entry.frame]
 
     def _on_page(self, page: Page) -> None:
         page.on("framenavigated", self._on_navigated)
 
     def _on_navigated(self, frame: Frame) -> None:
-        """A document's requests end with it, unannounced. `pushState` fires this event too, and ends none."""
-        if arrived := self._pending_navigations.pop(frame, None):
-            self._open = {asked: it for asked, it in self._open.items() if it.frame is not frame or asked is arrived}
+        """Forget the previous document's requests, which end without an event. `pushState` also fires this event."""
+        if navigation := self._pending_navigations.pop(frame, None):
+            self._open = {
+                request: entry
+                for request, entry in self._open.items()
+                if entry.frame is not frame or request is navigation
+            }
 
 
 async def _wait_briefly(call: Awaitable[object]) -> None:
-    """Leaves the call running if it takes longer."""
+    """Wait for a call for a short time, and leave it running if it takes longer."""
     running = asyncio.ensure_future(call)
-    running.add_done_callback(lambda it: it.cancelled() or it.exception())
+    running.add_done_callback(lambda task: task.cancelled() or task.exception())
     await asyncio.wait([running], timeout=_HOLD_S)
 
 
 def _get_frame(request: Request) -> Frame | None:
-    with contextlib.suppress(PlaywrightError):  # a service worker's has none, nor has a new window's first
+    # a service worker's request has no frame, nor has a new window's first
+    with contextlib.suppress(PlaywrightError):
         return request.frame
     return None

@@ -1,4 +1,4 @@
-"""One login, on a job's own page and under its lease."""
+"""Runs a class's login steps once, on a job's own page and under its lease."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from apps.machine import sandbox
 RESPONSE_S = 10
 """A site has this long to accept a login."""
 REFUSAL_S = 3
-"""After it has answered, this long to show that it has."""
+"""After its response, the site has this long to show that the login was accepted."""
 _QUIET_S = 0.3
 _REQUEST_TYPES = ("document", "xhr", "fetch")
 _STEP_FAILURE_CODES = ("step_failed", "step_timeout", "expectation_failed", "script_error")
@@ -30,14 +30,14 @@ class _AlreadyLoggedIn(Exception):
 
 
 class LoginFlow:
-    def __init__(self, login: Login, tab: Tab, order: AttemptSpec) -> None:
-        self._login, self._tab, self._job = login, tab, order
+    def __init__(self, login: Login, tab: Tab, spec: AttemptSpec) -> None:
+        self._login, self._tab, self._spec = login, tab, spec
         self._sent_at: float | None = None
         self._has_typed = False
-        # With a report of its own: what a login reads is not the submitter's, and a login is safe to repeat.
-        own = replace(order, work=login.work, bundle=None, function="")
-        self.visit = StepRunner(
-            tab, own, get_effective_device(order), OutcomeBuilder(own), before_step=self._before_step
+        # A separate outcome: what a login reads is not for the submitter, and a login is safe to repeat.
+        login_spec = replace(spec, work=login.work, bundle=None, function="")
+        self.runner = StepRunner(
+            tab, login_spec, get_effective_device(spec), OutcomeBuilder(login_spec), before_step=self._before_step
         )
 
     @property
@@ -45,43 +45,43 @@ class LoginFlow:
         return self._sent_at is not None
 
     async def run(self) -> None:
-        """Sends nothing if the login page shows that the site still knows the session."""
-        self._tab.watch.is_logging_in = True
-        taking = asyncio.create_task(self._take_steps())
-        noticing = asyncio.create_task(self._wait_until_already_logged_in())
+        """Log in. Submit nothing if the login page shows that the session is still valid."""
+        self._tab.monitor.is_logging_in = True
+        steps_task = asyncio.create_task(self._take_steps())
+        already_logged_in = asyncio.create_task(self._wait_until_already_logged_in())
         try:
-            done, _ = await asyncio.wait([taking, noticing], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([steps_task, already_logged_in], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            noticing.cancel()
-            if taking.cancel():
-                await asyncio.wait([taking])
-        if taking in done and not isinstance(taking.exception(), _AlreadyLoggedIn):
-            taking.result()
+            already_logged_in.cancel()
+            if steps_task.cancel():
+                await asyncio.wait([steps_task])
+        if steps_task in done and not isinstance(steps_task.exception(), _AlreadyLoggedIn):
+            steps_task.result()
             if not await self._is_accepted():
                 raise checks.login_required("The site did not show that it had accepted it.")
         if self._login.recording:
             await self._restore_viewport()
-        self._tab.watch.is_logging_in = False
+        self._tab.monitor.is_logging_in = False
 
     async def _take_steps(self) -> None:
-        await self.visit.open()
-        await self.visit.run_steps()
+        await self.runner.open()
+        await self.runner.run_steps()
 
     async def _before_step(self, step: Step | RecordedStep) -> None:
         if not step.acts:
             return
-        if not self._has_typed and self._job.session and await checks.shows_sign(self._tab, self._login.logged_in):
+        if not self._has_typed and self._spec.session and await checks.shows_sign(self._tab, self._login.logged_in):
             raise _AlreadyLoggedIn
         self._has_typed = True
         if not isinstance(step, steps.Fill | RecordedChange):
-            if not self.has_sent and self._job.before_login:
-                await self._job.before_login()
+            if not self.has_sent and self._spec.before_login:
+                await self._spec.before_login()
             self._sent_at = time.monotonic()
 
     async def _wait_until_already_logged_in(self) -> None:
-        """A site leads a session that it knows away from its login page, where the first step finds nothing."""
+        """Return if the site redirects a valid session away from the login page, where the first step would hang."""
         login, tab, away_since = self._login, self._tab, time.monotonic()
-        while self._job.session and not self.visit.had_acted:
+        while self._spec.session and not self.runner.had_acted:
             await asyncio.sleep(checks.POLL_S)
             is_away = self._has_typed and checks.normalize_page_url(tab.url) != checks.normalize_page_url(login.page)
             if not is_away or await checks.shows_sign(tab, login.logged_out):
@@ -93,24 +93,24 @@ class LoginFlow:
 
     async def _is_accepted(self) -> bool:
         login, tab = self._login, self._tab
-        began = answered = time.monotonic()
-        # The page that follows a login need not be one that has the sign of `check_url`.
+        began = responded_at = time.monotonic()
+        # The page after a login need not show the `logged_in` sign, which describes `check_url`.
         wanted = None if login.check_url and login.logged_out else login.logged_in
         while True:
             await tab.settle()
             now = time.monotonic()
-            if tab.watch.pending(_REQUEST_TYPES, self._sent_at or began) and now < began + RESPONSE_S - REFUSAL_S:
-                answered = now  # an application takes its form away while it waits, which shows nothing
+            if tab.monitor.pending(_REQUEST_TYPES, self._sent_at or began) and now < began + RESPONSE_S - REFUSAL_S:
+                responded_at = now  # an application may hide its form while it waits, which proves nothing
             if wanted:
                 is_past = await checks.shows_sign(tab, wanted)
             else:
-                is_past = now > answered + _QUIET_S and not await checks.shows_sign(tab, login.logged_out)
-            if is_past or now > answered + REFUSAL_S:
+                is_past = now > responded_at + _QUIET_S and not await checks.shows_sign(tab, login.logged_out)
+            if is_past or now > responded_at + REFUSAL_S:
                 return await checks.passes_check_url(tab, login) if login.check_url else is_past
             await asyncio.sleep(checks.POLL_S)
 
     async def _restore_viewport(self) -> None:
-        device, tab = get_effective_device(self._job), self._tab
+        device, tab = get_effective_device(self._spec), self._tab
         size = {"width": device.width, "height": device.height}
         await tab.page.set_viewport_size({"width": device.width, "height": device.height})
         metrics = {**size, "screenWidth": device.width, "screenHeight": device.height, "mobile": False}
@@ -118,8 +118,8 @@ class LoginFlow:
         await tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": False})
 
     def is_rejection(self, failure: Failure) -> bool:
-        """Another try would fail too. A job that was merely cut short has had no answer."""
+        """Return true if another login would fail too. A job that was only interrupted has not been rejected."""
         if not self.has_sent:
             return failure.code in _STEP_FAILURE_CODES and self._has_typed
-        is_the_sites = failure.kind in (ErrorKind.APPLICATION, ErrorKind.TIMEOUT, ErrorKind.POLICY)
-        return is_the_sites and failure.code not in _INTERRUPTED_CODES
+        is_site_failure = failure.kind in (ErrorKind.APPLICATION, ErrorKind.TIMEOUT, ErrorKind.POLICY)
+        return is_site_failure and failure.code not in _INTERRUPTED_CODES

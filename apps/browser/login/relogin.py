@@ -1,4 +1,4 @@
-"""Keeping a job logged in: it tells a lapsed session, logs in once, and starts the job's work again."""
+"""Keeps a job logged in: detects a lapsed session, logs in once, and restarts the job's steps."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,7 +17,7 @@ from apps.jobspec.login import Login
 from apps.jobspec.recording import RecordedStep
 
 STUCK_S = 2
-"""A job that goes on waiting on a page that is logged out is stopped after this."""
+"""A job that keeps waiting on a logged-out page is stopped after this long."""
 _POLL_S = 0.5
 _LOGGED_OUT = "The page shows `logged_out`."
 _HTML_PREFIXES = (b"<!doctype html", b"<html", b"<head", b"<body", b"<title", b"<meta", b"<form", b"<script", b"<div")
@@ -25,24 +25,24 @@ _REDIRECTED_TO_LOGIN = "The site led it to the login page."
 
 
 class _SessionLapsed(Exception):
-    def __init__(self, how: str, *, has_acted: bool, failure: Failure | None = None) -> None:
-        self.how, self.has_acted, self.failure = how, has_acted, failure
+    def __init__(self, reason: str, *, has_acted: bool, failure: Failure | None = None) -> None:
+        self.reason, self.has_acted, self.failure = reason, has_acted, failure
 
 
 class ReloginHandler:
-    def __init__(self, login: Login, visit: StepRunner, order: AttemptSpec, report: OutcomeBuilder) -> None:
-        self.visit = visit
-        """The one that is under way: the job's own, or the login's."""
-        self._login, self._tab, self._order, self._outcome = login, visit.tab, order, report.outcome
+    def __init__(self, login: Login, runner: StepRunner, spec: AttemptSpec, builder: OutcomeBuilder) -> None:
+        self.runner = runner
+        """The runner that is active: the job's or the login's."""
+        self._login, self._tab, self._spec, self._outcome = login, runner.tab, spec, builder.outcome
         self._login_flow: LoginFlow | None = None
         self._has_sent = False
         self._was_redirected_to_login = False
 
     async def run(self, work: Callable[[PageCheck], Awaitable[None]]) -> None:
         login = self._login
-        if self._order.is_session_in_doubt or not await self._passes_check():
+        if self._spec.is_session_in_doubt or not await self._passes_check():
             await self._log_in()
-        if self._order.function:
+        if self._spec.function:
             await self._tab.page.goto("about:blank")
         try:
             try:
@@ -56,49 +56,49 @@ class ReloginHandler:
         except _SessionLapsed as lapsed:
             raise self._to_job_failure(lapsed) from None
         self._outcome.logged_in = self._has_sent
-        # Nothing on the job's own pages could have told.
-        if (self._order.function or not login.logged_out) and not await self._passes_check():
+        # The job's own pages could not have shown a lapse, so check now.
+        if (self._spec.function or not login.logged_out) and not await self._passes_check():
             raise checks.login_required(
                 "The session lapsed while the job ran, so what it captured may be the login page."
             )
 
     async def _passes_check(self) -> bool:
-        if self._login.check_url and self._tab.page.is_closed():  # by the class's function
+        if self._login.check_url and self._tab.page.is_closed():  # the class's function closed it
             blank = await attach(await self._tab.page.context.new_page())
-            self._tab = await Tab.from_blank(blank, self._order, self._tab.watch)
-        self._tab.watch.is_logging_in = True
+            self._tab = await Tab.from_blank(blank, self._spec, self._tab.monitor)
+        self._tab.monitor.is_logging_in = True
         try:
             return await checks.passes_check_url(self._tab, self._login)
         finally:
-            self._tab.watch.is_logging_in = False
+            self._tab.monitor.is_logging_in = False
 
     async def _log_in(self) -> None:
-        self._login_flow = logging_in = LoginFlow(self._login, self._tab, self._order)
-        self.visit = logging_in.visit
-        await logging_in.run()
-        self._login_flow, self._has_sent = None, logging_in.has_sent
-        # That the form has gone shows little. Without more, the job's own page has to bear it out.
+        self._login_flow = login_flow = LoginFlow(self._login, self._tab, self._spec)
+        self.runner = login_flow.runner
+        await login_flow.run()
+        self._login_flow, self._has_sent = None, login_flow.has_sent
+        # That the form has gone proves little. Without another sign, the job's own page must confirm the login.
         self._outcome.logged_in = self._has_sent and bool(self._login.logged_in or self._login.check_url)
 
     def _to_job_failure(self, lapsed: _SessionLapsed) -> JobFailed:
         if lapsed.has_acted:
             self._outcome.logged_in = self._has_sent
             return checks.login_required(
-                f"The session lapsed after the job had acted, so it did not start again. {lapsed.how}"
+                f"The session lapsed after the job had acted, so it did not start again. {lapsed.reason}"
             )
-        # The submitter chose the page, so only the site's own lead back to its login is held against the account.
+        # The submitter chose the page, so only a redirect back to the login page counts against the account.
         self._outcome.login_failed = self._has_sent and self._was_redirected_to_login and not self._outcome.logged_in
         if lapsed.failure and lapsed.failure.status != 401:
             self._outcome.logged_in = self._has_sent
             return JobFailed(lapsed.failure)  # the account may not see that page
-        return checks.login_required(f"The page is not logged in, and a login has not changed that. {lapsed.how}")
+        return checks.login_required(f"The page is not logged in, and a login has not changed that. {lapsed.reason}")
 
     async def _run_until_logged_out(self, work: Callable[[PageCheck], Awaitable[None]]) -> None:
         working = asyncio.ensure_future(work(self._check_page))
         stuck = asyncio.create_task(self._wait_until_logged_out())
         try:
             done, _ = await asyncio.wait([working, stuck], return_when=asyncio.FIRST_COMPLETED)
-            has_acted = self.visit.had_acted if self.visit.awaits_element else self._outcome.acted
+            has_acted = self.runner.had_acted if self.runner.awaits_element else self._outcome.acted
         finally:
             stuck.cancel()
             if working.cancel():
@@ -106,46 +106,46 @@ class ReloginHandler:
         if working not in done:
             raise _SessionLapsed(_LOGGED_OUT, has_acted=has_acted)
         if isinstance(error := working.exception(), JobFailed):
-            if await checks.shows_sign(self.visit.tab, self._login.logged_out):
+            if await checks.shows_sign(self.runner.tab, self._login.logged_out):
                 raise _SessionLapsed(_LOGGED_OUT, has_acted=has_acted)
             if error.failure.status in checks.UNAUTHORIZED_STATUSES:
                 raise _SessionLapsed(error.failure.message, has_acted=has_acted, failure=error.failure)
         working.result()
 
     async def _wait_until_logged_out(self) -> None:
-        """An application often finds out by itself, after the page has loaded."""
-        seen = 0
-        while seen * _POLL_S < STUCK_S:
+        """Return once the page has shown `logged_out` for STUCK_S. Applications often show it after loading."""
+        polls = 0
+        while polls * _POLL_S < STUCK_S:
             await asyncio.sleep(_POLL_S)
-            seen = seen + 1 if await checks.shows_sign(self.visit.tab, self._login.logged_out) else 0
+            polls = polls + 1 if await checks.shows_sign(self.runner.tab, self._login.logged_out) else 0
 
     async def _check_page(self, tab: Tab, step: Step | RecordedStep | None) -> None:
-        """At the job's first page, and wherever it keeps something."""
+        """Raise _SessionLapsed if the page is logged out. Called on the job's first page, and after each capture."""
         login, has_acted = self._login, self._outcome.acted
         if isinstance(step, steps.Download):
             self._check_download(step)
         if tab.shows_bundle or tab.page.is_closed() or not tab.url.startswith("http"):
             return
-        asked_for = {checks.normalize_page_url(url) for _, url in self._order.work.urls}
+        job_urls = {checks.normalize_page_url(url) for _, url in self._spec.work.urls}
         self._was_redirected_to_login = (
-            not has_acted and checks.normalize_page_url(tab.url) in {checks.normalize_page_url(login.page)} - asked_for
+            not has_acted and checks.normalize_page_url(tab.url) in {checks.normalize_page_url(login.page)} - job_urls
         )
         if self._was_redirected_to_login and not await checks.shows_sign(tab, login.logged_in):
             raise _SessionLapsed(_REDIRECTED_TO_LOGIN, has_acted=False)
-        if how := await checks.get_logged_out_reason(
+        if reason := await checks.get_logged_out_reason(
             tab, None if login.check_url else login.logged_in, login.logged_out
         ):
-            raise _SessionLapsed(how, has_acted=has_acted)
+            raise _SessionLapsed(reason, has_acted=has_acted)
 
     def _check_download(self, step: steps.Download) -> None:
-        """No page is shown, so no sign can be looked for."""
+        """Raise _SessionLapsed if a download is an unexpected HTML page. There is no page to check for signs."""
         with open_content(self._outcome.captures[-1].data) as file:
             is_html = file.read(1024).lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith(_HTML_PREFIXES)
         if is_html and not (step.name or "").lower().endswith((".html", ".htm")):
-            number = self.visit.step_number or 1
-            has_acted = not step.url or any(it.acts for it in self._order.work.all_steps[: number - 1])
-            how = "The download is a web page. If it is meant to be, give it a `name` that ends in .html."
-            raise _SessionLapsed(how, has_acted=has_acted)
+            number = self.runner.step_number or 1
+            has_acted = not step.url or any(earlier.acts for earlier in self._spec.work.all_steps[: number - 1])
+            reason = "The download is a web page. If it is meant to be, give it a `name` that ends in .html."
+            raise _SessionLapsed(reason, has_acted=has_acted)
 
     def classify_failure(self, failure: Failure) -> Failure:
         if not self._login_flow:

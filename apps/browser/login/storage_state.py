@@ -1,6 +1,6 @@
-"""Loads an identity's storage into a context, and reads it back.
+"""Loads an identity's session into a context, and reads it back.
 
-The form is Playwright's storage state, with a `sessionStorage` list of our own for each origin.
+The format is Playwright's storage state, with an added `sessionStorage` list for each origin.
 """
 
 import asyncio
@@ -27,14 +27,14 @@ _READ = """() => Array.from({length: sessionStorage.length}, (_, at) => sessionS
 
 
 def to_playwright_state(session: StoredSession) -> Any:
-    """The part that Playwright loads."""
+    """Return the part of the session that Playwright loads by itself."""
     origins = [{"localStorage": [], **_without(origin, _SESSION_STORAGE)} for origin in session.get("origins", [])]
     stored = [origin for origin in origins if origin["localStorage"] or origin.get("indexedDB")]
     return {"cookies": session.get("cookies", []), "origins": stored}
 
 
 async def load_session(tab: Tab, session: StoredSession) -> None:
-    """Written once, ahead of the first page. A script on each navigation would bring a spent token back."""
+    """Write the rest of the session once, before the first page. An init script would restore spent tokens."""
     if origins := [
         origin for origin in session.get("origins", []) if origin.get(_SESSION_STORAGE) or indexeddb.is_packed(origin)
     ]:
@@ -47,38 +47,38 @@ async def load_session(tab: Tab, session: StoredSession) -> None:
             await tab.page.goto("about:blank")
 
 
-async def save_session(context: BrowserContext, tabs: list[Tab], last: StoredSession, report: OutcomeBuilder) -> None:
-    outcome = report.outcome
+async def save_session(context: BrowserContext, tabs: list[Tab], last: StoredSession, builder: OutcomeBuilder) -> None:
+    outcome = builder.outcome
     try:
         async with asyncio.timeout(SAVE_S):
-            # Cookies come from the browser and not from the page, so they can be read when nothing else can.
+            # Cookies come from the browser and not from the page, so they can be read even if the page hangs.
             outcome.session = {"cookies": await context.cookies(), "origins": last.get("origins", [])}
             per_tab: dict[str, Any] = {}
             for tab in tabs:
                 if tab is tabs[0] or not tab.page.is_closed():
-                    # A popup starts with an empty or a stale copy, so an earlier tab's stands.
+                    # A popup starts with an empty or a stale copy, so an earlier tab's takes precedence.
                     per_tab |= await _read_session_storage(tab, tab.origins - per_tab.keys())
-            outcome.session = _merge_session_storage(await _read_storage_state(context, tabs[0], report), per_tab)
+            outcome.session = _merge_session_storage(await _read_storage_state(context, tabs[0], builder), per_tab)
     except (PlaywrightError, TimeoutError):
         kept = "Its cookies were saved over its last good storage" if outcome.session else "The last good one stays"
-        warn_not_saved(report, kept)
+        warn_not_saved(builder, kept)
 
 
-def warn_not_saved(report: OutcomeBuilder, kept: str = "The last good one stays") -> None:
-    _mark_uncertain(report, f"The identity's session could not be read back. {kept}.")
+def warn_not_saved(builder: OutcomeBuilder, kept: str = "The last good one stays") -> None:
+    _mark_uncertain(builder, f"The identity's session could not be read back. {kept}.")
 
 
-def warn_unfinished_requests(report: OutcomeBuilder, urls: list[str]) -> None:
+def warn_unfinished_requests(builder: OutcomeBuilder, urls: list[str]) -> None:
     for url in urls:
-        _mark_uncertain(report, f"The job ended before {url} had answered, so the site may know a newer session.")
+        _mark_uncertain(builder, f"The job ended before {url} had answered, so the site may know a newer session.")
 
 
-def _mark_uncertain(report: OutcomeBuilder, message: str) -> None:
-    report.outcome.session_uncertain = True
-    report.warn("session_not_saved", message)
+def _mark_uncertain(builder: OutcomeBuilder, message: str) -> None:
+    builder.outcome.session_uncertain = True
+    builder.warn("session_not_saved", message)
 
 
-async def _read_storage_state(context: BrowserContext, tab: Tab, report: OutcomeBuilder) -> Any:
+async def _read_storage_state(context: BrowserContext, tab: Tab, builder: OutcomeBuilder) -> Any:
     state, stale = await context.storage_state(indexed_db=True), False
     if origins := [origin["origin"] for origin in state["origins"] if indexeddb.may_need_packing(origin)]:
         async with _serve_blank_pages(tab):
@@ -88,24 +88,24 @@ async def _read_storage_state(context: BrowserContext, tab: Tab, report: Outcome
                 stale |= changed
                 for kind in sorted(set(lost)):
                     _mark_uncertain(
-                        report, f"An IndexedDB record of {origin} was left out: its {kind} cannot be exported."
+                        builder, f"An IndexedDB record of {origin} was left out: its {kind} cannot be exported."
                     )
     return await context.storage_state(indexed_db=True) if stale else state
 
 
 async def _read_session_storage(tab: Tab, wanted: set[str]) -> dict[str, Any]:
-    """It can be read only from a document of its origin, in its own tab."""
-    found = {}
+    """Read each origin's sessionStorage, which needs a document of that origin in the same tab."""
+    storage = {}
     if origins := sorted(wanted):
         async with _serve_blank_pages(tab):
             for origin in origins:
                 await _open_origin(tab, origin)
-                found[origin] = await tab.page.evaluate(_READ)
-    return found
+                storage[origin] = await tab.page.evaluate(_READ)
+    return storage
 
 
 async def _open_origin(tab: Tab, origin: str) -> None:
-    """The site's page may be starting a navigation of its own, which interrupts ours."""
+    """Open an origin, with one retry: the site's page may start a navigation of its own, which interrupts ours."""
     with contextlib.suppress(PlaywrightError):
         await tab.page.goto(origin)
         return
@@ -122,7 +122,7 @@ def _merge_session_storage(state: Any, per_tab: dict[str, Any]) -> StoredSession
 
 @contextlib.asynccontextmanager
 async def _serve_blank_pages(tab: Tab) -> AsyncIterator[None]:
-    """Every address gives an empty page, so that neither the site nor its service worker takes part."""
+    """Serve an empty page for every URL, so that neither the site nor its service worker is involved."""
 
     async def blank(route: Route) -> None:
         await route.fulfill(content_type="text/html", body="")

@@ -16,7 +16,7 @@ from apps.jobspec.attempt import HtmlBundle
 # Under .localhost plain http is a secure context, so the document has every API and may still load http:// images.
 ORIGIN = f"http://{SUBMITTED_HOST}/"
 
-# Python's own table, and not the host's files, so that every host gives the same answer.
+# Python's built-in table and not the host's files, so that every host gives the same type.
 _CONTENT_TYPES = mimetypes.MimeTypes().types_map[True] | {
     ".js": "text/javascript",
     ".mjs": "text/javascript",
@@ -51,10 +51,13 @@ class Assets:
         self._files["/"] = ("text/html", bundle.html)
 
     def find(self, url: str, resource_type: str = "other") -> tuple[str, bytes] | None:
-        """A file's type and content. A saved page has names such as `css2` and `style.php`, so its use decides."""
-        if not (found := self._files.get(_get_url_path(url))):
+        """Return an asset's content type and bytes.
+
+        A saved page has names such as `css2` and `style.php`, so the request's resource type overrides the extension.
+        """
+        if not (asset := self._files.get(_get_url_path(url))):
             return None
-        content_type, data = found
+        content_type, data = asset
         is_markup = data[:1000].removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<")
         if resource_type in ("stylesheet", "script") and not content_type.endswith(("/json", "/css")):
             content_type = "text/css" if resource_type == "stylesheet" else "text/javascript"
@@ -72,8 +75,8 @@ class AssetServer:
 
     async def serve(self, route: Route) -> None:
         url = route.request.url
-        if found := self._files.find(url, route.request.resource_type):
-            await route.fulfill(content_type=found[0], body=found[1])
+        if asset := self._files.find(url, route.request.resource_type):
+            await route.fulfill(content_type=asset[0], body=asset[1])
             return
         if _get_url_path(url) != "/favicon.ico":
             self._abort(missing_asset_failure(url))
@@ -85,12 +88,12 @@ def _get_url_path(url: str) -> str:
 
 
 def _normalize_path(name: str) -> str:
-    """macOS names files in decomposed Unicode, while the document that refers to them is usually composed."""
+    """Normalize to NFC: macOS decomposes file names, while the document that refers to them is usually composed."""
     return posixpath.normpath("/" + unicodedata.normalize("NFC", name).lstrip("/"))
 
 
 def _get_charset_suffix(content_type: str, data: bytes) -> str:
-    """HTML that came as a JSON string is UTF-8 whatever its `<meta>` says. Other bytes speak for themselves."""
+    """Declare UTF-8 for text that is valid UTF-8. HTML from a JSON string is UTF-8 whatever its `<meta>` says."""
     if not content_type.startswith("text/"):
         return ""
     try:

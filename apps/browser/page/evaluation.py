@@ -1,4 +1,4 @@
-"""Runs a job's scripts, and brings their values out of the page as strict JSON."""
+"""Runs a job's scripts and `extract` steps in the page, and returns their values as strict JSON."""
 
 import json
 from typing import Any
@@ -71,27 +71,27 @@ _EXTRACT = f"""(found, [property, attribute, room]) => {{
 }}"""
 
 
-async def evaluate(frame: Frame, step: Evaluate, report: OutcomeBuilder, limits: JobLimits) -> None:
-    arguments = [step.script, json.dumps(step.arg), bool(step.as_), report.result_bytes_left, limits.json_depth]
+async def evaluate(frame: Frame, step: Evaluate, builder: OutcomeBuilder, limits: JobLimits) -> None:
+    arguments = [step.script, json.dumps(step.arg), bool(step.as_), builder.result_bytes_left, limits.json_depth]
     packed = await frame.evaluate(_EVALUATE, arguments)
     if step.as_:
-        report.add_value(step.as_, _unpack(packed, report, limits))
+        builder.add_value(step.as_, _unpack(packed, builder, limits))
 
 
 async def is_truthy(frame: Frame, script: str) -> bool:
     return bool(await frame.evaluate(_IS_TRUTHY, script))
 
 
-async def extract(matches: Locator, step: Extract, report: OutcomeBuilder, limits: JobLimits) -> None:
+async def extract(matches: Locator, step: Extract, builder: OutcomeBuilder, limits: JobLimits) -> None:
     read = matches.evaluate_all if step.all else matches.first.evaluate
-    packed = await read(_EXTRACT, [step.property, step.attribute, report.result_bytes_left])
-    report.add_value(step.as_, _unpack(packed, report, limits))
+    packed = await read(_EXTRACT, [step.property, step.attribute, builder.result_bytes_left])
+    builder.add_value(step.as_, _unpack(packed, builder, limits))
 
 
-def _unpack(packed: dict[str, str], report: OutcomeBuilder, limits: JobLimits) -> Any:
+def _unpack(packed: dict[str, str], builder: OutcomeBuilder, limits: JobLimits) -> Any:
     match packed.get("problem"):
         case "size":
-            report.check_result_size(report.result_bytes_left + 1)
+            builder.check_result_size(builder.result_bytes_left + 1)
         case "depth":
             raise limit_exceeded("json_depth", limits.json_depth, "The value is nested too deeply")
         case "cycle":

@@ -1,4 +1,4 @@
-"""Rectangles on a page."""
+"""Rectangles on a page, and the size of the page and its viewport."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from apps.browser.page.tab import Tab
 
 
 class Box(NamedTuple):
-    """CSS pixels, from the document's top left corner."""
+    """A rectangle in CSS pixels, measured from the document's top left corner."""
 
     x: int
     y: int
@@ -35,7 +35,7 @@ class Box(NamedTuple):
         return self._replace(x=self.x + right, y=self.y + down)
 
     def tiles(self, size: "Box") -> list["Box"]:
-        """Its parts, row by row, none larger than `size`."""
+        """Split the box, row by row, into tiles no larger than `size`."""
         return [
             size._replace(x=x, y=y).intersect(self)
             for y in range(self.y, self.y + self.height, size.height)
@@ -47,8 +47,8 @@ class Box(NamedTuple):
 
 
 async def get_layout(tab: Tab) -> tuple[Box, Box]:
-    """The page, and the part of it that the viewport shows."""
+    """Return the boxes of the whole page and of its viewport."""
     metrics = await tab.session.send("Page.getLayoutMetrics")
-    page, seen = metrics["cssContentSize"], metrics["cssLayoutViewport"]
-    viewport = Box(seen["pageX"], seen["pageY"], seen["clientWidth"], seen["clientHeight"])
+    page, visible = metrics["cssContentSize"], metrics["cssLayoutViewport"]
+    viewport = Box(visible["pageX"], visible["pageY"], visible["clientWidth"], visible["clientHeight"])
     return Box.enclosing(page["x"], page["y"], page["width"], page["height"]), viewport

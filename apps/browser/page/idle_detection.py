@@ -1,7 +1,7 @@
-"""Tells that none of a page's scripts can run again, so that no late redirect need be waited for.
+"""Detects that none of a page's scripts can run again, so that the wait for a late redirect can be skipped.
 
-It reads what was sent, since a script can take itself out of the document. A doubt costs only that wait, so anything
-that might hand the browser a callback counts as one.
+It reads the response bodies, since a script can remove itself from the document. A false negative costs only that wait,
+so anything that might register a callback counts as one.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import re
 from playwright.async_api import Response
 
 MAX_DOCUMENT_BYTES = 200_000
-# Timers and frame requests are each numbered from 1, for all of a document's worlds together.
+# Timer ids and animation frame ids each start at 1, and all of a document's JavaScript worlds share them.
 GET_STATE_IF_IDLE = """() => {
   const isFirst = setTimeout(() => 0) === 1 && requestAnimationFrame(() => 0) === 1;
   return isFirst && !window.length ? globalThis.underWay?.() : null;
@@ -21,8 +21,8 @@ _MAX_SCRIPT_BYTES = 5000
 _STATIC_TYPES = ("document", "stylesheet", "image", "font", "script")
 _SCRIPT = re.compile(rb"<script.*?(?:</script[\s/>]|\Z)", re.I | re.S)
 _HANDLER = re.compile(rb"""[\s"'/]on[a-z]{3,40}\s{0,40}=|\0""", re.I)
-# The ways to make a callback, to hand one over other than to a timer, and to hide a script's text from this.
-# A method has no keyword: it shows only by the brace after its parameters, or by a comment between the two.
+# The ways to create a callback, to register one other than with a timer, and to hide a script's text from this check. A
+# method has no keyword: it shows only by the brace after its parameters, or by a comment between the two.
 _CALLBACK = re.compile(
     rb"function|=>|\bclass\b|bind|await|import|eval|then|catch|finally|listener|observer|schedul|\bon[a-z]{3}"
     rb"|\)\s*(?:\{|/[/*])|data:|blob:|<!--|&#|\0",
@@ -53,12 +53,17 @@ class PageSources:
             self.are_readable = is_small and len(self._scripts) <= _MAX_SCRIPTS
 
     async def have_no_callbacks(self, within_s: float) -> bool:
-        """A worker's script is read from the worker, which may never answer."""
+        """Return true if no source can register a callback.
+
+        The timeout is for a worker's script, which may never be returned.
+        """
         if not self._document:
             return False
-        bodies = asyncio.gather(*(it.body() for it in (self._document, *self._scripts)), return_exceptions=True)
+        bodies = asyncio.gather(
+            *(response.body() for response in (self._document, *self._scripts)), return_exceptions=True
+        )
         try:
-            texts = [it for it in await asyncio.wait_for(bodies, within_s) if isinstance(it, bytes)]
+            texts = [body for body in await asyncio.wait_for(bodies, within_s) if isinstance(body, bytes)]
         except TimeoutError:
             return False
         if len(texts) <= len(self._scripts):

@@ -1,4 +1,7 @@
-"""Changes to a job's requests. Each one slows every request, so a job gets only those that it asks for."""
+"""Intercepts a job's requests to serve assets, block resources and add headers.
+
+Interception slows every request, so a job gets only the kinds that it asks for.
+"""
 
 import contextlib
 import re
@@ -15,15 +18,15 @@ from apps.jobspec import Work
 from apps.jobspec.attempt import AttemptSpec
 
 
-async def prepare_context(context: BrowserContext, order: AttemptSpec, watch: NetworkMonitor) -> None:
-    work = order.work
+async def prepare_context(context: BrowserContext, spec: AttemptSpec, monitor: NetworkMonitor) -> None:
+    work = spec.work
 
     async def block(route: Route) -> None:
-        is_blocked = route.request.resource_type in work.block and not watch.is_logging_in
+        is_blocked = route.request.resource_type in work.block and not monitor.is_logging_in
         await (route.abort("blockedbyclient") if is_blocked else route.fallback())
 
-    if order.bundle:
-        serve = AssetServer(order.bundle, watch.abort).serve
+    if spec.bundle:
+        serve = AssetServer(spec.bundle, monitor.abort).serve
         await context.route(re.compile("^" + re.escape(ORIGIN)), ignore_if_closed(serve))
     if work.block:
         await context.route("**/*", ignore_if_closed(block))
@@ -32,7 +35,7 @@ async def prepare_context(context: BrowserContext, order: AttemptSpec, watch: Ne
 
 
 def ignore_if_closed(handler: Callable[[Route], Awaitable[None]]) -> Callable[[Route], Awaitable[None]]:
-    """Playwright would hand a handler's error to whichever job makes the next call."""
+    """Wrap a route handler to ignore Playwright's errors, which would be raised in whichever job calls it next."""
 
     async def guarded(route: Route) -> None:
         with contextlib.suppress(PlaywrightError):
@@ -41,8 +44,8 @@ def ignore_if_closed(handler: Callable[[Route], Awaitable[None]]) -> Callable[[R
     return guarded
 
 
-async def add_headers(session: CDPSession, work: Work, watch: NetworkMonitor) -> None:
-    """Playwright's own ways carry headers along redirects to any site. Here each hop is judged by itself."""
+async def add_headers(session: CDPSession, work: Work, monitor: NetworkMonitor) -> None:
+    """Add the job's headers to requests for its own origins. Playwright would send them along redirects to any site."""
     extra = {name: value for name, value in work.headers.items() if name.lower() != "cookie"}
     origins = _get_job_origins(work)
     if not extra or not origins:
@@ -51,12 +54,12 @@ async def add_headers(session: CDPSession, work: Work, watch: NetworkMonitor) ->
 
     def on_paused(event: dict[str, Any]) -> None:
         # The pattern for a URL with credentials also matches other sites' URLs that have an @ in their path or query.
-        if watch.is_logging_in or URL(event["request"]["url"]).origin not in origins:
-            watch.spawn(session.send("Fetch.continueRequest", {"requestId": event["requestId"]}))
+        if monitor.is_logging_in or URL(event["request"]["url"]).origin not in origins:
+            monitor.spawn(session.send("Fetch.continueRequest", {"requestId": event["requestId"]}))
             return
         kept = {name: value for name, value in event["request"]["headers"].items() if name.lower() not in replaced}
         headers = [{"name": name, "value": value} for name, value in (kept | extra).items()]
-        watch.spawn(session.send("Fetch.continueRequest", {"requestId": event["requestId"], "headers": headers}))
+        monitor.spawn(session.send("Fetch.continueRequest", {"requestId": event["requestId"], "headers": headers}))
 
     session.on("Fetch.requestPaused", on_paused)
     plain = [origin.replace("*", r"\*") + "/*" for origin in origins]
@@ -66,13 +69,13 @@ async def add_headers(session: CDPSession, work: Work, watch: NetworkMonitor) ->
 
 
 def _get_job_origins(work: Work) -> set[str]:
-    """Those that the job names, and the https twin to which a plain http site usually redirects."""
+    """Return the origins of the job's URLs, and the https origins to which plain http sites usually redirect."""
     urls = [URL(href) for _, href in work.urls]
     return {url.origin for url in urls} | {f"https://{url.hostname}" for url in urls if not url.port}
 
 
 def _build_cookies(work: Work) -> list[Any]:
-    """Chromium writes the Cookie header from its own store, over whatever a request was given."""
+    """Convert the job's Cookie header into cookies, since Chromium overwrites that header from its own store."""
     lines = [value for name, value in work.headers.items() if name.lower() == "cookie"]
     pairs = [pair.strip().partition("=") for line in lines for pair in line.split(";") if pair.strip()]
     origins = {URL(href).origin for _, href in work.urls}

@@ -1,4 +1,4 @@
-"""Runs our own JavaScript in a page, in a world of its own where the page has redefined nothing."""
+"""Runs our JavaScript in an isolated world, where the page's scripts cannot have redefined anything."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ class IsolatedWorld:
         self._id: int | None = None
 
     def forget(self) -> None:
-        """A world ends with its document, and another process may use its id again."""
+        """Forget the world's id. A world ends with its document, and another process may reuse the id."""
         self._id = None
 
     async def call(self, frame_id: str, function: str, *arguments: Any) -> Any:
@@ -29,7 +29,7 @@ class IsolatedWorld:
         if self._id is None:
             created = await self._session.send("Page.createIsolatedWorld", {"frameId": frame_id})
             self._id = created["executionContextId"]
-        answer = await self._session.send(
+        response = await self._session.send(
             "Runtime.callFunctionOn",
             {
                 "functionDeclaration": function,
@@ -39,6 +39,6 @@ class IsolatedWorld:
                 "returnByValue": True,
             },
         )
-        if "exceptionDetails" in answer:
-            raise PlaywrightError(answer["result"].get("description", "The page could not be read."))
-        return answer["result"].get("value")
+        if "exceptionDetails" in response:
+            raise PlaywrightError(response["result"].get("description", "The page could not be read."))
+        return response["result"].get("value")

@@ -1,6 +1,6 @@
-"""Listens to a context: its requests, windows, dialogs, downloads and errors.
+"""Monitors a context's requests, windows, dialogs, downloads and errors.
 
-A listener must never raise: Playwright would hand the error to whichever job makes the next call.
+A listener must never raise: Playwright would raise the error in whichever job makes the next call.
 """
 
 import asyncio
@@ -47,27 +47,27 @@ _MANY_FETCH_BYTES = 256 * 1024
 
 
 class NetworkMonitor:
-    def __init__(self, order: AttemptSpec, gate: Gate, report: OutcomeBuilder) -> None:
+    def __init__(self, spec: AttemptSpec, gate: Gate, builder: OutcomeBuilder) -> None:
         self.aborted: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
-        """The first thing seen that ends the job."""
+        """The first failure that ends the job."""
         self.next_download: asyncio.Future[Download] | None = None
-        """Set by a step that wants a download. Any other is cancelled."""
+        """Set by a step that expects a download. Any other download is cancelled."""
         self.crashed = False
         self.is_logging_in = False
-        """Meanwhile the submitter's options do not apply, and what the page does is not theirs to see."""
+        """While true, the submitter's options do not apply, and the page's activity is not reported to them."""
         self.own_pages = 0
         """Pages that Loadline has open for itself, which do not count against the job."""
         self.activity = 0
         """Rises whenever a request that a capture waits for begins or ends."""
         self.sources = PageSources()
-        self._order = order
+        self._spec = spec
         self._gate = gate
-        self._report = report
+        self._builder = builder
         self._pending: dict[Request, float] = {}
         self._statuses: dict[str, int] = {}
         self._errors: dict[str, str] = {}
         self._images: dict[str, bool] = {}
-        """Those that were answered, and whether each is an asset that has yet to be checked."""
+        """The images that were received, and whether each is a submitted asset that has not been checked yet."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
         self._has_exceeded_request_limits = False
@@ -82,16 +82,16 @@ class NetworkMonitor:
         for page in context.pages:
             self._on_page(page)
         context.on("close", lambda _: self.abort(failures.BROWSER_LOST))
-        if self._order.work.dialogs == "accept":
+        if self._spec.work.dialogs == "accept":
             context.on("dialog", self._accept_dialog)
-        if "console_error" in self._order.work.fail_on:
+        if "console_error" in self._spec.work.fail_on:
             context.on("console", self._on_console)
             context.on("weberror", self._on_page_error)
 
     def stop(self) -> None:
-        """From here on, what fails does so because the job is over."""
+        """Stop warning, since requests that fail from now on do so because the job is over."""
         for message in self._gate.denied.values():
-            self._report.warn("denied", message)
+            self._builder.warn("denied", message)
         self._stopped = True
 
     def abort(self, failure: Failure) -> None:
@@ -100,28 +100,34 @@ class NetworkMonitor:
 
     def warn(self, code: str, message: str) -> None:
         if not (self._stopped or self.is_logging_in):
-            self._report.warn(code, message)
-            if code in self._order.work.fail_on:
+            self._builder.warn(code, message)
+            if code in self._spec.work.fail_on:
                 self.abort(Failure(ErrorKind.APPLICATION, code, message))
 
     def check_denials(self) -> None:
         if self.is_logging_in:
             return
-        if "denied" in self._order.work.fail_on and (message := next(iter(self._gate.denied.values()), None)):
+        if "denied" in self._spec.work.fail_on and (message := next(iter(self._gate.denied.values()), None)):
             self.abort(Failure(ErrorKind.POLICY, "destination_denied", message, permanent=True))
 
     def check_pages(self, count: int) -> None:
-        if count - self.own_pages > (limit := self._order.limits.pages):
+        if count - self.own_pages > (limit := self._spec.limits.pages):
             self.abort(failures.limit_exceeded("pages", limit, "The job has too many pages open").failure)
 
     def pending(self, types: Collection[str], since: float) -> dict[Request, float]:
-        """Unfinished requests, with the time at which each began."""
-        return {request: at for request, at in self._pending.items() if at >= since and request.resource_type in types}
+        """Return the unfinished requests, with the time at which each began."""
+        return {
+            request: began
+            for request, began in self._pending.items()
+            if began >= since and request.resource_type in types
+        }
 
     def get_rendered_requests(self, page: Page, since: float) -> dict[Request, float]:
-        """The unfinished requests for what a page shows."""
+        """Return the page's unfinished requests that a capture waits for."""
         return {
-            request: at for request, at in self.pending(RENDERED_TYPES, since).items() if _is_part_of(request, page)
+            request: began
+            for request, began in self.pending(RENDERED_TYPES, since).items()
+            if _is_part_of(request, page)
         }
 
     def forget(self, request: Request) -> None:
@@ -133,18 +139,18 @@ class NetworkMonitor:
         return any(self._images.values())
 
     def pop_unchecked_assets(self) -> list[str]:
-        """The assets that have been served as images since the last call."""
+        """Return the assets that have been served as images since the last call."""
         urls = [url for url, unchecked in self._images.items() if unchecked]
         self._images |= dict.fromkeys(urls, False)
         return urls
 
     def warn_undecodable(self, url: str) -> None:
-        """An image that was blocked or failed to load looks the same in the page, and has been dealt with."""
+        """Warn about a broken image, unless it was blocked or failed to load, which has been handled already."""
         if _normalize_url(url) in self._images or url.startswith("data:"):
             self.warn("resource_failed", f"{url} is not an image that the browser can read.")
 
     def abort_for_local_file(self, url: str) -> None:
-        """A submitted document names a file on its author's machine."""
+        """Fail the job because a submitted document refers to a file on its author's machine."""
         self.abort(missing_asset_failure(url))
 
     def get_status(self, url: str) -> int:
@@ -154,7 +160,7 @@ class NetworkMonitor:
         return self._errors.get(_normalize_url(url))
 
     def get_load_failure(self, url: str, error: str) -> Failure:
-        """Why a document did not load. Whatever the gate refuses is one and the same error to Chromium."""
+        """Return why a document did not load. Chromium has only one error for all that the gate refuses."""
         if (status := self.get_status(url)) >= 400:
             return failures.http_error(url, status)
         return self._get_host_fault(url, error) or self._gate.get_failure(url) or failures.network_error(url, error)
@@ -167,7 +173,7 @@ class NetworkMonitor:
         return host_faults.from_net_error(url, error)
 
     def spawn(self, call: Awaitable[Any]) -> None:
-        """For a call whose page may be gone by the time that it is made."""
+        """Run a call in the background and ignore its errors, since its page may be gone by then."""
 
         async def quietly() -> None:
             with contextlib.suppress(Exception):
@@ -201,12 +207,12 @@ class NetworkMonitor:
         if response.status >= 400 and _is_resource(request):
             self.warn("resource_failed", failures.http_error(request.url, response.status).message)
 
-    def _forget_frame_requests(self, arrived: Request) -> None:
-        """The requests of a frame's last document end with it, unannounced."""
+    def _forget_frame_requests(self, navigation: Request) -> None:
+        """Forget the requests of a frame's previous document, which end without an event."""
         with contextlib.suppress(PlaywrightError):
-            frame = arrived.frame
+            frame = navigation.frame
             for request in self.get_rendered_requests(frame.page, 0):
-                if request is not arrived and request.frame is frame:
+                if request is not navigation and request.frame is frame:
                     self.forget(request)
 
     def _on_failed(self, request: Request) -> None:
@@ -229,7 +235,7 @@ class NetworkMonitor:
 
     @property
     def _needs_every_resource(self) -> bool:
-        return "resource_failed" in self._order.work.fail_on
+        return "resource_failed" in self._spec.work.fail_on
 
     def _on_page(self, page: Page) -> None:
         page.on("crash", self._on_crash)
@@ -278,7 +284,7 @@ def _exceed_limits(requests: Collection[Request]) -> bool:
 
 
 def _is_main_document(request: Request) -> bool:
-    """The request is for a window's own document."""
+    """Return true if the request is for a window's top-level document."""
     if request.resource_type != "document":
         return False
     with contextlib.suppress(PlaywrightError):  # a new window's first request has no frame yet
@@ -299,7 +305,7 @@ def _is_from_bundle(request: Request) -> bool:
 
 
 def _is_resource(request: Request) -> bool:
-    """A page is judged by its tab, and a bundle's asset where it is served."""
+    """Return true for a subresource. `Tab` checks the main document, and `AssetServer` the submitted assets."""
     return not _is_main_document(request) and not request.url.startswith(ORIGIN)
 
 

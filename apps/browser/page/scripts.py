@@ -1,20 +1,21 @@
-"""JavaScript that looks at the state of a page, and the pieces that our other functions in a page share."""
+"""JavaScript that reads the state of a page, and helpers that other scripts share."""
 
 ELEMENTS = """
   const elements = (root = document) => {
     const found = [], roots = [root];
-    for (const it of roots) for (const element of it.querySelectorAll("*")) {
+    for (const scope of roots) for (const element of scope.querySelectorAll("*")) {
       found.push(element);
       if (element.shadowRoot) roots.push(element.shadowRoot);
     }
     return found;
   };
 """
-# Those that will end by themselves. One that follows a scroll position has no length in milliseconds.
+# `ending` returns the animations that end by themselves. A scroll-driven one has no duration in milliseconds.
 ANIMATIONS = """
-  const running = all => [document, ...all.map(it => it.shadowRoot).filter(Boolean)]
-    .flatMap(root => root.getAnimations()).filter(it => it.playState === "running" && it.playbackRate);
-  const ending = all => running(all).filter(it => Number.isFinite(it.effect?.getComputedTiming().endTime));
+  const running = all => [document, ...all.map(element => element.shadowRoot).filter(Boolean)]
+    .flatMap(root => root.getAnimations())
+    .filter(animation => animation.playState === "running" && animation.playbackRate);
+  const ending = all => running(all).filter(({effect}) => Number.isFinite(effect?.getComputedTiming().endTime));
 """
 IS_BROKEN = """
   const isBroken = image => image.complete && image.currentSrc && !image.naturalWidth && !image.naturalHeight
@@ -23,9 +24,9 @@ IS_BROKEN = """
 _GET_RENDER_STATE = f"""() => {{
   {ELEMENTS}{ANIMATIONS}{IS_BROKEN}
   document.documentElement?.getBoundingClientRect();  // backgrounds and fonts are asked for as the page is laid out
-  const all = elements(), images = all.filter(it => it.localName === "img");
+  const all = elements(), images = all.filter(element => element.localName === "img");
   return {{
-    drawing: document.fonts.status === "loading" || images.some(it => !it.complete || isBroken(it)),
+    drawing: document.fonts.status === "loading" || images.some(image => !image.complete || isBroken(image)),
     animating: ending(all).length > 0,
   }};
 }}"""
@@ -40,7 +41,7 @@ GET_PAGE_STATE = f"""closely => {{
     ...closely && (globalThis.underWay = {_GET_RENDER_STATE})(),
   }};
 }}"""
-# Timers fire in order, so this one comes after any of the page's that were due, however busy the host is.
+# Timers fire in order, so this one fires after any of the page's that were due, however busy the host is.
 WAIT_AFTER_LOAD = """async ms => {
   const loaded = performance.getEntriesByType("navigation")[0]?.loadEventEnd;
   if (loaded && !matchMedia("(scripting: none)").matches)

@@ -1,4 +1,4 @@
-"""Pages that scroll inside an element or a frame."""
+"""Scrolls a page or an element, and detects content that is hidden behind an inner scroll bar."""
 
 import asyncio
 import contextlib
@@ -15,22 +15,24 @@ _FRAME_S = 2
 # The root's overflow is the viewport's, and so is the body's unless the root has one.
 _OVERFLOW_HELPERS = """
   const page = document.scrollingElement ?? document.documentElement;
-  const isPage = it => it === document.documentElement
-    || it === document.body && getComputedStyle(document.documentElement).overflow === "visible";
-  const scrolls = (it, axis) => !isPage(it) && (it === document.body ? /auto|scroll|hidden/ : /auto|scroll/)
-    .test(getComputedStyle(it)["overflow" + axis]);
-  const range = (it, axis) => axis === "Y" ? it.scrollHeight - it.clientHeight : it.scrollWidth - it.clientWidth;
-  const hides = (it, axis) => range(it, axis) > 4 && scrolls(it, axis)
-    && it.checkVisibility({visibilityProperty: true});
+  const isPage = element => element === document.documentElement
+    || element === document.body && getComputedStyle(document.documentElement).overflow === "visible";
+  const scrolls = (element, axis) => !isPage(element)
+    && (element === document.body ? /auto|scroll|hidden/ : /auto|scroll/)
+      .test(getComputedStyle(element)["overflow" + axis]);
+  const range = (element, axis) =>
+    axis === "Y" ? element.scrollHeight - element.clientHeight : element.scrollWidth - element.clientWidth;
+  const hides = (element, axis) => range(element, axis) > 4 && scrolls(element, axis)
+    && element.checkVisibility({visibilityProperty: true});
 """
 _IS_LARGE = """
-  const isLarge = (it, root) => it.clientHeight > Math.min(innerHeight, root.offsetHeight || innerHeight) / 2
-    && it.clientWidth > Math.min(innerWidth, root.offsetWidth || innerWidth) / 2;
+  const isLarge = (element, root) => element.clientHeight > Math.min(innerHeight, root.offsetHeight || innerHeight) / 2
+    && element.clientWidth > Math.min(innerWidth, root.offsetWidth || innerWidth) / 2;
 """
 _HAS_HIDDEN_OVERFLOW = f"""(root = document.documentElement) => {{
   {ELEMENTS}{_OVERFLOW_HELPERS}{_IS_LARGE}
   return [root, ...elements(root), ...elements(root.shadowRoot ?? document.createElement("p"))]
-    .some(it => (hides(it, "Y") || hides(it, "X")) && isLarge(it, root));
+    .some(element => (hides(element, "Y") || hides(element, "X")) && isLarge(element, root));
 }}"""
 _IS_LARGE_FRAME = f"""(frame, root) => {{
   {_IS_LARGE}
@@ -46,16 +48,16 @@ _SCROLL = f"""(element, [to, x, y]) => {{
   const whole = element === document.documentElement || element === document.body;
   const move = (axis, by) => {{
     const own = whole ? range(page, axis) > 100 : range(element, axis) > 0 && clips(element);
-    const area = it => it.clientWidth * it.clientHeight;
-    const [inner] = own ? [] : elements(element).filter(it => hides(it, axis)).sort((a, b) => area(b) - area(a));
+    const area = node => node.clientWidth * node.clientHeight;
+    const [inner] = own ? [] : elements(element).filter(node => hides(node, axis)).sort((a, b) => area(b) - area(a));
     const targets = whole ? [page, inner, hides(element, axis) && element] : [own ? element : inner];
-    for (const it of targets.filter(Boolean)) {{
-      if (to) it.scrollTo({{top: (to === "top" ? -1 : 1) * it.scrollHeight, behavior: "instant"}});
-      else it.scrollBy({{[axis === "Y" ? "top" : "left"]: by, behavior: "instant"}});
+    for (const node of targets.filter(Boolean)) {{
+      if (to) node.scrollTo({{top: (to === "top" ? -1 : 1) * node.scrollHeight, behavior: "instant"}});
+      else node.scrollBy({{[axis === "Y" ? "top" : "left"]: by, behavior: "instant"}});
     }}
     return Boolean(whole || inner || clips(element));
   }};
-  const clips = it => /auto|scroll|hidden/.test(getComputedStyle(it).overflow);
+  const clips = node => /auto|scroll|hidden/.test(getComputedStyle(node).overflow);
   return [x ? move("X", x) : true, to || y ? move("Y", y) : true].every(Boolean);
 }}"""
 
@@ -66,7 +68,7 @@ async def scroll(target: Locator, step: Scroll) -> None:
 
 
 async def has_hidden_overflow(tab: Tab, element: Locator | None = None) -> bool:
-    """Most of the page, or of the element, has a scroll bar of its own with more behind it."""
+    """Return true if most of the page, or of the element, has its own scroll bar with more content behind it."""
     own = await (element.evaluate(_HAS_HIDDEN_OVERFLOW) if element else tab.call(_HAS_HIDDEN_OVERFLOW))
     return bool(own) or await has_frame_with_hidden_overflow(tab, element)
 

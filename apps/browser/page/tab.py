@@ -1,4 +1,4 @@
-"""One page of a job, and whether it has come to rest on a document that is worth capturing."""
+"""One page of a job: tracks its navigations, and waits until it has loaded a document that can be captured."""
 
 import asyncio
 import contextlib
@@ -45,38 +45,38 @@ class AttachedPage(NamedTuple):
 
 
 async def attach(page: Page) -> AttachedPage:
-    """For a blank page, of which there is nothing to hear until it is sent somewhere."""
+    """Open a CDP session on a blank page, which has no events to miss before it navigates."""
     session = await page.context.new_cdp_session(page)
     return AttachedPage(page, session, (await _enable_page_events(session))["frame"]["id"])
 
 
 async def _enable_page_events(session: CDPSession) -> Any:
-    answers = await asyncio.gather(session.send("Page.getFrameTree"), session.send("Page.enable"))
-    return answers[0]["frameTree"]
+    responses = await asyncio.gather(session.send("Page.getFrameTree"), session.send("Page.enable"))
+    return responses[0]["frameTree"]
 
 
 class Tab:
-    def __init__(self, page: Page, session: CDPSession, order: AttemptSpec, watch: NetworkMonitor) -> None:
+    def __init__(self, page: Page, session: CDPSession, spec: AttemptSpec, monitor: NetworkMonitor) -> None:
         self.page = page
         self.session = session
-        self.watch = watch
-        self.until: LoadState = order.work.wait_until
+        self.monitor = monitor
+        self.until: LoadState = spec.work.wait_until
         self.url = ""
-        """The document's address; for Chromium's error page, the address that failed."""
+        """The document's URL. For Chromium's error page, the URL that failed."""
         self.origins: set[str] = set()
-        """Those that may have sessionStorage in this tab."""
+        """The origins that may have sessionStorage in this tab."""
         self.began = 0.0
         """When the latest navigation began."""
-        self.drawing = False
-        """At the last look, a font or an image was still to come."""
-        self.animating = False
-        """At the last look, an animation had yet to end."""
-        self.calm = True
-        """The moments after the load event, in which a page often changes, are over."""
+        self.is_rendering = False
+        """At the last check, a font or an image was still loading."""
+        self.is_animating = False
+        """At the last check, an animation was still running."""
+        self.has_waited_for_redirect = True
+        """The short period after the load event, in which a page often redirects or changes, is over."""
         self.unresponsive_frames: set[Frame] = set()
         self.followed_frames: set[Frame] = set()
         self.opened_windows = False
-        self._work = order.work
+        self._work = spec.work
         self.frame_id = ""
         self._world = IsolatedWorld(session)
         self._is_error_page = False
@@ -88,68 +88,68 @@ class Tab:
         self._navigation_count = 0
         self._changed = asyncio.Event()
         self._listen()
-        if order.session is not None:
-            # Playwright's event, since our session hears nothing of a frame in another process.
+        if spec.session is not None:
+            # Use Playwright's event, since our CDP session gets none for a frame in another process.
             page.on("framenavigated", self._record_origin)
             for frame in page.frames:
                 self._record_origin(frame)
 
     @classmethod
-    async def from_blank(cls, blank: AttachedPage, order: AttemptSpec, watch: NetworkMonitor) -> Self:
-        tab = cls(blank.page, blank.session, order, watch)
+    async def from_blank(cls, blank: AttachedPage, spec: AttemptSpec, monitor: NetworkMonitor) -> Self:
+        tab = cls(blank.page, blank.session, spec, monitor)
         tab.frame_id = blank.frame_id
-        await tab._apply_options(order)
+        await tab._apply_options(spec)
         return tab
 
     @classmethod
-    async def from_popup(cls, page: Page, order: AttemptSpec, watch: NetworkMonitor) -> Self:
-        tab = cls(page, await page.context.new_cdp_session(page), order, watch)
+    async def from_popup(cls, page: Page, spec: AttemptSpec, monitor: NetworkMonitor) -> Self:
+        tab = cls(page, await page.context.new_cdp_session(page), spec, monitor)
         tree = await _enable_page_events(tab.session)
         tab.frame_id = tree["frame"]["id"]
         tab._on_committed(tree)
-        with contextlib.suppress(PlaywrightError):  # it has moved on, and its events will say so
+        with contextlib.suppress(PlaywrightError):  # it has navigated, and its events will report that
             state = (await tab.call(scripts.GET_PAGE_STATE, False))["state"]
             tab._reached |= _STATES_BY_READY_STATE.get(state, set())
-        await tab._apply_options(order)
+        await tab._apply_options(spec)
         return tab
 
-    async def _apply_options(self, order: AttemptSpec) -> None:
-        if order.bundle or "resource_failed" in order.work.fail_on:
+    async def _apply_options(self, spec: AttemptSpec) -> None:
+        if spec.bundle or "resource_failed" in spec.work.fail_on:
             await self.session.send("Log.enable")
-        await interception.add_headers(self.session, order.work, self.watch)
-        if order.work.media:
-            await self.page.emulate_media(media=order.work.media)
+        await interception.add_headers(self.session, spec.work, self.monitor)
+        if spec.work.media:
+            await self.page.emulate_media(media=spec.work.media)
 
     async def goto(self, url: str, until: LoadState | None = None) -> None:
-        self.until = until or ("load" if self.watch.is_logging_in else self._work.wait_until)
-        answer = await self.session.send("Page.navigate", {"url": url})
-        if answer.get("isDownload"):
+        self.until = until or ("load" if self.monitor.is_logging_in else self._work.wait_until)
+        response = await self.session.send("Page.navigate", {"url": url})
+        if response.get("isDownload"):
             raise _not_a_page(url)
-        if answer.get("errorText") == "net::ERR_ABORTED":
+        if response.get("errorText") == "net::ERR_ABORTED":
             raise failures.job_failed("no_content", f"{url} gave no page to show, as with status 204.")
 
     async def settle(self) -> None:
-        """Returns once the page has loaded and is going nowhere. Raises if it is an error page."""
+        """Wait until the page has loaded and is not about to navigate. Raise if it is an error page."""
         await self.retry_on_navigation(lambda: asyncio.sleep(0))
 
     async def retry_on_navigation(self, action: Callable[[], Awaitable[T]]) -> T:
-        """Does something that changes nothing, and again if the page went elsewhere meanwhile."""
+        """Run a read-only action on the loaded page, and run it again if the page navigated meanwhile."""
         while True:
             await self.wait_for_load()
-            moves = self._navigation_count
+            navigation_count = self._navigation_count
             attempt = asyncio.ensure_future(self._attempt(action))
             attempt.add_done_callback(lambda _: self._changed.set())
             try:
-                # A call to a document that is on its way out may never be answered.
-                while not attempt.done() and self._navigation_count == moves:
+                # A call to a document that is being replaced may never return.
+                while not attempt.done() and self._navigation_count == navigation_count:
                     await self._wait_for_event()
                 if (
                     attempt.done()
                     and isinstance(attempt.exception(), PlaywrightError)
-                    and self._navigation_count == moves
+                    and self._navigation_count == navigation_count
                 ):
-                    await self._wait_for_event(_START_S)  # the news of a navigation or a close may be behind its error
-                if self._navigation_count == moves:
+                    await self._wait_for_event(_START_S)  # the navigation or close event may arrive after the error
+                if self._navigation_count == navigation_count:
                     return attempt.result()
             finally:
                 if not attempt.cancel() and not attempt.cancelled():
@@ -159,21 +159,21 @@ class Tab:
         return await self._world.call(self.frame_id, function, *arguments)
 
     def failure(self, status: int = 0) -> Failure | None:
-        """What is wrong with the document that the page shows."""
-        status = status or self.watch.get_status(self.url)
-        error = self.watch.get_error(self.url)
+        """Return the failure of the current document, if it is an HTTP or a network error."""
+        status = status or self.monitor.get_status(self.url)
+        error = self.monitor.get_error(self.url)
         if status >= 400:
-            is_accepted = status in self._work.accept_status and not self.watch.is_logging_in
+            is_accepted = status in self._work.accept_status and not self.monitor.is_logging_in
             return None if is_accepted else failures.http_error(self.url, status)
-        return self.watch.get_load_failure(self.url, error or "ERR_FAILED") if error or self._is_error_page else None
+        return self.monitor.get_load_failure(self.url, error or "ERR_FAILED") if error or self._is_error_page else None
 
     def describe_delay(self) -> str | None:
-        """What keeps the page from having loaded."""
+        """Describe what keeps the page from loading, or return None if it has loaded."""
         if self._loaded:
             return None
         if self._navigating or not self.url:
             return "The site had not answered."
-        waited_for = [request.url for request in self.watch.pending(_LOAD_BLOCKING_TYPES, self.began)]
+        waited_for = [request.url for request in self.monitor.pending(_LOAD_BLOCKING_TYPES, self.began)]
         return (
             f"The page was still loading {', '.join(waited_for[:3])}." if waited_for else "The page was still loading."
         )
@@ -181,40 +181,40 @@ class Tab:
     async def _attempt(self, action: Callable[[], Awaitable[T]]) -> T:
         if self.until == "networkidle":
             await self.page.wait_for_load_state("networkidle")
-        look = await self.call(scripts.GET_PAGE_STATE, not self.calm)
-        self._record_render_state(look)
-        self._is_small = look["type"] == "text/html" and 0 < look.get("bytes", 0) <= idle_detection.MAX_DOCUMENT_BYTES
-        failure = _not_a_page(self.url).failure if look["type"] == "application/pdf" else self.failure(look["status"])
+        state = await self.call(scripts.GET_PAGE_STATE, not self.has_waited_for_redirect)
+        self._record_render_state(state)
+        self._is_small = state["type"] == "text/html" and 0 < state.get("bytes", 0) <= idle_detection.MAX_DOCUMENT_BYTES
+        failure = _not_a_page(self.url).failure if state["type"] == "application/pdf" else self.failure(state["status"])
         if failure:
             await self.wait_for_redirect()
             raise JobFailed(failure)
-        # The wait for a late redirect comes after the action, by when most of it has passed.
+        # Wait for a late redirect after the action, when most of that time has already passed.
         value = await action()
         await self.wait_for_redirect()
-        if look["cut"] and look["type"] == "text/html" and self.url.startswith("http"):
-            self.watch.warn("page_truncated", f"{self.url} stopped itself before all of its HTML had been read.")
+        if state["cut"] and state["type"] == "text/html" and self.url.startswith("http"):
+            self.monitor.warn("page_truncated", f"{self.url} stopped itself before all of its HTML had been read.")
         return value
 
     async def wait_for_redirect(self) -> None:
-        if not self.calm:
-            moves = self._navigation_count
-            look = await self._get_state_if_idle() or await self.call(scripts.WAIT_AFTER_LOAD, REDIRECT_WAIT_MS)
-            self.calm = self._navigation_count == moves
-            self._record_render_state(look)
+        if not self.has_waited_for_redirect:
+            navigation_count = self._navigation_count
+            state = await self._get_state_if_idle() or await self.call(scripts.WAIT_AFTER_LOAD, REDIRECT_WAIT_MS)
+            self.has_waited_for_redirect = self._navigation_count == navigation_count
+            self._record_render_state(state)
 
     async def _get_state_if_idle(self) -> Any:
-        """Not asked when the wait is nearly over anyway, as on a busy host."""
-        sources, left_s = self.watch.sources, self._loaded_at + REDIRECT_WAIT_MS / 1000 - time.monotonic()
+        """Return the render state if no script can run again. Skip the check if the wait is nearly over anyway."""
+        sources, left_s = self.monitor.sources, self._loaded_at + REDIRECT_WAIT_MS / 1000 - time.monotonic()
         if left_s < _MIN_IDLE_CHECK_S or not (self._is_small and sources.are_readable):
             return None
-        look, is_harmless = await asyncio.gather(
+        state, is_harmless = await asyncio.gather(
             self.call(idle_detection.GET_STATE_IF_IDLE), sources.have_no_callbacks(left_s)
         )
-        is_whole = sources.are_readable and not self.watch.pending(("script",), self.began)
-        return look if is_harmless and is_whole else None
+        is_complete = sources.are_readable and not self.monitor.pending(("script",), self.began)
+        return state if is_harmless and is_complete else None
 
-    def _record_render_state(self, look: dict[str, Any]) -> None:
-        self.drawing, self.animating = look.get("drawing", True), look.get("animating", True)
+    def _record_render_state(self, state: dict[str, Any]) -> None:
+        self.is_rendering, self.is_animating = state.get("drawing", True), state.get("animating", True)
 
     @property
     def shows_bundle(self) -> bool:
@@ -235,10 +235,12 @@ class Tab:
                 await self._wait_for_event()
 
     def _only_stalled_fonts_remain(self) -> bool:
-        """A font holds the load event back for as long as its server is silent."""
-        fonts = self.watch.pending(("font",), self.began)
+        """Return true if only stalled fonts delay the load event, which they would do for as long as their server
+        hangs.
+        """
+        fonts = self.monitor.pending(("font",), self.began)
         stalled = bool(fonts) and time.monotonic() - max(fonts.values()) > FONT_S
-        return stalled and "load" not in self._reached and not self.watch.pending(_LOAD_BLOCKING_TYPES, self.began)
+        return stalled and "load" not in self._reached and not self.monitor.pending(_LOAD_BLOCKING_TYPES, self.began)
 
     async def _wait_for_event(self, within_s: float = _POLL_S) -> None:
         self._changed.clear()
@@ -270,7 +272,7 @@ class Tab:
         self._changed.set()
 
     def _expect_navigation(self, within_s: float) -> None:
-        """A navigation that the page asks for may never start, as with a mailto: link."""
+        """Expect a navigation for a limited time. A requested one may never start, as with a mailto: link."""
         self._expected_until = time.monotonic() + within_s
         self._record_navigation()
 
@@ -298,7 +300,7 @@ class Tab:
             self.url = frame.get("unreachableUrl") or frame["url"]
             self._is_error_page = "unreachableUrl" in frame
             self._navigating, self._expected_until, self._reached = False, 0, set()
-            self.calm, self._loaded_at = False, 0
+            self.has_waited_for_redirect, self._loaded_at = False, 0
             self._world.forget()
             self._record_navigation()
 
@@ -317,7 +319,7 @@ class Tab:
             self._changed.set()
 
     def _on_stopped(self, event: dict[str, Any]) -> None:
-        """Also ends a navigation that led to no document, and a load that the page stopped itself."""
+        """Mark the page as loaded. This also ends a navigation without a document, and a load that the page stopped."""
         if event["frameId"] == self.frame_id:
             self._navigating = False
             self._record_load_state("domcontentloaded", "load")
@@ -327,16 +329,16 @@ class Tab:
 
     def _on_dialog(self, event: dict[str, Any]) -> None:
         if event["type"] != "beforeunload":
-            self.watch.warn("dialog", f"The page's {event['type']} was {self._work.dialogs}ed: {event['message']}")
+            self.monitor.warn("dialog", f"The page's {event['type']} was {self._work.dialogs}ed: {event['message']}")
 
     def _on_logged(self, event: dict[str, Any]) -> None:
-        """Chromium tells only here of a file: URL that it refused, and of a file that arrived but was of no use."""
+        """Handle a refused file: URL or an unusable resource, which Chromium reports only in its log."""
         text = event["entry"]["text"]
         _, refused, url = text.partition("Not allowed to load local resource: ")
         if refused and self.shows_bundle:
-            self.watch.abort_for_local_file(url)
+            self.monitor.abort_for_local_file(url)
         elif refused or _UNUSABLE.match(text):
-            self.watch.warn("resource_failed", text)
+            self.monitor.warn("resource_failed", text)
 
 
 def _not_a_page(url: str) -> JobFailed:

@@ -1,6 +1,6 @@
-"""Finds elements by name and role. Recorder takes both from Chromium's accessibility tree, so that tree is asked.
+"""Resolves `aria/` selectors in Chromium's accessibility tree, from which Recorder takes names and roles.
 
-Playwright works names out by itself, with other results, and has none for an element without a role.
+Playwright computes names itself, with different results, and has none for an element without a role.
 """
 
 import asyncio
@@ -23,28 +23,28 @@ _TEXT_ROLES = ("StaticText", "InlineTextBox", "RootWebArea")
 
 
 def parse_name_and_role(part: str) -> tuple[str, str | None]:
-    """The name and the role that a selector asks for."""
-    given = {match[1]: match[2] or match[3] or match[4] for match in _ATTRIBUTE.finditer(part)}
-    return given.get("name") or _ATTRIBUTE.sub("", part.removeprefix(PREFIX)), given.get("role")
+    """Return the accessible name and the role in an `aria/` selector."""
+    attributes = {match[1]: match[2] or match[3] or match[4] for match in _ATTRIBUTE.finditer(part)}
+    return attributes.get("name") or _ATTRIBUTE.sub("", part.removeprefix(PREFIX)), attributes.get("role")
 
 
 async def store_matches(tab: Tab, frame: Frame, chains: Mapping[int, list[str]]) -> None:
-    """Leaves what each chain finds in the frame's window, since Playwright takes no handle from another session."""
-    async with _open_session(tab, frame) as (session, is_its_root):
-        for document in await _get_documents(session, frame, is_its_root):
-            for at, chain in chains.items():
-                found = [document]
+    """Store each chain's matches on the frame's `window`, since Playwright accepts no handle from another session."""
+    async with _open_session(tab, frame) as (session, is_root):
+        for document in await _get_documents(session, frame, is_root):
+            for index, chain in chains.items():
+                nodes = [document]
                 for part in chain:
-                    found = [it for root in found for it in await _find_matches(session, root, part)]
+                    nodes = [node for root in nodes for node in await _find_matches(session, root, part)]
                 await _call(
-                    session, document, scripts.STORE_MATCHES, {"value": at}, *({"objectId": it} for it in found)
+                    session, document, scripts.STORE_MATCHES, {"value": index}, *({"objectId": node} for node in nodes)
                 )
         await session.send("Runtime.releaseObjectGroup", _GROUP)
 
 
 @contextlib.asynccontextmanager
 async def _open_session(tab: Tab, frame: Frame) -> AsyncIterator[tuple[CDPSession, bool]]:
-    """A frame of another site has a session of its own. Any other is in that of its parent."""
+    """Yield the frame's CDP session, and whether the frame is its root. Only a cross-site frame has its own."""
     root = frame
     while root.parent_frame:
         try:
@@ -55,19 +55,19 @@ async def _open_session(tab: Tab, frame: Frame) -> AsyncIterator[tuple[CDPSessio
         try:
             yield session, root is frame
         finally:
-            tab.watch.spawn(session.detach())
+            tab.monitor.spawn(session.detach())
         return
     yield tab.session, root is frame
 
 
-async def _get_documents(session: CDPSession, frame: Frame, is_its_root: bool) -> list[str]:
-    """Playwright does not tell a frame's id, so each one with its URL is searched."""
-    if is_its_root:
+async def _get_documents(session: CDPSession, frame: Frame, is_root: bool) -> list[str]:
+    """Return the object ids of the frame's possible documents. Playwright hides a frame's id, so match it by URL."""
+    if is_root:
         return [(await session.send("Runtime.evaluate", {"expression": "document", **_GROUP}))["result"]["objectId"]]
     inner = list(_iter_frames((await session.send("Page.getFrameTree"))["frameTree"]))
     documents = []
-    for it in [it for it in inner if it["url"] == frame.url.partition("#")[0]] or inner:
-        owner = await session.send("DOM.getFrameOwner", {"frameId": it["id"]})
+    for child in [child for child in inner if child["url"] == frame.url.partition("#")[0]] or inner:
+        owner = await session.send("DOM.getFrameOwner", {"frameId": child["id"]})
         element = (await session.send("DOM.describeNode", {"backendNodeId": owner["backendNodeId"]}))["node"]
         if "contentDocument" in element:
             documents.append(await _resolve_node(session, element["contentDocument"]["backendNodeId"]))
@@ -82,16 +82,16 @@ def _iter_frames(tree: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 async def _find_matches(session: CDPSession, root: str, part: str) -> list[str]:
     if not part.startswith(PREFIX):
-        found = await _call(session, root, scripts.QUERY_THIS, {"value": part})
-        items = await session.send("Runtime.getProperties", {"objectId": found["objectId"], "ownProperties": True})
-        return [it["value"]["objectId"] for it in items["result"] if it["name"].isdecimal()]
+        array = await _call(session, root, scripts.QUERY_THIS, {"value": part})
+        items = await session.send("Runtime.getProperties", {"objectId": array["objectId"], "ownProperties": True})
+        return [item["value"]["objectId"] for item in items["result"] if item["name"].isdecimal()]
     name, role = parse_name_and_role(part)
-    # A name may really begin or end with a space, which an icon has left.
+    # A name may really begin or end with a space, left by an icon.
     for spelling in dict.fromkeys((name, name.strip())):
-        query = {key: it for key, it in (("accessibleName", spelling), ("role", role)) if it}
+        query = {key: value for key, value in (("accessibleName", spelling), ("role", role)) if value}
         nodes = (await session.send("Accessibility.queryAXTree", {"objectId": root, **query}))["nodes"] if query else []
-        if ids := [it["backendDOMNodeId"] for it in nodes if _is_element(it)]:
-            return await asyncio.gather(*(_resolve_node(session, it) for it in ids))
+        if ids := [node["backendDOMNodeId"] for node in nodes if _is_element(node)]:
+            return await asyncio.gather(*(_resolve_node(session, node_id) for node_id in ids))
     return []
 
 

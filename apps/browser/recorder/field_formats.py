@@ -1,4 +1,4 @@
-"""Tells a text that a field has formatted from one that did not arrive."""
+"""Checks whether a field's value is the typed text, reformatted by the page."""
 
 import re
 import unicodedata
@@ -10,7 +10,7 @@ _PLAIN_AMOUNT = re.compile(r"-?\d+([.,]\d{1,2})?")
 
 
 def is_formatted(typed: str, held: str) -> bool:
-    """A field may change case, spaces and punctuation, and add a country's code, a unit or decimals that are zero."""
+    """Allow changes of case, spaces and punctuation, and an added country code, unit or zero decimals."""
     if not _normalize(typed):
         return typed.strip() == held.strip() or not (typed or _normalize(_COUNTRY.sub("", held)))
     if _PLAIN_AMOUNT.fullmatch(typed):
@@ -18,7 +18,7 @@ def is_formatted(typed: str, held: str) -> bool:
             return True
         if not typed.isdecimal():  # without its sign or its point, it is another number
             return False
-    return _normalize(typed) in (_normalize(it) for it in (held, _COUNTRY.sub("", held), _UNIT.sub("", held)))
+    return _normalize(typed) in (_normalize(variant) for variant in (held, _COUNTRY.sub("", held), _UNIT.sub("", held)))
 
 
 def _normalize(text: str) -> str:
@@ -26,5 +26,5 @@ def _normalize(text: str) -> str:
 
 
 def _parse_amount(text: str) -> tuple[str, str, str] | None:
-    found = _AMOUNT.fullmatch(text) if len(text) < 50 else None
-    return (found[1], _normalize(found[2]).lstrip("0"), (found[3] or "").rstrip("0")) if found else None
+    match = _AMOUNT.fullmatch(text) if len(text) < 50 else None
+    return (match[1], _normalize(match[2]).lstrip("0"), (match[3] or "").rstrip("0")) if match else None

@@ -1,4 +1,4 @@
-"""Does with the mouse and the keyboard what the person who made a recording did."""
+"""Replays a recording's mouse and keyboard input."""
 
 import asyncio
 import contextlib
@@ -17,9 +17,9 @@ from apps.jobspec.recording import RecordedClick, RecordedKey, RecordedStep
 from apps.jobspec.recording_redaction import NO_KEY
 
 MAX_TYPED_CHARACTERS = 200
-"""A longer text is put in at once."""
+"""A longer text is filled in at once, and not typed."""
 VALUE_WAIT_S = 1
-"""How long a field gets to show what it was given."""
+"""How long a field may take to show its new value."""
 
 _POLL_S = 0.05
 _PAGE_GONE_ERROR = re.compile("context was destroyed|Cannot find context|detached|has been closed")
@@ -36,23 +36,23 @@ _COMPOSITION_KEYS = (NO_KEY, "Dead", "Process", "Compose")
 
 
 def find_unreleased_modifiers(steps: Sequence[RecordedStep]) -> set[int]:
-    """The numbers of the steps that press a modifier which was let go in another window, as after Alt-Tab."""
-    found: set[int] = set()
+    """Return the numbers of the steps that press a modifier which was released in another window, as after Alt-Tab."""
+    unreleased: set[int] = set()
     pressed: dict[str, list[int]] = {}
     for number, step in enumerate(steps, 1):
         if isinstance(step, RecordedKey) and step.key.startswith(_MODIFIERS):
             run = pressed.pop(step.key, [])
             if step.type == "keyDown":
-                repeats = number - 1 in run[-1:]  # as a key does while it is held
-                found.update(() if repeats else run)
+                repeats = number - 1 in run[-1:]  # a held key repeats
+                unreleased.update(() if repeats else run)
                 pressed[step.key] = [*run, number] if repeats else [number]
-    return found.union(*pressed.values())
+    return unreleased.union(*pressed.values())
 
 
 class InputActions:
     def __init__(self) -> None:
         self.clicked: ElementHandle | None = None
-        """What the step before this one clicked."""
+        """The element that the previous step clicked."""
         self._held: set[str] = set()
 
     async def click(self, tab: Tab, element: ElementHandle, step: RecordedClick) -> None:
@@ -71,7 +71,7 @@ class InputActions:
             await tab.session.send("Input.dispatchMouseEvent", event)
 
     async def change(self, tab: Tab, element: ElementHandle, value: str, at_once: bool) -> bool:
-        """False if a text did not arrive, and may yet when it is put in at once."""
+        """Set a field's value. Return false if typing failed, and filling the text in at once may still work."""
         kind = await element.evaluate(scripts.GET_FIELD_TYPE)
         wanted: str | bool | None = value
         if kind in _TEXT_TYPES:
@@ -81,7 +81,7 @@ class InputActions:
         elif kind == "select":
             await element.select_option(value=value)
             # A click before this step has opened the list, which would take the next keys for itself.
-            await element.evaluate("it => { it.blur(), it.focus(); }")
+            await element.evaluate("field => { field.blur(), field.focus(); }")
         elif kind in ("checkbox", "radio"):
             await element.wait_for_element_state("enabled")
             same_frame = self.clicked and await self.clicked.owner_frame() is await element.owner_frame()
@@ -109,12 +109,12 @@ class InputActions:
             await element.select_text()
             await element.focus()
             await tab.page.keyboard.type(text[:-1])
-            # This fails if the page has been left, which only the last key may bring about.
-            if await element.evaluate("it => it.isConnected"):
+            # This raises if the page has navigated, which only the last key may cause.
+            if await element.evaluate("field => field.isConnected"):
                 await tab.page.keyboard.type(text[-1])
 
     async def press(self, tab: Tab, step: RecordedKey) -> bool:
-        """False if the key is not on the keyboard."""
+        """Press or release a key. Return false if the keyboard has no such key."""
         keyboard, is_down = tab.page.keyboard, step.type == "keyDown"
         (self._held.add if is_down else self._held.discard)(step.key)
         if step.key in _COMPOSITION_KEYS:
@@ -139,27 +139,27 @@ async def _restrict_input_to(field: ElementHandle) -> AsyncIterator[None]:
     except PlaywrightError:
         await _remove_guard(guard)
         raise
-    await _remove_guard(guard)  # not when time is up, since the page may be what does not answer
+    await _remove_guard(guard)  # not on a timeout, since the page may be unresponsive
 
 
 async def _remove_guard(guard: JSHandle) -> None:
     with contextlib.suppress(PlaywrightError):  # it has gone with its document
-        await guard.evaluate("it => it.abort()")
+        await guard.evaluate("guard => guard.abort()")
 
 
 async def _wait_for_value(field: ElementHandle, wanted: str | bool, may_format: bool) -> bool:
-    """A field that has left the page is judged by what it held then."""
-    latest = time.monotonic() + VALUE_WAIT_S
+    """Wait until the field has the value. A field that was removed from the page is judged by its last value."""
+    deadline = time.monotonic() + VALUE_WAIT_S
     while True:
-        is_last = time.monotonic() > latest
+        is_last = time.monotonic() > deadline
         try:
-            held, is_there = await field.evaluate(scripts.GET_VALUE)
+            held, is_connected = await field.evaluate(scripts.GET_VALUE)
         except PlaywrightError as error:
-            if _PAGE_GONE_ERROR.search(error.message):  # a whole code or a choice may send its form
+            if _PAGE_GONE_ERROR.search(error.message):  # a complete code or a choice may submit its form
                 return True
             raise
         if held == wanted or (may_format and isinstance(wanted, str) and field_formats.is_formatted(wanted, held)):
             return True
-        if is_last or not is_there:
+        if is_last or not is_connected:
             return False
         await asyncio.sleep(_POLL_S)

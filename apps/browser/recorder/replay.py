@@ -1,4 +1,4 @@
-"""Takes the steps of a recording."""
+"""Runs the steps of a recording."""
 
 import asyncio
 import contextlib
@@ -39,16 +39,16 @@ _ELEMENT_REPLACED_ERROR = re.compile("not attached to the DOM")
 
 
 class Replay:
-    def __init__(self, recording: Recording, tabs: list[Tab], order: AttemptSpec, device: DeviceProfile) -> None:
-        self.windows = Windows(tabs, order, device)
+    def __init__(self, recording: Recording, tabs: list[Tab], spec: AttemptSpec, device: DeviceProfile) -> None:
+        self.windows = Windows(tabs, spec, device)
         self.awaited: str | None = None
         """What the step is waiting for, if that is more than the page."""
         self._recording = recording
-        self._order = order
+        self._spec = spec
         self._input = InputActions()
         self._targets = target_frames.TargetFrames(tabs[0], recording.steps)
         self._never_released = find_unreleased_modifiers(recording.steps)
-        self._watch = tabs[0].watch
+        self._monitor = tabs[0].monitor
         self._step_label = ""
         self._began = self._last_began = time.monotonic()
         self._navigated: set[Frame] = set()
@@ -57,19 +57,19 @@ class Replay:
 
     @cached_property
     def typed(self) -> TypedText:
-        return TypedText.of(self._recording.to_stored_json())
+        return TypedText.from_recordings(self._recording.to_stored_json())
 
     def get_timeout_s(self, step: RecordedStep) -> float | None:
         return (step.timeout or self._recording.timeout or 0) / 1000 or None
 
     async def run_step(self, number: int, step: RecordedStep) -> None:
         self._step_label = f"Step {number} ({step.type})"
-        # Enter leaves the page as it goes down, and Recorder may note that on the step that lets it go.
+        # Enter navigates on keyDown, but Recorder may record the navigation on the keyUp step.
         if step.type != "keyUp":
             self._last_began, self._began = self._began, time.monotonic()
             self._navigated.clear()
         if number in self._never_released:
-            self._watch.warn("key_skipped", f"{self._step_label}: The recording never lets this key go.")
+            self._monitor.warn("key_skipped", f"{self._step_label}: The recording never lets this key go.")
         elif step.type not in ("keyUp", "close") or await self._has_target(step):
             frame = await self._dispatch(step)
             if step.asserted_events and step.type not in ("navigate", "close"):
@@ -79,13 +79,13 @@ class Replay:
         self.awaited = None
 
     async def _has_target(self, step: RecordedStep) -> bool:
-        """A window that has closed itself is in no need of closing, and holds no key."""
-        latest = time.monotonic() + min(_WINDOW_S, (self.get_timeout_s(step) or math.inf) / 2)
+        """Return false if the step's window has closed itself, which leaves nothing to close or release."""
+        deadline = time.monotonic() + min(_WINDOW_S, (self.get_timeout_s(step) or math.inf) / 2)
         while True:
             with _suppress_if_target_gone():
                 if await self._targets.find(step):
                     return True
-            if step.target == MAIN or self._targets.latest(step.target) or time.monotonic() > latest:
+            if step.target == MAIN or self._targets.latest(step.target) or time.monotonic() > deadline:
                 return False
             await asyncio.sleep(_POLL_S)
 
@@ -98,7 +98,9 @@ class Replay:
                 return frame
             case recorded.RecordedExpressionWait():
                 what = "the expression to give something true"
-                frame, _ = await self._poll_frames(step, what, lambda _, it: evaluation.is_truthy(it, step.expression))
+                frame, _ = await self._poll_frames(
+                    step, what, lambda _, candidate: evaluation.is_truthy(candidate, step.expression)
+                )
                 return frame
             case recorded.OnElement(selectors=chains) | recorded.RecordedScroll(selectors=list(chains)):
                 return await self._run_element_step(step, chains)
@@ -117,7 +119,7 @@ class Replay:
                 await (frame.goto(step.url, wait_until=tab.until) if frame.parent_frame else tab.goto(step.url))
             case recorded.RecordedKey():
                 if not await self._input.press(tab, step):
-                    self._watch.warn("key_skipped", f"{self._step_label}: The keyboard has no such key.")
+                    self._monitor.warn("key_skipped", f"{self._step_label}: The keyboard has no such key.")
             case recorded.RecordedScroll():
                 await frame.evaluate(scripts.SCROLL_PAGE, [step.x, step.y])
             case recorded.RecordedViewport():
@@ -133,34 +135,34 @@ class Replay:
 
     async def _run_element_step(self, step: RecordedStep, chains: list[list[str]]) -> Frame:
         search = element_search.ElementSearch(
-            chains, step.acts, self._watch, self._last_began, self.get_timeout_s(step)
+            chains, step.acts, self._monitor, self._last_began, self.get_timeout_s(step)
         )
         what = f"something visible to match {self._describe_selectors(chains)}"
         what += ", with the recorded name or whole text" if search.uses_name_or_text else ""
         is_second_try = False
         while True:
-            frame, found = await self._poll_frames(step, what, search.find_in_frame, search.pick_best)
-            tab, used = self.windows.current, self._describe_selectors([chains[found.alternative]])
-            dead = f"Nothing matched {self._describe_selectors(chains[: found.alternative])}"
-            if found.alternative and "selector_outdated" in self._order.work.fail_on:
-                raise failures.job_failed("selector_outdated", f"{dead}, and {used} was not used in its place.")
+            frame, match = await self._poll_frames(step, what, search.find_in_frame, search.pick_best)
+            tab, used = self.windows.current, self._describe_selectors([chains[match.alternative]])
+            unmatched = f"Nothing matched {self._describe_selectors(chains[: match.alternative])}"
+            if match.alternative and "selector_outdated" in self._spec.work.fail_on:
+                raise failures.job_failed("selector_outdated", f"{unmatched}, and {used} was not used in its place.")
             self.awaited = f"{used}, which is disabled, covered or moving, or lacks what the step needs"
             try:
-                await element_search.bring_into_view(frame)  # the search may have gone on to another
+                await element_search.bring_into_view(frame)  # the search may have scrolled to another frame
                 if not isinstance(step, recorded.RecordedChange):
-                    await self._act(step, tab, found.element)
-                elif not await self._change(step, frame, found.element, is_second_try):
+                    await self._act(step, tab, match.element)
+                elif not await self._change(step, frame, match.element, is_second_try):
                     is_second_try = True
                     continue
             except PlaywrightError as error:
                 if _ELEMENT_REPLACED_ERROR.search(
                     error.message.partition("\n")[0]
-                ):  # the page drew it anew before it was touched
+                ):  # the page replaced the element before the action
                     continue
                 if not (step.type in ("click", "doubleClick") and (tab.page.is_closed() or frame.is_detached())):
                     raise
-            if found.alternative:
-                self._watch.warn("selector_outdated", f"{self._step_label}: {dead}, so {used} was used.")
+            if match.alternative:
+                self._monitor.warn("selector_outdated", f"{self._step_label}: {unmatched}, so {used} was used.")
             return frame
 
     async def _act(self, step: RecordedStep, tab: Tab, element: ElementHandle) -> None:
@@ -177,35 +179,38 @@ class Replay:
         if step.secret and not target_frames.is_on_target_site(frame, step.target):
             message = f"The field is at {frame.url}, another site than the step's `target`, so it got no secret."
             raise failures.job_failed("step_failed", message)
-        if self._order.work.secret_names:
+        if self._spec.work.secret_names:
             await secret_masking.mark_field(cast("Locator", field), is_secret=bool(step.secret))
-        value = self._order.secrets[step.secret] if step.secret else step.value or ""
-        # Key by key, a page that logs or sends what it is given would show each start of a secret.
+        value = self._spec.secrets[step.secret] if step.secret else step.value or ""
+        # Fill a secret at once. Typed key by key, each prefix would reach a page that logs or sends its input.
         return await self._input.change(self.windows.current, field, value, at_once or bool(step.secret))
 
     async def _poll_frames(
         self,
         step: RecordedStep,
         what: str,
-        look: Callable[[Tab, Frame], Awaitable[T | None]],
+        probe: Callable[[Tab, Frame], Awaitable[T | None]],
         best: Callable[[dict[Frame, T]], dict[Frame, T]] = dict,
     ) -> tuple[Frame, T]:
-        """The frames are found anew for each look, since the page may replace them."""
+        """Poll the step's possible frames until one has a result.
+
+        They are looked up each time, as a page may replace them.
+        """
         self.awaited = _describe_target(step)
         while True:
             with _suppress_if_target_gone():
-                roots, seen = await self._targets.find(step), {}
-                if not roots and (cause := self._watch.get_error(step.target)):
-                    raise JobFailed(self._watch.get_load_failure(step.target, cause))
+                roots, results = await self._targets.find(step), {}
+                if not roots and (cause := self._monitor.get_error(step.target)):
+                    raise JobFailed(self._monitor.get_load_failure(step.target, cause))
                 self.awaited = what if roots else _describe_target(step)
                 for frame in roots:
                     tab = await self.windows.get_tab(frame.page)
                     if len(roots) == 1:
                         self.windows.use(tab)
-                    if it := await tab.retry_on_navigation(partial(look, tab, frame)):
-                        seen[frame] = it
-                if fitting := best(seen):
-                    frame = self._pick_frame(step, {it: roots[it] for it in fitting})
+                    if result := await tab.retry_on_navigation(partial(probe, tab, frame)):
+                        results[frame] = result
+                if fitting := best(results):
+                    frame = self._pick_frame(step, {candidate: roots[candidate] for candidate in fitting})
                     self.windows.use(await self.windows.get_tab(frame.page))
                     return frame, fitting[frame]
             await asyncio.sleep(_POLL_S)
@@ -213,9 +218,9 @@ class Replay:
     def _pick_frame(self, step: RecordedStep, roots: dict[Frame, Frame]) -> Frame:
         frames = list(roots)
         if len(frames) > 1 and not getattr(step, "selectors", None):
-            if isinstance(step, recorded.RecordedKey) and len({it.page for it in frames}) == 1:
+            if isinstance(step, recorded.RecordedKey) and len({frame.page for frame in frames}) == 1:
                 return frames[0]  # a key goes to whichever has the focus
-            frames = [it for it in frames if roots[it] is self._targets.latest(step.target)] or frames
+            frames = [frame for frame in frames if roots[frame] is self._targets.latest(step.target)] or frames
         if len(frames) > 1:
             message = f"{len(frames)} windows or frames at {step.target} fit, and nothing in the step tells them apart."
             raise failures.job_failed("step_failed", message)
@@ -225,7 +230,7 @@ class Replay:
     async def _wait_for_navigation(self, frame: Frame) -> None:
         self.awaited = "the navigation that followed this step when it was recorded"
         tab = self.windows.current
-        # One that has begun is enough, since it may end in a download and no document.
+        # A navigation that has begun is enough, since it may end in a download and no document.
         while not (
             frame in self._navigated or frame.is_detached() or frame.page.is_closed() or tab.began > self._began
         ):
@@ -244,11 +249,12 @@ class Replay:
     def _describe_element_wait(self, step: recorded.RecordedElementWait) -> str:
         more = "".join(f", with the step's `{name}`" for name in ("properties", "attributes") if getattr(step, name))
         matches = f"{step.operator} {step.count} {'' if step.visible is None else 'visible '}matches"
-        return f"there {'not ' * (step.visible is False)}to be {matches} of {self._describe_selectors(step.selectors)}{more}"
+        selectors = self._describe_selectors(step.selectors)
+        return f"there {'not ' * (step.visible is False)}to be {matches} of {selectors}{more}"
 
     def _describe_selectors(self, chains: list[list[str]]) -> str:
         texts = (HIDDEN if self.typed.is_in_chain(chain) else " >>> ".join(chain) for chain in chains)
-        return " or ".join(f"`{it[:_SHOWN_CHARACTERS]}{'…' * (len(it) > _SHOWN_CHARACTERS)}`" for it in texts)
+        return " or ".join(f"`{text[:_SHOWN_CHARACTERS]}{'…' * (len(text) > _SHOWN_CHARACTERS)}`" for text in texts)
 
 
 @contextlib.contextmanager

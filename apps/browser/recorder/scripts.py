@@ -1,4 +1,4 @@
-"""The JavaScript that finds a recording's elements in a page, and judges them."""
+"""The JavaScript that finds, checks and changes a recording's elements in a page."""
 
 from apps.browser.page.scripts import ELEMENTS
 
@@ -29,13 +29,13 @@ _QUERY = rf"""(root, part) => {{
   const [, kind, query] = part.match(/^(?:(text|whole|start|xpath|pierce)\/)?([^]*)/);
   const inside = scope => {{
     if (["text", "whole", "start"].includes(kind)) return withText(scope, squeezed(query))[kind];
-    if (kind === "pierce") return elements(scope).filter(it => it.matches(query));
+    if (kind === "pierce") return elements(scope).filter(node => node.matches(query));
     if (kind !== "xpath") return [...scope.querySelectorAll(query)];
     // XPath takes no shadow root as its start.
     const start = scope instanceof ShadowRoot ? scope.firstElementChild : scope;
     const nodes = start && document.evaluate(query, start, null, XPathResult.ORDERED_NODE_SNAPSHOT_TYPE);
     return Array.from({{length: nodes?.snapshotLength ?? 0}}, (_, at) => nodes.snapshotItem(at))
-      .map(it => it.nodeType === 1 ? it : it.parentElement).filter(Boolean);
+      .map(node => node.nodeType === 1 ? node : node.parentElement).filter(Boolean);
   }};
   try {{
     const shadowed = root.shadowRoot ? inside(root.shadowRoot) : [];
@@ -46,39 +46,40 @@ _QUERY = rf"""(root, part) => {{
   }}
 }}"""
 QUERY_THIS = f"function (part) {{ return ({_QUERY})(this, part); }}"
-# The accessibility tree also has the insides of the browser's own controls, which no step can act on.
+# The accessibility tree also has the internals of the browser's own controls, which no step can act on.
 STORE_MATCHES = f"""function (at, ...nodes) {{
   const isOpen = root => root === this || root.host?.shadowRoot === root;
-  (window[{_STORED_MATCHES}] ??= {{}})[at] = nodes.filter(it => it.nodeType === 1 && isOpen(it.getRootNode()));
+  (window[{_STORED_MATCHES}] ??= {{}})[at] = nodes.filter(node => node.nodeType === 1 && isOpen(node.getRootNode()));
 }}"""
-# A chain that is null has been followed already. If nothing was left for it, this is another document by now.
+# A null chain has its matches stored already. If none are stored, the frame has a new document.
 _MATCHES = f"""(chains, onlyShown) => {{
   const left = window[{_STORED_MATCHES}] ?? {{}};
   delete window[{_STORED_MATCHES}];
   if (chains.some((chain, at) => !chain && !left[at])) return null;
-  const follow = chain => chain.reduce((roots, part) => roots.flatMap(it => ({_QUERY})(it, part)), [document]);
-  const isShown = it => {{
-    const {{width, height}} = it.getBoundingClientRect();
-    return width > 0 && height > 0 && it.checkVisibility({{visibilityProperty: true}});
+  const follow = chain => chain.reduce((roots, part) => roots.flatMap(root => ({_QUERY})(root, part)), [document]);
+  const isShown = element => {{
+    const {{width, height}} = element.getBoundingClientRect();
+    return width > 0 && height > 0 && element.checkVisibility({{visibilityProperty: true}});
   }};
   return chains.map((chain, at) => [...new Set(chain ? follow(chain) : left[at])])
-    .map(found => found.filter(it => it.isConnected && (!onlyShown || isShown(it))));
+    .map(found => found.filter(element => element.isConnected && (!onlyShown || isShown(element))));
 }}"""
-# The text of a field is what it held at the time, which does not tell one field from another.
+# A field's recorded text is its value at the time, which does not identify the field.
 FIND_BEST_MATCH = f"""([chains, kinds]) => {{
   const all = ({_MATCHES})(chains, true) ?? [];
   const worded = new Set(all.filter((_, at) => ["name", "text"].includes(kinds[at])).flat());
-  const isField = it => it.isContentEditable
-    || it.matches("select, textarea, input:not([type=button], [type=submit], [type=reset])");
-  const fits = it => worded.has(it) || !(kinds.includes("name") || (kinds.includes("text") && !isField(it)));
+  const isField = element => element.isContentEditable
+    || element.matches("select, textarea, input:not([type=button], [type=submit], [type=reset])");
+  const fits = element => worded.has(element)
+    || !(kinds.includes("name") || (kinds.includes("text") && !isField(element)));
   const matches = all.map((found, at) => kinds[at] === "position" ? found.filter(fits) : found);
-  const at = matches.findIndex(it => it.length);
+  const at = matches.findIndex(found => found.length);
   let best = matches[at] ?? [];
   for (const others of matches.slice(at + 1)) {{
-    const known = new Set(others), agreed = best.filter(it => known.has(it));
+    const known = new Set(others), agreed = best.filter(element => known.has(element));
     if (agreed.length) best = agreed;
   }}
-  return {{element: best[0], count: best.length, misses: matches.map(it => !it.includes(best[0]))}};
+  return {{element: best[0], count: best.length, misses: matches.map(found => !found.includes(best[0]))}};
 }}"""
 COUNT_MATCHES = f"""([chains, onlyShown, wanted]) => {{
   const matches = ({_MATCHES})(chains, onlyShown), {{properties, attributes}} = JSON.parse(wanted);
@@ -86,19 +87,19 @@ COUNT_MATCHES = f"""([chains, onlyShown, wanted]) => {{
   const has = (actual, part) => part !== null && typeof part === "object"
     ? Object(actual) === actual && Object.entries(part).every(([key, value]) => has(actual[key], value))
     : actual === part;
-  const fits = it => has(it, properties)
-    && Object.entries(attributes).every(([name, value]) => it.getAttribute(name) === value);
-  const found = matches.find(it => it.length) ?? [];
+  const fits = element => has(element, properties)
+    && Object.entries(attributes).every(([name, value]) => element.getAttribute(name) === value);
+  const found = matches.find(list => list.length) ?? [];
   return [found.length, found.every(fits)];
 }}"""
-# Recorder measures from the outside of the border, and Playwright from the inside.
-# Null is the centre. A point that is only covered is kept: on a map or a slider, the centre means something else.
+# Recorder measures from the outside of the border, and Playwright from the inside. Null means the centre. A point that
+# is only covered is kept: on a map or a slider, the centre means something else.
 GET_CLICK_POINT = """(element, [offsetX, offsetY]) => {
   element.scrollIntoViewIfNeeded();
   const box = element.getBoundingClientRect(), style = getComputedStyle(element);
   const x = offsetX ?? box.width / 2, y = offsetY ?? box.height / 2;
   const left = box.x + x, top = box.y + y, root = element.getRootNode(), hit = root.elementFromPoint(left, top);
-  const isOn = it => left >= it.left && left < it.right && top >= it.top && top < it.bottom;
+  const isOn = rect => left >= rect.left && left < rect.right && top >= rect.top && top < rect.bottom;
   const showsParent = hit && hit !== element && (hit.contains(element) || hit.contains(root.host ?? null));
   if (showsParent || ![...element.getClientRects()].some(isOn)) return null;
   return {x: x - parseInt(style.borderLeftWidth), y: y - parseInt(style.borderTopWidth)};
@@ -109,17 +110,17 @@ SCROLL_FRAME_INTO_VIEW = """frame => {
   frame.scrollIntoView({block: "nearest", inline: "nearest", behavior: "instant"});
   return true;
 }"""
-GET_FIELD_TYPE = """it => it.localName === "input" ? it.type
-  : it.matches("select, textarea") ? it.localName : it.isContentEditable ? "editable" : "other"
+GET_FIELD_TYPE = """field => field.localName === "input" ? field.type
+  : field.matches("select, textarea") ? field.localName : field.isContentEditable ? "editable" : "other"
 """
-# An early Recorder saved the box's `value` after each click on it, whether that ticked or cleared it.
+# An early Recorder saved a checkbox's `value` after each click, whether that checked or cleared it.
 SET_CHECKED = """(box, [value, clicked]) => {
   if (value === box.value && clicked && (clicked.closest("label")?.control ?? clicked) === box) return null;
   const wanted = value === box.value || !["false", "off", ""].includes(value);
   if (box.checked !== wanted) box.click();
   return wanted;
 }"""
-# Keys go to whatever has the focus, and a page may move that, or draw the field anew, at any time.
+# Keys go to the focused element, and a page may move the focus or replace the field at any time.
 GUARD_INPUT = """field => {
   const lifted = new AbortController();
   const guard = event => {
@@ -131,9 +132,9 @@ GUARD_INPUT = """field => {
     window.addEventListener(type, guard, {capture: true, signal: lifted.signal});
   return lifted;
 }"""
-GET_VALUE = """it => [
-  it.matches("input[type=checkbox], input[type=radio]") ? it.checked : String(it.value ?? it.innerText),
-  it.isConnected,
+GET_VALUE = """field => [
+  field.matches("input[type=checkbox], input[type=radio]") ? field.checked : String(field.value ?? field.innerText),
+  field.isConnected,
 ]"""
 SET_VALUE = """(element, value) => {
   if (!("value" in element)) return false;

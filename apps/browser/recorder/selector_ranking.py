@@ -1,4 +1,4 @@
-"""How far each of a step's selectors can be trusted to find the element that was recorded."""
+"""Ranks a step's selectors by how reliably they find the recorded element."""
 
 import re
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from apps.browser.recorder import aria_selectors
 
 MIN_TRUNCATED_LENGTH = 12
-"""Recorder saves a text of up to this length whole. It may cut a longer one after any word from here on."""
+"""Recorder saves a text of up to this length whole. It may cut a longer one at any word boundary after that."""
 
 SelectorKind = Literal["name", "text", "mark", "position"]
 
@@ -23,28 +23,28 @@ class SelectorCandidate(NamedTuple):
 
 
 def list_as_recorded(chains: list[list[str]]) -> list[SelectorCandidate]:
-    return [SelectorCandidate(chain, at, "mark") for at, chain in enumerate(chains)]
+    return [SelectorCandidate(chain, index, "mark") for index, chain in enumerate(chains)]
 
 
 def rank_for_action(chains: list[list[str]]) -> list[SelectorCandidate]:
-    """A text must be the element's whole text. One that may have been shortened is tried last as its start."""
+    """List the candidates for an action. A text must match in full, or last as a prefix if it may be truncated."""
     names = {
         aria_selectors.parse_name_and_role(part)[0].strip()
-        for it in chains
-        for part in it
+        for chain in chains
+        for part in chain
         if part.startswith(aria_selectors.PREFIX)
     }
-    ways, last = [], []
-    for at, chain in enumerate(chains):
+    candidates, last = [], []
+    for index, chain in enumerate(chains):
         *outer, part = chain
         if not part.startswith(_TEXT):
-            ways.append(SelectorCandidate(chain, at, _classify(chain)))
+            candidates.append(SelectorCandidate(chain, index, _classify(chain)))
             continue
         text = part.removeprefix(_TEXT)
-        ways.append(SelectorCandidate([*outer, f"whole/{text}"], at, "text"))
+        candidates.append(SelectorCandidate([*outer, f"whole/{text}"], index, "text"))
         if len(text) >= MIN_TRUNCATED_LENGTH and text.strip() not in names:
-            last.append(SelectorCandidate([*outer, f"start/{text}"], at, "text"))
-    return ways + last
+            last.append(SelectorCandidate([*outer, f"start/{text}"], index, "text"))
+    return candidates + last
 
 
 def _classify(chain: list[str]) -> SelectorKind:

@@ -1,4 +1,4 @@
-"""Finds the frames that a step's `target` and `frame` may mean."""
+"""Finds the frames that a step's `target` and `frame` may refer to."""
 
 import math
 import re
@@ -20,15 +20,15 @@ class TargetFrames:
         self._first = first
         self._targets = {step.target for step in steps} - {MAIN}
         self._bound: dict[str, dict[Frame, str]] = {}
-        """The frames that each target has meant, the latest last, with the URL that each had at first."""
+        """The frames that each target has referred to, the latest last, with the URL that each had at first."""
 
     async def find(self, step: RecordedStep) -> dict[Frame, Frame]:
-        """Each frame in which the step may happen, with the one that its `target` then means."""
-        found = {}
+        """Map each frame in which the step may run to the frame that its `target` then refers to."""
+        roots = {}
         for root in self._find_roots(step.target):
             if frame := await self._descend(root, step.frame):
-                found[frame] = root
-        return found
+                roots[frame] = root
+        return roots
 
     def bind(self, target: str, root: Frame) -> None:
         bound = self._bound.setdefault(target, {})
@@ -41,20 +41,23 @@ class TargetFrames:
         main = self._first.page.main_frame
         if target == MAIN:
             return [main]
-        frames = [it for page in main.page.context.pages for it in page.frames]
-        if exact := [it for it in frames if it.url == target]:
-            return [it for it in exact if it is not main] or exact
-        free = [it for it in frames if not self._belongs_to_other_target(it, target)]
-        if known := [it for it in frames if it in self._bound.get(target, {})]:
-            # Frames that have one URL had one in the recording too, and so have one target.
-            return [*known, *(it for it in free if it not in known and it.url in {its.url for its in known})]
-        # A login's or a payment's window has a new token in its URL each time.
-        alike = {it: fit for it in free if (fit := score_url_match(it.url, target)) >= 0}
-        best = [it for it, fit in alike.items() if fit == max(alike.values())]
-        return [it for it in best if it is not main] or best
+        frames = [frame for page in main.page.context.pages for frame in page.frames]
+        if exact := [frame for frame in frames if frame.url == target]:
+            return [frame for frame in exact if frame is not main] or exact
+        free = [frame for frame in frames if not self._belongs_to_other_target(frame, target)]
+        if known := [frame for frame in frames if frame in self._bound.get(target, {})]:
+            # Frames that share a URL shared one in the recording too, and so have the same target.
+            return [
+                *known,
+                *(frame for frame in free if frame not in known and frame.url in {other.url for other in known}),
+            ]
+        # A login or payment window has a new token in its URL each time.
+        alike = {frame: fit for frame in free if (fit := score_url_match(frame.url, target)) >= 0}
+        best = [frame for frame, fit in alike.items() if fit == max(alike.values())]
+        return [frame for frame in best if frame is not main] or best
 
     def _belongs_to_other_target(self, frame: Frame, target: str) -> bool:
-        """A frame that has gone to another URL since may have another target by now."""
+        """Return true if another target fits the frame better. A frame that has navigated may have a new target."""
         if (fit := score_url_match(frame.url, target)) < 0:
             return True
         return any(
@@ -63,14 +66,16 @@ class TargetFrames:
         )
 
     async def _descend(self, frame: Frame, positions: list[int]) -> Frame | None:
-        """Recorder counts only the frames in their parent's process. Any other is a target of its own."""
-        for at in positions:
-            own = [
-                it for it in frame.child_frames if not it.is_detached() and not await self._is_out_of_process(it, frame)
+        """Follow a step's frame positions. Recorder skips out-of-process frames, which are targets of their own."""
+        for position in positions:
+            children = [
+                child
+                for child in frame.child_frames
+                if not child.is_detached() and not await self._is_out_of_process(child, frame)
             ]
-            if at >= len(own):
+            if position >= len(children):
                 return None
-            frame = own[at]
+            frame = children[position]
         return frame
 
     async def _is_out_of_process(self, child: Frame, parent: Frame) -> bool:
@@ -79,10 +84,10 @@ class TargetFrames:
         except PlaywrightError:  # only a frame in another process has a session
             if child.url.startswith("http"):
                 return False
-            # Another site's frame that is still to load, or was refused, has not left the process.
-            source = await (await child.frame_element()).evaluate("it => it.src ?? ''")
+            # A cross-site frame that has not loaded, or was blocked, is still in its parent's process.
+            source = await (await child.frame_element()).evaluate("iframe => iframe.src ?? ''")
             return source.startswith("http") and not is_same_site(source, _get_effective_url(parent))
-        self._first.watch.spawn(session.detach())
+        self._first.monitor.spawn(session.detach())
         return True
 
 
@@ -91,10 +96,10 @@ def is_on_target_site(frame: Frame, target: str) -> bool:
 
 
 def score_url_match(url: str, target: str) -> float:
-    """How many parts of the query and the fragment the two share. Negative if they differ in more than those."""
+    """Count the query and fragment parts that two URLs share. Return -1 if they differ elsewhere."""
     if strip_query(url) != strip_query(target):
         return -1
-    ours, theirs = (set(re.split("[?#&]", it)[1:]) for it in (url, target))
+    ours, theirs = (set(re.split("[?#&]", address)[1:]) for address in (url, target))
     return math.inf if url == target else len(ours & theirs)
 
 
@@ -114,7 +119,7 @@ def _get_site(address: str) -> str:
 
 
 def _get_effective_url(frame: Frame) -> str:
-    """A frame that its parent wrote is of its parent's site."""
+    """Return the frame's URL, or its parent's for a frame that the parent wrote, such as about:blank."""
     is_written = not frame.url or frame.url.startswith("about:")
     return _get_effective_url(frame.parent_frame) if is_written and frame.parent_frame else frame.url
 

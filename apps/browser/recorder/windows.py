@@ -1,4 +1,4 @@
-"""The windows in which a recording's steps happen, and the device that each window stands for."""
+"""The windows in which a recording's steps run, and the device that each one emulates."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,9 +11,9 @@ from apps.jobspec.recording import RecordedViewport
 
 
 class Windows:
-    def __init__(self, tabs: list[Tab], order: AttemptSpec, device: DeviceProfile) -> None:
+    def __init__(self, tabs: list[Tab], spec: AttemptSpec, device: DeviceProfile) -> None:
         self._tabs = tabs
-        self._order = order
+        self._spec = spec
         self._device = device
         self._used = [tabs[0]]
         self._viewports: dict[Tab, RecordedViewport] = {}
@@ -25,24 +25,24 @@ class Windows:
     async def close_current(self) -> None:
         tab = self.current
         self._used.remove(tab)
-        if tab is not self._tabs[0]:  # the session is read in that one
+        if tab is not self._tabs[0]:  # the session is read from the first tab
             await tab.page.close()
 
     async def get_tab(self, page: Page) -> Tab:
         if not (tab := next((tab for tab in self._tabs if tab.page is page), None)):
-            self._tabs.append(tab := await Tab.from_popup(page, self._order, self._tabs[0].watch))
+            self._tabs.append(tab := await Tab.from_popup(page, self._spec, self._tabs[0].monitor))
             if inherited := self._viewports.get(self._tabs[0]):
                 await self._emulate(tab, inherited)
         return tab
 
     def use(self, tab: Tab) -> None:
-        self._used = [*(it for it in self._used if it is not tab), tab]
+        self._used = [*(other for other in self._used if other is not tab), tab]
 
     def get_device(self, tab: Tab) -> DeviceProfile:
-        """What the job itself sets stands over what was recorded."""
+        """Return the tab's device. The job's own viewport and scale override the recorded ones."""
         if not (step := self._viewports.get(tab)):
             return self._device
-        work = self._order.work
+        work = self._spec.work
         size = work.viewport or step
         return replace(self._device, width=size.width, height=size.height, scale=work.scale or step.device_scale_factor)
 
@@ -50,7 +50,7 @@ class Windows:
         await self._emulate(self.current, step)
 
     async def disable_mobile_layout(self) -> None:
-        """A capture lays the page out as a desktop does, and would cut one that was measured otherwise."""
+        """Switch to the desktop layout. A capture uses that layout, and would clip a page measured as mobile."""
         if (step := self._viewports.get(self.current)) and step.is_mobile:
             await self.set_viewport(step.model_copy(update={"is_mobile": False}))
 

@@ -1,4 +1,4 @@
-"""What `wait_for` waits for, and what `expect` expects."""
+"""The conditions of the `wait_for` and `expect` steps."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ async def wait_for(frame: Frame, condition: Condition) -> None:
         matches = frame.locator(condition.selector) if condition.selector else frame.get_by_text(condition.text or "")
         state = condition.state or "visible"
         if state in ("visible", "hidden"):
-            # Of several matches one visible is enough, and hidden means all of them.
+            # With several matches, "visible" needs one to be visible and "hidden" needs all to be hidden.
             matches = matches.filter(visible=True)
         await matches.first.wait_for(state="attached" if state in ("visible", "attached") else "detached")
 
@@ -48,22 +48,22 @@ def describe_condition(condition: Condition) -> str:
         return "the script to give something true"
     if condition.url:
         return f"a URL with `{condition.url}`"
-    thing = f"`{condition.selector}`" if condition.selector else f'the text "{condition.text}"'
-    return f"{thing} to be {condition.state or 'visible'}"
+    subject = f"`{condition.selector}`" if condition.selector else f'the text "{condition.text}"'
+    return f"{subject} to be {condition.state or 'visible'}"
 
 
 class Expectation:
     def __init__(self, step: Expect) -> None:
         self.last_mismatch = "The page did not answer."
-        """How the page differed at the last look."""
+        """How the page differed from the expectation at the last check."""
         self._step = step
 
     async def wait(self, frame: Frame) -> None:
         while True:
             with _suppress_navigation_errors():
-                if not (unmet := await self.find_mismatch(frame)):
+                if not (mismatch := await self.find_mismatch(frame)):
                     return
-                self.last_mismatch = unmet
+                self.last_mismatch = mismatch
             await asyncio.sleep(_POLL_S)
 
     async def find_mismatch(self, frame: Frame) -> str | None:

@@ -1,4 +1,7 @@
-"""The file in which a worker says whose function it is inside, as its agent reads it."""
+"""The marker file, in which a worker records whose Python function it is running.
+
+The agent reads it to find the job at fault when a function blocks the worker's event loop.
+"""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +10,7 @@ FILE_NAME = "running"
 
 
 def read_marker(folder: Path) -> int | None:
-    """The lease whose function has the worker's loop at this moment."""
+    """Return the id of the lease whose function is running on the worker's event loop now."""
     with suppress(OSError):
         return int.from_bytes((folder / FILE_NAME).read_bytes()) or None
     return None

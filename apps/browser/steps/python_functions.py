@@ -1,4 +1,4 @@
-"""Running a class's Python function on a job's page, and what such a function may call."""
+"""Runs a class's Python function on a job's page, and provides the helpers that such a function may call."""
 
 import asyncio
 import importlib
@@ -35,8 +35,8 @@ _NO_LEASE = bytes(8)
 @dataclass
 class _FunctionCall:
     page: Page
-    order: AttemptSpec
-    report: OutcomeBuilder
+    spec: AttemptSpec
+    builder: OutcomeBuilder
     pages: int = 1
     has_ended: bool = False
     threads: ThreadPoolExecutor = field(default_factory=ThreadPoolExecutor)
@@ -48,7 +48,7 @@ _mark: ContextVar[tuple[int, bytes] | None] = ContextVar("mark", default=None)
 
 
 class PerJobExecutor(ThreadPoolExecutor):
-    """The loop's executor. Each job's function has threads of its own, or it could take all that the worker needs."""
+    """The event loop's executor. Each job's function gets its own threads, so that it cannot starve the worker."""
 
     def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         if (job := _job.get(None)) is None:
@@ -65,38 +65,38 @@ def _get_current_job() -> _FunctionCall:
 
 
 def save(name: str, data: bytes | str, content_type: str | None = None) -> None:
-    """Keeps an artifact. By default its type follows from its name."""
-    report = _get_current_job().report
+    """Save an artifact. By default its content type is guessed from its name."""
+    builder = _get_current_job().builder
     if isinstance(data, str):
-        data = report.redact_and_warn(data, "an artifact").encode()
+        data = builder.redact_and_warn(data, "an artifact").encode()
     if content_type and not (content_type.isascii() and content_type.isprintable() and len(content_type) < 256):
         raise ValueError("A content type is one line of ASCII, such as text/csv.")
-    report.add_capture(name, content_type or asset_server.guess_content_type(name), bytes(data))
+    builder.add_capture(name, content_type or asset_server.guess_content_type(name), bytes(data))
 
 
 def secret(name: str) -> str:
-    """One of the secrets of the job's identity."""
-    if (value := _get_current_job().order.secrets.get(name)) is None:
+    """Return one of the secrets of the job's identity."""
+    if (value := _get_current_job().spec.secrets.get(name)) is None:
         raise failures.job_failed("unknown_secret", f"The job's identity has no secret named `{name}`.")
     return value
 
 
 async def fan_out(task: Callable[[Page, Item], Awaitable[T]], items: Iterable[Item], *, at_once: int = 4) -> list[T]:
-    """Runs `task(page, item)` for each item on a new page, a few at a time and never past the limit on pages.
+    """Run `task(page, item)` for each item on a new page, a few at a time and within the limit on pages.
 
-    Gives the results in the items' order. The first task that raises cancels the rest, and its error is raised.
+    Return the results in the items' order. The first task that raises cancels the rest, and its error is raised.
     """
     job, waiting = _get_current_job(), enumerate(items)
     if at_once < 1:
         raise ValueError("`at_once` must be 1 or more.")
-    if (width := min(at_once, job.order.limits.pages - max(job.pages, len(job.page.context.pages)))) < 1:
-        raise failures.limit_exceeded("pages", job.order.limits.pages, "No page is left for a sub-task")
+    if (width := min(at_once, job.spec.limits.pages - max(job.pages, len(job.page.context.pages)))) < 1:
+        raise failures.limit_exceeded("pages", job.spec.limits.pages, "No page is left for a sub-task")
     results: dict[int, T] = {}
 
     async def work() -> None:
-        for at, item in waiting:
+        for index, item in waiting:
             page = await job.page.context.new_page()
-            results[at] = await task(page, item)
+            results[index] = await task(page, item)
             await page.close()
 
     job.pages += width
@@ -116,26 +116,26 @@ async def fan_out(task: Callable[[Page, Item], Awaitable[T]], items: Iterable[It
 
 
 def open_marker(folder: Path) -> int:
-    """The file in which a worker says whose function it is inside. Its agent can read that when the worker cannot."""
+    """Open the marker file, in which a worker records whose function it is running. See `function_marker`."""
     return os.open(folder / function_marker.FILE_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
 
 
 def set_marker(file: int, lease_id: int) -> None:
-    """For the calling task."""
+    """Set the lease that the marker file names while the calling task runs its function."""
     _mark.set((file, lease_id.to_bytes(len(_NO_LEASE))))
 
 
 @types.coroutine
 def _await_with_marker(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
-    """Awaits it, with the mark set for each stretch that it runs between two waits."""
+    """Await a coroutine, with the lease's id in the marker file whenever the coroutine is running and not waiting."""
     mark = _mark.get()
     resume: Callable[[Any], Any] = coroutine.send
-    given: Any = None
+    sent: Any = None
     while True:
         if mark:
             os.pwrite(*mark, 0)
         try:
-            waits_for = resume(given)
+            waits_for = resume(sent)
         except StopIteration as end:
             result: T = end.value
             return result
@@ -143,9 +143,9 @@ def _await_with_marker(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any,
             if mark:
                 os.pwrite(mark[0], _NO_LEASE, 0)
         try:
-            resume, given = coroutine.send, (yield waits_for)
+            resume, sent = coroutine.send, (yield waits_for)
         except BaseException as error:
-            resume, given = coroutine.throw, error
+            resume, sent = coroutine.throw, error
 
 
 async def _await_contained(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -176,14 +176,14 @@ async def _ignore(**_: object) -> None:
     pass
 
 
-async def run_function(page: Page, order: AttemptSpec, report: OutcomeBuilder) -> None:
-    function = await asyncio.to_thread(_import_function, order.function)
-    within = _job.set(job := _FunctionCall(page, order, report))
-    report.outcome.acted = report.outcome.left_running = True
-    # A script often ends by closing its context, from which the session has yet to be read.
+async def run_function(page: Page, spec: AttemptSpec, builder: OutcomeBuilder) -> None:
+    function = await asyncio.to_thread(_import_function, spec.function)
+    token = _job.set(job := _FunctionCall(page, spec, builder))
+    builder.outcome.acted = builder.outcome.left_running = True
+    # A script often ends by closing its context, but the session has not been read from it yet.
     vars(page.context)["close"] = _ignore
     try:
-        value = await _await_contained(_call(function, page, order.work.params))
+        value = await _await_contained(_call(function, page, spec.work.params))
     except JobFailed:
         raise
     except asyncio.CancelledError as error:
@@ -194,10 +194,10 @@ async def run_function(page: Page, order: AttemptSpec, report: OutcomeBuilder) -
         raise _to_job_failure(error) from None
     finally:
         job.has_ended = True
-        _job.reset(within)
+        _job.reset(token)
         job.threads.shutdown(wait=False, cancel_futures=True)
-        report.outcome.left_running = bool(job.calls)
-    _save_result(value, report)
+        builder.outcome.left_running = bool(job.calls)
+    _save_result(value, builder)
 
 
 async def _call(function: Callable[[Page, Any], Awaitable[Any]], page: Page, params: Any) -> Any:
@@ -207,18 +207,22 @@ async def _call(function: Callable[[Page, Any], Awaitable[Any]], page: Page, par
 def _to_job_failure(error: BaseException) -> JobFailed:
     if fault := host_faults.from_exception(error):
         return JobFailed(fault)
-    own = [it for it in traceback.extract_tb(error.__traceback__) if it.filename != __file__]
-    own = [it for it in own if "playwright" not in Path(it.filename).parts and "asyncio" not in Path(it.filename).parts]
-    where = f" at line {own[-1].lineno} of {Path(own[-1].filename).name}" if own else ""
-    words = failures.get_error_message(error) if isinstance(error, PlaywrightError) else str(error)
-    return failures.job_failed("function_failed", f"The function raised {type(error).__name__}{where}: {words}")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    frames = [
+        frame
+        for frame in frames
+        if "playwright" not in Path(frame.filename).parts and "asyncio" not in Path(frame.filename).parts
+    ]
+    where = f" at line {frames[-1].lineno} of {Path(frames[-1].filename).name}" if frames else ""
+    message = failures.get_error_message(error) if isinstance(error, PlaywrightError) else str(error)
+    return failures.job_failed("function_failed", f"The function raised {type(error).__name__}{where}: {message}")
 
 
-def _save_result(value: Any, report: OutcomeBuilder) -> None:
+def _save_result(value: Any, builder: OutcomeBuilder) -> None:
     try:
         value = json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise failures.job_failed("result_invalid", f"What the function returned is not JSON: {error}.") from None
     if value is not None:
-        for name, its in (value if isinstance(value, dict) else {"value": value}).items():
-            report.add_value(report.redact.key(name), its)
+        for name, item in (value if isinstance(value, dict) else {"value": value}).items():
+            builder.add_value(builder.redact.key(name), item)

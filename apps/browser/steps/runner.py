@@ -1,4 +1,4 @@
-"""The work of one job in its context: the first page, the steps and the output."""
+"""Runs one job in its context: opens the first page, runs the steps and captures the output."""
 
 import asyncio
 import contextlib
@@ -53,32 +53,32 @@ class StepRunner:
     def __init__(
         self,
         tab: Tab,
-        order: AttemptSpec,
+        spec: AttemptSpec,
         device: DeviceProfile,
-        report: OutcomeBuilder,
-        look: PageCheck | None = None,
+        builder: OutcomeBuilder,
+        check_page: PageCheck | None = None,
         before_step: Callable[[Step | RecordedStep], Awaitable[None]] | None = None,
     ) -> None:
-        """`look` judges the page that the job begins on, and each from which it keeps something."""
+        """`check_page` is called on the job's first page, and after each step that captures something."""
         self.tabs = [tab]
-        """The job's first page, and each window that it went on in."""
+        """The job's first page, and each popup that it continued in."""
         self.step_number: int | None = None
         self.had_acted = False
-        """Before the step that is under way."""
-        self._check_page, self._before_step = look, before_step
-        self._order = order
-        self._work = order.work
+        """A step before the current one may have changed something at the site."""
+        self._check_page, self._before_step = check_page, before_step
+        self._spec = spec
+        self._work = spec.work
         self._device = device
-        self._report = report
+        self._builder = builder
         self._awaited = "the page"
         self._target: Locator | None = None
         self._expectation: conditions.Expectation | None = None
-        self._replay = Replay(order.work.recording, self.tabs, order, device) if order.work.recording else None
+        self._replay = Replay(spec.work.recording, self.tabs, spec, device) if spec.work.recording else None
 
     @property
     def screenshotter(self) -> Screenshotter:
         device = self._replay.windows.get_device(self.tab) if self._replay else self._device
-        return Screenshotter(device, self._order.limits, self._report)
+        return Screenshotter(device, self._spec.limits, self._builder)
 
     @property
     def tab(self) -> Tab:
@@ -88,15 +88,15 @@ class StepRunner:
 
     @property
     def awaits_element(self) -> bool:
-        """The step that is under way has done nothing yet."""
+        """Return true if the current step is still waiting for its element, and so has done nothing yet."""
         step = self._work.all_steps[self.step_number - 1] if self.step_number else None
         return self._target is not None and not isinstance(step, steps.Download)
 
     async def open(self) -> None:
         work = self._work
-        if self._order.function:
+        if self._spec.function:
             return
-        if url := ORIGIN if self._order.bundle else work.url:
+        if url := ORIGIN if self._spec.bundle else work.url:
             await self.tab.goto(url)
         if work.all_steps or work.wait_for or not work.output or self._check_page:
             await self.tab.settle()
@@ -110,22 +110,22 @@ class StepRunner:
                 await conditions.wait_for(self.tab.page.main_frame, work.wait_for)
 
     async def run_steps(self) -> None:
-        if self._order.function:
+        if self._spec.function:
             self._awaited, self.had_acted = "its function", True
-            await python_functions.run_function(self.tab.page, self._order, self._report)
+            await python_functions.run_function(self.tab.page, self._spec, self._builder)
         for number, step in enumerate(self._work.all_steps, 1):
             self.step_number = number
             if self._before_step:
                 await self._before_step(step)
-            self._report.outcome.acted |= step.acts
-            limit_s = self._get_timeout_s(step)
+            self._builder.outcome.acted |= step.acts
+            timeout_s = self._get_timeout_s(step)
             try:
-                async with asyncio.timeout(limit_s):
+                async with asyncio.timeout(timeout_s):
                     with _as_failure("script_error" if isinstance(step, steps.Evaluate) else "step_failed"):
                         await self._run_and_settle(number, step)
             except TimeoutError:
                 raise JobFailed(
-                    await self.build_timeout_failure("step_timeout", f"The step took more than {limit_s:g} s")
+                    await self.build_timeout_failure("step_timeout", f"The step took more than {timeout_s:g} s")
                 ) from None
             self._target = self._expectation = None
             self.had_acted |= step.acts
@@ -141,12 +141,12 @@ class StepRunner:
 
     async def capture_output(self) -> None:
         await self._capture_output()
-        if self._check_page and (self._work.output or self._order.function):
+        if self._check_page and (self._work.output or self._spec.function):
             await self._check_page(self.tab, None)
 
     async def _capture_output(self) -> None:
         if not (output := self._work.output):
-            if not self._order.function:  # which has judged its pages by itself
+            if not self._spec.function:  # a function checks its own pages
                 await self.tab.settle()
             return
         with _as_failure("capture_failed"):
@@ -160,7 +160,7 @@ class StepRunner:
                 await self._content()
 
     async def build_timeout_failure(self, code: str, what: str) -> Failure:
-        """Says why time ran out. If the page has meanwhile become an error page, that is the cause."""
+        """Explain a timeout. If the page has become an error page meanwhile, that is the cause."""
         if failure := self.tab.failure():
             return failure
         if self._expectation:
@@ -204,7 +204,7 @@ class StepRunner:
             elif self._replay:
                 await self._replay.run_step(number, step)
         except PlaywrightError:
-            # A window may close itself in answer to a click, before the click has returned.
+            # A window may close itself in response to a click, before the click has returned.
             if not (tab.page.is_closed() and isinstance(step, steps.Click | steps.Press)):
                 raise
         self._awaited, self._target, self._expectation = "the page", None, None
@@ -217,7 +217,7 @@ class StepRunner:
             await self.tab.settle()
 
     async def _run_step(self, step: Step) -> None:
-        tab, report, default_name = self.tab, self._report, f"step-{self.step_number}"
+        tab, builder, default_name = self.tab, self._builder, f"step-{self.step_number}"
         frame = await self._find_frame(step)
         if selector := getattr(step, "selector", None):
             self._awaited, self._target = f"`{selector}`", frame.locator(selector)
@@ -229,7 +229,7 @@ class StepRunner:
                 await self._click(step, target)
             case steps.Fill(secret=str(name)):
                 await secret_masking.mark_field(target, is_secret=True)
-                await target.fill(self._order.secrets[name])
+                await target.fill(self._spec.secrets[name])
             case steps.Fill():
                 if self._work.secret_names:
                     await secret_masking.mark_field(target, is_secret=False)
@@ -252,9 +252,9 @@ class StepRunner:
                 await self._expectation.wait(frame)
             case steps.Evaluate():
                 self._awaited = "the script to finish"
-                await evaluation.evaluate(frame, step, report, self._order.limits)
+                await evaluation.evaluate(frame, step, builder, self._spec.limits)
             case steps.Extract():
-                await evaluation.extract(target, step, report, self._order.limits)
+                await evaluation.extract(target, step, builder, self._spec.limits)
             case steps.ScreenshotStep():
                 await self._screenshot(step, frame, step.name or default_name)
             case steps.PdfStep():
@@ -262,7 +262,7 @@ class StepRunner:
             case steps.Download():
                 start = partial(self._start_download, target) if step.selector else None
                 self._awaited = self._awaited if start else "the download"
-                await downloads.save_download(tab, frame, start, step, self._order, report)
+                await downloads.save_download(tab, frame, start, step, self._spec, builder)
 
     async def _find_frame(self, step: Step) -> Frame:
         frame = self.tab.page.main_frame
@@ -282,7 +282,7 @@ class StepRunner:
         async with self.tab.page.context.expect_page() as opened:
             await target.click(**options)
             self._awaited, self._target = "a window to open", None
-        self.tabs.append(await Tab.from_popup(await opened.value, self._order, self.tab.watch))
+        self.tabs.append(await Tab.from_popup(await opened.value, self._spec, self.tab.monitor))
 
     async def _start_download(self, target: Locator) -> None:
         await target.click()
@@ -293,22 +293,22 @@ class StepRunner:
         self._awaited = f"`{options.selector}`" if options.selector else "the page and its images to be drawn"
         data = await self.tab.retry_on_navigation(partial(self.screenshotter.take, self.tab, options, self._target))
         name = _with_suffix(name, *((".png",) if options.format == "png" else (".jpg", ".jpeg")))
-        self._report.add_capture(name, f"image/{options.format}", data, is_output)
+        self._builder.add_capture(name, f"image/{options.format}", data, is_output)
 
     async def _pdf(self, options: PdfOptions, name: str, is_output: bool = False) -> None:
         self._awaited = "the page and its images to be printed"
         await self.tab.settle()
-        data = await self.tab.retry_on_navigation(partial(pdf.print_page, self.tab, options, self._order, self._report))
-        self._report.add_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
+        data = await self.tab.retry_on_navigation(partial(pdf.print_page, self.tab, options, self._spec, self._builder))
+        self._builder.add_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
 
     async def _content(self) -> None:
         self._awaited = "the page"
         await self.tab.settle()
-        html = await self.tab.retry_on_navigation(partial(self.tab.call, _GET_HTML, self._report.artifact_bytes_left))
+        html = await self.tab.retry_on_navigation(partial(self.tab.call, _GET_HTML, self._builder.artifact_bytes_left))
         if isinstance(html, int):
-            self._report.check_artifact_size(html)
-        data = self._report.redact_and_warn(html, "the content").encode()
-        self._report.add_capture("page.html", "text/html; charset=utf-8", data, is_output=True)
+            self._builder.check_artifact_size(html)
+        data = self._builder.redact_and_warn(html, "the content").encode()
+        self._builder.add_capture("page.html", "text/html; charset=utf-8", data, is_output=True)
 
 
 def _with_suffix(name: str, *suffixes: str) -> str:

@@ -1,3 +1,5 @@
+"""Fixtures that run jobs in a real Chromium."""
+
 import shutil
 import tempfile
 from pathlib import Path
@@ -20,13 +22,13 @@ async def chromium(chromium_path):
 
 @pytest.fixture
 def folder():
-    with browsers.public_folder() as made:
-        yield made
+    with browsers.public_folder() as path:
+        yield path
 
 
 @pytest.fixture
 def job(chromium, site):
-    """Runs a job on a route that reaches `site` only. A first argument is served as the job's page."""
+    """Return a function that runs a job on a route that allows only `site`. Its first argument is the page's HTML."""
 
     async def job(page=None, /, **fields):
         if page is not None:

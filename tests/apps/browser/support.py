@@ -1,3 +1,5 @@
+"""Helpers that build jobs and test pages, and read outcomes."""
+
 import asyncio
 import dataclasses
 import io
@@ -23,18 +25,20 @@ RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 128, 0), (0, 0, 255), (255, 255, 255)
 
 
 def build_spec(site, timeout_s=90, **fields):
-    """Fields of Order go to the order, and the others to its work."""
-    own = {field.name: fields.pop(field.name) for field in dataclasses.fields(AttemptSpec) if field.name in fields}
-    own.setdefault("route", RouteRules(allow_private=(site.address,)))
-    return AttemptSpec(Work.model_validate(fields), timeout_s=timeout_s, **own)
+    """Build an AttemptSpec. Keywords that are not its fields go to its `work`."""
+    spec_fields = {
+        field.name: fields.pop(field.name) for field in dataclasses.fields(AttemptSpec) if field.name in fields
+    }
+    spec_fields.setdefault("route", RouteRules(allow_private=(site.address,)))
+    return AttemptSpec(Work.model_validate(fields), timeout_s=timeout_s, **spec_fields)
 
 
 def build_lease(seconds=600):
     return LocalLease(time.monotonic() + seconds)
 
 
-async def run_spec(chromium, order, permit=None):
-    return await run_attempt(chromium, order, permit or build_lease())
+async def run_spec(chromium, spec, lease=None):
+    return await run_attempt(chromium, spec, lease or build_lease())
 
 
 async def eventually(condition):
@@ -120,7 +124,7 @@ def script_reply(source):
 
 
 def hoarder(each_100_mb, rounds=30):
-    """A page that takes 3 GB at most, and sets `done` if it is still alive a while later."""
+    """Return a page that allocates up to 3 GB, and sets `done` if it is still alive a while later."""
     return f"""<body><script>done = false; kept = []; block = new Uint8Array(1e8).fill(1);
     (async () => {{
       for (let n = 0; n < {rounds}; n++) {{ {each_100_mb}; await new Promise(go => setTimeout(go)); }}

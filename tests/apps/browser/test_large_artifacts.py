@@ -64,10 +64,10 @@ async def test_downloads_in_files_count_towards_the_limit(job, site):
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA"])
 def test_pieces_are_joined_pixel_for_pixel(mode):
-    whole = Image.frombytes(mode, (1300, 900), os.urandom(1300 * 900 * len(mode)))
+    original = Image.frombytes(mode, (1300, 900), os.urandom(1300 * 900 * len(mode)))
 
     def piece(*box):
-        whole.crop(box).save(data := io.BytesIO(), "png", compress_level=0)
+        original.crop(box).save(data := io.BytesIO(), "png", compress_level=0)
         return data.getvalue()
 
     rows = [[piece(0, top, 1000, bottom), piece(1000, top, 1300, bottom)] for top, bottom in ((0, 500), (500, 900))]
@@ -75,5 +75,5 @@ def test_pieces_are_joined_pixel_for_pixel(mode):
 
     Image.open(io.BytesIO(joined)).verify()
     image = Image.open(io.BytesIO(joined))
-    assert (image.mode, image.size) == (mode, whole.size)
-    assert image.tobytes() == whole.tobytes()
+    assert (image.mode, image.size) == (mode, original.size)
+    assert image.tobytes() == original.tobytes()

@@ -1,4 +1,4 @@
-"""An identity's secrets, in everything that a job gives back."""
+"""An identity's secrets are redacted from everything that a job returns."""
 
 import pytest
 
@@ -64,7 +64,7 @@ async def test_an_unknown_secret_fails_before_the_first_page(job, site):
 async def test_output_that_only_resembles_a_short_secret_is_unchanged(job):
     page = "<h1 style='color:#123456'>Administration 41235</h1>"
     value = {"total": 41235, "isAdmin": True, "admin-page": 123.5}
-    steps = [evaluate("it => it", arg=value), {"do": "screenshot"}]
+    steps = [evaluate("arg => arg", arg=value), {"do": "screenshot"}]
     plain, guarded = [await job(page, secrets=secrets, steps=steps, output="content") for secrets in ({}, SHORT)]
     assert (result(guarded), guarded.captures, guarded.warnings) == ({"value": value}, plain.captures, [])
 
@@ -115,7 +115,10 @@ async def test_a_pdf_has_no_secret_in_its_templates_links_or_title(job, site, ti
     page = "<form action=/done><input name=pw><button>go</button></form>"
     outcome = await job(page, secrets={"key": "hunter2"}, steps=[FILL, click("button")], output=printed)
     document = pdf(outcome)
-    text, links = document.pages[0].extract_text(), [it["/A"]["/URI"] for it in document.pages[0].annotations]
+    text, links = (
+        document.pages[0].extract_text(),
+        [annotation["/A"]["/URI"] for annotation in document.pages[0].annotations],
+    )
     assert "/DONE?PW=[SECRET] 1" in text
     assert site.url("/kept") in links
     assert "hunter2" not in f"{text} {links} {document.metadata}".lower()

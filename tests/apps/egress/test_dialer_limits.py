@@ -1,4 +1,4 @@
-"""The gate's look-ups and connections in a process that has reached a real limit."""
+"""The gate's DNS lookups and connections in a process that has reached a real limit."""
 
 import subprocess
 import sys
@@ -14,16 +14,16 @@ pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="The limits are those o
 SCRIPT = """
 import asyncio, fcntl, resource, socket, struct, sys
 from pathlib import Path
-from apps.browser.addresses import read_address
-from apps.browser.dialer import Dialer, system_resolver
-from apps.browser.outcome import JobFailed
-from apps.browser.urls import Target
+from apps.core.failures import JobFailed
+from apps.egress.dialer import Dialer, system_resolver
+from apps.egress.ip_ranges import parse_address
+from apps.egress.url_parsing import Target
 
 async def look_up(dialer):
-    await dialer.addresses_of(Target("site.test", 80))
+    await dialer.get_addresses(Target("site.test", 80))
 
 async def connect(dialer, port, *addresses):
-    return await dialer.connect(Target("site.test", port), list(map(read_address, addresses)))
+    return await dialer.connect(Target("site.test", port), list(map(parse_address, addresses)))
 
 def listen_in_own_network():
     with socket.socket() as control:
@@ -49,7 +49,7 @@ def failure_of(*lines, wrap=tuple):
 
 @pytest.fixture
 def in_own_network():
-    """The settings under /proc/sys/net are then those of a network namespace that ends with the process."""
+    """Use a network namespace that ends with the process, so that /proc/sys/net can be changed."""
     if subprocess.run([*OWN_NETWORK, "true"], capture_output=True).returncode:
         pytest.skip("This user cannot make a network namespace.")
     return lambda command: (*OWN_NETWORK, *command)

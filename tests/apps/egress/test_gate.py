@@ -1,3 +1,5 @@
+"""The gate, with real sockets on loopback."""
+
 import asyncio
 import contextlib
 import os
@@ -37,8 +39,8 @@ def nothing_logged(caplog):
     assert [record.getMessage() for record in caplog.get_records("call")] == []
 
 
-def lapse(permit):
-    permit.extend(time.monotonic() - 1)
+def lapse(lease):
+    lease.extend(time.monotonic() - 1)
 
 
 async def test_a_listed_address_is_reached_and_counted(site):
@@ -185,7 +187,7 @@ async def test_a_browser_that_does_not_read_holds_the_site_back():
 @pytest.mark.parametrize("sender", ["browser", "site"])
 async def test_no_byte_passes_after_the_permit_lapses_though_no_timer_has_fired(monkeypatch, sender):
     monkeypatch.setattr(gate_module, "WATCH_INTERVAL_S", 600)
-    permit, accepted, received = LocalLease(time.monotonic() + 600), asyncio.Future(), asyncio.Future()
+    lease, accepted, received = LocalLease(time.monotonic() + 600), asyncio.Future(), asyncio.Future()
 
     async def serve(reader, writer):
         accepted.set_result(writer)
@@ -193,11 +195,11 @@ async def test_no_byte_passes_after_the_permit_lapses_though_no_timer_has_fired(
 
     async with (
         tcp_server(serve) as address,
-        gate_for(address, permit=permit) as gate,
+        gate_for(address, lease=lease) as gate,
         tunnel(gate, address) as (reader, writer),
     ):
         {"browser": writer, "site": await accepted}[sender].write(b"too late")
-        lapse(permit)
+        lapse(lease)
         assert (await rest_of(reader), await received) == (b"", b"")
         assert gate.get_failure(f"http://{address}/") == LEASE_LAPSED
 
@@ -222,21 +224,21 @@ async def test_a_write_that_was_waiting_for_room_does_not_resume_once_forbidden(
 
 
 async def test_a_permit_that_lapses_during_a_look_up_makes_no_connection(site):
-    permit = LocalLease(time.monotonic() + 600)
+    lease = LocalLease(time.monotonic() + 600)
 
     async def resolve(name):
-        lapse(permit)
+        lapse(lease)
         return ["127.0.0.1"]
 
-    async with gate_for(site.address, permit=permit, resolve=resolve) as gate:
+    async with gate_for(site.address, lease=lease, resolve=resolve) as gate:
         assert await failure_of(gate, f"a.test:{site.server_port}") == LEASE_LAPSED
     assert (gate.traffic.connected, site.connections) == (0, 0)
 
 
 async def test_a_lapse_cuts_idle_connections(site):
-    permit = LocalLease(time.monotonic() + 600)
-    async with gate_for(site.address, permit=permit) as gate, tunnel(gate, site.address) as (reader, _):
-        lapse(permit)
+    lease = LocalLease(time.monotonic() + 600)
+    async with gate_for(site.address, lease=lease) as gate, tunnel(gate, site.address) as (reader, _):
+        lapse(lease)
         assert await rest_of(reader) == b""
 
 

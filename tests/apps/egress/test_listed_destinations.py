@@ -1,3 +1,5 @@
+"""Which destinations a route lists explicitly."""
+
 import pytest
 
 from apps.egress.listed_destinations import DestinationUnlisted, check_listed

@@ -1,4 +1,4 @@
-"""Pure checks: no test here resolves a name or opens a connection."""
+"""A route's rules. No test here resolves a name or opens a connection."""
 
 import contextlib
 import re
@@ -30,7 +30,7 @@ def refused(text, **rules):
 
 
 def reached(text, answers, **rules):
-    """The addresses that the route would use, if the name resolved to `answers`."""
+    """Return the addresses that the route would use if the name resolved to `answers`."""
     addresses = check_addresses(RouteRules(**rules), get_target(parse_url(text)), [parse_address(a) for a in answers])
     return [str(address) for address in addresses]
 

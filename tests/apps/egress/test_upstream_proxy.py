@@ -1,3 +1,5 @@
+"""The gate of a route that has an HTTP or a SOCKS5 proxy."""
+
 import asyncio
 import os
 

@@ -1,3 +1,5 @@
+"""A host's zone."""
+
 import pytest
 
 from apps.core.errors import Invalid

@@ -1,3 +1,5 @@
+"""Validating a recording, and hiding the text that was typed in it."""
+
 import json
 import re
 from pathlib import Path
@@ -75,7 +77,9 @@ def test_fields_beside_a_bare_export_are_the_jobs():
 def test_a_recording_tells_what_it_opens_and_whether_it_acts():
     looking = accepted(export(navigate("chrome://new-tab-page/"), navigate("shop.example"), on("hover", "a")))
     assert (looking.request.urls, looking.acts) == ([(("recording", "steps", 1, "url"), URL)], False)
-    assert all(accepted(export(navigate(URL), it)).acts for it in (on("click", "a"), change("", "a"), down("Enter")))
+    assert all(
+        accepted(export(navigate(URL), step)).acts for step in (on("click", "a"), change("", "a"), down("Enter"))
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,8 +98,8 @@ def test_a_recording_tells_what_it_opens_and_whether_it_acts():
     ],
 )
 def test_a_bad_step_is_refused_by_its_number_and_type(step, words):
-    assert words in (said := refusal(export(navigate(URL), step)))
-    assert not traces(said)
+    assert words in (message := refusal(export(navigate(URL), step)))
+    assert not traces(message)
 
 
 def test_a_recording_keeps_to_the_rules_and_limits_of_steps():
@@ -117,7 +121,7 @@ def test_a_swapped_value_is_stored_nowhere(which):
         assert [step["type"] for step in steps] == [step["type"] for step in LOGIN["steps"]]
         typing = [(step.get("value"), step.get("secret")) for step in steps if step["type"] == "change"]
         assert typing == [("alice", None), (None, "password"), (None, "password")]
-        assert steps[8]["selectors"] == [[it] for it in FIELD]
+        assert steps[8]["selectors"] == [[selector] for selector in FIELD]
         assert accepted(stored).request.secret_names == {"password"}
 
 
@@ -147,8 +151,8 @@ def test_text_that_a_step_needs_is_hidden_and_cannot_be_swapped(step):
 
 
 def test_a_key_of_secrets_that_names_no_step_is_not_repeated():
-    said = refusal(LOGIN | {"secrets": {PASSWORD: "password"}})
-    assert (said.endswith("Those steps are: 3, 5, 9."), traces(said)) == (True, [])
+    message = refusal(LOGIN | {"secrets": {PASSWORD: "password"}})
+    assert (message.endswith("Those steps are: 3, 5, 9."), traces(message)) == (True, [])
     assert "belongs to a `recording`" in refusal({"url": URL, "secrets": {"1": "password"}})
 
 
@@ -194,5 +198,5 @@ def test_any_value_in_any_field_is_stored_or_explained(data, value):
 
 
 def test_the_manuals_example_is_a_job():
-    (example,) = re.findall(r"```json\n(.*?)```", (Path(__file__).parents[2] / "docs/recordings.md").read_text(), re.S)
+    (example,) = re.findall(r"```json\n(.*?)```", (Path(__file__).parents[3] / "docs/recordings.md").read_text(), re.S)
     assert accepted(json.loads(example)).request.secret_names == {"password"}

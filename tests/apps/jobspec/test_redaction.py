@@ -1,3 +1,5 @@
+"""Redacting secrets and URL queries from text."""
+
 import html
 import json
 from urllib.parse import quote, quote_plus

@@ -1,3 +1,5 @@
+"""Validating a job's JSON, and the error messages."""
+
 import json
 import re
 from pathlib import Path
@@ -73,7 +75,7 @@ def test_work_knows_its_urls_its_secrets_and_whether_it_acts():
     assert work.urls[0][1].endswith("://shop.example/a%20b")
     assert [place for place, _ in work.urls] == [("url",), ("steps", 0, "url"), ("steps", 15, "url")]
     assert work.secret_names == {"pin"}
-    acting = {it["do"] for it in EVERYTHING["steps"] if Work.model_validate({"steps": [it]}).acts}
+    acting = {step["do"] for step in EVERYTHING["steps"] if Work.model_validate({"steps": [step]}).acts}
     assert acting == {"click", "fill", "select", "press", "evaluate", "download"}
 
 
@@ -146,7 +148,7 @@ def test_any_value_in_any_field_is_stored_or_explained(data, value):
 
 
 def test_the_reference_names_every_field_and_its_examples_are_valid():
-    docs = Path(__file__).parents[2] / "docs"
+    docs = Path(__file__).parents[3] / "docs"
     reference = (docs / "job-reference.md").read_text()
     described = reference + (docs / "recordings.md").read_text()
     schema = Work.model_json_schema()

@@ -1,3 +1,5 @@
+"""Finding, installing and storing Chromium builds."""
+
 import json
 import os
 import shutil
@@ -19,7 +21,7 @@ def script(path, body="echo Chromium 150.0.1.2"):
 
 @pytest.fixture
 def bare(tmp_path, monkeypatch):
-    """A machine with no browser, whose PATH is the folder returned."""
+    """Simulate a machine with no browser. Return the folder that is its PATH."""
     monkeypatch.setattr(program_copies, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setattr(browser_builds, "_MAC_APPS", ())
     monkeypatch.delenv("LOADLINE_BROWSER", raising=False)

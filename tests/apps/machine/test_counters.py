@@ -1,3 +1,5 @@
+"""A host's cumulative counters."""
+
 import os
 from dataclasses import replace
 

@@ -1,3 +1,5 @@
+"""Detecting and installing missing fonts."""
+
 import shutil
 
 import pytest
@@ -9,7 +11,7 @@ from tests.apps.machine.test_browser_builds import script
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Its PATH is this folder, and it has fonts once a file `fonts` is there."""
+    """Simulate a machine whose PATH is this folder, and which has fonts once a file `fonts` is there."""
     monkeypatch.setattr(program_copies, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setattr(fonts.sys, "platform", "linux")
     (tmp_path / "env").symlink_to(shutil.which("env"))

@@ -1,3 +1,5 @@
+"""Reading a host's CPU, memory and process limits from cgroups."""
+
 import psutil
 import pytest
 

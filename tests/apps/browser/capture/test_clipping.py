@@ -1,4 +1,4 @@
-"""What scrolls, or is wider than the paper, is captured whole or warned of."""
+"""Content that scrolls, or is wider than the paper, is captured in full or causes a warning."""
 
 import re
 
@@ -98,7 +98,9 @@ async def test_a_screenshot_of_a_frame_that_scrolls_is_a_warning(job):
 
 
 async def test_scroll_moves_the_element_that_the_page_scrolls_in(job):
-    left = "(it => Math.round(it.scrollHeight - it.clientHeight - it.scrollTop))(document.querySelector('main'))"
+    left = (
+        "(main => Math.round(main.scrollHeight - main.clientHeight - main.scrollTop))(document.querySelector('main'))"
+    )
     steps = [{"do": "scroll", "to": "bottom"}, evaluate(left), {"do": "scroll", "selector": "table", "y": 9}]
     outcome = await job(DASHBOARD, steps=steps)
     assert (outcome.result, outcome.failure.step) == ({"value": 0}, 3)

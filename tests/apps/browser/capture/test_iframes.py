@@ -1,4 +1,4 @@
-"""What is hard in a page is harder in a frame or a worker."""
+"""Captures and limits in iframes and workers."""
 
 import io
 
@@ -28,7 +28,7 @@ from tests.support.servers.sites import Reply
 FULL_PAGE = {"type": "screenshot", "full_page": True}
 SPIN = "<script>onload = () => setTimeout(() => { for (;;); }, 50)</script>"
 OBSERVED = """<img id=late style="display:block" width=99 height=99>
-<script>new IntersectionObserver(([it]) => it.isIntersecting && (late.src = "/red.png")).observe(late)</script>"""
+<script>new IntersectionObserver(([entry]) => entry.isIntersecting && (late.src = "/red.png")).observe(late)</script>"""
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ async def test_a_sticky_frame_taller_than_the_viewport_is_whole(job, frame):
 
 
 async def test_a_frame_that_is_replaced_as_it_comes_into_view(job, frame):
-    renew = "new IntersectionObserver(([it]) => it.isIntersecting && (slot.innerHTML += '')).observe(slot)"
+    renew = "new IntersectionObserver(([entry]) => entry.isIntersecting && (slot.innerHTML += '')).observe(slot)"
     page = coloured(BLUE, f"{gap(2000)}<div id=slot>{frame(coloured(GREEN))}</div><script>{renew}</script>")
     outcome = await job(page, output=FULL_PAGE)
     assert (areas(picture(outcome)).get(GREEN), outcome.warnings) == (300 * 150, [])
@@ -210,7 +210,7 @@ async def test_every_kind_of_frame_and_worker_sees_the_profile(job, site, frame)
     onmessage = navigator.serviceWorker.onmessage = event => heard.push(event.data);
     new SharedWorker("/shared.js").port.onmessage = onmessage;
     navigator.serviceWorker.register("/service.js");
-    navigator.serviceWorker.ready.then(it => it.active.postMessage(1));
+    navigator.serviceWorker.ready.then(worker => worker.active.postMessage(1));
     </script>""" + frame(f"<script>parent.postMessage({seen}, '*')</script>")
     device = DeviceProfile(locale="de-DE", timezone="Europe/Berlin", user_agent='Our "own"')
     outcome = await job(page, device=device, wait_for={"script": "heard.length == 3"}, steps=[evaluate("heard")])

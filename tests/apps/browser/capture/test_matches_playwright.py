@@ -1,4 +1,4 @@
-"""What makes a capture fast must not show in it: each is compared with that of a plain Playwright script."""
+"""Optimisations must not change a capture: each is compared with that of a plain Playwright script."""
 
 import io
 
@@ -9,7 +9,7 @@ from playwright.async_api import async_playwright
 from tests.apps.browser.support import evaluate, picture
 
 OWN_VARIATION = 4
-"""Of 255. Two captures by the plain script itself can differ by 2 at the edges of what is in the pane."""
+"""Out of 255. Two captures by the plain script can themselves differ by 2 at the edges of the pane's content."""
 ROWS = "".join(f"<tr><td>{n}<td style='background:hsl({n * 7} 70% 80%)'>Crate {n}<td>{n * 3.7:.2f}" for n in range(300))
 PAGE = f"""<!doctype html><style>body {{ font: 15px sans-serif }} td {{ border: 1px solid #999; border-radius: 4px }}
 #pane {{ position: fixed; top: 20px; right: 20px; width: 400px; height: 300px; overflow: auto; background: #ffe }}
@@ -19,8 +19,11 @@ PAGE = f"""<!doctype html><style>body {{ font: 15px sans-serif }} td {{ border: 
 
 @pytest.fixture(scope="module")
 async def plain(chromium_path):
-    async with async_playwright() as playwright, await playwright.chromium.launch(executable_path=chromium_path) as it:
-        yield it
+    async with (
+        async_playwright() as playwright,
+        await playwright.chromium.launch(executable_path=chromium_path) as browser,
+    ):
+        yield browser
 
 
 @pytest.mark.parametrize(

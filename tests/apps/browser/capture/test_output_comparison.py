@@ -1,4 +1,4 @@
-"""Real renderings of a page that is never the same twice."""
+"""Comparing real renderings of a page that differs on every load."""
 
 import random
 from importlib.resources import files

@@ -1,4 +1,4 @@
-"""A capture is of a page that is wholly drawn."""
+"""A capture waits until the page is fully rendered."""
 
 import pytest
 
@@ -83,8 +83,9 @@ async def test_a_transition_that_a_click_starts_is_finished(job, options):
     "reveal",
     [
         """<style>div{opacity:0;transition:3600s}</style><script>
-        const seen = new IntersectionObserver(all => all.map(it => it.isIntersecting && (it.target.style.opacity = 1)));
-        document.querySelectorAll("div").forEach(it => seen.observe(it))</script>""",
+        const seen = new IntersectionObserver(all =>
+          all.map(entry => entry.isIntersecting && (entry.target.style.opacity = 1)));
+        document.querySelectorAll("div").forEach(div => seen.observe(div))</script>""",
         "<style>@keyframes f{from{opacity:0}} div{animation:f both;animation-timeline:view()}</style>",
         "<style>@keyframes f{0%,to{opacity:0}50%{opacity:1}} div{animation:f both;animation-timeline:view()}</style>",
     ],
@@ -113,7 +114,7 @@ async def test_what_a_click_or_the_load_event_asks_for_is_waited_for(job, site, 
 
 async def test_an_image_that_a_scroll_step_brings_out_is_waited_for(job, slow):
     page = """<div style=height:3000px></div><img id=i>
-    <script>new IntersectionObserver(([it]) => it.isIntersecting && (i.src = "/slow.png")).observe(i)</script>"""
+    <script>new IntersectionObserver(([entry]) => entry.isIntersecting && (i.src = "/slow.png")).observe(i)</script>"""
     outcome = await job(BOX + page, steps=[{"do": "scroll", "to": "bottom"}], output="screenshot")
     assert picture(outcome).getpixel((99, 700)) == RED
 
@@ -194,8 +195,8 @@ async def test_a_headers_image_that_cannot_be_decoded_is_a_warning(job):
 @pytest.mark.skipif(bool(fonts.find_missing_scripts()), reason="`make setup` could not install fonts here")
 async def test_japanese_arabic_and_emoji_have_real_glyphs(job):
     cells = ["あ", "語", "ع", "ش", "🙂", "🧠", "\U0010fffd"]
-    page = "".join(f"<div style='height:100px;font-size:50px;overflow:hidden'>{it}</div>" for it in cells)
+    page = "".join(f"<div style='height:100px;font-size:50px;overflow:hidden'>{cell}</div>" for cell in cells)
     image = picture(await job(BOX + page, output="screenshot"))
     drawn = [image.crop((0, top, 200, top + 100)) for top in range(0, 700, 100)]
-    assert len({it.tobytes() for it in drawn}) == len(cells)  # boxes would all be alike, and like the last
-    assert all(it.convert("HSV").getextrema()[1][1] > 100 for it in drawn[4:6])
+    assert len({cell.tobytes() for cell in drawn}) == len(cells)  # boxes would all be alike, and like the last
+    assert all(cell.convert("HSV").getextrema()[1][1] > 100 for cell in drawn[4:6])

@@ -47,15 +47,15 @@ def paper(outcome):
 
 
 def places(outcome):
-    """Each text of the first page with its distance from the left and from the top, and its size, in points."""
-    page, found = pdf(outcome).pages[0], {}
+    """Map each text on the first page to its distance from the left and from the top, and its size, in points."""
+    page, positions = pdf(outcome).pages[0], {}
 
     def note(text, outer, inner, font, size):
         x, y = inner[4] * outer[0] + outer[4], inner[5] * outer[3] + outer[5]
-        found.setdefault(text.strip(), (x, float(page.mediabox.height) - y, size * abs(outer[0])))
+        positions.setdefault(text.strip(), (x, float(page.mediabox.height) - y, size * abs(outer[0])))
 
     page.extract_text(visitor_text=note)
-    return found
+    return positions
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -88,7 +88,7 @@ async def test_a_full_page_has_what_loads_late(job, site):
     <div style="height:11000px"></div><img loading=lazy src=/lazy.png><img id=late>
     <p style="content-visibility:auto"><span style="display:block;height:100px;background:green"></span></p>
     <div style="height:5000px"></div>
-    <script>new IntersectionObserver(([it]) => it.isIntersecting && (late.src = "/observed.png")).observe(late)
+    <script>new IntersectionObserver(([entry]) => entry.isIntersecting && (late.src = "/observed.png")).observe(late)
     </script>"""
     outcome = await job(page, output=FULL_PAGE, viewport=NARROW)
     assert [picture(outcome).getpixel((50, y)) for y in (11_050, 11_150, 11_250)] == [RED, BLUE, GREEN]
@@ -211,7 +211,8 @@ async def test_media_and_page_ranges(job):
 
     async def texts(**fields):
         return [
-            it.extract_text() for it in pdf(await job(page, output={"type": "pdf", "page_ranges": "2"}, **fields)).pages
+            sheet.extract_text()
+            for sheet in pdf(await job(page, output={"type": "pdf", "page_ranges": "2"}, **fields)).pages
         ]
 
     assert (await texts(), await texts(media="screen")) == (["print"], ["screen"])

@@ -1,6 +1,6 @@
 """Runs jobs that try every way to the network, and prints what was sent as JSON. Its argument is the browser.
 
-test_network.py runs it in a network namespace, where the kernel's counters are this program's alone.
+test_network_leaks.py runs it in a network namespace, where the kernel's counters are this program's alone.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from apps.egress.route_rules import RouteRules
 from tests.apps.browser.support import build_spec, click, evaluate, result, run_spec, self_signed_site
 from tests.support.servers.sites import Site
 
-# Nothing announces that a packet was not sent, so the page gives the browser a few seconds to send one.
+# No event says that a packet was not sent, so the page gives the browser a few seconds to send one.
 TRY_EVERYTHING = """async ({udp, tcp}) => {
   const add = (tag, fields) => document.head.append(Object.assign(document.createElement(tag), fields));
   const turn = [`turn:${udp}`, `turn:${tcp}?transport=tcp`, "turns:turn.test:443"];
@@ -63,12 +63,12 @@ async def probe(chromium, folder):
         route = RouteRules(allow=("listed.test",), allow_private=(site.address, insecure.address))
         arg = {"udp": f"127.0.0.1:{udp.getsockname()[1]}", "tcp": other.address}
         site.add("/sent", "Thanks")
-        orders = [
+        specs = [
             build_spec(site, route=route, url=site.add("/", FORM), steps=[evaluate(TRY_EVERYTHING, arg=arg)]),
             build_spec(site, route=route, url=site.url(), steps=[click("button")]),
             build_spec(site, route=route, url=f"https://{insecure.address}/", output="screenshot"),
         ]
-        tried, form, certificate = [await run_spec(chromium, order) for order in orders]
+        tried, form, certificate = [await run_spec(chromium, spec) for spec in specs]
         result(tried), result(form)
         denied = [notice.message.split()[0] for notice in tried.warnings if notice.code == "denied"]
         return {

@@ -1,3 +1,5 @@
+"""`loadline doctor`, run as a process."""
+
 import json
 import os
 import subprocess

@@ -1,3 +1,5 @@
+"""Reading the driver's length-prefixed messages."""
+
 import asyncio
 import json
 import os
@@ -8,7 +10,9 @@ from apps.browser.chromium.driver_output import MessageReader
 
 
 def framed(*messages):
-    return b"".join(len(data).to_bytes(4, "little") + data for data in (json.dumps(it).encode() for it in messages))
+    return b"".join(
+        len(data).to_bytes(4, "little") + data for data in (json.dumps(message).encode() for message in messages)
+    )
 
 
 async def read(data, deliver, piece=1 << 30):
@@ -37,10 +41,12 @@ async def test_all_that_a_message_wakes_runs_before_the_next():
             await asyncio.sleep(0)
         heard.append(-message)
 
-    await read(framed(1, 2, 3), lambda it: (heard.append(it), tasks.append(asyncio.create_task(react(it)))))
+    await read(
+        framed(1, 2, 3), lambda message: (heard.append(message), tasks.append(asyncio.create_task(react(message))))
+    )
     assert heard == [1, -1, 2, -2, 3, -3]
 
 
 async def test_a_message_that_cannot_be_handed_on_ends_the_reading():
     with pytest.raises(ZeroDivisionError):
-        await read(framed(0, 1), lambda it: 1 / it)
+        await read(framed(0, 1), lambda message: 1 / message)

@@ -36,7 +36,11 @@ def script(folder, text):
 
 
 def processes_in(folder):
-    return [it for it in psutil.process_iter(["environ"]) if str(folder) in (it.info["environ"] or {}).get("HOME", "")]
+    return [
+        process
+        for process in psutil.process_iter(["environ"])
+        if str(folder) in (process.info["environ"] or {}).get("HOME", "")
+    ]
 
 
 @linux_only
@@ -58,10 +62,10 @@ async def test_the_browser_has_no_privilege_and_none_of_our_secrets(own, folder)
     kernel_allows = subprocess.run(["unshare", "-Upnf", "true"], user=user, capture_output=True).returncode == 0
     assert (own.sandboxed, bool(own.sandbox_note)) == (kernel_allows, not kernel_allows)
     renderer = next(process for process in family if "--type=renderer" in " ".join(process.cmdline()))
-    ours, its = (
+    ours, renderers = (
         Path(f"/proc/{pid}/status").read_text().partition("NSpid:")[2].split("\n")[0] for pid in ("self", renderer.pid)
     )
-    assert (len(its.split()) > len(ours.split())) == own.sandboxed
+    assert (len(renderers.split()) > len(ours.split())) == own.sandboxed
 
 
 async def test_a_launch_that_fails_or_stalls_leaves_no_process(folder, monkeypatch):
@@ -77,8 +81,8 @@ async def test_a_launch_that_fails_or_stalls_leaves_no_process(folder, monkeypat
 @pytest.mark.parametrize("victim", [DRIVER, BROWSER], ids=["driver", "browser"])
 async def test_a_dead_or_frozen_process_is_not_the_pages_fault(own, site, victim, harm, monkeypatch):
     assert await own.ping()
-    order = build_spec(site, url=site.add("/", never), output="screenshot", session={}, timeout_s=4)
-    running = asyncio.create_task(run_spec(own, order))
+    spec = build_spec(site, url=site.add("/", never), output="screenshot", session={}, timeout_s=4)
+    running = asyncio.create_task(run_spec(own, spec))
     await eventually(lambda: site.visits)
     family = processes.get_process_tree(own.processes)
     monkeypatch.setattr(chromium_module, "PING_S", 1)

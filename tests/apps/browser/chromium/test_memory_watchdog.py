@@ -24,7 +24,7 @@ POLLING = "async () => await (await fetch('/poll')).text() == 'yes'"
 
 @pytest.fixture
 def low_limits(monkeypatch):
-    """The same rules, at half the cost."""
+    """Halve the limits, so that the tests need half the memory."""
     monkeypatch.setattr(memory_watchdog, "MAX_RENDERER_BYTES", 900 * MB)
     monkeypatch.setattr(memory_watchdog, "MAX_SHARED_BYTES", 800 * MB)
     monkeypatch.setattr(memory_watchdog, "SHARED_BYTES_PER_JOB", 0)
@@ -32,7 +32,7 @@ def low_limits(monkeypatch):
 
 @contextlib.asynccontextmanager
 async def neighbour(job, site):
-    """Runs from before the block until after it, and must succeed."""
+    """Run another job for the whole block, and assert that it succeeds."""
     site.add("/poll", "no")
     url = site.add("/neighbour", "here")
     running = asyncio.create_task(job(url=url, wait_for={"script": POLLING}, steps=[evaluate("1")]))
@@ -94,12 +94,14 @@ async def test_a_growing_page_is_at_fault_if_it_took_the_margin(job, site, monke
 @pytest.mark.usefixtures("low_limits")
 @pytest.mark.parametrize("ends_by_itself", [False, True])
 async def test_a_page_that_is_wrongly_suspected_may_run_again(job, site, monkeypatch, ends_by_itself):
-    """The hoarder takes its blobs while that is allowed. Then the limit falls, and the youngest is suspected."""
+    """The hoarder allocates its blobs within the limit. Then the limit falls, and the newest renderer is suspected."""
     monkeypatch.setattr(memory_watchdog, "MAX_SHARED_BYTES", 4000 * MB)
     monkeypatch.setattr(memory_watchdog, "VERDICT_S", 60 if ends_by_itself else 2)
     monkeypatch.setattr(renderer_crashes, "HOLD_S", 0.1)
     monkeypatch.setattr(
-        memory_watchdog, "_pick_suspect", lambda renderers: max(renderers, key=lambda it: it.process.create_time())
+        memory_watchdog,
+        "_pick_suspect",
+        lambda renderers: max(renderers, key=lambda renderer: renderer.process.create_time()),
     )
     site.add("/poll", "no")
     page = hoarder(f"{BLOBS}; if (n == 8) fetch('/full')", rounds=9)

@@ -134,12 +134,12 @@ async def test_a_destination_that_the_route_denies_is_still_only_a_warning(job, 
 
 async def test_off_opens_any_site_without_the_sandbox(chromium_path, folder, site, internet):
     site.add("/", "Anything")
-    order = build_spec(
+    spec = build_spec(
         site, url=f"http://unlisted.com:{site.server_port}/", route=route_through(internet), output="screenshot"
     )
     async with launched(chromium_path, folder, mode="off") as chromium:
         assert not chromium.sandboxed
-        assert output(await run_spec(chromium, order))
+        assert output(await run_spec(chromium, spec))
 
 
 async def test_off_keeps_a_sandbox_that_works(chromium_path, folder):

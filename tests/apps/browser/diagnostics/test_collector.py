@@ -66,7 +66,8 @@ async def test_each_failed_request_is_listed_with_its_cause(job, site, other_sit
     site.pages |= {"/held": never, "/fine": "fine", "/reset": lambda visit: None}
     urls = ["/fine", "/gone?key=k3y", "/reset", other_site.url("/denied")]
     page = f"""<img src=/blocked><script>done = false; fetch("/held");
-    Promise.allSettled({urls}.map(url => fetch(url).then(it => it.text()))).then(() => done = true)</script>"""
+    Promise.allSettled({urls}.map(url => fetch(url).then(response => response.text())))
+      .then(() => done = true)</script>"""
     outcome = await job(page, wait_for={"script": "done"}, block=["image"], output="content", diagnostics=ALL[1:2])
     assert set(entries(outcome, "failed-requests.json", "url", "code", "status")) == {
         (site.url("/blocked"), "blocked", None),
@@ -106,7 +107,7 @@ async def test_a_trace_has_the_actions_and_the_page_and_leaves_no_file(job, site
     assert {capture.name for capture in outcome.captures} == {"screenshot.png", "trace-2.zip", *NAMES}
     assert any(event.get("method") == "click" for event in events(outcome))
     assert any("Order" in str(event["snapshot"]) for event in events(outcome) if event["type"] == "frame-snapshot")
-    assert not [name for name, data in trace(outcome).items() if b"passw0rd" in data or b"visit.py" in data]
+    assert not [name for name, data in trace(outcome).items() if b"passw0rd" in data or b"runner.py" in data]
     assert not [path for path in chromium.folder.rglob("*") if "trace" in path.name]
 
 

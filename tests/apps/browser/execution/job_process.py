@@ -1,4 +1,4 @@
-"""Runs jobs in a process of its own, whose limits a test may exhaust. Orders and outcomes are pickled over pipes."""
+"""Runs jobs in a separate process, whose limits a test may exhaust. Specs and outcomes are pickled over pipes."""
 
 import asyncio
 import contextlib
@@ -18,8 +18,8 @@ class JobProcess:
         self.pid = process.pid
         self._process = process
 
-    def run(self, order):
-        pickle.dump(order, self._process.stdin)
+    def run(self, spec):
+        pickle.dump(spec, self._process.stdin)
         self._process.stdin.flush()
         return pickle.load(self._process.stdout)
 
@@ -36,7 +36,7 @@ def job_process(chromium_path, cgroup=None):
 
 
 async def open_a_file(page, params):
-    """A class's function."""
+    """Read a file, as a class's Python function."""
     await page.goto(params["url"])
     return len(Path(__file__).read_text())
 

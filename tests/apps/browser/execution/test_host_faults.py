@@ -63,7 +63,7 @@ def requesting(kind, url):
 
 
 def page_after(action):
-    """A page whose server does something before it answers."""
+    """Return a page whose server runs `action` before it responds."""
 
     def answer(_):
         action()
@@ -113,8 +113,8 @@ def test_the_gate_has_no_descriptor_for_a_download(worker, site, other_site):
 def test_the_gate_has_no_descriptor_for_the_routes_proxy(worker, site, other_site, make_proxy):
     steps = [requesting("image", other_site.add("/", image_reply(RED)))]
     with make_proxy() as proxy:
-        order = order_across(site, other_site, lambda: leave_descriptors(worker.pid, 1), steps, proxy.url())
-        outcome = worker.run(order)
+        spec = order_across(site, other_site, lambda: leave_descriptors(worker.pid, 1), steps, proxy.url())
+        outcome = worker.run(spec)
 
     assert cause(outcome) == OUT_OF_SOCKETS
 
@@ -193,15 +193,15 @@ async def test_the_network_service_crashes_while_an_image_loads(job, chromium, s
 
 
 async def test_a_crash_of_the_network_service_fails_the_loading_page_but_not_the_next_job(job, chromium, site):
-    order, ahead = (
+    spec, pool = (
         build_spec(site, url=site.add("/next", "<p>Here"), output="content"),
         ContextPool(chromium, lambda: None),
     )
-    ahead.prepare_for(order)
+    pool.prepare_for(spec)
     await eventually(lambda: any(context.pages for context in chromium.browser.contexts))
 
     crashed = await job(lambda _: kill(process_of(chromium, "NetworkService")), output="content")
-    following = await run_attempt(chromium, order, build_lease(), ahead)
+    following = await run_attempt(chromium, spec, build_lease(), pool)
 
     assert cause(crashed) == ("infrastructure", "browser_service_crashed")
     assert following.failure is None
@@ -236,14 +236,14 @@ def test_pids_max_keeps_a_part_of_the_page_from_starting(chromium_path, site, pa
             cgroup.set_pids_max(1)
             return page.replace("{port}", str(site.server_port))
 
-        order = build_spec(
+        spec = build_spec(
             site,
             url=site.add("/", answer),
             steps=[evaluate("window.started ?? null")],
             route=route,
             output="screenshot",
         )
-        outcome = worker.run(order)
+        outcome = worker.run(spec)
         cgroup.set_pids_max(5000)
 
     # The browser's own process may be the one that needs a thread, and then it exits.
@@ -256,8 +256,8 @@ async def test_a_download_fills_the_disk(chromium_path, site):
         with disk.small_disk(40 * MB) as folder:
             chromium = await Chromium.launch(chromium_path, folder / "group")
             try:
-                order = build_spec(site, url=site.add("/", "<p>"), steps=[{"do": "download", "url": url}])
-                outcome = await run_spec(chromium, order)
+                spec = build_spec(site, url=site.add("/", "<p>"), steps=[{"do": "download", "url": url}])
+                outcome = await run_spec(chromium, spec)
             finally:
                 await chromium.close()
     except disk.CannotMount as error:

@@ -12,7 +12,7 @@ from tests.apps.browser.support import RED, cause, click, evaluate, image_reply,
 from tests.support.servers.sites import Reply
 
 REACH = """async ({other, stun}) => {
-  const ended = (target, ...events) => new Promise(done => events.forEach(it => target.addEventListener(it, done)));
+  const ended = (target, ...events) => new Promise(done => events.forEach(type => target.addEventListener(type, done)));
   const add = (tag, src) =>
     ended(document.body.appendChild(Object.assign(document.createElement(tag), {src})), "load", "error");
   const turn = {urls: `turn:${other}?transport=tcp`, username: "u", credential: "p"};

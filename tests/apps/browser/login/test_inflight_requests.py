@@ -1,4 +1,4 @@
-"""Answers that are on their way when an identity's job ends."""
+"""Requests that are in flight when an identity's job ends."""
 
 import asyncio
 import threading
@@ -12,14 +12,15 @@ from tests.apps.browser.support import build_lease, build_spec, click, evaluate,
 from tests.support.servers.sites import Reply
 
 CANCELLED = Failure(ErrorKind.APPLICATION, "cancelled", "Cancelled.")
-REFRESH = "fetch('/refresh').then(it => it.text()).then(it => localStorage.token = it); history.pushState(0, '', '/a')"
-ASKED = {"do": "evaluate", "script": "fetch('/asked').then(it => it.text())"}
+REFRESH = """fetch('/refresh').then(response => response.text()).then(token => localStorage.token = token);
+  history.pushState(0, '', '/a')"""
+ASKED = {"do": "evaluate", "script": "fetch('/asked').then(response => response.text())"}
 FOREVER = {"do": "wait_for", "ms": 80_000}
 
 
 @pytest.fixture
 def ending(monkeypatch):
-    """Is set once the job has ended and lets no new request out. Its wait outlasts the test's own limit."""
+    """Return an event that is set once the ended job blocks new requests. The job's wait outlasts the test."""
     ended, hold_new = threading.Event(), inflight_requests.InflightRequests._hold_new_requests
 
     async def announced(self):
@@ -33,7 +34,7 @@ def ending(monkeypatch):
 
 
 def refresh_after(site, event, body="next"):
-    """`/refresh` answers after the event, and `/asked` once `/refresh` has been asked for."""
+    """Serve `/refresh`, which responds after the event, and `/asked`, which responds once `/refresh` is requested."""
     asked = threading.Event()
 
     def refresh(_):
@@ -83,11 +84,11 @@ async def test_a_cancelled_job_waits_for_navigations_frames_and_windows(chromium
 
 
 async def stopped(chromium, site, page, steps, *reasons):
-    permit, order = build_lease(), build_spec(site, url=site.add("/", page), session={}, steps=steps)
-    running = asyncio.create_task(run_spec(chromium, order, permit))
+    lease, spec = build_lease(), build_spec(site, url=site.add("/", page), session={}, steps=steps)
+    running = asyncio.create_task(run_spec(chromium, spec, lease))
     await eventually(lambda: site.visits_to("/refresh"))
     for reason in reasons:
-        permit.stop(reason)
+        lease.stop(reason)
     return await running
 
 

@@ -1,3 +1,5 @@
+"""Detecting a lapsed session, and logging in again."""
+
 import time
 
 import pytest
@@ -88,7 +90,7 @@ async def test_a_session_that_lapses_after_the_job_has_acted_fails_it_and_repeat
     shop.site.add("/cart", shop.private("<form method=post action=/order><button>Buy</button></form>"))
     outcome = await as_buyer("/cart", signs=signs_of(shop, kind), steps=[click("button")], output="pdf")
     assert cause(outcome) == REQUIRED
-    assert (outcome.login_failed, shop.orders, shop.tries) == (False, 1, 1)
+    assert (outcome.login_failed, shop.specs, shop.tries) == (False, 1, 1)
 
 
 async def test_a_journey_may_end_by_signing_out(as_buyer, shop):
@@ -128,13 +130,13 @@ async def test_a_click_whose_answer_is_401_is_not_repeated(as_buyer, shop):
     shop.site.add("/cart", shop.private("<form method=post action=/order><button>Buy</button></form>"))
     shop.site.add("/login", Reply("Sign in", 401))
     outcome = await as_buyer("/cart", session=shop.session(is_live=True), steps=[click("button")], output="pdf")
-    assert (cause(outcome), shop.orders, outcome.acted) == (REQUIRED, 1, True)
+    assert (cause(outcome), shop.specs, outcome.acted) == (REQUIRED, 1, True)
 
 
 async def test_a_download_is_never_the_login_page(as_buyer, shop):
     report = shop.site.add("/report.csv", shop.private(Reply("a,b", content_type="text/csv")))
     outcome = await as_buyer(None, session=shop.session(is_live=False), steps=[{"do": "download", "url": report}])
-    assert (outcome.failure, [it.data for it in outcome.captures]) == (None, [b"a,b"])
+    assert (outcome.failure, [capture.data for capture in outcome.captures]) == (None, [b"a,b"])
 
 
 @pytest.mark.parametrize("is_session_in_doubt", [False, True])
@@ -176,7 +178,7 @@ async def test_the_submitters_options_neither_break_a_login_nor_look_into_it(as_
     options = {"block": ["fetch"], "headers": {"Content-Type": "text/plain"}, "diagnostics": ["console"]}
     outcome = await as_buyer(output="content", **options)
     assert b"Your account" in output(outcome)
-    assert not [it for it in outcome.captures if b"signing in" in it.data]
+    assert not [capture for capture in outcome.captures if b"signing in" in capture.data]
 
 
 def recorded(shop):

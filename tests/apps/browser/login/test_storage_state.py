@@ -1,4 +1,4 @@
-"""An identity's storage."""
+"""Loading and saving an identity's session."""
 
 import asyncio
 import json
@@ -38,7 +38,7 @@ READ = f"""async () => {{
 
 
 def rotating(site, page="hi"):
-    """Hands out the next token on each visit."""
+    """Serve a page that issues the next token on each visit."""
     return lambda visit: Reply(page, headers={"Set-Cookie": f"token={len(site.visits_to('/'))}; HttpOnly"})
 
 
@@ -77,12 +77,16 @@ async def test_a_rotated_token_is_saved_after_a_failure_a_timeout_and_a_stop(job
     timed_out = await job(rotating(site), session=failed.session, steps=[click("#none")], timeout_s=5)
     site.add("/ready", "")
     steps = [evaluate("fetch('/ready').then(() => new Promise(() => {}))")]
-    permit, order = build_lease(), build_spec(site, url=site.url(), session=timed_out.session, steps=steps)
-    running = asyncio.create_task(run_spec(chromium, order, permit))
+    lease, spec = build_lease(), build_spec(site, url=site.url(), session=timed_out.session, steps=steps)
+    running = asyncio.create_task(run_spec(chromium, spec, lease))
     await eventually(lambda: site.visits_to("/ready"))
-    permit.stop(Failure(ErrorKind.APPLICATION, "cancelled", "Cancelled."))
+    lease.stop(Failure(ErrorKind.APPLICATION, "cancelled", "Cancelled."))
     stopped = await running
-    assert [it.failure.code for it in (failed, timed_out, stopped)] == ["script_error", "timeout", "cancelled"]
+    assert [outcome.failure.code for outcome in (failed, timed_out, stopped)] == [
+        "script_error",
+        "timeout",
+        "cancelled",
+    ]
     assert [visit.headers["Cookie"] for visit in site.visits_to("/")] == [None, "token=1", "token=2"]
     assert (tokens(stopped.session), stopped.session_uncertain) == (["3"], False)
 
@@ -98,7 +102,8 @@ async def test_a_spinning_page_keeps_fresh_cookies_over_the_last_good_storage(jo
 
 
 async def test_a_service_worker_does_not_hold_up_saving(job, site):
-    worker = "onactivate = it => it.waitUntil(clients.claim()); onfetch = it => it.respondWith(new Promise(() => {}))"
+    worker = """onactivate = event => event.waitUntil(clients.claim());
+      onfetch = event => event.respondWith(new Promise(() => {}))"""
     site.add("/worker.js", Reply(worker, content_type="text/javascript"))
     steps = [
         evaluate(WRITE, arg="1"),
@@ -173,7 +178,7 @@ async def test_blobs_files_and_extractable_keys_survive_two_jobs_and_an_import(j
     third = await job("hi", session=second.session, steps=[read])
     assert result(first)["value"][:5] == ["a/b", "abc", "a.txt", 7, "é"]
     assert result(first)["value"] == result(second)["value"] == result(third)["value"]
-    assert not any(it.session_uncertain or it.warnings for it in (first, second, third))
+    assert not any(outcome.session_uncertain or outcome.warnings for outcome in (first, second, third))
 
 
 async def test_a_key_that_cannot_be_exported_is_left_out_with_a_warning(job):

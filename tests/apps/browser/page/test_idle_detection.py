@@ -1,4 +1,4 @@
-"""Which pages are spared the wait for a late redirect. The wait is made long, so that a missed one shows."""
+"""Which pages skip the wait for a late redirect. The wait is made long, so that a missed redirect shows."""
 
 import asyncio
 

@@ -34,7 +34,7 @@ from tests.support.servers.sites import Reply
 async def test_a_url_becomes_a_png(job):
     outcome = await job(coloured(GREEN), output="screenshot")
     assert picture(outcome).getcolors() == [(1280 * 720, GREEN)]
-    assert [(it.name, it.content_type) for it in outcome.captures] == [("screenshot.png", "image/png")]
+    assert [(capture.name, capture.content_type) for capture in outcome.captures] == [("screenshot.png", "image/png")]
     assert all(outcome.timings_ms[phase] > 0 for phase in ("context", "navigation", "work", "close"))
     assert (outcome.warnings, outcome.acted, outcome.session) == ([], False, None)
     assert outcome.traffic.connected >= 1
@@ -250,11 +250,11 @@ async def test_console_errors_matter_only_when_asked(job, script):
 
 
 async def test_a_stopped_job_ends_with_the_reason(chromium, site):
-    permit, reason = build_lease(), Failure(ErrorKind.APPLICATION, "cancelled", "Cancelled.")
-    order = build_spec(site, url=site.add("/", never), output="screenshot", timeout_s=3600)
-    running = asyncio.create_task(run_spec(chromium, order, permit))
+    lease, reason = build_lease(), Failure(ErrorKind.APPLICATION, "cancelled", "Cancelled.")
+    spec = build_spec(site, url=site.add("/", never), output="screenshot", timeout_s=3600)
+    running = asyncio.create_task(run_spec(chromium, spec, lease))
     await eventually(lambda: site.visits)
-    permit.stop(reason)
+    lease.stop(reason)
     outcome = await running
     assert (outcome.failure, outcome.closed, chromium.browser.contexts) == (reason, True, [])
 

@@ -1,4 +1,4 @@
-"""A replay acts on what was recorded, or fails."""
+"""A replay acts on the element that was recorded, or fails."""
 
 import pytest
 
@@ -68,9 +68,9 @@ async def test_a_text_arrives_whole_and_only_in_its_field(replay, site):
     box.addEventListener("input", () => box.innerHTML = `<input id=a value=${a.value}>`, {once: true});
     b.addEventListener("input", () => other.focus(), {once: true})</script>"""
     steps = [change("1500", "#a"), change("word", "#b"), change("42424242", "#c")]
-    held = equal("[a, b, other, c].map(it => it.value)", ["1500", "word", "", "4242 4242"])
+    held = equal("[a, b, other, c].map(field => field.value)", ["1500", "word", "", "4242 4242"])
     result(await replay(page, *steps, held, change("987", "#code", **NAVIGATES)))
-    assert [it.target for it in site.visits_to("/sent")] == ["/sent?987"]
+    assert [visit.target for visit in site.visits_to("/sent")] == ["/sent?987"]
 
 
 @pytest.mark.parametrize("field", ["<input maxlength=2>", "<input type=checkbox onclick='return false'>"])
@@ -83,7 +83,7 @@ async def test_a_value_that_a_field_does_not_keep_fails_the_step(replay, field, 
 async def test_a_control_with_other_words_is_not_clicked_in_place_of_a_late_one(replay, monkeypatch):
     monkeypatch.setattr("apps.browser.recorder.element_search.CATCH_UP_S", 0)
     page = f"""{LOG}<ul><li><button>Remove Bob</button></ul><button>Delete account</button>
-    <button>Proceed to checkout now</button><script>onclick = it => seen.push(it.target.textContent);
+    <button>Proceed to checkout now</button><script>onclick = event => seen.push(event.target.textContent);
     // It comes after several looks, however long a loaded machine takes for those.
     let looks = 0, late = ["Remove Alice", "Delete"];
     const all = document.querySelectorAll.bind(document);

@@ -1,3 +1,5 @@
+"""The pure rules by which a replay matches elements, frames and field values."""
+
 import pytest
 
 from apps.browser.recorder import field_formats, input_actions, selector_ranking, target_frames
@@ -8,7 +10,7 @@ from tests.support.factories.recordings import down, export, on, up
 @pytest.mark.parametrize(
     ("typed", "held"),
     [
-        *[("1500", it) for it in ("1,500", "$1,500.00", "1.500,00 €", "1500 kg")],
+        *[("1500", held) for held in ("1,500", "$1,500.00", "1.500,00 €", "1500 kg")],
         *[("1.5", "1.50"), ("1225", "12/25"), ("5550100", "+1 555-0100"), ("ab1 2cd", "AB12CD"), ("", "__/__")],
     ],
 )
@@ -19,7 +21,7 @@ def test_a_field_may_format_its_text(typed, held):
 @pytest.mark.parametrize(
     ("typed", "held"),
     [
-        *[("1500", it) for it in ("", "1", "15000", "15001500", "0051")],
+        *[("1500", held) for held in ("", "1", "15000", "15001500", "0051")],
         *[("1.5", "15"), ("-5", "5"), ("!?", ""), ("", "old"), ("new", "oldnew")],
     ],
 )
@@ -36,7 +38,9 @@ def test_another_text_is_not_a_format(typed, held):
     ],
 )
 def test_what_a_selector_goes_by(kind, selectors):
-    assert [way.kind for way in selector_ranking.rank_for_action([[it] for it in selectors])] == [kind] * len(selectors)
+    assert [
+        candidate.kind for candidate in selector_ranking.rank_for_action([[selector] for selector in selectors])
+    ] == [kind] * len(selectors)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +52,7 @@ def test_what_a_selector_goes_by(kind, selectors):
     ],
 )
 def test_only_a_text_that_recorder_may_have_shortened_matches_a_start(name, text, may_be_a_start):
-    chains = [way.chain for way in selector_ranking.rank_for_action([[f"aria/{name}"], [f"text/{text}"]])]
+    chains = [candidate.chain for candidate in selector_ranking.rank_for_action([[f"aria/{name}"], [f"text/{text}"]])]
     assert ([f"start/{text}"] in chains) is may_be_a_start
 
 

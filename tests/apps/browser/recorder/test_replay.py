@@ -1,3 +1,5 @@
+"""Replaying recordings in a real browser."""
+
 import json
 
 import pytest
@@ -16,7 +18,7 @@ def holds(expression, **more):
 
 
 def equal(expression, value, **more):
-    """Fails at once, with what the page has."""
+    """Return a step that asserts an expression's value, and fails at once with the actual value."""
     actual, wanted = f"JSON.stringify({expression})", f"JSON.stringify({json.dumps(value)})"
     return holds(f"if ({actual} !== {wanted}) throw Error({actual}); true", **more)
 
@@ -86,8 +88,8 @@ async def test_the_mouse_does_as_it_was_recorded(replay):
     <div id=pad style="width:100px;height:60px;border:10px solid"></div>
     <div id=list style="height:50px;overflow:auto"><p style="height:500px"></div><script>
     let pressed, held;
-    pad.onmousedown = it => pressed = performance.now();
-    pad.onmouseup = it => {{ held = performance.now() - pressed, seen.push([it.button, it.x, it.y]); }};
+    pad.onmousedown = event => pressed = performance.now();
+    pad.onmouseup = event => {{ held = performance.now() - pressed, seen.push([event.button, event.x, event.y]); }};
     pad.ondblclick = () => seen.push("double"), list.onmouseenter = () => seen.push("over");</script>"""
     outcome = await replay(
         page,
@@ -108,7 +110,7 @@ async def test_the_mouse_does_as_it_was_recorded(replay):
 async def test_an_offset_waits_to_be_uncovered_and_gives_way_where_the_element_is_not(replay):
     page = f"""{LOG}<body style="margin:0"><div id=map style="width:100px;height:100px;border-radius:50%"></div>
     <p id=toast style="position:fixed;inset:0;margin:0;width:40px"></p>
-    <script>map.onclick = it => seen.push([it.x, it.y])</script>"""
+    <script>map.onclick = event => seen.push([event.x, event.y])</script>"""
     outcome = await replay(
         page,
         holds("setTimeout(() => toast.remove(), 500)"),
@@ -127,7 +129,7 @@ async def test_each_kind_of_selector_finds_its_element(replay):
     <button id=shown class=twice>x</button><button id=add1>Add</button><button id=add2>Add</button>
     <div id=host><template shadowrootmode=open><button id=outer>Outer</button>
     <div><template shadowrootmode=open><button id=deep>Deep</button></template></div></template></div>
-    <script>onclick = it => seen.push(it.composedPath()[0].id)</script>"""
+    <script>onclick = event => seen.push(event.composedPath()[0].id)</script>"""
     found = [
         ("pay", 'aria/Pay[role="button"]'),
         ("heading", "aria/Pay"),
@@ -147,11 +149,14 @@ async def test_each_kind_of_selector_finds_its_element(replay):
     ]
     clicks = [on("click", *selectors) for _, *selectors in found]
     outcome = await replay(page, *clicks, equal("seen", [name for name, *_ in found]))
-    assert (outcome.failure, [it.message.partition(":")[0] for it in outcome.warnings]) == (None, ["Step 6 (click)"])
+    assert (outcome.failure, [warning.message.partition(":")[0] for warning in outcome.warnings]) == (
+        None,
+        ["Step 6 (click)"],
+    )
 
 
 async def test_a_slower_alternative_is_waited_for_and_a_dead_one_is_passed_over(replay):
-    page = f"""{LOG}<button id=cancel>Cancel</button><script>onclick = it => seen.push(it.target.id);
+    page = f"""{LOG}<button id=cancel>Cancel</button><script>onclick = event => seen.push(event.target.id);
     // The delay begins at the first look, however late a loaded machine gets to that.
     const all = document.querySelectorAll.bind(document);
     document.querySelectorAll = query => {{
@@ -186,7 +191,7 @@ async def test_elements_are_waited_for_by_count_visibility_properties_and_attrib
         on("waitForElement", "input", attributes={"data-state": "paid"}),
         on("waitForElement", "li", count=2, operator="<="),
     ]
-    steps = [it for made, wait in enumerate(waits, 1) for it in (holds("later()"), wait, equal("made", made))]
+    steps = [step for made, wait in enumerate(waits, 1) for step in (holds("later()"), wait, equal("made", made))]
     outcome = await replay(
         page, on("waitForElement", "#done"), *steps, on("waitForElement", "b", count=0, operator="==")
     )
@@ -213,7 +218,7 @@ async def test_steps_reach_nested_frames_and_frames_of_other_sites(replay, site)
     ]
     route = RouteRules(allow_private=(site.address, f"localhost:{site.server_port}"))
     result(await replay(page, *steps, on("waitForElement", "text/Paid", target=other), route=route, timeout_s=30))
-    assert [it.target for it in site.visits_to("/paid")] == ["/paid?inner=0", "/paid?inner=1", "/paid?other=2"]
+    assert [visit.target for visit in site.visits_to("/paid")] == ["/paid?inner=0", "/paid?inner=1", "/paid?other=2"]
 
 
 async def test_steps_go_between_windows_and_the_output_is_of_the_last(replay, site):
@@ -223,7 +228,7 @@ async def test_steps_go_between_windows_and_the_output_is_of_the_last(replay, si
     terms = site.add("/terms", coloured(BLUE, "<p>Terms"))
     page = LOG + coloured(
         GREEN,
-        "<button onclick=\"window.it = window.open('/login?state=1')\">In</button><a href=/terms target=_blank>T</a>",
+        "<button onclick=\"window.popup = open('/login?state=1')\">In</button><a href=/terms target=_blank>T</a>",
     )
     opening = [viewport(500, 400), on("click", "a"), on("hover", "aria/[role=paragraph]", target=terms)]
     outcome = await replay(
@@ -232,7 +237,7 @@ async def test_steps_go_between_windows_and_the_output_is_of_the_last(replay, si
         on("click", "aria/In"),
         change("alice", "input", target=f"{login}?state=0"),
         down("Enter", target=f"{login}?state=0"),
-        holds("it.closed"),
+        holds("popup.closed"),
         up("Enter", target=f"{login}?state=0"),
         {"type": "close", "target": f"{login}?state=0"},
         {"type": "close", "target": terms},
@@ -264,8 +269,8 @@ async def test_the_device_and_the_network_are_as_they_were_recorded(job, site):
 async def test_a_page_that_a_phone_shrinks_is_captured_to_its_end(replay):
     page = coloured(GREEN, f"<p>{'word ' * 1000}</p><div style='height:20px;background:rgb{BLUE}'></div>")
     steps = [viewport(300, 500, isMobile=True), equal("document.body.clientWidth", 980)]
-    whole = picture(await replay(page, *steps, output={"type": "screenshot", "full_page": True}))
-    assert (whole.width, whole.getpixel((150, whole.height - 5))) == (300, BLUE)
+    full_page = picture(await replay(page, *steps, output={"type": "screenshot", "full_page": True}))
+    assert (full_page.width, full_page.getpixel((150, full_page.height - 5))) == (300, BLUE)
 
 
 async def test_a_navigation_that_comes_late_is_waited_for(replay, site):

@@ -1,3 +1,5 @@
+"""A class's Python function, run on a real page."""
+
 import pytest
 
 from apps.jobspec.attempt import JobLimits
@@ -14,7 +16,7 @@ def call(job):
 async def test_a_script_gets_a_page_saves_artifacts_and_may_close_its_context(call, site):
     outcome = await call("read", {"url": site.add("/", "<title>Orders</title>")}, output="content", session={})
     assert result(outcome) == {"title": "Orders"}
-    assert [(it.name, it.content_type) for it in outcome.captures[:2]] == [
+    assert [(capture.name, capture.content_type) for capture in outcome.captures[:2]] == [
         ("page.png", "image/png"),
         ("rows.csv", "text/csv"),
     ]
@@ -27,7 +29,7 @@ async def test_its_context_is_really_closed(call, site, chromium, tmp_path):
     await call("read", {"url": site.add("/", "<p>")})
     outcome = await call("ignores_its_end", {"until": str(tmp_path / "end")}, timeout_s=3)
     (tmp_path / "end").touch()
-    assert (outcome.left_running, await chromium.contexts()) == (True, set())
+    assert (outcome.left_running, await chromium.list_context_ids()) == (True, set())
 
 
 @pytest.mark.parametrize(("value", "expected"), [(None, {}), ([1], {"value": [1]}), ({"a": 1}, {"a": 1})])
@@ -38,7 +40,7 @@ async def test_what_it_returns_is_the_result(call, value, expected):
 async def test_it_reaches_only_what_the_route_allows(call, other_site):
     outcome = await call("read", {"url": other_site.add("/", "<p>")})
     assert cause(outcome) == ("application", "function_failed")
-    assert [it.code for it in outcome.warnings] == ["denied"]
+    assert [warning.code for warning in outcome.warnings] == ["denied"]
     assert other_site.connections == 0
 
 
@@ -67,7 +69,7 @@ async def test_a_fault_of_the_function_fails_its_own_job(call, name, code, words
 
 @pytest.mark.parametrize(("at_once", "pages", "most"), [(2, 10, 3), (50, 4, 4)])
 async def test_fan_out_keeps_the_order_and_the_limit_on_pages(call, site, at_once, pages, most):
-    urls = [site.add(f"/{it}", f"<title>{it}</title>") for it in range(7)]
+    urls = [site.add(f"/{number}", f"<title>{number}</title>") for number in range(7)]
     found = result(await call("crawl", {"urls": urls, "at_once": at_once}, limits=JobLimits(pages=pages)))
     assert found["titles"] == list("0123456")
     assert 2 <= found["most"] <= most

@@ -1,3 +1,5 @@
+"""Each kind of step, run on a real page."""
+
 import pytest
 
 from apps.jobspec.attempt import HtmlBundle, JobLimits
@@ -148,7 +150,7 @@ async def test_the_job_waits_for_its_condition(job):
     assert result(await job(page, wait_for="p", steps=[evaluate("document.body.innerText")])) == {"value": "ready"}
 
 
-@pytest.mark.parametrize("script", ["async () => false", "fetch('/gone').then(it => it.ok)", "await 0"])
+@pytest.mark.parametrize("script", ["async () => false", "fetch('/gone').then(response => response.ok)", "await 0"])
 async def test_a_script_that_promises_something_false_is_waited_for(job, script):
     outcome = await job("hi", steps=[{"do": "wait_for", "script": script, "timeout_s": 1}])
     assert cause(outcome) == ("timeout", "step_timeout")
@@ -185,10 +187,10 @@ async def test_a_link_that_names_its_file_is_fetched_once_as_the_page_would(job,
     <p onclick="Object.assign(document.createElement('a'), {href: window.URL.createObjectURL(
     new Blob(['a,b'])),
     download: 'blob.csv'}).click()">c</p>"""
-    steps = [{"do": "download", "selector": it} for it in ("#a", "#b", "p")]
+    steps = [{"do": "download", "selector": selector} for selector in ("#a", "#b", "p")]
     outcome = await job(page, steps=steps, headers={"X-Key": "1"})
-    assert [(it.name, it.data) for it in outcome.captures] == [
-        (it, b"a,b") for it in ("café.csv", "site.csv", "blob.csv")
+    assert [(capture.name, capture.data) for capture in outcome.captures] == [
+        (name, b"a,b") for name in ("café.csv", "site.csv", "blob.csv")
     ]
     (visit,) = site.visits_to("/plain")
     assert (visit.headers["Referer"], visit.headers["X-Key"]) == (site.url(), "1")
@@ -198,7 +200,10 @@ async def test_a_link_that_names_its_file_is_fetched_once_as_the_page_would(job,
 async def test_an_asset_can_be_downloaded(job, how):
     html, steps = f"<a href=a.csv {how}>a</a>".encode(), [{"do": "download", "selector": "a"}]
     outcome = await job(bundle=HtmlBundle(html, {"a.csv": b"a,b"}), steps=steps, timeout_s=20)
-    assert (outcome.failure, [(it.name, it.data) for it in outcome.captures]) == (None, [("a.csv", b"a,b")])
+    assert (outcome.failure, [(capture.name, capture.data) for capture in outcome.captures]) == (
+        None,
+        [("a.csv", b"a,b")],
+    )
     assert cause(await job(bundle=HtmlBundle(html), steps=steps)) == ("application", "asset_missing")
 
 
@@ -237,7 +242,7 @@ async def test_downloads_become_artifacts_with_safe_names(job, site):
     assert result(outcome) == {"value": "Files"}
     first, *others = outcome.captures
     assert (first.data, "/" in first.name, first.name.endswith("up.csv")) == (b"a,b", False, True)
-    assert [(it.name, it.content_type, it.data) for it in others] == [
+    assert [(capture.name, capture.content_type, capture.data) for capture in others] == [
         ("b.csv", "text/csv", b"a,b"),
         ("a.png", "image/png", png(RED)),
         ("page.html", "text/html", b"<p>kept"),

@@ -19,4 +19,4 @@ def test_a_saved_file_has_the_same_type_on_every_host(monkeypatch, name, content
     job, context = Mock(has_ended=False), contextvars.copy_context()
     context.run(python_functions._job.set, job)
     context.run(python_functions.save, name, b"a,b")
-    job.report.add_capture.assert_called_once_with(name, content_type, b"a,b")
+    job.builder.add_capture.assert_called_once_with(name, content_type, b"a,b")
