@@ -9,6 +9,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from apps.capacity.evidence import Evidence, Step
+from apps.core.rendering.sections import Chart as Chart
 from apps.jobspec.attempt import MB
 
 WIDTH, HEIGHT = 480, 230
@@ -40,13 +41,6 @@ class ReferenceLine(NamedTuple):
     stroke: Stroke
     at: float
     label: str = ""
-
-
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    svg: SafeString
-    legend: SafeString
 
 
 def draw_measurement_charts(evidence: Evidence, change: tuple[int, int] | None = None) -> list[Chart]:

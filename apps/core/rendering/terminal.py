@@ -1,33 +1,85 @@
-"""Lines and tables on the command line."""
+"""Render sections, lines and tables for the terminal, with Rich."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
-from rich.table import Table
+from rich.table import Table as RichTable
 from rich.text import Text
 
 from apps.core.rendering.formats import escape_unprintable
+from apps.core.rendering.sections import NOTHING, Banner, Checklist, Facts, Highlight, Section, Table
+from apps.core.states import Colour
 
-TerminalOutput = Iterator[Text | Table]
+TerminalOutput = Iterator[Text | RichTable]
 JsonDocument = Mapping[str, Any]
+
+_STYLES = {Colour.SUCCESS: "green", Colour.WARNING: "yellow", Colour.DANGER: "red"}
+_QUANTITY = re.compile(rf"[-+]?\d[\d,.]*(%| \S+)?|{NOTHING}")
 
 
 def line(text: object = "", style: str = "") -> Text:
-    """Rich would take the brackets of a plain string for markup, and the terminal would obey an escape."""
+    """Return the value as literal text: Rich reads no markup in it, and the terminal no escape sequence."""
+    if isinstance(text, Highlight):
+        style = _STYLES.get(text.colour, style)
     return Text(escape_unprintable(str(text)), style)
 
 
-def fact(label: str, text: str, style: str = "") -> Text:
-    return line(f"{label}: ", "bold") + line(text, style)
+def fact(label: str, value: object, style: str = "") -> Text:
+    return Text.assemble(line(f"{label}: ", "bold"), line(value, style))
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> TerminalOutput:
-    """A heading that starts with `>` is that of figures. No rows, no table."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    """Yield a table with its title, or nothing if it has no rows. A column named `>Name` is right-aligned."""
+    if (rendered := _build_table(columns, rows)).rows:
+        yield from (line(title, "bold"), rendered, line())
+
+
+def _build_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> RichTable:
+    rendered = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in columns:
-        made.add_column(name.removeprefix(">"), justify="right" if name.startswith(">") else "left", overflow="fold")
+        heading = line(name.removeprefix(">"))
+        rendered.add_column(heading, justify="right" if name.startswith(">") else "left", overflow="fold")
     for row in rows:
-        made.add_row(*(cell if isinstance(cell, Text) else line(cell) for cell in row))
-    if made.rows:
-        yield from (line(title, "bold"), made, line())
+        rendered.add_row(*(cell if isinstance(cell, Text) else line(cell) for cell in row))
+    return rendered
+
+
+def render_terminal(title: str, sections: Iterable[Section]) -> TerminalOutput:
+    """Yield the title and the sections, with a blank line between each two."""
+    blocks = [[line(title, "bold")] if title else [], *(list(_render_section(section)) for section in sections)]
+    for number, block in enumerate(filter(None, blocks)):
+        yield from [line(), *block] if number else block
+
+
+def _render_section(section: Section) -> TerminalOutput:
+    heading, indent = ([line(section.title, "bold")], "  ") if section.title else ([], "")
+    match section:
+        case Banner():
+            style, lines = _STYLES.get(section.colour, ""), section.text.split("\n")
+            if section.title and ":" not in section.title and len(lines) == 1:
+                yield fact(section.title, section.text, style)
+            else:
+                yield from (*heading, *(line(indent + text, style) for text in lines))
+            advice = section.advice and f"What to do: {section.advice}"
+            yield from (line(indent + text) for text in (advice, section.note) if text)
+        case Facts():
+            yield from heading
+            yield from (line(f"{indent}{name}: ") + line(value) for name, value in section.values.items())
+            yield from (line(indent + text, "dim") for text in [section.footer] if text)
+        case Table() if (section.rows or section.empty) and not section.is_folded:
+            yield from (*heading, _render_table(section) if section.rows else line(section.empty))
+            yield from (line(text, "dim") for text in [section.footer] if text)
+        case Checklist() if section.items:
+            yield from heading
+            yield from (line(f"{indent}{'met' if is_met else 'not yet':<9}{text}") for is_met, text in section.items)
+
+
+def _render_table(section: Table) -> RichTable:
+    names, columns = [], []
+    for name, *cells in zip(section.headings, *(row.cells for row in section.rows), strict=True):
+        if name not in section.minor_columns:
+            names.append(f">{name}" if all(_QUANTITY.fullmatch(str(cell)) for cell in cells) else name)
+            columns.append(cells)
+    return _build_table(names, zip(*columns, strict=True))
