@@ -1,4 +1,4 @@
-"""Requests that a second person decides on."""
+"""Base models and shared rules for requests that a second person approves or rejects."""
 
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -24,7 +24,7 @@ class RequestState(State):
 
 
 class ImmutableRecord(models.Model):
-    """It is inserted once. While it is open, conditional updates move it on; nothing changes it after that."""
+    """A row that cannot be saved twice or deleted. While it is open, only conditional updates change it."""
 
     class Meta:
         abstract = True
@@ -60,8 +60,8 @@ def clean_comment(text: str, field: str) -> str:
 
 
 def get_self_approval_error(actor: User, requested_by: User, approvers: models.QuerySet[User]) -> str | None:
-    """Why one of the `approvers` may not approve this."""
-    if actor != requested_by or not (others := [it.username for it in approvers.exclude(pk=actor.pk)[:5]]):
+    """Return an error message if the actor is the requester and another approver exists."""
+    if actor != requested_by or not (others := [user.username for user in approvers.exclude(pk=actor.pk)[:5]]):
         return None
     return f"{actor} asked for this, so another approver decides: {', '.join(others)}."
 
@@ -81,7 +81,10 @@ def decide(
     fields: Mapping[str, Any],
     **data: Any,
 ) -> None:
-    """Of two decisions that race, one is refused. The caller has checked the actor's right, and has a transaction."""
+    """Move a pending request to `to`. Of two concurrent decisions, one raises Conflict.
+
+    The caller has checked the actor's permission, and has opened a transaction.
+    """
     comment = clean_comment(comment, "comment")
     if to == RequestState.APPROVED and (reason := get_self_approval_error(actor, request.requested_by, approvers)):
         raise Forbidden(reason)
@@ -89,8 +92,8 @@ def decide(
         raise Invalid("Say why, for the requester.", "comment")
     is_own = to == RequestState.APPROVED and actor == request.requested_by
     fields = {**fields, "decided_by": actor, "decided_at": Now(), "comment": comment, "is_own_approval": is_own}
-    lifecycle = StateMachine(kind, {to: {RequestState.PENDING}})
-    moved = lifecycle.move(request, to, fields=fields, actor=actor, wake=True, own_approval=is_own, **data)
+    state_machine = StateMachine(kind, {to: {RequestState.PENDING}})
+    moved = state_machine.move(request, to, fields=fields, actor=actor, wake=True, own_approval=is_own, **data)
     request.refresh_from_db()
     if not moved:
         require_pending(request)

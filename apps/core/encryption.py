@@ -1,4 +1,7 @@
-"""Encryption at rest, with AES-256-GCM. A value is encrypted for one place, and does not decrypt in another."""
+"""Encryption at rest, with AES-256-GCM.
+
+`place` describes where a value is stored. It is the associated data, so a value copied elsewhere does not decrypt.
+"""
 
 import functools
 import os
@@ -28,8 +31,8 @@ def encrypt(text: str, place: str) -> bytes:
     return _encrypt(_system_ciphers()[0], text.encode(), place)
 
 
-def decrypt(sealed: Binary, place: str) -> str:
-    return _decrypt(_system_ciphers(), sealed, place).decode()
+def decrypt(encrypted: Binary, place: str) -> str:
+    return _decrypt(_system_ciphers(), encrypted, place).decode()
 
 
 class DataKey:

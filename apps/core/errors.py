@@ -1,4 +1,4 @@
-"""Refusals that a user can act on. The API, the console and commands each show them in their own way."""
+"""Errors that a user can act on. The API, the console and commands each display them in their own way."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ FieldPath = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class ErrorDetail:
-    """One thing wrong with an input, and the path to it."""
+    """One problem with an input, and the path to the field that has it."""
 
     place: FieldPath
     message: str
@@ -23,6 +23,8 @@ class ErrorDetail:
 
 
 class Refusal(Exception):
+    """The base class of errors that are shown to users, with an HTTP status and an error code."""
+
     status = 400
     code = "invalid"
 
@@ -68,7 +70,7 @@ class IdempotencyConflict(Refusal):
 
 
 class Conflict(Refusal):
-    """The thing is in a state that does not allow the change."""
+    """The object is in a state that does not allow the change."""
 
     status, code = 409, "conflict"
 

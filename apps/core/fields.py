@@ -1,3 +1,5 @@
+"""Custom model fields. Migrations import this module, so its path must not change."""
+
 import json
 from typing import Any
 
@@ -17,7 +19,7 @@ def name_field() -> "models.CharField[str, str]":
 
 
 class ExactJSONField(models.Field):
-    """JSON kept as text, for what users and pages write: jsonb refuses NUL and lone surrogates, and reorders keys."""
+    """JSON stored as text, for data from users and pages: jsonb refuses NUL and lone surrogates, and reorders keys."""
 
     def db_type(self, connection: Any) -> str:
         return "text"
@@ -30,9 +32,9 @@ class ExactJSONField(models.Field):
 
 
 class Undecryptable(dict[str, Any]):
-    """Stands for the value of an EncryptedJSONField whose key is lost, so that its row still loads and can be mended.
+    """A placeholder for an EncryptedJSONField value whose key is lost, so that its row still loads and can be fixed.
 
-    It is not a valid job or login, so whatever tries to use it is refused. Saving the row keeps the stored bytes.
+    It is not a valid job or login, so any attempt to use it is refused. Saving the row keeps the stored bytes.
     """
 
     def __init__(self, encrypted: bytes, error: encryption.CannotDecrypt) -> None:

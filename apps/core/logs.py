@@ -1,4 +1,4 @@
-"""Log lines: structured, with the ids of what they concern, and without the words of pages, users or secrets."""
+"""Format log lines as JSON or text, with context fields, and without text from pages, users or secrets."""
 
 import json
 import logging
@@ -10,19 +10,19 @@ from datetime import UTC, datetime
 _process_fields: dict[str, object] = {}
 _task_fields: ContextVar[dict[str, object]] = ContextVar("ids")
 _TRUNCATED_LOGGERS = ("asyncio", "django-q")
-"""After their first words, these print an exception's message or a task's result."""
+"""Loggers whose messages go on to quote an exception's message or a task's result."""
 _SAFE_EXCEPTIONS = ("LaunchFailed", "StorageAway", "OperationalError", "ReadOnlyServer")
-"""The exceptions whose messages tell of a browser's launch, the storage or the database, and of no job."""
+"""Exceptions whose messages may be logged: they describe a browser launch, the storage or the database, not a job."""
 _FRAME = re.compile(r'^[ |]+(File "[\w/.-]+\.py", line \d+, in [\w<>]+)$', re.MULTILINE)
 
 
 def set_process_fields(**ids: object) -> None:
-    """For every later line of this process."""
+    """Add fields to every later log line of this process."""
     _process_fields.update(ids)
 
 
 def set_task_fields(**ids: object) -> None:
-    """For every later line of this asyncio task, and of those that it starts."""
+    """Add fields to every later log line of this asyncio task, and of the tasks that it starts."""
     _task_fields.set(ids)
 
 
@@ -40,12 +40,14 @@ def _redact_exception(value: object) -> object:
 
 
 def format_traceback(error: BaseException | None) -> list[str]:
-    """Where it was raised, and its type. Its message may quote a page, a row or a URL, so it is left out."""
+    """Return the types and stack frames of an exception chain, without messages, which may quote a page or a URL."""
     lines: list[str] = []
     seen = set()
     while error and id(error) not in seen:
         seen.add(id(error))
-        frames = [f"{it.filename}:{it.lineno} in {it.name}" for it in traceback.extract_tb(error.__traceback__)]
+        frames = [
+            f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in traceback.extract_tb(error.__traceback__)
+        ]
         lines += [_describe_exception(error), *reversed(frames)]
         inner = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None
         error = inner or error.__cause__ or error.__context__
@@ -69,10 +71,10 @@ class RedactingFormatter(logging.Formatter):
         if self._as_json:
             line = {"at": at, "level": record.levelname.lower(), "logger": record.name, "message": message, **ids}
             return json.dumps(line | ({"traceback": stack} if stack else {}), default=str)
-        about_it = "".join(f" {name}={value}" for name, value in ids.items())
-        return "\n    ".join([f"{at} {record.levelname} {record.name}{about_it}: {message}", *stack])
+        context = "".join(f" {name}={value}" for name, value in ids.items())
+        return "\n    ".join([f"{at} {record.levelname} {record.name}{context}: {message}", *stack])
 
 
 def _truncate_message(message: str) -> str:
-    """With the frames of a traceback that django-q2 has put into it."""
+    """Return the first words of a message, and the last frames of any traceback that django-q2 has put into it."""
     return " ".join([re.split(r" - |[(<\n]", message, maxsplit=1)[0].strip(), *_FRAME.findall(message)[-5:]])

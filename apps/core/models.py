@@ -1,3 +1,5 @@
+"""Models for events, accounts and tokens, and for the keys and storage that the fleet shares."""
+
 import uuid
 from datetime import timedelta
 
@@ -7,7 +9,7 @@ from django.db.models.functions import Now
 
 
 class Event(models.Model):
-    """One line of the log. It holds ids, states and numbers: never page content, a URL's query or a secret."""
+    """An entry in the event log. It holds ids, states and numbers: never page content, a URL's query or a secret."""
 
     at = models.DateTimeField(db_default=Now())
     kind = models.CharField(max_length=64, help_text="The subject's type and what happened, as in `job.succeeded`.")
@@ -27,14 +29,14 @@ class Event(models.Model):
 
 
 class EventReader(models.TextChoices):
-    """Those who must see every event once."""
+    """The consumers that must process every event exactly once."""
 
     SIGNALS = "signals"
     NOTIFICATIONS = "notifications"
 
 
 class Unread(models.Model):
-    """An event that a reader has yet to take. Ids commit out of order, so a cursor would skip some."""
+    """An outbox row: an event that a reader has not processed. Ids commit out of order, so a cursor would skip some."""
 
     pk = models.CompositePrimaryKey("reader", "event_id")
     reader = models.CharField(max_length=16, choices=EventReader)
@@ -45,6 +47,8 @@ class Unread(models.Model):
 
 
 class Token(models.Model):
+    """An API token. Only the digest of its secret is stored."""
+
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="tokens")
     label = models.CharField(max_length=100, blank=True)
     prefix = models.CharField(max_length=12, help_text="The first characters, to tell tokens apart.")
@@ -69,7 +73,7 @@ class ServiceAccount(models.Model):
 
 
 class ProviderAccount(models.Model):
-    """Who a user is at the sign-on provider. None of the provider's tokens is kept."""
+    """A user's identity at the single sign-on provider. None of the provider's tokens is stored."""
 
     user = models.OneToOneField(
         settings.AUTH_USER_MODEL, models.CASCADE, primary_key=True, related_name="provider_account"
@@ -103,7 +107,7 @@ class TemporaryPassword(models.Model):
 
 
 class Installation(models.Model):
-    """The one row that says what every machine of the fleet must share. Keys appear only as fingerprints."""
+    """A singleton row with what every machine of the fleet must share. Keys are stored only as fingerprints."""
 
     id = models.BooleanField(primary_key=True, default=True)
     secret_key = models.CharField(max_length=64)
@@ -119,7 +123,7 @@ class Installation(models.Model):
 
 
 class Keyring(models.Model):
-    """The fingerprints of the encryption keys that a host, or web, last started with. It seals with the first."""
+    """The fingerprints of the encryption keys that a host, or web, last started with. The first key encrypts."""
 
     holder = models.CharField(max_length=63, primary_key=True)
     keys = models.JSONField()

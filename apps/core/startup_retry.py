@@ -1,4 +1,4 @@
-"""Waiting, at a worker's start, for what may well be there in a moment."""
+"""Retry the steps of a worker's startup until the database and the storage are available."""
 
 import logging
 import time
@@ -27,8 +27,8 @@ def describe_database_error(error: Exception) -> str:
 
 
 def retry_until_available(step: Callable[[], T]) -> T:
-    """Repeats the step until the database and the storage let it through, with one line for each that it waits for."""
-    told: set[str] = set()
+    """Call `step` until the database and the storage are available, and return its result. Log each cause once."""
+    logged: set[str] = set()
     while True:
         try:
             return step()
@@ -36,8 +36,8 @@ def retry_until_available(step: Callable[[], T]) -> T:
             kind, reason = "database", describe_database_error(error)
         except (DatabaseNotSetUp, StorageUnavailable) as refusal:
             kind, reason = type(refusal).__name__, str(refusal)
-        if kind not in told:
-            told.add(kind)
+        if kind not in logged:
+            logged.add(kind)
             logger.warning("Waiting to join. %s", reason)
         db.connection.close()
         time.sleep(_RETRY_DELAY_S)

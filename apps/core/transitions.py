@@ -1,4 +1,4 @@
-"""The one way that a row changes its state."""
+"""State transitions: a conditional update of a row's state, recorded in the event log."""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from apps.core.states import State
 class StateMachine:
     subject_type: str
     sources: Mapping[State, Set[State]]
-    """For each state, the states that lead to it."""
+    """For each state, the states from which it can be reached."""
 
     def move(
         self,
@@ -27,7 +27,10 @@ class StateMachine:
         wake: bool = False,
         **data: Any,
     ) -> bool:
-        """Moves the row and logs it, if its stored state leads there. Of two that race, one gets False."""
+        """Move the row to `to` and record an event. Return false if its stored state does not allow that.
+
+        Of two concurrent calls, only one succeeds.
+        """
         with transaction.atomic(savepoint=False):
             stored = type(row)._default_manager.filter(pk=row.pk, state__in=self.sources[to])
             if not stored.update(state=to, **(fields or {})):

@@ -1,8 +1,10 @@
+"""The table through which hosts take turns at periodic tasks."""
+
 from django.db import models
 
 
 class Turn(models.Model):
-    """For a chore that one host does for the whole fleet."""
+    """When a periodic task that one host runs for the whole fleet is next due."""
 
     chore = models.CharField(max_length=200, primary_key=True)
     due_at = models.DateTimeField()

@@ -1,3 +1,5 @@
+"""The `DatabaseWrapper` that Django loads for this backend."""
+
 import select
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +11,7 @@ from apps.core.db.connections import Connection, ReadOnlyServer, found_read_only
 
 
 def _was_closed_by_server(idle: Connection) -> bool:
-    """A server says nothing to an idle connection but goodbye, so this needs no round trip."""
+    """Return true if an idle connection is readable, which means that the server has closed it."""
     poller = select.poll()
     poller.register(idle.fileno(), select.POLLIN)
     return bool(poller.poll(0))
@@ -24,7 +26,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
         if not pool:
             return super().get_new_connection(conn_params)
         while True:
-            # The pool connects in threads of its own, and would only tell a request that it has timed out.
+            # The pool connects on its own threads, and would report only a timeout to the request.
             if found_read_only_server() and not pool.get_stats()["pool_available"]:
                 raise ReadOnlyServer
             try:

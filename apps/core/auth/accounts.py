@@ -1,4 +1,4 @@
-"""A user is a local person, a person from the provider or a service account, and stays what it was made as."""
+"""The three kinds of user: local, single sign-on and service account. A user's kind never changes."""
 
 from django.contrib.auth.models import User
 from django.db.models import Q
@@ -8,7 +8,7 @@ from apps.core.errors import Forbidden
 from apps.core.models import ProviderAccount
 
 EXPIRED = Q(provider_account__expires_at__lte=Now())
-"""Matches the users from the provider who have not signed in for so long that their access has expired."""
+"""Matches the single sign-on users who have not signed in for so long that their access has expired."""
 
 
 def is_service_account(user: User) -> bool:
@@ -24,7 +24,7 @@ def is_local_person(user: User) -> bool:
 
 
 def has_expired(user: User) -> bool:
-    """Return true if the user is from the provider and must sign in again before anything is done in their name."""
+    """Return true if a single sign-on user must sign in again before anything is done in their name."""
     return get_provider_account(user) is not None and User.objects.filter(EXPIRED, pk=user.pk).exists()
 
 
@@ -32,7 +32,7 @@ def expired_message(user: User) -> str:
     return f"The access of {user} has expired. They can restore it by signing in to the console."
 
 
-def require_person(actor: User, act: str, *place: str | int) -> None:
-    """For what must have a person's name on it, and for what would let a program act in one."""
+def require_person(actor: User, action: str, *place: str | int) -> None:
+    """Raise Forbidden for a service account, where an action must be attributed to a person."""
     if is_service_account(actor):
-        raise Forbidden(f"{actor} is a service account, and only a person can {act}.", *place)
+        raise Forbidden(f"{actor} is a service account, and only a person can {action}.", *place)

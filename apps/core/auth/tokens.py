@@ -54,7 +54,10 @@ def _require_owner_or_admin(actor: User, user: User) -> None:
 
 
 def _get_sso_expiry(user: User) -> datetime | None:
-    """The provider does not say when it removes a person, so their tokens end some time after it last knew them."""
+    """Return the latest expiry allowed for a single sign-on user's token, or None for other users.
+
+    The provider does not report that it has removed a person, so tokens expire some time after the last sign-in.
+    """
     if not (account := ProviderAccount.objects.filter(user=user).annotate(now=Now()).first()):
         return None
     until = account.confirmed_at and account.confirmed_at + timedelta(days=settings.OIDC_TOKEN_DAYS)
@@ -94,15 +97,15 @@ def issue(
     _require_owner_or_admin(actor, user)
     if not accounts.is_service_account(user):
         accounts.require_person(actor, "make a person's token")
-    # Locked, or a token could be made just after all of the user's were revoked.
+    # Lock the user, or a token could be created just after all of their tokens were revoked.
     if not User.objects.select_for_update(no_key=True).get(pk=user.pk).is_active:
         raise Invalid(f"The user {user.username} is disabled.", "user")
     if permanent:
         _check_permanent(user, days, not_after)
     elif days is None and not accounts.is_service_account(user):
         days = DEFAULT_DAYS
-    if vouched_until := _get_sso_expiry(user):
-        not_after = min(not_after or vouched_until, vouched_until)
+    if sso_expiry := _get_sso_expiry(user):
+        not_after = min(not_after or sso_expiry, sso_expiry)
     if days is not None and not 0 < days <= MAX_DAYS:
         raise Invalid(f"Give a number of days above 0 and up to {MAX_DAYS}.", "expires")
     secret = f"ll_{secrets.token_urlsafe(32)}"
@@ -127,9 +130,9 @@ def revoke(actor: User, token: Token) -> None:
 
 
 def revoke_all(actor: User | None, user: User) -> int:
-    """In the transaction that has changed the user's row, whose lock keeps new tokens out."""
+    """Revoke all of a user's tokens. The caller has locked the user's row, which keeps new ones from being issued."""
     live = Token.objects.filter(user=user, revoked_at=None)
-    # A lent token that has lapsed can be renewed.
+    # Include expired temporary tokens, since they can be renewed.
     ids = list(
         live.filter(Q(expires_at=None) | Q(expires_at__gt=Now()) | Q(label=_TEMPORARY_LABEL)).values_list(
             "pk", flat=True
@@ -142,20 +145,20 @@ def revoke_all(actor: User | None, user: User) -> int:
 
 
 def issue_temporary(user: User) -> tuple[Token, str]:
-    """A token for the life of a command, which renews it. Those that killed commands have left go now."""
+    """Issue a short-lived token, which a running command renews. Also delete those that killed commands left."""
     Token.objects.filter(label=_TEMPORARY_LABEL, expires_at__lt=Now()).delete()
     return issue(user, user, days=TEMPORARY_LIFETIME / timedelta(days=1), label=_TEMPORARY_LABEL)
 
 
-def renew_temporary(lent: Token) -> bool:
-    """False if it lapsed and has been removed. One that was revoked stays so."""
-    return bool(Token.objects.filter(pk=lent.pk).update(expires_at=Now() + TEMPORARY_LIFETIME))
+def renew_temporary(token: Token) -> bool:
+    """Extend a temporary token, or return false if it has been deleted. A revoked token stays revoked."""
+    return bool(Token.objects.filter(pk=token.pk).update(expires_at=Now() + TEMPORARY_LIFETIME))
 
 
 @transaction.atomic
-def delete_temporary(lent: Token) -> None:
-    if Token.objects.filter(pk=lent.pk).delete()[0]:
-        event_log.record("token.revoked", lent.pk, actor=lent.user, user=lent.user.username)
+def delete_temporary(token: Token) -> None:
+    if Token.objects.filter(pk=token.pk).delete()[0]:
+        event_log.record("token.revoked", token.pk, actor=token.user, user=token.user.username)
 
 
 def authenticate(secret: str) -> Token | None:

@@ -1,9 +1,10 @@
-"""PostgreSQL connections that reach only a writable server, and give up on a silent one.
+"""PostgreSQL connections that accept only a writable server, and time out if it stops responding.
 
-Keepalives find a dead machine. They do not find a frozen server, or one lost behind a proxy that goes on acknowledging.
+TCP keepalives detect a dead machine, but not a frozen server, or one lost behind a proxy that still acknowledges
+packets.
 
 A query checks that the server is writable. libpq's `target_session_attrs` cannot: PgBouncer caches what a server
-reported at first, and goes on calling it a standby after its promotion.
+reported at first, and still calls it a standby after its promotion.
 """
 
 import contextlib
@@ -19,9 +20,9 @@ from psycopg.conninfo import conninfo_attempts, conninfo_attempts_async, conninf
 from apps.core.db.session_options import SessionOptions
 
 WEB_POOL_SIZE = 8
-"""The most that a web holds for its requests."""
+"""The maximum number of connections that one web process holds for requests."""
 _LISTEN_WAKE_S = 60
-"""psycopg would wake ten times a second to look for signals, which interrupt a wait anyway."""
+"""By default psycopg wakes ten times a second to check for signals, which interrupt a wait anyway."""
 _READ_ONLY_MESSAGE = "The database server is read-only: it is a standby, or default_transaction_read_only is on."
 _READ_ONLY_MEMORY_S = 2
 _SET_UP_SESSION = """
@@ -40,40 +41,40 @@ class ReadOnlyServer(psycopg.OperationalError):
 
 
 def found_read_only_server() -> bool:
-    """Return true if this process has just tried to connect, and the only server that answered was read-only."""
+    """Return true if this process has just tried to connect, and the only server that responded was read-only."""
     return time.monotonic() < _read_only_until
 
 
 def unavailable_reason(error: BaseException) -> str:
-    """Say why the database is unavailable, in a sentence that names no address and so suits any HTTP client."""
+    """Return why the database is unavailable. The message has no address, so any HTTP client may see it."""
     cause = error.__cause__ or error  # Django wraps psycopg's exceptions in its own
     return _READ_ONLY_MESSAGE if isinstance(cause, ReadOnlyServer) else "The database is not answering."
 
 
 def _reports_read_only(connection: psycopg.BaseConnection[Any]) -> bool:
-    """PostgreSQL reports a change of this setting with its next result, so reading it takes no round trip."""
+    """Return true if the server has reported that it is read-only. The report comes with a result, at no cost."""
     return not connection.closed and connection.pgconn.parameter_status(b"default_transaction_read_only") == b"on"
 
 
 def _close_if_turned_read_only(connection: "Connection | AsyncConnection") -> None:
-    """A connection that only reads or listens would otherwise stay on a former primary for ever."""
+    """Close the connection if its server has become read-only, or readers would stay on a former primary."""
     if connection.was_reported_writable and _reports_read_only(connection):
         connection.pgconn.finish()
         raise ReadOnlyServer
 
 
 @contextlib.contextmanager
-def _closing_if_unusable(connection: psycopg.BaseConnection[Any], patience_s: float | None) -> Iterator[None]:
+def _closing_if_unusable(connection: psycopg.BaseConnection[Any], timeout_s: float | None) -> Iterator[None]:
     try:
         yield
     except errors._WaitTimeout:
         connection.pgconn.finish()
-        raise psycopg.OperationalError(f"no answer in {patience_s:g} s") from None
+        raise psycopg.OperationalError(f"no answer in {timeout_s:g} s") from None
     except errors.ReadOnlySqlTransaction:
         connection.pgconn.finish()
         raise ReadOnlyServer from None
     except errors.IdleInTransactionSessionTimeout as error:
-        # To its caller this is a lost connection like any other, but psycopg files it under internal errors.
+        # For the caller this is a lost connection, but psycopg classifies it as an InternalError.
         raise psycopg.OperationalError(str(error)) from None
 
 
@@ -81,11 +82,11 @@ class _ConnectState:
     """The state of one call to `connect`, which tries each host until one is writable."""
 
     def __init__(self, conninfo: str, parameters: dict[str, Any]) -> None:
-        given = conninfo_to_dict(conninfo) | parameters
-        options = SessionOptions.parse(str(given.get("options") or ""))
-        self.autocommit = bool(given.get("autocommit"))
+        merged = conninfo_to_dict(conninfo) | parameters
+        options = SessionOptions.parse(str(merged.get("options") or ""))
+        self.autocommit = bool(merged.get("autocommit"))
         # Even when empty, `options` keeps libpq from sending PGOPTIONS.
-        self.parameters: Any = given | {"options": options.startup, "autocommit": True}
+        self.parameters: Any = merged | {"options": options.startup, "autocommit": True}
         self.settings = [list(options.settings), list(options.settings.values())]
         self._failures: list[psycopg.OperationalError] = []
 
@@ -132,26 +133,26 @@ class _ConnectState:
 
 class Connection(psycopg.Connection[Any]):
     query_timeout_s: float | None = 15
-    """For each statement. Longer than a frozen process can hold a lock."""
+    """The timeout of each statement. It is longer than a frozen process can hold a lock."""
     was_reported_writable = False
-    """False after connecting only if PgBouncer has replayed an outdated report."""
+    """False after connecting only if PgBouncer has replayed an outdated parameter status."""
 
     @classmethod
     def connect(cls, conninfo: str = "", **parameters: Any) -> Self:
         """Connect to the first writable host, and apply the settings in `options` there. That takes one statement."""
-        connecting = _ConnectState(conninfo, parameters)
-        for host in conninfo_attempts(connecting.parameters):
-            with connecting.try_host():
+        state = _ConnectState(conninfo, parameters)
+        for host in conninfo_attempts(state.parameters):
+            with state.try_host():
                 connection = super().connect(**host)  # type: ignore[arg-type]
-                with connecting.setting_up(connection):
-                    [(is_read_only, _)] = connection.execute(_SET_UP_SESSION, connecting.settings, prepare=False)
+                with state.setting_up(connection):
+                    [(is_read_only, _)] = connection.execute(_SET_UP_SESSION, state.settings, prepare=False)
                     if is_read_only:
                         # PgBouncer drops a server connection that is left in a transaction, and does not reuse it.
                         connection.execute("BEGIN")
                         raise ReadOnlyServer
-                connection.autocommit = connecting.autocommit
+                connection.autocommit = state.autocommit
                 return connection
-        raise connecting.build_error()
+        raise state.build_error()
 
     def wait(self, gen: Any, **options: Any) -> Any:  # type: ignore[override]
         _close_if_turned_read_only(self)
@@ -168,19 +169,19 @@ class AsyncConnection(psycopg.AsyncConnection[Any]):
     @classmethod
     async def connect(cls, conninfo: str = "", **parameters: Any) -> Self:
         """Do what `Connection.connect` does, on an event loop."""
-        connecting = _ConnectState(conninfo, parameters)
-        for host in await conninfo_attempts_async(connecting.parameters):
-            with connecting.try_host():
+        state = _ConnectState(conninfo, parameters)
+        for host in await conninfo_attempts_async(state.parameters):
+            with state.try_host():
                 connection = await super().connect(**host)  # type: ignore[arg-type]
-                with connecting.setting_up(connection):
-                    cursor = await connection.execute(_SET_UP_SESSION, connecting.settings, prepare=False)
+                with state.setting_up(connection):
+                    cursor = await connection.execute(_SET_UP_SESSION, state.settings, prepare=False)
                     [(is_read_only, _)] = await cursor.fetchall()
                     if is_read_only:
                         await connection.execute("BEGIN")
                         raise ReadOnlyServer
-                await connection.set_autocommit(connecting.autocommit)
+                await connection.set_autocommit(state.autocommit)
                 return connection
-        raise connecting.build_error()
+        raise state.build_error()
 
     async def wait(self, gen: Any, **options: Any) -> Any:  # type: ignore[override]
         _close_if_turned_read_only(self)
@@ -192,9 +193,9 @@ class AsyncConnection(psycopg.AsyncConnection[Any]):
 
 @contextlib.contextmanager
 def no_query_timeout() -> Iterator[None]:
-    """For a process that does nothing else meanwhile, and whose statements may rightly take long: migrations."""
-    usual, Connection.query_timeout_s = Connection.query_timeout_s, None
+    """Disable the statement timeout in the whole process. Use it for migrations, which may take long."""
+    previous, Connection.query_timeout_s = Connection.query_timeout_s, None
     try:
         yield
     finally:
-        Connection.query_timeout_s = usual
+        Connection.query_timeout_s = previous

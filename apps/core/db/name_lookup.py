@@ -1,4 +1,4 @@
-"""Finding things by the names that users type."""
+"""Look up rows by the names that users type."""
 
 import difflib
 import re
@@ -12,14 +12,14 @@ M = TypeVar("M", bound=Model)
 
 
 def is_storable(name: str) -> bool:
-    """PostgreSQL takes neither NUL nor a lone surrogate, and no name has one."""
+    """Return false if the text has a NUL or a lone surrogate, which PostgreSQL refuses."""
     return not re.search("[\0\ud800-\udfff]", name)
 
 
 def get_by_name(rows: QuerySet[M], name: str, *place: str | int, field: str = "name") -> M:
-    """The row of that name, or a refusal at `place` with the nearest name."""
-    if is_storable(name) and (found := list(rows.filter(**{field: name})[:1])):
-        return found[0]
+    """Return the row with this name, or raise Invalid for the field at `place`, suggesting the closest name."""
+    if is_storable(name) and (matches := list(rows.filter(**{field: name})[:1])):
+        return matches[0]
     raise build_unknown_name_error(rows, name, *place, field=field)
 
 

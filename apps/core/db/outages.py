@@ -15,7 +15,7 @@ UNAVAILABLE = (db.OperationalError, db.InterfaceError, psycopg.OperationalError,
 
 
 class OutageLog:
-    """Logs when an activity loses the database, when the kind of error changes, and when it has the database back."""
+    """Logs when an activity loses the database, when the type of error changes, and when the activity resumes."""
 
     def __init__(self, activity: str) -> None:
         self._activity = activity

@@ -1,3 +1,5 @@
+"""Avoid PostgreSQL's generic plans for queries whose best plan depends on their parameters."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -6,7 +8,7 @@ from django.db import connection
 
 @contextmanager
 def no_prepared_statements() -> Iterator[None]:
-    """For lists. A prepared statement soon gets one plan for all values, which walks the whole table for a rare one."""
+    """Disable prepared statements. For a filtered list, their generic plan scans the whole table for a rare value."""
     connection.ensure_connection()
     raw = connection.connection
     threshold, raw.prepare_threshold = raw.prepare_threshold, None

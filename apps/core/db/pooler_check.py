@@ -1,4 +1,4 @@
-"""Refuses a connection pooler that does not give each client a PostgreSQL session of its own."""
+"""Refuse a connection pooler that does not give each client a PostgreSQL session of its own."""
 
 import secrets
 from typing import Any
@@ -60,7 +60,7 @@ def _have_own_sessions(first: Connection, second: Connection) -> bool:
     first.execute("LISTEN loadline_pooler_check")
     second.execute("NOTIFY loadline_pooler_check")
     is_received = bool(list(first.notifies(timeout=_WAIT_S, stop_after=1)))
-    first.execute("UNLISTEN *")  # if the silence was an outage, this raises OperationalError
+    first.execute("UNLISTEN *")  # if an outage kept the notification away, this raises OperationalError
     return is_received
 
 

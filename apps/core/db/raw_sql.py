@@ -1,4 +1,4 @@
-"""Hand-written SQL. A queryset, even a raw one, takes longer to build than the database takes to answer it."""
+"""Helpers for hand-written SQL, which the hot paths use because a queryset takes longer to build than to run."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
@@ -18,42 +18,48 @@ def fetch_all(statement: str, params: Params = None) -> list[tuple[Any, ...]]:
 
 
 def fetch_value(statement: str, params: Params = None) -> Any:
-    """Of a statement that gives one row of one column."""
-    [(only,)] = fetch_all(statement, params)
-    return only
+    """Return the result of a statement that yields one row with one column."""
+    [(result,)] = fetch_all(statement, params)
+    return result
 
 
 def execute(statement: str, params: Params = None) -> int:
-    """Says how many rows it changed."""
+    """Run a statement, and return the number of rows that it affected."""
     with connection.cursor() as cursor:
         cursor.execute(statement, params)
         return int(cursor.rowcount)
 
 
 class ModelColumns(Generic[M]):
-    """A model's columns: as text for a statement, and as the way from its answer to an instance."""
+    """A model's column list for a SELECT, and the conversion of those columns to an instance."""
 
     def __init__(
         self, model: type[M], alias: str, *, only: Collection[str] = (), without: Collection[str] = ()
     ) -> None:
-        """A field that is left out is deferred, so it is still read if someone asks for it."""
-        fields = [it for it in model._meta.concrete_fields if it.name not in without and (not only or it.name in only)]
-        self._model, self._names = model, [it.attname for it in fields]
-        self._text = ", ".join(f'{alias}."{it.column}"' for it in fields)
-        self._converters = [(at, it.from_db_value) for at, it in enumerate(fields) if hasattr(it, "from_db_value")]
+        """Omitted fields are deferred, so Django still loads them on access."""
+        fields = [
+            field
+            for field in model._meta.concrete_fields
+            if field.name not in without and (not only or field.name in only)
+        ]
+        self._model, self._names = model, [field.attname for field in fields]
+        self._text = ", ".join(f'{alias}."{field.column}"' for field in fields)
+        self._converters = [
+            (index, field.from_db_value) for index, field in enumerate(fields) if hasattr(field, "from_db_value")
+        ]
 
     def __str__(self) -> str:
         return self._text
 
     def read(self, row: Iterator[Any]) -> M:
-        """Takes its own values from the row, and leaves the rest."""
+        """Build an instance from the row's next values, and leave the rest in the iterator."""
         values = list(islice(row, len(self._names)))
-        for at, convert in self._converters:
-            values[at] = convert(values[at], None, None)
+        for index, convert in self._converters:
+            values[index] = convert(values[index], None, None)
         return self._model.from_db(DEFAULT_DB_ALIAS, self._names, values)
 
 
-def to_db_value(model: type[models.Model], field: str, given: Any) -> Any:
-    """The value as a parameter for that field's column."""
+def to_db_value(model: type[models.Model], field: str, value: Any) -> Any:
+    """Convert a Python value to a query parameter for the field's column."""
     column: Any = model._meta.get_field(field)
-    return column.get_db_prep_save(given, connection)
+    return column.get_db_prep_save(value, connection)

@@ -1,4 +1,4 @@
-"""Reads libpq's `options` connection parameter, so that its settings can be applied after connecting.
+"""Parse libpq's `options` connection parameter, so that its settings can be applied after connecting.
 
 PgBouncer refuses a connection that sends `options` at startup, or drops the parameter if it is told to ignore it.
 """

@@ -1,4 +1,4 @@
-"""The event log, and the notifications that leave with its commits."""
+"""Write and read the event log. Each event is also sent by NOTIFY when its transaction commits."""
 
 import json
 from collections.abc import Mapping
@@ -11,11 +11,11 @@ from apps.core.db import raw_sql
 from apps.core.models import Event, EventReader
 
 EVENTS_CHANNEL = "loadline_events"
-"""Carries every event, to web."""
+"""The channel on which web receives every event."""
 WORK_CHANNEL = "loadline_work"
-"""Carries only what a host must react to."""
+"""The channel on which hosts receive the events that they must react to."""
 _READERS_BY_KIND: dict[str, list[str]] = {"job.queued": [EventReader.SIGNALS], "job.running": []}
-"""Every job logs these, and not every reader has a use for them."""
+"""Exceptions to the rule that every reader gets every event, for two events that each job records."""
 _LOG = """
     logged AS (
         INSERT INTO core_event (kind, subject, actor, data)
@@ -38,7 +38,7 @@ _TAKE = """
 
 
 class PgNotification(NamedTuple):
-    """A notification: it says what changed, and the listener reads the rest from the tables."""
+    """The payload of a NOTIFY. It says only what changed, and the listener reads the rest from the tables."""
 
     kind: str
     subject: str
@@ -50,7 +50,7 @@ class PgNotification(NamedTuple):
 
 
 def record(kind: str, subject: object, /, *, actor: User | None = None, wake: bool = False, **data: Any) -> None:
-    """Records a change, in the transaction that makes it. With `wake`, hosts hear of it too."""
+    """Record an event, in the transaction that makes the change. With `wake`, also notify the hosts."""
     assert connection.in_atomic_block, "a change and its event are one transaction"
     record_with_change("changed AS (SELECT)", {}, kind, subject, data, actor=actor, wake=wake)
 
@@ -65,10 +65,10 @@ def record_with_change(
     actor: User | None = None,
     wake: bool = False,
 ) -> tuple[Any, ...] | None:
-    """Makes a change and records it, in one statement.
+    """Make a change and record its event, in one statement.
 
-    `change` is the list of a WITH clause, in which `changed` gives one row. That is the answer. If it gives none,
-    nothing is logged.
+    `change` is a list of common table expressions, of which one is named `changed`. Return its row, or None if it has
+    none, in which case no event is recorded.
     """
     event = {
         "event_kind": kind,
@@ -86,11 +86,11 @@ def record_with_change(
 
 
 def take_unread(reader: EventReader, limit: int) -> list[Event]:
-    """Events that the reader has not had. They come again if the caller's transaction does not commit."""
+    """Remove and return the reader's oldest unread events. A rollback makes them unread again."""
     assert connection.in_atomic_block
     return list(Event.objects.raw(_TAKE, [reader.value, limit]))
 
 
 def notify_hosts(kind: str, subject: object) -> None:
-    """Tells hosts to look again, when no state has changed that the log should keep."""
+    """Send a NOTIFY to the hosts without recording an event."""
     raw_sql.execute("SELECT pg_notify(%s, %s)", [WORK_CHANNEL, f"{kind} {subject}"])

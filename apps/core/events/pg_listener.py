@@ -1,4 +1,4 @@
-"""LISTEN, on a connection of its own that outlives a restart or a failover of the database, and a lost network."""
+"""Receive PostgreSQL notifications on a dedicated connection, which reconnects after a restart or a failover."""
 
 import asyncio
 import random
@@ -18,12 +18,12 @@ from apps.core.events import poll_fallback
 from apps.core.events.event_log import PgNotification
 
 CONNECTED = PgNotification("connected", "")
-"""Comes first on every new connection: whatever was sent before it is lost, so look at the tables."""
+"""Yielded first on every new connection. Earlier notifications are lost, so the caller must read the tables."""
 POLL = PgNotification("poll", "")
-"""Comes in place of all others while the database is crowded, to those that `may_poll`: look at the tables."""
+"""Yielded instead of notifications while traffic is high, if `may_poll` is set. The caller must read the tables."""
 _UNLISTEN = sql.SQL("UNLISTEN *")
 _PING_INTERVAL_S = 5
-"""A listener cannot tell a quiet database from a lost one, so it asks this often, and waits as long for the answer."""
+"""How often a listener checks its connection with a query, and the timeout of that query."""
 
 
 def _get_connection_params() -> dict[str, Any]:
@@ -49,14 +49,14 @@ async def listen(channel: str, *, may_poll: bool = False) -> AsyncIterator[PgNot
                 listener.query_timeout_s = _PING_INTERVAL_S
                 await listener.execute(_build_listen_statement(channel))
                 yield CONNECTED
-                gauge = poll_fallback.TrafficMonitor()
+                traffic = poll_fallback.TrafficMonitor()
                 while True:
-                    answer = await listener.execute(poll_fallback.TRAFFIC_QUERY if may_poll else "")
+                    cursor = await listener.execute(poll_fallback.TRAFFIC_QUERY if may_poll else "")
                     outage.recovered()
-                    if may_poll and gauge.update(await answer.fetchall()):
-                        await listener.execute(_UNLISTEN if gauge.is_crowded else _build_listen_statement(channel))
+                    if may_poll and traffic.update(await cursor.fetchall()):
+                        await listener.execute(_UNLISTEN if traffic.should_poll else _build_listen_statement(channel))
                         yield POLL
-                    if gauge.is_crowded:
+                    if traffic.should_poll:
                         for _ in range(round(_PING_INTERVAL_S / poll_fallback.POLL_INTERVAL_S)):
                             await asyncio.sleep(_get_poll_delay_s())
                             yield POLL
@@ -69,7 +69,7 @@ async def listen(channel: str, *, may_poll: bool = False) -> AsyncIterator[PgNot
 
 
 class PgListener:
-    """The same for code without an event loop."""
+    """The synchronous equivalent of `listen`."""
 
     def __init__(self, channel: str, *, may_poll: bool = False) -> None:
         self._channel, self._may_poll = channel, may_poll
@@ -79,10 +79,7 @@ class PgListener:
         self._received: deque[PgNotification] = deque()
 
     def wait(self, timeout_s: float) -> Iterator[PgNotification]:
-        """Gives hints as they come, until the time is up.
-
-        After any database error it raises OperationalError, for the caller to log. The next call reconnects.
-        """
+        """Yield notifications as they arrive, until the timeout."""
         try:
             yield from self._wait(timeout_s)
         except psycopg.Error as error:
@@ -101,26 +98,26 @@ class PgListener:
             self._connection.execute(_build_listen_statement(self._channel))
             yield CONNECTED
         if time.monotonic() >= self._ping_at:
-            answer = self._connection.execute(poll_fallback.TRAFFIC_QUERY if self._may_poll else "")
+            cursor = self._connection.execute(poll_fallback.TRAFFIC_QUERY if self._may_poll else "")
             self._ping_at = time.monotonic() + _PING_INTERVAL_S
-            if self._may_poll and self._traffic.update(answer.fetchall()):
+            if self._may_poll and self._traffic.update(cursor.fetchall()):
                 self._connection.execute(
-                    _UNLISTEN if self._traffic.is_crowded else _build_listen_statement(self._channel)
+                    _UNLISTEN if self._traffic.should_poll else _build_listen_statement(self._channel)
                 )
                 yield POLL
-        until = time.monotonic() + timeout_s
+        deadline = time.monotonic() + timeout_s
         yield from self._pop_received()
-        if self._traffic.is_crowded:
-            while (left_s := until - time.monotonic()) > 0:
+        if self._traffic.should_poll:
+            while (left_s := deadline - time.monotonic()) > 0:
                 time.sleep(min(left_s, _get_poll_delay_s()))
                 yield POLL
             return
         while True:
-            # Those that arrive together are read together, and psycopg drops the rest if the caller stops at one.
-            arrived = self._connection.notifies(timeout=max(0, until - time.monotonic()), stop_after=1)
-            self._received.extend(PgNotification.parse(it.payload) for it in arrived)
+            # Buffer the whole batch: psycopg drops the rest of it if the caller stops at one notification.
+            arrived = self._connection.notifies(timeout=max(0, deadline - time.monotonic()), stop_after=1)
+            self._received.extend(PgNotification.parse(notification.payload) for notification in arrived)
             yield from self._pop_received()
-            if time.monotonic() >= until:
+            if time.monotonic() >= deadline:
                 return
 
     def _pop_received(self) -> Iterator[PgNotification]:

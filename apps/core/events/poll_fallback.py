@@ -1,7 +1,7 @@
-"""When hosts had better poll than listen.
+"""Decide when hosts switch from LISTEN to polling, which they do while NOTIFY traffic is high.
 
-For each commit that notifies, PostgreSQL wakes the server process of every listener, whatever its channel. In a large
-and busy fleet that costs it more than the jobs do, while among so many hosts one is always about to poll.
+For each commit that notifies, PostgreSQL wakes the backend of every listener, whatever its channel. In a large, busy
+fleet that costs more than the jobs do. With so many hosts, one of them is always about to poll anyway.
 """
 
 import time
@@ -18,14 +18,17 @@ TRAFFIC_QUERY = """
 
 class TrafficMonitor:
     def __init__(self) -> None:
-        self.is_crowded = False
+        self.should_poll = False
         self._last: tuple[float, int] | None = None
 
-    def update(self, reading: Sequence[tuple[int, int]]) -> bool:
-        [(events, connections)] = reading
-        was_crowded, now = self.is_crowded, time.monotonic()
+    def update(self, rows: Sequence[tuple[int, int]]) -> bool:
+        """Update `should_poll` from the result of `TRAFFIC_QUERY`, and return true if it changed."""
+        [(events, connections)] = rows
+        was_polling, now = self.should_poll, time.monotonic()
         if self._last:
-            then, before = self._last
-            self.is_crowded = connections >= MIN_CONNECTIONS and events - before >= MIN_EVENTS_PER_S * (now - then)
+            last_at, last_events = self._last
+            self.should_poll = connections >= MIN_CONNECTIONS and events - last_events >= MIN_EVENTS_PER_S * (
+                now - last_at
+            )
         self._last = now, events
-        return self.is_crowded != was_crowded
+        return self.should_poll != was_polling

@@ -1,4 +1,4 @@
-"""The base of commands that act in a user's name."""
+"""The base class of management commands that act as a user."""
 
 from typing import Any
 

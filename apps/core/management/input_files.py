@@ -1,4 +1,4 @@
-"""A file that a command is given."""
+"""Read a file that is named on the command line."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ from apps.core.errors import Invalid
 
 
 def read(path: str, max_bytes: int) -> bytes:
-    """`-` is standard input. Reads one byte past the limit at most, so the caller can refuse an endless file."""
+    """Read a file, or standard input for `-`. Stop one byte past the limit, so that the caller can detect excess."""
     try:
         if path == "-":
             return sys.stdin.buffer.read(max_bytes + 1)

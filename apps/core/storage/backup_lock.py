@@ -1,4 +1,4 @@
-"""Keeping stored files in place while a backup copies those that its snapshot names."""
+"""Advisory locks that prevent the deletion of stored files while a backup copies them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,14 +16,17 @@ def _call(function: str, lock: int) -> bool:
 
 
 def may_delete_files() -> bool:
-    """Ask in the transaction that deletes files and their rows. A backup that starts meanwhile waits for its end."""
+    """Return false while a backup is running. A backup that starts later waits for the caller's transaction to end."""
     assert connection.in_atomic_block
     return _call("pg_try_advisory_xact_lock_shared", _DELETION_LOCK)
 
 
 @contextlib.contextmanager
 def block_deletions() -> Iterator[None]:
-    """Closes the connection on leaving. The locks are its own, so they also go with a backup that is killed."""
+    """Block the deletion of files during a backup, and close the database connection on exit.
+
+    The locks belong to the session, so they are also released if the backup is killed.
+    """
     try:
         if not _call("pg_try_advisory_lock", _BACKUP_LOCK):
             raise Conflict("Another backup of this system is running. Wait for it to end.")

@@ -1,7 +1,7 @@
-"""Delete stored files through a queue in the database, so that one failure holds up nothing else.
+"""Delete stored files through a queue in the database, so that one failure blocks nothing else.
 
-A caller queues the keys in the transaction that deletes their rows. A file is therefore always named by its row or by
-the queue, and no request to the storage is made while a job's row is locked.
+A caller queues the keys in the transaction that deletes their rows. So a file is always referenced by its row or by the
+queue, and no request to the storage is made while a job's row is locked.
 """
 
 import logging
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 BATCH_SIZE = 200
 TIME_BUDGET_S = 10
-"""After this long, a batch gives way to the host's other periodic work."""
+"""A batch stops after this long, so that the host's other periodic tasks can run."""
 _CLAIM_TIMEOUT = timedelta(minutes=5)
 """If a process dies with a batch, another takes it after this long."""
 _DUE = PendingDeletion.objects.filter(due_at__lte=Now())

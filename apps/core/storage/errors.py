@@ -13,7 +13,7 @@ from apps.core.errors import Unavailable
 
 
 class StorageUnavailable(Unavailable):
-    """Any user may be shown it, so the cause names no address, path or credential."""
+    """The storage is unreachable or refuses a request. Users see `cause`, so it has no address, path or credential."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"The artifacts' storage is unreachable or refusing: {cause}.", retry_after_s=5)
@@ -30,7 +30,7 @@ def _translate_errors() -> Iterator[None]:
 
 
 class DurableStorage(FileSystemStorage):
-    """Private files that are on the disk before the row that names them is committed."""
+    """Stores private files, and syncs each to disk before the row that references it is committed."""
 
     def __init__(self, location: Path) -> None:
         super().__init__(location, file_permissions_mode=0o600, directory_permissions_mode=0o700, allow_overwrite=True)

@@ -1,4 +1,4 @@
-"""What keeps retention from removing stored files, for `status` and the metrics."""
+"""Report what keeps retention from deleting stored files, for `status` and the metrics."""
 
 from apps.core.models import BucketCleanup
 from apps.core.rendering.formats import pluralize
@@ -16,8 +16,8 @@ def get_missing_permissions() -> list[str]:
 
 def get_problems() -> list[str]:
     """Return a phrase for each reason why expired data is still stored."""
-    found = (
+    problems = (
         [f"{pluralize(count, 'expired file')} could not be deleted"] if (count := deletion_queue.count_failed()) else []
     )
     denied = (permission for permission in get_missing_permissions() if permission in _VERSION_PERMISSIONS)
-    return found + [f"deleted files keep their versions, because S3 denies {permission}" for permission in denied]
+    return problems + [f"deleted files keep their versions, because S3 denies {permission}" for permission in denied]

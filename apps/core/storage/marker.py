@@ -1,4 +1,4 @@
-"""Tell the fleet's storage from any other, by a marker object in it. Equal URLs can be two places, and two URLs one.
+"""Verify that a machine uses the fleet's storage, by a marker object in it. Comparing URLs cannot tell that.
 
 A bucket's lifecycle rule can expire the marker like any other object. So it is rewritten regularly, and a missing one
 is written again if other evidence shows that the bucket is the fleet's.
@@ -36,16 +36,19 @@ _SAMPLE_SIZE = 20
 
 
 def verify(*, may_be_first: bool) -> None:
-    """Raises Conflict if this is another storage, and StorageAway if that cannot be told."""
+    """Raise Conflict if this is not the fleet's storage, and StorageUnavailable if it cannot be read.
+
+    With `may_be_first`, write the marker if the fleet has no storage yet.
+    """
     installation = Installation.objects.get()
     if not installation.storage_is_marked and not may_be_first:
         raise DatabaseNotSetUp
-    mark, found, bucket = installation.storage_mark, read(), buckets.get_bucket()
-    if found is None and bucket:
+    mark, stored_mark, bucket = installation.storage_mark, read(), buckets.get_bucket()
+    if stored_mark is None and bucket:
         mark = _choose_mark_for_bucket(bucket, installation, may_be_first=may_be_first)
         write(mark)
-    elif found != mark.hex.encode():
-        _require_free_to_mark(installation, found)
+    elif stored_mark != mark.hex.encode():
+        _require_free_to_mark(installation, stored_mark)
         write(mark)
     _save_local_copy(mark.hex.encode())
     _record_address()
@@ -61,7 +64,7 @@ def rewrite() -> None:
 
 
 def adopt(actor: User, mark: uuid.UUID | None = None) -> None:
-    """The mark is a new one, so that a host which still has the old storage is refused."""
+    """Make this the fleet's storage. It gets a new mark, so that a host which still uses the old storage is refused."""
     mark = mark or uuid.uuid4()
     if read() != mark.hex.encode():
         write(mark)
@@ -120,22 +123,23 @@ def _record_address() -> None:
         BucketAddress.objects.get_or_create(digest=_hash_address(bucket))
 
 
-def _require_free_to_mark(installation: Installation, found: bytes | None) -> None:
+def _require_free_to_mark(installation: Installation, stored_mark: bytes | None) -> None:
     memo: Path | None = settings.STORAGE_MEMO
     if installation.storage_is_marked:
         if memo and memo.exists() and memo.read_bytes() == installation.storage_mark.hex.encode():
             return  # this data folder is the storage, and its owner has emptied artifacts/
-    elif found is None or memo:
+    elif stored_mark is None or memo:
         return
-    raise _build_wrong_storage_error(found)
+    raise _build_wrong_storage_error(stored_mark)
 
 
-def _build_wrong_storage_error(found: bytes | None) -> Conflict:
+def _build_wrong_storage_error(stored_mark: bytes | None) -> Conflict:
     memo: Path | None = settings.STORAGE_MEMO
     place = "its data folder, as LOADLINE_STORAGE_URL is not set" if memo else "the one in LOADLINE_STORAGE_URL"
+    problem = "missing" if stored_mark is None else "that of another system, or an earlier one"
     return Conflict(
         f"This machine has another storage than the fleet's: {place}. "
-        f"The object {NAME} there is {'missing' if found is None else 'that of another system, or an earlier one'}. "
+        f"The object {NAME} there is {problem}. "
         "Set LOADLINE_STORAGE_URL to a place that every machine shares, and that no other system uses. "
         "To move the fleet to this storage instead, run `loadline adopt storage` here."
     )

@@ -1,4 +1,4 @@
-"""Artifacts' storage in S3. Django imports this, and so boto3, only when it is the storage and is first used."""
+"""The S3 storage backend. Django imports it, and so boto3, only if it is configured, and on first use."""
 
 import contextlib
 import io
@@ -36,7 +36,7 @@ _CLIENT_CONFIG = Config(
 
 @contextlib.contextmanager
 def _translate_errors(permission: str = "") -> Iterator[None]:
-    """Keeps only the error's name: its text can quote the key's id and the endpoint.
+    """Convert boto3's errors to ours, keeping only their names: the text can quote the key id and the endpoint.
 
     With a `permission`, AccessDenied becomes PermissionMissing, which names it.
     """
@@ -81,7 +81,7 @@ class BucketStorage(S3Storage):
         os.register_at_fork(after_in_child=self._forget_connections)
 
     def _forget_connections(self) -> None:
-        """A child that kept its parent's sockets would get the parent's answers."""
+        """Drop all connections, so that a forked child does not read responses from its parent's sockets."""
         self._connecting = threading.Lock()
         self._shared: Any = None
         self._connections = threading.local()
@@ -89,14 +89,14 @@ class BucketStorage(S3Storage):
 
     @property
     def connection(self) -> Any:
-        """One for all threads, whose calls all go to its thread-safe client."""
+        """One connection for all threads, whose calls all go through its thread-safe client."""
         with self._connecting:
             self._shared = self._shared or super().connection
             return self._shared
 
     @_translate_errors()
     def _open(self, name: str, mode: str = "rb") -> File:
-        # The stock file downloads the whole object before its first byte can be read.
+        # django-storages' own file downloads the whole object before its first byte can be read.
         body = self.bucket.Object(self._normalize_name(name)).get()["Body"]
         return File(io.BufferedReader(_StreamingDownload(body)), name)
 
@@ -132,7 +132,7 @@ class BucketStorage(S3Storage):
         except StorageUnavailable as error:
             if str(error) not in self._logged_errors:
                 self._logged_errors.add(str(error))
-                logger.warning("Deleted files keep their versions for now. %s", str(error))
+                logger.warning("Could not delete the old versions of deleted files. %s", str(error))
 
     def delete_old_versions(self, name: str) -> None:
         """Delete the object's noncurrent versions and its delete markers. A current version stays."""

@@ -1,4 +1,4 @@
-"""Background tasks and threads that log an unexpected exception and start again, instead of ending unnoticed."""
+"""Background tasks and threads that log an unexpected exception and restart."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ def start_thread(name: str, work: Callable[[], object]) -> None:
         while True:
             try:
                 work()
-            except (Exception, SystemExit):  # SystemExit ends a thread without a word
+            except (Exception, SystemExit):  # SystemExit would end the thread silently
                 logger.exception("The background thread '%s' failed, and will be restarted.", name)
                 time.sleep(RESTART_DELAY_S)
             else:

@@ -1,4 +1,4 @@
-"""Returns freed memory to the operating system, which glibc's `malloc` otherwise keeps for the life of the process."""
+"""Return freed memory to the operating system. glibc's `malloc` otherwise keeps it until the process exits."""
 
 import ctypes
 import gc

@@ -1,4 +1,4 @@
-"""Processes known by id and start time, so that a reused id is never mistaken for one of ours."""
+"""Find and kill processes. They are identified by pid and start time, so a reused pid is never mistaken for ours."""
 
 import contextlib
 import io
@@ -27,19 +27,19 @@ class ProcessRef(NamedTuple):
 
     @classmethod
     def of(cls, pid: int) -> "ProcessRef":
-        if not (facts := _read_stat(pid)):
+        if not (stat := _read_stat(pid)):
             raise psutil.NoSuchProcess(pid)
-        return cls(pid, facts.started)
+        return cls(pid, stat.started)
 
     def status(self) -> str | None:
-        """None unless it still runs. A zombie does not."""
-        facts = _read_stat(self.pid)
-        if facts and abs(facts.started - self.started) < 0.005 and facts.status != psutil.STATUS_ZOMBIE:
-            return facts.status
+        """Return the psutil status, or None if the process has exited or is a zombie."""
+        stat = _read_stat(self.pid)
+        if stat and abs(stat.started - self.started) < 0.005 and stat.status != psutil.STATUS_ZOMBIE:
+            return stat.status
         return None
 
     def find(self) -> psutil.Process | None:
-        """The process, if it still runs."""
+        """Return the process, if it is still running."""
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
             if self.status():
@@ -61,12 +61,12 @@ def _read_stat(pid: int) -> _ProcessStat | None:
 
 
 def get_process_tree(refs: Iterable[ProcessRef]) -> list[ProcessRef]:
-    """Those of the processes that still run, with all their descendants. The eldest come first."""
+    """Return the given processes that are still running, and all their descendants, oldest first."""
     return ProcessTree(refs).refresh()
 
 
 class ProcessTree:
-    """Processes and their descendants, orphans too. After the first count it reads only the processes that are new."""
+    """Tracks processes and their descendants, even orphaned ones. A refresh reads only members and new pids."""
 
     def __init__(self, refs: Iterable[ProcessRef] = ()) -> None:
         self.members = list(refs)
@@ -77,26 +77,26 @@ class ProcessTree:
         self._unrelated_pids.clear()
 
     def refresh(self, *, full_scan: bool = False) -> list[ProcessRef]:
-        """`afresh` also finds a descendant that took a stranger's id between two counts."""
-        found = {ref.pid: ref for ref in self.members if ref.status()}
-        if found:
+        """Update and return `members`. A `full_scan` also finds a descendant that reused an unrelated process's pid."""
+        running = {ref.pid: ref for ref in self.members if ref.status()}
+        if running:
             pids = set(psutil.pids())
             children = defaultdict(list)
-            for pid in pids - found.keys() - (set() if full_scan else self._unrelated_pids):
-                if facts := _read_stat(pid):
-                    children[facts.parent].append(ProcessRef(pid, facts.started))
-            for parent in (parents := list(found.values())):
-                # One that is older than its parent is the child of an earlier process with that id.
-                its = [it for it in children.pop(parent.pid, ()) if it.started >= parent.started]
-                found |= {it.pid: it for it in its}
-                parents += its
-            self._unrelated_pids = pids - found.keys()
-        self.members = sorted(found.values(), key=lambda ref: (ref.started, ref.pid))
+            for pid in pids - running.keys() - (set() if full_scan else self._unrelated_pids):
+                if stat := _read_stat(pid):
+                    children[stat.parent].append(ProcessRef(pid, stat.started))
+            for parent in (parents := list(running.values())):
+                # A process that is older than its parent is the child of an earlier process with the same pid.
+                own_children = [child for child in children.pop(parent.pid, ()) if child.started >= parent.started]
+                running |= {child.pid: child for child in own_children}
+                parents += own_children
+            self._unrelated_pids = pids - running.keys()
+        self.members = sorted(running.values(), key=lambda ref: (ref.started, ref.pid))
         return self.members
 
 
 def reap_orphans(children: Collection[int]) -> None:
-    """Pid 1 inherits every orphan, and nobody else would collect them. `children` are those that it waits for."""
+    """Reap the exited orphans that pid 1 inherits. Skip `children`, which the caller waits for itself."""
     for child in psutil.Process().children():
         if child.pid not in children:
             with contextlib.suppress(ChildProcessError):
@@ -105,17 +105,17 @@ def reap_orphans(children: Collection[int]) -> None:
 
 def wait_for_exit(refs: Iterable[ProcessRef], timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
-    left = list(refs)
-    while (left := [ref for ref in left if ref.status()]) and time.monotonic() < deadline:
+    running = list(refs)
+    while (running := [ref for ref in running if ref.status()]) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
-    return not left
+    return not running
 
 
 def kill(refs: Iterable[ProcessRef], timeout_s: float = 5) -> bool:
-    """Kills the processes and their descendants, and says whether all are known dead."""
-    doomed = get_process_tree(refs)
-    for ref in doomed:
+    """Kill the processes and their descendants, and return true if all have exited."""
+    targets = get_process_tree(refs)
+    for ref in targets:
         if process := ref.find():
             with contextlib.suppress(psutil.Error):
                 process.kill()
-    return wait_for_exit(doomed, timeout_s)
+    return wait_for_exit(targets, timeout_s)

@@ -1,4 +1,4 @@
-"""Copies of the programs that Loadline runs, named by their content, which no package upgrade can change."""
+"""Content-addressed copies of the programs that Loadline runs, so that a package upgrade cannot change them."""
 
 import contextlib
 import fcntl
@@ -23,10 +23,10 @@ def get_root() -> Path:
 
 
 def ensure_copy(source: Path, parts: Sequence[str] = (".",)) -> Path:
-    """A copy of these parts of the folder that every user may read and run. Its name is the digest of its content."""
+    """Copy these parts of a folder, unless a copy exists, and return the copy. Every user may read and run it."""
     files = _list_files(source, parts)
-    stamp = _get_stat_signature(source, files)
-    if (seen := read_note(stamp)) and (copy := find_copy(seen)):
+    signature = _get_stat_signature(source, files)
+    if (known_digest := read_note(signature)) and (copy := find_copy(known_digest)):
         return copy
     if get_size(source, parts) > _MAX_BYTES:
         raise OSError(f"{source} holds more than {_MAX_BYTES // 10**9} GB")
@@ -36,9 +36,9 @@ def ensure_copy(source: Path, parts: Sequence[str] = (".",)) -> Path:
             copy = get_root() / (digest + _get_bundle_suffix(source))
             with _staged(copy) as staging:
                 _copy_files(source, files, staging)
-                if _get_stat_signature(source, _list_files(source, parts)) != stamp:
+                if _get_stat_signature(source, _list_files(source, parts)) != signature:
                     raise OSError(f"{source} changed while it was being copied")
-    write_note(stamp, digest)
+    write_note(signature, digest)
     return copy
 
 
@@ -79,7 +79,7 @@ def make_symlink_variant(copy: Path, name: str, target: Path) -> Path:
 
 
 def find_containing_copy(path: Path) -> Path | None:
-    """The copy that has this file. None for a program that runs in place."""
+    """Return the copy that contains this file, or None for a program that runs in place."""
     return get_root() / path.relative_to(get_root()).parts[0] if path.is_relative_to(get_root()) else None
 
 
@@ -88,7 +88,7 @@ def get_size(folder: Path, parts: Sequence[str] = (".",)) -> int:
 
 
 def move_to_trash(copy: Path) -> None:
-    """In one step, since half a folder must not be left under a name that vouches for its content."""
+    """Move a copy and its variants aside atomically, so that no half-deleted folder keeps its digest as its name."""
     for folder in (*get_root().glob(f"{copy.name}{_VARIANT}*"), copy):
         folder.rename(tempfile.mkdtemp(prefix="bin-", dir=get_root()))
 
@@ -99,6 +99,7 @@ def empty_trash() -> None:
 
 
 def write_note(key: str, value: str) -> None:
+    """Store a small value on disk under a key, for `read_note`."""
     make_public_folder(get_root() / "notes")
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=get_root() / "notes", delete=False) as draft:
         draft.write(value)
@@ -113,7 +114,7 @@ def read_note(key: str) -> str | None:
 
 
 def make_public_folder(folder: Path) -> None:
-    """Creates the folder and its missing parents so that everyone can enter, whatever the umask. Changes no other."""
+    """Create the folder and its missing parents with mode 755, whatever the umask. Leave existing folders alone."""
     for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
         missing.mkdir(exist_ok=True)
         missing.chmod(0o755)
@@ -149,33 +150,33 @@ def _get_bundle_suffix(folder: Path) -> str:
 
 
 def _list_files(source: Path, parts: Sequence[str]) -> list[Path]:
-    found = (path for part in parts for path in (source / part).rglob("*"))
-    return sorted(path.relative_to(source) for path in found if path.is_file() or _get_internal_link(source, path))
+    paths = (path for part in parts for path in (source / part).rglob("*"))
+    return sorted(path.relative_to(source) for path in paths if path.is_file() or _get_internal_link(source, path))
 
 
 def _get_internal_link(source: Path, path: Path) -> Path | None:
-    """Where a link that stays inside the folder points. macOS bundles are signed with theirs; others are followed."""
+    """Return the target of a symlink that stays inside the folder. Such links are kept, as macOS bundles sign them."""
     if path.is_symlink() and not path.readlink().is_absolute() and path.resolve().is_relative_to(source.resolve()):
         return path.readlink() if path.exists() else None
     return None
 
 
 def _get_stat_signature(source: Path, files: Sequence[Path]) -> str:
-    """Changes whenever a file does, without reading any."""
+    """Return a string that changes whenever a file does, without reading any file."""
     stats = [(file, (source / file).stat()) for file in files]
     return repr((source, [(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]))
 
 
 def _hash_files(source: Path, files: Sequence[Path]) -> str:
-    whole = hashlib.sha256()
+    digest = hashlib.sha256()
     for file in files:
-        whole.update(os.fsencode(file) + b"\0")
+        digest.update(os.fsencode(file) + b"\0")
         if link := _get_internal_link(source, source / file):
-            whole.update(hashlib.sha256(os.fsencode(link)).digest())
+            digest.update(hashlib.sha256(os.fsencode(link)).digest())
         else:
             with (source / file).open("rb") as content:
-                whole.update(hashlib.file_digest(content, "sha256").digest())
-    return whole.hexdigest()
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+    return digest.hexdigest()
 
 
 def _copy_files(source: Path, files: Sequence[Path], target: Path) -> None:
@@ -186,6 +187,6 @@ def _copy_files(source: Path, files: Sequence[Path], target: Path) -> None:
             continue
         shutil.copyfile(source / file, target / file)
         (target / file).chmod(0o755 if (source / file).stat().st_mode & 0o100 else 0o644)
-        # A power cut must not leave an empty file in a folder whose name vouches for its content.
+        # A power cut must not leave an empty file in a folder that is named after its content.
         with (target / file).open("rb") as written:
             os.fsync(written)

@@ -1,4 +1,4 @@
-"""What a host's groups are needed for now: its queued and running jobs, a coming peak, or a trial."""
+"""Calculate how many groups a host needs for its queued and running jobs, a coming peak, or a trial."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -22,13 +22,12 @@ from apps.policies.models import WorkloadClass
 @dataclass(frozen=True)
 class GroupDemand:
     groups: dict[GroupKind, int]
-    """Every kind that the host may serve, the longest wait first."""
+    """The number of groups needed of each kind that the host may serve, the kind with the longest wait first."""
     limits: dict[GroupKind, int]
-    """Jobs at once in one group."""
-    most: int
-    """Groups that may be open at once."""
+    """The number of concurrent jobs in one group of each kind."""
+    max_groups: int
     lacks_release: bool
-    """Some class's active release is not on this host."""
+    """True if the host lacks the active release of some class."""
 
 
 @cache
@@ -43,49 +42,52 @@ def _running(host_id: int) -> Compiled[int]:
 
 
 def calculate(
-    host: Host, classes: Sequence[WorkloadClass], in_force: LimitsInForce, proof: GroupKind | None
+    host: Host, classes: Sequence[WorkloadClass], in_force: LimitsInForce, startup_kind: GroupKind | None
 ) -> GroupDemand:
     stock = hosts.get_releases(host, classes, in_force)
     reserved = in_force.reservations.get(host.pk)
     if reserved and reserved.is_held:
         reservation_id, source = reserved.id, claimable.for_trials(host.pk, reserved.id)
-        allowed = {it.pk: reserved.get_limits_by_release(it.pk) for it in classes}
-        # A trial's groups stay as they are while it rests, or its layout would not be the one that it asked for.
+        allowed = {workload_class.pk: reserved.get_limits_by_release(workload_class.pk) for workload_class in classes}
+        # Keep a trial's groups open while it is idle, or it would not run with the layout that it asked for.
         at_full = set(allowed)
     else:
         reservation_id, source = None, claimable.for_region(host.region_id, lacks_sandbox=host.sandboxed is False)
         allowed = {
-            it.pk: {
-                release: own
-                for release, own in in_force.get_limits_by_release(host, it).items()
+            workload_class.pk: {
+                release: limit
+                for release, limit in in_force.get_limits_by_release(host, workload_class).items()
                 if release in stock.installed
             }
-            for it in classes
+            for workload_class in classes
         }
         at_full = set(_at_peak(host.region_id)()) if host.mode == Mode.SERVING else set()
 
-    largest = max((own.per_host for by_release in allowed.values() for own in by_release.values()), default=0)
+    largest = max((limit.per_host for by_release in allowed.values() for limit in by_release.values()), default=0)
     heads = source.count_waiting(largest) if reservation_id or host.mode == Mode.SERVING else {}
-    if in_force.restraints and not reservation_id:  # a recovery's trial jobs run in the groups of the class's own
+    if in_force.restraints and not reservation_id:  # a recovery's trial jobs run in the class's ordinary groups
         heads = claimable.for_trials(host.pk, None).count_waiting(largest) | heads
     running = Counter(_running(host.pk)())
-    pools = {it.pk: it.pool for it in classes}
+    pools = {workload_class.pk: workload_class.pool for workload_class in classes}
     demands: dict[GroupKind, list[ClassDemand]] = defaultdict(list)
-    for class_id in [it for it in dict.fromkeys([*heads, *pools]) if it in pools]:
+    for class_id in [pk for pk in dict.fromkeys([*heads, *pools]) if pk in pools]:
         pool = pools[class_id]
-        # A browser of one job is leaving once it has its job, so only those that wait need one.
+        # A single-job browser drains once it has its job, so only queued jobs need a new one.
         jobs = (heads[class_id][1] if class_id in heads else 0) + (running[class_id] if pool else 0)
         for release_id, own in allowed[class_id].items():
             is_full = class_id in at_full and bool(pool or not reservation_id)
             demand = ClassDemand(own.per_host if is_full else jobs, own if pool else replace(own, per_group=1))
             demands[GroupKind(release_id, pool, reservation_id)].append(demand)
 
-    groups = {kind: group_planning.count_groups_needed(its) for kind, its in demands.items()}
-    limits = {kind: max(it.limit.per_group for it in its) for kind, its in demands.items()}
-    if proof:
-        groups = {proof: 0} | groups | {proof: max(1, groups.get(proof, 0))}
-        limits.setdefault(proof, 1)
-    fullest = max((_count_groups_at_limit(it.limit) for its in demands.values() for it in its), default=0)
+    groups = {kind: group_planning.count_groups_needed(kind_demands) for kind, kind_demands in demands.items()}
+    limits = {kind: max(demand.limit.per_group for demand in kind_demands) for kind, kind_demands in demands.items()}
+    if startup_kind:
+        groups = {startup_kind: 0} | groups | {startup_kind: max(1, groups.get(startup_kind, 0))}
+        limits.setdefault(startup_kind, 1)
+    fullest = max(
+        (_count_groups_at_limit(demand.limit) for kind_demands in demands.values() for demand in kind_demands),
+        default=0,
+    )
     return GroupDemand(
         groups, limits, group_planning.get_max_groups(host.provisional_limit, fullest), bool(stock.missing)
     )

@@ -1,4 +1,4 @@
-"""Keeping a host's groups right: asking for them, retiring them, and mending the cluster that runs them."""
+"""Open, resize, drain and retire a host's groups, and replace the django-q2 cluster that runs them if it sticks."""
 
 import logging
 import time
@@ -24,7 +24,7 @@ from apps.runner.djangoq.cluster import Cluster
 logger = logging.getLogger(__name__)
 
 PICKUP_TIMEOUT_S = 4
-"""A group that no worker has taken by then shows that the cluster is wedged."""
+"""If no worker has started a pending group after this long, the cluster is stuck."""
 CLUSTER_START_TIMEOUT_S = 30
 MAX_BACKOFF_S = 30
 MEMORY_CHECK_INTERVAL_S = 3 * settings.READING_PERIOD_S
@@ -50,11 +50,11 @@ class GroupScaler:
     def __init__(self, host: Host) -> None:
         self._cluster = Cluster(host.queue, group_planning.get_max_groups(host.provisional_limit), preload=[_TASKS])
         self._trial_clusters: dict[int, Cluster] = {}
-        """By the reservation whose owner it runs. It exists only meanwhile, since a cluster costs 100 MB."""
+        """By reservation id. Such a cluster exists only during its reservation, since it uses 100 MB."""
         self._host = host
         self._cluster_has_worked = False
         self._launch_backoffs: dict[int, tuple[int, float]] = {}
-        """By release: its launches that have failed in a row, and when the next may be."""
+        """By release id: the number of consecutive failed launches, and the earliest time for the next one."""
         self._launching: set[int] = set()
         self._memory_check_at = time.monotonic() + MEMORY_CHECK_INTERVAL_S
         self._memory_sampler = resource_usage.MemorySampler()
@@ -67,33 +67,41 @@ class GroupScaler:
     def processes(self) -> list[ProcessRef]:
         return [ref for cluster in self.clusters for ref in cluster.members()]
 
-    def scale(self, seen: Sequence[GroupSnapshot], proof: GroupKind | None, *, had_time: bool) -> None:
-        """`had_time`: the database has been there long enough for a worker to have taken a task."""
+    def scale(self, snapshots: Sequence[GroupSnapshot], startup_kind: GroupKind | None, *, had_time: bool) -> None:
+        """Bring the host's groups in line with demand.
+
+        `had_time` is true if the database has been reachable long enough for a worker to have started a task.
+        """
         host = self._host
-        if self.rest.goes_on(host, seen) and not self._cluster.has_exited:
+        if self.rest.goes_on(host, snapshots) and not self._cluster.has_exited:
             return
         classes, in_force = hosts.get_eligible_classes(host), limits_in_force.load(host.region_id)
         memory_margins.update_breaches(host, classes, in_force)
         self._sync_trial_cluster(reserved := in_force.reservations.get(host.pk))
-        self._track_launches({in_force.get_active_release_id(it.pk) for it in classes})
-        if self._replace_cluster_if_stuck(seen, had_time):
+        self._track_launches({in_force.get_active_release_id(workload_class.pk) for workload_class in classes})
+        if self._replace_cluster_if_stuck(snapshots, had_time):
             return
         if (
             host.mode in (Mode.DRAINING, Mode.RETIRED) or in_force.get_host_incident(host.pk, Level.OUT)
         ) and not reserved:
-            for it in seen:
-                groups.close_if_pending(it.group, "host_drained")
-                groups.drain(it.group, "host_drained")
+            for snapshot in snapshots:
+                groups.close_if_pending(snapshot.group, "host_drained")
+                groups.drain(snapshot.group, "host_drained")
             return
-        need = group_demand.calculate(host, classes, in_force, proof)
+        need = group_demand.calculate(host, classes, in_force, startup_kind)
         hosts.update_standby(host, is_missing_release=need.lacks_release)
-        if need.most > self._cluster.workers:  # a limit has risen, and a cluster's size is fixed
-            self._replace_cluster(seen, need.most)
+        if need.max_groups > self._cluster.workers:  # a limit has risen, and a cluster's size is fixed
+            self._replace_cluster(snapshots, need.max_groups)
             return
-        self._retire_old_groups(seen)
-        loads = [GroupLoad(it.group.pk, _get_kind(it.group), _get_phase(it.group), it.busy, it.age_s) for it in seen]
-        plan = group_planning.plan_groups(need.groups, loads, need.most, may_launch=not host.shortage)
-        for group in (it.group for it in seen):
+        self._retire_old_groups(snapshots)
+        loads = [
+            GroupLoad(
+                snapshot.group.pk, _get_kind(snapshot.group), _get_phase(snapshot.group), snapshot.busy, snapshot.age_s
+            )
+            for snapshot in snapshots
+        ]
+        plan = group_planning.plan_groups(need.groups, loads, need.max_groups, may_launch=not host.shortage)
+        for group in (snapshot.group for snapshot in snapshots):
             if group.pk in plan.drain:
                 groups.close_if_pending(group, plan.drain[group.pk])
                 groups.drain(group, plan.drain[group.pk] or group.reason)
@@ -101,7 +109,7 @@ class GroupScaler:
                 groups.resize(group, need.limits[_get_kind(group)])
         for kind in plan.open:
             failures, launch_at = self._launch_backoffs.get(kind.release_id, (0, 0))
-            # A launch takes a core to itself, and those that run at once all end late.
+            # A launch uses a whole core, so more launches than cores would all finish late.
             if time.monotonic() >= launch_at and len(self._launching) < (1 if failures else max(1, int(host.cpus))):
                 self._launching.add(self._open_group(kind, need.limits[kind]).pk)
         is_unsettled = reserved or in_force.breaches or in_force.restraints or self._cluster.is_any_frozen
@@ -121,24 +129,25 @@ class GroupScaler:
             self._trial_clusters.pop(ended).kill()
         if reserved and not self._trial_clusters:
             self._trial_clusters[reserved.id] = Cluster(reservations.get_task_queue_name(reserved.id), 1)
-            event_log.notify_hosts("cluster.added", self._host.name)  # it begins with the next heartbeat
+            event_log.notify_hosts("cluster.added", self._host.name)  # the cluster begins after the next heartbeat
 
-    def _retire_old_groups(self, seen: Sequence[GroupSnapshot]) -> None:
-        if weigh := time.monotonic() >= self._memory_check_at:
+    def _retire_old_groups(self, snapshots: Sequence[GroupSnapshot]) -> None:
+        if should_measure := time.monotonic() >= self._memory_check_at:
             self._memory_check_at = time.monotonic() + MEMORY_CHECK_INTERVAL_S
-            self._memory_sampler.keep_only({it.group.pk for it in seen})
-        for it in seen:
-            group = it.group
-            if _get_phase(group) != GroupPhase.SERVING or group.reservation_id:  # a soak looks for just this wear
+            self._memory_sampler.keep_only({snapshot.group.pk for snapshot in snapshots})
+        for snapshot in snapshots:
+            group = snapshot.group
+            # a soak test measures this very growth
+            if _get_phase(group) != GroupPhase.SERVING or group.reservation_id:
                 continue
-            if weigh:
-                group.residual_bytes = self._memory_sampler.residual_bytes(group, is_idle=not it.busy)
+            if should_measure:
+                group.residual_bytes = self._memory_sampler.residual_bytes(group, is_idle=not snapshot.busy)
                 group.save(update_fields=["residual_bytes"])
-            if reason := group_retirement.get_reason(it.age_s, it.jobs, group.residual_bytes):
+            if reason := group_retirement.get_reason(snapshot.age_s, snapshot.jobs, group.residual_bytes):
                 groups.retire(group, reason)
 
     def _track_launches(self, active: Collection[int]) -> None:
-        """Backs off while a release's browsers fail to start. A candidate's failures are not the host's."""
+        """Back off while a release's browsers fail to start. A candidate's failures do not count against the host."""
         if not self._launching:
             return
         for group in self._host.groups.filter(pk__in=self._launching):
@@ -157,24 +166,28 @@ class GroupScaler:
                     hosts.set_note(self._host, f"{_DOES_NOT_START} {group.detail}".strip())
             self._launching.remove(group.pk)
 
-    def _replace_cluster_if_stuck(self, seen: Sequence[GroupSnapshot], had_time: bool) -> bool:
-        """Killing the idle worker that reads the queue wedges a cluster for good. Groups that run are left running."""
-        pending = [it for it in seen if it.group.state == GroupState.PENDING]
+    def _replace_cluster_if_stuck(self, snapshots: Sequence[GroupSnapshot], had_time: bool) -> bool:
+        """Replace the cluster if it has exited, is frozen or starts no tasks, and return true if it was replaced.
+
+        django-q2 never recovers if the idle worker that reads its queue is killed. Running groups are not affected.
+        """
+        pending = [snapshot for snapshot in snapshots if snapshot.group.state == GroupState.PENDING]
         is_up = self._cluster_has_worked or time.monotonic() - self._cluster.started > CLUSTER_START_TIMEOUT_S
-        is_wedged = had_time and is_up and any(it.age_s > PICKUP_TIMEOUT_S for it in pending)
+        is_stuck = had_time and is_up and any(snapshot.age_s > PICKUP_TIMEOUT_S for snapshot in pending)
         is_frozen = (
-            self._cluster.frozen_s(exclude={ref for it in seen for ref in it.group.process_refs}) > PICKUP_TIMEOUT_S
+            self._cluster.frozen_s(exclude={ref for snapshot in snapshots for ref in snapshot.group.process_refs})
+            > PICKUP_TIMEOUT_S
         )
-        if not (is_wedged or is_frozen or self._cluster.has_exited):
+        if not (is_stuck or is_frozen or self._cluster.has_exited):
             return False
         logger.warning("The django-q2 cluster has stopped taking tasks, and is being replaced.")
-        self._replace_cluster(seen, self._cluster.workers)
+        self._replace_cluster(snapshots, self._cluster.workers)
         return True
 
-    def _replace_cluster(self, seen: Sequence[GroupSnapshot], workers: int) -> None:
-        for it in seen:
-            groups.close_if_pending(it.group, "never_started")
+    def _replace_cluster(self, snapshots: Sequence[GroupSnapshot], workers: int) -> None:
+        for snapshot in snapshots:
+            groups.close_if_pending(snapshot.group, "never_started")
         self._cluster.kill(sparing=[ref for group in groups.open_on(self._host) for ref in group.process_refs])
         self._cluster, self._cluster_has_worked = Cluster(self._host.queue, workers, preload=[_TASKS]), False
         self._launching.clear()
-        event_log.notify_hosts("cluster.replaced", self._host.name)  # it begins with the next heartbeat
+        event_log.notify_hosts("cluster.replaced", self._host.name)  # the cluster begins after the next heartbeat

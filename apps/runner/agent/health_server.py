@@ -1,4 +1,4 @@
-"""A worker's own `/healthz` and `/readyz`, for the supervisor that runs it."""
+"""Serve a host's `/healthz` and `/readyz` to the supervisor that runs it."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from apps.core.db.connections import unavailable_reason
 from apps.fleet import readiness
 
 STUCK_AFTER_S = 120
-"""Several times what a turn of the agent takes while the database is silent."""
+"""Several times as long as a tick of the agent takes while the database is not responding."""
 REQUEST_TIMEOUT_S = 5
 """For the whole of a request's headers, however slowly they arrive."""
 MAX_CONNECTIONS = 64
@@ -28,7 +28,7 @@ class HealthServer:
     def __init__(self, listener: socket.socket, host: str) -> None:
         self.server_address = listener.getsockname()
         self.last_tick_at: Callable[[], float] | None = None
-        """When the agent last began a turn, on the monotonic clock. None until it has joined."""
+        """Returns when the agent last began a tick, on the monotonic clock. None until the host has registered."""
         self._listener, self._host = listener, host
         self._database_thread = ThreadPoolExecutor(1, "probe")
         self._connections: list[asyncio.Task[None]] = []
@@ -51,12 +51,12 @@ class HealthServer:
             self._database_thread.shutdown(wait=False, cancel_futures=True)
 
     def get_liveness_error(self) -> str | None:
-        """Never an outage of the database or the storage: restarting every host would not mend that."""
+        """Return an error if the agent is stuck. An outage is not one, since restarting every host would not fix it."""
         is_stuck = self.last_tick_at and time.monotonic() - self.last_tick_at() > STUCK_AFTER_S
         return f"The agent has been stuck for over {STUCK_AFTER_S} s." if is_stuck else None
 
     def get_readiness_error(self) -> str | None:
-        # Until then, the record under this name may be another agent's.
+        # Until the host has registered, the row with its name may belong to another agent.
         if not self.last_tick_at:
             return "That host has not joined."
         try:
@@ -94,11 +94,11 @@ class HealthServer:
     async def _respond(self, method_and_path: list[bytes]) -> tuple[int, str]:
         match method_and_path:
             case [b"GET", b"/healthz"]:
-                trouble = self.get_liveness_error()
+                error = self.get_liveness_error()
             case [b"GET", b"/readyz"]:
-                trouble = await asyncio.get_running_loop().run_in_executor(
+                error = await asyncio.get_running_loop().run_in_executor(
                     self._database_thread, self.get_readiness_error
                 )
             case _:
                 return 404, "Ask for /healthz or /readyz."
-        return (503, trouble) if trouble else (200, "ok")
+        return (503, error) if error else (200, "ok")

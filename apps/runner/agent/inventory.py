@@ -1,4 +1,4 @@
-"""Which releases a host holds, and which OS it runs. A package manager can change both under it."""
+"""Track a host's browser releases and operating system, which a package manager can change while it runs."""
 
 import hashlib
 import logging
@@ -25,8 +25,8 @@ _DPKG_STATUS = Path("/var/lib/dpkg/status")
 
 
 def get_os_image() -> str:
-    if named := os.environ.get("LOADLINE_OS_IMAGE", "").strip():
-        return named[:200]
+    if configured := os.environ.get("LOADLINE_OS_IMAGE", "").strip():
+        return configured[:200]
     with suppress(OSError):
         patches = _get_patch_level(_DPKG_STATUS, _DPKG_STATUS.stat().st_mtime_ns if _DPKG_STATUS.exists() else None)
         return f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {platform.machine()}, patch level {patches}"
@@ -35,21 +35,24 @@ def get_os_image() -> str:
 
 @lru_cache(maxsize=1)
 def _get_patch_level(status: Path, changed_at: int | None) -> str:
-    """Of what a browser stands on: the kernel, and on Debian and its kin the libraries and fonts."""
-    listed = status.read_text(errors="replace") if changed_at else ""
-    packages = re.findall(r"^Package: ((?:lib|font)\S+)\n(?:.+\n)*?Version: (\S+)", listed, re.MULTILINE)
+    """Return a digest of what a browser depends on: the kernel and, on Debian systems, libraries and fonts."""
+    status_text = status.read_text(errors="replace") if changed_at else ""
+    packages = re.findall(r"^Package: ((?:lib|font)\S+)\n(?:.+\n)*?Version: (\S+)", status_text, re.MULTILINE)
     return hashlib.sha256(repr([platform.release(), sorted(packages)]).encode()).hexdigest()[:8]
 
 
 def copy_installed_browser() -> browser_builds.Build | None:
-    """None if the machine has no browser of its own. The copies that were kept still run."""
+    """Copy the installed browser and return its build, or None if there is none. Earlier copies still run."""
     with suppress(browser_builds.BrowserMissing):
         return browser_builds.store_build(browser_builds.find_browser())
     return None
 
 
 def get_runnable_releases(known: Collection[Release] = ()) -> list[Release]:
-    """A copy can lose a library that it needs. Those `known` are not tried again, or one bad moment would drop them."""
+    """Return the releases whose copies run on this host. A copy can lose a library that it needs.
+
+    Releases in `known` are not tested again, so that a transient failure does not drop them.
+    """
     paths = {release: browser_builds.find_stored_build(release.digest) for release in Release.objects.all()}
     return [
         release for release, path in paths.items() if path and (release in known or browser_builds.is_runnable(path))
@@ -57,10 +60,12 @@ def get_runnable_releases(known: Collection[Release] = ()) -> list[Release]:
 
 
 @transaction.atomic
-def update_host(host: Host, now_held: list[Release]) -> None:
-    if set(now_held) != set(host.releases.all()):
-        host.releases.set(now_held)
-        event_log.record("host.releases_changed", host.name, wake=True, releases=sorted(it.name for it in now_held))
+def update_host(host: Host, runnable: list[Release]) -> None:
+    if set(runnable) != set(host.releases.all()):
+        host.releases.set(runnable)
+        event_log.record(
+            "host.releases_changed", host.name, wake=True, releases=sorted(release.name for release in runnable)
+        )
     if Host.objects.filter(pk=host.pk).exclude(os_image=(image := get_os_image())).update(os_image=image):
         event_log.record("host.os_image_changed", host.name, os_image=image)
 
@@ -72,7 +77,7 @@ class Inventory:
 
     def refresh(self) -> None:
         before, self._seen = self._seen, browser_builds.get_install_signature()
-        # Twice the same, since a package manager replaces a browser's files one by one.
+        # Wait for two equal signatures, since a package manager replaces a browser's files one by one.
         if before == self._seen != self._registered:
             if build := copy_installed_browser():
                 release = releases.register(build.version, build.digest, get_os_image())

@@ -1,4 +1,4 @@
-"""The agent: a thin loop that keeps a host's groups right, and watches them from outside."""
+"""The agent's main loop: send the host's heartbeat, clean up after dead workers, and open and drain groups."""
 
 import logging
 import os
@@ -39,8 +39,8 @@ _GROUP_CHANGE_EVENTS = ("group.active", "group.draining", "group.closed", "canar
 
 
 class Agent:
-    def __init__(self, host: Host, punctual: Schedule, slow: Schedule) -> None:
-        """The timetables have the chores of the apps that this one cannot import."""
+    def __init__(self, host: Host, time_critical: Schedule, housekeeping: Schedule) -> None:
+        """The schedules hold the periodic tasks of the apps that this one cannot import."""
         self.stop_requests = 0
         self.drain_s: float = DRAIN_TIMEOUT_S
         self.last_tick_at = time.monotonic()
@@ -50,7 +50,9 @@ class Agent:
         self._startup_check = StartupCheck(host)
         self._scaler = GroupScaler(host)
         self._inventory = inventory.Inventory(host)
-        self._periodic = PeriodicRunner(punctual, slow | {self._inventory.refresh: Every(inventory.REFRESH_INTERVAL_S)})
+        self._periodic = PeriodicRunner(
+            time_critical, housekeeping | {self._inventory.refresh: Every(inventory.REFRESH_INTERVAL_S)}
+        )
         self._listener = PgListener(event_log.WORK_CHANNEL, may_poll=True)
         self._contact = reaper.DatabaseContact()
         self._outage = OutageLog("The agent")
@@ -69,7 +71,7 @@ class Agent:
             self._shut_down()
 
     def _group_processes(self) -> list[ProcessRef]:
-        return [ref for seen in self._snapshots for ref in seen.group.process_refs]
+        return [ref for snapshot in self._snapshots for ref in snapshot.group.process_refs]
 
     def _tick(self, *, serving: bool) -> None:
         self.last_tick_at = time.monotonic()
@@ -87,7 +89,7 @@ class Agent:
                     return
             elif not self._snapshots:
                 return
-            any(self._is_urgent(hint) for hint in self._listener.wait(TICK_S))
+            any(self._is_urgent(notification) for notification in self._listener.wait(TICK_S))
             self._outage.recovered()
         except (db.Error, psycopg.Error) as error:
             self._outage.failed(error)
@@ -111,22 +113,22 @@ class Agent:
             or any(reconciliation.get_kill_reason(seen, had_time_to_renew=False) for seen in self._snapshots)
         )
 
-    def _trigger_periodic_task(self, hint: PgNotification) -> None:
-        if hint.kind == "release.kept":
+    def _trigger_periodic_task(self, notification: PgNotification) -> None:
+        if notification.kind == "release.kept":
             self._periodic.run_now(self._inventory.refresh.__name__)
-        if hint.kind == "chore.due":
-            self._periodic.run_now(hint.subject)
+        if notification.kind == "chore.due":
+            self._periodic.run_now(notification.subject)
 
-    def _is_urgent(self, hint: PgNotification) -> bool:
-        self._trigger_periodic_task(hint)
-        if hint.kind.startswith(_GROUP_CHANGE_EVENTS):
+    def _is_urgent(self, notification: PgNotification) -> bool:
+        self._trigger_periodic_task(notification)
+        if notification.kind.startswith(_GROUP_CHANGE_EVENTS):
             return True
-        return hint.subject == self._host.name or (
-            hint.kind == "job.succeeded" and self._host.state == HostState.STARTING
+        return notification.subject == self._host.name or (
+            notification.kind == "job.succeeded" and self._host.state == HostState.STARTING
         )
 
     def _heartbeat(self, recorded: Sequence[ProcessRef]) -> bool:
-        sample = self._sampler.sample(seen.group for seen in self._snapshots)
+        sample = self._sampler.sample(snapshot.group for snapshot in self._snapshots)
         pace = start_pacing.compute_pace(sample, self._host.emergency_memory, self._host.shortage)
         if pace.shortage and pace.shortage != self._host.shortage:
             logger.warning("The host %s is short of %s, and starts nothing until that ends.", self._host, pace.shortage)
@@ -139,24 +141,24 @@ class Agent:
             cluster.begin()
         self._snapshots = reconciliation.take_snapshots(self._host)
         self._contact.record_success()
-        for seen in self._snapshots:
-            reason = reconciliation.get_kill_reason(seen, had_time_to_renew=self._contact.is_stable)
+        for snapshot in self._snapshots:
+            reason = reconciliation.get_kill_reason(snapshot, had_time_to_renew=self._contact.is_stable)
             blamed = None
             if reason != "worker_died" and self._contact.is_stable:
-                blamed = blocked_functions.find_blocking_leases(seen.group, seen.silent_s)
+                blamed = blocked_functions.find_blocking_leases(snapshot.group, snapshot.silent_s)
                 reason = reason if blamed is None else blocked_functions.REASON
-            # Read again: a worker that closed its group and left since the look is no fault.
-            if reason and (group := groups.open_on(self._host).filter(pk=seen.group.pk).first()):
-                logger.warning("%s is being swept: %s.", group, reason)
+            # Read the group again: its worker may have closed it and exited normally since the snapshot.
+            if reason and (group := groups.open_on(self._host).filter(pk=snapshot.group.pk).first()):
+                logger.warning("Killing and closing %s: %s.", group, reason)
                 reconciliation.clean_up_group(group, reason, blamed=blamed)
 
     def _drain(self) -> None:
-        """Lets running jobs finish. Those that take too long are stopped, and queued again by the retry rules."""
-        for step, patience_s, requests in (
+        """Let running jobs finish. Stop those that take too long, which the retry rules then queue again."""
+        for step, timeout_s, requests in (
             (groups.drain, self.drain_s, 1),
             (groups.begin_closing, STOP_JOBS_TIMEOUT_S, 2),
         ):
-            deadline = time.monotonic() + patience_s
+            deadline = time.monotonic() + timeout_s
             with suppress(db.Error):
                 hosts.mark_stopping(self._host)
                 reservations.end_on_host(self._host, "host_stopped")
@@ -174,7 +176,7 @@ class Agent:
             cluster.kill()
         processes.kill(self._group_processes())
         self._listener.close()
-        with suppress(db.Error):  # the next start finishes the job
+        with suppress(db.Error):  # the next agent finishes the cleanup
             if self._heartbeat([self._process]):
                 for group in groups.open_on(self._host):
                     reconciliation.clean_up_group(group, "host_stopping")

@@ -1,4 +1,4 @@
-"""Kills one process before memory runs out, where the kernel's OOM killer would kill the whole host.
+"""Kill one process before memory runs out, where the kernel's OOM killer would kill the whole host.
 
 With cgroup v2's `memory.oom.group` set to 1, the kernel kills every process of a cgroup together. Kubernetes 1.28 and
 later set it on every container, and a container cannot unset it. A job sees the guard's kill as it would the kernel's.
@@ -51,14 +51,14 @@ def get_headroom_bytes(host: Resources, margin: float) -> float:
 def choose_victim(candidates: Iterable[KillCandidate], memory_bytes: int) -> KillCandidate | None:
     """Return the largest renderer, unless another process is far larger."""
     return max(
-        (each for each in candidates if each.is_renderer or each.private_bytes >= _MIN_OTHER_BYTES),
-        key=lambda each: each.private_bytes + each.is_renderer * memory_bytes * _RENDERER_BIAS,
+        (candidate for candidate in candidates if candidate.is_renderer or candidate.private_bytes >= _MIN_OTHER_BYTES),
+        key=lambda candidate: candidate.private_bytes + candidate.is_renderer * memory_bytes * _RENDERER_BIAS,
         default=None,
     )
 
 
 class OomGuard:
-    """One for the host, so that its browsers do not each give up a page for the same shortage."""
+    """Watches memory for the whole host, so that its browsers do not each lose a page to the same shortage."""
 
     def __init__(self, margin: float, group_processes: Callable[[], Iterable[ProcessRef]]) -> None:
         """Only `group_processes` and their descendants are ever killed."""

@@ -1,4 +1,4 @@
-"""Finding the groups that cannot close themselves, and cleaning up after them."""
+"""Find the groups whose worker is dead or silent, and clean up after them."""
 
 import logging
 import shutil
@@ -29,7 +29,7 @@ class GroupSnapshot:
     silent_s: float
     busy: int
     jobs: int
-    """All that it has started."""
+    """The number of attempts that the group has started."""
 
 
 @cache
@@ -48,13 +48,13 @@ def take_snapshots(host: Host) -> list[GroupSnapshot]:
     return [GroupSnapshot(it, it.age.total_seconds(), it.silent.total_seconds(), it.busy, it.jobs) for it in rows]
 
 
-def get_kill_reason(seen: GroupSnapshot, *, had_time_to_renew: bool) -> str | None:
-    """Why a group that has a worker must be killed, if it must."""
-    if seen.group.state == GroupState.PENDING:
+def get_kill_reason(snapshot: GroupSnapshot, *, had_time_to_renew: bool) -> str | None:
+    """Return why a started group must be killed, or None if it is healthy."""
+    if snapshot.group.state == GroupState.PENDING:
         return None
-    if not seen.group.process_refs[0].status():
+    if not snapshot.group.process_refs[0].status():
         return "worker_died"
-    if had_time_to_renew and seen.silent_s > HEARTBEAT_TIMEOUT.total_seconds():
+    if had_time_to_renew and snapshot.silent_s > HEARTBEAT_TIMEOUT.total_seconds():
         return "worker_silent"
     return None
 
@@ -62,16 +62,16 @@ def get_kill_reason(seen: GroupSnapshot, *, had_time_to_renew: bool) -> str | No
 def clean_up_group(
     group: Group, reason: str, *, kill: bool = True, blamed: Mapping[int, Failure] | None = None
 ) -> None:
-    """Kills a group's processes, removes its files, and only then returns its slots."""
+    """Kill a group's processes, remove its files, and only then release its slots."""
     if kill and not processes.kill(group.process_refs):
-        logger.error("%s has processes that do not die. Its slots stay taken.", group)
+        logger.error("Could not kill the processes of %s, so its slots stay taken.", group)
         return
     shutil.rmtree(group.folder, ignore_errors=True)
     attempt_finish.close_group(group, reason, failures_by_lease=blamed)
 
 
 def clean_up_written_off(host: Host, *, since: datetime | None, kill: bool = True) -> None:
-    """Groups that were closed on record when the host was retired in its absence. Only the host can clean up."""
+    """Clean up the groups that were marked closed when the host was retired while it was unreachable."""
     written_off = host.groups.filter(state=GroupState.CLOSED, reason=controls.HOST_RETIRED_REASON)
     for group in written_off.filter(closed_at__gte=since) if since else written_off:
         clean_up_group(group, group.reason, kill=kill)

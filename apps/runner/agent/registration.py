@@ -1,4 +1,4 @@
-"""What a host does once, before it takes work."""
+"""Register a host with the fleet when its agent starts, and clean up after the previous agent."""
 
 import logging
 import os
@@ -33,11 +33,12 @@ def register_host(declared: HostOptions) -> Host:
     retry_until_available(lambda: _verify_keys_and_storage(declared.name))
     build = inventory.copy_installed_browser()
     if build is None and not retry_until_available(inventory.get_runnable_releases):
-        build = browser_builds.store_build(browser_builds.find_browser())  # which says what is wrong
+        # this raises an error that says what is missing
+        build = browser_builds.store_build(browser_builds.find_browser())
     machine = _get_machine_id()
-    host, before = retry_until_available(lambda: _enrol_with_retry(declared, machine))
+    host, previous = retry_until_available(lambda: _enrol_with_retry(declared, machine))
     return retry_until_available(
-        lambda: _prepare_host(host, before if before and before.machine == machine else None, build)
+        lambda: _prepare_host(host, previous if previous and previous.machine == machine else None, build)
     )
 
 
@@ -46,12 +47,12 @@ def _verify_keys_and_storage(name: str) -> None:
     storage_marker.verify(may_be_first=settings.ONE_MACHINE)
 
 
-def _prepare_host(host: Host, before: Host | None, build: browser_builds.Build | None) -> Host:
-    _clean_up_after_previous_agent(host, before)
+def _prepare_host(host: Host, previous: Host | None, build: browser_builds.Build | None) -> Host:
+    _clean_up_after_previous_agent(host, previous)
     reservations.end_on_host(host, "host_stopped")
     NotifyBroker(list_key=host.queue).purge_queue()
 
-    found = releases.register(build.version, build.digest, host.os_image) if build else None
+    installed_release = releases.register(build.version, build.digest, host.os_image) if build else None
     host.releases.set(held := inventory.get_runnable_releases())
     if (default := Release.objects.default()) not in held:
         logger.warning(
@@ -59,36 +60,38 @@ def _prepare_host(host: Host, before: Host | None, build: browser_builds.Build |
             "until what it holds is promoted.",
             default,
         )
-    elif found and found.state == ReleaseState.CANDIDATE:
-        logger.warning("The installed browser, %s, is a candidate. Jobs stay on the release %s.", found, default)
+    elif installed_release and installed_release.state == ReleaseState.CANDIDATE:
+        logger.warning(
+            "The installed browser, %s, is a candidate. Jobs stay on the release %s.", installed_release, default
+        )
     return host
 
 
-def _clean_up_after_previous_agent(host: Host, before: Host | None) -> None:
-    """Groups that outlived the last agent on this machine finish their jobs. All else that it left is swept."""
+def _clean_up_after_previous_agent(host: Host, previous: Host | None) -> None:
+    """Drain the groups that outlived the previous agent on this machine, and kill everything else that it left."""
     survivors = []
     for group in groups.open_on(host):
         groups.close_if_pending(group, "agent_restarted")
-        group.refresh_from_db()  # a worker that the last agent left may just have taken it
-        if before and group.processes and group.process_refs[0].find():
+        group.refresh_from_db()  # a worker of the previous agent may have just started it
+        if previous and group.processes and group.process_refs[0].find():
             groups.drain(group, "agent_restarted")
             survivors += group.process_refs
         else:
-            reconciliation.clean_up_group(group, "agent_restarted", kill=before is not None)
-    reconciliation.clean_up_written_off(host, since=before.joined_at if before else None, kill=before is not None)
-    if before:
-        cluster.kill([ProcessRef(*recorded) for recorded in before.processes], sparing=survivors)
+            reconciliation.clean_up_group(group, "agent_restarted", kill=previous is not None)
+    reconciliation.clean_up_written_off(host, since=previous.joined_at if previous else None, kill=previous is not None)
+    if previous:
+        cluster.kill([ProcessRef(*recorded) for recorded in previous.processes], sparing=survivors)
 
 
 def _enrol_with_retry(declared: HostOptions, machine: str) -> tuple[Host, Host | None]:
     # After a reboot or in a new container, the last agent's heartbeat may be too recent to tell that it is gone.
     deadline = time.monotonic() + HEARTBEAT_TIMEOUT.total_seconds() + 1
     graphics = "hardware" if any(Path("/dev/dri").glob("renderD*")) else "software"
-    found = MachineInfo(machine, read_resources(), graphics, inventory.get_os_image())
+    description = MachineInfo(machine, read_resources(), graphics, inventory.get_os_image())
     while True:
         try:
             with transaction.atomic():
-                enrolled = hosts.register(declared, found, ProcessRef.of(os.getpid()))
+                enrolled = hosts.register(declared, description, ProcessRef.of(os.getpid()))
                 encryption_keys.register(declared.name)
                 return enrolled
         except hosts.HostNameInUse:
@@ -98,7 +101,7 @@ def _enrol_with_retry(declared: HostOptions, machine: str) -> tuple[Host, Host |
 
 
 def _get_machine_id() -> str:
-    """Names the space in which a process id and start time mean one process."""
+    """Return an id of the pid namespace and boot, within which a pid and start time identify one process."""
     if psutil.LINUX:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').stat().st_ino}"

@@ -1,4 +1,4 @@
-"""Reading the host and its groups from outside."""
+"""Measure the resource usage of the host and of its groups' processes."""
 
 import shutil
 import time
@@ -17,7 +17,7 @@ from apps.machine.counters import read_counters
 from apps.machine.resources import read_resources
 
 CPU_WINDOW_S = 4
-"""Over less, the share of a CPU in use is mostly chance."""
+"""CPU usage over a shorter window is mostly noise."""
 
 
 class HostSampler:
@@ -39,7 +39,7 @@ def get_disk_free_bytes() -> int:
 
 def _free_bytes() -> Iterator[int]:
     for folder in settings.WATCHED_FOLDERS:
-        with suppress(OSError):  # a shared folder that has gone must not end every host's agent
+        with suppress(OSError):  # a shared folder that is unavailable must not crash every host's agent
             yield shutil.disk_usage(folder).free
 
 
@@ -50,13 +50,13 @@ class ProcessUsage(NamedTuple):
 
 def measure_groups(groups: Iterable[Group]) -> ProcessUsage:
     return _measure_processes(
-        processes.get_process_tree(ref for it in groups for ref in it.process_refs), with_renderers=True
+        processes.get_process_tree(ref for group in groups for ref in group.process_refs), with_renderers=True
     )
 
 
-def _measure_processes(family: Iterable[ProcessRef], *, with_renderers: bool) -> ProcessUsage:
+def _measure_processes(refs: Iterable[ProcessRef], *, with_renderers: bool) -> ProcessUsage:
     pss = files = 0
-    for process in filter(None, map(ProcessRef.find, family)):
+    for process in filter(None, map(ProcessRef.find, refs)):
         with suppress(psutil.Error):
             if with_renderers or "--type=renderer" not in " ".join(process.cmdline()):
                 # PSS counts shared pages once. macOS has none.
@@ -66,15 +66,15 @@ def _measure_processes(family: Iterable[ProcessRef], *, with_renderers: bool) ->
 
 
 class MemorySampler:
-    """It remembers each group's processes, since finding them anew costs more than weighing them."""
+    """Measures groups' memory. It caches their process trees, which cost more to find than to measure."""
 
     def __init__(self) -> None:
         self._trees: dict[int, processes.ProcessTree] = {}
 
     def keep_only(self, group_ids: Collection[int]) -> None:
-        self._trees = {pk: family for pk, family in self._trees.items() if pk in group_ids}
+        self._trees = {pk: tree for pk, tree in self._trees.items() if pk in group_ids}
 
     def residual_bytes(self, group: Group, *, is_idle: bool) -> int:
-        """The memory that no job's end gives back. Renderers end with their contexts, so they count only at rest."""
-        family = self._trees.setdefault(group.pk, processes.ProcessTree(group.process_refs))
-        return _measure_processes(family.refresh(), with_renderers=is_idle).pss_bytes
+        """Return the memory that the group keeps between jobs. Renderers count only while it runs no job."""
+        tree = self._trees.setdefault(group.pk, processes.ProcessTree(group.process_refs))
+        return _measure_processes(tree.refresh(), with_renderers=is_idle).pss_bytes

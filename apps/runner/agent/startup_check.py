@@ -1,4 +1,4 @@
-"""A host is ready once it has completed a real job."""
+"""Run a trial job on a starting host, and mark the host ready once one succeeds."""
 
 import itertools
 import logging
@@ -27,7 +27,7 @@ class StartupCheck:
         self._joining_s = time.time() - psutil.Process().create_time()
 
     def advance(self) -> GroupKind | None:
-        """Gives the kind of group for which a trial job is waiting, if one is."""
+        """Submit or check the trial job, and return the kind of group that it is waiting for, if any."""
         if self._host.state != HostState.STARTING:
             return None
         if self._host.mode in (Mode.DRAINING, Mode.RETIRED):
@@ -37,10 +37,10 @@ class StartupCheck:
         if self._job:
             self._check_result(self._job)
         if self._job is None and self._host.state == HostState.STARTING and time.monotonic() >= self._retry_at:
-            # The cheapest kind of browser, and one that this host is sure to be allowed.
+            # Prefer a class that needs no sandbox, which any host may run, and then one that shares a browser.
             classes = sorted(
                 hosts.get_eligible_classes(self._host),
-                key=lambda it: (it.isolation.require_sandbox, not it.pool),
+                key=lambda workload_class: (workload_class.isolation.require_sandbox, not workload_class.pool),
             )
             if classes:
                 self._job = trials.submit_startup_job(self._host, classes[0])
@@ -67,7 +67,7 @@ class StartupCheck:
 
     def _get_stage_durations(self, job: Job) -> dict[str, float]:
         group = job.attempts.latest("number").group
-        marks = [self._host.joined_at, group.started_at, group.ready_at, job.finished_at]
-        spans = [(end - start).total_seconds() for start, end in itertools.pairwise(filter(None, marks))]
+        times = [self._host.joined_at, group.started_at, group.ready_at, job.finished_at]
+        spans = [(end - start).total_seconds() for start, end in itertools.pairwise(filter(None, times))]
         names = ("join", "workers", "browser", "first_job")
         return {name: round(span, 3) for name, span in zip(names, [self._joining_s, *spans], strict=True)}

@@ -1,4 +1,4 @@
-"""django-q2's queue, woken by NOTIFY instead of polling."""
+"""A django-q2 broker that is woken by NOTIFY instead of polling."""
 
 import psycopg
 from django import db
@@ -21,19 +21,19 @@ _TAKE = """
 
 
 def enqueue_task(queue: str, task: str, *ids: int) -> None:
-    """The message leaves with the caller's commit, and carries only ids."""
+    """Queue a task, whose arguments are only ids. It is delivered when the caller's transaction commits."""
     async_task(task, *ids, broker=NotifyBroker(list_key=queue))
 
 
 class NotifyBroker(ORM):
-    """Delivers a message at most once. Our tables say what should be running, and the agent asks again if it is not."""
+    """Delivers a message at most once. The tables say what should be running, so the agent replaces a lost task."""
 
     _listener: PgListener | None = None
     _outage = OutageLog("The task queue")
 
     @staticmethod
     def get_connection(list_key: str | None = None) -> QuerySet:
-        """django-q2's own connects at once, so a cluster that started while the database was away would crash."""
+        """Return the queue without connecting. django-q2's version connects, and crashes a cluster during an outage."""
         messages: QuerySet = OrmQ.objects.all()
         return messages
 
@@ -43,7 +43,7 @@ class NotifyBroker(ORM):
         return message_id
 
     def dequeue(self) -> list[tuple[int, str]]:
-        # Made here, since the broker is built before the cluster forks and a connection must not be shared.
+        # Created here: the broker is built before the cluster forks, and processes must not share a connection.
         self._listener = self._listener or PgListener(_CHANNEL, may_poll=True)
         # Raising would make django-q2 wait 10 s.
         with self._outage.retrying((db.Error, psycopg.Error)):
@@ -53,4 +53,4 @@ class NotifyBroker(ORM):
         return []
 
     def acknowledge(self, task_id: int) -> None:
-        """The message was removed when it was taken."""
+        """Do nothing: `dequeue` has already deleted the message."""

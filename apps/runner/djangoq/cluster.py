@@ -1,4 +1,4 @@
-"""A django-q2 cluster, as the agent's child."""
+"""Start, monitor and kill a django-q2 cluster as a child process."""
 
 import contextlib
 import os
@@ -16,18 +16,21 @@ _REFRESH_INTERVAL_S = 10
 _MAX_KILL_PASSES = 5
 _WAIT_FOR_START = ("/bin/sh", "-c", 'read -r word && exec "$@" </dev/null', "sh")
 _DIE_WITH_PARENT = ("/bin/sh", "-c", '"$@" </dev/null & read -r word; kill -s KILL 0', "sh")
-"""The pipe closes when its holder dies, and 0 is the cluster's own process group."""
+"""The pipe closes when the parent dies, and `kill 0` signals the cluster's own process group."""
 
 
 class Cluster:
-    """It waits for `begin`, and ends if the agent does first: no later agent could find one that is not on record."""
+    """A cluster that starts only at `begin`, and exits if the agent dies before that.
+
+    The agent records the cluster's processes first, because a later agent could not find unrecorded ones.
+    """
 
     def __init__(
         self, queue: str, workers: int, *, preload: Sequence[str] = (), dies_with_parent: bool = False
     ) -> None:
-        """`preload` names its tasks' modules.
+        """`preload` names the modules of its tasks.
 
-        One that is `tethered` needs neither record nor `begin`: it starts at once, and dies with this process.
+        With `dies_with_parent` it needs no `begin`: it starts at once, and is killed when this process ends.
         """
         shell = _DIE_WITH_PARENT if dies_with_parent else _WAIT_FOR_START
         self.workers = workers
@@ -49,25 +52,25 @@ class Cluster:
         self._frozen_since: dict[ProcessRef, float] = {}
 
     def begin(self) -> None:
-        """Call it once `members` have been recorded. Harmless when repeated."""
+        """Start the cluster, once its `members` have been recorded. Later calls do nothing."""
         if self._child.stdin and not self._child.stdin.closed:
             self.started = time.monotonic()
-            with contextlib.suppress(BrokenPipeError), self._child.stdin as word:
-                word.write(b"\n")
+            with contextlib.suppress(BrokenPipeError), self._child.stdin as pipe:
+                pipe.write(b"\n")
 
     @property
     def has_exited(self) -> bool:
         return self._child.poll() is not None
 
     def members(self, *, fresh: bool = False) -> list[ProcessRef]:
-        """Its processes. They are counted now and then, because orphans cannot be found from a parent that died."""
+        """Return its processes. The list is refreshed regularly, since orphans cannot be found from a dead parent."""
         if fresh or len(self._tree.members) <= 2 or time.monotonic() - self._refreshed_at > _REFRESH_INTERVAL_S:
             self._tree.refresh(full_scan=fresh)
             self._refreshed_at = time.monotonic()
         return self._tree.members
 
     def frozen_s(self, *, exclude: Collection[ProcessRef]) -> float:
-        """The longest that a process of django-q2's own has been seen stopped. It would never take a task again."""
+        """Return the longest time for which one of django-q2's own processes has been seen stopped."""
         now = time.monotonic()
         own = (ref for ref in self.members() if ref not in exclude and _get_process_group(ref.pid) == self.pid)
         self._frozen_since = {
@@ -88,21 +91,21 @@ class Cluster:
 
 
 def kill(members: Iterable[ProcessRef], *, sparing: Collection[ProcessRef] = ()) -> None:
-    """Kills a cluster, but for the workers that are spared and what they started."""
+    """Kill a cluster, except for the workers in `sparing` and their descendants."""
     members = processes.get_process_tree(members)
-    # A worker that was forked after the count, and then orphaned, is known only by the cluster's process group.
+    # A worker that was forked after the last refresh, and then orphaned, is found only by its process group.
     process_groups = {_get_process_group(ref.pid) for ref in members} - {None, os.getpgrp()}
-    # Until it is dead, the sentinel replaces each worker that dies, so one pass is not enough.
+    # django-q2's sentinel replaces each worker that dies until it is dead itself, so one pass is not enough.
     for _ in range(_MAX_KILL_PASSES):
-        doomed = set(processes.get_process_tree([*members, *_find_in_process_groups(process_groups)])) - set(
+        targets = set(processes.get_process_tree([*members, *_find_in_process_groups(process_groups)])) - set(
             processes.get_process_tree(sparing)
         )
-        if not doomed:
+        if not targets:
             return
-        for process in filter(None, map(ProcessRef.find, doomed)):
+        for process in filter(None, map(ProcessRef.find, targets)):
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        if not processes.wait_for_exit(doomed, 5):
+        if not processes.wait_for_exit(targets, 5):
             return
 
 

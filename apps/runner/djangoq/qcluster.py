@@ -1,4 +1,4 @@
-"""A cluster's first process. What it loads before django-q2 forks, every worker shares and none has to import."""
+"""The entry point of a django-q2 cluster. It imports modules before forking, so that workers share their memory."""
 
 import gc
 import importlib
@@ -9,7 +9,7 @@ from django.core.management import call_command
 
 
 def main(preload: list[str]) -> None:
-    gc.disable()  # a collection leaves holes in pages, which each worker would then fill, and so copy
+    gc.disable()  # a collection leaves holes in memory pages, which each worker would fill, and so copy
     django.setup()
     for module in (*preload, "django_q.cluster", "apps.runner.djangoq.broker"):
         importlib.import_module(module)

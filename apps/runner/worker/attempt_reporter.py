@@ -1,4 +1,4 @@
-"""The end of an attempt in a worker: store what it made, and report it under its lease."""
+"""Finish an attempt in a worker: store its artifacts, and record its outcome under its lease."""
 
 import asyncio
 import dataclasses
@@ -31,23 +31,23 @@ class _StoreResult(NamedTuple):
 
 
 class AttemptReporter:
-    def __init__(self, claim: Claim, permit: LocalLease, database: DatabaseThread) -> None:
-        self._claim, self._lease, self._database = claim, permit, database
+    def __init__(self, claim: Claim, lease: LocalLease, database: DatabaseThread) -> None:
+        self._claim, self._lease, self._database = claim, lease, database
         self._storing: asyncio.Task[_StoreResult] | None = None
         self._captures: list[Capture] = []
 
     def start_storing(self, outcome: AttemptOutcome) -> None:
-        """Writes a success's files while its context closes."""
+        """Start writing the files of a successful attempt while its context closes."""
         self._captures = list(outcome.captures)
         self._storing = asyncio.create_task(_store_artifacts(self._claim, outcome, self._lease))
 
     async def report(self, outcome: AttemptOutcome) -> None:
-        """If the end cannot be reported, the lease lapses and is fenced."""
+        """Store the artifacts and record the outcome. If the database stays unavailable, the lease lapses."""
         stored = await (self._storing or _store_artifacts(self._claim, outcome, self._lease))
         for capture in (*self._captures, *outcome.captures):
             if isinstance(capture.data, ArtifactFile):
                 capture.data.close()
-        if self._storing and outcome.failure:  # it failed as it closed. Files without rows are removed as strays
+        if self._storing and outcome.failure:  # it failed while closing. Files without rows are deleted later
             outcome, stored = dataclasses.replace(outcome, captures=self._captures), _StoreResult([])
         outcome = dataclasses.replace(outcome, failure=outcome.failure or stored.failure)
         while not self._lease.lapsed:
@@ -58,17 +58,20 @@ class AttemptReporter:
                 await asyncio.sleep(RETRY_DELAY_S)
 
 
-async def _store_artifacts(claim: Claim, outcome: AttemptOutcome, permit: LocalLease) -> _StoreResult:
-    """Keeps the slot while storage is away, or the whole queue would be run and thrown away."""
-    attempt, patience = claim.lease.attempt, time.monotonic() + STORAGE_TIMEOUT_S
+async def _store_artifacts(claim: Claim, outcome: AttemptOutcome, lease: LocalLease) -> _StoreResult:
+    """Store the artifacts, and retry for a while if that fails.
+
+    The job keeps its slot meanwhile. Otherwise an outage of the storage would run and fail the whole queue.
+    """
+    attempt, deadline = claim.lease.attempt, time.monotonic() + STORAGE_TIMEOUT_S
     failure = _NOT_STORED
-    while not permit.lapsed:
+    while not lease.lapsed:
         try:
             return _StoreResult(await asyncio.to_thread(artifact_storage.save_files, attempt, outcome))
-        except Exception as error:  # whatever it is, the group's other jobs go on
+        except Exception as error:  # no error may stop the group's other jobs
             if isinstance(error, StorageUnavailable):
                 failure = dataclasses.replace(_NOT_STORED, message=str(error))
-            if time.monotonic() > patience:
+            if time.monotonic() > deadline:
                 logger.error("The artifacts of job %s could not be stored: %s", attempt.job_id, error)
                 break
             await asyncio.sleep(1)

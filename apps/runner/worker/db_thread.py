@@ -1,4 +1,4 @@
-"""The ORM, kept off the loop that drives the browser."""
+"""Run ORM calls on a separate thread, so that they do not block the event loop that drives the browser."""
 
 import asyncio
 import contextvars
@@ -19,7 +19,7 @@ class DatabaseUnavailable(Exception):
 
 
 class DatabaseThread:
-    """One thread, so one connection, and calls that never overtake each other."""
+    """A single thread, so the worker has one connection and its calls run in order."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "database")
@@ -28,7 +28,7 @@ class DatabaseThread:
         def call() -> T:
             try:
                 return function(*args, **kwargs)
-            # The last is a prepared statement whose table has been migrated, which a new connection mends.
+            # NotSupportedError comes from a prepared statement whose table was migrated. Reconnecting fixes it.
             except (db.OperationalError, db.InterfaceError, db.InternalError, db.NotSupportedError) as error:
                 db.connection.close()
                 raise DatabaseUnavailable from error

@@ -1,17 +1,17 @@
-"""Comparing a browser's live contexts with those that its worker opened, for a lease or ahead of one."""
+"""Detect browser contexts that the worker did not open, or that failed to close."""
 
 from collections.abc import Hashable, Set
 
 
 class ContextLeakDetector:
-    """Contexts open and close between the question and the answer, so only those seen twice in a row are judged."""
+    """Counts only contexts seen in two consecutive checks, since contexts open and close during a check."""
 
     def __init__(self) -> None:
         self._contexts: Set[str] = frozenset()
         self._ours: Set[Hashable] = frozenset()
 
     def has_leak(self, contexts: Set[str], ours: Set[Hashable]) -> bool:
-        """`ours` are all that were open at any time while the browser was asked."""
-        stray = len(contexts & self._contexts) > len(ours & self._ours)
+        """Return true if the browser has more contexts than `ours`: those open at any time during this check."""
+        is_leaking = len(contexts & self._contexts) > len(ours & self._ours)
         self._contexts, self._ours = contexts, ours
-        return stray
+        return is_leaking

@@ -1,4 +1,4 @@
-"""The django-q2 task. It is the life of one group: launch a browser, run jobs in it, drain, close."""
+"""The worker's main loop, which is the life of one group: launch a browser, run jobs in it, drain and close."""
 
 import asyncio
 import gc
@@ -50,18 +50,18 @@ logger = logging.getLogger(__name__)
 
 HEARTBEAT_S = 2
 POLL_INTERVAL_S = 1
-"""Nothing announces that a job's time has come, or that a route's minute has passed."""
+"""No notification is sent when a scheduled job falls due or a route's rate limit resets, so workers also poll."""
 IDLE_POLL_INTERVAL_S = 10
-"""While no job is queued at all. Every new one is announced."""
+"""Used while no job is queued at all. Every new job is announced by a notification."""
 REPLACEMENT_GRACE_S = 30
-"""What the other jobs of a browser get, once it has to be replaced."""
+"""How long a browser's other jobs may still run once the browser has to be replaced."""
 LATENCY_WINDOW_S = 5
 EXIT_TIMEOUT_S = 2
 RESOURCES_CACHE_S = 0.2
 PREWARM_MIN_HEADROOM = 2
-"""Contexts are made ahead only while the host has this many times its emergency margin."""
+"""Contexts are opened in advance only while the host has this many times its emergency margin."""
 _BROWSER_FAILURE_CODES = (BROWSER_LOST.code, "context_failed")
-"""A browser can answer every heartbeat and still open no context, and would then fail the whole queue."""
+"""A browser can respond to every heartbeat and still fail to open contexts, and would then fail the whole queue."""
 _STOPPING = Failure(ErrorKind.INFRASTRUCTURE, "host_stopped", "The job's host was stopped before it had finished.")
 _REPLACED = Failure(ErrorKind.INFRASTRUCTURE, "browser_replaced", "The job's browser had to be replaced.")
 
@@ -87,13 +87,13 @@ class Worker:
         self._memory = MemoryRelease(self._database)
         self._running: dict[int, tuple[Claim, LocalLease]] = {}
         self._unclosed: set[int] = set()
-        """Leases whose contexts did not close. Their slots return when the browser is dead."""
+        """Leases whose contexts did not close. Their slots are released when the browser is dead."""
         self._recent: deque[LocalLease] = deque(maxlen=16)
         self._is_accepting = True
         self._may_have_trial = group.host.state not in OPERATIONAL_STATES
         self._is_in_incident = False
         self._function_marker: int | None = None
-        """Set once it has run a function."""
+        """Set once the worker has run a Python function."""
         self._drain_reason: str | None = None
         self._wakeup = ClaimWakeup(group)
         self._heartbeat_due = asyncio.Event()
@@ -102,10 +102,10 @@ class Worker:
         asyncio.get_running_loop().set_default_executor(python_functions.PerJobExecutor())
         reason, detail, refused_forks = None, "", count_refused_forks()
         try:
-            async with asyncio.TaskGroup() as chores:
-                endless = [
-                    chores.create_task(chore)
-                    for chore in (
+            async with asyncio.TaskGroup() as tasks:
+                background = [
+                    tasks.create_task(coroutine)
+                    for coroutine in (
                         self._listen(),
                         self._send_heartbeats(),
                         self._wakeup.refresh_rank(self._database),
@@ -119,14 +119,14 @@ class Worker:
                     if count_refused_forks() > refused_forks:
                         detail = f"{host_faults.OUT_OF_PROCESSES.message} {detail}"
                     logger.error("%s could not start its browser: %s", self._group, detail)
-                for task in endless:
+                for task in background:
                     task.cancel()
             shutil.rmtree(self._group.folder, ignore_errors=True)
-            with suppress(DatabaseUnavailable):  # the agent closes the group of a worker that has gone
+            with suppress(DatabaseUnavailable):  # the agent closes the group of a worker that has exited
                 await self._database(attempt_finish.close_group, self._group, reason or self._drain_reason, detail)
         finally:
             self._database.close()
-        if self._function_marker:  # a task or a thread that a function has left would keep the worker for ever
+        if self._function_marker:  # a task or a thread that a function left running would keep the worker alive
             last_resort = threading.Timer(EXIT_TIMEOUT_S, os._exit, [0])
             last_resort.daemon = True
             last_resort.start()
@@ -141,9 +141,9 @@ class Worker:
         try:
             await self._activate(chromium)
             async with asyncio.TaskGroup() as attempts:
-                watch = attempts.create_task(self._monitor_browser(chromium))
+                monitor = attempts.create_task(self._monitor_browser(chromium))
                 await self._dispatch(chromium, attempts)
-                watch.cancel()
+                monitor.cancel()
             with suppress(DatabaseUnavailable):
                 await self._database(groups.begin_closing, self._group)
         finally:
@@ -164,13 +164,13 @@ class Worker:
             self._wakeup.clear()
             try:
                 while self._has_room() and (claim := await self._claim(chromium)):
-                    permit = LocalLease(claim.valid_until)
-                    self._running[claim.lease.pk] = claim, permit
-                    self._recent.append(permit)
-                    attempts.create_task(self._run_attempt(chromium, claim, permit))
+                    lease = LocalLease(claim.valid_until)
+                    self._running[claim.lease.pk] = claim, lease
+                    self._recent.append(lease)
+                    attempts.create_task(self._run_attempt(chromium, claim, lease))
                     self._is_accepting = self._is_accepting and bool(self._group.pool)
-            except claims.StartTooSoon as early:
-                await asyncio.sleep(early.wait_s)
+            except claims.StartTooSoon as too_soon:
+                await asyncio.sleep(too_soon.wait_s)
             else:
                 await _wait_for_event(
                     self._wakeup, IDLE_POLL_INTERVAL_S if await self._is_fleet_idle() else POLL_INTERVAL_S
@@ -198,25 +198,25 @@ class Worker:
         return None
 
     def _claim_trial_or_job(self) -> Claim | None:
-        """One call, so that the report of a lost browser cannot come between the two."""
+        """Claim a job in a single call on the database thread, so that no report of a lost browser comes in between."""
         if self._group.reservation_id:
             return claims.claim_trial_job(self._group)
         trial = claims.claim_trial_job(self._group) if self._may_have_trial or self._is_in_incident else None
         return trial or claims.claim_job(self._group, is_crowded=self._wakeup.is_polling)
 
-    async def _run_attempt(self, chromium: Chromium, claim: Claim, permit: LocalLease) -> None:
+    async def _run_attempt(self, chromium: Chromium, claim: Claim, lease: LocalLease) -> None:
         logs.set_task_fields(job=claim.lease.job_id, context=claim.lease.pk)
         if claim.order.function:
             self._function_marker = self._function_marker or python_functions.open_marker(Path(self._group.folder))
             python_functions.set_marker(self._function_marker, claim.lease.pk)
-        reporter, note_login = (
-            AttemptReporter(claim, permit, self._database),
-            partial(self._record_login_attempt, claim, permit),
+        reporter, record_login = (
+            AttemptReporter(claim, lease, self._database),
+            partial(self._record_login_attempt, claim, lease),
         )
-        order = replace(claim.order, before_login=note_login, before_close=reporter.start_storing)
-        outcome = await run_attempt(chromium, order, permit, self._context_pool)
+        spec = replace(claim.order, before_login=record_login, before_close=reporter.start_storing)
+        outcome = await run_attempt(chromium, spec, lease, self._context_pool)
         logger.info("The attempt ended as %s.", outcome.failure.code if outcome.failure else "a success")
-        # Before the report queues the job again, or the browser that failed it could take its next attempt too.
+        # Drain before the report queues the job again, or the same browser could claim its next attempt too.
         if outcome.failure and outcome.failure.code in _BROWSER_FAILURE_CODES:
             self._start_draining(outcome.failure.code)
         # The limit on open files is per process, so the next attempt gets a new worker and browser.
@@ -232,21 +232,21 @@ class Worker:
         self._memory.job_ended(claim)
         self._wakeup.set()
         if self._may_prewarm():
-            self._context_pool.prepare_for(order)
+            self._context_pool.prepare_for(spec)
 
     def _may_prewarm(self) -> bool:
         return self._is_accepting and _get_headroom() >= PREWARM_MIN_HEADROOM
 
-    async def _record_login_attempt(self, claim: Claim, permit: LocalLease) -> None:
+    async def _record_login_attempt(self, claim: Claim, lease: LocalLease) -> None:
         while True:
             with suppress(DatabaseUnavailable):
                 if await self._database(attempt_finish.record_login_attempt, claim):
                     return
-                permit.stop(LEASE_LAPSED)
+                lease.stop(LEASE_LAPSED)
             await asyncio.sleep(RETRY_DELAY_S)
 
     def _start_draining(self, reason: str, grace_s: float = REPLACEMENT_GRACE_S) -> None:
-        """Takes no more jobs. The agent starts a successor as soon as it hears."""
+        """Stop claiming jobs, and stop the running ones after `grace_s`. The agent opens a replacement group."""
         if self._drain_reason is None:
             logger.warning("%s is being replaced: %s.", self._group, reason)
             self._drain_reason = reason
@@ -256,18 +256,18 @@ class Worker:
         self._heartbeat_due.set()
 
     def _stop_jobs(self, reason: Failure) -> None:
-        for _, permit in self._running.values():
-            permit.stop(reason)
+        for _, lease in self._running.values():
+            lease.stop(reason)
 
     async def _monitor_browser(self, chromium: Chromium) -> None:
-        """Asks the browser for its contexts: that is its heartbeat, and they are compared with ours."""
-        census, missed = ContextLeakDetector(), 0
-        while missed < 2:  # one missed answer may be a very large capture
+        """List the browser's contexts regularly, to check that it responds and has leaked none."""
+        leak_detector, missed = ContextLeakDetector(), 0
+        while missed < 2:  # a very large capture can delay one response
             ours = set(chromium.gates)
             contexts = await chromium.list_context_ids()
             missed = missed + 1 if contexts is None else 0
             if contexts is not None:
-                if census.has_leak(contexts, ours | chromium.gates):
+                if leak_detector.has_leak(contexts, ours | chromium.gates):
                     self._start_draining("stray_context")
                 if len(self._context_pool) > 0 and not self._may_prewarm():
                     self._context_pool.clear()
@@ -277,18 +277,18 @@ class Worker:
 
     async def _listen(self) -> None:
         # A trial is timed, and must not wait for a poll.
-        async for hint in pg_listener.listen(event_log.WORK_CHANNEL, may_poll=not self._group.reservation_id):
-            if hint.kind == "job.cancel_requested":
-                if any(str(claim.lease.job_id) == hint.subject for claim, _ in self._running.values()):
+        async for notification in pg_listener.listen(event_log.WORK_CHANNEL, may_poll=not self._group.reservation_id):
+            if notification.kind == "job.cancel_requested":
+                if any(str(claim.lease.job_id) == notification.subject for claim, _ in self._running.values()):
                     self._heartbeat_due.set()
-            elif hint.kind in ("group.draining", "group.closing", "group.resized"):
-                if hint.subject == str(self._group.pk):
+            elif notification.kind in ("group.draining", "group.closing", "group.resized"):
+                if notification.subject == str(self._group.pk):
                     self._heartbeat_due.set()
-            elif hint.kind in ("host.ready", "host.standby") and hint.subject == self._group.host.name:
+            elif notification.kind in ("host.ready", "host.standby") and notification.subject == self._group.host.name:
                 self._may_have_trial = False
                 self._wakeup.set()
             else:
-                self._wakeup.handle_notification(hint)
+                self._wakeup.handle_notification(notification)
 
     async def _send_heartbeats(self) -> None:
         while True:
@@ -298,25 +298,25 @@ class Worker:
             await _wait_for_event(self._heartbeat_due, HEARTBEAT_S)
 
     async def _heartbeat(self) -> None:
-        permits = {lease_id: permit for lease_id, (_, permit) in self._running.items()}
+        held = {lease_id: permit for lease_id, (_, permit) in self._running.items()}
         asked_at = time.monotonic()
-        # A lease whose permit has lapsed is left to lapse too: its job can no longer be reported.
-        contexts = {it: ContextState[permit.phase.name] for it, permit in permits.items() if not permit.lapsed}
+        # Do not renew a lease that has lapsed locally, since its job can no longer be reported.
+        contexts = {lease_id: ContextState[lease.phase.name] for lease_id, lease in held.items() if not lease.lapsed}
         renewals = await self._database(leases.renew, contexts) if contexts else {}
-        for lease_id, permit in permits.items():
+        for lease_id, lease in held.items():
             if renewal := renewals.get(lease_id):
-                permit.extend(asked_at + renewal.remaining_s - leases.SAFETY_MARGIN_S)
+                lease.extend(asked_at + renewal.remaining_s - leases.SAFETY_MARGIN_S)
                 if renewal.cancel_requested:
-                    permit.stop(job_transitions.CANCELLED)
+                    lease.stop(job_transitions.CANCELLED)
             else:
-                permit.stop(LEASE_LAPSED)
+                lease.stop(LEASE_LAPSED)
 
         if self._drain_reason:
             await self._database(groups.drain, self._group, self._drain_reason)
-        latencies = [took for permit in self._recent if (took := permit.opening_s(LATENCY_WINDOW_S)) is not None]
+        latencies = [took for lease in self._recent if (took := lease.opening_s(LATENCY_WINDOW_S)) is not None]
         limit = self._group.limit
-        heard = await self._database(groups.heartbeat, self._group, statistics.median(latencies or [0]))
-        state, self._is_in_incident = heard
+        reply = await self._database(groups.heartbeat, self._group, statistics.median(latencies or [0]))
+        state, self._is_in_incident = reply
         if self._group.limit > limit:
             self._wakeup.set()
         if state not in (GroupState.STARTING, GroupState.ACTIVE):
@@ -337,7 +337,7 @@ def _get_headroom() -> float:
 
 @lru_cache(maxsize=1)
 def _read_cached_resources(moment: int) -> Resources:
-    """The agent's sample is up to a second old, and a burst of pages can take a host's memory in less."""
+    """Read resources once per `moment`. The agent's sample is too old: pages can use up memory within a second."""
     return read_resources()
 
 

@@ -1,4 +1,4 @@
-"""Returns a worker's memory to the operating system after a large job."""
+"""Return a worker's memory to the operating system after a large job."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ DELAY_S = 2
 
 
 class MemoryRelease:
-    """It goes by the worker's resident memory, and so covers every way in which a job can be large."""
+    """Releases memory when the worker's resident size has grown, whatever made the job large."""
 
     def __init__(self, database: DatabaseThread) -> None:
         self._database = database

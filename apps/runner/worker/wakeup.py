@@ -1,4 +1,4 @@
-"""When a worker looks for a job. Every worker hears of every new one, and they must not all run for it at once."""
+"""Decide when a worker tries to claim. Every worker is notified of every job, so hosts stagger their claims."""
 
 import asyncio
 import zlib
@@ -11,7 +11,7 @@ from apps.fleet.models import HEARTBEAT_TIMEOUT, Group
 from apps.runner.worker.db_thread import DatabaseThread, DatabaseUnavailable
 
 STAGGER_STEP_S = 0.02
-"""Time for the host before to have taken the job."""
+"""The time that the previous host gets to claim the job."""
 MAX_DELAY_S = 0.5
 RANK_REFRESH_S = 10
 _PLACE = """
@@ -25,42 +25,44 @@ _PLACE = """
 
 
 class HostRank(NamedTuple):
-    """A host's number among those that take the same jobs."""
+    """A host's position among the hosts that claim the same jobs."""
 
     number: int = 0
     of: int = 1
 
     def delay_s(self, subject: str) -> float:
-        """For each job one host looks at once, and the others follow one by one."""
+        """Return this host's delay for a job. One host has none, and the others follow one by one."""
         return min(MAX_DELAY_S, STAGGER_STEP_S * ((self.number - zlib.crc32(subject.encode())) % self.of))
 
 
 def get_host_rank(group: Group) -> HostRank:
-    if group.reservation_id:  # no other host can have its jobs
+    if group.reservation_id:  # no other host can claim its jobs
         return HostRank()
     return HostRank(*raw_sql.fetch_all(_PLACE, [group.host_id, HEARTBEAT_TIMEOUT.total_seconds()])[0])
 
 
 class ClaimWakeup(asyncio.Event):
-    """Set when it is time to look. A look covers every job that was heard of before it."""
+    """An event that is set when the worker should try to claim. One claim covers all earlier notifications."""
 
     def __init__(self, group: Group) -> None:
         super().__init__()
         self._group, self.place = group, HostRank()
         self._own = {"group.wanted": str(group.pk), "slot.freed": str(group.host_id)}
-        """Hints that are for one group or one host."""
+        """Kinds of notification that are addressed to one group or host, each with this worker's address."""
         self.is_polling = False
         self._timer: asyncio.TimerHandle | None = None
 
-    def handle_notification(self, hint: PgNotification) -> None:
-        self.is_polling = hint.kind == "poll"
-        if hint.kind in self._own:
-            if hint.subject == self._own[hint.kind]:
+    def handle_notification(self, notification: PgNotification) -> None:
+        self.is_polling = notification.kind == "poll"
+        if notification.kind in self._own:
+            if notification.subject == self._own[notification.kind]:
                 self.set()
             return
         loop = asyncio.get_running_loop()
-        # One without a subject is the listener's own.
-        if hint.subject in ("", self._group.host.name) or not (delay_s := self.place.delay_s(hint.subject)):
+        # The listener's own notifications, CONNECTED and POLL, have no subject.
+        if notification.subject in ("", self._group.host.name) or not (
+            delay_s := self.place.delay_s(notification.subject)
+        ):
             self.set()
         elif self._timer is None or loop.time() + delay_s < self._timer.when():
             self._cancel_timer()

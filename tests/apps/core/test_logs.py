@@ -1,3 +1,5 @@
+"""Log lines carry context fields, and no text from pages or users."""
+
 import asyncio
 import errno
 import json
@@ -25,7 +27,7 @@ def written(request, caplog):
     caplog.handler.setFormatter(logs.RedactingFormatter(as_json=request.param))
     yield caplog
     assert caplog.get_records("call")
-    assert not [it for it in PRIVATE if it in "".join(map(caplog.handler.format, caplog.get_records("call")))]
+    assert not [text for text in PRIVATE if text in "".join(map(caplog.handler.format, caplog.get_records("call")))]
 
 
 def fail_in_a_chain():
@@ -49,8 +51,8 @@ def test_a_line_carries_the_ids_of_its_process_and_of_its_own_task(caplog):
         logger.error("Done.")
 
     asyncio.run(group())
-    lines = [json.loads(it) for it in caplog.text.splitlines()]
-    assert all(it.pop("at").endswith("+00:00") for it in lines)
+    lines = [json.loads(line) for line in caplog.text.splitlines()]
+    assert all(line.pop("at").endswith("+00:00") for line in lines)
     shared = {"level": "warning", "logger": "apps.test", "host": "one", "group": 7}
     assert lines == [
         shared | {"message": "Attempt 1.", "job": "job-1", "context": 1},
@@ -64,7 +66,7 @@ def test_a_traceback_has_types_and_places_and_no_message(written):
         fail_in_a_chain()
     except ValueError:
         logger.exception("It failed.")
-    assert all(it in written.text for it in ("ValueError", "KeyError", "in fail_in_a_chain"))
+    assert all(text in written.text for text in ("ValueError", "KeyError", "in fail_in_a_chain"))
 
 
 def test_an_exception_in_a_message_is_only_named(written):
@@ -72,7 +74,9 @@ def test_an_exception_in_a_message_is_only_named(written):
     logger.error(KeyError(QUOTE))
     logger.error("Not stored: %s", OSError(errno.ENOSPC, "No space left on device", QUOTE))
     logger.error("No browser: %s", LaunchFailed("libnss3.so is missing"))
-    assert all(it in written.text for it in ("IntegrityError", "KeyError", "No space left", "libnss3.so is missing"))
+    assert all(
+        text in written.text for text in ("IntegrityError", "KeyError", "No space left", "libnss3.so is missing")
+    )
 
 
 def test_asyncio_does_not_quote_a_task_or_a_callback(written):
@@ -94,4 +98,4 @@ def test_django_q_does_not_quote_a_result(written):
     except ValueError as error:
         message = f"Failed 'run_group' (a-name) - {error} : {traceback.format_exc()}"
     written.handler.handle(logging.makeLogRecord({"name": "django-q", "msg": message, "levelno": logging.ERROR}))
-    assert all(it in written.text for it in ("Failed 'run_group'", "in fail_in_a_chain"))
+    assert all(text in written.text for text in ("Failed 'run_group'", "in fail_in_a_chain"))

@@ -1,3 +1,5 @@
+"""`loadline token`: create an API token."""
+
 import sys
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""`loadline tokens`: list and revoke API tokens."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,40 +34,40 @@ class Command(ReportCommand):
 
     def act(self, actor: User, **options: Any) -> None:
         if options["action"] == "list":
-            found = _filter_tokens(actor, options)
-            self._show(found, f"{pluralize(len(found), 'active token')}.")
+            selected = _filter_tokens(actor, options)
+            self._show(selected, f"{pluralize(len(selected), 'active token')}.")
             return
         has_filter = bool(options["user"] or options["permanent"])
         if has_filter == bool(options["ids"]):
             raise Invalid("Give either the ids of tokens, or a filter: --permanent, --user USER or both.")
         if has_filter:
-            found = _filter_tokens(actor, options)
-            if found and not options["yes"]:
-                owners = ", ".join(sorted({token.user.username for token in found}))
-                self.confirm(f"Revoke {pluralize(len(found), 'token')} of {owners}?", "No token was revoked.")
+            selected = _filter_tokens(actor, options)
+            if selected and not options["yes"]:
+                owners = ", ".join(sorted({token.user.username for token in selected}))
+                self.confirm(f"Revoke {pluralize(len(selected), 'token')} of {owners}?", "No token was revoked.")
         else:
-            found = [get_by_id(tokens.visible_to(actor), number) for number in sorted(set(options["ids"]))]
+            selected = [get_by_id(tokens.visible_to(actor), number) for number in sorted(set(options["ids"]))]
         with transaction.atomic():
-            for token in found:
+            for token in selected:
                 tokens.revoke(actor, token)
-        self._show(found, f"Revoked {pluralize(len(found), 'token')}.")
+        self._show(selected, f"Revoked {pluralize(len(selected), 'token')}.")
 
-    def _show(self, found: Sequence[Token], summary: str) -> None:
+    def _show(self, selected: Sequence[Token], summary: str) -> None:
         rows = [
             (token.pk, token.user, token, token.label, format_utc(token.created_at), _format_expiry(token))
-            for token in found
+            for token in selected
         ]
-        shown = table("Tokens", [">Id", "User", "Begins with", "Label", "Created", "Expires"], rows)
-        self.print_report({"results": [_as_json(token) for token in found]}, [*shown, line(summary)])
+        sections = table("Tokens", [">Id", "User", "Begins with", "Label", "Created", "Expires"], rows)
+        self.print_report({"results": [_as_json(token) for token in selected]}, [*sections, line(summary)])
 
 
 def _filter_tokens(actor: User, options: dict[str, Any]) -> list[Token]:
-    found = tokens.visible_to(actor) & (
+    matching = tokens.visible_to(actor) & (
         tokens.get_permanent_personal() if options["permanent"] else tokens.get_active()
     )
     if options["user"]:
-        found = found.filter(user=get_by_name(User.objects.all(), options["user"], "user", field="username"))
-    return list(found.order_by("pk"))
+        matching = matching.filter(user=get_by_name(User.objects.all(), options["user"], "user", field="username"))
+    return list(matching.order_by("pk"))
 
 
 def _format_expiry(token: Token) -> str:
@@ -74,5 +76,5 @@ def _format_expiry(token: Token) -> str:
 
 def _as_json(token: Token) -> dict[str, Any]:
     times = {"created_at": token.created_at, "expires_at": token.expires_at, "revoked_at": token.revoked_at}
-    described = {"id": token.pk, "user": token.user.username, "label": token.label, "prefix": token.prefix}
-    return described | {name: time and time.isoformat() for name, time in times.items()}
+    fields = {"id": token.pk, "user": token.user.username, "label": token.label, "prefix": token.prefix}
+    return fields | {name: time and time.isoformat() for name, time in times.items()}

@@ -1,4 +1,4 @@
-"""Connections and listeners on a network that loses them without a word."""
+"""Connections and listeners on a network that silently drops them."""
 
 import asyncio
 import contextlib
@@ -28,11 +28,11 @@ def direct():
 def relay(direct, monkeypatch):
     with (
         contextlib.closing(Relay(DataFolder.current().sockets / ".s.PGSQL.5432")) as relay,
-        monkeypatch.context() as it,
+        monkeypatch.context() as patch,
     ):
-        it.setattr(pg_listener, "_PING_INTERVAL_S", 1)
-        it.setitem(connection.settings_dict, "HOST", "127.0.0.1")
-        it.setitem(connection.settings_dict, "PORT", relay.port)
+        patch.setattr(pg_listener, "_PING_INTERVAL_S", 1)
+        patch.setitem(connection.settings_dict, "HOST", "127.0.0.1")
+        patch.setitem(connection.settings_dict, "PORT", relay.port)
         connection.close()
         yield relay
         connection.close()
@@ -57,18 +57,18 @@ def test_a_statement_gives_up_on_silence_and_a_migration_does_not(relay, monkeyp
     assert ask("SELECT 2") == (2,)
 
 
-def test_a_doorbell_finds_out_that_it_is_deaf(relay, direct):
-    with contextlib.closing(pg_listener.PgListener("bell")) as doorbell:
-        assert list(doorbell.wait(0)) == [pg_listener.CONNECTED]
+def test_a_sync_listener_detects_a_lost_connection(relay, direct):
+    with contextlib.closing(pg_listener.PgListener("bell")) as listener:
+        assert list(listener.wait(0)) == [pg_listener.CONNECTED]
         relay.forget()
         with pytest.raises(psycopg.OperationalError):
-            until(lambda: list(doorbell.wait(0.1)))
-        assert list(doorbell.wait(0)) == [pg_listener.CONNECTED]
+            until(lambda: list(listener.wait(0.1)))
+        assert list(listener.wait(0)) == [pg_listener.CONNECTED]
         direct.execute("NOTIFY bell, 'ring twice'")
-        assert PgNotification("ring", "twice") in doorbell.wait(30)
+        assert PgNotification("ring", "twice") in listener.wait(30)
 
 
-def test_a_listener_finds_out_that_it_is_deaf(relay, direct):
+def test_an_async_listener_detects_a_lost_connection(relay, direct):
     async def listen():
         async with asyncio.timeout(60), contextlib.aclosing(pg_listener.listen("bell")) as hints:
             assert await anext(hints) == pg_listener.CONNECTED

@@ -25,9 +25,9 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 @pytest.fixture
 def after_an_outage(monkeypatch, caplog):
-    """Gives a function that takes what ends the work. That runs once the waiting loop has lost its connection.
+    """Return a function that takes a callback, which ends the work once the waiting loop has lost its connection.
 
-    The loop must call `minding.end_overdue` in each pass.
+    The loop must call `end_overdue` in each pass.
     """
 
     def arrange(end_the_work):
@@ -63,10 +63,10 @@ def test_following_a_comparison(host, after_an_outage):
     comparison_services.advance_queue()
     comparison.refresh_from_db()
     after_an_outage(partial(rollouts.conclude, comparison))
-    told = []
-    wait_for_comparisons([comparison], told.append)
+    lines = []
+    wait_for_comparisons([comparison], lines.append)
     comparison.refresh_from_db()
-    assert told[-1].endswith(f": {comparison.state}")
+    assert lines[-1].endswith(f": {comparison.state}")
 
 
 def test_waiting_for_a_drain(admin, host, after_an_outage):

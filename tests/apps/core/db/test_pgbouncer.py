@@ -20,7 +20,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 @pytest.fixture
 def through_pgbouncer(settings, monkeypatch):
-    """Gives a function that starts PgBouncer, and points Django at it with the options that such a URL gets."""
+    """Return a function that starts PgBouncer, and points Django at it with the options that such a URL gets."""
     settings.ONE_MACHINE = False
     database = DataFolder.current()
     with contextlib.ExitStack() as stack:

@@ -28,7 +28,7 @@ def server():
 
 @pytest.fixture
 def point_at(server, monkeypatch):
-    """Gives a function that changes where Django's connection and the listeners go."""
+    """Return a function that changes the server to which Django and the listeners connect."""
     with monkeypatch.context() as patch:
 
         def point(host, port=5432):
@@ -90,10 +90,10 @@ def test_listeners_reconnect_after_an_error_that_is_not_an_outage(monkeypatch, c
     asyncio.run(listen())
     [logged_once] = caplog.messages
     assert "division by zero" in logged_once
-    with contextlib.closing(pg_listener.PgListener("bell", may_poll=True)) as doorbell:
+    with contextlib.closing(pg_listener.PgListener("bell", may_poll=True)) as listener:
         with pytest.raises(psycopg.OperationalError, match="SQLSTATE 22012"):
-            list(doorbell.wait(0))
-        assert next(doorbell.wait(0)) == pg_listener.CONNECTED
+            list(listener.wait(0))
+        assert next(listener.wait(0)) == pg_listener.CONNECTED
 
 
 def test_of_several_hosts_the_writable_one_is_used(server, point_at):
@@ -103,8 +103,8 @@ def test_of_several_hosts_the_writable_one_is_used(server, point_at):
         socket_folder()
     point_at(f"{server.path},{server.sockets},{primary}")  # nothing listens at the first
     assert socket_folder() == str(primary)
-    with contextlib.closing(pg_listener.PgListener("bell")) as doorbell:
-        assert list(doorbell.wait(0)) == [pg_listener.CONNECTED]
+    with contextlib.closing(pg_listener.PgListener("bell")) as listener:
+        assert list(listener.wait(0)) == [pg_listener.CONNECTED]
 
 
 def test_open_connections_leave_a_primary_that_turns_read_only(server, point_at):
@@ -113,9 +113,9 @@ def test_open_connections_leave_a_primary_that_turns_read_only(server, point_at)
     point_at(f"{server.sockets},{new_primary}")
     with (
         Connection.connect(**connection.get_connection_params(), autocommit=True) as writer,
-        contextlib.closing(pg_listener.PgListener("bell")) as doorbell,
+        contextlib.closing(pg_listener.PgListener("bell")) as listener,
     ):
-        assert list(doorbell.wait(0)) == [pg_listener.CONNECTED]
+        assert list(listener.wait(0)) == [pg_listener.CONNECTED]
         assert socket_folder() == str(server.sockets)
         refuse_writes(server)
 
@@ -127,8 +127,8 @@ def test_open_connections_leave_a_primary_that_turns_read_only(server, point_at)
         connection.close()
         assert socket_folder() == str(new_primary)
         with pytest.raises(ReadOnlyServer):
-            until(lambda: list(doorbell.wait(0.1)))
-        assert list(doorbell.wait(0)) == [pg_listener.CONNECTED]
+            until(lambda: list(listener.wait(0.1)))
+        assert list(listener.wait(0)) == [pg_listener.CONNECTED]
 
 
 def test_a_promotion_is_noticed_through_pgbouncer(server, point_at):

@@ -1,3 +1,5 @@
+"""Parsing libpq's `options` parameter."""
+
 import pytest
 
 from apps.core.db.session_options import SessionOptions

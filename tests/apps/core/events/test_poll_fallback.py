@@ -1,4 +1,4 @@
-"""Listeners that poll while the database is crowded, and listen again afterwards."""
+"""Listeners poll while NOTIFY traffic is high, and listen again afterwards."""
 
 import asyncio
 from contextlib import closing
@@ -25,25 +25,25 @@ def log(kind):
         event_log.record(kind, "one", wake=True)
 
 
-def goes_there_and_back(hear):
-    """`hear` gives the next hint."""
-    while hear() != POLL:
+def goes_there_and_back(receive):
+    """Check the switch to polling and back. `receive` returns the next notification."""
+    while receive() != POLL:
         log("host.busy")
     log("host.unheard")
-    # With no more events the crowd is gone. Hints that the log does not keep show when the listener is back.
-    heard = []
-    while "host.back" not in heard:
+    # Without events the traffic is low again. Notifications that record no event show when the listener is back.
+    received = []
+    while "host.back" not in received:
         event_log.notify_hosts("host.back", "one")
-        heard.append(hear().kind)
-    assert "host.unheard" not in heard
+        received.append(receive().kind)
+    assert "host.unheard" not in received
 
 
-def test_a_doorbell_polls_only_while_the_database_is_crowded():
-    with closing(PgListener(event_log.WORK_CHANNEL, may_poll=True)) as doorbell:
-        goes_there_and_back(lambda: ([pg_listener.CONNECTED, *doorbell.wait(0.1)])[-1])
+def test_a_sync_listener_polls_only_while_traffic_is_high():
+    with closing(PgListener(event_log.WORK_CHANNEL, may_poll=True)) as listener:
+        goes_there_and_back(lambda: ([pg_listener.CONNECTED, *listener.wait(0.1)])[-1])
 
 
-def test_so_does_a_listener_on_a_loop():
+def test_an_async_listener_polls_only_while_traffic_is_high():
     with asyncio.Runner() as runner:
         hints = pg_listener.listen(event_log.WORK_CHANNEL, may_poll=True)
 
@@ -53,17 +53,17 @@ def test_so_does_a_listener_on_a_loop():
         goes_there_and_back(lambda: runner.run(hear()))
 
 
-@pytest.mark.parametrize(("connections", "logged", "is_crowded"), [(2, 1, True), (1, 1000, False), (1000, 0, False)])
-def test_a_crowd_takes_both_many_connections_and_many_events(connections, logged, is_crowded):
-    gauge = poll_fallback.TrafficMonitor()
-    assert not gauge.update([(5, connections)])
-    assert gauge.update([(5 + logged, connections)]) == gauge.is_crowded == is_crowded
+@pytest.mark.parametrize(("connections", "logged", "should_poll"), [(2, 1, True), (1, 1000, False), (1000, 0, False)])
+def test_polling_needs_both_many_connections_and_many_events(connections, logged, should_poll):
+    traffic = poll_fallback.TrafficMonitor()
+    assert not traffic.update([(5, connections)])
+    assert traffic.update([(5 + logged, connections)]) == traffic.should_poll == should_poll
 
 
-def test_a_listener_that_stops_at_one_hint_gets_those_that_came_with_it_later():
-    with closing(PgListener(event_log.WORK_CHANNEL)) as doorbell:
-        assert list(doorbell.wait(0)) == [CONNECTED]
+def test_a_listener_that_stops_at_one_notification_gets_those_that_came_with_it_later():
+    with closing(PgListener(event_log.WORK_CHANNEL)) as listener:
+        assert list(listener.wait(0)) == [CONNECTED]
         with transaction.atomic():
             for kind in "abc":
                 event_log.notify_hosts(kind, "")
-        assert [next(doorbell.wait(5), CONNECTED).kind for _ in "abc"] == ["a", "b", "c"]
+        assert [next(listener.wait(5), CONNECTED).kind for _ in "abc"] == ["a", "b", "c"]

@@ -1,4 +1,4 @@
-"""Artifacts in S3, and telling one storage from another."""
+"""The S3 storage backend, and the marker that identifies the fleet's storage."""
 
 import multiprocessing
 import shutil
@@ -52,10 +52,10 @@ def read(name):
 
 
 def test_an_object_is_private_and_is_replaced_under_its_own_name(s3, prefix):
-    assert [default_storage.save("a/b", ContentFile(it)) for it in (b"first", b"second")] == ["a/b", "a/b"]
+    assert [default_storage.save("a/b", ContentFile(content)) for content in (b"first", b"second")] == ["a/b", "a/b"]
     assert read("a/b") == b"second"
     grants = s3.client.get_object_acl(Bucket=BUCKET, Key=f"{prefix}/a/b")["Grants"]
-    assert [it["Grantee"]["Type"] for it in grants] == ["CanonicalUser"]
+    assert [grant["Grantee"]["Type"] for grant in grants] == ["CanonicalUser"]
     default_storage.delete("a/b")
     assert not default_storage.exists("a/b")
     with pytest.raises(FileNotFoundError):
@@ -87,10 +87,10 @@ def test_a_large_object_is_read_in_bounded_memory_and_a_cut_is_an_error(s3, pref
 def test_an_absent_server_is_an_error_that_names_no_credential_or_address(s3, prefix, fault):
     default_storage.save("a", ContentFile(b"kept"))
     getattr(s3.relay, fault)()
-    with pytest.raises(StorageUnavailable) as away:
+    with pytest.raises(StorageUnavailable) as raised:
         read("a")
-    told = "".join(traceback.format_exception(away.value))
-    assert not [it for it in (KEY, SECRET, "127.0.0.1") if it in told]
+    output = "".join(traceback.format_exception(raised.value))
+    assert not [private for private in (KEY, SECRET, "127.0.0.1") if private in output]
     s3.relay.heal()
     assert read("a") == b"kept"
 
@@ -103,7 +103,9 @@ def churn(name):
 
 def test_threads_and_forked_children_each_get_their_own_answers(prefix):
     churn("before")
-    children = [multiprocessing.get_context("fork").Process(target=churn, args=[f"child{it}"]) for it in range(2)]
+    children = [
+        multiprocessing.get_context("fork").Process(target=churn, args=[f"child{number}"]) for number in range(2)
+    ]
     for child in children:
         child.start()
     with ThreadPoolExecutor(4) as threads:

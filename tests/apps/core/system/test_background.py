@@ -1,3 +1,5 @@
+"""Background tasks and threads restart after an exception."""
+
 import asyncio
 import threading
 

@@ -1,3 +1,5 @@
+"""Identifying processes and tracking their descendants."""
+
 import signal
 import subprocess
 
@@ -11,7 +13,7 @@ from tests.support.waiting import until
 
 @pytest.fixture
 def shell():
-    """Starts a child for each line that it is given, and answers with the child's id."""
+    """Yield a shell that starts a child for each line of input, and prints the child's pid."""
     script = "while read -r line; do sleep 600 & echo $!; done"
     with subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as running:
         running.family = ProcessTree([ProcessRef.of(running.pid)])
@@ -24,7 +26,7 @@ def child_of(shell):
     return ProcessRef.of(int(shell.stdout.readline()))
 
 
-def test_a_family_gains_new_children_and_keeps_orphans(shell):
+def test_a_tree_gains_new_children_and_keeps_orphans(shell):
     (parent,) = shell.family.count()
     child = child_of(shell)
     assert set(shell.family.count()) == {parent, child}
@@ -32,7 +34,7 @@ def test_a_family_gains_new_children_and_keeps_orphans(shell):
     until(lambda: shell.family.count() == [child], 30)
 
 
-def test_a_count_reads_only_members_and_new_processes(shell, monkeypatch):
+def test_a_refresh_reads_only_members_and_new_processes(shell, monkeypatch):
     shell.family.count()
     known, read, facts = set(psutil.pids()), [], processes._read_stat
     shell.family.count()

@@ -1,3 +1,5 @@
+"""Content-addressed copies of programs."""
+
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor

@@ -1,3 +1,5 @@
+"""A host's `/healthz` and `/readyz`."""
+
 import contextlib
 import itertools
 import socket
@@ -26,7 +28,7 @@ def answers(probe):
     return [httpx.get(f"{url}/{path}", trust_env=False).status_code for path in ("healthz", "readyz")]
 
 
-def test_a_worker_is_ready_from_its_own_joining_until_it_stops(probe, host):
+def test_a_worker_is_ready_from_its_registration_until_it_stops(probe, host):
     assert answers(probe) == [200, 503]
     probe.last_tick_at = time.monotonic
     assert answers(probe) == [200, 200]

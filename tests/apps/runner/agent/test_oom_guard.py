@@ -1,3 +1,5 @@
+"""When the OOM guard is needed, and which process it kills."""
+
 import pytest
 
 from apps.core.system.processes import ProcessRef

@@ -1,4 +1,4 @@
-"""The group task in this process, where a test can reach into its browser."""
+"""The worker, run in the test's process so that a test can reach into its browser."""
 
 import asyncio
 import threading
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 @pytest.fixture
 def running(host, chromium_path, monkeypatch, site):
-    """A live group. Gives its row, its Chromium, and a function that runs a coroutine on the worker's loop."""
+    """Start a group. Yield its row, its Chromium, and a function that runs a coroutine on the worker's loop."""
     Route.objects.update(allow_private=[site.address])
     monkeypatch.setattr(browser_builds, "find_stored_build", lambda digest: chromium_path)
     monkeypatch.setattr(group_task, "HEARTBEAT_S", 0.2)
@@ -100,7 +100,7 @@ def test_a_job_that_fails_as_it_closes_leaves_no_file(running, monkeypatch):
     submit(html="<p>", output="screenshot")
     until(lambda: Job.objects.get().state == "failed", 60)
     artifact_storage.delete_stray_files()
-    assert ([default_storage.exists(it.key) for it in written], Job.objects.get().artifacts.count()) == ([False], 0)
+    assert ([default_storage.exists(file.key) for file in written], Job.objects.get().artifacts.count()) == ([False], 0)
 
 
 def test_a_lease_without_a_context_lapses_and_its_slot_returns(running, monkeypatch):
@@ -129,7 +129,9 @@ def test_a_context_that_will_not_close_costs_its_browser_and_neighbours_get_a_bo
     until(lambda: site.visits_to("/stuck"), 60)
     (context,) = chromium.browser.contexts
     close = BrowserContext.close
-    monkeypatch.setattr(BrowserContext, "close", lambda it: asyncio.Event().wait() if it is context else close(it))
+    monkeypatch.setattr(
+        BrowserContext, "close", lambda closing: asyncio.Event().wait() if closing is context else close(closing)
+    )
     slow = submit(url=slow_url, timeout_s=100)
     until(lambda: site.visits_to("/slow"), 60)
     release.set()
