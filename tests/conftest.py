@@ -9,7 +9,7 @@ import django.conf
 import pytest
 from hypothesis import settings
 
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 from apps.machine.browser_builds import find_browser, store_build
 from apps.machine.resources import read_resources
 from tests.support.database import django_db_setup  # noqa: F401 (here it outranks pytest-django's own)

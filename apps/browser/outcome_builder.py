@@ -9,9 +9,11 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from apps.browser.failures import limit_exceeded
-from apps.core.failures import FAILURE_CAPTURE, AttemptOutcome, Capture, Failure, JobWarning
+from apps.core.failures import Failure
+from apps.core.units import MB
 from apps.jobspec.artifact_files import ArtifactContent
-from apps.jobspec.attempt import MB, AttemptSpec
+from apps.jobspec.attempt import AttemptSpec
+from apps.jobspec.outcome import FAILURE_CAPTURE, AttemptOutcome, Capture, JobWarning
 from apps.jobspec.recording_redaction import TypedText
 from apps.jobspec.redaction import Redactor, strip_url_queries
 

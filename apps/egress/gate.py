@@ -10,26 +10,20 @@ from functools import cache, partial
 
 import h11
 
-from apps.core.failures import ErrorKind, Failure, JobFailed, Traffic
+from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.core.local_lease import LEASE_LAPSED, LocalLease
 from apps.egress import socks
 from apps.egress.dialer import Dialer, Resolver, system_resolver
 from apps.egress.guarded_socket import Guard, GuardedSocket, cancel_tasks, relay, wait_readable
 from apps.egress.http_forwarder import HttpForwarder
 from apps.egress.ip_ranges import Address
-from apps.egress.listed_destinations import DestinationUnlisted, check_listed
-from apps.egress.route_rules import (
-    SUBMITTED_HOST,
-    DestinationDenied,
-    RouteRules,
-    build_allow_command,
-    check_addresses,
-    check_target,
-    parse_proxy,
-)
+from apps.egress.listed_destinations import DestinationUnlisted, check_listed, unlisted_failure
+from apps.egress.proxy_url import parse_proxy
+from apps.egress.route_rules import SUBMITTED_HOST, DestinationDenied, RouteRules, check_addresses, check_target
+from apps.egress.traffic import Traffic
 from apps.egress.upstream_proxy import TunnelRefused, UpstreamProxy
 from apps.egress.url_parsing import Target, get_target, parse_host, parse_port
-from apps.machine import host_faults, sandbox
+from apps.machine import host_faults
 
 logger = logging.getLogger(__name__)
 
@@ -256,7 +250,7 @@ class Gate:
 
     def _fail_job_for_unlisted(self, target: Target) -> None:
         """Fail the job even for a subresource, which a host with the sandbox would have loaded."""
-        failure = sandbox.unlisted_failure(self._rules.name, target, build_allow_command(self._rules, target))
+        failure = unlisted_failure(self._rules, target)
         self.traffic.denied += 1
         self._remember(target, failure)
         self.on_host_fault(failure)

@@ -9,10 +9,12 @@ from functools import cache
 
 from publicsuffixlist import PublicSuffixList
 
+from apps.core.failures import ErrorKind, Failure
 from apps.egress.ip_ranges import Address, Scope, get_effective_address, get_scope
-from apps.egress.route_rules import RouteRules, get_entries
+from apps.egress.route_rules import RouteRules, build_allow_command, get_entries
 from apps.egress.rule_entries import RuleEntry
 from apps.egress.url_parsing import Target
+from apps.machine import sandbox
 
 _SHORTEST_PUBLIC_PREFIX = {4: 16, 6: 32}
 
@@ -37,6 +39,17 @@ def check_listed(rules: RouteRules, target: Target, addresses: Sequence[Address]
     if listed := [address for address in addresses if any(_lists_address(entry, address) for entry in entries)]:
         return listed
     raise DestinationUnlisted
+
+
+def unlisted_failure(rules: RouteRules, target: Target) -> Failure:
+    """Return the failure of a job that needed `target` on a host without the sandbox."""
+    message = (
+        f"The job needs {target}, but Chromium's sandbox cannot start on this host, so jobs open only the destinations "
+        f"that route '{rules.name}' lists. Run `loadline doctor` on the host to see how to enable the sandbox. "
+        f"Or set LOADLINE_SANDBOX=off there and restart, to open any site without it. "
+        f"Or, if you trust this site, run `{build_allow_command(rules, target)}`."
+    )
+    return Failure(ErrorKind.POLICY, sandbox.UNAVAILABLE, message, permanent=True)
 
 
 def _lists_name(entry: RuleEntry, target: Target) -> bool:

@@ -6,24 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from apps.egress.ip_ranges import Address, Scope, get_effective_address, get_scope
-from apps.egress.proxy_url import Proxy, parse_proxy
 from apps.egress.rule_entries import RuleEntry, parse_rule_entry
-from apps.egress.url_parsing import Target, get_target, is_localhost, parse_url
-
-__all__ = [
-    "SUBMITTED_HOST",
-    "DestinationDenied",
-    "Proxy",
-    "RouteRules",
-    "build_allow_command",
-    "check_addresses",
-    "check_target",
-    "get_denial_reason",
-    "get_entries",
-    "parse_destination",
-    "parse_proxy",
-    "parse_url",
-]
+from apps.egress.url_parsing import Target, get_target, is_localhost
 
 SUBMITTED_HOST = "submitted.localhost"
 """The made-up host of a submitted document. Its requests are served inside the browser."""

@@ -2,7 +2,7 @@
 
 from django.conf import settings
 
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 
 
 def get_reason(age_s: float, jobs: int, residual_bytes: int | None) -> str | None:

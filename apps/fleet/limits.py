@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from apps.core.units import MB
 from apps.fleet.models import LimitBasis, MarginAction
-from apps.jobspec.attempt import MB
 
 CONTEXTS_PER_CORE = 2
 MEMORY_PER_CONTEXT = 256 * MB

@@ -6,8 +6,8 @@ This module has no database access, and never changes a limit.
 import math
 from dataclasses import dataclass
 
+from apps.core.units import MB
 from apps.fleet.models import Shortage
-from apps.jobspec.attempt import MB
 from apps.machine.resources import Resources
 
 CPU_BETWEEN_STARTS_S = 0.02

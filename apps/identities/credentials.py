@@ -14,9 +14,9 @@ from apps.core.db import advisory_locks
 from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Invalid, NotFound, TooLarge
 from apps.core.fields import NAME_PATTERN, validate_name
+from apps.core.units import MB
 from apps.identities import importers, sessions
 from apps.identities.models import Identity, Secret
-from apps.jobspec.attempt import MB
 from apps.policies import audit, permissions
 from apps.policies.models import Profile, Region
 

@@ -4,12 +4,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from apps.core.failures import AttemptOutcome
 from apps.egress.route_rules import RouteRules
-from apps.jobspec import Work
 from apps.jobspec.login import Login
+from apps.jobspec.outcome import AttemptOutcome
+from apps.jobspec.work import Work
 
-MB = 1024 * 1024
 GRACE_S = 25
 """The most by which an attempt may outlast the job's timeout."""
 

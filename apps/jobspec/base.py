@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from apps.egress.route_rules import parse_url
+from apps.egress.url_parsing import parse_url
 
 
 class Model(BaseModel):

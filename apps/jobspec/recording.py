@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
-from apps.egress.route_rules import parse_url
+from apps.egress.url_parsing import parse_url
 from apps.jobspec.base import Model, Name, Script, Text
 from apps.jobspec.steps import Index, Offset, as_list, validate_strict_json
 

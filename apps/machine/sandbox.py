@@ -16,9 +16,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from apps.core.errors import Invalid
-from apps.core.failures import ErrorKind, Failure
 from apps.core.system import program_copies
-from apps.egress.url_parsing import Target
 from apps.machine import browser_builds
 
 logger = logging.getLogger(__name__)
@@ -151,17 +149,6 @@ def get_status(mode: SandboxMode, problem: SandboxProblem | None, command_line: 
         if mode == SandboxMode.REQUIRED:
             raise SandboxRequired(problem)
     return SandboxStatus(mode, problem)
-
-
-def unlisted_failure(route: str, target: Target, command: str) -> Failure:
-    """Return the failure of a job that needed `target`. `command` adds it to the route."""
-    message = (
-        f"The job needs {target}, but Chromium's sandbox cannot start on this host, so jobs open only the destinations "
-        f"that route '{route}' lists. Run `loadline doctor` on the host to see how to enable the sandbox. "
-        f"Or set LOADLINE_SANDBOX=off there and restart, to open any site without it. "
-        f"Or, if you trust this site, run `{command}`."
-    )
-    return Failure(ErrorKind.POLICY, UNAVAILABLE, message, permanent=True)
 
 
 def _iter_alternative_paths(executable: Path) -> Iterator[Path]:

@@ -13,8 +13,9 @@ from django.contrib.auth.models import User
 
 from apps.configuration.bootstrap import bootstrap
 from apps.core.events import event_log, pg_listener
-from apps.core.failures import AttemptOutcome, Capture, Traffic
 from apps.core.system.processes import ProcessRef
+from apps.core.units import MB
+from apps.egress.traffic import Traffic
 from apps.fleet import groups, hosts, start_pacing
 from apps.fleet.group_planning import GroupKind
 from apps.fleet.models import Group, Host
@@ -26,7 +27,7 @@ from apps.jobs.lifecycle import attempt_finish, leases
 from apps.jobs.lifecycle.attempt_start import Claim
 from apps.jobs.models import Artifact, ArtifactPurpose, ContextState, Job
 from apps.jobs.scheduling import claims
-from apps.jobspec.attempt import MB
+from apps.jobspec.outcome import AttemptOutcome, Capture
 from apps.machine.resources import Resources
 from apps.notifications.queue import dispatch
 from apps.policies import releases

@@ -7,8 +7,9 @@ from typing import Any
 from urllib.parse import quote
 
 from apps.core.errors import TooLarge
+from apps.core.units import MB
 from apps.jobs.admission.parsing import DEFAULT_CLASS
-from apps.jobspec.attempt import MB, JobLimits
+from apps.jobspec.attempt import JobLimits
 from controlplane.client import Artifact, Client, Job, LoadlineError
 from controlplane.submit import results
 

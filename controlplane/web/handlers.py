@@ -20,8 +20,8 @@ from apps.api.authentication import BearerAuthentication, HasRole
 from apps.api.deferred_response import DeferredResponse
 from apps.console.live import sessions
 from apps.core.errors import Forbidden, Invalid, Refusal, Unavailable
+from apps.core.units import MB
 from apps.jobs.artifacts import downloads
-from apps.jobspec.attempt import MB
 from controlplane.web import response_limits, routing, thread_pools
 from controlplane.web.connection_limits import LIMITS
 from controlplane.web.memory import releaser

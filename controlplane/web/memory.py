@@ -6,7 +6,7 @@ import psutil
 from django.db import connection
 
 from apps.core.system import heap
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SIGNIFICANT_BYTES = 32 * MB

@@ -6,8 +6,8 @@ from typing import Any
 
 from django.http import HttpResponse, HttpResponseBase
 
+from apps.core.units import MB
 from apps.jobs.artifacts import downloads
-from apps.jobspec.attempt import MB
 from controlplane.web.connection_limits import LIMITS
 from controlplane.web.request_body import Send
 from controlplane.web.semaphores import Semaphore

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 from apps.machine.resources import read_resources
 from tests.support.machine import cgroups
 from tests.support.servers import known_sites

@@ -24,7 +24,7 @@ from apps.core.errors import ConfirmationRequired, Invalid, Refusal
 from apps.jobs.admission import batches, manual_retry
 from apps.jobs.admission.inline_html import parse_jobs
 from apps.jobs.models import Job
-from apps.jobspec import Model
+from apps.jobspec.base import Model
 from apps.policies.models import WorkloadClass
 
 JobId = Annotated[UUID, Field(strict=False)]

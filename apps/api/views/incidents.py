@@ -33,7 +33,7 @@ from apps.incidents import services as incident_services
 from apps.incidents.diagnosis import selectors as diagnosis_selectors
 from apps.incidents.models import AlertKind, AlertState, Cause, IncidentState, Reading, Scope
 from apps.jobs.admission.parsing import Name
-from apps.jobspec import Model
+from apps.jobspec.base import Model
 from apps.notifications.models import Subscription
 from apps.notifications.queue import backlog
 from apps.policies.models import WorkloadClass

@@ -17,7 +17,7 @@ from apps.api.query_params import parse_query, require_empty_request
 from apps.api.views.policy.base import EntryViewSet, entry_viewset
 from apps.core.db.name_lookup import get_by_name
 from apps.incidents import schemas as incident_schemas
-from apps.jobspec import Model
+from apps.jobspec.base import Model
 from apps.notifications import deliveries, subscription_health
 from apps.notifications.models import Delivery, DeliveryState, Reason, Subscription
 from apps.notifications.sending import signing

@@ -23,8 +23,7 @@ from apps.api.views.capacity.limits import Comment
 from apps.api.views.capacity.measurements import CONFIRM
 from apps.api.views.jobs import HOW_TO_CONFIRM
 from apps.core.errors import ConfirmationRequired
-from apps.jobspec import Model
-from apps.jobspec.base import Name
+from apps.jobspec.base import Model, Name
 from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
 from apps.rollouts import gate_schemas
 from apps.rollouts import schemas as rollout_schemas

@@ -18,7 +18,7 @@ from apps.api.views.capacity.limits import Comment
 from apps.api.views.jobs import DOWNLOAD_RESPONSES
 from apps.api.views.releases import Reasoned, post_action
 from apps.jobs.artifacts import downloads
-from apps.jobspec import Model
+from apps.jobspec.base import Model
 from apps.rollouts import schemas as rollout_schemas
 from apps.rollouts.comparison import output_samples
 from apps.rollouts.comparison import services as comparison_services

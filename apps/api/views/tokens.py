@@ -19,7 +19,7 @@ from apps.core.auth import accounts, tokens
 from apps.core.db.name_lookup import get_by_name
 from apps.core.models import Token
 from apps.core.rendering.formats import format_utc
-from apps.jobspec import Model
+from apps.jobspec.base import Model
 
 
 class TokenRequest(Model):

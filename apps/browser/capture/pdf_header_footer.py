@@ -10,7 +10,8 @@ from ada_url import URL
 from apps.browser.failures import limit_exceeded
 from apps.browser.page.asset_server import ORIGIN, Assets, missing_asset_failure
 from apps.core.failures import JobFailed
-from apps.jobspec.attempt import MB, AttemptSpec
+from apps.core.units import MB
+from apps.jobspec.attempt import AttemptSpec
 
 _MARKUP = re.compile(r"<!--.*?(?:-->|\Z)|<style\b.*?(?:</style|\Z)|<[a-z][^<>]*>", re.I | re.S)
 _SOURCE = re.compile(r"""(\s(?:src|href|xlink:href)\s*=\s*)("[^"]*"|'[^']*'|[^\s>]+)""", re.I)

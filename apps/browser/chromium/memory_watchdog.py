@@ -17,7 +17,7 @@ import psutil
 
 from apps.core.system import background
 from apps.core.system.processes import ProcessRef
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 from apps.machine.resources import read_resources
 
 MAX_RENDERER_BYTES = 2048 * MB

@@ -10,7 +10,8 @@ from playwright.async_api import BrowserContext, ConsoleMessage, Request, Respon
 from apps.browser.diagnostics.traces import Trace
 from apps.browser.outcome_builder import DIAGNOSTIC_NAMES, OutcomeBuilder
 from apps.browser.page.network_monitor import NetworkMonitor
-from apps.jobspec.attempt import MB, AttemptSpec
+from apps.core.units import MB
+from apps.jobspec.attempt import AttemptSpec
 
 MAX_LOG_ENTRIES = 1000
 MAX_LOG_BYTES = MB

@@ -12,8 +12,8 @@ from playwright.async_api import BrowserContext
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.outcome_builder import DIAGNOSTIC_NAMES, OutcomeBuilder
+from apps.core.units import MB
 from apps.jobspec.artifact_files import ArtifactContent, take_content
-from apps.jobspec.attempt import MB
 
 MAX_TRACE_MB = 50
 SAVE_S = 7

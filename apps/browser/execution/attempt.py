@@ -25,9 +25,10 @@ from apps.browser.page import interception
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.browser.page.tab import Tab
 from apps.browser.steps.runner import PageCheck, StepRunner
-from apps.core.failures import TRACE_REFUSED, AttemptOutcome, ErrorKind, Failure, JobFailed
+from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.core.local_lease import ContextPhase, LocalLease
 from apps.jobspec.attempt import AttemptSpec, get_effective_device
+from apps.jobspec.outcome import TRACE_REFUSED, AttemptOutcome
 from apps.machine import host_faults
 from apps.machine.resources import count_refused_forks
 

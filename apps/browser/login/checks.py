@@ -8,9 +8,10 @@ from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.page.tab import Tab
 from apps.browser.steps import conditions
-from apps.core.failures import LOGIN_REQUIRED, ErrorKind, Failure, JobFailed
+from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.jobspec import steps
 from apps.jobspec.login import Login, Sign
+from apps.jobspec.outcome import LOGIN_REQUIRED
 
 SIGN_WAIT_S = 5
 """A page has this long to show the `logged_in` sign."""

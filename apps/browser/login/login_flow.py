@@ -9,10 +9,11 @@ from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.tab import Tab
 from apps.browser.steps.runner import StepRunner
 from apps.core.failures import ErrorKind, Failure
-from apps.jobspec import Step, steps
+from apps.jobspec import steps
 from apps.jobspec.attempt import AttemptSpec, get_effective_device
 from apps.jobspec.login import Login
 from apps.jobspec.recording import RecordedChange, RecordedStep
+from apps.jobspec.steps import Step
 from apps.machine import sandbox
 
 RESPONSE_S = 10

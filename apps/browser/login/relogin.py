@@ -10,11 +10,12 @@ from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.tab import Tab, attach
 from apps.browser.steps.runner import PageCheck, StepRunner
 from apps.core.failures import Failure, JobFailed
-from apps.jobspec import Step, steps
+from apps.jobspec import steps
 from apps.jobspec.artifact_files import open_content
 from apps.jobspec.attempt import AttemptSpec
 from apps.jobspec.login import Login
 from apps.jobspec.recording import RecordedStep
+from apps.jobspec.steps import Step
 
 STUCK_S = 2
 """A job that keeps waiting on a logged-out page is stopped after this long."""

@@ -14,8 +14,8 @@ from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.page.asset_server import ORIGIN, AssetServer
 from apps.browser.page.network_monitor import NetworkMonitor
-from apps.jobspec import Work
 from apps.jobspec.attempt import AttemptSpec
+from apps.jobspec.work import Work
 
 
 async def prepare_context(context: BrowserContext, spec: AttemptSpec, monitor: NetworkMonitor) -> None:

@@ -19,10 +19,11 @@ from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.asset_server import ORIGIN, Assets, guess_content_type, missing_asset_failure
 from apps.browser.page.tab import Tab
 from apps.core.failures import ErrorKind, Failure, JobFailed
-from apps.egress.route_rules import parse_url
+from apps.core.units import MB
+from apps.egress.url_parsing import parse_url
 from apps.jobspec import steps
 from apps.jobspec.artifact_files import ArtifactContent, take_content
-from apps.jobspec.attempt import MB, AttemptSpec
+from apps.jobspec.attempt import AttemptSpec
 from apps.machine import host_faults
 
 _POLL_S = 0.05

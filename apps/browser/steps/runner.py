@@ -19,10 +19,11 @@ from apps.browser.page.tab import Tab
 from apps.browser.recorder.replay import Replay
 from apps.browser.steps import conditions, downloads, python_functions
 from apps.core.failures import ErrorKind, Failure, JobFailed
-from apps.jobspec import Pdf, Screenshot, Step, steps
+from apps.jobspec import steps
 from apps.jobspec.attempt import AttemptSpec, DeviceProfile
-from apps.jobspec.outputs import PdfOptions, ScreenshotOptions
+from apps.jobspec.outputs import Pdf, PdfOptions, Screenshot, ScreenshotOptions
 from apps.jobspec.recording import BaseRecorded, RecordedNavigate, RecordedStep
+from apps.jobspec.steps import Step
 
 EXPECT_S = 5
 PageCheck = Callable[[Tab, Step | RecordedStep | None], Awaitable[None]]

@@ -17,7 +17,7 @@ from apps.capacity.evidence import (
 )
 from apps.capacity.measurement import concurrency_search
 from apps.capacity.measurement.concurrency_search import SearchBounds, StopReason
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 
 MAX_NOISE = 0.3
 """A run is inconclusive if two observations of the same load differ by more than this share."""

@@ -18,10 +18,10 @@ from apps.capacity.loadtest.load_generator import (
 from apps.capacity.measurement import analysis, concurrency_search
 from apps.capacity.measurement.concurrency_search import SearchBounds, StopReason
 from apps.capacity.measurement.durations import Durations
+from apps.core.units import MB
 from apps.fleet import limits
 from apps.fleet.limits import EffectiveLimit
 from apps.jobs.trials.services import TrialWorkload
-from apps.jobspec.attempt import MB
 from apps.machine.counters import read_counters
 from apps.policies.models import Release
 

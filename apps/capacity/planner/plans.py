@@ -15,8 +15,8 @@ from apps.capacity.planner.supply import ClassSupply, RegionSupply
 from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import EvidenceMissing, Invalid
 from apps.core.rendering.formats import pluralize
+from apps.core.units import MB
 from apps.fleet.limits import EffectiveLimit
-from apps.jobspec.attempt import MB
 from apps.jobspec.base import Model, Name
 from apps.policies.models import WorkloadClass
 

@@ -10,7 +10,7 @@ from django.utils.safestring import SafeString
 
 from apps.capacity.evidence import Evidence, Step
 from apps.core.rendering.sections import Chart as Chart
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 
 WIDTH, HEIGHT = 480, 230
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, WIDTH - 14, 22, HEIGHT - 38

@@ -8,7 +8,7 @@ from apps.capacity.evidence import Cause, Distribution, Evidence, Step
 from apps.capacity.measurement import analysis
 from apps.capacity.models import Measurement
 from apps.capacity.reports import charts
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 
 NOTHING = "—"
 _PHASES = {

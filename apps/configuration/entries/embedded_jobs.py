@@ -7,11 +7,12 @@ from urllib.parse import urlsplit
 from apps.configuration.entries.changes import PolicyEdit
 from apps.configuration.entries.fields import MASK
 from apps.core.errors import Invalid, TooLarge
+from apps.core.units import MB
 from apps.egress.url_parsing import get_target
 from apps.identities.models import Identity
 from apps.jobs.admission import parsing as job_parsing
 from apps.jobspec import recording_redaction
-from apps.jobspec.attempt import MB, JobLimits
+from apps.jobspec.attempt import JobLimits
 from apps.jobspec.recording import Recording
 from apps.policies.models import Profile, WorkloadClass
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from apps.core.fields import NAME_PATTERN, validate_name
-from apps.jobspec import Model
+from apps.jobspec.base import Model
 
 FlatValues = dict[str, Any]
 """An entry's fields by their paths, such as `queue.max_jobs`."""

@@ -13,7 +13,7 @@ from ruamel.yaml.reader import ReaderError
 from apps.configuration.entries.fields import NumberWithText
 from apps.configuration.policy_file import variables
 from apps.core.errors import ErrorDetail, FieldPath, Invalid, Refusal
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 
 MAX_FILE_BYTES = 5 * MB
 _MAX_VALUES = 300_000

@@ -16,9 +16,9 @@ from apps.core.rendering.formats import format_command, format_duration
 from apps.egress import route_rules
 from apps.egress.url_parsing import url_matches
 from apps.jobs.trials import services as trials
-from apps.jobspec import Step, Work
 from apps.jobspec.recording import RecordedElementWait, RecordedExpressionWait, RecordedNavigate, RecordedStep
-from apps.jobspec.steps import Condition, Download, Evaluate, Expect, Extract, Goto
+from apps.jobspec.steps import Condition, Download, Evaluate, Expect, Extract, Goto, Step
+from apps.jobspec.work import Work
 from apps.notifications import deliveries, subscription_health
 from apps.notifications.models import Subscription
 from apps.policies import audit, permissions

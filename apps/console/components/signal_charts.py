@@ -6,9 +6,9 @@ from typing import NamedTuple
 from apps.capacity.reports.charts import Chart, Stroke
 from apps.console.components import time_charts
 from apps.console.components.time_charts import Point, Series, TimeAxis
+from apps.core.units import MB
 from apps.incidents.metrics import history
 from apps.incidents.models import Reading
-from apps.jobspec.attempt import MB
 
 _LINE_STYLES = [("#2f8fd0", "none"), ("#a06be0", "4 4"), ("#16a34a", "9 4"), ("#d97706", "1 4")]
 MAX_SUBJECTS = len(_LINE_STYLES)

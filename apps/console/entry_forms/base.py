@@ -18,7 +18,7 @@ from apps.console.components.forms import ConsoleForm, get_next_url, reason_fiel
 from apps.console.components.rendering import get_user
 from apps.console.entry_forms.schema_fields import build_field, flatten_values, get_field_schemas
 from apps.core.errors import ConfirmationRequired, Invalid, Refusal
-from apps.egress.route_rules import parse_proxy
+from apps.egress.proxy_url import parse_proxy
 
 
 class EntryFormConfig(Protocol):

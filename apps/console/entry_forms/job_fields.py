@@ -10,8 +10,8 @@ from django.core.files.uploadedfile import UploadedFile
 from apps.console.entry_forms.schema_fields import JsonField
 from apps.core.errors import Invalid, TooLarge
 from apps.core.rendering.formats import pluralize
+from apps.core.units import MB
 from apps.jobs.admission.parsing import parse_json
-from apps.jobspec.attempt import MB
 
 JobData = dict[str, Any]
 

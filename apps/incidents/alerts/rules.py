@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from apps.core.rendering.formats import format_duration
+from apps.core.units import MB
 from apps.incidents.metrics import histograms
 from apps.incidents.models import Reading
-from apps.jobspec.attempt import MB
 
 QUEUE_AGE_FLOOR = 1 / 4
 """As a share of the age at which the class's jobs expire. A younger queue is normal."""

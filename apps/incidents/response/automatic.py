@@ -16,6 +16,7 @@ from apps.core.auth import accounts
 from apps.core.db.compiled import Compiled
 from apps.core.events import event_log
 from apps.core.states import Mode
+from apps.core.units import MB
 from apps.fleet import groups
 from apps.fleet.models import Group, GroupState, Host, Shortage
 from apps.incidents import periods
@@ -26,7 +27,7 @@ from apps.incidents.models import Alert, AlertKind, Cause, Incident, IncidentSta
 from apps.incidents.response import recovery, rules, transitions
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Job, JobState, Lease
-from apps.jobspec.attempt import GRACE_S, MB
+from apps.jobspec.attempt import GRACE_S
 from apps.policies.models import QueuedInIncident, WorkloadClass
 
 logger = logging.getLogger(__name__)

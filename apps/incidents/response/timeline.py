@@ -10,12 +10,12 @@ from django.db.models import Q
 from apps.capacity.models import Measurement
 from apps.core.models import Event
 from apps.core.rendering.formats import format_duration, pluralize
+from apps.core.units import MB
 from apps.fleet.models import Group, Level
 from apps.incidents import periods
 from apps.incidents.metrics.counters import NORMAL_CLOSE_REASONS
 from apps.incidents.models import Alert, Incident
 from apps.incidents.response import selectors
-from apps.jobspec.attempt import MB
 from apps.rollouts.models import Canary
 
 MAX_EVENTS_PER_KIND = 200

@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from apps.core.errors import Invalid
+from apps.core.units import MB
 from apps.jobs.admission.parsing import parse_json
-from apps.jobspec.attempt import MB
 
 _MIN_HTML_BYTES = 1024
 _HTML_MEMBER = re.compile(rb'"html"\s*+:\s*+"((?:[^"\\]++|\\.)*+)"', re.DOTALL)

@@ -13,13 +13,16 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field, ValidationError
 
 from apps.core.errors import ErrorDetail, Invalid, TooLarge
-from apps.core.failures import TRACE_REFUSED
+from apps.core.units import MB
 from apps.egress.url_parsing import parse_url
-from apps.jobspec import Pdf, Screenshot, Work, recording_redaction
-from apps.jobspec.attempt import MB, HtmlBundle, JobLimits
+from apps.jobspec import recording_redaction
+from apps.jobspec.attempt import HtmlBundle, JobLimits
 from apps.jobspec.base import Name as SecretName
+from apps.jobspec.outcome import TRACE_REFUSED
+from apps.jobspec.outputs import Pdf, Screenshot
 from apps.jobspec.recording import RecordedViewport, Recording
 from apps.jobspec.validation import list_faults
+from apps.jobspec.work import Work
 
 DEFAULT_CLASS = "default"
 _MAX_WAIT_S = 366 * 24 * 3600

@@ -7,10 +7,10 @@ from typing import IO
 from django.core.files.base import File
 from django.core.files.storage import default_storage
 
-from apps.core.failures import FAILURE_CAPTURE, AttemptOutcome, Capture
 from apps.core.storage import deletion_queue
 from apps.jobs.models import Artifact, ArtifactPurpose, Attempt
 from apps.jobspec.artifact_files import open_content
+from apps.jobspec.outcome import FAILURE_CAPTURE, AttemptOutcome, Capture
 
 _BATCH_SIZE = 200
 

@@ -12,7 +12,7 @@ from django.db.models.functions import Now
 
 from apps.core.db import raw_sql
 from apps.core.events import event_log
-from apps.core.failures import AttemptOutcome, ErrorKind, Failure
+from apps.core.failures import ErrorKind, Failure
 from apps.core.local_lease import LEASE_LAPSED
 from apps.fleet.models import GROUP_LIFECYCLE, Group, GroupState
 from apps.identities import sessions
@@ -21,6 +21,7 @@ from apps.jobs.admission import parsing as job_parsing
 from apps.jobs.lifecycle import leases, transitions
 from apps.jobs.lifecycle.attempt_start import Claim
 from apps.jobs.models import Artifact, ContextState, Lease
+from apps.jobspec.outcome import AttemptOutcome
 from apps.policies.models import Storage
 
 _CLOSE_ATTEMPT = """

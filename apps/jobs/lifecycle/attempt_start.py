@@ -13,7 +13,7 @@ from apps.core.auth import accounts
 from apps.core.db import raw_sql
 from apps.core.encryption import CannotDecrypt
 from apps.core.events import event_log
-from apps.core.failures import LOGIN_REQUIRED, ErrorKind, Failure, JobFailed, JobWarning
+from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.core.fields import Undecryptable
 from apps.fleet.models import Group
 from apps.identities import secrets, sessions
@@ -22,9 +22,10 @@ from apps.identities.sessions import CheckedOutSession, SessionKey
 from apps.jobs.lifecycle import leases
 from apps.jobs.models import Attempt, Job, JobInput, JobState, Lease
 from apps.jobs.queue import claimable
-from apps.jobspec import Work
 from apps.jobspec.attempt import AttemptSpec, DeviceProfile, HtmlBundle, get_effective_device
 from apps.jobspec.login import Login
+from apps.jobspec.outcome import LOGIN_REQUIRED, JobWarning
+from apps.jobspec.work import Work
 from apps.policies import permissions, profile_approvals
 from apps.policies.models import Profile, Release, Route
 

@@ -14,10 +14,10 @@ from django.db.models import Count, F, Q, QuerySet, Sum, Value
 from django.db.models.functions import Now
 
 from apps.core.storage import backup_lock, deletion_queue
+from apps.core.units import MB
 from apps.fleet.models import Reservation
 from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.models import JobState
-from apps.jobspec.attempt import MB
 from apps.policies import permissions
 from apps.rollouts.evidence import Side
 from apps.rollouts.models import OPEN_STATES, Comparison, ComparisonFile

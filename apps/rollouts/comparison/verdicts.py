@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 from apps.rollouts.comparison import confidence_intervals
 from apps.rollouts.comparison.confidence_intervals import Verdict
 from apps.rollouts.evidence import Block, Figure, Findings, Side, Tolerances

@@ -15,7 +15,7 @@ import psutil
 
 from apps.core.system import background, processes
 from apps.core.system.processes import ProcessRef
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 from apps.machine.resources import Resources, get_cgroup_folders, read_resources, read_text_or_empty
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from apps.core.failures import AttemptOutcome, Capture, ErrorKind, Failure
+from apps.core.failures import ErrorKind, Failure
 from apps.core.local_lease import LocalLease
 from apps.core.storage.errors import StorageUnavailable
 from apps.jobs.artifacts import storage as artifact_storage
@@ -15,6 +15,7 @@ from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.lifecycle.attempt_start import Claim
 from apps.jobs.models import Artifact
 from apps.jobspec.artifact_files import ArtifactFile
+from apps.jobspec.outcome import AttemptOutcome, Capture
 from apps.runner.worker.db_thread import RETRY_DELAY_S, DatabaseThread, DatabaseUnavailable
 
 logger = logging.getLogger(__name__)

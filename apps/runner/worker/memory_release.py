@@ -7,8 +7,8 @@ import psutil
 from django import db
 
 from apps.core.system.heap import release_free_memory
+from apps.core.units import MB
 from apps.jobs.lifecycle.attempt_start import Claim
-from apps.jobspec.attempt import MB
 from apps.runner.worker.db_thread import DatabaseThread, DatabaseUnavailable
 
 GROWTH_BYTES = 32 * MB

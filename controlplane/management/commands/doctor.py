@@ -18,8 +18,8 @@ from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.chromium.launch import LAUNCH_S, Chromium, LaunchFailed
 from apps.core.errors import Refusal
+from apps.core.units import MB
 from apps.fleet import start_pacing
-from apps.jobspec.attempt import MB
 from apps.machine import browser_builds, fonts, sandbox
 from apps.machine.resources import read_resources
 from controlplane.config.data_folder import DataFolder

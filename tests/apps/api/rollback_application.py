@@ -8,13 +8,14 @@ from django.db import connections, transaction
 from django.test.client import ClientHandler
 
 from apps.api.deferred_response import DeferredResponse
-from apps.core.failures import Capture, ErrorKind, Failure
+from apps.core.failures import ErrorKind, Failure
 from apps.fleet.models import Group
 from apps.incidents import services as incident_services
 from apps.incidents.models import Alert
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Job
 from apps.jobs.scheduling import claims
+from apps.jobspec.outcome import Capture
 from tests.apps.incidents.support import go_silent, run_cycles, verified
 from tests.support.factories.records import add_class, add_host, finish
 

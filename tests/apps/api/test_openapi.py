@@ -4,8 +4,8 @@ import pytest
 from drf_spectacular.generators import SchemaGenerator
 from jsonschema import Draft202012Validator
 
-from apps.core.failures import Capture
 from apps.jobs.scheduling.claims import claim_job
+from apps.jobspec.outcome import Capture
 from tests.support.factories.records import Api, add_group, finish, submit
 
 

@@ -8,12 +8,13 @@ from drf_spectacular.generators import SchemaGenerator
 
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.core.auth import tokens
-from apps.core.failures import Capture, ErrorKind, Failure
+from apps.core.failures import ErrorKind, Failure
 from apps.core.models import Event
 from apps.fleet.models import Breach
 from apps.identities import credentials
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.scheduling.claims import claim_job
+from apps.jobspec.outcome import Capture
 from apps.notifications.models import Delivery, Reason
 from apps.notifications.queue import backlog, dispatch
 from apps.rollouts.promotion import canaries

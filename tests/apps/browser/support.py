@@ -16,8 +16,8 @@ from pypdf import PdfReader
 from apps.browser.execution.attempt import run_attempt
 from apps.core.local_lease import LocalLease
 from apps.egress.route_rules import RouteRules
-from apps.jobspec import Work
 from apps.jobspec.attempt import AttemptSpec
+from apps.jobspec.work import Work
 from tests.support.servers.sites import Reply, Site
 from tests.support.waiting import until
 

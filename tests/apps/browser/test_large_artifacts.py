@@ -12,9 +12,10 @@ from PIL import Image
 
 from apps.browser.capture import stitch
 from apps.core.storage.errors import DurableStorage
+from apps.core.units import MB
 from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.models import Attempt
-from apps.jobspec.attempt import MB, JobLimits
+from apps.jobspec.attempt import JobLimits
 from controlplane.config import storage_url
 from tests.apps.browser.support import cause
 from tests.support.servers.s3 import S3

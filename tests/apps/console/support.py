@@ -8,8 +8,8 @@ from django.test import Client
 from django.utils.html import strip_tags
 
 from apps.console.components import cells
-from apps.core.failures import Capture
 from apps.jobs.scheduling import claims
+from apps.jobspec.outcome import Capture
 from tests.support.factories.records import finish, submit
 
 BACKEND = "apps.console.backend.People"

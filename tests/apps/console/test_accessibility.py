@@ -5,10 +5,11 @@ from axe_playwright_python.async_playwright import Axe
 from playwright.async_api import expect
 
 from apps.console.components import cells
-from apps.core.failures import Capture, ErrorKind, Failure
+from apps.core.failures import ErrorKind, Failure
 from apps.fleet.models import Host
 from apps.jobs.models import Job
 from apps.jobs.scheduling.claims import claim_job
+from apps.jobspec.outcome import Capture
 from tests.apps.console.browser_support import open_browser_page
 from tests.apps.console.incident_records import add_alert, add_incident
 from tests.apps.console.support import run_job

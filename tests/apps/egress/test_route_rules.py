@@ -10,17 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.egress.ip_ranges import Scope, get_scope, parse_address
-from apps.egress.route_rules import (
-    DestinationDenied,
-    Proxy,
-    RouteRules,
-    check_addresses,
-    get_denial_reason,
-    parse_destination,
-    parse_proxy,
-    parse_url,
-)
-from apps.egress.url_parsing import get_target
+from apps.egress.proxy_url import Proxy, parse_proxy
+from apps.egress.route_rules import DestinationDenied, RouteRules, check_addresses, get_denial_reason, parse_destination
+from apps.egress.url_parsing import get_target, parse_url
 
 PUBLIC, PUBLIC_V6 = "93.184.216.34", "2606:2800:220:1::1"
 

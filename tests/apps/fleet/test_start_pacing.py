@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.core.local_lease import ContextPhase, LocalLease
+from apps.core.units import MB
 from apps.fleet import group_retirement, start_pacing
 from apps.fleet.start_pacing import HostSample
-from apps.jobspec.attempt import MB
 from apps.machine.resources import Pids, Resources
 from apps.runner.worker.leak_detector import ContextLeakDetector
 

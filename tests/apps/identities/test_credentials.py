@@ -13,8 +13,9 @@ from apps.configuration import key_rotation
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.core import encryption
 from apps.core.errors import Conflict, Forbidden, Invalid, NotFound
-from apps.core.failures import ErrorKind, Failure, Traffic
+from apps.core.failures import ErrorKind, Failure
 from apps.core.models import Event
+from apps.egress.traffic import Traffic
 from apps.identities import credentials, secrets, sessions
 from apps.identities.models import Secret, StoredSession
 from apps.jobs.scheduling import claims

@@ -11,6 +11,7 @@ from django.db.models.functions import Now
 
 from apps.core.db import clock
 from apps.core.failures import ErrorKind, Failure
+from apps.core.units import MB
 from apps.fleet import groups, hosts, limits_in_force, memory_margins, start_pacing
 from apps.fleet.models import Group, Host, Restraint
 from apps.incidents import monitor, periods
@@ -19,7 +20,6 @@ from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Alert, Incident, Watch
 from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.scheduling import claims as scheduling_claims
-from apps.jobspec.attempt import MB
 from apps.machine.resources import Resources
 from tests.support.factories.records import add_group, claim_all, finish
 

@@ -9,10 +9,11 @@ from django.db.models.functions import Now
 from django.test import Client
 from openapi_spec_validator import validate
 
-from apps.core.failures import Capture, ErrorKind, Failure, JobWarning
+from apps.core.failures import ErrorKind, Failure
 from apps.core.models import Token
 from apps.jobs.models import Job
 from apps.jobs.scheduling.claims import claim_job
+from apps.jobspec.outcome import Capture, JobWarning
 from tests.support.factories.records import PAGE, Api, add_class, add_user, finish, submit
 
 

@@ -4,13 +4,13 @@ import pytest
 from django.db import connection
 
 from apps.core.db import raw_sql
-from apps.core.failures import AttemptOutcome
 from apps.fleet.models import Host
 from apps.identities.models import Identity
 from apps.jobs import retention
 from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.models import Job
 from apps.jobs.scheduling.claims import StartTooSoon, claim_job
+from apps.jobspec.outcome import AttemptOutcome
 from apps.policies.models import WorkloadClass
 from tests.support.factories.records import finish, submit
 

@@ -6,7 +6,7 @@ from django.apps import apps
 from django.core.files.storage import default_storage
 from django.db.models.functions import Now
 
-from apps.core.failures import Capture, ErrorKind, Failure, JobWarning
+from apps.core.failures import ErrorKind, Failure
 from apps.core.models import Event, Unread
 from apps.identities.models import Identity
 from apps.jobs import retention
@@ -16,6 +16,7 @@ from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.models import Asset, Job, JobInput, Lease, Tally
 from apps.jobs.scheduling.claims import claim_job, claim_trial_job
 from apps.jobs.trials import services as trials
+from apps.jobspec.outcome import Capture, JobWarning
 from apps.notifications.models import Delivery, Receiver
 from apps.notifications.queue import dispatch
 from tests.support.factories.records import Api, add_class, add_group, finish, submit

@@ -9,7 +9,6 @@ from django.db import OperationalError, connection
 
 from apps.core.auth import tokens
 from apps.core.events.event_log import PgNotification
-from apps.core.failures import Capture
 from apps.jobs import reaper
 from apps.jobs.admission import services as admission
 from apps.jobs.artifacts import downloads
@@ -17,6 +16,7 @@ from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Job
 from apps.jobs.scheduling.claims import claim_job
 from apps.jobs.waiters import job_waiters
+from apps.jobspec.outcome import Capture
 from controlplane.web import thread_pools
 from controlplane.web.handlers import ApiHandler
 from tests.support.factories.records import PAGE, finish

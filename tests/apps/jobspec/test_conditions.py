@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from apps.browser.page.asset_server import ORIGIN
 from apps.egress.route_rules import RouteRules, get_denial_reason
 from apps.egress.url_parsing import url_matches
-from apps.jobspec import Work
+from apps.jobspec.work import Work
 
 
 @pytest.mark.parametrize(

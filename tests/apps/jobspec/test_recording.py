@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 from apps.configuration.entries import embedded_jobs
 from apps.core.errors import Invalid, Refusal, TooLarge
+from apps.core.units import MB
 from apps.jobs.admission.parsing import Upload, parse_submission, with_output
 from apps.jobs.inputs import mask_credentials
 from apps.jobs.trials import services as trials
-from apps.jobspec import Work
-from apps.jobspec.attempt import MB, JobLimits
+from apps.jobspec.attempt import JobLimits
+from apps.jobspec.work import Work
 from tests.support.factories.recordings import change, down, export, navigate, on, up, viewport
 
 URL = "https://shop.example/"

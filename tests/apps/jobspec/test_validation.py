@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from apps.jobspec import Work
 from apps.jobspec.validation import list_faults
+from apps.jobspec.work import Work
 
 EVERYTHING = {
     "url": " shop.example/a b ",

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 from tests.e2e.support import approve, submit, succeeded
 from tests.support.machine import cgroups
 from tests.support.system import CHECKOUT, PATIENCE_S, System, status_of

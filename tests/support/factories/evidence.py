@@ -20,8 +20,8 @@ from apps.capacity.limits import services as limit_services
 from apps.capacity.measurement import analysis, durations, mixed_classes, procedure
 from apps.capacity.measurement import services as measurement_services
 from apps.capacity.measurement.concurrency_search import SearchBounds
+from apps.core.units import MB
 from apps.fleet.limits import MAX_PER_GROUP
-from apps.jobspec.attempt import MB
 from apps.policies import permissions
 from tests.support.factories.records import PAGE
 

@@ -11,8 +11,8 @@ from django.test import Client
 
 from apps.configuration.bootstrap import bootstrap
 from apps.core.auth import tokens
-from apps.core.failures import AttemptOutcome
 from apps.core.system.processes import ProcessRef
+from apps.core.units import MB
 from apps.fleet import groups, hosts, limits
 from apps.fleet.group_planning import GroupKind
 from apps.fleet.models import Group
@@ -22,7 +22,7 @@ from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.queue import wait_reasons
 from apps.jobs.scheduling import claims
-from apps.jobspec.attempt import MB
+from apps.jobspec.outcome import AttemptOutcome
 from apps.machine.resources import Resources
 from apps.policies import profile_approvals, releases
 from apps.policies.models import ClassRoute, Grant, IsolationPolicy, Profile, Release, Route, WorkloadClass

@@ -10,8 +10,8 @@ from django.core.files.storage import default_storage
 from django.db.models.functions import Now
 from PIL import Image, ImageDraw
 
+from apps.core.units import MB
 from apps.jobs.models import Attempt, Job, JobState
-from apps.jobspec.attempt import MB
 from apps.policies import releases
 from apps.policies.models import ClassRoute
 from apps.rollouts.comparison import output_samples, output_verdict, verdicts

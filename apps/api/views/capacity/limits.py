@@ -22,7 +22,7 @@ from apps.capacity.limits import services as limit_services
 from apps.core.approval_requests import MAX_COMMENT_LENGTH, RequestState
 from apps.core.errors import Invalid
 from apps.fleet.models import Breach, Reservation, ReservationState
-from apps.jobspec import Model
+from apps.jobspec.base import Model
 
 JobCount = Annotated[int, Field(le=1_000_000)]
 Comment = Annotated[str, Field(max_length=MAX_COMMENT_LENGTH)]

@@ -25,8 +25,7 @@ from apps.capacity.measurement.request_parsing import parse_measurement_request
 from apps.capacity.models import MeasurementState
 from apps.capacity.reports import html_export
 from apps.core.errors import ConfirmationRequired
-from apps.jobspec import Model
-from apps.jobspec.base import Name
+from apps.jobspec.base import Model, Name
 
 CONFIRM = OpenApiParameter("confirm", bool, description="Without it, the answer is 409 with the `notices` to read.")
 

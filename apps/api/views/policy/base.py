@@ -17,8 +17,8 @@ from apps.configuration.entries.fields import as_name
 from apps.configuration.entries.registry import ENTRY_KINDS, EntryKind
 from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import ConfirmationRequired, Invalid, NotFound, TooLarge
+from apps.core.units import MB
 from apps.jobs.admission.parsing import parse_json
-from apps.jobspec.attempt import MB
 
 CONFIRM = OpenApiParameter("confirm", bool, description="Confirms less isolation, or a revoked approval's return.")
 _MAX_BODY_MB = 2

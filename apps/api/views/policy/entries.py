@@ -25,7 +25,7 @@ from apps.core.errors import Invalid
 from apps.core.states import Mode
 from apps.jobs import route_stats
 from apps.jobs.controls import Control
-from apps.jobspec import Model
+from apps.jobspec.base import Model
 from apps.policies import audit, grants
 from apps.policies.models import WorkloadClass
 

@@ -14,7 +14,7 @@ from apps.api.serializers.policy import IdentityStatusSerializer, ImportedSerial
 from apps.api.views.policy.base import EntryViewSet, entry_viewset
 from apps.configuration import identity_status
 from apps.identities import credentials
-from apps.jobspec import Model
+from apps.jobspec.base import Model
 
 _PROFILE_AND_REGION = [OpenApiParameter("profile", str), OpenApiParameter("region", str)]
 _KEY = OpenApiParameter("key", str, OpenApiParameter.PATH)

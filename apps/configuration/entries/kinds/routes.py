@@ -10,7 +10,8 @@ from apps.configuration.entries.changes import EntryChange, PolicyEdit
 from apps.configuration.entries.fields import MASK, FlatValues, Name, PolicyEntry, SingleLine, deduplicate
 from apps.core import encryption
 from apps.core.errors import Invalid
-from apps.egress.route_rules import parse_destination, parse_proxy
+from apps.egress.proxy_url import parse_proxy
+from apps.egress.route_rules import parse_destination
 from apps.policies import audit
 from apps.policies.models import Region, Route
 

@@ -14,7 +14,7 @@ from apps.configuration.entries.fields import MASK, FlatValues, Name, PolicyEntr
 from apps.core import encryption
 from apps.core.db import advisory_locks
 from apps.core.errors import Invalid
-from apps.egress import route_rules
+from apps.egress import route_rules, url_parsing
 from apps.notifications import deliveries, email_url, event_types
 from apps.notifications.models import Channel, ClassChoice, Subscription
 from apps.notifications.queue import backlog, dispatch
@@ -25,7 +25,7 @@ from apps.policies.models import Route, WorkloadClass
 _URL_FIELDS = ("webhook", "slack")
 
 EventPattern = Annotated[SingleLine, Field(max_length=64), AfterValidator(event_types.validate_pattern)]
-Url = Annotated[str, Field(max_length=4096), AfterValidator(route_rules.parse_url)]
+Url = Annotated[str, Field(max_length=4096), AfterValidator(url_parsing.parse_url)]
 
 
 def _mask_url(url: str) -> str:

@@ -6,8 +6,9 @@ import psutil
 import pytest
 from PIL import Image
 
+from apps.core.units import MB
 from apps.egress.route_rules import RouteRules
-from apps.jobspec.attempt import MB, DeviceProfile
+from apps.jobspec.attempt import DeviceProfile
 from tests.apps.browser.support import (
     BLUE,
     GREEN,

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from apps.browser.chromium import memory_watchdog, renderer_crashes
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 from tests.apps.browser.support import BLOBS, BUFFERS, cause, evaluate, eventually, hoarder, never, result
 
 WASM = "new Uint8Array((kept[n] = new WebAssembly.Memory({initial: 1600})).buffer).set(block)"

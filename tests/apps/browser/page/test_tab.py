@@ -7,8 +7,9 @@ import psutil
 import pytest
 
 from apps.core.failures import ErrorKind, Failure
+from apps.core.units import MB
 from apps.egress.route_rules import RouteRules
-from apps.jobspec.attempt import MB, JobLimits
+from apps.jobspec.attempt import JobLimits
 from tests.apps.browser.support import (
     GREEN,
     RED,

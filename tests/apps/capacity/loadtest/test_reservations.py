@@ -9,7 +9,7 @@ from django.db.models.functions import Now
 from django.utils import timezone
 
 from apps.core import errors
-from apps.core.failures import Capture, Traffic
+from apps.egress.traffic import Traffic
 from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Group, Host, Reservation
 from apps.identities.models import Identity
@@ -20,6 +20,7 @@ from apps.jobs.recurring import fire_due
 from apps.jobs.scheduling.claims import claim_job, claim_trial_job
 from apps.jobs.trials import reservations
 from apps.jobs.trials import services as trials
+from apps.jobspec.outcome import Capture
 from apps.policies import profile_approvals, releases
 from apps.policies.models import Release, Route, WorkloadClass
 from tests.apps.capacity.support import default_class, logged, queue_jobs

@@ -14,8 +14,8 @@ from apps.capacity.loadtest.load_generator import ObservationPeriod
 from apps.capacity.loadtest.step_statistics import TrialRun
 from apps.capacity.measurement import analysis, concurrency_search, mixed_classes
 from apps.capacity.measurement.concurrency_search import SearchBounds, StopReason
+from apps.core.units import MB
 from apps.fleet.limits import EffectiveLimit
-from apps.jobspec.attempt import MB
 from tests.support.factories import evidence
 
 MEMORY = 64_000 * MB

@@ -10,7 +10,7 @@ from apps.capacity.evidence import Arrivals, Cause, Cuts, Evidence, Miss, Object
 from apps.capacity.loadtest.aborts import Inconclusive
 from apps.capacity.loadtest.step_statistics import find_missed_objective
 from apps.capacity.measurement import durations, procedure
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 from tests.apps.capacity.measurement.test_concurrency_search import MEMORY, host_of, simulated, site_of
 
 NOON = datetime(2027, 1, 1, 12, tzinfo=UTC)

@@ -12,11 +12,11 @@ from django.core.files.storage import default_storage
 from apps.configuration.backups import create_backup, restore_backup
 from apps.configuration.backups.archive import SystemKeys
 from apps.configuration.backups.tables import run
-from apps.core.failures import Capture
 from apps.core.storage import marker as storage_marker
 from apps.identities import credentials
 from apps.identities.models import Identity
 from apps.jobs.scheduling.claims import claim_job
+from apps.jobspec.outcome import Capture
 from apps.policies.models import WorkloadClass
 from tests.support.factories.records import finish, submit
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from apps.configuration.policy_file import export as policy_export
 from apps.core.errors import ConfirmationRequired, Forbidden, Invalid
 from apps.core.models import Event
-from apps.egress.route_rules import parse_proxy
+from apps.egress.proxy_url import parse_proxy
 from apps.policies import profile_approvals, releases
 from apps.policies.models import Region, Route, WorkloadClass
 from tests.apps.configuration.support import apply, faults, get_entry, read, save

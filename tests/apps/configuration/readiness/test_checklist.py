@@ -19,7 +19,7 @@ from apps.core.db import clock
 from apps.core.errors import Conflict, Forbidden
 from apps.core.events import event_log
 from apps.fleet.models import Breach, Host
-from apps.jobspec import Work
+from apps.jobspec.work import Work
 from apps.policies import profile_approvals
 from apps.policies.models import Release
 from apps.rollouts.promotion import services as promotion_services

@@ -7,10 +7,11 @@ import re
 import pytest
 
 from apps.console.components import cells
-from apps.core.failures import Capture, ErrorKind, Failure
+from apps.core.failures import ErrorKind, Failure
 from apps.identities.models import Identity
 from apps.jobs.models import Artifact, Job, RecurringJob
 from apps.jobs.scheduling import claims
+from apps.jobspec.outcome import Capture
 from apps.policies.models import WorkloadClass
 from tests.apps.console.entry_forms.test_policy_forms import get_stored, save_entry
 from tests.apps.console.pages.jobs.test_try_job import curl_arguments, tried

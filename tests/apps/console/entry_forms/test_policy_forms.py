@@ -13,9 +13,9 @@ from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.entry_forms.schema_fields import get_field_schemas
 from apps.console.pages.base_admin import get_admin
 from apps.core.auth import tokens
-from apps.core.failures import Traffic
 from apps.core.models import Event, Token
-from apps.egress.route_rules import parse_proxy
+from apps.egress.proxy_url import parse_proxy
+from apps.egress.traffic import Traffic
 from apps.identities import secrets
 from apps.policies.models import Profile, ProfileApproval, Route, WorkloadClass
 from tests.apps.console.support import ConsoleClient, field_errors, form_values, page_text, run_job

@@ -17,13 +17,14 @@ from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells
 from apps.console.pages.jobs import explanations, waterfall
 from apps.core.auth import tokens
-from apps.core.failures import Capture, ErrorKind, Failure, JobWarning
+from apps.core.failures import ErrorKind, Failure
 from apps.core.models import Event
 from apps.fleet import groups
 from apps.fleet.models import Host
 from apps.jobs.models import Job, Lease
 from apps.jobs.queue.wait_reasons import WaitingFor
 from apps.jobs.scheduling import claims
+from apps.jobspec.outcome import Capture, JobWarning
 from apps.policies.models import Route
 from tests.apps.console.support import PNG, ConsoleClient, form_values, page_text, run_job
 from tests.support.factories.evidence import approved, requested

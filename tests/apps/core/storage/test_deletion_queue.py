@@ -10,7 +10,6 @@ from django.core.files.storage import default_storage
 from django.db.models.functions import Now
 
 from apps.configuration import bucket_cleanup
-from apps.core.failures import AttemptOutcome, Capture
 from apps.core.models import PendingDeletion
 from apps.core.storage import deletion_queue
 from apps.core.storage import health as storage_health
@@ -22,6 +21,7 @@ from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.models import Attempt, Job
 from apps.jobs.scheduling.claims import claim_job
+from apps.jobspec.outcome import AttemptOutcome, Capture
 from apps.policies.models import WorkloadClass
 from apps.rollouts.comparison import output_samples
 from apps.rollouts.models import ComparisonFile

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from apps.core.units import MB
 from apps.incidents import periods
 from apps.incidents.alerts import rules as alert_rules
 from apps.incidents.alerts import services as alert_services
 from apps.incidents.metrics import histograms
 from apps.incidents.metrics.aggregates import Aggregate
 from apps.incidents.models import Reading
-from apps.jobspec.attempt import MB
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
 MAX_AGE_S = 600

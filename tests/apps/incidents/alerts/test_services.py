@@ -6,6 +6,7 @@ from django.db.models.functions import Now
 from apps.core.errors import AdmissionPaused, CannotStartInTime
 from apps.core.failures import ErrorKind, Failure
 from apps.core.system.processes import ProcessRef
+from apps.core.units import MB
 from apps.fleet import groups, hosts
 from apps.fleet.models import Group
 from apps.incidents import periods
@@ -16,7 +17,6 @@ from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Job
 from apps.jobs.scheduling import claims
-from apps.jobspec.attempt import MB
 from apps.policies.models import WorkloadClass
 from apps.rollouts.promotion import services as promotion_services
 from tests.apps.capacity.support import default_class, logged, queue_jobs

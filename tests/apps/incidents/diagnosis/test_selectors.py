@@ -3,7 +3,7 @@
 import pytest
 
 from apps.configuration.entries.registry import ENTRY_KINDS
-from apps.core.failures import Traffic
+from apps.egress.traffic import Traffic
 from apps.fleet.models import Host
 from apps.identities.models import Identity
 from apps.incidents import services as incident_services

@@ -14,7 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from apps.core.db import clock
 from apps.core.errors import AdmissionPaused, QueueFull
-from apps.core.failures import ErrorKind, Failure, Traffic
+from apps.core.failures import ErrorKind, Failure
+from apps.core.units import MB
+from apps.egress.traffic import Traffic
 from apps.fleet import groups
 from apps.fleet.models import Group, Host
 from apps.identities.models import Identity
@@ -29,7 +31,6 @@ from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Job
 from apps.jobs.scheduling import claims
 from apps.jobs.trials import services as trials
-from apps.jobspec.attempt import MB
 from apps.policies.models import WorkloadClass
 from tests.apps.capacity.support import default_class, queue_jobs
 from tests.apps.incidents.support import NOT_FOUND, TIMEOUT, go_silent, group_on, move_time_back, run_cycles, run_trials

@@ -1,10 +1,10 @@
 """Normal operation of a healthy system must not open an incident or restrain it."""
 
+from apps.core.units import MB
 from apps.fleet.models import Group
 from apps.incidents import periods
 from apps.incidents.models import Alert, Incident
 from apps.jobs.scheduling.claims import claim_job
-from apps.jobspec.attempt import MB
 from apps.policies.models import WorkloadClass
 from tests.apps.capacity.support import queue_jobs
 from tests.apps.incidents.support import (

@@ -11,7 +11,6 @@ from apps.capacity.limits import services as limit_services
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.core.db import clock
 from apps.core.events import event_log
-from apps.core.failures import JobWarning
 from apps.core.models import EventReader
 from apps.fleet import groups
 from apps.incidents import markdown_export, periods
@@ -25,6 +24,7 @@ from apps.jobs import retention
 from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.models import JobInput
 from apps.jobs.scheduling import claims
+from apps.jobspec.outcome import JobWarning
 from apps.policies.models import WorkloadClass
 from tests.apps.capacity.support import default_class
 from tests.apps.incidents.support import (

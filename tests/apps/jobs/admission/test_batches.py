@@ -6,9 +6,9 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from apps.core.units import MB
 from apps.jobs.admission import batches
 from apps.jobs.models import Job
-from apps.jobspec.attempt import MB
 from tests.support.factories.records import PAGE, Api, add_class, submit
 from tests.support.racing import race
 

@@ -5,9 +5,10 @@ import base64
 import pytest
 
 from apps.core.errors import Invalid, TooLarge
+from apps.core.units import MB
 from apps.jobs.admission.parsing import Upload, parse_json, parse_submission, with_output
-from apps.jobspec import Work
-from apps.jobspec.attempt import MB, JobLimits
+from apps.jobspec.attempt import JobLimits
+from apps.jobspec.work import Work
 
 URL = "https://site.example/"
 LOGO = base64.b64encode(b"logo").decode()

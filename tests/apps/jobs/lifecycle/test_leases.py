@@ -8,14 +8,16 @@ from django.core.files.storage import default_storage
 from django.db import IntegrityError, transaction
 from django.db.models.functions import Now
 
-from apps.core.failures import AttemptOutcome, Capture, ErrorKind, Failure, Traffic
+from apps.core.failures import ErrorKind, Failure
 from apps.core.models import Event
+from apps.egress.traffic import Traffic
 from apps.fleet import groups
 from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.lifecycle import attempt_finish, leases
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import JOB_LIFECYCLE, Attempt, ContextState, Job, JobState, Lease
 from apps.jobs.scheduling.claims import claim_job
+from apps.jobspec.outcome import AttemptOutcome, Capture
 from tests.support.factories.records import add_group, add_host, ask_for_group, finish, submit
 from tests.support.racing import race
 

@@ -10,13 +10,14 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from apps.core.failures import AttemptOutcome, ErrorKind, Failure
+from apps.core.failures import ErrorKind, Failure
 from apps.core.models import Event
 from apps.identities.models import Identity
 from apps.jobs.lifecycle import attempt_finish, leases
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import ContextState, Job, Lease
 from apps.jobs.scheduling.claims import claim_job
+from apps.jobspec.outcome import AttemptOutcome
 from apps.policies.models import WorkloadClass
 from tests.support.factories.records import add_group, add_host, submit
 

@@ -9,13 +9,14 @@ from django.db.models import F
 from django.utils import timezone
 
 from apps.core.failures import ErrorKind, Failure
+from apps.egress.listed_destinations import unlisted_failure
+from apps.egress.route_rules import RouteRules
 from apps.egress.url_parsing import Target
 from apps.fleet import groups
 from apps.fleet.models import Group
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Attempt, Job, Lease
 from apps.jobs.scheduling.claims import claim_job
-from apps.machine import sandbox
 from apps.policies import profile_approvals, releases
 from apps.policies.models import ClassRoute, IsolationPolicy, Profile, Region, Route
 from tests.support.factories.records import (
@@ -31,7 +32,7 @@ from tests.support.factories.records import (
 from tests.support.racing import race
 
 RESET = Failure(ErrorKind.NETWORK, "connection_reset", "The connection was reset.")
-UNLISTED = sandbox.unlisted_failure("default", Target("example.com", 443), "loadline allow example.com:443")
+UNLISTED = unlisted_failure(RouteRules(), Target("example.com", 443))
 
 
 def classes_of(claims):

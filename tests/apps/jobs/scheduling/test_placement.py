@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apps.core.failures import ErrorKind, Failure
+from apps.core.units import MB
 from apps.fleet import group_planning
 from apps.fleet.group_planning import ClassDemand, GroupKind, GroupLoad, GroupPhase, count_groups_needed
 from apps.fleet.limits import EffectiveLimit, build_provisional, provisional_limit
@@ -26,7 +27,6 @@ from apps.jobs.scheduling.placement import (
     count_slots_by_class,
     rank,
 )
-from apps.jobspec.attempt import MB
 
 NOON = datetime(2027, 1, 1, 12, tzinfo=UTC)
 RELEASE = 1

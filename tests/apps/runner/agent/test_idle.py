@@ -15,12 +15,12 @@ from apps.core.db.compiled import Compiled, ExistsQuery, affirmed
 from apps.core.events.event_log import PgNotification
 from apps.core.events.pg_listener import PgListener
 from apps.core.system.processes import ProcessRef
+from apps.core.units import MB
 from apps.fleet.models import Group, Host, Peak
 from apps.fleet.start_pacing import HostSample
 from apps.incidents import monitor
 from apps.incidents.models import Reading, Watch
 from apps.jobs.models import Job
-from apps.jobspec.attempt import MB
 from apps.machine.resources import Resources
 from apps.notifications.queue import dispatch
 from apps.policies.models import WorkloadClass

@@ -3,7 +3,7 @@
 import pytest
 
 from apps.core.system.processes import ProcessRef
-from apps.jobspec.attempt import MB
+from apps.core.units import MB
 from apps.machine.resources import Resources
 from apps.runner.agent.oom_guard import KillCandidate, choose_victim, get_headroom_bytes, kernel_kills_whole_cgroup
 
