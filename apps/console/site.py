@@ -3,9 +3,11 @@
 from functools import wraps
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
+from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.urls import include, path, re_path
 from django.views.decorators.http import require_safe
@@ -38,10 +40,10 @@ class ConsoleSite(UnfoldAdminSite):
     login_form = SignInForm
 
     def has_permission(self, request: HttpRequest) -> bool:
-        # Django and Unfold ask several times for each page.
-        if "_can_view" not in vars(request):
-            vars(request)["_can_view"] = permissions.can_view(request.user)
-        return bool(vars(request)["_can_view"])
+        # Cached, because Django and Unfold call this several times for each page.
+        if (can_view := getattr(request, "can_view_console", None)) is None:
+            can_view = request.can_view_console = permissions.can_view(request.user)  # type: ignore[attr-defined]
+        return can_view
 
     def login(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         provider = {"sso_url": sso_views.get_start_url(request.GET.get("next", ""))} if settings.OIDC else {}
@@ -51,7 +53,7 @@ class ConsoleSite(UnfoldAdminSite):
 
     def admin_view(self, view: View, cacheable: bool = False) -> View:
         @wraps(view)
-        def showing_refusals(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
+        def render_refusals(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
             try:
                 return view(request, *args, **kwargs)
             except Refusal as refusal:
@@ -59,12 +61,15 @@ class ConsoleSite(UnfoldAdminSite):
                 sections = [Banner(title, str(refusal), Colour.WARNING)]
                 return render(request, "detail", title, status=refusal.status, sections=sections)
 
-        protected: View = super().admin_view(showing_refusals, cacheable)
+        protected: View = super().admin_view(render_refusals, cacheable)
         return protected
 
     def get_app_list(self, request: HttpRequest, app_label: str | None = None) -> list[Any]:
         """Return no apps, because the sidebar has its own list of links."""
         return []
+
+    def get_models(self) -> list[type[Model]]:
+        return list(filter(self.is_registered, apps.get_models()))
 
     def get_urls(self) -> list[Any]:
         """Return only the console's URLs. Django's default views would write to models without the services."""
@@ -76,8 +81,8 @@ class ConsoleSite(UnfoldAdminSite):
             path("sso/callback/", sso_views.callback_view, name="sso_callback"),
             path("logout/", self.admin_view(self.logout), name="logout"),
             *(
-                path(f"{model._meta.app_label}/{model._meta.model_name}/", include(page.urls))
-                for model, page in self._registry.items()
+                path(f"{model._meta.app_label}/{model._meta.model_name}/", include(self.get_model_admin(model).urls))
+                for model in self.get_models()
             ),
             re_path(r"^.*/$", self.admin_view(_not_found), name="not_found"),
         ]

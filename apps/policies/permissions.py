@@ -27,8 +27,6 @@ def get_local_admins() -> QuerySet[User]:
 
 
 def _has_grant(user: User, role: Role, workload_class: WorkloadClass | None = None) -> bool:
-    if type(user) is not User:  # a live page's stand-in, which must see what is asked of it
-        return user.is_active and user.grants.filter(role=role, workload_class=workload_class).exists()
     return user.is_active and bool(
         raw_sql.fetch_all(_GRANT, [user.pk, role.value, workload_class and workload_class.pk])
     )
@@ -38,7 +36,7 @@ def can_view(user: User | AnonymousUser) -> bool:
     """Return true if the user has any role, which lets them see policy, the fleet, the log and the states of jobs."""
     if not isinstance(user, User) or not user.is_active:
         return False
-    return user.is_superuser or bool(raw_sql.fetch_all(_ANY_ROLE, {"user": int(user.pk)}))
+    return user.is_superuser or bool(raw_sql.fetch_all(_ANY_ROLE, {"user": user.pk}))
 
 
 def can_manage(user: User, workload_class: WorkloadClass) -> bool:
@@ -53,8 +51,7 @@ def can_submit(user: User, workload_class: WorkloadClass) -> bool:
 def can_approve(user: User, workload_class: WorkloadClass) -> bool:
     if not (can_manage(user, workload_class) or _has_grant(user, Role.APPROVER)) or accounts.is_service_account(user):
         return False
-    # A live page's stand-in has a session, and no session outlasts its user's access.
-    return type(user) is not User or not accounts.has_expired(user)
+    return not accounts.has_expired(user)
 
 
 def can_run_trials(user: User, workload_class: WorkloadClass) -> bool:

@@ -28,8 +28,8 @@ def get_user(request: HttpRequest) -> User:
 
 def render(request: HttpRequest, template: str, title: str, *, status: int = 200, **context: Any) -> HttpResponse:
     if LIVE_HEADER in request.headers:
-        # Leave out the layout, which would also consume a message meant for the next page. Leave out the CSRF token
-        # too: several sessions may get this HTML, so live.js fills in the token from the cookie.
+        # Leave out the layout, which would also consume a message meant for the next page. A WebSocket's request has
+        # no CSRF cookie, so live.js fills in each form's token.
         context |= {"layout": "console/fragment.html", "csrf_token": "unset"}
     else:
         frame = {"layout": "console/layout.html", "csrf_cookie": settings.CSRF_COOKIE_NAME}

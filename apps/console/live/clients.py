@@ -1,4 +1,4 @@
-"""One open page, and what waits to be sent to it."""
+"""The state of one live page's WebSocket, and the messages that wait to be sent on it."""
 
 import asyncio
 import json
@@ -16,43 +16,43 @@ class CloseCode(IntEnum):
 
 
 class LiveClient:
-    """It answers each message before it gets another, and nothing is rendered for it meanwhile: there is no queue."""
+    """One open page. It acknowledges each message before it is sent another, so messages never queue up."""
 
-    def __init__(self, address: PageURL, login: SessionLogin, standing: AccessCheck) -> None:
-        self.address, self.login = address, login
-        self.is_behind = self.is_new = True
+    def __init__(self, url: PageURL, login: SessionLogin, access: AccessCheck) -> None:
+        self.url, self.login = url, login
         self.is_busy = False
-        self.answered = asyncio.Event()
-        self.closing: asyncio.Future[CloseCode] = asyncio.Future()
-        self._news = asyncio.Event()
-        self._packed = b""
-        self.confirm(standing)
+        """True until the latest HTML is acknowledged. The page is not rendered again meanwhile."""
+        self.acknowledged = asyncio.Event()
+        self.close_code: asyncio.Future[CloseCode] = asyncio.Future()
+        self._has_message = asyncio.Event()
+        self._gzipped_html = b""
+        self.confirm_access(access)
 
-    def confirm(self, standing: AccessCheck) -> None:
-        """The time that it is told also shows that the connection is alive."""
-        self.user = standing.user
-        self._time = json.dumps({"now": standing.at.isoformat(timespec="milliseconds")})
-        self._news.set()
+    def confirm_access(self, access: AccessCheck) -> None:
+        """Store the reloaded user, and send the database's time, which also serves as the heartbeat."""
+        self.user = access.user
+        self._heartbeat = json.dumps({"now": access.checked_at.isoformat(timespec="milliseconds")})
+        self._has_message.set()
 
-    def show(self, packed: bytes) -> None:
-        if packed != self._packed:
-            self._packed, self.is_busy = packed, True
-            self._news.set()
+    def send_if_changed(self, gzipped_html: bytes) -> None:
+        if gzipped_html != self._gzipped_html:
+            self._gzipped_html, self.is_busy = gzipped_html, True
+            self._has_message.set()
 
-    def close(self, why: CloseCode) -> None:
-        if not self.closing.done():
-            self.closing.set_result(why)
+    def close(self, code: CloseCode) -> None:
+        if not self.close_code.done():
+            self.close_code.set_result(code)
 
     async def messages(self) -> AsyncIterator[str | bytes]:
-        while await self._news.wait():
-            self._news.clear()
-            if time := self._time:
-                self._time = ""
-                self.answered.clear()
-                yield time
-                await self.answered.wait()
+        while await self._has_message.wait():
+            self._has_message.clear()
+            if heartbeat := self._heartbeat:
+                self._heartbeat = ""
+                self.acknowledged.clear()
+                yield heartbeat
+                await self.acknowledged.wait()
             if self.is_busy:
-                self.answered.clear()
-                yield self._packed
-                await self.answered.wait()
+                self.acknowledged.clear()
+                yield self._gzipped_html
+                await self.acknowledged.wait()
                 self.is_busy = False

@@ -1,7 +1,7 @@
-"""The socket of a live page, at `/admin/live?page=ADDRESS`.
+"""The WebSocket consumer of a live page, at `/admin/live?page=URL`.
 
-Web sends the page's HTML as gzip in a binary message, and the time as JSON in a text message. The page answers each
-message with an empty one, once it has dealt with it.
+Web sends the page's gzipped HTML in binary messages, and the time as JSON in text messages. The page acknowledges each
+with an empty message after it has processed it.
 """
 
 import asyncio
@@ -27,10 +27,10 @@ PATH = "/admin/live"
 
 def _parse_page_url(request: ASGIRequest) -> PageURL | None:
     with suppress(SuspiciousOperation):
-        address = PageURL(str(request.scheme), request.get_host(), request.GET.get("page", ""))
-        # Cookies ignore ports, so a page from another port of this address would come with the session.
-        if request.path == PATH and request.headers.get("Origin") == f"{address.scheme}://{address.host}":
-            return address
+        url = PageURL(str(request.scheme), request.get_host(), request.GET.get("page", ""))
+        # Cookies ignore ports, so without this check a page on another port of this host could use the session.
+        if request.path == PATH and request.headers.get("Origin") == f"{url.scheme}://{url.host}":
+            return url
     return None
 
 
@@ -39,63 +39,63 @@ async def _authenticate(scope: dict[str, Any]) -> LiveClient | None:
     request = ASGIRequest(scope | {"method": "GET", "scheme": scheme}, io.BytesIO())
     with suppress(db.Error):
         if (
-            (address := _parse_page_url(request))
+            (url := _parse_page_url(request))
             and (login := await hub.run_in_thread(sessions.get_login, request))
-            and (standing := (await hub.run_in_thread(sessions.check_access, [login])).get(login))
+            and (access := (await hub.run_in_thread(sessions.check_access, [login])).get(login))
         ):
-            return LiveClient(address, login, standing)
+            return LiveClient(url, login, access)
     return None
 
 
 class PageConsumer(AsyncWebsocketConsumer):
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         self._tasks: list[asyncio.Task[None]] = []
-        self._reader: LiveClient | None = None
+        self._client: LiveClient | None = None
         try:
             await super().__call__(scope, receive, send)
         finally:
             for task in self._tasks:
                 task.cancel()
-            if self._reader:
-                hub.remove_client(self._reader)
+            if self._client:
+                hub.remove_client(self._client)
 
     async def dispatch(self, message: dict[str, Any]) -> None:
-        """Channels' own goes to a thread and back for every message, to close connections that we never keep."""
+        """Skip Channels' switch to a thread for each message. It closes database connections, and we keep none."""
         await getattr(self, get_handler_name(message))(message)
 
     async def connect(self) -> None:
-        if reader := await _authenticate(self.scope):
-            hub.add_client(reader)
-            self._reader = reader
+        if client := await _authenticate(self.scope):
+            hub.add_client(client)
+            self._client = client
             await self.accept()
             self._tasks = [
-                asyncio.create_task(self._send_updates(reader)),
-                asyncio.create_task(self._close_when_asked(reader)),
+                asyncio.create_task(self._send_updates(client)),
+                asyncio.create_task(self._close_when_asked(client)),
             ]
         else:
             await self.close()
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
-        if self._reader:
-            self._reader.answered.set()
+        if self._client:
+            self._client.acknowledged.set()
 
-    async def _send_updates(self, reader: LiveClient) -> None:
+    async def _send_updates(self, client: LiveClient) -> None:
         try:
-            async for message in reader.messages():
-                if reader.closing.done():
+            async for message in client.messages():
+                if client.close_code.done():
                     return
                 await (self.send(message) if isinstance(message, str) else self.send(bytes_data=message))
         except OSError:
-            pass  # the page has just gone
+            pass  # the browser has just disconnected
         except Exception:
             logger.exception("Could not send a live page. Its WebSocket is closed, and the page will reconnect.")
-            reader.close(CloseCode.TRY_LATER)
+            client.close(CloseCode.TRY_LATER)
 
-    async def _close_when_asked(self, reader: LiveClient) -> None:
-        why = await reader.closing
+    async def _close_when_asked(self, client: LiveClient) -> None:
+        code = await client.close_code
         self._tasks[0].cancel()
         with suppress(OSError):
-            await self.close(why.value)
+            await self.close(code.value)
 
 
 application = PageConsumer.as_asgi()

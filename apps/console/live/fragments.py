@@ -1,4 +1,4 @@
-"""Rendering a page for a socket, through its ordinary view."""
+"""Render a live page for one user by calling its ordinary view."""
 
 import gzip
 import io
@@ -11,20 +11,17 @@ from typing import Any, NamedTuple, cast
 from urllib.parse import unquote
 
 from django.contrib.auth.models import User
-from django.contrib.messages.storage.cookie import CookieStorage
 from django.core.handlers.asgi import ASGIRequest
 from django.core.handlers.exception import convert_exception_to_response
 from django.db import connection
 from django.http import Http404, HttpRequest, HttpResponseBase
 from django.urls import resolve
 
-from apps.console.components.readings import Readings
 from apps.console.components.rendering import LIVE_HEADER, PageResponse
-from apps.console.live.audience import Audience
 
 
 class PageURL(NamedTuple):
-    """With scheme and host, since a page may spell out its own URL."""
+    """Includes the scheme and host, because some pages show absolute URLs."""
 
     scheme: str
     host: str
@@ -33,13 +30,12 @@ class PageURL(NamedTuple):
 
 class Fragment(NamedTuple):
     gzipped_html: bytes | None
-    """The HTML, compressed once for all its sockets. None if the address gave no live page."""
+    """None if the URL is not that of a live page."""
     status: int
     watches: frozenset[str]
-    audience: Audience
     cpu_s: float
     waits_s: dict[str, float]
-    """How long it waited for the database, by statement."""
+    """The time spent waiting for the database, by SQL statement."""
 
 
 def _time_query(waits_s: dict[str, float], execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
@@ -50,14 +46,13 @@ def _time_query(waits_s: dict[str, float], execute: Callable[..., Any], sql: str
         waits_s[sql] += time.monotonic() - time.thread_time() - idle_s
 
 
-def _build_request(address: PageURL, user: User) -> HttpRequest:
-    """It has no cookie or session, so the user is all that could make one reader's page unlike another's."""
-    path, _, query = address.target.partition("?")
-    headers = [(b"host", address.host.encode()), (LIVE_HEADER.lower().encode(), b"1")]
-    scope = {"method": "GET", "scheme": address.scheme, "path": unquote(path), "query_string": query}
+def _build_request(url: PageURL, user: User) -> HttpRequest:
+    """Build a GET request from the user. It passes through no middleware, so it has no session or messages."""
+    path, _, query = url.target.partition("?")
+    headers = [(b"host", url.host.encode()), (LIVE_HEADER.lower().encode(), b"1")]
+    scope = {"method": "GET", "scheme": url.scheme, "path": unquote(path), "query_string": query}
     request = ASGIRequest(scope | {"headers": headers}, io.BytesIO())
-    # Every reader has a role. To ask which would keep admins from sharing any page with others.
-    vars(request).update(user=user, _can_view=True, _messages=CookieStorage(request))
+    request.user = user
     return request
 
 
@@ -69,15 +64,14 @@ def _call_view(request: HttpRequest) -> HttpResponseBase:
     return response
 
 
-def render(address: PageURL, user: User, readings: Readings | None = None) -> Fragment:
-    began, audience, waits_s = time.thread_time(), Audience(user), defaultdict[str, float](float)
-    request = _build_request(address, audience.stand_in())
-    vars(request)["readings"] = {} if readings is None else readings
+def render(url: PageURL, user: User) -> Fragment:
+    cpu_before_s, waits_s = time.thread_time(), defaultdict[str, float](float)
+    request = _build_request(url, user)
     with connection.execute_wrapper(partial(_time_query, waits_s)):
         response = cast(HttpResponseBase, convert_exception_to_response(_call_view)(request))
     with closing(response):
-        packed, watches = None, frozenset[str]()
-        # A refusal watches nothing, but must replace what its reader may no longer see.
+        gzipped_html, watches = None, frozenset[str]()
+        # An error page watches nothing, but must replace content that the user may no longer see.
         if isinstance(response, PageResponse) and (response.watches or response.status_code in (403, 404)):
-            packed, watches = gzip.compress(response.content, compresslevel=3, mtime=0), response.watches
-    return Fragment(packed, response.status_code, watches, audience, time.thread_time() - began, waits_s)
+            gzipped_html, watches = gzip.compress(response.content, compresslevel=3, mtime=0), response.watches
+    return Fragment(gzipped_html, response.status_code, watches, time.thread_time() - cpu_before_s, waits_s)

@@ -1,4 +1,4 @@
-"""Who is behind a socket, and whether they still have access."""
+"""Find the user of a WebSocket's session, and check that they still have access."""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -19,14 +19,13 @@ class SessionLogin(NamedTuple):
     session_key: str
     user_id: int
     password: str
-    """The hash that the session was checked against. Another one ends it."""
+    """The password hash that the session was verified against. A new password ends the session."""
 
 
 class AccessCheck(NamedTuple):
     user: User
-    """With its grants prefetched."""
-    at: datetime
-    """By the database's clock, as are the times on a page."""
+    checked_at: datetime
+    """By the database's clock, like the times on a page."""
 
 
 def get_login(request: HttpRequest) -> SessionLogin | None:
@@ -36,13 +35,14 @@ def get_login(request: HttpRequest) -> SessionLogin | None:
 
 
 def check_access(logins: Collection[SessionLogin]) -> dict[SessionLogin, AccessCheck]:
-    """Of those that have access. They are read together, since every open page is checked every few seconds."""
+    """Return the logins that still have access. This runs every few seconds, so it checks all pages together."""
     sessions = Session.objects.filter(pk__in={login.session_key for login in logins}, expire_date__gt=Now())
-    seen_at = dict(sessions.values_list("pk", Now()))
-    users = User.objects.filter(pk__in={login.user_id for login in logins}).prefetch_related("grants")
+    checked_at = dict(sessions.values_list("pk", Now()))
+    users = User.objects.select_related("service_account", "provider_account")
+    users = users.filter(pk__in={login.user_id for login in logins})
     allowed = {(user.pk, user.password): user for user in users if permissions.can_view(user)}
     return {
-        login: AccessCheck(user, seen_at[login.session_key])
+        login: AccessCheck(user, checked_at[login.session_key])
         for login in logins
-        if login.session_key in seen_at and (user := allowed.get((login.user_id, login.password)))
+        if login.session_key in checked_at and (user := allowed.get((login.user_id, login.password)))
     }

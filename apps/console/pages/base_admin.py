@@ -13,7 +13,6 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.urls import URLPattern, path
 from django.utils.text import capfirst
 from django.views.decorators.http import require_http_methods
-from unfold.admin import ModelAdmin
 
 from apps.console.components import cells
 from apps.console.components.changelist import UncountedChangeList
@@ -32,7 +31,7 @@ def get_admin(model: type[Model]) -> "ConsoleAdmin":
     return page
 
 
-class ConsoleAdmin(ModelAdmin):
+class ConsoleAdmin(admin.ModelAdmin):
     """A list page and a detail page for a model. Django's add, change, delete and history views are not served."""
 
     actions = None
@@ -70,6 +69,10 @@ class ConsoleAdmin(ModelAdmin):
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         # Django allows a lookup on any column, and `?result__contains=` would reveal what a page hides.
         return lookup in {choice.parameter_name for choice in self.list_filter}
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        """Django's model permissions are not used. This saves the queries that ChangeList would make for them."""
+        return False
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[UncountedChangeList]:
         return UncountedChangeList

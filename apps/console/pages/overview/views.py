@@ -13,7 +13,6 @@ from apps.capacity.limits import services as limit_services
 from apps.capacity.models import LimitRequest, Staleness
 from apps.configuration import fleet_status
 from apps.console.components import cells
-from apps.console.components.readings import shared
 from apps.console.components.rendering import get_user, render
 from apps.console.components.sections import Button, Section
 from apps.console.pages.overview import class_table
@@ -109,8 +108,8 @@ def _login_items(user: User, status: FleetStatus) -> Iterator[OverviewItem]:
             )
 
 
-def _undelivered_webhook_items(user: User, counts: dict[int, int]) -> Iterator[OverviewItem]:
-    if count := next((count for submitter_id, count in counts.items() if user.pk == submitter_id), 0):
+def _undelivered_webhook_items(user: User) -> Iterator[OverviewItem]:
+    if count := deliveries.count_recently_given_up().get(user.pk):
         url = cells.filtered_url(Delivery, {"submitter": user.username, "state": DeliveryState.GIVEN_UP})
         title = f"{pluralize(count, 'webhook')} of your jobs could not be delivered"
         yield OverviewItem(cells.label("Resend", Colour.INFO), title, url, "Given up in the last day. Each says why.")
@@ -179,11 +178,12 @@ def _totals(status: FleetStatus) -> list[tuple[str, str, str]]:
 
 
 def overview_view(request: HttpRequest) -> HttpResponse:
-    status, pending = shared(request, fleet_status.get_status), shared(request, _get_approvable_requests)
-    actions = list(_action_items(get_user(request), status, pending))
-    if permissions.is_admin(get_user(request)):
-        actions += map(_expiry_item, shared(request, access_expiry.find_expiries_stopping_work))
-    actions += _undelivered_webhook_items(get_user(request), shared(request, deliveries.count_recently_given_up))
+    user = get_user(request)
+    status, pending = fleet_status.get_status(), _get_approvable_requests()
+    actions = list(_action_items(user, status, pending))
+    if permissions.is_admin(user):
+        actions += map(_expiry_item, access_expiry.find_expiries_stopping_work())
+    actions += _undelivered_webhook_items(user)
     lists = [
         ItemList(
             "Waiting for you", actions, [Button("Limit requests", cells.url(LimitRequest))] * (len(actions) > MAX_ITEMS)

@@ -37,7 +37,8 @@ OTHER_REGIONS = f"{REGIONS}?q="
 @pytest.fixture(autouse=True)
 async def _only_events_explain_a_change(admin, settings, monkeypatch):
     settings.ALLOWED_HOSTS = ["127.0.0.1"]
-    for name, seconds in {"TICK_S": 0.01, "REST_S": 0, "REFRESH_S": NEVER_S, "CHECK_S": NEVER_S}.items():
+    intervals = {"TICK_S": 0.01, "MIN_RENDER_INTERVAL_S": 0, "REFRESH_S": NEVER_S, "ACCESS_CHECK_S": NEVER_S}
+    for name, seconds in intervals.items():
         monkeypatch.setattr(hub, name, seconds)
     monkeypatch.setattr(budget, "RATE", 100)
     yield
@@ -85,14 +86,14 @@ async def acknowledge(page):
     await page.send_input({"type": "websocket.receive", "text": ""})
 
 
-async def receive_update(page, *, answering=True):
+async def receive_update(page, *, acknowledging=True):
     """Skip heartbeats, and return the next HTML or the socket's close code."""
     async with asyncio.timeout(TIMEOUT_S):
         while "text" in (message := await page.receive_output(TIMEOUT_S)):
             await acknowledge(page)
     if "code" in message:
         return message["code"]
-    if answering:
+    if acknowledging:
         await acknowledge(page)
     return gzip.decompress(message["bytes"]).decode()
 
@@ -104,7 +105,7 @@ async def wait_until(condition):
 
 
 async def wait_for_acknowledgements():
-    await wait_until(lambda: not any(client.is_busy for feed in hub._hub.feeds.values() for client in feed.readers))
+    await wait_until(lambda: not any(client.is_busy for client in hub._hub.pages))
 
 
 async def add_region(name):
@@ -156,7 +157,7 @@ async def test_it_serves_only_live_pages_of_the_console(sessions):
     assert job.state == "queued"
 
 
-async def test_a_burst_is_rendered_once_for_all_who_see_the_same(sessions, rendered):
+async def test_a_burst_is_rendered_once_for_each_socket(sessions, rendered):
     async with socket(sessions["viewer"]) as first, socket(sessions["other_viewer"]) as second:
         assert await receive_update(first) == await receive_update(second)
         await wait_for_acknowledgements()
@@ -166,7 +167,7 @@ async def test_a_burst_is_rendered_once_for_all_who_see_the_same(sessions, rende
             live.handle_notification(PgNotification("region.changed", str(number)))
         assert "atlantis" in await receive_update(first)
         assert "atlantis" in await receive_update(second)
-        assert rendered == [REGIONS]
+        assert rendered == [REGIONS] * 2
 
 
 async def test_content_and_buttons_reach_only_those_with_the_right_and_leave_with_it(sessions):
@@ -192,14 +193,16 @@ async def test_a_page_is_rendered_for_what_it_watches_and_sent_if_it_differs(ses
         await wait_for_acknowledgements()
         live.handle_notification(PgNotification("region.changed", "local"))
         await wait_until(
-            lambda: rendered.count(REGIONS) == 2 and not any(feed.rendering for feed in hub._hub.feeds.values())
+            lambda: (
+                rendered.count(REGIONS) == 2 and not any(open_page.render_task for open_page in hub._hub.pages.values())
+            )
         )
         await add_region("atlantis")
         assert "atlantis" in await receive_update(page)
         assert rendered.count(tokens) == 1
 
 
-@pytest.mark.parametrize(("watches", "period"), [("clock", "CLOCK_S"), ("region", "REFRESH_S")])
+@pytest.mark.parametrize(("watches", "period"), [("clock", "CLOCK_REFRESH_S"), ("region", "REFRESH_S")])
 async def test_a_change_without_an_event_shows_too(sessions, monkeypatch, watches, period):
     monkeypatch.setattr("apps.console.pages.policy.route_admin.RegionAdmin.watches", watches)
     monkeypatch.setattr(hub, period, 0.05)
@@ -228,11 +231,11 @@ async def test_a_row_that_is_deleted_leaves_its_page(sessions):
 
 async def test_a_slow_reader_costs_nothing_holds_up_nobody_and_gets_only_the_latest(sessions, rendered):
     async with socket(sessions["viewer"], OTHER_REGIONS) as slow, socket(sessions["viewer"]) as quick:
-        await receive_update(slow, answering=False), await receive_update(quick)
+        await receive_update(slow, acknowledging=False), await receive_update(quick)
         for name in ("first", "second", "third"):
             await add_region(name)
             assert name in await receive_update(quick)
-        assert slow.output_queue.empty_message()
+        assert slow.output_queue.empty()
         assert rendered.count(OTHER_REGIONS) == 1
         await acknowledge(slow)
         assert "third" in await receive_update(slow)
@@ -292,7 +295,7 @@ async def test_nothing_is_kept_or_running_without_a_page(sessions):
 )
 async def test_it_closes_at_the_event_that_ends_access(sessions, end_access):
     async with socket(sessions["viewer"]) as page, socket(sessions["other_viewer"]) as other:
-        await receive_update(page, answering=False), await receive_update(other)
+        await receive_update(page, acknowledging=False), await receive_update(other)
         await sync_to_async(end_access)(User.objects.filter(username="viewer"))
         live.handle_notification(PgNotification("user.changed", "viewer"))
         assert await receive_update(page) == CloseCode.ACCESS_ENDED
@@ -317,7 +320,7 @@ async def test_it_closes_for_now_when_a_page_or_the_check_of_access_fails(sessio
     def fail(*_):
         raise db.OperationalError
 
-    for target, name, hint in [(Region, "__str__", "region.changed"), (logins, "standings", "user.changed")]:
+    for target, name, hint in [(Region, "__str__", "region.changed"), (logins, "check_access", "user.changed")]:
         async with socket(sessions["viewer"]) as page:
             await receive_update(page)
             with monkeypatch.context() as patch:

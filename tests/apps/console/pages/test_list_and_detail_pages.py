@@ -164,7 +164,7 @@ def test_the_sidebar_marks_one_entry_and_leads_to_every_list(console, failed):
     assert current(cells.url(Host, "map")) == [cells.url(Host, "map")]
     page = console.open(Lease).text
     assert re.findall(r"<details open>\s*<summary>(\w+)", page) == ["Records"]
-    assert [model for model in django_admin.site._registry if f'href="{cells.url(model)}"' not in page] == []
+    assert [model for model in django_admin.site.get_models() if f'href="{cells.url(model)}"' not in page] == []
 
 
 def test_an_artifact_is_reached_only_through_its_own_job(failed):
@@ -219,7 +219,7 @@ def test_a_list_cannot_be_asked_about_what_it_hides(console, model, lookup):
 )
 def test_no_list_fails_on_an_odd_query(console, query):
     console.get("/admin/")
-    for model in django_admin.site._registry:
+    for model in django_admin.site.get_models():
         assert console.open(model, **query).status_code == 200, model
 
 
@@ -315,7 +315,7 @@ def test_queries_do_not_grow_with_the_rows(console, admin):
         return [query["sql"] for query in captured]
 
     job = grow("first")
-    lists = ["/admin/", cells.url(Host, "map"), *map(cells.url, django_admin.site._registry)]
+    lists = ["/admin/", cells.url(Host, "map"), *map(cells.url, django_admin.site.get_models())]
     few = {url: len(queries(url)) for url in lists}
     for number in range(3):
         grow(f"more-{number}")

@@ -7,8 +7,6 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from apps.console.components import cells
-from apps.console.live.audience import Audience
-from apps.console.pages.base_admin import get_admin as admin_page_of
 from apps.fleet.models import Level, Restraint
 from apps.incidents import markdown_export
 from apps.incidents import services as incident_services
@@ -126,13 +124,8 @@ def test_a_longer_story_takes_no_more_queries(console, admin, host):
     assert few[1] <= 10
 
 
-def test_an_open_incidents_page_is_shared_by_those_with_the_same_rights(host):
-    page, pk = admin_page_of(Incident), verified(host).pk
-    first, second, viewer = add_user("first", "operator"), add_user("second", "operator"), add_user("third", "viewer")
-    audience, incident = Audience(first), page.get_rows().get(pk=pk)
-    list(page.get_sections(audience.stand_in(), incident))
-    assert "clock" in page.get_watches(incident)
-    assert [audience.includes(user) for user in (second, viewer)] == [True, False]
+def test_an_open_incidents_page_refreshes_without_events(console, host):
+    assert "clock" in console.open(verified(host)).watches
 
 
 def test_an_alert_leads_to_its_action_until_that_is_taken(console, admin, host):
