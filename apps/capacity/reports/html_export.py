@@ -1,17 +1,10 @@
-"""A measurement's whole report as one HTML file, which loads nothing and runs no script."""
+"""A measurement's whole report as one HTML file."""
 
-from django.template.loader import render_to_string
-
-from apps.capacity import conditions
-from apps.capacity.models import Measurement, MeasurementState
-from apps.capacity.reports import sections
+from apps.capacity.models import Measurement
+from apps.capacity.reports.sections import build_details, build_findings, build_outcome, build_steps, build_title
+from apps.core.rendering.html import render_html
 
 
 def render_measurement_html(measurement: Measurement) -> str:
-    context = {
-        "measurement": measurement,
-        "state": MeasurementState(measurement.state).label,
-        "changes": conditions.find_changes(measurement),
-        "exhibits": [*sections.build_summary(measurement), *sections.build_details(measurement)],
-    }
-    return render_to_string("capacity/report.html", context)
+    builders = (build_outcome, build_findings, build_steps, build_details)
+    return render_html(build_title(measurement), (section for build in builders for section in build(measurement)))

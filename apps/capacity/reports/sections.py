@@ -1,28 +1,26 @@
-"""A measurement as facts, charts and tables, which the console and the HTML file each put in their own frame."""
+"""A measurement's report as sections, which the console, the HTML export and the terminal all show."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
+from apps.capacity import conditions
 from apps.capacity.evidence import Cause, Distribution, Evidence, Step
 from apps.capacity.measurement import analysis
-from apps.capacity.models import Measurement
+from apps.capacity.models import Measurement, MeasurementState
 from apps.capacity.reports import charts
+from apps.core.rendering.formats import format_utc
+from apps.core.rendering.sections import NOTHING, Banner, Charts, Facts, Highlight, Section, Table
+from apps.core.states import Colour
 from apps.core.units import MB
 
-NOTHING = "—"
-_PHASES = {
-    "queued": "Queue wait",
-    "total": "Total",
-    "context": "Context",
-    "navigation": "Navigation",
-    "work": "Work",
-    "close": "Close",
-    "outside": "Route and site",
-    "connect": "Connect",
-    "response": "Response",
+_PHASE_LABELS = {
+    "queued": "queue wait",
+    **{phase: phase for phase in ("total", "context", "navigation", "work", "close")},
+    "outside": "route and site",
+    "connect": "connect",
+    "response": "response",
 }
-_CAUSES = {
+_CAUSE_LABELS = {
     Cause.CPU: "CPU",
     Cause.HOST: "The host",
     Cause.SITE: "The site",
@@ -31,273 +29,290 @@ _CAUSES = {
 }
 
 
-@dataclass
-class Exhibit:
-    kind: ClassVar[str]
-    title: str
+def build_title(measurement: Measurement) -> str:
+    quick = " (quick)" if measurement.quick else ""
+    return f"{measurement} of {measurement.workload_class}: {measurement.state}{quick}"
 
 
-@dataclass
-class Figures(Exhibit):
-    kind = "figures"
-    values: Mapping[str, object]
-    note: str = ""
+def build_outcome(measurement: Measurement) -> Iterator[Banner]:
+    """Yield the result in one sentence, or the progress so far, and a warning if the evidence is stale."""
+    state = MeasurementState(measurement.state)
+    if recommended := measurement.evidence.recommendation:
+        text = f"{describe_limit(dict(recommended))}, for {recommended.jobs_per_s:.2f} jobs/s"
+        note = "More hosts would not raise the ceiling for the whole fleet." if recommended.ceiling else ""
+        yield Banner("Recommended limit", text, state.colour, note)
+    elif state == MeasurementState.CONCLUSIVE:
+        yield Banner("The classes hold together", "Each ran at the limit that was measured for it alone.", state.colour)
+    else:
+        title = f"{state.label}: it recommends nothing{'' if measurement.has_ended else ' yet'}"
+        yield Banner(title, measurement.progress, state.colour)
+    yield from build_stale_banner(conditions.find_changes(measurement), "This evidence is stale")
 
 
-@dataclass
-class Grid(Exhibit):
-    kind = "grid"
-    rows: Sequence[Mapping[str, object]]
-    """At least one, and all with the same headings."""
-    note: str = ""
-    is_folded: bool = False
+def build_stale_banner(changes: Sequence[conditions.ConditionChange], title: str, note: str = "") -> Iterator[Banner]:
+    if changes:
+        text = "\n".join(change.message for change in changes)
+        yield Banner(title, text, Colour.WARNING, f"{note} Stale evidence supports no new approval.".strip())
 
 
-@dataclass
-class Remarks(Exhibit):
-    kind = "remarks"
-    lines: Sequence[str]
+def build_findings(measurement: Measurement, change: tuple[int, int] | None = None) -> Iterator[Section]:
+    """Yield the charts, the recommendation and the bottleneck. `change` is a request's old and new limit."""
+    evidence = measurement.evidence
+    if not measurement.mix:
+        yield Charts("Against concurrency", charts.draw_measurement_charts(evidence, change))
+    if recommended := evidence.recommendation:
+        values = {
+            "Limit per host": recommended.per_host,
+            "Limit per group": recommended.per_group,
+            "Ceiling for the whole fleet": recommended.ceiling or "none",
+            "Share of a host, beside other classes": f"1/{recommended.carried} for each job",
+            "Throughput, with every slot busy": f"{recommended.jobs_per_s:.2f} jobs/s",
+            "Confirmed arrival rate": f"{recommended.confirmed_rate:.2f} jobs/s",
+            "Time of a job": f"mean {_format_seconds(recommended.mean_s)}, p95 {_format_seconds(recommended.p95_s)}",
+            "Memory": f"{_format_size(recommended.rest_bytes)} at rest, {_format_size(recommended.slot_bytes)} a job",
+            **{f"Suggested timeout of a {name}": f"{seconds} s" for name, seconds in recommended.timeouts_s.items()},
+        }
+        yield Facts("Recommendation", values, recommended.margin)
+    if bottleneck := evidence.bottleneck:
+        values = {
+            "Cause": _CAUSE_LABELS.get(bottleneck.cause, bottleneck.cause.capitalize()),
+            "More hosts": "do not help" if bottleneck.cause.is_outside_host else "add throughput",
+        }
+        yield Facts("Bottleneck", values, bottleneck.explanation)
 
 
-@dataclass
-class Drawing(Exhibit):
-    kind = "drawing"
-    charts: Sequence[charts.Chart]
+def build_steps(measurement: Measurement) -> Iterator[Section]:
+    """Yield the table of steps, or of the classes that ran together, and the run's caveats."""
+    evidence = measurement.evidence
+    if evidence.together:
+        rows = [
+            {"Class": name, "Share": format_percent(measurement.mix[name]), **_build_fixed_rate_row(step)}
+            for name, step in evidence.together.items()
+        ]
+        footer = "Each class at a fixed arrival rate, all at the same time."
+        yield Table.from_dicts("Together", rows, footer, minor_columns=["Share", "Jobs/s"])
+    if evidence.steps:
+        limit = evidence.recommendation and evidence.recommendation.per_host
+        steps = sorted(evidence.steps, key=lambda step: step.concurrency)
+        rows = [_build_step_row(step, is_recommended=step.concurrency == limit) for step in steps]
+        footer = "Jobs/s counts only jobs that completed correctly."
+        yield Table.from_dicts("Steps", rows, footer, minor_columns=["Groups x contexts", "PSS at peak"])
+    for title, lines in (("Left out", evidence.left_out), ("Notes", evidence.notes)):
+        if lines:
+            yield Banner(title, "\n".join(lines))
+
+
+def build_details(measurement: Measurement) -> Iterator[Section]:
+    """Yield the parts that follow the steps, the conditions, and folded tables with every load's figures."""
+    evidence = measurement.evidence
+    if evidence.layouts:
+        best = evidence.recommendation and (evidence.recommendation.per_host, evidence.recommendation.per_group)
+        rows = [
+            _build_step_row(step, is_recommended=(step.concurrency, step.per_group) == best)
+            for step in evidence.layouts
+        ]
+        footer = "The same concurrency, with different numbers of contexts per group."
+        yield Table.from_dicts("Layouts", rows, footer, minor_columns=["At once", "PSS at peak"])
+    if evidence.fixed_rate:
+        rows = [_build_fixed_rate_row(step) for step in evidence.fixed_rate]
+        footer = (
+            "Jobs arrive whatever became of the earlier ones, and p95 includes the queue wait. The last row counts."
+        )
+        yield Table.from_dicts("Fixed arrival rate", rows, footer, minor_columns=["Jobs/s"])
+    yield from _build_soak(evidence)
+    yield from _build_lifecycle(evidence)
+    yield _build_conditions(measurement, evidence)
+    yield from _build_folded_tables(evidence)
+
+
+def describe_limit(limit: Mapping[str, Any]) -> str:
+    ceiling = f", {limit['ceiling']} in the whole fleet" if limit.get("ceiling") else ""
+    return f"{limit['per_host']} per host, {limit['per_group']} per group{ceiling}"
+
+
+def describe_step(step: Step) -> str:
+    """Summarise a step in one line, for progress output."""
+    row = _build_step_row(step)
+    text = "{At once} at once: {Jobs/s} jobs/s, p95 {p95}, CPU {CPU}, {Available at peak} available".format_map(row)
+    return f"{text}; failed: {analysis.describe_miss(step.missed)}" if step.missed else text
+
+
+def _build_step_row(step: Step, *, is_recommended: bool = False) -> dict[str, object]:
+    return {
+        "At once": step.concurrency,
+        "Groups x contexts": f"{step.groups} x {step.per_group}",
+        "Jobs/s": f"{step.jobs_per_s:.2f}",
+        "p50": _format_percentile(step, "p50"),
+        "p95": _format_percentile(step, "p95"),
+        "Failures": _format_counts(step.failures),
+        "CPU": format_percent(step.usage.cpu),
+        "PSS at peak": _format_size(step.usage.pss_at_peak_bytes),
+        "Available at peak": _format_size(step.usage.available_at_peak_bytes),
+        "Result": Highlight("Recommended", Colour.SUCCESS) if is_recommended else _format_result(step),
+    }
+
+
+def _build_fixed_rate_row(step: Step) -> dict[str, object]:
+    assert step.arrivals is not None
+    return {
+        "Limit": step.concurrency,
+        "Arrival rate": f"{step.arrivals.rate:.2f} jobs/s",
+        **{name.capitalize(): getattr(step.arrivals, name) for name in ("offered", "started", "completed", "dropped")},
+        "Jobs/s": f"{step.jobs_per_s:.2f}",
+        "p95": _format_percentile(step, "p95", "response"),
+        "Result": _format_result(step),
+    }
+
+
+def _build_soak(evidence: Evidence) -> Iterator[Table]:
+    soak = evidence.soak
+    residual_bytes = dict(enumerate(soak.residual_bytes, 1))
+    rows = [
+        {
+            "Round": number,
+            "Jobs/s": f"{step.jobs_per_s:.2f}",
+            "p95": _format_percentile(step, "p95"),
+            "Close, p50 (ms)": _format_distribution(step.phases_ms.get("close"))["p50"],
+            "Residual memory": _format_size(residual_bytes.get(number)),
+            "Result": _format_result(step),
+        }
+        for number, step in enumerate(soak.rounds, 1)
+    ]
+    growth = []
+    if bytes_per_job := soak.residual_growth_bytes_per_job:
+        growth.append(f"Residual memory kept growing, by {_format_size(bytes_per_job)} a job.")
+    if soak.close_growth:
+        growth.append(f"The close time kept growing, to {soak.close_growth:g} times as long.")
+    if rows:
+        yield Table.from_dicts("Soak", rows, " ".join(growth))
+    stopped = [
+        {
+            "Round": number,
+            "Cancelled": step.cuts.cancelled,
+            "Timed out": step.cuts.timed_out,
+            "Leases and storage": "Released" if step.cuts.released else Highlight("Not released", Colour.DANGER),
+            **_format_distribution(step.cuts.close_ms),
+        }
+        for number, step in enumerate(soak.rounds, 1)
+        if step.cuts
+    ]
+    if stopped:
+        footer = "The times are those of closing their contexts, in milliseconds."
+        yield Table.from_dicts("Jobs stopped on purpose", stopped, footer)
+
+
+def _build_lifecycle(evidence: Evidence) -> Iterator[Facts]:
+    lifecycle = evidence.lifecycle
+    values = {
+        "Launch of a browser": _format_seconds(lifecycle.launch_s),
+        "First job, cold": _format_seconds(lifecycle.cold_job_s),
+        "A job, warm": _format_seconds(lifecycle.warm_job_s),
+        "Idle period": _format_seconds(lifecycle.idle_s),
+        "CPU when idle": format_percent(lifecycle.cpu_when_idle),
+        "First job after it": _format_seconds(lifecycle.job_after_idle_s),
+        "Shutdown": _format_seconds(lifecycle.shutdown_s),
+    }
+    if set(values.values()) != {NOTHING}:
+        yield Facts("Lifecycle", values)
+
+
+def _build_conditions(measurement: Measurement, evidence: Evidence) -> Facts:
+    names = {cause: condition["name"] for cause, condition in measurement.conditions.items()}
+    began, ended = measurement.started_at, measurement.finished_at
+    values = {
+        "Release": measurement.release.name,
+        "OS image": measurement.os_image or NOTHING,
+        "Host": f"{measurement.host}, in {measurement.region}",
+        "Host shape": measurement.shape,
+        "Network class": measurement.network_class or NOTHING,
+        "Representative job": names["representative"],
+        **{cause.capitalize(): names[cause] for cause in ("profile", "route", "isolation")},
+        "Objective for p95": _format_seconds(evidence.objectives.p95_s),
+        "Objective for success": format_percent(evidence.objectives.success_rate),
+        "The host's memory": _format_size(evidence.memory_bytes),
+        "Margin of memory": format_percent(evidence.margin_share),
+        "Emergency threshold": format_percent(evidence.emergency_memory),
+        "Run": f"{'Quick' if measurement.quick else 'Full'}, for {measurement.requested_by}",
+        "Date": format_utc(began or measurement.created_at),
+        "Period": _format_seconds(round((ended - began).total_seconds()) if began and ended else None),
+    }
+    return Facts("Conditions", values)
+
+
+def _build_folded_tables(evidence: Evidence) -> Iterator[Table]:
+    loads = [
+        *((f"Step of {step.concurrency}", step) for step in evidence.steps),
+        *((f"Layout of {step.per_group} per group", step) for step in evidence.layouts if step not in evidence.steps),
+        *((f"Fixed rate at {step.concurrency}", step) for step in evidence.fixed_rate),
+        *((f"Soak, round {number}", step) for number, step in enumerate(evidence.soak.rounds, 1)),
+        *((f"Together: {name}", step) for name, step in evidence.together.items()),
+    ]
+    if not loads:
+        return
+    rows = [
+        {
+            "Load": name,
+            "Observed for": _format_seconds(step.seconds),
+            "Busy slots": f"{step.busy:.1f}",
+            "Completed": step.completed,
+            "Spread": format_percent(step.spread),
+            "Failures": _format_counts(step.failures),
+            "Error codes": _format_counts(step.error_codes),
+        }
+        for name, step in loads
+    ]
+    footer = "In the order in which they ran. Spread is how far a load's two halves differed."
+    yield Table.from_dicts("Jobs of every load", rows, footer, is_folded=True)
+    rows = [
+        {
+            "Load": name,
+            "Available at rest": _format_size(step.usage.available_at_rest_bytes),
+            "Available at peak": _format_size(step.usage.available_at_peak_bytes),
+            "PSS at rest": _format_size(step.usage.pss_at_rest_bytes),
+            "PSS at peak": _format_size(step.usage.pss_at_peak_bytes),
+            "CPU": format_percent(step.usage.cpu),
+            "CPU of others": format_percent(step.usage.cpu_of_others),
+            "CPU pressure": format_percent(step.usage.cpu_pressure),
+            "Open files": step.usage.open_files,
+            "Processes free at peak": step.usage.pids.available_at_peak if step.usage.pids else "No limit",
+            "Disk free": _format_size(step.usage.disk_free_bytes),
+            "Disk": _format_size(step.usage.disk_bytes_per_s, "MB/s"),
+            "Network": _format_size(step.usage.network_bytes_per_s, "MB/s"),
+        }
+        for name, step in loads
+    ]
+    yield Table.from_dicts("The host under every load", rows, is_folded=True)
+    for phase, label in _PHASE_LABELS.items():
+        timed = [(name, step.phases_ms[phase]) for name, step in loads if phase in step.phases_ms]
+        if rows := [{"Load": name, **_format_distribution(times)} for name, times in timed]:
+            yield Table.from_dicts(f"Phase: {label} (ms)", rows, is_folded=True)
 
 
 def format_percent(share: float | None) -> str:
     return NOTHING if share is None else f"{round(share * 100, 1):g}%"
 
 
-def _size(size: float | None) -> str:
-    if size is None:
-        return NOTHING
-    return f"{size / MB:,.0f} MB" if size >= 10 * MB else f"{size / MB:.2f} MB"
+def _format_size(size: float | None, unit: str = "MB") -> str:
+    return NOTHING if size is None else f"{size / MB:,.{0 if size >= 10 * MB else 2}f} {unit}"
 
 
-def _flow(bytes_per_s: float | None) -> str:
-    return NOTHING if bytes_per_s is None else f"{_size(bytes_per_s)}/s"
-
-
-def _seconds(seconds: float | None) -> str:
+def _format_seconds(seconds: float | None) -> str:
     return NOTHING if seconds is None else f"{round(seconds, 2):g} s"
 
 
-def _counts(counts: Mapping[str, int]) -> str:
+def _format_percentile(step: Step, percentile: str, phase: str = "total") -> str:
+    times = step.phases_ms.get(phase)
+    return f"{getattr(times, percentile) / 1000:.2f} s" if times else NOTHING
+
+
+def _format_distribution(times: Distribution | None) -> dict[str, str]:
+    fields = {"Mean": "mean", "p50": "p50", "p95": "p95", "p99": "p99", "Maximum": "max"}
+    return {label: f"{getattr(times, field):,.0f}" if times else NOTHING for label, field in fields.items()}
+
+
+def _format_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.items()) or NOTHING
 
 
-def _result(step: Step) -> str:
-    return f"Failed: {analysis.describe_miss(step.missed)}" if step.missed else "Held"
-
-
-def _milliseconds(times: Distribution | None) -> dict[str, str]:
-    names = {"Mean": "mean", "p50": "p50", "p95": "p95", "p99": "p99", "Maximum": "max"}
-    return {label: f"{getattr(times, name):,.0f}" if times else NOTHING for label, name in names.items()}
-
-
-def _in_brief(step: Step, phase: str = "total") -> dict[str, str]:
-    times = step.phases_ms.get(phase)
-    return {"Jobs/s": f"{step.jobs_per_s:.2f}", "p95": _seconds(times.p95 / 1000 if times else None)}
-
-
-def build_summary(measurement: Measurement, change: tuple[int, int] | None = None) -> Iterator[Exhibit]:
-    """What an approver decides by. `change` is as for the charts."""
-    evidence = measurement.evidence
-    if not measurement.mix:
-        yield Drawing("Against concurrency", charts.draw_measurement_charts(evidence, change))
-    yield from _findings(evidence)
-    if evidence.together:
-        shares = {name: {"Class": name, "Share": format_percent(share)} for name, share in measurement.mix.items()}
-        rows = [shares[name] | _offered(it) for name, it in evidence.together.items()]
-        yield Grid("Together", rows, "Each class at a fixed arrival rate, all at the same time.")
-    if evidence.steps:
-        rows = [_step(it) for it in sorted(evidence.steps, key=lambda it: it.concurrency)]
-        yield Grid("Steps", rows, "Jobs/s counts only jobs that completed correctly.")
-    for title, lines in (("Left out", evidence.left_out), ("Notes", evidence.notes)):
-        if lines:
-            yield Remarks(title, lines)
-
-
-def build_details(measurement: Measurement) -> Iterator[Exhibit]:
-    evidence = measurement.evidence
-    if evidence.layouts:
-        rows = [_step(it) for it in evidence.layouts]
-        yield Grid("Layouts", rows, "The same concurrency, with different numbers of contexts per group.")
-    if evidence.fixed_rate:
-        note = "Jobs arrive whatever became of the earlier ones, and p95 includes the queue wait. The last row counts."
-        yield Grid("Fixed arrival rate", [_offered(it) for it in evidence.fixed_rate], note)
-    yield from _soak(evidence)
-    yield from _lifecycle(evidence)
-    yield _conditions(measurement, evidence)
-    yield from _of_every_load(evidence)
-
-
-def _findings(evidence: Evidence) -> Iterator[Figures]:
-    if found := evidence.recommendation:
-        yield Figures(
-            "Recommendation",
-            {
-                "Limit per host": found.per_host,
-                "Limit per group": found.per_group,
-                "Ceiling for the whole fleet": found.ceiling or "none",
-                "Share of a host, beside other classes": f"1/{found.carried} for each job",
-                "Throughput, with every slot busy": f"{found.jobs_per_s:.2f} jobs/s",
-                "Confirmed arrival rate": f"{found.confirmed_rate:.2f} jobs/s",
-                "Time of a job": f"mean {_seconds(found.mean_s)}, p95 {_seconds(found.p95_s)}",
-                "Memory": f"{_size(found.rest_bytes)} at rest, {_size(found.slot_bytes)} a job",
-                **{f"Suggested timeout of a {name}": _seconds(it) for name, it in found.timeouts_s.items()},
-            },
-            found.margin,
-        )
-    if bottleneck := evidence.bottleneck:
-        values = {
-            "Cause": _CAUSES.get(bottleneck.cause, bottleneck.cause.capitalize()),
-            "More hosts": "do not help" if bottleneck.cause.is_outside_host else "add throughput",
-        }
-        yield Figures("Bottleneck", values, bottleneck.explanation)
-
-
-def _step(step: Step) -> dict[str, object]:
-    return {
-        "At once": step.concurrency,
-        "Per group": step.per_group,
-        "Groups": step.groups,
-        **_in_brief(step),
-        "Failures": _counts(step.failures),
-        "CPU": format_percent(step.usage.cpu),
-        "PSS at peak": _size(step.usage.pss_at_peak_bytes),
-        "Available at peak": _size(step.usage.available_at_peak_bytes),
-        "Result": _result(step),
-    }
-
-
-def _offered(step: Step) -> dict[str, object]:
-    assert step.arrivals is not None
-    counts = {it.capitalize(): getattr(step.arrivals, it) for it in ("offered", "started", "completed", "dropped")}
-    rate = {"Limit": step.concurrency, "Arrival rate": f"{step.arrivals.rate:.2f} jobs/s"}
-    return {**rate, **counts, **_in_brief(step, "response"), "Result": _result(step)}
-
-
-def _soak(evidence: Evidence) -> Iterator[Grid]:
-    soak = evidence.soak
-    if not soak.rounds:
-        return
-    residual = dict(enumerate(soak.residual_bytes, 1))
-    rows = [
-        {
-            "Round": number,
-            **_in_brief(it),
-            "Close, p50 (ms)": _milliseconds(it.phases_ms.get("close"))["p50"],
-            "Residual memory": _size(residual.get(number)),
-            "Result": _result(it),
-        }
-        for number, it in enumerate(soak.rounds, 1)
-    ]
-    memory, close = soak.residual_growth_bytes_per_job, soak.close_growth
-    growth = [
-        memory and f"Residual memory kept growing, by {_size(memory)} a job.",
-        close and f"The close time kept growing, to {close:g} times as long.",
-    ]
-    yield Grid("Soak", rows, " ".join(it for it in growth if it))
-    cuts = [
-        {
-            "Round": number,
-            "Cancelled": it.cuts.cancelled,
-            "Timed out": it.cuts.timed_out,
-            "Leases and storage": "Released" if it.cuts.released else "Not released",
-            **_milliseconds(it.cuts.close_ms),
-        }
-        for number, it in enumerate(soak.rounds, 1)
-        if it.cuts
-    ]
-    if cuts:
-        yield Grid("Jobs stopped on purpose", cuts, "The times are those of closing their contexts, in milliseconds.")
-
-
-def _lifecycle(evidence: Evidence) -> Iterator[Figures]:
-    life = evidence.lifecycle
-    values = {
-        "Launch of a browser": _seconds(life.launch_s),
-        "First job, cold": _seconds(life.cold_job_s),
-        "A job, warm": _seconds(life.warm_job_s),
-        "Idle period": _seconds(life.idle_s),
-        "CPU when idle": format_percent(life.cpu_when_idle),
-        "First job after it": _seconds(life.job_after_idle_s),
-        "Shutdown": _seconds(life.shutdown_s),
-    }
-    if set(values.values()) != {NOTHING}:
-        yield Figures("Lifecycle", values)
-
-
-def _conditions(measurement: Measurement, evidence: Evidence) -> Figures:
-    names = {cause: it["name"] for cause, it in measurement.conditions.items()}
-    began, ended = measurement.started_at, measurement.finished_at
-    return Figures(
-        "Conditions",
-        {
-            "Release": measurement.release.name,
-            "OS image": measurement.os_image or NOTHING,
-            "Host": f"{measurement.host}, in {measurement.region}",
-            "Host shape": measurement.shape,
-            "Network class": measurement.network_class or NOTHING,
-            "Representative job": names["representative"],
-            **{it.capitalize(): names[it] for it in ("profile", "route", "isolation")},
-            "Objective for p95": _seconds(evidence.objectives.p95_s),
-            "Objective for success": format_percent(evidence.objectives.success_rate),
-            "The host's memory": _size(evidence.memory_bytes),
-            "Margin of memory": format_percent(evidence.margin_share),
-            "Emergency threshold": format_percent(evidence.emergency_memory),
-            "Date": f"{began or measurement.created_at:%Y-%m-%d %H:%M} UTC",
-            "Period": _seconds(round((ended - began).total_seconds()) if began and ended else None),
-        },
-    )
-
-
-def _loads(evidence: Evidence) -> Iterator[tuple[str, Step]]:
-    yield from ((f"Step of {it.concurrency}", it) for it in evidence.steps)
-    yield from ((f"Layout of {it.per_group} per group", it) for it in evidence.layouts if it not in evidence.steps)
-    yield from ((f"Fixed rate at {it.concurrency}", it) for it in evidence.fixed_rate)
-    yield from ((f"Soak, round {number}", it) for number, it in enumerate(evidence.soak.rounds, 1))
-    yield from ((f"Together: {name}", it) for name, it in evidence.together.items())
-
-
-def _of_every_load(evidence: Evidence) -> Iterator[Grid]:
-    if not (loads := list(_loads(evidence))):
-        return
-    observed = [
-        {
-            "Load": name,
-            "Observed for": _seconds(it.seconds),
-            "Busy slots": f"{it.busy:.1f}",
-            "Completed": it.completed,
-            "Spread": format_percent(it.spread),
-            "Failures": _counts(it.failures),
-            "Error codes": _counts(it.error_codes),
-        }
-        for name, it in loads
-    ]
-    note = "In the order in which they ran. Spread is how far a load's two halves differed."
-    yield Grid("Jobs of every load", observed, note, is_folded=True)
-    usage = [
-        {
-            "Load": name,
-            "Available at rest": _size(it.usage.available_at_rest_bytes),
-            "Available at peak": _size(it.usage.available_at_peak_bytes),
-            "PSS at rest": _size(it.usage.pss_at_rest_bytes),
-            "PSS at peak": _size(it.usage.pss_at_peak_bytes),
-            "CPU": format_percent(it.usage.cpu),
-            "CPU of others": format_percent(it.usage.cpu_of_others),
-            "CPU pressure": format_percent(it.usage.cpu_pressure),
-            "Open files": it.usage.open_files,
-            "Processes free at peak": it.usage.pids.available_at_peak if it.usage.pids else "No limit",
-            "Disk free": _size(it.usage.disk_free_bytes),
-            "Disk": _flow(it.usage.disk_bytes_per_s),
-            "Network": _flow(it.usage.network_bytes_per_s),
-        }
-        for name, it in loads
-    ]
-    yield Grid("The host under every load", usage, is_folded=True)
-    for phase, label in _PHASES.items():
-        if rows := [{"Load": name} | _milliseconds(it.phases_ms[phase]) for name, it in loads if phase in it.phases_ms]:
-            yield Grid(f"Phase: {label.lower()} (ms)", rows, is_folded=True)
+def _format_result(step: Step) -> str:
+    return Highlight(f"Failed: {analysis.describe_miss(step.missed)}", Colour.DANGER) if step.missed else "Held"

@@ -125,19 +125,29 @@ def test_the_report_marks_the_failing_step_and_the_recommended_one(default, host
     measurement = measured(default, host, limit=6, bottleneck="site", quick=True)
     text = command("measurement", "show", measurement.pk)
     steps = {row.split()[0]: row for row in text.partition("Steps\n")[2].partition("\n\n")[0].splitlines()[2:]}
-    assert [at for at, row in steps.items() if "recommended" in row] == ["6"]
-    assert [at for at, row in steps.items() if "failed: added too little throughput" in row] == ["9"]
-    for part in ("Bottleneck: site.", "Ceiling: 6", "Margin: It gives", "Suggested timeouts", "The idle period was"):
+    assert [at for at, row in steps.items() if "Recommended" in row] == ["6"]
+    assert [at for at, row in steps.items() if "Failed: added too little throughput" in row] == ["9"]
+    for part in ("Cause: The site", "whole fleet: 6", "It gives 98%", "timeout of a job: 5 s", "The idle period was"):
         assert part in text
     assert text.startswith(f"Measurement {measurement.pk} of default: conclusive (quick)\n")
     assert text.endswith(f"Next: loadline limit request {measurement.pk}\n")
 
 
+def test_the_reports_tables_fit_in_80_columns_without_breaking_a_word(default, host, monkeypatch):
+    measurement = measured(default, host)
+
+    def words(columns):
+        monkeypatch.setenv("COLUMNS", str(columns))
+        return sorted(command("measurement", "show", measurement.pk).replace("─", "").split())
+
+    assert words(80) == words(200)
+
+
 def test_text_is_neither_markup_nor_an_escape(default, host):
     measurement = measured(default, host, inconclusive="[/bold] [red]a[/red] :smile: \x1b[2J")
     text = command("measurement", "show", measurement.pk)
-    assert "No limit is recommended: [/bold] [red]a[/red] :smile: \\x1b[2J\n" in text
-    assert "<- recommended" not in text
+    assert "Inconclusive: it recommends nothing\n  [/bold] [red]a[/red] :smile: \\x1b[2J\n" in text
+    assert "Recommended" not in text
 
 
 def test_earlier_measurements_are_listed_shown_and_cancelled(default, host):

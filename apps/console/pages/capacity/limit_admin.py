@@ -14,13 +14,13 @@ from apps.capacity import conditions
 from apps.capacity.limits import services as limit_services
 from apps.capacity.limits.services import LimitSettings
 from apps.capacity.models import LimitRequest, Staleness
-from apps.capacity.reports.sections import format_percent
+from apps.capacity.reports.sections import build_stale_banner, format_percent
+from apps.capacity.reports.sections import describe_limit as describe_limit
 from apps.console.components import cells, forms
 from apps.console.components.changelist import condition_filter, name_filter
 from apps.console.components.rendering import get_user
 from apps.console.components.sections import Banner, Button, Facts, Section
 from apps.console.pages.base_admin import ConsoleAdmin, get_admin
-from apps.console.pages.capacity import sections
 from apps.core.states import Colour
 from apps.fleet.models import Limit, LimitBasis, MarginAction
 from apps.policies.models import ClassRelease, Region, Release, ReleaseState, WorkloadClass
@@ -47,11 +47,6 @@ def build_limit_facts(limit: Mapping[str, Any]) -> dict[str, object]:
         ),
         "When the margin is lost": MarginAction(action).label if action else "The host starts no new job",
     }
-
-
-def describe_limit(limit: Mapping[str, Any]) -> str:
-    ceiling = f", {limit['ceiling']} in the whole fleet" if limit["ceiling"] else ""
-    return f"{limit['per_host']} per host, {limit['per_group']} per group{ceiling}"
 
 
 def render_decider(limit_request: LimitRequest | None) -> str:
@@ -81,7 +76,7 @@ def refresh_staleness(limit: Limit) -> list[Banner]:
     limit.basis = LimitBasis.STALE if changes else LimitBasis.APPROVED
     vars(limit)["causes"] = sorted({change.cause for change in changes})
     title = f"The limit of {limit.per_host} per host, from measurement {limit_request.measurement_id}, is stale"
-    return list(sections.build_stale_banner(changes, title, "It stays in force until another is approved."))
+    return list(build_stale_banner(changes, title, "It stays in force until another is approved."))
 
 
 class LowerLimitForm(forms.ConsoleForm):

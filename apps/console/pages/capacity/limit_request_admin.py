@@ -16,13 +16,13 @@ from apps.capacity import conditions
 from apps.capacity.limits import services as limit_services
 from apps.capacity.limits.services import LimitSettings
 from apps.capacity.models import LimitRequest, Measurement
-from apps.capacity.reports.sections import build_summary
+from apps.capacity.reports.sections import build_findings, build_stale_banner, build_steps, describe_limit
 from apps.console.components import cells, forms
 from apps.console.components.changelist import name_filter, state_filter
 from apps.console.components.rendering import get_user
 from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
 from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, ConsoleAdmin, get_admin
-from apps.console.pages.capacity import limit_admin, sections
+from apps.console.pages.capacity import limit_admin
 from apps.core import approval_requests
 from apps.core.approval_requests import RequestState
 from apps.core.errors import Conflict
@@ -64,8 +64,8 @@ def request_limit_view(request: HttpRequest, measurement: Measurement) -> HttpRe
     recommended, in_force = measurement.evidence.recommendation, limit_services.get_settings_in_force(measurement)
     assert recommended is not None
     notice = Banner(
-        f"The evidence supports {limit_admin.describe_limit(dict(recommended))}",
-        f"{recommended.margin}\nIn force now: {limit_admin.describe_limit(in_force)} ({in_force['basis']}).",
+        f"The evidence supports {describe_limit(dict(recommended))}",
+        f"{recommended.margin}\nIn force now: {describe_limit(in_force)} ({in_force['basis']}).",
         Colour.INFO,
         "An approver decides. A request that only lowers an approved limit takes effect at once.",
     )
@@ -147,7 +147,7 @@ class LimitRequestPage(ConsoleAdmin):
         if limit_request.state == RequestState.PENDING:
             if obstacle := limit_services.find_approval_obstacle(user, limit_request):
                 yield Banner("You cannot approve this", obstacle, Colour.INFO)
-            yield from sections.build_stale_banner(
+            yield from build_stale_banner(
                 conditions.find_changes(measurement), "Nobody can approve this: its evidence is stale"
             )
             if limit_services.is_overtaken(limit_request):
@@ -170,7 +170,8 @@ class LimitRequestPage(ConsoleAdmin):
         yield Facts("Request", facts)
         old, new = _get_old_and_new_limits(limit_request)
         yield _build_change_table(limit_request, old, new)
-        yield from sections.sections(build_summary(measurement, (old["per_host"], new["per_host"])))
+        yield from build_findings(measurement, (old["per_host"], new["per_host"]))
+        yield from build_steps(measurement)
 
     def get_buttons(self, user: User, limit_request: LimitRequest) -> Iterator[Button]:
         if (release := limit_request.measurement.release).state in (ReleaseState.CANDIDATE, ReleaseState.CANARY):
@@ -208,7 +209,7 @@ class LimitRequestPage(ConsoleAdmin):
             messages.success(request, "Approved. The limit is in force.")
             return redirect(cells.object_url(limit_request))
 
-        old, new = map(limit_admin.describe_limit, _get_old_and_new_limits(limit_request))
+        old, new = map(describe_limit, _get_old_and_new_limits(limit_request))
         is_own = get_user(request) == limit_request.requested_by
         own_approval_note = "You asked for it and are the only approver, so it is recorded as your own approval."
         notice = Banner(

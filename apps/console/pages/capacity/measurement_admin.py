@@ -20,13 +20,13 @@ from apps.capacity.limits import services as limit_services
 from apps.capacity.measurement import services as measurement_services
 from apps.capacity.models import LimitRequest, Measurement, MeasurementState
 from apps.capacity.reports import html_export as export
-from apps.capacity.reports.sections import build_details, build_summary
+from apps.capacity.reports.sections import build_details, build_findings, build_outcome, build_steps
 from apps.console.components import cells, forms
 from apps.console.components.changelist import name_filter, state_filter
 from apps.console.components.rendering import get_user
 from apps.console.components.sections import Banner, Button, Facts, Section
 from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin, get_admin
-from apps.console.pages.capacity import limit_request_admin, sections
+from apps.console.pages.capacity import limit_request_admin
 from apps.core.approval_requests import RequestState
 from apps.core.errors import NotFound, Refusal
 from apps.core.states import Colour, Mode
@@ -161,12 +161,7 @@ class MeasurementPage(ConsoleAdmin):
         return f"measurement:{measurement.pk} limit_request class profile route isolation_policy release"
 
     def get_sections(self, user: User, measurement: Measurement) -> Iterator[Section]:
-        state = MeasurementState(measurement.state)
-        if measurement.progress:
-            title = f"{state.label}: it recommends nothing" if measurement.has_ended else str(state.label)
-            yield Banner(title, measurement.progress, state.colour)
-        if state == MeasurementState.CONCLUSIVE:
-            yield from sections.build_stale_banner(conditions.find_changes(measurement), "This evidence is stale")
+        yield from build_outcome(measurement)
         facts: dict[str, object] = {
             "State": cells.with_note(self.status(measurement), self.kind(measurement)),
             "Class": cells.link(measurement.workload_class),
@@ -178,11 +173,12 @@ class MeasurementPage(ConsoleAdmin):
         if measurement.recommended_limit:
             facts["Recommends"] = cells.strong(self.recommends(measurement))
         yield Facts("Measurement", facts)
-        yield from sections.sections(build_summary(measurement))
+        yield from build_findings(measurement)
+        yield from build_steps(measurement)
         page = get_admin(LimitRequest)
         if citing := page.get_rows().filter(measurement=measurement).order_by("-id")[: page.list_per_page]:
             yield page.build_table("Requests that cite it", citing, without=["for_class"])
-        yield from sections.sections(build_details(measurement))
+        yield from build_details(measurement)
 
     def get_buttons(self, user: User, measurement: Measurement) -> Iterator[Button]:
         if measurement.release.state in (ReleaseState.CANDIDATE, ReleaseState.CANARY):

@@ -18,6 +18,7 @@ from apps.jobs.scheduling import claims
 from apps.jobs.trials import reservations
 from apps.jobs.trials import services as trials
 from tests.apps.console.support import ConsoleClient, field_errors, form_values, page_text
+from tests.support.commands import command
 from tests.support.factories.evidence import approved, begun, evidence, measured, measured_together, requested, step
 from tests.support.factories.records import PAGE, add_class, add_group, add_host, add_user, submit
 
@@ -93,6 +94,16 @@ def test_the_page_and_the_html_file_hold_the_whole_report(console, shop, host):
     assert file["Content-Disposition"] == f'attachment; filename="measurement-{measurement.pk}.html"'
     assert not re.search(r"<script|<link|src=|href=|url\(", file.text)
     assert viewer.open(measurement, "json").json()["recommended_limit"] == 6
+
+
+def test_the_page_the_html_file_and_the_terminal_show_the_same_outcome_and_steps(console, shop, host, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    measurement = measured(shop, host, bottleneck="site")
+    pages = [page_text(console.open(measurement)), page_text(console.open(measurement, "html"))]
+    for text in (*pages, " ".join(command("measurement", "show", measurement.pk).split())):
+        assert "6 per host, 6 per group, 6 in the whole fleet, for 12.00 jobs/s" in text
+        assert "12.00 0.47 s 0.65 s — 20%" in text
+        assert "MB Recommended 9" in text
 
 
 def test_an_inconclusive_measurement_recommends_nothing(console, shop, host):
