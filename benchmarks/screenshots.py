@@ -37,7 +37,7 @@ class Console:
         page.locator(".ll-sidebar").wait_for()
 
     def open(self, address: str) -> None:
-        self._system.wait(0)  # where Ctrl-C takes effect
+        self._system.sleep(0)  # where Ctrl-C takes effect
         response = self._page.goto(address)
         if response and not response.ok:
             print_status(f"{address} answers {response.status}.")
@@ -106,7 +106,7 @@ def for_the_readme(tour: Tour, results: dict[str, ChapterResult], folder: Path) 
             if result.came_off and result.link:
                 _save(console, result.link, folder / f"{name}.png")
         with traffic.fixed_rate_load(system, traffic.invoice_jobs(tour.site), BURST_PER_S / 2) as submitter:
-            system.until(lambda: submitter.rejections.total() >= 30, "The queue had not filled")
+            system.wait_for(lambda: submitter.rejections.total() >= 30, "The queue had not filled")
             _save(console, f"{system.url}/admin/", folder / "overview.png")
 
 
@@ -123,7 +123,7 @@ def main() -> None:
     with start_tour(None, print_status) as tour:
         if arguments.all:
             _for_review(tour.system, arguments.all / "empty")
-        results = {chapter.name: tour.tell(number, chapter) for number, chapter in enumerate(CHAPTERS, 1)}
+        results = {chapter.name: tour.run_chapter(number, chapter) for number, chapter in enumerate(CHAPTERS, 1)}
         for_the_readme(tour, results, IMAGES)
         if arguments.all:
             _for_review(tour.system, arguments.all / "busy")

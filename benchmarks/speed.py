@@ -32,9 +32,9 @@ _SAMPLE_S = 0.5
 _SETTLE_S = 2
 _CHARGED = ("web", "database", "workers")
 _MOST_AT_ONCE = """
-    SELECT max((SELECT count(*) FROM jobs_attempt other WHERE other.started_at <= it.started_at
-                                                          AND other.finished_at > it.started_at))
-    FROM (SELECT started_at FROM jobs_attempt ORDER BY id DESC LIMIT %s) it
+    SELECT max((SELECT count(*) FROM jobs_attempt other WHERE other.started_at <= recent.started_at
+                                                          AND other.finished_at > recent.started_at))
+    FROM (SELECT started_at FROM jobs_attempt ORDER BY id DESC LIMIT %s) recent
 """
 
 RunBatch = Callable[..., Batch]

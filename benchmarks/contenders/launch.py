@@ -25,7 +25,7 @@ BARE_LOOP, BROWSER_PER_JOB = "bare_loop", "browser_per_job"
 _HERE = Path(__file__).parent
 # Chromium has no sandbox as root, so there it runs as nobody, as Loadline's does.
 _AS_NOBODY = """#!/bin/sh
-for it; do case $it in --user-data-dir=*) chown -R {uid} "${{it#*=}}";; esac; done
+for arg; do case $arg in --user-data-dir=*) chown -R {uid} "${{arg#*=}}";; esac; done
 HOME={home} TMPDIR={home} exec setpriv --reuid={uid} --regid={gid} --clear-groups {browser} "$@"
 """
 

@@ -15,15 +15,15 @@ _FAILS = "n % 50 = 0"
 def _copy(system: System, table: str, source: str, first: int, last: int, **values: str) -> None:
     """Insert a copy of the row that `source` selects for each `n`. A new column needs no change here."""
     described = "SELECT column_name FROM information_schema.columns WHERE table_name = %s AND is_generated = 'NEVER'"
-    columns = {name: f'it."{name}"' for (name,) in system.sql(described, [table]) if name != "id"} | values
+    columns = {name: f'source."{name}"' for (name,) in system.sql(described, [table]) if name != "id"} | values
     names = ", ".join(f'"{name}"' for name in columns)
     # The checks of foreign keys would take most of the time, but the triggers that tally the queue must run.
     role = "origin" if "is_behind" in values else "replica"
     system.sql(
         f"SET session_replication_role = {role}; SET synchronous_commit = off; "
         f"INSERT INTO {table} ({names}) SELECT {', '.join(columns.values())} "
-        f"FROM (SELECT * FROM {table} WHERE {source} OFFSET 0) AS it, generate_series({first}::bigint, {last}) AS n "
-        "ORDER BY n"
+        f"FROM (SELECT * FROM {table} WHERE {source} OFFSET 0) AS source, "
+        f"generate_series({first}::bigint, {last}) AS n ORDER BY n"
     )
 
 
@@ -43,10 +43,10 @@ def fill(system: System, like: str, total: int) -> None:
     copies = {
         ("jobs_job", f"id = '{like}'"): {
             "id": job_id,
-            "idempotency_key": f"CASE WHEN it.idempotency_key = '' THEN '' ELSE {job_id}::text END",
+            "idempotency_key": f"CASE WHEN source.idempotency_key = '' THEN '' ELSE {job_id}::text END",
             "state": state,
             "error_code": error_code,
-            "error": f"CASE WHEN {_FAILS} THEN {error} ELSE it.error END",
+            "error": f"CASE WHEN {_FAILS} THEN {error} ELSE source.error END",
             "finished_at": ended,
             **dict.fromkeys(["created_at", "queued_at", "due_at"], began),
             **dict.fromkeys(["artifacts_removed", "diagnostics_removed", "input_removed"], "true"),
@@ -68,7 +68,7 @@ def fill(system: System, like: str, total: int) -> None:
         ("core_event", f"subject = '{like}'"): {
             "subject": f"{job_id}::text",
             "at": began,
-            "kind": f"CASE WHEN it.kind = 'job.succeeded' THEN 'job.' || {state} ELSE it.kind END",
+            "kind": f"CASE WHEN source.kind = 'job.succeeded' THEN 'job.' || {state} ELSE source.kind END",
         },
     }
     for first in range(1, total + 1, _BATCH):
@@ -80,7 +80,7 @@ def fill(system: System, like: str, total: int) -> None:
 def queue(system: System, like: str, count: int, *, is_behind: bool = False) -> None:
     """Insert more queued jobs, right after one that was really submitted."""
     job_id = f"md5('{like}' || n)::uuid"
-    times = {name: f"it.{name} + n * interval '1 microsecond'" for name in ("created_at", "queued_at", "due_at")}
+    times = {name: f"source.{name} + n * interval '1 microsecond'" for name in ("created_at", "queued_at", "due_at")}
     own = {"id": job_id, "idempotency_key": f"{job_id}::text", "is_behind": str(is_behind)}
     _copy(system, "jobs_job", f"id = '{like}'", 1, count, **own, **times)
     _copy(system, "jobs_jobinput", f"job_id = '{like}'", 1, count, job_id=job_id)

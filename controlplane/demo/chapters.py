@@ -19,32 +19,30 @@ _SHORT_JOB_TIMEOUT_S = 1
 """The alert needs eight timeouts in 12 s, even from a host with few slots."""
 
 
-def _get_results(system: DemoSystem, path: str) -> list[dict[str, Any]]:
-    return list(system.ask("GET", path)["results"])
+def _wait_for_results(system: DemoSystem, path: str, failure_message: str) -> Any:
+    return system.wait_for(lambda: system.api("GET", path)["results"], failure_message)
 
 
 def _wait_until_finished(system: DemoSystem, path: str) -> dict[str, Any]:
     def finished() -> dict[str, Any] | None:
-        trial: dict[str, Any] = system.ask("GET", path)
+        trial: dict[str, Any] = system.api("GET", path)
         return trial if trial["finished_at"] else None
 
-    return system.until(finished, "It had not ended", _TRIAL_TIMEOUT_S)
+    return system.wait_for(finished, "It had not ended", _TRIAL_TIMEOUT_S)
 
 
 def show_classes(tour: Tour, result: ChapterResult) -> None:
     system, site = tour.system, tour.site
     policy = Template((resources.files("controlplane.demo") / "policy.yaml").read_text(encoding="utf-8"))
-    system.command("apply", "-", given=policy.substitute(site=site.address))
+    system.run_command("apply", "-", input_text=policy.substitute(site=site.address))
     for depot, account in site.accounts.items():
         for key, value in account._asdict().items():
-            system.ask("PUT", f"identities/{depot}/secrets/{key}", {"value": value})
+            system.api("PUT", f"identities/{depot}/secrets/{key}", {"value": value})
     tour.cleanup.enter_context(traffic.light_load(system, site))
     tour.say(result, "Screenshots of a catalogue, invoices as PDF and reports behind a login are now coming in.", "")
 
     def first_job(query: str) -> str:
-        succeeded = system.until(
-            lambda: _get_results(system, f"jobs?state=succeeded&{query}"), f"No job with {query} had succeeded"
-        )
+        succeeded = _wait_for_results(system, f"jobs?state=succeeded&{query}", f"No job with {query} had succeeded")
         return str(succeeded[-1]["id"])
 
     jobs = {name: first_job(f"class={name}") for name in ("screenshots", "invoices")}
@@ -58,23 +56,23 @@ def show_burst(tour: Tour, result: ChapterResult) -> None:
     system = tour.system
     text = f"Invoices are asked for at {BURST_PER_S} a second, of a site that makes {INVOICES_AT_ONCE} at a time."
     tour.say(result, text, "")
-    with traffic.fixed_rate_load(system, traffic.invoice_jobs(tour.site), BURST_PER_S) as caller:
-        system.until(lambda: caller.rejections.total() >= _REJECTIONS_TO_WAIT_FOR, "The queue had not filled")
-        why = system.ask("GET", "classes/invoices/why")
-    result.facts = {"accepted": caller.accepted, "refused": dict(caller.rejections), "why": why["cause"]}
-    refused = " and ".join(f"{count} got 429 {code}" for code, count in caller.rejections.items())
-    tour.say(result, f"{caller.accepted} were accepted, and {refused}, with the time to wait.")
+    with traffic.fixed_rate_load(system, traffic.invoice_jobs(tour.site), BURST_PER_S) as submitter:
+        system.wait_for(lambda: submitter.rejections.total() >= _REJECTIONS_TO_WAIT_FOR, "The queue had not filled")
+        why = system.api("GET", "classes/invoices/why")
+    result.facts = {"accepted": submitter.accepted, "refused": dict(submitter.rejections), "why": why["cause"]}
+    refused = " and ".join(f"{count} got 429 {code}" for code, count in submitter.rejections.items())
+    tour.say(result, f"{submitter.accepted} were accepted, and {refused}, with the time to wait.")
     tour.say(result, f"`loadline why invoices`: {why['headline']} {why['advice']}")
 
 
 def show_measurement(tour: Tour, result: ChapterResult) -> None:
     system = tour.system
-    owner = system.ask("POST", "tokens", {"user": "billing"})["token"]
+    owner = system.api("POST", "tokens", {"user": "billing"})["token"]
     for text in (
         "The user billing, who owns invoices, measures it. The host takes no other work for up to 2 minutes.",
         "It is measured once more.",
     ):
-        started = system.ask("POST", "measurements?confirm=true", {"class": "invoices", "quick": True}, token=owner)
+        started = system.api("POST", "measurements?confirm=true", {"class": "invoices", "quick": True}, token=owner)
         tour.say(result, text, f"capacity/measurement/{started['id']}/")
         report = _wait_until_finished(system, f"measurements/{started['id']}")
         result.facts = {"measurement": report["id"], "state": report["state"]}
@@ -86,7 +84,7 @@ def show_measurement(tour: Tour, result: ChapterResult) -> None:
     limit, bottleneck = report["recommended_limit"], report["bottleneck"]
     tour.say(result, f"It recommends {limit} at once. {bottleneck['explanation']}")
     body = {"measurement": report["id"], "reason": "Invoices run at a limit that nobody has measured."}
-    request = system.ask("POST", "limit-requests", body, token=owner)
+    request = system.api("POST", "limit-requests", body, token=owner)
     result.facts |= {"recommended_limit": limit, "bottleneck": bottleneck["cause"], "request": request["id"]}
     text = "billing has asked for that limit, and cannot approve it. You can:"
     tour.say(result, text, f"capacity/limitrequest/{request['id']}/")
@@ -94,9 +92,9 @@ def show_measurement(tour: Tour, result: ChapterResult) -> None:
 
 def show_release(tour: Tour, result: ChapterResult) -> None:
     system = tour.system
-    system.command("release", "add", CANDIDATE, str(system.browser), "--option=--disable-remote-fonts")
-    system.until(lambda: system.ask("GET", f"releases/{CANDIDATE}")["hosts"], "No host held the candidate")
-    compared = system.ask("POST", f"releases/{CANDIDATE}/compare?confirm=true", {"class": "screenshots"})
+    system.run_command("release", "add", CANDIDATE, str(system.browser), "--option=--disable-remote-fonts")
+    system.wait_for(lambda: system.api("GET", f"releases/{CANDIDATE}")["hosts"], "No host held the candidate")
+    compared = system.api("POST", f"releases/{CANDIDATE}/compare?confirm=true", {"class": "screenshots"})
     number = compared["results"][0]["id"]
     text = f"The candidate `{CANDIDATE}` is this browser without web fonts. It takes turns with the active release."
     tour.say(result, text, f"rollouts/comparison/{number}/")
@@ -111,16 +109,12 @@ def show_incident(tour: Tour, result: ChapterResult) -> None:
     system, site = tour.system, tour.site
     tour.say(result, f"In a moment the catalogue hangs, under callers who give a job {_SHORT_JOB_TIMEOUT_S} s.", "")
     with traffic.fixed_rate_load(system, traffic.screenshot_jobs(site), 1):
-        system.wait(10)  # the incident's charts begin with this
+        system.sleep(10)  # the incident's charts begin with this
     impatient = (job | {"timeout_s": _SHORT_JOB_TIMEOUT_S} for job in traffic.screenshot_jobs(site))
     with site.hanging(), traffic.fixed_rate_load(system, impatient, 3):
-        alerts = system.until(
-            lambda: _get_results(system, "alerts?class=screenshots&kind=timeouts"), "There was no alert"
-        )
+        alerts = _wait_for_results(system, "alerts?class=screenshots&kind=timeouts", "There was no alert")
         tour.say(result, f"An alert is raised. {alerts[0]['summary']}")
-        opened = system.until(
-            lambda: _get_results(system, "incidents?class=screenshots&cause=timeouts"), "Nothing had opened"
-        )
+        opened = _wait_for_results(system, "incidents?class=screenshots&cause=timeouts", "Nothing had opened")
     number = opened[0]["id"]
     result.facts = {"alert": alerts[0]["id"], "incident": number}
     text = "The alert stood, so an incident has stopped the class's admission. Now the site mends."
@@ -128,18 +122,18 @@ def show_incident(tour: Tour, result: ChapterResult) -> None:
     incident: dict[str, Any] = {}
 
     def has_recovered() -> bool:
-        incident.update(system.ask("GET", f"incidents/{number}"))
+        incident.update(system.api("GET", f"incidents/{number}"))
         result.facts["state"] = incident["state"]
         return incident["state"] in ("verified", "closed")  # the user may authorise it before the next poll
 
     try:
-        system.until(has_recovered, "The recovery had not passed")
+        system.wait_for(has_recovered, "The recovery had not passed")
     except ChapterFailed as failure:
-        raise ChapterFailed(
-            " ".join([str(failure), *(check["detail"] for check in incident["checks"] if not check["is_met"])])
-        ) from None
+        unmet = [check["detail"] for check in incident["checks"] if not check["is_met"]]
+        raise ChapterFailed(" ".join([str(failure), *unmet])) from None
     tour.say(result, "The recovery has passed its checks. The class runs at a reduced limit until it is authorised.")
-    result.facts["delivered"] = delivered = len(_get_results(system, "deliveries?subscription=pager&state=delivered"))
+    delivered = len(system.api("GET", "deliveries?subscription=pager&state=delivered")["results"])
+    result.facts["delivered"] = delivered
     tour.say(result, f"Along the way, the subscription `pager` has delivered {delivered} webhooks.")
 
 

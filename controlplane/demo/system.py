@@ -79,20 +79,20 @@ class DemoSystem:
             self.log = self.data / "demo.log"
             with self.log.open("wb") as log:
                 self._up = self._spawn("up", "--port", str(self.port), stdin=subprocess.DEVNULL, output=log)
-            self._family = [ProcessRef.of(self._up.pid)]
+            self._process_tree = [ProcessRef.of(self._up.pid)]
             stack.callback(self._stop)
             yield
 
     def wait_until_ready(self) -> None:
         try:
-            self.until(self._is_ready, "Loadline was not ready")
-            self.token = self.command("token", "admin").splitlines()[-1]
+            self.wait_for(self._is_ready, "Loadline was not ready")
+            self.token = self.run_command("token", "admin").splitlines()[-1]
         except ChapterFailed as failure:
             raise Unavailable(f"{failure}{self._read_log_tail()}") from None
         # Record its child processes now: if `up` is killed, they can no longer be found through it.
-        self._family = processes.get_process_tree(self._family)
+        self._process_tree = processes.get_process_tree(self._process_tree)
 
-    def ask(self, method: str, path: str, body: object = None, *, token: str | None = None) -> Any:
+    def api(self, method: str, path: str, body: object = None, *, token: str | None = None) -> Any:
         """Send an API request, by default as the admin, and return its JSON.
 
         Not retried, since it may not be idempotent.
@@ -103,14 +103,14 @@ class DemoSystem:
         finally:
             connection.close()
 
-    def command(self, *arguments: str, given: str = "") -> str:
+    def run_command(self, *arguments: str, input_text: str = "") -> str:
         """Run a `loadline` command with the given standard input, and return its output."""
         with tempfile.TemporaryFile(dir=self.data) as source, tempfile.TemporaryFile(dir=self.data) as output:
-            source.write(given.encode())
+            source.write(input_text.encode())
             source.seek(0)
             with self._spawn(*arguments, stdin=source, output=output) as process:
                 try:
-                    self.until(lambda: process.poll() is not None, f"`loadline {arguments[0]}` had not ended", 600)
+                    self.wait_for(lambda: process.poll() is not None, f"`loadline {arguments[0]}` had not ended", 600)
                 finally:
                     process.terminate()
             output.seek(0)
@@ -119,15 +119,15 @@ class DemoSystem:
             raise ChapterFailed(f"`loadline {arguments[0]}` failed: {printed.strip()}")
         return printed
 
-    def until(self, find: Callable[[], T | None], failure_message: str, within_s: float = DEFAULT_TIMEOUT_S) -> T:
+    def wait_for(self, find: Callable[[], T | None], failure_message: str, within_s: float = DEFAULT_TIMEOUT_S) -> T:
         deadline = time.monotonic() + within_s
         while not (value := find()):
             if time.monotonic() > deadline:
                 raise ChapterFailed(f"{failure_message} after {within_s:g} s.")
-            self.wait(_POLL_S)
+            self.sleep(_POLL_S)
         return value
 
-    def wait(self, seconds: float) -> None:
+    def sleep(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not self._is_stopped:
             if self._up.poll() is not None:
@@ -162,11 +162,11 @@ class DemoSystem:
         return "".join(f"\n  {line}" for line in self.log.read_text(errors="replace").splitlines()[-8:])
 
     def _stop(self) -> None:
-        family = processes.get_process_tree(self._family)
+        tree = processes.get_process_tree(self._process_tree)
         self._up.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._up.wait(_STOP_S)
-        processes.kill(family)
+        processes.kill(tree)
         self._up.wait()
         shutil.rmtree(DataFolder(self.data).sockets, ignore_errors=True)
 

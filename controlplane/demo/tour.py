@@ -49,7 +49,7 @@ class Tour:
             result.link = f"{self.system.url}/admin/{page}"
             self.write(f"   {result.link}")
 
-    def tell(self, number: int, chapter: Chapter) -> ChapterResult:
+    def run_chapter(self, number: int, chapter: Chapter) -> ChapterResult:
         self.write(f"\n{number}. {chapter.title}")
         result, began = ChapterResult(chapter.name), time.monotonic()
         try:

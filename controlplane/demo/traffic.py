@@ -49,7 +49,7 @@ class Submitter(threading.Thread):
         """The number of 429 responses, by error code."""
         self._client = Client(system.url, system.token, patience_s=0)
         self._jobs, self._pause_s, self._waits = jobs, pause_s, waits
-        self.leaving = threading.Event()
+        self.stopping = threading.Event()
 
     def run(self) -> None:
         with self._client:
@@ -57,7 +57,7 @@ class Submitter(threading.Thread):
                 # The tour pauses admission, and so may the user. The console counts the rejected jobs.
                 with suppress(LoadlineError):
                     self._send(job)
-                if self.leaving.wait(self._pause_s * random.uniform(0.5, 1.5)):
+                if self.stopping.wait(self._pause_s * random.uniform(0.5, 1.5)):
                     return
 
     def _send(self, job: dict[str, Any]) -> None:
@@ -73,7 +73,7 @@ class Submitter(threading.Thread):
             self._await(sent)
 
     def _await(self, job: Job) -> None:
-        while not (job.has_ended or self.leaving.is_set()):
+        while not (job.has_ended or self.stopping.is_set()):
             with suppress(NotEnded):
                 job = self._client.wait(job, 1)
 
@@ -86,7 +86,7 @@ def _running(*submitters: Submitter) -> Iterator[None]:
         yield
     finally:
         for submitter in submitters:
-            submitter.leaving.set()
+            submitter.stopping.set()
         for submitter in submitters:
             submitter.join()
 

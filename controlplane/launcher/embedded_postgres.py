@@ -60,7 +60,7 @@ class EmbeddedPostgres:
         self._folder = folder
         self._cluster = folder.path / "postgres"
         self._log = folder.path / "postgres.log"
-        self._record = folder.run / "postgres.json"
+        self._pid_file = folder.run / "postgres.json"
         self._child: subprocess.Popen[bytes] | None = None
         # PostgreSQL refuses to run as root. Not `nobody`: the browser runs as that, and must not reach the socket.
         self._account = pwd.getpwnam("daemon") if os.geteuid() == 0 else None
@@ -80,7 +80,7 @@ class EmbeddedPostgres:
                         self._stop()
 
     def process(self) -> ProcessRef | None:
-        return files.read_pid_file(self._record)
+        return files.read_pid_file(self._pid_file)
 
     def ensure_running(self) -> None:
         with self._lock_control():
@@ -133,7 +133,7 @@ class EmbeddedPostgres:
             }
             options = [f"--{name}={value}" for name, value in settings.items()]
             self._child = self._spawn(binaries / "postgres", options, self._cluster, alive)
-            return files.write_pid_file(self._record, self._child.pid)
+            return files.write_pid_file(self._pid_file, self._child.pid)
 
     def _acquire_alive_lock(self) -> BinaryIO:
         deadline = time.monotonic() + _STOP_S
@@ -169,16 +169,16 @@ class EmbeddedPostgres:
 
     def _initialise(self, binaries: Path, alive: BinaryIO) -> None:
         """Run initdb under a temporary name, so that an interrupted first start leaves no partial cluster."""
-        draft = self._folder.path / "postgres.new"
-        shutil.rmtree(draft.resolve(), ignore_errors=True)
-        draft.unlink(missing_ok=True)
+        temporary = self._folder.path / "postgres.new"
+        shutil.rmtree(temporary.resolve(), ignore_errors=True)
+        temporary.unlink(missing_ok=True)
         if self._account and sys.platform != "linux":
             # Without /proc the server needs a path that it can traverse, and the data folder is private.
             program_copies.make_public_folder(program_copies.SYSTEM_FOLDER)
-            draft.symlink_to(tempfile.mkdtemp(prefix="postgres-", dir=program_copies.SYSTEM_FOLDER))
+            temporary.symlink_to(tempfile.mkdtemp(prefix="postgres-", dir=program_copies.SYSTEM_FOLDER))
         else:
-            draft.mkdir(0o700)
-        self._chown_to_server(draft)
+            temporary.mkdir(0o700)
+        self._chown_to_server(temporary)
         options = [
             f"--username={self._folder.database()['USER']}",
             "--auth-local=trust",
@@ -189,9 +189,9 @@ class EmbeddedPostgres:
             "--builtin-locale=C.UTF-8",
             "--no-instructions",
         ]
-        if self._spawn(binaries / "initdb", options, draft, alive).wait():
+        if self._spawn(binaries / "initdb", options, temporary, alive).wait():
             raise self._failure("could not be created")
-        draft.rename(self._cluster)
+        temporary.rename(self._cluster)
         files.sync_folder(self._folder.path)
 
     def _spawn(self, program: Path, options: Sequence[str], cluster: Path, alive: BinaryIO) -> subprocess.Popen[bytes]:
@@ -249,14 +249,14 @@ class EmbeddedPostgres:
 
     def _stop(self) -> None:
         if server := self.process():
-            family = processes.get_process_tree([server])
+            tree = processes.get_process_tree([server])
             with contextlib.suppress(ProcessLookupError):
                 os.kill(server.pid, signal.SIGINT)  # "fast": ends the sessions and writes a checkpoint
-            if not processes.wait_for_exit(family, _STOP_S):
-                processes.kill(family)
+            if not processes.wait_for_exit(tree, _STOP_S):
+                processes.kill(tree)
         if self._child:
             self._child.poll()
-        self._record.unlink(missing_ok=True)
+        self._pid_file.unlink(missing_ok=True)
         self._remove_socket_folder()
 
     def _failure(self, what: str) -> Unavailable:

@@ -25,12 +25,12 @@ class StartupProcess:
     """The launcher's handle on the child, which sends a byte when the services may start and another when they have."""
 
     def __init__(self, command: Sequence[str]) -> None:
-        self._line, child_end = socket.socketpair()
+        self._socket, child_end = socket.socketpair()
         with child_end:
             self._child = subprocess.Popen(command, cwd=ROOT, stdin=child_end.fileno(), start_new_session=True)
 
     def wait_until_prepared(self) -> None:
-        if self._line.recv(1):
+        if self._socket.recv(1):
             return
         if (status := self._child.wait()) < 0:
             raise Unavailable(
@@ -39,14 +39,14 @@ class StartupProcess:
         sys.exit(status or 1)  # the child has printed the error
 
     def starting(self) -> bool:
-        return not select.select([self._line], [], [], 0)[0]
+        return not select.select([self._socket], [], [], 0)[0]
 
     def close(self) -> None:
-        family = processes.get_process_tree([ProcessRef.of(self._child.pid)]) if self._child.poll() is None else []
-        self._line.close()
+        tree = processes.get_process_tree([ProcessRef.of(self._child.pid)]) if self._child.poll() is None else []
+        self._socket.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_STOP_S)
-        processes.kill(family)  # it may have been installing a browser
+        processes.kill(tree)  # it may have been installing a browser
 
 
 def exit_with_launcher() -> None:

@@ -51,21 +51,21 @@ class Service:
 
     name: str
     command: Sequence[str]
-    record: Path
+    pid_file: Path
     stop_s: float
     child: subprocess.Popen[bytes] | None = None
     backoff: Backoff = field(default_factory=Backoff)
     # Its descendants are tracked, because they can no longer be found through it once it has died.
-    family: processes.ProcessTree = field(default_factory=processes.ProcessTree)
+    tree: processes.ProcessTree = field(default_factory=processes.ProcessTree)
 
     def start(self) -> None:
         self.child = subprocess.Popen(
             self.command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True
         )
-        self.family.add(files.write_pid_file(self.record, self.child.pid))
+        self.tree.add(files.write_pid_file(self.pid_file, self.child.pid))
 
     def stop_leftover(self) -> None:
-        if (process := files.read_pid_file(self.record)) and process.find():
+        if files.read_pid_file(self.pid_file):
             print_status(
                 f"Stopping {self.name}, which an earlier start left running. That takes up to {self.stop_s:g} s."
             )
@@ -73,9 +73,9 @@ class Service:
 
     def stop(self, hurry: Callable[[], bool] = lambda: False) -> None:
         """Stop the process in the PID file, which may be one that a killed supervisor left."""
-        if process := files.read_pid_file(self.record):
-            self.family.add(process)
-            self.family.refresh()
+        if process := files.read_pid_file(self.pid_file):
+            self.tree.add(process)
+            self.tree.refresh()
             _send_signal(process, signal.SIGTERM)
             _send_signal(process, signal.SIGCONT)
             deadline = time.monotonic() + self.stop_s
@@ -84,27 +84,24 @@ class Service:
                 if not hurried and (hurried := hurry()):
                     _send_signal(process, signal.SIGTERM)
                     deadline = min(deadline, time.monotonic() + 10)
-        processes.kill(self.family.members)
+        processes.kill(self.tree.members)
         if self.child:
             self.child.poll()
-        self.record.unlink(missing_ok=True)
+        self.pid_file.unlink(missing_ok=True)
 
 
 class Supervisor:
     """Keeps the services and the embedded database running. Services stop in the order given."""
 
     def __init__(self, services: Sequence[Service], database: EmbeddedPostgres | None) -> None:
-        self._parts = services
+        self._services = services
         self._database = database
         self._database_backoff = Backoff()
         self._stop_requested_at: float | None = None
         self._hurry = False
 
     def run(self, starting: Callable[[], bool]) -> None:
-        """Run until a stop signal.
-
-        A service that dies is restarted, except while `starting()`, when it fails the start.
-        """
+        """Run until a stop signal, restarting services that die. While `starting()`, a death is an error instead."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
@@ -113,13 +110,13 @@ class Supervisor:
             with _signal_socket() as signals:
                 while self._stop_requested_at is None:
                     fatal = starting()
-                    for service in self._parts:
+                    for service in self._services:
                         self._keep_running(service, fatal)
                     self._check_processes()
                     self._sleep(signals)
             print_status("Stopping. Running jobs get up to 30 s to finish; Ctrl-C again stops sooner.")
         finally:
-            for service in self._parts:
+            for service in self._services:
                 service.stop(lambda: self._hurry)
 
     def _on_signal(self, _number: int, _frame: FrameType | None) -> None:
@@ -155,17 +152,15 @@ class Supervisor:
 
     def _check_processes(self) -> None:
         self._ensure_database()
-        for service in self._parts:
-            service.family.refresh()
+        for service in self._services:
+            service.tree.refresh()
 
     def _sleep(self, signals: socket.socket) -> None:
         """Sleep until a signal arrives, including SIGCHLD, or until the next check is due."""
-        is_waiting = any(service.child is None for service in self._parts)
-        if select.select([signals], [], [], _TICK_S if is_waiting else _CHECK_S)[0] and signal.SIGCHLD in signals.recv(
-            4096
-        ):
-            children = [service.child for service in self._parts]
-            processes.reap_orphans({child.pid for child in children if child})
+        is_waiting = any(service.child is None for service in self._services)
+        is_signalled = select.select([signals], [], [], _TICK_S if is_waiting else _CHECK_S)[0]
+        if is_signalled and signal.SIGCHLD in signals.recv(4096):
+            processes.reap_orphans({service.child.pid for service in self._services if service.child})
 
 
 @contextlib.contextmanager

@@ -61,7 +61,7 @@ class BackupCommand(ActingCommand):
     def run(self, **options: Any) -> CommandResult:
         raise NotImplementedError
 
-    def tell(self, text: str) -> None:
+    def report_progress(self, text: str) -> None:
         if sys.stderr.isatty():
             self.stderr.write(text, str)
 

@@ -21,7 +21,7 @@ Row = dict[str, Any]
 class ListItem(NamedTuple):
     line: int
     job: dict[str, Any]
-    mark: str
+    fingerprint: str
     earlier_id: str | None = None
     """The id of the job that an earlier run submitted for this item."""
     has_failed: bool = False
@@ -33,7 +33,7 @@ class ListItem(NamedTuple):
         # Leave out the password and the query, which may hold secrets.
         location = re.sub(r"^([a-zA-Z]+://)?([^/]*@)?", "", re.split("[?#]", url)[0])
         words = "-".join(re.findall("[a-z0-9]+", location.lower()))[:60].strip("-")
-        return f"{self.line:04}-{words or 'job'}-{self.mark[:6]}"
+        return f"{self.line:04}-{words or 'job'}-{self.fingerprint[:6]}"
 
     def get_file_name(self, artifact: Artifact) -> str:
         name = results.safe_file_name(artifact.name)
@@ -50,12 +50,12 @@ class ListRun:
 
     def __post_init__(self) -> None:
         pairs = zip(self.entries, fingerprint_jobs(entry.job for entry in self.entries), strict=True)
-        self._tasks = [ListItem(*entry, fingerprint) for entry, fingerprint in pairs]
+        self._items = [ListItem(*entry, fingerprint) for entry, fingerprint in pairs]
         self._transient_failures: dict[str, Row] = {}
         """Rejections and failed downloads. They are not journaled, so the next run tries them again."""
 
     def get_remaining(self) -> list[ListItem]:
-        return [item for item in map(self._get_if_remaining, self._tasks) if item]
+        return [item for item in map(self._get_if_remaining, self._items) if item]
 
     def run(self, client: Client, items: list[ListItem], in_flight: int) -> Iterator[Row]:
         finished = run_concurrently(
@@ -69,26 +69,28 @@ class ListRun:
             if job and (not error or error.code == "not_found"):
                 self._record_result(item, job, error)
             else:
-                self._transient_failures[item.mark] = results.serialize_result(job, [], error)
+                self._transient_failures[item.fingerprint] = results.serialize_result(job, [], error)
             yield self._row(item)
 
     def rows(self) -> Iterator[Row]:
         """Return the results in the list's order. A row with neither `state` nor `error` has no result yet."""
-        return map(self._row, self._tasks)
+        return map(self._row, self._items)
 
     def write_results(self) -> None:
         write_atomically(self.folder / RESULTS_FILE, (json.dumps(row).encode() + b"\n" for row in self.rows()))
 
     def _row(self, item: ListItem) -> Row:
         result = (
-            self._transient_failures.get(item.mark) or self.journal.get(item.mark) or results.serialize_result(None, [])
+            self._transient_failures.get(item.fingerprint)
+            or self.journal.get(item.fingerprint)
+            or results.serialize_result(None, [])
         )
         row = {"line": item.line, "url": item.job.get("url")} | result
         row.pop("stem", None)
         return row | {"files": [str(self.folder / name) for name in result["files"]]}
 
     def _get_if_remaining(self, item: ListItem) -> ListItem | None:
-        if (record := self.journal.get(item.mark)) is None:
+        if (record := self.journal.get(item.fingerprint)) is None:
             return item
         if record["stem"] != item.stem:
             record = self._rename_files(item, record)
@@ -104,12 +106,12 @@ class ListRun:
             if (self.folder / old).is_file():
                 (self.folder / old).replace(self.folder / new)
         record = record | {"stem": item.stem, "files": names}
-        self.journal.put(item.mark, record)
+        self.journal.put(item.fingerprint, record)
         return record
 
     def _send(self, client: Client, item: ListItem) -> Job:
         if item.earlier_id is None:
-            return client.submit(item.job, key=self.journal.key(item.mark))
+            return client.submit(item.job, key=self.journal.key(item.fingerprint))
         if not item.has_failed:
             return client.get(item.earlier_id)
         try:
@@ -132,8 +134,8 @@ class ListRun:
         if not job.error and job.document["artifacts_removed"]:
             error = LoadlineError("artifacts_removed", "The class's retention has removed the job's files and result.")
         names = [name for name in map(item.get_file_name, job.artifacts) if (self.folder / name).is_file()]
-        if item.has_failed and (earlier := self.journal.get(item.mark)):
+        if item.has_failed and (earlier := self.journal.get(item.fingerprint)):
             # Delete the failure's screenshot, which would otherwise stay beside the output of the retry.
             for stale in set(earlier["files"]) - set(names):
                 (self.folder / stale).unlink(missing_ok=True)
-        self.journal.put(item.mark, results.serialize_result(job, names, error) | {"stem": item.stem})
+        self.journal.put(item.fingerprint, results.serialize_result(job, names, error) | {"stem": item.stem})

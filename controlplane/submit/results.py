@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from apps.core.errors import Invalid
+from apps.core.errors import Invalid, Refusal
 from controlplane.client import Artifact, Client, Job, LoadlineError
 
 _MAX_NAME_BYTES = 150
@@ -32,6 +32,10 @@ def download_artifacts(client: Client, job: Job, get_path: Callable[[Artifact], 
 def serialize_result(job: Job | None, files: list[str], error: LoadlineError | None = None) -> dict[str, Any]:
     document = job.document if job else {"warnings": []}
     result = {name: document.get(name) for name in ("id", "state", "result", "warnings", "error")} | {"files": files}
-    if error:
-        result["error"] = {"code": error.code, "message": error.message, "field": error.field}
-    return result
+    return result | {"error": serialize_error(error)} if error else result
+
+
+def serialize_error(error: Refusal | LoadlineError) -> dict[str, Any]:
+    if isinstance(error, LoadlineError):
+        return {"code": error.code, "message": error.message, "field": error.field}
+    return {"code": error.code, "message": str(error), "field": error.faults[0].field or None}

@@ -1,6 +1,5 @@
 """Submit one job, wait for it and download its files."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from apps.jobs.admission.parsing import DEFAULT_CLASS
 from apps.jobspec.attempt import JobLimits
 from controlplane.client import Artifact, Client, Job, LoadlineError
 from controlplane.submit import results
+from controlplane.submit.progress import print_line
 
 _SHORT_WAIT_REASONS = (None, "slot")
 
@@ -28,21 +28,21 @@ def submit(client: Client, fields: dict[str, Any]) -> Job:
     return client.submit(fields)
 
 
-def wait_and_download(client: Client, job: Job, target: Path | None, tell: Callable[[str], None]) -> dict[str, Any]:
+def wait_and_download(client: Client, job: Job, target: Path | None) -> dict[str, Any]:
     """Wait for the job, and save its output to `target`. Other files go beside it, prefixed with the job's id."""
 
-    def place(artifact: Artifact) -> Path:
+    def get_path(artifact: Artifact) -> Path:
         if target and artifact.purpose == "output":
             return target
         return (target.parent if target else Path()) / results.safe_file_name(f"{job.id[:8]}-{artifact.name}")
 
     try:
         if job.waiting_for not in _SHORT_WAIT_REASONS:
-            tell(f"The job {job.id} is queued, and waits for: {job.waiting_for}.")
+            print_line(f"The job {job.id} is queued, and waits for: {job.waiting_for}.")
         job = client.wait(job)
     except (KeyboardInterrupt, SystemExit):
         with suppress(LoadlineError):
             client.cancel(job)
         raise
-    results.download_artifacts(client, job, place)
-    return results.serialize_result(job, [str(place(artifact)) for artifact in job.artifacts])
+    results.download_artifacts(client, job, get_path)
+    return results.serialize_result(job, [str(get_path(artifact)) for artifact in job.artifacts])

@@ -84,7 +84,7 @@ _QUERIES = {
     Job: """
         SELECT id::text, idempotency_key AS key, state, repeatable, error_code,
                coalesce(error::json->>'kind', '') AS error_kind,
-               array(SELECT it->>'code' FROM json_array_elements(warnings::json) it) AS warnings
+               array(SELECT item->>'code' FROM json_array_elements(warnings::json) item) AS warnings
         FROM jobs_job
     """,
     Lease: """

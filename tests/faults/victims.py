@@ -33,9 +33,9 @@ def helpers(browser, kind):
 def _busy_groups(system, host):
     rows = system.sql(
         """
-        SELECT it.processes FROM fleet_group it JOIN fleet_host host ON host.id = host_id
-        WHERE host.name = %s AND EXISTS (SELECT FROM jobs_lease WHERE group_id = it.id AND ended_at IS NULL)
-        ORDER BY it.id
+        SELECT grp.processes FROM fleet_group grp JOIN fleet_host host ON host.id = host_id
+        WHERE host.name = %s AND EXISTS (SELECT FROM jobs_lease WHERE group_id = grp.id AND ended_at IS NULL)
+        ORDER BY grp.id
         """,
         [host],
     )

@@ -63,7 +63,7 @@ class Command(BackupCommand):
                     out,
                     folder.key_locations(),
                     with_browsers=not options["without_browsers"],
-                    report_progress=self.tell,
+                    report_progress=self.report_progress,
                     passphrase=passphrase,
                 )
             lines = list(_format_result(name, backup))

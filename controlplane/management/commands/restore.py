@@ -70,7 +70,7 @@ class Command(BackupCommand):
                 return CommandResult(summary | {"files": files}, lines)
             _require_no_other_keys(folder, new_keys)
             if start is not None:
-                self.tell("Checking the backup.")
+                self.report_progress("Checking the backup.")
                 backup.verify()
                 source.seek(start)
                 backup = OpenedBackup(source, keys)
@@ -82,7 +82,7 @@ class Command(BackupCommand):
                     backup,
                     options["actor"],
                     takes_over=options["take_over"],
-                    report_progress=self.tell,
+                    report_progress=self.report_progress,
                     save_keys=lambda: folder.save_missing_keys(new_keys.secret, new_keys.encryption),
                 )
         counts = dataclasses.asdict(restored)

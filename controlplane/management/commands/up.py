@@ -50,7 +50,7 @@ class Command(BaseCommand):
             if os.environ.get("LOADLINE_BROWSER"):
                 with contextlib.suppress(BrowserMissing):  # the startup process reports it, if it matters
                     os.environ["LOADLINE_BROWSER"] = str(find_browser())  # the services have another working folder
-            startup = stack.enter_context(contextlib.closing(StartupProcess([*_LOADLINE, "_usher", str(address)])))
+            startup = stack.enter_context(contextlib.closing(StartupProcess([*_LOADLINE, "_startup", str(address)])))
             startup.wait_until_prepared()
             Supervisor(services, database).run(startup.starting)
 

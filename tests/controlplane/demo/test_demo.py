@@ -23,6 +23,6 @@ def test_a_chapter_that_does_not_come_off_says_why_and_ends_only_itself(why):
         raise why
 
     lines = []
-    result = Tour(None, None, None, lines.append).tell(5, Chapter("incident", "An incident", play))
+    result = Tour(None, None, None, lines.append).run_chapter(5, Chapter("incident", "An incident", play))
     assert not result.came_off
     assert lines == ["\n5. An incident", f"   This chapter did not come off. {why}"]

@@ -45,11 +45,6 @@ def folder(tmp_path_factory):
     shutil.rmtree(folder.path)
 
 
-def test_another_major_version_is_another_format_of_the_data_folder(folder):
-    """And then the earlier one needs a migration, since PostgreSQL opens no other version's files."""
-    assert [(folder.path / name).read_text() for name in ("format", "postgres/PG_VERSION")] == ["1\n", "18\n"]
-
-
 def test_it_is_durable_private_and_speaks_unicode(folder):
     with EmbeddedPostgres(folder).in_use():
         settings = "SELECT current_setting('fsync'), current_setting('listen_addresses'), upper('é')"

@@ -81,7 +81,7 @@ def test_a_release_goes_through_canary_promotion_and_rollback_and_no_job_fails(s
             is_over.set()
     for client in clients:
         client.result()
-    on_candidate = "SELECT DISTINCT it.state FROM fleet_group it JOIN policies_release own ON own.id = release_id"
+    on_candidate = "SELECT DISTINCT grp.state FROM fleet_group grp JOIN policies_release own ON own.id = release_id"
     until(lambda: system.sql(f"{on_candidate} WHERE own.name = 'plain'") == [("closed",)], PATIENCE_S)
 
 

@@ -24,9 +24,8 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, bind: str, **options: Any) -> None:
         startup_process.exit_with_launcher()
-        if (
-            not _has_browser_copy()
-        ):  # the system's browser may have been removed, while our copy of the active release still works
+        # The system's browser may have been removed, while our copy of the active release still works.
+        if not _has_browser_copy():
             find_or_install_browser()
         schema.prepare()
         folder = DataFolder.current()
