@@ -11,6 +11,7 @@ from django.conf import settings
 from django.db import connection
 
 from apps.console import live
+from apps.core.db import outages
 from apps.core.db.connections import WEB_POOL_SIZE, Connection
 from apps.core.events import event_log, pg_listener
 from apps.core.system import open_files
@@ -34,8 +35,7 @@ connection.settings_dict["OPTIONS"]["pool"] = {
     "max_size": WEB_POOL_SIZE,
     "timeout": 10,
     "connection_class": Connection,
-    # The pool's reconnect backoff would grow for minutes and outlast the outage. Let the next request reconnect
-    # instead.
+    # The pool's backoff would grow for minutes and outlast the outage. Let the next request reconnect instead.
     "reconnect_timeout": 2,
 }
 
@@ -96,9 +96,9 @@ async def _lifespan(receive: Receive, send: Send) -> None:
     background.cancel()
     with suppress(asyncio.CancelledError):
         await background
-    with suppress(db.OperationalError, db.InterfaceError):
+    with suppress(*outages.UNAVAILABLE):
         await asyncio.to_thread(job_waiters.cancel_abandoned)
-    await asyncio.to_thread(_close_pool)
+    await asyncio.to_thread(lambda: connection.close_pool())  # type: ignore[attr-defined]
     await send({"type": "lifespan.shutdown.complete"})
 
 
@@ -118,7 +118,7 @@ async def _dispatch_notifications(has_events: asyncio.Event) -> None:
     def once() -> bool:
         try:
             return periodic_tasks.WEB_LANE_SUPERVISOR.keep_lanes()
-        except (db.OperationalError, db.InterfaceError):
+        except outages.UNAVAILABLE:
             pass
         except Exception:
             logger.exception("Could not queue notification deliveries. Will retry.")
@@ -145,7 +145,7 @@ async def _run_periodic_tasks() -> None:
             job_waiters.cancel_abandoned()
             reaper.reap(contact)
             periodic_tasks.run_web_tasks()
-        except (db.OperationalError, db.InterfaceError):
+        except outages.UNAVAILABLE:
             contact.is_lost = True
         except Exception:
             logger.exception("Web's periodic tasks failed. Will retry.")
@@ -170,7 +170,3 @@ async def _release_memory() -> None:
 def _drain_pool() -> None:
     """Replace the pool's connections after an outage, or requests would find the dead ones one by one."""
     connection.pool.drain()  # type: ignore[attr-defined]
-
-
-def _close_pool() -> None:
-    connection.close_pool()  # type: ignore[attr-defined]

@@ -3,13 +3,11 @@
 import contextlib
 import difflib
 import gc
-import importlib
 import importlib.metadata
 import itertools
 import os
 import signal
 import sys
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import django
@@ -17,7 +15,7 @@ import django.db
 import psycopg
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
-from django.core.management import execute_from_command_line, get_commands, load_command_class
+from django.core.management import BaseCommand, execute_from_command_line, get_commands, load_command_class
 
 from apps.core import startup_retry
 from apps.core.db import connections
@@ -26,29 +24,19 @@ from apps.core.system import open_files
 from controlplane.config.data_folder import DataFolder
 from controlplane.launcher.embedded_postgres import ensure_database
 
-_COMMANDS_WITHOUT_DATA = {"help", "doctor", "check", "makemigrations", "spectacular", "diffsettings", "findstatic"}
+# Sets of commands, by what must be prepared for them.
+_NEED_NO_DATA = {"help", "doctor", "check", "makemigrations", "spectacular", "diffsettings", "findstatic"}
 # These must not create a system or a secret key, so they open the data folder and the database themselves.
-_COMMANDS_OPENING_DATA = {"backup", "restore"}
+_OPEN_OWN_DATA = {"backup", "restore"}
 # These inspect or repair a schema that every other command refuses.
-_COMMANDS_FOR_ANY_SCHEMA = {"migrate", "showmigrations", "sqlmigrate", "dbshell"}
+_ACCEPT_ANY_SCHEMA = {"migrate", "showmigrations", "sqlmigrate", "dbshell"}
 # These encrypt or decrypt stored values. The others, such as `pause`, also work on a machine that lacks the keys.
-_COMMANDS_NEEDING_KEYS = {
-    "apply",
-    "export",
-    "identity",
-    "retry",
-    "submit",
-    "measure",
-    "limit",
-    "release",
-    "incident",
-    "readiness",
-}
+_NEED_KEYS = {"apply", "export", "identity", "retry", "submit", "measure", "limit", "release", "incident", "readiness"}
 
 
 def main() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "controlplane.settings"
-    if not _COMMANDS_OPENING_DATA.intersection(sys.argv[1:2]):
+    if not _OPEN_OWN_DATA.intersection(sys.argv[1:2]):
         # Only `backup` and `restore` use it. Workers, Python jobs and PostgreSQL must not inherit it.
         os.environ.pop("LOADLINE_BACKUP_PASSPHRASE", None)
     open_files.raise_limit()  # before the database, workers and browsers start, since they inherit it
@@ -70,19 +58,20 @@ def _run(arguments: list[str]) -> None:
     elif arguments in (["version"], ["--version"]):
         print(importlib.metadata.version("loadline-control-plane"))
     elif arguments[0] == "demo":  # it starts its own system, so it must not read the settings or the data folder
-        load_command_class("controlplane", "demo").run_from_argv(["loadline", *arguments])
-    elif arguments[0] in _COMMANDS_WITHOUT_DATA or _asks_for_help(arguments):
+        command, options = _parse_without_settings(arguments)
+        command.handle(**options)
+    elif arguments[0] in _NEED_NO_DATA or _asks_for_help(arguments):
         if arguments[0] == "makemigrations":
             settings.DATABASES = {}  # or it would connect, to compare the files with what one database has applied
         execute_from_command_line(["loadline", *arguments])
-    elif arguments[0] == "submit" and _submit_remotely(arguments[1:]):
+    elif arguments[0] == "submit" and _submit_remotely(arguments):
         pass
     elif os.environ.get("LOADLINE_URL"):
         raise Invalid(
             f"LOADLINE_URL names a remote server, but `{arguments[0]}` works only on the system of this machine, so "
             "nothing was done. Run it on the server, or use the REST API. To act on this machine, unset LOADLINE_URL."
         )
-    elif arguments[0] in _COMMANDS_OPENING_DATA:
+    elif arguments[0] in _OPEN_OWN_DATA:
         execute_from_command_line(["loadline", *arguments])
     else:
         _run_with_data(arguments[0], arguments)
@@ -93,10 +82,20 @@ def _asks_for_help(arguments: list[str]) -> bool:
     return not {"--help", "-h"}.isdisjoint(options)
 
 
+def _parse_without_settings(arguments: list[str]) -> tuple[BaseCommand, dict[str, Any]]:
+    """Return one of this package's commands and its options. Django's `run_from_argv` would read the settings."""
+    command = load_command_class("controlplane", arguments[0])
+    parser = command.create_parser("loadline", arguments[0])
+    parser.called_from_command_line = True  # on a wrong option, print the usage and exit
+    return command, vars(parser.parse_args(arguments[1:]))
+
+
 def _submit_remotely(arguments: list[str]) -> bool:
     """Run `submit` against a remote server, without reading the settings. Return false if no server is given."""
-    command: Any = load_command_class("controlplane", "submit")
-    return bool(command.run_if_remote(arguments))
+    command, options = _parse_without_settings(arguments)
+    if is_remote := options["server"] is not None or bool(os.environ.get("LOADLINE_URL")):
+        command.handle(**options)
+    return is_remote
 
 
 def _run_with_data(command: str, arguments: list[str]) -> None:
@@ -105,50 +104,36 @@ def _run_with_data(command: str, arguments: list[str]) -> None:
     if command == "up":  # it opens the database itself, once it knows that no other `up` is using it
         load_command_class("controlplane", command).run_from_argv(["loadline", *arguments])
         return
-    with _gc_paused_for_imports():
-        django.setup()
-    if command == "_usher":
+    # Exempt modules from garbage collection. Scanning them would take a fifth of a command's time.
+    gc.disable()
+    django.setup()
+    from apps.fleet import encryption_keys  # noqa: PLC0415 (these import models)
+    from controlplane.launcher import schema  # noqa: PLC0415
+
+    gc.freeze()
+    gc.enable()
+    if command == "_startup":
         load_command_class("controlplane", command).run_from_argv(["loadline", *arguments])
         return
     if command not in get_commands():
-        suggestion = "".join(
-            f" Did you mean `{name}`?" for name in difflib.get_close_matches(command, get_commands(), 1)
-        )
+        matches = difflib.get_close_matches(command, get_commands(), 1)
+        suggestion = f" Did you mean `{matches[0]}`?" if matches else ""
         raise Invalid(f"There is no command {command!r}.{suggestion} `loadline --help` lists them.")
+    prepare_schema = schema.prepare if folder.embedded or command == "web" else schema.require_current
     with ensure_database(folder), contextlib.ExitStack() as stack:
-        if command in _COMMANDS_FOR_ANY_SCHEMA:
+        if command in _ACCEPT_ANY_SCHEMA:
             stack.enter_context(connections.no_query_timeout())
             if command == "migrate":
-                importlib.import_module("apps.core.db.pooler_check").require_session_mode()
+                stack.enter_context(schema.checked_connection())
         elif command == "worker":
-            # being stopped while waiting for the database is not a failure
+            # Being stopped while waiting for the database is not a failure.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-            startup_retry.retry_until_available(lambda: _prepare_schema(may_migrate=folder.embedded))
+            startup_retry.retry_until_available(prepare_schema)
         else:
-            _prepare_schema(may_migrate=folder.embedded or command == "web")
-        if command in _COMMANDS_NEEDING_KEYS:
-            importlib.import_module("apps.fleet.encryption_keys").declare()
+            prepare_schema()
+        if command in _NEED_KEYS:
+            encryption_keys.register()
         execute_from_command_line(["loadline", *arguments])
-
-
-def _prepare_schema(may_migrate: bool) -> None:
-    with _gc_paused_for_imports():
-        schema = importlib.import_module("controlplane.launcher.schema")  # it imports models, so only after setup()
-    if may_migrate:
-        schema.prepare()
-    else:
-        schema.require_current()
-
-
-@contextlib.contextmanager
-def _gc_paused_for_imports() -> Iterator[None]:
-    """Exempt modules from garbage collection. Scanning them would take a fifth of a command's time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _build_usage() -> str:

@@ -32,13 +32,10 @@ def prepare() -> None:
 
 def require_current() -> None:
     """Raise an error unless the database is set up, fully migrated and not in the middle of a restore."""
-    pooler_check.require_session_mode()
-    try:
+    with checked_connection():
         # Try without the lock first: a host that is cut off while holding it would block every other host.
         if not has_pending_migrations() and Installation.objects.exists() and not unfinished_restore.exists():
             return
-    finally:
-        connection.close()
     with migration_lock():  # web may be migrating
         _require_no_unfinished_restore()
         if Installation._meta.db_table not in connection.introspection.table_names():
@@ -68,15 +65,20 @@ def has_pending_migrations() -> bool:
 
 
 @contextlib.contextmanager
+def checked_connection() -> Iterator[None]:
+    """Refuse an unsuitable pooler, and close the connection afterwards: the command may fork or turn on the pool."""
+    pooler_check.require_session_mode()
+    with contextlib.closing(connection):
+        yield
+
+
+@contextlib.contextmanager
 def migration_lock() -> Iterator[None]:
     """Hold the advisory lock that serialises migrations and restores."""
-    pooler_check.require_session_mode()
     # The lock has its own connection, so it is held whatever a migration does to Django's.
-    with connections.Connection.connect(**connection.get_connection_params(), autocommit=True) as holder:
+    parameters = connection.get_connection_params()
+    with checked_connection(), connections.Connection.connect(**parameters, autocommit=True) as holder:
         holder.query_timeout_s = None  # another process may hold the lock for a long migration
         holder.execute("SET idle_session_timeout = 0")
         holder.execute("SELECT pg_advisory_lock(%s)", [_ADVISORY_LOCK_ID])
-        try:
-            yield
-        finally:
-            connection.close()  # the command may fork, or turn on the pool
+        yield

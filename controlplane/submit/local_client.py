@@ -9,6 +9,7 @@ from django import db
 from django.contrib.auth.models import User
 
 from apps.core.auth import tokens
+from apps.core.db import outages
 from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Unavailable
 from apps.fleet import hosts
@@ -18,7 +19,6 @@ from controlplane.config.data_folder import DataFolder
 from controlplane.web import server as web_server
 
 _RENEW_S = tokens.TEMPORARY_LIFETIME.total_seconds() / 4
-_AWAY = (db.OperationalError, db.InterfaceError)
 
 
 class TemporaryToken:
@@ -34,7 +34,7 @@ class TemporaryToken:
 
     def secret(self) -> str:
         # While the database is unavailable web responds 503, and the client calls this again for each retry.
-        with self._lock, contextlib.suppress(*_AWAY):
+        with self._lock, contextlib.suppress(*outages.UNAVAILABLE):
             if self._is_open and abs(time.time() - self._renewed_at) > _RENEW_S:
                 with contextlib.closing(db.connection):  # close this thread's own connection
                     if not tokens.renew_temporary(self._token):
@@ -43,7 +43,7 @@ class TemporaryToken:
         return self._secret
 
     def close(self) -> None:
-        with self._lock, contextlib.suppress(*_AWAY), contextlib.closing(db.connection):
+        with self._lock, contextlib.suppress(*outages.UNAVAILABLE), contextlib.closing(db.connection):
             self._is_open = False
             tokens.delete_temporary(self._token)
 

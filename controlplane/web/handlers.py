@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 from django import db
 from django.core.exceptions import RequestAborted
 from django.core.handlers.asgi import ASGIHandler, ASGIRequest
-from django.core.handlers.exception import convert_exception_to_response, response_for_exception
-from django.http import Http404, HttpRequest, HttpResponseBase
+from django.core.handlers.exception import response_for_exception
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
+from django.template.response import SimpleTemplateResponse
 from django.urls import set_urlconf
+from django.utils.log import log_response
 from rest_framework.exceptions import APIException
 from rest_framework.request import Request
 
@@ -153,8 +155,20 @@ class ApiHandler(_Handler):
     request_class = _ApiRequest
 
     def load_middleware(self, is_async: bool = False) -> None:
-        self._view_middleware = self._template_response_middleware = self._exception_middleware = []  # type: ignore[var-annotated]
-        self._middleware_chain: Any = convert_exception_to_response(self._get_response)  # type: ignore[attr-defined]
+        """Load none."""
+
+    def get_response(self, request: HttpRequest) -> HttpResponseBase:
+        response: HttpResponse
+        try:
+            match = self.resolve_request(request)
+            response = match.func(request, *match.args, **match.kwargs)
+            if isinstance(response, SimpleTemplateResponse):  # as every DRF Response is
+                response.render()
+        except Exception as error:
+            response = response_for_exception(request, error)
+        if response.status_code >= 400:
+            log_response("%s: %s", response.reason_phrase, request.path, response=response, request=request)
+        return response
 
     def authenticate(self, request: HttpRequest) -> None:
         if not HasRole().has_permission(Request(request, authenticators=[BearerAuthentication()]), None):

@@ -24,18 +24,13 @@ class Command(BaseCommand):
         parser.add_argument("--exit", action="store_true", help="end after the story; non-zero if a chapter failed")
         parser.add_argument("--json", action="store_true", help="as --exit, and print what happened as JSON")
 
-    def run_from_argv(self, argv: list[str]) -> None:
-        """Run without reading the settings, which belong to the user's real system."""
-        self._called_from_command_line = True
-        self.handle(**vars(self.create_parser("loadline", "demo").parse_args(argv[2:])))
-
     def handle(self, *args: Any, **options: Any) -> None:
         exits = options["exit"] or options["json"]
         results: list[ChapterResult] = []
         try:
             with suppress(Stopped), start_tour(options["port"], print_status if options["json"] else _print) as tour:
                 try:
-                    results.extend(tour.tell(number, chapter) for number, chapter in enumerate(CHAPTERS, 1))
+                    results.extend(tour.run_chapter(number, chapter) for number, chapter in enumerate(CHAPTERS, 1))
                     if not exits:
                         _show_next_steps(tour, results)
                 finally:
@@ -57,7 +52,7 @@ def _show_next_steps(tour: Tour, results: Sequence[ChapterResult]) -> None:
     links |= {"Try a job of your own": f"{tour.system.url}/admin/jobs/job/try/"}
     tour.write(f"\nThat is the story. A light load goes on until Ctrl-C. As admin ({tour.system.password}):\n")
     tour.write("\n".join(f"  {what + ':':<31}{link}" for what, link in links.items() if what))
-    tour.system.wait(math.inf)
+    tour.system.sleep(math.inf)
 
 
 def _print(text: str) -> None:

@@ -1,6 +1,5 @@
 """`loadline submit`: its options and its output. `controlplane.submit` does the work."""
 
-import importlib
 import json
 import os
 from contextlib import AbstractContextManager, closing, suppress
@@ -14,7 +13,7 @@ from apps.core.rendering.formats import escape_unprintable
 from apps.jobs.admission.parsing import parse_json
 from controlplane.client import Client, LoadlineError
 from controlplane.client.client import DEFAULT_IN_FLIGHT
-from controlplane.submit import job_list, progress, single_job, sources
+from controlplane.submit import job_list, progress, results, single_job, sources
 from controlplane.submit.journal import Journal
 from controlplane.submit.list_parsing import ListedJob
 from controlplane.submit.progress import print_line
@@ -58,22 +57,10 @@ class Command(BaseCommand):
         patience_help = f"for a busy or absent server ({_PATIENCE_S}; for a list, {_LIST_PATIENCE_S})"
         add("--patience", type=int, metavar="SECONDS", help=patience_help)
         add = parser.add_argument_group("for a list").add_argument
-        add(
-            "--in-flight",
-            type=int,
-            default=DEFAULT_IN_FLIGHT,
-            metavar="N",
-            help=f"jobs sent and not yet ended ({DEFAULT_IN_FLIGHT})",
-        )
+        in_flight_help = f"jobs sent and not yet ended ({DEFAULT_IN_FLIGHT})"
+        add("--in-flight", type=int, default=DEFAULT_IN_FLIGHT, metavar="N", help=in_flight_help)
         add("--retry-failed", action="store_true", help="run the jobs again that failed in an earlier run")
         add("--yes", action="store_true", help="also those that may have acted on the site")
-
-    def run_if_remote(self, arguments: list[str]) -> bool:
-        self._called_from_command_line = True
-        options = vars(self.create_parser("loadline", "submit").parse_args(arguments))
-        if _get_server_url(options) is not None:
-            self.handle(**options)
-        return _get_server_url(options) is not None
 
     def handle(self, *args: Any, **options: Any) -> None:
         self._job_id: str | None = None
@@ -82,8 +69,8 @@ class Command(BaseCommand):
             self._submit(options)
         except (Refusal, LoadlineError) as error:
             if options["json"] and not self._has_printed:
-                self._print({"id": self._job_id, "error": _serialize_error(error)})
-            raise Refusal(escape_unprintable(_serialize_error(error)["message"])) from None
+                self._print({"id": self._job_id, "error": results.serialize_error(error)})
+            raise Refusal(escape_unprintable(results.serialize_error(error)["message"])) from None
 
     def _submit(self, options: dict[str, Any]) -> None:
         overrides = _parse_field_options(options)
@@ -106,16 +93,16 @@ class Command(BaseCommand):
         with _open_client(options, _PATIENCE_S) as client:
             job = single_job.submit(client, fields)
             self._job_id = job.id
-            outcome = single_job.wait_and_download(client, job, options["output"], print_line)
+            outcome = single_job.wait_and_download(client, job, options["output"])
         for warning in outcome["warnings"]:
             print_line(f"warning: {warning['message']}")
         if options["json"]:
             self._print(outcome)
         else:
-            for line in filter(
-                None, [outcome["result"] and json.dumps(outcome["result"], indent=2), *outcome["files"]]
-            ):
-                self.stdout.write(line)
+            if outcome["result"]:
+                self.stdout.write(json.dumps(outcome["result"], indent=2))
+            for file in outcome["files"]:
+                self.stdout.write(file)
         if error := outcome["error"]:
             raise Refusal(f"The job {job.id} ended as {error['code']}: {error['message']}")
         print_line(f"The job {job.id} succeeded.")
@@ -150,9 +137,8 @@ class Command(BaseCommand):
             if options["json"]:
                 self._print(counts | {"earlier": earlier, "jobs": list(run.rows())})
             else:
-                self.stdout.write(
-                    f"{escape_unprintable(progress.format_summary(counts))}\n{run.folder / job_list.RESULTS_FILE}"
-                )
+                self.stdout.write(escape_unprintable(progress.format_summary(counts)))
+                self.stdout.write(str(run.folder / job_list.RESULTS_FILE))
         if counts["failed"]:
             hint = "" if options["retry_failed"] else " --retry-failed runs them again."
             raise Refusal(f"{counts['failed']} of {counts['total']} failed.{hint}")
@@ -160,12 +146,6 @@ class Command(BaseCommand):
     def _print(self, document: dict[str, Any]) -> None:
         self._has_printed = True
         self.stdout.write(json.dumps(document))
-
-
-def _serialize_error(error: Refusal | LoadlineError) -> dict[str, Any]:
-    if isinstance(error, LoadlineError):
-        return {"code": error.code, "message": error.message, "field": error.field}
-    return {"code": error.code, "message": str(error), "field": error.faults[0].field or None}
 
 
 def _parse_field_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -220,8 +200,9 @@ def _get_server_url(options: dict[str, Any]) -> str | None:
 def _open_client(options: dict[str, Any], patience_s: int) -> AbstractContextManager[Client]:
     patience_s = patience_s if options["patience"] is None else options["patience"]
     if (server := _get_server_url(options)) is None:
-        local = importlib.import_module("controlplane.submit.local_client")  # it imports models
-        return local.client_as(options["actor"] or "admin", patience_s, progress.RetryReporter())  # type: ignore[no-any-return]
+        from controlplane.submit import local_client  # noqa: PLC0415 (it imports models)
+
+        return local_client.open_client(options["actor"] or "admin", patience_s, progress.RetryReporter())
     if options["actor"]:
         raise Invalid("On a remote server (--server, LOADLINE_URL), the token says who acts.", "--as")
     if options["patience"] is None:
