@@ -56,7 +56,10 @@ def run_on_both(fleet, site):
     """Holds every job at the site until each host has one."""
     release, ids = threading.Event(), []
     url = site.add(f"/held-{len(site.pages)}", lambda visit: release.wait(200) and "<h1>Held</h1>")
-    running = "SELECT count(DISTINCT host_id) FROM jobs_lease JOIN fleet_group grp ON grp.id = group_id WHERE ended_at IS NULL"
+    running = """
+        SELECT count(DISTINCT host_id) FROM jobs_lease JOIN fleet_group ON fleet_group.id = group_id
+        WHERE ended_at IS NULL
+    """
     for _ in range(1 + max(host["provisional_limit"] for host in fleet.api.get("hosts").json()["results"])):
         ids.append(submit(fleet, url=url))
     until(lambda: fleet.sql(running) == [(2,)], PATIENCE_S)
