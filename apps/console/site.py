@@ -16,10 +16,10 @@ from unfold.sites import UnfoldAdminSite
 
 from apps.console.auth import sso_views
 from apps.console.components.rendering import View, render
-from apps.console.components.sections import Banner
 from apps.console.pages import readiness
 from apps.console.pages.overview import views as overview_views
 from apps.core.errors import NotFound, Refusal
+from apps.core.rendering.sections import Banner
 from apps.core.states import Colour
 from apps.policies import admin_password, permissions
 

@@ -9,7 +9,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from apps.capacity.evidence import Evidence, Step
-from apps.core.rendering.sections import Chart as Chart
+from apps.core.rendering.sections import Chart
 from apps.core.units import MB
 
 WIDTH, HEIGHT = 480, 230

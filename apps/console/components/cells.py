@@ -15,9 +15,9 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import mark_safe
 from django.utils.text import Truncator
 
-from apps.console.components.sections import NOTHING as NOTHING
-from apps.console.components.sections import Button
 from apps.core.rendering.formats import format_duration as format_duration
+from apps.core.rendering.sections import NOTHING as NOTHING
+from apps.core.rendering.sections import Button
 from apps.core.states import Colour, State
 from apps.jobs.models import Job
 

@@ -11,8 +11,8 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 
 from apps.console.components.rendering import render
-from apps.console.components.sections import Banner
 from apps.core.errors import ErrorDetail, Refusal
+from apps.core.rendering.sections import Banner
 
 
 def get_next_url(request: HttpRequest) -> str:

@@ -4,14 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from apps.core.rendering.sections import NOTHING as NOTHING
-from apps.core.rendering.sections import Banner as Banner
-from apps.core.rendering.sections import Button as Button
-from apps.core.rendering.sections import Charts as Charts
-from apps.core.rendering.sections import Facts as Facts
-from apps.core.rendering.sections import Row as Row
-from apps.core.rendering.sections import Section as Section
-from apps.core.rendering.sections import Table as Table
+from apps.core.rendering.sections import Section
 
 
 @dataclass

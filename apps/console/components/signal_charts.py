@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from apps.capacity.reports.charts import Chart, Stroke
+from apps.capacity.reports.charts import Stroke
 from apps.console.components import time_charts
 from apps.console.components.time_charts import Point, Series, TimeAxis
+from apps.core.rendering.sections import Chart
 from apps.core.units import MB
 from apps.incidents.metrics import history
 from apps.incidents.models import Reading

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString, mark_safe
 
-from apps.capacity.reports.charts import WIDTH, Chart, Stroke, compute_ticks, format_axis_number, svg_text
+from apps.capacity.reports.charts import WIDTH, Stroke, compute_ticks, format_axis_number, svg_text
+from apps.core.rendering.sections import Chart
 
 HEIGHT = 132
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, WIDTH - 18, 20, HEIGHT - 20

@@ -17,8 +17,8 @@ from django.views.decorators.http import require_http_methods
 from apps.console.components import cells
 from apps.console.components.changelist import UncountedChangeList
 from apps.console.components.rendering import View, get_user, render
-from apps.console.components.sections import Button, Row, Section, Table
 from apps.core.errors import NotFound
+from apps.core.rendering.sections import Button, Row, Section, Table
 
 READ_METHODS = ("GET", "HEAD")
 FORM_METHODS = ("GET", "HEAD", "POST")

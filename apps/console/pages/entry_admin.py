@@ -15,12 +15,12 @@ from apps.configuration.entries.changes import get_name_field
 from apps.configuration.entries.registry import EntryKind
 from apps.console.components import cells, forms
 from apps.console.components.rendering import get_user
-from apps.console.components.sections import Banner, Button, Facts, Section
 from apps.console.entry_forms import summaries
 from apps.console.entry_forms.base import EntryForm
 from apps.console.entry_forms.schema_fields import flatten_values
 from apps.console.pages.base_admin import FORM_METHODS, ConsoleAdmin
 from apps.console.pages.event_admin import history_table
+from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.policies import permissions
 

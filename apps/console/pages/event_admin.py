@@ -14,9 +14,10 @@ from django.utils.html import format_html_join
 
 from apps.console.components import cells
 from apps.console.components.changelist import condition_filter
-from apps.console.components.sections import Button, Code, Facts, Section, Table
+from apps.console.components.sections import Code
 from apps.console.pages.base_admin import ConsoleAdmin, get_admin
 from apps.core.models import Event
+from apps.core.rendering.sections import Button, Facts, Section, Table
 
 _MAX_EVENTS = 20
 _MAX_FIELDS = 10

@@ -11,8 +11,8 @@ from django.urls import URLPattern
 
 from apps.console.components import cells, forms
 from apps.console.components.rendering import get_user
-from apps.console.components.sections import Banner, Button
 from apps.console.pages.base_admin import FORM_METHODS, ConsoleAdmin
+from apps.core.rendering.sections import Banner, Button
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host
 from apps.jobs import controls

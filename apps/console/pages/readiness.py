@@ -12,7 +12,7 @@ from apps.configuration.readiness import checklist, policy_checks
 from apps.configuration.readiness.findings import CheckStatus, Finding, Fix, FixRole
 from apps.console.components import cells
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Button
+from apps.core.rendering.sections import Button
 from apps.policies.models import WorkloadClass
 
 

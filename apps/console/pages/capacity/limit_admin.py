@@ -14,13 +14,12 @@ from apps.capacity import conditions
 from apps.capacity.limits import services as limit_services
 from apps.capacity.limits.services import LimitSettings
 from apps.capacity.models import LimitRequest, Staleness
-from apps.capacity.reports.sections import build_stale_banner, format_percent
-from apps.capacity.reports.sections import describe_limit as describe_limit
+from apps.capacity.reports.sections import build_stale_banner, describe_limit, format_percent
 from apps.console.components import cells, forms
 from apps.console.components.changelist import condition_filter, name_filter
 from apps.console.components.rendering import get_user
-from apps.console.components.sections import Banner, Button, Facts, Section
 from apps.console.pages.base_admin import ConsoleAdmin, get_admin
+from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.fleet.models import Limit, LimitBasis, MarginAction
 from apps.policies.models import ClassRelease, Region, Release, ReleaseState, WorkloadClass
@@ -109,7 +108,7 @@ def lower_limit_view(request: HttpRequest, workload_class: WorkloadClass) -> Htt
     return forms.handle_form(request, form, act, title="Lower the limit", button="Lower", crumbs=crumbs, notice=notice)
 
 
-class LimitPage(ConsoleAdmin):
+class LimitAdmin(ConsoleAdmin):
     list_display = ["limit", "status", "workload_class", "hosts", "release", "approved"]
     list_filter = [
         condition_filter("state", {"in_force": Q(ended_at=None), "stale": STALE, "ended": Q(ended_at__isnull=False)}),

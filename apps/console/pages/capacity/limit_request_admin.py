@@ -20,12 +20,12 @@ from apps.capacity.reports.sections import build_findings, build_stale_banner, b
 from apps.console.components import cells, forms
 from apps.console.components.changelist import name_filter, state_filter
 from apps.console.components.rendering import get_user
-from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
 from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, ConsoleAdmin, get_admin
 from apps.console.pages.capacity import limit_admin
 from apps.core import approval_requests
 from apps.core.approval_requests import RequestState
 from apps.core.errors import Conflict
+from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.fleet.models import LimitBasis, MarginAction
 from apps.policies import permissions
@@ -100,7 +100,7 @@ def _build_change_table(limit_request: LimitRequest, old: Mapping[str, Any], new
     return Table("The change", headings, rows, footer=footer)
 
 
-class LimitRequestPage(ConsoleAdmin):
+class LimitRequestAdmin(ConsoleAdmin):
     list_display = ["number", "status", "for_class", "change", "asked", "decided"]
     list_filter = [state_filter(RequestState), name_filter("class", WorkloadClass, "measurement__workload_class")]
     ordering = ["-id"]

@@ -24,11 +24,11 @@ from apps.capacity.reports.sections import build_details, build_findings, build_
 from apps.console.components import cells, forms
 from apps.console.components.changelist import name_filter, state_filter
 from apps.console.components.rendering import get_user
-from apps.console.components.sections import Banner, Button, Facts, Section
 from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin, get_admin
 from apps.console.pages.capacity import limit_request_admin
 from apps.core.approval_requests import RequestState
 from apps.core.errors import NotFound, Refusal
+from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host
 from apps.policies.models import Release, ReleaseState, WorkloadClass
@@ -121,7 +121,7 @@ def _as_attachment(response: HttpResponse, name: str) -> HttpResponse:
     return response
 
 
-class MeasurementPage(ConsoleAdmin):
+class MeasurementAdmin(ConsoleAdmin):
     list_display = ["number", "status", "workload_class", "recommends", "kind", "host", "release", "asked"]
     list_filter = [
         state_filter(MeasurementState),

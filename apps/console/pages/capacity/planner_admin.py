@@ -16,13 +16,13 @@ from apps.capacity.planner.peak_forecast import PeakOutlook
 from apps.console.components import cells, forms
 from apps.console.components.changelist import name_filter
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
 from apps.console.pages import event_admin
 from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS, ConsoleAdmin
 from apps.console.pages.capacity.planner_forms import PeakForm, PlanForm, QueryForm, ScalingForm
 from apps.core.errors import Refusal
 from apps.core.models import Event
 from apps.core.rendering.formats import pluralize
+from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host, Peak
 from apps.policies import permissions
@@ -170,7 +170,7 @@ def _build_scaling_sections(form: ScalingForm) -> Iterator[Section]:
     )
 
 
-class PeakPage(ConsoleAdmin):
+class PeakAdmin(ConsoleAdmin):
     list_display = ["peak", "workload_class", "region", "expected", "warm_from", "starts_at", "ends_at", "outlook"]
     list_filter = [name_filter("class", WorkloadClass, "workload_class"), name_filter("region", Region)]
     ordering = ["starts_at", "id"]

@@ -10,13 +10,14 @@ from django.urls import URLPattern
 
 from apps.console.components import cells
 from apps.console.components.changelist import condition_filter, name_filter, state_filter
-from apps.console.components.sections import Banner, Button, Code, Facts, Section
+from apps.console.components.sections import Code
 from apps.console.pages import operator_controls
 from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, get_admin
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.fleet import fleet_map, host_limits
 from apps.console.pages.incidents import signal_sections
 from apps.console.pages.releases import release_admin
+from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Group, GroupState, Host, HostState
 from apps.identities.models import Identity

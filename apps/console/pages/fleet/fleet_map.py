@@ -14,10 +14,10 @@ from django.utils.safestring import mark_safe
 
 from apps.console.components import cells
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Button
 from apps.console.pages.fleet import host_limits
 from apps.console.pages.operator_controls import FROM_FLEET_MAP
 from apps.core.rendering.formats import pluralize
+from apps.core.rendering.sections import Button
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Group, GroupState, Host, HostState
 from apps.jobs import controls

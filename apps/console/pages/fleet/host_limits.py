@@ -8,8 +8,8 @@ from django.db.models import Count
 
 from apps.capacity.models import Measurement
 from apps.console.components import cells
-from apps.console.components.sections import Banner, Row, Table
 from apps.console.pages.capacity.limit_admin import describe_limit
+from apps.core.rendering.sections import Banner, Row, Table
 from apps.core.states import Colour, Mode, State
 from apps.fleet import eligibility, limits, limits_in_force
 from apps.fleet.limits import EffectiveLimit

@@ -10,12 +10,13 @@ from django.utils import timezone
 
 from apps.console.components import cells, signal_charts
 from apps.console.components.changelist import choice_filter, name_filter, state_filter
-from apps.console.components.sections import Banner, Button, Charts, Code, Facts, Section
+from apps.console.components.sections import Code
 from apps.console.components.time_charts import TimeAxis, TimeMark
 from apps.console.pages.base_admin import ConsoleAdmin
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.incidents import signal_sections
 from apps.core.errors import Conflict
+from apps.core.rendering.sections import Banner, Button, Charts, Facts, Section
 from apps.fleet.models import Group, Host
 from apps.incidents import periods
 from apps.incidents.alerts import services as alert_services

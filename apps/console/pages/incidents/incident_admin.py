@@ -11,9 +11,9 @@ from django.utils.http import content_disposition_header
 
 from apps.console.components import cells
 from apps.console.components.changelist import choice_filter, name_filter
-from apps.console.components.sections import Button, Facts, Row, Section, Table
 from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS, ConsoleAdmin, get_admin
 from apps.console.pages.incidents import incident_forms, incident_sections
+from apps.core.rendering.sections import Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.fleet.models import Host, Level, Restraint
 from apps.incidents import markdown_export

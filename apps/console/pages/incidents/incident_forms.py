@@ -14,10 +14,10 @@ from django.utils import timezone
 from apps.console.components import cells
 from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Banner, Button, Row, Table
 from apps.console.pages.base_admin import get_admin
 from apps.console.pages.operator_controls import describe_load
 from apps.core.approval_requests import MAX_COMMENT_LENGTH
+from apps.core.rendering.sections import Banner, Button, Row, Table
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host, LimitBasis
 from apps.incidents import services as incident_services

@@ -7,9 +7,7 @@ from typing import NamedTuple
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 
-from apps.capacity.reports.charts import Chart
 from apps.console.components import cells, signal_charts
-from apps.console.components.sections import Button, Section
 from apps.console.components.signal_charts import (
     CLOSE_TIME,
     MEMORY,
@@ -22,6 +20,7 @@ from apps.console.components.signal_charts import (
 )
 from apps.console.components.time_charts import TimeAxis, TimeMark
 from apps.core.approval_requests import MAX_COMMENT_LENGTH
+from apps.core.rendering.sections import Button, Chart, Section
 from apps.core.states import Colour
 from apps.incidents import periods
 from apps.incidents.metrics.snapshot import FleetSnapshot

@@ -10,7 +10,6 @@ from django.db.models import Q
 from django.utils import timezone
 
 from apps.console.components import cells, signal_charts
-from apps.console.components.sections import Banner, Button, Charts, Facts, Row, Section, Table
 from apps.console.components.signal_charts import (
     CPU,
     MEMORY,
@@ -24,6 +23,7 @@ from apps.console.components.signal_charts import (
 )
 from apps.console.components.time_charts import TimeAxis
 from apps.console.pages.incidents import incident_forms
+from apps.core.rendering.sections import Banner, Button, Charts, Facts, Row, Section, Table
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host, Level
 from apps.incidents.alerts import services as alert_services

@@ -16,12 +16,12 @@ from apps.capacity.models import Measurement
 from apps.console.components import cells, forms
 from apps.console.components.changelist import name_filter, state_filter
 from apps.console.components.rendering import get_user
-from apps.console.components.sections import Banner, Button, Facts, Section
 from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.jobs import explanations, job_sections, try_job
 from apps.core.errors import Conflict, NotFound
 from apps.core.failures import ErrorKind
+from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.identities.models import Identity
 from apps.jobs import permissions as job_permissions

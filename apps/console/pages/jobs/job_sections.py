@@ -7,12 +7,13 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from apps.console.components import cells
-from apps.console.components.sections import Banner, Code, Facts, File, Files, Row, Section, Table
+from apps.console.components.sections import Code, File, Files
 from apps.console.entry_forms import summaries
 from apps.console.pages.entry_admin import CollapsedSection
 from apps.console.pages.jobs import explanations, waterfall
 from apps.core.failures import ErrorKind
 from apps.core.rendering.formats import pluralize
+from apps.core.rendering.sections import Banner, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.core.storage.errors import StorageUnavailable
 from apps.jobs import permissions as job_permissions

@@ -10,12 +10,12 @@ from django.db.models import QuerySet
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells
 from apps.console.components.changelist import name_filter
-from apps.console.components.sections import Facts, Row, Section, Table
 from apps.console.entry_forms.job_entry_forms import RecurringJobForm
 from apps.console.pages import event_admin
 from apps.console.pages.base_admin import get_admin
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.core.models import Event
+from apps.core.rendering.sections import Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.jobs import recurring
 from apps.jobs.models import Job, RecurringJob

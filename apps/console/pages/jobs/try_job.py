@@ -13,12 +13,13 @@ from django.utils.functional import SimpleLazyObject
 
 from apps.console.components import cells, forms
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Banner, Code, Section
+from apps.console.components.sections import Code
 from apps.console.entry_forms import job_fields
 from apps.console.pages.base_admin import get_admin
 from apps.console.pages.jobs import curl_command, job_sections
 from apps.core.errors import Invalid, NotFound, Refusal
 from apps.core.models import Token
+from apps.core.rendering.sections import Banner, Section
 from apps.identities.models import Identity
 from apps.jobs import permissions as job_access
 from apps.jobs.admission import services as admission

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from apps.console.components import cells
-from apps.console.components.sections import Section
+from apps.core.rendering.sections import Section
 from apps.jobs.models import Attempt
 
 _PHASES = {

@@ -15,10 +15,10 @@ from apps.console.components import cells
 from apps.console.components.changelist import choice_filter, name_filter, state_filter
 from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
 from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin
 from apps.console.pages.entry_admin import CollapsedSection
 from apps.core.rendering.formats import pluralize
+from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.notifications import deliveries, subscription_health
 from apps.notifications.models import Delivery, DeliveryState, Reason, Receiver, Subscription

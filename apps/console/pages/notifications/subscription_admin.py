@@ -14,11 +14,12 @@ from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells, forms
 from apps.console.components.changelist import choice_filter
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Banner, Button, Code, Facts, Section
+from apps.console.components.sections import Code
 from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, get_admin
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.notifications.delivery_admin import given_up_table
 from apps.console.pages.notifications.subscription_forms import SubscriptionForm
+from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.notifications import deliveries, subscription_health
 from apps.notifications.models import Channel, Delivery, DeliveryState, Subscription

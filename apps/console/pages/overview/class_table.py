@@ -5,8 +5,8 @@ from django.utils.html import format_html
 
 from apps.capacity.models import LimitRequest
 from apps.console.components import cells, sparklines
-from apps.console.components.sections import Button, Row, Table
 from apps.core.rendering.formats import pluralize
+from apps.core.rendering.sections import Button, Row, Table
 from apps.core.states import Colour, Mode
 from apps.fleet.models import LimitBasis
 from apps.incidents.diagnosis.bottlenecks import Bottleneck

@@ -14,11 +14,11 @@ from apps.capacity.models import LimitRequest, Staleness
 from apps.configuration import fleet_status
 from apps.console.components import cells
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Button, Section
 from apps.console.pages.overview import class_table
 from apps.console.pages.releases import release_admin
 from apps.core.approval_requests import RequestState
 from apps.core.rendering.formats import pluralize
+from apps.core.rendering.sections import Button, Section
 from apps.core.states import Colour
 from apps.fleet.models import Host, Limit, LimitBasis
 from apps.identities.models import Identity

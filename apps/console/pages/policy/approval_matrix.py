@@ -9,7 +9,7 @@ from django.contrib.postgres.expressions import ArraySubquery
 from django.db.models import OuterRef
 
 from apps.console.components import cells
-from apps.console.components.sections import Section
+from apps.core.rendering.sections import Section
 from apps.policies import permissions
 from apps.policies.models import Profile, ProfileApproval, Region, Release, ReleaseState, WorkloadClass
 from apps.rollouts import schemas as rollout_schemas

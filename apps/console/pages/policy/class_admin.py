@@ -17,7 +17,6 @@ from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells, forms
 from apps.console.components.changelist import name_filter
 from apps.console.components.rendering import get_user
-from apps.console.components.sections import Banner, Button, Facts, Section
 from apps.console.entry_forms.job_entry_forms import ClassForm
 from apps.console.pages import event_admin, operator_controls, readiness
 from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, get_admin
@@ -28,6 +27,7 @@ from apps.console.pages.incidents import signal_sections
 from apps.console.pages.policy import approval_matrix
 from apps.console.pages.releases import release_admin
 from apps.core.approval_requests import RequestState
+from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Limit, Restraint
 from apps.jobs.models import Job

@@ -15,11 +15,11 @@ from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells, forms
 from apps.console.components.changelist import condition_filter, name_filter
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
 from apps.console.entry_forms.schema_fields import get_name_choices
 from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.core.errors import NotFound
+from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.identities import credentials
 from apps.identities.models import Identity, SessionState, StoredSession

@@ -15,10 +15,10 @@ from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells, forms
 from apps.console.components.changelist import condition_filter, name_filter
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Banner, Button, Facts, Section
 from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS, ConsoleAdmin, get_admin
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.policy import approval_matrix
+from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.policies import permissions, profile_approvals
 from apps.policies.models import ClassRoute, Profile, ProfileApproval, Region, Release, WorkloadClass

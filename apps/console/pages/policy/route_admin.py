@@ -12,10 +12,10 @@ from django.db.models.functions import Now
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells
 from apps.console.components.changelist import name_filter
-from apps.console.components.sections import Row, Section, Table
 from apps.console.entry_forms.base import RouteForm
 from apps.console.pages.base_admin import get_admin
 from apps.console.pages.entry_admin import EntryAdmin
+from apps.core.rendering.sections import Row, Section, Table
 from apps.fleet.models import Host
 from apps.jobs import route_stats
 from apps.jobs.models import Attempt

@@ -12,11 +12,11 @@ from apps.capacity.reports.sections import format_percent
 from apps.console.components import cells, forms
 from apps.console.components.changelist import state_filter
 from apps.console.components.rendering import get_user
-from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
 from apps.console.pages.base_admin import FORM_METHODS
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.releases.gate_steps import lazy_empty_message
 from apps.console.pages.releases.rollout_base import FILTERS, RolloutAdmin, describe_threshold, get_place
+from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.rollouts.evidence import LiveFigures, Traffic
 from apps.rollouts.models import Canary, CanaryState

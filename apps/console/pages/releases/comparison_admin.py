@@ -11,15 +11,15 @@ from django.shortcuts import redirect
 from django.urls import URLPattern
 from django.utils.text import capfirst
 
+from apps.capacity.reports.sections import describe_limit
 from apps.console.components import cells, forms
 from apps.console.components.changelist import state_filter
 from apps.console.components.rendering import get_user
-from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
 from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS
-from apps.console.pages.capacity import limit_admin
 from apps.console.pages.releases import comparison_outputs
 from apps.console.pages.releases.gate_steps import lazy_empty_message
 from apps.console.pages.releases.rollout_base import FILTERS, STALE_EVIDENCE_EVENTS, RolloutAdmin, get_place
+from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.rollouts.comparison import interval_chart, verdicts
 from apps.rollouts.comparison import services as comparison_services
@@ -161,9 +161,7 @@ class ComparisonAdmin(RolloutAdmin):
         }
         yield Banner(str(state.label), comparison.progress, state.colour, notes.get(state, ""))
         if accepted:
-            limit = cells.joined(
-                ["With", cells.link(accepted.limit, limit_admin.describe_limit(vars(accepted.limit)))], " "
-            )
+            limit = cells.joined(["With", cells.link(accepted.limit, describe_limit(vars(accepted.limit)))], " ")
             yield Banner(f"{accepted.owner} accepted this regression", accepted.reason, Colour.WARNING, limit)
         if state in _VERDICTS and (changes := gate.get_stale_reasons(comparison)):
             yield Banner("This evidence is stale", "\n".join(changes), Colour.WARNING, "The gate does not count it.")
@@ -208,10 +206,7 @@ class ComparisonAdmin(RolloutAdmin):
             return redirect(cells.object_url(comparison.release))
 
         limit = gate.get_candidate_limit(comparison)
-        effect = (
-            limit
-            and f"It will no longer hold “{comparison.release}” back, at {limit_admin.describe_limit(vars(limit))}."
-        )
+        effect = limit and f"It will no longer hold “{comparison.release}” back, at {describe_limit(vars(limit))}."
         notice = Banner(
             f"Accept this regression for {get_place(comparison)}?",
             f"{comparison.progress}\n{effect or _NEEDS_LIMIT_NOTE}",

@@ -9,9 +9,10 @@ from django.http import HttpRequest, HttpResponseBase
 
 from apps.console.components import cells
 from apps.console.components.rendering import get_user
-from apps.console.components.sections import Banner, File, Pane, Row, Section, SideBySide, Table
+from apps.console.components.sections import File, Pane, SideBySide
 from apps.console.pages.jobs.job_sections import MAX_PREVIEW_BYTES, PREVIEW_IMAGE_TYPES, is_text
 from apps.core.errors import NotFound
+from apps.core.rendering.sections import Banner, Row, Section, Table
 from apps.core.states import Colour
 from apps.jobs.artifacts import downloads
 from apps.rollouts.comparison import output_samples

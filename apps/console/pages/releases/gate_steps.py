@@ -12,8 +12,8 @@ from django.utils.safestring import SafeString
 from apps.capacity.limits import services as limit_services
 from apps.capacity.models import LimitRequest, Measurement
 from apps.console.components import cells
-from apps.console.components.sections import Button, Row, Table
 from apps.console.pages.releases.rollout_base import form_url
+from apps.core.rendering.sections import Button, Row, Table
 from apps.core.states import Colour
 from apps.fleet.models import Limit
 from apps.policies import permissions

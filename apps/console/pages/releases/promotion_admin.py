@@ -6,12 +6,12 @@ from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db.models import Q
 
+from apps.capacity.reports.sections import describe_limit
 from apps.console.components import cells
 from apps.console.components.changelist import condition_filter
-from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
-from apps.console.pages.capacity import limit_admin
 from apps.console.pages.releases.gate_steps import STEP_LABELS, lazy_empty_message, with_evidence_links
 from apps.console.pages.releases.rollout_base import FILTERS, RolloutAdmin, describe_threshold, form_url, get_place
+from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.fleet.models import Limit
 from apps.rollouts.models import Promotion
@@ -40,7 +40,7 @@ def _limits_table(promotion: Promotion) -> Table:
         Row(
             limit["id"],
             [
-                cells.anchor(cells.url(Limit, "change", limit["id"]), limit_admin.describe_limit(limit)),
+                cells.anchor(cells.url(Limit, "change", limit["id"]), describe_limit(limit)),
                 limit["shape"] or "any",
             ],
         )

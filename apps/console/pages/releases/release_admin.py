@@ -9,12 +9,12 @@ from django.urls import URLPattern
 
 from apps.console.components import cells
 from apps.console.components.changelist import state_filter
-from apps.console.components.sections import Banner, Button, Facts, Row, Section, Table
 from apps.console.pages.base_admin import FORM_METHODS, ConsoleAdmin, get_admin
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.releases import comparison_admin, release_forms
 from apps.console.pages.releases.gate_steps import ADD_CANDIDATE_HELP, GateSteps, StepAction
 from apps.console.pages.releases.rollout_base import STALE_EVIDENCE_EVENTS, form_url, place_links
+from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.fleet import hosts, limits_in_force
 from apps.fleet.models import Host, HostState

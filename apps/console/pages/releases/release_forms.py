@@ -14,13 +14,13 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
 from apps.capacity.limits import services as limit_services
+from apps.capacity.reports.sections import describe_limit
 from apps.console.components import cells, forms
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Banner, Row, Table
 from apps.console.pages.base_admin import get_admin
-from apps.console.pages.capacity import limit_admin
 from apps.console.pages.releases.rollout_base import get_place, place_links
 from apps.core.errors import Conflict, Forbidden, NotFound, Refusal
+from apps.core.rendering.sections import Banner, Row, Table
 from apps.core.states import Colour
 from apps.policies.models import Region, Release, WorkloadClass
 from apps.rollouts.comparison import services as comparison_services
@@ -148,7 +148,7 @@ def _require_open_gate(place: ClassRegion, release: Release) -> None:
 
 def _describe_limits(place: ClassRegion, release: Release) -> str:
     in_force = limit_services.get_limits_in_force().filter(**place.lookup, release=release).order_by("id")
-    return "; ".join(limit_admin.describe_limit(vars(limit)) for limit in in_force) or "the provisional limit"
+    return "; ".join(describe_limit(vars(limit)) for limit in in_force) or "the provisional limit"
 
 
 def compare_view(request: HttpRequest, release: Release) -> HttpResponse:

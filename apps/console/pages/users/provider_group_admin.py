@@ -8,9 +8,9 @@ from django.db.models import Model
 
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells
-from apps.console.components.sections import Banner, Facts, Section
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.users.user_admin import ROLES_HELP
+from apps.core.rendering.sections import Banner, Facts, Section
 from apps.core.states import Colour
 from apps.policies import sso_users
 from apps.policies.models import ProviderGroup, WorkloadClass

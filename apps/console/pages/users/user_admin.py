@@ -15,7 +15,7 @@ from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells, forms
 from apps.console.components.changelist import condition_filter
 from apps.console.components.rendering import get_user, render
-from apps.console.components.sections import Banner, Button, Code, Facts, Section
+from apps.console.components.sections import Code
 from apps.console.pages.base_admin import FORM_METHODS, ConsoleAdmin
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.event_admin import history_table
@@ -23,6 +23,7 @@ from apps.core.auth import accounts, tokens
 from apps.core.errors import Invalid
 from apps.core.models import Token
 from apps.core.rendering.formats import format_utc
+from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.policies import grants, passwords, permissions
 from apps.policies.models import ProviderGroup, WorkloadClass
