@@ -2,15 +2,19 @@
 
 import time
 from collections.abc import Callable
+from typing import TypeVar
 from uuid import UUID
 
 from django import db
 from django.http import HttpResponse, HttpResponseBase
 
 from apps.api import problems
+from apps.core.db import outages
 from apps.core.errors import Refusal, Unavailable
 from apps.jobs.models import Job
 from apps.jobs.waiters import job_waiters
+
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 class DeferredResponse(HttpResponse):
@@ -18,14 +22,14 @@ class DeferredResponse(HttpResponse):
         self,
         job: Job,
         wait_s: float,
-        read: Callable[[UUID], Job],
-        answer: Callable[[Job], HttpResponseBase],
-        on_hang_up: Callable[[], None] | None = None,
+        load_job: Callable[[UUID], AnyJob],
+        build_response: Callable[[AnyJob], HttpResponseBase],
+        on_disconnect: Callable[[], None] | None = None,
     ) -> None:
         super().__init__(status=202)
         self._job = job
         self._deadline = time.monotonic() + wait_s
-        self._read, self._answer, self._on_hang_up = read, answer, on_hang_up
+        self._load_job, self._build_response, self._on_disconnect = load_job, build_response, on_disconnect
 
     async def wait(self) -> None:
         """Wait until the job ends, the timeout passes, or web starts to shut down."""
@@ -35,10 +39,10 @@ class DeferredResponse(HttpResponse):
     def respond(self) -> HttpResponseBase:
         """Build the response from the job's current state."""
         try:
-            return self._answer(self._read(self._job.pk))
+            return self._build_response(self._load_job(self._job.pk))
         except Refusal as refusal:
             return self.refusal_response(refusal)
-        except (db.OperationalError, db.InterfaceError):
+        except outages.UNAVAILABLE:
             unavailable = Unavailable("The job was accepted, but the database is not answering.", retry_after_s=2)
             return self.refusal_response(unavailable)
 
@@ -46,12 +50,13 @@ class DeferredResponse(HttpResponse):
         return problems.refusal_response(refusal, job=self._job.pk)
 
     def abandon(self) -> None:
-        if self._on_hang_up:
+        """Handle the client's disconnection. If the database is unavailable, the job is cancelled later."""
+        if self._on_disconnect:
             try:
-                self._on_hang_up()
+                self._on_disconnect()
             except db.Error:
                 self.abandon_later()
 
     def abandon_later(self) -> None:
-        if self._on_hang_up:
+        if self._on_disconnect:
             job_waiters.cancel_later(self._job.pk)

@@ -57,13 +57,7 @@ class _InMemoryUploadHandler(FileUploadHandler):
         self.files: list[tuple[str, str, io.BytesIO]] = []
 
     def new_file(self, field_name: str, file_name: str, *args: Any, **kwargs: Any) -> None:
-        self.files.append(
-            (
-                _decode_utf8(field_name.encode(_RAW_ENCODING)),
-                _decode_utf8(file_name.encode(_RAW_ENCODING)),
-                io.BytesIO(),
-            )
-        )
+        self.files.append((_decode_name(field_name), _decode_name(file_name), io.BytesIO()))
 
     def receive_data_chunk(self, raw_data: bytes, start: int) -> None:
         self.files[-1][2].write(raw_data)
@@ -101,14 +95,14 @@ def _read_multipart(content_type: str, body: bytes) -> Upload:
     assets: dict[str, bytes] = {}
     for sent_name, values in texts.lists():
         for value in values:
-            name, data = _decode_utf8(sent_name.encode(_RAW_ENCODING)), value.encode(_RAW_ENCODING)
-            _set_once(*((files, name, data) if name in _NON_ASSET_PARTS else (fields, name, _parse_field(name, data))))
+            name, data = _decode_name(sent_name), value.encode(_RAW_ENCODING)
+            if name in _NON_ASSET_PARTS:
+                _set_once(files, name, data)
+            else:
+                _set_once(fields, name, _parse_field(name, data))
     for field, file_name, content in parts.files:
-        _set_once(
-            files if field in _NON_ASSET_PARTS else assets,
-            file_name if field == "assets" else field,
-            content.getvalue(),
-        )
+        target = files if field in _NON_ASSET_PARTS else assets
+        _set_once(target, file_name if field == "assets" else field, content.getvalue())
     job = parse_json(files.get("job", b"{}"), "job")
     if not isinstance(job, dict):
         raise Invalid("Must be a JSON object.", "job")
@@ -123,6 +117,10 @@ def _parse_field(name: str, data: bytes) -> Any:
     with suppress(Invalid):
         return text if name in ("class", "region", "profile", "identity") else parse_json(text)
     return text
+
+
+def _decode_name(name: str) -> str:
+    return _decode_utf8(name.encode(_RAW_ENCODING))
 
 
 def _decode_utf8(data: bytes, *place: str) -> str:

@@ -4,15 +4,17 @@ from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from typing import Any
 
-from django import db
 from django.core.exceptions import SuspiciousOperation
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
+from django.utils.log import log_response
 from rest_framework import exceptions
 
+from apps.core.db import outages
 from apps.core.db.connections import unavailable_reason
-from apps.core.errors import ErrorDetail, FieldPath, Invalid, NotFound, Refusal, Unavailable
+from apps.core.errors import ConfirmationRequired, ErrorDetail, FieldPath, Invalid, NotFound, Refusal, Unavailable
 
 CONTENT_TYPE = "application/problem+json"
+HOW_TO_CONFIRM = ErrorDetail((), "Send it again with `?confirm=true`.")
 
 
 def build_problem(status: int, code: str, detail: str, faults: Sequence[ErrorDetail]) -> dict[str, Any]:
@@ -25,11 +27,10 @@ def build_problem(status: int, code: str, detail: str, faults: Sequence[ErrorDet
 def problem_response(
     status: int, code: str, detail: str, faults: Sequence[ErrorDetail] = (), **extra: Any
 ) -> JsonResponse:
-    response = JsonResponse(
-        build_problem(status, code, detail, faults) | extra, status=status, content_type=CONTENT_TYPE
-    )
-    # Django would log a readiness probe's 503 or a job's 504 as an error of ours.
-    response._has_been_logged = status != 500  # type: ignore[attr-defined]
+    body = build_problem(status, code, detail, faults) | extra
+    response = JsonResponse(body, status=status, content_type=CONTENT_TYPE)
+    if status != 500:  # Django logs a response once, and would log a readiness probe's 503 or a job's 504 as an error
+        log_response("Responded with %s %s", status, code, response=response, level="debug")
     return response
 
 
@@ -40,9 +41,17 @@ def refusal_response(refusal: Refusal, **extra: Any) -> HttpResponse:
     return response
 
 
+def confirmation_response(notices: list[str]) -> HttpResponse:
+    """Return a 409 with the notices that the caller must read before confirming."""
+    return refusal_response(ConfirmationRequired(" ".join([*notices, HOW_TO_CONFIRM.message])), notices=notices)
+
+
 def handle_exception(error: Exception, context: object = None) -> HttpResponse | None:
     """Return the response for an expected exception. Return None for any other, which becomes a 500."""
     match error:
+        case ConfirmationRequired():
+            error.faults.append(HOW_TO_CONFIRM)
+            return refusal_response(error)
         case Refusal():
             return refusal_response(error)
         case exceptions.ValidationError():
@@ -51,7 +60,7 @@ def handle_exception(error: Exception, context: object = None) -> HttpResponse |
             return refusal_response(NotFound("There is nothing at this address."))
         case SuspiciousOperation():
             return refusal_response(Invalid(str(error)))
-        case db.OperationalError() | db.InterfaceError():
+        case _ if isinstance(error, outages.UNAVAILABLE):
             return refusal_response(Unavailable(unavailable_reason(error), retry_after_s=2))
         case exceptions.NotAuthenticated() | exceptions.AuthenticationFailed():
             response = problem_response(401, "unauthenticated", str(error.detail))

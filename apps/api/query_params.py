@@ -25,8 +25,13 @@ def require_empty_request(request: Request) -> None:
         raise Invalid("This request takes no body.", *([next(iter(body))[:100]] if isinstance(body, dict) else []))
 
 
-def pop_flag(params: dict[str, str], name: str) -> bool:
-    """Remove a boolean parameter from `params` and return its value."""
-    if (value := params.pop(name, "false").lower()) not in ("true", "false"):
-        raise Invalid("Must be true or false.", name)
+def parse_confirm(request: Request, *other_params: str) -> bool:
+    """Return `?confirm`, and reject any parameter but that and `other_params`."""
+    value = parse_query(request, "confirm", *other_params).get("confirm", "false").lower()
+    if value not in ("true", "false"):
+        raise Invalid("Must be true or false.", "confirm")
     return value == "true"
+
+
+def parse_confirm_and_reason(request: Request) -> tuple[bool, str]:
+    return parse_confirm(request, "reason"), request.query_params.get("reason", "")

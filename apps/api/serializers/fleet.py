@@ -6,7 +6,7 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
-from apps.api.serializers.jobs import related_name_field
+from apps.api.serializers.jobs import WithClassSerializer, related_name_field
 from apps.fleet import eligibility, limits_in_force
 from apps.fleet.limits_in_force import LimitsInForce
 from apps.fleet.models import Breach, Group, Host, LimitBasis, MarginAction, Reservation
@@ -90,15 +90,12 @@ class ReservationSerializer(serializers.ModelSerializer):
         fields = ["id", "state", "host", "purpose", "release", "created_at", "expected_end_at", "ended_at"]
 
 
-class BreachSerializer(serializers.ModelSerializer):
+class BreachSerializer(WithClassSerializer):
     host = related_name_field("host")
 
     class Meta:
         model = Breach
         fields = ["id", "host", "action", "is_diverted", "began_at", "short_at", "ended_at"]
-
-    def get_fields(self) -> dict[str, serializers.Field]:
-        return super().get_fields() | {"class": related_name_field("workload_class")}
 
 
 class GroupSerializer(serializers.ModelSerializer):
@@ -106,7 +103,7 @@ class GroupSerializer(serializers.ModelSerializer):
     release = related_name_field("release")
     running = serializers.IntegerField(help_text="Slots that are taken.")
     mode = serializers.SerializerMethodField()
-    pids = serializers.SerializerMethodField()
+    pids = serializers.DictField(child=serializers.IntegerField(), read_only=True)
 
     class Meta:
         model = Group
@@ -117,9 +114,6 @@ class GroupSerializer(serializers.ModelSerializer):
 
     def get_mode(self, group: Group) -> str:
         return controls.get_mode(group)
-
-    def get_pids(self, group: Group) -> dict[str, int]:
-        return group.pids
 
 
 class LeaseSerializer(serializers.ModelSerializer):

@@ -19,6 +19,12 @@ def related_name_field(relation: str, **options: Any) -> serializers.CharField:
     return serializers.CharField(source=f"{relation}.name", read_only=True, **options)
 
 
+# Adds the field `class`, which is a keyword in Python. A docstring here would be inherited in the OpenAPI schema.
+class WithClassSerializer(serializers.ModelSerializer):
+    def get_fields(self) -> dict[str, serializers.Field]:
+        return super().get_fields() | {"class": related_name_field("workload_class")}
+
+
 class ErrorSerializer(serializers.Serializer):
     kind = serializers.ChoiceField([kind.value for kind in ErrorKind])
     code = serializers.CharField()
@@ -94,14 +100,11 @@ class JobSummarySerializer(serializers.ModelSerializer):
     @staticmethod
     def get_queryset() -> QuerySet[Job]:
         attempts = Prefetch("attempts", Attempt.objects.select_related("host", "release"), "all_attempts")
-        jobs = Job.objects.select_related(
-            "workload_class", "region", "profile", "identity", "submitter", "recurring_job"
-        )
-        jobs = jobs.defer("workload_class__representative", "recurring_job__job", "recurring_job__last_outcomes")
+        related = ("workload_class", "region", "profile", "identity", "submitter", "recurring_job")
+        large_columns = ("workload_class__representative", "recurring_job__job", "recurring_job__last_outcomes")
         retry = Subquery(Job.objects.filter(retry_of=OuterRef("pk")).values("pk"))
-        return jobs.annotate(retried_as=retry).prefetch_related(
-            attempts, Prefetch("artifacts", to_attr="all_artifacts")
-        )
+        jobs = Job.objects.select_related(*related).defer("result", *large_columns).annotate(retried_as=retry)
+        return jobs.prefetch_related(attempts, Prefetch("artifacts", to_attr="all_artifacts"))
 
     def get_fields(self) -> dict[str, serializers.Field]:
         fields = super().get_fields()
@@ -119,11 +122,8 @@ class JobSummarySerializer(serializers.ModelSerializer):
         data = super().to_representation(job)
         if job_permissions.can_see_content(self.context["request"].user, job):
             return data
-        return data | {
-            "artifacts": [],
-            **job_permissions.redact_messages(job),
-            **({"result": None} if "result" in data else {}),
-        }
+        hidden: dict[str, Any] = {"artifacts": [], "result": None} if "result" in data else {"artifacts": []}
+        return data | hidden | job_permissions.redact_messages(job)
 
 
 class JobSerializer(JobSummarySerializer):

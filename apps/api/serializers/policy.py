@@ -2,12 +2,12 @@
 
 from rest_framework import serializers
 
-from apps.api.serializers.jobs import related_name_field
+from apps.api.serializers.jobs import WithClassSerializer, related_name_field
 from apps.identities.models import Secret, StoredSession
 from apps.policies.models import ProfileApproval
 
 
-class ApprovalSerializer(serializers.ModelSerializer):
+class ApprovalSerializer(WithClassSerializer):
     profile = related_name_field("profile")
     region = related_name_field("region")
     release = related_name_field("release")
@@ -20,9 +20,6 @@ class ApprovalSerializer(serializers.ModelSerializer):
             *("id", "profile", "region", "release"),
             *("approved_by", "approved_at", "ended_by", "ended_at", "end_reason"),
         ]
-
-    def get_fields(self) -> dict[str, serializers.Field]:
-        return super().get_fields() | {"class": related_name_field("workload_class")}
 
 
 class WindowSerializer(serializers.Serializer):

@@ -16,9 +16,9 @@ from apps.api import problems
 from apps.api.authentication import get_user
 from apps.api.openapi import ProblemSerializer
 from apps.api.parsers import parse_body
-from apps.api.query_params import REASON, parse_query, pop_flag
+from apps.api.query_params import REASON, parse_confirm_and_reason
 from apps.api.serializers.jobs import JobSummarySerializer
-from apps.api.views.jobs import CONFIRM, HOW_TO_CONFIRM
+from apps.api.views.jobs import CONFIRM
 from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import ConfirmationRequired, Invalid, Refusal
 from apps.jobs.admission import batches, manual_retry
@@ -70,12 +70,14 @@ class RetryChoice(Model):
 
 
 def _serialize_jobs(request: Request, job_ids: Iterable[UUID | None]) -> dict[UUID | None, Any]:
-    jobs = list(JobSummarySerializer.get_queryset().defer("result").filter(pk__in=set(job_ids)))
+    jobs = list(JobSummarySerializer.get_queryset().filter(pk__in=set(job_ids)))
     serialized = JobSummarySerializer(jobs, many=True, context={"request": request}).data
     return dict(zip((job.pk for job in jobs), serialized, strict=True))
 
 
 def _refusal_item(refusal: Refusal) -> dict[str, Any]:
+    if isinstance(refusal, ConfirmationRequired):
+        refusal.faults.append(problems.HOW_TO_CONFIRM)
     retry_after = {} if refusal.retry_after_s is None else {"retry_after_s": refusal.retry_after_s}
     error = problems.build_problem(refusal.status, refusal.code, str(refusal), refusal.faults)
     return {"status": refusal.status, "error": error | retry_after}
@@ -108,24 +110,19 @@ class BulkRetryView(APIView):
     )
     def post(self, request: Request) -> JsonResponse:
         """Run up to 1,000 failed or expired jobs again. The answer is 200, with an item for each."""
-        params, choice = parse_query(request, "confirm", "reason"), parse_body(RetryChoice, request)
-        job_ids = self._chosen(choice)
-        page, confirmed, reason = job_ids[: batches.MAX_JOBS], pop_flag(params, "confirm"), params.get("reason", "")
-        retries = list(
-            manual_retry.retry_each(get_user(request), page, confirmed=confirmed, dry_run=choice.dry_run, reason=reason)
-        )
+        (confirmed, reason), choice = parse_confirm_and_reason(request), parse_body(RetryChoice, request)
+        user, job_ids = get_user(request), self._select_jobs(choice)
+        page = job_ids[: batches.MAX_JOBS]
+        retries = list(manual_retry.retry_each(user, page, confirmed=confirmed, dry_run=choice.dry_run, reason=reason))
         serialized = _serialize_jobs(request, (retry.job_id for retry in retries))
         results = []
         for retry in retries:
-            if isinstance(retry.refusal, ConfirmationRequired):
-                retry.refusal.faults.append(HOW_TO_CONFIRM)
             item = _refusal_item(retry.refusal) if retry.refusal else {"status": 202 if retry.is_new else 200}
-            results.append(
-                {"retry_of": retry.original_id, **item, **({"job": serialized[retry.job_id]} if retry.job_id else {})}
-            )
+            job = {"job": serialized[retry.job_id]} if retry.job_id else {}
+            results.append({"retry_of": retry.original_id, **item, **job})
         return JsonResponse({"results": results, "after": page[-1] if len(job_ids) > len(page) else None})
 
-    def _chosen(self, choice: RetryChoice) -> list[UUID]:
+    def _select_jobs(self, choice: RetryChoice) -> list[UUID]:
         if choice.ids is not None and not choice.get_set_fields("class_", "code", "since", "after"):
             return choice.ids
         if choice.ids is not None or choice.class_ is None:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 
-from django.contrib.auth.models import User
 from django.http import HttpResponseBase
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
@@ -38,17 +38,15 @@ class CaptureView(APIView):
         key = request.headers.get("Idempotency-Key", "")
         job = admission.submit(user, upload, idempotency_key=key)
         # A caller with an idempotency key may repeat the request, so a disconnect does not cancel the job.
-        owner = None if key else user
-        on_hang_up = partial(job_transitions.cancel, owner, job) if owner else None
-        return DeferredResponse(
-            job, math.inf, job_selectors.get_job_with_output, partial(_build_response, owner), on_hang_up
-        )
+        cancel = None if key else partial(job_transitions.cancel, user, job)
+        build_response = partial(_build_response, cancel)
+        return DeferredResponse(job, math.inf, job_selectors.get_job_with_output, build_response, on_disconnect=cancel)
 
 
-def _build_response(cancel_as: User | None, job: Job) -> HttpResponseBase:
+def _build_response(cancel: Callable[[], None] | None, job: Job) -> HttpResponseBase:
     if not job.has_ended:
-        if cancel_as:
-            job_transitions.cancel(cancel_as, job)
+        if cancel:
+            cancel()
         raise Unavailable("The server is stopping. Send the request again.", retry_after_s=5)
     response: HttpResponseBase
     if error := job.error:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from drf_spectacular.utils import extend_schema
-from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api.authentication import get_user
 from apps.api.query_params import REASON, parse_query
+from apps.api.views.base import post_action
 from apps.core.errors import Invalid
 from apps.jobs import controls
 from apps.jobs.admission.parsing import parse_json
@@ -26,6 +25,4 @@ def control_action(model: type[ControlTarget], control: Control, response_schema
         return response
 
     act.__name__, act.__doc__ = control.value, f"{controls.EFFECTS[model][control]} Repeating it is harmless."
-    # The list's filter backend would reject `reason`.
-    view_action = action(detail=True, methods=["post"], filter_backends=[])(act)
-    return extend_schema(request=None, responses=response_schema, parameters=[REASON])(view_action)
+    return post_action(request=None, responses=response_schema, parameters=[REASON])(act)

@@ -10,12 +10,10 @@ from apps.core.errors import Unavailable
 from apps.fleet import readiness
 
 
-def _health_response(obstacle: str | None) -> HttpResponse:
-    return (
-        problems.refusal_response(Unavailable(obstacle, retry_after_s=2))
-        if obstacle
-        else JsonResponse({"status": "ok"})
-    )
+def _health_response(problem: str | None) -> HttpResponse:
+    if problem:
+        return problems.refusal_response(Unavailable(problem, retry_after_s=2))
+    return JsonResponse({"status": "ok"})
 
 
 def healthz(request: HttpRequest) -> HttpResponse:

@@ -1,6 +1,7 @@
 """Endpoints that submit, list, read, cancel and retry jobs, and download their artifacts."""
 
 import re
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -19,9 +20,10 @@ from rest_framework.reverse import reverse
 from apps.api.authentication import get_user
 from apps.api.deferred_response import DeferredResponse
 from apps.api.parsers import read_upload
-from apps.api.query_params import REASON, parse_query, pop_flag
+from apps.api.query_params import REASON, parse_confirm_and_reason
 from apps.api.serializers.jobs import JobSerializer, JobSummarySerializer, serialize_job
-from apps.core.errors import ConfirmationRequired, ErrorDetail, Invalid, NotFound
+from apps.api.views.base import post_action
+from apps.core.errors import Invalid, NotFound
 from apps.jobs import permissions as job_permissions
 from apps.jobs import selectors as job_selectors
 from apps.jobs.admission import manual_retry
@@ -38,7 +40,6 @@ IDEMPOTENCY_KEY = OpenApiParameter(
     "Idempotency-Key", str, "header", description="Sending the same job with the same key gives the same job back."
 )
 CONFIRM = OpenApiParameter("confirm", bool, description="Also if the job may already have acted on the site.")
-HOW_TO_CONFIRM = ErrorDetail((), "Send it again with `?confirm=true`.")
 _FILE = {"type": "string", "contentMediaType": "application/octet-stream"}
 JOB_BODY = {
     "application/json": JobRequest,
@@ -52,6 +53,7 @@ JOB_BODY = {
         "additionalProperties": _FILE | {"description": "An asset under the part's own name, such as img/logo.png."},
     },
 }
+_JOB_RESPONSES = {200: JobSerializer, 202: JobSerializer}
 DOWNLOAD_RESPONSES = {(200, "*/*"): OpenApiTypes.BINARY, (200, "application/json"): {"type": ["object", "array"]}}
 """A file is served with its own content type, so generated clients must also expect JSON."""
 
@@ -98,7 +100,7 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     ordering = ["-created_at", "id"]
 
     def get_queryset(self) -> QuerySet[Job]:
-        return JobSummarySerializer.get_queryset().filter(trial_host=None).defer("result")
+        return JobSummarySerializer.get_queryset().filter(trial_host=None)
 
     def _get_job(self) -> Job:
         return get_object_or_404(Job.objects.defer("result"), pk=self.kwargs["pk"])
@@ -111,23 +113,19 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
 
     def _job_response_after_wait(self, wait_s: float, job: Job, status_while_open: int) -> HttpResponseBase:
         if wait_s and not job.has_ended:
-            return DeferredResponse(
-                job, wait_s, job_selectors.get_job_detail, lambda job: self._job_response(job, status_while_open)
-            )
+            build_response = partial(self._job_response, status_while_open=status_while_open)
+            return DeferredResponse(job, wait_s, job_selectors.get_job_detail, build_response)
         return self._job_response(job_selectors.get_job_detail(job.pk), status_while_open)
 
-    @extend_schema(
-        request=JOB_BODY, parameters=[PREFER, IDEMPOTENCY_KEY], responses={200: JobSerializer, 202: JobSerializer}
-    )
+    @extend_schema(request=JOB_BODY, parameters=[PREFER, IDEMPOTENCY_KEY], responses=_JOB_RESPONSES)
     def create(self, request: Request) -> HttpResponseBase:
         """Submit a job. The answer is 202, or 200 if the job has ended."""
         wait_s = _parse_prefer_wait(request)
         key = request.headers.get("Idempotency-Key", "")
         job = admission.submit(get_user(request), read_upload(request), idempotency_key=key)
-        if wait_s or job.has_ended:
-            return self._job_response_after_wait(wait_s, job, 202)
-        response = self._job_response_after_wait(0, job, 202)
-        response.status_code = 202  # even if the job has ended since it was submitted
+        response = self._job_response_after_wait(wait_s, job, 202)
+        if not (wait_s or job.has_ended):
+            response.status_code = 202  # even if the job has ended since it was submitted
         return response
 
     @extend_schema(parameters=[PREFER], responses=JobSerializer)
@@ -139,37 +137,22 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
         except ValueError:
             raise Http404 from None
         job = job_selectors.get_job_detail(job_id)
-        return (
-            self._job_response_after_wait(wait_s, job, 200)
-            if wait_s and not job.has_ended
-            else self._job_response(job, 200)
-        )
+        if wait_s and not job.has_ended:
+            return self._job_response_after_wait(wait_s, job, 200)
+        return self._job_response(job, 200)
 
-    @extend_schema(request=None, parameters=[PREFER], responses={200: JobSerializer, 202: JobSerializer})
-    @action(detail=True, methods=["post"])
+    @post_action(request=None, parameters=[PREFER], responses=_JOB_RESPONSES)
     def cancel(self, request: Request, pk: str) -> HttpResponseBase:
         """Cancel a job. The answer is 202 while a running job is being stopped, and 200 once it has ended."""
         wait_s, job = _parse_prefer_wait(request), self._get_job()
         job_transitions.cancel(get_user(request), job)
         return self._job_response_after_wait(wait_s, job, 202)
 
-    @extend_schema(
-        request=None, parameters=[PREFER, CONFIRM, REASON], responses={200: JobSerializer, 202: JobSerializer}
-    )
-    @action(detail=True, methods=["post"])
+    @post_action(request=None, parameters=[PREFER, CONFIRM, REASON], responses=_JOB_RESPONSES)
     def retry(self, request: Request, pk: str) -> HttpResponseBase:
         """Run a failed or expired job again. The answer is the new job, and the same one when this is repeated."""
-        wait_s, params = _parse_prefer_wait(request), parse_query(request, "confirm", "reason")
-        try:
-            retry = manual_retry.retry(
-                get_user(request),
-                self._get_job().pk,
-                confirmed=pop_flag(params, "confirm"),
-                reason=params.get("reason", ""),
-            )
-        except ConfirmationRequired as refusal:
-            refusal.faults.append(HOW_TO_CONFIRM)
-            raise
+        wait_s, (confirmed, reason) = _parse_prefer_wait(request), parse_confirm_and_reason(request)
+        retry = manual_retry.retry(get_user(request), self._get_job().pk, confirmed=confirmed, reason=reason)
         return self._job_response_after_wait(wait_s, Job.objects.defer("result").get(retry_of=retry.original_id), 202)
 
     @extend_schema(responses=OpenApiTypes.OBJECT)

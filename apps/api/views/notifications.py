@@ -14,6 +14,7 @@ from apps.api.authentication import get_user
 from apps.api.filters import ID_REGEX
 from apps.api.parsers import parse_body
 from apps.api.query_params import parse_query, require_empty_request
+from apps.api.views.base import post_action
 from apps.api.views.policy.base import EntryViewSet, entry_viewset
 from apps.core.db.name_lookup import get_by_name
 from apps.incidents import schemas as incident_schemas
@@ -109,8 +110,7 @@ class SubscriptionViewSet(EntryViewSet):
         )
         return Response(document.as_dict())
 
-    @extend_schema(request=None, responses={202: DeliverySerializer})
-    @action(detail=True, methods=["post"])
+    @post_action(request=None, responses={202: DeliverySerializer})
     def test(self, request: Request, name: str) -> Response:
         """Send it a test. The delivery shows how that went."""
         require_empty_request(request)
@@ -121,9 +121,8 @@ class SubscriptionViewSet(EntryViewSet):
     @action(detail=True, methods=["get", "post"])
     def secret(self, request: Request, name: str) -> Response:
         """Read the secret that signs its webhook. POST replaces it, and the previous one also signs for 24 hours."""
-        return _secret_response(
-            signing.get_subscription_secret(get_user(request), self.get_object(), **_parse_secret_options(request))
-        )
+        subscription, options = self.get_object(), _parse_secret_options(request)
+        return _secret_response(signing.get_subscription_secret(get_user(request), subscription, **options))
 
     @extend_schema(request=None, responses={204: None})
     @action(detail=True, methods=["delete"], url_path="secret/previous")
@@ -183,8 +182,13 @@ class DeliveryViewSet(viewsets.ReadOnlyModelViewSet):
         deliveries.resend(get_user(request), self.get_object().pk)
         return Response(self.get_serializer(self.get_object()).data, status=202)
 
-    @extend_schema(request=ResendRequest, responses=ResentSerializer, operation_id="deliveries_resend_all")
-    @action(detail=False, methods=["post"], url_path="resend")
+    @post_action(
+        detail=False,
+        url_path="resend",
+        request=ResendRequest,
+        responses=ResentSerializer,
+        operation_id="deliveries_resend_all",
+    )
     def resend_all(self, request: Request) -> Response:
         """Send again all that were given up, as far as the caller may and the backlog has room."""
         parse_query(request)

@@ -3,13 +3,12 @@
 The API cannot add or edit a release, because a browser's path would let the caller run any program.
 """
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import django_filters as filters
 from django.http import HttpResponseBase
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from pydantic import Field
-from rest_framework import viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -18,15 +17,12 @@ from apps.api import problems
 from apps.api.authentication import get_user
 from apps.api.filters import NAME_REGEX
 from apps.api.parsers import parse_body
-from apps.api.query_params import parse_query, pop_flag
-from apps.api.views.capacity.limits import Comment
+from apps.api.query_params import parse_confirm, parse_query
+from apps.api.views.base import BaseViewSet, Comment, post_action
 from apps.api.views.capacity.measurements import CONFIRM
-from apps.api.views.jobs import HOW_TO_CONFIRM
-from apps.core.errors import ConfirmationRequired
 from apps.jobspec.base import Model, Name
 from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
-from apps.rollouts import gate_schemas
-from apps.rollouts import schemas as rollout_schemas
+from apps.rollouts import gate_schemas, schemas
 from apps.rollouts.comparison import services as comparison_services
 from apps.rollouts.promotion import services as promotion_services
 from apps.rollouts.promotion.canary_threshold import Threshold
@@ -78,25 +74,20 @@ class ReleaseFilters(filters.FilterSet):
     state = filters.ChoiceFilter(choices=ReleaseState.choices)
 
 
-def post_action(*, detail: bool = True, url_path: str | None = None) -> Any:
-    return action(methods=["post"], filter_backends=[], detail=detail, url_path=url_path)
-
-
-class ReleaseViewSet(viewsets.GenericViewSet):
+class ReleaseViewSet(BaseViewSet):
     queryset = Release.objects.all()
     filterset_class = ReleaseFilters
     lookup_field, lookup_value_regex = "name", NAME_REGEX
 
-    @extend_schema(responses=rollout_schemas.ReleaseReport)
+    @extend_schema(responses=schemas.ReleaseReport)
     def list(self, request: Request) -> Response:
         """Browser builds with their launch options, the newest first."""
-        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response(rollout_schemas.serialize_releases(rows))
+        return self.get_paginated_response(schemas.serialize_releases(self.get_page()))
 
-    @extend_schema(responses=rollout_schemas.ReleaseReport)
+    @extend_schema(responses=schemas.ReleaseReport)
     def retrieve(self, request: Request, name: str) -> Response:
         """Read a release, with the hosts that hold it and where each class stands."""
-        return Response(rollout_schemas.serialize_release(self.get_object()))
+        return Response(schemas.serialize_release(self.get_object()))
 
     @extend_schema(parameters=CLASS_AND_REGION, responses=gate_schemas.GateReport)
     @action(detail=True, filter_backends=[])
@@ -106,33 +97,26 @@ class ReleaseViewSet(viewsets.GenericViewSet):
         scope = get_class_and_region(params.get("class"), params.get("region"))
         return Response(gate_schemas.serialize_gate(get_user(request), self.get_object(), *scope))
 
-    @extend_schema(request=NewComparison, parameters=[CONFIRM], responses={202: rollout_schemas.Compared})
-    @post_action()
+    @post_action(request=NewComparison, parameters=[CONFIRM], responses={202: schemas.Compared})
     def compare(self, request: Request, name: str) -> HttpResponseBase:
         """Compare it with the active release. A host takes no other work until its comparisons end."""
-        confirmed, body = pop_flag(parse_query(request, "confirm"), "confirm"), parse_body(NewComparison, request)
+        confirmed, body = parse_confirm(request), parse_body(NewComparison, request)
         user, release, scope = get_user(request), self.get_object(), body.get_scope()
         if not confirmed:
-            notices = comparison_services.propose(user, release, *scope, quick=body.quick).notices
-            refusal = ConfirmationRequired(" ".join([*notices, HOW_TO_CONFIRM.message]))
-            return problems.refusal_response(refusal, notices=notices)
+            proposal = comparison_services.propose(user, release, *scope, quick=body.quick)
+            return problems.confirmation_response(proposal.notices)
         started, skipped = comparison_services.start(user, release, *scope, quick=body.quick, confirmed=True)
-        return Response(rollout_schemas.serialize_comparison_results(user, started, skipped), status=202)
+        return Response(schemas.serialize_comparison_results(user, started, skipped), status=202)
 
-    @extend_schema(request=ForClasses, responses=rollout_schemas.ProfilesApproved)
-    @post_action(url_path="approve-profiles")
+    @post_action(url_path="approve-profiles", request=ForClasses, responses=schemas.ProfilesApproved)
     def approve_profiles(self, request: Request, name: str) -> Response:
         """Approve on it each profile that is approved on the active release."""
         parse_query(request)
         scope = parse_body(ForClasses, request).get_scope()
-        return Response(
-            rollout_schemas.serialize_profile_approvals(
-                promotion_services.approve_profiles(get_user(request), self.get_object(), *scope)
-            )
-        )
+        outcome = promotion_services.approve_profiles(get_user(request), self.get_object(), *scope)
+        return Response(schemas.serialize_profile_approvals(outcome))
 
-    @extend_schema(request=NewCanary, responses={201: rollout_schemas.Canaries})
-    @post_action()
+    @post_action(request=NewCanary, responses={201: schemas.Canaries})
     def canary(self, request: Request, name: str) -> Response:
         """Give it a few groups beside the active release. It passes the same gate as a promotion."""
         parse_query(request)
@@ -140,47 +124,44 @@ class ReleaseViewSet(viewsets.GenericViewSet):
         options = body.model_dump(include={"groups", "for_evidence", "reason"})
         options["threshold"] = Threshold(body.failure_rise, body.slowdown)
         outcome = promotion_services.start_canaries(get_user(request), self.get_object(), *body.get_scope(), **options)
-        return Response(rollout_schemas.serialize_canary_results(outcome), status=201)
+        return Response(schemas.serialize_canary_results(outcome), status=201)
 
-    @extend_schema(request=ReleaseChange, parameters=[CONFIRM_FEWER_HOSTS], responses=rollout_schemas.Promotions)
-    @post_action()
+    @post_action(request=ReleaseChange, parameters=[CONFIRM_FEWER_HOSTS], responses=schemas.Promotions)
     def promote(self, request: Request, name: str) -> Response:
         """Make it active for each class whose gate passes. The others are `held`.
 
         If none passes, the answer is 409 `gate_blocked`, `evidence_stale` or `evidence_missing`.
         """
-        confirmed, body = pop_flag(parse_query(request, "confirm"), "confirm"), parse_body(ReleaseChange, request)
-        try:
-            outcome = promotion_services.promote(
-                get_user(request), self.get_object(), *body.get_scope(), reason=body.reason, confirmed=confirmed
-            )
-        except ConfirmationRequired as refusal:
-            refusal.faults.append(HOW_TO_CONFIRM)
-            raise
-        return Response(rollout_schemas.serialize_promotion_results(outcome))
+        confirmed, body = parse_confirm(request), parse_body(ReleaseChange, request)
+        user, release, scope = get_user(request), self.get_object(), body.get_scope()
+        outcome = promotion_services.promote(user, release, *scope, reason=body.reason, confirmed=confirmed)
+        return Response(schemas.serialize_promotion_results(outcome))
 
     def _roll_back(self, request: Request, release: Release | None) -> Response:
         parse_query(request)
         body = parse_body(ReleaseChange, request)
         outcome = promotion_services.roll_back(get_user(request), release, *body.get_scope(), reason=body.reason)
-        return Response(rollout_schemas.serialize_promotion_results(outcome))
+        return Response(schemas.serialize_promotion_results(outcome))
 
-    @extend_schema(request=ReleaseChange, responses=rollout_schemas.Promotions)
-    @post_action()
+    @post_action(request=ReleaseChange, responses=schemas.Promotions)
     def rollback(self, request: Request, name: str) -> Response:
         """Take back its promotions: each class returns to the release before, with its limits."""
         return self._roll_back(request, self.get_object())
 
-    @extend_schema(operation_id="releases_rollback_latest", request=ReleaseChange, responses=rollout_schemas.Promotions)
-    @post_action(detail=False, url_path="rollback")
+    @post_action(
+        detail=False,
+        url_path="rollback",
+        operation_id="releases_rollback_latest",
+        request=ReleaseChange,
+        responses=schemas.Promotions,
+    )
     def rollback_latest(self, request: Request) -> Response:
         """Roll back the release that was promoted last."""
         return self._roll_back(request, None)
 
-    @extend_schema(request=Reasoned, responses=rollout_schemas.ReleaseReport)
-    @post_action()
+    @post_action(request=Reasoned, responses=schemas.ReleaseReport)
     def discard(self, request: Request, name: str) -> Response:
         """Retire a candidate, which ends its reminders."""
         parse_query(request)
         candidates.discard(get_user(request), release := self.get_object(), parse_body(Reasoned, request).reason)
-        return Response(rollout_schemas.serialize_release(release))
+        return Response(schemas.serialize_release(release))

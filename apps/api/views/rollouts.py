@@ -4,7 +4,6 @@ from typing import Any
 
 import django_filters as filters
 from drf_spectacular.utils import OpenApiParameter, extend_schema
-from rest_framework import viewsets
 from rest_framework.decorators import action
 from rest_framework.generics import get_object_or_404
 from rest_framework.request import Request
@@ -14,12 +13,12 @@ from apps.api.authentication import get_user
 from apps.api.filters import ID_REGEX, ClassRegionReleaseFilters
 from apps.api.parsers import parse_body
 from apps.api.query_params import parse_query, require_empty_request
-from apps.api.views.capacity.limits import Comment
+from apps.api.views.base import BaseViewSet, Comment, post_action
 from apps.api.views.jobs import DOWNLOAD_RESPONSES
-from apps.api.views.releases import Reasoned, post_action
+from apps.api.views.releases import Reasoned
 from apps.jobs.artifacts import downloads
 from apps.jobspec.base import Model
-from apps.rollouts import schemas as rollout_schemas
+from apps.rollouts import schemas
 from apps.rollouts.comparison import output_samples
 from apps.rollouts.comparison import services as comparison_services
 from apps.rollouts.models import CanaryState, ComparisonState
@@ -36,39 +35,34 @@ class ComparisonFilters(ClassRegionReleaseFilters):
     state = filters.MultipleChoiceFilter(choices=ComparisonState.choices, distinct=False)
 
 
-class ComparisonViewSet(viewsets.GenericViewSet):
-    queryset = rollout_schemas.get_comparisons().defer("document")
+class ComparisonViewSet(BaseViewSet):
+    queryset = schemas.get_comparisons().defer("document")
     filterset_class = ComparisonFilters
-    lookup_value_regex = ID_REGEX
 
-    @extend_schema(responses=rollout_schemas.ComparisonSummary)
+    @extend_schema(responses=schemas.ComparisonSummary)
     def list(self, request: Request) -> Response:
         """Comparisons without their findings, the newest first."""
-        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([rollout_schemas.serialize_comparison_summary(row) for row in rows])
+        return self.list_response(schemas.serialize_comparison_summary)
 
-    @extend_schema(responses=rollout_schemas.ComparisonReport)
+    @extend_schema(responses=schemas.ComparisonReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a comparison. While it runs, it has the blocks so far."""
-        return Response(rollout_schemas.serialize_comparison(get_user(request), self.get_object()))
+        return Response(schemas.serialize_comparison(get_user(request), self.get_object()))
 
-    @extend_schema(request=None, responses=rollout_schemas.ComparisonReport)
-    @post_action()
+    @post_action(request=None, responses=schemas.ComparisonReport)
     def cancel(self, request: Request, pk: str) -> Response:
         """Stop a comparison, and return its host to service. Repeating it is harmless."""
         require_empty_request(request)
         comparison_services.cancel(get_user(request), comparison := self.get_object())
-        return Response(rollout_schemas.serialize_comparison(get_user(request), comparison))
+        return Response(schemas.serialize_comparison(get_user(request), comparison))
 
-    @extend_schema(request=NewAcceptance, responses=rollout_schemas.ComparisonReport)
-    @post_action()
+    @post_action(request=NewAcceptance, responses=schemas.ComparisonReport)
     def accept(self, request: Request, pk: str) -> Response:
         """Take a measured regression, as the class's owner. First a limit must be approved on the candidate."""
         parse_query(request)
-        promotion_services.accept_regression(
-            get_user(request), comparison := self.get_object(), parse_body(NewAcceptance, request).reason
-        )
-        return Response(rollout_schemas.serialize_comparison(get_user(request), comparison))
+        comparison = self.get_object()
+        promotion_services.accept_regression(get_user(request), comparison, parse_body(NewAcceptance, request).reason)
+        return Response(schemas.serialize_comparison(get_user(request), comparison))
 
     @extend_schema(parameters=[OpenApiParameter("file", int, "path")], responses=DOWNLOAD_RESPONSES)
     @action(detail=True, url_path=f"files/(?P<file>{ID_REGEX})", filter_backends=[])
@@ -83,43 +77,38 @@ class CanaryFilters(ClassRegionReleaseFilters):
     state = filters.MultipleChoiceFilter(choices=CanaryState.choices, distinct=False)
 
 
-class CanaryViewSet(viewsets.GenericViewSet):
-    queryset = rollout_schemas.get_canaries()
+class CanaryViewSet(BaseViewSet):
+    queryset = schemas.get_canaries()
     filterset_class = CanaryFilters
-    lookup_value_regex = ID_REGEX
 
-    @extend_schema(responses=rollout_schemas.CanaryReport)
+    @extend_schema(responses=schemas.CanaryReport)
     def list(self, request: Request) -> Response:
         """Canaries, the newest first."""
-        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([rollout_schemas.serialize_canary(row) for row in rows])
+        return self.list_response(schemas.serialize_canary)
 
-    @extend_schema(responses=rollout_schemas.CanaryReport)
+    @extend_schema(responses=schemas.CanaryReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a canary, with its live figures beside those of the active release."""
-        return Response(rollout_schemas.serialize_canary(self.get_object()))
+        return Response(schemas.serialize_canary(self.get_object()))
 
-    @extend_schema(request=Reasoned, responses=rollout_schemas.CanaryReport)
-    @post_action()
+    @post_action(request=Reasoned, responses=schemas.CanaryReport)
     def stop(self, request: Request, pk: str) -> Response:
         """End a canary. Its groups finish the jobs that they have."""
         parse_query(request)
         canaries.stop(get_user(request), canary := self.get_object(), parse_body(Reasoned, request).reason)
-        return Response(rollout_schemas.serialize_canary(canary))
+        return Response(schemas.serialize_canary(canary))
 
 
-class PromotionViewSet(viewsets.GenericViewSet):
-    queryset = rollout_schemas.get_promotions()
+class PromotionViewSet(BaseViewSet):
+    queryset = schemas.get_promotions()
     filterset_class = ClassRegionReleaseFilters
-    lookup_value_regex = ID_REGEX
 
-    @extend_schema(responses=rollout_schemas.PromotionReport)
+    @extend_schema(responses=schemas.PromotionReport)
     def list(self, request: Request) -> Response:
         """Promotions and rollbacks, the newest first."""
-        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([rollout_schemas.serialize_promotion(row) for row in rows])
+        return self.list_response(schemas.serialize_promotion)
 
-    @extend_schema(responses=rollout_schemas.PromotionReport)
+    @extend_schema(responses=schemas.PromotionReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a promotion, with the evidence, reviewer, limits and rollback threshold that it had."""
-        return Response(rollout_schemas.serialize_promotion(self.get_object()))
+        return Response(schemas.serialize_promotion(self.get_object()))

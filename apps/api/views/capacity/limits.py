@@ -7,7 +7,6 @@ from django import forms
 from drf_spectacular.utils import extend_schema
 from pydantic import Field
 from rest_framework import viewsets
-from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -16,16 +15,16 @@ from apps.api.filters import ID_REGEX, ClassFilters, ClassRegionReleaseFilters, 
 from apps.api.parsers import parse_body
 from apps.api.query_params import parse_query, require_empty_request
 from apps.api.serializers.fleet import BreachSerializer, ReservationSerializer
-from apps.capacity import schemas as capacity_schemas
+from apps.api.views.base import BaseViewSet, Comment, post_action
+from apps.capacity import schemas
 from apps.capacity.evidence import ReportModel
 from apps.capacity.limits import services as limit_services
-from apps.core.approval_requests import MAX_COMMENT_LENGTH, RequestState
+from apps.core.approval_requests import RequestState
 from apps.core.errors import Invalid
 from apps.fleet.models import Breach, Reservation, ReservationState
 from apps.jobspec.base import Model
 
 JobCount = Annotated[int, Field(le=1_000_000)]
-Comment = Annotated[str, Field(max_length=MAX_COMMENT_LENGTH)]
 
 
 class NewLimitRequest(Model):
@@ -55,7 +54,7 @@ class Lowering(Model):
 
 
 class Lowered(ReportModel):
-    results: list[capacity_schemas.LimitReport]
+    results: list[schemas.LimitReport]
     """The limits that fell."""
 
 
@@ -69,82 +68,71 @@ class LimitRequestFilters(filters.FilterSet):
     vars()["class"] = filters.CharFilter("measurement__workload_class__name")  # a keyword in Python
 
 
-class LimitRequestViewSet(viewsets.GenericViewSet):
-    queryset = capacity_schemas.get_limit_requests()
+class LimitRequestViewSet(BaseViewSet):
+    queryset = schemas.get_limit_requests()
     filterset_class = LimitRequestFilters
-    lookup_value_regex = ID_REGEX
 
-    @extend_schema(responses=capacity_schemas.LimitRequestReport)
+    @extend_schema(responses=schemas.LimitRequestReport)
     def list(self, request: Request) -> Response:
         """Requests for limits with their decisions, the newest first."""
-        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([capacity_schemas.serialize_request(row) for row in rows])
+        return self.list_response(schemas.serialize_request)
 
-    @extend_schema(responses=capacity_schemas.LimitRequestReport)
+    @extend_schema(responses=schemas.LimitRequestReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a request."""
-        return Response(capacity_schemas.serialize_request(self.get_object()))
+        return Response(schemas.serialize_request(self.get_object()))
 
-    @extend_schema(request=NewLimitRequest, responses={201: capacity_schemas.LimitRequestReport})
+    @extend_schema(request=NewLimitRequest, responses={201: schemas.LimitRequestReport})
     def create(self, request: Request) -> Response:
         """Ask for a limit, on a measurement. One that only lowers an approved limit is `applied` at once."""
         parse_query(request)
         body = parse_body(NewLimitRequest, request)
-        if (measurement := capacity_schemas.get_measurements().filter(pk=body.measurement).first()) is None:
+        if (measurement := schemas.get_measurements().filter(pk=body.measurement).first()) is None:
             raise Invalid(f"There is no measurement {body.measurement}.", "measurement")
-        terms = limit_services.build_settings(measurement, **body.model_dump(exclude={"measurement", "reason"}))
-        return Response(
-            capacity_schemas.serialize_request(
-                limit_services.request_limit(get_user(request), measurement, terms, body.reason)
-            ),
-            status=201,
-        )
+        settings = limit_services.build_settings(measurement, **body.model_dump(exclude={"measurement", "reason"}))
+        limit_request = limit_services.request_limit(get_user(request), measurement, settings, body.reason)
+        return Response(schemas.serialize_request(limit_request), status=201)
 
     def _decide(self, request: Request, decide: Any) -> Response:
         parse_query(request)
         decide(get_user(request), limit_request := self.get_object(), parse_body(Decision, request).comment)
-        return Response(capacity_schemas.serialize_request(limit_request))
+        return Response(schemas.serialize_request(limit_request))
 
-    @extend_schema(request=Decision, responses=capacity_schemas.LimitRequestReport)
-    @action(detail=True, methods=["post"], filter_backends=[])
+    @post_action(request=Decision, responses=schemas.LimitRequestReport)
     def approve(self, request: Request, pk: str) -> Response:
         """Put the limit in force. The requester cannot, while another approver exists."""
         return self._decide(request, limit_services.approve)
 
-    @extend_schema(request=Decision, responses=capacity_schemas.LimitRequestReport)
-    @action(detail=True, methods=["post"], filter_backends=[])
+    @post_action(request=Decision, responses=schemas.LimitRequestReport)
     def reject(self, request: Request, pk: str) -> Response:
         """Turn a request down, and say why."""
         return self._decide(request, limit_services.reject)
 
-    @extend_schema(request=None, responses=capacity_schemas.LimitRequestReport)
-    @action(detail=True, methods=["post"], filter_backends=[])
+    @post_action(request=None, responses=schemas.LimitRequestReport)
     def withdraw(self, request: Request, pk: str) -> Response:
         """Take your own request back."""
         require_empty_request(request)
         limit_services.withdraw(get_user(request), limit_request := self.get_object())
-        return Response(capacity_schemas.serialize_request(limit_request))
+        return Response(schemas.serialize_request(limit_request))
 
 
 class LimitFilters(ClassRegionReleaseFilters):
     in_force = strict_boolean_filter("ended_at", "isnull", "In force", "Ended")
 
 
-class LimitViewSet(viewsets.GenericViewSet):
-    queryset = capacity_schemas.get_limits()
+class LimitViewSet(BaseViewSet):
+    queryset = schemas.get_limits()
     filterset_class = LimitFilters
-    lookup_value_regex = ID_REGEX
 
-    @extend_schema(responses=capacity_schemas.LimitReport)
+    @extend_schema(responses=schemas.LimitReport)
     def list(self, request: Request) -> Response:
         """Limits, in force and ended, the newest first. A host has the figures that apply on it now."""
-        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([capacity_schemas.serialize_limit(row) for row in rows])
+        return self.list_response(schemas.serialize_limit)
 
-    @extend_schema(responses=capacity_schemas.LimitReport)
+    @extend_schema(responses=schemas.LimitReport)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a limit."""
-        return Response(capacity_schemas.serialize_limit(self.get_object()))
+        return Response(schemas.serialize_limit(self.get_object()))
 
 
 class ReservationFilters(filters.FilterSet):

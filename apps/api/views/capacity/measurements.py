@@ -8,7 +8,6 @@ from django.utils.http import content_disposition_header
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from pydantic import Field
-from rest_framework import viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -16,15 +15,15 @@ from rest_framework.reverse import reverse
 
 from apps.api import problems
 from apps.api.authentication import get_user
-from apps.api.filters import ID_REGEX, ClassRegionReleaseFilters
+from apps.api.filters import ClassRegionReleaseFilters
 from apps.api.parsers import parse_body
-from apps.api.query_params import parse_query, pop_flag, require_empty_request
-from apps.capacity import schemas as capacity_schemas
+from apps.api.query_params import parse_confirm, require_empty_request
+from apps.api.views.base import BaseViewSet, post_action
+from apps.capacity import schemas
 from apps.capacity.measurement import services as measurement_services
 from apps.capacity.measurement.request_parsing import parse_measurement_request
 from apps.capacity.models import MeasurementState
 from apps.capacity.reports import html_export
-from apps.core.errors import ConfirmationRequired
 from apps.jobspec.base import Model, Name
 
 CONFIRM = OpenApiParameter("confirm", bool, description="Without it, the answer is 409 with the `notices` to read.")
@@ -49,44 +48,39 @@ class MeasurementFilters(ClassRegionReleaseFilters):
     host = filters.CharFilter("host__name")
 
 
-class MeasurementViewSet(viewsets.GenericViewSet):
-    queryset = capacity_schemas.get_measurements().defer("document")
+class MeasurementViewSet(BaseViewSet):
+    queryset = schemas.get_measurements().defer("document")
     filterset_class = MeasurementFilters
-    lookup_value_regex = ID_REGEX
 
-    @extend_schema(responses=capacity_schemas.Summary)
+    @extend_schema(responses=schemas.Summary)
     def list(self, request: Request) -> Response:
         """Measurements without their evidence, the newest first."""
-        rows = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([capacity_schemas.serialize_summary(row) for row in rows])
+        return self.list_response(schemas.serialize_summary)
 
-    @extend_schema(responses=capacity_schemas.Report)
+    @extend_schema(responses=schemas.Report)
     def retrieve(self, request: Request, pk: str) -> Response:
         """Read a measurement. While it runs, it has the steps so far."""
-        return Response(capacity_schemas.serialize_measurement(self.get_object()))
+        return Response(schemas.serialize_measurement(self.get_object()))
 
-    @extend_schema(request=NewMeasurement, parameters=[CONFIRM], responses={202: capacity_schemas.Report})
+    @extend_schema(request=NewMeasurement, parameters=[CONFIRM], responses={202: schemas.Report})
     def create(self, request: Request) -> HttpResponseBase:
         """Start a measurement. Its host takes no other work until it ends."""
-        confirmed = pop_flag(parse_query(request, "confirm"), "confirm")
+        confirmed = parse_confirm(request)
         body = parse_body(NewMeasurement, request)
         scope = {"host": body.host, "region": body.region, "release": body.release}
         options = parse_measurement_request(body.class_, body.with_, quick=body.quick, **scope)
         if not confirmed:
-            notices = measurement_services.propose(get_user(request), options).notices
-            refusal = ConfirmationRequired(" ".join([*notices, "Send it again with `?confirm=true`."]))
-            return problems.refusal_response(refusal, notices=notices)
+            return problems.confirmation_response(measurement_services.propose(get_user(request), options).notices)
         measurement = measurement_services.start(get_user(request), options, confirmed=True)
         location = reverse("measurement-detail", [measurement.pk], request=request)
-        return Response(capacity_schemas.serialize_measurement(measurement), status=202, headers={"Location": location})
+        return Response(schemas.serialize_measurement(measurement), status=202, headers={"Location": location})
 
-    @extend_schema(request=None, responses=capacity_schemas.Report)
-    @action(detail=True, methods=["post"], filter_backends=[])
+    @post_action(request=None, responses=schemas.Report)
     def cancel(self, request: Request, pk: str) -> Response:
         """Stop a measurement, and return its host to service. Repeating it is harmless."""
         require_empty_request(request)
         measurement_services.cancel(get_user(request), measurement := self.get_object())
-        return Response(capacity_schemas.serialize_measurement(measurement))
+        return Response(schemas.serialize_measurement(measurement))
 
     @extend_schema(operation_id="measurements_export", responses={(200, "text/html"): OpenApiTypes.STR})
     @action(detail=True, url_path=r"report\.html", filter_backends=[])

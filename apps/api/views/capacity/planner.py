@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, TypeVar
 
 import django_filters as filters
@@ -18,7 +19,7 @@ from apps.api.authentication import get_user
 from apps.api.filters import ID_REGEX, ClassFilters
 from apps.api.parsers import parse_body
 from apps.api.query_params import REASON, parse_query
-from apps.api.serializers.jobs import related_name_field
+from apps.api.serializers.jobs import WithClassSerializer, related_name_field
 from apps.capacity.planner import autoscaling, host_removal, peaks, plans
 from apps.capacity.planner.arithmetic import CapacityPlan
 from apps.capacity.planner.peak_forecast import PeakOutlook
@@ -60,9 +61,8 @@ class AutoscaleView(APIView):
     )
     def get(self, request: Request) -> Response:
         """The number of hosts that a region should have now, and why."""
-        options = validate_model(
-            autoscaling.ScalingRequest, parse_query(request, *autoscaling.ScalingRequest.model_fields)
-        )
+        params = parse_query(request, *autoscaling.ScalingRequest.model_fields)
+        options = validate_model(autoscaling.ScalingRequest, params)
         return Response(autoscaling.recommend_hosts(options).model_dump())
 
 
@@ -74,7 +74,7 @@ class HostRemovalView(APIView):
         return Response(host_removal.assess_removal(host.region, [host])[0].model_dump())
 
 
-class PeakSerializer(serializers.ModelSerializer):
+class PeakSerializer(WithClassSerializer):
     region = related_name_field("region")
     lead_time_s = serializers.SerializerMethodField()
     outlook = serializers.SerializerMethodField(allow_null=True, help_text="Null once it has ended.")
@@ -83,19 +83,18 @@ class PeakSerializer(serializers.ModelSerializer):
         model = Peak
         fields = ["id", "region", "rate", "warm_from", "starts_at", "ends_at", "lead_time_s", "outlook"]
 
-    def get_fields(self) -> dict[str, serializers.Field]:
-        return super().get_fields() | {"class": related_name_field("workload_class")}
-
     def get_lead_time_s(self, peak: Peak) -> float:
         return (peak.starts_at - peak.warm_from).total_seconds()
 
     @extend_schema_field(PeakOutlook)  # type: ignore[arg-type]
     def get_outlook(self, peak: Peak) -> dict[str, Any] | None:
-        if "outlooks" not in vars(self):  # once for all the rows of a list
-            shown = self.root.instance
-            vars(self)["outlooks"] = peaks.forecast_peaks(shown if isinstance(shown, Sequence) else [peak])
-        outlook: PeakOutlook | None = vars(self)["outlooks"].get(peak.pk)
-        return outlook.model_dump() if outlook else None
+        return outlook.model_dump() if (outlook := self._outlooks.get(peak.pk)) else None
+
+    @cached_property
+    def _outlooks(self) -> dict[int, PeakOutlook]:
+        """Forecast all the peaks of a list at once."""
+        instance: Any = self.root.instance
+        return peaks.forecast_peaks(instance if isinstance(instance, Sequence) else [instance])
 
 
 class PeakFilters(ClassFilters):
@@ -118,9 +117,8 @@ class PeakViewSet(viewsets.ReadOnlyModelViewSet):
     @extend_schema(request=peaks.PeakRequest, responses={201: PeakSerializer}, parameters=[REASON])
     def create(self, request: Request) -> Response:
         """Schedule a peak. Hosts open the class's groups one lead time before it."""
-        peak = peaks.schedule(
-            get_user(request), _parse_numeric_body(peaks.PeakRequest, request), **parse_query(request, "reason")
-        )
+        body = _parse_numeric_body(peaks.PeakRequest, request)
+        peak = peaks.schedule(get_user(request), body, **parse_query(request, "reason"))
         return Response(PeakSerializer(peak).data, status=201)
 
     @extend_schema(responses={204: None}, parameters=[REASON])

@@ -3,7 +3,6 @@
 import django_filters as filters
 from drf_spectacular.utils import extend_schema
 from rest_framework import viewsets
-from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -12,8 +11,9 @@ from apps.api.filters import ID_REGEX, ClassRegionReleaseFilters, strict_boolean
 from apps.api.parsers import parse_body
 from apps.api.query_params import REASON, parse_query
 from apps.api.serializers.policy import ApprovalSerializer
-from apps.configuration.entries.kinds import profile_approvals
-from apps.policies import profile_approvals as policie_profile_approvals
+from apps.api.views.base import post_action
+from apps.configuration.entries.kinds.approvals import ApprovalRequest, approve_one
+from apps.policies import profile_approvals
 from apps.policies.models import ProfileApproval
 
 
@@ -32,17 +32,16 @@ class ApprovalViewSet(viewsets.ReadOnlyModelViewSet):
     filterset_class = ApprovalFilters
     lookup_value_regex = ID_REGEX
 
-    @extend_schema(request=profile_approvals.ApprovalRequest, responses={201: ApprovalSerializer}, parameters=[REASON])
+    @extend_schema(request=ApprovalRequest, responses={201: ApprovalSerializer}, parameters=[REASON])
     def create(self, request: Request) -> Response:
         """Approve a profile for a class, a region and one release."""
-        body = parse_body(profile_approvals.ApprovalRequest, request)
-        approval = profile_approvals.approve_one(get_user(request), body, **parse_query(request, "reason"))
+        body = parse_body(ApprovalRequest, request)
+        approval = approve_one(get_user(request), body, **parse_query(request, "reason"))
         return Response(ApprovalSerializer(approval).data, status=201)
 
-    @extend_schema(request=None, parameters=[REASON])
-    @action(detail=True, methods=["post"], filter_backends=[])
+    @post_action(request=None, parameters=[REASON])
     def revoke(self, request: Request, pk: str) -> Response:
         """End an approval. Queued jobs that needed it fail when their turn comes."""
         approval = self.get_object()
-        policie_profile_approvals.revoke(get_user(request), approval, **parse_query(request, "reason"))
+        profile_approvals.revoke(get_user(request), approval, **parse_query(request, "reason"))
         return Response(ApprovalSerializer(approval).data)

@@ -5,18 +5,18 @@ from typing import Any, TypeVar
 
 from django.db.models import QuerySet
 from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
-from rest_framework import viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api.authentication import get_user
 from apps.api.filters import NAME_REGEX
-from apps.api.query_params import REASON, parse_query, pop_flag
+from apps.api.query_params import REASON, parse_confirm_and_reason, parse_query
+from apps.api.views.base import BaseViewSet, get_by_name_or_404
+from apps.configuration.entries.base import EntryKind
 from apps.configuration.entries.changes import get_name_field
 from apps.configuration.entries.fields import as_name
-from apps.configuration.entries.registry import ENTRY_KINDS, EntryKind
-from apps.core.db.name_lookup import get_by_name
-from apps.core.errors import ConfirmationRequired, Invalid, NotFound, TooLarge
+from apps.configuration.entries.registry import ENTRY_KINDS
+from apps.core.errors import TooLarge
 from apps.core.units import MB
 from apps.jobs.admission.parsing import parse_json
 
@@ -24,7 +24,7 @@ CONFIRM = OpenApiParameter("confirm", bool, description="Confirms less isolation
 _MAX_BODY_MB = 2
 
 
-class EntryViewSet(viewsets.GenericViewSet):
+class EntryViewSet(BaseViewSet):
     kind: EntryKind[Any]
     lookup_field, lookup_value_regex = "name", NAME_REGEX
 
@@ -36,12 +36,7 @@ class EntryViewSet(viewsets.GenericViewSet):
         return self.kind.get_queryset()
 
     def get_object(self) -> Any:
-        try:
-            return get_by_name(
-                self.kind.get_queryset(), as_name(self.kwargs["name"]), field=get_name_field(self.kind.model)
-            )
-        except Invalid as refusal:
-            raise NotFound(str(refusal)) from None
+        return get_by_name_or_404(self.get_queryset(), as_name(self.kwargs["name"]), get_name_field(self.kind.model))
 
     def serialize(self, row: Any) -> dict[str, Any]:
         return self.kind.to_entry_for(get_user(self.request), row)
@@ -50,8 +45,7 @@ class EntryViewSet(viewsets.GenericViewSet):
         return parse_json(request.body or b"{}")
 
     def list(self, request: Request) -> Response:
-        page = self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
-        return self.get_paginated_response([self.serialize(row) for row in page])
+        return self.list_response(self.serialize)
 
     def retrieve(self, request: Request, name: str) -> Response:
         return Response(self.serialize(self.get_object()))
@@ -67,15 +61,10 @@ class EntryViewSet(viewsets.GenericViewSet):
         return Response(status=204)
 
     def _write(self, request: Request, status: int, write: Callable[..., Any], *row: Any) -> Response:
-        params = parse_query(request, "confirm", "reason")
-        confirmed = pop_flag(params, "confirm")
+        confirmed, reason = parse_confirm_and_reason(request)
         if len(request.body) > _MAX_BODY_MB * MB:
             raise TooLarge(f"An entry is past the limit of {_MAX_BODY_MB} MB.")
-        try:
-            saved = write(get_user(request), *row, self.parse_entry(request, *row), confirmed=confirmed, **params)
-        except ConfirmationRequired as refusal:
-            refusal.faults += ConfirmationRequired("Send it again with `?confirm=true`.").faults
-            raise
+        saved = write(get_user(request), *row, self.parse_entry(request, *row), confirmed=confirmed, reason=reason)
         return Response(self.serialize(saved), status=status)
 
 

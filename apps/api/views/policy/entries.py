@@ -12,6 +12,7 @@ from apps.api.pagination import ListPagination
 from apps.api.parsers import parse_body
 from apps.api.query_params import REASON, parse_query
 from apps.api.serializers.policy import RouteStatsSerializer
+from apps.api.views.base import post_action
 from apps.api.views.capacity.limits import Lowered, Lowering
 from apps.api.views.controls import control_action
 from apps.api.views.events import EventSerializer
@@ -81,8 +82,7 @@ class ClassViewSet(EntryViewSet):
             raise Invalid("It is not policy. POST to the class's `pause`, `drain` or `resume`.", "mode")
         return entry
 
-    @extend_schema(request=Lowering, responses=Lowered, parameters=[REASON])
-    @action(detail=True, methods=["post"], url_path="lower-limit")
+    @post_action(url_path="lower-limit", request=Lowering, responses=Lowered, parameters=[REASON])
     def lower_limit(self, request: Request, name: str) -> Response:
         """Cap every limit of the class at once, with no approval. Only an approval raises one again."""
         caps, reason = parse_body(Lowering, request).model_dump(), parse_query(request, "reason").get("reason", "")
@@ -120,6 +120,5 @@ class UserViewSet(EntryViewSet):
     http_method_names = ["get", "head", "post", "patch"]
 
     def serialize(self, row: Any) -> dict[str, Any]:
-        return super().serialize(row) | (
-            {"from_groups": grants.get_roles(row)._asdict()} if accounts.get_provider_account(row) else {}
-        )
+        from_groups = {"from_groups": grants.get_roles(row)._asdict()} if accounts.get_provider_account(row) else {}
+        return super().serialize(row) | from_groups

@@ -11,6 +11,7 @@ from apps.api.filters import ClassFilters
 from apps.api.parsers import parse_body
 from apps.api.query_params import parse_query, require_empty_request
 from apps.api.serializers.policy import IdentityStatusSerializer, ImportedSerializer
+from apps.api.views.base import post_action
 from apps.api.views.policy.base import EntryViewSet, entry_viewset
 from apps.configuration import identity_status
 from apps.identities import credentials
@@ -59,8 +60,7 @@ class IdentityViewSet(EntryViewSet):
         credentials.forget_sessions(get_user(request), self.get_object(), **parse_query(request, "profile", "region"))
         return Response(status=204)
 
-    @extend_schema(request=None, responses={204: None})
-    @action(detail=True, methods=["post"], url_path="allow-login")
+    @post_action(url_path="allow-login", request=None, responses={204: None})
     def allow_login(self, request: Request, name: str) -> Response:
         """After a failed login, let the next job try one. Setting a secret or importing a session does so too."""
         require_empty_request(request)

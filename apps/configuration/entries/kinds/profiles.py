@@ -12,11 +12,11 @@ from pydantic import AfterValidator, Field
 from apps.configuration.entries.base import EntryKind
 from apps.configuration.entries.changes import EntryChange, PolicyEdit
 from apps.configuration.entries.fields import FieldGroup, FlatValues, PolicyEntry, SingleLine
-from apps.configuration.entries.kinds import profile_approvals
-from apps.configuration.entries.kinds.profile_approvals import ApprovedEntry
+from apps.configuration.entries.kinds import approvals
+from apps.configuration.entries.kinds.approvals import ApprovedEntry
 from apps.core.errors import Invalid
 from apps.jobspec.attempt import DeviceProfile
-from apps.policies import profile_approvals as policie_profile_approvals
+from apps.policies import profile_approvals
 from apps.policies.models import Profile
 
 _LOCALE = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-[0-9]{3})?((?:-[a-z0-9]{5,8}|-[0-9][a-z0-9]{3})*)", re.ASCII)
@@ -98,23 +98,19 @@ class ProfileKind(EntryKind[Profile]):
             *("geolocation.latitude", "geolocation.longitude"),
         )
     }
-    built_in = (policie_profile_approvals.DEFAULT_PROFILE,)
+    built_in = (profile_approvals.DEFAULT_PROFILE,)
 
     def get_queryset(self) -> QuerySet[Profile]:
         return (
             super()
             .get_queryset()
-            .prefetch_related(Prefetch("approvals", profile_approvals.get_approvals_in_force(), to_attr="in_force"))
+            .prefetch_related(Prefetch("approvals", approvals.get_approvals_in_force(), to_attr="in_force"))
         )
 
     def to_entry(self, row: Profile) -> dict[str, Any]:
-        in_force = (
-            row.in_force if hasattr(row, "in_force") else profile_approvals.get_approvals_in_force().filter(profile=row)
-        )
+        in_force = row.in_force if hasattr(row, "in_force") else approvals.get_approvals_in_force().filter(profile=row)
         # Omit an empty list: if it were applied later, it would revoke every approval granted since.
-        return super().to_entry(row) | (
-            {"approved": list(map(profile_approvals.to_entry, in_force))} if in_force else {}
-        )
+        return super().to_entry(row) | ({"approved": list(map(approvals.to_entry, in_force))} if in_force else {})
 
     def get_default_values(self, edit: PolicyEdit, entry: PolicyEntry) -> FlatValues:
         return {path: value for path, value in super().get_default_values(edit, entry).items() if path != "approved"}
@@ -125,9 +121,9 @@ class ProfileKind(EntryKind[Profile]):
 
     def link(self, edit: PolicyEdit, change: EntryChange) -> None:
         if change.changed:
-            ended = policie_profile_approvals.end_after_edit(edit.actor, change.row)
+            ended = profile_approvals.end_after_edit(edit.actor, change.row)
             change.effects += [f"ends the approval of {approval}" for approval in ended]
 
     def apply_access_changes(self, edit: PolicyEdit, change: EntryChange) -> None:
         if "approved" in change.provided:
-            profile_approvals.apply_approved_list(edit, change)
+            approvals.apply_approved_list(edit, change)
