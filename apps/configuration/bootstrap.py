@@ -22,9 +22,7 @@ def bootstrap() -> None:
 def _create_first_records() -> None:
     admin = User.objects.create_superuser(admin_password.USERNAME)
     region = Region.objects.create(name="local")
-    policies = {
-        boundary: IsolationPolicy.objects.create(name=boundary.value, boundary=boundary) for boundary in Boundary
-    }
+    policies = {name: IsolationPolicy.objects.create(name=name, boundary=name) for name in Boundary.values}
     workload_class = WorkloadClass.objects.create(
         name="default",
         owner=admin,

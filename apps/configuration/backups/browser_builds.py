@@ -22,11 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 def get_missing_releases() -> list[str]:
-    return [
-        release.name
-        for release in local_builds.get_needed_releases()
-        if not browser_builds.find_stored_build(release.digest)
-    ]
+    needed = local_builds.get_needed_releases()
+    return [release.name for release in needed if not browser_builds.find_stored_build(release.digest)]
 
 
 def add_to_archive(writer: ArchiveWriter, releases: Iterable[Release]) -> list[str]:
@@ -57,10 +54,7 @@ def _staging_folder() -> Path:
 
 
 def install(entries: Iterable[ArchiveEntry]) -> None:
-    """Install the missing builds.
-
-    A failed restore may leave them: they are content-addressed and shared by data folders.
-    """
+    """Install the missing builds. A failed restore may leave them, since all data folders share them by digest."""
     for digest, build_entries in itertools.groupby(entries, lambda entry: entry.metadata["digest"]):
         if not browser_builds.find_stored_build(digest):
             _install_build(build_entries)
@@ -69,13 +63,13 @@ def install(entries: Iterable[ArchiveEntry]) -> None:
 def _install_build(entries: Iterable[ArchiveEntry]) -> None:
     executables = []
 
-    def noting(entry: ArchiveEntry) -> ArchiveEntry:
+    def record_executable(entry: ArchiveEntry) -> ArchiveEntry:
         if entry.metadata.get("is_program"):
             executables.append(entry.name)
         return entry
 
     discard_staged()
-    folders.unpack(map(noting, entries), _staging_folder())
+    folders.unpack(map(record_executable, entries), _staging_folder())
     try:
         # Copy first, so that a failure raises. Otherwise the build could be registered in the staging folder.
         program_copies.ensure_copy(_staging_folder())

@@ -11,6 +11,7 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from pydantic import BaseModel
 
+from apps.configuration import sql
 from apps.configuration.backups import browser_builds, history, python_functions, stored_files, tables
 from apps.configuration.backups.archive import ArchiveWriter, BackupHeader, EntryType, read_chunks, validate_entry_name
 from apps.configuration.backups.history import KeySource
@@ -67,7 +68,7 @@ def write(
     passphrase: str | None = None,
 ) -> BackupResult:
     require_admin(actor)
-    # with the wrong storage, every file would seem to be missing
+    # With the wrong storage, every file would seem to be missing.
     storage_marker.verify(may_be_first=settings.ONE_MACHINE)
     with connections.no_query_timeout(), contextlib.ExitStack() as stack:
         tables.configure_session()
@@ -93,7 +94,7 @@ def write(
             with copy:
                 writer.add(EntryType.FILE, validate_entry_name(key), read_chunks(copy))
             result.files += 1
-        tables.run("SELECT")  # fails if the connection was lost, and with it the lock that stops retention
+        sql.run("SELECT")  # fails if the connection was lost, and with it the lock that stops retention
     result.functions = python_functions.add_to_archive(writer)
     result.releases = browser_builds.add_to_archive(writer, releases if with_browsers else [])
     result.releases_left_out = [release.name for release in releases if release.name not in result.releases]
@@ -102,9 +103,7 @@ def write(
     return result
 
 
-def _start_archive(
-    out: IO[bytes], keys_are_in: list[str], passphrase: str | None
-) -> tuple[ArchiveWriter, BackupResult]:
+def _start_archive(out: IO[bytes], locations: list[str], passphrase: str | None) -> tuple[ArchiveWriter, BackupResult]:
     encryption_keys.require_can_decrypt(installation := Installation.objects.get())
     system_keys = history.get_current_keys()
     newest = encryption_keys.fingerprint([*system_keys.encryption, system_keys.secret][0])
@@ -113,14 +112,13 @@ def _start_archive(
         created_at=clock.now(),
         secret_key=installation.secret_key,
         encryption_keys=list(dict.fromkeys([newest, *installation.keys_in_use])),
-        keys_were_in=keys_are_in,
+        keys_were_in=locations,
         encrypted_keys=None if passphrase is None else system_keys.encrypt(passphrase),
     )
     key_source = KeySource.PASSPHRASE if header.encrypted_keys else history.get_current_key_source()
     fingerprints = history.get_fingerprints(system_keys)
-    return ArchiveWriter(out, header, system_keys), BackupResult(
-        header, key_source, fingerprints, history.are_confirmed(fingerprints)
-    )
+    result = BackupResult(header, key_source, fingerprints, history.are_confirmed(fingerprints))
+    return ArchiveWriter(out, header, system_keys), result
 
 
 @transaction.atomic

@@ -10,14 +10,9 @@ from apps.core.errors import Invalid
 
 
 def add_file(writer: ArchiveWriter, entry_type: EntryType, name: str, path: Path, **metadata: Any) -> None:
+    executable = bool(path.stat().st_mode & 0o100)
     with path.open("rb") as file:
-        writer.add(
-            entry_type,
-            validate_entry_name(name),
-            read_chunks(file),
-            executable=bool(path.stat().st_mode & 0o100),
-            **metadata,
-        )
+        writer.add(entry_type, validate_entry_name(name), read_chunks(file), executable=executable, **metadata)
 
 
 def unpack(entries: Iterable[ArchiveEntry], folder: Path) -> int:

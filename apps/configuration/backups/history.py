@@ -1,17 +1,19 @@
 """Decide from the event log which backups count as a success, and record that an operator holds the keys."""
 
 import hashlib
-from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any, NamedTuple
 
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.db import transaction
 
+from apps.configuration import sql
 from apps.configuration.backups.archive import BackupHeader, SystemKeys
+from apps.core.db import raw_sql
 from apps.core.errors import Conflict
 from apps.core.events import event_log
-from apps.core.models import Event, Installation
+from apps.core.models import Installation
 from apps.core.rendering.formats import format_command
 from apps.fleet import encryption_keys
 from apps.policies import permissions
@@ -21,13 +23,6 @@ UNCONFIRMED = "system.backup_unconfirmed"
 _CONFIRMED = "system.keys_confirmed"
 _FINGERPRINT_LENGTH = 16
 _KEY_CHANGES = ("system.key_rotated", "system.keys_adopted")
-# With a plain `=`, PostgreSQL may scan the whole log by id in search of a rare kind.
-_RECENT_EVENTS = """
-    SELECT recent.*, extract(epoch FROM statement_timestamp() - (data ->> 'as_of')::timestamptz)::float AS age_s
-    FROM unnest(%s::text[]) AS wanted (kind), LATERAL (
-        SELECT * FROM core_event WHERE kind = ANY(ARRAY[wanted.kind]) ORDER BY kind DESC, id DESC LIMIT 100) recent
-    ORDER BY id DESC
-"""
 
 
 class KeySource(StrEnum):
@@ -38,8 +33,14 @@ class KeySource(StrEnum):
     DATA_FOLDER = "data_folder"
 
 
-@dataclass(frozen=True)
-class LoggedBackup:
+class _LoggedEvent(NamedTuple):
+    pk: int
+    kind: str
+    data: dict[str, Any]
+    age_s: float
+
+
+class LoggedBackup(NamedTuple):
     age_s: float
     key_source: KeySource
     keys_confirmed: bool
@@ -62,9 +63,8 @@ def get_current_key_source() -> KeySource:
 
 def get_fingerprints(system_keys: SystemKeys) -> list[str]:
     """Return a short fingerprint of each key, for the event log."""
-    return [
-        encryption_keys.fingerprint(key)[:_FINGERPRINT_LENGTH] for key in (system_keys.secret, *system_keys.encryption)
-    ]
+    keys = (system_keys.secret, *system_keys.encryption)
+    return [encryption_keys.fingerprint(key)[:_FINGERPRINT_LENGTH] for key in keys]
 
 
 def confirmation_code(key_fingerprints: list[str]) -> str:
@@ -116,7 +116,7 @@ def get_recent_backups() -> list[LoggedBackup]:
         if event.kind in (BACKED_UP, UNCONFIRMED) and ("key_source" in event.data or event.pk > last_key_change):
             data = assumed | event.data
             confirmed = _is_covered_by(confirmations, data["key_fingerprints"])
-            backups.append(LoggedBackup(vars(event)["age_s"], KeySource(data["key_source"]), confirmed))
+            backups.append(LoggedBackup(event.age_s, KeySource(data["key_source"]), confirmed))
     return backups
 
 
@@ -126,9 +126,9 @@ def get_latest_age_s() -> float | None:
     return next(ages, None)
 
 
-def _get_recent_events(*kinds: str) -> list[Event]:
-    return list(Event.objects.raw(_RECENT_EVENTS, [list(kinds)]))
+def _get_recent_events(*kinds: str) -> list[_LoggedEvent]:
+    return [_LoggedEvent(*row) for row in raw_sql.fetch_all(sql.RECENT_EVENTS, [list(kinds)])]
 
 
-def _is_covered_by(confirmations: list[Event], key_fingerprints: list[str]) -> bool:
+def _is_covered_by(confirmations: list[_LoggedEvent], key_fingerprints: list[str]) -> bool:
     return any(set(key_fingerprints) <= set(event.data["key_fingerprints"]) for event in confirmations)

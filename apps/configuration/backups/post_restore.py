@@ -65,7 +65,7 @@ def clean_up(actor: User, *, takes_over: bool) -> CleanupResult:
         job_transitions.request_cancellation(job_id)
     while retention.discard_trials():
         pass
-    # creates the pending deliveries, so that they can be resent later
+    # In a copy, create the pending deliveries before they are given up, so that they can be resent later.
     while not takes_over and dispatch.dispatch_events():
         pass
     _fail_queued_jobs(queued.filter(repeatable=False, input__acts=True, due_at__lte=Now()), _MAY_HAVE_RUN)

@@ -37,12 +37,10 @@ def list_keys() -> Generator[str, None, None]:
 
     The cursor is WITH HOLD, so the snapshot can end before the files are copied, and does not block vacuum.
     """
-    statements = [keys_query.order_by().query.sql_with_params() for keys_query in KEY_QUERYSETS]
+    first, *others = (queryset.order_by() for queryset in KEY_QUERYSETS)
     cursor = connection.connection.cursor("backup_files", withhold=True, scrollable=False)
     cursor.itersize = 2000
-    cursor.execute(
-        " UNION ALL ".join(text for text, _ in statements), [param for _, params in statements for param in params]
-    )
+    cursor.execute(*first.union(*others, all=True).query.sql_with_params())
 
     def keys() -> Generator[str, None, None]:
         with cursor:
@@ -51,21 +49,21 @@ def list_keys() -> Generator[str, None, None]:
     return keys()
 
 
-def _call_with_retries(step: Callable[[T], R], item: T) -> R:
+def _call_with_retries(function: Callable[[T], R], item: T) -> R:
     for delay_s in RETRY_DELAYS_S:
         with contextlib.suppress(StorageUnavailable):
-            return step(item)
+            return function(item)
         time.sleep(delay_s)
-    return step(item)
+    return function(item)
 
 
-def _map_in_threads(step: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def _map_in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Yield the results in order, with a bounded number in flight. No call is still running when this returns."""
     pool = ThreadPoolExecutor(_THREADS)
     futures: deque[Future[R]] = deque()
     try:
         for item in items:
-            futures.append(pool.submit(_call_with_retries, step, item))
+            futures.append(pool.submit(_call_with_retries, function, item))
             if len(futures) >= 2 * _THREADS:
                 yield futures.popleft().result()
         while futures:
@@ -131,7 +129,5 @@ def find_any_file(folder: str = "") -> str | None:
     except FileNotFoundError:
         return None
     keys = (folder + name for name in names if name and not name.startswith("."))
-    nested_keys = (
-        find_any_file(f"{folder}{sub}/") for sub in folders if sub != "lost+found" and not sub.startswith(".")
-    )
-    return next(keys, None) or next(filter(None, nested_keys), None)
+    subfolders = (f"{folder}{name}/" for name in folders if name != "lost+found" and not name.startswith("."))
+    return next(keys, None) or next(filter(None, map(find_any_file, subfolders)), None)

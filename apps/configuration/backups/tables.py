@@ -1,6 +1,7 @@
 """Dump and load tables in COPY's text format, which every version of PostgreSQL reads."""
 
 import contextlib
+import select
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 
@@ -8,9 +9,9 @@ from django.db import connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
-from psycopg import generators, sql
 from pydantic import BaseModel
 
+from apps.configuration import sql
 from apps.configuration.backups.archive import CHUNK_BYTES, BackupDamaged, BackupTooNew
 
 Migration = tuple[str, str]
@@ -27,17 +28,6 @@ _SESSION_SETTINGS = {
     "tcp_keepalives_idle": "30",
     "tcp_keepalives_interval": "10",
 }
-_COLUMNS = """
-    SELECT attname, pg_sequence_last_value(pg_get_serial_sequence(attrelid::regclass::text, attname))
-    FROM pg_attribute
-    WHERE attrelid = quote_ident(%s)::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
-    ORDER BY attnum
-"""
-_FOREIGN_KEYS = """
-    SELECT format('ALTER TABLE %%s DROP CONSTRAINT %%I', conrelid::regclass, conname),
-        format('ALTER TABLE %%s ADD CONSTRAINT %%I %%s', conrelid::regclass, conname, pg_get_constraintdef(oid))
-    FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 AND conrelid = quote_ident(%s)::regclass
-"""
 
 
 class TableSchema(BaseModel):
@@ -46,24 +36,9 @@ class TableSchema(BaseModel):
     """The last value of each column's sequence."""
 
 
-def run(statement: str | sql.Composed, *values: object) -> list[tuple]:
-    connection.ensure_connection()
-    cursor = connection.connection.execute(statement, values or None)
-    return cursor.fetchall() if cursor.description else []
-
-
-def _about(template: str, *tables: str) -> sql.Composed:
-    return sql.SQL(template).format(sql.SQL(", ").join(map(sql.Identifier, tables)))
-
-
 def configure_session() -> None:
     """Turn off this connection's timeouts and fix its output formats. Settings that the server lacks are skipped."""
-    run(
-        "SELECT set_config(name, value, false) FROM unnest(%s::text[], %s::text[]) AS wanted (name, value) "
-        "JOIN pg_settings USING (name)",
-        list(_SESSION_SETTINGS),
-        list(_SESSION_SETTINGS.values()),
-    )
+    sql.run(sql.SET_KNOWN_SETTINGS, list(_SESSION_SETTINGS), list(_SESSION_SETTINGS.values()))
 
 
 def get_table_names() -> list[str]:
@@ -73,18 +48,17 @@ def get_table_names() -> list[str]:
 
 @contextlib.contextmanager
 def snapshot() -> Iterator[None]:
-    lock = _about("LOCK TABLE {} IN ACCESS SHARE MODE", *get_table_names())
+    lock = sql.compose(sql.LOCK_TABLES, get_table_names())
     with transaction.atomic():
-        run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
-        run(lock)  # blocks no writes. Without it, a table that a migration rewrote meanwhile would read as empty
+        sql.run(sql.BEGIN_SNAPSHOT)
+        sql.run(lock)  # blocks no writes. Without it, a table that a migration rewrote meanwhile would read as empty
         yield
 
 
 def describe(name: str) -> TableSchema:
-    rows = run(_COLUMNS, name)
-    return TableSchema(
-        columns=[column for column, _ in rows], sequences={column: last for column, last in rows if last is not None}
-    )
+    columns = dict(sql.run(sql.COLUMNS_WITH_SEQUENCES, name))
+    sequences = {column: last_value for column, last_value in columns.items() if last_value is not None}
+    return TableSchema(columns=list(columns), sequences=sequences)
 
 
 def get_applied_migrations() -> list[Migration]:
@@ -95,8 +69,7 @@ class TableDump:
     """A table's rows as compressed COPY text."""
 
     def __init__(self, name: str, table: TableSchema) -> None:
-        columns = sql.SQL(", ").join(map(sql.Identifier, table.columns))
-        self._statement = sql.SQL("COPY (SELECT {} FROM {}) TO STDOUT").format(columns, sql.Identifier(name))
+        self._statement = sql.compose(sql.COPY_OUT, table.columns, [name])
         self.rows = 0
 
     def content(self) -> Generator[bytes, None, None]:
@@ -145,26 +118,25 @@ def bulk_load(tables: Iterable[str]) -> Iterator[None]:
     Foreign keys are dropped and added again, because deferring them would queue a check for every row in memory.
     """
     tables = list(tables)
-    foreign_keys = [statements for table in tables for statements in run(_FOREIGN_KEYS, table)]
+    foreign_keys = [statements for table in tables for statements in sql.run(sql.FOREIGN_KEY_STATEMENTS, table)]
     for drop, _ in foreign_keys:
-        run(drop)
-    run(_about("TRUNCATE {}", *tables))  # removes rows that migrations inserted, which the backup also has
+        sql.run(drop)
+    sql.run(sql.compose(sql.TRUNCATE, tables))  # removes rows that migrations inserted, which the backup also has
     for table in tables:
-        run(_about("ALTER TABLE {} DISABLE TRIGGER USER", table))
+        sql.run(sql.compose(sql.DISABLE_TRIGGERS, [table]))
     yield
     for table in tables:
-        run(_about("ALTER TABLE {} ENABLE TRIGGER USER", table))
-    run(_about("ANALYZE {}", *tables))
+        sql.run(sql.compose(sql.ENABLE_TRIGGERS, [table]))
+    sql.run(sql.compose(sql.ANALYZE, tables))
     for _, add in foreign_keys:
-        run(add)
+        sql.run(add)
 
 
 def load(name: str, table: TableSchema, content: Iterable[bytes]) -> int:
     """Load a table's rows and sequences, and return the number of rows."""
-    columns = sql.SQL(", ").join(map(sql.Identifier, table.columns))
     decompressor = zlib.decompressobj()
     with connection.connection.cursor() as cursor:
-        with cursor.copy(sql.SQL("COPY {} ({}) FROM STDIN").format(sql.Identifier(name), columns)) as copy:
+        with cursor.copy(sql.compose(sql.COPY_IN, [name], table.columns)) as copy:
             for compressed in content:
                 while text := decompressor.decompress(compressed, CHUNK_BYTES):
                     copy.write(text)
@@ -174,11 +146,13 @@ def load(name: str, table: TableSchema, content: Iterable[bytes]) -> int:
     if not decompressor.eof:
         raise BackupDamaged(f"the rows of {name} are not whole")
     for column, last in table.sequences.items():
-        run("SELECT setval(pg_get_serial_sequence(quote_ident(%s), %s), %s)", name, column, last)
+        sql.run(sql.SET_SEQUENCE, name, column, last)
     return rows
 
 
 def _wait_until_sent() -> None:
     """Flush libpq's buffer, which grows without bound while the server is slower than the client."""
-    raw = connection.connection
-    raw.wait(generators.send(raw.pgconn))
+    pgconn = connection.connection.pgconn
+    while pgconn.flush():
+        if select.select([pgconn.socket], [pgconn.socket], [])[0]:
+            pgconn.consume_input()  # the server may be blocked on sending a notice

@@ -1,9 +1,8 @@
 """Detect an unfinished restore. Every command checks for one, so this module imports nothing heavy."""
 
+from apps.configuration import sql
 from apps.core.db import raw_sql
-
-TABLE = "loadline_unfinished_restore"
 
 
 def exists() -> bool:
-    return bool(raw_sql.fetch_value("SELECT to_regclass(%s) IS NOT NULL", [TABLE]))
+    return bool(raw_sql.fetch_value(sql.JOURNAL_EXISTS))

@@ -7,14 +7,8 @@ from django.contrib.auth.models import User
 from django.db import models, transaction
 from pydantic import ValidationError
 
-from apps.configuration.entries.changes import (
-    EntryChange,
-    PolicyEdit,
-    ReferenceToRefusedEntry,
-    confirmation_error,
-    get_name_field,
-    merge_refusals,
-)
+from apps.configuration.entries import changes
+from apps.configuration.entries.changes import EntryChange, PolicyEdit, ReferenceToRefusedEntry, get_name_field
 from apps.configuration.entries.fields import FlatValues, PolicyEntry, as_name, unflatten
 from apps.core.errors import Conflict, ErrorDetail, FieldPath, Invalid, NotFound, Refusal
 from apps.jobspec.validation import list_faults
@@ -104,8 +98,8 @@ class EntryKind(Generic[M]):
         change = self.save_row(edit, data, must_be_new=must_be_new)
         self.log_and_link(edit, change)
         self.apply_access_changes(edit, change)
-        if change.risks and not confirmed:
-            raise confirmation_error(change.risks, "This needs confirmation.")
+        if not confirmed:
+            changes.require_confirmation([change], "This needs confirmation.")
         return self.get_queryset().get(pk=change.row.pk)
 
     def save_row(self, edit: PolicyEdit, data: Any, *, must_be_new: bool = False) -> EntryChange:
@@ -161,7 +155,7 @@ class EntryKind(Generic[M]):
             except ReferenceToRefusedEntry:
                 refers_to_refused = True
         if refusals or refers_to_refused:
-            raise merge_refusals(refusals) if refusals else ReferenceToRefusedEntry
+            raise changes.merge_refusals(refusals) if refusals else ReferenceToRefusedEntry
         return entry
 
     def _iter_references(self, data: Any) -> Iterator[tuple[type[models.Model], str, FieldPath]]:
@@ -203,7 +197,7 @@ class EntryKind(Generic[M]):
         return self.entry(name=entry.name).flatten()
 
     def get_provided_values(self, entry: PolicyEntry) -> FlatValues:
-        return entry.flatten(only_given=True)
+        return entry.flatten(only_provided=True)
 
     def get_secret_paths(self, provided: FlatValues) -> list[str]:
         """Return the provided fields whose stored values not everyone may know."""
@@ -229,6 +223,27 @@ class EntryKind(Generic[M]):
 
     def apply_access_changes(self, edit: PolicyEdit, change: EntryChange) -> None:
         """Apply explicit approvals and roles. This runs last, so that they override the other entries' defaults."""
+
+
+class ClassOwnedKind(EntryKind[M]):
+    """A kind whose rows belong to a workload class. That class's owner may create, change and delete them."""
+
+    changed_by = "its class's owner or an admin"
+
+    def can_create(self, user: User) -> bool:
+        return permissions.is_admin(user) or (user.is_active and user.owned_classes.exists())
+
+    def can_change(self, user: User, row: Any) -> bool:
+        return permissions.can_manage(user, row.workload_class)
+
+    def can_delete(self, user: User, row: M) -> bool:
+        return self.can_change(user, row)
+
+    def get_queryset(self) -> models.QuerySet[M]:
+        return super().get_queryset().select_related("workload_class")
+
+    def get_stored_values(self, row: Any) -> FlatValues:
+        return {"name": row.name, "class": row.workload_class.name} | super().get_stored_values(row)
 
 
 def _describe_references(row: models.Model) -> Iterator[str]:

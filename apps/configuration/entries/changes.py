@@ -1,6 +1,7 @@
 """The state of one policy transaction (a request, a form or a file), and the change that it makes to each entry."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from django.db.models import Model
 from apps.configuration.entries.fields import FlatValues
 from apps.core.db import advisory_locks
 from apps.core.db.name_lookup import get_by_name
-from apps.core.errors import ConfirmationRequired, ErrorDetail, FieldPath, Invalid, Refusal
+from apps.core.errors import ConfirmationRequired, ErrorDetail, Invalid, Refusal
 from apps.policies import audit, isolation_changes, permissions
 
 M = TypeVar("M", bound=Model)
@@ -21,15 +22,21 @@ class ReferenceToRefusedEntry(Exception):
 
 
 def merge_refusals(refusals: Sequence[Refusal]) -> Refusal:
+    """Return one refusal with all their faults. It keeps their type if they share one, and is Invalid otherwise."""
     types = {type(refusal) for refusal in refusals}
     merged = (types.pop() if len(types) == 1 else Invalid)("")
     merged.faults = [fault for refusal in refusals for fault in refusal.faults]
     return merged
 
 
-def prefix_faults(place: FieldPath, refusal: Refusal) -> Refusal:
-    refusal.faults = [ErrorDetail((*place, *fault.place), fault.message) for fault in refusal.faults]
-    return refusal
+@contextmanager
+def prefix_faults(*place: str | int) -> Iterator[None]:
+    """Prepend `place` to the field paths of a refusal that the block raises."""
+    try:
+        yield
+    except Refusal as refusal:
+        refusal.faults = [ErrorDetail((*place, *fault.place), fault.message) for fault in refusal.faults]
+        raise
 
 
 def get_name_field(model: type[Model]) -> str:
@@ -47,6 +54,9 @@ class PolicyEdit:
         self.reason = audit.clean_reason(reason)
         self.isolation_before = isolation_changes.get_isolation_by_class()
         self.refused: set[tuple[type[Model], str]] = set()
+
+    def require_admin(self, message: str, *place: str) -> None:
+        permissions.require(permissions.is_admin(self.actor), message, *place)
 
     def find(self, model: type[M], name: str, *place: str | int) -> M:
         try:
@@ -78,8 +88,14 @@ class EntryChange:
 
     @property
     def changed(self) -> list[str]:
+        """Return the paths of the changed fields, which for a new entry is all of them."""
         return [path for path, value in self.after.items() if self.is_new or self.before[path] != value]
 
+    def add_risk(self, message: str, *place: str | int) -> None:
+        self.risks.append(ErrorDetail(place, message))
 
-def confirmation_error(risks: Sequence[ErrorDetail], instruction: str) -> Refusal:
-    return merge_refusals([ConfirmationRequired(f"{risk.message} {instruction}", *risk.place) for risk in risks])
+
+def require_confirmation(changes: Sequence[EntryChange], instruction: str) -> None:
+    """Raise ConfirmationRequired, with a fault for each risk, if the changes have any."""
+    if risks := [risk for change in changes for risk in change.risks]:
+        raise merge_refusals([ConfirmationRequired(f"{risk.message} {instruction}", *risk.place) for risk in risks])

@@ -13,11 +13,14 @@ from apps.identities.models import Identity
 from apps.jobs.admission import parsing as job_parsing
 from apps.jobspec import recording_redaction
 from apps.jobspec.attempt import JobLimits
+from apps.jobspec.login import Login
 from apps.jobspec.recording import Recording
+from apps.jobspec.validation import validate_model
 from apps.policies.models import Profile, WorkloadClass
 
 JobFields = dict[str, Any]
 _MAX_JOB_MB = 1
+_LOGIN_JOB_FIELDS = ("url", "steps", "recording", "secrets")
 
 
 def mask_secrets(job: JobFields) -> JobFields:
@@ -31,9 +34,8 @@ def mask_secrets(job: JobFields) -> JobFields:
 def validate_job(job: JobFields, stored: JobFields | None, class_name: str, limits: JobLimits) -> JobFields:
     """Return the job to store, with masked headers and recorded values replaced by the stored ones."""
     job = job_parsing.wrap_recorder_export(job)
-    parsed = job_parsing.parse_submission(
-        job_parsing.Upload(job | {"secrets": {}} if job.get("recording") else job), limits
-    ).request
+    upload = job_parsing.Upload(job | {"secrets": {}} if job.get("recording") else job)
+    parsed = job_parsing.parse_submission(upload, limits).request
     if parsed.recording:
         job = _restore_masked_recording(job, stored, limits)
     if job.get("class", class_name) != class_name:
@@ -54,14 +56,20 @@ def validate_job(job: JobFields, stored: JobFields | None, class_name: str, limi
     return result
 
 
+def validate_login(login: JobFields, stored: JobFields | None, class_name: str, limits: JobLimits) -> JobFields:
+    """Return a class's login to store. Its steps are validated as a job, with the same handling of secrets."""
+    validate_model(Login, {name: value for name, value in login.items() if name != "secrets"})
+    other_fields = {name: value for name, value in login.items() if name not in _LOGIN_JOB_FIELDS}
+    job = {name: value for name, value in login.items() if name in _LOGIN_JOB_FIELDS}
+    stored_job = {name: value for name, value in (stored or {}).items() if name in _LOGIN_JOB_FIELDS}
+    return other_fields | validate_job(job, stored_job or None, class_name, limits)
+
+
 def _restore_masked_recording(job: JobFields, stored: JobFields | None, limits: JobLimits) -> JobFields:
     """Restore masked values before `secrets` is applied, so that a stored value can also be replaced with a secret."""
     stored_recording = stored.get("recording") if stored and _get_origins(job) <= _get_origins(stored) else None
-    unmasked = job | {
-        "recording": recording_redaction.restore_typed_text(
-            Recording.model_validate(job["recording"]).to_stored_json(), stored_recording
-        )
-    }
+    masked = Recording.model_validate(job["recording"]).to_stored_json()
+    unmasked = job | {"recording": recording_redaction.restore_typed_text(masked, stored_recording)}
     recording = job_parsing.parse_submission(job_parsing.Upload(unmasked), limits).work()["recording"]
     return {name: value for name, value in job.items() if name != "secrets"} | {"recording": recording}
 

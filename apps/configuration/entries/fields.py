@@ -79,13 +79,15 @@ class FieldGroup(Model):
                 data[name] = default.model_dump() if isinstance(default, FieldGroup) else default
         return data
 
-    def flatten(self, *, only_given: bool = False) -> FlatValues:
+    def flatten(self, *, only_provided: bool = False) -> FlatValues:
         values: FlatValues = {}
         for name, field in type(self).model_fields.items():
-            if only_given and name not in self.model_fields_set:
+            if only_provided and name not in self.model_fields_set:
                 continue
             if isinstance(value := getattr(self, name), FieldGroup):
-                values |= {f"{name}.{path}": inner for path, inner in value.flatten(only_given=only_given).items()}
+                values |= {
+                    f"{name}.{path}": inner for path, inner in value.flatten(only_provided=only_provided).items()
+                }
             else:
                 values[field.alias or name] = value
         return values

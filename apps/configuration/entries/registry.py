@@ -13,8 +13,6 @@ from apps.configuration.entries.kinds.routes import RegionKind, RouteKind
 from apps.configuration.entries.kinds.subscriptions import SubscriptionKind
 from apps.configuration.entries.kinds.users import UserKind
 
-__all__ = ["ENTRY_KINDS", "EntryKind"]
-
 ENTRY_KINDS: dict[str, EntryKind[Any]] = {
     kind.key: kind
     for kind in (

@@ -8,28 +8,23 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.db import transaction
 
-from apps.configuration.entries.changes import (
-    EntryChange,
-    PolicyEdit,
-    ReferenceToRefusedEntry,
-    confirmation_error,
-    merge_refusals,
-    prefix_faults,
-)
-from apps.configuration.entries.registry import ENTRY_KINDS, EntryKind
+from apps.configuration.entries import changes
+from apps.configuration.entries.base import EntryKind
+from apps.configuration.entries.changes import EntryChange, PolicyEdit, ReferenceToRefusedEntry, merge_refusals
+from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.configuration.policy_file.parser import PolicyFile
 from apps.core.errors import ErrorDetail, FieldPath, Invalid, Refusal
 
 
 @transaction.atomic
 def apply_policy(
-    actor: User, document: PolicyFile, *, dry_run: bool = False, confirmed: bool = False, reason: str = ""
+    actor: User, file: PolicyFile, *, dry_run: bool = False, confirmed: bool = False, reason: str = ""
 ) -> list[EntryChange]:
     """Save every entry, and return a change for each. The paths of faults and risks start at the top of the file."""
     edit = PolicyEdit(actor, reason)
     refusals: list[Refusal] = []
     saved: list[tuple[EntryKind[Any], FieldPath, EntryChange]] = []
-    for kind, place, data in list(_iter_entries(document.data, refusals)):
+    for kind, place, data in list(_iter_entries(file.data, refusals)):
         saved_before = len(saved)
         with _collect_refusal(place, refusals):
             saved.append((kind, place, kind.save_row(edit, data)))
@@ -43,23 +38,24 @@ def apply_policy(
             kind.apply_access_changes(edit, change)
         change.risks = [ErrorDetail((*place, *risk.place), risk.message) for risk in change.risks]
 
-    if refusals or document.faults:
-        raise _merge_in_file_order(document, refusals)
-    changes = [change for _, _, change in saved]
+    if refusals or file.faults:
+        raise _merge_in_file_order(file, refusals)
+    entry_changes = [change for _, _, change in saved]
     if dry_run:
         transaction.set_rollback(True)
-    elif not confirmed and (risks := [risk for change in changes for risk in change.risks]):
-        raise confirmation_error(risks, "Add --yes to confirm it.")
-    return changes
+    elif not confirmed:
+        changes.require_confirmation(entry_changes, "Add --yes to confirm it.")
+    return entry_changes
 
 
 @contextmanager
 def _collect_refusal(place: FieldPath, refusals: list[Refusal]) -> Iterator[None]:
+    """Run the block in a savepoint, and record a refusal instead of raising it."""
     try:
-        with transaction.atomic():
+        with transaction.atomic(), changes.prefix_faults(*place):
             yield
     except Refusal as refusal:
-        refusals.append(prefix_faults(place, refusal))
+        refusals.append(refusal)
     except ReferenceToRefusedEntry:
         pass
 
@@ -83,10 +79,10 @@ def _iter_entries(data: Any, refusals: list[Refusal]) -> Iterator[tuple[EntryKin
                 yield kind, (key, index), entry
 
 
-def _merge_in_file_order(document: PolicyFile, refusals: list[Refusal]) -> Refusal:
-    merged = merge_refusals([*refusals, Invalid.of(document.faults)] if document.faults else refusals)
+def _merge_in_file_order(file: PolicyFile, refusals: list[Refusal]) -> Refusal:
+    merged = merge_refusals([*refusals, Invalid.of(file.faults)] if file.faults else refusals)
     # For a value whose variable is missing, report only that: its other faults follow from it.
-    unresolved = {fault.place for fault in document.faults}
-    faults = [*document.faults, *(fault for fault in merged.faults if fault.place not in unresolved)]
-    merged.faults = sorted(faults, key=lambda fault: document.position(fault.place))
+    unresolved = {fault.place for fault in file.faults}
+    faults = [*file.faults, *(fault for fault in merged.faults if fault.place not in unresolved)]
+    merged.faults = sorted(faults, key=lambda fault: file.position(fault.place))
     return merged

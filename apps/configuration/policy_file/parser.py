@@ -59,35 +59,33 @@ class PolicyFile:
         text = f"{self.source}:{line}:{column}: {fault}"
         return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
-    def _error_at(self, line: int, column: int, message: str) -> Refusal:
-        return Invalid(f"{self.source}:{line}:{column}: {message}")
+    def _error_at(self, position: tuple[int, int], message: str) -> Refusal:
+        return Invalid(f"{self.source}:{position[0]}:{position[1]}: {message}")
 
     def _compose(self, content: bytes) -> Node | None:
         if len(content) > MAX_FILE_BYTES:
-            raise self._error_at(1, 1, f"The file is past the limit of {MAX_FILE_BYTES // MB} MB.")
+            raise self._error_at((1, 1), f"The file is past the limit of {MAX_FILE_BYTES // MB} MB.")
         try:
             text = content.decode("utf-8-sig")
             with warnings.catch_warnings(action="ignore", category=YAMLWarning):  # they quote the file
                 root: Node | None = self._yaml.compose(text)
         except UnicodeDecodeError as error:
             before = error.object[: error.start].decode()
-            raise self._error_at(*_end_position(before), "The file is not UTF-8 text. Save it as UTF-8.") from None
+            raise self._error_at(_get_end(before), "The file is not UTF-8 text. Save it as UTF-8.") from None
         except ReaderError as error:
-            raise self._error_at(
-                *_end_position(text[: error.position]), "YAML does not allow this character."
-            ) from None
+            raise self._error_at(_get_end(text[: error.position]), "YAML does not allow this character.") from None
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
-            raise self._error_at(mark.line + 1, mark.column + 1, _describe_syntax_error(error, text)) from None
+            raise self._error_at((mark.line + 1, mark.column + 1), _describe_syntax_error(error, text)) from None
         except RecursionError:
-            raise self._error_at(1, 1, f"The file is nested past the limit of {_MAX_DEPTH} levels.") from None
+            raise self._error_at((1, 1), f"The file is nested past the limit of {_MAX_DEPTH} levels.") from None
         except (ValueError, OverflowError, AssertionError):
-            raise self._error_at(1, 1, "This is not valid YAML: an escape or a directive is out of range.") from None
+            raise self._error_at((1, 1), "This is not valid YAML: an escape or a directive is out of range.") from None
         return root
 
     def _read(self, node: Node, place: FieldPath, depth: int) -> Any:
         self._check_limits(node, depth)
-        self._positions.setdefault(place, _start_position(node))
+        self._positions.setdefault(place, _get_start(node))
         match node, str(node.tag).removeprefix(_TAG):
             case MappingNode(), "map":
                 return self._read_mapping(node, place, depth)
@@ -103,12 +101,10 @@ class PolicyFile:
                 try:
                     value = self._yaml.constructor.construct_object(node)
                 except (ValueError, LookupError):
-                    raise self._error_at(
-                        *_start_position(node), "Cannot read this value. Put text in quotes."
-                    ) from None
+                    raise self._error_at(_get_start(node), "Cannot read this value. Put text in quotes.") from None
                 return _with_source_text(value, node.value) if tag in ("int", "float") else value
         raise self._error_at(
-            *_start_position(node), "A policy file takes no YAML tags. Put text that begins with ! in quotes."
+            _get_start(node), "A policy file takes no YAML tags. Put text that begins with ! in quotes."
         )
 
     def _check_limits(self, node: Node, depth: int) -> None:
@@ -116,11 +112,11 @@ class PolicyFile:
         self._values += 1
         self._characters += len(node.value) if isinstance(node, ScalarNode) else 0
         if depth > _MAX_DEPTH:
-            raise self._error_at(*_start_position(node), f"The file is nested past the limit of {_MAX_DEPTH} levels.")
+            raise self._error_at(_get_start(node), f"The file is nested past the limit of {_MAX_DEPTH} levels.")
         if self._values > _MAX_VALUES or self._characters > MAX_FILE_BYTES:
             limit = f"{_MAX_VALUES} values or {MAX_FILE_BYTES // MB} MB"
             raise self._error_at(
-                *_start_position(node), f"With its aliases written out, the file is past the limit of {limit}."
+                _get_start(node), f"With its aliases written out, the file is past the limit of {limit}."
             )
 
     def _read_mapping(self, node: Node, place: FieldPath, depth: int) -> dict[str, Any]:
@@ -129,28 +125,27 @@ class PolicyFile:
         for key, value in node.value:
             self._check_limits(key, depth)
             if not isinstance(key, ScalarNode):
-                raise self._error_at(*_start_position(key), "A key must be plain text.")
+                raise self._error_at(_get_start(key), "A key must be plain text.")
             key_place = (*place, key.value)
             if str(key.tag) == f"{_TAG}merge":
                 merged += value.value if isinstance(value, SequenceNode) else [value]
             elif key.value in mapping:
                 first_line = self._positions[key_place][0]
                 message = str(ErrorDetail(key_place, f"This key is given twice: first on line {first_line}."))
-                raise self._error_at(*_start_position(key), message)
+                raise self._error_at(_get_start(key), message)
             else:
-                self._positions.setdefault(key_place, _start_position(key))
+                self._positions.setdefault(key_place, _get_start(key))
                 mapping[key.value] = self._read(value, key_place, depth + 1)
         for other in merged:
             if not isinstance(other, MappingNode):
-                raise self._error_at(*_start_position(other), "`<<` takes a mapping, or a list of them.")
-            mapping |= {
-                key: item for key, item in self._read_mapping(other, place, depth + 1).items() if key not in mapping
-            }
+                raise self._error_at(_get_start(other), "`<<` takes a mapping, or a list of them.")
+            for name, item in self._read_mapping(other, place, depth + 1).items():
+                mapping.setdefault(name, item)
         return mapping
 
     def _read_text(self, node: ScalarNode, place: FieldPath) -> Any:
         if not node.style and re.search("(^|^-|:)\xa0", node.value):
-            raise self._error_at(*_start_position(node), "This has a no-break space, where YAML needs an ordinary one.")
+            raise self._error_at(_get_start(node), "This has a no-break space, where YAML needs an ordinary one.")
         try:
             text = variables.substitute(node.value, place, self._environment)
         except ValueError as error:
@@ -162,11 +157,11 @@ class PolicyFile:
         return text
 
 
-def _start_position(node: Node) -> tuple[int, int]:
+def _get_start(node: Node) -> tuple[int, int]:
     return node.start_mark.line + 1, node.start_mark.column + 1
 
 
-def _end_position(text: str) -> tuple[int, int]:
+def _get_end(text: str) -> tuple[int, int]:
     return text.count("\n") + 1, len(text.rpartition("\n")[2]) + 1
 
 

@@ -124,12 +124,7 @@ class Checklist:
     @property
     def next_step(self) -> NextStep | None:
         """Return the first fix that a person can act on, or else the first one that they can only wait for."""
-        steps = [
-            NextStep(item, finding, finding.fixes[0])
-            for item in self.items
-            for finding in item.findings
-            if finding.fixes
-        ]
+        steps = (NextStep(item, each, each.fixes[0]) for item in self.items for each in item.findings if each.fixes)
         return min(steps, key=lambda step: step.finding.status != CheckStatus.TO_DO, default=None)
 
 
@@ -158,9 +153,8 @@ def build_checklist() -> Checklist:
         f"The built-in class {left_out} is left out: it still has the bundled job, and has had fewer than "
         f"{IN_USE_JOBS} jobs in {IN_USE_WITHIN.days} days."
     )
-    return Checklist(
-        [ChecklistItem(key, check, list(findings[key])) for key, check in CHECKS.items()], note if left_out else ""
-    )
+    items = [ChecklistItem(key, check, list(findings[key])) for key, check in CHECKS.items()]
+    return Checklist(items, note if left_out else "")
 
 
 def _finding_to_dict(finding: Finding) -> dict[str, Any]:

@@ -14,10 +14,8 @@ def check_credentials() -> list[Finding]:
     findings = [*map(_expiry_finding, access_expiry.find_expiries_stopping_work())]
     if counts := dict(tokens.get_permanent_personal().values_list("user__username").annotate(Count("pk"))):
         owners = ", ".join(f"{name} has {pluralize(count, 'token')}" for name, count in sorted(counts.items()))
-        revoke_command = format_command("tokens", "revoke", "--permanent")
-        fix = Fix(
-            "Revoke permanent tokens", FixRole.ADMIN, revoke_command, Token, "changelist", {"lifetime": "permanent"}
-        )
+        how = format_command("tokens", "revoke", "--permanent")
+        fix = Fix("Revoke permanent tokens", FixRole.ADMIN, how, Token, "changelist", {"lifetime": "permanent"})
         message = f"Some people's tokens never expire: {owners}. First move any program to a service account."
         findings.append(Finding(CheckStatus.TO_DO, message, fixes=(fix,)))
     return findings or [

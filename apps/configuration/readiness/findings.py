@@ -17,7 +17,7 @@ from apps.jobs.admission import parsing as job_parsing
 from apps.jobs.models import Job
 from apps.jobs.trials.services import BUNDLED_JOB
 from apps.policies import permissions, profile_approvals, sso_users
-from apps.policies.models import ClassRoute, Release, WorkloadClass
+from apps.policies.models import ClassRoute, ProfileApproval, Release, WorkloadClass
 
 IN_USE_JOBS, IN_USE_WITHIN = 20, timedelta(days=7)
 """Starting the system and trying it out creates fewer jobs than this."""
@@ -43,16 +43,11 @@ class FixRole(StrEnum):
             return True
         if self == FixRole.ADMIN or workload_class is None:
             return False
-        return (
-            permissions.can_manage(user, workload_class)
-            or (
-                self in (FixRole.OWNER_OR_OPERATOR, FixRole.REQUESTER)
-                and permissions.can_run_trials(user, workload_class)
-            )
-            or (
-                self in (FixRole.OWNER_OR_APPROVER, FixRole.REQUESTER) and permissions.can_approve(user, workload_class)
-            )
-        )
+        if self in (FixRole.OWNER_OR_OPERATOR, FixRole.REQUESTER) and permissions.can_run_trials(user, workload_class):
+            return True
+        if self in (FixRole.OWNER_OR_APPROVER, FixRole.REQUESTER) and permissions.can_approve(user, workload_class):
+            return True
+        return permissions.can_manage(user, workload_class)
 
 
 @dataclass(frozen=True)
@@ -100,11 +95,22 @@ class CheckedClass:
     owner_has_expired: bool
     """The owner is from the provider, and must sign in again."""
 
-    def finding(self, status: CheckStatus, message: str, *fixes: Fix) -> Finding:
-        return Finding(status, message, self.row, fixes)
+    def done(self, message: str) -> Finding:
+        return Finding(CheckStatus.DONE, message, self.row)
+
+    def to_do(self, message: str, *fixes: Fix) -> Finding:
+        return Finding(CheckStatus.TO_DO, message, self.row, fixes)
+
+    def waiting(self, message: str, *fixes: Fix) -> Finding:
+        return Finding(CheckStatus.WAITING, message, self.row, fixes)
 
     def region_suffix(self, class_route: ClassRoute) -> str:
         return f" in {class_route.region}" if len(self.routes) > 1 else ""
+
+    def approve_profile_fix(self) -> Fix:
+        who, initial = FixRole.OWNER_OR_APPROVER, {"class": self.row}
+        how = "List the class under the profile's `approved` in a policy file, and `loadline apply` it."
+        return Fix("Approve the profile", who, how, ProfileApproval, "changelist", initial)
 
 
 def _parse_representative(row: WorkloadClass) -> job_parsing.Submission | None:
@@ -122,7 +128,7 @@ def load_classes() -> tuple[list[CheckedClass], WorkloadClass | None]:
     active_id = Release.objects.active_id(OuterRef("workload_class"), OuterRef("region"))
     class_routes = ClassRoute.objects.select_related(*related).annotate(
         active_id=ExpressionWrapper(active_id, IntegerField()),
-        owner_is_shut_out=Exists(sso_users.get_users_without_role().filter(pk=OuterRef("workload_class__owner"))),
+        owner_has_no_role=Exists(sso_users.get_users_without_role().filter(pk=OuterRef("workload_class__owner"))),
         owner_has_expired=Exists(User.objects.filter(accounts.EXPIRED, pk=OuterRef("workload_class__owner"))),
     )
     releases = Release.objects.in_bulk()
@@ -134,15 +140,8 @@ def load_classes() -> tuple[list[CheckedClass], WorkloadClass | None]:
     for class_route in class_routes.order_by("workload_class__name", "position"):
         row = class_route.workload_class
         if row.pk not in classes:
-            classes[row.pk] = CheckedClass(
-                row,
-                [],
-                {},
-                approved[row.pk],
-                _parse_representative(row),
-                class_route.owner_is_shut_out,
-                class_route.owner_has_expired,
-            )
+            owner_flags = class_route.owner_has_no_role, class_route.owner_has_expired
+            classes[row.pk] = CheckedClass(row, [], {}, approved[row.pk], _parse_representative(row), *owner_flags)
         classes[row.pk].routes.append(class_route)
         if class_route.active_id:
             classes[row.pk].active_releases[class_route.region_id] = releases[class_route.active_id]

@@ -22,7 +22,7 @@ from apps.jobspec.work import Work
 from apps.notifications import deliveries, subscription_health
 from apps.notifications.models import Subscription
 from apps.policies import audit, permissions
-from apps.policies.models import Boundary, ProfileApproval, WorkloadClass
+from apps.policies.models import Boundary, WorkloadClass
 
 DAY_S = 24 * 3600
 MAX_ATTEMPTS = 5
@@ -34,21 +34,15 @@ def check_owner(checked: CheckedClass) -> Finding:
     user = checked.row.owner
     another = policy_fix("Choose another owner", checked.row, "owner", FixRole.ADMIN)
     if not user.is_active:
-        return checked.finding(CheckStatus.TO_DO, f"Its owner, {user}, is disabled.", another)
+        return checked.to_do(f"Its owner, {user}, is disabled.", another)
     if checked.owner_has_no_role:
-        return checked.finding(
-            CheckStatus.TO_DO, f"Its owner, {user}, has not signed in with a group that has a role.", another
-        )
+        return checked.to_do(f"Its owner, {user}, has not signed in with a group that has a role.", another)
     if checked.owner_has_expired:
-        return checked.finding(
-            CheckStatus.TO_DO, f"The access of its owner, {user}, has expired until they sign in.", another
-        )
+        return checked.to_do(f"The access of its owner, {user}, has expired until they sign in.", another)
     if not user.email:
         address = policy_fix(f"Give {user} an address", user, "email", FixRole.ADMIN)
-        return checked.finding(
-            CheckStatus.TO_DO, f"Its owner, {user}, has no e-mail address to be reached at.", address, another
-        )
-    return checked.finding(CheckStatus.DONE, f"{user} owns it, and has an e-mail address.")
+        return checked.to_do(f"Its owner, {user}, has no e-mail address to be reached at.", address, another)
+    return checked.done(f"{user} owns it, and has an e-mail address.")
 
 
 def _find_blocking_list(rules: route_rules.RouteRules, work: Work) -> str | None:
@@ -68,15 +62,11 @@ def check_representative(checked: CheckedClass) -> Finding:
         message = "Its representative job can no longer be read." if row.representative else "It has none."
         if row.representative == trials.BUNDLED_JOB:
             message = "It still has the bundled sample page, which says nothing of your own work."
-        return checked.finding(
-            CheckStatus.TO_DO, message, policy_fix("Set a representative job", row, "representative")
-        )
+        return checked.to_do(message, policy_fix("Set a representative job", row, "representative"))
     if checked.job.acts and not row.safe_to_rehearse:
         message = "Its job acts on the site, and nobody has said that it may run thousands of times."
         allow = policy_fix("Mark the job safe to rehearse", row, "safe_to_rehearse")
-        return checked.finding(
-            CheckStatus.TO_DO, message, allow, policy_fix("Choose another job", row, "representative")
-        )
+        return checked.to_do(message, allow, policy_fix("Choose another job", row, "representative"))
     profile = checked.job.request.profile or row.profile.name
     for class_route in checked.routes:
         route, region = class_route.route, class_route.region
@@ -84,23 +74,13 @@ def check_representative(checked: CheckedClass) -> Finding:
             address = "a private address" if path == "allow_private" else "an address"
             message = f"The route {route} does not allow {address} that its job opens."
             allow = policy_fix("Allow the address on the route", route, path, FixRole.ADMIN)
-            return checked.finding(
-                CheckStatus.TO_DO, message, allow, policy_fix("Choose another job", row, "representative")
-            )
-        if (release := checked.active_releases.get(region.pk)) and (
-            profile,
-            region.pk,
-            release.pk,
-        ) not in checked.approved:
-            message = (
-                f"The profile of its job is not approved{checked.region_suffix(class_route)} on the release {release}."
-            )
-            how = "List the class under the profile's `approved` in a policy file, and `loadline apply` it."
-            approve = Fix(
-                "Approve the profile", FixRole.OWNER_OR_APPROVER, how, ProfileApproval, "changelist", {"class": row}
-            )
-            return checked.finding(CheckStatus.TO_DO, message, approve)
-    return checked.finding(CheckStatus.DONE, f"It has one: {trials.describe_job(row.representative or {})}.")
+            return checked.to_do(message, allow, policy_fix("Choose another job", row, "representative"))
+        release = checked.active_releases.get(region.pk)
+        if release and (profile, region.pk, release.pk) not in checked.approved:
+            where = checked.region_suffix(class_route)
+            message = f"The profile of its job is not approved{where} on the release {release}."
+            return checked.to_do(message, checked.approve_profile_fix())
+    return checked.done(f"It has one: {trials.describe_job(row.representative or {})}.")
 
 
 def _proves_completion(step: Step | RecordedStep | Condition | None, opened_url: str) -> bool:
@@ -139,20 +119,16 @@ def has_completion_condition(work: Work) -> bool:
 
 def check_completion(checked: CheckedClass) -> Finding:
     if checked.job is None:
-        return checked.finding(CheckStatus.WAITING, "It needs a representative job first.")
+        return checked.waiting("It needs a representative job first.")
     if checked.job.request.params is not None:
-        return checked.finding(CheckStatus.DONE, "Its function decides when the work is done.")
+        return checked.done("Its function decides when the work is done.")
     if has_completion_condition(checked.job.request):
-        return checked.finding(CheckStatus.DONE, "Its job ends only once the page shows what it waits for.")
+        return checked.done("Its job ends only once the page shows what it waits for.")
     if checked.job.request.all_steps:
         message = "Its job checks nothing after its last action, so one that had no effect counts as a success."
-        return checked.finding(
-            CheckStatus.TO_DO, message, policy_fix("Say what to expect", checked.row, "representative.steps")
-        )
+        return checked.to_do(message, policy_fix("Say what to expect", checked.row, "representative.steps"))
     message = "Its job only loads the page, so an empty or a half-drawn one counts as a success."
-    return checked.finding(
-        CheckStatus.TO_DO, message, policy_fix("Say what to wait for", checked.row, "representative.wait_for")
-    )
+    return checked.to_do(message, policy_fix("Say what to wait for", checked.row, "representative.wait_for"))
 
 
 def _get_isolation_choosers(names: Sequence[str]) -> dict[str, str]:
@@ -178,18 +154,15 @@ def check_boundaries(classes: Sequence[CheckedClass]) -> Iterator[Finding]:
         }[Boundary(policy.boundary)]
         if policy.name != Boundary.CONTEXT or row.name in choosers:
             by = f", chosen by {choosers[row.name]}" if row.name in choosers else ""
-            yield checked.finding(CheckStatus.DONE, f"Its isolation is “{policy}”{by}: {meaning}.")
+            yield checked.done(f"Its isolation is “{policy}”{by}: {meaning}.")
             continue
         message = (
             f"Its isolation is the default, “{policy}”, and nobody has confirmed that: {meaning}. "
             "A page that crashes the browser, or breaks out of it, reaches them all."
         )
-        keep = Fix(
-            "Keep the default", FixRole.ADMIN, format_command("readiness", "--keep-boundary", row), row, "keep_boundary"
-        )
-        yield checked.finding(
-            CheckStatus.TO_DO, message, policy_fix("Choose a boundary", row, "isolation", FixRole.ADMIN), keep
-        )
+        keep_command = format_command("readiness", "--keep-boundary", row)
+        keep = Fix("Keep the default", FixRole.ADMIN, keep_command, row, "keep_boundary")
+        yield checked.to_do(message, policy_fix("Choose a boundary", row, "isolation", FixRole.ADMIN), keep)
 
 
 @transaction.atomic
@@ -206,47 +179,34 @@ def keep_boundary(actor: User, workload_class: WorkloadClass) -> None:
 def check_queue(checked: CheckedClass, jobs_per_s: float | None) -> Finding:
     """Check the queue's bounds. `jobs_per_s` is the throughput at the approved limits, or None if a host has none."""
     max_jobs, age_s = checked.row.queue_max_jobs, checked.row.queue_max_age_s
-    bounds = f"{max_jobs} jobs, for {format_duration(age_s)} each"
+    age = format_duration(age_s)
+    bounds = f"{max_jobs} jobs, for {age} each"
     if age_s > DAY_S:
-        message = (
-            f"A job may wait {format_duration(age_s)}, so after an outage it would run long after its caller gave up."
-        )
-        return checked.finding(
-            CheckStatus.TO_DO, message, policy_fix("Shorten the wait", checked.row, "queue.max_age_s")
-        )
+        message = f"A job may wait {age}, so after an outage it would run long after its caller gave up."
+        return checked.to_do(message, policy_fix("Shorten the wait", checked.row, "queue.max_age_s"))
     if jobs_per_s is None:
-        return checked.finding(
-            CheckStatus.DONE, f"It holds {bounds}. The size is judged once the class has been measured."
-        )
+        return checked.done(f"It holds {bounds}. The size is judged once the class has been measured.")
     if max_jobs > (reachable := max(1, int(jobs_per_s * age_s))):
         message = f"It holds {bounds}, but at the measured {jobs_per_s:.3g} jobs/s only {reachable} start in that time."
-        return checked.finding(
-            CheckStatus.TO_DO, message, policy_fix(f"Queue at most {reachable} jobs", checked.row, "queue.max_jobs")
-        )
-    return checked.finding(
-        CheckStatus.DONE, f"It holds {bounds}. A full one runs in {format_duration(max_jobs / jobs_per_s)} at best."
-    )
+        return checked.to_do(message, policy_fix(f"Queue at most {reachable} jobs", checked.row, "queue.max_jobs"))
+    return checked.done(f"It holds {bounds}. A full one runs in {format_duration(max_jobs / jobs_per_s)} at best.")
 
 
 def check_retries(checked: CheckedClass) -> Finding:
     row = checked.row
     if row.attempts == 1 or not row.retry_on:
-        return checked.finding(CheckStatus.DONE, "It never tries a job again.")
+        return checked.done("It never tries a job again.")
     if row.attempts > MAX_ATTEMPTS:
         message = f"With {row.attempts} attempts, a site that is failing gets {row.attempts} times the load."
-        return checked.finding(
-            CheckStatus.TO_DO, message, policy_fix(f"Allow at most {MAX_ATTEMPTS} attempts", row, "attempts")
-        )
+        return checked.to_do(message, policy_fix(f"Allow at most {MAX_ATTEMPTS} attempts", row, "attempts"))
     if not row.retry_backoff_s:
         message = "It tries again at once, so a short fault uses up every attempt."
-        return checked.finding(CheckStatus.TO_DO, message, policy_fix("Set a back-off", row, "retry.backoff_s"))
+        return checked.to_do(message, policy_fix("Set a back-off", row, "retry.backoff_s"))
     window = format_duration(row.retry_max_age_s)
     if row.retry_max_age_s > DAY_S:
         message = f"An attempt may start {window} after the first one failed."
-        return checked.finding(CheckStatus.TO_DO, message, policy_fix("Stop retrying sooner", row, "retry.max_age_s"))
-    return checked.finding(
-        CheckStatus.DONE, f"{row.attempts} attempts within {window}, first after {row.retry_backoff_s:g} s."
-    )
+        return checked.to_do(message, policy_fix("Stop retrying sooner", row, "retry.max_age_s"))
+    return checked.done(f"{row.attempts} attempts within {window}, first after {row.retry_backoff_s:g} s.")
 
 
 def check_alerts() -> list[Finding]:

@@ -11,8 +11,8 @@ from django.core import signing
 from django.db.models import Model
 from django.http import HttpRequest
 
+from apps.configuration.entries.base import EntryKind
 from apps.configuration.entries.fields import MASK, FlatValues, unflatten
-from apps.configuration.entries.registry import EntryKind
 from apps.console.components import cells
 from apps.console.components.forms import ConsoleForm, get_next_url, reason_field, secret_field
 from apps.console.components.rendering import get_user

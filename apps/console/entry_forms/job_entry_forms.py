@@ -14,7 +14,7 @@ from apps.configuration.entries.kinds.classes import ADMIN_ONLY_FIELDS
 from apps.console.entry_forms import job_fields, login_fields
 from apps.console.entry_forms.base import EntryForm, EntryFormConfig
 from apps.console.entry_forms.schema_fields import get_name_choices
-from apps.core.errors import ErrorDetail, Invalid, Refusal
+from apps.core.errors import ErrorDetail, Invalid
 from apps.identities.models import Identity
 from apps.jobs.trials.services import BUNDLED_JOB
 from apps.policies import permissions
@@ -95,10 +95,8 @@ class JobEntryForm(EntryForm):
                 continue
             if not isinstance(base := changes.get(path, _without_bundled_job(self.initial.get(path))) or {}, dict):
                 raise Invalid(f'A {document.noun} is a JSON object, such as {{"url": "https://example.com"}}.', path)
-            try:
+            with prefix_faults(path):
                 changes[path] = document.apply_changes(base, typed) or None
-            except Refusal as refusal:
-                raise prefix_faults((path,), refusal) from None
         return changes
 
     def _check_concurrent_edit(self, changes: FlatValues) -> None:

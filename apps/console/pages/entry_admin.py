@@ -11,8 +11,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
 
+from apps.configuration.entries.base import EntryKind
 from apps.configuration.entries.changes import get_name_field
-from apps.configuration.entries.registry import EntryKind
 from apps.console.components import cells, forms
 from apps.console.components.rendering import get_user
 from apps.console.entry_forms import summaries

@@ -7,15 +7,10 @@ from django.db import transaction
 from django.db.models import QuerySet
 from pydantic import Field
 
-from apps.configuration.entries.changes import (
-    EntryChange,
-    PolicyEdit,
-    ReferenceToRefusedEntry,
-    merge_refusals,
-    prefix_faults,
-)
+from apps.configuration.entries import changes
+from apps.configuration.entries.changes import EntryChange, PolicyEdit, ReferenceToRefusedEntry, prefix_faults
 from apps.configuration.entries.fields import FieldGroup, Name
-from apps.core.errors import ErrorDetail, Invalid, Refusal
+from apps.core.errors import Invalid, Refusal
 from apps.policies import profile_approvals, releases
 from apps.policies.models import Profile, ProfileApproval, Region, WorkloadClass
 
@@ -65,21 +60,19 @@ def apply_approved_list(edit: PolicyEdit, change: EntryChange) -> None:
     refusals: list[Refusal] = []
     for index, item in enumerate(listed):
         try:
-            with suppress(ReferenceToRefusedEntry):
+            with suppress(ReferenceToRefusedEntry), prefix_faults("approved", index):
                 for approval in _apply_item(edit, change, item, index):
                     unlisted.pop(approval.pk, None)
         except Refusal as refusal:
-            refusals.append(prefix_faults(("approved", index), refusal))
+            refusals.append(refusal)
     if refusals:
-        raise merge_refusals(refusals)
+        raise changes.merge_refusals(refusals)
     for approval in unlisted.values():
         if listed:
             change.notes.append(f"The approval of {approval} is not listed, and stays. `revoke: true` would end it.")
             continue
-        try:
+        with prefix_faults("approved"):
             _revoke(edit, change, approval)
-        except Refusal as refusal:
-            raise prefix_faults(("approved",), refusal) from None
 
 
 def _apply_item(edit: PolicyEdit, change: EntryChange, item: ApprovedEntry, index: int) -> list[ProfileApproval]:
@@ -101,7 +94,7 @@ def _apply_item(edit: PolicyEdit, change: EntryChange, item: ApprovedEntry, inde
             change.effects.append(f"approves {approval}")
             if latest and latest.end_reason == profile_approvals.REVOKED:
                 message = f"{latest.ended_by} revoked the approval of {latest} on {latest.ended_at:%Y-%m-%d}."
-                change.risks.append(ErrorDetail(("approved", index), f"{message} This approves it again."))
+                change.add_risk(f"{message} This approves it again.", "approved", index)
     return existing
 
 

@@ -10,10 +10,9 @@ from apps.configuration.entries import embedded_jobs
 from apps.configuration.entries.base import EntryKind
 from apps.configuration.entries.changes import EntryChange, PolicyEdit, prefix_faults
 from apps.configuration.entries.fields import FlatValues, PolicyEntry
-from apps.configuration.entries.kinds import class_login
 from apps.configuration.entries.kinds.class_schema import ClassEntry
 from apps.core.auth import accounts
-from apps.core.errors import ErrorDetail, Invalid, Refusal
+from apps.core.errors import Invalid
 from apps.jobspec.attempt import JobLimits
 from apps.policies import audit, isolation_changes, permissions, profile_approvals
 from apps.policies.models import Boundary, ClassRoute, IsolationPolicy, Profile, Route, WorkloadClass
@@ -25,8 +24,8 @@ BOUNDARY_KEPT = "class.boundary_kept"
 _DEFAULT_LIMITS = dataclasses.asdict(JobLimits())
 
 
-def _get_limits(values: FlatValues) -> dict[str, int]:
-    return {name: values[f"limits.{name}"] for name in _DEFAULT_LIMITS}
+def _get_limits(values: FlatValues) -> JobLimits:
+    return JobLimits(**{name: values[f"limits.{name}"] for name in _DEFAULT_LIMITS})
 
 
 class ClassKind(EntryKind[WorkloadClass]):
@@ -86,31 +85,23 @@ class ClassKind(EntryKind[WorkloadClass]):
     def normalize(self, change: EntryChange) -> None:
         if (job := change.provided.get("representative")) is not None:
             change.after["representative"] = self._validate_representative(change, job)
-        if (new_login := change.provided.get("login")) is not None:
-            try:
-                limits = JobLimits(**_get_limits(change.after))
-                change.after["login"] = class_login.validate_login(
-                    new_login, change.before["login"], change.name, limits
-                )
-            except Refusal as refusal:
-                raise prefix_faults(("login",), refusal) from None
+        if (login := change.provided.get("login")) is not None:
+            stored, limits = change.before["login"], _get_limits(change.after)
+            with prefix_faults("login"):
+                change.after["login"] = embedded_jobs.validate_login(login, stored, change.name, limits)
         if {"representative", "function"} & set(change.changed) and "safe_to_rehearse" not in change.provided:
             change.after["safe_to_rehearse"] = False
 
     def _validate_representative(self, change: EntryChange, job: dict[str, Any]) -> dict[str, Any]:
-        limits = JobLimits(**_get_limits(change.after))
-        try:
+        limits = _get_limits(change.after)
+        with prefix_faults("representative"):
             return embedded_jobs.validate_job(job, change.before["representative"], change.name, limits)
-        except Refusal as refusal:
-            raise prefix_faults(("representative",), refusal) from None
 
     def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
         for field in ADMIN_ONLY_FIELDS:
             if field in change.changed:
                 place = "route" if field == "routes" and "route" in change.provided else field
-                permissions.require(
-                    permissions.is_admin(edit.actor), f"Only an admin changes a class's {field}.", place
-                )
+                edit.require_admin(f"Only an admin changes a class's {field}.", place)
         self._check_people(edit, change)
         self._check_function(edit, change)
         if change.after["timeout_s"] > (maximum := change.after["limits.max_timeout_s"]):
@@ -134,15 +125,12 @@ class ClassKind(EntryKind[WorkloadClass]):
     def _check_function(self, edit: PolicyEdit, change: EntryChange) -> None:
         after = change.after
         if change.row and change.changed[0] == "function":  # an operator has permission for this field only
-            others = [
-                name for name in change.changed if name != "function" and (name != "safe_to_rehearse" or after[name])
-            ]
-            for path in others[:1]:
-                self._require_can_change(edit, change.row, path)
+            for path in change.changed[1:]:
+                if path != "safe_to_rehearse" or after[path]:  # a new function clears this one automatically
+                    self._require_can_change(edit, change.row, path)
         if "function" in change.changed and (after["function"] or not change.is_new):
-            permissions.require(
-                permissions.can_operate(edit.actor), "Only an operator or an admin registers Python.", "function"
-            )
+            message = "Only an operator or an admin registers Python."
+            permissions.require(permissions.can_operate(edit.actor), message, "function")
         if after["function"] and after["login"] and not after["login"].get("check_url"):
             raise Invalid(
                 "A function is not started again after a login, so give a page to tell on.", "login", "check_url"
@@ -158,9 +146,8 @@ class ClassKind(EntryKind[WorkloadClass]):
         row.owner = edit.find(User, after["owner"], "owner")
         row.isolation = edit.find(IsolationPolicy, after["isolation"], "isolation")
         row.profile = edit.find(Profile, after["profile"], "profile")
-        row.changed_limits = {
-            name: value for name, value in _get_limits(after).items() if value != _DEFAULT_LIMITS[name]
-        }
+        limits = dataclasses.asdict(_get_limits(after))
+        row.changed_limits = {name: value for name, value in limits.items() if value != _DEFAULT_LIMITS[name]}
         row.save()
         if "routes" not in change.changed:
             return
@@ -178,30 +165,20 @@ class ClassKind(EntryKind[WorkloadClass]):
 
     def link(self, edit: PolicyEdit, change: EntryChange) -> None:
         if change.after["representative"] and {"representative", "routes"} & set(change.changed):
-            try:
+            with prefix_faults("representative"):
                 embedded_jobs.validate_references(edit, change.after["representative"], change.row)
-            except Refusal as refusal:
-                raise prefix_faults(("representative",), refusal) from None
         if change.after["profile"] == profile_approvals.DEFAULT_PROFILE and {"profile", "routes"} & set(change.changed):
             if accounts.is_service_account(edit.actor):
                 change.notes.append("A service account approves nothing: a person approves the default profile for it.")
             else:
-                change.effects += [
-                    f"approves {approval}" for approval in profile_approvals.approve_default(edit.actor, change.row)
-                ]
+                approvals = profile_approvals.approve_default(edit.actor, change.row)
+                change.effects += [f"approves {approval}" for approval in approvals]
         if change.is_new and change.provided.get("isolation") == Boundary.CONTEXT:
             audit.log(BOUNDARY_KEPT, change.name, edit.actor, edit.reason, isolation=change.after["isolation"])
         if "isolation" in change.changed and not change.is_new:
-            isolation_after = isolation_changes.get_isolation_by_class()
-            losses = [
-                loss
-                for _, loss in isolation_changes.find_downgrades(
-                    edit.isolation_before[change.name], isolation_after[change.name]
-                )
-            ]
-            if not losses and (
-                sharing := isolation_changes.describe_new_sharing(change.name, edit.isolation_before, isolation_after)
-            ):
+            before, after = edit.isolation_before, isolation_changes.get_isolation_by_class()
+            losses = [loss for _, loss in isolation_changes.find_downgrades(before[change.name], after[change.name])]
+            if not losses and (sharing := isolation_changes.describe_new_sharing(change.name, before, after)):
                 losses = [sharing]
             for loss in losses:
-                change.risks.append(ErrorDetail(("isolation",), f"The class {change.name} {loss}."))
+                change.add_risk(f"The class {change.name} {loss}.", "isolation")

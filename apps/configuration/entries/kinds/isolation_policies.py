@@ -5,7 +5,7 @@ from typing import Literal
 from apps.configuration.entries.base import EntryKind
 from apps.configuration.entries.changes import EntryChange, PolicyEdit
 from apps.configuration.entries.fields import FlatValues, Name, PolicyEntry
-from apps.core.errors import ErrorDetail, Invalid
+from apps.core.errors import Invalid
 from apps.policies import isolation_changes
 from apps.policies.models import Boundary, IsolationPolicy
 
@@ -42,7 +42,7 @@ class IsolationPolicyKind(EntryKind[IsolationPolicy]):
             return
         previous = IsolationPolicy(**change.before)
         for field, loss in isolation_changes.find_downgrades(previous, change.row):
-            change.risks.append(ErrorDetail((field,), f"The isolation policy {change.name} {loss}."))
+            change.add_risk(f"The isolation policy {change.name} {loss}.", field)
         if change.risks:
             return
         isolation_after = isolation_changes.get_isolation_by_class()
@@ -50,4 +50,4 @@ class IsolationPolicyKind(EntryKind[IsolationPolicy]):
             if policy == change.row == edit.isolation_before.get(name) and (
                 sharing := isolation_changes.describe_new_sharing(name, edit.isolation_before, isolation_after)
             ):
-                change.risks.append(ErrorDetail(("pool",), f"The class {name} {sharing}."))
+                change.add_risk(f"The class {name} {sharing}.", "pool")

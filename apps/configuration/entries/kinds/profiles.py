@@ -52,6 +52,7 @@ def _validate_user_agent(text: str) -> str:
 
 
 TimeZone = Annotated[SingleLine, Field(max_length=64), AfterValidator(_validate_timezone)]
+UserAgent = Annotated[SingleLine, Field(max_length=500), AfterValidator(_validate_user_agent)]
 Pixels = Annotated[int, Field(ge=1, le=16_384)]
 
 
@@ -80,9 +81,7 @@ class ProfileEntry(PolicyEntry):
     scale: Annotated[float, Field(ge=0.1, le=8)] = DeviceProfile.scale
     """Device pixels per CSS pixel."""
     color_scheme: Literal["light", "dark", "no-preference"] = "light"
-    user_agent: Annotated[SingleLine, Field(max_length=500), AfterValidator(_validate_user_agent)] = (
-        DeviceProfile.user_agent
-    )
+    user_agent: UserAgent = DeviceProfile.user_agent
     """Empty for the browser's own."""
     geolocation: Geolocation = Geolocation()
     approved: Annotated[list[ApprovedEntry], Field(max_length=10_000)] = []
@@ -101,11 +100,8 @@ class ProfileKind(EntryKind[Profile]):
     built_in = (profile_approvals.DEFAULT_PROFILE,)
 
     def get_queryset(self) -> QuerySet[Profile]:
-        return (
-            super()
-            .get_queryset()
-            .prefetch_related(Prefetch("approvals", approvals.get_approvals_in_force(), to_attr="in_force"))
-        )
+        in_force = Prefetch("approvals", approvals.get_approvals_in_force(), to_attr="in_force")
+        return super().get_queryset().prefetch_related(in_force)
 
     def to_entry(self, row: Profile) -> dict[str, Any]:
         in_force = row.in_force if hasattr(row, "in_force") else approvals.get_approvals_in_force().filter(profile=row)

@@ -7,12 +7,12 @@ from django.db.models import QuerySet
 from pydantic import AfterValidator, Field
 
 from apps.configuration.entries import embedded_jobs
-from apps.configuration.entries.base import EntryKind
+from apps.configuration.entries.base import ClassOwnedKind
 from apps.configuration.entries.changes import EntryChange, PolicyEdit, prefix_faults
 from apps.configuration.entries.fields import FlatValues, Name, PolicyEntry, SingleLine, UserName
 from apps.configuration.entries.kinds.profiles import TimeZone
 from apps.core.auth import accounts
-from apps.core.errors import ErrorDetail, Invalid, Refusal
+from apps.core.errors import ErrorDetail, Invalid
 from apps.jobs import cron, recurring
 from apps.jobs.models import RecurringJob
 from apps.policies import permissions
@@ -41,28 +41,17 @@ class RecurringJobEntry(PolicyEntry):
     """A service account that submits the jobs in place of the class's owner. Only an admin chooses one."""
 
 
-class RecurringJobKind(EntryKind[RecurringJob]):
+class RecurringJobKind(ClassOwnedKind[RecurringJob]):
     key, subject, model, entry = "recurring_jobs", "recurring_job", RecurringJob, RecurringJobEntry
     columns = {name: name for name in ("cron", "timezone", "each_identity", "enabled", "job")}
     references = {"class": WorkloadClass, "run_as": User}
     private = ("job",)
-    changed_by = "its class's owner or an admin"
-
-    def can_create(self, user: User) -> bool:
-        return permissions.is_admin(user) or (user.is_active and user.owned_classes.exists())
-
-    def can_change(self, user: User, row: RecurringJob) -> bool:
-        return permissions.can_manage(user, row.workload_class)
-
-    def can_delete(self, user: User, row: RecurringJob) -> bool:
-        return self.can_change(user, row)
 
     def get_queryset(self) -> QuerySet[RecurringJob]:
-        return super().get_queryset().select_related("workload_class", "run_as")
+        return super().get_queryset().select_related("run_as")
 
     def get_stored_values(self, row: RecurringJob) -> FlatValues:
-        run_as = row.run_as.username if row.run_as else None
-        return {"name": row.name, "class": row.workload_class.name, **super().get_stored_values(row), "run_as": run_as}
+        return super().get_stored_values(row) | {"run_as": row.run_as.username if row.run_as else None}
 
     def mask_value(self, path: str, value: Any) -> Any:
         return embedded_jobs.mask_secrets(value) if path == "job" else value
@@ -74,27 +63,20 @@ class RecurringJobKind(EntryKind[RecurringJob]):
             raise Invalid.of([ErrorDetail((name,), "This field is required.") for name in missing])
         if "job" in change.provided:
             workload_class = WorkloadClass.objects.get(name=change.after["class"])
-            try:
+            with prefix_faults("job"):
                 change.after["job"] = embedded_jobs.validate_job(
                     change.provided["job"], change.before["job"], workload_class.name, workload_class.limits
                 )
-            except Refusal as refusal:
-                raise prefix_faults(("job",), refusal) from None
 
     def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
         workload_class = edit.find(WorkloadClass, change.after["class"], "class")
-        permissions.require(
-            permissions.can_manage(edit.actor, workload_class),
-            f"Only its owner or an admin schedules {workload_class}.",
-            "class",
-        )
+        message = f"Only its owner or an admin schedules {workload_class}."
+        permissions.require(permissions.can_manage(edit.actor, workload_class), message, "class")
         if change.after["each_identity"] and change.after["job"].get("identity"):
             raise Invalid("The job names an identity already. Give one or the other.", "each_identity")
         if "run_as" in change.changed and change.after["run_as"]:
             # Otherwise an owner could borrow any service account's name, or keep a job running after they have left.
-            permissions.require(
-                permissions.is_admin(edit.actor), "Only an admin hands a job to a service account.", "run_as"
-            )
+            edit.require_admin("Only an admin hands a job to a service account.", "run_as")
 
     def write(self, edit: PolicyEdit, change: EntryChange) -> None:
         row = change.row
@@ -112,7 +94,5 @@ class RecurringJobKind(EntryKind[RecurringJob]):
             if not permissions.can_submit(user, workload_class):
                 raise Invalid(f"{user} must be active, and have {workload_class} in its `submits_to`.", "run_as")
         if "job" in change.changed:
-            try:
+            with prefix_faults("job"):
                 embedded_jobs.validate_references(edit, change.after["job"], change.row.workload_class)
-            except Refusal as refusal:
-                raise prefix_faults(("job",), refusal) from None

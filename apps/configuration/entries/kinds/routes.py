@@ -84,10 +84,8 @@ class RouteKind(EntryKind[Route]):
     def get_stored_values(self, row: Route) -> FlatValues:
         try:
             proxy = row.rules().proxy or None
-        except encryption.CannotDecrypt:
-            proxy = _mask_credentials(
-                row.proxy_address
-            )  # so that the route can still be read, and given new credentials
+        except encryption.CannotDecrypt:  # the route must stay readable, so that it can be given new credentials
+            proxy = _mask_credentials(row.proxy_address)
         return {"name": row.name, "region": row.region.name} | super().get_stored_values(row) | {"proxy": proxy}
 
     def get_secret_paths(self, provided: FlatValues) -> list[str]:

@@ -102,9 +102,8 @@ class SubscriptionKind(EntryKind[Subscription]):
         return {name: value for name, value in super().to_entry(row).items() if name != "secret"}
 
     def get_secret_paths(self, provided: FlatValues) -> list[str]:
-        return [
-            path for path in _URL_FIELDS if provided.get(path) and not _is_masked(provided[path])
-        ] + super().get_secret_paths(provided)
+        urls = [path for path in _URL_FIELDS if provided.get(path) and not _is_masked(provided[path])]
+        return urls + super().get_secret_paths(provided)
 
     def mask_value(self, path: str, value: Any) -> Any:
         return _mask_url(value) if path in _URL_FIELDS and value else value
@@ -147,8 +146,8 @@ class SubscriptionKind(EntryKind[Subscription]):
         [row.channel] = [name for name in Channel.values if after[name]]
         row.route = edit.find(Route, after["route"], "route")
         url = after["webhook"] or after["slack"]
-        has_moved = bool(changed & {*Channel.values, "route"})
-        needs_route_check = has_moved or ("enabled" in changed and row.enabled)
+        address_changed = bool(changed & {*Channel.values, "route"})
+        needs_route_check = address_changed or ("enabled" in changed and row.enabled)
         if url and needs_route_check and (reason := route_rules.get_denial_reason(row.route.rules(), url)):
             change.notes.append(f"Nothing can be delivered yet. {reason}")
         if changed & set(Channel.values):
@@ -162,7 +161,7 @@ class SubscriptionKind(EntryKind[Subscription]):
             row.choices.all().delete()
             classes = WorkloadClass.objects.filter(name__in=after["classes"])
             ClassChoice.objects.bulk_create(ClassChoice(subscription=row, workload_class=chosen) for chosen in classes)
-        deliveries.sync_with_subscription(row, address_changed=has_moved)
+        deliveries.sync_with_subscription(row, address_changed=address_changed)
 
     @transaction.atomic
     def delete(self, actor: User, row: Subscription, *, reason: str = "") -> None:

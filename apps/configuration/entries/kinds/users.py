@@ -13,7 +13,7 @@ from apps.configuration.entries.base import EntryKind
 from apps.configuration.entries.changes import EntryChange, PolicyEdit
 from apps.configuration.entries.fields import FlatValues, Name, PolicyEntry, SingleLine, UserName
 from apps.core.auth import accounts
-from apps.core.errors import Conflict, ErrorDetail, Invalid
+from apps.core.errors import Conflict, Invalid
 from apps.core.models import ProviderAccount, ServiceAccount
 from apps.policies import grants, offboarding, permissions, sso_users
 from apps.policies.grants import ADMIN, UserRoles
@@ -33,9 +33,8 @@ def _validate_email(text: str) -> str:
 
 
 def get_submits_to_classes(edit: PolicyEdit, change: EntryChange) -> list[WorkloadClass]:
-    # in the order provided, so that a fault has the right index
-    names = (change.after | change.provided)["submits_to"]
-    return [edit.find(WorkloadClass, name, "submits_to", at) for at, name in enumerate(names)]
+    names = (change.after | change.provided)["submits_to"]  # unsorted, so that a fault has the right index
+    return [edit.find(WorkloadClass, name, "submits_to", index) for index, name in enumerate(names)]
 
 
 class UserEntry(PolicyEntry):
@@ -70,12 +69,8 @@ class UserKind(EntryKind[User]):
         raise Conflict("A user is never deleted, since the log names them. Set `active` to false instead.")
 
     def get_queryset(self) -> QuerySet[User]:
-        return (
-            super()
-            .get_queryset()
-            .select_related("service_account", "provider_account")
-            .prefetch_related(grants.prefetch_grants())
-        )
+        users = super().get_queryset().select_related("service_account", "provider_account")
+        return users.prefetch_related(grants.prefetch_grants())
 
     def get_stored_values(self, row: User) -> FlatValues:
         account = accounts.get_provider_account(row)
@@ -135,28 +130,24 @@ class UserKind(EntryKind[User]):
             # Grant the roles now, since another entry's `link` counts the remaining admins.
             grants.set_roles(user, UserRoles(after["roles"], []))
         elif set(_PROVIDER_FIELDS) & set(change.changed):
-            not_signed_in: FlatValues = {"groups": [], "confirmed_at": None}
-            ProviderAccount.objects.update_or_create(
-                user=user, defaults={name: after[name] for name in _PROVIDER_FIELDS} | not_signed_in
-            )
+            account = {"issuer": after["issuer"], "subject": after["subject"], "groups": [], "confirmed_at": None}
+            ProviderAccount.objects.update_or_create(user=user, defaults=account)
 
     def link(self, edit: PolicyEdit, change: EntryChange) -> None:
         if not change.changed:
             return
         if not change.after["subject"]:
             self._require_remaining_local_admin(change)
-            grants.set_roles(
-                change.row,
-                UserRoles(change.after["roles"], [target.name for target in get_submits_to_classes(edit, change)]),
-            )
+            submits_to = [workload_class.name for workload_class in get_submits_to_classes(edit, change)]
+            grants.set_roles(change.row, UserRoles(change.after["roles"], submits_to))
         if change.is_new:
             return
         if relinked := [name for name in _PROVIDER_FIELDS if name in change.changed]:
             sso_users.sync_roles(edit.actor, User.objects.filter(pk=change.row.pk))
             message = f"Whoever that is at the provider becomes {change.name}, with their jobs and their classes."
-            change.risks.append(ErrorDetail((relinked[0],), message))
+            change.add_risk(message, relinked[0])
         if "active" in change.changed and change.after["active"]:  # or an old file could re-enable a user unnoticed
-            change.risks.append(ErrorDetail(("active",), f"{change.name} has been disabled. This enables them again."))
+            change.add_risk(f"{change.name} has been disabled. This enables them again.", "active")
         if relinked or "active" in change.changed:
             offboarding.end_access(edit.actor, change.row)
 

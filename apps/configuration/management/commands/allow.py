@@ -5,7 +5,7 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.configuration.entries import allow_private
+from apps.configuration.entries.allow_private import allow_destination
 from apps.core.management.base import ActingCommand
 
 
@@ -18,6 +18,4 @@ class Command(ActingCommand):
         parser.add_argument("--reason", default="", help="why, for the log")
 
     def act(self, actor: User, **options: Any) -> None:
-        self.stdout.write(
-            allow_private.allow_destination(actor, options["destination"], options["route"], options["reason"])
-        )
+        self.stdout.write(allow_destination(actor, options["destination"], options["route"], options["reason"]))

@@ -10,7 +10,7 @@ from django.core.management.base import CommandParser
 
 from apps.configuration.entries.changes import EntryChange
 from apps.configuration.entries.registry import ENTRY_KINDS
-from apps.configuration.policy_file import apply as policy_apply
+from apps.configuration.policy_file.apply import apply_policy
 from apps.configuration.policy_file.parser import MAX_FILE_BYTES, PolicyFile
 from apps.core.errors import ErrorDetail, Refusal
 from apps.core.management import input_files
@@ -29,23 +29,19 @@ class Command(ActingCommand):
         parser.add_argument("--json", action="store_true", help="print the changes, or the faults, as JSON")
 
     def act(self, actor: User, **options: Any) -> None:
-        path, dry_run, document = options["file"], options["dry_run"], None
+        path, dry_run, file = options["file"], options["dry_run"], None
         try:
             reason = audit.clean_reason(options["reason"])
-            document = PolicyFile(
-                "<stdin>" if path == "-" else path, input_files.read(path, MAX_FILE_BYTES), os.environ
-            )
-            changes = policy_apply.apply_policy(
-                actor, document, dry_run=dry_run, confirmed=options["yes"], reason=reason
-            )
+            file = PolicyFile("<stdin>" if path == "-" else path, input_files.read(path, MAX_FILE_BYTES), os.environ)
+            changes = apply_policy(actor, file, dry_run=dry_run, confirmed=options["yes"], reason=reason)
         except Refusal as refusal:
             if options["json"]:
-                errors = [_fault_as_json(fault, document) for fault in refusal.faults]
+                errors = [_fault_as_json(fault, file) for fault in refusal.faults]
                 self.stdout.write(json.dumps({"applied": False, "code": refusal.code, "errors": errors}))
-            lines = map(document.format_fault if document else str, refusal.faults)
+            lines = map(file.format_fault if file else str, refusal.faults)
             raise type(refusal)("\n".join(["Nothing was applied.", *lines])) from None
         if options["json"]:
-            entries = [_entry_as_json(change, document) for change in changes]
+            entries = [_entry_as_json(change, file) for change in changes]
             self.stdout.write(json.dumps({"applied": not dry_run, "entries": entries}))
             return
         for change in changes:
@@ -74,12 +70,12 @@ def _format_change(change: EntryChange, *, confirmed: bool) -> Iterator[str]:
     yield from (f"    {'Confirmed' if confirmed else 'Needs --yes'}: {risk.message}" for risk in change.risks)
 
 
-def _fault_as_json(fault: ErrorDetail, document: PolicyFile | None) -> dict[str, Any]:
-    line, column = document.position(fault.place) if document else (None, None)
+def _fault_as_json(fault: ErrorDetail, file: PolicyFile | None) -> dict[str, Any]:
+    line, column = file.position(fault.place) if file else (None, None)
     return {"field": fault.field, "line": line, "column": column, "message": fault.message}
 
 
-def _entry_as_json(change: EntryChange, document: PolicyFile) -> dict[str, Any]:
+def _entry_as_json(change: EntryChange, file: PolicyFile) -> dict[str, Any]:
     return {
         "kind": change.key,
         "name": change.name,
@@ -87,5 +83,5 @@ def _entry_as_json(change: EntryChange, document: PolicyFile) -> dict[str, Any]:
         "changes": change.fields,
         "effects": change.effects,
         "notes": change.notes,
-        "needs_confirmation": [_fault_as_json(risk, document) for risk in change.risks],
+        "needs_confirmation": [_fault_as_json(risk, file) for risk in change.risks],
     }

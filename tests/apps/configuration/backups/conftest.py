@@ -7,7 +7,7 @@ import pytest
 from django.db import connection
 
 from apps.configuration.backups import stored_files
-from apps.configuration.backups.tables import run
+from apps.configuration.sql import run
 from apps.core.system import program_copies
 from controlplane.config import storage_url
 from controlplane.config.data_folder import DataFolder

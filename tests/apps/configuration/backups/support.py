@@ -11,7 +11,7 @@ from django.core.files.storage import default_storage
 
 from apps.configuration.backups import create_backup, restore_backup
 from apps.configuration.backups.archive import SystemKeys
-from apps.configuration.backups.tables import run
+from apps.configuration.sql import run
 from apps.core.storage import marker as storage_marker
 from apps.identities import credentials
 from apps.identities.models import Identity

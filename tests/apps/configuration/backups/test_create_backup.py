@@ -16,6 +16,7 @@ from django.core.management import call_command
 from django.db import connection, transaction
 from django.db.models.functions import Now
 
+from apps.configuration import sql
 from apps.configuration.backups import create_backup, history, stored_files, tables
 from apps.configuration.backups.archive import CHUNK_BYTES, BackupTooNew, EntryType
 from apps.core.db import raw_sql
@@ -80,7 +81,7 @@ class OutputWithHook(io.BytesIO):
 def test_no_table_sequence_or_kind_of_file_is_left_out(db):
     assert set(tables.get_table_names()) == set(table_names()) - {"django_migrations"}
     unowned = "SELECT relname FROM pg_class WHERE relkind = 'S' AND oid NOT IN (SELECT objid FROM pg_depend WHERE %s)"
-    assert tables.run(unowned % "deptype IN ('i', 'a')") == []
+    assert sql.run(unowned % "deptype IN ('i', 'a')") == []
     file_models = {
         model for model in apps.get_models() if {"key", "bytes"} <= {field.name for field in model._meta.fields}
     }
@@ -116,17 +117,17 @@ def test_it_is_one_moment_with_every_file_while_jobs_end_and_retention_is_due(gr
 def test_no_timeout_cuts_it_and_the_snapshot_is_let_go_before_the_files(group, monkeypatch):
     finish_job_with_artifact(group)
     monkeypatch.setattr(Connection, "query_timeout_s", 5)
-    tables.run("SET idle_in_transaction_session_timeout = 300; SET statement_timeout = 5000")
-    [(pid,)] = tables.run("SELECT pg_backend_pid()")
+    sql.run("SET idle_in_transaction_session_timeout = 300; SET statement_timeout = 5000")
+    [(pid,)] = sql.run("SELECT pg_backend_pid()")
     seen = []
 
     def dawdle():
         time.sleep(0.5)
-        seen.append((Connection.query_timeout_s, *tables.run("SHOW statement_timeout")[0]))
+        seen.append((Connection.query_timeout_s, *sql.run("SHOW statement_timeout")[0]))
 
     def look(_):
         seen.extend(
-            on_another_connection(lambda: tables.run("SELECT backend_xmin FROM pg_stat_activity WHERE pid = %s", pid))
+            on_another_connection(lambda: sql.run("SELECT backend_xmin FROM pg_stat_activity WHERE pid = %s", pid))
         )
 
     assert back_up(OutputWithHook(dawdle), look)[1].files == 1
@@ -158,7 +159,7 @@ def test_a_file_that_was_lost_is_counted_and_a_storage_that_is_away_or_another_i
 
 def test_memory_does_not_grow_with_a_file_or_a_table(group, tmp_path):
     finish_job_with_artifact(group, 40 * CHUNK_BYTES)
-    tables.run(
+    sql.run(
         "INSERT INTO core_event (kind, subject, actor, data) "
         "SELECT 'x', '', '', to_jsonb(repeat(md5(n::text), 1000)) FROM generate_series(1, 1300) AS n"
     )

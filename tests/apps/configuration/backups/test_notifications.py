@@ -8,7 +8,7 @@ from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 from django.db.models.functions import Now
 
-from apps.configuration.backups.tables import run
+from apps.configuration.sql import run
 from apps.core.models import TemporaryPassword
 from apps.notifications import email_url, expiry_reminders, subscription_health
 from apps.notifications.models import Delivery, Subscription

@@ -16,7 +16,7 @@ from django.db.migrations.loader import MigrationLoader
 
 from apps.configuration.backups import post_restore, restore_journal, stored_files, tables, unfinished_restore
 from apps.configuration.backups.archive import CHUNK_BYTES, BackupDamaged
-from apps.configuration.backups.tables import run
+from apps.configuration.sql import run
 from apps.core.auth import tokens
 from apps.core.errors import Conflict
 from apps.core.models import Installation
