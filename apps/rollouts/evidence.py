@@ -1,10 +1,18 @@
 """The JSON that comparisons and canaries store. Old documents must still load, so a new field needs a default."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 
 from apps.capacity.evidence import ReportModel, Step
-from apps.rollouts.comparison.confidence_intervals import Verdict
 from apps.rollouts.output_diff import Difference
+
+
+class Verdict(StrEnum):
+    """From best to worst."""
+
+    PASS = "pass"
+    INCONCLUSIVE = "inconclusive"
+    BLOCKED = "blocked"
 
 
 class Side(StrEnum):
@@ -50,6 +58,16 @@ class Findings(ReportModel):
     """As of the latest look."""
     output: list[Difference] | None = None
     """Null until there are enough samples."""
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """How much worse a canary's live jobs may be before it is rolled back."""
+
+    failure_rise: float = 0.05
+    """The tolerated rise in the share of jobs that fail."""
+    slowdown: float = 0.5
+    """The tolerated rise in p95 duration, as a share of the baseline's."""
 
 
 class Traffic(ReportModel):

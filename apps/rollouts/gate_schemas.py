@@ -8,7 +8,7 @@ from django.contrib.auth.models import User
 
 from apps.capacity.limits import services as limit_services
 from apps.capacity.models import LimitRequest
-from apps.core.rendering import formats
+from apps.core.rendering.formats import format_command
 from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
 from apps.rollouts import schemas
 from apps.rollouts.promotion import gate, next_step
@@ -65,15 +65,18 @@ class _CommandBuilder:
 
     @cached_property
     def _region_option(self) -> list[str]:
-        place = self.checklist.place
-        return ["--region", place.region.name] if place.workload_class.class_routes.count() > 1 else []
+        scope = self.checklist.scope
+        return ["--region", scope.region.name] if scope.workload_class.class_routes.count() > 1 else []
 
-    def build_command(self, action: str, *more: str) -> str:
-        where = ["--class", self.checklist.place.workload_class.name, *self._region_option]
-        return formats.format_command("release", action, self.checklist.release.name, *where, *more)
+    @property
+    def _scope_options(self) -> list[str]:
+        return ["--class", self.checklist.scope.workload_class.name, *self._region_option]
+
+    def build_command(self, action: str, *options: str) -> str:
+        return format_command("release", action, self.checklist.release.name, *self._scope_options, *options)
 
     def build_remedy(self, item: Item, fix: Fix) -> Remedy:
-        release, workload_class = self.checklist.release, self.checklist.place.workload_class
+        release, workload_class = self.checklist.release, self.checklist.scope.workload_class
         as_owner = [] if (owner := workload_class.owner.username) == "admin" else ["--as", owner]
         what = str(fix.label)
         match fix:
@@ -84,39 +87,33 @@ class _CommandBuilder:
             case Fix.MEASURE:
                 host = next(host for host in self.checklist.hosts if host.shape == item.shape)
                 where = ["--release", release.name, "--host", host.name, *self._region_option]
-                command = formats.format_command("measure", workload_class.name, *where)
+                command = format_command("measure", workload_class.name, *where)
             case Fix.PROFILES:
                 command = self.build_command("approve-profiles")
             case Fix.REQUEST:
-                command = formats.format_command("limit", "request", item.rests_on["measurement"])
+                command = format_command("limit", "request", item.rests_on["measurement"])
             case Fix.APPROVE:
                 request = LimitRequest.objects.get(pk=item.rests_on["request"])
-                command = formats.format_command("limit", "approve", request.pk)
+                command = format_command("limit", "approve", request.pk)
                 if obstacle := limit_services.find_approval_obstacle(self.user, request):
                     what, command = obstacle.removesuffix("."), f"{command} --as USER"
             case Fix.ACCEPT:
                 what = f"{what}, as the owner, on an approved limit"
-                command = formats.format_command(
-                    "release", "accept", item.rests_on["comparison"], "--reason", "WHY", *as_owner
-                )
+                command = format_command("release", "accept", item.rests_on["comparison"], "--reason", "WHY", *as_owner)
             case Fix.LIVE:
                 command = self.build_command("canary", "--for-evidence", *as_owner)
                 if self.checklist.canary:
                     command = f"{self.build_command('canary', '--stop')} && {command}"
         return Remedy(fix=fix, what=what, command=command)
 
-    def build_needs(self) -> list[Need]:
-        return [
-            Need(**asdict(item) | {"fixes": [self.build_remedy(item, fix) for fix in item.fixes]})
-            for item in self.checklist.items
-        ]
+    def build_need(self, item: Item) -> Need:
+        return Need(**asdict(item) | {"fixes": [self.build_remedy(item, fix) for fix in item.fixes]})
 
     def build_next_step(self, step: Recommendation) -> NextStep:
         status = self.build_command("status")
         match step.action:
             case NextAction.ROLL_BACK:
-                where = ["--class", self.checklist.place.workload_class.name, *self._region_option]
-                what, command = "Only to go back to it", formats.format_command("release", "rollback", *where)
+                what, command = "Only to go back to it", format_command("release", "rollback", *self._scope_options)
             case NextAction.PROMOTE:
                 what, command = "Promote, once the canary has run enough", self.build_command("promote")
             case NextAction.START_CANARY:
@@ -137,25 +134,21 @@ class _CommandBuilder:
 
 def build_add_command(name: str, options: list[str]) -> str:
     """Return the command that adds the release on another machine."""
-    return formats.format_command("release", "add", name, "BROWSER_PATH", *(f"--option={option}" for option in options))
+    return format_command("release", "add", name, "BROWSER_PATH", *(f"--option={option}" for option in options))
 
 
 def _build_checklist_report(
-    user: User, release: Release, place: ClassRegion, standing: Standing
+    user: User, release: Release, scope: ClassRegion, standing: Standing
 ) -> tuple[bool, ChecklistReport]:
     """Return whether the class is waiting or blocked, and its checklist."""
     if standing.state == ReleaseState.ACTIVE:
         return True, ChecklistReport(**dict(standing), passes=True, items=[], canary=None, next_step=None)
-    builder = _CommandBuilder(user, checklist := gate.build_checklist(place, release))
+    builder = _CommandBuilder(user, checklist := gate.build_checklist(scope, release))
     step = next_step.recommend(checklist, next_step.get_running_trials(checklist))
     canary = schemas.serialize_canary(checklist.canary) if checklist.canary else None
-    canary = canary and canary | schemas.get_scope_fields(place)
-    fields = {
-        "passes": not checklist.unmet,
-        "items": builder.build_needs(),
-        "canary": canary,
-        "next_step": builder.build_next_step(step),
-    }
+    canary = canary and canary | schemas.get_scope_fields(scope)
+    needs, advice = [builder.build_need(item) for item in checklist.items], builder.build_next_step(step)
+    fields = {"passes": not checklist.unmet, "items": needs, "canary": canary, "next_step": advice}
     return step.is_held_up, ChecklistReport.model_validate(dict(standing) | fields)
 
 
@@ -163,11 +156,10 @@ def serialize_gate(
     user: User, release: Release, workload_class: WorkloadClass | None = None, region: Region | None = None
 ) -> dict[str, Any]:
     """Return each class's checklist and the next step. Steps say so if `user` may not approve a limit."""
-    places = active_release.require_class_regions(workload_class, region)
-    standings = schemas.get_release_states([release], places)[release]
-    checklists = [_build_checklist_report(user, release, *pair) for pair in zip(places, standings, strict=True)]
+    scopes = active_release.require_class_regions(workload_class, region)
+    standings = schemas.get_release_states([release], scopes)[release]
+    checklists = [_build_checklist_report(user, release, *pair) for pair in zip(scopes, standings, strict=True)]
     steps = (report.next_step for _, report in sorted(checklists, key=lambda pair: pair[0]) if report.next_step)
-    document = GateReport(
-        release=release.name, checklists=[report for _, report in checklists], next_step=next(steps, None)
-    )
+    reports = [report for _, report in checklists]
+    document = GateReport(release=release.name, checklists=reports, next_step=next(steps, None))
     return document.model_dump(mode="json", by_alias=True)

@@ -10,8 +10,7 @@ from apps.core.transitions import StateMachine
 from apps.fleet.models import Host, Limit, Reservation
 from apps.jobs.models import Artifact
 from apps.policies.models import Region, Release, WorkloadClass
-from apps.rollouts.evidence import Findings
-from apps.rollouts.promotion.canary_threshold import Threshold
+from apps.rollouts.evidence import Findings, Threshold
 
 
 class ReleaseRecord(ImmutableRecord):

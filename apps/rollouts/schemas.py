@@ -5,18 +5,19 @@ from datetime import datetime
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.db.models import QuerySet
+from django.db.models import BigIntegerField, OuterRef, QuerySet
+from django.db.models.functions import Cast
 from pydantic import Field
 
 from apps.capacity.evidence import ReportModel
 from apps.capacity.schemas import serialize
 from apps.core.errors import Refusal
 from apps.fleet import hosts
-from apps.policies.models import ClassRelease, ProfileApproval, Release, ReleaseState
+from apps.policies.models import ClassRelease, ClassRoute, ProfileApproval, Release, ReleaseState
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.comparison import output_samples
 from apps.rollouts.comparison import services as comparison_services
-from apps.rollouts.comparison.confidence_intervals import Verdict
-from apps.rollouts.evidence import Findings, LiveFigures
+from apps.rollouts.evidence import Findings, LiveFigures, Verdict
 from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState, Promotion, ReleaseRecord
 from apps.rollouts.promotion import canary_metrics, gate
 from apps.rollouts.promotion.services import PerClassResult
@@ -192,30 +193,28 @@ def get_scope_fields(row: ClassRegion | ReleaseRecord | ProfileApproval) -> dict
 
 
 def _get_change_fields(row: ReleaseRecord) -> dict[str, Any]:
-    return get_scope_fields(row) | {
-        "release": row.release.name,
-        "baseline": row.baseline.name,
-        "actor": row.actor.username,
-    }
+    names = {"release": row.release.name, "baseline": row.baseline.name, "actor": row.actor.username}
+    return get_scope_fields(row) | names
 
 
-def get_release_states(releases: Iterable[Release], places: list[ClassRegion]) -> dict[Release, list[Standing]]:
+def get_release_states(releases: Iterable[Release], scopes: list[ClassRegion]) -> dict[Release, list[Standing]]:
     """Return each release's state for each class and region, in a constant number of queries."""
-    rows = list(ClassRelease.objects.select_related("release"))
-    states = {(row.workload_class_id, row.region_id, row.release_id): row.state for row in rows}
-    actives = {(row.workload_class_id, row.region_id): row.release for row in rows if row.state == ReleaseState.ACTIVE}
-    default = Release.objects.default()
+    rows = ClassRelease.objects.values_list("workload_class", "region", "release", "state")
+    states = {(class_id, region_id, release_id): state for class_id, region_id, release_id, state in rows}
+    active_id = Cast(Release.objects.active_id(OuterRef("workload_class"), OuterRef("region")), BigIntegerField())
+    routes = list(ClassRoute.objects.values_list("workload_class", "region", active_id))
+    by_id = Release.objects.in_bulk({release_id for _, _, release_id in routes})
+    actives = {(class_id, region_id): by_id.get(release_id) for class_id, region_id, release_id in routes}
 
-    def one(release: Release, place: ClassRegion) -> Standing:
-        key = place.workload_class.pk, place.region.pk
-        active = actives.get(key) or default
-        assert active is not None, "there is a release, so there is a default"
+    def get_standing(release: Release, scope: ClassRegion) -> Standing:
+        key = scope.workload_class.pk, scope.region.pk
+        active = actives.get(key) or scope.get_active_release()  # its route may have just been removed
         is_past = release.pk < active.pk or release.state == ReleaseState.RETIRED
         otherwise = ReleaseState.RETIRED if is_past else ReleaseState.CANDIDATE
         state = ReleaseState.ACTIVE if active == release else ReleaseState(states.get((*key, release.pk), otherwise))
-        return Standing(**get_scope_fields(place), state=state, active=active.name)
+        return Standing(**get_scope_fields(scope), state=state, active=active.name)
 
-    return {release: [one(release, place) for place in places] for release in releases}
+    return {release: [get_standing(release, scope) for scope in scopes] for release in releases}
 
 
 def serialize_releases(releases: Iterable[Release]) -> list[dict[str, Any]]:
@@ -239,9 +238,10 @@ def serialize_comparison_summary(comparison: Comparison) -> dict[str, Any]:
 
 
 def serialize_comparison(user: User, comparison: Comparison) -> dict[str, Any]:
-    findings, can_see = comparison.findings, output_samples.can_view_outputs(user, comparison)
+    findings, can_see = comparison.findings, rollout_permissions.can_view_outputs(user, comparison)
     if findings.output and not can_see:  # a site can choose the name of a download
         findings.output = [difference.model_copy(update={"name": ""}) for difference in findings.output]
+    files = output_samples.get_shown_files(user, comparison) if can_see else ()
     accepted = Acceptance.objects.filter(comparison=comparison).first()
     return serialize(
         ComparisonReport,
@@ -251,38 +251,26 @@ def serialize_comparison(user: User, comparison: Comparison) -> dict[str, Any]:
         **dict(findings),
         stale=gate.get_stale_reasons(comparison),
         acceptance=accepted and serialize(Accepted, accepted, owner=accepted.owner.username, limit=accepted.limit_id),
-        files=[serialize(ShownFile, file) for file in output_samples.get_shown_files(user, comparison)]
-        if can_see
-        else [],
+        files=[serialize(ShownFile, file) for file in files],
     )
 
 
 def _serialize_refusals(refusals: Mapping[ClassRegion, Refusal]) -> list[dict[str, Any]]:
-    return [
-        serialize(Held, refusal, **get_scope_fields(place), message=str(refusal)) for place, refusal in refusals.items()
-    ]
+    return [serialize(Held, error, **get_scope_fields(scope), message=str(error)) for scope, error in refusals.items()]
 
 
 def serialize_comparison_results(
     user: User, started: list[Comparison], skipped: dict[ClassRegion, Refusal]
 ) -> dict[str, Any]:
-    verdict = (
-        comparison_services.get_overall_verdict(started, skipped).value
-        if all(comparison.has_ended for comparison in started)
-        else None
-    )
-    return {
-        "verdict": verdict,
-        "results": [serialize_comparison(user, comparison) for comparison in started],
-        "skipped": _serialize_refusals(skipped),
-    }
+    have_ended = all(comparison.has_ended for comparison in started)
+    verdict = comparison_services.get_overall_verdict(started, skipped).value if have_ended else None
+    results = [serialize_comparison(user, comparison) for comparison in started]
+    return {"verdict": verdict, "results": results, "skipped": _serialize_refusals(skipped)}
 
 
 def serialize_canary(canary: Canary) -> dict[str, Any]:
-    host_names = sorted(host.name for host in canary.hosts.all())
-    return serialize(
-        CanaryReport, canary, **_get_change_fields(canary), hosts=host_names, figures=canary_metrics.get_figures(canary)
-    )
+    host_names, figures = sorted(host.name for host in canary.hosts.all()), canary_metrics.get_figures(canary)
+    return serialize(CanaryReport, canary, **_get_change_fields(canary), hosts=host_names, figures=figures)
 
 
 def serialize_promotion(promotion: Promotion) -> dict[str, Any]:
@@ -290,23 +278,14 @@ def serialize_promotion(promotion: Promotion) -> dict[str, Any]:
 
 
 def serialize_canary_results(outcome: PerClassResult[Canary]) -> dict[str, Any]:
-    return {
-        "results": [serialize_canary(canary) for canary in outcome.done],
-        "held": _serialize_refusals(outcome.refused),
-    }
+    return {"results": list(map(serialize_canary, outcome.done)), "held": _serialize_refusals(outcome.refused)}
 
 
 def serialize_promotion_results(outcome: PerClassResult[Promotion]) -> dict[str, Any]:
-    return {
-        "results": [serialize_promotion(promotion) for promotion in outcome.done],
-        "held": _serialize_refusals(outcome.refused),
-    }
+    return {"results": list(map(serialize_promotion, outcome.done)), "held": _serialize_refusals(outcome.refused)}
 
 
 def serialize_profile_approvals(outcome: PerClassResult[list[ProfileApproval]]) -> dict[str, Any]:
-    results = [
-        serialize(ProfileApproved, approval, **get_scope_fields(approval), profile=approval.profile.name)
-        for approvals in outcome.done
-        for approval in approvals
-    ]
+    approvals = [approval for approvals in outcome.done for approval in approvals]
+    results = [serialize(ProfileApproved, row, **get_scope_fields(row), profile=row.profile.name) for row in approvals]
     return {"results": results, "held": _serialize_refusals(outcome.refused)}

@@ -44,31 +44,20 @@ def format_next_step(gate: JsonDocument) -> TerminalOutput:
         yield fact("Next", f"Nothing: {gate['release']} is active. `loadline release list` shows the others.")
 
 
-def format_releases(releases: Sequence[JsonDocument]) -> TerminalOutput:
-    def on(release: JsonDocument, state: str) -> str:
-        places = [_format_scope(standing) for standing in release["classes"] if standing["state"] == state]
-        return "every class" if len(places) == len(release["classes"]) > 1 else ", ".join(places) or "-"
+def _format_scopes_in_state(release: JsonDocument, state: str) -> str:
+    scopes = [_format_scope(standing) for standing in release["classes"] if standing["state"] == state]
+    return "every class" if len(scopes) == len(release["classes"]) > 1 else ", ".join(scopes) or "-"
 
-    yield from table(
-        "Releases",
-        ["Name", "Version", "State", ">Hosts", "Active for", "Canary for"],
-        (
-            [
-                release["name"],
-                release["version"],
-                _format_state(release["state"]),
-                len(release["hosts"]),
-                on(release, "active"),
-                on(release, "canary"),
-            ]
-            for release in releases
-        ),
-    )
-    waiting = [
-        release
-        for release in releases
-        if any(standing["state"] in ("candidate", "canary") for standing in release["classes"])
-    ]
+
+def format_releases(releases: Sequence[JsonDocument]) -> TerminalOutput:
+    rows, waiting = [], []
+    for release in releases:
+        scopes = [_format_scopes_in_state(release, state) for state in ("active", "canary")]
+        state = _format_state(release["state"])
+        rows.append([release["name"], release["version"], state, len(release["hosts"]), *scopes])
+        if any(standing["state"] in ("candidate", "canary") for standing in release["classes"]):
+            waiting.append(release)
+    yield from table("Releases", ["Name", "Version", "State", ">Hosts", "Active for", "Canary for"], rows)
     if not releases:
         yield fact("Next", "loadline up, whose browser becomes the first release")
     elif waiting:
@@ -89,28 +78,26 @@ def format_release(release: JsonDocument, missing_hosts: Sequence[str]) -> Termi
     yield line()
 
 
-def _format_checklist_row(step: str, status: str, message: str) -> Text:
+def _format_row(step: str, status: str, message: str) -> Text:
     return line(f"  {step:<11}") + _format_state(status, 9) + line(message)
 
 
 def format_checklist(checklist: JsonDocument) -> TerminalOutput:
-    on = "" if checklist["state"] == "active" else f", while {checklist['active']} is active"
-    yield line(f"{_format_scope(checklist)}: ", "bold") + _format_state(checklist["state"]) + line(on)
+    active = "" if checklist["state"] == "active" else f", while {checklist['active']} is active"
+    yield line(f"{_format_scope(checklist)}: ", "bold") + _format_state(checklist["state"]) + line(active)
     has_shapes = len({item["shape"] for item in checklist["items"]} - {""}) > 1
     for item in checklist["items"]:
         shape = f"On {item['shape']}: " if has_shapes and item["shape"] else ""
-        yield _format_checklist_row(_NEED_LABELS[item["need"]], item["status"], shape + item["message"])
+        yield _format_row(_NEED_LABELS[item["need"]], item["status"], shape + item["message"])
         for number, fix in enumerate(item["fixes"]):
             yield line(f"{_INDENT}{'or ' if number else ''}{fix['command']}", "cyan")
     if running := checklist["canary"]:
-        yield _format_checklist_row("Canary", "running", f"Canary {running['id']}, on {', '.join(running['hosts'])}.")
+        yield _format_row("Canary", "running", f"Canary {running['id']}, on {', '.join(running['hosts'])}.")
         yield from (line(_INDENT + text) for text in _format_live_figures(running))
     elif checklist["items"]:
-        yield _format_checklist_row("Canary", *(("ready", "It can start.") if checklist["passes"] else ("later", "")))
+        yield _format_row("Canary", *(("ready", "It can start.") if checklist["passes"] else ("later", "")))
     if checklist["items"]:
-        yield _format_checklist_row(
-            "Promote", *(("ready", "The gate passes.") if checklist["passes"] else ("later", ""))
-        )
+        yield _format_row("Promote", *(("ready", "The gate passes.") if checklist["passes"] else ("later", "")))
     yield line()
 
 
@@ -122,18 +109,10 @@ def _format_live_figures(canary: JsonDocument) -> list[str]:
     return lines
 
 
-def _format_threshold(canary: JsonDocument) -> str:
-    return f"failures rise by {canary['failure_rise'] * 100:g}% of jobs, or p95 by {canary['slowdown'] * 100:g}%"
-
-
 def _format_figure_row(figure: JsonDocument) -> list[object]:
     interval = f"{_format_number(figure['low'], '+')} to {_format_number(figure['high'], '+')}"
-    numbers = [
-        _format_number(figure["baseline"]),
-        _format_number(figure["candidate"]),
-        _format_number(figure["worse_by"], "+"),
-        interval,
-    ]
+    numbers = [_format_number(figure["baseline"]), _format_number(figure["candidate"])]
+    numbers += [_format_number(figure["worse_by"], "+"), interval]
     label = f"{figure['name']} {figure['unit'].removeprefix('jobs')}"  # to fit in 80 columns
     return [label, *numbers, _format_number(figure["tolerated"]), _format_state(figure["verdict"])]
 
@@ -144,9 +123,9 @@ def format_comparison(comparison: JsonDocument) -> TerminalOutput:
     title = f"Comparison {comparison['id']}{quick}, {sides} for {_format_scope(comparison)}: "
     yield line(title, "bold") + _format_state(comparison["state"])
     yield line(comparison["progress"])
-    on = " and ".join(dict.fromkeys([comparison["host"], comparison["baseline_host"]]))
+    hosts = " and ".join(dict.fromkeys([comparison["host"], comparison["baseline_host"]]))
     ran = f"; {len(comparison['blocks'])} blocks, {comparison['concurrency']} at once" if comparison["blocks"] else ""
-    yield fact("Host", f"{on} ({comparison['shape']}){ran}")
+    yield fact("Host", f"{hosts} ({comparison['shape']}){ran}")
     yield from (fact("Stale", change, "yellow") for change in comparison["stale"])
     if accepted := comparison["acceptance"]:
         yield fact(f"Accepted by {accepted['owner']}", accepted["reason"])
@@ -156,33 +135,21 @@ def format_comparison(comparison: JsonDocument) -> TerminalOutput:
         ["", ">Baseline", ">Candidate", ">Worse by", ">Interval", ">Tolerated", ""],
         map(_format_figure_row, comparison["figures"]),
     )
-    yield from table(
-        "Output",
-        ["Name", "Aspect", "", ""],
-        (
-            [
-                difference["name"] or "-",
-                difference["aspect"],
-                _format_state("differs" if difference["differs"] else "same"),
-                difference["summary"],
-            ]
-            for difference in comparison["output"] or ()
-        ),
-    )
-    if comparison["files"] and any(difference["differs"] for difference in comparison["output"] or ()):
-        yield from (
-            line(f"The console shows the outputs side by side, on the page of comparison {comparison['id']}."),
-            line(),
-        )
+    outputs = comparison["output"] or ()
+    rows = [
+        [row["name"] or "-", row["aspect"], _format_state("differs" if row["differs"] else "same"), row["summary"]]
+        for row in outputs
+    ]
+    yield from table("Output", ["Name", "Aspect", "", ""], rows)
+    if comparison["files"] and any(row["differs"] for row in outputs):
+        yield line(f"The console shows the outputs side by side, on the page of comparison {comparison['id']}.")
+        yield line()
 
 
 def _format_refusals(title: str, refusals: Sequence[JsonDocument]) -> TerminalOutput:
     for refusal in refusals:
-        yield fact(
-            f"{title}, {_format_scope(refusal)}",
-            refusal["message"].removeprefix(f"For {_format_scope(refusal)}: "),
-            "yellow",
-        )
+        scope = _format_scope(refusal)
+        yield fact(f"{title}, {scope}", refusal["message"].removeprefix(f"For {scope}: "), "yellow")
 
 
 def format_comparison_results(results: JsonDocument) -> TerminalOutput:
@@ -197,7 +164,8 @@ def format_canaries(outcome: JsonDocument) -> TerminalOutput:
         title = f"Canary {canary['id']} of {canary['release']}, for {_format_scope(canary)}"
         if canary["state"] == "running":
             yield fact(title, f"running, with one group on {', '.join(canary['hosts'])}")
-            yield line(f"  It is drained by itself if {_format_threshold(canary)}.")
+            failures, slowdown = (f"{canary[name] * 100:g}%" for name in ("failure_rise", "slowdown"))
+            yield line(f"  It is drained by itself if failures rise by {failures} of jobs, or p95 by {slowdown}.")
             yield line(f"  `loadline release status {canary['release']}` shows its live figures.")
         else:
             yield fact(title, canary["why"])
@@ -208,19 +176,15 @@ def format_canaries(outcome: JsonDocument) -> TerminalOutput:
 def format_promotions(outcome: JsonDocument) -> TerminalOutput:
     for promotion in outcome["results"]:
         title = "Rolled back" if promotion["undoes"] else "Promoted"
-        yield fact(
-            f"{title}, {_format_scope(promotion)}",
-            f"{promotion['release']} is active, in place of {promotion['baseline']}.",
-            "green",
-        )
+        change = f"{promotion['release']} is active, in place of {promotion['baseline']}."
+        yield fact(f"{title}, {_format_scope(promotion)}", change, "green")
         for limit in promotion["limits"]:
             terms = f"{limit['per_host']} per host, {limit['per_group']} per group"
             yield line(f"  Limit {limit['id']}: {terms}, on {limit['shape'] or 'any host shape'}")
         if not promotion["limits"]:
             yield line("  It runs at each host's provisional limit.")
-        yield from (
-            fact("  To do", item["message"], "yellow") for item in promotion["evidence"] if item["status"] != "met"
-        )
+        unmet = [item for item in promotion["evidence"] if item["status"] != "met"]
+        yield from (fact("  To do", item["message"], "yellow") for item in unmet)
     yield from _format_refusals("Held", outcome["held"])
     first = outcome["results"][0]
     undo = "" if first["undoes"] else f" `loadline release rollback {first['release']}` takes it back."
@@ -228,10 +192,8 @@ def format_promotions(outcome: JsonDocument) -> TerminalOutput:
 
 
 def format_profile_approvals(outcome: JsonDocument) -> TerminalOutput:
-    yield from (
-        fact(f"Approved, {_format_scope(approval)}", f"the profile {approval['profile']}")
-        for approval in outcome["results"]
-    )
+    for approval in outcome["results"]:
+        yield fact(f"Approved, {_format_scope(approval)}", f"the profile {approval['profile']}")
     if not outcome["results"]:
         yield line("No profile was left to approve.")
     yield from _format_refusals("Held", outcome["held"])

@@ -15,14 +15,13 @@ from apps.fleet import limits_in_force
 from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Reservation, ReservationState
 from apps.jobs.trials import services as trials
-from apps.rollouts.comparison import confidence_intervals, output_samples, output_verdict, verdicts
-from apps.rollouts.comparison import services as comparison_services
-from apps.rollouts.comparison.confidence_intervals import Verdict
-from apps.rollouts.evidence import Block, Findings, Side
+from apps.rollouts.comparison import output_samples, output_verdict, services, verdicts
+from apps.rollouts.comparison.confidence_intervals import CHECKPOINTS
+from apps.rollouts.evidence import Block, Findings, Side, Verdict
 from apps.rollouts.models import Comparison, ComparisonState
 
 BLOCK_PERIOD = ObservationPeriod(3, 3, min_cycles=1, max_cycles=1)
-_USUAL_BACKGROUND_CPU = _MAX_EXTRA_BACKGROUND_CPU = 0.12
+_USUAL_OTHER_CPU = _MAX_EXTRA_OTHER_CPU = 0.12
 """Shares of the CPU: what the database uses on a single machine, and how much more than that invalidates a block."""
 
 
@@ -43,14 +42,12 @@ def run_on_baseline_host(comparison_id: int) -> None:
 
 def _run(comparison: Comparison, reservation: Reservation | None, sides: Collection[Side]) -> None:
     assert reservation is not None
-    inconclusive = partial(comparison_services.conclude, comparison, Verdict.INCONCLUSIVE)
-    with record_abort(
-        comparison, on_inconclusive=inconclusive, on_interrupted=partial(comparison_services.abort, comparison)
-    ):
+    inconclusive = partial(services.conclude, comparison, Verdict.INCONCLUSIVE)
+    with record_abort(comparison, on_inconclusive=inconclusive, on_interrupted=partial(services.abort, comparison)):
         try:
-            ComparisonRunner(comparison, TrialHarness(reservation, comparison_services.QUICK_TIMEOUT_S), sides).run()
+            ComparisonRunner(comparison, TrialHarness(reservation, services.QUICK_TIMEOUT_S), sides).run()
         except CandidateFailed as reason:
-            comparison_services.conclude(comparison, Verdict.BLOCKED, str(reason))
+            services.conclude(comparison, Verdict.BLOCKED, str(reason))
 
 
 class ComparisonRunner:
@@ -63,17 +60,14 @@ class ComparisonRunner:
 
     def run(self) -> None:
         comparison, harness = self._comparison, self._harness
-        harness.acquire_host(
-            comparison_services.get_timeout_s(comparison),
-            lambda progress: comparison_services.report_progress(comparison, progress),
-        )
+        harness.acquire_host(services.get_timeout_s(comparison), partial(services.report_progress, comparison))
         harness.longest_s = math.inf  # no timeout while waiting for the other host
         both = Reservation.objects.filter(pk__in=[comparison.reservation_id, comparison.baseline_reservation_id])
         while both.exclude(state=ReservationState.HELD).exists():
             harness.tick()
-        comparison_services.mark_running(comparison)
+        services.mark_running(comparison)
         self._started_at = time.monotonic()
-        harness.longest_s = harness.elapsed_s + comparison_services.get_timeout_s(comparison) - OVERHEAD_S / 2
+        harness.longest_s = harness.elapsed_s + services.get_timeout_s(comparison) - OVERHEAD_S / 2
         while comparison.state == ComparisonState.RUNNING:
             findings = comparison.findings
             if (side := verdicts.get_side(len(findings.blocks))) in self._sides:
@@ -94,12 +88,9 @@ class ComparisonRunner:
     def _needs_rerun(block: Block, findings: Findings) -> bool:
         """Return true if the host was disturbed or lost a margin. Speed is ignored, to favour neither side."""
         usage = block.step.usage
-        usual = statistics.median(
-            [earlier_block.step.usage.cpu_of_others for earlier_block in findings.blocks] or [_USUAL_BACKGROUND_CPU]
-        )
-        return block.step.missed in LOST_MARGINS or (
-            usage.cpu > 0.85 and usage.cpu_of_others > usual + _MAX_EXTRA_BACKGROUND_CPU
-        )
+        usual = statistics.median([other.step.usage.cpu_of_others for other in findings.blocks] or [_USUAL_OTHER_CPU])
+        is_disturbed = usage.cpu > 0.85 and usage.cpu_of_others > usual + _MAX_EXTRA_OTHER_CPU
+        return is_disturbed or block.step.missed in LOST_MARGINS
 
     def _require_one_job(self, loads: LoadGenerator) -> None:
         """Block a candidate that cannot complete one job. Blocks of timeouts would take many minutes to show it."""
@@ -107,9 +98,8 @@ class ComparisonRunner:
         while len(codes) < 2 and not (run := loads.run_one_job(self._workload)).succeeded:
             codes.append(run.error_code)
         if len(codes) == 2 and run.error_kind in ("application", "timeout", "infrastructure"):
-            raise CandidateFailed(
-                f"The job completes on the baseline, and failed twice on the candidate, as {codes[-1]}."
-            )
+            message = f"The job completes on the baseline, and failed twice on the candidate, as {codes[-1]}."
+            raise CandidateFailed(message)
 
     def _get_limit(self, findings: Findings) -> EffectiveLimit:
         """Return the class's current limit, capped by its route and by its number of identities."""
@@ -127,9 +117,8 @@ class ComparisonRunner:
         comparison, harness, workload = self._comparison, self._harness, self._workload
         is_candidate = side == Side.CANDIDATE
         release, allowed = comparison.release if is_candidate else comparison.baseline, self._get_limit(findings)
-        loads = LoadGenerator(
-            harness, release, compute_margin_share(harness.host.emergency_memory) * harness.host.memory_bytes
-        )
+        margin_bytes = compute_margin_share(harness.host.emergency_memory) * harness.host.memory_bytes
+        loads = LoadGenerator(harness, release, margin_bytes)
         try:
             if len(findings.blocks) == 1:
                 self._require_one_job(loads)
@@ -138,46 +127,34 @@ class ComparisonRunner:
         except (BrowserLaunchFailed, JobExceedsMargin) as reason:
             raise (CandidateFailed(str(reason)) if is_candidate else reason) from None
         earlier = [block.step.mean_s() for block in findings.blocks if block.side == Side.BASELINE]
-        step = loads.run_saturated(
-            workload,
-            allowed,
-            earlier[-1] if earlier else 0.5,
-            BLOCK_PERIOD,
-            mixed_classes.get_objectives(workload.workload_class),
-        )
+        objectives = mixed_classes.get_objectives(workload.workload_class)
+        step = loads.run_saturated(workload, allowed, earlier[-1] if earlier else 0.5, BLOCK_PERIOD, objectives)
         if step.missed not in LOST_MARGINS and (step.failures.get("policy") or not (is_candidate or step.completed)):
             raise Interrupted(f"The representative job failed on the {side}, as {', '.join(sorted(step.error_codes))}.")
         if findings.output is None:
             harness.run_while_renewing(lambda: output_samples.collect_samples(comparison, side, harness.reservation))
         harness.delete_trial_jobs()
         harness.set_trial_limits(release, {})
-        launch_s = min(
-            (group.ready_at - group.started_at).total_seconds()
-            for group in groups
-            if group.ready_at and group.started_at
-        )
-        return Block(side=side, launch_s=round(launch_s, 3), step=step)
+        launches = [group.ready_at - group.started_at for group in groups if group.ready_at and group.started_at]
+        return Block(side=side, launch_s=round(min(launches).total_seconds(), 3), step=step)
 
     def _conclude_or_report_progress(self, findings: Findings) -> None:
         """Look for a verdict, but only at checkpoints and on timeout: each look raises the risk of a false pass."""
-        comparison, (pairs, is_mid_pair) = self._comparison, divmod(len(findings.blocks), 2)
+        comparison, harness, block_count = self._comparison, self._harness, len(findings.blocks)
+        pairs, is_mid_pair = divmod(block_count, 2)
         elapsed_s = time.monotonic() - self._started_at
         next_pair_s = 1.25 * elapsed_s / max(1, pairs)
-        is_last = elapsed_s + next_pair_s > comparison_services.get_timeout_s(comparison) - OVERHEAD_S
-        is_last = not is_mid_pair and (is_last or pairs == confidence_intervals.CHECKPOINTS[-1])
-        if is_last or (not is_mid_pair and pairs in confidence_intervals.CHECKPOINTS):
+        is_last = elapsed_s + next_pair_s > services.get_timeout_s(comparison) - OVERHEAD_S
+        is_last = not is_mid_pair and (is_last or pairs == CHECKPOINTS[-1])
+        if is_last or (not is_mid_pair and pairs in CHECKPOINTS):
             findings.figures = verdicts.compare_metrics(findings.blocks, findings.tolerances)
             if findings.output is None:
-                findings.output = self._harness.run_while_renewing(
-                    lambda: output_verdict.compare_outputs(comparison, is_last=is_last)
-                )
+                compare_outputs = partial(output_verdict.compare_outputs, comparison, is_last=is_last)
+                findings.output = harness.run_while_renewing(compare_outputs)
             verdict, why = verdicts.get_verdict(findings)
             if is_last or verdict != Verdict.INCONCLUSIVE:
-                comparison_services.conclude(comparison, verdict, why, findings)
+                services.conclude(comparison, verdict, why, findings)
                 return
-        self._harness.expected_s = min(
-            self._harness.longest_s, max(self._harness.expected_s, 1.5 * self._harness.elapsed_s)
-        )
-        comparison_services.report_progress(
-            comparison, f"Round {len(findings.blocks) + 1}: the {verdicts.get_side(len(findings.blocks))}.", findings
-        )
+        harness.expected_s = min(harness.longest_s, max(harness.expected_s, 1.5 * harness.elapsed_s))
+        progress = f"Round {block_count + 1}: the {verdicts.get_side(block_count)}."
+        services.report_progress(comparison, progress, findings)

@@ -24,8 +24,8 @@ from apps.jobspec.base import Model, Name
 from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
 from apps.rollouts import gate_schemas, schemas
 from apps.rollouts.comparison import services as comparison_services
+from apps.rollouts.evidence import Threshold
 from apps.rollouts.promotion import services as promotion_services
-from apps.rollouts.promotion.canary_threshold import Threshold
 from apps.rollouts.releases import candidates
 from apps.rollouts.releases.active_release import get_class_and_region
 

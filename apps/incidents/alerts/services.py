@@ -23,7 +23,6 @@ from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Alert, AlertKind, AlertState, Cause, Incident, IncidentState, Scope
 from apps.jobs.models import Attempt
 from apps.policies.models import WorkloadClass
-from apps.rollouts.promotion import services as promotion_services
 from apps.rollouts.releases.active_release import ClassRegion
 
 MIN_FAILED_LAUNCHES = 3
@@ -129,9 +128,7 @@ def _recommend_action(alert: Alert, fleet: FleetSnapshot) -> tuple[str, str]:
             if class_route.workload_class in classes and (
                 not alert.host or class_route.region_id == alert.host.region_id
             ):
-                promotion = promotion_services.get_undoable_promotion(
-                    ClassRegion(class_route.workload_class, class_route.region)
-                )
+                promotion = ClassRegion.from_row(class_route).get_undoable_promotion()
                 if promotion and fleet.at - promotion.created_at < periods.to_timedelta(NEW_RELEASE):
                     only = f" --class {alert.workload_class}" if alert.workload_class else ""
                     return "roll_back", f"loadline release rollback {promotion.release}{only}"

@@ -3,22 +3,15 @@
 import math
 import statistics
 from collections.abc import Sequence
-from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
+
+from apps.rollouts.evidence import Verdict
 
 CHECKPOINTS = (4, 6, 9, 13, 19, 28, 42, 63)
 """The numbers of block pairs after which a comparison checks its figures. It checks once more on timeout."""
 FALSE_PASS_RISK = 0.05
 """The probability, over all checkpoints together, that a figure which is worse by exactly its tolerance passes."""
-
-
-class Verdict(StrEnum):
-    """From best to worst."""
-
-    PASS = "pass"
-    INCONCLUSIVE = "inconclusive"
-    BLOCKED = "blocked"
 
 
 def get_worst_verdict(verdicts: Sequence[Verdict]) -> Verdict:
@@ -59,12 +52,9 @@ def get_mean_interval(differences: Sequence[float]) -> Interval:
     A pass needs every figure to pass, so the number of figures needs no correction.
     """
     mean, count = statistics.fmean(differences), len(differences)
-    half = (
-        get_t_critical_value(FALSE_PASS_RISK / (len(CHECKPOINTS) + 1), count - 1)
-        * statistics.stdev(differences)
-        / math.sqrt(count)
-    )
-    return Interval(mean, mean - half, mean + half)
+    critical_value = get_t_critical_value(FALSE_PASS_RISK / (len(CHECKPOINTS) + 1), count - 1)
+    margin = critical_value * statistics.stdev(differences) / math.sqrt(count)
+    return Interval(mean, mean - margin, mean + margin)
 
 
 def get_verdict(worse_by: Interval, tolerated: float, pairs: int) -> Verdict:

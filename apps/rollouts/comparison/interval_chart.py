@@ -3,8 +3,7 @@
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
-from apps.rollouts.comparison.confidence_intervals import Verdict
-from apps.rollouts.evidence import Figure
+from apps.rollouts.evidence import Figure, Verdict
 
 WIDTH, HEIGHT = 250, 24
 _PADDING, _MIDDLE = 8, HEIGHT // 2
@@ -38,9 +37,8 @@ def render_interval(figure: Figure) -> SafeString:
         share = (min(max(value / unit, _SCALE_MIN), _SCALE_MAX) - _SCALE_MIN) / (_SCALE_MAX - _SCALE_MIN)
         return round(_PADDING + (WIDTH - 2 * _PADDING) * share, 1)
 
-    arrows = [(x(figure.low), -8)] * (figure.low < _SCALE_MIN * unit) + [(x(figure.high), 8)] * (
-        figure.high > _SCALE_MAX * unit
-    )
+    arrows = [(x(figure.low), -8)] if figure.low < _SCALE_MIN * unit else []
+    arrows += [(x(figure.high), 8)] if figure.high > _SCALE_MAX * unit else []
     interval = format_interval(figure.low, figure.high)
     return format_html(
         '<svg width="{width}" height="{height}" viewBox="0 0 {width} {height}" role="img" fill="{colour}">'

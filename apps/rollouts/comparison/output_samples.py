@@ -10,7 +10,7 @@ from django.contrib.auth.models import User
 from django.core import files
 from django.core.files.storage import default_storage
 from django.db import transaction
-from django.db.models import Count, F, Q, QuerySet, Sum, Value
+from django.db.models import F, Q, QuerySet, Sum, Value
 from django.db.models.functions import Now
 
 from apps.core.storage import backup_lock, deletion_queue
@@ -19,6 +19,7 @@ from apps.fleet.models import Reservation
 from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.models import JobState
 from apps.policies import permissions
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.evidence import Side
 from apps.rollouts.models import OPEN_STATES, Comparison, ComparisonFile
 from apps.rollouts.output_diff import OutputFile
@@ -28,23 +29,15 @@ SAMPLES_PER_SET = 8
 """For each side. A difference that only a few samples show must be confirmed by a second set."""
 _LARGE_OUTPUT_BYTES = 100 * MB
 """Once a side has stored this much, each block contributes one sample instead of two."""
+_DELETE_BATCH_SIZE = 200
 MARKED_SIDE = "marked"
 
 
 def store_file(
     comparison: Comparison, side: str, sample: int, name: str, file: OutputFile, *, is_shown: bool = False
 ) -> None:
-    stream = io.BytesIO(file.data)
-    _save(
-        comparison,
-        stream,
-        side=side,
-        sample=sample,
-        name=name,
-        content_type=file.content_type,
-        bytes=file.size,
-        is_shown=is_shown,
-    )
+    fields = {"content_type": file.content_type, "bytes": file.size, "is_shown": is_shown}
+    _save(comparison, io.BytesIO(file.data), side=side, sample=sample, name=name, **fields)
 
 
 def _save(comparison: Comparison, stream: IO[bytes], **fields: object) -> None:
@@ -55,38 +48,22 @@ def _save(comparison: Comparison, stream: IO[bytes], **fields: object) -> None:
 
 def collect_samples(comparison: Comparison, side: Side, reservation: Reservation) -> None:
     """Store the outputs of the last and the first job of the block that has just run."""
-    totals = comparison.files.filter(side=side).aggregate(
-        count=Count("sample", distinct=True), size=Sum("bytes", default=0)
-    )
+    stored = comparison.files.filter(side=side)
+    count = stored.order_by().values("sample").distinct().count()
+    is_large = stored.aggregate(size=Sum("bytes", default=0))["size"] > _LARGE_OUTPUT_BYTES
+    wanted = max(0, min(1, MIN_SAMPLES - count) if is_large else min(2, 2 * SAMPLES_PER_SET - count))
     jobs = list(reservation.jobs.filter(state=JobState.SUCCEEDED, input_removed=False).order_by("-finished_at"))
-    is_large = totals["size"] > _LARGE_OUTPUT_BYTES
-    wanted = max(
-        0, min(1, MIN_SAMPLES - totals["count"]) if is_large else min(2, 2 * SAMPLES_PER_SET - totals["count"])
-    )
-    for number, job in enumerate(list(dict.fromkeys(jobs[:1] + jobs[-1:]))[:wanted], totals["count"]):
+    for number, job in enumerate(list(dict.fromkeys(jobs[:1] + jobs[-1:]))[:wanted], count):
         store_file(comparison, side, number, "", OutputFile("application/json", json.dumps(job.result or {}).encode()))
         for artifact in job.artifacts.all():
-            with artifact_storage.open_file(artifact) as stored:
-                _save(
-                    comparison,
-                    stored,
-                    side=side,
-                    sample=number,
-                    name=artifact.name,
-                    content_type=artifact.content_type,
-                    bytes=artifact.bytes,
-                )
-
-
-def can_view_outputs(user: User, comparison: Comparison) -> bool:
-    """Return true if the user may see the comparison's files and output names, which a site may have chosen."""
-    return permissions.can_manage(user, comparison.workload_class)
+            fields = {"name": artifact.name, "content_type": artifact.content_type, "bytes": artifact.bytes}
+            with artifact_storage.open_file(artifact) as stream:
+                _save(comparison, stream, side=side, sample=number, **fields)
 
 
 def get_shown_files(user: User, comparison: Comparison) -> QuerySet[ComparisonFile]:
-    permissions.require(
-        can_view_outputs(user, comparison), "A comparison's outputs are for its class's owner and admins."
-    )
+    message = "A comparison's outputs are for its class's owner and admins."
+    permissions.require(rollout_permissions.can_view_outputs(user, comparison), message)
     return comparison.files.filter(is_shown=True)
 
 
@@ -98,11 +75,11 @@ def delete_expired_files() -> bool:
     """Delete a batch of files that are not shown or are past the class's retention. Return true if more are due."""
     kept = F("comparison__workload_class__retain_artifacts_days") * Value(timedelta(days=1))
     ended = ComparisonFile.objects.exclude(comparison__state__in=OPEN_STATES)
-    due = list(ended.filter(Q(is_shown=False) | Q(comparison__finished_at__lt=Now() - kept))[:200])
+    due = list(ended.filter(Q(is_shown=False) | Q(comparison__finished_at__lt=Now() - kept))[:_DELETE_BATCH_SIZE])
     with transaction.atomic():
         if not backup_lock.may_delete_files():
             return False
         deletion_queue.enqueue(row.key for row in due)
         ComparisonFile.objects.filter(pk__in=[row.pk for row in due]).delete()
     deletion_queue.delete_due()
-    return len(due) == 200
+    return len(due) == _DELETE_BATCH_SIZE

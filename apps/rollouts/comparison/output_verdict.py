@@ -15,10 +15,7 @@ def _load_samples(comparison: Comparison, side: Side) -> list[OutputSample]:
     for row in comparison.files.filter(side=side):
         with open_file(row) as stored:
             files[row.sample][row.name] = compare.read_file(row.content_type, row.bytes, stored)
-    return [
-        OutputSample(values=json.loads(sample_files.pop("").data), files=sample_files)
-        for sample_files in files.values()
-    ]
+    return [OutputSample(values=json.loads(by_name.pop("").data), files=by_name) for by_name in files.values()]
 
 
 def _has_differences(diff: OutputDiff) -> bool:
@@ -35,12 +32,10 @@ def compare_with_confirmation(
     diff = compare.compare_samples(baseline, candidate)
     if not _has_differences(diff):
         return diff
-    halves = (
-        compare.compare_samples(baseline, half)
-        for half in (candidate[: len(candidate) // 2], candidate[len(candidate) // 2 :])
-    )
     if len(candidate) >= 2 * SAMPLES_PER_SET:
         return compare.compare_samples(baseline, candidate[SAMPLES_PER_SET:])
+    middle = len(candidate) // 2
+    halves = (compare.compare_samples(baseline, half) for half in (candidate[:middle], candidate[middle:]))
     return diff if is_last or all(map(_has_differences, halves)) else None
 
 

@@ -1,7 +1,6 @@
 """Start, cancel and conclude comparisons. A host runs one at a time, and the others are queued."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,15 +15,15 @@ from apps.core.db import advisory_locks
 from apps.core.errors import ConfirmationRequired, Conflict, NoEligibleHost, Refusal
 from apps.core.events import event_log
 from apps.fleet import hosts
-from apps.fleet.models import Host, ReservationState
+from apps.fleet.models import Host, Reservation, ReservationState
 from apps.jobs.trials import reservations
 from apps.jobs.trials import services as trials
 from apps.jobs.trials.services import TrialWorkload
 from apps.policies import permissions
 from apps.policies.models import Region, Release, WorkloadClass
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.comparison import confidence_intervals, verdicts
-from apps.rollouts.comparison.confidence_intervals import Verdict
-from apps.rollouts.evidence import Findings, Tolerances
+from apps.rollouts.evidence import Findings, Tolerances, Verdict
 from apps.rollouts.models import COMPARISON, OPEN_STATES, Comparison, ComparisonState
 from apps.rollouts.releases import active_release
 from apps.rollouts.releases.active_release import ClassRegion
@@ -32,7 +31,6 @@ from apps.runner.djangoq import broker
 
 QUICK_TIMEOUT_S = 120
 TIMEOUT_S = 600
-_TASK_PREFIX = "apps.rollouts.tasks."
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ def get_affected_class_regions(
     release: Release, workload_class: WorkloadClass | None, region: Region | None
 ) -> list[ClassRegion]:
     chosen = active_release.require_class_regions(workload_class, region)
-    if not (affected := [place for place in chosen if place.get_active_release() != release]):
+    if not (affected := [scope for scope in chosen if scope.get_active_release() != release]):
         raise Conflict(f"The release “{release}” is active already for {', '.join(map(str, chosen))}.")
     return affected
 
@@ -79,53 +77,47 @@ def propose(
 ) -> ComparisonProposal:
     """Plan comparisons without starting them: by default, on each host shape for every class not on the release."""
     proposal = ComparisonProposal()
-    for place in get_affected_class_regions(release, workload_class, region):
+    for scope in get_affected_class_regions(release, workload_class, region):
         try:
-            message = f"Only its owner, an operator or an admin can compare releases for {place.workload_class}."
-            permissions.require(permissions.can_run_trials(actor, place.workload_class), message)
-            proposal.planned += list(_plan(place, release))
+            message = f"Only its owner, an operator or an admin can compare releases for {scope.workload_class}."
+            permissions.require(permissions.can_run_trials(actor, scope.workload_class), message)
+            proposal.planned += _plan(scope, release)
         except Refusal as refusal:
-            proposal.skipped[place] = refusal
+            proposal.skipped[scope] = refusal
     if not proposal.planned:
         raise next(iter(proposal.skipped.values()))
-    reserved = list(
-        dict.fromkeys(host for planned in proposal.planned for host in (planned.host, planned.baseline_host))
-    )
-    lasting = f"up to {(QUICK_TIMEOUT_S if quick else TIMEOUT_S) // 60} minutes"
-    lasting += f" for each of {len(proposal.planned)} comparisons" if len(proposal.planned) > 1 else ""
-    proposal.notices = list(
-        dict.fromkeys(
-            measurement_services.build_notices(reserved, [planned.workload for planned in proposal.planned], lasting)
-        )
-    )
+    plans = proposal.planned
+    reserved = list(dict.fromkeys(host for plan in plans for host in (plan.host, plan.baseline_host)))
+    duration = f"up to {(QUICK_TIMEOUT_S if quick else TIMEOUT_S) // 60} minutes"
+    duration += f" for each of {len(plans)} comparisons" if len(plans) > 1 else ""
+    notices = measurement_services.build_notices(reserved, [plan.workload for plan in plans], duration)
+    proposal.notices = list(dict.fromkeys(notices))
     return proposal
 
 
-def _plan(place: ClassRegion, release: Release) -> Iterator[PlannedComparison]:
-    workload, baseline = trials.build_workload(place.workload_class, place.region), place.get_active_release()
-    same = {"release": release, "state__in": OPEN_STATES}
-    if other := Comparison.objects.filter(**place.lookup, **same).first():
+def _plan(scope: ClassRegion, release: Release) -> list[PlannedComparison]:
+    """Plan a comparison for each host shape, preferring one host that has both releases and few dependent classes."""
+    workload, baseline = trials.build_workload(scope.workload_class, scope.region), scope.get_active_release()
+    if other := Comparison.objects.filter(**scope.lookup, release=release, state__in=OPEN_STATES).first():
         raise Conflict(f"{other} is comparing the same, and has not ended.")
+    live_hosts = hosts.live().filter(pk__in=[host.pk for host in workload.hosts])
     by_shape = defaultdict(list)
-    for host in (
-        hosts.live().filter(pk__in=[host.pk for host in workload.hosts]).prefetch_related("releases").order_by("name")
-    ):
+    for host in live_hosts.prefetch_related("releases").order_by("name"):
         by_shape[host.shape].append(host)
-    has_hosts = False
+    plans = []
     for same_shape in by_shape.values():
         same_shape.sort(key=lambda host: len(reservations.get_dependent_classes(host)))
-        with_candidate, with_baseline = (
-            [host for host in same_shape if build in host.releases.all()] for build in (release, baseline)
-        )
+        with_candidate = [host for host in same_shape if release in host.releases.all()]
+        with_baseline = [host for host in same_shape if baseline in host.releases.all()]
         both = [host for host in with_candidate if host in with_baseline]
         if with_candidate and with_baseline:
-            has_hosts = True
-            yield PlannedComparison(workload, baseline, (both or with_candidate)[0], (both or with_baseline)[0])
-    if not has_hosts:
+            plans.append(PlannedComparison(workload, baseline, (both or with_candidate)[0], (both or with_baseline)[0]))
+    if not plans:
         raise NoEligibleHost(
-            f"Comparing for {place} takes a ready host that holds both {release} and {baseline}, or two of one shape. "
+            f"Comparing for {scope} takes a ready host that holds both {release} and {baseline}, or two of one shape. "
             f"`loadline release add {release} BROWSER_PATH` gives a host the candidate."
         )
+    return plans
 
 
 @transaction.atomic
@@ -160,18 +152,15 @@ def start(
             progress="Waiting for the host.",
             document=Findings(tolerances=get_tolerances(planned.workload.workload_class)).model_dump(mode="json"),
         )
-        event_log.record("comparison.waiting", comparison.pk, actor=actor, wake=False, **comparison.event_data)
+        event_log.record("comparison.waiting", comparison.pk, actor=actor, **comparison.event_data)
         _start_if_hosts_free(comparison)
         started.append(comparison)
     return started, proposal.skipped
 
 
 def get_overall_verdict(compared: list[Comparison], skipped: dict[ClassRegion, Refusal]) -> Verdict:
-    verdicts = [
-        Verdict(comparison.state) if comparison.state in list(Verdict) else Verdict.INCONCLUSIVE
-        for comparison in compared
-    ]
-    return confidence_intervals.get_worst_verdict(verdicts + [Verdict.INCONCLUSIVE] * len(skipped))
+    states = [row.state if row.state in list(Verdict) else Verdict.INCONCLUSIVE for row in compared]
+    return confidence_intervals.get_worst_verdict([*map(Verdict, states), *[Verdict.INCONCLUSIVE] * len(skipped)])
 
 
 def get_timeout_s(comparison: Comparison) -> int:
@@ -187,22 +176,16 @@ def _start_if_hosts_free(comparison: Comparison) -> None:
     if reservations.live().filter(host__in=wanted).exists():
         return
     purpose = f"a comparison of {comparison.workload_class}"
-    reserved = {
-        host: reservations.reserve(comparison.actor, host, comparison.release, purpose, QUICK_TIMEOUT_S)
-        for host in wanted
-    }
-    Comparison.objects.filter(pk=comparison.pk).update(
-        reservation=reserved[comparison.host], baseline_reservation=reserved[comparison.baseline_host]
-    )
-    broker.enqueue_task(
-        reservations.get_task_queue_name(reserved[comparison.host].pk), f"{_TASK_PREFIX}run_on_host", comparison.pk
-    )
-    if len(wanted) > 1:
-        broker.enqueue_task(
-            reservations.get_task_queue_name(reserved[comparison.baseline_host].pk),
-            f"{_TASK_PREFIX}run_on_baseline_host",
-            comparison.pk,
-        )
+
+    def reserve(host: Host, task: str) -> Reservation:
+        reservation = reservations.reserve(comparison.actor, host, comparison.release, purpose, QUICK_TIMEOUT_S)
+        queue = reservations.get_task_queue_name(reservation.pk)
+        broker.enqueue_task(queue, f"apps.rollouts.tasks.{task}", comparison.pk)
+        return reservation
+
+    candidate = reserve(comparison.host, "run_on_host")
+    baseline = reserve(comparison.baseline_host, "run_on_baseline_host") if len(wanted) > 1 else candidate
+    Comparison.objects.filter(pk=comparison.pk).update(reservation=candidate, baseline_reservation=baseline)
     comparison.refresh_from_db()
 
 
@@ -221,14 +204,7 @@ def advance_queue() -> None:
 
 
 def mark_running(comparison: Comparison) -> None:
-    COMPARISON.move(
-        comparison,
-        ComparisonState.RUNNING,
-        fields={"started_at": Now()},
-        actor=None,
-        wake=False,
-        **comparison.event_data,
-    )
+    COMPARISON.move(comparison, ComparisonState.RUNNING, fields={"started_at": Now()}, **comparison.event_data)
     comparison.refresh_from_db()
 
 
@@ -241,7 +217,7 @@ def report_progress(comparison: Comparison, progress: str, findings: Findings | 
 
 def _end(comparison: Comparison, to: ComparisonState, why: str, actor: User | None = None, **fields: Any) -> bool:
     fields |= {"progress": why, "finished_at": Now()}
-    ended = COMPARISON.move(comparison, to, fields=fields, actor=actor, wake=False, **comparison.event_data)
+    ended = COMPARISON.move(comparison, to, fields=fields, actor=actor, **comparison.event_data)
     comparison.refresh_from_db()
     for reservation in filter(None, (comparison.reservation, comparison.baseline_reservation)):
         reservations.end(reservation, to)
@@ -263,17 +239,9 @@ def abort(comparison: Comparison, why: str) -> None:
     _end(comparison, ComparisonState.INCONCLUSIVE, why)
 
 
-def can_cancel(user: User, comparison: Comparison) -> bool:
-    return permissions.can_run_trials(user, comparison.workload_class)
-
-
-def require_can_cancel(user: User, comparison: Comparison) -> None:
-    permissions.require(can_cancel(user, comparison), "Only its class's owner, an operator or an admin can cancel it.")
-
-
 @transaction.atomic
 def cancel(actor: User, comparison: Comparison) -> None:
-    require_can_cancel(actor, comparison)
+    rollout_permissions.require_can_cancel(actor, comparison)
     advisory_locks.acquire("reservations")  # otherwise it could reserve its hosts just after their release
     ended = _end(comparison, ComparisonState.CANCELLED, f"{actor} cancelled it.", actor)
     if not ended and comparison.state != ComparisonState.CANCELLED:

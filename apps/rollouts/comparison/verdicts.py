@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from apps.core.units import MB
 from apps.rollouts.comparison import confidence_intervals
-from apps.rollouts.comparison.confidence_intervals import Verdict
-from apps.rollouts.evidence import Block, Figure, Findings, Side, Tolerances
+from apps.rollouts.comparison.confidence_intervals import CHECKPOINTS
+from apps.rollouts.evidence import Block, Figure, Findings, Side, Tolerances, Verdict
 
 MIN_COMPLETION_TOLERANCE = 0.05
 """Applies even under a stricter objective: ruling out a drop of 5 points takes 70 jobs, and of 1 point 350."""
@@ -71,9 +71,8 @@ def compare_metric(
 ) -> Figure:
     before, after = ([metric.read(block) for block in side] for side in (baseline, candidate))
     sign = -1 if metric.more_is_better else 1
-    worse_by = confidence_intervals.get_mean_interval(
-        [sign * (new - old) for old, new in zip(before, after, strict=True)]
-    )
+    differences = [sign * (new - old) for old, new in zip(before, after, strict=True)]
+    worse_by = confidence_intervals.get_mean_interval(differences)
     if metric.name == "completion":
         # Blocks without failures have no variance, so their interval would have no width however few jobs they ran.
         failed = sum(map(_count_failures, candidate))
@@ -92,24 +91,15 @@ def compare_metric(
 
 def get_verdict(findings: Findings) -> tuple[Verdict, str]:
     """Return the verdict and its reason, which contains no page content."""
-    by_verdict = {verdict: [one for one in findings.figures if one.verdict == verdict] for verdict in Verdict}
-    reasons = [_describe_regression(figure) for figure in by_verdict[Verdict.BLOCKED]]
-    if by_aspect := {
-        difference.aspect: difference.summary for difference in reversed(findings.output or ()) if difference.differs
-    }:
-        reasons += [
-            "Its output differs.",
-            *(f"{aspect.capitalize()}: {by_aspect[aspect]}" for aspect in sorted(by_aspect)),
-        ]
+    reasons = [_describe_regression(figure) for figure in findings.figures if figure.verdict == Verdict.BLOCKED]
+    if summaries := {output.aspect: output.summary for output in reversed(findings.output or ()) if output.differs}:
+        reasons.append("Its output differs.")
+        reasons += [f"{aspect.capitalize()}: {summary}" for aspect, summary in sorted(summaries.items())]
     if reasons:
         return Verdict.BLOCKED, " ".join(reasons)
-    if (
-        len(findings.blocks) < 2 * confidence_intervals.CHECKPOINTS[0]
-        or not findings.figures
-        or findings.output is None
-    ):
+    if len(findings.blocks) < 2 * CHECKPOINTS[0] or not findings.figures or findings.output is None:
         return Verdict.INCONCLUSIVE, "There were too few blocks, or too few outputs, to judge by."
-    if unsure := [figure.name for figure in by_verdict[Verdict.INCONCLUSIVE]]:
+    if unsure := [figure.name for figure in findings.figures if figure.verdict == Verdict.INCONCLUSIVE]:
         return Verdict.INCONCLUSIVE, f"A regression beyond the tolerance is not ruled out for: {', '.join(unsure)}."
     return Verdict.PASS, "No figure is worse by more than its tolerance, and the output is the same."
 

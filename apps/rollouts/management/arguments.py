@@ -3,7 +3,7 @@
 from django.core.management.base import CommandParser
 
 from apps.core.management.output import add_subcommand
-from apps.rollouts.promotion.canary_threshold import Threshold
+from apps.rollouts.evidence import Threshold
 
 
 def add_arguments(parser: CommandParser) -> None:

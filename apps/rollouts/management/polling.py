@@ -28,9 +28,7 @@ def wait_for_hosts(release: Release) -> None:
 
 def wait_for_comparisons(started: Sequence[Comparison], write: Callable[[str], None]) -> None:
     """Report the progress of the comparisons until all have ended."""
-    labels = {
-        comparison.pk: f"{comparison}, {comparison.workload_class} in {comparison.region}" for comparison in started
-    }
+    labels = {row.pk: f"{row}, {row.workload_class} in {row.region}" for row in started}
     progress_rows = Comparison.objects.filter(pk__in=labels).order_by("pk").values_list("pk", "state", "progress")
     last_written: dict[int, str] = {}
     cleanup_at = 0.0

@@ -51,15 +51,15 @@ def decode(file: OutputFile, frame: tuple[int, int]) -> Image.Image | None:
     try:
         source = FORMATS[file.content_type](io.BytesIO(file.data))
         width, height = min(source.width, frame[0]), min(source.height, frame[1])
-        picture = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)), _BACKDROP)
+        image = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)), _BACKDROP)
         step = factor * max(1, _WORKING_PIXELS // (width * factor))
-        for top in range(0, height, step):  # in strips, so that a huge picture is in memory only once
+        for top in range(0, height, step):  # in strips, so that a huge image is in memory only once
             strip = source.crop((0, top, width, min(top + step, height)))
             strip = strip.convert("RGBA" if source.has_transparency_data else "RGB").reduce(factor)
-            picture.paste(strip, (0, top // factor), strip if strip.mode == "RGBA" else None)
+            image.paste(strip, (0, top // factor), strip if strip.mode == "RGBA" else None)
     except Exception:
         return None
-    return picture
+    return image
 
 
 @dataclass(frozen=True)
@@ -72,24 +72,22 @@ class ChangedCells:
 
 
 class ReferenceImage:
-    def __init__(self, picture: Image.Image) -> None:
-        self.picture = picture
-        self.columns, self.rows = math.ceil(picture.width / CELL_SIZE), math.ceil(picture.height / CELL_SIZE)
-        self.unchanged = ChangedCells(frozenset(), frozenset(), False, _is_blank(picture))
-        self._blurred = _blur(picture)
-        self._landmarks = _landmarks(picture)
+    def __init__(self, image: Image.Image) -> None:
+        self.image = image
+        self.columns, self.rows = math.ceil(image.width / CELL_SIZE), math.ceil(image.height / CELL_SIZE)
+        self.unchanged = ChangedCells(frozenset(), frozenset(), False, _is_blank(image))
+        self._blurred = _blur(image)
+        self._landmarks = _landmarks(image)
 
-    def find_changes(self, picture: Image.Image, strictness: int) -> ChangedCells:
-        blurred = _blur(picture)
+    def find_changes(self, image: Image.Image, strictness: int) -> ChangedCells:
+        blurred = _blur(image)
         in_place = anywhere = self._find_differing_cells(blurred, 0, strictness)
-        for shift in self._find_vertical_shifts(picture) if in_place else ():
+        for shift in self._find_vertical_shifts(image) if in_place else ():
             anywhere &= self._find_differing_cells(blurred, shift, strictness)
-        return ChangedCells(in_place, anywhere, anywhere != in_place, _is_blank(picture))
+        return ChangedCells(in_place, anywhere, anywhere != in_place, _is_blank(image))
 
-    def _find_vertical_shifts(self, picture: Image.Image) -> list[int]:
-        votes = Counter(
-            row - self._landmarks[key] for key, row in _landmarks(picture).items() if key in self._landmarks
-        )
+    def _find_vertical_shifts(self, image: Image.Image) -> list[int]:
+        votes = Counter(row - self._landmarks[key] for key, row in _landmarks(image).items() if key in self._landmarks)
         del votes[0]
         best = votes.most_common(_MAX_SHIFTS)
         return [shift for shift, count in best if count >= max(_MIN_VOTES, best[0][1] / 8)]
@@ -121,19 +119,19 @@ def _get_max_channel_difference(one: Image.Image, other: Image.Image) -> Image.I
     return reduce(ImageChops.lighter, ImageChops.difference(one, other).split())
 
 
-def _blur(picture: Image.Image) -> Image.Image:
-    return picture.filter(ImageFilter.BoxBlur(1))
+def _blur(image: Image.Image) -> Image.Image:
+    return image.filter(ImageFilter.BoxBlur(1))
 
 
-def _is_blank(picture: Image.Image) -> bool:
-    low, high = picture.convert("L").getextrema()
+def _is_blank(image: Image.Image) -> bool:
+    low, high = image.convert("L").getextrema()
     return bool(high - low <= _TINT_THRESHOLD)  # type: ignore[operator]  # one band gives two numbers
 
 
-def _landmarks(picture: Image.Image) -> dict[tuple[int, bytes], int]:
+def _landmarks(image: Image.Image) -> dict[tuple[int, bytes], int]:
     """Return the first row at which each coarse three-row pattern occurs, in each of a few vertical bands."""
     first_rows: dict[tuple[int, bytes], int] = {}
-    coarse = picture.convert("L").resize((_VERTICAL_BANDS * 8, picture.height), Image.Resampling.BOX)
+    coarse = image.convert("L").resize((_VERTICAL_BANDS * 8, image.height), Image.Resampling.BOX)
     coarse = coarse.point([level // 16 for level in range(256)])
     for band in range(_VERTICAL_BANDS):
         rows = coarse.crop((band * 8, 0, band * 8 + 8, coarse.height)).tobytes()

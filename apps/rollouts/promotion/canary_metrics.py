@@ -52,10 +52,8 @@ def get_figures(canary: Canary) -> LiveFigures:
     if canary.state != CanaryState.RUNNING:
         return LiveFigures.model_validate(canary.figures)
     get_candidate_attempts = partial(_get_finished_attempts, canary, canary.release_id, canary.created_at)
-    candidate_attempts, baseline_attempts = (
-        _read_latest(get_candidate_attempts()),
-        _read_latest(_get_finished_attempts(canary, canary.baseline_id, Now() - _MAX_LOOKBACK)),
-    )
+    candidate_attempts = _read_latest(get_candidate_attempts())
+    baseline_attempts = _read_latest(_get_finished_attempts(canary, canary.baseline_id, Now() - _MAX_LOOKBACK))
     since = candidate_attempts[-1][0] if candidate_attempts else canary.created_at
     # Use baseline jobs from the same period if there are enough, so that a site's bad hour affects both alike.
     concurrent = [attempt for at, attempt in baseline_attempts if at >= since]

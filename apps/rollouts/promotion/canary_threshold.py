@@ -1,11 +1,10 @@
 """Decide whether a canary's live jobs have crossed its rollback threshold. No database access."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from apps.capacity.loadtest.step_statistics import percentile, wilson_lower_bound
-from apps.rollouts.evidence import LiveFigures, Traffic
+from apps.rollouts.evidence import LiveFigures, Threshold, Traffic
 
 MIN_JOBS_FOR_P95 = 10
 _DEVIATIONS = 3
@@ -13,14 +12,6 @@ _DEVIATIONS = 3
 _MAX_BASELINE_UNCERTAINTY = 0.25
 """Without this cap, a baseline of very few jobs would excuse a candidate whose jobs all fail."""
 _SLOWDOWN_SLACK_S = 0.05
-
-
-@dataclass(frozen=True)
-class Threshold:
-    failure_rise: float = 0.05
-    """The tolerated rise in the share of jobs that fail."""
-    slowdown: float = 0.5
-    """The tolerated rise in p95 duration, as a share of the baseline's."""
 
 
 class LiveAttempt(NamedTuple):
@@ -42,21 +33,19 @@ def _get_rate_upper_bound(hits: int, total: int) -> float:
 def evaluate(baseline: Sequence[LiveAttempt], candidate: Sequence[LiveAttempt], threshold: Threshold) -> LiveFigures:
     before, after = _summarise(baseline), _summarise(candidate)
     tolerated_failure_rate = before.failed / max(1, before.jobs) + threshold.failure_rise
-    durations = [attempt.seconds for attempt in candidate if not attempt.failed]
+    times = [attempt.seconds for attempt in candidate if not attempt.failed]
     slow, slow_s = 0, 0.0
     if before.p95_s is not None and before.jobs - before.failed >= MIN_JOBS_FOR_P95:
         slow_s = before.p95_s * (1 + threshold.slowdown) + _SLOWDOWN_SLACK_S
-        slow = sum(seconds > slow_s for seconds in durations)
+        slow = sum(seconds > slow_s for seconds in times)
     could_fail = _get_rate_upper_bound(before.failed, before.jobs) + threshold.failure_rise
-    could_be_slow = _get_rate_upper_bound(
-        sum(attempt.seconds > slow_s for attempt in baseline if not attempt.failed), before.jobs - before.failed
-    )
+    slow_before = sum(attempt.seconds > slow_s for attempt in baseline if not attempt.failed)
+    could_be_slow = _get_rate_upper_bound(slow_before, before.jobs - before.failed)
+    # Crossed means that the candidate's lower confidence bound exceeds the baseline's upper one.
     crossed = None
     if after.failed > 1 and wilson_lower_bound(after.failed, after.jobs, _DEVIATIONS) > could_fail:
         crossed = f"{after.failed} of its {after.jobs} jobs failed, against {before.failed} of {before.jobs}."
-    elif slow >= 5 and wilson_lower_bound(slow, len(durations), _DEVIATIONS) > max(0.05, could_be_slow):
-        crossed = (
-            f"{slow} of its {len(durations)} jobs took over {slow_s:.2f} s, against a p95 of {before.p95_s:.2f} s."
-        )
-    is_within = after.failed <= tolerated_failure_rate * after.jobs and slow <= 0.05 * len(durations)
+    elif slow >= 5 and wilson_lower_bound(slow, len(times), _DEVIATIONS) > max(0.05, could_be_slow):
+        crossed = f"{slow} of its {len(times)} jobs took over {slow_s:.2f} s, against a p95 of {before.p95_s:.2f} s."
+    is_within = after.failed <= tolerated_failure_rate * after.jobs and slow <= 0.05 * len(times)
     return LiveFigures(baseline=before, candidate=after, slow=slow, crossed=crossed, is_within=is_within)

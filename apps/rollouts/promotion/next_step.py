@@ -7,7 +7,6 @@ from django.db.models import QuerySet
 
 from apps.capacity.models import Measurement
 from apps.rollouts.models import OPEN_STATES, Comparison
-from apps.rollouts.promotion import services
 from apps.rollouts.promotion.gate import Checklist, Fix, Item, Status
 
 DESPITE_REGRESSION = "To ship it anyway:"
@@ -37,20 +36,17 @@ class Recommendation:
 
     @property
     def is_held_up(self) -> bool:
-        return self.regression is not None or self.action not in (
-            NextAction.FIX,
-            NextAction.START_CANARY,
-            NextAction.PROMOTE,
-        )
+        can_advance = self.action in (NextAction.FIX, NextAction.START_CANARY, NextAction.PROMOTE)
+        return self.regression is not None or not can_advance
 
 
 def get_running_trials(checklist: Checklist) -> dict[Item, Comparison | Measurement]:
     """Return the running comparison or measurement that may satisfy each unmet item."""
-    scope = {**checklist.place.lookup, "release": checklist.release}
+    lookup = {**checklist.scope.lookup, "release": checklist.release}
     by_item: dict[Item, Comparison | Measurement] = {}
     trials: dict[str, QuerySet] = {
-        "comparison": Comparison.objects.filter(**scope, state__in=OPEN_STATES),
-        "measurement": Measurement.objects.filter(**scope, finished_at=None, mix={}),
+        "comparison": Comparison.objects.filter(**lookup, state__in=OPEN_STATES),
+        "measurement": Measurement.objects.filter(**lookup, finished_at=None, mix={}),
     }
     for item in checklist.unmet:
         if item.need in trials and (running := trials[item.need].filter(shape=item.shape).defer("document").last()):
@@ -61,7 +57,7 @@ def get_running_trials(checklist: Checklist) -> dict[Item, Comparison | Measurem
 def recommend(checklist: Checklist, running: dict[Item, Comparison | Measurement]) -> Recommendation:
     """Return the next step. `running` is the result of `get_running_trials`."""
     unmet = checklist.unmet
-    if (latest := services.get_undoable_promotion(checklist.place)) and latest.baseline_id == checklist.release.pk:
+    if (latest := checklist.scope.get_undoable_promotion()) and latest.baseline_id == checklist.release.pk:
         return Recommendation(NextAction.ROLL_BACK)
     if not unmet:
         return Recommendation(NextAction.PROMOTE if checklist.canary else NextAction.START_CANARY)
@@ -71,12 +67,10 @@ def recommend(checklist: Checklist, running: dict[Item, Comparison | Measurement
         return Recommendation(NextAction.WATCH, *next(iter(running.items())))
     # Where only live jobs can be the evidence, a measurement would not open the gate.
     by_live = {item.shape for item in unmet if item.fixes == (Fix.LIVE,)}
-    fixable = [
-        item for item in unmet if item.fixes and not (item.shape in by_live and item.need in ("measurement", "limit"))
-    ]
+    pointless = [item for item in unmet if item.shape in by_live and item.need in ("measurement", "limit")]
+    fixable = [item for item in unmet if item.fixes and item not in pointless]
     if not fixable:
         return Recommendation(NextAction.AWAIT_LIVE_JOBS, unmet[0])
     first = min(fixable, key=lambda item: _FIX_ORDER.index(item.fixes[0]))
-    return Recommendation(
-        NextAction.FIX, first, regression=next((item for item in unmet if item.status == Status.BLOCKED), None)
-    )
+    regression = next((item for item in unmet if item.status == Status.BLOCKED), None)
+    return Recommendation(NextAction.FIX, first, regression=regression)

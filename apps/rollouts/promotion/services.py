@@ -21,13 +21,14 @@ from apps.core.errors import (
     Refusal,
 )
 from apps.fleet import hosts
-from apps.policies import audit, permissions, profile_approvals
+from apps.policies import audit, profile_approvals
 from apps.policies.models import ProfileApproval, Region, Release, WorkloadClass
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.comparison import services as comparison_services
+from apps.rollouts.evidence import Threshold
 from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState, Promotion
 from apps.rollouts.promotion import canaries, gate
-from apps.rollouts.promotion.canary_threshold import Threshold
-from apps.rollouts.promotion.gate import Checklist
+from apps.rollouts.promotion.gate import Fix, Item, Status
 from apps.rollouts.releases import active_release
 from apps.rollouts.releases.active_release import ClassRegion
 
@@ -41,23 +42,22 @@ class PerClassResult(Generic[T]):
     refused: dict[ClassRegion, Refusal] = field(default_factory=dict)
 
 
-def apply_to_each(places: Sequence[ClassRegion], act: Callable[[ClassRegion], T]) -> PerClassResult[T]:
+def apply_to_each(scopes: Sequence[ClassRegion], act: Callable[[ClassRegion], T]) -> PerClassResult[T]:
     """Apply `act` to each class and region, collecting refusals. Raise the most severe if all were refused."""
     outcome: PerClassResult[T] = PerClassResult()
-    for place in places:
+    for scope in scopes:
         try:
             with transaction.atomic():
-                outcome.done.append(act(place))
+                outcome.done.append(act(scope))
         except (Invalid, ConfirmationRequired):
             raise
         except Refusal as refusal:
-            outcome.refused[place] = refusal
+            outcome.refused[scope] = refusal
     if outcome.done:
         return outcome
-    most_severe = next(
-        refusal for kind in _REFUSALS_BY_SEVERITY for refusal in outcome.refused.values() if isinstance(refusal, kind)
-    )
-    raise type(most_severe)(" ".join(map(str, outcome.refused.values())))
+    refusals = outcome.refused.values()
+    most_severe = next(refusal for kind in _REFUSALS_BY_SEVERITY for refusal in refusals if isinstance(refusal, kind))
+    raise type(most_severe)(" ".join(map(str, refusals)))
 
 
 @transaction.atomic
@@ -70,8 +70,8 @@ def start_canaries(
 ) -> PerClassResult[Canary]:
     """Start a canary for each affected class. `options` are passed to `canaries.start`."""
     advisory_locks.acquire("policy")
-    places = comparison_services.get_affected_class_regions(release, workload_class, region)
-    return apply_to_each(places, lambda place: canaries.start(actor, place, release, **options))
+    scopes = comparison_services.get_affected_class_regions(release, workload_class, region)
+    return apply_to_each(scopes, lambda scope: canaries.start(actor, scope, release, **options))
 
 
 @transaction.atomic
@@ -82,13 +82,10 @@ def approve_profiles(
     accounts.require_person(actor, "approve a profile")
     advisory_locks.acquire("policy")
 
-    def approve(place: ClassRegion) -> list[ProfileApproval]:
-        require_can_review(actor, place)
-        missing = gate.get_profiles_to_approve(place, release)
-        return [
-            profile_approvals.approve(actor, profile, place.workload_class, place.region, release)
-            for profile in missing
-        ]
+    def approve(scope: ClassRegion) -> list[ProfileApproval]:
+        rollout_permissions.require_can_review(actor, scope.workload_class)
+        missing = gate.get_profiles_to_approve(scope, release)
+        return [profile_approvals.approve(actor, profile, release=release, **scope.lookup) for profile in missing]
 
     return apply_to_each(comparison_services.get_affected_class_regions(release, workload_class, region), approve)
 
@@ -100,7 +97,7 @@ def accept_regression(actor: User, comparison: Comparison, reason: str) -> Accep
     advisory_locks.acquire("policy")
     comparison = Comparison.objects.get(pk=comparison.pk)
     workload_class = comparison.workload_class
-    require_can_accept(actor, workload_class)
+    rollout_permissions.require_can_accept(actor, workload_class)
     if not (reason := approval_requests.clean_comment(reason, "reason")):
         raise Invalid("Say why the regression is worth it.", "reason")
     if comparison.state != ComparisonState.BLOCKED:
@@ -117,22 +114,6 @@ def accept_regression(actor: User, comparison: Comparison, reason: str) -> Accep
     return accepted
 
 
-def require_can_accept(actor: User, workload_class: WorkloadClass) -> None:
-    permissions.require_owner(actor, workload_class, "accept a regression")
-
-
-def require_can_roll_back(actor: User, place: ClassRegion) -> None:
-    message = f"Only its owner, an approver, an operator or an admin can roll back the class {place.workload_class}."
-    permissions.require(canaries.can_undo(actor, place.workload_class), message)
-
-
-def require_can_review(actor: User, place: ClassRegion) -> None:
-    message = (
-        f"Only an approver, an admin or the owner of the class {place.workload_class} can review a release for it."
-    )
-    permissions.require(gate.can_review(actor, place.workload_class), message)
-
-
 @transaction.atomic
 def promote(
     actor: User,
@@ -147,93 +128,81 @@ def promote(
     reason = approval_requests.clean_comment(reason, "reason")
     advisory_locks.acquire("policy")  # every change of policy, limits or approvals takes this lock too
 
-    def one(place: ClassRegion) -> Promotion:
-        require_can_review(actor, place)
-        checklist = gate.build_checklist(place, release)
+    def promote_one(scope: ClassRegion) -> Promotion:
+        rollout_permissions.require_can_review(actor, scope.workload_class)
+        checklist = gate.build_checklist(scope, release)
         if refusal := checklist.get_refusal():
             raise refusal
-        if not confirmed and (risk := get_host_loss_warning(place, release)):
+        if not confirmed and (risk := get_host_loss_warning(scope, release)):
             raise ConfirmationRequired(f"{risk} This needs confirmation.")
         canaries.end_stale_limits(actor, checklist)
-        return _record_promotion(actor, place, release, reason, checklist)
+        return _record_promotion(actor, scope, release, reason, checklist.items)
 
-    return apply_to_each(comparison_services.get_affected_class_regions(release, workload_class, region), one)
+    return apply_to_each(comparison_services.get_affected_class_regions(release, workload_class, region), promote_one)
 
 
-def get_host_loss_warning(place: ClassRegion, release: Release) -> str | None:
+def _count_live_hosts(scope: ClassRegion, release: Release) -> int:
+    """Count the live hosts that may run the class and have the release."""
+    eligible = [host.pk for host in hosts.get_eligible(scope.region, scope.workload_class)]
+    return hosts.live().filter(pk__in=eligible, releases=release).count()
+
+
+def get_host_loss_warning(scope: ClassRegion, release: Release) -> str | None:
     """Return a warning if fewer hosts would serve the class after the promotion."""
-    eligible = hosts.live().filter(pk__in=[host.pk for host in hosts.get_eligible(place.region, place.workload_class)])
-    serving_now, serving_after = (
-        eligible.filter(releases=build).count() for build in (place.get_active_release(), release)
-    )
+    serving_now, serving_after = _count_live_hosts(scope, scope.get_active_release()), _count_live_hosts(scope, release)
     if serving_after >= serving_now:
         return None
     verb = "holds" if serving_after == 1 else "hold"
-    return f"{serving_now} hosts serve {place}, and {serving_after} of its hosts {verb} {release}."
+    return f"{serving_now} hosts serve {scope}, and {serving_after} of its hosts {verb} {release}."
 
 
 def _record_promotion(
-    actor: User,
-    place: ClassRegion,
-    to: Release,
-    reason: str,
-    checklist: Checklist | None,
-    undoes: Promotion | None = None,
+    actor: User, scope: ClassRegion, to: Release, reason: str, items: list[Item], undoes: Promotion | None = None
 ) -> Promotion:
-    before, evidence = place.get_active_release(), [asdict(item) for item in checklist.items] if checklist else []
-    if lost := gate.get_profiles_to_approve(place, to):
+    """Activate the release, end the class's canary, and store the evidence and limits as they are now."""
+    before, evidence = scope.get_active_release(), list(items)
+    if lost := gate.get_profiles_to_approve(scope, to):
         message = f"Jobs are refused until these profiles are approved on {to}: {', '.join(map(str, lost))}."
-        evidence.append(asdict(gate.Item("profiles", gate.Status.MISSING, message, fixes=(gate.Fix.PROFILES,))))
+        evidence.append(Item("profiles", Status.MISSING, message, fixes=(Fix.PROFILES,)))
     threshold = Threshold()
-    if canary := canaries.get_running().filter(**place.lookup).first():
+    if canary := canaries.get_running().filter(**scope.lookup).first():
         if canary.release == to:
             threshold = canary.threshold
             canaries.end(canary, CanaryState.PROMOTED, f"{actor} promoted it.", actor)
-            evidence.append(
-                asdict(gate.Item("canary", gate.Status.MET, f"{canary} ran.", rests_on={"canary": canary.pk}))
-            )
+            evidence.append(Item("canary", Status.MET, f"{canary} ran.", rests_on={"canary": canary.pk}))
         else:
             canaries.end(canary, CanaryState.STOPPED, f"Its baseline was replaced by {to}.", actor)
-    active_release.activate(place, to, is_rollback=undoes is not None)
+    active_release.activate(scope, to, is_rollback=undoes is not None)
     limit_fields = ("id", "shape", "per_host", "per_group", "ceiling", "emergency_memory", "on_margin_lost")
     promotion = Promotion.objects.create(
-        **place.lookup,
+        **scope.lookup,
         **asdict(threshold),
         release=to,
         baseline=before,
         actor=actor,
         reason=reason,
         undoes=undoes,
-        evidence=evidence,
-        limits=list(limit_services.get_limits_in_force().filter(**place.lookup, release=to).values(*limit_fields)),
+        evidence=[asdict(item) for item in evidence],
+        limits=list(limit_services.get_limits_in_force().filter(**scope.lookup, release=to).values(*limit_fields)),
     )
     data = {name: value for name, value in promotion.event_data.items() if name != "class"}
     verb = "rolled_back" if undoes else "promoted"
-    audit.log(f"class.release_{verb}", place.workload_class.name, actor, promotion=promotion.pk, **data)
+    audit.log(f"class.release_{verb}", scope.workload_class.name, actor, promotion=promotion.pk, **data)
     promotion.refresh_from_db()
     return promotion
-
-
-def get_undoable_promotion(place: ClassRegion) -> Promotion | None:
-    """Return the latest promotion, unless it is a rollback: a second rollback would not reach the previous release."""
-    latest = Promotion.objects.filter(**place.lookup).order_by("pk").last()
-    return latest if latest and latest.undoes_id is None else None
 
 
 def get_promotions_to_roll_back(
     release: Release | None = None, workload_class: WorkloadClass | None = None, region: Region | None = None
 ) -> list[Promotion]:
     """Return the promotions that a rollback would undo: by default, those of the release promoted last."""
-    places = active_release.get_class_regions(workload_class, region)
-    promotions = [promotion for promotion in map(get_undoable_promotion, places) if promotion]
+    scopes = active_release.get_class_regions(workload_class, region)
     if release is None:
-        scope = {
-            "workload_class__in": [place.workload_class for place in places],
-            "region__in": [place.region for place in places],
-        }
-        last = Promotion.objects.filter(**scope, undoes=None).order_by("pk").last()
+        classes, regions = [scope.workload_class for scope in scopes], [scope.region for scope in scopes]
+        last = Promotion.objects.filter(workload_class__in=classes, region__in=regions, undoes=None).last()
         release = last.release if last else None
-    if not (promotions := [promotion for promotion in promotions if promotion.release == release]):
+    undoable = filter(None, (scope.get_undoable_promotion() for scope in scopes))
+    if not (promotions := [promotion for promotion in undoable if promotion.release == release]):
         hint = " To end a canary, stop it." if canaries.get_running().exists() else ""
         raise Conflict(f"There is no promotion to roll back.{hint}")
     return promotions
@@ -251,29 +220,23 @@ def roll_back(
     """Restore the previous release. This is the only change of release that needs no evidence."""
     reason = approval_requests.clean_comment(reason, "reason")
     advisory_locks.acquire("policy")
-    promotions = {
-        ClassRegion(promotion.workload_class, promotion.region): promotion
-        for promotion in get_promotions_to_roll_back(release, workload_class, region)
-    }
+    undoable = get_promotions_to_roll_back(release, workload_class, region)
+    promotions = {ClassRegion.from_row(promotion): promotion for promotion in undoable}
 
-    def one(place: ClassRegion) -> Promotion:
-        promotion = promotions[place]
-        require_can_roll_back(actor, place)
-        eligible = [host.pk for host in hosts.get_eligible(place.region, place.workload_class)]
-        if not hosts.live().filter(pk__in=eligible, releases=promotion.baseline).exists():
-            raise Conflict(
-                f"No ready host holds {promotion.baseline} for {place}. Start one that does, then roll back."
-            )
-        profile_approvals.copy_revocations(
-            actor, place.workload_class, place.region, promotion.release, promotion.baseline
-        )
-        return _record_promotion(actor, place, promotion.baseline, reason, None, undoes=promotion)
+    def roll_back_one(scope: ClassRegion) -> Promotion:
+        promotion = promotions[scope]
+        rollout_permissions.require_can_roll_back(actor, scope.workload_class)
+        previous = promotion.baseline
+        if not _count_live_hosts(scope, previous):
+            raise Conflict(f"No ready host holds {previous} for {scope}. Start one that does, then roll back.")
+        profile_approvals.copy_revocations(actor, scope.workload_class, scope.region, promotion.release, previous)
+        return _record_promotion(actor, scope, previous, reason, [], undoes=promotion)
 
-    outcome = apply_to_each(list(promotions), one)
+    outcome = apply_to_each(list(promotions), roll_back_one)
     undone, restored = outcome.done[0].baseline, outcome.done[0].release
-    for place in active_release.get_class_regions(workload_class, region):
-        if place not in promotions and place.get_active_release() == undone:
-            outcome.refused[place] = Conflict(
-                f"{place} stays on {undone}, as it has no promotion to undo. The gate leads to {restored}."
+    for scope in active_release.get_class_regions(workload_class, region):
+        if scope not in promotions and scope.get_active_release() == undone:
+            outcome.refused[scope] = Conflict(
+                f"{scope} stays on {undone}, as it has no promotion to undo. The gate leads to {restored}."
             )
     return outcome

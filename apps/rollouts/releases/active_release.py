@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from django.db.models.functions import Now
 
@@ -11,14 +11,19 @@ from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Conflict
 from apps.core.events import event_log
 from apps.policies.models import ClassRelease, ClassRoute, Region, Release, ReleaseState, WorkloadClass
+from apps.rollouts.models import Promotion, ReleaseRecord
 
 
 @dataclass(frozen=True)
 class ClassRegion:
-    """A class in one region, which is the unit that has an active release."""
+    """A class in one region: the scope of an active release, and so of every comparison, canary and promotion."""
 
     workload_class: WorkloadClass
     region: Region
+
+    @classmethod
+    def from_row(cls, row: ReleaseRecord | ClassRoute) -> Self:
+        return cls(row.workload_class, row.region)
 
     def __str__(self) -> str:
         return f"{self.workload_class} in {self.region}"
@@ -39,15 +44,17 @@ class ClassRegion:
         assert release is not None, "there is a release, so there is a default"
         return release
 
+    def get_undoable_promotion(self) -> Promotion | None:
+        """Return the latest promotion, unless it is a rollback, which cannot be rolled back in turn."""
+        latest = Promotion.objects.filter(**self.lookup).order_by("pk").last()
+        return latest if latest and latest.undoes_id is None else None
+
 
 def get_class_regions(workload_class: WorkloadClass | None = None, region: Region | None = None) -> list[ClassRegion]:
     related = ("region", "workload_class__owner", "workload_class__isolation", "workload_class__profile")
     chosen = {name: value for name, value in {"workload_class": workload_class, "region": region}.items() if value}
     class_routes = ClassRoute.objects.filter(**chosen).select_related(*related)
-    return [
-        ClassRegion(class_route.workload_class, class_route.region)
-        for class_route in class_routes.order_by("workload_class__name", "region__name")
-    ]
+    return list(map(ClassRegion.from_row, class_routes.order_by("workload_class__name", "region__name")))
 
 
 def require_class_regions(workload_class: WorkloadClass | None, region: Region | None) -> list[ClassRegion]:
@@ -65,44 +72,40 @@ def get_class_and_region(name: str | None, region: str | None) -> tuple[Workload
 
 def get_class_regions_with_hosts() -> list[ClassRegion]:
     """Return those that some host runs. The others cannot be promoted, so they must not hold back the default."""
-    return [
-        class_region
-        for class_region in get_class_regions()
-        if conditions.get_hosts_in_use(class_region.workload_class, class_region.region)
-    ]
+    return [scope for scope in get_class_regions() if conditions.get_hosts_in_use(scope.workload_class, scope.region)]
 
 
-def _set_state(place: ClassRegion, release: Release, state: ReleaseState, hosts: Sequence[int] = ()) -> None:
+def _set_state(scope: ClassRegion, release: Release, state: ReleaseState, hosts: Sequence[int] = ()) -> None:
     values = {"state": state, "canary_hosts": list(hosts), "since": Now()}
     values |= {"rolled_back_at": Now()} if state == ReleaseState.ROLLED_BACK else {}
-    ClassRelease.objects.update_or_create(**place.lookup, release=release, defaults=values)
+    ClassRelease.objects.update_or_create(**scope.lookup, release=release, defaults=values)
 
 
-def mark_canary_started(place: ClassRegion, release: Release, hosts: Sequence[int]) -> None:
-    _set_state(place, release, ReleaseState.CANARY, hosts)
+def mark_canary_started(scope: ClassRegion, release: Release, hosts: Sequence[int]) -> None:
+    _set_state(scope, release, ReleaseState.CANARY, hosts)
     _update_overall_states([release])
 
 
-def mark_canary_ended(place: ClassRegion, release: Release, *, has_failed: bool) -> None:
-    _set_state(place, release, ReleaseState.ROLLED_BACK if has_failed else ReleaseState.CANDIDATE)
+def mark_canary_ended(scope: ClassRegion, release: Release, *, has_failed: bool) -> None:
+    _set_state(scope, release, ReleaseState.ROLLED_BACK if has_failed else ReleaseState.CANDIDATE)
     _update_overall_states([release])
 
 
-def activate(place: ClassRegion, to: Release, *, is_rollback: bool) -> None:
+def activate(scope: ClassRegion, to: Release, *, is_rollback: bool) -> None:
     """Make a release active for a class. Limits are stored by release, so the class's limits change with it."""
     # First record every class's current release, so that changing the default release moves none of them.
     for other in get_class_regions():
         if not ClassRelease.objects.filter(**other.lookup, state=ReleaseState.ACTIVE).exists():
             _set_state(other, other.get_active_release(), ReleaseState.ACTIVE)
-    before = place.get_active_release()
-    _set_state(place, before, ReleaseState.ROLLED_BACK if is_rollback else ReleaseState.RETIRED)
-    _set_state(place, to, ReleaseState.ACTIVE)
-    if (
-        Release.objects.default() == before
-        if is_rollback
-        else all(other.get_active_release() == to for other in get_class_regions_with_hosts())
-    ):
-        default = Release.objects.default()
+    before = scope.get_active_release()
+    _set_state(scope, before, ReleaseState.ROLLED_BACK if is_rollback else ReleaseState.RETIRED)
+    _set_state(scope, to, ReleaseState.ACTIVE)
+    default = Release.objects.default()
+    if is_rollback:
+        changes_default = default == before
+    else:
+        changes_default = all(other.get_active_release() == to for other in get_class_regions_with_hosts())
+    if changes_default:
         Release.objects.filter(is_default=True).update(is_default=False)
         Release.objects.filter(pk=to.pk).update(is_default=True)
         _update_overall_states([default] if default else [])

@@ -16,6 +16,7 @@ from apps.core.models import Event
 from apps.machine import browser_builds, release_options
 from apps.policies import audit, permissions
 from apps.policies.models import ClassRelease, Release, ReleaseState
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.releases import active_release
 from apps.rollouts.releases.active_release import ClassRegion
 from apps.runner.agent import inventory
@@ -35,18 +36,16 @@ def add(actor: User, name: str, browser: str, launch_options: Sequence[str] = ()
     launch_options = release_options.validate_options(launch_options)
     if not Release.objects.exists():
         raise Conflict("There is no active release to be a candidate beside. Start a host first.")
-    return _get_or_create_release(
-        actor, name, browser_builds.store_build(browser_builds.resolve_browser(browser, "BROWSER_PATH")), launch_options
-    )
+    build = browser_builds.store_build(browser_builds.resolve_browser(browser, "BROWSER_PATH"))
+    return _get_or_create_release(actor, name, build, launch_options)
 
 
 @transaction.atomic
 def _get_or_create_release(actor: User, name: str, build: browser_builds.Build, launch_options: list[str]) -> Release:
     advisory_locks.acquire("policy")
-    facts = {"version": build.version, "os_image": inventory.get_os_image(), "state": ReleaseState.CANDIDATE}
-    release, is_new = Release.objects.get_or_create(
-        name=name, defaults={"digest": build.digest, "options": launch_options, **facts}
-    )
+    defaults = {"digest": build.digest, "version": build.version, "options": launch_options}
+    defaults |= {"os_image": inventory.get_os_image(), "state": ReleaseState.CANDIDATE}
+    release, is_new = Release.objects.get_or_create(name=name, defaults=defaults)
     if (release.digest, release.options) != (build.digest, launch_options):
         raise Conflict(
             f"The release “{name}” is another build, or has other options, and never changes. Choose another name."
@@ -57,14 +56,10 @@ def _get_or_create_release(actor: User, name: str, build: browser_builds.Build, 
     return release
 
 
-def require_can_discard(actor: User) -> None:
-    permissions.require(permissions.is_admin(actor), "Only an admin can discard a release.")
-
-
 @transaction.atomic
 def discard(actor: User, release: Release, reason: str = "") -> None:
     """Retire a candidate, which stops its reminders. It can still be compared and promoted."""
-    require_can_discard(actor)
+    rollout_permissions.require_can_discard(actor)
     advisory_locks.acquire("policy")
     if not Release.objects.filter(pk=release.pk, state=ReleaseState.CANDIDATE).update(state=ReleaseState.RETIRED):
         release.refresh_from_db()
@@ -80,9 +75,9 @@ def get_pending_class_regions(release: Release) -> list[ClassRegion]:
     past = ClassRelease.objects.filter(release=release, state__in=[ReleaseState.RETIRED, ReleaseState.ROLLED_BACK])
     declined = set(past.values_list("workload_class", "region"))
     return [
-        place
-        for place in active_release.get_class_regions_with_hosts()
-        if place.get_active_release().pk < release.pk and (place.workload_class.pk, place.region.pk) not in declined
+        scope
+        for scope in active_release.get_class_regions_with_hosts()
+        if scope.get_active_release().pk < release.pk and (scope.workload_class.pk, scope.region.pk) not in declined
     ]
 
 
@@ -92,9 +87,7 @@ def send_upgrade_reminders() -> None:
         if waiting := get_pending_class_regions(release):
             with transaction.atomic():
                 advisory_locks.acquire(f"reminder of {release.pk}")
-                recent_reminders = Event.objects.filter(
-                    subject=release.name, kind="release.waiting", at__gt=Now() - REMINDER_INTERVAL
-                )
-                if not recent_reminders.exists():
-                    classes = sorted({place.workload_class.name for place in waiting})
+                reminders = Event.objects.filter(subject=release.name, kind="release.waiting")
+                if not reminders.filter(at__gt=Now() - REMINDER_INTERVAL).exists():
+                    classes = sorted({scope.workload_class.name for scope in waiting})
                     event_log.record("release.waiting", release.name, version=release.version, classes=classes)

@@ -18,7 +18,6 @@ from apps.jobs.trials import reservations
 from apps.machine import browser_builds
 from apps.policies import audit, permissions
 from apps.policies.models import ClassRelease, Release, ReleaseState
-from apps.rollouts.promotion import services as promotion_services
 from apps.rollouts.releases import active_release
 
 
@@ -31,20 +30,14 @@ class UnusedBuild(NamedTuple):
 def get_needed_releases() -> list[Release]:
     """Return the releases that jobs run on, and those that a rollback would restore."""
     running = ClassRelease.objects.filter(state__in=[ReleaseState.ACTIVE, ReleaseState.CANARY])
-    last = filter(None, map(promotion_services.get_undoable_promotion, active_release.get_class_regions()))
-    needed = {
-        Release.objects.default(),
-        *(class_release.release for class_release in running),
-        *(promotion.baseline for promotion in last),
-    }
+    undoable = filter(None, (scope.get_undoable_promotion() for scope in active_release.get_class_regions()))
+    needed = {Release.objects.default(), *(row.release for row in running), *(row.baseline for row in undoable)}
     return sorted(filter(None, needed), key=lambda release: release.pk)
 
 
 def get_unused_builds(actor: User) -> list[UnusedBuild]:
-    return [
-        UnusedBuild(folder, names, program_copies.get_size(folder))
-        for folder, names in _get_unused_folders(actor).items()
-    ]
+    folders = _get_unused_folders(actor)
+    return [UnusedBuild(folder, names, program_copies.get_size(folder)) for folder, names in folders.items()]
 
 
 def _get_unused_folders(actor: User) -> dict[Path, list[str]]:
@@ -53,18 +46,14 @@ def _get_unused_folders(actor: User) -> dict[Path, list[str]]:
     is_past = Q(state__in=[ReleaseState.RETIRED, ReleaseState.ROLLED_BACK])
     is_running = Q(pk__in=Group.objects.exclude(state=GroupState.CLOSED).values("release"))
     is_on_trial = Q(pk__in=reservations.live().values("release"))
-    staying = {*get_needed_releases(), *Release.objects.filter(~is_past | is_running | is_on_trial)}
-    users: dict[Path, list[Release]] = defaultdict(list)
+    current = Release.objects.filter(~is_past | is_running | is_on_trial)
+    in_use = {release.name for release in (*get_needed_releases(), *current)}
+    folders: dict[Path, list[str]] = defaultdict(list)
     for release in Release.objects.order_by("pk"):
-        if (program := browser_builds.find_stored_build(release.digest)) and (
-            folder := program_copies.find_containing_copy(program)
-        ):
-            users[folder].append(release)
-    return {
-        folder: [release.name for release in releases]
-        for folder, releases in users.items()
-        if staying.isdisjoint(releases)
-    }
+        program = browser_builds.find_stored_build(release.digest)
+        if program and (folder := program_copies.find_containing_copy(program)):
+            folders[folder].append(release.name)
+    return {folder: names for folder, names in folders.items() if in_use.isdisjoint(names)}
 
 
 def prune(actor: User, chosen: Iterable[UnusedBuild]) -> list[UnusedBuild]:

@@ -13,5 +13,5 @@ def new(host):
 
 
 @pytest.fixture
-def place(admin):
+def scope(admin):
     return place_of(default_class())

@@ -16,9 +16,9 @@ def old():
     return Release.objects.get(name=OLD)
 
 
-def unmet(place, release):
+def unmet(scope, release):
     """Return the status and fixes of each unmet gate item, keyed by its need."""
-    return {item.need: (item.status, *item.fixes) for item in gate.build_checklist(place.reload(), release).unmet}
+    return {item.need: (item.status, *item.fixes) for item in gate.build_checklist(scope.reload(), release).unmet}
 
 
 def edit(workload_class, **fields):
@@ -43,10 +43,10 @@ def running_on(host, workload_class):
     return Release.objects.get(pk=in_force.get_active_release_id(workload_class.pk)).name, limit.per_host, limit.basis
 
 
-def refused(kind, place, release):
+def refused(kind, scope, release):
     """Assert that an admin's promotion is refused, and return the message."""
-    before = place.get_active_release()
+    before = scope.get_active_release()
     with pytest.raises(kind) as refusal:
-        promotion_services.promote(User.objects.get(username="admin"), release, place.workload_class, place.region)
-    assert place.get_active_release() == before
+        promotion_services.promote(User.objects.get(username="admin"), release, scope.workload_class, scope.region)
+    assert scope.get_active_release() == before
     return str(refusal.value)

@@ -25,7 +25,7 @@ from apps.incidents.models import Alert, AlertKind, AlertState, Incident, Scope
 from apps.jobs import controls
 from apps.jobs.controls import Control, ControlTarget
 from apps.policies.models import Release, WorkloadClass
-from apps.rollouts.promotion import canaries
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.promotion import services as promotion_services
 
 _CHART_BY_KIND = {
@@ -74,7 +74,7 @@ def _get_action_url(user: User, alert: Alert) -> str:
         undoable = promotion_services.get_promotions_to_roll_back(release, alert.workload_class)
     except Conflict:
         return ""
-    if not any(canaries.can_undo(user, promotion.workload_class) for promotion in undoable):
+    if not any(rollout_permissions.can_undo(user, promotion.workload_class) for promotion in undoable):
         return ""
     url = cells.object_url(release, "rollback")
     return cells.with_query(url, {"class": alert.workload_class}) if alert.workload_class else url

@@ -18,6 +18,7 @@ from apps.console.pages.releases.gate_steps import lazy_empty_message
 from apps.console.pages.releases.rollout_base import FILTERS, RolloutAdmin, describe_threshold, get_place
 from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.evidence import LiveFigures, Traffic
 from apps.rollouts.models import Canary, CanaryState
 from apps.rollouts.promotion import canaries, canary_metrics, gate
@@ -102,7 +103,7 @@ class CanaryAdmin(RolloutAdmin):
         yield history_table("canary", canary.pk)
 
     def get_buttons(self, user: User, canary: Canary) -> Iterator[Button]:
-        if canary.state == CanaryState.RUNNING and canaries.can_undo(user, canary.workload_class):
+        if canary.state == CanaryState.RUNNING and rollout_permissions.can_undo(user, canary.workload_class):
             yield Button("Stop the canary", cells.object_url(canary, "stop"), style="danger")
         yield Button("The release's next step", cells.object_url(canary.release))
 
@@ -110,7 +111,7 @@ class CanaryAdmin(RolloutAdmin):
         return [self.path("<pk>/stop/", "stop", self.stop, FORM_METHODS)]
 
     def stop(self, request: HttpRequest, canary: Canary) -> HttpResponse:
-        canaries.require_can_stop(get_user(request), canary)
+        rollout_permissions.require_can_stop(get_user(request), canary)
 
         def act(form: forms.ReasonForm) -> HttpResponse:
             canaries.stop(get_user(request), canary, **form.cleaned_data)

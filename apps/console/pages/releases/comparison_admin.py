@@ -21,6 +21,7 @@ from apps.console.pages.releases.gate_steps import lazy_empty_message
 from apps.console.pages.releases.rollout_base import FILTERS, STALE_EVIDENCE_EVENTS, RolloutAdmin, get_place
 from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.comparison import interval_chart, verdicts
 from apps.rollouts.comparison import services as comparison_services
 from apps.rollouts.comparison.interval_chart import format_number
@@ -167,7 +168,7 @@ class ComparisonAdmin(RolloutAdmin):
             yield Banner("This evidence is stale", "\n".join(changes), Colour.WARNING, "The gate does not count it.")
 
     def get_buttons(self, user: User, comparison: Comparison) -> Iterator[Button]:
-        if not comparison.has_ended and comparison_services.can_cancel(user, comparison):
+        if not comparison.has_ended and rollout_permissions.can_cancel(user, comparison):
             yield Button("Cancel comparison", cells.object_url(comparison, "cancel"), style="danger")
         is_open = comparison.state == ComparisonState.BLOCKED and not _get_acceptance(comparison)
         is_owner = is_open and user == comparison.workload_class.owner
@@ -184,7 +185,7 @@ class ComparisonAdmin(RolloutAdmin):
         ]
 
     def cancel(self, request: HttpRequest, comparison: Comparison) -> HttpResponse:
-        comparison_services.require_can_cancel(get_user(request), comparison)
+        rollout_permissions.require_can_cancel(get_user(request), comparison)
 
         def act(form: forms.ConsoleForm) -> HttpResponse:
             comparison_services.cancel(get_user(request), comparison)
@@ -198,7 +199,7 @@ class ComparisonAdmin(RolloutAdmin):
         )
 
     def accept(self, request: HttpRequest, comparison: Comparison) -> HttpResponse:
-        promotion_services.require_can_accept(get_user(request), comparison.workload_class)
+        rollout_permissions.require_can_accept(get_user(request), comparison.workload_class)
 
         def act(form: AcceptForm) -> HttpResponse:
             promotion_services.accept_regression(get_user(request), comparison, **form.cleaned_data)

@@ -15,6 +15,7 @@ from apps.core.errors import NotFound
 from apps.core.rendering.sections import Banner, Row, Section, Table
 from apps.core.states import Colour
 from apps.jobs.artifacts import downloads
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.comparison import output_samples
 from apps.rollouts.evidence import Side
 from apps.rollouts.models import Comparison, ComparisonFile
@@ -24,7 +25,7 @@ _MAX_ROWS = 100
 
 
 def get_sections(user: User, comparison: Comparison, differences: list[Difference] | None) -> Iterator[Section]:
-    can_see = output_samples.can_view_outputs(user, comparison)
+    can_see = rollout_permissions.can_view_outputs(user, comparison)
     yield _differences_table(comparison, differences, can_see=can_see)
     if not differences:
         return

@@ -18,8 +18,9 @@ from apps.core.states import Colour
 from apps.fleet.models import Limit
 from apps.policies import permissions
 from apps.policies.models import Release
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.models import Canary, CanaryState, Comparison
-from apps.rollouts.promotion import canaries, gate, next_step
+from apps.rollouts.promotion import gate, next_step
 from apps.rollouts.promotion.gate import Checklist, Fix, Item, Status
 from apps.rollouts.promotion.next_step import NextAction
 
@@ -88,11 +89,11 @@ def with_evidence_links(message: str, rests_on: Mapping[str, int]) -> str:
 class GateSteps:
     def __init__(self, user: User, checklist: Checklist) -> None:
         self._user, self._checklist = user, checklist
-        self._release, self._place = checklist.release, checklist.place
-        self._class = checklist.place.workload_class
+        self._release, self._place = checklist.release, checklist.scope
+        self._class = checklist.scope.workload_class
         self._can_try, self._can_review = (
             permissions.can_run_trials(user, self._class),
-            gate.can_review(user, self._class),
+            rollout_permissions.can_review(user, self._class),
         )
         self._running = next_step.get_running_trials(checklist)
         self._next = next_step.recommend(checklist, self._running)
@@ -231,7 +232,7 @@ class GateSteps:
     def _canary_actions(self) -> list[StepAction]:
         canary = self._checklist.canary
         assert canary is not None
-        stop = [StepAction("Stop the canary", cells.object_url(canary, "stop"))] * canaries.can_undo(
+        stop = [StepAction("Stop the canary", cells.object_url(canary, "stop"))] * rollout_permissions.can_undo(
             self._user, self._class
         )
         return [StepAction("See its live figures", cells.object_url(canary)), *stop]

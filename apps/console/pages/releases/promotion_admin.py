@@ -14,9 +14,8 @@ from apps.console.pages.releases.rollout_base import FILTERS, RolloutAdmin, desc
 from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.fleet.models import Limit
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.models import Promotion
-from apps.rollouts.promotion import canaries
-from apps.rollouts.promotion import services as promotion_services
 
 
 def _evidence_table(promotion: Promotion) -> Table:
@@ -88,7 +87,5 @@ class PromotionAdmin(RolloutAdmin):
 
     def get_buttons(self, user: User, promotion: Promotion) -> Iterator[Button]:
         place = get_place(promotion)
-        if promotion_services.get_undoable_promotion(place) == promotion and canaries.can_undo(
-            user, promotion.workload_class
-        ):
+        if place.get_undoable_promotion() == promotion and rollout_permissions.can_undo(user, promotion.workload_class):
             yield Button("Roll back", form_url(promotion.release, "rollback", place), style="danger")

@@ -21,10 +21,10 @@ from apps.fleet.models import Host, HostState
 from apps.policies import permissions
 from apps.policies.models import Release, ReleaseState, WorkloadClass
 from apps.rollouts import gate_schemas
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts import schemas as rollout_schemas
 from apps.rollouts.models import Canary, Comparison, Promotion
 from apps.rollouts.promotion import canaries, gate
-from apps.rollouts.promotion import services as promotion_services
 from apps.rollouts.releases import active_release, candidates
 from apps.rollouts.releases.active_release import ClassRegion
 
@@ -137,10 +137,10 @@ class _ReleaseProgress:
         self._rows.append(Row(str(place), [place_links(place), cells.state(state), gate_summary, next_step]))
 
     def _rollback_cell(self, place: ClassRegion) -> str:
-        if not (promotion := promotion_services.get_undoable_promotion(place)):
+        if not (promotion := place.get_undoable_promotion()):
             return cells.NOTHING
         done = cells.with_note("Done.", cells.link(promotion))
-        if not canaries.can_undo(self._user, place.workload_class):
+        if not rollout_permissions.can_undo(self._user, place.workload_class):
             return done
         offer = StepAction(f"Roll back to {promotion.baseline}", form_url(self._release, "rollback", place))
         self._offered.add(offer.url)

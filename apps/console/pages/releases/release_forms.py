@@ -23,10 +23,11 @@ from apps.core.errors import Conflict, Forbidden, NotFound, Refusal
 from apps.core.rendering.sections import Banner, Row, Table
 from apps.core.states import Colour
 from apps.policies.models import Region, Release, WorkloadClass
+from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.comparison import services as comparison_services
+from apps.rollouts.evidence import Threshold
 from apps.rollouts.promotion import canaries, gate
 from apps.rollouts.promotion import services as promotion_services
-from apps.rollouts.promotion.canary_threshold import Threshold
 from apps.rollouts.promotion.services import PerClassResult
 from apps.rollouts.releases import candidates
 from apps.rollouts.releases.active_release import ClassRegion
@@ -133,7 +134,7 @@ def _preview_as_reviewer(
     request: HttpRequest, release: Release, effect: Callable[[ClassRegion], str]
 ) -> PerClassResult[str]:
     def one(place: ClassRegion) -> str:
-        promotion_services.require_can_review(get_user(request), place)
+        rollout_permissions.require_can_review(get_user(request), place.workload_class)
         return effect(place)
 
     return promotion_services.apply_to_each(
@@ -221,7 +222,7 @@ def canary_view(request: HttpRequest, release: Release) -> HttpResponse:
 
 def evidence_canary_view(request: HttpRequest, release: Release) -> HttpResponse:
     def effect(place: ClassRegion) -> str:
-        canaries.require_owner_for_evidence(get_user(request), place.workload_class)
+        rollout_permissions.require_owner_for_evidence(get_user(request), place.workload_class)
         _require_no_canary(place)
         return (
             f"{place}: some live jobs run on {release}, which trial jobs have not shown to be safe, at the "
@@ -273,7 +274,7 @@ def rollback_view(request: HttpRequest, release: Release) -> HttpResponse:
         }
 
         def effect(place: ClassRegion) -> str:
-            promotion_services.require_can_roll_back(get_user(request), place)
+            rollout_permissions.require_can_roll_back(get_user(request), place.workload_class)
             return (
                 f"{place} returns from {release} to {earlier[place]}, with {_describe_limits(place, earlier[place])}."
             )
@@ -290,7 +291,7 @@ def rollback_view(request: HttpRequest, release: Release) -> HttpResponse:
 
 
 def discard_view(request: HttpRequest, release: Release) -> HttpResponse:
-    candidates.require_can_discard(get_user(request))
+    rollout_permissions.require_can_discard(get_user(request))
 
     def act(form: forms.ReasonForm) -> HttpResponse:
         candidates.discard(get_user(request), release, **form.cleaned_data)

@@ -10,8 +10,8 @@ from apps.console.components import cells
 from apps.console.components.changelist import name_filter
 from apps.console.pages.base_admin import ConsoleAdmin
 from apps.policies.models import Region, Release, WorkloadClass
+from apps.rollouts.evidence import Threshold
 from apps.rollouts.models import ReleaseRecord
-from apps.rollouts.promotion.canary_threshold import Threshold
 from apps.rollouts.releases.active_release import ClassRegion
 
 FILTERS = [

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -16,16 +15,13 @@ from apps.core.rendering.terminal import TerminalOutput, fact, line
 from apps.fleet import hosts
 from apps.policies import permissions
 from apps.policies.models import Release
-from apps.rollouts import gate_schemas
-from apps.rollouts import schemas as rollout_schemas
-from apps.rollouts import sections as rollout_sections
+from apps.rollouts import gate_schemas, schemas, sections
 from apps.rollouts.comparison import services as comparison_services
-from apps.rollouts.comparison.confidence_intervals import Verdict
+from apps.rollouts.evidence import Threshold, Verdict
 from apps.rollouts.management import arguments, polling
 from apps.rollouts.models import Canary, Comparison
 from apps.rollouts.promotion import canaries
 from apps.rollouts.promotion import services as promotion_services
-from apps.rollouts.promotion.canary_threshold import Threshold
 from apps.rollouts.releases import active_release, candidates, local_builds
 from apps.rollouts.releases.active_release import ClassRegion, get_class_and_region
 
@@ -49,51 +45,41 @@ class Command(ReportCommand):
     def _get_release(self) -> Release:
         return get_by_name(Release.objects.all(), self.options["name"])
 
-    def _format_next_step(self, release: Release) -> TerminalOutput:
-        """Show the next step for the named classes, or for all classes once the named ones are on the release."""
+    def _print_with_next_step(self, document: dict[str, Any], output: TerminalOutput, release: Release) -> None:
+        """Print a result, then the next step: for the named classes, or for all once those are on the release."""
+        if self.as_json:
+            self.print_report(document, [])
+            return
         gate = gate_schemas.serialize_gate(self.actor, release, *self.where)
-        yield from rollout_sections.format_next_step(
-            gate if gate["next_step"] else gate_schemas.serialize_gate(self.actor, release)
-        )
+        if not gate["next_step"]:
+            gate = gate_schemas.serialize_gate(self.actor, release)
+        self.print_report(document, [*output, *sections.format_next_step(gate)])
 
     def _list(self) -> None:
-        releases = rollout_schemas.serialize_releases(Release.objects.order_by("-pk"))
-        self.print_report({"results": releases}, rollout_sections.format_releases(releases))
+        releases = schemas.serialize_releases(Release.objects.order_by("-pk"))
+        self.print_report({"results": releases}, sections.format_releases(releases))
 
     def _add(self) -> None:
         release = candidates.add(self.actor, self.options["name"], self.options["browser"], self.options["option"])
         polling.wait_for_hosts(release)
         release.refresh_from_db()
-        document = rollout_schemas.serialize_release(release)
-        self.print_report(
-            document,
-            chain(
-                rollout_sections.format_release(document, polling.get_hosts_without(release)),
-                self._format_next_step(release),
-            ),
-        )
+        document = schemas.serialize_release(release)
+        output = sections.format_release(document, polling.get_hosts_without(release))
+        self._print_with_next_step(document, output, release)
 
     def _status(self) -> None:
         release = self._get_release()
         gate = gate_schemas.serialize_gate(self.actor, release, *self.where)
-        heading = rollout_sections.format_release(
-            rollout_schemas.serialize_release(release), polling.get_hosts_without(release)
-        )
-        self.print_report(
-            gate,
-            chain(
-                heading,
-                *map(rollout_sections.format_checklist, gate["checklists"]),
-                rollout_sections.format_next_step(gate),
-            ),
-        )
+        heading = sections.format_release(schemas.serialize_release(release), polling.get_hosts_without(release))
+        checklists = [row for checklist in gate["checklists"] for row in sections.format_checklist(checklist)]
+        self.print_report(gate, [*heading, *checklists, *sections.format_next_step(gate)])
 
     def _compare(self) -> None:
         release, quick = self._get_release(), self.options["quick"]
         if not hosts.live().exists():
             raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
         proposal = comparison_services.propose(self.actor, release, *self.where, quick=quick)
-        for notice in (*proposal.notices, *(f"Skipping {place}. {why}" for place, why in proposal.skipped.items())):
+        for notice in (*proposal.notices, *(f"Skipping {scope}. {why}" for scope, why in proposal.skipped.items())):
             self.write_status(notice)
         if not self.options["yes"]:
             self.confirm("Start it?", "Nothing was compared.")
@@ -114,42 +100,34 @@ class Command(ReportCommand):
     def _show_compared(self, release: Release, started: list[Comparison], skipped: dict[ClassRegion, Refusal]) -> str:
         for comparison in started:
             comparison.refresh_from_db()
-        document = rollout_schemas.serialize_comparison_results(self.actor, started, skipped)
+        document = schemas.serialize_comparison_results(self.actor, started, skipped)
         self.write_status("")
-        self.print_report(
-            document, chain(rollout_sections.format_comparison_results(document), self._format_next_step(release))
-        )
+        self._print_with_next_step(document, sections.format_comparison_results(document), release)
         return str(document["verdict"])
 
     def _comparison(self) -> None:
-        comparison = get_by_id(rollout_schemas.get_comparisons(), self.options["id"])
+        comparison = get_by_id(schemas.get_comparisons(), self.options["id"])
         if self.options["cancel"]:
             comparison_services.cancel(self.actor, comparison)
         self._show_comparison(comparison)
 
     def _accept(self) -> None:
-        comparison = get_by_id(rollout_schemas.get_comparisons(), self.options["id"])
+        comparison = get_by_id(schemas.get_comparisons(), self.options["id"])
         promotion_services.accept_regression(self.actor, comparison, self.options["reason"])
         self._show_comparison(comparison)
 
     def _show_comparison(self, comparison: Comparison) -> None:
-        if active_release.get_class_regions(
-            comparison.workload_class, comparison.region
-        ):  # the class may have left the region
+        # The class may have left the region since.
+        if active_release.get_class_regions(comparison.workload_class, comparison.region):
             self.where = comparison.workload_class, comparison.region
-        document = rollout_schemas.serialize_comparison(self.actor, comparison)
-        self.print_report(
-            document, chain(rollout_sections.format_comparison(document), self._format_next_step(comparison.release))
-        )
+        document = schemas.serialize_comparison(self.actor, comparison)
+        self._print_with_next_step(document, sections.format_comparison(document), comparison.release)
 
     def _approve_profiles(self) -> None:
         release = self._get_release()
-        document = rollout_schemas.serialize_profile_approvals(
-            promotion_services.approve_profiles(self.actor, release, *self.where)
-        )
-        self.print_report(
-            document, chain(rollout_sections.format_profile_approvals(document), self._format_next_step(release))
-        )
+        outcome = promotion_services.approve_profiles(self.actor, release, *self.where)
+        document = schemas.serialize_profile_approvals(outcome)
+        self._print_with_next_step(document, sections.format_profile_approvals(document), release)
 
     def _canary(self) -> None:
         release, options = self._get_release(), self.options
@@ -157,29 +135,26 @@ class Command(ReportCommand):
             outcome = self._stop_canaries(release)
         else:
             threshold = Threshold(**{name: options[name] for name in _THRESHOLD_OPTIONS if options[name] is not None})
-            arguments_given = {name: options[name] for name in ("groups", "for_evidence", "reason")}
+            settings = {name: options[name] for name in ("groups", "for_evidence", "reason")}
             outcome = promotion_services.start_canaries(
-                self.actor, release, *self.where, threshold=threshold, **arguments_given
+                self.actor, release, *self.where, threshold=threshold, **settings
             )
-        document = rollout_schemas.serialize_canary_results(outcome)
-        self.print_report(document, chain(rollout_sections.format_canaries(document), self._format_next_step(release)))
+        document = schemas.serialize_canary_results(outcome)
+        self._print_with_next_step(document, sections.format_canaries(document), release)
 
     def _stop_canaries(self, release: Release) -> promotion_services.PerClassResult[Canary]:
         for name in ("groups", "for_evidence", *_THRESHOLD_OPTIONS):
             if self.options[name] is not None and self.options[name] is not False:
                 raise Invalid("This is for starting a canary, so it does not go with --stop.", name)
-        running = {
-            ClassRegion(canary.workload_class, canary.region): canary
-            for canary in canaries.get_running().filter(release=release)
-        }
-        if not (places := [place for place in active_release.get_class_regions(*self.where) if place in running]):
+        running = {ClassRegion.from_row(canary): canary for canary in canaries.get_running().filter(release=release)}
+        if not (scopes := [scope for scope in active_release.get_class_regions(*self.where) if scope in running]):
             raise Conflict(f"No canary of {release} is running{' there' if any(self.where) else ''}.")
 
-        def stop(place: ClassRegion) -> Canary:
-            canaries.stop(self.actor, running[place], self.options["reason"])
-            return running[place]
+        def stop(scope: ClassRegion) -> Canary:
+            canaries.stop(self.actor, running[scope], self.options["reason"])
+            return running[scope]
 
-        return promotion_services.apply_to_each(places, stop)
+        return promotion_services.apply_to_each(scopes, stop)
 
     def _promote(self) -> None:
         release = self._get_release()
@@ -194,22 +169,20 @@ class Command(ReportCommand):
             if refusal.code in ("evidence_missing", "evidence_stale", "gate_blocked"):
                 raise type(refusal)(f"{refusal} `loadline release status {release}` has the next step.") from None
             raise
-        document = rollout_schemas.serialize_promotion_results(outcome)
-        self.print_report(
-            document, chain(rollout_sections.format_promotions(document), self._format_next_step(release))
-        )
+        document = schemas.serialize_promotion_results(outcome)
+        self._print_with_next_step(document, sections.format_promotions(document), release)
 
     def _rollback(self) -> None:
         release = None if self.options["name"] is None else self._get_release()
         outcome = promotion_services.roll_back(self.actor, release, *self.where, reason=self.options["reason"])
-        document = rollout_schemas.serialize_promotion_results(outcome)
+        document = schemas.serialize_promotion_results(outcome)
         again = fact("Next, to try it again on new evidence", f"loadline release status {outcome.done[0].baseline}")
-        self.print_report(document, [*rollout_sections.format_promotions(document), again])
+        self.print_report(document, [*sections.format_promotions(document), again])
 
     def _discard(self) -> None:
         candidates.discard(self.actor, release := self._get_release(), self.options["reason"])
         message = line(f"The release “{release}” is retired, and raises no more reminders.")
-        self.print_report(rollout_schemas.serialize_release(release), [message, fact("Next", "loadline release list")])
+        self.print_report(schemas.serialize_release(release), [message, fact("Next", "loadline release list")])
 
     def _prune(self) -> None:
         if (unused := local_builds.get_unused_builds(self.actor)) and not self.options["yes"]:
@@ -220,6 +193,5 @@ class Command(ReportCommand):
         removed = local_builds.prune(self.actor, unused)
         names, freed = [name for build in removed for name in build.releases], sum(build.bytes for build in removed)
         message = f"Removed the browsers of {', '.join(names)}: {freed / 10**6:,.0f} MB."
-        self.print_report(
-            {"releases": names, "bytes": freed}, [line(message if names else "This machine has no spare copy.")]
-        )
+        output = line(message if names else "This machine has no spare copy.")
+        self.print_report({"releases": names, "bytes": freed}, [output])

@@ -6,7 +6,8 @@ import pytest
 
 from apps.capacity.loadtest.step_statistics import wilson_lower_bound
 from apps.rollouts.comparison import confidence_intervals
-from apps.rollouts.comparison.confidence_intervals import Interval, Verdict
+from apps.rollouts.comparison.confidence_intervals import Interval
+from apps.rollouts.evidence import Verdict
 
 TABLE = {
     1: (6.314, 12.706, 63.657),

@@ -11,7 +11,7 @@ from apps.fleet import hosts
 from apps.jobs.trials import reservations
 from apps.rollouts.comparison import output_samples
 from apps.rollouts.comparison import services as comparison_services
-from apps.rollouts.comparison.confidence_intervals import Verdict
+from apps.rollouts.evidence import Verdict
 from apps.rollouts.models import Comparison, ComparisonFile
 from tests.apps.rollouts.support import edit
 from tests.support.factories.records import PAGE, add_class, add_host, add_user
@@ -45,7 +45,7 @@ def test_it_takes_a_role_and_a_confirmation(admin, new):
 def test_a_class_that_cannot_be_rehearsed_holds_up_no_other_and_is_no_pass(admin, new):
     add_class("orders")
     (comparison,), skipped = comparison_services.start(admin, new, confirmed=True)
-    assert [(str(place), refusal.code) for place, refusal in skipped.items()] == [
+    assert [(str(scope), refusal.code) for scope, refusal in skipped.items()] == [
         ("orders in local", "cannot_rehearse")
     ]
     conclude(comparison)
@@ -85,13 +85,13 @@ def test_none_waits_for_a_host_that_is_gone(host, three):
     assert {comparison.state for comparison in Comparison.objects.all()} == {"inconclusive"}
 
 
-def test_a_host_that_holds_both_is_preferred_and_else_two_of_one_shape_are_taken(admin, host, place):
+def test_a_host_that_holds_both_is_preferred_and_else_two_of_one_shape_are_taken(admin, host, scope):
     new = candidate("157.0.1")
     add_host("large", limit=16).releases.set([new])
     with pytest.raises(NoEligibleHost, match="two of one shape"):
         comparison_services.propose(admin, new)
     (fresh := add_host("fresh")).releases.set([new])
-    (comparison,) = comparing(new, place.workload_class)
+    (comparison,) = comparing(new, scope.workload_class)
     assert (comparison.reservation.host, comparison.baseline_reservation.host) == (fresh, host)
     comparison_services.cancel(admin, comparison)
     assert not reservations.live().exists()
@@ -100,10 +100,10 @@ def test_a_host_that_holds_both_is_preferred_and_else_two_of_one_shape_are_taken
     assert planned.host == planned.baseline_host == host
 
 
-def test_the_pair_to_show_is_kept_for_the_owner_as_long_as_artifacts_are(admin, new, place):
-    comparison = compared(new, place.workload_class, "blocked", differs=True, files=True)
+def test_the_pair_to_show_is_kept_for_the_owner_as_long_as_artifacts_are(admin, new, scope):
+    comparison = compared(new, scope.workload_class, "blocked", differs=True, files=True)
     keys = list(comparison.files.values_list("key", flat=True))
-    (unfinished,) = comparing(new, place.workload_class)
+    (unfinished,) = comparing(new, scope.workload_class)
     store_samples(unfinished)
     assert not output_samples.delete_expired_files()
     shown = output_samples.get_shown_files(admin, comparison)
@@ -112,7 +112,7 @@ def test_the_pair_to_show_is_kept_for_the_owner_as_long_as_artifacts_are(admin, 
     with pytest.raises(Forbidden):
         output_samples.get_shown_files(add_user("on-call", "operator"), comparison)
 
-    edit(place.workload_class, retain_artifacts_days=2)
+    edit(scope.workload_class, retain_artifacts_days=2)
     for days, left in ((1, 5), (3, 0)):
         Comparison.objects.filter(pk=comparison.pk).update(finished_at=Now() - timedelta(days=days))
         output_samples.delete_expired_files()

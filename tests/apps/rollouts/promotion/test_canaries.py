@@ -12,9 +12,9 @@ from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.scheduling import claims
 from apps.policies import profile_approvals
 from apps.rollouts.comparison import services as comparison_services
+from apps.rollouts.evidence import Threshold
 from apps.rollouts.promotion import canaries, canary_metrics, gate
 from apps.rollouts.promotion import services as promotion_services
-from apps.rollouts.promotion.canary_threshold import Threshold
 from apps.runner.agent import group_demand
 from tests.apps.capacity.support import logged, queue_jobs
 from tests.apps.rollouts.support import add_profile, edit, old, refused, running_on, unmet
@@ -33,9 +33,9 @@ from tests.support.factories.rollouts import candidate, compared, comparing, evi
 
 
 @pytest.fixture
-def canary(admin, host, new, place):
-    evidenced(new, place.workload_class, host, limit=12)
-    return canaries.start(admin, place, new)
+def canary(admin, host, new, scope):
+    evidenced(new, scope.workload_class, host, limit=12)
+    return canaries.start(admin, scope, new)
 
 
 def groups_needed(host):
@@ -71,15 +71,15 @@ def test_it_takes_no_job_of_another_class(host, new, canary):
     assert claim_all(add_group(host, release=new)) == []
 
 
-def test_it_leaves_a_job_whose_profile_is_not_approved_on_it(admin, host, new, place, canary):
-    profile_approvals.approve(admin, add_profile("madrid"), place.workload_class, place.region, old())
+def test_it_leaves_a_job_whose_profile_is_not_approved_on_it(admin, host, new, scope, canary):
+    profile_approvals.approve(admin, add_profile("madrid"), scope.workload_class, scope.region, old())
     job = submit(profile="madrid")
     assert claims.claim_job(add_group(host, release=new)) is None
     assert claims.claim_job(add_group(host)).lease.job == job
 
 
-def test_its_hosts_and_threshold_are_checked(admin, host, new, place):
-    evidenced(new, place.workload_class, host)
+def test_its_hosts_and_threshold_are_checked(admin, host, new, scope):
+    evidenced(new, scope.workload_class, host)
     add_host("two").releases.add(new)
     bad = [
         {"groups": 0},
@@ -88,10 +88,10 @@ def test_its_hosts_and_threshold_are_checked(admin, host, new, place):
     ]
     for options in bad:
         with pytest.raises(Invalid):
-            canaries.start(admin, place, new, **options)
-    assert canaries.start(admin, place, new, groups=2).hosts.count() == 2
+            canaries.start(admin, scope, new, **options)
+    assert canaries.start(admin, scope, new, groups=2).hosts.count() == 2
     with pytest.raises(Conflict, match="has a canary already"):
-        canaries.start(admin, place, new)
+        canaries.start(admin, scope, new)
 
 
 def fail_to_launch(release, _, host):
@@ -114,10 +114,10 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("why", FAULTS)
-def test_crossing_the_threshold_drains_it_and_records_why(host, new, place, canary, why):
-    ran(old(), place.workload_class, host, 100)
-    FAULTS[why](new, place.workload_class, host)
-    assert why in refused(GateBlocked, place, new)
+def test_crossing_the_threshold_drains_it_and_records_why(host, new, scope, canary, why):
+    ran(old(), scope.workload_class, host, 100)
+    FAULTS[why](new, scope.workload_class, host)
+    assert why in refused(GateBlocked, scope, new)
     canaries.roll_back_failing_canaries()
     canaries.roll_back_failing_canaries()
     canary.refresh_from_db()
@@ -130,30 +130,30 @@ def test_crossing_the_threshold_drains_it_and_records_why(host, new, place, cana
         == [canary.why]
     )
     assert groups_needed(host).keys() == {(old().pk, "context")}
-    refused(EvidenceStale, place, new)
+    refused(EvidenceStale, scope, new)
 
 
-def test_stopping_it_once_it_has_crossed_does_not_save_its_evidence(admin, host, new, place, canary):
-    ran(new, place.workload_class, host, 20, failed=20)
+def test_stopping_it_once_it_has_crossed_does_not_save_its_evidence(admin, host, new, scope, canary):
+    ran(new, scope.workload_class, host, 20, failed=20)
     canaries.stop(admin, canary)
     assert canary.state == "rolled_back"
-    refused(EvidenceStale, place, new)
+    refused(EvidenceStale, scope, new)
 
 
-def test_what_is_not_the_browsers_doing_does_not_cross_it(host, new, place, canary):
+def test_what_is_not_the_browsers_doing_does_not_cross_it(host, new, scope, canary):
     for release in (old(), new):
-        ran(release, place.workload_class, host, 40, failed=20, error=("network", "connection_refused"))
+        ran(release, scope.workload_class, host, 40, failed=20, error=("network", "connection_refused"))
     for error in (("application", "cancelled"), ("policy", "destination_denied")):
-        ran(new, place.workload_class, host, 100, failed=100, error=error)
+        ran(new, scope.workload_class, host, 100, failed=100, error=error)
     ran(new, add_class("reports"), host, 100, failed=100)
     canaries.roll_back_failing_canaries()
     assert (canaries.get_running().get(), canary_metrics.get_figures(canary).candidate.jobs) == (canary, 40)
 
 
-def test_stopping_it_takes_a_role_and_promoting_another_release_stops_it(admin, host, place, canary):
+def test_stopping_it_takes_a_role_and_promoting_another_release_stops_it(admin, host, scope, canary):
     with pytest.raises(Forbidden):
         canaries.stop(add_user("guest", "viewer"), canary)
-    evidenced(later := candidate("158.0.1", host), place.workload_class, host)
+    evidenced(later := candidate("158.0.1", host), scope.workload_class, host)
     promotion_services.promote(admin, later)
     with pytest.raises(Conflict, match="ended already, as stopped"):
         canaries.stop(admin, canary)
@@ -184,18 +184,18 @@ DEAD_ENDS = {
 @pytest.mark.parametrize("dead_end", DEAD_ENDS)
 def test_a_class_without_trial_evidence_earns_it_from_live_jobs(admin, host, new, dead_end):
     owner = add_user("owner")
-    place = place_of(orders := add_class("orders", owner="owner"))
+    scope = place_of(orders := add_class("orders", owner="owner"))
     DEAD_ENDS[dead_end](orders, host, new)
     with pytest.raises(EvidenceMissing, match="profiles are not approved"):
-        canaries.start(owner, place, new, for_evidence=True)
+        canaries.start(owner, scope, new, for_evidence=True)
     promotion_services.approve_profiles(owner, new, orders)
     with pytest.raises(Forbidden):
-        canaries.start(admin, place, new, for_evidence=True)
+        canaries.start(admin, scope, new, for_evidence=True)
     with pytest.raises(EvidenceMissing):
-        canaries.start(owner, place, new)
-    canaries.start(owner, place, new, for_evidence=True)
+        canaries.start(owner, scope, new)
+    canaries.start(owner, scope, new, for_evidence=True)
     ran(new, orders, host, gate.MIN_LIVE_JOBS - 1)
-    assert "29 of the 30" in refused(EvidenceMissing, place, new)
+    assert "29 of the 30" in refused(EvidenceMissing, scope, new)
     ran(new, orders, host, 1)
     promotion_services.promote(admin, new, orders)
     assert running_on(host, orders) == ("157.0.1", 4, "provisional")
@@ -224,51 +224,51 @@ NO_EXCUSES = {
 
 
 @pytest.mark.parametrize("excuse", NO_EXCUSES)
-def test_live_jobs_replace_no_trial_that_could_be_had_or_that_was_lost(admin, host, new, place, excuse):
+def test_live_jobs_replace_no_trial_that_could_be_had_or_that_was_lost(admin, host, new, scope, excuse):
     promotion_services.approve_profiles(admin, new)
-    NO_EXCUSES[excuse](place.workload_class, host, new)
+    NO_EXCUSES[excuse](scope.workload_class, host, new)
     with pytest.raises(GateBlocked if excuse == "was blocked" else EvidenceMissing):
-        canaries.start(admin, place, new, for_evidence=True)
+        canaries.start(admin, scope, new, for_evidence=True)
 
 
 @pytest.fixture
-def for_evidence(admin, new, place):
-    edit(place.workload_class, representative=None)
+def for_evidence(admin, new, scope):
+    edit(scope.workload_class, representative=None)
     promotion_services.approve_profiles(admin, new)
-    return canaries.start(admin, place, new, for_evidence=True)
+    return canaries.start(admin, scope, new, for_evidence=True)
 
 
-def test_live_evidence_lapses_with_its_canary_or_its_conditions(admin, host, new, place, for_evidence):
-    ran(new, place.workload_class, host, 30)
-    assert unmet(place, new) == {}
+def test_live_evidence_lapses_with_its_canary_or_its_conditions(admin, host, new, scope, for_evidence):
+    ran(new, scope.workload_class, host, 30)
+    assert unmet(scope, new) == {}
     Host.objects.update(os_image="A patched image")
-    refused(EvidenceStale, place, new)
+    refused(EvidenceStale, scope, new)
     canaries.stop(admin, for_evidence)
-    refused(EvidenceMissing, place, new)
-    canaries.start(admin, place, new, for_evidence=True)
-    assert "0 of the 30" in refused(EvidenceMissing, place, new)
+    refused(EvidenceMissing, scope, new)
+    canaries.start(admin, scope, new, for_evidence=True)
+    assert "0 of the 30" in refused(EvidenceMissing, scope, new)
 
 
-def test_jobs_that_fail_on_both_releases_are_no_evidence(host, new, place, for_evidence):
+def test_jobs_that_fail_on_both_releases_are_no_evidence(host, new, scope, for_evidence):
     for release in (old(), new):
-        ran(release, place.workload_class, host, 40, failed=40)
-    assert "0 of the 30" in refused(EvidenceMissing, place, new)
+        ran(release, scope.workload_class, host, 40, failed=40)
+    assert "0 of the 30" in refused(EvidenceMissing, scope, new)
 
 
-def test_not_being_provably_past_the_threshold_is_no_evidence(host, new, place, for_evidence):
-    ran(new, place.workload_class, host, 34, failed=4)
-    assert "not within the threshold" in refused(EvidenceMissing, place, new)
+def test_not_being_provably_past_the_threshold_is_no_evidence(host, new, scope, for_evidence):
+    ran(new, scope.workload_class, host, 34, failed=4)
+    assert "not within the threshold" in refused(EvidenceMissing, scope, new)
 
 
 @pytest.mark.parametrize("is_stale_at_first", [True, False])
-def test_live_jobs_bring_no_higher_limit_on_stale_evidence_into_force(admin, host, new, place, is_stale_at_first):
-    default = place.workload_class
+def test_live_jobs_bring_no_higher_limit_on_stale_evidence_into_force(admin, host, new, scope, is_stale_at_first):
+    default = scope.workload_class
     measurement = evidence.approved(default, host, release=new, limit=12).measurement
     compared(new, default, "inconclusive")
     promotion_services.approve_profiles(admin, new)
     if is_stale_at_first:
         edit(default, representative=None)
-    canaries.start(admin, place, new, for_evidence=True)
+    canaries.start(admin, scope, new, for_evidence=True)
     assert limits_in_force.load(host.region_id).get_configured_limit(host, default.pk, new.pk).per_host == (
         4 if is_stale_at_first else 12
     )
@@ -279,10 +279,10 @@ def test_live_jobs_bring_no_higher_limit_on_stale_evidence_into_force(admin, hos
     assert [event["limit"] for event in logged("class.limit_ended")] == [measurement.requests.get().limit_id]
 
 
-def test_removing_the_job_that_was_blocked_opens_no_silent_way_around_the_block(admin, new, place):
-    compared(new, place.workload_class, "blocked")
-    edit(place.workload_class, representative=None)
+def test_removing_the_job_that_was_blocked_opens_no_silent_way_around_the_block(admin, new, scope):
+    compared(new, scope.workload_class, "blocked")
+    edit(scope.workload_class, representative=None)
     promotion_services.approve_profiles(admin, new)
     with pytest.raises(Invalid, match="was blocked"):
-        canaries.start(admin, place, new, for_evidence=True)
-    assert canaries.start(admin, place, new, for_evidence=True, reason="A security fix.").reason == "A security fix."
+        canaries.start(admin, scope, new, for_evidence=True)
+    assert canaries.start(admin, scope, new, for_evidence=True, reason="A security fix.").reason == "A security fix."

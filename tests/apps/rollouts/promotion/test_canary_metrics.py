@@ -6,9 +6,9 @@ from tests.support.factories.records import add_group
 from tests.support.factories.rollouts import ran
 
 
-def test_jobs_are_counted_only_so_far_whether_or_not_a_group_is_open(host, new, place, canary):  # noqa: F811
+def test_jobs_are_counted_only_so_far_whether_or_not_a_group_is_open(host, new, scope, canary):  # noqa: F811
     assert canary_metrics.get_figures(canary).jobs_by_shape == {host.shape: 0}
-    ran(new, place.workload_class, host, canary_metrics.WINDOW_JOBS + 5)
+    ran(new, scope.workload_class, host, canary_metrics.WINDOW_JOBS + 5)
     of_closed = canary_metrics.get_figures(canary)
     add_group(host, release=new)
     assert canary_metrics.get_figures(canary) == of_closed

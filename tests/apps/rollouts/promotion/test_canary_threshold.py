@@ -4,8 +4,9 @@ import random
 
 import pytest
 
+from apps.rollouts.evidence import Threshold
 from apps.rollouts.promotion import canary_metrics, canary_threshold
-from apps.rollouts.promotion.canary_threshold import LiveAttempt, Threshold
+from apps.rollouts.promotion.canary_threshold import LiveAttempt
 
 
 def tries(count, *, failed=0, seconds=1.0):

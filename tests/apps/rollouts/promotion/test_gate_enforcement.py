@@ -25,17 +25,17 @@ ACTIVE = {"state": "active", "is_default": True, "release": "157.0.1"}
 
 
 def assert_nothing_moved():
-    assert {place.get_active_release().name for place in active_release.get_class_regions()} == {OLD}
+    assert {scope.get_active_release().name for scope in active_release.get_class_regions()} == {OLD}
     assert list(Release.objects.exclude(state="candidate").values_list("name", "is_default")) == [(OLD, True)]
     assert not ClassRelease.objects.exists()
 
 
-def test_the_services(admin, new, place):
+def test_the_services(admin, new, scope):
     for act in (partial(promotion_services.promote, confirmed=True), promotion_services.start_canaries):
         with pytest.raises(EvidenceMissing):
             act(admin, new, reason="It is urgent")
     with pytest.raises(EvidenceMissing):
-        canaries.start(admin, place, new, for_evidence=True)
+        canaries.start(admin, scope, new, for_evidence=True)
     with pytest.raises(Conflict):
         promotion_services.roll_back(admin, new)
     assert_nothing_moved()
@@ -68,17 +68,17 @@ def test_approving_a_profile_on_it(admin, new):
     assert_nothing_moved()
 
 
-def test_the_consoles_forms(admin, new, place, settings):
+def test_the_consoles_forms(admin, new, scope, settings):
     settings.WHITENOISE_AUTOREFRESH = True
     console = ConsoleClient(admin)
-    form = console.open(place.workload_class, "edit")
+    form = console.open(scope.workload_class, "edit")
     assert console.send(form, ACTIVE).status_code == 302
     sent = {"name": new.name, "csrfmiddlewaretoken": console.cookies[settings.CSRF_COOKIE_NAME].value, **ACTIVE}
     assert console.post(console.open(new).wsgi_request.path, sent).status_code in (403, 405)
     assert_nothing_moved()
 
 
-def test_a_new_build_even_on_the_only_host(host, place):
+def test_a_new_build_even_on_the_only_host(host, scope):
     new = releases.register("157.0.1", "another digest", "Another image")
     twin = releases.register(OLD, "a rebuild of the same version", "A test image")
     host.releases.set([new, twin])
@@ -92,7 +92,7 @@ def test_a_new_class_or_route_begins_on_the_release_that_all_have(admin, host, n
     promotion_services.promote(admin, new, reports)
     far = add_region("far")
     apply(admin, "classes: [{name: reports, routes: [default, far]}, {name: later, owner: admin}]")
-    assert {str(place): place.get_active_release().name for place in active_release.get_class_regions()} == {
+    assert {str(scope): scope.get_active_release().name for scope in active_release.get_class_regions()} == {
         "default in local": OLD,
         "later in local": OLD,
         "reports in far": OLD,
@@ -101,10 +101,10 @@ def test_a_new_class_or_route_begins_on_the_release_that_all_have(admin, host, n
     refused(EvidenceMissing, place_of(reports, far.region), new)
 
 
-def test_leaving_a_region_while_the_others_move_on(admin, host, new, place):
+def test_leaving_a_region_while_the_others_move_on(admin, host, new, scope):
     add_region("far")
     reports = add_class("reports", routes=("default", "far"))
-    for workload_class in (reports, place.workload_class):
+    for workload_class in (reports, scope.workload_class):
         evidenced(new, workload_class, host)
     promotion_services.promote(admin, new, reports)
     save(admin, "classes", "reports", routes=["default"])
@@ -117,9 +117,9 @@ def test_leaving_a_region_while_the_others_move_on(admin, host, new, place):
     ]
 
 
-def test_a_rollback_goes_one_step_back_and_never_forward(admin, host, new, place):
+def test_a_rollback_goes_one_step_back_and_never_forward(admin, host, new, scope):
     for release in (new, later := candidate("158.0.1", host)):
-        evidenced(release, place.workload_class, host)
+        evidenced(release, scope.workload_class, host)
         promotion_services.promote(admin, release)
     with pytest.raises(Conflict):
         promotion_services.roll_back(admin, new)
@@ -127,16 +127,16 @@ def test_a_rollback_goes_one_step_back_and_never_forward(admin, host, new, place
     for release in (None, new, later):
         with pytest.raises(Conflict):
             promotion_services.roll_back(admin, release)
-    assert place.get_active_release() == new
-    assert "has been rolled back since" in refused(EvidenceStale, place, later)
-    refused(EvidenceMissing, place, Release.objects.get(name=OLD))
+    assert scope.get_active_release() == new
+    assert "has been rolled back since" in refused(EvidenceStale, scope, later)
+    refused(EvidenceMissing, scope, Release.objects.get(name=OLD))
 
 
 @pytest.mark.django_db(transaction=True)
-def test_of_promotions_or_rollbacks_that_race_one_counts(admin, host, new, place):
+def test_of_promotions_or_rollbacks_that_race_one_counts(admin, host, new, scope):
     later = candidate("158.0.1", host)
     for release in (new, later):
-        evidenced(release, place.workload_class, host)
+        evidenced(release, scope.workload_class, host)
     outcomes = race(*(partial(promotion_services.promote, admin, release) for release in (new, later, new, later)))
     assert sorted(type(outcome).__name__ for outcome in outcomes) == [
         "Conflict",
@@ -144,10 +144,10 @@ def test_of_promotions_or_rollbacks_that_race_one_counts(admin, host, new, place
         "EvidenceStale",
         "PerClassResult",
     ]
-    assert Promotion.objects.get().release == place.get_active_release()
+    assert Promotion.objects.get().release == scope.get_active_release()
     outcomes = race(*[partial(promotion_services.roll_back, admin)] * 3)
     assert sorted(type(outcome).__name__ for outcome in outcomes) == ["Conflict", "Conflict", "PerClassResult"]
-    assert place.get_active_release().name == OLD
+    assert scope.get_active_release().name == OLD
 
 
 def _is_waited_for():
@@ -157,8 +157,8 @@ def _is_waited_for():
 
 
 @pytest.mark.django_db(transaction=True)
-def test_a_promotion_sees_an_edit_that_it_had_to_wait_for(admin, host, new, place):
-    evidenced(new, place.workload_class, host)
+def test_a_promotion_sees_an_edit_that_it_had_to_wait_for(admin, host, new, scope):
+    evidenced(new, scope.workload_class, host)
     is_edited = threading.Event()
 
     @transaction.atomic
@@ -169,7 +169,7 @@ def test_a_promotion_sees_an_edit_that_it_had_to_wait_for(admin, host, new, plac
 
     def promote():
         assert is_edited.wait(60)
-        return promotion_services.promote(admin, new, place.workload_class)
+        return promotion_services.promote(admin, new, scope.workload_class)
 
     assert [type(outcome) for outcome in race(edit, promote)] == [type(None), EvidenceStale]
     assert_nothing_moved()

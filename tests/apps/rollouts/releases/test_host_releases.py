@@ -52,12 +52,12 @@ def look(host, install):
     return look
 
 
-def test_an_upgrade_is_a_candidate_once_it_has_settled_and_the_active_release_stays(host, place, install, look):
+def test_an_upgrade_is_a_candidate_once_it_has_settled_and_the_active_release_stays(host, scope, install, look):
     install("157.0.1.0")
     assert look() == [OLD]
     assert look() == look() == [OLD, "157.0.1.0"]
     assert Release.objects.get(name="157.0.1.0").state == "candidate"
-    assert browser_builds.find_stored_build(place.get_active_release().digest).read_text() == "Chromium 156.0.1.0"
+    assert browser_builds.find_stored_build(scope.get_active_release().digest).read_text() == "Chromium 156.0.1.0"
     assert logged("host.releases_changed") == [{"releases": [OLD, "157.0.1.0"]}]
 
 
@@ -107,13 +107,13 @@ def test_the_os_image_follows_libraries_and_fonts_and_no_other_package(tmp_path)
     )
 
 
-def test_an_os_patch_makes_evidence_stale_and_stops_no_work(host, new, place, monkeypatch):
-    evidence.approved(place.workload_class, host, limit=10)
-    evidenced(new, place.workload_class, host)
+def test_an_os_patch_makes_evidence_stale_and_stops_no_work(host, new, scope, monkeypatch):
+    evidence.approved(scope.workload_class, host, limit=10)
+    evidenced(new, scope.workload_class, host)
     monkeypatch.setenv("LOADLINE_OS_IMAGE", "A patched image")
     inventory.update_host(host, [old(), new])
-    assert "The OS image has changed" in refused(EvidenceStale, place, new)
-    assert running_on(host, place.workload_class) == (OLD, 10, "approved")
+    assert "The OS image has changed" in refused(EvidenceStale, scope, new)
+    assert running_on(host, scope.workload_class) == (OLD, 10, "approved")
     job = submit()
     assert claims.claim_job(add_group(host)).lease.job == job
 
@@ -129,7 +129,7 @@ def follow(*members):
     return [host.state for host in members]
 
 
-def test_a_host_with_only_the_candidate_is_not_ready_until_that_is_promoted(admin, client, host, new, place):
+def test_a_host_with_only_the_candidate_is_not_ready_until_that_is_promoted(admin, client, host, new, scope):
     host.releases.set([old()])
     (fresh := add_host("fresh")).releases.set([new])
     assert follow(host, fresh) == ["ready", "standby"]
@@ -139,8 +139,8 @@ def test_a_host_with_only_the_candidate_is_not_ready_until_that_is_promoted(admi
     job, group = submit(), add_group(fresh, release=new)
     assert claims.claim_job(group) is None
 
-    evidenced(new, place.workload_class, fresh)
-    canaries.start(admin, place, new)
+    evidenced(new, scope.workload_class, fresh)
+    canaries.start(admin, scope, new)
     assert claims.claim_job(group).lease.job == job
     promotion_services.promote(admin, new)
     assert follow(host, fresh) == ["standby", "ready"]

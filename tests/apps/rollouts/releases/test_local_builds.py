@@ -42,9 +42,9 @@ def held():
     return sorted(release.name for release in inventory.get_runnable_releases())
 
 
-def test_the_active_release_its_way_back_and_candidates_stay(admin, host, place, kept):
+def test_the_active_release_its_way_back_and_candidates_stay(admin, host, scope, kept):
     for number in (157, 158, 159):
-        evidenced(release := kept(f"v{number}", f"{number}.0.0.1"), place.workload_class, host)
+        evidenced(release := kept(f"v{number}", f"{number}.0.0.1"), scope.workload_class, host)
         promotion_services.promote(admin, release)
     kept("v160", "160.0.0.1")
     assert json.loads(command("release", "prune", "--yes", "--json")) == {"releases": ["v157"], "bytes": 1009}

@@ -62,7 +62,7 @@ def take_next(console, release, text):
 
 
 def test_the_next_step_leads_from_a_candidate_to_its_promotion_and_back(console, shop, host, release):
-    before = place_of(shop).active()
+    before = place_of(shop).get_active_release()
     approved(shop, host, limit=5)
     assert_shows(console.get("/admin/"), "Release “157.0.1” is waiting")
     form = take_next(console, release, "Compare")
@@ -90,7 +90,7 @@ def test_the_next_step_leads_from_a_candidate_to_its_promotion_and_back(console,
     assert_shows(form, "moves from 156.0.1 to 157.0.1, with 6 per host", "You, admin, are recorded as the reviewer")
     record = console.get(console.send(form, reason="A fix.").url)
     assert_shows(record, "Reviewer admin", "A fix.", "passed.", "6 per host, 6 per group", "a p95 25% longer")
-    assert place_of(shop).active() == release
+    assert place_of(shop).get_active_release() == release
     assert form_values(console.open(ProfileApproval, "add", workload_class="shop"))["release"] == "157.0.1"
     assert form_values(console.open(ProfileApproval, "add"))["release"] == "156.0.1"
     staleness.update_staleness()
@@ -103,7 +103,7 @@ def test_the_next_step_leads_from_a_candidate_to_its_promotion_and_back(console,
     assert_shows(console.open(Limit), "5 per group Not in use")
     assert_shows(form, "returns from 157.0.1 to 156.0.1, with 5 per host")
     assert_shows(console.get(console.send(form).url), "A rollback needs none")
-    assert place_of(shop).active() == before
+    assert place_of(shop).get_active_release() == before
     assert_shows(console.open(release), "shop in local Rolled back", "has been rolled back since")
 
 
@@ -123,7 +123,7 @@ def test_the_page_puts_forward_the_step_that_the_commands_do(console, shop, host
     compared(release, shop)
     assert_both("Start a canary")
     canaries.start(shop.owner, place_of(shop), release)
-    ran(place_of(shop).active(), shop, host, 20)
+    ran(place_of(shop).get_active_release(), shop, host, 20)
     ran(release, shop, host, 10, failed=10)
     assert_both("Stop the canary")
 
