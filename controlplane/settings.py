@@ -106,7 +106,7 @@ MIDDLEWARE = [
 ROOT_URLCONF = "controlplane.urls"
 
 # Connections persist by default, because django-q2 forks and a pool would not survive that. Web turns the pool on.
-DATABASES: dict[str, Any] = {"default": DATA.database() | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
+DATABASES: dict[str, Any] = {"default": DATA.database_settings() | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
 # Use prepared statements: planning a job's statements costs PostgreSQL more than running them.
 DATABASES["default"]["OPTIONS"] |= {"server_side_binding": True, "prepare_threshold": 5}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"

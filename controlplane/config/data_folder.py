@@ -72,9 +72,11 @@ class DataFolder:
         setting = os.environ.get("LOADLINE_ENCRYPTION_KEYS")
         return _strip_keys(setting.split(",") if setting else _read_or_empty(self.keys_file).splitlines())
 
-    def database(self) -> dict[str, Any]:
+    def database_settings(self) -> dict[str, Any]:
         """Return the entry for Django's DATABASES."""
-        entry = self._embedded_database() if self.embedded else _parse_database_url(os.environ["LOADLINE_DATABASE_URL"])
+        entry: dict[str, Any] = {"HOST": str(self.sockets), "PORT": 5432, "NAME": "postgres", "USER": "loadline"}
+        if not self.embedded:
+            entry = _parse_database_url(os.environ["LOADLINE_DATABASE_URL"])
         configured = entry.get("OPTIONS", {})
         defaults = {
             "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT") or (10 if self.embedded else 5),
@@ -141,14 +143,6 @@ class DataFolder:
                 f"The data folder {self.path} has format {version[:20]!r}, and this Loadline reads format {FORMAT}. "
                 "Upgrade Loadline, or set LOADLINE_DATA to another folder."
             )
-
-    def _embedded_database(self) -> dict[str, Any]:
-        return {
-            "HOST": str(self.sockets),
-            "PORT": 5432,
-            "NAME": "postgres",
-            "USER": "loadline",
-        }
 
 
 def _parse_database_url(url: str) -> dict[str, Any]:

@@ -94,7 +94,7 @@ class EmbeddedPostgres:
 
     def _wait_until_accepting(self, server: ProcessRef | None) -> bool:
         """Return whether the server accepts connections, after waiting while it starts, recovers or stops."""
-        entry = self._folder.database()
+        entry = self._folder.database_settings()
         address = make_conninfo(
             host=entry["HOST"], port=entry["PORT"], user=entry["USER"], dbname=entry["NAME"], **entry["OPTIONS"]
         )
@@ -129,7 +129,7 @@ class EmbeddedPostgres:
             self._create_socket_folder()
             settings = _SETTINGS | {
                 "unix_socket_directories": self._folder.sockets,
-                "port": self._folder.database()["PORT"],
+                "port": self._folder.database_settings()["PORT"],
             }
             options = [f"--{name}={value}" for name, value in settings.items()]
             self._child = self._spawn(binaries / "postgres", options, self._cluster, alive)
@@ -180,7 +180,7 @@ class EmbeddedPostgres:
             temporary.mkdir(0o700)
         self._chown_to_server(temporary)
         options = [
-            f"--username={self._folder.database()['USER']}",
+            f"--username={self._folder.database_settings()['USER']}",
             "--auth-local=trust",
             "--auth-host=reject",
             "--encoding=UTF8",

@@ -19,7 +19,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_reading_settings_creates_nothing(folder):
     assert (folder.secret_key(), folder.encryption_keys()) == ("", [])
-    assert folder.database()["HOST"] == str(folder.sockets)
+    assert folder.database_settings()["HOST"] == str(folder.sockets)
     assert not folder.path.exists()
 
 
@@ -80,7 +80,7 @@ def test_a_fleets_key_that_was_left_blank_is_refused_and_none_is_made(folder, mo
 
 def test_an_external_database_keeps_its_options(folder, monkeypatch):
     monkeypatch.setenv("LOADLINE_DATABASE_URL", "postgres://me:p%40ss@db.test:6432/fleet?sslmode=require")
-    entry = folder.database()
+    entry = folder.database_settings()
     assert [entry[key] for key in ("USER", "PASSWORD", "HOST", "PORT", "NAME")] == [
         "me",
         "p@ss",
@@ -103,7 +103,7 @@ def test_an_external_database_keeps_its_options(folder, monkeypatch):
 def test_a_bad_database_url_is_refused_without_quoting_it(folder, monkeypatch, url):
     monkeypatch.setenv("LOADLINE_DATABASE_URL", url)
     with pytest.raises(Refusal, match="must look like") as refusal:
-        folder.database()
+        folder.database_settings()
     assert "hunter2" not in str(refusal.value)
 
 

@@ -79,6 +79,6 @@ def test_only_a_folder_is_watched_and_starting_imports_no_boto3(url, watched):
 
 def test_the_users_database_options_win_over_the_defaults(monkeypatch):
     monkeypatch.setenv("LOADLINE_DATABASE_URL", "postgres://me@db.test/x?tcp_user_timeout=1&options=-c%20work_mem%3D9")
-    options = DataFolder.current().database()["OPTIONS"]
+    options = DataFolder.current().database_settings()["OPTIONS"]
     assert (options["tcp_user_timeout"], options["connect_timeout"], options["keepalives_idle"]) == (1, 5, 4)
     assert options["options"] == "-c idle_in_transaction_session_timeout=10s -c work_mem=9"

@@ -16,7 +16,7 @@ from controlplane.launcher.embedded_postgres import EmbeddedPostgres
 
 
 def connect(folder):
-    entry = folder.database()
+    entry = folder.database_settings()
     return psycopg.connect(
         host=entry["HOST"], port=entry["PORT"], user=entry["USER"], dbname=entry["NAME"], autocommit=True
     )

@@ -29,7 +29,7 @@ def through_pgbouncer(settings, monkeypatch):
             port = stack.enter_context(pgbouncer(database, **pgbouncer_settings))
             patch = stack.enter_context(monkeypatch.context())
             patch.setenv("LOADLINE_DATABASE_URL", f"postgres://loadline@127.0.0.1:{port}/postgres?{query}")
-            entry = DataFolder.current().database()
+            entry = DataFolder.current().database_settings()
             entry["OPTIONS"] = connection.settings_dict["OPTIONS"] | entry["OPTIONS"]
             for key in ("HOST", "PORT", "OPTIONS"):
                 patch.setitem(connection.settings_dict, key, entry[key])
