@@ -11,17 +11,12 @@ from django.db.models.functions import Now
 from apps.core.db import raw_sql
 from apps.core.events import event_log
 from apps.core.system.processes import ProcessRef
+from apps.fleet import sql
 from apps.fleet.group_planning import GroupKind
 from apps.fleet.models import GROUP_LIFECYCLE, Group, GroupState, Host, HostState
 
 # Not TMPDIR: the browser creates sockets here, whose paths are limited to about 100 bytes, and may run as another user.
 _FOLDER_PREFIX = "/tmp/loadline-group-"
-_HEARTBEAT = """
-    UPDATE fleet_group own SET heartbeat_at = statement_timestamp(), start_latency_s = %s
-    FROM fleet_host host WHERE own.id = %s AND host.id = own.host_id
-    RETURNING own.state, host.state, own.limit,
-              EXISTS (SELECT FROM fleet_restraint WHERE host_id = host.id OR host_id IS NULL)
-"""
 
 
 def open_on(host: Host | int) -> QuerySet[Group]:
@@ -79,9 +74,8 @@ class GroupHeartbeat(NamedTuple):
 
 def heartbeat(group: Group, start_latency_s: float) -> GroupHeartbeat:
     """Record a heartbeat, refresh `group.limit`, and return the group's stored state."""
-    [(state, host_state, group.limit, is_in_incident)] = raw_sql.fetch_all(
-        _HEARTBEAT, [float(start_latency_s), group.pk]
-    )
+    rows = raw_sql.fetch_all(sql.GROUP_HEARTBEAT, [float(start_latency_s), group.pk])
+    [(state, host_state, group.limit, is_in_incident)] = rows
     if state == GroupState.ACTIVE and host_state == HostState.LOST:
         drain(group, "agent_lost")  # no agent is left to supervise it
         state = GroupState.DRAINING

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING, TypedDict, cast
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
@@ -21,20 +22,25 @@ from apps.core.events import event_log
 from apps.core.fields import validate_name
 from apps.core.states import Mode
 from apps.core.system.processes import ProcessRef
-from apps.fleet import eligibility, limits, limits_in_force
+from apps.fleet import eligibility, limits, limits_in_force, sql
 from apps.fleet.limits_in_force import LimitsInForce
 from apps.fleet.models import HEARTBEAT_TIMEOUT, HOST_LIFECYCLE, OPERATIONAL_STATES, Host, HostState
 from apps.fleet.start_pacing import HostSample, StartPace
 from apps.machine.resources import Resources
 from apps.policies.models import Region, Release, WorkloadClass
 
-_WHOLE_HOST = raw_sql.ModelColumns(Host, "fleet_host")
-_HEARTBEAT = f"""
-    UPDATE fleet_host
-    SET heartbeat_at = statement_timestamp(), memory_available_bytes = %s, disk_free_bytes = %s, cpu_busy = %s,
-        cpu_pressure = %s, shortage = %s, start_interval_s = %s, pids_max = %s, pids_available = %s, processes = %s
-    WHERE id = %s AND joined_at = %s RETURNING {_WHOLE_HOST}
-"""
+IS_LIVE = Q(state__in=OPERATIONAL_STATES, heartbeat_at__gt=Now() - HEARTBEAT_TIMEOUT)
+"""Matches the hosts that have passed their startup job and are sending heartbeats, whatever their mode."""
+
+if TYPE_CHECKING:
+    from django_stubs_ext import WithAnnotations
+
+    class _Liveness(TypedDict):
+        is_live: bool
+
+    EligibleHost = WithAnnotations[Host, _Liveness]
+else:
+    EligibleHost = Host
 
 
 @dataclass(frozen=True)
@@ -79,51 +85,28 @@ class HostNameInUse(Conflict):
     pass
 
 
-def _is_live() -> Q:
-    return Q(state__in=OPERATIONAL_STATES, heartbeat_at__gt=Now() - HEARTBEAT_TIMEOUT)
-
-
 def live() -> QuerySet[Host]:
-    return Host.objects.filter(_is_live())
+    return Host.objects.filter(IS_LIVE)
 
 
-_IS_LIVE = f"""(
-    state IN ({", ".join(f"'{state}'" for state in OPERATIONAL_STATES)})
-    AND heartbeat_at > statement_timestamp() - interval '{HEARTBEAT_TIMEOUT.total_seconds()} s')
-"""
-# What admission has no use for is read only if someone asks for it.
-_HOST = raw_sql.ModelColumns(
-    Host, "host", without=["shares", "processes", "stages_s", "joined_at", "ready_at", "short_since"]
-)
-_OF_REGION = f"FROM fleet_host host WHERE region_id = %s AND mode <> '{Mode.RETIRED}'"
-_IN_REGION = f"SELECT {_HOST}, {_IS_LIVE} {_OF_REGION}"
-_LIVE_IN_REGION = f"""
-    SELECT {_HOST}, ARRAY(SELECT release_id FROM fleet_host_releases WHERE host_id = host.id)
-    {_OF_REGION} AND {_IS_LIVE}
-"""
+def get_live_with_releases(region_id: int) -> dict[Host, list[int]]:
+    """Return the region's live hosts that are not retired, each with the ids of its releases."""
+    rows = raw_sql.fetch_all(sql.LIVE_HOSTS_IN_REGION, [region_id])
+    return {sql.HOST_FOR_ADMISSION.read(iter(row)): row[-1] for row in rows}
 
 
-def _read(statement: str, region_id: int, last_column: str) -> list[Host]:
-    hosts = []
-    for row in raw_sql.fetch_all(statement, [region_id]):
-        hosts.append(_HOST.read(iter(row)))
-        vars(hosts[-1])[last_column] = row[-1]
-    return hosts
-
-
-def get_live(region_id: int) -> list[Host]:
-    """Return the region's live hosts that are not retired, each with its `release_ids`."""
-    return _read(_LIVE_IN_REGION, region_id, "release_ids")
-
-
-def get_eligible(region: Region | int, workload_class: WorkloadClass) -> list[Host]:
+def get_eligible(region: Region | int, workload_class: WorkloadClass) -> list[EligibleHost]:
     """Return the hosts that the class may run on, live or not. `is_live` is true for those that can run it now."""
-    hosts = _read(_IN_REGION, region.pk if isinstance(region, Region) else region, "is_live")
+    hosts = []
+    for row in raw_sql.fetch_all(sql.HOSTS_IN_REGION, [region.pk if isinstance(region, Region) else region]):
+        host = cast(EligibleHost, sql.HOST_FOR_ADMISSION.read(iter(row)))
+        host.is_live = row[-1]
+        hosts.append(host)
     # A ready host has every release that it needs, so admission rarely runs this query.
     if on_standby := [host for host in hosts if host.state == HostState.STANDBY]:
         with_release = Host.objects.filter(releases=Release.objects.active_for(workload_class, region))
         for host in set(on_standby) - set(with_release):
-            vars(host)["is_live"] = False
+            host.is_live = False
     return [host for host in hosts if eligibility.may_run(host, workload_class)]
 
 
@@ -141,13 +124,12 @@ def get_eligible_classes(host: Host) -> list[WorkloadClass]:
 
 def get_serving(region_id: int, workload_class: WorkloadClass, in_force: LimitsInForce) -> list[Host]:
     """Return the hosts that are taking the class's jobs: live, serving, and neither reserved nor stopped."""
-    eligible = (host for host in get_eligible(region_id, workload_class) if vars(host)["is_live"])
-    free = (
+    return [
         host
-        for host in eligible
+        for host in get_eligible(region_id, workload_class)
+        if host.is_live and host.mode == Mode.SERVING
         if host.pk not in in_force.reservations and not in_force.get_stopping_incident(host.pk)
-    )
-    return [host for host in free if host.mode == Mode.SERVING]
+    ]
 
 
 # A Kubernetes node's name serves as a zone, and is a DNS name of up to 253 characters.
@@ -281,7 +263,8 @@ def heartbeat(host: Host, sample: HostSample, pace: StartPace, processes: Iterab
     has_shortage_changed = pace.shortage != host.shortage
     with transaction.atomic() if has_shortage_changed else nullcontext():
         rows = raw_sql.fetch_all(
-            _HEARTBEAT, [*figures, pids_max, pids_available, json.dumps(list(processes)), host.pk, host.joined_at]
+            sql.HOST_HEARTBEAT,
+            [*figures, pids_max, pids_available, json.dumps(list(processes)), host.pk, host.joined_at],
         )
         if rows and has_shortage_changed:
             event_log.record(
@@ -293,7 +276,7 @@ def heartbeat(host: Host, sample: HostSample, pace: StartPace, processes: Iterab
                 disk_free_bytes=disk,
                 pids_available=pids_available,
             )
-    for stored in (_WHOLE_HOST.read(iter(row)) for row in rows):
+    for stored in (sql.HOST.read(iter(row)) for row in rows):
         for field in Host._meta.concrete_fields:
             setattr(host, field.attname, getattr(stored, field.attname))
     return bool(rows)

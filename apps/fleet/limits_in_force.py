@@ -5,30 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from apps.core.db import raw_sql
-from apps.fleet import limits
+from apps.fleet import limits, sql
 from apps.fleet.limits import EffectiveLimit, StoredLimit
 from apps.fleet.models import Host, Level, LimitBasis, ReservationState
 from apps.policies.models import WorkloadClass
-
-_IN_FORCE = """
-    SELECT (SELECT id FROM policies_release WHERE is_default),
-           (SELECT json_agg(json_build_array(workload_class_id, release_id, state, canary_hosts))
-            FROM policies_classrelease WHERE region_id = %(region)s AND state IN ('active', 'canary')),
-           (SELECT json_agg(json_build_array(
-                       workload_class_id, region_id, release_id,
-                       coalesce(standing.state IN ('active', 'retired'), release.is_default), shape, basis,
-                       per_host, per_group, carried, ceiling, emergency_memory, on_margin_lost))
-            FROM fleet_limit JOIN policies_release release ON release.id = release_id
-            LEFT JOIN policies_classrelease standing USING (workload_class_id, region_id, release_id)
-            WHERE ended_at IS NULL),
-           (SELECT json_agg(json_build_array(host_id, workload_class_id, action, is_diverted))
-            FROM fleet_breach WHERE ended_at IS NULL),
-           (SELECT json_agg(json_build_array(
-                       host_id, id, state, purpose, release_id, limits,
-                       extract(epoch FROM expected_end_at - statement_timestamp())))
-            FROM fleet_reservation WHERE state <> 'ended'),
-           (SELECT json_agg(json_build_array(incident_id, host_id, workload_class_id, level)) FROM fleet_restraint)
-"""
 
 
 class LiveReservation(NamedTuple):
@@ -70,24 +50,16 @@ class LimitsInForce:
 
     def get_host_incident(self, host_id: int, *levels: Level) -> int | None:
         """Return the id of the incident that restrains the host at one of these levels, or None."""
-        return next(
-            (
-                restraint.incident_id
-                for restraint in self.restraints
-                if restraint.host_id == host_id and restraint.level in levels
-            ),
-            None,
-        )
+        for restraint in self.restraints:
+            if restraint.host_id == host_id and restraint.level in levels:
+                return restraint.incident_id
+        return None
 
     def get_class_incident(self, class_id: int, *levels: Level) -> int | None:
-        return next(
-            (
-                restraint.incident_id
-                for restraint in self.restraints
-                if restraint.class_id == class_id and restraint.level in levels
-            ),
-            None,
-        )
+        for restraint in self.restraints:
+            if restraint.class_id == class_id and restraint.level in levels:
+                return restraint.incident_id
+        return None
 
     def get_stopping_incident(self, host_id: int) -> int | None:
         return self.get_host_incident(host_id, Level.STOPPED, Level.OUT)
@@ -128,7 +100,7 @@ class LimitsInForce:
 
 
 def load(region_id: int) -> LimitsInForce:
-    [(default, *lists)] = raw_sql.fetch_all(_IN_FORCE, {"region": region_id})
+    [(default, *lists)] = raw_sql.fetch_all(sql.LIMITS_IN_FORCE, {"region": region_id})
     releases, limit_rows, breaches, reservations, restraints = (rows or [] for rows in lists)
     by_class = defaultdict(list)
     for class_id, *row in limit_rows:

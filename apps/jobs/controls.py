@@ -15,8 +15,8 @@ from apps.core.states import Mode
 from apps.fleet import groups
 from apps.fleet.models import HEARTBEAT_TIMEOUT, Group, GroupState, Host, HostState
 from apps.jobs import reaper
-from apps.jobs.lifecycle import attempt_finish
-from apps.jobs.models import Job, JobState, Lease
+from apps.jobs.lifecycle import attempt_finish, leases
+from apps.jobs.models import Lease
 from apps.policies import audit, permissions
 from apps.policies.models import WorkloadClass
 
@@ -57,6 +57,7 @@ EFFECTS: dict[type[ControlTarget], dict[Control, str]] = {
 """The controls that each kind of target supports, with the description that users see."""
 _SHUTDOWN_STATES = (GroupState.DRAINING, GroupState.CLOSING, GroupState.CLOSED)
 _HOST_IS_DOWN = Q(host__state__in=[HostState.STOPPED, HostState.LOST])
+_HOST_IS_SILENT = Q(host__heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT)
 HOST_RETIRED_REASON = "host_retired"
 _POLL_INTERVAL_S = 0.5
 
@@ -113,9 +114,7 @@ def apply(actor: User, target: ControlTarget, control: Control, reason: str = ""
     changed = _change_mode(actor, target, control, reason)
     if isinstance(target, Host) and control == Control.RETIRE:
         # Check the heartbeat too: if this was the last host, no other process may have marked it lost.
-        _close_orphaned_groups(
-            groups.open_on(target).filter(_HOST_IS_DOWN | Q(host__heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT))
-        )
+        _close_orphaned_groups(groups.open_on(target).filter(_HOST_IS_DOWN | _HOST_IS_SILENT))
     target.refresh_from_db()
     return changed
 
@@ -123,10 +122,9 @@ def apply(actor: User, target: ControlTarget, control: Control, reason: str = ""
 @transaction.atomic
 def _change_mode(actor: User, target: ControlTarget, control: Control, reason: str) -> bool:
     if isinstance(target, WorkloadClass):
-        advisory_locks.acquire(
-            "policy"
-        )  # saving policy writes the whole row, and would restore the mode that it had read
-    stored: QuerySet = type(target)._default_manager.filter(pk=target.pk)
+        # Saving policy writes the whole row, and would restore the mode that it had read.
+        advisory_locks.acquire("policy")
+    stored: QuerySet = type(target).objects.filter(pk=target.pk)
     if (row := stored.select_for_update(no_key=True).first()) is None:
         raise NotFound(f"Cannot {control} {describe(target)}: it has been deleted.")
     require_permission(actor, row, control)
@@ -148,20 +146,15 @@ def _change_mode(actor: User, target: ControlTarget, control: Control, reason: s
 
 def close_groups_of_retired_hosts() -> None:
     """Close the groups of hosts that were retired first and lost afterwards."""
-    _close_orphaned_groups(
-        Group.objects.exclude(state=GroupState.CLOSED).filter(_HOST_IS_DOWN, host__mode=Mode.RETIRED)
-    )
+    open_groups = Group.objects.exclude(state=GroupState.CLOSED)
+    _close_orphaned_groups(open_groups.filter(_HOST_IS_DOWN, host__mode=Mode.RETIRED))
 
 
 def _close_orphaned_groups(orphans: QuerySet[Group]) -> None:
     """Close groups that have no agent. A worker that has outlived its agent is left to finish its jobs."""
-    held = Lease.objects.filter(ended_at=None, expires_at__gt=Now())
+    held = leases.unexpired()
     for group in orphans.filter(heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT).exclude(pk__in=held.values("group")):
         attempt_finish.close_group(group, HOST_RETIRED_REASON)
-
-
-def _jobs_of(workload_class: WorkloadClass) -> QuerySet[Job]:
-    return workload_class.jobs.filter(trial_host=None)
 
 
 def _get_running_leases(target: ControlTarget) -> QuerySet[Lease]:
@@ -173,7 +166,7 @@ def count_load(target: ControlTarget) -> dict[str, int]:
     """Count the jobs and groups that a control on this target affects."""
     load = {"running_jobs": _get_running_leases(target).count()}
     if isinstance(target, WorkloadClass):
-        load["queued_jobs"] = _jobs_of(target).filter(state=JobState.QUEUED).count()
+        load["queued_jobs"] = target.jobs.queued().without_trials().count()
     elif isinstance(target, Host):
         load["open_groups"] = groups.open_on(target).count()
     return load
@@ -182,16 +175,12 @@ def count_load(target: ControlTarget) -> dict[str, int]:
 def is_empty(target: ControlTarget) -> bool:
     if isinstance(target, WorkloadClass):
         # One statement, or a job that moves between the queue and a slot could be missed in both.
-        queued = _jobs_of(target).filter(state=JobState.QUEUED).values("pk")[:1]
+        queued = target.jobs.queued().without_trials().values("pk")[:1]
         return not queued.union(_get_running_leases(target).values("job")[:1], all=True).exists()
-    open_groups = (
-        groups.open_on(target) if isinstance(target, Host) else groups.open_on(target.host).filter(pk=target.pk)
-    )
     # A dead host's groups stay open in the database, so waiting for them would never end.
-    return not (
-        _get_running_leases(target).exists()
-        or open_groups.filter(host__heartbeat_at__gt=Now() - HEARTBEAT_TIMEOUT).exists()
-    )
+    open_groups = Group.objects.exclude(Q(state=GroupState.CLOSED) | _HOST_IS_SILENT)
+    own_groups = open_groups.filter(host=target) if isinstance(target, Host) else open_groups.filter(pk=target.pk)
+    return not (_get_running_leases(target).exists() or own_groups.exists())
 
 
 def wait_until_empty(target: ControlTarget) -> None:

@@ -6,17 +6,12 @@ from uuid import UUID
 
 from django.db import transaction
 
-from apps.core.db import raw_sql
 from apps.core.encryption import CannotDecrypt
 from apps.jobs import inputs
 from apps.jobs.models import JobInput
 from apps.policies.models import WorkloadClass
 
 BATCH_SIZE = 1000
-_UPDATE = """
-    UPDATE jobs_jobinput SET wrapped_key = new.key FROM unnest(%s::uuid[], %b::bytea[]) AS new (id, key)
-    WHERE job_id = new.id
-"""
 
 
 @dataclass
@@ -37,7 +32,7 @@ def rewrap_all() -> RewrapCounts:
 
 
 def _wait_for_submissions() -> None:
-    """An input's key is wrapped under a lock on its class, so any with the previous key has committed after this."""
+    """Wait until every input that has the previous key is committed. A key is wrapped under its class's lock."""
     for pk in WorkloadClass.objects.values_list("pk", flat=True):
         with transaction.atomic():
             WorkloadClass.objects.select_for_update().filter(pk=pk).exists()
@@ -52,14 +47,16 @@ def _iter_batches() -> Iterator[list[UUID]]:
 
 @transaction.atomic
 def _rewrap(job_ids: list[UUID], counts: RewrapCounts, *, skip_locked: bool) -> set[UUID]:
-    """Return the ids that were skipped."""
+    """Rewrap the keys of these jobs' inputs, and return the ids that were skipped."""
     rows = JobInput.objects.select_for_update(no_key=True, skip_locked=skip_locked).filter(pk__in=job_ids)
-    skipped, keys = set(job_ids), {}
+    skipped, rewrapped = set(job_ids), []
     for row in rows.only("wrapped_key"):
         skipped.remove(row.pk)
         try:
-            keys[row.pk] = row.key.wrap(inputs.KEY)
+            rewrapped.append(JobInput(job_id=row.pk, wrapped_key=row.key.wrap(inputs.KEY)))
         except CannotDecrypt:
             counts.undecryptable += 1
-    counts.count += raw_sql.execute(_UPDATE, [list(keys), list(keys.values())])
+    # Faster than bulk_update. The rows are locked, so each one conflicts and only its key is written.
+    JobInput.objects.bulk_create(rewrapped, update_conflicts=True, unique_fields=["job"], update_fields=["wrapped_key"])
+    counts.count += len(rewrapped)
     return skipped

@@ -3,7 +3,7 @@
 import json
 import uuid
 from functools import cached_property
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from django.conf import settings
 from django.db import models
@@ -31,7 +31,7 @@ class JobState(State):
 
 OPEN_STATES = [JobState.QUEUED, JobState.RUNNING]
 _IS_QUEUED = Q(finished_at=None) & ~Q(state="running")
-"""Equivalent to `state="queued"`, but matched only by claims. See `sql.IS_QUEUED_FOR_CLAIMS` for the reason."""
+"""The condition of the indexes that claims use. `sql.IS_QUEUED_FOR_CLAIMS` says why it is not `state="queued"`."""
 
 JOB_LIFECYCLE = StateMachine(
     "job",
@@ -65,6 +65,21 @@ class RecurringJob(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+_Job = TypeVar("_Job", bound="Job")  # a generic queryset keeps the types of its annotations
+
+
+class JobQuerySet(models.QuerySet[_Job]):
+    def queued(self) -> Self:
+        return self.filter(state=JobState.QUEUED)
+
+    def overdue(self) -> Self:
+        """Return the queued jobs that are past their `start_by` time."""
+        return self.queued().filter(start_by__lte=Now())
+
+    def without_trials(self) -> Self:
+        return self.filter(trial_host=None)
 
 
 class Job(models.Model):
@@ -117,6 +132,8 @@ class Job(models.Model):
     artifacts_removed = models.BooleanField(default=False, help_text="Retention has removed its artifacts and result.")
     diagnostics_removed = models.BooleanField(default=False)
     input_removed = models.BooleanField(default=False)
+
+    objects = JobQuerySet.as_manager()
 
     class Meta:
         indexes = [
@@ -270,9 +287,8 @@ class JobInput(models.Model):
         work = inputs.mask_credentials(self.work)
         if self.html_bytes is None:
             return work
-        sizes = {
-            self._decrypt_asset_name(name): size for name, size in self.assets.values_list("encrypted_name", "size")
-        }
+        rows = self.assets.values_list("encrypted_name", "size")
+        sizes = {self._decrypt_asset_name(name): size for name, size in rows}
         return {**work, "html_bytes": self.html_bytes, "asset_bytes": sizes}
 
     def _decrypt_asset_name(self, encrypted: Binary) -> str:

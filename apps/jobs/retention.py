@@ -13,7 +13,7 @@ from apps.core.events import event_log
 from apps.core.models import Event, EventReader, Unread
 from apps.core.storage import backup_lock, deletion_queue
 from apps.fleet.models import Group, GroupState, Reservation, ReservationState
-from apps.jobs import permissions
+from apps.jobs import permissions, sql
 from apps.jobs.models import Artifact, ArtifactPurpose, Asset, Attempt, Job, JobInput, Lease
 from apps.policies.models import WorkloadClass
 
@@ -28,13 +28,6 @@ _ROUTINE_EVENT_KINDS = (
     *("class.retention_applied", "delivery.given_up"),
 )
 """Events that accumulate with jobs but have another subject, so deleting a job does not delete them."""
-# With a plain `=`, PostgreSQL may walk the whole log by id in search of a rare kind.
-_REMOVE_ROUTINE = """
-    DELETE FROM core_event WHERE id = ANY(ARRAY(
-        SELECT oldest.id FROM unnest(%s::text[]) AS routine (kind), LATERAL (
-            SELECT id, at FROM core_event WHERE kind = ANY(ARRAY[routine.kind]) ORDER BY kind, id LIMIT %s) oldest
-        WHERE at < statement_timestamp() - make_interval(secs => %s)))
-"""
 
 
 def _delete_files(artifacts: QuerySet[Artifact]) -> list[str]:
@@ -105,15 +98,12 @@ def sweep() -> bool:
 
 def _get_job_retention(workload_class: WorkloadClass) -> timedelta:
     """Return how long a job is kept, which is at least as long as any of its parts."""
-    parts = (
-        workload_class.retain_artifacts_days,
-        workload_class.retain_inputs_days,
-        workload_class.retain_diagnostics_days,
-    )
-    return timedelta(days=max(workload_class.retain_jobs_days, *parts))
+    parts = ("jobs", "artifacts", "inputs", "diagnostics")
+    return timedelta(days=max(getattr(workload_class, f"retain_{part}_days") for part in parts))
 
 
 def _lock_batch(due: QuerySet[Job]) -> list[UUID]:
+    """Lock a batch of the jobs and return their ids, or none during a backup or if enough hosts are sweeping."""
     job_ids = due.select_for_update(no_key=True, skip_locked=True, of=["self"]).values_list("pk", flat=True)
     is_sweeper = any(advisory_locks.try_acquire(f"retention {number}") for number in range(MAX_SWEEPERS))
     return list(job_ids[:BATCH_SIZE]) if is_sweeper and backup_lock.may_delete_files() else []
@@ -121,10 +111,9 @@ def _lock_batch(due: QuerySet[Job]) -> list[UUID]:
 
 def _exclude_pending_webhooks(jobs: QuerySet[Job]) -> QuerySet[Job]:
     """Exclude jobs whose webhook delivery may not have been queued yet, since the webhook's URL is in their input."""
-    pending = (
-        Unread.objects.filter(reader=EventReader.NOTIFICATIONS).order_by("event_id").values_list("event__at", flat=True)
-    )
-    return jobs.filter(finished_at__lt=since - timedelta(minutes=1)) if (since := pending.first()) else jobs
+    pending = Unread.objects.filter(reader=EventReader.NOTIFICATIONS).order_by("event_id")
+    since = pending.values_list("event__at", flat=True).first()
+    return jobs.filter(finished_at__lt=since - timedelta(minutes=1)) if since else jobs
 
 
 def _exclude_unreleased(jobs: QuerySet[Job]) -> QuerySet[Job]:
@@ -164,7 +153,6 @@ def _sweep_trials() -> bool:
     return len(job_ids) == BATCH_SIZE
 
 
-def _sweep_routine_events(kept: timedelta) -> bool:
-    return (
-        raw_sql.execute(_REMOVE_ROUTINE, [list(_ROUTINE_EVENT_KINDS), BATCH_SIZE, kept.total_seconds()]) >= BATCH_SIZE
-    )
+def _sweep_routine_events(retention: timedelta) -> bool:
+    params = [list(_ROUTINE_EVENT_KINDS), BATCH_SIZE, retention.total_seconds()]
+    return raw_sql.execute(sql.DELETE_OLD_EVENTS, params) >= BATCH_SIZE

@@ -8,26 +8,17 @@ from uuid import UUID
 
 from django import db
 
-from apps.core.db import raw_sql
-from apps.core.db.outages import OutageLog
+from apps.core.db.outages import UNAVAILABLE, OutageLog
 from apps.core.events import event_log
 from apps.core.events.event_log import PgNotification
 from apps.core.events.pg_listener import CONNECTED, PgListener
 from apps.jobs import reaper
+from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import OPEN_STATES, Job, JobState
 
 POLL_INTERVAL_S = 5
 _FINAL_EVENTS = {f"job.{state}" for state in JobState if state not in OPEN_STATES}
 _MAX_RECENTLY_ENDED = 10_000
-_STILL_OPEN = "SELECT id::text FROM jobs_job WHERE id = ANY(%s::uuid[]) AND finished_at IS NULL"
-# No host claims a job that is past its `start_by`, and the sweep of overdue jobs then ends it as cancelled.
-# The rows are locked in the queue's order, as claims lock them.
-_REQUEST_CANCELLATION = """
-    UPDATE jobs_job SET cancel_requested_at = statement_timestamp(), start_by = least(start_by, statement_timestamp())
-    WHERE id IN (
-        SELECT id FROM jobs_job WHERE id = ANY(%s) AND finished_at IS NULL AND cancel_requested_at IS NULL
-        ORDER BY queued_at, created_at FOR NO KEY UPDATE)
-"""
 
 
 def wait_for_end(job: Job, timeout_s: float) -> bool:
@@ -91,7 +82,7 @@ class JobWaiters:
         """Ask for all the remembered jobs to be cancelled, in one statement."""
         if job_ids := self._abandoned[:]:
             with closing(db.connection):
-                raw_sql.execute(_REQUEST_CANCELLATION, [job_ids])
+                job_transitions.mark_for_cancellation(job_ids)
             del self._abandoned[: len(job_ids)]
 
     def _wake(self, subject: str) -> None:
@@ -118,8 +109,9 @@ def _find_ended(job_ids: list[str]) -> set[str]:
     """Return the ids of the jobs that have ended or been deleted, or none if the database cannot tell."""
     try:
         with closing(db.connection):
-            return set(job_ids) - {job_id for (job_id,) in raw_sql.fetch_all(_STILL_OPEN, [job_ids])}
-    except (db.OperationalError, db.InterfaceError):
+            unfinished = Job.objects.filter(pk__in=job_ids, finished_at=None).values_list("pk", flat=True)
+            return set(job_ids) - set(map(str, unfinished))
+    except UNAVAILABLE:
         return set()
 
 

@@ -6,14 +6,8 @@ from django.db.models import Q, QuerySet
 from apps.core.auth import accounts
 from apps.core.db import raw_sql
 from apps.core.errors import Forbidden
+from apps.policies import sql
 from apps.policies.models import Role, WorkloadClass
-
-# Every request of a producer asks these.
-_GRANT = "SELECT 1 FROM policies_grant WHERE user_id = %s AND role = %s AND workload_class_id IS NOT DISTINCT FROM %s"
-_ANY_ROLE = """
-    SELECT 1 WHERE EXISTS (SELECT FROM policies_grant WHERE user_id = %(user)s)
-        OR EXISTS (SELECT FROM policies_workloadclass WHERE owner_id = %(user)s)
-"""
 
 
 def is_admin(user: User) -> bool:
@@ -28,7 +22,7 @@ def get_local_admins() -> QuerySet[User]:
 
 def _has_grant(user: User, role: Role, workload_class: WorkloadClass | None = None) -> bool:
     return user.is_active and bool(
-        raw_sql.fetch_all(_GRANT, [user.pk, role.value, workload_class and workload_class.pk])
+        raw_sql.fetch_all(sql.HAS_GRANT, [user.pk, role.value, workload_class and workload_class.pk])
     )
 
 
@@ -36,7 +30,7 @@ def can_view(user: User | AnonymousUser) -> bool:
     """Return true if the user has any role, which lets them see policy, the fleet, the log and the states of jobs."""
     if not isinstance(user, User) or not user.is_active:
         return False
-    return user.is_superuser or bool(raw_sql.fetch_all(_ANY_ROLE, {"user": user.pk}))
+    return user.is_superuser or bool(raw_sql.fetch_all(sql.HAS_ANY_ROLE, {"user": user.pk}))
 
 
 def can_manage(user: User, workload_class: WorkloadClass) -> bool:

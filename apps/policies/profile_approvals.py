@@ -18,15 +18,6 @@ def in_force() -> QuerySet[ProfileApproval]:
     return ProfileApproval.objects.filter(ended_at=None)
 
 
-def profiles_sql(workload_class: str, region: str, *releases: str) -> str:
-    """For hand-written SQL: the ids of the profiles that are approved on one of the releases. Each argument is SQL."""
-    return f"""
-        SELECT profile_id FROM policies_profileapproval
-        WHERE workload_class_id = {workload_class} AND region_id = {region}
-          AND release_id IN ({", ".join(releases)}) AND ended_at IS NULL
-    """
-
-
 def check_approved(profile: Profile, workload_class: WorkloadClass, region: Region) -> str | None:
     """Return an error message if the profile is not approved on the active release, or else None."""
     scope = in_force().filter(profile=profile, workload_class=workload_class, region=region)

@@ -11,16 +11,8 @@ from django.db import transaction
 from django.db.models import Exists, OuterRef, QuerySet
 from django.db.models.functions import Now
 
-from apps.core.errors import (
-    ConfirmationRequired,
-    Conflict,
-    DestinationDenied,
-    Invalid,
-    NotFound,
-    Refusal,
-    TooLarge,
-)
-from apps.jobs import permissions as job_access
+from apps.core.errors import ConfirmationRequired, Conflict, DestinationDenied, Invalid, NotFound, Refusal, TooLarge
+from apps.jobs import permissions as job_permissions
 from apps.jobs.admission import services
 from apps.jobs.admission.parsing import Upload
 from apps.jobs.models import Job, JobInput, JobState
@@ -42,7 +34,7 @@ class RetryResult:
 
 def require_permission(user: User, job: Job) -> None:
     message = "Only a job's submitter, its class's owner or an operator can run it again."
-    permissions.require(job_access.can_cancel(user, job), message)
+    permissions.require(job_permissions.can_cancel(user, job), message)
 
 
 def get_conflict(job: Job) -> str | None:
@@ -83,10 +75,10 @@ def retry(
     try:
         new_job = services.submit(job.submitter, _rebuild_upload(job, job.input), retry_of=job)
     except (Invalid, DestinationDenied, TooLarge) as refusal:
-        if job_access.can_see_content(actor, job):
+        if job_permissions.can_see_content(actor, job):
             raise
         # These errors quote the job's URLs and steps.
-        raise type(refusal)(f"Policy now refuses the job's input. {job_access.CONTENT_HIDDEN_MESSAGE}") from None
+        raise type(refusal)(f"Policy now refuses the job's input. {job_permissions.CONTENT_HIDDEN_MESSAGE}") from None
     audit.log("job.retried", job.pk, actor, reason, retried_as=new_job.pk)
     if dry_run:
         transaction.set_rollback(True)
@@ -123,7 +115,7 @@ def get_retryable_jobs(
 ) -> QuerySet[Job]:
     """Return the class's failed and expired jobs that have no retry, oldest first. A submitter gets only their own."""
     jobs = workload_class.jobs.filter(~Exists(Job.objects.filter(retry_of=OuterRef("pk"))))
-    jobs = jobs.filter(state__in=_RETRYABLE_STATES, trial_host=None)
+    jobs = jobs.without_trials().filter(state__in=_RETRYABLE_STATES)
     if not (permissions.can_operate(actor) or permissions.can_manage(actor, workload_class)):
         permissions.require(
             permissions.can_submit(actor, workload_class), f"{actor} may not run jobs of {workload_class} again."

@@ -23,69 +23,22 @@ from apps.core.errors import (
 from apps.core.events import event_log
 from apps.egress import route_rules
 from apps.fleet import eligibility, hosts
-from apps.fleet.models import Host
+from apps.fleet.hosts import EligibleHost
 from apps.identities.models import Identity
-from apps.jobs import inputs
+from apps.jobs import inputs, sql
 from apps.jobs.admission import backpressure, refusal_cache, refusal_counts
-from apps.jobs.admission import parsing as job_request
-from apps.jobs.admission.parsing import JobRequest, Submission, Upload
+from apps.jobs.admission.parsing import JobRequest, Submission, Upload, parse_submission
 from apps.jobs.models import Asset, Job, JobInput, RecurringJob
-from apps.jobs.queue import backlog, claimable
+from apps.jobs.queue import claimable
 from apps.jobspec.attempt import JobLimits
 from apps.policies import permissions, profile_approvals
-from apps.policies.models import IsolationPolicy, Profile, Region, Release, Route, WorkloadClass
+from apps.policies.models import Profile, Region, Route, WorkloadClass
 
 _MAX_KEY_LENGTH = 255
 _PROFILE_HEADERS = re.compile("user-agent|accept-language|sec-ch-ua.*", re.IGNORECASE)
 _SCHEDULING_FIELDS = {"region", "profile", "identity", "timeout_s", "start_within_s", "repeatable"}
 _REFUSAL_CACHE_FIELDS = ("region", "identity", "start_within_s", "not_before")
 _MAX_SCHEDULE_AHEAD = timedelta(days=366)
-
-_CLASS = raw_sql.ModelColumns(
-    WorkloadClass,
-    "class",
-    only=[
-        *("id", "name", "owner", "isolation", "profile", "mode", "weight", "function"),
-        *("timeout_s", "max_timeout_s", "changed_limits", "queue_max_jobs", "queue_max_age_s"),
-    ],
-)
-_ISOLATION = raw_sql.ModelColumns(IsolationPolicy, "isolation")
-_PROFILE = raw_sql.ModelColumns(Profile, "profile", only=["id", "name"])
-_REGION = raw_sql.ModelColumns(Region, "region")
-_ROUTE = raw_sql.ModelColumns(Route, "route")
-_APPROVED = profile_approvals.profiles_sql("class.id", "region.id", Release.objects.active_sql("class.id", "region.id"))
-_POLICY = f"""
-    SELECT {_REGION}, {_ROUTE}, ARRAY({_APPROVED}), {_CLASS}, {_ISOLATION}, {_PROFILE}
-    FROM policies_workloadclass class
-    JOIN policies_isolationpolicy isolation ON isolation.id = class.isolation_id
-    JOIN policies_profile profile ON profile.id = class.profile_id
-    LEFT JOIN policies_classroute class_route ON class_route.workload_class_id = class.id
-    LEFT JOIN policies_region region ON region.id = class_route.region_id
-    LEFT JOIN policies_route route ON route.id = class_route.route_id
-    WHERE class.name = %s ORDER BY class_route.position
-"""
-_JOB = raw_sql.ModelColumns(Job, "job", without=["result"])
-_EARLIER = f"SELECT {_JOB} FROM jobs_job job WHERE submitter_id = %s AND idempotency_key = %s AND idempotency_key <> ''"
-_ENQUEUE = f"""
-    changed AS (
-        INSERT INTO jobs_job AS job (
-            id, workload_class_id, region_id, profile_id, identity_id, submitter_id, idempotency_key, request_digest,
-            retry_of_id, recurring_job_id, timeout_s, repeatable, is_behind, queued_at, due_at, start_by,
-            state, attempt_count, is_proof, warnings, error_code, artifacts_removed, diagnostics_removed, input_removed)
-        SELECT %(id)s, %(class)s, %(region)s, %(profile)s, %(identity)s, %(submitter)s, %(key)s, %(digest)s,
-            %(retry_of)s, %(recurring_job)s, %(timeout_s)s, %(repeatable)s, %(is_behind)s, due, due, due + %(patience)s,
-            'queued', 0, false, '[]', '', false, false, false
-        FROM greatest(statement_timestamp(), %(not_before)s::timestamptz) AS due
-        WHERE {backlog.QUEUED} < %(max_jobs)s
-        RETURNING id, created_at, queued_at, due_at, start_by
-    ), input AS (
-        INSERT INTO jobs_jobinput (
-            job_id, wrapped_key, encrypted_work, encrypted_html, encrypted_webhook, html_bytes, terms, acts)
-        SELECT id, %(wrapped_key)b, %(encrypted_work)b, %(encrypted_html)b, %(encrypted_webhook)b, %(html_bytes)s,
-            %(terms)s, %(acts)s
-        FROM changed
-    )
-"""
 
 
 class RegionRoute(NamedTuple):
@@ -98,13 +51,13 @@ class RegionRoute(NamedTuple):
 
 
 def _load_policy(class_name: str) -> tuple[WorkloadClass, list[RegionRoute]]:
-    records = raw_sql.fetch_all(_POLICY, [class_name]) if name_lookup.is_storable(class_name) else []
+    records = raw_sql.fetch_all(sql.CLASS_POLICY, [class_name]) if name_lookup.is_storable(class_name) else []
     if not records:
         raise name_lookup.build_unknown_name_error(WorkloadClass.objects.all(), class_name, "class")
     rows = [iter(record) for record in records]
-    routes = [RegionRoute(_REGION.read(row), _ROUTE.read(row), next(row)) for row in rows]
-    workload_class = _CLASS.read(rows[0])
-    workload_class.isolation, workload_class.profile = _ISOLATION.read(rows[0]), _PROFILE.read(rows[0])
+    routes = [RegionRoute(sql.REGION.read(row), sql.ROUTE.read(row), next(row)) for row in rows]
+    workload_class = sql.CLASS_FOR_ADMISSION.read(rows[0])
+    workload_class.isolation, workload_class.profile = sql.ISOLATION.read(rows[0]), sql.PROFILE_NAME.read(rows[0])
     return workload_class, [region_route for region_route in routes if region_route.route.pk]
 
 
@@ -133,7 +86,7 @@ def submit(
     permissions.require(
         permissions.can_submit(actor, workload_class), f"{actor} may not submit to the class {workload_class}.", "class"
     )
-    submission = job_request.parse_submission(upload, workload_class.limits)
+    submission = parse_submission(upload, workload_class.limits)
     validate_idempotency_key(idempotency_key)
     if idempotency_key and batch_index is not None:
         idempotency_key += f"\t{batch_index}"  # a client's own key cannot contain a tab
@@ -141,11 +94,10 @@ def submit(
     if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, digest)):
         return earlier
 
+    cache_key = (workload_class.pk, *(getattr(submission.request, name) for name in _REFUSAL_CACHE_FIELDS))
     try:
         with nullcontext() if retry_of else refusal_counts.count_refusals(workload_class.name):
-            with refusal_cache.cache_refusals(
-                (workload_class.pk, *(getattr(submission.request, name) for name in _REFUSAL_CACHE_FIELDS))
-            ):
+            with refusal_cache.cache_refusals(cache_key):
                 job = _admit(submission.request, workload_class, routes, recurring_job)
             job.submitter, job.idempotency_key = actor, idempotency_key
             job.request_digest = digest and inputs.keyed_digest(digest)
@@ -160,7 +112,8 @@ def submit(
 
 
 def _find_by_idempotency_key(actor: User, key: str, digest: str) -> Job | None:
-    job = next((_JOB.read(iter(row)) for row in raw_sql.fetch_all(_EARLIER, [actor.pk, key])), None)
+    rows = raw_sql.fetch_all(sql.JOB_BY_IDEMPOTENCY_KEY, [actor.pk, key])
+    job = sql.JOB_WITHOUT_RESULT.read(iter(rows[0])) if rows else None
     if job and not inputs.digest_matches(job.request_digest, digest):
         raise IdempotencyConflict(f"This key belongs to the job {job}, which differs from this one.", "Idempotency-Key")
     return job
@@ -172,7 +125,7 @@ class ResolvedRequest(NamedTuple):
     region_route: RegionRoute
     profile: Profile
     identity: Identity | None
-    hosts: list[Host]
+    hosts: list[EligibleHost]
 
 
 def check_policy(request: JobRequest, workload_class: WorkloadClass) -> ResolvedRequest:
@@ -213,6 +166,7 @@ def _admit(
     routes: Sequence[RegionRoute],
     recurring_job: RecurringJob | None,
 ) -> Job:
+    """Check policy and capacity, and return the job unsaved."""
     region_route, profile, identity, eligible = _check_policy(request, workload_class, routes)
     if request.webhook and (reason := route_rules.get_denial_reason(region_route.route.rules(), request.webhook)):
         raise DestinationDenied(reason, "webhook")
@@ -238,7 +192,7 @@ def _select_route(request: JobRequest, workload_class: WorkloadClass, routes: Se
     for region_route in routes:
         if request.region in (None, region_route.region.name):
             return region_route
-    regions = ", ".join(way.region.name for way in routes)
+    regions = ", ".join(region_route.region.name for region_route in routes)
     raise Invalid(f"The class {workload_class} has no route in that region. It runs in: {regions}.", "region")
 
 
@@ -277,7 +231,7 @@ def _enqueue(job: Job, submission: Submission) -> None:
         "timeout_s": job.timeout_s,
         "repeatable": job.repeatable,
         "not_before": request.not_before,
-        "patience": timedelta(seconds=_get_max_wait_s(request, job.workload_class)),
+        "max_wait": timedelta(seconds=_get_max_wait_s(request, job.workload_class)),
         **encrypted.columns,
         "terms": raw_sql.to_db_value(JobInput, "terms", encrypted.columns["terms"]),
     }
@@ -289,7 +243,8 @@ def _enqueue(job: Job, submission: Submission) -> None:
         values |= {"max_jobs": locked.queue_max_jobs, "is_behind": job.is_behind}
         # Wrap the key under the lock. A key rotation waits for that lock, so it misses no input with the old key.
         values["wrapped_key"] = encrypted.key.wrap(inputs.KEY)
-        if not (queued := event_log.record_with_change(_ENQUEUE, values, "job.queued", job.pk, event_data, wake=True)):
+        queued = event_log.record_with_change(sql.ENQUEUE, values, "job.queued", job.pk, event_data, wake=True)
+        if not queued:
             raise backpressure.build_queue_full_error(locked, 1)
         _store_assets([job], encrypted)
     _, job.created_at, job.queued_at, job.due_at, job.start_by = queued
@@ -322,7 +277,7 @@ def store_inputs(jobs: Sequence[Job], submission: Submission) -> None:
         return
     encrypted = _encrypt(submission)
     # A key rotation waits for this lock. The jobs' foreign key would take it anyway, at the commit.
-    raw_sql.execute("SELECT FROM policies_workloadclass WHERE id = %s FOR KEY SHARE", [jobs[0].workload_class_id])
+    raw_sql.execute(sql.LOCK_CLASS_FOR_KEY_SHARE, [jobs[0].workload_class_id])
     wrapped_key = encrypted.key.wrap(inputs.KEY)
     JobInput.objects.bulk_create(JobInput(job=job, wrapped_key=wrapped_key, **encrypted.columns) for job in jobs)
     _store_assets(jobs, encrypted)

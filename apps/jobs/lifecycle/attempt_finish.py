@@ -17,6 +17,7 @@ from apps.core.local_lease import LEASE_LAPSED
 from apps.fleet.models import GROUP_LIFECYCLE, Group, GroupState
 from apps.identities import sessions
 from apps.identities.sessions import SessionKey
+from apps.jobs import sql
 from apps.jobs.admission import parsing as job_parsing
 from apps.jobs.lifecycle import leases, transitions
 from apps.jobs.lifecycle.attempt_start import Claim
@@ -24,16 +25,6 @@ from apps.jobs.models import Artifact, ContextState, Lease
 from apps.jobspec.outcome import AttemptOutcome
 from apps.policies.models import Storage
 
-_CLOSE_ATTEMPT = """
-    WITH files AS (
-        INSERT INTO jobs_artifact (job_id, name, purpose, content_type, bytes, key)
-        SELECT %(job)s, * FROM json_to_recordset(%(files)s)
-            AS file (name text, purpose text, content_type text, bytes bigint, key text))
-    UPDATE jobs_attempt
-    SET finished_at = statement_timestamp(), has_stray_files = %(has_stray_files)s, timings_ms = %(timings)s,
-        traffic = %(traffic)s, error_kind = %(error_kind)s, error_code = %(error_code)s
-    WHERE id = %(attempt)s
-"""
 _ARTIFACT_FIELDS = ("name", "purpose", "content_type", "bytes", "key")
 
 
@@ -60,7 +51,7 @@ def finish(claim: Claim, outcome: AttemptOutcome, files: Sequence[Artifact]) -> 
     elif not transitions.retry_or_fail(
         lease.job_id, failure, may_have_acted=_may_have_acted(claim, outcome), result=outcome.result, warnings=warnings
     ):
-        files = []
+        files = []  # the job will be retried, and only its last attempt keeps its files
     _close_attempt(lease, ended.at, failure, outcome, files)
     # A group that is still serving claims its next job itself, and wakes another group if the slot goes there.
     if not ended.is_group_serving:
@@ -71,7 +62,7 @@ def finish(claim: Claim, outcome: AttemptOutcome, files: Sequence[Artifact]) -> 
 @transaction.atomic
 def record_login_attempt(claim: Claim) -> bool:
     """Record that the job is about to log in. If the lease was lost, write nothing and return false."""
-    held = Lease.objects.filter(pk=claim.lease.pk, ended_at=None, expires_at__gt=Now()).select_for_update(no_key=True)
+    held = leases.unexpired().filter(pk=claim.lease.pk).select_for_update(no_key=True)
     if is_held := bool(held.values_list("pk")):
         assert claim.lease.identity_id
         sessions.record_login_attempt(claim.lease.identity_id)
@@ -99,7 +90,7 @@ def _close_attempt(
         "error_kind": str(failure.kind) if failure else "",
         "error_code": failure.code if failure else "",
     }
-    raw_sql.execute(_CLOSE_ATTEMPT, params)
+    raw_sql.execute(sql.CLOSE_ATTEMPT, params)
 
 
 @transaction.atomic
@@ -131,7 +122,8 @@ def fence_expired_leases() -> None:
 
 def release_slots(group: Group, open_contexts: Collection[int]) -> None:
     """Release the slots of the group's ended leases, except those whose contexts may still be open."""
-    for lease_id, job_id in leases.get_ended_holding_slots(group).items():
+    ended = leases.holding_slots().filter(group=group, ended_at__isnull=False)
+    for lease_id, job_id in ended.values_list("pk", "job"):
         if lease_id in open_contexts:
             continue
         with transaction.atomic():
@@ -152,10 +144,5 @@ def close_group(
         _fence(lease_id, held, (failures_by_lease or {}).get(lease_id, lost))
     release_slots(group, ())
     reason_field: dict[str, Any] = {"reason": reason} if reason else {}
-    GROUP_LIFECYCLE.move(
-        group,
-        GroupState.CLOSED,
-        fields={"closed_at": Now(), "detail": detail, **reason_field},
-        wake=True,
-        **reason_field,
-    )
+    fields = {"closed_at": Now(), "detail": detail, **reason_field}
+    GROUP_LIFECYCLE.move(group, GroupState.CLOSED, fields=fields, wake=True, **reason_field)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from django.contrib.auth.models import User
 from django.db.models import Max
 
 from apps.core.auth import accounts
@@ -19,47 +18,16 @@ from apps.fleet.models import Group
 from apps.identities import secrets, sessions
 from apps.identities.models import Identity
 from apps.identities.sessions import CheckedOutSession, SessionKey
+from apps.jobs import sql
 from apps.jobs.lifecycle import leases
-from apps.jobs.models import Attempt, Job, JobInput, JobState, Lease
+from apps.jobs.models import Job, JobState, Lease
 from apps.jobs.queue import claimable
 from apps.jobspec.attempt import AttemptSpec, DeviceProfile, HtmlBundle, get_effective_device
 from apps.jobspec.login import Login
 from apps.jobspec.outcome import LOGIN_REQUIRED, JobWarning
 from apps.jobspec.work import Work
 from apps.policies import permissions, profile_approvals
-from apps.policies.models import Profile, Release, Route
-
-_PROFILE = raw_sql.ModelColumns(Profile, "profile")
-_SUBMITTER = raw_sql.ModelColumns(User, "submitter")
-_INPUT = raw_sql.ModelColumns(JobInput, "input", only=["job", "wrapped_key", "encrypted_work", "encrypted_html"])
-_APPROVED = profile_approvals.profiles_sql("%(class)s", "%(region)s", "%(release)s", "%(active)s")
-# In one statement, so that an edit cannot come between the approval and the read of the profile.
-_PARTS = f"""
-    SELECT {_PROFILE}, {_SUBMITTER}, {_INPUT}, statement_timestamp(), profile.id = ANY(ARRAY({_APPROVED})),
-        EXISTS (SELECT FROM core_provideraccount WHERE user_id = submitter.id AND expires_at <= statement_timestamp())
-    FROM policies_profile profile, auth_user submitter, jobs_jobinput input
-    WHERE profile.id = %(profile)s AND submitter.id = %(submitter)s AND input.job_id = %(job)s
-"""
-_ATTEMPT = raw_sql.ModelColumns(Attempt, "attempt")
-_LEASE = raw_sql.ModelColumns(Lease, "lease")
-_START = f"""
-    job AS (
-        UPDATE jobs_job SET state = 'running', attempt_count = attempt_count + 1 WHERE id = %(job)s
-        RETURNING id, attempt_count, identity_id,
-                  statement_timestamp() + make_interval(secs => timeout_s + %(overtime_s)s) AS deadline
-    ), attempt AS (
-        INSERT INTO jobs_attempt (job_id, number, counts_for_id, host_id, group_id, release_id, route_id, assignment,
-                                  boundary, timings_ms, traffic, error_kind, error_code, has_stray_files)
-        SELECT id, attempt_count, %(counts_for)s, %(host)s, %(group)s, %(release)s, %(route)s, %(assignment)s,
-               %(boundary)s, %(waits)s, '{{}}', '', '', false
-        FROM job RETURNING *
-    ), lease AS (
-        INSERT INTO jobs_lease (attempt_id, job_id, identity_id, group_id, context, expires_at, deadline_at, fenced)
-        SELECT attempt.id, job.id, identity_id, group_id, 'pending',
-               least(statement_timestamp() + make_interval(secs => %(term_s)s), deadline), deadline, false
-        FROM job, attempt RETURNING *
-    ), changed AS (SELECT {_ATTEMPT}, {_LEASE} FROM attempt, lease)
-"""
+from apps.policies.models import Release, Route
 
 
 @dataclass(frozen=True)
@@ -79,7 +47,7 @@ class Claim:
 
 def start(job: Job, group: Group, route: Route, began_at: float, *, has_ceiling: bool) -> Claim:
     """Start an attempt of a job that the caller has locked. Raise JobFailed, writing nothing, if it may not run."""
-    now = _load_and_check_parts(job, group)
+    now = _load_and_check_related(job, group)
     if not job.trial_host_id and not permissions.can_submit(job.submitter, job.workload_class):
         message = f"{job.submitter} may no longer submit to the class {job.workload_class}."
         raise JobFailed(Failure(ErrorKind.POLICY, "forbidden", message))
@@ -89,16 +57,15 @@ def start(job: Job, group: Group, route: Route, began_at: float, *, has_ceiling:
         session = (
             sessions.check_out(SessionKey(job.identity_id, job.profile_id, job.region_id)) if job.identity_id else None
         )
-        order = _build_spec(job, route, session)
+        spec = _build_spec(job, route, session)
     except CannotDecrypt as error:
         raise JobFailed(Failure(ErrorKind.INFRASTRUCTURE, error.code, str(error))) from None
-    lease = _insert_attempt(
-        job, group, route, _build_assignment(job, route, get_effective_device(order)), _get_wait_timings(job, now)
-    )
+    assignment = _build_assignment(job, route, get_effective_device(spec))
+    lease = _insert_attempt(job, group, route, assignment, _get_wait_timings(job, now))
     claimable.advance_identity_queue(job)
     valid_until = began_at + leases.DURATION.total_seconds() - leases.SAFETY_MARGIN_S
     blocks_other_groups = has_ceiling or bool(job.identity_id or job.trial_host_id)
-    return Claim(lease, order, session, _get_session_warnings(job, session), valid_until, blocks_other_groups)
+    return Claim(lease, spec, session, _get_session_warnings(job, session), valid_until, blocks_other_groups)
 
 
 def _insert_attempt(job: Job, group: Group, route: Route, assignment: dict[str, Any], waits: dict[str, float]) -> Lease:
@@ -112,13 +79,13 @@ def _insert_attempt(job: Job, group: Group, route: Route, assignment: dict[str, 
         "assignment": json.dumps(assignment),
         "boundary": job.workload_class.isolation.boundary,
         "waits": json.dumps(waits),
-        "term_s": leases.DURATION.total_seconds(),
-        "overtime_s": leases.CLEANUP_TIME.total_seconds(),
+        "lease_s": leases.DURATION.total_seconds(),
+        "cleanup_s": leases.CLEANUP_TIME.total_seconds(),
     }
     job.state, job.attempt_count = JobState.RUNNING, job.attempt_count + 1
     data = {"attempt": job.attempt_count, "host": group.host.name, "group": group.pk}
-    row = iter(event_log.record_with_change(_START, params, "job.running", job.pk, data) or ())
-    attempt, lease = _ATTEMPT.read(row), _LEASE.read(row)
+    row = iter(event_log.record_with_change(sql.START_ATTEMPT, params, "job.running", job.pk, data) or ())
+    attempt, lease = sql.ATTEMPT.read(row), sql.LEASE.read(row)
     attempt.job, lease.job, lease.attempt = job, job, attempt
     return lease
 
@@ -131,7 +98,7 @@ def _build_login_failure(identity: Identity) -> Failure:
     return Failure(ErrorKind.APPLICATION, LOGIN_REQUIRED, message)
 
 
-def _load_and_check_parts(job: Job, group: Group) -> datetime:
+def _load_and_check_related(job: Job, group: Group) -> datetime:
     """Load the job's profile, submitter and input, and return the database's time.
 
     Raise JobFailed if the profile is not approved or the submitter's access has expired.
@@ -147,18 +114,20 @@ def _load_and_check_parts(job: Job, group: Group) -> datetime:
         "release": group.release_id,
         "active": active.pk if active else group.release_id,
     }
-    (row,) = map(iter, raw_sql.fetch_all(_PARTS, params))
-    job.profile, job.submitter, job.input = _PROFILE.read(row), _SUBMITTER.read(row), _INPUT.read(row)
+    (row,) = map(iter, raw_sql.fetch_all(sql.START_CHECKS, params))
+    job.profile, job.submitter, job.input = sql.PROFILE.read(row), sql.SUBMITTER.read(row), sql.INPUT.read(row)
     now: datetime = next(row)
-    if not (next(row) or job.is_proof):
+    is_approved, has_access_expired = row
+    if not (is_approved or job.is_proof):
         message = profile_approvals.format_not_approved(job.profile, job.workload_class, job.region)
         raise JobFailed(Failure(ErrorKind.POLICY, "profile_not_approved", message))
-    if next(row) and not job.trial_host_id:
+    if has_access_expired and not job.trial_host_id:
         raise JobFailed(Failure(ErrorKind.POLICY, "forbidden", accounts.expired_message(job.submitter)))
     return now
 
 
 def _build_assignment(job: Job, route: Route, device: DeviceProfile) -> dict[str, Any]:
+    """Return the assignment. A retry reuses the first attempt's, and fails if its route or profile has changed."""
     assignment = {
         "profile": job.profile.name,
         "device": dataclasses.asdict(device),

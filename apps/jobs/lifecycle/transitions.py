@@ -10,14 +10,15 @@ from uuid import UUID
 from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import OuterRef, Subquery
-from django.db.models.functions import Coalesce, Now
+from django.db.models.functions import Coalesce, Least, Now
 
 from apps.core.db import raw_sql
 from apps.core.errors import NoEligibleHost, ProfileNotApproved
 from apps.core.events import event_log
 from apps.core.failures import ErrorKind, Failure
 from apps.fleet import eligibility, hosts, limits_in_force
-from apps.jobs import permissions as job_access
+from apps.jobs import permissions as job_permissions
+from apps.jobs import sql
 from apps.jobs.lifecycle import retries
 from apps.jobs.models import JOB_LIFECYCLE, Attempt, Job, JobState
 from apps.jobs.queue import claimable
@@ -28,12 +29,6 @@ from apps.policies.models import Profile, Region, WorkloadClass
 CANCELLED = Failure(ErrorKind.APPLICATION, "cancelled", "The job was cancelled.")
 _EXPIRED = Failure(ErrorKind.CAPACITY, "expired", "The job could not start within the time that it had.")
 _EXPIRY_BATCH_SIZE = 500
-_SUCCEED = """
-    changed AS (
-        UPDATE jobs_job
-        SET state = 'succeeded', finished_at = statement_timestamp(), result = %(result)s, warnings = %(warnings)s
-        WHERE id = %(job)s AND finished_at IS NULL RETURNING id)
-"""
 
 
 def _move_to_final_state(
@@ -48,21 +43,20 @@ def _move_to_final_state(
         data["attempt"] = job.attempt_count
     was_queued = job.state == JobState.QUEUED
     # Wake the hosts, because a slot, an identity or a route may be free now.
-    if (
-        JOB_LIFECYCLE.move(job, state, fields=fields | {"finished_at": Now()}, actor=actor, wake=True, **data)
-        and was_queued
-    ):
+    moved = JOB_LIFECYCLE.move(job, state, fields=fields | {"finished_at": Now()}, actor=actor, wake=True, **data)
+    if moved and was_queued:
         claimable.advance_identity_queue(job)
 
 
 def succeed(job: Job, result: Any, warnings: list[dict[str, Any]], *, wake: bool) -> None:
     """Mark the job succeeded. The caller has just ended its lease."""
-    content = {
+    params = {
+        "job": job.pk,
         "result": raw_sql.to_db_value(Job, "result", result),
         "warnings": raw_sql.to_db_value(Job, "warnings", warnings),
     }
     data = {"attempt": job.attempt_count}
-    if event_log.record_with_change(_SUCCEED, {"job": job.pk, **content}, "job.succeeded", job.pk, data, wake=wake):
+    if event_log.record_with_change(sql.MARK_SUCCEEDED, params, "job.succeeded", job.pk, data, wake=wake):
         job.state = JobState.SUCCEEDED
 
 
@@ -88,21 +82,15 @@ def retry_or_fail(job_id: UUID, failure: Failure, *, may_have_acted: bool, **fie
     if failure.code == sandbox.UNAVAILABLE and _has_sandboxed_host(job):
         # The queue offers the next attempt only to browsers that have the sandbox.
         failure, rules = replace(failure, permanent=False), replace(rules, retry_on=[failure.kind])
+    final = retries.get_final_failure(failure, attempt=job.attempt_count, may_have_acted=may_have_acted, rules=rules)
     if job.cancel_requested_at:
         _move_to_final_state(job, JobState.CANCELLED, CANCELLED, **fields)
-    elif final := retries.get_final_failure(
-        failure, attempt=job.attempt_count, may_have_acted=may_have_acted, rules=rules
-    ):
+    elif final:
         _move_to_final_state(job, JobState.FAILED, final, **fields)
     else:
-        times = {
-            "due_at": due,
-            "start_by": min(retry_deadline, due + timedelta(seconds=workload_class.queue_max_age_s)),
-        }
-        event_data = {"error_kind": failure.kind, "error_code": failure.code}
-        JOB_LIFECYCLE.move(
-            job, JobState.QUEUED, fields=times, actor=None, wake=True, attempt=job.attempt_count, **event_data
-        )
+        start_by = min(retry_deadline, due + timedelta(seconds=workload_class.queue_max_age_s))
+        data: dict[str, Any] = {"attempt": job.attempt_count, "error_kind": failure.kind, "error_code": failure.code}
+        JOB_LIFECYCLE.move(job, JobState.QUEUED, fields={"due_at": due, "start_by": start_by}, wake=True, **data)
     return job.has_ended
 
 
@@ -114,7 +102,8 @@ def _has_sandboxed_host(job: Job) -> bool:
 def cancel(actor: User, job: Job) -> None:
     """Check the actor's permission, then cancel the job. A job that has already ended is left unchanged."""
     permissions.require(
-        job_access.can_cancel(actor, job), "Only a job's submitter, its class's owner or an operator can cancel it."
+        job_permissions.can_cancel(actor, job),
+        "Only a job's submitter, its class's owner or an operator can cancel it.",
     )
     request_cancellation(job.pk, actor)
 
@@ -131,10 +120,19 @@ def request_cancellation(job_id: UUID, actor: User | None = None) -> None:
 
 
 @transaction.atomic
+def mark_for_cancellation(job_ids: Sequence[UUID]) -> None:
+    """Request the cancellation of many jobs in one statement, and leave the rest to their workers and the reaper."""
+    unfinished = Job.objects.filter(pk__in=job_ids, finished_at=None, cancel_requested_at=None)
+    locked = unfinished.order_by("queued_at", "created_at").select_for_update(no_key=True)  # in the order of claims
+    # No host claims a job that is past its `start_by`, and `expire_overdue` then ends it as cancelled.
+    Job.objects.filter(pk__in=locked).update(cancel_requested_at=Now(), start_by=Least("start_by", Now()))
+
+
+@transaction.atomic
 def cancel_queued(job_ids: Sequence[UUID]) -> None:
     """Cancel those of the jobs that have not started."""
     # Lock in queue order, because a claim locks its job and then the next job of the same identity.
-    queued = Job.objects.filter(pk__in=job_ids, state=JobState.QUEUED).order_by("queued_at", "created_at")
+    queued = Job.objects.queued().filter(pk__in=job_ids).order_by("queued_at", "created_at")
     for job in queued.select_for_update(no_key=True):
         _move_to_final_state(job, JobState.CANCELLED, CANCELLED, cancel_requested_at=Now())
 
@@ -142,8 +140,7 @@ def cancel_queued(job_ids: Sequence[UUID]) -> None:
 def expire_overdue() -> None:
     """End the queued jobs that are past their `start_by` time."""
     find_policy_failure = cache(_find_policy_failure)
-    overdue = Job.objects.filter(state=JobState.QUEUED, start_by__lte=Now())
-    overdue = overdue.select_for_update(no_key=True, skip_locked=True)
+    overdue = Job.objects.overdue().select_for_update(no_key=True, skip_locked=True)
     identity_job_ids = []
     with transaction.atomic():
         for job in overdue[:_EXPIRY_BATCH_SIZE]:
@@ -159,7 +156,7 @@ def expire_overdue() -> None:
 
 
 def _expire(job: Job, find_policy_failure: Callable[[int, int, int], Failure | None]) -> None:
-    if job.cancel_requested_at:  # web only marked it, because it could not cancel it at the time
+    if job.cancel_requested_at:  # set by `mark_for_cancellation`
         _move_to_final_state(job, JobState.CANCELLED, CANCELLED)
     elif job.attempt_count:  # not `expired`, which tells the client that the job never ran
         last = job.attempts.latest("number")
@@ -175,9 +172,8 @@ def _find_policy_failure(class_id: int, region_id: int, profile_id: int) -> Fail
     """Return the policy failure that kept such jobs from starting, or None if only capacity was lacking."""
     workload_class, region = WorkloadClass.objects.get(pk=class_id), Region.objects.get(pk=region_id)
     if not hosts.get_eligible(region, workload_class):
-        return Failure(
-            ErrorKind.POLICY, NoEligibleHost.code, eligibility.format_no_host_message(workload_class, region.name)
-        )
+        message = eligibility.format_no_host_message(workload_class, region.name)
+        return Failure(ErrorKind.POLICY, NoEligibleHost.code, message)
     profile = Profile.objects.get(pk=profile_id)
     if reason := profile_approvals.check_approved(profile, workload_class, region):
         return Failure(ErrorKind.POLICY, ProfileNotApproved.code, reason)

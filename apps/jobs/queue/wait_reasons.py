@@ -1,6 +1,6 @@
 """Working out what each queued job is waiting for. This is computed on demand, so the queue never stores it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from functools import cache
 from uuid import UUID
 
@@ -9,9 +9,12 @@ from django.db import models
 from apps.core.db import raw_sql
 from apps.core.states import Mode
 from apps.fleet import eligibility, hosts, limits_in_force
+from apps.fleet.limits_in_force import LimitsInForce
+from apps.fleet.models import Host
+from apps.jobs import sql
 from apps.jobs.models import Job, JobState
-from apps.jobs.queue import backlog, ceilings
-from apps.policies.models import IsolationPolicy, Route, WorkloadClass
+from apps.jobs.queue import ceilings
+from apps.policies.models import Route, WorkloadClass
 
 
 class WaitingFor(models.TextChoices):
@@ -25,25 +28,6 @@ class WaitingFor(models.TextChoices):
 
 
 _CAPACITY_REASONS = (WaitingFor.SLOT, WaitingFor.ROUTE, WaitingFor.CEILING)
-_CLASS = raw_sql.ModelColumns(WorkloadClass, "class", only=["id", "mode", "isolation"])
-_ISOLATION = raw_sql.ModelColumns(IsolationPolicy, "isolation")
-_ROUTE = raw_sql.ModelColumns(Route, "route", only=["id", "max_jobs", "max_starts_per_minute"])
-_STANDING = f"""
-    SELECT job.id, job.workload_class_id, job.region_id, job.due_at > statement_timestamp(),
-        job.identity_id IS NOT NULL AND (
-            coalesce((SELECT job_id <> job.id FROM jobs_lease
-                      WHERE identity_id = job.identity_id AND ended_at IS NULL), false)
-            OR coalesce((SELECT queued_at < job.queued_at FROM jobs_job
-                         WHERE identity_id = job.identity_id AND {backlog.IS_QUEUED}
-                         ORDER BY finished_at, queued_at LIMIT 1), false)),
-        {_ROUTE}, {_CLASS}, {_ISOLATION}
-    FROM jobs_job job
-    JOIN policies_workloadclass class ON class.id = job.workload_class_id
-    JOIN policies_isolationpolicy isolation ON isolation.id = class.isolation_id
-    LEFT JOIN policies_classroute way ON way.workload_class_id = class.id AND way.region_id = job.region_id
-    LEFT JOIN policies_route route ON route.id = way.route_id
-    WHERE job.id = ANY((SELECT %s::uuid[])::uuid[])
-"""
 
 
 def get_wait_reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
@@ -51,41 +35,37 @@ def get_wait_reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
     queued = [job.pk for job in jobs if job.state == JobState.QUEUED]
     if not queued:
         return {}
-    live_in, in_force = cache(hosts.get_live), cache(limits_in_force.load)
-
-    def for_class(region_id: int, policy: Iterator[object]) -> WaitingFor:
-        route, workload_class = _ROUTE.read(policy), _CLASS.read(policy)
-        if route.pk is None:
-            return WaitingFor.ROUTE
-        class_id, workload_class.isolation = workload_class.pk, _ISOLATION.read(policy)
-        rules = in_force(region_id)
-        eligible = [
-            host
-            for host in live_in(region_id)
-            if eligibility.may_run(host, workload_class)
-            and rules.get_active_release_id(class_id) in vars(host)["release_ids"]
-        ]
-        held = {host_id for host_id, reserved in rules.reservations.items() if reserved.is_held}
-        modes = {Mode.PAUSED if host.pk in held else host.mode for host in eligible}
-        if workload_class.mode == Mode.PAUSED or (modes and Mode.SERVING not in modes):
-            return WaitingFor.PAUSE
-        startable = [
-            host
-            for host in eligible
-            if host.mode == Mode.SERVING and not (host.shortage or host.note or host.pk in held)
-        ]
-        if not (
-            allowed := [limit for host in startable if (limit := rules.get_current_limit(host, class_id)).per_host]
-        ):
-            return WaitingFor.HOST
-        if ceilings.is_route_at_ceiling(route):
-            return WaitingFor.ROUTE
-        return WaitingFor.CEILING if ceilings.is_class_at_ceiling(class_id, allowed[0].ceiling) else WaitingFor.SLOT
-
+    get_live_hosts, load_limits = cache(hosts.get_live_with_releases), cache(limits_in_force.load)
     reasons, class_reasons = {}, {}
-    for job_id, class_id, region_id, is_scheduled, is_behind, *policy in raw_sql.fetch_all(_STANDING, [queued]):
+    for job_id, class_id, region_id, is_scheduled, is_behind, *policy in raw_sql.fetch_all(sql.WAITING_JOBS, [queued]):
         if not is_scheduled and (class_id, region_id) not in class_reasons:
-            class_reasons[class_id, region_id] = for_class(region_id, iter(policy))
+            row = iter(policy)
+            route, workload_class = sql.ROUTE_CEILINGS.read(row), sql.CLASS_MODE.read(row)
+            workload_class.isolation = sql.ISOLATION.read(row)
+            class_reasons[class_id, region_id] = (
+                _get_class_reason(workload_class, route, get_live_hosts(region_id), load_limits(region_id))
+                if route.pk
+                else WaitingFor.ROUTE
+            )
         reason = WaitingFor.SCHEDULE if is_scheduled else class_reasons[class_id, region_id]
         reasons[job_id] = WaitingFor.IDENTITY if is_behind and reason in _CAPACITY_REASONS else reason
     return reasons
+
+
+def _get_class_reason(
+    workload_class: WorkloadClass, route: Route, live: Mapping[Host, list[int]], in_force: LimitsInForce
+) -> WaitingFor:
+    """Return what the class's due jobs wait for, given the region's live hosts and their release ids."""
+    class_id = workload_class.pk
+    release_id = in_force.get_active_release_id(class_id)
+    eligible = [host for host in live if eligibility.may_run(host, workload_class) and release_id in live[host]]
+    held = {host_id for host_id, reservation in in_force.reservations.items() if reservation.is_held}
+    serving = [host for host in eligible if host.mode == Mode.SERVING and host.pk not in held]
+    if workload_class.mode == Mode.PAUSED or (eligible and not serving):
+        return WaitingFor.PAUSE
+    limits = (in_force.get_current_limit(host, class_id) for host in serving if not (host.shortage or host.note))
+    if not (limit := next((limit for limit in limits if limit.per_host), None)):
+        return WaitingFor.HOST
+    if ceilings.is_route_at_ceiling(route):
+        return WaitingFor.ROUTE
+    return WaitingFor.CEILING if ceilings.is_class_at_ceiling(class_id, limit.ceiling) else WaitingFor.SLOT

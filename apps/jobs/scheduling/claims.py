@@ -7,7 +7,6 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from django.contrib.auth.models import User
 from django.db import IntegrityError, transaction
 
 from apps.core.db import advisory_locks, raw_sql
@@ -15,7 +14,9 @@ from apps.core.events import event_log
 from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.core.states import Mode
 from apps.fleet import groups, limits_in_force
+from apps.fleet import sql as fleet_sql
 from apps.fleet.models import HEARTBEAT_TIMEOUT, OPERATIONAL_STATES, Group, Host
+from apps.jobs import sql
 from apps.jobs.lifecycle import attempt_start
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.lifecycle.attempt_start import Claim
@@ -24,9 +25,11 @@ from apps.jobs.queue import ceilings, claimable
 from apps.jobs.queue.claimable import JobQueue
 from apps.jobs.scheduling import placement
 from apps.jobs.scheduling.claim_limits import ClaimLimits
-from apps.policies.models import ClassRoute, IsolationPolicy, Region, Route, WorkloadClass
+from apps.policies.models import ClassRoute, Route
 
 _NO_ROUTE = Failure(ErrorKind.POLICY, "route_missing", "The job's class no longer has a route in the job's region.")
+_MAX_HEARTBEAT_AGE_S = HEARTBEAT_TIMEOUT.total_seconds() / 3
+"""A silent group is skipped long before it counts as lost, or it would block the host's other groups."""
 
 
 class _StaleSnapshot(Exception):
@@ -80,52 +83,21 @@ class _RunningJob(NamedTuple):
     age_s: float
 
 
-_HOST = raw_sql.ModelColumns(Host, "host")
-_LOCK_HOST = f"SELECT {_HOST}, statement_timestamp() FROM fleet_host host WHERE id = %s FOR NO KEY UPDATE"
-# A group that has missed heartbeats is passed over well before it is given up, or it would hold up the others.
-_GROUPS = """
-    SELECT id, release_id, pool, coalesce(sandboxed, false),
-           coalesce(reservation_id, 0) = %(held)s AND state = 'active' AND mode = 'serving'
-               AND heartbeat_at > statement_timestamp() - make_interval(secs => %(silence_s)s),
-           (SELECT json_agg(json_build_array(
-                       (SELECT workload_class_id FROM jobs_job WHERE id = lease.job_id),
-                       (SELECT extract(epoch FROM statement_timestamp() - started_at)
-                        FROM jobs_attempt WHERE id = lease.attempt_id)))
-            FROM jobs_lease lease WHERE group_id = fleet_group.id AND released_at IS NULL)
-    FROM fleet_group WHERE host_id = %(host)s AND state <> 'closed' ORDER BY id
-"""
-_CLASS_ROUTE = raw_sql.ModelColumns(ClassRoute, "class_route")
-_ROUTE = raw_sql.ModelColumns(Route, "route")
-_REGION = raw_sql.ModelColumns(Region, "region")
-_CLASS = raw_sql.ModelColumns(WorkloadClass, "class", without=["representative"])
-_ISOLATION = raw_sql.ModelColumns(IsolationPolicy, "isolation")
-_OWNER = raw_sql.ModelColumns(User, "owner", only=["id", "username"])
-_CLASS_ROUTES = f"""
-    SELECT {_CLASS_ROUTE}, {_ROUTE}, {_REGION}, {_CLASS}, {_ISOLATION}, {_OWNER}
-    FROM policies_classroute class_route
-    JOIN policies_route route ON route.id = class_route.route_id
-    JOIN policies_region region ON region.id = class_route.region_id
-    JOIN policies_workloadclass class ON class.id = class_route.workload_class_id
-    JOIN policies_isolationpolicy isolation ON isolation.id = class.isolation_id
-    JOIN auth_user owner ON owner.id = class.owner_id
-    WHERE class_route.region_id = %s AND class_route.workload_class_id = ANY(%s::bigint[])
-"""
-
-
 def _lock_host(group: Group) -> tuple[Host, datetime]:
     """Lock the host's row, which every claim does, so that its slots cannot change until the commit."""
-    (row,) = map(iter, raw_sql.fetch_all(_LOCK_HOST, [group.host_id]))
-    return _HOST.read(row), next(row)
+    (row,) = map(iter, raw_sql.fetch_all(sql.LOCK_HOST, [group.host_id]))
+    return fleet_sql.HOST.read(row), next(row)
 
 
 def _load_groups(claiming_group: Group) -> tuple[list[_RunningJob], list[placement.AvailableGroup]]:
+    """Return the jobs that hold the host's slots, and the host's groups that could start another."""
     params = {
         "host": claiming_group.host_id,
-        "held": claiming_group.reservation_id or 0,
-        "silence_s": HEARTBEAT_TIMEOUT.total_seconds() / 3,
+        "reservation": claiming_group.reservation_id or 0,
+        "heartbeat_age_s": _MAX_HEARTBEAT_AGE_S,
     }
     running, available = [], []
-    for group_id, release_id, pool, sandboxed, is_available, leases in raw_sql.fetch_all(_GROUPS, params):
+    for group_id, release_id, pool, sandboxed, is_available, leases in raw_sql.fetch_all(sql.GROUPS_WITH_SLOTS, params):
         running += [_RunningJob(group_id, class_id, release_id, age_s) for class_id, age_s in leases or ()]
         if is_available:
             available.append(placement.AvailableGroup(group_id, release_id, pool, sandboxed))
@@ -134,11 +106,11 @@ def _load_groups(claiming_group: Group) -> tuple[list[_RunningJob], list[placeme
 
 def _load_class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassRoute]:
     class_routes = {}
-    for row in map(iter, raw_sql.fetch_all(_CLASS_ROUTES, [host.region_id, list(class_ids)])):
-        class_route = _CLASS_ROUTE.read(row)
-        class_route.route, class_route.region = _ROUTE.read(row), _REGION.read(row)
-        class_route.workload_class = _CLASS.read(row)
-        class_route.workload_class.isolation, class_route.workload_class.owner = _ISOLATION.read(row), _OWNER.read(row)
+    for row in map(iter, raw_sql.fetch_all(sql.CLASS_ROUTES, [host.region_id, list(class_ids)])):
+        class_route = sql.CLASS_ROUTE.read(row)
+        class_route.route, class_route.region = sql.ROUTE.read(row), sql.REGION.read(row)
+        class_route.workload_class = workload_class = sql.CLASS_FOR_CLAIM.read(row)
+        workload_class.isolation, workload_class.owner = sql.ISOLATION.read(row), sql.OWNER.read(row)
         class_routes[class_route.workload_class_id] = class_route
     return class_routes
 

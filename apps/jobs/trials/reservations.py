@@ -16,7 +16,7 @@ from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Host, Reservation, ReservationState
 from apps.jobs.lifecycle import leases
 from apps.jobs.lifecycle import transitions as job_transitions
-from apps.jobs.models import OPEN_STATES, Job, JobState
+from apps.jobs.models import OPEN_STATES, Job
 from apps.policies.models import Release, WorkloadClass
 
 INITIAL_DURATION = timedelta(seconds=60)
@@ -70,13 +70,8 @@ def get_dependent_classes(host: Host, besides: Iterable[Host] = ()) -> list[Work
 def count_remaining_jobs(host: Host, within_s: float) -> int:
     """Count the host's running jobs, plus queued jobs that only it can run and that are due or expire in `within_s`."""
     classes = [dependent for dependent in get_dependent_classes(host) if dependent.mode != Mode.PAUSED]
-    queued = Job.objects.filter(
-        Q(queued_at__lte=Now()) | Q(start_by__lte=Now() + timedelta(seconds=within_s)),
-        state=JobState.QUEUED,
-        trial_host=None,
-        region=host.region_id,
-        workload_class__in=classes,
-    )
+    is_urgent = Q(queued_at__lte=Now()) | Q(start_by__lte=Now() + timedelta(seconds=within_s))
+    queued = Job.objects.queued().without_trials().filter(is_urgent, region=host.region_id, workload_class__in=classes)
     # One statement, or a job that moves between the queue and a slot could be missed in both.
     return queued.values("pk").union(leases.holding_slots().filter(group__host=host).values("job"), all=True).count()
 

@@ -26,13 +26,6 @@ class ReleaseManager(models.Manager["Release"]):
         own = ClassRelease.objects.filter(workload_class=workload_class, region=region, state=ReleaseState.ACTIVE)
         return Coalesce(own.values("release")[:1], self.filter(is_default=True).values("pk")[:1])
 
-    def active_sql(self, workload_class: str, region: str) -> str:
-        """The same for hand-written SQL, which each argument is."""
-        return f"""coalesce(
-            (SELECT release_id FROM policies_classrelease
-             WHERE workload_class_id = {workload_class} AND region_id = {region} AND state = 'active'),
-            (SELECT id FROM policies_release WHERE is_default))"""
-
     def active_for(self, workload_class: Any, region: Any) -> "Release | None":
         return self.filter(pk=self.active_id(workload_class, region)).first()
 

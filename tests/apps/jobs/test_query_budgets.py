@@ -12,9 +12,9 @@ from apps.core import errors
 from apps.core.db import raw_sql
 from apps.identities.models import Identity
 from apps.jobs import selectors as job_selectors
+from apps.jobs import sql
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Attempt, Job, Tally
-from apps.jobs.queue import backlog
 from apps.jobs.scheduling.claims import claim_job
 from apps.policies.models import WorkloadClass
 from tests.support.factories.records import PAGE, Api, add_class, add_user, finish, submit
@@ -108,7 +108,7 @@ def test_a_submission_reads_few_rows_of_a_long_queue(admin, shop, plans, on_iden
         execute("ANALYZE jobs_job")
 
 
-@pytest.mark.parametrize("scheduled", [10, backlog.MAX_SCHEDULED + 100])
+@pytest.mark.parametrize("scheduled", [10, sql.MAX_SCHEDULED + 100])
 def test_jobs_that_are_not_due_fill_the_queue_but_delay_nobody(shop, scheduled):
     multiply(submit(not_before=tomorrow()), scheduled)
     multiply(submit(), 21)
