@@ -110,7 +110,8 @@ def get_recent_backups() -> list[LoggedBackup]:
     confirmations = [event for event in logged if event.kind == _CONFIRMED]
     last_key_change = max((event.pk for event in logged if event.kind in _KEY_CHANGES), default=0)
     # Version 0.1.0 did not log which keys a backup needs. They are the current ones, unless those changed afterwards.
-    assumed = {"key_source": get_current_key_source(), "key_fingerprints": get_fingerprints(get_current_keys())}
+    fingerprints = get_fingerprints(get_current_keys())
+    assumed: dict[str, Any] = {"key_source": get_current_key_source(), "key_fingerprints": fingerprints}
     backups = []
     for event in logged:
         if event.kind in (BACKED_UP, UNCONFIRMED) and ("key_source" in event.data or event.pk > last_key_change):

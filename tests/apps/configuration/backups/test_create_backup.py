@@ -62,7 +62,7 @@ def on_another_connection(step):
 
 
 def files_in(data):
-    return {entry.name: b"".join(entry.content) for entry in open_backup(data).entries if entry.part == EntryType.FILE}
+    return {entry.name: b"".join(entry.content) for entry in open_backup(data).entries if entry.type == EntryType.FILE}
 
 
 class OutputWithHook(io.BytesIO):

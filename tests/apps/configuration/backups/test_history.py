@@ -73,7 +73,7 @@ def test_a_backup_is_written_but_counts_only_once_its_keys_are_confirmed(back_up
     status, outcome = back_up()
     assert (status, outcome["success"], outcome["error"]["code"]) == (3, False, "keys_unconfirmed")
     assert f"confirm-keys {printed_code()}" in outcome["error"]["message"]
-    assert open_backup((tmp_path / "b").read_bytes()).check()
+    assert open_backup((tmp_path / "b").read_bytes()).verify()
     assert "\nloadline_backup_age_seconds " not in Api(admin).get("/metrics").text
     assert check_latest_backup().status == "to_do"
     assert not Event.objects.filter(kind="system.backed_up").exists()
@@ -125,7 +125,7 @@ def test_an_unconfirmed_backup_does_not_replace_a_restorable_one(back_up, monkey
     status, outcome = back_up()
     assert (tmp_path / "b").read_bytes() == restorable
     assert (status, outcome["file"]) == (3, str(tmp_path / "b.unconfirmed"))
-    assert open_backup((tmp_path / "b.unconfirmed").read_bytes()).check()
+    assert open_backup((tmp_path / "b.unconfirmed").read_bytes()).verify()
     confirm()
     assert back_up()[1]["file"] == str(tmp_path / "b")
     assert (tmp_path / "b").read_bytes() != restorable
