@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from django.contrib.auth.models import User
 from django.db import transaction
@@ -69,7 +69,7 @@ def import_session(
     result = ImportResult(
         as_profile.name, in_region.name, len(parsed.state["cookies"]), len(parsed.state["origins"]), parsed.dropped
     )
-    audit.log("identity.session_imported", identity, actor, **vars(result) | {"dropped": len(result.dropped)})
+    audit.log("identity.session_imported", identity, actor, **asdict(result) | {"dropped": len(result.dropped)})
     _allow_login(actor, identity)
     return result
 

@@ -1,7 +1,7 @@
 """Store an identity's session between jobs, and track its logins."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -40,7 +40,7 @@ class CheckedOutSession:
 
 
 def _get_stored_session(key: SessionKey) -> StoredSession | None:
-    return StoredSession.objects.filter(**vars(key)).first()
+    return StoredSession.objects.filter(**asdict(key)).first()
 
 
 def check_out(key: SessionKey) -> CheckedOutSession:
@@ -57,9 +57,9 @@ def _lock_identity(key: SessionKey) -> Identity:
 
 
 def _write(key: SessionKey, storage: dict[str, Any], state: SessionState) -> None:
-    encrypted = encryption.encrypt(json.dumps(storage), StoredSession(**vars(key)).seal_place)
+    encrypted = encryption.encrypt(json.dumps(storage), StoredSession(**asdict(key)).seal_place)
     values = {"sealed": encrypted, "state": state, "saved_at": Now()}
-    StoredSession.objects.update_or_create(**vars(key), defaults=values)
+    StoredSession.objects.update_or_create(**asdict(key), defaults=values)
 
 
 def check_in(copy: CheckedOutSession, storage: dict[str, Any], *, uncertain: bool) -> None:
@@ -84,7 +84,7 @@ def replace(key: SessionKey, storage: dict[str, Any]) -> None:
 def mark_uncertain(key: SessionKey) -> None:
     """Record that a job used the session but did not check it in, so the site may have issued a newer one."""
     identity = _lock_identity(key)
-    if StoredSession.objects.filter(**vars(key), state=SessionState.SAVED).update(state=SessionState.UNCERTAIN):
+    if StoredSession.objects.filter(**asdict(key), state=SessionState.SAVED).update(state=SessionState.UNCERTAIN):
         event_log.record("identity.session_uncertain", identity.name)
 
 

@@ -88,8 +88,13 @@ def test_no_table_sequence_or_kind_of_file_is_left_out(db):
     assert file_models == {queryset.model for queryset in stored_files.KEY_QUERYSETS}
     sources = (path for package in ("apps", "controlplane") for path in (CHECKOUT / package).rglob("*.py"))
     saving = {str(path.relative_to(CHECKOUT)) for path in sources if re.search(r"storage\.save\b", path.read_text())}
-    known = {"jobs/artifacts", "rollouts/samples", "core/marker", "configuration/backups/files"}
-    assert saving == {f"apps/{module}.py" for module in known}, "a new kind of stored file belongs in files.NAMED_BY"
+    known = {
+        "jobs/artifacts/storage",
+        "rollouts/comparison/output_samples",
+        "core/storage/marker",
+        "configuration/backups/stored_files",
+    }
+    assert saving == {f"apps/{module}.py" for module in known}, "a new kind of stored file belongs in KEY_QUERYSETS"
 
 
 def test_it_is_one_moment_with_every_file_while_jobs_end_and_retention_is_due(group):
