@@ -1,62 +1,103 @@
-"""The periodic work of the apps that the agent cannot import."""
+"""The schedule of every periodic task. It is here because the agent cannot import the apps above it."""
+
+from django.contrib.sessions.backends.db import SessionStore
 
 from apps.capacity import models as capacity
 from apps.capacity.limits import staleness
 from apps.capacity.measurement import services as measurement_services
 from apps.capacity.planner import peaks
 from apps.configuration import bucket_cleanup
-from apps.core.db.compiled import ExistsQuery
+from apps.core.states import Mode
 from apps.core.storage import deletion_queue
 from apps.fleet import encryption_keys
-from apps.fleet.models import Peak
+from apps.fleet.models import Group, GroupState, Peak
 from apps.incidents import monitor
 from apps.incidents.metrics import counters as metric_counters
+from apps.jobs import controls, recurring, retention
+from apps.jobs.artifacts import storage as artifact_storage
+from apps.jobs.models import Attempt, Job
 from apps.notifications import expiry_reminders
 from apps.notifications.models import Receiver
 from apps.notifications.queue import backlog
-from apps.notifications.queue.lane_supervisor import MAY_HAVE_WORK, LaneSupervisor
+from apps.notifications.queue.lane_supervisor import LaneSupervisor
 from apps.notifications.sending import signing
 from apps.rollouts import models as rollouts
 from apps.rollouts.comparison import output_samples
 from apps.rollouts.comparison import services as comparison_services
 from apps.rollouts.promotion import canaries
 from apps.rollouts.releases import candidates
-from apps.runner.periodic import Every, Schedule, select_runnable
+from apps.runner.periodic import PeriodicTask
 
-_SHARED_WITH_WEB: Schedule = {
-    measurement_services.end_abandoned_measurements: Every(
-        2, ExistsQuery(capacity.Measurement.objects.filter(state__in=capacity.OPEN_STATES))
+_SHARED_WITH_WEB = [
+    PeriodicTask("flush_refusal_counts", metric_counters.flush_refusal_counts, 2),
+    PeriodicTask(
+        "end_abandoned_measurements",
+        measurement_services.end_abandoned_measurements,
+        2,
+        only_if=capacity.Measurement.objects.filter(state__in=capacity.OPEN_STATES),
     ),
-    comparison_services.advance_queue: Every(
-        2, ExistsQuery(rollouts.Comparison.objects.filter(state__in=rollouts.OPEN_STATES))
+    PeriodicTask(
+        "advance_comparisons",
+        comparison_services.advance_queue,
+        2,
+        only_if=rollouts.Comparison.objects.filter(state__in=rollouts.OPEN_STATES),
     ),
-    monitor.run_cycle_if_due: Every(monitor.POLL_INTERVAL_S, monitor.IS_DUE),
-}
-TIME_CRITICAL: Schedule = {
-    metric_counters.flush_refusal_counts: Every(2),
-    **_SHARED_WITH_WEB,
-    canaries.roll_back_failing_canaries: Every(2, ExistsQuery(canaries.get_running()), by_one_host=True),
-    LaneSupervisor().keep_lanes: Every(2, MAY_HAVE_WORK),
-}
-HOUSEKEEPING: Schedule = {
-    staleness.update_staleness: Every(10, ExistsQuery(capacity.Measurement.objects.all()), by_one_host=True),
-    peaks.refresh_peaks: Every(10, ExistsQuery(Peak.objects.all()), by_one_host=True),
-    output_samples.delete_expired_files: Every(30, ExistsQuery(rollouts.ComparisonFile.objects.all())),
-    backlog.delete_old_deliveries: Every(60),
-    backlog.check_receivers: Every(30, ExistsQuery(Receiver.objects.all()), by_one_host=True),
-    signing.delete_expired_secrets: Every(600, ExistsQuery(signing.get_expired_secrets())),
-    expiry_reminders.send_due_reminders: Every(60, by_one_host=True),
-    candidates.send_upgrade_reminders: Every(600),
-    deletion_queue.delete_due: Every(10, deletion_queue.ANY_DUE),
-    bucket_cleanup.run_due: Every(60),
-}
+    PeriodicTask("monitor", monitor.run_cycle_if_due, monitor.POLL_INTERVAL_S),
+]
+TIME_CRITICAL = [
+    PeriodicTask("fire_recurring_jobs", recurring.fire_due, 1),
+    PeriodicTask(
+        "close_groups_of_retired_hosts",
+        controls.close_groups_of_retired_hosts,
+        2,
+        only_if=Group.objects.filter(host__mode=Mode.RETIRED).exclude(state=GroupState.CLOSED),
+    ),
+    *_SHARED_WITH_WEB,
+    PeriodicTask(
+        "roll_back_canaries", canaries.roll_back_failing_canaries, 2, only_if=canaries.get_running(), by_one_host=True
+    ),
+    PeriodicTask("supervise_notification_lanes", LaneSupervisor().keep_lanes, 2),
+]
+HOUSEKEEPING = [
+    PeriodicTask(
+        "delete_stray_files",
+        artifact_storage.delete_stray_files,
+        5,
+        only_if=Attempt.objects.filter(has_stray_files=True),
+    ),
+    PeriodicTask(
+        "discard_trials",
+        retention.discard_trials,
+        10,
+        only_if=Job.objects.filter(reservation__isnull=False, input_removed=False),
+    ),
+    PeriodicTask("apply_retention", retention.sweep, 60),
+    PeriodicTask("clear_expired_sessions", SessionStore.clear_expired, 3600),
+    PeriodicTask(
+        "update_staleness", staleness.update_staleness, 10, only_if=capacity.Measurement.objects.all(), by_one_host=True
+    ),
+    PeriodicTask("refresh_peaks", peaks.refresh_peaks, 10, only_if=Peak.objects.all(), by_one_host=True),
+    PeriodicTask(
+        "delete_comparison_files",
+        output_samples.delete_expired_files,
+        30,
+        only_if=rollouts.ComparisonFile.objects.all(),
+    ),
+    PeriodicTask("delete_old_deliveries", backlog.delete_old_deliveries, 60),
+    PeriodicTask("check_receivers", backlog.check_receivers, 30, only_if=Receiver.objects.all(), by_one_host=True),
+    PeriodicTask("delete_expired_secrets", signing.delete_expired_secrets, 600),
+    PeriodicTask("send_expiry_reminders", expiry_reminders.send_due_reminders, 60, by_one_host=True),
+    PeriodicTask("send_upgrade_reminders", candidates.send_upgrade_reminders, 600),
+    PeriodicTask("delete_queued_files", deletion_queue.delete_due, 10, only_if=deletion_queue.DUE),
+    PeriodicTask("clean_up_bucket", bucket_cleanup.run_due, 60),
+]
+"""These run on a thread of their own, so that a storage which hangs makes no recurring job late."""
 WEB_LANE_SUPERVISOR = LaneSupervisor(start_delay_s=4)
-"""Web's. It runs the lanes when no host has, so that the death of the last one is still told."""
+"""Runs the notification lanes in web if no host does, so that the loss of the last host is still reported."""
 
 
 def run_web_tasks() -> None:
-    """The part that web does too, since the host that is gone may have been the only one."""
-    metric_counters.flush_refusal_counts()
+    """Run the tasks that must continue when no host is left."""
     encryption_keys.ensure_registered()
-    for chore in select_runnable(_SHARED_WITH_WEB):
-        chore()
+    for task in _SHARED_WITH_WEB:
+        task.run()

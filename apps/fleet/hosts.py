@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING, TypedDict, cast
 
 from django.conf import settings
@@ -15,7 +14,6 @@ from django.db.models import Q, QuerySet
 from django.db.models.functions import Now
 
 from apps.core.db import advisory_locks, raw_sql
-from apps.core.db.compiled import Compiled
 from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Conflict, Invalid
 from apps.core.events import event_log
@@ -110,16 +108,10 @@ def get_eligible(region: Region | int, workload_class: WorkloadClass) -> list[El
     return [host for host in hosts if eligibility.may_run(host, workload_class)]
 
 
-@cache
-def _classes_in(region_id: int) -> Compiled[WorkloadClass]:
-    classes = WorkloadClass.objects.filter(class_routes__region=region_id).select_related("isolation")
-    return Compiled(classes.defer("representative").order_by("pk"))
-
-
 def get_eligible_classes(host: Host) -> list[WorkloadClass]:
-    return [
-        workload_class for workload_class in _classes_in(host.region_id)() if eligibility.may_run(host, workload_class)
-    ]
+    classes = WorkloadClass.objects.filter(class_routes__region=host.region_id).order_by("pk")
+    classes = classes.select_related("isolation").defer("representative")
+    return [workload_class for workload_class in classes if eligibility.may_run(host, workload_class)]
 
 
 def get_serving(region_id: int, workload_class: WorkloadClass, in_force: LimitsInForce) -> list[Host]:
@@ -210,11 +202,6 @@ def mark_ready(host: Host, stages_s: Mapping[str, float]) -> None:
     HOST_LIFECYCLE.move(host, _get_ready_state(host), fields=fields, wake=True, stages_s=stages_s)
 
 
-@cache
-def _held_by(host_id: int) -> Compiled[int]:
-    return Compiled(Host.releases.through.objects.filter(host=host_id).values_list("release", flat=True))
-
-
 def get_releases(
     host: Host, classes: Iterable[WorkloadClass] | None = None, in_force: LimitsInForce | None = None
 ) -> HostReleases:
@@ -224,7 +211,7 @@ def get_releases(
         in_force.get_active_release_id(workload_class.pk)
         for workload_class in (get_eligible_classes(host) if classes is None else classes)
     }
-    return HostReleases(needed, set(_held_by(host.pk)()))
+    return HostReleases(needed, set(Host.releases.through.objects.filter(host=host).values_list("release", flat=True)))
 
 
 def _get_ready_state(host: Host) -> HostState:

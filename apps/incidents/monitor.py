@@ -5,13 +5,10 @@ Every agent and web process polls it. Whichever locks the `Watch` row runs the c
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 
 from django.db import transaction
-from django.db.models.functions import Now
 
 from apps.core.db import clock, raw_sql
-from apps.core.db.compiled import ExistsQuery
 from apps.incidents import periods
 from apps.incidents.alerts import services as alert_services
 from apps.incidents.metrics import counters as metric_counters
@@ -22,7 +19,6 @@ from apps.incidents.response import automatic as automatic_response
 
 POLL_INTERVAL_S = min(1, periods.to_seconds(1 / 4))
 _DUE_AFTER_S = periods.to_seconds(1) - POLL_INTERVAL_S / 2
-IS_DUE = ExistsQuery(Watch.objects.filter(read_at__lte=Now() - timedelta(seconds=_DUE_AFTER_S)))
 _DUE = """
     SELECT *, statement_timestamp() AS now FROM incidents_watch
     WHERE read_at <= statement_timestamp() - make_interval(secs => %s) FOR UPDATE SKIP LOCKED

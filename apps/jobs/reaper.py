@@ -4,33 +4,28 @@ Every agent and every web process does this, so it continues while any of them i
 """
 
 import time
-from collections.abc import Callable, Set
 
 from django.db.models.functions import Now
 
-from apps.core.db.compiled import ExistsQuery, affirmed
+from apps.core.db.plan_cache import has_rows
 from apps.fleet import hosts
 from apps.fleet.models import HEARTBEAT_TIMEOUT, HOST_LIFECYCLE, Host, HostState
 from apps.jobs.lifecycle import attempt_finish, leases
 from apps.jobs.lifecycle import transitions as job_transitions
-from apps.jobs.models import Job, JobState
+from apps.jobs.models import Job
 from apps.jobs.trials import reservations
 
 _MAX_GAP_S = HEARTBEAT_TIMEOUT.total_seconds() / 3
 _GRACE_S = HEARTBEAT_TIMEOUT.total_seconds() / 2
-_QUEUED = Job.objects.filter(state=JobState.QUEUED)
-_DEADLINE_HANDLERS: dict[ExistsQuery, Callable[[], object]] = {
-    ExistsQuery(leases.expired()): attempt_finish.fence_expired_leases,
-    ExistsQuery(_QUEUED.filter(start_by__lte=Now())): job_transitions.expire_overdue,
-    ExistsQuery(reservations.live().filter(lapses_at__lte=Now())): reservations.end_expired,
-}
-_MAY_BE_LOST = Host.objects.filter(state__in=HOST_LIFECYCLE.sources[HostState.LOST])
-_IS_ANY_SILENT = ExistsQuery(_MAY_BE_LOST.filter(heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT))
-IS_ANY_QUEUED = ExistsQuery(_QUEUED)
-_IS_DEADLINE_NEAR = ExistsQuery(
-    leases.holding_slots(), reservations.live(), _MAY_BE_LOST.filter(heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT / 2)
+_QUEUED = Job.objects.queued()
+_DEADLINE_HANDLERS = (
+    (leases.expired(), attempt_finish.fence_expired_leases),
+    (_QUEUED.filter(start_by__lte=Now()), job_transitions.expire_overdue),
+    (reservations.live().filter(lapses_at__lte=Now()), reservations.end_expired),
 )
-_CHECKS = [*_DEADLINE_HANDLERS, _IS_ANY_SILENT, IS_ANY_QUEUED, _IS_DEADLINE_NEAR]
+_MAY_BE_LOST = Host.objects.filter(state__in=HOST_LIFECYCLE.sources[HostState.LOST])
+_LATE_HOSTS = _MAY_BE_LOST.filter(heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT / 2)
+_WITH_DEADLINES = (leases.holding_slots(), _QUEUED, reservations.live(), _LATE_HOSTS)
 
 
 class DatabaseContact:
@@ -55,19 +50,17 @@ class DatabaseContact:
 
 def end_overdue() -> None:
     """Handle every expired lease, overdue job and expired reservation once."""
-    _run_handlers(affirmed(_CHECKS))
+    for overdue, handle in _DEADLINE_HANDLERS:
+        if has_rows(overdue):
+            handle()
 
 
 def reap(contact: DatabaseContact) -> bool:
     """Handle every deadline that has passed. Return true if none can come in the next seconds unless a job arrives."""
-    _run_handlers(matched := affirmed(_CHECKS))
+    is_idle = not any(map(has_rows, _WITH_DEADLINES))
+    if not is_idle:
+        end_overdue()
     contact.record_success()
-    if _IS_ANY_SILENT in matched and contact.is_stable:
+    if not is_idle and contact.is_stable and has_rows(_LATE_HOSTS):
         hosts.mark_silent_as_lost()
-    return not matched
-
-
-def _run_handlers(matched: Set[ExistsQuery]) -> None:
-    for check, handle in _DEADLINE_HANDLERS.items():
-        if check in matched:
-            handle()
+    return is_idle

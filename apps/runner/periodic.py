@@ -1,123 +1,105 @@
-"""The fleet's periodic work, beside the agent so that it never delays its watch. Any host may do each."""
+"""Run periodic tasks, such as recurring jobs and retention, on threads beside the agent's loop.
+
+Every host runs them, so each task must be safe to run concurrently with itself.
+"""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from typing import Any
 
 from django import db
-from django.contrib.sessions.backends.db import SessionStore
+from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from apps.core.db import raw_sql
-from apps.core.db.compiled import ExistsQuery, affirmed
-from apps.core.states import Mode
+from apps.core.db.outages import UNAVAILABLE
+from apps.core.db.plan_cache import has_rows
 from apps.core.storage.errors import StorageUnavailable
 from apps.core.system import background
-from apps.fleet.models import Group, GroupState
-from apps.jobs import controls, recurring, retention
-from apps.jobs.artifacts import storage as artifact_storage
-from apps.jobs.models import Attempt, Job, RecurringJob
+from apps.runner.models import Turn
 
 logger = logging.getLogger(__name__)
 
 
-class Every(NamedTuple):
-    seconds: float
-    only_if: ExistsQuery | None = None
-    """It must say yes whenever the chore has work. The questions of all chores that are due take one statement."""
+@dataclass(frozen=True)
+class PeriodicTask:
+    name: str
+    """It appears in logs, in `Turn` rows and in `periodic_task.due` notifications."""
+    function: Callable[[], object]
+    """If it returns a true value, it has more to do and is called again at once."""
+    interval_s: float
+    only_if: QuerySet[Any] | None = None
+    """Skip the task while this has no rows. Use it where a run with nothing to do takes several queries."""
     by_one_host: bool = False
-    """For one that is costly, needs nothing but the database, and never has more to do."""
+    """Only one host runs it in each interval. Use it for a costly task that needs only the database."""
 
+    def run(self) -> bool:
+        """Call the function, unless it has no work or another host has this turn. Return true if more is left."""
+        if self.only_if is not None and not has_rows(self.only_if):
+            return False
+        if self.by_one_host and not self._claim_turn():
+            return False
+        return bool(self.function())
 
-Schedule = dict[Callable[[], object], Every]
-"""A chore that gives True has more to do, and runs again at once."""
-
-_TAKE_TURN = """
-    INSERT INTO runner_turn AS turn (chore, due_at) VALUES (%s, statement_timestamp() + make_interval(secs => %s))
-    ON CONFLICT (chore) DO UPDATE SET due_at = excluded.due_at WHERE turn.due_at <= statement_timestamp()
-    RETURNING chore
-"""
-_TIME_CRITICAL: Schedule = {
-    recurring.fire_due: Every(1, ExistsQuery(RecurringJob.objects.filter(next_at__lte=Now()))),
-    controls.close_groups_of_retired_hosts: Every(
-        2, ExistsQuery(Group.objects.filter(host__mode=Mode.RETIRED).exclude(state=GroupState.CLOSED))
-    ),
-}
-_HOUSEKEEPING: Schedule = {
-    artifact_storage.delete_stray_files: Every(5, ExistsQuery(Attempt.objects.filter(has_stray_files=True))),
-    retention.discard_trials: Every(
-        10, ExistsQuery(Job.objects.filter(reservation__isnull=False, input_removed=False))
-    ),
-    retention.sweep: Every(60),
-    SessionStore.clear_expired: Every(3600),
-}
-
-
-def select_runnable(timetable: Schedule) -> list[Callable[[], object]]:
-    """Those of its chores that may have something to do."""
-    yes = affirmed([it.only_if for it in timetable.values() if it.only_if])
-    wanted = {chore: it for chore, it in timetable.items() if not it.only_if or it.only_if in yes}
-    return [chore for chore, it in wanted.items() if not it.by_one_host or _claim_turn(chore, it.seconds)]
-
-
-def _claim_turn(chore: Callable[[], object], seconds: float) -> bool:
-    # A little early, so that the host which took the last turn is in time for the next.
-    return bool(raw_sql.fetch_all(_TAKE_TURN, [f"{chore.__module__}.{chore.__name__}", seconds * 0.9]))
+    def _claim_turn(self) -> bool:
+        # Slightly early, so that the host which had the last turn is in time for the next.
+        due_at = Now() + timedelta(seconds=self.interval_s * 0.9)
+        if Turn.objects.filter(chore=self.name, due_at__lte=Now()).update(due_at=due_at):
+            return True
+        _, is_first_turn = Turn.objects.get_or_create(chore=self.name, defaults={"due_at": due_at})
+        return is_first_turn
 
 
 class PeriodicRunner:
-    def __init__(self, punctual: Schedule, slow: Schedule) -> None:
-        """These are done besides the fleet's own."""
-        self._timetables = _TIME_CRITICAL | punctual, _HOUSEKEEPING | slow
-        self._asked: list[SimpleQueue[str]] = [SimpleQueue() for _ in self._timetables]
-        self.stopping = threading.Event()
+    """Runs each list of tasks on its own thread, so that a task which hangs delays only those in its list."""
 
-    def run_now(self, name: str) -> None:
-        """Runs the chore of that name now."""
-        for asked in self._asked:
-            asked.put(name)
+    def __init__(self, *task_lists: Sequence[PeriodicTask]) -> None:
+        self._task_lists = task_lists
+        self._requests: list[SimpleQueue[str]] = [SimpleQueue() for _ in task_lists]
+        self._stopped = threading.Event()
 
     def start(self) -> None:
-        # Apart, so that a storage that hangs makes no recurring job late.
-        for timetable, asked in zip(self._timetables, self._asked, strict=True):
-            background.start_thread("chores", partial(self._run, timetable, asked))
+        for tasks, requests in zip(self._task_lists, self._requests, strict=True):
+            background.start_thread("periodic-tasks", partial(self._run, tasks, requests))
 
-    def _run(self, timetable: Schedule, asked: SimpleQueue[str]) -> None:
-        due = dict.fromkeys(timetable, began := time.monotonic())
-        while True:
-            with suppress(Empty):
-                name = asked.get(timeout=max(0, min(due.values()) - time.monotonic()))
-                due |= {it: min(at, time.monotonic()) for it, at in due.items() if it.__name__ == name}
-                continue
-            now, chores = time.monotonic(), []
-            turn = {chore: every for chore, every in timetable.items() if due[chore] <= now}
-            # On one beat, so that they share a wake and a statement.
-            due |= {chore: now + it.seconds - (now - began) % it.seconds for chore, it in turn.items()}
-            with _log_failures():
-                chores = select_runnable(turn)
-            for chore in chores:
-                if self.stopping.is_set():
-                    break
-                with _log_failures():
-                    if chore():
-                        due[chore] = now
-            if self.stopping.is_set():
-                return
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def run_now(self, name: str) -> None:
+        for requests in self._requests:
+            requests.put(name)
+
+    def _run(self, tasks: Sequence[PeriodicTask], requests: SimpleQueue[str]) -> None:
+        started_at = time.monotonic()
+        due_at = {task.name: started_at for task in tasks}
+        while not self._stopped.is_set():
+            task = min(tasks, key=lambda task: due_at[task.name])
+            try:
+                name = requests.get(timeout=max(0, due_at[task.name] - time.monotonic()))
+            except Empty:
+                now = time.monotonic()
+                # Multiples of the interval, so that tasks fall due together and the thread wakes less often.
+                due_at[task.name] = now + task.interval_s - (now - started_at) % task.interval_s
+                if not self._stopped.is_set() and _run_logging_errors(task):
+                    due_at[task.name] = time.monotonic()
+            else:
+                if name in due_at:
+                    due_at[name] = min(due_at[name], time.monotonic())
 
 
-@contextmanager
-def _log_failures() -> Iterator[None]:
+def _run_logging_errors(task: PeriodicTask) -> bool:
     try:
-        yield
-    except (db.OperationalError, db.InterfaceError):  # the agent has said so
+        return task.run()
+    except UNAVAILABLE:  # the agent logs the outage
         db.connection.close()
-    except StorageUnavailable as away:
-        logger.warning("Files are not being removed. %s", away)
+    except StorageUnavailable as error:
+        logger.warning("Files are not being removed. %s", error)
     except Exception:
-        logger.exception("A chore failed, and will be tried again.")
+        logger.exception("The periodic task %s failed, and will be retried.", task.name)
         db.connection.close()
+    return False

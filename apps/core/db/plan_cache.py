@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from django.db import connection
+from django.db.models import QuerySet
 
 
 @contextmanager
@@ -16,3 +18,12 @@ def no_prepared_statements() -> Iterator[None]:
         yield
     finally:
         raw.prepare_threshold = threshold
+
+
+def has_rows(queryset: QuerySet[Any]) -> bool:
+    """Return `queryset.exists()`, planned for its actual parameters. Use it for a check that is polled.
+
+    The generic plan of `state = $1 LIMIT 1` cannot use a partial index, so it scans the whole table if no row matches.
+    """
+    with no_prepared_statements():
+        return queryset.exists()

@@ -13,7 +13,6 @@ from django.core.files.storage import default_storage
 from django.db import transaction
 from django.db.models.functions import Now
 
-from apps.core.db.compiled import ExistsQuery
 from apps.core.models import PendingDeletion
 from apps.core.rendering.formats import pluralize
 from apps.core.storage.errors import StorageUnavailable
@@ -25,8 +24,7 @@ TIME_BUDGET_S = 10
 """A batch stops after this long, so that the host's other periodic tasks can run."""
 _CLAIM_TIMEOUT = timedelta(minutes=5)
 """If a process dies with a batch, another takes it after this long."""
-_DUE = PendingDeletion.objects.filter(due_at__lte=Now())
-ANY_DUE = ExistsQuery(_DUE)
+DUE = PendingDeletion.objects.filter(due_at__lte=Now())
 
 
 def enqueue(keys: Iterable[str]) -> None:
@@ -66,7 +64,7 @@ def count_failed() -> int:
 
 @transaction.atomic
 def _claim(keys: Collection[str] | None) -> list[PendingDeletion]:
-    due = _DUE if keys is None else _DUE.filter(key__in=keys)
+    due = DUE if keys is None else DUE.filter(key__in=keys)
     # First attempts come before retries, so that any number of undeletable files cannot starve the rest.
     claimed = list(due.order_by("failures", "due_at").select_for_update(skip_locked=True)[:BATCH_SIZE])
     PendingDeletion.objects.filter(key__in=[pending.key for pending in claimed]).update(due_at=Now() + _CLAIM_TIMEOUT)

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from django.db.models import F, Q, QuerySet
 from django.db.models.functions import Now
 
-from apps.core.db.compiled import Compiled
 from apps.core.events import event_log
 from apps.core.rendering.formats import format_duration
 from apps.core.states import Mode
@@ -69,14 +68,11 @@ def get_open_alerts() -> QuerySet[Alert]:
     return Alert.objects.filter(state=AlertState.OPEN).select_related("host", "workload_class").order_by("pk")
 
 
-_OPEN: Compiled[Any] = Compiled(get_open_alerts().annotate(incident_closed_at=F("incident__closed_at")))
-
-
 def update_alerts(fleet: FleetSnapshot, *, with_summaries: bool) -> list[Alert]:
     """Raise, repeat and clear alerts, and return those that are open. The caller holds the monitor's lock."""
     matches = dict([*_evaluate_trend_rules(fleet, with_summaries), *_evaluate_host_rules(fleet)])
     open_alerts = []
-    for alert in _OPEN():
+    for alert in get_open_alerts().annotate(incident_closed_at=F("incident__closed_at")):
         # An alert that outlasts the incident which explained it is raised again, and can then open its own incident.
         is_outlasting = alert.incident_closed_at is not None
         key = AlertKey(alert.kind, alert.host_id, alert.group_id, alert.workload_class_id)
@@ -192,15 +188,11 @@ def _evaluate_trend_rules(fleet: FleetSnapshot, with_summaries: bool) -> Iterato
 
 def _get_recovery_start_times() -> dict[tuple[str, int | None, int | None], datetime]:
     """Return when the latest recovery began, by cause, host and class."""
-    found = _recovered_within(periods.to_timedelta(periods.SUMMARY * max(SLOW_WINDOWS)))()
-    return {(cause, host_id, class_id): began for cause, host_id, class_id, began in found}
-
-
-@cache
-def _recovered_within(span: timedelta) -> Compiled[Any]:
+    span = periods.to_timedelta(periods.SUMMARY * max(SLOW_WINDOWS))
     under_way = Q(state__in=[IncidentState.RECOVERING, IncidentState.VERIFIED])
-    rows = Incident.objects.filter(Q(closed_at__gt=Now() - span) | under_way).order_by("pk")
-    return Compiled(rows.values_list("cause", "host", "workload_class", "recovery_began_at"))
+    incidents = Incident.objects.filter(Q(closed_at__gt=Now() - span) | under_way).order_by("pk")
+    rows = incidents.values_list("cause", "host", "workload_class", "recovery_began_at")
+    return {(cause, host_id, class_id): began for cause, host_id, class_id, began in rows}
 
 
 def _evaluate_host_rules(fleet: FleetSnapshot) -> Iterator[tuple[AlertKey, str]]:

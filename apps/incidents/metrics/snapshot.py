@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from apps.core.db import raw_sql
-from apps.core.db.compiled import Compiled
 from apps.core.states import Mode
 from apps.fleet import eligibility, limits_in_force, memory_margins
 from apps.fleet.limits_in_force import LimitsInForce
@@ -31,10 +30,10 @@ _SLOTS = """
     FROM jobs_lease lease JOIN jobs_attempt attempt ON attempt.id = lease.attempt_id
     WHERE lease.released_at IS NULL GROUP BY 1, 2, 3, 4
 """
-_HOSTS = Compiled(Host.objects.select_related("region").order_by("name"))
-_GROUPS = Compiled(Group.objects.exclude(state=GroupState.CLOSED).order_by("pk"))
-_RELEASES = Compiled(Host.releases.through.objects.values_list("host", "release"))
-_CLASS_ROUTES = Compiled(
+_HOSTS = Host.objects.select_related("region").order_by("name")
+_GROUPS = Group.objects.exclude(state=GroupState.CLOSED).order_by("pk")
+_RELEASES = Host.releases.through.objects.values_list("host", "release")
+_CLASS_ROUTES = (
     ClassRoute.objects.select_related("workload_class__isolation", "route", "region")
     .defer("workload_class__representative")
     .order_by("workload_class__name", "position")
@@ -65,15 +64,15 @@ class FleetSnapshot:
 
     @cached_property
     def hosts(self) -> list[Host]:
-        return _HOSTS()
+        return list(_HOSTS.all())
 
     @cached_property
     def groups(self) -> list[Group]:
-        return _GROUPS()
+        return list(_GROUPS.all())
 
     @cached_property
     def class_routes(self) -> list[ClassRoute]:
-        return _CLASS_ROUTES()
+        return list(_CLASS_ROUTES.all())
 
     @cached_property
     def classes(self) -> list[WorkloadClass]:
@@ -89,7 +88,7 @@ class FleetSnapshot:
 
     @cached_property
     def _releases(self) -> set[tuple[int, int]]:
-        return set(_RELEASES())
+        return set(_RELEASES.all())
 
     @cached_property
     def _limits_by_region(self) -> dict[int, LimitsInForce]:

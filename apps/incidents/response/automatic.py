@@ -13,7 +13,6 @@ from django.db import transaction
 from django.db.models import Exists, OuterRef, QuerySet
 
 from apps.core.auth import accounts
-from apps.core.db.compiled import Compiled
 from apps.core.events import event_log
 from apps.core.states import Mode
 from apps.core.units import MB
@@ -60,9 +59,8 @@ def _isolate_errors() -> Iterator[None]:
         logger.exception("Automatic incident response failed. It will be retried in the next cycle.")
 
 
-_OPEN = Compiled(get_open_incidents())
 _LATER = Incident.objects.filter(host=OuterRef("host"), cause=OuterRef("cause"), pk__gt=OuterRef("pk"))
-_UNPROVEN = Compiled(
+_UNPROVEN = (
     Incident.objects.filter(~Exists(_LATER), host__isnull=False, closed_at__isnull=False, authorised_by=None)
     .exclude(host__mode=Mode.RETIRED)
     .values_list("pk", "host", "cause")
@@ -75,7 +73,7 @@ def respond(fleet: FleetSnapshot, alerts: Sequence[Alert]) -> None:
     for symptom in _find_symptoms(fleet, alerts):
         with _isolate_errors():
             _handle_symptom(fleet, symptom)
-    for incident in _OPEN():
+    for incident in get_open_incidents():
         with _isolate_errors():
             advance(fleet, incident)
 
@@ -132,7 +130,7 @@ def _describe_shortage(fleet: FleetSnapshot, host: Host, cause: Cause) -> str:
 
 def _find_symptoms(fleet: FleetSnapshot, alerts: Sequence[Alert]) -> Iterator[Symptom]:
     reporting = {host.pk: host for host in fleet.hosts if fleet.is_reporting(host) and host.mode != Mode.RETIRED}
-    for incident_id, host_id, previous_cause in _UNPROVEN():
+    for incident_id, host_id, previous_cause in _UNPROVEN.all():
         if host_id in reporting:
             yield Symptom(
                 Cause(previous_cause),

@@ -14,8 +14,6 @@ from django.db.models.functions import Now
 from django_q.models import OrmQ
 
 from apps.core.db import raw_sql
-from apps.core.db.compiled import ExistsQuery
-from apps.core.models import EventReader, Unread
 from apps.notifications.models import Lane, Term
 from apps.notifications.queue import backlog, dispatch, lanes
 from apps.runner.djangoq import broker
@@ -40,10 +38,6 @@ _LOOK = """
             WHERE aside_until <= statement_timestamp()),
         EXISTS (SELECT FROM notifications_term WHERE lapses_at > statement_timestamp())
 """
-MAY_HAVE_WORK = ExistsQuery(
-    Unread.objects.filter(reader=EventReader.NOTIFICATIONS), backlog.get_waiting(), Term.objects.all()
-)
-"""False in a fleet that has never had anything to send."""
 
 
 class LaneSupervisor:

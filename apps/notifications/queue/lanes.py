@@ -92,7 +92,7 @@ def wake_or_start() -> None:
     if Term.objects.filter(lapses_at__gt=Now()).exists():
         notify_lanes()
     else:
-        event_log.notify_hosts("chore.due", "keep_lanes")
+        event_log.notify_hosts("periodic_task.due", "supervise_notification_lanes")
 
 
 def _claim(lane: int, term: int, *, may_probe: bool) -> tuple[float, int, int | None, bool]:

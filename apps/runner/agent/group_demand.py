@@ -3,11 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
 from django.db.models.functions import Now
 
-from apps.core.db.compiled import Compiled
 from apps.core.states import Mode
 from apps.fleet import group_planning, hosts
 from apps.fleet.group_planning import ClassDemand, GroupKind
@@ -30,17 +28,6 @@ class GroupDemand:
     """True if the host lacks the active release of some class."""
 
 
-@cache
-def _at_peak(region_id: int) -> Compiled[int]:
-    peaks = Peak.objects.filter(region=region_id, warm_from__lte=Now(), ends_at__gt=Now())
-    return Compiled(peaks.values_list("workload_class", flat=True))
-
-
-@cache
-def _running(host_id: int) -> Compiled[int]:
-    return Compiled(leases.holding_slots().filter(group__host=host_id).values_list("job__workload_class", flat=True))
-
-
 def calculate(
     host: Host, classes: Sequence[WorkloadClass], in_force: LimitsInForce, startup_kind: GroupKind | None
 ) -> GroupDemand:
@@ -61,13 +48,14 @@ def calculate(
             }
             for workload_class in classes
         }
-        at_full = set(_at_peak(host.region_id)()) if host.mode == Mode.SERVING else set()
+        peaks = Peak.objects.filter(region=host.region_id, warm_from__lte=Now(), ends_at__gt=Now())
+        at_full = set(peaks.values_list("workload_class", flat=True)) if host.mode == Mode.SERVING else set()
 
     largest = max((limit.per_host for by_release in allowed.values() for limit in by_release.values()), default=0)
     heads = source.count_waiting(largest) if reservation_id or host.mode == Mode.SERVING else {}
     if in_force.restraints and not reservation_id:  # a recovery's trial jobs run in the class's ordinary groups
         heads = claimable.for_trials(host.pk, None).count_waiting(largest) | heads
-    running = Counter(_running(host.pk)())
+    running = Counter(leases.holding_slots().filter(group__host=host).values_list("job__workload_class", flat=True))
     pools = {workload_class.pk: workload_class.pool for workload_class in classes}
     demands: dict[GroupKind, list[ClassDemand]] = defaultdict(list)
     for class_id in [pk for pk in dict.fromkeys([*heads, *pools]) if pk in pools]:

@@ -16,7 +16,6 @@ from apps.fleet.limits_in_force import LiveReservation
 from apps.fleet.models import OPERATIONAL_STATES, Group, GroupState, Host, HostState, Level
 from apps.jobs.trials import reservations
 from apps.runner.agent import group_demand, resource_usage
-from apps.runner.agent.idle import Rest
 from apps.runner.agent.reconciliation import GroupSnapshot
 from apps.runner.djangoq import broker
 from apps.runner.djangoq.cluster import Cluster
@@ -58,7 +57,6 @@ class GroupScaler:
         self._launching: set[int] = set()
         self._memory_check_at = time.monotonic() + MEMORY_CHECK_INTERVAL_S
         self._memory_sampler = resource_usage.MemorySampler()
-        self.rest = Rest()
 
     @property
     def clusters(self) -> list[Cluster]:
@@ -67,32 +65,29 @@ class GroupScaler:
     def processes(self) -> list[ProcessRef]:
         return [ref for cluster in self.clusters for ref in cluster.members()]
 
-    def scale(self, snapshots: Sequence[GroupSnapshot], startup_kind: GroupKind | None, *, had_time: bool) -> None:
-        """Bring the host's groups in line with demand.
-
-        `had_time` is true if the database has been reachable long enough for a worker to have started a task.
-        """
+    def scale(
+        self, snapshots: Sequence[GroupSnapshot], startup_kind: GroupKind | None, *, is_database_stable: bool
+    ) -> bool:
+        """Open, resize and drain groups to match demand. Return true if nothing is changing or wrong."""
         host = self._host
-        if self.rest.goes_on(host, snapshots) and not self._cluster.has_exited:
-            return
         classes, in_force = hosts.get_eligible_classes(host), limits_in_force.load(host.region_id)
         memory_margins.update_breaches(host, classes, in_force)
         self._sync_trial_cluster(reserved := in_force.reservations.get(host.pk))
         self._track_launches({in_force.get_active_release_id(workload_class.pk) for workload_class in classes})
-        if self._replace_cluster_if_stuck(snapshots, had_time):
-            return
+        if self._replace_cluster_if_stuck(snapshots, is_database_stable):
+            return False
         if (
             host.mode in (Mode.DRAINING, Mode.RETIRED) or in_force.get_host_incident(host.pk, Level.OUT)
         ) and not reserved:
             for snapshot in snapshots:
                 groups.close_if_pending(snapshot.group, "host_drained")
                 groups.drain(snapshot.group, "host_drained")
-            return
+            return False
         need = group_demand.calculate(host, classes, in_force, startup_kind)
         hosts.update_standby(host, is_missing_release=need.lacks_release)
         if need.max_groups > self._cluster.workers:  # a limit has risen, and a cluster's size is fixed
             self._replace_cluster(snapshots, need.max_groups)
-            return
+            return False
         self._retire_old_groups(snapshots)
         loads = [
             GroupLoad(
@@ -112,11 +107,9 @@ class GroupScaler:
             # A launch uses a whole core, so more launches than cores would all finish late.
             if time.monotonic() >= launch_at and len(self._launching) < (1 if failures else max(1, int(host.cpus))):
                 self._launching.add(self._open_group(kind, need.limits[kind]).pk)
-        is_unsettled = reserved or in_force.breaches or in_force.restraints or self._cluster.is_any_frozen
-        if host.state in OPERATIONAL_STATES and not (plan.open or plan.drain or self._launching or is_unsettled):
-            self.rest.begin(
-                memory_margins.get_emergency_threshold(host, classes, in_force), until=self._memory_check_at
-            )
+        is_changing = plan.open or plan.drain or self._launching or reserved
+        has_trouble = host.shortage or in_force.breaches or in_force.restraints or self._cluster.is_any_frozen
+        return host.state in OPERATIONAL_STATES and not (is_changing or has_trouble)
 
     @transaction.atomic
     def _open_group(self, kind: GroupKind, limit: int) -> Group:
@@ -166,14 +159,14 @@ class GroupScaler:
                     hosts.set_note(self._host, f"{_DOES_NOT_START} {group.detail}".strip())
             self._launching.remove(group.pk)
 
-    def _replace_cluster_if_stuck(self, snapshots: Sequence[GroupSnapshot], had_time: bool) -> bool:
+    def _replace_cluster_if_stuck(self, snapshots: Sequence[GroupSnapshot], is_database_stable: bool) -> bool:
         """Replace the cluster if it has exited, is frozen or starts no tasks, and return true if it was replaced.
 
         django-q2 never recovers if the idle worker that reads its queue is killed. Running groups are not affected.
         """
         pending = [snapshot for snapshot in snapshots if snapshot.group.state == GroupState.PENDING]
         is_up = self._cluster_has_worked or time.monotonic() - self._cluster.started > CLUSTER_START_TIMEOUT_S
-        is_stuck = had_time and is_up and any(snapshot.age_s > PICKUP_TIMEOUT_S for snapshot in pending)
+        is_stuck = is_database_stable and is_up and any(snapshot.age_s > PICKUP_TIMEOUT_S for snapshot in pending)
         is_frozen = (
             self._cluster.frozen_s(exclude={ref for snapshot in snapshots for ref in snapshot.group.process_refs})
             > PICKUP_TIMEOUT_S

@@ -26,21 +26,20 @@ from apps.runner.agent.group_scaler import GroupScaler
 from apps.runner.agent.oom_guard import OomGuard
 from apps.runner.agent.reconciliation import GroupSnapshot
 from apps.runner.agent.startup_check import StartupCheck
-from apps.runner.periodic import Every, PeriodicRunner, Schedule
+from apps.runner.periodic import PeriodicRunner, PeriodicTask
 
 logger = logging.getLogger(__name__)
 
 TICK_S = 1
-DOZE_TICKS = 3
-"""While there is no work anywhere, the agent looks at its own machine this many times for each word to the database."""
+IDLE_TICK_S = 3
+"""Used while the whole fleet has no job. Any notification ends the wait."""
 DRAIN_TIMEOUT_S = 30
 STOP_JOBS_TIMEOUT_S = 8
 _GROUP_CHANGE_EVENTS = ("group.active", "group.draining", "group.closed", "canary.", "class.release_", "class.limit_")
 
 
 class Agent:
-    def __init__(self, host: Host, time_critical: Schedule, housekeeping: Schedule) -> None:
-        """The schedules hold the periodic tasks of the apps that this one cannot import."""
+    def __init__(self, host: Host, time_critical: Sequence[PeriodicTask], housekeeping: Sequence[PeriodicTask]) -> None:
         self.stop_requests = 0
         self.drain_s: float = DRAIN_TIMEOUT_S
         self.last_tick_at = time.monotonic()
@@ -49,10 +48,8 @@ class Agent:
         self._sampler = resource_usage.HostSampler()
         self._startup_check = StartupCheck(host)
         self._scaler = GroupScaler(host)
-        self._inventory = inventory.Inventory(host)
-        self._periodic = PeriodicRunner(
-            time_critical, housekeeping | {self._inventory.refresh: Every(inventory.REFRESH_INTERVAL_S)}
-        )
+        refresh = PeriodicTask("refresh_inventory", inventory.Inventory(host).refresh, inventory.REFRESH_INTERVAL_S)
+        self._periodic = PeriodicRunner(time_critical, [*housekeeping, refresh])
         self._listener = PgListener(event_log.WORK_CHANNEL, may_poll=True)
         self._contact = reaper.DatabaseContact()
         self._outage = OutageLog("The agent")
@@ -80,16 +77,9 @@ class Agent:
         try:
             self._reconcile()
             if serving:
-                if hosts.revive(self._host):
-                    reconciliation.clean_up_written_off(self._host, since=self._host.joined_at)
-                self._scaler.scale(self._snapshots, self._startup_check.advance(), had_time=self._contact.is_stable)
-                if reaper.reap(self._contact) and self._scaler.rest.is_on:
-                    self._doze()
-                    self._outage.recovered()
-                    return
-            elif not self._snapshots:
-                return
-            any(self._is_urgent(notification) for notification in self._listener.wait(TICK_S))
+                self._wait(is_idle=self._serve())
+            elif self._snapshots:
+                self._wait(is_idle=False)
             self._outage.recovered()
         except (db.Error, psycopg.Error) as error:
             self._outage.failed(error)
@@ -97,30 +87,28 @@ class Agent:
             db.connection.close()
             time.sleep(TICK_S)
 
-    def _doze(self) -> None:
-        for left in reversed(range(DOZE_TICKS)):
-            for hint in self._listener.wait(TICK_S):
-                self._trigger_periodic_task(hint)
-                return
-            if not left or self.stop_requests or self._has_stirred():
-                return
+    def _serve(self) -> bool:
+        """Scale the host's groups and enforce the fleet's deadlines. Return true if both had nothing to do."""
+        if hosts.revive(self._host):
+            reconciliation.clean_up_written_off(self._host, since=self._host.joined_at)
+        startup_kind = self._startup_check.advance()
+        is_steady = self._scaler.scale(self._snapshots, startup_kind, is_database_stable=self._contact.is_stable)
+        return reaper.reap(self._contact) and is_steady
 
-    def _has_stirred(self) -> bool:
-        sample = self._sampler.sample(seen.group for seen in self._snapshots)
-        return (
-            bool(start_pacing.compute_pace(sample, self._host.emergency_memory, self._host.shortage).shortage)
-            or start_pacing.memory_share(sample.resources) < self._scaler.rest.least_memory
-            or any(reconciliation.get_kill_reason(seen, had_time_to_renew=False) for seen in self._snapshots)
-        )
-
-    def _trigger_periodic_task(self, notification: PgNotification) -> None:
-        if notification.kind == "release.kept":
-            self._periodic.run_now(self._inventory.refresh.__name__)
-        if notification.kind == "chore.due":
-            self._periodic.run_now(notification.subject)
+    def _wait(self, *, is_idle: bool) -> None:
+        """Wait for the next tick, or for a notification or a stop request that makes it due earlier."""
+        for _ in range(IDLE_TICK_S // TICK_S if is_idle else 1):
+            for notification in self._listener.wait(TICK_S):
+                if notification.kind == "release.kept":
+                    self._periodic.run_now("refresh_inventory")
+                elif notification.kind == "periodic_task.due":
+                    self._periodic.run_now(notification.subject)
+                if is_idle or self._is_urgent(notification):
+                    return
+            if self.stop_requests:
+                return
 
     def _is_urgent(self, notification: PgNotification) -> bool:
-        self._trigger_periodic_task(notification)
         if notification.kind.startswith(_GROUP_CHANGE_EVENTS):
             return True
         return notification.subject == self._host.name or (
@@ -170,7 +158,7 @@ class Agent:
                 self._tick(serving=False)
 
     def _shut_down(self) -> None:
-        self._periodic.stopping.set()
+        self._periodic.stop()
         self._oom_guard.stop()
         for cluster in self._scaler.clusters:
             cluster.kill()

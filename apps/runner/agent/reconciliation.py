@@ -5,16 +5,12 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
-from typing import Any
 
 from django.db.models import Count, F
 from django.db.models.functions import Now
 
-from apps.core.db.compiled import Compiled
 from apps.core.failures import Failure
 from apps.core.system import processes
-from apps.fleet import groups
 from apps.fleet.models import HEARTBEAT_TIMEOUT, Group, GroupState, Host
 from apps.jobs import controls
 from apps.jobs.lifecycle import attempt_finish, leases
@@ -32,20 +28,23 @@ class GroupSnapshot:
     """The number of attempts that the group has started."""
 
 
-@cache
-def _open_groups(host_id: int) -> Compiled[Any]:
-    rows = groups.open_on(host_id).annotate(
+_SNAPSHOTS = (
+    Group.objects.exclude(state=GroupState.CLOSED)
+    .annotate(
         age=Now() - F("created_at"),
         silent=Now() - F("heartbeat_at"),
         busy=leases.count_slots("group"),
         jobs=Count("attempts"),
     )
-    return Compiled(rows.order_by("pk"))
+    .order_by("pk")
+)
 
 
 def take_snapshots(host: Host) -> list[GroupSnapshot]:
-    rows = _open_groups(host.pk)()
-    return [GroupSnapshot(it, it.age.total_seconds(), it.silent.total_seconds(), it.busy, it.jobs) for it in rows]
+    return [
+        GroupSnapshot(group, group.age.total_seconds(), group.silent.total_seconds(), group.busy, group.jobs)
+        for group in _SNAPSHOTS.filter(host=host)
+    ]
 
 
 def get_kill_reason(snapshot: GroupSnapshot, *, had_time_to_renew: bool) -> str | None:

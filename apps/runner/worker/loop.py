@@ -24,7 +24,7 @@ from apps.browser.execution.context_pool import ContextPool
 from apps.browser.failures import BROWSER_LOST
 from apps.browser.steps import python_functions
 from apps.core import logs
-from apps.core.db.compiled import affirmed
+from apps.core.db.plan_cache import has_rows
 from apps.core.events import event_log, pg_listener
 from apps.core.failures import ErrorKind, Failure
 from apps.core.local_lease import LEASE_LAPSED, LocalLease
@@ -34,8 +34,7 @@ from apps.fleet.models import OPERATIONAL_STATES, Group, GroupState
 from apps.jobs.lifecycle import attempt_finish, leases
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.lifecycle.attempt_start import Claim
-from apps.jobs.models import ContextState
-from apps.jobs.reaper import IS_ANY_QUEUED
+from apps.jobs.models import ContextState, Job
 from apps.jobs.scheduling import claims
 from apps.machine import browser_builds, host_faults
 from apps.machine.resources import Resources, count_refused_forks, read_resources
@@ -180,7 +179,7 @@ class Worker:
         if self._running or self._wakeup.is_set():
             return False
         with suppress(DatabaseUnavailable):
-            return not await self._database(affirmed, [IS_ANY_QUEUED])
+            return not await self._database(has_rows, Job.objects.queued())
         return False
 
     def _has_room(self) -> bool:
