@@ -119,3 +119,8 @@ class AdmissionPaused(Refusal):
 
 class Unavailable(Refusal):
     status, code = 503, "unavailable"
+
+
+class DatabaseNotSetUp(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("The database has not been set up yet. `loadline web` does that at its first start.")

@@ -8,18 +8,13 @@ from typing import TypeVar
 from django import db
 
 from apps.core.db.outages import UNAVAILABLE
-from apps.core.errors import Unavailable
+from apps.core.errors import DatabaseNotSetUp
 from apps.core.storage.errors import StorageUnavailable
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _RETRY_DELAY_S = 1
-
-
-class DatabaseNotSetUp(Unavailable):
-    def __init__(self) -> None:
-        super().__init__("The database has not been set up yet. `loadline web` does that at its first start.")
 
 
 def describe_database_error(error: Exception) -> str:

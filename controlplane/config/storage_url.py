@@ -11,7 +11,7 @@ _FORMS = "s3://[KEY:SECRET@]BUCKET[/PREFIX][?endpoint_url=URL&region=NAME] or fi
 
 
 def folder_settings(folder: Path) -> dict[str, Any]:
-    return {"BACKEND": "apps.core.storage.errors.DurableStorage", "OPTIONS": {"location": folder}}
+    return {"BACKEND": "apps.core.storage.local.DurableStorage", "OPTIONS": {"location": folder}}
 
 
 def parse(url: str) -> dict[str, Any]:

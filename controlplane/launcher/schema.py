@@ -11,9 +11,8 @@ from django.db.migrations.executor import MigrationExecutor
 from apps.configuration.backups import unfinished_restore
 from apps.configuration.bootstrap import bootstrap
 from apps.core.db import connections, pooler_check
-from apps.core.errors import Conflict
+from apps.core.errors import Conflict, DatabaseNotSetUp
 from apps.core.models import Installation
-from apps.core.startup_retry import DatabaseNotSetUp
 
 _ADVISORY_LOCK_ID = int.from_bytes(b"loadline")
 

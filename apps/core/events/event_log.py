@@ -93,4 +93,9 @@ def take_unread(reader: EventReader, limit: int) -> list[Event]:
 
 def notify_hosts(kind: str, subject: object) -> None:
     """Send a NOTIFY to the hosts without recording an event."""
-    raw_sql.execute("SELECT pg_notify(%s, %s)", [WORK_CHANNEL, f"{kind} {subject}"])
+    notify(WORK_CHANNEL, f"{kind} {subject}")
+
+
+def notify(channel: str, payload: str = "") -> None:
+    """Send a NOTIFY, which is delivered when the current transaction commits."""
+    raw_sql.execute("SELECT pg_notify(%s, %s)", [channel, payload])

@@ -20,10 +20,9 @@ from django.db import transaction
 from django.db.models import F, Value
 from django.db.models.functions import Now
 
-from apps.core.errors import Conflict
+from apps.core.errors import Conflict, DatabaseNotSetUp
 from apps.core.events import event_log
 from apps.core.models import BucketAddress, BucketCleanup, Installation
-from apps.core.startup_retry import DatabaseNotSetUp
 from apps.core.storage import buckets
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from django_q.tasks import async_task
 
 from apps.core.db import raw_sql
 from apps.core.db.outages import OutageLog
+from apps.core.events.event_log import notify
 from apps.core.events.pg_listener import PgListener
 
 _CHANNEL = "loadline_tasks"
@@ -39,7 +40,7 @@ class NotifyBroker(ORM):
 
     def enqueue(self, task: str) -> int:
         message_id: int = super().enqueue(task)
-        raw_sql.execute("SELECT pg_notify(%s, %s)", [_CHANNEL, f"task {self.list_key}"])
+        notify(_CHANNEL, f"task {self.list_key}")
         return message_id
 
     def dequeue(self) -> list[tuple[int, str]]:

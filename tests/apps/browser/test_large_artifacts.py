@@ -11,7 +11,7 @@ from django.core.files.storage import default_storage
 from PIL import Image
 
 from apps.browser.capture import stitch
-from apps.core.storage.errors import DurableStorage
+from apps.core.storage.local import DurableStorage
 from apps.core.units import MB
 from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.models import Attempt

@@ -21,7 +21,8 @@ from apps.core.auth import tokens
 from apps.core.errors import Conflict
 from apps.core.models import Installation
 from apps.core.storage import marker as storage_marker
-from apps.core.storage.errors import DurableStorage, StorageUnavailable
+from apps.core.storage.errors import StorageUnavailable
+from apps.core.storage.local import DurableStorage
 from apps.identities import secrets
 from apps.identities.models import Identity
 from apps.incidents.models import Incident

@@ -12,8 +12,7 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 from django.core.management import call_command
 
-from apps.core.errors import Conflict
-from apps.core.startup_retry import DatabaseNotSetUp
+from apps.core.errors import Conflict, DatabaseNotSetUp
 from apps.core.storage import marker as storage_marker
 from apps.core.storage.errors import StorageUnavailable
 from controlplane.config import storage_url
