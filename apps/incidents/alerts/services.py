@@ -71,7 +71,7 @@ def get_open_alerts() -> QuerySet[Alert]:
 def update_alerts(fleet: FleetSnapshot, *, with_summaries: bool) -> list[Alert]:
     """Raise, repeat and clear alerts, and return those that are open. The caller holds the monitor's lock."""
     matches = dict([*_evaluate_trend_rules(fleet, with_summaries), *_evaluate_host_rules(fleet)])
-    open_alerts = []
+    open_alerts: list[Alert] = []
     for alert in get_open_alerts().annotate(incident_closed_at=F("incident__closed_at")):
         # An alert that outlasts the incident which explained it is raised again, and can then open its own incident.
         is_outlasting = alert.incident_closed_at is not None

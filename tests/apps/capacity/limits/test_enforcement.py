@@ -192,7 +192,7 @@ def test_the_forecast_counts_the_slots_that_the_limit_gives(host, bottleneck, sl
 
 def need(host):
     found = group_demand.calculate(host, hosts.get_eligible_classes(host), limits_in_force.load(host.region_id), None)
-    return {kind.pool: (count, found.limits[kind]) for kind, count in found.groups.items()}, found.most
+    return {kind.pool: (count, found.limits[kind]) for kind, count in found.groups.items()}, found.max_groups
 
 
 def test_a_host_opens_the_groups_that_the_limits_call_for(admin, host):
