@@ -15,12 +15,6 @@ from apps.jobs.trials import services as trials
 from apps.policies import audit
 from apps.policies.models import ClassRelease, Profile, Region, Release, ReleaseState, WorkloadClass
 
-_CONDITION_LABELS = {
-    "representative": "representative job",
-    "profile": "profile",
-    "route": "route",
-    "isolation": "isolation",
-}
 _ABANDONED_AFTER = timedelta(hours=1)
 
 
@@ -75,9 +69,8 @@ def find_changes(evidence: TrialEvidence) -> list[ConditionChange]:
     """Return the changes that make the evidence stale. The list is empty while it is current."""
     workload_class = evidence.workload_class
     causes = {*workload_class.remeasure_on, "rollback"}
-    changes = [
-        change for change in (*_find_fleet_changes(evidence), *_find_policy_changes(evidence)) if change.cause in causes
-    ]
+    candidates = (*_find_fleet_changes(evidence), *_find_policy_changes(evidence))
+    changes = [change for change in candidates if change.cause in causes]
     if isinstance(evidence, Measurement):
         changes += _find_measurement_changes(evidence)
     days = workload_class.remeasure_after_days
@@ -99,9 +92,8 @@ def get_hosts_in_use(workload_class: WorkloadClass, region: Region) -> list[Host
 def _find_fleet_changes(evidence: TrialEvidence) -> Iterator[ConditionChange]:
     release, region = evidence.release, evidence.region
     active = Release.objects.active_for(evidence.workload_class, region)
-    class_release = ClassRelease.objects.filter(
-        workload_class=evidence.workload_class, region=region, release=release
-    ).first()
+    class_releases = ClassRelease.objects.filter(workload_class=evidence.workload_class, region=region)
+    class_release = class_releases.filter(release=release).first()
     if class_release and evidence.finished_at:
         if class_release.rolled_back_at and evidence.finished_at < class_release.rolled_back_at:
             yield ConditionChange("rollback", f"The release “{release}” has been rolled back since.")
@@ -110,13 +102,11 @@ def _find_fleet_changes(evidence: TrialEvidence) -> Iterator[ConditionChange]:
     present = get_hosts_in_use(evidence.workload_class, region)
     if not (alike := [host for host in present if host.shape == evidence.shape]):
         shapes = "; ".join(sorted({host.shape for host in present})) or "none"
-        yield ConditionChange(
-            "host_shape", f"No host has the measured shape ({evidence.shape}). The class has: {shapes}."
-        )
+        message = f"No host has the measured shape ({evidence.shape}). The class has: {shapes}."
+        yield ConditionChange("host_shape", message)
     elif evidence.os_image not in (images := {host.os_image for host in alike}):
-        yield ConditionChange(
-            "release", f"The OS image has changed from {evidence.os_image} to {'; '.join(sorted(images))}."
-        )
+        message = f"The OS image has changed from {evidence.os_image} to {'; '.join(sorted(images))}."
+        yield ConditionChange("release", message)
 
 
 def _find_policy_changes(evidence: TrialEvidence) -> Iterator[ConditionChange]:
@@ -124,7 +114,8 @@ def _find_policy_changes(evidence: TrialEvidence) -> Iterator[ConditionChange]:
         then = evidence.conditions[cause]
         if then["digest"] != now["digest"]:
             how = "has been edited" if then["name"] == now["name"] else f"was {then['name']}, and is {now['name']} now"
-            yield ConditionChange(cause, f"The {_CONDITION_LABELS[cause]} {how}.")
+            label = "representative job" if cause == "representative" else cause
+            yield ConditionChange(cause, f"The {label} {how}.")
 
 
 def _find_measurement_changes(measurement: Measurement) -> Iterator[ConditionChange]:

@@ -17,33 +17,26 @@ def run_measurement(measurement_id: int) -> None:
     measurement = Measurement.objects.get(pk=measurement_id)
     evidence = measurement.evidence
     conclude = partial(measurement_services.conclude, measurement, evidence)
-    with record_abort(
-        measurement, on_inconclusive=conclude, on_interrupted=partial(measurement_services.interrupt, measurement)
-    ):
+    interrupt = partial(measurement_services.interrupt, measurement)
+    with record_abort(measurement, on_inconclusive=conclude, on_interrupted=interrupt):
         _measure(measurement, evidence, partial(measurement_services.save_progress, measurement, evidence))
         conclude()
 
 
 def _measure(measurement: Measurement, evidence: Evidence, report_progress: ProgressCallback) -> None:
-    lengths, region, release = (
-        durations.QUICK if measurement.quick else durations.FULL,
-        measurement.region,
-        measurement.release,
-    )
+    host, region, release = measurement.host, measurement.region, measurement.release
+    lengths = durations.QUICK if measurement.quick else durations.FULL
     harness = TrialHarness(measurement.reservation, lengths.expected_s)
     trial = trials.build_workload(measurement.workload_class, region)
-    harness.acquire_host(
-        durations.get_max_duration_s(quick=measurement.quick, timeout_s=trial.timeout_s) - OVERHEAD_S, report_progress
-    )
+    longest_s = durations.get_max_duration_s(quick=measurement.quick, timeout_s=trial.timeout_s)
+    harness.acquire_host(longest_s - OVERHEAD_S, report_progress)
     if not measurement_services.mark_running(measurement):
         raise ReservationEnded
     if not measurement.mix:
         MeasurementProcedure(harness, trial, release, lengths, evidence, report_progress).run()
         return
     classes = {
-        trials.build_workload(member, region): measurement_services.get_current_recommendation(
-            member, measurement.host, release
-        )
+        trials.build_workload(member, region): measurement_services.get_current_recommendation(member, host, release)
         for member in WorkloadClass.objects.filter(name__in=measurement.mix).order_by("name")
     }
     mixed_classes.confirm_together(harness, classes, measurement.mix, release, lengths, evidence, report_progress)

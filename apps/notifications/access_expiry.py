@@ -40,10 +40,8 @@ class Expiry:
 
 def find_expiries() -> list[Expiry]:
     """Return every current expiry, the earliest first."""
-    return sorted(
-        [*_find_password_expiries(), *_find_token_expiries(), *_find_sign_on_expiries()],
-        key=lambda expiry: expiry.expires_at,
-    )
+    expiries = [*_find_password_expiries(), *_find_token_expiries(), *_find_sign_on_expiries()]
+    return sorted(expiries, key=lambda expiry: expiry.expires_at)
 
 
 def find_expiries_stopping_work() -> list[Expiry]:
@@ -60,9 +58,8 @@ def is_for_expired_person(subscription: Subscription) -> bool:
 
 
 def _find_password_expiries() -> Iterator[Expiry]:
-    for temporary in TemporaryPassword.objects.filter(user__is_active=True, expires_at__gt=Now()).select_related(
-        "user"
-    ):
+    unexpired = TemporaryPassword.objects.filter(user__is_active=True, expires_at__gt=Now())
+    for temporary in unexpired.select_related("user"):
         user, expires_at = temporary.user, temporary.expires_at
         yield Expiry(
             "user.password_expiring",

@@ -28,11 +28,8 @@ def get_deliveries() -> QuerySet[Delivery]:
 
 def get_visible_destination(user: User, delivery: Delivery) -> str | None:
     """Return the origin of a job's own webhook, if the user may see that job's content."""
-    return (
-        delivery.receiver.origin.partition(" ")[0]
-        if delivery.job and job_access.can_see_content(user, delivery.job)
-        else None
-    )
+    is_visible = delivery.job and job_access.can_see_content(user, delivery.job)
+    return delivery.receiver.origin.partition(" ")[0] if is_visible else None
 
 
 def get_visible_error(user: User, delivery: Delivery) -> str:
@@ -59,12 +56,8 @@ def count_recently_given_up() -> dict[int, int]:
 def are_all_alerts_subscribed() -> bool:
     """Return true if every class's alerts go to a subscription that is not failing."""
     enabled = dispatch.get_subscriptions().filter(enabled=True)
-    working = [
-        subscription
-        for subscription in enabled
-        if event_types.matches(subscription.events, "alert.raised")
-        and not subscription_health.find_failure(subscription)
-    ]
+    subscribed = [row for row in enabled if event_types.matches(row.events, "alert.raised")]
+    working = [row for row in subscribed if not subscription_health.find_failure(row)]
     if any(not subscription.class_names for subscription in working):
         return True
     covered = [name for subscription in working for name in subscription.class_names]
@@ -138,9 +131,8 @@ def resend_all(actor: User, subscription: Subscription | None = None, reason: st
     backlog.lock()
     chosen = _get_resendable(actor).filter(state=DeliveryState.GIVEN_UP)
     if subscription:
-        permissions.require(
-            permissions.can_operate(actor), "Only an operator or an admin sends a subscription's deliveries."
-        )
+        message = "Only an operator or an admin sends a subscription's deliveries."
+        permissions.require(permissions.can_operate(actor), message)
         chosen = chosen.filter(receiver__subscription=subscription)
     if reason:
         chosen = chosen.filter(reason=reason)

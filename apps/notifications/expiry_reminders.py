@@ -35,11 +35,8 @@ def send_due_reminders() -> None:
     """Log the warnings that are due, and e-mail those that have not been e-mailed yet."""
     admin_password.remove_expired()
     now = clock.now()
-    warnings = [
-        (expiry, _get_or_log_warning(expiry, now))
-        for expiry in access_expiry.find_expiries()
-        if expiry.warn_from <= now
-    ]
+    due = [expiry for expiry in access_expiry.find_expiries() if expiry.warn_from <= now]
+    warnings = [(expiry, _get_or_log_warning(expiry, now)) for expiry in due]
     if not warnings or settings.MAIL_SERVER is None or _is_unused_copy():
         return
     for expiry, event in warnings:

@@ -17,6 +17,5 @@ MAY_BE_OVERTAKEN = Exists(
 
 
 def is_overtaken(request_id: int, *, may_be_overtaken: bool) -> bool:
-    return may_be_overtaken and services.is_overtaken(
-        LimitRequest.objects.select_related("measurement").get(pk=request_id)
-    )
+    requests = LimitRequest.objects.select_related("measurement")
+    return may_be_overtaken and services.is_overtaken(requests.get(pk=request_id))

@@ -1,7 +1,7 @@
 """Request, approve, reject and lower limits. No other module writes a limit's values."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -20,11 +20,13 @@ from apps.core.errors import Conflict, Invalid
 from apps.core.events import event_log
 from apps.core.rendering.formats import join_truncated
 from apps.fleet import hosts, limits_in_force
+from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Limit, LimitBasis, MarginAction
 from apps.policies import audit, permissions
 from apps.policies.models import Release, WorkloadClass
 
-_EVENT_PREFIX = "limit_request"
+OVERTAKEN_MESSAGE = "The limit in force has been lowered since this was asked for. To raise it, ask again."
+_NOT_AN_APPROVER = "Only an approver, an admin or the owner of the class {} decides on its limits."
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class LimitSettings:
     on_margin_lost: str
 
     @classmethod
-    def from_row(cls, row: Limit | LimitRequest) -> "LimitSettings":
+    def from_row(cls, row: Limit | LimitRequest | EffectiveLimit) -> "LimitSettings":
         return cls(row.per_host, row.per_group, row.emergency_memory, row.on_margin_lost)
 
     def is_lower_than(self, other: "LimitSettings") -> bool:
@@ -63,15 +65,10 @@ def get_settings_in_force(measurement: Measurement) -> dict[str, Any]:
     if limit := get_limit_to_replace(measurement):
         return asdict(LimitSettings.from_row(limit)) | {"ceiling": limit.ceiling, "basis": limit.basis}
     host = measurement.host
-    host_limit = limits_in_force.load(host.region_id).get_configured_limit(
-        host, measurement.workload_class_id, measurement.release_id
-    )
-    settings = LimitSettings(
-        host_limit.per_host,
-        host_limit.per_group,
-        max(host_limit.emergency_memory, host.emergency_memory),
-        host_limit.on_margin_lost,
-    )
+    in_force = limits_in_force.load(host.region_id)
+    host_limit = in_force.get_configured_limit(host, measurement.workload_class_id, measurement.release_id)
+    emergency_memory = max(host_limit.emergency_memory, host.emergency_memory)
+    settings = replace(LimitSettings.from_row(host_limit), emergency_memory=emergency_memory)
     return asdict(settings) | {"ceiling": host_limit.ceiling, "basis": LimitBasis.PROVISIONAL}
 
 
@@ -96,10 +93,8 @@ def _validate_settings(settings: LimitSettings, measurement: Measurement) -> Non
         raise Invalid("Must be at most `per_host`.", "per_group")
     if settings.on_margin_lost not in MarginAction.values:
         raise Invalid(f"Must be one of: {', '.join(MarginAction.values)}.", "on_margin_lost")
-    minimum, maximum = (
-        measurement.evidence.emergency_memory,
-        evidence_checks.require_recommendation(measurement).memory_margin,
-    )
+    minimum = measurement.evidence.emergency_memory
+    maximum = evidence_checks.require_recommendation(measurement).memory_margin
     if not settings.emergency_memory >= minimum:
         raise Invalid(f"Must be at least the host's own threshold, which is {minimum:g}.", "emergency_memory")
     if settings.emergency_memory >= maximum:
@@ -118,17 +113,12 @@ def require_can_request(actor: User, workload_class: WorkloadClass) -> None:
 
 
 def require_can_decide(actor: User, workload_class: WorkloadClass) -> None:
-    message = f"Only an approver, an admin or the owner of the class {workload_class} decides on its limits."
-    permissions.require(permissions.can_approve(actor, workload_class), message)
+    permissions.require(permissions.can_approve(actor, workload_class), _NOT_AN_APPROVER.format(workload_class))
 
 
 def _build_event_data(request: LimitRequest) -> dict[str, Any]:
-    measurement = request.measurement
-    return {
-        "class": measurement.workload_class.name,
-        "measurement": measurement.pk,
-        **asdict(LimitSettings.from_row(request)),
-    }
+    measurement, settings = request.measurement, LimitSettings.from_row(request)
+    return {"class": measurement.workload_class.name, "measurement": measurement.pk, **asdict(settings)}
 
 
 @transaction.atomic
@@ -157,7 +147,7 @@ def request_limit(actor: User, measurement: Measurement, settings: LimitSettings
         replaces=get_settings_in_force(measurement),
         **asdict(settings),
     )
-    event_log.record(f"{_EVENT_PREFIX}.pending", request.pk, actor=actor, **_build_event_data(request))
+    event_log.record("limit_request.pending", request.pk, actor=actor, **_build_event_data(request))
     if limit_to_lower:
         if refusal or not LimitRequest.objects.filter(limit=limit_to_lower, measurement__lt=measurement.pk).exists():
             _decide(request, RequestState.APPLIED, actor, "")
@@ -169,21 +159,21 @@ def request_limit(actor: User, measurement: Measurement, settings: LimitSettings
 def is_overtaken(request: LimitRequest) -> bool:
     """Return true if approving the request would undo a lowering that happened after it was made."""
     measurement = request.measurement
-    requested = asdict(LimitSettings.from_row(request)) | {
-        "ceiling": evidence_checks.require_recommendation(measurement).ceiling
-    }
+    ceiling = evidence_checks.require_recommendation(measurement).ceiling
+    requested = asdict(LimitSettings.from_row(request)) | {"ceiling": ceiling}
     wanted, then, now = map(_get_permissiveness, (requested, request.replaces, get_settings_in_force(measurement)))
     return any(left < min(before, after) for left, before, after in zip(now, then, wanted, strict=True))
 
 
-def _get_permissiveness(figures: dict[str, Any]) -> tuple[float, ...]:
-    return figures["per_host"], figures["per_group"], figures["ceiling"] or math.inf, 1 - figures["emergency_memory"]
+def _get_permissiveness(values: dict[str, Any]) -> tuple[float, ...]:
+    """Return a limit's values, each in a form in which a higher number allows more."""
+    return values["per_host"], values["per_group"], values["ceiling"] or math.inf, 1 - values["emergency_memory"]
 
 
 def _decide(request: LimitRequest, to: RequestState, actor: User, comment: str, **fields: Any) -> None:
     approvers = permissions.get_approvers(request.measurement.workload_class)
     approval_requests.decide(
-        _EVENT_PREFIX, request, to, actor, approvers, comment, fields, **_build_event_data(request)
+        "limit_request", request, to, actor, approvers, comment, fields, **_build_event_data(request)
     )
 
 
@@ -191,26 +181,24 @@ def find_approval_obstacle(user: User, request: LimitRequest) -> str | None:
     """Return why the user may not approve the request, apart from its evidence, or None if they may."""
     workload_class = request.measurement.workload_class
     if not permissions.can_approve(user, workload_class):
-        return f"Only an approver, an admin or the owner of the class {workload_class} decides on its limits."
-    return approval_requests.get_self_approval_error(
-        user, request.requested_by, permissions.get_approvers(workload_class)
-    )
+        return _NOT_AN_APPROVER.format(workload_class)
+    approvers = permissions.get_approvers(workload_class)
+    return approval_requests.get_self_approval_error(user, request.requested_by, approvers)
 
 
 def get_own_approval_warning(user: User, request: LimitRequest) -> str:
     """Return a warning if the user is the only approver of their own request because the others' access expired."""
     if user != request.requested_by:
         return ""
-    names = join_truncated(
-        [expired.username for expired in permissions.get_expired_approvers(request.measurement.workload_class)]
-    )
+    expired = permissions.get_expired_approvers(request.measurement.workload_class)
+    names = join_truncated([approver.username for approver in expired])
     return names and f"No second person could approve this, because the single sign-on access of {names} had expired."
 
 
 @transaction.atomic
 def approve(actor: User, request: LimitRequest, comment: str = "") -> None:
     accounts.require_person(actor, "approve a limit")
-    # so that no policy change makes the evidence stale between the check and the commit
+    # The lock stops a policy change from making the evidence stale between the check and the commit.
     advisory_locks.acquire("policy")
     request.refresh_from_db()
     obstacle = find_approval_obstacle(actor, request)
@@ -220,7 +208,7 @@ def approve(actor: User, request: LimitRequest, comment: str = "") -> None:
     if refusal := evidence_checks.find_refusal(measurement, settings.per_host, settings.per_group):
         raise refusal
     if is_overtaken(request):
-        raise Conflict("The limit in force has been lowered since this was asked for. To raise it, ask again.")
+        raise Conflict(OVERTAKEN_MESSAGE)
     recommended = evidence_checks.require_recommendation(measurement)
     ended = _end_replaced_limits(measurement)
     limit = Limit.objects.create(
@@ -233,12 +221,11 @@ def approve(actor: User, request: LimitRequest, comment: str = "") -> None:
     warning = get_own_approval_warning(actor, request)
     _decide(request, RequestState.APPROVED, actor, f"{warning} {comment}", limit=limit)
     if warning:
-        event_log.record(
-            f"{_EVENT_PREFIX}.approved_alone", request.pk, actor=actor, summary=warning, **_build_event_data(request)
-        )
-    place = {"region": measurement.region.name, "release": measurement.release.name, "shape": measurement.shape}
-    figures = asdict(settings) | {"ceiling": limit.ceiling, "ended_limits": ended}
-    audit.log("class.limit_approved", measurement.workload_class.name, actor, request=request.pk, **place, **figures)
+        data = _build_event_data(request)
+        event_log.record("limit_request.approved_alone", request.pk, actor=actor, summary=warning, **data)
+    scope = {"region": measurement.region.name, "release": measurement.release.name, "shape": measurement.shape}
+    values = asdict(settings) | {"ceiling": limit.ceiling, "ended_limits": ended}
+    audit.log("class.limit_approved", measurement.workload_class.name, actor, request=request.pk, **scope, **values)
 
 
 def _end_replaced_limits(measurement: Measurement) -> list[int]:
@@ -248,9 +235,9 @@ def _end_replaced_limits(measurement: Measurement) -> list[int]:
     those.
     """
     in_use = {host.shape for host in conditions.get_hosts_in_use(measurement.workload_class, measurement.region)}
-    place = _get_scope(measurement)
-    replaced = Q(shape__in=[place.pop("shape"), ""]) | (Q(ceiling__isnull=False) & ~Q(shape__in=in_use))
-    ended = list(get_limits_in_force().filter(replaced, **place).values_list("pk", flat=True))
+    scope = _get_scope(measurement)
+    replaced = Q(shape__in=[scope.pop("shape"), ""]) | (Q(ceiling__isnull=False) & ~Q(shape__in=in_use))
+    ended = list(get_limits_in_force().filter(replaced, **scope).values_list("pk", flat=True))
     Limit.objects.filter(pk__in=ended).update(ended_at=Now())
     return ended
 
@@ -288,13 +275,11 @@ def lower_limits(
             raise Invalid("Must be from 1 to 1000000. To run nothing, pause the class.", name)
     advisory_locks.acquire("policy")
     lowered = []
-    for limit in [
-        *get_limits_in_force().filter(workload_class=workload_class),
-        *_build_provisional_limits(workload_class),
-    ]:
-        figures = {name: min(value, getattr(limit, name) or value) for name, value in caps.items()}
-        figures["per_group"] = min(figures.get("per_group", limit.per_group), figures.get("per_host", limit.per_host))
-        if _apply_lowering(actor, limit, figures, reason):
+    stored = get_limits_in_force().filter(workload_class=workload_class)
+    for limit in [*stored, *_build_provisional_limits(workload_class)]:
+        values = {name: min(value, getattr(limit, name) or value) for name, value in caps.items()}
+        values["per_group"] = min(values.get("per_group", limit.per_group), values.get("per_host", limit.per_host))
+        if _apply_lowering(actor, limit, values, reason):
             lowered.append(limit)
     if not lowered:
         raise Conflict(f"No limit of the class {workload_class} is above that. Raising one takes a measurement.")
@@ -303,29 +288,27 @@ def lower_limits(
 
 def _build_provisional_limits(workload_class: WorkloadClass) -> list[Limit]:
     """Return an unsaved provisional limit for each region where the class's active release has no limit."""
-    places, allowed = [], []
+    scopes, allowed = [], []
     for region in (class_route.region for class_route in workload_class.class_routes.all()):
         release = Release.objects.active_for(workload_class, region)
-        place = {"workload_class": workload_class, "region": region, "release": release}
-        if (eligible := hosts.get_eligible(region, workload_class)) and not get_limits_in_force().filter(
-            **place
-        ).exists():
+        scope = {"workload_class": workload_class, "region": region, "release": release}
+        eligible = hosts.get_eligible(region, workload_class)
+        if eligible and not get_limits_in_force().filter(**scope).exists():
             in_force = limits_in_force.load(region.pk)
-            places.append(place)
+            scopes.append(scope)
             allowed += [in_force.get_configured_limit(host, workload_class.pk) for host in eligible]
     # Each row also caps the other regions, so all start from the limit of the largest host.
     if not (largest := max(allowed, key=lambda host_limit: host_limit.per_host, default=None)):
         return []
-    settings = LimitSettings(largest.per_host, largest.per_group, largest.emergency_memory, largest.on_margin_lost)
-    return [
-        Limit(**place, **asdict(settings), ceiling=largest.ceiling, basis=LimitBasis.PROVISIONAL) for place in places
-    ]
+    values = asdict(LimitSettings.from_row(largest)) | {"ceiling": largest.ceiling, "basis": LimitBasis.PROVISIONAL}
+    return [Limit(**scope, **values) for scope in scopes]
 
 
-def _apply_lowering(actor: User, limit: Limit, figures: dict[str, Any], reason: str) -> bool:
-    changes = {name: {"from": was, "to": to} for name, to in figures.items() if (was := getattr(limit, name)) != to}
+def _apply_lowering(actor: User, limit: Limit, values: dict[str, Any], reason: str) -> bool:
+    changes = {name: {"from": was, "to": to} for name, to in values.items() if (was := getattr(limit, name)) != to}
     if changes:
-        vars(limit).update(figures)
+        for name, value in values.items():
+            setattr(limit, name, value)
         limit.save(update_fields=list(changes) if limit.pk else None)
         audit.log("class.limit_lowered", limit.workload_class.name, actor, reason, limit=limit.pk, changes=changes)
     return bool(changes)

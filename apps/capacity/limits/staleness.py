@@ -22,9 +22,8 @@ def update_staleness() -> None:
     recorded_causes = dict(Staleness.objects.filter(measurement__in=watched).values_list("measurement", "causes"))
     related = ("workload_class__isolation", "workload_class__profile", "workload_class__owner", "region", "release")
     for measurement in watched.select_related(*related):
-        if (causes := sorted({change.cause for change in conditions.find_changes(measurement)})) != recorded_causes.get(
-            measurement.pk, []
-        ):
+        causes = sorted({change.cause for change in conditions.find_changes(measurement)})
+        if causes != recorded_causes.get(measurement.pk, []):
             _record_causes(measurement, causes)
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from django import db
 
+from apps.core.db import outages
 from apps.core.errors import Refusal
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def record_abort(
         on_interrupted(str(reason))
     except Inconclusive as reason:
         on_inconclusive(str(reason))
-    except (db.OperationalError, db.InterfaceError):
+    except outages.UNAVAILABLE:
         db.connection.close()  # if the database is still unavailable, the reservation expires
         on_interrupted("The database did not answer.")
     except Exception:

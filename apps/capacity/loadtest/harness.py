@@ -13,7 +13,7 @@ from django.db import connections
 
 from apps.capacity.loadtest.aborts import BrowserLaunchFailed, Inconclusive, Interrupted, ReservationEnded
 from apps.capacity.loadtest.step_statistics import TrialRun
-from apps.core.db import clock, raw_sql
+from apps.core.db import clock
 from apps.core.events import event_log
 from apps.core.rendering.formats import pluralize
 from apps.core.states import Mode
@@ -23,7 +23,7 @@ from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Group, GroupState, Reservation
 from apps.jobs import retention
 from apps.jobs.lifecycle import transitions as job_transitions
-from apps.jobs.models import OPEN_STATES
+from apps.jobs.models import OPEN_STATES, Job
 from apps.jobs.trials import reservations
 from apps.jobs.trials import services as trials
 from apps.jobs.trials.services import TrialJobSpec, TrialWorkload
@@ -34,11 +34,6 @@ TICK_S = 0.1
 _RENEW_S = 1
 _LAUNCH_TIMEOUT_S = 90
 _DEFAULT_START_WITHIN_S = 3600
-_STATES = """
-    SELECT job.id, job.state, date_part('epoch', attempt.started_at), date_part('epoch', job.finished_at),
-           coalesce(job.error::json->>'kind', ''), job.error_code, attempt.timings_ms::json, attempt.traffic::json
-    FROM jobs_job job LEFT JOIN jobs_attempt attempt ON attempt.job_id = job.id WHERE job.id = ANY(%s)
-"""
 
 
 class TrialHarness:
@@ -51,7 +46,7 @@ class TrialHarness:
         self.now = 0.0
         """The database's time at the last tick."""
         self._mode = self.host.mode
-        self._unfinished: list[TrialRun] = []
+        self.unfinished_runs: list[TrialRun] = []
         self._held_at: float | None = None
         self._renew_at = 0.0
         self._before_hold_s = 0.0
@@ -84,14 +79,18 @@ class TrialHarness:
             self._renew()
         if self.elapsed_s > self.longest_s:
             raise Inconclusive("The time ran out: the job is too slow for a run of this length.")
-        by_id, before = {run.id: run for run in self._unfinished}, self.now
+        by_id, before = {run.id: run for run in self.unfinished_runs}, self.now
         self.now = clock.now().timestamp()
-        for job_id, *row, timings, traffic in raw_sql.fetch_all(_STATES, [list(by_id)]):
-            run = by_id[job_id]
-            run.state, run.started, run.finished, run.error_kind, run.error_code = row
-            run.timings_ms, run.traffic = timings or {}, traffic or {}
-        self._unfinished = [run for run in self._unfinished if run.state in OPEN_STATES]
-        if any(before < run.due <= self.now and not run.started for run in self._unfinished):
+        fields = ("state", "error", "error_code", "finished_at")
+        attempt_fields = ("attempts__started_at", "attempts__timings_ms", "attempts__traffic")
+        for row in Job.objects.filter(pk__in=by_id).values("pk", *fields, *attempt_fields):
+            run, started_at, finished_at = by_id[row["pk"]], row["attempts__started_at"], row["finished_at"]
+            run.started, run.finished = started_at and started_at.timestamp(), finished_at and finished_at.timestamp()
+            run.state, run.error_code = row["state"], row["error_code"]
+            run.error_kind = (row["error"] or {}).get("kind", "")
+            run.timings_ms, run.traffic = row["attempts__timings_ms"] or {}, row["attempts__traffic"] or {}
+        self.unfinished_runs = [run for run in self.unfinished_runs if run.state in OPEN_STATES]
+        if any(before < run.due <= self.now and not run.started for run in self.unfinished_runs):
             event_log.notify_hosts("job.due", self.reservation.pk)  # no event is logged when a job becomes due
 
     def _renew(self) -> None:
@@ -114,26 +113,22 @@ class TrialHarness:
 
     def set_trial_limits(self, release: Release, limits: Mapping[TrialWorkload, EffectiveLimit]) -> list[Group]:
         """Set the trial limits, and wait until the host has exactly the groups that they need."""
-        reservations.set_trial_limits(
-            self.reservation, release, {trial.workload_class.pk: own for trial, own in limits.items()}
-        )
+        by_class = {trial.workload_class.pk: limit for trial, limit in limits.items()}
+        reservations.set_trial_limits(self.reservation, release, by_class)
         demands: dict[str, list[ClassDemand]] = {}
         for trial, limit in limits.items():
             demands.setdefault(trial.workload_class.pool, []).append(ClassDemand(limit.per_host, limit))
         wanted = {pool: group_planning.count_groups_needed(members) if pool else 1 for pool, members in demands.items()}
         began, deadline = self.now, time.monotonic() + _LAUNCH_TIMEOUT_S + 5 * sum(wanted.values())
+        target = self.reservation.pk, release.pk, GroupState.ACTIVE
         while True:
             open_groups = self.get_groups()
-            ours = [
-                group
-                for group in open_groups
-                if (group.reservation_id, group.release_id) == (self.reservation.pk, release.pk)
-            ]
-            ready = sorted((group for group in ours if group.state == GroupState.ACTIVE), key=lambda group: group.pool)
+            ready = [group for group in open_groups if (group.reservation_id, group.release_id, group.state) == target]
+            ready.sort(key=lambda group: group.pool)
             if len(ready) == len(open_groups) and Counter(group.pool for group in ready) == wanted:
                 return ready
-            for pool, its in itertools.groupby(ready, lambda group: group.pool):
-                for surplus in list(its)[wanted.get(pool, 0) :]:
+            for pool, in_pool in itertools.groupby(ready, lambda group: group.pool):
+                for surplus in list(in_pool)[wanted.get(pool, 0) :]:
                     groups.drain(surplus, "idle")
             failed = self.reservation.groups.filter(reason="launch_failed", closed_at__gt=_to_datetime(began))
             if len(failed) > 1 or time.monotonic() > deadline:
@@ -150,25 +145,19 @@ class TrialHarness:
         timeout_s: float | None = None,
         stop_reason: str = "",
     ) -> list[TrialRun]:
-        load = Counter(run.identity_id for run in self._unfinished)
-        turns = []
+        """Queue one job for each time in `due`, spread evenly over the class's identities."""
+        load, uses = Counter(run.identity_id for run in self.unfinished_runs), self._uses_by_identity
+        specs = []
         due = [self._apply_route_rate_limit(trial.route, at) for at in due]
         for at in due:
-            identity = min(
-                trial.identities,
-                key=lambda candidate: (load[candidate.pk], self._uses_by_identity[candidate.pk]),
-                default=None,
-            )
+            identity = min(trial.identities, key=lambda row: (load[row.pk], uses[row.pk]), default=None)
             if identity:
                 load[identity.pk] += 1
-                self._uses_by_identity[identity.pk] += 1
-            turns.append(TrialJobSpec(_to_datetime(at), start_within_s, timeout_s or trial.timeout_s, identity))
-        jobs = trials.submit_reserved(self.reservation, trial, turns) if turns else []
-        runs = [
-            TrialRun(job.pk, trial.workload_class.pk, at, job.identity_id, stop_reason)
-            for job, at in zip(jobs, due, strict=True)
-        ]
-        self._unfinished += runs
+                uses[identity.pk] += 1
+            specs.append(TrialJobSpec(_to_datetime(at), start_within_s, timeout_s or trial.timeout_s, identity))
+        jobs = trials.submit_reserved(self.reservation, trial, specs) if specs else []
+        runs = [TrialRun(job.pk, at, job.identity_id, stop_reason) for job, at in zip(jobs, due, strict=True)]
+        self.unfinished_runs += runs
         return runs
 
     def _apply_route_rate_limit(self, route: Route, at: float) -> float:
@@ -178,16 +167,12 @@ class TrialHarness:
             self._next_start[route.pk] = at + 60 / route.max_starts_per_minute
         return at
 
-    @property
-    def unfinished_runs(self) -> Sequence[TrialRun]:
-        return self._unfinished
-
     def drain_jobs(self, watch: Callable[[], object] = lambda: None) -> None:
         """Withdraw the queued jobs, and wait for the running ones to finish."""
-        job_transitions.cancel_queued([run.id for run in self._unfinished])
-        if waiting := [run.due for run in self._unfinished if run.due > self.now]:
+        job_transitions.cancel_queued([run.id for run in self.unfinished_runs])
+        if waiting := [run.due for run in self.unfinished_runs if run.due > self.now]:
             self._next_start = {route: min(at, *waiting) for route, at in self._next_start.items()}
-        while self._unfinished:
+        while self.unfinished_runs:
             self.tick()
             watch()
 

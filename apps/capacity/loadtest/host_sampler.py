@@ -45,9 +45,8 @@ class HostSampler:
     def sample_process_memory(self) -> None:
         """Sample the groups' PSS in a thread, since that is slow and the margin must still be checked meanwhile."""
         if not self._memory_samples or self._memory_samples[-1].done():
-            self._memory_samples.append(
-                self._thread.submit(resource_usage.measure_groups, list(groups.open_on(self._host)))
-            )
+            open_groups = list(groups.open_on(self._host))
+            self._memory_samples.append(self._thread.submit(resource_usage.measure_groups, open_groups))
 
     @property
     def memory_sample_count(self) -> int:
@@ -62,9 +61,8 @@ class HostSampler:
         ours_s = 0.0
         # After the cluster is replaced, its groups' workers are no longer descendants of the agent.
         roots = [*self._host.processes, *(ref for group in groups.open_on(self._host) for ref in group.processes)]
-        for process in filter(
-            None, map(ProcessRef.find, processes.get_process_tree(ProcessRef(*root) for root in roots))
-        ):
+        tree = processes.get_process_tree(ProcessRef(*root) for root in roots)
+        for process in filter(None, map(ProcessRef.find, tree)):
             with suppress(psutil.Error):
                 ours_s += sum(process.cpu_times()[:4])
         return read_counters(), ours_s

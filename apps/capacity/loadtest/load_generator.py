@@ -97,16 +97,14 @@ class LoadGenerator:
 
     def run_one_job(self, trial: TrialWorkload) -> TrialRun:
         sampler, _ = self.prepare_idle_host({trial: EffectiveLimit(1, 1, 1)})
-        [run] = self._harness.submit_jobs(
-            trial, [self._harness.now], start_within_s=_SINGLE_JOB_START_S + trial.timeout_s
-        )
+        start_within_s = _SINGLE_JOB_START_S + trial.timeout_s
+        [run] = self._harness.submit_jobs(trial, [self._harness.now], start_within_s=start_within_s)
         while self._harness.unfinished_runs:
             self._harness.tick()
             self._check_margin(sampler)
         if self._lost_margin:
-            raise JobExceedsMargin(
-                f"One job alone leaves the host less than its margin of {LOST_MARGINS[self._lost_margin]}."
-            )
+            resource = LOST_MARGINS[self._lost_margin]
+            raise JobExceedsMargin(f"One job alone leaves the host less than its margin of {resource}.")
         return run
 
     def run_saturated(
@@ -130,24 +128,21 @@ class LoadGenerator:
         while self._check_margin(sampler):
             if harness.now >= began + ramp_s:
                 full_at = min(full_at, harness.now)
-            wanted = (
-                concurrency + backlog
-                if harness.now >= full_at
-                else 1 + int((concurrency - 1) * (harness.now - began) / ramp_s)
-            )
-            runs += self._submit_more(trial, wanted - len(harness.unfinished_runs), len(runs), stop_every, job_s)
+            wanted = concurrency + backlog
+            if harness.now < full_at:
+                wanted = 1 + int((concurrency - 1) * (harness.now - began) / ramp_s)
+            runs += self._submit(trial, wanted - len(harness.unfinished_runs), len(runs), stop_every, job_s)
             harness.tick()
             self._cancel_due(job_s)
             # Jobs from the ramp ran under a lighter load, so wait until they have finished.
             is_warm = not period.warms_up or sum((run.finished or 0) > full_at for run in runs) >= concurrency - 1
             if since == math.inf and harness.now > full_at and is_warm:
                 since = self._start_observing(sampler, job_s)
-            has_stopped_enough = (
-                not stop_every or _has_both_stop_reasons(runs) or harness.now - since > 3 * max(period.max_s, job_s)
+            sample, observed_s = step_statistics.select_observed(runs, since, harness.now), harness.now - since
+            awaits_stops = (
+                stop_every and not _has_both_stop_reasons(runs) and observed_s <= 3 * max(period.max_s, job_s)
             )
-            if has_stopped_enough and period.is_over(
-                step_statistics.select_observed(runs, since, harness.now), harness.now - since, concurrency
-            ):
+            if not awaits_stops and period.is_over(sample, observed_s, concurrency):
                 break
         until, usage = harness.now, sampler.get_usage()
         harness.drain_jobs(lambda: self._check_margin(sampler))
@@ -156,19 +151,15 @@ class LoadGenerator:
         step.cuts = self._summarise_stopped_jobs(runs) if stop_every else None
         return self._record_miss(step, objectives)
 
-    def _submit_more(
-        self, trial: TrialWorkload, count: int, sent: int, stop_every: int, job_s: float
-    ) -> list[TrialRun]:
-        numbers = range(sent + 1, sent + 1 + count)
-        stop_reasons = [
-            _STOP_REASONS[number // stop_every % 2] for number in numbers if stop_every and number % stop_every == 0
-        ]
+    def _submit(self, trial: TrialWorkload, count: int, sent: int, stop_every: int, job_s: float) -> list[TrialRun]:
+        """Submit `count` more jobs after the first `sent`. Every `stop_every`th is to be cancelled or timed out."""
+        numbers = [number for number in range(sent + 1, sent + 1 + count) if stop_every and number % stop_every == 0]
         now, runs = self._harness.now, []
-        for reason in stop_reasons:
-            runs += self._harness.submit_jobs(
-                trial, [now], stop_reason=reason, timeout_s=job_s / 2 if reason == "timeout" else None
-            )
-        return runs + self._harness.submit_jobs(trial, [now] * (count - len(stop_reasons)))
+        for number in numbers:
+            reason = _STOP_REASONS[number // stop_every % 2]
+            timeout_s = job_s / 2 if reason == "timeout" else None
+            runs += self._harness.submit_jobs(trial, [now], stop_reason=reason, timeout_s=timeout_s)
+        return runs + self._harness.submit_jobs(trial, [now] * (count - len(numbers)))
 
     def _cancel_due(self, job_s: float) -> None:
         for run in self._harness.unfinished_runs:
@@ -210,9 +201,8 @@ class LoadGenerator:
                     batch = [at for at in coming if at < harness.now + _QUEUE_AHEAD_S]
                     del coming[: len(batch)]
                     sent += harness.submit_jobs(stream.trial, batch, start_within_s=stream.start_within_s)
-            harness.tick(
-                min([TICK_S, *(run.due - harness.now for run in harness.unfinished_runs if run.due > harness.now)])
-            )
+            waits_s = [run.due - harness.now for run in harness.unfinished_runs if run.due > harness.now]
+            harness.tick(min([TICK_S, *waits_s]))
             if usage is None and harness.now >= since + seconds:
                 usage = sampler.get_usage()
         usage = usage or sampler.get_usage()
@@ -221,11 +211,8 @@ class LoadGenerator:
         steps = []
         for stream, sent in zip(streams, runs, strict=True):
             step = step_statistics.build_step(sent, since, harness.now, stream.allowed, groups, usage)
-            steps.append(
-                require_no_policy_failures(
-                    self._record_miss(_add_arrival_figures(stream, sent, step), stream.objectives)
-                )
-            )
+            _add_arrival_figures(stream, sent, step)
+            steps.append(require_no_policy_failures(self._record_miss(step, stream.objectives)))
         return steps
 
 
@@ -238,7 +225,7 @@ class ArrivalStream:
     objectives: Objectives
 
 
-def _add_arrival_figures(stream: ArrivalStream, runs: Sequence[TrialRun], step: Step) -> Step:
+def _add_arrival_figures(stream: ArrivalStream, runs: Sequence[TrialRun], step: Step) -> None:
     started = [run for run in runs if run.has_run]
     step.arrivals = Arrivals(
         rate=round(stream.rate, 3),
@@ -248,15 +235,12 @@ def _add_arrival_figures(stream: ArrivalStream, runs: Sequence[TrialRun], step: 
         dropped=len(runs) - len(started),
     )
     if started:
-        step.phases_ms["response"] = step_statistics.compute_distribution(
-            [((run.finished or 0) - run.due) * 1000 for run in started]
-        )
+        response_ms = [((run.finished or 0) - run.due) * 1000 for run in started]
+        step.phases_ms["response"] = step_statistics.compute_distribution(response_ms)
         # From the first arrival to the last finish, minus one job's duration, by which finishes always lag arrivals.
-        span_s = (
-            max(run.finished or 0 for run in started) - runs[0].due - statistics.fmean(run.held_s for run in started)
-        )
+        last_finish = max(run.finished or 0 for run in started)
+        span_s = last_finish - runs[0].due - statistics.fmean(run.held_s for run in started)
         step.jobs_per_s = round(step.completed / max(span_s, len(runs) / stream.rate), 3)
-    return step
 
 
 def require_no_policy_failures(step: Step) -> Step:

@@ -16,7 +16,6 @@ class TrialRun:
     """One trial job. Times are seconds on the database's clock."""
 
     id: UUID
-    class_id: int
     due: float
     identity_id: int | None = None
     stop_reason: str = ""
@@ -123,9 +122,8 @@ def wilson_lower_bound(hits: int, total: int, deviations: float) -> float:
 def find_missed_objective(step: Step, objectives: Objectives) -> Miss | None:
     failed = sum(step.failures.values())
     # A step is a small sample, so one or two failures do not show that the objective is missed.
-    if not step.completed or (
-        failed > 1 and wilson_lower_bound(failed, step.completed + failed, 1) > 1 - objectives.success_rate
-    ):
+    is_failing = failed > 1 and wilson_lower_bound(failed, step.completed + failed, 1) > 1 - objectives.success_rate
+    if not step.completed or is_failing:
         return Miss.SUCCESS_RATE
     latency = step.phases_ms.get("response") or step.phases_ms["total"]
     return Miss.P95 if objectives.p95_s and latency.p95 > objectives.p95_s * 1000 else None

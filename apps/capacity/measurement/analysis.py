@@ -15,7 +15,7 @@ from apps.capacity.evidence import (
     Soak,
     Step,
 )
-from apps.capacity.measurement import concurrency_search
+from apps.capacity.measurement import concurrency_search as search
 from apps.capacity.measurement.concurrency_search import SearchBounds, StopReason
 from apps.core.units import MB
 
@@ -42,13 +42,11 @@ def find_bottleneck(steps: Sequence[Step], stop: StopReason | None, *, has_proxy
     """Return what limited throughput. `stop` is None if the time ran out before the search ended."""
     ordered = sorted(steps, key=lambda step: step.concurrency)
     top = next((step for step in ordered if step.missed), ordered[-1])
-    is_cpu_full = (
-        top.usage.cpu - top.usage.cpu_of_others / 2 >= _NEARLY_SATURATED and concurrency_search.is_levelling_off(steps)
-    )
+    is_cpu_full = top.usage.cpu - top.usage.cpu_of_others / 2 >= _NEARLY_SATURATED and search.is_levelling_off(steps)
     if stop in _BOTTLENECK_BY_STOP and (stop in (StopReason.MEMORY, StopReason.PROCESSES) or not is_cpu_full):
         cause, explanation = _BOTTLENECK_BY_STOP[stop]
         return Bottleneck(cause=cause, explanation=explanation.format(at=top.concurrency))
-    if stop != StopReason.FAILED and not concurrency_search.is_levelling_off(steps):
+    if stop != StopReason.FAILED and not search.is_levelling_off(steps):
         return Bottleneck(cause=Cause.NONE, explanation=f"Throughput was still growing at {top.concurrency} at once.")
     at = f"At {top.concurrency} at once"
     if top.missed == Miss.MARGIN:
@@ -95,11 +93,8 @@ def _find_cause_from_errors(step: Step) -> Cause | None:
 
 def choose_layout(first: Step, other: Step) -> Step:
     """Return `other` only if it is clearly faster, since its additional groups use more memory."""
-    return (
-        other
-        if not other.missed and other.jobs_per_s * concurrency_search.ENOUGH_THROUGHPUT > first.jobs_per_s
-        else first
-    )
+    is_faster = not other.missed and other.jobs_per_s * search.ENOUGH_THROUGHPUT > first.jobs_per_s
+    return other if is_faster else first
 
 
 def record_soak_growth(soak: Soak) -> None:
@@ -142,9 +137,8 @@ def describe_disturbance(steps: Sequence[Step], chosen: Step) -> str | None:
     It cannot have if the highest step was chosen and none failed.
     """
     disturbed = [step for step in steps if is_disturbed(step)]
-    if not disturbed or (
-        chosen.concurrency == max(step.concurrency for step in steps) and not any(step.missed for step in steps)
-    ):
+    is_highest = chosen.concurrency == max(step.concurrency for step in steps)
+    if not disturbed or (is_highest and not any(step.missed for step in steps)):
         return None
     worst = max(disturbed, key=lambda step: step.usage.cpu_of_others)
     return (
@@ -192,13 +186,13 @@ def build_recommendation(evidence: Evidence, chosen: Step, bounds: SearchBounds)
     at_limit = [chosen, confirmed, *evidence.soak.rounds]
     is_outside = evidence.bottleneck.cause.is_outside_host
     by_cpu = int(concurrency * _USABLE_CPU / max(chosen.usage.cpu, 0.01))
-    by_memory = concurrency_search.max_concurrency_by_memory(chosen, evidence.steps, bounds, chosen.per_group)
+    by_memory = search.max_concurrency_by_memory(chosen, evidence.steps, bounds, chosen.per_group)
     failed = min(
         (step for step in [*evidence.steps, *evidence.fixed_rate] if step.missed and step.concurrency > concurrency),
         key=lambda step: step.concurrency,
         default=None,
     )
-    share = min(1, chosen.jobs_per_s / concurrency_search.get_best_rate(evidence.steps, bounds))
+    share = min(1, chosen.jobs_per_s / search.get_best_rate(evidence.steps, bounds))
     memory = min(step.usage.available_at_peak_bytes for step in at_limit) / evidence.memory_bytes
     margin = f"It gives {share:.0%} of the best throughput, and leaves {memory:.0%} of memory available."
     if failed and failed.missed:
@@ -207,9 +201,7 @@ def build_recommendation(evidence: Evidence, chosen: Step, bounds: SearchBounds)
     return Recommendation(
         per_host=concurrency,
         per_group=chosen.per_group,
-        carried=max(
-            concurrency, min(by_cpu, by_memory, concurrency_search.max_concurrency_by_pids(chosen, chosen.per_group))
-        )
+        carried=max(concurrency, min(by_cpu, by_memory, search.max_concurrency_by_pids(chosen, chosen.per_group)))
         if is_outside
         else concurrency,
         ceiling=(concurrency if failed else max(step.concurrency for step in evidence.steps)) if is_outside else None,
@@ -237,7 +229,7 @@ def _estimate_slot_bytes(steps: Sequence[Step], concurrency: int) -> int:
     """
     near = [step for step in steps if step.concurrency >= concurrency / 2]
     by_pss = max((step.usage.pss_at_peak_bytes - step.usage.pss_at_rest_bytes) // step.concurrency for step in near)
-    return by_pss if by_pss > 0 else int(concurrency_search.estimate_slot_bytes(steps))
+    return by_pss if by_pss > 0 else int(search.estimate_slot_bytes(steps))
 
 
 def _suggest_timeout_s(steps: Sequence[Step], *phases: str) -> int:

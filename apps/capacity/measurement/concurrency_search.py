@@ -38,11 +38,14 @@ class SearchBounds:
     identities: float = math.inf
 
 
+def _list_failures(steps: Sequence[Step]) -> list[int]:
+    """Return the concurrencies that missed an objective or a margin."""
+    return [step.concurrency for step in steps if step.missed not in (None, Miss.NO_GROWTH)]
+
+
 def select_passing(steps: Sequence[Step]) -> list[Step]:
-    """Return the steps below the lowest that missed an objective or a margin, in ascending order."""
-    lowest_failure = min(
-        (step.concurrency for step in steps if step.missed not in (None, Miss.NO_GROWTH)), default=math.inf
-    )
+    """Return the steps below the lowest failure, in ascending order."""
+    lowest_failure = min(_list_failures(steps), default=math.inf)
     return sorted((step for step in steps if step.concurrency < lowest_failure), key=lambda step: step.concurrency)
 
 
@@ -88,36 +91,29 @@ def estimate_slot_bytes(steps: Sequence[Step]) -> float:
     )
 
 
+def _max_concurrency_within(room: float, step: Step, per_job: float, per_group: float, group_size: int) -> int:
+    """Return the highest concurrency whose added jobs and groups, at the given costs, fit in `room`."""
+
+    def fits(concurrency: int) -> bool:
+        groups = math.ceil(concurrency / group_size) - math.ceil(step.concurrency / group_size)
+        return (concurrency - step.concurrency) * per_job + groups * per_group <= room
+
+    return max(filter(fits, range(step.concurrency, MAX_CONCURRENCY + 1)), default=step.concurrency)
+
+
 def max_concurrency_by_memory(step: Step, steps: Sequence[Step], bounds: SearchBounds, max_per_group: int) -> int:
-    """Return the highest concurrency that should keep the memory margin, counting added groups."""
-    room, each = step.usage.available_at_peak_bytes - bounds.margin_bytes, estimate_slot_bytes(steps)
+    """Return the highest concurrency that should keep the memory margin."""
+    room = step.usage.available_at_peak_bytes - bounds.margin_bytes
     group_bytes = step.usage.pss_at_rest_bytes / max(1, step.groups)
-
-    def cost(concurrency: int) -> float:
-        groups = math.ceil(concurrency / max_per_group) - math.ceil(step.concurrency / max_per_group)
-        return (concurrency - step.concurrency) * each + groups * group_bytes
-
-    return max(
-        (count for count in range(step.concurrency, MAX_CONCURRENCY + 1) if cost(count) <= room),
-        default=step.concurrency,
-    )
+    return _max_concurrency_within(room, step, estimate_slot_bytes(steps), group_bytes, max_per_group)
 
 
 def max_concurrency_by_pids(step: Step, max_per_group: int) -> int:
-    """Return the highest concurrency that should keep the margin under `pids.max`, counting added groups."""
+    """Return the highest concurrency that should keep the margin under `pids.max`."""
     if not (pids := step.usage.pids):
         return MAX_CONCURRENCY
-    room = pids.available_at_peak - pids.margin
-    each = max(RENDERER_PIDS, (pids.available_at_rest - pids.available_at_peak) / step.concurrency)
-
-    def cost(concurrency: int) -> float:
-        groups = math.ceil(concurrency / max_per_group) - math.ceil(step.concurrency / max_per_group)
-        return (concurrency - step.concurrency) * each + groups * GROUP_PIDS
-
-    return max(
-        (count for count in range(step.concurrency, MAX_CONCURRENCY + 1) if cost(count) <= room),
-        default=step.concurrency,
-    )
+    per_job = max(RENDERER_PIDS, (pids.available_at_rest - pids.available_at_peak) / step.concurrency)
+    return _max_concurrency_within(pids.available_at_peak - pids.margin, step, per_job, GROUP_PIDS, max_per_group)
 
 
 def is_levelling_off(steps: Sequence[Step]) -> bool:
@@ -154,15 +150,13 @@ def next_higher_concurrency(steps: Sequence[Step], bounds: SearchBounds, max_per
         StopReason.PROCESSES: max_concurrency_by_pids(top, max_per_group),
     }
     nearest = min(caps, key=caps.__getitem__)
-    if caps[nearest] <= concurrency or (
-        nearest in (StopReason.MEMORY, StopReason.PROCESSES) and caps[nearest] * ENOUGH_THROUGHPUT < concurrency
-    ):
+    is_estimate = nearest in (StopReason.MEMORY, StopReason.PROCESSES)
+    if caps[nearest] <= concurrency or (is_estimate and caps[nearest] * ENOUGH_THROUGHPUT < concurrency):
         return nearest
     # Past saturation, added jobs only wait and burden the site or the host, so take smaller steps near it.
     furthest = concurrency * 1.5 if is_levelling_off(steps) else max(4, concurrency * 3)
-    wanted = max(
-        concurrency * 4 / 3, min(furthest, 1.1 * concurrency / max(top.usage.cpu - top.usage.cpu_of_others, 0.01))
-    )
+    by_cpu = 1.1 * concurrency / max(top.usage.cpu - top.usage.cpu_of_others, 0.01)
+    wanted = max(concurrency * 4 / 3, min(furthest, by_cpu))
     return int(min(math.ceil(wanted), caps[nearest]))
 
 
@@ -181,9 +175,8 @@ def has_converged(steps: Sequence[Step], bounds: SearchBounds, *, is_ceiling: bo
     lowest_failure = min((step.concurrency for step in steps if step not in good), default=0)
     lower = [step for step in good if step.concurrency < chosen.concurrency]
     least = _min_concurrency_for_enough(lower[-1], steps, bounds) if lower else chosen.concurrency
-    is_short = chosen.jobs_per_s < 0.9 * get_best_rate(steps, bounds) or (
-        chosen is good[-1] and lowest_failure > 1.5 * chosen.concurrency + 1
-    )
+    has_wide_gap = chosen is good[-1] and lowest_failure > 1.5 * chosen.concurrency + 1
+    is_short = has_wide_gap or chosen.jobs_per_s < 0.9 * get_best_rate(steps, bounds)
     return not is_short and chosen.concurrency <= max(least + 1, (1.25 if is_ceiling else 1.6) * least)
 
 
@@ -191,7 +184,7 @@ def next_intermediate_concurrency(steps: Sequence[Step], bounds: SearchBounds) -
     """Return a concurrency between two steps that could change the choice, or None if there is none."""
     good = select_passing(steps)
     enough = next(step for step in good if _is_enough(step, steps, bounds))
-    failures = [step.concurrency for step in steps if step.missed not in (None, Miss.NO_GROWTH)]
+    failures = _list_failures(steps)
     # Throughput was still growing when a step failed for another reason, so the best may be just below that.
     if failures and enough is good[-1] and enough.jobs_per_s < ENOUGH_THROUGHPUT * bounds.route_rate:
         low, high = enough.concurrency, min(failures)

@@ -35,16 +35,10 @@ def compute_job_shares(classes: Sequence[WorkloadClass], region: Region) -> dict
 
 def compute_arrival_rates(shares: Mapping[str, float], alone: Mapping[str, Recommendation]) -> dict[str, float]:
     """Return the arrival rates that together fill one host, with no class above its confirmed rate."""
-    of_host = sum(
-        share * measured.per_host / (measured.confirmed_rate * measured.carried)
-        for share, measured in _pairs(shares, alone)
-    )
-    total = min(1 / of_host, *(measured.confirmed_rate / share for share, measured in _pairs(shares, alone)))
+    pairs = [(share, alone[name]) for name, share in shares.items()]
+    host_seconds = sum(share * result.per_host / (result.confirmed_rate * result.carried) for share, result in pairs)
+    total = min(1 / host_seconds, *(result.confirmed_rate / share for share, result in pairs))
     return {name: total * share for name, share in shares.items()}
-
-
-def _pairs(shares: Mapping[str, float], alone: Mapping[str, Recommendation]) -> list[tuple[float, Recommendation]]:
-    return [(share, alone[name]) for name, share in shares.items()]
 
 
 def confirm_together(
@@ -56,22 +50,21 @@ def confirm_together(
     evidence: Evidence,
     report_progress: ProgressCallback,
 ) -> None:
-    offered = compute_arrival_rates(
-        shares, {trial.workload_class.name: measured for trial, measured in classes.items()}
-    )
+    alone = {trial.workload_class.name: measured for trial, measured in classes.items()}
+    offered = compute_arrival_rates(shares, alone)
     slowest_s = max(measured.p95_s for measured in classes.values())
     streams = [
         ArrivalStream(
-            what,
+            trial,
             EffectiveLimit(measured.per_host, measured.per_group, measured.carried),
-            offered[what.workload_class.name],
+            offered[trial.workload_class.name],
             procedure.get_start_deadline_s(slowest_s),
-            get_objectives(what.workload_class),
+            get_objectives(trial.workload_class),
         )
-        for what, measured in classes.items()
+        for trial, measured in classes.items()
     ]
     generator = LoadGenerator(harness, release, evidence.margin_share * evidence.memory_bytes)
-    seconds = 3 * max(durations.fixed_rate_s, durations.fixed_rate_cycles * slowest_s)
+    seconds = 3 * durations.get_fixed_rate_s(slowest_s)
     seconds = min(seconds, max(slowest_s, harness.longest_s - harness.elapsed_s - 3 * slowest_s - 15))
     if durations.left_out:
         evidence.left_out.append(f"The load lasted {seconds:.0f} s, so p99 and rare failures rest on few jobs.")
@@ -79,7 +72,6 @@ def confirm_together(
     report_progress("Offering " + ", ".join(f"{rate:.2f} jobs/s of {name}" for name, rate in offered.items()) + ".")
     steps = generator.run_fixed_rate(streams, seconds)
     evidence.together = {stream.trial.workload_class.name: step for stream, step in zip(streams, steps, strict=True)}
-    if missed := [
-        f"{name} {analysis.describe_miss(step.missed)}" for name, step in evidence.together.items() if step.missed
-    ]:
+    misses = {name: step.missed for name, step in evidence.together.items()}
+    if missed := [f"{name} {analysis.describe_miss(miss)}" for name, miss in misses.items() if miss]:
         raise Inconclusive(f"The classes do not hold together: {'; '.join(missed)}.")

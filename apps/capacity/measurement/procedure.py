@@ -15,7 +15,8 @@ from apps.capacity.loadtest.load_generator import (
     ObservationPeriod,
     require_no_policy_failures,
 )
-from apps.capacity.measurement import analysis, concurrency_search
+from apps.capacity.measurement import analysis
+from apps.capacity.measurement import concurrency_search as search
 from apps.capacity.measurement.concurrency_search import SearchBounds, StopReason
 from apps.capacity.measurement.durations import Durations
 from apps.core.units import MB
@@ -64,11 +65,8 @@ class MeasurementProcedure:
         """Run every part and store a recommendation in the evidence, or raise Inconclusive."""
         evidence = self._evidence
         chosen = self._search(self._run_cold_start())
-        self._harness.expected_s = (
-            self._harness.elapsed_s
-            + self._durations.estimate_after_steps_s(chosen.slot_cycle_s)
-            + self._durations.idle_s
-        )
+        remaining_s = self._durations.estimate_after_steps_s(chosen.slot_cycle_s) + self._durations.idle_s
+        self._harness.expected_s = self._harness.elapsed_s + remaining_s
         chosen = self._confirm_at_fixed_rate(self._try_layouts(chosen))
         self._soak(chosen)
         self._idle_and_shut_down()
@@ -95,9 +93,8 @@ class MeasurementProcedure:
         self, concurrency: int, per_group: int, job_s: float, period: ObservationPeriod, stop_every: int = 0
     ) -> Step:
         allowed = EffectiveLimit(concurrency, per_group, concurrency)
-        return require_no_policy_failures(
-            self._generator.run_saturated(self._trial, allowed, job_s, period, self._evidence.objectives, stop_every)
-        )
+        step = self._generator.run_saturated(self._trial, allowed, job_s, period, self._evidence.objectives, stop_every)
+        return require_no_policy_failures(step)
 
     def _run_step(self, concurrency: int, job_s: float) -> Step:
         self._report_progress(f"Running {concurrency} at once.")
@@ -109,17 +106,13 @@ class MeasurementProcedure:
             self._repeats_left -= 1
             self._report_progress(f"Running {concurrency} at once again, in case that was a moment's trouble.")
             step = self._run_saturated(concurrency, per_group, job_s, self._durations.step)
-        if (
-            self._trial.identities
-            and not step.missed
-            and step.busy < 0.7 * concurrency
-            and not self._is_slow_to_start()
-        ):
+        has_idle_slots = not step.missed and step.busy < 0.7 * concurrency
+        if self._trial.identities and has_idle_slots and not self._is_slow_to_start():
             raise Inconclusive(
                 f"Only {step.busy:.1f} of {concurrency} slots were in use: jobs on other hosts hold the class's "
                 "identities. Pause the class while it is measured."
             )
-        concurrency_search.add_step(step, steps)
+        search.add_step(step, steps)
         return step
 
     def _is_slow_to_start(self) -> bool:
@@ -131,8 +124,8 @@ class MeasurementProcedure:
 
     def _has_time_for_step(self, concurrency: int) -> bool:
         steps, lengths = self._evidence.steps, self._durations
-        cycle_s = max(concurrency_search.estimate_job_s(steps, concurrency), concurrency / self._bounds.route_rate)
-        after_s = lengths.estimate_after_steps_s(1.1 * concurrency_search.choose_step(steps, self._bounds).slot_cycle_s)
+        cycle_s = max(search.estimate_job_s(steps, concurrency), concurrency / self._bounds.route_rate)
+        after_s = lengths.estimate_after_steps_s(1.1 * search.choose_step(steps, self._bounds).slot_cycle_s)
         return self._has_time(lengths.estimate_step_s(1.1 * cycle_s) + after_s)
 
     def _search(self, cold_job_s: float) -> Step:
@@ -141,21 +134,18 @@ class MeasurementProcedure:
         if alone.missed:
             raise Inconclusive(f"Running alone, the representative job {analysis.describe_miss(alone.missed)}.")
         evidence.lifecycle.warm_job_s = round(alone.mean_s(), 3)
-        while not isinstance(
-            higher := concurrency_search.next_higher_concurrency(steps, bounds, self._max_per_group), StopReason
-        ) and self._has_time_for_step(higher):
-            self._run_step(higher, concurrency_search.estimate_job_s(steps, higher))
-        while (between := concurrency_search.next_intermediate_concurrency(steps, bounds)) and self._has_time_for_step(
-            between
-        ):
-            self._run_step(between, concurrency_search.estimate_job_s(steps, between))
-        stop, chosen = higher if isinstance(higher, StopReason) else None, concurrency_search.choose_step(steps, bounds)
+        while True:
+            higher = search.next_higher_concurrency(steps, bounds, self._max_per_group)
+            if isinstance(higher, StopReason) or not self._has_time_for_step(higher):
+                break
+            self._run_step(higher, search.estimate_job_s(steps, higher))
+        while (between := search.next_intermediate_concurrency(steps, bounds)) and self._has_time_for_step(between):
+            self._run_step(between, search.estimate_job_s(steps, between))
+        stop, chosen = higher if isinstance(higher, StopReason) else None, search.choose_step(steps, bounds)
         if noise := analysis.describe_disturbance(steps, chosen):
             raise Inconclusive(noise)
         bottleneck = analysis.find_bottleneck(steps, stop, has_proxy=bool(self._trial.route.proxy_address))
-        is_wide = between and not concurrency_search.has_converged(
-            steps, bounds, is_ceiling=bottleneck.cause.is_outside_host
-        )
+        is_wide = between and not search.has_converged(steps, bounds, is_ceiling=bottleneck.cause.is_outside_host)
         if is_wide or (stop is None and len(steps) == 1):
             raise Inconclusive("The time ran out before the limit was narrowed down: the job is too slow for this run.")
         evidence.bottleneck = bottleneck
@@ -178,7 +168,7 @@ class MeasurementProcedure:
             evidence.left_out.append(f"The time ran out before a layout of {per_group} per group was tried.")
             return chosen
         added_groups, pids = math.ceil(concurrency / per_group) - chosen.groups, chosen.usage.pids
-        lacks_pids = pids and pids.available_at_peak - added_groups * concurrency_search.GROUP_PIDS < pids.margin
+        lacks_pids = pids and pids.available_at_peak - added_groups * search.GROUP_PIDS < pids.margin
         added_bytes = added_groups * chosen.usage.pss_at_rest_bytes / chosen.groups
         # The trial may dip into the margin, halfway to the emergency threshold, to find out whether the layout fits.
         floor = (evidence.margin_share + evidence.emergency_memory) / 2 * evidence.memory_bytes
@@ -186,9 +176,8 @@ class MeasurementProcedure:
             evidence.left_out.append(f"A layout of {per_group} per group was not tried: its browsers would not fit.")
             return chosen
         self._report_progress(f"Running {concurrency} at once, {per_group} per group.")
-        evidence.layouts.append(
-            other := self._run_saturated(concurrency, per_group, chosen.mean_s(), self._durations.step)
-        )
+        other = self._run_saturated(concurrency, per_group, chosen.mean_s(), self._durations.step)
+        evidence.layouts.append(other)
         return analysis.choose_layout(chosen, other)
 
     def _confirm_at_fixed_rate(self, chosen: Step) -> Step:
@@ -198,45 +187,35 @@ class MeasurementProcedure:
             limit, rate = chosen.concurrency, FIXED_RATE_SHARE * min(chosen.jobs_per_s, self._bounds.route_rate)
             self._report_progress(f"Offering {rate:.2f} jobs/s at a limit of {limit}.")
             deadline_s = get_start_deadline_s(chosen.phases_ms["total"].p95 / 1000)
-            stream = ArrivalStream(
-                self._trial, EffectiveLimit(limit, chosen.per_group, limit), rate, deadline_s, evidence.objectives
-            )
-            [offered] = self._generator.run_fixed_rate(
-                [stream], max(lengths.fixed_rate_s, lengths.fixed_rate_cycles * chosen.mean_s())
-            )
+            allowed = EffectiveLimit(limit, chosen.per_group, limit)
+            stream = ArrivalStream(self._trial, allowed, rate, deadline_s, evidence.objectives)
+            [offered] = self._generator.run_fixed_rate([stream], lengths.get_fixed_rate_s(chosen.mean_s()))
             evidence.fixed_rate.append(offered)
             if not offered.missed:
                 return chosen
             lower = int(limit * _BACK_OFF)
-            can_go_on = (
-                lower
-                and len(evidence.fixed_rate) < 4
-                and self._has_time(lengths.estimate_after_steps_s(chosen.slot_cycle_s))
-            )
+            has_time = self._has_time(lengths.estimate_after_steps_s(chosen.slot_cycle_s))
+            can_go_on = lower and len(evidence.fixed_rate) < 4 and has_time
             known = next((step for step in evidence.steps if step.concurrency == lower), None)
             if not can_go_on or (chosen := known or self._run_step(lower, chosen.mean_s())).missed:
-                raise Inconclusive(
-                    f"At a fixed arrival rate, the limit of {limit} {analysis.describe_miss(offered.missed)}."
-                )
+                miss = analysis.describe_miss(offered.missed)
+                raise Inconclusive(f"At a fixed arrival rate, the limit of {limit} {miss}.")
 
     def _soak(self, chosen: Step) -> None:
         soak, lengths, limit = self._evidence.soak, self._durations, chosen.concurrency
-        bottleneck = self._evidence.bottleneck
+        bottleneck, allowed = self._evidence.bottleneck, EffectiveLimit(limit, chosen.per_group, limit)
         for number in range(1, lengths.soak_rounds + 1):
             self._report_progress(
                 f"Soaking at {limit} at once, with jobs stopped on purpose: round {number} of {lengths.soak_rounds}."
             )
-            soak.rounds.append(
-                step := self._run_saturated(limit, chosen.per_group, chosen.mean_s(), lengths.soak, lengths.stop_every)
-            )
+            step = self._run_saturated(limit, chosen.per_group, chosen.mean_s(), lengths.soak, lengths.stop_every)
+            soak.rounds.append(step)
             # A site keeps serving a job that was stopped, which overloads a site that is already at its limit.
             if step.missed not in LOST_MARGINS and step.completed and bottleneck and bottleneck.cause == Cause.SITE:
                 step.missed = None
             if analysis.find_soak_miss(soak):
                 return
-            sampler, _ = self._generator.prepare_idle_host(
-                {self._trial: EffectiveLimit(limit, chosen.per_group, limit)}
-            )
+            sampler, _ = self._generator.prepare_idle_host({self._trial: allowed})
             soak.residual_bytes.append(sampler.at_rest.pss_bytes)
         analysis.record_soak_growth(soak)
         if growth := soak.residual_growth_bytes_per_job:

@@ -44,7 +44,6 @@ class MeasurementRequest:
 class MeasurementProposal:
     """What a measurement would do, for the user to confirm."""
 
-    trial: TrialWorkload
     host: Host
     release: Release
     mix: dict[str, float]
@@ -77,7 +76,7 @@ def propose(actor: User, request: MeasurementRequest) -> MeasurementProposal:
     longest_s = durations.get_max_duration_s(quick=request.quick, timeout_s=trial.timeout_s)
     lasting = f"about {_format_minutes(lengths.expected_s)}, and " if lengths.expected_s < longest_s else ""
     notices = build_notices([host], workloads, f"{lasting}{_format_minutes(longest_s)} at most")
-    return MeasurementProposal(trial, host, release, mix, lengths.expected_s, notices)
+    return MeasurementProposal(host, release, mix, lengths.expected_s, notices)
 
 
 def _format_minutes(seconds: float) -> str:
@@ -86,19 +85,15 @@ def _format_minutes(seconds: float) -> str:
 
 def build_notices(reserved: Sequence[Host], workloads: Sequence[TrialWorkload], lasting: str) -> list[str]:
     notices = [f"The host {host} will take no other work for {lasting}." for host in reserved]
-    if dependent := {
-        workload_class.name
-        for host in reserved
-        for workload_class in reservations.get_dependent_classes(host, besides=reserved)
-    }:
+    dependent = {row.name for host in reserved for row in reservations.get_dependent_classes(host, besides=reserved)}
+    if dependent:
         notices.append(
             f"No other host can run: {', '.join(sorted(dependent))}. Accepted jobs finish first, which adds to that. "
             "Until the end, new ones are refused with 503 and the time to wait."
         )
     for trial in workloads:
-        names = ", ".join(identity.name for identity in trial.identities[:5]) + (
-            " and more" if len(trial.identities) > 5 else ""
-        )
+        more = " and more" if len(trial.identities) > 5 else ""
+        names = ", ".join(identity.name for identity in trial.identities[:5]) + more
         logged_in = f", logged in as {names}" if names else ""
         acts = ", and acts on the site each time" if trial.submission.acts else ""
         notices.append(f"The representative job of {trial.workload_class} runs hundreds of times{logged_in}{acts}.")
@@ -121,13 +116,11 @@ def choose_host(workloads: Sequence[TrialWorkload], releases: Sequence[Release],
             return f"is reserved for {reserved[host.pk]}"
         return f"is short of {host.shortage}" if host.shortage else None
 
-    obstacles = {
-        host: obstacle(host) for host in ([named] if named else sorted(everywhere, key=lambda host: host.name))
-    }
+    candidates = [named] if named else sorted(everywhere, key=lambda host: host.name)
+    obstacles = {host: obstacle(host) for host in candidates}
     if not (able := [host for host, reason in obstacles.items() if reason is None]):
-        reasons = (
-            "; ".join(f"{host} {reason}" for host, reason in obstacles.items()) or "none may run all of the classes"
-        )
+        reasons = "; ".join(f"{host} {reason}" for host, reason in obstacles.items())
+        reasons = reasons or "none may run all of the classes"
         raise NoEligibleHost(f"No host can take the trial: {reasons}.", *(["host"] if named else []))
     return min(able, key=lambda host: (len(reservations.get_dependent_classes(host)), host.mode != Mode.SERVING))
 
@@ -138,11 +131,8 @@ def get_recommending_measurements(workload_class: WorkloadClass) -> QuerySet[Mea
 
 
 def get_current_recommendation(workload_class: WorkloadClass, host: Host, release: Release) -> Recommendation:
-    latest = (
-        get_recommending_measurements(workload_class)
-        .filter(region=host.region_id, release=release, shape=host.shape)
-        .first()
-    )
+    measurements = get_recommending_measurements(workload_class)
+    latest = measurements.filter(region=host.region_id, release=release, shape=host.shape).first()
     if latest is None or conditions.find_changes(latest) or not (recommendation := latest.evidence.recommendation):
         message = f"The class {workload_class} has no current measurement on the shape of the host {host}."
         raise EvidenceMissing(f"{message} Measure it alone first.")
@@ -151,9 +141,8 @@ def get_current_recommendation(workload_class: WorkloadClass, host: Host, releas
 
 @transaction.atomic
 def start(actor: User, request: MeasurementRequest, *, confirmed: bool) -> Measurement:
-    advisory_locks.acquire(
-        "reservations"
-    )  # otherwise two concurrent starts would each assume that the other's host stays in service
+    # Without the lock, two concurrent starts would each assume that the other's host stays in service.
+    advisory_locks.acquire("reservations")
     proposal = propose(actor, request)
     if not confirmed:
         raise ConfirmationRequired(" ".join([*proposal.notices, "This needs confirmation."]))
@@ -182,11 +171,8 @@ def start(actor: User, request: MeasurementRequest, *, confirmed: bool) -> Measu
         document=evidence.model_dump(mode="json"),
     )
     event_log.record("measurement.waiting", measurement.pk, actor=actor, **_build_event_data(measurement))
-    broker.enqueue_task(
-        reservations.get_task_queue_name(measurement.reservation_id),
-        "apps.capacity.tasks.run_measurement",
-        measurement.pk,
-    )
+    queue = reservations.get_task_queue_name(measurement.reservation_id)
+    broker.enqueue_task(queue, "apps.capacity.tasks.run_measurement", measurement.pk)
     return measurement
 
 
@@ -204,9 +190,8 @@ def _build_event_data(measurement: Measurement) -> dict[str, Any]:
 
 def mark_running(measurement: Measurement) -> bool:
     """Move the measurement to `running`. Return false for a duplicate task, or one that arrives after a cancel."""
-    return MEASUREMENT.move(
-        measurement, MeasurementState.RUNNING, fields={"started_at": Now()}, **_build_event_data(measurement)
-    )
+    data = _build_event_data(measurement)
+    return MEASUREMENT.move(measurement, MeasurementState.RUNNING, fields={"started_at": Now()}, **data)
 
 
 @transaction.atomic
@@ -246,9 +231,8 @@ def can_cancel(user: User, measurement: Measurement) -> bool:
 
 @transaction.atomic
 def cancel(actor: User, measurement: Measurement) -> None:
-    permissions.require(
-        can_cancel(actor, measurement), "Only its class's owner, an operator or an admin can cancel it."
-    )
+    message = "Only its class's owner, an operator or an admin can cancel it."
+    permissions.require(can_cancel(actor, measurement), message)
     ended = _end(measurement, MeasurementState.CANCELLED, actor, progress=f"{actor} cancelled it.")
     if not ended and measurement.state != MeasurementState.CANCELLED:
         raise Conflict(f"The measurement has ended already, as {measurement.state}.")

@@ -202,14 +202,9 @@ def _build_ceiling(inputs: PlanInputs, bound: SharedLimit) -> SharedCeiling:
 def _summarise(inputs: PlanInputs, hosts: int, left: float, needed: int, first: SharedCeiling | None) -> str:
     fleet, lost, ratio = pluralize(hosts, "host"), inputs.lose_hosts, compute_headroom(left, inputs.peak_rate)
     text = f"Losing {lost} of {fleet} leaves" if lost else f"With {fleet} and no loss there are"
-    judged = {
-        "short": "short of",
-        "no reserve": "no reserve over",
-        "reserve": f"{format_number(round(ratio, 2))} times",
-    }
-    text += (
-        f" {format_number(left)} jobs/s: {judged[get_verdict(ratio)]} the peak of {format_number(inputs.peak_rate)}."
-    )
+    multiple = f"{format_number(round(ratio, 2))} times"
+    relation = {"short": "short of", "no reserve": "no reserve over", "reserve": multiple}[get_verdict(ratio)]
+    text += f" {format_number(left)} jobs/s: {relation} the peak of {format_number(inputs.peak_rate)}."
     if first and first.below_peak:
         return f"{text} More hosts do not help, because of {first.what}."
     text += f" The peak needs {pluralize(needed, 'host')}{', with that loss' if lost else ''}."

@@ -108,12 +108,8 @@ def compute_needs(fleet: RegionSupply, reserve: float, peak_rates: Mapping[int, 
                 is_paused=workload_class.mode == Mode.PAUSED,
             )
         )
-    return [
-        ClassNeed(*fields)
-        for fields in zip(
-            fleet.classes.values(), workloads, demand.compute_slot_demands(workloads, reserve), strict=True
-        )
-    ]
+    demands = demand.compute_slot_demands(workloads, reserve)
+    return [ClassNeed(*fields) for fields in zip(fleet.classes.values(), workloads, demands, strict=True)]
 
 
 def _build_class_demand(need: ClassNeed) -> ClassDemand:
@@ -154,11 +150,9 @@ def _get_typical_limits(
     if serving := [limit for host, limit in class_supply.allowed.items() if host.dedicated_to_id == dedicated_to]:
         return serving
     last = Host.objects.filter(region=fleet.region, dedicated_to=dedicated_to).order_by("-joined_at").first()
-    return (
-        [fleet.in_force.get_configured_limit(last, workload_class.pk)]
-        if last and eligibility.may_run(last, workload_class)
-        else []
-    )
+    if last and eligibility.may_run(last, workload_class):
+        return [fleet.in_force.get_configured_limit(last, workload_class.pk)]
+    return []
 
 
 def _count_hosts_needed(fleet: RegionSupply, wanted: list[tuple[ClassSupply, float]], dedicated_to: int | None) -> int:
@@ -166,9 +160,8 @@ def _count_hosts_needed(fleet: RegionSupply, wanted: list[tuple[ClassSupply, flo
     for class_supply, slots in wanted:
         # With no host to compare with, ask for one. The next recommendation will know its size.
         alike = _get_typical_limits(fleet, class_supply, dedicated_to) or [limits.build_provisional(math.ceil(slots))]
-        loads.append(
-            (slots, HostCapacity(fmean(limit.per_host for limit in alike), fmean(limit.carried for limit in alike)))
-        )
+        capacity = HostCapacity(fmean(limit.per_host for limit in alike), fmean(limit.carried for limit in alike))
+        loads.append((slots, capacity))
     return host_sharing.count_hosts_needed(loads)
 
 
@@ -180,9 +173,7 @@ def _count_hosts_database_allows(
         for class_supply, _ in wanted
         for limit in _get_typical_limits(fleet, class_supply, None)
     ]
-    return database_connections.count_available(shared) // max(
-        each, default=database_connections.PER_HOST + database_connections.PER_GROUP
-    )
+    return database_connections.count_available(shared) // max(each, default=database_connections.MIN_PER_HOST)
 
 
 def _get_region(name: str | None) -> Region:
@@ -200,26 +191,22 @@ def recommend_hosts(request: ScalingRequest) -> Scaling:
     warm = peaks.get_upcoming().filter(region=fleet.region, warm_from__lte=Now())
     class_needs = compute_needs(fleet, request.reserve, dict(warm.values_list("workload_class").annotate(Max("rate"))))
     classes = [_build_class_demand(need) for need in class_needs]
-    reasons = [_describe_demand(class_demand) for class_demand in classes if class_demand.has_work] or [
-        "No class has work, or a peak within reach."
-    ]
+    reasons = [_describe_demand(row) for row in classes if row.has_work]
+    reasons = reasons or ["No class has work, or a peak within reach."]
 
     dedicated, wanted = {}, []
     for class_supply, _, (slots, _) in class_needs:
         workload_class = class_supply.workload_class
+        dedicated_slots = sum(limit.per_host for host, limit in class_supply.allowed.items() if host.dedicated_to_id)
         if workload_class.isolation.boundary == Boundary.HOST:
-            dedicated[workload_class.name] = (
-                _count_hosts_needed(fleet, [(class_supply, slots)], workload_class.pk) if slots else 0
-            )
-        elif (
-            rest := slots - sum(limit.per_host for host, limit in class_supply.allowed.items() if host.dedicated_to_id)
-        ) > 0:
-            wanted.append((class_supply, rest))
+            count = _count_hosts_needed(fleet, [(class_supply, slots)], workload_class.pk) if slots else 0
+            dedicated[workload_class.name] = count
+        elif slots > dedicated_slots:
+            wanted.append((class_supply, slots - dedicated_slots))
     shared = [host for host in fleet.serving if not host.dedicated_to_id]
     desired = _count_hosts_needed(fleet, wanted, None)
-    reasons.append(
-        f"With a reserve of {request.reserve:.0%}, the classes' fractions take {pluralize(desired, 'host')}."
-    )
+    host_count = pluralize(desired, "host")
+    reasons.append(f"With a reserve of {request.reserve:.0%}, the classes' fractions take {host_count}.")
     if desired > (maximum := max(len(shared), _count_hosts_database_allows(fleet, shared, wanted))):
         desired = maximum
         reasons.append(f"The database has connections for no more than {pluralize(maximum, 'host')}.")

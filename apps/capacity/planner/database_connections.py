@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from django.conf import settings
 
+from apps.capacity import sql
 from apps.capacity.planner.supply import ClassSupply, RegionSupply
 from apps.core.db import raw_sql
 from apps.core.db.connections import WEB_POOL_SIZE
@@ -16,12 +17,9 @@ PER_HOST = 6
 """The agent, its listener and its two periodic-task threads, and the cluster's reader and listener."""
 PER_GROUP = 2
 """A worker's ORM thread and its listener."""
+MIN_PER_HOST = PER_HOST + PER_GROUP
 PER_WEB = WEB_POOL_SIZE + 1
 """A full connection pool and the listener."""
-
-_OPEN_TO_US = """
-    SELECT current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
-"""
 
 
 def count_per_host(supply: RegionSupply, class_supply: ClassSupply, allowed: EffectiveLimit) -> int:
@@ -36,6 +34,6 @@ def count_available(planned: Collection[Host]) -> int:
     """Return the connections left for the planned hosts, after one web process, the lanes and all other hosts."""
     others = hosts.live().exclude(pk__in=[host.pk for host in planned])
     groups = Group.objects.exclude(state=GroupState.CLOSED).filter(host__in=others)
-    total: int = raw_sql.fetch_value(_OPEN_TO_US)
+    total: int = raw_sql.fetch_value(sql.AVAILABLE_CONNECTIONS)
     for_lanes = 2 * (settings.NOTIFICATION_LANES + 1)  # two for each lane, and two for their cluster
     return max(0, total - PER_WEB - for_lanes - PER_HOST * others.count() - PER_GROUP * groups.count())

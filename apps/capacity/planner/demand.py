@@ -42,7 +42,7 @@ class ClassWorkload:
 class SlotDemand(NamedTuple):
     slots: float
     held_by: Constraint | None = None
-    """What keeps it from using more, and no host would mend."""
+    """What stops the class from using more slots, if adding hosts would not help."""
 
 
 def _compute_class_demand(work: ClassWorkload, reserve: float) -> SlotDemand:

@@ -2,24 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Literal
 
-from django.db.models import Q
-from django.db.models.functions import Now
-
 from apps.capacity.evidence import ReportModel
-from apps.capacity.planner import autoscaling, host_sharing, peak_forecast, peaks, supply
+from apps.capacity.planner import autoscaling, host_sharing, peaks, supply
 from apps.capacity.planner.arithmetic import format_number, round_off
 from apps.capacity.planner.autoscaling import ClassNeed
 from apps.capacity.planner.host_sharing import ClassLoad
+from apps.capacity.planner.peak_forecast import forecast_peak
 from apps.capacity.planner.supply import RegionSupply
+from apps.core.db import clock
 from apps.core.rendering.formats import pluralize
 from apps.core.states import Mode
-from apps.fleet import eligibility, hosts
+from apps.fleet import hosts
 from apps.fleet.models import Host, Peak
 from apps.jobs.lifecycle import leases
-from apps.policies.models import Region
+from apps.policies.models import Region, WorkloadClass
 
 NEAR_PEAK_WINDOW = timedelta(hours=1)
 """A peak that starts warming within this time blocks the removal of hosts that it needs. A later peak does not."""
@@ -42,50 +41,40 @@ class HostRemoval(ReportModel):
 
 
 def _find_capacity_obstacles(
-    fleet: RegionSupply, host: Host, needs: Sequence[ClassNeed], near: Sequence[Peak]
+    fleet: RegionSupply, host: Host, needs: Sequence[ClassNeed], scheduled: Sequence[Peak], near_until: datetime
 ) -> Iterator[RemovalObstacle]:
     add = f"Add a host in {fleet.region}, and wait until it is ready."
-    loads = {
-        need.supply.workload_class: ClassLoad(need.demand.slots, need.supply.get_slot_capacities()).without(host.name)
-        for need in needs
-    }
-    served = [
-        workload_class
-        for workload_class in loads
-        if eligibility.may_run(host, workload_class) and supply.holds_release(host, workload_class.pk, fleet.in_force)
-    ]
-    if alone := [
-        workload_class.name
-        for workload_class in served
-        if not loads[workload_class].capacities.keys() - _get_reserved_host_names(fleet)
-    ]:
-        message = f"No other host is there to run the jobs of {', '.join(alone)}."
+    reserved = {other.name for other in fleet.serving if other.pk in fleet.in_force.reservations}
+    loads = {}
+    shared: list[WorkloadClass] = []
+    alone: list[WorkloadClass] = []
+    for class_supply, _, demand in needs:
+        workload_class = class_supply.workload_class
+        loads[workload_class] = load = ClassLoad(demand.slots, class_supply.get_slot_capacities()).without(host.name)
+        if supply.can_serve(host, workload_class, fleet.in_force):
+            (shared if load.capacities.keys() - reserved else alone).append(workload_class)
+    if alone:
+        message = f"No other host is there to run the jobs of {', '.join(map(str, alone))}."
         yield RemovalObstacle(code="last_host", message=message, first=add)
-    served = [workload_class for workload_class in served if workload_class.name not in alone]
-    for served_class in (candidate for candidate in served if loads[candidate].amount):
-        left = host_sharing.compute_spare_capacity(
-            loads[served_class].capacities, (load for other, load in loads.items() if other != served_class)
-        )
-        if left < round_off(loads[served_class].amount):
-            needed = format_number(loads[served_class].amount)
-            message = f"The class {served_class} needs {needed} slots, and would have {format_number(left)}."
+    for workload_class in shared:
+        needed, capacities = loads[workload_class]
+        rivals = (load for other, load in loads.items() if other != workload_class)
+        if needed and (left := host_sharing.compute_spare_capacity(capacities, rivals)) < round_off(needed):
+            shortfall = f"needs {format_number(needed)} slots, and would have {format_number(left)}"
+            message = f"The class {workload_class} {shortfall}."
             yield RemovalObstacle(code="demand", message=message, first=f"{add} Or wait until demand falls.")
-    for peak in (candidate for candidate in near if vars(candidate)["is_near"] and candidate.workload_class in served):
-        after = peak_forecast.forecast_peak(fleet, peak, near, without=host.name)
-        if after.holds is None or (not after.holds and _peak_needs_host(fleet, host, peak, near, after.available_rate)):
+    for peak in scheduled:
+        if peak.warm_from > near_until or peak.workload_class not in shared:
+            continue
+        after = forecast_peak(fleet, peak, scheduled, without=host.name)
+        if after.holds is None or (not after.holds and _needs_host(fleet, host, peak, scheduled, after.available_rate)):
             message = f"{peak}, of {peak.workload_class}, may not be held without it. {after.summary}"
             yield RemovalObstacle(code="peak", message=message, first=f"{add} Or wait until the peak has ended.")
 
 
-def _peak_needs_host(
-    fleet: RegionSupply, host: Host, peak: Peak, near: Sequence[Peak], rate_without: float | None
-) -> bool:
-    """Return false if the peak's available rate is the same without the host, as when its route is the limit."""
-    return host not in fleet.serving or peak_forecast.forecast_peak(fleet, peak, near).available_rate != rate_without
-
-
-def _get_reserved_host_names(fleet: RegionSupply) -> set[str]:
-    return {host.name for host in fleet.serving if host.pk in fleet.in_force.reservations}
+def _needs_host(fleet: RegionSupply, host: Host, peak: Peak, scheduled: Sequence[Peak], rate: float | None) -> bool:
+    """Return false if `rate`, available without the host, is no higher with it, as when the route is the limit."""
+    return host not in fleet.serving or forecast_peak(fleet, peak, scheduled).available_rate != rate
 
 
 def _find_work_obstacles(fleet: RegionSupply, host: Host, running: int) -> Iterator[RemovalObstacle]:
@@ -104,19 +93,18 @@ def _find_work_obstacles(fleet: RegionSupply, host: Host, running: int) -> Itera
 def assess_removal(region: Region, candidates: Sequence[Host]) -> list[HostRemoval]:
     fleet = supply.load_supply(region)
     needs = autoscaling.compute_needs(fleet, autoscaling.DEFAULT_RESERVE, {})
-    scheduled = peaks.get_upcoming().filter(region=region).select_related("workload_class")
-    near = list(scheduled.annotate(is_near=Q(warm_from__lte=Now() + NEAR_PEAK_WINDOW)).order_by("starts_at"))
+    scheduled = list(peaks.get_upcoming().filter(region=region).select_related("workload_class").order_by("starts_at"))
+    near_until = clock.now() + NEAR_PEAK_WINDOW
     # Fenced leases do not count: their jobs have moved on, even if a lost host never released the slots.
     held = leases.holding_slots().filter(ended_at=None, group__host__in=candidates)
     running = Counter(held.values_list("group__host", flat=True))
     # A paused or draining host counts as capacity, since it can be resumed.
-    usable = {
-        host.pk: host
-        for host in hosts.live().filter(region=region).exclude(mode=Mode.RETIRED).prefetch_related("releases")
-    }
+    usable = hosts.live().filter(region=region).exclude(mode=Mode.RETIRED).prefetch_related("releases").in_bulk()
     assessments = []
     for host in candidates:
-        obstacles = list(_find_capacity_obstacles(fleet, usable[host.pk], needs, near)) if host.pk in usable else []
+        obstacles: list[RemovalObstacle] = []
+        if host.pk in usable:
+            obstacles += _find_capacity_obstacles(fleet, usable[host.pk], needs, scheduled, near_until)
         obstacles += _find_work_obstacles(fleet, host, running[host.pk])
         ready = "Remove it." if host.mode == Mode.RETIRED else "Retire it, so that it takes no job, and remove it."
         first = obstacles[0].first if obstacles else ready

@@ -50,7 +50,8 @@ def _get_rate_ceilings(
 
 
 def _competes(one: ClassSupply, other: ClassSupply) -> bool:
-    return bool(one.allowed.keys() & other.allowed.keys()) or (one.route == other.route and one.route.has_ceiling)
+    shares_route = one.route == other.route and one.route.has_ceiling
+    return one is not other and (shares_route or bool(one.allowed.keys() & other.allowed.keys()))
 
 
 def _get_competing_rates(peak: Peak, others: Sequence[Peak]) -> Iterator[dict[int, float]]:
@@ -59,25 +60,18 @@ def _get_competing_rates(peak: Peak, others: Sequence[Peak]) -> Iterator[dict[in
     A peak's rate is its class's total, so two peaks of one class do not add up.
     """
     for moment in {peak.starts_at, *(max(other.starts_at, peak.starts_at) for other in others)}:
-        active = sorted(
-            (other for other in others if other.starts_at <= moment < other.ends_at), key=lambda other: other.rate
-        )
-        yield {other.workload_class_id: other.rate for other in active}
+        active = [other for other in others if other.starts_at <= moment < other.ends_at]
+        yield {other.workload_class_id: other.rate for other in sorted(active, key=lambda other: other.rate)}
 
 
 def _compute_available_rate(
     fleet: RegionSupply, class_supply: ClassSupply, rates: dict[int, float], without: str
 ) -> tuple[float, Limiter]:
-    rivals = [
-        (fleet.classes[class_id], min(rate, *_get_rate_ceilings(fleet.classes[class_id]).values()))
-        for class_id, rate in rates.items()
-    ]
+    offered = [(fleet.classes[class_id], rate) for class_id, rate in rates.items()]
+    rivals = [(rival, min(rate, *_get_rate_ceilings(rival).values())) for rival, rate in offered]
     loads = [ClassLoad(rate, rival.get_rate_capacities()).without(without) for rival, rate in rivals]
-    rates_by_limiter: dict[Limiter, float] = {
-        "hosts": host_sharing.compute_spare_capacity(
-            ClassLoad(0, class_supply.get_rate_capacities()).without(without).capacities, loads
-        )
-    }
+    capacities = {name: capacity for name, capacity in class_supply.get_rate_capacities().items() if name != without}
+    rates_by_limiter: dict[Limiter, float] = {"hosts": host_sharing.compute_spare_capacity(capacities, loads)}
     rates_by_limiter |= _get_rate_ceilings(class_supply, rivals)
     limiter = min(rates_by_limiter, key=rates_by_limiter.__getitem__)
     return round_off(rates_by_limiter[limiter]), limiter
@@ -86,29 +80,18 @@ def _compute_available_rate(
 def _describe_basis(fleet: RegionSupply, class_supply: ClassSupply) -> str:
     if not class_supply.approved:
         return " The class has no approved evidence, so this rests on its provisional limit and observed times."
-    is_stale = any(
-        limit.basis == LimitBasis.STALE for limit in fleet.in_force.limits.get(class_supply.workload_class.pk, ())
-    )
-    return " The class's evidence is stale." if is_stale else ""
+    limits = fleet.in_force.limits.get(class_supply.workload_class.pk, ())
+    return " The class's evidence is stale." if any(limit.basis == LimitBasis.STALE for limit in limits) else ""
 
 
 def forecast_peak(fleet: RegionSupply, peak: Peak, scheduled: Sequence[Peak], *, without: str = "") -> PeakOutlook:
     """Return the peak's outlook. `scheduled` is the region's peaks, and `without` names a host to leave out."""
     if (class_supply := fleet.classes.get(peak.workload_class_id)) is None:
         return PeakOutlook(holds=False, verdict="short", summary=f"The class has no route in {fleet.region} now.")
-    rivals = {
-        class_id: rival
-        for class_id, rival in fleet.classes.items()
-        if rival is not class_supply and _competes(class_supply, rival)
-    }
-    others = [
-        other
-        for other in scheduled
-        if other.workload_class_id in rivals and other.starts_at < peak.ends_at and peak.starts_at < other.ends_at
-    ]
-    beside = [
-        rival for class_id, rival in rivals.items() if any(other.workload_class_id == class_id for other in others)
-    ]
+    rivals = {pk: rival for pk, rival in fleet.classes.items() if _competes(class_supply, rival)}
+    overlapping = [other for other in scheduled if other.starts_at < peak.ends_at and peak.starts_at < other.ends_at]
+    others = [other for other in overlapping if other.workload_class_id in rivals]
+    beside = [rival for pk, rival in rivals.items() if any(other.workload_class_id == pk for other in others)]
     names = [rival.workload_class.name for rival in beside]
     if unknown := [involved.workload_class.name for involved in [class_supply, *beside] if involved.mean_s is None]:
         summary = f"The class {unknown[0]} has no approved evidence and has run no job. Measure it."
@@ -116,14 +99,12 @@ def forecast_peak(fleet: RegionSupply, peak: Peak, scheduled: Sequence[Peak], *,
 
     moments = [dict(pairs) for pairs in {frozenset(rates.items()) for rates in _get_competing_rates(peak, others)}]
     rate, limiter = min(_compute_available_rate(fleet, class_supply, rates, without) for rates in moments)
-    offers = class_supply.get_rate_capacities()
-    fastest = max(offers, key=offers.__getitem__, default="")
-    survives = (
-        None
-        if without
-        else min(_compute_available_rate(fleet, class_supply, rates, fastest) for rates in moments)[0]
-        >= round_off(peak.rate)
-    )
+    survives = None
+    if not without:
+        capacities = class_supply.get_rate_capacities()
+        fastest = max(capacities, key=capacities.__getitem__, default="")
+        surviving_rate, _ = min(_compute_available_rate(fleet, class_supply, rates, fastest) for rates in moments)
+        survives = surviving_rate >= round_off(peak.rate)
     ratio = arithmetic.compute_headroom(rate, peak.rate)
     summary = f"{_LIMITER_PHRASES[limiter]} about {format_number(rate)} jobs/s"
     summary += f" beside the peaks of {', '.join(names)}" if names else ""

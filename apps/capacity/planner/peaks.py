@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models import F, QuerySet
+from django.db.models import QuerySet
 from django.db.models.functions import Now
 from pydantic import AwareDatetime, Field
 
 from apps.capacity.planner import arithmetic, peak_forecast, supply
 from apps.capacity.planner.peak_forecast import PeakOutlook
 from apps.capacity.planner.plans import Rate, Seconds
-from apps.core.db import advisory_locks
+from apps.core.db import advisory_locks, clock
 from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Conflict, Invalid, NotFound
 from apps.core.events import event_log
@@ -82,28 +82,20 @@ def _compute_lead_time(stages_s: dict[str, float], provisioning_s: float) -> tim
 
 @transaction.atomic
 def schedule(actor: User, request: PeakRequest, reason: str = "") -> Peak:
-    advisory_locks.acquire(
-        "policy"
-    )  # so that the class is not deleted meanwhile, and concurrent requests cannot exceed MAX_PER_CLASS
-    workload_class = get_by_name(WorkloadClass.objects.annotate(now=Now()), request.workload_class, "class")
+    # The lock stops the class from being deleted meanwhile, and concurrent requests from exceeding MAX_PER_CLASS.
+    advisory_locks.acquire("policy")
+    workload_class = get_by_name(WorkloadClass.objects.all(), request.workload_class, "class")
     require_can_schedule(actor, workload_class)
     region = supply.get_class_region(workload_class, request.region)
-    _check_times(request, vars(workload_class)["now"])
+    _check_times(request, clock.now())
     if get_upcoming().filter(workload_class=workload_class).count() >= MAX_PER_CLASS:
         raise Conflict(f"The class {workload_class} has its limit of {MAX_PER_CLASS} coming peaks.", "class")
+    lead_time = _compute_lead_time(supply.get_readiness_stages_s(region.pk), request.provisioning_s)
+    values = request.model_dump(include={"rate", "provisioning_s", "starts_at", "ends_at"})
     peak = Peak.objects.create(
-        workload_class=workload_class,
-        region=region,
-        rate=request.rate,
-        provisioning_s=request.provisioning_s,
-        warm_from=request.starts_at
-        - _compute_lead_time(supply.get_readiness_stages_s(region.pk), request.provisioning_s),
-        starts_at=request.starts_at,
-        ends_at=request.ends_at,
+        workload_class=workload_class, region=region, warm_from=request.starts_at - lead_time, **values
     )
-    audit.log(
-        "peak.scheduled", peak.pk, actor, reason, **_build_event_data(peak), provisioning_s=request.provisioning_s
-    )
+    audit.log("peak.scheduled", peak.pk, actor, reason, **_build_event_data(peak), provisioning_s=peak.provisioning_s)
     return peak
 
 
@@ -123,10 +115,11 @@ def refresh_peaks() -> None:
         event_log.record("peak.removed", peak.pk, **_build_event_data(peak))
         peak.delete()
     # Skip peaks that are already warm: a faster host that joined for one would otherwise close its groups.
-    waiting = list(unclaimed.filter(warm_from__gt=Now()).annotate(lead=F("starts_at") - F("warm_from")))
+    waiting = list(unclaimed.filter(warm_from__gt=Now()))
     readiness_s = cache(supply.get_readiness_stages_s)
     for peak in waiting:
-        if (lead := _compute_lead_time(readiness_s(peak.region_id), peak.provisioning_s)) != vars(peak)["lead"]:
+        lead = _compute_lead_time(readiness_s(peak.region_id), peak.provisioning_s)
+        if peak.starts_at - lead != peak.warm_from:
             Peak.objects.filter(pk=peak.pk).update(warm_from=peak.starts_at - lead)
             event_log.record("peak.lead_time_changed", peak.pk, lead_time_s=lead.total_seconds())
 
@@ -137,7 +130,7 @@ def forecast_peaks(peaks: Iterable[Peak]) -> dict[int, PeakOutlook]:
     forecasts: dict[int, PeakOutlook] = {}
     for region in Region.objects.filter(pk__in=get_upcoming().filter(pk__in=wanted).values("region")):
         fleet, scheduled = supply.load_supply(region), list(get_upcoming().filter(region=region))
-        forecasts |= {
-            peak.pk: peak_forecast.forecast_peak(fleet, peak, scheduled) for peak in scheduled if peak.pk in wanted
-        }
+        for peak in scheduled:
+            if peak.pk in wanted:
+                forecasts[peak.pk] = peak_forecast.forecast_peak(fleet, peak, scheduled)
     return forecasts

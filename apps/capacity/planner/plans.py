@@ -92,10 +92,8 @@ def _build_fleet_notes(fleet: RegionSupply, class_supply: ClassSupply) -> Iterat
                 "and the rate is cut in proportion."
             )
     yield from sorted(unmeasured | lowered)
-    if any(
-        other is not class_supply and other.allowed.keys() & class_supply.allowed.keys()
-        for other in fleet.classes.values()
-    ):
+    others = (other for other in fleet.classes.values() if other is not class_supply)
+    if any(other.allowed.keys() & class_supply.allowed.keys() for other in others):
         yield "Other classes share these hosts, and this plan leaves them nothing."
 
 
@@ -131,17 +129,15 @@ def _load_class_defaults(request: PlanRequest) -> _ClassDefaults:
             for host_limit in [added, *class_supply.allowed.values()]
         ),
     }
+    hosts = list(class_supply.allowed)
+    cited = [best.measurement, *(class_supply.get_evidence_for(host).measurement for host in hosts)]
     return _ClassDefaults(
-        figures,
-        [ExistingHost(request.per_host_rate or rates[host.name], host.failure_domain) for host in class_supply.allowed],
-        supply.get_readiness_stages_s(fleet.region.pk),
-        None if request.mean_s else best.slot_rate,
-        list(
-            dict.fromkeys(
-                [best.measurement, *(class_supply.get_evidence_for(host).measurement for host in class_supply.allowed)]
-            )
-        ),
-        list(_build_fleet_notes(fleet, class_supply)),
+        figures=figures,
+        members=[ExistingHost(request.per_host_rate or rates[host.name], host.failure_domain) for host in hosts],
+        stages_s=supply.get_readiness_stages_s(fleet.region.pk),
+        slot_rate=None if request.mean_s else best.slot_rate,
+        measurements=list(dict.fromkeys(cited)),
+        notes=list(_build_fleet_notes(fleet, class_supply)),
     )
 
 
@@ -151,15 +147,14 @@ def _build_shared_limits(values: dict[str, Any], slot_rate: float | None) -> Ite
     if maximum := values.get("route_max_starts_per_minute"):
         yield SharedLimit("route", f"the route's {pluralize(maximum, 'start')} a minute", maximum / 60)
     if maximum := values.get("identities"):
-        yield SharedLimit(
-            "identities", f"the identities, which allow {format_number(maximum)} at once", maximum / values["mean_s"]
-        )
+        rate = maximum / values["mean_s"]
+        yield SharedLimit("identities", f"the identities, which allow {format_number(maximum)} at once", rate)
     if maximum := values.get("class_ceiling"):
         # If the site is the bottleneck, the whole fleet can do no more than the rate confirmed on one host.
         rate = maximum * slot_rate if slot_rate else maximum / values["mean_s"]
         yield SharedLimit("class", f"the class's fleet-wide ceiling of {pluralize(maximum, 'job')} at once", rate)
     if (maximum := values.get("database_connections")) is not None:
-        each = values.get("connections_per_host", database_connections.PER_HOST + database_connections.PER_GROUP)
+        each = values.get("connections_per_host", database_connections.MIN_PER_HOST)
         free, hosts = pluralize(maximum, "free connection"), maximum // each
         yield SharedLimit("database", f"the database's {free} ({pluralize(hosts, 'host')} at {each} each)", hosts=hosts)
     if maximum := values.get("max_hosts"):
@@ -180,13 +175,10 @@ def _validate(values: dict[str, Any]) -> None:
 
 def build_plan(request: PlanRequest) -> CapacityPlan:
     defaults = _load_class_defaults(request)
-    values = {name: value for name, value in defaults.figures.items() if value is not None} | request.model_dump(
-        exclude_none=True
-    )
+    values = {name: value for name, value in defaults.figures.items() if value is not None}
+    values |= request.model_dump(exclude_none=True)
     _validate(values)
-    stages_s = {
-        f"stage {number}": seconds for number, seconds in enumerate(request.stages_s or [], 1)
-    } or defaults.stages_s
+    stages_s = {f"stage {number}": seconds for number, seconds in enumerate(request.stages_s or [], 1)}
     inputs = PlanInputs(
         peak_rate=request.peak_rate,
         per_host_rate=values["per_host_rate"],
@@ -197,7 +189,8 @@ def build_plan(request: PlanRequest) -> CapacityPlan:
         mean_s=values.get("mean_s"),
         slot_memory_mb=values.get("slot_memory_mb"),
         shared_memory_mb=values.get("shared_memory_mb", 0),
-        stages_s=({"provisioning": request.provisioning_s} if request.provisioning_s else {}) | stages_s,
+        stages_s=({"provisioning": request.provisioning_s} if request.provisioning_s else {})
+        | (stages_s or defaults.stages_s),
         bounds=list(_build_shared_limits(values, defaults.slot_rate)),
     )
     stale = [
@@ -208,9 +201,6 @@ def build_plan(request: PlanRequest) -> CapacityPlan:
     notes = [*stale, *defaults.notes]
     if defaults.members and values["hosts"] > len(defaults.members) and not request.hosts_per_domain:
         notes.append("Added hosts are taken to be of the measured shape, and outside today's largest failure domain.")
-    about = {
-        "measurements": [measurement.pk for measurement in defaults.measurements],
-        "stale": bool(stale),
-        "notes": notes,
-    }
-    return arithmetic.compute_plan(inputs).model_copy(update=about)
+    cited = [measurement.pk for measurement in defaults.measurements]
+    plan = arithmetic.compute_plan(inputs)
+    return plan.model_copy(update={"measurements": cited, "stale": bool(stale), "notes": notes})

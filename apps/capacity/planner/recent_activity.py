@@ -3,57 +3,16 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from django.db.models import Count
+
+from apps.capacity import sql
 from apps.capacity.planner.demand import ARRIVAL_WINDOW_S, JobCounts
 from apps.core.db import raw_sql
+from apps.jobs.models import Lease
 
 MAX_QUEUED_COUNTED = 10_000
 """The count of a class's queued jobs stops here."""
 _SAMPLE_SIZE = 1000
-
-# Attempts that still run count with their time so far, or a class of long jobs would have no time until one ended.
-_HABITS = """
-    SELECT class.id,
-           (SELECT avg(held_s)::float FROM (
-                SELECT extract(epoch FROM coalesce(finished_at, statement_timestamp()) - started_at) AS held_s
-                FROM jobs_attempt WHERE counts_for_id = class.id ORDER BY started_at DESC LIMIT %(sample)s / 5) last),
-           (SELECT avg((identity_id IS NOT NULL)::int)::float FROM (
-                SELECT identity_id, trial_host_id
-                -- Written so that only the class's own index will do. With `=`, a rare class walks every job's.
-                FROM jobs_job WHERE workload_class_id = ANY(ARRAY[class.id])
-                ORDER BY workload_class_id DESC, created_at DESC LIMIT %(sample)s) last
-            WHERE trial_host_id IS NULL),
-           (SELECT count(*) FROM identities_identity WHERE workload_class_id = class.id)
-    FROM policies_workloadclass class WHERE class.id = ANY(%(classes)s)
-"""
-# A full sample covers less than the window, so its jobs are divided by the time that it does cover.
-_ARRIVALS = """
-    SELECT class.id, job.identity_id, (count(*) / min(job.span_s))::float
-    FROM policies_workloadclass class, LATERAL (
-        SELECT *, CASE WHEN count(*) OVER () < %(sample)s THEN %(window)s
-                       ELSE greatest(1, extract(epoch FROM statement_timestamp() - min(created_at) OVER ()))
-                  END AS span_s
-        FROM (SELECT identity_id, region_id, trial_host_id, state, created_at, queued_at FROM jobs_job
-              WHERE workload_class_id = class.id
-                AND created_at > statement_timestamp() - make_interval(secs => %(window)s)
-              ORDER BY created_at DESC LIMIT %(sample)s) last) job
-    WHERE class.id = ANY(%(classes)s) AND job.region_id = %(region)s AND job.trial_host_id IS NULL
-      AND job.state <> 'cancelled' AND job.queued_at <= statement_timestamp()
-    GROUP BY 1, 2
-"""
-_QUEUED = """
-    SELECT class.id, job.identity_id, count(*)
-    FROM policies_workloadclass class, LATERAL (
-        SELECT identity_id FROM jobs_job
-        WHERE state = 'queued' AND trial_host_id IS NULL AND workload_class_id = class.id AND region_id = %(region)s
-          AND queued_at <= statement_timestamp()
-        ORDER BY queued_at LIMIT %(most)s) job
-    WHERE class.id = ANY(%(classes)s) GROUP BY 1, 2
-"""
-_RUNNING = """
-    SELECT job.workload_class_id, job.identity_id, job.region_id = %(region)s, count(*)
-    FROM jobs_lease lease JOIN jobs_job job ON job.id = lease.job_id
-    WHERE lease.ended_at IS NULL AND job.trial_host_id IS NULL GROUP BY 1, 2, 3
-"""
 
 
 class ClassHistory(NamedTuple):
@@ -70,20 +29,22 @@ class ClassActivity(NamedTuple):
 
 
 def get_class_history(class_ids: list[int]) -> dict[int, ClassHistory]:
-    rows = raw_sql.fetch_all(_HABITS, {"classes": class_ids, "sample": _SAMPLE_SIZE})
+    rows = raw_sql.fetch_all(sql.CLASS_HISTORY, {"classes": class_ids, "sample": _SAMPLE_SIZE})
     return {class_id: ClassHistory(*row) for class_id, *row in rows}
 
 
 def get_class_activity(region_id: int, class_ids: list[int]) -> dict[int, ClassActivity]:
-    scope: dict[str, Any] = {"classes": class_ids, "region": region_id}
-    scope |= {"sample": _SAMPLE_SIZE, "window": ARRIVAL_WINDOW_S, "most": MAX_QUEUED_COUNTED}
+    params: dict[str, Any] = {"classes": class_ids, "region": region_id}
+    params |= {"sample": _SAMPLE_SIZE, "window": ARRIVAL_WINDOW_S, "max_counted": MAX_QUEUED_COUNTED}
     traffic: dict[int, dict[int | None, JobCounts]] = defaultdict(lambda: defaultdict(JobCounts))
     elsewhere: dict[int, int] = defaultdict(int)
-    for statement, figure in ((_ARRIVALS, "rate"), (_QUEUED, "queued")):
-        for class_id, identity, value in raw_sql.fetch_all(statement, scope):
-            traffic[class_id][identity] = traffic[class_id][identity]._replace(**{figure: value})
-    for class_id, identity, is_here, count in raw_sql.fetch_all(_RUNNING, scope):
-        if is_here:
+    for statement, field in ((sql.ARRIVAL_RATES, "rate"), (sql.QUEUED_COUNTS, "queued")):
+        for class_id, identity, value in raw_sql.fetch_all(statement, params):
+            traffic[class_id][identity] = traffic[class_id][identity]._replace(**{field: value})
+    leases = Lease.objects.filter(ended_at=None, job__trial_host=None)
+    running = leases.values_list("job__workload_class", "job__identity", "job__region").annotate(Count("pk"))
+    for class_id, identity, job_region_id, count in running:
+        if job_region_id == region_id:
             traffic[class_id][identity] = traffic[class_id][identity]._replace(running=count)
         else:
             elsewhere[class_id] += count

@@ -47,9 +47,7 @@ class ClassSupply:
     history: recent_activity.ClassHistory
 
     def get_evidence_for(self, host: Host) -> ApprovedEvidence:
-        return next(
-            (approved for approved in self.approved if approved.measurement.shape == host.shape), self.approved[0]
-        )
+        return next((row for row in self.approved if row.measurement.shape == host.shape), self.approved[0])
 
     @property
     def observed_s(self) -> float | None:
@@ -115,21 +113,20 @@ def _load_approved_evidence(
 ) -> dict[int, list[ApprovedEvidence]]:
     cited = Measurement.objects.filter(region=region, requests__limit__isnull=False, requests__limit__ended_at=None)
     by_class = defaultdict(list)
-    for measurement in sorted(
-        cited,
-        key=lambda row: (
-            row.release_id != in_force.get_active_release_id(row.workload_class_id),
-            row.shape not in shapes,
-            -row.pk,
-        ),
-    ):
+
+    def preference(row: Measurement) -> tuple[bool, bool, int]:
+        return row.release_id != in_force.get_active_release_id(row.workload_class_id), row.shape not in shapes, -row.pk
+
+    for measurement in sorted(cited, key=preference):
         if recommendation := measurement.evidence.recommendation:
             by_class[measurement.workload_class_id].append(ApprovedEvidence(measurement, recommendation))
     return by_class
 
 
-def holds_release(host: Host, class_id: int, in_force: LimitsInForce) -> bool:
-    return any(release.pk == in_force.get_active_release_id(class_id) for release in host.releases.all())
+def can_serve(host: Host, workload_class: WorkloadClass, in_force: LimitsInForce) -> bool:
+    """Return true if the host may run the class, and holds its active release."""
+    active_id = in_force.get_active_release_id(workload_class.pk)
+    return eligibility.may_run(host, workload_class) and any(release.pk == active_id for release in host.releases.all())
 
 
 def load_supply(region: Region) -> RegionSupply:
@@ -142,20 +139,15 @@ def load_supply(region: Region) -> RegionSupply:
         .order_by("workload_class__name")
     )
     approved = _load_approved_evidence(region, in_force, {host.shape for host in serving})
-    habits = recent_activity.get_class_history([class_route.workload_class_id for class_route in class_routes])
+    history = recent_activity.get_class_history([class_route.workload_class_id for class_route in class_routes])
     classes = {}
     for class_route in class_routes:
         workload_class, class_id = class_route.workload_class, class_route.workload_class_id
-        able = [
-            host
-            for host in serving
-            if eligibility.may_run(host, workload_class) and holds_release(host, class_id, in_force)
-        ]
-        anywhere = limits.resolve(
-            in_force.limits.get(class_id, ()), region.pk, in_force.get_active_release_id(class_id), "", 1
-        )
+        able = [host for host in serving if can_serve(host, workload_class, in_force)]
+        release_id = in_force.get_active_release_id(class_id)
+        anywhere = limits.resolve(in_force.limits.get(class_id, ()), region.pk, release_id, "", 1)
         allowed = {host: in_force.get_configured_limit(host, class_id) for host in able}
         classes[class_id] = ClassSupply(
-            workload_class, class_route.route, allowed, approved.get(class_id, []), anywhere.ceiling, habits[class_id]
+            workload_class, class_route.route, allowed, approved.get(class_id, []), anywhere.ceiling, history[class_id]
         )
     return RegionSupply(region, serving, in_force, classes)

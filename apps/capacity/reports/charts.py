@@ -45,10 +45,8 @@ class ReferenceLine(NamedTuple):
 
 def draw_measurement_charts(evidence: Evidence, change: tuple[int, int] | None = None) -> list[Chart]:
     """Return the four charts. `change` is the old and the new limit of a request, to mark on them."""
-    steps, marks = (
-        sorted(evidence.steps, key=lambda step: step.concurrency),
-        list(_build_concurrency_marks(evidence, change)),
-    )
+    steps = sorted(evidence.steps, key=lambda step: step.concurrency)
+    marks = list(_build_concurrency_marks(evidence, change))
     p95_s, memory = evidence.objectives.p95_s, evidence.memory_bytes / MB
     objective = [ReferenceLine(Stroke(f"Objective for p95: {p95_s:g} s", _AMBER, "7 4"), p95_s)] if p95_s else []
     guards = [
@@ -89,9 +87,8 @@ def _build_concurrency_marks(evidence: Evidence, change: tuple[int, int] | None)
         if not evidence.recommendation or new != evidence.recommendation.per_host:
             yield ReferenceLine(Stroke(f"New limit: {new}", _GREEN, "8 4"), new, "New")
     if recommended := evidence.recommendation:
-        yield ReferenceLine(
-            Stroke(f"Recommended limit: {recommended.per_host}", _GREEN), recommended.per_host, "Recommended"
-        )
+        limit = recommended.per_host
+        yield ReferenceLine(Stroke(f"Recommended limit: {limit}", _GREEN), limit, "Recommended")
     lowest = min((step.concurrency for step in evidence.steps if step.missed), default=None)
     if failed := (recommended and recommended.failed_at) or lowest:
         yield ReferenceLine(Stroke(f"Failing step: {failed}", _RED, "2 3"), failed, "Fails")
@@ -145,14 +142,14 @@ def _draw_chart(
         ),
         *(_draw_polyline(mark.stroke, [(scale.x(mark.at), _TOP), (scale.x(mark.at), _BOTTOM)]) for mark in marks),
         *_draw_mark_labels(scale, marks),
-        *(part for stroke, found in reversed(points.items()) for part in _draw_series(scale, stroke, found, unit)),
+        *(part for stroke, series in reversed(points.items()) for part in _draw_series(scale, stroke, series, unit)),
     ]
     if not any(points.values()):
         nothing = "No job has completed" if steps else "No step has finished"
         parts.append(svg_text((_LEFT + _RIGHT) / 2, (_TOP + _BOTTOM) / 2 - 8, nothing))
     descriptions = [
-        f"{stroke.name}: {'; '.join(_describe_point(*point, unit) for point in found) or 'none'}."
-        for stroke, found in points.items()
+        f"{stroke.name}: {'; '.join(_describe_point(*point, unit) for point in series) or 'none'}."
+        for stroke, series in points.items()
     ]
     svg = format_html(
         '<svg viewBox="0 0 {} {}" role="img" font-size="12" fill="currentColor">'
@@ -163,13 +160,10 @@ def _draw_chart(
         " ".join([*descriptions, *(f"{reference.stroke.name}." for reference in (*levels, *marks))]),
         format_html_join("", "{}", ((part,) for part in parts)),
     )
-    keys = [(stroke, stroke.name) for stroke in points] + [
-        (
-            reference.stroke,
-            reference.stroke.name + ("" if reference in (*visible_levels, *marks) else ", above the chart"),
-        )
-        for reference in (*levels, *marks)
-    ]
+    keys = [(stroke, stroke.name) for stroke in points]
+    for level in levels:
+        keys.append((level.stroke, level.stroke.name + ("" if level in visible_levels else ", above the chart")))
+    keys += [(mark.stroke, mark.stroke.name) for mark in marks]
     legend = format_html_join(
         " ",
         '<span><svg width="22" height="10" aria-hidden="true">{}</svg> {}</span>',
@@ -211,9 +205,8 @@ def _draw_series(scale: _Scale, stroke: Stroke, points: Sequence[tuple[int, floa
     yield _draw_polyline(stroke, [(scale.x(concurrency), scale.y(value)) for concurrency, value in points])
     for at, value in points:
         dot = '<circle cx="{}" cy="{}" r="3.5" fill="{}"><title>{}: {}</title></circle>'
-        yield format_html(
-            dot, scale.x(at), scale.y(value), stroke.colour, stroke.name, _describe_point(at, value, unit)
-        )
+        description = _describe_point(at, value, unit)
+        yield format_html(dot, scale.x(at), scale.y(value), stroke.colour, stroke.name, description)
 
 
 def _draw_polyline(stroke: Stroke, points: Sequence[tuple[float, float]]) -> SafeString:

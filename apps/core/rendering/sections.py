@@ -17,7 +17,7 @@ NOTHING = "—"
 
 
 class Highlight(str):
-    """A value that HTML and the terminal show in a colour."""
+    """A table cell or a fact's value that HTML and the terminal show in a colour."""
 
     colour: Colour
 

@@ -54,14 +54,16 @@ def render_terminal(title: str, sections: Iterable[Section]) -> TerminalOutput:
 
 
 def _render_section(section: Section) -> TerminalOutput:
-    heading, indent = ([line(section.title, "bold")], "  ") if section.title else ([], "")
+    heading = [line(section.title, "bold")] if section.title else []
+    indent = "  " if section.title else ""
     match section:
         case Banner():
             style, lines = _STYLES.get(section.colour, ""), section.text.split("\n")
             if section.title and ":" not in section.title and len(lines) == 1:
                 yield fact(section.title, section.text, style)
             else:
-                yield from (*heading, *(line(indent + text, style) for text in lines))
+                yield from heading
+                yield from (line(indent + text, style) for text in lines)
             advice = section.advice and f"What to do: {section.advice}"
             yield from (line(indent + text) for text in (advice, section.note) if text)
         case Facts():

@@ -10,7 +10,6 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from apps.core.db import raw_sql
 from apps.core.encryption import CannotDecrypt
 from apps.core.events import event_log
 from apps.core.models import Event, EventReader
@@ -24,10 +23,6 @@ from apps.notifications.queue import backlog, lanes
 logger = logging.getLogger(__name__)
 
 BATCH_SIZE = 500
-_HEARERS = """
-    SELECT ARRAY(SELECT jsonb_array_elements_text(events) FROM notifications_subscription WHERE enabled),
-           EXISTS (SELECT FROM jobs_jobinput WHERE job_id = ANY (%s::uuid[]) AND encrypted_webhook IS NOT NULL)
-"""
 _JOB_FIELDS = {
     "class": "workload_class__name",
     "region": "region__name",
@@ -60,28 +55,25 @@ def dispatch_events() -> bool:
     return len(taken) == BATCH_SIZE
 
 
-def _has_receivers(offered: Sequence[Event]) -> bool:
+def _has_receivers(events: Sequence[Event]) -> bool:
     """Return true if any subscription or job webhook may want these events. Most events have no receiver."""
-    [(patterns, has_webhook)] = raw_sql.fetch_all(
-        _HEARERS, [[event.subject for event in offered if event.kind.startswith("job.")]]
-    )
-    if patterns and any(event.kind == event_types.FAILING for event in offered):
+    chosen = Subscription.objects.filter(enabled=True).values_list("events", flat=True)
+    patterns, kinds = {pattern for choice in chosen for pattern in choice}, {event.kind for event in events}
+    if (patterns and event_types.FAILING in kinds) or any(event_types.is_wanted(patterns, kind) for kind in kinds):
         return True
-    return has_webhook or any(event_types.is_wanted(patterns, kind) for kind in {event.kind for event in offered})
+    job_ids = [event.subject for event in events if event.kind.startswith("job.")]
+    return JobInput.objects.filter(job__in=job_ids, encrypted_webhook__isnull=False).exists()
 
 
-def _build_deliveries(offered: Sequence[Event]) -> Iterator[Delivery]:
+def _build_deliveries(events: Sequence[Event]) -> Iterator[Delivery]:
     chosen = [(row, set(row.class_names)) for row in get_subscriptions().filter(enabled=True).order_by("pk")]
-    wanted = {
-        kind
-        for kind in {event.kind for event in offered}
-        if any(event_types.matches(s.events, kind) for s, _ in chosen)
-    }
-    jobs = _load_jobs(offered, wanted)
-    identities = [event.subject for event in offered if event.kind.startswith("identity.") and event.kind in wanted]
+    kinds = {event.kind for event in events}
+    wanted = {kind for kind in kinds if any(event_types.matches(row.events, kind) for row, _ in chosen)}
+    jobs = _load_jobs(events, wanted)
+    identities = [event.subject for event in events if event.kind.startswith("identity.") and event.kind in wanted]
     class_of = dict(Identity.objects.filter(name__in=identities).values_list("name", "workload_class__name"))
     origins: dict[str, Receiver] = {}
-    for event in offered:
+    for event in events:
         data, url = event.data, None
         if event.kind.startswith("job."):
             if event.subject not in jobs:
@@ -105,19 +97,17 @@ def _build_deliveries(offered: Sequence[Event]) -> Iterator[Delivery]:
             yield build_delivery(origins[origin], event, data, job_id=event.subject, url=url)
 
 
-def _load_jobs(offered: Sequence[Event], wanted: set[str]) -> dict[str, tuple[dict[str, Any], str | None]]:
+def _load_jobs(events: Sequence[Event], wanted: set[str]) -> dict[str, tuple[dict[str, Any], str | None]]:
     """Return the payload data and the webhook URL of each job that has a receiver, by id."""
-    ended = [event for event in offered if event.kind.startswith("job.")]
+    ended = [event for event in events if event.kind.startswith("job.")]
     jobs = Job.objects.filter(pk__in=[event.subject for event in ended], trial_host=None)
     if not any(event.kind in wanted for event in ended):
         jobs = jobs.filter(input__encrypted_webhook__isnull=False)
     by_id, webhooks = {}, dict(_load_webhook_urls(jobs))
     for pk, *values in jobs.values_list("pk", *_JOB_FIELDS.values()):
         facts = dict(zip(_JOB_FIELDS, values, strict=True))
-        by_id[str(pk)] = (
-            facts | {"id": str(pk), "retry_of": facts["retry_of"] and str(facts["retry_of"])},
-            webhooks.get(pk),
-        )
+        facts |= {"id": str(pk), "retry_of": facts["retry_of"] and str(facts["retry_of"])}
+        by_id[str(pk)] = facts, webhooks.get(pk)
     return by_id
 
 

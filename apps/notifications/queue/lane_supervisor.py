@@ -14,6 +14,7 @@ from django.db.models.functions import Now
 from django_q.models import OrmQ
 
 from apps.core.db import raw_sql
+from apps.notifications import sql
 from apps.notifications.models import Lane, Term
 from apps.notifications.queue import backlog, dispatch, lanes
 from apps.runner.djangoq import broker
@@ -27,17 +28,6 @@ START_TIMEOUT = timedelta(seconds=30)
 IDLE_TIMEOUT = timedelta(minutes=5)
 _QUEUE_PREFIX = "lanes:"
 _TASK_MODULE = "apps.notifications.tasks"
-_LOOK = """
-    SELECT
-        EXISTS (SELECT FROM core_unread WHERE reader = 'notifications'),
-        EXISTS (
-            SELECT FROM notifications_receiver receiver, LATERAL (
-                SELECT FROM notifications_delivery
-                WHERE state = 'waiting' AND receiver_id = receiver.id AND due_at <= statement_timestamp()
-                LIMIT 1) delivery
-            WHERE aside_until <= statement_timestamp()),
-        EXISTS (SELECT FROM notifications_term WHERE lapses_at > statement_timestamp())
-"""
 
 
 class LaneSupervisor:
@@ -60,7 +50,7 @@ class LaneSupervisor:
         for cluster in [stopping for stopping, over_at in self._stopping.items() if over_at < time.monotonic()]:
             del self._stopping[cluster]
             cluster.kill()
-        [(has_unread, has_due, is_held)] = raw_sql.fetch_all(_LOOK)
+        [(has_unread, has_due, is_held)] = raw_sql.fetch_all(sql.QUEUE_STATE)
         if self._cluster:
             self._check_cluster(has_due)
         elif has_due and not is_held:
@@ -94,10 +84,8 @@ class LaneSupervisor:
     def _start_cluster(self) -> None:
         self._needed_since = None
         if term := acquire_term(count := settings.NOTIFICATION_LANES):
-            self._term, self._cluster = (
-                term,
-                Cluster(f"{_QUEUE_PREFIX}{term}", count, preload=[_TASK_MODULE], dies_with_parent=True),
-            )
+            self._cluster = Cluster(f"{_QUEUE_PREFIX}{term}", count, preload=[_TASK_MODULE], dies_with_parent=True)
+            self._term = term
 
     def _stop_cluster(self) -> None:
         assert self._cluster
@@ -114,9 +102,8 @@ def acquire_term(count: int) -> int | None:
     """Start a new term, queue a task for each lane, and return its number. Return None if a term is still held."""
     backlog.lock()
     Term.objects.get_or_create(defaults={"lanes": count})
-    if not Term.objects.filter(lapses_at__lte=Now()).update(
-        number=F("number") + 1, lanes=count, lapses_at=Now() + TERM_LEASE
-    ):
+    expired = Term.objects.filter(lapses_at__lte=Now())
+    if not expired.update(number=F("number") + 1, lanes=count, lapses_at=Now() + TERM_LEASE):
         return None
     term = Term.objects.get().number
     Lane.objects.bulk_create((Lane(number=number) for number in range(count)), ignore_conflicts=True)

@@ -14,7 +14,7 @@ from django.db.models.functions import Greatest, Now
 
 from apps.core.db import raw_sql
 from apps.core.events import event_log
-from apps.notifications import event_types, subscription_health
+from apps.notifications import event_types, sql, subscription_health
 from apps.notifications.models import Delivery, FailureReason, Lane, Reason, Receiver, Term
 from apps.notifications.queue import backlog
 from apps.notifications.sending import retries
@@ -24,46 +24,6 @@ CHANNEL = "loadline_lanes"
 LEASE = timedelta(seconds=retries.SEND_TIMEOUT_S + 2)
 SLOW_RESPONSE = timedelta(seconds=2)
 """While a receiver has kept one lane waiting this long, no other lane sends to it."""
-
-# Receivers take turns in descending order of id, so that a round ends however many new ones are added.
-_TAKE = """
-    WITH me AS (
-        SELECT * FROM notifications_lane WHERE number = %(lane)s AND term = %(term)s FOR UPDATE
-    ), due AS (
-        SELECT delivery.id, receiver.id AS receiver_id, receiver.is_answering
-        FROM me, notifications_receiver receiver, LATERAL (
-            SELECT id, is_urgent FROM notifications_delivery
-            WHERE state = 'waiting' AND receiver_id = receiver.id AND lane = me.number
-                AND due_at <= statement_timestamp()
-            ORDER BY is_urgent DESC, due_at, id LIMIT 1) delivery
-        WHERE me.leased_until <= statement_timestamp() AND receiver.aside_until <= statement_timestamp()
-            AND NOT EXISTS (
-                SELECT FROM notifications_lane other
-                WHERE other.last_receiver = receiver.id AND other.leased_until > statement_timestamp()
-                    AND (NOT receiver.is_answering
-                        OR other.leased_until - %(lease)s + %(slow)s < statement_timestamp()))
-        ORDER BY delivery.is_urgent DESC, receiver.id >= me.last_receiver, receiver.id DESC LIMIT 1
-    ), next AS (
-        SELECT * FROM due WHERE is_answering OR %(may_probe)s
-    ), counted AS (
-        UPDATE notifications_delivery SET attempts = attempts + 1 WHERE id = (SELECT id FROM next)
-    )
-    UPDATE notifications_lane lane SET
-        heard_at = statement_timestamp(),
-        sends = lane.sends + (next.id IS NOT NULL)::int,
-        last_receiver = coalesce(next.receiver_id, lane.last_receiver),
-        leased_until = CASE WHEN next.id IS NULL THEN lane.leased_until ELSE statement_timestamp() + %(lease)s END
-    FROM me LEFT JOIN next ON true WHERE lane.number = me.number
-    RETURNING lane.sends, next.id, EXISTS (SELECT FROM due)
-"""
-_DELIVERED = """
-    WITH freed AS (
-        UPDATE notifications_lane SET leased_until = statement_timestamp() WHERE number = %s AND sends = %s
-        RETURNING number)
-    UPDATE notifications_delivery
-    SET state = 'delivered', ended_at = statement_timestamp(), reason = '', error = '', sealed_url = NULL
-    FROM freed WHERE id = %s
-"""
 
 
 class TermEnded(Exception):
@@ -98,7 +58,7 @@ def wake_or_start() -> None:
 def _claim(lane: int, term: int, *, may_probe: bool) -> tuple[float, int, int | None, bool]:
     values: dict[str, Any] = {"lane": lane, "term": term, "may_probe": may_probe, "lease": LEASE, "slow": SLOW_RESPONSE}
     started_at = time.monotonic()
-    if not (rows := raw_sql.fetch_all(_TAKE, values)):
+    if not (rows := raw_sql.fetch_all(sql.CLAIM_DELIVERY, values)):
         raise TermEnded
     [(token, delivery_id, is_any_due)] = rows
     return started_at, token, delivery_id, is_any_due
@@ -130,7 +90,7 @@ def record_outcome(send: LeasedDelivery, outcome: SendOutcome) -> None:
 
 
 def _mark_delivered(send: LeasedDelivery) -> None:
-    raw_sql.execute(_DELIVERED, [send.lane, send.token, send.delivery.pk])
+    raw_sql.execute(sql.MARK_DELIVERED, [send.lane, send.token, send.delivery.pk])
 
 
 @transaction.atomic
@@ -146,14 +106,13 @@ def _record_under_lock(send: LeasedDelivery, outcome: SendOutcome) -> None:
     else:
         wait = timedelta(seconds=retries.compute_backoff_s(outcome, delivery.attempts))
         stored.update(error=outcome.error, due_at=Now() + wait)
+        is_failing = delivery.attempts >= retries.FAILING_AFTER or wait > backlog.MAX_DELAY
         is_hopeless = outcome.result == SendResult.REJECTED and delivery.attempts >= retries.MAX_REJECTIONS
         if outcome.result == SendResult.DENIED:
             backlog.give_up(stored, Reason.DENIED, outcome.error)
         elif outcome.result == SendResult.REFUSED or is_hopeless:
             backlog.give_up(stored, Reason.REFUSED, outcome.error)
-        elif (
-            delivery.attempts >= retries.FAILING_AFTER or delivery.kind == event_types.TEST or wait > backlog.MAX_DELAY
-        ):
+        elif is_failing or delivery.kind == event_types.TEST:
             subscription_health.record_failure(delivery.receiver_id, FailureReason.RETRYING, outcome.error)
 
     receiver = Receiver.objects.filter(pk=delivery.receiver_id)
@@ -164,10 +123,7 @@ def _record_under_lock(send: LeasedDelivery, outcome: SendOutcome) -> None:
 
 
 def _record_receiver_failure(receiver: Receiver | None, outcome: SendOutcome, *, is_first_attempt: bool) -> None:
-    """Count a failure against the receiver, and set it aside if needed.
-
-    Retries of one delivery do not add to the count.
-    """
+    """Count a failure against the receiver, and set it aside if needed. A failed retry counts only if it hung."""
     if receiver is None:
         return
     failures = retries.count_failures(outcome, receiver.failures, is_first_attempt=is_first_attempt)

@@ -90,10 +90,9 @@ def compute_backoff_s(outcome: SendOutcome, attempts: int) -> float:
 
 
 def count_failures(outcome: SendOutcome, failures: int, *, is_first_attempt: bool = True) -> int:
-    return max(
-        failures + (is_first_attempt or outcome.result == SendResult.HUNG),
-        _FAILURES_PER_TIMEOUT if outcome.result == SendResult.HUNG else 0,
-    )
+    if outcome.result == SendResult.HUNG:
+        return max(failures + 1, _FAILURES_PER_TIMEOUT)
+    return failures + is_first_attempt
 
 
 def compute_set_aside_s(outcome: SendOutcome, failures: int) -> float:

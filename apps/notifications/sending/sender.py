@@ -107,14 +107,12 @@ async def post(
         if lease.lapsed or isinstance(error, TimeoutError):
             return retries.HUNG
         if failure := gate.get_failure(url):
-            return SendOutcome(
-                SendResult.DENIED if failure.kind == ErrorKind.POLICY else SendResult.FAILED, failure.message
-            )
+            result = SendResult.DENIED if failure.kind == ErrorKind.POLICY else SendResult.FAILED
+            return SendOutcome(result, failure.message)
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return SendOutcome(SendResult.FAILED, "The receiver's certificate is not trusted, or is not for its name.")
-        return SendOutcome(
-            SendResult.FAILED, f"The receiver broke off, or does not speak HTTP ({type(error).__name__})."
-        )
+        message = f"The receiver broke off, or does not speak HTTP ({type(error).__name__})."
+        return SendOutcome(SendResult.FAILED, message)
     finally:
         await gate.close()
 

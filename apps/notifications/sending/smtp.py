@@ -24,9 +24,8 @@ _MAX_SUBJECT_LENGTH = 150
 
 class _DeadlineSMTP(smtplib.SMTP):
     def __init__(self, server: MailServer, deadline: float) -> None:
-        super().__init__(
-            local_hostname=server.sender.partition("@")[2], timeout=max(0.001, deadline - time.monotonic())
-        )
+        timeout_s = max(0.001, deadline - time.monotonic())
+        super().__init__(local_hostname=server.sender.partition("@")[2], timeout=timeout_s)
         self._host, self._is_tls, self._deadline = server.host, server.scheme == "smtps", deadline
 
     def _get_socket(self, host: str, port: int, timeout: float) -> socket.socket:
@@ -90,25 +89,20 @@ def _transmit(client: _DeadlineSMTP, server: MailServer, mail: EmailMessage, to:
 
 
 def _classify_error(error: OSError, to: str) -> SendOutcome:
+    is_permanent = False
     match error:
         case smtplib.SMTPRecipientsRefused():
             code = error.recipients[to][0]
-            return SendOutcome(
-                SendResult.REFUSED if code >= 500 else SendResult.FAILED, f"The mail server answered {code}."
-            )
+            message, is_permanent = f"The mail server answered {code}.", code >= 500
         case smtplib.SMTPAuthenticationError():
-            return SendOutcome(SendResult.FAILED, "The mail server did not accept the login of LOADLINE_EMAIL_URL.")
+            message = "The mail server did not accept the login of LOADLINE_EMAIL_URL."
         case smtplib.SMTPResponseException(smtp_code=code):
-            is_final = code >= 500 and isinstance(error, smtplib.SMTPDataError)
-            return SendOutcome(
-                SendResult.REFUSED if is_final else SendResult.FAILED, f"The mail server answered {code}."
-            )
+            message = f"The mail server answered {code}."
+            is_permanent = code >= 500 and isinstance(error, smtplib.SMTPDataError)
         case smtplib.SMTPNotSupportedError():
-            return SendOutcome(SendResult.FAILED, "The mail server does not offer STARTTLS, or takes no login.")
+            message = "The mail server does not offer STARTTLS, or takes no login."
         case ssl.SSLCertVerificationError():
-            return SendOutcome(
-                SendResult.FAILED, "The mail server's certificate is not trusted, or is not for its name."
-            )
-    return SendOutcome(
-        SendResult.FAILED, f"The mail server could not be reached, or broke off ({type(error).__name__})."
-    )
+            message = "The mail server's certificate is not trusted, or is not for its name."
+        case _:
+            message = f"The mail server could not be reached, or broke off ({type(error).__name__})."
+    return SendOutcome(SendResult.REFUSED if is_permanent else SendResult.FAILED, message)

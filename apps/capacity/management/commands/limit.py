@@ -1,13 +1,15 @@
 """`loadline limit`: list, request, approve, reject, withdraw and lower limits."""
 
+from dataclasses import fields
 from typing import Any
 
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.capacity import schemas as capacity_schemas
+from apps.capacity import schemas
 from apps.capacity.limits import services as limit_services
 from apps.capacity.limits import staleness
+from apps.capacity.limits.services import LimitSettings
 from apps.capacity.models import LimitRequest
 from apps.capacity.reports import terminal
 from apps.core.approval_requests import RequestState
@@ -58,38 +60,30 @@ class Command(ReportCommand):
             case "lower":
                 workload_class = get_by_name(WorkloadClass.objects.all(), options["name"])
                 caps = {name: options[name] for name in ("per_host", "per_group", "ceiling", "reason")}
-                lowered = [
-                    capacity_schemas.serialize_limit(limit)
-                    for limit in limit_services.lower_limits(actor, workload_class, **caps)
-                ]
-                self.print_report(
-                    {"results": lowered}, (part for limit in lowered for part in terminal.render_limit(limit))
-                )
+                limits = limit_services.lower_limits(actor, workload_class, **caps)
+                rows = [schemas.serialize_limit(limit) for limit in limits]
+                self.print_report({"results": rows}, (part for row in rows for part in terminal.render_limit(row)))
             case "request":
-                measurement = get_by_id(capacity_schemas.get_measurements(), options["id"])
-                overrides = {
-                    name: options[name] for name in ("per_host", "per_group", "emergency_memory", "on_margin_lost")
-                }
+                measurement = get_by_id(schemas.get_measurements(), options["id"])
+                overrides = {field.name: options[field.name] for field in fields(LimitSettings)}
                 settings = limit_services.build_settings(measurement, **overrides)
-                self._print_request(
-                    actor, limit_services.request_limit(actor, measurement, settings, options["reason"])
-                )
+                request = limit_services.request_limit(actor, measurement, settings, options["reason"])
+                self._print_request(actor, request)
             case action:
-                request = get_by_id(capacity_schemas.get_limit_requests(), options["id"])
+                request = get_by_id(schemas.get_limit_requests(), options["id"])
                 if action == "withdraw":
                     limit_services.withdraw(actor, request)
                 else:
-                    (limit_services.approve if action == "approve" else limit_services.reject)(
-                        actor, request, options["comment"]
-                    )
+                    decide = limit_services.approve if action == "approve" else limit_services.reject
+                    decide(actor, request, options["comment"])
                 self._print_request(actor, request)
 
     def _list(self) -> None:
         staleness.update_staleness()  # the periodic task does this only while a host is running
-        rows = capacity_schemas.get_limits().filter(ended_at=None).order_by("workload_class__name", "pk")
-        limits = [capacity_schemas.serialize_limit(limit) for limit in rows]
-        pending = capacity_schemas.get_limit_requests().filter(state=RequestState.PENDING).order_by("pk")
-        waiting = [capacity_schemas.serialize_request(request) for request in pending]
+        rows = schemas.get_limits().filter(ended_at=None).order_by("workload_class__name", "pk")
+        limits = [schemas.serialize_limit(limit) for limit in rows]
+        pending = schemas.get_limit_requests().filter(state=RequestState.PENDING).order_by("pk")
+        waiting = [schemas.serialize_request(request) for request in pending]
         parts = [part for limit in limits for part in (*terminal.render_limit(limit), line())]
         parts += [part for request in waiting for part in (*terminal.render_request(request), line())]
         others = WorkloadClass.objects.exclude(name__in={limit["class"] for limit in limits}).order_by("name")
@@ -98,7 +92,7 @@ class Command(ReportCommand):
         self.print_report({"limits": limits, "requests": waiting, "provisional": provisional}, parts)
 
     def _print_request(self, actor: User, request: LimitRequest) -> None:
-        document = capacity_schemas.serialize_request(request)
+        document = schemas.serialize_request(request)
         parts = list(terminal.render_request(document))
         if request.state == RequestState.PENDING:
             command = f"loadline limit approve {request.pk}"

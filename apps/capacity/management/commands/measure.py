@@ -58,7 +58,7 @@ class Command(MeasurementCommand):
             self.write_status(notice)
         if not options["yes"]:
             self.confirm("Start it?", "Nothing was measured.")
-            # keep the host that the user agreed to, even if another is now better
+            # Keep the host that the user agreed to, even if another is now better.
             request = replace(request, host=proposal.host)
         measurement = measurement_services.start(actor, request, confirmed=True)
         try:

@@ -6,7 +6,7 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.capacity import schemas as capacity_schemas
+from apps.capacity import schemas
 from apps.capacity.management.base import MeasurementCommand
 from apps.capacity.measurement import services as measurement_services
 from apps.capacity.reports import terminal
@@ -33,18 +33,14 @@ class Command(MeasurementCommand):
 
     def act(self, actor: User, **options: Any) -> None:
         permissions.require_role(actor)
-        rows = capacity_schemas.get_measurements()
+        rows = schemas.get_measurements()
         if options["action"] == "list":
             if options["name"] is not None:
                 rows = rows.filter(workload_class=get_by_name(WorkloadClass.objects.all(), options["name"]))
-            summaries = [
-                capacity_schemas.serialize_summary(row) for row in rows.defer("document").order_by("-pk")[:_MAX_LISTED]
-            ]
+            summaries = [schemas.serialize_summary(row) for row in rows.defer("document").order_by("-pk")[:_MAX_LISTED]]
             self.print_report({"results": summaries}, terminal.render_measurement_list(summaries))
         elif options["action"] == "show":
             self.print_measurement(get_by_id(rows, options["id"]), options["html"])
         else:
             measurement_services.cancel(actor, measurement := get_by_id(rows, options["id"]))
-            self.print_report(
-                capacity_schemas.serialize_measurement(measurement), [line(f"{measurement} is cancelled.")]
-            )
+            self.print_report(schemas.serialize_measurement(measurement), [line(f"{measurement} is cancelled.")])

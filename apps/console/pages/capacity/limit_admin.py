@@ -1,9 +1,9 @@
 """The pages of stored limits, and the form that lowers a class's limits."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from django import forms as fields
+from django import forms
 from django.contrib import admin, messages
 from django.contrib.auth.models import User
 from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
@@ -15,14 +15,24 @@ from apps.capacity.limits import services as limit_services
 from apps.capacity.limits.services import LimitSettings
 from apps.capacity.models import LimitRequest, Staleness
 from apps.capacity.reports.sections import build_stale_banner, describe_limit, format_percent
-from apps.console.components import cells, forms
+from apps.console.components import cells
 from apps.console.components.changelist import condition_filter, name_filter
+from apps.console.components.forms import ConsoleForm, handle_form, reason_field
 from apps.console.components.rendering import get_user
 from apps.console.pages.base_admin import ConsoleAdmin, get_admin
-from apps.core.rendering.sections import Banner, Button, Facts, Section
+from apps.core.rendering.sections import NOTHING, Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.fleet.models import Limit, LimitBasis, MarginAction
 from apps.policies.models import ClassRelease, Region, Release, ReleaseState, WorkloadClass
+
+if TYPE_CHECKING:
+    from django_stubs_ext import WithAnnotations
+
+    class _LimitAnnotations(TypedDict):
+        causes: list[str] | None
+        is_left: bool
+
+    LimitRow = WithAnnotations[Limit, _LimitAnnotations]
 
 _RELEASE_LEFT = ClassRelease.objects.filter(
     **{name: OuterRef(name) for name in ("workload_class", "region", "release")},
@@ -34,55 +44,47 @@ STALE = IN_USE & Q(basis=LimitBasis.STALE)
 
 
 def build_limit_facts(limit: Mapping[str, Any]) -> dict[str, object]:
-    action = limit["on_margin_lost"]
+    action, threshold = limit["on_margin_lost"], limit["emergency_memory"]
     return {
         "Limit per host": limit["per_host"],
         "Limit per group": limit["per_group"],
         "Ceiling for the whole fleet": limit["ceiling"] or "none",
-        "Emergency threshold": (
-            f"{format_percent(limit['emergency_memory'])} of memory free"
-            if limit["emergency_memory"]
-            else "the host's own"
-        ),
+        "Emergency threshold": f"{format_percent(threshold)} of memory free" if threshold else "the host's own",
         "When the margin is lost": MarginAction(action).label if action else "The host starts no new job",
     }
 
 
 def render_decider(limit_request: LimitRequest | None) -> str:
     if limit_request is None or limit_request.decided_at is None:
-        return cells.NOTHING
+        return NOTHING
     own = [cells.label("Own approval")] if limit_request.is_own_approval else []
-    return cells.stacked(
-        [
-            cells.joined([cells.link(limit_request.decided_by), *own], " "),
-            cells.with_note("", cells.timestamp(limit_request.decided_at)),
-        ]
-    )
+    decider = cells.joined([cells.link(limit_request.decided_by), *own], " ")
+    return cells.stacked([decider, cells.with_note("", cells.timestamp(limit_request.decided_at))])
 
 
 def _get_request(limit: Limit) -> LimitRequest | None:
     return getattr(limit, "request", None)
 
 
-def refresh_staleness(limit: Limit) -> list[Banner]:
+def refresh_staleness(limit: "LimitRow") -> list[Banner]:
     """Check the limit's evidence again, update the instance in memory, and return a banner if it is stale.
 
     The stored basis lags a change by some seconds.
     """
-    if limit.ended_at or vars(limit)["is_left"] or not (limit_request := _get_request(limit)):
+    if limit.ended_at or limit.is_left or not (limit_request := _get_request(limit)):
         return []
     changes = conditions.find_changes(limit_request.measurement)
     limit.basis = LimitBasis.STALE if changes else LimitBasis.APPROVED
-    vars(limit)["causes"] = sorted({change.cause for change in changes})
+    limit.causes = sorted({change.cause for change in changes})
     title = f"The limit of {limit.per_host} per host, from measurement {limit_request.measurement_id}, is stale"
     return list(build_stale_banner(changes, title, "It stays in force until another is approved."))
 
 
-class LowerLimitForm(forms.ConsoleForm):
-    per_host = fields.IntegerField(label="Limit per host", required=False)
-    per_group = fields.IntegerField(label="Limit per group", required=False)
-    ceiling = fields.IntegerField(label="Ceiling for the whole fleet", required=False)
-    reason = forms.reason_field()
+class LowerLimitForm(ConsoleForm):
+    per_host = forms.IntegerField(label="Limit per host", required=False)
+    per_group = forms.IntegerField(label="Limit per group", required=False)
+    ceiling = forms.IntegerField(label="Ceiling for the whole fleet", required=False)
+    reason = reason_field()
 
 
 def lower_limit_view(request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
@@ -90,9 +92,8 @@ def lower_limit_view(request: HttpRequest, workload_class: WorkloadClass) -> Htt
 
     def act(form: LowerLimitForm) -> HttpResponse:
         lowered = limit_services.lower_limits(get_user(request), workload_class, **form.cleaned_data)
-        messages.success(
-            request, f"Lowered to {'; '.join(dict.fromkeys(describe_limit(vars(limit)) for limit in lowered))}."
-        )
+        descriptions = dict.fromkeys(describe_limit(vars(limit)) for limit in lowered)
+        messages.success(request, f"Lowered to {'; '.join(descriptions)}.")
         return redirect(cells.object_url(workload_class))
 
     in_force = limit_services.get_limits_in_force().filter(workload_class=workload_class).order_by("id")
@@ -105,7 +106,7 @@ def lower_limit_view(request: HttpRequest, workload_class: WorkloadClass) -> Htt
         f"In force now: {described or 'the provisional limit of each host'}.",
     )
     form, crumbs = LowerLimitForm(request), get_admin(WorkloadClass).crumbs(workload_class)
-    return forms.handle_form(request, form, act, title="Lower the limit", button="Lower", crumbs=crumbs, notice=notice)
+    return handle_form(request, form, act, title="Lower the limit", button="Lower", crumbs=crumbs, notice=notice)
 
 
 class LimitAdmin(ConsoleAdmin):
@@ -120,7 +121,7 @@ class LimitAdmin(ConsoleAdmin):
     empty_message = "No limit has been approved, so each host's provisional one applies. Measure a class on its page."
     watches = "limit_request measurement class"
 
-    def get_rows(self) -> QuerySet[Limit]:
+    def get_rows(self) -> QuerySet["LimitRow"]:
         staleness = Staleness.objects.filter(measurement=OuterRef("request__measurement"))
         rows = Limit.objects.select_related("workload_class", "region", "release", "request__decided_by")
         return rows.annotate(causes=Subquery(staleness.values("causes")), is_left=Exists(_RELEASE_LEFT))
@@ -129,12 +130,12 @@ class LimitAdmin(ConsoleAdmin):
         return cells.link(limit, describe_limit(vars(limit)))
 
     @admin.display(description="Basis")
-    def status(self, limit: Limit) -> str:
+    def status(self, limit: "LimitRow") -> str:
         if limit.ended_at:
             return cells.label("Ended")
-        if vars(limit)["is_left"]:
+        if limit.is_left:
             return cells.stacked([cells.label("Not in use"), cells.with_note("", "the class has left the release")])
-        causes = ", ".join(vars(limit)["causes"] or ()).replace("_", " ")
+        causes = ", ".join(limit.causes or ()).replace("_", " ")
         note = "lowered" if limit.basis == LimitBasis.PROVISIONAL else causes and f"changed: {causes}"
         return cells.stacked([cells.state(LimitBasis(limit.basis)), cells.with_note("", note)])
 
@@ -148,31 +149,23 @@ class LimitAdmin(ConsoleAdmin):
     def get_list_buttons(self, user: User) -> Iterator[Button]:
         yield Button("Choose a class to measure", cells.url(WorkloadClass))
 
-    def get_sections(self, user: User, limit: Limit) -> Iterator[Section]:
+    def get_sections(self, user: User, limit: "LimitRow") -> Iterator[Section]:
         yield from refresh_staleness(limit)
         limit_request = _get_request(limit)
         recommended = limit_request.measurement.evidence.recommendation if limit_request else None
-        is_lowered = (
-            limit_request
-            and recommended
-            and (LimitSettings.from_row(limit_request), recommended.ceiling)
-            != (LimitSettings.from_row(limit), limit.ceiling)
-        )
-        yield Facts(
-            "Limit",
-            {
-                "Basis": self.status(limit),
-                "Class": cells.link(limit.workload_class),
-                "Region and shape": self.hosts(limit),
-                "Release": cells.link(limit.release),
-                **build_limit_facts(vars(limit)),
-                "Share of a host, beside other classes": f"1/{limit.carried} for each job"
-                if limit.carried
-                else cells.NOTHING,
-                "Approved": self.approved(limit),
-                "Request": cells.link(limit_request),
-                "Evidence": cells.link(limit_request.measurement if limit_request else None),
-                "Ended": cells.timestamp(limit.ended_at),
-            },
-            "It has been lowered since it was approved. The class's history says by whom." if is_lowered else "",
-        )
+        approved = limit_request and recommended and (LimitSettings.from_row(limit_request), recommended.ceiling)
+        is_lowered = approved and approved != (LimitSettings.from_row(limit), limit.ceiling)
+        facts = {
+            "Basis": self.status(limit),
+            "Class": cells.link(limit.workload_class),
+            "Region and shape": self.hosts(limit),
+            "Release": cells.link(limit.release),
+            **build_limit_facts(vars(limit)),
+            "Share of a host, beside other classes": f"1/{limit.carried} for each job" if limit.carried else NOTHING,
+            "Approved": self.approved(limit),
+            "Request": cells.link(limit_request),
+            "Evidence": cells.link(limit_request.measurement if limit_request else None),
+            "Ended": cells.timestamp(limit.ended_at),
+        }
+        footer = "It has been lowered since it was approved. The class's history says by whom." if is_lowered else ""
+        yield Facts("Limit", facts, footer)

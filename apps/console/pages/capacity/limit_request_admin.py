@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from django import forms as fields
+from django import forms
 from django.contrib import admin, messages
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
@@ -14,11 +14,12 @@ from django.urls import URLPattern
 
 from apps.capacity import conditions
 from apps.capacity.limits import services as limit_services
-from apps.capacity.limits.services import LimitSettings
+from apps.capacity.limits.services import OVERTAKEN_MESSAGE, LimitSettings
 from apps.capacity.models import LimitRequest, Measurement
 from apps.capacity.reports.sections import build_findings, build_stale_banner, build_steps, describe_limit
-from apps.console.components import cells, forms
+from apps.console.components import cells
 from apps.console.components.changelist import name_filter, state_filter
+from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user
 from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, ConsoleAdmin, get_admin
 from apps.console.pages.capacity import limit_admin
@@ -31,35 +32,31 @@ from apps.fleet.models import LimitBasis, MarginAction
 from apps.policies import permissions
 from apps.policies.models import ReleaseState, WorkloadClass
 
-_OVERTAKEN = "The limit in force has been lowered since this was asked for. To raise it, ask again."
 
-
-class LimitRequestForm(forms.ConsoleForm):
-    per_host = fields.IntegerField(label="Limit per host", help_text="Jobs at once, up to the recommended limit.")
-    per_group = fields.IntegerField(label="Limit per group", help_text="Jobs at once in one browser.")
-    emergency_memory = fields.FloatField(
+class LimitRequestForm(ConsoleForm):
+    per_host = forms.IntegerField(label="Limit per host", help_text="Jobs at once, up to the recommended limit.")
+    per_group = forms.IntegerField(label="Limit per group", help_text="Jobs at once in one browser.")
+    emergency_memory = forms.FloatField(
         label="Emergency threshold (0 to 1)",
         help_text="The margin is lost when less than this share of memory is available.",
     )
-    on_margin_lost = fields.ChoiceField(label="When the margin is lost", choices=MarginAction.choices)
-    reason = fields.CharField(required=False, help_text="Optional. The approver reads it, as can anyone with a role.")
+    on_margin_lost = forms.ChoiceField(label="When the margin is lost", choices=MarginAction.choices)
+    reason = forms.CharField(required=False, help_text="Optional. The approver reads it, as can anyone with a role.")
 
 
-class CommentForm(forms.ConsoleForm):
-    comment = fields.CharField(required=False, help_text="It stays with the decision. A rejection needs one.")
+class CommentForm(ConsoleForm):
+    comment = forms.CharField(required=False, help_text="It stays with the decision. A rejection needs one.")
 
 
 def request_limit_view(request: HttpRequest, measurement: Measurement) -> HttpResponse:
-    limit_services.require_can_request(get_user(request), measurement.workload_class)
+    user = get_user(request)
+    limit_services.require_can_request(user, measurement.workload_class)
     form = LimitRequestForm(request, initial=asdict(limit_services.build_settings(measurement)))
 
     def act(form: LimitRequestForm) -> HttpResponse:
         reason = form.cleaned_data.pop("reason")
-        return redirect(
-            cells.object_url(
-                limit_services.request_limit(get_user(request), measurement, LimitSettings(**form.cleaned_data), reason)
-            )
-        )
+        created = limit_services.request_limit(user, measurement, LimitSettings(**form.cleaned_data), reason)
+        return redirect(cells.object_url(created))
 
     recommended, in_force = measurement.evidence.recommendation, limit_services.get_settings_in_force(measurement)
     assert recommended is not None
@@ -70,19 +67,14 @@ def request_limit_view(request: HttpRequest, measurement: Measurement) -> HttpRe
         "An approver decides. A request that only lowers an approved limit takes effect at once.",
     )
     crumbs = get_admin(Measurement).crumbs(measurement)
-    return forms.handle_form(
-        request, form, act, title="Request a limit", button="Request", crumbs=crumbs, notice=notice
-    )
+    return handle_form(request, form, act, title="Request a limit", button="Request", crumbs=crumbs, notice=notice)
 
 
 def _get_old_and_new_limits(limit_request: LimitRequest) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
     """Return the old and the new limit. For a pending request, the old one is what an approval would replace now."""
-    old = (
-        limit_services.get_settings_in_force(limit_request.measurement)
-        if limit_request.state == RequestState.PENDING
-        else limit_request.replaces
-    )
-    recommended = limit_request.measurement.evidence.recommendation
+    measurement, is_pending = limit_request.measurement, limit_request.state == RequestState.PENDING
+    old = limit_services.get_settings_in_force(measurement) if is_pending else limit_request.replaces
+    recommended = measurement.evidence.recommendation
     assert recommended is not None
     ceiling = old["ceiling"] if limit_request.state == RequestState.APPLIED else recommended.ceiling
     return old, asdict(LimitSettings.from_row(limit_request)) | {"ceiling": ceiling}
@@ -147,11 +139,10 @@ class LimitRequestAdmin(ConsoleAdmin):
         if limit_request.state == RequestState.PENDING:
             if obstacle := limit_services.find_approval_obstacle(user, limit_request):
                 yield Banner("You cannot approve this", obstacle, Colour.INFO)
-            yield from build_stale_banner(
-                conditions.find_changes(measurement), "Nobody can approve this: its evidence is stale"
-            )
+            changes = conditions.find_changes(measurement)
+            yield from build_stale_banner(changes, "Nobody can approve this: its evidence is stale")
             if limit_services.is_overtaken(limit_request):
-                yield Banner("Nobody can approve this: it has been overtaken", _OVERTAKEN, Colour.WARNING)
+                yield Banner("Nobody can approve this: it has been overtaken", OVERTAKEN_MESSAGE, Colour.WARNING)
         if limit_request.is_own_approval:
             yield Banner("An own approval", f"{limit_request.decided_by} asked for this, and was the only approver.")
         facts: dict[str, object] = {
@@ -163,10 +154,8 @@ class LimitRequestAdmin(ConsoleAdmin):
         }
         if limit_request.decided_at:
             facts |= {"Decided": self.decided(limit_request), "Comment": cells.plain(limit_request.comment)}
-        if limit_request.limit:
-            facts["Limit"] = cells.with_note(
-                cells.link(limit_request.limit), "ended" if limit_request.limit.ended_at else "in force"
-            )
+        if limit := limit_request.limit:
+            facts["Limit"] = cells.with_note(cells.link(limit), "ended" if limit.ended_at else "in force")
         yield Facts("Request", facts)
         old, new = _get_old_and_new_limits(limit_request)
         yield _build_change_table(limit_request, old, new)
@@ -182,12 +171,9 @@ class LimitRequestAdmin(ConsoleAdmin):
             yield Button("Withdraw", cells.object_url(limit_request, "withdraw"), posts=True)
         if permissions.can_approve(user, limit_request.measurement.workload_class):
             yield Button("Reject", cells.object_url(limit_request, "reject"), style="danger")
-        may_approve = not limit_services.find_approval_obstacle(user, limit_request)
-        if (
-            may_approve
-            and not conditions.find_changes(limit_request.measurement)
-            and not limit_services.is_overtaken(limit_request)
-        ):
+        if limit_services.find_approval_obstacle(user, limit_request):
+            return
+        if not conditions.find_changes(limit_request.measurement) and not limit_services.is_overtaken(limit_request):
             yield Button("Approve", cells.object_url(limit_request, "approve"), style="primary")
 
     def get_extra_urls(self) -> list[URLPattern]:
@@ -202,7 +188,7 @@ class LimitRequestAdmin(ConsoleAdmin):
         permissions.require(obstacle is None, obstacle or "")
         approval_requests.require_pending(limit_request)
         if request.method != "POST" and limit_services.is_overtaken(limit_request):
-            raise Conflict(_OVERTAKEN)
+            raise Conflict(OVERTAKEN_MESSAGE)
 
         def approve(form: CommentForm) -> HttpResponse:
             limit_services.approve(get_user(request), limit_request, **form.cleaned_data)
@@ -210,20 +196,15 @@ class LimitRequestAdmin(ConsoleAdmin):
             return redirect(cells.object_url(limit_request))
 
         old, new = map(describe_limit, _get_old_and_new_limits(limit_request))
-        is_own = get_user(request) == limit_request.requested_by
-        own_approval_note = "You asked for it and are the only approver, so it is recorded as your own approval."
-        notice = Banner(
-            f"Approve this limit for the class {limit_request.measurement.workload_class}?",
-            f"Old limit: {old}.\nNew limit: {new}. It takes effect at once.",
-            Colour.WARNING if is_own else Colour.INFO,
-            f"{own_approval_note} {limit_services.get_own_approval_warning(get_user(request), limit_request)}".strip()
-            if is_own
-            else "",
-        )
+        note = ""
+        if get_user(request) == limit_request.requested_by:
+            warning = limit_services.get_own_approval_warning(get_user(request), limit_request)
+            note = f"You asked for it and are the only approver, so it is recorded as your own approval. {warning}"
+        title = f"Approve this limit for the class {limit_request.measurement.workload_class}?"
+        text = f"Old limit: {old}.\nNew limit: {new}. It takes effect at once."
+        notice = Banner(title, text, Colour.WARNING if note else Colour.INFO, note.strip())
         form, crumbs = CommentForm(request), self.crumbs(limit_request)
-        return forms.handle_form(
-            request, form, approve, title="Approve", button="Approve", crumbs=crumbs, notice=notice
-        )
+        return handle_form(request, form, approve, title="Approve", button="Approve", crumbs=crumbs, notice=notice)
 
     def reject(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
         limit_services.require_can_decide(get_user(request), limit_request.measurement.workload_class)
@@ -235,7 +216,7 @@ class LimitRequestAdmin(ConsoleAdmin):
 
         notice = Banner("Reject this request?", "The limit in force stays as it is.", Colour.WARNING)
         form, crumbs = CommentForm(request), self.crumbs(limit_request)
-        return forms.handle_form(request, form, reject, title="Reject", button="Reject", crumbs=crumbs, notice=notice)
+        return handle_form(request, form, reject, title="Reject", button="Reject", crumbs=crumbs, notice=notice)
 
     def withdraw(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
         limit_services.withdraw(get_user(request), limit_request)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-from django import forms as fields
+from django import forms
 from django.contrib import admin
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
@@ -19,10 +19,11 @@ from apps.capacity import schemas as capacity_schemas
 from apps.capacity.limits import services as limit_services
 from apps.capacity.measurement import services as measurement_services
 from apps.capacity.models import LimitRequest, Measurement, MeasurementState
-from apps.capacity.reports import html_export as export
+from apps.capacity.reports.html_export import render_measurement_html
 from apps.capacity.reports.sections import build_details, build_findings, build_outcome, build_steps
-from apps.console.components import cells, forms
+from apps.console.components import cells
 from apps.console.components.changelist import name_filter, state_filter
+from apps.console.components.forms import ConsoleForm, render_form
 from apps.console.components.rendering import get_user
 from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin, get_admin
 from apps.console.pages.capacity import limit_request_admin
@@ -34,18 +35,18 @@ from apps.fleet.models import Host
 from apps.policies.models import Release, ReleaseState, WorkloadClass
 
 
-class MeasureForm(forms.ConsoleForm):
-    length = fields.ChoiceField(
+class MeasureForm(ConsoleForm):
+    length = forms.ChoiceField(
         choices=[("full", "Full"), ("quick", "Quick: 2 minutes at most")],
         help_text="A quick one has short steps and a short soak, and says what it left out.",
     )
-    host = fields.ModelChoiceField(
+    host = forms.ModelChoiceField(
         Host.objects.exclude(mode=Mode.RETIRED).order_by("name"),
         required=False,
         to_field_name="name",
         empty_label="The one whose absence costs least",
     )
-    release = fields.ModelChoiceField(
+    release = forms.ModelChoiceField(
         Release.objects.order_by("-id"), required=False, to_field_name="name", empty_label="The class's active one"
     )
 
@@ -56,12 +57,12 @@ class MeasureForm(forms.ConsoleForm):
         """A digest of the notices on the page. A measurement starts only if the submitted digest matches."""
         others = WorkloadClass.objects.exclude(pk=workload_class.pk).filter(representative__isnull=False)
         if others.exists():
-            self.fields["together_with"] = fields.ModelMultipleChoiceField(
+            self.fields["together_with"] = forms.ModelMultipleChoiceField(
                 others.order_by("name"),
                 label="Confirm together with",
                 required=False,
                 to_field_name="name",
-                widget=fields.CheckboxSelectMultiple,
+                widget=forms.CheckboxSelectMultiple,
                 help_text="Runs the classes at once, in their real proportions, and recommends no limit. "
                 "Each must have been measured alone.",
             )
@@ -99,11 +100,8 @@ def measure_view(request: HttpRequest, workload_class: WorkloadClass) -> HttpRes
             proposal = measurement_services.propose(user, form.build_request())
             notice = form.build_notice(proposal)
             if request.POST.get("shown") == form.shown:
-                return redirect(
-                    cells.object_url(
-                        measurement_services.start(user, form.build_request(proposal.host), confirmed=True)
-                    )
-                )
+                measurement = measurement_services.start(user, form.build_request(proposal.host), confirmed=True)
+                return redirect(cells.object_url(measurement))
     except Refusal as refusal:
         if form.is_bound:
             form.add_refusal(refusal)
@@ -111,7 +109,7 @@ def measure_view(request: HttpRequest, workload_class: WorkloadClass) -> HttpRes
         else:
             notice = Banner("It cannot be measured now", str(refusal), Colour.WARNING)
     crumbs = get_admin(WorkloadClass).crumbs(workload_class)
-    return forms.render_form(
+    return render_form(
         request, form, title="Measure", button="Start measuring", crumbs=crumbs, notice=notice, status=status
     )
 
@@ -211,6 +209,4 @@ class MeasurementAdmin(ConsoleAdmin):
         return _as_attachment(response, f"measurement-{measurement.pk}.json")
 
     def as_html(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
-        return _as_attachment(
-            HttpResponse(export.render_measurement_html(measurement)), f"measurement-{measurement.pk}.html"
-        )
+        return _as_attachment(HttpResponse(render_measurement_html(measurement)), f"measurement-{measurement.pk}.html")

@@ -1,7 +1,7 @@
 """The planner's pages: a capacity plan, the hosts that are needed now, and scheduled peaks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypedDict, TypeVar
 
 from django.contrib import admin, messages
 from django.contrib.auth.models import User
@@ -13,8 +13,9 @@ from django.urls import URLPattern
 from apps.capacity.planner import autoscaling, host_removal, peaks, plans
 from apps.capacity.planner.arithmetic import CapacityPlan, format_number, format_roughly
 from apps.capacity.planner.peak_forecast import PeakOutlook
-from apps.console.components import cells, forms
+from apps.console.components import cells
 from apps.console.components.changelist import name_filter
+from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user, render
 from apps.console.pages import event_admin
 from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS, ConsoleAdmin
@@ -22,23 +23,25 @@ from apps.console.pages.capacity.planner_forms import PeakForm, PlanForm, QueryF
 from apps.core.errors import Refusal
 from apps.core.models import Event
 from apps.core.rendering.formats import pluralize
-from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
+from apps.core.rendering.sections import Banner, Button, Facts, Highlight, Row, Section, Table
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host, Peak
 from apps.policies import permissions
 from apps.policies.models import Region, WorkloadClass
 
-_VERDICT_COLOURS = {
-    "short": Colour.DANGER,
-    "no reserve": Colour.WARNING,
-    "reserve": Colour.SUCCESS,
-    "unknown": Colour.NEUTRAL,
-}
-_VERDICT_LABELS = {
-    "short": "Will not hold",
-    "no reserve": "Holds, with no reserve",
-    "reserve": "Holds",
-    "unknown": "Unknown",
+if TYPE_CHECKING:
+    from django_stubs_ext import WithAnnotations
+
+    class _PeakAnnotations(TypedDict):
+        forecast: PeakOutlook | None
+
+    PeakRow = WithAnnotations[Peak, _PeakAnnotations]
+
+_VERDICTS = {
+    "short": Highlight("Will not hold", Colour.DANGER),
+    "no reserve": Highlight("Holds, with no reserve", Colour.WARNING),
+    "reserve": Highlight("Holds", Colour.SUCCESS),
+    "unknown": Highlight("Unknown", Colour.NEUTRAL),
 }
 QueryFormT = TypeVar("QueryFormT", bound=QueryForm)
 
@@ -69,28 +72,20 @@ def _build_plan_facts(plan: CapacityPlan) -> Iterator[tuple[str, object]]:
     yield f"Nominal, on {pluralize(plan.hosts, 'host')}", _format_rate(plan.nominal_rate)
     yield f"After losing {pluralize(plan.lose_hosts, 'host')}", _format_rate(plan.surviving_rate)
     yield "Headroom", f"{format_number(plan.headroom_ratio)} times the peak"
-    yield (
-        "Hosts needed",
-        cells.with_note(plan.hosts_needed, plan.lose_hosts and f"({plan.hosts_for_peak} with no loss)"),
-    )
+    without_loss = plan.lose_hosts and f"({plan.hosts_for_peak} with no loss)"
+    yield "Hosts needed", cells.with_note(plan.hosts_needed, without_loss)
     if domain := plan.largest_domain:
-        label = cells.label(domain.verdict.capitalize(), _VERDICT_COLOURS[domain.verdict])
-        yield (
-            f"Without {domain.name} ({pluralize(domain.hosts, 'host')})",
-            cells.joined([_format_rate(domain.surviving_rate), label], " "),
-        )
+        label = cells.label(domain.verdict.capitalize(), _VERDICTS[domain.verdict].colour)
+        rate = _format_rate(domain.surviving_rate)
+        yield f"Without {domain.name} ({pluralize(domain.hosts, 'host')})", cells.joined([rate, label], " ")
     if plan.busy_slots is not None and plan.mean_s:
-        yield (
-            "Busy slots",
-            cells.with_note(format_number(plan.busy_slots), f"at a mean of {_format_seconds(plan.mean_s)}"),
-        )
+        mean = f"at a mean of {_format_seconds(plan.mean_s)}"
+        yield "Busy slots", cells.with_note(format_number(plan.busy_slots), mean)
     if plan.memory_mb is not None and plan.memory_per_host_mb is not None:
         each = f"{format_number(plan.memory_per_host_mb)} MB"
         yield "Memory of each surviving host", cells.with_note(each, f"({format_number(plan.memory_mb)} MB in all)")
     if plan.lead_time_s is not None:
-        stages = ", ".join(
-            f"{name.replace('_', ' ')}: {_format_seconds(seconds)}" for name, seconds in plan.stages_s.items()
-        )
+        stages = ", ".join(f"{name.replace('_', ' ')}: {_format_seconds(took)}" for name, took in plan.stages_s.items())
         yield "Lead time", cells.with_note(_format_seconds(plan.lead_time_s), f"({stages})")
     if plan.measurements:
         cited = ", ".join(f"Measurement {pk}" for pk in plan.measurements)
@@ -99,37 +94,25 @@ def _build_plan_facts(plan: CapacityPlan) -> Iterator[tuple[str, object]]:
 
 def _build_plan_sections(form: PlanForm) -> Iterator[Section]:
     plan = plans.build_plan(form.build_request(plans.PlanRequest))
-    yield Banner(plan.verdict.capitalize(), plan.summary, _VERDICT_COLOURS[plan.verdict], plan.estimate)
+    yield Banner(plan.verdict.capitalize(), plan.summary, _VERDICTS[plan.verdict].colour, plan.estimate)
     if plan.notes:
         yield Banner("Bear in mind", "\n".join(plan.notes), Colour.WARNING if plan.stale else Colour.NEUTRAL)
     yield Facts("Plan", dict(_build_plan_facts(plan)))
     below, above = cells.label("Below the peak", Colour.DANGER), cells.label("Allows the peak", Colour.SUCCESS)
-    rows = [
-        Row(
-            index,
-            [
-                cells.wrapped(ceiling.what.capitalize()),
-                _format_rate(ceiling.rate),
-                below if ceiling.below_peak else above,
-            ],
-        )
-        for index, ceiling in enumerate(plan.ceilings)
-    ]
+    rows = []
+    for index, ceiling in enumerate(plan.ceilings):
+        verdict = below if ceiling.below_peak else above
+        rows.append(Row(index, [cells.wrapped(ceiling.what.capitalize()), _format_rate(ceiling.rate), verdict]))
     if rows:
         yield Table("Shared ceilings, the lowest first", ["Ceiling", "Highest peak", "Against this peak"], rows)
 
 
 def _build_demand_row(demand: autoscaling.ClassDemand) -> Row:
-    arriving = cells.with_note(
-        f"{format_roughly(demand.arrival_rate)} jobs/s",
-        demand.peak_rate and f"a peak of {_format_rate(demand.peak_rate)}",
-    )
+    peak = demand.peak_rate and f"a peak of {_format_rate(demand.peak_rate)}"
+    arriving = cells.with_note(f"{format_roughly(demand.arrival_rate)} jobs/s", peak)
     time = cells.with_note(cells.format_duration(demand.mean_s), "a guess" if demand.mean_is_guessed else "")
-    slots = cells.narrow(
-        cells.with_note(
-            format_roughly(demand.slots), demand.held_by and autoscaling.CONSTRAINT_MESSAGES[demand.held_by]
-        )
-    )
+    constraint = demand.held_by and autoscaling.CONSTRAINT_MESSAGES[demand.held_by]
+    slots = cells.narrow(cells.with_note(format_roughly(demand.slots), constraint))
     return Row(demand.name, [demand.name, arriving, f"{demand.running:,}", demand.queued_in_words, time, slots])
 
 
@@ -137,9 +120,8 @@ def _build_scaling_sections(form: ScalingForm) -> Iterator[Section]:
     advice = autoscaling.recommend_hosts(form.build_request(autoscaling.ScalingRequest))
     title = f"{advice.region} should have {pluralize(advice.desired_hosts, 'host')}"
     now = f"Serving now: {advice.serving_hosts}. Starting: {advice.starting_hosts}."
-    now += (
-        f" A new host takes up to {_format_seconds(advice.lead_time_s)} to become ready." if advice.lead_time_s else ""
-    )
+    if advice.lead_time_s:
+        now += f" A new host takes up to {_format_seconds(advice.lead_time_s)} to become ready."
     dedicated = [
         f"{name} should also have {pluralize(count, 'host')} of its own."
         for name, count in advice.dedicated_hosts.items()
@@ -152,22 +134,13 @@ def _build_scaling_sections(form: ScalingForm) -> Iterator[Section]:
     yield Table("What the classes need", headings, demands, "Nothing at the moment.", footer=conclusion)
     region = Region.objects.get(name=advice.region)
     hosts = list(Host.objects.filter(region=region).exclude(mode=Mode.RETIRED).order_by("name"))
-    rows = [
-        Row(
-            host.pk,
-            [
-                cells.link(host),
-                cells.label("Safe", Colour.SUCCESS) if assessment.safe else cells.label("Not yet", Colour.WARNING),
-                cells.wrapped(
-                    cells.joined([*(obstacle.message for obstacle in assessment.obstacles), assessment.first], " ")
-                ),
-            ],
-        )
-        for host, assessment in zip(hosts, host_removal.assess_removal(region, hosts), strict=True)
-    ]
-    yield Table(
-        "Removing one host now", ["Host", "Removal", "Why, and what to do first"], rows, "The region has no host."
-    )
+    rows = []
+    for host, removal in zip(hosts, host_removal.assess_removal(region, hosts), strict=True):
+        verdict = cells.label("Safe", Colour.SUCCESS) if removal.safe else cells.label("Not yet", Colour.WARNING)
+        reasons = cells.joined([*(obstacle.message for obstacle in removal.obstacles), removal.first], " ")
+        rows.append(Row(host.pk, [cells.link(host), verdict, cells.wrapped(reasons)]))
+    headings = ["Host", "Removal", "Why, and what to do first"]
+    yield Table("Removing one host now", headings, rows, "The region has no host.")
 
 
 class PeakAdmin(ConsoleAdmin):
@@ -180,10 +153,10 @@ class PeakAdmin(ConsoleAdmin):
     def get_rows(self) -> QuerySet[Peak]:
         return Peak.objects.select_related("workload_class", "region")
 
-    def prepare_rows(self, rows: Sequence[Peak]) -> None:
+    def prepare_rows(self, rows: Sequence["PeakRow"]) -> None:
         outlooks = peaks.forecast_peaks(rows)
         for row in rows:
-            vars(row)["outlook"] = outlooks.get(row.pk)
+            row.forecast = outlooks.get(row.pk)
 
     def peak(self, row: Peak) -> str:
         return cells.link(row)
@@ -192,18 +165,14 @@ class PeakAdmin(ConsoleAdmin):
     def expected(self, row: Peak) -> str:
         return _format_rate(row.rate)
 
-    def outlook(self, row: Peak) -> str:
-        forecast: PeakOutlook | None = vars(row)["outlook"]
-        return (
-            cells.label(_VERDICT_LABELS[forecast.verdict], _VERDICT_COLOURS[forecast.verdict])
-            if forecast
-            else cells.label("Ended")
-        )
+    def outlook(self, row: "PeakRow") -> str:
+        return _VERDICTS[row.forecast.verdict] if row.forecast else cells.label("Ended")
 
     def get_sections(self, user: User, row: Peak) -> Iterator[Section]:
         if forecast := peaks.forecast_peaks([row]).get(row.pk):
             note = "An estimate, for the hosts that serve now. Other classes count by their scheduled peaks alone."
-            yield Banner(_VERDICT_LABELS[forecast.verdict], forecast.summary, _VERDICT_COLOURS[forecast.verdict], note)
+            verdict = _VERDICTS[forecast.verdict]
+            yield Banner(str(verdict), forecast.summary, verdict.colour, note)
         lead_time = _format_seconds((row.starts_at - row.warm_from).total_seconds())
         facts: dict[str, object] = {
             "Class": cells.link(row.workload_class),
@@ -251,18 +220,16 @@ class PeakAdmin(ConsoleAdmin):
             return redirect(cells.object_url(peak))
 
         form = PeakForm(request)
-        return forms.handle_form(request, form, act, title="Schedule a peak", button="Schedule", crumbs=self.crumbs())
+        return handle_form(request, form, act, title="Schedule a peak", button="Schedule", crumbs=self.crumbs())
 
     def _delete(self, request: HttpRequest, row: Peak) -> HttpResponse:
         peaks.require_can_schedule(get_user(request), row.workload_class)
 
-        def act(form: forms.ReasonForm) -> HttpResponse:
+        def act(form: ReasonForm) -> HttpResponse:
             peaks.delete(get_user(request), row, form.cleaned_data["reason"])
             messages.success(request, f"{row} has been deleted.")
             return redirect(cells.url(Peak))
 
         text = f"Hosts will keep no groups warm for {_format_rate(row.rate)} of {row.workload_class}."
-        notice, form = Banner(f"Delete {row}?", text, Colour.WARNING), forms.ReasonForm(request)
-        return forms.handle_form(
-            request, form, act, title="Delete", button="Delete", crumbs=self.crumbs(row), notice=notice
-        )
+        notice, form = Banner(f"Delete {row}?", text, Colour.WARNING), ReasonForm(request)
+        return handle_form(request, form, act, title="Delete", button="Delete", crumbs=self.crumbs(row), notice=notice)

@@ -99,10 +99,8 @@ class Command(ActingCommand):
             failing = failing.filter(reason=options["why"])
         results, lines, total = [], [], failing.count()
         for delivery in failing[:_MAX_LISTED]:
-            to, error = (
-                deliveries.get_visible_destination(actor, delivery) or str(delivery.receiver),
-                deliveries.get_visible_error(actor, delivery),
-            )
+            to = deliveries.get_visible_destination(actor, delivery) or str(delivery.receiver)
+            error = deliveries.get_visible_error(actor, delivery)
             facts = {name: getattr(delivery, name) for name in ("id", "kind", "subject", "state", "reason", "attempts")}
             results.append(facts | {"receiver": to, "error": error})
             how = f"given up, {delivery.reason}" if delivery.reason else f"waiting after attempt {delivery.attempts}"

@@ -161,7 +161,7 @@ def test_the_bottleneck_is_where_the_added_time_went(slow, has_proxy, cause):
 
 
 def run(started, held_s, state="succeeded", **fields):
-    return TrialRun(uuid4(), 1, started, started=started, finished=started + held_s, state=state, **fields)
+    return TrialRun(uuid4(), started, started=started, finished=started + held_s, state=state, **fields)
 
 
 @given(st.floats(2.01, 3.99), st.floats(4.5, 9))
