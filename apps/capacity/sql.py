@@ -1,5 +1,7 @@
 """The planner's statements that the ORM cannot express: a limited subquery for each class, and server settings."""
 
+from apps.jobs.sql import IS_QUEUED_WITHOUT_TRIALS
+
 # Running attempts count with their time so far. Otherwise a class of long jobs would have no mean until one ended.
 CLASS_HISTORY = """
     SELECT class.id,
@@ -32,11 +34,11 @@ ARRIVAL_RATES = """
     GROUP BY 1, 2
 """
 
-QUEUED_COUNTS = """
+QUEUED_COUNTS = f"""
     SELECT class.id, job.identity_id, count(*)
     FROM policies_workloadclass class, LATERAL (
         SELECT identity_id FROM jobs_job
-        WHERE state = 'queued' AND trial_host_id IS NULL AND workload_class_id = class.id AND region_id = %(region)s
+        WHERE {IS_QUEUED_WITHOUT_TRIALS} AND workload_class_id = class.id AND region_id = %(region)s
           AND queued_at <= statement_timestamp()
         ORDER BY queued_at LIMIT %(max_counted)s) job
     WHERE class.id = ANY(%(classes)s) GROUP BY 1, 2

@@ -15,7 +15,7 @@ from django.db.models.functions import Coalesce, Least, Lower, Now
 from apps.core.auth import accounts, tokens
 from apps.core.models import ProviderAccount, TemporaryPassword, Token
 from apps.core.rendering.formats import format_command, format_utc, join_truncated
-from apps.jobs.models import Job, JobState, RecurringJob
+from apps.jobs.models import Job, RecurringJob
 from apps.notifications.models import Channel, Subscription
 from apps.policies.models import Grant, Role, WorkloadClass
 
@@ -160,5 +160,5 @@ def _get_email_subscriptions(users: list[User]) -> list[tuple[int, str]]:
 
 def _get_scheduled_job_classes(users: list[User]) -> QuerySet[Job, tuple[int, str]]:
     due_too_late = Q(due_at__gte=F("submitter__provider_account__expires_at"))
-    queued = Job.objects.filter(due_too_late, state=JobState.QUEUED, submitter__in=users, trial_host=None)
+    queued = Job.objects.queued().without_trials().filter(due_too_late, submitter__in=users)
     return queued.order_by().values_list("submitter", "workload_class__name").distinct()

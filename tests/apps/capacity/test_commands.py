@@ -52,7 +52,7 @@ def conclude(measurement):
     measurement_services.conclude(measurement, evidence(6, begun=measurement.evidence.model_copy(update={"steps": []})))
 
 
-def test_measure_tells_each_step_as_it_lands_and_prints_one_document(while_waiting, tmp_path):
+def test_measure_prints_each_step_as_it_finishes_and_prints_one_document(while_waiting, tmp_path):
     out, err = io.StringIO(), io.StringIO()
 
     def look_and_conclude(measurement):

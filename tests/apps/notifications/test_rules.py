@@ -20,7 +20,7 @@ from tests.support.system import CHECKOUT
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
 
 
-def test_the_catalogue_has_every_state_and_the_manual_every_event():
+def test_every_state_has_an_event_type_and_every_event_type_is_documented():
     states = {
         "host": HostState,
         "incident": IncidentState,
@@ -39,7 +39,7 @@ def test_the_catalogue_has_every_state_and_the_manual_every_event():
 
 
 @given(st.sampled_from(list(event_types.MESSAGES)), st.text())
-def test_a_sentence_is_one_printable_line(kind, text):
+def test_a_message_is_one_printable_line(kind, text):
     assert event_types.format_message(
         kind, "1", dict.fromkeys(("title", "summary", "why", "class"), text)
     ).isprintable()
@@ -79,7 +79,7 @@ def test_waits_double_up_to_their_bounds():
 
 
 @given(st.lists(st.integers(1, 30), max_size=12))
-def test_the_longest_backlogs_pay_and_no_more_than_they_must(sizes):
+def test_the_longest_backlogs_are_cut_first_and_no_more_than_needed(sizes):
     over = backlog.compute_excess(dict(enumerate(sizes)), backlog.BacklogLimits(per_receiver=20, overall=50))
     kept = [size - over.get(at, 0) for at, size in enumerate(sizes)]
     assert sum(kept) == min(50, sum(min(20, size) for size in sizes))

@@ -18,7 +18,7 @@ from tests.support.factories.records import Api, add_class, add_user
 pytestmark = pytest.mark.usefixtures("admin")
 
 
-def test_urls_and_secrets_are_sealed_and_never_read_back(admin):
+def test_urls_and_secrets_are_encrypted_and_never_read_back(admin):
     text = """
     subscriptions:
       - {name: ops, events: ["job.succeeded", "incident.*"], webhook: "https://u:${PW}@hooks.example/telltale"}
@@ -109,7 +109,7 @@ def test_secrets_can_be_given_read_and_replaced(admin):
         command("notifications", "secret", "ops", "--as", "app")
 
 
-def test_a_rotation_reseals_them_and_a_lost_key_can_be_mended(admin, settings):
+def test_key_rotation_reencrypts_secrets_and_a_lost_one_can_be_replaced(admin, settings):
     secret, own = subscribe().secret(), signing.get_own_secret(admin)
     settings.ENCRYPTION_KEYS = lambda: ["first"]
     assert key_rotation.reencrypt_all(admin).values == 4  # with the default class's representative job
@@ -123,7 +123,7 @@ def test_a_rotation_reseals_them_and_a_lost_key_can_be_mended(admin, settings):
     assert mended.url() == HOOK and signing.validate_secret(mended.secret()) != secret
 
 
-def test_whether_someone_is_told_of_alerts():
+def test_whether_all_alerts_have_a_subscription():
     add_class("reports")
     subscribe("jobs", ["job.*"])
     subscribe("one", classes=["reports"])

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from django.db.models import Count
 
 from apps.capacity.models import Measurement
+from apps.capacity.reports.sections import describe_limit
 from apps.console.components import cells
-from apps.console.pages.capacity.limit_admin import describe_limit
 from apps.core.rendering.sections import Banner, Row, Table
 from apps.core.states import Colour, Mode, State
 from apps.fleet import eligibility, limits, limits_in_force

@@ -254,7 +254,7 @@ class IsolationPolicyAdmin(EntryAdmin):
     def get_sections(self, user: User, policy: IsolationPolicy) -> Iterator[Section]:
         first, *rest = super().get_sections(user, policy)
         assert isinstance(first, Facts)
-        yield Facts(first.title, first.values | {"Pool": policy.shared_pool or "None: each job has its own browser"})
+        yield Facts(first.title, {**first.values, "Pool": policy.shared_pool or "None: each job has its own browser"})
         yield from rest
 
     @admin.display(description="Classes")

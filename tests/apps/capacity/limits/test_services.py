@@ -66,7 +66,7 @@ def test_a_sole_approvers_own_approval_is_recorded_as_that(admin, judge, measure
         ({"reason": "a\0b"}, errors.Invalid, "printable"),
     ],
 )
-def test_terms_that_the_evidence_does_not_support_are_refused(measurement, terms, refusal, why):
+def test_settings_that_the_evidence_does_not_support_are_refused(measurement, terms, refusal, why):
     with pytest.raises(refusal, match=why):
         requested(measurement, **terms)
     assert not LimitRequest.objects.exists()

@@ -38,7 +38,7 @@ async def test_waits_that_overlap_count_once(site):
     assert 0 < gate.traffic.waited_ms <= since_ms(began)
 
 
-async def test_a_slow_way_to_the_site_counts(site):
+async def test_a_slow_route_to_the_site_counts(site):
     async def resolve(name):
         await asyncio.sleep(SLOW_S)
         return ["127.0.0.1"]

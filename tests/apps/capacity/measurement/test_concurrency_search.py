@@ -212,7 +212,7 @@ def test_a_soak_confirms_unless_something_keeps_growing():
 
 
 @pytest.mark.parametrize(
-    ("spoil", "said"),
+    ("spoil", "expected"),
     [
         (lambda result: setattr(result.layouts[0], "spread", 0.5), "noisy"),
         (lambda result: setattr(result.soak.rounds[2], "jobs_per_s", 6), "noisy"),
@@ -220,9 +220,9 @@ def test_a_soak_confirms_unless_something_keeps_growing():
         (lambda result: setattr(result.soak.rounds[0].cuts, "released", False), "did not give back"),
     ],
 )
-def test_a_noisy_or_failed_run_is_doubted(spoil, said):
+def test_a_noisy_or_failed_run_is_inconclusive(spoil, expected):
     spoil(result := evidence.evidence(6))
-    assert said in analysis.find_inconclusive_reason(result, result.layouts[0], 1000)
+    assert expected in analysis.find_inconclusive_reason(result, result.layouts[0], 1000)
 
 
 def test_another_program_s_load_spoils_a_search_that_it_could_have_misled():

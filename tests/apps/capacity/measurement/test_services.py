@@ -85,7 +85,7 @@ def test_one_that_has_ended_cannot_be_cancelled(admin, host):
         measurement_services.cancel(admin, measured(default_class(), host))
 
 
-def test_a_run_in_doubt_recommends_nothing(host):
+def test_an_inconclusive_run_recommends_nothing(host):
     measurement = begun(default_class(), host)
     measurement_services.conclude(measurement, evidence(), "It was too noisy.")
     assert (measurement.state, measurement.evidence.recommendation) == ("inconclusive", None)

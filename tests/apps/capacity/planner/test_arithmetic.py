@@ -19,14 +19,14 @@ def plan(**typed):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "left", "ratio", "verdict", "said"),
+    ("hosts", "left", "ratio", "verdict", "expected"),
     [
         (2, 220, 0.5, "short", "short of the peak"),
         (3, 440, 1, "no reserve", "no reserve over the peak"),
         (4, 660, 1.5, "reserve", "1.5 times the peak"),
     ],
 )
-def test_losing_one_host(hosts, left, ratio, verdict, said):
+def test_losing_one_host(hosts, left, ratio, verdict, expected):
     result = plan(hosts=hosts, lose_hosts=1)
     assert (result.nominal_rate, result.surviving_rate, result.headroom_ratio, result.verdict) == (
         hosts * 220,
@@ -35,7 +35,7 @@ def test_losing_one_host(hosts, left, ratio, verdict, said):
         verdict,
     )
     assert (result.hosts_for_peak, result.hosts_needed) == (2, 3)
-    assert said in result.summary
+    assert expected in result.summary
     assert "estimate" in result.estimate
 
 

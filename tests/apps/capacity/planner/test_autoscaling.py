@@ -110,7 +110,7 @@ def test_a_peak_counts_once_it_is_within_its_lead_time(api, host, default):
     assert advice(api)["desired_hosts"] == 4
 
 
-def test_the_work_of_an_answer_is_bounded(api, host, monkeypatch, django_assert_max_num_queries):
+def test_the_number_of_queries_and_rows_is_bounded(api, host, monkeypatch, django_assert_max_num_queries):
     monkeypatch.setattr(recent_activity, "MAX_QUEUED_COUNTED", 20)
     busy(host)
     for number in range(5):
@@ -128,7 +128,7 @@ def test_bad_parameters_are_refused_by_name(api):
     assert api.call("GET", "capacity/hosts/no%00ne/removal").status_code == 404
 
 
-def test_what_keeps_a_host(api, admin, host, default):
+def test_the_obstacles_to_removing_a_host(api, admin, host, default):
     assert removal(api) == ["last_host"]
     add_host("two")
     assert removal(api) == []

@@ -138,7 +138,7 @@ def test_groups_are_asked_for_from_one_lead_time_before_the_peak(api, host, repo
     assert groups() == 0
 
 
-def test_the_chore_follows_the_lead_time_and_removes_old_peaks(api, reports):
+def test_the_periodic_task_follows_the_lead_time_and_removes_old_peaks(api, reports):
     later, warm, old = (
         schedule(api, "reports", 5, in_s=seconds, provisioning_s=100)["id"] for seconds in (7200, 50, 60)
     )

@@ -4,7 +4,7 @@ from apps.core.rendering.formats import format_duration
 
 
 @pytest.mark.parametrize(
-    ("seconds", "said"),
+    ("seconds", "expected"),
     [
         (0.05, "50 ms"),
         (2, "2 s"),
@@ -17,5 +17,5 @@ from apps.core.rendering.formats import format_duration
         (3 * 86_400, "3 days"),
     ],
 )
-def test_a_duration_is_in_the_largest_unit_that_it_has_two_of(seconds, said):
-    assert format_duration(seconds) == said
+def test_a_duration_is_in_the_largest_unit_that_it_has_two_of(seconds, expected):
+    assert format_duration(seconds) == expected

@@ -56,7 +56,7 @@ def test_subscriptions_choose_by_event_and_class():
     assert "example" not in str(payload)
 
 
-def test_trial_jobs_are_told_to_nobody(host):
+def test_trial_jobs_cause_no_delivery(host):
     subscribe(events=["job.*"])
     job = submit(webhook=HOOK)
     Job.objects.filter(pk=job.pk).update(trial_host=host)
@@ -72,7 +72,7 @@ def test_without_subscriptions_a_batch_takes_a_few_statements(django_assert_max_
     assert not Unread.objects.filter(reader="notifications").exists()
 
 
-def test_events_come_again_if_their_dealing_does_not_commit():
+def test_events_stay_unread_if_dispatch_does_not_commit():
     subscribe()
     event_log.record("alert.raised", 1)
     with transaction.atomic():

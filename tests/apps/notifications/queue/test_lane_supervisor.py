@@ -9,11 +9,11 @@ from apps.notifications.queue import lane_supervisor, lanes
 from tests.apps.notifications.support import happen, subscribe
 
 
-def test_one_keeper_runs_a_cluster_and_only_while_there_is_work(admin, monkeypatch):
+def test_one_supervisor_runs_a_cluster_and_only_while_there_is_work(admin, monkeypatch):
     monkeypatch.setattr(lanes, "LEASE", timedelta())
     monkeypatch.setattr(lane_supervisor, "TERM_LEASE", timedelta(hours=1))
     me = psutil.Process(os.getpid())
-    before, keepers = (
+    before, supervisors = (
         set(me.children()),
         [
             lane_supervisor.LaneSupervisor(start_delay_s=3600),
@@ -23,8 +23,8 @@ def test_one_keeper_runs_a_cluster_and_only_while_there_is_work(admin, monkeypat
     )
 
     def clusters():
-        for keeper in keepers * 2:
-            keeper.keep_lanes()
+        for supervisor in supervisors * 2:
+            supervisor.keep_lanes()
         return len(set(me.children()) - before)
 
     subscribe()

@@ -185,7 +185,7 @@ def test_peoples_text_stays_text_in_slack_and_mail(site, mailbox):
 
 
 @pytest.mark.parametrize(("answer", "state"), [("451 Later", "waiting"), ("554 No", "given_up")])
-def test_a_mail_servers_answer_decides(mailbox, answer, state):
+def test_a_mail_servers_response_decides_the_state(mailbox, answer, state):
     mailbox.answer = answer
     subscribe(email="oncall@ops.example")
     happen()
