@@ -117,7 +117,7 @@ async def _dispatch_notifications(has_events: asyncio.Event) -> None:
 
     def once() -> bool:
         try:
-            return periodic_tasks.WEB_LANE_SUPERVISOR.keep_lanes()
+            return periodic_tasks.WEB_LANE_SUPERVISOR.supervise()
         except outages.UNAVAILABLE:
             pass
         except Exception:

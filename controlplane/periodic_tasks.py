@@ -56,7 +56,7 @@ TIME_CRITICAL = [
     PeriodicTask(
         "roll_back_canaries", canaries.roll_back_failing_canaries, 2, only_if=canaries.get_running(), by_one_host=True
     ),
-    PeriodicTask("supervise_notification_lanes", LaneSupervisor().keep_lanes, 2),
+    PeriodicTask("supervise_notification_lanes", LaneSupervisor().supervise, 2),
 ]
 HOUSEKEEPING = [
     PeriodicTask(

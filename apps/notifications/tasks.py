@@ -21,8 +21,7 @@ def run_lane(number: int, term: int) -> None:
                 if unrecorded:
                     lanes.record_outcome(*unrecorded)
                     unrecorded = None
-                # Drain notifications before claiming, so that none is missed and none accumulates while the lane is
-                # busy.
+                # Drain NOTIFY messages before claiming, so that none is missed or piles up while the lane is busy.
                 list(listener.wait(0))
                 if send := lanes.claim_next(number, term):
                     unrecorded = send, sender.send_delivery(send.delivery, send.deadline)

@@ -29,7 +29,7 @@ def update_staleness() -> None:
 
 @transaction.atomic
 def _record_causes(measurement: Measurement, causes: list[str]) -> None:
-    # several hosts may find the change, and only one must log it
+    # Several hosts may find the change, and only one must log it.
     advisory_locks.acquire(f"staleness of {measurement.pk}")
     record, _ = Staleness.objects.get_or_create(measurement=measurement, defaults={"causes": []})
     if record.causes == causes:

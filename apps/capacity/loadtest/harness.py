@@ -50,6 +50,7 @@ class TrialHarness:
         self._held_at: float | None = None
         self._renew_at = 0.0
         self._before_hold_s = 0.0
+        """The estimated time until the host has finished its accepted jobs."""
         self._uses_by_identity: Counter[int] = Counter()
         self._next_start: dict[int, float] = {}
         """The earliest time of the next start, by route id."""
@@ -60,10 +61,10 @@ class TrialHarness:
 
     def acquire_host(self, longest_s: float, report_progress: Callable[[str], None]) -> None:
         """Wait for the host to finish its accepted jobs, and then hold it for at most `longest_s`."""
-        began, first, reported_at = time.monotonic(), 0, 0.0
+        began, most_left, reported_at = time.monotonic(), 0, 0.0
         while left := reservations.hold_when_idle(self.reservation, longest_s):
-            first = max(first, left)
-            self._before_hold_s = left * (time.monotonic() - began) / max(1, first - left)
+            most_left = max(most_left, left)
+            self._before_hold_s = left * (time.monotonic() - began) / max(1, most_left - left)
             if time.monotonic() - reported_at > 5:
                 reported_at = time.monotonic()
                 report_progress(f"Waiting for {pluralize(left, 'accepted job')} to finish.")

@@ -48,9 +48,13 @@ def _build_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Ri
 
 def render_terminal(title: str, sections: Iterable[Section]) -> TerminalOutput:
     """Yield the title and the sections, with a blank line between each two."""
-    blocks = [[line(title, "bold")] if title else [], *(list(_render_section(section)) for section in sections)]
+    if title:
+        yield line(title, "bold")
+    blocks = [list(_render_section(section)) for section in sections]
     for number, block in enumerate(filter(None, blocks)):
-        yield from [line(), *block] if number else block
+        if number or title:
+            yield line()
+        yield from block
 
 
 def _render_section(section: Section) -> TerminalOutput:

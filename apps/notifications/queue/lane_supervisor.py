@@ -14,6 +14,7 @@ from django.db.models.functions import Now
 from django_q.models import OrmQ
 
 from apps.core.db import raw_sql
+from apps.core.events import event_log
 from apps.notifications import sql
 from apps.notifications.models import Lane, Term
 from apps.notifications.queue import backlog, dispatch, lanes
@@ -45,7 +46,7 @@ class LaneSupervisor:
         self._stopping: dict[Cluster, float] = {}
         """Clusters to kill, each with the time by which its last sends have ended."""
 
-    def keep_lanes(self) -> bool:
+    def supervise(self) -> bool:
         """Start, check or stop the cluster, and dispatch one batch of events. Return true if more are waiting."""
         for cluster in [stopping for stopping, over_at in self._stopping.items() if over_at < time.monotonic()]:
             del self._stopping[cluster]
@@ -77,7 +78,7 @@ class LaneSupervisor:
             self._stop_cluster()
             self._start_cluster()
         elif has_due:
-            lanes.notify_lanes()  # no NOTIFY is sent when a back-off ends
+            event_log.notify(lanes.CHANNEL)  # no NOTIFY is sent when a back-off ends
         elif seen["idle"] > IDLE_TIMEOUT:
             self._stop_cluster()
 

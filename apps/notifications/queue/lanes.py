@@ -43,14 +43,10 @@ class LeasedDelivery:
         return self.started_at + retries.SEND_TIMEOUT_S
 
 
-def notify_lanes() -> None:
-    raw_sql.execute("SELECT pg_notify(%s, '')", [CHANNEL])
-
-
 def wake_or_start() -> None:
     """Wake the lanes if they are running, or else wake a host to start them."""
     if Term.objects.filter(lapses_at__gt=Now()).exists():
-        notify_lanes()
+        event_log.notify(CHANNEL)
     else:
         event_log.notify_hosts("periodic_task.due", "supervise_notification_lanes")
 
@@ -86,7 +82,7 @@ def record_outcome(send: LeasedDelivery, outcome: SendOutcome) -> None:
     else:
         _record_under_lock(send, outcome)
     if not was_answering or time.monotonic() - send.started_at > SLOW_RESPONSE.total_seconds():
-        notify_lanes()  # other lanes may have been skipping this receiver
+        event_log.notify(CHANNEL)  # other lanes may have been skipping this receiver
 
 
 def _mark_delivered(send: LeasedDelivery) -> None:

@@ -24,7 +24,7 @@ def test_one_supervisor_runs_a_cluster_and_only_while_there_is_work(admin, monke
 
     def clusters():
         for supervisor in supervisors * 2:
-            supervisor.keep_lanes()
+            supervisor.supervise()
         return len(set(me.children()) - before)
 
     subscribe()
