@@ -53,9 +53,8 @@ def require_compatible(holder: str = "") -> None:
     if _get_own_fingerprints()[0] not in installation.keys_in_use:
         hosts = {name: keys for name, keys in _get_running_hosts_keys().items() if name != holder}
         # Web is checked against its own last start too, since that may have been another web process that still runs.
-        _require_others_can_decrypt(
-            hosts | dict(Keyring.objects.filter(holder=WEB_HOLDER).values_list("holder", "keys"))
-        )
+        web = dict(Keyring.objects.filter(holder=WEB_HOLDER).values_list("holder", "keys"))
+        _require_others_can_decrypt(hosts | web)
 
 
 @transaction.atomic
@@ -66,7 +65,7 @@ def register(holder: str = "") -> None:
     """
     installation = _lock_installation()
     require_compatible(holder)
-    _set_keys_in_use(installation, {*installation.keys_in_use, _get_own_fingerprints()[0]})
+    _mark_own_key_in_use(installation)
     if holder:
         Keyring.objects.update_or_create(holder=holder, defaults={"keys": _get_own_fingerprints()})
 
@@ -77,7 +76,7 @@ def register_before_migrating(*, dry_run: bool) -> None:
     if installation := Installation.objects.select_for_update().only("secret_key", "keys_in_use").first():
         require_can_decrypt(installation)
         if not dry_run:
-            _set_keys_in_use(installation, {*installation.keys_in_use, _get_own_fingerprints()[0]})
+            _mark_own_key_in_use(installation)
 
 
 def ensure_registered() -> None:
@@ -85,13 +84,11 @@ def ensure_registered() -> None:
 
     A machine that has dropped the key is then refused, instead of being unable to read the jobs that web accepts.
     """
-    if (
-        not settings.ONE_MACHINE
-        and Installation.objects.exclude(keys_in_use__contains=_get_own_fingerprints()[:1]).exists()
-    ):
+    if settings.ONE_MACHINE:
+        return
+    if Installation.objects.exclude(keys_in_use__contains=_get_own_fingerprints()[:1]).exists():
         with transaction.atomic():
-            installation = _lock_installation()
-            _set_keys_in_use(installation, {*installation.keys_in_use, _get_own_fingerprints()[0]})
+            _mark_own_key_in_use(_lock_installation())
         logger.warning("Web encrypts with a key that has been rotated out. Restart it with the new key first.")
 
 
@@ -100,7 +97,7 @@ def begin_rotation() -> None:
     installation = _lock_installation()
     require_can_decrypt(installation)
     _require_others_can_decrypt(_get_running_hosts_keys())
-    _set_keys_in_use(installation, {*installation.keys_in_use, _get_own_fingerprints()[0]})
+    _mark_own_key_in_use(installation)
 
 
 @transaction.atomic
@@ -121,6 +118,10 @@ def adopt(actor: User) -> bool:
     _set_keys_in_use(installation, {held[0], *(key for key in installation.keys_in_use if key in held)})
     event_log.record("system.keys_adopted", "loadline", actor=actor, lost_a_key=not has_all_keys)
     return has_all_keys
+
+
+def _mark_own_key_in_use(installation: Installation) -> None:
+    _set_keys_in_use(installation, {*installation.keys_in_use, _get_own_fingerprints()[0]})
 
 
 def _set_keys_in_use(installation: Installation, keys: set[str]) -> None:

@@ -58,10 +58,8 @@ class GroupPlan:
 
 
 def count_groups_needed(demands: Sequence[ClassDemand]) -> int:
-    jobs = [
-        (min(demand.jobs, demand.limit.per_host, demand.limit.ceiling or demand.jobs), demand.limit)
-        for demand in demands
-    ]
+    """Return how many groups the jobs would fill, counting only as many jobs as the host can run at once."""
+    jobs = [(min(count, limit.per_host, limit.ceiling or count), limit) for count, limit in demands]
     host_share = sum(count / limit.carried for count, limit in jobs)
     return math.ceil(round(sum(count / limit.per_group for count, limit in jobs) / max(1, host_share), 6))
 
@@ -72,12 +70,11 @@ def get_max_groups(provisional_limit: int, needed: int = 0) -> int:
 
 
 def plan_groups(
-    needed: Mapping[GroupKind, int], groups: Sequence[GroupLoad], most: int, *, may_launch: bool = True
+    needed: Mapping[GroupKind, int], groups: Sequence[GroupLoad], max_groups: int, *, may_launch: bool = True
 ) -> GroupPlan:
     """Decide which groups to open and which to drain.
 
-    `needed` gives the number of groups that each kind needs, for every kind that the host may serve, longest wait
-    first.
+    `needed` has every kind that the host may serve, longest wait first, with the number of groups that it needs.
     """
     staying = [group for group in groups if group.phase in (GroupPhase.STARTING, GroupPhase.SERVING)]
     retiring = [group for group in groups if group.phase == GroupPhase.RETIRING]
@@ -89,7 +86,7 @@ def plan_groups(
     starving = [kind for kind in needed if needed[kind] and not serving[kind]]
     growing = [kind for kind in needed for _ in range(needed[kind] - max(1, len(serving[kind])))]
     warming = [kind for kind in idle[:MAX_WARM_GROUPS] if not serving[kind]]
-    room = max(0, most - len(groups)) if may_launch else 0
+    room = max(0, max_groups - len(groups)) if may_launch else 0
     result = GroupPlan([*starving, *growing, *warming][:room])
 
     for kind, kind_groups in serving.items():
@@ -101,6 +98,7 @@ def plan_groups(
             result.drain[group.id] = ""
     result.drain |= {group.id: "unused" for group in staying if group.kind not in needed}
 
+    # If a kind has jobs but no group and there is no room for one, an idle group of another kind gives up its worker.
     leaving = len(result.drain) + sum(group.phase == GroupPhase.LEAVING and not group.busy for group in groups)
     movable = [
         group

@@ -132,10 +132,14 @@ _validate_zone = RegexValidator(
 
 
 def _validate_names(options: HostOptions) -> None:
-    optional = {"--zone": options.zone, "--network-class": options.network_class}
-    for option, value in ({"--host": options.name} | {key: text for key, text in optional.items() if text}).items():
+    for option, value, validate in (
+        ("--host", options.name, validate_name),
+        ("--zone", options.zone, _validate_zone),
+        ("--network-class", options.network_class, validate_name),
+    ):
         try:
-            (_validate_zone if option == "--zone" else validate_name)(value)
+            if value or option == "--host":
+                validate(value)
         except ValidationError as error:
             raise Invalid(error.messages[0], option) from None
 
@@ -207,10 +211,8 @@ def get_releases(
 ) -> HostReleases:
     """Return the releases that the host needs and has. Pass `classes` and `in_force` if they are already loaded."""
     in_force = in_force or limits_in_force.load(host.region_id)
-    needed = {
-        in_force.get_active_release_id(workload_class.pk)
-        for workload_class in (get_eligible_classes(host) if classes is None else classes)
-    }
+    classes = get_eligible_classes(host) if classes is None else classes
+    needed = {in_force.get_active_release_id(workload_class.pk) for workload_class in classes}
     return HostReleases(needed, set(Host.releases.through.objects.filter(host=host).values_list("release", flat=True)))
 
 

@@ -30,10 +30,7 @@ class EffectiveLimit:
     """0 while the class is kept off the host."""
     per_group: int
     carried: int
-    """How many of the class's jobs would fill the host.
-
-    Each job takes 1/carried of it, and all jobs together at most 1.
-    """
+    """How many of the class's jobs would fill the host. Each takes 1/carried of it, and all classes share one whole."""
     basis: str = LimitBasis.PROVISIONAL
     ceiling: int | None = None
     """The maximum of running jobs in the whole fleet."""
@@ -66,18 +63,17 @@ def resolve(
 ) -> EffectiveLimit:
     """Return the limit for a region, release and host shape, given all the stored limits of one class.
 
-    If none was approved for exactly that combination, the lowest of them caps the provisional limit.
+    If none was approved for exactly that combination, the lowest of them caps `unmeasured`, the provisional limit.
     """
     own = [limit for limit in limits if limit.release_id == release_id]
-    inherited = [
-        limit for limit in limits if limit.was_release_active and (not own or not limit.shape) and limit not in own
-    ]
-    ceiling = min((limit.ceiling for limit in [*own, *inherited] if limit.ceiling), default=None)
+    others = [limit for limit in limits if limit.release_id != release_id and limit.was_release_active]
+    # A release with no limits inherits those of past and present active releases. A limit with no shape always applies.
+    limits = own + [limit for limit in others if not own or not limit.shape]
+    ceiling = min((limit.ceiling for limit in limits if limit.ceiling), default=None)
     for limit in own:
         if (limit.region_id, limit.shape) == (region_id, shape):
             figures = limit.per_host, limit.per_group, limit.carried or limit.per_host
             return EffectiveLimit(*figures, limit.basis, ceiling, limit.emergency_memory, limit.on_margin_lost)
-    limits = [*own, *inherited]
     per_host = min([unmeasured, *(limit.per_host for limit in limits)])
     strictest = max(limits, key=lambda limit: limit.emergency_memory, default=None)
     return EffectiveLimit(

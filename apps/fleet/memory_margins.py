@@ -35,12 +35,8 @@ def update_breaches(host: Host, classes: Iterable[WorkloadClass], in_force: Limi
 
 def get_emergency_threshold(host: Host, classes: Iterable[WorkloadClass], in_force: LimitsInForce) -> float:
     """Return the highest emergency memory threshold that applies on the host."""
-    return max(
-        [
-            host.emergency_memory,
-            *(in_force.get_configured_limit(host, served.pk).emergency_memory for served in classes),
-        ]
-    )
+    limits = (in_force.get_configured_limit(host, workload_class.pk) for workload_class in classes)
+    return max([host.emergency_memory, *(limit.emergency_memory for limit in limits)])
 
 
 def _is_on_trial(host: Host, in_force: LimitsInForce) -> bool:

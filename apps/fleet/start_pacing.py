@@ -57,7 +57,6 @@ def compute_pace(sample: HostSample, emergency_memory: float, shortage_before: s
     # A page takes its memory and threads after it starts. Below twice a threshold, wait longer between starts so that
     # each one's cost shows up before the next.
     by_headroom = MAX_INTERVAL_S * (2 - min(share / emergency_memory, pids_headroom(sample.resources)))
-    # This grows gradually from zero. Jumping to one start per core would halve the throughput of a host that is only
-    # busy.
+    # This grows from zero. Jumping to one start per core would halve the throughput of a host that is merely busy.
     by_latency = (sample.start_latency_s - SLOW_OPENING_S) / cpus
     return StartPace(shortage, min(MAX_INTERVAL_S, max(CPU_BETWEEN_STARTS_S / cpus, by_headroom, by_latency)))

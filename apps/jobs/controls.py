@@ -101,11 +101,8 @@ def _is_applied(target: ControlTarget, control: Control) -> bool:
 
 def get_available(user: User, target: ControlTarget) -> list[Control]:
     """Return the controls that the user may apply and that would change something."""
-    useful = [
-        control
-        for control in EFFECTS[type(target)]
-        if not _get_conflict(target, control) and not _is_applied(target, control)
-    ]
+    allowed = (control for control in EFFECTS[type(target)] if not _get_conflict(target, control))
+    useful = [control for control in allowed if not _is_applied(target, control)]
     return useful if useful and can_control(user, target) else []
 
 

@@ -61,9 +61,8 @@ def _fire(recurring: RecurringJob) -> None:
         names.sort(key=lambda name: priorities.get(name, (False, -1)))
         outcomes = [_submit(recurring, name, unfinished.get(name)) for name in names]
     else:
-        outcomes = [
-            _record_refusal(recurring, None, "no_identities", "It runs once for each identity, and there is none.")
-        ]
+        message = "It runs once for each identity, and there is none."
+        outcomes = [_record_refusal(recurring, None, "no_identities", message)]
     counts: dict[str, Any] = Counter(outcome["outcome"] for outcome in outcomes)
     event_log.record("recurring_job.fired", recurring.name, due_at=recurring.next_at, **counts)
     stored = RecurringJob.objects.filter(pk=recurring.pk)
@@ -74,12 +73,10 @@ def _submit(recurring: RecurringJob, identity: str | None, unfinished: object) -
     if unfinished:
         event_log.record("recurring_job.skipped", recurring.name, identity=identity, open_job=unfinished)
         return {"identity": identity, "outcome": SKIPPED, "job": str(unfinished), "code": None, "message": None}
-    workload_class = recurring.workload_class
-    fields = recurring.job | {"class": workload_class.name, "identity": identity}
+    fields = recurring.job | {"class": recurring.workload_class.name, "identity": identity}
+    upload = Upload(fields, len(json.dumps(recurring.job)))
     try:
-        job = admission.submit(
-            get_submitter(recurring), Upload(fields, len(json.dumps(recurring.job))), recurring_job=recurring
-        )
+        job = admission.submit(get_submitter(recurring), upload, recurring_job=recurring)
     except Refusal as refusal:
         return _record_refusal(recurring, identity, refusal.code, str(refusal))
     return {"identity": identity, "outcome": QUEUED, "job": str(job.pk), "code": None, "message": None}

@@ -9,9 +9,8 @@ IsolationByClass = Mapping[str, IsolationPolicy]
 
 
 def get_isolation_by_class() -> IsolationByClass:
-    return {
-        row.name: row.isolation for row in WorkloadClass.objects.select_related("isolation").only("name", "isolation")
-    }
+    classes = WorkloadClass.objects.select_related("isolation").only("name", "isolation")
+    return {workload_class.name: workload_class.isolation for workload_class in classes}
 
 
 def find_downgrades(before: IsolationPolicy, after: IsolationPolicy) -> Iterator[tuple[str, str]]:

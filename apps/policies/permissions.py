@@ -21,9 +21,8 @@ def get_local_admins() -> QuerySet[User]:
 
 
 def _has_grant(user: User, role: Role, workload_class: WorkloadClass | None = None) -> bool:
-    return user.is_active and bool(
-        raw_sql.fetch_all(sql.HAS_GRANT, [user.pk, role.value, workload_class and workload_class.pk])
-    )
+    params = [user.pk, role.value, workload_class and workload_class.pk]
+    return user.is_active and bool(raw_sql.fetch_all(sql.HAS_GRANT, params))
 
 
 def can_view(user: User | AnonymousUser) -> bool:

@@ -50,8 +50,7 @@ def approve(
 ) -> ProfileApproval:
     accounts.require_person(actor, "approve a profile")
     _require_approver(actor, workload_class)
-    # Without the lock, a concurrent edit of the profile could miss this approval and leave it in force for new
-    # settings.
+    # Without the lock, a concurrent edit of the profile could miss this approval and leave it in force.
     advisory_locks.acquire("policy")
     approval, is_new = in_force().get_or_create(
         profile=profile, workload_class=workload_class, region=region, release=release, defaults={"approved_by": actor}

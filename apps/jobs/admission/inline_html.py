@@ -26,7 +26,7 @@ _STRING_CHUNK = re.compile(
 def parse_jobs(data: bytes) -> Any:
     """Parse a job or a list of jobs as `parse_json` does, except that a job's `html` may be bytes."""
     if len(data) > MB:
-        # on an error, parse the original so that the message has the right position
+        # After an error the original is parsed, so that the message has the right position.
         with suppress(ValueError, Invalid):
             return _parse_with_placeholders(data)
     return parse_json(data)

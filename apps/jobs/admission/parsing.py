@@ -213,10 +213,8 @@ def _check_viewports(request: JobRequest, limits: JobLimits) -> None:
     for index, step in enumerate(request.all_steps):
         if isinstance(step, RecordedViewport) and not request.viewport:
             pixels = step.width * step.height * (request.scale or step.device_scale_factor) ** 2
-            if pixels > (max_megapixels := limits.screenshot_megapixels) * 1_000_000:
-                message = (
-                    f"Step {index + 1} ({step.type}): The window is past the limit of {max_megapixels} megapixels."
-                )
+            if pixels > (limit := limits.screenshot_megapixels) * 1_000_000:
+                message = f"Step {index + 1} ({step.type}): The window is past the limit of {limit} megapixels."
                 raise TooLarge(message, "recording", "steps", index)
 
 

@@ -128,12 +128,12 @@ class ResolvedRequest(NamedTuple):
     hosts: list[EligibleHost]
 
 
-def check_policy(request: JobRequest, workload_class: WorkloadClass) -> ResolvedRequest:
+def check_policy(
+    request: JobRequest, workload_class: WorkloadClass, routes: Sequence[RegionRoute] | None = None
+) -> ResolvedRequest:
     """Resolve a request against its class's policy. Anything missing raises a Refusal and is never substituted."""
-    return _check_policy(request, workload_class, _load_policy(workload_class.name)[1])
-
-
-def _check_policy(request: JobRequest, workload_class: WorkloadClass, routes: Sequence[RegionRoute]) -> ResolvedRequest:
+    if routes is None:
+        _, routes = _load_policy(workload_class.name)
     if request.timeout_s and request.timeout_s > workload_class.max_timeout_s:
         raise Invalid(f"The limit for a job of this class is {workload_class.max_timeout_s:g} s.", "timeout_s")
     if request.not_before and request.not_before > timezone.now() + _MAX_SCHEDULE_AHEAD:
@@ -167,7 +167,7 @@ def _admit(
     recurring_job: RecurringJob | None,
 ) -> Job:
     """Check policy and capacity, and return the job unsaved."""
-    region_route, profile, identity, eligible = _check_policy(request, workload_class, routes)
+    region_route, profile, identity, eligible = check_policy(request, workload_class, routes)
     if request.webhook and (reason := route_rules.get_denial_reason(region_route.route.rules(), request.webhook)):
         raise DestinationDenied(reason, "webhook")
     job = Job(

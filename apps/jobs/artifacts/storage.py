@@ -24,9 +24,9 @@ def _build_key(attempt: Attempt, index: int) -> str:
 def _get_purpose(capture: Capture) -> ArtifactPurpose:
     if capture.is_output:
         return ArtifactPurpose.OUTPUT
-    return (
-        ArtifactPurpose.DIAGNOSTIC if capture.is_diagnostic or capture.name == FAILURE_CAPTURE else ArtifactPurpose.STEP
-    )
+    if capture.is_diagnostic or capture.name == FAILURE_CAPTURE:
+        return ArtifactPurpose.DIAGNOSTIC
+    return ArtifactPurpose.STEP
 
 
 def save_files(attempt: Attempt, outcome: AttemptOutcome) -> Sequence[Artifact]:

@@ -11,12 +11,10 @@ from apps.policies.models import Route
 
 def is_route_at_ceiling(route: Route) -> bool:
     """Return true if the route may start no more jobs. This is exact only while its row is locked."""
-    if (
-        route.max_jobs is not None
-        and Lease.objects.filter(ended_at=None, attempt__route=route).exclude(attempt__counts_for=None).count()
-        >= route.max_jobs
-    ):
-        return True
+    if route.max_jobs is not None:
+        running = Lease.objects.filter(ended_at=None, attempt__route=route).exclude(attempt__counts_for=None)
+        if running.count() >= route.max_jobs:
+            return True
     return count_starts_left(route) == 0
 
 

@@ -14,6 +14,7 @@ class JobQueue:
 
     statements: sql.QueueStatements
     params: dict[str, int]
+    is_trial: bool = False
 
     def get_waiting_since(self) -> dict[int, datetime]:
         """Return the time at which each class's first claimable job was queued, the oldest first."""
@@ -39,7 +40,7 @@ def for_region(region_id: int, *, lacks_sandbox: bool = False) -> JobQueue:
 
 
 def for_trials(host_id: int, reservation_id: int | None) -> JobQueue:
-    return JobQueue(sql.TRIAL_QUEUE, {"host": host_id, "reservation": reservation_id or 0})
+    return JobQueue(sql.TRIAL_QUEUE, {"host": host_id, "reservation": reservation_id or 0}, is_trial=True)
 
 
 def is_behind(identity_id: int | None, not_before: datetime | None) -> bool:

@@ -32,12 +32,10 @@ class ClaimLimits:
         if self.is_trial and host.state not in OPERATIONAL_STATES:
             return {self.group.release_id: limits.build_provisional(host.provisional_limit)}
         if self.is_trial:  # an incident recovery's trial jobs run beside the class's own, under the same limit
-            active = self.in_force.get_active_release_id(workload_class.pk)
-            return (
-                {}
-                if reserved and reserved.is_held
-                else {active: self.in_force.get_current_limit(host, workload_class.pk)}
-            )
+            if reserved and reserved.is_held:
+                return {}
+            release_id = self.in_force.get_active_release_id(workload_class.pk)
+            return {release_id: self.in_force.get_current_limit(host, workload_class.pk)}
         if workload_class.mode == Mode.PAUSED or not eligibility.may_run(host, workload_class):
             return {}
         # While it waits to be reserved, a host still takes the jobs that no other host could run.
@@ -49,7 +47,6 @@ class ClaimLimits:
         workload_class = class_route.workload_class
         if not (allowed := self._get_limits_by_release(workload_class)):
             return None
-        policy = workload_class.isolation
         ceiling = min((limit.ceiling for limit in allowed.values() if limit.ceiling), default=None)
         is_at_ceiling = not self.is_trial and (
             ceilings.is_route_at_ceiling(class_route.route) or ceilings.is_class_at_ceiling(workload_class.pk, ceiling)
@@ -57,7 +54,7 @@ class ClaimLimits:
         return placement.WaitingClass(
             workload_class.pk,
             workload_class.pool,
-            policy.require_sandbox,
+            workload_class.isolation.require_sandbox,
             workload_class.weight,
             waiting_since,
             allowed,

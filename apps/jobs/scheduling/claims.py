@@ -46,24 +46,21 @@ class StartTooSoon(Exception):
 def claim_job(group: Group, *, is_crowded: bool = False) -> Claim | None:
     """Start an attempt in the group, if the host's next slot goes to that group. `group.host` must be loaded."""
     job_queue = claimable.for_region(group.host.region_id, lacks_sandbox=group.sandboxed is False)
-    return _claim_from(job_queue, group, is_trial=False, is_crowded=is_crowded)
+    return _claim_from(job_queue, group, is_crowded=is_crowded)
 
 
 def claim_trial_job(group: Group) -> Claim | None:
     """Start one of the host's trial jobs. These ignore pauses and ceilings, but not a shortage on the host."""
-    return _claim_from(claimable.for_trials(group.host_id, group.reservation_id), group, is_trial=True)
+    return _claim_from(claimable.for_trials(group.host_id, group.reservation_id), group, is_crowded=False)
 
 
-def _claim_from(job_queue: JobQueue, group: Group, *, is_trial: bool, is_crowded: bool = False) -> Claim | None:
+def _claim_from(job_queue: JobQueue, group: Group, *, is_crowded: bool) -> Claim | None:
     while waiting_since := job_queue.get_waiting_since():
-        began_at = time.monotonic()
         try:
             # No exception may leave the transaction: a rollback makes psycopg forget its prepared statements.
             with transaction.atomic():
                 try:
-                    return _claim_one(
-                        job_queue, group, waiting_since, began_at, is_trial=is_trial, is_crowded=is_crowded
-                    )
+                    return _claim_one(job_queue, group, waiting_since, is_crowded=is_crowded)
                 except _StaleSnapshot:
                     continue
                 except StartTooSoon as too_soon:
@@ -116,14 +113,9 @@ def _load_class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassR
 
 
 def _claim_one(
-    job_queue: JobQueue,
-    group: Group,
-    waiting_since: Mapping[int, datetime],
-    began_at: float,
-    *,
-    is_trial: bool,
-    is_crowded: bool,
+    job_queue: JobQueue, group: Group, waiting_since: Mapping[int, datetime], *, is_crowded: bool
 ) -> Claim | None:
+    began_at, is_trial = time.monotonic(), job_queue.is_trial
     host, now = _lock_host(group)
     if host.shortage or not (is_trial or (host.state in OPERATIONAL_STATES and host.mode == Mode.SERVING)):
         return None
@@ -153,22 +145,18 @@ def _claim_one(
     if all(waiting.is_at_ceiling for waiting in waiting_classes.values()):
         return None
     size, candidates = host.provisional_limit, list(waiting_classes.values())
-    shares = placement.FairShares.from_json(host.shares).advance_to(
-        now.timestamp(), candidates, placement.count_slots_by_class(used_slots, size)
-    )
-    for class_id, group_id in placement.rank(
-        candidates, available, used_slots, shares, size, claiming_group_id=group.pk
-    ):
+    slots_by_class = placement.count_slots_by_class(used_slots, size)
+    shares = placement.FairShares.from_json(host.shares).advance_to(now.timestamp(), candidates, slots_by_class)
+    for class_id, group_id in placement.rank(candidates, available, used_slots, shares, size, group.pk):
         if group_id != group.pk:
             event_log.notify_hosts("group.wanted", group_id)
             return None
         if job := job_queue.lock_next(class_id):
             if limits.should_canary_skip(job):
                 continue
-            claimed = _start_within_ceilings(
-                job, group, class_routes[class_id], waiting_classes[class_id].ceiling, began_at
-            )
-            if len(candidates) > 1 or host.shares:
+            ceiling = waiting_classes[class_id].ceiling
+            claimed = _start_within_ceilings(job, group, class_routes[class_id], ceiling, began_at)
+            if len(candidates) > 1 or host.shares:  # shares are stored only while classes compete
                 used_slots.append(limits.build_used_slot(class_id, group.release_id, group.pk))
                 after = replace(shares, running=placement.count_slots_by_class(used_slots, size))
                 Host.objects.filter(pk=host.pk).update(shares=after.to_json() if len(candidates) > 1 else {})

@@ -86,19 +86,15 @@ class FairShares:
 
     def advance_to(self, now: float, classes: Sequence[WaitingClass], running: Mapping[int, float]) -> "FairShares":
         """Add the slot time used since `at`. A class that was idle starts level with the others, with no credit."""
+        weights = {waiting.class_id: waiting.weight for waiting in classes}
         used = {
-            waiting.class_id: self.used[waiting.class_id]
-            + self.running.get(waiting.class_id, 0) * (now - self.at) / waiting.weight
-            for waiting in classes
-            if waiting.class_id in self.used
+            class_id: self.used[class_id] + self.running.get(class_id, 0) * (now - self.at) / weight
+            for class_id, weight in weights.items()
+            if class_id in self.used
         }
-        least = min(used.values(), default=0)
-        max_debt = MAX_DEBT_S / max(waiting.weight for waiting in classes)
-        return FairShares(
-            {waiting.class_id: min(used.get(waiting.class_id, least) - least, max_debt) for waiting in classes},
-            running,
-            now,
-        )
+        least, max_debt = min(used.values(), default=0), MAX_DEBT_S / max(weights.values())
+        debts = {class_id: min(used.get(class_id, least) - least, max_debt) for class_id in weights}
+        return FairShares(debts, running, now)
 
 
 def rank(
@@ -127,10 +123,8 @@ def rank(
         is_owed = running + one_more <= size * waiting.weight / weights + _ROUNDING and used <= slack
         return not is_owed, running / waiting.weight if is_owed else 0, used, waiting.waiting_since
 
-    jobs_by_class, jobs_by_release = (
-        Counter(slot.class_id for slot in used_slots),
-        Counter((slot.class_id, slot.release_id) for slot in used_slots),
-    )
+    jobs_by_class = Counter(slot.class_id for slot in used_slots)
+    jobs_by_release = Counter((slot.class_id, slot.release_id) for slot in used_slots)
     host_room = 1 + _ROUNDING - sum(slot.host_share for slot in used_slots)
     room = {group.group_id: 1 + _ROUNDING for group in groups}
     for slot in used_slots:

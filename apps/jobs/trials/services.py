@@ -15,8 +15,8 @@ from apps.core.events import event_log
 from apps.core.rendering.formats import pluralize
 from apps.fleet.models import Host, Reservation, ReservationState
 from apps.identities.models import Identity
-from apps.jobs.admission import parsing as job_parsing
 from apps.jobs.admission import services as admission
+from apps.jobs.admission.parsing import Submission, Upload, parse_submission
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Artifact, ArtifactPurpose, Job, Lease
 from apps.jobspec.attempt import JobLimits
@@ -48,7 +48,7 @@ def submit_startup_job(host: Host, workload_class: WorkloadClass) -> Job:
     )
     # Small enough for the lowest limits that a class can set.
     size = {"viewport": {"width": 640, "height": 480}, "scale": 1}
-    admission.store_inputs([job], job_parsing.parse_submission(job_parsing.Upload(BUNDLED_JOB | size), JobLimits()))
+    admission.store_inputs([job], parse_submission(Upload(BUNDLED_JOB | size), JobLimits()))
     event_log.record("job.queued", job.pk, wake=True, trial_host=host.name)
     return job
 
@@ -62,13 +62,12 @@ class TrialWorkload:
     """A class's representative job, resolved against its policy."""
 
     workload_class: WorkloadClass
-    submission: job_parsing.Submission
+    submission: Submission
     region: Region
     route: Route
     profile: Profile
     identities: Sequence[Identity]
-    """If the job names an identity, all the class's identities that have its secrets, so that jobs can run in parallel.
-    """
+    """If the job names an identity: all of the class's that have its secrets, so that trials can run in parallel."""
     hosts: Sequence[Host]
 
     @property
@@ -79,11 +78,11 @@ class TrialWorkload:
 def build_workload(workload_class: WorkloadClass, region: Region | None = None) -> TrialWorkload:
     if workload_class.representative is None:
         raise CannotRunTrial(f"The class {workload_class} has no `representative` job. Its owner can give it one.")
-    fields = (
-        workload_class.representative | {"class": workload_class.name} | ({"region": region.name} if region else {})
-    )
+    fields = workload_class.representative | {"class": workload_class.name}
+    if region:
+        fields["region"] = region.name
     try:
-        submission = job_parsing.parse_submission(job_parsing.Upload(fields), workload_class.limits)
+        submission = parse_submission(Upload(fields), workload_class.limits)
         class_route, profile, identity, eligible = admission.check_policy(submission.request, workload_class)
     except Refusal as refusal:
         # The refusal's message may quote the job, which only the class's owner may see.
@@ -95,11 +94,8 @@ def build_workload(workload_class: WorkloadClass, region: Region | None = None) 
             f"Its owner, {workload_class.owner}, can allow that with `safe_to_rehearse: true`."
         )
     identities = workload_class.identities.prefetch_related("secrets").order_by("name") if identity else []
-    usable = [
-        candidate
-        for candidate in identities
-        if submission.request.secret_names <= {secret.key for secret in candidate.secrets.all()}
-    ]
+    secret_names = submission.request.secret_names
+    usable = [account for account in identities if secret_names <= {secret.key for secret in account.secrets.all()}]
     return TrialWorkload(workload_class, submission, class_route.region, class_route.route, profile, usable, eligible)
 
 

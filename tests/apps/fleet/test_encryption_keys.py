@@ -44,7 +44,7 @@ def test_the_rolling_rotation(start, admin):
         start("c", "old")
 
 
-def test_nobody_seals_with_a_key_that_a_running_part_lacks(start, admin):
+def test_no_process_encrypts_with_a_key_that_a_running_one_lacks(start, admin):
     start("a", "old new")
     with pytest.raises(Conflict, match=r"others lack: b, loadline web\."):
         start("a", "new old")
@@ -65,7 +65,7 @@ def test_a_stopped_fleet_rotates_in_one_step(start, admin, settings):
     assert len(Installation.objects.get().keys_in_use) == 1
 
 
-def test_a_key_stays_in_use_while_a_host_seals_with_it(start, monkeypatch):
+def test_a_key_stays_in_use_while_a_host_encrypts_with_it(start, monkeypatch):
     for holder, setting in (
         (encryption_keys.WEB_HOLDER, "old new"),
         ("a", "old new"),

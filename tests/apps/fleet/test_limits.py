@@ -1,8 +1,10 @@
 """Computing a class's limit on a host."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from apps.core.units import MB
 from apps.fleet import limits
 from apps.fleet.limits import EffectiveLimit, StoredLimit
 
@@ -19,16 +21,23 @@ def here(*rows, provisional=10):
     return limits.resolve(rows, **HERE, unmeasured=provisional)
 
 
+@pytest.mark.parametrize(
+    ("cpus", "available_mb", "limit"), [(2, 24_000, 4), (16, 64_000, 32), (16, 2048, 6), (0.25, 8000, 1), (4, 100, 1)]
+)
+def test_the_provisional_limit_is_two_per_core_and_fewer_where_memory_is_short(cpus, available_mb, limit):
+    assert limits.provisional_limit(cpus, available_mb * MB) == limit
+
+
 def test_without_a_limit_the_provisional_one_holds():
     assert here() == limits.build_provisional(10) == EffectiveLimit(10, 8, 10)
 
 
-def test_the_limit_of_the_place_holds_with_the_lowest_ceiling_of_any():
+def test_the_limit_of_the_region_release_and_shape_applies_with_the_lowest_ceiling_of_any():
     elsewhere = stored(3, 3, shape="large", ceiling=30)
     assert here(elsewhere, stored(24, 12)) == EffectiveLimit(24, 12, 24, "approved", 30, 0.1, "reduce")
 
 
-def test_an_unmeasured_place_takes_the_strictest_of_each_figure():
+def test_an_unmeasured_shape_takes_the_strictest_of_each_figure():
     rows = stored(6, 6, shape="large"), stored(20, 2, region_id=2, emergency_memory=0.3, on_margin_lost="drain")
     assert here(*rows) == EffectiveLimit(6, 2, 6, "provisional", None, 0.3, "drain")
 
@@ -38,7 +47,7 @@ def test_a_limit_on_a_candidate_changes_nothing_on_the_active_release():
     assert here(stored(2, 2, release_id=2)).per_host == 2
 
 
-def test_a_lowered_provisional_limit_leaves_the_price_of_a_job_as_it_was():
+def test_a_lowered_provisional_limit_leaves_a_jobs_share_of_the_host_unchanged():
     assert here(stored(2, 2, shape="", basis="provisional", carried=None)).carried == 10
 
 

@@ -48,7 +48,7 @@ def test_a_job_is_accepted_read_and_cancelled(api):
     assert (cancelled.status_code, cancelled.json()["state"]) == (200, "cancelled")
 
 
-def test_cancelling_a_running_job_answers_202(api, group):
+def test_cancelling_a_running_job_returns_202(api, group):
     job = submit()
     claim_job(group)
     response = api.call("POST", f"jobs/{job.pk}/cancel")

@@ -171,7 +171,7 @@ def test_a_mode_is_shown_but_is_not_policy(admin, default):
     assert api.call("GET", "classes").json()["results"][0]["mode"] == "paused"
 
 
-def test_rest_answers_with_the_row(admin, group):
+def test_the_api_returns_the_row(admin, group):
     api = Api(admin)
     assert api.call("POST", "hosts/one/retire?reason=old").json()["mode"] == "retired"
     assert api.call("POST", f"groups/{group.pk}/drain", {}).json()["mode"] == "draining"

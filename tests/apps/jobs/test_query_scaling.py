@@ -91,16 +91,16 @@ def test_a_claim_does_not_walk_an_identitys_backlog(group, history):
     assert Job.objects.filter(identity__isnull=False, state="succeeded").count() == 2
 
 
-def test_chores_with_nothing_due_read_none_of_the_history(group, history):
-    for chore in (
+def test_periodic_tasks_with_nothing_due_read_none_of_the_history(group, history):
+    for task in (
         retention.sweep,
         attempt_finish.fence_expired_leases,
         lambda: attempt_finish.release_slots(group, ()),
     ):
-        assert rows_read(chore) < MANY / 10
+        assert rows_read(task) < MANY / 10
 
 
-def test_a_job_takes_few_statements_and_an_empty_look_one(group, django_assert_max_num_queries):
+def test_a_job_takes_few_statements_and_a_claim_on_an_empty_queue_one(group, django_assert_max_num_queries):
     with django_assert_max_num_queries(1):
         assert claim_job(group) is None
     submit()

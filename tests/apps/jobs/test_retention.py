@@ -74,7 +74,7 @@ def test_a_sweep_is_bounded_and_says_that_more_is_due(group, monkeypatch):
     assert (retention.sweep(), JobInput.objects.count()) == (False, 0)
 
 
-def test_an_input_stays_until_its_webhook_has_been_dealt(admin, group):
+def test_an_input_stays_until_its_webhook_has_been_queued(admin, group):
     job = failed_job(group, "default")
     Event.objects.update(at=Now() - timedelta(days=41))
     sweep_after(40)

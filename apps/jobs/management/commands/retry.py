@@ -64,6 +64,5 @@ class Command(ActingCommand):
             raise Invalid("Give the ids of jobs, or --class with its --code and --since.")
         workload_class = get_by_name(WorkloadClass.objects.all(), options["class"], "--class")
         since = None if options["since"] is None else manual_retry.parse_duration(options["since"], "--since")
-        return list(
-            manual_retry.get_retryable_jobs(actor, workload_class, options["code"], since).values_list("pk", flat=True)
-        )
+        jobs = manual_retry.get_retryable_jobs(actor, workload_class, options["code"], since)
+        return list(jobs.values_list("pk", flat=True))

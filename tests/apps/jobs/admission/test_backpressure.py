@@ -121,7 +121,7 @@ def test_one_identitys_backlog_refuses_only_that_identity(group):
     assert submit(start_within_s=1)
 
 
-def test_a_full_queue_asks_for_as_long_as_a_place_takes_to_come_free(group):
+def test_a_full_queue_asks_for_as_long_as_it_takes_to_have_room(group):
     measured(group, 40)
     WorkloadClass.objects.update(queue_max_jobs=2)
     submit(), submit()

@@ -21,7 +21,7 @@ def send(admin, host):
     return lambda jobs, key="": api.call("POST", "jobs/batch", jobs, **{"Idempotency-Key": key})
 
 
-def test_each_job_gets_its_own_answer_in_order(send):
+def test_each_job_gets_its_own_result_in_order(send):
     add_class("small", queue_max_jobs=2)
     small = JOB | {"class": "small"}
     response = send([small, {"ulr": PAGE}, 7, small, small, {"url": "http://10.0.0.1/"}, JOB])
@@ -73,7 +73,7 @@ def test_what_is_no_batch_is_refused_whole(send):
     assert not Job.objects.exists()
 
 
-def test_the_answer_costs_the_same_queries_for_any_number(admin, send, monkeypatch):
+def test_the_response_costs_the_same_queries_for_any_number(admin, send, monkeypatch):
     def queries(count):
         admitted = batches.submit(admin, [JOB] * count)
         with monkeypatch.context() as patch, CaptureQueriesContext(connection) as seen:

@@ -112,7 +112,7 @@ def test_what_cannot_run_again_says_why(admin, host, failed):
             retry(admin, job.pk)
 
 
-def test_admission_judges_it_anew_without_showing_operators_its_input(admin, failed):
+def test_admission_checks_the_retry_again_without_showing_operators_its_input(admin, failed):
     author, operator = add_user("author", submits_to=["default"]), add_user("operator", "operator")
     save(admin, "routes", "default", allow_private=["10.9.8.7"])
     job = failed(user=author, url="http://10.9.8.7/")

@@ -30,7 +30,7 @@ def test_the_file_itself_is_posted_and_reaches_a_worker(admin, group):
     assert claim_job(group).order.work.recording.steps[2].value == TYPED
 
 
-def test_its_urls_and_secrets_are_judged_at_admission(admin, host, site):
+def test_its_urls_and_secrets_are_checked_at_admission(admin, host, site):
     api = Api(admin)
     denied = api.call("POST", "jobs", export(navigate(PAGE), navigate(site.url()))).json()
     assert (denied["code"], denied["field"]) == ("destination_denied", "recording.steps[1].url")

@@ -76,7 +76,7 @@ def test_the_database_refuses_a_second_lease_on_an_identity(group, shop):
         Lease.objects.filter(pk=other.lease.pk).update(identity=shop)
 
 
-def test_the_session_is_sealed_and_handed_on_after_a_failure_too(group, shop):
+def test_the_session_is_encrypted_and_passed_to_the_next_job_after_a_failure_too(group, shop):
     first = next_job(group)
     assert first.order.session == {}
     finish(first, session=storage("rotated"), failure=TIMEOUT)
@@ -131,7 +131,7 @@ def test_another_region_is_a_new_session_and_a_copied_one_does_not_open_there(gr
 
 @pytest.mark.parametrize("leaving", [{0}, {1}, {0, 1}, {0, 2}, {0, 1, 2}])
 @pytest.mark.parametrize("how", ["cancelled", "expired"])
-def test_the_line_moves_up_whichever_jobs_leave_it(group, shop, leaving, how):
+def test_an_identitys_queue_advances_whichever_jobs_leave_it(group, shop, leaving, how):
     jobs = [submit(identity="shop") for _ in range(4)]
     assert [job.is_behind for job in jobs] == [False, True, True, True]
     gone = [jobs[at].pk for at in leaving]
@@ -145,7 +145,7 @@ def test_the_line_moves_up_whichever_jobs_leave_it(group, shop, leaving, how):
 
 
 @pytest.mark.django_db(transaction=True)
-def test_two_sweeps_that_share_the_lines_of_two_identities_do_not_deadlock(shop, monkeypatch):
+def test_two_sweeps_that_share_the_queues_of_two_identities_do_not_deadlock(shop, monkeypatch):
     Identity.objects.create(name="bank", workload_class=shop.workload_class)
     shop_1, shop_2, bank_1, bank_2 = (submit(identity=name) for name in ("shop", "shop", "bank", "bank"))
     # Each sweep finds the first of one line, and the second of the other.

@@ -38,7 +38,7 @@ def test_admission_does_not_wait_and_its_job_has_its_turn(group, line, elsewhere
     assert [finish(first), finish(claim_job(group)), finish(claim_job(group))] == [*line, third]
 
 
-def test_withdrawing_the_line_does_not_deadlock_with_it(group, line, elsewhere):
+def test_cancelling_the_identitys_jobs_does_not_deadlock_with_the_claim(group, line, elsewhere):
     # So that the second is stored before the first, in the table and in the indexes.
     Job.objects.filter(pk=line[0].pk).update(start_by=line[1].start_by.replace(year=3000, day=1))
     with transaction.atomic():
