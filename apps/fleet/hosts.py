@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, TypedDict, cast
 
 from django.conf import settings
@@ -85,6 +86,11 @@ class HostNameInUse(Conflict):
 
 def live() -> QuerySet[Host]:
     return Host.objects.filter(IS_LIVE)
+
+
+def silent_for(duration: timedelta) -> QuerySet[Host]:
+    """Return the hosts that are not yet stopped or lost, and have sent no heartbeat for this long."""
+    return Host.objects.filter(state__in=HOST_LIFECYCLE.sources[HostState.LOST], heartbeat_at__lte=Now() - duration)
 
 
 def get_live_with_releases(region_id: int) -> dict[Host, list[int]]:
@@ -280,8 +286,5 @@ def revive(host: Host) -> bool:
 
 @transaction.atomic
 def mark_silent_as_lost() -> None:
-    silent = Host.objects.filter(
-        state__in=HOST_LIFECYCLE.sources[HostState.LOST], heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT
-    )
-    for host in silent.select_for_update(no_key=True, skip_locked=True):
+    for host in silent_for(HEARTBEAT_TIMEOUT).select_for_update(no_key=True, skip_locked=True):
         HOST_LIFECYCLE.move(host, HostState.LOST)

@@ -5,11 +5,9 @@ Every agent and every web process does this, so it continues while any of them i
 
 import time
 
-from django.db.models.functions import Now
-
 from apps.core.db.plan_cache import has_rows
 from apps.fleet import hosts
-from apps.fleet.models import HEARTBEAT_TIMEOUT, HOST_LIFECYCLE, Host, HostState
+from apps.fleet.models import HEARTBEAT_TIMEOUT
 from apps.jobs.lifecycle import attempt_finish, leases
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Job
@@ -17,15 +15,13 @@ from apps.jobs.trials import reservations
 
 _MAX_GAP_S = HEARTBEAT_TIMEOUT.total_seconds() / 3
 _GRACE_S = HEARTBEAT_TIMEOUT.total_seconds() / 2
-_QUEUED = Job.objects.queued()
 _DEADLINE_HANDLERS = (
     (leases.expired(), attempt_finish.fence_expired_leases),
-    (_QUEUED.filter(start_by__lte=Now()), job_transitions.expire_overdue),
-    (reservations.live().filter(lapses_at__lte=Now()), reservations.end_expired),
+    (Job.objects.overdue(), job_transitions.expire_overdue),
+    (reservations.expired(), reservations.end_expired),
 )
-_MAY_BE_LOST = Host.objects.filter(state__in=HOST_LIFECYCLE.sources[HostState.LOST])
-_LATE_HOSTS = _MAY_BE_LOST.filter(heartbeat_at__lte=Now() - HEARTBEAT_TIMEOUT / 2)
-_WITH_DEADLINES = (leases.holding_slots(), _QUEUED, reservations.live(), _LATE_HOSTS)
+_LATE_HOSTS = hosts.silent_for(HEARTBEAT_TIMEOUT / 2)
+_WITH_DEADLINES = (leases.holding_slots(), Job.objects.queued(), reservations.live(), _LATE_HOSTS)
 
 
 class DatabaseContact:

@@ -27,6 +27,10 @@ def live() -> QuerySet[Reservation]:
     return Reservation.objects.exclude(state=ReservationState.ENDED)
 
 
+def expired() -> QuerySet[Reservation]:
+    return live().filter(lapses_at__lte=Now())
+
+
 def get_task_queue_name(reservation_id: int) -> str:
     """Return the name of the django-q2 queue for the reservation's task.
 
@@ -120,5 +124,5 @@ def cancel_jobs(reservation: Reservation) -> None:
 
 @transaction.atomic
 def end_expired() -> None:
-    for reservation in live().filter(lapses_at__lte=Now()).select_for_update(no_key=True, skip_locked=True):
+    for reservation in expired().select_for_update(no_key=True, skip_locked=True):
         end(reservation, "lapsed")
