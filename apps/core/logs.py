@@ -11,7 +11,7 @@ _process_fields: dict[str, object] = {}
 _task_fields: ContextVar[dict[str, object]] = ContextVar("ids")
 _TRUNCATED_LOGGERS = ("asyncio", "django-q")
 """Loggers whose messages go on to quote an exception's message or a task's result."""
-_SAFE_EXCEPTIONS = ("LaunchFailed", "StorageAway", "OperationalError", "ReadOnlyServer")
+_SAFE_EXCEPTIONS = ("LaunchFailed", "StorageUnavailable", "OperationalError", "ReadOnlyServer")
 """Exceptions whose messages may be logged: they describe a browser launch, the storage or the database, not a job."""
 _FRAME = re.compile(r'^[ |]+(File "[\w/.-]+\.py", line \d+, in [\w<>]+)$', re.MULTILINE)
 

@@ -7,10 +7,12 @@ import logging
 import traceback
 
 import pytest
-from django.db import IntegrityError
+from django.db import IntegrityError, OperationalError
 
 from apps.browser.chromium.launch import LaunchFailed
 from apps.core import logs
+from apps.core.db.connections import ReadOnlyServer
+from apps.core.storage.errors import StorageUnavailable
 
 PRIVATE = ("Salary: 90,000", "token=hunter2")
 QUOTE = f'{PRIVATE[0]} at https://shop.example/pay?{PRIVATE[1]}\n  File "{PRIVATE[0]}", line 1, in pay'
@@ -77,6 +79,11 @@ def test_an_exception_in_a_message_is_only_named(written):
     assert all(
         text in written.text for text in ("IntegrityError", "KeyError", "No space left", "libnss3.so is missing")
     )
+
+
+def test_the_exceptions_whose_messages_are_logged_still_have_those_names():
+    safe = (LaunchFailed, StorageUnavailable, OperationalError, ReadOnlyServer)
+    assert {error.__name__ for error in safe} == set(logs._SAFE_EXCEPTIONS)
 
 
 def test_asyncio_does_not_quote_a_task_or_a_callback(written):
