@@ -65,9 +65,14 @@ def _close_if_turned_read_only(connection: "Connection | AsyncConnection") -> No
 
 @contextlib.contextmanager
 def _closing_if_unusable(connection: psycopg.BaseConnection[Any], timeout_s: float | None) -> Iterator[None]:
+    """Close the connection if a statement times out or finds the server read-only, and raise OperationalError."""
+    started_at = time.monotonic()
     try:
         yield
-    except errors._WaitTimeout:
+    except psycopg.OperationalError as error:
+        # psycopg's class for a timeout is private. Unlike an error from the server, it has no SQLSTATE.
+        if error.sqlstate or timeout_s is None or time.monotonic() - started_at < timeout_s:
+            raise
         connection.pgconn.finish()
         raise psycopg.OperationalError(f"no answer in {timeout_s:g} s") from None
     except errors.ReadOnlySqlTransaction:
