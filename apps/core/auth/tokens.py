@@ -10,6 +10,7 @@ from django.db import transaction
 from django.db.models import DateTimeField, Q, QuerySet, Value
 from django.db.models.functions import Least, Now
 
+from apps.core import sql
 from apps.core.auth import accounts
 from apps.core.db import raw_sql
 from apps.core.errors import Forbidden, Invalid
@@ -21,13 +22,6 @@ DEFAULT_DAYS = 30
 """The lifetime of a person's token when none is given. A service account's token is permanent by default."""
 TEMPORARY_LIFETIME = timedelta(minutes=2)
 _TEMPORARY_LABEL = "Lent to a running `loadline submit`"
-_TOKEN = raw_sql.ModelColumns(Token, "token", only=["id", "user", "expires_at"])
-_USER = raw_sql.ModelColumns(User, "holder", only=["id", "username", "is_active", "is_superuser"])
-_VALID = f"""
-    SELECT {_TOKEN}, {_USER} FROM core_token token JOIN auth_user holder ON holder.id = token.user_id
-    WHERE digest = %s AND revoked_at IS NULL AND (expires_at IS NULL OR expires_at > statement_timestamp())
-      AND holder.is_active
-"""
 
 
 def _hash_secret(secret: str) -> str:
@@ -162,8 +156,8 @@ def delete_temporary(token: Token) -> None:
 
 
 def authenticate(secret: str) -> Token | None:
-    for row in map(iter, raw_sql.fetch_all(_VALID, [_hash_secret(secret)])):
-        token = _TOKEN.read(row)
-        token.user = _USER.read(row)
+    for row in map(iter, raw_sql.fetch_all(sql.VALID_TOKEN, [_hash_secret(secret)])):
+        token = sql.TOKEN.read(row)
+        token.user = sql.TOKEN_USER.read(row)
         return token
     return None

@@ -6,5 +6,5 @@ from apps.core.db import raw_sql
 
 
 def now() -> datetime:
-    timestamp: datetime = raw_sql.fetch_all("SELECT statement_timestamp()", [])[0][0]
+    timestamp: datetime = raw_sql.fetch_value("SELECT statement_timestamp()", [])
     return timestamp

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from django.contrib.auth.models import User
 from django.db import connection
 
+from apps.core import sql
 from apps.core.db import raw_sql
 from apps.core.models import Event, EventReader
 
@@ -16,25 +17,6 @@ WORK_CHANNEL = "loadline_work"
 """The channel on which hosts receive the events that they must react to."""
 _READERS_BY_KIND: dict[str, list[str]] = {"job.queued": [EventReader.SIGNALS], "job.running": []}
 """Exceptions to the rule that every reader gets every event, for two events that each job records."""
-_LOG = """
-    logged AS (
-        INSERT INTO core_event (kind, subject, actor, data)
-        SELECT %(event_kind)s, %(event_subject)s, %(event_actor)s, %(event_data)s FROM changed RETURNING id
-    ), unread AS (
-        INSERT INTO core_unread (event_id, reader) SELECT * FROM logged, unnest(%(event_readers)s::text[])
-    )
-    SELECT changed.*, pg_notify(%(event_channel)s, %(event_hint)s),
-           CASE WHEN %(event_wakes)s THEN pg_notify(%(event_work_channel)s, %(event_hint)s) END
-    FROM changed
-"""
-_TAKE = """
-    WITH taken AS (
-        DELETE FROM core_unread WHERE (reader, event_id) IN (
-            SELECT reader, event_id FROM core_unread WHERE reader = %s
-            ORDER BY event_id LIMIT %s FOR UPDATE SKIP LOCKED)
-        RETURNING event_id)
-    SELECT core_event.* FROM core_event JOIN taken ON id = event_id ORDER BY id
-"""
 
 
 class PgNotification(NamedTuple):
@@ -76,19 +58,19 @@ def record_with_change(
         "event_actor": actor.username if actor else "",
         "event_data": json.dumps(data, default=str),
         "event_readers": "{" + ",".join(_READERS_BY_KIND.get(kind, EventReader)) + "}",
-        "event_hint": f"{kind} {subject}",
+        "event_payload": f"{kind} {subject}",
         "event_channel": EVENTS_CHANNEL,
         "event_work_channel": WORK_CHANNEL,
         "event_wakes": wake,
     }
-    rows = raw_sql.fetch_all(f"WITH {change}, {_LOG}", {**params, **event})
+    rows = raw_sql.fetch_all(f"WITH {change}, {sql.RECORD_EVENT}", {**params, **event})
     return rows[0][:-2] if rows else None
 
 
 def take_unread(reader: EventReader, limit: int) -> list[Event]:
     """Remove and return the reader's oldest unread events. A rollback makes them unread again."""
     assert connection.in_atomic_block
-    return list(Event.objects.raw(_TAKE, [reader.value, limit]))
+    return list(Event.objects.raw(sql.TAKE_UNREAD_EVENTS, [reader.value, limit]))
 
 
 def notify_hosts(kind: str, subject: object) -> None:

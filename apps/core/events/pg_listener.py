@@ -16,6 +16,7 @@ from apps.core.db.connections import AsyncConnection, Connection
 from apps.core.db.outages import RETRY_DELAY_S, OutageLog
 from apps.core.events import poll_fallback
 from apps.core.events.event_log import PgNotification
+from apps.core.sql import EVENT_AND_CONNECTION_COUNTS
 
 CONNECTED = PgNotification("connected", "")
 """Yielded first on every new connection. Earlier notifications are lost, so the caller must read the tables."""
@@ -32,7 +33,7 @@ def _get_connection_params() -> dict[str, Any]:
     return parameters | {"autocommit": True}
 
 
-def _build_listen_statement(channel: str) -> sql.Composed:
+def _build_listen(channel: str) -> sql.Composed:
     return sql.SQL("LISTEN {}").format(sql.Identifier(channel))
 
 
@@ -47,14 +48,14 @@ async def listen(channel: str, *, may_poll: bool = False) -> AsyncIterator[PgNot
         try:
             async with await AsyncConnection.connect(**_get_connection_params()) as listener:
                 listener.query_timeout_s = _PING_INTERVAL_S
-                await listener.execute(_build_listen_statement(channel))
+                await listener.execute(_build_listen(channel))
                 yield CONNECTED
                 traffic = poll_fallback.TrafficMonitor()
                 while True:
-                    cursor = await listener.execute(poll_fallback.TRAFFIC_QUERY if may_poll else "")
+                    cursor = await listener.execute(EVENT_AND_CONNECTION_COUNTS if may_poll else "")
                     outage.recovered()
                     if may_poll and traffic.update(await cursor.fetchall()):
-                        await listener.execute(_UNLISTEN if traffic.should_poll else _build_listen_statement(channel))
+                        await listener.execute(_UNLISTEN if traffic.should_poll else _build_listen(channel))
                         yield POLL
                     if traffic.should_poll:
                         for _ in range(round(_PING_INTERVAL_S / poll_fallback.POLL_INTERVAL_S)):
@@ -79,7 +80,10 @@ class PgListener:
         self._received: deque[PgNotification] = deque()
 
     def wait(self, timeout_s: float) -> Iterator[PgNotification]:
-        """Yield notifications as they arrive, until the timeout."""
+        """Yield notifications as they arrive, until the timeout.
+
+        After any database error it raises OperationalError, for the caller to log. The next call reconnects.
+        """
         try:
             yield from self._wait(timeout_s)
         except psycopg.Error as error:
@@ -90,20 +94,16 @@ class PgListener:
 
     def _wait(self, timeout_s: float) -> Iterator[PgNotification]:
         if self._connection is None or self._connection.closed:
-            self._connection, self._traffic = (
-                Connection.connect(**_get_connection_params()),
-                poll_fallback.TrafficMonitor(),
-            )
+            self._connection = Connection.connect(**_get_connection_params())
+            self._traffic = poll_fallback.TrafficMonitor()
             self._connection.query_timeout_s = _PING_INTERVAL_S
-            self._connection.execute(_build_listen_statement(self._channel))
+            self._connection.execute(_build_listen(self._channel))
             yield CONNECTED
         if time.monotonic() >= self._ping_at:
-            cursor = self._connection.execute(poll_fallback.TRAFFIC_QUERY if self._may_poll else "")
+            cursor = self._connection.execute(EVENT_AND_CONNECTION_COUNTS if self._may_poll else "")
             self._ping_at = time.monotonic() + _PING_INTERVAL_S
             if self._may_poll and self._traffic.update(cursor.fetchall()):
-                self._connection.execute(
-                    _UNLISTEN if self._traffic.should_poll else _build_listen_statement(self._channel)
-                )
+                self._connection.execute(_UNLISTEN if self._traffic.should_poll else _build_listen(self._channel))
                 yield POLL
         deadline = time.monotonic() + timeout_s
         yield from self._pop_received()

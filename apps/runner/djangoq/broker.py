@@ -7,18 +7,12 @@ from django_q.brokers.orm import ORM
 from django_q.models import OrmQ
 from django_q.tasks import async_task
 
-from apps.core.db import raw_sql
 from apps.core.db.outages import OutageLog
 from apps.core.events.event_log import notify
 from apps.core.events.pg_listener import PgListener
 
 _CHANNEL = "loadline_tasks"
 _POLL_INTERVAL_S = 5
-_TAKE = """
-    DELETE FROM django_q_ormq
-    WHERE id = (SELECT id FROM django_q_ormq WHERE key = %s ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED)
-    RETURNING id, payload
-"""
 
 
 def enqueue_task(queue: str, task: str, *ids: int) -> None:
@@ -48,8 +42,10 @@ class NotifyBroker(ORM):
         self._listener = self._listener or PgListener(_CHANNEL, may_poll=True)
         # Raising would make django-q2 wait 10 s.
         with self._outage.retrying((db.Error, psycopg.Error)):
-            if taken := raw_sql.fetch_all(_TAKE, [self.list_key]):
-                return taken
+            while message := OrmQ.objects.filter(key=self.list_key).first():
+                # Of two clusters that read the same message, only one deletes it.
+                if OrmQ.objects.filter(pk=message.pk).delete()[0]:
+                    return [(message.pk, message.payload)]
             next(self._listener.wait(_POLL_INTERVAL_S), None)
         return []
 

@@ -5,40 +5,36 @@ import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
-from apps.core.db import raw_sql
 from apps.core.events.event_log import PgNotification
-from apps.fleet.models import HEARTBEAT_TIMEOUT, Group
+from apps.core.states import Mode
+from apps.fleet import hosts
+from apps.fleet.models import Group
 from apps.runner.worker.db_thread import DatabaseThread, DatabaseUnavailable
 
 STAGGER_STEP_S = 0.02
 """The time that the previous host gets to claim the job."""
 MAX_DELAY_S = 0.5
 RANK_REFRESH_S = 10
-_PLACE = """
-    SELECT count(*) FILTER (WHERE rival.id < own.id), count(*)
-    FROM fleet_host own JOIN fleet_host rival
-      ON rival.region_id = own.region_id AND rival.dedicated_to_id IS NOT DISTINCT FROM own.dedicated_to_id
-    WHERE own.id = %s AND (rival.id = own.id OR (
-        rival.state IN ('ready', 'standby') AND rival.mode = 'serving'
-        AND rival.heartbeat_at > statement_timestamp() - make_interval(secs => %s)))
-"""
 
 
 class HostRank(NamedTuple):
     """A host's position among the hosts that claim the same jobs."""
 
     number: int = 0
-    of: int = 1
+    total: int = 1
 
     def delay_s(self, subject: str) -> float:
         """Return this host's delay for a job. One host has none, and the others follow one by one."""
-        return min(MAX_DELAY_S, STAGGER_STEP_S * ((self.number - zlib.crc32(subject.encode())) % self.of))
+        return min(MAX_DELAY_S, STAGGER_STEP_S * ((self.number - zlib.crc32(subject.encode())) % self.total))
 
 
 def get_host_rank(group: Group) -> HostRank:
     if group.reservation_id:  # no other host can claim its jobs
         return HostRank()
-    return HostRank(*raw_sql.fetch_all(_PLACE, [group.host_id, HEARTBEAT_TIMEOUT.total_seconds()])[0])
+    host = group.host
+    others = hosts.live().filter(region=host.region_id, dedicated_to=host.dedicated_to_id, mode=Mode.SERVING)
+    host_ids = sorted({host.pk, *others.values_list("pk", flat=True)})
+    return HostRank(host_ids.index(host.pk), len(host_ids))
 
 
 class ClaimWakeup(asyncio.Event):
@@ -46,23 +42,22 @@ class ClaimWakeup(asyncio.Event):
 
     def __init__(self, group: Group) -> None:
         super().__init__()
-        self._group, self.place = group, HostRank()
-        self._own = {"group.wanted": str(group.pk), "slot.freed": str(group.host_id)}
+        self._group, self.rank = group, HostRank()
+        self._addresses = {"group.wanted": str(group.pk), "slot.freed": str(group.host_id)}
         """Kinds of notification that are addressed to one group or host, each with this worker's address."""
         self.is_polling = False
         self._timer: asyncio.TimerHandle | None = None
 
     def handle_notification(self, notification: PgNotification) -> None:
         self.is_polling = notification.kind == "poll"
-        if notification.kind in self._own:
-            if notification.subject == self._own[notification.kind]:
+        if notification.kind in self._addresses:
+            if notification.subject == self._addresses[notification.kind]:
                 self.set()
             return
         loop = asyncio.get_running_loop()
         # The listener's own notifications, CONNECTED and POLL, have no subject.
-        if notification.subject in ("", self._group.host.name) or not (
-            delay_s := self.place.delay_s(notification.subject)
-        ):
+        is_for_this_host = notification.subject in ("", self._group.host.name)
+        if is_for_this_host or not (delay_s := self.rank.delay_s(notification.subject)):
             self.set()
         elif self._timer is None or loop.time() + delay_s < self._timer.when():
             self._cancel_timer()
@@ -80,5 +75,5 @@ class ClaimWakeup(asyncio.Event):
     async def refresh_rank(self, database: DatabaseThread) -> None:
         while True:
             with suppress(DatabaseUnavailable):
-                self.place = await database(get_host_rank, self._group)
+                self.rank = await database(get_host_rank, self._group)
             await asyncio.sleep(RANK_REFRESH_S)

@@ -86,7 +86,7 @@ def test_listeners_reconnect_after_an_error_that_is_not_an_outage(monkeypatch, c
         async with asyncio.timeout(60), contextlib.aclosing(pg_listener.listen("bell", may_poll=True)) as hints:
             assert [await anext(hints), await anext(hints)] == [pg_listener.CONNECTED] * 2
 
-    monkeypatch.setattr(pg_listener.poll_fallback, "TRAFFIC_QUERY", "SELECT 1 / 0")
+    monkeypatch.setattr(pg_listener, "EVENT_AND_CONNECTION_COUNTS", "SELECT 1 / 0")
     asyncio.run(listen())
     [logged_once] = caplog.messages
     assert "division by zero" in logged_once
