@@ -31,40 +31,43 @@ class GroupDemand:
 def calculate(
     host: Host, classes: Sequence[WorkloadClass], in_force: LimitsInForce, startup_kind: GroupKind | None
 ) -> GroupDemand:
-    stock = hosts.get_releases(host, classes, in_force)
+    releases = hosts.get_releases(host, classes, in_force)
     reserved = in_force.reservations.get(host.pk)
+    # `allowed` has each class's limits by release. The classes in `at_limit` get groups for their whole limit.
     if reserved and reserved.is_held:
-        reservation_id, source = reserved.id, claimable.for_trials(host.pk, reserved.id)
+        reservation_id, queue = reserved.id, claimable.for_trials(host.pk, reserved.id)
         allowed = {workload_class.pk: reserved.get_limits_by_release(workload_class.pk) for workload_class in classes}
         # Keep a trial's groups open while it is idle, or it would not run with the layout that it asked for.
-        at_full = set(allowed)
+        at_limit = set(allowed)
     else:
-        reservation_id, source = None, claimable.for_region(host.region_id, lacks_sandbox=host.sandboxed is False)
+        reservation_id, queue = None, claimable.for_region(host.region_id, lacks_sandbox=host.sandboxed is False)
         allowed = {
             workload_class.pk: {
                 release: limit
                 for release, limit in in_force.get_limits_by_release(host, workload_class).items()
-                if release in stock.installed
+                if release in releases.installed
             }
             for workload_class in classes
         }
         peaks = Peak.objects.filter(region=host.region_id, warm_from__lte=Now(), ends_at__gt=Now())
-        at_full = set(peaks.values_list("workload_class", flat=True)) if host.mode == Mode.SERVING else set()
+        at_limit = set(peaks.values_list("workload_class", flat=True)) if host.mode == Mode.SERVING else set()
 
-    largest = max((limit.per_host for by_release in allowed.values() for limit in by_release.values()), default=0)
-    heads = source.count_waiting(largest) if reservation_id or host.mode == Mode.SERVING else {}
+    largest_limit = max((limit.per_host for by_release in allowed.values() for limit in by_release.values()), default=0)
+    waiting = queue.count_waiting(largest_limit) if reservation_id or host.mode == Mode.SERVING else {}
     if in_force.restraints and not reservation_id:  # a recovery's trial jobs run in the class's ordinary groups
-        heads = claimable.for_trials(host.pk, None).count_waiting(largest) | heads
+        waiting = claimable.for_trials(host.pk, None).count_waiting(largest_limit) | waiting
     running = Counter(leases.holding_slots().filter(group__host=host).values_list("job__workload_class", flat=True))
     pools = {workload_class.pk: workload_class.pool for workload_class in classes}
     demands: dict[GroupKind, list[ClassDemand]] = defaultdict(list)
-    for class_id in [pk for pk in dict.fromkeys([*heads, *pools]) if pk in pools]:
+    for class_id in [pk for pk in dict.fromkeys([*waiting, *pools]) if pk in pools]:
         pool = pools[class_id]
         # A single-job browser drains once it has its job, so only queued jobs need a new one.
-        jobs = (heads[class_id][1] if class_id in heads else 0) + (running[class_id] if pool else 0)
-        for release_id, own in allowed[class_id].items():
-            is_full = class_id in at_full and bool(pool or not reservation_id)
-            demand = ClassDemand(own.per_host if is_full else jobs, own if pool else replace(own, per_group=1))
+        jobs = (waiting[class_id][1] if class_id in waiting else 0) + (running[class_id] if pool else 0)
+        for release_id, limit in allowed[class_id].items():
+            is_at_limit = class_id in at_limit and bool(pool or not reservation_id)
+            demand = ClassDemand(
+                limit.per_host if is_at_limit else jobs, limit if pool else replace(limit, per_group=1)
+            )
             demands[GroupKind(release_id, pool, reservation_id)].append(demand)
 
     groups = {kind: group_planning.count_groups_needed(kind_demands) for kind, kind_demands in demands.items()}
@@ -72,13 +75,12 @@ def calculate(
     if startup_kind:
         groups = {startup_kind: 0} | groups | {startup_kind: max(1, groups.get(startup_kind, 0))}
         limits.setdefault(startup_kind, 1)
-    fullest = max(
+    groups_at_limit = max(
         (_count_groups_at_limit(demand.limit) for kind_demands in demands.values() for demand in kind_demands),
         default=0,
     )
-    return GroupDemand(
-        groups, limits, group_planning.get_max_groups(host.provisional_limit, fullest), bool(stock.missing)
-    )
+    max_groups = group_planning.get_max_groups(host.provisional_limit, groups_at_limit)
+    return GroupDemand(groups, limits, max_groups, lacks_release=bool(releases.missing))
 
 
 def _count_groups_at_limit(allowed: EffectiveLimit) -> int:

@@ -27,7 +27,7 @@ PICKUP_TIMEOUT_S = 4
 CLUSTER_START_TIMEOUT_S = 30
 MAX_BACKOFF_S = 30
 MEMORY_CHECK_INTERVAL_S = 3 * settings.READING_PERIOD_S
-_TASKS = "apps.runner.worker.loop"
+_TASK_MODULE = "apps.runner.tasks"
 _DOES_NOT_START = "Its browser does not start."
 
 
@@ -45,9 +45,16 @@ def _get_phase(group: Group) -> GroupPhase:
     return GroupPhase.RETIRING if group.reason else GroupPhase.SERVING
 
 
+def _get_load(snapshot: GroupSnapshot) -> GroupLoad:
+    group = snapshot.group
+    return GroupLoad(group.pk, _get_kind(group), _get_phase(group), snapshot.busy, snapshot.age_s)
+
+
 class GroupScaler:
     def __init__(self, host: Host) -> None:
-        self._cluster = Cluster(host.queue, group_planning.get_max_groups(host.provisional_limit), preload=[_TASKS])
+        self._cluster = Cluster(
+            host.queue, group_planning.get_max_groups(host.provisional_limit), preload=[_TASK_MODULE]
+        )
         self._trial_clusters: dict[int, Cluster] = {}
         """By reservation id. Such a cluster exists only during its reservation, since it uses 100 MB."""
         self._host = host
@@ -76,37 +83,31 @@ class GroupScaler:
         self._track_launches({in_force.get_active_release_id(workload_class.pk) for workload_class in classes})
         if self._replace_cluster_if_stuck(snapshots, is_database_stable):
             return False
-        if (
-            host.mode in (Mode.DRAINING, Mode.RETIRED) or in_force.get_host_incident(host.pk, Level.OUT)
-        ) and not reserved:
+        is_out_of_service = host.mode in (Mode.DRAINING, Mode.RETIRED) or in_force.get_host_incident(host.pk, Level.OUT)
+        if is_out_of_service and not reserved:
             for snapshot in snapshots:
                 groups.close_if_pending(snapshot.group, "host_drained")
                 groups.drain(snapshot.group, "host_drained")
             return False
-        need = group_demand.calculate(host, classes, in_force, startup_kind)
-        hosts.update_standby(host, is_missing_release=need.lacks_release)
-        if need.max_groups > self._cluster.workers:  # a limit has risen, and a cluster's size is fixed
-            self._replace_cluster(snapshots, need.max_groups)
+        demand = group_demand.calculate(host, classes, in_force, startup_kind)
+        hosts.update_standby(host, is_missing_release=demand.lacks_release)
+        if demand.max_groups > self._cluster.workers:  # a limit has risen, and a cluster's size is fixed
+            self._replace_cluster(snapshots, demand.max_groups)
             return False
         self._retire_old_groups(snapshots)
-        loads = [
-            GroupLoad(
-                snapshot.group.pk, _get_kind(snapshot.group), _get_phase(snapshot.group), snapshot.busy, snapshot.age_s
-            )
-            for snapshot in snapshots
-        ]
-        plan = group_planning.plan_groups(need.groups, loads, need.max_groups, may_launch=not host.shortage)
+        loads = [_get_load(snapshot) for snapshot in snapshots]
+        plan = group_planning.plan_groups(demand.groups, loads, demand.max_groups, may_launch=not host.shortage)
         for group in (snapshot.group for snapshot in snapshots):
             if group.pk in plan.drain:
                 groups.close_if_pending(group, plan.drain[group.pk])
                 groups.drain(group, plan.drain[group.pk] or group.reason)
-            elif _get_kind(group) in need.limits:
-                groups.resize(group, need.limits[_get_kind(group)])
+            elif _get_kind(group) in demand.limits:
+                groups.resize(group, demand.limits[_get_kind(group)])
         for kind in plan.open:
             failures, launch_at = self._launch_backoffs.get(kind.release_id, (0, 0))
             # A launch uses a whole core, so more launches than cores would all finish late.
             if time.monotonic() >= launch_at and len(self._launching) < (1 if failures else max(1, int(host.cpus))):
-                self._launching.add(self._open_group(kind, need.limits[kind]).pk)
+                self._launching.add(self._open_group(kind, demand.limits[kind]).pk)
         is_changing = plan.open or plan.drain or self._launching or reserved
         has_trouble = host.shortage or in_force.breaches or in_force.restraints or self._cluster.is_any_frozen
         return host.state in OPERATIONAL_STATES and not (is_changing or has_trouble)
@@ -114,7 +115,7 @@ class GroupScaler:
     @transaction.atomic
     def _open_group(self, kind: GroupKind, limit: int) -> Group:
         group = groups.create_pending(self._host, kind, limit)
-        broker.enqueue_task(self._host.queue, f"{_TASKS}.run_group", group.pk)
+        broker.enqueue_task(self._host.queue, f"{_TASK_MODULE}.run_group", group.pk)
         return group
 
     def _sync_trial_cluster(self, reserved: LiveReservation | None) -> None:
@@ -130,7 +131,7 @@ class GroupScaler:
             self._memory_sampler.keep_only({snapshot.group.pk for snapshot in snapshots})
         for snapshot in snapshots:
             group = snapshot.group
-            # a soak test measures this very growth
+            # A trial's groups are exempt, since a soak test measures this very growth.
             if _get_phase(group) != GroupPhase.SERVING or group.reservation_id:
                 continue
             if should_measure:
@@ -167,10 +168,8 @@ class GroupScaler:
         pending = [snapshot for snapshot in snapshots if snapshot.group.state == GroupState.PENDING]
         is_up = self._cluster_has_worked or time.monotonic() - self._cluster.started > CLUSTER_START_TIMEOUT_S
         is_stuck = is_database_stable and is_up and any(snapshot.age_s > PICKUP_TIMEOUT_S for snapshot in pending)
-        is_frozen = (
-            self._cluster.frozen_s(exclude={ref for snapshot in snapshots for ref in snapshot.group.process_refs})
-            > PICKUP_TIMEOUT_S
-        )
+        group_processes = {ref for snapshot in snapshots for ref in snapshot.group.process_refs}
+        is_frozen = self._cluster.frozen_s(exclude=group_processes) > PICKUP_TIMEOUT_S
         if not (is_stuck or is_frozen or self._cluster.has_exited):
             return False
         logger.warning("The django-q2 cluster has stopped taking tasks, and is being replaced.")
@@ -181,6 +180,6 @@ class GroupScaler:
         for snapshot in snapshots:
             groups.close_if_pending(snapshot.group, "never_started")
         self._cluster.kill(sparing=[ref for group in groups.open_on(self._host) for ref in group.process_refs])
-        self._cluster, self._cluster_has_worked = Cluster(self._host.queue, workers, preload=[_TASKS]), False
+        self._cluster, self._cluster_has_worked = Cluster(self._host.queue, workers, preload=[_TASK_MODULE]), False
         self._launching.clear()
         event_log.notify_hosts("cluster.replaced", self._host.name)  # the cluster begins after the next heartbeat

@@ -1,12 +1,10 @@
 """The worker's main loop, which is the life of one group: launch a browser, run jobs in it, drain and close."""
 
 import asyncio
-import gc
 import logging
 import os
 import shutil
 import statistics
-import sys
 import threading
 import time
 from collections import deque
@@ -16,7 +14,6 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from django.conf import settings
-from django.db import connection
 
 from apps.browser.chromium.launch import Chromium, LaunchFailed
 from apps.browser.execution.attempt import run_attempt
@@ -65,19 +62,9 @@ _STOPPING = Failure(ErrorKind.INFRASTRUCTURE, "host_stopped", "The job's host wa
 _REPLACED = Failure(ErrorKind.INFRASTRUCTURE, "browser_replaced", "The job's browser had to be replaced.")
 
 
-def run_group(group_id: int) -> None:
-    group = Group.objects.select_related("host", "release").get(pk=group_id)
-    logs.set_process_fields(host=group.host.name, group=group.pk)
-    is_ours = groups.start(group, ProcessRef.of(os.getpid()))
-    connection.close()
-    if is_ours:
-        sys.path.append(str(settings.FUNCTIONS))
-        gc.freeze()  # a full collection would walk all of Django, and copy the pages that it shares with the cluster
-        gc.set_threshold(10_000)  # most of a job's objects live until its context closes
-        asyncio.run(Worker(group).run())
-
-
 class Worker:
+    """Claims jobs for one group and runs them in its browser, while it renews their leases."""
+
     _context_pool: ContextPool
 
     def __init__(self, group: Group) -> None:
@@ -102,15 +89,8 @@ class Worker:
         reason, detail, refused_forks = None, "", count_refused_forks()
         try:
             async with asyncio.TaskGroup() as tasks:
-                background = [
-                    tasks.create_task(coroutine)
-                    for coroutine in (
-                        self._listen(),
-                        self._send_heartbeats(),
-                        self._wakeup.refresh_rank(self._database),
-                        self._memory.run(),
-                    )
-                ]
+                loops = self._listen(), self._send_heartbeats(), self._wakeup.refresh_rank(self._database)
+                background = [tasks.create_task(loop) for loop in (*loops, self._memory.run())]
                 try:
                     await self._run_browser()
                 except LaunchFailed as error:
@@ -159,6 +139,7 @@ class Worker:
                 await asyncio.sleep(RETRY_DELAY_S)
 
     async def _dispatch(self, chromium: Chromium, attempts: asyncio.TaskGroup) -> None:
+        """Claim jobs and start a task for each, until the group has drained."""
         while self._is_accepting or self._running:
             self._wakeup.clear()
             try:
@@ -171,9 +152,8 @@ class Worker:
             except claims.StartTooSoon as too_soon:
                 await asyncio.sleep(too_soon.wait_s)
             else:
-                await _wait_for_event(
-                    self._wakeup, IDLE_POLL_INTERVAL_S if await self._is_fleet_idle() else POLL_INTERVAL_S
-                )
+                interval_s = IDLE_POLL_INTERVAL_S if await self._is_fleet_idle() else POLL_INTERVAL_S
+                await _wait_for_event(self._wakeup, interval_s)
 
     async def _is_fleet_idle(self) -> bool:
         if self._running or self._wakeup.is_set():
@@ -208,10 +188,8 @@ class Worker:
         if claim.order.function:
             self._function_marker = self._function_marker or python_functions.open_marker(Path(self._group.folder))
             python_functions.set_marker(self._function_marker, claim.lease.pk)
-        reporter, record_login = (
-            AttemptReporter(claim, lease, self._database),
-            partial(self._record_login_attempt, claim, lease),
-        )
+        reporter = AttemptReporter(claim, lease, self._database)
+        record_login = partial(self._record_login_attempt, claim, lease)
         spec = replace(claim.order, before_login=record_login, before_close=reporter.start_storing)
         outcome = await run_attempt(chromium, spec, lease, self._context_pool)
         logger.info("The attempt ended as %s.", outcome.failure.code if outcome.failure else "a success")
@@ -297,7 +275,8 @@ class Worker:
             await _wait_for_event(self._heartbeat_due, HEARTBEAT_S)
 
     async def _heartbeat(self) -> None:
-        held = {lease_id: permit for lease_id, (_, permit) in self._running.items()}
+        """Renew the leases, report to the database, and follow any change of the group's state or limit."""
+        held = {lease_id: lease for lease_id, (_, lease) in self._running.items()}
         asked_at = time.monotonic()
         # Do not renew a lease that has lapsed locally, since its job can no longer be reported.
         contexts = {lease_id: ContextState[lease.phase.name] for lease_id, lease in held.items() if not lease.lapsed}
@@ -329,9 +308,8 @@ class Worker:
 def _get_headroom() -> float:
     """Return the available memory or pids as a multiple of its emergency threshold, whichever is less."""
     resources = _read_cached_resources(int(time.monotonic() / RESOURCES_CACHE_S))
-    return min(
-        start_pacing.memory_share(resources) / float(settings.EMERGENCY_MEMORY), start_pacing.pids_headroom(resources)
-    )
+    memory_headroom = start_pacing.memory_share(resources) / float(settings.EMERGENCY_MEMORY)
+    return min(memory_headroom, start_pacing.pids_headroom(resources))
 
 
 @lru_cache(maxsize=1)

@@ -20,7 +20,8 @@ from apps.jobs.models import Job, Lease
 from apps.jobs.scheduling.claims import claim_job
 from apps.machine import browser_builds
 from apps.policies.models import Route, WorkloadClass
-from apps.runner.worker import loop as group_task
+from apps.runner.tasks import run_group
+from apps.runner.worker import loop as worker_loop
 from apps.runner.worker.leak_detector import ContextLeakDetector
 from tests.support.factories.records import ask_for_group, submit
 from tests.support.waiting import until
@@ -33,7 +34,7 @@ def running(host, chromium_path, monkeypatch, site):
     """Start a group. Yield its row, its Chromium, and a function that runs a coroutine on the worker's loop."""
     Route.objects.update(allow_private=[site.address])
     monkeypatch.setattr(browser_builds, "find_stored_build", lambda digest: chromium_path)
-    monkeypatch.setattr(group_task, "HEARTBEAT_S", 0.2)
+    monkeypatch.setattr(worker_loop, "HEARTBEAT_S", 0.2)
     launched, launch = [], Chromium.launch
 
     async def remembering(*args, **options):
@@ -42,7 +43,7 @@ def running(host, chromium_path, monkeypatch, site):
 
     monkeypatch.setattr(Chromium, "launch", remembering)
     group = ask_for_group(host)
-    worker = threading.Thread(target=group_task.run_group, args=(group.pk,))
+    worker = threading.Thread(target=run_group, args=(group.pk,))
     worker.start()
     until(lambda: Group.objects.get().state == "active", 90)
     chromium, loop = launched[0]
@@ -78,7 +79,7 @@ def test_a_context_made_ahead_is_no_stray_and_goes_when_memory_is_tight(running,
     until(lambda: Job.objects.get().state == "succeeded" and not leases.holding_slots().exists(), 60)
     counts.clear()
     until(lambda: counts[-3:] == [1, 1, 1])
-    monkeypatch.setattr(group_task, "_get_headroom", lambda: 1.5)
+    monkeypatch.setattr(worker_loop, "_get_headroom", lambda: 1.5)
     until(lambda: counts[-1] == 0)
     submit(html="<p>")
     until(lambda: Job.objects.filter(state="succeeded").count() == 2, 60)
@@ -122,7 +123,7 @@ def test_a_lease_without_a_context_lapses_and_its_slot_returns(running, monkeypa
 
 def test_a_context_that_will_not_close_costs_its_browser_and_neighbours_get_a_bounded_grace(running, site, monkeypatch):
     _, chromium, _ = running
-    monkeypatch.setattr(group_task, "REPLACEMENT_GRACE_S", 3)
+    monkeypatch.setattr(worker_loop, "REPLACEMENT_GRACE_S", 3)
     monkeypatch.setattr("apps.browser.execution.attempt.CLOSE_S", 2)
     (stuck_url, release), (slow_url, _) = held(site, "/stuck"), held(site, "/slow")
     stuck = submit(url=stuck_url, timeout_s=100)
@@ -156,7 +157,7 @@ def test_a_browser_that_has_failed_a_job_takes_no_other_while_that_is_being_repo
             raise OperationalError
 
     WorkloadClass.objects.update(retry_backoff_s=0)
-    monkeypatch.setattr("apps.runner.worker.attempt_reporter.RETRY_DELAY_S", 2 * group_task.POLL_INTERVAL_S)
+    monkeypatch.setattr("apps.runner.worker.attempt_reporter.RETRY_DELAY_S", 2 * worker_loop.POLL_INTERVAL_S)
     chromium.browser.new_context = refusing
     monkeypatch.setattr(attempt_finish, "finish", losing_the_answer)
     job = submit(html="<p>")
