@@ -4,7 +4,7 @@ from django.db import models
 
 
 class Turn(models.Model):
-    """When a periodic task that one host runs for the whole fleet is next due."""
+    """When a periodic task that one host runs for the whole fleet is next due. `chore` is the task's name."""
 
     chore = models.CharField(max_length=200, primary_key=True)
     due_at = models.DateTimeField()

@@ -52,9 +52,8 @@ def _get_load(snapshot: GroupSnapshot) -> GroupLoad:
 
 class GroupScaler:
     def __init__(self, host: Host) -> None:
-        self._cluster = Cluster(
-            host.queue, group_planning.get_max_groups(host.provisional_limit), preload=[_TASK_MODULE]
-        )
+        workers = group_planning.get_max_groups(host.provisional_limit)
+        self._cluster = Cluster(host.queue, workers, preload=[_TASK_MODULE])
         self._trial_clusters: dict[int, Cluster] = {}
         """By reservation id. Such a cluster exists only during its reservation, since it uses 100 MB."""
         self._host = host

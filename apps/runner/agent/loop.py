@@ -41,6 +41,7 @@ _GROUP_CHANGE_EVENTS = ("group.active", "group.draining", "group.closed", "canar
 class Agent:
     def __init__(self, host: Host, time_critical: Sequence[PeriodicTask], housekeeping: Sequence[PeriodicTask]) -> None:
         self.stop_requests = 0
+        """The first request drains the host, the second stops its jobs, and the third kills its groups."""
         self.drain_s: float = DRAIN_TIMEOUT_S
         self.last_tick_at = time.monotonic()
         self._host = host
@@ -115,14 +116,16 @@ class Agent:
             notification.kind == "job.succeeded" and self._host.state == HostState.STARTING
         )
 
-    def _heartbeat(self, recorded: Sequence[ProcessRef]) -> bool:
+    def _heartbeat(self, own_processes: Sequence[ProcessRef]) -> bool:
+        """Store a sample of the host. Return false if another agent has taken its name."""
         sample = self._sampler.sample(snapshot.group for snapshot in self._snapshots)
         pace = start_pacing.compute_pace(sample, self._host.emergency_memory, self._host.shortage)
         if pace.shortage and pace.shortage != self._host.shortage:
             logger.warning("The host %s is short of %s, and starts nothing until that ends.", self._host, pace.shortage)
-        return hosts.heartbeat(self._host, sample, pace, recorded)
+        return hosts.heartbeat(self._host, sample, pace, own_processes)
 
     def _reconcile(self) -> None:
+        """Send the heartbeat, take snapshots of the groups, and kill those whose worker is dead or stuck."""
         if not self._heartbeat([self._process, *self._scaler.processes()]):
             raise Conflict(f"Another agent has taken the name {self._host} while this one was silent.")
         for cluster in self._scaler.clusters:

@@ -20,10 +20,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class GroupSnapshot:
+    """An open group as the agent sees it in one tick."""
+
     group: Group
     age_s: float
     silent_s: float
     busy: int
+    """The number of its slots that are taken."""
     jobs: int
     """The number of attempts that the group has started."""
 
@@ -38,6 +41,7 @@ _SNAPSHOTS = (
     )
     .order_by("pk")
 )
+"""Built once, since the agent runs it in every tick."""
 
 
 def take_snapshots(host: Host) -> list[GroupSnapshot]:

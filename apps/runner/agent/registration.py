@@ -28,18 +28,18 @@ from apps.runner.djangoq.broker import NotifyBroker
 logger = logging.getLogger(__name__)
 
 
-def register_host(declared: HostOptions) -> Host:
+def register_host(options: HostOptions) -> Host:
     sandbox.SandboxMode.from_environment()  # a wrong value stops the worker here, and not at each launch
-    retry_until_available(lambda: _verify_keys_and_storage(declared.name))
+    retry_until_available(lambda: _verify_keys_and_storage(options.name))
     build = inventory.copy_installed_browser()
     if build is None and not retry_until_available(inventory.get_runnable_releases):
-        # this raises an error that says what is missing
+        # There is no browser at all. This raises an error that says why.
         build = browser_builds.store_build(browser_builds.find_browser())
     machine = _get_machine_id()
-    host, previous = retry_until_available(lambda: _enrol_with_retry(declared, machine))
-    return retry_until_available(
-        lambda: _prepare_host(host, previous if previous and previous.machine == machine else None, build)
-    )
+    host, previous = retry_until_available(lambda: _register_with_retry(options, machine))
+    if previous and previous.machine != machine:
+        previous = None  # its process ids mean nothing here
+    return retry_until_available(lambda: _prepare_host(host, previous, build))
 
 
 def _verify_keys_and_storage(name: str) -> None:
@@ -53,8 +53,8 @@ def _prepare_host(host: Host, previous: Host | None, build: browser_builds.Build
     NotifyBroker(list_key=host.queue).purge_queue()
 
     installed_release = releases.register(build.version, build.digest, host.os_image) if build else None
-    host.releases.set(held := inventory.get_runnable_releases())
-    if (default := Release.objects.default()) not in held:
+    host.releases.set(runnable := inventory.get_runnable_releases())
+    if (default := Release.objects.default()) not in runnable:
         logger.warning(
             "This machine lacks the release %s. It is not ready, and runs only trials and canaries, "
             "until what it holds is promoted.",
@@ -83,7 +83,7 @@ def _clean_up_after_previous_agent(host: Host, previous: Host | None) -> None:
         cluster.kill([ProcessRef(*recorded) for recorded in previous.processes], sparing=survivors)
 
 
-def _enrol_with_retry(declared: HostOptions, machine: str) -> tuple[Host, Host | None]:
+def _register_with_retry(options: HostOptions, machine: str) -> tuple[Host, Host | None]:
     # After a reboot or in a new container, the last agent's heartbeat may be too recent to tell that it is gone.
     deadline = time.monotonic() + HEARTBEAT_TIMEOUT.total_seconds() + 1
     graphics = "hardware" if any(Path("/dev/dri").glob("renderD*")) else "software"
@@ -91,9 +91,9 @@ def _enrol_with_retry(declared: HostOptions, machine: str) -> tuple[Host, Host |
     while True:
         try:
             with transaction.atomic():
-                enrolled = hosts.register(declared, description, ProcessRef.of(os.getpid()))
-                encryption_keys.register(declared.name)
-                return enrolled
+                registered = hosts.register(options, description, ProcessRef.of(os.getpid()))
+                encryption_keys.register(options.name)
+                return registered
         except hosts.HostNameInUse:
             if time.monotonic() > deadline:
                 raise

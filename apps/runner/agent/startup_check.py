@@ -24,7 +24,7 @@ class StartupCheck:
         self._host = host
         self._job: Job | None = None
         self._retry_at = 0.0
-        self._joining_s = time.time() - psutil.Process().create_time()
+        self._registration_s = time.time() - psutil.Process().create_time()
 
     def advance(self) -> GroupKind | None:
         """Submit or check the trial job, and return the kind of group that it is waiting for, if any."""
@@ -48,9 +48,9 @@ class StartupCheck:
                 hosts.set_note(self._host, "No class can run here yet, so it has had no job to prove itself on.")
         if self._job is None or self._job.state != JobState.QUEUED:
             return None
-        workload_class, held = self._job.workload_class, self._host.releases.order_by("-pk")
-        active = held.filter(pk=Release.objects.active_id(workload_class, self._host.region_id))
-        release = active.first() or held.first()
+        workload_class, releases = self._job.workload_class, self._host.releases.order_by("-pk")
+        active = releases.filter(pk=Release.objects.active_id(workload_class, self._host.region_id))
+        release = active.first() or releases.first()
         return GroupKind(release.pk, workload_class.pool) if release else None
 
     def _check_result(self, job: Job) -> None:
@@ -70,4 +70,4 @@ class StartupCheck:
         times = [self._host.joined_at, group.started_at, group.ready_at, job.finished_at]
         spans = [(end - start).total_seconds() for start, end in itertools.pairwise(filter(None, times))]
         names = ("join", "workers", "browser", "first_job")
-        return {name: round(span, 3) for name, span in zip(names, [self._joining_s, *spans], strict=True)}
+        return {name: round(span, 3) for name, span in zip(names, [self._registration_s, *spans], strict=True)}

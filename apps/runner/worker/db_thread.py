@@ -15,7 +15,7 @@ RETRY_DELAY_S = 0.5
 
 
 class DatabaseUnavailable(Exception):
-    pass
+    """The call failed for a reason that reconnecting may fix, so the caller may retry."""
 
 
 class DatabaseThread:

@@ -70,11 +70,11 @@ def test_a_sync_listener_detects_a_lost_connection(relay, direct):
 
 def test_an_async_listener_detects_a_lost_connection(relay, direct):
     async def listen():
-        async with asyncio.timeout(60), contextlib.aclosing(pg_listener.listen("bell")) as hints:
-            assert await anext(hints) == pg_listener.CONNECTED
+        async with asyncio.timeout(60), contextlib.aclosing(pg_listener.listen("bell")) as notifications:
+            assert await anext(notifications) == pg_listener.CONNECTED
             relay.forget()
-            assert await anext(hints) == pg_listener.CONNECTED
+            assert await anext(notifications) == pg_listener.CONNECTED
             direct.execute("NOTIFY bell, 'ring twice'")
-            assert await anext(hints) == PgNotification("ring", "twice")
+            assert await anext(notifications) == PgNotification("ring", "twice")
 
     asyncio.run(listen())

@@ -65,14 +65,14 @@ def test_a_standby_is_an_unavailable_database_until_it_is_promoted(server, point
 
 def test_a_listener_logs_a_standby_once_and_listens_after_its_promotion(server, point_at, caplog):
     async def listen():
-        async with asyncio.timeout(60), contextlib.aclosing(pg_listener.listen("bell")) as hints:
-            first = asyncio.ensure_future(anext(hints))
+        async with asyncio.timeout(60), contextlib.aclosing(pg_listener.listen("bell")) as notifications:
+            first = asyncio.ensure_future(anext(notifications))
             await asyncio.to_thread(until, lambda: caplog.records or first.done())
             assert not first.done()
             await asyncio.to_thread(promote, server)
             assert await first == pg_listener.CONNECTED
             run_sql(server, "NOTIFY bell, 'ring twice'")
-            assert await anext(hints) == PgNotification("ring", "twice")
+            assert await anext(notifications) == PgNotification("ring", "twice")
 
     point_at(server.sockets)
     asyncio.run(listen())
@@ -83,8 +83,8 @@ def test_a_listener_logs_a_standby_once_and_listens_after_its_promotion(server, 
 
 def test_listeners_reconnect_after_an_error_that_is_not_an_outage(monkeypatch, caplog):
     async def listen():
-        async with asyncio.timeout(60), contextlib.aclosing(pg_listener.listen("bell", may_poll=True)) as hints:
-            assert [await anext(hints), await anext(hints)] == [pg_listener.CONNECTED] * 2
+        async with asyncio.timeout(60), contextlib.aclosing(pg_listener.listen("bell", may_poll=True)) as notifications:
+            assert [await anext(notifications), await anext(notifications)] == [pg_listener.CONNECTED] * 2
 
     monkeypatch.setattr(pg_listener, "EVENT_AND_CONNECTION_COUNTS", "SELECT 1 / 0")
     asyncio.run(listen())

@@ -45,10 +45,10 @@ def test_a_sync_listener_polls_only_while_traffic_is_high():
 
 def test_an_async_listener_polls_only_while_traffic_is_high():
     with asyncio.Runner() as runner:
-        hints = pg_listener.listen(event_log.WORK_CHANNEL, may_poll=True)
+        notifications = pg_listener.listen(event_log.WORK_CHANNEL, may_poll=True)
 
         async def hear():
-            return await anext(hints)
+            return await anext(notifications)
 
         goes_there_and_back(lambda: runner.run(hear()))
 

@@ -39,6 +39,6 @@ def test_a_thread_that_fails_or_exits_is_logged_and_restarted(caplog):
             raise errors.pop()
         finished.set()
 
-    background.start_thread("chores", work)
+    background.start_thread("worker", work)
     assert finished.wait(30)
     assert [record.exc_info[0] for record in caplog.records] == [ValueError, SystemExit]

@@ -16,9 +16,9 @@ def shell():
     """Yield a shell that starts a child for each line of input, and prints the child's pid."""
     script = "while read -r line; do sleep 600 & echo $!; done"
     with subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as running:
-        running.family = ProcessTree([ProcessRef.of(running.pid)])
+        running.tree = ProcessTree([ProcessRef.of(running.pid)])
         yield running
-        processes.kill(running.family.members)
+        processes.kill(running.tree.members)
 
 
 def child_of(shell):
@@ -27,19 +27,19 @@ def child_of(shell):
 
 
 def test_a_tree_gains_new_children_and_keeps_orphans(shell):
-    (parent,) = shell.family.count()
+    (parent,) = shell.tree.refresh()
     child = child_of(shell)
-    assert set(shell.family.count()) == {parent, child}
+    assert set(shell.tree.refresh()) == {parent, child}
     shell.kill()
-    until(lambda: shell.family.count() == [child], 30)
+    until(lambda: shell.tree.refresh() == [child], 30)
 
 
 def test_a_refresh_reads_only_members_and_new_processes(shell, monkeypatch):
-    shell.family.count()
+    shell.tree.refresh()
     known, read, facts = set(psutil.pids()), [], processes._read_stat
-    shell.family.count()
+    shell.tree.refresh()
     monkeypatch.setattr(processes, "_read_stat", lambda pid: read.append(pid) or facts(pid))
-    shell.family.count()
+    shell.tree.refresh()
     assert known.intersection(read) == {shell.pid}
 
 

@@ -41,7 +41,7 @@ def test_a_host_takes_turns_only_with_those_that_could_have_its_jobs(group):
 async def test_a_worker_waits_for_its_turn_unless_the_hint_is_its_own():
     look = ClaimWakeup(Group(pk=7, host=Host(pk=3, name="one")))
     look.rank = HostRank(0, 2)
-    others = next(job_id for job_id in map(str, range(100)) if look.place.delay_s(job_id))
+    others = next(job_id for job_id in map(str, range(100)) if look.rank.delay_s(job_id))
     for hint, is_woken in {
         PgNotification("group.wanted", "7"): True,
         PgNotification("group.wanted", "3"): False,

@@ -37,10 +37,10 @@ def test_a_worker_is_ready_from_its_registration_until_it_stops(probe, host):
 
 
 def test_a_stuck_agent_asks_for_a_restart_and_an_outage_of_the_database_does_not(probe, monkeypatch):
-    def away(name):
+    def fail(name):
         raise db.OperationalError
 
-    monkeypatch.setattr(readiness, "get_host_problem", away)
+    monkeypatch.setattr(readiness, "get_host_problem", fail)
     probe.last_tick_at = time.monotonic
     assert answers(probe) == [200, 503]
     probe.last_tick_at = lambda: time.monotonic() - STUCK_AFTER_S - 1
