@@ -10,7 +10,6 @@ from django.utils import timezone
 from apps.capacity.evidence import Cause
 from apps.capacity.models import Measurement
 from apps.fleet import hosts
-from apps.fleet.models import Host
 from apps.jobs.trials import services as trials
 from apps.policies import audit
 from apps.policies.models import ClassRelease, Profile, Region, Release, ReleaseState, WorkloadClass
@@ -79,7 +78,7 @@ def find_changes(evidence: TrialEvidence) -> list[ConditionChange]:
     return changes
 
 
-def get_hosts_in_use(workload_class: WorkloadClass, region: Region) -> list[Host]:
+def get_hosts_in_use(workload_class: WorkloadClass, region: Region) -> list[hosts.EligibleHost]:
     """Return the eligible hosts, without those whose last heartbeat is long before the newest.
 
     A host that was replaced under another name is seldom retired, and must not keep old evidence current.

@@ -5,32 +5,26 @@ Every agent and web process polls it. Whichever locks the `Watch` row runs the c
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from django.db import transaction
+from django.db.models.functions import Now
 
-from apps.core.db import clock, raw_sql
+from apps.core.db import clock
 from apps.incidents import periods
 from apps.incidents.alerts import services as alert_services
-from apps.incidents.metrics import counters as metric_counters
-from apps.incidents.metrics import history
+from apps.incidents.metrics import counters, history
 from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Watch
 from apps.incidents.response import automatic as automatic_response
 
 POLL_INTERVAL_S = min(1, periods.to_seconds(1 / 4))
-_DUE_AFTER_S = periods.to_seconds(1) - POLL_INTERVAL_S / 2
-_DUE = """
-    SELECT *, statement_timestamp() AS now FROM incidents_watch
-    WHERE read_at <= statement_timestamp() - make_interval(secs => %s) FOR UPDATE SKIP LOCKED
-"""
-_BEGIN = (
-    "INSERT INTO incidents_watch VALUES (true, statement_timestamp(), statement_timestamp()) ON CONFLICT DO NOTHING"
-)
+_DUE_AFTER = timedelta(seconds=periods.to_seconds(1) - POLL_INTERVAL_S / 2)
 
 
 def create_watch_row() -> None:
     """Create the single `Watch` row, on first start."""
-    raw_sql.execute(_BEGIN)
+    Watch.objects.bulk_create([Watch(read_at=Now(), summed_up_at=Now())], ignore_conflicts=True)
 
 
 @contextmanager
@@ -42,10 +36,11 @@ def lock() -> Iterator[FleetSnapshot]:
 
 
 def run_cycle_if_due() -> None:
-    metric_counters.flush_refusal_counts()
+    counters.flush_refusal_counts()
+    due = Watch.objects.filter(read_at__lte=Now() - _DUE_AFTER).annotate(now=Now())
     with transaction.atomic():
-        for due in Watch.objects.raw(_DUE, [_DUE_AFTER_S]):
-            run_cycle(due, FleetSnapshot(vars(due)["now"]))
+        for watch in due.select_for_update(skip_locked=True):
+            run_cycle(watch, FleetSnapshot(watch.now))
 
 
 def run_cycle(watch: Watch, fleet: FleetSnapshot) -> None:

@@ -1,7 +1,8 @@
 """Prometheus metrics. All come from the database, so every web process returns the same. No label names a job."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -15,6 +16,8 @@ from apps.incidents.models import AlertKind, IncidentState, Scope, Total, Watch
 from apps.jobs.models import ContextState
 
 QUANTILE_READINGS = 60
+_OVERRUNS_HELP = "Jobs that were stopped or fenced while they held an identity."
+# For each stored counter: the metric's name, its second label if it has one, and its help text.
 _COUNTERS = {
     (Scope.CLASS, "admitted"): ("jobs_admitted", "", "Jobs that were accepted."),
     (Scope.CLASS, "completed"): ("jobs_completed", "state", "Jobs that ended, by their final state."),
@@ -22,11 +25,7 @@ _COUNTERS = {
     (Scope.CLASS, "refused"): ("jobs_refused", "code", "Jobs that admission refused."),
     (Scope.CLASS, "retries"): ("job_retries", "", "Attempts after which the job was queued again."),
     (Scope.CLASS, "attempts"): ("attempts", "outcome", "Attempts that ended."),
-    (Scope.CLASS, "overruns"): (
-        "identity_overruns",
-        "",
-        "Jobs that were stopped or fenced while they held an identity.",
-    ),
+    (Scope.CLASS, "overruns"): ("identity_overruns", "", _OVERRUNS_HELP),
     (Scope.HOST, "attempts"): ("host_attempts", "outcome", "Attempts that ended on the host."),
     (Scope.HOST, "launches"): ("browser_launches", "outcome", "Launches of a browser."),
     (Scope.HOST, "replaced"): ("group_replacements", "reason", "Groups that were closed for wear or a fault."),
@@ -41,28 +40,24 @@ def collect(fleet_status: status.FleetStatus) -> Iterator[Metric]:
     fleet = FleetSnapshot(clock.now())
     yield from _collect_counters(totals, [class_status.workload_class.name for class_status in fleet_status.classes])
     yield from _collect_summaries(totals, fleet)
-    yield from _collect_class_gauges(fleet_status)
-    yield from _collect_host_gauges(fleet_status, fleet)
+    yield from _collect_class_gauges(fleet_status.classes)
+    yield from _collect_host_gauges(fleet_status.hosts, fleet)
     yield from _collect_group_gauges(fleet)
-    alerts, incidents = (
-        Counter(alert.kind for alert in fleet_status.alerts),
-        Counter(incident.state for incident in fleet_status.incidents),
-    )
-    yield build_gauge("alerts_open", "Open alerts.", ["kind"], {(kind,): alerts[kind] for kind in AlertKind.values})
-    open_states = [state for state in IncidentState.values if state != IncidentState.CLOSED]
-    yield build_gauge(
-        "incidents_open", "Open incidents.", ["state"], {(state,): incidents[state] for state in open_states}
-    )
+    alerts = Counter(alert.kind for alert in fleet_status.alerts)
+    yield build_gauge("alerts_open", "Open alerts.", ["kind"], {kind: alerts[kind] for kind in AlertKind.values})
+    incidents = Counter(incident.state for incident in fleet_status.incidents)
+    by_state = {state: incidents[state] for state in IncidentState.values if state != IncidentState.CLOSED}
+    yield build_gauge("incidents_open", "Open incidents.", ["state"], by_state)
     age_s = (fleet.at - Watch.objects.get().read_at).total_seconds()
     yield build_gauge("reading_age_seconds", "Time since the counters were brought up to date.", [], {(): age_s})
 
 
-def build_gauge(name: str, text: str, labels: list[str], values: dict[tuple, float | None]) -> Metric:
-    """Build a gauge, omitting unknown values instead of reporting 0."""
+def build_gauge(name: str, text: str, labels: list[str], values: Mapping[Any, float | None]) -> Metric:
+    """Build a gauge from values keyed by a label or a tuple of labels. Unknown values are omitted, not shown as 0."""
     family = GaugeMetricFamily(f"loadline_{name}", text, labels=labels)
     for key, value in values.items():
         if value is not None:
-            family.add_metric([str(label) for label in key], value)
+            family.add_metric([str(label) for label in (key if isinstance(key, tuple) else [key])], value)
     return family
 
 
@@ -86,7 +81,7 @@ def _collect_counters(totals: list[Total], classes: list[str]) -> Iterator[Metri
 
 def _collect_summaries(totals: list[Total], fleet: FleetSnapshot) -> Iterator[Metric]:
     series = history.get_series_since(fleet.at - periods.to_timedelta(QUANTILE_READINGS), *_SUMMARIES)
-    recent = defaultdict(Aggregate, {key: Aggregate.of(readings) for key, readings in series.items()})
+    recent = defaultdict(Aggregate, {key: Aggregate.from_readings(readings) for key, readings in series.items()})
     sums = {(total.scope, total.subject, total.name): total.value for total in totals}
     for scope, name in _SUMMARIES.items():
         family = Metric(f"loadline_{name}", "Time in each phase. Quantiles are of the last minutes.", "summary")
@@ -101,7 +96,7 @@ def _collect_summaries(totals: list[Total], fleet: FleetSnapshot) -> Iterator[Me
         yield family
 
 
-def _collect_class_gauges(fleet_status: status.FleetStatus) -> Iterator[Metric]:
+def _collect_class_gauges(classes: list[status.ClassStatus]) -> Iterator[Metric]:
     for name, text, field in (
         ("queue_depth", "Jobs that are due and wait.", "queued"),
         ("jobs_scheduled", "Jobs whose time has not come.", "scheduled"),
@@ -109,42 +104,25 @@ def _collect_class_gauges(fleet_status: status.FleetStatus) -> Iterator[Metric]:
         ("jobs_active", "Slots that the class holds.", "running"),
         ("limit", "Jobs at once that the hosts would start now.", "limit"),
     ):
-        yield build_gauge(
-            name,
-            text,
-            ["class"],
-            {(class_status.workload_class,): getattr(class_status, field) for class_status in fleet_status.classes},
-        )
-    causes: dict[tuple, float | None] = defaultdict(float)
-    for class_status in fleet_status.classes:
-        for share in class_status.why.shares:
-            causes[class_status.workload_class, share.cause] = (
-                causes[class_status.workload_class, share.cause] or 0
-            ) + share.share
+        yield build_gauge(name, text, ["class"], {row.workload_class: getattr(row, field) for row in classes})
+    causes: dict[tuple, float] = defaultdict(float)
+    for row in classes:
+        for share in row.why.shares:
+            causes[row.workload_class, share.cause] += share.share
     yield build_gauge("wait_share", "The part of a backlog's wait that has this cause.", ["class", "cause"], causes)
 
 
-def _collect_host_gauges(fleet_status: status.FleetStatus, fleet: FleetSnapshot) -> Iterator[Metric]:
-    reporting = [row for row in fleet_status.hosts if row.is_reporting]
-    regions = sorted(
-        {class_route.region.name for class_route in fleet.class_routes}
-        | {row.host.region.name for row in fleet_status.hosts}
-    )
-    available = Counter(row.host.region.name for row in fleet_status.hosts if row.is_available)
-    states = Counter(row.host.state for row in fleet_status.hosts)
-    yield build_gauge("hosts", "Hosts by state.", ["state"], {(state,): states[state] for state in HostState.values})
-    yield build_gauge(
-        "hosts_available",
-        "Hosts that could start a job.",
-        ["region"],
-        {(region,): available[region] for region in regions},
-    )
-    yield build_gauge(
-        "host_jobs_active", "Slots that are taken.", ["host"], {(row.host,): row.running for row in reporting}
-    )
-    margins: dict[tuple, float | None] = {
-        (row.host,): row.host.memory_share - fleet.get_memory_threshold(row.host) for row in reporting
-    }
+def _collect_host_gauges(hosts: list[status.HostStatus], fleet: FleetSnapshot) -> Iterator[Metric]:
+    states = Counter(row.host.state for row in hosts)
+    yield build_gauge("hosts", "Hosts by state.", ["state"], {state: states[state] for state in HostState.values})
+    regions = {row.region.name for row in fleet.class_routes} | {row.host.region.name for row in hosts}
+    available = Counter(row.host.region.name for row in hosts if row.is_available)
+    by_region = {region: available[region] for region in sorted(regions)}
+    yield build_gauge("hosts_available", "Hosts that could start a job.", ["region"], by_region)
+    reporting = [row for row in hosts if row.is_reporting]
+    running = {row.host: row.running for row in reporting}
+    yield build_gauge("host_jobs_active", "Slots that are taken.", ["host"], running)
+    margins = {row.host: row.host.memory_share - fleet.get_memory_threshold(row.host) for row in reporting}
     yield build_gauge("host_memory_margin_ratio", "Available memory, less the emergency threshold.", ["host"], margins)
     for name, text, field in (
         ("host_memory_available_bytes", "Memory that is available.", "memory_available_bytes"),
@@ -155,7 +133,7 @@ def _collect_host_gauges(fleet_status: status.FleetStatus, fleet: FleetSnapshot)
         ("host_cpu_busy_ratio", "CPU in use.", "cpu_busy"),
         ("host_cpu_pressure_ratio", "The share of time in which work waited for a CPU.", "cpu_pressure"),
     ):
-        yield build_gauge(name, text, ["host"], {(row.host,): getattr(row.host, field) for row in reporting})
+        yield build_gauge(name, text, ["host"], {row.host: getattr(row.host, field) for row in reporting})
 
 
 def _collect_group_gauges(fleet: FleetSnapshot) -> Iterator[Metric]:
@@ -166,18 +144,11 @@ def _collect_group_gauges(fleet: FleetSnapshot) -> Iterator[Metric]:
     for slots in fleet.slots:
         contexts[slots.host_id, slots.context] += slots.taken
     for name, states, counts in (("groups", GroupState, in_state), ("contexts", ContextState, contexts)):
-        keys = [(pk, state) for pk in hosts for state in states.values if state != "closed"]
-        yield build_gauge(
-            name,
-            f"Open {name} by state.",
-            ["host", "state"],
-            {(hosts[pk], state): counts[pk, state] for pk, state in keys},
-        )
+        values = {(hosts[pk], state): counts[pk, state] for pk in hosts for state in states.values if state != "closed"}
+        yield build_gauge(name, f"Open {name} by state.", ["host", "state"], values)
     # A browser for a single job lives for a second, so labelling it would create a series for every job.
     shared = {(hosts[group.host_id], group.pk): group for group in groups if group.pool}
-    labels = ["host", "group"]
-    yield build_gauge(
-        "group_jobs_active", "Slots that are taken.", labels, {key: running[group.pk] for key, group in shared.items()}
-    )
-    residual: dict[tuple, float | None] = {key: group.residual_bytes for key, group in shared.items()}
-    yield build_gauge("group_residual_bytes", "Memory that belongs to no job.", labels, residual)
+    active = {key: running[group.pk] for key, group in shared.items()}
+    yield build_gauge("group_jobs_active", "Slots that are taken.", ["host", "group"], active)
+    residual = {key: group.residual_bytes for key, group in shared.items()}
+    yield build_gauge("group_residual_bytes", "Memory that belongs to no job.", ["host", "group"], residual)

@@ -1,19 +1,18 @@
 """The fleet's status, diagnoses, alerts and incidents as documents for the API and `--json`."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from django.db.models import QuerySet
 from pydantic import BaseModel, ConfigDict, Field
 
 from apps.core.states import Mode
-from apps.fleet.models import HostState, Level, LimitBasis, Restraint
+from apps.fleet.models import HostState, Level, LimitBasis
 from apps.incidents import services, status
 from apps.incidents.diagnosis.bottlenecks import Bottleneck, Diagnosis
 from apps.incidents.metrics.aggregates import Aggregate
 from apps.incidents.models import Alert, AlertKind, AlertState, Cause, Incident, IncidentState, Reading, Scope
-from apps.incidents.response import timeline
-from apps.incidents.response import transitions as incident_transitions
+from apps.incidents.response import selectors, timeline, transitions
 
 
 class OnCallSchema(BaseModel):
@@ -183,18 +182,22 @@ class ReadingReport(OnCallSchema):
     """p50, p95 and p99 of each."""
 
 
+S = TypeVar("S", bound=OnCallSchema)
+
+
 def _str_or_none(row: object) -> str | None:
     return None if row is None else str(row)
 
 
-def _get_shared_fields(row: object, schema: type[OnCallSchema], *, exclude: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Return the row's attributes that have the same names as the schema's fields."""
-    return {name: getattr(row, name) for name in schema.model_fields if name not in exclude and hasattr(row, name)}
+def _build(schema: type[S], *sources: object, **overrides: Any) -> S:
+    """Build a document from the sources' attributes that are named like its fields. Later sources take precedence."""
+    names = [name for name in schema.model_fields if name not in overrides]
+    values = {name: getattr(source, name) for source in sources for name in names if hasattr(source, name)}
+    return schema(**values, **overrides)
 
 
 def build_diagnosis_report(diagnosis: Diagnosis) -> Why:
-    shares = [WaitShare(**vars(share)) for share in diagnosis.shares]
-    return Why(**_get_shared_fields(diagnosis, Why, exclude=("shares",)), shares=shares)
+    return _build(Why, diagnosis, shares=[_build(WaitShare, share) for share in diagnosis.shares])
 
 
 def get_alerts() -> QuerySet[Alert]:
@@ -202,10 +205,8 @@ def get_alerts() -> QuerySet[Alert]:
 
 
 def build_alert_report(row: Alert) -> AlertReport:
-    links = {"host": _str_or_none(row.host), "group": row.group_id, "incident": row.incident_id}
-    return AlertReport(
-        **_get_shared_fields(row, AlertReport, exclude=tuple(links)) | links, class_=_str_or_none(row.workload_class)
-    )
+    host, class_name = _str_or_none(row.host), _str_or_none(row.workload_class)
+    return _build(AlertReport, row, host=host, class_=class_name, group=row.group_id, incident=row.incident_id)
 
 
 def get_incidents() -> QuerySet[Incident]:
@@ -215,52 +216,39 @@ def get_incidents() -> QuerySet[Incident]:
 
 def build_incident_report(row: Incident) -> IncidentReport:
     names = {name: _str_or_none(getattr(row, name)) for name in ("host", "opened_by", "authorised_by")}
-    event_fields = {
-        name: value for name, value in incident_transitions.get_event_data(row).items() if name in ("classes", "next")
-    }
-    return IncidentReport(
-        **_get_shared_fields(row, IncidentReport) | names | event_fields, class_=_str_or_none(row.workload_class)
-    )
+    names["class_"] = _str_or_none(row.workload_class)
+    return _build(IncidentReport, row, classes=row.class_names, next=transitions.describe_next_step(row), **names)
 
 
 def build_incident_detail(row: Incident) -> Story:
+    runs = timeline.get_before_after_runs(row)
     return Story(
         **dict(build_incident_report(row)),
         **{name: row.figures[name] for name in ("releases", "images", "groups")},
-        restraint=next(map(Level, Restraint.objects.filter(pk=row.pk).values_list("level", flat=True)), None),
-        checks=[RecoveryCheck(**check._asdict()) for check in services.get_recovery_checklist(row)],
-        timeline=[TimelineEntry(**entry._asdict()) for entry in timeline.build_timeline(row)],
-        comparable_runs=[
-            ComparableRun(**_get_shared_fields(run, ComparableRun), class_=run.workload_class)
-            for run in timeline.get_before_after_runs(row)
-        ],
+        restraint=selectors.get_restraint(row),
+        checks=[_build(RecoveryCheck, check) for check in services.get_recovery_checklist(row)],
+        timeline=[_build(TimelineEntry, entry) for entry in timeline.build_timeline(row)],
+        comparable_runs=[_build(ComparableRun, run, class_=run.workload_class) for run in runs],
     )
 
 
-def _build_class_report(class_status: status.ClassStatus) -> ClassStanding:
-    return ClassStanding(
-        **_get_shared_fields(class_status.workload_class, ClassStanding)
-        | _get_shared_fields(class_status, ClassStanding)
-        | {"why": build_diagnosis_report(class_status.why)}
-    )
+def _build_class_report(row: status.ClassStatus) -> ClassStanding:
+    return _build(ClassStanding, row.workload_class, row, why=build_diagnosis_report(row.why))
 
 
-def _build_host_report(host_status: status.HostStatus) -> HostStanding:
-    unknown = {} if host_status.is_reporting else {"memory_share": None, "cpu_busy": None}
-    return HostStanding(
-        **_get_shared_fields(host_status.host, HostStanding) | _get_shared_fields(host_status, HostStanding) | unknown
-    )
+def _build_host_report(row: status.HostStatus) -> HostStanding:
+    unknown = {} if row.is_reporting else {"memory_share": None, "cpu_busy": None}
+    return _build(HostStanding, row.host, row, **unknown)
 
 
 def build_subscription_failure(failure: status.FailingSubscription) -> SubscriptionFailure:
-    return SubscriptionFailure(**_get_shared_fields(failure, SubscriptionFailure))
+    return _build(SubscriptionFailure, failure)
 
 
 def build_status_report(fleet_status: status.FleetStatus) -> StatusReport:
-    return StatusReport(
-        health=fleet_status.health,
-        summary=fleet_status.summary,
-        window_s=fleet_status.window_s,
+    return _build(
+        StatusReport,
+        fleet_status,
         classes=[_build_class_report(class_status) for class_status in fleet_status.classes],
         hosts=[_build_host_report(host_status) for host_status in fleet_status.hosts],
         alerts=[build_alert_report(alert) for alert in fleet_status.alerts],
@@ -270,4 +258,4 @@ def build_status_report(fleet_status: status.FleetStatus) -> StatusReport:
 
 
 def build_reading_report(row: Reading) -> ReadingReport:
-    return ReadingReport(**_get_shared_fields(row, ReadingReport), phases_s=Aggregate.of([row]).get_percentiles_s())
+    return _build(ReadingReport, row, phases_s=Aggregate.from_readings([row]).get_percentiles_s())

@@ -1,13 +1,18 @@
-"""Terminal output for the fleet's status, diagnoses and incidents."""
+"""An incident's report for the terminal and as Markdown, and terminal output for the status and diagnoses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from apps.core.rendering.formats import format_duration
-from apps.core.rendering.terminal import TerminalOutput, fact, line, table
+from apps.core.rendering.markdown import render_markdown
+from apps.core.rendering.sections import Banner, Checklist, Facts, Row, Section, Table
+from apps.core.rendering.terminal import TerminalOutput, fact, line, render_terminal, table
 from apps.fleet.models import Level
 from apps.incidents.models import Incident, IncidentState
-from apps.incidents.response import timeline
-from apps.incidents.schemas import AlertReport, IncidentReport, StatusReport, Story, Why
+from apps.incidents.response import selectors, timeline
+from apps.incidents.response.timeline import format_figures
+from apps.incidents.response.transitions import describe_next_step
+from apps.incidents.schemas import IncidentReport, StatusReport, Why
+from apps.incidents.services import get_recovery_checklist
 from apps.incidents.status import Health
 
 _STYLES = {Health.HEALTHY: "green", Health.UNKNOWN: "", Health.DEGRADED: "yellow", Health.DOWN: "red"}
@@ -18,16 +23,16 @@ def _format_percent(value: float | None) -> str:
 
 
 def _format_condition(*parts: str | None) -> str:
-    return ", ".join(
-        Level(part).label.lower() if part in Level.values else part for part in parts if part and part != "serving"
-    )
+    unusual = [part for part in parts if part and part != "serving"]
+    return ", ".join(Level(part).label.lower() if part in Level.values else part for part in unusual)
 
 
 def format_status(report: StatusReport) -> TerminalOutput:
     health = Health(report.health)
     yield from (line(f"{health.label}. ", f"bold {_STYLES[health]}") + line(report.summary), line())
     yield from format_incidents(report.incidents)
-    yield from format_alerts(report.alerts)
+    for alert in report.alerts:
+        yield from (fact(f"Alert {alert.id}, {alert.where}", alert.summary), line(f"  {alert.command}"), line())
     for failure in report.failing_subscriptions:
         yield fact(f"Subscription {failure.name} is failing", failure.summary)
         yield from (line(f"  {failure.advice}"), line())
@@ -68,15 +73,8 @@ def format_diagnosis(diagnosis: Why) -> TerminalOutput:
     yield line(diagnosis.headline, "bold")
     if diagnosis.shares:
         yield from (line(diagnosis.advice), line())
-        rows = [
-            [f"{share.share:.0%}", share.what, "yes" if share.more_hosts_help else "no"] for share in diagnosis.shares
-        ]
+        rows = [[f"{row.share:.0%}", row.what, "yes" if row.more_hosts_help else "no"] for row in diagnosis.shares]
         yield from table("Where the wait goes", [">share", "for", "more hosts help"], rows)
-
-
-def format_alerts(alerts: Sequence[AlertReport]) -> TerminalOutput:
-    for alert in alerts:
-        yield from (fact(f"Alert {alert.id}, {alert.where}", alert.summary), line(f"  {alert.command}"), line())
 
 
 def format_incidents(incidents: Sequence[IncidentReport]) -> TerminalOutput:
@@ -85,25 +83,30 @@ def format_incidents(incidents: Sequence[IncidentReport]) -> TerminalOutput:
         yield from (line(f"  {incident.next or f'It closed at {incident.closed_at:%Y-%m-%d %H:%M} UTC.'}"), line())
 
 
-def format_incident_detail(row: Incident, detail: Story) -> TerminalOutput:
-    yield from (line(f"{row}: {detail.title}", "bold"), line(detail.summary), line())
-    yield from (fact(name, value) for name, value in timeline.get_facts(row).items())
-    if detail.restraint:
-        yield fact("Held back", Level(detail.restraint).label)
-    yield line()
-    yield from table(
-        "Recovery", ["", "check"], [["met" if check.is_met else "not yet", check.detail] for check in detail.checks]
-    )
-    entries = [
-        [
-            f"{entry.at:%m-%d %H:%M:%S}",
-            entry.actor,
-            line(f"{entry.text} ") + line(timeline.format_figures(entry.figures), "dim"),
-        ]
-        for entry in detail.timeline
+def _build_incident_sections(incident: Incident, *, is_narrow: bool) -> Iterator[Section]:
+    """Yield the report. A terminal is too narrow for a column of figures, so there they follow each entry's text."""
+    yield Banner("Summary", incident.summary)
+    restraint = selectors.get_restraint(incident)
+    yield Facts("", timeline.get_facts(incident) | ({"Held back": restraint.label} if restraint else {}))
+    if next_step := describe_next_step(incident):
+        yield Banner("Next", next_step)
+    yield Checklist("Recovery", [(check.is_met, check.detail) for check in get_recovery_checklist(incident)])
+    entries = []
+    for entry in timeline.build_timeline(incident):
+        figures = format_figures(entry.figures)
+        text = f"{entry.text} {figures}" if is_narrow else entry.text
+        entries.append(Row(entry.event, [f"{entry.at:%Y-%m-%d %H:%M:%S}", entry.part, entry.actor, text, figures]))
+    yield Table("Timeline", ["UTC", "part", "who", "what", "figures"], entries, minor_columns=["part", "figures"])
+    runs = [
+        {"class": run.workload_class, "when": run.when, "what": run.what, "figures": format_figures(run.figures)}
+        for run in timeline.get_before_after_runs(incident)
     ]
-    yield from table("Timeline", ["UTC", "who", "what"], entries)
-    runs = [[run.class_, run.when, run.what, timeline.format_figures(run.figures)] for run in detail.comparable_runs]
-    yield from table("Before and after", ["class", "when", "what", "figures"], runs)
-    if detail.next:
-        yield fact("Next", detail.next)
+    yield Table.from_dicts("Before and after", runs)
+
+
+def format_incident_detail(incident: Incident) -> TerminalOutput:
+    return render_terminal(f"{incident}: {incident.title}", _build_incident_sections(incident, is_narrow=True))
+
+
+def export_markdown(incident: Incident) -> str:
+    return render_markdown(f"{incident}: {incident.title}", _build_incident_sections(incident, is_narrow=False))

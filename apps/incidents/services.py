@@ -17,9 +17,8 @@ from apps.fleet.models import Host
 from apps.incidents import monitor
 from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Cause, Incident, IncidentState
-from apps.incidents.response import automatic as automatic_response
-from apps.incidents.response import recovery
-from apps.incidents.response import transitions as incident_transitions
+from apps.incidents.permissions import can_authorise, can_note, can_review
+from apps.incidents.response import automatic, recovery, selectors, transitions
 from apps.jobs import controls
 from apps.policies import permissions
 from apps.policies.models import WorkloadClass
@@ -29,31 +28,10 @@ class RecoveryNotShown(Conflict):
     code = "recovery_not_shown"
 
 
-def can_review(user: User, incident: Incident) -> bool:
-    return controls.can_control(user, incident.scope) and not accounts.is_service_account(user)
-
-
-def can_authorise(user: User, incident: Incident) -> bool:
-    if accounts.is_service_account(user):
-        return False
-    classes = incident.affected.all()
-    return permissions.can_operate(user) or (
-        bool(classes) and all(permissions.can_approve(user, workload_class) for workload_class in classes)
-    )
-
-
-def can_note(user: User, incident: Incident) -> bool:
-    return permissions.can_operate(user) or any(
-        permissions.can_approve(user, workload_class) for workload_class in incident.affected.all()
-    )
-
-
 def needs_review(incident: Incident) -> bool:
     if incident.state == IncidentState.RECOVERING:
-        return any(
-            recovery.are_rounds_exhausted(recovery.get_rounds(incident, workload_class))
-            for workload_class in incident.affected.all()
-        )
+        rounds = (recovery.get_rounds(incident, workload_class) for workload_class in incident.affected.all())
+        return any(map(recovery.are_rounds_exhausted, rounds))
     is_declared = incident.state == IncidentState.CONTAINING and incident.cause == Cause.DECLARED
     return incident.state == IncidentState.HELD or is_declared
 
@@ -86,25 +64,18 @@ def get_scope_by_name(class_name: str | None, host_name: str | None) -> Host | W
 def declare(actor: User, scope: Host | WorkloadClass, reason: str) -> Incident:
     """Open an incident manually. It stops admission for the host or class until someone reviews it."""
     who = "an operator" if isinstance(scope, Host) else "its owner, an operator"
-    permissions.require(
-        controls.can_control(actor, scope), f"Only {who} or an admin opens one on {controls.describe(scope)}."
-    )
+    message = f"Only {who} or an admin opens one on {controls.describe(scope)}."
+    permissions.require(controls.can_control(actor, scope), message)
     reason = _require_text(reason, "reason", "Say what is wrong.")
     with monitor.lock() as fleet:
-        scope = type(scope)._default_manager.get(pk=scope.pk)
+        scope = type(scope).objects.get(pk=scope.pk)
         if scope.mode == Mode.RETIRED:
             raise Conflict(f"The host {scope} is retired.")
-        if other := next(
-            (
-                other
-                for other in automatic_response.get_open_incidents().filter(cause=Cause.DECLARED)
-                if other.scope == scope
-            ),
-            None,
-        ):
-            raise Conflict(f"{other} is open on {controls.describe(scope)} already. Add a note to it.")
-        incident = incident_transitions.open_incident(fleet, Cause.DECLARED, scope, reason, actor)
-        automatic_response.advance(fleet, incident)
+        for other in selectors.get_open_incidents().filter(cause=Cause.DECLARED):
+            if other.scope == scope:
+                raise Conflict(f"{other} is open on {controls.describe(scope)} already. Add a note to it.")
+        incident = transitions.open_incident(fleet, Cause.DECLARED, scope, reason, actor)
+        automatic.advance(fleet, incident)
     return incident
 
 
@@ -113,14 +84,7 @@ def add_note(actor: User, incident: Incident, text: str) -> None:
     """Add a note to the timeline, even if the incident is closed."""
     permissions.require(can_note(actor, incident), "Notes are for operators, approvers and the owners of its classes.")
     text = _require_text(text, "text", "Must not be empty.")
-    event_log.record(
-        "incident.noted",
-        incident.pk,
-        actor=actor,
-        wake=False,
-        note=text,
-        **incident_transitions.get_event_data(incident),
-    )
+    event_log.record("incident.noted", incident.pk, actor=actor, note=text, **transitions.get_event_data(incident))
 
 
 @contextmanager
@@ -135,40 +99,36 @@ def _lock_open_incident(incident: Incident) -> Iterator[FleetSnapshot]:
 def review(actor: User, incident: Incident, reason: str) -> None:
     """Let a held or declared incident begin its recovery, or give an exhausted recovery more rounds."""
     accounts.require_person(actor, "review an incident")
-    permissions.require(
-        can_review(actor, incident), f"{actor} may not review an incident of {controls.describe(incident.scope)}."
-    )
+    message = f"{actor} may not review an incident of {controls.describe(incident.scope)}."
+    permissions.require(can_review(actor, incident), message)
     reason = _require_text(reason, "reason", "Say what you found.")
     with _lock_open_incident(incident) as fleet:
         if not needs_review(incident):
-            next_step = incident_transitions.describe_next_step(incident)
+            next_step = transitions.describe_next_step(incident)
             raise Conflict(f"{incident} is {incident.state}, and waits for no review. {next_step}")
         if incident.state == IncidentState.RECOVERING:
             recovery.stop_rounds(fleet, incident)
-            incident_transitions.update_fields(incident, recovery_began_at=fleet.at)
-            event_log.record("recovery.retried", incident.pk, actor=actor, wake=False, why=reason)
+            transitions.update_fields(incident, recovery_began_at=fleet.at)
+            event_log.record("recovery.retried", incident.pk, actor=actor, why=reason)
         else:
             to = IncidentState.CONTAINING if incident.state == IncidentState.HELD else IncidentState.RECOVERING
-            incident_transitions.transition(fleet, incident, to, reason, actor, present_at=fleet.at)
-        automatic_response.advance(fleet, incident)
+            transitions.transition(fleet, incident, to, reason, actor, present_at=fleet.at)
+        automatic.advance(fleet, incident)
 
 
 def authorise(actor: User, incident: Incident, comment: str = "") -> None:
     """Restore the normal limit and close the incident."""
     accounts.require_person(actor, "authorise the normal limit")
-    permissions.require(
-        can_authorise(actor, incident), "That is for an operator, or an approver of all of its classes."
-    )
+    message = "That is for an operator, or an approver of all of its classes."
+    permissions.require(can_authorise(actor, incident), message)
     comment = clean_comment(comment, "comment")
     with _lock_open_incident(incident) as fleet:
         if not recovery.is_under_way(incident):
-            next_step = incident_transitions.describe_next_step(incident)
+            next_step = transitions.describe_next_step(incident)
             raise RecoveryNotShown(f"{incident} is {incident.state}, and has not begun to recover. {next_step}")
         unmet = [check.detail for check in recovery.build_checklist(fleet, incident) if not check.is_met]
-        if automatic_response.is_condition_present(fleet, incident):
+        if automatic.is_condition_present(fleet, incident):
             unmet.insert(0, "The condition is there now.")
         if unmet:
             raise RecoveryNotShown(f"{incident} has not shown its recovery. {' '.join(unmet)}")
-        incident_transitions.close(
-            fleet, incident, f"{actor} authorised the normal limit. {comment}".strip(), actor, actor
-        )
+        transitions.close(fleet, incident, f"{actor} authorised the normal limit. {comment}".strip(), actor, actor)

@@ -9,16 +9,17 @@ from apps.core.rendering.formats import pluralize
 from apps.core.states import Colour, Mode, State
 from apps.core.storage import health as storage_health
 from apps.fleet import readiness
-from apps.fleet.models import OPERATIONAL_STATES, Host, HostState, Level, LimitBasis
+from apps.fleet.limits import EffectiveLimit
+from apps.fleet.models import Host, HostState, Level, LimitBasis
 from apps.incidents import periods
 from apps.incidents.alerts import services as alert_services
-from apps.incidents.diagnosis import selectors as diagnosis_selectors
 from apps.incidents.diagnosis.bottlenecks import Diagnosis
+from apps.incidents.diagnosis.selectors import get_diagnosis
 from apps.incidents.metrics import history
 from apps.incidents.metrics.aggregates import Aggregate
 from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Alert, Incident, Reading, Scope, Watch
-from apps.incidents.response import automatic as automatic_response
+from apps.incidents.response.selectors import get_open_incidents
 from apps.policies.models import WorkloadClass
 
 MIN_DIAGNOSIS_AGE_S = 1
@@ -91,6 +92,7 @@ class FleetStatus:
 
 
 _STRICTEST_FIRST = list(reversed(Level))
+_WEAKEST_FIRST = [LimitBasis.PROVISIONAL, LimitBasis.STALE, LimitBasis.APPROVED]
 
 
 def get_status(failing_subscriptions: Sequence[FailingSubscription] = ()) -> FleetStatus:
@@ -98,72 +100,44 @@ def get_status(failing_subscriptions: Sequence[FailingSubscription] = ()) -> Fle
     fleet = FleetSnapshot(clock.now())
     window = periods.to_timedelta(periods.TREND)
     series = history.get_series_since(fleet.at - window, Scope.CLASS)
+    shown = [host for host in fleet.hosts if host.mode != Mode.RETIRED or fleet.is_reporting(host)]
     running = fleet.count_running("host_id")
-    hosts = [
-        HostStatus(
-            host,
-            fleet.is_reporting(host),
-            fleet.is_available(host),
-            running[host.pk],
-            sum(group.host_id == host.pk for group in fleet.groups),
-            next(
-                (
-                    level
-                    for level in _STRICTEST_FIRST
-                    if fleet.get_limits(host.region_id).get_host_incident(host.pk, level)
-                ),
-                None,
-            ),
-        )
-        for host in fleet.hosts
-        if host.mode != Mode.RETIRED or fleet.is_reporting(host)
-    ]
-    classes = [
-        _get_class_status(fleet, workload_class, series.get((Scope.CLASS, workload_class.name), []))
-        for workload_class in fleet.classes
-    ]
-    alerts, incidents = list(alert_services.get_open_alerts()), list(automatic_response.get_open_incidents())
-    health, summary = _get_health(fleet, hosts, classes, alerts, incidents, failing_subscriptions)
-    return FleetStatus(
-        health, summary, window.total_seconds(), classes, hosts, alerts, incidents, failing_subscriptions
-    )
+    hosts = [_get_host_status(fleet, host, running[host.pk]) for host in shown]
+    classes = [_get_class_status(fleet, row, series.get((Scope.CLASS, row.name), [])) for row in fleet.classes]
+    alerts, incidents = list(alert_services.get_open_alerts()), list(get_open_incidents())
+    health, summary = _get_health(fleet, classes, hosts, alerts, incidents, failing_subscriptions)
+    window_s = window.total_seconds()
+    return FleetStatus(health, summary, window_s, classes, hosts, alerts, incidents, failing_subscriptions)
+
+
+def _get_host_status(fleet: FleetSnapshot, host: Host, running: int) -> HostStatus:
+    limits = fleet.get_limits(host.region_id)
+    restraint = next((level for level in _STRICTEST_FIRST if limits.get_host_incident(host.pk, level)), None)
+    groups = sum(group.host_id == host.pk for group in fleet.groups)
+    return HostStatus(host, fleet.is_reporting(host), fleet.is_available(host), running, groups, restraint)
+
+
+def _sum_limits(limits: Sequence[EffectiveLimit]) -> int:
+    """Return how many jobs hosts with these limits can run at once, under the class's ceiling."""
+    return min([sum(limit.per_host for limit in limits), *(limit.ceiling for limit in limits if limit.ceiling)])
 
 
 def _get_class_status(fleet: FleetSnapshot, workload_class: WorkloadClass, readings: list[Reading]) -> ClassStatus:
-    class_id, queue, figures = workload_class.pk, fleet.queues[workload_class.pk], Aggregate.of(readings)
-    hosts = [
-        host
-        for host in fleet.get_hosts_for(workload_class)
-        if fleet.is_reporting(host) and host.state in OPERATIONAL_STATES
-    ]
-    normal = [fleet.get_limits(host.region_id).get_configured_limit(host, class_id) for host in hosts]
-    now = [
-        fleet.get_limits(host.region_id).get_current_limit(host, class_id) for host in hosts if fleet.is_available(host)
-    ]
-    limit, normal_limit = (
-        min(
-            [
-                sum(allowance.per_host for allowance in allowed),
-                *(allowance.ceiling for allowance in allowed if allowance.ceiling),
-            ]
-        )
-        for allowed in (now, normal)
-    )
-    bases = {allowance.basis for allowance in normal} or {LimitBasis.PROVISIONAL}
-    in_force = fleet.get_limits(
-        next(class_route.region_id for class_route in fleet.class_routes if class_route.workload_class_id == class_id)
-    )
+    class_id, queue, figures = workload_class.pk, fleet.queues[workload_class.pk], Aggregate.from_readings(readings)
+    hosts = list(filter(fleet.is_live, fleet.get_hosts_for(workload_class)))
+    normal = [fleet.get_configured_limit(host, workload_class) for host in hosts]
+    current = [fleet.get_current_limit(host, workload_class) for host in hosts if fleet.is_available(host)]
+    bases = {limit.basis for limit in normal}
+    in_force = fleet.get_limits(fleet.get_class_routes(workload_class)[0].region_id)
     # Work that has just begun is not averaged over the idle minutes before it.
     worked_s = (readings[-1].at - readings[0].at).total_seconds() + readings[0].span_s if readings else 0
     idle_s = max(0, (fleet.at - readings[-1].at).total_seconds() - periods.to_seconds(1)) if readings else 1
     return ClassStatus(
         workload_class,
         running=fleet.count_running("class_id")[class_id],
-        limit=0 if workload_class.mode == Mode.PAUSED else limit,
-        normal_limit=normal_limit,
-        basis=next(
-            basis for basis in (LimitBasis.PROVISIONAL, LimitBasis.STALE, LimitBasis.APPROVED) if basis in bases
-        ),
+        limit=0 if workload_class.mode == Mode.PAUSED else _sum_limits(current),
+        normal_limit=_sum_limits(normal),
+        basis=next((basis for basis in _WEAKEST_FIRST if basis in bases), LimitBasis.PROVISIONAL),
         restraint=next((level for level in _STRICTEST_FIRST if in_force.get_class_incident(class_id, level)), None),
         queued=queue.due,
         scheduled=queue.queued - queue.due,
@@ -172,26 +146,23 @@ def _get_class_status(fleet: FleetSnapshot, workload_class: WorkloadClass, readi
         p95_s=figures.get_percentile_s("total", 0.95),
         failed=figures.counts["completed:failed"] + figures.counts["completed:expired"],
         refused=sum(times for name, times in figures.counts.items() if name.startswith("refused:")),
-        why=diagnosis_selectors.get_diagnosis(workload_class, fleet)
-        if queue.due and queue.age_s >= MIN_DIAGNOSIS_AGE_S
-        else Diagnosis(),
+        why=get_diagnosis(workload_class, fleet) if queue.due and queue.age_s >= MIN_DIAGNOSIS_AGE_S else Diagnosis(),
         readings=readings,
     )
 
 
 def _get_health(
     fleet: FleetSnapshot,
-    hosts: list[HostStatus],
     classes: list[ClassStatus],
+    hosts: list[HostStatus],
     alerts: list[Alert],
     incidents: list[Incident],
     failing_subscriptions: Sequence[FailingSubscription],
 ) -> tuple[Health, str]:
     if obstacle := readiness.get_fleet_problem():
         return Health.DOWN, obstacle
-    concerns = [
-        f"{pluralize(len(items), noun)} open" for noun, items in (("incident", incidents), ("alert", alerts)) if items
-    ]
+    open_counts = {"incident": len(incidents), "alert": len(alerts)}
+    concerns = [f"{pluralize(count, noun)} open" for noun, count in open_counts.items() if count]
     if short := [status for status in hosts if status.is_reporting and status.host.shortage]:
         concerns.append(f"{pluralize(len(short), 'host')} short of {short[0].host.shortage}")
     if silent := [status for status in hosts if not status.is_reporting and status.host.state != HostState.STOPPED]:

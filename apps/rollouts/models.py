@@ -1,5 +1,7 @@
 """Models for comparisons, accepted regressions, canaries and promotions."""
 
+from typing import Any
+
 from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
@@ -30,7 +32,7 @@ class ReleaseRecord(ImmutableRecord):
         return f"{str(self._meta.verbose_name).capitalize()} {self.pk}"
 
     @property
-    def event_data(self) -> dict[str, str]:
+    def event_data(self) -> dict[str, Any]:
         """The fields that every event about this record carries."""
         names = {"class": self.workload_class, "region": self.region, "release": self.release}
         return {key: str(value) for key, value in (names | {"baseline": self.baseline}).items()}

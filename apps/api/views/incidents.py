@@ -19,10 +19,11 @@ from apps.api.parsers import parse_body
 from apps.api.query_params import parse_query
 from apps.api.views.base import BaseViewSet, Comment, get_by_name_or_404, post_action
 from apps.configuration import fleet_status, prometheus
-from apps.incidents import markdown_export, schemas
+from apps.incidents import schemas
 from apps.incidents import services as incident_services
 from apps.incidents.diagnosis import selectors as diagnosis_selectors
 from apps.incidents.models import AlertKind, AlertState, Cause, IncidentState, Reading, Scope
+from apps.incidents.sections import export_markdown
 from apps.jobs.admission.parsing import Name
 from apps.jobspec.base import Model
 from apps.policies.models import WorkloadClass
@@ -170,5 +171,5 @@ class IncidentViewSet(BaseViewSet):
     def export(self, request: Request, pk: str) -> HttpResponse:
         """The whole story as Markdown."""
         parse_query(request)
-        text = markdown_export.render_incident(self.get_object())
+        text = export_markdown(self.get_object())
         return HttpResponse(text, content_type="text/markdown; charset=utf-8")

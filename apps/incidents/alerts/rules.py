@@ -36,15 +36,11 @@ class Window:
 
     def quarters(self) -> list[list[Reading]]:
         edges = [self.end - self.length * (4 - index) / 4 for index in range(5)]
-        usable = [reading for reading in self.readings if not reading.levels.keys() & {"on_trial", "told_to_wait"}]
-        return [
-            [reading for reading in usable if start < reading.at <= end] for start, end in itertools.pairwise(edges)
-        ]
+        usable = [row for row in self.readings if not row.levels.keys() & {"on_trial", "told_to_wait"}]
+        return [[row for row in usable if start < row.at <= end] for start, end in itertools.pairwise(edges)]
 
     def values(self, value: ValueGetter) -> list[list[float]]:
-        return [
-            [number for reading in quarter if (number := value(reading)) is not None] for quarter in self.quarters()
-        ]
+        return [[number for number in map(value, quarter) if number is not None] for quarter in self.quarters()]
 
     def medians(self, value: ValueGetter) -> list[float] | None:
         """Return each quarter's median and then the newest value, or None if values are too few or have stopped."""
@@ -59,28 +55,28 @@ class Window:
         return format_duration(self.length.total_seconds())
 
 
-def _build_gauge_getter(name: str) -> ValueGetter:
+def _gauge(name: str) -> ValueGetter:
     return lambda reading: reading.levels.get(name)
 
 
-def _build_median_getter(phase: str) -> ValueGetter:
+def _phase_median(phase: str) -> ValueGetter:
     return lambda reading: histograms.get_percentile_s(reading.phases.get(phase, {}), 0.5)
 
 
 def _has_more_running_jobs(window: Window) -> bool:
     """Return true if concurrency has risen, which raises memory use without a leak."""
-    running = window.medians(_build_gauge_getter("running"))
+    running = window.medians(_gauge("running"))
     return running is not None and running[3] > max(running[0] * 1.5, running[0] + 1)
 
 
-def get_growth(window: Window, value: ValueGetter, least: float) -> tuple[float, float] | None:
+def get_growth(window: Window, value: ValueGetter, min_rise: float) -> tuple[float, float] | None:
     """Return the first and last quarter's medians, if the value rose in every quarter and has not fallen back."""
     if not (values := window.medians(value)):
         return None
     *medians, newest = values
     rise = medians[-1] - medians[0]
     is_steady = all(after - before >= rise * _MIN_STEP_SHARE for before, after in itertools.pairwise(medians))
-    if rise < least or not is_steady or newest < medians[-2]:
+    if rise < min_rise or not is_steady or newest < medians[-2]:
         return None
     return (medians[0], medians[-1]) if _is_significant_trend([*itertools.chain(*window.values(value))]) else None
 
@@ -103,14 +99,10 @@ def check_queue_age(
 ) -> str | None:
     """Alert if the queue keeps ageing and will not drain in time.
 
-    `count_started(s)` counts starts in the last s seconds.
+    `count_started(seconds)` returns how many jobs have started in the last so many seconds.
     """
-    grown = get_growth(window, _build_gauge_getter("queue_age_s"), least=window.length.total_seconds() / 50)
-    if (
-        not grown
-        or grown[1] < max_age_s * QUEUE_AGE_FLOOR
-        or not (depths := window.medians(_build_gauge_getter("queued")))
-    ):
+    grown = get_growth(window, _gauge("queue_age_s"), min_rise=window.length.total_seconds() / 50)
+    if not grown or grown[1] < max_age_s * QUEUE_AGE_FLOOR or not (depths := window.medians(_gauge("queued"))):
         return None
     # A burst keeps ageing while it is being worked off, and long jobs leave the queue only a few at a time.
     quarter_s = window.length.total_seconds() / 4
@@ -145,42 +137,36 @@ def is_mostly_timeouts(readings: Sequence[Reading]) -> bool:
 def check_timeouts(window: Window) -> str | None:
     quarters = [_count_timeouts(quarter) for quarter in window.quarters()]
     timed_out, ended = map(sum, zip(*quarters, strict=True))
-    busy = [quarter_timed_out / quarter_ended for quarter_timed_out, quarter_ended in quarters if quarter_ended]
-    if ended < MIN_ATTEMPTS or len(busy) < 3 or not quarters[-1][1] or min(busy) < 1 / 2:
+    rates = [timeouts / attempts for timeouts, attempts in quarters if attempts]
+    if ended < MIN_ATTEMPTS or len(rates) < 3 or not quarters[-1][1] or min(rates) < 1 / 2:
         return None
     return f"{timed_out} of {ended} attempts in {window} ended in a timeout."
 
 
 def check_close_time(window: Window) -> str | None:
-    grown = get_growth(window, _build_median_getter("close"), MIN_CLOSE_RISE_S)
+    grown = get_growth(window, _phase_median("close"), MIN_CLOSE_RISE_S)
     if not grown:
         return None
     # On a host that is only getting busier, opening a context slows down as much as closing one.
-    opening = window.medians(_build_median_getter("context"))
+    opening = window.medians(_phase_median("context"))
     if grown[1] >= 2 * grown[0] * (max(1, opening[3] / opening[0]) if opening else 1):
-        return (
-            f"Closing a context took {format_duration(grown[0])}, and takes {format_duration(grown[1])} {window} later."
-        )
+        before, after = map(format_duration, grown)
+        return f"Closing a context took {before}, and takes {after} {window} later."
     return None
 
 
 def check_residual_memory(window: Window) -> str | None:
-    if (
-        grown := get_growth(window, _build_gauge_getter("residual_bytes"), MIN_LEAK_BYTES)
-    ) and not _has_more_running_jobs(window):
-        return (
-            f"Memory that belongs to no job has grown from {grown[0] / MB:.0f} to {grown[1] / MB:.0f} MB in {window}."
-        )
-    return None
+    grown = get_growth(window, _gauge("residual_bytes"), MIN_LEAK_BYTES)
+    if not grown or _has_more_running_jobs(window):
+        return None
+    return f"Memory that belongs to no job has grown from {grown[0] / MB:.0f} to {grown[1] / MB:.0f} MB in {window}."
 
 
 def check_memory_margin(window: Window) -> str | None:
     if _is_mostly_set(window, "is_short"):
         return f"For most of {window} it has been past its emergency threshold."
-    used = get_growth(
-        window, lambda reading: 1 - reading.levels["memory_share"] if reading.levels else None, MIN_MEMORY_FALL
-    )
-    if used and (thresholds := window.medians(_build_gauge_getter("emergency_memory"))):
+    used = get_growth(window, lambda row: 1 - row.levels["memory_share"] if row.levels else None, MIN_MEMORY_FALL)
+    if used and (thresholds := window.medians(_gauge("emergency_memory"))):
         before, left, threshold = 1 - used[0], 1 - used[1], thresholds[-1]
         fall = f"Available memory has fallen from {before:.0%} to {left:.0%} in {window}"
         if left < threshold:

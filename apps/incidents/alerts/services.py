@@ -30,7 +30,7 @@ SLOW_WINDOWS = (12, 48, 240)
 NEW_RELEASE = 24 * periods.RECENT
 """A release that was promoted this recently is the first suspect."""
 
-CAUSES = {
+CAUSES: dict[str, Cause] = {
     AlertKind.QUEUE_AGE: Cause.BACKLOG,
     AlertKind.MONOPOLY: Cause.MONOPOLY,
     AlertKind.TIMEOUTS: Cause.TIMEOUTS,
@@ -43,7 +43,7 @@ CAUSES = {
 
 _MAX_COUNTED_ATTEMPTS = 10_000
 _ALERT = StateMachine("alert", {AlertState.CLEARED: {AlertState.OPEN}})
-_ACTIONS = {
+_ACTIONS: dict[str, str] = {
     AlertKind.QUEUE_AGE: "drain",
     AlertKind.MONOPOLY: "pause",
     AlertKind.TIMEOUTS: "pause",
@@ -87,8 +87,9 @@ def update_alerts(fleet: FleetSnapshot, *, with_summaries: bool) -> list[Alert]:
             alert.save(update_fields=["summary", "seen_at"])
         open_alerts.append(alert)
     for key, summary in matches.items():
-        open_alerts.append(alert := Alert(**key._asdict(), summary=summary, raised_at=fleet.at, seen_at=fleet.at))
-        _announce(alert, "alert.raised", fleet)
+        raised = Alert(**key._asdict(), summary=summary, raised_at=fleet.at, seen_at=fleet.at)
+        _announce(raised, "alert.raised", fleet)
+        open_alerts.append(raised)
     return open_alerts
 
 
@@ -105,11 +106,9 @@ def _announce(alert: Alert, kind: str, fleet: FleetSnapshot) -> None:
 
 
 def _get_affected_classes(alert: Alert, fleet: FleetSnapshot) -> Sequence[WorkloadClass]:
-    return (
-        fleet.get_classes_on(alert.host)
-        if alert.host
-        else [workload_class for workload_class in fleet.classes if workload_class == alert.workload_class]
-    )
+    if alert.host:
+        return fleet.get_classes_on(alert.host)
+    return [workload_class for workload_class in fleet.classes if workload_class == alert.workload_class]
 
 
 def _get_event_data(alert: Alert, fleet: FleetSnapshot) -> dict[str, Any]:
@@ -121,14 +120,13 @@ def _recommend_action(alert: Alert, fleet: FleetSnapshot) -> tuple[str, str]:
     if alert.kind in _KINDS_CAUSED_BY_RELEASES:
         classes = _get_affected_classes(alert, fleet)
         for class_route in fleet.class_routes:
-            if class_route.workload_class in classes and (
-                not alert.host or class_route.region_id == alert.host.region_id
-            ):
+            is_in_region = not alert.host or class_route.region_id == alert.host.region_id
+            if is_in_region and class_route.workload_class in classes:
                 promotion = ClassRegion.from_row(class_route).get_undoable_promotion()
                 if promotion and fleet.at - promotion.created_at < periods.to_timedelta(NEW_RELEASE):
                     only = f" --class {alert.workload_class}" if alert.workload_class else ""
                     return "roll_back", f"loadline release rollback {promotion.release}{only}"
-    action = _ACTIONS[AlertKind(alert.kind)]
+    action = _ACTIONS[alert.kind]
     target = f"group {alert.group_id}" if alert.group_id else alert.where
     return action, f"loadline {action} --{target}"
 
@@ -142,15 +140,9 @@ def _get_rules(fleet: FleetSnapshot) -> Iterator[tuple[AlertKey, tuple[str, str]
     for workload_class in fleet.classes:
         subject, key = (Scope.CLASS, workload_class.name), partial(AlertKey, workload_class_id=workload_class.pk)
         if not fleet.is_suspended(workload_class):
-            yield (
-                key(AlertKind.QUEUE_AGE),
-                subject,
-                partial(
-                    rules.check_queue_age,
-                    max_age_s=workload_class.queue_max_age_s,
-                    count_started=partial(_count_started, fleet, workload_class),
-                ),
-            )
+            count_started = partial(_count_started, fleet, workload_class)
+            rule = partial(rules.check_queue_age, max_age_s=workload_class.queue_max_age_s, count_started=count_started)
+            yield key(AlertKind.QUEUE_AGE), subject, rule
         yield key(AlertKind.MONOPOLY), subject, rules.check_monopoly
         yield key(AlertKind.TIMEOUTS), subject, rules.check_timeouts
     for host in filter(fleet.is_reporting, fleet.hosts):
@@ -158,25 +150,20 @@ def _get_rules(fleet: FleetSnapshot) -> Iterator[tuple[AlertKey, tuple[str, str]
             yield AlertKey(AlertKind.CLOSE_TIME, host.pk), (Scope.HOST, host.name), rules.check_close_time
             yield AlertKey(AlertKind.MEMORY_MARGIN, host.pk), (Scope.HOST, host.name), rules.check_memory_margin
     for group in fleet.groups:
-        yield (
-            AlertKey(AlertKind.RESIDUAL_MEMORY, group.host_id, group.pk),
-            (Scope.GROUP, str(group.pk)),
-            rules.check_residual_memory,
-        )
+        group_key = AlertKey(AlertKind.RESIDUAL_MEMORY, group.host_id, group.pk)
+        yield group_key, (Scope.GROUP, str(group.pk)), rules.check_residual_memory
 
 
 def _evaluate_trend_rules(fleet: FleetSnapshot, with_summaries: bool) -> Iterator[tuple[AlertKey, str]]:
     """Yield each matching rule's summary. The shortest window comes last, so that its summary is the one kept."""
     scopes = (Scope.CLASS, Scope.HOST, Scope.GROUP)
-    slow = (
-        [periods.to_timedelta(periods.SUMMARY * length) for length in reversed(SLOW_WINDOWS)] if with_summaries else []
-    )
+    slow = [periods.to_timedelta(periods.SUMMARY * length) for length in reversed(SLOW_WINDOWS) if with_summaries]
     summaries = history.get_series_since(fleet.at - slow[0], *scopes, summaries=True) if slow else {}
     quick = periods.to_timedelta(periods.TREND)
     readings = history.get_series_since(fleet.at - quick, *scopes)
     recoveries = _get_recovery_start_times()
     for key, subject, rule in _get_rules(fleet):
-        began = recoveries.get((CAUSES[AlertKind(key.kind)], key.host_id, key.workload_class_id))
+        began = recoveries.get((CAUSES[key.kind], key.host_id, key.workload_class_id))
         # Long windows suit trends that are still going on. A share from an hour ago says nothing about now.
         lengths = slow[-1:] if key.kind in (AlertKind.TIMEOUTS, AlertKind.MONOPOLY) else slow
         for series, length in [*((summaries, length) for length in lengths), (readings, quick)]:

@@ -103,6 +103,7 @@ class Diagnosis:
         return self.shares[0].advice if self.shares else ""
 
 
+# What the wait is for, whether more hosts would help, and the advice.
 _DESCRIPTIONS = {
     Bottleneck.SLOTS: ("a slot", True, "Add a host, or look for a higher limit: `loadline measure {name}`."),
     Bottleneck.MEMORY: (
@@ -153,17 +154,15 @@ def _split_slot_wait(evidence: BacklogEvidence) -> Mapping[WaitCause, float]:
     rest = WaitCause(Bottleneck.CPU) if is_saturated else WaitCause(Bottleneck.SLOTS, evidence.rival)
     if evidence.rival or not (slot_time := evidence.slot_time):
         return {rest: 1}
+    # With no CPU to spare, everything that a browser does is slow, which is not the site's or the launch's fault.
+    site_s = max(0, slot_time.outside - slot_time.connecting) + (0 if is_saturated else slot_time.unanswered)
+    is_opening_slow = slot_time.opening > SLOW_OPENING_S and not is_saturated
+    is_closing_slow = slot_time.closing > max(SLOW_CLOSE_S, slot_time.opening * is_saturated)
     parts = {
         WaitCause(Bottleneck.ROUTE, evidence.route): min(slot_time.connecting, slot_time.outside),
-        # With no CPU to spare, everything that a browser does is slow.
-        WaitCause(Bottleneck.SITE): max(0, slot_time.outside - slot_time.connecting)
-        + (0 if is_saturated else slot_time.unanswered),
-        WaitCause(Bottleneck.LAUNCH): slot_time.opening
-        if slot_time.opening > SLOW_OPENING_S and not is_saturated
-        else 0,
-        WaitCause(Bottleneck.CLEANUP): slot_time.closing
-        if slot_time.closing > max(SLOW_CLOSE_S, slot_time.opening * is_saturated)
-        else 0,
+        WaitCause(Bottleneck.SITE): site_s,
+        WaitCause(Bottleneck.LAUNCH): slot_time.opening if is_opening_slow else 0,
+        WaitCause(Bottleneck.CLEANUP): slot_time.closing if is_closing_slow else 0,
     }
     parts[rest] = max(0, slot_time.held - sum(parts.values()))
     total_s = sum(parts.values())
@@ -178,14 +177,8 @@ def diagnose(class_name: str, regions: list[BacklogEvidence]) -> Diagnosis:
             for part, share in ({reason: 1} if reason else _split_slot_wait(evidence)).items():
                 waits[part] += seconds * share  # type: ignore[assignment]
     total_s = waits.total()
-    waits = _merge_identities(waits)
-    return Diagnosis(
-        [
-            _build_share(class_name, cause, seconds / total_s)
-            for cause, seconds in waits.most_common()
-            if seconds > total_s / 200
-        ]
-    )
+    notable = [(cause, seconds) for cause, seconds in _merge_identities(waits).most_common() if seconds > total_s / 200]
+    return Diagnosis([_build_share(class_name, cause, seconds / total_s) for cause, seconds in notable])
 
 
 def _merge_identities(waits: Counter[WaitCause]) -> Counter[WaitCause]:
@@ -197,11 +190,8 @@ def _merge_identities(waits: Counter[WaitCause]) -> Counter[WaitCause]:
     apart = {first: most} if most > waits.total() / 2 else {}
     others = [cause.subject for cause, _ in by_identity.most_common() if cause not in apart]
     name = others[0] if len(others) == 1 else f"{others[0]} and {len(others) - 1} more"
-    return (
-        waits
-        - by_identity
-        + Counter({**apart, WaitCause(Bottleneck.IDENTITY, name): by_identity.total() - sum(apart.values())})
-    )
+    merged = {**apart, WaitCause(Bottleneck.IDENTITY, name): by_identity.total() - sum(apart.values())}
+    return waits - by_identity + Counter(merged)
 
 
 def _build_share(class_name: str, reason: WaitCause, share: float) -> BottleneckShare:

@@ -1,92 +1,67 @@
 """Query the evidence from which a class's backlog is diagnosed."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 
-from apps.core.db import clock, raw_sql
+from django.db.models import F, Min, Q, Sum, Value
+
+from apps.core.db import clock
 from apps.core.failures import ErrorKind
 from apps.core.states import Mode
-from apps.fleet.models import OPERATIONAL_STATES, GroupState, Host, HostState, Level, Shortage
+from apps.fleet.models import GroupState, Host, HostState, Level, Shortage
 from apps.incidents.diagnosis import bottlenecks
 from apps.incidents.diagnosis.bottlenecks import BacklogEvidence, Bottleneck, Diagnosis, SlotTime, WaitCause
 from apps.incidents.metrics.snapshot import FleetSnapshot
+from apps.jobs.models import Attempt, Job, Lease
 from apps.jobs.queue import ceilings
 from apps.policies.models import ClassRoute, WorkloadClass
 
 MAX_QUEUED_JOBS = 5000
 """Only the oldest jobs of a longer queue are examined."""
 _RECENT_ATTEMPTS = 40
-_IDENTITY_WINDOW_S = 30
-# A job waits for its identity in proportion to how long that was recently leased. The rest is a wait for a slot.
-_WAITS = """
-    SELECT identity.name, total_s, coalesce(extract(epoch FROM held) / nullif(span_s, 0), 0)::float
-    FROM (
-        SELECT identity_id, sum(wait_s) AS total_s, least(max(wait_s), %(lately_s)s) AS span_s
-        FROM (
-            SELECT identity_id, extract(epoch FROM statement_timestamp() - due_at)::float AS wait_s FROM jobs_job
-            WHERE state = 'queued' AND trial_host_id IS NULL AND workload_class_id = %(class)s
-              AND region_id = %(region)s AND due_at <= statement_timestamp()
-            ORDER BY queued_at LIMIT %(oldest)s
-        ) job GROUP BY identity_id
-    ) waits
-    LEFT JOIN identities_identity identity ON identity.id = identity_id,
-    LATERAL (SELECT statement_timestamp() - make_interval(secs => span_s) AS since) lately,
-    LATERAL (
-        SELECT sum(coalesce(ended_at, statement_timestamp()) - greatest(started_at, since)) AS held
-        FROM jobs_lease lease JOIN jobs_attempt attempt ON attempt.id = lease.attempt_id
-        WHERE lease.identity_id = identity.id AND (ended_at IS NULL OR ended_at > since)
-    ) leases
-"""
-_ATTEMPTS = """
-    SELECT extract(epoch FROM finished_at - started_at)::float, timings_ms::json, traffic::json, error_kind
-    FROM jobs_attempt
-    WHERE counts_for_id = %s AND route_id = %s AND started_at > statement_timestamp() - interval '2 hours'
-      AND finished_at > statement_timestamp() - interval '10 minutes' AND traffic <> '{}'
-    ORDER BY started_at DESC LIMIT %s
-"""
+_IDENTITY_WINDOW = timedelta(seconds=30)
 
 
 def get_diagnosis(workload_class: WorkloadClass, fleet: FleetSnapshot | None = None) -> Diagnosis:
     fleet = fleet or FleetSnapshot(clock.now())
-    class_routes = [
-        class_route for class_route in fleet.class_routes if class_route.workload_class_id == workload_class.pk
-    ]
-    return bottlenecks.diagnose(
-        workload_class.name,
-        [evidence for class_route in class_routes if (evidence := _collect_evidence(fleet, class_route))],
-    )
+    by_region = (_collect_evidence(fleet, class_route) for class_route in fleet.get_class_routes(workload_class))
+    return bottlenecks.diagnose(workload_class.name, list(filter(None, by_region)))
 
 
-def _get_waits(class_route: ClassRoute) -> dict[WaitCause | None, float]:
+def _get_waits(class_route: ClassRoute, now: datetime) -> dict[WaitCause | None, float]:
+    """Return the total wait so far for each identity, and under None the rest.
+
+    A job waits for its identity in proportion to how long that was recently leased. The rest is a wait for a slot.
+    """
+    queued = class_route.workload_class.jobs.queued().without_trials()
+    oldest = queued.filter(region=class_route.region_id, due_at__lte=now).order_by("queued_at")[:MAX_QUEUED_JOBS]
+    rows = Job.objects.filter(pk__in=oldest.values("pk")).values_list("identity__name")
+    totals = list(rows.annotate(total=Sum(Value(now) - F("due_at")), first_due_at=Min("due_at")))
+    since = {name: max(first_due_at, now - _IDENTITY_WINDOW) for name, _, first_due_at in totals if name}
+    recent = Q(ended_at=None) | Q(ended_at__gt=now - _IDENTITY_WINDOW)
+    leases = Lease.objects.filter(recent, identity__name__in=since)
+    leased_share: dict[str, float] = defaultdict(float)
+    for name, started_at, ended_at in leases.values_list("identity__name", "attempt__started_at", "ended_at"):
+        if (overlap := min(ended_at or now, now) - max(started_at, since[name])) > timedelta():
+            leased_share[name] += overlap / (now - since[name])
     waits: dict[WaitCause | None, float] = {None: 0}
-    scope = {
-        "class": class_route.workload_class_id,
-        "region": class_route.region_id,
-        "oldest": MAX_QUEUED_JOBS,
-        "lately_s": _IDENTITY_WINDOW_S,
-    }
-    for identity, total_s, held_share in raw_sql.fetch_all(_WAITS, scope):
-        own_s = total_s * min(1, held_share)
-        waits[None] += total_s - own_s
-        waits[WaitCause(Bottleneck.IDENTITY, identity or "")] = own_s
-    return {reason: seconds for reason, seconds in waits.items() if seconds > 0}
+    for name, total, _ in totals:
+        identity_s = total.total_seconds() * min(1, leased_share[name])
+        waits[None] += total.total_seconds() - identity_s
+        waits[WaitCause(Bottleneck.IDENTITY, name or "")] = identity_s
+    return {cause: seconds for cause, seconds in waits.items() if seconds > 0}
 
 
 def _collect_evidence(fleet: FleetSnapshot, class_route: ClassRoute) -> BacklogEvidence | None:
-    if not (waits := _get_waits(class_route)):
+    if not (waits := _get_waits(class_route, fleet.at)):
         return None
-    workload_class, in_force = class_route.workload_class, fleet.get_limits(class_route.region_id)
-    hosts = [
-        host
-        for host in fleet.get_hosts_for(workload_class)
-        if host.region_id == class_route.region_id and fleet.is_reporting(host)
-    ]
+    workload_class = class_route.workload_class
+    hosts = list(filter(fleet.is_reporting, fleet.get_hosts_for(workload_class, class_route.region_id)))
     hosts = [host for host in hosts if host.state != HostState.STOPPING and fleet.has_release(host, workload_class)]
     available = [
-        host
-        for host in hosts
-        if fleet.is_available(host) and in_force.get_current_limit(host, workload_class.pk).per_host
+        host for host in hosts if fleet.is_available(host) and fleet.get_current_limit(host, workload_class).per_host
     ]
     if blocked_by := _find_blocker(fleet, class_route, hosts, available):
         return BacklogEvidence(waits, blocked_by)
@@ -101,7 +76,7 @@ def _collect_evidence(fleet: FleetSnapshot, class_route: ClassRoute) -> BacklogE
         ceiling=_find_ceiling(fleet, class_route, available, holders.total()),
         route=class_route.route.name,
         rival=next((rival.name for rival in rivals), ""),
-        slot_time=_get_mean_slot_time(class_route),
+        slot_time=_get_mean_slot_time(class_route, fleet.at),
         cpu_busy=statistics.fmean(busy) if busy else None,
     )
 
@@ -109,7 +84,7 @@ def _collect_evidence(fleet: FleetSnapshot, class_route: ClassRoute) -> BacklogE
 def _find_blocker(
     fleet: FleetSnapshot, class_route: ClassRoute, hosts: Sequence[Host], available: Sequence[Host]
 ) -> WaitCause | None:
-    in_force, class_id = fleet.get_limits(class_route.region_id), class_route.workload_class_id
+    """Return what prevents all of the class's jobs from starting in the region, if anything does."""
     if class_route.workload_class.mode == Mode.PAUSED:
         return WaitCause(Bottleneck.PAUSE, "the class's pause")
     if available:
@@ -118,18 +93,16 @@ def _find_blocker(
     if hosts and not serving:
         return WaitCause(Bottleneck.PAUSE, "the hosts' pause or drain")
     for host in serving:
-        if reserved := in_force.reservations.get(host.pk):
+        if reserved := fleet.get_limits(host.region_id).reservations.get(host.pk):
             return WaitCause(Bottleneck.PAUSE, reserved.purpose)
-        if (
-            host.shortage == Shortage.MEMORY
-            or host.memory_share < in_force.get_configured_limit(host, class_id).emergency_memory
-        ):
+        threshold = fleet.get_configured_limit(host, class_route.workload_class).emergency_memory
+        if host.shortage == Shortage.MEMORY or host.memory_share < threshold:
             return WaitCause(Bottleneck.MEMORY)
         if host.shortage == Shortage.PROCESSES:
             return WaitCause(Bottleneck.PROCESSES)
-        if host.state not in OPERATIONAL_STATES or (host.note and in_force.get_stopping_incident(host.pk)):
+        if not fleet.is_live(host) or (host.note and fleet.get_stopping_incident(host)):
             return WaitCause(Bottleneck.LAUNCH)
-        if incident := in_force.get_stopping_incident(host.pk):
+        if incident := fleet.get_stopping_incident(host):
             return WaitCause(Bottleneck.INCIDENT, str(incident))
     return WaitCause(Bottleneck.HOSTS)
 
@@ -137,18 +110,19 @@ def _find_blocker(
 def _find_ceiling(
     fleet: FleetSnapshot, class_route: ClassRoute, available: Sequence[Host], taken: int
 ) -> WaitCause | None:
+    """Return what limits starts before the hosts' slots run out, if anything does. `taken` counts their used slots."""
     workload_class, route = class_route.workload_class, class_route.route
     in_force = fleet.get_limits(class_route.region_id)
     class_id, running = workload_class.pk, fleet.count_running("class_id")[workload_class.pk]
-    allowed = [in_force.get_current_limit(host, class_id) for host in available]
-    room = sum(allowance.per_host for allowance in allowed)
+    limits = [in_force.get_current_limit(host, class_id) for host in available]
+    room = sum(limit.per_host for limit in limits)
     # A ceiling is briefly not reached between one job's end and the next one's start, but is still the bottleneck.
     if ceilings.is_route_at_ceiling(route) or (route.max_jobs is not None and route.max_jobs < room and taken < room):
         return WaitCause(Bottleneck.ROUTE, route.name)
     reduced = [in_force.get_host_incident(host.pk, Level.REDUCED) for host in available]
     if incident := in_force.get_class_incident(class_id, Level.REDUCED) or (all(reduced) and reduced[0]):
         return WaitCause(Bottleneck.INCIDENT, str(incident))
-    if (ceiling := allowed[0].ceiling) and ceiling < room and running >= ceiling - 1:
+    if (ceiling := limits[0].ceiling) and ceiling < room and running >= ceiling - 1:
         return WaitCause(Bottleneck.SITE)  # a measurement showed that more concurrency gains nothing
     # Below twice its emergency threshold, a host spaces out its starts.
     is_tight = [
@@ -159,18 +133,16 @@ def _find_ceiling(
         return WaitCause(Bottleneck.MEMORY)
     if has_free_slots and all(host.pids and host.pids.headroom < 2 for host in available):
         return WaitCause(Bottleneck.PROCESSES)
-    pool, hosts = workload_class.pool, {host.pk for host in available}
-    groups = [
-        group for group in fleet.groups if group.host_id in hosts and group.pool == pool and not group.reservation_id
-    ]
+    pool = workload_class.pool
+    groups = [group for host in available for group in fleet.get_groups_on(host.pk) if group.pool == pool]
     is_launching = any(group.state in (GroupState.PENDING, GroupState.STARTING) for group in groups)
-    places = sum(group.limit for group in groups if group.state == GroupState.ACTIVE) + (0 if pool else running)
-    if taken < room and (not places or (is_launching and places <= running)):
+    open_slots = sum(group.limit for group in groups if group.state == GroupState.ACTIVE) + (0 if pool else running)
+    if taken < room and (not open_slots or (is_launching and open_slots <= running)):
         return WaitCause(Bottleneck.LAUNCH)
     return None
 
 
-def _get_slot_time(held_s: float, timings: dict, traffic: dict, error_kind: str, *, has_proxy: bool) -> SlotTime:
+def _get_slot_time(held: timedelta, timings: dict, traffic: dict, error_kind: str, *, has_proxy: bool) -> SlotTime:
     connecting_s = traffic["connect_ms"] / max(1, traffic["connected"]) / 1000 if has_proxy else 0
     outside_s, unanswered_s = traffic["waited_ms"] / 1000, 0
     # The gate records a wait only when it ends, so it has no figure for a site or proxy that never responded.
@@ -180,10 +152,13 @@ def _get_slot_time(held_s: float, timings: dict, traffic: dict, error_kind: str,
             connecting_s = outside_s = loading_s
         unanswered_s = max(0, loading_s - outside_s)
     opening_s, closing_s = (timings.get(phase, 0) / 1000 for phase in ("context", "close"))
-    return SlotTime(held_s, opening_s, connecting_s, outside_s, closing_s, unanswered_s)
+    return SlotTime(held.total_seconds(), opening_s, connecting_s, outside_s, closing_s, unanswered_s)
 
 
-def _get_mean_slot_time(class_route: ClassRoute) -> SlotTime | None:
-    rows = raw_sql.fetch_all(_ATTEMPTS, [class_route.workload_class_id, class_route.route_id, _RECENT_ATTEMPTS])
-    attempts = [_get_slot_time(*row, has_proxy=bool(class_route.route.proxy_address)) for row in rows]
-    return SlotTime(*map(statistics.fmean, zip(*attempts, strict=True))) if attempts else None
+def _get_mean_slot_time(class_route: ClassRoute, now: datetime) -> SlotTime | None:
+    attempts = Attempt.objects.filter(counts_for=class_route.workload_class_id, route=class_route.route_id)
+    attempts = attempts.filter(started_at__gt=now - timedelta(hours=2), finished_at__gt=now - timedelta(minutes=10))
+    latest = attempts.exclude(traffic={}).order_by("-started_at")[:_RECENT_ATTEMPTS]
+    rows = latest.values_list(F("finished_at") - F("started_at"), "timings_ms", "traffic", "error_kind")
+    times = [_get_slot_time(*row, has_proxy=bool(class_route.route.proxy_address)) for row in rows]
+    return SlotTime(*map(statistics.fmean, zip(*times, strict=True))) if times else None

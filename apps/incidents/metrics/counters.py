@@ -3,13 +3,16 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from django.db import transaction
+
 from apps.core.db import raw_sql
 from apps.core.events import event_log
 from apps.core.models import Event, EventReader
 from apps.fleet.models import Group
 from apps.identities.models import Identity
+from apps.incidents import sql
 from apps.incidents.metrics.aggregates import Aggregate, AggregatesBySubject
-from apps.incidents.models import Scope
+from apps.incidents.models import Scope, Total
 from apps.jobs.admission import refusal_counts
 from apps.jobs.models import Attempt, Job
 
@@ -17,19 +20,6 @@ BATCH_SIZE = 1000
 _MAX_BATCHES = 20
 _JOB_END_EVENTS = ("job.succeeded", "job.failed", "job.cancelled", "job.expired")
 NORMAL_CLOSE_REASONS = ("", "idle", "used", "unused", "made_way", "host_stopping", "trial_ended", "never_started")
-_ADD = """
-    INSERT INTO incidents_total (scope, subject, name, value, unread)
-    SELECT *, value * %s
-    FROM unnest(%s::text[], %s::text[], %s::text[], %s::float[]) AS it (scope, subject, name, value)
-    ON CONFLICT (scope, subject, name)
-    DO UPDATE SET value = incidents_total.value + excluded.value, unread = incidents_total.unread + excluded.unread
-"""
-_TAKE_UNREAD = """
-    UPDATE incidents_total total SET unread = 0
-    FROM (SELECT * FROM incidents_total WHERE unread > 0 FOR UPDATE SKIP LOCKED) was
-    WHERE (total.scope, total.subject, total.name) = (was.scope, was.subject, was.name)
-    RETURNING was.scope, was.subject, was.name, was.unread
-"""
 
 Increments = Mapping[tuple[str, str, str], float]
 
@@ -37,15 +27,14 @@ Increments = Mapping[tuple[str, str, str], float]
 def _add_to_totals(increments: Increments, *, is_unread: bool) -> None:
     # Sort the rows, so that two processes lock them in the same order and cannot deadlock.
     if rows := sorted((*map(str, key), float(value)) for key, value in increments.items()):
-        raw_sql.execute(_ADD, [int(is_unread), *map(list, zip(*rows, strict=True))])
+        raw_sql.execute(sql.ADD_TO_TOTALS, [int(is_unread), *map(list, zip(*rows, strict=True))])
 
 
 def flush_refusal_counts() -> None:
     """Add this process's admission refusals to the stored totals. Every process that admits jobs calls this."""
     with refusal_counts.take_counts() as counts:
-        _add_to_totals(
-            {(Scope.CLASS, name, f"refused:{code}"): count for (name, code), count in counts.items()}, is_unread=True
-        )
+        increments = {(Scope.CLASS.value, name, f"refused:{code}"): count for (name, code), count in counts.items()}
+        _add_to_totals(increments, is_unread=True)
 
 
 class _EventCounts:
@@ -65,6 +54,7 @@ class _EventCounts:
         self.totals[scope, str(subject), f"phase_s:{phase}"] += ms / 1000
 
 
+@transaction.atomic(savepoint=False)
 def consume_events() -> AggregatesBySubject:
     """Count the new events and add them to the totals. The caller's transaction ensures that each counts once."""
     counts = _EventCounts()
@@ -78,13 +68,17 @@ def consume_events() -> AggregatesBySubject:
         if len(batch) < BATCH_SIZE:
             break
     _add_to_totals(counts.totals, is_unread=False)
-    for scope, subject, name, times in raw_sql.fetch_all(_TAKE_UNREAD):
-        counts.subjects[scope, subject].counts[name] += int(times)
+    # Refusals are not events, so other processes have added them to the totals directly.
+    unread = list(Total.objects.filter(unread__gt=0).select_for_update(skip_locked=True))
+    for total in unread:
+        counts.subjects[total.scope, total.subject].counts[total.name] += int(total.unread)
+    if unread:
+        Total.objects.filter(pk__in=[total.pk for total in unread]).update(unread=0)
     return counts.subjects
 
 
 def _count_jobs(counts: _EventCounts, job_events: Sequence[Event]) -> None:
-    live_jobs = Job.objects.filter(pk__in={event.subject for event in job_events}, trial_host=None)
+    live_jobs = Job.objects.without_trials().filter(pk__in={event.subject for event in job_events})
     jobs = {str(pk): (name, at) for pk, name, at in live_jobs.values_list("pk", "workload_class__name", "queued_at")}
     ended = set()
     for event in (event for event in job_events if event.subject in jobs):
@@ -125,17 +119,15 @@ def _count_attempt(counts: _EventCounts, class_name: str, attempt: Mapping) -> N
 
 
 def _count_groups(counts: _EventCounts, group_events: Sequence[Event]) -> None:
-    groups = (
-        Group.objects.filter(reservation=None).select_related("host").in_bulk({event.subject for event in group_events})
-    )
+    group_ids = {event.subject for event in group_events}
+    groups = Group.objects.filter(reservation=None).select_related("host").in_bulk(group_ids)
     for event in group_events:
         if not (group := groups.get(int(event.subject))) or not group.started_at:
             continue
         if event.kind == "group.active" and group.ready_at:
             counts.count(Scope.HOST, group.host, "launches:succeeded")
-            counts.add_duration(
-                Scope.HOST, group.host, "launch", (group.ready_at - group.started_at).total_seconds() * 1000
-            )
+            launch_ms = (group.ready_at - group.started_at).total_seconds() * 1000
+            counts.add_duration(Scope.HOST, group.host, "launch", launch_ms)
         elif group.reason not in NORMAL_CLOSE_REASONS:
             counts.count(Scope.HOST, group.host, f"replaced:{group.reason}" if group.ready_at else "launches:failed")
 

@@ -1,7 +1,8 @@
 """Store and query the history of metrics: readings for an hour, and a summary of each minute for a week."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
 from django.db.models import Q, QuerySet
@@ -21,30 +22,22 @@ Series = dict[tuple[str, str], list[Reading]]
 """Keyed by scope and subject, with the oldest reading first."""
 
 
-def _store(
-    subjects: Iterable[tuple[tuple[str, str], Aggregate]], at: datetime, span_s: float, is_summary: bool
-) -> None:
-    Reading.objects.bulk_create(
-        Reading(scope=scope, subject=subject, at=at, span_s=span_s, is_summary=is_summary, **vars(figures))
-        for (scope, subject), figures in subjects
-    )
-
-
 def store_readings(fleet: FleetSnapshot, since: datetime) -> None:
     subjects = counters.consume_events()
     for key, gauges in snapshot.read_gauges(fleet).items():
         subjects[key].levels = gauges
-    _store(subjects.items(), fleet.at, (fleet.at - since).total_seconds(), is_summary=False)
+    span_s = (fleet.at - since).total_seconds()
+    Reading.objects.bulk_create(
+        aggregate.to_reading(*key, fleet.at, span_s, is_summary=False) for key, aggregate in subjects.items()
+    )
 
 
 def store_summaries(since: datetime, until: datetime) -> None:
     """Store a summary of each subject's readings in the interval, and delete expired readings."""
     series = group_by_subject(Reading.objects.filter(is_summary=False, at__gt=since, at__lte=until))
-    _store(
-        ((key, Aggregate.of(readings)) for key, readings in series.items()),
-        until,
-        (until - since).total_seconds(),
-        True,
+    Reading.objects.bulk_create(
+        Aggregate.from_readings(readings).to_reading(*key, until, (until - since).total_seconds(), is_summary=True)
+        for key, readings in series.items()
     )
     Reading.objects.filter(is_summary=False, at__lt=until - periods.to_timedelta(periods.RECENT)).delete()
     Reading.objects.filter(is_summary=True, at__lt=until - SUMMARY_RETENTION).delete()
@@ -68,17 +61,13 @@ def get_readings_between(scope: str, subject: str, start: datetime, end: datetim
     is_fine = start >= clock.now() - periods.to_timedelta(periods.RECENT - periods.SUMMARY)
     # The time since the last summary is covered only by readings.
     newest = None if is_fine else stored.filter(is_summary=True).order_by("at").values_list("at", flat=True).last()
-    readings = list(
-        stored.filter(Q(is_summary=not is_fine) | Q(is_summary=False, at__gt=newest or start)).order_by("at")
-    )
+    wanted = Q(is_summary=not is_fine) | Q(is_summary=False, at__gt=newest or start)
+    readings = list(stored.filter(wanted).order_by("at"))
     if scope == Scope.CLASS:
         readings = list(_fill_idle_gaps(readings))
-    size = -(-len(readings) // MAX_POINTS)
-    return (
-        [_merge_readings(readings[index : index + size]) for index in range(0, len(readings), size)]
-        if size > 1
-        else readings
-    )
+    if (size := math.ceil(len(readings) / MAX_POINTS)) <= 1:
+        return readings
+    return [_merge_readings(readings[index : index + size]) for index in range(0, len(readings), size)]
 
 
 def _fill_idle_gaps(readings: Sequence[Reading]) -> Iterator[Reading]:
@@ -93,10 +82,8 @@ def _fill_idle_gaps(readings: Sequence[Reading]) -> Iterator[Reading]:
 
 
 def _merge_readings(readings: Sequence[Reading]) -> Reading:
-    last = readings[-1]
-    span_s = sum(reading.span_s for reading in readings)
-    figures = vars(Aggregate.of(readings))
-    return Reading(scope=last.scope, subject=last.subject, at=last.at, span_s=span_s, is_summary=True, **figures)
+    last, span_s = readings[-1], sum(reading.span_s for reading in readings)
+    return Aggregate.from_readings(readings).to_reading(last.scope, last.subject, last.at, span_s, is_summary=True)
 
 
 def to_chart_point(reading: Reading) -> dict[str, float]:

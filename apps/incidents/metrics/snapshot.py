@@ -2,42 +2,26 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
-from apps.core.db import raw_sql
+from django.db.models import Count, Min, Q
+from django.db.models.functions import Now
+
 from apps.core.states import Mode
 from apps.fleet import eligibility, limits_in_force, memory_margins
+from apps.fleet.hosts import IS_LIVE
+from apps.fleet.limits import EffectiveLimit
 from apps.fleet.limits_in_force import LimitsInForce
-from apps.fleet.models import HEARTBEAT_TIMEOUT, OPERATIONAL_STATES, Group, GroupState, Host, HostState
+from apps.fleet.models import HEARTBEAT_TIMEOUT, Group, GroupState, Host, HostState
 from apps.incidents import periods
 from apps.incidents.models import Scope
-from apps.jobs.models import Job, JobState
+from apps.jobs.models import Job, Lease
 from apps.jobs.queue import wait_reasons
 from apps.jobs.queue.wait_reasons import WaitingFor
 from apps.policies.models import ClassRoute, WorkloadClass
-
-# Age counts from `due_at`, because a job in its retry backoff is not waiting for the fleet.
-_QUEUES = """
-    SELECT workload_class_id, count(*) FILTER (WHERE due_at <= statement_timestamp()), count(*),
-           greatest(0, extract(epoch FROM statement_timestamp() - min(due_at)))::float
-    FROM jobs_job WHERE state = 'queued' AND trial_host_id IS NULL GROUP BY 1
-"""
-_SLOTS = """
-    SELECT attempt.counts_for_id, attempt.host_id, attempt.group_id, lease.context, count(*)
-    FROM jobs_lease lease JOIN jobs_attempt attempt ON attempt.id = lease.attempt_id
-    WHERE lease.released_at IS NULL GROUP BY 1, 2, 3, 4
-"""
-_HOSTS = Host.objects.select_related("region").order_by("name")
-_GROUPS = Group.objects.exclude(state=GroupState.CLOSED).order_by("pk")
-_RELEASES = Host.releases.through.objects.values_list("host", "release")
-_CLASS_ROUTES = (
-    ClassRoute.objects.select_related("workload_class__isolation", "route", "region")
-    .defer("workload_class__representative")
-    .order_by("workload_class__name", "position")
-)
 
 
 class QueueStats(NamedTuple):
@@ -45,6 +29,7 @@ class QueueStats(NamedTuple):
     queued: int = 0
     """Includes jobs that are not due yet."""
     age_s: float = 0
+    """Counted from `due_at`, because a job in its retry backoff is not waiting for the fleet."""
 
 
 class SlotCount(NamedTuple):
@@ -61,18 +46,25 @@ class FleetSnapshot:
     """The fleet's state at one time. Each part is queried when it is first used, and then cached."""
 
     at: datetime
+    _limits_by_region: dict[int, LimitsInForce] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def _liveness(self) -> dict[Host, bool]:
+        hosts = Host.objects.select_related("region").annotate(is_live=IS_LIVE).order_by("name")
+        return {host: host.is_live for host in hosts}
 
     @cached_property
     def hosts(self) -> list[Host]:
-        return list(_HOSTS.all())
+        return list(self._liveness)
 
     @cached_property
     def groups(self) -> list[Group]:
-        return list(_GROUPS.all())
+        return list(Group.objects.exclude(state=GroupState.CLOSED).order_by("pk"))
 
     @cached_property
     def class_routes(self) -> list[ClassRoute]:
-        return list(_CLASS_ROUTES.all())
+        class_routes = ClassRoute.objects.select_related("workload_class__isolation", "route", "region")
+        return list(class_routes.defer("workload_class__representative").order_by("workload_class__name", "position"))
 
     @cached_property
     def classes(self) -> list[WorkloadClass]:
@@ -80,19 +72,22 @@ class FleetSnapshot:
 
     @cached_property
     def queues(self) -> dict[int, QueueStats]:
-        return defaultdict(QueueStats, {class_id: QueueStats(*row) for class_id, *row in raw_sql.fetch_all(_QUEUES)})
+        by_class = Job.objects.queued().without_trials().values_list("workload_class")
+        rows = by_class.annotate(
+            due=Count("due_at", filter=Q(due_at__lte=Now())), total=Count("*"), age=Now() - Min("due_at")
+        )
+        stats = {class_id: QueueStats(due, total, max(0, age.total_seconds())) for class_id, due, total, age in rows}
+        return defaultdict(QueueStats, stats)
 
     @cached_property
     def slots(self) -> list[SlotCount]:
-        return [SlotCount(*row) for row in raw_sql.fetch_all(_SLOTS)]
+        leases = Lease.objects.filter(released_at=None)
+        rows = leases.values_list("attempt__counts_for", "attempt__host", "attempt__group", "context")
+        return [SlotCount(*row) for row in rows.annotate(taken=Count("*"))]
 
     @cached_property
     def _releases(self) -> set[tuple[int, int]]:
-        return set(_RELEASES.all())
-
-    @cached_property
-    def _limits_by_region(self) -> dict[int, LimitsInForce]:
-        return {}
+        return set(Host.releases.through.objects.values_list("host", "release"))
 
     def get_limits(self, region_id: int) -> LimitsInForce:
         if region_id not in self._limits_by_region:
@@ -106,16 +101,32 @@ class FleetSnapshot:
             running[getattr(slots, by)] += slots.taken
         return running
 
+    def get_current_limit(self, host: Host, workload_class: WorkloadClass) -> EffectiveLimit:
+        return self.get_limits(host.region_id).get_current_limit(host, workload_class.pk)
+
+    def get_configured_limit(self, host: Host, workload_class: WorkloadClass) -> EffectiveLimit:
+        return self.get_limits(host.region_id).get_configured_limit(host, workload_class.pk)
+
+    def get_stopping_incident(self, host: Host) -> int | None:
+        return self.get_limits(host.region_id).get_stopping_incident(host.pk)
+
     def is_reporting(self, host: Host) -> bool:
+        """Return true if the host sends heartbeats. Unlike a live host, it may still be starting or be stopping."""
         return host.state not in (HostState.STOPPED, HostState.LOST) and self.at - host.heartbeat_at < HEARTBEAT_TIMEOUT
+
+    def is_live(self, host: Host) -> bool:
+        return self._liveness[host]
+
+    def is_reserved(self, host: Host) -> bool:
+        return host.pk in self.get_limits(host.region_id).reservations
+
+    def is_unhindered(self, host: Host) -> bool:
+        """Return true if the host is live, and no shortage, reservation or incident stops it."""
+        return self.is_live(host) and not (host.shortage or self.is_reserved(host) or self.get_stopping_incident(host))
 
     def is_available(self, host: Host) -> bool:
         """Return true if the host could start a job now."""
-        in_force = self.get_limits(host.region_id)
-        is_serving = self.is_reporting(host) and host.state in OPERATIONAL_STATES and host.mode == Mode.SERVING
-        return is_serving and not (
-            host.shortage or host.pk in in_force.reservations or in_force.get_stopping_incident(host.pk)
-        )
+        return host.mode == Mode.SERVING and self.is_unhindered(host)
 
     def has_release(self, host: Host, workload_class: WorkloadClass) -> bool:
         return (host.pk, self.get_limits(host.region_id).get_active_release_id(workload_class.pk)) in self._releases
@@ -123,27 +134,26 @@ class FleetSnapshot:
     def is_suspended(self, workload_class: WorkloadClass) -> bool:
         """Return true if someone has paused the class, or paused, drained or reserved all of its hosts."""
         hosts = list(filter(self.is_reporting, self.get_hosts_for(workload_class)))
-        is_taken = [
-            host.mode != Mode.SERVING or host.pk in self.get_limits(host.region_id).reservations for host in hosts
-        ]
-        return workload_class.mode == Mode.PAUSED or (bool(hosts) and all(is_taken))
+        has_no_free_host = all(host.mode != Mode.SERVING or self.is_reserved(host) for host in hosts)
+        return workload_class.mode == Mode.PAUSED or (bool(hosts) and has_no_free_host)
 
     def is_on_trial(self, host: Host) -> bool:
-        has_groups = any(group.host_id == host.pk and group.reservation_id for group in self.groups)
-        return has_groups or host.pk in self.get_limits(host.region_id).reservations
+        return self.is_reserved(host) or any(group.host_id == host.pk and group.reservation_id for group in self.groups)
+
+    def get_groups_on(self, host_id: int | None) -> list[Group]:
+        """Return the host's open groups, except those for trial jobs."""
+        return [group for group in self.groups if group.host_id == host_id and not group.reservation_id]
+
+    def get_class_routes(self, workload_class: WorkloadClass) -> list[ClassRoute]:
+        return [row for row in self.class_routes if row.workload_class_id == workload_class.pk]
 
     def get_classes_on(self, host: Host) -> list[WorkloadClass]:
-        here = (
-            class_route.workload_class for class_route in self.class_routes if class_route.region_id == host.region_id
-        )
-        return [workload_class for workload_class in here if eligibility.may_run(host, workload_class)]
+        in_region = (row.workload_class for row in self.class_routes if row.region_id == host.region_id)
+        return [workload_class for workload_class in in_region if eligibility.may_run(host, workload_class)]
 
-    def get_hosts_for(self, workload_class: WorkloadClass) -> list[Host]:
-        regions = {
-            class_route.region_id
-            for class_route in self.class_routes
-            if class_route.workload_class_id == workload_class.pk
-        }
+    def get_hosts_for(self, workload_class: WorkloadClass, region_id: int | None = None) -> list[Host]:
+        """Return the hosts that may run the class, live or not, in one of its regions or in all of them."""
+        regions = {row.region_id for row in self.get_class_routes(workload_class) if region_id in (None, row.region_id)}
         in_regions = (host for host in self.hosts if host.region_id in regions and host.mode != Mode.RETIRED)
         return [host for host in in_regions if eligibility.may_run(host, workload_class)]
 
@@ -167,7 +177,7 @@ def read_gauges(fleet: FleetSnapshot) -> dict[tuple[str, str], dict[str, float]]
             }
     on_host, in_group = fleet.count_running("host_id"), fleet.count_running("group_id")
     for host in filter(fleet.is_reporting, fleet.hosts):
-        groups = [group for group in fleet.groups if group.host_id == host.pk and not group.reservation_id]
+        groups = fleet.get_groups_on(host.pk)
         gauges[Scope.HOST, host.name] = _read_host_gauges(fleet, host, groups, on_host[host.pk])
         for group in groups:
             if group.pool and group.residual_bytes is not None:
@@ -201,8 +211,6 @@ def _count_starved_classes(fleet: FleetSnapshot) -> Counter[int]:
         host_ids = {host.pk for host in fleet.get_hosts_for(starved)}
         holders = {slots.class_id for slots in fleet.slots if slots.host_id in host_ids}
         if len(holders) == 1 and (holder := holders.pop()):
-            queued = Job.objects.filter(workload_class=starved, state=JobState.QUEUED, trial_host=None)
-            starved_counts[holder] += (
-                WaitingFor.SLOT in wait_reasons.get_wait_reasons(queued.order_by("due_at")[:1]).values()
-            )
+            oldest = starved.jobs.queued().without_trials().order_by("due_at")[:1]
+            starved_counts[holder] += WaitingFor.SLOT in wait_reasons.get_wait_reasons(oldest).values()
     return starved_counts

@@ -98,6 +98,10 @@ class Incident(ImmutableRecord):
         return f"host {self.host}" if self.host_id else f"class {self.workload_class}"
 
     @property
+    def class_names(self) -> list[str]:
+        return sorted(workload_class.name for workload_class in self.affected.all())
+
+    @property
     def title(self) -> str:
         return f"{Cause(self.cause).label}: {self.where}"
 

@@ -7,12 +7,13 @@ from datetime import timedelta
 from typing import NamedTuple
 from uuid import UUID
 
-from django import db
 from django.conf import settings
+from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import Exists, OuterRef, QuerySet
 
 from apps.core.auth import accounts
+from apps.core.db import outages
 from apps.core.events import event_log
 from apps.core.states import Mode
 from apps.core.units import MB
@@ -24,8 +25,10 @@ from apps.incidents.alerts import services as alert_services
 from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Alert, AlertKind, Cause, Incident, IncidentState, Reading, Scope
 from apps.incidents.response import recovery, rules, transitions
+from apps.incidents.response.selectors import get_open_incidents
+from apps.incidents.response.transitions import transition
 from apps.jobs.lifecycle import transitions as job_transitions
-from apps.jobs.models import Job, JobState, Lease
+from apps.jobs.models import Lease
 from apps.jobspec.attempt import GRACE_S
 from apps.policies.models import QueuedInIncident, WorkloadClass
 
@@ -43,29 +46,16 @@ class Symptom(NamedTuple):
     alert: Alert | None = None
 
 
-def get_open_incidents() -> QuerySet[Incident]:
-    return Incident.objects.filter(closed_at=None).select_related("host__region", "workload_class").order_by("pk")
-
-
 @contextmanager
 def _isolate_errors() -> Iterator[None]:
     """Log an error and roll back its savepoint, so that one failed response stops neither the others nor the alerts."""
     try:
         with transaction.atomic():
             yield
-    except (db.OperationalError, db.InterfaceError):
+    except outages.UNAVAILABLE:
         raise
     except Exception:
         logger.exception("Automatic incident response failed. It will be retried in the next cycle.")
-
-
-_LATER = Incident.objects.filter(host=OuterRef("host"), cause=OuterRef("cause"), pk__gt=OuterRef("pk"))
-_UNPROVEN = (
-    Incident.objects.filter(~Exists(_LATER), host__isnull=False, closed_at__isnull=False, authorised_by=None)
-    .exclude(host__mode=Mode.RETIRED)
-    .values_list("pk", "host", "cause")
-)
-"""Incidents that were closed by retiring a host which has since been resumed."""
 
 
 def respond(fleet: FleetSnapshot, alerts: Sequence[Alert]) -> None:
@@ -80,9 +70,7 @@ def respond(fleet: FleetSnapshot, alerts: Sequence[Alert]) -> None:
 
 def _handle_symptom(fleet: FleetSnapshot, symptom: Symptom) -> None:
     incidents, alert = list(get_open_incidents()), symptom.alert
-    incident = next(
-        (other for other in incidents if (other.cause, other.scope) == (symptom.cause, symptom.scope)), None
-    )
+    incident = next((row for row in incidents if (row.cause, row.scope) == (symptom.cause, symptom.scope)), None)
     is_serious = not alert or _is_serious(fleet, alert)
     if incident and recovery.is_under_way(incident):
         if is_serious:
@@ -123,32 +111,29 @@ def _describe_shortage(fleet: FleetSnapshot, host: Host, cause: Cause) -> str:
         return f"{(host.disk_free_bytes or 0) / 2**20:.0f} MB of its disk are free."
     if cause == Cause.PROCESSES:
         return f"Only {host.pids_available} more processes and threads can start under its pids.max of {host.pids_max}."
-    return (
-        f"{host.memory_share:.0%} of its memory is available, and {fleet.get_memory_threshold(host):.0%} is the least."
-    )
+    threshold = fleet.get_memory_threshold(host)
+    return f"{host.memory_share:.0%} of its memory is available, and {threshold:.0%} is the least."
 
 
 def _find_symptoms(fleet: FleetSnapshot, alerts: Sequence[Alert]) -> Iterator[Symptom]:
     reporting = {host.pk: host for host in fleet.hosts if fleet.is_reporting(host) and host.mode != Mode.RETIRED}
-    for incident_id, host_id, previous_cause in _UNPROVEN.all():
+    # Retiring a host closes its incident without a recovery, so the incident reopens if the host is resumed.
+    later = Incident.objects.filter(host=OuterRef("host"), cause=OuterRef("cause"), pk__gt=OuterRef("pk"))
+    closed = Incident.objects.filter(host__isnull=False, closed_at__isnull=False, authorised_by=None)
+    unproven = closed.filter(~Exists(later)).exclude(host__mode=Mode.RETIRED)
+    for incident_id, host_id, previous_cause in unproven.values_list("pk", "host", "cause"):
         if host_id in reporting:
-            yield Symptom(
-                Cause(previous_cause),
-                reporting[host_id],
-                f"It was retired in incident {incident_id}, before a recovery.",
-            )
+            summary = f"It was retired in incident {incident_id}, before a recovery."
+            yield Symptom(Cause(previous_cause), reporting[host_id], summary)
+    min_duration = periods.to_timedelta(periods.EMERGENCY)
     for host in reporting.values():
-        cause = _get_shortage(fleet, host)
-        if (
-            cause
-            and host.short_since
-            and host.heartbeat_at - host.short_since >= periods.to_timedelta(periods.EMERGENCY)
-        ):
+        has_lasted = host.short_since and host.heartbeat_at - host.short_since >= min_duration
+        if has_lasted and (cause := _get_shortage(fleet, host)):
             yield Symptom(cause, host, _describe_shortage(fleet, host, cause))
     # Hosts first, because a class's problem may be only a symptom of a host's.
     for alert in sorted((alert for alert in alerts if not alert.incident_id), key=lambda alert: alert.host_id is None):
         if (scope := alert.host or alert.workload_class) and alert.seen_at == fleet.at:
-            yield Symptom(alert_services.CAUSES[AlertKind(alert.kind)], scope, alert.summary, alert)
+            yield Symptom(alert_services.CAUSES[alert.kind], scope, alert.summary, alert)
 
 
 def _find_explaining_incident(fleet: FleetSnapshot, symptom: Symptom, incidents: Sequence[Incident]) -> Incident | None:
@@ -165,19 +150,17 @@ def _find_explaining_incident(fleet: FleetSnapshot, symptom: Symptom, incidents:
 
 def _record_recurrence(fleet: FleetSnapshot, incident: Incident, symptom: Symptom) -> None:
     why = f"The condition has returned. {symptom.summary}"
-    transitions.transition(fleet, incident, IncidentState.HELD, why, returns=incident.returns + 1, present_at=fleet.at)
+    transition(fleet, incident, IncidentState.HELD, why, returns=incident.returns + 1, present_at=fleet.at)
 
 
 def _get_groups_to_drain(fleet: FleetSnapshot, incident: Incident) -> list[Group]:
-    host_groups = [group for group in fleet.groups if group.host_id == incident.host_id and not group.reservation_id]
+    host_groups = fleet.get_groups_on(incident.host_id)
     if incident.cause == Cause.LEAK:
         leaking = set(incident.alerts.values_list("group", flat=True))
         return [group for group in host_groups if group.pk in leaking]
-    return (
-        [group for group in host_groups if group.created_at <= incident.contained_at]
-        if incident.cause in _CAUSES_THAT_DRAIN_ALL
-        else []
-    )
+    if incident.cause in _CAUSES_THAT_DRAIN_ALL:
+        return [group for group in host_groups if group.created_at <= incident.contained_at]
+    return []
 
 
 def _get_affected_leases(incident: Incident, draining: Sequence[Group]) -> QuerySet[Lease]:
@@ -230,9 +213,7 @@ def _contain(fleet: FleetSnapshot, incident: Incident) -> None:
         groups.close_if_pending(group, "incident")
         groups.drain(group, "incident")
     if incident.cause == Cause.LAUNCH:  # a stopped host that has a browser would never launch another
-        for group in (
-            group for group in fleet.groups if group.host_id == incident.host_id and not group.reservation_id
-        ):
+        for group in fleet.get_groups_on(incident.host_id):
             if group.ready_at and group.ready_at <= incident.since:
                 groups.retire(group, "incident")
     if incident.host or incident.state == IncidentState.CONTAINING:
@@ -242,9 +223,7 @@ def _contain(fleet: FleetSnapshot, incident: Incident) -> None:
     if incident.present_at == fleet.at:
         _escalate(fleet, incident, is_drained=not draining)
     elif fleet.at - incident.present_at >= periods.to_timedelta(periods.EMERGENCY):
-        transitions.transition(
-            fleet, incident, IncidentState.RECOVERING, "The condition is not there now.", present_at=fleet.at
-        )
+        transition(fleet, incident, IncidentState.RECOVERING, "The condition is not there now.", present_at=fleet.at)
 
 
 def _cancel_running(fleet: FleetSnapshot, incident: Incident, running: QuerySet[Lease]) -> None:
@@ -263,18 +242,10 @@ def _cancel_running(fleet: FleetSnapshot, incident: Incident, running: QuerySet[
 def _cancel_queued(fleet: FleetSnapshot, incident: Incident) -> None:
     queued: list[UUID] = []
     for workload_class in incident.affected.filter(incident_queued=QueuedInIncident.CANCEL):
-        jobs = Job.objects.filter(
-            workload_class=workload_class, state=JobState.QUEUED, trial_host=None, queued_at__lte=incident.since
-        )
+        jobs = workload_class.jobs.queued().without_trials().filter(queued_at__lte=incident.since)
         if host := incident.host:
-            others = [
-                other
-                for other in fleet.get_hosts_for(workload_class)
-                if other != host and other.region_id == host.region_id
-            ]
-            is_stranded = fleet.get_limits(host.region_id).get_stopping_incident(host.pk) and not any(
-                map(fleet.is_available, others)
-            )
+            others = [other for other in fleet.get_hosts_for(workload_class, host.region_id) if other != host]
+            is_stranded = fleet.get_stopping_incident(host) and not any(map(fleet.is_available, others))
             jobs = jobs.filter(region=host.region_id) if is_stranded else jobs.none()
         queued += jobs.values_list("pk", flat=True)[:CANCEL_BATCH_SIZE]
     job_transitions.cancel_queued(queued)
@@ -287,13 +258,11 @@ def _escalate(fleet: FleetSnapshot, incident: Incident, *, is_drained: bool) -> 
     if host is None or not fleet.is_reporting(host) or incident.cause not in _SHORTAGES:
         return
     has_had_time = is_drained and fleet.at - incident.since >= periods.to_timedelta(periods.OBSERVATION)
-    then = incident.figures.get("memory_share", 0) if incident.cause == Cause.MEMORY else -1
-    if not rules.has_worsened(then, host.memory_share, has_had_time=has_had_time):
+    share_then = incident.figures.get("memory_share", 0) if incident.cause == Cause.MEMORY else -1
+    if not rules.has_worsened(share_then, host.memory_share, has_had_time=has_had_time):
         return
     if not transitions.is_last_host(fleet, host):
-        transitions.transition(
-            fleet, incident, IncidentState.HELD, "Stopping its work has not helped, so the host is taken out."
-        )
+        transition(fleet, incident, IncidentState.HELD, "Stopping its work has not helped, so the host is taken out.")
     elif not incident.figures.get("is_kept"):
         transitions.update_fields(incident, figures=incident.figures | {"is_kept": True})
         event_log.record("response.host_kept", incident.pk, host=host.name)
@@ -305,24 +274,19 @@ def _advance_recovery(fleet: FleetSnapshot, incident: Incident) -> None:
     if unmet := [check.detail for check in recovery.build_checklist(fleet, incident) if not check.is_met]:
         if incident.state == IncidentState.VERIFIED:
             why = f"A check is no longer met. {unmet[0]}"
-            transitions.transition(
-                fleet, incident, IncidentState.RECOVERING, why, recovery_began_at=incident.recovery_began_at
-            )
+            transition(fleet, incident, IncidentState.RECOVERING, why, recovery_began_at=incident.recovery_began_at)
         return
     if incident.state == IncidentState.RECOVERING:
-        transitions.transition(fleet, incident, IncidentState.VERIFIED, "The recovery has passed its checks.")
-    if owners := _get_preauthorised_classes(incident):
-        names = ", ".join(sorted({workload_class.owner.username for workload_class in owners}))
-        transitions.close(fleet, incident, f"{names} authorised the normal limit beforehand.", owners[0].owner)
+        transition(fleet, incident, IncidentState.VERIFIED, "The recovery has passed its checks.")
+    if owners := _get_preauthorising_owners(incident):
+        names = ", ".join(sorted({owner.username for owner in owners}))
+        transitions.close(fleet, incident, f"{names} authorised the normal limit beforehand.", owners[0])
 
 
-def _get_preauthorised_classes(incident: Incident) -> list[WorkloadClass]:
-    """Return the classes if all their owners allow unattended closing. Declared and recurring incidents never do."""
+def _get_preauthorising_owners(incident: Incident) -> list[User]:
+    """Return the classes' owners if all allow unattended closing, and the incident was not declared or recurring."""
     classes = list(incident.affected.select_related("owner").order_by("name"))
-    is_allowed = all(
-        workload_class.incident_unattended
-        and workload_class.owner.is_active
-        and not accounts.has_expired(workload_class.owner)
-        for workload_class in classes
-    )
-    return classes if is_allowed and not incident.returns and incident.cause != Cause.DECLARED else []
+    is_allowed = all(workload_class.incident_unattended for workload_class in classes)
+    owners = [workload_class.owner for workload_class in classes]
+    is_allowed = is_allowed and all(owner.is_active and not accounts.has_expired(owner) for owner in owners)
+    return owners if is_allowed and not incident.returns and incident.cause != Cause.DECLARED else []

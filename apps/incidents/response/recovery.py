@@ -2,18 +2,18 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from apps.capacity import conditions
 from apps.capacity.measurement import services as measurement_services
 from apps.core.events import event_log
 from apps.core.rendering.formats import format_duration
 from apps.core.states import Mode
-from apps.fleet.models import OPERATIONAL_STATES, Host
+from apps.fleet.models import Host
 from apps.incidents import periods
 from apps.incidents.alerts import services as alert_services
 from apps.incidents.metrics.snapshot import FleetSnapshot
-from apps.incidents.models import AlertKind, AlertState, Incident, IncidentState, Reading, Round, Scope
+from apps.incidents.models import AlertState, Incident, IncidentState, Reading, Round, Scope
 from apps.incidents.response import rules, selectors
 from apps.incidents.response.rules import AttemptSummary, RecoveryCriteria
 from apps.jobs.lifecycle import transitions as job_transitions
@@ -46,20 +46,15 @@ def build_checklist(fleet: FleetSnapshot, incident: Incident) -> list[CheckResul
     else:
         observation = CheckResult("observation", True, "The condition has stayed away.")
     # Ignore a backlog alert that the incident only explains: its own reduced limit may be keeping that alert open.
-    alerts = (
-        alert for alert in incident.alerts.all() if alert_services.CAUSES[AlertKind(alert.kind)] == incident.cause
-    )
+    alerts = [alert for alert in incident.alerts.all() if alert_services.CAUSES[alert.kind] == incident.cause]
     open_alerts = [f"{alert} is still open: {alert.summary}" for alert in alerts if alert.state == AlertState.OPEN]
-    return [
-        observation,
-        CheckResult("alerts", not open_alerts, open_alerts[0] if open_alerts else "No alert of it is open."),
-        *(_check_work(fleet, incident, workload_class) for workload_class in classes),
-        *(
-            _check_measurement(fleet, incident, workload_class)
-            for workload_class in classes
-            if workload_class.name in incident.changed and _can_run_in_scope(fleet, incident, workload_class)
-        ),
-    ]
+    detail = open_alerts[0] if open_alerts else "No alert of it is open."
+    checks = [observation, CheckResult("alerts", not open_alerts, detail)]
+    checks += [CheckResult("work", *_check_work(fleet, incident, workload_class)) for workload_class in classes]
+    for workload_class in classes:
+        if workload_class.name in incident.changed and _can_run_in_scope(fleet, incident, workload_class):
+            checks.append(CheckResult("measurement", *_check_measurement(fleet, incident, workload_class)))
+    return checks
 
 
 def get_rounds(incident: Incident, workload_class: WorkloadClass) -> list[Round]:
@@ -68,91 +63,74 @@ def get_rounds(incident: Incident, workload_class: WorkloadClass) -> list[Round]
     return list(rounds.order_by("pk"))
 
 
+def _get_hosts_in_scope(fleet: FleetSnapshot, incident: Incident, workload_class: WorkloadClass) -> list[Host]:
+    return [host for host in fleet.get_hosts_for(workload_class) if incident.host_id in (None, host.pk)]
+
+
 def _can_run_in_scope(fleet: FleetSnapshot, incident: Incident, workload_class: WorkloadClass) -> bool:
     return incident.host is None or incident.host in fleet.get_hosts_for(workload_class)
 
 
 def _find_trial_host(fleet: FleetSnapshot, incident: Incident, workload_class: WorkloadClass) -> Host | None:
-    for host in (host for host in fleet.get_hosts_for(workload_class) if incident.host_id in (None, host.pk)):
-        in_force = fleet.get_limits(host.region_id)
-        is_free = not (host.pk in in_force.reservations or in_force.get_stopping_incident(host.pk) or host.shortage)
-        is_ready = (
-            fleet.is_reporting(host) and host.state in OPERATIONAL_STATES and fleet.has_release(host, workload_class)
-        )
-        if is_ready and is_free and host.mode in (Mode.SERVING, Mode.PAUSED):
+    for host in filter(fleet.is_unhindered, _get_hosts_in_scope(fleet, incident, workload_class)):
+        if host.mode in (Mode.SERVING, Mode.PAUSED) and fleet.has_release(host, workload_class):
             return host
     return None
 
 
-def _check_work(fleet: FleetSnapshot, incident: Incident, workload_class: WorkloadClass) -> CheckResult:
+def _check_work(fleet: FleetSnapshot, incident: Incident, workload_class: WorkloadClass) -> tuple[bool, str]:
+    """Return whether the class's work has passed a round, and the details."""
     rounds, subject = get_rounds(incident, workload_class), f"The work of {workload_class}"
     if rounds and rounds[-1].finished_at and not rounds[-1].faults:
         figures = rounds[-1].figures
         detail = f"{figures['succeeded']} of {figures['attempts']} jobs, with {figures['memory_share']:.0%} of memory"
-        return CheckResult("work", True, f"{subject} completed with margin and clean closes: {detail} to spare.")
+        return True, f"{subject} completed with margin and clean closes: {detail} to spare."
     if not _can_run_in_scope(fleet, incident, workload_class):
-        return CheckResult("work", True, f"The class {workload_class} no longer runs on {incident.host}.")
+        return True, f"The class {workload_class} no longer runs on {incident.host}."
     if rounds and not rounds[-1].finished_at:
-        return CheckResult("work", False, f"{subject} is being tried.")
+        return False, f"{subject} is being tried."
     if rounds:
         review = f"`loadline incident review {incident.pk} --reason WHY` tries"
         again = review if are_rounds_exhausted(rounds) else "It will be tried"
-        return CheckResult("work", False, f"{subject} did not pass. {' '.join(rounds[-1].faults)} {again} again.")
+        return False, f"{subject} did not pass. {' '.join(rounds[-1].faults)} {again} again."
     if incident.host and incident.host.mode == Mode.DRAINING:
-        return CheckResult(
-            "work", False, f"{subject} waits for its host, which is drained: `loadline resume --host {incident.host}`."
-        )
+        return False, f"{subject} waits for its host, which is drained: `loadline resume --host {incident.host}`."
     if not (host := _find_trial_host(fleet, incident, workload_class)):
-        return CheckResult(
-            "work", False, f"{subject} waits for a host. Each is drained, reserved, stopped, short or not ready."
-        )
+        return False, f"{subject} waits for a host. Each is drained, reserved, stopped, short or not ready."
     try:
         trials.build_workload(workload_class, host.region)
     except trials.CannotRunTrial as refusal:
-        return CheckResult(
-            "work", False, f"{subject} is judged on {MIN_JOBS} of its own jobs, yet to succeed. {refusal}"
-        )
-    return CheckResult("work", False, f"{subject} is about to be tried.")
+        return False, f"{subject} is judged on {MIN_JOBS} of its own jobs, yet to succeed. {refusal}"
+    return False, f"{subject} is about to be tried."
 
 
 def are_rounds_exhausted(rounds: Sequence[Round]) -> bool:
-    return sum(bool(trial_round.jobs and trial_round.faults) for trial_round in rounds) >= MAX_ROUNDS and bool(
-        rounds[-1].faults
-    )
+    failed = [trial_round for trial_round in rounds if trial_round.jobs and trial_round.faults]
+    return len(failed) >= MAX_ROUNDS and bool(rounds[-1].faults)
 
 
-def _check_measurement(fleet: FleetSnapshot, incident: Incident, workload_class: WorkloadClass) -> CheckResult:
-    hosts = [
-        host
-        for host in fleet.get_hosts_for(workload_class)
-        if incident.host_id in (None, host.pk) and fleet.is_reporting(host)
-    ]
-    for measurement in measurement_services.get_recommending_measurements(workload_class).filter(
-        started_at__gt=incident.opened_at
-    ):
-        same_shape = [
-            host for host in hosts if (host.region_id, host.shape) == (measurement.region_id, measurement.shape)
-        ]
-        if not same_shape or conditions.find_changes(measurement):
+def _check_measurement(fleet: FleetSnapshot, incident: Incident, workload_class: WorkloadClass) -> tuple[bool, str]:
+    """Return whether a measurement made since the incident opened supports the class's limit, and the details."""
+    hosts = list(filter(fleet.is_reporting, _get_hosts_in_scope(fleet, incident, workload_class)))
+    measurements = measurement_services.get_recommending_measurements(workload_class)
+    for measurement in measurements.filter(started_at__gt=incident.opened_at):
+        region_id, shape = measurement.region_id, measurement.shape
+        matching = [host for host in hosts if (host.region_id, host.shape) == (region_id, shape)]
+        active_id = fleet.get_limits(region_id).get_active_release_id(workload_class.pk)
+        if not matching or measurement.release_id != active_id or conditions.find_changes(measurement):
             continue
-        in_force = fleet.get_limits(measurement.region_id)
-        if measurement.release_id != in_force.get_active_release_id(workload_class.pk):
-            continue
-        if (limit := in_force.get_configured_limit(same_shape[0], workload_class.pk).per_host) > (
-            most := measurement.recommended_limit or 0
-        ):
-            command = f"loadline limit lower {workload_class} --per-host {most}"
-            return CheckResult(
-                "measurement", False, f"{measurement} supports {most}, and the limit is {limit}. Run `{command}`."
-            )
-        return CheckResult("measurement", True, f"{measurement} supports the limit of {workload_class}.")
+        limit = fleet.get_configured_limit(matching[0], workload_class).per_host
+        if limit > (supported := measurement.recommended_limit or 0):
+            command = f"loadline limit lower {workload_class} --per-host {supported}"
+            return False, f"{measurement} supports {supported}, and the limit is {limit}. Run `{command}`."
+        return True, f"{measurement} supports the limit of {workload_class}."
     command = f"loadline measure {workload_class}" + (f" --host {incident.host}" if incident.host else "")
     detail = f"It followed a change, so a new measurement comes first: `{command}`."
     try:
         trials.build_workload(workload_class, incident.host.region if incident.host else None)
     except trials.CannotRunTrial as refusal:
         detail += f" {refusal}"
-    return CheckResult("measurement", False, detail)
+    return False, detail
 
 
 def advance_rounds(fleet: FleetSnapshot, incident: Incident) -> None:
@@ -168,15 +146,15 @@ def advance_rounds(fleet: FleetSnapshot, incident: Incident) -> None:
             pause = periods.to_timedelta(periods.EMERGENCY * 2 ** min(len(rounds), MAX_ROUNDS))
             if not last.faults or are_rounds_exhausted(rounds) or fleet.at - last.finished_at < pause:
                 continue
-        if (host := _find_trial_host(fleet, incident, workload_class)) and _start_round(
-            fleet, incident, workload_class, host, last
-        ):
+        host = _find_trial_host(fleet, incident, workload_class)
+        if host and _start_round(fleet, incident, workload_class, host, last):
             return
 
 
 def _start_round(
     fleet: FleetSnapshot, incident: Incident, workload_class: WorkloadClass, host: Host, last: Round | None
 ) -> bool:
+    """Submit trial jobs and return true. If the class cannot run trials, judge its live jobs and return false."""
     try:
         workload = trials.build_workload(workload_class, host.region)
     except trials.CannotRunTrial:
@@ -189,11 +167,11 @@ def _start_round(
             scope = {"incident": incident, "workload_class": workload_class, "host_id": first.host_id}
             _finish_round(fleet, Round.objects.create(**scope, jobs=[], started_at=first.started_at), attempts)
         return False
-    count = max(MIN_JOBS, 3 * fleet.get_limits(host.region_id).get_current_limit(host, workload_class.pk).per_host)
+    count = max(MIN_JOBS, 3 * fleet.get_current_limit(host, workload_class).per_host)
     identities = itertools.cycle(workload.identities or [None])
     start_within_s = max(_START_WITHIN_S, count * workload.timeout_s)
-    turns = [trials.TrialJobSpec(fleet.at, start_within_s, workload.timeout_s, next(identities)) for _ in range(count)]
-    jobs = [str(job.pk) for job in trials.submit_to_host(host, workload, turns)]
+    specs = [trials.TrialJobSpec(fleet.at, start_within_s, workload.timeout_s, next(identities)) for _ in range(count)]
+    jobs = [str(job.pk) for job in trials.submit_to_host(host, workload, specs)]
     Round.objects.create(incident=incident, workload_class=workload_class, host=host, jobs=jobs, started_at=fleet.at)
     return True
 
@@ -207,13 +185,9 @@ def _summarise_attempts(attempts: Sequence[Attempt]) -> Iterator[AttemptSummary]
 
 def _finish_round(fleet: FleetSnapshot, trial_round: Round, attempts: Sequence[Attempt]) -> None:
     workload_class, host = trial_round.workload_class, trial_round.host
-    readings = Reading.objects.filter(
-        scope=Scope.HOST, subject=host.name, is_summary=False, at__gt=trial_round.started_at
-    )
-    least = min(
-        (reading.levels["memory_share"] for reading in readings if reading.levels and "on_trial" not in reading.levels),
-        default=None,
-    )
+    readings = Reading.objects.filter(scope=Scope.HOST, subject=host.name, is_summary=False)
+    gauges = readings.filter(at__gt=trial_round.started_at).values_list("levels", flat=True)
+    least = min((levels["memory_share"] for levels in gauges if levels and "on_trial" not in levels), default=None)
     criteria = RecoveryCriteria(
         workload_class.objective_success_rate, workload_class.objective_p95_s, fleet.get_memory_threshold(host)
     )
@@ -222,20 +196,9 @@ def _finish_round(fleet: FleetSnapshot, trial_round: Round, attempts: Sequence[A
     trial_round.figures = selectors.get_attempt_figures(attempts) | {"memory_share": least or 0}
     trial_round.finished_at = fleet.at
     trial_round.save()
-    data = {
-        "class": workload_class.name,
-        "host": host.name,
-        "faults": trial_round.faults,
-        "figures": trial_round.figures,
-    }
-    event_log.record(
-        "recovery.checked",
-        trial_round.incident_id,
-        actor=None,
-        wake=False,
-        representative=bool(trial_round.jobs),
-        **data,
-    )
+    data: dict[str, Any] = {"class": workload_class.name, "host": host.name, "representative": bool(trial_round.jobs)}
+    data |= {"faults": trial_round.faults, "figures": trial_round.figures}
+    event_log.record("recovery.checked", trial_round.incident_id, **data)
 
 
 def stop_rounds(fleet: FleetSnapshot, incident: Incident) -> None:

@@ -59,11 +59,10 @@ def find_recovery_faults(
         faults.append(f"{failed} of {len(runs)} jobs did not succeed.")
     if runs and criteria.p95_s and (p95_s := percentile([run.held_s for run in runs], 0.95)) > criteria.p95_s:
         faults.append(f"p95 was {format_duration(p95_s)}, against an objective of {format_duration(criteria.p95_s)}.")
+    needed = min(criteria.emergency_memory * RECOVERY_MEMORY_FACTOR, (1 + criteria.emergency_memory) / 2)
     if least_memory_share is None:
         faults.append("The host's memory was not read meanwhile.")
-    elif least_memory_share < (
-        needed := min(criteria.emergency_memory * RECOVERY_MEMORY_FACTOR, (1 + criteria.emergency_memory) / 2)
-    ):
+    elif least_memory_share < needed:
         faults.append(f"Available memory fell to {least_memory_share:.0%}, and the margin is {needed:.0%}.")
     if stuck := sum(not run.released_slot for run in runs):
         faults.append(f"{stuck} of {len(runs)} contexts were not closed by their jobs.")

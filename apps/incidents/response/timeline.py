@@ -1,11 +1,11 @@
 """Build an incident's timeline and summary from the event log. They hold no page data, and outlive job retention."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from apps.capacity.models import Measurement
 from apps.core.models import Event
@@ -60,41 +60,36 @@ class BeforeAfterRun(NamedTuple):
     figures: dict[str, float]
 
 
-def build_timeline(incident: Incident) -> list[TimelineEvent]:
+def _get_nearby_events(incident: Incident) -> QuerySet[Event]:
+    """Return the events about the incident's hosts, classes and policy, from an hour before it opened to its close."""
     start, classes = incident.opened_at - periods.to_timedelta(periods.RECENT), incident.affected.all()
     within = Q(at__gte=start) & (Q(at__lte=incident.closed_at) if incident.closed_at else Q())
     groups = Group.objects.filter(Q(closed_at=None) | Q(closed_at__gte=start), host=incident.host_id or 0)
     troubled = groups.exclude(reason__in=NORMAL_CLOSE_REASONS).order_by("pk").values_list("pk", flat=True)[:1000]
-    nearby = Q(host=incident.host_id or 0) | Q(workload_class__in=classes)
-    related_subjects = incident.figures["subjects"] | {
+    alerts = Alert.objects.filter(Q(host=incident.host_id or 0) | Q(workload_class__in=classes))
+    subjects = incident.figures["subjects"] | {
         # A group's reason can change when it closes, and its events must not then vanish from the timeline.
         "group": [*troubled, *(incident.figures["groups"] if incident.host_id else ())],
-        "alert": Alert.objects.filter(nearby, Q(cleared_at=None) | Q(cleared_at__gte=start)).values_list(
-            "pk", flat=True
-        ),
+        "alert": alerts.filter(Q(cleared_at=None) | Q(cleared_at__gte=start)).values_list("pk", flat=True),
         "measurement": Measurement.objects.filter(workload_class__in=classes).values_list("pk", flat=True),
         "canary": Canary.objects.filter(workload_class__in=classes).values_list("pk", flat=True),
     }
-    others = selectors.get_events_about(related_subjects).filter(within).exclude(kind__in=_IGNORED_KINDS)
-    others = others.exclude(Q(kind__startswith="group.") & ~Q(kind__in=["group.draining", "group.closed"]))
-    incident_subjects = {family: [incident.pk] for family in ("incident", "response", "recovery")}
-    alerts = list(incident.alerts.values_list("pk", flat=True))
+    events = selectors.get_events_about(subjects).filter(within).exclude(kind__in=_IGNORED_KINDS)
+    return events.exclude(Q(kind__startswith="group.") & ~Q(kind__in=["group.draining", "group.closed"]))
+
+
+def build_timeline(incident: Incident) -> list[TimelineEvent]:
+    subjects = {family: [incident.pk] for family in ("incident", "response", "recovery")}
+    subjects["alert"] = list(incident.alerts.values_list("pk", flat=True))
     restraint_events = selectors.get_events_about(incident.figures["subjects"]).filter(data__incident=incident.pk)
-    seen: dict[str, int] = {}
+    events = selectors.get_events_about(subjects) | restraint_events | _get_nearby_events(incident)
+    seen: Counter[str] = Counter()
     entries = []
-    for event in (
-        (selectors.get_events_about(incident_subjects | {"alert": alerts}) | restraint_events | others)
-        .order_by("at", "pk")
-        .iterator()
-    ):
-        seen[event.kind] = seen.get(event.kind, 0) + 1
+    for event in events.order_by("at", "pk").iterator():
+        seen[event.kind] += 1
         if seen[event.kind] <= MAX_EVENTS_PER_KIND or event.actor:
-            figures = event.data.get("figures") or {}
-            entries.append(
-                TimelineEvent(
-                    event.pk, event.at, event.kind, _get_category(event), event.actor, _describe_event(event), figures
-                )
-            )
+            part, text, figures = _get_category(event), _describe_event(event), event.data.get("figures") or {}
+            entries.append(TimelineEvent(event.pk, event.at, event.kind, part, event.actor, text, figures))
     return entries
 
 
@@ -144,11 +139,8 @@ def _describe_event(event: Event) -> str:
         return f"{subject} {sentence.format_map(values)}"
     if family == "incident":
         return f"{action.capitalize()}. {data['why']}"
-    details = [
-        f"{path} from {_format_value(to['from'])} to {_format_value(to['to'])}"
-        for path, to in data.get("changes", {}).items()
-    ]
-    details = [] if action == "created" else details
+    changes = {} if action == "created" else data.get("changes", {})
+    details = [f"{path} from {_format_value(to['from'])} to {_format_value(to['to'])}" for path, to in changes.items()]
     details += [_format_detail(name, value) for name, value in data.items() if name not in _OMITTED_KEYS]
     return f"{subject}: {action.replace('_', ' ')}" + (f" ({'; '.join(details)})." if details else ".")
 
@@ -183,13 +175,11 @@ _FIGURE_FORMATS = {
 
 
 def format_figures(figures: Mapping[str, float]) -> str:
-    shown = {
-        name: figures[name] for name in _FIGURE_FORMATS if name in figures and (figures[name] or name != "queue_age_s")
-    }
-    return ", ".join(
-        _FIGURE_FORMATS[name].format(format_duration(value) if name.endswith("_s") else value)
-        for name, value in shown.items()
-    )
+    parts = []
+    for name, template in _FIGURE_FORMATS.items():
+        if name in figures and (figures[name] or name != "queue_age_s"):
+            parts.append(template.format(format_duration(figures[name]) if name.endswith("_s") else figures[name]))
+    return ", ".join(parts)
 
 
 def get_before_after_runs(incident: Incident) -> list[BeforeAfterRun]:
@@ -202,36 +192,31 @@ def get_before_after_runs(incident: Incident) -> list[BeforeAfterRun]:
             runs.append(BeforeAfterRun(name, "before", "its own jobs", before["jobs"]))
         passed = incident.rounds.filter(workload_class=workload_class, finished_at__isnull=False, faults=[])
         if last := passed.order_by("pk").last():
-            runs.append(
-                BeforeAfterRun(name, "after", "its representative job" if last.jobs else "its own jobs", last.figures)
-            )
+            work = "its representative job" if last.jobs else "its own jobs"
+            runs.append(BeforeAfterRun(name, "after", work, last.figures))
         if live_figures := incident.figures.get("after", {}).get(name):
             runs.append(BeforeAfterRun(name, "after", "its own jobs, while recovering", live_figures))
         measured = workload_class.measurements.filter(recommended_limit__isnull=False).order_by("pk")
         after = measured.filter(started_at__gt=incident.opened_at).first()
         for when, measurement in (("before", measured.filter(pk=before["measurement"]).first()), ("after", after)):
             if measurement and measurement.recommended_limit:
-                runs.append(
-                    BeforeAfterRun(
-                        name, when, str(measurement).lower(), {"recommended_limit": measurement.recommended_limit}
-                    )
-                )
+                figures: dict[str, float] = {"recommended_limit": measurement.recommended_limit}
+                runs.append(BeforeAfterRun(name, when, str(measurement).lower(), figures))
     return sorted(runs, key=lambda run: (run.workload_class, run.when != "before"))
 
 
 def get_facts(incident: Incident) -> dict[str, str]:
     figures, times = incident.figures, {"Opened": incident.opened_at, "Closed": incident.closed_at}
+    duration = incident.closed_at and format_duration((incident.closed_at - incident.opened_at).total_seconds())
     facts = {
         "State": incident.get_state_display(),
         "Where": incident.where,
         **{name: f"{at:%Y-%m-%d %H:%M:%S} UTC" for name, at in times.items() if at},
-        "Lasted": format_duration((incident.closed_at - incident.opened_at).total_seconds())
-        if incident.closed_at
-        else "",
+        "Lasted": duration,
         "Opened by": str(incident.opened_by or ""),
         "Authorised by": str(incident.authorised_by or ""),
         "Returned": pluralize(incident.returns, "time") if incident.returns else "",
-        "Classes": ", ".join(sorted(workload_class.name for workload_class in incident.affected.all())),
+        "Classes": ", ".join(incident.class_names),
         "Followed a change of": ", ".join(incident.changed),
         "Release": ", ".join(figures["releases"]),
         "OS image": "; ".join(figures["images"]),

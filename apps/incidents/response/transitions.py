@@ -1,18 +1,15 @@
 """Open an incident, change its state and close it. Callers hold the monitor's lock."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from django.contrib.auth.models import User
 
-from apps.capacity.measurement import services as measurement_services
 from apps.core.events import event_log
 from apps.core.states import Mode
-from apps.fleet.models import OPERATIONAL_STATES, Host, Level, Restraint
+from apps.fleet.models import Host, Level, Restraint
 from apps.incidents import periods
-from apps.incidents.metrics import history
 from apps.incidents.metrics.snapshot import FleetSnapshot
-from apps.incidents.models import INCIDENT, Cause, Incident, IncidentState, Scope
+from apps.incidents.models import INCIDENT, Cause, Incident, IncidentState
 from apps.incidents.response import recovery, rules, selectors
 from apps.policies.models import WorkloadClass
 
@@ -43,13 +40,8 @@ def describe_next_step(incident: Incident) -> str:
 
 def get_event_data(incident: Incident) -> dict[str, Any]:
     """Return the fields that every event about the incident carries."""
-    classes = sorted(workload_class.name for workload_class in incident.affected.all())
-    return {
-        "title": incident.title,
-        "summary": incident.summary,
-        "classes": classes,
-        "next": describe_next_step(incident),
-    }
+    next_step = describe_next_step(incident)
+    return {"title": incident.title, "summary": incident.summary, "classes": incident.class_names, "next": next_step}
 
 
 def open_incident(
@@ -62,41 +54,16 @@ def open_incident(
     earlier = Incident.objects.filter(**where, closed_at__gt=recent).order_by("pk").last() if actor is None else None
     incident = Incident(**where, summary=summary, opened_by=actor, returns=earlier.returns + 1 if earlier else 0)
     incident.opened_at = incident.since = incident.present_at = incident.contained_at = fleet.at
-    incident.changed = [
-        workload_class.name for workload_class in classes if selectors.was_recently_changed(fleet, workload_class, host)
-    ]
+    incident.changed = [row.name for row in classes if selectors.was_recently_changed(fleet, row, host)]
     figures = selectors.get_current_figures(fleet, incident, classes)
-    incident.figures = (
-        figures
-        | selectors.get_environment(fleet, host, classes)
-        | {"before": _get_baseline_figures(fleet, host, classes)}
-    )
+    before = {row.name: selectors.get_baseline_figures(fleet, row, host) for row in classes}
+    incident.figures = figures | selectors.get_environment(fleet, host, classes) | {"before": before}
     incident.save()
     incident.affected.set(classes)
-    event_log.record(
-        "incident.opened", incident.pk, actor=actor, wake=False, figures=figures, **get_event_data(incident)
-    )
+    event_log.record("incident.opened", incident.pk, actor=actor, figures=figures, **get_event_data(incident))
     if earlier:
         transition(fleet, incident, IncidentState.HELD, f"It has returned since {str(earlier).lower()} closed.")
     return incident
-
-
-def _get_baseline_figures(fleet: FleetSnapshot, host: Host | None, classes: Sequence[WorkloadClass]) -> dict[str, Any]:
-    """Return each class's figures from before the problem could have begun, if the class ran then."""
-    start, end = (
-        fleet.at - periods.to_timedelta(readings)
-        for readings in (24 * periods.RECENT, periods.TREND + periods.SUSTAINED + periods.SUMMARY)
-    )
-    figures = {}
-    for workload_class in classes:
-        attempts = selectors.get_live_attempts(workload_class, host, start, end)
-        if not attempts and host and host.short_since:
-            attempts = selectors.get_live_attempts(workload_class, host, start, host.short_since)
-        measured = (
-            measurement_services.get_recommending_measurements(workload_class).values_list("pk", flat=True).first()
-        )
-        figures[workload_class.name] = {"jobs": selectors.get_attempt_figures(attempts), "measurement": measured}
-    return figures
 
 
 def transition(
@@ -109,46 +76,32 @@ def transition(
     if to in (IncidentState.CONTAINING, IncidentState.HELD):
         fields["contained_at"] = fleet.at
     fields["since"] = fleet.at
-    vars(incident).update(fields, state=to)
+    _assign(incident, **fields, state=to)
     figures = selectors.get_current_figures(fleet, incident, list(incident.affected.all()))
-    INCIDENT.move(
-        incident, to, fields=fields, actor=actor, wake=False, why=why, figures=figures, **get_event_data(incident)
-    )
+    INCIDENT.move(incident, to, fields=fields, actor=actor, why=why, figures=figures, **get_event_data(incident))
 
 
 def update_fields(incident: Incident, **fields: Any) -> None:
     Incident.objects.filter(pk=incident.pk).update(**fields)
-    vars(incident).update(fields)
+    _assign(incident, **fields)
+
+
+def _assign(incident: Incident, **fields: Any) -> None:
+    for name, value in fields.items():
+        setattr(incident, name, value)
 
 
 def close(
     fleet: FleetSnapshot, incident: Incident, why: str, authorised_by: User | None, actor: User | None = None
 ) -> None:
-    fields = {"closed_at": fleet.at, "authorised_by_id": authorised_by and authorised_by.pk}
-    after = {
-        workload_class.name: selectors.get_attempt_figures(
-            selectors.get_live_attempts(workload_class, incident.host, incident.recovery_began_at, fleet.at)
-        )
-        for workload_class in (incident.affected.all() if recovery.is_under_way(incident) else [])
-    }
-    kept = {"history": get_chart_series(fleet, incident), "figures": incident.figures | {"after": after}}
-    transition(fleet, incident, IncidentState.CLOSED, why, actor, **kept, **fields)
+    after = {}
+    for workload_class in incident.affected.all() if recovery.is_under_way(incident) else []:
+        attempts = selectors.get_live_attempts(workload_class, incident.host, incident.recovery_began_at, fleet.at)
+        after[workload_class.name] = selectors.get_attempt_figures(attempts)
+    fields = {"closed_at": fleet.at, "authorised_by": authorised_by, "figures": incident.figures | {"after": after}}
+    history = selectors.get_chart_series(fleet, incident)
+    transition(fleet, incident, IncidentState.CLOSED, why, actor, history=history, **fields)
     sync_restraint(fleet, incident)
-
-
-def get_chart_series(fleet: FleetSnapshot, incident: Incident) -> dict[str, list[dict[str, float]]]:
-    """Return chart points keyed by `host NAME` and `class NAME`. A closed incident has its own stored copy."""
-    if incident.history:
-        return dict(incident.history)
-    start = incident.opened_at - periods.to_timedelta(2 * (periods.TREND + periods.SUSTAINED))
-    subjects = [(Scope.HOST, incident.host.name)] if incident.host else []
-    subjects += [(Scope.CLASS, workload_class.name) for workload_class in incident.affected.order_by("name")]
-    return {
-        f"{scope} {name}": [
-            history.to_chart_point(reading) for reading in history.get_readings_between(scope, name, start, fleet.at)
-        ]
-        for scope, name in subjects
-    }
 
 
 def is_last_host(fleet: FleetSnapshot, host: Host) -> bool:
@@ -157,29 +110,13 @@ def is_last_host(fleet: FleetSnapshot, host: Host) -> bool:
     Restraints are read again here. Otherwise two hosts could be taken out in the same cycle, each relying on the other.
     """
     stopped = set(Restraint.objects.filter(level__in=[Level.STOPPED, Level.OUT]).values_list("host", flat=True))
-    others = [
-        other
-        for other in fleet.hosts
-        if other != host
-        and other.region_id == host.region_id
-        and other.pk not in stopped
-        and other.mode == Mode.SERVING
-    ]
-    limits = fleet.get_limits(host.region_id)
-    others = [
-        other
-        for other in others
-        if fleet.is_reporting(other) and other.state in OPERATIONAL_STATES and other.pk not in limits.reservations
-    ]
-    return not all(
-        any(
-            workload_class in fleet.get_classes_on(other)
-            and fleet.has_release(other, workload_class)
-            and not other.note
-            for other in others
-        )
-        for workload_class in fleet.get_classes_on(host)
-    )
+    for workload_class in fleet.get_classes_on(host):
+        others = [other for other in fleet.get_hosts_for(workload_class, host.region_id) if other != host]
+        serving = [other for other in others if other.mode == Mode.SERVING and other.pk not in stopped]
+        ready = [other for other in serving if fleet.is_live(other) and not fleet.is_reserved(other) and not other.note]
+        if not any(fleet.has_release(other, workload_class) for other in ready):
+            return True
+    return False
 
 
 def sync_restraint(fleet: FleetSnapshot, incident: Incident) -> None:
@@ -192,17 +129,10 @@ def sync_restraint(fleet: FleetSnapshot, incident: Incident) -> None:
         is_present=incident.present_at == fleet.at,
         is_last=host is not None and incident.state == IncidentState.HELD and is_last_host(fleet, host),
     )
-    restraint = Restraint.objects.filter(pk=incident.pk)
-    if level == restraint.values_list("level", flat=True).first():
+    if level == selectors.get_restraint(incident):
         return
-    restraint.delete()
+    Restraint.objects.filter(pk=incident.pk).delete()
     if level:
         Restraint.objects.create(pk=incident.pk, host=host, workload_class=incident.workload_class, level=level)
-    kind = "host" if host else "class"
-    event_log.record(
-        f"{kind}.restrained" if level else f"{kind}.released",
-        incident.scope,
-        wake=True,
-        incident=incident.pk,
-        level=level,
-    )
+    kind = f"{'host' if host else 'class'}.{'restrained' if level else 'released'}"
+    event_log.record(kind, incident.scope, wake=True, incident=incident.pk, level=level)

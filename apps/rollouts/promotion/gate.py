@@ -94,7 +94,7 @@ def build_checklist(scope: ClassRegion, release: Release, active: Release | None
     items = []
     for shape in sorted({host.shape for host in in_use}) or [""]:
         if any(host.shape == shape for host in holders):
-            has_baseline = any(host.shape == shape and vars(host)["is_live"] for host in in_use)
+            has_baseline = any(host.shape == shape and host.is_live for host in in_use)
             items += _ShapeChecker(scope, release, baseline, shape, has_baseline, canary).check()
         else:
             message = f"No ready host{f' of the shape {shape}' if shape else ''} holds the release “{release}”."

@@ -16,12 +16,13 @@ from apps.console.pages.incidents import incident_forms, incident_sections
 from apps.core.rendering.sections import Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.fleet.models import Host, Level, Restraint
-from apps.incidents import markdown_export
+from apps.incidents import permissions as incident_permissions
 from apps.incidents import services as incident_services
 from apps.incidents.models import Alert, Cause, Incident, IncidentState
 from apps.incidents.response import timeline
 from apps.incidents.response import transitions as incident_transitions
 from apps.incidents.response.recovery import CheckResult
+from apps.incidents.sections import export_markdown
 from apps.jobs import controls
 from apps.policies.models import WorkloadClass
 
@@ -102,7 +103,7 @@ def _before_and_after_table(incident: Incident) -> Table:
 def _markdown_view(request: HttpRequest, incident: Incident) -> HttpResponse:
     disposition = content_disposition_header(True, f"incident-{incident.pk}.md")
     return HttpResponse(
-        markdown_export.render_incident(incident),
+        export_markdown(incident),
         "text/markdown; charset=utf-8",
         headers={"Content-Disposition": disposition},
     )
@@ -163,7 +164,9 @@ class IncidentAdmin(ConsoleAdmin):
         yield incident_sections.IncidentProgress(incident.title, incident, stages, advice, hold, buttons)
         if checks := incident_services.get_recovery_checklist(incident):
             yield _checklist_table(checks)
-        yield incident_sections.build_timeline(incident, entries, can_note=incident_services.can_note(user, incident))
+        yield incident_sections.build_timeline(
+            incident, entries, can_note=incident_permissions.can_note(user, incident)
+        )
         yield _before_and_after_table(incident)
         alerts = get_admin(Alert)
         if related := alerts.get_rows().filter(incident=incident).order_by("id"):

@@ -20,6 +20,7 @@ from apps.core.approval_requests import MAX_COMMENT_LENGTH
 from apps.core.rendering.sections import Banner, Button, Row, Table
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host, LimitBasis
+from apps.incidents import permissions as incident_permissions
 from apps.incidents import services as incident_services
 from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Incident, IncidentState
@@ -130,7 +131,7 @@ def open_view(request: HttpRequest) -> HttpResponse:
 def note_view(request: HttpRequest, incident: Incident) -> HttpResponse:
     """Add a note. The incident's page posts here, so this form is rendered only when a note is refused."""
     permissions.require(
-        incident_services.can_note(get_user(request), incident), f"You may not add a note to {incident}."
+        incident_permissions.can_note(get_user(request), incident), f"You may not add a note to {incident}."
     )
 
     def act(form: _TextForm) -> HttpResponse:
@@ -144,7 +145,7 @@ def note_view(request: HttpRequest, incident: Incident) -> HttpResponse:
 
 
 def review_view(request: HttpRequest, incident: Incident) -> HttpResponse:
-    permissions.require(incident_services.can_review(get_user(request), incident), f"You may not review {incident}.")
+    permissions.require(incident_permissions.can_review(get_user(request), incident), f"You may not review {incident}.")
 
     def act(form: _TextForm) -> HttpResponse:
         incident_services.review(get_user(request), incident, form.cleaned_data["reason"])
@@ -184,7 +185,7 @@ def _describe_restored_limits(incident: Incident) -> Iterator[str]:
 
 def authorise_view(request: HttpRequest, incident: Incident) -> HttpResponse:
     permissions.require(
-        incident_services.can_authorise(get_user(request), incident), f"You may not authorise the end of {incident}."
+        incident_permissions.can_authorise(get_user(request), incident), f"You may not authorise the end of {incident}."
     )
 
     def act(form: _TextForm) -> HttpResponse:

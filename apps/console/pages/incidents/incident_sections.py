@@ -25,8 +25,8 @@ from apps.core.states import Colour
 from apps.incidents import periods
 from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Cause, Incident, IncidentState
+from apps.incidents.response import selectors as incident_selectors
 from apps.incidents.response import timeline
-from apps.incidents.response import transitions as incident_transitions
 from apps.incidents.response.timeline import TimelineEvent
 
 _STATE_BY_EVENT = {
@@ -120,7 +120,7 @@ def _render_entries(entries: Sequence[TimelineEvent], numbers: dict[int, str]) -
 
 def _build_charts(incident: Incident, marks: Sequence[TimeMark]) -> tuple[list[Chart], str]:
     end = incident.closed_at or timezone.now()
-    series = incident_transitions.get_chart_series(FleetSnapshot(end), incident)
+    series = incident_selectors.get_chart_series(FleetSnapshot(end), incident)
     if not any(series.values()):
         return [], "There is no reading from its time."
     host = {name: points for name, points in series.items() if name.startswith("host ")}

@@ -32,7 +32,7 @@ from apps.incidents.diagnosis.bottlenecks import Diagnosis
 from apps.incidents.metrics import history
 from apps.incidents.metrics.aggregates import QUANTILES, Aggregate
 from apps.incidents.models import AlertKind, IncidentState, Reading, Scope
-from apps.incidents.response import automatic as automatic_response
+from apps.incidents.response import selectors as incident_selectors
 from apps.jobs import controls
 from apps.policies.models import WorkloadClass
 
@@ -75,7 +75,7 @@ def incident_buttons(user: User, scope: Host | WorkloadClass) -> Iterator[Button
 def incident_banners(workload_class: WorkloadClass) -> Iterator[Banner]:
     """Yield a banner for each open incident of the class, or of a host that ran it."""
     related = Q(workload_class=workload_class) | Q(affected=workload_class)
-    for incident in automatic_response.get_open_incidents().filter(related).defer("history").distinct():
+    for incident in incident_selectors.get_open_incidents().filter(related).defer("history").distinct():
         state = IncidentState(incident.state)
         text = cells.joined(["When it opened:", incident.summary, cells.link(incident, "See what to do next.")], " ")
         yield Banner(f"{incident}: {incident.title}", text, state.colour, f"Now: {state.label.lower()}.")
@@ -95,7 +95,7 @@ def class_sections(workload_class: WorkloadClass) -> Iterator[Section]:
         yield Table("The last hour", [], [], "It has had no job in the last hour. Try a job to see its signals.")
         return
     yield _build_charts(workload_class.name, readings, [THROUGHPUT, P95, QUEUE, QUEUE_AGE])
-    figures = Aggregate.of(readings)
+    figures = Aggregate.from_readings(readings)
     yield _outcome_facts(figures)
     times = figures.get_percentiles_s()
     rows = [

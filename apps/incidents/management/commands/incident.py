@@ -7,10 +7,7 @@ from django.core.management.base import CommandParser
 
 from apps.core.management.output import ReportCommand, add_subcommand, get_by_id
 from apps.core.rendering.terminal import line
-from apps.incidents import markdown_export
-from apps.incidents import schemas as incident_schemas
-from apps.incidents import sections as incident_sections
-from apps.incidents import services as incident_services
+from apps.incidents import schemas, sections, services
 from apps.incidents.models import Incident
 from apps.policies import permissions
 
@@ -31,21 +28,16 @@ class Command(ReportCommand):
         scope.add_argument("--class", metavar="NAME")
         scope.add_argument("--host", metavar="NAME")
         opening.add_argument("--reason", required=True, help="what is wrong")
-        single_actions = {
-            name: add_subcommand(actions, name, summary)
-            for name, summary in {
-                "show": "its timeline, and what it needs",
-                "export": "print it as Markdown",
-                "note": "add to its timeline",
-                "review": "let what is held begin its recovery",
-                "authorise": "restore the normal limit, and close it",
-            }.items()
-        }
-        for action in single_actions.values():
+        show = add_subcommand(actions, "show", "its timeline, and what it needs")
+        export = add_subcommand(actions, "export", "print it as Markdown")
+        note = add_subcommand(actions, "note", "add to its timeline")
+        review = add_subcommand(actions, "review", "let what is held begin its recovery")
+        authorise = add_subcommand(actions, "authorise", "restore the normal limit, and close it")
+        for action in (show, export, note, review, authorise):
             action.add_argument("id", type=int, metavar="INCIDENT")
-        single_actions["note"].add_argument("text", metavar="TEXT")
-        single_actions["review"].add_argument("--reason", required=True, help="what you found")
-        single_actions["authorise"].add_argument("--comment", default="", help="for the record")
+        note.add_argument("text", metavar="TEXT")
+        review.add_argument("--reason", required=True, help="what you found")
+        authorise.add_argument("--comment", default="", help="for the record")
 
     def handle(self, *args: Any, **options: Any) -> None:
         super().handle(*args, **options | {"json": options["json"] or options["as_json"]})
@@ -56,42 +48,36 @@ class Command(ReportCommand):
             self._list(is_all=options.get("all", False))
             return
         if action == "open":
-            row = incident_services.declare(
-                actor, incident_services.get_scope_by_name(options["class"], options["host"]), options["reason"]
+            row = services.declare(
+                actor, services.get_scope_by_name(options["class"], options["host"]), options["reason"]
             )
         else:
-            row = get_by_id(incident_schemas.get_incidents(), options["id"])
+            row = get_by_id(schemas.get_incidents(), options["id"])
         match action:
             case "note":
-                incident_services.add_note(actor, row, options["text"])
+                services.add_note(actor, row, options["text"])
             case "review":
-                incident_services.review(actor, row, options["reason"])
+                services.review(actor, row, options["reason"])
             case "authorise":
-                incident_services.authorise(actor, row, options["comment"])
+                services.authorise(actor, row, options["comment"])
         self._show(row, action)
 
     def _list(self, *, is_all: bool) -> None:
-        rows = incident_schemas.get_incidents().order_by("-pk")
-        reports = [
-            incident_schemas.build_incident_report(row)
-            for row in (rows[:_LIST_LIMIT] if is_all else rows.filter(closed_at=None))
-        ]
+        rows = schemas.get_incidents().order_by("-pk")
+        listed = rows[:_LIST_LIMIT] if is_all else rows.filter(closed_at=None)
+        reports = [schemas.build_incident_report(row) for row in listed]
         nothing = line("There has been no incident." if is_all else "No incident is open.")
-        self.print_report(
-            {"results": [report.as_dict() for report in reports]},
-            incident_sections.format_incidents(reports) if reports else [nothing],
-        )
+        output = sections.format_incidents(reports) if reports else [nothing]
+        self.print_report({"results": [report.as_dict() for report in reports]}, output)
 
     def _show(self, row: Incident, action: str) -> None:
         if action == "export" and self.as_json:
-            self.print_report({"id": row.pk, "markdown": markdown_export.render_incident(row)}, [])
+            self.print_report({"id": row.pk, "markdown": sections.export_markdown(row)}, [])
         elif action == "export":
-            self.stdout.write(markdown_export.render_incident(row))
+            self.stdout.write(sections.export_markdown(row))
+        elif self.as_json:
+            self.print_report(schemas.build_incident_detail(row).as_dict(), [])
+        elif action == "show":
+            self.print_report({}, sections.format_incident_detail(row))
         else:
-            story = incident_schemas.build_incident_detail(row)
-            self.print_report(
-                story.as_dict(),
-                incident_sections.format_incident_detail(row, story)
-                if action == "show"
-                else incident_sections.format_incidents([story]),
-            )
+            self.print_report({}, sections.format_incidents([schemas.build_incident_report(row)]))

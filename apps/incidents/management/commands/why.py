@@ -7,9 +7,8 @@ from django.core.management.base import CommandParser
 
 from apps.core.db.name_lookup import get_by_name
 from apps.core.management.output import ReportCommand
-from apps.incidents import schemas as incident_schemas
-from apps.incidents import sections as incident_sections
-from apps.incidents.diagnosis import selectors as diagnosis_selectors
+from apps.incidents import schemas, sections
+from apps.incidents.diagnosis.selectors import get_diagnosis
 from apps.policies import permissions
 from apps.policies.models import WorkloadClass
 
@@ -24,7 +23,6 @@ class Command(ReportCommand):
 
     def act(self, actor: User, **options: Any) -> None:
         permissions.require_role(actor)
-        document = incident_schemas.build_diagnosis_report(
-            diagnosis_selectors.get_diagnosis(get_by_name(WorkloadClass.objects.all(), options["name"]))
-        )
-        self.print_report(document.as_dict(), incident_sections.format_diagnosis(document))
+        workload_class = get_by_name(WorkloadClass.objects.all(), options["name"])
+        document = schemas.build_diagnosis_report(get_diagnosis(workload_class))
+        self.print_report(document.as_dict(), sections.format_diagnosis(document))

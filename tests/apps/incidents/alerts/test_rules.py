@@ -49,7 +49,7 @@ def reading(at, trouble=0.0, *, counts=None, **levels):
 def summaries_of(readings):
     minutes = (readings[at : at + periods.SUMMARY] for at in range(0, len(readings), periods.SUMMARY))
     return [
-        Reading(at=minute[-1].at, span_s=periods.to_seconds(len(minute)), **vars(Aggregate.of(minute)))
+        Reading(at=minute[-1].at, span_s=periods.to_seconds(len(minute)), **vars(Aggregate.from_readings(minute)))
         for minute in minutes
     ]
 

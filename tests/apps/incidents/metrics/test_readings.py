@@ -59,7 +59,7 @@ def totals(scope="class", subject="default"):
 
 
 def in_readings(scope="class", subject="default", *, is_summary=False):
-    return Aggregate.of(Reading.objects.filter(scope=scope, subject=subject, is_summary=is_summary)).counts
+    return Aggregate.from_readings(Reading.objects.filter(scope=scope, subject=subject, is_summary=is_summary)).counts
 
 
 def refuse():

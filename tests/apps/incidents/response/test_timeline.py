@@ -13,13 +13,14 @@ from apps.core.db import clock
 from apps.core.events import event_log
 from apps.core.models import EventReader
 from apps.fleet import groups
-from apps.incidents import markdown_export, periods
+from apps.incidents import periods
 from apps.incidents import schemas as incident_schemas
 from apps.incidents import services as incident_services
 from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Reading
+from apps.incidents.response import selectors as incident_selectors
 from apps.incidents.response import timeline
-from apps.incidents.response import transitions as incident_transitions
+from apps.incidents.sections import export_markdown
 from apps.jobs import retention
 from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.models import JobInput
@@ -120,8 +121,8 @@ def test_it_has_the_whole_story_in_order_and_only_ever_grows(story):
 def test_it_holds_no_page_data_and_outlives_retention(story):
     incident, _ = story
     document, series = (
-        markdown_export.render_incident(incident),
-        incident_transitions.get_chart_series(FleetSnapshot(clock.now()), incident),
+        export_markdown(incident),
+        incident_selectors.get_chart_series(FleetSnapshot(clock.now()), incident),
     )
     assert PRIVATE not in document + json.dumps(
         [incident_schemas.build_incident_detail(incident).as_dict(), series, incident.figures]
@@ -147,4 +148,4 @@ def test_it_holds_no_page_data_and_outlives_retention(story):
         [entry._replace(at=None) for entry in timeline.build_timeline(incident)],
         timeline.get_before_after_runs(incident),
     ) == before
-    assert incident_transitions.get_chart_series(FleetSnapshot(clock.now()), incident) == series
+    assert incident_selectors.get_chart_series(FleetSnapshot(clock.now()), incident) == series

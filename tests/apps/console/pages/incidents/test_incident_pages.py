@@ -8,9 +8,9 @@ from django.test.utils import CaptureQueriesContext
 
 from apps.console.components import cells
 from apps.fleet.models import Level, Restraint
-from apps.incidents import markdown_export
 from apps.incidents import services as incident_services
 from apps.incidents.models import Alert, AlertKind, Incident
+from apps.incidents.sections import export_markdown
 from apps.jobs import controls
 from apps.policies.models import WorkloadClass
 from tests.apps.console.browser_support import open_browser_page
@@ -109,7 +109,7 @@ def test_a_note_stays_text_and_one_that_is_refused_is_not_lost(console, host):
     assert ("printable" in field_errors(refused)["text"], "rings a" in refused.text) == (True, True)
     download = console.open(incident, "markdown")
     assert download["Content-Disposition"] == f'attachment; filename="incident-{incident.pk}.md"'
-    assert download.text == markdown_export.render_incident(incident)
+    assert download.text == export_markdown(incident)
 
 
 def test_a_longer_story_takes_no_more_queries(console, admin, host):

@@ -1,17 +1,17 @@
-"""Escaping text in the Markdown export."""
+"""Escaping text in Markdown."""
 
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from apps.incidents import markdown_export
+from apps.core.rendering import markdown
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 markup = st.lists(st.sampled_from([*"\\`*_[]()<>|&~#!-:;=\n a", "amp", "http://a.example", "img"])).map("".join)
 
 
 def cells(words):
-    tokens = PARSER.parse("\n".join(markdown_export._table(["what", "end"], [[words, "last"]])))
+    tokens = PARSER.parse(markdown._render_table(["what", "end"], [[words, "last"]]))
     return [[(child.type, child.content) for child in token.children] for token in tokens if token.type == "inline"][2:]
 
 
@@ -30,4 +30,4 @@ def test_a_command_stays_code():
 
 
 def test_nothing_becomes_a_link_or_a_mention_by_itself():
-    assert markdown_export._escape("https://a.example WWW.a.example @ops") == r"https\://a.example WWW\.a.example \@ops"
+    assert markdown._escape("https://a.example WWW.a.example @ops") == r"https\://a.example WWW\.a.example \@ops"
